@@ -1,0 +1,5 @@
+//! Counters in shared memory.
+
+mod reason;
+
+pub use reason::Reason;

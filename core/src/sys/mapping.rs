@@ -1,0 +1,90 @@
+//! Shared memory mappings.
+
+use std::os::fd::BorrowedFd;
+use std::ptr::{self, NonNull};
+
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::mm::{Advice, MapFlags, ProtFlags};
+
+use super::per_process::Incarnation;
+use super::private_fd::PrivateFd;
+use super::{Errno, Result};
+
+/// A shared, writable mapping of a file. A forked child does not inherit it.
+pub struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+    owner: Incarnation,
+}
+
+// SAFETY: a `Mapping` only hands out a raw pointer, and any thread may unmap it.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Call it inside [`PrivateFd::with`], which keeps a fork out until the mapping is marked.
+    pub fn new(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks an unused address.
+        let start = unsafe {
+            rustix::mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, offset)
+        }?;
+        let mapping = Self {
+            start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?,
+            len,
+            owner: Incarnation::current(),
+        };
+        // SAFETY: the range is the mapping just made, and the advice leaves its contents alone.
+        unsafe { rustix::mm::madvise(start, len, Advice::LinuxDontFork) }?;
+        Ok(mapping)
+    }
+
+    /// Maps memory that another process can also write, having checked that it cannot be shrunk
+    /// or refused a page, either of which would turn our accesses into SIGBUS.
+    pub fn sealed(file: &PrivateFd, len: usize) -> Result<Self> {
+        file.with(|fd| {
+            let sealed = rustix::fs::fcntl_get_seals(fd)?.contains(SealFlags::SHRINK);
+            let ordinary_pages = rustix::fs::fstatfs(fd)?.f_type == libc::TMPFS_MAGIC;
+            if !sealed || !ordinary_pages || rustix::fs::fstat(fd)?.st_size != len as i64 {
+                return Err(Errno::PROTO);
+            }
+            Self::new(fd, 0, len)
+        })
+    }
+
+    #[inline]
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // In a forked child the address may belong to something else by now.
+        if self.owner.is_current() {
+            // SAFETY: the range is ours, and pointers into it do not outlive `self`.
+            let _ = unsafe { rustix::mm::munmap(self.start.as_ptr().cast(), self.len) };
+        }
+    }
+}
+
+/// Whether a file may grow to `len`. Past RLIMIT_FSIZE the kernel kills with SIGXFSZ.
+pub fn file_size_allowed(len: u64) -> bool {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+    limit.is_none_or(|limit| len <= limit)
+}
+
+/// Makes zeroed memory of a fixed size, for [`Mapping::sealed`].
+pub fn create_sealed(name: &str, len: usize) -> Result<PrivateFd> {
+    if !file_size_allowed(len as u64) {
+        return Err(Errno::FBIG);
+    }
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = PrivateFd::open(|| rustix::fs::memfd_create(name, flags))?;
+    file.with(|fd| {
+        rustix::fs::ftruncate(fd, len as u64)?;
+        rustix::fs::fcntl_add_seals(fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
+    })?;
+    Ok(file)
+}

@@ -1,0 +1,151 @@
+//! Our own descriptors: high, close-on-exec, and out of the program's way.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use rustix::process::{Resource, getrlimit};
+
+use super::{Errno, Result};
+
+/// The kernel sizes a process's descriptor table, and fork copies it, by the highest number.
+const CEILING: u64 = 32_768;
+const CLOSED: RawFd = -1;
+
+type Numbers = BTreeMap<RawFd, Arc<AtomicI32>>;
+
+/// Held for reading while a number is in use, and for writing while numbers change.
+static NUMBERS: RwLock<Numbers> = RwLock::new(BTreeMap::new());
+static LOWEST_EVER: AtomicI32 = AtomicI32::new(RawFd::MAX);
+
+fn read_numbers() -> RwLockReadGuard<'static, Numbers> {
+    NUMBERS.read().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A descriptor of ours. Its number changes if the program asks for that number.
+#[derive(Debug)]
+pub struct PrivateFd(Arc<AtomicI32>);
+
+impl PrivateFd {
+    /// Runs `open` and moves its descriptor up. `open` must not use another `PrivateFd`.
+    pub fn open(open: impl FnOnce() -> Result<OwnedFd>) -> Result<Self> {
+        Registry::lock().adopt(open()?)
+    }
+
+    /// Lends the descriptor to a call that does not block and does not use another `PrivateFd`.
+    pub fn with<T>(&self, call: impl FnOnce(BorrowedFd<'_>) -> Result<T>) -> Result<T> {
+        let _numbers = read_numbers();
+        call(self.borrow()?)
+    }
+
+    /// The number for the moment, to sleep on. A sleep that uses it must have a time limit.
+    pub fn number(&self) -> RawFd {
+        self.0.load(Relaxed)
+    }
+
+    fn borrow(&self) -> Result<BorrowedFd<'_>> {
+        match self.number() {
+            CLOSED => Err(Errno::BADF),
+            // SAFETY: callers hold `NUMBERS`, so the number stays ours.
+            number => Ok(unsafe { BorrowedFd::borrow_raw(number) }),
+        }
+    }
+}
+
+impl Drop for PrivateFd {
+    fn drop(&mut self) {
+        let mut registry = Registry::lock();
+        let number = self.number();
+        if registry.0.remove(&number).is_some() {
+            close(number);
+        }
+    }
+}
+
+fn close(number: RawFd) {
+    // SAFETY: the number has just left the registry, which owned it.
+    unsafe { rustix::io::close(number) }
+}
+
+/// Whether any private descriptor has ever had a number of at most `fd`. Takes no lock.
+#[inline]
+pub fn may_be_private(fd: RawFd) -> bool {
+    fd >= LOWEST_EVER.load(Relaxed)
+}
+
+pub fn is_private(fd: RawFd) -> bool {
+    may_be_private(fd) && read_numbers().contains_key(&fd)
+}
+
+/// Exclusive access to the set of private descriptors. No `PrivateFd` may be used or dropped by
+/// the thread that holds it, other than through it.
+pub struct Registry(RwLockWriteGuard<'static, Numbers>);
+
+impl Registry {
+    pub fn lock() -> Self {
+        Self(NUMBERS.write().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub fn borrow<'a>(&'a self, fd: &'a PrivateFd) -> Result<BorrowedFd<'a>> {
+        fd.borrow()
+    }
+
+    /// Takes over a descriptor that was opened while `self` was held.
+    pub fn adopt(&mut self, low: OwnedFd) -> Result<PrivateFd> {
+        let moved = self.duplicate(low.as_fd());
+        // std would close it through libc, where close is a cancellation point.
+        close(low.into_raw_fd());
+        moved
+    }
+
+    pub fn duplicate(&mut self, fd: BorrowedFd<'_>) -> Result<PrivateFd> {
+        let number = Arc::new(AtomicI32::new(CLOSED));
+        self.place(fd, &number)?;
+        Ok(PrivateFd(number))
+    }
+
+    /// Fills the top quarter of the allowed numbers, roughly from the top down.
+    fn place(&mut self, fd: BorrowedFd<'_>, number: &Arc<AtomicI32>) -> Result<()> {
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(CEILING);
+        let top = limit.min(CEILING) as RawFd;
+        let mut depth = self.0.len() as RawFd + 1;
+        while depth <= top / 4 {
+            if let Ok(high) = rustix::io::fcntl_dupfd_cloexec(fd, top - depth) {
+                let high = high.into_raw_fd();
+                LOWEST_EVER.fetch_min(high, Relaxed);
+                number.store(high, Relaxed);
+                self.0.insert(high, Arc::clone(number));
+                return Ok(());
+            }
+            depth *= 2;
+        }
+        Err(Errno::MFILE)
+    }
+
+    /// Frees `wanted` for the program. With no room to move to, the descriptor is lost, and its
+    /// owner sees EBADF.
+    pub fn vacate(&mut self, wanted: RawFd) {
+        if let Some(number) = self.0.remove(&wanted) {
+            number.store(CLOSED, Relaxed);
+            // SAFETY: the registry owned the number until the line above.
+            let old = unsafe { OwnedFd::from_raw_fd(wanted) };
+            let _ = self.place(old.as_fd(), &number);
+            close(old.into_raw_fd());
+        }
+    }
+
+    /// The private numbers within `range`, in order.
+    pub fn within(&self, range: RangeInclusive<RawFd>) -> impl Iterator<Item = RawFd> {
+        self.0.range(range).map(|(&number, _)| number)
+    }
+
+    /// Closes the copies that a forked child got, so that partners notice the parent's death.
+    pub fn close_all(&mut self) {
+        for (fd, number) in std::mem::take(&mut *self.0) {
+            number.store(CLOSED, Relaxed);
+            close(fd);
+        }
+    }
+}
