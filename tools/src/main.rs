@@ -1,1 +1,31 @@
-fn main() {}
+//! The `accel` command.
+
+mod run;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Kernel-bypass socket accelerator for unmodified programs
+#[derive(Parser)]
+#[command(name = "accel", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a program with its sockets accelerated
+    Run(run::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Run(args) => run::main(args),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("accel: {error:#}");
+        ExitCode::FAILURE
+    })
+}
