@@ -1,0 +1,43 @@
+//! Small enumerations whose codes and names are public: never change or reuse one.
+
+macro_rules! codes {
+    ($(#[$doc:meta])* $kind:ident { $($code:literal $variant:ident $name:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[repr(u16)]
+        pub enum $kind {
+            $($variant = $code,)*
+        }
+
+        impl $kind {
+            pub fn from_code(code: u16) -> Option<Self> {
+                match code {
+                    $($code => Some(Self::$variant),)*
+                    _ => None,
+                }
+            }
+
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+        }
+    };
+}
+
+codes! {
+    /// What carries a flow.
+    Path {
+        1 Kernel "kernel",
+        2 Local "local",
+    }
+}
+
+codes! {
+    /// A transport protocol, by its IP protocol number.
+    Protocol {
+        6 Tcp "tcp",
+        17 Udp "udp",
+    }
+}

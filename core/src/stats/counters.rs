@@ -1,0 +1,77 @@
+//! The table of counters. A counter's position is its place in the stats file: only append.
+
+/// One of a set of counters.
+pub trait Counter: Copy + 'static {
+    const ALL: &'static [Self];
+
+    /// Its position in [`Self::ALL`] and in the file.
+    fn index(self) -> usize;
+
+    /// Its name in JSON. A dot puts it in a nested object.
+    fn name(self) -> &'static str;
+}
+
+macro_rules! counters {
+    ($($(#[$doc:meta])* $set:ident { $($variant:ident $name:literal,)* })*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $set {
+            $($variant,)*
+        }
+
+        impl Counter for $set {
+            const ALL: &'static [Self] = &[$(Self::$variant,)*];
+
+            #[inline]
+            fn index(self) -> usize {
+                self as usize
+            }
+
+            fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+        }
+    )*};
+}
+
+counters! {
+    /// What is counted for each socket.
+    SocketCounter {
+        RingBytesSent "ring.bytes_sent",
+        RingSends "ring.sends",
+        RingBytesReceived "ring.bytes_received",
+        RingReceives "ring.receives",
+        KernelBytesSent "kernel.bytes_sent",
+        KernelSends "kernel.sends",
+        KernelBytesReceived "kernel.bytes_received",
+        KernelReceives "kernel.receives",
+        SendWouldBlock "send_would_block",
+        ReceiveWouldBlock "receive_would_block",
+        SendErrors "send_errors",
+        ReceiveErrors "receive_errors",
+        Borrows "borrows",
+        GiveBacks "give_backs",
+    }
+
+    /// What is counted for each ring.
+    RingCounter {
+        Completions "completions",
+        Batches "batches",
+        DoorbellsRung "doorbells_rung",
+        RulesInstalled "rules.installed",
+        RulesRemoved "rules.removed",
+        RulesRefused "rules.refused",
+        DroppedNoSink "drops.no_sink",
+        DroppedStaleTag "drops.stale_tag",
+        DroppedSinkFull "drops.sink_full",
+        DroppedMalformed "drops.malformed",
+    }
+
+    /// What is counted for the whole process.
+    ProcessCounter {
+        SpinHits "spin_hits",
+        Sleeps "sleeps",
+    }
+}

@@ -1,0 +1,155 @@
+//! A process's stats file: creating, locking, mapping and growing it.
+
+use std::ffi::{CStr, CString};
+use std::os::unix::ffi::OsStringExt;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::{mem, slice};
+
+use rustix::fs::{FallocateFlags, FlockOperation};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::directory::{Directory, file_name};
+use super::format::{self, MAX_FILE_BYTES, WORD_BYTES, header, record};
+use crate::sys::mapping::{Mapping, file_size_allowed};
+use crate::sys::private_fd::PrivateFd;
+use crate::sys::{Errno, Result};
+
+/// The file doubles from the first size, in steps of at most the second. Both are whole pages on
+/// every architecture.
+const FIRST_CHUNK_BYTES: usize = 64 << 10;
+const LARGEST_CHUNK_BYTES: usize = 1 << 20;
+const CREATE_ATTEMPTS: u64 = 8;
+
+pub type Header = [AtomicU64; header::WORDS];
+
+/// Aligned so that, on the heap too, no two records share a pair of cache lines.
+#[repr(C, align(128))]
+pub struct Record(pub [AtomicU64; record::WORDS]);
+
+const HEADER_RECORDS: usize = header::WORDS / record::WORDS;
+
+/// The file stays mapped until the process ends, but not in a forked child: whoever keeps one of
+/// these `'static` references has to check the incarnation after a fork.
+pub struct StatsFile {
+    pub header: &'static Header,
+    path: CString,
+    fd: PrivateFd,
+}
+
+impl StatsFile {
+    /// Returns the file and its first records.
+    pub fn create(directory: &Directory) -> Result<(Self, &'static [Record])> {
+        let pid = rustix::process::getpid().as_raw_pid() as u32;
+        let now = clock_gettime(ClockId::Realtime);
+        let nonce = (now.tv_sec as u64) << 30 | now.tv_nsec as u64;
+        directory.sweep(nonce as usize / 1000);
+        for attempt in 0..CREATE_ATTEMPTS {
+            let name = file_name(pid, nonce.wrapping_add(attempt));
+            match Self::create_named(directory, &name, pid) {
+                Err(Errno::EXIST) => continue,
+                Err(Errno::WOULDBLOCK) => directory.remove(&name),
+                done => return done.inspect_err(|_| directory.remove(&name)),
+            }
+        }
+        Err(Errno::WOULDBLOCK)
+    }
+
+    /// Fails with EWOULDBLOCK if someone took the new file for an abandoned one.
+    fn create_named(
+        directory: &Directory,
+        name: &str,
+        pid: u32,
+    ) -> Result<(Self, &'static [Record])> {
+        let path = directory.path.join(name).into_os_string().into_vec();
+        let path = CString::new(path).map_err(|_| Errno::INVAL)?;
+        let fd = directory.create(name)?;
+        fd.with(|fd| {
+            rustix::fs::flock(fd, FlockOperation::NonBlockingLockExclusive)?;
+            match rustix::fs::fstat(fd)?.st_nlink {
+                0 => Err(Errno::WOULDBLOCK),
+                _ => Ok(()),
+            }
+        })?;
+        let chunk = map_chunk(&fd, 0, FIRST_CHUNK_BYTES)?;
+        // SAFETY: records are nothing but atomic words, and the chunk is longer than a header.
+        let header = unsafe { &*chunk.as_ptr().cast::<Header>() };
+        write_header(header, pid);
+        Ok((Self { header, path, fd }, &chunk[HEADER_RECORDS..]))
+    }
+
+    /// Returns more records. `length` is the file's length so far, kept by the caller because
+    /// the header's copy is open to other processes.
+    pub fn grow(&self, length: &mut FileLength) -> Result<&'static [Record]> {
+        if length.0 >= MAX_FILE_BYTES {
+            return Err(Errno::FBIG);
+        }
+        let more = length.0.min(LARGEST_CHUNK_BYTES);
+        let chunk = map_chunk(&self.fd, length.0, more)?;
+        length.0 += more;
+        self.header[header::FILE_BYTES].store(length.0 as u64, Release);
+        Ok(chunk)
+    }
+
+    /// Takes no lock and allocates nothing. After a change of user or of root this may fail, and
+    /// the file is then cleaned up as after a crash.
+    pub fn unlink(&self) {
+        let _ = rustix::fs::unlink(self.path.as_c_str());
+    }
+}
+
+pub struct FileLength(usize);
+
+impl Default for FileLength {
+    fn default() -> Self {
+        Self(FIRST_CHUNK_BYTES)
+    }
+}
+
+fn map_chunk(file: &PrivateFd, offset: usize, len: usize) -> Result<&'static [Record]> {
+    if !file_size_allowed((offset + len) as u64) {
+        return Err(Errno::FBIG);
+    }
+    let mapping = file.with(|fd| {
+        // Touching a page that a full file system cannot supply would raise SIGBUS.
+        rustix::fs::fallocate(fd, FallocateFlags::empty(), offset as u64, len as u64)?;
+        Mapping::new(fd, offset as u64, len)
+    })?;
+    let start = mapping.start().cast::<Record>();
+    mem::forget(mapping);
+    // SAFETY: the mapping is page-aligned, `len` long and never unmapped, and any bits make valid
+    // atomics.
+    Ok(unsafe { slice::from_raw_parts(start.as_ptr(), len / size_of::<Record>()) })
+}
+
+fn write_header(words: &Header, pid: u32) {
+    for (position, value) in [
+        (header::VERSION, format::VERSION),
+        (header::HEADER_BYTES, size_of::<Header>() as u64),
+        (header::RECORD_BYTES, size_of::<Record>() as u64),
+        (header::FILE_BYTES, FIRST_CHUNK_BYTES as u64),
+        (header::PID, pid.into()),
+    ] {
+        words[position].store(value, Relaxed);
+    }
+    let pieces = program_name().chunks(WORD_BYTES);
+    for (word, piece) in words[header::COMMAND].iter().zip(pieces) {
+        let mut bytes = [0; WORD_BYTES];
+        bytes[..piece.len()].copy_from_slice(piece);
+        word.store(u64::from_ne_bytes(bytes), Relaxed);
+    }
+    words[header::MAGIC].store(format::MAGIC, Release);
+}
+
+/// The last part of the name that exec was given. Servers overwrite `argv[0]` and rename their
+/// threads, but leave this alone.
+fn program_name() -> &'static [u8] {
+    // SAFETY: getauxval only reads what the kernel passed at exec.
+    let path = unsafe { libc::getauxval(libc::AT_EXECFN) } as *const libc::c_char;
+    if path.is_null() {
+        return &[];
+    }
+    // SAFETY: AT_EXECFN is a C string at the top of the first stack, which is never freed.
+    let path = unsafe { CStr::from_ptr(path) }.to_bytes();
+    path.rsplit(|&byte| byte == b'/').next().unwrap_or(path)
+}

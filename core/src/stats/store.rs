@@ -1,0 +1,192 @@
+//! The process's supply of records, and its own counters.
+
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicI32, AtomicU64};
+use std::sync::{Mutex, OnceLock};
+
+use super::directory::Directory;
+use super::file::{FileLength, Header, Record, StatsFile};
+use super::format::{header, kind, record};
+use super::{Counter, ProcessCounter};
+use crate::sys::per_process::PerProcess;
+use crate::sys::{Result, lock};
+
+/// After the file has failed to grow, this many records go to the heap before the next try.
+const GROWTH_PAUSE: u32 = 1024;
+
+static CHOSEN_DIRECTORY: OnceLock<PathBuf> = OnceLock::new();
+static STORE: PerProcess<Store> = PerProcess::new();
+/// The pid that has a file, or 0. Unlike `STORE` it can be asked without allocating, and it is
+/// right in the child of a vfork.
+static PUBLISHER: AtomicI32 = AtomicI32::new(0);
+
+/// Sets where files go, in place of the user's default directory. Call it once, at start-up.
+pub fn configure(dir: Option<PathBuf>) {
+    if let Some(dir) = dir {
+        // The program may change its working directory before it opens a socket.
+        let _ = CHOSEN_DIRECTORY.set(std::path::absolute(&dir).unwrap_or(dir));
+    }
+}
+
+/// Creates this process's file, unless that has been tried already.
+pub fn publish() {
+    Store::published();
+}
+
+/// Whether this process has a file.
+pub fn is_published() -> bool {
+    let publisher = PUBLISHER.load(Acquire);
+    publisher != 0 && publisher == rustix::process::getpid().as_raw_pid()
+}
+
+/// Removes this process's file for good, if it has one. Records stay usable.
+pub fn withdraw() {
+    if is_published()
+        && let Some(file) = STORE.get().file()
+    {
+        PUBLISHER.store(0, Relaxed);
+        file.unlink();
+    }
+}
+
+/// Adds to a counter of the process, from any thread.
+pub fn count(counter: ProcessCounter, n: u64) {
+    STORE.get().header()[header::PROCESS_COUNTERS][counter.index()].fetch_add(n, Relaxed);
+}
+
+/// Adds to a word that no other thread is writing, without a locked instruction.
+#[inline]
+pub(super) fn add_alone(word: &AtomicU64, n: u64) {
+    word.store(word.load(Relaxed).wrapping_add(n), Relaxed);
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Slot {
+    pub record: &'static Record,
+    listed: bool,
+}
+
+pub(super) struct Store {
+    /// Holds `None` if creating the file failed.
+    file: OnceLock<Option<StatsFile>>,
+    /// Stands in while there is no file.
+    private_header: Header,
+    pool: Mutex<Pool>,
+}
+
+#[derive(Default)]
+struct Pool {
+    /// Records of the file that were never used, and whose pages need not be touched yet.
+    fresh: &'static [Record],
+    freed: Vec<&'static Record>,
+    freed_unlisted: Vec<&'static Record>,
+    file_length: FileLength,
+    growth_pause: u32,
+}
+
+impl Default for Store {
+    fn default() -> Self {
+        Self {
+            file: OnceLock::new(),
+            private_header: [const { AtomicU64::new(0) }; _],
+            pool: Mutex::default(),
+        }
+    }
+}
+
+impl Store {
+    pub fn published() -> &'static Self {
+        let store = STORE.get();
+        store.file.get_or_init(|| {
+            let file = store
+                .create_file()
+                .inspect_err(|error| log::info!("counters are not published: {error}"))
+                .ok()?;
+            PUBLISHER.store(rustix::process::getpid().as_raw_pid(), Release);
+            Some(file)
+        });
+        store
+    }
+
+    fn create_file(&self) -> Result<StatsFile> {
+        let directory = Directory::open(CHOSEN_DIRECTORY.get().map(PathBuf::as_path))?;
+        let (file, records) = StatsFile::create(&directory)?;
+        lock(&self.pool).fresh = records;
+        for position in header::PROCESS_COUNTERS {
+            file.header[position].store(self.private_header[position].load(Relaxed), Relaxed);
+        }
+        Ok(file)
+    }
+
+    fn file(&self) -> Option<&StatsFile> {
+        self.file.get()?.as_ref()
+    }
+
+    fn header(&self) -> &Header {
+        self.file().map_or(&self.private_header, |file| file.header)
+    }
+
+    /// A record of zeros.
+    pub fn take(&self) -> Slot {
+        let mut pool = lock(&self.pool);
+        let in_file = self.file().and_then(|file| pool.take_listed(file));
+        let record = in_file.unwrap_or_else(|| {
+            add_alone(&self.header()[header::UNLISTED], 1);
+            let allocate = || &*Box::leak(Box::new(Record([const { AtomicU64::new(0) }; _])));
+            pool.freed_unlisted.pop().unwrap_or_else(allocate)
+        });
+        Slot {
+            record,
+            listed: in_file.is_some(),
+        }
+    }
+
+    /// Frees a record, and adds its counters to the totals of its kind.
+    pub fn release(&self, slot: Slot) {
+        let (words, header) = (&slot.record.0, self.header());
+        let (closed, totals) = match words[record::KIND].load(Relaxed) {
+            kind::RING => (header::CLOSED_RINGS, header::CLOSED_RING_COUNTERS),
+            _ => (header::CLOSED_SOCKETS, header::CLOSED_SOCKET_COUNTERS),
+        };
+        words[record::KIND].store(kind::FREE, Relaxed);
+        let mut pool = lock(&self.pool);
+        add_alone(&header[closed], 1);
+        for (total, counter) in header[totals].iter().zip(&words[record::COUNTERS..]) {
+            add_alone(total, counter.load(Relaxed));
+        }
+        words.iter().for_each(|word| word.store(0, Release));
+        if slot.listed {
+            pool.freed.push(slot.record);
+        } else {
+            add_alone(&header[header::UNLISTED], 1u64.wrapping_neg());
+            pool.freed_unlisted.push(slot.record);
+        }
+    }
+}
+
+impl Pool {
+    fn take_listed(&mut self, file: &StatsFile) -> Option<&'static Record> {
+        if let Some(record) = self.freed.pop() {
+            return Some(record);
+        }
+        if self.fresh.is_empty() {
+            self.grow(file);
+        }
+        self.fresh.split_off_first()
+    }
+
+    fn grow(&mut self, file: &StatsFile) {
+        if self.growth_pause > 0 {
+            self.growth_pause -= 1;
+            return;
+        }
+        match file.grow(&mut self.file_length) {
+            Ok(records) => self.fresh = records,
+            Err(error) => {
+                log::info!("the stats file cannot grow: {error}");
+                self.growth_pause = GROWTH_PAUSE;
+            }
+        }
+    }
+}
