@@ -1,1 +1,11 @@
-//! ring
+//! Rings: a device's queues, a steering table, and dispatch from one to the other's sinks.
+
+mod device;
+mod dispatch;
+mod steering;
+mod tag;
+
+pub use device::{BATCH, Batch, Completion, Device};
+pub use dispatch::{DropCause, Ring, Sink};
+pub use steering::SinkId;
+pub use tag::{FlowTag, MAX_RULES};

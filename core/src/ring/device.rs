@@ -1,0 +1,88 @@
+//! What each kind of ring provides.
+
+use arrayvec::ArrayVec;
+
+use super::{DropCause, FlowTag};
+use crate::proto::FlowKey;
+use crate::sys;
+
+/// The most completions that one poll takes.
+pub const BATCH: usize = 32;
+
+/// Something that arrived. It needs a tag, a key or both to reach a sink.
+pub struct Completion<P> {
+    /// The tag of the steering rule that matched, if the device reports tags.
+    pub tag: Option<FlowTag>,
+    /// The frame's own 5-tuple, if it has headers.
+    pub key: Option<FlowKey>,
+    pub payload: P,
+}
+
+/// The queues and steering rules of a NIC, or of whatever stands in for one.
+pub trait Device {
+    /// What the device needs to remove a rule again. Rules still installed when the ring goes are
+    /// dropped, before the device is.
+    type Rule;
+    /// What a sink is given, such as a handle to a receive buffer.
+    type Payload;
+
+    fn install(&mut self, key: &FlowKey, tag: FlowTag) -> sys::Result<Self::Rule>;
+
+    fn remove(&mut self, rule: Self::Rule);
+
+    /// Moves validated completions into `batch` until it is full or none are left.
+    fn poll(&mut self, batch: &mut Batch<Self::Payload>);
+
+    /// The key of the rule that steers `key`. Keys with the same answer share one rule, and the
+    /// ring tells their frames apart by [`Completion::key`].
+    fn rule_key(&self, key: &FlowKey) -> FlowKey {
+        *key
+    }
+
+    /// Called for a whole batch before any of it is dispatched.
+    fn prefetch(&self, _payload: &Self::Payload) {}
+
+    /// Takes back a batch's payloads, delivered or dropped, to refill the receive queue at once.
+    fn refill(&mut self, _spent: impl Iterator<Item = Self::Payload>) {}
+}
+
+/// The completions of one poll.
+pub struct Batch<P> {
+    pub(super) completions: ArrayVec<Completion<P>, BATCH>,
+    pub(super) rejected: ArrayVec<DropCause, BATCH>,
+}
+
+impl<P> Batch<P> {
+    pub(super) fn new() -> Self {
+        Self {
+            completions: ArrayVec::new(),
+            rejected: ArrayVec::new(),
+        }
+    }
+
+    /// Adds a completion. Ask [`Self::is_full`] before taking one from the device: a full batch
+    /// loses it.
+    #[inline]
+    pub fn push(&mut self, completion: Completion<P>) {
+        debug_assert!(!self.is_full());
+        let _ = self.completions.try_push(completion);
+    }
+
+    /// Counts a completion that failed validation. It takes a place in the batch, so that a flood
+    /// of bad frames cannot keep a poll going.
+    #[inline]
+    pub fn reject(&mut self, cause: DropCause) {
+        debug_assert!(!self.is_full());
+        let _ = self.rejected.try_push(cause);
+    }
+
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.len() >= BATCH
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.completions.len() + self.rejected.len()
+    }
+}

@@ -1,0 +1,126 @@
+//! Polling a device and handing what arrived to sinks.
+
+use super::steering::{SinkId, SteeringTable};
+use super::{Batch, Device};
+use crate::proto::FlowKey;
+use crate::stats::{RingCounter, RingStats};
+use crate::sys;
+
+/// Why a completion did not reach a sink.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DropCause {
+    /// No sink's key matches.
+    NoSink,
+    /// Its rule has been removed, and it has no key to go by.
+    StaleTag,
+    /// The sink has no room.
+    SinkFull,
+    /// It failed validation.
+    Malformed,
+}
+
+impl DropCause {
+    pub(super) fn counter(self) -> RingCounter {
+        match self {
+            Self::NoSink => RingCounter::DroppedNoSink,
+            Self::StaleTag => RingCounter::DroppedStaleTag,
+            Self::SinkFull => RingCounter::DroppedSinkFull,
+            Self::Malformed => RingCounter::DroppedMalformed,
+        }
+    }
+}
+
+/// Where a flow's completions go.
+pub trait Sink<P> {
+    /// The sinks of a multicast group all see the same payload.
+    fn deliver(&self, payload: &P) -> Result<(), DropCause>;
+}
+
+/// A device and its steering table. It has no lock of its own.
+pub struct Ring<D: Device, S: Sink<D::Payload>> {
+    // Rules and payloads may refer to the device, so they are dropped first.
+    table: SteeringTable<D::Rule, S>,
+    batch: Batch<D::Payload>,
+    device: D,
+    stats: RingStats,
+}
+
+impl<D: Device, S: Sink<D::Payload>> Ring<D, S> {
+    pub fn new(device: D, stats: RingStats) -> Self {
+        Self {
+            table: SteeringTable::new(),
+            batch: Batch::new(),
+            device,
+            stats,
+        }
+    }
+
+    /// Steers `key` to `sink`. Of several sinks of one key, the newest gets unicast, as on Linux.
+    ///
+    /// Fails with the device's error, or with ENOSPC past [`super::MAX_RULES`], and then changes
+    /// nothing.
+    pub fn attach(&mut self, key: FlowKey, sink: S) -> sys::Result<SinkId> {
+        let rule_key = self.device.rule_key(&key);
+        self.table
+            .attach(key, rule_key, sink, |tag| {
+                let rule = self.device.install(&rule_key, tag)?;
+                self.stats.add(RingCounter::RulesInstalled, 1);
+                Ok(rule)
+            })
+            .inspect_err(|_| self.stats.add(RingCounter::RulesRefused, 1))
+    }
+
+    /// Returns the sink, or `None` if it has left already.
+    pub fn detach(&mut self, id: SinkId) -> Option<S> {
+        self.table.detach(id, |rule| {
+            self.device.remove(rule);
+            self.stats.add(RingCounter::RulesRemoved, 1);
+        })
+    }
+
+    /// Dispatches one batch, and returns how many completions it had, dropped ones included.
+    #[inline]
+    pub fn poll(&mut self) -> usize {
+        self.device.poll(&mut self.batch);
+        let taken = self.batch.len();
+        if taken > 0 {
+            self.stats.add_alone(RingCounter::Batches, 1);
+            self.stats.add_alone(RingCounter::Completions, taken as u64);
+            self.dispatch();
+        }
+        taken
+    }
+
+    fn dispatch(&mut self) {
+        let count_drop = |cause: DropCause| self.stats.add(cause.counter(), 1);
+        self.batch.rejected.drain(..).for_each(count_drop);
+        for completion in &self.batch.completions {
+            self.device.prefetch(&completion.payload);
+        }
+        for completion in &self.batch.completions {
+            let deliver = |sink: &S| sink.deliver(&completion.payload).unwrap_or_else(count_drop);
+            self.table
+                .steer(completion.tag, completion.key.as_ref(), deliver)
+                .unwrap_or_else(count_drop);
+        }
+        let spent = self.batch.completions.drain(..);
+        self.device.refill(spent.map(|done| done.payload));
+    }
+
+    /// Whether no sink is attached.
+    pub fn is_empty(&self) -> bool {
+        self.table.is_empty()
+    }
+
+    pub fn stats(&self) -> &RingStats {
+        &self.stats
+    }
+
+    pub fn device(&self) -> &D {
+        &self.device
+    }
+
+    pub fn device_mut(&mut self) -> &mut D {
+        &mut self.device
+    }
+}
