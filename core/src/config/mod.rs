@@ -1,1 +1,75 @@
-//! config
+//! Settings from the environment, the rules that choose flows, and the log.
+
+mod error;
+mod logging;
+#[cfg(test)]
+mod manual;
+mod rules;
+mod settings;
+mod spin;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::ffi::{CStr, OsStr, OsString, c_char};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::OnceLock;
+
+pub use error::ConfigError;
+pub use rules::{Role, Rules};
+pub use settings::Settings;
+pub use spin::Spin;
+pub use table::{SETTINGS, Setting};
+
+struct Loaded {
+    settings: Settings,
+    invalid: bool,
+}
+
+/// This process's settings. The first call reads them and starts the log; if they are bad it says
+/// so, and they are the defaults with `enable` off.
+#[inline]
+pub fn current() -> &'static Settings {
+    &loaded().settings
+}
+
+/// Whether [`current`] stands in for settings that were bad.
+pub fn is_invalid() -> bool {
+    loaded().invalid
+}
+
+#[inline]
+fn loaded() -> &'static Loaded {
+    static LOADED: OnceLock<Loaded> = OnceLock::new();
+    LOADED.get_or_init(load_and_report)
+}
+
+fn load_and_report() -> Loaded {
+    let (settings, error) = Settings::load_or_disable(program_name(), trusted_variable);
+    logging::install(settings.log_level, settings.log_file.clone());
+    for (level, note) in &settings.notes {
+        log::log!(*level, "{note}");
+    }
+    if let Some(error) = &error {
+        logging::write_line(format_args!("{error}; running unaccelerated"));
+    }
+    Loaded {
+        settings,
+        invalid: error.is_some(),
+    }
+}
+
+/// Whoever starts a setuid program must not choose the files that it reads and writes.
+fn trusted_variable(name: &str) -> Option<OsString> {
+    // SAFETY: getauxval has no preconditions.
+    let privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
+    std::env::var_os(name).filter(|_| !privileged)
+}
+
+fn program_name() -> &'static OsStr {
+    unsafe extern "C" {
+        static program_invocation_short_name: *const c_char;
+    }
+    // SAFETY: glibc points this at an empty string, and then into argv[0], which is never freed.
+    OsStr::from_bytes(unsafe { CStr::from_ptr(program_invocation_short_name) }.to_bytes())
+}

@@ -1,0 +1,120 @@
+//! The rules that choose which flows to accelerate. The language is libvma's: see docs/rules.md.
+
+mod block;
+mod endpoint;
+mod source;
+mod statement;
+#[cfg(test)]
+mod tests;
+
+use std::net::SocketAddr;
+
+use log::Level;
+
+pub(super) use block::Application;
+pub(super) use source::Source;
+
+use super::ConfigError;
+use block::{Block, Heading};
+use endpoint::Endpoint;
+use statement::Statement;
+
+const MAX_RULES: usize = 10_000;
+const MAX_WARNINGS: usize = 10;
+
+/// What a socket does with a flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    TcpServer,
+    TcpClient,
+    UdpReceiver,
+    UdpSender,
+    UdpConnect,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Rule {
+    accelerate: bool,
+    role: Role,
+    local: Endpoint,
+    remote: Endpoint,
+}
+
+/// The rules for one program, in order.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Rules(Vec<Rule>);
+
+impl Rules {
+    /// What the first matching rule says, or true. A multicast group is a receiver's `local` and a
+    /// sender's `remote`.
+    pub fn accelerates(&self, role: Role, local: SocketAddr, remote: Option<SocketAddr>) -> bool {
+        let matches = |rule: &&Rule| {
+            rule.role == role
+                && rule.local.contains(local)
+                && remote.map_or(rule.remote == Endpoint::ANY, |remote| {
+                    rule.remote.contains(remote)
+                })
+        };
+        let first = self.0.iter().find(matches);
+        first.is_none_or(|rule| rule.accelerate)
+    }
+
+    /// Checks all of `source` and adds the rules of its first block that matches `application`.
+    /// Returns remarks for the log.
+    pub(super) fn append(
+        &mut self,
+        source: Source<'_>,
+        application: Application<'_>,
+    ) -> Result<Vec<(Level, String)>, ConfigError> {
+        let text = source.text()?;
+        let (blocks, first_log_line) = parse(source, &text)?;
+        if let Some(block) = blocks.iter().find(|b| b.heading.matches(application)) {
+            self.0.extend_from_slice(&block.rules);
+        }
+
+        let unreachable = block::unreachable(&blocks).map(|(block, earlier)| {
+            let (place, earlier) = (source.place(block.line), source.position(earlier.line));
+            let cause = format!("the block that starts at {earlier} always matches first");
+            let note = format!("{place}: this block can never apply: {cause}");
+            (Level::Warn, note)
+        });
+        let ignored = first_log_line.map(|line| {
+            let place = source.place(line);
+            let note = format!("{place}: log lines are ignored; set ACCEL_LOG instead");
+            (Level::Info, note)
+        });
+        Ok(unreachable.take(MAX_WARNINGS).chain(ignored).collect())
+    }
+}
+
+/// The blocks of `text`, and the number of its first `log` line.
+fn parse<'a>(
+    source: Source<'_>,
+    text: &'a str,
+) -> Result<(Vec<Block<'a>>, Option<usize>), ConfigError> {
+    let mut blocks = Vec::new();
+    let mut first_log_line = None;
+    let mut rule_count = 0;
+    for (line, words) in (1..).zip(text.lines()) {
+        let error = |cause| ConfigError::new(source.place(line), cause);
+        match Statement::parse(words).map_err(error)? {
+            Statement::Blank => {}
+            Statement::Log => first_log_line = first_log_line.or(Some(line)),
+            Statement::Block(heading) => blocks.push(Block::new(line, heading)),
+            Statement::Rule(rule) => {
+                rule_count += 1;
+                if rule_count > MAX_RULES {
+                    return Err(error(format!("more than {MAX_RULES} rules")));
+                }
+                match blocks.last_mut() {
+                    Some(block) => block.rules.push(rule),
+                    None => blocks.push(Block {
+                        rules: vec![rule],
+                        ..Block::new(line, Heading::EVERYONE)
+                    }),
+                }
+            }
+        }
+    }
+    Ok((blocks, first_log_line))
+}

@@ -1,0 +1,100 @@
+//! The variables and the rules, put together for one program.
+
+use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
+
+use log::{Level, LevelFilter};
+
+use super::rules::{Application, Source};
+use super::table::Values;
+use super::{ConfigError, Rules, Spin};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    pub enable: bool,
+    pub local: bool,
+    pub borrow_after: u32,
+    pub spin: Spin,
+    /// Only those of this program's block.
+    pub rules: Rules,
+    pub log_level: LevelFilter,
+    /// Absolute, with `%d` still in it.
+    pub log_file: Option<PathBuf>,
+    /// Absolute.
+    pub stats_dir: Option<PathBuf>,
+    /// Remarks on the rules, to be logged.
+    pub notes: Vec<(Level, String)>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self::without_rules(&Values::read(|_| None).0)
+    }
+}
+
+impl Settings {
+    /// Reads the environment, for the program with the base name `program`.
+    pub fn load(program: &OsStr) -> Result<Self, ConfigError> {
+        Self::load_from(program, |name| std::env::var_os(name))
+    }
+
+    /// Like [`Settings::load`], with `lookup` for the environment.
+    pub fn load_from(
+        program: &OsStr,
+        lookup: impl Fn(&str) -> Option<OsString>,
+    ) -> Result<Self, ConfigError> {
+        let (settings, error) = Self::load_or_disable(program, lookup);
+        error.map_or(Ok(settings), Err)
+    }
+
+    /// After an error acceleration is off, and all that is kept is where to log and to count.
+    pub(super) fn load_or_disable(
+        program: &OsStr,
+        lookup: impl Fn(&str) -> Option<OsString>,
+    ) -> (Self, Option<ConfigError>) {
+        let (values, error) = Values::read(lookup);
+        match error.map_or_else(|| Self::with_rules(&values, program), Err) {
+            Ok(settings) => (settings, None),
+            Err(error) => {
+                let disabled = Self {
+                    enable: false,
+                    log_file: values.log_file,
+                    stats_dir: values.stats_dir,
+                    ..Self::default()
+                };
+                (disabled, Some(error))
+            }
+        }
+    }
+
+    fn with_rules(values: &Values, program: &OsStr) -> Result<Self, ConfigError> {
+        let application = Application {
+            program,
+            id: values.application_id.as_deref(),
+        };
+        let inline = values.rules.as_deref().map(Source::Inline);
+        let file = values.config_file.as_deref().map(Source::File);
+        let mut settings = Self::without_rules(values);
+        for source in inline.into_iter().chain(file) {
+            let notes = settings.rules.append(source, application)?;
+            settings.notes.extend(notes);
+        }
+        Ok(settings)
+    }
+
+    fn without_rules(values: &Values) -> Self {
+        Self {
+            enable: values.enable,
+            local: values.local,
+            borrow_after: values.borrow_after,
+            spin: values.spin,
+            rules: Rules::default(),
+            log_level: values
+                .log_level
+                .map_or(LevelFilter::Off, |level| level.to_level_filter()),
+            log_file: values.log_file.clone(),
+            stats_dir: values.stats_dir.clone(),
+            notes: Vec::new(),
+        }
+    }
+}
