@@ -1,5 +1,6 @@
 //! The `accel` command.
 
+mod bench;
 mod run;
 
 use std::process::ExitCode;
@@ -18,11 +19,14 @@ struct Cli {
 enum Command {
     /// Run a program with its sockets accelerated
     Run(run::Args),
+    /// Measure plain socket workloads with and without acceleration
+    Bench(bench::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
+        Command::Bench(args) => bench::main(args),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("accel: {error:#}");

@@ -1,0 +1,102 @@
+//! The client's timed loops.
+
+use std::io::{self, Read};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use hdrhistogram::Histogram;
+use serde::{Deserialize, Serialize};
+
+use super::payload::Payload;
+use crate::bench::network::segments_sent;
+use crate::bench::plan::{MESSAGE_BYTES, Unit};
+
+/// Untimed work first: caches fill, windows open and the flow is borrowed.
+const WARM_UP: Duration = Duration::from_millis(50);
+/// A stream reads the clock once for this many bytes, so that the clock costs next to nothing.
+const BYTES_PER_CLOCK_READ: usize = 16 * 1024;
+const LONGEST_ROUND_TRIP_NS: u64 = 60_000_000_000;
+
+/// The result of one run, in its workload's unit.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Measurement {
+    /// The median latency, or the rate.
+    pub value: f64,
+    pub p99: Option<f64>,
+    /// TCP segments that the kernel sent during the timed part. A round trip is two messages.
+    pub segments_per_message: f64,
+}
+
+/// Times each call of `exchange`, which sends a request and receives its echo.
+pub fn round_trips(
+    duration: Duration,
+    mut exchange: impl FnMut(&[u8], &mut [u8]) -> io::Result<()>,
+) -> Result<Measurement> {
+    let (mut sent, mut received) = (Payload::new(MESSAGE_BYTES), Payload::new(MESSAGE_BYTES));
+    let mut run_for = |duration| -> Result<Histogram<u64>> {
+        let mut nanoseconds = Histogram::new_with_max(LONGEST_ROUND_TRIP_NS, 3)?;
+        let deadline = Instant::now() + duration;
+        loop {
+            let request = sent.stamp_next();
+            let start = Instant::now();
+            exchange(request, received.buffer())?;
+            let end = Instant::now();
+            received.verify_next()?;
+            nanoseconds.saturating_record((end - start).as_nanos() as u64);
+            if end >= deadline {
+                return Ok(nanoseconds);
+            }
+        }
+    };
+    run_for(WARM_UP)?;
+    let (nanoseconds, segments) = counting_segments(|| run_for(duration))?;
+    let microseconds = |quantile| nanoseconds.value_at_quantile(quantile) as f64 / 1e3;
+    Ok(Measurement {
+        value: microseconds(0.5),
+        p99: Some(microseconds(0.99)),
+        segments_per_message: segments / (2 * nanoseconds.len()) as f64,
+    })
+}
+
+/// Receives messages, one to a call, and gives their rate.
+pub fn stream(
+    link: &mut impl Read,
+    message_bytes: usize,
+    unit: Unit,
+    duration: Duration,
+) -> Result<Measurement> {
+    let mut payload = Payload::new(message_bytes);
+    let batch = BYTES_PER_CLOCK_READ.div_ceil(message_bytes);
+    let mut run_for = |duration| -> Result<(f64, Duration)> {
+        let start = Instant::now();
+        let mut messages = 0;
+        loop {
+            for _ in 0..batch {
+                link.read_exact(payload.buffer())?;
+                payload.verify_next()?;
+            }
+            messages += batch;
+            let elapsed = start.elapsed();
+            if elapsed >= duration {
+                return Ok((messages as f64, elapsed));
+            }
+        }
+    };
+    run_for(WARM_UP)?;
+    let ((messages, elapsed), segments) = counting_segments(|| run_for(duration))?;
+    let amount = match unit {
+        Unit::GigabitsPerSecond => messages * (8 * message_bytes) as f64 / 1e9,
+        _ => messages / 1e6,
+    };
+    Ok(Measurement {
+        value: amount / elapsed.as_secs_f64(),
+        p99: None,
+        segments_per_message: segments / messages,
+    })
+}
+
+fn counting_segments<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
+    let before = segments_sent()?;
+    let result = work()?;
+    Ok((result, segments_sent()?.saturating_sub(before) as f64))
+}

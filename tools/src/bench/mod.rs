@@ -1,0 +1,114 @@
+//! `accel bench`: plain socket workloads with and without the library, beside the floor.
+
+mod cpus;
+mod end;
+mod network;
+mod pair;
+mod plan;
+mod summary;
+pub mod table;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::{Subcommand, ValueEnum, value_parser};
+use serde_json::json;
+
+pub use pair::Testbed;
+pub use plan::Workload;
+pub use summary::{Rounds, Summary};
+
+#[derive(clap::Args)]
+#[command(disable_help_subcommand = true, args_conflicts_with_subcommands = true)]
+pub struct Args {
+    /// The workloads to run [default: all]
+    #[arg(value_name = "WORKLOAD", value_delimiter = ',')]
+    workloads: Vec<Workload>,
+    /// How often each workload runs in each column (1 to 1000)
+    #[arg(long, default_value_t = 5, value_parser = value_parser!(u16).range(1..=1000))]
+    rounds: u16,
+    /// How long each of those runs is timed (0.001 to 600)
+    #[arg(long, default_value = "0.2", value_parser = parse_seconds)]
+    seconds: Duration,
+    /// Put both ends on one CPU
+    #[arg(long)]
+    one_cpu: bool,
+    /// Print JSON, with the value of every round
+    #[arg(long)]
+    json: bool,
+    #[command(subcommand)]
+    end: Option<End>,
+}
+
+#[derive(Subcommand)]
+enum End {
+    /// One end of a workload. The name is for whoever reads a list of processes.
+    #[command(hide = true, alias = "client")]
+    Server,
+}
+
+pub fn main(args: Args) -> Result<ExitCode> {
+    match args.end {
+        Some(_) => end::Job::from_environment()?.run()?,
+        None => bench(&args)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn bench(args: &Args) -> Result<()> {
+    let testbed = Testbed::enter(args.one_cpu)?;
+    let seconds = args.seconds.as_secs_f64();
+    let mut out = io::stdout();
+    if !args.json {
+        writeln!(out, "{}", testbed.describe())?;
+        writeln!(
+            out,
+            "Medians over interleaved rounds: {} of {seconds} s each.\n",
+            args.rounds
+        )?;
+    }
+    let summaries = Workload::value_variants()
+        .iter()
+        .filter(|workload| args.workloads.is_empty() || args.workloads.contains(workload))
+        .map(|&workload| measure(&testbed, workload, args))
+        .collect::<Result<Vec<_>>>()?;
+    if args.json {
+        let report = json!({
+            "network": testbed.network,
+            "cpus": testbed.cpus,
+            "rounds": args.rounds,
+            "seconds": seconds,
+            "workloads": summaries,
+        });
+        writeln!(out, "{report:#}")?;
+    } else {
+        write!(out, "{}", table::render(&summaries))?;
+    }
+    Ok(())
+}
+
+fn measure(testbed: &Testbed, workload: Workload, args: &Args) -> Result<Summary> {
+    let mut rounds = Rounds::new();
+    let mut order = workload.columns().to_vec();
+    for _ in 0..args.rounds {
+        for &column in &order {
+            let measurement = testbed
+                .run(workload, column, args.seconds)
+                .and_then(pair::Pair::finish)
+                .with_context(|| format!("{} ({})", workload.title(), column.title()))?;
+            rounds.entry(column).or_default().push(measurement);
+        }
+        // No column is always first.
+        order.rotate_left(1);
+    }
+    Ok(Summary::new(workload, &rounds))
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    match text.parse() {
+        Ok(seconds @ 0.001..=600.0) => Ok(Duration::from_secs_f64(seconds)),
+        _ => Err("expected a number from 0.001 to 600"),
+    }
+}

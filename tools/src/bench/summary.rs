@@ -1,0 +1,107 @@
+//! Turns the rounds of a workload into medians and ratios.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::end::Measurement;
+use super::plan::{Column, Unit, Workload};
+
+/// A flow has left the kernel when it sends less than this share of the kernel run's segments.
+const SEGMENT_SHARE_WHEN_BORROWED: f64 = 0.1;
+
+pub type Rounds = BTreeMap<Column, Vec<Measurement>>;
+
+#[derive(Serialize)]
+pub struct Summary {
+    pub workload: Workload,
+    pub unit: Unit,
+    /// Whether the kernel's segment counter shows that the sockaccel column ran on a ring.
+    pub accelerated: bool,
+    pub columns: BTreeMap<Column, Figures>,
+}
+
+/// Medians over the rounds.
+#[derive(Serialize)]
+pub struct Figures {
+    pub median: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub p99: Option<f64>,
+    /// How many times as fast sockaccel is as this column.
+    pub speedup: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub segments_per_message: Option<f64>,
+    /// The values that `median` is the median of, in the order measured.
+    pub rounds: Vec<f64>,
+}
+
+impl Summary {
+    /// `rounds` holds at least the blocking kernel and sockaccel, and no empty column.
+    pub fn new(workload: Workload, rounds: &Rounds) -> Self {
+        let unit = workload.unit();
+        let values = |column| rounds[&column].iter().map(|run| run.value);
+        let segments = |column| median(rounds[&column].iter().map(|run| run.segments_per_message));
+        let figures = |column| Figures {
+            median: median(values(column)),
+            p99: (unit == Unit::Microseconds)
+                .then(|| median(rounds[&column].iter().filter_map(|run| run.p99))),
+            speedup: unit.speedup(median(values(Column::Sockaccel)), median(values(column))),
+            segments_per_message: (column != Column::Floor).then(|| segments(column)),
+            rounds: values(column).collect(),
+        };
+        Self {
+            workload,
+            unit,
+            accelerated: segments(Column::Sockaccel)
+                < SEGMENT_SHARE_WHEN_BORROWED * segments(Column::KernelBlocking),
+            columns: rounds
+                .keys()
+                .map(|&column| (column, figures(column)))
+                .collect(),
+        }
+    }
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut sorted: Vec<f64> = values.collect();
+    sorted.sort_by(f64::total_cmp);
+    sorted[(sorted.len() - 1) / 2].midpoint(sorted[sorted.len() / 2])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn summary(workload: Workload, accelerated_segments: f64) -> Summary {
+        let runs = |values: &[f64], segments_per_message| {
+            let run = |&value| Measurement {
+                value,
+                p99: Some(value + 1.0),
+                segments_per_message,
+            };
+            values.iter().map(run).collect()
+        };
+        let rounds = Rounds::from([
+            (Column::KernelBlocking, runs(&[90.0, 8.0, 7.0], 1.0)),
+            (Column::Sockaccel, runs(&[3.0, 1.0], accelerated_segments)),
+        ]);
+        Summary::new(workload, &rounds)
+    }
+
+    #[test]
+    fn lower_is_faster_for_a_latency_and_slower_for_a_rate() {
+        let latency = &summary(Workload::RoundTrip, 0.0).columns[&Column::KernelBlocking];
+        assert_eq!(
+            (latency.median, latency.p99, latency.speedup),
+            (8.0, Some(9.0), 4.0)
+        );
+        let rate = &summary(Workload::Bulk, 0.0).columns[&Column::KernelBlocking];
+        assert_eq!((rate.median, rate.p99, rate.speedup), (8.0, None, 0.25));
+    }
+
+    #[test]
+    fn a_flow_with_one_direction_on_the_kernel_is_not_accelerated() {
+        assert!(summary(Workload::RoundTrip, 0.001).accelerated);
+        assert!(!summary(Workload::RoundTrip, 0.5).accelerated);
+    }
+}
