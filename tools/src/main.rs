@@ -2,6 +2,7 @@
 
 mod bench;
 mod run;
+mod stats;
 
 use std::process::ExitCode;
 
@@ -19,6 +20,8 @@ struct Cli {
 enum Command {
     /// Run a program with its sockets accelerated
     Run(run::Args),
+    /// Show the sockets of accelerated processes, and why any is on the kernel
+    Stats(stats::Args),
     /// Measure plain socket workloads with and without acceleration
     Bench(bench::Args),
 }
@@ -26,6 +29,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
+        Command::Stats(args) => stats::main(args),
         Command::Bench(args) => bench::main(args),
     };
     outcome.unwrap_or_else(|error| {

@@ -1,0 +1,30 @@
+//! The output for programs.
+
+use serde::Serialize;
+
+use super::snapshot::Process;
+
+/// Changes only when a field goes or changes its meaning.
+const VERSION: u32 = 1;
+
+#[derive(Serialize)]
+struct Document<'a> {
+    version: u32,
+    processes: &'a [Process],
+}
+
+pub fn render(processes: &[Process]) -> serde_json::Result<String> {
+    let json = serde_json::to_string_pretty(&Document {
+        version: VERSION,
+        processes,
+    })?;
+    let mut text = String::with_capacity(json.len() + 1);
+    for character in json.chars() {
+        match character {
+            // JSON lets these control characters stand in a string, but terminals obey them.
+            '\u{7f}'..='\u{9f}' => text += &format!("\\u{:04x}", character as u32),
+            _ => text.push(character),
+        }
+    }
+    Ok(text + "\n")
+}

@@ -1,0 +1,6 @@
+//! `accel stats` and the files that it reads, with the library's own writer in a second process.
+
+mod damage;
+mod files;
+mod fixture;
+mod output;
