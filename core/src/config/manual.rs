@@ -44,22 +44,52 @@ cause. `accel run` then refuses to start. With a bare `LD_PRELOAD` the program r
 
 The library ignores `ACCEL_` variables that are not in the table, and `accel run` warns about them.
 
-## accel run
+## Running a program
 
-`accel run [OPTIONS] [--] PROGRAM [ARGUMENT]...` becomes the program: the pid, exit status, signal
-dispositions and descriptors are those of a direct start. It adds the `libsockaccel.so` beside it to
-the end of `LD_PRELOAD`. That variable cannot carry a path with a space, colon or dollar sign, so
-such a path is reached through a link under `~/.cache/sockaccel`.
+```sh
+./run_with_accel.sh [OPTIONS] [--] PROGRAM [ARGUMENT]...
+accel run [OPTIONS] [--] PROGRAM [ARGUMENT]...
+```
+
+Everything from `PROGRAM` on belongs to the program.
+
+### accel run
+
+`accel run` checks the settings and the rules, and then becomes the program. The pid, exit status,
+signal dispositions, signal mask and descriptors are those of a direct start. It adds the
+`libsockaccel.so` beside it to the end of `LD_PRELOAD`, in place of any other copy. Child processes
+inherit that. Static and setuid programs do not load the library, and run on the kernel.
 
 | Exit status | The program did not start, because |
 |---|---|
-| 1 | the library is missing |
+| 1 | the library is missing, or the build failed |
 | 2 | an option, a setting or a rule is bad |
 | 126 | it cannot be executed |
 | 127 | it was not found |
 
-`run_with_accel.sh` takes the same arguments. It first runs `cargo build --release --locked` if the
-build is missing or older than the sources, and honours `CARGO_TARGET_DIR`.
+### run_with_accel.sh
+
+The script runs `cargo build --release --locked` if the build is missing or older than the sources,
+and then becomes `accel run`. With `--demo` it becomes `accel demo`. It works from any directory and
+through a symbolic link, honours `CARGO_TARGET_DIR`, and sends the build's output to standard error.
+If the build is old and there is no `cargo`, as under `sudo`, it warns and uses that build.
+
+### Where the library is loaded from
+
+`LD_PRELOAD` cannot carry a path with a space, a colon or a dollar sign. And a program that switches
+user and then executes another (`runuser`, `setpriv`) loads the library again as that user, who may
+not be able to read it. In these cases `accel run` preloads a copy:
+
+| Started by | The library's path | The copy is under |
+|---|---|---|
+| root | has such a character, or is closed to other users | `/var/cache/sockaccel`, if that can be used |
+| anyone | has such a character | `~/.cache/sockaccel` |
+
+There is one copy for each path, renewed after a build. Delete it when no program runs from it.
+
+Workers that only fork and switch user, as nginx's do, keep the library and the settings of their
+master. A program that is executed as another user reads the rule file again: make the file readable
+to that user, or give the rules with `--rules`.
 "
     )
 }

@@ -33,12 +33,7 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Reads the environment, for the program with the base name `program`.
-    pub fn load(program: &OsStr) -> Result<Self, ConfigError> {
-        Self::load_from(program, |name| std::env::var_os(name))
-    }
-
-    /// Like [`Settings::load`], with `lookup` for the environment.
+    /// Reads the variables through `lookup`, for the program with the base name `program`.
     pub fn load_from(
         program: &OsStr,
         lookup: impl Fn(&str) -> Option<OsString>,

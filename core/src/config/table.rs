@@ -142,6 +142,11 @@ fn switch(text: &str) -> Option<bool> {
 }
 
 impl Setting {
+    /// Its variables, the one that wins first.
+    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+        std::iter::once(self.name).chain(self.fallback)
+    }
+
     /// The long option of `accel run`, without its dashes: `spin-us` for ACCEL_SPIN_US.
     pub fn option(&self) -> String {
         let name = self.name.trim_start_matches("ACCEL_");
@@ -191,9 +196,8 @@ impl Values {
         let mut first_error = None;
         for setting in SETTINGS {
             let default = setting.default.map(|text| (setting.name, text.into()));
-            let given = [Some(setting.name), setting.fallback]
-                .into_iter()
-                .flatten()
+            let given = setting
+                .names()
                 .find_map(|name| Some((name, lookup(name).filter(|value| !value.is_empty())?)));
             for (name, value) in default.into_iter().chain(given) {
                 if let Err(cause) = setting.store(&mut values, &value) {

@@ -98,7 +98,7 @@ fn parse<'a>(
     for (line, words) in (1..).zip(text.lines()) {
         let error = |cause| ConfigError::new(source.place(line), cause);
         match Statement::parse(words).map_err(error)? {
-            Statement::Blank => {}
+            Statement::Blank | Statement::Version => {}
             Statement::Log => first_log_line = first_log_line.or(Some(line)),
             Statement::Block(heading) => blocks.push(Block::new(line, heading)),
             Statement::Rule(rule) => {

@@ -5,8 +5,12 @@ use super::endpoint::Endpoint;
 use super::{Role, Rule};
 use crate::config::error::expected;
 
+/// Of the language. Rules that state none are of version 1.
+const VERSION: u64 = 1;
+
 pub(super) enum Statement<'a> {
     Blank,
+    Version,
     Log,
     Block(Heading<'a>),
     Rule(Rule),
@@ -21,10 +25,11 @@ impl<'a> Statement<'a> {
         let (keyword, rest) = split_word(code);
         match keyword.to_ascii_lowercase().as_str() {
             "" => Ok(Self::Blank),
+            "version" => check_version(rest).map(|()| Self::Version),
             "log" => Ok(Self::Log),
             "application-id" => heading(rest).map(Self::Block),
             "use" => rule(rest).map(Self::Rule),
-            _ => Err(expected("use or application-id", keyword)),
+            _ => Err(expected("use, application-id or version", keyword)),
         }
     }
 }
@@ -34,6 +39,16 @@ fn split_word(text: &str) -> (&str, &str) {
     let text = text.trim();
     let (word, rest) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
     (word, rest.trim_start())
+}
+
+fn check_version(text: &str) -> Result<(), String> {
+    match text.parse::<u64>() {
+        Ok(1..=VERSION) => Ok(()),
+        Ok(0) | Err(_) => Err(expected("a version number, such as 1", text)),
+        Ok(later) => Err(format!(
+            "version {later} needs a newer sockaccel; this one reads version {VERSION}"
+        )),
+    }
 }
 
 fn heading(text: &str) -> Result<Heading<'_>, String> {

@@ -120,6 +120,16 @@ fn the_first_matching_rule_of_the_first_matching_block_decides() {
 }
 
 #[test]
+fn the_manuals_example_loads() {
+    let page = include_str!("../../../../docs/rules.md");
+    let example = page.split("```").find_map(|part| part.strip_prefix("conf"));
+    let (rules, notes) = file(example.unwrap()).unwrap();
+    assert!(accelerates(&rules, TcpClient, "[::]:1", "192.0.2.1:7001"));
+    assert!(!accelerates(&rules, TcpClient, "[::]:1", "192.0.2.1:7002"));
+    assert_eq!(notes, []);
+}
+
+#[test]
 fn headings_match_programs_and_ids() {
     for (heading, program, id, matches) in [
         ("* *", "", None, true),
@@ -192,9 +202,21 @@ fn files_as_people_save_them_mean_the_same() {
 }
 
 #[test]
+fn version_1_is_the_default_and_a_later_one_is_refused() {
+    assert_eq!(file(format!("Version 1 # ours\n{SAMPLE}")), file(SAMPLE));
+    assert_eq!(
+        file("# new\nversion 2\nsyntax of the future").unwrap_err(),
+        "FILE, line 2: version 2 needs a newer sockaccel; this one reads version 1"
+    );
+}
+
+#[test]
 fn a_bad_line_is_named_with_its_cause() {
     for (line, cause) in [
-        ("uses os", r#"use or application-id, found "uses""#),
+        ("uses os", r#"application-id or version, found "uses""#),
+        ("version", "a version number, such as 1, found nothing"),
+        ("version 0", "a version number"),
+        ("version 1.5", "a version number"),
         ("\x1b[2J", r#"found "\u{1b}[2J""#),
         ("; use os tcp_server *:1", r#"found ";""#),
         ("#\0 \0", "not UTF-8 text"),
