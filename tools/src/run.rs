@@ -1,24 +1,57 @@
 //! `accel run`: becomes a program, with the library preloaded.
 
+mod inherited;
 mod library;
+mod library_copy;
+mod options;
 
 use std::ffi::OsString;
+use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Command, ExitCode};
 
+use sockaccel_core::config::Settings;
+
 pub use library::library_path;
+use options::SettingOptions;
+
+const BAD_SETTINGS: u8 = 2;
+const CANNOT_EXECUTE: u8 = 126;
+const NOT_FOUND: u8 = 127;
 
 #[derive(clap::Args)]
 pub struct Args {
+    #[command(flatten)]
+    settings: SettingOptions,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
+/// Returns only if the program did not start.
 pub fn main(args: Args) -> anyhow::Result<ExitCode> {
-    let error = Command::new(&args.command[0])
+    let program = Path::new(&args.command[0]);
+    let variables = args.settings.over_environment();
+    let name = program.file_name().unwrap_or_default();
+    if let Err(error) = Settings::load_from(name, |variable| variables.get(variable).cloned()) {
+        eprintln!("accel: {error}");
+        return Ok(BAD_SETTINGS.into());
+    }
+    for variable in options::unknown_variables() {
+        eprintln!("accel: warning: {variable:?} is not a setting; see `accel run --help`");
+    }
+
+    let mut command = Command::new(program);
+    command
         .args(&args.command[1..])
-        .env("LD_PRELOAD", library::preload_with(&library_path()?))
-        .exec();
-    Err(error.into())
+        .envs(variables)
+        .env("LD_PRELOAD", library::preload_with(&library_path()?));
+    inherited::pass_on(&mut command);
+    let error = command.exec();
+    eprintln!("accel: cannot run {program:?}: {error}");
+    Ok(match error.kind() {
+        ErrorKind::NotFound => NOT_FOUND.into(),
+        _ => CANNOT_EXECUTE.into(),
+    })
 }

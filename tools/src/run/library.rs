@@ -1,19 +1,21 @@
 //! Finding the library and naming it in LD_PRELOAD.
 
 use std::ffi::OsString;
-use std::fs::{self, DirBuilder};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::geteuid;
+
+use super::library_copy::copy_under;
 
 const LIBRARY: &str = "libsockaccel.so";
 /// What separates the entries of LD_PRELOAD. It has no way to quote them.
 const SEPARATORS: &[u8] = b" :";
+const SYSTEM_CACHE: &str = "/var/cache";
 
-/// A path to the library beside this executable, in a form that LD_PRELOAD can carry.
+/// A path to the library beside this executable, or to a copy of it, that LD_PRELOAD can carry.
 pub fn library_path() -> Result<PathBuf> {
     let executable = std::env::current_exe().context("cannot find the accel executable")?;
     let library = executable.with_file_name(LIBRARY);
@@ -21,10 +23,18 @@ pub fn library_path() -> Result<PathBuf> {
         library.is_file(),
         "{library:?} is missing: `cargo build --release` puts it beside accel"
     );
-    if fits_preload(&library) {
+    let fits = fits_preload(&library);
+    // Root's program may switch user and exec, and the loader then opens the path as that user.
+    if geteuid().is_root()
+        && !(fits && everyone_can_read(&library))
+        && let Ok(copy) = copy_under(Path::new(SYSTEM_CACHE), &library)
+    {
+        return Ok(copy);
+    }
+    if fits {
         return Ok(library);
     }
-    link_in_home(&library).with_context(|| {
+    copy_in_home(&library).with_context(|| {
         format!("LD_PRELOAD cannot carry the space, colon or dollar sign in {library:?}")
     })
 }
@@ -35,27 +45,21 @@ fn fits_preload(path: &Path) -> bool {
     !path.as_os_str().as_bytes().iter().any(is_special)
 }
 
+fn everyone_can_read(file: &Path) -> bool {
+    let allows = |path: &Path, bit| path.metadata().is_ok_and(|found| found.mode() & bit != 0);
+    let mut directories = file.ancestors().skip(1);
+    allows(file, libc::S_IROTH) && directories.all(|directory| allows(directory, libc::S_IXOTH))
+}
+
 /// Not in a temporary directory: once that is cleaned, another user could put a library there.
-fn link_in_home(library: &Path) -> Result<PathBuf> {
-    let user = rustix::process::geteuid().as_raw();
-    let home = std::env::home_dir()
+fn copy_in_home(library: &Path) -> Result<PathBuf> {
+    let user = geteuid().as_raw();
+    let cache = std::env::home_dir()
         .filter(|home| home.is_absolute() && fits_preload(home))
         .filter(|home| home.metadata().is_ok_and(|home| home.uid() == user))
-        .context("a link to it needs a home directory of your own with a plain name")?;
-
-    let mut hasher = DefaultHasher::new();
-    library.hash(&mut hasher);
-    let directory = home.join(format!(".cache/sockaccel/{:016x}", hasher.finish()));
-    let link = directory.join(LIBRARY);
-    let made = DirBuilder::new()
-        .recursive(true)
-        .mode(0o755)
-        .create(&directory)
-        .and_then(|()| symlink(library, &link));
-    if !fs::read_link(&link).is_ok_and(|target| target == library) {
-        made.with_context(|| format!("cannot link to it from {link:?}"))?;
-    }
-    Ok(link)
+        .context("a copy of it needs a home directory of your own with a plain name")?
+        .join(".cache");
+    copy_under(&cache, library).with_context(|| format!("cannot use a copy under {cache:?}"))
 }
 
 /// The value of LD_PRELOAD that has `library` once, after what was there. Libraries such as
