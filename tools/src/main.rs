@@ -1,6 +1,7 @@
 //! The `accel` command.
 
 mod bench;
+mod demo;
 mod run;
 mod stats;
 
@@ -24,6 +25,8 @@ enum Command {
     Stats(stats::Args),
     /// Measure plain socket workloads with and without acceleration
     Bench(bench::Args),
+    /// Run an ordinary socket program both ways, and show the gain
+    Demo,
 }
 
 fn main() -> ExitCode {
@@ -31,6 +34,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Stats(args) => stats::main(args),
         Command::Bench(args) => bench::main(args),
+        Command::Demo => demo::main(),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("accel: {error:#}");

@@ -188,3 +188,20 @@ fn the_script_prints_a_row_for_a_named_program() {
         "{row}"
     );
 }
+
+#[test]
+fn the_demo_shows_a_flow_that_left_the_kernel() {
+    let output = run(UNPRIVILEGED, &[ACCEL, "demo"], &[]);
+    assert!(output.status.success(), "{output:?}");
+    let text = String::from_utf8(output.stdout).unwrap();
+    for part in ["median", "127.0.0.1:", "The flow left the kernel"] {
+        assert!(text.contains(part), "{text}");
+    }
+}
+
+#[test]
+fn the_demo_fails_when_the_flow_stays_on_the_kernel() {
+    let output = run(UNPRIVILEGED, &[ACCEL, "demo"], &[("ACCEL_ENABLE", "0")]);
+    assert_eq!(output.status.code(), Some(1), "{output:?}");
+    assert!(String::from_utf8_lossy(&output.stdout).contains("NOT accelerated"));
+}

@@ -17,7 +17,7 @@ use clap::{Subcommand, ValueEnum, value_parser};
 use serde_json::json;
 
 pub use pair::Testbed;
-pub use plan::Workload;
+pub use plan::{Column, Workload};
 pub use summary::{Rounds, Summary};
 
 #[derive(clap::Args)]

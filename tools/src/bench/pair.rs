@@ -130,6 +130,10 @@ pub struct Pair {
 }
 
 impl Pair {
+    pub fn pids(&self) -> [u32; 2] {
+        [self.server.child.id(), self.client.child.id()]
+    }
+
     /// Lets both ends go. The measurement counts only if they end well.
     pub fn finish(mut self) -> Result<Measurement> {
         self.client.wait()?;

@@ -1,0 +1,70 @@
+//! `accel demo`: one ordinary socket program, run on the kernel and then accelerated.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::bench::{Column, Rounds, Summary, Testbed, Workload, table};
+use crate::stats;
+
+const WORKLOAD: Workload = Workload::RoundTrip;
+const RUN_TIME: Duration = Duration::from_millis(1300);
+
+/// Fails when the flow was not accelerated.
+pub fn main() -> Result<ExitCode> {
+    let mut testbed = Testbed::enter(false)?;
+    let stats_dir = tempfile::tempdir().context("cannot make a directory for the stats")?;
+    testbed.stats_dir = Some(stats_dir.path().to_owned());
+
+    let mut out = io::stdout();
+    writeln!(
+        out,
+        "An ordinary client and echo server run twice: on the kernel, then accelerated."
+    )?;
+    writeln!(out, "{}\n", testbed.describe())?;
+
+    let kernel = testbed
+        .run(WORKLOAD, Column::KernelBlocking, RUN_TIME)?
+        .finish()?;
+    let live = testbed.run(WORKLOAD, Column::Sockaccel, RUN_TIME)?;
+    let stats = stats::report(Some(stats_dir.path()), &live.pids())?;
+    let rounds = Rounds::from([
+        (Column::KernelBlocking, vec![kernel]),
+        (Column::Sockaccel, vec![live.finish()?]),
+    ]);
+    let summary = Summary::new(WORKLOAD, &rounds);
+
+    writeln!(out, "{}", table::render(std::slice::from_ref(&summary)))?;
+    writeln!(
+        out,
+        "What `accel stats` showed during the second run:\n\n{}\n",
+        stats.trim_end()
+    )?;
+    if !summary.accelerated {
+        writeln!(
+            out,
+            "The flow was NOT accelerated: the kernel carried it in both runs."
+        )?;
+        writeln!(
+            out,
+            "Look for a reason in the stats above, and check your ACCEL_ settings."
+        )?;
+        return Ok(ExitCode::FAILURE);
+    }
+    let speedup = table::number(summary.columns[&Column::KernelBlocking].speedup);
+    writeln!(
+        out,
+        "The flow left the kernel, and a round trip was {speedup} times as fast."
+    )?;
+    writeln!(
+        out,
+        "For your own programs, start both ends with: ./run_with_accel.sh PROGRAM [ARGS]"
+    )?;
+    writeln!(
+        out,
+        "While they run, `accel stats` shows which flows are accelerated."
+    )?;
+    Ok(ExitCode::SUCCESS)
+}
