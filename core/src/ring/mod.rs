@@ -4,6 +4,8 @@ mod device;
 mod dispatch;
 mod steering;
 mod tag;
+#[cfg(test)]
+mod tests;
 
 pub use device::{BATCH, Batch, Completion, Device};
 pub use dispatch::{DropCause, Ring, Sink};
