@@ -8,6 +8,8 @@ mod counters;
 pub mod directory;
 mod file;
 pub mod format;
+#[cfg(test)]
+mod manual;
 mod reason;
 mod records;
 mod store;
