@@ -44,6 +44,14 @@ impl Tuple {
         }
     }
 
+    pub fn matching_frame(mut self) -> Self {
+        if self.host == Host::Any {
+            self.host = Host::Unicast(1);
+        }
+        self.remote_port.get_or_insert(1);
+        self
+    }
+
     fn address(&self, host: Host) -> IpAddr {
         let (v4, v6) = match host {
             Host::Any => (0, 0),

@@ -27,6 +27,8 @@ enum Step {
 #[derive(Clone, Debug)]
 enum Arrival {
     Malformed,
+    /// A frame that an attached sink matches, with the tag of that sink's rule.
+    Steered(Index),
     /// `tag` picks any tag that the ring has used, whether it fits the frame or not.
     Valid {
         tag: Option<Index>,
@@ -41,7 +43,8 @@ fn step() -> impl Strategy<Value = Step> {
     );
     let arrival = prop_oneof![
         1 => Just(Arrival::Malformed),
-        15 => valid.prop_map(|(tag, frame)| Arrival::Valid { tag, frame }),
+        5 => any::<Index>().prop_map(Arrival::Steered),
+        10 => valid.prop_map(|(tag, frame)| Arrival::Valid { tag, frame }),
     ];
     let attach = (sink_tuple(), prop::bool::weighted(0.15));
     prop_oneof![
@@ -166,6 +169,12 @@ impl Trial {
         self.payloads += 1;
         let queued = match arrival {
             Arrival::Malformed => None,
+            Arrival::Steered(_) if self.attached.is_empty() => return,
+            Arrival::Steered(pick) => Some(Queued {
+                tag: Some(pick.get(&self.attached).id.tag()),
+                frame: Some(pick.get(&self.attached).tuple.matching_frame()),
+                payload: self.payloads,
+            }),
             Arrival::Valid { tag, frame } => Some(Queued {
                 tag: (tag.filter(|_| !self.used_tags.is_empty()))
                     .map(|pick| *pick.get(&self.used_tags)),
