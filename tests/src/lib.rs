@@ -1,1 +1,47 @@
-//! Test harness.
+//! Runs programs with and without the built library, each test in a network namespace of its own.
+
+mod host;
+mod process;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+pub use host::Host;
+pub use process::{Output, Process};
+
+/// The longest that any one step may take. Only a hang reaches it.
+const TIME_LIMIT: Duration = Duration::from_secs(60);
+
+/// The program that holds the C scenarios.
+pub const SCENARIOS: &str = concat!(env!("OUT_DIR"), "/scenarios");
+
+pub fn library() -> PathBuf {
+    release_file("libsockaccel.so")
+}
+
+pub fn accel() -> PathBuf {
+    release_file("accel")
+}
+
+fn release_file(name: &str) -> PathBuf {
+    // A test runs as TARGET/PROFILE/deps/TEST.
+    let test = std::env::current_exe().unwrap();
+    let path = test.ancestors().nth(3).unwrap().join("release").join(name);
+    assert!(
+        path.is_file(),
+        "{path:?} is missing: run `cargo build --release` first"
+    );
+    path
+}
+
+/// Repeats `probe` until it gives a value, or gives `None` at the time limit.
+pub fn poll_for<T>(mut probe: impl FnMut() -> Option<T>) -> Option<T> {
+    let deadline = Instant::now() + TIME_LIMIT;
+    loop {
+        let value = probe();
+        if value.is_some() || Instant::now() > deadline {
+            return value;
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}

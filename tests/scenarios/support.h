@@ -1,0 +1,172 @@
+/* What every scenario uses. A scenario drives one end of a flow, tells the peer what to do with
+ * the other, and prints a transcript that must not depend on timing or on the shim. */
+#pragma once
+
+#define _GNU_SOURCE
+/* Scenarios choose between a call and its _chk form themselves. */
+#undef _FORTIFY_SOURCE
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/time.h>
+#include <sys/uio.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
+#define UNUSED __attribute__((unused))
+
+enum {
+    /* Long enough for a waiter to stop spinning and sleep. */
+    NAP_MS = 40,
+    /* The timeout of a wait that should end well before it. */
+    PATIENCE_MS = 10000,
+    /* Bytes that fit in a ring and in a new connection's receive window. */
+    IN_FLIGHT = 40000,
+};
+
+/* Scenarios (main.c). build.rs makes a test of each line that starts with one of these macros. */
+
+/* Runs twice: with the peer in another process, and in a thread of this one. */
+#define SCENARIO(name)                                                                             \
+    static void name(void);                                                                        \
+    __attribute__((constructor)) static void add_##name(void) { add_scenario(#name, name); }       \
+    static void name(void)
+/* Needs the peer in another process. */
+#define PROCESS_SCENARIO(name) SCENARIO(name)
+
+void add_scenario(const char *name, void (*run)(void));
+
+/* The transcript (transcript.c) */
+
+void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
+_Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* No socket call sets it, so a call that succeeds must leave it in errno. */
+#define UNTOUCHED_ERRNO EDOM
+/* Notes a call's result and errno. */
+#define SHOW(call) (errno = UNTOUCHED_ERRNO, show(#call, (long)(call), NULL))
+/* The same, with as many bytes of `buffer` as the call returned. */
+#define SHOW_READ(call, buffer) (errno = UNTOUCHED_ERRNO, show(#call, (long)(call), buffer))
+/* For the steps that are not under test. */
+#define MUST(call) must(__FILE__, __LINE__, #call, (long)(call))
+#define REQUIRE(condition) ((condition) ? (void)0 : fail("%s:%d: %s", __FILE__, __LINE__, #condition))
+
+long show(const char *call, long result, const char *buffer);
+long must(const char *file, int line, const char *call, long result);
+/* Names poll or epoll bits. The text lasts until this thread's next call. */
+const char *event_names(unsigned events);
+/* Notes every poll bit that `fd` has now. */
+void note_readiness(int fd);
+/* Waits for one of `events`, a hang-up or an error. */
+void await_events(int fd, short events);
+
+/* Flows (flow.c) */
+
+struct flow {
+    int fd;
+    /* Only meaningful in the peer. */
+    int peer_fd;
+};
+
+/* A socket that listens on the loopback address `host`, at a port of the kernel's choice. */
+int listen_on(const char *host);
+int port_of(int fd);
+int connect_to(const char *host, int port);
+int accept_from(int listener);
+/* The peer connects to `peer_host`, and this end accepts from `listener` and closes it. */
+struct flow open_flow_from(int listener, const char *peer_host);
+struct flow open_flow(void);
+/* Plays ping-pong. Under the shim, goes on until the flow has left the kernel, or fails. */
+void warm_up(struct flow flow);
+/* The same, with `play` making one batch of round trips. */
+void warm_up_by(void (*play)(struct flow), struct flow flow);
+struct flow borrowed_flow(void);
+/* Plays ping-pong. Under the shim, fails if anything took the kernel since the last warm-up. */
+void expect_on_ring(struct flow flow);
+void expect_on_ring_by(void (*play)(struct flow), struct flow flow);
+/* Tcp OutSegs of this network namespace. */
+long segments_sent(void);
+/* A borrowed flow with IN_FLIGHT unread bytes each way. */
+struct flow loaded_flow(void);
+/* Reads those bytes at both ends, and then exchanges a few more. */
+void unload(struct flow flow);
+/* Sends a word each way, and notes what arrives. */
+void exchange(struct flow flow);
+
+/* The peer (peer.c). It does one task at a time, with every signal blocked. */
+
+typedef void task(int fd, intptr_t argument);
+
+void peer_create(bool in_thread);
+void peer_finish(void);
+void peer_start(struct flow flow, task *run, intptr_t argument);
+/* Waits for the task, adds its notes to the transcript, and returns what it gave `peer_answer`. */
+int peer_join(void);
+int peer_run(struct flow flow, task *run, intptr_t argument);
+void peer_answer(int value);
+pid_t peer_pid(void);
+/* Waits for the peer's process to end, and notes how it did. */
+void peer_await_end(void);
+/* In the peer, keeps a line for `peer_join` and returns true. */
+bool peer_keeps_note(const char *line);
+
+/* Tasks, which either end may do (tasks.c) */
+
+task send_text;
+/* After NAP_MS. */
+task send_text_later;
+/* Waits for that many bytes, or an ending, and notes them. */
+task receive_text;
+/* That many bytes of a sequence that shows any loss or reordering. */
+task send_pattern;
+task receive_pattern;
+/* Notes the result of one blocking read, and ignores the argument. */
+task read_once;
+task close_socket;
+/* The argument is shutdown's. */
+task shut_down;
+
+/* `text` must be a literal: the peer may have its own memory. */
+void peer_sends(struct flow flow, const char *text);
+/* Follow it with `peer_join`. */
+void peer_sends_later(struct flow flow, const char *text);
+void peer_receives(struct flow flow, int length);
+void fill_pattern(unsigned char *bytes, size_t length, size_t offset);
+bool is_pattern(const unsigned char *bytes, size_t length, size_t offset);
+
+/* Small conveniences (system.c) */
+
+void sleep_ms(int milliseconds);
+long now_ms(void);
+void set_nonblocking(int fd, bool on);
+void set_option(int fd, int level, int name, int value);
+int get_option(int fd, int level, int name);
+void set_timeout(int fd, int name, int milliseconds);
+int unread_bytes(int fd);
+void on_signal(int number, void (*handler)(int), int flags);
+pthread_t start_thread(void *(*run)(void *), void *argument);
+void *join_thread(pthread_t thread);
+/* Fails unless the child exits with status 0. */
+void await_child(pid_t child);
+/* Does a task in a forked child, and waits for it. */
+void in_child(task *run, int fd, intptr_t argument);
+/* An unnamed file that holds `length` bytes of the pattern. */
+int pattern_file(size_t length);

@@ -1,0 +1,151 @@
+/* Opens flows, and proves from the kernel's segment counter that they are on the ring. */
+#include "../support.h"
+
+enum { BATCH_ROUNDS = 32, MOST_BATCHES = 2000 };
+
+static long segments_at_warm_up;
+static int flows_warmed;
+
+static struct addrinfo *resolve(const char *host, int port) {
+    char service[8];
+    snprintf(service, sizeof service, "%d", port);
+    struct addrinfo hints = {.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM}, *address;
+    REQUIRE(getaddrinfo(host, service, &hints, &address) == 0);
+    return address;
+}
+
+/* Without Nagle's algorithm, loopback has delivered a small send by the time it returns. */
+static int undelayed(int fd) {
+    set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    return fd;
+}
+
+int listen_on(const char *host) {
+    struct addrinfo *address = resolve(host, 0);
+    int fd = MUST(socket(address->ai_family, SOCK_STREAM, 0));
+    MUST(bind(fd, address->ai_addr, address->ai_addrlen));
+    MUST(listen(fd, 16));
+    freeaddrinfo(address);
+    return fd;
+}
+
+int port_of(int fd) {
+    /* Both families have the port in the same place. */
+    struct sockaddr_in6 address;
+    MUST(getsockname(fd, (struct sockaddr *)&address, &(socklen_t){sizeof address}));
+    return ntohs(address.sin6_port);
+}
+
+int connect_to(const char *host, int port) {
+    struct addrinfo *address = resolve(host, port);
+    int fd = MUST(socket(address->ai_family, SOCK_STREAM, 0));
+    MUST(connect(fd, address->ai_addr, address->ai_addrlen));
+    freeaddrinfo(address);
+    return undelayed(fd);
+}
+
+int accept_from(int listener) { return undelayed(MUST(accept(listener, NULL, NULL))); }
+
+static void connect_for_peer(int port, intptr_t host) {
+    peer_answer(connect_to((const char *)host, port));
+}
+
+struct flow open_flow_from(int listener, const char *peer_host) {
+    struct flow port = {.peer_fd = port_of(listener)}, flow;
+    flow.peer_fd = peer_run(port, connect_for_peer, (intptr_t)peer_host);
+    flow.fd = accept_from(listener);
+    MUST(close(listener));
+    return flow;
+}
+
+struct flow open_flow(void) { return open_flow_from(listen_on("127.0.0.1"), "127.0.0.1"); }
+
+long segments_sent(void) {
+    char text[8192];
+    int fd = MUST(open("/proc/net/snmp", O_RDONLY));
+    text[MUST(read(fd, text, sizeof text - 1))] = '\0';
+    MUST(close(fd));
+    const char *names = strstr(text, "\nTcp:");
+    const char *values = names ? strstr(names + 1, "\nTcp:") : NULL;
+    long segments;
+    REQUIRE(values && sscanf(values, " Tcp: %*d %*d %*d %*d %*d %*d %*d %*d %*d %*d %ld", &segments) == 1);
+    return segments;
+}
+
+static bool is_under_shim(void) {
+    const char *preload = getenv("LD_PRELOAD");
+    return preload && strstr(preload, "libsockaccel");
+}
+
+static void receive_round(int fd, char round) {
+    char byte;
+    ssize_t result;
+    while ((result = read(fd, &byte, 1)) < 0 && errno == EAGAIN)
+        await_events(fd, POLLIN);
+    REQUIRE(MUST(result) == 1 && byte == round);
+}
+
+static void pong(int fd, intptr_t unused UNUSED) {
+    for (char round = 0; round < BATCH_ROUNDS; round++) {
+        receive_round(fd, round);
+        MUST(write(fd, &round, 1));
+    }
+}
+
+static void ping_pong(struct flow flow) {
+    peer_start(flow, pong, 0);
+    for (char round = 0; round < BATCH_ROUNDS; round++) {
+        MUST(write(flow.fd, &round, 1));
+        receive_round(flow.fd, round);
+    }
+    peer_join();
+}
+
+void warm_up_by(void (*play)(struct flow), struct flow flow) {
+    flows_warmed++;
+    for (int batch = 0; batch < MOST_BATCHES; batch++) {
+        segments_at_warm_up = segments_sent();
+        play(flow);
+        if (!is_under_shim() || segments_sent() == segments_at_warm_up)
+            return;
+    }
+    fail("the flow on descriptor %d never left the kernel", flow.fd);
+}
+
+void warm_up(struct flow flow) { warm_up_by(ping_pong, flow); }
+
+struct flow borrowed_flow(void) {
+    struct flow flow = open_flow();
+    warm_up(flow);
+    return flow;
+}
+
+void expect_on_ring_by(void (*play)(struct flow), struct flow flow) {
+    play(flow);
+    long segments = segments_sent() - segments_at_warm_up;
+    /* Each end may still owe a delayed acknowledgement from before the borrow. */
+    if (is_under_shim() && segments > 2 * flows_warmed)
+        fail("the kernel sent %ld segments that belong on the ring", segments);
+}
+
+void expect_on_ring(struct flow flow) { expect_on_ring_by(ping_pong, flow); }
+
+struct flow loaded_flow(void) {
+    struct flow flow = borrowed_flow();
+    send_pattern(flow.fd, IN_FLIGHT);
+    peer_run(flow, send_pattern, IN_FLIGHT);
+    return flow;
+}
+
+void unload(struct flow flow) {
+    receive_pattern(flow.fd, IN_FLIGHT);
+    peer_run(flow, receive_pattern, IN_FLIGHT);
+    exchange(flow);
+}
+
+void exchange(struct flow flow) {
+    send_text(flow.fd, (intptr_t) "ping");
+    peer_receives(flow, 4);
+    peer_sends(flow, "pong");
+    receive_text(flow.fd, 4);
+}
