@@ -178,21 +178,13 @@ SCENARIO(mapped_client) { check_family("127.0.0.1", "::ffff:127.0.0.1"); }
 
 SCENARIO(mapped_at_both_ends) { check_family("::", "::ffff:127.0.0.1"); }
 
-static void play_both_ends(struct flow flow) {
-    for (int round = 0; round < 32; round++) {
-        send_text(flow.fd, (intptr_t) "a");
-        REQUIRE(read(flow.peer_fd, text, sizeof text) == 1 && *text == 'a');
-        send_text(flow.peer_fd, (intptr_t) "b");
-        REQUIRE(read(flow.fd, text, sizeof text) == 1 && *text == 'b');
-    }
-}
-
 SCENARIO(both_ends_in_one_thread) {
     int listener = listen_on("127.0.0.1");
     struct flow flow = {.fd = connect_to("127.0.0.1", port_of(listener))};
     flow.peer_fd = accept_from(listener);
     warm_up_by(play_both_ends, flow);
-    expect_on_ring_by(play_both_ends, flow);
+    play_both_ends(flow);
+    expect_no_segments();
     send_pattern(flow.fd, IN_FLIGHT);
     close_socket(flow.fd, 0);
     receive_pattern(flow.peer_fd, IN_FLIGHT);

@@ -78,6 +78,16 @@ void note_readiness(int fd);
 /* Waits for one of `events`, a hang-up or an error. */
 void await_events(int fd, short events);
 
+/* Epoll sets (sets.c) */
+
+/* Makes an epoll_ctl call that must succeed. `tag` names the descriptor in the transcript. */
+void watch(int set, int operation, int fd, unsigned events, char tag);
+/* A new set with one descriptor, tagged `s`. */
+int set_of(int fd, unsigned events);
+/* Notes the result of any of the epoll waits, in the order of the tags. */
+void note_events(int count, struct epoll_event *events);
+void note_wait(int set, int timeout_ms);
+
 /* Flows (flow.c) */
 
 struct flow {
@@ -98,10 +108,14 @@ struct flow open_flow(void);
 void warm_up(struct flow flow);
 /* The same, with `play` making one batch of round trips. */
 void warm_up_by(void (*play)(struct flow), struct flow flow);
+/* A batch for a flow whose `peer_fd` is also ours. */
+void play_both_ends(struct flow flow);
 struct flow borrowed_flow(void);
 /* Plays ping-pong. Under the shim, fails if anything took the kernel since the last warm-up. */
 void expect_on_ring(struct flow flow);
-void expect_on_ring_by(void (*play)(struct flow), struct flow flow);
+/* The same without the ping-pong. */
+void expect_no_segments(void);
+bool is_under_shim(void);
 /* Tcp OutSegs of this network namespace. */
 long segments_sent(void);
 /* A borrowed flow with IN_FLIGHT unread bytes each way. */
@@ -138,11 +152,17 @@ task receive_text;
 /* That many bytes of a sequence that shows any loss or reordering. */
 task send_pattern;
 task receive_pattern;
+/* The same with no note. */
+task check_pattern;
 /* Notes the result of one blocking read, and ignores the argument. */
 task read_once;
 task close_socket;
+/* After NAP_MS. */
+task close_later;
 /* The argument is shutdown's. */
 task shut_down;
+/* Makes the shim give the flow back for a while, and leaves the socket as it was. */
+task force_give_back;
 
 /* `text` must be a literal: the peer may have its own memory. */
 void peer_sends(struct flow flow, const char *text);

@@ -72,7 +72,7 @@ long segments_sent(void) {
     return segments;
 }
 
-static bool is_under_shim(void) {
+bool is_under_shim(void) {
     const char *preload = getenv("LD_PRELOAD");
     return preload && strstr(preload, "libsockaccel");
 }
@@ -101,6 +101,15 @@ static void ping_pong(struct flow flow) {
     peer_join();
 }
 
+void play_both_ends(struct flow flow) {
+    for (char round = 0; round < BATCH_ROUNDS; round++) {
+        MUST(write(flow.fd, &round, 1));
+        receive_round(flow.peer_fd, round);
+        MUST(write(flow.peer_fd, &round, 1));
+        receive_round(flow.fd, round);
+    }
+}
+
 void warm_up_by(void (*play)(struct flow), struct flow flow) {
     flows_warmed++;
     for (int batch = 0; batch < MOST_BATCHES; batch++) {
@@ -120,20 +129,23 @@ struct flow borrowed_flow(void) {
     return flow;
 }
 
-void expect_on_ring_by(void (*play)(struct flow), struct flow flow) {
-    play(flow);
+void expect_no_segments(void) {
     long segments = segments_sent() - segments_at_warm_up;
     /* Each end may still owe a delayed acknowledgement from before the borrow. */
     if (is_under_shim() && segments > 2 * flows_warmed)
         fail("the kernel sent %ld segments that belong on the ring", segments);
 }
 
-void expect_on_ring(struct flow flow) { expect_on_ring_by(ping_pong, flow); }
+void expect_on_ring(struct flow flow) {
+    ping_pong(flow);
+    expect_no_segments();
+}
 
 struct flow loaded_flow(void) {
     struct flow flow = borrowed_flow();
     send_pattern(flow.fd, IN_FLIGHT);
     peer_run(flow, send_pattern, IN_FLIGHT);
+    expect_no_segments();
     return flow;
 }
 

@@ -19,6 +19,8 @@ int main(int argc, char **argv) {
     bool is_valid = (argc == 2 || argc == 3) && (in_thread || strcmp(layout, "processes") == 0);
     for (int i = 0; is_valid && i < scenario_count; i++) {
         if (strcmp(scenarios[i].name, argv[1]) == 0) {
+            /* Descriptor numbers are in the transcript. */
+            closefrom(3);
             peer_create(in_thread);
             scenarios[i].run();
             peer_finish();

@@ -40,7 +40,7 @@ void send_pattern(int fd, intptr_t length) {
     free(bytes);
 }
 
-void receive_pattern(int fd, intptr_t length) {
+void check_pattern(int fd, intptr_t length) {
     unsigned char bytes[30011];
     for (long offset = 0, got; offset < length; offset += got) {
         got = read(fd, bytes, length - offset < COUNT(bytes) ? length - offset : COUNT(bytes));
@@ -49,6 +49,10 @@ void receive_pattern(int fd, intptr_t length) {
         if (!is_pattern(bytes, got, offset))
             fail("wrong bytes among the %ld at offset %ld", got, offset);
     }
+}
+
+void receive_pattern(int fd, intptr_t length) {
+    check_pattern(fd, length);
     note("received %ld bytes intact", (long)length);
 }
 
@@ -59,7 +63,17 @@ void read_once(int fd, intptr_t unused UNUSED) {
 
 void close_socket(int fd, intptr_t unused UNUSED) { SHOW(close(fd)); }
 
+void close_later(int fd, intptr_t unused UNUSED) {
+    sleep_ms(NAP_MS);
+    close_socket(fd, 0);
+}
+
 void shut_down(int fd, intptr_t how) { SHOW(shutdown(fd, how)); }
+
+void force_give_back(int fd, intptr_t unused UNUSED) {
+    set_option(fd, SOL_SOCKET, SO_RCVLOWAT, 2);
+    set_option(fd, SOL_SOCKET, SO_RCVLOWAT, 1);
+}
 
 void peer_sends(struct flow flow, const char *text) { peer_run(flow, send_text, (intptr_t)text); }
 

@@ -1,0 +1,156 @@
+/* Parents and children that hold the same socket. */
+#include "support.h"
+
+static void take_a_nap(int fd UNUSED, intptr_t unused UNUSED) { sleep_ms(NAP_MS); }
+
+SCENARIO(child_never_touches_the_socket) {
+    struct flow flow = loaded_flow();
+    in_child(take_a_nap, flow.fd, 0);
+    unload(flow);
+    expect_on_ring(flow);
+}
+
+SCENARIO(child_lives_on_untouched) {
+    struct flow flow = loaded_flow();
+    int gate[2];
+    MUST(pipe(gate));
+    pid_t child = MUST(fork());
+    if (child == 0)
+        _exit(read(gate[0], &(char){0}, 1) != 1);
+    unload(flow);
+    expect_on_ring(flow);
+    send_text(gate[1], (intptr_t) "x");
+    await_child(child);
+    expect_on_ring(flow);
+}
+
+SCENARIO(child_closes_its_copy) {
+    struct flow flow = loaded_flow();
+    in_child(close_socket, flow.fd, 0);
+    unload(flow);
+    expect_on_ring(flow);
+}
+
+SCENARIO(child_reads_what_was_in_flight) {
+    struct flow flow = loaded_flow();
+    in_child(receive_pattern, flow.fd, IN_FLIGHT);
+    peer_run(flow, receive_pattern, IN_FLIGHT);
+    exchange(flow);
+}
+
+SCENARIO(parent_and_child_take_turns) {
+    struct flow flow = borrowed_flow();
+    peer_sends(flow, "aabbccdd");
+    for (int i = 0; i < 2; i++) {
+        send_text(flow.fd, (intptr_t) "parent ");
+        in_child(send_text, flow.fd, (intptr_t) "child ");
+        receive_text(flow.fd, 2);
+        in_child(receive_text, flow.fd, 2);
+    }
+    peer_receives(flow, 26);
+    warm_up(flow);
+    expect_on_ring(flow);
+}
+
+static void wait_in_poll(int fd, intptr_t unused UNUSED) {
+    await_events(fd, POLLIN);
+    note_readiness(fd);
+}
+
+static void wait_in_set(int set, intptr_t unused UNUSED) { note_wait(set, PATIENCE_MS); }
+
+SCENARIO(child_polls_the_socket) {
+    struct flow flow = loaded_flow();
+    in_child(wait_in_poll, flow.fd, 0);
+    unload(flow);
+}
+
+SCENARIO(child_waits_on_the_inherited_set) {
+    struct flow flow = loaded_flow();
+    in_child(wait_in_set, set_of(flow.fd, EPOLLIN), 0);
+    unload(flow);
+}
+
+SCENARIO(child_shuts_the_socket_down) {
+    struct flow flow = loaded_flow();
+    in_child(shut_down, flow.fd, SHUT_WR);
+    peer_run(flow, receive_pattern, IN_FLIGHT);
+    peer_run(flow, read_once, 0);
+    receive_pattern(flow.fd, IN_FLIGHT);
+}
+
+/* The parent forks and closes. Then the child alone uses the flow. */
+static void hand_to_child(struct flow flow, void (*first)(struct flow)) {
+    int gate[2];
+    MUST(pipe(gate));
+    pid_t child = MUST(fork());
+    if (child == 0) {
+        REQUIRE(read(gate[0], &(char){0}, 1) == 1);
+        first(flow);
+        warm_up(flow);
+        expect_on_ring(flow);
+        send_text(flow.fd, (intptr_t) "bye");
+        exit(0);
+    }
+    close_socket(flow.fd, 0);
+    send_text(gate[1], (intptr_t) "x");
+    await_child(child);
+    peer_receives(flow, 4);
+}
+
+SCENARIO(accept_fork_close) { hand_to_child(open_flow(), exchange); }
+
+SCENARIO(borrow_fork_close) { hand_to_child(loaded_flow(), unload); }
+
+static void use_a_new_flow(int fd UNUSED, intptr_t unused UNUSED) {
+    struct flow flow = borrowed_flow();
+    exchange(flow);
+    expect_on_ring(flow);
+}
+
+PROCESS_SCENARIO(child_borrows_a_flow_of_its_own) {
+    struct flow flow = loaded_flow();
+    in_child(use_a_new_flow, flow.fd, 0);
+    unload(flow);
+}
+
+static atomic_bool is_done_forking;
+
+static void *fork_often(void *unused UNUSED) {
+    for (int i = 0; i < 30; i++) {
+        pid_t child = MUST(fork());
+        if (child == 0)
+            _exit(close(socket(AF_INET, SOCK_STREAM, 0)));
+        await_child(child);
+    }
+    is_done_forking = true;
+    return NULL;
+}
+
+SCENARIO(fork_while_another_thread_is_busy) {
+    struct flow flow = borrowed_flow();
+    pthread_t forker = start_thread(fork_often, NULL);
+    while (!is_done_forking)
+        expect_on_ring(flow);
+    join_thread(forker);
+    exchange(flow);
+}
+
+/* As daemon() does. */
+static void leave_it_to_a_child(int fd, intptr_t unused UNUSED) {
+    if (MUST(fork()) != 0)
+        _exit(0);
+    sleep_ms(NAP_MS);
+    char text[6];
+    REQUIRE(recv(fd, text, sizeof text, MSG_WAITALL) == sizeof text);
+    _exit(write(fd, text, sizeof text) != sizeof text);
+}
+
+PROCESS_SCENARIO(parent_exits_and_the_child_goes_on) {
+    struct flow flow = borrowed_flow();
+    send_text(flow.fd, (intptr_t) "unread");
+    peer_sends(flow, "parent ");
+    peer_start(flow, leave_it_to_a_child, 0);
+    peer_await_end();
+    receive_text(flow.fd, 20);
+}

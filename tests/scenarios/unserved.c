@@ -1,0 +1,158 @@
+/* Calls that only the kernel serves, made while bytes are unread on the ring. */
+#include "support.h"
+
+#include <linux/sockios.h>
+
+static char text[64];
+
+SCENARIO(splice_from_the_socket) {
+    struct flow flow = loaded_flow();
+    int pipe_ends[2];
+    MUST(pipe(pipe_ends));
+    for (long left = IN_FLIGHT, moved; left > 0; left -= moved)
+        REQUIRE((moved = splice(flow.fd, NULL, pipe_ends[1], NULL, left, 0)) > 0);
+    receive_pattern(pipe_ends[0], IN_FLIGHT);
+    peer_run(flow, receive_pattern, IN_FLIGHT);
+    exchange(flow);
+}
+
+SCENARIO(splice_to_the_socket) {
+    struct flow flow = loaded_flow();
+    int pipe_ends[2];
+    MUST(pipe(pipe_ends));
+    send_text(pipe_ends[1], (intptr_t) "spliced");
+    SHOW(splice(pipe_ends[0], NULL, flow.fd, NULL, 7, 0));
+    peer_run(flow, receive_pattern, IN_FLIGHT);
+    peer_receives(flow, 7);
+    receive_pattern(flow.fd, IN_FLIGHT);
+}
+
+static void send_urgent(int fd, intptr_t unused UNUSED) {
+    send_text(fd, (intptr_t) "before");
+    SHOW(send(fd, "!", 1, MSG_OOB));
+    send_text(fd, (intptr_t) "after");
+}
+
+SCENARIO(urgent_data) {
+    struct flow flow = borrowed_flow();
+    peer_run(flow, send_urgent, 0);
+    await_events(flow.fd, POLLPRI);
+    note_readiness(flow.fd);
+    SHOW(sockatmark(flow.fd));
+    read_once(flow.fd, 0);
+    SHOW(sockatmark(flow.fd));
+    SHOW_READ(recv(flow.fd, text, 1, MSG_OOB), text);
+    receive_text(flow.fd, 5);
+}
+
+SCENARIO(urgent_read_with_none_sent) {
+    struct flow flow = loaded_flow();
+    SHOW(recv(flow.fd, text, 1, MSG_OOB));
+    unload(flow);
+}
+
+SCENARIO(truncating_read_discards) {
+    struct flow flow = borrowed_flow();
+    peer_sends(flow, "dropkeep");
+    SHOW(recv(flow.fd, NULL, 4, MSG_TRUNC));
+    read_once(flow.fd, 0);
+}
+
+SCENARIO(stream_on_the_socket) {
+    struct flow flow = borrowed_flow();
+    peer_sends(flow, "a line\n");
+    send_text(flow.fd, (intptr_t) "ring ");
+    FILE *stream = fdopen(flow.fd, "r+");
+    REQUIRE(stream && fgets(text, sizeof text, stream));
+    SHOW_READ(strlen(text), text);
+    fputs("stream", stream);
+    SHOW(fclose(stream));
+    peer_receives(flow, 20);
+}
+
+int __dprintf_chk(int fd, int level, const char *format, ...);
+
+SCENARIO(formatted_writes_keep_their_place) {
+    struct flow flow = borrowed_flow(), checked = borrowed_flow();
+    send_text(flow.fd, (intptr_t) "one ");
+    SHOW(dprintf(flow.fd, "%s %d %.1f ", "two", 2, 2.0));
+    send_text(flow.fd, (intptr_t) "three");
+    peer_receives(flow, 19);
+    send_text(checked.fd, (intptr_t) "one ");
+    SHOW(__dprintf_chk(checked.fd, 1, "%d", 2));
+    peer_receives(checked, 5);
+}
+
+SCENARIO(socket_as_standard_input) {
+    struct flow flow = borrowed_flow();
+    peer_sends(flow, "a line\n");
+    SHOW(dup2(flow.fd, STDIN_FILENO));
+    REQUIRE(fgets(text, sizeof text, stdin));
+    SHOW_READ(strlen(text), text);
+    exchange(flow);
+}
+
+SCENARIO(socket_as_standard_output_and_error) {
+    FILE *streams[] = {stdout, stderr};
+    for (int i = 0; i < COUNT(streams); i++) {
+        struct flow flow = borrowed_flow();
+        int fd = fileno(streams[i]), saved = MUST(dup(fd));
+        send_text(flow.fd, (intptr_t) "ring ");
+        MUST(dup2(flow.fd, fd));
+        fputs("stdio", streams[i]);
+        fflush(streams[i]);
+        MUST(dup2(saved, fd));
+        send_text(flow.fd, (intptr_t) " after");
+        peer_receives(flow, 16);
+    }
+}
+
+/* Writes without libc, as a Go runtime does. */
+static long raw_write(int fd, const char *bytes, long length) {
+#if defined(__x86_64__)
+    long result = SYS_write;
+    __asm__ volatile("syscall" : "+a"(result) : "D"((long)fd), "S"(bytes), "d"(length) : "rcx", "r11", "memory");
+#elif defined(__aarch64__)
+    register long result __asm__("x0") = fd, x1 __asm__("x1") = (long)bytes;
+    register long x2 __asm__("x2") = length, x8 __asm__("x8") = SYS_write;
+    __asm__ volatile("svc 0" : "+r"(result) : "r"(x1), "r"(x2), "r"(x8) : "memory");
+#endif
+    return result;
+}
+
+SCENARIO(write_that_no_hook_sees) {
+    struct flow flow = borrowed_flow();
+    SHOW(raw_write(flow.fd, "raw", 3));
+    peer_receives(flow, 3);
+    exchange(flow);
+}
+
+SCENARIO(low_water_mark_delays_readiness) {
+    struct flow flow = borrowed_flow();
+    peer_sends(flow, "abc");
+    set_option(flow.fd, SOL_SOCKET, SO_RCVLOWAT, 5);
+    note_readiness(flow.fd);
+    peer_sends_later(flow, "def");
+    await_events(flow.fd, POLLIN);
+    peer_join();
+    read_once(flow.fd, 0);
+}
+
+SCENARIO(corked_bytes_arrive_when_uncorked) {
+    struct flow flow = borrowed_flow();
+    set_option(flow.fd, IPPROTO_TCP, TCP_CORK, 1);
+    send_text(flow.fd, (intptr_t) "head ");
+    send_text(flow.fd, (intptr_t) "body");
+    set_option(flow.fd, IPPROTO_TCP, TCP_CORK, 0);
+    peer_receives(flow, 9);
+    expect_on_ring(flow);
+}
+
+SCENARIO(send_queue_drains) {
+    struct flow flow = loaded_flow();
+    unload(flow);
+    int queued = -1;
+    for (long start = now_ms(); queued != 0 && now_ms() - start < PATIENCE_MS; sleep_ms(1))
+        MUST(ioctl(flow.fd, SIOCOUTQ, &queued));
+    SHOW(queued);
+}
