@@ -55,7 +55,8 @@ SCENARIO(give_back_into_a_tiny_send_buffer) {
     peer_run(flow, read_once, 0);
 }
 
-/* Sends the pattern from `offset` until a send fails or `end` is reached. Returns the new offset. */
+/* Sends the pattern from `offset` until a send fails or `end` is reached. Returns the new offset.
+ */
 static long send_until_refused(int fd, long offset, long end) {
     unsigned char bytes[50000];
     while (offset < end) {

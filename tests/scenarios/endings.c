@@ -87,7 +87,8 @@ SCENARIO(close_with_unread_data_resets) {
 }
 
 static void set_linger(int fd, intptr_t seconds) {
-    SHOW(setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, seconds}, sizeof(struct linger)));
+    SHOW(
+        setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, seconds}, sizeof(struct linger)));
 }
 
 SCENARIO(linger_zero_resets) {

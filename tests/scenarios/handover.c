@@ -3,7 +3,8 @@
 
 #include <spawn.h>
 
-/* The program reads five bytes from this descriptor, which the shell needs below 10, and answers. */
+/* The program reads five bytes from this descriptor, which the shell needs below 10, and answers.
+ */
 #define SOCKET 9
 #define SCRIPT "head -c 5 <&9 | tr a-z A-Z >&9"
 

@@ -43,7 +43,8 @@ static void listen_for_peer(int unused UNUSED, intptr_t host) {
 static void tell_port(int fd, intptr_t unused UNUSED) { peer_answer(port_of(fd)); }
 
 SCENARIO(nonblocking_from_the_start) {
-    struct flow listener = {.peer_fd = peer_run((struct flow){0}, listen_for_peer, (intptr_t) "127.0.0.1")};
+    struct flow listener = {
+        .peer_fd = peer_run((struct flow){0}, listen_for_peer, (intptr_t) "127.0.0.1")};
     int port = peer_run(listener, tell_port, 0);
     struct sockaddr_in address = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {0}};
     struct flow flow = {.fd = MUST(socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0))};
@@ -151,7 +152,8 @@ SCENARIO(every_size_past_the_ring_end) {
 
 static void note_address(const char *end, struct sockaddr_storage *address, socklen_t length) {
     char host[INET6_ADDRSTRLEN];
-    REQUIRE(getnameinfo((struct sockaddr *)address, length, host, sizeof host, NULL, 0, NI_NUMERICHOST) == 0);
+    REQUIRE(getnameinfo((struct sockaddr *)address, length, host, sizeof host, NULL, 0,
+                        NI_NUMERICHOST) == 0);
     note("%s address %s", end, host);
 }
 
@@ -189,4 +191,21 @@ SCENARIO(both_ends_in_one_thread) {
     close_socket(flow.fd, 0);
     receive_pattern(flow.peer_fd, IN_FLIGHT);
     read_once(flow.peer_fd, 0);
+}
+
+static void bounce(int fd, intptr_t count) {
+    char byte;
+    for (int i = 0; i < count; i++)
+        REQUIRE(read(fd, &byte, 1) == 1 && write(fd, &byte, 1) == 1);
+}
+
+/* For tests that change the settings, and look at the segment counter themselves. */
+SCENARIO(round_trips_on_any_path) {
+    enum { ROUND_TRIPS = 3000 };
+    struct flow flow = open_flow();
+    peer_start(flow, bounce, ROUND_TRIPS);
+    send_text(flow.fd, (intptr_t) "x");
+    bounce(flow.fd, ROUND_TRIPS);
+    peer_join();
+    note("%d", ROUND_TRIPS);
 }

@@ -38,8 +38,9 @@ static int through_sets(struct pollfd *entries, nfds_t count, int timeout_ms, bo
             if (entries[i].events & meanings[set])
                 FD_SET(entries[i].fd, &sets[set]);
     struct timeval timeout = {timeout_ms / 1000, timeout_ms % 1000 * 1000};
-    int result = is_pselect ? pselect(64, sets, sets + 1, sets + 2, TIMESPEC(timeout_ms), NULL)
-                            : select(64, sets, sets + 1, sets + 2, timeout_ms < 0 ? NULL : &timeout);
+    int result = is_pselect
+                     ? pselect(64, sets, sets + 1, sets + 2, TIMESPEC(timeout_ms), NULL)
+                     : select(64, sets, sets + 1, sets + 2, timeout_ms < 0 ? NULL : &timeout);
     for (nfds_t i = 0; i < count; i++) {
         entries[i].revents = 0;
         for (int set = 0; set < COUNT(sets); set++)
@@ -125,8 +126,8 @@ SCENARIO(odd_poll_entries) {
     struct flow flow = borrowed_flow();
     peer_sends(flow, "data");
     struct pollfd entries[] = {
-        {flow.fd, POLLIN, 0}, {flow.fd, POLLOUT, 0}, {flow.fd, 0, -1},     {-1, POLLIN, -1},
-        {~flow.fd, POLLIN, 0}, {50, POLLIN, 0},      {flow.fd, 0x3ff, 0},
+        {flow.fd, POLLIN, 0},  {flow.fd, POLLOUT, 0}, {flow.fd, 0, -1},    {-1, POLLIN, -1},
+        {~flow.fd, POLLIN, 0}, {50, POLLIN, 0},       {flow.fd, 0x3ff, 0},
     };
     note_poll(poll, entries, COUNT(entries), 0);
     SHOW(entries[0].fd == flow.fd && entries[0].events == POLLIN);

@@ -28,7 +28,8 @@ SCENARIO(interrupted_without_restart) {
     flow = borrowed_flow();
     start_ticking(count_tick, 0);
     read_once(flow.fd, 0);
-    SHOW(recvmsg(flow.fd, &(struct msghdr){.msg_iov = &(struct iovec){text, 1}, .msg_iovlen = 1}, 0));
+    SHOW(recvmsg(flow.fd, &(struct msghdr){.msg_iov = &(struct iovec){text, 1}, .msg_iovlen = 1},
+                 0));
     peer_sends(flow, "part");
     SHOW_READ(recv(flow.fd, text, 8, MSG_WAITALL), text);
     finish();

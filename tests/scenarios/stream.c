@@ -22,7 +22,8 @@ static unsigned char *make_source(void) {
     return source;
 }
 
-/* Perhaps gives the flow back, and picks the next call's size. Small sizes are as likely as large. */
+/* Perhaps gives the flow back, and picks the next call's size. Small sizes are as likely as large.
+ */
 static long prepare_call(int fd, long offset, unsigned *seed) {
     if (rand_r(seed) % CALLS_PER_GIVE_BACK == 0)
         force_give_back(fd, 0);

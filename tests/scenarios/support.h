@@ -67,7 +67,8 @@ _Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)
 #define SHOW_READ(call, buffer) (errno = UNTOUCHED_ERRNO, show(#call, (long)(call), buffer))
 /* For the steps that are not under test. */
 #define MUST(call) must(__FILE__, __LINE__, #call, (long)(call))
-#define REQUIRE(condition) ((condition) ? (void)0 : fail("%s:%d: %s", __FILE__, __LINE__, #condition))
+#define REQUIRE(condition)                                                                         \
+    ((condition) ? (void)0 : fail("%s:%d: %s", __FILE__, __LINE__, #condition))
 
 long show(const char *call, long result, const char *buffer);
 long must(const char *file, int line, const char *call, long result);

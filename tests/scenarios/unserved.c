@@ -111,7 +111,10 @@ SCENARIO(socket_as_standard_output_and_error) {
 static long raw_write(int fd, const char *bytes, long length) {
 #if defined(__x86_64__)
     long result = SYS_write;
-    __asm__ volatile("syscall" : "+a"(result) : "D"((long)fd), "S"(bytes), "d"(length) : "rcx", "r11", "memory");
+    __asm__ volatile("syscall"
+                     : "+a"(result)
+                     : "D"((long)fd), "S"(bytes), "d"(length)
+                     : "rcx", "r11", "memory");
 #elif defined(__aarch64__)
     register long result __asm__("x0") = fd, x1 __asm__("x1") = (long)bytes;
     register long x2 __asm__("x2") = length, x8 __asm__("x8") = SYS_write;

@@ -11,7 +11,7 @@ use std::process::Command;
 use rustix::thread::move_into_link_name_space;
 use tempfile::TempDir;
 
-use crate::Process;
+use crate::{Process, Stats, TcpCounters};
 
 /// Debian leaves the last two out of an ordinary user's PATH.
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
@@ -39,7 +39,7 @@ impl Host {
         };
         unshare.args(["--net", "sh", "-c", SET_UP]);
         let holder = Process::start(unshare.env("PATH", SYSTEM_PATH));
-        holder.await_state("a new network namespace", || {
+        holder.await_state("make a network namespace", || {
             (holder.output().stdout == "ready\n").then_some(())
         });
 
@@ -85,6 +85,29 @@ impl Host {
         let mut command = self.plain(crate::accel());
         command.arg("run").arg(program);
         command
+    }
+
+    /// Starts a server, and waits until something on this host listens.
+    pub fn serve(&self, command: &mut Command) -> Process {
+        const LISTEN: &str = "0A";
+        let is_listening = |table| {
+            let sockets = fs::read_to_string(self.proc_file(table)).unwrap();
+            (sockets.lines()).any(|line| line.split_whitespace().nth(3) == Some(LISTEN))
+        };
+        let server = Process::start(command);
+        server.await_state("listen", || {
+            (is_listening("net/tcp") || is_listening("net/tcp6")).then_some(())
+        });
+        server
+    }
+
+    pub fn stats(&self) -> Stats {
+        let output = Process::run(self.plain(crate::accel()).args(["stats", "--json"]));
+        serde_json::from_str(&output.stdout).unwrap()
+    }
+
+    pub fn tcp_counters(&self) -> TcpCounters {
+        TcpCounters::parse(&fs::read_to_string(self.proc_file("net/snmp")).unwrap())
     }
 
     fn proc_file(&self, name: &str) -> String {

@@ -2,12 +2,14 @@
 
 mod host;
 mod process;
+mod stats;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 pub use host::Host;
 pub use process::{Output, Process};
+pub use stats::{Stats, TcpCounters};
 
 /// The longest that any one step may take. Only a hang reaches it.
 const TIME_LIMIT: Duration = Duration::from_secs(60);

@@ -72,12 +72,12 @@ impl Process {
             (value.is_some() || has_ended).then_some(value)
         })
         .flatten()
-        .unwrap_or_else(|| self.fail(&format!("never came to {what}")))
+        .unwrap_or_else(|| self.fail(&format!("did not {what}")))
     }
 
     /// Waits for it to end, which has to be with success.
     pub fn finish(mut self) -> Output {
-        self.await_state("an end", || self.has_ended().then_some(()));
+        self.await_state("end in time", || self.has_ended().then_some(()));
         let status = self.end_group();
         if !status.success() {
             self.fail(&format!("ended with {status}"));

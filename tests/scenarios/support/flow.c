@@ -58,7 +58,9 @@ struct flow open_flow_from(int listener, const char *peer_host) {
     return flow;
 }
 
-struct flow open_flow(void) { return open_flow_from(listen_on("127.0.0.1"), "127.0.0.1"); }
+struct flow open_flow(void) {
+    return open_flow_from(listen_on("127.0.0.1"), "127.0.0.1");
+}
 
 long segments_sent(void) {
     char text[8192];
@@ -68,7 +70,8 @@ long segments_sent(void) {
     const char *names = strstr(text, "\nTcp:");
     const char *values = names ? strstr(names + 1, "\nTcp:") : NULL;
     long segments;
-    REQUIRE(values && sscanf(values, " Tcp: %*d %*d %*d %*d %*d %*d %*d %*d %*d %*d %ld", &segments) == 1);
+    REQUIRE(values &&
+            sscanf(values, " Tcp: %*d %*d %*d %*d %*d %*d %*d %*d %*d %*d %ld", &segments) == 1);
     return segments;
 }
 

@@ -13,7 +13,7 @@ static struct {
     intptr_t argument;
     int answer;
     char notes[1 << 16];
-} *mailbox;
+} * mailbox;
 
 static _Thread_local bool is_peer;
 static bool is_thread;
@@ -34,7 +34,8 @@ static void *serve(void *unused UNUSED) {
 }
 
 void peer_create(bool in_thread) {
-    mailbox = mmap(NULL, sizeof *mailbox, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    mailbox =
+        mmap(NULL, sizeof *mailbox, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     REQUIRE(mailbox != MAP_FAILED);
     MUST(sem_init(&mailbox->started, true, 0));
     MUST(sem_init(&mailbox->done, true, 0));
@@ -76,7 +77,8 @@ static void print_notes(void) {
 
 static bool has_ended(void) {
     siginfo_t info = {0};
-    return process && waitid(P_PID, process, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid;
+    return process && waitid(P_PID, process, &info, WEXITED | WNOHANG | WNOWAIT) == 0 &&
+           info.si_pid;
 }
 
 int peer_join(void) {

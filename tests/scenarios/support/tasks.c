@@ -45,7 +45,8 @@ void check_pattern(int fd, intptr_t length) {
     for (long offset = 0, got; offset < length; offset += got) {
         got = read(fd, bytes, length - offset < COUNT(bytes) ? length - offset : COUNT(bytes));
         if (got <= 0)
-            fail("after %ld of %ld bytes: %s", offset, (long)length, got ? strerror(errno) : "end of file");
+            fail("after %ld of %ld bytes: %s", offset, (long)length,
+                 got ? strerror(errno) : "end of file");
         if (!is_pattern(bytes, got, offset))
             fail("wrong bytes among the %ld at offset %ld", got, offset);
     }

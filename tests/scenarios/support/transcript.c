@@ -49,7 +49,7 @@ long must(const char *file, int line, const char *call, long result) {
 
 const char *event_names(unsigned events) {
     static const char *const names[] = {
-        "IN",     "PRI",    "OUT",    "ERR", "HUP",    "NVAL",  "RDNORM",
+        "IN",     "PRI",    "OUT",    "ERR", "HUP",    "NVAL",   "RDNORM",
         "RDBAND", "WRNORM", "WRBAND", "MSG", "BIT_11", "BIT_12", "RDHUP",
     };
     static _Thread_local char text[LINE_SIZE];
