@@ -37,21 +37,17 @@ SCENARIO(spent_one_shot_stays_spent) {
     note_wait(set, NAP_MS);
 }
 
-static void check_outer_wait(struct flow flow, int inner, void (*wait)(int outer), int outer) {
-    wait(outer);
+static void check_outer_wait(struct flow flow, int inner, task *wait, int outer) {
+    wait(outer, 0);
     note_wait(inner, 0);
     unload(flow);
     peer_sends_later(flow, "wake");
-    wait(outer);
+    wait(outer, 0);
     peer_join();
     note_wait(inner, 0);
 }
 
-static void wait_in_set(int set) { note_wait(set, PATIENCE_MS); }
-
-static void wait_in_poll(int fd) { SHOW(poll(&(struct pollfd){fd, POLLIN, 0}, 1, PATIENCE_MS)); }
-
-static void wait_in_select(int fd) {
+static void wait_in_select(int fd, intptr_t unused UNUSED) {
     fd_set readable = {0};
     FD_SET(fd, &readable);
     SHOW(select(fd + 1, &readable, NULL, NULL, &(struct timeval){PATIENCE_MS / 1000, 0}));

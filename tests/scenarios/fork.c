@@ -52,13 +52,6 @@ SCENARIO(parent_and_child_take_turns) {
     expect_on_ring(flow);
 }
 
-static void wait_in_poll(int fd, intptr_t unused UNUSED) {
-    await_events(fd, POLLIN);
-    note_readiness(fd);
-}
-
-static void wait_in_set(int set, intptr_t unused UNUSED) { note_wait(set, PATIENCE_MS); }
-
 SCENARIO(child_polls_the_socket) {
     struct flow flow = loaded_flow();
     in_child(wait_in_poll, flow.fd, 0);

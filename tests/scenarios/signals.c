@@ -128,25 +128,21 @@ static sigjmp_buf escape;
 
 static void jump_out(int number UNUSED) { siglongjmp(escape, 1); }
 
-static void leave_by_jump(task *wait, intptr_t argument) {
+static void leave_by_jump(task *wait, int fd) {
     if (sigsetjmp(escape, true) == 0) {
         on_signal(SIGALRM, jump_out, SA_RESTART);
         MUST(setitimer(ITIMER_REAL, &(struct itimerval){.it_value = {0, NAP_MS * 1000}}, NULL));
-        wait(flow.fd, argument);
+        wait(fd, 0);
         fail("the wait returned");
     }
     exchange(flow);
 }
 
-static void wait_in_poll(int fd, intptr_t unused UNUSED) { await_events(fd, POLLIN); }
-
-static void wait_in_set(int unused UNUSED, intptr_t set) { note_wait(set, -1); }
-
 SCENARIO(handler_leaves_by_siglongjmp) {
     flow = borrowed_flow();
     int set = set_of(flow.fd, EPOLLIN);
-    leave_by_jump(read_once, 0);
-    leave_by_jump(wait_in_poll, 0);
+    leave_by_jump(read_once, flow.fd);
+    leave_by_jump(wait_in_poll, flow.fd);
     leave_by_jump(wait_in_set, set);
     peer_sends_later(flow, "wake");
     note_wait(set, -1);

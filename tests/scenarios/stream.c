@@ -1,4 +1,4 @@
-/* A gigabyte in random sizes, which both ends give back at random points. */
+/* Long streams: a gigabyte in random sizes that both ends give back at random points, and more. */
 #include "support.h"
 
 enum {
@@ -78,4 +78,30 @@ PROCESS_SCENARIO(gigabyte_back_and_forth) {
     peer_join();
     if (is_under_shim() && (seen.borrows < FEWEST_BORROWS || seen.ring_bytes < TOTAL / 2))
         fail("only %ld borrows, and %ld bytes on the ring", seen.borrows, seen.ring_bytes);
+}
+
+enum { BLOCK = 60000 };
+#define PAST_32_BITS (5L << 30)
+
+/* Each block starts with its own offset. */
+static void receive_blocks(int fd, intptr_t unused UNUSED) {
+    static long block[BLOCK / sizeof(long)];
+    for (long offset = 0; offset < PAST_32_BITS; offset += BLOCK)
+        REQUIRE(recv(fd, block, BLOCK, MSG_WAITALL) == BLOCK && block[0] == offset);
+    note("every block is in its place");
+}
+
+PROCESS_SCENARIO(offsets_past_32_bits) {
+    static long block[BLOCK / sizeof(long)];
+    struct flow flow = borrowed_flow();
+    peer_start(flow, receive_blocks, 0);
+    for (block[0] = 0; block[0] < PAST_32_BITS; block[0] += BLOCK)
+        REQUIRE(write(flow.fd, block, BLOCK) == BLOCK);
+    peer_join();
+    for (int i = 0; i < 2; i++) {
+        warm_up(flow);
+        send_pattern(flow.fd, IN_FLIGHT);
+        force_give_back(flow.fd, 0);
+        peer_run(flow, receive_pattern, IN_FLIGHT);
+    }
 }

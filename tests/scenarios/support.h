@@ -157,6 +157,9 @@ task receive_pattern;
 task check_pattern;
 /* Notes the result of one blocking read, and ignores the argument. */
 task read_once;
+/* Waits for input and notes the events. The second takes an epoll set. */
+task wait_in_poll;
+task wait_in_set;
 task close_socket;
 /* After NAP_MS. */
 task close_later;

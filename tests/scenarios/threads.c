@@ -145,10 +145,6 @@ static void check_cancel(task *wait) {
     peer_run(flow, read_once, 0);
 }
 
-static void wait_in_poll(int fd, intptr_t unused UNUSED) {
-    SHOW(poll(&(struct pollfd){fd, POLLIN, 0}, 1, -1));
-}
-
 static void wait_in_epoll(int fd, intptr_t unused UNUSED) { note_wait(set_of(fd, EPOLLIN), -1); }
 
 SCENARIO(cancel_in_read) { check_cancel(read_once); }

@@ -62,6 +62,13 @@ void read_once(int fd, intptr_t unused UNUSED) {
     SHOW_READ(read(fd, text, sizeof text), text);
 }
 
+void wait_in_poll(int fd, intptr_t unused UNUSED) {
+    await_events(fd, POLLIN);
+    note_readiness(fd);
+}
+
+void wait_in_set(int set, intptr_t unused UNUSED) { note_wait(set, PATIENCE_MS); }
+
 void close_socket(int fd, intptr_t unused UNUSED) { SHOW(close(fd)); }
 
 void close_later(int fd, intptr_t unused UNUSED) {
