@@ -2,6 +2,7 @@
 
 mod device;
 mod dispatch;
+pub mod local;
 mod steering;
 mod tag;
 #[cfg(test)]

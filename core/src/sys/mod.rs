@@ -1,10 +1,23 @@
 //! The operating system, reached without passing through our own hooks.
 
+pub mod allocator;
+pub mod buffers;
+pub mod critical;
+pub mod file;
+pub mod kernel_socket;
+pub mod lifeline;
 pub mod mapping;
 pub mod per_process;
+pub mod poll;
 pub mod private_fd;
+pub mod proc;
+pub mod range_lock;
+mod raw;
+pub mod signal;
+pub mod sock_diag;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 pub use rustix::io::{Errno, Result};
 
@@ -12,4 +25,21 @@ pub use rustix::io::{Errno, Result};
 #[inline]
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Waits for another process to make `done` true, and says whether it did within `limit`.
+pub fn await_condition(limit: Duration, mut done: impl FnMut() -> bool) -> bool {
+    let started = Instant::now();
+    while !done() {
+        let waited = started.elapsed();
+        if waited > limit {
+            return false;
+        }
+        let nap = (waited / 4).min(Duration::from_millis(5));
+        let _ = rustix::thread::nanosleep(&rustix::time::Timespec {
+            tv_sec: 0,
+            tv_nsec: nap.subsec_nanos().max(1).into(),
+        });
+    }
+    true
 }

@@ -1,0 +1,190 @@
+//! Doorbells: a datagram socket for each sleeping thread, which any process can ring by name.
+
+use std::sync::{Arc, Mutex, OnceLock};
+
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::rand::GetRandomFlags;
+
+use super::PROTOCOL_VERSION;
+use super::mailbox::DOORBELLS;
+use crate::sys::per_process::PerProcess;
+use crate::sys::poll::{self, PollFd};
+use crate::sys::private_fd::PrivateFd;
+use crate::sys::{Errno, Result, lock};
+
+/// The number of the service thread's doorbell.
+pub(super) const SERVICE: usize = DOORBELLS;
+
+static PROCESS: PerProcess<Process> = PerProcess::new();
+
+#[derive(Default)]
+struct Process {
+    token: OnceLock<ProcessToken>,
+    /// Rings other sockets. It has no name of its own.
+    clapper: OnceLock<PrivateFd>,
+    pool: Mutex<Pool>,
+}
+
+#[derive(Default)]
+struct Pool {
+    all: Vec<Arc<Bell>>,
+    idle: Vec<Arc<Bell>>,
+    next_number: usize,
+}
+
+/// Names a process to its partners. Pids repeat, and mean nothing in another pid namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ProcessToken(pub u64);
+
+impl ProcessToken {
+    pub const BITS: u32 = 60;
+
+    pub fn own() -> Self {
+        *(PROCESS.get().token).get_or_init(|| Self(random() >> (u64::BITS - Self::BITS)))
+    }
+
+    fn address(self, doorbell: usize) -> Result<SocketAddrUnix> {
+        use std::io::Write;
+        let mut name = arrayvec::ArrayVec::<u8, 64>::new();
+        write!(
+            name,
+            "sockaccel/{PROTOCOL_VERSION}/bell/{:x}/{doorbell}",
+            self.0
+        )
+        .map_err(|_| Errno::NAMETOOLONG)?;
+        SocketAddrUnix::new_abstract_name(&name)
+    }
+
+    /// Rings one of that process's doorbells. Never blocks.
+    pub fn ring(self, doorbell: usize, message: &[u8]) -> Result<()> {
+        ring_from(clapper()?, &self.address(doorbell)?, message)
+    }
+}
+
+pub(super) fn random() -> u64 {
+    let mut bytes = [0; 8];
+    let _ = rustix::rand::getrandom(&mut bytes, GetRandomFlags::NONBLOCK);
+    // Early in boot there is no randomness, and the time still tells processes apart.
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    u64::from_ne_bytes(bytes) ^ (now.tv_sec as u64) << 34 ^ (now.tv_nsec as u64) << 4
+}
+
+pub(super) fn unix_socket(kind: SocketType) -> Result<PrivateFd> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    PrivateFd::open(|| rustix::net::socket_with(AddressFamily::UNIX, kind, flags, None))
+}
+
+pub(super) fn clapper() -> Result<&'static PrivateFd> {
+    let clapper = &PROCESS.get().clapper;
+    if let Some(open) = clapper.get() {
+        return Ok(open);
+    }
+    let fresh = unix_socket(SocketType::DGRAM)?;
+    Ok(clapper.get_or_init(|| fresh))
+}
+
+fn ring_from(socket: &PrivateFd, address: &SocketAddrUnix, message: &[u8]) -> Result<()> {
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    socket.with(|fd| rustix::net::sendto(fd, message, flags, address).map(drop))
+}
+
+pub(super) struct Bell {
+    number: usize,
+    socket: PrivateFd,
+}
+
+impl Bell {
+    pub fn open(number: usize) -> Result<Self> {
+        let (socket, address) = (
+            unix_socket(SocketType::DGRAM)?,
+            ProcessToken::own().address(number)?,
+        );
+        socket.with(|fd| rustix::net::bind(fd, &address))?;
+        Ok(Self { number, socket })
+    }
+
+    pub fn poll_entry(&self) -> PollFd {
+        poll::entry(self.socket.number(), poll::READABLE)
+    }
+
+    /// Takes one ring, and returns the length of its message.
+    pub fn answer(&self, message: &mut [u8]) -> Result<usize> {
+        (self.socket).with(|fd| Ok(rustix::net::recv(fd, message, RecvFlags::DONTWAIT)?.0))
+    }
+
+    /// Works even if the process has moved to another network namespace.
+    pub fn ring_itself(&self) {
+        if let Ok(address) = ProcessToken::own().address(self.number) {
+            let _ = ring_from(&self.socket, &address, &[]);
+        }
+    }
+}
+
+/// A doorbell on loan to one sleeping thread.
+pub struct Doorbell(Arc<Bell>);
+
+impl Doorbell {
+    pub fn take() -> Result<Self> {
+        let mut pool = lock(&PROCESS.get().pool);
+        if let Some(bell) = pool.idle.pop() {
+            return Ok(Self(bell));
+        }
+        while pool.next_number < DOORBELLS {
+            match Bell::open(pool.next_number) {
+                Err(Errno::ADDRINUSE) => pool.next_number += 1,
+                opened => {
+                    let bell = Arc::new(opened?);
+                    pool.next_number += 1;
+                    pool.all.push(Arc::clone(&bell));
+                    return Ok(Self(bell));
+                }
+            }
+        }
+        Err(Errno::MFILE)
+    }
+
+    pub fn number(&self) -> usize {
+        self.0.number
+    }
+
+    pub fn poll_entry(&self) -> PollFd {
+        self.0.poll_entry()
+    }
+
+    pub fn answer(&self) {
+        let _ = self.0.answer(&mut []);
+    }
+
+    /// Wakes the thread of this process that has doorbell `number`.
+    pub fn ring_own(number: usize) {
+        if ProcessToken::own().ring(number, &[]).is_err() {
+            Self::ring_all();
+        }
+    }
+
+    pub(super) fn ring_all() {
+        lock(&PROCESS.get().pool)
+            .all
+            .iter()
+            .for_each(|bell| bell.ring_itself());
+    }
+
+    /// Closes the doorbells, unless one is on loan.
+    pub(super) fn close_idle() {
+        let mut pool = lock(&PROCESS.get().pool);
+        if pool.idle.len() == pool.all.len() {
+            *pool = Pool::default();
+        }
+    }
+
+    /// A descriptor that always polls as writable.
+    pub fn always_writable() -> Result<&'static PrivateFd> {
+        clapper()
+    }
+}
+
+impl Drop for Doorbell {
+    fn drop(&mut self) {
+        lock(&PROCESS.get().pool).idle.push(Arc::clone(&self.0));
+    }
+}

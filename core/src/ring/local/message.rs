@@ -1,0 +1,76 @@
+//! The messages of pairing, and the descriptors that travel with them.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use crate::sys::private_fd::{PrivateFd, Registry};
+use crate::sys::{Errno, Result};
+
+/// The flow's memory, and a ring's invitation.
+const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(3));
+
+/// A hello from the end that connected, or the offer that answers it.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Message {
+    pub version: u64,
+    /// The sender's process token.
+    pub token: u64,
+    /// The inode of the sender's TCP socket, since a tuple can be used again.
+    pub inode: u64,
+    /// The largest queue that the sender accepts; in an offer, the size of each queue.
+    pub capacity: u64,
+    /// In an offer: the ring, and the receiver's side of it.
+    pub ring_id: u64,
+    pub ring_side: u64,
+}
+
+impl Message {
+    pub fn send(&self, socket: &PrivateFd, attached: &[&PrivateFd]) -> Result<()> {
+        let registry = Registry::lock();
+        let attached = attached.iter().map(|fd| registry.borrow(fd));
+        let attached = attached.collect::<Result<Vec<_>>>()?;
+        let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !attached.is_empty() {
+            control.push(SendAncillaryMessage::ScmRights(&attached));
+        }
+        let (data, flags) = (
+            [IoSlice::new(self.as_bytes())],
+            SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
+        );
+        rustix::net::sendmsg(registry.borrow(socket)?, &data, &mut control, flags).map(drop)
+    }
+
+    /// Fails with EAGAIN if none has come yet, and with EPIPE if none will.
+    pub fn receive(socket: &PrivateFd) -> Result<(Self, Vec<PrivateFd>)> {
+        let mut message = Self::new_zeroed();
+        let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let mut attached = Vec::new();
+        let mut registry = Registry::lock();
+        let received = rustix::net::recvmsg(
+            registry.borrow(socket)?,
+            &mut [IoSliceMut::new(message.as_mut_bytes())],
+            &mut control,
+            RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC | RecvFlags::TRUNC,
+        )?;
+        for part in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(fds) = part {
+                attached.extend(fds.map(|fd| registry.adopt(fd)));
+            }
+        }
+        drop(registry);
+        match received.bytes {
+            0 => Err(Errno::PIPE),
+            len if len != size_of::<Self>() => Err(Errno::PROTO),
+            _ => Ok((message, attached.into_iter().collect::<Result<_>>()?)),
+        }
+    }
+}

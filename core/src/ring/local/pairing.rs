@@ -1,0 +1,268 @@
+//! How the two ends of a TCP flow find each other and come to share a channel.
+//!
+//! The first end listens on an abstract Unix socket named after the flow. The second connects and
+//! says hello, the first offers memory, and the second joins it. No step blocks.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use rustix::net::{SocketAddrUnix, SocketFlags, SocketType};
+
+use super::channel::{Channel, MAX_CAPACITY, MIN_CAPACITY};
+use super::doorbell::{ProcessToken, unix_socket};
+use super::message::Message;
+use super::partner::{FlowOwner, LocalRing, Partner};
+use super::{PROTOCOL_VERSION, service};
+use crate::proto::FlowKey;
+use crate::stats::Reason;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::mapping::create_sealed;
+use crate::sys::per_process::PerProcess;
+use crate::sys::private_fd::{PrivateFd, Registry};
+use crate::sys::{Errno, Result, lock, poll, proc, sock_diag};
+
+/// A pairing holds a descriptor, so only this many wait for their peers at once.
+const MOST_WAITING: usize = 64;
+/// After this long, a pairing has to make way for a newer one.
+const TURN: Duration = Duration::from_secs(1);
+
+/// Oldest first, each with the time when it started.
+type Waiting = VecDeque<(Instant, Weak<Mutex<Step>>)>;
+
+static WAITING: PerProcess<Mutex<Waiting>> = PerProcess::new();
+
+enum Step {
+    Listening(PrivateFd),
+    AwaitingHello(PrivateFd),
+    AwaitingOffer(PrivateFd),
+    /// The connection shows whether the other end has given up.
+    AwaitingJoin(PrivateFd, Channel),
+    Over,
+}
+
+pub enum Progress {
+    /// Nobody has answered.
+    Unanswered,
+    Underway,
+    Paired(Channel),
+}
+
+pub struct Pairing {
+    flow: Flow,
+    step: Arc<Mutex<Step>>,
+}
+
+struct Flow {
+    key: FlowKey,
+    remote: SocketAddr,
+    inode: u64,
+    capacity: usize,
+    owner: Arc<dyn FlowOwner>,
+}
+
+fn reason(error: Errno) -> Reason {
+    match error {
+        Errno::PROTO | Errno::PERM | Errno::INVAL => Reason::PartnerRefused,
+        Errno::PIPE | Errno::CONNRESET | Errno::TIMEDOUT => Reason::PeerNotAccelerated,
+        Errno::AGAIN | Errno::EXIST | Errno::ADDRINUSE | Errno::CONNREFUSED => Reason::Pairing,
+        Errno::NOTCONN => Reason::PeerNotLocal,
+        Errno::OPNOTSUPP | Errno::PROTONOSUPPORT | Errno::AFNOSUPPORT => {
+            Reason::NoSocketDiagnostics
+        }
+        _ => Reason::OutOfResources,
+    }
+}
+
+impl Pairing {
+    /// Starts to pair the flow `key`, with queues of at most `capacity` bytes.
+    pub fn start(
+        socket: KernelSocket,
+        key: FlowKey,
+        capacity: usize,
+        owner: Arc<dyn FlowOwner>,
+    ) -> std::result::Result<Self, Reason> {
+        let flow = Flow {
+            key,
+            remote: key.remote().ok_or(Reason::NotConnected)?,
+            inode: socket.inode().map_err(reason)?,
+            capacity: 1 << capacity.clamp(MIN_CAPACITY, MAX_CAPACITY).ilog2(),
+            owner,
+        };
+        let step = Arc::new(Mutex::new(flow.first_step().map_err(reason)?));
+        let is_listening = matches!(*lock(&step), Step::Listening(_));
+        if is_listening && !take_turn(&step) {
+            return Err(Reason::Pairing);
+        }
+        Ok(Self { flow, step })
+    }
+
+    /// Goes as far as it can without waiting.
+    pub fn advance(&self) -> std::result::Result<Progress, Reason> {
+        let mut step = lock(&self.step);
+        loop {
+            let next = match &*step {
+                Step::Listening(listener) => match accept(listener) {
+                    Err(Errno::AGAIN) => return Ok(Progress::Unanswered),
+                    accepted => accepted.map(Step::AwaitingHello),
+                },
+                Step::AwaitingHello(connection) => self.flow.offer(connection).map(|channel| {
+                    match std::mem::replace(&mut *step, Step::Over) {
+                        Step::AwaitingHello(connection) => Step::AwaitingJoin(connection, channel),
+                        _ => Step::Over,
+                    }
+                }),
+                Step::AwaitingOffer(connection) => match self.flow.join(connection) {
+                    Ok(channel) => return Ok(Progress::Paired(channel)),
+                    Err(error) => Err(error),
+                },
+                Step::AwaitingJoin(connection, channel) => {
+                    let silence = Message::receive(connection).err();
+                    if channel.has_partner_joined()
+                        && let Step::AwaitingJoin(_, channel) =
+                            std::mem::replace(&mut *step, Step::Over)
+                    {
+                        return Ok(Progress::Paired(channel));
+                    }
+                    Err(silence.unwrap_or(Errno::PROTO))
+                }
+                Step::Over => Err(Errno::TIMEDOUT),
+            };
+            match next {
+                Ok(next) => *step = next,
+                Err(Errno::AGAIN) => return Ok(Progress::Underway),
+                Err(error) => return Err(reason(error)),
+            }
+        }
+    }
+}
+
+/// Enters a pairing among those that wait, if there is room or an old one can be ended.
+fn take_turn(step: &Arc<Mutex<Step>>) -> bool {
+    let mut waiting = lock(WAITING.get());
+    waiting.retain(|(_, step)| step.strong_count() > 0);
+    if waiting.len() >= MOST_WAITING {
+        if waiting[0].0.elapsed() < TURN {
+            return false;
+        }
+        if let Some(oldest) = waiting.pop_front().and_then(|(_, step)| step.upgrade()) {
+            *lock(&oldest) = Step::Over;
+        }
+    }
+    waiting.push_back((Instant::now(), Arc::downgrade(step)));
+    true
+}
+
+fn accept(listener: &PrivateFd) -> Result<PrivateFd> {
+    // Polling first is much cheaper than an accept that fails.
+    if KernelSocket(listener.number()).events(poll::READABLE) == 0 {
+        return Err(Errno::AGAIN);
+    }
+    let mut registry = Registry::lock();
+    let accepted = rustix::net::accept_with(registry.borrow(listener)?, SocketFlags::CLOEXEC)?;
+    registry.adopt(accepted)
+}
+
+impl Flow {
+    fn name(&self) -> Result<SocketAddrUnix> {
+        let mut ends = [self.key.local(), self.remote].map(|end| match end.ip() {
+            IpAddr::V4(v4) => format!("{v4}:{}", end.port()),
+            IpAddr::V6(v6) => format!("{:x}:{}", v6.to_bits(), end.port()),
+        });
+        ends.sort();
+        let name = format!("sockaccel/{PROTOCOL_VERSION}/flow/{}-{}", ends[0], ends[1]);
+        SocketAddrUnix::new_abstract_name(name.as_bytes())
+    }
+
+    fn first_step(&self) -> Result<Step> {
+        // A socket from another network namespace could have a namesake in this one.
+        let ours = sock_diag::owner(self.key.local(), self.remote)?.ok_or(Errno::NOTCONN)?;
+        if ours.inode != self.inode || sock_diag::owner(self.remote, self.key.local())?.is_none() {
+            return Err(Errno::NOTCONN);
+        }
+        let (socket, name) = (unix_socket(SocketType::SEQPACKET)?, self.name()?);
+        match socket.with(|fd| rustix::net::bind(fd, &name)) {
+            Ok(()) => {
+                socket.with(|fd| rustix::net::listen(fd, 1))?;
+                Ok(Step::Listening(socket))
+            }
+            Err(Errno::ADDRINUSE) => {
+                socket.with(|fd| rustix::net::connect(fd, &name))?;
+                self.message(self.capacity, 0, 0).send(&socket, &[])?;
+                Ok(Step::AwaitingOffer(socket))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn message(&self, capacity: usize, ring_id: u64, ring_side: usize) -> Message {
+        Message {
+            version: PROTOCOL_VERSION.into(),
+            token: ProcessToken::own().0,
+            inode: self.inode,
+            capacity: capacity as u64,
+            ring_id,
+            ring_side: ring_side as u64,
+        }
+    }
+
+    /// Checks that whoever sent `message` runs as the user who owns the other end of the flow.
+    fn identify(&self, connection: &PrivateFd, message: &Message) -> Result<Partner> {
+        let credentials = (libc::SOL_SOCKET, libc::SO_PEERCRED);
+        let [pid, uid, _gid]: [u32; 3] =
+            connection.with(|fd| KernelSocket(fd.as_raw_fd()).option(credentials))?;
+        let peer = sock_diag::owner(self.remote, self.key.local())?.ok_or(Errno::CONNRESET)?;
+        let owns_peer = peer.inode != 0 && peer.inode == message.inode && peer.uid == uid;
+        let is_sound = message.version == u64::from(PROTOCOL_VERSION)
+            && message.capacity.is_power_of_two()
+            && message.capacity >= MIN_CAPACITY as u64;
+        if !owns_peer || !is_sound || !proc::names_one_user(uid) {
+            return Err(Errno::PERM);
+        }
+        let token = ProcessToken(message.token);
+        Ok(Partner { uid, pid, token })
+    }
+
+    fn offer(&self, connection: &PrivateFd) -> Result<Channel> {
+        let (hello, _) = Message::receive(connection)?;
+        let partner = self.identify(connection, &hello)?;
+        let ring = service::find_ring(
+            |ring| ring.partner == partner,
+            || LocalRing::create(partner),
+        )?;
+        let capacity = self.capacity.min(hello.capacity as usize);
+        let memory = create_sealed("sockaccel-flow", Channel::memory_bytes(capacity))?;
+        let offer = self.message(capacity, ring.id, 1 - ring.side);
+        let invitation = ring.invitation();
+        let channel = Channel::join(ring, &memory, capacity, self.key, Arc::clone(&self.owner))?;
+        let mut attached = vec![&memory];
+        attached.extend(invitation.as_deref().into_iter().flatten());
+        offer.send(connection, &attached)?;
+        Ok(channel)
+    }
+
+    fn join(&self, connection: &PrivateFd) -> Result<Channel> {
+        let (offer, mut attached) = Message::receive(connection)?;
+        let partner = self.identify(connection, &offer)?;
+        if attached.is_empty() || offer.capacity > self.capacity as u64 {
+            return Err(Errno::PROTO);
+        }
+        let memory = attached.remove(0);
+        let wanted = (partner, offer.ring_id, offer.ring_side as usize);
+        let ring = service::find_ring(
+            |ring| (ring.partner, ring.id, ring.side) == wanted,
+            // Without an invitation, the offer is for a ring that we have closed as idle.
+            || {
+                LocalRing::join(
+                    offer.ring_id,
+                    partner,
+                    attached.try_into().map_err(|_| Errno::PIPE)?,
+                )
+            },
+        )?;
+        let capacity = offer.capacity as usize;
+        Channel::join(ring, &memory, capacity, self.key, Arc::clone(&self.owner))
+    }
+}

@@ -1,0 +1,328 @@
+//! The cursors of one direction of a flow: a byte queue with one writer and one reader.
+//!
+//! Positions count bytes and never wrap. Each end keeps its own cursor privately and checks the
+//! other's. Callers serialise the methods that move a cursor; any thread may call the rest.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicU64 as Private;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+
+use super::mailbox::{Lane, Lanes};
+use super::shared::{AtomicU64, fence};
+
+/// In the head: the writer has taken back whatever was unread.
+const FROZEN: u64 = 1 << 63;
+/// Large transfers go in pieces, so that the reader copies while the writer does.
+const PIECE: usize = 32 << 10;
+const PAGE: usize = 4096;
+
+/// Only ever moves forward.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum WriterPhase {
+    OnKernel,
+    Open,
+    /// Unread bytes are on their way to the kernel socket.
+    TakingBack,
+    Closed,
+}
+
+/// Only ever moves forward.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ReaderPhase {
+    OnKernel,
+    /// The writer may open the queue.
+    Inviting,
+    /// The writer has to take back what is unread.
+    Stopped,
+    /// The reader has closed its socket, and what is unread is not wanted.
+    Discarding,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QueueError {
+    /// The rest of the stream is on the kernel socket.
+    TakenBack,
+    /// The partner wrote a cursor that cannot be.
+    Corrupt,
+}
+
+/// The shared part. Each group has its own pair of cache lines.
+#[derive(Default)]
+#[repr(C)]
+pub struct Cursors {
+    written: Written,
+    read: Read,
+    requests: Requests,
+}
+
+#[derive(Default)]
+#[repr(C, align(128))]
+struct Written {
+    tail: AtomicU64,
+    /// The position that lies at offset 0. It moves only while the queue is empty.
+    base: AtomicU64,
+    phase: AtomicU64,
+    /// 0 until the queue opens, then one more than the bytes that come before it through the kernel.
+    kernel_bytes: AtomicU64,
+}
+
+#[derive(Default)]
+#[repr(C, align(128))]
+struct Read {
+    head: AtomicU64,
+}
+
+/// Read after every transfer and seldom written, so both ends keep it cached.
+#[derive(Default)]
+#[repr(C, align(128))]
+struct Requests {
+    reader_phase: AtomicU64,
+    awaiting_bytes: Lanes,
+    awaiting_room: Lanes,
+}
+
+impl Cursors {
+    #[inline]
+    pub fn writer_phase(&self) -> WriterPhase {
+        use WriterPhase::{Closed, OnKernel, Open, TakingBack};
+        [OnKernel, Open, TakingBack, Closed][self.written.phase.load(Acquire).min(3) as usize]
+    }
+
+    #[inline]
+    pub fn reader_phase(&self) -> ReaderPhase {
+        use ReaderPhase::{Discarding, Inviting, OnKernel, Stopped};
+        let phase = self.requests.reader_phase.load(Acquire);
+        [OnKernel, Inviting, Stopped, Discarding][phase.min(3) as usize]
+    }
+
+    pub fn set_writer_phase(&self, phase: WriterPhase) {
+        self.written.phase.store(phase as u64, Release);
+    }
+
+    /// After this, either the reader sees a write, or its writer sees the phase.
+    pub fn set_reader_phase(&self, phase: ReaderPhase) {
+        self.requests.reader_phase.store(phase as u64, Release);
+        fence(SeqCst);
+    }
+
+    pub fn open_after(&self, kernel_bytes: u64) {
+        self.written.kernel_bytes.store(kernel_bytes + 1, Release);
+        self.set_writer_phase(WriterPhase::Open);
+    }
+
+    /// How many bytes come through the kernel first, if the writer has opened the queue.
+    pub fn kernel_bytes(&self) -> Option<u64> {
+        self.written.kernel_bytes.load(Acquire).checked_sub(1)
+    }
+
+    pub fn await_bytes(&self, lane: Lane) {
+        self.requests.awaiting_bytes.arm(lane);
+    }
+
+    pub fn await_room(&self, lane: Lane) {
+        self.requests.awaiting_room.arm(lane);
+    }
+
+    #[inline]
+    pub fn take_awaiting_bytes(&self) -> u64 {
+        self.requests.awaiting_bytes.take()
+    }
+
+    #[inline]
+    pub fn take_awaiting_room(&self) -> u64 {
+        self.requests.awaiting_room.take()
+    }
+}
+
+/// As on Linux, a socket is writable while a third of its buffer is free.
+#[inline]
+fn is_roomy(used: u64, capacity: usize) -> bool {
+    used <= (capacity - capacity / 3) as u64
+}
+
+/// At most `len` bytes from `position`, up to the end of the buffer.
+#[inline]
+fn span(position: u64, base: u64, len: usize, capacity: usize) -> Range<usize> {
+    let start = position.wrapping_sub(base) as usize & (capacity - 1);
+    start..start + len.min(capacity - start)
+}
+
+pub struct Writer {
+    /// A power of two.
+    capacity: usize,
+    tail: Private,
+    base: Private,
+    /// Reading the head takes its cache line from the reader, so it is read only when needed.
+    head_seen: Private,
+}
+
+impl Writer {
+    pub fn new(capacity: usize) -> Self {
+        Self {
+            capacity,
+            tail: Private::new(0),
+            base: Private::new(0),
+            head_seen: Private::new(0),
+        }
+    }
+
+    #[inline]
+    fn used(&self) -> u64 {
+        (self.tail.load(Relaxed)).wrapping_sub(self.head_seen.load(Relaxed))
+    }
+
+    fn accept_head(&self, head: u64) -> Result<u64, QueueError> {
+        if !(self.head_seen.load(Relaxed)..=self.tail.load(Relaxed)).contains(&head) {
+            return Err(QueueError::Corrupt);
+        }
+        self.head_seen.store(head, Relaxed);
+        Ok(head)
+    }
+
+    /// How many bytes the reader has taken.
+    pub fn refresh_head(&self, cursors: &Cursors) -> Result<u64, QueueError> {
+        self.accept_head(cursors.read.head.load(Acquire))
+    }
+
+    #[inline]
+    pub fn is_writable(&self, cursors: &Cursors) -> bool {
+        let used_now = || (self.tail.load(Relaxed)).saturating_sub(cursors.read.head.load(Acquire));
+        is_roomy(self.used(), self.capacity) || is_roomy(used_now(), self.capacity)
+    }
+
+    #[inline]
+    pub fn has_room(&self, cursors: &Cursors) -> bool {
+        let is_roomy = || is_roomy(self.used(), self.capacity);
+        is_roomy() || self.refresh_head(cursors).is_ok() && is_roomy()
+    }
+
+    /// Where to put the next of `wanted` bytes. It is empty if they have to wait: a small write
+    /// goes in whole or not at all, so that writes of several threads do not interleave.
+    #[inline]
+    pub fn reserve(&self, cursors: &Cursors, wanted: usize) -> Result<Range<usize>, QueueError> {
+        let tail = self.tail.load(Relaxed);
+        let next = span(tail, self.base.load(Relaxed), 0, self.capacity).start;
+        let enters_new_page = next % PAGE + wanted >= PAGE;
+        if enters_new_page || self.used() as usize + wanted > self.capacity {
+            // Starting over whenever the queue is empty keeps a light flow within one page.
+            if self.refresh_head(cursors)? == tail {
+                self.base.store(tail, Relaxed);
+                cursors.written.base.store(tail, Relaxed);
+            }
+        }
+        let room = self.capacity - self.used() as usize;
+        let len = match wanted <= self.capacity / 4 && wanted > room {
+            true => 0,
+            false => wanted.min(room).min(PIECE),
+        };
+        Ok(span(tail, self.base.load(Relaxed), len, self.capacity))
+    }
+
+    /// Shows the reader `len` reserved bytes. The caller then looks at the reader's requests.
+    #[inline]
+    pub fn publish(&self, cursors: &Cursors, len: usize) {
+        let tail = self.tail.load(Relaxed) + len as u64;
+        self.tail.store(tail, Relaxed);
+        cursors.written.tail.store(tail, Release);
+        fence(SeqCst);
+    }
+
+    /// Stops the reader for good, and returns where the bytes lie that it has not taken.
+    pub fn freeze(&self, cursors: &Cursors) -> Result<[Range<usize>; 2], QueueError> {
+        cursors.set_writer_phase(WriterPhase::TakingBack);
+        let head = self.accept_head(cursors.read.head.fetch_or(FROZEN, AcqRel))?;
+        let unread = self.used() as usize;
+        let first = span(head, self.base.load(Relaxed), unread, self.capacity);
+        let wrapped = 0..unread - first.len();
+        Ok([first, wrapped])
+    }
+}
+
+pub struct Reader {
+    /// A power of two.
+    capacity: usize,
+    head: Private,
+}
+
+impl Reader {
+    pub fn new(capacity: usize) -> Self {
+        Self {
+            capacity,
+            head: Private::new(0),
+        }
+    }
+
+    /// How many bytes have ever been written. Unchecked: good only for noticing a change.
+    #[inline]
+    pub fn arrivals(&self, cursors: &Cursors) -> u64 {
+        cursors.written.tail.load(Acquire)
+    }
+
+    /// Unchecked too: a thread that races with a read may get a stale answer.
+    #[inline]
+    pub fn unread(&self, cursors: &Cursors) -> usize {
+        let unread = (self.arrivals(cursors)).saturating_sub(cursors.read.head.load(Acquire));
+        self.capacity.min(unread as usize)
+    }
+
+    pub fn consumed(&self) -> u64 {
+        self.head.load(Relaxed)
+    }
+
+    /// Where the next byte will be, unless the writer starts over.
+    #[inline]
+    pub fn next_offset(&self, cursors: &Cursors) -> usize {
+        let base = cursors.written.base.load(Relaxed);
+        span(self.head.load(Relaxed), base, 0, self.capacity).start
+    }
+
+    /// Where at most `wanted` unread bytes lie, after the first `skip`.
+    #[inline]
+    pub fn peek(
+        &self,
+        cursors: &Cursors,
+        skip: usize,
+        wanted: usize,
+    ) -> Result<Range<usize>, QueueError> {
+        let head = self.head.load(Relaxed);
+        let unread = self.arrivals(cursors).wrapping_sub(head);
+        match cursors.read.head.load(Acquire) {
+            shared if shared == head | FROZEN => return Err(QueueError::TakenBack),
+            shared if shared != head || unread > self.capacity as u64 => {
+                return Err(QueueError::Corrupt);
+            }
+            _ => {}
+        }
+        let len = (unread as usize)
+            .saturating_sub(skip)
+            .min(wanted)
+            .min(PIECE);
+        let base = cursors.written.base.load(Relaxed);
+        Ok(span(head + skip as u64, base, len, self.capacity))
+    }
+
+    /// Makes `len` copied bytes ours, unless the writer took them back first. Returns the lanes
+    /// that were waiting for the room.
+    #[inline]
+    pub fn commit(&self, cursors: &Cursors, len: usize) -> Result<u64, QueueError> {
+        let head = self.head.load(Relaxed);
+        let next = head + len as u64;
+        (cursors
+            .read
+            .head
+            .compare_exchange(head, next, SeqCst, Acquire))
+        .map_err(|_| QueueError::TakenBack)?;
+        self.head.store(next, Relaxed);
+        // On x86 the exchange above is a full barrier already.
+        if cfg!(any(loom, not(target_arch = "x86_64"))) {
+            fence(SeqCst);
+        }
+        let wakes = cursors.requests.awaiting_room.is_armed()
+            && is_roomy(self.arrivals(cursors).wrapping_sub(next), self.capacity);
+        Ok(if wakes {
+            cursors.take_awaiting_room()
+        } else {
+            0
+        })
+    }
+}

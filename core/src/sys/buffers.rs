@@ -1,0 +1,130 @@
+//! The program's buffers in one send or receive.
+
+use std::ffi::c_int;
+use std::{mem, ptr, slice};
+
+use libc::iovec;
+
+use super::Result;
+use super::kernel_socket::KernelSocket;
+use super::raw::{output, syscall};
+
+/// The most that Linux moves in one call.
+pub const MAX_TRANSFER: usize = 0x7fff_f000;
+
+/// A position in a list of buffers.
+#[derive(Clone, Copy)]
+pub struct Buffers<'a> {
+    rest: &'a [iovec],
+    /// Into the first of `rest`.
+    offset: usize,
+    remaining: usize,
+}
+
+impl<'a> Buffers<'a> {
+    /// Gives `None` for a list that Linux would refuse or cut short.
+    ///
+    /// # Safety
+    /// The list, unless null, and its buffers must be valid for `'a`: writable ones to be filled.
+    #[inline]
+    pub unsafe fn new(list: *const iovec, count: usize) -> Option<Self> {
+        let rest = match count {
+            0 => &[],
+            _ if list.is_null() || count > libc::UIO_MAXIOV as usize => return None,
+            // SAFETY: the caller vouches for the list.
+            _ => unsafe { slice::from_raw_parts(list, count) },
+        };
+        let mut remaining = 0;
+        for buffer in rest {
+            let plausible = (1..1 << 56).contains(&buffer.iov_base.addr()) || buffer.iov_len == 0;
+            if !plausible || buffer.iov_len > MAX_TRANSFER - remaining {
+                return None;
+            }
+            remaining += buffer.iov_len;
+        }
+        Some(Self {
+            rest,
+            offset: 0,
+            remaining,
+        })
+    }
+
+    #[inline]
+    pub fn remaining(&self) -> usize {
+        self.remaining
+    }
+
+    /// Moves on by `len` bytes, passing each piece's address, place in `len` and length.
+    #[inline]
+    fn advance(&mut self, len: usize, mut visit: impl FnMut(*mut u8, usize, usize)) {
+        let len = len.min(self.remaining);
+        let mut done = 0;
+        while done < len {
+            let buffer = self.rest[0];
+            let piece = (buffer.iov_len - self.offset).min(len - done);
+            visit(
+                buffer.iov_base.cast::<u8>().wrapping_add(self.offset),
+                done,
+                piece,
+            );
+            done += piece;
+            self.offset += piece;
+            if self.offset == buffer.iov_len {
+                (self.rest, self.offset) = (&self.rest[1..], 0);
+            }
+        }
+        self.remaining -= len;
+    }
+
+    /// # Safety
+    /// `source` must be readable.
+    #[inline]
+    pub unsafe fn fill_from(&mut self, source: *const [u8]) {
+        self.advance(source.len(), |buffer, at, len| {
+            // SAFETY: both ranges are within what the callers of this and of `new` vouched for.
+            unsafe { ptr::copy_nonoverlapping(source.cast::<u8>().add(at), buffer, len) }
+        });
+    }
+
+    /// # Safety
+    /// `target` must be writable.
+    #[inline]
+    pub unsafe fn copy_to(&mut self, target: *mut [u8]) {
+        self.advance(target.len(), |buffer, at, len| {
+            // SAFETY: as above.
+            unsafe { ptr::copy_nonoverlapping(buffer, target.cast::<u8>().add(at), len) }
+        });
+    }
+
+    /// Receives from the kernel without blocking.
+    pub fn receive_from(&mut self, socket: KernelSocket, flags: c_int) -> Result<usize> {
+        self.exchange(libc::SYS_recvmsg, socket, flags)
+    }
+
+    /// Sends to the kernel without blocking.
+    pub fn send_to(&mut self, socket: KernelSocket, flags: c_int) -> Result<usize> {
+        self.exchange(libc::SYS_sendmsg, socket, flags)
+    }
+
+    fn exchange(&mut self, call: i64, socket: KernelSocket, flags: c_int) -> Result<usize> {
+        let begun;
+        let list = match self.rest.first() {
+            Some(first) if self.offset > 0 => {
+                begun = [iovec {
+                    iov_base: first.iov_base.wrapping_byte_add(self.offset),
+                    iov_len: first.iov_len - self.offset,
+                }];
+                &begun
+            }
+            _ => self.rest,
+        };
+        // SAFETY: zeros are a valid msghdr.
+        let mut message: libc::msghdr = unsafe { mem::zeroed() };
+        (message.msg_iov, message.msg_iovlen) = (list.as_ptr().cast_mut(), list.len());
+        let flags = (flags | libc::MSG_DONTWAIT) as usize;
+        // SAFETY: the kernel checks the buffers itself.
+        let moved = unsafe { syscall(call, [socket.0 as usize, output(&mut message), flags]) }?;
+        self.advance(moved, |_, _, _| ());
+        Ok(moved)
+    }
+}

@@ -1,0 +1,190 @@
+//! The stretch of a hook during which the thread may hold our locks.
+//!
+//! The program's signal handlers never run inside it: they could call a hook or jump away.
+//! [`super::signal`] holds such a signal back, waits notice that and end, and the handler runs as
+//! the thread leaves.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::marker::PhantomData;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, compiler_fence};
+use std::time::Duration;
+
+use super::signal::{self, SignalSet};
+
+/// Atomic only because the thread's own signal handlers change it.
+pub(super) struct Thread {
+    pub inside: AtomicBool,
+    /// Signals that are blocked and queued again until the thread leaves.
+    pub held_back: AtomicU64,
+    /// Whether one of them has a handler without SA_RESTART.
+    pub forbids_restart: AtomicBool,
+    /// The signal whose handler is running, or was left by a jump.
+    pub handling: AtomicI32,
+    /// The timespec of a sleep. Holding a signal back zeroes it, so that a signal just before the
+    /// system call still ends the sleep.
+    pub sleep_limit: [AtomicU64; 2],
+    /// The pid that called vfork on this thread, until that process is seen running again.
+    vfork_parent: AtomicI32,
+}
+
+impl Thread {
+    #[inline]
+    pub fn current() -> &'static Self {
+        thread_local! {
+            static THREAD: Thread = const {
+                Thread {
+                    inside: AtomicBool::new(false),
+                    held_back: AtomicU64::new(0),
+                    forbids_restart: AtomicBool::new(false),
+                    handling: AtomicI32::new(0),
+                    sleep_limit: [const { AtomicU64::new(0) }; 2],
+                    vfork_parent: AtomicI32::new(0),
+                }
+            };
+        }
+        // SAFETY: it has no destructor, and the reference never leaves this thread.
+        THREAD.with(|thread| unsafe { &*std::ptr::from_ref(thread) })
+    }
+
+    #[inline]
+    fn is_vfork_child(&self) -> bool {
+        let parent = self.vfork_parent.load(Relaxed);
+        if parent == 0 {
+            return false;
+        }
+        let is_child = parent != rustix::process::getpid().as_raw_pid();
+        if !is_child {
+            self.vfork_parent.store(0, Relaxed);
+        }
+        is_child
+    }
+}
+
+/// Whether the caller shares our memory with its parent, but not its descriptors.
+pub fn is_vfork_child() -> bool {
+    Thread::current().is_vfork_child()
+}
+
+/// Proof that the thread is inside. Leaving restores errno.
+pub struct Critical {
+    thread: &'static Thread,
+    errno: c_int,
+    /// The program's signal mask, while a wait runs under another.
+    usual_mask: Cell<Option<SignalSet>>,
+    stays_on_its_thread: PhantomData<*const ()>,
+}
+
+impl Critical {
+    /// Gives `None` if the call has to pass through: it is one of our own, or a vfork child's.
+    #[inline]
+    pub fn enter() -> Option<Self> {
+        let thread = Thread::current();
+        if thread.is_vfork_child() {
+            return None;
+        }
+        Self::enter_on(thread)
+    }
+
+    /// Like [`Self::enter`], but also in the child of a vfork.
+    pub fn enter_anywhere() -> Option<Self> {
+        Self::enter_on(Thread::current())
+    }
+
+    #[inline]
+    fn enter_on(thread: &'static Thread) -> Option<Self> {
+        if thread.inside.load(Relaxed) {
+            return None;
+        }
+        thread.inside.store(true, Relaxed);
+        compiler_fence(SeqCst);
+        Some(Self {
+            thread,
+            errno: errno(),
+            usual_mask: Cell::new(None),
+            stays_on_its_thread: PhantomData,
+        })
+    }
+
+    /// Whether a signal handler is waiting to run.
+    #[inline]
+    pub fn is_interrupted(&self) -> bool {
+        self.thread.held_back.load(Relaxed) != 0
+    }
+
+    /// Whether every waiting handler has SA_RESTART.
+    pub fn may_restart(&self) -> bool {
+        !self.thread.forbids_restart.load(Relaxed)
+    }
+
+    pub fn expect_vfork(&self) {
+        let pid = rustix::process::getpid().as_raw_pid();
+        self.thread.vfork_parent.store(pid, Relaxed);
+    }
+
+    /// Switches to the mask of a ppoll or its like. Unless [`Self::restore_mask`] is called,
+    /// waiting handlers run under it.
+    pub fn wait_under(&self, mask: SignalSet) {
+        if self.usual_mask.get().is_none() {
+            let blocked = signal::change_mask(libc::SIG_BLOCK, SignalSet::MAX);
+            let held_back = self.thread.held_back.swap(0, Relaxed);
+            self.usual_mask.set(Some(blocked & !held_back));
+            signal::change_mask(libc::SIG_SETMASK, mask);
+        }
+    }
+
+    pub fn restore_mask(&self) {
+        if let Some(usual) = self.usual_mask.take() {
+            signal::change_mask(libc::SIG_SETMASK, usual);
+            self.thread.held_back.fetch_and(!usual, Relaxed);
+        }
+    }
+
+    /// The timespec to give the kernel for a sleep of at most `limit`.
+    pub(super) fn sleep_limit(&self, limit: Duration) -> &[AtomicU64; 2] {
+        let [seconds, nanoseconds] = &self.thread.sleep_limit;
+        seconds.store(limit.as_secs(), Relaxed);
+        nanoseconds.store(limit.subsec_nanos().into(), Relaxed);
+        compiler_fence(SeqCst);
+        if self.is_interrupted() {
+            seconds.store(0, Relaxed);
+            nanoseconds.store(0, Relaxed);
+        }
+        &self.thread.sleep_limit
+    }
+
+    #[cold]
+    fn run_handlers(&self) {
+        self.thread.forbids_restart.store(false, Relaxed);
+        signal::change_mask(libc::SIG_UNBLOCK, self.thread.held_back.swap(0, Relaxed));
+        if let Some(usual) = self.usual_mask.get() {
+            signal::change_mask(libc::SIG_SETMASK, usual);
+        }
+    }
+}
+
+impl Drop for Critical {
+    #[inline]
+    fn drop(&mut self) {
+        set_errno(self.errno);
+        compiler_fence(SeqCst);
+        self.thread.inside.store(false, Relaxed);
+        compiler_fence(SeqCst);
+        if self.is_interrupted() || self.usual_mask.get().is_some() {
+            self.run_handlers();
+        }
+    }
+}
+
+#[inline]
+pub fn errno() -> c_int {
+    // SAFETY: the location is this thread's and always valid.
+    unsafe { *libc::__errno_location() }
+}
+
+#[inline]
+pub fn set_errno(value: c_int) {
+    // SAFETY: as above.
+    unsafe { *libc::__errno_location() = value }
+}

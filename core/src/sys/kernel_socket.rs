@@ -1,0 +1,214 @@
+//! Questions and orders for one of the program's sockets.
+
+use std::ffi::c_int;
+use std::net::SocketAddr;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::time::Duration;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::poll::{self, Events};
+use super::raw::{input, output, syscall};
+use super::{Errno, Result};
+
+/// A socket option's level and name.
+pub type OptionName = (c_int, c_int);
+
+/// The number of a descriptor that the program owns. Using a stale one fails, and is never unsound.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KernelSocket(pub RawFd);
+
+/// The start of the kernel's `struct tcp_info`.
+#[derive(Clone, Copy, FromBytes, IntoBytes)]
+#[repr(C)]
+pub struct TcpInfo {
+    state: u8,
+    _timers: [u8; 4],
+    options: u8,
+    _measurements: [u8; 114],
+    bytes_acked: u64,
+    bytes_received: u64,
+}
+
+impl TcpInfo {
+    pub fn is_established(&self) -> bool {
+        self.state == super::sock_diag::ESTABLISHED
+    }
+
+    /// Data in a SYN shifts the byte totals.
+    pub fn used_fast_open(&self) -> bool {
+        const SYN_DATA: u8 = 32;
+        self.options & SYN_DATA != 0
+    }
+
+    fn received_fin(&self) -> bool {
+        const FIN_WAIT_1: u8 = 4;
+        const FIN_WAIT_2: u8 = 5;
+        !self.is_established() && !matches!(self.state, FIN_WAIT_1 | FIN_WAIT_2)
+    }
+}
+
+impl KernelSocket {
+    fn with<T>(self, call: impl FnOnce(BorrowedFd<'_>) -> Result<T>) -> Result<T> {
+        if self.0 < 0 {
+            return Err(Errno::BADF);
+        }
+        // SAFETY: the calls made through this neither close the descriptor nor keep it.
+        call(unsafe { BorrowedFd::borrow_raw(self.0) })
+    }
+
+    /// Whatever the kernel leaves unwritten is zero.
+    pub fn option<T: FromBytes + IntoBytes>(self, (level, name): OptionName) -> Result<T> {
+        let mut value = T::new_zeroed();
+        let mut len = size_of::<T>() as libc::socklen_t;
+        let (value_at, len_at) = (output(&mut value), output(&mut len));
+        let arguments = [
+            self.0 as usize,
+            level as usize,
+            name as usize,
+            value_at,
+            len_at,
+        ];
+        // SAFETY: the kernel writes at most `len` bytes, and any bytes make a `T`.
+        unsafe { syscall(libc::SYS_getsockopt, arguments) }?;
+        Ok(value)
+    }
+
+    pub fn set_option<T: IntoBytes + Immutable>(self, option: OptionName, value: T) -> Result<()> {
+        let (level, name) = (option.0 as usize, option.1 as usize);
+        let arguments = [self.0 as usize, level, name, input(&value), size_of::<T>()];
+        // SAFETY: the kernel only reads `value`.
+        unsafe { syscall(libc::SYS_setsockopt, arguments) }.map(drop)
+    }
+
+    pub fn has_filter(self) -> bool {
+        let mut instructions: libc::socklen_t = 0;
+        let (level, name) = (libc::SOL_SOCKET as usize, libc::SO_GET_FILTER as usize);
+        let arguments = [self.0 as usize, level, name, 0, output(&mut instructions)];
+        // SAFETY: given a length of 0, the kernel writes only the length.
+        let result = unsafe { syscall(libc::SYS_getsockopt, arguments) };
+        // An eBPF filter cannot be read back.
+        instructions > 0 || result == Err(Errno::ACCESS)
+    }
+
+    /// SO_RCVTIMEO or SO_SNDTIMEO.
+    pub fn timeout(self, name: c_int) -> Option<Duration> {
+        let [seconds, micros]: [u64; 2] = self.option((libc::SOL_SOCKET, name)).ok()?;
+        let timeout = Duration::from_secs(seconds) + Duration::from_micros(micros);
+        (!timeout.is_zero()).then_some(timeout)
+    }
+
+    pub fn status_flags(self) -> Result<rustix::fs::OFlags> {
+        self.with(|fd| rustix::fs::fcntl_getfl(fd))
+    }
+
+    pub fn is_open(self) -> bool {
+        self.with(|fd| rustix::io::fcntl_getfd(fd)).is_ok()
+    }
+
+    pub fn survives_exec(self) -> bool {
+        (self.with(|fd| rustix::io::fcntl_getfd(fd))).is_ok_and(|flags| flags.is_empty())
+    }
+
+    pub fn inode(self) -> Result<u64> {
+        self.with(|fd| Ok(rustix::fs::fstat(fd)?.st_ino))
+    }
+
+    pub fn local_address(self) -> Option<SocketAddr> {
+        let address = self.with(|fd| rustix::net::getsockname(fd));
+        address.ok()?.try_into().ok()
+    }
+
+    pub fn peer_address(self) -> Option<SocketAddr> {
+        let address = self.with(|fd| rustix::net::getpeername(fd));
+        address.ok()??.try_into().ok()
+    }
+
+    pub fn duplicate_privately(self) -> Result<super::private_fd::PrivateFd> {
+        self.with(|fd| super::private_fd::Registry::lock().duplicate(fd))
+    }
+
+    /// Those of `wanted` that hold now, and any of [`poll::BROKEN`].
+    pub fn events(self, wanted: Events) -> Events {
+        let mut entries = [poll::entry(self.0, wanted)];
+        let _ = poll::check(&mut entries);
+        entries[0].revents as Events
+    }
+
+    pub fn tcp_info(self) -> Result<TcpInfo> {
+        self.option((libc::IPPROTO_TCP, libc::TCP_INFO))
+    }
+
+    fn queue_length(self, request: libc::Ioctl) -> Result<u64> {
+        let mut len: c_int = 0;
+        let arguments = [self.0 as usize, request as usize, output(&mut len)];
+        // SAFETY: each request used here writes one int.
+        unsafe { syscall(libc::SYS_ioctl, arguments) }?;
+        Ok(len as u64)
+    }
+
+    pub fn unread(self) -> Result<u64> {
+        self.queue_length(libc::FIONREAD)
+    }
+
+    /// How many bytes have ever been read from the socket.
+    pub fn total_read(self) -> Result<u64> {
+        let received =
+            |info: TcpInfo| (info.bytes_received).wrapping_sub(info.received_fin().into());
+        let (received, unread) = self.at_one_moment(received, libc::FIONREAD)?;
+        Ok(received.wrapping_sub(unread))
+    }
+
+    /// How many bytes have ever been written to it, plus one for the SYN on the connecting side.
+    pub fn total_written(self) -> Result<u64> {
+        let (acked, queued) = self.at_one_moment(|info| info.bytes_acked, libc::TIOCOUTQ)?;
+        Ok(acked + queued)
+    }
+
+    /// Reads a total and a queue's length with no segment arriving in between.
+    fn at_one_moment(self, total: fn(TcpInfo) -> u64, queue: libc::Ioctl) -> Result<(u64, u64)> {
+        let mut before = total(self.tcp_info()?);
+        for _ in 0..8 {
+            let queued = self.queue_length(queue)?;
+            let after = total(self.tcp_info()?);
+            if after == before {
+                return Ok((after, queued));
+            }
+            before = after;
+        }
+        Err(Errno::AGAIN)
+    }
+
+    /// Sends what Nagle's algorithm or a cork is holding.
+    pub fn push(self) {
+        const NO_DELAY: OptionName = (libc::IPPROTO_TCP, libc::TCP_NODELAY);
+        if self.queue_length(libc::SIOCOUTQNSD as libc::Ioctl) != Ok(0)
+            && let Ok(usual) = self.option::<c_int>(NO_DELAY)
+        {
+            let _ = self.set_option(NO_DELAY, 1);
+            let _ = self.set_option(NO_DELAY, usual);
+        }
+    }
+
+    /// Sends without blocking and without SIGPIPE.
+    pub fn send(self, bytes: *const [u8]) -> Result<usize> {
+        let flags = (libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) as usize;
+        let arguments = [
+            self.0 as usize,
+            bytes.expose_provenance(),
+            bytes.len(),
+            flags,
+        ];
+        // SAFETY: the kernel only reads `bytes`, and checks the range itself.
+        unsafe { syscall(libc::SYS_sendto, arguments) }
+    }
+
+    /// Makes both ends see ECONNRESET.
+    pub fn reset(self) {
+        let _ = self.with(|fd| {
+            rustix::net::connect_unspec(fd)?;
+            // After the error, reads then give end of file and writes EPIPE, as after a peer's reset.
+            rustix::net::shutdown(fd, rustix::net::Shutdown::Both)
+        });
+    }
+}

@@ -1,0 +1,79 @@
+//! The kernel's poll and epoll.
+
+use std::ffi::c_int;
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+pub use libc::{epoll_event as EpollEvent, pollfd as PollFd};
+
+use super::critical::Critical;
+use super::raw::{input, output, syscall};
+use super::{Errno, Result};
+
+/// Readiness bits, which poll and epoll number alike.
+pub type Events = u32;
+
+pub const READABLE: Events = (libc::EPOLLIN | libc::EPOLLRDNORM) as Events;
+pub const WRITABLE: Events = (libc::EPOLLOUT | libc::EPOLLWRNORM) as Events;
+pub const URGENT: Events = libc::EPOLLPRI as Events;
+pub const PEER_SHUT_DOWN: Events = libc::EPOLLRDHUP as Events;
+/// Reported whether or not they are asked for.
+pub const BROKEN: Events = (libc::EPOLLERR | libc::EPOLLHUP) as Events;
+pub const ANY: Events = READABLE | WRITABLE | URGENT | PEER_SHUT_DOWN;
+
+unsafe extern "C-unwind" {
+    fn pthread_setcanceltype(kind: c_int, previous: *mut c_int) -> c_int;
+    /// Ends the thread, by unwinding, if it has been cancelled.
+    pub safe fn pthread_testcancel();
+}
+
+#[inline]
+pub fn entry(fd: RawFd, events: Events) -> PollFd {
+    PollFd {
+        fd,
+        events: events as i16,
+        revents: 0,
+    }
+}
+
+/// Polls without waiting, and returns how many entries have events.
+#[inline]
+pub fn check(entries: &mut [PollFd]) -> Result<usize> {
+    // SAFETY: the kernel writes within `entries`.
+    match unsafe { syscall(libc::SYS_poll, [output(entries), entries.len(), 0]) } {
+        Err(Errno::INTR) => Ok(0),
+        result => result,
+    }
+}
+
+/// Polls for at most `limit`. A signal that is held back ends it, with 0 or EINTR, and
+/// pthread_cancel unwinds from it.
+// Cancellation strikes at any instruction here, so this frame must have nothing to drop.
+#[inline(never)]
+pub fn sleep(critical: &Critical, entries: &mut [PollFd], limit: Duration) -> Result<usize> {
+    const ASYNCHRONOUS: c_int = 1;
+    let limit = input(critical.sleep_limit(limit));
+    let mut previous = 0;
+    // SAFETY: the kernel writes within `entries` and the limit, and nothing else runs while
+    // cancellation is asynchronous.
+    unsafe {
+        pthread_setcanceltype(ASYNCHRONOUS, &mut previous);
+        let result = syscall(libc::SYS_ppoll, [output(entries), entries.len(), limit]);
+        pthread_setcanceltype(previous, &mut previous);
+        result
+    }
+}
+
+pub fn epoll_control(set: RawFd, operation: c_int, fd: RawFd, event: EpollEvent) -> Result<()> {
+    let arguments = [set as usize, operation as usize, fd as usize, input(&event)];
+    // SAFETY: the kernel only reads `event`.
+    unsafe { syscall(libc::SYS_epoll_ctl, arguments) }.map(drop)
+}
+
+/// Takes a set's events without waiting.
+#[inline]
+pub fn epoll_take(set: RawFd, events: &mut [EpollEvent]) -> Result<usize> {
+    let arguments = [set as usize, output(events), events.len(), 0];
+    // SAFETY: the kernel writes within `events`.
+    unsafe { syscall(libc::SYS_epoll_wait, arguments) }
+}

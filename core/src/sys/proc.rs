@@ -1,0 +1,46 @@
+//! The few facts that only /proc has. It may be absent.
+
+use std::os::fd::RawFd;
+
+use rustix::buffer::spare_capacity;
+use rustix::fs::{Mode, OFlags};
+
+use super::poll::{ANY, BROKEN, Events};
+use super::private_fd::PrivateFd;
+
+fn read(path: &str) -> Option<String> {
+    let file = PrivateFd::open(|| rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())).ok()?;
+    let mut text = Vec::new();
+    loop {
+        text.reserve(4096);
+        if file
+            .with(|fd| rustix::io::read(fd, spare_capacity(&mut text)))
+            .ok()?
+            == 0
+        {
+            return String::from_utf8(text).ok();
+        }
+    }
+}
+
+/// Whether `uid` stands for one user. In a user namespace, the overflow uid stands for everyone
+/// who is not mapped.
+pub fn names_one_user(uid: u32) -> bool {
+    let last_number = |path| read(path)?.split_whitespace().last()?.parse::<u32>().ok();
+    let overflow = last_number("/proc/sys/kernel/overflowuid").unwrap_or(65_534);
+    uid != overflow || last_number("/proc/self/uid_map") == Some(u32::MAX)
+}
+
+/// Whether the one-shot registration of `fd`, with this inode, in the epoll set `set` has fired.
+pub fn has_one_shot_fired(set: RawFd, fd: RawFd, inode: u64) -> Option<bool> {
+    let (fd, inode) = (fd.to_string(), format!("ino:{inode:x}"));
+    let info = read(&format!("/proc/thread-self/fdinfo/{set}"))?;
+    info.lines().find_map(|line| {
+        let words: Vec<_> = line.split_whitespace().collect();
+        let ["tfd:", number, "events:", events, ref rest @ ..] = words[..] else {
+            return None;
+        };
+        let events = Events::from_str_radix(events, 16).ok()?;
+        (number == fd && rest.contains(&&*inode)).then_some(events & (ANY | BROKEN) == 0)
+    })
+}

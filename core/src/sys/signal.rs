@@ -1,0 +1,192 @@
+//! Stands between the kernel and the program's signal handlers, to keep them out of a
+//! [`super::critical::Critical`].
+
+use std::ffi::{c_int, c_void};
+use std::mem;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::critical::{Thread, errno, is_vfork_child, set_errno};
+use super::raw::{input, output, syscall};
+
+/// Signal `n` is bit `n - 1`.
+pub type SignalSet = u64;
+
+type Handler = unsafe extern "C-unwind" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+
+/// These report on the instruction that is running, so their handlers cannot wait.
+const FAULTS: [c_int; 7] = [
+    libc::SIGSEGV,
+    libc::SIGBUS,
+    libc::SIGILL,
+    libc::SIGFPE,
+    libc::SIGTRAP,
+    libc::SIGSYS,
+    libc::SIGABRT,
+];
+
+/// Marks a stored handler that did not ask for SA_SIGINFO. No user address has this bit.
+const WITHOUT_INFO: usize = 1 << 63;
+
+static HANDLERS: [AtomicUsize; 65] = [const { AtomicUsize::new(0) }; _];
+
+/// The kernel's `struct sigaction`.
+#[derive(Default)]
+#[repr(C)]
+struct Action {
+    handler: usize,
+    flags: u64,
+    restorer: usize,
+    mask: SignalSet,
+}
+
+impl Action {
+    fn of(signal: c_int) -> Self {
+        let mut action = Self::default();
+        let arguments = [signal as usize, 0, output(&mut action), 8];
+        // SAFETY: `action` has the kernel's layout.
+        let _ = unsafe { syscall(libc::SYS_rt_sigaction, arguments) };
+        action
+    }
+
+    fn has(&self, flag: c_int) -> bool {
+        self.flags & u64::from(flag as u32) != 0
+    }
+
+    fn install_relay(mut self, signal: c_int) {
+        self.handler = relay_address();
+        self.flags |= libc::SA_SIGINFO as u64;
+        // SAFETY: as above, and the restorer is the one that libc chose.
+        let _ = unsafe {
+            syscall(
+                libc::SYS_rt_sigaction,
+                [signal as usize, input(&self), 0, 8],
+            )
+        };
+    }
+}
+
+fn relay_address() -> usize {
+    relay as Handler as usize
+}
+
+fn bit(signal: c_int) -> SignalSet {
+    1 << (signal - 1)
+}
+
+/// The handler that the program last gave for a signal.
+#[derive(Clone, Copy)]
+pub struct ProgramHandler(usize);
+
+impl ProgramHandler {
+    pub fn of(signal: c_int) -> Self {
+        let stored = HANDLERS.get(signal as usize);
+        Self(stored.map_or(0, |stored| stored.load(Acquire)))
+    }
+
+    /// What to tell the program, where the kernel reported the handler `reported`.
+    pub fn disguise(self, reported: usize) -> usize {
+        match reported == relay_address() {
+            true => self.0 & !WITHOUT_INFO,
+            false => reported,
+        }
+    }
+
+    pub fn disguise_action(self, reported: &mut libc::sigaction) {
+        if reported.sa_sigaction == relay_address() && self.0 & WITHOUT_INFO != 0 {
+            reported.sa_flags &= !libc::SA_SIGINFO;
+        }
+        reported.sa_sigaction = self.disguise(reported.sa_sigaction);
+    }
+}
+
+/// Puts the relay in front of the handler that the program has just installed.
+pub fn intercept(signal: c_int) {
+    let Some(stored) = HANDLERS.get(signal as usize) else {
+        return;
+    };
+    if FAULTS.contains(&signal) || is_vfork_child() {
+        return;
+    }
+    let action = Action::of(signal);
+    if ![libc::SIG_DFL, libc::SIG_IGN, relay_address()].contains(&action.handler) {
+        let mark = if action.has(libc::SA_SIGINFO) {
+            0
+        } else {
+            WITHOUT_INFO
+        };
+        stored.store(action.handler | mark, Release);
+        action.install_relay(signal);
+    }
+}
+
+unsafe extern "C-unwind" fn relay(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+    let thread = Thread::current();
+    // SAFETY: the kernel passes a siginfo and a ucontext, since we asked for SA_SIGINFO.
+    if thread.inside.load(Relaxed) && unsafe { hold_back(thread, signal, info, context.cast()) } {
+        return;
+    }
+    // Signals that the interrupted hook was about to release are not this handler's business.
+    let held_back = thread.held_back.swap(0, Relaxed);
+    let outer = thread.handling.swap(signal, Relaxed);
+    let address = ProgramHandler::of(signal).0 & !WITHOUT_INFO;
+    // SAFETY: the program gave this function for this signal, and the kernel too passes all three
+    // arguments to either kind of handler.
+    unsafe { mem::transmute::<usize, Handler>(address)(signal, info, context) };
+    thread.handling.store(outer, Relaxed);
+    thread.held_back.store(held_back, Relaxed);
+}
+
+/// Blocks the signal past the relay's return and queues it again. Fails if the queue is full.
+unsafe fn hold_back(
+    thread: &Thread,
+    signal: c_int,
+    info: *mut libc::siginfo_t,
+    context: *mut libc::ucontext_t,
+) -> bool {
+    let saved_errno = errno();
+    change_mask(libc::SIG_BLOCK, bit(signal));
+    set_errno(saved_errno);
+    let process = rustix::process::getpid().as_raw_pid() as usize;
+    let task = rustix::thread::gettid().as_raw_pid() as usize;
+    let arguments = [process, task, signal as usize, info as usize];
+    // SAFETY: `info` is the kernel's own.
+    if unsafe { syscall(libc::SYS_rt_tgsigqueueinfo, arguments) }.is_err() {
+        return false;
+    }
+    // SAFETY: the context is the kernel's, and its mask starts with the kernel's 64 bits.
+    unsafe { *(&raw mut (*context).uc_sigmask).cast::<SignalSet>() |= bit(signal) };
+    let action = Action::of(signal);
+    if !action.has(libc::SA_RESTART) {
+        thread.forbids_restart.store(true, Relaxed);
+    }
+    if action.has(libc::SA_RESETHAND) && action.handler == libc::SIG_DFL {
+        action.install_relay(signal);
+    }
+    thread.held_back.fetch_or(bit(signal), Relaxed);
+    for part in &thread.sleep_limit {
+        part.store(0, Relaxed);
+    }
+    true
+}
+
+/// Whether the caller is a signal handler, as far as can be told. A jump out of one leaves
+/// `handling` set, but unblocks the signal.
+pub fn is_in_handler() -> bool {
+    let signal = Thread::current().handling.load(Relaxed);
+    signal != 0 && change_mask(libc::SIG_BLOCK, 0) & bit(signal) != 0
+}
+
+/// Changes the thread's signal mask and returns the old one.
+pub fn change_mask(how: c_int, signals: SignalSet) -> SignalSet {
+    type LibcSet = [SignalSet; 16];
+    // A handler that this releases may unwind, by pthread_exit or a C++ exception.
+    unsafe extern "C-unwind" {
+        fn pthread_sigmask(how: c_int, new: *const LibcSet, old: *mut LibcSet) -> c_int;
+    }
+    let (mut new, mut old) = ([0; _], [0; _]);
+    new[0] = signals;
+    // SAFETY: both have the size of libc's sigset_t.
+    unsafe { pthread_sigmask(how, &new, &mut old) };
+    old[0]
+}
