@@ -1,1 +1,31 @@
-//! socket
+//! The program's sockets and epoll sets: what we know of each, and when a flow is borrowed and
+//! given back.
+//!
+//! Locks are taken in this order: a pool, one socket, a ring, one epoll set, then the rest.
+
+mod borrow;
+pub mod control;
+pub mod descriptors;
+pub mod epoll_set;
+mod give_back;
+mod holders;
+pub mod lifecycle;
+mod link;
+mod member;
+mod options;
+mod pool;
+pub mod process;
+mod receive;
+pub mod registration;
+mod send;
+mod state;
+pub mod table;
+mod take_back;
+mod transfer;
+
+pub use link::Link;
+pub use pool::{Handle, Locked};
+pub use receive::Receive;
+pub use send::{FileSource, Send, Source};
+pub use state::{Direction, Socket};
+pub use transfer::{Attempt, Blocked, InKernel, Transfer};

@@ -1,0 +1,285 @@
+//! When a flow is borrowed, and how each direction switches to the ring.
+//!
+//! All of it happens inside the program's own sends and receives.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::holders::Holding;
+use super::link::{FlowSink, Link};
+use super::options::{self, Blocking};
+use super::state::{Direction, Origin, Socket};
+use super::{process, take_back};
+use crate::proto::FlowKey;
+use crate::ring::local::{Channel, Pairing, Progress, ReaderPhase};
+use crate::stats::{Reason, SocketCounter};
+use crate::sys::{Errno, signal};
+
+/// The most data calls between two attempts to borrow.
+const LONGEST_PAUSE: u32 = 1024;
+/// The most data calls between two looks at a pairing.
+const LONGEST_GAP: u32 = 32;
+/// A pairing ends after this long, provided that it has been looked at this often.
+const PAIRING_TIME: Duration = Duration::from_secs(1);
+const PAIRING_LOOKS: u32 = 16;
+
+pub(super) enum Stage {
+    OnKernel,
+    Pairing(Box<Courtship>),
+    Borrowed(Borrow),
+}
+
+pub(super) struct Courtship {
+    pairing: Pairing,
+    sink: Arc<FlowSink>,
+    started: Instant,
+    looks: u32,
+}
+
+/// Where the next received byte comes from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Inflow {
+    /// The partner has not been invited to switch.
+    Kernel,
+    /// It has, and the bytes that it sent before switching are still to be read.
+    Switching,
+    Ring,
+}
+
+pub(super) struct Borrow {
+    pub link: Arc<Link>,
+    pub inflow: Inflow,
+    /// The flow is being given back, and only what is left in the queue keeps it here.
+    pub draining: Option<Reason>,
+    pub blocking: Blocking,
+    /// While the service thread watches for a stall: how much the partner had read.
+    pub delivered_at_tick: Option<u64>,
+    pub kernel_checked: Instant,
+}
+
+/// Counts data calls down to the next attempt, which comes later after each failure.
+pub(super) struct Schedule {
+    countdown: u32,
+    pause: u32,
+}
+
+impl Schedule {
+    pub fn new(borrow_after: u32) -> Self {
+        Self {
+            countdown: borrow_after,
+            pause: 4,
+        }
+    }
+
+    #[inline]
+    fn is_due(&mut self) -> bool {
+        let is_due = self.countdown == 0;
+        self.countdown = self.countdown.saturating_sub(1);
+        is_due
+    }
+
+    pub fn back_off(&mut self) {
+        self.pause = (self.pause * 2).min(LONGEST_PAUSE);
+        self.countdown = self.pause;
+    }
+}
+
+impl Socket {
+    /// Called at the start of every send and receive.
+    #[inline]
+    pub fn begin_transfer(&mut self) {
+        match &self.stage {
+            Stage::Borrowed(Borrow { link, inflow, .. })
+                if *inflow != Inflow::Kernel
+                    && link.sends_on_ring()
+                    && link.channel.partner_reading() == ReaderPhase::Inviting
+                    && !link.channel.ring().is_partner_gone()
+                    && !link.has_kernel_news() => {}
+            _ => self.advance(),
+        }
+    }
+
+    #[inline(never)]
+    fn advance(&mut self) {
+        self.claim();
+        if self.borrow().is_none() {
+            if self.pinned.is_some() || !self.schedule.is_due() {
+                return;
+            }
+            if let Err(reason) = self.pair() {
+                self.stay_on_kernel(reason);
+            }
+        }
+        self.review();
+        self.check_kernel_news();
+        if self
+            .borrow()
+            .is_some_and(|borrow| borrow.inflow == Inflow::Kernel)
+            && self.schedule.is_due()
+        {
+            self.schedule.back_off();
+            self.lift_registrations(true);
+        }
+        self.switch_receiving();
+        self.switch_sending();
+    }
+
+    fn stay_on_kernel(&mut self, reason: Reason) {
+        self.stage = Stage::OnKernel;
+        match reason {
+            Reason::PeerNotLocal | Reason::NoSocketDiagnostics | Reason::UnseenBytes => {
+                self.pinned = Some(reason);
+            }
+            // Too many flows are waiting for their peers. That soon changes.
+            Reason::Pairing => self.schedule.countdown = LONGEST_GAP,
+            _ => self.schedule.back_off(),
+        }
+        self.explain(Some(reason));
+    }
+
+    fn pair(&mut self) -> Result<(), Reason> {
+        // Pairing may start a thread, which a handler must not do.
+        if signal::is_in_handler() {
+            return Ok(());
+        }
+        if matches!(self.stage, Stage::OnKernel) {
+            self.stage = Stage::Pairing(Box::new(self.start_pairing()?));
+        }
+        let Stage::Pairing(courtship) = &mut self.stage else {
+            return Ok(());
+        };
+        let reason = match courtship.pairing.advance()? {
+            Progress::Paired(channel) => {
+                let sink = Arc::clone(&courtship.sink);
+                return self.adopt(channel, sink);
+            }
+            Progress::Unanswered => Reason::PeerNotAccelerated,
+            Progress::Underway => Reason::Pairing,
+        };
+        courtship.looks += 1;
+        if courtship.looks > PAIRING_LOOKS && courtship.started.elapsed() > PAIRING_TIME {
+            return Err(Reason::PeerNotAccelerated);
+        }
+        self.schedule.countdown = (courtship.looks / 8).min(LONGEST_GAP);
+        self.explain(Some(reason));
+        Ok(())
+    }
+
+    fn start_pairing(&mut self) -> Result<Courtship, Reason> {
+        let kernel = self.kernel();
+        let (Origin::Connected | Origin::Accepted, Some(local), Some(peer), Ok(info)) = (
+            self.origin,
+            kernel.local_address(),
+            kernel.peer_address(),
+            kernel.tcp_info(),
+        ) else {
+            return Err(Reason::NotConnected);
+        };
+        self.set_addresses(Some(local), Some(peer));
+        if !info.is_established() {
+            return Err(Reason::Closing);
+        }
+        if info.used_fast_open() {
+            return Err(Reason::UnseenBytes);
+        }
+        self.check_borrowable()?;
+        let (key, sink) = (
+            FlowKey::connected(self.protocol, local, peer),
+            FlowSink::new(self.handle),
+        );
+        let capacity = take_back::safe_capacity(kernel).map_err(|_| Reason::OutOfResources)?;
+        Ok(Courtship {
+            pairing: Pairing::start(kernel, key, capacity, sink.clone())?,
+            sink,
+            started: Instant::now(),
+            looks: 0,
+        })
+    }
+
+    fn check_borrowable(&mut self) -> Result<(), Reason> {
+        process::check_borrowing_allowed()?;
+        self.check_sole_user()?;
+        self.check_registrations()?;
+        match options::has_plain_delivery(self.kernel()) {
+            true => Ok(()),
+            false => Err(Reason::SocketOption),
+        }
+    }
+
+    fn adopt(&mut self, channel: Channel, sink: Arc<FlowSink>) -> Result<(), Reason> {
+        self.stage = Stage::Borrowed(Borrow {
+            link: Arc::new(Link::new(channel, sink)),
+            inflow: Inflow::Kernel,
+            draining: None,
+            blocking: Blocking::of(self.kernel()),
+            delivered_at_tick: None,
+            kernel_checked: Instant::now(),
+        });
+        self.count(SocketCounter::Borrows, 1);
+        // A second user looks for the driver's lock after taking its own, so ours comes first too.
+        let allowed = self.lock_as_driver().and_then(|()| self.check_borrowable());
+        self.explain(None);
+        self.schedule.countdown = LONGEST_GAP;
+        match allowed {
+            Ok(()) => self.lift_registrations(false),
+            Err(reason) => self.give_back(reason),
+        }
+        Ok(())
+    }
+
+    /// Invites the partner to switch, once nobody here would go on waiting on the kernel alone.
+    pub(super) fn switch_receiving(&mut self) {
+        if self
+            .borrow()
+            .is_some_and(|borrow| borrow.inflow == Inflow::Kernel)
+            && self.in_kernel[Direction::Receive] == 0
+            && self.are_registrations_lifted()
+            && self.reconcile(Direction::Receive)
+            && let Some(borrow) = self.borrow_mut()
+        {
+            borrow.inflow = Inflow::Switching;
+            borrow.link.channel.invite();
+        }
+    }
+
+    fn switch_sending(&mut self) {
+        let may_switch = |borrow: &Borrow| {
+            borrow.draining.is_none()
+                && !borrow.link.sends_on_ring()
+                && borrow.link.channel.partner_reading() == ReaderPhase::Inviting
+                && take_back::would_fit(self.kernel(), borrow.link.channel.capacity())
+        };
+        if self.in_kernel[Direction::Send] == 0
+            && self.borrow().is_some_and(may_switch)
+            && self.reconcile(Direction::Send)
+            && let Some(link) = self.link()
+        {
+            self.kernel().push();
+            link.channel.open_after(self.kernel_bytes[Direction::Send]);
+            link.set_sends_on_ring(true);
+        }
+    }
+
+    /// Checks our count of one direction's bytes against the kernel's. A difference means that
+    /// the program has some way of its own to the socket, unless another process explains it.
+    fn reconcile(&mut self, direction: Direction) -> bool {
+        let syn = u64::from(self.origin == Origin::Connected);
+        let total = match direction {
+            Direction::Receive => self.kernel().total_read(),
+            Direction::Send => (self.kernel().total_written()).map(|total| total.wrapping_sub(syn)),
+        };
+        match total {
+            Err(Errno::AGAIN) => false,
+            Ok(total)
+                if total == self.kernel_bytes[direction] || self.holding != Holding::Alone =>
+            {
+                self.kernel_bytes[direction] = total;
+                true
+            }
+            _ => {
+                self.pin(Reason::UnseenBytes);
+                false
+            }
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Descriptors being duplicated, closed and given away.
+
+use std::ops::RangeInclusive;
+use std::os::fd::RawFd;
+
+use super::give_back::Stranded;
+use super::holders::Holding;
+use super::pool::{Handle, Locked};
+use super::state::Socket;
+use super::table::{self, SETS, SOCKETS};
+use super::{registration, take_back};
+use crate::stats::Reason;
+use crate::sys::critical::Critical;
+
+/// stdio reads and writes these without passing through our hooks.
+pub(super) fn is_standard(fd: RawFd) -> bool {
+    fd <= libc::STDERR_FILENO
+}
+
+/// Keeps a socket on the kernel for good, because it is going where we cannot see it used.
+pub fn hand_over(_: &Critical, fd: RawFd, reason: Reason) {
+    if let Some(socket) = table::socket(fd) {
+        socket.hand_over(reason);
+    } else {
+        registration::expose(fd);
+    }
+}
+
+/// Called after `copy` has become a duplicate of `original`.
+pub fn duplicated(critical: &Critical, original: RawFd, copy: RawFd) {
+    forget_stale(copy);
+    if !table::can_hold(copy) {
+        return hand_over(critical, original, Reason::OutOfResources);
+    }
+    if let Some(mut socket) = table::socket(original) {
+        socket.descriptors.push(copy);
+        table::enter_socket(copy, socket.handle());
+        if is_standard(copy) {
+            socket.hand_over(Reason::Stdio);
+        }
+    } else if let Some(mut set) = table::epoll_set(original) {
+        set.descriptors.push(copy);
+        table::enter_set(copy, set.handle());
+    }
+}
+
+/// A socket that outlives the closing of one of its descriptors.
+#[must_use = "closing drops the process's locks on the socket"]
+pub struct Survivor(Handle<Socket>);
+
+impl Survivor {
+    /// Called after the descriptor has been closed.
+    pub fn closed(self, _: &Critical) {
+        if let Some(mut socket) = self.0.lock() {
+            socket.renew_locks();
+        }
+    }
+}
+
+/// Called before `fd` is closed.
+pub fn closing(_: &Critical, fd: RawFd) -> Option<Survivor> {
+    let Some(mut socket) = table::socket(fd) else {
+        forget_set(fd);
+        return None;
+    };
+    let stays_open = socket.descriptors.len() > 1 || socket.blocked > 0;
+    if stays_open && socket.is_registered_as(fd) {
+        // Linux goes on reporting it, and we could no longer name the registration.
+        socket.pin(Reason::EpollUse);
+        socket = socket.hand_back(Reason::EpollUse, Stranded::Keep)?;
+    } else if stays_open {
+        socket.drop_deleted_members(fd);
+    } else {
+        socket = socket.prepare_to_close(Reason::Closing)?;
+    }
+    if socket.descriptors.len() == 1 && socket.blocked > 0 {
+        socket.kept_open = socket.kernel().duplicate_privately().ok();
+        if socket.kept_open.is_none() {
+            socket.discard_on_close();
+        }
+    }
+    socket.remove_descriptor(fd)
+}
+
+/// Called before every descriptor in `range` is closed.
+pub fn closing_range(critical: &Critical, range: RangeInclusive<RawFd>) -> Vec<Survivor> {
+    table::known_within(range)
+        .filter_map(|fd| closing(critical, fd))
+        .collect()
+}
+
+/// Drops what we knew of a number that the kernel has given out anew: it was closed unseen.
+pub(super) fn forget_stale(fd: RawFd) {
+    if let Some(mut socket) = table::socket(fd) {
+        // The number means another file now, so nothing may be done through it.
+        socket.descriptors.retain(|known| *known != fd);
+        socket
+            .registrations
+            .iter_mut()
+            .for_each(|registration| registration.forget_number(fd));
+        socket.pin(Reason::UnseenBytes);
+        if socket.descriptors.is_empty() {
+            socket.discard_unread(Reason::UnseenBytes);
+        }
+        socket.remove_descriptor(fd);
+    } else {
+        forget_set(fd);
+    }
+}
+
+fn forget_set(fd: RawFd) {
+    if let Some(mut set) = table::epoll_set(fd) {
+        table::clear(fd);
+        set.descriptors.retain(|known| *known != fd);
+        if set.descriptors.is_empty() {
+            SETS.remove(set);
+        }
+    }
+}
+
+impl Socket {
+    /// As on Linux, closing with unread bytes resets the connection.
+    pub(super) fn discard_on_close(&mut self) {
+        self.give_back(Reason::Closing);
+        if self.borrow().is_some() {
+            take_back::reset_on_close(self.kernel());
+            self.discard_unread(Reason::Closing);
+        }
+    }
+}
+
+impl Locked<Socket> {
+    pub(super) fn hand_over(mut self, reason: Reason) {
+        self.claim();
+        self.pin(reason);
+        self.hand_back(reason, Stranded::Reset);
+    }
+
+    /// Leaves the flow as Linux has to find it when this process's last descriptor is closed.
+    pub(super) fn prepare_to_close(mut self, reason: Reason) -> Option<Self> {
+        if self.borrow().is_none() {
+            return Some(self);
+        }
+        self.pinned.get_or_insert(reason);
+        if self.holding == Holding::Alone {
+            self.discard_on_close();
+            return Some(self);
+        }
+        // Another process may hold a copy, and want the unread bytes.
+        let mut socket = self.hand_back(reason, Stranded::Keep)?;
+        if socket.borrow().is_some() {
+            socket.abort(reason);
+        }
+        Some(socket)
+    }
+
+    fn remove_descriptor(mut self, fd: RawFd) -> Option<Survivor> {
+        if table::names(fd, self.handle()) {
+            table::clear(fd);
+        }
+        self.descriptors.retain(|known| *known != fd);
+        if self.descriptors.is_empty() && self.blocked == 0 {
+            SOCKETS.remove(self);
+            return None;
+        }
+        if let (Some(stats), Some(&first)) = (&self.stats, self.descriptors.first()) {
+            stats.set_fd(first);
+        }
+        if let Some(link) = self.link() {
+            link.revise();
+        }
+        Some(Survivor(self.handle()))
+    }
+}

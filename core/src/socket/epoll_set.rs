@@ -1,0 +1,263 @@
+//! The user-level half of an epoll set: its borrowed members and which of them are ready.
+//!
+//! A member stays in the kernel's set under a token of ours, edge-triggered, so that whatever
+//! happens to its kernel socket is noticed. Hot members are looked at directly on every pass. The
+//! others are armed, and turn hot when their ring announces them.
+
+use std::collections::VecDeque;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+use smallvec::{SmallVec, smallvec};
+
+use super::link::Link;
+use super::member::{Interest, Member, Status, Token};
+use super::table::{self, SETS};
+use crate::ring::local::{Doorbell, Lane, LocalRing};
+use crate::sys::critical::Critical;
+use crate::sys::poll::{self, EpollEvent, WRITABLE};
+
+/// Past this many hot members, one that is not ready turns cold at once.
+const MOST_HOT: usize = 64;
+/// Otherwise it does after this many passes.
+const IDLE_PASSES: u32 = 4096;
+/// A thread that was counted as being in the kernel for longer has left by a jump.
+const LONGEST_EVICTION: Duration = Duration::from_millis(100);
+
+/// Whether a set's events reach the program only through our epoll_wait in this process.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Privacy {
+    Private,
+    /// It came through a fork, and this process has not used it.
+    Inherited,
+    Exposed,
+}
+
+pub struct EpollSet {
+    pub(super) descriptors: SmallVec<[RawFd; 4]>,
+    pub(super) privacy: Privacy,
+    pub(super) members: Slab<Member>,
+    hot: VecDeque<usize>,
+    /// Each with its number of members.
+    rings: Vec<(Arc<LocalRing>, usize)>,
+    lane: Lane,
+    /// The doorbells of the threads that sleep in our wait.
+    sleepers: Vec<usize>,
+    /// Threads that sleep in the kernel's epoll_wait, which they may while there is no member.
+    in_kernel: u32,
+    evicting_since: Option<Instant>,
+    expects_member: bool,
+    /// The kernel's events filled the last wait's array, so it is the members' turn.
+    pub members_go_first: bool,
+}
+
+/// Called after epoll_create has returned `fd`.
+pub fn created(_: &Critical, fd: RawFd) {
+    super::descriptors::forget_stale(fd);
+    if table::can_hold(fd) {
+        let set = SETS.insert(|handle| EpollSet::new(smallvec![fd], Lane::of(!handle.number())));
+        table::enter_set(fd, set.handle());
+    }
+}
+
+impl EpollSet {
+    fn new(descriptors: SmallVec<[RawFd; 4]>, lane: Lane) -> Self {
+        Self {
+            descriptors,
+            privacy: Privacy::Private,
+            members: Slab::new(),
+            hot: VecDeque::new(),
+            rings: Vec::new(),
+            lane,
+            sleepers: Vec::new(),
+            in_kernel: 0,
+            evicting_since: None,
+            expects_member: false,
+            members_go_first: false,
+        }
+    }
+
+    /// In a forked child. The members' links are the parent's, and must not be dropped.
+    pub(super) fn inherit(&mut self) {
+        let fresh = Self::new(self.descriptors.clone(), self.lane);
+        std::mem::forget(std::mem::replace(self, fresh));
+        self.privacy = Privacy::Inherited;
+    }
+
+    pub fn fd(&self) -> RawFd {
+        self.descriptors[0]
+    }
+
+    pub fn is_inherited(&self) -> bool {
+        self.privacy == Privacy::Inherited
+    }
+
+    #[inline]
+    pub fn has_members(&self) -> bool {
+        !self.members.is_empty()
+    }
+
+    #[inline]
+    pub fn rings(&self) -> impl Iterator<Item = &Arc<LocalRing>> {
+        self.rings.iter().map(|(ring, _)| ring)
+    }
+
+    pub fn lane(&self) -> Lane {
+        self.lane
+    }
+
+    pub(super) fn add_member(&mut self, link: Arc<Link>, fd: RawFd, interest: Interest) -> usize {
+        let ring = link.channel.ring();
+        match self
+            .rings
+            .iter_mut()
+            .find(|(known, _)| Arc::ptr_eq(known, ring))
+        {
+            Some((_, members)) => *members += 1,
+            None => self.rings.push((Arc::clone(ring), 1)),
+        }
+        let index = self.members.insert(Member::new(link, fd, interest));
+        self.stir(index);
+        self.take_over_waits();
+        index
+    }
+
+    /// Brings threads out of the kernel's epoll_wait, and says whether all are out.
+    pub(super) fn take_over_waits(&mut self) -> bool {
+        self.expects_member = self.members.is_empty();
+        if self.in_kernel > 0 && self.evicting_since.is_none() {
+            self.evicting_since = Some(Instant::now());
+            self.control_evictor(libc::EPOLL_CTL_ADD);
+        }
+        self.in_kernel == 0
+    }
+
+    /// Whether a thread has to wait through us, and not in the kernel's epoll_wait.
+    #[inline]
+    pub fn needs_our_wait(&self) -> bool {
+        self.has_members() || self.expects_member
+    }
+
+    pub(super) fn remove_member(&mut self, index: usize) -> Option<Status> {
+        let member = self.members.try_remove(index)?;
+        if member.is_hot {
+            self.hot.retain(|&hot| hot != index);
+        }
+        self.rings.retain_mut(|(ring, members)| {
+            *members -= usize::from(Arc::ptr_eq(ring, member.link.channel.ring()));
+            *members > 0
+        });
+        Some(member.status)
+    }
+
+    /// Has a member looked at again.
+    pub(super) fn stir(&mut self, index: usize) {
+        if let Some(member) = self.members.get_mut(index)
+            && member.status == Status::Armed
+        {
+            member.idle_passes = 0;
+            if !std::mem::replace(&mut member.is_hot, true) {
+                self.hot.push_back(index);
+            }
+            self.sleepers.drain(..).for_each(Doorbell::ring_own);
+        }
+    }
+
+    /// Takes our tokens out of what the kernel returned, and says how many events are left.
+    #[inline]
+    pub fn sift(&mut self, events: &mut [EpollEvent]) -> usize {
+        let mut kept = 0;
+        for position in 0..events.len() {
+            let event = events[position];
+            match Token::of(event) {
+                None => {
+                    events[kept] = event;
+                    kept += 1;
+                }
+                Some(Token::EVICTOR) => self.end_eviction_if_over(),
+                Some(Token(index)) => {
+                    if let Some(member) = self.members.get_mut(index) {
+                        member.note_kernel_edge(event.events);
+                        self.stir(index);
+                    }
+                }
+            }
+        }
+        kept
+    }
+
+    /// Reports ready members, in turn, and returns how many.
+    #[inline]
+    pub fn harvest(&mut self, events: &mut [EpollEvent]) -> usize {
+        let mut count = 0;
+        let idle_limit = if self.hot.len() > MOST_HOT {
+            0
+        } else {
+            IDLE_PASSES
+        };
+        for _ in 0..self.hot.len() {
+            let Some(index) = (count < events.len())
+                .then(|| self.hot.pop_front())
+                .flatten()
+            else {
+                break;
+            };
+            let member = &mut self.members[index];
+            if let Some(event) = member.take_event() {
+                events[count] = event;
+                count += 1;
+            } else if member.idle_passes >= idle_limit && member.cool(self.lane) {
+                continue;
+            }
+            self.hot.push_back(index);
+        }
+        count
+    }
+
+    /// Arms every member and enters a sleeper, unless a member turns out to be ready.
+    pub fn prepare_to_sleep(&mut self, doorbell: &Doorbell) -> bool {
+        self.hot
+            .retain(|&index| !self.members[index].cool(self.lane));
+        if self.hot.is_empty() {
+            self.sleepers.push(doorbell.number());
+        }
+        self.hot.is_empty()
+    }
+
+    pub fn remove_sleeper(&mut self, doorbell: &Doorbell) {
+        self.sleepers
+            .retain(|&sleeper| sleeper != doorbell.number());
+    }
+
+    pub fn is_evicting(&self) -> bool {
+        self.evicting_since.is_some()
+    }
+
+    pub fn enter_kernel_wait(&mut self) {
+        self.in_kernel += 1;
+    }
+
+    pub fn leave_kernel_wait(&mut self) {
+        self.in_kernel = self.in_kernel.saturating_sub(1);
+        self.end_eviction_if_over();
+    }
+
+    fn end_eviction_if_over(&mut self) {
+        let is_over =
+            |since: &mut Instant| self.in_kernel == 0 || since.elapsed() > LONGEST_EVICTION;
+        if self.evicting_since.take_if(is_over).is_some() {
+            self.in_kernel = 0;
+            self.control_evictor(libc::EPOLL_CTL_DEL);
+        }
+    }
+
+    /// The evictor is always ready, so it brings every thread out of the kernel's epoll_wait.
+    fn control_evictor(&self, operation: i32) {
+        if let Ok(writable) = Doorbell::always_writable() {
+            let event = Token::EVICTOR.event(WRITABLE);
+            let _ = poll::epoll_control(self.fd(), operation, writable.number(), event);
+        }
+    }
+}

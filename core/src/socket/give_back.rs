@@ -1,0 +1,223 @@
+//! Giving a flow back to the kernel.
+//!
+//! Our sending returns at once. Our receiving returns when the queue is empty, or when the partner
+//! has taken back what is in it; until then the flow is draining, and reads go on from the ring.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::borrow::{Inflow, Stage};
+use super::link::FlowSink;
+use super::pool::Locked;
+use super::state::{Direction, Socket};
+use super::take_back;
+use crate::ring::local::{self, ReaderPhase, WriterPhase};
+use crate::stats::{Reason, SocketCounter};
+use crate::sys::await_condition;
+use crate::sys::poll::{BROKEN, PEER_SHUT_DOWN, READABLE, URGENT};
+
+/// How long bytes that are being taken back are waited for, so that they never seem to vanish.
+const TAKE_BACK_TIME: Duration = Duration::from_millis(50);
+
+/// What to do about unread bytes that the partner does not take back in time.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stranded {
+    /// Later receives will find them on the ring.
+    Keep,
+    /// The next reader will not, and must not mistake that for a clean end.
+    Reset,
+}
+
+impl Stranded {
+    pub fn patience(self) -> Duration {
+        match self {
+            Self::Keep => Duration::from_millis(250),
+            Self::Reset => Duration::from_secs(1),
+        }
+    }
+}
+
+impl Socket {
+    /// Keeps the flow on the kernel from now on.
+    pub(super) fn pin(&mut self, reason: Reason) {
+        if self.pinned.is_none() {
+            self.pinned = Some(reason);
+            self.pin_for_other_holders();
+        }
+        self.give_back(reason);
+    }
+
+    /// Starts to give the flow back, and puts off the next borrow. Never waits for the partner.
+    pub(super) fn give_back(&mut self, reason: Reason) {
+        self.schedule.back_off();
+        let kernel = self.kernel();
+        let Stage::Borrowed(borrow) = &mut self.stage else {
+            self.stage = Stage::OnKernel;
+            return self.explain(Some(reason));
+        };
+        if borrow.draining.is_none() {
+            borrow.draining = Some(reason);
+            let (link, channel) = (&borrow.link, &borrow.link.channel);
+            if link.sends_on_ring() && channel.partner_reading() != ReaderPhase::Discarding {
+                self.kernel_bytes[Direction::Send] += take_back::run(channel, kernel);
+            }
+            channel.close(ReaderPhase::Stopped);
+            link.set_sends_on_ring(false);
+        }
+        self.finish_draining();
+    }
+
+    pub(super) fn finish_draining(&mut self) {
+        let Some(borrow) = self.borrow() else {
+            return;
+        };
+        let channel = &borrow.link.channel;
+        if let Some(reason) = borrow.draining
+            && (borrow.inflow == Inflow::Kernel || channel.unread() == 0)
+        {
+            await_condition(TAKE_BACK_TIME, || {
+                channel.partner_writing() != WriterPhase::TakingBack
+                    || channel.arrivals() == channel.consumed()
+                    || channel.ring().is_partner_gone()
+            });
+            self.end_borrow(reason);
+        }
+    }
+
+    fn end_borrow(&mut self, reason: Reason) {
+        self.restore_registrations();
+        if let Stage::Borrowed(borrow) = std::mem::replace(&mut self.stage, Stage::OnKernel) {
+            borrow.link.revise();
+            borrow.link.channel.detach();
+            self.unlock_as_driver();
+            self.count(SocketCounter::GiveBacks, 1);
+        }
+        self.explain(Some(reason));
+    }
+
+    /// Ends the borrow and the connection, when bytes cannot be delivered.
+    pub(super) fn abort(&mut self, reason: Reason) {
+        self.kernel().reset();
+        self.discard_unread(reason);
+    }
+
+    /// Ends the borrow of a connection whose unread bytes nobody will want.
+    pub(super) fn discard_unread(&mut self, reason: Reason) {
+        self.give_back(reason);
+        if let Some(link) = self.link() {
+            link.channel.close(ReaderPhase::Discarding);
+            self.end_borrow(reason);
+        }
+    }
+
+    /// Follows the partner, if it has given the flow back or died.
+    pub(super) fn review(&mut self) {
+        let Some(borrow) = self.borrow() else {
+            return;
+        };
+        let channel = &borrow.link.channel;
+        if borrow.draining.is_some() {
+            self.finish_draining();
+        } else if channel.partner_reading() >= ReaderPhase::Stopped
+            || channel.partner_writing() >= WriterPhase::TakingBack
+        {
+            self.give_back(Reason::PeerGaveBack);
+        } else if channel.ring().is_partner_gone() {
+            self.give_back(Reason::PeerDied);
+        }
+    }
+
+    #[inline]
+    pub(super) fn check_kernel_news(&mut self) {
+        if self.link().is_some_and(|link| link.has_kernel_news()) {
+            self.check_kernel();
+        }
+    }
+
+    /// Gives the flow back if the kernel socket has something that the ring does not explain.
+    pub(super) fn check_kernel(&mut self) {
+        let kernel = self.kernel();
+        let Some(borrow) = self.borrow_mut().filter(|borrow| borrow.draining.is_none()) else {
+            return;
+        };
+        borrow.link.clear_kernel_news();
+        borrow.kernel_checked = Instant::now();
+        let unexpected = if borrow.inflow == Inflow::Ring {
+            READABLE
+        } else {
+            0
+        };
+        let events = kernel.events(unexpected | PEER_SHUT_DOWN | URGENT);
+        if events != 0 {
+            self.review();
+        }
+        if events != 0
+            && self
+                .borrow()
+                .is_some_and(|borrow| borrow.draining.is_none())
+        {
+            let is_ending = events & (PEER_SHUT_DOWN | BROKEN) != 0;
+            self.give_back(if is_ending {
+                Reason::Closing
+            } else {
+                Reason::KernelBytes
+            });
+        }
+    }
+
+    /// Called after a send that left the queue too full. The kernel's buffers are larger, and a
+    /// program may count on them, so a reader that stalls ends the borrow.
+    pub(super) fn note_congestion(&mut self) {
+        if let Some(borrow) = self.borrow_mut() {
+            borrow.link.note_congestion();
+            if borrow.delivered_at_tick.is_none() {
+                borrow.delivered_at_tick = Some(u64::MAX);
+                local::watch_for_stall(borrow.link.sink.clone());
+            }
+        }
+    }
+
+    /// Returns whether to look again at the next tick.
+    pub(super) fn check_for_stall(&mut self, watched: &FlowSink) -> bool {
+        let is_watched = |link: &Arc<super::Link>| std::ptr::eq(&*link.sink, watched);
+        let Some(borrow) = self.borrow_mut().filter(|borrow| is_watched(&borrow.link)) else {
+            return false;
+        };
+        let (before, now) = (
+            borrow.delivered_at_tick.take(),
+            borrow.link.channel.delivered().ok(),
+        );
+        if borrow.draining.is_some() || borrow.link.channel.is_writable() {
+            return false;
+        }
+        if now.is_none() || now == before {
+            self.give_back(Reason::SlowReader);
+            return false;
+        }
+        borrow.delivered_at_tick = now;
+        true
+    }
+}
+
+impl Locked<Socket> {
+    /// Gives the flow back and waits, unlocked, until unread bytes are on the kernel socket too.
+    /// Gives `None` if the socket was closed meanwhile.
+    pub(super) fn hand_back(mut self, reason: Reason, stranded: Stranded) -> Option<Self> {
+        self.give_back(reason);
+        let Some(link) = self.link().cloned() else {
+            return Some(self);
+        };
+        let handle = self.handle();
+        drop(self);
+        let channel = &link.channel;
+        await_condition(stranded.patience(), || {
+            channel.unread() == 0 || channel.ring().is_partner_gone()
+        });
+        let mut socket = handle.lock()?;
+        socket.finish_draining();
+        if stranded == Stranded::Reset && socket.link().is_some_and(|now| Arc::ptr_eq(now, &link)) {
+            socket.abort(reason);
+        }
+        Some(socket)
+    }
+}

@@ -1,0 +1,76 @@
+//! The socket options that bear on a borrowed flow.
+
+use std::ffi::c_int;
+use std::time::Duration;
+
+use libc::{IPPROTO_TCP, SOL_SOCKET};
+use rustix::fs::OFlags;
+
+use super::state::{Direction, EachWay};
+use crate::sys::kernel_socket::{KernelSocket, OptionName};
+
+const SO_TIMESTAMP_NEW: c_int = 63;
+const SO_TIMESTAMPNS_NEW: c_int = 64;
+const SO_TIMESTAMPING_NEW: c_int = 65;
+
+/// Options that change delivery, each with the value under which it does not.
+const DELIVERY: [(OptionName, c_int); 12] = [
+    ((SOL_SOCKET, libc::SO_RCVLOWAT), 1),
+    ((SOL_SOCKET, libc::SO_PEEK_OFF), -1),
+    ((SOL_SOCKET, libc::SO_MAX_PACING_RATE), -1),
+    ((SOL_SOCKET, libc::SO_TIMESTAMP), 0),
+    ((SOL_SOCKET, libc::SO_TIMESTAMPNS), 0),
+    ((SOL_SOCKET, libc::SO_TIMESTAMPING), 0),
+    ((SOL_SOCKET, SO_TIMESTAMP_NEW), 0),
+    ((SOL_SOCKET, SO_TIMESTAMPNS_NEW), 0),
+    ((SOL_SOCKET, SO_TIMESTAMPING_NEW), 0),
+    ((IPPROTO_TCP, libc::TCP_INQ), 0),
+    ((IPPROTO_TCP, libc::TCP_ULP), 0),
+    ((IPPROTO_TCP, libc::TCP_REPAIR), 0),
+];
+
+pub fn changes_delivery(option: OptionName) -> bool {
+    matches!(
+        option,
+        (SOL_SOCKET, libc::SO_ATTACH_FILTER | libc::SO_ATTACH_BPF)
+    ) || DELIVERY.iter().any(|(listed, _)| *listed == option)
+}
+
+pub fn changes_blocking(option: OptionName) -> bool {
+    const SO_RCVTIMEO_NEW: c_int = 66;
+    const SO_SNDTIMEO_NEW: c_int = 67;
+    let names = [
+        libc::SO_RCVTIMEO,
+        libc::SO_SNDTIMEO,
+        SO_RCVTIMEO_NEW,
+        SO_SNDTIMEO_NEW,
+    ];
+    option.0 == SOL_SOCKET && names.contains(&option.1)
+}
+
+/// Whether the socket delivers bytes as the ring does. A kernel that lacks an option cannot have
+/// it set.
+pub fn has_plain_delivery(socket: KernelSocket) -> bool {
+    let is_plain = |&(option, plain)| socket.option::<c_int>(option).unwrap_or(plain) == plain;
+    DELIVERY.iter().all(is_plain)
+        && !socket.has_filter()
+        && (socket.status_flags()).is_ok_and(|flags| !flags.contains(OFlags::ASYNC))
+}
+
+/// How calls on the socket wait.
+pub struct Blocking {
+    pub never: bool,
+    pub timeouts: EachWay<Option<Duration>>,
+}
+
+impl Blocking {
+    pub fn of(socket: KernelSocket) -> Self {
+        let mut timeouts = EachWay::default();
+        timeouts[Direction::Receive] = socket.timeout(libc::SO_RCVTIMEO);
+        timeouts[Direction::Send] = socket.timeout(libc::SO_SNDTIMEO);
+        Self {
+            never: (socket.status_flags()).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK)),
+            timeouts,
+        }
+    }
+}

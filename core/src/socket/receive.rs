@@ -1,0 +1,245 @@
+//! Receiving from a flow that is borrowed, or was while the call waited.
+
+use std::ffi::c_int;
+use std::time::Duration;
+
+use super::borrow::Inflow;
+use super::state::{Direction, Socket};
+use super::transfer::{Attempt, Transfer};
+use crate::ring::local::QueueError;
+use crate::stats::Reason;
+use crate::sys::buffers::Buffers;
+use crate::sys::{Errno, Result};
+
+const SERVED_FLAGS: c_int = libc::MSG_DONTWAIT
+    | libc::MSG_PEEK
+    | libc::MSG_WAITALL
+    | libc::MSG_NOSIGNAL
+    | libc::MSG_CMSG_CLOEXEC;
+/// These leave the stream alone.
+const SIDE_CHANNELS: c_int = libc::MSG_OOB | libc::MSG_ERRQUEUE;
+/// How often a program that polls an empty queue has the kernel socket looked at.
+const KERNEL_CHECK_GAP: Duration = Duration::from_micros(20);
+
+pub struct Receive<'a> {
+    whole: Buffers<'a>,
+    rest: Buffers<'a>,
+    flags: c_int,
+}
+
+/// How a read from one source ended.
+enum Step {
+    /// The source has changed, or may have more.
+    Continue,
+    /// Nothing more for now, beyond this many peeked bytes of the ring.
+    Dry(usize),
+    Ended(Result<usize>),
+}
+
+impl<'a> Receive<'a> {
+    #[inline]
+    pub fn new(buffers: Buffers<'a>, flags: c_int) -> Self {
+        Self {
+            whole: buffers,
+            rest: buffers,
+            flags,
+        }
+    }
+
+    #[inline]
+    fn has(&self, flags: c_int) -> bool {
+        self.flags & flags != 0
+    }
+
+    #[inline]
+    fn filled(&self) -> usize {
+        self.whole.remaining() - self.rest.remaining()
+    }
+
+    #[inline]
+    fn read_ring(&mut self, socket: &mut Socket) -> Step {
+        let Some(borrow) = socket.borrow() else {
+            return Step::Continue;
+        };
+        let channel = &borrow.link.channel;
+        let before = self.filled();
+        let outcome = loop {
+            let peek_at = self.has(libc::MSG_PEEK).then(|| self.filled() - before);
+            match channel.receive(&mut self.rest, peek_at) {
+                Ok(1..) if self.rest.remaining() > 0 => {}
+                outcome => break outcome,
+            }
+        };
+        let taken = self.filled() - before;
+        let peeked = if self.has(libc::MSG_PEEK) { taken } else { 0 };
+        socket.count_on_ring(Direction::Receive, taken - peeked);
+        match outcome {
+            Ok(_) if self.rest.remaining() == 0 && (taken > 0 || channel.unread() > 0) => {
+                return Step::Ended(Ok(self.filled()));
+            }
+            Ok(_) if borrow.draining.is_some() => socket.finish_draining(),
+            Ok(_) if self.filled() > 0 && !self.has(libc::MSG_WAITALL) => {}
+            // A call that goes on to wait looks at the kernel socket there.
+            Ok(_) if socket.patience(Direction::Receive, self.flags).is_some() => {}
+            Ok(_) if borrow.kernel_checked.elapsed() > KERNEL_CHECK_GAP => socket.check_kernel(),
+            Ok(_) => {}
+            Err(QueueError::TakenBack) => socket.discard_unread(Reason::PeerGaveBack),
+            Err(QueueError::Corrupt) => socket.abort(Reason::PartnerRefused),
+        }
+        match socket.borrow() {
+            Some(borrow) if borrow.draining.is_none() => Step::Dry(peeked),
+            // Bytes that were left in the queue by a dead partner are the last.
+            Some(borrow) if peeked > 0 && borrow.link.channel.ring().is_partner_gone() => {
+                Step::Ended(Ok(self.filled()))
+            }
+            Some(_) if peeked > 0 => Step::Dry(peeked),
+            _ => self.start_over_if_peeking(),
+        }
+    }
+
+    fn start_over_if_peeking(&mut self) -> Step {
+        if self.has(libc::MSG_PEEK) {
+            self.rest = self.whole;
+        }
+        Step::Continue
+    }
+
+    #[inline(never)]
+    fn read_kernel(&mut self, socket: &mut Socket) -> Step {
+        let is_peek = self.has(libc::MSG_PEEK);
+        if self.filled() > 0 && socket.has_pending_error() {
+            return Step::Ended(Ok(self.filled()));
+        }
+        let received = self
+            .rest
+            .receive_from(socket.kernel(), self.flags & libc::MSG_PEEK);
+        match received {
+            Ok(len @ 1..) if is_peek => {
+                let is_at_switch = socket.bytes_before_ring() == Some(len as u64);
+                if self.rest.remaining() == 0 || !is_at_switch {
+                    return Step::Dry(0);
+                }
+                return self.read_ring(socket);
+            }
+            Ok(len @ 1..) => socket.count_on_kernel(Direction::Receive, len),
+            Err(Errno::AGAIN) | Ok(0) => socket.recount_if_behind(),
+            Err(_) => {}
+        }
+        match received {
+            Ok(_) if self.rest.remaining() == 0 => Step::Ended(Ok(self.filled())),
+            Ok(0) | Err(Errno::AGAIN) if socket.inflow() == Inflow::Ring => Step::Continue,
+            Ok(0) => Step::Ended(Ok(self.filled())),
+            Ok(_) => Step::Continue,
+            // The ring is no use until the bytes before it have arrived.
+            Err(Errno::AGAIN) if socket.bytes_before_ring().is_some() => Step::Dry(usize::MAX),
+            Err(Errno::AGAIN) => Step::Dry(0),
+            Err(error) => Step::Ended(self.give_up(error)),
+        }
+    }
+}
+
+impl Transfer for Receive<'_> {
+    const DIRECTION: Direction = Direction::Receive;
+
+    #[inline]
+    fn flags(&self) -> c_int {
+        self.flags
+    }
+
+    #[inline]
+    fn moved(&self) -> usize {
+        if self.has(libc::MSG_PEEK) {
+            0
+        } else {
+            self.filled()
+        }
+    }
+
+    #[inline]
+    fn attempt(&mut self, socket: &mut Socket, may_delegate: bool) -> Attempt {
+        if self.has(!SERVED_FLAGS) {
+            return if self.has(SIDE_CHANNELS) {
+                Attempt::Delegate
+            } else {
+                Attempt::Unserved
+            };
+        }
+        self.start_over_if_peeking();
+        let peeks_at_all = self.has(libc::MSG_PEEK) && self.has(libc::MSG_WAITALL);
+        loop {
+            let step = match socket.inflow() {
+                Inflow::Ring => self.read_ring(socket),
+                Inflow::Kernel if may_delegate && self.moved() == 0 => return Attempt::Delegate,
+                // poll cannot wait for more than the bytes that the kernel socket has already.
+                Inflow::Switching if peeks_at_all && may_delegate && socket.has_kernel_bytes() => {
+                    return Attempt::Unserved;
+                }
+                _ => self.read_kernel(socket),
+            };
+            let is_enough =
+                self.filled() > 0 && (!self.has(libc::MSG_WAITALL) || self.rest.remaining() == 0);
+            match step {
+                Step::Continue => {}
+                Step::Ended(result) => return Attempt::Finished(result),
+                Step::Dry(_) if is_enough => return Attempt::Finished(Ok(self.filled())),
+                Step::Dry(peeked) => return Attempt::Unready(peeked),
+            }
+        }
+    }
+
+    fn give_up(&self, error: Errno) -> Result<usize> {
+        if self.filled() > 0 {
+            Ok(self.filled())
+        } else {
+            Err(error)
+        }
+    }
+}
+
+impl Socket {
+    #[inline]
+    fn inflow(&mut self) -> Inflow {
+        let has_switched = |socket: &Self| socket.bytes_before_ring() == Some(0);
+        match self.borrow().map_or(Inflow::Kernel, |borrow| borrow.inflow) {
+            Inflow::Switching if has_switched(self) => {
+                if let Some(borrow) = self.borrow_mut() {
+                    borrow.inflow = Inflow::Ring;
+                }
+                Inflow::Ring
+            }
+            inflow => inflow,
+        }
+    }
+
+    /// How many bytes are still to come through the kernel, once the partner has switched.
+    fn bytes_before_ring(&self) -> Option<u64> {
+        let total = self.link()?.channel.kernel_bytes()?;
+        Some(total.saturating_sub(self.kernel_bytes[Direction::Receive]))
+    }
+
+    fn has_kernel_bytes(&self) -> bool {
+        self.kernel().unread() != Ok(0)
+    }
+
+    /// Bytes that seem to be missing may have been read behind our back.
+    fn recount_if_behind(&mut self) {
+        if self.bytes_before_ring().is_some_and(|missing| missing > 0)
+            && let Ok(total) = self.kernel().total_read()
+        {
+            self.kernel_bytes[Direction::Receive] = total;
+        }
+    }
+
+    /// How many bytes wait on the ring, given how many wait on the kernel socket.
+    pub(super) fn unread(&mut self, on_kernel: impl Fn() -> Result<usize>) -> Result<usize> {
+        self.review();
+        let in_kernel = on_kernel()?;
+        let on_ring = self.link().map(|link| link.channel.unread());
+        self.review();
+        match (on_ring, self.link()) {
+            // The partner took its bytes back just now.
+            (Some(_), None) => on_kernel(),
+            _ => Ok(in_kernel + on_ring.unwrap_or(0)),
+        }
+    }
+}

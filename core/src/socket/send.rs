@@ -1,0 +1,222 @@
+//! Sending on a flow that is borrowed, or was while the call waited.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+use std::os::fd::RawFd;
+
+use super::state::{Direction, Socket};
+use super::transfer::{Attempt, Transfer};
+use crate::ring::local::ReaderPhase;
+use crate::stats::Reason;
+use crate::sys::buffers::Buffers;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::{Errno, Result, file};
+
+/// Hints about segments mean nothing on the ring, which delivers at once.
+const SERVED_FLAGS: c_int = libc::MSG_DONTWAIT
+    | libc::MSG_NOSIGNAL
+    | libc::MSG_MORE
+    | libc::MSG_EOR
+    | libc::MSG_DONTROUTE
+    | libc::MSG_CONFIRM
+    | libc::MSG_WAITALL;
+
+/// Where the bytes of a send come from. Both methods move it on, and return 0 if it has run dry.
+pub trait Source {
+    fn remaining(&self) -> usize;
+
+    /// # Safety
+    /// `target` must be writable, and no longer than what remains.
+    unsafe fn fill(&mut self, target: *mut [u8]) -> Result<usize>;
+
+    /// Does not block.
+    fn send_to_kernel(&mut self, socket: KernelSocket, flags: c_int) -> Result<usize>;
+}
+
+impl Source for Buffers<'_> {
+    #[inline]
+    fn remaining(&self) -> usize {
+        Buffers::remaining(self)
+    }
+
+    #[inline]
+    unsafe fn fill(&mut self, target: *mut [u8]) -> Result<usize> {
+        // SAFETY: the caller vouches for `target`.
+        unsafe { self.copy_to(target) };
+        Ok(target.len())
+    }
+
+    fn send_to_kernel(&mut self, socket: KernelSocket, flags: c_int) -> Result<usize> {
+        self.send_to(socket, flags)
+    }
+}
+
+/// The file of a sendfile.
+pub struct FileSource<'a> {
+    pub file: RawFd,
+    /// Without it, the file's own position is used.
+    pub offset: Option<&'a Cell<i64>>,
+    pub remaining: usize,
+}
+
+impl FileSource<'_> {
+    /// Lets `use_bytes` read from the current offset, and moves on by what it returns.
+    fn consume(&mut self, use_bytes: impl FnOnce(RawFd, i64) -> Result<usize>) -> Result<usize> {
+        let start = match &self.offset {
+            Some(offset) => offset.get(),
+            None => file::position(self.file)?,
+        };
+        let len = use_bytes(self.file, start)?;
+        match self.offset {
+            Some(offset) => offset.set(start + len as i64),
+            None => file::seek(self.file, start + len as i64)?,
+        }
+        self.remaining -= len;
+        Ok(len)
+    }
+}
+
+impl Source for FileSource<'_> {
+    fn remaining(&self) -> usize {
+        self.remaining
+    }
+
+    unsafe fn fill(&mut self, target: *mut [u8]) -> Result<usize> {
+        // SAFETY: the caller vouches for `target`.
+        self.consume(|file, offset| unsafe { file::read_at(file, target, offset) })
+    }
+
+    /// The kernel's sendfile cannot be told not to block.
+    fn send_to_kernel(&mut self, socket: KernelSocket, _: c_int) -> Result<usize> {
+        let mut space = vec![MaybeUninit::<u8>::uninit(); self.remaining.min(64 << 10)];
+        let start = space.as_mut_ptr().cast::<u8>();
+        let bytes = |len| std::ptr::slice_from_raw_parts_mut(start, len);
+        self.consume(|file, offset| {
+            // SAFETY: the range is `space`.
+            let len = unsafe { file::read_at(file, bytes(space.len()), offset) }?;
+            socket.send(bytes(len))
+        })
+    }
+}
+
+pub struct Send<S> {
+    source: S,
+    flags: c_int,
+    sent: usize,
+}
+
+impl<S: Source> Send<S> {
+    #[inline]
+    pub fn new(source: S, flags: c_int) -> Self {
+        Self {
+            source,
+            flags,
+            sent: 0,
+        }
+    }
+
+    /// Gives `None` if the flow has been given back with more to send.
+    #[inline]
+    fn write_ring(&mut self, socket: &mut Socket) -> Option<Attempt> {
+        let channel = &socket.link()?.channel;
+        let before = self.sent;
+        let mut source_failed = false;
+        let outcome = loop {
+            if self.source.remaining() == 0 {
+                break Ok(Some(0));
+            }
+            let outcome = channel.send(self.source.remaining(), |target| {
+                // SAFETY: the channel lends a part of its queue, of at most the length asked for.
+                let filled = unsafe { self.source.fill(target) };
+                source_failed = filled.is_err();
+                filled.unwrap_or(0)
+            });
+            match outcome {
+                Ok(Some(len @ 1..)) => self.sent += len,
+                _ => break outcome,
+            }
+        };
+        socket.count_on_ring(Direction::Send, self.sent - before);
+        // A reader that stopped before it saw these bytes relies on this look.
+        if channel.partner_reading() != ReaderPhase::Inviting {
+            socket.give_back(Reason::PeerGaveBack);
+        } else if outcome.is_err() {
+            socket.abort(Reason::PartnerRefused);
+        } else if !channel.has_room() {
+            socket.note_congestion();
+        }
+        match outcome {
+            // The kernel knows what is wrong with the source, and how to say so.
+            Ok(Some(_)) if source_failed && self.sent == 0 => Some(Attempt::Unserved),
+            Ok(Some(_)) => Some(Attempt::Finished(Ok(self.sent))),
+            _ => socket.sends_on_ring().then_some(Attempt::Unready(0)),
+        }
+    }
+
+    #[inline(never)]
+    fn write_kernel(&mut self, socket: &mut Socket) -> Attempt {
+        while self.source.remaining() > 0 && !(self.sent > 0 && socket.has_pending_error()) {
+            let quiet = if self.sent > 0 { libc::MSG_NOSIGNAL } else { 0 };
+            match self
+                .source
+                .send_to_kernel(socket.kernel(), self.flags | quiet)
+            {
+                Ok(0) => break,
+                Ok(len) => {
+                    self.sent += len;
+                    socket.count_on_kernel(Direction::Send, len);
+                }
+                Err(Errno::AGAIN) => return Attempt::Unready(0),
+                Err(error) => return Attempt::Finished(self.give_up(error)),
+            }
+        }
+        Attempt::Finished(Ok(self.sent))
+    }
+}
+
+impl<S: Source> Transfer for Send<S> {
+    const DIRECTION: Direction = Direction::Send;
+
+    #[inline]
+    fn flags(&self) -> c_int {
+        self.flags
+    }
+
+    #[inline]
+    fn moved(&self) -> usize {
+        self.sent
+    }
+
+    #[inline]
+    fn attempt(&mut self, socket: &mut Socket, may_delegate: bool) -> Attempt {
+        if self.flags & !SERVED_FLAGS != 0 {
+            return Attempt::Unserved;
+        }
+        if socket.sends_on_ring()
+            && let Some(attempt) = self.write_ring(socket)
+        {
+            return attempt;
+        }
+        if may_delegate && self.sent == 0 {
+            Attempt::Delegate
+        } else {
+            self.write_kernel(socket)
+        }
+    }
+
+    fn give_up(&self, error: Errno) -> Result<usize> {
+        if self.sent > 0 {
+            Ok(self.sent)
+        } else {
+            Err(error)
+        }
+    }
+}
+
+impl Socket {
+    #[inline]
+    fn sends_on_ring(&self) -> bool {
+        self.link().is_some_and(|link| link.sends_on_ring())
+    }
+}

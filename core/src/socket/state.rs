@@ -1,0 +1,194 @@
+//! What we know of one socket.
+
+use std::net::SocketAddr;
+use std::ops::{Index, IndexMut};
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use smallvec::{SmallVec, smallvec};
+
+use super::borrow::{Borrow, Schedule, Stage};
+use super::holders::Holding;
+use super::link::Link;
+use super::pool::Handle;
+use super::registration::Registration;
+use crate::config;
+use crate::stats::{Path, Protocol, Reason, SocketCounter, SocketStats};
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::private_fd::PrivateFd;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Receive,
+    Send,
+}
+
+#[derive(Default)]
+pub(super) struct EachWay<T>([T; 2]);
+
+impl<T> Index<Direction> for EachWay<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, direction: Direction) -> &T {
+        &self.0[direction as usize]
+    }
+}
+
+impl<T> IndexMut<Direction> for EachWay<T> {
+    #[inline]
+    fn index_mut(&mut self, direction: Direction) -> &mut T {
+        &mut self.0[direction as usize]
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Origin {
+    /// Neither connect nor listen has been called in this process.
+    Fresh,
+    Listener,
+    Connected,
+    Accepted,
+}
+
+pub struct Socket {
+    pub(super) handle: Handle<Socket>,
+    pub(super) protocol: Protocol,
+    pub(super) origin: Origin,
+    /// Empty only while a thread is still blocked on a socket that has been closed.
+    pub(super) descriptors: SmallVec<[RawFd; 4]>,
+    /// Keeps such a socket open, as the blocked call would on Linux.
+    pub(super) kept_open: Option<PrivateFd>,
+    pub(super) local: Option<SocketAddr>,
+    pub(super) peer: Option<SocketAddr>,
+    pub(super) stage: Stage,
+    pub(super) schedule: Schedule,
+    /// Why the flow will never be borrowed again.
+    pub(super) pinned: Option<Reason>,
+    pub(super) holding: Holding,
+    /// Bytes that we saw go through the kernel socket.
+    pub(super) kernel_bytes: EachWay<u64>,
+    /// Threads that wait on, or move bytes through, the kernel socket alone.
+    pub(super) in_kernel: EachWay<u32>,
+    /// Threads that wait in a send or receive of ours.
+    pub(super) blocked: u32,
+    pub(super) registrations: SmallVec<[Registration; 1]>,
+    /// `None` while the flow is borrowed.
+    reason: Option<Reason>,
+    /// A forked child lists an inherited socket only once it uses it.
+    pub(super) stats: Option<SocketStats>,
+}
+
+impl Socket {
+    pub(super) fn new(handle: Handle<Self>, fd: RawFd, protocol: Protocol, origin: Origin) -> Self {
+        let settings = config::current();
+        let pinned = match protocol {
+            _ if config::is_invalid() => Some(Reason::BadSettings),
+            _ if !settings.enable => Some(Reason::Disabled),
+            Protocol::Udp => Some(Reason::Udp),
+            _ if !settings.local => Some(Reason::LocalRingOff),
+            _ => None,
+        };
+        let reason = pinned.unwrap_or(Reason::NotConnected);
+        Self {
+            handle,
+            protocol,
+            origin,
+            descriptors: smallvec![fd],
+            kept_open: None,
+            local: None,
+            peer: None,
+            stage: Stage::OnKernel,
+            schedule: Schedule::new(settings.borrow_after),
+            pinned,
+            holding: Holding::Alone,
+            kernel_bytes: EachWay::default(),
+            in_kernel: EachWay::default(),
+            blocked: 0,
+            registrations: SmallVec::new(),
+            reason: Some(reason),
+            stats: Some(SocketStats::open(fd, protocol, reason)),
+        }
+    }
+
+    #[inline]
+    pub fn kernel(&self) -> KernelSocket {
+        let kept_open = || self.kept_open.as_ref().map_or(-1, PrivateFd::number);
+        KernelSocket(self.descriptors.first().copied().unwrap_or_else(kept_open))
+    }
+
+    pub fn is_stream(&self) -> bool {
+        self.protocol == Protocol::Tcp
+    }
+
+    pub fn has_descriptor(&self, fd: RawFd) -> bool {
+        self.descriptors.contains(&fd)
+    }
+
+    #[inline]
+    pub(super) fn borrow(&self) -> Option<&Borrow> {
+        match &self.stage {
+            Stage::Borrowed(borrow) => Some(borrow),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn borrow_mut(&mut self) -> Option<&mut Borrow> {
+        match &mut self.stage {
+            Stage::Borrowed(borrow) => Some(borrow),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn link(&self) -> Option<&Arc<Link>> {
+        self.borrow().map(|borrow| &borrow.link)
+    }
+
+    /// Records why the flow is on the kernel, or with `None` that it is on the ring.
+    pub(super) fn explain(&mut self, reason: Option<Reason>) {
+        let reason = reason.map(|reason| self.pinned.unwrap_or(reason));
+        if reason != self.reason {
+            self.reason = reason;
+            let text = reason.map_or("borrowed onto the local ring", Reason::text);
+            log::debug!("descriptor {}: {text}", self.kernel().0);
+            self.publish_route();
+        }
+    }
+
+    fn publish_route(&self) {
+        match (&self.stats, self.reason) {
+            (Some(stats), Some(reason)) => stats.set_on_kernel(reason),
+            (Some(stats), None) => stats.set_on_ring(Path::Local),
+            (None, _) => {}
+        }
+    }
+
+    pub(super) fn set_addresses(&mut self, local: Option<SocketAddr>, peer: Option<SocketAddr>) {
+        (self.local, self.peer) = (local, peer);
+        if let Some(stats) = &self.stats {
+            stats.set_addresses(local, peer);
+        }
+    }
+
+    /// Lists an inherited socket in this process's stats.
+    pub(super) fn list(&mut self) {
+        if self.stats.is_none() {
+            self.stats = Some(SocketStats::open(
+                self.kernel().0,
+                self.protocol,
+                Reason::NotBusy,
+            ));
+            self.publish_route();
+            self.set_addresses(self.local, self.peer);
+        }
+    }
+
+    #[inline]
+    pub(super) fn count(&self, counter: SocketCounter, n: u64) {
+        if let Some(stats) = &self.stats {
+            stats.add(counter, n);
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! The descriptor table: which numbers are sockets and epoll sets that we know. Reading it takes
+//! no lock. An entry changes only while what it names is locked.
+
+use std::ops::RangeInclusive;
+use std::os::fd::RawFd;
+use std::ptr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicI32, AtomicPtr};
+
+use super::epoll_set::EpollSet;
+use super::pool::{Handle, Locked, Pool, Slot};
+use super::state::Socket;
+
+const CHUNK: usize = 1024;
+/// Descriptors from 4,194,304 up stay on the kernel.
+const CHUNKS: usize = 4096;
+/// The low bit of an entry says what its slot holds.
+const SOCKET: usize = 0;
+const EPOLL_SET: usize = 1;
+
+type Chunk = [AtomicPtr<()>; CHUNK];
+
+static TABLE: [AtomicPtr<Chunk>; CHUNKS] = [const { AtomicPtr::new(ptr::null_mut()) }; _];
+static HIGHEST_EVER: AtomicI32 = AtomicI32::new(-1);
+
+pub(super) static SOCKETS: Pool<Socket> = Pool::new();
+pub(super) static SETS: Pool<EpollSet> = Pool::new();
+
+#[inline]
+fn entry(fd: RawFd) -> Option<&'static AtomicPtr<()>> {
+    let chunk = TABLE.get(fd as usize / CHUNK)?.load(Acquire);
+    // SAFETY: a published chunk is never freed.
+    Some(&unsafe { chunk.as_ref() }?[fd as usize % CHUNK])
+}
+
+#[inline]
+pub fn is_known(fd: RawFd) -> bool {
+    entry(fd).is_some_and(|entry| !entry.load(Relaxed).is_null())
+}
+
+/// No known descriptor is higher.
+#[inline]
+pub fn highest_known() -> RawFd {
+    HIGHEST_EVER.load(Relaxed)
+}
+
+pub fn known_within(range: RangeInclusive<RawFd>) -> impl Iterator<Item = RawFd> {
+    (*range.start()..=highest_known().min(*range.end())).filter(|&fd| is_known(fd))
+}
+
+/// # Safety
+/// Entries of this `kind` must point to slots of `T`.
+#[inline]
+unsafe fn find<T>(fd: RawFd, kind: usize) -> Option<Locked<T>> {
+    let entry = entry(fd)?;
+    loop {
+        let found = entry.load(Acquire);
+        if found.is_null() || found.addr() & 1 != kind {
+            return None;
+        }
+        // SAFETY: the caller vouches for the type, and slots are never freed.
+        let locked = unsafe { &*found.wrapping_byte_sub(kind).cast::<Slot<T>>() }.lock();
+        if entry.load(Acquire) == found {
+            return locked;
+        }
+    }
+}
+
+#[inline]
+pub fn socket(fd: RawFd) -> Option<Locked<Socket>> {
+    // SAFETY: only `enter_socket` makes entries of this kind.
+    unsafe { find(fd, SOCKET) }
+}
+
+#[inline]
+pub fn epoll_set(fd: RawFd) -> Option<Locked<EpollSet>> {
+    // SAFETY: only `enter_set` makes entries of this kind.
+    unsafe { find(fd, EPOLL_SET) }
+}
+
+pub(super) fn can_hold(fd: RawFd) -> bool {
+    (fd as usize) < CHUNK * CHUNKS
+}
+
+pub(super) fn enter_socket(fd: RawFd, socket: Handle<Socket>) {
+    enter(fd, ptr::from_ref(socket.slot()).cast(), SOCKET);
+}
+
+pub(super) fn enter_set(fd: RawFd, set: Handle<EpollSet>) {
+    enter(fd, ptr::from_ref(set.slot()).cast(), EPOLL_SET);
+}
+
+fn enter(fd: RawFd, slot: *const (), kind: usize) {
+    if let Some(chunk) = TABLE.get(fd as usize / CHUNK)
+        && chunk.load(Acquire).is_null()
+    {
+        let fresh = Box::into_raw(Box::new([const { AtomicPtr::new(ptr::null_mut()) }; _]));
+        if (chunk.compare_exchange(ptr::null_mut(), fresh, AcqRel, Acquire)).is_err() {
+            // SAFETY: `fresh` came from `Box::into_raw` and nobody else has seen it.
+            drop(unsafe { Box::from_raw(fresh) });
+        }
+    }
+    if let Some(entry) = entry(fd) {
+        HIGHEST_EVER.fetch_max(fd, Relaxed);
+        entry.store(slot.wrapping_byte_add(kind).cast_mut(), Release);
+    }
+}
+
+pub(super) fn clear(fd: RawFd) {
+    if let Some(entry) = entry(fd) {
+        entry.store(ptr::null_mut(), Release);
+    }
+}
+
+pub(super) fn names(fd: RawFd, socket: Handle<Socket>) -> bool {
+    entry(fd).is_some_and(|entry| ptr::eq(entry.load(Relaxed).cast(), socket.slot()))
+}

@@ -1,0 +1,220 @@
+//! What sends and receives have in common.
+
+use std::ffi::c_int;
+use std::time::Duration;
+
+use super::borrow::Inflow;
+use super::give_back::Stranded;
+use super::options::Blocking;
+use super::pool::{Handle, Locked};
+use super::state::{Direction, Socket};
+use super::table::SOCKETS;
+use crate::stats::{Reason, SocketCounter};
+use crate::sys::critical::Critical;
+use crate::sys::poll::{BROKEN, Events, READABLE, WRITABLE};
+use crate::sys::{Errno, Result};
+
+/// A send or a receive, which remembers how far it has got.
+pub trait Transfer {
+    const DIRECTION: Direction;
+
+    fn flags(&self) -> c_int;
+
+    /// How many bytes have been moved for good.
+    fn moved(&self) -> usize;
+
+    /// Goes as far as it can without waiting. With `may_delegate` it can leave a call that has
+    /// moved nothing to the kernel.
+    fn attempt(&mut self, socket: &mut Socket, may_delegate: bool) -> Attempt;
+
+    /// What to return if it may not wait any longer.
+    fn give_up(&self, error: Errno) -> Result<usize>;
+}
+
+pub enum Attempt {
+    Finished(Result<usize>),
+    /// It can go on once the socket is ready, not counting this many bytes that it has peeked at.
+    Unready(usize),
+    /// The program's own call can be made on the kernel socket.
+    Delegate,
+    /// The same, once the flow has been given back.
+    Unserved,
+}
+
+impl Direction {
+    pub fn events(self) -> Events {
+        match self {
+            Self::Receive => READABLE,
+            Self::Send => WRITABLE,
+        }
+    }
+}
+
+impl Socket {
+    /// Gives `None` if a call with `flags` does not wait, and otherwise its time limit.
+    #[inline]
+    pub fn patience(&self, direction: Direction, flags: c_int) -> Option<Option<Duration>> {
+        let of = |blocking: &Blocking| (!blocking.never).then_some(blocking.timeouts[direction]);
+        match self.borrow() {
+            _ if flags & libc::MSG_DONTWAIT != 0 => None,
+            Some(borrow) => of(&borrow.blocking),
+            None => of(&Blocking::of(self.kernel())),
+        }
+    }
+
+    /// A call that has moved bytes returns their count, and leaves an error for the next call.
+    pub(super) fn has_pending_error(&self) -> bool {
+        self.kernel().events(0) & BROKEN & libc::POLLERR as Events != 0
+    }
+
+    #[inline]
+    pub(super) fn count_on_ring(&self, direction: Direction, bytes: usize) {
+        let (calls, total) = match direction {
+            Direction::Receive => (
+                SocketCounter::RingReceives,
+                SocketCounter::RingBytesReceived,
+            ),
+            Direction::Send => (SocketCounter::RingSends, SocketCounter::RingBytesSent),
+        };
+        self.count(calls, (bytes > 0).into());
+        self.count(total, bytes as u64);
+    }
+
+    pub(super) fn count_on_kernel(&mut self, direction: Direction, bytes: usize) {
+        let (calls, total) = match direction {
+            Direction::Receive => (
+                SocketCounter::KernelReceives,
+                SocketCounter::KernelBytesReceived,
+            ),
+            Direction::Send => (SocketCounter::KernelSends, SocketCounter::KernelBytesSent),
+        };
+        self.kernel_bytes[direction] += bytes as u64;
+        self.count(calls, (bytes > 0).into());
+        self.count(total, bytes as u64);
+    }
+
+    pub fn count_failure(&self, direction: Direction, error: Errno) {
+        let counter = match (direction, error) {
+            (_, Errno::INTR) => return,
+            (Direction::Receive, Errno::AGAIN) => SocketCounter::ReceiveWouldBlock,
+            (Direction::Send, Errno::AGAIN) => SocketCounter::SendWouldBlock,
+            (Direction::Receive, _) => SocketCounter::ReceiveErrors,
+            (Direction::Send, _) => SocketCounter::SendErrors,
+        };
+        self.count(counter, 1);
+    }
+
+    /// Whether a thread that waits on the kernel socket alone could come to miss bytes on a ring.
+    pub fn may_yet_be_borrowed(&self) -> bool {
+        self.pinned.is_none()
+            && self
+                .borrow()
+                .is_none_or(|borrow| borrow.inflow == Inflow::Kernel)
+    }
+}
+
+impl Locked<Socket> {
+    /// Clears the way for a call that only the kernel serves.
+    pub fn make_way(mut self, direction: Direction, flags: c_int) -> Option<Self> {
+        self.claim();
+        match direction {
+            _ if self.pinned.is_some() && self.borrow().is_none() => {}
+            Direction::Receive => return self.hand_back(Reason::UnservedCall, Stranded::Reset),
+            // The reader's byte totals skip an urgent byte, so they never agree again.
+            Direction::Send if flags & (libc::MSG_OOB | libc::MSG_FASTOPEN) != 0 => {
+                self.pin(Reason::UnservedCall);
+            }
+            Direction::Send => self.give_back(Reason::UnservedCall),
+        }
+        Some(self)
+    }
+}
+
+/// Runs `change` on a socket that a thread is leaving, be it by return or by cancellation.
+fn on_leaving(socket: Handle<Socket>, change: impl FnOnce(Locked<Socket>)) {
+    let _critical = Critical::enter_anywhere();
+    if let Some(socket) = socket.lock() {
+        change(socket);
+    }
+}
+
+/// A thread that uses the kernel socket alone. While there is one, its direction does not switch.
+pub struct InKernel {
+    socket: Handle<Socket>,
+    direction: Direction,
+    outcome: Option<Result<usize>>,
+}
+
+impl InKernel {
+    pub fn new(socket: &mut Socket, direction: Direction) -> Self {
+        socket.in_kernel[direction] += 1;
+        Self {
+            socket: socket.handle,
+            direction,
+            outcome: None,
+        }
+    }
+
+    /// Records how many bytes the call moved, or how it failed.
+    pub fn finish(mut self, outcome: Result<usize>) {
+        self.outcome = Some(outcome);
+    }
+}
+
+impl Drop for InKernel {
+    fn drop(&mut self) {
+        on_leaving(self.socket, |mut socket| {
+            // A handler may have forked, and the child counts afresh.
+            socket.in_kernel[self.direction] = socket.in_kernel[self.direction].saturating_sub(1);
+            match self.outcome {
+                Some(Ok(bytes)) => socket.count_on_kernel(self.direction, bytes),
+                Some(Err(error)) => socket.count_failure(self.direction, error),
+                None => {}
+            }
+        });
+    }
+}
+
+/// A thread that waits in a send or receive of ours. The socket stays open for it.
+pub struct Blocked {
+    socket: Handle<Socket>,
+    in_kernel: Option<InKernel>,
+}
+
+impl Blocked {
+    #[inline]
+    pub fn new(socket: &mut Socket, direction: Direction) -> Self {
+        socket.blocked += 1;
+        Self {
+            socket: socket.handle,
+            in_kernel: (socket.link().is_none()).then(|| InKernel::new(socket, direction)),
+        }
+    }
+
+    /// Ends the wait. The caller passes the socket to [`Self::release`] when it is done with it.
+    #[inline]
+    pub fn resume(mut self) -> Option<Locked<Socket>> {
+        self.in_kernel = None;
+        let mut socket = std::mem::ManuallyDrop::new(self).socket.lock()?;
+        socket.blocked -= 1;
+        Some(socket)
+    }
+
+    /// Closes a socket that was kept open only for blocked threads, if none is left.
+    #[inline]
+    pub fn release(mut socket: Locked<Socket>) {
+        if socket.descriptors.is_empty() && socket.blocked == 0 {
+            socket.discard_on_close();
+            SOCKETS.remove(socket);
+        }
+    }
+}
+
+impl Drop for Blocked {
+    fn drop(&mut self) {
+        on_leaving(self.socket, |mut socket| {
+            socket.blocked -= 1;
+            Self::release(socket);
+        });
+    }
+}
