@@ -1,1 +1,11 @@
-//! wait
+//! Calls that may wait: they spin while that pays, then sleep in the kernel.
+
+pub mod epoll;
+mod pace;
+pub mod poll;
+pub mod select;
+pub mod transfer;
+mod waiter;
+mod watch_list;
+
+pub use waiter::Timeout;

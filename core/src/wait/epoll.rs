@@ -1,0 +1,200 @@
+//! epoll_wait over a set's borrowed members and its kernel descriptors together.
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::waiter::{Awaited, Sleeper, Timeout, conclude, wait};
+use crate::ring::local::LocalRing;
+use crate::socket::epoll_set::EpollSet;
+use crate::socket::{Handle, Locked, registration, table};
+use crate::sys::critical::Critical;
+use crate::sys::poll::{self, EpollEvent, READABLE};
+use crate::sys::{Errno, Result};
+
+type Rings = SmallVec<[Arc<LocalRing>; 4]>;
+
+/// Fills `events` from the set `fd`. While it has no members, `call`, the program's own, does.
+///
+/// # Safety
+/// `events` must be writable and not empty.
+#[inline]
+pub unsafe fn run(
+    fd: RawFd,
+    events: *mut [EpollEvent],
+    timeout: &mut Timeout,
+    call: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    let Some(critical) = Critical::enter() else {
+        return call();
+    };
+    poll::pthread_testcancel();
+    let mut set = table::epoll_set(fd);
+    if set.take_if(|set| set.is_inherited()).is_some() {
+        registration::expose(fd);
+        set = table::epoll_set(fd);
+    }
+    let Some(mut set) = set else {
+        drop(critical);
+        return call();
+    };
+    let (handle, members_go_first) = (set.handle(), std::mem::take(&mut set.members_go_first));
+    if set.needs_our_wait() {
+        drop(set);
+        return Harvest::new(fd, handle, events).run(&critical, members_go_first, timeout);
+    }
+    set.enter_kernel_wait();
+    drop(set);
+    let in_kernel = KernelWait(handle);
+    drop(critical);
+    timeout.start();
+    let taken = call()?;
+    let Some(critical) = Critical::enter() else {
+        return Ok(taken);
+    };
+    drop(in_kernel);
+    // A flow may have been borrowed meanwhile.
+    let mut harvest = Harvest::new(fd, handle, events);
+    match harvest.sift(taken) {
+        0 if taken > 0 => harvest.run(&critical, false, timeout),
+        count => Ok(count),
+    }
+}
+
+/// A thread in the kernel's epoll_wait.
+struct KernelWait(Handle<EpollSet>);
+
+impl Drop for KernelWait {
+    fn drop(&mut self) {
+        let _critical = Critical::enter_anywhere();
+        if let Some(mut set) = self.0.lock() {
+            set.leave_kernel_wait();
+        }
+    }
+}
+
+struct Harvest<'a> {
+    fd: RawFd,
+    set: Handle<EpollSet>,
+    events: &'a mut [EpollEvent],
+    count: usize,
+    has_members: bool,
+}
+
+impl Harvest<'_> {
+    #[inline]
+    fn new(fd: RawFd, set: Handle<EpollSet>, events: *mut [EpollEvent]) -> Self {
+        Self {
+            fd,
+            set,
+            // SAFETY: `run`'s caller vouches for the array, which its own call is not using now.
+            events: unsafe { &mut *events },
+            count: 0,
+            has_members: true,
+        }
+    }
+
+    #[inline]
+    fn run(
+        mut self,
+        critical: &Critical,
+        members_go_first: bool,
+        timeout: &mut Timeout,
+    ) -> Result<usize> {
+        if members_go_first && self.glance() {
+            return Ok(self.count);
+        }
+        let mut fill = || {
+            while !self.ask_kernel()? && !timeout.is_zero() {
+                wait(critical, &mut self, timeout)?;
+                if self.count > 0 {
+                    break;
+                }
+            }
+            Ok(self.count)
+        };
+        conclude(critical, fill())
+    }
+
+    fn sift(&mut self, taken: usize) -> usize {
+        self.set
+            .lock()
+            .map_or(taken, |mut set| set.sift(&mut self.events[..taken]))
+    }
+
+    /// Adds ready members to the events so far.
+    #[inline]
+    fn add_members(&mut self, mut set: Locked<EpollSet>) -> Option<()> {
+        if set.rings().any(|ring| ring.has_activity()) {
+            let active: Rings = set
+                .rings()
+                .filter(|ring| ring.has_activity())
+                .cloned()
+                .collect();
+            drop(set);
+            active.iter().for_each(|ring| ring.dispatch());
+            set = self.set.lock()?;
+        }
+        self.count += set.harvest(&mut self.events[self.count..]);
+        self.has_members = set.has_members();
+        Some(())
+    }
+}
+
+impl Awaited for Harvest<'_> {
+    #[inline]
+    fn is_worth_spinning(&self) -> bool {
+        self.has_members
+    }
+
+    #[inline]
+    fn glance(&mut self) -> bool {
+        self.set.lock().and_then(|set| self.add_members(set));
+        self.count > 0
+    }
+
+    #[inline]
+    fn ask_kernel(&mut self) -> Result<bool> {
+        loop {
+            let mut set = self.set.lock().ok_or(Errno::BADF)?;
+            self.fd = set.fd();
+            let taken = poll::epoll_take(self.fd, self.events)?;
+            self.count = set.sift(&mut self.events[..taken]);
+            // Our tokens may have crowded the program's own events out.
+            if self.count == 0 && taken == self.events.len() && !set.is_evicting() {
+                continue;
+            }
+            set.members_go_first = self.count == self.events.len();
+            self.add_members(set);
+            return Ok(self.count > 0);
+        }
+    }
+
+    fn sleep(&mut self, sleeper: &Sleeper<'_>) -> Result<()> {
+        let mut entries = [poll::entry(self.fd, READABLE), poll::entry(-1, 0)];
+        let Some(doorbell) = &sleeper.doorbell else {
+            return sleeper.sleep(&mut entries);
+        };
+        let mut set = self.set.lock().ok_or(Errno::BADF)?;
+        let (lane, rings): (_, Rings) = (set.lane(), set.rings().cloned().collect());
+        rings
+            .iter()
+            .for_each(|ring| ring.add_sleeper(lane, doorbell));
+        let may_sleep =
+            set.prepare_to_sleep(doorbell) && !rings.iter().any(|ring| ring.has_activity());
+        drop(set);
+        let slept = if may_sleep {
+            sleeper.sleep(&mut entries)
+        } else {
+            Ok(())
+        };
+        rings
+            .iter()
+            .for_each(|ring| ring.remove_sleeper(lane, doorbell));
+        if let Some(mut set) = self.set.lock() {
+            set.remove_sleeper(doorbell);
+        }
+        slept
+    }
+}

@@ -1,0 +1,117 @@
+//! Whether spinning pays on this thread.
+//!
+//! It does not when the process is idle, or when the partner needs this very core. Both show as
+//! spins that end with nothing, and then only an occasional short wait is used to try again.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use crate::config::{self, Spin};
+
+const FULL_CREDIT: u8 = 16;
+const COST_OF_A_MISS: u8 = 4;
+const LONGEST_ABSTINENCE: u16 = 2048;
+
+#[derive(Clone, Copy)]
+struct Pace {
+    credit: u8,
+    /// Short waits to sleep through before the next try, and how many that was last time.
+    waits_to_skip: u16,
+    abstinence: u16,
+}
+
+thread_local! {
+    static PACE: Cell<Pace> = const { Cell::new(Pace::START) };
+}
+
+impl Pace {
+    const START: Self = Self {
+        credit: FULL_CREDIT / 2,
+        waits_to_skip: 0,
+        abstinence: 1,
+    };
+
+    fn spins(self) -> bool {
+        self.waits_to_skip == 0
+    }
+
+    fn after(mut self, waited: Duration, longest_spin: Duration) -> Self {
+        if !self.spins() {
+            // Sleeping adds the time to wake up, at both ends.
+            self.waits_to_skip -= u16::from(waited < 3 * longest_spin);
+        } else if waited <= longest_spin {
+            self.credit = (self.credit + 1).min(FULL_CREDIT);
+            if self.credit == FULL_CREDIT {
+                self.abstinence = 1;
+            }
+        } else {
+            self.credit = self.credit.saturating_sub(COST_OF_A_MISS);
+            if self.credit == 0 {
+                self.waits_to_skip = self.abstinence;
+                self.abstinence = (self.abstinence * 2).min(LONGEST_ABSTINENCE);
+            }
+        }
+        self
+    }
+}
+
+/// How long the next wait may spin.
+#[inline]
+pub fn spin_limit() -> Duration {
+    match config::current().spin {
+        Spin::Adaptive(longest) if PACE.get().spins() => longest,
+        Spin::Adaptive(_) | Spin::Never => Duration::ZERO,
+        Spin::Fixed(limit) => limit,
+        Spin::Forever => Duration::MAX,
+    }
+}
+
+/// Learns from a wait that has ended.
+#[inline]
+pub fn record(waited: Duration) {
+    if let Spin::Adaptive(longest) = config::current().spin {
+        PACE.set(PACE.get().after(waited, longest));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LONGEST: Duration = Duration::from_micros(100);
+
+    /// How many of `waits` spin, if they take `spinning` or `sleeping` microseconds.
+    fn spins(pace: &mut Pace, waits: usize, spinning: u64, sleeping: u64) -> usize {
+        let spun = |_: &usize| {
+            let spins = pace.spins();
+            let waited = Duration::from_micros(if spins { spinning } else { sleeping });
+            *pace = pace.after(waited, LONGEST);
+            spins
+        };
+        (0..waits).filter(spun).count()
+    }
+
+    #[test]
+    fn an_idle_thread_stops_spinning_and_starts_again_when_busy() {
+        let mut pace = Pace::START;
+        assert_eq!(spins(&mut pace, 1000, 10_000, 10_000), 2);
+        assert_eq!(spins(&mut pace, 1000, 1, 80), 999);
+    }
+
+    #[test]
+    fn a_thread_that_shares_its_core_with_the_partner_seldom_spins() {
+        let mut pace = Pace::START;
+        assert!(spins(&mut pace, 100_000, 105, 5) < 100);
+    }
+
+    #[test]
+    fn an_occasional_long_wait_does_not_stop_the_spinning() {
+        let mut pace = Pace::START;
+        for _ in 0..100 {
+            assert_eq!(
+                spins(&mut pace, 10, 1, 80) + spins(&mut pace, 1, 5000, 5000),
+                11
+            );
+        }
+    }
+}

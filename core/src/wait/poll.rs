@@ -1,0 +1,133 @@
+//! poll and select over borrowed and kernel descriptors together.
+
+use std::cell::Cell;
+
+use smallvec::SmallVec;
+
+use super::waiter::{Awaited, Timeout, conclude, wait};
+use super::watch_list::WatchList;
+use crate::socket::{Direction, InKernel, registration, table};
+use crate::sys::critical::Critical;
+use crate::sys::poll::{self, Events, PollFd, READABLE};
+use crate::sys::{Errno, Result};
+
+/// The descriptors of one call, in the form that the program gave them.
+pub trait Question {
+    /// Cheaply rules out most calls that concern none of our descriptors.
+    fn names_known_descriptor(&self) -> bool;
+
+    fn entries(&self) -> impl Iterator<Item = PollFd>;
+
+    /// Takes the results, in the order of the entries, and returns the call's count.
+    fn answer(&mut self, results: &[PollFd]) -> Result<usize>;
+
+    /// Called last, while it may still free memory.
+    fn finish(&mut self, _timed_out: bool) {}
+}
+
+impl Question for &[Cell<PollFd>] {
+    #[inline]
+    fn names_known_descriptor(&self) -> bool {
+        self.iter().any(|entry| table::is_known(entry.get().fd))
+    }
+
+    #[inline]
+    fn entries(&self) -> impl Iterator<Item = PollFd> {
+        self.iter().map(Cell::get)
+    }
+
+    #[inline]
+    fn answer(&mut self, results: &[PollFd]) -> Result<usize> {
+        for (entry, result) in self.iter().zip(results) {
+            entry.update(|asked| PollFd {
+                revents: result.revents,
+                ..asked
+            });
+        }
+        Ok(results.iter().filter(|result| result.revents != 0).count())
+    }
+}
+
+/// The sockets that a thread waits to read through the kernel alone.
+type Readers = SmallVec<[InKernel; 4]>;
+
+/// Frees its list where no signal handler can interrupt the allocator.
+struct Delegation(Readers);
+
+impl Drop for Delegation {
+    fn drop(&mut self) {
+        let _critical = Critical::enter_anywhere();
+        self.0 = Readers::new();
+    }
+}
+
+/// Answers `question`, or has `call`, the program's own, do it if nothing in it is borrowed.
+#[inline]
+pub fn run<Q: Question>(
+    question: &mut Q,
+    timeout: &mut Timeout,
+    call: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    let Some(critical) = question
+        .names_known_descriptor()
+        .then(Critical::enter)
+        .flatten()
+    else {
+        return call();
+    };
+    poll::pthread_testcancel();
+    let (list, readers) = survey(question);
+    if !list.is_worth_spinning() {
+        let _delegation = Delegation(readers);
+        drop(list);
+        drop(critical);
+        return call();
+    }
+    let outcome = wait_for_answer(&critical, question, (list, readers), timeout);
+    question.finish(outcome == Err(Errno::TIMEDOUT));
+    conclude(&critical, outcome)
+}
+
+#[inline]
+fn wait_for_answer<Q: Question>(
+    critical: &Critical,
+    question: &mut Q,
+    mut surveyed: (WatchList, Readers),
+    timeout: &mut Timeout,
+) -> Result<usize> {
+    loop {
+        let list = &mut surveyed.0;
+        list.ask_kernel()?;
+        let mut count = question.answer(list.results())?;
+        if count == 0 {
+            wait(critical, list, timeout)?;
+            count = question.answer(list.results())?;
+        }
+        if count > 0 {
+            return Ok(count);
+        }
+        surveyed = survey(question);
+    }
+}
+
+#[inline]
+fn survey<Q: Question>(question: &Q) -> (WatchList, Readers) {
+    let (mut list, mut readers) = (WatchList::default(), Readers::new());
+    for entry in question.entries() {
+        let Some(mut socket) = table::socket(entry.fd) else {
+            registration::expose(entry.fd);
+            list.add(entry);
+            continue;
+        };
+        socket.claim();
+        if let Some(link) = socket.link() {
+            list.add_borrowed(entry, link.clone(), 0);
+            continue;
+        }
+        if entry.events as Events & READABLE != 0 && socket.may_yet_be_borrowed() {
+            readers.push(InKernel::new(&mut socket, Direction::Receive));
+        }
+        list.add(entry);
+    }
+    (list, readers)
+}

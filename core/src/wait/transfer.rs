@@ -1,0 +1,149 @@
+//! Sends and receives from start to end: on the ring, on the kernel, and waiting in between.
+
+use std::ffi::c_int;
+use std::os::fd::RawFd;
+
+use super::waiter::{Timeout, wait};
+use super::watch_list::WatchList;
+use crate::socket::{Attempt, Blocked, Direction, InKernel, Locked, Socket, Transfer, table};
+use crate::sys::critical::Critical;
+use crate::sys::{Errno, Result, poll};
+
+/// These calls move no bytes of the stream.
+const NOT_CONSUMING: c_int = libc::MSG_PEEK | libc::MSG_ERRQUEUE;
+
+enum Outcome {
+    Finished(Result<usize>),
+    Delegated(Option<InKernel>),
+    /// A handler has to run, and the call then starts over.
+    Restart,
+}
+
+/// Carries out `transfer` on `fd`, or has `call`, the program's own, do it on the kernel.
+#[inline]
+pub fn run<T: Transfer>(
+    fd: RawFd,
+    mut transfer: T,
+    call: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    loop {
+        let Some(critical) = Critical::enter() else {
+            return call();
+        };
+        poll::pthread_testcancel();
+        let outcome = drive(&critical, fd, &mut transfer);
+        drop(critical);
+        match outcome {
+            Outcome::Finished(result) => return result,
+            Outcome::Delegated(in_kernel) => return delegate(in_kernel, transfer.flags(), call),
+            Outcome::Restart => {}
+        }
+    }
+}
+
+/// Makes `call`, which only the kernel serves and which returns how many bytes it moved.
+pub fn run_on_kernel(
+    fd: RawFd,
+    direction: Direction,
+    flags: c_int,
+    call: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    let in_kernel =
+        Critical::enter().and_then(|_critical| make_way(table::socket(fd)?, direction, flags));
+    delegate(in_kernel, flags, call)
+}
+
+/// Whether `fd` is a TCP socket, on which a batch of messages is the same as one after another.
+pub fn is_stream(fd: RawFd) -> bool {
+    Critical::enter()
+        .is_some_and(|_critical| table::socket(fd).is_some_and(|socket| socket.is_stream()))
+}
+
+fn make_way(socket: Locked<Socket>, direction: Direction, flags: c_int) -> Option<InKernel> {
+    let mut socket = socket.make_way(direction, flags)?;
+    Some(InKernel::new(&mut socket, direction))
+}
+
+#[inline]
+fn delegate(
+    in_kernel: Option<InKernel>,
+    flags: c_int,
+    call: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    let result = call();
+    if let Some(in_kernel) = in_kernel {
+        in_kernel.finish(result.map(|len| if flags & NOT_CONSUMING == 0 { len } else { 0 }));
+    }
+    result
+}
+
+#[inline]
+fn drive<T: Transfer>(critical: &Critical, fd: RawFd, transfer: &mut T) -> Outcome {
+    let Some(mut socket) = table::socket(fd) else {
+        return Outcome::Delegated(None);
+    };
+    let mut timeout: Option<Timeout> = None;
+    let outcome = loop {
+        socket.begin_transfer();
+        // After a wait, the program's call might reach another file, or wait its full time again.
+        let may_delegate =
+            timeout.is_none_or(|timeout| !timeout.is_finite() && socket.has_descriptor(fd));
+        let peeked = match transfer.attempt(&mut socket, may_delegate) {
+            Attempt::Finished(result) => break Outcome::Finished(result),
+            Attempt::Unready(peeked) => peeked,
+            _ if timeout.is_some() && critical.is_interrupted() => {
+                break interrupt(critical, transfer, timeout);
+            }
+            Attempt::Delegate => {
+                break Outcome::Delegated(Some(InKernel::new(&mut socket, T::DIRECTION)));
+            }
+            Attempt::Unserved => {
+                return Outcome::Delegated(make_way(socket, T::DIRECTION, transfer.flags()));
+            }
+        };
+        let timeout = match &mut timeout {
+            Some(timeout) => timeout,
+            None => match socket.patience(T::DIRECTION, transfer.flags()) {
+                Some(limit) => timeout.insert(Timeout::new(limit, None)),
+                None => break Outcome::Finished(transfer.give_up(Errno::AGAIN)),
+            },
+        };
+        let mut list = WatchList::default();
+        let entry = poll::entry(socket.kernel().0, T::DIRECTION.events());
+        match socket.link() {
+            Some(link) => list.add_borrowed(entry, link.clone(), peeked),
+            None => list.add(entry),
+        }
+        let (blocked, unlocked) = (Blocked::new(&mut socket, T::DIRECTION), socket);
+        drop(unlocked);
+        let woken = wait(critical, &mut list, timeout);
+        let Some(resumed) = blocked.resume() else {
+            return Outcome::Finished(transfer.give_up(Errno::BADF));
+        };
+        socket = resumed;
+        match woken {
+            Ok(()) => {}
+            // libc's own signals end a sleep too, and they restart calls.
+            Err(Errno::INTR) if !critical.is_interrupted() && !timeout.is_finite() => {}
+            Err(Errno::INTR) => break interrupt(critical, transfer, Some(*timeout)),
+            Err(Errno::TIMEDOUT) => break Outcome::Finished(transfer.give_up(Errno::AGAIN)),
+            Err(error) => break Outcome::Finished(transfer.give_up(error)),
+        }
+    };
+    if let Outcome::Finished(Err(error)) = outcome {
+        socket.count_failure(T::DIRECTION, error);
+    }
+    Blocked::release(socket);
+    outcome
+}
+
+/// As on Linux, a call with a time limit is never restarted.
+#[cold]
+fn interrupt(critical: &Critical, transfer: &impl Transfer, timeout: Option<Timeout>) -> Outcome {
+    match transfer.give_up(Errno::INTR) {
+        Err(_) if critical.may_restart() && timeout.is_none_or(|timeout| !timeout.is_finite()) => {
+            Outcome::Restart
+        }
+        result => Outcome::Finished(result),
+    }
+}

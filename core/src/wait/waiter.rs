@@ -1,0 +1,205 @@
+//! One wait: spin, then sleep.
+
+use std::time::{Duration, Instant};
+
+use super::pace;
+use crate::ring::local::Doorbell;
+use crate::stats::{self, ProcessCounter};
+use crate::sys::critical::Critical;
+use crate::sys::poll::{self, PollFd};
+use crate::sys::signal::SignalSet;
+use crate::sys::{Errno, Result};
+
+/// How often a spin looks at kernel descriptors.
+const KERNEL_GAP: Duration = Duration::from_micros(4);
+const GLANCES_PER_CLOCK_READING: u32 = 16;
+/// A sleep ends after this long, which heals a lost doorbell.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+/// Without a doorbell, a thread can only look again at intervals.
+const SLEEP_WITHOUT_DOORBELL: Duration = Duration::from_millis(1);
+
+/// How long a call may wait, and under which signal mask.
+#[derive(Clone, Copy)]
+pub struct Timeout {
+    limit: Option<Duration>,
+    mask: Option<SignalSet>,
+    /// Reading the clock is put off until the call has to wait.
+    started: Option<Instant>,
+}
+
+impl Timeout {
+    #[inline]
+    pub fn new(limit: Option<Duration>, mask: Option<SignalSet>) -> Self {
+        Self {
+            limit,
+            mask,
+            started: None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_zero(&self) -> bool {
+        self.limit == Some(Duration::ZERO)
+    }
+
+    pub(super) fn is_finite(&self) -> bool {
+        self.limit.is_some()
+    }
+
+    pub fn start(&mut self) {
+        if self.is_finite() && !self.is_zero() {
+            self.started.get_or_insert_with(Instant::now);
+        }
+    }
+
+    /// What is left of a finite limit.
+    pub fn remaining(&self) -> Option<Duration> {
+        let elapsed = self
+            .started
+            .map_or(Duration::ZERO, |started| started.elapsed());
+        self.limit.map(|limit| limit.saturating_sub(elapsed))
+    }
+
+    #[inline]
+    fn remaining_at(&mut self, now: Instant) -> Duration {
+        let Some(limit) = self.limit else {
+            return Duration::MAX;
+        };
+        limit.saturating_sub(now - *self.started.get_or_insert(now))
+    }
+}
+
+/// What a thread waits for. Each look says whether the caller has something to act on.
+pub(super) trait Awaited {
+    /// Whether any of it is on a ring.
+    fn is_worth_spinning(&self) -> bool;
+
+    /// Looks at memory only.
+    fn glance(&mut self) -> bool;
+
+    fn ask_kernel(&mut self) -> Result<bool>;
+
+    /// Arms the rings, looks once more, and unless that finds something sleeps through `sleeper`.
+    fn sleep(&mut self, sleeper: &Sleeper<'_>) -> Result<()>;
+}
+
+pub(super) struct Sleeper<'a> {
+    critical: &'a Critical,
+    pub doorbell: Option<Doorbell>,
+    limit: Duration,
+}
+
+impl Sleeper<'_> {
+    /// The last of `entries` is spare, for the doorbell.
+    pub fn sleep(&self, entries: &mut [PollFd]) -> Result<()> {
+        let used = entries.len() - usize::from(self.doorbell.is_none());
+        if let Some(doorbell) = &self.doorbell {
+            entries[used - 1] = doorbell.poll_entry();
+        }
+        stats::count(ProcessCounter::Sleeps, 1);
+        let slept = poll::sleep(self.critical, &mut entries[..used], self.limit);
+        if let Some(doorbell) = self
+            .doorbell
+            .as_ref()
+            .filter(|_| entries[used - 1].revents != 0)
+        {
+            doorbell.answer();
+        }
+        slept.map(drop)
+    }
+}
+
+/// Returns when the caller should look again. Fails with ETIMEDOUT when the time is up, and with
+/// EINTR for a signal.
+#[inline]
+pub(super) fn wait(
+    critical: &Critical,
+    awaited: &mut impl Awaited,
+    timeout: &mut Timeout,
+) -> Result<()> {
+    if let Some(mask) = timeout.mask {
+        critical.wait_under(mask);
+    }
+    if critical.is_interrupted() {
+        return Err(Errno::INTR);
+    }
+    let started = Instant::now();
+    let remaining = timeout.remaining_at(started);
+    if remaining.is_zero() {
+        return Err(Errno::TIMEDOUT);
+    }
+    if !awaited.is_worth_spinning() {
+        return sleep(critical, awaited, remaining);
+    }
+    let spin_limit = pace::spin_limit().min(remaining);
+    if let Some(waited) = spin(critical, awaited, started, spin_limit)? {
+        pace::record(waited);
+        stats::count(ProcessCounter::SpinHits, 1);
+        return Ok(());
+    }
+    if spin_limit == remaining {
+        return Err(Errno::TIMEDOUT);
+    }
+    let slept = sleep(critical, awaited, timeout.remaining_at(Instant::now()));
+    pace::record(started.elapsed());
+    slept
+}
+
+/// Gives roughly how long it took, if something happened.
+#[inline]
+fn spin(
+    critical: &Critical,
+    awaited: &mut impl Awaited,
+    started: Instant,
+    limit: Duration,
+) -> Result<Option<Duration>> {
+    let (mut waited, mut kernel_due) = (Duration::ZERO, KERNEL_GAP);
+    while waited < limit {
+        for _ in 0..GLANCES_PER_CLOCK_READING {
+            if awaited.glance() {
+                return Ok(Some(waited));
+            }
+            std::hint::spin_loop();
+        }
+        if critical.is_interrupted() {
+            return Err(Errno::INTR);
+        }
+        if waited >= kernel_due {
+            if awaited.ask_kernel()? {
+                return Ok(Some(waited));
+            }
+            poll::pthread_testcancel();
+            kernel_due = waited + KERNEL_GAP;
+        }
+        waited = started.elapsed();
+    }
+    Ok(None)
+}
+
+#[inline(never)]
+fn sleep(critical: &Critical, awaited: &mut impl Awaited, limit: Duration) -> Result<()> {
+    let doorbell = Doorbell::take().ok();
+    let longest = if doorbell.is_some() {
+        LONGEST_SLEEP
+    } else {
+        SLEEP_WITHOUT_DOORBELL
+    };
+    awaited.sleep(&Sleeper {
+        critical,
+        doorbell,
+        limit: limit.min(longest),
+    })
+}
+
+/// Ends a call of the poll family, to which a timeout is no error.
+#[inline]
+pub(super) fn conclude(critical: &Critical, outcome: Result<usize>) -> Result<usize> {
+    if outcome != Err(Errno::INTR) {
+        critical.restore_mask();
+    }
+    if outcome == Err(Errno::TIMEDOUT) {
+        Ok(0)
+    } else {
+        outcome
+    }
+}
