@@ -1,1 +1,23 @@
-//! The C ABI.
+//! libsockaccel.so: libc's names, routed to the core. [`table`] lists every hook.
+
+mod abi;
+mod descriptors;
+mod hook;
+mod process;
+mod sockets;
+mod table;
+mod transfers;
+mod waits;
+
+use sockaccel_core::sys::allocator::Allocator;
+
+#[global_allocator]
+static HEAP: Allocator = Allocator;
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = process::start;
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static ON_EXIT: extern "C" fn() = process::exiting;

@@ -1,0 +1,70 @@
+//! Between C's conventions and ours.
+
+use std::ffi::{c_int, c_long, c_uint};
+
+use sockaccel_core::sys::critical::{Critical, errno, set_errno};
+use sockaccel_core::sys::{Errno, Result};
+
+/// An argument or a result, as it fits in a register.
+pub trait Word: Copy {
+    fn from_word(word: c_long) -> Self;
+    fn to_word(self) -> c_long;
+}
+
+macro_rules! words {
+    ($([$($pointee:ident)?] $type:ty;)*) => {$(
+        impl$(<$pointee>)? Word for $type {
+            #[inline]
+            fn from_word(word: c_long) -> Self {
+                word as Self
+            }
+
+            #[inline]
+            fn to_word(self) -> c_long {
+                self as c_long
+            }
+        }
+    )*};
+}
+
+words! { [] c_int; [] c_uint; [] i64; [] u64; [] isize; [] usize; [T] *const T; [T] *mut T; }
+
+impl Word for () {
+    fn from_word(_: c_long) {}
+
+    fn to_word(self) -> c_long {
+        0
+    }
+}
+
+/// Reads what a libc call returned.
+#[inline]
+pub fn from_c(returned: impl Word) -> Result<usize> {
+    usize::try_from(returned.to_word()).map_err(|_| Errno::from_raw_os_error(errno()))
+}
+
+#[inline]
+pub fn to_c<R: Word>(result: Result<usize>) -> R {
+    R::from_word(result.map_or_else(fail, |value| value as c_long))
+}
+
+#[cold]
+fn fail(error: Errno) -> c_long {
+    set_errno(error.raw_os_error());
+    -1
+}
+
+/// Runs bookkeeping, unless the call is one to pass through. It leaves errno alone.
+#[inline]
+pub fn note<T>(bookkeeping: impl FnOnce(&Critical) -> T) -> Option<T> {
+    Critical::enter().map(|critical| bookkeeping(&critical))
+}
+
+/// Makes a call, and runs bookkeeping on its result if it succeeds.
+#[inline]
+pub fn then_note(returned: c_int, bookkeeping: impl FnOnce(&Critical, c_int)) -> c_int {
+    if returned >= 0 {
+        note(|critical| bookkeeping(critical, returned));
+    }
+    returned
+}

@@ -1,0 +1,178 @@
+//! Duplicating, closing and handing over descriptors, with our own kept out of the way.
+
+use std::ffi::{c_int, c_long, c_uint};
+
+use sockaccel_core::socket::control::Change;
+use sockaccel_core::socket::{descriptors, table};
+use sockaccel_core::stats::Reason;
+use sockaccel_core::sys::critical::{Critical, is_vfork_child};
+use sockaccel_core::sys::kernel_socket::KernelSocket;
+use sockaccel_core::sys::private_fd::{self, Registry};
+use sockaccel_core::sys::{Errno, Result};
+
+use crate::abi::{from_c, note, then_note, to_c};
+use crate::sockets;
+
+/// To the program, our descriptors are not open.
+#[inline]
+fn is_private(fd: c_int) -> bool {
+    private_fd::may_be_private(fd) && note(|_| private_fd::is_private(fd)) == Some(true)
+}
+
+fn hand_over<R>(fd: c_int, reason: Reason, real: impl Fn() -> R) -> R {
+    if let Some(critical) = table::is_known(fd).then(Critical::enter_anywhere).flatten() {
+        descriptors::hand_over(&critical, fd, reason);
+    }
+    real()
+}
+
+pub fn use_through_stdio<R>(fd: c_int, real: impl Fn() -> R) -> R {
+    hand_over(fd, Reason::Stdio, real)
+}
+
+pub fn pass_to_program<R>(fd: c_int, real: impl Fn() -> R) -> R {
+    hand_over(fd, Reason::HandedOver, real)
+}
+
+/// The child of a vfork keeps no books, so what it prepares for its exec is handed over at once.
+pub fn keep_across_exec(fd: c_int, real: impl Fn() -> c_int) -> c_int {
+    if is_vfork_child() {
+        pass_to_program(fd, real)
+    } else {
+        real()
+    }
+}
+
+pub fn fcntl(fd: c_int, command: c_int, argument: c_long, real: impl Fn() -> c_int) -> c_int {
+    let has = |flag: c_int| argument as c_int & flag != 0;
+    match command {
+        libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicate(fd, real),
+        _ if is_private(fd) => to_c(Err(Errno::BADF)),
+        _ if !table::is_known(fd) => real(),
+        libc::F_SETFL if has(libc::O_ASYNC) => sockets::change(fd, Change::Delivery, real),
+        libc::F_SETFL => sockets::change(fd, Change::Blocking, real),
+        libc::F_SETFD if !has(libc::FD_CLOEXEC) => keep_across_exec(fd, real),
+        _ => real(),
+    }
+}
+
+pub fn duplicate(fd: c_int, real: impl Fn() -> c_int) -> c_int {
+    if is_private(fd) {
+        return to_c(Err(Errno::BADF));
+    }
+    then_note(keep_across_exec(fd, real), |critical, copy| {
+        descriptors::duplicated(critical, fd, copy)
+    })
+}
+
+pub fn duplicate_onto(fd: c_int, copy: c_int, flags: c_int, real: impl Fn() -> c_int) -> c_int {
+    let concerns_us = table::is_known(copy) || private_fd::may_be_private(copy);
+    if is_private(fd) {
+        return to_c(Err(Errno::BADF));
+    }
+    if fd == copy || flags & !libc::O_CLOEXEC != 0 || concerns_us && !KernelSocket(fd).is_open() {
+        return real();
+    }
+    let Some(critical) = concerns_us.then(Critical::enter).flatten() else {
+        return duplicate(fd, real);
+    };
+    let survivor = descriptors::closing(&critical, copy);
+    // Held until the number is the program's, so that we do not take it again.
+    let mut registry = Registry::lock();
+    registry.vacate(copy);
+    let result = from_c(real());
+    drop(registry);
+    if let Some(survivor) = survivor {
+        survivor.closed(&critical);
+    }
+    if result.is_ok() {
+        descriptors::duplicated(&critical, fd, copy);
+    }
+    drop(critical);
+    to_c(result)
+}
+
+#[inline]
+pub fn close(fd: c_int, real: impl Fn() -> c_int) -> c_int {
+    if !table::is_known(fd) {
+        return if is_private(fd) {
+            to_c(Err(Errno::BADF))
+        } else {
+            real()
+        };
+    }
+    let survivor = note(|critical| descriptors::closing(critical, fd)).flatten();
+    let returned = real();
+    if let Some(survivor) = survivor {
+        note(|critical| survivor.closed(critical));
+    }
+    returned
+}
+
+pub unsafe fn close_stream(stream: *mut libc::FILE, real: impl Fn() -> c_int) -> c_int {
+    // SAFETY: the program passes an open stream. One without a descriptor sets errno.
+    let fd = (table::highest_known() >= 0).then(|| note(|_| unsafe { libc::fileno(stream) }));
+    match fd.flatten().filter(|&fd| table::is_known(fd)) {
+        Some(fd) => close(fd, real),
+        None => real(),
+    }
+}
+
+pub fn close_range(first: c_uint, last: c_uint, flags: c_int, real: impl Fn() -> c_int) -> c_int {
+    let closes_now = first <= last && flags as c_uint & !libc::CLOSE_RANGE_UNSHARE == 0;
+    let close = |first: c_int, last: c_int| {
+        // SAFETY: the program asked for these to be closed.
+        from_c(unsafe { libc::syscall(libc::SYS_close_range, first, last, flags) }).map(drop)
+    };
+    let [first, last] = [first, last].map(|fd| c_int::try_from(fd).unwrap_or(c_int::MAX));
+    let closed =
+        closes_now.then(|| note(|critical| close_around_ours(critical, first, last, close)));
+    closed
+        .flatten()
+        .map_or_else(real, |closed| to_c(closed.map(|()| 0)))
+}
+
+pub fn close_from(first: c_int, real: impl Fn()) {
+    let close = |first: c_int, last: c_int| {
+        if last == c_int::MAX {
+            // SAFETY: the program asked for these to be closed.
+            unsafe { crate::table::closefrom(first) };
+        // SAFETY: as above.
+        } else if unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } != 0 {
+            // SAFETY: as above. Kernels before 5.9 close one at a time.
+            (first..=last).for_each(|fd| _ = unsafe { libc::syscall(libc::SYS_close, fd) });
+        }
+        Ok(())
+    };
+    if note(|critical| close_around_ours(critical, first.max(0), c_int::MAX, close)).is_none() {
+        real();
+    }
+}
+
+/// Passes each stretch between our own descriptors to `close`.
+fn close_around_ours(
+    critical: &Critical,
+    first: c_int,
+    last: c_int,
+    close: impl Fn(c_int, c_int) -> Result<()>,
+) -> Result<()> {
+    // An empty stretch shows whether the kernel has the call, before the books say "closed".
+    close(c_int::MAX - 1, c_int::MAX - 1)?;
+    let survivors = descriptors::closing_range(critical, first..=last);
+    let registry = Registry::lock();
+    let mut from = first;
+    for ours in registry.within(first..=last) {
+        if from < ours {
+            close(from, ours - 1)?;
+        }
+        from = ours + 1;
+    }
+    if from <= last {
+        close(from, last)?;
+    }
+    drop(registry);
+    survivors
+        .into_iter()
+        .for_each(|survivor| survivor.closed(critical));
+    Ok(())
+}

@@ -1,0 +1,179 @@
+//! The machinery behind the table of hooks.
+//!
+//! Hooks are `extern "C-unwind"` and catch nothing, so that pthread_cancel can unwind through them.
+
+use std::ffi::{CStr, c_long, c_void};
+use std::ptr;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+
+use sockaccel_core::sys::Errno;
+use sockaccel_core::sys::critical::{errno, set_errno};
+
+use crate::abi::to_c;
+
+/// The definition of a name that ours hides: libc's, or that of another preloaded library.
+pub struct Next {
+    name: &'static CStr,
+    address: AtomicPtr<c_void>,
+}
+
+impl Next {
+    pub const fn new(name_with_nul: &'static str) -> Self {
+        let Ok(name) = CStr::from_bytes_with_nul(name_with_nul.as_bytes()) else {
+            panic!("a hook's name must end in a NUL");
+        };
+        Self {
+            name,
+            address: AtomicPtr::new(ptr::null_mut()),
+        }
+    }
+
+    #[inline]
+    pub fn address(&self) -> *mut c_void {
+        let address = self.address.load(Relaxed);
+        if address.is_null() {
+            self.look_up()
+        } else {
+            address
+        }
+    }
+
+    /// Done for every hook at start-up, since dlsym is not safe in a signal handler.
+    #[cold]
+    pub fn look_up(&self) -> *mut c_void {
+        extern "C" fn absent() -> c_long {
+            to_c(Err(Errno::NOSYS))
+        }
+        let saved = errno();
+        // SAFETY: the name is a C string.
+        let mut address = unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr()) };
+        if address.is_null() {
+            // SAFETY: this only clears the error, which the program must not see.
+            unsafe { libc::dlerror() };
+            address = absent as *mut c_void;
+        }
+        set_errno(saved);
+        self.address.store(address, Relaxed);
+        address
+    }
+}
+
+/// Defines the exported functions, and the routing of `syscall` to the same handlers.
+///
+/// - `functions`: names, signature, and after `also` the system calls that take those arguments.
+///   The handler gets `real`, which makes the call as it was made.
+/// - `system_calls`: those whose arguments differ from any function's.
+/// - `trampolines`: functions that Rust cannot wrap, being variadic or returning twice. The
+///   handler runs first, with the first argument, and then the real function takes over.
+macro_rules! hooks {
+    (
+        functions { $(
+            [$($name:ident),+] $arguments:tt -> $result:ty $(, also $number:ident)?
+                => |$real:ident| $handler:expr;
+        )* }
+        system_calls { $(
+            $raw_number:ident $raw_arguments:tt -> $raw_result:ty => |$raw_real:ident| $raw_handler:expr;
+        )* }
+        trampolines { $([$($bare:ident),+] => $before:expr;)* }
+    ) => {
+        #[expect(non_upper_case_globals, reason = "named after the functions")]
+        mod next {
+            use crate::hook::Next;
+
+            $($(pub static $name: Next = Next::new(concat!(stringify!($name), "\0"));)+)*
+            $($(pub static $bare: Next = Next::new(concat!(stringify!($bare), "\0"));)+)*
+            pub static syscall: Next = Next::new("syscall\0");
+        }
+
+        pub fn look_up_all() {
+            for next in [$($(&next::$name,)+)* $($(&next::$bare,)+)* &next::syscall] {
+                next.look_up();
+            }
+        }
+
+        $($(hooks!(@function $name $arguments -> $result => |$real| $handler);)+)*
+        $($(hooks!(@trampoline $bare => $before);)+)*
+
+        /// On x86-64, variadic integers arrive where declared ones would.
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn syscall(
+            number: c_long, a: c_long, b: c_long, c: c_long, d: c_long, e: c_long, f: c_long,
+        ) -> c_long {
+            type Real = unsafe extern "C-unwind" fn(c_long, ...) -> c_long;
+            // SAFETY: this is the call that the program made.
+            let call = || unsafe {
+                std::mem::transmute::<*mut c_void, Real>(next::syscall.address())(number, a, b, c, d, e, f)
+            };
+            let words = [a, b, c, d, e, f];
+            match number {
+                $($(libc::$number => hooks!(@route words call $arguments -> $result => |$real| $handler),)?)*
+                $(libc::$raw_number => {
+                    hooks!(@route words call $raw_arguments -> $raw_result => |$raw_real| $raw_handler)
+                })*
+                _ => call(),
+            }
+        }
+    };
+
+    (@function $name:ident ($($argument:ident: $type:ty),*) -> $result:ty => |$real:ident| $handler:expr) => {
+        #[unsafe(no_mangle)]
+        #[allow(unused_unsafe, clippy::unused_unit, reason = "handlers and results vary")]
+        pub unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
+            type Real = unsafe extern "C-unwind" fn($($type),*) -> $result;
+            // SAFETY: the table has libc's signature, and this is the call that the program made.
+            let $real = || unsafe {
+                std::mem::transmute::<*mut c_void, Real>(next::$name.address())($($argument),*)
+            };
+            // SAFETY: a handler relies only on what the libc function asks of its caller.
+            unsafe { $handler }
+        }
+    };
+
+    (@route $words:ident $call:ident ($($argument:ident: $type:ty),*) -> $result:ty
+        => |$real:ident| $handler:expr) => {{
+        #[allow(unused_mut, unused_variables, reason = "some calls take no arguments")]
+        let mut words = $words.into_iter();
+        $(let $argument = <$type as Word>::from_word(words.next().unwrap_or(0));)*
+        let $real = || <$result as Word>::from_word($call());
+        #[allow(unused_unsafe, reason = "some handlers are safe")]
+        // SAFETY: a handler relies only on what the system call asks of its caller.
+        let result: $result = unsafe { $handler };
+        result.to_word()
+    }};
+
+    (@trampoline $name:ident => $before:expr) => {
+        #[unsafe(no_mangle)]
+        #[unsafe(naked)]
+        unsafe extern "C" fn $name() {
+            extern "C" fn prepare(first: c_long) -> *mut c_void {
+                let before: fn(c_long) = $before;
+                before(first);
+                next::$name.address()
+            }
+            // Keeps every argument register, and the count of vector arguments in rax.
+            std::arch::naked_asm!(
+                ".irp register, rax, rdi, rsi, rdx, rcx, r8, r9",
+                "push \\register",
+                ".endr",
+                "sub rsp, 128",
+                ".irp n, 0, 1, 2, 3, 4, 5, 6, 7",
+                "movaps [rsp + 16 * \\n], xmm\\n",
+                ".endr",
+                "call {prepare}",
+                "mov r11, rax",
+                ".irp n, 0, 1, 2, 3, 4, 5, 6, 7",
+                "movaps xmm\\n, [rsp + 16 * \\n]",
+                ".endr",
+                "add rsp, 128",
+                ".irp register, r9, r8, rcx, rdx, rsi, rdi, rax",
+                "pop \\register",
+                ".endr",
+                "jmp r11",
+                prepare = sym prepare,
+            )
+        }
+    };
+}
+
+pub(crate) use hooks;

@@ -1,0 +1,132 @@
+//! The life cycle and the options of sockets.
+
+use std::ffi::{c_int, c_ulong, c_void};
+use std::net::SocketAddr;
+
+use libc::{sockaddr, socklen_t};
+use rustix::net::SocketAddrAny;
+use sockaccel_core::socket::control::{self, Change};
+use sockaccel_core::socket::{Direction, lifecycle, table};
+use sockaccel_core::sys::critical::errno;
+use sockaccel_core::sys::kernel_socket::OptionName;
+use sockaccel_core::wait::transfer;
+
+use crate::abi::{from_c, note, then_note, to_c};
+use crate::descriptors;
+
+pub fn socket(family: c_int, kind: c_int, protocol: c_int, real: impl Fn() -> c_int) -> c_int {
+    then_note(real(), |critical, fd| {
+        lifecycle::created(critical, fd, family, kind, protocol)
+    })
+}
+
+pub fn bind(fd: c_int, real: impl Fn() -> c_int) -> c_int {
+    then_note(real(), |critical, _| lifecycle::bound(critical, fd))
+}
+
+pub fn listen(fd: c_int, real: impl Fn() -> c_int) -> c_int {
+    then_note(real(), |critical, _| lifecycle::listening(critical, fd))
+}
+
+pub fn accept(listener: c_int, real: impl Fn() -> c_int) -> c_int {
+    then_note(real(), |critical, fd| {
+        lifecycle::accepted(critical, listener, fd)
+    })
+}
+
+pub unsafe fn connect(
+    fd: c_int,
+    address: *const sockaddr,
+    len: socklen_t,
+    real: impl Fn() -> c_int,
+) -> c_int {
+    let is_plausible = (size_of::<libc::sa_family_t>()..=size_of::<libc::sockaddr_storage>())
+        .contains(&(len as usize));
+    if !table::is_known(fd) || address.is_null() || !is_plausible {
+        return real();
+    }
+    // SAFETY: the program passes `len` bytes of address.
+    let address = unsafe { SocketAddrAny::read(address.cast(), len) };
+    if address.address_family() == rustix::net::AddressFamily::UNSPEC {
+        note(|critical| lifecycle::disconnecting(critical, fd));
+    }
+    let returned = real();
+    if (returned == 0 || [libc::EINPROGRESS, libc::EINTR].contains(&errno()))
+        && let Some(peer) = ip_address(address)
+    {
+        note(|critical| lifecycle::connected(critical, fd, peer));
+    }
+    returned
+}
+
+/// Linux takes an IPv6 address without its scope, and rustix does not.
+fn ip_address(address: SocketAddrAny) -> Option<SocketAddr> {
+    let is_v6 = address.address_family() == rustix::net::AddressFamily::INET6;
+    let needed = if is_v6 {
+        size_of::<libc::sockaddr_in6>()
+    } else {
+        size_of::<libc::sockaddr_in>()
+    };
+    (address.addr_len() as usize >= needed)
+        .then_some(address)?
+        .try_into()
+        .ok()
+}
+
+pub fn shutdown(fd: c_int, how: c_int, real: impl Fn() -> c_int) -> c_int {
+    note(|critical| lifecycle::shutting_down(critical, fd, how));
+    real()
+}
+
+pub fn change(fd: c_int, change: Change, real: impl Fn() -> c_int) -> c_int {
+    let changed = note(|critical| control::change(critical, fd, change, || from_c(real())));
+    changed.map_or_else(real, to_c)
+}
+
+pub fn set_option(fd: c_int, option: OptionName, real: impl Fn() -> c_int) -> c_int {
+    match Change::of_option(option).filter(|_| table::is_known(fd)) {
+        Some(kind) => change(fd, kind, real),
+        None => real(),
+    }
+}
+
+pub fn get_option(fd: c_int, option: OptionName, real: impl Fn() -> c_int) -> c_int {
+    if option != (libc::IPPROTO_TCP, libc::TCP_ZEROCOPY_RECEIVE) {
+        return real();
+    }
+    to_c(transfer::run_on_kernel(fd, Direction::Receive, 0, || {
+        from_c(real())
+    }))
+}
+
+pub unsafe fn ioctl(
+    fd: c_int,
+    request: c_ulong,
+    argument: *mut c_void,
+    real: impl Fn() -> c_int,
+) -> c_int {
+    if !table::is_known(fd) {
+        return real();
+    }
+    // The kernel ignores the upper half, which callers that pass an int leave sign-extended.
+    match c_ulong::from(request as u32) {
+        libc::FIONBIO => change(fd, Change::Blocking, real),
+        libc::FIOASYNC => change(fd, Change::Delivery, real),
+        libc::FIONCLEX => descriptors::keep_across_exec(fd, real),
+        libc::FIONREAD => {
+            let count = argument.cast::<c_int>();
+            // SAFETY: the kernel has just written the int.
+            let on_kernel = || from_c(real()).map(|_| unsafe { count.read_unaligned() } as usize);
+            let Some(unread) = note(|critical| control::unread(critical, fd, on_kernel)) else {
+                return real();
+            };
+            // SAFETY: as above.
+            to_c(
+                unread
+                    .map(|unread| unsafe { count.write_unaligned(unread as c_int) })
+                    .map(|()| 0),
+            )
+        }
+        _ => real(),
+    }
+}

@@ -1,0 +1,176 @@
+//! Every hook. [`crate::hook::hooks`] explains the notation.
+
+#![allow(
+    unused_variables,
+    reason = "a handler names only the arguments that it needs"
+)]
+
+use std::ffi::{c_char, c_int, c_long, c_uint, c_ulong, c_void};
+
+use libc::{
+    FILE, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t, pid_t, pollfd, sighandler_t,
+    sigset_t, sockaddr, socklen_t, timespec, timeval,
+};
+
+use crate::abi::Word;
+use crate::hook::hooks;
+use crate::{descriptors, process, sockets, transfers, waits};
+
+type Strings = *const *const c_char;
+
+hooks! {
+    functions {
+        [socket](family: c_int, kind: c_int, protocol: c_int) -> c_int, also SYS_socket
+            => |real| sockets::socket(family, kind, protocol, real);
+        [bind](fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int, also SYS_bind
+            => |real| sockets::bind(fd, real);
+        [listen](fd: c_int, backlog: c_int) -> c_int, also SYS_listen
+            => |real| sockets::listen(fd, real);
+        [connect](fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int, also SYS_connect
+            => |real| sockets::connect(fd, address, len, real);
+        [accept](fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int, also SYS_accept
+            => |real| sockets::accept(fd, real);
+        [accept4](fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int,
+            also SYS_accept4 => |real| sockets::accept(fd, real);
+        [shutdown](fd: c_int, how: c_int) -> c_int, also SYS_shutdown
+            => |real| sockets::shutdown(fd, how, real);
+        [setsockopt](fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int,
+            also SYS_setsockopt => |real| sockets::set_option(fd, (level, name), real);
+        [getsockopt](fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int,
+            also SYS_getsockopt => |real| sockets::get_option(fd, (level, name), real);
+        [ioctl](fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int, also SYS_ioctl
+            => |real| sockets::ioctl(fd, request, argument, real);
+
+        [fcntl, fcntl64](fd: c_int, command: c_int, argument: c_long) -> c_int, also SYS_fcntl
+            => |real| descriptors::fcntl(fd, command, argument, real);
+        [dup](fd: c_int) -> c_int, also SYS_dup => |real| descriptors::duplicate(fd, real);
+        [dup2](fd: c_int, copy: c_int) -> c_int, also SYS_dup2
+            => |real| descriptors::duplicate_onto(fd, copy, 0, real);
+        [dup3](fd: c_int, copy: c_int, flags: c_int) -> c_int, also SYS_dup3
+            => |real| descriptors::duplicate_onto(fd, copy, flags, real);
+        [close](fd: c_int) -> c_int, also SYS_close => |real| descriptors::close(fd, real);
+        [close_range](first: c_uint, last: c_uint, flags: c_int) -> c_int, also SYS_close_range
+            => |real| descriptors::close_range(first, last, flags, real);
+        [closefrom](first: c_int) -> () => |real| descriptors::close_from(first, real);
+        [fdopen](fd: c_int, mode: *const c_char) -> *mut FILE
+            => |real| descriptors::use_through_stdio(fd, real);
+        [fclose](stream: *mut FILE) -> c_int => |real| descriptors::close_stream(stream, real);
+        [vdprintf](fd: c_int, format: *const c_char, list: *mut c_void) -> c_int
+            => |real| descriptors::use_through_stdio(fd, real);
+        [__vdprintf_chk](fd: c_int, flag: c_int, format: *const c_char, list: *mut c_void) -> c_int
+            => |real| descriptors::use_through_stdio(fd, real);
+
+        [read](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_read
+            => |real| transfers::read(fd, &transfers::one(buffer, len), 1, 0, real);
+        [__read_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize) -> isize
+            => |real| if len > size { real() } else { transfers::read(fd, &transfers::one(buffer, len), 1, 0, real) };
+        [readv](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_readv
+            => |real| transfers::read(fd, list, count, 0, real);
+        [preadv2, preadv64v2](fd: c_int, list: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize
+            => |real| if at == -1 { transfers::read(fd, list, count, flags, real) } else { real() };
+        [recv](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize
+            => |real| transfers::receive(fd, transfers::one(buffer, len), flags, None, real);
+        [__recv_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize, flags: c_int) -> isize
+            => |real| if len > size { real() } else { transfers::receive(fd, transfers::one(buffer, len), flags, None, real) };
+        [recvfrom](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, from: *mut sockaddr,
+            from_len: *mut socklen_t) -> isize, also SYS_recvfrom
+            => |real| transfers::receive(fd, transfers::one(buffer, len), flags, Some((from, from_len)), real);
+        [__recvfrom_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize, flags: c_int,
+            from: *mut sockaddr, from_len: *mut socklen_t) -> isize
+            => |real| if len > size { real() } else { transfers::receive(fd, transfers::one(buffer, len), flags, Some((from, from_len)), real) };
+        [recvmsg](fd: c_int, message: *mut msghdr, flags: c_int) -> isize, also SYS_recvmsg
+            => |real| transfers::receive_message(fd, message, flags, real);
+        [recvmmsg](fd: c_int, batch: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int,
+            also SYS_recvmmsg => |real| transfers::receive_batch(fd, batch, count, flags, timeout, real);
+
+        [write](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_write
+            => |real| transfers::write(fd, &transfers::one(buffer, len), 1, 0, real);
+        [writev](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_writev
+            => |real| transfers::write(fd, list, count, 0, real);
+        [pwritev2, pwritev64v2](fd: c_int, list: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize
+            => |real| if at == -1 { transfers::write(fd, list, count, flags, real) } else { real() };
+        [send](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize
+            => |real| transfers::send(fd, transfers::one(buffer, len), flags, 0, real);
+        [sendto](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, to: *const sockaddr,
+            to_len: socklen_t) -> isize, also SYS_sendto
+            => |real| transfers::send(fd, transfers::one(buffer, len), flags, to_len, real);
+        [sendmsg](fd: c_int, message: *const msghdr, flags: c_int) -> isize, also SYS_sendmsg
+            => |real| transfers::send_message(fd, message, flags, real);
+        [sendmmsg](fd: c_int, batch: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int, also SYS_sendmmsg
+            => |real| transfers::send_batch(fd, batch, count, flags, real);
+        [sendfile, sendfile64](to: c_int, from: c_int, offset: *mut off_t, len: usize) -> isize,
+            also SYS_sendfile => |real| transfers::send_file(to, from, offset, len, real);
+        [splice](from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, len: usize,
+            flags: c_uint) -> isize, also SYS_splice => |real| transfers::splice(from, to, real);
+
+        [poll](entries: *mut pollfd, count: nfds_t, milliseconds: c_int) -> c_int, also SYS_poll
+            => |real| waits::poll(entries, count, waits::in_milliseconds(milliseconds, None), real);
+        [__poll_chk](entries: *mut pollfd, count: nfds_t, milliseconds: c_int, size: usize) -> c_int
+            => |real| waits::poll(entries, count, waits::in_milliseconds(milliseconds, None).filter(|_| waits::fits(count, size)), real);
+        [ppoll](entries: *mut pollfd, count: nfds_t, limit: *const timespec, mask: *const sigset_t) -> c_int,
+            also SYS_ppoll => |real| waits::poll(entries, count, waits::in_timespec(limit, mask), real);
+        [__ppoll_chk](entries: *mut pollfd, count: nfds_t, limit: *const timespec, mask: *const sigset_t,
+            size: usize) -> c_int
+            => |real| waits::poll(entries, count, waits::in_timespec(limit, mask).filter(|_| waits::fits(count, size)), real);
+        [select](count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set,
+            limit: *mut timeval) -> c_int, also SYS_select
+            => |real| waits::select(count, [read, write, except], limit, real);
+        [pselect](count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set,
+            limit: *const timespec, mask: *const sigset_t) -> c_int
+            => |real| waits::pselect(count, [read, write, except], &mut waits::in_timespec(limit, mask), real);
+        [epoll_create](size: c_int) -> c_int, also SYS_epoll_create => |real| waits::epoll_create(real);
+        [epoll_create1](flags: c_int) -> c_int, also SYS_epoll_create1 => |real| waits::epoll_create(real);
+        [epoll_ctl](set: c_int, operation: c_int, fd: c_int, event: *const epoll_event) -> c_int,
+            also SYS_epoll_ctl => |real| waits::epoll_control(set, operation, fd, event, real);
+        [epoll_wait](set: c_int, events: *mut epoll_event, count: c_int, milliseconds: c_int) -> c_int,
+            also SYS_epoll_wait
+            => |real| waits::epoll_wait(set, events, count, waits::in_milliseconds(milliseconds, None), real);
+        [epoll_pwait](set: c_int, events: *mut epoll_event, count: c_int, milliseconds: c_int,
+            mask: *const sigset_t) -> c_int, also SYS_epoll_pwait
+            => |real| waits::epoll_wait(set, events, count, waits::in_milliseconds(milliseconds, waits::signals(mask)), real);
+        [epoll_pwait2](set: c_int, events: *mut epoll_event, count: c_int, limit: *const timespec,
+            mask: *const sigset_t) -> c_int, also SYS_epoll_pwait2
+            => |real| waits::epoll_wait(set, events, count, waits::in_timespec(limit, mask), real);
+
+        [_Fork]() -> pid_t, also SYS_fork => |real| process::fork_without_handlers(real);
+        [execv, execvp](path: *const c_char, arguments: Strings) -> c_int => |real| process::exec(real);
+        [execve](path: *const c_char, arguments: Strings, environment: Strings) -> c_int, also SYS_execve
+            => |real| process::exec(real);
+        [execvpe](path: *const c_char, arguments: Strings, environment: Strings) -> c_int
+            => |real| process::exec(real);
+        [fexecve](fd: c_int, arguments: Strings, environment: Strings) -> c_int => |real| process::exec(real);
+        [execveat](directory: c_int, path: *const c_char, arguments: Strings, environment: Strings,
+            flags: c_int) -> c_int, also SYS_execveat => |real| process::exec(real);
+        [posix_spawn, posix_spawnp](pid: *mut pid_t, path: *const c_char, actions: *const c_void,
+            attributes: *const c_void, arguments: Strings, environment: Strings) -> c_int
+            => |real| process::spawn(real);
+        [posix_spawn_file_actions_adddup2](actions: *mut c_void, fd: c_int, copy: c_int) -> c_int
+            => |real| descriptors::pass_to_program(fd, real);
+        [popen](command: *const c_char, mode: *const c_char) -> *mut FILE => |real| process::spawn(real);
+        [system](command: *const c_char) -> c_int => |real| process::system(real);
+        [_exit](status: c_int) -> (), also SYS_exit_group => |real| process::exit(real);
+        [_Exit, quick_exit](status: c_int) -> () => |real| process::exit(real);
+        [sigaction](signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int
+            => |real| process::set_action(signal, new, old, real);
+        [signal, bsd_signal, ssignal, sysv_signal, __sysv_signal, sigset](signal: c_int,
+            handler: sighandler_t) -> sighandler_t => |real| process::set_handler(signal, real);
+    }
+
+    system_calls {
+        SYS_preadv2(fd: c_int, list: *const iovec, count: c_int, at: off_t, high: c_long, flags: c_int) -> isize
+            => |real| if at == -1 { transfers::read(fd, list, count, flags, real) } else { real() };
+        SYS_pwritev2(fd: c_int, list: *const iovec, count: c_int, at: off_t, high: c_long, flags: c_int) -> isize
+            => |real| if at == -1 { transfers::write(fd, list, count, flags, real) } else { real() };
+        SYS_pselect6(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set,
+            limit: *const timespec, mask: *const *const sigset_t) -> c_int
+            => |real| waits::pselect(count, [read, write, except], &mut waits::in_timespec(limit, mask.as_ref().copied().unwrap_or_default()), real);
+        SYS_clone(flags: c_int, stack: usize) -> pid_t => |real| process::clone(flags, stack, real);
+        SYS_io_uring_setup() -> c_int => |real| process::set_up_io_uring(real);
+    }
+
+    trampolines {
+        [vfork] => |_| process::before_vfork();
+        [execl, execle, execlp] => |_| process::exec(|| ());
+        [dprintf, __dprintf_chk] => |fd| descriptors::use_through_stdio(fd as c_int, || ());
+    }
+}

@@ -1,0 +1,375 @@
+//! Every form of send and receive.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_uint, c_void};
+use std::slice;
+
+use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
+use sockaccel_core::socket::{Direction, FileSource, Receive, Send, table};
+use sockaccel_core::sys::Result;
+use sockaccel_core::sys::buffers::{Buffers, MAX_TRANSFER};
+use sockaccel_core::wait::transfer;
+
+use crate::abi::{from_c, to_c};
+use crate::descriptors;
+
+#[inline]
+pub fn one(iov_base: *mut c_void, iov_len: usize) -> iovec {
+    iovec { iov_base, iov_len }
+}
+
+/// Whatever is odd about a call is left to the kernel, by passing no buffers.
+#[inline]
+fn run(
+    direction: Direction,
+    fd: c_int,
+    buffers: Option<Buffers<'_>>,
+    flags: c_int,
+    real: impl FnOnce() -> isize,
+) -> isize {
+    let call = || from_c(real());
+    to_c(match (buffers, direction) {
+        (Some(buffers), Direction::Receive) => {
+            transfer::run(fd, Receive::new(buffers, flags), call)
+        }
+        (Some(buffers), Direction::Send) => transfer::run(fd, Send::new(buffers, flags), call),
+        (None, _) => transfer::run_on_kernel(fd, direction, flags, call),
+    })
+}
+
+/// read, write and their vector forms, with the flags of preadv2.
+#[inline]
+unsafe fn as_file(
+    direction: Direction,
+    fd: c_int,
+    list: *const iovec,
+    count: c_int,
+    flags: c_int,
+    real: impl Fn() -> isize,
+) -> isize {
+    if !table::is_known(fd) {
+        return real();
+    }
+    // SAFETY: the program passes `count` buffers.
+    let buffers = unsafe { Buffers::new(list, count as usize) };
+    match (buffers, flags) {
+        // Unlike recv, these return at once when there is nothing to move.
+        (Some(buffers), _) if buffers.remaining() == 0 => real(),
+        (_, 0) => run(direction, fd, buffers, 0, real),
+        (_, libc::RWF_NOWAIT) => run(direction, fd, buffers, libc::MSG_DONTWAIT, real),
+        _ => run(direction, fd, None, 0, real),
+    }
+}
+
+#[inline]
+pub unsafe fn read(
+    fd: c_int,
+    list: *const iovec,
+    count: c_int,
+    flags: c_int,
+    real: impl Fn() -> isize,
+) -> isize {
+    // SAFETY: the arguments are the program's.
+    unsafe { as_file(Direction::Receive, fd, list, count, flags, real) }
+}
+
+#[inline]
+pub unsafe fn write(
+    fd: c_int,
+    list: *const iovec,
+    count: c_int,
+    flags: c_int,
+    real: impl Fn() -> isize,
+) -> isize {
+    // SAFETY: the arguments are the program's.
+    unsafe { as_file(Direction::Send, fd, list, count, flags, real) }
+}
+
+/// Runs `describe` after a receive that the kernel did not make, to fill in what it would have.
+#[inline]
+fn receive_described(
+    fd: c_int,
+    buffers: Option<Buffers<'_>>,
+    flags: c_int,
+    real: impl Fn() -> isize,
+    describe: impl FnOnce(),
+) -> isize {
+    let by_kernel = Cell::new(false);
+    let received = run(Direction::Receive, fd, buffers, flags, || {
+        by_kernel.set(true);
+        real()
+    });
+    if received >= 0 && !by_kernel.get() {
+        describe();
+    }
+    received
+}
+
+#[inline]
+pub unsafe fn receive(
+    fd: c_int,
+    buffer: iovec,
+    flags: c_int,
+    source: Option<(*mut sockaddr, *mut socklen_t)>,
+    real: impl Fn() -> isize,
+) -> isize {
+    if !table::is_known(fd) {
+        return real();
+    }
+    let source_len = source
+        .filter(|(address, _)| !address.is_null())
+        .map(|(_, len)| len);
+    // SAFETY: the program passes this buffer.
+    let buffers =
+        unsafe { Buffers::new(&buffer, 1) }.filter(|_| source_len.is_none_or(|len| !len.is_null()));
+    receive_described(fd, buffers, flags, real, || {
+        if let Some(len) = source_len {
+            // SAFETY: the program passes the length to be written. TCP reports no source.
+            unsafe { *len = 0 };
+        }
+    })
+}
+
+pub unsafe fn receive_message(
+    fd: c_int,
+    message: *mut msghdr,
+    flags: c_int,
+    real: impl Fn() -> isize,
+) -> isize {
+    if !table::is_known(fd) || message.is_null() {
+        return real();
+    }
+    // SAFETY: the program passes a message with its buffers.
+    let buffers = unsafe { Buffers::new((*message).msg_iov, (*message).msg_iovlen) };
+    receive_described(fd, buffers, flags, real, || {
+        // SAFETY: as above.
+        let message = unsafe { &mut *message };
+        if !message.msg_name.is_null() {
+            message.msg_namelen = 0;
+        }
+        (message.msg_controllen, message.msg_flags) = (0, flags & libc::MSG_CMSG_CLOEXEC);
+    })
+}
+
+/// A connected stream ignores the address of a send, unless it is too long.
+#[inline]
+pub unsafe fn send(
+    fd: c_int,
+    buffer: iovec,
+    flags: c_int,
+    address_len: socklen_t,
+    real: impl Fn() -> isize,
+) -> isize {
+    if !table::is_known(fd) {
+        return real();
+    }
+    let is_plain = address_len as usize <= size_of::<libc::sockaddr_storage>();
+    // SAFETY: the program passes this buffer.
+    run(
+        Direction::Send,
+        fd,
+        unsafe { Buffers::new(&buffer, 1) }.filter(|_| is_plain),
+        flags,
+        real,
+    )
+}
+
+pub unsafe fn send_message(
+    fd: c_int,
+    message: *const msghdr,
+    flags: c_int,
+    real: impl Fn() -> isize,
+) -> isize {
+    // SAFETY: the program passes a message with its buffers.
+    let Some(message) = (unsafe { message.as_ref() }) else {
+        return real();
+    };
+    if !table::is_known(fd) {
+        // SAFETY: as above.
+        unsafe { hand_over_attached(message) };
+        return real();
+    }
+    // SAFETY: as above.
+    let buffers = unsafe { Buffers::new(message.msg_iov, message.msg_iovlen) };
+    run(
+        Direction::Send,
+        fd,
+        buffers.filter(|_| message.msg_controllen == 0),
+        flags,
+        real,
+    )
+}
+
+/// Finds the descriptors that a message passes with SCM_RIGHTS.
+unsafe fn hand_over_attached(message: &msghdr) {
+    const HEADER: usize = size_of::<libc::cmsghdr>();
+    if message.msg_control.is_null() || table::highest_known() < 0 {
+        return;
+    }
+    // SAFETY: the program passes this much control data.
+    let mut rest =
+        unsafe { slice::from_raw_parts(message.msg_control.cast::<u8>(), message.msg_controllen) };
+    while rest.len() >= HEADER {
+        // SAFETY: `rest` is long enough, and any bytes make a header.
+        let header = unsafe { rest.as_ptr().cast::<libc::cmsghdr>().read_unaligned() };
+        let Some(data) = rest.get(HEADER..header.cmsg_len) else {
+            return;
+        };
+        if (header.cmsg_level, header.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
+            for &fd in data.as_chunks().0 {
+                descriptors::pass_to_program(c_int::from_ne_bytes(fd), || ());
+            }
+        }
+        rest = rest
+            .get(header.cmsg_len.next_multiple_of(size_of::<usize>())..)
+            .unwrap_or(&[]);
+    }
+}
+
+/// Leaves a batch to the kernel, and counts its bytes.
+unsafe fn batch_on_kernel(
+    direction: Direction,
+    fd: c_int,
+    batch: *mut mmsghdr,
+    flags: c_int,
+    real: impl Fn() -> c_int,
+) -> c_int {
+    let mut messages = 0;
+    let bytes = transfer::run_on_kernel(fd, direction, flags, || {
+        messages = from_c(real())?;
+        // SAFETY: the kernel has filled in this many.
+        Ok((0..messages)
+            .map(|index| unsafe { (*batch.add(index)).msg_len } as usize)
+            .sum())
+    });
+    to_c(bytes.map(|_| messages))
+}
+
+/// Goes through a batch on a stream. `each` returns a message's length, and whether to go on.
+unsafe fn one_by_one(
+    batch: *mut mmsghdr,
+    count: c_uint,
+    mut each: impl FnMut(*mut msghdr) -> Result<(usize, bool)>,
+) -> c_int {
+    let saved_errno = sockaccel_core::sys::critical::errno();
+    let mut done = 0;
+    while done < count as usize {
+        // SAFETY: the program passes `count` messages.
+        let entry = unsafe { &mut *batch.add(done) };
+        let (len, goes_on) = match each(&mut entry.msg_hdr) {
+            Err(error) if done == 0 => return to_c(Err(error)),
+            Err(_) => break,
+            Ok(outcome) => outcome,
+        };
+        entry.msg_len = len as c_uint;
+        done += 1;
+        if !goes_on {
+            break;
+        }
+    }
+    sockaccel_core::sys::critical::set_errno(saved_errno);
+    done as c_int
+}
+
+pub unsafe fn receive_batch(
+    fd: c_int,
+    batch: *mut mmsghdr,
+    count: c_uint,
+    mut flags: c_int,
+    timeout: *mut timespec,
+    real: impl Fn() -> c_int,
+) -> c_int {
+    if !table::is_known(fd) || batch.is_null() {
+        return real();
+    }
+    // SAFETY: the program passes a time limit or null.
+    let limit = unsafe { crate::waits::in_timespec(timeout, std::ptr::null()) };
+    let Some(mut limit) = limit.filter(|_| transfer::is_stream(fd)) else {
+        // SAFETY: the arguments are the program's.
+        return unsafe { batch_on_kernel(Direction::Receive, fd, batch, flags, real) };
+    };
+    limit.start();
+    let each = |message| {
+        // SAFETY: the message is the program's, and this is our own hook.
+        let len =
+            from_c(unsafe { crate::table::recvmsg(fd, message, flags & !libc::MSG_WAITFORONE) })?;
+        if flags & libc::MSG_WAITFORONE != 0 {
+            flags |= libc::MSG_DONTWAIT;
+        }
+        // As on Linux, the limit is looked at only between messages.
+        let left = limit.remaining();
+        if let Some(left) = left {
+            // SAFETY: there is a limit, so the pointer is not null.
+            unsafe {
+                ((*timeout).tv_sec, (*timeout).tv_nsec) =
+                    (left.as_secs() as _, left.subsec_nanos().into())
+            };
+        }
+        Ok((len, left.is_none_or(|left| !left.is_zero())))
+    };
+    // SAFETY: the arguments are the program's.
+    unsafe { one_by_one(batch, count, each) }
+}
+
+pub unsafe fn send_batch(
+    fd: c_int,
+    batch: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+    real: impl Fn() -> c_int,
+) -> c_int {
+    let count = count.min(libc::UIO_MAXIOV as c_uint);
+    let each = |message: *mut msghdr| {
+        // SAFETY: the message is the program's, and this is our own hook.
+        let len = from_c(unsafe { crate::table::sendmsg(fd, message, flags) })?;
+        // SAFETY: as above.
+        let buffers = unsafe { Buffers::new((*message).msg_iov, (*message).msg_iovlen) };
+        Ok((
+            len,
+            buffers.is_some_and(|buffers| buffers.remaining() == len),
+        ))
+    };
+    // SAFETY: the program passes `count` messages.
+    unsafe {
+        if batch.is_null() {
+            real()
+        } else if !table::is_known(fd) {
+            (0..count as usize).for_each(|index| hand_over_attached(&(*batch.add(index)).msg_hdr));
+            real()
+        } else if transfer::is_stream(fd) {
+            one_by_one(batch, count, each)
+        } else {
+            batch_on_kernel(Direction::Send, fd, batch, flags, real)
+        }
+    }
+}
+
+pub unsafe fn send_file(
+    to: c_int,
+    from: c_int,
+    offset: *mut off_t,
+    len: usize,
+    real: impl Fn() -> isize,
+) -> isize {
+    if !table::is_known(to) || table::is_known(from) || (len as isize) < 0 {
+        return splice(from, to, real);
+    }
+    if len == 0 {
+        return real();
+    }
+    let source = FileSource {
+        file: from,
+        // SAFETY: the program passes an offset or null. A cell lets the kernel's call write it too.
+        offset: unsafe { offset.cast::<Cell<off_t>>().as_ref() },
+        remaining: len.min(MAX_TRANSFER),
+    };
+    to_c(transfer::run(to, Send::new(source, 0), || from_c(real())))
+}
+
+pub fn splice(from: c_int, to: c_int, real: impl Fn() -> isize) -> isize {
+    match (table::is_known(from), table::is_known(to)) {
+        (true, _) => run(Direction::Receive, from, None, 0, real),
+        (_, true) => run(Direction::Send, to, None, 0, real),
+        _ => real(),
+    }
+}

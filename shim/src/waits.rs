@@ -1,0 +1,156 @@
+//! poll, select and epoll in all their forms. A call with an invalid argument goes to the kernel,
+//! which refuses it.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::time::Duration;
+use std::{ptr, slice};
+
+use libc::{epoll_event, fd_set, nfds_t, pollfd, sigset_t, timespec, timeval};
+use sockaccel_core::socket::{epoll_set, registration, table};
+use sockaccel_core::sys::signal::SignalSet;
+use sockaccel_core::wait::select::Selection;
+use sockaccel_core::wait::{self, Timeout};
+
+use crate::abi::{from_c, note, then_note, to_c};
+
+#[inline]
+pub unsafe fn signals(mask: *const sigset_t) -> Option<SignalSet> {
+    // SAFETY: the program passes a set or null, and the kernel's bits come first in it.
+    unsafe { mask.cast::<SignalSet>().as_ref() }.copied()
+}
+
+#[inline]
+pub fn in_milliseconds(milliseconds: c_int, mask: Option<SignalSet>) -> Option<Timeout> {
+    let limit = u64::try_from(milliseconds).ok().map(Duration::from_millis);
+    Some(Timeout::new(limit, mask))
+}
+
+#[inline]
+pub unsafe fn in_timespec(limit: *const timespec, mask: *const sigset_t) -> Option<Timeout> {
+    // SAFETY: the program passes each or null.
+    let (limit, mask) = unsafe { (limit.as_ref(), signals(mask)) };
+    let Some(limit) = limit else {
+        return Some(Timeout::new(None, mask));
+    };
+    let nanoseconds = u32::try_from(limit.tv_nsec)
+        .ok()
+        .filter(|&n| n < 1_000_000_000)?;
+    let limit = Duration::new(limit.tv_sec.try_into().ok()?, nanoseconds);
+    Some(Timeout::new(Some(limit), mask))
+}
+
+/// The check of the `_chk` forms.
+pub fn fits(count: nfds_t, size: usize) -> bool {
+    count as usize <= size / size_of::<pollfd>()
+}
+
+#[inline]
+pub unsafe fn poll(
+    entries: *mut pollfd,
+    count: nfds_t,
+    timeout: Option<Timeout>,
+    real: impl Fn() -> c_int,
+) -> c_int {
+    let concerns_us =
+        table::highest_known() >= 0 && !entries.is_null() && count <= c_int::MAX as nfds_t;
+    let Some(mut timeout) = timeout.filter(|_| concerns_us) else {
+        return real();
+    };
+    // SAFETY: the program passes `count` entries. Cells let the kernel's call write them too.
+    let mut entries =
+        unsafe { slice::from_raw_parts(entries.cast::<Cell<pollfd>>(), count as usize) };
+    to_c(wait::poll::run(&mut entries, &mut timeout, || {
+        from_c(real())
+    }))
+}
+
+pub unsafe fn pselect(
+    count: c_int,
+    sets: [*mut fd_set; 3],
+    timeout: &mut Option<Timeout>,
+    real: impl Fn() -> c_int,
+) -> c_int {
+    let (Ok(count), Some(timeout)) = (usize::try_from(count), timeout) else {
+        return real();
+    };
+    // SAFETY: the program passes sets of `count` bits.
+    let mut selection = unsafe { Selection::new(count, sets.map(<*mut _>::cast)) };
+    to_c(wait::poll::run(&mut selection, timeout, || from_c(real())))
+}
+
+pub unsafe fn select(
+    count: c_int,
+    sets: [*mut fd_set; 3],
+    limit: *mut timeval,
+    real: impl Fn() -> c_int,
+) -> c_int {
+    let duration = |limit: &timeval| {
+        let seconds = Duration::from_secs(limit.tv_sec.try_into().ok()?);
+        seconds.checked_add(Duration::from_micros(limit.tv_usec.try_into().ok()?))
+    };
+    // SAFETY: the program passes a limit or null.
+    let mut timeout = match unsafe { limit.as_ref() } {
+        Some(limit) => duration(limit).map(|limit| Timeout::new(Some(limit), None)),
+        None => Some(Timeout::new(None, None)),
+    };
+    let by_kernel = Cell::new(false);
+    let call = || {
+        by_kernel.set(true);
+        real()
+    };
+    // SAFETY: the arguments are the program's.
+    let returned = unsafe { pselect(count, sets, &mut timeout, call) };
+    if let Some(left) = timeout
+        .filter(|_| !by_kernel.get())
+        .and_then(|timeout| timeout.remaining())
+    {
+        let (tv_sec, tv_usec) = (left.as_secs() as _, left.subsec_micros().into());
+        // SAFETY: there is a limit, so the pointer is not null.
+        unsafe { *limit = timeval { tv_sec, tv_usec } };
+    }
+    returned
+}
+
+pub fn epoll_create(real: impl Fn() -> c_int) -> c_int {
+    then_note(real(), epoll_set::created)
+}
+
+#[inline]
+pub unsafe fn epoll_control(
+    set: c_int,
+    operation: c_int,
+    fd: c_int,
+    event: *const epoll_event,
+    real: impl Fn() -> c_int,
+) -> c_int {
+    if !table::is_known(fd) {
+        return real();
+    }
+    // SAFETY: the program passes an event or null, except that a deletion may pass anything.
+    let event = (operation != libc::EPOLL_CTL_DEL)
+        .then(|| unsafe { event.as_ref() }.copied())
+        .flatten();
+    let call = || from_c(real()).map(drop);
+    let outcome =
+        note(|critical| registration::control(critical, [set, fd], operation, event, call));
+    outcome.map_or_else(real, |outcome| to_c(outcome.map(|()| 0)))
+}
+
+#[inline]
+pub unsafe fn epoll_wait(
+    set: c_int,
+    events: *mut epoll_event,
+    count: c_int,
+    timeout: Option<Timeout>,
+    real: impl Fn() -> c_int,
+) -> c_int {
+    let is_valid =
+        !events.is_null() && (1..=c_int::MAX / size_of::<epoll_event>() as c_int).contains(&count);
+    let Some(mut timeout) = timeout.filter(|_| is_valid && table::is_known(set)) else {
+        return real();
+    };
+    let events = ptr::slice_from_raw_parts_mut(events, count as usize);
+    // SAFETY: the program passes room for `count` events.
+    to_c(unsafe { wait::epoll::run(set, events, &mut timeout, || from_c(real())) })
+}
