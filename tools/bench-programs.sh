@@ -5,7 +5,7 @@ set -euo pipefail
 export LC_ALL=C
 PATH=$PATH:/usr/sbin:/sbin
 
-readonly ADDRESS=127.0.0.1 PORT=5201
+readonly ADDRESS=127.0.0.1
 readonly ALL_PROGRAMS=(sockperf sockperf-blocking redis iperf3 nginx)
 declare -rA COMMANDS_OF=(
     [sockperf]=sockperf [sockperf-blocking]=sockperf [redis]="redis-server redis-benchmark"
@@ -16,6 +16,7 @@ declare -rA PACKAGE_OF=(
     [setpriv]=util-linux [taskset]=util-linux [unshare]=util-linux
 )
 
+port=5200
 rounds=3
 seconds=5
 programs=()
@@ -138,7 +139,7 @@ start_server() {
     launch "$path" "$server_cpu" server.log "$@"
     server_pid=$!
     for _ in {1..200}; do
-        [[ -z $(ss -Hltn "sport = :$PORT") ]] || return 0
+        [[ -z $(ss -Hltn "sport = :$port") ]] || return 0
         kill -0 "$server_pid" 2>/dev/null || break
         sleep 0.05
     done
@@ -149,6 +150,8 @@ stop_server() {
     kill -0 "$server_pid" 2>/dev/null || fail_run "the server ended early"
     stop "$server_pid"
     server_pid=
+    # Connections in TIME_WAIT keep a server without SO_REUSEADDR from this port.
+    ((++port))
 }
 
 segments_sent() {
@@ -189,7 +192,7 @@ record() {
 
 # shellcheck disable=SC2016 # The fields are awk's.
 run_sockperf() {
-    local series=$1 path=$2 options=(--tcp -i "$ADDRESS" -p "$PORT" "${@:3}")
+    local series=$1 path=$2 options=(--tcp -i "$ADDRESS" -p "$port" "${@:3}")
     start_server "$path" sockperf sr "${options[@]}"
     run_client "$path" sockperf pp "${options[@]}" -m 64 --full-rtt --mps 500000 -t "$seconds"
     stop_server
@@ -207,9 +210,9 @@ measure_sockperf_blocking() {
 
 # shellcheck disable=SC2016 # The fields are awk's.
 measure_redis() {
-    local path=$1 client=(redis-benchmark -h "$ADDRESS" -p "$PORT" -t get -c 50 --csv)
+    local path=$1 client=(redis-benchmark -h "$ADDRESS" -p "$port" -t get -c 50 --csv)
     local rate='/^"GET"/ { split($0, field, "\""); print field[4] }'
-    start_server "$path" redis-server --bind "$ADDRESS" --port "$PORT" --dir "$work" --save ''
+    start_server "$path" redis-server --bind "$ADDRESS" --port "$port" --dir "$work" --save ''
     # The client takes a count, not a time: find the rate with trials, until one lasts 0.25 s.
     if [[ -z ${redis_requests[$path]-} ]]; then
         local requests
@@ -227,8 +230,8 @@ measure_redis() {
 
 # shellcheck disable=SC2016 # The fields are awk's.
 measure_iperf3() {
-    start_server "$1" iperf3 -s -B "$ADDRESS" -p "$PORT"
-    run_client "$1" iperf3 -c "$ADDRESS" -p "$PORT" -t "$seconds" -f m
+    start_server "$1" iperf3 -s -B "$ADDRESS" -p "$port"
+    run_client "$1" iperf3 -c "$ADDRESS" -p "$port" -t "$seconds" -f m
     stop_server
     record "iperf3-$1" '$NF == "receiver" { print $(NF - 2) / 1000 }'
 }
@@ -252,7 +255,7 @@ http {
     scgi_temp_path temp;
     uwsgi_temp_path temp;
     server {
-        listen $ADDRESS:$PORT;
+        listen $ADDRESS:$port;
         root site;
     }
 }
@@ -263,7 +266,7 @@ EOF
 measure_nginx() {
     write_nginx_site
     start_server "$1" nginx -p "$work" -c nginx.conf -e stderr
-    run_client "$1" wrk -c 32 -d "$seconds" "http://$ADDRESS:$PORT/index.html"
+    run_client "$1" wrk -c 32 -d "$seconds" "http://$ADDRESS:$port/index.html"
     stop_server
     record "nginx-$1" '/^Requests\/sec/ { print $2 }'
 }
