@@ -40,11 +40,8 @@ impl Socket {
     fn become_user(&mut self) {
         self.list();
         self.holding = Holding::User;
-        if self.pinned.is_some() {
-            return;
-        }
         let kernel = self.kernel();
-        if range_lock::lock_for_process(kernel, USER).is_err() {
+        if self.pinned.is_none() && range_lock::lock_for_process(kernel, USER).is_err() {
             self.pin(Reason::OutOfResources);
         }
         let driver_has_left = await_condition(Stranded::Reset.patience(), || {

@@ -4,6 +4,7 @@
 //! [`super::signal`] holds such a signal back, waits notice that and end, and the handler runs as
 //! the thread leaves.
 
+use std::arch::{asm, global_asm};
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::marker::PhantomData;
@@ -29,23 +30,33 @@ pub(super) struct Thread {
     vfork_parent: AtomicI32,
 }
 
+// A `thread_local!` in a library is found through __tls_get_addr, which may call malloc.
+global_asm!(
+    ".pushsection .tbss.sockaccel_thread, \"awT\", @nobits",
+    ".globl sockaccel_thread",
+    ".hidden sockaccel_thread",
+    ".balign {align}",
+    "sockaccel_thread: .zero {size}",
+    ".popsection",
+    align = const align_of::<Thread>(),
+    size = const size_of::<Thread>(),
+);
+
 impl Thread {
     #[inline]
     pub fn current() -> &'static Self {
-        thread_local! {
-            static THREAD: Thread = const {
-                Thread {
-                    inside: AtomicBool::new(false),
-                    held_back: AtomicU64::new(0),
-                    forbids_restart: AtomicBool::new(false),
-                    handling: AtomicI32::new(0),
-                    sleep_limit: [const { AtomicU64::new(0) }; 2],
-                    vfork_parent: AtomicI32::new(0),
-                }
-            };
+        let address: *const Self;
+        // SAFETY: this is how the ABI finds an initial-exec variable. Zeros are a valid `Thread`,
+        // and the reference never leaves this thread.
+        unsafe {
+            asm!(
+                "mov {0}, fs:0",
+                "add {0}, [rip + sockaccel_thread@gottpoff]",
+                out(reg) address,
+                options(pure, nomem, nostack),
+            );
+            &*address
         }
-        // SAFETY: it has no destructor, and the reference never leaves this thread.
-        THREAD.with(|thread| unsafe { &*std::ptr::from_ref(thread) })
     }
 
     #[inline]
