@@ -13,7 +13,7 @@ use crate::ring::MAX_RULES;
 /// How many threads of a process can sleep on borrowed flows at once.
 pub const DOORBELLS: usize = if cfg!(loom) { 64 } else { 512 };
 const LANES: usize = if cfg!(loom) { 2 } else { 64 };
-const TAG_GROUPS: usize = if cfg!(loom) { 1 } else { MAX_RULES / (64 * 64) };
+const TAG_GROUPS: usize = if cfg!(loom) { 2 } else { MAX_RULES / (64 * 64) };
 
 /// A class of waiters. Those that share one only wake each other needlessly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -133,7 +133,7 @@ impl Default for Mailbox {
     fn default() -> Self {
         let tags = || TagSet {
             summary: Default::default(),
-            words: [std::array::from_fn(|_| AtomicU64::default())],
+            words: std::array::from_fn(|_| std::array::from_fn(|_| AtomicU64::default())),
         };
         Self {
             activity: tags(),
