@@ -7,6 +7,7 @@ use sockaccel_core::socket::{descriptors, table};
 use sockaccel_core::stats::Reason;
 use sockaccel_core::sys::critical::{Critical, is_vfork_child};
 use sockaccel_core::sys::kernel_socket::KernelSocket;
+use sockaccel_core::sys::poll::pthread_testcancel;
 use sockaccel_core::sys::private_fd::{self, Registry};
 use sockaccel_core::sys::{Errno, Result};
 
@@ -28,6 +29,21 @@ fn hand_over<R>(fd: c_int, reason: Reason, real: impl Fn() -> R) -> R {
 
 pub fn use_through_stdio<R>(fd: c_int, real: impl Fn() -> R) -> R {
     hand_over(fd, Reason::Stdio, real)
+}
+
+/// libc's AIO threads call the kernel directly.
+pub unsafe fn use_through_aio(
+    requests: *const *mut libc::aiocb,
+    count: c_int,
+    real: impl Fn() -> c_int,
+) -> c_int {
+    for index in 0..count {
+        // SAFETY: the program passes `count` pointers, each to a request or null.
+        if let Some(request) = unsafe { (*requests.offset(index as isize)).as_ref() } {
+            hand_over(request.aio_fildes, Reason::UnservedCall, || ());
+        }
+    }
+    real()
 }
 
 pub fn pass_to_program<R>(fd: c_int, real: impl Fn() -> R) -> R {
@@ -101,7 +117,12 @@ pub fn close(fd: c_int, real: impl Fn() -> c_int) -> c_int {
             real()
         };
     }
-    let survivor = note(|critical| descriptors::closing(critical, fd)).flatten();
+    let survivor = note(|critical| {
+        // A cancellation in the real call would leave the socket open and forgotten.
+        pthread_testcancel();
+        descriptors::closing(critical, fd)
+    })
+    .flatten();
     let returned = real();
     if let Some(survivor) = survivor {
         note(|critical| survivor.closed(critical));

@@ -90,6 +90,7 @@ macro_rules! hooks {
             for next in [$($(&next::$name,)+)* $($(&next::$bare,)+)* &next::syscall] {
                 next.look_up();
             }
+            crate::cancellation::SET_TYPE.look_up();
         }
 
         $($(hooks!(@function $name $arguments -> $result => |$real| $handler);)+)*
@@ -102,7 +103,7 @@ macro_rules! hooks {
         ) -> c_long {
             type Real = unsafe extern "C-unwind" fn(c_long, ...) -> c_long;
             // SAFETY: this is the call that the program made.
-            let call = || unsafe {
+            let call = move || unsafe {
                 std::mem::transmute::<*mut c_void, Real>(next::syscall.address())(number, a, b, c, d, e, f)
             };
             let words = [a, b, c, d, e, f];
@@ -122,11 +123,11 @@ macro_rules! hooks {
         pub unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
             type Real = unsafe extern "C-unwind" fn($($type),*) -> $result;
             // SAFETY: the table has libc's signature, and this is the call that the program made.
-            let $real = || unsafe {
+            let $real = move || unsafe {
                 std::mem::transmute::<*mut c_void, Real>(next::$name.address())($($argument),*)
             };
             // SAFETY: a handler relies only on what the libc function asks of its caller.
-            unsafe { $handler }
+            crate::cancellation::deferred(move || unsafe { $handler })
         }
     };
 
@@ -135,10 +136,10 @@ macro_rules! hooks {
         #[allow(unused_mut, unused_variables, reason = "some calls take no arguments")]
         let mut words = $words.into_iter();
         $(let $argument = <$type as Word>::from_word(words.next().unwrap_or(0));)*
-        let $real = || <$result as Word>::from_word($call());
+        let $real = move || <$result as Word>::from_word($call());
         #[allow(unused_unsafe, reason = "some handlers are safe")]
         // SAFETY: a handler relies only on what the system call asks of its caller.
-        let result: $result = unsafe { $handler };
+        let result: $result = crate::cancellation::deferred(move || unsafe { $handler });
         result.to_word()
     }};
 

@@ -1,6 +1,7 @@
 //! libsockaccel.so: libc's names, routed to the core. [`table`] lists every hook.
 
 mod abi;
+mod cancellation;
 mod descriptors;
 mod hook;
 mod process;

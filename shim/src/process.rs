@@ -1,15 +1,25 @@
 //! Start-up, fork, exec, exit and signal handlers.
 
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use libc::{pid_t, sighandler_t};
-use sockaccel_core::socket::process::{self, Subcommand};
+use sockaccel_core::socket::{children, process};
 use sockaccel_core::sys::critical::{errno, set_errno};
 use sockaccel_core::sys::signal::{self, ProgramHandler};
 
 use crate::abi::{note, then_note};
 
 pub extern "C" fn start() {
+    crate::table::look_up_all();
+    register_fork_handlers(|| 0);
+    note(process::start);
+}
+
+/// Ours go in before any others, so that they run innermost: the others may use sockets, or wait
+/// for a thread that does. Unlike a hook, handlers also see the forks within libc, such as daemon's.
+pub fn register_fork_handlers(real: impl Fn() -> c_int) -> c_int {
+    static REGISTERED: AtomicBool = AtomicBool::new(false);
     extern "C" fn prepare() {
         process::before_fork();
     }
@@ -19,11 +29,11 @@ pub extern "C" fn start() {
     extern "C" fn child() {
         process::after_fork_in_child();
     }
-    crate::table::look_up_all();
-    // Handlers also see the forks within libc, such as daemon's.
-    // SAFETY: they are functions of a library that is never unloaded.
-    unsafe { libc::pthread_atfork(Some(prepare), Some(parent), Some(child)) };
-    note(process::start);
+    if !REGISTERED.swap(true, Ordering::Relaxed) {
+        // SAFETY: they are functions of a library that is never unloaded.
+        unsafe { libc::pthread_atfork(Some(prepare), Some(parent), Some(child)) };
+    }
+    real()
 }
 
 pub extern "C" fn exiting() {
@@ -55,9 +65,20 @@ pub fn clone(flags: c_int, stack: usize, real: impl Fn() -> pid_t) -> pid_t {
     }
 }
 
+/// A child that runs none of our handlers is treated as another program.
+pub fn clone_unseen(flags: c_int, real: impl Fn() -> pid_t) -> pid_t {
+    const AS_VFORK: c_int = libc::CLONE_VM | libc::CLONE_VFORK;
+    if flags & AS_VFORK == AS_VFORK {
+        before_vfork();
+    } else if flags & libc::CLONE_THREAD == 0 {
+        note(process::spawning_unseen);
+    }
+    real()
+}
+
 pub fn before_vfork() {
     note(|critical| {
-        process::spawning(critical);
+        process::spawning_unseen(critical);
         critical.expect_vfork();
     });
 }
@@ -67,14 +88,37 @@ pub fn exec<R>(real: impl Fn() -> R) -> R {
     real()
 }
 
-pub fn spawn<R>(real: impl Fn() -> R) -> R {
+/// `real` must write the child's pid, if `pid` is not null.
+pub unsafe fn spawn(pid: *const pid_t, real: impl Fn() -> c_int) -> c_int {
     note(process::spawning);
-    real()
+    let error = real();
+    // A child whose pid we are not told counts as running for ever.
+    if error != 0 || !pid.is_null() {
+        // SAFETY: libc has just written it.
+        note(|critical| children::settled(critical, (error == 0).then(|| unsafe { *pid })));
+    }
+    error
 }
 
 pub fn system(real: impl Fn() -> c_int) -> c_int {
-    let _running = note(Subcommand::start);
-    real()
+    note(process::spawning);
+    reap(real)
+}
+
+pub fn popen(real: impl Fn() -> *mut libc::FILE) -> *mut libc::FILE {
+    note(process::spawning);
+    let stream = real();
+    if stream.is_null() {
+        reap(|| 0);
+    }
+    stream
+}
+
+/// Makes a call that waits for the end of a child.
+pub fn reap(real: impl Fn() -> c_int) -> c_int {
+    let status = real();
+    note(|critical| children::settled(critical, None));
+    status
 }
 
 pub fn set_up_io_uring(real: impl Fn() -> c_int) -> c_int {

@@ -8,9 +8,10 @@
 use std::ffi::{c_char, c_int, c_long, c_uint, c_ulong, c_void};
 
 use libc::{
-    FILE, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t, pid_t, pollfd, sighandler_t,
-    sigset_t, sockaddr, socklen_t, timespec, timeval,
+    FD_SETSIZE, FILE, aiocb, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t, pid_t,
+    pollfd, sighandler_t, sigset_t, sockaddr, socklen_t, timespec, timeval,
 };
+use sockaccel_core::wait;
 
 use crate::abi::Word;
 use crate::hook::hooks;
@@ -26,7 +27,7 @@ hooks! {
             => |real| sockets::bind(fd, real);
         [listen](fd: c_int, backlog: c_int) -> c_int, also SYS_listen
             => |real| sockets::listen(fd, real);
-        [connect](fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int, also SYS_connect
+        [connect, __connect](fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int, also SYS_connect
             => |real| sockets::connect(fd, address, len, real);
         [accept](fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int, also SYS_accept
             => |real| sockets::accept(fd, real);
@@ -41,14 +42,14 @@ hooks! {
         [ioctl](fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int, also SYS_ioctl
             => |real| sockets::ioctl(fd, request, argument, real);
 
-        [fcntl, fcntl64](fd: c_int, command: c_int, argument: c_long) -> c_int, also SYS_fcntl
+        [fcntl, fcntl64, __fcntl](fd: c_int, command: c_int, argument: c_long) -> c_int, also SYS_fcntl
             => |real| descriptors::fcntl(fd, command, argument, real);
         [dup](fd: c_int) -> c_int, also SYS_dup => |real| descriptors::duplicate(fd, real);
-        [dup2](fd: c_int, copy: c_int) -> c_int, also SYS_dup2
+        [dup2, __dup2](fd: c_int, copy: c_int) -> c_int, also SYS_dup2
             => |real| descriptors::duplicate_onto(fd, copy, 0, real);
         [dup3](fd: c_int, copy: c_int, flags: c_int) -> c_int, also SYS_dup3
             => |real| descriptors::duplicate_onto(fd, copy, flags, real);
-        [close](fd: c_int) -> c_int, also SYS_close => |real| descriptors::close(fd, real);
+        [close, __close](fd: c_int) -> c_int, also SYS_close => |real| descriptors::close(fd, real);
         [close_range](first: c_uint, last: c_uint, flags: c_int) -> c_int, also SYS_close_range
             => |real| descriptors::close_range(first, last, flags, real);
         [closefrom](first: c_int) -> () => |real| descriptors::close_from(first, real);
@@ -60,7 +61,7 @@ hooks! {
         [__vdprintf_chk](fd: c_int, flag: c_int, format: *const c_char, list: *mut c_void) -> c_int
             => |real| descriptors::use_through_stdio(fd, real);
 
-        [read](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_read
+        [read, __read](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_read
             => |real| transfers::read(fd, &transfers::one(buffer, len), 1, 0, real);
         [__read_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize) -> isize
             => |real| if len > size { real() } else { transfers::read(fd, &transfers::one(buffer, len), 1, 0, real) };
@@ -83,13 +84,13 @@ hooks! {
         [recvmmsg](fd: c_int, batch: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int,
             also SYS_recvmmsg => |real| transfers::receive_batch(fd, batch, count, flags, timeout, real);
 
-        [write](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_write
+        [write, __write](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_write
             => |real| transfers::write(fd, &transfers::one(buffer, len), 1, 0, real);
         [writev](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_writev
             => |real| transfers::write(fd, list, count, 0, real);
         [pwritev2, pwritev64v2](fd: c_int, list: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize
             => |real| if at == -1 { transfers::write(fd, list, count, flags, real) } else { real() };
-        [send](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize
+        [send, __send](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize
             => |real| transfers::send(fd, transfers::one(buffer, len), flags, 0, real);
         [sendto](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, to: *const sockaddr,
             to_len: socklen_t) -> isize, also SYS_sendto
@@ -102,8 +103,12 @@ hooks! {
             also SYS_sendfile => |real| transfers::send_file(to, from, offset, len, real);
         [splice](from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, len: usize,
             flags: c_uint) -> isize, also SYS_splice => |real| transfers::splice(from, to, real);
+        [aio_read, aio_read64, aio_write, aio_write64](request: *mut aiocb) -> c_int
+            => |real| descriptors::use_through_aio(&request, 1, real);
+        [lio_listio, lio_listio64](mode: c_int, requests: *const *mut aiocb, count: c_int,
+            notice: *mut c_void) -> c_int => |real| descriptors::use_through_aio(requests, count, real);
 
-        [poll](entries: *mut pollfd, count: nfds_t, milliseconds: c_int) -> c_int, also SYS_poll
+        [poll, __poll](entries: *mut pollfd, count: nfds_t, milliseconds: c_int) -> c_int, also SYS_poll
             => |real| waits::poll(entries, count, waits::in_milliseconds(milliseconds, None), real);
         [__poll_chk](entries: *mut pollfd, count: nfds_t, milliseconds: c_int, size: usize) -> c_int
             => |real| waits::poll(entries, count, waits::in_milliseconds(milliseconds, None).filter(|_| waits::fits(count, size)), real);
@@ -112,12 +117,18 @@ hooks! {
         [__ppoll_chk](entries: *mut pollfd, count: nfds_t, limit: *const timespec, mask: *const sigset_t,
             size: usize) -> c_int
             => |real| waits::poll(entries, count, waits::in_timespec(limit, mask).filter(|_| waits::fits(count, size)), real);
-        [select](count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set,
+        [select, __select](count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set,
             limit: *mut timeval) -> c_int, also SYS_select
-            => |real| waits::select(count, [read, write, except], limit, real);
+            => |real| match wait::select::overstates(count) {
+                true => select(FD_SETSIZE as c_int, read, write, except, limit),
+                false => waits::select(count, [read, write, except], limit, real),
+            };
         [pselect](count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set,
             limit: *const timespec, mask: *const sigset_t) -> c_int
-            => |real| waits::pselect(count, [read, write, except], &mut waits::in_timespec(limit, mask), real);
+            => |real| match wait::select::overstates(count) {
+                true => pselect(FD_SETSIZE as c_int, read, write, except, limit, mask),
+                false => waits::pselect(count, [read, write, except], &mut waits::in_timespec(limit, mask), real),
+            };
         [epoll_create](size: c_int) -> c_int, also SYS_epoll_create => |real| waits::epoll_create(real);
         [epoll_create1](flags: c_int) -> c_int, also SYS_epoll_create1 => |real| waits::epoll_create(real);
         [epoll_ctl](set: c_int, operation: c_int, fd: c_int, event: *const epoll_event) -> c_int,
@@ -133,6 +144,11 @@ hooks! {
             => |real| waits::epoll_wait(set, events, count, waits::in_timespec(limit, mask), real);
 
         [_Fork]() -> pid_t, also SYS_fork => |real| process::fork_without_handlers(real);
+        [clone](run: *mut c_void, stack: *mut c_void, flags: c_int, argument: *mut c_void,
+            parent_id: *mut pid_t, storage: *mut c_void, child_id: *mut pid_t) -> c_int
+            => |real| process::clone_unseen(flags, real);
+        [__register_atfork](prepare: *mut c_void, parent: *mut c_void, child: *mut c_void,
+            library: *mut c_void) -> c_int => |real| process::register_fork_handlers(real);
         [execv, execvp](path: *const c_char, arguments: Strings) -> c_int => |real| process::exec(real);
         [execve](path: *const c_char, arguments: Strings, environment: Strings) -> c_int, also SYS_execve
             => |real| process::exec(real);
@@ -143,10 +159,11 @@ hooks! {
             flags: c_int) -> c_int, also SYS_execveat => |real| process::exec(real);
         [posix_spawn, posix_spawnp](pid: *mut pid_t, path: *const c_char, actions: *const c_void,
             attributes: *const c_void, arguments: Strings, environment: Strings) -> c_int
-            => |real| process::spawn(real);
+            => |real| process::spawn(pid, real);
         [posix_spawn_file_actions_adddup2](actions: *mut c_void, fd: c_int, copy: c_int) -> c_int
             => |real| descriptors::pass_to_program(fd, real);
-        [popen](command: *const c_char, mode: *const c_char) -> *mut FILE => |real| process::spawn(real);
+        [popen](command: *const c_char, mode: *const c_char) -> *mut FILE => |real| process::popen(real);
+        [pclose](stream: *mut FILE) -> c_int => |real| process::reap(real);
         [system](command: *const c_char) -> c_int => |real| process::system(real);
         [_exit](status: c_int) -> (), also SYS_exit_group => |real| process::exit(real);
         [_Exit, quick_exit](status: c_int) -> () => |real| process::exit(real);
@@ -165,6 +182,8 @@ hooks! {
             limit: *const timespec, mask: *const *const sigset_t) -> c_int
             => |real| waits::pselect(count, [read, write, except], &mut waits::in_timespec(limit, mask.as_ref().copied().unwrap_or_default()), real);
         SYS_clone(flags: c_int, stack: usize) -> pid_t => |real| process::clone(flags, stack, real);
+        SYS_clone3(flags: *const u64) -> pid_t
+            => |real| process::clone_unseen(flags.as_ref().map_or(0, |&flags| flags as c_int), real);
         SYS_io_uring_setup() -> c_int => |real| process::set_up_io_uring(real);
     }
 

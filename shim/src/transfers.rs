@@ -11,7 +11,7 @@ use sockaccel_core::sys::buffers::{Buffers, MAX_TRANSFER};
 use sockaccel_core::wait::transfer;
 
 use crate::abi::{from_c, to_c};
-use crate::descriptors;
+use crate::{cancellation, descriptors};
 
 #[inline]
 pub fn one(iov_base: *mut c_void, iov_len: usize) -> iovec {
@@ -289,10 +289,16 @@ pub unsafe fn receive_batch(
         return unsafe { batch_on_kernel(Direction::Receive, fd, batch, flags, real) };
     };
     limit.start();
-    let each = |message| {
+    let each = |message: *mut msghdr| {
         // SAFETY: the message is the program's, and this is our own hook.
         let len =
-            from_c(unsafe { crate::table::recvmsg(fd, message, flags & !libc::MSG_WAITFORONE) })?;
+            from_c(unsafe { crate::table::recvmsg(fd, message, flags & !libc::MSG_WAITFORONE) });
+        let is_first = std::ptr::eq(message, batch.cast());
+        let len = len.inspect_err(|&error| {
+            if !is_first {
+                transfer::keep_error(fd, error)
+            }
+        })?;
         if flags & libc::MSG_WAITFORONE != 0 {
             flags |= libc::MSG_DONTWAIT;
         }
@@ -363,7 +369,9 @@ pub unsafe fn send_file(
         offset: unsafe { offset.cast::<Cell<off_t>>().as_ref() },
         remaining: len.min(MAX_TRANSFER),
     };
-    to_c(transfer::run(to, Send::new(source, 0), || from_c(real())))
+    to_c(transfer::run(to, Send::new(source, 0), || {
+        from_c(cancellation::as_the_program_chose(&real))
+    }))
 }
 
 pub fn splice(from: c_int, to: c_int, real: impl Fn() -> isize) -> isize {

@@ -13,7 +13,7 @@ use super::{process, take_back};
 use crate::proto::FlowKey;
 use crate::ring::local::{Channel, Pairing, Progress, ReaderPhase};
 use crate::stats::{Reason, SocketCounter};
-use crate::sys::{Errno, signal};
+use crate::sys::Errno;
 
 /// The most data calls between two attempts to borrow.
 const LONGEST_PAUSE: u32 = 1024;
@@ -103,7 +103,11 @@ impl Socket {
     fn advance(&mut self) {
         self.claim();
         if self.borrow().is_none() {
-            if self.pinned.is_some() || !self.schedule.is_due() {
+            if self.pinned.is_some() {
+                self.stage = Stage::OnKernel;
+                return;
+            }
+            if !self.schedule.is_due() {
                 return;
             }
             if let Err(reason) = self.pair() {
@@ -127,6 +131,10 @@ impl Socket {
     fn stay_on_kernel(&mut self, reason: Reason) {
         self.stage = Stage::OnKernel;
         match reason {
+            // A peer that has sent nothing may be a local one that is not established yet.
+            Reason::PeerNotLocal if self.kernel_bytes[Direction::Receive] == 0 => {
+                self.schedule.back_off()
+            }
             Reason::PeerNotLocal | Reason::NoSocketDiagnostics | Reason::UnseenBytes => {
                 self.pinned = Some(reason);
             }
@@ -138,10 +146,6 @@ impl Socket {
     }
 
     fn pair(&mut self) -> Result<(), Reason> {
-        // Pairing may start a thread, which a handler must not do.
-        if signal::is_in_handler() {
-            return Ok(());
-        }
         if matches!(self.stage, Stage::OnKernel) {
             self.stage = Stage::Pairing(Box::new(self.start_pairing()?));
         }

@@ -9,8 +9,11 @@ use super::pool::{Handle, Locked};
 use super::state::Socket;
 use super::table::{self, SETS, SOCKETS};
 use super::{registration, take_back};
+use crate::ring::local::{self, ProcessToken};
 use crate::stats::Reason;
-use crate::sys::critical::Critical;
+use crate::sys::await_condition;
+use crate::sys::critical::{Critical, is_vfork_child};
+use crate::sys::kernel_socket::KernelSocket;
 
 /// stdio reads and writes these without passing through our hooks.
 pub(super) fn is_standard(fd: RawFd) -> bool {
@@ -19,10 +22,11 @@ pub(super) fn is_standard(fd: RawFd) -> bool {
 
 /// Keeps a socket on the kernel for good, because it is going where we cannot see it used.
 pub fn hand_over(_: &Critical, fd: RawFd, reason: Reason) {
-    if let Some(socket) = table::socket(fd) {
-        socket.hand_over(reason);
-    } else {
-        registration::expose(fd);
+    match table::socket(fd) {
+        Some(socket) if is_vfork_child() => socket.hand_over_through_parent(fd, reason),
+        Some(socket) => socket.hand_over(reason),
+        None if is_vfork_child() => {}
+        None => registration::expose(fd),
     }
 }
 
@@ -131,13 +135,31 @@ impl Socket {
 
 impl Locked<Socket> {
     pub(super) fn hand_over(mut self, reason: Reason) {
-        self.claim();
         self.pin(reason);
         self.hand_back(reason, Stranded::Reset);
     }
 
+    /// Our numbers are the parent's, and a vfork child may have closed or reused any of them. So
+    /// the parent's service thread gives the flow back.
+    fn hand_over_through_parent(mut self, fd: RawFd, reason: Reason) {
+        self.pinned.get_or_insert(reason);
+        let Some(link) = self.link().cloned() else {
+            return self.explain(Some(reason));
+        };
+        let handle = self.handle();
+        drop(self);
+        let is_back = await_condition(Stranded::Reset.patience(), || {
+            local::summon(ProcessToken::own(), link.channel.ticket());
+            handle.lock().is_none_or(|socket| socket.borrow().is_none())
+        });
+        let is_same_socket = |socket: Self| KernelSocket(fd).peer_address() == socket.peer;
+        if !is_back && handle.lock().is_some_and(is_same_socket) {
+            KernelSocket(fd).reset();
+        }
+    }
+
     /// Leaves the flow as Linux has to find it when this process's last descriptor is closed.
-    pub(super) fn prepare_to_close(mut self, reason: Reason) -> Option<Self> {
+    fn prepare_to_close(mut self, reason: Reason) -> Option<Self> {
         if self.borrow().is_none() {
             return Some(self);
         }

@@ -40,6 +40,7 @@ impl Stranded {
 impl Socket {
     /// Keeps the flow on the kernel from now on.
     pub(super) fn pin(&mut self, reason: Reason) {
+        self.claim();
         if self.pinned.is_none() {
             self.pinned = Some(reason);
             self.pin_for_other_holders();
@@ -165,7 +166,7 @@ impl Socket {
         }
     }
 
-    /// Called after a send that left the queue too full. The kernel's buffers are larger, and a
+    /// Called after a send that found or left the queue too full. The kernel's buffers are larger, and a
     /// program may count on them, so a reader that stalls ends the borrow.
     pub(super) fn note_congestion(&mut self) {
         if let Some(borrow) = self.borrow_mut() {
@@ -210,9 +211,15 @@ impl Locked<Socket> {
         let handle = self.handle();
         drop(self);
         let channel = &link.channel;
-        await_condition(stranded.patience(), || {
-            channel.unread() == 0 || channel.ring().is_partner_gone()
-        });
+        let ring = channel.ring();
+        // A stopped partner costs one wait, however many flows it has.
+        let is_hopeless =
+            || ring.is_partner_gone() || stranded == Stranded::Keep && ring.is_partner_silent();
+        if !await_condition(stranded.patience(), || {
+            channel.unread() == 0 || is_hopeless()
+        }) {
+            ring.note_silence();
+        }
         let mut socket = handle.lock()?;
         socket.finish_draining();
         if stranded == Stranded::Reset && socket.link().is_some_and(|now| Arc::ptr_eq(now, &link)) {

@@ -6,6 +6,9 @@
 
 use std::ops::Range;
 
+use rustix::process::{Pid, getpid};
+
+use super::children;
 use super::give_back::Stranded;
 use super::state::{Direction, Socket};
 use crate::ring::local::{self, ProcessToken, Ticket};
@@ -15,8 +18,20 @@ use crate::sys::{await_condition, range_lock};
 const USER: Range<i64> = 0..1;
 /// Set for good once the socket has gone where its users take no locks.
 const PINNED: Range<i64> = 1..2;
+/// A byte for each pid, set when that process took the socket through exec or let a program that it
+/// started inherit it. They are spaced, since locks that touch are merged.
+const LOANS: Range<i64> = 4..1 << 24;
+const MOST_LOANS_AT_ONCE: usize = 256;
 /// A driver's lock starts at its process token and is as long as the flow's ticket.
-const DRIVERS: Range<i64> = 2..2 << ProcessToken::BITS;
+const DRIVERS: Range<i64> = 1 << 25..2 << ProcessToken::BITS;
+
+/// Whether the programs that a loan was made for have ended.
+fn is_repaid(loan: &Range<i64>) -> bool {
+    match Pid::from_raw(((loan.start - LOANS.start) / 2) as i32) {
+        Some(pid) if pid == getpid() => !children::any_running(),
+        pid => pid.is_some_and(|pid| !children::is_alive(pid)),
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Holding {
@@ -96,13 +111,23 @@ impl Socket {
 
     pub(super) fn unlock_as_driver(&self) {
         if self.holding != Holding::Alone {
-            range_lock::unlock(self.kernel(), DRIVERS);
+            range_lock::unlock_for_process(self.kernel(), DRIVERS);
         }
     }
 
     pub(super) fn pin_for_other_holders(&self) {
         if self.holding != Holding::Alone {
-            let _ = range_lock::lock_for_good(self.kernel(), PINNED);
+            let _ = range_lock::lock_for_socket(self.kernel(), PINNED);
+        }
+    }
+
+    /// Keeps the flow on the kernel while the program that is about to start runs.
+    pub(super) fn lend(&mut self) {
+        self.claim();
+        self.prepare_to_share();
+        let start = LOANS.start + 2 * i64::from(getpid().as_raw_pid());
+        if range_lock::lock_for_socket(self.kernel(), start..start + 1).is_err() {
+            self.pin(Reason::OutOfResources);
         }
     }
 
@@ -110,18 +135,32 @@ impl Socket {
         if self.holding == Holding::Alone {
             return Ok(());
         }
-        match range_lock::find_other(self.kernel(), USER.start..PINNED.end) {
-            Ok(None) => Ok(()),
-            Ok(Some(PINNED)) => Err(Reason::HandedOver),
-            _ => Err(Reason::SharedWithProcess),
+        for _ in 0..MOST_LOANS_AT_ONCE {
+            match range_lock::find_other(self.kernel(), USER.start..LOANS.end) {
+                Ok(None) => return Ok(()),
+                Ok(Some(USER)) | Err(_) => return Err(Reason::SharedWithProcess),
+                Ok(Some(loan)) if LOANS.contains(&loan.start) && is_repaid(&loan) => {
+                    range_lock::unlock_for_socket(self.kernel(), loan);
+                }
+                Ok(Some(_)) => return Err(Reason::HandedOver),
+            }
         }
+        Err(Reason::HandedOver)
     }
 
     pub(super) fn yield_to_other_users(&mut self) {
         if self.borrow().is_some()
-            && let Err(reason) = self.check_sole_user()
+            && let Some(reason) = self.pinned.or_else(|| self.check_sole_user().err())
         {
             self.give_back(reason);
+            // Nobody is left to put the unread bytes where the other user can reach them.
+            if self
+                .link()
+                .is_some_and(|link| link.channel.ring().is_partner_gone())
+                && self.check_sole_user().is_err()
+            {
+                self.abort(reason);
+            }
         }
     }
 }

@@ -60,7 +60,6 @@ pub fn listening(_: &Critical, fd: RawFd) {
 /// Called before a connect to AF_UNSPEC, which drops the connection.
 pub fn disconnecting(_: &Critical, fd: RawFd) {
     if let Some(mut socket) = table::socket(fd).filter(|socket| socket.origin != Origin::Fresh) {
-        socket.claim();
         socket.pin(Reason::Closing);
         socket.discard_unread(Reason::Closing);
     }
@@ -119,7 +118,6 @@ pub fn shutting_down(_: &Critical, fd: RawFd, how: c_int) {
     else {
         return;
     };
-    socket.claim();
     socket.pin(Reason::Closing);
     if how == libc::SHUT_RDWR {
         // Bytes that reach a fully shut down socket reset it, so they have to be there first.

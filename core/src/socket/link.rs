@@ -54,7 +54,7 @@ pub struct Link {
     sends_on_ring: AtomicBool,
     /// Counts the changes that oblige a waiter to look at the socket again.
     revision: AtomicU64,
-    /// Counts the sends that left the queue too full to be writable.
+    /// Counts the sends that found or left the queue too full to be writable.
     congestions: AtomicU64,
     kernel_has_news: AtomicBool,
 }

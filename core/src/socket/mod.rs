@@ -4,6 +4,7 @@
 //! Locks are taken in this order: a pool, one socket, a ring, one epoll set, then the rest.
 
 mod borrow;
+pub mod children;
 pub mod control;
 pub mod descriptors;
 pub mod epoll_set;

@@ -3,8 +3,8 @@
 use std::cell::Cell;
 use std::mem::{self, ManuallyDrop};
 use std::sync::MutexGuard;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use super::borrow::{Schedule, Stage};
 use super::epoll_set::EpollSet;
@@ -13,27 +13,30 @@ use super::holders::Holding;
 use super::pool::{Locked, Slots, Tenancy};
 use super::state::Socket;
 use super::table::{SETS, SOCKETS};
+use super::{children, take_back};
+use crate::ring::local;
 use crate::stats::{self, Reason};
 use crate::sys::critical::Critical;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::per_process::Incarnation;
 use crate::sys::private_fd::Registry;
+use crate::sys::{await_condition, fork_guard};
 use crate::{config, sys};
 
 static USES_IO_URING: AtomicBool = AtomicBool::new(false);
-/// Calls under way, such as system or exit, during which nothing is borrowed.
-static PAUSES: AtomicU32 = AtomicU32::new(0);
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 pub(super) fn check_borrowing_allowed() -> Result<(), Reason> {
-    match (USES_IO_URING.load(SeqCst), PAUSES.load(SeqCst)) {
+    match (USES_IO_URING.load(SeqCst), IS_EXITING.load(SeqCst)) {
         (true, _) => Err(Reason::IoUring),
-        (false, 0) => Ok(()),
-        (false, _) => Err(Reason::ProcessChange),
+        (_, true) => Err(Reason::ProcessChange),
+        _ => Ok(()),
     }
 }
 
 /// Reads the settings. Hooks that run earlier read them too.
 pub fn start(_: &Critical) {
+    fork_guard::arm();
     stats::configure(config::current().stats_dir.clone());
 }
 
@@ -48,19 +51,30 @@ pub fn uses_io_uring(_: &Critical) {
 
 fn surviving_exec() -> impl Iterator<Item = Locked<Socket>> {
     SOCKETS.each().filter(|socket| {
-        let is_settled = socket.pinned.is_some() && socket.borrow().is_none();
-        !is_settled && (socket.descriptors.iter()).any(|&fd| KernelSocket(fd).survives_exec())
+        // A forked child does not know yet whether its parent still has the flow.
+        let may_be_borrowed = socket.pinned.is_none()
+            || socket.borrow().is_some()
+            || socket.holding == Holding::Idle && socket.is_stream() && socket.peer.is_some();
+        may_be_borrowed && (socket.descriptors.iter()).any(|&fd| KernelSocket(fd).survives_exec())
     })
 }
 
-/// Called before another program starts with this process's descriptors.
-pub fn spawning(_: &Critical) {
+/// Most programs never look at the sockets that they inherit by oversight, and soon end.
+fn lend_inheritable() {
+    for mut socket in surviving_exec() {
+        socket.lend();
+        socket.hand_back(Reason::HandedOver, Stranded::Reset);
+    }
+}
+
+/// Called before a child is made that we will know nothing of.
+pub fn spawning_unseen(_: &Critical) {
     surviving_exec().for_each(|socket| socket.hand_over(Reason::HandedOver));
 }
 
 /// Called before this process runs another program. If that fails, it carries on.
-pub fn replacing_program(critical: &Critical) {
-    spawning(critical);
+pub fn replacing_program(_: &Critical) {
+    lend_inheritable();
     // Left in the queues, bytes would still arrive, but a later holder could not read them.
     for socket in SOCKETS.each().filter(|socket| socket.borrow().is_some()) {
         socket.hand_back(Reason::ProcessChange, Stranded::Keep);
@@ -68,35 +82,30 @@ pub fn replacing_program(critical: &Critical) {
     stats::withdraw();
 }
 
-/// Keeps inheritable sockets on the kernel while a command that we wait for runs.
-pub struct Subcommand(());
-
-impl Subcommand {
-    pub fn start(_: &Critical) -> Self {
-        PAUSES.fetch_add(1, SeqCst);
-        for mut socket in surviving_exec() {
-            socket.claim();
-            socket.prepare_to_share();
-            socket.hand_back(Reason::ProcessChange, Stranded::Reset);
-        }
-        Self(())
-    }
+/// Called before posix_spawn, system or popen. [`children::settled`] has to follow.
+pub fn spawning(_: &Critical) {
+    children::starting();
+    lend_inheritable();
 }
 
-impl Drop for Subcommand {
-    fn drop(&mut self) {
-        let _ = PAUSES.fetch_update(SeqCst, SeqCst, |pauses| pauses.checked_sub(1));
-    }
-}
-
+/// Destructors and other threads may go on using sockets, so nothing is discarded.
 pub fn exiting(_: &Critical) {
-    PAUSES.fetch_add(1, SeqCst);
-    // All partners are asked first, so that they answer side by side.
-    for mut socket in SOCKETS.each().filter(|socket| socket.borrow().is_some()) {
-        socket.give_back(Reason::ProcessChange);
-    }
-    for socket in SOCKETS.each() {
-        socket.prepare_to_close(Reason::ProcessChange);
+    IS_EXITING.store(true, SeqCst);
+    let borrowed = || SOCKETS.each().filter(|socket| socket.borrow().is_some());
+    borrowed().for_each(|mut socket| socket.give_back(Reason::ProcessChange));
+    await_condition(Stranded::Keep.patience(), || {
+        borrowed().all(|mut socket| {
+            socket.finish_draining();
+            socket
+                .link()
+                .is_none_or(|link| link.channel.ring().is_partner_gone())
+        })
+    });
+    for mut socket in borrowed() {
+        match socket.holding {
+            Holding::Alone => take_back::reset_on_close(socket.kernel()),
+            _ => socket.abort(Reason::ProcessChange),
+        }
     }
     stats::withdraw();
 }
@@ -153,8 +162,8 @@ pub fn after_fork_in_child() {
         return;
     };
     Incarnation::begin_next();
-    PAUSES.store(0, SeqCst);
-    frozen.registry.close_all();
+    fork_guard::accept_fork();
+    frozen.registry.close_all_but(local::heirloom());
     drop(frozen.registry);
     for socket in frozen
         .sockets

@@ -164,6 +164,9 @@ impl Transfer for Receive<'_> {
                 Attempt::Unserved
             };
         }
+        if let Some(error) = socket.kept_error.take() {
+            return Attempt::Finished(self.give_up(error));
+        }
         self.start_over_if_peeking();
         let peeks_at_all = self.has(libc::MSG_PEEK) && self.has(libc::MSG_WAITALL);
         loop {

@@ -143,7 +143,7 @@ impl<S: Source> Send<S> {
             socket.give_back(Reason::PeerGaveBack);
         } else if outcome.is_err() {
             socket.abort(Reason::PartnerRefused);
-        } else if !channel.has_room() {
+        } else if outcome == Ok(None) || !channel.has_room() {
             socket.note_congestion();
         }
         match outcome {

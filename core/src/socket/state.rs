@@ -14,6 +14,7 @@ use super::pool::Handle;
 use super::registration::Registration;
 use crate::config;
 use crate::stats::{Path, Protocol, Reason, SocketCounter, SocketStats};
+use crate::sys::Errno;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::private_fd::PrivateFd;
 
@@ -72,6 +73,8 @@ pub struct Socket {
     pub(super) in_kernel: EachWay<u32>,
     /// Threads that wait in a send or receive of ours.
     pub(super) blocked: u32,
+    /// An error that a batch of receives met after its first message, kept for the next receive.
+    pub kept_error: Option<Errno>,
     pub(super) registrations: SmallVec<[Registration; 1]>,
     /// `None` while the flow is borrowed.
     reason: Option<Reason>,
@@ -105,6 +108,7 @@ impl Socket {
             kernel_bytes: EachWay::default(),
             in_kernel: EachWay::default(),
             blocked: 0,
+            kept_error: None,
             registrations: SmallVec::new(),
             reason: Some(reason),
             stats: Some(SocketStats::open(fd, protocol, reason)),

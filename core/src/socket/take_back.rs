@@ -107,7 +107,8 @@ fn write(socket: KernelSocket, pieces: [*const [u8]; 2], reader_died: bool) -> R
                         raised = Some(RaisedLimits::new(socket))
                     }
                     Err(Errno::AGAIN) => return false,
-                    Err(_) => failure = Some(Errno::PIPE),
+                    Err(Errno::CONNRESET) => failure = Some(Errno::PIPE),
+                    Err(error) => failure = Some(error),
                 }
             }
             true

@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, compiler_fence};
 use std::time::Duration;
 
+use super::fork_guard;
 use super::signal::{self, SignalSet};
 
 /// Atomic only because the thread's own signal handlers change it.
@@ -19,8 +20,8 @@ pub(super) struct Thread {
     pub inside: AtomicBool,
     /// Signals that are blocked and queued again until the thread leaves.
     pub held_back: AtomicU64,
-    /// Whether one of them has a handler without SA_RESTART.
-    pub forbids_restart: AtomicBool,
+    /// The signals whose handlers lacked SA_RESTART when they were last held back.
+    pub without_restart: AtomicU64,
     /// The signal whose handler is running, or was left by a jump.
     pub handling: AtomicI32,
     /// The timespec of a sleep. Holding a signal back zeroes it, so that a signal just before the
@@ -28,6 +29,7 @@ pub(super) struct Thread {
     pub sleep_limit: [AtomicU64; 2],
     /// The pid that called vfork on this thread, until that process is seen running again.
     vfork_parent: AtomicI32,
+    cancelled_asynchronously: AtomicBool,
 }
 
 // A `thread_local!` in a library is found through __tls_get_addr, which may call malloc.
@@ -78,6 +80,22 @@ pub fn is_vfork_child() -> bool {
     Thread::current().is_vfork_child()
 }
 
+/// Remembers the cancellation type that the program chooses for this thread.
+#[inline(always)]
+pub fn note_cancel_type(is_asynchronous: bool) {
+    let thread = Thread::current();
+    if !thread.inside.load(Relaxed) {
+        thread
+            .cancelled_asynchronously
+            .store(is_asynchronous, Relaxed);
+    }
+}
+
+#[inline(always)]
+pub fn is_cancelled_asynchronously() -> bool {
+    Thread::current().cancelled_asynchronously.load(Relaxed)
+}
+
 /// Proof that the thread is inside. Leaving restores errno.
 pub struct Critical {
     thread: &'static Thread,
@@ -105,7 +123,7 @@ impl Critical {
 
     #[inline]
     fn enter_on(thread: &'static Thread) -> Option<Self> {
-        if thread.inside.load(Relaxed) {
+        if thread.inside.load(Relaxed) || fork_guard::is_unseen_child() {
             return None;
         }
         thread.inside.store(true, Relaxed);
@@ -126,7 +144,7 @@ impl Critical {
 
     /// Whether every waiting handler has SA_RESTART.
     pub fn may_restart(&self) -> bool {
-        !self.thread.forbids_restart.load(Relaxed)
+        self.thread.held_back.load(Relaxed) & self.thread.without_restart.load(Relaxed) == 0
     }
 
     pub fn expect_vfork(&self) {
@@ -167,7 +185,6 @@ impl Critical {
 
     #[cold]
     fn run_handlers(&self) {
-        self.thread.forbids_restart.store(false, Relaxed);
         signal::change_mask(libc::SIG_UNBLOCK, self.thread.held_back.swap(0, Relaxed));
         if let Some(usual) = self.usual_mask.get() {
             signal::change_mask(libc::SIG_SETMASK, usual);

@@ -205,10 +205,11 @@ impl KernelSocket {
 
     /// Makes both ends see ECONNRESET.
     pub fn reset(self) {
-        let _ = self.with(|fd| {
-            rustix::net::connect_unspec(fd)?;
-            // After the error, reads then give end of file and writes EPIPE, as after a peer's reset.
-            rustix::net::shutdown(fd, rustix::net::Shutdown::Both)
-        });
+        let _ = self.with(|fd| rustix::net::connect_unspec(fd));
+        // After the error, reads then give end of file, as after a peer's reset. A connection that had
+        // closed already gets no error, and its reads have to go on failing with ENOTCONN.
+        if self.events(0) & libc::POLLERR as Events != 0 {
+            let _ = self.with(|fd| rustix::net::shutdown(fd, rustix::net::Shutdown::Both));
+        }
     }
 }

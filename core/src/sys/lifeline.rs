@@ -2,25 +2,27 @@
 //!
 //! Unlike a closing descriptor, the mark is there before anyone can learn of the death another way.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
+use super::mapping::PAGE;
 use super::raw::{input, syscall};
 
-const OWNER_DIED: u32 = 1 << 30;
+const OWNER_DIED: u64 = 1 << 30;
 
-/// An entry of the kernel's robust list. We never follow `next`, so the partner may see it.
-#[derive(Default)]
-#[repr(C, align(128))]
-pub struct Lifeline {
-    next: AtomicUsize,
-    holder: AtomicU32,
+/// One for each of two processes. The first page holds addresses, and has to be private.
+#[repr(C)]
+pub struct Lifelines {
+    /// The entries of the kernel's robust list, each one page before its word.
+    links: [AtomicUsize; PAGE / size_of::<usize>()],
+    /// Only the low half of each is used.
+    holders: [AtomicU64; 16],
 }
 
-impl Lifeline {
+impl Lifelines {
     #[inline]
-    pub fn is_cut(&self) -> bool {
-        self.holder.load(Acquire) & OWNER_DIED != 0
+    pub fn is_cut(&self, side: usize) -> bool {
+        self.holders[side & 1].load(Acquire) & OWNER_DIED != 0
     }
 }
 
@@ -30,16 +32,16 @@ pub struct Holder {
     first: AtomicUsize,
     word_offset: usize,
     pending: usize,
-    thread: u32,
+    thread: u64,
 }
 
 impl Holder {
     pub fn new() -> Box<Self> {
         let holder = Box::new(Self {
             first: AtomicUsize::new(0),
-            word_offset: std::mem::offset_of!(Lifeline, holder),
+            word_offset: std::mem::offset_of!(Lifelines, holders),
             pending: 0,
-            thread: rustix::thread::gettid().as_raw_pid() as u32,
+            thread: rustix::thread::gettid().as_raw_pid() as u64,
         });
         holder.hold([].into_iter());
         register(input(&*holder));
@@ -47,15 +49,14 @@ impl Holder {
     }
 
     /// Holds exactly these. The kernel stops at one that has been unmapped.
-    pub fn hold<'a>(&self, lifelines: impl Iterator<Item = &'a Lifeline>) {
+    pub fn hold<'a>(&self, lifelines: impl Iterator<Item = (&'a Lifelines, usize)>) {
         let mut next = input(self);
-        for lifeline in lifelines {
-            // The partner reads this cache line on every call.
-            if (lifeline.next.load(Relaxed), lifeline.holder.load(Relaxed)) != (next, self.thread) {
-                lifeline.next.store(next, Release);
-                lifeline.holder.store(self.thread, Release);
+        for (Lifelines { links, holders }, side) in lifelines {
+            // The partner reads the word on every call, so it is written only once.
+            if links[side].swap(next, Release) == 0 {
+                holders[side].store(self.thread, Release);
             }
-            next = input(lifeline);
+            next = input(&links[side]);
         }
         self.first.store(next, Release);
     }

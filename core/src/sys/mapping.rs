@@ -10,6 +10,8 @@ use super::per_process::Incarnation;
 use super::private_fd::PrivateFd;
 use super::{Errno, Result};
 
+pub const PAGE: usize = 4096;
+
 /// A shared, writable mapping of a file. A forked child does not inherit it.
 pub struct Mapping {
     start: NonNull<u8>,
@@ -51,6 +53,19 @@ impl Mapping {
             }
             Self::new(fd, 0, len)
         })
+    }
+
+    /// Replaces the first page with private memory.
+    pub fn make_first_page_private(&self) -> Result<()> {
+        let (start, access) = (
+            self.start.as_ptr().cast(),
+            ProtFlags::READ | ProtFlags::WRITE,
+        );
+        // SAFETY: the page is ours, and stays mapped.
+        unsafe {
+            rustix::mm::mmap_anonymous(start, PAGE, access, MapFlags::PRIVATE | MapFlags::FIXED)?;
+            rustix::mm::madvise(start, PAGE, Advice::LinuxDontFork)
+        }
     }
 
     #[inline]

@@ -4,6 +4,7 @@ pub mod allocator;
 pub mod buffers;
 pub mod critical;
 pub mod file;
+pub mod fork_guard;
 pub mod kernel_socket;
 pub mod lifeline;
 pub mod mapping;

@@ -69,10 +69,19 @@ fn close(number: RawFd) {
     unsafe { rustix::io::close(number) }
 }
 
+/// std would close it through libc, where close is a cancellation point.
+pub fn close_quietly(fd: OwnedFd) {
+    close(fd.into_raw_fd());
+}
+
 /// Whether any private descriptor has ever had a number of at most `fd`. Takes no lock.
 #[inline]
 pub fn may_be_private(fd: RawFd) -> bool {
     fd >= LOWEST_EVER.load(Relaxed)
+}
+
+pub fn any_ever() -> bool {
+    LOWEST_EVER.load(Relaxed) != RawFd::MAX
 }
 
 pub fn is_private(fd: RawFd) -> bool {
@@ -95,8 +104,7 @@ impl Registry {
     /// Takes over a descriptor that was opened while `self` was held.
     pub fn adopt(&mut self, low: OwnedFd) -> Result<PrivateFd> {
         let moved = self.duplicate(low.as_fd());
-        // std would close it through libc, where close is a cancellation point.
-        close(low.into_raw_fd());
+        close_quietly(low);
         moved
     }
 
@@ -142,10 +150,14 @@ impl Registry {
     }
 
     /// Closes the copies that a forked child got, so that partners notice the parent's death.
-    pub fn close_all(&mut self) {
-        for (fd, number) in std::mem::take(&mut *self.0) {
-            number.store(CLOSED, Relaxed);
-            close(fd);
-        }
+    pub fn close_all_but(&mut self, kept: Option<&PrivateFd>) {
+        let kept = kept.map(PrivateFd::number);
+        self.0.retain(|&fd, number| {
+            if Some(fd) != kept {
+                number.store(CLOSED, Relaxed);
+                close(fd);
+            }
+            Some(fd) == kept
+        });
     }
 }

@@ -44,3 +44,9 @@ pub fn has_one_shot_fired(set: RawFd, fd: RawFd, inode: u64) -> Option<bool> {
         (number == fd && rest.contains(&&*inode)).then_some(events & (ANY | BROKEN) == 0)
     })
 }
+
+/// Whether the calling thread is the only one left, beside a main thread that has ended.
+pub fn is_last_thread() -> bool {
+    read("/proc/self/status")
+        .is_some_and(|status| status.contains("\nState:\tZ") && status.contains("\nThreads:\t2\n"))
+}

@@ -31,12 +31,16 @@ pub fn lock_for_process(socket: KernelSocket, range: Range<i64>) -> Result<()> {
     request(socket, libc::F_SETLK, libc::F_RDLCK, range).map(drop)
 }
 
-/// Locks for as long as the socket exists.
-pub fn lock_for_good(socket: KernelSocket, range: Range<i64>) -> Result<()> {
+/// Locks on behalf of the socket itself, whoever holds it.
+pub fn lock_for_socket(socket: KernelSocket, range: Range<i64>) -> Result<()> {
     request(socket, libc::F_OFD_SETLK, libc::F_RDLCK, range).map(drop)
 }
 
-pub fn unlock(socket: KernelSocket, range: Range<i64>) {
+pub fn unlock_for_socket(socket: KernelSocket, range: Range<i64>) {
+    let _ = request(socket, libc::F_OFD_SETLK, libc::F_UNLCK, range);
+}
+
+pub fn unlock_for_process(socket: KernelSocket, range: Range<i64>) {
     let _ = request(socket, libc::F_SETLK, libc::F_UNLCK, range);
 }
 

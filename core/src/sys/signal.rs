@@ -157,9 +157,10 @@ unsafe fn hold_back(
     // SAFETY: the context is the kernel's, and its mask starts with the kernel's 64 bits.
     unsafe { *(&raw mut (*context).uc_sigmask).cast::<SignalSet>() |= bit(signal) };
     let action = Action::of(signal);
-    if !action.has(libc::SA_RESTART) {
-        thread.forbids_restart.store(true, Relaxed);
-    }
+    match action.has(libc::SA_RESTART) {
+        true => thread.without_restart.fetch_and(!bit(signal), Relaxed),
+        false => thread.without_restart.fetch_or(bit(signal), Relaxed),
+    };
     if action.has(libc::SA_RESETHAND) && action.handler == libc::SIG_DFL {
         action.install_relay(signal);
     }

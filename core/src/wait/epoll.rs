@@ -174,7 +174,7 @@ impl Awaited for Harvest<'_> {
     fn sleep(&mut self, sleeper: &Sleeper<'_>) -> Result<()> {
         let mut entries = [poll::entry(self.fd, READABLE), poll::entry(-1, 0)];
         let Some(doorbell) = &sleeper.doorbell else {
-            return sleeper.sleep(&mut entries);
+            return sleeper.sleep(&mut entries, 1);
         };
         let mut set = self.set.lock().ok_or(Errno::BADF)?;
         let (lane, rings): (_, Rings) = (set.lane(), set.rings().cloned().collect());
@@ -185,7 +185,7 @@ impl Awaited for Harvest<'_> {
             set.prepare_to_sleep(doorbell) && !rings.iter().any(|ring| ring.has_activity());
         drop(set);
         let slept = if may_sleep {
-            sleeper.sleep(&mut entries)
+            sleeper.sleep(&mut entries, 1)
         } else {
             Ok(())
         };

@@ -5,8 +5,9 @@ use std::ptr::NonNull;
 
 use super::poll::Question;
 use crate::socket::table;
+use crate::sys::critical::Critical;
 use crate::sys::poll::{self, Events, PollFd};
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, private_fd};
 
 const WORD_BITS: usize = u64::BITS as usize;
 
@@ -22,6 +23,24 @@ const MEANINGS: [(i16, i16); 3] = [
     ),
     (libc::POLLPRI, 0),
 ];
+
+/// Whether `count` reaches past an ordinary `fd_set` although the program has no descriptors there.
+///
+/// Linux stops at the end of the descriptor table, so `select(getdtablesize(), ..)` works until
+/// our high descriptors enlarge the table.
+pub fn overstates(count: RawFd) -> bool {
+    const ORDINARY: RawFd = libc::FD_SETSIZE as RawFd;
+    let is_beyond = count > ORDINARY && table::highest_known() < ORDINARY && private_fd::any_ever();
+    let Some(_critical) = is_beyond.then(Critical::enter).flatten() else {
+        return false;
+    };
+    // Numbers are given out from the bottom, and a true count is one past an open descriptor.
+    let mut probes: [PollFd; 32] = std::array::from_fn(|n| poll::entry(ORDINARY + n as RawFd, 0));
+    probes[31].fd = count - 1;
+    let is_unused =
+        |probe: &PollFd| probe.revents == libc::POLLNVAL || private_fd::is_private(probe.fd);
+    poll::check(&mut probes).is_ok() && probes.iter().all(is_unused)
+}
 
 pub struct Selection {
     count: usize,

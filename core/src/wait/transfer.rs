@@ -5,6 +5,7 @@ use std::os::fd::RawFd;
 
 use super::waiter::{Timeout, wait};
 use super::watch_list::WatchList;
+use crate::ring::local;
 use crate::socket::{Attempt, Blocked, Direction, InKernel, Locked, Socket, Transfer, table};
 use crate::sys::critical::Critical;
 use crate::sys::{Errno, Result, poll};
@@ -32,6 +33,7 @@ pub fn run<T: Transfer>(
         };
         poll::pthread_testcancel();
         let outcome = drive(&critical, fd, &mut transfer);
+        local::start_service_if_wanted(&critical);
         drop(critical);
         match outcome {
             Outcome::Finished(result) => return result,
@@ -57,6 +59,16 @@ pub fn run_on_kernel(
 pub fn is_stream(fd: RawFd) -> bool {
     Critical::enter()
         .is_some_and(|_critical| table::socket(fd).is_some_and(|socket| socket.is_stream()))
+}
+
+/// Keeps for the next receive an error that a batch cannot return, as Linux does.
+pub fn keep_error(fd: RawFd, error: Errno) {
+    if let Some(_critical) =
+        Critical::enter().filter(|_| error != Errno::AGAIN && error != Errno::INTR)
+        && let Some(mut socket) = table::socket(fd)
+    {
+        socket.kept_error = Some(error);
+    }
 }
 
 fn make_way(socket: Locked<Socket>, direction: Direction, flags: c_int) -> Option<InKernel> {
@@ -86,8 +98,11 @@ fn drive<T: Transfer>(critical: &Critical, fd: RawFd, transfer: &mut T) -> Outco
     let outcome = loop {
         socket.begin_transfer();
         // After a wait, the program's call might reach another file, or wait its full time again.
-        let may_delegate =
-            timeout.is_none_or(|timeout| !timeout.is_finite() && socket.has_descriptor(fd));
+        let may_delegate = timeout.is_none_or(|timeout| {
+            // poll cannot wait for more than a peek has seen, so only the kernel's own call can.
+            let is_peek = transfer.flags() & libc::MSG_PEEK != 0;
+            (is_peek || !timeout.is_finite()) && socket.has_descriptor(fd)
+        });
         let peeked = match transfer.attempt(&mut socket, may_delegate) {
             Attempt::Finished(result) => break Outcome::Finished(result),
             Attempt::Unready(peeked) => peeked,

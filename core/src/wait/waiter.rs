@@ -90,19 +90,14 @@ pub(super) struct Sleeper<'a> {
 }
 
 impl Sleeper<'_> {
-    /// The last of `entries` is spare, for the doorbell.
-    pub fn sleep(&self, entries: &mut [PollFd]) -> Result<()> {
-        let used = entries.len() - usize::from(self.doorbell.is_none());
-        if let Some(doorbell) = &self.doorbell {
-            entries[used - 1] = doorbell.poll_entry();
-        }
+    /// The entry at `spare` is unused, and is lent to the doorbell.
+    pub fn sleep(&self, entries: &mut [PollFd], spare: usize) -> Result<()> {
+        let unused = entries[spare];
+        entries[spare] = self.doorbell.as_ref().map_or(unused, Doorbell::poll_entry);
         stats::count(ProcessCounter::Sleeps, 1);
-        let slept = poll::sleep(self.critical, &mut entries[..used], self.limit);
-        if let Some(doorbell) = self
-            .doorbell
-            .as_ref()
-            .filter(|_| entries[used - 1].revents != 0)
-        {
+        let slept = poll::sleep(self.critical, entries, self.limit);
+        let was_rung = std::mem::replace(&mut entries[spare], unused).revents != 0;
+        if let Some(doorbell) = self.doorbell.as_ref().filter(|_| was_rung) {
             doorbell.answer();
         }
         slept.map(drop)

@@ -104,9 +104,18 @@ impl Awaited for WatchList {
         }
         let mut slept = Ok(());
         if !self.glance() {
-            self.add(poll::entry(-1, 0));
-            slept = sleeper.sleep(&mut self.entries);
-            self.entries.pop();
+            // A padded list may be as long as poll allows already.
+            let len = self.entries.len();
+            let spare = self
+                .entries
+                .iter()
+                .position(|entry| entry.fd < 0)
+                .unwrap_or(len);
+            if spare == len {
+                self.add(poll::entry(-1, 0));
+            }
+            slept = sleeper.sleep(&mut self.entries, spare);
+            self.entries.truncate(len);
             self.pass_on_kernel_events();
         }
         if let Some((lane, doorbell)) = bell {

@@ -12,13 +12,13 @@ use super::shared::{AtomicU64, fence};
 use crate::proto::FlowKey;
 use crate::ring::{MAX_RULES, SinkId};
 use crate::sys::buffers::Buffers;
-use crate::sys::mapping::Mapping;
+use crate::sys::mapping::{Mapping, PAGE};
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{self, Errno};
 
 pub(super) const MIN_CAPACITY: usize = 4 << 10;
 pub(super) const MAX_CAPACITY: usize = 256 << 10;
-const HEADER_BYTES: usize = 4096;
+const HEADER_BYTES: usize = PAGE;
 
 /// Indexed by the side of the ring that writes.
 #[repr(C)]

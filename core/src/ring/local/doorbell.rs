@@ -1,5 +1,7 @@
 //! Doorbells: a datagram socket for each sleeping thread, which any process can ring by name.
 
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
@@ -9,13 +11,14 @@ use super::PROTOCOL_VERSION;
 use super::mailbox::DOORBELLS;
 use crate::sys::per_process::PerProcess;
 use crate::sys::poll::{self, PollFd};
-use crate::sys::private_fd::PrivateFd;
+use crate::sys::private_fd::{self, PrivateFd};
 use crate::sys::{Errno, Result, lock};
 
 /// The number of the service thread's doorbell.
 pub(super) const SERVICE: usize = DOORBELLS;
 
 static PROCESS: PerProcess<Process> = PerProcess::new();
+static HEIRLOOM: AtomicPtr<PrivateFd> = AtomicPtr::new(std::ptr::null_mut());
 
 #[derive(Default)]
 struct Process {
@@ -59,6 +62,28 @@ impl ProcessToken {
     pub fn ring(self, doorbell: usize, message: &[u8]) -> Result<()> {
         ring_from(clapper()?, &self.address(doorbell)?, message)
     }
+
+    /// Like [`Self::ring`], in a child that may have left the network namespace, lowered its limit
+    /// on descriptors, or after a vfork closed ours.
+    pub(super) fn ring_from_anywhere(self, doorbell: usize, message: &[u8]) {
+        let Ok(address) = self.address(doorbell) else {
+            return;
+        };
+        let fresh = rustix::net::socket_with(
+            AddressFamily::UNIX,
+            SocketType::DGRAM,
+            SocketFlags::CLOEXEC,
+            None,
+        );
+        let sent = fresh.and_then(|socket| {
+            let sent = rustix::net::sendto(&socket, message, SendFlags::DONTWAIT, &address);
+            private_fd::close_quietly(socket);
+            sent
+        });
+        if let (Err(_), Some(inherited)) = (sent, heirloom()) {
+            let _ = ring_from(inherited, &address, message);
+        }
+    }
 }
 
 pub(super) fn random() -> u64 {
@@ -80,7 +105,15 @@ pub(super) fn clapper() -> Result<&'static PrivateFd> {
         return Ok(open);
     }
     let fresh = unix_socket(SocketType::DGRAM)?;
-    Ok(clapper.get_or_init(|| fresh))
+    let clapper = clapper.get_or_init(|| fresh);
+    HEIRLOOM.store(std::ptr::from_ref(clapper).cast_mut(), Release);
+    Ok(clapper)
+}
+
+/// The one private descriptor that a forked child keeps, so that it can always reach its parent.
+pub fn heirloom() -> Option<&'static PrivateFd> {
+    // SAFETY: it points into a `PerProcess` value, and those are never freed.
+    unsafe { HEIRLOOM.load(Acquire).as_ref() }
 }
 
 fn ring_from(socket: &PrivateFd, address: &SocketAddrUnix, message: &[u8]) -> Result<()> {

@@ -11,12 +11,12 @@ mod queue;
 mod service;
 
 pub use channel::{Channel, Ticket};
-pub use doorbell::{Doorbell, ProcessToken};
+pub use doorbell::{Doorbell, ProcessToken, heirloom};
 pub use mailbox::Lane;
 pub use pairing::{Pairing, Progress};
 pub use partner::{FlowOwner, LocalRing};
 pub use queue::{QueueError, ReaderPhase, WriterPhase};
-pub use service::{summon, watch_for_stall};
+pub use service::{start_service_if_wanted, summon, watch_for_stall};
 
 /// Part of every name and message, so that processes of different versions never meet.
 const PROTOCOL_VERSION: u32 = 1;

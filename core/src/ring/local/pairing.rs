@@ -18,10 +18,11 @@ use super::partner::{FlowOwner, LocalRing, Partner};
 use super::{PROTOCOL_VERSION, service};
 use crate::proto::FlowKey;
 use crate::stats::Reason;
-use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::kernel_socket::{KernelSocket, OptionName};
 use crate::sys::mapping::create_sealed;
 use crate::sys::per_process::PerProcess;
 use crate::sys::private_fd::{PrivateFd, Registry};
+use crate::sys::sock_diag::SocketOwner;
 use crate::sys::{Errno, Result, lock, poll, proc, sock_diag};
 
 /// A pairing holds a descriptor, so only this many wait for their peers at once.
@@ -104,6 +105,11 @@ impl Pairing {
         let mut step = lock(&self.step);
         loop {
             let next = match &*step {
+                Step::AwaitingHello(_) | Step::AwaitingOffer(_)
+                    if !service::is_running().map_err(reason)? =>
+                {
+                    Err(Errno::AGAIN)
+                }
                 Step::Listening(listener) => match accept(listener) {
                     Err(Errno::AGAIN) => return Ok(Progress::Unanswered),
                     accepted => accepted.map(Step::AwaitingHello),
@@ -155,6 +161,13 @@ fn take_turn(step: &Arc<Mutex<Step>>) -> bool {
     true
 }
 
+/// Closing a descriptor can block, so none is taken from a stranger. Linux 6.16 and later obey.
+fn allow_descriptors(socket: &PrivateFd, allowed: bool) {
+    const PASS_RIGHTS: OptionName = (libc::SOL_SOCKET, 83);
+    let _ =
+        socket.with(|fd| KernelSocket(fd.as_raw_fd()).set_option(PASS_RIGHTS, i32::from(allowed)));
+}
+
 fn accept(listener: &PrivateFd) -> Result<PrivateFd> {
     // Polling first is much cheaper than an accept that fails.
     if KernelSocket(listener.number()).events(poll::READABLE) == 0 {
@@ -183,6 +196,7 @@ impl Flow {
             return Err(Errno::NOTCONN);
         }
         let (socket, name) = (unix_socket(SocketType::SEQPACKET)?, self.name()?);
+        allow_descriptors(&socket, false);
         match socket.with(|fd| rustix::net::bind(fd, &name)) {
             Ok(()) => {
                 socket.with(|fd| rustix::net::listen(fd, 1))?;
@@ -190,6 +204,8 @@ impl Flow {
             }
             Err(Errno::ADDRINUSE) => {
                 socket.with(|fd| rustix::net::connect(fd, &name))?;
+                self.check_credentials(&socket)?;
+                allow_descriptors(&socket, true);
                 self.message(self.capacity, 0, 0).send(&socket, &[])?;
                 Ok(Step::AwaitingOffer(socket))
             }
@@ -208,21 +224,27 @@ impl Flow {
         }
     }
 
-    /// Checks that whoever sent `message` runs as the user who owns the other end of the flow.
-    fn identify(&self, connection: &PrivateFd, message: &Message) -> Result<Partner> {
+    /// Checks that the other process runs as the user who owns the other end of the flow, and
+    /// returns its pid and that socket.
+    fn check_credentials(&self, connection: &PrivateFd) -> Result<(u32, SocketOwner)> {
         let credentials = (libc::SOL_SOCKET, libc::SO_PEERCRED);
         let [pid, uid, _gid]: [u32; 3] =
             connection.with(|fd| KernelSocket(fd.as_raw_fd()).option(credentials))?;
         let peer = sock_diag::owner(self.remote, self.key.local())?.ok_or(Errno::CONNRESET)?;
-        let owns_peer = peer.inode != 0 && peer.inode == message.inode && peer.uid == uid;
+        let owns_peer = peer.inode != 0 && peer.uid == uid && proc::names_one_user(uid);
+        owns_peer.then_some((pid, peer)).ok_or(Errno::PERM)
+    }
+
+    fn identify(&self, connection: &PrivateFd, message: &Message) -> Result<Partner> {
+        let (pid, SocketOwner { uid, inode }) = self.check_credentials(connection)?;
         let is_sound = message.version == u64::from(PROTOCOL_VERSION)
+            && message.inode == inode
             && message.capacity.is_power_of_two()
             && message.capacity >= MIN_CAPACITY as u64;
-        if !owns_peer || !is_sound || !proc::names_one_user(uid) {
-            return Err(Errno::PERM);
-        }
         let token = ProcessToken(message.token);
-        Ok(Partner { uid, pid, token })
+        is_sound
+            .then_some(Partner { uid, pid, token })
+            .ok_or(Errno::PROTO)
     }
 
     fn offer(&self, connection: &PrivateFd) -> Result<Channel> {

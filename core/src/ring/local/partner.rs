@@ -13,8 +13,8 @@ use super::mailbox::{Lane, Mailbox};
 use crate::proto::FlowKey;
 use crate::ring::{Batch, Completion, Device, DropCause, FlowTag, Ring, Sink, SinkId};
 use crate::stats::{Path, RingCounter, RingStats};
-use crate::sys::lifeline::Lifeline;
-use crate::sys::mapping::{Mapping, create_sealed};
+use crate::sys::lifeline::Lifelines;
+use crate::sys::mapping::{Mapping, PAGE, create_sealed};
 use crate::sys::poll::{self, PollFd};
 use crate::sys::private_fd::{PrivateFd, Registry};
 use crate::sys::{Errno, Result, lock};
@@ -22,11 +22,11 @@ use crate::sys::{Errno, Result, lock};
 /// Indexed by side.
 #[repr(C)]
 struct Memory {
-    lifelines: [Lifeline; 2],
+    lifelines: Lifelines,
     mailboxes: [Mailbox; 2],
 }
 
-const MEMORY_BYTES: usize = size_of::<Memory>().next_multiple_of(4096);
+const MEMORY_BYTES: usize = size_of::<Memory>().next_multiple_of(PAGE);
 
 /// The messages of the control socket. Its end of file says that the partner is gone.
 #[derive(Clone, Copy)]
@@ -116,6 +116,7 @@ pub struct LocalRing {
     control: PrivateFd,
     invitation: Mutex<Option<Arc<Invitation>>>,
     mourned: AtomicBool,
+    silent: AtomicBool,
     flows: Mutex<Flows>,
     stats: RingStats,
 }
@@ -149,6 +150,7 @@ impl LocalRing {
     ) -> Result<Self> {
         doorbell::clapper()?;
         let memory = Mapping::sealed(memory, MEMORY_BYTES)?;
+        memory.make_first_page_private()?;
         let stats = RingStats::open(Path::Local, partner.pid);
         Ok(Self {
             id,
@@ -158,6 +160,7 @@ impl LocalRing {
             control,
             invitation: Mutex::default(),
             mourned: AtomicBool::new(false),
+            silent: AtomicBool::new(false),
             flows: Mutex::new(Flows {
                 ring: Ring::new(Postings::default(), stats.clone()),
                 owners: FxHashMap::default(),
@@ -182,8 +185,8 @@ impl LocalRing {
         &self.memory().mailboxes[side]
     }
 
-    pub(super) fn lifeline(&self) -> &Lifeline {
-        &self.memory().lifelines[self.side]
+    pub(super) fn lifeline(&self) -> (&Lifelines, usize) {
+        (&self.memory().lifelines, self.side)
     }
 
     pub(super) fn attach(&self, key: FlowKey, owner: Arc<dyn FlowOwner>) -> Result<SinkId> {
@@ -214,7 +217,16 @@ impl LocalRing {
 
     #[inline]
     pub fn is_partner_gone(&self) -> bool {
-        self.is_mourned() || self.memory().lifelines[!self.side & 1].is_cut()
+        self.is_mourned() || self.memory().lifelines.is_cut(!self.side)
+    }
+
+    /// Whether the partner has let a request time out, and sent no notice since.
+    pub fn is_partner_silent(&self) -> bool {
+        self.silent.load(Acquire)
+    }
+
+    pub fn note_silence(&self) {
+        self.silent.store(true, Release);
     }
 
     /// Whether the ring's flows have been told that the partner is gone.
@@ -284,6 +296,7 @@ impl LocalRing {
             Ok((1, _)) => {}
             _ => return self.mourn(),
         }
+        self.silent.store(false, Release);
         // While we hold the partner's end of the control socket, its death would not show.
         lock(&self.invitation).take();
         if notice == [Notice::WakeEveryone as u8] {

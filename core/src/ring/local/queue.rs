@@ -9,12 +9,12 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
 use super::mailbox::{Lane, Lanes};
 use super::shared::{AtomicU64, fence};
+use crate::sys::mapping::PAGE;
 
 /// In the head: the writer has taken back whatever was unread.
 const FROZEN: u64 = 1 << 63;
 /// Large transfers go in pieces, so that the reader copies while the writer does.
 const PIECE: usize = 32 << 10;
-const PAGE: usize = 4096;
 
 /// Only ever moves forward.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

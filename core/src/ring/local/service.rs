@@ -1,8 +1,10 @@
 //! The process's rings, and the thread that serves them while the program is busy elsewhere.
 //!
-//! The thread exists only while there are rings.
+//! The thread exists only while there are rings, or pairings about to make one.
 
 use std::mem;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -14,7 +16,7 @@ use super::partner::{FlowOwner, LocalRing};
 use crate::sys::critical::Critical;
 use crate::sys::per_process::PerProcess;
 use crate::sys::signal::{self, SignalSet};
-use crate::sys::{Errno, Result, lifeline, lock, poll};
+use crate::sys::{Errno, Result, lifeline, lock, poll, proc};
 
 /// A reader that takes nothing from a full queue for this long has stalled.
 const STALL_TICK: Duration = Duration::from_millis(10);
@@ -23,6 +25,7 @@ const IDLE_LIMIT: Duration = Duration::from_secs(1);
 const STACK_BYTES: usize = 256 << 10;
 
 static SERVICE: PerProcess<Mutex<Service>> = PerProcess::new();
+static IS_WANTED: AtomicBool = AtomicBool::new(false);
 
 #[derive(Default)]
 struct Service {
@@ -31,6 +34,9 @@ struct Service {
     congested: Vec<Arc<dyn FlowOwner>>,
     /// Present while the thread runs.
     bell: Option<Arc<Bell>>,
+    /// When a pairing last needed the thread.
+    last_wanted: Option<Instant>,
+    failure: Option<Errno>,
 }
 
 /// The ring that `matches`, or else the one that `make` gives.
@@ -43,11 +49,9 @@ pub(super) fn find_ring(
     if let Some(ring) = rings.find(|ring| matches(ring) && !ring.is_partner_gone()) {
         return Ok(Arc::clone(ring));
     }
+    let bell = service.bell.as_ref().ok_or(Errno::TIMEDOUT)?;
     let ring = Arc::new(make()?);
-    match &service.bell {
-        Some(bell) => bell.ring_itself(),
-        None => service.bell = Some(start()?),
-    }
+    bell.ring_itself();
     service.rings.push((Arc::clone(&ring), Instant::now()));
     Ok(ring)
 }
@@ -63,10 +67,35 @@ pub fn watch_for_stall(owner: Arc<dyn FlowOwner>) {
 
 /// Has another process's service thread attend to a flow.
 pub fn summon(process: ProcessToken, flow: Ticket) {
-    let _ = process.ring(doorbell::SERVICE, flow.0.as_bytes());
+    process.ring_from_anywhere(doorbell::SERVICE, flow.0.as_bytes());
 }
 
-fn start() -> Result<Arc<Bell>> {
+/// Whether the thread runs. If not, it is asked for, unless starting it has just failed.
+pub(super) fn is_running() -> Result<bool> {
+    let mut service = lock(SERVICE.get());
+    service.last_wanted = Some(Instant::now());
+    if let Some(error) = service.failure.take() {
+        return Err(error);
+    }
+    IS_WANTED.store(service.bell.is_none(), Relaxed);
+    Ok(service.bell.is_some())
+}
+
+/// Call it with no lock held: making a thread enters the program's allocator, whose own lock a
+/// forking thread may hold while it waits for ours.
+#[inline]
+pub fn start_service_if_wanted(_: &Critical) {
+    if IS_WANTED.load(Relaxed) && !signal::is_in_handler() && IS_WANTED.swap(false, Relaxed) {
+        // Only one thread can have the doorbell's name.
+        match start() {
+            Ok(()) | Err(Errno::ADDRINUSE) => {}
+            Err(error) => lock(SERVICE.get()).failure = Some(error),
+        }
+    }
+}
+
+#[cold]
+fn start() -> Result<()> {
     let bell = Arc::new(Bell::open(doorbell::SERVICE)?);
     let its_bell = Arc::clone(&bell);
     let usual_mask = signal::change_mask(libc::SIG_BLOCK, SignalSet::MAX);
@@ -75,7 +104,11 @@ fn start() -> Result<Arc<Bell>> {
         .stack_size(STACK_BYTES)
         .spawn(move || run(its_bell));
     signal::change_mask(libc::SIG_SETMASK, usual_mask);
-    thread.map(|_| bell).map_err(|_| Errno::NOMEM)
+    thread.map_err(|_| Errno::NOMEM)?;
+    let mut service = lock(SERVICE.get());
+    // A thread that has ended already has dropped its reference.
+    service.bell = (Arc::strong_count(&bell) > 1).then_some(bell);
+    Ok(())
 }
 
 fn run(bell: Arc<Bell>) {
@@ -88,7 +121,11 @@ fn run(bell: Arc<Bell>) {
         let mut service = lock(SERVICE.get());
         let rings = service.rings_in_use();
         lifelines.hold(rings.iter().map(|ring| ring.lifeline()));
-        if rings.is_empty() {
+        if rings.is_empty()
+            && service
+                .last_wanted
+                .is_none_or(|wanted| wanted.elapsed() > IDLE_LIMIT)
+        {
             // The next thread needs the doorbell's name.
             drop(bell);
             *service = Service::default();
@@ -102,7 +139,12 @@ fn run(bell: Arc<Bell>) {
         let mut entries: Vec<_> = rings.iter().map(|ring| ring.poll_entry()).collect();
         entries.push(bell.poll_entry());
         let limit = next_tick.map_or(IDLE_LIMIT, |tick| tick - Instant::now());
-        if poll::sleep(&critical, &mut entries, limit).is_err_and(|error| error != Errno::INTR) {
+        let slept = poll::sleep(&critical, &mut entries, limit);
+        if slept == Ok(0) && next_tick.is_none() && proc::is_last_thread() {
+            // The program's threads have all ended, and the process ends with ours.
+            return;
+        }
+        if slept.is_err_and(|error| error != Errno::INTR) {
             // The program has lowered RLIMIT_NOFILE below the number of entries.
             std::thread::sleep(STALL_TICK);
             entries
