@@ -3,6 +3,7 @@
 mod device;
 mod dispatch;
 pub mod local;
+pub mod nic;
 mod steering;
 mod tag;
 #[cfg(test)]

@@ -31,6 +31,8 @@ codes! {
     Path {
         1 Kernel "kernel",
         2 Local "local",
+        3 Verbs "verbs",
+        4 Xdp "xdp",
     }
 }
 

@@ -53,6 +53,8 @@ counters! {
         ReceiveErrors "receive_errors",
         Borrows "borrows",
         GiveBacks "give_backs",
+        DroppedQueueFull "drops.queue_full",
+        DroppedUnread "drops.unread",
     }
 
     /// What is counted for each ring.
@@ -67,6 +69,12 @@ counters! {
         DroppedStaleTag "drops.stale_tag",
         DroppedSinkFull "drops.sink_full",
         DroppedMalformed "drops.malformed",
+        DroppedChecksum "drops.checksum",
+        DroppedForeign "drops.foreign",
+        DroppedUnsupported "drops.unsupported",
+        DroppedByDevice "drops.device",
+        FramesSent "frames_sent",
+        SendFailures "send_failures",
     }
 
     /// What is counted for the whole process.

@@ -1,0 +1,73 @@
+//! What each kind of NIC ring provides: raw Ethernet frames, and steering rules.
+
+use std::os::fd::RawFd;
+
+use arrayvec::ArrayVec;
+
+use crate::proto::FlowKey;
+use crate::ring::{BATCH, FlowTag};
+use crate::stats::Reason;
+
+/// A received frame, from its Ethernet header on. Nothing in it has been checked.
+#[derive(Clone, Copy)]
+pub struct Frame {
+    /// Readable until [`Nic::refill`] gets `buffer` back.
+    pub bytes: *const [u8],
+    pub buffer: u64,
+    pub tag: Option<FlowTag>,
+    pub has_verified_checksums: bool,
+    /// The NIC's clock in nanoseconds, or 0.
+    pub hardware_time: u64,
+}
+
+pub type Frames = ArrayVec<Frame, BATCH>;
+
+/// Names an installed rule to its device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RuleId(pub u64);
+
+/// One interface's queues, used by one thread at a time. It is opened on the service thread, and a
+/// forked child never touches or drops it. Dropping it removes its rules and frees everything.
+pub trait Nic: Send {
+    /// `key` is UDP, and its local address is a real one or a group, never the wildcard.
+    fn install(&mut self, key: &FlowKey, tag: FlowTag) -> Result<RuleId, Reason>;
+
+    /// Afterwards the flow's frames reach the kernel. Those steered before can still be received.
+    fn remove(&mut self, rule: RuleId);
+
+    /// Appends what has arrived, as far as `frames` has room. Spinning calls it, so it is cheap
+    /// when there is nothing.
+    fn receive(&mut self, frames: &mut Frames);
+
+    /// Takes back the buffers of received frames.
+    fn refill(&mut self, buffers: &[u64]);
+
+    /// The longest frame that can be sent.
+    fn largest_frame(&self) -> usize;
+
+    /// Whether the device fills in the IPv4 and UDP checksums of what it sends.
+    fn offloads_checksums(&self) -> bool;
+
+    /// Queues a frame of `len` bytes, which `write` puts in place. Returns false, without calling
+    /// it, if there is no room even after reclaiming finished sends.
+    fn queue(&mut self, len: usize, write: &mut dyn FnMut(&mut [u8])) -> bool;
+
+    /// Sends what is queued, with one doorbell.
+    fn flush(&mut self);
+
+    /// Asks for [`Self::arrivals`] to turn readable at the next frame. The caller then receives
+    /// once more before it sleeps.
+    fn arm(&mut self);
+
+    /// One descriptor for a sleeper to poll.
+    fn arrivals(&self) -> RawFd;
+
+    /// Called after [`Self::arrivals`] was readable, by any number of threads. Never blocks.
+    fn acknowledge(&mut self);
+
+    /// A descriptor that turns readable when [`Self::check_health`] has something to look at.
+    fn alarms(&self) -> Option<RawFd>;
+
+    /// Fails once the device is no longer fit for use. Never blocks.
+    fn check_health(&mut self) -> Result<(), Reason>;
+}

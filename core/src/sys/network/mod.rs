@@ -1,0 +1,5 @@
+//! The kernel's interfaces, routes and neighbours.
+
+mod interface;
+
+pub use interface::{Interface, InterfaceKind};
