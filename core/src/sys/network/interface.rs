@@ -2,6 +2,14 @@
 
 use std::net::IpAddr;
 
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::sys::netlink::{Attributes, Netlink, Request};
+use crate::sys::{Errno, Result};
+
+const IFLA_VLAN_ID: u16 = 1;
+const IFLA_VLAN_PROTOCOL: u16 = 5;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interface {
     pub index: u32,
@@ -27,4 +35,111 @@ pub enum InterfaceKind {
     Loopback,
     /// Not Ethernet, or a port of a bridge or a bond.
     Other,
+}
+
+/// `struct ifinfomsg`
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct LinkMessage {
+    family: [u8; 2],
+    hardware: u16,
+    index: u32,
+    flags: u32,
+    changed_flags: u32,
+}
+
+/// `struct ifaddrmsg`
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct AddressMessage {
+    family: u8,
+    prefix_len: u8,
+    flags: u8,
+    scope: u8,
+    index: u32,
+}
+
+/// Fails with ENODEV if there is none.
+pub fn interface(index: u32) -> Result<Interface> {
+    if index.cast_signed() <= 0 {
+        return Err(Errno::NODEV);
+    }
+    let mut netlink = Netlink::open(None)?;
+    let wanted = LinkMessage {
+        index,
+        ..LinkMessage::default()
+    };
+    let (link, attributes) = netlink.get(&Request::new(libc::RTM_GETLINK, &wanted))?;
+    let mut found = describe(&link, attributes);
+    add_addresses(&mut netlink, std::slice::from_mut(&mut found))?;
+    Ok(found)
+}
+
+/// In the order of their indexes. A change during the call can be missed, but a monitor reports it.
+pub fn interfaces() -> Result<Vec<Interface>> {
+    let mut netlink = Netlink::open(None)?;
+    let mut all = Vec::new();
+    let request = Request::new(libc::RTM_GETLINK, &LinkMessage::default());
+    netlink.dump(&request, |link, attributes| {
+        all.push(describe(&link, attributes));
+    })?;
+    all.sort_unstable_by_key(|interface| interface.index);
+    add_addresses(&mut netlink, &mut all)?;
+    Ok(all)
+}
+
+fn describe(link: &LinkMessage, attributes: Attributes<'_>) -> Interface {
+    const RUNNING: u32 = (libc::IFF_UP | libc::IFF_LOWER_UP) as u32;
+    let name = attributes.text(libc::IFLA_IFNAME).unwrap_or_default();
+    Interface {
+        index: link.index,
+        name: String::from_utf8_lossy(name).into_owned(),
+        kind: kind(link, attributes),
+        mac: attributes.value(libc::IFLA_ADDRESS).unwrap_or_default(),
+        mtu: attributes.value(libc::IFLA_MTU).unwrap_or_default(),
+        is_running: link.flags & RUNNING == RUNNING,
+        addresses: Vec::new(),
+    }
+}
+
+fn kind(link: &LinkMessage, attributes: Attributes<'_>) -> InterfaceKind {
+    if link.hardware == libc::ARPHRD_LOOPBACK {
+        return InterfaceKind::Loopback;
+    }
+    if link.hardware != libc::ARPHRD_ETHER || attributes.has(libc::IFLA_MASTER) {
+        return InterfaceKind::Other;
+    }
+    let info = attributes.nested(libc::IFLA_LINKINFO);
+    match info.text(libc::IFLA_INFO_KIND) {
+        Some(b"veth") => InterfaceKind::Veth,
+        Some(b"vlan") => {
+            vlan(attributes, info.nested(libc::IFLA_INFO_DATA)).unwrap_or(InterfaceKind::Other)
+        }
+        _ => InterfaceKind::Ethernet,
+    }
+}
+
+/// `None` for 802.1ad, and for a parent in another namespace, whose index means nothing here.
+fn vlan(link: Attributes<'_>, data: Attributes<'_>) -> Option<InterfaceKind> {
+    let protocol = u16::from_be_bytes(data.value(IFLA_VLAN_PROTOCOL)?);
+    let is_plain = i32::from(protocol) == libc::ETH_P_8021Q && !link.has(libc::IFLA_LINK_NETNSID);
+    is_plain.then_some(InterfaceKind::Vlan {
+        parent: link.value(libc::IFLA_LINK)?,
+        id: data.value(IFLA_VLAN_ID)?,
+    })
+}
+
+fn add_addresses(netlink: &mut Netlink, sorted: &mut [Interface]) -> Result<()> {
+    const NOT_READY: u8 = (libc::IFA_F_TENTATIVE | libc::IFA_F_DADFAILED) as u8;
+    let request = Request::new(libc::RTM_GETADDR, &AddressMessage::default());
+    netlink.dump(&request, |address: AddressMessage, attributes| {
+        // Where there are both, IFA_ADDRESS is the far end of a point-to-point link.
+        let ip = (attributes.ip(libc::IFA_LOCAL)).or_else(|| attributes.ip(libc::IFA_ADDRESS));
+        if matches!(address.family.into(), libc::AF_INET | libc::AF_INET6)
+            && address.flags & NOT_READY == 0
+            && let Ok(position) = sorted.binary_search_by_key(&address.index, |found| found.index)
+        {
+            sorted[position].addresses.extend(ip);
+        }
+    })
 }

@@ -1,26 +1,22 @@
-//! Asks the kernel who owns a TCP socket.
+//! Asks the kernel about the sockets in this network namespace.
+
+mod udp;
 
 use std::net::{IpAddr, SocketAddr};
 
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+use rustix::net::netlink::SOCK_DIAG;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::private_fd::PrivateFd;
+use super::netlink::{Netlink, Request, family_of};
 use super::{Errno, Result};
+
+pub use udp::{UdpSocket, udp_sockets_on};
 
 pub(super) const ESTABLISHED: u8 = 1;
 const BY_FAMILY: u16 = 20;
 
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Header {
-    len: u32,
-    kind: u16,
-    flags: u16,
-    sequence_and_port: [u32; 2],
-}
-
-#[derive(FromBytes, IntoBytes, Immutable)]
+/// The local end, then the remote one.
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct SocketId {
     ports: [[u8; 2]; 2],
@@ -29,10 +25,10 @@ struct SocketId {
     cookie: [u32; 2],
 }
 
+/// `struct inet_diag_req_v2`
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
-struct Request {
-    header: Header,
+struct Query {
     family: u8,
     protocol: u8,
     extensions: [u8; 2],
@@ -40,16 +36,26 @@ struct Request {
     id: SocketId,
 }
 
-#[derive(FromBytes, IntoBytes)]
+/// `struct inet_diag_msg`
+#[derive(FromBytes)]
 #[repr(C)]
 struct Reply {
-    header: Header,
-    /// Family, state and timers; or a negative errno.
-    first: [u8; 4],
+    family: u8,
+    state: u8,
+    timers: [u8; 2],
     id: SocketId,
     expiry_and_queues: [u32; 3],
     uid: u32,
     inode: u32,
+}
+
+impl Reply {
+    fn owner(&self) -> SocketOwner {
+        SocketOwner {
+            uid: self.uid,
+            inode: self.inode.into(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,55 +65,38 @@ pub struct SocketOwner {
     pub inode: u64,
 }
 
-/// The owner of the established socket with exactly these addresses, in this network namespace.
+/// The owner of the established TCP socket with exactly these addresses.
 pub fn owner(local: SocketAddr, remote: SocketAddr) -> Result<Option<SocketOwner>> {
-    let (family, interface) = match local {
-        SocketAddr::V4(_) => (libc::AF_INET, 0),
-        SocketAddr::V6(v6) => (libc::AF_INET6, v6.scope_id()),
-    };
     let ports = [local, remote].map(|address| address.port().to_be_bytes());
-    let request = Request {
-        header: Header {
-            len: size_of::<Request>() as u32,
-            kind: BY_FAMILY,
-            flags: libc::NLM_F_REQUEST as u16,
-            sequence_and_port: [0; 2],
+    let id = SocketId {
+        ports,
+        addresses: [local, remote].map(|address| octets(address.ip())),
+        interface: match local {
+            SocketAddr::V4(_) => 0,
+            SocketAddr::V6(v6) => v6.scope_id(),
         },
-        family: family as u8,
-        protocol: libc::IPPROTO_TCP as u8,
-        extensions: [0; 2],
-        states: u32::MAX,
-        id: SocketId {
-            ports,
-            addresses: [local, remote].map(|address| octets(address.ip())),
-            interface,
-            cookie: [u32::MAX; 2],
-        },
+        cookie: [u32::MAX; 2],
     };
-    let reply = exchange(&request)?;
-    if reply.header.kind != BY_FAMILY {
-        return match -i32::from_ne_bytes(reply.first) {
-            libc::ENOENT => Ok(None),
-            _ => Err(Errno::OPNOTSUPP),
-        };
+    let request = request(family_of(local.ip()), libc::IPPROTO_TCP, id);
+    match Netlink::open(Some(SOCK_DIAG))?.get::<Reply>(&request) {
+        // For an absent flow the kernel answers with the listener.
+        Ok((reply, _)) if reply.state == ESTABLISHED && reply.id.ports == ports => {
+            Ok(Some(reply.owner()))
+        }
+        Ok(_) | Err(Errno::NOENT) => Ok(None),
+        Err(_) => Err(Errno::OPNOTSUPP),
     }
-    // For an absent flow the kernel answers with the listener.
-    let exact = reply.first[1] == ESTABLISHED && reply.id.ports == ports;
-    Ok(exact.then_some(SocketOwner {
-        uid: reply.uid,
-        inode: reply.inode.into(),
-    }))
 }
 
-fn exchange(request: &Request) -> Result<Reply> {
-    let (family, protocol) = (AddressFamily::NETLINK, Some(netlink::SOCK_DIAG));
-    let open = || rustix::net::socket_with(family, SocketType::RAW, SocketFlags::CLOEXEC, protocol);
-    let mut reply = Reply::new_zeroed();
-    PrivateFd::open(open)?.with(|fd| {
-        rustix::net::send(fd, request.as_bytes(), SendFlags::DONTWAIT)?;
-        rustix::net::recv(fd, reply.as_mut_bytes(), RecvFlags::DONTWAIT)
-    })?;
-    Ok(reply)
+fn request(family: u8, protocol: i32, id: SocketId) -> Request {
+    let query = Query {
+        family,
+        protocol: protocol as u8,
+        extensions: [0; 2],
+        states: u32::MAX,
+        id,
+    };
+    Request::new(BY_FAMILY, &query)
 }
 
 fn octets(ip: IpAddr) -> [u8; 16] {

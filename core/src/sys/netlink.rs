@@ -1,0 +1,198 @@
+//! Questions to the kernel over netlink. It answers within the call, so nothing here waits.
+
+use std::iter;
+use std::net::IpAddr;
+
+use rustix::buffer::spare_capacity;
+use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+use smallvec::SmallVec;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::private_fd::PrivateFd;
+use super::{Errno, Result};
+
+/// The most that the kernel puts in one part of a dump.
+const LARGEST_REPLY: usize = 32 * 1024;
+const ALIGNMENT: usize = 4;
+const ATTRIBUTE_HEADER: usize = 4;
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Header {
+    len: u32,
+    pub kind: u16,
+    flags: u16,
+    sequence_and_port: [u32; 2],
+}
+
+/// `None` is the routing protocol.
+pub fn open_socket(protocol: Option<Protocol>) -> Result<PrivateFd> {
+    let (family, flags) = (AddressFamily::NETLINK, SocketFlags::CLOEXEC);
+    PrivateFd::open(|| rustix::net::socket_with(family, SocketType::RAW, flags, protocol))
+}
+
+pub struct Request {
+    kind: u16,
+    body: SmallVec<[u8; 128]>,
+}
+
+impl Request {
+    pub fn new(kind: u16, fixed_part: &(impl IntoBytes + Immutable)) -> Self {
+        let body = SmallVec::from_slice(fixed_part.as_bytes());
+        Self { kind, body }
+    }
+
+    pub fn with(mut self, attribute: u16, value: &[u8]) -> Self {
+        let header = [(ATTRIBUTE_HEADER + value.len()) as u16, attribute];
+        self.body.extend_from_slice(header.as_bytes());
+        self.body.extend_from_slice(value);
+        let padded = self.body.len().next_multiple_of(ALIGNMENT);
+        self.body.resize(padded, 0);
+        self
+    }
+
+    pub fn with_ip(self, attribute: u16, ip: IpAddr) -> Self {
+        match ip {
+            IpAddr::V4(v4) => self.with(attribute, &v4.octets()),
+            IpAddr::V6(v6) => self.with(attribute, &v6.octets()),
+        }
+    }
+}
+
+pub struct Netlink {
+    socket: PrivateFd,
+    buffer: Vec<u8>,
+}
+
+impl Netlink {
+    pub fn open(protocol: Option<Protocol>) -> Result<Self> {
+        Ok(Self {
+            socket: open_socket(protocol)?,
+            buffer: Vec::with_capacity(LARGEST_REPLY),
+        })
+    }
+
+    /// Asks for one object.
+    pub fn get<T: FromBytes>(&mut self, request: &Request) -> Result<(T, Attributes<'_>)> {
+        self.send(request, 0)?;
+        let (object, _) = split_message(self.receive()?)?;
+        split_object(object.ok_or(Errno::PROTO)?)
+    }
+
+    /// Asks for all objects of a kind.
+    pub fn dump<T: FromBytes>(
+        &mut self,
+        request: &Request,
+        mut visit: impl FnMut(T, Attributes<'_>),
+    ) -> Result<()> {
+        self.send(request, libc::NLM_F_DUMP)?;
+        loop {
+            let mut messages = self.receive()?;
+            while !messages.is_empty() {
+                let (Some(object), rest) = split_message(messages)? else {
+                    return Ok(());
+                };
+                let (fixed_part, attributes) = split_object(object)?;
+                visit(fixed_part, attributes);
+                messages = rest;
+            }
+        }
+    }
+
+    fn send(&mut self, request: &Request, flags: i32) -> Result<()> {
+        let header = Header {
+            len: (size_of::<Header>() + request.body.len()) as u32,
+            kind: request.kind,
+            flags: (libc::NLM_F_REQUEST | flags) as u16,
+            sequence_and_port: [0; 2],
+        };
+        self.buffer.clear();
+        self.buffer.extend_from_slice(header.as_bytes());
+        self.buffer.extend_from_slice(&request.body);
+        (self.socket).with(|fd| rustix::net::send(fd, &self.buffer, SendFlags::DONTWAIT).map(drop))
+    }
+
+    fn receive(&mut self) -> Result<&[u8]> {
+        self.buffer.clear();
+        let room = spare_capacity(&mut self.buffer);
+        (self.socket).with(|fd| rustix::net::recv(fd, room, RecvFlags::DONTWAIT))?;
+        Ok(&self.buffer)
+    }
+}
+
+/// The first message's body, or `None` at the end of a dump; and the other messages.
+fn split_message(messages: &[u8]) -> Result<(Option<&[u8]>, &[u8])> {
+    let (header, _) = Header::read_from_prefix(messages).map_err(|_| Errno::PROTO)?;
+    let (body, rest) =
+        split_record(messages, size_of::<Header>(), header.len as usize).ok_or(Errno::MSGSIZE)?;
+    if !matches!(header.kind.into(), libc::NLMSG_ERROR | libc::NLMSG_DONE) {
+        return Ok((Some(body), rest));
+    }
+    match i32::read_from_prefix(body) {
+        Ok((code @ -4095..0, _)) => Err(Errno::from_raw_os_error(-code)),
+        _ => Ok((None, rest)),
+    }
+}
+
+fn split_object<T: FromBytes>(object: &[u8]) -> Result<(T, Attributes<'_>)> {
+    let (fixed_part, rest) = T::read_from_prefix(object).map_err(|_| Errno::PROTO)?;
+    Ok((fixed_part, Attributes(rest)))
+}
+
+/// What follows the header of a message or an attribute of `len` bytes, and the next ones.
+fn split_record(bytes: &[u8], header_len: usize, len: usize) -> Option<(&[u8], &[u8])> {
+    let body = bytes.get(header_len..len)?;
+    let rest = bytes.get(len.next_multiple_of(ALIGNMENT)..);
+    Some((body, rest.unwrap_or_default()))
+}
+
+#[derive(Clone, Copy)]
+pub struct Attributes<'a>(&'a [u8]);
+
+impl<'a> Attributes<'a> {
+    pub fn bytes(self, wanted: u16) -> Option<&'a [u8]> {
+        let mut rest = self.0;
+        let mut all = iter::from_fn(|| {
+            let ([len, kind], _) = <[u16; 2]>::read_from_prefix(rest).ok()?;
+            let value;
+            (value, rest) = split_record(rest, ATTRIBUTE_HEADER, len.into())?;
+            Some((kind & libc::NLA_TYPE_MASK as u16, value))
+        });
+        all.find_map(|(kind, value)| (kind == wanted).then_some(value))
+    }
+
+    pub fn has(self, wanted: u16) -> bool {
+        self.bytes(wanted).is_some()
+    }
+
+    /// `None` also if its size is not that of `T`.
+    pub fn value<T: FromBytes>(self, wanted: u16) -> Option<T> {
+        T::read_from_bytes(self.bytes(wanted)?).ok()
+    }
+
+    pub fn text(self, wanted: u16) -> Option<&'a [u8]> {
+        self.bytes(wanted)?.split(|&byte| byte == 0).next()
+    }
+
+    pub fn ip(self, wanted: u16) -> Option<IpAddr> {
+        ip_from(self.bytes(wanted)?)
+    }
+
+    /// Empty if it is absent.
+    pub fn nested(self, wanted: u16) -> Self {
+        Self(self.bytes(wanted).unwrap_or_default())
+    }
+}
+
+pub fn ip_from(octets: &[u8]) -> Option<IpAddr> {
+    let v4 = <[u8; 4]>::try_from(octets).map(IpAddr::from);
+    v4.or_else(|_| <[u8; 16]>::try_from(octets).map(IpAddr::from))
+        .ok()
+}
+
+pub fn family_of(ip: IpAddr) -> u8 {
+    match ip {
+        IpAddr::V4(_) => libc::AF_INET as u8,
+        IpAddr::V6(_) => libc::AF_INET6 as u8,
+    }
+}

@@ -1,0 +1,41 @@
+//! The kernel's table of neighbours.
+
+use std::net::IpAddr;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::sys::netlink::{Netlink, Request, family_of};
+use crate::sys::{Errno, Result};
+
+const USABLE: u16 =
+    libc::NUD_REACHABLE | libc::NUD_DELAY | libc::NUD_PROBE | libc::NUD_PERMANENT | libc::NUD_NOARP;
+
+/// `struct ndmsg`
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct NeighbourMessage {
+    family: u8,
+    padding: [u8; 3],
+    interface: u32,
+    state: u16,
+    flags_and_kind: [u8; 2],
+}
+
+/// The MAC address of `ip`. A stale one is withheld, so that the kernel sends the next datagram
+/// and checks it. That makes it usable again at once, which no monitor reports.
+pub fn neighbour(interface: u32, ip: IpAddr) -> Result<Option<[u8; 6]>> {
+    let ip = ip.to_canonical();
+    let wanted = NeighbourMessage {
+        family: family_of(ip),
+        interface,
+        ..NeighbourMessage::default()
+    };
+    let request = Request::new(libc::RTM_GETNEIGH, &wanted).with_ip(libc::NDA_DST, ip);
+    match Netlink::open(None)?.get::<NeighbourMessage>(&request) {
+        Ok((found, attributes)) if found.state & USABLE != 0 => {
+            Ok(attributes.value(libc::NDA_LLADDR))
+        }
+        Ok(_) | Err(Errno::NOENT) => Ok(None),
+        Err(error) => Err(error),
+    }
+}

@@ -1,0 +1,154 @@
+//! Where the kernel would send a UDP datagram.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::sys::netlink::{Attributes, Netlink, Request, family_of, ip_from};
+use crate::sys::{Errno, Result};
+
+const RTA_VIA: u16 = 18;
+const RTA_ENCAP: u16 = 22;
+const RTA_UID: u16 = 25;
+const RTA_IP_PROTO: u16 = 27;
+const RTA_SPORT: u16 = 28;
+const RTA_DPORT: u16 = 29;
+const RTAX_MTU: u16 = 2;
+const RTAX_HOPLIMIT: u16 = 10;
+
+/// Mapped addresses count as IPv4.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RouteQuery {
+    /// The wildcard or a group is as good as none.
+    pub source: Option<IpAddr>,
+    pub source_port: u16,
+    pub destination: SocketAddr,
+    /// The scope of a link-local destination wins over it.
+    pub interface: Option<u32>,
+    pub tos: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub kind: RouteKind,
+    /// 0 if the destination cannot be reached.
+    pub interface: u32,
+    /// The wildcard if the kernel has none to offer.
+    pub source: IpAddr,
+    /// A gateway, which can be of the other family, or else the destination.
+    pub next_hop: IpAddr,
+    /// The route's own, or a learnt path MTU. No monitor reports that one was learnt.
+    pub mtu: Option<u32>,
+    pub hop_limit: Option<u8>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RouteKind {
+    Local,
+    Unicast,
+    Multicast,
+    /// Broadcast, encapsulated, unreachable: only the kernel knows what to do.
+    Other,
+}
+
+/// `struct rtmsg`
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct RouteMessage {
+    family: u8,
+    destination_bits: u8,
+    source_bits: u8,
+    tos: u8,
+    table_protocol_and_scope: [u8; 3],
+    kind: u8,
+    flags: u32,
+}
+
+/// The route for the calling user. IPsec policies and packet filters play no part in it.
+pub fn route(query: &RouteQuery) -> Result<Route> {
+    let destination = query.destination.ip().to_canonical();
+    let source = (query.source.map(|ip| ip.to_canonical()))
+        .filter(|ip| !ip.is_unspecified() && !ip.is_multicast());
+    let unreachable = Route {
+        kind: RouteKind::Other,
+        interface: 0,
+        source: match destination {
+            IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+            IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+        },
+        next_hop: destination,
+        mtu: None,
+        hop_limit: None,
+    };
+    if source.is_some_and(|ip| ip.is_ipv4() != destination.is_ipv4()) {
+        return Ok(unreachable);
+    }
+    let mut netlink = Netlink::open(None)?;
+    let (found, attributes) = match netlink.get(&request(query, source, destination)) {
+        // The last two are for `prohibit` and `blackhole` routes.
+        Err(Errno::NETUNREACH | Errno::HOSTUNREACH | Errno::ACCESS | Errno::INVAL) => {
+            return Ok(unreachable);
+        }
+        reply => reply?,
+    };
+    let metrics = attributes.nested(libc::RTA_METRICS);
+    let metric = |which| metrics.value::<u32>(which).filter(|&value| value != 0);
+    Ok(Route {
+        kind: kind(&found, attributes, destination),
+        interface: attributes.value(libc::RTA_OIF).unwrap_or_default(),
+        source: (source.or_else(|| attributes.ip(libc::RTA_PREFSRC))).unwrap_or(unreachable.source),
+        next_hop: (gateway(attributes).filter(|_| !destination.is_multicast()))
+            .unwrap_or(destination),
+        mtu: metric(RTAX_MTU),
+        hop_limit: metric(RTAX_HOPLIMIT).and_then(|hops| hops.try_into().ok()),
+    })
+}
+
+fn request(query: &RouteQuery, source: Option<IpAddr>, destination: IpAddr) -> Request {
+    let bits = |ip: IpAddr| if ip.is_ipv4() { 32 } else { 128 };
+    let wanted = RouteMessage {
+        family: family_of(destination),
+        destination_bits: bits(destination),
+        source_bits: source.map_or(0, bits),
+        tos: query.tos,
+        ..RouteMessage::default()
+    };
+    let interface = scope(query.destination).or(query.interface);
+    let request = Request::new(libc::RTM_GETROUTE, &wanted)
+        .with_ip(libc::RTA_DST, destination)
+        .with(libc::RTA_OIF, interface.unwrap_or(0).as_bytes())
+        .with(RTA_UID, rustix::process::geteuid().as_raw().as_bytes())
+        .with(RTA_IP_PROTO, &[libc::IPPROTO_UDP as u8])
+        .with(RTA_SPORT, &query.source_port.to_be_bytes())
+        .with(RTA_DPORT, &query.destination.port().to_be_bytes());
+    match source {
+        Some(ip) => request.with_ip(libc::RTA_SRC, ip),
+        None => request,
+    }
+}
+
+/// Linux ignores the scope of an address that is good beyond one link.
+fn scope(destination: SocketAddr) -> Option<u32> {
+    let SocketAddr::V6(v6) = destination else {
+        return None;
+    };
+    let is_link_group = matches!(v6.ip().segments()[0] & 0xff0f, 0xff01 | 0xff02);
+    Some(v6.scope_id()).filter(|&id| id != 0 && (is_link_group || v6.ip().is_unicast_link_local()))
+}
+
+fn kind(found: &RouteMessage, attributes: Attributes<'_>, destination: IpAddr) -> RouteKind {
+    match found.kind {
+        _ if attributes.has(RTA_ENCAP) => RouteKind::Other,
+        libc::RTN_LOCAL => RouteKind::Local,
+        libc::RTN_UNICAST | libc::RTN_MULTICAST if destination.is_multicast() => {
+            RouteKind::Multicast
+        }
+        libc::RTN_UNICAST => RouteKind::Unicast,
+        _ => RouteKind::Other,
+    }
+}
+
+fn gateway(attributes: Attributes<'_>) -> Option<IpAddr> {
+    let of_other_family = || ip_from(attributes.bytes(RTA_VIA)?.get(size_of::<u16>()..)?);
+    attributes.ip(libc::RTA_GATEWAY).or_else(of_other_family)
+}
