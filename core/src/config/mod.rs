@@ -1,6 +1,7 @@
 //! Settings from the environment, the rules that choose flows, and the log.
 
 mod error;
+mod interfaces;
 mod logging;
 #[cfg(test)]
 mod manual;
@@ -16,6 +17,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
 
 pub use error::ConfigError;
+pub use interfaces::Verbs;
 pub use rules::{Role, Rules};
 pub use settings::Settings;
 pub use spin::Spin;

@@ -7,12 +7,16 @@ use log::{Level, LevelFilter};
 
 use super::rules::{Application, Source};
 use super::table::Values;
-use super::{ConfigError, Rules, Spin};
+use super::{ConfigError, Rules, Spin, Verbs};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     pub enable: bool,
     pub local: bool,
+    pub verbs: Verbs,
+    /// Interface names.
+    pub xdp: Vec<String>,
+    pub xdp_copy_only: bool,
     pub borrow_after: u32,
     pub spin: Spin,
     /// Only those of this program's block.
@@ -81,6 +85,9 @@ impl Settings {
         Self {
             enable: values.enable,
             local: values.local,
+            verbs: values.verbs.clone(),
+            xdp: values.xdp.clone(),
+            xdp_copy_only: values.xdp_copy_only,
             borrow_after: values.borrow_after,
             spin: values.spin,
             rules: Rules::default(),

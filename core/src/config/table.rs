@@ -3,8 +3,8 @@
 use std::ffi::{OsStr, OsString};
 use std::path::{PathBuf, absolute};
 
-use super::Spin;
 use super::error::{ConfigError, expected};
+use super::{Spin, Verbs, interfaces};
 
 /// One environment variable.
 pub struct Setting {
@@ -22,6 +22,8 @@ pub struct Setting {
 enum Store {
     /// Gets the value trimmed and in lower case, and returns `None` if it is out of range.
     Parsed(fn(&mut Values, &str) -> Option<()>),
+    /// The same, but the value keeps its case.
+    Cased(fn(&mut Values, &str) -> Option<()>),
     Text(fn(&mut Values) -> &mut Option<String>),
     Path(fn(&mut Values) -> &mut Option<PathBuf>),
 }
@@ -46,6 +48,35 @@ pub static SETTINGS: &[Setting] = &[
         range: "0 or 1",
         help: "Whether to use the local ring, which joins accelerated programs on one machine.",
         store: Store::Parsed(|values, text| switch(text).map(|on| values.local = on)),
+    },
+    Setting {
+        name: "ACCEL_VERBS",
+        fallback: None,
+        default: Some("auto"),
+        range: "auto, off or interface names (up to 15 bytes, no space, / or :) with , between them",
+        help: "Where to use a verbs ring: on every interface whose NIC can steer flows, on none, \
+               or only on these.",
+        store: Store::Cased(|values, text| Verbs::parse(text).map(|verbs| values.verbs = verbs)),
+    },
+    Setting {
+        name: "ACCEL_XDP",
+        fallback: None,
+        default: None,
+        range: "interface names (up to 15 bytes, no space, / or :) with , between them",
+        help: "Where to use an AF_XDP ring. It attaches an XDP program to the interface, so it is \
+               used only on those named here.",
+        store: Store::Cased(|values, text| interfaces::names(text).map(|names| values.xdp = names)),
+    },
+    Setting {
+        name: "ACCEL_XDP_MODE",
+        fallback: None,
+        default: Some("auto"),
+        range: "auto or copy",
+        help: "With auto an AF_XDP ring is zero-copy where the driver offers that. With copy it \
+               never is.",
+        store: Store::Parsed(|values, text| {
+            matches!(text, "auto" | "copy").then(|| values.xdp_copy_only = text == "copy")
+        }),
     },
     Setting {
         name: RULES,
@@ -162,6 +193,9 @@ impl Setting {
         match self.store {
             Store::Parsed(parse) => parse(values, &text.trim().to_ascii_lowercase())
                 .ok_or_else(|| expected(self.range, &text))?,
+            Store::Cased(parse) => {
+                parse(values, text.trim()).ok_or_else(|| expected(self.range, &text))?
+            }
             Store::Text(field) => *field(values) = Some(text.trim_end().to_owned()),
             // Programs change directory.
             Store::Path(field) => {
@@ -179,6 +213,9 @@ impl Setting {
 pub(super) struct Values {
     pub enable: bool,
     pub local: bool,
+    pub verbs: Verbs,
+    pub xdp: Vec<String>,
+    pub xdp_copy_only: bool,
     pub rules: Option<String>,
     pub config_file: Option<PathBuf>,
     pub application_id: Option<String>,

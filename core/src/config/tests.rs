@@ -31,6 +31,9 @@ fn unset_and_empty_variables_give_the_defaults() {
     let defaults = Settings {
         enable: true,
         local: true,
+        verbs: Verbs::Auto,
+        xdp: Vec::new(),
+        xdp_copy_only: false,
         borrow_after: 16,
         spin: Spin::Adaptive(Duration::from_micros(100)),
         rules: Rules::default(),
