@@ -8,6 +8,7 @@ mod steering;
 mod tag;
 #[cfg(test)]
 mod tests;
+pub mod xdp;
 
 pub use device::{BATCH, Batch, Completion, Device};
 pub use dispatch::{DropCause, Ring, Sink};

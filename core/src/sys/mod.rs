@@ -15,7 +15,7 @@ pub mod poll;
 pub mod private_fd;
 pub mod proc;
 pub mod range_lock;
-mod raw;
+pub(crate) mod raw;
 pub mod signal;
 pub mod sock_diag;
 

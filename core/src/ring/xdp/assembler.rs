@@ -1,0 +1,179 @@
+//! As much of an eBPF assembler as our program needs.
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use zerocopy::{Immutable, IntoBytes};
+
+#[derive(Clone, Copy, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Instruction {
+    opcode: u8,
+    registers: u8,
+    offset: i16,
+    immediate: i32,
+}
+
+/// A call takes its arguments from `R1` on, returns in `R0`, and spares only `R6` and up.
+#[derive(Clone, Copy)]
+pub enum Register {
+    R0,
+    R1,
+    R2,
+    R3,
+    R4,
+    R5,
+    R6,
+    /// Points just past the stack.
+    Stack = 10,
+}
+
+#[derive(Clone, Copy)]
+pub enum Width {
+    U32 = 0x00,
+    U16 = 0x08,
+    U8 = 0x10,
+    U64 = 0x18,
+}
+
+/// Unsigned comparisons.
+#[derive(Clone, Copy)]
+pub enum Test {
+    Equal = 0x10,
+    Above = 0x20,
+    SharesBits = 0x40,
+    Differs = 0x50,
+    Below = 0xa0,
+}
+
+#[derive(Clone, Copy)]
+pub enum Helper {
+    MapLookup = 1,
+    RedirectMap = 51,
+}
+
+/// A register or a constant.
+pub trait Operand {
+    /// The opcode's source bit, the source register and the immediate.
+    fn encode(self) -> (u8, Register, i32);
+}
+
+impl Operand for Register {
+    fn encode(self) -> (u8, Register, i32) {
+        (0x08, self, 0)
+    }
+}
+
+impl Operand for i32 {
+    fn encode(self) -> (u8, Register, i32) {
+        (0, Register::R0, self)
+    }
+}
+
+mod opcode {
+    pub const ADD: u8 = 0x07;
+    pub const MOVE: u8 = 0xb7;
+    pub const FROM_BIG_ENDIAN: u8 = 0xdc;
+    pub const LOAD_WIDE: u8 = 0x18;
+    pub const LOAD: u8 = 0x61;
+    pub const STORE_CONSTANT: u8 = 0x62;
+    pub const STORE: u8 = 0x63;
+    pub const JUMP: u8 = 0x05;
+    /// Compares the low halves.
+    pub const JUMP_32: u8 = 0x06;
+    pub const CALL: u8 = 0x85;
+    pub const EXIT: u8 = 0x95;
+}
+
+/// A place further down, and the jumps that lead there.
+#[derive(Default)]
+pub struct Label(Vec<usize>);
+
+#[derive(Default)]
+pub struct Assembler(Vec<Instruction>);
+
+impl Assembler {
+    fn emit(&mut self, opcode: u8, to: Register, from: Register, offset: i16, immediate: i32) {
+        self.0.push(Instruction {
+            opcode,
+            registers: (from as u8) << 4 | to as u8,
+            offset,
+            immediate,
+        });
+    }
+
+    fn operate(&mut self, opcode: u8, to: Register, operand: impl Operand) {
+        let (source, from, immediate) = operand.encode();
+        self.emit(opcode | source, to, from, 0, immediate);
+    }
+
+    pub fn set(&mut self, to: Register, value: impl Operand) {
+        self.operate(opcode::MOVE, to, value);
+    }
+
+    pub fn set_sum(&mut self, to: Register, base: Register, addend: impl Operand) {
+        self.set(to, base);
+        self.add(to, addend);
+    }
+
+    pub fn add(&mut self, to: Register, addend: impl Operand) {
+        self.operate(opcode::ADD, to, addend);
+    }
+
+    pub fn set_map(&mut self, to: Register, map: BorrowedFd<'_>) {
+        // A source of 1 marks the constant as a map's descriptor. It fills two instructions.
+        self.emit(opcode::LOAD_WIDE, to, Register::R1, 0, map.as_raw_fd());
+        self.emit(0, Register::R0, Register::R0, 0, 0);
+    }
+
+    pub fn load(&mut self, width: Width, to: Register, (base, offset): (Register, i16)) {
+        self.emit(opcode::LOAD | width as u8, to, base, offset, 0);
+    }
+
+    pub fn load_big_endian_u16(&mut self, to: Register, from: (Register, i16)) {
+        self.load(Width::U16, to, from);
+        self.operate(opcode::FROM_BIG_ENDIAN, to, 16);
+    }
+
+    pub fn store(&mut self, width: Width, (base, offset): (Register, i16), from: Register) {
+        self.emit(opcode::STORE | width as u8, base, from, offset, 0);
+    }
+
+    pub fn store_constant(&mut self, width: Width, (base, offset): (Register, i16), value: i32) {
+        let opcode = opcode::STORE_CONSTANT | width as u8;
+        self.emit(opcode, base, Register::R0, offset, value);
+    }
+
+    pub fn jump(&mut self, target: &mut Label) {
+        target.0.push(self.0.len());
+        self.operate(opcode::JUMP, Register::R0, 0);
+    }
+
+    pub fn jump_if(&mut self, left: Register, test: Test, right: impl Operand, target: &mut Label) {
+        target.0.push(self.0.len());
+        self.operate(opcode::JUMP | test as u8, left, right);
+    }
+
+    /// [`Self::jump_if`] would extend the sign of a constant with its top bit set.
+    pub fn jump_if_u32(&mut self, left: Register, test: Test, right: u32, target: &mut Label) {
+        target.0.push(self.0.len());
+        self.operate(opcode::JUMP_32 | test as u8, left, right as i32);
+    }
+
+    pub fn place(&mut self, label: Label) {
+        for jump in label.0 {
+            self.0[jump].offset = (self.0.len() - jump - 1) as i16;
+        }
+    }
+
+    pub fn call(&mut self, helper: Helper) {
+        self.operate(opcode::CALL, Register::R0, helper as i32);
+    }
+
+    pub fn exit(&mut self) {
+        self.operate(opcode::EXIT, Register::R0, 0);
+    }
+
+    pub fn finish(self) -> Vec<Instruction> {
+        self.0
+    }
+}

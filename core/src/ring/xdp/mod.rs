@@ -1,0 +1,18 @@
+//! The AF_XDP ring: an XDP program steers flows to one socket on each receive queue.
+
+mod assembler;
+mod bpf;
+mod cursor;
+mod netdev;
+mod nic;
+mod program;
+mod receiver;
+mod rules;
+mod sender;
+mod setup;
+mod socket;
+#[cfg(test)]
+mod tests;
+mod umem;
+
+pub use setup::open;

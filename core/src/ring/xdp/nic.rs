@@ -1,0 +1,155 @@
+//! An interface's AF_XDP sockets and steering rules, as a [`Nic`].
+
+use std::os::fd::RawFd;
+use std::time::{Duration, Instant};
+
+use super::netdev::Netdev;
+use super::receiver::{Receiver, queue_of};
+use super::rules::Rules;
+use super::sender::Sender;
+use crate::proto::FlowKey;
+use crate::ring::FlowTag;
+use crate::ring::nic::{Frames, Nic, RuleId};
+use crate::stats::{Reason, RingCounter, RingStats};
+use crate::sys::Errno;
+use crate::sys::private_fd::PrivateFd;
+
+/// Attaching a program makes many drivers drop the carrier. Giving up over that would detach the
+/// program and drop the carrier again.
+const CARRIER_GRACE: Duration = Duration::from_secs(10);
+
+pub struct XdpNic {
+    /// First, so that frames go to the kernel again before their sockets close.
+    pub _link: PrivateFd,
+    pub rules: Rules,
+    /// Sends through the first receiver's socket.
+    pub sender: Sender,
+    /// One for each queue, in order.
+    pub receivers: Vec<Receiver>,
+    pub next_receiver: usize,
+    /// An epoll set of the sockets, if there are several.
+    pub socket_set: Option<PrivateFd>,
+    pub largest_frame: usize,
+    pub netdev: Netdev,
+    pub attached_at: Instant,
+    pub counted_drops: u64,
+    pub stats: RingStats,
+}
+
+impl XdpNic {
+    fn count_drops(&mut self) -> Result<(), Errno> {
+        let sockets = self.receivers.iter().map(|receiver| &receiver.socket);
+        let total: u64 = sockets
+            .map(|socket| socket.dropped_frames())
+            .sum::<Result<_, _>>()?;
+        self.stats
+            .add(RingCounter::DroppedByDevice, total - self.counted_drops);
+        self.counted_drops = total;
+        Ok(())
+    }
+
+    fn has_link(&mut self) -> Result<bool, Errno> {
+        self.count_drops()?;
+        for receiver in &self.receivers {
+            receiver.socket.check()?;
+        }
+        let is_settling = self.attached_at.elapsed() < CARRIER_GRACE;
+        let needed = if is_settling {
+            libc::IFF_UP
+        } else {
+            libc::IFF_RUNNING
+        };
+        Ok(self.netdev.flags()? & needed != 0)
+    }
+
+    /// Kicks whatever has stopped and would not start again by itself.
+    #[inline]
+    fn keep_moving(&mut self) {
+        self.sender.resume(&self.receivers[0].socket);
+        self.receivers.iter().for_each(Receiver::wake_driver);
+    }
+}
+
+impl Nic for XdpNic {
+    fn install(&mut self, key: &FlowKey, _: FlowTag) -> Result<RuleId, Reason> {
+        self.rules.install(key).map_err(|error| {
+            log::debug!("no steering rule for {key:?}: {error}");
+            Reason::RuleRefused
+        })
+    }
+
+    fn remove(&mut self, rule: RuleId) {
+        if let Err(error) = self.rules.remove(rule) {
+            log::warn!("a steering rule could not be removed: {error}");
+        }
+    }
+
+    fn receive(&mut self, frames: &mut Frames) {
+        // The queue that fills a batch goes last in the next one.
+        for _ in 0..self.receivers.len() {
+            self.receivers[self.next_receiver].receive(frames);
+            self.next_receiver += 1;
+            if self.next_receiver == self.receivers.len() {
+                self.next_receiver = 0;
+            }
+            if frames.is_full() {
+                return;
+            }
+        }
+        if frames.is_empty() {
+            self.keep_moving();
+        }
+    }
+
+    fn refill(&mut self, buffers: &[u64]) {
+        for run in buffers.chunk_by(|&a, &b| queue_of(a) == queue_of(b)) {
+            self.receivers[queue_of(run[0])].refill(run.iter().copied());
+        }
+    }
+
+    fn largest_frame(&self) -> usize {
+        self.largest_frame
+    }
+
+    fn offloads_checksums(&self) -> bool {
+        false
+    }
+
+    fn queue(&mut self, len: usize, write: &mut dyn FnMut(&mut [u8])) -> bool {
+        self.sender.queue(&self.receivers[0].socket, len, write)
+    }
+
+    fn flush(&mut self) {
+        self.sender.flush(&self.receivers[0].socket);
+    }
+
+    /// A socket is readable for just as long as it holds frames.
+    fn arm(&mut self) {}
+
+    fn arrivals(&self) -> RawFd {
+        let only_socket = &self.receivers[0].socket.fd;
+        self.socket_set.as_ref().unwrap_or(only_socket).number()
+    }
+
+    fn acknowledge(&mut self) {}
+
+    fn alarms(&self) -> Option<RawFd> {
+        None
+    }
+
+    fn check_health(&mut self) -> Result<(), Reason> {
+        self.keep_moving();
+        match self.has_link() {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(Reason::LinkDown),
+            Err(_) => Err(Reason::DeviceFailed),
+        }
+    }
+}
+
+impl Drop for XdpNic {
+    fn drop(&mut self) {
+        self.keep_moving();
+        let _ = self.count_drops();
+    }
+}

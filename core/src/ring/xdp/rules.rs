@@ -1,0 +1,82 @@
+//! The steering rules: a hash map of flow keys, which the program reads.
+
+use std::net::{IpAddr, SocketAddr};
+
+use slab::Slab;
+use zerocopy::{Immutable, IntoBytes};
+
+use super::bpf;
+use crate::proto::FlowKey;
+use crate::ring::MAX_RULES;
+use crate::ring::nic::RuleId;
+use crate::sys::Result;
+use crate::sys::private_fd::PrivateFd;
+
+/// A flow key in the wire's byte order. What a key lacks is zero.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+pub struct MapKey {
+    pub local_address: [u8; 16],
+    pub remote_address: [u8; 16],
+    pub remote_port: [u8; 2],
+    pub local_port: [u8; 2],
+    pub protocol: u16,
+    pub ip_version: u16,
+}
+
+impl From<&FlowKey> for MapKey {
+    fn from(key: &FlowKey) -> Self {
+        let (local_address, local_port) = encode(key.local());
+        let (remote_address, remote_port) = key.remote().map(encode).unwrap_or_default();
+        Self {
+            local_address,
+            remote_address,
+            remote_port,
+            local_port,
+            protocol: key.protocol() as u16,
+            ip_version: if key.local().is_ipv4() { 4 } else { 6 },
+        }
+    }
+}
+
+fn encode(end: SocketAddr) -> ([u8; 16], [u8; 2]) {
+    let mut address = [0; 16];
+    match end.ip() {
+        IpAddr::V4(ip) => address[..4].copy_from_slice(&ip.octets()),
+        IpAddr::V6(ip) => address = ip.octets(),
+    }
+    (address, end.port().to_be_bytes())
+}
+
+pub struct Rules {
+    map: PrivateFd,
+    keys: Slab<MapKey>,
+}
+
+impl Rules {
+    pub fn new() -> Result<Self> {
+        Ok(Self {
+            map: PrivateFd::open(|| bpf::create_hash_map::<MapKey>(MAX_RULES))?,
+            keys: Slab::new(),
+        })
+    }
+
+    pub fn map(&self) -> &PrivateFd {
+        &self.map
+    }
+
+    pub fn install(&mut self, key: &FlowKey) -> Result<RuleId> {
+        let key = MapKey::from(key);
+        // SAFETY: the map was created for this type of key.
+        self.map.with(|map| unsafe { bpf::insert(map, &key, 0) })?;
+        Ok(RuleId(self.keys.insert(key) as u64))
+    }
+
+    pub fn remove(&mut self, rule: RuleId) -> Result<()> {
+        match self.keys.try_remove(rule.0 as usize) {
+            // SAFETY: as above.
+            Some(key) => self.map.with(|map| unsafe { bpf::delete(map, &key) }),
+            None => Ok(()),
+        }
+    }
+}

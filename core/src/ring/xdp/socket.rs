@@ -1,0 +1,131 @@
+//! An AF_XDP socket, and the system calls on it.
+
+use std::time::Duration;
+
+use rustix::net::xdp::{
+    SocketAddrXdp, SocketAddrXdpFlags, XDP_PGOFF_RX_RING, XDP_PGOFF_TX_RING,
+    XDP_UMEM_PGOFF_COMPLETION_RING, XDP_UMEM_PGOFF_FILL_RING, XdpDesc, XdpOptionsFlags,
+};
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+
+use super::cursor::{Consumer, Cursor, Producer};
+use super::umem::{FEWEST_BUFFERS, Shape, Umem};
+use crate::sys::private_fd::PrivateFd;
+use crate::sys::{Errno, Result, await_condition};
+
+/// The kernel frees a closed socket's queue and locked memory only after a while.
+const RELEASE_DELAY: Duration = Duration::from_millis(500);
+
+/// Repeats `attempt` for as long as a predecessor's leftovers can explain the error `held`.
+pub fn await_release<T>(held: Errno, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let mut outcome = Err(held);
+    await_condition(RELEASE_DELAY, || {
+        outcome = attempt();
+        outcome.as_ref().err() != Some(&held)
+    });
+    outcome
+}
+
+pub struct Socket {
+    pub fd: PrivateFd,
+    pub umem: Umem,
+    pub is_zero_copy: bool,
+}
+
+/// A socket's queues. Those of `u64` hold buffers' addresses.
+pub struct Queues {
+    pub fill: Producer<u64>,
+    pub received: Consumer<XdpDesc>,
+    pub outgoing: Producer<XdpDesc>,
+    pub sent: Consumer<u64>,
+}
+
+impl Socket {
+    /// Settles for fewer buffers than `wanted` if RLIMIT_MEMLOCK demands it.
+    pub fn open(wanted: Shape) -> Result<Self> {
+        let (family, flags) = (AddressFamily::XDP, SocketFlags::CLOEXEC);
+        let fd =
+            PrivateFd::open(|| rustix::net::socket_with(family, SocketType::RAW, flags, None))?;
+
+        let umem = await_release(Errno::NOBUFS, || {
+            let mut shape = wanted;
+            loop {
+                match Umem::register(&fd, shape) {
+                    Err(Errno::NOBUFS) if shape.buffers > FEWEST_BUFFERS => shape = shape.halved(),
+                    outcome => return outcome,
+                }
+            }
+        })?;
+        Ok(Self {
+            fd,
+            umem,
+            is_zero_copy: false,
+        })
+    }
+
+    /// Makes queues with an entry for every buffer, `for_sending` of which are to be sent from.
+    pub fn make_queues(&self, for_sending: usize) -> Result<Queues> {
+        let inward = self.umem.shape.buffers.next_power_of_two() as u32;
+        let outward = for_sending.next_power_of_two() as u32;
+        self.fd.with(|fd| {
+            sockopt::set_xdp_umem_fill_ring_size(fd, inward)?;
+            sockopt::set_xdp_rx_ring_size(fd, inward)?;
+            sockopt::set_xdp_tx_ring_size(fd, outward)?;
+            sockopt::set_xdp_umem_completion_ring_size(fd, outward)?;
+            let at = sockopt::xdp_mmap_offsets(fd)?;
+            // SAFETY: the queues have just been made with these lengths, and the kernel gave
+            // their layouts.
+            unsafe {
+                Ok(Queues {
+                    fill: Producer(Cursor::map(fd, XDP_UMEM_PGOFF_FILL_RING, at.fr, inward)?),
+                    received: Consumer(Cursor::map(fd, XDP_PGOFF_RX_RING, at.rx, inward)?),
+                    outgoing: Producer(Cursor::map(fd, XDP_PGOFF_TX_RING, at.tx, outward)?),
+                    sent: Consumer(Cursor::map(
+                        fd,
+                        XDP_UMEM_PGOFF_COMPLETION_RING,
+                        at.cr,
+                        outward,
+                    )?),
+                })
+            }
+        })
+    }
+
+    /// Unless `copy_only`, the kernel chooses zero-copy if the driver has it.
+    pub fn bind(&mut self, interface: u32, queue: u32, copy_only: bool) -> Result<()> {
+        let mut flags = SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP;
+        flags.set(SocketAddrXdpFlags::XDP_COPY, copy_only);
+        let address = SocketAddrXdp::new(flags, interface, queue);
+        await_release(Errno::BUSY, || {
+            self.fd.with(|fd| rustix::net::bind(fd, &address))
+        })?;
+        let options = self.fd.with(|fd| sockopt::xdp_options(fd))?;
+        self.is_zero_copy = options.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn kick_sending(&self) -> Result<usize> {
+        self.fd
+            .with(|fd| rustix::net::send(fd, &[], SendFlags::DONTWAIT))
+    }
+
+    pub fn kick_receiving(&self) {
+        let nothing: &mut [u8] = &mut [];
+        // A lasting failure shows in the health check.
+        let _ = self
+            .fd
+            .with(|fd| rustix::net::recv(fd, nothing, RecvFlags::DONTWAIT));
+    }
+
+    /// How many steered frames have found no room so far.
+    pub fn dropped_frames(&self) -> Result<u64> {
+        let counts = self.fd.with(|fd| sockopt::xdp_statistics(fd))?;
+        Ok(counts.rx_dropped + counts.rx_ring_full.unwrap_or(0))
+    }
+
+    /// Fails once the kernel has unbound the socket, as it does when the interface goes away.
+    pub fn check(&self) -> Result<()> {
+        self.fd.with(|fd| sockopt::socket_error(fd))?
+    }
+}

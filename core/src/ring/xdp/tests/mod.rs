@@ -1,0 +1,6 @@
+//! Each test has a veth pair of its own, between two network namespaces of its own.
+
+mod lifetime;
+mod steering;
+mod traffic;
+mod wire;

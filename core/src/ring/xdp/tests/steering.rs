@@ -1,0 +1,183 @@
+//! What reaches the ring, and what the kernel.
+
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+
+use super::wire::*;
+use crate::proto::{FlowKey, Protocol};
+use crate::ring::MAX_RULES;
+use crate::ring::xdp::open;
+use crate::stats::{Reason, RingStats};
+
+#[test]
+fn a_rule_steers_its_flow_and_no_other_until_it_is_removed() {
+    let Some(wire) = Wire::new(1) else { return };
+    let nic = &mut *wire.open();
+    for (near, far) in [(NEAR, FAR), (NEAR_V6, FAR_V6)] {
+        let (kernel, peer) = (listen(near), wire.peer(far, near));
+        let stranger = wire.peer(&far.replace("9000", "9001"), near);
+        let ends = (near.parse().unwrap(), far.parse().unwrap());
+        install(nic, FlowKey::connected(Protocol::Tcp, ends.0, ends.1));
+        install(nic, bound(&near.replace("7000", "7001")));
+        peer.send(b"no rule").unwrap();
+        assert_eq!(from_kernel(&kernel), b"no rule");
+
+        let five_tuple = install(nic, FlowKey::connected(Protocol::Udp, ends.0, ends.1));
+        peer.send(b"5-tuple").unwrap();
+        stranger.send(b"another source").unwrap();
+        assert_eq!(from_kernel(&kernel), b"another source");
+        assert_eq!(from_ring(nic, 1), [b"5-tuple"]);
+
+        let three_tuple = install(nic, bound(near));
+        nic.remove(five_tuple);
+        for sender in [&peer, &stranger] {
+            sender.send(b"3-tuple").unwrap();
+        }
+        assert_eq!(from_ring(nic, 2), [b"3-tuple"; 2]);
+
+        nic.remove(three_tuple);
+        peer.send(b"removed").unwrap();
+        assert_eq!(from_kernel(&kernel), b"removed");
+    }
+}
+
+#[test]
+fn groups_are_steered() {
+    let Some(wire) = Wire::new(1) else { return };
+    let nic = &mut *wire.open();
+    for (group, far) in [("239.1.2.3:7000", FAR), ("[ff05::123]:7000", FAR_V6)] {
+        install(nic, bound(group));
+        wire.peer(far, group).send(b"to all").unwrap();
+        assert_eq!(from_ring(nic, 1), [b"to all"]);
+    }
+}
+
+#[test]
+fn fragments_and_frames_beyond_a_buffer_reach_the_kernel() {
+    for mtu in [1500, 9000] {
+        let Some(wire) = Wire::new(1) else { return };
+        ip(&format!("link set near mtu {mtu}"));
+        wire.at_far_end(|| ip(&format!("link set far mtu {mtu}")));
+        let nic = &mut *wire.open();
+        assert_eq!(nic.largest_frame(), (mtu + 14).min(3840));
+        for (near, far, headers) in [(NEAR, FAR, 42), (NEAR_V6, FAR_V6, 62)] {
+            let (kernel, peer) = (listen(near), wire.peer(far, near));
+            install(nic, bound(near));
+            for len in [nic.largest_frame() - headers + 1, 8000, 20_000] {
+                peer.send(&vec![7; len]).unwrap();
+                assert_eq!(from_kernel(&kernel), vec![7; len]);
+            }
+            peer.send(&vec![8; 1500 + 14 - headers]).unwrap();
+            assert_eq!(from_ring(nic, 1), [vec![8; 1500 + 14 - headers]]);
+        }
+    }
+}
+
+#[test]
+fn unusual_frames_are_not_steered() {
+    let Some(wire) = Wire::new(1) else { return };
+    let nic = &mut *wire.open();
+    let far = wire.at_far_end(|| open(&interface("far"), true, RingStats::unpublished()));
+    let far = &mut *far.unwrap();
+    install(nic, bound(NEAR));
+    install(nic, bound(NEAR_V6));
+    type Change = fn(&mut Vec<u8>);
+    let changes: [(&str, bool, Change); 14] = [
+        ("another MAC's front", false, |frame| frame[3] = 0),
+        ("another MAC's back", false, |frame| frame[5] = 9),
+        ("a VLAN tag", false, |frame| {
+            drop(frame.splice(12..12, [0x81, 0, 0, 5]))
+        }),
+        ("another ethertype", false, |frame| frame[13] = 6),
+        ("options", false, |frame| frame[14] = 0x46),
+        ("a first fragment", false, |frame| frame[20] = 0x20),
+        ("a last fragment", false, |frame| frame[21] = 1),
+        ("TCP", false, |frame| frame[23] = 6),
+        ("a cut payload", false, |frame| {
+            frame.truncate(frame.len() - 1)
+        }),
+        ("a cut header", false, |frame| frame.truncate(40)),
+        ("a wrong version", true, |frame| frame[14] = 0x40),
+        ("an extension header", true, |frame| frame[20] = 0),
+        ("a cut IPv6 payload", true, |frame| {
+            frame.truncate(frame.len() - 1)
+        }),
+        ("a cut IPv6 header", true, |frame| frame.truncate(60)),
+    ];
+    for (what, is_v6, change) in changes {
+        let (from, to) = if is_v6 {
+            (FAR_V6, NEAR_V6)
+        } else {
+            (FAR, NEAR)
+        };
+        let mut unusual = frame(NEAR_MAC, from, to, b"unusual");
+        change(&mut unusual);
+        assert!(queue(far, &unusual) && queue(far, &frame(NEAR_MAC, from, to, b"plain")));
+        far.flush();
+        assert_eq!(from_ring(nic, 1), [b"plain"], "{what}");
+    }
+}
+
+#[test]
+fn a_peers_segmented_send_arrives_as_its_datagrams() {
+    let Some(wire) = Wire::new(1) else { return };
+    let nic = &mut *wire.open();
+    for (near, far) in [(NEAR, FAR), (NEAR_V6, FAR_V6)] {
+        install(nic, bound(near));
+        let peer = wire.peer(far, near);
+        let (level, name, size) = (libc::SOL_UDP, libc::UDP_SEGMENT, 3);
+        // SAFETY: the option is an int.
+        let set = unsafe {
+            libc::setsockopt(
+                peer.as_raw_fd(),
+                level,
+                name,
+                (&raw const size).cast(),
+                size_of::<i32>() as u32,
+            )
+        };
+        assert_eq!(set, 0);
+        peer.send(b"onetwosix").unwrap();
+        assert_eq!(from_ring(nic, 3), [b"one", b"two", b"six"]);
+    }
+}
+
+#[test]
+fn a_driver_without_xdp_gets_the_generic_hook() {
+    let Some(wire) = Wire::new(1) else { return };
+    ip("address flush dev near");
+    ip("link set near address 02:00:00:00:00:07");
+    ip("link add upper link near type macvlan");
+    configure("upper", 1, 2);
+    await_running("upper");
+    let nic = &mut *open(&interface("upper"), false, wire.stats.clone()).unwrap();
+    assert!(ip("link show upper").contains("xdpgeneric"));
+    install(nic, bound(NEAR));
+    let peer = wire.peer(FAR, NEAR);
+    peer.send(b"there").unwrap();
+    assert_eq!(from_ring(nic, 1), [b"there"]);
+    assert!(queue(nic, &frame(FAR_MAC, NEAR, FAR, b"back")));
+    nic.flush();
+    assert_eq!(from_kernel(&peer), b"back");
+}
+
+#[test]
+fn a_full_map_refuses_a_rule_until_one_is_removed() {
+    let Some(wire) = Wire::new(1) else { return };
+    let nic = &mut *wire.open();
+    let key = |port| {
+        FlowKey::bound(
+            Protocol::Udp,
+            SocketAddr::from(([10, 9, 9, 9], port as u16)),
+        )
+    };
+    let rules: Vec<_> = (0..MAX_RULES).map(|port| install(nic, key(port))).collect();
+    assert_eq!(
+        nic.install(&bound(NEAR), any_tag()),
+        Err(Reason::RuleRefused)
+    );
+    nic.remove(rules[5]);
+    install(nic, bound(NEAR));
+    wire.peer(FAR, NEAR).send(b"the last").unwrap();
+    assert_eq!(from_ring(nic, 1), [b"the last"]);
+}

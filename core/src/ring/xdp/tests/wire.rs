@@ -1,0 +1,250 @@
+//! A veth pair from `near`, in the test's namespace, to `far`, in another.
+
+use std::fs::File;
+use std::io::Write;
+use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::{AsFd, AsRawFd};
+use std::process::Command;
+use std::time::Duration;
+
+use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
+
+use crate::proto::{FlowKey, Protocol};
+use crate::ring::FlowTag;
+use crate::ring::nic::{Frames, Nic, RuleId};
+use crate::ring::xdp::{bpf, open};
+use crate::stats::{Reason, RingStats};
+use crate::sys::network::{Interface, InterfaceKind};
+use crate::sys::{Errno, await_condition};
+
+pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const NEAR_MAC: [u8; 6] = [2, 0, 0, 0x80, 0, 1];
+pub const FAR_MAC: [u8; 6] = [2, 0, 0, 0x80, 0, 2];
+pub const NEAR: &str = "10.0.0.1:7000";
+pub const FAR: &str = "10.0.0.2:9000";
+pub const NEAR_V6: &str = "[fd00::1]:7000";
+pub const FAR_V6: &str = "[fd00::2]:9000";
+
+pub struct Wire {
+    original: File,
+    near: File,
+    far: File,
+    pub stats: RingStats,
+}
+
+fn current_namespace() -> File {
+    File::open("/proc/thread-self/ns/net").unwrap()
+}
+
+fn new_namespace() -> Result<File, Errno> {
+    // SAFETY: only the descriptor table is unsafe to unshare.
+    unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.map(|()| current_namespace())
+}
+
+fn enter(namespace: &File) {
+    move_into_link_name_space(namespace.as_fd(), None).unwrap();
+}
+
+pub fn ip(arguments: &str) -> String {
+    let output = Command::new("ip").args(arguments.split(' ')).output();
+    let output = output.expect("ip, of iproute2, is needed");
+    assert!(output.status.success(), "ip {arguments}: {output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+impl Wire {
+    /// Moves this thread to the near namespace, or says why the test is skipped.
+    pub fn new(queues: u32) -> Option<Self> {
+        let original = current_namespace();
+        let Ok(far) = bpf::create_socket_map(1).and_then(|_| new_namespace()) else {
+            let why = "AF_XDP tests need root, and a kernel with AF_XDP";
+            assert!(std::env::var_os("CI").is_none(), "{why}");
+            // The test harness hides what eprintln prints.
+            writeln!(std::io::stderr(), "skipped: {why}").unwrap();
+            return None;
+        };
+        let wire = Self {
+            original,
+            near: new_namespace().unwrap(),
+            far,
+            stats: RingStats::unpublished(),
+        };
+        let queues = format!("numrxqueues {queues} numtxqueues {queues}");
+        let far = format!("/proc/{}/fd/{}", std::process::id(), wire.far.as_raw_fd());
+        ip(&format!(
+            "link add near {queues} type veth peer name far {queues} netns {far}"
+        ));
+        configure("near", 1, 2);
+        wire.at_far_end(|| configure("far", 2, 1));
+        await_running("near");
+        wire.at_far_end(|| await_running("far"));
+        Some(wire)
+    }
+
+    pub fn at_far_end<T>(&self, act: impl FnOnce() -> T) -> T {
+        enter(&self.far);
+        let outcome = act();
+        enter(&self.near);
+        outcome
+    }
+
+    pub fn try_open(&self) -> Result<Box<dyn Nic>, Reason> {
+        open(&interface("near"), false, self.stats.clone())
+    }
+
+    pub fn open(&self) -> Box<dyn Nic> {
+        self.try_open().unwrap()
+    }
+
+    /// A kernel socket at the far end.
+    pub fn peer(&self, from: &str, to: &str) -> UdpSocket {
+        let socket = self.at_far_end(|| listen(from));
+        socket.connect(to).unwrap();
+        socket
+    }
+}
+
+impl Drop for Wire {
+    fn drop(&mut self) {
+        enter(&self.original);
+    }
+}
+
+/// Neighbours are fixed, so that no datagram waits for one.
+pub fn configure(name: &str, host: u8, peer: u8) {
+    ip(&format!(
+        "link set {name} address 02:00:00:80:00:0{host} up"
+    ));
+    ip(&format!("address add 10.0.0.{host}/24 dev {name}"));
+    ip(&format!("address add fd00::{host}/64 dev {name} nodad"));
+    for prefix in ["10.0.0.", "fd00::"] {
+        ip(&format!(
+            "neighbour add {prefix}{peer} lladdr 02:00:00:80:00:0{peer} dev {name}"
+        ));
+    }
+}
+
+pub fn await_running(name: &str) {
+    let is_running = || ip(&format!("link show {name}")).contains("state UP");
+    assert!(await_condition(PATIENCE, is_running));
+}
+
+pub fn interface(name: &str) -> Interface {
+    let shown = ip(&format!("-details link show {name}"));
+    let after = |word: &str| {
+        shown
+            .split_whitespace()
+            .skip_while(|&w| w != word)
+            .nth(1)
+            .unwrap()
+    };
+    let mac: Vec<_> = after("link/ether")
+        .split(':')
+        .map(|byte| u8::from_str_radix(byte, 16).unwrap())
+        .collect();
+    Interface {
+        index: shown.split(':').next().unwrap().parse().unwrap(),
+        name: name.into(),
+        kind: if shown.contains(" veth ") {
+            InterfaceKind::Veth
+        } else {
+            InterfaceKind::Ethernet
+        },
+        mac: mac.try_into().unwrap(),
+        mtu: after("mtu").parse().unwrap(),
+        is_running: after("state") == "UP",
+        addresses: Vec::new(),
+    }
+}
+
+pub fn listen(address: &str) -> UdpSocket {
+    let socket = UdpSocket::bind(address).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket
+}
+
+pub fn from_kernel(socket: &UdpSocket) -> Vec<u8> {
+    let mut datagram = vec![0; 1 << 16];
+    let len = socket.recv(&mut datagram).unwrap();
+    datagram[..len].to_vec()
+}
+
+pub fn bound(local: &str) -> FlowKey {
+    FlowKey::bound(Protocol::Udp, local.parse().unwrap())
+}
+
+pub fn install(nic: &mut dyn Nic, key: FlowKey) -> RuleId {
+    nic.install(&key, any_tag()).unwrap()
+}
+
+pub fn any_tag() -> FlowTag {
+    FlowTag::first(0).unwrap()
+}
+
+/// Receives and refills one batch, and returns each frame's buffer and UDP payload.
+pub fn take_batch(nic: &mut dyn Nic) -> Vec<(u64, Vec<u8>)> {
+    let mut frames = Frames::new();
+    nic.receive(&mut frames);
+    let copies = frames.iter().map(|frame| {
+        // SAFETY: the buffer has not been refilled.
+        let bytes = unsafe { &*frame.bytes };
+        let headers = if bytes[14] == 0x45 { 42 } else { 62 };
+        (frame.buffer, bytes[headers..].to_vec())
+    });
+    let copies: Vec<_> = copies.collect();
+    nic.refill(&copies.iter().map(|copy| copy.0).collect::<Vec<_>>());
+    copies
+}
+
+/// Waits for at least `count` payloads.
+pub fn from_ring(nic: &mut dyn Nic, count: usize) -> Vec<Vec<u8>> {
+    let mut payloads = Vec::new();
+    await_condition(PATIENCE, || {
+        loop {
+            let batch = take_batch(nic);
+            if batch.is_empty() {
+                return payloads.len() >= count;
+            }
+            payloads.extend(batch.into_iter().map(|(_, payload)| payload));
+        }
+    });
+    payloads
+}
+
+/// A frame with no UDP checksum, which only IPv4 receivers accept.
+pub fn frame(to_mac: [u8; 6], from: &str, to: &str, payload: &[u8]) -> Vec<u8> {
+    let (from, to): (SocketAddr, SocketAddr) = (from.parse().unwrap(), to.parse().unwrap());
+    let udp_len = payload.len() as u16 + 8;
+    let bytes = |words: &[u16]| -> Vec<u8> { words.iter().flat_map(|w| w.to_be_bytes()).collect() };
+    let ethertype_and_ip = match (from, to) {
+        (SocketAddr::V4(from), SocketAddr::V4(to)) => {
+            let addresses = [from, to].map(|end| end.ip().to_bits());
+            let mut header = vec![0x4500, udp_len + 20, 0, 0, 0x4011, 0];
+            header.extend(
+                addresses
+                    .iter()
+                    .flat_map(|&bits| [(bits >> 16) as u16, bits as u16]),
+            );
+            header[5] = !((header.iter().copied().map(u32::from).sum::<u32>() % 0xffff) as u16);
+            [&[0x0800], &header[..]].concat()
+        }
+        (SocketAddr::V6(from), SocketAddr::V6(to)) => {
+            let front = [0x86dd, 0x6000, 0, udp_len, 0x1140];
+            [&front[..], &from.ip().segments(), &to.ip().segments()].concat()
+        }
+        _ => panic!("the families differ"),
+    };
+    let udp = bytes(&[from.port(), to.port(), udp_len, 0]);
+    [
+        &to_mac[..],
+        &[2, 0, 0, 0, 0, 9],
+        &bytes(&ethertype_and_ip),
+        &udp,
+        payload,
+    ]
+    .concat()
+}
+
+pub fn queue(nic: &mut dyn Nic, frame: &[u8]) -> bool {
+    nic.queue(frame.len(), &mut |buffer| buffer.copy_from_slice(frame))
+}

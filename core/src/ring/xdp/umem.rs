@@ -1,0 +1,99 @@
+//! One socket's buffers, which the kernel calls its UMEM, and how many of them to ask for.
+
+use std::ops::Range;
+use std::ptr;
+
+use rustix::net::xdp::{XdpUmemReg, XdpUmemRegFlags};
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use crate::sys::Result;
+use crate::sys::mapping::{Mapping, PAGE, create_sealed};
+use crate::sys::private_fd::PrivateFd;
+
+/// The kernel puts a received frame this far into its buffer.
+const HEADROOM: usize = 256;
+/// One flow lands on one queue, which has to outlast a 10 ms pause at 300,000 frames a second.
+const MOST_BUFFERS: usize = 4096;
+pub const FEWEST_BUFFERS: usize = 64;
+/// For all the queues of an interface together.
+const MOST_BYTES: usize = 256 << 20;
+
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub buffers: usize,
+    pub buffer_len: usize,
+}
+
+impl Shape {
+    /// What each of `queues` sockets should try first.
+    pub fn wanted(largest_frame: usize, queues: usize) -> Self {
+        let buffer_len = (HEADROOM + largest_frame).next_power_of_two();
+        let buffer_len = buffer_len.clamp(PAGE / 2, PAGE);
+        let affordable = lockable_bytes().min(MOST_BYTES) / queues / buffer_len;
+        Self::whole_pages(affordable, buffer_len)
+    }
+
+    pub fn halved(self) -> Self {
+        Self::whole_pages(self.buffers / 2, self.buffer_len)
+    }
+
+    fn whole_pages(buffers: usize, buffer_len: usize) -> Self {
+        Self {
+            buffers: buffers.clamp(FEWEST_BUFFERS, MOST_BUFFERS) & !1,
+            buffer_len,
+        }
+    }
+
+    pub fn largest_frame(self) -> usize {
+        self.buffer_len - HEADROOM
+    }
+
+    /// The addresses of the buffers with these numbers.
+    pub fn addresses(self, numbers: Range<usize>) -> impl Iterator<Item = u64> {
+        numbers.map(move |number| (number * self.buffer_len) as u64)
+    }
+
+    fn bytes(self) -> usize {
+        self.buffers * self.buffer_len
+    }
+}
+
+/// Leaves an eighth of RLIMIT_MEMLOCK to the program.
+fn lockable_bytes() -> usize {
+    let is_exempt =
+        capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::IPC_LOCK));
+    match getrlimit(Resource::Memlock).current {
+        Some(limit) if !is_exempt => limit as usize / 8 * 7,
+        _ => usize::MAX,
+    }
+}
+
+pub struct Umem {
+    memory: Mapping,
+    pub shape: Shape,
+}
+
+impl Umem {
+    /// Makes buffers and gives them to `socket`. ENOBUFS means that they exceed RLIMIT_MEMLOCK.
+    pub fn register(socket: &PrivateFd, shape: Shape) -> Result<Self> {
+        let file = create_sealed("sockaccel-xdp", shape.bytes())?;
+        let memory = Mapping::sealed(&file, shape.bytes())?;
+        let region = XdpUmemReg {
+            addr: memory.start().as_ptr().expose_provenance() as u64,
+            len: shape.bytes() as u64,
+            chunk_size: shape.buffer_len as u32,
+            headroom: 0,
+            flags: XdpUmemRegFlags::empty(),
+            tx_metadata_len: 0,
+        };
+        socket.with(|fd| rustix::net::sockopt::set_xdp_umem_reg(fd, region))?;
+        Ok(Self { memory, shape })
+    }
+
+    #[inline]
+    pub fn bytes(&self, address: u64, len: usize) -> *mut [u8] {
+        let start = self.memory.start().as_ptr().wrapping_add(address as usize);
+        ptr::slice_from_raw_parts_mut(start, len)
+    }
+}
