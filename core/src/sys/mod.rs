@@ -8,7 +8,7 @@ pub mod fork_guard;
 pub mod kernel_socket;
 pub mod lifeline;
 pub mod mapping;
-mod netlink;
+pub(crate) mod netlink;
 pub mod network;
 pub mod per_process;
 pub mod poll;

@@ -3,9 +3,7 @@
 use std::ffi::c_ulong;
 use std::os::fd::AsRawFd;
 
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
-use zerocopy::{FromBytes, IntoBytes};
-
+use crate::sys::netlink::{self, Netlink};
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::raw::{output, syscall};
 use crate::sys::{Errno, Result};
@@ -37,9 +35,7 @@ pub struct Netdev {
 
 impl Netdev {
     pub fn open(index: u32) -> Result<Self> {
-        let (family, kind) = (AddressFamily::NETLINK, SocketType::RAW);
-        let open = || rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None);
-        let socket = PrivateFd::open(open)?;
+        let socket = netlink::open_socket(None)?;
         Ok(Self { socket, index })
     }
 
@@ -88,27 +84,10 @@ impl Netdev {
     /// The id of the XDP program that is attached.
     pub fn program_id(&self) -> Option<u32> {
         const PROGRAM_ID: u16 = 4;
-        // A netlink header and a `struct ifinfomsg`, which also lead the reply.
-        let kind_and_flags = u32::from(libc::RTM_GETLINK) | (libc::NLM_F_REQUEST as u32) << 16;
-        let request = [32, kind_and_flags, 0, 0, 0, self.index, 0, 0];
-        let mut reply = vec![0; 32 << 10];
-        let exchanged = self.socket.with(|fd| {
-            rustix::net::send(fd, request.as_bytes(), SendFlags::DONTWAIT)?;
-            rustix::net::recv(fd, &mut reply[..], RecvFlags::DONTWAIT)
-        });
-        let attributes = reply.get(size_of_val(&request)..exchanged.ok()?.0)?;
-        let xdp = attribute(attributes, libc::IFLA_XDP)?;
-        u32::read_from_bytes(attribute(xdp, PROGRAM_ID)?).ok()
-    }
-}
-
-fn attribute(mut attributes: &[u8], wanted: u16) -> Option<&[u8]> {
-    loop {
-        let ([len, kind], _) = <[u16; 2]>::read_from_prefix(attributes).ok()?;
-        let value = attributes.get(4..len.into())?;
-        if kind & libc::NLA_TYPE_MASK as u16 == wanted {
-            return Some(value);
-        }
-        attributes = attributes.get(usize::from(len).next_multiple_of(4)..)?;
+        // A `struct ifinfomsg`.
+        let request = netlink::Request::new(libc::RTM_GETLINK, &[0, self.index, 0, 0]);
+        let mut netlink = Netlink::open(None).ok()?;
+        let (_, attributes) = netlink.get::<[u32; 4]>(&request).ok()?;
+        attributes.nested(libc::IFLA_XDP).value(PROGRAM_ID)
     }
 }

@@ -14,7 +14,7 @@ use crate::ring::FlowTag;
 use crate::ring::nic::{Frames, Nic, RuleId};
 use crate::ring::xdp::{bpf, open};
 use crate::stats::{Reason, RingStats};
-use crate::sys::network::{Interface, InterfaceKind};
+use crate::sys::network::{Interface, interfaces};
 use crate::sys::{Errno, await_condition};
 
 pub const PATIENCE: Duration = Duration::from_secs(10);
@@ -130,31 +130,8 @@ pub fn await_running(name: &str) {
 }
 
 pub fn interface(name: &str) -> Interface {
-    let shown = ip(&format!("-details link show {name}"));
-    let after = |word: &str| {
-        shown
-            .split_whitespace()
-            .skip_while(|&w| w != word)
-            .nth(1)
-            .unwrap()
-    };
-    let mac: Vec<_> = after("link/ether")
-        .split(':')
-        .map(|byte| u8::from_str_radix(byte, 16).unwrap())
-        .collect();
-    Interface {
-        index: shown.split(':').next().unwrap().parse().unwrap(),
-        name: name.into(),
-        kind: if shown.contains(" veth ") {
-            InterfaceKind::Veth
-        } else {
-            InterfaceKind::Ethernet
-        },
-        mac: mac.try_into().unwrap(),
-        mtu: after("mtu").parse().unwrap(),
-        is_running: after("state") == "UP",
-        addresses: Vec::new(),
-    }
+    let mut all = interfaces().unwrap().into_iter();
+    all.find(|found| found.name == name).unwrap()
 }
 
 pub fn listen(address: &str) -> UdpSocket {
