@@ -1,28 +1,58 @@
-//! Compiles the C scenarios into one program, and lists a test for each.
+//! Compiles each suite of C scenarios into one program, and lists a test for each scenario.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
+/// The macros that start a scenario, each with the ways in which such a scenario runs.
+type Kinds = [(&'static str, &'static str)];
+
+const TCP_KINDS: &Kinds = &[
+    ("SCENARIO", "processes threads"),
+    ("PROCESS_SCENARIO", "processes"),
+];
+
+const UDP_KINDS: &Kinds = &[
+    ("SCENARIO", "local xdp xdp_four_queues model"),
+    ("NIC_SCENARIO", "xdp xdp_four_queues model"),
+    ("LONG_NIC_SCENARIO", "xdp model"),
+    ("XDP_SCENARIO", "xdp"),
+    ("MODEL_SCENARIO", "model"),
+];
+
 fn main() {
-    println!("cargo::rerun-if-changed=scenarios");
     println!("cargo::rerun-if-env-changed=CI");
+    build("scenarios", TCP_KINDS, &[]);
+
+    let shared = ["peer", "registry", "sets", "system", "tasks", "transcript"]
+        .map(|name| format!("scenarios/support/{name}.c"));
+    // The peer is another run of the program, and is handed the addresses of functions.
+    build(
+        "rings",
+        UDP_KINDS,
+        &[&shared[..], &["-no-pie".into()]].concat(),
+    );
+}
+
+fn build(suite: &str, kinds: &Kinds, more_arguments: &[String]) {
+    println!("cargo::rerun-if-changed={suite}");
     let out = PathBuf::from(env::var_os("OUT_DIR").unwrap());
-    let topics = sources_in("scenarios");
+    let topics = sources_in(suite);
 
     let status = Command::new("cc")
         .args(["-O1", "-g", "-pthread", "-Wall", "-Wextra"])
         .args(env::var_os("CI").map(|_| "-Werror"))
         .args(&topics)
-        .args(sources_in("scenarios/support"))
+        .args(sources_in(&format!("{suite}/support")))
+        .args(more_arguments)
         .arg("-o")
-        .arg(out.join("scenarios"))
+        .arg(out.join(suite))
         .status()
         .expect("cannot run cc");
-    assert!(status.success(), "the scenarios do not compile");
+    assert!(status.success(), "{suite}/ does not compile");
 
-    let tests: String = topics.iter().map(|topic| tests_of(topic)).collect();
-    fs::write(out.join("scenario_tests.rs"), tests).unwrap();
+    let tests: String = topics.iter().map(|topic| tests_of(topic, kinds)).collect();
+    fs::write(out.join(format!("{suite}_tests.rs")), tests).unwrap();
 }
 
 fn sources_in(directory: &str) -> Vec<PathBuf> {
@@ -33,19 +63,15 @@ fn sources_in(directory: &str) -> Vec<PathBuf> {
         .collect()
 }
 
-fn tests_of(topic: &Path) -> String {
+fn tests_of(topic: &Path, kinds: &Kinds) -> String {
     let source = fs::read_to_string(topic).unwrap();
     let tests: String = source
         .lines()
         .filter_map(|line| {
             let (kind, rest) = line.split_once('(')?;
-            let layouts = match kind {
-                "SCENARIO" => "processes threads",
-                "PROCESS_SCENARIO" => "processes",
-                _ => return None,
-            };
+            let (_, ways) = kinds.iter().find(|(name, _)| *name == kind)?;
             let name = rest.split_once(')')?.0;
-            Some(format!("scenario!({name}: {layouts});\n"))
+            Some(format!("scenario!({name}: {ways});\n"))
         })
         .collect();
     let module = topic.file_stem().unwrap().display();

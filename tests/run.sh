@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-tests/install-packages.sh binutils curl gcc iperf3 iproute2 libc6-dev nginx redis-server \
+tests/install-packages.sh binutils curl gcc iperf3 iproute2 jq libc6-dev nginx redis-server \
     redis-tools sockperf util-linux wrk
 cargo build --release --locked
 cargo test --workspace --locked --no-fail-fast

@@ -40,9 +40,10 @@ enum {
     PATIENCE_MS = 10000,
     /* Bytes that fit in a ring and in a new connection's receive window. */
     IN_FLIGHT = 40000,
+    SHARED_BYTES = 4096,
 };
 
-/* Scenarios (main.c). build.rs makes a test of each line that starts with one of these macros. */
+/* Scenarios (registry.c). build.rs makes a test of each line that starts with one of these macros. */
 
 /* Runs twice: with the peer in another process, and in a thread of this one. */
 #define SCENARIO(name)                                                                             \
@@ -52,7 +53,11 @@ enum {
 /* Needs the peer in another process. */
 #define PROCESS_SCENARIO(name) SCENARIO(name)
 
-void add_scenario(const char *name, void (*run)(void));
+typedef void scenario(void);
+
+void add_scenario(const char *name, scenario *run);
+scenario *find_scenario(const char *name);
+void list_scenarios(void);
 
 /* The transcript (transcript.c) */
 
@@ -116,7 +121,6 @@ struct flow borrowed_flow(void);
 void expect_on_ring(struct flow flow);
 /* The same without the ping-pong. */
 void expect_no_segments(void);
-bool is_under_shim(void);
 /* Tcp OutSegs of this network namespace. */
 long segments_sent(void);
 /* A borrowed flow with IN_FLIGHT unread bytes each way. */
@@ -131,6 +135,12 @@ void exchange(struct flow flow);
 typedef void task(int fd, intptr_t argument);
 
 void peer_create(bool in_thread);
+/* The peer is `command`, which has to start this program again and reach `peer_serve`. Tasks and
+ * literals keep their addresses only in a program that is not position-independent. */
+void peer_create_by(char *const command[]);
+void peer_serve(void);
+/* SHARED_BYTES that both ends see, for arguments that are more than a word. */
+void *peer_shared(void);
 void peer_finish(void);
 void peer_start(struct flow flow, task *run, intptr_t argument);
 /* Waits for the task, adds its notes to the transcript, and returns what it gave `peer_answer`. */
@@ -178,6 +188,7 @@ bool is_pattern(const unsigned char *bytes, size_t length, size_t offset);
 
 /* Small conveniences (system.c) */
 
+bool is_under_shim(void);
 void sleep_ms(int milliseconds);
 long now_ms(void);
 void set_nonblocking(int fd, bool on);

@@ -11,10 +11,7 @@ use std::process::Command;
 use rustix::thread::move_into_link_name_space;
 use tempfile::TempDir;
 
-use crate::{Process, Stats, TcpCounters};
-
-/// Debian leaves the last two out of an ordinary user's PATH.
-const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
+use crate::{Process, SYSTEM_PATH, Stats, TcpCounters};
 
 /// Reno never paces, so loopback delivers a segment before its send returns.
 const SET_UP: &str = "ip link set lo up && echo reno >/proc/sys/net/ipv4/tcp_congestion_control \

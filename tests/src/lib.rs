@@ -14,8 +14,12 @@ pub use stats::{Stats, TcpCounters};
 /// The longest that any one step may take. Only a hang reaches it.
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 
-/// The program that holds the C scenarios.
+/// Debian leaves the last two out of an ordinary user's PATH.
+pub const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
+
+/// The programs that hold the TCP scenarios and the UDP ones.
 pub const SCENARIOS: &str = concat!(env!("OUT_DIR"), "/scenarios");
+pub const RINGS: &str = concat!(env!("OUT_DIR"), "/rings");
 
 pub fn library() -> PathBuf {
     release_file("libsockaccel.so")

@@ -26,7 +26,7 @@ macro_rules! scenario {
     };
 }
 
-include!(concat!(env!("OUT_DIR"), "/scenario_tests.rs"));
+include!(concat!(env!("OUT_DIR"), "/scenarios_tests.rs"));
 
 /// By default these waits have gone to sleep by the time that something happens.
 #[test]

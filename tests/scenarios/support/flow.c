@@ -75,11 +75,6 @@ long segments_sent(void) {
     return segments;
 }
 
-bool is_under_shim(void) {
-    const char *preload = getenv("LD_PRELOAD");
-    return preload && strstr(preload, "libsockaccel");
-}
-
 static void receive_round(int fd, char round) {
     char byte;
     ssize_t result;

@@ -3,6 +3,7 @@
 #include "../support.h"
 
 #include <semaphore.h>
+#include <stddef.h>
 #include <sys/prctl.h>
 
 static struct {
@@ -13,6 +14,7 @@ static struct {
     intptr_t argument;
     int answer;
     char notes[1 << 16];
+    _Alignas(max_align_t) char shared[SHARED_BYTES];
 } * mailbox;
 
 static _Thread_local bool is_peer;
@@ -33,12 +35,39 @@ static void *serve(void *unused UNUSED) {
     }
 }
 
-void peer_create(bool in_thread) {
-    mailbox =
-        mmap(NULL, sizeof *mailbox, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+static void map_mailbox(int file) {
+    mailbox = mmap(NULL, sizeof *mailbox, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     REQUIRE(mailbox != MAP_FAILED);
+}
+
+static int create_mailbox(void) {
+    int file = MUST(memfd_create("mailbox", MFD_CLOEXEC));
+    MUST(ftruncate(file, sizeof *mailbox));
+    map_mailbox(file);
     MUST(sem_init(&mailbox->started, true, 0));
     MUST(sem_init(&mailbox->done, true, 0));
+    return file;
+}
+
+void peer_create_by(char *const command[]) {
+    int file = create_mailbox();
+    if ((process = MUST(fork())) == 0) {
+        MUST(prctl(PR_SET_PDEATHSIG, SIGKILL));
+        MUST(dup2(file, STDIN_FILENO));
+        MUST(execvp(command[0], command));
+    }
+    MUST(close(file));
+}
+
+void peer_serve(void) {
+    map_mailbox(STDIN_FILENO);
+    serve(NULL);
+}
+
+void *peer_shared(void) { return mailbox->shared; }
+
+void peer_create(bool in_thread) {
+    MUST(close(create_mailbox()));
 
     sigset_t all, before;
     sigfillset(&all);

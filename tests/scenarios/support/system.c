@@ -1,6 +1,11 @@
 /* One-line forms of the system calls that scenarios use as steps. */
 #include "../support.h"
 
+bool is_under_shim(void) {
+    const char *preload = getenv("LD_PRELOAD");
+    return preload && strstr(preload, "libsockaccel");
+}
+
 void sleep_ms(int milliseconds) {
     struct timespec left = {milliseconds / 1000, milliseconds % 1000 * 1000000L};
     while (nanosleep(&left, &left) != 0)

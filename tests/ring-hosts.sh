@@ -1,0 +1,117 @@
+#!/usr/bin/env bash
+# Makes the network namespaces for one kind of ring, and runs a command in the first of them with
+# that ring's settings. The command is not preloaded.
+# usage: tests/ring-hosts.sh RING COMMAND...
+# RING is local, xdp, xdp_four_queues, model or verbs. RING_CABLED="A B" lends two cabled
+# interfaces to take the place of the veth pair; verbs needs them.
+set -euo pipefail
+PATH=$PATH:/usr/sbin:/sbin
+
+die() {
+    printf '%s: %s\n' "${0##*/}" "$1" >&2
+    exit 2
+}
+
+on_host() { nsenter --net="$RING_HOST_NAMESPACE" "$@"; }
+on_peer() { nsenter --net="$RING_PEER_NAMESPACE" "$@"; }
+
+create_namespace() {
+    touch "$1"
+    unshare --net="$1" sh -c 'ip link set lo up && echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad'
+}
+
+# With equal indexes, Linux takes up to a second to notice the carrier.
+create_veth() {
+    local queues=(numrxqueues "$1" numtxqueues "$1")
+    on_host ip link add name "$RING_INTERFACE" index 11 "${queues[@]}" type veth \
+        peer name "$RING_PEER_INTERFACE" index 12 "${queues[@]}" netns "$RING_PEER_NAMESPACE"
+}
+
+# lend INTERFACE NAMESPACE: also records how to return it as it was.
+lend() {
+    local restore
+    restore=$(ip -json link show dev "$1" | jq -r '.[0] | "mtu \(.mtu) address \(.address)"')
+    ip link set dev "$1" netns "$2"
+    echo "link set dev $1 down $restore"$'\n'"link set dev $1 netns $$" >"$2.return"
+}
+
+# configure on_host|on_peer INTERFACE NUMBER
+configure() {
+    "$1" ip -batch - <<EOF
+address add 10.9.0.$3/24 dev $2
+address add fd09::$3/64 dev $2 nodad
+link set dev $2 mtu 1500 up
+route add 224.0.0.0/4 dev $2
+EOF
+}
+
+# IPv6 adds the link-local address last, once it has seen the carrier.
+await_link() {
+    for _ in {1..1000}; do
+        [[ -z $("$1" ip -6 address show dev "$2" scope link -tentative) ]] || return 0
+        sleep 0.02
+    done
+    die "$2 has no link"
+}
+
+connect_hosts() {
+    export RING_INTERFACE RING_PEER_INTERFACE
+    read -r RING_INTERFACE RING_PEER_INTERFACE <<<"${RING_CABLED:-host0 peer0}"
+    RING_PEER_NAMESPACE=$RING_DIRECTORY/peer
+    create_namespace "$RING_PEER_NAMESPACE"
+    if [[ ${RING_CABLED-} ]]; then
+        lend "$RING_INTERFACE" "$RING_HOST_NAMESPACE"
+        lend "$RING_PEER_INTERFACE" "$RING_PEER_NAMESPACE"
+    else
+        create_veth "$1"
+    fi
+    configure on_host "$RING_INTERFACE" 1
+    configure on_peer "$RING_PEER_INTERFACE" 2
+    await_link on_host "$RING_INTERFACE"
+    await_link on_peer "$RING_PEER_INTERFACE"
+    # sysfs shows the interfaces of the namespace that mounted it.
+    on_host mount -t sysfs sysfs /sys
+}
+
+clean_up() {
+    local namespace
+    for namespace in "$RING_DIRECTORY"/{host,peer}; do
+        [[ ! -f $namespace.return ]] || nsenter --net="$namespace" ip -force -batch "$namespace.return" || true
+    done
+    umount --lazy "$RING_DIRECTORY"
+    rmdir "$RING_DIRECTORY"
+}
+
+(($# >= 2)) || die "usage: $0 RING COMMAND..."
+if [[ ${RING_HOSTS_PID-} != "$$" ]]; then
+    namespaces=(--mount)
+    ((EUID == 0)) || namespaces+=(--map-root-user)
+    RING_HOSTS_PID=$$ exec unshare "${namespaces[@]}" "$BASH" "$0" "$@"
+fi
+
+RING_DIRECTORY=$(mktemp -d)
+mount -t tmpfs tmpfs "$RING_DIRECTORY"
+trap clean_up EXIT
+export RING=$1 RING_DIRECTORY ACCEL_STATS_DIR=$RING_DIRECTORY/stats
+export RING_HOST_NAMESPACE=$RING_DIRECTORY/host RING_PEER_NAMESPACE=$RING_DIRECTORY/host
+create_namespace "$RING_HOST_NAMESPACE"
+mkdir "$ACCEL_STATS_DIR"
+
+case $RING in
+local) ;;
+xdp)
+    connect_hosts 1
+    export ACCEL_XDP=$RING_INTERFACE ACCEL_VERBS=off
+    ;;
+xdp_four_queues)
+    connect_hosts 4
+    export ACCEL_XDP=$RING_INTERFACE ACCEL_VERBS=off
+    ;;
+model)
+    connect_hosts 1
+    export MODEL_NIC_INTERFACE=$RING_INTERFACE LD_LIBRARY_PATH=${RING_MODEL_NIC:?names no build of the model NIC}
+    ;;
+verbs) connect_hosts 1 ;;
+*) die "no ring is called ${RING@Q}" ;;
+esac
+on_host "${@:2}"
