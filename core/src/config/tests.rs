@@ -94,6 +94,13 @@ fn a_bad_value_names_its_variable_and_range() {
         ("ACCEL_SPIN_US", "10us"),
         ("ACCEL_PROFILE", "fast"),
         ("ACCEL_LOG", "loud"),
+        ("ACCEL_XDP", "eth0,"),
+        ("ACCEL_XDP", "eth0 eth1"),
+        ("ACCEL_XDP", "eth0:1"),
+        ("ACCEL_XDP", "sixteen-letters!"),
+        ("ACCEL_VERBS", "../eth0"),
+        ("ACCEL_VERBS", ".."),
+        ("ACCEL_XDP_MODE", "native"),
     ] {
         let range = SETTINGS.iter().find(|s| s.name == name).unwrap().range;
         assert_eq!(
@@ -158,4 +165,14 @@ fn inline_rules_come_before_the_files_and_do_not_hide_its_blocks() {
 fn the_program_name_is_the_base_name() {
     let executable = std::env::current_exe().unwrap();
     assert_eq!(Some(program_name()), executable.file_name());
+}
+
+#[test]
+fn interface_names_keep_their_case_and_come_once() {
+    let names = ["enP1s0", "eth0.5"].map(String::from).to_vec();
+    let list = " enP1s0, eth0.5,enP1s0\r";
+    assert_eq!(load(&[("ACCEL_XDP", list)]).xdp, names);
+    assert_eq!(load(&[("ACCEL_VERBS", list)]).verbs, Verbs::Only(names));
+    assert_eq!(load(&[("ACCEL_VERBS", "Off")]).verbs, Verbs::Off);
+    assert!(load(&[("ACCEL_XDP_MODE", "copy")]).xdp_copy_only);
 }
