@@ -116,11 +116,7 @@ impl Packet<'_> {
         };
         let segment = &rest[extensions_len..];
         let udp: &[u8; UDP_HEADER] = segment.first_chunk().ok_or(Malformed)?;
-        let segment = match number(udp, 4) {
-            // Meant for jumbograms, but Linux takes it from any packet.
-            0 => segment,
-            len => trimmed(segment, len.into())?,
-        };
+        let segment = trimmed(segment, number(udp, 4).into())?;
         if number(udp, 6) == 0 {
             return Err(Checksum);
         }

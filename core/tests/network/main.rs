@@ -1,0 +1,8 @@
+//! Frames and the kernel's network tables, checked against etherparse and against Linux itself.
+
+mod frame_cases;
+mod frame_properties;
+mod frames;
+mod namespace;
+mod tables;
+mod udp_sockets;
