@@ -65,6 +65,9 @@ impl Page {
         for ring in &process.rings {
             self.paragraph("  ", &describe_ring(ring));
         }
+        if let Some(drops) = drops(&process.closed_rings.counters) {
+            self.paragraph("  ", &format!("closed rings: {drops}"));
+        }
         let [spin_hits, sleeps] = [ProcessCounter::SpinHits, ProcessCounter::Sleeps]
             .map(|counter| process.counters.get(counter));
         if spin_hits > 0 || sleeps > 0 {
@@ -95,6 +98,9 @@ impl Page {
                 self.line(&row);
                 self.paragraph(UNDER_ROW, &flow);
             }
+            if let Some(drops) = drops(&socket.counters) {
+                self.paragraph(UNDER_ROW, &drops);
+            }
             if let Some(reason) = socket.reason {
                 self.paragraph(UNDER_ROW, &format!("why: {reason}"));
             }
@@ -103,6 +109,9 @@ impl Page {
             let row = traffic_row("closed", "", &process.closed.counters);
             let sockets = counted(process.closed.sockets, "socket");
             self.line(&format!("{row}  {sockets}"));
+            if let Some(drops) = drops(&process.closed.counters) {
+                self.paragraph(UNDER_ROW, &drops);
+            }
         }
     }
 }
@@ -145,15 +154,28 @@ fn describe_ring(ring: &Ring) -> String {
     let completions = counted(ring.counters.get(RingCounter::Completions), "completion");
     let doorbells = counted(ring.counters.get(RingCounter::DoorbellsRung), "doorbell");
     text += &format!(": {completions}, {doorbells} rung");
-    for &counter in RingCounter::ALL {
-        let count = ring.counters.get(counter);
-        if let Some(cause) = counter.name().strip_prefix("drops.")
-            && count > 0
-        {
-            text += &format!(", {count} dropped ({})", cause.replace('_', " "));
+    for (counter, noun) in [
+        (RingCounter::FramesSent, "sent frame"),
+        (RingCounter::SendFailures, "send failure"),
+    ] {
+        if let count @ 1.. = ring.counters.get(counter) {
+            text += &format!(", {}", counted(count, noun));
         }
     }
-    text
+    match drops(&ring.counters) {
+        Some(drops) => format!("{text}, {drops}"),
+        None => text,
+    }
+}
+
+fn drops<C: Counter>(counters: &Counters<C>) -> Option<String> {
+    let describe = |&counter: &C| {
+        let cause = counter.name().strip_prefix("drops.")?.replace('_', " ");
+        let count = counters.get(counter);
+        (count > 0).then(|| format!("{count} dropped ({cause})"))
+    };
+    let causes: Vec<_> = C::ALL.iter().filter_map(describe).collect();
+    (!causes.is_empty()).then(|| causes.join(", "))
 }
 
 fn counted(count: u64, noun: &str) -> String {

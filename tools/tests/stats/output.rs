@@ -31,6 +31,7 @@ fn server() -> impl Sized {
     ring.add(RingCounter::Completions, 5);
     ring.add(RingCounter::DroppedStaleTag, 2);
     RingStats::open(Path::Local, 43).add(RingCounter::Batches, 8);
+    RingStats::open(Path::Xdp, 0).add(RingCounter::DroppedChecksum, 9);
     stats::count(ProcessCounter::SpinHits, 11);
     stats::count(ProcessCounter::Sleeps, 12);
     (borrowed, kept, ring)
@@ -64,7 +65,7 @@ fn json_has_the_published_fields() {
             "send_would_block": 90, "receive_would_block": 100,
             "send_errors": 110, "receive_errors": 120, "borrows": 130, "give_backs": 140,
         },
-        "closed_rings": {"rings": 1, "batches": 8},
+        "closed_rings": {"rings": 2, "batches": 8},
     });
     assert_has(&process, expected);
 
@@ -105,6 +106,9 @@ fn the_table_shows_paths_traffic_and_reasons_in_80_columns() {
         "7 local 1.0 MB 3.0 MB 5.0 MB 7.0 MB tcp 127.0.0.1:80 to 127.0.0.1:5000",
         "closed 10 B 30 B 50 B 70 B 2 sockets",
         "local ring with pid 42: 5 completions, 0 doorbells rung, 2 dropped (stale tag)",
+        "5000 15000000 dropped (queue full), 16000000 dropped (unread)",
+        "2 sockets 150 dropped (queue full), 160 dropped (unread)",
+        "closed rings: 9 dropped (checksum)",
         "11 ended while spinning, 12 slept",
     ] {
         assert!(words.contains(expected), "no {expected:?} in\n{view}");
