@@ -47,6 +47,8 @@ struct address {
     socklen_t length;
 };
 
+#define NOWHERE ((struct address){.length = 0})
+
 struct address address_of(const char *ip, int port);
 /* The text lasts until this thread's next call. */
 const char *address_text(const void *address);
@@ -56,10 +58,12 @@ const char *host_ip(enum family family);
 const char *peer_ip(enum family family);
 /* `sharing` is SO_REUSEADDR, SO_REUSEPORT or 0. */
 int bound_socket(struct address local, int sharing);
-/* A socket at the peer, which is connected unless `remote` has no length. */
+/* A socket at the peer, which is connected unless `remote` is NOWHERE. */
 int peer_socket(struct address local, struct address remote);
 /* Another socket at the peer that is connected to this port of the host. */
 struct flow peer_socket_to(enum family family, int peer_port, int host_port);
+/* A socket with SO_REUSEADDR that the peer's process holds in the host's namespace. */
+int peer_socket_on_host(struct address local);
 /* Makes `send_bytes` on an unconnected socket go there. */
 void aim(int fd, struct address destination);
 struct address aim_of(int fd);
@@ -108,6 +112,25 @@ ssize_t send_with(int fd, const char *text, struct control *control);
 /* Waits for a datagram, and notes its flags and what fits in that many bytes of control buffer. */
 task note_control;
 
+/* Multicast (groups.c) */
+
+enum { GROUP_PORT = 7000, MOST_SINKS = 3 };
+
+/* For IPV4 and IPV6. */
+extern const char *const group_a[], *const group_b[], *const wildcard[];
+/* The sockets that `play_to_sinks` reads. */
+extern int sinks[MOST_SINKS], sink_count;
+
+int level_of(const char *ip);
+/* In the IP_ and IPV6_ forms. */
+void set_membership(int fd, const char *group, bool is_member);
+/* A socket that shares GROUP_PORT at the address `bound`. The second also joins a group. */
+int receiver(const char *bound);
+int member(const char *bound, const char *group);
+/* A flow to `fd`, from a new socket of the peer that sends to GROUP_PORT of `group`. */
+struct flow feed(int fd, const char *source, const char *group);
+void play_to_sinks(struct flow flow);
+
 /* The proof that a flow left the kernel (proof.c) */
 
 /* InDatagrams and OutDatagrams of Udp and Udp6 in this namespace. */
@@ -124,8 +147,10 @@ struct flow borrowed_datagrams(enum family family, enum mode mode);
 void expect_kernel_carried(long most);
 /* Plays both ways, and expects that the kernel carried nothing since the last borrow. */
 void expect_still_borrowed(struct flow flow);
-/* Under the shim, repeats `play` until the socket shows that reason. The kernel has to carry it. */
+/* Under the shim, repeats `play` until the socket shows a reason code that matches the regular
+ * expression. The kernel has to carry the flow. */
 void expect_fallback(void (*play)(struct flow), struct flow flow, const char *reason);
+void expect_new_flow_on_kernel(const char *reason);
 
 /* Shell commands, which the peer starts so that the host's process is undisturbed (commands.c) */
 

@@ -90,8 +90,9 @@ void expect_still_borrowed(struct flow flow) {
 }
 
 void expect_fallback(void (*play)(struct flow), struct flow flow, const char *reason) {
-    char filter[128];
-    snprintf(filter, sizeof filter, ".path == \"kernel\" and .reason_code == \"%s\"", reason);
+    char filter[256];
+    snprintf(filter, sizeof filter, ".path == \"kernel\" and (.reason_code | test(\"%s\"))",
+             reason);
     long deadline = now_ms() + PATIENCE_MS;
     do {
         if (now_ms() > deadline) {
@@ -103,4 +104,8 @@ void expect_fallback(void (*play)(struct flow), struct flow flow, const char *re
     } while (is_under_shim() && !socket_stat(flow.fd, filter));
     REQUIRE(carried_during(play, flow) >= BATCH);
     note("the kernel carries the flow");
+}
+
+void expect_new_flow_on_kernel(const char *reason) {
+    expect_fallback(play_both_ways, open_datagrams(IPV4, CONNECTED), reason);
 }

@@ -52,7 +52,7 @@ int bound_socket(struct address local, int sharing) {
     if (sharing)
         set_option(fd, SOL_SOCKET, sharing, 1);
     MUST(bind(fd, &local.any, local.length));
-    aim(fd, (struct address){0});
+    aim(fd, NOWHERE);
     return fd;
 }
 
@@ -69,6 +69,25 @@ int peer_socket(struct address local, struct address remote) {
     ends[0] = local;
     ends[1] = remote;
     return peer_run((struct flow){0}, open_for_peer, 0);
+}
+
+static void enter(const char *namespace) {
+    if (is_ring("local"))
+        return;
+    int file = MUST(open(setting(namespace), O_RDONLY | O_CLOEXEC));
+    MUST(setns(file, CLONE_NEWNET));
+    MUST(close(file));
+}
+
+static void open_on_host(int unused_fd UNUSED, intptr_t unused UNUSED) {
+    enter("RING_HOST_NAMESPACE");
+    peer_answer(bound_socket(*(struct address *)peer_shared(), SO_REUSEADDR));
+    enter("RING_PEER_NAMESPACE");
+}
+
+int peer_socket_on_host(struct address local) {
+    *(struct address *)peer_shared() = local;
+    return peer_run((struct flow){0}, open_on_host, 0);
 }
 
 struct flow peer_socket_to(enum family family, int peer_port, int host_port) {
@@ -90,10 +109,9 @@ struct flow open_datagrams(enum family family, enum mode mode) {
     static int next_port = 7000;
     int port = next_port;
     next_port += 2;
-    const char *wildcard = family == IPV4 ? "0.0.0.0" : "::";
     struct address peer = address_of(peer_ip(family), port + 1);
     struct flow flow = peer_socket_to(family, port + 1, port);
-    flow.fd = bound_socket(address_of(wildcard, port), 0);
+    flow.fd = bound_socket(address_of(wildcard[family != IPV4], port), 0);
     if (mode == CONNECTED)
         MUST(connect(flow.fd, &peer.any, peer.length));
     else

@@ -1,0 +1,105 @@
+/* Verbs devices that lack features, run out of room or fail, as the model NIC plays them. */
+#include "support.h"
+
+static void works_without(const char *features) {
+    run_with("MODEL_NIC_REFUSE", features);
+    on_every_flow(trade_words);
+}
+
+MODEL_SCENARIO(without_an_extended_cq) { works_without("extended-cq"); }
+
+MODEL_SCENARIO(without_flow_tags) { works_without("flow-tags"); }
+
+MODEL_SCENARIO(without_tags_in_rules) { works_without("rule-tags"); }
+
+MODEL_SCENARIO(without_timestamps) { works_without("timestamps"); }
+
+MODEL_SCENARIO(without_offloads) { works_without("checksums,inline,dont-trap,wall-clock"); }
+
+static void falls_back_without(const char *features, const char *reason) {
+    run_with("MODEL_NIC_REFUSE", features);
+    expect_new_flow_on_kernel(reason);
+}
+
+MODEL_SCENARIO(without_raw_packets) { falls_back_without("raw-qp", "no_raw_packets"); }
+
+MODEL_SCENARIO(too_little_locked_memory) { falls_back_without("memory=65536", "memlock_limit"); }
+
+MODEL_SCENARIO(without_ipv6_rules) {
+    run_with("MODEL_NIC_REFUSE", "ipv6-rules");
+    expect_fallback(play_inward, open_datagrams(IPV6, CONNECTED), "rule_refused");
+    borrowed_datagrams(IPV4, CONNECTED);
+}
+
+MODEL_SCENARIO(full_rule_table) {
+    run_with("MODEL_NIC_REFUSE", "rules=1");
+    struct flow first = borrowed_datagrams(IPV4, CONNECTED);
+    expect_fallback(play_inward, open_datagrams(IPV4, CONNECTED), "rule_refused");
+    borrow(first);
+}
+
+/* The loader stops at the first file of that name, even if it is no library. */
+MODEL_SCENARIO(without_libibverbs) {
+    on_host("touch \"$RING_DIRECTORY/libibverbs.so.1\"");
+    run_with("LD_LIBRARY_PATH", setting("RING_DIRECTORY"));
+    expect_new_flow_on_kernel("no_verbs_library");
+}
+
+static void echo_if_any(int fd, intptr_t unused UNUSED) {
+    for (int number; has_input_within(fd, NAP_MS);) {
+        receive_bytes(fd, &number, sizeof number);
+        send_bytes(fd, &number, sizeof number);
+    }
+}
+
+/* A failing device may lose datagrams, but may not double, reorder or keep losing them. */
+static struct flow outlive(const char *injection) {
+    enum { ROUNDS = 1500 };
+    run_with("MODEL_NIC_INJECT", injection);
+    struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
+    int sent = 0, latest = -1;
+    UNTIL(latest >= ROUNDS && latest == sent - 1) {
+        peer_start(flow, echo_if_any, 0);
+        while (send_bytes(flow.fd, &sent, sizeof sent), sent++, has_input_within(flow.fd, NAP_MS)) {
+            int number;
+            receive_bytes(flow.fd, &number, sizeof number);
+            REQUIRE(number > latest);
+            if ((latest = number) >= ROUNDS)
+                break;
+        }
+        peer_join();
+        for (int number; has_input_within(flow.fd, 0); latest = number) {
+            receive_bytes(flow.fd, &number, sizeof number);
+            REQUIRE(number > latest);
+        }
+    }
+    trade_words(flow);
+    return flow;
+}
+
+MODEL_SCENARIO(receive_error) {
+    expect_fallback(play_both_ways, outlive("receive-error=1000"), "device_failed");
+}
+
+MODEL_SCENARIO(send_error) {
+    expect_fallback(play_both_ways, outlive("send-error=1000"), "device_failed");
+}
+
+MODEL_SCENARIO(fatal_event) {
+    expect_fallback(play_both_ways, outlive("device-fatal=2000"), "device_failed");
+}
+
+MODEL_SCENARIO(port_goes_down) {
+    expect_fallback(play_both_ways, outlive("port-down=2000"), "link_down");
+}
+
+MODEL_SCENARIO(send_is_not_posted) { play_both_ways(outlive("post-send=1000")); }
+
+MODEL_SCENARIO(receive_is_not_posted) {
+    run_with("MODEL_NIC_INJECT", "post-receive=100");
+    struct flow flow = open_datagrams(IPV4, CONNECTED);
+    for (int batch = 0; batch < 300; batch++) {
+        play_both_ways(flow);
+        sleep_ms(1);
+    }
+}
