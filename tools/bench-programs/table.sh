@@ -1,0 +1,64 @@
+# shellcheck shell=bash disable=SC2154 # Part of bench-programs.sh, which sets the options.
+# Prints the medians of the recorded series.
+
+# median SERIES FIELD
+median() {
+    cut -d ' ' -f "$2" "$work/$1.series" | sort -g |
+        awk '{ v[NR] = $1 } END { printf "%f", (v[int((NR + 1) / 2)] + v[int(NR / 2) + 1]) / 2 }'
+}
+
+# row LABEL UNIT SERIES [TARGET_RATIO]
+row() {
+    awk -v label="$1" -v unit="$2" -v target="${4-}" \
+        -v kernel="$(median "$3-kernel" 1)" -v kernel_packets="$(median "$3-kernel" 2)" \
+        -v ours="$(median "$3-accelerated" 1)" -v our_packets="$(median "$3-accelerated" 2)" 'BEGIN {
+        figure = unit == "req/s" ? "%12.0f" : "%12.2f"
+        ratio = unit == "us" ? kernel / ours : ours / kernel
+        verdict = target ? sprintf("  %gx, %s", target, ratio >= target ? "met" : "missed") : ""
+        printf "%-30s %-5s" figure figure "%12.0f%12.0f%8.2fx%s\n",
+            label, unit, kernel, ours, kernel_packets, our_packets, ratio, verdict
+    }'
+}
+
+print_rows() {
+    case $1 in
+    sockperf)
+        row "sockperf --nonblocked, median" us nonblocked-median 8
+        row "sockperf --nonblocked, p99" us nonblocked-p99
+        ;;
+    sockperf-blocking)
+        row "sockperf blocking, median" us blocking-median
+        row "sockperf blocking, p99" us blocking-p99
+        ;;
+    sockperf-udp)
+        row "sockperf UDP, median" us udp-median 8
+        row "sockperf UDP, p99" us udp-p99
+        ;;
+    sockperf-xdp)
+        row "sockperf AF_XDP, median" us xdp-1-median 1.8
+        row "sockperf AF_XDP, p99" us xdp-1-p99
+        ;;
+    sockperf-xdp-queues)
+        row "AF_XDP on 4 queues, median" us xdp-4-median 1.8
+        row "AF_XDP on 4 queues, p99" us xdp-4-p99
+        ;;
+    redis) row "redis-benchmark -t get -c 50" req/s redis 3 ;;
+    iperf3) row "iperf3, one stream" Gb/s iperf3 3 ;;
+    nginx) row "nginx, wrk -c 32" req/s nginx 2 ;;
+    esac
+}
+
+print_table() {
+    local program setting
+    echo "Servers on CPU $server_cpu, clients on CPU $client_cpu."
+    echo "Medians over interleaved rounds: $rounds of $seconds s each."
+    for setting in "${!ACCEL_@}"; do
+        echo "With $setting=${!setting@Q}"
+    done
+    printf '\n%84s\n' "segments or datagrams"
+    printf '%84s\n' "sent by the kernel"
+    printf '%48s%12s%12s%12s%9s  %s\n' kernel accelerated kernel accelerated ratio target
+    for program in "${programs[@]}"; do
+        print_rows "$program"
+    done
+}
