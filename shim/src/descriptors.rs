@@ -20,7 +20,7 @@ fn is_private(fd: c_int) -> bool {
     private_fd::may_be_private(fd) && note(|_| private_fd::is_private(fd)) == Some(true)
 }
 
-fn hand_over<R>(fd: c_int, reason: Reason, real: impl Fn() -> R) -> R {
+pub fn hand_over<R>(fd: c_int, reason: Reason, real: impl Fn() -> R) -> R {
     if let Some(critical) = table::is_known(fd).then(Critical::enter_anywhere).flatten() {
         descriptors::hand_over(&critical, fd, reason);
     }

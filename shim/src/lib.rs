@@ -2,6 +2,7 @@
 
 mod abi;
 mod cancellation;
+mod datagrams;
 mod descriptors;
 mod hook;
 mod process;

@@ -1,14 +1,15 @@
 //! The life cycle and the options of sockets.
 
 use std::ffi::{c_int, c_ulong, c_void};
-use std::net::SocketAddr;
+use std::ptr;
 
 use libc::{sockaddr, socklen_t};
-use rustix::net::SocketAddrAny;
 use sockaccel_core::socket::control::{self, Change};
-use sockaccel_core::socket::{Direction, lifecycle, table};
+use sockaccel_core::socket::{Direction, datagram, lifecycle, table};
+use sockaccel_core::stats::Reason;
 use sockaccel_core::sys::critical::errno;
 use sockaccel_core::sys::kernel_socket::OptionName;
+use sockaccel_core::sys::message::read_address;
 use sockaccel_core::wait::transfer;
 
 use crate::abi::{from_c, note, then_note, to_c};
@@ -21,6 +22,9 @@ pub fn socket(family: c_int, kind: c_int, protocol: c_int, real: impl Fn() -> c_
 }
 
 pub fn bind(fd: c_int, real: impl Fn() -> c_int) -> c_int {
+    if table::is_udp(fd) {
+        return readdress(fd, real);
+    }
     then_note(real(), |critical, _| lifecycle::bound(critical, fd))
 }
 
@@ -40,37 +44,35 @@ pub unsafe fn connect(
     len: socklen_t,
     real: impl Fn() -> c_int,
 ) -> c_int {
-    let is_plausible = (size_of::<libc::sa_family_t>()..=size_of::<libc::sockaddr_storage>())
-        .contains(&(len as usize));
-    if !table::is_known(fd) || address.is_null() || !is_plausible {
+    if table::is_udp(fd) {
+        return readdress(fd, real);
+    }
+    if !table::is_known(fd) || address.is_null() || (len as usize) < size_of::<libc::sa_family_t>()
+    {
         return real();
     }
     // SAFETY: the program passes `len` bytes of address.
-    let address = unsafe { SocketAddrAny::read(address.cast(), len) };
-    if address.address_family() == rustix::net::AddressFamily::UNSPEC {
+    let (family, peer) = unsafe {
+        (
+            address.cast::<libc::sa_family_t>().read_unaligned(),
+            read_address(address, len),
+        )
+    };
+    if c_int::from(family) == libc::AF_UNSPEC {
         note(|critical| lifecycle::disconnecting(critical, fd));
     }
     let returned = real();
-    if (returned == 0 || [libc::EINPROGRESS, libc::EINTR].contains(&errno()))
-        && let Some(peer) = ip_address(address)
+    if let Some(peer) =
+        peer.filter(|_| returned == 0 || [libc::EINPROGRESS, libc::EINTR].contains(&errno()))
     {
         note(|critical| lifecycle::connected(critical, fd, peer));
     }
     returned
 }
 
-/// Linux takes an IPv6 address without its scope, and rustix does not.
-fn ip_address(address: SocketAddrAny) -> Option<SocketAddr> {
-    let is_v6 = address.address_family() == rustix::net::AddressFamily::INET6;
-    let needed = if is_v6 {
-        size_of::<libc::sockaddr_in6>()
-    } else {
-        size_of::<libc::sockaddr_in>()
-    };
-    (address.addr_len() as usize >= needed)
-        .then_some(address)?
-        .try_into()
-        .ok()
+fn readdress(fd: c_int, real: impl Fn() -> c_int) -> c_int {
+    note(|critical| datagram::control::readdress(critical, fd, || from_c(real())))
+        .map_or_else(real, to_c)
 }
 
 pub fn shutdown(fd: c_int, how: c_int, real: impl Fn() -> c_int) -> c_int {
@@ -83,8 +85,23 @@ pub fn change(fd: c_int, change: Change, real: impl Fn() -> c_int) -> c_int {
     changed.map_or_else(real, to_c)
 }
 
-pub fn set_option(fd: c_int, option: OptionName, real: impl Fn() -> c_int) -> c_int {
+pub unsafe fn set_option(
+    fd: c_int,
+    option: OptionName,
+    value: *const c_void,
+    len: socklen_t,
+    real: impl Fn() -> c_int,
+) -> c_int {
     match Change::of_option(option).filter(|_| table::is_known(fd)) {
+        kind if table::is_udp(fd) && kind != Some(Change::Blocking) => {
+            let value = ptr::slice_from_raw_parts(value.cast::<u8>(), len as usize);
+            // SAFETY: the kernel has just read it.
+            let value = || unsafe { value.as_ref() }.unwrap_or_default();
+            note(|critical| {
+                datagram::control::set_option(critical, fd, option, value, || from_c(real()))
+            })
+            .map_or_else(real, to_c)
+        }
         Some(kind) => change(fd, kind, real),
         None => real(),
     }
@@ -112,6 +129,10 @@ pub unsafe fn ioctl(
     match c_ulong::from(request as u32) {
         libc::FIONBIO => change(fd, Change::Blocking, real),
         libc::FIOASYNC => change(fd, Change::Delivery, real),
+        // SIOCGSTAMP and SIOCGSTAMPNS ask about the kernel's last datagram.
+        0x8906 | 0x8907 if table::is_udp(fd) => {
+            descriptors::hand_over(fd, Reason::UnservedCall, real)
+        }
         libc::FIONCLEX => descriptors::keep_across_exec(fd, real),
         libc::FIONREAD => {
             let count = argument.cast::<c_int>();

@@ -36,7 +36,7 @@ hooks! {
         [shutdown](fd: c_int, how: c_int) -> c_int, also SYS_shutdown
             => |real| sockets::shutdown(fd, how, real);
         [setsockopt](fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int,
-            also SYS_setsockopt => |real| sockets::set_option(fd, (level, name), real);
+            also SYS_setsockopt => |real| sockets::set_option(fd, (level, name), value, len, real);
         [getsockopt](fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int,
             also SYS_getsockopt => |real| sockets::get_option(fd, (level, name), real);
         [ioctl](fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int, also SYS_ioctl
@@ -85,16 +85,16 @@ hooks! {
             also SYS_recvmmsg => |real| transfers::receive_batch(fd, batch, count, flags, timeout, real);
 
         [write, __write](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_write
-            => |real| transfers::write(fd, &transfers::one(buffer, len), 1, 0, real);
+            => |real| transfers::write_one(fd, transfers::one(buffer, len), real);
         [writev](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_writev
             => |real| transfers::write(fd, list, count, 0, real);
         [pwritev2, pwritev64v2](fd: c_int, list: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize
             => |real| if at == -1 { transfers::write(fd, list, count, flags, real) } else { real() };
         [send, __send](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize
-            => |real| transfers::send(fd, transfers::one(buffer, len), flags, 0, real);
+            => |real| transfers::send(fd, transfers::one(buffer, len), flags, (std::ptr::null(), 0), real);
         [sendto](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, to: *const sockaddr,
             to_len: socklen_t) -> isize, also SYS_sendto
-            => |real| transfers::send(fd, transfers::one(buffer, len), flags, to_len, real);
+            => |real| transfers::send(fd, transfers::one(buffer, len), flags, (to, to_len), real);
         [sendmsg](fd: c_int, message: *const msghdr, flags: c_int) -> isize, also SYS_sendmsg
             => |real| transfers::send_message(fd, message, flags, real);
         [sendmmsg](fd: c_int, batch: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int, also SYS_sendmmsg

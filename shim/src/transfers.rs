@@ -2,16 +2,16 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_void};
-use std::slice;
+use std::ptr;
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 use sockaccel_core::socket::{Direction, FileSource, Receive, Send, table};
-use sockaccel_core::sys::Result;
 use sockaccel_core::sys::buffers::{Buffers, MAX_TRANSFER};
+use sockaccel_core::sys::{Result, message};
 use sockaccel_core::wait::transfer;
 
 use crate::abi::{from_c, to_c};
-use crate::{cancellation, descriptors};
+use crate::{cancellation, datagrams, descriptors, waits};
 
 #[inline]
 pub fn one(iov_base: *mut c_void, iov_len: usize) -> iovec {
@@ -52,11 +52,21 @@ unsafe fn as_file(
     }
     // SAFETY: the program passes `count` buffers.
     let buffers = unsafe { Buffers::new(list, count as usize) };
+    let is_udp = table::is_udp(fd);
+    let flags = match flags {
+        0 => Some(0),
+        libc::RWF_NOWAIT => Some(libc::MSG_DONTWAIT),
+        _ => None,
+    };
     match (buffers, flags) {
         // Unlike recv, these return at once when there is nothing to move.
         (Some(buffers), _) if buffers.remaining() == 0 => real(),
-        (_, 0) => run(direction, fd, buffers, 0, real),
-        (_, libc::RWF_NOWAIT) => run(direction, fd, buffers, libc::MSG_DONTWAIT, real),
+        (Some(_), Some(flags)) if is_udp => {
+            let message = datagrams::message(list, count as usize, ptr::null(), 0);
+            // SAFETY: as above.
+            unsafe { datagrams::single(direction, fd, message, flags, real, |_| ()) }
+        }
+        (_, Some(flags)) => run(direction, fd, buffers, flags, real),
         _ => run(direction, fd, None, 0, real),
     }
 }
@@ -83,6 +93,19 @@ pub unsafe fn write(
 ) -> isize {
     // SAFETY: the arguments are the program's.
     unsafe { as_file(Direction::Send, fd, list, count, flags, real) }
+}
+
+/// write, which unlike writev sends an empty datagram.
+#[inline]
+pub unsafe fn write_one(fd: c_int, buffer: iovec, real: impl Fn() -> isize) -> isize {
+    // SAFETY: the arguments are the program's.
+    unsafe {
+        if table::is_udp(fd) {
+            send(fd, buffer, 0, (ptr::null(), 0), real)
+        } else {
+            write(fd, &buffer, 1, 0, real)
+        }
+    }
 }
 
 /// Runs `describe` after a receive that the kernel did not make, to fill in what it would have.
@@ -122,6 +145,19 @@ pub unsafe fn receive(
     // SAFETY: the program passes this buffer.
     let buffers =
         unsafe { Buffers::new(&buffer, 1) }.filter(|_| source_len.is_none_or(|len| !len.is_null()));
+    if table::is_udp(fd) && buffers.is_some() {
+        let address = source.map_or(ptr::null(), |(address, _)| address);
+        // SAFETY: the program passes the length, to be read and written.
+        return unsafe {
+            let message = datagrams::message(&buffer, 1, address, source_len.map_or(0, |len| *len));
+            let report = |message: &msghdr| {
+                source_len
+                    .into_iter()
+                    .for_each(|len| *len = message.msg_namelen)
+            };
+            datagrams::single(Direction::Receive, fd, message, flags, real, report)
+        };
+    }
     receive_described(fd, buffers, flags, real, || {
         if let Some(len) = source_len {
             // SAFETY: the program passes the length to be written. TCP reports no source.
@@ -141,6 +177,14 @@ pub unsafe fn receive_message(
     }
     // SAFETY: the program passes a message with its buffers.
     let buffers = unsafe { Buffers::new((*message).msg_iov, (*message).msg_iovlen) };
+    if table::is_udp(fd) && buffers.is_some() {
+        // SAFETY: as above.
+        return unsafe {
+            datagrams::single(Direction::Receive, fd, *message, flags, real, |filled| {
+                *message = *filled
+            })
+        };
+    }
     receive_described(fd, buffers, flags, real, || {
         // SAFETY: as above.
         let message = unsafe { &mut *message };
@@ -157,13 +201,19 @@ pub unsafe fn send(
     fd: c_int,
     buffer: iovec,
     flags: c_int,
-    address_len: socklen_t,
+    (address, address_len): (*const sockaddr, socklen_t),
     real: impl Fn() -> isize,
 ) -> isize {
     if !table::is_known(fd) {
         return real();
     }
-    let is_plain = address_len as usize <= size_of::<libc::sockaddr_storage>();
+    if table::is_udp(fd) && (address.is_null() || address_len > 0) {
+        let message = datagrams::message(&buffer, 1, address, address_len);
+        // SAFETY: the arguments are the program's.
+        return unsafe { datagrams::single(Direction::Send, fd, message, flags, real, |_| ()) };
+    }
+    let is_plain =
+        !table::is_udp(fd) && address_len as usize <= size_of::<libc::sockaddr_storage>();
     // SAFETY: the program passes this buffer.
     run(
         Direction::Send,
@@ -189,6 +239,10 @@ pub unsafe fn send_message(
         unsafe { hand_over_attached(message) };
         return real();
     }
+    if table::is_udp(fd) {
+        // SAFETY: as above.
+        return unsafe { datagrams::single(Direction::Send, fd, *message, flags, real, |_| ()) };
+    }
     // SAFETY: as above.
     let buffers = unsafe { Buffers::new(message.msg_iov, message.msg_iovlen) };
     run(
@@ -202,47 +256,14 @@ pub unsafe fn send_message(
 
 /// Finds the descriptors that a message passes with SCM_RIGHTS.
 unsafe fn hand_over_attached(message: &msghdr) {
-    const HEADER: usize = size_of::<libc::cmsghdr>();
-    if message.msg_control.is_null() || table::highest_known() < 0 {
-        return;
-    }
     // SAFETY: the program passes this much control data.
-    let mut rest =
-        unsafe { slice::from_raw_parts(message.msg_control.cast::<u8>(), message.msg_controllen) };
-    while rest.len() >= HEADER {
-        // SAFETY: `rest` is long enough, and any bytes make a header.
-        let header = unsafe { rest.as_ptr().cast::<libc::cmsghdr>().read_unaligned() };
-        let Some(data) = rest.get(HEADER..header.cmsg_len) else {
-            return;
-        };
-        if (header.cmsg_level, header.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
+    for (name, data) in unsafe { message::controls(message) }.flatten() {
+        if name == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
             for &fd in data.as_chunks().0 {
                 descriptors::pass_to_program(c_int::from_ne_bytes(fd), || ());
             }
         }
-        rest = rest
-            .get(header.cmsg_len.next_multiple_of(size_of::<usize>())..)
-            .unwrap_or(&[]);
     }
-}
-
-/// Leaves a batch to the kernel, and counts its bytes.
-unsafe fn batch_on_kernel(
-    direction: Direction,
-    fd: c_int,
-    batch: *mut mmsghdr,
-    flags: c_int,
-    real: impl Fn() -> c_int,
-) -> c_int {
-    let mut messages = 0;
-    let bytes = transfer::run_on_kernel(fd, direction, flags, || {
-        messages = from_c(real())?;
-        // SAFETY: the kernel has filled in this many.
-        Ok((0..messages)
-            .map(|index| unsafe { (*batch.add(index)).msg_len } as usize)
-            .sum())
-    });
-    to_c(bytes.map(|_| messages))
 }
 
 /// Goes through a batch on a stream. `each` returns a message's length, and whether to go on.
@@ -282,11 +303,15 @@ pub unsafe fn receive_batch(
     if !table::is_known(fd) || batch.is_null() {
         return real();
     }
-    // SAFETY: the program passes a time limit or null.
-    let limit = unsafe { crate::waits::in_timespec(timeout, std::ptr::null()) };
-    let Some(mut limit) = limit.filter(|_| transfer::is_stream(fd)) else {
+    if table::is_udp(fd) {
         // SAFETY: the arguments are the program's.
-        return unsafe { batch_on_kernel(Direction::Receive, fd, batch, flags, real) };
+        return unsafe {
+            datagrams::batch(Direction::Receive, fd, (batch, count), flags, timeout, real)
+        };
+    }
+    // SAFETY: the program passes a time limit or null.
+    let Some(mut limit) = (unsafe { waits::in_timespec(timeout, ptr::null()) }) else {
+        return real();
     };
     limit.start();
     let each = |message: *mut msghdr| {
@@ -303,15 +328,9 @@ pub unsafe fn receive_batch(
             flags |= libc::MSG_DONTWAIT;
         }
         // As on Linux, the limit is looked at only between messages.
-        let left = limit.remaining();
-        if let Some(left) = left {
-            // SAFETY: there is a limit, so the pointer is not null.
-            unsafe {
-                ((*timeout).tv_sec, (*timeout).tv_nsec) =
-                    (left.as_secs() as _, left.subsec_nanos().into())
-            };
-        }
-        Ok((len, left.is_none_or(|left| !left.is_zero())))
+        // SAFETY: the limit was made from it.
+        unsafe { waits::write_remaining(&limit, timeout) };
+        Ok((len, limit.remaining().is_none_or(|left| !left.is_zero())))
     };
     // SAFETY: the arguments are the program's.
     unsafe { one_by_one(batch, count, each) }
@@ -342,10 +361,17 @@ pub unsafe fn send_batch(
         } else if !table::is_known(fd) {
             (0..count as usize).for_each(|index| hand_over_attached(&(*batch.add(index)).msg_hdr));
             real()
-        } else if transfer::is_stream(fd) {
-            one_by_one(batch, count, each)
+        } else if table::is_udp(fd) {
+            datagrams::batch(
+                Direction::Send,
+                fd,
+                (batch, count),
+                flags,
+                ptr::null_mut(),
+                real,
+            )
         } else {
-            batch_on_kernel(Direction::Send, fd, batch, flags, real)
+            one_by_one(batch, count, each)
         }
     }
 }
@@ -357,7 +383,7 @@ pub unsafe fn send_file(
     len: usize,
     real: impl Fn() -> isize,
 ) -> isize {
-    if !table::is_known(to) || table::is_known(from) || (len as isize) < 0 {
+    if !table::is_known(to) || table::is_udp(to) || table::is_known(from) || (len as isize) < 0 {
         return splice(from, to, real);
     }
     if len == 0 {

@@ -40,6 +40,16 @@ pub unsafe fn in_timespec(limit: *const timespec, mask: *const sigset_t) -> Opti
     Some(Timeout::new(Some(limit), mask))
 }
 
+/// # Safety
+/// `limit` must be what `timeout` was made from.
+pub unsafe fn write_remaining(timeout: &Timeout, limit: *mut timespec) {
+    if let Some(left) = timeout.remaining() {
+        let (tv_sec, tv_nsec) = (left.as_secs() as _, left.subsec_nanos().into());
+        // SAFETY: there is a limit, so the pointer is not null.
+        unsafe { *limit = timespec { tv_sec, tv_nsec } };
+    }
+}
+
 /// The check of the `_chk` forms.
 pub fn fits(count: nfds_t, size: usize) -> bool {
     count as usize <= size / size_of::<pollfd>()

@@ -17,6 +17,11 @@ pub enum DropCause {
     SinkFull,
     /// It failed validation.
     Malformed,
+    Checksum,
+    /// It is for another MAC address or VLAN.
+    Foreign,
+    /// It is sound, but not something that the ring delivers.
+    Unsupported,
 }
 
 impl DropCause {
@@ -26,6 +31,9 @@ impl DropCause {
             Self::StaleTag => RingCounter::DroppedStaleTag,
             Self::SinkFull => RingCounter::DroppedSinkFull,
             Self::Malformed => RingCounter::DroppedMalformed,
+            Self::Checksum => RingCounter::DroppedChecksum,
+            Self::Foreign => RingCounter::DroppedForeign,
+            Self::Unsupported => RingCounter::DroppedUnsupported,
         }
     }
 }

@@ -1,39 +1,26 @@
-//! When a flow is borrowed, and how each direction switches to the ring.
+//! When a TCP flow is borrowed, and how each direction switches to the ring.
 //!
 //! All of it happens inside the program's own sends and receives.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use super::courtship::Courtship;
 use super::holders::Holding;
 use super::link::{FlowSink, Link};
 use super::options::{self, Blocking};
 use super::state::{Direction, Origin, Socket};
 use super::{process, take_back};
 use crate::proto::FlowKey;
-use crate::ring::local::{Channel, Pairing, Progress, ReaderPhase};
-use crate::stats::{Reason, SocketCounter};
+use crate::ring::ReaderPhase;
+use crate::ring::local::Channel;
+use crate::stats::{Path, Reason};
 use crate::sys::Errno;
-
-/// The most data calls between two attempts to borrow.
-const LONGEST_PAUSE: u32 = 1024;
-/// The most data calls between two looks at a pairing.
-const LONGEST_GAP: u32 = 32;
-/// A pairing ends after this long, provided that it has been looked at this often.
-const PAIRING_TIME: Duration = Duration::from_secs(1);
-const PAIRING_LOOKS: u32 = 16;
 
 pub(super) enum Stage {
     OnKernel,
     Pairing(Box<Courtship>),
     Borrowed(Borrow),
-}
-
-pub(super) struct Courtship {
-    pairing: Pairing,
-    sink: Arc<FlowSink>,
-    started: Instant,
-    looks: u32,
 }
 
 /// Where the next received byte comes from.
@@ -47,7 +34,7 @@ pub(super) enum Inflow {
 }
 
 pub(super) struct Borrow {
-    pub link: Arc<Link>,
+    pub link: Arc<Link<Channel>>,
     pub inflow: Inflow,
     /// The flow is being given back, and only what is left in the queue keeps it here.
     pub draining: Option<Reason>,
@@ -57,37 +44,10 @@ pub(super) struct Borrow {
     pub kernel_checked: Instant,
 }
 
-/// Counts data calls down to the next attempt, which comes later after each failure.
-pub(super) struct Schedule {
-    countdown: u32,
-    pause: u32,
-}
-
-impl Schedule {
-    pub fn new(borrow_after: u32) -> Self {
-        Self {
-            countdown: borrow_after,
-            pause: 4,
-        }
-    }
-
-    #[inline]
-    fn is_due(&mut self) -> bool {
-        let is_due = self.countdown == 0;
-        self.countdown = self.countdown.saturating_sub(1);
-        is_due
-    }
-
-    pub fn back_off(&mut self) {
-        self.pause = (self.pause * 2).min(LONGEST_PAUSE);
-        self.countdown = self.pause;
-    }
-}
-
 impl Socket {
     /// Called at the start of every send and receive.
     #[inline]
-    pub fn begin_transfer(&mut self) {
+    pub(super) fn begin_stream(&mut self) {
         match &self.stage {
             Stage::Borrowed(Borrow { link, inflow, .. })
                 if *inflow != Inflow::Kernel
@@ -138,11 +98,9 @@ impl Socket {
             Reason::PeerNotLocal | Reason::NoSocketDiagnostics | Reason::UnseenBytes => {
                 self.pinned = Some(reason);
             }
-            // Too many flows are waiting for their peers. That soon changes.
-            Reason::Pairing => self.schedule.countdown = LONGEST_GAP,
-            _ => self.schedule.back_off(),
+            _ => self.schedule.put_off(reason),
         }
-        self.explain(Some(reason));
+        self.explain(reason);
     }
 
     fn pair(&mut self) -> Result<(), Reason> {
@@ -152,20 +110,12 @@ impl Socket {
         let Stage::Pairing(courtship) = &mut self.stage else {
             return Ok(());
         };
-        let reason = match courtship.pairing.advance()? {
-            Progress::Paired(channel) => {
-                let sink = Arc::clone(&courtship.sink);
-                return self.adopt(channel, sink);
-            }
-            Progress::Unanswered => Reason::PeerNotAccelerated,
-            Progress::Underway => Reason::Pairing,
-        };
-        courtship.looks += 1;
-        if courtship.looks > PAIRING_LOOKS && courtship.started.elapsed() > PAIRING_TIME {
-            return Err(Reason::PeerNotAccelerated);
+        let (sink, paired) = (Arc::clone(&courtship.sink), courtship.advance()?);
+        let reason = courtship.reason;
+        match paired {
+            Some(channel) => self.adopt(channel, sink),
+            None => self.explain(reason),
         }
-        self.schedule.countdown = (courtship.looks / 8).min(LONGEST_GAP);
-        self.explain(Some(reason));
         Ok(())
     }
 
@@ -192,25 +142,25 @@ impl Socket {
             FlowSink::new(self.handle),
         );
         let capacity = take_back::safe_capacity(kernel).map_err(|_| Reason::OutOfResources)?;
-        Ok(Courtship {
-            pairing: Pairing::start(kernel, key, capacity, sink.clone())?,
-            sink,
-            started: Instant::now(),
-            looks: 0,
-        })
+        Courtship::start(kernel, key, capacity, sink)
+    }
+
+    /// Whether only this process's hooks use the socket and wait on it.
+    pub(super) fn check_holders(&mut self) -> Result<(), Reason> {
+        process::check_borrowing_allowed()?;
+        self.check_sole_user()?;
+        self.check_registrations()
     }
 
     fn check_borrowable(&mut self) -> Result<(), Reason> {
-        process::check_borrowing_allowed()?;
-        self.check_sole_user()?;
-        self.check_registrations()?;
+        self.check_holders()?;
         match options::has_plain_delivery(self.kernel()) {
             true => Ok(()),
             false => Err(Reason::SocketOption),
         }
     }
 
-    fn adopt(&mut self, channel: Channel, sink: Arc<FlowSink>) -> Result<(), Reason> {
+    fn adopt(&mut self, channel: Channel, sink: Arc<FlowSink>) {
         self.stage = Stage::Borrowed(Borrow {
             link: Arc::new(Link::new(channel, sink)),
             inflow: Inflow::Kernel,
@@ -219,16 +169,15 @@ impl Socket {
             delivered_at_tick: None,
             kernel_checked: Instant::now(),
         });
-        self.count(SocketCounter::Borrows, 1);
+
         // A second user looks for the driver's lock after taking its own, so ours comes first too.
         let allowed = self.lock_as_driver().and_then(|()| self.check_borrowable());
-        self.explain(None);
-        self.schedule.countdown = LONGEST_GAP;
+        self.show(Ok(Path::Local));
+        self.schedule.retry_soon();
         match allowed {
             Ok(()) => self.lift_registrations(false),
             Err(reason) => self.give_back(reason),
         }
-        Ok(())
     }
 
     /// Invites the partner to switch, once nobody here would go on waiting on the kernel alone.

@@ -35,16 +35,26 @@ pub fn change<T>(_: &Critical, fd: RawFd, change: Change, call: impl FnOnce() ->
         socket.claim();
     }
     if change == Change::Delivery {
-        socket = socket.and_then(|socket| match socket.borrow() {
-            Some(_) => socket.hand_back(Reason::SocketOption, Stranded::Keep),
-            None => Some(socket),
-        });
+        socket =
+            socket.and_then(
+                |socket| match socket.is_borrowed() || socket.datagrams.is_some() {
+                    true => socket.hand_back(Reason::SocketOption, Stranded::Keep),
+                    false => Some(socket),
+                },
+            );
     }
     let outcome = call();
     if let Some(socket) = &mut socket {
         let kernel = socket.kernel();
         if let Some(borrow) = socket.borrow_mut() {
             borrow.blocking = Blocking::of(kernel);
+        }
+        if let Some(blocking) = socket
+            .datagrams
+            .as_mut()
+            .and_then(|state| state.blocking.as_mut())
+        {
+            *blocking = Blocking::of(kernel);
         }
     }
     outcome
@@ -56,5 +66,9 @@ pub fn unread(_: &Critical, fd: RawFd, on_kernel: impl Fn() -> Result<usize>) ->
         return on_kernel();
     };
     socket.claim();
-    socket.unread(on_kernel)
+    if socket.is_stream() {
+        socket.unread(on_kernel)
+    } else {
+        socket.next_length(on_kernel)
+    }
 }

@@ -9,7 +9,7 @@ use super::pool::{Handle, Locked};
 use super::state::Socket;
 use super::table::{self, SETS, SOCKETS};
 use super::{registration, take_back};
-use crate::ring::local::{self, ProcessToken};
+use crate::ring::{ProcessToken, service};
 use crate::stats::Reason;
 use crate::sys::await_condition;
 use crate::sys::critical::{Critical, is_vfork_child};
@@ -38,7 +38,7 @@ pub fn duplicated(critical: &Critical, original: RawFd, copy: RawFd) {
     }
     if let Some(mut socket) = table::socket(original) {
         socket.descriptors.push(copy);
-        table::enter_socket(copy, socket.handle());
+        table::enter_socket(copy, &socket);
         if is_standard(copy) {
             socket.hand_over(Reason::Stdio);
         }
@@ -126,8 +126,10 @@ impl Socket {
     /// As on Linux, closing with unread bytes resets the connection.
     pub(super) fn discard_on_close(&mut self) {
         self.give_back(Reason::Closing);
-        if self.borrow().is_some() {
-            take_back::reset_on_close(self.kernel());
+        if self.is_borrowed() {
+            if self.is_stream() {
+                take_back::reset_on_close(self.kernel());
+            }
             self.discard_unread(Reason::Closing);
         }
     }
@@ -143,16 +145,17 @@ impl Locked<Socket> {
     /// the parent's service thread gives the flow back.
     fn hand_over_through_parent(mut self, fd: RawFd, reason: Reason) {
         self.pinned.get_or_insert(reason);
-        let Some(link) = self.link().cloned() else {
-            return self.explain(Some(reason));
-        };
+        if !self.is_borrowed() {
+            return self.explain(reason);
+        }
         let handle = self.handle();
         drop(self);
         let is_back = await_condition(Stranded::Reset.patience(), || {
-            local::summon(ProcessToken::own(), link.channel.ticket());
-            handle.lock().is_none_or(|socket| socket.borrow().is_none())
+            service::summon(ProcessToken::own(), handle.number());
+            handle.lock().is_none_or(|socket| !socket.is_borrowed())
         });
-        let is_same_socket = |socket: Self| KernelSocket(fd).peer_address() == socket.peer;
+        let is_same_socket =
+            |socket: Self| socket.is_stream() && KernelSocket(fd).peer_address() == socket.peer;
         if !is_back && handle.lock().is_some_and(is_same_socket) {
             KernelSocket(fd).reset();
         }
@@ -160,7 +163,7 @@ impl Locked<Socket> {
 
     /// Leaves the flow as Linux has to find it when this process's last descriptor is closed.
     fn prepare_to_close(mut self, reason: Reason) -> Option<Self> {
-        if self.borrow().is_none() {
+        if !self.is_borrowed() {
             return Some(self);
         }
         self.pinned.get_or_insert(reason);
@@ -169,8 +172,17 @@ impl Locked<Socket> {
             return Some(self);
         }
         // Another process may hold a copy, and want the unread bytes.
+        // To a sender, `Closing` would say that nobody does.
+        let reason = if self.is_stream() {
+            reason
+        } else {
+            Reason::SharedWithProcess
+        };
         let mut socket = self.hand_back(reason, Stranded::Keep)?;
-        if socket.borrow().is_some() {
+        if !socket.is_stream() && socket.is_borrowed() {
+            socket.surrender_datagrams(true);
+        }
+        if socket.is_borrowed() {
             socket.abort(reason);
         }
         Some(socket)
@@ -188,7 +200,7 @@ impl Locked<Socket> {
         if let (Some(stats), Some(&first)) = (&self.stats, self.descriptors.first()) {
             stats.set_fd(first);
         }
-        if let Some(link) = self.link() {
+        if let Some(link) = self.any_link() {
             link.revise();
         }
         Some(Survivor(self.handle()))

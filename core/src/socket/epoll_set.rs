@@ -12,10 +12,10 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 use smallvec::{SmallVec, smallvec};
 
-use super::link::Link;
+use super::link::AnyLink;
 use super::member::{Interest, Member, Status, Token};
 use super::table::{self, SETS};
-use crate::ring::local::{Doorbell, Lane, LocalRing};
+use crate::ring::{AnyRing, Doorbell, Lane};
 use crate::sys::critical::Critical;
 use crate::sys::poll::{self, EpollEvent, WRITABLE};
 
@@ -41,7 +41,7 @@ pub struct EpollSet {
     pub(super) members: Slab<Member>,
     hot: VecDeque<usize>,
     /// Each with its number of members.
-    rings: Vec<(Arc<LocalRing>, usize)>,
+    rings: Vec<(AnyRing, usize)>,
     lane: Lane,
     /// The doorbells of the threads that sleep in our wait.
     sleepers: Vec<usize>,
@@ -100,7 +100,7 @@ impl EpollSet {
     }
 
     #[inline]
-    pub fn rings(&self) -> impl Iterator<Item = &Arc<LocalRing>> {
+    pub fn rings(&self) -> impl Iterator<Item = &AnyRing> {
         self.rings.iter().map(|(ring, _)| ring)
     }
 
@@ -108,16 +108,13 @@ impl EpollSet {
         self.lane
     }
 
-    pub(super) fn add_member(&mut self, link: Arc<Link>, fd: RawFd, interest: Interest) -> usize {
-        let ring = link.channel.ring();
-        match self
-            .rings
-            .iter_mut()
-            .find(|(known, _)| Arc::ptr_eq(known, ring))
-        {
-            Some((_, members)) => *members += 1,
-            None => self.rings.push((Arc::clone(ring), 1)),
-        }
+    pub(super) fn add_member(
+        &mut self,
+        link: Arc<AnyLink>,
+        fd: RawFd,
+        interest: Interest,
+    ) -> usize {
+        self.count_rings(&link);
         let index = self.members.insert(Member::new(link, fd, interest));
         self.stir(index);
         self.take_over_waits();
@@ -145,11 +142,34 @@ impl EpollSet {
         if member.is_hot {
             self.hot.retain(|&hot| hot != index);
         }
+        self.discount_rings(&member.link);
+        Some(member.status)
+    }
+
+    pub(super) fn relink_member(&mut self, index: usize, link: Arc<AnyLink>) {
+        if self.members.contains(index) {
+            self.count_rings(&link);
+            let old = self.members[index].relink(link);
+            self.discount_rings(&old);
+            self.stir(index);
+        }
+    }
+
+    fn count_rings(&mut self, link: &AnyLink) {
+        for ring in link.channel.rings() {
+            match self.rings.iter_mut().find(|(known, _)| *known == ring) {
+                Some((_, members)) => *members += 1,
+                None => self.rings.push((ring, 1)),
+            }
+        }
+    }
+
+    fn discount_rings(&mut self, link: &AnyLink) {
+        let left = link.channel.rings();
         self.rings.retain_mut(|(ring, members)| {
-            *members -= usize::from(Arc::ptr_eq(ring, member.link.channel.ring()));
+            *members -= usize::from(left.contains(ring));
             *members > 0
         });
-        Some(member.status)
     }
 
     /// Has a member looked at again.

@@ -11,13 +11,16 @@ use super::link::FlowSink;
 use super::pool::Locked;
 use super::state::{Direction, Socket};
 use super::take_back;
-use crate::ring::local::{self, ReaderPhase, WriterPhase};
-use crate::stats::{Reason, SocketCounter};
+use crate::ring::{ReaderPhase, WriterPhase, service};
+use crate::stats::Reason;
 use crate::sys::await_condition;
 use crate::sys::poll::{BROKEN, PEER_SHUT_DOWN, READABLE, URGENT};
 
 /// How long bytes that are being taken back are waited for, so that they never seem to vanish.
-const TAKE_BACK_TIME: Duration = Duration::from_millis(50);
+pub(super) const TAKE_BACK_TIME: Duration = Duration::from_millis(50);
+
+/// A reader that takes nothing from a full queue for this long has stalled.
+const STALL_TICK: Duration = Duration::from_millis(10);
 
 /// What to do about unread bytes that the partner does not take back in time.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,10 +54,13 @@ impl Socket {
     /// Starts to give the flow back, and puts off the next borrow. Never waits for the partner.
     pub(super) fn give_back(&mut self, reason: Reason) {
         self.schedule.back_off();
+        if !self.is_stream() {
+            return self.give_datagrams_back(reason);
+        }
         let kernel = self.kernel();
         let Stage::Borrowed(borrow) = &mut self.stage else {
             self.stage = Stage::OnKernel;
-            return self.explain(Some(reason));
+            return self.explain(reason);
         };
         if borrow.draining.is_none() {
             borrow.draining = Some(reason);
@@ -69,6 +75,7 @@ impl Socket {
     }
 
     pub(super) fn finish_draining(&mut self) {
+        self.review_feeds();
         let Some(borrow) = self.borrow() else {
             return;
         };
@@ -91,24 +98,35 @@ impl Socket {
             borrow.link.revise();
             borrow.link.channel.detach();
             self.unlock_as_driver();
-            self.count(SocketCounter::GiveBacks, 1);
         }
-        self.explain(Some(reason));
+        self.explain(reason);
     }
 
     /// Ends the borrow and the connection, when bytes cannot be delivered.
     pub(super) fn abort(&mut self, reason: Reason) {
-        self.kernel().reset();
+        if self.is_stream() {
+            self.kernel().reset();
+        }
         self.discard_unread(reason);
     }
 
     /// Ends the borrow of a connection whose unread bytes nobody will want.
     pub(super) fn discard_unread(&mut self, reason: Reason) {
+        if !self.is_stream() {
+            return self.discard_datagrams(reason);
+        }
         self.give_back(reason);
         if let Some(link) = self.link() {
             link.channel.close(ReaderPhase::Discarding);
             self.end_borrow(reason);
         }
+    }
+
+    /// Called by the service thread when a partner or another process asks.
+    pub(super) fn attend(&mut self) {
+        self.yield_to_other_users();
+        self.review_feeds();
+        self.review();
     }
 
     /// Follows the partner, if it has given the flow back or died.
@@ -166,22 +184,29 @@ impl Socket {
         }
     }
 
-    /// Called after a send that found or left the queue too full. The kernel's buffers are larger, and a
-    /// program may count on them, so a reader that stalls ends the borrow.
+    /// Called after a send that found or left the queue too full. The kernel's buffers are larger,
+    /// and a program may count on them, so a reader that stalls ends the borrow.
     pub(super) fn note_congestion(&mut self) {
+        let handle = self.handle;
         if let Some(borrow) = self.borrow_mut() {
             borrow.link.note_congestion();
             if borrow.delivered_at_tick.is_none() {
                 borrow.delivered_at_tick = Some(u64::MAX);
-                local::watch_for_stall(borrow.link.sink.clone());
+                let sink = Arc::clone(&borrow.link.sink);
+                service::schedule(
+                    move || handle.lock()?.check_for_stall(&sink).then_some(STALL_TICK),
+                    STALL_TICK,
+                );
             }
         }
     }
 
     /// Returns whether to look again at the next tick.
-    pub(super) fn check_for_stall(&mut self, watched: &FlowSink) -> bool {
-        let is_watched = |link: &Arc<super::Link>| std::ptr::eq(&*link.sink, watched);
-        let Some(borrow) = self.borrow_mut().filter(|borrow| is_watched(&borrow.link)) else {
+    fn check_for_stall(&mut self, watched: &FlowSink) -> bool {
+        let Some(borrow) = self
+            .borrow_mut()
+            .filter(|borrow| std::ptr::eq(&*borrow.link.sink, watched))
+        else {
             return false;
         };
         let (before, now) = (
@@ -205,6 +230,17 @@ impl Locked<Socket> {
     /// Gives `None` if the socket was closed meanwhile.
     pub(super) fn hand_back(mut self, reason: Reason, stranded: Stranded) -> Option<Self> {
         self.give_back(reason);
+        if !self.is_stream() {
+            let (handle, is_due) = (self.handle(), self.take_back_is_due());
+            drop(self);
+            await_condition(Stranded::Keep.patience(), || !is_due());
+            let mut socket = handle.lock()?;
+            if stranded == Stranded::Reset && socket.is_borrowed() {
+                socket.surrender_datagrams(false);
+            }
+            socket.review_feeds();
+            return Some(socket);
+        }
         let Some(link) = self.link().cloned() else {
             return Some(self);
         };

@@ -11,7 +11,7 @@ use rustix::process::{Pid, getpid};
 use super::children;
 use super::give_back::Stranded;
 use super::state::{Direction, Socket};
-use crate::ring::local::{self, ProcessToken, Ticket};
+use crate::ring::{ProcessToken, service};
 use crate::stats::Reason;
 use crate::sys::{await_condition, range_lock};
 
@@ -22,7 +22,7 @@ const PINNED: Range<i64> = 1..2;
 /// started inherit it. They are spaced, since locks that touch are merged.
 const LOANS: Range<i64> = 4..1 << 24;
 const MOST_LOANS_AT_ONCE: usize = 256;
-/// A driver's lock starts at its process token and is as long as the flow's ticket.
+/// A driver's lock starts at its process token and is one longer than the socket's number.
 const DRIVERS: Range<i64> = 1 << 25..2 << ProcessToken::BITS;
 
 /// Whether the programs that a loan was made for have ended.
@@ -63,11 +63,11 @@ impl Socket {
             let driver = range_lock::find_other(kernel, DRIVERS).unwrap_or_default();
             let summon = |lock: Range<i64>| {
                 let token = ProcessToken((lock.start - DRIVERS.start) as u64);
-                local::summon(token, Ticket((lock.end - lock.start - 1) as u64));
+                service::summon(token, (lock.end - lock.start - 1) as usize);
             };
             driver.map(summon).is_none()
         });
-        if !driver_has_left {
+        if !driver_has_left && self.is_stream() {
             kernel.reset();
         }
     }
@@ -77,7 +77,7 @@ impl Socket {
         if self.holding != Holding::Alone {
             return;
         }
-        let is_in_use = self.borrow().is_some()
+        let is_in_use = self.is_borrowed()
             || !self.registrations.is_empty()
             || self.in_kernel[Direction::Receive] + self.in_kernel[Direction::Send] + self.blocked
                 > 0;
@@ -91,7 +91,7 @@ impl Socket {
 
     /// Takes our locks anew: closing any descriptor of the socket drops them.
     pub(super) fn renew_locks(&mut self) {
-        if self.holding != Holding::User || self.pinned.is_some() && self.borrow().is_none() {
+        if self.holding != Holding::User || self.pinned.is_some() && !self.is_borrowed() {
             return;
         }
         let locked = range_lock::lock_for_process(self.kernel(), USER).is_ok();
@@ -101,11 +101,11 @@ impl Socket {
     }
 
     pub(super) fn lock_as_driver(&self) -> Result<(), Reason> {
-        let Some(link) = self.link().filter(|_| self.holding != Holding::Alone) else {
+        if !self.is_borrowed() || self.holding == Holding::Alone {
             return Ok(());
-        };
+        }
         let start = DRIVERS.start + ProcessToken::own().0 as i64;
-        let extent = start..start + link.channel.ticket().0 as i64 + 1;
+        let extent = start..start + self.handle.number() as i64 + 1;
         range_lock::lock_for_process(self.kernel(), extent).map_err(|_| Reason::OutOfResources)
     }
 
@@ -149,7 +149,7 @@ impl Socket {
     }
 
     pub(super) fn yield_to_other_users(&mut self) {
-        if self.borrow().is_some()
+        if self.is_borrowed()
             && let Some(reason) = self.pinned.or_else(|| self.check_sole_user().err())
         {
             self.give_back(reason);
@@ -160,6 +160,9 @@ impl Socket {
                 && self.check_sole_user().is_err()
             {
                 self.abort(reason);
+            }
+            if !self.is_stream() && self.is_borrowed() && self.check_sole_user().is_err() {
+                self.surrender_datagrams(true);
             }
         }
     }

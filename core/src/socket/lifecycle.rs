@@ -29,7 +29,7 @@ fn track(fd: RawFd, protocol: Protocol, origin: Origin) -> Option<Locked<Socket>
         return None;
     }
     let mut socket = SOCKETS.insert(|handle| Socket::new(handle, fd, protocol, origin));
-    table::enter_socket(fd, socket.handle());
+    table::enter_socket(fd, &socket);
     if descriptors::is_standard(fd) {
         socket.pin(Reason::Stdio);
     }
@@ -113,15 +113,21 @@ fn adopt_listener(fd: RawFd) -> Option<Locked<Socket>> {
 /// Called before shutdown.
 pub fn shutting_down(_: &Critical, fd: RawFd, how: c_int) {
     let is_valid = [libc::SHUT_RD, libc::SHUT_WR, libc::SHUT_RDWR].contains(&how);
-    let Some(mut socket) =
-        table::socket(fd).filter(|socket| is_valid && socket.origin != Origin::Fresh)
+    let Some(mut socket) = table::socket(fd)
+        .filter(|socket| is_valid && (socket.origin != Origin::Fresh || !socket.is_stream()))
     else {
         return;
     };
-    socket.pin(Reason::Closing);
+    // To a sender, `Closing` would say that its unread datagrams are not wanted.
+    let reason = if socket.is_stream() {
+        Reason::Closing
+    } else {
+        Reason::UnservedCall
+    };
+    socket.pin(reason);
     if how == libc::SHUT_RDWR {
         // Bytes that reach a fully shut down socket reset it, so they have to be there first.
-        socket.hand_back(Reason::Closing, Stranded::Keep);
+        socket.hand_back(reason, Stranded::Keep);
     }
 }
 
@@ -130,13 +136,13 @@ impl Socket {
         self.origin = Origin::Listener;
         self.set_addresses(self.kernel().local_address(), None);
         self.pinned.get_or_insert(Reason::Listening);
-        self.explain(Some(Reason::Listening));
+        self.explain(Reason::Listening);
     }
 
     fn apply_rules(&mut self, role: Role, local: Option<SocketAddr>, peer: Option<SocketAddr>) {
         if local.is_some_and(|local| !config::current().rules.accelerates(role, local, peer)) {
             self.pin(Reason::ExcludedByRule);
         }
-        self.explain(Some(Reason::NotBusy));
+        self.explain(Reason::NotBusy);
     }
 }

@@ -4,10 +4,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
+use super::carrier::Carrier;
 use super::epoll_set::EpollSet;
 use super::pool::Handle;
 use super::state::Socket;
-use crate::ring::local::{Channel, FlowOwner, Lane};
+use crate::ring::{FlowOwner, Lane};
 use crate::sys::lock;
 use crate::sys::poll::{Events, READABLE, WRITABLE};
 
@@ -38,18 +39,14 @@ impl FlowOwner for FlowSink {
 
     fn on_attention(&self) {
         if let Some(mut socket) = self.socket.lock() {
-            socket.yield_to_other_users();
-            socket.review();
+            socket.attend();
         }
-    }
-
-    fn on_stall_tick(&self) -> bool {
-        (self.socket.lock()).is_some_and(|mut socket| socket.check_for_stall(self))
     }
 }
 
-pub struct Link {
-    pub channel: Channel,
+pub type AnyLink = Link<dyn Carrier>;
+
+pub struct Link<C: ?Sized> {
     pub(super) sink: Arc<FlowSink>,
     sends_on_ring: AtomicBool,
     /// Counts the changes that oblige a waiter to look at the socket again.
@@ -57,10 +54,11 @@ pub struct Link {
     /// Counts the sends that found or left the queue too full to be writable.
     congestions: AtomicU64,
     kernel_has_news: AtomicBool,
+    pub channel: C,
 }
 
-impl Link {
-    pub(super) fn new(channel: Channel, sink: Arc<FlowSink>) -> Self {
+impl<C: Carrier> Link<C> {
+    pub(super) fn new(channel: C, sink: Arc<FlowSink>) -> Self {
         Self {
             channel,
             sink,
@@ -70,7 +68,9 @@ impl Link {
             kernel_has_news: AtomicBool::new(false),
         }
     }
+}
 
+impl<C: Carrier + ?Sized> Link<C> {
     #[inline]
     pub fn sends_on_ring(&self) -> bool {
         self.sends_on_ring.load(Acquire)
@@ -120,7 +120,13 @@ impl Link {
         if wanted & READABLE != 0 && self.channel.unread() > peeked {
             events |= READABLE;
         }
-        if wanted & WRITABLE != 0 && self.sends_on_ring() && self.channel.is_writable() {
+        if wanted & WRITABLE != 0
+            && self.sends_on_ring()
+            && self
+                .channel
+                .stream()
+                .is_some_and(|stream| stream.is_writable())
+        {
             events |= WRITABLE;
         }
         events & wanted
@@ -131,8 +137,8 @@ impl Link {
         if wanted & READABLE != 0 {
             self.channel.await_bytes(lane);
         }
-        if wanted & WRITABLE != 0 {
-            self.channel.await_room(lane);
+        if let Some(stream) = self.channel.stream().filter(|_| wanted & WRITABLE != 0) {
+            stream.await_room(lane);
         }
     }
 

@@ -3,8 +3,8 @@
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use super::link::Link;
-use crate::ring::local::Lane;
+use super::link::AnyLink;
+use crate::ring::Lane;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::poll::{ANY, BROKEN, EpollEvent, Events, READABLE, WRITABLE};
 
@@ -69,7 +69,7 @@ pub(super) enum Status {
 }
 
 pub(super) struct Member {
-    pub link: Arc<Link>,
+    pub link: Arc<AnyLink>,
     pub status: Status,
     pub is_hot: bool,
     pub idle_passes: u32,
@@ -84,7 +84,7 @@ pub(super) struct Member {
 }
 
 impl Member {
-    pub fn new(link: Arc<Link>, fd: RawFd, interest: Interest) -> Self {
+    pub fn new(link: Arc<AnyLink>, fd: RawFd, interest: Interest) -> Self {
         Self {
             link,
             status: Status::Armed,
@@ -102,6 +102,13 @@ impl Member {
     /// As on Linux, whatever is ready when a registration is changed counts as an edge.
     pub fn rearm(&mut self, interest: Interest) {
         (self.status, self.interest, self.edges) = (Status::Armed, interest, Events::MAX);
+    }
+
+    /// Returns the old link.
+    pub fn relink(&mut self, link: Arc<AnyLink>) -> Arc<AnyLink> {
+        // The new link counts arrivals its own way.
+        self.edges |= READABLE;
+        std::mem::replace(&mut self.link, link)
     }
 
     pub fn note_kernel_edge(&mut self, events: Events) {
@@ -154,7 +161,10 @@ impl Member {
             self.idle_passes += 1;
             return None;
         }
-        self.link.channel.prefetch();
+        self.link
+            .channel
+            .stream()
+            .inspect(|stream| stream.prefetch());
         self.idle_passes = 0;
         self.arrivals_reported = arrivals;
         if events & WRITABLE != 0 {

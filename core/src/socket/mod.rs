@@ -4,8 +4,11 @@
 //! Locks are taken in this order: a pool, one socket, a ring, one epoll set, then the rest.
 
 mod borrow;
+mod carrier;
 pub mod children;
 pub mod control;
+mod courtship;
+pub mod datagram;
 pub mod descriptors;
 pub mod epoll_set;
 mod give_back;
@@ -18,13 +21,15 @@ mod pool;
 pub mod process;
 mod receive;
 pub mod registration;
+mod schedule;
 mod send;
 mod state;
 pub mod table;
 mod take_back;
 mod transfer;
 
-pub use link::Link;
+pub use carrier::Rings;
+pub use link::AnyLink;
 pub use pool::{Handle, Locked};
 pub use receive::Receive;
 pub use send::{FileSource, Send, Source};

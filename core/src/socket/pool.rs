@@ -127,6 +127,12 @@ impl<T> Pool<T> {
         lock(&self.0).vacant.push(slot);
     }
 
+    /// The tenant whose handle has this number.
+    pub fn by_number(&self, number: usize) -> Option<Locked<T>> {
+        let slot = *lock(&self.0).all.get(number)?;
+        slot.lock()
+    }
+
     /// Locks each tenant in turn.
     pub fn each(&self) -> impl Iterator<Item = Locked<T>> {
         let all = lock(&self.0).all.clone();

@@ -6,15 +6,16 @@ use std::sync::MutexGuard;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::borrow::{Schedule, Stage};
+use super::borrow::Stage;
 use super::epoll_set::EpollSet;
 use super::give_back::Stranded;
 use super::holders::Holding;
 use super::pool::{Locked, Slots, Tenancy};
-use super::state::Socket;
+use super::schedule::Schedule;
+use super::state::{Origin, Socket};
 use super::table::{SETS, SOCKETS};
 use super::{children, take_back};
-use crate::ring::local;
+use crate::ring::{self, service};
 use crate::stats::{self, Reason};
 use crate::sys::critical::Critical;
 use crate::sys::kernel_socket::KernelSocket;
@@ -37,13 +38,19 @@ pub(super) fn check_borrowing_allowed() -> Result<(), Reason> {
 /// Reads the settings. Hooks that run earlier read them too.
 pub fn start(_: &Critical) {
     fork_guard::arm();
+    service::on_summons(|number| {
+        SOCKETS
+            .by_number(number)
+            .into_iter()
+            .for_each(|mut socket| socket.attend())
+    });
     stats::configure(config::current().stats_dir.clone());
 }
 
 /// io_uring reads, writes, polls and closes where we cannot see.
 pub fn uses_io_uring(_: &Critical) {
     if !USES_IO_URING.swap(true, SeqCst) {
-        for socket in SOCKETS.each().filter(|socket| socket.borrow().is_some()) {
+        for socket in SOCKETS.each().filter(|socket| socket.is_borrowed()) {
             socket.hand_back(Reason::IoUring, Stranded::Reset);
         }
     }
@@ -53,8 +60,8 @@ fn surviving_exec() -> impl Iterator<Item = Locked<Socket>> {
     SOCKETS.each().filter(|socket| {
         // A forked child does not know yet whether its parent still has the flow.
         let may_be_borrowed = socket.pinned.is_none()
-            || socket.borrow().is_some()
-            || socket.holding == Holding::Idle && socket.is_stream() && socket.peer.is_some();
+            || socket.is_borrowed()
+            || socket.holding == Holding::Idle && socket.origin != Origin::Listener;
         may_be_borrowed && (socket.descriptors.iter()).any(|&fd| KernelSocket(fd).survives_exec())
     })
 }
@@ -76,7 +83,7 @@ pub fn spawning_unseen(_: &Critical) {
 pub fn replacing_program(_: &Critical) {
     lend_inheritable();
     // Left in the queues, bytes would still arrive, but a later holder could not read them.
-    for socket in SOCKETS.each().filter(|socket| socket.borrow().is_some()) {
+    for socket in SOCKETS.each().filter(|socket| socket.is_borrowed()) {
         socket.hand_back(Reason::ProcessChange, Stranded::Keep);
     }
     stats::withdraw();
@@ -91,7 +98,7 @@ pub fn spawning(_: &Critical) {
 /// Destructors and other threads may go on using sockets, so nothing is discarded.
 pub fn exiting(_: &Critical) {
     IS_EXITING.store(true, SeqCst);
-    let borrowed = || SOCKETS.each().filter(|socket| socket.borrow().is_some());
+    let borrowed = || SOCKETS.each().filter(|socket| socket.is_borrowed());
     borrowed().for_each(|mut socket| socket.give_back(Reason::ProcessChange));
     await_condition(Stranded::Keep.patience(), || {
         borrowed().all(|mut socket| {
@@ -101,7 +108,7 @@ pub fn exiting(_: &Critical) {
                 .is_none_or(|link| link.channel.ring().is_partner_gone())
         })
     });
-    for mut socket in borrowed() {
+    for mut socket in borrowed().filter(|socket| socket.is_stream()) {
         match socket.holding {
             Holding::Alone => take_back::reset_on_close(socket.kernel()),
             _ => socket.abort(Reason::ProcessChange),
@@ -163,7 +170,7 @@ pub fn after_fork_in_child() {
     };
     Incarnation::begin_next();
     fork_guard::accept_fork();
-    frozen.registry.close_all_but(local::heirloom());
+    frozen.registry.close_all_but(ring::heirloom());
     drop(frozen.registry);
     for socket in frozen
         .sockets
@@ -190,12 +197,13 @@ impl Socket {
         self.stats = None;
         // The parent's link is not mapped here, and dropping it would speak for the parent.
         let stage = mem::replace(&mut self.stage, Stage::OnKernel);
-        if !matches!(stage, Stage::OnKernel) {
-            self.explain(Some(Reason::SharedWithProcess));
+        mem::forget(self.datagrams.take());
+        if !matches!(stage, Stage::OnKernel) || self.is_on_ring() {
+            self.explain(Reason::SharedWithProcess);
         }
         mem::forget(stage);
         self.holding = Holding::Idle;
-        self.schedule = Schedule::new(config::current().borrow_after);
+        self.schedule = Schedule::default();
         self.in_kernel = Default::default();
         self.blocked = 0;
     }

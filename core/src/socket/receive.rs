@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::borrow::Inflow;
 use super::state::{Direction, Socket};
 use super::transfer::{Attempt, Transfer};
-use crate::ring::local::QueueError;
+use crate::ring::QueueError;
 use crate::stats::Reason;
 use crate::sys::buffers::Buffers;
 use crate::sys::{Errno, Result};
@@ -54,6 +54,16 @@ impl<'a> Receive<'a> {
     #[inline]
     fn filled(&self) -> usize {
         self.whole.remaining() - self.rest.remaining()
+    }
+
+    /// How many bytes have been received for good.
+    #[inline]
+    fn moved(&self) -> usize {
+        if self.has(libc::MSG_PEEK) {
+            0
+        } else {
+            self.filled()
+        }
     }
 
     #[inline]
@@ -147,12 +157,8 @@ impl Transfer for Receive<'_> {
     }
 
     #[inline]
-    fn moved(&self) -> usize {
-        if self.has(libc::MSG_PEEK) {
-            0
-        } else {
-            self.filled()
-        }
+    fn begin(socket: &mut Socket) {
+        socket.begin_stream();
     }
 
     #[inline]

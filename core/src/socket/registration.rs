@@ -10,7 +10,7 @@ use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 
 use super::epoll_set::{EpollSet, Privacy};
 use super::give_back::Stranded;
-use super::link::Link;
+use super::link::AnyLink;
 use super::member::{Interest, Status, Token};
 use super::pool::Handle;
 use super::state::Socket;
@@ -44,7 +44,7 @@ impl Registration {
     }
 
     /// Fails with EAGAIN for a one-shot whose state cannot be learnt now.
-    fn lift(&mut self, link: &Arc<Link>, is_rearmed: bool) -> Result<()> {
+    fn lift(&mut self, link: &Arc<AnyLink>, is_rearmed: bool) -> Result<()> {
         let operation = if self.place == Place::Withheld {
             EPOLL_CTL_ADD
         } else {
@@ -169,7 +169,7 @@ pub fn expose(fd: RawFd) {
         {
             socket.claim();
             if let Some(mut socket) = socket.hand_back(Reason::EpollUse, Stranded::Keep)
-                && socket.borrow().is_none()
+                && !socket.is_borrowed()
             {
                 // The process that lifted them may have ended without restoring them.
                 socket.restore_registrations();
@@ -221,7 +221,7 @@ impl Socket {
         if let Some(position) = position {
             self.registrations.swap_remove(position);
         }
-        if operation == EPOLL_CTL_DEL || self.pinned.is_some() && self.borrow().is_none() {
+        if operation == EPOLL_CTL_DEL || self.pinned.is_some() && !self.is_borrowed() {
             return Ok(());
         }
         self.registrations
@@ -232,7 +232,7 @@ impl Socket {
             interest,
             place: Place::Kernel,
         };
-        let lifted = self.link().map(|link| registration.lift(link, true));
+        let lifted = self.any_link().map(|link| registration.lift(&link, true));
         self.registrations.push(registration);
         match lifted {
             Some(Ok(())) => self.switch_receiving(),
@@ -274,7 +274,7 @@ impl Socket {
     /// Asking the kernel whether a one-shot has fired is slow, and most are soon armed again,
     /// which lifts them. So they are left out unless `with_one_shots`.
     pub(super) fn lift_registrations(&mut self, with_one_shots: bool) {
-        let Some(link) = self.link().cloned() else {
+        let Some(link) = self.any_link() else {
             return;
         };
         let mut due = self
@@ -290,13 +290,23 @@ impl Socket {
         }
     }
 
+    pub(super) fn relink_registrations(&self, link: Arc<AnyLink>) {
+        for registration in &self.registrations {
+            if let (Place::Lifted(index), Some(mut set)) =
+                (registration.place, registration.set.lock())
+            {
+                set.relink_member(index, Arc::clone(&link));
+            }
+        }
+    }
+
     pub(super) fn are_registrations_lifted(&self) -> bool {
         (self.registrations.iter())
             .all(|known| known.place != Place::Kernel || known.set.lock().is_none())
     }
 
     pub(super) fn restore_registrations(&mut self) {
-        if let Some(link) = self.link() {
+        if let Some(link) = self.any_link() {
             lock(&link.sink.members).clear();
         }
         self.registrations.retain(Registration::restore);

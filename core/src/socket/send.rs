@@ -7,7 +7,7 @@ use std::os::fd::RawFd;
 
 use super::state::{Direction, Socket};
 use super::transfer::{Attempt, Transfer};
-use crate::ring::local::ReaderPhase;
+use crate::ring::ReaderPhase;
 use crate::stats::Reason;
 use crate::sys::buffers::Buffers;
 use crate::sys::kernel_socket::KernelSocket;
@@ -184,8 +184,8 @@ impl<S: Source> Transfer for Send<S> {
     }
 
     #[inline]
-    fn moved(&self) -> usize {
-        self.sent
+    fn begin(socket: &mut Socket) {
+        socket.begin_stream();
     }
 
     #[inline]

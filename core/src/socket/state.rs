@@ -7,12 +7,16 @@ use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::borrow::{Borrow, Schedule, Stage};
+use super::borrow::{Borrow, Stage};
+use super::datagram::Datagrams;
+use super::datagram::control::Multicast;
 use super::holders::Holding;
-use super::link::Link;
+use super::link::{AnyLink, Link};
 use super::pool::Handle;
 use super::registration::Registration;
+use super::schedule::Schedule;
 use crate::config;
+use crate::ring::local::Channel;
 use crate::stats::{Path, Protocol, Reason, SocketCounter, SocketStats};
 use crate::sys::Errno;
 use crate::sys::kernel_socket::KernelSocket;
@@ -76,8 +80,10 @@ pub struct Socket {
     /// An error that a batch of receives met after its first message, kept for the next receive.
     pub kept_error: Option<Errno>,
     pub(super) registrations: SmallVec<[Registration; 1]>,
-    /// `None` while the flow is borrowed.
-    reason: Option<Reason>,
+    pub(super) datagrams: Option<Box<Datagrams>>,
+    pub(super) multicast: Multicast,
+    /// The ring that carries it, or why none does.
+    shown: Result<Path, Reason>,
     /// A forked child lists an inherited socket only once it uses it.
     pub(super) stats: Option<SocketStats>,
 }
@@ -88,11 +94,15 @@ impl Socket {
         let pinned = match protocol {
             _ if config::is_invalid() => Some(Reason::BadSettings),
             _ if !settings.enable => Some(Reason::Disabled),
-            Protocol::Udp => Some(Reason::Udp),
-            _ if !settings.local => Some(Reason::LocalRingOff),
+            Protocol::Tcp if !settings.local => Some(Reason::LocalRingOff),
             _ => None,
         };
-        let reason = pinned.unwrap_or(Reason::NotConnected);
+        let at_first = if protocol == Protocol::Tcp {
+            Reason::NotConnected
+        } else {
+            Reason::NotBusy
+        };
+        let reason = pinned.unwrap_or(at_first);
         Self {
             handle,
             protocol,
@@ -102,7 +112,7 @@ impl Socket {
             local: None,
             peer: None,
             stage: Stage::OnKernel,
-            schedule: Schedule::new(settings.borrow_after),
+            schedule: Schedule::default(),
             pinned,
             holding: Holding::Alone,
             kernel_bytes: EachWay::default(),
@@ -110,7 +120,9 @@ impl Socket {
             blocked: 0,
             kept_error: None,
             registrations: SmallVec::new(),
-            reason: Some(reason),
+            datagrams: None,
+            multicast: Multicast::default(),
+            shown: Err(reason),
             stats: Some(SocketStats::open(fd, protocol, reason)),
         }
     }
@@ -146,25 +158,66 @@ impl Socket {
     }
 
     #[inline]
-    pub fn link(&self) -> Option<&Arc<Link>> {
+    pub(super) fn link(&self) -> Option<&Arc<Link<Channel>>> {
         self.borrow().map(|borrow| &borrow.link)
     }
 
-    /// Records why the flow is on the kernel, or with `None` that it is on the ring.
-    pub(super) fn explain(&mut self, reason: Option<Reason>) {
-        let reason = reason.map(|reason| self.pinned.unwrap_or(reason));
-        if reason != self.reason {
-            self.reason = reason;
-            let text = reason.map_or("borrowed onto the local ring", Reason::text);
-            log::debug!("descriptor {}: {text}", self.kernel().0);
+    /// What waits have to watch beside the kernel socket.
+    #[inline]
+    pub fn any_link(&self) -> Option<Arc<AnyLink>> {
+        match self.link() {
+            Some(link) => Some(link.clone()),
+            None => Some(self.datagrams.as_ref()?.link.clone()?),
+        }
+    }
+
+    /// Whether a ring has, or may get, something for it to read.
+    #[inline]
+    pub(super) fn is_borrowed(&self) -> bool {
+        self.borrow().is_some()
+            || self
+                .datagrams
+                .as_ref()
+                .is_some_and(|state| state.link.is_some())
+    }
+
+    pub(super) fn is_on_ring(&self) -> bool {
+        self.shown.is_ok()
+    }
+
+    /// Records why the socket is on the kernel.
+    pub(super) fn explain(&mut self, reason: Reason) {
+        self.show(Err(reason));
+    }
+
+    pub(super) fn show(&mut self, path: Result<Path, Reason>) {
+        let path = path.map_err(|reason| self.pinned.unwrap_or(reason));
+        if path != self.shown {
+            self.count(
+                SocketCounter::Borrows,
+                (path.is_ok() && !self.is_on_ring()).into(),
+            );
+            self.count(
+                SocketCounter::GiveBacks,
+                (path.is_err() && self.is_on_ring()).into(),
+            );
+            self.shown = path;
+            match path {
+                Ok(path) => log::debug!(
+                    "descriptor {}: borrowed onto the {} ring",
+                    self.kernel().0,
+                    path.name()
+                ),
+                Err(reason) => log::debug!("descriptor {}: {}", self.kernel().0, reason.text()),
+            }
             self.publish_route();
         }
     }
 
     fn publish_route(&self) {
-        match (&self.stats, self.reason) {
-            (Some(stats), Some(reason)) => stats.set_on_kernel(reason),
-            (Some(stats), None) => stats.set_on_ring(Path::Local),
+        match (&self.stats, self.shown) {
+            (Some(stats), Ok(path)) => stats.set_on_ring(path),
+            (Some(stats), Err(reason)) => stats.set_on_kernel(reason),
             (None, _) => {}
         }
     }

@@ -14,9 +14,11 @@ use super::state::Socket;
 const CHUNK: usize = 1024;
 /// Descriptors from 4,194,304 up stay on the kernel.
 const CHUNKS: usize = 4096;
-/// The low bit of an entry says what its slot holds.
+/// The low bit of an entry says what its slot holds, and the next marks a UDP socket.
 const SOCKET: usize = 0;
 const EPOLL_SET: usize = 1;
+const UDP: usize = 2;
+const MARKS: usize = 3;
 
 type Chunk = [AtomicPtr<()>; CHUNK];
 
@@ -36,6 +38,11 @@ fn entry(fd: RawFd) -> Option<&'static AtomicPtr<()>> {
 #[inline]
 pub fn is_known(fd: RawFd) -> bool {
     entry(fd).is_some_and(|entry| !entry.load(Relaxed).is_null())
+}
+
+#[inline]
+pub fn is_udp(fd: RawFd) -> bool {
+    entry(fd).is_some_and(|entry| entry.load(Relaxed).addr() & UDP != 0)
 }
 
 /// No known descriptor is higher.
@@ -59,7 +66,8 @@ unsafe fn find<T>(fd: RawFd, kind: usize) -> Option<Locked<T>> {
             return None;
         }
         // SAFETY: the caller vouches for the type, and slots are never freed.
-        let locked = unsafe { &*found.wrapping_byte_sub(kind).cast::<Slot<T>>() }.lock();
+        let locked =
+            unsafe { &*found.map_addr(|address| address & !MARKS).cast::<Slot<T>>() }.lock();
         if entry.load(Acquire) == found {
             return locked;
         }
@@ -82,8 +90,13 @@ pub(super) fn can_hold(fd: RawFd) -> bool {
     (fd as usize) < CHUNK * CHUNKS
 }
 
-pub(super) fn enter_socket(fd: RawFd, socket: Handle<Socket>) {
-    enter(fd, ptr::from_ref(socket.slot()).cast(), SOCKET);
+pub(super) fn enter_socket(fd: RawFd, socket: &Socket) {
+    let kind = if socket.is_stream() {
+        SOCKET
+    } else {
+        SOCKET | UDP
+    };
+    enter(fd, ptr::from_ref(socket.handle.slot()).cast(), kind);
 }
 
 pub(super) fn enter_set(fd: RawFd, set: Handle<EpollSet>) {
@@ -113,5 +126,7 @@ pub(super) fn clear(fd: RawFd) {
 }
 
 pub(super) fn names(fd: RawFd, socket: Handle<Socket>) -> bool {
-    entry(fd).is_some_and(|entry| ptr::eq(entry.load(Relaxed).cast(), socket.slot()))
+    entry(fd).is_some_and(|entry| {
+        entry.load(Relaxed).addr() & !MARKS == ptr::from_ref(socket.slot()).addr()
+    })
 }

@@ -20,8 +20,8 @@ pub trait Transfer {
 
     fn flags(&self) -> c_int;
 
-    /// How many bytes have been moved for good.
-    fn moved(&self) -> usize;
+    /// Called before each attempt, to move a borrow or a give-back on.
+    fn begin(socket: &mut Socket);
 
     /// Goes as far as it can without waiting. With `may_delegate` it can leave a call that has
     /// moved nothing to the kernel.
@@ -58,7 +58,15 @@ impl Socket {
         match self.borrow() {
             _ if flags & libc::MSG_DONTWAIT != 0 => None,
             Some(borrow) => of(&borrow.blocking),
-            None => of(&Blocking::of(self.kernel())),
+            None => match self
+                .datagrams
+                .as_ref()
+                .and_then(|state| state.blocking.as_ref())
+                .filter(|_| self.is_borrowed())
+            {
+                Some(blocking) => of(blocking),
+                None => of(&Blocking::of(self.kernel())),
+            },
         }
     }
 
@@ -69,6 +77,11 @@ impl Socket {
 
     #[inline]
     pub(super) fn count_on_ring(&self, direction: Direction, bytes: usize) {
+        self.count_datagrams_on_ring(direction, (bytes > 0).into(), bytes)
+    }
+
+    #[inline]
+    pub(super) fn count_datagrams_on_ring(&self, direction: Direction, count: usize, bytes: usize) {
         let (calls, total) = match direction {
             Direction::Receive => (
                 SocketCounter::RingReceives,
@@ -76,7 +89,7 @@ impl Socket {
             ),
             Direction::Send => (SocketCounter::RingSends, SocketCounter::RingBytesSent),
         };
-        self.count(calls, (bytes > 0).into());
+        self.count(calls, count as u64);
         self.count(total, bytes as u64);
     }
 
@@ -118,7 +131,9 @@ impl Locked<Socket> {
     pub fn make_way(mut self, direction: Direction, flags: c_int) -> Option<Self> {
         self.claim();
         match direction {
-            _ if self.pinned.is_some() && self.borrow().is_none() => {}
+            _ if self.pinned.is_some() && !self.is_borrowed() => {}
+            // A datagram may be left corked.
+            Direction::Send if !self.is_stream() => self.pin(Reason::UnservedCall),
             Direction::Receive => return self.hand_back(Reason::UnservedCall, Stranded::Reset),
             // The reader's byte totals skip an urgent byte, so they never agree again.
             Direction::Send if flags & (libc::MSG_OOB | libc::MSG_FASTOPEN) != 0 => {
@@ -187,7 +202,7 @@ impl Blocked {
         socket.blocked += 1;
         Self {
             socket: socket.handle,
-            in_kernel: (socket.link().is_none()).then(|| InKernel::new(socket, direction)),
+            in_kernel: (!socket.is_borrowed()).then(|| InKernel::new(socket, direction)),
         }
     }
 

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Duration;
 
+use rustix::net::addr::SocketAddrArg;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::poll::{self, Events};
@@ -58,10 +59,19 @@ impl KernelSocket {
     }
 
     /// Whatever the kernel leaves unwritten is zero.
-    pub fn option<T: FromBytes + IntoBytes>(self, (level, name): OptionName) -> Result<T> {
+    pub fn option<T: FromBytes + IntoBytes>(self, option: OptionName) -> Result<T> {
         let mut value = T::new_zeroed();
+        self.ask(option, &mut value).map(|()| value)
+    }
+
+    /// Reads an option whose value also holds the question.
+    pub fn ask<T: FromBytes + IntoBytes>(
+        self,
+        (level, name): OptionName,
+        value: &mut T,
+    ) -> Result<()> {
         let mut len = size_of::<T>() as libc::socklen_t;
-        let (value_at, len_at) = (output(&mut value), output(&mut len));
+        let (value_at, len_at) = (output(value), output(&mut len));
         let arguments = [
             self.0 as usize,
             level as usize,
@@ -70,8 +80,7 @@ impl KernelSocket {
             len_at,
         ];
         // SAFETY: the kernel writes at most `len` bytes, and any bytes make a `T`.
-        unsafe { syscall(libc::SYS_getsockopt, arguments) }?;
-        Ok(value)
+        unsafe { syscall(libc::SYS_getsockopt, arguments) }.map(drop)
     }
 
     pub fn set_option<T: IntoBytes + Immutable>(self, option: OptionName, value: T) -> Result<()> {
@@ -201,6 +210,27 @@ impl KernelSocket {
         ];
         // SAFETY: the kernel only reads `bytes`, and checks the range itself.
         unsafe { syscall(libc::SYS_sendto, arguments) }
+    }
+
+    /// Sends without blocking. An IPv6 socket takes an IPv4 address too.
+    pub fn send_datagram(self, bytes: *const [u8], to: SocketAddr) -> Result<usize> {
+        let (start, flags) = (bytes.expose_provenance(), libc::MSG_DONTWAIT as usize);
+        // SAFETY: the kernel only reads, and the address is as long as it says.
+        unsafe {
+            to.with_sockaddr(|to, len| {
+                syscall(
+                    libc::SYS_sendto,
+                    [
+                        self.0 as usize,
+                        start,
+                        bytes.len(),
+                        flags,
+                        to.expose_provenance(),
+                        len as usize,
+                    ],
+                )
+            })
+        }
     }
 
     /// Makes both ends see ECONNRESET.

@@ -12,7 +12,7 @@ use super::{Errno, Result};
 
 pub const PAGE: usize = 4096;
 
-/// A shared, writable mapping of a file. A forked child does not inherit it.
+/// A writable mapping. A forked child does not inherit it.
 pub struct Mapping {
     start: NonNull<u8>,
     len: usize,
@@ -32,6 +32,23 @@ impl Mapping {
         let start = unsafe {
             rustix::mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, offset)
         }?;
+        Self::adopt(start, len)
+    }
+
+    /// Zeroed memory of this process alone, which takes up room only where it is touched.
+    pub fn private(len: usize) -> Result<Self> {
+        let (access, flags) = (
+            ProtFlags::READ | ProtFlags::WRITE,
+            MapFlags::PRIVATE | MapFlags::NORESERVE,
+        );
+        // SAFETY: the kernel picks an unused address.
+        Self::adopt(
+            unsafe { rustix::mm::mmap_anonymous(ptr::null_mut(), len, access, flags) }?,
+            len,
+        )
+    }
+
+    fn adopt(start: *mut std::ffi::c_void, len: usize) -> Result<Self> {
         let mapping = Self {
             start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?,
             len,

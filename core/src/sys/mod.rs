@@ -2,12 +2,14 @@
 
 pub mod allocator;
 pub mod buffers;
+pub mod clock;
 pub mod critical;
 pub mod file;
 pub mod fork_guard;
 pub mod kernel_socket;
 pub mod lifeline;
 pub mod mapping;
+pub mod message;
 pub(crate) mod netlink;
 pub mod network;
 pub mod per_process;
@@ -16,6 +18,7 @@ pub mod private_fd;
 pub mod proc;
 pub mod range_lock;
 pub(crate) mod raw;
+pub mod raw_ip;
 pub mod signal;
 pub mod sock_diag;
 

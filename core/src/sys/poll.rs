@@ -46,6 +46,10 @@ pub fn check(entries: &mut [PollFd]) -> Result<usize> {
     }
 }
 
+pub fn is_readable(fd: RawFd) -> bool {
+    check(&mut [entry(fd, READABLE)]) == Ok(1)
+}
+
 /// Polls for at most `limit`. A signal that is held back ends it, with 0 or EINTR, and
 /// pthread_cancel unwinds from it.
 // Cancellation strikes at any instruction here, so this frame must have nothing to drop.

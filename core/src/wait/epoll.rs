@@ -1,19 +1,14 @@
 //! epoll_wait over a set's borrowed members and its kernel descriptors together.
 
 use std::os::fd::RawFd;
-use std::sync::Arc;
-
-use smallvec::SmallVec;
 
 use super::waiter::{Awaited, Sleeper, Timeout, conclude, wait};
-use crate::ring::local::LocalRing;
+use crate::ring::AnyRing;
 use crate::socket::epoll_set::EpollSet;
-use crate::socket::{Handle, Locked, registration, table};
+use crate::socket::{Handle, Locked, Rings, registration, table};
 use crate::sys::critical::Critical;
 use crate::sys::poll::{self, EpollEvent, READABLE};
 use crate::sys::{Errno, Result};
-
-type Rings = SmallVec<[Arc<LocalRing>; 4]>;
 
 /// Fills `events` from the set `fd`. While it has no members, `call`, the program's own, does.
 ///
@@ -126,10 +121,10 @@ impl Harvest<'_> {
     /// Adds ready members to the events so far.
     #[inline]
     fn add_members(&mut self, mut set: Locked<EpollSet>) -> Option<()> {
-        if set.rings().any(|ring| ring.has_activity()) {
+        if set.rings().any(|ring| ring.needs_dispatch()) {
             let active: Rings = set
                 .rings()
-                .filter(|ring| ring.has_activity())
+                .filter(|ring| ring.needs_dispatch())
                 .cloned()
                 .collect();
             drop(set);
@@ -172,27 +167,24 @@ impl Awaited for Harvest<'_> {
     }
 
     fn sleep(&mut self, sleeper: &Sleeper<'_>) -> Result<()> {
-        let mut entries = [poll::entry(self.fd, READABLE), poll::entry(-1, 0)];
-        let Some(doorbell) = &sleeper.doorbell else {
-            return sleeper.sleep(&mut entries, 1);
-        };
+        let set = self.set.lock().ok_or(Errno::BADF)?;
+        let (rings, lane) = (set.rings().cloned().collect(), set.lane());
+        drop(set);
+        let enrolment = sleeper.enrol(rings, Some(lane));
         let mut set = self.set.lock().ok_or(Errno::BADF)?;
-        let (lane, rings): (_, Rings) = (set.lane(), set.rings().cloned().collect());
-        rings
-            .iter()
-            .for_each(|ring| ring.add_sleeper(lane, doorbell));
-        let may_sleep =
-            set.prepare_to_sleep(doorbell) && !rings.iter().any(|ring| ring.has_activity());
+        let may_sleep = set.rings().eq(&enrolment.rings)
+            && sleeper
+                .doorbell
+                .as_ref()
+                .is_none_or(|doorbell| set.prepare_to_sleep(doorbell))
+            && !set.rings().any(AnyRing::has_announcements);
         drop(set);
         let slept = if may_sleep {
-            sleeper.sleep(&mut entries, 1)
+            enrolment.sleep(&mut [poll::entry(self.fd, READABLE)])
         } else {
             Ok(())
         };
-        rings
-            .iter()
-            .for_each(|ring| ring.remove_sleeper(lane, doorbell));
-        if let Some(mut set) = self.set.lock() {
+        if let (Some(mut set), Some(doorbell)) = (self.set.lock(), &sleeper.doorbell) {
             set.remove_sleeper(doorbell);
         }
         slept

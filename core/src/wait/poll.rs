@@ -97,6 +97,7 @@ fn wait_for_answer<Q: Question>(
 ) -> Result<usize> {
     loop {
         let list = &mut surveyed.0;
+        list.gather();
         list.ask_kernel()?;
         let mut count = question.answer(list.results())?;
         if count == 0 {
@@ -120,8 +121,8 @@ fn survey<Q: Question>(question: &Q) -> (WatchList, Readers) {
             continue;
         };
         socket.claim();
-        if let Some(link) = socket.link() {
-            list.add_borrowed(entry, link.clone(), 0);
+        if let Some(link) = socket.any_link() {
+            list.add_borrowed(entry, link, 0);
             continue;
         }
         if entry.events as Events & READABLE != 0 && socket.may_yet_be_borrowed() {

@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 
 use super::waiter::{Timeout, wait};
 use super::watch_list::WatchList;
-use crate::ring::local;
+use crate::ring::service;
 use crate::socket::{Attempt, Blocked, Direction, InKernel, Locked, Socket, Transfer, table};
 use crate::sys::critical::Critical;
 use crate::sys::{Errno, Result, poll};
@@ -33,7 +33,7 @@ pub fn run<T: Transfer>(
         };
         poll::pthread_testcancel();
         let outcome = drive(&critical, fd, &mut transfer);
-        local::start_service_if_wanted(&critical);
+        service::start_if_wanted(&critical);
         drop(critical);
         match outcome {
             Outcome::Finished(result) => return result,
@@ -53,12 +53,6 @@ pub fn run_on_kernel(
     let in_kernel =
         Critical::enter().and_then(|_critical| make_way(table::socket(fd)?, direction, flags));
     delegate(in_kernel, flags, call)
-}
-
-/// Whether `fd` is a TCP socket, on which a batch of messages is the same as one after another.
-pub fn is_stream(fd: RawFd) -> bool {
-    Critical::enter()
-        .is_some_and(|_critical| table::socket(fd).is_some_and(|socket| socket.is_stream()))
 }
 
 /// Keeps for the next receive an error that a batch cannot return, as Linux does.
@@ -96,7 +90,7 @@ fn drive<T: Transfer>(critical: &Critical, fd: RawFd, transfer: &mut T) -> Outco
     };
     let mut timeout: Option<Timeout> = None;
     let outcome = loop {
-        socket.begin_transfer();
+        T::begin(&mut socket);
         // After a wait, the program's call might reach another file, or wait its full time again.
         let may_delegate = timeout.is_none_or(|timeout| {
             // poll cannot wait for more than a peek has seen, so only the kernel's own call can.
@@ -125,8 +119,8 @@ fn drive<T: Transfer>(critical: &Critical, fd: RawFd, transfer: &mut T) -> Outco
         };
         let mut list = WatchList::default();
         let entry = poll::entry(socket.kernel().0, T::DIRECTION.events());
-        match socket.link() {
-            Some(link) => list.add_borrowed(entry, link.clone(), peeked),
+        match socket.any_link() {
+            Some(link) => list.add_borrowed(entry, link, peeked),
             None => list.add(entry),
         }
         let (blocked, unlocked) = (Blocked::new(&mut socket, T::DIRECTION), socket);

@@ -2,8 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use smallvec::SmallVec;
+
 use super::pace;
-use crate::ring::local::Doorbell;
+use crate::ring::{Doorbell, Lane};
+use crate::socket::Rings;
 use crate::stats::{self, ProcessCounter};
 use crate::sys::critical::Critical;
 use crate::sys::poll::{self, PollFd};
@@ -90,17 +93,70 @@ pub(super) struct Sleeper<'a> {
 }
 
 impl Sleeper<'_> {
-    /// The entry at `spare` is unused, and is lent to the doorbell.
-    pub fn sleep(&self, entries: &mut [PollFd], spare: usize) -> Result<()> {
-        let unused = entries[spare];
-        entries[spare] = self.doorbell.as_ref().map_or(unused, Doorbell::poll_entry);
+    /// Enters the thread as a sleeper on `rings`, until the result is dropped.
+    pub fn enrol(&self, rings: Rings, lane: Option<Lane>) -> Enrolment<'_> {
+        let lane = lane.unwrap_or(Lane::of(self.doorbell.as_ref().map_or(0, Doorbell::number)));
+        let mut descriptors = SmallVec::new();
+        if let Some(doorbell) = &self.doorbell {
+            descriptors.push(doorbell.poll_entry());
+            let devices = rings
+                .iter()
+                .filter_map(|ring| ring.add_sleeper(lane, doorbell));
+            descriptors.extend(devices.map(|fd| poll::entry(fd, poll::READABLE)));
+        }
+        Enrolment {
+            sleeper: self,
+            rings,
+            lane,
+            descriptors,
+        }
+    }
+}
+
+pub(super) struct Enrolment<'a> {
+    sleeper: &'a Sleeper<'a>,
+    pub rings: Rings,
+    pub lane: Lane,
+    /// The doorbell's first.
+    descriptors: SmallVec<[PollFd; 4]>,
+}
+
+impl Enrolment<'_> {
+    /// Sleeps on the rings and on `entries`, and fills those in.
+    pub fn sleep(&self, entries: &mut [PollFd]) -> Result<()> {
+        // A padded list may be as long as poll allows already.
+        let is_used = |entry: &&mut PollFd| entry.fd >= 0;
+        let used = entries.iter_mut().filter(is_used).map(|entry| *entry);
+        let mut all: SmallVec<[PollFd; 16]> =
+            self.descriptors.iter().copied().chain(used).collect();
         stats::count(ProcessCounter::Sleeps, 1);
-        let slept = poll::sleep(self.critical, entries, self.limit);
-        let was_rung = std::mem::replace(&mut entries[spare], unused).revents != 0;
-        if let Some(doorbell) = self.doorbell.as_ref().filter(|_| was_rung) {
+        poll::sleep(self.sleeper.critical, &mut all, self.sleeper.limit)?;
+        if let Some(doorbell) = self
+            .sleeper
+            .doorbell
+            .as_ref()
+            .filter(|_| all[0].revents != 0)
+        {
             doorbell.answer();
         }
-        slept.map(drop)
+        for (entry, result) in entries
+            .iter_mut()
+            .filter(is_used)
+            .zip(&all[self.descriptors.len()..])
+        {
+            *entry = *result;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Enrolment<'_> {
+    fn drop(&mut self) {
+        if let Some(doorbell) = &self.sleeper.doorbell {
+            self.rings
+                .iter()
+                .for_each(|ring| ring.remove_sleeper(self.lane, doorbell));
+        }
     }
 }
 

@@ -5,13 +5,12 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::waiter::{Awaited, Sleeper};
-use crate::ring::local::Lane;
-use crate::socket::Link;
+use crate::socket::{AnyLink, Rings};
 use crate::sys::Result;
 use crate::sys::poll::{self, Events, PollFd};
 
 struct Borrowed {
-    link: Arc<Link>,
+    link: Arc<AnyLink>,
     revision: u64,
     position: usize,
     wanted: Events,
@@ -40,7 +39,7 @@ impl WatchList {
 
     /// Call it with the socket locked. `peeked` bytes do not make it readable.
     #[inline]
-    pub fn add_borrowed(&mut self, entry: PollFd, link: Arc<Link>, peeked: usize) {
+    pub fn add_borrowed(&mut self, entry: PollFd, link: Arc<AnyLink>, peeked: usize) {
         let wanted = Events::from(entry.events as u16);
         let position = self.entries.len();
         self.add(poll::entry(entry.fd, link.kernel_share(wanted)));
@@ -51,6 +50,14 @@ impl WatchList {
             wanted,
             peeked,
         });
+    }
+
+    /// Polls the NICs that the borrowed descriptors receive from.
+    #[inline]
+    pub fn gather(&self) {
+        self.borrowed
+            .iter()
+            .for_each(|borrowed| borrowed.link.channel.gather());
     }
 
     /// The kernel's last answers, with what holds on the rings now.
@@ -78,7 +85,7 @@ impl Awaited for WatchList {
     #[inline]
     fn glance(&mut self) -> bool {
         self.borrowed.iter().any(|borrowed| {
-            borrowed.link.channel.prefetch();
+            borrowed.link.channel.gather();
             borrowed.events() != 0 || borrowed.link.revision() != borrowed.revision
         })
     }
@@ -93,35 +100,25 @@ impl Awaited for WatchList {
     }
 
     fn sleep(&mut self, sleeper: &Sleeper<'_>) -> Result<()> {
-        let bell =
-            (sleeper.doorbell.as_ref()).map(|doorbell| (Lane::of(doorbell.number()), doorbell));
-        if let Some((lane, doorbell)) = bell {
-            // The partner takes the lane first, so the sleeper has to be there by then.
-            for Borrowed { link, wanted, .. } in &self.borrowed {
-                link.channel.ring().add_sleeper(lane, doorbell);
-                link.arm(*wanted, lane);
+        let mut rings = Rings::new();
+        for ring in self
+            .borrowed
+            .iter()
+            .flat_map(|borrowed| borrowed.link.channel.rings())
+        {
+            if !rings.contains(&ring) {
+                rings.push(ring);
             }
         }
-        let mut slept = Ok(());
+        // Whoever wakes us takes the lane first, so the sleeper has to be there by then.
+        let enrolment = sleeper.enrol(rings, None);
+        for Borrowed { link, wanted, .. } in &self.borrowed {
+            link.arm(*wanted, enrolment.lane);
+        }
         if !self.glance() {
-            // A padded list may be as long as poll allows already.
-            let len = self.entries.len();
-            let spare = self
-                .entries
-                .iter()
-                .position(|entry| entry.fd < 0)
-                .unwrap_or(len);
-            if spare == len {
-                self.add(poll::entry(-1, 0));
-            }
-            slept = sleeper.sleep(&mut self.entries, spare);
-            self.entries.truncate(len);
+            enrolment.sleep(&mut self.entries)?;
             self.pass_on_kernel_events();
         }
-        if let Some((lane, doorbell)) = bell {
-            (self.borrowed.iter())
-                .for_each(|borrowed| borrowed.link.channel.ring().remove_sleeper(lane, doorbell));
-        }
-        slept
+        Ok(())
     }
 }

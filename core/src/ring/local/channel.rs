@@ -5,20 +5,38 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
-use super::mailbox::Lane;
-use super::partner::{FlowOwner, LocalRing};
-use super::queue::{Cursors, QueueError, Reader, ReaderPhase, Writer, WriterPhase};
-use super::shared::{AtomicU64, fence};
-use crate::proto::FlowKey;
-use crate::ring::{MAX_RULES, SinkId};
+use super::partner::LocalRing;
+use crate::proto::{FlowKey, Protocol};
+use crate::ring::FlowOwner;
+use crate::ring::SinkId;
+use crate::ring::datagram::{self, Envelope, Queue, Queued};
+use crate::ring::mailbox::Lane;
+use crate::ring::queue::{Cursors, QueueError, Reader, ReaderPhase, Writer, WriterPhase};
+use crate::ring::shared::{AtomicU64, fence};
 use crate::sys::buffers::Buffers;
 use crate::sys::mapping::{Mapping, PAGE};
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{self, Errno};
 
 pub(super) const MIN_CAPACITY: usize = 4 << 10;
-pub(super) const MAX_CAPACITY: usize = 256 << 10;
 const HEADER_BYTES: usize = PAGE;
+
+pub(super) fn largest_capacity(protocol: Protocol) -> usize {
+    match protocol {
+        Protocol::Tcp => 256 << 10,
+        Protocol::Udp => datagram::LARGEST_CAPACITY,
+    }
+}
+
+/// The bytes of one direction.
+fn queue_bytes(protocol: Protocol, capacity: usize) -> usize {
+    capacity
+        + if protocol == Protocol::Udp {
+            datagram::SLACK
+        } else {
+            0
+        }
+}
 
 /// Indexed by the side of the ring that writes.
 #[repr(C)]
@@ -30,36 +48,22 @@ struct Header {
 
 const _: () = assert!(size_of::<Header>() <= HEADER_BYTES);
 
-/// Names a flow to its own process's service thread, in 48 bits.
-#[derive(Clone, Copy, Debug)]
-pub struct Ticket(pub u64);
-
-impl Ticket {
-    fn new(ring: &LocalRing, index: usize) -> Self {
-        let ring_number = (ring.id << 1 | ring.side as u64) as u32;
-        Self(u64::from(ring_number) * MAX_RULES as u64 + index as u64)
-    }
-
-    pub(super) fn index_on(self, ring: &LocalRing) -> Option<usize> {
-        let index = self.0 as usize % MAX_RULES;
-        (Self::new(ring, index).0 == self.0).then_some(index)
-    }
-}
-
 /// Its owner serialises sending, receiving and closing. Any thread may ask about its state.
 pub struct Channel {
     ring: Arc<LocalRing>,
     side: usize,
     memory: Mapping,
+    key: FlowKey,
     capacity: usize,
+    queue_bytes: usize,
     sink: SinkId,
     writer: Writer,
     reader: Reader,
 }
 
 impl Channel {
-    pub(super) fn memory_bytes(capacity: usize) -> usize {
-        HEADER_BYTES + 2 * capacity
+    pub(super) fn memory_bytes(protocol: Protocol, capacity: usize) -> usize {
+        HEADER_BYTES + 2 * queue_bytes(protocol, capacity)
     }
 
     pub(super) fn join(
@@ -69,15 +73,19 @@ impl Channel {
         key: FlowKey,
         owner: Arc<dyn FlowOwner>,
     ) -> sys::Result<Self> {
-        if !capacity.is_power_of_two() || !(MIN_CAPACITY..=MAX_CAPACITY).contains(&capacity) {
+        if !capacity.is_power_of_two()
+            || !(MIN_CAPACITY..=largest_capacity(key.protocol())).contains(&capacity)
+        {
             return Err(Errno::PROTO);
         }
         let channel = Self {
-            memory: Mapping::sealed(memory, Self::memory_bytes(capacity))?,
+            memory: Mapping::sealed(memory, Self::memory_bytes(key.protocol(), capacity))?,
             sink: ring.attach(key, owner)?,
             side: ring.side,
             ring,
+            key,
             capacity,
+            queue_bytes: queue_bytes(key.protocol(), capacity),
             writer: Writer::new(capacity),
             reader: Reader::new(capacity),
         };
@@ -106,7 +114,7 @@ impl Channel {
     #[inline]
     fn bytes(&self, writer: usize, span: Range<usize>) -> *mut [u8] {
         assert!(span.end <= self.capacity);
-        let offset = HEADER_BYTES + (writer & 1) * self.capacity + span.start;
+        let offset = HEADER_BYTES + (writer & 1) * self.queue_bytes + span.start;
         ptr::slice_from_raw_parts_mut(
             self.memory.start().as_ptr().wrapping_add(offset),
             span.len(),
@@ -130,8 +138,9 @@ impl Channel {
         &self.ring
     }
 
-    pub fn ticket(&self) -> Ticket {
-        Ticket::new(&self.ring, self.index())
+    #[inline]
+    pub fn key(&self) -> &FlowKey {
+        &self.key
     }
 
     pub fn capacity(&self) -> usize {
@@ -172,6 +181,11 @@ impl Channel {
     #[inline]
     pub fn has_room(&self) -> bool {
         self.writer.has_room(self.outgoing())
+    }
+
+    /// Whether the partner has yet to read something of ours.
+    pub fn has_undelivered(&self) -> bool {
+        self.writer.refresh_head(self.outgoing()).is_ok() && self.writer.used() > 0
     }
 
     /// How many of our bytes the partner has read.
@@ -291,6 +305,73 @@ impl Channel {
     /// Removes the flow's sink from the ring.
     pub fn detach(&self) {
         self.ring.detach(self.sink);
+    }
+}
+
+/// For a UDP flow.
+impl Channel {
+    #[inline]
+    fn datagrams(&self, writer: usize) -> Queue<'_> {
+        assert!(self.queue_bytes > self.capacity);
+        // SAFETY: the queue has its slack, as just checked.
+        unsafe {
+            Queue::new(
+                &self.header().queues[writer & 1],
+                self.bytes(writer, 0..0).cast(),
+            )
+        }
+    }
+
+    /// Lets the partner send on the ring, up to an SO_RCVBUF of `limit`.
+    pub fn invite_datagrams(&self, limit: usize, wants_time: bool) {
+        self.incoming().set_terms(limit, wants_time);
+        self.invite();
+    }
+
+    /// As on Linux, the sender does not learn of a drop.
+    #[inline]
+    pub fn send_datagram(
+        &self,
+        mut envelope: Envelope,
+        fill: impl FnOnce(*mut [u8]),
+    ) -> Result<(), QueueError> {
+        if self.outgoing().wants_time() {
+            envelope.time = sys::clock::since_epoch();
+        }
+        if self
+            .datagrams(self.side)
+            .push(&self.writer, envelope, fill)?
+        {
+            self.wake_partner(self.outgoing().take_awaiting_bytes());
+        }
+        Ok(())
+    }
+
+    /// Its addresses are those of the flow, whatever the partner wrote.
+    #[inline]
+    pub fn front_datagram(&self) -> Result<Option<Queued>, QueueError> {
+        let mut front = self.datagrams(!self.side).front(&self.reader)?;
+        if let (Some(front), Some(source)) = (&mut front, self.key.remote()) {
+            front.envelope.set_addresses(source, self.key.local().ip());
+            front.envelope.hardware_time = 0;
+        }
+        Ok(front)
+    }
+
+    #[inline]
+    pub fn pop_datagram(&self, front: &Queued) -> Result<(), QueueError> {
+        self.datagrams(!self.side).pop(&self.reader, front)
+    }
+
+    /// How many of the partner's datagrams did not fit, by its own account.
+    #[inline]
+    pub fn drops(&self) -> u64 {
+        self.incoming().drops()
+    }
+
+    /// Passes on each datagram that the partner has not read. [`Self::close`] has to follow.
+    pub fn take_back_datagrams(&self, each: impl FnMut(Queued)) {
+        let _ = self.datagrams(self.side).take_back(&self.writer, each);
     }
 }
 

@@ -22,9 +22,9 @@ pub struct Message {
     pub version: u64,
     /// The sender's process token.
     pub token: u64,
-    /// The inode of the sender's TCP socket, since a tuple can be used again.
+    /// The inode of the sender's end of the flow, since a tuple can be used again.
     pub inode: u64,
-    /// The largest queue that the sender accepts; in an offer, the size of each queue.
+    /// The queue that the sender wants; in an offer, the size of each queue.
     pub capacity: u64,
     /// In an offer: the ring, and the receiver's side of it.
     pub ring_id: u64,

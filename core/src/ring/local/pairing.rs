@@ -1,4 +1,4 @@
-//! How the two ends of a TCP flow find each other and come to share a channel.
+//! How the two ends of a flow find each other and come to share a channel.
 //!
 //! The first end listens on an abstract Unix socket named after the flow. The second connects and
 //! says hello, the first offers memory, and the second joins it. No step blocks.
@@ -11,19 +11,21 @@ use std::time::{Duration, Instant};
 
 use rustix::net::{SocketAddrUnix, SocketFlags, SocketType};
 
-use super::channel::{Channel, MAX_CAPACITY, MIN_CAPACITY};
-use super::doorbell::{ProcessToken, unix_socket};
+use super::channel::{Channel, MIN_CAPACITY, largest_capacity};
+use super::identity;
 use super::message::Message;
-use super::partner::{FlowOwner, LocalRing, Partner};
-use super::{PROTOCOL_VERSION, service};
-use crate::proto::FlowKey;
+use super::partner::{LocalRing, Partner};
+use crate::proto::{FlowKey, Protocol};
+use crate::ring::FlowOwner;
+use crate::ring::doorbell::{ProcessToken, unix_socket};
+use crate::ring::{PROTOCOL_VERSION, service};
 use crate::stats::Reason;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
 use crate::sys::mapping::create_sealed;
 use crate::sys::per_process::PerProcess;
 use crate::sys::private_fd::{PrivateFd, Registry};
 use crate::sys::sock_diag::SocketOwner;
-use crate::sys::{Errno, Result, lock, poll, proc, sock_diag};
+use crate::sys::{Errno, Result, lock, poll, proc};
 
 /// A pairing holds a descriptor, so only this many wait for their peers at once.
 const MOST_WAITING: usize = 64;
@@ -70,6 +72,7 @@ fn reason(error: Errno) -> Reason {
         Errno::PIPE | Errno::CONNRESET | Errno::TIMEDOUT => Reason::PeerNotAccelerated,
         Errno::AGAIN | Errno::EXIST | Errno::ADDRINUSE | Errno::CONNREFUSED => Reason::Pairing,
         Errno::NOTCONN => Reason::PeerNotLocal,
+        Errno::USERS => Reason::SharedPort,
         Errno::OPNOTSUPP | Errno::PROTONOSUPPORT | Errno::AFNOSUPPORT => {
             Reason::NoSocketDiagnostics
         }
@@ -78,7 +81,8 @@ fn reason(error: Errno) -> Reason {
 }
 
 impl Pairing {
-    /// Starts to pair the flow `key`, with queues of at most `capacity` bytes.
+    /// Starts to pair the flow `key`, with queues of at most `capacity` bytes for TCP, and at least
+    /// that for UDP.
     pub fn start(
         socket: KernelSocket,
         key: FlowKey,
@@ -89,7 +93,10 @@ impl Pairing {
             key,
             remote: key.remote().ok_or(Reason::NotConnected)?,
             inode: socket.inode().map_err(reason)?,
-            capacity: 1 << capacity.clamp(MIN_CAPACITY, MAX_CAPACITY).ilog2(),
+            capacity: 1
+                << capacity
+                    .clamp(MIN_CAPACITY, largest_capacity(key.protocol()))
+                    .ilog2(),
             owner,
         };
         let step = Arc::new(Mutex::new(flow.first_step().map_err(reason)?));
@@ -170,7 +177,7 @@ fn allow_descriptors(socket: &PrivateFd, allowed: bool) {
 
 fn accept(listener: &PrivateFd) -> Result<PrivateFd> {
     // Polling first is much cheaper than an accept that fails.
-    if KernelSocket(listener.number()).events(poll::READABLE) == 0 {
+    if !poll::is_readable(listener.number()) {
         return Err(Errno::AGAIN);
     }
     let mut registry = Registry::lock();
@@ -185,16 +192,22 @@ impl Flow {
             IpAddr::V6(v6) => format!("{:x}:{}", v6.to_bits(), end.port()),
         });
         ends.sort();
-        let name = format!("sockaccel/{PROTOCOL_VERSION}/flow/{}-{}", ends[0], ends[1]);
+        let protocol = self.key.protocol().name();
+        let name = format!(
+            "sockaccel/{PROTOCOL_VERSION}/{protocol}/{}-{}",
+            ends[0], ends[1]
+        );
         SocketAddrUnix::new_abstract_name(name.as_bytes())
     }
 
     fn first_step(&self) -> Result<Step> {
         // A socket from another network namespace could have a namesake in this one.
-        let ours = sock_diag::owner(self.key.local(), self.remote)?.ok_or(Errno::NOTCONN)?;
-        if ours.inode != self.inode || sock_diag::owner(self.remote, self.key.local())?.is_none() {
+        if identity::receiver(self.key.protocol(), self.key.local(), self.remote)?.inode
+            != self.inode
+        {
             return Err(Errno::NOTCONN);
         }
+        identity::peer_owner(&self.key)?;
         let (socket, name) = (unix_socket(SocketType::SEQPACKET)?, self.name()?);
         allow_descriptors(&socket, false);
         match socket.with(|fd| rustix::net::bind(fd, &name)) {
@@ -230,7 +243,7 @@ impl Flow {
         let credentials = (libc::SOL_SOCKET, libc::SO_PEERCRED);
         let [pid, uid, _gid]: [u32; 3] =
             connection.with(|fd| KernelSocket(fd.as_raw_fd()).option(credentials))?;
-        let peer = sock_diag::owner(self.remote, self.key.local())?.ok_or(Errno::CONNRESET)?;
+        let peer = identity::peer_owner(&self.key).map_err(|_| Errno::CONNRESET)?;
         let owns_peer = peer.inode != 0 && peer.uid == uid && proc::names_one_user(uid);
         owns_peer.then_some((pid, peer)).ok_or(Errno::PERM)
     }
@@ -247,6 +260,16 @@ impl Flow {
             .ok_or(Errno::PROTO)
     }
 
+    fn agree_on(&self, capacity: usize) -> usize {
+        match self.key.protocol() {
+            Protocol::Tcp => self.capacity.min(capacity),
+            Protocol::Udp => self
+                .capacity
+                .max(capacity)
+                .min(largest_capacity(Protocol::Udp)),
+        }
+    }
+
     fn offer(&self, connection: &PrivateFd) -> Result<Channel> {
         let (hello, _) = Message::receive(connection)?;
         let partner = self.identify(connection, &hello)?;
@@ -254,8 +277,11 @@ impl Flow {
             |ring| ring.partner == partner,
             || LocalRing::create(partner),
         )?;
-        let capacity = self.capacity.min(hello.capacity as usize);
-        let memory = create_sealed("sockaccel-flow", Channel::memory_bytes(capacity))?;
+        let capacity = self.agree_on(hello.capacity as usize);
+        let memory = create_sealed(
+            "sockaccel-flow",
+            Channel::memory_bytes(self.key.protocol(), capacity),
+        )?;
         let offer = self.message(capacity, ring.id, 1 - ring.side);
         let invitation = ring.invitation();
         let channel = Channel::join(ring, &memory, capacity, self.key, Arc::clone(&self.owner))?;
@@ -268,7 +294,7 @@ impl Flow {
     fn join(&self, connection: &PrivateFd) -> Result<Channel> {
         let (offer, mut attached) = Message::receive(connection)?;
         let partner = self.identify(connection, &offer)?;
-        if attached.is_empty() || offer.capacity > self.capacity as u64 {
+        if attached.is_empty() || self.agree_on(offer.capacity as usize) as u64 != offer.capacity {
             return Err(Errno::PROTO);
         }
         let memory = attached.remove(0);

@@ -8,10 +8,10 @@ use std::sync::{Arc, Mutex};
 use rustc_hash::FxHashMap;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-use super::doorbell::{self, Doorbell, ProcessToken};
-use super::mailbox::{Lane, Mailbox};
 use crate::proto::FlowKey;
-use crate::ring::{Batch, Completion, Device, DropCause, FlowTag, Ring, Sink, SinkId};
+use crate::ring::doorbell::{self, Doorbell, ProcessToken};
+use crate::ring::mailbox::{Lane, Mailbox};
+use crate::ring::{Batch, Completion, Device, DropCause, FlowOwner, FlowTag, Ring, Sink, SinkId};
 use crate::stats::{Path, RingCounter, RingStats};
 use crate::sys::lifeline::Lifelines;
 use crate::sys::mapping::{Mapping, PAGE, create_sealed};
@@ -35,16 +35,6 @@ enum Notice {
     Attention = 2,
     /// A doorbell could not be rung.
     WakeEveryone = 3,
-}
-
-/// The socket at our end of a flow.
-pub trait FlowOwner: Send + Sync {
-    /// There may be new bytes or new room. Called with the ring locked.
-    fn on_activity(&self);
-    /// The flow may have to be given back. Called by the service thread, as is the next.
-    fn on_attention(&self);
-    /// Returns whether to go on watching for a stall.
-    fn on_stall_tick(&self) -> bool;
 }
 
 impl Sink<()> for Arc<dyn FlowOwner> {
@@ -185,7 +175,7 @@ impl LocalRing {
         &self.memory().mailboxes[side]
     }
 
-    pub(super) fn lifeline(&self) -> (&Lifelines, usize) {
+    pub(in crate::ring) fn lifeline(&self) -> (&Lifelines, usize) {
         (&self.memory().lifelines, self.side)
     }
 
@@ -208,7 +198,7 @@ impl LocalRing {
         }
     }
 
-    pub(super) fn attend(&self, index: usize) {
+    fn attend(&self, index: usize) {
         let owner = lock(&self.flows).owners.get(&index).cloned();
         if let Some(owner) = owner {
             owner.on_attention();
@@ -231,7 +221,7 @@ impl LocalRing {
 
     /// Whether the ring's flows have been told that the partner is gone.
     #[inline]
-    pub(super) fn is_mourned(&self) -> bool {
+    pub(in crate::ring) fn is_mourned(&self) -> bool {
         self.mourned.load(Acquire)
     }
 
@@ -281,12 +271,12 @@ impl LocalRing {
         let _ = (self.control).with(|fd| rustix::net::send(fd, &[notice as u8], flags));
     }
 
-    pub(super) fn poll_entry(&self) -> PollFd {
+    pub(in crate::ring) fn poll_entry(&self) -> PollFd {
         poll::entry(self.control.number(), poll::READABLE)
     }
 
     /// Acts on the next notice.
-    pub(super) fn serve(&self) {
+    pub(in crate::ring) fn serve(&self) {
         let mut notice = [0];
         let receive = |fd: std::os::fd::BorrowedFd<'_>| {
             rustix::net::recv(fd, &mut notice, RecvFlags::DONTWAIT)

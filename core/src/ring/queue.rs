@@ -64,6 +64,8 @@ struct Written {
     phase: AtomicU64,
     /// 0 until the queue opens, then one more than the bytes that come before it through the kernel.
     kernel_bytes: AtomicU64,
+    /// Datagrams that did not fit.
+    drops: AtomicU64,
 }
 
 #[derive(Default)]
@@ -77,6 +79,9 @@ struct Read {
 #[repr(C, align(128))]
 struct Requests {
     reader_phase: AtomicU64,
+    /// Of a datagram queue: how full it may get, and whether datagrams are to carry a time.
+    limit: AtomicU64,
+    wants_time: AtomicU64,
     awaiting_bytes: Lanes,
     awaiting_room: Lanes,
 }
@@ -113,6 +118,27 @@ impl Cursors {
     /// How many bytes come through the kernel first, if the writer has opened the queue.
     pub fn kernel_bytes(&self) -> Option<u64> {
         self.written.kernel_bytes.load(Acquire).checked_sub(1)
+    }
+
+    pub fn set_terms(&self, limit: usize, wants_time: bool) {
+        self.requests.limit.store(limit as u64, Relaxed);
+        self.requests.wants_time.store(wants_time.into(), Relaxed);
+    }
+
+    #[inline]
+    pub fn wants_time(&self) -> bool {
+        self.requests.wants_time.load(Relaxed) != 0
+    }
+
+    pub fn count_drop(&self) {
+        self.written
+            .drops
+            .store(self.drops().wrapping_add(1), Relaxed);
+    }
+
+    #[inline]
+    pub fn drops(&self) -> u64 {
+        self.written.drops.load(Relaxed)
     }
 
     pub fn await_bytes(&self, lane: Lane) {
@@ -167,7 +193,7 @@ impl Writer {
     }
 
     #[inline]
-    fn used(&self) -> u64 {
+    pub fn used(&self) -> u64 {
         (self.tail.load(Relaxed)).wrapping_sub(self.head_seen.load(Relaxed))
     }
 
@@ -196,26 +222,62 @@ impl Writer {
         is_roomy() || self.refresh_head(cursors).is_ok() && is_roomy()
     }
 
-    /// Where to put the next of `wanted` bytes. It is empty if they have to wait: a small write
-    /// goes in whole or not at all, so that writes of several threads do not interleave.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Reads the head if `wanted` more bytes would pass `limit` or touch a new page.
     #[inline]
-    pub fn reserve(&self, cursors: &Cursors, wanted: usize) -> Result<Range<usize>, QueueError> {
-        let tail = self.tail.load(Relaxed);
-        let next = span(tail, self.base.load(Relaxed), 0, self.capacity).start;
-        let enters_new_page = next % PAGE + wanted >= PAGE;
-        if enters_new_page || self.used() as usize + wanted > self.capacity {
+    fn prepare(&self, cursors: &Cursors, wanted: usize, limit: usize) -> Result<(), QueueError> {
+        let enters_new_page = self.next(0).start % PAGE + wanted >= PAGE;
+        if enters_new_page || self.used() as usize + wanted > limit {
             // Starting over whenever the queue is empty keeps a light flow within one page.
+            let tail = self.tail.load(Relaxed);
             if self.refresh_head(cursors)? == tail {
                 self.base.store(tail, Relaxed);
                 cursors.written.base.store(tail, Relaxed);
             }
         }
+        Ok(())
+    }
+
+    #[inline]
+    fn next(&self, len: usize) -> Range<usize> {
+        span(
+            self.tail.load(Relaxed),
+            self.base.load(Relaxed),
+            len,
+            self.capacity,
+        )
+    }
+
+    /// Where to put the next of `wanted` bytes. It is empty if they have to wait: a small write
+    /// goes in whole or not at all, so that writes of several threads do not interleave.
+    #[inline]
+    pub fn reserve(&self, cursors: &Cursors, wanted: usize) -> Result<Range<usize>, QueueError> {
+        self.prepare(cursors, wanted, self.capacity)?;
         let room = self.capacity - self.used() as usize;
-        let len = match wanted <= self.capacity / 4 && wanted > room {
-            true => 0,
-            false => wanted.min(room).min(PIECE),
-        };
-        Ok(span(tail, self.base.load(Relaxed), len, self.capacity))
+        Ok(
+            self.next(match wanted <= self.capacity / 4 && wanted > room {
+                true => 0,
+                false => wanted.min(room).min(PIECE),
+            }),
+        )
+    }
+
+    /// Where `len` bytes start, unless the queue has reached the reader's limit.
+    #[inline]
+    pub fn reserve_whole(
+        &self,
+        cursors: &Cursors,
+        len: usize,
+    ) -> Result<Option<usize>, QueueError> {
+        let limit = self
+            .capacity
+            .min(cursors.requests.limit.load(Relaxed) as usize);
+        self.prepare(cursors, len, limit)?;
+        let used = self.used() as usize;
+        Ok((used <= limit && used + len <= self.capacity).then(|| self.next(0).start))
     }
 
     /// Shows the reader `len` reserved bytes. The caller then looks at the reader's requests.

@@ -7,8 +7,8 @@
 use std::iter;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 
+use super::MAX_RULES;
 use super::shared::{AtomicU64, fence};
-use crate::ring::MAX_RULES;
 
 /// How many threads of a process can sleep on borrowed flows at once.
 pub const DOORBELLS: usize = if cfg!(loom) { 64 } else { 512 };

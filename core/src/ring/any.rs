@@ -1,0 +1,70 @@
+//! What sockets and waiting threads have to do with a ring of any kind.
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use super::local::LocalRing;
+use super::nic::NicRing;
+use super::{Doorbell, Lane};
+
+/// The socket at our end of a flow.
+pub trait FlowOwner: Send + Sync {
+    /// There may be something new to read, or new room. Called with the ring locked.
+    fn on_activity(&self);
+    /// The flow may have to be given back. Called by the service thread.
+    fn on_attention(&self);
+}
+
+#[derive(Clone)]
+pub enum AnyRing {
+    Local(Arc<LocalRing>),
+    Nic(Arc<NicRing>),
+}
+
+impl PartialEq for AnyRing {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Local(ring), Self::Local(other)) => Arc::ptr_eq(ring, other),
+            (Self::Nic(ring), Self::Nic(other)) => Arc::ptr_eq(ring, other),
+            _ => false,
+        }
+    }
+}
+
+impl AnyRing {
+    /// Whether a partner has announced flows that [`Self::dispatch`] has not passed on.
+    #[inline]
+    pub fn has_announcements(&self) -> bool {
+        matches!(self, Self::Local(ring) if ring.has_activity())
+    }
+
+    /// Only polling a NIC shows whether it has anything.
+    #[inline]
+    pub fn needs_dispatch(&self) -> bool {
+        matches!(self, Self::Nic(_)) || self.has_announcements()
+    }
+
+    #[inline]
+    pub fn dispatch(&self) {
+        match self {
+            Self::Local(ring) => ring.dispatch(),
+            Self::Nic(ring) => _ = ring.poll(),
+        }
+    }
+
+    /// Returns a descriptor that the sleeper has to poll beside its doorbell.
+    pub fn add_sleeper(&self, lane: Lane, doorbell: &Doorbell) -> Option<RawFd> {
+        match self {
+            Self::Local(ring) => ring.add_sleeper(lane, doorbell),
+            Self::Nic(ring) => return ring.add_sleeper(doorbell),
+        }
+        None
+    }
+
+    pub fn remove_sleeper(&self, lane: Lane, doorbell: &Doorbell) {
+        match self {
+            Self::Local(ring) => ring.remove_sleeper(lane, doorbell),
+            Self::Nic(ring) => ring.remove_sleeper(doorbell),
+        }
+    }
+}

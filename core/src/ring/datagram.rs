@@ -1,0 +1,175 @@
+//! Datagrams in a byte queue: each is an envelope and its payload, in one piece.
+//!
+//! One that starts near the end of the queue runs on into slack behind it, and never wraps.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::ptr;
+
+use super::queue::{Cursors, QueueError, Reader, Writer};
+
+pub const LARGEST_PAYLOAD: usize = u16::MAX as usize;
+/// Linux charges SO_RCVBUF for each datagram's bookkeeping. We leave a gap of a little less, so
+/// that a queue of the same size holds at least as many.
+const CHARGE: usize = 448;
+/// What a queue's memory needs beyond its capacity.
+pub const SLACK: usize = stride(LARGEST_PAYLOAD).next_multiple_of(4096);
+pub const LARGEST_CAPACITY: usize = 64 << 20;
+
+const fn stride(len: usize) -> usize {
+    (size_of::<Envelope>() + len + CHARGE).next_multiple_of(64)
+}
+
+/// The capacity of a queue that honours an SO_RCVBUF of `limit`.
+pub fn capacity_for(limit: usize) -> usize {
+    (limit + SLACK).next_power_of_two().min(LARGEST_CAPACITY)
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Envelope {
+    pub len: u16,
+    pub ttl: u8,
+    pub tos: u8,
+    source_port: u16,
+    _unused: u16,
+    /// IPv4 addresses are mapped.
+    addresses: [[u8; 16]; 2],
+    /// Nanoseconds since the epoch, or 0 if nobody asked.
+    pub time: u64,
+    pub hardware_time: u64,
+}
+
+impl Envelope {
+    #[inline]
+    pub fn new(len: usize, ttl: u8, tos: u8) -> Self {
+        Self {
+            len: len as u16,
+            ttl,
+            tos,
+            ..Self::default()
+        }
+    }
+
+    #[inline]
+    pub fn set_addresses(&mut self, source: SocketAddr, destination: IpAddr) {
+        self.source_port = source.port();
+        self.addresses = [source.ip(), destination].map(|ip| match ip {
+            IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
+            IpAddr::V6(v6) => v6.octets(),
+        });
+    }
+
+    #[inline]
+    pub fn source(&self) -> SocketAddr {
+        SocketAddr::new(
+            Ipv6Addr::from(self.addresses[0]).to_canonical(),
+            self.source_port,
+        )
+    }
+
+    #[inline]
+    pub fn destination(&self) -> IpAddr {
+        Ipv6Addr::from(self.addresses[1]).to_canonical()
+    }
+}
+
+/// A datagram that still lies in its queue.
+pub struct Queued {
+    pub envelope: Envelope,
+    pub payload: *const [u8],
+}
+
+/// One direction's cursors and bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Queue<'a> {
+    cursors: &'a Cursors,
+    bytes: *mut u8,
+}
+
+impl<'a> Queue<'a> {
+    /// # Safety
+    /// For `'a`, `bytes` must have the capacity of the writer and reader that are used, and
+    /// [`SLACK`] more.
+    #[inline]
+    pub unsafe fn new(cursors: &'a Cursors, bytes: *mut u8) -> Self {
+        Self { cursors, bytes }
+    }
+
+    #[inline]
+    fn payload_at(self, offset: usize, len: u16) -> *mut [u8] {
+        ptr::slice_from_raw_parts_mut(
+            self.bytes.wrapping_add(offset + size_of::<Envelope>()),
+            len.into(),
+        )
+    }
+
+    /// Adds a datagram, whose payload `fill` puts in place. Returns false if it had to be dropped.
+    #[inline]
+    pub fn push(
+        self,
+        writer: &Writer,
+        envelope: Envelope,
+        fill: impl FnOnce(*mut [u8]),
+    ) -> Result<bool, QueueError> {
+        let stride = stride(envelope.len.into());
+        let Some(offset) = writer.reserve_whole(self.cursors, stride)? else {
+            self.cursors.count_drop();
+            return Ok(false);
+        };
+        // SAFETY: the offset is below the capacity, and the slack holds the largest datagram.
+        unsafe {
+            self.bytes
+                .add(offset)
+                .cast::<Envelope>()
+                .write_unaligned(envelope)
+        };
+        fill(self.payload_at(offset, envelope.len));
+        writer.publish(self.cursors, stride);
+        Ok(true)
+    }
+
+    /// The copy of the envelope is ours alone, and no length that it can hold leaves the slack.
+    #[inline]
+    fn at(self, offset: usize) -> Queued {
+        // SAFETY: as in `push`. Any bytes make an envelope, and offsets are aligned by the mask.
+        let envelope = unsafe {
+            self.bytes
+                .add(offset & !63)
+                .cast::<Envelope>()
+                .read_volatile()
+        };
+        Queued {
+            envelope,
+            payload: self.payload_at(offset, envelope.len),
+        }
+    }
+
+    #[inline]
+    pub fn front(self, reader: &Reader) -> Result<Option<Queued>, QueueError> {
+        let first_byte = reader.peek(self.cursors, 0, 1)?;
+        Ok((!first_byte.is_empty()).then(|| self.at(first_byte.start)))
+    }
+
+    #[inline]
+    pub fn pop(self, reader: &Reader, front: &Queued) -> Result<(), QueueError> {
+        reader
+            .commit(self.cursors, stride(front.envelope.len.into()))
+            .map(drop)
+    }
+
+    /// Stops the reader for good, and passes on each datagram that it has not taken.
+    pub fn take_back(
+        self,
+        writer: &Writer,
+        mut each: impl FnMut(Queued),
+    ) -> Result<(), QueueError> {
+        let [first, wrapped] = writer.freeze(self.cursors)?;
+        let mut taken = 0;
+        while taken < first.len() + wrapped.len() {
+            let queued = self.at((first.start + taken) % writer.capacity());
+            taken += stride(queued.envelope.len.into());
+            each(queued);
+        }
+        Ok(())
+    }
+}

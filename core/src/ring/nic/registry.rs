@@ -1,0 +1,213 @@
+//! The process's NIC rings: opened on demand by the service thread, watched, and closed when idle.
+
+use std::collections::BTreeMap;
+use std::os::fd::RawFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use super::NicRing;
+use crate::config::{self, Verbs};
+use crate::proto::Framing;
+use crate::ring::service::{self, Chore};
+use crate::ring::xdp;
+use crate::stats::{Path, Reason, RingStats};
+use crate::sys::lock;
+use crate::sys::network::{self, Interface, InterfaceKind, Monitor};
+use crate::sys::per_process::PerProcess;
+
+/// How often a ring is polled on behalf of a program that is busy elsewhere.
+pub const TICK: Duration = Duration::from_millis(5);
+const HEALTH_GAP: Duration = Duration::from_secs(1);
+/// Closing and opening can bounce a real link, so a ring outlives its last flow by this long.
+const IDLE_LIMIT: Duration = Duration::from_secs(10);
+
+static RINGS: PerProcess<Mutex<BTreeMap<u32, Entry>>> = PerProcess::new();
+static NETWORK_REVISION: AtomicU64 = AtomicU64::new(0);
+
+enum Entry {
+    Opening,
+    Open(Arc<NicRing>),
+    /// Until then, nobody tries again.
+    Refused(Reason, Instant),
+}
+
+impl Entry {
+    fn refused(reason: Reason) -> Self {
+        let pause = match reason {
+            Reason::LinkDown => Duration::from_millis(100),
+            Reason::NoNicRing | Reason::NoVerbsLibrary | Reason::NoRawPackets => {
+                Duration::from_secs(60)
+            }
+            _ => Duration::from_secs(1),
+        };
+        Self::Refused(reason, Instant::now() + pause)
+    }
+}
+
+/// Changes whenever a route, a neighbour or an interface may have, while any ring is open.
+#[inline]
+pub fn network_revision() -> u64 {
+    NETWORK_REVISION.load(Acquire)
+}
+
+/// The interface's ring. It never waits: the first call has the service thread open the ring.
+pub fn find(interface: u32) -> Result<Arc<NicRing>, Reason> {
+    let settings = config::current();
+    if settings.xdp.is_empty() && settings.verbs == Verbs::Off {
+        return Err(Reason::NoNicRing);
+    }
+    match lock(RINGS.get()).get(&interface) {
+        Some(Entry::Open(ring)) => return ring.failure().map_or(Ok(Arc::clone(ring)), Err),
+        Some(&Entry::Refused(reason, until)) if Instant::now() < until => return Err(reason),
+        _ => {}
+    }
+    service::is_running().map_err(|_| Reason::OutOfResources)?;
+    let mut rings = lock(RINGS.get());
+    if matches!(rings.get(&interface), None | Some(Entry::Refused(..))) {
+        rings.insert(interface, Entry::Opening);
+        let open = move || {
+            let entry = Keeper::start(interface).map_or_else(Entry::refused, Entry::Open);
+            lock(RINGS.get()).insert(interface, entry);
+            None
+        };
+        service::schedule(open, Duration::ZERO);
+    }
+    Err(Reason::RingStarting)
+}
+
+fn open(interface: &Interface) -> Result<NicRing, Reason> {
+    let settings = config::current();
+    let path = match &settings.verbs {
+        _ if settings.xdp.contains(&interface.name) => Path::Xdp,
+        Verbs::Auto => Path::Verbs,
+        Verbs::Only(names) if names.contains(&interface.name) => Path::Verbs,
+        _ => return Err(Reason::NoNicRing),
+    };
+    let vlan = match interface.kind {
+        InterfaceKind::Loopback | InterfaceKind::Other if path == Path::Verbs => {
+            return Err(Reason::NoNicRing);
+        }
+        InterfaceKind::Loopback | InterfaceKind::Other => return Err(Reason::InterfaceUnsuitable),
+        _ if !interface.is_running => return Err(Reason::LinkDown),
+        // XDP sits on the VLAN interface itself, above the tags.
+        InterfaceKind::Vlan { id, .. } if path == Path::Verbs => Some(id),
+        _ => None,
+    };
+    let stats = RingStats::open(path, 0);
+    let nic = match path {
+        Path::Xdp => xdp::open(interface, settings.xdp_copy_only, stats.clone()),
+        _ => Err(Reason::NoNicRing),
+    }?;
+    let framing = Framing {
+        mac: interface.mac,
+        vlan,
+        accepts_unfinished_checksum: path == Path::Xdp && interface.kind == InterfaceKind::Veth,
+    };
+    Ok(NicRing::new(interface, path, framing, nic, stats))
+}
+
+/// Looks after one open ring.
+struct Keeper {
+    ring: Arc<NicRing>,
+    opened_as: Interface,
+    monitor: Monitor,
+    alarms: Option<RawFd>,
+    health_checked: Instant,
+    last_used: Instant,
+}
+
+impl Keeper {
+    fn start(index: u32) -> Result<Arc<NicRing>, Reason> {
+        let monitor = Monitor::open().map_err(|_| Reason::OutOfResources)?;
+        let interface = network::interface(index).map_err(|_| Reason::LinkDown)?;
+        let opened = open(&interface);
+        let text = opened
+            .as_ref()
+            .map_or_else(|reason| reason.text(), |ring| ring.path.name());
+        log::info!("ring on {:?}: {text}", interface.name);
+        let ring = Arc::new(opened?);
+        let keeper = Self {
+            alarms: ring.with_nic(|nic| nic.alarms()).flatten(),
+            ring: Arc::clone(&ring),
+            opened_as: interface,
+            monitor,
+            health_checked: Instant::now(),
+            last_used: Instant::now(),
+        };
+        service::schedule(keeper, TICK);
+        Ok(ring)
+    }
+
+    fn check(&mut self) -> Result<(), Reason> {
+        let changes = self.monitor.drain();
+        if changes.interfaces || changes.next_hops {
+            NETWORK_REVISION.fetch_add(1, Release);
+        }
+        if changes.interfaces {
+            let (now, then) = (
+                network::interface(self.opened_as.index).map_err(|_| Reason::LinkDown)?,
+                &self.opened_as,
+            );
+            // Attaching an XDP program can itself take the carrier away, which that device allows for.
+            if !now.is_running && self.ring.path != Path::Xdp {
+                return Err(Reason::LinkDown);
+            }
+            // The buffers were sized for the old MTU.
+            if (now.mac, now.kind) != (then.mac, then.kind) || now.mtu > then.mtu {
+                return Err(Reason::RingStarting);
+            }
+        }
+        let has_alarm = self.alarms.is_some_and(crate::sys::poll::is_readable);
+        if changes.interfaces || has_alarm || self.health_checked.elapsed() >= HEALTH_GAP {
+            self.health_checked = Instant::now();
+            self.ring.with_nic(|nic| nic.check_health()).transpose()?;
+        }
+        Ok(())
+    }
+
+    fn close(&self, successor: Option<Entry>) {
+        self.ring.fail(Reason::RingStarting);
+        self.ring.close();
+        let mut rings = lock(RINGS.get());
+        rings.remove(&self.opened_as.index);
+        rings.extend(successor.map(|entry| (self.opened_as.index, entry)));
+    }
+}
+
+impl Chore for Keeper {
+    fn run(&mut self) -> Option<Duration> {
+        if self.ring.failure().is_none()
+            && let Err(reason) = self.check()
+        {
+            log::info!("ring on {:?}: {}", self.opened_as.name, reason.text());
+            self.ring.fail(reason);
+            NETWORK_REVISION.fetch_add(1, Release);
+        }
+        let has_sinks = self.ring.has_sinks();
+        // The registry and this keeper have a reference each.
+        if Arc::strong_count(&self.ring) > 2 {
+            self.last_used = Instant::now();
+        }
+        match self.ring.failure() {
+            _ if has_sinks => {
+                self.ring.poll_all();
+                return Some(TICK);
+            }
+            Some(reason) => {
+                self.close((reason != Reason::RingStarting).then(|| Entry::refused(reason)))
+            }
+            None if self.last_used.elapsed() > IDLE_LIMIT => self.close(None),
+            None => return Some(4 * TICK),
+        }
+        None
+    }
+
+    fn descriptors(&self) -> Vec<RawFd> {
+        let descriptors = [self.monitor.fd()].into_iter().chain(self.alarms);
+        descriptors
+            .filter(|_| self.ring.failure().is_none())
+            .collect()
+    }
+}

@@ -1,0 +1,63 @@
+//! What a waiting thread needs of whatever carries a borrowed flow.
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::ring::local::Channel;
+use crate::ring::{AnyRing, Lane};
+
+pub type Rings = SmallVec<[AnyRing; 2]>;
+
+pub trait Carrier: Send + Sync {
+    fn rings(&self) -> Rings;
+
+    /// Called on every turn of a spin, with no lock held.
+    fn gather(&self);
+
+    /// How much there is to read, in no particular unit.
+    fn unread(&self) -> usize;
+
+    /// Changes whenever something arrives.
+    fn arrivals(&self) -> u64;
+
+    fn await_bytes(&self, lane: Lane);
+
+    /// Wakes this process's waiters, after a change that was not an arrival.
+    fn wake_own(&self);
+
+    /// The queue that sends wait for room in, if they do.
+    fn stream(&self) -> Option<&Channel>;
+}
+
+impl Carrier for Channel {
+    fn rings(&self) -> Rings {
+        smallvec![AnyRing::Local(self.ring().clone())]
+    }
+
+    #[inline]
+    fn gather(&self) {
+        self.prefetch();
+    }
+
+    #[inline]
+    fn unread(&self) -> usize {
+        Self::unread(self)
+    }
+
+    #[inline]
+    fn arrivals(&self) -> u64 {
+        Self::arrivals(self)
+    }
+
+    fn await_bytes(&self, lane: Lane) {
+        Self::await_bytes(self, lane);
+    }
+
+    fn wake_own(&self) {
+        Self::wake_own(self);
+    }
+
+    #[inline]
+    fn stream(&self) -> Option<&Channel> {
+        Some(self)
+    }
+}

@@ -1,0 +1,65 @@
+//! A pairing that is moved on by the program's own sends and receives.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::link::FlowSink;
+use crate::proto::FlowKey;
+use crate::ring::local::{Channel, Pairing, Progress};
+use crate::stats::Reason;
+use crate::sys::kernel_socket::KernelSocket;
+
+/// The most data calls between two looks at a pairing.
+pub const LONGEST_GAP: u32 = 32;
+/// A pairing ends after this long, provided that it has been looked at this often.
+const PAIRING_TIME: Duration = Duration::from_secs(1);
+const PAIRING_LOOKS: u32 = 16;
+
+pub(super) struct Courtship {
+    pub key: FlowKey,
+    pub sink: Arc<FlowSink>,
+    pairing: Pairing,
+    started: Instant,
+    looks: u32,
+    calls_to_skip: u32,
+    /// Why the flow is still on the kernel.
+    pub reason: Reason,
+}
+
+impl Courtship {
+    pub fn start(
+        socket: KernelSocket,
+        key: FlowKey,
+        capacity: usize,
+        sink: Arc<FlowSink>,
+    ) -> Result<Self, Reason> {
+        Ok(Self {
+            pairing: Pairing::start(socket, key, capacity, sink.clone())?,
+            key,
+            sink,
+            started: Instant::now(),
+            looks: 0,
+            calls_to_skip: 0,
+            reason: Reason::Pairing,
+        })
+    }
+
+    /// Called for each data call. Gives the channel once there is one.
+    pub fn advance(&mut self) -> Result<Option<Channel>, Reason> {
+        if self.calls_to_skip > 0 {
+            self.calls_to_skip -= 1;
+            return Ok(None);
+        }
+        self.reason = match self.pairing.advance()? {
+            Progress::Paired(channel) => return Ok(Some(channel)),
+            Progress::Unanswered => Reason::PeerNotAccelerated,
+            Progress::Underway => Reason::Pairing,
+        };
+        self.looks += 1;
+        if self.looks > PAIRING_LOOKS && self.started.elapsed() > PAIRING_TIME {
+            return Err(Reason::PeerNotAccelerated);
+        }
+        self.calls_to_skip = (self.looks / 8).min(LONGEST_GAP);
+        Ok(None)
+    }
+}

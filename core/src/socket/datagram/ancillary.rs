@@ -1,0 +1,117 @@
+//! The source address and control messages of a received datagram, as Linux writes them.
+
+use std::ffi::c_int;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET};
+use zerocopy::IntoBytes;
+
+use super::feed::Feed;
+use super::options::Options;
+use crate::ring::datagram::Envelope;
+use crate::sys::message::Description;
+
+#[inline]
+fn as_v6(address: IpAddr) -> Ipv6Addr {
+    match address {
+        IpAddr::V4(v4) => v4.to_ipv6_mapped(),
+        IpAddr::V6(v6) => v6,
+    }
+}
+
+#[inline]
+pub fn source(envelope: &Envelope, options: &Options, feed: &Feed) -> SocketAddr {
+    let source = envelope.source();
+    if !options.is_v6 {
+        return source;
+    }
+    let ip = as_v6(source.ip());
+    let scope = if ip.is_unicast_link_local() {
+        feed.interface
+    } else {
+        0
+    };
+    SocketAddrV6::new(ip, source.port(), 0, scope).into()
+}
+
+pub fn write(
+    description: &mut Description<'_>,
+    envelope: &Envelope,
+    options: &Options,
+    feed: &Feed,
+) {
+    write_times(description, envelope, options);
+    let (destination, interface) = (envelope.destination(), feed.interface.to_ne_bytes());
+    let [ttl, tos] = [envelope.ttl, envelope.tos].map(c_int::from);
+    if options.v6.reports_destination {
+        let mut information = [0; 20];
+        information[..16].copy_from_slice(&as_v6(destination).octets());
+        information[16..].copy_from_slice(&interface);
+        description.add((IPPROTO_IPV6, libc::IPV6_PKTINFO), &information);
+    }
+    let family = options.family_of(destination);
+    let IpAddr::V4(destination) = destination else {
+        if family.reports_ttl {
+            description.add((IPPROTO_IPV6, libc::IPV6_HOPLIMIT), ttl.as_bytes());
+        }
+        if family.reports_tos {
+            description.add((IPPROTO_IPV6, libc::IPV6_TCLASS), tos.as_bytes());
+        }
+        return;
+    };
+    if family.reports_destination {
+        let reply_from = if destination.is_multicast() {
+            feed.reply_address
+        } else {
+            destination
+        };
+        let information = [interface, reply_from.octets(), destination.octets()];
+        description.add((IPPROTO_IP, libc::IP_PKTINFO), information.as_bytes());
+    }
+    if family.reports_ttl {
+        description.add((IPPROTO_IP, libc::IP_TTL), ttl.as_bytes());
+    }
+    if family.reports_tos {
+        description.add((IPPROTO_IP, libc::IP_TOS), &[envelope.tos]);
+    }
+}
+
+fn write_times(description: &mut Description<'_>, envelope: &Envelope, options: &Options) {
+    const SECOND: u64 = 1_000_000_000;
+    let timespec = |time: u64| [time / SECOND, time % SECOND];
+    // The option was set after the datagram had arrived.
+    let time = if envelope.time == 0 && options.wants_time() {
+        crate::sys::clock::since_epoch()
+    } else {
+        envelope.time
+    };
+    if options.reports_nanoseconds {
+        description.add(
+            (SOL_SOCKET, libc::SCM_TIMESTAMPNS),
+            timespec(time).as_bytes(),
+        );
+    } else if options.reports_microseconds {
+        description.add(
+            (SOL_SOCKET, libc::SCM_TIMESTAMP),
+            [time / SECOND, time % SECOND / 1000].as_bytes(),
+        );
+    }
+    let if_asked = |flag: u32, time: u64| {
+        if options.timestamping & flag != 0 {
+            time
+        } else {
+            0
+        }
+    };
+    let times = [
+        if_asked(libc::SOF_TIMESTAMPING_SOFTWARE, time),
+        0,
+        if_asked(libc::SOF_TIMESTAMPING_RAW_HARDWARE, envelope.hardware_time),
+    ];
+    if times != [0; 3] {
+        description.add(
+            (SOL_SOCKET, libc::SCM_TIMESTAMPING),
+            times.map(timespec).as_bytes(),
+        );
+    }
+}

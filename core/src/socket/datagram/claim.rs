@@ -1,0 +1,223 @@
+//! A claim: the finding that certain flows are for certain sockets of ours and for nobody else.
+//!
+//! A ring takes datagrams away from the kernel, so the service thread keeps checking that it holds.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::Duration;
+
+use crate::proto::FlowKey;
+use crate::ring::nic::{self, NicRing, Steering, Subscription};
+use crate::ring::service;
+use crate::socket::pool::Handle;
+use crate::socket::state::Socket;
+use crate::stats::Reason;
+use crate::sys::per_process::PerProcess;
+use crate::sys::sock_diag::{self, UdpSocket};
+use crate::sys::{lock, network};
+
+/// Listing a port's sockets takes some tens of microseconds, so many ports take turns.
+const PORTS_PER_TICK: usize = 4;
+
+/// Not empty while the service thread watches them.
+static CLAIMS: PerProcess<Mutex<Vec<Weak<Claim>>>> = PerProcess::new();
+
+#[derive(Clone, Copy)]
+pub struct Claimant {
+    pub socket: Handle<Socket>,
+    pub inode: u64,
+}
+
+pub struct Claim {
+    /// All on one port.
+    keys: Vec<FlowKey>,
+    claimants: Vec<Claimant>,
+    /// Without SO_REUSEADDR or SO_REUSEPORT, the kernel itself keeps rivals away.
+    is_contestable: bool,
+    /// With the addresses that its interface had.
+    nic: Option<(Arc<NicRing>, Vec<IpAddr>)>,
+    steering: Mutex<Option<Steering>>,
+    ending: OnceLock<Reason>,
+}
+
+impl Claim {
+    pub fn new(
+        keys: Vec<FlowKey>,
+        claimants: Vec<Claimant>,
+        is_contestable: bool,
+        nic: Option<(Arc<NicRing>, Vec<IpAddr>)>,
+    ) -> Arc<Self> {
+        let claim = Arc::new(Self {
+            keys,
+            claimants,
+            is_contestable,
+            nic,
+            steering: Mutex::default(),
+            ending: OnceLock::new(),
+        });
+        if claim.is_contestable || claim.nic.is_some() {
+            let mut claims = lock(CLAIMS.get());
+            if claims.is_empty() {
+                let mut watch = Watch::default();
+                service::schedule(move || watch.tick(), nic::TICK);
+            }
+            claims.push(Arc::downgrade(&claim));
+        }
+        claim
+    }
+
+    fn port(&self) -> u16 {
+        self.keys.first().map_or(0, |key| key.local().port())
+    }
+
+    /// Installs the steering rules, unless the claim has ended meanwhile.
+    pub fn steer(&self, subscriptions: Vec<Subscription>) -> Result<(), Reason> {
+        self.check_rivals(&sockets_on(self.port())?)?;
+        let mut steering = lock(&self.steering);
+        match (self.ending(), &self.nic) {
+            (Some(reason), _) => return Err(reason),
+            (None, Some((ring, _))) => *steering = Some(ring.steer(subscriptions)?),
+            (None, None) => {}
+        }
+        Ok(())
+    }
+
+    /// Set before the first datagram goes to the kernel again.
+    #[inline]
+    pub fn ending(&self) -> Option<Reason> {
+        self.ending.get().copied()
+    }
+
+    /// When this returns, nothing more will arrive through a NIC ring. Takes no socket's lock.
+    pub fn end(&self, reason: Reason) {
+        let _ = self.ending.set(reason);
+        let mut steering = lock(&self.steering);
+        if let (Some(steering), Some((ring, _))) = (steering.take(), &self.nic) {
+            ring.release(steering);
+        }
+    }
+
+    /// Call it with no socket locked.
+    pub fn end_and_tell(&self, reason: Reason) {
+        self.end(reason);
+        for mut socket in self
+            .claimants
+            .iter()
+            .filter_map(|claimant| claimant.socket.lock())
+        {
+            socket.review_feeds();
+        }
+    }
+
+    fn check_rivals(&self, sockets: &[UdpSocket]) -> Result<(), Reason> {
+        let is_rival = |socket: &UdpSocket| {
+            self.claimants
+                .iter()
+                .all(|claimant| claimant.inode != socket.owner.inode)
+                && self
+                    .keys
+                    .iter()
+                    .any(|key| socket.could_receive(key.local().ip(), key.remote()))
+        };
+        if sockets.iter().any(is_rival) {
+            Err(Reason::SharedPort)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+pub fn sockets_on(port: u16) -> Result<Vec<UdpSocket>, Reason> {
+    sock_diag::udp_sockets_on(port).map_err(|_| Reason::NoSocketDiagnostics)
+}
+
+fn watched() -> Vec<Arc<Claim>> {
+    lock(CLAIMS.get())
+        .iter()
+        .filter_map(Weak::upgrade)
+        .collect()
+}
+
+/// Call it with no socket locked.
+pub fn end_those_with_rivals(port: u16) {
+    let mut claims = watched();
+    claims.retain(|claim| claim.is_contestable && claim.port() == port && claim.ending().is_none());
+    let sockets = if claims.is_empty() {
+        return;
+    } else {
+        sockets_on(port)
+    };
+    for claim in claims {
+        if let Err(reason) = sockets
+            .as_deref()
+            .map_err(|&reason| reason)
+            .and_then(|sockets| claim.check_rivals(sockets))
+        {
+            claim.end_and_tell(reason);
+        }
+    }
+}
+
+#[derive(Default)]
+struct Watch {
+    network_revision: u64,
+    /// The ports that are still to be looked at in this round.
+    ports: Vec<u16>,
+}
+
+impl Watch {
+    fn tick(&mut self) -> Option<Duration> {
+        let revision = nic::network_revision();
+        let has_network_changed =
+            std::mem::replace(&mut self.network_revision, revision) != revision;
+        let (claims, mut addresses_of) = (watched(), BTreeMap::new());
+        for claim in &claims {
+            if let Some((ring, addresses)) = claim.nic.as_ref().filter(|_| has_network_changed) {
+                let read =
+                    || network::interface(ring.interface).map(|interface| interface.addresses);
+                let is_same = addresses_of
+                    .entry(ring.interface)
+                    .or_insert_with(read)
+                    .as_ref()
+                    == Ok(addresses);
+                if let Some(reason) = ring
+                    .failure()
+                    .or((!is_same).then_some(Reason::RingStarting))
+                {
+                    claim.end(reason);
+                }
+            }
+        }
+        if self.ports.is_empty() {
+            self.ports.extend(
+                claims
+                    .iter()
+                    .filter(|claim| claim.is_contestable)
+                    .map(|claim| claim.port()),
+            );
+            self.ports.sort_unstable();
+            self.ports.dedup();
+        }
+        (0..PORTS_PER_TICK)
+            .filter_map(|_| self.ports.pop())
+            .for_each(end_those_with_rivals);
+
+        // One claimant may have ended a claim, and the others have yet to hear.
+        let ended: Vec<_> = claims
+            .iter()
+            .filter_map(|claim| Some((claim, claim.ending()?)))
+            .collect();
+        ended
+            .iter()
+            .for_each(|(claim, reason)| claim.end_and_tell(*reason));
+        let mut all = lock(CLAIMS.get());
+        all.retain(|claim| {
+            claim.strong_count() > 0
+                && ended
+                    .iter()
+                    .all(|(ended, _)| claim.as_ptr() != Arc::as_ptr(ended))
+        });
+        (!all.is_empty()).then_some(nic::TICK)
+    }
+}

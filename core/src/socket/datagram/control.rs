@@ -1,0 +1,119 @@
+//! Calls that change what a UDP socket gets or how it sends. Each gives its flows back first, and
+//! they are borrowed again as things then stand.
+
+use std::net::IpAddr;
+use std::os::fd::RawFd;
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6};
+
+use super::{claim, options};
+use crate::socket::state::Socket;
+use crate::socket::table;
+use crate::stats::Reason;
+use crate::sys::Result;
+use crate::sys::critical::Critical;
+use crate::sys::kernel_socket::OptionName;
+
+/// Where multicast is sent from. The kernel reports only the address of it.
+#[derive(Clone, Copy, Default)]
+pub(in crate::socket) struct GroupRoute {
+    pub interface: Option<u32>,
+    pub source: Option<IpAddr>,
+}
+
+/// What only the program's own calls show, and a forked child inherits.
+#[derive(Default)]
+pub(in crate::socket) struct Multicast {
+    /// Every group that it has joined. The kernel knows where, and whether it still is a member.
+    pub groups: Vec<IpAddr>,
+    pub v4_route: GroupRoute,
+    pub v6_route: GroupRoute,
+}
+
+fn bytes_at<const N: usize>(value: &[u8], offset: usize) -> Option<[u8; N]> {
+    value.get(offset..)?.first_chunk().copied()
+}
+
+impl Multicast {
+    fn note(&mut self, option: OptionName, value: &[u8]) {
+        let v4_at = |offset| bytes_at::<4>(value, offset).map(IpAddr::from);
+        let v6_at = |offset| bytes_at::<16>(value, offset).map(IpAddr::from);
+        let index_at = |offset| {
+            bytes_at(value, offset)
+                .map(u32::from_ne_bytes)
+                .filter(|&index| index != 0)
+        };
+        let group = match option {
+            (IPPROTO_IP, libc::IP_ADD_MEMBERSHIP | libc::IP_ADD_SOURCE_MEMBERSHIP) => v4_at(0),
+            (IPPROTO_IP, libc::MCAST_JOIN_GROUP | libc::MCAST_JOIN_SOURCE_GROUP) => v4_at(12),
+            (IPPROTO_IPV6, libc::IPV6_ADD_MEMBERSHIP) => v6_at(0),
+            (IPPROTO_IPV6, libc::MCAST_JOIN_GROUP | libc::MCAST_JOIN_SOURCE_GROUP) => v6_at(16),
+            (IPPROTO_IP, libc::IP_MULTICAST_IF) => {
+                // An ip_mreqn, an ip_mreq or a bare address.
+                let source = v4_at(4)
+                    .or_else(|| v4_at(0))
+                    .filter(|ip| !ip.is_unspecified());
+                self.v4_route = GroupRoute {
+                    interface: index_at(8),
+                    source,
+                };
+                None
+            }
+            (IPPROTO_IPV6, libc::IPV6_MULTICAST_IF) => {
+                self.v6_route.interface = index_at(0);
+                None
+            }
+            _ => None,
+        };
+        self.groups
+            .extend(group.filter(|group| !self.groups.contains(group)));
+    }
+}
+
+/// Makes `call` with the socket locked and on the kernel.
+fn change(
+    fd: RawFd,
+    reason: Reason,
+    call: impl FnOnce() -> Result<usize>,
+    after: impl FnOnce(&mut Socket),
+) -> Result<usize> {
+    let Some(mut socket) = table::socket(fd) else {
+        return call();
+    };
+    socket.claim();
+    if socket.datagrams.is_some() {
+        socket.give_back(reason);
+    }
+    call().inspect(|_| after(&mut socket))
+}
+
+/// setsockopt. `value` is called only once the kernel has taken the option.
+pub fn set_option<'a>(
+    _: &Critical,
+    fd: RawFd,
+    option: OptionName,
+    value: impl FnOnce() -> &'a [u8],
+    call: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    change(fd, Reason::SocketOption, call, |socket| {
+        if !options::is_followed(option) {
+            socket.pin(Reason::SocketOption);
+        } else if option.0 != libc::SOL_SOCKET {
+            socket.multicast.note(option, value());
+        }
+    })
+}
+
+/// bind or connect.
+pub fn readdress(_: &Critical, fd: RawFd, call: impl FnOnce() -> Result<usize>) -> Result<usize> {
+    let mut bound_to = None;
+    let result = change(fd, Reason::NotBusy, call, |socket| {
+        let kernel = socket.kernel();
+        bound_to = kernel.local_address();
+        socket.set_addresses(bound_to, kernel.peer_address());
+    });
+    if let Some(local) = bound_to {
+        claim::end_those_with_rivals(local.port());
+    }
+    result
+}

@@ -1,0 +1,153 @@
+//! UDP sockets.
+//!
+//! The kernel socket stays bound and keeps getting whatever no ring takes. Receiving merges it with
+//! any number of **feeds**: a local sender's channel, or an inbox on a NIC ring. Sending picks an
+//! **outlet** for each destination.
+
+mod ancillary;
+mod claim;
+pub mod control;
+mod feed;
+mod give_back;
+mod local;
+mod options;
+mod outlet;
+mod plan;
+mod receive;
+mod send;
+mod steer;
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+
+pub use receive::ReceiveDatagrams;
+pub use send::SendDatagrams;
+
+use self::feed::{Feed, Feeds};
+use self::options::Options;
+use self::outlet::{Destination, Outlet};
+use super::courtship::Courtship;
+use super::link::{FlowSink, Link};
+use super::options::Blocking;
+use super::state::Socket;
+use crate::stats::{Path, Reason};
+
+/// What we keep of a UDP socket once it has been used. A forked child starts afresh.
+pub(super) struct Datagrams {
+    /// Present while there are feeds. It is replaced whenever they change.
+    pub link: Option<Arc<Link<Feeds>>>,
+    sink: Arc<FlowSink>,
+    options: Option<Arc<Options>>,
+    pub blocking: Option<Blocking>,
+    /// Counts give-backs, so that work begun before one is not finished after it.
+    revision: u64,
+    /// Only a socket that is read through us may have datagrams taken from the kernel.
+    has_received: bool,
+    courtships: Vec<Courtship>,
+    /// The interfaces for which the service thread is installing steering rules.
+    steering_asked: Vec<u32>,
+    outlets: FxHashMap<Destination, Outlet>,
+    /// The feed whose turn it is.
+    turn: usize,
+    /// Datagrams that have come from feeds since the kernel socket was last looked at.
+    since_kernel: u32,
+    errors_checked: Instant,
+}
+
+impl Socket {
+    #[inline]
+    fn datagrams(&mut self) -> &mut Datagrams {
+        let handle = self.handle;
+        self.datagrams.get_or_insert_with(|| {
+            Box::new(Datagrams {
+                link: None,
+                sink: FlowSink::new(handle),
+                options: None,
+                blocking: None,
+                revision: 0,
+                has_received: false,
+                courtships: Vec::new(),
+                steering_asked: Vec::new(),
+                outlets: FxHashMap::default(),
+                turn: 0,
+                since_kernel: 0,
+                errors_checked: Instant::now(),
+            })
+        })
+    }
+
+    #[inline]
+    fn feeds(&self) -> &[Arc<Feed>] {
+        let link = self
+            .datagrams
+            .as_ref()
+            .and_then(|state| state.link.as_ref());
+        link.map_or(&[], |link| &link.channel.0)
+    }
+
+    #[inline]
+    fn options(&mut self) -> &Arc<Options> {
+        if self.datagrams().options.is_none() {
+            self.read_options();
+        }
+        self.datagrams().options.as_ref().expect("just read")
+    }
+
+    #[cold]
+    fn read_options(&mut self) {
+        let (kernel, options) = (self.kernel(), Options::of(self.kernel()));
+        self.set_addresses(kernel.local_address(), kernel.peer_address());
+        self.datagrams().options = Some(Arc::new(options));
+        self.datagrams().blocking = Some(Blocking::of(kernel));
+    }
+
+    /// Called at the start of every send and receive.
+    #[inline]
+    pub(super) fn begin_datagrams(&mut self) {
+        self.claim();
+        let is_steady = |state: &Datagrams| state.courtships.is_empty();
+        if !self.datagrams.as_deref().is_none_or(is_steady)
+            || !self.feeds().iter().all(|feed| feed.is_steady())
+        {
+            self.advance_courtships();
+            self.review_feeds();
+            self.invite_senders();
+        }
+    }
+
+    /// Whether anything may be borrowed, with the options as they are now.
+    fn check_datagrams_borrowable(&mut self) -> Result<Arc<Options>, Reason> {
+        if let Some(reason) = self.pinned {
+            return Err(reason);
+        }
+        self.check_holders()?;
+        if self.options().local.port() == 0 {
+            self.read_options();
+        }
+        match self.options() {
+            options if options.local.port() == 0 => Err(Reason::NotBusy),
+            options if !options.is_plain => Err(Reason::SocketOption),
+            options => Ok(Arc::clone(options)),
+        }
+    }
+
+    /// Shows the ring that carries any of the socket's flows, or else `reason`.
+    fn show_path_or(&mut self, reason: Reason) {
+        let by_feed = self.feeds().iter().find_map(|feed| feed.path());
+        let path: Option<Path> =
+            by_feed.or_else(|| self.datagrams().outlets.values().find_map(Outlet::path));
+        self.show(path.ok_or(reason));
+    }
+}
+
+/// The address as rings and routes have it.
+#[inline]
+fn canonical(address: SocketAddr) -> SocketAddr {
+    match address.ip().to_canonical() {
+        IpAddr::V4(v4) => (v4, address.port()).into(),
+        IpAddr::V6(_) => address,
+    }
+}

@@ -1,0 +1,330 @@
+//! The options of a UDP socket that the rings follow.
+
+use std::ffi::c_int;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6};
+use rustix::fs::OFlags;
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use super::canonical;
+use crate::config::{self, Role};
+use crate::proto::FlowKey;
+use crate::ring::nic::SourceFilter;
+use crate::sys::kernel_socket::{KernelSocket, OptionName};
+use crate::sys::message::read_address;
+use crate::sys::{Errno, Result};
+
+const RECEIVE_TIMESTAMPING: u32 = libc::SOF_TIMESTAMPING_RX_HARDWARE
+    | libc::SOF_TIMESTAMPING_RX_SOFTWARE
+    | libc::SOF_TIMESTAMPING_SOFTWARE
+    | libc::SOF_TIMESTAMPING_SYS_HARDWARE
+    | libc::SOF_TIMESTAMPING_RAW_HARDWARE;
+
+/// Whether the rings behave as Linux does with this option set. Any other keeps the socket on the
+/// kernel.
+pub fn is_followed((level, name): OptionName) -> bool {
+    use libc::*;
+    match level {
+        SOL_SOCKET => [
+            SO_REUSEADDR,
+            SO_REUSEPORT,
+            SO_RCVBUF,
+            SO_RCVBUFFORCE,
+            SO_SNDBUF,
+            SO_SNDBUFFORCE,
+            SO_BROADCAST,
+            SO_TIMESTAMP,
+            SO_TIMESTAMPNS,
+            SO_TIMESTAMPING,
+            SO_BINDTODEVICE,
+            SO_BINDTOIFINDEX,
+            SO_PRIORITY,
+            SO_BUSY_POLL,
+            SO_KEEPALIVE,
+            SO_LINGER,
+            SO_RCVLOWAT,
+        ]
+        .contains(&name),
+        IPPROTO_IP => {
+            [
+                IP_PKTINFO,
+                IP_RECVTTL,
+                IP_RECVTOS,
+                IP_TTL,
+                IP_TOS,
+                IP_MTU_DISCOVER,
+                IP_RECVERR,
+                IP_FREEBIND,
+                IP_MULTICAST_IF,
+                IP_MULTICAST_TTL,
+                IP_MULTICAST_LOOP,
+                IP_MULTICAST_ALL,
+            ]
+            .contains(&name)
+                || (IP_ADD_MEMBERSHIP..=MCAST_MSFILTER).contains(&name)
+        }
+        IPPROTO_IPV6 => {
+            [
+                IPV6_RECVPKTINFO,
+                IPV6_RECVHOPLIMIT,
+                IPV6_RECVTCLASS,
+                IPV6_UNICAST_HOPS,
+                IPV6_TCLASS,
+                IPV6_MTU_DISCOVER,
+                IPV6_DONTFRAG,
+                IPV6_RECVERR,
+                IPV6_FREEBIND,
+                IPV6_V6ONLY,
+                IPV6_MULTICAST_IF,
+                IPV6_MULTICAST_HOPS,
+                IPV6_MULTICAST_LOOP,
+                IPV6_MULTICAST_ALL,
+                IPV6_ADD_MEMBERSHIP,
+                IPV6_DROP_MEMBERSHIP,
+            ]
+            .contains(&name)
+                || (MCAST_JOIN_GROUP..=MCAST_MSFILTER).contains(&name)
+        }
+        _ => false,
+    }
+}
+
+/// The options that IPv4 and IPv6 each have a form of.
+#[derive(Default)]
+pub struct FamilyOptions {
+    pub reports_destination: bool,
+    pub reports_ttl: bool,
+    pub reports_tos: bool,
+    pub reports_errors: bool,
+    pub ttl: u8,
+    pub tos: u8,
+    pub forbids_fragments: bool,
+    pub multicast_ttl: u8,
+    pub multicast_loops: bool,
+    /// It gets the groups that other sockets have joined.
+    pub hears_all_groups: bool,
+}
+
+impl FamilyOptions {
+    fn read(socket: KernelSocket, level: c_int, names: [c_int; 10]) -> Self {
+        let [
+            destination,
+            ttl_report,
+            tos_report,
+            errors,
+            ttl,
+            tos,
+            discovery,
+            group_ttl,
+            loops,
+            all,
+        ] = names.map(|name| socket.option::<c_int>((level, name)).unwrap_or(0));
+        Self {
+            reports_destination: destination != 0,
+            reports_ttl: ttl_report != 0,
+            reports_tos: tos_report != 0,
+            reports_errors: errors != 0,
+            ttl: ttl as u8,
+            tos: tos as u8,
+            forbids_fragments: (libc::IP_PMTUDISC_WANT..=libc::IP_PMTUDISC_PROBE)
+                .contains(&discovery),
+            multicast_ttl: group_ttl as u8,
+            multicast_loops: loops != 0,
+            hears_all_groups: all != 0,
+        }
+    }
+}
+
+pub struct Options {
+    /// With mapped addresses as IPv4.
+    pub local: SocketAddr,
+    pub peer: Option<SocketAddr>,
+    pub is_v6: bool,
+    pub is_v6_only: bool,
+    pub device: Option<u32>,
+    pub receive_buffer: usize,
+    /// Another socket may bind the same port.
+    pub is_shareable: bool,
+    pub is_plain: bool,
+    pub reports_microseconds: bool,
+    pub reports_nanoseconds: bool,
+    pub timestamping: u32,
+    /// Whether any control message goes with a received datagram.
+    pub reports_anything: bool,
+    pub v4: FamilyOptions,
+    pub v6: FamilyOptions,
+}
+
+impl Options {
+    pub fn of(kernel: KernelSocket) -> Self {
+        use libc::*;
+        let number = |name| kernel.option::<u32>((SOL_SOCKET, name)).unwrap_or(0);
+        let local = kernel
+            .local_address()
+            .unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
+        let v4 = FamilyOptions::read(
+            kernel,
+            IPPROTO_IP,
+            [
+                IP_PKTINFO,
+                IP_RECVTTL,
+                IP_RECVTOS,
+                IP_RECVERR,
+                IP_TTL,
+                IP_TOS,
+                IP_MTU_DISCOVER,
+                IP_MULTICAST_TTL,
+                IP_MULTICAST_LOOP,
+                IP_MULTICAST_ALL,
+            ],
+        );
+        let v6 = FamilyOptions::read(
+            kernel,
+            IPPROTO_IPV6,
+            [
+                IPV6_RECVPKTINFO,
+                IPV6_RECVHOPLIMIT,
+                IPV6_RECVTCLASS,
+                IPV6_RECVERR,
+                IPV6_UNICAST_HOPS,
+                IPV6_TCLASS,
+                IPV6_MTU_DISCOVER,
+                IPV6_MULTICAST_HOPS,
+                IPV6_MULTICAST_LOOP,
+                IPV6_MULTICAST_ALL,
+            ],
+        );
+        let [microseconds, nanoseconds, timestamping] =
+            [SO_TIMESTAMP, SO_TIMESTAMPNS, SO_TIMESTAMPING].map(number);
+        let reports = |family: &FamilyOptions| {
+            family.reports_destination || family.reports_ttl || family.reports_tos
+        };
+        Self {
+            local: canonical(local),
+            peer: kernel.peer_address().map(canonical),
+            is_v6: local.is_ipv6(),
+            is_v6_only: kernel.option((IPPROTO_IPV6, IPV6_V6ONLY)) == Ok(1),
+            device: Some(number(SO_BINDTOIFINDEX)).filter(|&index| index != 0),
+            receive_buffer: number(SO_RCVBUF) as usize,
+            is_shareable: number(SO_REUSEADDR) | number(SO_REUSEPORT) != 0,
+            is_plain: timestamping & !RECEIVE_TIMESTAMPING == 0
+                && kernel
+                    .status_flags()
+                    .is_ok_and(|flags| !flags.contains(OFlags::ASYNC)),
+            reports_microseconds: microseconds != 0,
+            reports_nanoseconds: nanoseconds != 0,
+            timestamping,
+            reports_anything: microseconds | nanoseconds | timestamping != 0
+                || reports(&v4)
+                || reports(&v6),
+            v4,
+            v6,
+        }
+    }
+
+    #[inline]
+    pub fn family_of(&self, address: IpAddr) -> &FamilyOptions {
+        if address.is_ipv4() {
+            &self.v4
+        } else {
+            &self.v6
+        }
+    }
+
+    pub fn wants_time(&self) -> bool {
+        self.reports_microseconds || self.reports_nanoseconds || self.timestamping != 0
+    }
+
+    /// Whether the socket can exchange datagrams of this address's family.
+    #[inline]
+    pub fn speaks(&self, address: IpAddr) -> bool {
+        let is_dual = self.local.is_ipv6() && self.local.ip().is_unspecified() && !self.is_v6_only;
+        address.is_ipv4() == self.local.is_ipv4() || is_dual
+    }
+
+    /// Whether its bound address lets it receive what is sent to `address`.
+    pub fn covers(&self, address: IpAddr) -> bool {
+        self.local.ip() == address || self.local.ip().is_unspecified() && self.speaks(address)
+    }
+
+    /// The source address that it is bound to, if any.
+    pub fn source(&self) -> Option<IpAddr> {
+        Some(self.local.ip()).filter(|ip| !ip.is_unspecified() && !ip.is_multicast())
+    }
+}
+
+/// The kernel's `group_filter`, with room for as many sources as we follow.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct GroupFilter {
+    interface: u64,
+    group: [u8; 128],
+    mode: u32,
+    count: u32,
+    sources: [[u8; 128]; 64],
+}
+
+/// Which of a group's sources the socket wants on an interface. `None` if it has not joined there.
+pub fn membership(
+    socket: KernelSocket,
+    interface: u32,
+    group: IpAddr,
+) -> Result<Option<SourceFilter>> {
+    let mut filter = GroupFilter::new_zeroed();
+    let room = filter.sources.len();
+    (filter.interface, filter.count) = (interface.into(), room as u32);
+    let (level, family) = match group {
+        IpAddr::V4(v4) => {
+            filter.group[4..8].copy_from_slice(&v4.octets());
+            (IPPROTO_IP, libc::AF_INET)
+        }
+        IpAddr::V6(v6) => {
+            filter.group[8..24].copy_from_slice(&v6.octets());
+            (IPPROTO_IPV6, libc::AF_INET6)
+        }
+    };
+    filter.group[..2].copy_from_slice(&(family as u16).to_ne_bytes());
+    match socket.ask((level, libc::MCAST_MSFILTER), &mut filter) {
+        Err(Errno::ADDRNOTAVAIL | Errno::NODEV) => return Ok(None),
+        asked => asked?,
+    }
+    let listed = filter
+        .sources
+        .get(..filter.count as usize)
+        .ok_or(Errno::NOBUFS)?;
+    // SAFETY: each has 128 bytes.
+    let address = |source: &[u8; 128]| unsafe { read_address(source.as_ptr().cast(), 128) };
+    let sources = listed
+        .iter()
+        .filter_map(address)
+        .map(|source| source.ip())
+        .collect();
+    Ok(Some(match filter.mode as c_int {
+        libc::MCAST_INCLUDE => SourceFilter::Only(sources),
+        _ => SourceFilter::AllBut(sources),
+    }))
+}
+
+/// What the user's rules say.
+impl Options {
+    pub fn may_receive(&self, key: &FlowKey) -> bool {
+        let rules = &config::current().rules;
+        match self.peer {
+            Some(peer) => rules.accelerates(Role::UdpConnect, self.local, Some(peer)),
+            None if key.is_multicast() => rules.accelerates(Role::UdpReceiver, key.local(), None),
+            None => rules.accelerates(Role::UdpReceiver, self.local, None),
+        }
+    }
+
+    pub fn may_send_to(&self, destination: SocketAddr) -> bool {
+        let role = if self.peer == Some(destination) {
+            Role::UdpConnect
+        } else {
+            Role::UdpSender
+        };
+        config::current()
+            .rules
+            .accelerates(role, self.local, Some(destination))
+    }
+}

@@ -1,0 +1,335 @@
+//! How datagrams to one destination leave, as the kernel's routes and neighbours have it.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6};
+
+use super::options::Options;
+use super::{canonical, claim};
+use crate::proto::{HeaderTemplate, group_mac};
+use crate::ring::local;
+use crate::ring::nic::{self, NicRing};
+use crate::socket::schedule::Schedule;
+use crate::socket::state::Socket;
+use crate::stats::{Path, Reason};
+use crate::sys::message::Message;
+use crate::sys::network::{self, Route, RouteKind, RouteQuery};
+
+/// A socket that sends to more destinations than this starts counting afresh.
+const MOST_OUTLETS: usize = 4096;
+/// A learnt path MTU and a local socket's replacement come with no notice, so we ask again.
+const LIFETIME: Duration = Duration::from_millis(500);
+/// Asking again costs as much as this many sends save. A slower flow returns to the kernel.
+const SENDS_WORTH_RENEWING: u32 = 8;
+
+/// An address, and what a send's control messages change.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Destination {
+    pub address: SocketAddr,
+    source: Option<IpAddr>,
+    interface: Option<u32>,
+    ttl: Option<u8>,
+    tos: Option<u8>,
+}
+
+impl Destination {
+    /// `Err` has the address, if any, of a message that only the kernel can send.
+    #[inline]
+    pub fn of(message: &Message<'_>, options: &Options) -> Result<Self, Option<SocketAddr>> {
+        let named = || {
+            message
+                .address()
+                .filter(|named| options.is_v6 || named.is_ipv4())
+                .map(canonical)
+        };
+        let address = if message.has_address() {
+            named()
+        } else {
+            options.peer
+        };
+        let mut destination = Self {
+            address: address
+                .filter(|address| address.port() != 0 && options.speaks(address.ip()))
+                .ok_or(None)?,
+            source: None,
+            interface: None,
+            ttl: None,
+            tos: None,
+        };
+        for control in message.controls() {
+            control
+                .and_then(|(name, data)| destination.apply(name, data))
+                .ok_or(address)?;
+        }
+        Ok(destination)
+    }
+
+    fn apply(&mut self, (level, name): (i32, i32), data: &[u8]) -> Option<()> {
+        let byte = || u8::try_from(i32::from_ne_bytes(data.try_into().ok()?)).ok();
+        let (source, interface): (IpAddr, &[u8; 4]) = match (self.address.is_ipv4(), level, name) {
+            (true, IPPROTO_IP, libc::IP_TTL) | (false, IPPROTO_IPV6, libc::IPV6_HOPLIMIT) => {
+                self.ttl = Some(byte().filter(|&ttl| ttl > 0)?);
+                return Some(());
+            }
+            (true, IPPROTO_IP, libc::IP_TOS) | (false, IPPROTO_IPV6, libc::IPV6_TCLASS) => {
+                self.tos = Some(if let (IPPROTO_IP, &[tos]) = (level, data) {
+                    tos
+                } else {
+                    byte()?
+                });
+                return Some(());
+            }
+            (true, IPPROTO_IP, libc::IP_PKTINFO) if data.len() == 12 => {
+                ((*data[4..].first_chunk::<4>()?).into(), data.first_chunk()?)
+            }
+            (false, IPPROTO_IPV6, libc::IPV6_PKTINFO) if data.len() == 20 => {
+                ((*data.first_chunk::<16>()?).into(), data.last_chunk()?)
+            }
+            _ => return None,
+        };
+        self.source = Some(source).filter(|source| !source.is_unspecified());
+        self.interface = Some(u32::from_ne_bytes(*interface)).filter(|&index| index != 0);
+        Some(())
+    }
+}
+
+pub enum Way {
+    Kernel,
+    /// Through the channel of the flow from this address, once there is one.
+    Local {
+        source: IpAddr,
+        ttl: u8,
+        tos: u8,
+        receiver: u64,
+    },
+    Nic {
+        ring: Arc<NicRing>,
+        template: HeaderTemplate,
+        largest_payload: usize,
+    },
+}
+
+pub struct Outlet {
+    pub way: Way,
+    schedule: Schedule,
+    sends: u32,
+    network_revision: u64,
+    expires: Instant,
+}
+
+impl Outlet {
+    pub fn path(&self) -> Option<Path> {
+        if let Way::Nic { ring, .. } = &self.way {
+            Some(ring.path)
+        } else {
+            None
+        }
+    }
+
+    /// Counts a send, and says whether the way has to be found anew first.
+    #[inline]
+    fn is_due(&mut self, now: Instant) -> bool {
+        self.sends = self.sends.saturating_add(1);
+        match self.way {
+            Way::Kernel => self.schedule.is_due(),
+            _ => now >= self.expires || self.network_revision != nic::network_revision(),
+        }
+    }
+}
+
+impl Socket {
+    /// Counts a send to `destination`, and brings its outlet up to date.
+    #[inline]
+    pub(super) fn prepare_outlet(&mut self, destination: &Destination, now: Instant) {
+        if self
+            .datagrams()
+            .outlets
+            .get_mut(destination)
+            .is_none_or(|outlet| outlet.is_due(now))
+        {
+            self.renew_outlet(destination, now);
+        }
+    }
+
+    #[inline(never)]
+    fn renew_outlet(&mut self, destination: &Destination, now: Instant) {
+        let (outlets, network_revision) = (&mut self.datagrams().outlets, nic::network_revision());
+        if outlets.len() >= MOST_OUTLETS {
+            outlets
+                .retain(|_, outlet| outlet.sends >= SENDS_WORTH_RENEWING && outlet.expires > now);
+        }
+        let mut outlet = match outlets.remove(destination) {
+            Some(outlet) => outlet,
+            None if outlets.len() >= MOST_OUTLETS => return,
+            None => Outlet {
+                way: Way::Kernel,
+                schedule: Schedule::default(),
+                sends: 0,
+                network_revision,
+                expires: now,
+            },
+        };
+        let is_worth_it = match outlet.way {
+            Way::Kernel => outlet.schedule.is_due(),
+            // Its channel would have to be given back.
+            Way::Local { .. } => true,
+            Way::Nic { .. } => outlet.sends >= SENDS_WORTH_RENEWING,
+        };
+        let was_on_kernel = matches!(outlet.way, Way::Kernel);
+        let found = if is_worth_it {
+            self.find_way(destination, &outlet.way)
+        } else {
+            Err(Reason::NotBusy)
+        };
+        let reason = found.as_ref().err().copied();
+        let lifetime;
+        (outlet.way, lifetime) = found.unwrap_or((Way::Kernel, LIFETIME));
+        (outlet.sends, outlet.network_revision, outlet.expires) =
+            (0, network_revision, now + lifetime);
+        match reason {
+            Some(reason) if is_worth_it && was_on_kernel => outlet.schedule.put_off(reason),
+            Some(_) if !was_on_kernel => outlet.schedule = Schedule::default(),
+            _ => {}
+        }
+        self.datagrams().outlets.insert(*destination, outlet);
+        if (is_worth_it || !was_on_kernel) && self.datagrams().courtships.is_empty() {
+            self.show_path_or(reason.unwrap_or(Reason::PeerNotAccelerated));
+        }
+    }
+
+    /// Also gives how long the answer holds.
+    fn find_way(
+        &mut self,
+        destination: &Destination,
+        old: &Way,
+    ) -> Result<(Way, Duration), Reason> {
+        let options = self.check_datagrams_borrowable()?;
+        let address = destination.address;
+        if !options.may_send_to(address) {
+            return Err(Reason::ExcludedByRule);
+        }
+        let (family, is_group) = (options.family_of(address.ip()), address.ip().is_multicast());
+        let group_route = if address.is_ipv4() {
+            self.multicast.v4_route
+        } else {
+            self.multicast.v6_route
+        };
+        let group_route = Some(group_route).filter(|_| is_group).unwrap_or_default();
+        let scope = if let SocketAddr::V6(v6) = address {
+            Some(v6.scope_id()).filter(|&scope| scope != 0)
+        } else {
+            None
+        };
+        let tos = destination.tos.unwrap_or(family.tos);
+        let query = RouteQuery {
+            source: destination
+                .source
+                .or(options.source())
+                .or(group_route.source),
+            source_port: options.local.port(),
+            destination: address,
+            interface: destination
+                .interface
+                .or(scope)
+                .or(options.device)
+                .or(group_route.interface),
+            tos,
+        };
+        let route = network::route(&query).map_err(|_| Reason::NoNextHop)?;
+        let usual_ttl = if is_group {
+            family.multicast_ttl
+        } else {
+            route.hop_limit.unwrap_or(family.ttl)
+        };
+        let ttl = destination.ttl.unwrap_or(usual_ttl);
+        let source = SocketAddr::new(route.source, options.local.port());
+        let (next_hop, lifetime) = match route.kind {
+            _ if address.ip().is_unspecified() || route.source.is_unspecified() || ttl == 0 => {
+                return Err(Reason::Udp);
+            }
+            RouteKind::Local if !is_group => {
+                let receiver = self.find_local_receiver(&options, source, address, old)?;
+                return Ok((
+                    Way::Local {
+                        source: route.source,
+                        ttl,
+                        tos,
+                        receiver,
+                    },
+                    LIFETIME,
+                ));
+            }
+            // Only the kernel can loop a datagram back, so it sends whatever might have to be.
+            RouteKind::Multicast if family.multicast_loops => {
+                nic::find(route.interface)?;
+                let mut sockets = claim::sockets_on(address.port())?.into_iter();
+                if sockets.any(|socket| socket.could_receive(address.ip(), Some(source))) {
+                    return Err(Reason::SharedPort);
+                }
+                (Some(group_mac(address.ip())), nic::TICK)
+            }
+            RouteKind::Multicast => (Some(group_mac(address.ip())), LIFETIME),
+            RouteKind::Unicast => (None, LIFETIME),
+            _ => return Err(Reason::Udp),
+        };
+        let ring = nic::find(route.interface)?;
+        let neighbour = || {
+            network::neighbour(route.interface, route.next_hop)
+                .ok()
+                .flatten()
+        };
+        let next_hop = next_hop.or_else(neighbour).ok_or(Reason::NoNextHop)?;
+        let template = HeaderTemplate::new(
+            &ring.framing,
+            next_hop,
+            source,
+            address,
+            ttl,
+            tos,
+            family.forbids_fragments,
+        );
+        let largest_payload = largest_payload(&ring, &route, &template)?;
+        Ok((
+            Way::Nic {
+                ring,
+                template,
+                largest_payload,
+            },
+            lifetime,
+        ))
+    }
+
+    /// Returns the inode of the one socket that the kernel would deliver to, and pairs with it.
+    fn find_local_receiver(
+        &mut self,
+        options: &Options,
+        source: SocketAddr,
+        address: SocketAddr,
+        old: &Way,
+    ) -> Result<u64, Reason> {
+        let key = crate::proto::FlowKey::connected(self.protocol, source, address);
+        let receiver = local::peer_owner(&key).map(|owner| owner.inode);
+        // A partner that has closed its socket could leave its channel open.
+        if matches!(*old, Way::Local { receiver: known, .. } if receiver != Ok(known)) {
+            self.close_channel_to(address, Reason::PartnerRefused);
+        }
+        self.court(options, source.ip(), address)?;
+        receiver.map_err(|_| Reason::SharedPort)
+    }
+}
+
+fn largest_payload(
+    ring: &NicRing,
+    route: &Route,
+    template: &HeaderTemplate,
+) -> Result<usize, Reason> {
+    let link_mtu = network::interface(route.interface)
+        .map_err(|_| Reason::LinkDown)?
+        .mtu;
+    let mtu = route.mtu.map_or(link_mtu, |mtu| mtu.min(link_mtu));
+    Ok(template
+        .largest_payload(mtu)
+        .min(ring.largest_frame().saturating_sub(template.len())))
+}

@@ -1,0 +1,185 @@
+//! Which steering rules a socket can have on an interface without robbing another socket.
+//!
+//! A group's rule takes its datagrams from every member on the host. So it is installed only if all
+//! the sockets that could get them are ours, and then for all of them at once.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use super::claim::{self, Claimant};
+use super::options::{self, Options};
+use crate::proto::{FlowKey, Protocol};
+use crate::ring::nic::SourceFilter;
+use crate::socket::pool::Handle;
+use crate::socket::state::Socket;
+use crate::socket::table::SOCKETS;
+use crate::stats::Reason;
+use crate::sys::network::Interface;
+use crate::sys::sock_diag::UdpSocket;
+
+/// One socket as it stood, and the flows that it is to get.
+pub struct Candidate {
+    pub claimant: Claimant,
+    pub revision: u64,
+    pub options: Arc<Options>,
+    joined: Vec<(IpAddr, SourceFilter)>,
+    pub flows: Vec<(FlowKey, SourceFilter)>,
+}
+
+impl Candidate {
+    fn of(socket: &mut Socket, interface: u32) -> Result<Self, Reason> {
+        let options = socket.check_datagrams_borrowable()?;
+        if !socket.datagrams().has_received
+            || options.device.is_some_and(|device| device != interface)
+        {
+            return Err(Reason::NotBusy);
+        }
+        let (kernel, mut joined) = (socket.kernel(), Vec::new());
+        for &group in socket
+            .multicast
+            .groups
+            .iter()
+            .filter(|&&group| options.covers(group))
+        {
+            let filter =
+                options::membership(kernel, interface, group).map_err(|_| Reason::SocketOption)?;
+            joined.extend(filter.map(|filter| (group, filter)));
+        }
+        Ok(Self {
+            claimant: Claimant {
+                socket: socket.handle,
+                inode: kernel.inode().map_err(|_| Reason::Closing)?,
+            },
+            revision: socket.datagrams().revision,
+            options,
+            joined,
+            flows: Vec::new(),
+        })
+    }
+
+    fn key(&self, address: IpAddr) -> FlowKey {
+        let local = SocketAddr::new(address, self.options.local.port());
+        match self.options.peer {
+            // Frames have no scope.
+            Some(peer) => FlowKey::connected(
+                Protocol::Udp,
+                local,
+                SocketAddr::new(peer.ip(), peer.port()),
+            ),
+            None => FlowKey::bound(Protocol::Udp, local),
+        }
+    }
+
+    fn filter_for(&self, group: IpAddr) -> Option<&SourceFilter> {
+        self.joined
+            .iter()
+            .find(|(joined, _)| *joined == group)
+            .map(|(_, filter)| filter)
+    }
+}
+
+/// The first candidate is `initiator`. Fails if it would get nothing.
+pub fn make(initiator: Handle<Socket>, interface: &Interface) -> Result<Vec<Candidate>, Reason> {
+    let mut first = Candidate::of(
+        &mut *initiator.lock().ok_or(Reason::Closing)?,
+        interface.index,
+    )?;
+    let port = first.options.local.port();
+    let on_port = claim::sockets_on(port)?;
+    let mut refusal = Reason::Udp;
+    for &address in interface
+        .addresses
+        .iter()
+        .filter(|&&address| first.options.covers(address))
+    {
+        let key = first.key(address);
+        let is_rival = |socket: &UdpSocket| {
+            socket.owner.inode != first.claimant.inode
+                && socket.could_receive(address, key.remote())
+        };
+        if !first.options.may_receive(&key) {
+            refusal = Reason::ExcludedByRule;
+        } else if on_port.iter().any(is_rival) {
+            refusal = Reason::SharedPort;
+        } else {
+            first.flows.push((key, SourceFilter::ALL));
+        }
+    }
+
+    let mut candidates = vec![first];
+    if on_port.len() > 1 && !candidates[0].joined.is_empty() {
+        let is_sibling = |socket: &Socket| {
+            !socket.is_stream()
+                && socket.handle != initiator
+                && socket.local.is_some_and(|local| local.port() == port)
+        };
+        let siblings = SOCKETS.each().filter(|socket| is_sibling(socket));
+        candidates.extend(
+            siblings.filter_map(|mut socket| Candidate::of(&mut socket, interface.index).ok()),
+        );
+    }
+    // A socket that gets one group needs its other groups in the same plan, or two plans would
+    // take it from each other.
+    let mut seen = BTreeSet::new();
+    while let Some(group) = next_group(&candidates, &seen) {
+        seen.insert(group);
+        refusal = add_group(&mut candidates, group, &on_port)
+            .err()
+            .unwrap_or(refusal);
+    }
+    if candidates[0].flows.is_empty() {
+        return Err(refusal);
+    }
+    candidates.retain(|candidate| !candidate.flows.is_empty());
+    Ok(candidates)
+}
+
+fn next_group(candidates: &[Candidate], seen: &BTreeSet<IpAddr>) -> Option<IpAddr> {
+    let included = candidates
+        .iter()
+        .enumerate()
+        .filter(|(position, candidate)| *position == 0 || !candidate.flows.is_empty());
+    let mut groups = included
+        .flat_map(|(_, candidate)| &candidate.joined)
+        .map(|(group, _)| *group);
+    groups.find(|group| !seen.contains(group))
+}
+
+fn add_group(
+    candidates: &mut [Candidate],
+    group: IpAddr,
+    on_port: &[UdpSocket],
+) -> Result<(), Reason> {
+    let admits_all = candidates
+        .iter()
+        .any(|candidate| candidate.filter_for(group) == Some(&SourceFilter::ALL));
+    let mut sinks = Vec::new();
+    for socket in on_port
+        .iter()
+        .filter(|socket| socket.could_receive(group, None))
+    {
+        let position = candidates
+            .iter()
+            .position(|candidate| candidate.claimant.inode == socket.owner.inode);
+        let position = position
+            .filter(|_| socket.remote.is_none())
+            .ok_or(Reason::SharedPort)?;
+        let candidate = &candidates[position];
+        if !candidate.options.may_receive(&candidate.key(group)) {
+            return Err(Reason::ExcludedByRule);
+        }
+        match candidate.filter_for(group) {
+            Some(filter) => sinks.push((position, filter.clone())),
+            None if !candidate.options.family_of(group).hears_all_groups => {}
+            None if admits_all => sinks.push((position, SourceFilter::ALL)),
+            // It would get whatever any socket on the host has asked for.
+            None => return Err(Reason::SharedPort),
+        }
+    }
+    for (position, filter) in sinks {
+        let key = candidates[position].key(group);
+        candidates[position].flows.push((key, filter));
+    }
+    Ok(())
+}

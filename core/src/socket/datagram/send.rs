@@ -1,0 +1,264 @@
+//! Sending datagrams, each through its destination's outlet.
+
+use std::ffi::c_int;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use libc::mmsghdr;
+
+use super::feed::Feed;
+use super::outlet::{Destination, Way};
+use crate::ring::ReaderPhase;
+use crate::ring::datagram::Envelope;
+use crate::socket::state::{Direction, Socket};
+use crate::socket::transfer::{Attempt, Transfer};
+use crate::stats::Reason;
+use crate::sys::buffers::Buffers;
+use crate::sys::message::Message;
+use crate::sys::{Errno, Result};
+
+const SERVED_FLAGS: c_int =
+    libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_CONFIRM | libc::MSG_EOR | libc::MSG_WAITALL;
+/// The most that loopback carries in one piece, under either version of IP.
+const LARGEST_LOCAL: usize = 65_488;
+/// How often a sender looks for the ICMP error that its next send has to report.
+const ERROR_CHECK_GAP: Duration = Duration::from_micros(20);
+
+/// A send of one or more datagrams. Unless it is left to the kernel, it returns how many.
+pub struct SendDatagrams {
+    batch: *mut [mmsghdr],
+    done: usize,
+    flags: c_int,
+}
+
+impl SendDatagrams {
+    /// # Safety
+    /// `batch` must stay fit for sendmmsg.
+    #[inline]
+    pub unsafe fn new(batch: *mut [mmsghdr], flags: c_int) -> Self {
+        Self {
+            batch,
+            done: 0,
+            flags,
+        }
+    }
+
+    #[inline]
+    fn next<'a>(&mut self) -> Option<Message<'a>> {
+        // SAFETY: the caller of `new` vouched for the batch.
+        unsafe {
+            Some(Message::new(
+                &mut (&mut *self.batch).get_mut(self.done)?.msg_hdr,
+            ))
+        }
+    }
+
+    #[inline]
+    fn complete(&mut self, len: usize) {
+        // SAFETY: as above.
+        unsafe { (*self.batch)[self.done].msg_len = len as u32 };
+        self.done += 1;
+    }
+
+    /// Sends the next message on a ring, if it can go there, with any that can follow it at once.
+    #[inline]
+    fn write_ring(&mut self, socket: &mut Socket, now: Instant) -> Option<()> {
+        let is_served = self.flags & !SERVED_FLAGS == 0;
+        let message = self.next()?;
+        let (destination, buffers) = (
+            Destination::of(&message, socket.options()),
+            message.buffers(),
+        );
+        let address =
+            destination.map_or_else(|address| address, |destination| Some(destination.address))?;
+        let sent = destination
+            .ok()
+            .zip(buffers)
+            .filter(|_| is_served)
+            .and_then(|(destination, buffers)| {
+                socket.prepare_outlet(&destination, now);
+                match socket.datagrams().outlets.get(&destination)?.way {
+                    Way::Kernel => None,
+                    Way::Local {
+                        source, ttl, tos, ..
+                    } => {
+                        let len = buffers.remaining();
+                        socket.write_channel(
+                            source,
+                            address,
+                            Envelope::new(len, ttl, tos),
+                            buffers,
+                        )?;
+                        self.complete(len);
+                        Some(())
+                    }
+                    Way::Nic { .. } => self.write_nic(socket, &destination, now),
+                }
+            });
+        // The kernel's datagram must not overtake those in the channel.
+        if sent.is_none()
+            && socket
+                .channel_to(address)
+                .and_then(|feed| feed.channel())
+                .is_some_and(|channel| channel.has_undelivered())
+        {
+            socket.close_channel_to(address, Reason::UnservedCall);
+        }
+        sent
+    }
+
+    /// Sends the run of messages to `destination`, with one doorbell.
+    #[inline]
+    fn write_nic(
+        &mut self,
+        socket: &mut Socket,
+        destination: &Destination,
+        now: Instant,
+    ) -> Option<()> {
+        if socket.has_error_to_report(destination.address, now) {
+            return None;
+        }
+        let state = socket.datagrams.as_deref_mut()?;
+        let options = state.options.as_deref()?;
+        let Way::Nic {
+            ring,
+            template,
+            largest_payload,
+        } = &mut state.outlets.get_mut(destination)?.way
+        else {
+            return None;
+        };
+        let (mut transmitter, first, mut bytes) = (ring.transmitter()?, self.done, 0);
+        while let Some(mut buffers) = (self.next())
+            .filter(|message| Destination::of(message, options).as_ref() == Ok(destination))
+            .and_then(|message| message.buffers())
+        {
+            let len = buffers.remaining();
+            // SAFETY: the slice is writable.
+            let fill = |payload: &mut [u8]| unsafe { buffers.copy_to(payload) };
+            if len > *largest_payload || !transmitter.queue(template, len, fill) {
+                break;
+            }
+            self.complete(len);
+            bytes += len;
+        }
+        drop(transmitter);
+        socket.count_datagrams_on_ring(Direction::Send, self.done - first, bytes);
+        (self.done > first).then_some(())
+    }
+}
+
+impl Transfer for SendDatagrams {
+    const DIRECTION: Direction = Direction::Send;
+
+    #[inline]
+    fn flags(&self) -> c_int {
+        self.flags
+    }
+
+    #[inline]
+    fn begin(socket: &mut Socket) {
+        socket.begin_datagrams();
+    }
+
+    #[inline]
+    fn attempt(&mut self, socket: &mut Socket, may_delegate: bool) -> Attempt {
+        // It would join the next datagram to this one, whichever way that went.
+        if self.flags & libc::MSG_MORE != 0 && socket.pinned.is_none() {
+            socket.pin(Reason::UnservedCall);
+        }
+        let now = Instant::now();
+        while self.done < self.batch.len() {
+            if socket.pinned.is_none() && self.write_ring(socket, now).is_some() {
+                continue;
+            }
+            // The rest of a batch might be for a ring.
+            if may_delegate && self.done == 0 && (self.batch.len() == 1 || !socket.is_on_ring()) {
+                return Attempt::Delegate;
+            }
+            let (kernel, flags) = (socket.kernel(), self.flags);
+            match self
+                .next()
+                .map_or(Err(Errno::INVAL), |message| message.send_to(kernel, flags))
+            {
+                Ok(len) => {
+                    socket.count_on_kernel(Direction::Send, len);
+                    self.complete(len);
+                }
+                Err(Errno::AGAIN) => return Attempt::Unready(0),
+                Err(error) => return Attempt::Finished(self.give_up(error)),
+            }
+        }
+        Attempt::Finished(Ok(self.done))
+    }
+
+    fn give_up(&self, error: Errno) -> Result<usize> {
+        if self.done > 0 {
+            Ok(self.done)
+        } else {
+            Err(error)
+        }
+    }
+}
+
+impl Socket {
+    #[inline]
+    fn channel_to(&self, address: SocketAddr) -> Option<&Arc<Feed>> {
+        let leads_there = |feed: &&Arc<Feed>| {
+            feed.channel()
+                .is_some_and(|channel| channel.key().remote() == Some(address))
+        };
+        self.feeds()
+            .iter()
+            .filter(|feed| !feed.is_closed())
+            .find(leads_there)
+    }
+
+    pub(super) fn close_channel_to(&mut self, address: SocketAddr, reason: Reason) {
+        if let Some(closing) = self.channel_to(address).cloned() {
+            self.close_feeds(|feed| std::ptr::eq(feed, &*closing).then_some(reason));
+        }
+    }
+
+    #[inline]
+    fn write_channel(
+        &mut self,
+        source: std::net::IpAddr,
+        address: SocketAddr,
+        envelope: Envelope,
+        mut buffers: Buffers<'_>,
+    ) -> Option<()> {
+        let (channel, len) = (self.channel_to(address)?.channel()?, buffers.remaining());
+        if channel.partner_reading() != ReaderPhase::Inviting
+            || channel.key().local().ip() != source
+            || len > LARGEST_LOCAL
+        {
+            return None;
+        }
+        // SAFETY: the channel lends a part of its queue.
+        let sent = channel.send_datagram(envelope, |payload| unsafe { buffers.copy_to(payload) });
+        if sent.is_err() {
+            self.close_channel_to(address, Reason::PartnerRefused);
+            return None;
+        }
+        self.count_datagrams_on_ring(Direction::Send, 1, len);
+        // A reader that stopped before it saw this datagram relies on this look.
+        if channel.partner_reading() != ReaderPhase::Inviting {
+            self.review_feeds();
+        }
+        Some(())
+    }
+
+    #[inline]
+    fn has_error_to_report(&mut self, destination: SocketAddr, now: Instant) -> bool {
+        let options = self.options();
+        let hears_errors =
+            options.peer.is_some() || options.family_of(destination.ip()).reports_errors;
+        if !hears_errors || now - self.datagrams().errors_checked < ERROR_CHECK_GAP {
+            return false;
+        }
+        self.datagrams().errors_checked = now;
+        self.has_pending_error()
+    }
+}

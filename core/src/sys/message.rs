@@ -1,0 +1,215 @@
+//! The program's `msghdr`: its address and its control messages.
+
+use std::ffi::c_int;
+use std::net::SocketAddr;
+use std::{iter, mem, ptr, slice};
+
+use libc::{cmsghdr, msghdr};
+use rustix::net::SocketAddrAny;
+use rustix::net::addr::{SocketAddrArg, SocketAddrStorage};
+
+use super::Result;
+use super::buffers::Buffers;
+use super::kernel_socket::{KernelSocket, OptionName};
+use super::raw::{input, output, syscall};
+
+const HEADER: usize = size_of::<cmsghdr>();
+
+/// Reads an IPv4 or IPv6 socket address.
+///
+/// # Safety
+/// `address` must be null or have `len` readable bytes.
+#[inline]
+pub unsafe fn read_address(
+    address: *const libc::sockaddr,
+    len: libc::socklen_t,
+) -> Option<SocketAddr> {
+    let len = len as usize;
+    if address.is_null()
+        || !(size_of::<libc::sockaddr_in>()..=size_of::<SocketAddrStorage>()).contains(&len)
+    {
+        return None;
+    }
+    // SAFETY: the caller vouches for the bytes, and each arm has checked that there are enough.
+    unsafe {
+        match c_int::from(address.cast::<libc::sa_family_t>().read_unaligned()) {
+            libc::AF_INET => {
+                let v4 = address.cast::<libc::sockaddr_in>().read_unaligned();
+                Some((v4.sin_addr.s_addr.to_ne_bytes(), u16::from_be(v4.sin_port)).into())
+            }
+            libc::AF_INET6 if len >= size_of::<libc::sockaddr_in6>() => {
+                SocketAddrAny::read(address.cast(), len as u32)
+                    .try_into()
+                    .ok()
+            }
+            _ => None,
+        }
+    }
+}
+
+/// The control messages of a send, up to the first that is malformed, which is given as `None`.
+///
+/// # Safety
+/// The message's control data must be readable.
+pub unsafe fn controls(message: &msghdr) -> impl Iterator<Item = Option<(OptionName, &[u8])>> {
+    let mut rest: &[u8] = match message.msg_control.is_null() {
+        true => &[],
+        // SAFETY: the caller vouches for it.
+        false => unsafe {
+            slice::from_raw_parts(message.msg_control.cast(), message.msg_controllen)
+        },
+    };
+    iter::from_fn(move || {
+        // SAFETY: there are enough bytes, and any make a header.
+        let header = unsafe {
+            rest.get(..HEADER)?
+                .as_ptr()
+                .cast::<cmsghdr>()
+                .read_unaligned()
+        };
+        let all = mem::take(&mut rest);
+        Some(all.get(HEADER..header.cmsg_len).map(|data| {
+            rest = all
+                .get(header.cmsg_len.next_multiple_of(size_of::<usize>())..)
+                .unwrap_or(&[]);
+            ((header.cmsg_level, header.cmsg_type), data)
+        }))
+    })
+}
+
+/// A message whose pointers are valid.
+pub struct Message<'a>(&'a mut msghdr);
+
+impl<'a> Message<'a> {
+    /// # Safety
+    /// It must be fit for recvmsg or sendmsg, whichever it is used for.
+    #[inline]
+    pub unsafe fn new(header: &'a mut msghdr) -> Self {
+        Self(header)
+    }
+
+    #[inline]
+    pub fn buffers(&self) -> Option<Buffers<'a>> {
+        // SAFETY: the caller of `new` vouched for them.
+        unsafe { Buffers::new(self.0.msg_iov, self.0.msg_iovlen) }
+    }
+
+    #[inline]
+    pub fn has_address(&self) -> bool {
+        !self.0.msg_name.is_null() && self.0.msg_namelen > 0
+    }
+
+    #[inline]
+    pub fn address(&self) -> Option<SocketAddr> {
+        // SAFETY: as above.
+        unsafe { read_address(self.0.msg_name.cast(), self.0.msg_namelen) }
+    }
+
+    #[inline]
+    pub fn controls(&self) -> impl Iterator<Item = Option<(OptionName, &[u8])>> {
+        // SAFETY: as above.
+        unsafe { controls(self.0) }
+    }
+
+    /// Cuts the address to fit, and reports its whole length, as Linux does.
+    #[inline]
+    pub fn set_address(&mut self, address: impl FnOnce() -> SocketAddr) {
+        if self.0.msg_name.is_null() {
+            return;
+        }
+        // SAFETY: the source has `len` bytes, and the caller of `new` vouched for the room.
+        unsafe {
+            address().with_sockaddr(|source, len| {
+                let fitting = len.min(self.0.msg_namelen) as usize;
+                ptr::copy_nonoverlapping(source.cast::<u8>(), self.0.msg_name.cast(), fitting);
+                self.0.msg_namelen = len;
+            });
+        }
+    }
+
+    /// Starts to write a received message's flags and control data.
+    #[inline]
+    pub fn describe(&mut self, flags: c_int) -> Description<'_> {
+        let room = if self.0.msg_control.is_null() {
+            0
+        } else {
+            self.0.msg_controllen
+        };
+        (self.0.msg_flags, self.0.msg_controllen) = (flags, 0);
+        Description {
+            message: self.0,
+            room,
+        }
+    }
+
+    /// Receives from the kernel without blocking, and also gives the source.
+    pub fn receive_from(
+        &mut self,
+        socket: KernelSocket,
+        flags: c_int,
+    ) -> Result<(usize, Option<SocketAddr>)> {
+        // SAFETY: zeros are a valid address.
+        let mut source: libc::sockaddr_in6 = unsafe { mem::zeroed() };
+        let mut ours = msghdr {
+            msg_name: (&raw mut source).cast(),
+            msg_namelen: size_of_val(&source) as u32,
+            ..*self.0
+        };
+        let arguments = [
+            socket.0 as usize,
+            output(&mut ours),
+            (flags | libc::MSG_DONTWAIT) as usize,
+        ];
+        // SAFETY: the kernel checks the program's pointers itself.
+        let len = unsafe { syscall(libc::SYS_recvmsg, arguments) }?;
+        (self.0.msg_flags, self.0.msg_controllen) = (ours.msg_flags, ours.msg_controllen);
+        // SAFETY: it is the address above.
+        let source = unsafe { read_address(ours.msg_name.cast(), ours.msg_namelen) };
+        if let Some(source) = source {
+            self.set_address(|| source);
+        }
+        Ok((len, source))
+    }
+
+    /// Sends through the kernel without blocking.
+    pub fn send_to(&self, socket: KernelSocket, flags: c_int) -> Result<usize> {
+        let arguments = [
+            socket.0 as usize,
+            input(self.0),
+            (flags | libc::MSG_DONTWAIT) as usize,
+        ];
+        // SAFETY: the kernel only reads, and checks the pointers itself.
+        unsafe { syscall(libc::SYS_sendmsg, arguments) }
+    }
+}
+
+pub struct Description<'a> {
+    message: &'a mut msghdr,
+    room: usize,
+}
+
+impl Description<'_> {
+    /// Appends a control message, or as much of it as fits.
+    pub fn add(&mut self, (cmsg_level, cmsg_type): OptionName, data: &[u8]) {
+        let (used, whole) = (self.message.msg_controllen, HEADER + data.len());
+        let cmsg_len = whole.min(self.room - used);
+        if cmsg_len < whole {
+            self.message.msg_flags |= libc::MSG_CTRUNC;
+        }
+        if cmsg_len >= HEADER {
+            // SAFETY: `cmsg_len` bytes from `used` are within the room that the program gave.
+            unsafe {
+                let start = self.message.msg_control.cast::<u8>().add(used);
+                start.cast::<cmsghdr>().write_unaligned(cmsghdr {
+                    cmsg_len,
+                    cmsg_level,
+                    cmsg_type,
+                });
+                ptr::copy_nonoverlapping(data.as_ptr(), start.add(HEADER), cmsg_len - HEADER);
+            }
+            self.message.msg_controllen = self
+                .room
+                .min(used + whole.next_multiple_of(size_of::<usize>()));
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Every form of send and receive on a UDP socket, each as a batch of messages.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_uint};
+use std::time::Instant;
+use std::{mem, ptr};
+
+use libc::{iovec, mmsghdr, msghdr, sockaddr, socklen_t, timespec};
+use sockaccel_core::socket::Direction;
+use sockaccel_core::socket::datagram::{ReceiveDatagrams, SendDatagrams};
+use sockaccel_core::wait::transfer;
+
+use crate::abi::{from_c, to_c};
+use crate::waits;
+
+#[inline]
+pub fn message(
+    list: *const iovec,
+    count: usize,
+    address: *const sockaddr,
+    len: socklen_t,
+) -> msghdr {
+    msghdr {
+        msg_name: address.cast_mut().cast(),
+        msg_namelen: len,
+        msg_iov: list.cast_mut(),
+        msg_iovlen: count,
+        // SAFETY: zeros are a valid msghdr.
+        ..unsafe { mem::zeroed() }
+    }
+}
+
+/// `on_kernel` makes the program's own call, and returns its result and how many bytes it moved.
+/// That result is returned as `Err`; otherwise we have dealt with this many messages.
+#[inline]
+unsafe fn run(
+    direction: Direction,
+    fd: c_int,
+    batch: *mut [mmsghdr],
+    flags: c_int,
+    deadline: Option<Instant>,
+    on_kernel: impl FnOnce() -> (isize, usize),
+) -> Result<usize, isize> {
+    let returned = Cell::new(None);
+    let call = || {
+        let (result, bytes) = on_kernel();
+        returned.set(Some(result));
+        from_c(result).map(|_| bytes)
+    };
+    // SAFETY: the batch is the program's, or made of its arguments.
+    let outcome = unsafe {
+        match direction {
+            Direction::Receive => {
+                transfer::run(fd, ReceiveDatagrams::new(batch, flags, deadline), call)
+            }
+            Direction::Send => transfer::run(fd, SendDatagrams::new(batch, flags), call),
+        }
+    };
+    match (returned.get(), outcome) {
+        (None, Ok(count)) => Ok(count),
+        (Some(result), Ok(_)) => Err(result),
+        (_, failure) => Err(to_c(failure)),
+    }
+}
+
+/// One message. `report` gets it as it was filled in, unless the kernel has done that.
+#[inline]
+pub unsafe fn single(
+    direction: Direction,
+    fd: c_int,
+    msg_hdr: msghdr,
+    flags: c_int,
+    real: impl Fn() -> isize,
+    report: impl FnOnce(&msghdr),
+) -> isize {
+    let mut batch = [mmsghdr {
+        msg_hdr,
+        msg_len: 0,
+    }];
+    let on_kernel = || {
+        let len = real();
+        (len, len as usize)
+    };
+    // SAFETY: the message is made of the program's arguments.
+    let outcome = unsafe {
+        run(
+            direction,
+            fd,
+            &raw mut batch,
+            flags & !libc::MSG_WAITFORONE,
+            None,
+            on_kernel,
+        )
+    };
+    outcome.map_or_else(
+        |returned| returned,
+        |_| {
+            report(&batch[0].msg_hdr);
+            batch[0].msg_len as isize
+        },
+    )
+}
+
+pub unsafe fn batch(
+    direction: Direction,
+    fd: c_int,
+    (first, count): (*mut mmsghdr, c_uint),
+    flags: c_int,
+    timeout: *mut timespec,
+    real: impl Fn() -> c_int,
+) -> c_int {
+    // SAFETY: the program passes a time limit or null.
+    let Some(mut limit) =
+        (unsafe { waits::in_timespec(timeout, ptr::null()) }).filter(|_| count > 0)
+    else {
+        return real();
+    };
+    limit.start();
+    let deadline = limit
+        .remaining()
+        .and_then(|left| Instant::now().checked_add(left));
+    let on_kernel = || {
+        let messages = real() as isize;
+        // SAFETY: the kernel has filled in this many.
+        (
+            messages,
+            (0..messages)
+                .map(|index| unsafe { (*first.offset(index)).msg_len } as usize)
+                .sum(),
+        )
+    };
+    let batch = ptr::slice_from_raw_parts_mut(first, count as usize);
+    // SAFETY: the program passes `count` messages, and the limit to be written.
+    unsafe {
+        let outcome = run(direction, fd, batch, flags, deadline, on_kernel);
+        outcome
+            .inspect(|_| waits::write_remaining(&limit, timeout))
+            .map_or_else(|returned| returned as c_int, |count| count as c_int)
+    }
+}
