@@ -1,0 +1,102 @@
+/* The device list, and contexts. */
+#include <fcntl.h>
+
+#include "model.h"
+
+static struct ibv_device device = {.node_type = IBV_NODE_CA,
+                                   .transport_type = IBV_TRANSPORT_IB,
+                                   .name = "model0",
+                                   .dev_name = "uverbs0"};
+
+struct context *enter(struct ibv_context *public, const char *verb) {
+    REQUIRE(public && public->device == &device, "%s: not an object of this device", verb);
+    struct context *context = (struct context *)verbs_get_ctx(public);
+    REQUIRE(context->process == SYSCALL(getpid), "%s: used in a forked child", verb);
+    REQUIRE(pthread_mutex_lock(&public->mutex) == 0, "%s: called inside another verb", verb);
+    REQUIRE(!context->is_destroyed, "%s: the context was closed", verb);
+    return context;
+}
+
+void leave(struct context **context) { pthread_mutex_unlock(&(*context)->verbs.context.mutex); }
+
+struct ibv_device **ibv_get_device_list(int *count) {
+    read_settings();
+    struct ibv_device **list = allocate(2, sizeof *list);
+    if (interface_index(interface_name()) > 0)
+        list[0] = &device;
+    if (count)
+        *count = list[0] != NULL;
+    return list;
+}
+
+void ibv_free_device_list(struct ibv_device **list) { free(list); }
+
+const char *ibv_get_device_name(struct ibv_device *listed) { return listed->name; }
+
+static void set_operations(struct verbs_context *verbs) {
+    verbs->sz = sizeof *verbs;
+    verbs->query_port = query_port;
+    verbs->query_device_ex = query_device_ex;
+    verbs->create_cq_ex = refuses(REFUSE_EXTENDED_CQ) ? NULL : create_cq_ex;
+    verbs->ibv_create_flow = create_flow;
+    verbs->ibv_destroy_flow = destroy_flow;
+    verbs->context = (struct ibv_context){
+        .device = &device,
+        .ops = {.poll_cq = poll_cq,
+                .req_notify_cq = req_notify_cq,
+                .post_send = post_send,
+                .post_recv = post_recv},
+        .num_comp_vectors = 1,
+        .mutex = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP,
+        .abi_compat = __VERBS_ABI_IS_EXTENDED,
+    };
+}
+
+static void close_descriptors(struct context *context) {
+    close_if_open(&context->verbs.context.cmd_fd);
+    close_if_open(&context->verbs.context.async_fd);
+    close_if_open(&context->alarm.pending_fd);
+    close_if_open(&context->link_monitor);
+}
+
+struct ibv_context *ibv_open_device(struct ibv_device *listed) {
+    REQUIRE(listed == &device, "ibv_open_device: not a listed device");
+    start_counting();
+    struct context *context = allocate(1, sizeof *context);
+    struct ibv_context *public = &context->verbs.context;
+    set_operations(&context->verbs);
+    context->process = SYSCALL(getpid);
+    context->index = interface_index(interface_name());
+    context->link_monitor = open_link_monitor();
+    public->cmd_fd = moved_high(SYSCALL(openat, AT_FDCWD, "/dev/null", O_RDONLY | O_CLOEXEC));
+    public->async_fd = doorbell_open(&context->alarm);
+
+    struct link link;
+    int worst =
+        MIN(MIN(context->index, context->link_monitor), MIN(public->cmd_fd, public->async_fd));
+    if (worst < 0 || (worst = describe_link(context->index, &link)) < 0) {
+        close_descriptors(context);
+        free(context);
+        return fail_with(-worst);
+    }
+    doorbell_watch(public->async_fd, context->link_monitor, true);
+    context->is_port_up = link.is_running;
+    inject_device_faults(context);
+    counts.contexts_opened++;
+    return public;
+}
+
+int ibv_close_device(struct ibv_context *public) {
+    ENTER(public);
+    REQUIRE(!context->users, "ibv_close_device: %u PDs, CQs or channels remain", context->users);
+    bool is_last = counts.contexts_closed + 1 == counts.contexts_opened;
+    REQUIRE(!is_last || !has_unacknowledged_async_events(),
+            "ibv_close_device: an asynchronous event is unacknowledged");
+    catch_up(context);
+    wire_close(&context->wire);
+    close_descriptors(context);
+    context->is_destroyed = true;
+    counts.contexts_closed++;
+    write_report();
+    return 0;
+}

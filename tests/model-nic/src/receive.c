@@ -1,0 +1,77 @@
+/* The receive queue, and the delivery of steered frames into it. */
+#include "checksum.h"
+#include "model.h"
+
+/* Says whether the frame fitted. */
+static bool scatter(struct qp *qp, const struct arrival *arrival) {
+    struct request *request = request_at(&qp->receives, qp->receives.executed);
+    size_t copied = 0;
+    for (int i = 0; i < request->sge_count; i++) {
+        size_t part = MIN(request->sges[i].length, arrival->length - copied);
+        memcpy(registered_memory(qp, &request->sges[i], IBV_ACCESS_LOCAL_WRITE),
+               arrival->bytes + copied, part);
+        copied += part;
+    }
+    return copied == arrival->length;
+}
+
+static void deliver(struct context *context, const struct arrival *arrival) {
+    struct rule *rule = context->rules[arrival->slot];
+    struct qp *qp = rule ? rule->qp : NULL;
+    if (!qp || (qp->state != IBV_QPS_RTR && qp->state != IBV_QPS_RTS) ||
+        qp->receives.executed == qp->receives.posted) {
+        counts.receive_drops++;
+        return;
+    }
+    if (injects(INJECT_RECEIVE_ERROR, counts.received) || !scatter(qp, arrival)) {
+        counts.receive_drops++;
+        complete(context, qp, &qp->receives, (struct completion){.wc.status = IBV_WC_LOC_LEN_ERR});
+        fail_qp(context, qp);
+        return;
+    }
+    struct completion result = {.wc.byte_len = arrival->length, .flow_tag = rule->tag};
+    if (!refuses(REFUSE_CHECKSUMS) && has_good_checksums(arrival->bytes, arrival->length))
+        result.wc.wc_flags = IBV_WC_IP_CSUM_OK;
+    complete(context, qp, &qp->receives, result);
+    counts.received++;
+}
+
+void catch_up(struct context *context) {
+    struct arrival arrival;
+    /* Bounded, so that a flood cannot hold the caller. */
+    for (int i = 0; i < MAX_QUEUE_LENGTH; i++) {
+        inject_device_faults(context);
+        if (!context->wire.is_open || !wire_receive(&context->wire, &arrival))
+            break;
+        deliver(context, &arrival);
+    }
+}
+
+static void add_receive(struct qp *qp, const struct ibv_recv_wr *wr) {
+    REQUIRE(wr->num_sge > 0 && (uint32_t)wr->num_sge <= qp->created_with.cap.max_recv_sge,
+            "ibv_post_recv: %d scatter entries", wr->num_sge);
+    struct request *request = add_request(&qp->receives, wr->wr_id, "ibv_post_recv");
+    request->sge_count = wr->num_sge;
+    for (int i = 0; i < wr->num_sge; i++) {
+        request->sges[i] = wr->sg_list[i];
+        /* The buffer is the device's now: whoever still reads it sees rubbish. */
+        memset(registered_memory(qp, &wr->sg_list[i], IBV_ACCESS_LOCAL_WRITE), 0xdb,
+               MIN(wr->sg_list[i].length, 128));
+    }
+    counts.receive_requests++;
+}
+
+int post_recv(struct ibv_qp *handle, struct ibv_recv_wr *list, struct ibv_recv_wr **bad) {
+    ENTER_OBJECT(qp, handle);
+    REQUIRE(list && bad, "ibv_post_recv: an argument is NULL");
+    REQUIRE(qp->state != IBV_QPS_RESET, "ibv_post_recv: the queue pair is in RESET");
+    catch_up(context);
+    counts.receive_posts++;
+    for (; list && !injects(INJECT_POST_RECEIVE, counts.receive_requests); list = list->next)
+        add_receive(qp, list);
+    if (qp->state == IBV_QPS_ERR)
+        fail_qp(context, qp);
+    if (list)
+        *bad = list;
+    return list ? ENOMEM : 0;
+}

@@ -1,0 +1,88 @@
+/* The table of steering rules. */
+#include <netinet/in.h>
+
+#include "model.h"
+
+enum { MAX_FLOW_TAG = (1 << 24) - 1 };
+
+/* Whether `wide` matches all that `narrow` does, and more. The VLAN alone makes no rule narrower.
+ */
+static bool contains(const struct rule *wide, const struct rule *narrow) {
+    for (size_t i = 0; i < COUNT_OF(wide->mask.words); i++) {
+        uint64_t mask = wide->mask.words[i];
+        if (mask & (~narrow->mask.words[i] | (wide->value.words[i] ^ narrow->value.words[i])))
+            return false;
+    }
+    union fields mask = narrow->mask;
+    mask.vlan = wide->mask.vlan;
+    return memcmp(&mask, &wide->mask, sizeof mask) != 0;
+}
+
+static void check_rank(const struct rule *wide, const struct rule *narrow) {
+    REQUIRE(narrow->priority < wide->priority || !contains(wide, narrow),
+            "ibv_create_flow: a rule of priority %u does not outrank a wider one of priority %u",
+            narrow->priority, wide->priority);
+}
+
+static int reason_to_refuse(struct context *context, const struct rule *rule) {
+    if (context->is_dead)
+        return EIO;
+    if ((rule->has_tag && (refuses(REFUSE_FLOW_TAGS) || refuses(REFUSE_RULE_TAGS))) ||
+        (rule->value.ethertype == htons(ETH_P_IPV6) && refuses(REFUSE_IPV6_RULES)) ||
+        (rule->dont_trap && refuses(REFUSE_DONT_TRAP)))
+        return EOPNOTSUPP;
+    if (rule->tag > MAX_FLOW_TAG)
+        return EINVAL;
+    if (context->rule_count == MAX_RULES || exceeds(REFUSE_RULES, context->rule_count + 1))
+        return ENOMEM;
+    return 0;
+}
+
+/* Slots go round, so that one is reused long after the last frame of its rule was read. */
+static uint16_t free_slot(struct context *context) {
+    for (;;) {
+        uint16_t slot = context->next_slot++;
+        if (!context->rules[slot] || context->rules[slot]->is_destroyed)
+            return slot;
+    }
+}
+
+struct ibv_flow *create_flow(struct ibv_qp *handle, struct ibv_flow_attr *attr) {
+    ENTER_OBJECT(qp, handle);
+    REQUIRE(qp->state != IBV_QPS_RESET, "ibv_create_flow: the queue pair has no port yet");
+    struct rule rule = {.public.context = handle->context, .qp = qp};
+    parse_rule(attr, &rule);
+    for (struct rule *other = context->live_rules; other; other = other->next) {
+        check_rank(other, &rule);
+        check_rank(&rule, other);
+    }
+
+    catch_up(context);
+    uint16_t slot = free_slot(context);
+    uint32_t verdict =
+        rule.priority << VERDICT_PRIORITY_SHIFT | (rule.dont_trap ? VERDICT_DONT_TRAP : 0) | slot;
+    int error = reason_to_refuse(context, &rule)
+                    ?: -wire_add_rule(&context->wire, &rule.value, &rule.mask, verdict);
+    if (error) {
+        counts.rules_refused++;
+        return fail_with(error);
+    }
+    rule.next = context->live_rules;
+    context->live_rules = context->rules[slot] =
+        memcpy(allocate(1, sizeof rule), &rule, sizeof rule);
+    context->rule_count++;
+    qp->rules++;
+    counts.rules_created++;
+    return &context->rules[slot]->public;
+}
+
+int destroy_flow(struct ibv_flow *handle) {
+    ENTER_OBJECT(rule, handle);
+    wire_remove_rule(&context->wire, &rule->value);
+    UNLINK(context->live_rules, rule);
+    rule->is_destroyed = true;
+    rule->qp->rules--;
+    context->rule_count--;
+    counts.rules_destroyed++;
+    return 0;
+}

@@ -1,0 +1,57 @@
+/* The MODEL_NIC_ variables, and the counts that MODEL_NIC_REPORT gets. */
+#pragma once
+
+#include <net/if.h>
+
+#include "system.h"
+
+enum refusal {
+    REFUSE_EXTENDED_CQ,
+    REFUSE_FLOW_TAGS,
+    REFUSE_RULE_TAGS,
+    REFUSE_TIMESTAMPS,
+    REFUSE_WALL_CLOCK,
+    REFUSE_CHECKSUMS,
+    REFUSE_INLINE,
+    REFUSE_RAW_QP,
+    REFUSE_RAW_QP_PERMISSION,
+    REFUSE_IPV6_RULES,
+    REFUSE_DONT_TRAP,
+    REFUSE_MEMORY,
+    REFUSE_RULES,
+    REFUSALS
+};
+
+enum injection {
+    INJECT_RECEIVE_ERROR,
+    INJECT_SEND_ERROR,
+    INJECT_POST_SEND,
+    INJECT_POST_RECEIVE,
+    INJECT_PORT_DOWN,
+    INJECT_DEVICE_FATAL,
+    INJECTIONS
+};
+
+void read_settings(void);
+/* Empty if none is named. */
+const char *interface_name(void);
+bool refuses(enum refusal refusal);
+bool exceeds(enum refusal limit, uint64_t amount);
+/* True from the time that `passed` reaches the injection's number. */
+bool is_due(enum injection injection, uint64_t passed);
+/* True only the first time. */
+bool injects(enum injection injection, uint64_t passed);
+
+#define EACH_COUNT(X)                                                                              \
+    X(received)                                                                                    \
+    X(sent) X(receive_drops) X(send_drops) X(inline_sends) X(signalled_sends) X(checksummed_sends) \
+        X(send_posts) X(receive_posts) X(receive_requests) X(tagged_completions)                   \
+            X(timestamped_completions) X(cq_events) X(rules_created) X(rules_destroyed)            \
+                X(rules_refused) X(contexts_opened) X(contexts_closed)
+
+#define DECLARE_COUNT(name) _Atomic uint64_t name;
+extern struct counts { EACH_COUNT(DECLARE_COUNT) } counts;
+
+/* Makes the counts this process's own: a forked child starts from zero. */
+void start_counting(void);
+void write_report(void);

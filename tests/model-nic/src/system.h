@@ -1,0 +1,43 @@
+/* System calls that a preloaded shim cannot hook, and what is built directly on them. */
+#pragma once
+
+#include <errno.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/syscall.h>
+
+/* Gives the result or a negated error number, and leaves errno alone. */
+#define SYSCALL(name, ...) SYSCALL_PADDED(SYS_##name, ##__VA_ARGS__, 0, 0, 0, 0, 0, 0)
+#define SYSCALL_PADDED(number, a, b, c, d, e, f, ...)                                              \
+    raw_syscall(number, (long)(a), (long)(b), (long)(c), (long)(d), (long)(e), (long)(f))
+long raw_syscall(long number, long a, long b, long c, long d, long e, long f);
+
+#define COUNT_OF(array) (sizeof(array) / sizeof *(array))
+
+__attribute__((noreturn, format(printf, 2, 3))) void die(const char *kind, const char *format, ...);
+#define REQUIRE(condition, ...) ((condition) ? (void)0 : die("violation", __VA_ARGS__))
+
+/* For a call that only fails when the model itself cannot go on. */
+long must(long result, const char *what);
+/* Zeroed. */
+void *allocate(size_t count, size_t size);
+/* Sets errno and gives NULL, as verbs that create an object do. */
+void *fail_with(int error);
+uint32_t round_up_to_power_of_two(uint32_t value);
+
+/* Moves a new descriptor out of the program's way. An error passes through. */
+int moved_high(long fd);
+void close_if_open(int *fd);
+
+/* One descriptor, readable while events are pending or a watched source is readable. */
+struct doorbell {
+    int pending_fd;
+    unsigned pending;
+};
+/* Gives that descriptor. */
+int doorbell_open(struct doorbell *doorbell);
+void doorbell_set_pending(struct doorbell *doorbell, unsigned pending);
+void doorbell_watch(int fd, int source, bool is_watched);
+/* Sleeps until it is readable. Fails with errno set if it is non-blocking, or on a signal. */
+bool doorbell_wait(int fd);
