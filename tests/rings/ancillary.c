@@ -69,9 +69,30 @@ SCENARIO(ttl_and_tos_options) {
     }
 }
 
+static struct control *control_in_play;
+
+static void take_batch(int fd, intptr_t unused UNUSED) {
+    for (int i = 0; i < BATCH; i++)
+        receive_bytes(fd, NULL, 0);
+}
+
+static void play_with_control(struct flow flow) {
+    for (int i = 0; i < BATCH; i++)
+        MUST(send_with(flow.fd, "x", control_in_play));
+    peer_run(flow, take_batch, 0);
+}
+
+/* Each set of control messages is borrowed for itself, as a destination is. */
+static void borrow_with(struct flow flow, struct control *control) {
+    control_in_play = control;
+    borrow_by(play_with_control, flow);
+}
+
 static void send_and_note(struct flow flow, const char *text, struct control *control) {
-    if (SHOW(send_with(flow.fd, text, control)) >= 0)
-        peer_run(flow, note_control, ROOMY);
+    borrow_with(flow, control);
+    SHOW(send_with(flow.fd, text, control));
+    peer_run(flow, note_control, ROOMY);
+    expect_kernel_carried(0);
 }
 
 SCENARIO(ttl_and_tos_for_one_send) {
@@ -91,7 +112,7 @@ SCENARIO(ttl_and_tos_for_one_send) {
         expect_still_borrowed(flow);
 
         add_control(&invalid, level, ttl, &(int){256}, sizeof(int));
-        send_and_note(flow, "too high", &invalid);
+        SHOW(send_with(flow.fd, "too high", &invalid));
     }
 }
 
@@ -108,19 +129,6 @@ static struct control source_control(const char *ip) {
     return control;
 }
 
-static struct control answering;
-
-static void take_batch(int fd, intptr_t unused UNUSED) {
-    for (int i = 0; i < BATCH; i++)
-        receive_bytes(fd, NULL, 0);
-}
-
-static void answer_batch(struct flow flow) {
-    for (int i = 0; i < BATCH; i++)
-        MUST(send_with(flow.fd, "x", &answering));
-    peer_run(flow, take_batch, 0);
-}
-
 NIC_SCENARIO(source_chosen_by_pktinfo) {
     static const char *const seconds[] = {"10.9.0.3", "fd09::3"};
     static const char *const foreign[] = {"10.9.0.77", "fd09::77"};
@@ -130,10 +138,8 @@ NIC_SCENARIO(source_chosen_by_pktinfo) {
         struct flow flow = open_datagrams(family, UNCONNECTED);
         flow.peer_fd = peer_socket(address_of(peer_ip(family), 8001), NOWHERE);
         aim(flow.fd, address_of(peer_ip(family), 8001));
-        answering = source_control(seconds[family]);
-        borrow_by(answer_batch, flow);
-
         struct control control = source_control(seconds[family]);
+        borrow_with(flow, &control);
         SHOW(send_with(flow.fd, "second", &control));
         peer_hears(flow);
         expect_kernel_carried(0);

@@ -104,9 +104,9 @@ SCENARIO(reused_number_is_another_socket) {
 SCENARIO(sent_just_before_close) {
     struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
     send_numbered(flow.fd, BURST);
+    expect_kernel_carried(0);
     MUST(close(flow.fd));
     peer_run(flow, check_numbered, BURST);
-    expect_kernel_carried(0);
 }
 
 SCENARIO(child_leaves_the_socket_alone) {

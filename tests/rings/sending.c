@@ -54,12 +54,14 @@ static void send_batch(struct flow flow) {
     for (int i = 0; i < MESSAGES; i++)
         REQUIRE(messages[i].msg_len == sizeof(int));
     peer_run(flow, check_numbered, MESSAGES);
+    expect_still_borrowed(flow);
 
     note("the third has too many parts");
     messages[2].msg_hdr.msg_iovlen = 1025;
     SHOW(sendmmsg(flow.fd, messages, MESSAGES, 0));
     SHOW(sendmmsg(flow.fd, messages + 2, 1, 0));
     peer_run(flow, check_numbered, 2);
+    borrow(flow);
 }
 
 SCENARIO(sendmmsg_batches) { on_every_flow(send_batch); }
@@ -115,7 +117,8 @@ SCENARIO(msg_more_and_cork) {
     SHOW(send(flow.fd, "two ", 4, MSG_MORE));
     SHOW(send(flow.fd, "three", 5, 0));
     peer_hears(flow);
-    borrow(flow);
+
+    flow = borrowed_datagrams(IPV4, CONNECTED);
     set_option(flow.fd, SOL_UDP, UDP_CORK, 1);
     /* Enough calls to tempt a borrow. */
     for (int i = 0; i < 3 * BATCH; i++) {
@@ -124,7 +127,7 @@ SCENARIO(msg_more_and_cork) {
     }
     set_option(flow.fd, SOL_UDP, UDP_CORK, 0);
     peer_hears(flow);
-    borrow(flow);
+    trade_words(flow);
 }
 
 SCENARIO(udp_segment) {
