@@ -160,6 +160,10 @@ enum { STREAM = 30000, WINDOW = 128 };
 static atomic_uint arrived;
 
 static void *send_stream(void *peer) {
+    cpu_set_t one; /* A veth keeps only the frames of one processor in order. */
+    CPU_ZERO(&one);
+    CPU_SET(sched_getcpu(), &one);
+    CHECK(sched_setaffinity(0, sizeof one, &one) == 0);
     for (uint32_t number = 0; number < STREAM; number++) {
         while (number - arrived >= WINDOW)
             usleep(50);
