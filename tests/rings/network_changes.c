@@ -123,8 +123,7 @@ NIC_SCENARIO(link_goes_down_and_up) {
     struct flow flow = borrowed_datagrams(IPV4, UNCONNECTED);
     on_host("ip link set dev $RING_INTERFACE down");
     note_refusal(flow, 1);
-    if (is_under_shim())
-        UNTIL(socket_stat(flow.fd, ".reason_code == \"link_down\""));
+    await_reason(flow.fd, "link_down");
     on_host("ip link set dev $RING_INTERFACE up");
     await_recovery(flow);
 }

@@ -151,6 +151,8 @@ void expect_still_borrowed(struct flow flow);
  * expression. The kernel has to carry the flow. */
 void expect_fallback(void (*play)(struct flow), struct flow flow, const char *reason);
 void expect_new_flow_on_kernel(const char *reason);
+/* Under the shim, waits for the reason with no traffic. */
+void await_reason(int fd, const char *reason);
 
 /* Shell commands, which the peer starts so that the host's process is undisturbed (commands.c) */
 

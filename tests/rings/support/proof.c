@@ -89,19 +89,32 @@ void expect_still_borrowed(struct flow flow) {
     expect_kernel_carried(0);
 }
 
-void expect_fallback(void (*play)(struct flow), struct flow flow, const char *reason) {
+static void give_up_at(long deadline, const char *reason) {
+    if (now_ms() > deadline) {
+        fprintf(stderr, "expected the reason %s\n", reason);
+        fail_with_stats("the socket never showed the reason");
+    }
+}
+
+static bool shows_reason(int fd, const char *reason) {
     char filter[256];
     snprintf(filter, sizeof filter, ".path == \"kernel\" and (.reason_code | test(\"%s\"))",
              reason);
+    return socket_stat(fd, filter);
+}
+
+void await_reason(int fd, const char *reason) {
+    for (long deadline = now_ms() + PATIENCE_MS; is_under_shim() && !shows_reason(fd, reason);)
+        give_up_at(deadline, reason);
+}
+
+void expect_fallback(void (*play)(struct flow), struct flow flow, const char *reason) {
     long deadline = now_ms() + PATIENCE_MS;
     do {
-        if (now_ms() > deadline) {
-            fprintf(stderr, "expected the reason %s\n", reason);
-            fail_with_stats("the socket never showed the reason");
-        }
+        give_up_at(deadline, reason);
         for (int batch = 0; batch < 4; batch++)
             play(flow);
-    } while (is_under_shim() && !socket_stat(flow.fd, filter));
+    } while (is_under_shim() && !shows_reason(flow.fd, reason));
     REQUIRE(carried_during(play, flow) >= BATCH);
     note("the kernel carries the flow");
 }
