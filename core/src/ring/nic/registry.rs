@@ -52,6 +52,10 @@ pub fn network_revision() -> u64 {
     NETWORK_REVISION.load(Acquire)
 }
 
+pub fn note_network_change() {
+    NETWORK_REVISION.fetch_add(1, Release);
+}
+
 /// The interface's ring. It never waits: the first call has the service thread open the ring.
 pub fn find(interface: u32) -> Result<Arc<NicRing>, Reason> {
     let settings = config::current();
@@ -143,7 +147,7 @@ impl Keeper {
     fn check(&mut self) -> Result<(), Reason> {
         let changes = self.monitor.drain();
         if changes.interfaces || changes.next_hops {
-            NETWORK_REVISION.fetch_add(1, Release);
+            note_network_change();
         }
         if changes.interfaces {
             let (now, then) = (
@@ -183,7 +187,7 @@ impl Chore for Keeper {
         {
             log::info!("ring on {:?}: {}", self.opened_as.name, reason.text());
             self.ring.fail(reason);
-            NETWORK_REVISION.fetch_add(1, Release);
+            note_network_change();
         }
         let has_sinks = self.ring.has_sinks();
         // The registry and this keeper have a reference each.

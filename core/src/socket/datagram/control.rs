@@ -7,6 +7,7 @@ use std::os::fd::RawFd;
 use libc::{IPPROTO_IP, IPPROTO_IPV6};
 
 use super::{claim, options};
+use crate::ring::nic;
 use crate::socket::state::Socket;
 use crate::socket::table;
 use crate::stats::Reason;
@@ -114,6 +115,8 @@ pub fn readdress(_: &Critical, fd: RawFd, call: impl FnOnce() -> Result<usize>) 
     });
     if let Some(local) = bound_to {
         claim::end_those_with_rivals(local.port());
+        // A group's datagrams may now have to be looped back.
+        nic::note_network_change();
     }
     result
 }

@@ -55,6 +55,8 @@ pub(super) struct Datagrams {
     /// Datagrams that have come from feeds since the kernel socket was last looked at.
     since_kernel: u32,
     errors_checked: Instant,
+    /// The last send had MSG_MORE.
+    is_unfinished: bool,
 }
 
 impl Socket {
@@ -75,6 +77,7 @@ impl Socket {
                 turn: 0,
                 since_kernel: 0,
                 errors_checked: Instant::now(),
+                is_unfinished: false,
             })
         })
     }

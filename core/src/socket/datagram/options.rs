@@ -86,6 +86,7 @@ pub fn is_followed((level, name): OptionName) -> bool {
             .contains(&name)
                 || (MCAST_JOIN_GROUP..=MCAST_MSFILTER).contains(&name)
         }
+        IPPROTO_UDP => name == UDP_CORK,
         _ => false,
     }
 }
@@ -209,6 +210,7 @@ impl Options {
             receive_buffer: number(SO_RCVBUF) as usize,
             is_shareable: number(SO_REUSEADDR) | number(SO_REUSEPORT) != 0,
             is_plain: timestamping & !RECEIVE_TIMESTAMPING == 0
+                && kernel.option((IPPROTO_UDP, UDP_CORK)) == Ok(0)
                 && kernel
                     .status_flags()
                     .is_ok_and(|flags| !flags.contains(OFlags::ASYNC)),

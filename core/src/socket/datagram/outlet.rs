@@ -35,6 +35,17 @@ pub struct Destination {
 }
 
 impl Destination {
+    #[inline]
+    fn plain(address: SocketAddr) -> Self {
+        Self {
+            address,
+            source: None,
+            interface: None,
+            ttl: None,
+            tos: None,
+        }
+    }
+
     /// `Err` has the address, if any, of a message that only the kernel can send.
     #[inline]
     pub fn of(message: &Message<'_>, options: &Options) -> Result<Self, Option<SocketAddr>> {
@@ -49,15 +60,8 @@ impl Destination {
         } else {
             options.peer
         };
-        let mut destination = Self {
-            address: address
-                .filter(|address| address.port() != 0 && options.speaks(address.ip()))
-                .ok_or(None)?,
-            source: None,
-            interface: None,
-            ttl: None,
-            tos: None,
-        };
+        let usable = address.filter(|address| address.port() != 0 && options.speaks(address.ip()));
+        let mut destination = Self::plain(usable.ok_or(None)?);
         for control in message.controls() {
             control
                 .and_then(|(name, data)| destination.apply(name, data))
@@ -155,6 +159,12 @@ impl Socket {
 
     #[inline(never)]
     fn renew_outlet(&mut self, destination: &Destination, now: Instant) {
+        let follows_a_busy_flow = self.channel_to(destination.address).is_some()
+            || (self
+                .datagrams()
+                .outlets
+                .get(&Destination::plain(destination.address)))
+            .is_some_and(|plain| plain.path().is_some());
         let (outlets, network_revision) = (&mut self.datagrams().outlets, nic::network_revision());
         if outlets.len() >= MOST_OUTLETS {
             outlets
@@ -172,7 +182,7 @@ impl Socket {
             },
         };
         let is_worth_it = match outlet.way {
-            Way::Kernel => outlet.schedule.is_due(),
+            Way::Kernel => outlet.schedule.is_due() || follows_a_busy_flow,
             // Its channel would have to be given back.
             Way::Local { .. } => true,
             Way::Nic { .. } => outlet.sends >= SENDS_WORTH_RENEWING,

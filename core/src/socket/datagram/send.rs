@@ -164,13 +164,17 @@ impl Transfer for SendDatagrams {
 
     #[inline]
     fn attempt(&mut self, socket: &mut Socket, may_delegate: bool) -> Attempt {
-        // It would join the next datagram to this one, whichever way that went.
-        if self.flags & libc::MSG_MORE != 0 && socket.pinned.is_none() {
-            socket.pin(Reason::UnservedCall);
-        }
+        // The kernel has the start of a datagram that the send before left unfinished.
+        let continues = std::mem::replace(
+            &mut socket.datagrams().is_unfinished,
+            self.flags & libc::MSG_MORE != 0,
+        );
         let now = Instant::now();
         while self.done < self.batch.len() {
-            if socket.pinned.is_none() && self.write_ring(socket, now).is_some() {
+            if socket.pinned.is_none()
+                && !(continues && self.done == 0)
+                && self.write_ring(socket, now).is_some()
+            {
                 continue;
             }
             // The rest of a batch might be for a ring.
@@ -204,7 +208,7 @@ impl Transfer for SendDatagrams {
 
 impl Socket {
     #[inline]
-    fn channel_to(&self, address: SocketAddr) -> Option<&Arc<Feed>> {
+    pub(super) fn channel_to(&self, address: SocketAddr) -> Option<&Arc<Feed>> {
         let leads_there = |feed: &&Arc<Feed>| {
             feed.channel()
                 .is_some_and(|channel| channel.key().remote() == Some(address))
@@ -255,7 +259,12 @@ impl Socket {
         let options = self.options();
         let hears_errors =
             options.peer.is_some() || options.family_of(destination.ip()).reports_errors;
-        if !hears_errors || now - self.datagrams().errors_checked < ERROR_CHECK_GAP {
+        let state = self.datagrams();
+        let was_seen = state
+            .link
+            .as_ref()
+            .is_some_and(|link| link.has_kernel_news());
+        if !hears_errors || !was_seen && now - state.errors_checked < ERROR_CHECK_GAP {
             return false;
         }
         self.datagrams().errors_checked = now;
