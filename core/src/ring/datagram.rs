@@ -8,15 +8,15 @@ use std::ptr;
 use super::queue::{Cursors, QueueError, Reader, Writer};
 
 pub const LARGEST_PAYLOAD: usize = u16::MAX as usize;
-/// Linux charges SO_RCVBUF for each datagram's bookkeeping. We leave a gap of a little less, so
-/// that a queue of the same size holds at least as many.
+/// Linux charges SO_RCVBUF for each datagram's bookkeeping. We charge a little less, so that a
+/// queue of the same size holds at least as many.
 const CHARGE: usize = 448;
 /// What a queue's memory needs beyond its capacity.
 pub const SLACK: usize = stride(LARGEST_PAYLOAD).next_multiple_of(4096);
 pub const LARGEST_CAPACITY: usize = 64 << 20;
 
 const fn stride(len: usize) -> usize {
-    (size_of::<Envelope>() + len + CHARGE).next_multiple_of(64)
+    (size_of::<Envelope>() + len).next_multiple_of(64)
 }
 
 /// The capacity of a queue that honours an SO_RCVBUF of `limit`.
@@ -112,7 +112,7 @@ impl<'a> Queue<'a> {
         fill: impl FnOnce(*mut [u8]),
     ) -> Result<bool, QueueError> {
         let stride = stride(envelope.len.into());
-        let Some(offset) = writer.reserve_whole(self.cursors, stride)? else {
+        let Some(offset) = writer.reserve_whole(self.cursors, stride, CHARGE)? else {
             self.cursors.count_drop();
             return Ok(false);
         };
@@ -152,6 +152,7 @@ impl<'a> Queue<'a> {
 
     #[inline]
     pub fn pop(self, reader: &Reader, front: &Queued) -> Result<(), QueueError> {
+        self.cursors.count_taken();
         reader
             .commit(self.cursors, stride(front.envelope.len.into()))
             .map(drop)

@@ -72,6 +72,8 @@ struct Written {
 #[repr(C, align(128))]
 struct Read {
     head: AtomicU64,
+    /// Datagrams that have been read.
+    taken: AtomicU64,
 }
 
 /// Read after every transfer and seldom written, so both ends keep it cached.
@@ -130,6 +132,13 @@ impl Cursors {
         self.requests.wants_time.load(Relaxed) != 0
     }
 
+    #[inline]
+    pub fn count_taken(&self) {
+        self.read
+            .taken
+            .store(self.read.taken.load(Relaxed).wrapping_add(1), Relaxed);
+    }
+
     pub fn count_drop(&self) {
         self.written
             .drops
@@ -180,6 +189,9 @@ pub struct Writer {
     base: Private,
     /// Reading the head takes its cache line from the reader, so it is read only when needed.
     head_seen: Private,
+    /// Datagrams that have been written, and that had been read when the head was.
+    datagrams: Private,
+    taken_seen: Private,
 }
 
 impl Writer {
@@ -189,11 +201,13 @@ impl Writer {
             tail: Private::new(0),
             base: Private::new(0),
             head_seen: Private::new(0),
+            datagrams: Private::new(0),
+            taken_seen: Private::new(0),
         }
     }
 
     #[inline]
-    pub fn used(&self) -> u64 {
+    fn used(&self) -> u64 {
         (self.tail.load(Relaxed)).wrapping_sub(self.head_seen.load(Relaxed))
     }
 
@@ -207,7 +221,10 @@ impl Writer {
 
     /// How many bytes the reader has taken.
     pub fn refresh_head(&self, cursors: &Cursors) -> Result<u64, QueueError> {
-        self.accept_head(cursors.read.head.load(Acquire))
+        let head = cursors.read.head.load(Acquire);
+        self.taken_seen
+            .store(cursors.read.taken.load(Relaxed), Relaxed);
+        self.accept_head(head)
     }
 
     #[inline]
@@ -220,6 +237,10 @@ impl Writer {
     pub fn has_room(&self, cursors: &Cursors) -> bool {
         let is_roomy = || is_roomy(self.used(), self.capacity);
         is_roomy() || self.refresh_head(cursors).is_ok() && is_roomy()
+    }
+
+    pub fn written(&self) -> u64 {
+        self.tail.load(Relaxed)
     }
 
     pub fn capacity(&self) -> usize {
@@ -265,19 +286,28 @@ impl Writer {
         )
     }
 
-    /// Where `len` bytes start, unless the queue has reached the reader's limit.
+    /// Where a datagram of `len` bytes starts, unless the queue has reached the reader's limit,
+    /// against which each datagram counts `charge` more than its length.
     #[inline]
     pub fn reserve_whole(
         &self,
         cursors: &Cursors,
         len: usize,
+        charge: usize,
     ) -> Result<Option<usize>, QueueError> {
-        let limit = self
-            .capacity
-            .min(cursors.requests.limit.load(Relaxed) as usize);
-        self.prepare(cursors, len, limit)?;
+        let datagrams = self.datagrams.load(Relaxed);
+        let limit = || {
+            let queued = datagrams.saturating_sub(self.taken_seen.load(Relaxed)) as usize;
+            let limit = cursors.requests.limit.load(Relaxed) as usize;
+            self.capacity
+                .min(limit)
+                .checked_sub(queued.saturating_mul(charge))
+        };
+        self.prepare(cursors, len, limit().unwrap_or(0))?;
         let used = self.used() as usize;
-        Ok((used <= limit && used + len <= self.capacity).then(|| self.next(0).start))
+        let fits = limit().is_some_and(|limit| used <= limit) && used + len <= self.capacity;
+        self.datagrams.store(datagrams + u64::from(fits), Relaxed);
+        Ok(fits.then(|| self.next(0).start))
     }
 
     /// Shows the reader `len` reserved bytes. The caller then looks at the reader's requests.

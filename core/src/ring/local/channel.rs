@@ -183,9 +183,8 @@ impl Channel {
         self.writer.has_room(self.outgoing())
     }
 
-    /// Whether the partner has yet to read something of ours.
-    pub fn has_undelivered(&self) -> bool {
-        self.writer.refresh_head(self.outgoing()).is_ok() && self.writer.used() > 0
+    pub fn has_sent(&self) -> bool {
+        self.writer.written() > 0
     }
 
     /// How many of our bytes the partner has read.

@@ -109,7 +109,7 @@ fn open(interface: &Interface) -> Result<NicRing, Reason> {
         vlan,
         accepts_unfinished_checksum: path == Path::Xdp && interface.kind == InterfaceKind::Veth,
     };
-    Ok(NicRing::new(interface, path, framing, nic, stats))
+    Ok(NicRing::new(interface.index, path, framing, nic, stats))
 }
 
 /// Looks after one open ring.

@@ -11,7 +11,6 @@ use super::{Inbox, Nic, Subscription};
 use crate::proto::{FlowKey, Framing, HeaderTemplate};
 use crate::ring::{BATCH, Doorbell, FlowOwner, Ring, SinkId};
 use crate::stats::{Path, Reason, RingCounter, RingStats};
-use crate::sys::network::Interface;
 use crate::sys::{self, lock};
 
 /// How long after a rule's removal a frame that had matched it can still turn up.
@@ -48,14 +47,14 @@ pub struct Steering(Vec<(FlowKey, SinkId)>);
 
 impl NicRing {
     pub fn new(
-        interface: &Interface,
+        interface: u32,
         path: Path,
         framing: Framing,
         nic: Box<dyn Nic>,
         stats: RingStats,
     ) -> Self {
         Self {
-            interface: interface.index,
+            interface,
             path,
             framing,
             inner: Mutex::new(Some(Ring::new(Port::new(nic, framing), stats.clone()))),

@@ -72,7 +72,6 @@ pub fn is_followed((level, name): OptionName) -> bool {
                 IPV6_UNICAST_HOPS,
                 IPV6_TCLASS,
                 IPV6_MTU_DISCOVER,
-                IPV6_DONTFRAG,
                 IPV6_RECVERR,
                 IPV6_FREEBIND,
                 IPV6_V6ONLY,
@@ -100,7 +99,10 @@ pub struct FamilyOptions {
     pub reports_errors: bool,
     pub ttl: u8,
     pub tos: u8,
+    /// Routers may not fragment what it sends.
     pub forbids_fragments: bool,
+    /// Nor does the kernel: it fails the send.
+    pub refuses_to_fragment: bool,
     pub multicast_ttl: u8,
     pub multicast_loops: bool,
     /// It gets the groups that other sockets have joined.
@@ -130,6 +132,7 @@ impl FamilyOptions {
             tos: tos as u8,
             forbids_fragments: (libc::IP_PMTUDISC_WANT..=libc::IP_PMTUDISC_PROBE)
                 .contains(&discovery),
+            refuses_to_fragment: discovery > libc::IP_PMTUDISC_WANT,
             multicast_ttl: group_ttl as u8,
             multicast_loops: loops != 0,
             hears_all_groups: all != 0,

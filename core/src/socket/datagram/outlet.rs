@@ -24,6 +24,8 @@ const LIFETIME: Duration = Duration::from_millis(500);
 /// Asking again costs as much as this many sends save. A slower flow returns to the kernel.
 const SENDS_WORTH_RENEWING: u32 = 8;
 
+const LARGEST_IPV4_PAYLOAD: usize = 65_507;
+
 /// An address, and what a send's control messages change.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Destination {
@@ -106,6 +108,8 @@ pub enum Way {
         source: IpAddr,
         ttl: u8,
         tos: u8,
+        largest_payload: usize,
+        /// Its inode.
         receiver: u64,
     },
     Nic {
@@ -261,11 +265,20 @@ impl Socket {
             }
             RouteKind::Local if !is_group => {
                 let receiver = self.find_local_receiver(&options, source, address, old)?;
+                let headers = if address.is_ipv4() { 28 } else { 48 };
+                let in_one_piece =
+                    || path_mtu(&route).map(|mtu| (mtu as usize).saturating_sub(headers));
+                let largest_payload = if family.refuses_to_fragment {
+                    in_one_piece()?.min(LARGEST_IPV4_PAYLOAD)
+                } else {
+                    LARGEST_IPV4_PAYLOAD
+                };
                 return Ok((
                     Way::Local {
                         source: route.source,
                         ttl,
                         tos,
+                        largest_payload,
                         receiver,
                     },
                     LIFETIME,
@@ -300,7 +313,8 @@ impl Socket {
             tos,
             family.forbids_fragments,
         );
-        let largest_payload = largest_payload(&ring, &route, &template)?;
+        let room = ring.largest_frame().saturating_sub(template.len());
+        let largest_payload = template.largest_payload(path_mtu(&route)?).min(room);
         Ok((
             Way::Nic {
                 ring,
@@ -330,16 +344,9 @@ impl Socket {
     }
 }
 
-fn largest_payload(
-    ring: &NicRing,
-    route: &Route,
-    template: &HeaderTemplate,
-) -> Result<usize, Reason> {
+fn path_mtu(route: &Route) -> Result<u32, Reason> {
     let link_mtu = network::interface(route.interface)
         .map_err(|_| Reason::LinkDown)?
         .mtu;
-    let mtu = route.mtu.map_or(link_mtu, |mtu| mtu.min(link_mtu));
-    Ok(template
-        .largest_payload(mtu)
-        .min(ring.largest_frame().saturating_sub(template.len())))
+    Ok(route.mtu.map_or(link_mtu, |mtu| mtu.min(link_mtu)))
 }

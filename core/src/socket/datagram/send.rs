@@ -20,8 +20,7 @@ use crate::sys::{Errno, Result};
 
 const SERVED_FLAGS: c_int =
     libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_CONFIRM | libc::MSG_EOR | libc::MSG_WAITALL;
-/// The most that loopback carries in one piece, under either version of IP.
-const LARGEST_LOCAL: usize = 65_488;
+
 /// How often a sender looks for the ICMP error that its next send has to report.
 const ERROR_CHECK_GAP: Duration = Duration::from_micros(20);
 
@@ -81,6 +80,9 @@ impl SendDatagrams {
                 match socket.datagrams().outlets.get(&destination)?.way {
                     Way::Kernel => None,
                     Way::Local {
+                        largest_payload, ..
+                    } if buffers.remaining() > largest_payload => None,
+                    Way::Local {
                         source, ttl, tos, ..
                     } => {
                         let len = buffers.remaining();
@@ -96,12 +98,13 @@ impl SendDatagrams {
                     Way::Nic { .. } => self.write_nic(socket, &destination, now),
                 }
             });
-        // The kernel's datagram must not overtake those in the channel.
+        // A flow that took both ways would lose its order. Bad buffers will only be refused.
         if sent.is_none()
+            && buffers.is_some()
             && socket
                 .channel_to(address)
                 .and_then(|feed| feed.channel())
-                .is_some_and(|channel| channel.has_undelivered())
+                .is_some_and(|channel| channel.has_sent())
         {
             socket.close_channel_to(address, Reason::UnservedCall);
         }
@@ -236,7 +239,6 @@ impl Socket {
         let (channel, len) = (self.channel_to(address)?.channel()?, buffers.remaining());
         if channel.partner_reading() != ReaderPhase::Inviting
             || channel.key().local().ip() != source
-            || len > LARGEST_LOCAL
         {
             return None;
         }
