@@ -22,7 +22,7 @@ pub struct Framing {
 impl Framing {
     /// The ethertype of a frame that is for this interface, and what follows it.
     #[inline(always)]
-    pub(super) fn open<'a>(&self, frame: &'a [u8]) -> Result<(u16, &'a [u8]), FrameError> {
+    pub fn open<'a>(&self, frame: &'a [u8]) -> Result<(u16, &'a [u8]), FrameError> {
         let (header, mut rest) = frame
             .split_first_chunk::<14>()
             .ok_or(FrameError::Malformed)?;

@@ -1,36 +1,117 @@
 //! What names a flow.
 
-use std::iter;
+use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::{fmt, iter};
 
 use super::Protocol;
 
-/// A 5-tuple or a 3-tuple, seen from our end: a received frame's destination is `local`.
-///
-/// A wildcard address stands for its own family only, so a dual-stack socket has two keys.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct FlowKey {
-    protocol: Protocol,
-    local: SocketAddr,
-    remote: Option<SocketAddr>,
+/// An address as the wire has it: mapped addresses are IPv4, and a flow label names no flow.
+/// It is whole words, which are compared and hashed several times faster than a `SocketAddr`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
+pub struct Endpoint {
+    /// The halves of an IPv6 address, with IPv4 mapped.
+    high: u64,
+    low: u64,
+    /// The port, and above it the scope.
+    rest: u64,
 }
 
-impl FlowKey {
+impl Endpoint {
+    const MAPPED: u64 = 0xffff << 32;
+    /// No address has these bits.
+    pub const NONE: Self = Self {
+        high: 0,
+        low: 0,
+        rest: u64::MAX,
+    };
+
     #[inline]
-    pub fn connected(protocol: Protocol, local: SocketAddr, remote: SocketAddr) -> Self {
-        Self {
-            remote: Some(canonical(remote)),
-            ..Self::bound(protocol, local)
+    fn is_ipv4(self) -> bool {
+        self.high == 0 && self.low >> 32 == Self::MAPPED >> 32
+    }
+
+    #[inline]
+    pub fn ip(self) -> IpAddr {
+        match self.is_ipv4() {
+            true => Ipv4Addr::from_bits(self.low as u32).into(),
+            false => Ipv6Addr::from_bits(u128::from(self.high) << 64 | u128::from(self.low)).into(),
         }
     }
 
     #[inline]
-    pub fn bound(protocol: Protocol, local: SocketAddr) -> Self {
-        Self {
-            protocol,
-            local: canonical(local),
-            remote: None,
+    pub fn address(self) -> SocketAddr {
+        match self.ip() {
+            IpAddr::V4(v4) => (v4, self.rest as u16).into(),
+            IpAddr::V6(v6) => {
+                SocketAddrV6::new(v6, self.rest as u16, 0, (self.rest >> 16) as u32).into()
+            }
         }
+    }
+
+    #[inline]
+    fn is_multicast(self) -> bool {
+        self.high >> 56 == 0xff || self.high == 0 && self.low >> 28 == (Self::MAPPED >> 28 | 0xe)
+    }
+
+    /// The same port on any address of the family.
+    #[inline]
+    fn wildcard(self) -> Option<Self> {
+        let low = if self.is_ipv4() { Self::MAPPED } else { 0 };
+        let is_specific = (self.high, self.low) != (0, low) && !self.is_multicast();
+        is_specific.then_some(Self {
+            high: 0,
+            low,
+            rest: self.rest & 0xffff,
+        })
+    }
+}
+
+impl From<SocketAddr> for Endpoint {
+    #[inline]
+    fn from(address: SocketAddr) -> Self {
+        let (ip, scope) = match address {
+            SocketAddr::V4(v4) => (v4.ip().to_ipv6_mapped(), 0),
+            SocketAddr::V6(v6) if v6.ip().to_ipv4_mapped().is_some() => (*v6.ip(), 0),
+            SocketAddr::V6(v6) => (*v6.ip(), v6.scope_id()),
+        };
+        Self {
+            high: (ip.to_bits() >> 64) as u64,
+            low: ip.to_bits() as u64,
+            rest: u64::from(address.port()) | u64::from(scope) << 16,
+        }
+    }
+}
+
+/// A 5-tuple or a 3-tuple, seen from our end: a received frame's destination is `local`.
+///
+/// A wildcard address stands for its own family only, so a dual-stack socket has two keys.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct FlowKey {
+    local: Endpoint,
+    remote: Endpoint,
+    protocol: Protocol,
+}
+
+impl FlowKey {
+    #[inline]
+    pub fn new(protocol: Protocol, local: Endpoint, remote: Endpoint) -> Self {
+        Self {
+            local,
+            remote,
+            protocol,
+        }
+    }
+
+    #[inline]
+    pub fn connected(protocol: Protocol, local: SocketAddr, remote: SocketAddr) -> Self {
+        Self::new(protocol, local.into(), remote.into())
+    }
+
+    #[inline]
+    pub fn bound(protocol: Protocol, local: SocketAddr) -> Self {
+        Self::new(protocol, local.into(), Endpoint::NONE)
     }
 
     #[inline]
@@ -40,17 +121,28 @@ impl FlowKey {
 
     #[inline]
     pub fn local(&self) -> SocketAddr {
-        self.local
+        self.local.address()
     }
 
     #[inline]
     pub fn remote(&self) -> Option<SocketAddr> {
-        self.remote
+        self.is_connected().then(|| self.remote.address())
+    }
+
+    /// The local end and the remote one.
+    #[inline]
+    pub fn endpoints(&self) -> [Endpoint; 2] {
+        [self.local, self.remote]
+    }
+
+    #[inline]
+    pub fn is_connected(&self) -> bool {
+        self.remote.rest != Endpoint::NONE.rest
     }
 
     #[inline]
     pub fn is_multicast(&self) -> bool {
-        self.local.ip().is_multicast()
+        self.local.is_multicast()
     }
 
     /// This key, then the ever wider keys that also match its frames: the 3-tuple, and the
@@ -63,42 +155,36 @@ impl FlowKey {
     /// Whether this key is among `frame.widening()`.
     #[inline]
     pub fn covers(&self, frame: &Self) -> bool {
-        if self.remote.is_some() {
+        if self.is_connected() {
             return self == frame;
         }
         self.protocol == frame.protocol
-            && (self.local == frame.local || Some(self.local) == frame.wildcard())
+            && (self.local == frame.local || Some(self.local) == frame.local.wildcard())
     }
 
     #[inline]
     fn wider(&self) -> Option<Self> {
-        let local = match self.remote {
-            Some(_) => self.local,
-            None => self.wildcard()?,
+        let local = if self.is_connected() {
+            self.local
+        } else {
+            self.local.wildcard()?
         };
-        Some(Self::bound(self.protocol, local))
-    }
-
-    #[inline]
-    fn wildcard(&self) -> Option<SocketAddr> {
-        let any: IpAddr = match self.local.ip() {
-            ip if ip.is_unspecified() || ip.is_multicast() => return None,
-            IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-            IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
-        };
-        Some(SocketAddr::new(any, self.local.port()))
+        Some(Self::new(self.protocol, local, Endpoint::NONE))
     }
 }
 
-/// The address as the wire has it: mapped addresses are IPv4, and a flow label names no flow.
-#[inline]
-fn canonical(address: SocketAddr) -> SocketAddr {
-    let SocketAddr::V6(v6) = address else {
-        return address;
-    };
-    match v6.ip().to_ipv4_mapped() {
-        Some(v4) => (v4, v6.port()).into(),
-        None => SocketAddrV6::new(*v6.ip(), v6.port(), 0, v6.scope_id()).into(),
+impl Hash for FlowKey {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        for Endpoint { high, low, rest } in [self.local, self.remote] {
+            state.write_u64(low ^ high.rotate_left(17) ^ rest.rotate_left(48));
+        }
+    }
+}
+
+impl fmt::Debug for FlowKey {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (self.protocol, self.local(), self.remote()).fmt(formatter)
     }
 }
 
@@ -111,7 +197,7 @@ mod tests {
     }
 
     fn connected(local: &str, remote: &str) -> FlowKey {
-        let (local, remote) = (local.parse().unwrap(), remote.parse().unwrap());
+        let [local, remote] = [local, remote].map(|end| end.parse::<SocketAddr>().unwrap());
         FlowKey::connected(Protocol::Udp, local, remote)
     }
 

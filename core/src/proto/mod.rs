@@ -11,7 +11,7 @@ mod template;
 
 pub use crate::stats::Protocol;
 pub use ethernet::{Framing, group_mac};
-pub use flow_key::FlowKey;
+pub use flow_key::{Endpoint, FlowKey};
 pub use parse::{Datagram, FrameError, parse_frame};
 pub use template::HeaderTemplate;
 

@@ -2,21 +2,22 @@
 //!
 //! One that starts near the end of the queue runs on into slack behind it, and never wraps.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::ptr;
 
 use super::queue::{Cursors, QueueError, Reader, Writer};
+use crate::proto::Endpoint;
 
 pub const LARGEST_PAYLOAD: usize = u16::MAX as usize;
 /// Linux charges SO_RCVBUF for each datagram's bookkeeping. We charge a little less, so that a
 /// queue of the same size holds at least as many.
 const CHARGE: usize = 448;
+const ALIGNMENT: usize = 32;
 /// What a queue's memory needs beyond its capacity.
 pub const SLACK: usize = stride(LARGEST_PAYLOAD).next_multiple_of(4096);
 pub const LARGEST_CAPACITY: usize = 64 << 20;
 
 const fn stride(len: usize) -> usize {
-    (size_of::<Envelope>() + len).next_multiple_of(64)
+    (size_of::<Envelope>() + len).next_multiple_of(ALIGNMENT)
 }
 
 /// The capacity of a queue that honours an SO_RCVBUF of `limit`.
@@ -24,16 +25,14 @@ pub fn capacity_for(limit: usize) -> usize {
     (limit + SLACK).next_power_of_two().min(LARGEST_CAPACITY)
 }
 
-#[derive(Clone, Copy, Default)]
+/// In whole words, so that reading it does not wait for narrower stores.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Envelope {
-    pub len: u16,
-    pub ttl: u8,
-    pub tos: u8,
-    source_port: u16,
-    _unused: u16,
-    /// IPv4 addresses are mapped.
-    addresses: [[u8; 16]; 2],
+    /// The length, the TTL and the TOS.
+    numbers: u64,
+    pub destination: Endpoint,
+    pub source: Endpoint,
     /// Nanoseconds since the epoch, or 0 if nobody asked.
     pub time: u64,
     pub hardware_time: u64,
@@ -43,33 +42,27 @@ impl Envelope {
     #[inline]
     pub fn new(len: usize, ttl: u8, tos: u8) -> Self {
         Self {
-            len: len as u16,
-            ttl,
-            tos,
-            ..Self::default()
+            numbers: u64::from(len as u16) | u64::from(ttl) << 16 | u64::from(tos) << 24,
+            destination: Endpoint::NONE,
+            source: Endpoint::NONE,
+            time: 0,
+            hardware_time: 0,
         }
     }
 
     #[inline]
-    pub fn set_addresses(&mut self, source: SocketAddr, destination: IpAddr) {
-        self.source_port = source.port();
-        self.addresses = [source.ip(), destination].map(|ip| match ip {
-            IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
-            IpAddr::V6(v6) => v6.octets(),
-        });
+    pub fn payload_len(&self) -> usize {
+        (self.numbers as u16).into()
     }
 
     #[inline]
-    pub fn source(&self) -> SocketAddr {
-        SocketAddr::new(
-            Ipv6Addr::from(self.addresses[0]).to_canonical(),
-            self.source_port,
-        )
+    pub fn ttl(&self) -> u8 {
+        (self.numbers >> 16) as u8
     }
 
     #[inline]
-    pub fn destination(&self) -> IpAddr {
-        Ipv6Addr::from(self.addresses[1]).to_canonical()
+    pub fn tos(&self) -> u8 {
+        (self.numbers >> 24) as u8
     }
 }
 
@@ -96,14 +89,12 @@ impl<'a> Queue<'a> {
     }
 
     #[inline]
-    fn payload_at(self, offset: usize, len: u16) -> *mut [u8] {
-        ptr::slice_from_raw_parts_mut(
-            self.bytes.wrapping_add(offset + size_of::<Envelope>()),
-            len.into(),
-        )
+    fn payload_at(self, offset: usize, len: usize) -> *mut [u8] {
+        ptr::slice_from_raw_parts_mut(self.bytes.wrapping_add(offset + size_of::<Envelope>()), len)
     }
 
     /// Adds a datagram, whose payload `fill` puts in place. Returns false if it had to be dropped.
+    /// A fence has to follow before the reader's requests are looked at.
     #[inline]
     pub fn push(
         self,
@@ -111,7 +102,7 @@ impl<'a> Queue<'a> {
         envelope: Envelope,
         fill: impl FnOnce(*mut [u8]),
     ) -> Result<bool, QueueError> {
-        let stride = stride(envelope.len.into());
+        let stride = stride(envelope.payload_len());
         let Some(offset) = writer.reserve_whole(self.cursors, stride, CHARGE)? else {
             self.cursors.count_drop();
             return Ok(false);
@@ -123,8 +114,8 @@ impl<'a> Queue<'a> {
                 .cast::<Envelope>()
                 .write_unaligned(envelope)
         };
-        fill(self.payload_at(offset, envelope.len));
-        writer.publish(self.cursors, stride);
+        fill(self.payload_at(offset, envelope.payload_len()));
+        writer.advance(self.cursors, stride);
         Ok(true)
     }
 
@@ -134,13 +125,13 @@ impl<'a> Queue<'a> {
         // SAFETY: as in `push`. Any bytes make an envelope, and offsets are aligned by the mask.
         let envelope = unsafe {
             self.bytes
-                .add(offset & !63)
+                .add(offset & !(ALIGNMENT - 1))
                 .cast::<Envelope>()
                 .read_volatile()
         };
         Queued {
             envelope,
-            payload: self.payload_at(offset, envelope.len),
+            payload: self.payload_at(offset, envelope.payload_len()),
         }
     }
 
@@ -154,8 +145,15 @@ impl<'a> Queue<'a> {
     pub fn pop(self, reader: &Reader, front: &Queued) -> Result<(), QueueError> {
         self.cursors.count_taken();
         reader
-            .commit(self.cursors, stride(front.envelope.len.into()))
+            .commit(self.cursors, stride(front.envelope.payload_len()))
             .map(drop)
+    }
+
+    /// Like [`Self::pop`], from a queue whose writer never takes anything back.
+    #[inline]
+    pub fn pop_unopposed(self, reader: &Reader, front: &Queued) {
+        self.cursors.count_taken();
+        reader.advance(self.cursors, stride(front.envelope.payload_len()));
     }
 
     /// Stops the reader for good, and passes on each datagram that it has not taken.
@@ -168,7 +166,7 @@ impl<'a> Queue<'a> {
         let mut taken = 0;
         while taken < first.len() + wrapped.len() {
             let queued = self.at((first.start + taken) % writer.capacity());
-            taken += stride(queued.envelope.len.into());
+            taken += stride(queued.envelope.payload_len());
             each(queued);
         }
         Ok(())

@@ -42,6 +42,9 @@ impl DropCause {
 pub trait Sink<P> {
     /// The sinks of a multicast group all see the same payload.
     fn deliver(&self, payload: &P) -> Result<(), DropCause>;
+
+    /// Called after each run of deliveries, for what need not be done after every one.
+    fn flush(&self) {}
 }
 
 /// A device and its steering table. It has no lock of its own.
@@ -105,12 +108,23 @@ impl<D: Device, S: Sink<D::Payload>> Ring<D, S> {
         for completion in &self.batch.completions {
             self.device.prefetch(&completion.payload);
         }
+        let mut unflushed: Option<&S> = None;
         for completion in &self.batch.completions {
-            let deliver = |sink: &S| sink.deliver(&completion.payload).unwrap_or_else(count_drop);
-            self.table
-                .steer(completion.tag, completion.key.as_ref(), deliver)
-                .unwrap_or_else(count_drop);
+            let deliver = |sink| {
+                if let Some(other) = unflushed
+                    .replace(sink)
+                    .filter(|&last| !std::ptr::eq(last, sink))
+                {
+                    other.flush();
+                }
+                S::deliver(sink, &completion.payload).unwrap_or_else(count_drop);
+            };
+            (self
+                .table
+                .steer(completion.tag, completion.key.as_ref(), deliver))
+            .unwrap_or_else(count_drop);
         }
+        unflushed.inspect(|sink| sink.flush());
         let spent = self.batch.completions.drain(..);
         self.device.refill(spent.map(|done| done.payload));
     }

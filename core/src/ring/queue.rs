@@ -313,10 +313,16 @@ impl Writer {
     /// Shows the reader `len` reserved bytes. The caller then looks at the reader's requests.
     #[inline]
     pub fn publish(&self, cursors: &Cursors, len: usize) {
+        self.advance(cursors, len);
+        fence(SeqCst);
+    }
+
+    /// [`Self::publish`] without its fence.
+    #[inline]
+    pub fn advance(&self, cursors: &Cursors, len: usize) {
         let tail = self.tail.load(Relaxed) + len as u64;
         self.tail.store(tail, Relaxed);
         cursors.written.tail.store(tail, Release);
-        fence(SeqCst);
     }
 
     /// Stops the reader for good, and returns where the bytes lie that it has not taken.
@@ -391,6 +397,14 @@ impl Reader {
             .min(PIECE);
         let base = cursors.written.base.load(Relaxed);
         Ok(span(head + skip as u64, base, len, self.capacity))
+    }
+
+    /// [`Self::commit`] for a queue whose writer neither takes bytes back nor waits for room.
+    #[inline]
+    pub fn advance(&self, cursors: &Cursors, len: usize) {
+        let next = self.head.load(Relaxed) + len as u64;
+        self.head.store(next, Relaxed);
+        cursors.read.head.store(next, Release);
     }
 
     /// Makes `len` copied bytes ours, unless the writer took them back first. Returns the lanes

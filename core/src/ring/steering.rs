@@ -46,12 +46,12 @@ impl<S> Flow<S> {
     /// Whether this flow and no other is owed `frame`.
     #[inline]
     fn owns(&self, frame: &FlowKey) -> bool {
-        let wider_flows_share = self.key.remote().is_some() && self.key.is_multicast();
+        let wider_flows_share = self.key.is_connected() && self.key.is_multicast();
         !self.contested && !wider_flows_share && self.key.covers(frame)
     }
 
     #[inline]
-    fn deliver(&self, deliver: &mut impl FnMut(&S)) {
+    fn deliver<'a>(&'a self, deliver: &mut impl FnMut(&'a S)) {
         if self.key.is_multicast() {
             self.sinks.iter().for_each(|(_, sink)| deliver(sink));
         } else if let Some((_, newest)) = self.sinks.last() {
@@ -136,11 +136,11 @@ impl<R, S> SteeringTable<R, S> {
 
     /// Calls `deliver` for each sink that is owed a completion with this tag and key.
     #[inline]
-    pub fn steer(
-        &self,
+    pub fn steer<'a>(
+        &'a self,
         tag: Option<FlowTag>,
         frame: Option<&FlowKey>,
-        mut deliver: impl FnMut(&S),
+        mut deliver: impl FnMut(&'a S),
     ) -> std::result::Result<(), DropCause> {
         let rule = tag.and_then(|tag| self.rule(tag));
         if let Some(rule) = rule
@@ -160,7 +160,8 @@ impl<R, S> SteeringTable<R, S> {
         }
     }
 
-    fn steer_by_key(&self, frame: &FlowKey, deliver: &mut impl FnMut(&S)) -> bool {
+    #[inline]
+    fn steer_by_key<'a>(&'a self, frame: &FlowKey, deliver: &mut impl FnMut(&'a S)) -> bool {
         let mut matched = false;
         for &index in frame
             .widening()

@@ -1,27 +1,79 @@
-//! Handing the kernel a whole IP packet.
+//! Handing the kernel an IP packet that a ring has taken from it.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::os::fd::AsRawFd;
 
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, ipproto};
 
-use super::Result;
+use super::kernel_socket::KernelSocket;
 use super::private_fd::PrivateFd;
+use super::{Errno, Result};
 
-pub fn send(packet: &[u8], destination: IpAddr) -> Result<()> {
-    let family = if destination.is_ipv4() {
-        AddressFamily::INET
-    } else {
-        AddressFamily::INET6
-    };
-    let open = || {
-        rustix::net::socket_with(
-            family,
-            SocketType::RAW,
-            SocketFlags::CLOEXEC,
-            Some(ipproto::RAW),
-        )
-    };
-    let address = SocketAddr::new(destination, 0);
-    PrivateFd::open(open)?
-        .with(|fd| rustix::net::sendto(fd, packet, SendFlags::DONTWAIT, &address).map(drop))
+/// Raw sockets, which take CAP_NET_RAW to open but not to use.
+pub struct Injector {
+    interface: u32,
+    v4: Result<PrivateFd>,
+    v6: Result<PrivateFd>,
+}
+
+impl Injector {
+    pub fn open(interface: u32) -> Self {
+        let open = |family, configure: &dyn Fn(KernelSocket) -> Result<()>| {
+            let socket = || {
+                rustix::net::socket_with(
+                    family,
+                    SocketType::RAW,
+                    SocketFlags::CLOEXEC,
+                    Some(ipproto::RAW),
+                )
+            };
+            let socket = PrivateFd::open(socket)?;
+            socket.with(|fd| configure(KernelSocket(fd.as_raw_fd())))?;
+            Ok(socket)
+        };
+        Self {
+            interface,
+            v4: open(AddressFamily::INET, &|socket| {
+                // Connection tracking would hold a fragment apart from the rest of its datagram.
+                socket.set_option((libc::IPPROTO_IP, libc::IP_NODEFRAG), 1)?;
+                socket.set_option((libc::IPPROTO_IP, libc::IP_MULTICAST_IF), [0, 0, interface])
+            }),
+            v6: open(AddressFamily::INET6, &|socket| {
+                socket.set_option((libc::IPPROTO_IPV6, libc::IPV6_MULTICAST_IF), interface)
+            }),
+        }
+    }
+
+    /// The packet must be for one of the host's addresses or groups. Padding may follow it.
+    pub fn inject(&self, packet: &[u8]) -> Result<()> {
+        let field = |at: usize, len: usize| packet.get(at..at + len).ok_or(Errno::INVAL);
+        let number =
+            |at| field(at, 2).map(|bytes| usize::from(bytes[0]) << 8 | usize::from(bytes[1]));
+        let (socket, len, ttl_at, destination) = match field(0, 1)?[0] >> 4 {
+            4 => (
+                &self.v4,
+                number(2)?,
+                8,
+                <[u8; 4]>::try_from(field(16, 4)?).map(IpAddr::from),
+            ),
+            _ => (
+                &self.v6,
+                40 + number(4)?,
+                7,
+                <[u8; 16]>::try_from(field(24, 16)?).map(IpAddr::from),
+            ),
+        };
+        let destination = destination.map_err(|_| Errno::INVAL)?;
+        let mut packet = field(0, len.max(20))?.to_vec();
+        if destination.is_multicast() {
+            // It is then looped back, and not sent.
+            packet[ttl_at] = 0;
+        }
+        let address: SocketAddr = match destination {
+            IpAddr::V4(v4) => (v4, 0).into(),
+            IpAddr::V6(v6) => SocketAddrV6::new(v6, 0, 0, self.interface).into(),
+        };
+        let socket = socket.as_ref().map_err(|&error| error)?;
+        socket.with(|fd| rustix::net::sendto(fd, &packet, SendFlags::DONTWAIT, &address).map(drop))
+    }
 }

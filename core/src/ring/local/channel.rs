@@ -341,6 +341,7 @@ impl Channel {
             .datagrams(self.side)
             .push(&self.writer, envelope, fill)?
         {
+            fence(SeqCst);
             self.wake_partner(self.outgoing().take_awaiting_bytes());
         }
         Ok(())
@@ -350,8 +351,8 @@ impl Channel {
     #[inline]
     pub fn front_datagram(&self) -> Result<Option<Queued>, QueueError> {
         let mut front = self.datagrams(!self.side).front(&self.reader)?;
-        if let (Some(front), Some(source)) = (&mut front, self.key.remote()) {
-            front.envelope.set_addresses(source, self.key.local().ip());
+        if let Some(front) = &mut front {
+            [front.envelope.destination, front.envelope.source] = self.key.endpoints();
             front.envelope.hardware_time = 0;
         }
         Ok(front)

@@ -5,6 +5,8 @@
 use std::net::IpAddr;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 
 use super::port::Arrival;
 use super::ring::Sleepers;
@@ -58,7 +60,7 @@ impl Inbox {
 
     #[inline]
     pub fn pop(&self, front: &Queued) {
-        let _ = self.queue().pop(&self.reader, front);
+        self.queue().pop_unopposed(&self.reader, front);
     }
 
     #[inline]
@@ -84,6 +86,7 @@ impl Inbox {
     /// Wakes whoever has asked to hear of the next change.
     #[inline]
     pub fn wake(&self) {
+        fence(SeqCst);
         if self.cursors.take_awaiting_bytes() != 0 {
             self.owner.on_activity();
             self.sleepers.wake();
@@ -121,7 +124,7 @@ impl Sink<Arrival> for Subscription {
     #[inline]
     fn deliver(&self, arrival: &Arrival) -> std::result::Result<(), DropCause> {
         let (inbox, mut envelope) = (&*self.inbox, arrival.envelope);
-        if !self.sources.admits(|| envelope.source().ip()) {
+        if !self.sources.admits(|| envelope.source.ip()) {
             return Ok(());
         }
         if inbox.cursors.wants_time() {
@@ -132,9 +135,12 @@ impl Sink<Arrival> for Subscription {
             ptr::copy_nonoverlapping(arrival.payload, target.cast(), target.len())
         };
         // A full inbox is counted as the socket's drop, not as the ring's.
-        if inbox.queue().push(&inbox.writer, envelope, fill) == Ok(true) {
-            inbox.wake();
-        }
+        let _ = inbox.queue().push(&inbox.writer, envelope, fill);
         Ok(())
+    }
+
+    #[inline]
+    fn flush(&self) {
+        self.inbox.wake();
     }
 }

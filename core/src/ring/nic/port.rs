@@ -8,6 +8,7 @@ use crate::proto::{FlowKey, FrameError, Framing, Protocol, parse_frame};
 use crate::ring::datagram::Envelope;
 use crate::ring::{BATCH, Batch, Completion, Device, DropCause, FlowTag};
 use crate::stats::Reason;
+use crate::sys::raw_ip::Injector;
 use crate::sys::{Errno, Result};
 
 /// A datagram in a receive buffer.
@@ -23,6 +24,7 @@ unsafe impl Send for Arrival {}
 pub struct Port {
     pub nic: Box<dyn Nic>,
     framing: Framing,
+    pub injector: Injector,
     rules: FxHashMap<FlowKey, RuleId>,
     /// Why the last rule was refused.
     pub refusal: Reason,
@@ -30,10 +32,11 @@ pub struct Port {
 }
 
 impl Port {
-    pub fn new(nic: Box<dyn Nic>, framing: Framing) -> Self {
+    pub fn new(nic: Box<dyn Nic>, framing: Framing, injector: Injector) -> Self {
         Self {
             nic,
             framing,
+            injector,
             rules: FxHashMap::default(),
             refusal: Reason::RuleRefused,
             spent: ArrayVec::new(),
@@ -47,21 +50,30 @@ impl Port {
         }
     }
 
-    #[inline]
+    /// A device's rule also matches what only the kernel can deal with, such as a first fragment.
+    #[cold]
+    fn pass_to_kernel(&self, frame: &Frame) -> bool {
+        // SAFETY: the device keeps the bytes readable until it gets the buffer back.
+        let packet = self.framing.open(unsafe { &*frame.bytes });
+        packet.is_ok_and(|(_, packet)| self.injector.inject(packet).is_ok())
+    }
+
+    #[inline(always)]
     fn complete(&self, frame: &Frame) -> std::result::Result<Completion<Arrival>, FrameError> {
         // SAFETY: the device keeps the bytes readable until it gets the buffer back.
         let bytes = unsafe { &*frame.bytes };
         let datagram = parse_frame(bytes, &self.framing, frame.has_verified_checksums)?;
         let payload = &bytes[datagram.payload];
         let mut envelope = Envelope::new(payload.len(), datagram.ttl, datagram.tos);
-        envelope.set_addresses(datagram.source, datagram.destination.ip());
+        (envelope.source, envelope.destination) =
+            (datagram.source.into(), datagram.destination.into());
         envelope.hardware_time = frame.hardware_time;
         Ok(Completion {
             tag: frame.tag,
-            key: Some(FlowKey::connected(
+            key: Some(FlowKey::new(
                 Protocol::Udp,
-                datagram.destination,
-                datagram.source,
+                envelope.destination,
+                envelope.source,
             )),
             payload: Arrival {
                 envelope,
@@ -96,6 +108,9 @@ impl Device for Port {
         for frame in &frames {
             match self.complete(frame) {
                 Ok(completion) => batch.push(completion),
+                Err(FrameError::Unsupported) if self.pass_to_kernel(frame) => {
+                    self.spent.push(frame.buffer)
+                }
                 Err(error) => {
                     self.spent.push(frame.buffer);
                     batch.reject(match error {
@@ -106,6 +121,10 @@ impl Device for Port {
                     });
                 }
             }
+        }
+        // The ring refills only after a batch that has something in it.
+        if !self.spent.is_empty() {
+            self.refill(std::iter::empty());
         }
     }
 

@@ -11,6 +11,7 @@ use super::{Inbox, Nic, Subscription};
 use crate::proto::{FlowKey, Framing, HeaderTemplate};
 use crate::ring::{BATCH, Doorbell, FlowOwner, Ring, SinkId};
 use crate::stats::{Path, Reason, RingCounter, RingStats};
+use crate::sys::raw_ip::Injector;
 use crate::sys::{self, lock};
 
 /// How long after a rule's removal a frame that had matched it can still turn up.
@@ -57,7 +58,10 @@ impl NicRing {
             interface,
             path,
             framing,
-            inner: Mutex::new(Some(Ring::new(Port::new(nic, framing), stats.clone()))),
+            inner: Mutex::new(Some(Ring::new(
+                Port::new(nic, framing, Injector::open(interface)),
+                stats.clone(),
+            ))),
             sleepers: Arc::default(),
             is_armed: AtomicBool::new(false),
             failure: OnceLock::new(),
@@ -174,6 +178,13 @@ impl NicRing {
             stats: &self.stats,
             queued: 0,
         })
+    }
+
+    /// Gives the kernel an IP packet as if it had arrived, and says whether it took it.
+    pub fn inject(&self, packet: &[u8]) -> bool {
+        lock(&self.inner)
+            .as_ref()
+            .is_some_and(|ring| ring.device().injector.inject(packet).is_ok())
     }
 
     pub(super) fn with_nic<T>(&self, call: impl FnOnce(&mut dyn Nic) -> T) -> Option<T> {

@@ -21,7 +21,7 @@ fn as_v6(address: IpAddr) -> Ipv6Addr {
 
 #[inline]
 pub fn source(envelope: &Envelope, options: &Options, feed: &Feed) -> SocketAddr {
-    let source = envelope.source();
+    let source = envelope.source.address();
     if !options.is_v6 {
         return source;
     }
@@ -41,8 +41,8 @@ pub fn write(
     feed: &Feed,
 ) {
     write_times(description, envelope, options);
-    let (destination, interface) = (envelope.destination(), feed.interface.to_ne_bytes());
-    let [ttl, tos] = [envelope.ttl, envelope.tos].map(c_int::from);
+    let (destination, interface) = (envelope.destination.ip(), feed.interface.to_ne_bytes());
+    let [ttl, tos] = [envelope.ttl(), envelope.tos()].map(c_int::from);
     if options.v6.reports_destination {
         let mut information = [0; 20];
         information[..16].copy_from_slice(&as_v6(destination).octets());
@@ -72,7 +72,7 @@ pub fn write(
         description.add((IPPROTO_IP, libc::IP_TTL), ttl.as_bytes());
     }
     if family.reports_tos {
-        description.add((IPPROTO_IP, libc::IP_TOS), &[envelope.tos]);
+        description.add((IPPROTO_IP, libc::IP_TOS), &[envelope.tos()]);
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use super::claim::Claim;
 use crate::ring::datagram::Queued;
@@ -194,7 +194,6 @@ impl Carrier for Feeds {
     }
 
     fn wake_own(&self) {
-        fence(SeqCst);
         for feed in &self.0 {
             match &feed.supply {
                 Supply::Local(channel) => channel.wake_own(),

@@ -3,7 +3,6 @@
 //! A local sender takes its unread datagrams back and sends them through the kernel. Those from a
 //! NIC stay in the closed feed, which is read to its end before the kernel socket.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,11 +10,12 @@ use super::feed::{Feed, Feeds, Supply};
 use crate::proto::{Framing, HeaderTemplate};
 use crate::ring::ReaderPhase;
 use crate::ring::datagram::Queued;
+use crate::ring::nic::NicRing;
 use crate::socket::give_back::TAKE_BACK_TIME;
 use crate::socket::link::Link;
 use crate::socket::state::Socket;
 use crate::stats::{Reason, SocketCounter};
-use crate::sys::{await_condition, raw_ip};
+use crate::sys::await_condition;
 
 /// Every receive looks at each feed.
 pub const MOST_FEEDS: usize = 64;
@@ -122,13 +122,13 @@ impl Socket {
     /// Puts what NIC feeds still hold where another process can read it. A group's datagrams
     /// cannot be, since every member would get them again: `may_drop` says what becomes of those.
     pub(in crate::socket) fn surrender_datagrams(&mut self, may_drop: bool) {
-        let port = self.options().local.port();
         for feed in self.feeds() {
             let is_orphan = feed
                 .channel()
                 .is_none_or(|channel| channel.ring().is_partner_gone());
             while let Ok(Some(queued)) = feed.front().map(|front| front.filter(|_| is_orphan)) {
-                let is_passed_on = pass_to_kernel(&queued, port);
+                let is_passed_on =
+                    matches!(&feed.supply, Supply::Nic(ring, _) if pass_to_kernel(ring, &queued));
                 if !is_passed_on && !may_drop || feed.pop(&queued).is_err() {
                     break;
                 }
@@ -157,25 +157,21 @@ impl Socket {
     }
 }
 
-/// Sends a datagram to our own socket as if from its source, which needs CAP_NET_RAW.
-fn pass_to_kernel(Queued { envelope, payload }: &Queued, port: u16) -> bool {
+/// Puts a unicast datagram into our kernel socket, as if it came from its source.
+fn pass_to_kernel(ring: &NicRing, Queued { envelope, payload }: &Queued) -> bool {
     const ETHERNET_HEADER: usize = 14;
-    let destination = SocketAddr::new(envelope.destination(), port);
-    if destination.ip().is_multicast() {
-        return false;
-    }
+    let (source, destination) = (envelope.source.address(), envelope.destination.address());
     let framing = Framing {
-        mac: [0; 6],
         vlan: None,
-        accepts_unfinished_checksum: false,
+        ..ring.framing
     };
     let mut template = HeaderTemplate::new(
         &framing,
-        [0; 6],
-        envelope.source(),
+        framing.mac,
+        source,
         destination,
-        envelope.ttl,
-        envelope.tos,
+        envelope.ttl(),
+        envelope.tos(),
         false,
     );
     let mut frame = vec![0; template.len() + payload.len()];
@@ -186,5 +182,5 @@ fn pass_to_kernel(Queued { envelope, payload }: &Queued, port: u16) -> bool {
             .copy_from(payload.cast(), payload.len())
     };
     template.finish(&mut frame, false);
-    raw_ip::send(&frame[ETHERNET_HEADER..], destination.ip()).is_ok()
+    !destination.ip().is_multicast() && ring.inject(&frame[ETHERNET_HEADER..])
 }

@@ -123,6 +123,8 @@ pub struct Outlet {
     pub way: Way,
     schedule: Schedule,
     sends: u32,
+    /// Explains a route that has vanished.
+    last_interface: Option<u32>,
     network_revision: u64,
     expires: Instant,
 }
@@ -181,6 +183,7 @@ impl Socket {
                 way: Way::Kernel,
                 schedule: Schedule::default(),
                 sends: 0,
+                last_interface: None,
                 network_revision,
                 expires: now,
             },
@@ -197,7 +200,15 @@ impl Socket {
         } else {
             Err(Reason::NotBusy)
         };
-        let reason = found.as_ref().err().copied();
+        if let Ok((Way::Nic { ring, .. }, _)) = &found {
+            outlet.last_interface = Some(ring.interface);
+        }
+        let is_down =
+            |index| network::interface(index).is_ok_and(|interface| !interface.is_running);
+        let reason = found.as_ref().err().map(|&reason| match reason {
+            Reason::NoNextHop if outlet.last_interface.is_some_and(is_down) => Reason::LinkDown,
+            reason => reason,
+        });
         let lifetime;
         (outlet.way, lifetime) = found.unwrap_or((Way::Kernel, LIFETIME));
         (outlet.sends, outlet.network_revision, outlet.expires) =
@@ -260,6 +271,7 @@ impl Socket {
         let ttl = destination.ttl.unwrap_or(usual_ttl);
         let source = SocketAddr::new(route.source, options.local.port());
         let (next_hop, lifetime) = match route.kind {
+            _ if route.interface == 0 => return Err(Reason::NoNextHop),
             _ if address.ip().is_unspecified() || route.source.is_unspecified() || ttl == 0 => {
                 return Err(Reason::Udp);
             }

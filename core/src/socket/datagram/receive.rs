@@ -280,7 +280,7 @@ impl Socket {
                 return None;
             }
         };
-        let len = usize::from(envelope.len);
+        let len = envelope.payload_len();
         message.set_address(|| ancillary::source(&envelope, options, feed));
         let truncated = if len > room { libc::MSG_TRUNC } else { 0 };
         let mut description = message.describe(truncated | flags & libc::MSG_CMSG_CLOEXEC);
