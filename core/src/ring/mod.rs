@@ -17,6 +17,7 @@ mod steering;
 mod tag;
 #[cfg(test)]
 mod tests;
+pub mod verbs;
 pub mod xdp;
 
 pub use any::{AnyRing, FlowOwner};

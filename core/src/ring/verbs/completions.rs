@@ -1,0 +1,280 @@
+//! Completion queues, plain and extended, and the channel on which one wakes a sleeper.
+
+use std::mem::MaybeUninit;
+use std::num::NonZeroU64;
+use std::os::fd::RawFd;
+use std::ptr;
+
+use zerocopy::FromZeros;
+
+use super::bindings as c;
+use super::context::{Context, prepare_events};
+use super::library::{Owned, check, is_unsupported, undisturbed};
+use crate::ring::BATCH;
+use crate::sys::{Errno, Result};
+
+/// Of one that failed, only `id` and `status` are known.
+#[derive(Default)]
+pub struct Completion {
+    pub id: u64,
+    pub status: u32,
+    pub len: u32,
+    pub flags: u32,
+    pub tag: u32,
+    pub nanoseconds: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Clock {
+    Absent,
+    Wall,
+    /// A free-running counter, with the nanoseconds in a tick as a 32.32 fixed-point number.
+    Ticks(u64),
+}
+
+/// What an extended queue reports beyond a plain one.
+#[derive(Clone, Copy, Debug)]
+struct Extras {
+    has_tags: bool,
+    clock: Clock,
+}
+
+impl Extras {
+    /// Every combination that is worth an extended queue, the best first.
+    fn choices(clock_khz: u64) -> impl Iterator<Item = Self> {
+        let ticks = NonZeroU64::new(clock_khz).map(|khz| Clock::Ticks((1_000_000 << 32) / khz));
+        let clocks = [Some(Clock::Wall), ticks, Some(Clock::Absent)];
+        [true, false]
+            .into_iter()
+            .flat_map(move |has_tags| {
+                clocks
+                    .into_iter()
+                    .flatten()
+                    .map(move |clock| Self { has_tags, clock })
+            })
+            .filter(|extras| extras.has_tags || !matches!(extras.clock, Clock::Absent))
+    }
+
+    fn fields(self) -> u64 {
+        let tag = if self.has_tags {
+            c::IBV_WC_EX_WITH_FLOW_TAG
+        } else {
+            0
+        };
+        let time = match self.clock {
+            Clock::Absent => 0,
+            Clock::Wall => c::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK,
+            Clock::Ticks(_) => c::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP,
+        };
+        (c::IBV_WC_EX_WITH_BYTE_LEN | tag | time).into()
+    }
+
+    /// # Safety
+    /// `queue` must have been made with these extras, and a poll must be at a completion.
+    #[inline]
+    unsafe fn read(self, queue: *mut c::ibv_cq_ex) -> Completion {
+        // SAFETY: the caller vouches for `queue`, and only fields that were asked for are read.
+        unsafe {
+            let (id, status) = ((*queue).wr_id, (*queue).status);
+            if status != c::IBV_WC_SUCCESS {
+                return Completion {
+                    id,
+                    status,
+                    ..Completion::default()
+                };
+            }
+            macro_rules! field {
+                ($reader:ident) => {
+                    (*queue).$reader.map_or(0, |read| read(queue))
+                };
+            }
+            Completion {
+                id,
+                status,
+                len: field!(read_byte_len),
+                flags: field!(read_wc_flags),
+                tag: if self.has_tags {
+                    field!(read_flow_tag)
+                } else {
+                    0
+                },
+                nanoseconds: match self.clock {
+                    Clock::Absent => 0,
+                    Clock::Wall => field!(read_completion_wallclock_ns),
+                    Clock::Ticks(period) => {
+                        ((u128::from(field!(read_completion_ts)) * u128::from(period)) >> 32) as u64
+                    }
+                },
+            }
+        }
+    }
+}
+
+/// Every method takes the context that the queue was made in.
+pub struct CompletionQueue {
+    raw: Owned<c::ibv_cq>,
+    extras: Option<Extras>,
+}
+
+impl CompletionQueue {
+    pub fn plain(context: &Context, depth: u32, channel: Option<&Channel>) -> Result<Self> {
+        let library = context.library;
+        let channel = channel.map_or(ptr::null_mut(), |channel| channel.0.as_ptr());
+        // SAFETY: the context and the channel are alive.
+        let raw = unsafe {
+            let raw =
+                (library.ibv_create_cq)(context.as_ptr(), depth as _, ptr::null_mut(), channel, 0);
+            Owned::new(raw, library.ibv_destroy_cq)
+        }?;
+        Ok(Self { raw, extras: None })
+    }
+
+    /// A queue with flow tags and timestamps, as far as the device has them.
+    pub fn richest(
+        context: &Context,
+        depth: u32,
+        channel: &Channel,
+        clock_khz: u64,
+    ) -> Result<Self> {
+        for extras in Extras::choices(clock_khz) {
+            let mut wanted = c::ibv_cq_init_attr_ex {
+                cqe: depth,
+                channel: channel.0.as_ptr(),
+                wc_flags: extras.fields(),
+                ..FromZeros::new_zeroed()
+            };
+            // SAFETY: the channel is this context's.
+            match unsafe { context.create_cq_ex(&mut wanted) } {
+                Ok(raw) => {
+                    log::debug!("verbs: completions have {extras:?}");
+                    return Ok(Self {
+                        raw,
+                        extras: Some(extras),
+                    });
+                }
+                Err(error) if is_unsupported(error) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Self::plain(context, depth, Some(channel))
+    }
+
+    pub fn as_ptr(&self) -> *mut c::ibv_cq {
+        self.raw.as_ptr()
+    }
+
+    pub fn has_tags(&self) -> bool {
+        self.extras.is_some_and(|extras| extras.has_tags)
+    }
+
+    /// Takes up to `most` completions, which is from 1 to [`BATCH`].
+    #[inline]
+    pub fn poll(&self, context: &Context, most: usize, take: impl FnMut(Completion)) -> Result<()> {
+        match self.extras {
+            Some(extras) => self.poll_extended(extras, most, take),
+            None => self.poll_plain(context, most, take),
+        }
+    }
+
+    #[inline]
+    fn poll_plain(
+        &self,
+        context: &Context,
+        most: usize,
+        mut take: impl FnMut(Completion),
+    ) -> Result<()> {
+        let poll = context.operations().poll_cq.ok_or(Errno::OPNOTSUPP)?;
+        let mut entries = [MaybeUninit::<c::ibv_wc>::uninit(); BATCH];
+        let entries = &mut entries[..most];
+        // SAFETY: there is room for `most` entries.
+        let count = unsafe { poll(self.as_ptr(), most as _, entries.as_mut_ptr().cast()) };
+        let count = usize::try_from(count).map_err(|_| Errno::IO)?;
+        for entry in entries.iter().take(count).map(MaybeUninit::as_ptr) {
+            // SAFETY: the provider wrote the first two fields, and on success the others.
+            take(unsafe {
+                let (id, status) = ((*entry).wr_id, (*entry).status);
+                let (len, flags) = match status {
+                    c::IBV_WC_SUCCESS => ((*entry).byte_len, (*entry).wc_flags),
+                    _ => (0, 0),
+                };
+                Completion {
+                    id,
+                    status,
+                    len,
+                    flags,
+                    ..Completion::default()
+                }
+            });
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn poll_extended(
+        &self,
+        extras: Extras,
+        most: usize,
+        mut take: impl FnMut(Completion),
+    ) -> Result<()> {
+        let queue = self.as_ptr().cast::<c::ibv_cq_ex>();
+        // SAFETY: the queue is an extended one, and only a poll that started is read and ended.
+        let outcome = unsafe {
+            let (Some(start), Some(next), Some(end)) =
+                ((*queue).start_poll, (*queue).next_poll, (*queue).end_poll)
+            else {
+                return Err(Errno::OPNOTSUPP);
+            };
+            check(start(queue, &mut c::ibv_poll_cq_attr { comp_mask: 0 })).and_then(|()| {
+                take(extras.read(queue));
+                let rest = (1..most)
+                    .try_for_each(|_| check(next(queue)).map(|()| take(extras.read(queue))));
+                end(queue);
+                rest
+            })
+        };
+        match outcome {
+            Err(Errno::NOENT) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    /// Asks for one event on the channel, at the next completion.
+    pub fn arm(&self, context: &Context) -> Result<()> {
+        let request = context.operations().req_notify_cq.ok_or(Errno::OPNOTSUPP)?;
+        // SAFETY: the queue is alive.
+        check(unsafe { request(self.as_ptr(), 0) })
+    }
+}
+
+pub struct Channel(Owned<c::ibv_comp_channel>);
+
+impl Channel {
+    pub fn new(context: &Context) -> Result<Self> {
+        let library = context.library;
+        // SAFETY: the context is open, and the channel's descriptor lives as long as the channel.
+        unsafe {
+            let raw = (library.ibv_create_comp_channel)(context.as_ptr());
+            let channel = Self(Owned::new(raw, library.ibv_destroy_comp_channel)?);
+            prepare_events(channel.fd())?;
+            Ok(channel)
+        }
+    }
+
+    pub fn fd(&self) -> RawFd {
+        // SAFETY: the channel is alive.
+        unsafe { (*self.0.as_ptr()).fd }
+    }
+
+    /// Takes the waiting events. Each is acknowledged at once, or destroying its queue would hang.
+    pub fn clear(&self, context: &Context) {
+        let library = context.library;
+        let (mut queue, mut unused) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is alive, and an event names a queue that is.
+        undisturbed(|| unsafe {
+            // There is at most one event for each time that the queue was armed.
+            while (library.ibv_get_cq_event)(self.0.as_ptr(), &mut queue, &mut unused) == 0 {
+                (library.ibv_ack_cq_events)(queue, 1);
+            }
+        });
+    }
+}

@@ -1,0 +1,147 @@
+//! An open device, and the header's inline functions over its operation tables.
+
+use std::mem::offset_of;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::ptr;
+
+use rustix::io::FdFlags;
+use zerocopy::FromZeros;
+
+use super::bindings as c;
+use super::inherited::ClosedInChild;
+use super::library::{Library, Owned, check};
+use crate::sys::{Errno, Result};
+
+/// Looks up an extended operation. The table lies before the context and grows at its front, so an
+/// older library has only its tail.
+macro_rules! extended {
+    ($context:expr, $name:ident) => {{
+        let needed = size_of::<c::verbs_context>() - offset_of!(c::verbs_context, $name);
+        let table = $context.extended_table(needed);
+        table
+            // SAFETY: the table reaches back as far as this field.
+            .and_then(|table| unsafe { (*table).$name })
+            .ok_or(Errno::OPNOTSUPP)
+    }};
+}
+
+pub struct Context {
+    pub library: &'static Library,
+    _commands: ClosedInChild,
+    raw: Owned<c::ibv_context>,
+}
+
+impl Context {
+    /// # Safety
+    /// `device` must be in a device list that has not been freed.
+    pub unsafe fn open(library: &'static Library, device: *mut c::ibv_device) -> Result<Self> {
+        // SAFETY: the caller vouches for `device`, and a context's descriptors live as long as it.
+        unsafe {
+            let raw = Owned::new((library.ibv_open_device)(device), library.ibv_close_device)?;
+            prepare_events((*raw.as_ptr()).async_fd)?;
+            Ok(Self {
+                library,
+                _commands: ClosedInChild::new((*raw.as_ptr()).cmd_fd),
+                raw,
+            })
+        }
+    }
+
+    pub fn as_ptr(&self) -> *mut c::ibv_context {
+        self.raw.as_ptr()
+    }
+
+    /// The operations of the data path.
+    #[inline]
+    pub fn operations(&self) -> &c::ibv_context_ops {
+        // SAFETY: the table does not change while the context is open.
+        unsafe { &(*self.as_ptr()).ops }
+    }
+
+    /// Readable when there is an asynchronous event.
+    pub fn events(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as the context.
+        unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).async_fd) }
+    }
+
+    fn extended_table(&self, needed: usize) -> Option<*const c::verbs_context> {
+        let table: *const c::verbs_context = (self.as_ptr())
+            .wrapping_byte_sub(offset_of!(c::verbs_context, context))
+            .cast();
+        // SAFETY: an `abi_compat` of all ones promises that the table's size precedes the context.
+        let is_there =
+            unsafe { (*self.as_ptr()).abi_compat.addr() == usize::MAX && (*table).sz >= needed };
+        is_there.then_some(table)
+    }
+
+    /// Where the device has no extended attributes, they are zero.
+    pub fn query_device(&self) -> Result<c::ibv_device_attr_ex> {
+        let mut found = c::ibv_device_attr_ex::new_zeroed();
+        let size = size_of_val(&found);
+        extended!(self, query_device_ex)
+            // SAFETY: `found` has the size given.
+            .and_then(|query| check(unsafe { query(self.as_ptr(), ptr::null(), &mut found, size) }))
+            // SAFETY: the context is open.
+            .or_else(|_| unsafe {
+                check((self.library.ibv_query_device)(
+                    self.as_ptr(),
+                    &mut found.orig_attr,
+                ))
+            })?;
+        Ok(found)
+    }
+
+    pub fn query_port(&self, port: u8) -> Result<c::ibv_port_attr> {
+        let mut found = c::ibv_port_attr::new_zeroed();
+        let size = size_of_val(&found);
+        let code = match extended!(self, query_port) {
+            // SAFETY: `found` has the size given.
+            Ok(query) => unsafe { query(self.as_ptr(), port, &mut found, size) },
+            // SAFETY: the exported function fills a prefix of the same structure.
+            Err(_) => unsafe {
+                (self.library.ibv_query_port)(self.as_ptr(), port, (&raw mut found).cast())
+            },
+        };
+        check(code).map(|()| found)
+    }
+
+    /// # Safety
+    /// The channel in `wanted` must be this context's.
+    pub unsafe fn create_cq_ex(
+        &self,
+        wanted: &mut c::ibv_cq_init_attr_ex,
+    ) -> Result<Owned<c::ibv_cq>> {
+        let create = extended!(self, create_cq_ex)?;
+        // SAFETY: an extended queue begins like a plain one, and is destroyed as one.
+        unsafe {
+            Owned::new(
+                create(self.as_ptr(), wanted).cast(),
+                self.library.ibv_destroy_cq,
+            )
+        }
+    }
+
+    /// # Safety
+    /// `pair` must be this context's, and `rule` must be followed by the specifications it counts.
+    pub unsafe fn create_flow(
+        &self,
+        pair: *mut c::ibv_qp,
+        rule: *mut c::ibv_flow_attr,
+    ) -> Result<Owned<c::ibv_flow>> {
+        let create = extended!(self, ibv_create_flow)?;
+        let destroy = extended!(self, ibv_destroy_flow)?;
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { Owned::new(create(pair, rule), destroy) }
+    }
+}
+
+/// Makes a descriptor on which the library reads events non-blocking and close-on-exec.
+///
+/// # Safety
+/// `fd` must be open.
+pub unsafe fn prepare_events(fd: RawFd) -> Result<()> {
+    // SAFETY: the caller vouches for `fd`.
+    let fd = unsafe { BorrowedFd::borrow_raw(fd) };
+    rustix::io::fcntl_setfd(fd, FdFlags::CLOEXEC)?;
+    rustix::io::ioctl_fionbio(fd, true)
+}

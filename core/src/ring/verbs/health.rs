@@ -1,0 +1,123 @@
+//! Whether the device is fit for use: its own events, and failures seen on the data path.
+
+use std::os::fd::RawFd;
+
+use rustix::event::{EventfdFlags, epoll};
+use zerocopy::FromZeros;
+
+use super::bindings as c;
+use super::context::Context;
+use super::library::{last_error, undisturbed};
+use crate::stats::Reason;
+use crate::sys::private_fd::{PrivateFd, Registry};
+use crate::sys::{Errno, Result};
+
+/// The most events that one check takes. The descriptor stays readable if there are more.
+const EVENTS_PER_CHECK: usize = 64;
+
+pub struct Health {
+    /// An epoll set of the device's events and `raised`.
+    alarms: PrivateFd,
+    /// An eventfd, for failures that come with no event.
+    raised: PrivateFd,
+    port: u8,
+    failure: Option<Reason>,
+}
+
+impl Health {
+    pub fn watch(context: &Context, port: u8) -> Result<Self> {
+        let alarms = PrivateFd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
+        let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+        let raised = PrivateFd::open(|| rustix::event::eventfd(0, flags))?;
+        {
+            let registry = Registry::lock();
+            for source in [context.events(), registry.borrow(&raised)?] {
+                let data = epoll::EventData::new_u64(0);
+                epoll::add(
+                    registry.borrow(&alarms)?,
+                    source,
+                    data,
+                    epoll::EventFlags::IN,
+                )?;
+            }
+        }
+        Ok(Self {
+            alarms,
+            raised,
+            port,
+            failure: None,
+        })
+    }
+
+    pub fn alarms(&self) -> RawFd {
+        self.alarms.number()
+    }
+
+    #[inline]
+    pub fn verdict(&self) -> std::result::Result<(), Reason> {
+        self.failure.map_or(Ok(()), Err)
+    }
+
+    /// Takes the outcome of a step that the device cannot do without.
+    #[inline]
+    pub fn require(&mut self, step: &str, outcome: Result<()>) {
+        if let Err(error) = outcome {
+            self.fail(Reason::DeviceFailed, format_args!("cannot {step}: {error}"));
+        }
+    }
+
+    #[cold]
+    fn fail(&mut self, reason: Reason, cause: std::fmt::Arguments<'_>) {
+        if self.failure.is_none() {
+            log::info!("verbs: {cause}");
+            self.failure = Some(reason);
+            let _ = self
+                .raised
+                .with(|fd| rustix::io::write(fd, &1u64.to_ne_bytes()));
+        }
+    }
+
+    pub fn take_events(&mut self, context: &Context) {
+        for _ in 0..EVENTS_PER_CHECK {
+            let event = match next_event(context) {
+                Ok(event) => event,
+                Err(Errno::AGAIN | Errno::INTR) => return,
+                Err(error) => return self.require("read the device's events", Err(error)),
+            };
+            if let Some(reason) = self.judge(&event) {
+                self.fail(
+                    reason,
+                    format_args!("the device reported event {}", event.event_type),
+                );
+            }
+        }
+    }
+
+    fn judge(&self, event: &c::ibv_async_event) -> Option<Reason> {
+        match event.event_type {
+            c::IBV_EVENT_PORT_ERR => {
+                // SAFETY: an event of a port carries the port's number.
+                (unsafe { event.element.port_num } == self.port.into()).then_some(Reason::LinkDown)
+            }
+            c::IBV_EVENT_DEVICE_FATAL
+            | c::IBV_EVENT_CQ_ERR
+            | c::IBV_EVENT_QP_FATAL
+            | c::IBV_EVENT_QP_REQ_ERR
+            | c::IBV_EVENT_QP_ACCESS_ERR => Some(Reason::DeviceFailed),
+            _ => None,
+        }
+    }
+}
+
+/// The event is acknowledged at once, or destroying the object that it names would hang.
+fn next_event(context: &Context) -> Result<c::ibv_async_event> {
+    let mut event = c::ibv_async_event::new_zeroed();
+    // SAFETY: the context is open, and only an event that was got is acknowledged.
+    undisturbed(|| unsafe {
+        if (context.library.ibv_get_async_event)(context.as_ptr(), &mut event) != 0 {
+            return Err(last_error());
+        }
+        (context.library.ibv_ack_async_event)(&mut event);
+        Ok(event)
+    })
+}

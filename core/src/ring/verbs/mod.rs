@@ -1,0 +1,19 @@
+//! The verbs ring's device: a raw packet queue pair, and steering rules in the NIC.
+
+#[rustfmt::skip]
+mod bindings;
+mod chain;
+mod completions;
+mod context;
+mod device;
+mod discovery;
+mod health;
+mod inherited;
+mod library;
+mod pool;
+mod queue_pair;
+mod receiver;
+mod rules;
+mod sender;
+
+pub use device::open;

@@ -1,0 +1,158 @@
+//! The receive queue: frames out, buffers back in.
+
+use zerocopy::FromZeros;
+
+use super::bindings as c;
+use super::chain::Chain;
+use super::context::Context;
+use super::queue_pair::QueuePair;
+use crate::ring::nic::{Frame, Frames};
+use crate::ring::{BATCH, FlowTag};
+use crate::stats::{RingCounter, RingStats};
+use crate::sys::{Errno, Result};
+
+const REFILL_BATCH: usize = 64;
+const SOURCE_MAC: std::ops::Range<usize> = 6..12;
+
+pub struct Receiver {
+    /// Free buffers that the device does not have yet.
+    spare: Chain<c::ibv_recv_wr>,
+    /// How many buffers the device has.
+    posted: u32,
+    own_mac: [u8; 6],
+    stats: RingStats,
+}
+
+impl Receiver {
+    pub fn start(
+        context: &Context,
+        pair: &QueuePair,
+        own_mac: [u8; 6],
+        stats: RingStats,
+    ) -> Result<Self> {
+        let mut receiver = Self {
+            spare: Chain::with_capacity(pair.depths.receive),
+            posted: 0,
+            own_mac,
+            stats,
+        };
+        (0..pair.depths.receive).for_each(|buffer| receiver.recycle(pair, buffer.into()));
+        receiver.replenish(context, pair).map(|()| receiver)
+    }
+
+    /// An error means that the queue has stopped. The frames before it are good.
+    #[inline]
+    pub fn receive(
+        &mut self,
+        context: &Context,
+        pair: &QueuePair,
+        frames: &mut Frames,
+    ) -> Result<()> {
+        let (first, room) = (frames.len(), frames.remaining_capacity());
+        if room == 0 {
+            return Ok(());
+        }
+        let mut outcome = Ok(());
+        pair.received.poll(context, room, |done| {
+            self.posted = self.posted.saturating_sub(1);
+            let len = done.len as usize;
+            let is_ours = done.id < pair.depths.receive.into() && len <= pair.pool.buffer_size();
+            if done.status != c::IBV_WC_SUCCESS || !is_ours {
+                // A flushed request held no frame.
+                if done.status != c::IBV_WC_WR_FLUSH_ERR {
+                    log::info!("verbs: a receive ended with status {}", done.status);
+                    self.stats.add(RingCounter::DroppedByDevice, 1);
+                }
+                outcome = Err(Errno::IO);
+                return;
+            }
+            let bytes = pair.pool.bytes(done.id as u32, len);
+            prefetch(bytes.cast());
+            frames.push(Frame {
+                bytes,
+                buffer: done.id,
+                tag: FlowTag::from_bits(done.tag),
+                has_verified_checksums: done.flags & c::IBV_WC_IP_CSUM_OK != 0,
+                hardware_time: done.nanoseconds,
+            });
+        })?;
+        if frames.len() > first {
+            self.discard_echoes(pair, frames, first);
+        }
+        outcome.and_then(|()| self.replenish(context, pair))
+    }
+
+    /// A NIC may loop back the multicast that this host sends, from any queue. Not every one can be
+    /// told not to, and the kernel has made the copies that are wanted.
+    #[inline]
+    fn discard_echoes(&mut self, pair: &QueuePair, frames: &mut Frames, first: usize) {
+        let mut kept = first;
+        for index in first..frames.len() {
+            let frame = frames[index];
+            // SAFETY: the device has finished with the buffer.
+            if unsafe { &*frame.bytes }.get(SOURCE_MAC) == Some(&self.own_mac) {
+                self.recycle(pair, frame.buffer);
+            } else {
+                frames[kept] = frame;
+                kept += 1;
+            }
+        }
+        frames.truncate(kept);
+    }
+
+    #[inline]
+    pub fn recycle(&mut self, pair: &QueuePair, buffer: u64) {
+        let request = c::ibv_recv_wr {
+            wr_id: buffer,
+            ..FromZeros::new_zeroed()
+        };
+        self.spare.push(
+            request,
+            pair.pool.segment(buffer as u32, pair.pool.buffer_size()),
+        );
+    }
+
+    /// Posts the spare buffers once they make a batch, or the device runs low. What it refuses is
+    /// offered again at the next call, unless it is left with nothing to receive into.
+    #[inline]
+    pub fn replenish(&mut self, context: &Context, pair: &QueuePair) -> Result<()> {
+        let is_low = self.posted <= pair.depths.receive / 2;
+        if self.spare.len() < if is_low { 1 } else { REFILL_BATCH } {
+            return Ok(());
+        }
+        // SAFETY: spare buffers are neither with the device nor in a frame.
+        self.posted += unsafe { self.spare.post(pair, context.operations().post_recv) } as u32;
+        if self.posted == 0 {
+            Err(Errno::NOBUFS)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Discards completions of a queue in error, and says whether there can be no more.
+    pub fn drain(&mut self, context: &Context, pair: &QueuePair) -> bool {
+        loop {
+            let before = self.posted;
+            let polled = (pair.received).poll(context, BATCH, |_| {
+                self.posted = self.posted.saturating_sub(1)
+            });
+            if polled.is_err() || self.posted == before {
+                return polled.is_err() || self.posted == 0;
+            }
+        }
+    }
+}
+
+#[inline]
+fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch cannot fault.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0);
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch cannot fault.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}

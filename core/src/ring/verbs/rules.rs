@@ -1,0 +1,197 @@
+//! Steering rules in the NIC.
+
+use std::mem::offset_of;
+use std::net::{IpAddr, SocketAddr};
+
+use slab::Slab;
+use zerocopy::FromZeros;
+
+use super::bindings as c;
+use super::context::Context;
+use super::library::{Owned, is_unsupported, undisturbed};
+use super::queue_pair::QueuePair;
+use crate::proto::{FlowKey, group_mac};
+use crate::ring::FlowTag;
+use crate::ring::nic::RuleId;
+use crate::sys::Result;
+use crate::sys::network::{Interface, InterfaceKind};
+
+const VLAN_ID_MASK: u16 = 0x0fff;
+
+/// The lower number wins.
+const FIVE_TUPLE_PRIORITY: u16 = 0;
+const THREE_TUPLE_PRIORITY: u16 = 1;
+
+/// Whether the device takes rules with flow tags. Only trying tells.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Tags {
+    Untried,
+    Taken,
+    Refused,
+}
+
+/// A rule as the library reads it: one block, with no gaps.
+#[repr(C)]
+struct Rule<Ip> {
+    header: c::ibv_flow_attr,
+    ethernet: c::ibv_flow_spec_eth,
+    ip: Ip,
+    udp: c::ibv_flow_spec_tcp_udp,
+    tag: c::ibv_flow_spec_action_tag,
+}
+
+/// An empty specification, which matches everything.
+macro_rules! specification {
+    ($type:ident, $kind:ident) => {
+        c::$type {
+            type_: c::$kind,
+            size: size_of::<c::$type>() as u16,
+            ..FromZeros::new_zeroed()
+        }
+    };
+}
+
+pub struct Rules {
+    installed: Slab<Owned<c::ibv_flow>>,
+    port: u8,
+    mac: [u8; 6],
+    vlan: Option<u16>,
+    tags: Tags,
+}
+
+impl Rules {
+    pub fn new(interface: &Interface, port: u8, pair: &QueuePair) -> Self {
+        Self {
+            installed: Slab::new(),
+            port,
+            mac: interface.mac,
+            vlan: match interface.kind {
+                InterfaceKind::Vlan { id, .. } => Some(id),
+                _ => None,
+            },
+            tags: if pair.received.has_tags() {
+                Tags::Untried
+            } else {
+                Tags::Refused
+            },
+        }
+    }
+
+    pub fn install(
+        &mut self,
+        context: &Context,
+        pair: &QueuePair,
+        key: &FlowKey,
+        tag: FlowTag,
+    ) -> Result<RuleId> {
+        let mut tag = (self.tags != Tags::Refused).then_some(tag);
+        let mut flow = self.create(context, pair, key, tag);
+        if self.tags == Tags::Untried && flow.as_ref().is_err_and(|&error| is_unsupported(error)) {
+            tag = None;
+            flow = self.create(context, pair, key, tag);
+        }
+        let index = self.installed.insert(flow?);
+        self.tags = if tag.is_some() {
+            Tags::Taken
+        } else {
+            Tags::Refused
+        };
+        Ok(RuleId(index as u64))
+    }
+
+    pub fn remove(&mut self, rule: RuleId) -> Result<()> {
+        (self.installed.try_remove(rule.0 as usize)).map_or(Ok(()), Owned::destroy)
+    }
+
+    pub fn clear(&mut self) {
+        self.installed.clear();
+    }
+
+    fn create(
+        &self,
+        context: &Context,
+        pair: &QueuePair,
+        key: &FlowKey,
+        tag: Option<FlowTag>,
+    ) -> Result<Owned<c::ibv_flow>> {
+        let source = key.remote().as_ref().map(SocketAddr::ip);
+        let create = |rule| {
+            // SAFETY: the pair is the context's, and both callers pass a whole `Rule`.
+            undisturbed(|| unsafe { context.create_flow(pair.as_ptr(), rule) })
+        };
+        match key.local().ip() {
+            IpAddr::V4(destination) => {
+                let mut ip = specification!(ibv_flow_spec_ipv4, IBV_FLOW_SPEC_IPV4);
+                (ip.val.dst_ip, ip.mask.dst_ip) = (destination.to_bits().to_be(), !0);
+                if let Some(IpAddr::V4(source)) = source {
+                    (ip.val.src_ip, ip.mask.src_ip) = (source.to_bits().to_be(), !0);
+                }
+                let mut rule = self.around(ip, key, tag);
+                create((&raw mut rule).cast())
+            }
+            IpAddr::V6(destination) => {
+                let mut ip = specification!(ibv_flow_spec_ipv6, IBV_FLOW_SPEC_IPV6);
+                (ip.val.dst_ip, ip.mask.dst_ip) = (destination.octets(), [!0; 16]);
+                if let Some(IpAddr::V6(source)) = source {
+                    (ip.val.src_ip, ip.mask.src_ip) = (source.octets(), [!0; 16]);
+                }
+                let mut rule = self.around(ip, key, tag);
+                create((&raw mut rule).cast())
+            }
+        }
+    }
+
+    /// Completes a rule around its IP specification.
+    fn around<Ip>(&self, ip: Ip, key: &FlowKey, tag: Option<FlowTag>) -> Rule<Ip> {
+        let mut udp = specification!(ibv_flow_spec_tcp_udp, IBV_FLOW_SPEC_UDP);
+        (udp.val.dst_port, udp.mask.dst_port) = (key.local().port().to_be(), !0);
+        if let Some(remote) = key.remote() {
+            (udp.val.src_port, udp.mask.src_port) = (remote.port().to_be(), !0);
+        }
+        let (size, num_of_specs) = match tag {
+            Some(_) => (size_of::<Rule<Ip>>(), 4),
+            None => (offset_of!(Rule<Ip>, tag), 3),
+        };
+        Rule {
+            header: c::ibv_flow_attr {
+                type_: c::IBV_FLOW_ATTR_NORMAL,
+                size: size as u16,
+                priority: match key.remote() {
+                    Some(_) => FIVE_TUPLE_PRIORITY,
+                    None => THREE_TUPLE_PRIORITY,
+                },
+                num_of_specs,
+                port: self.port,
+                ..FromZeros::new_zeroed()
+            },
+            ethernet: self.ethernet(key.local().ip()),
+            ip,
+            udp,
+            tag: c::ibv_flow_spec_action_tag {
+                tag_id: tag.map_or(0, FlowTag::bits),
+                ..specification!(ibv_flow_spec_action_tag, IBV_FLOW_SPEC_ACTION_TAG)
+            },
+        }
+    }
+
+    fn ethernet(&self, destination: IpAddr) -> c::ibv_flow_spec_eth {
+        let mut ethernet = specification!(ibv_flow_spec_eth, IBV_FLOW_SPEC_ETH);
+        let (value, mask) = (&mut ethernet.val, &mut ethernet.mask);
+        let ether_type = if destination.is_ipv4() {
+            libc::ETH_P_IP
+        } else {
+            libc::ETH_P_IPV6
+        };
+        (value.ether_type, mask.ether_type) = ((ether_type as u16).to_be(), !0);
+        let mac = if destination.is_multicast() {
+            group_mac(destination)
+        } else {
+            self.mac
+        };
+        (value.dst_mac, mask.dst_mac) = (mac, [!0; 6]);
+        if let Some(id) = self.vlan {
+            (value.vlan_tag, mask.vlan_tag) = (id.to_be(), VLAN_ID_MASK.to_be());
+        }
+        ethernet
+    }
+}

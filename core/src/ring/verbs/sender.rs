@@ -1,0 +1,139 @@
+//! The send queue. Sends are numbered, and a number picks the buffer.
+
+use std::time::Duration;
+
+use zerocopy::FromZeros;
+
+use super::bindings as c;
+use super::chain::Chain;
+use super::context::Context;
+use super::queue_pair::QueuePair;
+use crate::ring::BATCH;
+use crate::stats::{RingCounter, RingStats};
+use crate::sys::{Errno, Result, await_condition};
+
+/// One send in this many reports its completion, which stands for all those before it.
+const SIGNAL_INTERVAL: u32 = 64;
+
+pub struct Sender {
+    queued: Chain<c::ibv_send_wr>,
+    /// How many sends the device has taken, and how many of them are known to have finished.
+    posted: u64,
+    finished: u64,
+    /// A power of two.
+    signal_interval: u64,
+    flags: u32,
+    stats: RingStats,
+}
+
+impl Sender {
+    pub fn new(pair: &QueuePair, device: &c::ibv_device_attr_ex, stats: RingStats) -> Self {
+        let offloads = device.orig_attr.device_cap_flags & c::IBV_DEVICE_RAW_IP_CSUM != 0
+            || device.raw_packet_caps & c::IBV_RAW_PACKET_CAP_IP_CSUM != 0;
+        Self {
+            queued: Chain::with_capacity(pair.depths.send),
+            posted: 0,
+            finished: 0,
+            signal_interval: (pair.depths.send / 4).clamp(1, SIGNAL_INTERVAL).into(),
+            flags: if offloads { c::IBV_SEND_IP_CSUM } else { 0 },
+            stats,
+        }
+    }
+
+    pub fn offloads_checksums(&self) -> bool {
+        self.flags & c::IBV_SEND_IP_CSUM != 0
+    }
+
+    #[inline]
+    fn next_number(&self) -> u64 {
+        self.posted + self.queued.len() as u64
+    }
+
+    #[inline]
+    pub fn is_full(&self, pair: &QueuePair) -> bool {
+        self.next_number() - self.finished >= pair.depths.send.into()
+    }
+
+    /// Returns false if the queue is full, or the frame fits no buffer.
+    #[inline]
+    pub fn queue(
+        &mut self,
+        pair: &QueuePair,
+        len: usize,
+        write: &mut dyn FnMut(&mut [u8]),
+    ) -> bool {
+        if self.is_full(pair) || len > pair.pool.buffer_size() {
+            return false;
+        }
+        let number = self.next_number();
+        let buffer = pair.depths.receive + (number as u32 & (pair.depths.send - 1));
+        // SAFETY: the queue is not full, so the last send from this buffer has finished.
+        write(unsafe { &mut *pair.pool.bytes(buffer, len) });
+
+        let mut send_flags = self.flags;
+        if len <= pair.largest_inline {
+            send_flags |= c::IBV_SEND_INLINE;
+        }
+        if (number + 1) & (self.signal_interval - 1) == 0 {
+            send_flags |= c::IBV_SEND_SIGNALED;
+        }
+        let request = c::ibv_send_wr {
+            wr_id: number,
+            opcode: c::IBV_WR_SEND,
+            send_flags,
+            ..FromZeros::new_zeroed()
+        };
+        self.queued.push(request, pair.pool.segment(buffer, len));
+        true
+    }
+
+    /// Frames that the device refuses are dropped, and their numbers are used again.
+    #[inline]
+    pub fn flush(&mut self, context: &Context, pair: &QueuePair) -> Result<()> {
+        if self.queued.len() == 0 {
+            return Ok(());
+        }
+        // SAFETY: each queued send has a buffer to itself.
+        self.posted += unsafe { self.queued.post(pair, context.operations().post_send) } as u64;
+        if self.queued.len() > 0 {
+            self.stats
+                .add(RingCounter::SendFailures, self.queued.len() as u64);
+            self.queued.clear();
+        }
+        // After the doorbell this delays no frame, and a queue that has stopped is noticed at once.
+        self.reclaim(context, pair)
+    }
+
+    /// An error means that the queue has stopped.
+    #[inline]
+    pub fn reclaim(&mut self, context: &Context, pair: &QueuePair) -> Result<()> {
+        let mut failures = 0;
+        loop {
+            let mut seen = 0;
+            pair.sent.poll(context, BATCH, |done| {
+                seen += 1;
+                failures += u64::from(done.status != c::IBV_WC_SUCCESS);
+                self.finished = done.id.saturating_add(1).clamp(self.finished, self.posted);
+            })?;
+            if seen < BATCH {
+                break;
+            }
+        }
+        if failures == 0 {
+            return Ok(());
+        }
+        self.stats.add(RingCounter::SendFailures, failures);
+        Err(Errno::IO)
+    }
+
+    /// Gives the frames that the device still has a moment to leave.
+    pub fn linger(&mut self, context: &Context, pair: &QueuePair, limit: Duration) {
+        /// The last sends report nothing. This is the time that 64 jumbo frames take at 10 Gb/s, twice over.
+        const UNSIGNALLED: Duration = Duration::from_millis(1);
+        await_condition(limit, || {
+            self.reclaim(context, pair).is_err()
+                || self.posted - self.finished < self.signal_interval
+        });
+        await_condition(UNSIGNALLED, || self.finished == self.posted);
+    }
+}
