@@ -8,3 +8,4 @@ tests/install-packages.sh binutils curl gcc iperf3 iproute2 jq libc6-dev libibve
 cargo build --release --locked
 cargo test --workspace --locked --no-fail-fast
 RUSTFLAGS="--cfg loom" cargo test -p sockaccel-core --locked --release --lib --target-dir target/loom loom
+tests/soft-roce.sh

@@ -15,5 +15,7 @@ mod queue_pair;
 mod receiver;
 mod rules;
 mod sender;
+#[cfg(test)]
+mod tests;
 
 pub use device::open;

@@ -12,7 +12,7 @@ mod sender;
 mod setup;
 mod socket;
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;
 mod umem;
 
 pub use setup::open;

@@ -3,4 +3,4 @@
 mod lifetime;
 mod steering;
 mod traffic;
-mod wire;
+pub mod wire;

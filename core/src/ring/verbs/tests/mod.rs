@@ -1,0 +1,6 @@
+//! The device on the model NIC, against a kernel peer.
+
+mod failures;
+mod model;
+mod soft_roce;
+mod traffic;

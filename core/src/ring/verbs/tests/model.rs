@@ -1,0 +1,136 @@
+//! Runs a test's body in a process of its own, whose libibverbs is the model NIC.
+
+use std::collections::HashMap;
+use std::env;
+use std::io::Write;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::path::PathBuf;
+use std::process::{Command, exit};
+use std::sync::LazyLock;
+
+use rustix::event::{PollFd, PollFlags, poll};
+
+use crate::proto::{Framing, HeaderTemplate};
+use crate::ring::nic::{Frame, Frames, Nic};
+use crate::ring::verbs::open;
+pub use crate::ring::xdp::tests::wire::*;
+use crate::stats::Reason;
+use crate::sys::await_condition;
+
+const PASSED: i32 = 76;
+const SKIPPED: i32 = 77;
+
+/// A virtual machine is given one that is already built.
+static LIBRARY_DIRECTORY: LazyLock<PathBuf> =
+    LazyLock::new(|| env::var_os("MODEL_NIC_DIRECTORY").map_or_else(build, PathBuf::from));
+
+fn build() -> PathBuf {
+    let directory = env::current_exe().unwrap().with_file_name("model-nic");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/model-nic/build.sh");
+    let status = Command::new(script).arg(&directory).status().unwrap();
+    assert!(
+        status.success(),
+        "the model NIC needs gcc and libibverbs-dev"
+    );
+    directory
+}
+
+/// The model's counts.
+pub type Report = HashMap<String, u64>;
+
+/// Runs the calling test again, where only the call with these settings runs its `body`. A
+/// violation or a leak fails the test. There is no report in that process, nor after a skip.
+pub fn on_model(refuse: &str, inject: &str, body: impl FnOnce(&Wire)) -> Option<Report> {
+    let settings = [
+        ("MODEL_NIC_INTERFACE", "near"),
+        ("MODEL_NIC_REFUSE", refuse),
+        ("MODEL_NIC_INJECT", inject),
+    ];
+    if env::var_os("MODEL_NIC_REPORT").is_some() {
+        if (settings.iter()).all(|(name, value)| env::var(name).as_deref() == Ok(value)) {
+            exit(
+                Wire::new(1)
+                    .map(|wire| body(&wire))
+                    .map_or(SKIPPED, |()| PASSED),
+            );
+        }
+        return None;
+    }
+    let report = tempfile::NamedTempFile::new().unwrap();
+    let output = Command::new(env::current_exe().unwrap())
+        .args(["--exact", "--include-ignored", "--nocapture"])
+        .arg(std::thread::current().name().unwrap())
+        .envs(settings)
+        .env("MODEL_NIC_REPORT", report.path())
+        .env("LD_LIBRARY_PATH", &*LIBRARY_DIRECTORY)
+        .output()
+        .unwrap();
+    let errors = String::from_utf8_lossy(&output.stderr);
+    if output.status.code() == Some(SKIPPED) {
+        // The test harness hides what eprintln prints.
+        std::io::stderr().write_all(&output.stderr).unwrap();
+        return None;
+    }
+    assert_eq!(output.status.code(), Some(PASSED), "{settings:?}: {errors}");
+
+    let text = std::fs::read_to_string(report).unwrap();
+    let report: Report = (text.lines().filter_map(|line| line.split_once(' ')))
+        .map(|(name, count)| (name.to_owned(), count.parse().unwrap()))
+        .collect();
+    assert_eq!(report["contexts_opened"], report["contexts_closed"]);
+    assert_eq!(report["rules_created"], report["rules_destroyed"]);
+    Some(report)
+}
+
+pub fn open_on(wire: &Wire, name: &str) -> Result<Box<dyn Nic>, Reason> {
+    open(&interface(name), wire.stats.clone())
+}
+
+pub fn open_near(wire: &Wire) -> Box<dyn Nic> {
+    open_on(wire, "near").unwrap()
+}
+
+/// Waits for one frame, and keeps its buffer.
+pub fn next_frame(nic: &mut dyn Nic) -> (Frame, Vec<u8>) {
+    let mut frames = Frames::new();
+    await_condition(PATIENCE, || {
+        nic.receive(&mut frames);
+        !frames.is_empty()
+    });
+    assert_eq!(frames.len(), 1);
+    // SAFETY: the buffer has not been refilled.
+    (frames[0], unsafe { &*frames[0].bytes }.to_vec())
+}
+
+/// Queues a datagram for the far end.
+pub fn queue_datagram(
+    nic: &mut dyn Nic,
+    vlan: Option<u16>,
+    (from, to): (&str, &str),
+    payload: &[u8],
+) -> bool {
+    let framing = Framing {
+        mac: NEAR_MAC,
+        vlan,
+        accepts_unfinished_checksum: false,
+    };
+    let (from, to) = (from.parse().unwrap(), to.parse().unwrap());
+    let mut template = HeaderTemplate::new(&framing, FAR_MAC, from, to, 64, 0, true);
+    let (headers, offloaded) = (template.len(), nic.offloads_checksums());
+    nic.queue(headers + payload.len(), &mut |frame| {
+        frame[headers..].copy_from_slice(payload);
+        template.finish(frame, offloaded);
+    })
+}
+
+pub fn turns_readable(fd: RawFd) -> bool {
+    // SAFETY: the callers' device keeps the descriptor open.
+    let fd = unsafe { BorrowedFd::borrow_raw(fd) };
+    let limit = PATIENCE.try_into().unwrap();
+    poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&limit)) == Ok(1)
+}
+
+/// A payload that no link pads.
+pub fn numbered(number: usize) -> Vec<u8> {
+    format!("{number:032}").into_bytes()
+}

@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# Runs the verbs tests that need the real libibverbs or 802.1Q, in a virtual machine.
+# Under CI=true it installs what it needs. Elsewhere it installs nothing, and may skip.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+packages=(busybox-static ibverbs-providers kmod qemu-system-x86)
+
+skip() {
+    echo "skipped: the Soft-RoCE tests $*" >&2
+    [[ ${CI:-} != true ]] || exit 1
+    exit 0
+}
+
+if [[ $(uname -m) != x86_64 ]] || ! command -v apt-get >/dev/null; then
+    skip "need Debian on x86-64"
+fi
+if [[ ${CI:-} == true ]]; then
+    # A backported qemu-utils conflicts with the release's emulator.
+    if [[ $(dpkg-query --show --showformat '${Version}' qemu-utils 2>/dev/null) == *bpo* ]] &&
+        ! command -v qemu-system-x86_64 >/dev/null; then
+        as_root=()
+        ((EUID == 0)) || as_root=(sudo)
+        release=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
+        "${as_root[@]}" apt-get update -qq
+        "${as_root[@]}" apt-get install -qq --no-install-recommends --allow-downgrades "qemu-utils/$release"
+    fi
+    tests/install-packages.sh "${packages[@]}"
+fi
+for program in qemu-system-x86_64 /bin/busybox /sbin/modprobe; do
+    command -v "$program" >/dev/null || skip "need $program (install ${packages[*]})"
+done
+[[ -e /etc/libibverbs.d/rxe.driver ]] || skip "need ibverbs-providers"
+
+tests=$(cargo test -p sockaccel-core --locked --lib --no-run --message-format json |
+    jq -r '.executable // empty')
+model=$(dirname "$tests")/model-nic
+tests/model-nic/build.sh "$model"
+
+printf -v run 'CI=true MODEL_NIC_DIRECTORY=%q %q --ignored verbs::tests::soft_roce' "$model" "$tests"
+tests/soft-roce-vm.sh "modprobe -a 8021q tun sch_ingress cls_bpf && $run"
