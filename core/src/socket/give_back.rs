@@ -235,7 +235,7 @@ impl Locked<Socket> {
             drop(self);
             await_condition(Stranded::Keep.patience(), || !is_due());
             let mut socket = handle.lock()?;
-            if stranded == Stranded::Reset && socket.is_borrowed() {
+            if (stranded == Stranded::Reset || reason == Reason::EpollUse) && socket.is_borrowed() {
                 socket.surrender_datagrams(false);
             }
             socket.review_feeds();

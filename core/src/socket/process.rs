@@ -108,8 +108,12 @@ pub fn exiting(_: &Critical) {
                 .is_none_or(|link| link.channel.ring().is_partner_gone())
         })
     });
-    for mut socket in borrowed().filter(|socket| socket.is_stream()) {
+    for mut socket in borrowed() {
         match socket.holding {
+            Holding::Alone if !socket.is_stream() => {}
+            _ if !socket.is_stream() => {
+                drop(socket.hand_back(Reason::ProcessChange, Stranded::Reset))
+            }
             Holding::Alone => take_back::reset_on_close(socket.kernel()),
             _ => socket.abort(Reason::ProcessChange),
         }

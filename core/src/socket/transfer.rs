@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::borrow::Inflow;
 use super::give_back::Stranded;
+use super::holders::Holding;
 use super::options::Blocking;
 use super::pool::{Handle, Locked};
 use super::state::{Direction, Socket};
@@ -62,7 +63,7 @@ impl Socket {
                 .datagrams
                 .as_ref()
                 .and_then(|state| state.blocking.as_ref())
-                .filter(|_| self.is_borrowed())
+                .filter(|_| self.is_borrowed() || self.holding == Holding::Alone)
             {
                 Some(blocking) => of(blocking),
                 None => of(&Blocking::of(self.kernel())),

@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Duration;
 
-use rustix::net::addr::SocketAddrArg;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::poll::{self, Events};
@@ -212,25 +211,28 @@ impl KernelSocket {
         unsafe { syscall(libc::SYS_sendto, arguments) }
     }
 
-    /// Sends without blocking. An IPv6 socket takes an IPv4 address too.
-    pub fn send_datagram(self, bytes: *const [u8], to: SocketAddr) -> Result<usize> {
-        let (start, flags) = (bytes.expose_provenance(), libc::MSG_DONTWAIT as usize);
-        // SAFETY: the kernel only reads, and the address is as long as it says.
-        unsafe {
-            to.with_sockaddr(|to, len| {
-                syscall(
-                    libc::SYS_sendto,
-                    [
-                        self.0 as usize,
-                        start,
-                        bytes.len(),
-                        flags,
-                        to.expose_provenance(),
-                        len as usize,
-                    ],
-                )
-            })
+    /// See [`super::network::namespace`].
+    pub fn namespace(self) -> Option<u64> {
+        const SO_NETNS_COOKIE: c_int = 71;
+        self.option((libc::SOL_SOCKET, SO_NETNS_COOKIE)).ok()
+    }
+
+    /// How many datagrams wait to be read, counting no further than `most`.
+    pub fn count_datagrams(self, most: u32) -> u32 {
+        const PEEK_OFFSET: OptionName = (libc::SOL_SOCKET, libc::SO_PEEK_OFF);
+        // A receive would use up a pending error.
+        if self.events(poll::READABLE) != poll::READABLE || self.set_option(PEEK_OFFSET, 0).is_err()
+        {
+            return 0;
         }
+        let flags = (libc::MSG_PEEK | libc::MSG_TRUNC | libc::MSG_DONTWAIT) as usize;
+        let peek = |_: &u32| {
+            // SAFETY: there is no buffer to write to.
+            unsafe { syscall(libc::SYS_recvfrom, [self.0 as usize, 0, 0, flags]) }.is_ok()
+        };
+        let count = (0..most).take_while(peek).count();
+        let _ = self.set_option(PEEK_OFFSET, -1);
+        count as u32
     }
 
     /// Makes both ends see ECONNRESET.

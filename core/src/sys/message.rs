@@ -77,6 +77,36 @@ pub unsafe fn controls(message: &msghdr) -> impl Iterator<Item = Option<(OptionN
     })
 }
 
+/// Sends `payload` without blocking. An IPv6 socket takes an IPv4 address too.
+pub fn send_datagram(
+    socket: KernelSocket,
+    payload: *const [u8],
+    to: SocketAddr,
+    controls: &[(OptionName, &[u8])],
+) -> Result<usize> {
+    let mut buffer = libc::iovec {
+        iov_base: payload.cast_mut().cast(),
+        iov_len: payload.len(),
+    };
+    let (mut address, mut control) = ([0u64; 4], [0u64; 16]);
+    let mut header = msghdr {
+        msg_name: address.as_mut_ptr().cast(),
+        msg_namelen: size_of_val(&address) as u32,
+        msg_iov: &mut buffer,
+        msg_iovlen: 1,
+        msg_control: control.as_mut_ptr().cast(),
+        msg_controllen: size_of_val(&control),
+        msg_flags: 0,
+    };
+    let mut message = Message(&mut header);
+    message.set_address(|| to);
+    let mut description = message.describe(0);
+    controls
+        .iter()
+        .for_each(|(name, data)| description.add(*name, data));
+    message.send_to(socket, 0)
+}
+
 /// A message whose pointers are valid.
 pub struct Message<'a>(&'a mut msghdr);
 

@@ -8,5 +8,5 @@ mod ring;
 
 pub use device::{Frame, Frames, Nic, RuleId};
 pub use inbox::{Inbox, SourceFilter, Subscription};
-pub use registry::{TICK, find, network_revision, note_network_change};
+pub use registry::{TICK, find, network_revision};
 pub use ring::{NicRing, Steering, Transmitter};

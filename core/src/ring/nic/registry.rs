@@ -11,7 +11,7 @@ use super::NicRing;
 use crate::config::{self, Verbs};
 use crate::proto::Framing;
 use crate::ring::service::{self, Chore};
-use crate::ring::xdp;
+use crate::ring::{verbs, xdp};
 use crate::stats::{Path, Reason, RingStats};
 use crate::sys::lock;
 use crate::sys::network::{self, Interface, InterfaceKind, Monitor};
@@ -52,20 +52,28 @@ pub fn network_revision() -> u64 {
     NETWORK_REVISION.load(Acquire)
 }
 
-pub fn note_network_change() {
+fn note_network_change() {
     NETWORK_REVISION.fetch_add(1, Release);
 }
 
 /// The interface's ring. It never waits: the first call has the service thread open the ring.
 pub fn find(interface: u32) -> Result<Arc<NicRing>, Reason> {
-    let settings = config::current();
-    if settings.xdp.is_empty() && settings.verbs == Verbs::Off {
-        return Err(Reason::NoNicRing);
-    }
     match lock(RINGS.get()).get(&interface) {
         Some(Entry::Open(ring)) => return ring.failure().map_or(Ok(Arc::clone(ring)), Err),
         Some(&Entry::Refused(reason, until)) if Instant::now() < until => return Err(reason),
         _ => {}
+    }
+    if let Ok(Err(reason)) = network::interface(interface).map(|interface| choose_path(&interface))
+    {
+        lock(RINGS.get())
+            .entry(interface)
+            .and_modify(|entry| {
+                if matches!(entry, Entry::Refused(..)) {
+                    *entry = Entry::refused(reason)
+                }
+            })
+            .or_insert(Entry::refused(reason));
+        return Err(reason);
     }
     service::is_running().map_err(|_| Reason::OutOfResources)?;
     let mut rings = lock(RINGS.get());
@@ -81,14 +89,19 @@ pub fn find(interface: u32) -> Result<Arc<NicRing>, Reason> {
     Err(Reason::RingStarting)
 }
 
-fn open(interface: &Interface) -> Result<NicRing, Reason> {
+/// Cheap, so that a host with no NIC to offer never starts a thread or loads a library.
+fn choose_path(interface: &Interface) -> Result<Path, Reason> {
     let settings = config::current();
-    let path = match &settings.verbs {
-        _ if settings.xdp.contains(&interface.name) => Path::Xdp,
-        Verbs::Auto => Path::Verbs,
-        Verbs::Only(names) if names.contains(&interface.name) => Path::Verbs,
-        _ => return Err(Reason::NoNicRing),
-    };
+    match &settings.verbs {
+        _ if settings.xdp.contains(&interface.name) => Ok(Path::Xdp),
+        Verbs::Auto if rustix::fs::stat("/dev/infiniband").is_ok() => Ok(Path::Verbs),
+        Verbs::Only(names) if names.contains(&interface.name) => Ok(Path::Verbs),
+        _ => Err(Reason::NoNicRing),
+    }
+}
+
+fn open(interface: &Interface) -> Result<NicRing, Reason> {
+    let (settings, path) = (config::current(), choose_path(interface)?);
     let vlan = match interface.kind {
         InterfaceKind::Loopback | InterfaceKind::Other if path == Path::Verbs => {
             return Err(Reason::NoNicRing);
@@ -102,7 +115,7 @@ fn open(interface: &Interface) -> Result<NicRing, Reason> {
     let stats = RingStats::open(path, 0);
     let nic = match path {
         Path::Xdp => xdp::open(interface, settings.xdp_copy_only, stats.clone()),
-        _ => Err(Reason::NoNicRing),
+        _ => verbs::open(interface, stats.clone()),
     }?;
     let framing = Framing {
         mac: interface.mac,
@@ -174,6 +187,7 @@ impl Keeper {
     fn close(&self, successor: Option<Entry>) {
         self.ring.fail(Reason::RingStarting);
         self.ring.close();
+        note_network_change();
         let mut rings = lock(RINGS.get());
         rings.remove(&self.opened_as.index);
         rings.extend(successor.map(|entry| (self.opened_as.index, entry)));
@@ -190,8 +204,7 @@ impl Chore for Keeper {
             note_network_change();
         }
         let has_sinks = self.ring.has_sinks();
-        // The registry and this keeper have a reference each.
-        if Arc::strong_count(&self.ring) > 2 {
+        if self.ring.take_has_sent() || has_sinks {
             self.last_used = Instant::now();
         }
         match self.ring.failure() {

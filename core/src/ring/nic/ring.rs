@@ -12,7 +12,7 @@ use crate::proto::{FlowKey, Framing, HeaderTemplate};
 use crate::ring::{BATCH, Doorbell, FlowOwner, Ring, SinkId};
 use crate::stats::{Path, Reason, RingCounter, RingStats};
 use crate::sys::raw_ip::Injector;
-use crate::sys::{self, lock};
+use crate::sys::{self, lock, network};
 
 /// How long after a rule's removal a frame that had matched it can still turn up.
 const IN_FLIGHT: Duration = Duration::from_micros(200);
@@ -34,11 +34,14 @@ impl Sleepers {
 
 pub struct NicRing {
     pub interface: u32,
+    /// As [`network::namespace`] gives it.
+    pub namespace: Option<u64>,
     pub path: Path,
     pub framing: Framing,
     inner: Mutex<Inner>,
     sleepers: Arc<Sleepers>,
     is_armed: AtomicBool,
+    has_sent: AtomicBool,
     failure: OnceLock<Reason>,
     stats: RingStats,
 }
@@ -64,6 +67,8 @@ impl NicRing {
             ))),
             sleepers: Arc::default(),
             is_armed: AtomicBool::new(false),
+            has_sent: AtomicBool::new(false),
+            namespace: network::namespace(),
             failure: OnceLock::new(),
             stats,
         }
@@ -173,6 +178,7 @@ impl NicRing {
     #[inline]
     pub fn transmitter(&self) -> Option<Transmitter<'_>> {
         let inner = lock(&self.inner);
+        self.has_sent.store(true, Release);
         inner.is_some().then_some(Transmitter {
             inner,
             stats: &self.stats,
@@ -195,6 +201,10 @@ impl NicRing {
 
     pub fn largest_frame(&self) -> usize {
         self.with_nic(|nic| nic.largest_frame()).unwrap_or(0)
+    }
+
+    pub(super) fn take_has_sent(&self) -> bool {
+        self.has_sent.swap(false, Acquire)
     }
 
     pub(super) fn has_sinks(&self) -> bool {

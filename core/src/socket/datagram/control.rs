@@ -6,14 +6,14 @@ use std::os::fd::RawFd;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6};
 
-use super::{claim, options};
-use crate::ring::nic;
+use super::{claim, options, outlet};
+use crate::socket::give_back::Stranded;
 use crate::socket::state::Socket;
 use crate::socket::table;
 use crate::stats::Reason;
-use crate::sys::Result;
 use crate::sys::critical::Critical;
 use crate::sys::kernel_socket::OptionName;
+use crate::sys::{Errno, Result};
 
 /// Where multicast is sent from. The kernel reports only the address of it.
 #[derive(Clone, Copy, Default)]
@@ -83,7 +83,10 @@ fn change(
     };
     socket.claim();
     if socket.datagrams.is_some() {
-        socket.give_back(reason);
+        // Datagrams that a sender takes back have to reach the socket as it is now.
+        socket = socket
+            .hand_back(reason, Stranded::Keep)
+            .ok_or(Errno::BADF)?;
     }
     call().inspect(|_| after(&mut socket))
 }
@@ -115,8 +118,7 @@ pub fn readdress(_: &Critical, fd: RawFd, call: impl FnOnce() -> Result<usize>) 
     });
     if let Some(local) = bound_to {
         claim::end_those_with_rivals(local.port());
-        // A group's datagrams may now have to be looped back.
-        nic::note_network_change();
+        outlet::note_bind();
     }
     result
 }

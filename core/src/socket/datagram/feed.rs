@@ -35,6 +35,8 @@ pub struct Feed {
     pub is_closed: AtomicBool,
     /// How many more datagrams on the kernel socket may be older than the feed's first.
     pub older_on_kernel: AtomicU32,
+    /// How many certainly are. Once a NIC feed has closed, newer ones lie behind them.
+    pub backlog: AtomicU32,
     drops_counted: AtomicU64,
 }
 
@@ -46,6 +48,12 @@ impl Feed {
         reply_address: Ipv4Addr,
     ) -> Arc<Self> {
         Arc::new(Self {
+            // A local sender takes its datagrams back before it uses the kernel again.
+            backlog: AtomicU32::new(if let Supply::Local(_) = supply {
+                MOST_OLDER_DATAGRAMS
+            } else {
+                0
+            }),
             supply,
             claim,
             interface,

@@ -3,11 +3,15 @@
 //! A local sender takes its unread datagrams back and sends them through the kernel. Those from a
 //! NIC stay in the closed feed, which is read to its end before the kernel socket.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use libc::{IPPROTO_IP, IPPROTO_IPV6};
+
 use super::feed::{Feed, Feeds, Supply};
-use crate::proto::{Framing, HeaderTemplate};
+use super::receive::Source;
+use crate::proto::{FlowKey, Framing, HeaderTemplate};
 use crate::ring::ReaderPhase;
 use crate::ring::datagram::Queued;
 use crate::ring::nic::NicRing;
@@ -15,7 +19,8 @@ use crate::socket::give_back::TAKE_BACK_TIME;
 use crate::socket::link::Link;
 use crate::socket::state::Socket;
 use crate::stats::{Reason, SocketCounter};
-use crate::sys::await_condition;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::{Errno, await_condition, message};
 
 /// Every receive looks at each feed.
 pub const MOST_FEEDS: usize = 64;
@@ -36,6 +41,10 @@ impl Socket {
     }
 
     fn set_feeds(&mut self, feeds: Vec<Arc<Feed>>) {
+        // Positions change. A datagram that was peeked at is still its feed's first.
+        self.datagrams()
+            .peeked
+            .take_if(|peeked| *peeked != Source::Kernel);
         let sink = Arc::clone(&self.datagrams().sink);
         let link = (!feeds.is_empty()).then(|| Arc::new(Link::new(Feeds(feeds), sink)));
         match &link {
@@ -54,6 +63,9 @@ impl Socket {
         let state = self.datagrams();
         state.revision += 1;
         state.courtships.clear();
+        if !state.outlets.is_empty() {
+            state.send_schedule.back_off();
+        }
         state.outlets.clear();
         self.close_feeds(|_| Some(reason));
         self.datagrams().options = None;
@@ -66,13 +78,14 @@ impl Socket {
     }
 
     pub(super) fn close_feeds(&mut self, ending: impl Fn(&Feed) -> Option<Reason>) {
-        let mut last_reason = None;
+        let (mut last_reason, mut met_error) = (None, None);
         for feed in self.feeds().iter().filter(|feed| !feed.is_closed()) {
             if let Some(reason) = ending(feed) {
-                self.close_feed(feed, reason);
+                met_error = self.close_feed(feed, reason).or(met_error);
                 last_reason = Some(reason);
             }
         }
+        self.kept_error = self.kept_error.or(met_error);
         self.drop_feeds(|feed| feed.is_closed() && feed.unread() == 0);
         if let Some(reason) = last_reason {
             self.schedule.put_off(reason);
@@ -80,18 +93,30 @@ impl Socket {
         }
     }
 
-    fn close_feed(&self, feed: &Feed, reason: Reason) {
+    /// Returns the socket's pending error, if taking datagrams back has used it up.
+    fn close_feed(&self, feed: &Feed, reason: Reason) -> Option<Errno> {
         feed.is_closed.store(true, Relaxed);
         feed.claim.end(reason);
-        let Some(channel) = feed.channel() else {
-            return;
-        };
+        let (channel, mut met_error) = (feed.channel()?, None);
         // Sent to a socket that is gone, they would draw errors that Linux had no cause for.
         let is_wanted = channel.partner_reading() != ReaderPhase::Discarding
             && !channel.ring().is_partner_gone();
-        if let Some(peer) = channel.key().remote().filter(|_| is_wanted) {
+        // They would be joined to an unfinished datagram. The reader can still have them from the ring.
+        if is_wanted
+            && self
+                .datagrams
+                .as_ref()
+                .is_some_and(|state| !state.is_unfinished)
+        {
             channel.take_back_datagrams(|queued| {
-                _ = self.kernel().send_datagram(queued.payload, peer)
+                let send = || resend(self.kernel(), channel.key(), &queued);
+                if let Err(error) = send() {
+                    met_error = send()
+                        .is_ok()
+                        .then_some(error)
+                        .filter(|&error| error != Errno::AGAIN)
+                        .or(met_error);
+                }
             });
         }
         channel.close(if reason == Reason::Closing {
@@ -99,6 +124,7 @@ impl Socket {
         } else {
             ReaderPhase::Stopped
         });
+        met_error
     }
 
     /// Drops closed feeds, with whatever they hold.
@@ -155,6 +181,38 @@ impl Socket {
             self.drop_feeds(|_| true);
         }
     }
+}
+
+/// Sends a datagram of the local flow `key` through the kernel, with the headers that it had.
+fn resend(
+    socket: KernelSocket,
+    key: &FlowKey,
+    Queued { envelope, payload }: &Queued,
+) -> Result<usize, Errno> {
+    let [ttl, tos] = [envelope.ttl(), envelope.tos()].map(|byte| i32::from(byte).to_ne_bytes());
+    let (level, names, source) = match key.local().ip() {
+        IpAddr::V4(v4) => (
+            IPPROTO_IP,
+            [libc::IP_PKTINFO, libc::IP_TTL, libc::IP_TOS],
+            [[0; 4], v4.octets(), [0; 4]].concat(),
+        ),
+        IpAddr::V6(v6) => (
+            IPPROTO_IPV6,
+            [libc::IPV6_PKTINFO, libc::IPV6_HOPLIMIT, libc::IPV6_TCLASS],
+            [&v6.octets()[..], &[0; 4]].concat(),
+        ),
+    };
+    let controls = [
+        ((level, names[0]), &source[..]),
+        ((level, names[1]), &ttl),
+        ((level, names[2]), &tos),
+    ];
+    message::send_datagram(
+        socket,
+        *payload,
+        key.remote().ok_or(Errno::NOTCONN)?,
+        &controls,
+    )
 }
 
 /// Puts a unicast datagram into our kernel socket, as if it came from its source.

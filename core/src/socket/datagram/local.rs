@@ -103,6 +103,9 @@ impl Socket {
         let interface = owner.map_or(LOOPBACK, |interface| interface.index);
         // Other senders may be waiting for their turn.
         self.schedule = Default::default();
+        self.datagrams()
+            .outlets
+            .retain(|destination, _| Some(destination.address) != key.remote());
         self.add_feed(Feed::new(
             Supply::Local(Box::new(channel)),
             claim,

@@ -29,11 +29,14 @@ pub use send::SendDatagrams;
 use self::feed::{Feed, Feeds};
 use self::options::Options;
 use self::outlet::{Destination, Outlet};
+use self::receive::Source;
 use super::courtship::Courtship;
 use super::link::{FlowSink, Link};
 use super::options::Blocking;
+use super::schedule::Schedule;
 use super::state::Socket;
 use crate::stats::{Path, Reason};
+use crate::sys::network;
 
 /// What we keep of a UDP socket once it has been used. A forked child starts afresh.
 pub(super) struct Datagrams {
@@ -50,10 +53,17 @@ pub(super) struct Datagrams {
     /// The interfaces for which the service thread is installing steering rules.
     steering_asked: Vec<u32>,
     outlets: FxHashMap<Destination, Outlet>,
+    /// Sends are counted here first, so that a quiet socket pays for no outlet.
+    send_schedule: Schedule,
+    /// Searches for a way that find none get only a small share of the time.
+    next_search: Instant,
+    /// Where the datagram lies that the program has peeked at.
+    peeked: Option<Source>,
     /// The feed whose turn it is.
     turn: usize,
     /// Datagrams that have come from feeds since the kernel socket was last looked at.
     since_kernel: u32,
+    kernel_checked: Instant,
     errors_checked: Instant,
     /// The last send had MSG_MORE.
     is_unfinished: bool,
@@ -74,8 +84,12 @@ impl Socket {
                 courtships: Vec::new(),
                 steering_asked: Vec::new(),
                 outlets: FxHashMap::default(),
+                send_schedule: Schedule::default(),
+                next_search: Instant::now(),
+                peeked: None,
                 turn: 0,
                 since_kernel: 0,
+                kernel_checked: Instant::now(),
                 errors_checked: Instant::now(),
                 is_unfinished: false,
             })
@@ -129,6 +143,10 @@ impl Socket {
         self.check_holders()?;
         if self.options().local.port() == 0 {
             self.read_options();
+        }
+        // Routes and rings are those of the calling thread's namespace.
+        if self.options().namespace != network::namespace() {
+            return Err(Reason::NoNicRing);
         }
         match self.options() {
             options if options.local.port() == 0 => Err(Reason::NotBusy),

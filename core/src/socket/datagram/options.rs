@@ -144,6 +144,7 @@ pub struct Options {
     /// With mapped addresses as IPv4.
     pub local: SocketAddr,
     pub peer: Option<SocketAddr>,
+    pub namespace: Option<u64>,
     pub is_v6: bool,
     pub is_v6_only: bool,
     pub device: Option<u32>,
@@ -207,6 +208,7 @@ impl Options {
         Self {
             local: canonical(local),
             peer: kernel.peer_address().map(canonical),
+            namespace: kernel.namespace(),
             is_v6: local.is_ipv6(),
             is_v6_only: kernel.option((IPPROTO_IPV6, IPV6_V6ONLY)) == Ok(1),
             device: Some(number(SO_BINDTOIFINDEX)).filter(|&index| index != 0),

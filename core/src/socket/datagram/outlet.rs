@@ -2,6 +2,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6};
@@ -25,6 +27,16 @@ const LIFETIME: Duration = Duration::from_millis(500);
 const SENDS_WORTH_RENEWING: u32 = 8;
 
 const LARGEST_IPV4_PAYLOAD: usize = 65_507;
+
+/// After a search that has found no way, this many times its duration passes before the next.
+const SEARCH_PAUSE: u32 = 50;
+
+static BINDS: AtomicU64 = AtomicU64::new(0);
+
+/// A socket that has just been bound may need a group's datagrams looped back.
+pub fn note_bind() {
+    BINDS.fetch_add(1, Release);
+}
 
 /// An address, and what a send's control messages change.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -103,7 +115,7 @@ impl Destination {
 
 pub enum Way {
     Kernel,
-    /// Through the channel of the flow from this address, once there is one.
+    /// Through the channel of the flow from this address.
     Local {
         source: IpAddr,
         ttl: u8,
@@ -126,6 +138,8 @@ pub struct Outlet {
     /// Explains a route that has vanished.
     last_interface: Option<u32>,
     network_revision: u64,
+    /// [`BINDS`] as it stood, if a new socket could change the way.
+    binds: Option<u64>,
     expires: Instant,
 }
 
@@ -144,7 +158,11 @@ impl Outlet {
         self.sends = self.sends.saturating_add(1);
         match self.way {
             Way::Kernel => self.schedule.is_due(),
-            _ => now >= self.expires || self.network_revision != nic::network_revision(),
+            _ => {
+                now >= self.expires
+                    || self.network_revision != nic::network_revision()
+                    || self.binds.is_some_and(|binds| binds != BINDS.load(Acquire))
+            }
         }
     }
 }
@@ -171,7 +189,13 @@ impl Socket {
                 .outlets
                 .get(&Destination::plain(destination.address)))
             .is_some_and(|plain| plain.path().is_some());
-        let (outlets, network_revision) = (&mut self.datagrams().outlets, nic::network_revision());
+        let (network_revision, binds) = (nic::network_revision(), BINDS.load(Acquire));
+        let (may_search, outlets) = (
+            now >= self.datagrams().next_search,
+            &mut self.datagrams().outlets,
+        );
+        // The socket's own schedule has counted the sends to its first destination.
+        let is_first = outlets.is_empty();
         if outlets.len() >= MOST_OUTLETS {
             outlets
                 .retain(|_, outlet| outlet.sends >= SENDS_WORTH_RENEWING && outlet.expires > now);
@@ -184,12 +208,15 @@ impl Socket {
                 schedule: Schedule::default(),
                 sends: 0,
                 last_interface: None,
+                binds: None,
                 network_revision,
                 expires: now,
             },
         };
         let is_worth_it = match outlet.way {
-            Way::Kernel => outlet.schedule.is_due() || follows_a_busy_flow,
+            Way::Kernel => {
+                (outlet.schedule.is_due() || is_first) && may_search || follows_a_busy_flow
+            }
             // Its channel would have to be given back.
             Way::Local { .. } => true,
             Way::Nic { .. } => outlet.sends >= SENDS_WORTH_RENEWING,
@@ -209,13 +236,18 @@ impl Socket {
             Reason::NoNextHop if outlet.last_interface.is_some_and(is_down) => Reason::LinkDown,
             reason => reason,
         });
+        if is_worth_it && found.is_err() {
+            self.datagrams().next_search = now + SEARCH_PAUSE * now.elapsed();
+        }
         let lifetime;
         (outlet.way, lifetime) = found.unwrap_or((Way::Kernel, LIFETIME));
         (outlet.sends, outlet.network_revision, outlet.expires) =
             (0, network_revision, now + lifetime);
+        outlet.binds = (lifetime < LIFETIME).then_some(binds);
         match reason {
             Some(reason) if is_worth_it && was_on_kernel => outlet.schedule.put_off(reason),
             Some(_) if !was_on_kernel => outlet.schedule = Schedule::default(),
+            Some(_) if !may_search => outlet.schedule.retry_soon(),
             _ => {}
         }
         self.datagrams().outlets.insert(*destination, outlet);
@@ -309,7 +341,9 @@ impl Socket {
             RouteKind::Unicast => (None, LIFETIME),
             _ => return Err(Reason::Udp),
         };
-        let ring = nic::find(route.interface)?;
+        let ring = Some(nic::find(route.interface)?)
+            .filter(|ring| ring.namespace == options.namespace)
+            .ok_or(Reason::NoNicRing)?;
         let neighbour = || {
             network::neighbour(route.interface, route.next_hop)
                 .ok()
@@ -352,6 +386,7 @@ impl Socket {
             self.close_channel_to(address, Reason::PartnerRefused);
         }
         self.court(options, source.ip(), address)?;
+        self.channel_to(address).ok_or(Reason::PeerNotAccelerated)?;
         receiver.map_err(|_| Reason::SharedPort)
     }
 }

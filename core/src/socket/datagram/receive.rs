@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use libc::mmsghdr;
 
@@ -14,16 +14,21 @@ use crate::socket::state::{Direction, Socket};
 use crate::socket::transfer::{Attempt, Transfer};
 use crate::stats::{Reason, SocketCounter};
 use crate::sys::message::Message;
-use crate::sys::poll::READABLE;
+use crate::sys::poll::{PEER_SHUT_DOWN, READABLE};
 use crate::sys::{Errno, Result};
 
 /// A busy feed lets the kernel socket have a turn after this many datagrams.
 const KERNEL_TURN: u32 = 64;
 
+/// A program that polls has the kernel socket looked at this often. Sending a datagram through the
+/// kernel takes longer, so one that the program knows to have been sent is always found.
+const KERNEL_GAP: Duration = Duration::from_nanos(1500);
+
 /// A receive of one or more datagrams. Unless it is left to the kernel, it returns how many.
 pub struct ReceiveDatagrams {
     batch: *mut [mmsghdr],
     done: usize,
+    has_waited: bool,
     flags: c_int,
     /// recvmmsg's, which is looked at only after a datagram.
     deadline: Option<Instant>,
@@ -37,6 +42,7 @@ impl ReceiveDatagrams {
         Self {
             batch,
             done: 0,
+            has_waited: false,
             flags,
             deadline,
         }
@@ -73,6 +79,8 @@ impl Transfer for ReceiveDatagrams {
         {
             return Attempt::Delegate;
         }
+        // With the options comes how the socket blocks, which would otherwise be asked each time.
+        socket.options();
         let stops_at_one = self.flags & libc::MSG_WAITFORONE != 0;
         while self.done < self.batch.len() {
             // SAFETY: the caller of `new` vouched for the batch.
@@ -88,7 +96,18 @@ impl Transfer for ReceiveDatagrams {
             match socket.next_datagram(&mut message, flags & !libc::MSG_WAITFORONE) {
                 Ok(len) => *entry = len as u32,
                 Err(Errno::AGAIN) if stops_at_one && self.done > 0 => break,
-                Err(Errno::AGAIN) => return Attempt::Unready(0),
+                // A shutdown or a full error queue ends every wait of ours at once.
+                Err(Errno::AGAIN)
+                    if self.has_waited
+                        && self.done == 0
+                        && socket.kernel().events(PEER_SHUT_DOWN) != 0 =>
+                {
+                    return Attempt::Unserved;
+                }
+                Err(Errno::AGAIN) => {
+                    self.has_waited = true;
+                    return Attempt::Unready(0);
+                }
                 Err(error) => {
                     socket.kept_error = (self.done > 0).then_some(error);
                     return Attempt::Finished(self.give_up(error));
@@ -114,7 +133,8 @@ impl Transfer for ReceiveDatagrams {
     }
 }
 
-enum Source {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Source {
     Feed(usize),
     Kernel,
 }
@@ -130,19 +150,35 @@ impl Socket {
             .find(has_any)
     }
 
-    /// A closed feed's datagrams are older than any of their flow elsewhere.
+    /// A closed feed's datagrams come before all others of their flow, except its backlog.
     #[inline]
-    fn draining_feed(&self) -> Option<usize> {
-        self.feeds()
+    fn source_while_draining(&self) -> Option<Source> {
+        let position = self
+            .feeds()
             .iter()
-            .position(|feed| feed.is_closed() && feed.unread() > 0)
+            .position(|feed| feed.is_closed() && feed.unread() > 0)?;
+        let feed = &self.feeds()[position];
+        if feed.backlog.load(Relaxed) > 0 && self.kernel().events(READABLE) & READABLE != 0 {
+            return Some(Source::Kernel);
+        }
+        feed.backlog.store(0, Relaxed);
+        Some(Source::Feed(position))
     }
 
     /// With `will_wait`, an idle kernel socket is left for the wait to look at.
     #[inline]
     fn choose_source(&mut self, will_wait: impl FnOnce(&Self) -> bool) -> Option<Source> {
-        if let Some(position) = self.draining_feed() {
-            return Some(Source::Feed(position));
+        let is_still_there = |source: &Source| match *source {
+            Source::Feed(position) => self.feeds()[position].unread() > 0,
+            Source::Kernel => true,
+        };
+        let peeked = self
+            .datagrams
+            .as_ref()
+            .and_then(|state| state.peeked)
+            .filter(is_still_there);
+        if let Some(source) = peeked.or_else(|| self.source_while_draining()) {
+            return Some(source);
         }
         let Some(state) = self.datagrams.as_deref() else {
             return Some(Source::Kernel);
@@ -164,7 +200,7 @@ impl Socket {
                     state.since_kernel >= KERNEL_TURN
                         || self.feeds()[position].older_on_kernel.load(Relaxed) > 0
                 }
-                None => !will_wait(self),
+                None => !will_wait(self) && state.kernel_checked.elapsed() >= KERNEL_GAP,
             };
         if asks_kernel {
             self.choose_with_kernel(ready)
@@ -176,7 +212,7 @@ impl Socket {
     #[inline(never)]
     fn choose_with_kernel(&mut self, ready: Option<usize>) -> Option<Source> {
         let state = self.datagrams();
-        state.since_kernel = 0;
+        (state.since_kernel, state.kernel_checked) = (0, Instant::now());
         state.link.as_ref()?.clear_kernel_news();
         let is_readable = self.kernel().events(READABLE) != 0;
         if let Some(position) = ready {
@@ -191,11 +227,12 @@ impl Socket {
             );
         }
         if !is_readable {
+            ready.inspect(|&position| self.feeds()[position].backlog.store(0, Relaxed));
             return ready.map(Source::Feed);
         }
         // What we saw there may have come after a feed's end, and so after all that the feed holds.
         self.review_feeds();
-        Some(self.draining_feed().map_or(Source::Kernel, Source::Feed))
+        self.source_while_draining().or(Some(Source::Kernel))
     }
 
     #[inline]
@@ -218,6 +255,7 @@ impl Socket {
         message: &mut Message<'_>,
         flags: c_int,
     ) -> Option<Result<usize>> {
+        self.datagrams().peeked = None;
         let (len, source) = match message.receive_from(self.kernel(), flags) {
             // A full error queue keeps the socket looking ready.
             Err(Errno::AGAIN) => {
@@ -231,8 +269,13 @@ impl Socket {
         };
         if flags & libc::MSG_PEEK == 0 {
             self.count_on_kernel(Direction::Receive, len);
+            for Feed { backlog, .. } in self.feeds().iter().map(|feed| &**feed) {
+                backlog.store(backlog.load(Relaxed).saturating_sub(1), Relaxed);
+            }
+        } else {
+            self.datagrams().peeked = Some(Source::Kernel);
         }
-        // More may follow, and a peeked datagram has to be the next one too.
+        // More may follow.
         self.datagrams()
             .link
             .as_ref()
@@ -295,11 +338,8 @@ impl Socket {
         let state = self.datagrams();
         state.turn = position + usize::from(!is_peek);
         state.since_kernel += u32::from(!is_peek);
-        if is_peek {
-            // The next receive has to find the same datagram.
-            state.since_kernel = 0;
-            state.link.as_ref()?.clear_kernel_news();
-        } else if is_closed {
+        state.peeked = is_peek.then_some(Source::Feed(position));
+        if is_closed {
             self.review_feeds();
         }
         Some(Ok(if flags & libc::MSG_TRUNC != 0 {
@@ -334,13 +374,9 @@ impl Socket {
         if let Some(Source::Feed(position)) = self.choose_source(|_| true)
             && let Ok(Some(front)) = self.feeds()[position].front()
         {
-            self.datagrams().turn = position;
+            self.datagrams().peeked = Some(Source::Feed(position));
             return Ok(front.payload.len());
         }
-        self.datagrams()
-            .link
-            .as_ref()
-            .inspect(|link| link.note_kernel_events(READABLE));
-        on_kernel()
+        on_kernel().inspect(|&len| self.datagrams().peeked = (len > 0).then_some(Source::Kernel))
     }
 }

@@ -172,9 +172,14 @@ impl Transfer for SendDatagrams {
             &mut socket.datagrams().is_unfinished,
             self.flags & libc::MSG_MORE != 0,
         );
+        let may_use_ring = socket.pinned.is_none()
+            && (socket.datagrams().send_schedule.is_due() || socket.is_borrowed());
+        if !may_use_ring && may_delegate && self.done == 0 {
+            return Attempt::Delegate;
+        }
         let now = Instant::now();
         while self.done < self.batch.len() {
-            if socket.pinned.is_none()
+            if may_use_ring
                 && !(continues && self.done == 0)
                 && self.write_ring(socket, now).is_some()
             {

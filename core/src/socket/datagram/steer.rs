@@ -20,6 +20,9 @@ const RETRY_GAP: Duration = Duration::from_millis(1);
 /// How long a ring's opening, or a thread's return from the kernel socket, is waited for.
 const PATIENCE: Duration = Duration::from_secs(1);
 
+/// Counting the datagrams on a kernel socket takes quadratic time.
+const LONGEST_BACKLOG: u32 = 8192;
+
 impl Socket {
     /// Called when enough datagrams have come through the kernel, the last from `source`.
     pub(super) fn consider_receiving(&mut self, source: SocketAddr) {
@@ -228,6 +231,8 @@ impl SteeringJob {
             .steer(std::mem::take(&mut prepared.subscriptions))?;
         for (socket, feed) in &prepared.feeds {
             if let Some(mut socket) = socket.lock() {
+                feed.backlog
+                    .store(socket.kernel().count_datagrams(LONGEST_BACKLOG), Relaxed);
                 feed.is_open.store(true, Relaxed);
                 socket.show_path_or(Reason::RingStarting);
             }

@@ -5,7 +5,29 @@ mod monitor;
 mod neighbour;
 mod route;
 
+use std::os::fd::AsRawFd;
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+
+use super::kernel_socket::KernelSocket;
+use super::private_fd::PrivateFd;
+
 pub use interface::{Interface, InterfaceKind, interface, interfaces};
 pub use monitor::{Changes, Monitor};
 pub use neighbour::neighbour;
 pub use route::{Route, RouteKind, RouteQuery, route};
+
+/// Tells the calling thread's network namespace from others. Linux 5.14 and later can.
+pub fn namespace() -> Option<u64> {
+    let open = || {
+        rustix::net::socket_with(
+            AddressFamily::UNIX,
+            SocketType::DGRAM,
+            SocketFlags::CLOEXEC,
+            None,
+        )
+    };
+    (PrivateFd::open(open).ok()?)
+        .with(|fd| Ok(KernelSocket(fd.as_raw_fd()).namespace()))
+        .ok()?
+}
