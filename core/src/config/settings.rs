@@ -18,6 +18,7 @@ pub struct Settings {
     pub xdp: Vec<String>,
     pub xdp_copy_only: bool,
     pub borrow_after: u32,
+    pub borrow_bulk: bool,
     pub spin: Spin,
     /// Only those of this program's block.
     pub rules: Rules,
@@ -89,6 +90,7 @@ impl Settings {
             xdp: values.xdp.clone(),
             xdp_copy_only: values.xdp_copy_only,
             borrow_after: values.borrow_after,
+            borrow_bulk: values.borrow_bulk,
             spin: values.spin,
             rules: Rules::default(),
             log_level: values

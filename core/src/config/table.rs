@@ -113,6 +113,14 @@ pub static SETTINGS: &[Setting] = &[
         }),
     },
     Setting {
+        name: "ACCEL_BORROW_BULK",
+        fallback: None,
+        default: Some("0"),
+        range: "0 or 1",
+        help: "Whether a NIC ring also carries bulk TCP, which is usually faster on the kernel.",
+        store: Store::Parsed(|values, text| switch(text).map(|on| values.borrow_bulk = on)),
+    },
+    Setting {
         name: "ACCEL_PROFILE",
         fallback: None,
         default: Some("balanced"),
@@ -220,6 +228,7 @@ pub(super) struct Values {
     pub config_file: Option<PathBuf>,
     pub application_id: Option<String>,
     pub borrow_after: u32,
+    pub borrow_bulk: bool,
     pub spin: Spin,
     pub log_level: Option<log::Level>,
     pub log_file: Option<PathBuf>,

@@ -35,6 +35,7 @@ fn unset_and_empty_variables_give_the_defaults() {
         xdp: Vec::new(),
         xdp_copy_only: false,
         borrow_after: 16,
+        borrow_bulk: false,
         spin: Spin::Adaptive(Duration::from_micros(100)),
         rules: Rules::default(),
         log_level: LevelFilter::Warn,

@@ -55,6 +55,7 @@ counters! {
         GiveBacks "give_backs",
         DroppedQueueFull "drops.queue_full",
         DroppedUnread "drops.unread",
+        Retransmissions "ring.retransmissions",
     }
 
     /// What is counted for each ring.
@@ -75,6 +76,7 @@ counters! {
         DroppedByDevice "drops.device",
         FramesSent "frames_sent",
         SendFailures "send_failures",
+        DroppedUnacceptable "drops.unacceptable",
     }
 
     /// What is counted for the whole process.

@@ -75,4 +75,11 @@ reasons! {
     40 InterfaceUnsuitable "interface_unsuitable" "the interface's type, MTU, driver or kernel does not allow a ring",
     41 SharedPort "shared_port" "another socket could also receive these datagrams",
     42 NoNextHop "no_next_hop" "the kernel has no plain route to the peer, or has not resolved its neighbour",
+    43 Tracked "tracked" "connection tracking follows this flow, and net.netfilter.nf_conntrack_tcp_be_liberal is 0",
+    44 Translated "translated" "the flow's addresses are translated (NAT) on this host",
+    45 Bulk "bulk" "the flow moves bulk data, which the kernel does faster with segmentation offload",
+    46 Idle "idle" "the connection is idle",
+    47 TcpFeature "tcp_feature" "the connection uses what only the kernel's TCP does, such as ECN, urgent data or an unknown option",
+    48 PathTrouble "path_trouble" "retransmissions kept timing out, or the route or its MTU changed",
+    49 RepairRefused "repair_refused" "the kernel refused to hand over the connection's state (TCP_REPAIR)",
 }
