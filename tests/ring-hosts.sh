@@ -109,6 +109,7 @@ xdp_four_queues)
     ;;
 model)
     connect_hosts 1
+    export ACCEL_VERBS=$RING_INTERFACE
     export MODEL_NIC_INTERFACE=$RING_INTERFACE LD_LIBRARY_PATH=${RING_MODEL_NIC:?names no build of the model NIC}
     ;;
 verbs) connect_hosts 1 ;;
