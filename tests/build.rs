@@ -7,9 +7,19 @@ use std::{env, fs};
 /// The macros that start a scenario, each with the ways in which such a scenario runs.
 type Kinds = [(&'static str, &'static str)];
 
-const TCP_KINDS: &Kinds = &[
+const LOOPBACK_KINDS: &Kinds = &[
     ("SCENARIO", "processes threads"),
     ("PROCESS_SCENARIO", "processes"),
+    ("LOOPBACK_SCENARIO", "processes threads"),
+    ("LOOPBACK_PROCESS_SCENARIO", "processes"),
+];
+
+const STREAM_KINDS: &Kinds = &[
+    ("SCENARIO", "xdp model"),
+    ("PROCESS_SCENARIO", "xdp model"),
+    ("NIC_SCENARIO", "xdp xdp_four_queues model"),
+    ("XDP_SCENARIO", "xdp"),
+    ("MODEL_SCENARIO", "model"),
 ];
 
 const UDP_KINDS: &Kinds = &[
@@ -22,28 +32,32 @@ const UDP_KINDS: &Kinds = &[
 
 fn main() {
     println!("cargo::rerun-if-env-changed=CI");
-    build("scenarios", TCP_KINDS, &[]);
+    let support = sources_in("scenarios/support");
+    build("scenarios", &["scenarios"], LOOPBACK_KINDS, &support);
 
-    let shared = ["peer", "registry", "sets", "system", "tasks", "transcript"]
-        .map(|name| format!("scenarios/support/{name}.c"));
-    // The peer is another run of the program, and is handed the addresses of functions.
-    build(
-        "rings",
-        UDP_KINDS,
-        &[&shared[..], &["-no-pie".into()]].concat(),
+    let mut support = sources_in("rings/support");
+    support.extend(
+        ["peer", "registry", "sets", "system", "tasks", "transcript"]
+            .map(|name| format!("scenarios/support/{name}.c").into()),
     );
+    // The peer is another run of the program, and is handed the addresses of functions.
+    support.push("-no-pie".into());
+    build("rings", &["rings"], UDP_KINDS, &support);
+
+    support.push("scenarios/support/flow.c".into());
+    support.extend(sources_in("streams/support"));
+    build("streams", &["scenarios", "streams"], STREAM_KINDS, &support);
 }
 
-fn build(suite: &str, kinds: &Kinds, more_arguments: &[String]) {
+fn build(suite: &str, folders: &[&str], kinds: &Kinds, more_arguments: &[PathBuf]) {
     println!("cargo::rerun-if-changed={suite}");
     let out = PathBuf::from(env::var_os("OUT_DIR").unwrap());
-    let topics = sources_in(suite);
+    let topics: Vec<_> = folders.iter().copied().flat_map(sources_in).collect();
 
     let status = Command::new("cc")
         .args(["-O1", "-g", "-pthread", "-Wall", "-Wextra"])
         .args(env::var_os("CI").map(|_| "-Werror"))
         .args(&topics)
-        .args(sources_in(&format!("{suite}/support")))
         .args(more_arguments)
         .arg("-o")
         .arg(out.join(suite))

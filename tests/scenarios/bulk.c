@@ -37,11 +37,11 @@ SCENARIO(huge_sendfile) {
 
 SCENARIO(both_ends_send_before_either_reads) {
     struct flow flow = borrowed_flow();
-    peer_start(flow, send_pattern, MB);
-    send_pattern(flow.fd, MB);
+    peer_start(flow, send_pattern, ends.buffered);
+    send_pattern(flow.fd, ends.buffered);
     peer_join();
-    receive_pattern(flow.fd, MB);
-    peer_run(flow, receive_pattern, MB);
+    receive_pattern(flow.fd, ends.buffered);
+    peer_run(flow, receive_pattern, ends.buffered);
     warm_up(flow);
     expect_on_ring(flow);
 }
@@ -105,12 +105,13 @@ SCENARIO(writable_again_as_an_edge) {
     check_writable_again(flow, await_in_set, set_of(flow.fd, EPOLLOUT | EPOLLET));
 }
 
-SCENARIO(nonblocking_sender_gets_a_megabyte_past_an_idle_reader) {
+SCENARIO(nonblocking_sender_gets_far_ahead_of_an_idle_reader) {
     struct flow flow = borrowed_flow();
     set_nonblocking(flow.fd, true);
-    for (long offset = 0; offset < MB; offset = send_until_refused(flow.fd, offset, MB))
+    for (long offset = 0; offset < ends.buffered;
+         offset = send_until_refused(flow.fd, offset, ends.buffered))
         await_events(flow.fd, POLLOUT);
-    peer_run(flow, receive_pattern, MB);
+    peer_run(flow, receive_pattern, ends.buffered);
 }
 
 SCENARIO(send_timeout) {
@@ -127,6 +128,7 @@ SCENARIO(send_timeout) {
 SCENARIO(close_ends_a_blocked_send) {
     struct flow flow = borrowed_flow();
     send_text(flow.fd, (intptr_t) "unread");
+    await_arrival(flow, 6);
     peer_start(flow, close_later, 0);
     REQUIRE(send(flow.fd, calloc(OVERFLOW, 1), OVERFLOW, MSG_NOSIGNAL) < OVERFLOW);
     peer_join();

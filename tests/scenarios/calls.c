@@ -180,7 +180,7 @@ SCENARIO(most_iovecs) {
     SHOW(writev(flow.fd, pieces, MOST));
     peer_run(flow, receive_pattern, sizeof bytes);
     memset(bytes, 0, sizeof bytes);
-    peer_run(flow, send_pattern, sizeof bytes);
+    peer_sends_pattern(flow, sizeof bytes);
     SHOW(readv(flow.fd, pieces, MOST));
     SHOW(is_pattern(bytes, sizeof bytes, 0));
     expect_on_ring(flow);

@@ -11,7 +11,7 @@ static void note_ending(int fd, intptr_t length) {
 
 static struct flow flow_with_unread_input(void) {
     struct flow flow = borrowed_flow();
-    peer_run(flow, send_pattern, IN_FLIGHT);
+    peer_sends_pattern(flow, IN_FLIGHT);
     expect_no_segments();
     return flow;
 }
@@ -51,11 +51,11 @@ SCENARIO(close_delivers_what_was_sent) {
 }
 
 SCENARIO(close_delivers_more_than_the_window) {
-    enum { LENGTH = 200000 };
+    long length = ends.buffered < 200000 ? ends.buffered : 200000;
     struct flow flow = borrowed_flow();
-    peer_run(flow, send_pattern, LENGTH);
+    peer_run(flow, send_pattern, length);
     peer_run(flow, close_socket, 0);
-    note_ending(flow.fd, LENGTH);
+    note_ending(flow.fd, length);
 }
 
 SCENARIO(close_after_a_partial_read) {

@@ -82,15 +82,15 @@ SCENARIO(one_shot_spent_before_the_borrow) {
 }
 
 SCENARIO(registered_before_connect) {
-    int listener = listen_on("127.0.0.1");
+    int port = peer_listens(ends.peer_ipv4);
     struct flow flow = {.fd = MUST(socket(AF_INET, SOCK_STREAM, 0))};
     int set = set_of(flow.fd, EPOLLIN | EPOLLET);
-    struct sockaddr_in address = {AF_INET, htons(port_of(listener)), {htonl(INADDR_LOOPBACK)}, {0}};
+    struct sockaddr_in address = {AF_INET, htons(port), {inet_addr(ends.peer_ipv4)}, {0}};
     MUST(connect(flow.fd, (struct sockaddr *)&address, sizeof address));
-    flow.peer_fd = accept_from(listener);
-    warm_up_by(play_both_ends, flow);
+    flow.peer_fd = peer_accepts(0);
+    warm_up(flow);
     note_wait(set, 0);
-    send_text(flow.peer_fd, (intptr_t) "data");
+    peer_sends(flow, "data");
     note_wait(set, 0);
     expect_no_segments();
 }

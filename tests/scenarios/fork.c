@@ -139,7 +139,7 @@ static void leave_it_to_a_child(int fd, intptr_t unused UNUSED) {
     _exit(write(fd, text, sizeof text) != sizeof text);
 }
 
-PROCESS_SCENARIO(parent_exits_and_the_child_goes_on) {
+LOOPBACK_PROCESS_SCENARIO(parent_exits_and_the_child_goes_on) {
     struct flow flow = borrowed_flow();
     send_text(flow.fd, (intptr_t) "unread");
     peer_sends(flow, "parent ");

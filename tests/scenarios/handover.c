@@ -111,16 +111,16 @@ static void check_exec(char *const environment[]) {
     peer_await_end();
 }
 
-PROCESS_SCENARIO(exec_in_place) { check_exec(NULL); }
+LOOPBACK_PROCESS_SCENARIO(exec_in_place) { check_exec(NULL); }
 
-PROCESS_SCENARIO(exec_in_place_without_the_shim) { check_exec(without_shim); }
+LOOPBACK_PROCESS_SCENARIO(exec_in_place_without_the_shim) { check_exec(without_shim); }
 
 static void exec_and_lose_the_socket(int fd, intptr_t unused UNUSED) {
     MUST(fcntl(fd, F_SETFD, FD_CLOEXEC));
     MUST(execlp("true", "true", NULL));
 }
 
-PROCESS_SCENARIO(close_on_exec_delivers_what_was_sent) {
+LOOPBACK_PROCESS_SCENARIO(close_on_exec_delivers_what_was_sent) {
     struct flow flow = borrowed_flow();
     peer_run(flow, send_pattern, IN_FLIGHT);
     peer_start(flow, exec_and_lose_the_socket, 0);

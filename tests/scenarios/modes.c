@@ -32,26 +32,14 @@ SCENARIO(nonblocking_reads) {
     expect_on_ring(flow);
 }
 
-static void accept_nonblocking(int listener, intptr_t unused UNUSED) {
-    peer_answer(MUST(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC)));
-}
-
-static void listen_for_peer(int unused UNUSED, intptr_t host) {
-    peer_answer(listen_on((const char *)host));
-}
-
-static void tell_port(int fd, intptr_t unused UNUSED) { peer_answer(port_of(fd)); }
-
 SCENARIO(nonblocking_from_the_start) {
-    struct flow listener = {
-        .peer_fd = peer_run((struct flow){0}, listen_for_peer, (intptr_t) "127.0.0.1")};
-    int port = peer_run(listener, tell_port, 0);
-    struct sockaddr_in address = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {0}};
+    int port = peer_listens(ends.peer_ipv4);
+    struct sockaddr_in address = {AF_INET, htons(port), {inet_addr(ends.peer_ipv4)}, {0}};
     struct flow flow = {.fd = MUST(socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0))};
     SHOW(connect(flow.fd, (struct sockaddr *)&address, sizeof address));
     await_events(flow.fd, POLLOUT);
     SHOW(get_option(flow.fd, SOL_SOCKET, SO_ERROR));
-    flow.peer_fd = peer_run(listener, accept_nonblocking, 0);
+    flow.peer_fd = peer_accepts(SOCK_NONBLOCK | SOCK_CLOEXEC);
     warm_up(flow);
     read_once(flow.fd, 0);
     peer_run(flow, read_once, 0);
@@ -86,9 +74,9 @@ SCENARIO(timeouts_set_before_the_borrow) {
 }
 
 SCENARIO(timeout_inherited_from_the_listener) {
-    int listener = listen_on("127.0.0.1");
+    int listener = listen_on(ends.ipv4);
     set_timeout(listener, SO_RCVTIMEO, NAP_MS);
-    struct flow flow = open_flow_from(listener, "127.0.0.1");
+    struct flow flow = open_flow_from(listener, ends.ipv4);
     warm_up(flow);
     read_once(flow.fd, 0);
     expect_on_ring(flow);
@@ -133,7 +121,7 @@ SCENARIO(unread_byte_count) {
     SHOW(unread_bytes(flow.fd));
     SHOW(read(flow.fd, text, 2));
     SHOW(unread_bytes(flow.fd));
-    peer_run(flow, send_pattern, 20000);
+    peer_sends_pattern(flow, 20000);
     SHOW(unread_bytes(flow.fd));
     receive_text(flow.fd, 6);
     receive_pattern(flow.fd, 20000);
@@ -170,17 +158,17 @@ static void check_family(const char *host, const char *peer_host) {
     expect_on_ring(flow);
 }
 
-SCENARIO(ipv4_between_two_addresses) { check_family("127.0.0.2", "127.0.0.2"); }
+LOOPBACK_SCENARIO(ipv4_between_two_addresses) { check_family("127.0.0.2", "127.0.0.2"); }
 
-SCENARIO(ipv6) { check_family("::1", "::1"); }
+SCENARIO(ipv6) { check_family(ends.ipv6, ends.ipv6); }
 
-SCENARIO(mapped_server) { check_family("::", "127.0.0.1"); }
+SCENARIO(mapped_server) { check_family("::", ends.ipv4); }
 
-SCENARIO(mapped_client) { check_family("127.0.0.1", "::ffff:127.0.0.1"); }
+SCENARIO(mapped_client) { check_family(ends.ipv4, ends.mapped); }
 
-SCENARIO(mapped_at_both_ends) { check_family("::", "::ffff:127.0.0.1"); }
+SCENARIO(mapped_at_both_ends) { check_family("::", ends.mapped); }
 
-SCENARIO(both_ends_in_one_thread) {
+LOOPBACK_SCENARIO(both_ends_in_one_thread) {
     int listener = listen_on("127.0.0.1");
     struct flow flow = {.fd = connect_to("127.0.0.1", port_of(listener))};
     flow.peer_fd = accept_from(listener);
@@ -200,7 +188,7 @@ static void bounce(int fd, intptr_t count) {
 }
 
 /* For tests that change the settings, and look at the segment counter themselves. */
-SCENARIO(round_trips_on_any_path) {
+LOOPBACK_SCENARIO(round_trips_on_any_path) {
     enum { ROUND_TRIPS = 3000 };
     struct flow flow = open_flow();
     peer_start(flow, bounce, ROUND_TRIPS);

@@ -117,14 +117,14 @@ static void exit_quickly(int fd, intptr_t unused UNUSED) {
     quick_exit(0);
 }
 
-PROCESS_SCENARIO(exit_handler_reads) {
+LOOPBACK_PROCESS_SCENARIO(exit_handler_reads) {
     peer_start(loaded_flow(), exit_quickly, 0);
     peer_await_end();
 }
 
 static void end_main_thread(int fd UNUSED, intptr_t unused UNUSED) { pthread_exit(NULL); }
 
-PROCESS_SCENARIO(last_thread_ends) {
+LOOPBACK_PROCESS_SCENARIO(last_thread_ends) {
     struct flow flow = borrowed_flow();
     peer_start(flow, end_main_thread, 0);
     read_once(flow.fd, 0);

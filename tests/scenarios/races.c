@@ -3,8 +3,6 @@
 
 #include <sys/resource.h>
 
-enum { FLOOD_BYTES = 300 << 20 };
-
 static void drain_eagerly(int fd, intptr_t length) {
     static char bytes[1 << 20];
     while (length > 0) {
@@ -17,14 +15,14 @@ static void drain_eagerly(int fd, intptr_t length) {
 /* The reader makes room in the very moment after a write has come short. */
 SCENARIO(every_short_write_is_followed_by_an_edge) {
     static char bytes[1 << 20];
-    int listener = listen_on("127.0.0.1");
+    int listener = listen_on(ends.ipv4);
     set_option(listener, SOL_SOCKET, SO_RCVBUF, 4096);
-    struct flow flow = open_flow_from(listener, "127.0.0.1");
+    struct flow flow = open_flow_from(listener, ends.ipv4);
     warm_up(flow);
     set_nonblocking(flow.fd, true);
     int set = set_of(flow.fd, EPOLLOUT | EPOLLET);
-    peer_start(flow, drain_eagerly, FLOOD_BYTES);
-    for (long left = FLOOD_BYTES; left > 0;) {
+    peer_start(flow, drain_eagerly, ends.flood);
+    for (long left = ends.flood; left > 0;) {
         long wanted = left < (long)sizeof bytes ? left : (long)sizeof bytes;
         long sent = write(flow.fd, bytes, wanted);
         left -= sent > 0 ? sent : 0;

@@ -54,7 +54,7 @@ static struct {
 } seen;
 
 static void sample(long offset) {
-    long segments = segments_sent();
+    long segments = kernel_segments();
     bool is_on_ring = segments == seen.segments;
     seen.ring_bytes += is_on_ring ? offset - seen.offset : 0;
     seen.borrows += is_on_ring && !seen.was_on_ring;
@@ -63,7 +63,7 @@ static void sample(long offset) {
     seen.was_on_ring = is_on_ring;
 }
 
-PROCESS_SCENARIO(gigabyte_back_and_forth) {
+LOOPBACK_PROCESS_SCENARIO(gigabyte_back_and_forth) {
     struct flow flow = open_flow();
     unsigned char *source = make_source();
     unsigned seed = 3;
@@ -91,7 +91,7 @@ static void receive_blocks(int fd, intptr_t unused UNUSED) {
     note("every block is in its place");
 }
 
-PROCESS_SCENARIO(offsets_past_32_bits) {
+LOOPBACK_PROCESS_SCENARIO(offsets_past_32_bits) {
     static long block[BLOCK / sizeof(long)];
     struct flow flow = borrowed_flow();
     peer_start(flow, receive_blocks, 0);

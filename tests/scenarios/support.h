@@ -43,15 +43,20 @@ enum {
     SHARED_BYTES = 4096,
 };
 
-/* Scenarios (registry.c). build.rs makes a test of each line that starts with one of these macros. */
+/* Scenarios (registry.c). build.rs makes a test of each line that starts with one of these macros.
+ */
 
-/* Runs twice: with the peer in another process, and in a thread of this one. */
+/* Runs on loopback with the peer in another process, and in a thread of this one. It also runs on
+ * the NIC rings, with an unaccelerated peer across a veth pair. */
 #define SCENARIO(name)                                                                             \
     static void name(void);                                                                        \
     __attribute__((constructor)) static void add_##name(void) { add_scenario(#name, name); }       \
     static void name(void)
 /* Needs the peer in another process. */
 #define PROCESS_SCENARIO(name) SCENARIO(name)
+/* The same two, for what needs an accelerated peer or both ends on one host. */
+#define LOOPBACK_SCENARIO(name) SCENARIO(name)
+#define LOOPBACK_PROCESS_SCENARIO(name) SCENARIO(name)
 
 typedef void scenario(void);
 
@@ -102,7 +107,7 @@ struct flow {
     int peer_fd;
 };
 
-/* A socket that listens on the loopback address `host`, at a port of the kernel's choice. */
+/* A socket that listens on the address `host`, at a port of the kernel's choice. */
 int listen_on(const char *host);
 int port_of(int fd);
 int connect_to(const char *host, int port);
@@ -110,6 +115,10 @@ int accept_from(int listener);
 /* The peer connects to `peer_host`, and this end accepts from `listener` and closes it. */
 struct flow open_flow_from(int listener, const char *peer_host);
 struct flow open_flow(void);
+/* The peer listens on `host`, which must be a literal. Gives the listener's port. */
+int peer_listens(const char *host);
+/* The peer accepts from that listener, with accept4's flags, and closes it. */
+int peer_accepts(int flags);
 /* Plays ping-pong. Under the shim, goes on until the flow has left the kernel, or fails. */
 void warm_up(struct flow flow);
 /* The same, with `play` making one batch of round trips. */
@@ -121,8 +130,8 @@ struct flow borrowed_flow(void);
 void expect_on_ring(struct flow flow);
 /* The same without the ping-pong. */
 void expect_no_segments(void);
-/* Tcp OutSegs of this network namespace. */
-long segments_sent(void);
+/* A Tcp counter of this network namespace, such as OutSegs. */
+long tcp_counter(const char *name);
 /* A borrowed flow with IN_FLIGHT unread bytes each way. */
 struct flow loaded_flow(void);
 /* Reads those bytes at both ends, and then exchanges a few more. */
@@ -153,6 +162,28 @@ void peer_await_end(void);
 /* In the peer, keeps a line for `peer_join` and returns true. */
 bool peer_keeps_note(const char *line);
 
+/* Where the two ends are (loopback.c, or streams/support/veth.c) */
+
+extern const struct ends {
+    /* This end's addresses, and one of the peer's. */
+    const char *ipv4, *ipv6, *mapped, *peer_ipv4;
+    /* Bytes that Linux takes from a new connection's sender while nobody reads. */
+    long buffered;
+    /* The length of a stream that has to reach rare moments. */
+    long flood;
+} ends;
+
+/* A count that stands still while every flow is on a ring. */
+long kernel_segments(void);
+/* Whether this process has the shim and can have the ring. */
+bool can_borrow(void);
+/* Prints what may explain a failure. */
+void print_diagnosis(void);
+/* Runs a task that sends `length` bytes, and waits until they have reached this end. */
+void peer_delivers(struct flow flow, task *run, intptr_t argument, int length);
+/* Waits until that many bytes are unread at the peer. */
+void await_arrival(struct flow flow, int length);
+
 /* Tasks, which either end may do (tasks.c) */
 
 task send_text;
@@ -180,6 +211,7 @@ task force_give_back;
 
 /* `text` must be a literal: the peer may have its own memory. */
 void peer_sends(struct flow flow, const char *text);
+void peer_sends_pattern(struct flow flow, int length);
 /* Follow it with `peer_join`. */
 void peer_sends_later(struct flow flow, const char *text);
 void peer_receives(struct flow flow, int length);

@@ -2,6 +2,7 @@
 
 mod host;
 mod process;
+mod ring_hosts;
 mod stats;
 
 use std::path::PathBuf;
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 
 pub use host::Host;
 pub use process::{Output, Process};
+pub use ring_hosts::{Suite, can_use_nic_rings};
 pub use stats::{Stats, TcpCounters};
 
 /// The longest that any one step may take. Only a hang reaches it.
@@ -17,8 +19,9 @@ const TIME_LIMIT: Duration = Duration::from_secs(60);
 /// Debian leaves the last two out of an ordinary user's PATH.
 pub const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
 
-/// The programs that hold the TCP scenarios and the UDP ones.
+/// The programs that hold the scenarios: TCP on loopback, TCP on the NIC rings, and UDP.
 pub const SCENARIOS: &str = concat!(env!("OUT_DIR"), "/scenarios");
+pub const STREAMS: &str = concat!(env!("OUT_DIR"), "/streams");
 pub const RINGS: &str = concat!(env!("OUT_DIR"), "/rings");
 
 pub fn library() -> PathBuf {

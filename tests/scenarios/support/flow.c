@@ -1,7 +1,7 @@
 /* Opens flows, and proves from the kernel's segment counter that they are on the ring. */
 #include "../support.h"
 
-enum { BATCH_ROUNDS = 32, MOST_BATCHES = 2000 };
+enum { BATCH_ROUNDS = 32 };
 
 static long segments_at_warm_up;
 static int flows_warmed;
@@ -59,20 +59,41 @@ struct flow open_flow_from(int listener, const char *peer_host) {
 }
 
 struct flow open_flow(void) {
-    return open_flow_from(listen_on("127.0.0.1"), "127.0.0.1");
+    return open_flow_from(listen_on(ends.ipv4), ends.ipv4);
 }
 
-long segments_sent(void) {
+static int peer_listener;
+
+static void listen_for_peer(int unused UNUSED, intptr_t host) {
+    peer_listener = listen_on((const char *)host);
+    peer_answer(port_of(peer_listener));
+}
+
+int peer_listens(const char *host) {
+    return peer_run((struct flow){0}, listen_for_peer, (intptr_t)host);
+}
+
+static void accept_for_peer(int unused UNUSED, intptr_t flags) {
+    peer_answer(undelayed(MUST(accept4(peer_listener, NULL, NULL, flags))));
+    MUST(close(peer_listener));
+}
+
+int peer_accepts(int flags) { return peer_run((struct flow){0}, accept_for_peer, flags); }
+
+long tcp_counter(const char *name) {
     char text[8192];
     int fd = MUST(open("/proc/net/snmp", O_RDONLY));
     text[MUST(read(fd, text, sizeof text - 1))] = '\0';
     MUST(close(fd));
     const char *names = strstr(text, "\nTcp:");
-    const char *values = names ? strstr(names + 1, "\nTcp:") : NULL;
-    long segments;
-    REQUIRE(values &&
-            sscanf(values, " Tcp: %*d %*d %*d %*d %*d %*d %*d %*d %*d %*d %ld", &segments) == 1);
-    return segments;
+    const char *value = names ? strstr(names + 1, "\nTcp:") : NULL;
+    REQUIRE(value);
+    const char *wanted = strstr(names, name);
+    REQUIRE(wanted && wanted < value);
+    for (; names < wanted; names++)
+        if (*names == ' ')
+            value = strchr(value, ' ') + 1;
+    return atol(value);
 }
 
 static void receive_round(int fd, char round) {
@@ -110,12 +131,16 @@ void play_both_ends(struct flow flow) {
 
 void warm_up_by(void (*play)(struct flow), struct flow flow) {
     flows_warmed++;
-    for (int batch = 0; batch < MOST_BATCHES; batch++) {
-        segments_at_warm_up = segments_sent();
+    for (long deadline = now_ms() + PATIENCE_MS; now_ms() < deadline;) {
+        segments_at_warm_up = kernel_segments();
         play(flow);
-        if (!is_under_shim() || segments_sent() == segments_at_warm_up)
+        long segments = kernel_segments() - segments_at_warm_up;
+        /* A counter that could not see this traffic would prove nothing. */
+        REQUIRE(is_under_shim() || segments >= BATCH_ROUNDS);
+        if (!can_borrow() || segments == 0)
             return;
     }
+    print_diagnosis();
     fail("the flow on descriptor %d never left the kernel", flow.fd);
 }
 
@@ -128,10 +153,12 @@ struct flow borrowed_flow(void) {
 }
 
 void expect_no_segments(void) {
-    long segments = segments_sent() - segments_at_warm_up;
+    long segments = kernel_segments() - segments_at_warm_up;
     /* Each end may still owe a delayed acknowledgement from before the borrow. */
-    if (is_under_shim() && segments > 2 * flows_warmed)
-        fail("the kernel sent %ld segments that belong on the ring", segments);
+    if (can_borrow() && segments > 2 * flows_warmed) {
+        print_diagnosis();
+        fail("the kernel carried %ld segments that belong on the ring", segments);
+    }
 }
 
 void expect_on_ring(struct flow flow) {
@@ -142,7 +169,8 @@ void expect_on_ring(struct flow flow) {
 struct flow loaded_flow(void) {
     struct flow flow = borrowed_flow();
     send_pattern(flow.fd, IN_FLIGHT);
-    peer_run(flow, send_pattern, IN_FLIGHT);
+    peer_sends_pattern(flow, IN_FLIGHT);
+    await_arrival(flow, IN_FLIGHT);
     expect_no_segments();
     return flow;
 }

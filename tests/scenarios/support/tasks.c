@@ -83,7 +83,19 @@ void force_give_back(int fd, intptr_t unused UNUSED) {
     set_option(fd, SOL_SOCKET, SO_RCVLOWAT, 1);
 }
 
-void peer_sends(struct flow flow, const char *text) { peer_run(flow, send_text, (intptr_t)text); }
+/* Loopback has delivered by the time that the send returns. Other layouts replace this. */
+__attribute__((weak)) void peer_delivers(struct flow flow, task *run, intptr_t argument,
+                                         int length UNUSED) {
+    peer_run(flow, run, argument);
+}
+
+void peer_sends(struct flow flow, const char *text) {
+    peer_delivers(flow, send_text, (intptr_t)text, strlen(text));
+}
+
+void peer_sends_pattern(struct flow flow, int length) {
+    peer_delivers(flow, send_pattern, length, length);
+}
 
 void peer_sends_later(struct flow flow, const char *text) {
     peer_start(flow, send_text_later, (intptr_t)text);

@@ -1,0 +1,64 @@
+//! Runs scenarios on the hosts that `ring-hosts.sh` makes.
+
+use std::process::Command;
+use std::sync::LazyLock;
+
+use tempfile::TempDir;
+
+use crate::{Process, SYSTEM_PATH, accel};
+
+const TESTS: &str = env!("CARGO_MANIFEST_DIR");
+
+static MODEL_NIC: LazyLock<&str> = LazyLock::new(|| {
+    let directory = concat!(env!("OUT_DIR"), "/model-nic");
+    Process::run(Command::new(format!("{TESTS}/model-nic/build.sh")).arg(directory));
+    directory
+});
+
+/// Says why not, if so.
+pub fn can_use_nic_rings() -> bool {
+    let is_root = rustix::process::geteuid().is_root();
+    if !is_root {
+        let reason = "AF_XDP and the model NIC load eBPF programs, which takes root";
+        assert!(
+            !std::env::var("CI").is_ok_and(|ci| ci == "true"),
+            "{reason}"
+        );
+        // The test harness would hide what `eprintln!` prints.
+        let line = format!("skipped: {reason}\n");
+        rustix::io::write(std::io::stderr(), line.as_bytes()).unwrap();
+    }
+    is_root
+}
+
+/// Takes the command to run on the host as further arguments.
+pub(crate) fn ring_hosts(ring: &str, directory: &TempDir) -> Command {
+    let mut command = Command::new(format!("{TESTS}/ring-hosts.sh"));
+    command.arg(ring).env_clear().env("PATH", SYSTEM_PATH);
+    command.env("TMPDIR", directory.path());
+    if ring == "model" {
+        command.env("RING_MODEL_NIC", *MODEL_NIC);
+    }
+    command
+}
+
+/// A program that holds scenarios, and the settings that they start with.
+pub struct Suite {
+    pub program: &'static str,
+    pub settings: &'static [(&'static str, &'static str)],
+}
+
+impl Suite {
+    /// Runs a scenario on new hosts, and gives everything that it printed.
+    pub fn transcript(&self, ring: &str, name: &str, is_accelerated: bool) -> String {
+        let directory = TempDir::new().unwrap();
+        let mut command = ring_hosts(ring, &directory);
+        command.envs(self.settings.iter().copied());
+        if is_accelerated {
+            let path = format!("{}:{SYSTEM_PATH}", accel().parent().unwrap().display());
+            command.env("PATH", path).args(["accel", "run"]);
+        }
+        let output = Process::run(command.args([self.program, name]));
+        output.stdout + &output.stderr
+    }
+}
