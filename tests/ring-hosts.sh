@@ -18,6 +18,8 @@ on_peer() { nsenter --net="$RING_PEER_NAMESPACE" "$@"; }
 create_namespace() {
     touch "$1"
     unshare --net="$1" sh -c 'ip link set lo up && echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad'
+    # Whatever the machine's default is, Reno is allowed, and it never paces.
+    nsenter --net="$1" sh -c 'echo reno >/proc/sys/net/ipv4/tcp_congestion_control'
 }
 
 # With equal indexes, Linux takes up to a second to notice the carrier.

@@ -10,9 +10,10 @@ target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 : "${RING_BUILD:=$target/release}"
 # `accel run` also starts the guardian.
 launcher=("$RING_BUILD/accel" run)
+[[ $* != *_under_a_bare_preload* ]] || launcher=(env "LD_PRELOAD=$RING_BUILD/libsockaccel.so")
 case ${1-} in
 --linux) launcher=(env) && shift ;;
---gdb) launcher=(gdb -q -ex "set exec-wrapper env 'LD_PRELOAD=$RING_BUILD/libsockaccel.so'" --args) && shift ;;
+--gdb) launcher=(gdb -q -ex "set exec-wrapper ${launcher[*]@Q}" --args) && shift ;;
 --strace) launcher=(strace -f "${launcher[@]}") && shift ;;
 esac
 
@@ -36,11 +37,11 @@ compile streams -no-pie tests/streams/{,support/}*.c tests/rings/support/*.c \
     tests/scenarios/support/{flow,peer,registry,sets,system,tasks,transcript}.c
 if (($# != 2)); then
     sed -n '3,4s/^# //p' tests/scenario.sh >&2
-    "$program" 2>/dev/null || exit
+    "$program" 2>/dev/null | sort
 fi
 if [[ $2 == model ]]; then
     export RING_MODEL_NIC=$target/model-nic
     tests/model-nic/build.sh "$RING_MODEL_NIC"
 fi
-export ACCEL_BORROW_BULK=${ACCEL_BORROW_BULK-1}
+export ACCEL_BORROW_BULK=${ACCEL_BORROW_BULK-1} RING_HANG_SECONDS=${RING_HANG_SECONDS-20}
 PATH=$RING_BUILD:$PATH exec tests/ring-hosts.sh "$2" "${launcher[@]}" "$program" "$1"

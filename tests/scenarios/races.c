@@ -77,7 +77,7 @@ SCENARIO(closed_while_another_thread_reads) {
         sched_yield();
     await_sleep(reader_id);
     MUST(dup2(MUST(open("/dev/null", O_RDONLY)), flow.fd));
-    peer_sends(flow, "for the old socket");
+    peer_run(flow, send_text, (intptr_t) "for the old socket");
     join_thread(reader);
     peer_run(flow, read_once, 0);
 }

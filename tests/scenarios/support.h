@@ -69,6 +69,9 @@ void list_scenarios(void);
 void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 _Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+/* If a suite sets it, `fail` calls it last. */
+extern void (*explain_failure)(void);
+
 /* No socket call sets it, so a call that succeeds must leave it in errno. */
 #define UNTOUCHED_ERRNO EDOM
 /* Notes a call's result and errno. */
@@ -121,7 +124,9 @@ int peer_listens(const char *host);
 int peer_accepts(int flags);
 /* Plays ping-pong. Under the shim, goes on until the flow has left the kernel, or fails. */
 void warm_up(struct flow flow);
-/* The same, with `play` making one batch of round trips. */
+/* One batch of round trips. */
+void play_ping_pong(struct flow flow);
+/* `warm_up` with another way to play a batch. */
 void warm_up_by(void (*play)(struct flow), struct flow flow);
 /* A batch for a flow whose `peer_fd` is also ours. */
 void play_both_ends(struct flow flow);
@@ -177,8 +182,6 @@ extern const struct ends {
 long kernel_segments(void);
 /* Whether this process has the shim and can have the ring. */
 bool can_borrow(void);
-/* Prints what may explain a failure. */
-void print_diagnosis(void);
 /* Runs a task that sends `length` bytes, and waits until they have reached this end. */
 void peer_delivers(struct flow flow, task *run, intptr_t argument, int length);
 /* Waits until that many bytes are unread at the peer. */

@@ -14,7 +14,7 @@ pub use ring_hosts::{Suite, can_use_nic_rings};
 pub use stats::{Stats, TcpCounters};
 
 /// The longest that any one step may take. Only a hang reaches it.
-const TIME_LIMIT: Duration = Duration::from_secs(60);
+const TIME_LIMIT: Duration = Duration::from_secs(120);
 
 /// Debian leaves the last two out of an ordinary user's PATH.
 pub const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";

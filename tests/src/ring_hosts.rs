@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use tempfile::TempDir;
 
-use crate::{Process, SYSTEM_PATH, accel};
+use crate::{Process, SYSTEM_PATH, TIME_LIMIT, accel, library};
 
 const TESTS: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -32,7 +32,7 @@ pub fn can_use_nic_rings() -> bool {
 }
 
 /// Takes the command to run on the host as further arguments.
-pub(crate) fn ring_hosts(ring: &str, directory: &TempDir) -> Command {
+fn ring_hosts(ring: &str, directory: &TempDir) -> Command {
     let mut command = Command::new(format!("{TESTS}/ring-hosts.sh"));
     command.arg(ring).env_clear().env("PATH", SYSTEM_PATH);
     command.env("TMPDIR", directory.path());
@@ -54,9 +54,14 @@ impl Suite {
         let directory = TempDir::new().unwrap();
         let mut command = ring_hosts(ring, &directory);
         command.envs(self.settings.iter().copied());
+        command.env("RING_HANG_SECONDS", (TIME_LIMIT.as_secs() - 5).to_string());
         if is_accelerated {
             let path = format!("{}:{SYSTEM_PATH}", accel().parent().unwrap().display());
-            command.env("PATH", path).args(["accel", "run"]);
+            command.env("PATH", path);
+            match name.ends_with("_under_a_bare_preload") {
+                true => command.args(["env", &format!("LD_PRELOAD={}", library().display())]),
+                false => command.args(["accel", "run"]),
+            };
         }
         let output = Process::run(command.args([self.program, name]));
         output.stdout + &output.stderr

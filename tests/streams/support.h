@@ -6,5 +6,9 @@
 
 #include <linux/sockios.h>
 
+enum { NOBODY = 65534 };
+
 /* SIOCOUTQ: bytes that are unsent or unacknowledged. */
 int queued_bytes(int fd);
+/* Makes this child end with its parent, even if that becomes NOBODY. */
+void follow_an_unprivileged_parent(void);

@@ -111,7 +111,7 @@ static void pong(int fd, intptr_t unused UNUSED) {
     }
 }
 
-static void ping_pong(struct flow flow) {
+void play_ping_pong(struct flow flow) {
     peer_start(flow, pong, 0);
     for (char round = 0; round < BATCH_ROUNDS; round++) {
         MUST(write(flow.fd, &round, 1));
@@ -140,11 +140,10 @@ void warm_up_by(void (*play)(struct flow), struct flow flow) {
         if (!can_borrow() || segments == 0)
             return;
     }
-    print_diagnosis();
     fail("the flow on descriptor %d never left the kernel", flow.fd);
 }
 
-void warm_up(struct flow flow) { warm_up_by(ping_pong, flow); }
+void warm_up(struct flow flow) { warm_up_by(play_ping_pong, flow); }
 
 struct flow borrowed_flow(void) {
     struct flow flow = open_flow();
@@ -155,14 +154,12 @@ struct flow borrowed_flow(void) {
 void expect_no_segments(void) {
     long segments = kernel_segments() - segments_at_warm_up;
     /* Each end may still owe a delayed acknowledgement from before the borrow. */
-    if (can_borrow() && segments > 2 * flows_warmed) {
-        print_diagnosis();
+    if (can_borrow() && segments > 2 * flows_warmed)
         fail("the kernel carried %ld segments that belong on the ring", segments);
-    }
 }
 
 void expect_on_ring(struct flow flow) {
-    ping_pong(flow);
+    play_ping_pong(flow);
     expect_no_segments();
 }
 

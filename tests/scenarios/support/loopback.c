@@ -14,6 +14,4 @@ long kernel_segments(void) { return tcp_counter("OutSegs"); }
 
 bool can_borrow(void) { return is_under_shim(); }
 
-void print_diagnosis(void) {}
-
 void await_arrival(struct flow flow UNUSED, int length UNUSED) {}

@@ -6,6 +6,8 @@
 
 enum { LINE_SIZE = 512, SHOWN_BYTES = 64 };
 
+void (*explain_failure)(void);
+
 void note(const char *format, ...) {
     char line[LINE_SIZE];
     va_list arguments;
@@ -24,6 +26,8 @@ void fail(const char *format, ...) {
     vsnprintf(line, sizeof line, format, arguments);
     va_end(arguments);
     fprintf(stderr, "FAILED: %s\n", line);
+    if (explain_failure)
+        explain_failure();
     _exit(1);
 }
 

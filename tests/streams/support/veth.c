@@ -19,8 +19,6 @@ bool can_borrow(void) {
     return is_under_shim() && (first == getpid() || !is_ring("xdp"));
 }
 
-void print_diagnosis(void) { on_host("accel stats >&2"); }
-
 int queued_bytes(int fd) {
     int count;
     MUST(ioctl(fd, SIOCOUTQ, &count));
