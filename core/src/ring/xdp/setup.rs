@@ -63,12 +63,17 @@ impl Setup<'_> {
         let program = self
             .load(shape, &rules, &socket_map)
             .map_err(self.failed("load the program"))?;
-        let (mut receivers, sender) =
-            open_sockets(queues, shape, &stats).map_err(self.failed("open the sockets"))?;
+        let may_be_zero_copy = |shape: Shape| {
+            !copy_only
+                && interface.kind != InterfaceKind::Veth
+                && shape.suits_zero_copy(largest_frame)
+        };
+        let (mut receivers, sender) = open_sockets(queues, shape, may_be_zero_copy, &stats)
+            .map_err(self.failed("open the sockets"))?;
         let (link, hook) = self.attach(&program, &netdev)?;
 
         // A driver in zero-copy mode would bypass the generic hook.
-        let copy_only = copy_only || hook == Hook::Generic;
+        let copy_only = hook == Hook::Generic;
         for receiver in &mut receivers {
             self.bind(receiver, copy_only, &socket_map)
                 .map_err(self.failed("bind a queue"))?;
@@ -177,12 +182,14 @@ impl Setup<'_> {
 fn open_sockets(
     queues: u32,
     shape: Shape,
+    may_be_zero_copy: impl Fn(Shape) -> bool,
     stats: &RingStats,
 ) -> sys::Result<(Vec<Receiver>, Sender)> {
     let (mut receivers, mut sender) = (Vec::new(), None);
     for queue in 0..queues {
-        let socket = Socket::open(shape)?;
+        let mut socket = Socket::open(shape)?;
         let shape = socket.umem.shape;
+        socket.may_be_zero_copy = may_be_zero_copy(shape);
         let for_sending = if queue == 0 {
             shape.buffers / SENDING_SHARE
         } else {

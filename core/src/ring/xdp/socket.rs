@@ -29,6 +29,8 @@ pub fn await_release<T>(held: Errno, mut attempt: impl FnMut() -> Result<T>) -> 
 pub struct Socket {
     pub fd: PrivateFd,
     pub umem: Umem,
+    /// Fixed before the queues are made.
+    pub may_be_zero_copy: bool,
     pub is_zero_copy: bool,
 }
 
@@ -59,17 +61,26 @@ impl Socket {
         Ok(Self {
             fd,
             umem,
+            may_be_zero_copy: false,
             is_zero_copy: false,
         })
     }
 
-    /// Makes queues with an entry for every buffer, `for_sending` of which are to be sent from.
+    /// Makes the queues. `for_sending` of the buffers are to be sent from.
     pub fn make_queues(&self, for_sending: usize) -> Result<Queues> {
-        let inward = self.umem.shape.buffers.next_power_of_two() as u32;
+        let buffers = self.umem.shape.buffers;
+        let inward = buffers.next_power_of_two() as u32;
+        // Unread frames must not use up a zero-copy driver's buffers: a stopped process would cut
+        // off all of the queue's traffic. A frame that finds no entry gives its buffer back.
+        let unread = if self.may_be_zero_copy {
+            1 << (buffers / 2).ilog2()
+        } else {
+            inward
+        };
         let outward = for_sending.next_power_of_two() as u32;
         self.fd.with(|fd| {
             sockopt::set_xdp_umem_fill_ring_size(fd, inward)?;
-            sockopt::set_xdp_rx_ring_size(fd, inward)?;
+            sockopt::set_xdp_rx_ring_size(fd, unread)?;
             sockopt::set_xdp_tx_ring_size(fd, outward)?;
             sockopt::set_xdp_umem_completion_ring_size(fd, outward)?;
             let at = sockopt::xdp_mmap_offsets(fd)?;
@@ -78,7 +89,7 @@ impl Socket {
             unsafe {
                 Ok(Queues {
                     fill: Producer(Cursor::map(fd, XDP_UMEM_PGOFF_FILL_RING, at.fr, inward)?),
-                    received: Consumer(Cursor::map(fd, XDP_PGOFF_RX_RING, at.rx, inward)?),
+                    received: Consumer(Cursor::map(fd, XDP_PGOFF_RX_RING, at.rx, unread)?),
                     outgoing: Producer(Cursor::map(fd, XDP_PGOFF_TX_RING, at.tx, outward)?),
                     sent: Consumer(Cursor::map(
                         fd,
@@ -91,10 +102,13 @@ impl Socket {
         })
     }
 
-    /// Unless `copy_only`, the kernel chooses zero-copy if the driver has it.
+    /// Unless `copy_only`, the kernel chooses zero-copy if the socket may and the driver has it.
     pub fn bind(&mut self, interface: u32, queue: u32, copy_only: bool) -> Result<()> {
         let mut flags = SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP;
-        flags.set(SocketAddrXdpFlags::XDP_COPY, copy_only);
+        flags.set(
+            SocketAddrXdpFlags::XDP_COPY,
+            copy_only || !self.may_be_zero_copy,
+        );
         let address = SocketAddrXdp::new(flags, interface, queue);
         await_release(Errno::BUSY, || {
             self.fd.with(|fd| rustix::net::bind(fd, &address))

@@ -16,6 +16,8 @@ const HEADROOM: usize = 256;
 /// One flow lands on one queue, which has to outlast a 10 ms pause at 300,000 frames a second.
 const MOST_BUFFERS: usize = 4096;
 pub const FEWEST_BUFFERS: usize = 64;
+/// In zero-copy mode all of a queue's traffic lives on our buffers, the host's other traffic too.
+const FEWEST_FOR_ZERO_COPY: usize = 2048;
 /// For all the queues of an interface together.
 const MOST_BYTES: usize = 256 << 20;
 
@@ -47,6 +49,11 @@ impl Shape {
 
     pub fn largest_frame(self) -> usize {
         self.buffer_len - HEADROOM
+    }
+
+    /// Whether a driver can receive frames of up to `largest_frame` bytes into these buffers alone.
+    pub fn suits_zero_copy(self, largest_frame: usize) -> bool {
+        self.buffers >= FEWEST_FOR_ZERO_COPY && largest_frame <= self.largest_frame()
     }
 
     /// The addresses of the buffers with these numbers.
@@ -95,5 +102,18 @@ impl Umem {
     pub fn bytes(&self, address: u64, len: usize) -> *mut [u8] {
         let start = self.memory.start().as_ptr().wrapping_add(address as usize);
         ptr::slice_from_raw_parts_mut(start, len)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn zero_copy_needs_many_buffers_that_hold_any_frame() {
+        let suits = |buffers, frame| Shape::whole_pages(buffers, PAGE).suits_zero_copy(frame);
+        assert!(suits(2048, 3840));
+        assert!(!suits(2046, 1514));
+        assert!(!suits(4096, 3841));
     }
 }

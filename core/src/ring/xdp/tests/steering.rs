@@ -145,12 +145,7 @@ fn a_peers_segmented_send_arrives_as_its_datagrams() {
 #[test]
 fn a_driver_without_xdp_gets_the_generic_hook() {
     let Some(wire) = Wire::new(1) else { return };
-    ip("address flush dev near");
-    ip("link set near address 02:00:00:00:00:07");
-    ip("link add upper link near type macvlan");
-    configure("upper", 1, 2);
-    await_running("upper");
-    let nic = &mut *open(&interface("upper"), false, wire.stats.clone()).unwrap();
+    let nic = &mut *wire.open_macvlan();
     assert!(ip("link show upper").contains("xdpgeneric"));
     install(nic, bound(NEAR));
     let peer = wire.peer(FAR, NEAR);

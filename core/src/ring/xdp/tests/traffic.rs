@@ -78,6 +78,24 @@ fn a_pause_loses_nothing_until_the_buffers_run_out_and_then_drops_are_counted() 
 }
 
 #[test]
+fn unread_frames_leave_buffers_to_a_driver_that_may_be_zero_copy() {
+    let Some(wire) = Wire::new(1) else { return };
+    stay_on_this_cpu();
+    let (nic, peer) = (&mut *wire.open_macvlan(), wire.peer(FAR, NEAR));
+    install(nic, bound(NEAR));
+    let sent = numbered(0..3000);
+    for payload in &sent {
+        peer.send(payload).unwrap();
+        std::thread::yield_now();
+    }
+    assert!(await_condition(PATIENCE, || {
+        nic.check_health().unwrap();
+        wire.stats.get(RingCounter::DroppedByDevice) == 3000 - 2048
+    }));
+    assert_eq!(from_ring(nic, 2048), sent[..2048]);
+}
+
+#[test]
 fn four_queues_are_served_in_turn_and_each_in_order() {
     let Some(wire) = Wire::new(4) else { return };
     stay_on_this_cpu();

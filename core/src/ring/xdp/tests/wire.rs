@@ -96,6 +96,16 @@ impl Wire {
         self.try_open().unwrap()
     }
 
+    /// Moves the near end's addresses to `upper`, which is no veth, and opens that.
+    pub fn open_macvlan(&self) -> Box<dyn Nic> {
+        ip("address flush dev near");
+        ip("link set near address 02:00:00:00:00:07");
+        ip("link add upper link near type macvlan");
+        configure("upper", 1, 2);
+        await_running("upper");
+        open(&interface("upper"), false, self.stats.clone()).unwrap()
+    }
+
     /// A kernel socket at the far end.
     pub fn peer(&self, from: &str, to: &str) -> UdpSocket {
         let socket = self.at_far_end(|| listen(from));
