@@ -70,6 +70,25 @@ CASE(lower_priority_number_wins) {
     CHECK(receive().tag == 1);
 }
 
+CASE(tcp_and_udp_rules_keep_apart) {
+    int kernel = kernel_socket();
+    open_nic(4);
+    struct ipv4_rule tcp = five_tuple(2);
+    tcp.ports.type = IBV_FLOW_SPEC_TCP;
+    CHECK(install(tcp));
+    send_number(peer_socket(NEAR), 1);
+    CHECK(number_from(kernel) == 1);
+
+    CHECK(install(five_tuple(1)));
+    uint8_t segment[64] = {0};
+    write_frame(segment, false);
+    segment[17] = 40;
+    segment[23] = IPPROTO_TCP;
+    peer_sends_frame(segment, sizeof segment);
+    struct received frame = receive();
+    CHECK(frame.tag == 2 && frame.flags == 0);
+}
+
 CASE(steers_ipv6) {
     open_nic(4);
     struct ipv4_rule like = three_tuple(0);

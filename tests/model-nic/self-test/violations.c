@@ -80,6 +80,8 @@ BAD_RULE(wrong_spec_size, "has size", rule.ip.size += 4)
 
 BAD_RULE(spec_out_of_order, "out of order", rule.ip.type = IBV_FLOW_SPEC_UDP)
 
+BAD_RULE(tcp_spec_out_of_order, "out of order", rule.tag.type = IBV_FLOW_SPEC_TCP)
+
 BAD_RULE(partial_mask, "partial mask", rule.ip.mask.src_ip = htonl(0xffffff00))
 
 BAD_RULE(value_without_mask, "no mask", rule.ports.mask.src_port = 0)

@@ -15,6 +15,8 @@ pub struct Frame {
     pub bytes: *const [u8],
     pub buffer: u64,
     pub tag: Option<FlowTag>,
+    /// The device found the IPv4 header's checksum right, and the UDP or TCP one. Without this
+    /// nothing is known of them, and it is never set for IPv6.
     pub has_verified_checksums: bool,
     /// The NIC's clock in nanoseconds, or 0.
     pub hardware_time: u64,
@@ -29,7 +31,8 @@ pub struct RuleId(pub u64);
 /// One interface's queues, used by one thread at a time. It is opened on the service thread, and a
 /// forked child never touches or drops it. Dropping it removes its rules and frees everything.
 pub trait Nic: Send {
-    /// `key` is UDP, and its local address is a real one or a group, never the wildcard.
+    /// `key`'s local address is a real one or a group, never the wildcard. A rule matches its own
+    /// protocol only, and a TCP key that is no 5-tuple is refused.
     fn install(&mut self, key: &FlowKey, tag: FlowTag) -> Result<RuleId, Reason>;
 
     /// Afterwards the flow's frames reach the kernel. Those steered before can still be received.
@@ -42,10 +45,12 @@ pub trait Nic: Send {
     /// Takes back the buffers of received frames.
     fn refill(&mut self, buffers: &[u64]);
 
-    /// The longest frame that can be sent.
+    /// The longest frame that can be sent. It can be less than the MTU allows, and a longer frame
+    /// that arrives may then go to the kernel although a rule matches it.
     fn largest_frame(&self) -> usize;
 
-    /// Whether the device fills in the IPv4 and UDP checksums of what it sends.
+    /// Whether the device fills in the IPv4, UDP and TCP checksums of what it sends, for IPv6 too.
+    /// The fields are then left zero, with no sum of the pseudo-header.
     fn offloads_checksums(&self) -> bool;
 
     /// Queues a frame of `len` bytes, which `write` puts in place. Returns false, without calling

@@ -41,6 +41,7 @@ pub const IBV_FLOW_ATTR_NORMAL: c_uint = 0;
 pub const IBV_FLOW_SPEC_ETH: c_uint = 32;
 pub const IBV_FLOW_SPEC_IPV4: c_uint = 48;
 pub const IBV_FLOW_SPEC_IPV6: c_uint = 49;
+pub const IBV_FLOW_SPEC_TCP: c_uint = 64;
 pub const IBV_FLOW_SPEC_UDP: c_uint = 65;
 pub const IBV_FLOW_SPEC_ACTION_TAG: c_uint = 4096;
 

@@ -10,11 +10,11 @@ use super::bindings as c;
 use super::context::Context;
 use super::library::{Owned, is_unsupported, undisturbed};
 use super::queue_pair::QueuePair;
-use crate::proto::{FlowKey, group_mac};
+use crate::proto::{FlowKey, Protocol, group_mac};
 use crate::ring::FlowTag;
 use crate::ring::nic::RuleId;
-use crate::sys::Result;
 use crate::sys::network::{Interface, InterfaceKind};
+use crate::sys::{Errno, Result};
 
 const VLAN_ID_MASK: u16 = 0x0fff;
 
@@ -36,7 +36,7 @@ struct Rule<Ip> {
     header: c::ibv_flow_attr,
     ethernet: c::ibv_flow_spec_eth,
     ip: Ip,
-    udp: c::ibv_flow_spec_tcp_udp,
+    ports: c::ibv_flow_spec_tcp_udp,
     tag: c::ibv_flow_spec_action_tag,
 }
 
@@ -84,6 +84,10 @@ impl Rules {
         key: &FlowKey,
         tag: FlowTag,
     ) -> Result<RuleId> {
+        // It would take the handshakes of a listener, which are the kernel's.
+        if key.protocol() == Protocol::Tcp && !key.is_connected() {
+            return Err(Errno::INVAL);
+        }
         let mut tag = (self.tags != Tags::Refused).then_some(tag);
         let mut flow = self.create(context, pair, key, tag);
         if self.tags == Tags::Untried && flow.as_ref().is_err_and(|&error| is_unsupported(error)) {
@@ -143,10 +147,13 @@ impl Rules {
 
     /// Completes a rule around its IP specification.
     fn around<Ip>(&self, ip: Ip, key: &FlowKey, tag: Option<FlowTag>) -> Rule<Ip> {
-        let mut udp = specification!(ibv_flow_spec_tcp_udp, IBV_FLOW_SPEC_UDP);
-        (udp.val.dst_port, udp.mask.dst_port) = (key.local().port().to_be(), !0);
+        let mut ports = match key.protocol() {
+            Protocol::Tcp => specification!(ibv_flow_spec_tcp_udp, IBV_FLOW_SPEC_TCP),
+            Protocol::Udp => specification!(ibv_flow_spec_tcp_udp, IBV_FLOW_SPEC_UDP),
+        };
+        (ports.val.dst_port, ports.mask.dst_port) = (key.local().port().to_be(), !0);
         if let Some(remote) = key.remote() {
-            (udp.val.src_port, udp.mask.src_port) = (remote.port().to_be(), !0);
+            (ports.val.src_port, ports.mask.src_port) = (remote.port().to_be(), !0);
         }
         let (size, num_of_specs) = match tag {
             Some(_) => (size_of::<Rule<Ip>>(), 4),
@@ -166,7 +173,7 @@ impl Rules {
             },
             ethernet: self.ethernet(key.local().ip()),
             ip,
-            udp,
+            ports,
             tag: c::ibv_flow_spec_action_tag {
                 tag_id: tag.map_or(0, FlowTag::bits),
                 ..specification!(ibv_flow_spec_action_tag, IBV_FLOW_SPEC_ACTION_TAG)

@@ -23,6 +23,7 @@ pub enum Register {
     R4,
     R5,
     R6,
+    R7,
     /// Points just past the stack.
     Stack = 10,
 }

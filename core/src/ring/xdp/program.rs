@@ -1,9 +1,9 @@
-//! Our XDP program. It redirects plain UDP that has a steering rule, and passes all else.
+//! Our XDP program. It redirects plain UDP and TCP that has a steering rule, and passes all else.
 
 use std::mem::offset_of;
 use std::os::fd::BorrowedFd;
 
-use super::assembler::Register::{self, R0, R1, R2, R3, R4, R5, R6, Stack};
+use super::assembler::Register::{self, R0, R1, R2, R3, R4, R5, R6, R7, Stack};
 use super::assembler::Test::{Above, Below, Differs, Equal, SharesBits};
 use super::assembler::Width::{U8, U16, U32, U64};
 use super::assembler::{Assembler, Helper, Instruction, Label};
@@ -16,12 +16,15 @@ const CONTEXT_FRAME: (Register, i16) = (CONTEXT, 0);
 const CONTEXT_FRAME_END: (Register, i16) = (CONTEXT, 4);
 const CONTEXT_QUEUE: (Register, i16) = (CONTEXT, 16);
 
+const PROTOCOL: Register = R7;
+
 // These two last until the first call.
 const FRAME: Register = R4;
 const FRAME_END: Register = R5;
 
 const ETHERTYPE: i16 = 12;
 const IP: i16 = 14;
+/// Also the least of a TCP header that is steered. The ring checks the rest.
 const UDP_HEADER_LEN: i16 = 8;
 
 /// Where an IP header without options has its fields, counted from the front of the frame.
@@ -129,22 +132,25 @@ impl Program {
         code.jump_if(R2, Differs, VERSION_4_WITHOUT_OPTIONS, pass);
         code.load_big_endian_u16(R1, (FRAME, IP + 6));
         code.jump_if(R1, SharesBits, MORE_FRAGMENTS_AND_OFFSET, pass);
-        self.read_udp_flow(&IPV4);
+        self.read_flow(&IPV4);
         self.code.jump(&mut built);
 
         self.code.place(ipv6);
         self.code.jump_if(R2, Below, 0x60, &mut self.pass);
         self.code.jump_if(R2, Above, 0x6f, &mut self.pass);
         self.require_bytes(IPV6.end + UDP_HEADER_LEN);
-        self.read_udp_flow(&IPV6);
+        self.read_flow(&IPV6);
         self.code.place(built);
     }
 
-    fn read_udp_flow(&mut self, ip: &IpLayout) {
+    fn read_flow(&mut self, ip: &IpLayout) {
         let Self { code, pass } = self;
-        code.load(U8, R1, (FRAME, ip.protocol));
-        code.jump_if(R1, Differs, libc::IPPROTO_UDP, pass);
-        code.store(U16, key(offset_of!(MapKey, protocol)), R1);
+        let mut has_ports = Label::default();
+        code.load(U8, PROTOCOL, (FRAME, ip.protocol));
+        code.jump_if(PROTOCOL, Equal, libc::IPPROTO_TCP, &mut has_ports);
+        code.jump_if(PROTOCOL, Differs, libc::IPPROTO_UDP, pass);
+        code.place(has_ports);
+        code.store(U16, key(offset_of!(MapKey, protocol)), PROTOCOL);
         code.store_constant(U16, key(offset_of!(MapKey, ip_version)), ip.version);
 
         // The frame is truncated, or it is a jumbo frame of which we see only the first part.
@@ -164,7 +170,7 @@ impl Program {
             ip.address_len,
             offset_of!(MapKey, local_address),
         );
-        // The key has the two ports in UDP's order.
+        // The key has the two ports in the wire's order.
         self.copy(ip.end, 4, offset_of!(MapKey, remote_port));
     }
 
@@ -175,7 +181,7 @@ impl Program {
         }
     }
 
-    /// Tries the 5-tuple, and then the 3-tuple.
+    /// Tries the 5-tuple, and then for UDP the 3-tuple.
     fn steer(&mut self, rules: BorrowedFd<'_>, sockets: BorrowedFd<'_>) {
         let Self { code, pass } = self;
         let look_up = |code: &mut Assembler| {
@@ -186,6 +192,7 @@ impl Program {
         let mut found = Label::default();
         look_up(code);
         code.jump_if(R0, Differs, 0, &mut found);
+        code.jump_if(PROTOCOL, Equal, libc::IPPROTO_TCP, pass);
         code.store_constant(U64, key(offset_of!(MapKey, remote_address)), 0);
         code.store_constant(U64, key(offset_of!(MapKey, remote_address) + 8), 0);
         code.store_constant(U16, key(offset_of!(MapKey, remote_port)), 0);

@@ -6,11 +6,11 @@ use slab::Slab;
 use zerocopy::{Immutable, IntoBytes};
 
 use super::bpf;
-use crate::proto::FlowKey;
+use crate::proto::{FlowKey, Protocol};
 use crate::ring::MAX_RULES;
 use crate::ring::nic::RuleId;
-use crate::sys::Result;
 use crate::sys::private_fd::PrivateFd;
+use crate::sys::{Errno, Result};
 
 /// A flow key in the wire's byte order. What a key lacks is zero.
 #[derive(IntoBytes, Immutable)]
@@ -66,6 +66,10 @@ impl Rules {
     }
 
     pub fn install(&mut self, key: &FlowKey) -> Result<RuleId> {
+        // The program would never look for it.
+        if key.protocol() == Protocol::Tcp && !key.is_connected() {
+            return Err(Errno::INVAL);
+        }
         let key = MapKey::from(key);
         // SAFETY: the map was created for this type of key.
         self.map.with(|map| unsafe { bpf::insert(map, &key, 0) })?;

@@ -3,4 +3,5 @@
 mod failures;
 mod model;
 mod soft_roce;
+mod tcp;
 mod traffic;

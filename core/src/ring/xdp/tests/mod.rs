@@ -2,5 +2,6 @@
 
 mod lifetime;
 mod steering;
+pub mod tcp;
 mod traffic;
 pub mod wire;
