@@ -5,20 +5,23 @@ set -euo pipefail
 export LC_ALL=C
 PATH=$PATH:/usr/sbin:/sbin
 
-readonly ADDRESS=127.0.0.1
 readonly ALL_PROGRAMS=(
     sockperf sockperf-blocking redis iperf3 nginx sockperf-udp sockperf-xdp sockperf-xdp-queues
+    sockperf-tcp-xdp redis-xdp nginx-xdp iperf3-xdp xdp-bystander
 )
 declare -rA COMMANDS_OF=(
     [sockperf]=sockperf [sockperf-blocking]=sockperf [redis]="redis-server redis-benchmark"
     [iperf3]=iperf3 [nginx]="nginx wrk" [sockperf-udp]=sockperf
-    [sockperf-xdp]="sockperf nsenter" [sockperf-xdp-queues]="sockperf nsenter"
+    [sockperf-xdp]=sockperf [sockperf-xdp-queues]=sockperf [sockperf-tcp-xdp]=sockperf
+    [redis-xdp]="redis-server redis-benchmark" [nginx-xdp]="nginx wrk" [iperf3-xdp]=iperf3
+    [xdp-bystander]="sockperf iperf3"
 )
 declare -rA PACKAGE_OF=(
     [redis-benchmark]=redis-tools [ip]=iproute2 [ss]=iproute2
     [nsenter]=util-linux [setpriv]=util-linux [taskset]=util-linux [unshare]=util-linux
 )
 
+address=127.0.0.1
 port=5200
 rounds=3
 seconds=5
@@ -30,6 +33,8 @@ accel=$tools/../target/release/accel
 source "$tools/bench-programs/runs.sh"
 # shellcheck source=tools/bench-programs/workloads.sh
 source "$tools/bench-programs/workloads.sh"
+# shellcheck source=tools/bench-programs/veth-workloads.sh
+source "$tools/bench-programs/veth-workloads.sh"
 # shellcheck source=tools/bench-programs/table.sh
 source "$tools/bench-programs/table.sh"
 
@@ -39,7 +44,9 @@ Usage: ${0##*/} [OPTIONS] [PROGRAM...]
 
 Runs the named programs, or all, and prints the medians of the rounds.
 Programs: ${ALL_PROGRAMS[*]}
-The xdp ones run on a veth pair with one queue and with four, and need root.
+The xdp ones run on a veth pair and need root. Of Redis, nginx and iperf3 they accelerate only the
+server. xdp-bystander accelerates neither end: its second column is with another process's XDP
+program attached to the server's interface.
 
   --rounds N    runs of each program on the kernel and accelerated (1 to 999; default 3)
   --seconds N   length of a run (1 to 999; default 5)
@@ -85,7 +92,7 @@ parse_arguments() {
 }
 
 check_installed() {
-    local program command commands="ip ss setpriv taskset unshare" missing=()
+    local program command commands="ip nsenter ss setpriv taskset unshare" missing=()
     for program in "${programs[@]}"; do
         commands+=" ${COMMANDS_OF[$program]}"
     done

@@ -5,6 +5,8 @@ readonly VETH=bench0 NEAR_ADDRESS=10.9.0.1 FAR_ADDRESS=10.9.0.2
 
 server_pid=
 client_pid=
+# An idle, accelerated server that keeps an XDP program attached.
+holder_pid=
 # Holds the servers' namespace, when they have one of their own.
 far_pid=
 
@@ -15,7 +17,7 @@ launch() {
     shift 3
     [[ $log == client.log || -z $far_pid ]] || launcher=(nsenter --net --target "$far_pid")
     [[ $path == kernel ]] || launcher+=("$accel" run)
-    timeout --kill-after=5 $((4 * seconds + 120)) taskset -c "$cpu" "${launcher[@]}" "$@" \
+    timeout --kill-after=5 $((8 * seconds + 120)) taskset -c "$cpu" "${launcher[@]}" "$@" \
         >"$work/$log" 2>&1 </dev/null &
 }
 
@@ -28,6 +30,7 @@ stop() {
 clean_up() {
     stop "$client_pid"
     stop "$server_pid"
+    stop "$holder_pid"
     stop "$far_pid"
     rm -rf "$work"
 }

@@ -10,8 +10,8 @@ median() {
 # row LABEL UNIT SERIES [TARGET_RATIO]
 row() {
     awk -v label="$1" -v unit="$2" -v target="${4-}" \
-        -v kernel="$(median "$3-kernel" 1)" -v kernel_packets="$(median "$3-kernel" 2)" \
-        -v ours="$(median "$3-accelerated" 1)" -v our_packets="$(median "$3-accelerated" 2)" 'BEGIN {
+        -v kernel="$(median "kernel-$3" 1)" -v kernel_packets="$(median "kernel-$3" 2)" \
+        -v ours="$(median "accelerated-$3" 1)" -v our_packets="$(median "accelerated-$3" 2)" 'BEGIN {
         figure = unit == "req/s" ? "%12.0f" : "%12.2f"
         ratio = unit == "us" ? kernel / ours : ours / kernel
         verdict = target ? sprintf("  %gx, %s", target, ratio >= target ? "met" : "missed") : ""
@@ -41,6 +41,27 @@ print_rows() {
     sockperf-xdp-queues)
         row "AF_XDP on 4 queues, median" us xdp-4-median 1.8
         row "AF_XDP on 4 queues, p99" us xdp-4-p99
+        ;;
+    sockperf-tcp-xdp)
+        row "sockperf TCP AF_XDP, median" us tcp-xdp-median 1.7
+        row "sockperf TCP AF_XDP, p99" us tcp-xdp-p99
+        ;;
+    redis-xdp)
+        row "Redis on AF_XDP, -c 1" req/s redis-xdp-1 1
+        row "Redis on AF_XDP, -c 50" req/s redis-xdp-50 1
+        ;;
+    nginx-xdp)
+        row "nginx on AF_XDP, wrk -c 32" req/s nginx-xdp
+        row "the same, a connection each" req/s nginx-xdp-short 0.9
+        ;;
+    iperf3-xdp)
+        row "iperf3 on AF_XDP, sending" Gb/s iperf3-xdp-out 0.9
+        row "iperf3 on AF_XDP, receiving" Gb/s iperf3-xdp-in
+        ;;
+    xdp-bystander)
+        row "beside XDP: TCP median" us bystander-median
+        row "beside XDP: iperf3 sending" Gb/s bystander-out
+        row "beside XDP: iperf3 receiving" Gb/s bystander-in
         ;;
     redis) row "redis-benchmark -t get -c 50" req/s redis 3 ;;
     iperf3) row "iperf3, one stream" Gb/s iperf3 3 ;;

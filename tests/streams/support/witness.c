@@ -6,7 +6,7 @@
 #include <sys/prctl.h>
 
 static const char report[] =
-    "exec >&2; sockets='ss -Htinoe state connected exclude time-wait';"
+    "exec >&2; sockets='ss -Htino state connected exclude time-wait';"
     "if command -v accel >/dev/null; then echo '--- accel stats'; accel stats --json | jq -c '"
     "  def brief: walk(if type == \"object\" then"
     "    with_entries(select(.value | IN(0, null, {}) | not)) else . end);"

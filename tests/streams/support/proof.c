@@ -1,0 +1,69 @@
+/* Shows from the kernel's TCP counters, and from `accel stats`, which way a flow goes. */
+#include "../support.h"
+
+enum {
+    ATTEMPTS = 6,
+    /* The kernel may still owe an acknowledgement from before the borrow. */
+    STRAY_SEGMENTS = 1,
+};
+
+void attempt_on_ring(bool (*play)(struct flow), struct flow flow) {
+    char outcomes[256] = "";
+    for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
+        warm_up(flow);
+        long before = kernel_segments();
+        bool is_as_expected = play(flow);
+        long segments = kernel_segments() - before;
+        /* A counter that could not see this traffic would prove nothing. */
+        REQUIRE(is_under_shim() || segments > STRAY_SEGMENTS);
+        if (is_as_expected && (!can_borrow() || segments <= STRAY_SEGMENTS))
+            return;
+        sprintf(outcomes + strlen(outcomes), " %s/%ld", is_as_expected ? "right" : "wrong",
+                segments);
+    }
+    fail("no attempt behaved as expected and stayed on the ring (behaviour/kernel segments):%s",
+         outcomes);
+}
+
+static long transfer_length;
+
+static bool play_transfer(struct flow flow) {
+    transfer(flow, transfer_length);
+    return true;
+}
+
+void transfer_on_ring(struct flow flow, long length) {
+    transfer_length = length;
+    attempt_on_ring(play_transfer, flow);
+    note("%ld bytes went each way intact", length);
+}
+
+void expect_on_kernel(struct flow flow) {
+    long before = kernel_segments();
+    play_ping_pong(flow);
+    if (kernel_segments() - before < 32)
+        fail("the flow is on a ring, and belongs on the kernel");
+    note("the kernel carries the flow");
+}
+
+void expect_refusal(struct flow flow, const char *reason) {
+    char filter[256];
+    snprintf(filter, sizeof filter, ".path == \"kernel\" and (.reason_code | test(\"%s\"))",
+             reason);
+    long deadline = now_ms() + PATIENCE_MS;
+    do {
+        if (now_ms() > deadline)
+            fail("the socket never showed the reason %s", reason);
+        for (int batch = 0; batch < 4; batch++)
+            play_ping_pong(flow);
+    } while (is_under_shim() && !socket_stat(flow.fd, filter));
+    expect_on_kernel(flow);
+}
+
+void expect_stat(int fd, const char *condition) {
+    for (long deadline = now_ms() + PATIENCE_MS; is_under_shim() && !socket_stat(fd, condition);) {
+        if (now_ms() > deadline)
+            fail("`accel stats` never showed, for descriptor %d: %s", fd, condition);
+        sleep_ms(NAP_MS);
+    }
+}
