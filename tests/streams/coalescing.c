@@ -71,6 +71,7 @@ static void cork(int fd, bool on) { set_option(fd, IPPROTO_TCP, TCP_CORK, on); }
 static bool came_as_one(struct flow flow, int early_segments, int length) {
     bool is_one = early_segments == 0 && segments_after_a_nap(flow) == 1;
     peer_run(flow, check_pattern, length);
+    await_acknowledgement(flow.fd, 0);
     return is_one;
 }
 

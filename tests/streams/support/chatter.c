@@ -36,9 +36,12 @@ void set_chatter_reading(bool is_reading) { peer_run((struct flow){0}, set_deaf,
 static void await_new_bytes(struct stream *stream, int backlog) {
     long deadline = now_ms() + PATIENCE_MS, surplus = unread_bytes(stream->fd) - backlog;
     receive_next(stream, surplus > 0 ? surplus : 1);
-    while (unread_bytes(stream->fd) <= backlog) {
+    for (int look = 1, unread; (unread = unread_bytes(stream->fd)) <= backlog; look++) {
         if (now_ms() > deadline)
             fail("the peer keeps sending, but nothing arrives after byte %ld", stream->received);
+        /* On Linux, the unread rest of a large buffer can keep the window closed. */
+        if (look % 200 == 0)
+            receive_next(stream, unread);
         usleep(PAUSE_US);
     }
 }
