@@ -1,16 +1,14 @@
 //! The Internet checksum (RFC 1071).
 
-use super::UDP;
-
 /// A one's complement sum of words in the machine's byte order, with its carries not yet folded.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Sum(u128);
 
 impl Sum {
-    /// UDP's pseudo-header, less the length.
+    /// The pseudo-header of UDP or TCP, less the length.
     #[inline(always)]
-    pub fn of_pseudo_header(addresses: &[u8]) -> Self {
-        Self::default().with(addresses).with_number(UDP.into())
+    pub fn of_pseudo_header(addresses: &[u8], protocol: u8) -> Self {
+        Self::default().with(addresses).with_number(protocol.into())
     }
 
     /// Adds bytes that start at an even offset.

@@ -15,7 +15,7 @@ const VLAN_ID_MASK: u16 = 0x0fff;
 pub struct Framing {
     pub mac: [u8; 6],
     pub vlan: Option<u16>,
-    /// A veth peer leaves only the pseudo-header's sum in the UDP checksum.
+    /// A veth peer leaves only the pseudo-header's sum in the UDP or TCP checksum.
     pub accepts_unfinished_checksum: bool,
 }
 

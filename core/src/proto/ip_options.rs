@@ -3,7 +3,6 @@
 use std::mem;
 
 use super::FrameError::{self, Malformed, Unsupported};
-use super::UDP;
 
 mod v4 {
     pub const END: u8 = 0;
@@ -79,9 +78,13 @@ fn is_sound_timestamp(option: &[u8]) -> bool {
     }
 }
 
-/// The length of the headers between IPv6's and UDP's. `next` names the first in `payload`.
+/// The length of the headers between IPv6's and the protocol's. `next` names the first in `payload`.
 #[cold]
-pub(super) fn ipv6_extensions_len(mut next: u8, payload: &[u8]) -> Result<usize, FrameError> {
+pub(super) fn ipv6_extensions_len(
+    mut next: u8,
+    payload: &[u8],
+    protocol: u8,
+) -> Result<usize, FrameError> {
     let mut skipped = 0;
     for _ in 0..v6::MOST_HEADERS {
         match next {
@@ -95,7 +98,7 @@ pub(super) fn ipv6_extensions_len(mut next: u8, payload: &[u8]) -> Result<usize,
         let len = (usize::from(units) + 1) * 8;
         check_ipv6_options(next, rest.get(..len - 2).ok_or(Malformed)?)?;
         (next, skipped) = (following, skipped + len);
-        if next == UDP {
+        if next == protocol {
             return Ok(skipped);
         }
     }

@@ -6,16 +6,21 @@ mod checksum;
 mod ethernet;
 mod flow_key;
 mod ip_options;
+mod ip_packet;
+mod ip_template;
 mod parse;
+pub mod tcp;
 mod template;
 
 pub use crate::stats::Protocol;
 pub use ethernet::{Framing, group_mac};
 pub use flow_key::{Endpoint, FlowKey};
-pub use parse::{Datagram, FrameError, parse_frame};
+pub use ip_packet::FrameError;
+pub use parse::{Datagram, parse_frame};
 pub use template::HeaderTemplate;
 
 const IPV4_HEADER: usize = 20;
 const IPV6_HEADER: usize = 40;
 const UDP_HEADER: usize = 8;
+const TCP: u8 = 6;
 const UDP: u8 = 17;

@@ -1,0 +1,320 @@
+//! One established connection: joins the two sides, and decides when the kernel should take over.
+
+use super::receiver::Receiver;
+use super::screening::{Arrival, Finding};
+use super::sender::Sender;
+use super::sequence::{Position, distance, widen};
+use super::timers::{Timer, Timers};
+use super::timestamps::TimestampClock;
+use super::{
+    Flags, Handover, Header, MILLISECOND, Micros, Options, Sacks, Segment, Snapshot, Terms, Totals,
+    Transmit, Verdict, Window, options,
+};
+
+const IDLE_AFTER: Micros = 2000 * MILLISECOND;
+const MOST_TIMEOUTS: u8 = 3;
+/// Linux's `tcp_invalid_ratelimit`.
+const CHALLENGE_INTERVAL: Micros = 500 * MILLISECOND;
+
+/// After any call that changes it, send what [`Self::poll_transmit`] yields. Only then is
+/// [`Self::next_timeout`] up to date.
+#[derive(Debug)]
+pub struct Engine {
+    sender: Sender,
+    receiver: Receiver,
+    clock: TimestampClock,
+    timers: Timers,
+    handover: Option<Handover>,
+    next_challenge_at: Micros,
+    send_origin: Position,
+    receive_origin: Position,
+    segments_sent: u64,
+    segments_received: u64,
+}
+
+impl Engine {
+    /// Values out of range are brought into it.
+    pub fn new(terms: Terms, mut snapshot: Snapshot, options: Options, now: Micros) -> Self {
+        let mut timers = Timers::new();
+        timers.start(Timer::Idle, now, IDLE_AFTER);
+        let mut receiver = Receiver::new(&terms, &mut snapshot);
+        if receiver.window_end == receiver.stream.next() {
+            receiver.announce_room();
+        }
+        Self {
+            sender: Sender::new(&terms, &mut snapshot, options, &mut timers, now),
+            receiver,
+            clock: TimestampClock::new(snapshot.timestamp, now),
+            timers,
+            handover: None,
+            next_challenge_at: now,
+            send_origin: snapshot.send_unacknowledged.into(),
+            receive_origin: snapshot.receive_next.into(),
+            segments_sent: 0,
+            segments_received: 0,
+        }
+    }
+
+    pub fn snapshot(&self, now: Micros) -> Snapshot {
+        let (sender, receiver, sent) = (&self.sender, &self.receiver, self.sender.sent());
+        Snapshot {
+            send_unacknowledged: sent.start as u32,
+            outgoing: sender.buffer.to_vec(),
+            sent: distance(sent.start, sent.end),
+            receive_next: receiver.stream.next() as u32,
+            unread: self.unread().concat(),
+            window: Window {
+                snd_wl1: sender.window_sequence as u32,
+                snd_wnd: sender.window as u32,
+                max_window: sender.largest_window as u32,
+                rcv_wnd: distance(receiver.acknowledged, receiver.window_end) as u32,
+                rcv_wup: receiver.acknowledged as u32,
+            },
+            timestamp: self.clock.read(now),
+        }
+    }
+
+    /// Whether a snapshot would drop data that came out of order, for the peer to send again.
+    #[inline]
+    pub fn has_holes(&self) -> bool {
+        self.receiver.stream.has_holes()
+    }
+
+    #[inline]
+    pub fn on_segment(&mut self, segment: &Segment<'_>, now: Micros) -> Verdict {
+        self.segments_received += 1;
+        let start = widen(segment.header.sequence, self.receiver.stream.next());
+        let arrival = Arrival {
+            segment,
+            span: start..start + segment.payload.len() as Position,
+            ack: widen(segment.header.acknowledgement, self.sender.buffer.start()),
+        };
+        if !arrival.is_predicted(&self.sender, &self.receiver, &self.clock) {
+            return self.on_unpredicted(&arrival, now);
+        }
+        self.take_header(&arrival, now);
+        if !segment.payload.is_empty() {
+            self.receiver.take_next(segment, &mut self.timers, now);
+        }
+        Verdict::Taken
+    }
+
+    #[cold]
+    fn on_unpredicted(&mut self, arrival: &Arrival<'_>, now: Micros) -> Verdict {
+        let has_fin_arrived = self.handover == Some(Handover::Closing);
+        match arrival.screen(&self.sender, &self.receiver, &self.clock, has_fin_arrived) {
+            Finding::Acceptable => return self.take_acceptable(arrival, now),
+            Finding::Rare(reason) => return self.leave_to_kernel(reason),
+            Finding::Misplaced => self.receiver.report_irregular(&arrival.span),
+            Finding::Challenged if now >= self.next_challenge_at => {
+                self.next_challenge_at = now.saturating_add(CHALLENGE_INTERVAL);
+                self.receiver.acks.demand();
+            }
+            Finding::Challenged | Finding::Ignored => {}
+        }
+        Verdict::Dropped
+    }
+
+    fn take_acceptable(&mut self, arrival: &Arrival<'_>, now: Micros) -> Verdict {
+        let Arrival { segment, span, .. } = arrival;
+        let has_fin = segment.header.flags.has_any(Flags::FIN);
+        self.take_header(arrival, now);
+        if span.is_empty() {
+            if has_fin && span.end != self.receiver.stream.next() {
+                self.receiver.acks.demand();
+            }
+        } else if self.receiver.is_next_and_fits(span) {
+            self.receiver.take_next(segment, &mut self.timers, now);
+        } else {
+            self.receiver.take_irregular(span, segment.payload);
+        }
+        // A FIN beyond a hole is forgotten. The ACK of the repair tells the peer to repeat it.
+        match has_fin && span.end == self.receiver.stream.next() {
+            true => self.leave_to_kernel(Handover::Closing),
+            false => Verdict::Taken,
+        }
+    }
+
+    #[inline(always)]
+    fn take_header(&mut self, arrival: &Arrival<'_>, now: Micros) {
+        let &Arrival {
+            segment,
+            ref span,
+            ack,
+        } = arrival;
+        // The echo is from the oldest segment that the next ACK answers.
+        let echoes_until = match self.clock.has_echo() {
+            true => self.receiver.acknowledged,
+            false => self.receiver.stream.next(),
+        };
+        if span.start <= echoes_until {
+            self.clock.learn(&segment.header);
+        }
+        let unacknowledged = self.sender.buffer.start();
+        if ack > unacknowledged || !span.is_empty() {
+            self.timers.start(Timer::Idle, now, IDLE_AFTER);
+        }
+        if ack >= unacknowledged {
+            (self.sender).on_ack(
+                segment,
+                [span.start, ack],
+                &self.clock,
+                &mut self.timers,
+                now,
+            );
+        }
+    }
+
+    fn leave_to_kernel(&mut self, reason: Handover) -> Verdict {
+        self.handover = Some(reason);
+        Verdict::ForKernel
+    }
+
+    /// May be true when [`Self::poll_transmit`] has nothing, but only until that is called.
+    #[inline]
+    pub fn wants_to_transmit(&self) -> bool {
+        self.sender.may_send || self.receiver.acks.is_due()
+    }
+
+    /// The next segment, which counts as sent.
+    #[inline]
+    pub fn poll_transmit(&mut self, now: Micros) -> Option<Transmit<'_>> {
+        let (sender, receiver) = (&mut self.sender, &mut self.receiver);
+        // The peer ignores what a window probe acknowledges.
+        let is_ack_first =
+            receiver.owes_bare_ack() || (sender.is_window_probe_due() && receiver.acks.is_due());
+        let polled = match is_ack_first {
+            true => None,
+            false => sender.poll(&mut self.timers, now),
+        };
+        let span = match polled {
+            Some(span) => span,
+            None if receiver.acks.is_due() => sender.bare_sequence()..sender.bare_sequence(),
+            None => return None,
+        };
+        let len = distance(span.start, span.end);
+        let timestamps = self.clock.stamp(now);
+        let header = Header {
+            sequence: span.start as u32,
+            acknowledgement: receiver.stream.next() as u32,
+            flags: match len > 0 && span.end == sender.buffer.end() {
+                true => Flags::ACK | Flags::PSH,
+                false => Flags::ACK,
+            },
+            window: receiver.advertise(),
+            timestamps,
+            sacks: match receiver.has_sacks() {
+                true => receiver.sacks(options::room_for_sacks(
+                    timestamps.is_some(),
+                    sender.mss - len,
+                )),
+                false => Sacks::new(),
+            },
+        };
+        receiver.on_ack_sent(&mut self.timers);
+        if len > 0 {
+            receiver.acks.on_data_sent(now);
+        }
+        self.segments_sent += 1;
+        let payload = sender.buffer.bytes(&span);
+        Some(Transmit { header, payload })
+    }
+
+    #[inline]
+    pub fn next_timeout(&self) -> Option<Micros> {
+        self.timers.earliest()
+    }
+
+    /// Does nothing if it is called early.
+    pub fn on_timeout(&mut self, now: Micros) {
+        if self.timers.take_expired(Timer::DelayedAck, now) {
+            self.receiver.acks.stop_delaying();
+        }
+        self.sender.on_timeout(&mut self.timers, now);
+        if self.sender.is_window_probe_due() {
+            self.receiver.acks.hasten();
+        }
+        if self.sender.recovery.timeouts >= MOST_TIMEOUTS {
+            self.handover.get_or_insert(Handover::Timeouts);
+        }
+        // With data in flight, either an ACK starts this timer again or the timeouts add up.
+        if self.timers.take_expired(Timer::Idle, now) && self.sender.sent().is_empty() {
+            self.handover.get_or_insert(Handover::Idle);
+        }
+    }
+
+    /// Once set it stays set, and the engine goes on working. A segment's reason replaces another.
+    #[inline]
+    pub fn handover(&self) -> Option<Handover> {
+        self.handover
+    }
+
+    /// As `TCP_QUICKACK`: a delayed ACK becomes due, and none is delayed until the next reply.
+    pub fn acknowledge_now(&mut self) {
+        self.receiver.acks.stop_delaying();
+    }
+
+    /// Pushes what is held back if `no_delay` is on or the cork comes off.
+    pub fn set_options(&mut self, options: Options) {
+        self.sender.set_options(options);
+    }
+
+    /// Up to `wanted` bytes of room, to be filled and then committed.
+    #[inline]
+    pub fn send_space(&mut self, wanted: usize) -> [&mut [u8]; 2] {
+        self.sender.buffer.space(wanted)
+    }
+
+    /// Queues the first `len` bytes of the last [`Self::send_space`]. `more` is `MSG_MORE`.
+    #[inline]
+    pub fn commit(&mut self, len: usize, more: bool, now: Micros) {
+        self.sender.commit(len, more);
+        self.timers.start(Timer::Idle, now, IDLE_AFTER);
+    }
+
+    /// As in Linux, the free space has to be at least half of what is queued.
+    #[inline]
+    pub fn is_writable(&self) -> bool {
+        self.sender.buffer.is_writable()
+    }
+
+    /// The bytes that are written and not acknowledged, as `SIOCOUTQ` counts them.
+    #[inline]
+    pub fn outgoing_len(&self) -> usize {
+        self.sender.buffer.len()
+    }
+
+    #[inline]
+    pub fn unsent_len(&self) -> usize {
+        self.sender.unsent_len()
+    }
+
+    #[inline]
+    pub fn unread(&self) -> [&[u8]; 2] {
+        self.receiver.stream.unread()
+    }
+
+    #[inline]
+    pub fn unread_len(&self) -> usize {
+        self.receiver.stream.unread_len()
+    }
+
+    /// Drops bytes that have been read, which may make a window update due.
+    #[inline]
+    pub fn consume(&mut self, len: usize) {
+        self.receiver.consume(len);
+    }
+
+    pub fn totals(&self) -> Totals {
+        let recovery = &self.sender.recovery;
+        Totals {
+            bytes_acknowledged: self.sender.buffer.start().abs_diff(self.send_origin),
+            bytes_received: self.receiver.stream.next().abs_diff(self.receive_origin),
+            segments_sent: self.segments_sent,
+            segments_received: self.segments_received,
+            retransmissions: recovery.retransmissions,
+            rtt: recovery.rtt.smoothed(),
+            congestion_window: recovery.cubic.window() as u32,
+        }
+    }
+}

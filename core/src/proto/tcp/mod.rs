@@ -1,0 +1,41 @@
+//! TCP's established state. Linux opens and closes connections; an [`Engine`] runs one in between.
+//!
+//! Segments, bytes and the time go in; segments, bytes and the next timeout come out.
+
+mod ack_policy;
+mod byte_ring;
+mod cubic;
+mod engine;
+mod options;
+mod parse;
+mod rack;
+mod ranges;
+mod reassembly;
+mod receiver;
+mod recovery;
+mod rtt;
+mod scoreboard;
+mod screening;
+mod segment;
+mod send_buffer;
+mod sender;
+mod sequence;
+mod state;
+mod template;
+mod timers;
+mod timestamps;
+
+pub use engine::Engine;
+pub use parse::{TcpFrame, complete_checksum, parse_segment};
+pub use segment::{Flags, Header, SackBlock, Sacks, Segment, Timestamps, Transmit};
+pub use state::{Handover, Options, Snapshot, Terms, Totals, Verdict, Window};
+pub use template::SegmentTemplate;
+
+/// A monotonic time, or a duration, in microseconds.
+pub type Micros = u64;
+
+const MILLISECOND: Micros = 1000;
+const TCP_HEADER: usize = 20;
+/// RFC 7323's limits.
+const LARGEST_SCALE: u8 = 14;
+const LARGEST_WINDOW: usize = 1 << 30;

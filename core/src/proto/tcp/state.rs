@@ -1,0 +1,95 @@
+//! What an engine is made from, and what it reports.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::Micros;
+
+/// What the handshake settled, and what the kernel has learned of the path since.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    /// The largest payload of a segment whose only option is the timestamp, if that is on.
+    pub mss: u16,
+    /// The payload of the peer's full segments.
+    pub receive_mss: u16,
+    /// Applies to the windows that the peer advertises.
+    pub send_scale: u8,
+    pub receive_scale: u8,
+    pub sack: bool,
+    /// In bytes of payload.
+    pub send_buffer: usize,
+    pub receive_buffer: usize,
+    /// Zero if it has not been measured.
+    pub rtt: Micros,
+    pub rtt_variance: Micros,
+    /// In segments.
+    pub congestion_window: u32,
+    pub slow_start_threshold: u32,
+}
+
+/// Linux's `struct tcp_repair_window`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Window {
+    pub snd_wl1: u32,
+    pub snd_wnd: u32,
+    pub max_window: u32,
+    pub rcv_wnd: u32,
+    pub rcv_wup: u32,
+}
+
+/// A connection on its way between the kernel and an engine. It holds no out-of-order data.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Snapshot {
+    pub send_unacknowledged: u32,
+    /// The bytes from `send_unacknowledged` on.
+    pub outgoing: Vec<u8>,
+    /// How many of them have ever been sent.
+    pub sent: usize,
+    pub receive_next: u32,
+    /// The bytes that end at `receive_next`.
+    pub unread: Vec<u8>,
+    pub window: Window,
+    /// Our clock of milliseconds, if timestamps are on.
+    pub timestamp: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Options {
+    pub no_delay: bool,
+    pub cork: bool,
+}
+
+/// Why the kernel should have the connection back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Handover {
+    Closing,
+    Reset,
+    Urgent,
+    Ecn,
+    UnknownOption,
+    Timeouts,
+    Idle,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Taken,
+    /// Out of the window or otherwise invalid. An ACK may be due in reply.
+    Dropped,
+    /// The kernel has to see this segment after the give-back. A handover is set.
+    ForKernel,
+}
+
+/// The counts start at zero with each engine.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    pub bytes_acknowledged: u64,
+    /// In order, and without the snapshot's unread ones.
+    pub bytes_received: u64,
+    pub segments_sent: u64,
+    pub segments_received: u64,
+    pub retransmissions: u64,
+    pub rtt: Micros,
+    /// In segments.
+    pub congestion_window: u32,
+}
