@@ -105,7 +105,9 @@ impl Receiver {
             self.arrived_twice = self.stream.known_start_of(span);
             self.bare_acks = 1;
         } else if span.start > self.stream.next() {
-            self.bare_acks = self.bare_acks.saturating_add(1);
+            // An ACK that was being delayed is no duplicate, so it does not count.
+            let is_behind = self.acknowledged < self.stream.next();
+            self.bare_acks = self.bare_acks.max(is_behind.into()).saturating_add(1);
         }
     }
 

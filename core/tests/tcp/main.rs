@@ -1,0 +1,4 @@
+//! The TCP engine in virtual time.
+
+mod simulation;
+mod streams;
