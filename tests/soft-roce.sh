@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-packages=(busybox-static ibverbs-providers kmod qemu-system-x86)
+packages=(busybox-static ibverbs-providers kmod)
 
 skip() {
     echo "skipped: the Soft-RoCE tests $*" >&2
@@ -15,19 +15,8 @@ skip() {
 if [[ $(uname -m) != x86_64 ]] || ! command -v apt-get >/dev/null; then
     skip "need Debian on x86-64"
 fi
-if [[ ${CI:-} == true ]]; then
-    # A backported qemu-utils conflicts with the release's emulator.
-    if [[ $(dpkg-query --show --showformat '${Version}' qemu-utils 2>/dev/null) == *bpo* ]] &&
-        ! command -v qemu-system-x86_64 >/dev/null; then
-        as_root=()
-        ((EUID == 0)) || as_root=(sudo)
-        release=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
-        "${as_root[@]}" apt-get update -qq
-        "${as_root[@]}" apt-get install -qq --no-install-recommends --allow-downgrades "qemu-utils/$release"
-    fi
-    tests/install-packages.sh "${packages[@]}"
-fi
-for program in qemu-system-x86_64 /bin/busybox /sbin/modprobe; do
+[[ ${CI:-} != true ]] || tests/install-packages.sh "${packages[@]}"
+for program in /bin/busybox /sbin/modprobe; do
     command -v "$program" >/dev/null || skip "need $program (install ${packages[*]})"
 done
 [[ -e /etc/libibverbs.d/rxe.driver ]] || skip "need ibverbs-providers"
