@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the verbs tests that need the real libibverbs or 802.1Q, in a virtual machine.
+# Runs the verbs tests that need the real libibverbs, 802.1Q or huge pages, in a virtual machine.
 # Under CI=true it installs what it needs. Elsewhere it installs nothing, and may skip.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -26,5 +26,7 @@ tests=$(cargo test -p sockaccel-core --locked --lib --no-run --message-format js
 model=$(dirname "$tests")/model-nic
 tests/model-nic/build.sh "$model"
 
-printf -v run 'CI=true MODEL_NIC_DIRECTORY=%q %q --ignored verbs::tests::soft_roce' "$model" "$tests"
-tests/soft-roce-vm.sh "modprobe -a 8021q tun sch_ingress cls_bpf && $run"
+printf -v run 'CI=true MODEL_NIC_DIRECTORY=%q %q --ignored --test-threads 1 verbs::tests::soft_roce' \
+    "$model" "$tests"
+tests/soft-roce-vm.sh "modprobe -a 8021q tun sch_ingress cls_bpf &&
+    echo 8 >/proc/sys/vm/nr_hugepages && $run"

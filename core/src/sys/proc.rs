@@ -8,7 +8,7 @@ use rustix::fs::{Mode, OFlags};
 use super::poll::{ANY, BROKEN, Events};
 use super::private_fd::PrivateFd;
 
-fn read(path: &str) -> Option<String> {
+pub fn read(path: &str) -> Option<String> {
     let file = PrivateFd::open(|| rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())).ok()?;
     let mut text = Vec::new();
     loop {

@@ -90,6 +90,16 @@ BAD_RULE(swapped_vlan_mask, "vlan_tag", rule.eth.mask.vlan_tag = htons(0xff0f))
 
 BAD_RULE(shadowed_rule, "does not outrank", install(three_tuple(2)); rule.attr.priority = 1)
 
+VIOLATION(replaced_command_descriptor, "closed or replaced") {
+    dup2(STDERR_FILENO, nic.context->cmd_fd);
+    install(three_tuple(1));
+}
+
+VIOLATION(closed_event_descriptor, "closed or replaced") {
+    close(nic.context->async_fd);
+    close_nic();
+}
+
 VIOLATION(unacknowledged_cq_event, "unacknowledged") {
     struct ibv_cq *cq;
     void *cq_context;

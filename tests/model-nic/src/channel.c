@@ -4,7 +4,7 @@
 struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *public) {
     ENTER(public);
     struct doorbell doorbell = {0};
-    int fd = context->is_dead ? -EIO : doorbell_open(&doorbell);
+    int fd = command_fails(context) ? -EIO : doorbell_open(&doorbell);
     if (fd < 0)
         return fail_with(-fd);
     struct channel *channel = allocate(1, sizeof *channel);
@@ -16,8 +16,7 @@ struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *public) {
 int ibv_destroy_comp_channel(struct ibv_comp_channel *handle) {
     ENTER_OBJECT(channel, handle);
     REQUIRE(!handle->refcnt, "ibv_destroy_comp_channel: a CQ still uses it");
-    close_if_open(&handle->fd);
-    close_if_open(&channel->doorbell.pending_fd);
+    doorbell_close(&channel->doorbell, &handle->fd);
     channel->is_destroyed = true;
     context->users--;
     return 0;
@@ -35,7 +34,7 @@ void update_channels(struct context *context) {
         struct channel *channel = (struct channel *)cq->public.channel;
         if (channel && channel->watches_tap != has_armed_cq(context, channel)) {
             channel->watches_tap = !channel->watches_tap;
-            doorbell_watch(channel->public.fd, context->wire.tap, channel->watches_tap);
+            doorbell_watch(&channel->doorbell, context->wire.tap, channel->watches_tap);
         }
     }
 }
@@ -62,6 +61,7 @@ void notify_if_armed(struct context *context, struct cq *cq) {
 
 static struct ibv_cq *take_cq_event(struct ibv_comp_channel *handle) {
     ENTER_OBJECT(channel, handle);
+    doorbell_check(&channel->doorbell, handle->fd);
     catch_up(context);
     for (struct cq *cq = context->cqs; cq; cq = cq->next) {
         if (cq->public.channel == handle && cq->events_waiting) {

@@ -24,7 +24,9 @@ static struct cq *create_cq(struct ibv_context *public, const struct ibv_cq_init
     REQUIRE(attr->comp_vector == 0, "ibv_create_cq: there is no vector %u", attr->comp_vector);
     REQUIRE(!(attr->comp_mask & ~IBV_CQ_INIT_ATTR_MASK_FLAGS), "ibv_create_cq: comp_mask is %#x",
             attr->comp_mask);
-    if (context->is_dead)
+    if (channel)
+        doorbell_check(&channel->doorbell, channel->public.fd);
+    if (command_fails(context))
         return fail_with(EIO);
     if (attr->cqe < 1 || attr->cqe >= MAX_CQE)
         return fail_with(EINVAL);
@@ -38,6 +40,7 @@ static struct cq *create_cq(struct ibv_context *public, const struct ibv_cq_init
                                  .cq_context = attr->cq_context,
                                  .cqe = round_up_to_power_of_two(attr->cqe)};
     cq->wc_flags = attr->wc_flags;
+    cq->is_single_threaded = attr->comp_mask && attr->flags;
     cq->entries = allocate(cq->public.cqe, sizeof *cq->entries);
     cq->next = context->cqs;
     context->cqs = cq;
@@ -63,6 +66,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *public, int size, void *cq_cont
 
 int ibv_destroy_cq(struct ibv_cq *handle) {
     ENTER_OBJECT(cq, handle);
+    check_command(context);
     REQUIRE(!cq->users, "ibv_destroy_cq: a queue pair still uses it");
     REQUIRE(!cq->is_polling, "ibv_destroy_cq: a poll has not ended");
     REQUIRE(!cq->events_unacknowledged, "ibv_destroy_cq: %u events are unacknowledged",

@@ -1,5 +1,6 @@
 /* The device list, and contexts. */
-#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
 
 #include "model.h"
 
@@ -18,6 +19,28 @@ struct context *enter(struct ibv_context *public, const char *verb) {
 }
 
 void leave(struct context **context) { pthread_mutex_unlock(&(*context)->verbs.context.mutex); }
+
+static uint64_t inode_of(int fd) {
+    struct stat status;
+    return SYSCALL(fstat, fd, &status) == 0 ? status.st_ino : 0;
+}
+
+void check_command(struct context *context) {
+    int fd = context->verbs.context.cmd_fd;
+    REQUIRE(inode_of(fd) == context->inode, "descriptor %d was closed or replaced", fd);
+}
+
+bool command_fails(struct context *context) {
+    static _Atomic uint64_t passed;
+    check_command(context);
+    return context->is_dead || injects(INJECT_COMMAND, passed++);
+}
+
+void *fail_with(int error) {
+    if (!refuses(REFUSE_ERRNO) || (error != EINVAL && error != EOPNOTSUPP))
+        errno = error;
+    return NULL;
+}
 
 struct ibv_device **ibv_get_device_list(int *count) {
     read_settings();
@@ -54,8 +77,7 @@ static void set_operations(struct verbs_context *verbs) {
 
 static void close_descriptors(struct context *context) {
     close_if_open(&context->verbs.context.cmd_fd);
-    close_if_open(&context->verbs.context.async_fd);
-    close_if_open(&context->alarm.pending_fd);
+    doorbell_close(&context->alarm, &context->verbs.context.async_fd);
     close_if_open(&context->link_monitor);
 }
 
@@ -68,7 +90,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *listed) {
     context->process = SYSCALL(getpid);
     context->index = interface_index(interface_name());
     context->link_monitor = open_link_monitor();
-    public->cmd_fd = moved_high(SYSCALL(openat, AT_FDCWD, "/dev/null", O_RDONLY | O_CLOEXEC));
+    public->cmd_fd = SYSCALL(memfd_create, "model-uverbs", MFD_CLOEXEC);
     public->async_fd = doorbell_open(&context->alarm);
 
     struct link link;
@@ -79,7 +101,10 @@ struct ibv_context *ibv_open_device(struct ibv_device *listed) {
         free(context);
         return fail_with(-worst);
     }
-    doorbell_watch(public->async_fd, context->link_monitor, true);
+    context->inode = inode_of(public->cmd_fd);
+    context->doorbell_page = (void *)must(
+        SYSCALL(mmap, NULL, 1, PROT_WRITE, MAP_SHARED, public->cmd_fd, 0), "map a page");
+    doorbell_watch(&context->alarm, context->link_monitor, true);
     context->is_port_up = link.is_running;
     inject_device_faults(context);
     counts.contexts_opened++;
@@ -93,7 +118,9 @@ int ibv_close_device(struct ibv_context *public) {
     REQUIRE(!is_last || !has_unacknowledged_async_events(),
             "ibv_close_device: an asynchronous event is unacknowledged");
     catch_up(context);
+    check_command(context);
     wire_close(&context->wire);
+    SYSCALL(munmap, context->doorbell_page, 1);
     close_descriptors(context);
     context->is_destroyed = true;
     counts.contexts_closed++;

@@ -43,6 +43,7 @@ void inject_device_faults(struct context *context) {
 
 static bool take_async_event(struct ibv_context *public, struct ibv_async_event *event) {
     ENTER(public);
+    doorbell_check(&context->alarm, public->async_fd);
     catch_up(context);
     follow_link(context);
     if (!context->alarm.pending)

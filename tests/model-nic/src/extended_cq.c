@@ -17,6 +17,11 @@ static int start_poll(struct ibv_cq_ex *handle, struct ibv_poll_cq_attr *attr) {
     catch_up(context);
     int result = advance(cq);
     cq->is_polling = result == 0;
+    if (cq->is_polling && cq->wc_flags & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK &&
+        injects(INJECT_CLOCK_BUSY, cq->taken - 1)) {
+        REQUIRE(cq->is_single_threaded, "ibv_start_poll: a busy clock leaves the CQ locked");
+        return EBUSY;
+    }
     return result;
 }
 

@@ -23,7 +23,7 @@ int ibv_fork_init(void) {
 
 struct ibv_pd *ibv_alloc_pd(struct ibv_context *public) {
     ENTER(public);
-    if (context->is_dead)
+    if (command_fails(context))
         return fail_with(EIO);
     struct pd *pd = allocate(1, sizeof *pd);
     pd->public.context = public;
@@ -33,6 +33,7 @@ struct ibv_pd *ibv_alloc_pd(struct ibv_context *public) {
 
 int ibv_dealloc_pd(struct ibv_pd *handle) {
     ENTER_OBJECT(pd, handle);
+    check_command(context);
     REQUIRE(!pd->users && !pd->regions, "ibv_dealloc_pd: queue pairs or regions remain");
     pd->is_destroyed = true;
     context->users--;
@@ -48,7 +49,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *handle, void *address, size_t len
                                 unsigned access) {
     ENTER_OBJECT(pd, handle);
     REQUIRE(length, "ibv_reg_mr: the region is empty");
-    if (context->is_dead)
+    if (command_fails(context))
         return fail_with(EIO);
     if (exceeds(REFUSE_MEMORY, context->registered_bytes + length))
         return fail_with(ENOMEM);
@@ -92,6 +93,7 @@ static bool awaits_frames_in(struct qp *qp, uint32_t key) {
 
 int ibv_dereg_mr(struct ibv_mr *handle) {
     ENTER_OBJECT(mr, handle);
+    check_command(context);
     for (struct qp *qp = context->qps; qp; qp = qp->next)
         REQUIRE(!awaits_frames_in(qp, handle->lkey), "ibv_dereg_mr: receives are posted in it");
     int advice = protects_from_fork ? MADV_DOFORK : MADV_NORMAL;

@@ -53,7 +53,7 @@ struct cq {
         struct ibv_cq public;
         struct ibv_cq_ex extended;
     };
-    bool is_destroyed, is_armed, is_polling, has_current;
+    bool is_destroyed, is_armed, is_polling, has_current, is_single_threaded;
     unsigned users, events_waiting, events_unacknowledged;
     uint64_t wc_flags, added, taken;
     struct completion *entries, current;
@@ -99,7 +99,8 @@ struct context {
     bool is_destroyed, is_port_up, is_port_forced_down, is_dead;
     int process, index, link_monitor;
     unsigned users, rule_count, next_slot;
-    uint64_t registered_bytes;
+    uint64_t registered_bytes, inode;
+    void *doorbell_page;
     struct cq *cqs;
     struct qp *qps;
     struct rule *live_rules;
@@ -136,6 +137,12 @@ static inline struct request *request_at(struct work_queue *queue, uint64_t sequ
 /* device.c */
 struct context *enter(struct ibv_context *public, const char *verb);
 void leave(struct context **context);
+/* For a verb that enters the kernel: checks that `cmd_fd` is still the device. */
+void check_command(struct context *context);
+/* The same for one that makes something, which fails with EIO if this is true. */
+bool command_fails(struct context *context);
+/* Sets errno and gives NULL, as verbs that create an object do. */
+void *fail_with(int error);
 
 /* query.c */
 int query_device_ex(struct ibv_context *public, const struct ibv_query_device_ex_input *input,

@@ -7,7 +7,7 @@ static atomic_uint last_number = 0x100;
 
 static int reason_to_refuse(struct context *context, const struct ibv_qp_init_attr *attr) {
     const struct ibv_qp_cap *cap = &attr->cap;
-    if (context->is_dead)
+    if (command_fails(context))
         return EIO;
     if (attr->qp_type != IBV_QPT_RAW_PACKET || attr->srq || refuses(REFUSE_RAW_QP))
         return EOPNOTSUPP;
@@ -104,7 +104,7 @@ int ibv_modify_qp(struct ibv_qp *handle, struct ibv_qp_attr *attr, int mask) {
             mask);
     REQUIRE(to != IBV_QPS_INIT || attr->port_num == PORT, "ibv_modify_qp: there is no port %d",
             attr->port_num);
-    if (context->is_dead)
+    if (command_fails(context))
         return EIO;
     REQUIRE(may_move(qp->state, to), "ibv_modify_qp: state %d cannot follow %d", to, qp->state);
     if (to == IBV_QPS_ERR)
@@ -132,6 +132,7 @@ int ibv_query_qp(struct ibv_qp *handle, struct ibv_qp_attr *attr, int mask,
 
 int ibv_destroy_qp(struct ibv_qp *handle) {
     ENTER_OBJECT(qp, handle);
+    check_command(context);
     REQUIRE(!qp->rules, "ibv_destroy_qp: %u steering rules remain", qp->rules);
     reset_qp(qp);
     free(qp->sends.requests);

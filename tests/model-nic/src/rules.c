@@ -25,7 +25,7 @@ static void check_rank(const struct rule *wide, const struct rule *narrow) {
 }
 
 static int reason_to_refuse(struct context *context, const struct rule *rule) {
-    if (context->is_dead)
+    if (command_fails(context))
         return EIO;
     if ((rule->has_tag && (refuses(REFUSE_FLOW_TAGS) || refuses(REFUSE_RULE_TAGS))) ||
         (rule->value.ethertype == htons(ETH_P_IPV6) && refuses(REFUSE_IPV6_RULES)) ||
@@ -78,6 +78,7 @@ struct ibv_flow *create_flow(struct ibv_qp *handle, struct ibv_flow_attr *attr) 
 
 int destroy_flow(struct ibv_flow *handle) {
     ENTER_OBJECT(rule, handle);
+    check_command(context);
     wire_remove_rule(&context->wire, &rule->value);
     UNLINK(context->live_rules, rule);
     rule->is_destroyed = true;

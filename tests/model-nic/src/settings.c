@@ -18,14 +18,20 @@ static const char *const REFUSAL_NAMES[REFUSALS] = {
     [REFUSE_RAW_QP_PERMISSION] = "raw-qp-permission",
     [REFUSE_IPV6_RULES] = "ipv6-rules",
     [REFUSE_DONT_TRAP] = "dont-trap",
+    [REFUSE_ERRNO] = "errno",
     [REFUSE_MEMORY] = "memory=",
     [REFUSE_RULES] = "rules=",
 };
 
 static const char *const INJECTION_NAMES[INJECTIONS] = {
-    [INJECT_RECEIVE_ERROR] = "receive-error=", [INJECT_SEND_ERROR] = "send-error=",
-    [INJECT_POST_SEND] = "post-send=",         [INJECT_POST_RECEIVE] = "post-receive=",
-    [INJECT_PORT_DOWN] = "port-down=",         [INJECT_DEVICE_FATAL] = "device-fatal=",
+    [INJECT_RECEIVE_ERROR] = "receive-error=",
+    [INJECT_SEND_ERROR] = "send-error=",
+    [INJECT_POST_SEND] = "post-send=",
+    [INJECT_POST_RECEIVE] = "post-receive=",
+    [INJECT_PORT_DOWN] = "port-down=",
+    [INJECT_DEVICE_FATAL] = "device-fatal=",
+    [INJECT_COMMAND] = "command=",
+    [INJECT_CLOCK_BUSY] = "clock-busy=",
 };
 
 struct item {

@@ -17,6 +17,7 @@ enum refusal {
     REFUSE_RAW_QP_PERMISSION,
     REFUSE_IPV6_RULES,
     REFUSE_DONT_TRAP,
+    REFUSE_ERRNO,
     REFUSE_MEMORY,
     REFUSE_RULES,
     REFUSALS
@@ -29,6 +30,8 @@ enum injection {
     INJECT_POST_RECEIVE,
     INJECT_PORT_DOWN,
     INJECT_DEVICE_FATAL,
+    INJECT_COMMAND,
+    INJECT_CLOCK_BUSY,
     INJECTIONS
 };
 
@@ -44,7 +47,8 @@ bool injects(enum injection injection, uint64_t passed);
 
 #define EACH_COUNT(X)                                                                              \
     X(received)                                                                                    \
-    X(sent) X(receive_drops) X(send_drops) X(inline_sends) X(signalled_sends) X(checksummed_sends) \
+    X(sent)                                                                                        \
+    X(receive_drops) X(send_drops) X(inline_sends) X(signalled_sends) X(checksummed_sends)         \
         X(send_posts) X(receive_posts) X(receive_requests) X(tagged_completions)                   \
             X(timestamped_completions) X(cq_events) X(rules_created) X(rules_destroyed)            \
                 X(rules_refused) X(contexts_opened) X(contexts_closed)

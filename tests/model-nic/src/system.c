@@ -56,11 +56,6 @@ void *allocate(size_t count, size_t size) {
     return memory;
 }
 
-void *fail_with(int error) {
-    errno = error;
-    return NULL;
-}
-
 uint32_t round_up_to_power_of_two(uint32_t value) {
     return value <= 1 ? value : 2u << (31 - __builtin_clz(value - 1));
 }
@@ -75,6 +70,8 @@ int moved_high(long fd) {
     return high;
 }
 
+int lowest_copy(int fd) { return fd < 0 ? fd : SYSCALL(fcntl, fd, F_DUPFD_CLOEXEC, 0); }
+
 void close_if_open(int *fd) {
     if (*fd >= 0)
         SYSCALL(close, *fd);
@@ -83,14 +80,27 @@ void close_if_open(int *fd) {
 
 int doorbell_open(struct doorbell *doorbell) {
     doorbell->pending_fd = moved_high(SYSCALL(eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
-    if (doorbell->pending_fd < 0)
-        return doorbell->pending_fd;
-    int fd = moved_high(SYSCALL(epoll_create1, EPOLL_CLOEXEC));
-    if (fd < 0)
-        close_if_open(&doorbell->pending_fd);
+    doorbell->fd = moved_high(SYSCALL(epoll_create1, EPOLL_CLOEXEC));
+    int copy = doorbell->pending_fd < 0 ? doorbell->pending_fd : lowest_copy(doorbell->fd);
+    if (copy < 0)
+        doorbell_close(doorbell, &(int){-1});
     else
-        doorbell_watch(fd, doorbell->pending_fd, true);
-    return fd;
+        doorbell_watch(doorbell, doorbell->pending_fd, true);
+    return copy;
+}
+
+void doorbell_check(struct doorbell *doorbell, int copy) {
+    struct epoll_event event = {.events = EPOLLIN};
+    REQUIRE(SYSCALL(epoll_ctl, copy, EPOLL_CTL_MOD, doorbell->pending_fd, &event) == 0,
+            "descriptor %d was closed or replaced", copy);
+}
+
+void doorbell_close(struct doorbell *doorbell, int *copy) {
+    if (*copy >= 0)
+        doorbell_check(doorbell, *copy);
+    close_if_open(copy);
+    close_if_open(&doorbell->fd);
+    close_if_open(&doorbell->pending_fd);
 }
 
 void doorbell_set_pending(struct doorbell *doorbell, unsigned pending) {
@@ -102,12 +112,10 @@ void doorbell_set_pending(struct doorbell *doorbell, unsigned pending) {
     doorbell->pending = pending;
 }
 
-void doorbell_watch(int fd, int source, bool is_watched) {
+void doorbell_watch(struct doorbell *doorbell, int source, bool is_watched) {
     struct epoll_event event = {.events = EPOLLIN};
-    long result =
-        SYSCALL(epoll_ctl, fd, is_watched ? EPOLL_CTL_ADD : EPOLL_CTL_DEL, source, &event);
-    REQUIRE(result != -EBADF && result != -EINVAL, "descriptor %d was closed or replaced", fd);
-    must(result, "watch a descriptor");
+    int change = is_watched ? EPOLL_CTL_ADD : EPOLL_CTL_DEL;
+    must(SYSCALL(epoll_ctl, doorbell->fd, change, source, &event), "watch a descriptor");
 }
 
 bool doorbell_wait(int fd) {

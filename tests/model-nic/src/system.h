@@ -22,22 +22,26 @@ __attribute__((noreturn, format(printf, 2, 3))) void die(const char *kind, const
 long must(long result, const char *what);
 /* Zeroed. */
 void *allocate(size_t count, size_t size);
-/* Sets errno and gives NULL, as verbs that create an object do. */
-void *fail_with(int error);
 uint32_t round_up_to_power_of_two(uint32_t value);
 
 /* Moves a new descriptor out of the program's way. An error passes through. */
 int moved_high(long fd);
+/* What the program gets, at the number that the real library would have. An error passes through.
+ */
+int lowest_copy(int fd);
 void close_if_open(int *fd);
 
 /* One descriptor, readable while events are pending or a watched source is readable. */
 struct doorbell {
-    int pending_fd;
+    int fd, pending_fd;
     unsigned pending;
 };
-/* Gives that descriptor. */
+/* Gives a copy of that descriptor for the program, which may move it. */
 int doorbell_open(struct doorbell *doorbell);
+/* Checks that `copy` is still one. */
+void doorbell_check(struct doorbell *doorbell, int copy);
+void doorbell_close(struct doorbell *doorbell, int *copy);
 void doorbell_set_pending(struct doorbell *doorbell, unsigned pending);
-void doorbell_watch(int fd, int source, bool is_watched);
+void doorbell_watch(struct doorbell *doorbell, int source, bool is_watched);
 /* Sleeps until it is readable. Fails with errno set if it is non-blocking, or on a signal. */
 bool doorbell_wait(int fd);

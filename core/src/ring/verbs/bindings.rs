@@ -44,6 +44,8 @@ pub const IBV_FLOW_SPEC_IPV6: c_uint = 49;
 pub const IBV_FLOW_SPEC_TCP: c_uint = 64;
 pub const IBV_FLOW_SPEC_UDP: c_uint = 65;
 pub const IBV_FLOW_SPEC_ACTION_TAG: c_uint = 4096;
+pub const IBV_CQ_INIT_ATTR_MASK_FLAGS: c_uint = 1;
+pub const IBV_CREATE_CQ_ATTR_SINGLE_THREADED: c_uint = 1;
 
 pub type ibv_get_device_list = unsafe extern "C" fn(num_devices: *mut c_int) -> *mut *mut ibv_device;
 pub type ibv_free_device_list = unsafe extern "C" fn(list: *mut *mut ibv_device);

@@ -1,17 +1,19 @@
-//! Completion queues, plain and extended, and the channel on which one wakes a sleeper.
+//! Completion queues, plain and extended.
 
 use std::mem::MaybeUninit;
 use std::num::NonZeroU64;
-use std::os::fd::RawFd;
 use std::ptr;
 
 use zerocopy::FromZeros;
 
 use super::bindings as c;
-use super::context::{Context, prepare_events};
-use super::library::{Owned, check, is_unsupported, undisturbed};
+use super::channel::Channel;
+use super::context::Context;
+use super::library::{Owned, check, is_unsupported};
 use crate::ring::BATCH;
 use crate::sys::{Errno, Result};
+
+const NO_REQUEST: u64 = u64::MAX;
 
 /// Of one that failed, only `id` and `status` are known.
 #[derive(Default)]
@@ -119,12 +121,13 @@ pub struct CompletionQueue {
 impl CompletionQueue {
     pub fn plain(context: &Context, depth: u32, channel: Option<&Channel>) -> Result<Self> {
         let library = context.library;
-        let channel = channel.map_or(ptr::null_mut(), |channel| channel.0.as_ptr());
+        let channel = channel.map_or(ptr::null_mut(), Channel::as_ptr);
         // SAFETY: the context and the channel are alive.
         let raw = unsafe {
-            let raw =
-                (library.ibv_create_cq)(context.as_ptr(), depth as _, ptr::null_mut(), channel, 0);
-            Owned::new(raw, library.ibv_destroy_cq)
+            let make = || {
+                (library.ibv_create_cq)(context.as_ptr(), depth as _, ptr::null_mut(), channel, 0)
+            };
+            Owned::new(make, library.ibv_destroy_cq)
         }?;
         Ok(Self { raw, extras: None })
     }
@@ -139,7 +142,9 @@ impl CompletionQueue {
         for extras in Extras::choices(clock_khz) {
             let mut wanted = c::ibv_cq_init_attr_ex {
                 cqe: depth,
-                channel: channel.0.as_ptr(),
+                channel: channel.as_ptr(),
+                comp_mask: c::IBV_CQ_INIT_ATTR_MASK_FLAGS,
+                flags: c::IBV_CREATE_CQ_ATTR_SINGLE_THREADED,
                 wc_flags: extras.fields(),
                 ..FromZeros::new_zeroed()
             };
@@ -224,7 +229,14 @@ impl CompletionQueue {
             else {
                 return Err(Errno::OPNOTSUPP);
             };
-            check(start(queue, &mut c::ibv_poll_cq_attr { comp_mask: 0 })).and_then(|()| {
+            (*queue).wr_id = NO_REQUEST;
+            let started = match check(start(queue, &mut c::ibv_poll_cq_attr { comp_mask: 0 })) {
+                // mlx5 takes a completion, and then fails if the kernel is adjusting the wall clock.
+                // It still has the last adjustment, and a single-threaded queue has no lock to lose.
+                Err(Errno::BUSY) if (*queue).wr_id != NO_REQUEST => Ok(()),
+                started => started,
+            };
+            started.and_then(|()| {
                 take(extras.read(queue));
                 let rest = (1..most)
                     .try_for_each(|_| check(next(queue)).map(|()| take(extras.read(queue))));
@@ -243,38 +255,5 @@ impl CompletionQueue {
         let request = context.operations().req_notify_cq.ok_or(Errno::OPNOTSUPP)?;
         // SAFETY: the queue is alive.
         check(unsafe { request(self.as_ptr(), 0) })
-    }
-}
-
-pub struct Channel(Owned<c::ibv_comp_channel>);
-
-impl Channel {
-    pub fn new(context: &Context) -> Result<Self> {
-        let library = context.library;
-        // SAFETY: the context is open, and the channel's descriptor lives as long as the channel.
-        unsafe {
-            let raw = (library.ibv_create_comp_channel)(context.as_ptr());
-            let channel = Self(Owned::new(raw, library.ibv_destroy_comp_channel)?);
-            prepare_events(channel.fd())?;
-            Ok(channel)
-        }
-    }
-
-    pub fn fd(&self) -> RawFd {
-        // SAFETY: the channel is alive.
-        unsafe { (*self.0.as_ptr()).fd }
-    }
-
-    /// Takes the waiting events. Each is acknowledged at once, or destroying its queue would hang.
-    pub fn clear(&self, context: &Context) {
-        let library = context.library;
-        let (mut queue, mut unused) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the channel is alive, and an event names a queue that is.
-        undisturbed(|| unsafe {
-            // There is at most one event for each time that the queue was armed.
-            while (library.ibv_get_cq_event)(self.0.as_ptr(), &mut queue, &mut unused) == 0 {
-                (library.ibv_ack_cq_events)(queue, 1);
-            }
-        });
     }
 }

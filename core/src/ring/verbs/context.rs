@@ -1,14 +1,12 @@
 //! An open device, and the header's inline functions over its operation tables.
 
 use std::mem::offset_of;
-use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr;
 
-use rustix::io::FdFlags;
 use zerocopy::FromZeros;
 
 use super::bindings as c;
-use super::inherited::ClosedInChild;
+use super::descriptor::Descriptor;
 use super::library::{Library, Owned, check};
 use crate::sys::{Errno, Result};
 
@@ -25,9 +23,12 @@ macro_rules! extended {
     }};
 }
 
+/// The fields are in the order in which they have to be destroyed.
 pub struct Context {
     pub library: &'static Library,
-    _commands: ClosedInChild,
+    pub commands: Descriptor,
+    /// Readable when there is an asynchronous event.
+    pub events: Descriptor,
     raw: Owned<c::ibv_context>,
 }
 
@@ -35,33 +36,38 @@ impl Context {
     /// # Safety
     /// `device` must be in a device list that has not been freed.
     pub unsafe fn open(library: &'static Library, device: *mut c::ibv_device) -> Result<Self> {
-        // SAFETY: the caller vouches for `device`, and a context's descriptors live as long as it.
+        // SAFETY: the caller vouches for `device`, and the descriptors are dropped first.
         unsafe {
-            let raw = Owned::new((library.ibv_open_device)(device), library.ibv_close_device)?;
-            prepare_events((*raw.as_ptr()).async_fd)?;
+            let raw = Owned::new(
+                || (library.ibv_open_device)(device),
+                library.ibv_close_device,
+            )?;
             Ok(Self {
                 library,
-                _commands: ClosedInChild::new((*raw.as_ptr()).cmd_fd),
+                commands: Descriptor::adopt(&raw mut (*raw.as_ptr()).cmd_fd)?,
+                events: Descriptor::adopt_events(&raw mut (*raw.as_ptr()).async_fd)?,
                 raw,
             })
         }
     }
 
+    /// For a call that may enter the kernel.
     pub fn as_ptr(&self) -> *mut c::ibv_context {
+        self.follow_descriptors();
         self.raw.as_ptr()
+    }
+
+    /// Precedes such a call on one of the context's objects.
+    pub fn follow_descriptors(&self) {
+        self.commands.follow();
+        self.events.follow();
     }
 
     /// The operations of the data path.
     #[inline]
     pub fn operations(&self) -> &c::ibv_context_ops {
         // SAFETY: the table does not change while the context is open.
-        unsafe { &(*self.as_ptr()).ops }
-    }
-
-    /// Readable when there is an asynchronous event.
-    pub fn events(&self) -> BorrowedFd<'_> {
-        // SAFETY: the descriptor is open for as long as the context.
-        unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).async_fd) }
+        unsafe { &(*self.raw.as_ptr()).ops }
     }
 
     fn extended_table(&self, needed: usize) -> Option<*const c::verbs_context> {
@@ -115,7 +121,7 @@ impl Context {
         // SAFETY: an extended queue begins like a plain one, and is destroyed as one.
         unsafe {
             Owned::new(
-                create(self.as_ptr(), wanted).cast(),
+                || create(self.as_ptr(), wanted).cast(),
                 self.library.ibv_destroy_cq,
             )
         }
@@ -131,17 +137,6 @@ impl Context {
         let create = extended!(self, ibv_create_flow)?;
         let destroy = extended!(self, ibv_destroy_flow)?;
         // SAFETY: the caller vouches for the arguments.
-        unsafe { Owned::new(create(pair, rule), destroy) }
+        unsafe { Owned::new(|| create(pair, rule), destroy) }
     }
-}
-
-/// Makes a descriptor on which the library reads events non-blocking and close-on-exec.
-///
-/// # Safety
-/// `fd` must be open.
-pub unsafe fn prepare_events(fd: RawFd) -> Result<()> {
-    // SAFETY: the caller vouches for `fd`.
-    let fd = unsafe { BorrowedFd::borrow_raw(fd) };
-    rustix::io::fcntl_setfd(fd, FdFlags::CLOEXEC)?;
-    rustix::io::ioctl_fionbio(fd, true)
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::bindings as c;
 use super::context::Context;
+use super::device_pages::Mappings;
 use super::discovery::{self, Port};
 use super::health::Health;
 use super::library::explain;
@@ -43,6 +44,7 @@ unsafe impl Send for Verbs {}
 /// Opens the verbs device behind `interface`. It takes milliseconds and calls libc, so it is for
 /// the service thread.
 pub fn open(interface: &Interface, stats: RingStats) -> Result<Box<dyn Nic>, Reason> {
+    let older_mappings = Mappings::now();
     let Port {
         context,
         number: port,
@@ -64,6 +66,11 @@ pub fn open(interface: &Interface, stats: RingStats) -> Result<Box<dyn Nic>, Rea
         .map_err(|error| explain("fill the receive queue", error))?;
     let health =
         Health::watch(&context, port).map_err(|error| explain("watch the device", error))?;
+    match older_mappings {
+        Some(older) => (older.keep_newer_from_children(&context.commands.fd))
+            .map_err(|error| explain("keep the device's pages from children", error))?,
+        None => log::info!("verbs: without /proc, a forked child keeps the device open"),
+    }
     let tag = match interface.kind {
         InterfaceKind::Vlan { .. } => VLAN_TAG,
         _ => 0,
@@ -103,6 +110,7 @@ impl Nic for Verbs {
     }
 
     fn remove(&mut self, rule: RuleId) {
+        self.context.follow_descriptors();
         // Only closing the device gets rid of a rule that it keeps.
         let outcome = self.rules.remove(rule);
         self.health.require("remove a steering rule", outcome);
@@ -151,7 +159,8 @@ impl Nic for Verbs {
     }
 
     fn acknowledge(&mut self) {
-        self.pair.channel.clear(&self.context);
+        let outcome = self.pair.channel.clear(&self.context);
+        self.health.require("take a wake-up", outcome);
     }
 
     fn alarms(&self) -> Option<RawFd> {
@@ -168,6 +177,7 @@ impl Nic for Verbs {
 impl Drop for Verbs {
     fn drop(&mut self) {
         let (context, pair) = (&self.context, &self.pair);
+        context.follow_descriptors();
         self.rules.clear();
         if self.health.verdict().is_ok() {
             self.sender.linger(context, pair, DRAIN_LIMIT);
@@ -176,5 +186,6 @@ impl Drop for Verbs {
         if pair.enter(context, c::IBV_QPS_ERR, self.port).is_ok() {
             await_condition(DRAIN_LIMIT, || self.receiver.drain(context, pair));
         }
+        context.follow_descriptors();
     }
 }

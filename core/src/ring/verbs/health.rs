@@ -7,7 +7,7 @@ use zerocopy::FromZeros;
 
 use super::bindings as c;
 use super::context::Context;
-use super::library::{last_error, undisturbed};
+use super::library::last_error;
 use crate::stats::Reason;
 use crate::sys::private_fd::{PrivateFd, Registry};
 use crate::sys::{Errno, Result};
@@ -31,7 +31,10 @@ impl Health {
         let raised = PrivateFd::open(|| rustix::event::eventfd(0, flags))?;
         {
             let registry = Registry::lock();
-            for source in [context.events(), registry.borrow(&raised)?] {
+            for source in [
+                registry.borrow(&context.events.fd)?,
+                registry.borrow(&raised)?,
+            ] {
                 let data = epoll::EventData::new_u64(0);
                 epoll::add(
                     registry.borrow(&alarms)?,
@@ -113,7 +116,7 @@ impl Health {
 fn next_event(context: &Context) -> Result<c::ibv_async_event> {
     let mut event = c::ibv_async_event::new_zeroed();
     // SAFETY: the context is open, and only an event that was got is acknowledged.
-    undisturbed(|| unsafe {
+    context.events.lend(|| unsafe {
         if (context.library.ibv_get_async_event)(context.as_ptr(), &mut event) != 0 {
             return Err(last_error());
         }

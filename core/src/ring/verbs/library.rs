@@ -79,16 +79,19 @@ pub struct Owned<T> {
 }
 
 impl<T> Owned<T> {
-    /// Takes what a function that makes an object has just returned, or its errno.
-    ///
     /// # Safety
-    /// `object` must be null, or new and fit for `destroy`.
+    /// `make` must return null, or an object that is new and fit for `destroy`.
     pub unsafe fn new(
-        object: *mut T,
+        make: impl FnOnce() -> *mut T,
         destroy: unsafe extern "C" fn(*mut T) -> c_int,
     ) -> Result<Self> {
-        let object = NonNull::new(object).ok_or_else(last_error)?;
-        Ok(Self { object, destroy })
+        undisturbed(|| {
+            // Some providers turn down what they cannot do without setting errno.
+            // SAFETY: errno is the calling thread's own.
+            unsafe { *libc::__errno_location() = libc::EINVAL };
+            let object = NonNull::new(make()).ok_or_else(last_error)?;
+            Ok(Self { object, destroy })
+        })
     }
 
     #[inline]
@@ -135,9 +138,11 @@ fn to_errno(code: c_int) -> Errno {
 /// Whether an error says that the device lacks a feature, as opposed to room or health.
 pub fn is_unsupported(error: Errno) -> bool {
     use Errno as E;
+    /// The kernel's internal ENOTSUPP, which older mlx4 and mlx5 drivers let out.
+    const NOT_SUPPORTED: Errno = Errno::from_raw_os_error(524);
     matches!(
         error,
-        E::OPNOTSUPP | E::INVAL | E::NOSYS | E::PROTONOSUPPORT
+        E::OPNOTSUPP | E::INVAL | E::NOSYS | E::PROTONOSUPPORT | NOT_SUPPORTED
     )
 }
 

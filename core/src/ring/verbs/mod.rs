@@ -3,12 +3,14 @@
 #[rustfmt::skip]
 mod bindings;
 mod chain;
+mod channel;
 mod completions;
 mod context;
+mod descriptor;
 mod device;
+mod device_pages;
 mod discovery;
 mod health;
-mod inherited;
 mod library;
 mod pool;
 mod queue_pair;

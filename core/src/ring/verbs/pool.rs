@@ -30,22 +30,29 @@ impl Pool {
         largest_frame: usize,
     ) -> std::result::Result<Self, Reason> {
         let buffer_size = largest_frame.next_multiple_of(CACHE_LINE);
-        let memory = Memory::new(buffers as usize * buffer_size)
-            .map_err(|error| explain("map the buffers", error))?;
-        let access = c::IBV_ACCESS_LOCAL_WRITE as _;
-        // SAFETY: the memory is ours, and is unmapped only after the region is gone.
-        let region = unsafe {
-            let region = (library.ibv_reg_mr)(domain, memory.start, memory.len, access);
-            Owned::new(region, library.ibv_dereg_mr)
+        let len = buffers as usize * buffer_size;
+        let register = |memory: Memory| {
+            let access = c::IBV_ACCESS_LOCAL_WRITE as _;
+            // SAFETY: the memory is ours, and is unmapped only after the region is gone.
+            let region = unsafe {
+                let make = || (library.ibv_reg_mr)(domain, memory.start, memory.len, access);
+                Owned::new(make, library.ibv_dereg_mr)
+            }?;
+            Ok(Self {
+                // SAFETY: the region is alive.
+                key: unsafe { (*region.as_ptr()).lkey },
+                _region: region,
+                memory,
+                buffer_size,
+            })
+        };
+        // Huge pages that could be mapped may still exceed RLIMIT_MEMLOCK, or a cgroup's limit.
+        if let Ok(pool) = Memory::huge(len).and_then(register) {
+            return Ok(pool);
         }
-        .map_err(|error| explain_locking("register the buffers", error))?;
-        Ok(Self {
-            // SAFETY: the region is alive.
-            key: unsafe { (*region.as_ptr()).lkey },
-            _region: region,
-            memory,
-            buffer_size,
-        })
+        let memory = Memory::map(len, MapFlags::empty())
+            .map_err(|error| explain("map the buffers", error))?;
+        register(memory).map_err(|error| explain_locking("register the buffers", error))
     }
 
     #[inline]
@@ -79,16 +86,9 @@ struct Memory {
 }
 
 impl Memory {
-    fn new(len: usize) -> Result<Self> {
-        // A smaller pool is the answer to a low RLIMIT_MEMLOCK, which rounding up would undo.
-        let huge = (len >= HUGE_PAGE).then(|| {
-            let flags = MapFlags::HUGETLB | MapFlags::HUGE_2MB;
-            Self::map(len.next_multiple_of(HUGE_PAGE), flags)
-        });
-        match huge {
-            Some(Ok(memory)) => Ok(memory),
-            _ => Self::map(len, MapFlags::empty()),
-        }
+    fn huge(len: usize) -> Result<Self> {
+        let flags = MapFlags::HUGETLB | MapFlags::HUGE_2MB;
+        Self::map(len.next_multiple_of(HUGE_PAGE), flags)
     }
 
     fn map(len: usize, flags: MapFlags) -> Result<Self> {

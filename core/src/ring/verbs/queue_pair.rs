@@ -3,7 +3,8 @@
 use zerocopy::FromZeros;
 
 use super::bindings as c;
-use super::completions::{Channel, CompletionQueue};
+use super::channel::Channel;
+use super::completions::CompletionQueue;
 use super::context::Context;
 use super::library::{Owned, check, explain, explain_locking, is_unsupported, undisturbed};
 use super::pool::Pool;
@@ -94,7 +95,7 @@ impl QueuePair {
         // SAFETY: the context is open.
         let domain = unsafe {
             Owned::new(
-                (library.ibv_alloc_pd)(context.as_ptr()),
+                || (library.ibv_alloc_pd)(context.as_ptr()),
                 library.ibv_dealloc_pd,
             )
         }
@@ -153,6 +154,7 @@ impl QueuePair {
             change.port_num = port;
             fields |= c::IBV_QP_PORT;
         }
+        context.follow_descriptors();
         let modify = context.library.ibv_modify_qp;
         // SAFETY: the queue pair is alive.
         undisturbed(|| check(unsafe { modify(self.as_ptr(), &mut change, fields as _) }))
@@ -183,7 +185,7 @@ unsafe fn create_raw(
         // SAFETY: the caller vouches for the arguments.
         match unsafe {
             Owned::new(
-                (library.ibv_create_qp)(domain, wanted),
+                || (library.ibv_create_qp)(domain, wanted),
                 library.ibv_destroy_qp,
             )
         } {

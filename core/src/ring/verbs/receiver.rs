@@ -48,10 +48,24 @@ impl Receiver {
         pair: &QueuePair,
         frames: &mut Frames,
     ) -> Result<()> {
-        let (first, room) = (frames.len(), frames.remaining_capacity());
-        if room == 0 {
-            return Ok(());
+        let first = frames.len();
+        // A caller that gets no frame takes the queue for empty, and may sleep. Nothing is posted
+        // in this loop, so it ends.
+        while !frames.is_full() && frames.len() == first {
+            let polled = self.poll(context, pair, frames);
+            let was_empty = frames.len() == first;
+            self.discard_echoes(pair, frames, first);
+            polled?;
+            if was_empty {
+                break;
+            }
         }
+        self.replenish(context, pair)
+    }
+
+    #[inline]
+    fn poll(&mut self, context: &Context, pair: &QueuePair, frames: &mut Frames) -> Result<()> {
+        let room = frames.remaining_capacity();
         let mut outcome = Ok(());
         pair.received.poll(context, room, |done| {
             self.posted = self.posted.saturating_sub(1);
@@ -76,10 +90,7 @@ impl Receiver {
                 hardware_time: done.nanoseconds,
             });
         })?;
-        if frames.len() > first {
-            self.discard_echoes(pair, frames, first);
-        }
-        outcome.and_then(|()| self.replenish(context, pair))
+        outcome
     }
 
     /// A NIC may loop back the multicast that this host sends, from any queue. Not every one can be

@@ -8,7 +8,7 @@ use zerocopy::FromZeros;
 
 use super::bindings as c;
 use super::context::Context;
-use super::library::{Owned, is_unsupported, undisturbed};
+use super::library::{Owned, is_unsupported};
 use super::queue_pair::QueuePair;
 use crate::proto::{FlowKey, Protocol, group_mac};
 use crate::ring::FlowTag;
@@ -121,7 +121,7 @@ impl Rules {
         let source = key.remote().as_ref().map(SocketAddr::ip);
         let create = |rule| {
             // SAFETY: the pair is the context's, and both callers pass a whole `Rule`.
-            undisturbed(|| unsafe { context.create_flow(pair.as_ptr(), rule) })
+            unsafe { context.create_flow(pair.as_ptr(), rule) }
         };
         match key.local().ip() {
             IpAddr::V4(destination) => {

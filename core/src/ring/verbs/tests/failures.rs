@@ -1,6 +1,4 @@
-//! Refusals, errors and fork.
-
-use rustix::process::{Pid, WaitOptions, waitpid};
+//! Refusals and errors.
 
 use super::model::*;
 use crate::ring::nic::Nic;
@@ -116,40 +114,44 @@ fn a_failed_post_loses_only_the_sends_that_it_refused() {
 }
 
 #[test]
-fn a_forked_child_gets_neither_the_buffers_nor_the_command_descriptor() {
-    on_model("", "", |wire| {
+fn a_failure_at_any_step_of_opening_leaves_nothing_behind() {
+    // The domain, the channel, two completion queues, the pair, the buffers and three states.
+    for step in 0..9 {
+        on_model("", &format!("command={step}"), |wire| {
+            let before = open_descriptors();
+            let failure = open_on(wire, "near").err();
+            // Where there are huge pages, the buffers get a second try.
+            assert_eq!(
+                failure.or((step == 5).then_some(Reason::DeviceFailed)),
+                Some(Reason::DeviceFailed)
+            );
+            assert_eq!(open_descriptors(), before);
+            drop(open_near(wire));
+            assert_eq!(open_descriptors(), before);
+        });
+    }
+}
+
+#[test]
+fn a_refusal_need_not_set_errno() {
+    on_model("errno,inline,wall-clock,rule-tags", "", |wire| {
+        let mut nic = open_near(wire);
+        install(&mut *nic, bound(NEAR));
+        wire.peer(FAR, NEAR).send(&numbered(0)).unwrap();
+        assert_eq!(from_ring(&mut *nic, 1), [numbered(0)]);
+    });
+}
+
+#[test]
+fn a_clock_that_is_being_adjusted_costs_no_frame() {
+    on_model("", "clock-busy=1", |wire| {
         let mut nic = open_near(wire);
         install(&mut *nic, bound(NEAR));
         let peer = wire.peer(FAR, NEAR);
-        peer.send(b"before").unwrap();
-        let buffer = next_frame(&mut *nic).0.bytes.cast::<u8>();
-        let page = buffer.map_addr(|address| address & !(rustix::param::page_size() - 1));
-        // The model's command descriptor is /dev/null, at a high number.
-        let commands = (std::fs::read_dir("/proc/self/fd").unwrap().flatten())
-            .filter(|fd| {
-                fd.path()
-                    .read_link()
-                    .is_ok_and(|file| file.as_os_str() == "/dev/null")
-            })
-            .map(|fd| fd.file_name().to_str().unwrap().parse::<i32>().unwrap())
-            .max()
-            .unwrap();
-
-        // SAFETY: the child only makes system calls, which fail on what it lacks.
-        let child = unsafe {
-            let child = libc::fork();
-            if child == 0 {
-                let has_buffers = libc::msync(page.cast_mut().cast(), 1, libc::MS_ASYNC) == 0;
-                let has_commands = libc::fcntl(commands, libc::F_GETFD) >= 0;
-                libc::_exit(i32::from(has_buffers) + 2 * i32::from(has_commands));
-            }
-            child
-        };
-        let (_, status) = waitpid(Pid::from_raw(child), WaitOptions::empty())
-            .unwrap()
-            .unwrap();
-        assert_eq!(status.exit_status(), Some(0));
-        peer.send(&numbered(1)).unwrap();
-        assert_eq!(from_ring(&mut *nic, 1), [numbered(1)]);
+        for payload in (0..3).map(numbered) {
+            peer.send(&payload).unwrap();
+            assert_eq!(from_ring(&mut *nic, 1), [payload]);
+        }
+        assert_eq!(nic.check_health(), Ok(()));
     });
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::env;
 use std::io::Write;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::path::PathBuf;
 use std::process::{Command, exit};
 use std::sync::LazyLock;
@@ -16,6 +16,7 @@ use crate::ring::verbs::open;
 pub use crate::ring::xdp::tests::wire::*;
 use crate::stats::Reason;
 use crate::sys::await_condition;
+use crate::sys::private_fd::Registry;
 
 const PASSED: i32 = 76;
 const SKIPPED: i32 = 77;
@@ -133,4 +134,27 @@ pub fn turns_readable(fd: RawFd) -> bool {
 /// A payload that no link pads.
 pub fn numbered(number: usize) -> Vec<u8> {
     format!("{number:032}").into_bytes()
+}
+
+/// The numbers in use, in order.
+pub fn open_descriptors() -> Vec<RawFd> {
+    let name = |entry: std::fs::DirEntry| entry.file_name().to_str().unwrap().parse().unwrap();
+    let entries = std::fs::read_dir("/proc/thread-self/fd").unwrap();
+    let mut numbers: Vec<RawFd> = entries.flatten().map(name).collect();
+    // The listing's own has gone by now.
+    numbers.retain(|fd| std::fs::read_link(format!("/proc/thread-self/fd/{fd}")).is_ok());
+    numbers.sort_unstable();
+    numbers
+}
+
+/// Moves every private descriptor as a program's dup2 would, and returns what took their numbers.
+pub fn displace_private_descriptors() -> Vec<OwnedFd> {
+    let intruder = std::fs::File::open("/dev/null").unwrap();
+    let mut registry = Registry::lock();
+    let numbers: Vec<_> = registry.within(0..=RawFd::MAX).collect();
+    let displace = |number| {
+        registry.vacate(number);
+        rustix::io::fcntl_dupfd_cloexec(&intruder, number).unwrap()
+    };
+    numbers.into_iter().map(displace).collect()
 }

@@ -1,8 +1,16 @@
-//! What needs the virtual machine of tests/soft-roce.sh: the real library, and 802.1Q.
+//! What needs the virtual machine of tests/soft-roce.sh: the real library, 802.1Q and huge pages.
+
+use std::fs::read_to_string;
 
 use super::model::*;
-use crate::ring::verbs::open;
+use crate::ring::verbs::channel::Channel;
+use crate::ring::verbs::completions::CompletionQueue;
+use crate::ring::verbs::device_pages::Mappings;
+use crate::ring::verbs::health::Health;
+use crate::ring::verbs::{discovery, open};
 use crate::stats::{Reason, RingStats};
+use crate::sys::await_condition;
+use crate::sys::private_fd::is_private;
 
 #[test]
 #[ignore = "tests/soft-roce.sh runs it in a virtual machine"]
@@ -18,6 +26,68 @@ fn the_real_library_finds_each_device_and_no_raw_packets() {
     let _wire = Wire::new(1).unwrap();
     assert!(indices.contains(&interface("near").index));
     assert_eq!(reason("near"), Some(Reason::NoNicRing));
+}
+
+#[test]
+#[ignore = "tests/soft-roce.sh runs it in a virtual machine"]
+fn the_real_library_works_with_descriptors_that_move() {
+    let before = open_descriptors();
+    let older_mappings = Mappings::now().unwrap();
+    let context = discovery::find(&interface("veth0")).unwrap().context;
+    let channel = Channel::new(&context).unwrap();
+    let mut added = open_descriptors();
+    added.retain(|fd| !before.contains(fd));
+    assert_eq!(added.len(), 3);
+    assert!(added.into_iter().all(is_private));
+
+    let intruders = displace_private_descriptors();
+    let queue = CompletionQueue::richest(&context, 64, &channel, 0).unwrap();
+    queue.arm(&context).unwrap();
+    channel.clear(&context).unwrap();
+    let mut health = Health::watch(&context, 1).unwrap();
+
+    // Soft-RoCE maps a completion queue from the device. `dc` is "do not copy".
+    let are_kept_from_children = || {
+        let maps = read_to_string("/proc/self/smaps").unwrap();
+        let flags = maps.split("/dev/infiniband/uverbs").skip(1).map(|rest| {
+            let mut lines = rest.lines();
+            lines.find(|line| line.starts_with("VmFlags:")).unwrap()
+        });
+        flags.map(|line| line.contains(" dc")).collect::<Vec<_>>()
+    };
+    assert_eq!(are_kept_from_children(), [false]);
+    (older_mappings.keep_newer_from_children(&context.commands.fd)).unwrap();
+    assert_eq!(are_kept_from_children(), [true]);
+
+    ip("link set veth0 down");
+    assert!(turns_readable(health.alarms()));
+    await_condition(PATIENCE, || {
+        health.take_events(&context);
+        health.verdict().is_err()
+    });
+    assert_eq!(health.verdict(), Err(Reason::LinkDown));
+    ip("link set veth0 up");
+    await_running("veth0");
+
+    drop((health, queue, channel, context, intruders));
+    assert_eq!(open_descriptors(), before);
+}
+
+#[test]
+#[ignore = "tests/soft-roce.sh runs it in a virtual machine"]
+fn buffers_use_huge_pages_unless_those_cannot_be_registered() {
+    const HUGE_PAGES: &str = "/sys/kernel/mm/hugepages/hugepages-2048kB";
+    // The pool takes 7 MB, or four huge pages.
+    for (refused, left) in [("", "4\n"), ("memory=8000000", "8\n")] {
+        on_model(refused, "", |wire| {
+            let mut nic = open_near(wire);
+            let free = read_to_string(format!("{HUGE_PAGES}/free_hugepages"));
+            assert_eq!(free.unwrap(), left);
+            install(&mut *nic, bound(NEAR));
+            wire.peer(FAR, NEAR).send(&numbered(0)).unwrap();
+            assert_eq!(from_ring(&mut *nic, 1), [numbered(0)]);
+        });
+    }
 }
 
 #[test]

@@ -2,10 +2,11 @@
 
 use std::process::Command;
 
-use rustix::thread::{UnshareFlags, unshare_unsafe};
+use rustix::thread::{CpuSet, UnshareFlags, sched_getcpu, sched_setaffinity, unshare_unsafe};
 
 use super::model::*;
 use crate::proto::{FlowKey, Protocol};
+use crate::ring::BATCH;
 use crate::stats::Reason;
 
 #[test]
@@ -101,6 +102,28 @@ fn groups_are_steered_but_not_what_this_host_sent() {
             }
             assert_eq!(from_ring(&mut *nic, 1), [numbered(2)]);
         }
+    });
+}
+
+#[test]
+fn echoes_do_not_hide_the_frame_behind_them() {
+    const GROUP: &str = "239.1.2.3:7000";
+    on_model("", "", |wire| {
+        let mut nic = open_near(wire);
+        install(&mut *nic, bound(GROUP));
+        let (kernel, peer) = (listen(NEAR), wire.peer(FAR, GROUP));
+        // A veth keeps only the frames of one processor in order.
+        let mut here = CpuSet::new();
+        here.set(sched_getcpu());
+        sched_setaffinity(None, &here).unwrap();
+        for (host, count) in [(1, 3 * BATCH), (2, 1)] {
+            wire.at_far_end(|| ip(&format!("link set far address 02:00:00:80:00:0{host}")));
+            (0..count).for_each(|_| _ = peer.send(&numbered(host)).unwrap());
+        }
+        wire.at_far_end(|| ip("neighbour replace 10.0.0.1 lladdr 02:00:00:80:00:01 dev far"));
+        peer.send_to(b"all have arrived", NEAR).unwrap();
+        from_kernel(&kernel);
+        assert_eq!(take_batch(&mut *nic).len(), 1);
     });
 }
 
