@@ -20,6 +20,7 @@ for program in /bin/busybox /sbin/modprobe; do
     command -v "$program" >/dev/null || skip "need $program (install ${packages[*]})"
 done
 [[ -e /etc/libibverbs.d/rxe.driver ]] || skip "need ibverbs-providers"
+apt-cache show linux-image-amd64 &>/dev/null || skip "need Debian's package lists (apt-get update)"
 
 tests=$(cargo test -p sockaccel-core --locked --lib --no-run --message-format json |
     jq -r '.executable // empty')

@@ -103,3 +103,19 @@ MODEL_SCENARIO(receive_is_not_posted) {
         sleep_ms(1);
     }
 }
+
+static uint64_t low_numbers_in_use(void) {
+    uint64_t used = 0;
+    for (int fd = 0; fd < 64; fd++)
+        used |= (uint64_t)(fcntl(fd, F_GETFD) >= 0) << fd;
+    return used;
+}
+
+MODEL_SCENARIO(library_keeps_no_low_descriptor) {
+    struct flow flow = open_datagrams(IPV4, CONNECTED);
+    uint64_t before = low_numbers_in_use();
+    borrow(flow);
+    UNTIL(low_numbers_in_use() == before)
+    sleep_ms(1);
+    expect_still_borrowed(flow);
+}
