@@ -10,6 +10,7 @@ pub mod control;
 mod feed;
 mod give_back;
 mod local;
+mod lookout;
 mod options;
 mod outlet;
 mod plan;
@@ -27,6 +28,7 @@ pub use receive::ReceiveDatagrams;
 pub use send::SendDatagrams;
 
 use self::feed::{Feed, Feeds};
+use self::lookout::Lookout;
 use self::options::Options;
 use self::outlet::{Destination, Outlet};
 use self::receive::Source;
@@ -63,7 +65,7 @@ pub(super) struct Datagrams {
     turn: usize,
     /// Datagrams that have come from feeds since the kernel socket was last looked at.
     since_kernel: u32,
-    kernel_checked: Instant,
+    lookout: Lookout,
     errors_checked: Instant,
     /// The last send had MSG_MORE.
     is_unfinished: bool,
@@ -89,7 +91,7 @@ impl Socket {
                 peeked: None,
                 turn: 0,
                 since_kernel: 0,
-                kernel_checked: Instant::now(),
+                lookout: Lookout::new(Instant::now()),
                 errors_checked: Instant::now(),
                 is_unfinished: false,
             })

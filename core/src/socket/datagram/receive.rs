@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use libc::mmsghdr;
 
@@ -19,10 +19,6 @@ use crate::sys::{Errno, Result};
 
 /// A busy feed lets the kernel socket have a turn after this many datagrams.
 const KERNEL_TURN: u32 = 64;
-
-/// A program that polls has the kernel socket looked at this often. Sending a datagram through the
-/// kernel takes longer, so one that the program knows to have been sent is always found.
-const KERNEL_GAP: Duration = Duration::from_nanos(1500);
 
 /// A receive of one or more datagrams. Unless it is left to the kernel, it returns how many.
 pub struct ReceiveDatagrams {
@@ -200,7 +196,7 @@ impl Socket {
                     state.since_kernel >= KERNEL_TURN
                         || self.feeds()[position].older_on_kernel.load(Relaxed) > 0
                 }
-                None => !will_wait(self) && state.kernel_checked.elapsed() >= KERNEL_GAP,
+                None => !will_wait(self) && self.datagrams().lookout.is_due(Instant::now()),
             };
         if asks_kernel {
             self.choose_with_kernel(ready)
@@ -211,10 +207,14 @@ impl Socket {
 
     #[inline(never)]
     fn choose_with_kernel(&mut self, ready: Option<usize>) -> Option<Source> {
-        let state = self.datagrams();
-        (state.since_kernel, state.kernel_checked) = (0, Instant::now());
-        state.link.as_ref()?.clear_kernel_news();
+        self.datagrams().link.as_ref()?.clear_kernel_news();
         let is_readable = self.kernel().events(READABLE) != 0;
+        let (state, now) = (self.datagrams(), Instant::now());
+        state.since_kernel = 0;
+        state.lookout.note_look(now);
+        if !is_readable {
+            state.errors_checked = now;
+        }
         if let Some(position) = ready {
             let older = &self.feeds()[position].older_on_kernel;
             older.store(

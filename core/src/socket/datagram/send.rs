@@ -147,6 +147,7 @@ impl SendDatagrams {
             bytes += len;
         }
         drop(transmitter);
+        state.lookout.note_return(Instant::now());
         socket.count_datagrams_on_ring(Direction::Send, self.done - first, bytes);
         (self.done > first).then_some(())
     }
@@ -178,6 +179,7 @@ impl Transfer for SendDatagrams {
             return Attempt::Delegate;
         }
         let now = Instant::now();
+        socket.datagrams().lookout.note_call(now);
         while self.done < self.batch.len() {
             if may_use_ring
                 && !(continues && self.done == 0)

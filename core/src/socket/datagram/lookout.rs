@@ -1,0 +1,75 @@
+//! When a program that polls a borrowed socket has the kernel socket looked at, which costs a
+//! system call.
+
+use std::time::{Duration, Instant};
+
+/// Sending a datagram through the kernel takes longer than this. A program that has been away for
+/// as long may know that one was sent, and has to find it.
+const ABSENCE: Duration = Duration::from_nanos(1500);
+/// One that keeps calling counts on no single call, and finds it after this long at most.
+const LONGEST_GAP: Duration = Duration::from_micros(10);
+
+pub struct Lookout {
+    due: Instant,
+    last_call: Instant,
+}
+
+impl Lookout {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            due: now,
+            last_call: now,
+        }
+    }
+
+    #[inline]
+    pub fn note_call(&mut self, now: Instant) {
+        if now >= self.last_call + ABSENCE {
+            self.due = now;
+        }
+        self.last_call = now;
+    }
+
+    /// Asked by a receive that has found the rings empty.
+    #[inline]
+    pub fn is_due(&mut self, now: Instant) -> bool {
+        self.note_call(now);
+        now >= self.due
+    }
+
+    /// Time spent inside one of our calls is no absence.
+    #[inline]
+    pub fn note_return(&mut self, now: Instant) {
+        self.last_call = now;
+    }
+
+    pub fn note_look(&mut self, now: Instant) {
+        (self.due, self.last_call) = (now + LONGEST_GAP, now);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Which of the calls at these nanoseconds look, after a look at 0.
+    fn looks(calls: impl Iterator<Item = u64>) -> Vec<u64> {
+        let start = Instant::now();
+        let mut lookout = Lookout::new(start);
+        lookout.note_look(start);
+        let looks = |&call: &u64| {
+            let now = start + Duration::from_nanos(call);
+            lookout
+                .is_due(now)
+                .then(|| lookout.note_look(now))
+                .is_some()
+        };
+        calls.filter(looks).collect()
+    }
+
+    #[test]
+    fn a_spin_looks_seldom_and_a_call_after_an_absence_at_once() {
+        assert_eq!(looks((0..25_000).step_by(100)), [10_000, 20_000]);
+        assert_eq!(looks([100, 1600, 1700, 4000].into_iter()), [1600, 4000]);
+    }
+}
