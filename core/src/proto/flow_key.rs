@@ -177,7 +177,8 @@ impl Hash for FlowKey {
     #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {
         for Endpoint { high, low, rest } in [self.local, self.remote] {
-            state.write_u64(low ^ high.rotate_left(17) ^ rest.rotate_left(48));
+            // A multiplying hash picks no bucket by a word's top bits, so what varies most is lowest.
+            state.write_u64(rest ^ low.rotate_left(16) ^ high.rotate_left(17));
         }
     }
 }
@@ -199,6 +200,21 @@ mod tests {
     fn connected(local: &str, remote: &str) -> FlowKey {
         let [local, remote] = [local, remote].map(|end| end.parse::<SocketAddr>().unwrap());
         FlowKey::connected(Protocol::Udp, local, remote)
+    }
+
+    #[test]
+    fn neighbouring_ports_and_hosts_spread_over_a_small_table() {
+        use std::hash::BuildHasher;
+        let by_port = |n: u32| bound(&format!("10.0.0.1:{}", 7000 + n));
+        let by_host = |n: u32| connected("10.0.0.1:80", &format!("10.0.1.{n}:9"));
+        for keys in [
+            (0..128).map(by_port).collect::<Vec<_>>(),
+            (0..128).map(by_host).collect(),
+        ] {
+            let bucket = |key| rustc_hash::FxBuildHasher.hash_one(key) % 256;
+            let buckets: std::collections::BTreeSet<_> = keys.iter().map(bucket).collect();
+            assert!(buckets.len() >= 64, "{} buckets", buckets.len());
+        }
     }
 
     #[test]

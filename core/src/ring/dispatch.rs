@@ -110,19 +110,21 @@ impl<D: Device, S: Sink<D::Payload>> Ring<D, S> {
         }
         let mut unflushed: Option<&S> = None;
         for completion in &self.batch.completions {
-            let deliver = |sink| {
-                if let Some(other) = unflushed
-                    .replace(sink)
-                    .filter(|&last| !std::ptr::eq(last, sink))
-                {
-                    other.flush();
-                }
-                S::deliver(sink, &completion.payload).unwrap_or_else(count_drop);
-            };
-            (self
-                .table
-                .steer(completion.tag, completion.key.as_ref(), deliver))
-            .unwrap_or_else(count_drop);
+            let steered = self.table.steer(
+                completion.tag,
+                completion.key.as_ref(),
+                #[inline(always)]
+                |sink| {
+                    if let Some(other) = unflushed
+                        .replace(sink)
+                        .filter(|&last| !std::ptr::eq(last, sink))
+                    {
+                        other.flush();
+                    }
+                    S::deliver(sink, &completion.payload).unwrap_or_else(count_drop);
+                },
+            );
+            steered.unwrap_or_else(count_drop);
         }
         unflushed.inspect(|sink| sink.flush());
         let spent = self.batch.completions.drain(..);

@@ -1,6 +1,7 @@
 //! The steering table: sinks share a flow when their keys are equal, and flows share a rule when
 //! the device says so.
 
+use std::cell::Cell;
 use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
@@ -50,12 +51,16 @@ impl<S> Flow<S> {
         !self.contested && !wider_flows_share && self.key.covers(frame)
     }
 
-    #[inline]
+    #[inline(always)]
     fn deliver<'a>(&'a self, deliver: &mut impl FnMut(&'a S)) {
-        if self.key.is_multicast() {
-            self.sinks.iter().for_each(|(_, sink)| deliver(sink));
-        } else if let Some((_, newest)) = self.sinks.last() {
-            deliver(newest);
+        let newest = self.sinks.len().saturating_sub(1);
+        let first = if newest == 0 || self.key.is_multicast() {
+            0
+        } else {
+            newest
+        };
+        for (_, sink) in &self.sinks[first..] {
+            deliver(sink);
         }
     }
 }
@@ -71,6 +76,8 @@ pub(super) struct SteeringTable<R, S> {
     /// How many flows are narrower than a key, whether or not that key has a flow itself.
     narrower_flows: FxHashMap<FlowKey, usize>,
     last_serial: u64,
+    /// The tag that the last look-up by key ended at. The next frame is often of the same flow.
+    likely_tag: Cell<Option<FlowTag>>,
 }
 
 impl<R, S> SteeringTable<R, S> {
@@ -83,6 +90,7 @@ impl<R, S> SteeringTable<R, S> {
             flow_by_key: FxHashMap::default(),
             narrower_flows: FxHashMap::default(),
             last_serial: 0,
+            likely_tag: Cell::new(None),
         }
     }
 
@@ -142,7 +150,8 @@ impl<R, S> SteeringTable<R, S> {
         frame: Option<&FlowKey>,
         mut deliver: impl FnMut(&'a S),
     ) -> std::result::Result<(), DropCause> {
-        let rule = tag.and_then(|tag| self.rule(tag));
+        let guess = || frame.and(self.likely_tag.get());
+        let rule = tag.or_else(guess).and_then(|tag| self.rule(tag));
         if let Some(rule) = rule
             && let [only] = rule.flows[..]
         {
@@ -160,7 +169,7 @@ impl<R, S> SteeringTable<R, S> {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn steer_by_key<'a>(&'a self, frame: &FlowKey, deliver: &mut impl FnMut(&'a S)) -> bool {
         let mut matched = false;
         for &index in frame
@@ -168,6 +177,7 @@ impl<R, S> SteeringTable<R, S> {
             .filter_map(|key| self.flow_by_key.get(&key))
         {
             self.flows[index].deliver(deliver);
+            self.likely_tag.set(Some(self.flows[index].tag));
             matched = true;
             if !frame.is_multicast() {
                 break;

@@ -121,7 +121,7 @@ pub struct Subscription {
 }
 
 impl Sink<Arrival> for Subscription {
-    #[inline]
+    #[inline(always)]
     fn deliver(&self, arrival: &Arrival) -> std::result::Result<(), DropCause> {
         let (inbox, mut envelope) = (&*self.inbox, arrival.envelope);
         if !self.sources.admits(|| envelope.source.ip()) {
