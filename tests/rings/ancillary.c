@@ -69,6 +69,20 @@ SCENARIO(ttl_and_tos_options) {
     }
 }
 
+/* On the local ring, the sender takes them back and sends them through the kernel. */
+SCENARIO(unread_datagrams_keep_their_headers) {
+    for (enum family family = IPV4; family <= DUAL_STACK; family++) {
+        struct flow flow = open_datagrams(family, CONNECTED);
+        peer_run(flow, peer_asks_for_headers, family);
+        borrow(flow);
+        send_word(flow.fd, (intptr_t) "before");
+        set_ttl_and_tos(flow.fd, family);
+        send_word(flow.fd, (intptr_t) "after");
+        peer_run(flow, note_control, ROOMY);
+        peer_run(flow, note_control, ROOMY);
+    }
+}
+
 static struct control *control_in_play;
 
 static void take_batch(int fd, intptr_t unused UNUSED) {

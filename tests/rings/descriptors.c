@@ -164,3 +164,16 @@ SCENARIO(exec_without_the_shim) {
     peer_sends(flow, "for head\n");
     SHOW(status);
 }
+
+static void exit_with_a_datagram_unread(int fd, intptr_t flow) {
+    borrow(*(struct flow *)flow);
+    deliver(*(struct flow *)flow, "left behind");
+    REQUIRE(has_input_within(fd, 0));
+    exit(0);
+}
+
+SCENARIO(exit_leaves_unread_datagrams_to_the_parent) {
+    struct flow flow = open_datagrams(IPV4, CONNECTED);
+    in_child(exit_with_a_datagram_unread, flow.fd, (intptr_t)&flow);
+    note_datagram(flow.fd, 0);
+}

@@ -130,6 +130,17 @@ SCENARIO(msg_more_and_cork) {
     trade_words(flow);
 }
 
+SCENARIO(unread_datagrams_join_no_unfinished_one) {
+    struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
+    send_word(flow.fd, (intptr_t) "whole");
+    SHOW(send(flow.fd, "begun ", 6, MSG_MORE));
+    peer_sends(flow, "meanwhile");
+    note_datagram(flow.fd, 0);
+    SHOW(send(flow.fd, "and ended", 9, 0));
+    peer_hears(flow);
+    peer_hears(flow);
+}
+
 SCENARIO(udp_segment) {
     struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
     struct control control = {0};
