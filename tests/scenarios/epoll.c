@@ -190,7 +190,7 @@ SCENARIO(one_event_at_a_time_takes_turns) {
 }
 
 SCENARIO(only_the_ready_among_many) {
-    struct flow flows[26];
+    struct flow flows[ends.many];
     int set = MUST(epoll_create1(0));
     for (int i = 0; i < COUNT(flows); i++) {
         flows[i] = borrowed_flow();

@@ -176,6 +176,8 @@ extern const struct ends {
     long buffered;
     /* The length of a stream that has to reach rare moments. */
     long flood;
+    /* Flows, at most 26, that a busy machine can warm up before the first counts as idle. */
+    int many;
 } ends;
 
 /* A count that stands still while every flow is on a ring. */

@@ -108,7 +108,7 @@ XDP_SCENARIO(redis_is_killed) {
 }
 
 static pid_t serve_nginx(void) {
-    on_host("cd \"$RING_DIRECTORY\"; chmod a+x ..; chmod 1777 stats; umask 022;"
+    on_host("cd \"$RING_DIRECTORY\"; chmod 1777 stats; umask 022;"
             "seq 600 >page; seq 300000 >large; cat >nginx.conf <<END\n"
             "daemon off; user nobody nogroup; worker_processes 1; pid nginx.pid; events {}\n"
             "http { access_log off; sendfile on; tcp_nopush on; keepalive_requests 1000000;\n"

@@ -22,7 +22,8 @@ SCENARIO(tshark_finds_no_fault) {
     sleep_ms(500);
     on_host("cd \"$RING_DIRECTORY\"; kill $(cat dumpcap.pid);"
             "timeout 30 sh -c 'until grep -q captured dumpcap.log; do sleep 0.02; done'");
-    /* Linux itself writes a checksum of 0 as 0xffff. */
+    /* Linux itself writes a checksum of 0 as 0xffff. The two numbers are the expert groups
+     * "Malformed" and "Protocol". */
     on_host("cd \"$RING_DIRECTORY\"; tshark -r capture -o ip.check_checksum:TRUE"
             " -o tcp.check_checksum:TRUE -o tcp.desegment_tcp_streams:FALSE"
             " -d tcp.port==1-65535,echo -T fields -E separator=';' -e ip.checksum.status"

@@ -8,6 +8,7 @@ const struct ends ends = {
     .peer_ipv4 = "127.0.0.1",
     .buffered = 1 << 20,
     .flood = 300 << 20,
+    .many = 26,
 };
 
 long kernel_segments(void) { return tcp_counter("OutSegs"); }

@@ -11,6 +11,7 @@ const struct ends ends = {
     .peer_ipv4 = "10.9.0.2",
     .buffered = 100000,
     .flood = 16 << 20,
+    .many = 6,
 };
 
 long kernel_segments(void) { return tcp_counter("InSegs") + tcp_counter("OutSegs"); }
