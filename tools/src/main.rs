@@ -27,6 +27,9 @@ enum Command {
     Bench(bench::Args),
     /// Run an ordinary socket program both ways, and show the gain
     Demo,
+    /// Serve the program that `accel run` is starting
+    #[command(hide = true)]
+    Guardian(run::guardian::Args),
 }
 
 fn main() -> ExitCode {
@@ -35,6 +38,7 @@ fn main() -> ExitCode {
         Command::Stats(args) => stats::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Demo => demo::main(),
+        Command::Guardian(args) => run::guardian::main(args),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("accel: {error:#}");

@@ -1,5 +1,6 @@
 //! `accel run`: becomes a program, with the library preloaded.
 
+pub mod guardian;
 mod inherited;
 mod library;
 mod library_copy;
@@ -34,10 +35,13 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     let program = Path::new(&args.command[0]);
     let variables = args.settings.over_environment();
     let name = program.file_name().unwrap_or_default();
-    if let Err(error) = Settings::load_from(name, |variable| variables.get(variable).cloned()) {
-        eprintln!("accel: {error}");
-        return Ok(BAD_SETTINGS.into());
-    }
+    let settings = match Settings::load_from(name, |variable| variables.get(variable).cloned()) {
+        Ok(settings) => settings,
+        Err(error) => {
+            eprintln!("accel: {error}");
+            return Ok(BAD_SETTINGS.into());
+        }
+    };
     for variable in options::unknown_variables() {
         eprintln!("accel: warning: {variable:?} is not a setting; see `accel run --help`");
     }
@@ -47,6 +51,9 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
         .args(&args.command[1..])
         .envs(variables)
         .env("LD_PRELOAD", library::preload_with(&library_path()?));
+    if let Err(error) = guardian::start_if_useful(&settings, &mut command) {
+        eprintln!("accel: warning: cannot start the guardian: {error}");
+    }
     inherited::pass_on(&mut command);
     let error = command.exec();
     eprintln!("accel: cannot run {program:?}: {error}");

@@ -1,6 +1,8 @@
 //! `accel run` and run_with_accel.sh, with an empty library in place of the real one, which cargo
 //! does not build for this package's tests.
 
+#[path = "run/guardian/mod.rs"]
+mod guardian;
 #[path = "run/launcher.rs"]
 mod launcher;
 #[path = "run/library.rs"]

@@ -6,6 +6,7 @@ pub mod datagram;
 mod device;
 mod dispatch;
 mod doorbell;
+pub mod guardian;
 pub mod local;
 #[cfg(all(test, loom))]
 mod loom_tests;

@@ -38,6 +38,7 @@ pub(super) fn check_borrowing_allowed() -> Result<(), Reason> {
 /// Reads the settings. Hooks that run earlier read them too.
 pub fn start(_: &Critical) {
     fork_guard::arm();
+    ring::guardian::adopt_inherited();
     service::on_summons(|number| {
         SOCKETS
             .by_number(number)

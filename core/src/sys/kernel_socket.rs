@@ -49,7 +49,7 @@ impl TcpInfo {
 }
 
 impl KernelSocket {
-    fn with<T>(self, call: impl FnOnce(BorrowedFd<'_>) -> Result<T>) -> Result<T> {
+    pub(crate) fn with<T>(self, call: impl FnOnce(BorrowedFd<'_>) -> Result<T>) -> Result<T> {
         if self.0 < 0 {
             return Err(Errno::BADF);
         }

@@ -3,6 +3,7 @@
 pub mod allocator;
 pub mod buffers;
 pub mod clock;
+pub mod conntrack;
 pub mod critical;
 pub mod file;
 pub mod fork_guard;

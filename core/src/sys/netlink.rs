@@ -51,6 +51,12 @@ impl Request {
         self
     }
 
+    /// An attribute that holds those which `fill` adds.
+    pub fn with_nested(self, attribute: u16, fill: impl FnOnce(Self) -> Self) -> Self {
+        let inner = fill(Self::new(self.kind, &()));
+        self.with(attribute | libc::NLA_F_NESTED as u16, &inner.body)
+    }
+
     pub fn with_ip(self, attribute: u16, ip: IpAddr) -> Self {
         match ip {
             IpAddr::V4(v4) => self.with(attribute, &v4.octets()),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
-use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use rustix::process::{Resource, getrlimit};
 
@@ -19,6 +19,7 @@ type Numbers = BTreeMap<RawFd, Arc<AtomicI32>>;
 /// Held for reading while a number is in use, and for writing while numbers change.
 static NUMBERS: RwLock<Numbers> = RwLock::new(BTreeMap::new());
 static LOWEST_EVER: AtomicI32 = AtomicI32::new(RawFd::MAX);
+static INHERITED: OnceLock<PrivateFd> = OnceLock::new();
 
 fn read_numbers() -> RwLockReadGuard<'static, Numbers> {
     NUMBERS.read().unwrap_or_else(PoisonError::into_inner)
@@ -74,6 +75,20 @@ pub fn close_quietly(fd: OwnedFd) {
     close(fd.into_raw_fd());
 }
 
+/// Makes private, where it is, the one descriptor that passes down through fork and exec. Once it
+/// has had to move, it passes through fork only.
+pub fn inherit(fd: OwnedFd) {
+    INHERITED.get_or_init(|| {
+        let number = Arc::new(AtomicI32::new(CLOSED));
+        Registry::lock().enter(fd, &number);
+        PrivateFd(number)
+    });
+}
+
+pub fn inherited() -> Option<&'static PrivateFd> {
+    INHERITED.get()
+}
+
 /// Whether any private descriptor has ever had a number of at most `fd`. Takes no lock.
 #[inline]
 pub fn may_be_private(fd: RawFd) -> bool {
@@ -121,15 +136,19 @@ impl Registry {
         let mut depth = self.0.len() as RawFd + 1;
         while depth <= top / 4 {
             if let Ok(high) = rustix::io::fcntl_dupfd_cloexec(fd, top - depth) {
-                let high = high.into_raw_fd();
-                LOWEST_EVER.fetch_min(high, Relaxed);
-                number.store(high, Relaxed);
-                self.0.insert(high, Arc::clone(number));
+                self.enter(high, number);
                 return Ok(());
             }
             depth *= 2;
         }
         Err(Errno::MFILE)
+    }
+
+    fn enter(&mut self, fd: OwnedFd, number: &Arc<AtomicI32>) {
+        let fd = fd.into_raw_fd();
+        LOWEST_EVER.fetch_min(fd, Relaxed);
+        number.store(fd, Relaxed);
+        self.0.insert(fd, Arc::clone(number));
     }
 
     /// Frees `wanted` for the program. With no room to move to, the descriptor is lost, and its
@@ -151,13 +170,14 @@ impl Registry {
 
     /// Closes the copies that a forked child got, so that partners notice the parent's death.
     pub fn close_all_but(&mut self, kept: Option<&PrivateFd>) {
-        let kept = kept.map(PrivateFd::number);
+        let kept = [kept, inherited()].map(|fd| fd.map(PrivateFd::number));
         self.0.retain(|&fd, number| {
-            if Some(fd) != kept {
+            let is_kept = kept.contains(&Some(fd));
+            if !is_kept {
                 number.store(CLOSED, Relaxed);
                 close(fd);
             }
-            Some(fd) == kept
+            is_kept
         });
     }
 }

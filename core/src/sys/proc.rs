@@ -23,6 +23,11 @@ fn read(path: &str) -> Option<String> {
     }
 }
 
+/// A sysctl that is one number, by its path under /proc/sys.
+pub fn sysctl(name: &str) -> Option<u64> {
+    read(&format!("/proc/sys/{name}"))?.trim().parse().ok()
+}
+
 /// Whether `uid` stands for one user. In a user namespace, the overflow uid stands for everyone
 /// who is not mapped.
 pub fn names_one_user(uid: u32) -> bool {

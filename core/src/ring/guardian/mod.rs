@@ -1,0 +1,18 @@
+//! The guardian: a process that keeps the privileges which a server drops, and that tells the
+//! peers when the server is killed. docs/guardian.md describes it.
+//!
+//! A program's processes share one [`door`], through which each opens a channel of its own.
+//! Without a guardian, the same calls use the process's own privileges.
+
+mod channel;
+pub mod door;
+pub mod message;
+mod repair;
+pub mod server;
+mod tuple;
+mod ward;
+
+pub use door::adopt_inherited;
+pub use repair::Repair;
+pub use tuple::Tuple;
+pub use ward::{Ward, inject, is_present};

@@ -1,0 +1,151 @@
+//! Resetting a connection whose sequence numbers died with its process.
+//!
+//! A peer accepts only a reset with the exact number. But it answers a segment outside its window
+//! with an ACK that holds that number, and our kernel, having no socket, answers that with the
+//! exact reset. The segment has no data and no FIN, so it does no harm if it does hit the window.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsRawFd;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, ipproto};
+
+use crate::ring::guardian::repair::Connection;
+use crate::sys::Result;
+use crate::sys::kernel_socket::{KernelSocket, OptionName};
+
+/// Milliseconds after the death. The first leaves time for the process's steering rules to go.
+/// Linux answers once in 500 ms, so the last two make up for an early answer that was lost.
+const ROUNDS: [u64; 5] = [30, 120, 300, 650, 850];
+
+/// Beyond this, sessions wait for their turn.
+const BACKLOG: usize = 1024;
+
+const SO_BINDTOIFINDEX: i32 = 62;
+/// What besides the addresses can choose a socket's route.
+const ROUTING: [OptionName; 2] = [
+    (libc::SOL_SOCKET, libc::SO_MARK),
+    (libc::SOL_SOCKET, SO_BINDTOIFINDEX),
+];
+
+pub struct Farewell {
+    local: SocketAddr,
+    peer: SocketAddr,
+    routing: [u32; ROUTING.len()],
+    timestamp: u32,
+    since: Instant,
+}
+
+impl Farewell {
+    pub fn new(socket: KernelSocket, connection: Connection) -> Self {
+        let [local, peer] = connection.tuple().ends();
+        let number = |option| socket.option(option).unwrap_or(0);
+        Self {
+            local,
+            peer,
+            routing: ROUTING.map(number),
+            timestamp: number((libc::IPPROTO_TCP, libc::TCP_TIMESTAMP)),
+            since: Instant::now(),
+        }
+    }
+
+    fn send(&self, round: usize) -> Result<()> {
+        let family = match self.local {
+            SocketAddr::V4(_) => AddressFamily::INET,
+            SocketAddr::V6(_) => AddressFamily::INET6,
+        };
+        let (kind, flags) = (SocketType::RAW, SocketFlags::CLOEXEC);
+        let raw = rustix::net::socket_with(family, kind, flags, Some(ipproto::TCP))?;
+        for (option, value) in ROUTING.into_iter().zip(self.routing) {
+            KernelSocket(raw.as_raw_fd()).set_option(option, value)?;
+        }
+        let [from, to] = [self.local, self.peer].map(|end| SocketAddr::new(end.ip(), 0));
+        rustix::net::bind(&raw, &from)?;
+        rustix::net::sendto(&raw, &self.segment(round), SendFlags::DONTWAIT, &to).map(drop)
+    }
+
+    /// Some peers ignore a segment with an old timestamp and some one with none, so rounds take
+    /// turns. No window spans the sequence numbers of two rounds.
+    fn segment(&self, round: usize) -> Vec<u8> {
+        const ACK: u8 = 0x10;
+        const TIMESTAMPS: [u8; 4] = [1, 1, 8, 10];
+        const CHECKSUM_AT: usize = 16;
+        const AHEAD_MS: u32 = 10_000;
+        let sequence = (round as u32).wrapping_mul(0x6000_0000).to_be_bytes();
+        let ports = [self.local, self.peer].map(|end| end.port().to_be_bytes());
+        let mut segment = [ports.as_flattened(), &sequence, &[0; 12]].concat();
+        if round % 2 == 1 {
+            let ahead = self.timestamp.wrapping_add(AHEAD_MS).to_be_bytes();
+            segment.extend([TIMESTAMPS, ahead, [0; 4]].as_flattened());
+        }
+        (segment[12], segment[13]) = ((segment.len() as u8 / 4) << 4, ACK);
+        let checksum = self.checksum(&segment).to_be_bytes();
+        segment[CHECKSUM_AT..][..2].copy_from_slice(&checksum);
+        segment
+    }
+
+    fn checksum(&self, segment: &[u8]) -> u16 {
+        let sum = |bytes: &[u8]| -> u32 {
+            let words = bytes.as_chunks().0.iter();
+            words.map(|&word| u32::from(u16::from_be_bytes(word))).sum()
+        };
+        let address = |end: SocketAddr| match end.ip() {
+            IpAddr::V4(v4) => sum(&v4.octets()),
+            IpAddr::V6(v6) => sum(&v6.octets()),
+        };
+        let rest = libc::IPPROTO_TCP as u32 + segment.len() as u32;
+        !((address(self.local) + address(self.peer) + rest + sum(segment)) % 0xffff) as u16
+    }
+}
+
+#[derive(Clone)]
+pub struct Herald(SyncSender<Farewell>);
+
+impl Herald {
+    pub fn announce(&self, farewell: Farewell) {
+        let _ = self.0.send(farewell);
+    }
+}
+
+/// Also returns the work of a thread, which ends once every herald is gone and every peer told.
+pub fn herald() -> (Herald, impl FnOnce()) {
+    let (sender, receiver) = mpsc::sync_channel(BACKLOG);
+    (Herald(sender), move || deliver(&receiver))
+}
+
+fn deliver(announced: &Receiver<Farewell>) {
+    // Those that wait for each round, the oldest first.
+    let mut waiting: [VecDeque<Farewell>; ROUNDS.len()] = Default::default();
+    loop {
+        if waiting[0].is_empty() {
+            waiting[0].extend(announced.try_recv());
+        }
+        let due = |round: usize| {
+            let first: &Farewell = waiting[round].front()?;
+            Some((first.since + Duration::from_millis(ROUNDS[round]), round))
+        };
+        let Some((at, round)) = (0..ROUNDS.len()).filter_map(due).min() else {
+            let Ok(farewell) = announced.recv() else {
+                return;
+            };
+            waiting[0].push_back(farewell);
+            continue;
+        };
+        let pause = at.saturating_duration_since(Instant::now());
+        if !pause.is_zero() {
+            match announced.recv_timeout(pause) {
+                Ok(farewell) => waiting[0].push_back(farewell),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => thread::sleep(pause),
+            }
+        } else if let Some(farewell) = waiting[round].pop_front() {
+            let _ = farewell.send(round);
+            if let Some(next) = waiting.get_mut(round + 1) {
+                next.push_back(farewell);
+            }
+        }
+    }
+}

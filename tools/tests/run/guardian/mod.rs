@@ -1,0 +1,9 @@
+//! The guardian, with real sockets in repair mode between two network namespaces.
+
+mod death;
+mod flow;
+mod hosts;
+mod life_cycle;
+mod protocol;
+mod tracking;
+mod wards;
