@@ -148,9 +148,10 @@ pub fn close_range(first: c_uint, last: c_uint, flags: c_int, real: impl Fn() ->
     let [first, last] = [first, last].map(|fd| c_int::try_from(fd).unwrap_or(c_int::MAX));
     let closed =
         closes_now.then(|| note(|critical| close_around_ours(critical, first, last, close)));
-    closed
-        .flatten()
-        .map_or_else(real, |closed| to_c(closed.map(|()| 0)))
+    closed.flatten().map_or_else(
+        || private_fd::sparing_inherited(real),
+        |closed| to_c(closed.map(|()| 0)),
+    )
 }
 
 pub fn close_from(first: c_int, real: impl Fn()) {

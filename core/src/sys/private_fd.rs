@@ -6,8 +6,10 @@ use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
+use rustix::io::FdFlags;
 use rustix::process::{Resource, getrlimit};
 
+use super::kernel_socket::KernelSocket;
 use super::{Errno, Result};
 
 /// The kernel sizes a process's descriptor table, and fork copies it, by the highest number.
@@ -87,6 +89,16 @@ pub fn inherit(fd: OwnedFd) {
 
 pub fn inherited() -> Option<&'static PrivateFd> {
     INHERITED.get()
+}
+
+/// Makes a call that may mark every descriptor close-on-exec, and exempts the inherited one.
+pub fn sparing_inherited<T>(call: impl FnOnce() -> T) -> T {
+    let lasting = inherited().filter(|fd| KernelSocket(fd.number()).survives_exec());
+    let result = call();
+    if let Some(fd) = lasting {
+        let _ = KernelSocket(fd.number()).with(|fd| rustix::io::fcntl_setfd(fd, FdFlags::empty()));
+    }
+    result
 }
 
 /// Whether any private descriptor has ever had a number of at most `fd`. Takes no lock.

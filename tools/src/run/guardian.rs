@@ -16,7 +16,10 @@ use sockaccel_core::ring::guardian::server;
 
 /// The door is standard input.
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// The interfaces on which to open AF_XDP sockets
+    interfaces: Vec<String>,
+}
 
 /// Gives `program` a guardian, if it could use a NIC ring and we have privileges to keep for it.
 pub fn start_if_useful(settings: &Settings, program: &mut Command) -> io::Result<()> {
@@ -31,7 +34,10 @@ pub fn start_if_useful(settings: &Settings, program: &mut Command) -> io::Result
     }
     // Run anew, it shows under a name of its own, and nothing is preloaded into it.
     let mut guardian = Command::new(env::current_exe()?);
-    guardian.arg0("accel").arg("guardian");
+    guardian
+        .arg0("accel")
+        .args(["guardian", "--"])
+        .args(&settings.xdp);
     guardian.env_clear().current_dir("/");
 
     let (door, guardians_end) = Door::new()?;
@@ -79,7 +85,7 @@ fn fork(signal_at_end: c_int) -> io::Result<libc::pid_t> {
     }
 }
 
-pub fn main(_: Args) -> anyhow::Result<ExitCode> {
+pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     let_go_of_descriptors().context("the guardian cannot close its descriptors")?;
     // A service manager signals all of a service's processes at once, and the program needs its
     // guardian while it shuts down.
@@ -92,7 +98,7 @@ pub fn main(_: Args) -> anyhow::Result<ExitCode> {
     // It can make do with the limit that it has.
     let _ = process::setrlimit(Resource::Nofile, Rlimit { current, maximum });
     shed_privileges()?;
-    server::serve(io::stdin().as_fd())?;
+    server::serve(io::stdin().as_fd(), &args.interfaces)?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::door;
-use super::message::{self, HELLO, Refusal, Reply, Request};
+use super::message::{self, Answer, HELLO, Refusal, Reply, Request};
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::per_process::PerProcess;
 use crate::sys::private_fd::{self, PrivateFd, Registry};
@@ -22,7 +22,11 @@ static CHANNEL: PerProcess<Mutex<Option<Channel>>> = PerProcess::new();
 
 /// Has the guardian carry out `request`. ENOTCONN and EPIPE mean that there is none, ETIMEDOUT
 /// that it did not answer, and EAGAIN that it was not asked, being behind with an earlier answer.
-pub fn ask(request: Request, packet: &[u8], socket: Option<KernelSocket>) -> Result<(), Refusal> {
+pub fn ask(
+    request: Request,
+    packet: &[u8],
+    socket: Option<KernelSocket>,
+) -> Result<Answer, Refusal> {
     let mut channel = opened()?;
     (channel.as_mut().ok_or(Errno::NOTCONN)?).ask(request, packet, socket)
 }
@@ -32,6 +36,11 @@ pub fn is_answering() -> bool {
     opened().is_ok_and(|mut channel| {
         (channel.as_mut()).is_some_and(|channel| channel.catch_up().is_ok() && !channel.is_cut())
     })
+}
+
+/// Whether the guardian is known to have died. Never waits.
+pub fn is_cut() -> bool {
+    (CHANNEL.get().try_lock()).is_ok_and(|channel| channel.as_ref().is_some_and(Channel::is_cut))
 }
 
 fn opened() -> sys::Result<MutexGuard<'static, Option<Channel>>> {
@@ -75,7 +84,7 @@ impl Channel {
         request: Request,
         packet: &[u8],
         socket: Option<KernelSocket>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<Answer, Refusal> {
         let deadline = clock::since_epoch() + PATIENCE.as_nanos() as u64;
         let urgent = Request {
             deadline,
@@ -89,7 +98,8 @@ impl Channel {
             return Err(error.into());
         }
         self.is_reply_due = true;
-        self.await_reply(PATIENCE)?.outcome()
+        let (reply, files) = self.await_reply(PATIENCE)?;
+        reply.outcome().map(|value| Answer { value, files })
     }
 
     fn catch_up(&mut self) -> sys::Result<()> {
@@ -128,7 +138,7 @@ impl Channel {
         })
     }
 
-    fn await_reply(&mut self, patience: Duration) -> sys::Result<Reply> {
+    fn await_reply(&mut self, patience: Duration) -> sys::Result<(Reply, Vec<PrivateFd>)> {
         /// The program can make the descriptor move during a sleep.
         const LONGEST_SLEEP_MS: usize = 50;
         let started = Instant::now();
@@ -145,19 +155,21 @@ impl Channel {
         }
     }
 
-    fn take_reply(&mut self) -> sys::Result<Reply> {
+    fn take_reply(&mut self) -> sys::Result<(Reply, Vec<PrivateFd>)> {
         let mut reply = Reply::new_zeroed();
-        let received = (self.socket).with(|fd| message::receive(fd, reply.as_mut_bytes()));
-        match received {
-            Ok((0, _)) | Err(Errno::CONNRESET) => Err(Errno::PIPE),
-            Ok((len, _)) => {
-                self.is_reply_due = false;
-                (len == size_of::<Reply>())
-                    .then_some(reply)
-                    .ok_or(Errno::PROTO)
-            }
-            Err(error) => Err(error),
+        let mut registry = Registry::lock();
+        let (len, attached) =
+            match message::receive(registry.borrow(&self.socket)?, reply.as_mut_bytes()) {
+                Ok((0, _)) | Err(Errno::CONNRESET) => Err(Errno::PIPE),
+                received => received,
+            }?;
+        let files: Vec<_> = attached.into_iter().map(|fd| registry.adopt(fd)).collect();
+        drop(registry);
+        self.is_reply_due = false;
+        if len != size_of::<Reply>() {
+            return Err(Errno::PROTO);
         }
+        Ok((reply, files.into_iter().collect::<sys::Result<_>>()?))
     }
 
     fn is_cut(&self) -> bool {

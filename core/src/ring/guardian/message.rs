@@ -13,10 +13,11 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
 use super::Tuple;
 use crate::stats::Reason;
+use crate::sys::private_fd::PrivateFd;
 use crate::sys::{Errno, Result};
 
 /// The whole of the message that brings a channel through the door. The guardian closes a channel
-/// of another version, and sends [`Reply::WELCOME`] on one of its own.
+/// of another version, and replies on one of its own.
 pub const HELLO: &[u8] = b"sockaccel guardian 1";
 pub const LARGEST_PACKET: usize = 40 + u16::MAX as usize;
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(2));
@@ -36,6 +37,13 @@ pub enum Order {
     Rebind,
     /// The packet follows the request.
     Inject,
+    /// Any socket of the sender's network namespace is attached. The reply counts the queues.
+    OpenRing,
+    /// The reply has the next queue's socket and memory attached, and gives a buffer's length.
+    TakeQueue,
+    CloseRing,
+    InstallRule,
+    RemoveRule,
 }
 
 impl Order {
@@ -43,7 +51,11 @@ impl Order {
     pub(super) fn only_undoes(self) -> bool {
         matches!(
             self,
-            Self::Release | Self::RepairOff | Self::RepairOffWithoutProbe
+            Self::Release
+                | Self::RepairOff
+                | Self::RepairOffWithoutProbe
+                | Self::CloseRing
+                | Self::RemoveRule
         )
     }
 }
@@ -55,6 +67,8 @@ pub struct Request {
     pub deadline: u64,
     pub order: Order,
     pub ward: Tuple,
+    /// The index of the ring's interface.
+    pub interface: u64,
 }
 
 impl Request {
@@ -63,6 +77,7 @@ impl Request {
             deadline: 0,
             order,
             ward,
+            interface: 0,
         }
     }
 }
@@ -106,30 +121,39 @@ impl From<Refusal> for Reason {
     }
 }
 
-/// 0, a negative errno, or a reason's code.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Reply(i32);
+pub struct Reply {
+    /// 0, a negative errno, or a reason's code.
+    code: i32,
+    value: u32,
+}
 
 impl Reply {
-    pub const WELCOME: Self = Self(0);
-
-    pub(super) fn new(outcome: std::result::Result<(), Refusal>) -> Self {
-        Self(match outcome {
-            Ok(()) => 0,
-            Err(Refusal::Error(error)) => -error.raw_os_error(),
-            Err(Refusal::Reason(reason)) => reason as i32,
-        })
+    pub(super) fn new(outcome: std::result::Result<u32, Refusal>) -> Self {
+        let (code, value) = match outcome {
+            Ok(value) => (0, value),
+            Err(Refusal::Error(error)) => (-error.raw_os_error(), 0),
+            Err(Refusal::Reason(reason)) => (reason as i32, 0),
+        };
+        Self { code, value }
     }
 
-    pub fn outcome(self) -> std::result::Result<(), Refusal> {
-        match self.0 {
-            0 => Ok(()),
+    pub fn outcome(self) -> std::result::Result<u32, Refusal> {
+        match self.code {
+            0 => Ok(self.value),
             code @ -4095..0 => Err(Errno::from_raw_os_error(-code).into()),
             code => Err((u16::try_from(code).ok().and_then(Reason::from_code))
                 .map_or(Errno::PROTO.into(), Refusal::Reason)),
         }
     }
+}
+
+/// A number, and the descriptors that go with it.
+#[derive(Default)]
+pub(super) struct Answer {
+    pub value: u32,
+    pub files: Vec<PrivateFd>,
 }
 
 /// Sends `parts` as one message, without blocking.

@@ -6,6 +6,7 @@
 
 mod channel;
 pub mod door;
+mod lease;
 pub mod message;
 mod repair;
 pub mod server;
@@ -13,6 +14,7 @@ mod tuple;
 mod ward;
 
 pub use door::adopt_inherited;
+pub(super) use lease::{Lease, QueueFiles};
 pub use repair::Repair;
 pub use tuple::Tuple;
 pub use ward::{Ward, inject, is_present};

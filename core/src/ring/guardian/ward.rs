@@ -27,7 +27,7 @@ pub fn inject(packet: &[u8]) -> sys::Result<()> {
     Tuple::receiving(packet).ok_or(Errno::INVAL)?;
     match channel::ask(Request::new(Order::Inject, Tuple::default()), packet, None) {
         Err(Refusal::Error(Errno::NOTCONN | Errno::PIPE)) => Injector::open(0).inject(packet),
-        outcome => Ok(outcome?),
+        outcome => Ok(outcome.map(drop)?),
     }
 }
 
@@ -45,7 +45,7 @@ impl Ward {
         let connection = Connection::of(socket)?;
         let request = |order| Request::new(order, connection.tuple());
         let is_guarded = match channel::ask(request(Order::Enrol), &[], Some(socket)) {
-            Ok(()) => true,
+            Ok(_) => true,
             Err(Refusal::Reason(reason)) if reason != Reason::NoPrivilege => return Err(reason),
             Err(Refusal::Error(Errno::TIMEDOUT)) => {
                 let _ = channel::ask(request(Order::Release), &[], None);
@@ -89,7 +89,7 @@ impl Ward {
 
     fn ask(&self, order: Order) -> sys::Result<()> {
         let request = Request::new(order, self.connection.tuple());
-        Ok(channel::ask(request, &[], None)?)
+        Ok(channel::ask(request, &[], None).map(drop)?)
     }
 }
 

@@ -1,6 +1,7 @@
 //! The AF_XDP ring: an XDP program steers flows to one socket on each receive queue.
 
 mod assembler;
+mod attachment;
 mod bpf;
 mod cursor;
 mod netdev;
@@ -15,4 +16,5 @@ mod socket;
 pub(super) mod tests;
 mod umem;
 
+pub(super) use attachment::Attachment;
 pub use setup::open;

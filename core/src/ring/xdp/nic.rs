@@ -3,12 +3,13 @@
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
+use super::attachment::Attachment;
 use super::netdev::Netdev;
 use super::receiver::{Receiver, queue_of};
-use super::rules::Rules;
 use super::sender::Sender;
 use crate::proto::FlowKey;
 use crate::ring::FlowTag;
+use crate::ring::guardian::Lease;
 use crate::ring::nic::{Frames, Nic, RuleId};
 use crate::stats::{Reason, RingCounter, RingStats};
 use crate::sys::Errno;
@@ -18,10 +19,15 @@ use crate::sys::private_fd::PrivateFd;
 /// program and drop the carrier again.
 const CARRIER_GRACE: Duration = Duration::from_secs(10);
 
+/// Our XDP program and its rules, which this process holds or the guardian does.
+pub enum Program {
+    Own(Attachment),
+    Leased(Lease),
+}
+
 pub struct XdpNic {
     /// First, so that frames go to the kernel again before their sockets close.
-    pub _link: PrivateFd,
-    pub rules: Rules,
+    pub program: Program,
     /// Sends through the first receiver's socket.
     pub sender: Sender,
     /// One for each queue, in order.
@@ -49,6 +55,9 @@ impl XdpNic {
     }
 
     fn has_link(&mut self) -> Result<bool, Errno> {
+        if matches!(&self.program, Program::Leased(lease) if lease.has_lapsed()) {
+            return Err(Errno::PIPE);
+        }
         self.count_drops()?;
         for receiver in &self.receivers {
             receiver.socket.check()?;
@@ -72,14 +81,21 @@ impl XdpNic {
 
 impl Nic for XdpNic {
     fn install(&mut self, key: &FlowKey, _: FlowTag) -> Result<RuleId, Reason> {
-        self.rules.install(key).map_err(|error| {
-            log::debug!("no steering rule for {key:?}: {error}");
-            Reason::RuleRefused
-        })
+        match &mut self.program {
+            Program::Own(attachment) => attachment.rules.install(key).map_err(|error| {
+                log::debug!("no steering rule for {key:?}: {error}");
+                Reason::RuleRefused
+            }),
+            Program::Leased(lease) => lease.install(key),
+        }
     }
 
     fn remove(&mut self, rule: RuleId) {
-        if let Err(error) = self.rules.remove(rule) {
+        let removed = match &mut self.program {
+            Program::Own(attachment) => attachment.rules.remove(rule),
+            Program::Leased(lease) => lease.remove(rule),
+        };
+        if let Err(error) = removed {
             log::warn!("a steering rule could not be removed: {error}");
         }
     }

@@ -15,7 +15,6 @@ pub fn queue_of(buffer: u64) -> usize {
 
 pub struct Receiver {
     pub socket: Socket,
-    pub queue: u32,
     pub fill: Producer<u64>,
     pub received: Consumer<XdpDesc>,
 }
@@ -25,7 +24,7 @@ impl Receiver {
     pub fn receive(&mut self, frames: &mut Frames) {
         let umem = &self.socket.umem;
         let start_of_buffer = !(umem.shape.buffer_len as u64 - 1);
-        let queue = u64::from(self.queue) << QUEUE_SHIFT;
+        let queue = u64::from(self.socket.queue) << QUEUE_SHIFT;
         self.received.take(frames.remaining_capacity(), |entry| {
             frames.push(Frame {
                 bytes: umem.bytes(entry.addr, entry.len as usize),

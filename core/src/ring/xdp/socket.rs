@@ -10,11 +10,14 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, 
 
 use super::cursor::{Consumer, Cursor, Producer};
 use super::umem::{FEWEST_BUFFERS, Shape, Umem};
+use crate::ring::guardian::QueueFiles;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{Errno, Result, await_condition};
 
 /// The kernel frees a closed socket's queue and locked memory only after a while.
 const RELEASE_DELAY: Duration = Duration::from_millis(500);
+/// The first socket sends from one in so many of its buffers.
+const SENDING_SHARE: usize = 8;
 
 /// Repeats `attempt` for as long as a predecessor's leftovers can explain the error `held`.
 pub fn await_release<T>(held: Errno, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
@@ -29,6 +32,8 @@ pub fn await_release<T>(held: Errno, mut attempt: impl FnMut() -> Result<T>) -> 
 pub struct Socket {
     pub fd: PrivateFd,
     pub umem: Umem,
+    /// The interface's receive queue that it is for.
+    pub queue: u32,
     /// Fixed before the queues are made.
     pub may_be_zero_copy: bool,
     pub is_zero_copy: bool,
@@ -43,13 +48,14 @@ pub struct Queues {
 }
 
 impl Socket {
-    /// Settles for fewer buffers than `wanted` if RLIMIT_MEMLOCK demands it.
-    pub fn open(wanted: Shape) -> Result<Self> {
+    /// Settles for fewer buffers than `wanted` if RLIMIT_MEMLOCK demands it. Also returns the file
+    /// that holds them.
+    pub fn open(wanted: Shape, queue: u32) -> Result<(Self, PrivateFd)> {
         let (family, flags) = (AddressFamily::XDP, SocketFlags::CLOEXEC);
         let fd =
             PrivateFd::open(|| rustix::net::socket_with(family, SocketType::RAW, flags, None))?;
 
-        let umem = await_release(Errno::NOBUFS, || {
+        let (umem, memory) = await_release(Errno::NOBUFS, || {
             let mut shape = wanted;
             loop {
                 match Umem::register(&fd, shape) {
@@ -58,16 +64,34 @@ impl Socket {
                 }
             }
         })?;
-        Ok(Self {
-            fd,
-            umem,
-            may_be_zero_copy: false,
-            is_zero_copy: false,
-        })
+        Ok((Self::new(fd, umem, queue), memory))
     }
 
-    /// Makes the queues. `for_sending` of the buffers are to be sent from.
-    pub fn make_queues(&self, for_sending: usize) -> Result<Queues> {
+    /// Takes over a socket that the guardian has bound.
+    pub fn adopt(files: QueueFiles, queue: u32) -> Result<Self> {
+        let umem = Umem::map(&files.memory, files.buffer_len as usize)?;
+        Ok(Self::new(files.socket, umem, queue))
+    }
+
+    fn new(fd: PrivateFd, umem: Umem, queue: u32) -> Self {
+        Self {
+            fd,
+            umem,
+            queue,
+            may_be_zero_copy: false,
+            is_zero_copy: false,
+        }
+    }
+
+    pub fn buffers_for_sending(&self) -> usize {
+        match self.queue {
+            0 => self.umem.shape.buffers / SENDING_SHARE,
+            _ => 0,
+        }
+    }
+
+    /// Of the queue of free buffers, that of received frames, and the two for sending.
+    fn queue_lengths(&self) -> [u32; 3] {
         let buffers = self.umem.shape.buffers;
         let inward = buffers.next_power_of_two() as u32;
         // Unread frames must not use up a zero-copy driver's buffers: a stopped process would cut
@@ -77,15 +101,27 @@ impl Socket {
         } else {
             inward
         };
-        let outward = for_sending.next_power_of_two() as u32;
+        let outward = self.buffers_for_sending().next_power_of_two() as u32;
+        [inward, unread, outward]
+    }
+
+    pub fn make_queues(&self) -> Result<()> {
+        let [inward, unread, outward] = self.queue_lengths();
         self.fd.with(|fd| {
             sockopt::set_xdp_umem_fill_ring_size(fd, inward)?;
             sockopt::set_xdp_rx_ring_size(fd, unread)?;
             sockopt::set_xdp_tx_ring_size(fd, outward)?;
-            sockopt::set_xdp_umem_completion_ring_size(fd, outward)?;
+            sockopt::set_xdp_umem_completion_ring_size(fd, outward)
+        })
+    }
+
+    /// Called once. After the socket has been bound, it takes Linux 6.4.
+    pub fn map_queues(&self) -> Result<Queues> {
+        let [inward, unread, outward] = self.queue_lengths();
+        self.fd.with(|fd| {
             let at = sockopt::xdp_mmap_offsets(fd)?;
-            // SAFETY: the queues have just been made with these lengths, and the kernel gave
-            // their layouts.
+            // SAFETY: the queues were made with these lengths and have not been used, and the
+            // kernel gave their layouts.
             unsafe {
                 Ok(Queues {
                     fill: Producer(Cursor::map(fd, XDP_UMEM_PGOFF_FILL_RING, at.fr, inward)?),
@@ -103,13 +139,13 @@ impl Socket {
     }
 
     /// Unless `copy_only`, the kernel chooses zero-copy if the socket may and the driver has it.
-    pub fn bind(&mut self, interface: u32, queue: u32, copy_only: bool) -> Result<()> {
+    pub fn bind(&mut self, interface: u32, copy_only: bool) -> Result<()> {
         let mut flags = SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP;
         flags.set(
             SocketAddrXdpFlags::XDP_COPY,
             copy_only || !self.may_be_zero_copy,
         );
-        let address = SocketAddrXdp::new(flags, interface, queue);
+        let address = SocketAddrXdp::new(flags, interface, self.queue);
         await_release(Errno::BUSY, || {
             self.fd.with(|fd| rustix::net::bind(fd, &address))
         })?;

@@ -7,9 +7,9 @@ use rustix::net::xdp::{XdpUmemReg, XdpUmemRegFlags};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::sys::Result;
 use crate::sys::mapping::{Mapping, PAGE, create_sealed};
 use crate::sys::private_fd::PrivateFd;
+use crate::sys::{Errno, Result};
 
 /// The kernel puts a received frame this far into its buffer.
 const HEADROOM: usize = 256;
@@ -82,8 +82,9 @@ pub struct Umem {
 }
 
 impl Umem {
-    /// Makes buffers and gives them to `socket`. ENOBUFS means that they exceed RLIMIT_MEMLOCK.
-    pub fn register(socket: &PrivateFd, shape: Shape) -> Result<Self> {
+    /// Makes buffers and gives them to `socket`, and also returns their file. ENOBUFS means that
+    /// they exceed RLIMIT_MEMLOCK.
+    pub fn register(socket: &PrivateFd, shape: Shape) -> Result<(Self, PrivateFd)> {
         let file = create_sealed("sockaccel-xdp", shape.bytes())?;
         let memory = Mapping::sealed(&file, shape.bytes())?;
         let region = XdpUmemReg {
@@ -95,6 +96,15 @@ impl Umem {
             tx_metadata_len: 0,
         };
         socket.with(|fd| rustix::net::sockopt::set_xdp_umem_reg(fd, region))?;
+        Ok((Self { memory, shape }, file))
+    }
+
+    /// Maps buffers that another process has registered.
+    pub fn map(file: &PrivateFd, buffer_len: usize) -> Result<Self> {
+        let bytes = file.with(|fd| rustix::fs::fstat(fd))?.st_size as usize;
+        let buffers = bytes.checked_div(buffer_len).ok_or(Errno::PROTO)?;
+        let shape = Shape::whole_pages(buffers, buffer_len);
+        let memory = Mapping::sealed(file, shape.bytes())?;
         Ok(Self { memory, shape })
     }
 

@@ -19,6 +19,8 @@ use crate::Install;
 const INSIDE: &str = "SOCKACCEL_TEST_HOSTS";
 const SYSTEM_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 pub const PATIENCE: Duration = Duration::from_secs(20);
+/// The index of our end of the cable.
+pub const NEAR: u32 = 11;
 pub const NOBODY: u32 = 65_534;
 
 static PEER: OnceLock<File> = OnceLock::new();
@@ -83,7 +85,7 @@ fn connect_hosts() {
     let peer = format!("/proc/{}/fd/{}", std::process::id(), peer.as_raw_fd());
     // With equal indexes, Linux takes up to a second to notice the carrier.
     shell(&format!(
-        "ip link add near index 11 type veth peer name far index 12 netns {peer}"
+        "ip link add near index {NEAR} type veth peer name far index 12 netns {peer}"
     ));
     let configure = |name: &str, number: u8| {
         shell(&format!(

@@ -5,5 +5,6 @@ mod flow;
 mod hosts;
 mod life_cycle;
 mod protocol;
+mod rings;
 mod tracking;
 mod wards;

@@ -11,11 +11,11 @@ use sockaccel_core::sys::{Errno, private_fd};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::flow::Flow;
-use super::hosts::{PATIENCE, as_nobody, eventually, guarded};
+use super::hosts::{NEAR, PATIENCE, as_nobody, eventually, guarded};
 
 type Outcome = Result<(), Refusal>;
 
-pub struct Channel(OwnedFd);
+struct Channel(OwnedFd);
 
 fn knock(hello: &[u8], attached: &[BorrowedFd<'_>]) {
     let door = private_fd::inherited().unwrap();
@@ -34,7 +34,7 @@ impl Channel {
         Self(ours)
     }
 
-    pub fn open() -> Self {
+    fn open() -> Self {
         let channel = Self::offer(SocketType::SEQPACKET, HELLO);
         assert_eq!(channel.reply(), Some(Ok(())));
         channel
@@ -45,7 +45,7 @@ impl Channel {
         let mut reply = Reply::new_zeroed();
         let (len, _) =
             rustix::net::recv(&self.0, reply.as_mut_bytes(), RecvFlags::empty()).unwrap();
-        (len > 0).then(|| reply.outcome())
+        (len > 0).then(|| reply.outcome().map(drop))
     }
 
     fn say(&self, parts: [&[u8]; 2], attached: &[BorrowedFd<'_>]) -> Outcome {
@@ -62,6 +62,7 @@ fn request(order: Order, flow: &Flow) -> Request {
     let [local, peer] = flow.ends();
     let mut request = Request::new(order, Tuple::new(local, peer));
     request.deadline = u64::MAX;
+    request.interface = NEAR.into();
     request
 }
 
@@ -196,5 +197,27 @@ fn a_process_that_reads_no_replies_delays_nobody() {
             eventually(|| message::send(deaf.0.as_fd(), [b"?", &[]], &[]).is_ok());
         }
         assert_still_serves();
+    });
+}
+
+#[test]
+fn rules_are_only_for_ones_own_ring_and_wards() {
+    guarded(|| {
+        let (flow, owner, other) = (Flow::plain(), Channel::open(), Channel::open());
+        let (socket, refused) = ([flow.ours.as_fd()], Err(Errno::PERM.into()));
+        assert_eq!(owner.ask(Order::OpenRing, &flow, &socket), Ok(()));
+        assert_eq!(other.ask(Order::Enrol, &flow, &socket), Ok(()));
+        assert_eq!(owner.ask(Order::InstallRule, &flow, &[]), refused);
+        for order in [
+            Order::InstallRule,
+            Order::RemoveRule,
+            Order::TakeQueue,
+            Order::CloseRing,
+        ] {
+            assert_eq!(other.ask(order, &flow, &[]), refused, "{order:?}");
+        }
+        assert_eq!(owner.ask(Order::TakeQueue, &flow, &[]), Ok(()));
+        assert_eq!(owner.ask(Order::TakeQueue, &flow, &[]), refused);
+        flow.assert_carries_bytes();
     });
 }

@@ -5,7 +5,7 @@
 //! exact reset. The segment has no data and no FIN, so it does no harm if it does hit the window.
 
 use std::collections::VecDeque;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::thread;
@@ -13,6 +13,8 @@ use std::time::{Duration, Instant};
 
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, ipproto};
 
+use crate::proto::Framing;
+use crate::proto::tcp::{Flags, Header, SegmentTemplate, Timestamps, Transmit};
 use crate::ring::guardian::repair::Connection;
 use crate::sys::Result;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
@@ -58,46 +60,40 @@ impl Farewell {
             SocketAddr::V6(_) => AddressFamily::INET6,
         };
         let (kind, flags) = (SocketType::RAW, SocketFlags::CLOEXEC);
-        let raw = rustix::net::socket_with(family, kind, flags, Some(ipproto::TCP))?;
+        let raw = rustix::net::socket_with(family, kind, flags, Some(ipproto::RAW))?;
         for (option, value) in ROUTING.into_iter().zip(self.routing) {
             KernelSocket(raw.as_raw_fd()).set_option(option, value)?;
         }
         let [from, to] = [self.local, self.peer].map(|end| SocketAddr::new(end.ip(), 0));
         rustix::net::bind(&raw, &from)?;
-        rustix::net::sendto(&raw, &self.segment(round), SendFlags::DONTWAIT, &to).map(drop)
+        rustix::net::sendto(&raw, &self.packet(round), SendFlags::DONTWAIT, &to).map(drop)
     }
 
     /// Some peers ignore a segment with an old timestamp and some one with none, so rounds take
-    /// turns. No window spans the sequence numbers of two rounds.
-    fn segment(&self, round: usize) -> Vec<u8> {
-        const ACK: u8 = 0x10;
-        const TIMESTAMPS: [u8; 4] = [1, 1, 8, 10];
-        const CHECKSUM_AT: usize = 16;
+    /// turns. No window spans the sequence numbers of two successive rounds.
+    fn packet(&self, round: usize) -> Vec<u8> {
         const AHEAD_MS: u32 = 10_000;
-        let sequence = (round as u32).wrapping_mul(0x6000_0000).to_be_bytes();
-        let ports = [self.local, self.peer].map(|end| end.port().to_be_bytes());
-        let mut segment = [ports.as_flattened(), &sequence, &[0; 12]].concat();
-        if round % 2 == 1 {
-            let ahead = self.timestamp.wrapping_add(AHEAD_MS).to_be_bytes();
-            segment.extend([TIMESTAMPS, ahead, [0; 4]].as_flattened());
-        }
-        (segment[12], segment[13]) = ((segment.len() as u8 / 4) << 4, ACK);
-        let checksum = self.checksum(&segment).to_be_bytes();
-        segment[CHECKSUM_AT..][..2].copy_from_slice(&checksum);
-        segment
-    }
-
-    fn checksum(&self, segment: &[u8]) -> u16 {
-        let sum = |bytes: &[u8]| -> u32 {
-            let words = bytes.as_chunks().0.iter();
-            words.map(|&word| u32::from(u16::from_be_bytes(word))).sum()
+        const TTL: u8 = 64;
+        const NO_LINK: Framing = Framing {
+            mac: [0; 6],
+            vlan: None,
+            accepts_unfinished_checksum: false,
         };
-        let address = |end: SocketAddr| match end.ip() {
-            IpAddr::V4(v4) => sum(&v4.octets()),
-            IpAddr::V6(v6) => sum(&v6.octets()),
+        let header = Header {
+            sequence: (round as u32).wrapping_mul(0x6000_0000),
+            flags: Flags::ACK,
+            timestamps: (round % 2 == 1).then_some(Timestamps {
+                value: self.timestamp.wrapping_add(AHEAD_MS),
+                echo: 0,
+            }),
+            ..Header::default()
         };
-        let rest = libc::IPPROTO_TCP as u32 + segment.len() as u32;
-        !((address(self.local) + address(self.peer) + rest + sum(segment)) % 0xffff) as u16
+        let payload = [&[][..]; 2];
+        let segment = Transmit { header, payload };
+        let mut template = SegmentTemplate::new(&NO_LINK, [0; 6], self.local, self.peer, TTL, 0);
+        let mut frame = vec![0; template.frame_len(&segment)];
+        template.write(&segment, &mut frame, false);
+        frame.split_off(libc::ETH_HLEN as usize)
     }
 }
 

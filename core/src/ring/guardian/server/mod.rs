@@ -5,6 +5,7 @@
 
 mod farewell;
 mod quota;
+mod rings;
 mod session;
 mod wards;
 
@@ -26,7 +27,8 @@ const MOST_WARDS: usize = 65_536;
 const STACK_BYTES: usize = 256 << 10;
 
 /// Serves the program behind `door` until all its processes have ended and their peers been told.
-pub fn serve(door: BorrowedFd<'_>) -> Result<()> {
+/// Rings are opened only on the named `interfaces`.
+pub fn serve(door: BorrowedFd<'_>, interfaces: &[String]) -> Result<()> {
     if !door::is_packet_socket(KernelSocket(door.as_raw_fd())) {
         return Err(Errno::NOTSOCK);
     }
@@ -54,7 +56,7 @@ pub fn serve(door: BorrowedFd<'_>) -> Result<()> {
                     && is_hello
                     && door::is_packet_socket(KernelSocket(channel.as_raw_fd()))
                 {
-                    Session::new(wards, herald).serve(channel.as_fd());
+                    Session::new(interfaces, wards, herald).serve(channel.as_fd());
                 }
             });
         }

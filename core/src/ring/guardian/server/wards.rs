@@ -70,6 +70,10 @@ impl<'a> Wards<'a> {
         }
     }
 
+    pub fn has(&self, tuple: Tuple) -> bool {
+        self.present.contains_key(&tuple)
+    }
+
     fn get(&self, tuple: Tuple) -> sys::Result<&Ward<'a>> {
         self.present.get(&tuple).ok_or(Errno::PERM)
     }

@@ -123,12 +123,12 @@ fn another_program_is_left_in_place() {
 #[test]
 fn a_busy_queue_is_refused_and_the_others_are_let_go() {
     let Some(wire) = Wire::new(4) else { return };
-    let mut holder = Socket::open(Shape::wanted(1514, 1)).unwrap();
-    let queues = holder.make_queues(0).unwrap();
-    holder.bind(interface("near").index, 2, true).unwrap();
+    let (mut holder, _) = Socket::open(Shape::wanted(1514, 1), 2).unwrap();
+    holder.make_queues().unwrap();
+    holder.bind(interface("near").index, true).unwrap();
     assert_eq!(wire.try_open().err(), Some(Reason::QueueBusy));
     assert!(program_goes());
-    drop((holder, queues));
+    drop(holder);
     assert_eq!(wire.open().check_health(), Ok(()));
 }
 

@@ -1,0 +1,192 @@
+//! AF_XDP for a process that has dropped its privileges.
+
+use std::fs;
+use std::io::ErrorKind::ConnectionReset;
+use std::io::Write;
+use std::net::UdpSocket;
+
+use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
+use rustix::process::{Resource, Rlimit, Signal, setrlimit};
+use sockaccel_core::proto::{FlowKey, Protocol};
+use sockaccel_core::ring::guardian::Ward;
+use sockaccel_core::ring::nic::{Frames, Nic, RuleId};
+use sockaccel_core::ring::{FlowTag, xdp};
+use sockaccel_core::stats::{self, Path, Reason, RingStats};
+use sockaccel_core::sys::network;
+
+use super::flow::{Flow, read};
+use super::hosts::{
+    NEAR, PATIENCE, as_nobody, eventually, guarded, in_doomed_child, on_peer, shell,
+    signal_guardian, unguarded,
+};
+
+fn open(index: u32) -> Result<Box<dyn Nic>, Reason> {
+    // Nothing can be published there.
+    stats::configure(Some("/dev/null/stats".into()));
+    let interface = network::interface(index).unwrap();
+    xdp::open(&interface, false, RingStats::open(Path::Xdp, 0))
+}
+
+fn is_attached() -> bool {
+    shell("ip link show near").contains("xdp")
+}
+
+fn install(nic: &mut dyn Nic, protocol: Protocol, flow: &Flow) -> Result<RuleId, Reason> {
+    let [local, peer] = flow.ends();
+    let key = FlowKey::connected(protocol, local, peer);
+    nic.install(&key, FlowTag::from_bits(1 << 16).unwrap())
+}
+
+/// The peer's next bytes come to the ring. It sends them again once `unsteer` has been called.
+fn assert_steered_until(nic: &mut dyn Nic, flow: &Flow, unsteer: impl FnOnce(&mut dyn Nic)) {
+    (&flow.theirs).write_all(b"steered").unwrap();
+    eventually(|| {
+        let mut frames = Frames::new();
+        nic.receive(&mut frames);
+        frames.iter().any(|frame| {
+            // SAFETY: the buffer is never given back.
+            let packet = SlicedPacket::from_ethernet(unsafe { &*frame.bytes }).unwrap();
+            matches!(packet.transport, Some(TransportSlice::Tcp(tcp))
+                if tcp.payload() == b"steered" && tcp.source_port() == flow.ends()[1].port())
+        })
+    });
+    assert_eq!(flow.socket().unread(), Ok(0));
+    unsteer(nic);
+    assert_eq!(read(&flow.ours).unwrap(), b"steered");
+}
+
+fn steer_and_unsteer(nic: &mut dyn Nic, flow: &Flow) {
+    let _ward = Ward::enrol(flow.socket()).unwrap();
+    let rule = install(nic, Protocol::Tcp, flow).unwrap();
+    assert_steered_until(nic, flow, |nic| nic.remove(rule));
+}
+
+#[test]
+fn nobody_receives_its_wards_and_sends_with_no_locked_memory_of_its_own() {
+    guarded(|| {
+        let (current, maximum) = (Some(0), Some(0));
+        setrlimit(Resource::Memlock, Rlimit { current, maximum }).unwrap();
+        let flows = Flow::of_every_kind();
+        let peer = on_peer(|| UdpSocket::bind("10.0.0.2:9").unwrap());
+        peer.set_read_timeout(Some(PATIENCE)).unwrap();
+        let mut frame = Vec::new();
+        let far = on_peer(|| network::interface(12).unwrap().mac);
+        let link = PacketBuilder::ethernet2(network::interface(NEAR).unwrap().mac, far);
+        let datagram = link.ipv4([10, 0, 0, 1], [10, 0, 0, 2], 64).udp(9, 9);
+        datagram.write(&mut frame, b"sent").unwrap();
+
+        as_nobody(|| {
+            let nic = &mut *open(NEAR).unwrap();
+            flows.iter().for_each(|flow| steer_and_unsteer(nic, flow));
+            assert!(nic.queue(frame.len(), &mut |room| room.copy_from_slice(&frame)));
+            nic.flush();
+            assert_eq!(peer.recv(&mut [0; 9]).unwrap(), 4);
+            assert_eq!(nic.check_health(), Ok(()));
+        });
+        assert!(!is_attached());
+    });
+}
+
+#[test]
+fn every_queue_is_handed_over_and_the_ring_opens_again() {
+    guarded(|| {
+        shell(
+            "ip link set near down; ip link set near name other up
+             queues='numrxqueues 4 numtxqueues 4'
+             ip link add near index 21 up $queues type veth peer name spare index 22 $queues
+             ip link set spare up",
+        );
+        eventually(|| network::interface(21).unwrap().is_running);
+        let sockets = || {
+            let mappings = fs::read_to_string("/proc/self/maps").unwrap();
+            mappings.matches("memfd:sockaccel-xdp").count()
+        };
+        for _ in 0..3 {
+            let mut nic = as_nobody(|| open(21).unwrap());
+            assert_eq!(nic.check_health(), Ok(()));
+            assert_eq!(sockets(), 4);
+            assert_eq!(
+                as_nobody(|| open(21).err()),
+                Some(Reason::ForeignXdpProgram)
+            );
+            assert!(is_attached());
+        }
+        assert!(!is_attached());
+        assert_eq!(as_nobody(|| open(NEAR).err()), Some(Reason::NoPrivilege));
+    });
+}
+
+#[test]
+fn only_a_ward_is_steered_and_only_while_it_is_one() {
+    guarded(|| {
+        let flow = Flow::plain();
+        as_nobody(|| {
+            let nic = &mut *open(NEAR).unwrap();
+            assert_eq!(install(nic, Protocol::Tcp, &flow), Err(Reason::NoPrivilege));
+            let ward = Ward::enrol(flow.socket()).unwrap();
+            assert_eq!(install(nic, Protocol::Udp, &flow), Err(Reason::NoPrivilege));
+            install(nic, Protocol::Tcp, &flow).unwrap();
+            assert_eq!(install(nic, Protocol::Tcp, &flow), Err(Reason::RuleRefused));
+            assert_steered_until(nic, &flow, |_| drop(ward));
+        });
+    });
+}
+
+#[test]
+fn an_index_of_another_namespace_opens_nothing() {
+    guarded(|| {
+        on_peer(|| {
+            shell(&format!(
+                "ip link add near index {NEAR} up type veth peer name spare index 22
+                 ip link set spare up"
+            ));
+            eventually(|| network::interface(NEAR).unwrap().is_running);
+            assert_eq!(as_nobody(|| open(NEAR).err()), Some(Reason::NoPrivilege));
+        });
+        assert!(!is_attached());
+    });
+}
+
+#[test]
+fn a_ring_of_ones_own_outlasts_the_privileges() {
+    unguarded(|| {
+        assert_eq!(as_nobody(|| open(NEAR).err()), Some(Reason::NoPrivilege));
+        let (flow, mut nic) = (Flow::plain(), open(NEAR).unwrap());
+        as_nobody(|| {
+            let rule = install(&mut *nic, Protocol::Tcp, &flow).unwrap();
+            assert_steered_until(&mut *nic, &flow, |nic| nic.remove(rule));
+            assert_eq!(nic.check_health(), Ok(()));
+        });
+    });
+}
+
+#[test]
+fn a_killed_process_loses_its_ring_and_its_peer_is_reset() {
+    guarded(|| {
+        let borrow = |flow: &Flow| {
+            let (mut nic, ward) = (open(NEAR).unwrap(), flow.park());
+            install(&mut *nic, Protocol::Tcp, flow).unwrap();
+            (nic, ward)
+        };
+        for is_privileged in [false, true] {
+            let flow = Flow::plain();
+            in_doomed_child(|| match is_privileged {
+                true => borrow(&flow),
+                false => as_nobody(|| borrow(&flow)),
+            });
+            assert_eq!(read(&flow.theirs), Err(ConnectionReset));
+            assert!(!is_attached());
+        }
+    });
+}
+
+#[test]
+fn a_killed_guardian_takes_its_program_along() {
+    guarded(|| {
+        let (flow, mut nic) = (Flow::plain(), as_nobody(|| open(NEAR).unwrap()));
+        let _ward = Ward::enrol(flow.socket()).unwrap();
+        install(&mut *nic, Protocol::Tcp, &flow).unwrap();
+        assert_steered_until(&mut *nic, &flow, |_| signal_guardian(Signal::KILL, None));
+        assert_eq!(nic.check_health(), Err(Reason::DeviceFailed));
+    });
+}
