@@ -164,7 +164,7 @@ fn the_kernels_window_and_debt_are_honoured() {
     );
     check_from(
         terms,
-        |snapshot| snapshot.window.rcv_wnd = 0,
+        |snapshot| snapshot.window.rcv_wnd = 300,
         "start => 0 ack 0 win 2000",
     );
 }

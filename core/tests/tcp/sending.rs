@@ -1,6 +1,6 @@
 //! When written bytes go out.
 
-use sockaccel_core::proto::tcp::Terms;
+use sockaccel_core::proto::tcp::{Snapshot, Terms};
 
 use crate::script::{TERMS, check, check_from, check_with};
 
@@ -84,7 +84,7 @@ fn a_silly_window_is_filled_only_after_a_wait() {
 
 #[test]
 fn a_peer_with_a_tiny_buffer_gets_half_a_window_at_once() {
-    let tiny = |snapshot: &mut sockaccel_core::proto::tcp::Snapshot| {
+    let tiny = |snapshot: &mut Snapshot| {
         (snapshot.window.snd_wnd, snapshot.window.max_window) = (600, 600);
     };
     check_from(

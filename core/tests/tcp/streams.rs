@@ -140,6 +140,17 @@ fn a_flow_fills_a_bottleneck() {
 }
 
 #[test]
+fn slow_start_ends_before_it_overflows_a_long_queue() {
+    let path = Path {
+        bottleneck: Some((200, 200)),
+        ..with_delay(5 * MILLISECOND)
+    };
+    let world = transfer(path, TERMS, 2_000_000);
+    assert_eq!(world.overflows, 0);
+    assert!(world.now < 450 * MILLISECOND, "{} µs", world.now);
+}
+
+#[test]
 fn a_late_flow_gets_its_share_of_a_bottleneck() {
     let path = Path {
         bottleneck: Some((500, 30)),

@@ -17,6 +17,11 @@ const RENO_FRIENDLY_GAIN: u64 = SEGMENT * 9 / 17;
 /// In milliseconds. The curve is beyond the largest window by then.
 const LONGEST_CURVE: u64 = 1 << 17;
 
+/// Linux's values for HyStart's test of delay.
+const SMALLEST_WATCHED_WINDOW: u64 = 16 * SEGMENT;
+const SLOW_SAMPLES: u8 = 8;
+const QUEUE_DELAY: [Micros; 2] = [4 * MILLISECOND, 16 * MILLISECOND];
+
 #[derive(Debug)]
 pub(super) struct Cubic {
     window: u64,
@@ -25,6 +30,8 @@ pub(super) struct Cubic {
     plateau: u64,
     before_reduction: u64,
     epoch: Option<Epoch>,
+    /// In a row, during slow start.
+    slow_samples: u8,
 }
 
 /// One stretch of congestion avoidance.
@@ -45,6 +52,7 @@ impl Cubic {
             plateau: 0,
             before_reduction: 0,
             epoch: None,
+            slow_samples: 0,
         }
     }
 
@@ -58,6 +66,19 @@ impl Cubic {
     pub fn is_used_by(&self, in_flight: usize) -> bool {
         let is_starting = self.window < self.threshold;
         in_flight >= self.window() || (is_starting && in_flight * 2 > self.window())
+    }
+
+    /// Ends slow start when a queue builds up. Overflowing it would crowd other flows out for long.
+    pub fn watch_delay(&mut self, sample: Micros, least: Micros) {
+        let tolerated = least + (least / 8).clamp(QUEUE_DELAY[0], QUEUE_DELAY[1]);
+        let is_watched = (SMALLEST_WATCHED_WINDOW..self.threshold).contains(&self.window);
+        self.slow_samples = match is_watched && sample > tolerated {
+            true => self.slow_samples + 1,
+            false => 0,
+        };
+        if self.slow_samples >= SLOW_SAMPLES {
+            (self.threshold, self.slow_samples) = (self.window, 0);
+        }
     }
 
     pub fn grow(&mut self, segments: usize, rtt: Micros, now: Micros) {

@@ -37,13 +37,9 @@ impl Engine {
     pub fn new(terms: Terms, mut snapshot: Snapshot, options: Options, now: Micros) -> Self {
         let mut timers = Timers::new();
         timers.start(Timer::Idle, now, IDLE_AFTER);
-        let mut receiver = Receiver::new(&terms, &mut snapshot);
-        if receiver.window_end == receiver.stream.next() {
-            receiver.announce_room();
-        }
         Self {
             sender: Sender::new(&terms, &mut snapshot, options, &mut timers, now),
-            receiver,
+            receiver: Receiver::new(&terms, &mut snapshot),
             clock: TimestampClock::new(snapshot.timestamp, now),
             timers,
             handover: None,

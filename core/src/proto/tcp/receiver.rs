@@ -48,7 +48,7 @@ impl Receiver {
         let offered =
             distance(next, acknowledged + Position::from(snapshot.window.rcv_wnd)).min(widest);
         let ceiling = limit.max(snapshot.unread.len() + offered).saturating_mul(2);
-        Self {
+        let mut receiver = Self {
             stream: Reassembly::new(mem::take(&mut snapshot.unread), next, ceiling),
             acks: AckPolicy::new(acknowledged < next),
             acknowledged,
@@ -63,7 +63,12 @@ impl Receiver {
             has_sack: terms.sack,
             arrived_twice: None,
             bare_acks: 0,
+        };
+        // The peer may be waiting for a window that no later read would announce.
+        if offered <= receiver.smallest_window {
+            receiver.announce_room();
         }
+        receiver
     }
 
     #[inline(always)]
@@ -124,7 +129,7 @@ impl Receiver {
 
     /// As in Linux, a window is worth a segment of its own when it at least doubles.
     #[inline(always)]
-    pub fn announce_room(&mut self) {
+    fn announce_room(&mut self) {
         let doubled = self.offered() * 2;
         if doubled <= self.largest_window && self.affordable() >= doubled.max(1) {
             self.acks.demand();

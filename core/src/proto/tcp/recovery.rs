@@ -186,6 +186,9 @@ impl Recovery {
             self.look_for_losses(feedback, arrivals.count, timers, now);
         }
         if start < self.window_used_until && !was_repairing && self.phase != Phase::FastRecovery {
+            if let Some(sample) = arrivals.rtt() {
+                self.cubic.watch_delay(sample, self.rtt.least());
+            }
             self.cubic.grow(arrivals.count, self.rtt.smoothed(), now);
         }
         if start < end {
