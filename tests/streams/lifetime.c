@@ -2,6 +2,7 @@
 #include "support.h"
 
 #include <grp.h>
+#include <sys/stat.h>
 
 static void prepare_for_nobody(int unused_fd UNUSED, intptr_t unused UNUSED) {
     follow_an_unprivileged_parent();
@@ -9,6 +10,7 @@ static void prepare_for_nobody(int unused_fd UNUSED, intptr_t unused UNUSED) {
 
 static void become_nobody(void) {
     peer_run((struct flow){0}, prepare_for_nobody, 0);
+    MUST(chmod(setting("ACCEL_STATS_DIR"), 01777));
     MUST(setgroups(0, NULL));
     MUST(setgid(NOBODY));
     MUST(setuid(NOBODY));
