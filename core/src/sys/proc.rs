@@ -8,7 +8,7 @@ use rustix::fs::{Mode, OFlags};
 use super::poll::{ANY, BROKEN, Events};
 use super::private_fd::PrivateFd;
 
-fn read(path: &str) -> Option<String> {
+pub fn read(path: &str) -> Option<String> {
     let file = PrivateFd::open(|| rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())).ok()?;
     let mut text = Vec::new();
     loop {
@@ -21,6 +21,11 @@ fn read(path: &str) -> Option<String> {
             return String::from_utf8(text).ok();
         }
     }
+}
+
+/// A sysctl that is one number, by its path under /proc/sys.
+pub fn sysctl(name: &str) -> Option<u64> {
+    read(&format!("/proc/sys/{name}"))?.trim().parse().ok()
 }
 
 /// Whether `uid` stands for one user. In a user namespace, the overflow uid stands for everyone
