@@ -27,4 +27,4 @@ fi
 echo "Installing ${missing[*]}" >&2
 "${as_root[@]}" apt-get update -qq
 "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
-    apt-get install -qq --no-install-recommends "${missing[@]}"
+    apt-get install -qq --no-install-recommends --no-remove "${missing[@]}"

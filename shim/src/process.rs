@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use libc::{pid_t, sighandler_t};
-use sockaccel_core::socket::{children, process};
+use sockaccel_core::socket::{children, nic_stream, process};
 use sockaccel_core::sys::critical::{errno, set_errno};
 use sockaccel_core::sys::signal::{self, ProgramHandler};
 
@@ -119,6 +119,13 @@ pub fn reap(real: impl Fn() -> c_int) -> c_int {
     let status = real();
     note(|critical| children::settled(critical, None));
     status
+}
+
+pub fn change_credentials(real: impl Fn() -> c_int) -> c_int {
+    let has_begun = note(nic_stream::begin_credential_change);
+    let returned = real();
+    has_begun.and_then(|()| note(nic_stream::end_credential_change));
+    returned
 }
 
 pub fn set_up_io_uring(real: impl Fn() -> c_int) -> c_int {

@@ -92,7 +92,8 @@ pub unsafe fn set_option(
     len: socklen_t,
     real: impl Fn() -> c_int,
 ) -> c_int {
-    match Change::of_option(option).filter(|_| table::is_known(fd)) {
+    let kind_of = || note(|critical| Change::of_option(critical, option))?;
+    match table::is_known(fd).then(kind_of).flatten() {
         kind if table::is_udp(fd) && kind != Some(Change::Blocking) => {
             let value = ptr::slice_from_raw_parts(value.cast::<u8>(), len as usize);
             // SAFETY: the kernel has just read it.
@@ -107,9 +108,17 @@ pub unsafe fn set_option(
     }
 }
 
+pub fn inspect(fd: c_int, option: Option<OptionName>, real: impl Fn() -> c_int) -> c_int {
+    let ask = || note(|critical| control::inspect(critical, fd, option, || from_c(real())));
+    table::is_known(fd)
+        .then(ask)
+        .flatten()
+        .map_or_else(&real, to_c)
+}
+
 pub fn get_option(fd: c_int, option: OptionName, real: impl Fn() -> c_int) -> c_int {
     if option != (libc::IPPROTO_TCP, libc::TCP_ZEROCOPY_RECEIVE) {
-        return real();
+        return inspect(fd, Some(option), real);
     }
     to_c(transfer::run_on_kernel(fd, Direction::Receive, 0, || {
         from_c(real())
@@ -134,6 +143,16 @@ pub unsafe fn ioctl(
             descriptors::hand_over(fd, Reason::UnservedCall, real)
         }
         libc::FIONCLEX => descriptors::keep_across_exec(fd, real),
+        request @ (libc::TIOCOUTQ | libc::SIOCOUTQNSD) => {
+            let on_ring =
+                note(|critical| control::outgoing(critical, fd, request != libc::TIOCOUTQ));
+            let returned = inspect(fd, None, real);
+            if let Some(len) = on_ring.flatten().filter(|_| returned == 0) {
+                // SAFETY: the kernel has just written the int.
+                unsafe { argument.cast::<c_int>().write_unaligned(len as c_int) };
+            }
+            returned
+        }
         libc::FIONREAD => {
             let count = argument.cast::<c_int>();
             // SAFETY: the kernel has just written the int.

@@ -9,7 +9,7 @@ use std::ffi::{c_char, c_int, c_long, c_uint, c_ulong, c_void};
 
 use libc::{
     FD_SETSIZE, FILE, aiocb, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t, pid_t,
-    pollfd, sighandler_t, sigset_t, sockaddr, socklen_t, timespec, timeval,
+    pollfd, sighandler_t, sigset_t, sockaddr, socklen_t, timespec, timeval, uid_t,
 };
 use sockaccel_core::wait;
 
@@ -39,6 +39,10 @@ hooks! {
             also SYS_setsockopt => |real| sockets::set_option(fd, (level, name), value, len, real);
         [getsockopt](fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int,
             also SYS_getsockopt => |real| sockets::get_option(fd, (level, name), real);
+        [getsockname](fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int,
+            also SYS_getsockname => |real| sockets::inspect(fd, None, real);
+        [getpeername](fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int,
+            also SYS_getpeername => |real| sockets::inspect(fd, None, real);
         [ioctl](fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int, also SYS_ioctl
             => |real| sockets::ioctl(fd, request, argument, real);
 
@@ -165,6 +169,14 @@ hooks! {
         [popen](command: *const c_char, mode: *const c_char) -> *mut FILE => |real| process::popen(real);
         [pclose](stream: *mut FILE) -> c_int => |real| process::reap(real);
         [system](command: *const c_char) -> c_int => |real| process::system(real);
+        [setuid](user: uid_t) -> c_int, also SYS_setuid => |real| process::change_credentials(real);
+        [seteuid](user: uid_t) -> c_int => |real| process::change_credentials(real);
+        [setreuid](user: uid_t, effective: uid_t) -> c_int, also SYS_setreuid
+            => |real| process::change_credentials(real);
+        [setresuid](user: uid_t, effective: uid_t, saved: uid_t) -> c_int, also SYS_setresuid
+            => |real| process::change_credentials(real);
+        [capset](header: *mut c_void, sets: *const c_void) -> c_int, also SYS_capset
+            => |real| process::change_credentials(real);
         [_exit](status: c_int) -> (), also SYS_exit_group => |real| process::exit(real);
         [_Exit, quick_exit](status: c_int) -> () => |real| process::exit(real);
         [sigaction](signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int

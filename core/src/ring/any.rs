@@ -11,7 +11,7 @@ use super::{Doorbell, Lane};
 pub trait FlowOwner: Send + Sync {
     /// There may be something new to read, or new room. Called with the ring locked.
     fn on_activity(&self);
-    /// The flow may have to be given back. Called by the service thread.
+    /// The flow may have to be given back. Called with no lock held.
     fn on_attention(&self);
 }
 
@@ -32,10 +32,13 @@ impl PartialEq for AnyRing {
 }
 
 impl AnyRing {
-    /// Whether a partner has announced flows that [`Self::dispatch`] has not passed on.
+    /// Whether there is news of flows that [`Self::dispatch`] has not passed on.
     #[inline]
     pub fn has_announcements(&self) -> bool {
-        matches!(self, Self::Local(ring) if ring.has_activity())
+        match self {
+            Self::Local(ring) => ring.has_activity(),
+            Self::Nic(ring) => ring.has_endings(),
+        }
     }
 
     /// Only polling a NIC shows whether it has anything.
@@ -44,11 +47,18 @@ impl AnyRing {
         matches!(self, Self::Nic(_)) || self.has_announcements()
     }
 
+    /// Returns whether flows may have been given back. Call it with no lock held.
     #[inline]
-    pub fn dispatch(&self) {
+    pub fn dispatch(&self) -> bool {
         match self {
-            Self::Local(ring) => ring.dispatch(),
-            Self::Nic(ring) => _ = ring.poll(),
+            Self::Local(ring) => {
+                ring.dispatch();
+                false
+            }
+            Self::Nic(ring) => {
+                ring.poll();
+                ring.attend()
+            }
         }
     }
 

@@ -42,6 +42,11 @@ pub trait Device {
     /// Called for a whole batch before any of it is dispatched.
     fn prefetch(&self, _payload: &Self::Payload) {}
 
+    /// Offered what no sink is owed. Returns whether it has found another way for it.
+    fn pass_on(&self, _payload: &Self::Payload) -> bool {
+        false
+    }
+
     /// Takes back a batch's payloads, delivered or dropped, to refill the receive queue at once.
     fn refill(&mut self, _spent: impl Iterator<Item = Self::Payload>) {}
 }
@@ -50,6 +55,7 @@ pub trait Device {
 pub struct Batch<P> {
     pub(super) completions: ArrayVec<Completion<P>, BATCH>,
     pub(super) rejected: ArrayVec<DropCause, BATCH>,
+    pub(super) passed_on: usize,
 }
 
 impl<P> Batch<P> {
@@ -57,6 +63,7 @@ impl<P> Batch<P> {
         Self {
             completions: ArrayVec::new(),
             rejected: ArrayVec::new(),
+            passed_on: 0,
         }
     }
 
@@ -76,6 +83,11 @@ impl<P> Batch<P> {
         let _ = self.rejected.try_push(cause);
     }
 
+    /// Counts a completion that the device has dealt with itself, so that polling goes on.
+    pub fn note_passed_on(&mut self) {
+        self.passed_on += 1;
+    }
+
     #[inline]
     pub fn is_full(&self) -> bool {
         self.len() >= BATCH
@@ -83,6 +95,6 @@ impl<P> Batch<P> {
 
     #[inline]
     pub(super) fn len(&self) -> usize {
-        self.completions.len() + self.rejected.len()
+        self.completions.len() + self.rejected.len() + self.passed_on
     }
 }

@@ -22,6 +22,8 @@ pub enum DropCause {
     Foreign,
     /// It is sound, but not something that the ring delivers.
     Unsupported,
+    /// TCP's own checks refuse it.
+    Unacceptable,
 }
 
 impl DropCause {
@@ -34,6 +36,7 @@ impl DropCause {
             Self::Checksum => RingCounter::DroppedChecksum,
             Self::Foreign => RingCounter::DroppedForeign,
             Self::Unsupported => RingCounter::DroppedUnsupported,
+            Self::Unacceptable => RingCounter::DroppedUnacceptable,
         }
     }
 }
@@ -105,6 +108,7 @@ impl<D: Device, S: Sink<D::Payload>> Ring<D, S> {
     fn dispatch(&mut self) {
         let count_drop = |cause: DropCause| self.stats.add(cause.counter(), 1);
         self.batch.rejected.drain(..).for_each(count_drop);
+        self.batch.passed_on = 0;
         for completion in &self.batch.completions {
             self.device.prefetch(&completion.payload);
         }
@@ -124,7 +128,11 @@ impl<D: Device, S: Sink<D::Payload>> Ring<D, S> {
                     S::deliver(sink, &completion.payload).unwrap_or_else(count_drop);
                 },
             );
-            steered.unwrap_or_else(count_drop);
+            if let Err(cause) = steered
+                && !self.device.pass_on(&completion.payload)
+            {
+                count_drop(cause);
+            }
         }
         unflushed.inspect(|sink| sink.flush());
         let spent = self.batch.completions.drain(..);

@@ -1,4 +1,4 @@
-//! When a TCP flow is borrowed, and how each direction switches to the ring.
+//! When a TCP flow is borrowed, and how each direction switches to the local ring.
 //!
 //! All of it happens inside the program's own sends and receives.
 
@@ -8,19 +8,22 @@ use std::time::Instant;
 use super::courtship::Courtship;
 use super::holders::Holding;
 use super::link::{FlowSink, Link};
+use super::nic_stream::NicBorrow;
 use super::options::{self, Blocking};
 use super::state::{Direction, Origin, Socket};
 use super::{process, take_back};
+use crate::config;
 use crate::proto::FlowKey;
 use crate::ring::ReaderPhase;
 use crate::ring::local::Channel;
 use crate::stats::{Path, Reason};
-use crate::sys::Errno;
+use crate::sys::{self, Errno};
 
 pub(super) enum Stage {
     OnKernel,
     Pairing(Box<Courtship>),
     Borrowed(Borrow),
+    OnNic(Box<NicBorrow>),
 }
 
 /// Where the next received byte comes from.
@@ -55,6 +58,7 @@ impl Socket {
                     && link.channel.partner_reading() == ReaderPhase::Inviting
                     && !link.channel.ring().is_partner_gone()
                     && !link.has_kernel_news() => {}
+            Stage::OnNic(borrow) if borrow.is_running() => self.review_nic(),
             _ => self.advance(),
         }
     }
@@ -62,6 +66,9 @@ impl Socket {
     #[inline(never)]
     fn advance(&mut self) {
         self.claim();
+        if self.traffic.is_some() {
+            return self.advance_nic();
+        }
         if self.borrow().is_none() {
             if self.pinned.is_some() {
                 self.stage = Stage::OnKernel;
@@ -91,11 +98,19 @@ impl Socket {
     fn stay_on_kernel(&mut self, reason: Reason) {
         self.stage = Stage::OnKernel;
         match reason {
+            Reason::PeerNotLocal | Reason::NoSocketDiagnostics | Reason::LocalRingOff
+                if self.turn_to_nic() =>
+            {
+                return self.advance_nic();
+            }
             // A peer that has sent nothing may be a local one that is not established yet.
             Reason::PeerNotLocal if self.kernel_bytes[Direction::Receive] == 0 => {
                 self.schedule.back_off()
             }
-            Reason::PeerNotLocal | Reason::NoSocketDiagnostics | Reason::UnseenBytes => {
+            Reason::PeerNotLocal
+            | Reason::NoSocketDiagnostics
+            | Reason::LocalRingOff
+            | Reason::UnseenBytes => {
                 self.pinned = Some(reason);
             }
             _ => self.schedule.put_off(reason),
@@ -136,6 +151,9 @@ impl Socket {
         if info.used_fast_open() {
             return Err(Reason::UnseenBytes);
         }
+        if !config::current().local {
+            return Err(Reason::LocalRingOff);
+        }
         self.check_borrowable()?;
         let (key, sink) = (
             FlowKey::connected(self.protocol, local, peer),
@@ -152,7 +170,7 @@ impl Socket {
         self.check_registrations()
     }
 
-    fn check_borrowable(&mut self) -> Result<(), Reason> {
+    pub(super) fn check_borrowable(&mut self) -> Result<(), Reason> {
         self.check_holders()?;
         match options::has_plain_delivery(self.kernel()) {
             true => Ok(()),
@@ -213,15 +231,19 @@ impl Socket {
         }
     }
 
-    /// Checks our count of one direction's bytes against the kernel's. A difference means that
-    /// the program has some way of its own to the socket, unless another process explains it.
-    fn reconcile(&mut self, direction: Direction) -> bool {
+    /// How many bytes the kernel has seen the program read or write.
+    pub(super) fn kernel_total(&self, direction: Direction) -> sys::Result<u64> {
         let syn = u64::from(self.origin == Origin::Connected);
-        let total = match direction {
+        match direction {
             Direction::Receive => self.kernel().total_read(),
             Direction::Send => (self.kernel().total_written()).map(|total| total.wrapping_sub(syn)),
-        };
-        match total {
+        }
+    }
+
+    /// Checks our count of one direction's bytes against the kernel's. A difference means that
+    /// the program has some way of its own to the socket, unless another process explains it.
+    pub(super) fn reconcile(&mut self, direction: Direction) -> bool {
+        match self.kernel_total(direction) {
             Err(Errno::AGAIN) => false,
             Ok(total)
                 if total == self.kernel_bytes[direction] || self.holding != Holding::Alone =>

@@ -24,8 +24,15 @@ pub trait Carrier: Send + Sync {
     /// Wakes this process's waiters, after a change that was not an arrival.
     fn wake_own(&self);
 
-    /// The queue that sends wait for room in, if they do.
-    fn stream(&self) -> Option<&Channel>;
+    /// Asked only of a flow whose sends wait for room on the ring.
+    fn is_writable(&self) -> bool {
+        false
+    }
+
+    fn await_room(&self, _: Lane) {}
+
+    /// Called when a receive is likely to follow.
+    fn prefetch(&self) {}
 }
 
 impl Carrier for Channel {
@@ -57,7 +64,16 @@ impl Carrier for Channel {
     }
 
     #[inline]
-    fn stream(&self) -> Option<&Channel> {
-        Some(self)
+    fn is_writable(&self) -> bool {
+        Self::is_writable(self)
+    }
+
+    fn await_room(&self, lane: Lane) {
+        Self::await_room(self, lane);
+    }
+
+    #[inline]
+    fn prefetch(&self) {
+        Self::prefetch(self);
     }
 }

@@ -57,6 +57,9 @@ impl Socket {
         if !self.is_stream() {
             return self.give_datagrams_back(reason);
         }
+        if self.nic_borrow().is_some() {
+            return self.give_back_from_nic(reason);
+        }
         let kernel = self.kernel();
         let Stage::Borrowed(borrow) = &mut self.stage else {
             self.stage = Stage::OnKernel;
@@ -122,10 +125,11 @@ impl Socket {
         }
     }
 
-    /// Called by the service thread when a partner or another process asks.
+    /// Called when a ring, a partner or another process asks.
     pub(super) fn attend(&mut self) {
         self.yield_to_other_users();
         self.review_feeds();
+        self.review_nic();
         self.review();
     }
 

@@ -8,10 +8,10 @@ use std::ops::Range;
 
 use rustix::process::{Pid, getpid};
 
-use super::children;
 use super::give_back::Stranded;
 use super::state::{Direction, Socket};
-use crate::ring::{ProcessToken, service};
+use super::{children, nic_stream};
+use crate::ring::{ProcessToken, nic, service};
 use crate::stats::Reason;
 use crate::sys::{await_condition, range_lock};
 
@@ -69,6 +69,8 @@ impl Socket {
         });
         if !driver_has_left && self.is_stream() {
             kernel.reset();
+        } else if self.is_stream() && nic::is_possible() {
+            nic_stream::reset_if_orphaned(kernel);
         }
     }
 

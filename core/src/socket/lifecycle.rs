@@ -70,7 +70,7 @@ pub fn connected(_: &Critical, fd: RawFd, peer: SocketAddr) {
     let Some(mut socket) = table::socket(fd) else {
         return;
     };
-    if socket.origin == Origin::Accepted || socket.borrow().is_some() {
+    if socket.origin == Origin::Accepted || socket.is_stream() && socket.is_borrowed() {
         return;
     }
     let local = KernelSocket(fd).local_address();

@@ -1,6 +1,6 @@
 //! The part of a borrowed flow that waiting threads look at without the socket's lock.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
@@ -49,7 +49,8 @@ pub type AnyLink = Link<dyn Carrier>;
 pub struct Link<C: ?Sized> {
     pub(super) sink: Arc<FlowSink>,
     sends_on_ring: AtomicBool,
-    /// Counts the changes that oblige a waiter to look at the socket again.
+    /// Counts the changes that oblige a waiter to look at the socket again, in twos. It is odd
+    /// during a [`Transit`].
     revision: AtomicU64,
     /// Counts the sends that found or left the queue too full to be writable.
     congestions: AtomicU64,
@@ -88,9 +89,26 @@ impl<C: Carrier + ?Sized> Link<C> {
 
     /// Makes every waiter of this process look at the socket again.
     pub(super) fn revise(&self) {
-        self.revision.fetch_add(1, Release);
+        self.advance_revision(2);
+    }
+
+    fn advance_revision(&self, step: u64) {
+        self.revision.fetch_add(step, SeqCst);
         self.channel.wake_own();
         self.sink.on_activity();
+    }
+
+    /// The socket stays locked until the result is dropped.
+    pub(super) fn begin_transit(&self) -> Transit<'_, C> {
+        self.revision.fetch_add(1, SeqCst);
+        Transit(self)
+    }
+
+    /// Runs `question` to the kernel socket, and gives the answer if it can be trusted.
+    #[inline]
+    pub(super) fn outside_transit<T>(&self, question: impl FnOnce() -> T) -> Option<T> {
+        let before = self.revision();
+        Some(question()).filter(|_| before.is_multiple_of(2) && self.revision() == before)
     }
 
     #[inline]
@@ -120,13 +138,7 @@ impl<C: Carrier + ?Sized> Link<C> {
         if wanted & READABLE != 0 && self.channel.unread() > peeked {
             events |= READABLE;
         }
-        if wanted & WRITABLE != 0
-            && self.sends_on_ring()
-            && self
-                .channel
-                .stream()
-                .is_some_and(|stream| stream.is_writable())
-        {
+        if wanted & WRITABLE != 0 && self.sends_on_ring() && self.channel.is_writable() {
             events |= WRITABLE;
         }
         events & wanted
@@ -137,8 +149,8 @@ impl<C: Carrier + ?Sized> Link<C> {
         if wanted & READABLE != 0 {
             self.channel.await_bytes(lane);
         }
-        if let Some(stream) = self.channel.stream().filter(|_| wanted & WRITABLE != 0) {
-            stream.await_room(lane);
+        if wanted & WRITABLE != 0 {
+            self.channel.await_room(lane);
         }
     }
 
@@ -157,5 +169,14 @@ impl<C: Carrier + ?Sized> Link<C> {
 
     pub(super) fn clear_kernel_news(&self) {
         self.kernel_has_news.store(false, Relaxed);
+    }
+}
+
+/// While the kernel socket is being rebuilt, it shows errors that are not the connection's.
+pub(super) struct Transit<'a, C: Carrier + ?Sized>(&'a Link<C>);
+
+impl<C: Carrier + ?Sized> Drop for Transit<'_, C> {
+    fn drop(&mut self) {
+        self.0.advance_revision(1);
     }
 }

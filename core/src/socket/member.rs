@@ -140,7 +140,10 @@ impl Member {
         let mut ready = self.link.ring_events(wanted, 0);
         let kernel_share = self.link.kernel_share(wanted);
         if self.kernel_is_eventful || kernel_share & WRITABLE != 0 {
-            let events = self.kernel.events(ANY);
+            // Whatever spoils the answer also has the member looked at again.
+            let Some(events) = self.link.outside_transit(|| self.kernel.events(ANY)) else {
+                return 0;
+            };
             self.kernel_is_eventful = events & !WRITABLE != 0;
             self.link.note_kernel_events(events);
             ready |= events & kernel_share;
@@ -161,10 +164,7 @@ impl Member {
             self.idle_passes += 1;
             return None;
         }
-        self.link
-            .channel
-            .stream()
-            .inspect(|stream| stream.prefetch());
+        self.link.channel.prefetch();
         self.idle_passes = 0;
         self.arrivals_reported = arrivals;
         if events & WRITABLE != 0 {

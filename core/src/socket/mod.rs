@@ -16,6 +16,7 @@ mod holders;
 pub mod lifecycle;
 mod link;
 mod member;
+pub mod nic_stream;
 mod options;
 mod pool;
 pub mod process;

@@ -3,10 +3,11 @@
 use std::ffi::c_int;
 use std::time::Duration;
 
-use libc::{IPPROTO_TCP, SOL_SOCKET};
+use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET};
 use rustix::fs::OFlags;
 
 use super::state::{Direction, EachWay};
+use crate::proto::tcp;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
 
 const SO_TIMESTAMP_NEW: c_int = 63;
@@ -28,6 +29,37 @@ const DELIVERY: [(OptionName, c_int); 12] = [
     ((IPPROTO_TCP, libc::TCP_ULP), 0),
     ((IPPROTO_TCP, libc::TCP_REPAIR), 0),
 ];
+
+/// Options that a NIC ring's segments would not follow. Each is 0 until it is set.
+const SEGMENTS: [OptionName; 11] = [
+    (SOL_SOCKET, libc::SO_MARK),
+    (SOL_SOCKET, libc::SO_BINDTOIFINDEX),
+    (SOL_SOCKET, libc::SO_DONTROUTE),
+    (IPPROTO_IP, libc::IP_OPTIONS),
+    (IPPROTO_IP, libc::IP_MINTTL),
+    (IPPROTO_IP, libc::IP_TRANSPARENT),
+    (IPPROTO_IPV6, libc::IPV6_MINHOPCOUNT),
+    (IPPROTO_IPV6, libc::IPV6_HOPOPTS),
+    (IPPROTO_IPV6, libc::IPV6_DSTOPTS),
+    (IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT),
+    (IPPROTO_TCP, libc::TCP_FASTOPEN_CONNECT),
+];
+
+pub fn has_plain_segments(socket: KernelSocket) -> bool {
+    (SEGMENTS.iter()).all(|&option| socket.option::<c_int>(option).unwrap_or(0) == 0)
+}
+
+pub fn segmenting(socket: KernelSocket) -> tcp::Options {
+    let is_on = |name| socket.option::<c_int>((IPPROTO_TCP, name)).unwrap_or(0) != 0;
+    tcp::Options {
+        no_delay: is_on(libc::TCP_NODELAY),
+        cork: is_on(libc::TCP_CORK),
+    }
+}
+
+pub fn acknowledges_at_once(socket: KernelSocket) -> bool {
+    socket.option::<c_int>((IPPROTO_TCP, libc::TCP_QUICKACK)) == Ok(1)
+}
 
 pub fn changes_delivery(option: OptionName) -> bool {
     matches!(

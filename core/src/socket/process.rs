@@ -210,6 +210,6 @@ impl Socket {
         self.holding = Holding::Idle;
         self.schedule = Schedule::default();
         self.in_kernel = Default::default();
-        self.blocked = 0;
+        (self.watchers, self.blocked) = (0, 0);
     }
 }

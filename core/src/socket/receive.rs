@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::time::Duration;
 
-use super::borrow::Inflow;
+use super::borrow::{Inflow, Stage};
 use super::state::{Direction, Socket};
 use super::transfer::{Attempt, Transfer};
 use crate::ring::QueueError;
@@ -20,6 +20,9 @@ const SERVED_FLAGS: c_int = libc::MSG_DONTWAIT
 const SIDE_CHANNELS: c_int = libc::MSG_OOB | libc::MSG_ERRQUEUE;
 /// How often a program that polls an empty queue has the kernel socket looked at.
 const KERNEL_CHECK_GAP: Duration = Duration::from_micros(20);
+
+/// How many batches of other flows' frames a receive looks past for its own.
+const MOST_POLLS: usize = 128;
 
 pub struct Receive<'a> {
     whole: Buffers<'a>,
@@ -69,7 +72,7 @@ impl<'a> Receive<'a> {
     #[inline]
     fn read_ring(&mut self, socket: &mut Socket) -> Step {
         let Some(borrow) = socket.borrow() else {
-            return Step::Continue;
+            return self.read_nic(socket);
         };
         let channel = &borrow.link.channel;
         let before = self.filled();
@@ -104,6 +107,41 @@ impl<'a> Receive<'a> {
             }
             Some(_) if peeked > 0 => Step::Dry(peeked),
             _ => self.start_over_if_peeking(),
+        }
+    }
+
+    #[inline]
+    fn read_nic(&mut self, socket: &mut Socket) -> Step {
+        let Some(connection) = socket.connection() else {
+            return Step::Continue;
+        };
+        let _ = (0..MOST_POLLS).all(|_| connection.unread() == 0 && connection.ring().poll());
+        let (before, is_peek) = (self.filled(), self.has(libc::MSG_PEEK));
+        let has_any = connection.unread() > 0;
+        if has_any {
+            connection.adjust(|engine| {
+                for piece in engine.unread() {
+                    let len = piece.len().min(self.rest.remaining());
+                    // SAFETY: it is a slice.
+                    unsafe { self.rest.fill_from(&piece[..len]) };
+                }
+                engine.consume(if is_peek { 0 } else { self.filled() - before });
+            });
+        }
+        let (taken, is_ending) = (self.filled() - before, connection.ending().is_some());
+        if taken > 0 && !is_peek {
+            socket.count_on_ring(Direction::Receive, taken);
+            socket.sample(Direction::Receive, taken);
+        }
+        if has_any && self.rest.remaining() == 0 {
+            return Step::Ended(Ok(self.filled()));
+        }
+        if is_ending && (self.filled() == 0 || self.has(libc::MSG_WAITALL)) {
+            socket.review_nic();
+        }
+        match socket.connection() {
+            Some(_) => Step::Dry(if is_peek { taken } else { 0 }),
+            None => self.start_over_if_peeking(),
         }
     }
 
@@ -164,7 +202,7 @@ impl Transfer for Receive<'_> {
     #[inline]
     fn attempt(&mut self, socket: &mut Socket, may_delegate: bool) -> Attempt {
         if self.has(!SERVED_FLAGS) {
-            return if self.has(SIDE_CHANNELS) {
+            return if self.has(SIDE_CHANNELS) && socket.nic_borrow().is_none() {
                 Attempt::Delegate
             } else {
                 Attempt::Unserved
@@ -209,7 +247,13 @@ impl Socket {
     #[inline]
     fn inflow(&mut self) -> Inflow {
         let has_switched = |socket: &Self| socket.bytes_before_ring() == Some(0);
-        match self.borrow().map_or(Inflow::Kernel, |borrow| borrow.inflow) {
+        let inflow = match &self.stage {
+            Stage::Borrowed(borrow) => borrow.inflow,
+            Stage::OnNic(borrow) if borrow.is_running() => return Inflow::Ring,
+            Stage::OnNic(_) => return Inflow::Switching,
+            _ => Inflow::Kernel,
+        };
+        match inflow {
             Inflow::Switching if has_switched(self) => {
                 if let Some(borrow) = self.borrow_mut() {
                     borrow.inflow = Inflow::Ring;
@@ -241,6 +285,9 @@ impl Socket {
 
     /// How many bytes wait on the ring, given how many wait on the kernel socket.
     pub(super) fn unread(&mut self, on_kernel: impl Fn() -> Result<usize>) -> Result<usize> {
+        if let Some(unread) = self.ask_engine(|engine| engine.unread_len()) {
+            return on_kernel().map(|_| unread);
+        }
         self.review();
         let in_kernel = on_kernel()?;
         let on_ring = self.link().map(|link| link.channel.unread());

@@ -36,6 +36,10 @@ impl Schedule {
         self.countdown = self.pause;
     }
 
+    pub fn wait(&mut self, calls: u32) {
+        self.countdown = calls;
+    }
+
     pub fn retry_soon(&mut self) {
         self.countdown = LONGEST_GAP;
     }

@@ -11,9 +11,9 @@ use crate::ring::ReaderPhase;
 use crate::stats::Reason;
 use crate::sys::buffers::Buffers;
 use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::{Errno, Result, file};
+use crate::sys::{Errno, Result, clock, file};
 
-/// Hints about segments mean nothing on the ring, which delivers at once.
+/// Hints about segments mean nothing on the local ring, which delivers at once.
 const SERVED_FLAGS: c_int = libc::MSG_DONTWAIT
     | libc::MSG_NOSIGNAL
     | libc::MSG_MORE
@@ -154,6 +154,48 @@ impl<S: Source> Send<S> {
         }
     }
 
+    #[inline]
+    fn write_nic(&mut self, socket: &mut Socket) -> Option<Attempt> {
+        let (link, wanted) = (&socket.nic_borrow()?.link, self.source.remaining());
+        // A small write goes in whole or not at all, so that those of several threads do not mix.
+        let least = if wanted <= socket.nic_send_buffer() / 4 {
+            wanted
+        } else {
+            0
+        };
+        let (mut has_run_dry, mut source_failed) = (false, false);
+        let written = socket.connection()?.adjust(|engine| {
+            let space = engine.send_space(wanted);
+            let fits = space[0].len() + space[1].len() >= least;
+            let mut len = 0;
+            for target in space
+                .into_iter()
+                .filter(|target| fits && !target.is_empty())
+            {
+                // SAFETY: it is a slice, and the two have at most the length asked for.
+                let filled = unsafe { self.source.fill(target) };
+                len += filled.unwrap_or(0);
+                (has_run_dry, source_failed) = (filled != Ok(target.len()), filled.is_err());
+                if has_run_dry {
+                    break;
+                }
+            }
+            engine.commit(len, self.flags & libc::MSG_MORE != 0, clock::monotonic());
+            len
+        })?;
+        if !link.channel.is_writable() {
+            link.note_congestion();
+        }
+        self.sent += written;
+        socket.count_on_ring(Direction::Send, written);
+        socket.sample(Direction::Send, written);
+        Some(match self.sent {
+            0 if source_failed => Attempt::Unserved,
+            sent if written == wanted || has_run_dry => Attempt::Finished(Ok(sent)),
+            _ => Attempt::Unready(0),
+        })
+    }
+
     #[inline(never)]
     fn write_kernel(&mut self, socket: &mut Socket) -> Attempt {
         while self.source.remaining() > 0 && !(self.sent > 0 && socket.has_pending_error()) {
@@ -196,6 +238,9 @@ impl<S: Source> Transfer for Send<S> {
         if socket.sends_on_ring()
             && let Some(attempt) = self.write_ring(socket)
         {
+            return attempt;
+        }
+        if let Some(attempt) = self.write_nic(socket) {
             return attempt;
         }
         if may_delegate && self.sent == 0 {

@@ -12,11 +12,13 @@ use super::datagram::Datagrams;
 use super::datagram::control::Multicast;
 use super::holders::Holding;
 use super::link::{AnyLink, Link};
+use super::nic_stream::Traffic;
 use super::pool::Handle;
 use super::registration::Registration;
 use super::schedule::Schedule;
 use crate::config;
 use crate::ring::local::Channel;
+use crate::ring::nic;
 use crate::stats::{Path, Protocol, Reason, SocketCounter, SocketStats};
 use crate::sys::Errno;
 use crate::sys::kernel_socket::KernelSocket;
@@ -28,8 +30,8 @@ pub enum Direction {
     Send,
 }
 
-#[derive(Default)]
-pub(super) struct EachWay<T>([T; 2]);
+#[derive(Clone, Copy, Default)]
+pub(super) struct EachWay<T>(pub [T; 2]);
 
 impl<T> Index<Direction> for EachWay<T> {
     type Output = T;
@@ -68,6 +70,8 @@ pub struct Socket {
     pub(super) peer: Option<SocketAddr>,
     pub(super) stage: Stage,
     pub(super) schedule: Schedule,
+    /// Present once a TCP peer is known to be reached through an interface.
+    pub(super) traffic: Option<Box<Traffic>>,
     /// Why the flow will never be borrowed again.
     pub(super) pinned: Option<Reason>,
     pub(super) holding: Holding,
@@ -75,6 +79,8 @@ pub struct Socket {
     pub(super) kernel_bytes: EachWay<u64>,
     /// Threads that wait on, or move bytes through, the kernel socket alone.
     pub(super) in_kernel: EachWay<u32>,
+    /// Threads that poll the kernel socket alone for something other than input.
+    pub(super) watchers: u32,
     /// Threads that wait in a send or receive of ours.
     pub(super) blocked: u32,
     /// An error that a batch of receives met after its first message, kept for the next receive.
@@ -94,7 +100,7 @@ impl Socket {
         let pinned = match protocol {
             _ if config::is_invalid() => Some(Reason::BadSettings),
             _ if !settings.enable => Some(Reason::Disabled),
-            Protocol::Tcp if !settings.local => Some(Reason::LocalRingOff),
+            Protocol::Tcp if !settings.local && !nic::is_possible() => Some(Reason::LocalRingOff),
             _ => None,
         };
         let at_first = if protocol == Protocol::Tcp {
@@ -113,10 +119,12 @@ impl Socket {
             peer: None,
             stage: Stage::OnKernel,
             schedule: Schedule::default(),
+            traffic: None,
             pinned,
             holding: Holding::Alone,
             kernel_bytes: EachWay::default(),
             in_kernel: EachWay::default(),
+            watchers: 0,
             blocked: 0,
             kept_error: None,
             registrations: SmallVec::new(),
@@ -165,16 +173,17 @@ impl Socket {
     /// What waits have to watch beside the kernel socket.
     #[inline]
     pub fn any_link(&self) -> Option<Arc<AnyLink>> {
-        match self.link() {
-            Some(link) => Some(link.clone()),
-            None => Some(self.datagrams.as_ref()?.link.clone()?),
+        match &self.stage {
+            Stage::Borrowed(borrow) => Some(borrow.link.clone()),
+            Stage::OnNic(borrow) => Some(borrow.link.clone()),
+            _ => Some(self.datagrams.as_ref()?.link.clone()?),
         }
     }
 
     /// Whether a ring has, or may get, something for it to read.
     #[inline]
     pub(super) fn is_borrowed(&self) -> bool {
-        self.borrow().is_some()
+        matches!(self.stage, Stage::Borrowed(_) | Stage::OnNic(_))
             || self
                 .datagrams
                 .as_ref()

@@ -13,18 +13,20 @@ use crate::sys::per_process::PerProcess;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{Errno, Result, await_condition, poll};
 
-const SEND_BUFFER: OptionName = (SOL_SOCKET, libc::SO_SNDBUF);
-const BUFFER_LOCKS: OptionName = (SOL_SOCKET, 72);
+pub const RECEIVE_BUFFER: OptionName = (SOL_SOCKET, libc::SO_RCVBUF);
+pub const SEND_BUFFER: OptionName = (SOL_SOCKET, libc::SO_SNDBUF);
+pub const BUFFER_LOCKS: OptionName = (SOL_SOCKET, 72);
 const UNSENT_LIMIT: OptionName = (IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT);
 const LINGER: OptionName = (SOL_SOCKET, libc::SO_LINGER);
 /// Only a kernel that is short of memory refuses bytes after the limits are raised.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-static LARGEST_SEND_BUFFER: PerProcess<std::sync::OnceLock<usize>> = PerProcess::new();
+static LARGEST_BUFFERS: PerProcess<[std::sync::OnceLock<usize>; 2]> = PerProcess::new();
 
-/// Twice wmem_max, found by asking for too much, since /proc may be absent.
-fn largest_send_buffer() -> Result<usize> {
-    if let Some(&known) = LARGEST_SEND_BUFFER.get().get() {
+/// Twice wmem_max or rmem_max, found by asking for too much, since /proc may be absent.
+pub fn largest_buffer(buffer: OptionName) -> Result<usize> {
+    let largest = &LARGEST_BUFFERS.get()[usize::from(buffer == SEND_BUFFER)];
+    if let Some(&known) = largest.get() {
         return Ok(known);
     }
     let (family, kind) = (AddressFamily::UNIX, SocketType::DGRAM);
@@ -32,17 +34,17 @@ fn largest_send_buffer() -> Result<usize> {
         PrivateFd::open(|| rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None))?;
     let granted: c_int = probe.with(|fd| {
         let probe = KernelSocket(fd.as_raw_fd());
-        probe.set_option(SEND_BUFFER, c_int::MAX)?;
-        probe.option(SEND_BUFFER)
+        probe.set_option(buffer, c_int::MAX)?;
+        probe.option(buffer)
     })?;
-    Ok(*LARGEST_SEND_BUFFER.get().get_or_init(|| granted as usize))
+    Ok(*largest.get_or_init(|| granted as usize))
 }
 
 /// The largest queue that can always be taken back. A small receive buffer makes the sender's
 /// segments small, and so their overhead large.
 pub fn safe_capacity(socket: KernelSocket) -> Result<usize> {
-    let receive_buffer: c_int = socket.option((SOL_SOCKET, libc::SO_RCVBUF))?;
-    Ok((largest_send_buffer()? / 2).min(8 * receive_buffer as usize))
+    let receive_buffer: c_int = socket.option(RECEIVE_BUFFER)?;
+    Ok((largest_buffer(SEND_BUFFER)? / 2).min(8 * receive_buffer as usize))
 }
 
 /// Whether a full queue would fit behind what the kernel socket still has to send.
@@ -51,7 +53,7 @@ pub fn would_fit(socket: KernelSocket, capacity: usize) -> bool {
     else {
         return false;
     };
-    let limit = largest_send_buffer().unwrap_or(0).max(limit as usize);
+    let limit = largest_buffer(SEND_BUFFER).unwrap_or(0).max(limit as usize);
     queued as usize + capacity + capacity / 2 <= limit
 }
 
@@ -78,7 +80,8 @@ pub fn run(channel: &Channel, socket: KernelSocket) -> u64 {
     })
 }
 
-fn write(socket: KernelSocket, pieces: [*const [u8]; 2], reader_died: bool) -> Result<u64> {
+/// Fails with EPIPE if the connection has ended.
+pub fn write(socket: KernelSocket, pieces: [*const [u8]; 2], reader_died: bool) -> Result<u64> {
     let total = pieces[0].len() + pieces[1].len();
     if total == 0 {
         return Ok(0);
@@ -132,7 +135,7 @@ impl RaisedLimits {
         let _ = socket.set_option(UNSENT_LIMIT, c_int::MAX);
         let (_, buffer) = &mut usual[1];
         // Automatic tuning can pass what may be asked for, and asking would then shrink it.
-        if buffer.is_ok_and(|size| (size as usize) < largest_send_buffer().unwrap_or(0)) {
+        if buffer.is_ok_and(|size| (size as usize) < largest_buffer(SEND_BUFFER).unwrap_or(0)) {
             let _ = socket.set_option(SEND_BUFFER, c_int::MAX);
             // The kernel doubles what it is given.
             *buffer = buffer.map(|size| size / 2);

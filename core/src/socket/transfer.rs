@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::time::Duration;
 
-use super::borrow::Inflow;
+use super::borrow::{Inflow, Stage};
 use super::give_back::Stranded;
 use super::holders::Holding;
 use super::options::Blocking;
@@ -56,10 +56,11 @@ impl Socket {
     #[inline]
     pub fn patience(&self, direction: Direction, flags: c_int) -> Option<Option<Duration>> {
         let of = |blocking: &Blocking| (!blocking.never).then_some(blocking.timeouts[direction]);
-        match self.borrow() {
+        match &self.stage {
             _ if flags & libc::MSG_DONTWAIT != 0 => None,
-            Some(borrow) => of(&borrow.blocking),
-            None => match self
+            Stage::Borrowed(borrow) => of(&borrow.blocking),
+            Stage::OnNic(borrow) => of(&borrow.blocking),
+            _ => match self
                 .datagrams
                 .as_ref()
                 .and_then(|state| state.blocking.as_ref())
@@ -102,9 +103,22 @@ impl Socket {
             ),
             Direction::Send => (SocketCounter::KernelSends, SocketCounter::KernelBytesSent),
         };
-        self.kernel_bytes[direction] += bytes as u64;
+        self.note_kernel_bytes(direction, bytes as u64);
+        self.sample(direction, bytes);
         self.count(calls, (bytes > 0).into());
         self.count(total, bytes as u64);
+    }
+
+    /// After a give-back from a NIC ring, the count may start just below zero.
+    pub(super) fn note_kernel_bytes(&mut self, direction: Direction, bytes: u64) {
+        self.kernel_bytes[direction] = self.kernel_bytes[direction].wrapping_add(bytes);
+    }
+
+    #[inline]
+    pub(super) fn sample(&mut self, direction: Direction, bytes: usize) {
+        if let Some(traffic) = &mut self.traffic {
+            traffic.note_call(direction, bytes);
+        }
     }
 
     pub fn count_failure(&self, direction: Direction, error: Errno) {
@@ -157,7 +171,8 @@ fn on_leaving(socket: Handle<Socket>, change: impl FnOnce(Locked<Socket>)) {
 /// A thread that uses the kernel socket alone. While there is one, its direction does not switch.
 pub struct InKernel {
     socket: Handle<Socket>,
-    direction: Direction,
+    /// None for a poll that is not for input, which only keeps the flow off NIC rings.
+    direction: Option<Direction>,
     outcome: Option<Result<usize>>,
 }
 
@@ -166,7 +181,16 @@ impl InKernel {
         socket.in_kernel[direction] += 1;
         Self {
             socket: socket.handle,
-            direction,
+            direction: Some(direction),
+            outcome: None,
+        }
+    }
+
+    pub fn watching(socket: &mut Socket) -> Self {
+        socket.watchers += 1;
+        Self {
+            socket: socket.handle,
+            direction: None,
             outcome: None,
         }
     }
@@ -181,10 +205,14 @@ impl Drop for InKernel {
     fn drop(&mut self) {
         on_leaving(self.socket, |mut socket| {
             // A handler may have forked, and the child counts afresh.
-            socket.in_kernel[self.direction] = socket.in_kernel[self.direction].saturating_sub(1);
+            let Some(direction) = self.direction else {
+                socket.watchers = socket.watchers.saturating_sub(1);
+                return;
+            };
+            socket.in_kernel[direction] = socket.in_kernel[direction].saturating_sub(1);
             match self.outcome {
-                Some(Ok(bytes)) => socket.count_on_kernel(self.direction, bytes),
-                Some(Err(error)) => socket.count_failure(self.direction, error),
+                Some(Ok(bytes)) => socket.count_on_kernel(direction, bytes),
+                Some(Err(error)) => socket.count_failure(direction, error),
                 None => {}
             }
         });

@@ -5,10 +5,12 @@ use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Duration;
 
+use rustix::net::RecvFlags;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::poll::{self, Events};
 use super::raw::{input, output, syscall};
+use super::tcp_info::TcpInfo;
 use super::{Errno, Result};
 
 /// A socket option's level and name.
@@ -17,36 +19,6 @@ pub type OptionName = (c_int, c_int);
 /// The number of a descriptor that the program owns. Using a stale one fails, and is never unsound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KernelSocket(pub RawFd);
-
-/// The start of the kernel's `struct tcp_info`.
-#[derive(Clone, Copy, FromBytes, IntoBytes)]
-#[repr(C)]
-pub struct TcpInfo {
-    state: u8,
-    _timers: [u8; 4],
-    options: u8,
-    _measurements: [u8; 114],
-    bytes_acked: u64,
-    bytes_received: u64,
-}
-
-impl TcpInfo {
-    pub fn is_established(&self) -> bool {
-        self.state == super::sock_diag::ESTABLISHED
-    }
-
-    /// Data in a SYN shifts the byte totals.
-    pub fn used_fast_open(&self) -> bool {
-        const SYN_DATA: u8 = 32;
-        self.options & SYN_DATA != 0
-    }
-
-    fn received_fin(&self) -> bool {
-        const FIN_WAIT_1: u8 = 4;
-        const FIN_WAIT_2: u8 = 5;
-        !self.is_established() && !matches!(self.state, FIN_WAIT_1 | FIN_WAIT_2)
-    }
-}
 
 impl KernelSocket {
     pub(crate) fn with<T>(self, call: impl FnOnce(BorrowedFd<'_>) -> Result<T>) -> Result<T> {
@@ -97,6 +69,19 @@ impl KernelSocket {
         let result = unsafe { syscall(libc::SYS_getsockopt, arguments) };
         // An eBPF filter cannot be read back.
         instructions > 0 || result == Err(Errno::ACCESS)
+    }
+
+    /// Attaches a filter that lets nothing through.
+    pub fn drop_all_input(self) -> Result<()> {
+        let return_zero = u64::from(libc::BPF_RET | libc::BPF_K);
+        self.set_option(
+            (libc::SOL_SOCKET, libc::SO_ATTACH_FILTER),
+            [1, input(&return_zero)],
+        )
+    }
+
+    pub fn remove_filter(self) -> Result<()> {
+        self.set_option((libc::SOL_SOCKET, libc::SO_DETACH_FILTER), 0)
     }
 
     /// SO_RCVTIMEO or SO_SNDTIMEO.
@@ -159,6 +144,20 @@ impl KernelSocket {
         self.queue_length(libc::FIONREAD)
     }
 
+    /// The bytes that the peer has not acknowledged, sent or not.
+    pub fn outgoing(self) -> Result<u64> {
+        self.queue_length(libc::TIOCOUTQ)
+    }
+
+    pub fn unsent(self) -> Result<u64> {
+        self.queue_length(libc::SIOCOUTQNSD as libc::Ioctl)
+    }
+
+    pub fn peek(self, bytes: &mut [u8]) -> Result<usize> {
+        let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT;
+        self.with(|fd| rustix::net::recv(fd, bytes, flags).map(|(len, _)| len))
+    }
+
     /// How many bytes have ever been read from the socket.
     pub fn total_read(self) -> Result<u64> {
         let received =
@@ -190,7 +189,7 @@ impl KernelSocket {
     /// Sends what Nagle's algorithm or a cork is holding.
     pub fn push(self) {
         const NO_DELAY: OptionName = (libc::IPPROTO_TCP, libc::TCP_NODELAY);
-        if self.queue_length(libc::SIOCOUTQNSD as libc::Ioctl) != Ok(0)
+        if self.unsent() != Ok(0)
             && let Ok(usual) = self.option::<c_int>(NO_DELAY)
         {
             let _ = self.set_option(NO_DELAY, 1);
@@ -235,9 +234,17 @@ impl KernelSocket {
         count as u32
     }
 
+    pub fn connect(self, peer: SocketAddr) -> Result<()> {
+        self.with(|fd| rustix::net::connect(fd, &peer))
+    }
+
+    pub fn disconnect(self) -> Result<()> {
+        self.with(|fd| rustix::net::connect_unspec(fd))
+    }
+
     /// Makes both ends see ECONNRESET.
     pub fn reset(self) {
-        let _ = self.with(|fd| rustix::net::connect_unspec(fd));
+        let _ = self.disconnect();
         // After the error, reads then give end of file, as after a peer's reset. A connection that had
         // closed already gets no error, and its reads have to go on failing with ENOTCONN.
         if self.events(0) & libc::POLLERR as Events != 0 {

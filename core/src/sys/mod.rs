@@ -22,6 +22,7 @@ pub(crate) mod raw;
 pub mod raw_ip;
 pub mod signal;
 pub mod sock_diag;
+pub mod tcp_info;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};

@@ -118,9 +118,10 @@ impl Harvest<'_> {
             .map_or(taken, |mut set| set.sift(&mut self.events[..taken]))
     }
 
-    /// Adds ready members to the events so far.
+    /// Adds ready members to the events so far, and says whether any may have left for the kernel.
     #[inline]
-    fn add_members(&mut self, mut set: Locked<EpollSet>) -> Option<()> {
+    fn add_members(&mut self, mut set: Locked<EpollSet>) -> Option<bool> {
+        let mut any_left = false;
         if set.rings().any(|ring| ring.needs_dispatch()) {
             let active: Rings = set
                 .rings()
@@ -128,12 +129,12 @@ impl Harvest<'_> {
                 .cloned()
                 .collect();
             drop(set);
-            active.iter().for_each(|ring| ring.dispatch());
+            active.iter().for_each(|ring| any_left |= ring.dispatch());
             set = self.set.lock()?;
         }
         self.count += set.harvest(&mut self.events[self.count..]);
         self.has_members = set.has_members();
-        Some(())
+        Some(any_left)
     }
 }
 
@@ -161,8 +162,9 @@ impl Awaited for Harvest<'_> {
                 continue;
             }
             set.members_go_first = self.count == self.events.len();
-            self.add_members(set);
-            return Ok(self.count > 0);
+            if self.add_members(set) != Some(true) || self.count > 0 {
+                return Ok(self.count > 0);
+            }
         }
     }
 

@@ -48,7 +48,7 @@ impl Question for &[Cell<PollFd>] {
     }
 }
 
-/// The sockets that a thread waits to read through the kernel alone.
+/// The sockets that a thread waits on through the kernel alone.
 type Readers = SmallVec<[InKernel; 4]>;
 
 /// Frees its list where no signal handler can interrupt the allocator.
@@ -99,12 +99,16 @@ fn wait_for_answer<Q: Question>(
         let list = &mut surveyed.0;
         list.gather();
         list.ask_kernel()?;
-        let mut count = question.answer(list.results())?;
-        if count == 0 {
+        let mut answer = |list: &mut WatchList| match list.is_stale() {
+            true => Ok(None),
+            false => question.answer(list.results()).map(Some),
+        };
+        let mut count = answer(list)?;
+        if count == Some(0) {
             wait(critical, list, timeout)?;
-            count = question.answer(list.results())?;
+            count = answer(list)?;
         }
-        if count > 0 {
+        if let Some(count @ 1..) = count {
             return Ok(count);
         }
         surveyed = survey(question);
@@ -125,8 +129,11 @@ fn survey<Q: Question>(question: &Q) -> (WatchList, Readers) {
             list.add_borrowed(entry, link, 0);
             continue;
         }
-        if entry.events as Events & READABLE != 0 && socket.may_yet_be_borrowed() {
-            readers.push(InKernel::new(&mut socket, Direction::Receive));
+        if socket.may_yet_be_borrowed() {
+            readers.push(match entry.events as Events & READABLE {
+                0 => InKernel::watching(&mut socket),
+                _ => InKernel::new(&mut socket, Direction::Receive),
+            });
         }
         list.add(entry);
     }

@@ -60,6 +60,12 @@ impl WatchList {
             .for_each(|borrowed| borrowed.link.channel.gather());
     }
 
+    /// Whether a socket has changed since it was added, which makes the answers worthless.
+    #[inline]
+    pub fn is_stale(&self) -> bool {
+        (self.borrowed.iter()).any(|borrowed| borrowed.link.revision() != borrowed.revision)
+    }
+
     /// The kernel's last answers, with what holds on the rings now.
     #[inline]
     pub fn results(&mut self) -> &[PollFd] {

@@ -15,6 +15,6 @@ mod ward;
 
 pub use door::adopt_inherited;
 pub(super) use lease::{Lease, QueueFiles};
-pub use repair::Repair;
+pub use repair::{Repair, is_in_repair};
 pub use tuple::Tuple;
 pub use ward::{Ward, inject, is_present};

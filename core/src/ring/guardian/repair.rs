@@ -22,7 +22,7 @@ pub enum Repair {
 }
 
 impl Repair {
-    pub(super) fn apply(self, socket: KernelSocket) -> sys::Result<()> {
+    pub fn apply(self, socket: KernelSocket) -> sys::Result<()> {
         socket.set_option(TCP_REPAIR, self as c_int)
     }
 }

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
 
-use super::port::Arrival;
+use super::port::DatagramArrival;
 use super::ring::Sleepers;
 use crate::proto::FlowKey;
 use crate::ring::datagram::{self, Queue, Queued, SLACK};
 use crate::ring::queue::{Cursors, Reader, Writer};
-use crate::ring::{DropCause, FlowOwner, Lane, Sink};
+use crate::ring::{FlowOwner, Lane};
 use crate::sys::mapping::Mapping;
 use crate::sys::{Result, clock};
 
@@ -120,12 +120,12 @@ pub struct Subscription {
     pub inbox: Arc<Inbox>,
 }
 
-impl Sink<Arrival> for Subscription {
+impl Subscription {
     #[inline(always)]
-    fn deliver(&self, arrival: &Arrival) -> std::result::Result<(), DropCause> {
+    pub(super) fn deliver(&self, arrival: &DatagramArrival) {
         let (inbox, mut envelope) = (&*self.inbox, arrival.envelope);
         if !self.sources.admits(|| envelope.source.ip()) {
-            return Ok(());
+            return;
         }
         if inbox.cursors.wants_time() {
             envelope.time = clock::since_epoch();
@@ -136,11 +136,5 @@ impl Sink<Arrival> for Subscription {
         };
         // A full inbox is counted as the socket's drop, not as the ring's.
         let _ = inbox.queue().push(&inbox.writer, envelope, fill);
-        Ok(())
-    }
-
-    #[inline]
-    fn flush(&self) {
-        self.inbox.wake();
     }
 }

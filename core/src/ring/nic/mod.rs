@@ -1,12 +1,17 @@
-//! What the rings on network interfaces have in common: UDP frames in and out of a [`Nic`].
+//! What the rings on network interfaces have in common: UDP and TCP frames in and out of a [`Nic`].
 
+mod agenda;
+mod connection;
 mod device;
 mod inbox;
 mod port;
 mod registry;
 mod ring;
+mod sink;
+mod transmitter;
 
+pub use connection::Connection;
 pub use device::{Frame, Frames, Nic, RuleId};
 pub use inbox::{Inbox, SourceFilter, Subscription};
-pub use registry::{TICK, find, network_revision};
-pub use ring::{NicRing, Steering, Transmitter};
+pub use registry::{TICK, find, is_possible, network_revision};
+pub use ring::{NicRing, Steering};

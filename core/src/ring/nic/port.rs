@@ -1,25 +1,55 @@
-//! A [`Nic`] as the ring core's device: its frames, checked and turned into datagrams.
+//! A [`Nic`] as the ring core's device: its frames, checked and turned into datagrams and
+//! segments.
 
 use arrayvec::ArrayVec;
 use rustc_hash::FxHashMap;
 
 use super::{Frame, Frames, Nic, RuleId};
+use crate::proto::tcp::{Micros, Segment, complete_checksum, parse_segment};
 use crate::proto::{FlowKey, FrameError, Framing, Protocol, parse_frame};
 use crate::ring::datagram::Envelope;
-use crate::ring::{BATCH, Batch, Completion, Device, DropCause, FlowTag};
+use crate::ring::{BATCH, Batch, Completion, Device, DropCause, FlowTag, guardian};
 use crate::stats::Reason;
 use crate::sys::raw_ip::Injector;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, clock};
 
-/// A datagram in a receive buffer.
+/// A receive buffer. The device has it back only once this has been dropped.
 pub struct Arrival {
-    pub envelope: Envelope,
-    pub payload: *const u8,
+    pub content: Content,
     buffer: u64,
 }
 
-// SAFETY: the pointer is into the device's memory, and goes wherever the device does.
+// SAFETY: the pointers are into the device's memory, and go wherever the device does.
 unsafe impl Send for Arrival {}
+
+pub enum Content {
+    Datagram(DatagramArrival),
+    Segment(SegmentArrival),
+}
+
+pub struct DatagramArrival {
+    pub envelope: Envelope,
+    pub payload: *const u8,
+}
+
+pub struct SegmentArrival {
+    /// Not really static: it is lent out only for as long as this lasts.
+    segment: Segment<'static>,
+    frame: &'static [u8],
+    pub time: Micros,
+}
+
+impl SegmentArrival {
+    #[inline]
+    pub fn segment(&self) -> &Segment<'_> {
+        &self.segment
+    }
+
+    #[inline]
+    pub fn frame(&self) -> &[u8] {
+        self.frame
+    }
+}
 
 pub struct Port {
     pub nic: Box<dyn Nic>,
@@ -28,6 +58,8 @@ pub struct Port {
     rules: FxHashMap<FlowKey, RuleId>,
     /// Why the last rule was refused.
     pub refusal: Reason,
+    /// When the last batch with a TCP segment was taken.
+    pub time: Micros,
     spent: ArrayVec<u64, BATCH>,
 }
 
@@ -39,6 +71,7 @@ impl Port {
             injector,
             rules: FxHashMap::default(),
             refusal: Reason::RuleRefused,
+            time: 0,
             spent: ArrayVec::new(),
         }
     }
@@ -56,6 +89,46 @@ impl Port {
         // SAFETY: the device keeps the bytes readable until it gets the buffer back.
         let packet = self.framing.open(unsafe { &*frame.bytes });
         packet.is_ok_and(|(_, packet)| self.injector.inject(packet).is_ok())
+    }
+
+    /// Gives the kernel the TCP segment in `frame`, and says whether it took it.
+    #[cold]
+    pub fn pass_segment(&self, frame: &[u8]) -> bool {
+        self.framing.open(frame).is_ok_and(|(_, packet)| {
+            let mut packet = packet.to_vec();
+            complete_checksum(&mut packet);
+            self.injector.inject(&packet).is_ok() || guardian::inject(&packet).is_ok()
+        })
+    }
+
+    #[inline(never)]
+    fn add_segment(
+        &mut self,
+        frame: &Frame,
+        now: &mut Option<Micros>,
+        batch: &mut Batch<Arrival>,
+    ) -> std::result::Result<(), FrameError> {
+        // SAFETY: the device keeps the bytes readable until it gets the buffer back.
+        let bytes = unsafe { &*frame.bytes };
+        let parsed = parse_segment(bytes, &self.framing, frame.has_verified_checksums)?;
+        self.time = *now.get_or_insert_with(clock::monotonic);
+        batch.push(Completion {
+            tag: frame.tag,
+            key: Some(FlowKey::connected(
+                Protocol::Tcp,
+                parsed.destination,
+                parsed.source,
+            )),
+            payload: Arrival {
+                content: Content::Segment(SegmentArrival {
+                    segment: parsed.segment,
+                    frame: bytes,
+                    time: self.time,
+                }),
+                buffer: frame.buffer,
+            },
+        });
+        Ok(())
     }
 
     #[inline(always)]
@@ -76,8 +149,10 @@ impl Port {
                 envelope.source,
             )),
             payload: Arrival {
-                envelope,
-                payload: payload.as_ptr(),
+                content: Content::Datagram(DatagramArrival {
+                    envelope,
+                    payload: payload.as_ptr(),
+                }),
                 buffer: frame.buffer,
             },
         })
@@ -105,11 +180,21 @@ impl Device for Port {
     fn poll(&mut self, batch: &mut Batch<Arrival>) {
         let mut frames = Frames::new();
         self.nic.receive(&mut frames);
+        let mut now = None;
         for frame in &frames {
-            match self.complete(frame) {
-                Ok(completion) => batch.push(completion),
+            let added = match self.complete(frame) {
+                Ok(completion) => {
+                    batch.push(completion);
+                    continue;
+                }
+                Err(FrameError::Unsupported) => self.add_segment(frame, &mut now, batch),
+                Err(error) => Err(error),
+            };
+            match added {
+                Ok(()) => {}
                 Err(FrameError::Unsupported) if self.pass_to_kernel(frame) => {
-                    self.spent.push(frame.buffer)
+                    self.spent.push(frame.buffer);
+                    batch.note_passed_on();
                 }
                 Err(error) => {
                     self.spent.push(frame.buffer);
@@ -122,10 +207,11 @@ impl Device for Port {
                 }
             }
         }
-        // The ring refills only after a batch that has something in it.
-        if !self.spent.is_empty() {
-            self.refill(std::iter::empty());
-        }
+    }
+
+    /// A segment may have matched its rule just before the connection was given back.
+    fn pass_on(&self, arrival: &Arrival) -> bool {
+        matches!(&arrival.content, Content::Segment(segment) if self.pass_segment(segment.frame))
     }
 
     #[inline]

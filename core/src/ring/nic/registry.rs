@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::NicRing;
@@ -24,6 +24,7 @@ const HEALTH_GAP: Duration = Duration::from_secs(1);
 const IDLE_LIMIT: Duration = Duration::from_secs(10);
 
 static RINGS: PerProcess<Mutex<BTreeMap<u32, Entry>>> = PerProcess::new();
+static HAS_VERBS_DEVICES: PerProcess<OnceLock<bool>> = PerProcess::new();
 static NETWORK_REVISION: AtomicU64 = AtomicU64::new(0);
 
 enum Entry {
@@ -89,12 +90,26 @@ pub fn find(interface: u32) -> Result<Arc<NicRing>, Reason> {
     Err(Reason::RingStarting)
 }
 
+/// Whether the settings and the machine leave any interface a chance of a ring.
+pub fn is_possible() -> bool {
+    let settings = config::current();
+    !settings.xdp.is_empty()
+        || matches!(settings.verbs, Verbs::Only(_))
+        || matches!(settings.verbs, Verbs::Auto) && has_verbs_devices()
+}
+
+fn has_verbs_devices() -> bool {
+    *HAS_VERBS_DEVICES
+        .get()
+        .get_or_init(|| rustix::fs::stat("/dev/infiniband").is_ok())
+}
+
 /// Cheap, so that a host with no NIC to offer never starts a thread or loads a library.
 fn choose_path(interface: &Interface) -> Result<Path, Reason> {
     let settings = config::current();
     match &settings.verbs {
         _ if settings.xdp.contains(&interface.name) => Ok(Path::Xdp),
-        Verbs::Auto if rustix::fs::stat("/dev/infiniband").is_ok() => Ok(Path::Verbs),
+        Verbs::Auto if has_verbs_devices() => Ok(Path::Verbs),
         Verbs::Only(names) if names.contains(&interface.name) => Ok(Path::Verbs),
         _ => Err(Reason::NoNicRing),
     }
@@ -131,6 +146,8 @@ struct Keeper {
     opened_as: Interface,
     monitor: Monitor,
     alarms: Option<RawFd>,
+    /// Watched while the program does not poll, so that ACKs and the next segments go out at once.
+    arrivals: Option<RawFd>,
     health_checked: Instant,
     last_used: Instant,
 }
@@ -146,8 +163,9 @@ impl Keeper {
         log::info!("ring on {:?}: {text}", interface.name);
         let ring = Arc::new(opened?);
         let keeper = Self {
-            alarms: ring.with_nic(|nic| nic.alarms()).flatten(),
+            alarms: None,
             ring: Arc::clone(&ring),
+            arrivals: None,
             opened_as: interface,
             monitor,
             health_checked: Instant::now(),
@@ -176,6 +194,8 @@ impl Keeper {
                 return Err(Reason::RingStarting);
             }
         }
+        // The program may have had the descriptor moved.
+        self.alarms = self.ring.with_nic(|nic| nic.alarms()).flatten();
         let has_alarm = self.alarms.is_some_and(crate::sys::poll::is_readable);
         if changes.interfaces || has_alarm || self.health_checked.elapsed() >= HEALTH_GAP {
             self.health_checked = Instant::now();
@@ -184,13 +204,17 @@ impl Keeper {
         Ok(())
     }
 
-    fn close(&self, successor: Option<Entry>) {
+    /// Returns when to try again, if a sink has been attached meanwhile.
+    fn close(&self, successor: Option<Entry>) -> Option<Duration> {
         self.ring.fail(Reason::RingStarting);
-        self.ring.close();
+        if !self.ring.close_if_unused() {
+            return Some(TICK);
+        }
         note_network_change();
         let mut rings = lock(RINGS.get());
         rings.remove(&self.opened_as.index);
         rings.extend(successor.map(|entry| (self.opened_as.index, entry)));
+        None
     }
 }
 
@@ -203,26 +227,30 @@ impl Chore for Keeper {
             self.ring.fail(reason);
             note_network_change();
         }
+        if self.arrivals.is_some() {
+            self.ring.end_watch();
+        }
+        self.ring.tend();
+        self.arrivals = self.ring.watch_if_neglected();
         let has_sinks = self.ring.has_sinks();
         if self.ring.take_has_sent() || has_sinks {
             self.last_used = Instant::now();
         }
         match self.ring.failure() {
-            _ if has_sinks => {
-                self.ring.poll_all();
-                return Some(TICK);
-            }
+            _ if has_sinks => Some(TICK),
             Some(reason) => {
                 self.close((reason != Reason::RingStarting).then(|| Entry::refused(reason)))
             }
             None if self.last_used.elapsed() > IDLE_LIMIT => self.close(None),
-            None => return Some(4 * TICK),
+            None => Some(4 * TICK),
         }
-        None
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
-        let descriptors = [self.monitor.fd()].into_iter().chain(self.alarms);
+        let descriptors = [self.monitor.fd()]
+            .into_iter()
+            .chain(self.alarms)
+            .chain(self.arrivals);
         descriptors
             .filter(|_| self.ring.failure().is_none())
             .collect()

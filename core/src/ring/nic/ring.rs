@@ -1,18 +1,22 @@
-//! The ring on one interface. Whichever thread wants a datagram polls it for all.
+//! The ring on one interface. Whichever thread wants a frame polls it for all.
 
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
+use super::agenda::Agenda;
 use super::port::Port;
-use super::{Inbox, Nic, Subscription};
-use crate::proto::{FlowKey, Framing, HeaderTemplate};
-use crate::ring::{BATCH, Doorbell, FlowOwner, Ring, SinkId};
-use crate::stats::{Path, Reason, RingCounter, RingStats};
+use super::sink::NicSink;
+use super::transmitter::Transmitter;
+use super::{Connection, Inbox, Nic, Subscription};
+use crate::proto::tcp::Micros;
+use crate::proto::{FlowKey, Framing};
+use crate::ring::{Doorbell, FlowOwner, Ring, SinkId};
+use crate::stats::{Path, Reason, RingStats};
 use crate::sys::raw_ip::Injector;
-use crate::sys::{self, lock, network};
+use crate::sys::{self, clock, lock, network};
 
 /// How long after a rule's removal a frame that had matched it can still turn up.
 const IN_FLIGHT: Duration = Duration::from_micros(200);
@@ -20,7 +24,7 @@ const IN_FLIGHT: Duration = Duration::from_micros(200);
 const MOST_BATCHES: usize = 1024;
 
 /// `None` once the device is closed.
-type Inner = Option<Ring<Port, Subscription>>;
+pub struct Inner(pub(super) Option<Ring<Port, NicSink>>);
 
 /// The doorbells of the threads that sleep on a ring.
 #[derive(Default)]
@@ -39,11 +43,14 @@ pub struct NicRing {
     pub path: Path,
     pub framing: Framing,
     inner: Mutex<Inner>,
+    pub(super) agenda: Agenda,
     sleepers: Arc<Sleepers>,
     is_armed: AtomicBool,
     has_sent: AtomicBool,
+    /// The program has polled since the service thread last asked.
+    was_polled: AtomicBool,
+    is_being_tended: AtomicBool,
     failure: OnceLock<Reason>,
-    stats: RingStats,
 }
 
 /// Subscriptions that were attached together.
@@ -57,20 +64,20 @@ impl NicRing {
         nic: Box<dyn Nic>,
         stats: RingStats,
     ) -> Self {
+        let port = Port::new(nic, framing, Injector::open(interface));
         Self {
             interface,
             path,
             framing,
-            inner: Mutex::new(Some(Ring::new(
-                Port::new(nic, framing, Injector::open(interface)),
-                stats.clone(),
-            ))),
+            inner: Mutex::new(Inner(Some(Ring::new(port, stats)))),
+            agenda: Agenda::default(),
             sleepers: Arc::default(),
             is_armed: AtomicBool::new(false),
             has_sent: AtomicBool::new(false),
+            was_polled: AtomicBool::new(false),
+            is_being_tended: AtomicBool::new(false),
             namespace: network::namespace(),
             failure: OnceLock::new(),
-            stats,
         }
     }
 
@@ -98,12 +105,12 @@ impl NicRing {
     /// that the device refuses stay with the kernel.
     pub fn steer(&self, subscriptions: Vec<Subscription>) -> Result<Steering, Reason> {
         let mut inner = lock(&self.inner);
-        let ring = inner.as_mut().ok_or(Reason::DeviceFailed)?;
+        let ring = inner.0.as_mut().ok_or(Reason::DeviceFailed)?;
         let (mut attached, mut refused) = (Vec::new(), Vec::new());
         for subscription in subscriptions {
             let key = subscription.key;
             if !refused.contains(&key) {
-                match ring.attach(key, subscription) {
+                match ring.attach(key, NicSink::Datagrams(subscription)) {
                     Ok(sink) => attached.push((key, sink)),
                     Err(_) => refused.push(key),
                 }
@@ -118,85 +125,182 @@ impl NicRing {
 
     /// When this returns, each frame is in an inbox or has gone to the kernel.
     pub fn release(&self, Steering(sinks): Steering) {
-        let Some(ring) = &mut *lock(&self.inner) else {
-            return;
-        };
-        sinks
-            .iter()
-            .for_each(|(key, _)| ring.device_mut().lift_rule(key));
-        let lifted = Instant::now();
-        while lifted.elapsed() < IN_FLIGHT {
-            ring.poll();
-        }
-        drain(ring);
-        sinks
-            .into_iter()
-            .for_each(|(_, sink)| _ = ring.detach(sink));
+        self.remove(&sinks, IN_FLIGHT);
     }
 
-    /// Dispatches one batch, unless another thread is at it. Returns whether there was any.
+    pub(super) fn attach(&self, key: FlowKey, sink: Arc<Connection>) -> Result<SinkId, Reason> {
+        let mut inner = lock(&self.inner);
+        let ring = inner.0.as_mut().ok_or(Reason::DeviceFailed)?;
+        (ring.attach(key, NicSink::Segments(sink))).map_err(|_| ring.device().refusal)
+    }
+
+    /// Segments that are still on their way go to the kernel when they turn up.
+    pub(super) fn detach(&self, key: &FlowKey, sink: SinkId) {
+        self.remove(&[(*key, sink)], Duration::ZERO);
+    }
+
+    fn remove(&self, sinks: &[(FlowKey, SinkId)], grace: Duration) {
+        let mut inner = lock(&self.inner);
+        if let Some(ring) = &mut inner.0 {
+            (sinks.iter()).for_each(|(key, _)| ring.device_mut().lift_rule(key));
+        }
+        let lifted = Instant::now();
+        while lifted.elapsed() < grace {
+            self.dispatch(&mut inner);
+        }
+        self.drain(&mut inner);
+        if let Some(ring) = &mut inner.0 {
+            sinks.iter().for_each(|&(_, sink)| _ = ring.detach(sink));
+        }
+    }
+
+    /// Dispatches one batch, unless another of the program's threads is at it. Returns whether
+    /// there was any.
     #[inline]
     pub fn poll(&self) -> bool {
-        (self.inner.try_lock())
-            .is_ok_and(|mut inner| inner.as_mut().is_some_and(|ring| ring.poll() > 0))
+        self.was_polled.store(true, Relaxed);
+        // A program with one thread counts on finding what has arrived.
+        let after_service = || (self.is_being_tended.load(Acquire)).then(|| lock(&self.inner));
+        (self.inner.try_lock().ok().or_else(after_service))
+            .is_some_and(|mut inner| self.dispatch(&mut inner))
     }
 
     /// Dispatches everything that has arrived.
     pub fn poll_all(&self) {
-        lock(&self.inner).iter_mut().for_each(drain);
+        self.drain(&mut lock(&self.inner));
+    }
+
+    #[inline]
+    fn dispatch(&self, inner: &mut Inner) -> bool {
+        let has_any = inner.0.as_mut().is_some_and(|ring| ring.poll() > 0);
+        if has_any && self.agenda.has_stirred() {
+            self.answer(inner);
+        }
+        has_any
+    }
+
+    #[inline(never)]
+    fn answer(&self, inner: &mut Inner) {
+        let now = inner.0.as_ref().map_or(0, |ring| ring.device().time);
+        let mut transmitter = Transmitter::new(inner);
+        while let Some(connection) = self.agenda.take_stirred() {
+            connection.serve(&mut transmitter, now, false);
+        }
+    }
+
+    fn drain(&self, inner: &mut Inner) {
+        let _ = (0..MOST_BATCHES).all(|_| self.dispatch(inner));
+    }
+
+    #[inline]
+    pub(super) fn transmit(&self, connection: &Arc<Connection>, now: Micros) {
+        connection.serve(&mut Transmitter::new(&mut lock(&self.inner)), now, false);
+    }
+
+    /// Whether a connection waits for [`Self::attend`].
+    #[inline]
+    pub fn has_endings(&self) -> bool {
+        self.agenda.has_endings()
+    }
+
+    /// Has the connections that are ending given back, and says whether there were any. Call it
+    /// with no lock held.
+    #[inline]
+    pub fn attend(&self) -> bool {
+        let has_endings = self.has_endings();
+        while has_endings && let Some(connection) = self.agenda.take_ending() {
+            connection.owner.on_attention();
+        }
+        has_endings
+    }
+
+    /// The service thread's round: frames that the program has left, and the timers.
+    pub(super) fn tend(&self) {
+        self.is_being_tended.store(true, Release);
+        let mut inner = lock(&self.inner);
+        self.drain(&mut inner);
+        let (mut transmitter, now) = (Transmitter::new(&mut *inner), clock::monotonic());
+        for connection in self.agenda.due_by(now) {
+            connection.serve(&mut transmitter, now, true);
+        }
+        drop(transmitter);
+        drop(inner);
+        self.is_being_tended.store(false, Release);
+        if let Some(reason) = self.failure() {
+            (self.agenda.due_by(Micros::MAX).iter()).for_each(|connection| connection.end(reason));
+        }
+        self.attend();
+    }
+
+    /// If the program has stopped polling for its connections, returns a descriptor for the
+    /// service thread to wait on. [`Self::end_watch`] has to follow.
+    pub(super) fn watch_if_neglected(&self) -> Option<RawFd> {
+        let is_neglected = !self.was_polled.swap(false, Relaxed)
+            && lock(&self.sleepers.0).is_empty()
+            && self.agenda.has_connections();
+        is_neglected.then(|| self.arm(&mut lock(&self.inner)))?
     }
 
     pub(in crate::ring) fn add_sleeper(&self, doorbell: &Doorbell) -> Option<RawFd> {
         lock(&self.sleepers.0).push(doorbell.number());
-        let mut inner = lock(&self.inner);
-        let ring = inner.as_mut()?;
-        self.arm(ring);
-        Some(ring.device().nic.arrivals())
+        self.arm(&mut lock(&self.inner))
     }
 
-    fn arm(&self, ring: &mut Ring<Port, Subscription>) {
+    fn arm(&self, inner: &mut Inner) -> Option<RawFd> {
+        let nic = &mut inner.0.as_mut()?.device_mut().nic;
         self.is_armed.store(true, Release);
-        ring.device_mut().nic.arm();
-        drain(ring);
+        nic.arm();
+        let arrivals = nic.arrivals();
+        self.drain(inner);
+        Some(arrivals)
     }
 
     pub(in crate::ring) fn remove_sleeper(&self, doorbell: &Doorbell) {
         lock(&self.sleepers.0).retain(|&sleeper| sleeper != doorbell.number());
-        if let Some(ring) = lock(&self.inner)
-            .as_mut()
-            .filter(|_| self.is_armed.swap(false, Acquire))
-        {
+        self.end_watch();
+    }
+
+    pub(super) fn end_watch(&self) {
+        let mut inner = lock(&self.inner);
+        if let Some(ring) = (inner.0.as_mut()).filter(|_| self.is_armed.swap(false, Acquire)) {
             ring.device_mut().nic.acknowledge();
             // The event that we have used up may have been the one that others sleep for.
             if !lock(&self.sleepers.0).is_empty() {
-                self.arm(ring);
+                self.arm(&mut inner);
             }
         }
     }
 
+    pub fn wake_sleepers(&self) {
+        self.sleepers.wake();
+    }
+
     /// Gives `None` once the device is closed.
     #[inline]
-    pub fn transmitter(&self) -> Option<Transmitter<'_>> {
+    pub fn transmitter(&self) -> Option<Transmitter<MutexGuard<'_, Inner>>> {
         let inner = lock(&self.inner);
         self.has_sent.store(true, Release);
-        inner.is_some().then_some(Transmitter {
-            inner,
-            stats: &self.stats,
-            queued: 0,
-        })
+        inner.0.is_some().then(|| Transmitter::new(inner))
     }
 
     /// Gives the kernel an IP packet as if it had arrived, and says whether it took it.
     pub fn inject(&self, packet: &[u8]) -> bool {
-        lock(&self.inner)
-            .as_ref()
-            .is_some_and(|ring| ring.device().injector.inject(packet).is_ok())
+        self.with_port(|port| port.injector.inject(packet).is_ok()) == Some(true)
+    }
+
+    /// The same for frames that hold TCP segments.
+    pub fn inject_segments(&self, frames: &[Vec<u8>]) {
+        for frame in frames {
+            self.with_port(|port| port.pass_segment(frame));
+        }
+    }
+
+    fn with_port<T>(&self, call: impl FnOnce(&mut Port) -> T) -> Option<T> {
+        (lock(&self.inner).0.as_mut()).map(|ring| call(ring.device_mut()))
     }
 
     pub(super) fn with_nic<T>(&self, call: impl FnOnce(&mut dyn Nic) -> T) -> Option<T> {
-        lock(&self.inner)
-            .as_mut()
-            .map(|ring| call(&mut *ring.device_mut().nic))
+        self.with_port(|port| call(&mut *port.nic))
     }
 
     pub fn largest_frame(&self) -> usize {
@@ -208,77 +312,16 @@ impl NicRing {
     }
 
     pub(super) fn has_sinks(&self) -> bool {
-        lock(&self.inner)
-            .as_ref()
-            .is_some_and(|ring| !ring.is_empty())
+        (lock(&self.inner).0.as_ref()).is_some_and(|ring| !ring.is_empty())
     }
 
-    pub(super) fn close(&self) {
-        let closed = lock(&self.inner).take();
-        drop(closed);
+    /// Closes the device, unless a sink is attached.
+    pub(super) fn close_if_unused(&self) -> bool {
+        let mut inner = lock(&self.inner);
+        let closed = inner.0.take_if(|ring| ring.is_empty());
+        let is_closed = inner.0.is_none();
+        drop((inner, closed));
         self.sleepers.wake();
-    }
-}
-
-fn drain(ring: &mut Ring<Port, Subscription>) {
-    for _ in 0..MOST_BATCHES {
-        if ring.poll() == 0 {
-            break;
-        }
-    }
-}
-
-/// Queues datagrams, and rings one doorbell for them when it is dropped.
-pub struct Transmitter<'a> {
-    inner: MutexGuard<'a, Inner>,
-    stats: &'a RingStats,
-    queued: usize,
-}
-
-impl Transmitter<'_> {
-    /// How long a full send queue is waited for. The kernel would let the datagram overtake it.
-    const PATIENCE: Duration = Duration::from_millis(1);
-
-    /// Queues `len` bytes, which `fill` puts in place. Returns false if there is no room.
-    #[inline]
-    pub fn queue(
-        &mut self,
-        template: &mut HeaderTemplate,
-        len: usize,
-        mut fill: impl FnMut(&mut [u8]),
-    ) -> bool {
-        let Some(ring) = self.inner.as_mut() else {
-            return false;
-        };
-        let nic = &mut ring.device_mut().nic;
-        let (headers, offloaded) = (template.len(), nic.offloads_checksums());
-        let mut write = |frame: &mut [u8]| {
-            fill(&mut frame[headers..]);
-            template.finish(frame, offloaded);
-        };
-        let mut full_since = None;
-        while !nic.queue(headers + len, &mut write) {
-            nic.flush();
-            if full_since.get_or_insert_with(Instant::now).elapsed() > Self::PATIENCE {
-                return false;
-            }
-        }
-        self.queued += 1;
-        if self.queued.is_multiple_of(2 * BATCH) {
-            nic.flush();
-        }
-        true
-    }
-}
-
-impl Drop for Transmitter<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some(ring) = self.inner.as_mut().filter(|_| self.queued > 0) {
-            ring.device_mut().nic.flush();
-            self.stats
-                .add_alone(RingCounter::FramesSent, self.queued as u64);
-            self.stats.add_alone(RingCounter::DoorbellsRung, 1);
-        }
+        is_closed
     }
 }

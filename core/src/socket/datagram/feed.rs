@@ -209,9 +209,4 @@ impl Carrier for Feeds {
             }
         }
     }
-
-    #[inline]
-    fn stream(&self) -> Option<&Channel> {
-        None
-    }
 }

@@ -281,6 +281,7 @@ impl Socket {
         };
         let tos = destination.tos.unwrap_or(family.tos);
         let query = RouteQuery {
+            protocol: self.protocol,
             source: destination
                 .source
                 .or(options.source())

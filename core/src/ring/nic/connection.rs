@@ -1,0 +1,280 @@
+//! One TCP connection on a NIC ring: its engine, and what waiting threads see of it.
+//!
+//! Its lock comes after the ring's. A socket's calls take it alone, and then the ring's to send.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use super::NicRing;
+use super::port::SegmentArrival;
+use super::ring::Inner;
+use super::transmitter::Transmitter;
+use crate::proto::FlowKey;
+use crate::proto::tcp::{
+    Engine, Flags, Handover, Header, Micros, Segment, SegmentTemplate, Snapshot, Transmit, Verdict,
+    parse_segment,
+};
+use crate::ring::{DropCause, FlowOwner, SinkId};
+use crate::stats::Reason;
+use crate::sys::{clock, lock};
+
+/// The peer sends again whatever is dropped past this.
+const MOST_HELD: usize = 1024;
+
+pub struct Connection {
+    ring: Arc<NicRing>,
+    key: FlowKey,
+    pub(super) owner: Arc<dyn FlowOwner>,
+    state: Mutex<State>,
+    unread: AtomicUsize,
+    arrivals: AtomicU64,
+    is_writable: AtomicBool,
+    awaits_bytes: AtomicBool,
+    awaits_room: AtomicBool,
+    ending: OnceLock<Reason>,
+}
+
+struct State {
+    /// Absent while the connection is on its way from or to the kernel.
+    engine: Option<Engine>,
+    template: SegmentTemplate,
+    /// Frames that wait for the engine to start, or for the kernel.
+    held: Vec<Vec<u8>>,
+    sink: Option<SinkId>,
+    /// When it is on the ring's agenda, which is never later than the engine needs.
+    alarm: Option<Micros>,
+}
+
+impl Connection {
+    pub fn new(
+        ring: Arc<NicRing>,
+        key: FlowKey,
+        template: SegmentTemplate,
+        owner: Arc<dyn FlowOwner>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            ring,
+            key,
+            owner,
+            state: Mutex::new(State {
+                engine: None,
+                template,
+                held: Vec::new(),
+                sink: None,
+                alarm: None,
+            }),
+            unread: AtomicUsize::new(0),
+            arrivals: AtomicU64::new(0),
+            is_writable: AtomicBool::new(false),
+            awaits_bytes: AtomicBool::new(false),
+            awaits_room: AtomicBool::new(false),
+            ending: OnceLock::new(),
+        })
+    }
+
+    #[inline]
+    pub fn ring(&self) -> &Arc<NicRing> {
+        &self.ring
+    }
+
+    /// Installs the steering rule. Segments are held until [`Self::start`] or [`Self::release`].
+    pub fn steer(self: &Arc<Self>) -> Result<(), Reason> {
+        let sink = self.ring.attach(self.key, Arc::clone(self))?;
+        lock(&self.state).sink = Some(sink);
+        Ok(())
+    }
+
+    pub fn start(self: &Arc<Self>, engine: Engine) {
+        let (mut state, now) = (lock(&self.state), clock::monotonic());
+        state.engine = Some(engine);
+        for frame in std::mem::take(&mut state.held) {
+            if let Ok(parsed) = parse_segment(&frame, &self.ring.framing, true) {
+                let _ = state.take(&parsed.segment, &frame, now);
+            }
+        }
+        drop(state);
+        self.ring.transmit(self, now);
+    }
+
+    /// Ends the engine. Segments are held again.
+    pub fn stop(self: &Arc<Self>) -> Option<Snapshot> {
+        self.adjust(Engine::acknowledge_now)?;
+        let mut state = lock(&self.state);
+        if let Some(alarm) = state.alarm.take() {
+            self.ring.agenda.cancel(alarm, self);
+        }
+        Some(state.engine.take()?.snapshot(clock::monotonic()))
+    }
+
+    /// Removes the steering rule, and returns the frames that the kernel has yet to see.
+    pub fn release(&self) -> Vec<Vec<u8>> {
+        let sink = lock(&self.state).sink.take();
+        sink.inspect(|&sink| self.ring.detach(&self.key, sink));
+        std::mem::take(&mut lock(&self.state).held)
+    }
+
+    /// Tells the peer that a connection which neither we nor the kernel can carry on has ended.
+    pub fn reset(&self, last: &Snapshot) {
+        let Some(mut transmitter) = self.ring.transmitter() else {
+            return;
+        };
+        // Only an exact number counts. One in between draws an ACK, which our kernel then resets.
+        for sent in [last.sent, 0] {
+            let reset = Transmit {
+                header: Header {
+                    sequence: last.send_unacknowledged.wrapping_add(sent as u32),
+                    flags: Flags::RST,
+                    ..Header::default()
+                },
+                payload: [&[], &[]],
+            };
+            transmitter.queue_segment(&mut lock(&self.state).template, &reset);
+        }
+    }
+
+    pub fn set_template(&self, template: SegmentTemplate) {
+        lock(&self.state).template = template;
+    }
+
+    /// Runs `change` on the engine, if there is one, and sends what that makes due.
+    #[inline]
+    pub fn adjust<T>(self: &Arc<Self>, change: impl FnOnce(&mut Engine) -> T) -> Option<T> {
+        let mut state = lock(&self.state);
+        let engine = state.engine.as_mut()?;
+        let outcome = change(engine);
+        self.publish(engine);
+        let has_output = engine.wants_to_transmit();
+        drop(state);
+        if has_output {
+            self.ring.transmit(self, clock::monotonic());
+        }
+        Some(outcome)
+    }
+
+    pub fn inspect<T>(&self, question: impl FnOnce(&Engine) -> T) -> Option<T> {
+        lock(&self.state).engine.as_ref().map(question)
+    }
+
+    /// Why the kernel has to have the connection back.
+    #[inline]
+    pub fn ending(&self) -> Option<Reason> {
+        self.ending.get().copied()
+    }
+
+    /// Has the owner attend to it, as soon as a thread holds no lock.
+    #[cold]
+    pub(super) fn end(self: &Arc<Self>, reason: Reason) {
+        if self.ending.set(reason).is_ok() {
+            self.ring.agenda.note_ending(Arc::clone(self));
+            self.ring.wake_sleepers();
+        }
+    }
+
+    #[inline]
+    pub fn unread(&self) -> usize {
+        self.unread.load(Acquire)
+    }
+
+    #[inline]
+    pub fn arrivals(&self) -> u64 {
+        self.arrivals.load(Acquire)
+    }
+
+    #[inline]
+    pub fn is_writable(&self) -> bool {
+        self.is_writable.load(Acquire)
+    }
+
+    pub fn await_bytes(&self) {
+        self.awaits_bytes.store(true, Relaxed);
+        fence(SeqCst);
+    }
+
+    pub fn await_room(&self) {
+        self.awaits_room.store(true, Relaxed);
+        fence(SeqCst);
+    }
+
+    /// Returns whether more is unread than before.
+    #[inline]
+    fn publish(&self, engine: &Engine) -> bool {
+        let has_grown = engine.unread_len() > self.unread.load(Relaxed);
+        self.unread.store(engine.unread_len(), Release);
+        self.is_writable.store(engine.is_writable(), Release);
+        // An edge that is seen has to find its bytes.
+        let arrivals = self.arrivals.load(Relaxed) + u64::from(has_grown);
+        self.arrivals.store(arrivals, Release);
+        has_grown
+    }
+
+    #[inline]
+    pub(super) fn deliver(&self, arrival: &SegmentArrival) -> Result<(), DropCause> {
+        lock(&self.state).take(arrival.segment(), arrival.frame(), arrival.time)
+    }
+
+    /// Sends what is due, and passes the engine's news on. The ring is locked.
+    #[inline]
+    pub(super) fn serve(
+        self: &Arc<Self>,
+        transmitter: &mut Transmitter<&mut Inner>,
+        now: Micros,
+        has_alarm_rung: bool,
+    ) {
+        let mut guard = lock(&self.state);
+        let state = &mut *guard;
+        let Some(engine) = &mut state.engine else {
+            return;
+        };
+        if has_alarm_rung {
+            engine.on_timeout(now);
+        }
+        while let Some(segment) = engine.poll_transmit(now)
+            && transmitter.queue_segment(&mut state.template, &segment)
+        {}
+        // Most changes put the timeout off, and then an early alarm is cheaper than moving it.
+        let due = match engine.wants_to_transmit() {
+            true => now,
+            false => engine.next_timeout().unwrap_or(Micros::MAX),
+        };
+        if has_alarm_rung || state.alarm.is_none_or(|alarm| due < alarm) {
+            (self.ring.agenda).move_alarm(state.alarm.replace(due), due, self);
+        }
+        let (has_grown, handover) = (self.publish(engine), engine.handover());
+        drop(guard);
+        handover.inspect(|&handover| self.end(reason_for(handover)));
+        fence(SeqCst);
+        let take = |wish: &AtomicBool| wish.load(Relaxed) && wish.swap(false, Relaxed);
+        let has_bytes = (has_grown || self.unread() > 0) && take(&self.awaits_bytes);
+        if has_bytes | (self.is_writable() && take(&self.awaits_room)) {
+            self.owner.on_activity();
+            self.ring.wake_sleepers();
+        }
+    }
+}
+
+impl State {
+    #[inline]
+    fn take(&mut self, segment: &Segment<'_>, frame: &[u8], now: Micros) -> Result<(), DropCause> {
+        // What follows a frame for the kernel must not overtake it.
+        let engine = self.engine.as_mut().filter(|_| self.held.is_empty());
+        match engine.map(|engine| engine.on_segment(segment, now)) {
+            Some(Verdict::Taken) => Ok(()),
+            Some(Verdict::Dropped) => Err(DropCause::Unacceptable),
+            _ if self.held.len() >= MOST_HELD => Err(DropCause::SinkFull),
+            Some(Verdict::ForKernel) | None => {
+                self.held.push(frame.to_vec());
+                Ok(())
+            }
+        }
+    }
+}
+
+fn reason_for(handover: Handover) -> Reason {
+    match handover {
+        Handover::Closing | Handover::Reset => Reason::Closing,
+        Handover::Urgent | Handover::Ecn | Handover::UnknownOption => Reason::TcpFeature,
+        Handover::Timeouts => Reason::PathTrouble,
+        Handover::Idle => Reason::Idle,
+    }
+}

@@ -1,0 +1,85 @@
+//! Sending a run of frames with one doorbell.
+
+use std::ops::DerefMut;
+use std::time::{Duration, Instant};
+
+use super::ring::Inner;
+use crate::proto::HeaderTemplate;
+use crate::proto::tcp::{SegmentTemplate, Transmit};
+use crate::ring::BATCH;
+use crate::stats::RingCounter;
+
+/// How long a full send queue is waited for. The kernel would let a datagram overtake it.
+const PATIENCE: Duration = Duration::from_millis(1);
+
+/// Queues frames on a locked ring, and rings the doorbell when it is dropped.
+pub struct Transmitter<R: DerefMut<Target = Inner>> {
+    inner: R,
+    queued: usize,
+}
+
+impl<R: DerefMut<Target = Inner>> Transmitter<R> {
+    #[inline]
+    pub(super) fn new(inner: R) -> Self {
+        Self { inner, queued: 0 }
+    }
+
+    /// Queues a datagram of `len` bytes, which `fill` puts in place. Returns false if there is no
+    /// room.
+    #[inline]
+    pub fn queue(
+        &mut self,
+        template: &mut HeaderTemplate,
+        len: usize,
+        mut fill: impl FnMut(&mut [u8]),
+    ) -> bool {
+        let headers = template.len();
+        self.queue_frame(headers + len, |frame, offloaded| {
+            fill(&mut frame[headers..]);
+            template.finish(frame, offloaded);
+        })
+    }
+
+    #[inline]
+    pub(super) fn queue_segment(
+        &mut self,
+        template: &mut SegmentTemplate,
+        segment: &Transmit<'_>,
+    ) -> bool {
+        self.queue_frame(template.frame_len(segment), |frame, offloaded| {
+            template.write(segment, frame, offloaded);
+        })
+    }
+
+    #[inline]
+    fn queue_frame(&mut self, len: usize, mut write: impl FnMut(&mut [u8], bool)) -> bool {
+        let Some(ring) = self.inner.0.as_mut() else {
+            return false;
+        };
+        let nic = &mut ring.device_mut().nic;
+        let offloaded = nic.offloads_checksums();
+        let mut full_since = None;
+        while !nic.queue(len, &mut |frame| write(frame, offloaded)) {
+            nic.flush();
+            if full_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+                return false;
+            }
+        }
+        self.queued += 1;
+        if self.queued.is_multiple_of(2 * BATCH) {
+            nic.flush();
+        }
+        true
+    }
+}
+
+impl<R: DerefMut<Target = Inner>> Drop for Transmitter<R> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(ring) = self.inner.0.as_mut().filter(|_| self.queued > 0) {
+            ring.device_mut().nic.flush();
+            (ring.stats()).add_alone(RingCounter::FramesSent, self.queued as u64);
+            ring.stats().add_alone(RingCounter::DoorbellsRung, 1);
+        }
+    }
+}
