@@ -62,16 +62,21 @@ pub fn reset_on_close(socket: KernelSocket) {
     let _ = socket.set_option(LINGER, [1, 0]);
 }
 
-/// Returns how many bytes went to the kernel. If they could not all go, the connection is reset.
-pub fn run(channel: &Channel, socket: KernelSocket) -> u64 {
-    // From here until the bytes are in the kernel, our death must not look like a clean end.
+/// While `step` has bytes that the kernel lacks, our death must not look like a clean end.
+pub fn with_death_as_reset<T>(socket: KernelSocket, step: impl FnOnce() -> T) -> T {
     let linger = socket.option::<[c_int; 2]>(LINGER).unwrap_or_default();
     reset_on_close(socket);
-    let written = match channel.take_back() {
+    let outcome = step();
+    let _ = socket.set_option(LINGER, linger);
+    outcome
+}
+
+/// Returns how many bytes went to the kernel. If they could not all go, the connection is reset.
+pub fn run(channel: &Channel, socket: KernelSocket) -> u64 {
+    let written = with_death_as_reset(socket, || match channel.take_back() {
         Ok(pieces) => write(socket, pieces, channel.ring().is_partner_gone()),
         Err(_) => Err(Errno::PROTO),
-    };
-    let _ = socket.set_option(LINGER, linger);
+    });
     written.unwrap_or_else(|error| {
         if error != Errno::PIPE {
             socket.reset();

@@ -20,8 +20,7 @@ use crate::sys::{clock, network};
 
 /// How long other threads are given to return from the kernel socket.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// Ethernet with a tag, IPv6, and TCP with timestamps.
-const HEADERS: usize = 18 + 40 + 32;
+const ETHERNET_HEADER: usize = 14;
 
 impl Socket {
     /// Called when the local ring is of no use. Returns whether a NIC ring may be, later on.
@@ -103,7 +102,7 @@ impl Socket {
             return Err(Reason::NoNicRing);
         }
         // A longer frame would go to the parked socket.
-        if info.mss.max(info.advertised_mss) as usize + HEADERS > ring.largest_frame().max(1536) {
+        if ETHERNET_HEADER + way.link_mtu()? as usize > ring.largest_frame() {
             return Err(Reason::InterfaceUnsuitable);
         }
         self.check_borrowable()?;

@@ -20,7 +20,7 @@ use crate::socket::take_back;
 use crate::stats::{Reason, SocketCounter};
 use crate::sys::critical::{Critical, is_vfork_child};
 use crate::sys::per_process::PerProcess;
-use crate::sys::{Errno, Result, network};
+use crate::sys::{Errno, Result};
 
 /// The kernel cannot take a connection back without a route, so that is waited for, as long as
 /// Linux would go on retransmitting.
@@ -106,7 +106,7 @@ impl Socket {
     /// Gives `None` if the ring can no longer carry the flow.
     fn follow_route(&self, connection: &Connection) -> Option<()> {
         let (way, ring) = (self.way_to_peer().ok()?, connection.ring());
-        let link_mtu = network::interface(way.route.interface).ok()?.mtu;
+        let link_mtu = way.link_mtu().ok()?;
         let mtu = way.route.mtu.map_or(link_mtu, |mtu| mtu.min(link_mtu));
         // ACKs show that a neighbour which the kernel has let go stale is still right.
         if let Ok(template) = way.template(ring) {
@@ -161,7 +161,9 @@ impl Socket {
             .and_then(|borrow| borrow.parked.take());
         match parked.zip(connection.stop()) {
             Some((parked, last)) => {
-                if self.unpark(&parked, connection, &last).is_err() {
+                if let Err(error) = self.unpark(&parked, connection, &last) {
+                    let fd = self.kernel().0;
+                    log::info!("descriptor {fd}: reset, since the kernel refused it: {error}");
                     self.abandon(&parked, connection, &last);
                 }
                 self.settle_after_borrow(reason);
@@ -194,8 +196,11 @@ impl Socket {
             true => Repair::OffWithoutProbe,
             false => Repair::Off,
         };
-        parked.leave_repair(kernel, how)?;
-        match take_back::write(kernel, [unsent, &[]], false) {
+        let resume = || {
+            parked.leave_repair(kernel, how).map_err(|_| Errno::PERM)?;
+            take_back::write(kernel, [unsent, &[]], false)
+        };
+        match take_back::with_death_as_reset(kernel, resume) {
             Ok(len) => self.note_kernel_bytes(Direction::Send, len),
             // The peer has reset the connection just now.
             Err(Errno::PIPE) => {}
@@ -208,10 +213,6 @@ impl Socket {
     #[cold]
     fn abandon(&mut self, parked: &Parked, connection: &Connection, last: &Snapshot) {
         let kernel = self.kernel();
-        log::info!(
-            "descriptor {}: the kernel refused the connection, so it is reset",
-            kernel.0
-        );
         connection.reset(last);
         connection.release();
         let _ = kernel.remove_filter();

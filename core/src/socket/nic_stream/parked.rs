@@ -251,12 +251,11 @@ fn closed(window: Window) -> Window {
 
 fn terms_of(kernel: KernelSocket, info: &TcpInfo) -> Result<Terms> {
     let locks: c_int = kernel.option(BUFFER_LOCKS)?;
-    // Half of a buffer is allowed for the kernel's bookkeeping, so that it can take all of ours.
+    // The kernel has to be able to take all of a buffer back, with its own bookkeeping on top.
     let capacity = |name, lock, tuned: usize| -> Result<usize> {
         let size = kernel.option::<c_int>(name)? as usize;
-        let most = take_back::largest_buffer(name)?.max(size) / 2;
-        let wanted = if locks & lock == 0 { tuned } else { 0 };
-        Ok(wanted.max(size / 2).min(most))
+        let grown = tuned.min(take_back::largest_buffer(name)? / 3);
+        Ok((size / 2).max(if locks & lock == 0 { grown } else { 0 }))
     };
     let [send_scale, receive_scale] = info.window_scales();
     Ok(Terms {
