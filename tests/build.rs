@@ -10,6 +10,7 @@ type Kinds = [(&'static str, &'static str)];
 const LOOPBACK_KINDS: &Kinds = &[
     ("SCENARIO", "processes threads"),
     ("PROCESS_SCENARIO", "processes"),
+    ("SWEEP_SCENARIO", "processes"),
     ("LOOPBACK_SCENARIO", "processes threads"),
     ("LOOPBACK_PROCESS_SCENARIO", "processes"),
 ];
@@ -17,6 +18,7 @@ const LOOPBACK_KINDS: &Kinds = &[
 const STREAM_KINDS: &Kinds = &[
     ("SCENARIO", "xdp model"),
     ("PROCESS_SCENARIO", "xdp model"),
+    ("SWEEP_SCENARIO", "xdp"),
     ("NIC_SCENARIO", "xdp xdp_four_queues model"),
     ("XDP_SCENARIO", "xdp"),
     ("MODEL_SCENARIO", "model"),

@@ -95,12 +95,12 @@ pub unsafe fn write(
     unsafe { as_file(Direction::Send, fd, list, count, flags, real) }
 }
 
-/// write, which unlike writev sends an empty datagram.
+/// write, which unlike writev reaches the socket with no bytes too, and sends an empty datagram.
 #[inline]
 pub unsafe fn write_one(fd: c_int, buffer: iovec, real: impl Fn() -> isize) -> isize {
     // SAFETY: the arguments are the program's.
     unsafe {
-        if table::is_udp(fd) {
+        if table::is_udp(fd) || buffer.iov_len == 0 {
             send(fd, buffer, 0, (ptr::null(), 0), real)
         } else {
             write(fd, &buffer, 1, 0, real)

@@ -94,13 +94,13 @@ static void sweep_one_by_one(int first) {
     SHOW(closed);
 }
 
-PROCESS_SCENARIO(closefrom_spares_the_flow) { check_sweep(closefrom); }
+SWEEP_SCENARIO(closefrom_spares_the_flow) { check_sweep(closefrom); }
 
-PROCESS_SCENARIO(close_range_spares_the_flow) { check_sweep(sweep_by_range); }
+SWEEP_SCENARIO(close_range_spares_the_flow) { check_sweep(sweep_by_range); }
 
-PROCESS_SCENARIO(close_range_through_syscall_spares_the_flow) { check_sweep(sweep_by_syscall); }
+SWEEP_SCENARIO(close_range_through_syscall_spares_the_flow) { check_sweep(sweep_by_syscall); }
 
-PROCESS_SCENARIO(closing_every_number_spares_the_flow) { check_sweep(sweep_one_by_one); }
+SWEEP_SCENARIO(closing_every_number_spares_the_flow) { check_sweep(sweep_one_by_one); }
 
 PROCESS_SCENARIO(dup2_onto_every_number_spares_the_flow) {
     struct flow flow = loaded_flow();
@@ -135,7 +135,7 @@ static void cover_with_another(int fd) { SHOW(dup2(STDIN_FILENO, fd)); }
 
 SCENARIO(close_range_ends_the_flow) { check_ending(close_as_a_range); }
 
-PROCESS_SCENARIO(closefrom_ends_the_flow) { check_ending(closefrom); }
+SWEEP_SCENARIO(closefrom_ends_the_flow) { check_ending(closefrom); }
 
 SCENARIO(dup2_over_the_socket_ends_the_flow) { check_ending(cover_with_another); }
 

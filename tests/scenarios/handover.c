@@ -135,7 +135,8 @@ SCENARIO(failed_exec_changes_nothing) {
     unload(flow);
 }
 
-SCENARIO(new_program_inherits_nothing_of_the_shim) {
+/* `accel run` leaves it the guardian's door. */
+SCENARIO(new_program_inherits_nothing_under_a_bare_preload) {
     struct flow flow = borrowed_flow();
     note_wait(set_of(flow.fd, EPOLLIN), NAP_MS);
     pid_t child = MUST(fork());

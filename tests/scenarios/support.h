@@ -54,7 +54,9 @@ enum {
     static void name(void)
 /* Needs the peer in another process. */
 #define PROCESS_SCENARIO(name) SCENARIO(name)
-/* The same two, for what needs an accelerated peer or both ends on one host. */
+/* One of those that closes every descriptor, which would unplug the model NIC. */
+#define SWEEP_SCENARIO(name) SCENARIO(name)
+/* The first two, for what needs an accelerated peer or both ends on one host. */
 #define LOOPBACK_SCENARIO(name) SCENARIO(name)
 #define LOOPBACK_PROCESS_SCENARIO(name) SCENARIO(name)
 

@@ -123,7 +123,8 @@ static long raw_write(int fd, const char *bytes, long length) {
     return result;
 }
 
-SCENARIO(write_that_no_hook_sees) {
+/* A socket that is parked for a NIC ring refuses it. */
+LOOPBACK_SCENARIO(write_that_no_hook_sees) {
     struct flow flow = borrowed_flow();
     SHOW(raw_write(flow.fd, "raw", 3));
     peer_receives(flow, 3);

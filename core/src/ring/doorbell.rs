@@ -110,6 +110,11 @@ pub(super) fn clapper() -> Result<&'static PrivateFd> {
     Ok(clapper)
 }
 
+/// Makes sure that a child which is forked from now on has a [`heirloom`].
+pub(super) fn open_heirloom() -> Result<()> {
+    clapper().map(drop)
+}
+
 /// The one private descriptor that a forked child keeps, so that it can always reach its parent.
 pub fn heirloom() -> Option<&'static PrivateFd> {
     // SAFETY: it points into a `PerProcess` value, and those are never freed.

@@ -31,7 +31,7 @@ const DELIVERY: [(OptionName, c_int); 12] = [
 ];
 
 /// Options that a NIC ring's segments would not follow. Each is 0 until it is set.
-const SEGMENTS: [OptionName; 11] = [
+const SEGMENTS: [OptionName; 10] = [
     (SOL_SOCKET, libc::SO_MARK),
     (SOL_SOCKET, libc::SO_BINDTOIFINDEX),
     (SOL_SOCKET, libc::SO_DONTROUTE),
@@ -41,7 +41,6 @@ const SEGMENTS: [OptionName; 11] = [
     (IPPROTO_IPV6, libc::IPV6_MINHOPCOUNT),
     (IPPROTO_IPV6, libc::IPV6_HOPOPTS),
     (IPPROTO_IPV6, libc::IPV6_DSTOPTS),
-    (IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT),
     (IPPROTO_TCP, libc::TCP_FASTOPEN_CONNECT),
 ];
 
@@ -54,6 +53,13 @@ pub fn segmenting(socket: KernelSocket) -> tcp::Options {
     tcp::Options {
         no_delay: is_on(libc::TCP_NODELAY),
         cork: is_on(libc::TCP_CORK),
+    }
+}
+
+pub fn unsent_limit(socket: KernelSocket) -> usize {
+    match socket.option::<u32>((IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT)) {
+        Ok(limit @ 1..) => limit as usize,
+        _ => usize::MAX,
     }
 }
 

@@ -8,6 +8,7 @@ use std::os::fd::RawFd;
 use super::state::{Direction, Socket};
 use super::transfer::{Attempt, Transfer};
 use crate::ring::ReaderPhase;
+use crate::ring::nic::LARGEST_BURST;
 use crate::stats::Reason;
 use crate::sys::buffers::Buffers;
 use crate::sys::kernel_socket::KernelSocket;
@@ -154,18 +155,19 @@ impl<S: Source> Send<S> {
         }
     }
 
+    /// Gives `None` if there is room for more.
     #[inline]
     fn write_nic(&mut self, socket: &mut Socket) -> Option<Attempt> {
         let (link, wanted) = (&socket.nic_borrow()?.link, self.source.remaining());
         // A small write goes in whole or not at all, so that those of several threads do not mix.
-        let least = if wanted <= socket.nic_send_buffer() / 4 {
+        let least = if wanted <= LARGEST_BURST.min(socket.nic_send_buffer() / 4) {
             wanted
         } else {
             0
         };
         let (mut has_run_dry, mut source_failed) = (false, false);
         let written = socket.connection()?.adjust(|engine| {
-            let space = engine.send_space(wanted);
+            let space = engine.send_space(wanted.min(link.channel.unsent_room(engine)));
             let fits = space[0].len() + space[1].len() >= least;
             let mut len = 0;
             for target in space
@@ -192,6 +194,8 @@ impl<S: Source> Send<S> {
         Some(match self.sent {
             0 if source_failed => Attempt::Unserved,
             sent if written == wanted || has_run_dry => Attempt::Finished(Ok(sent)),
+            // TCP_NOTSENT_LOWAT has cut it short, and the bytes have left already.
+            _ if written > 0 && socket.connection()?.is_writable() => return None,
             _ => Attempt::Unready(0),
         })
     }
@@ -240,8 +244,10 @@ impl<S: Source> Transfer for Send<S> {
         {
             return attempt;
         }
-        if let Some(attempt) = self.write_nic(socket) {
-            return attempt;
+        while socket.connection().is_some() {
+            if let Some(attempt) = self.write_nic(socket) {
+                return attempt;
+            }
         }
         if may_delegate && self.sent == 0 {
             Attempt::Delegate

@@ -44,6 +44,7 @@ pub enum Order {
     CloseRing,
     InstallRule,
     RemoveRule,
+    DropInput,
 }
 
 impl Order {

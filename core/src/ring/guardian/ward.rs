@@ -75,6 +75,11 @@ impl Ward {
         self.or_ask(repair.apply(socket), order)
     }
 
+    /// Attaches a filter that drops every segment, which recent kernels count as a privilege.
+    pub fn drop_input(&self, socket: KernelSocket) -> sys::Result<()> {
+        self.or_ask(socket.drop_all_input(), Order::DropInput)
+    }
+
     /// Binds the disconnected socket, in repair mode, to the address that it had when enrolled.
     pub fn rebind(&self, socket: KernelSocket) -> sys::Result<()> {
         self.or_ask(self.connection.rebind(socket), Order::Rebind)

@@ -21,10 +21,13 @@ use crate::sys::{clock, lock};
 
 /// The peer sends again whatever is dropped past this.
 const MOST_HELD: usize = 1024;
+pub const LARGEST_BURST: usize = 64 << 10;
 
 pub struct Connection {
     ring: Arc<NicRing>,
     key: FlowKey,
+    /// TCP_NOTSENT_LOWAT.
+    unsent_limit: usize,
     pub(super) owner: Arc<dyn FlowOwner>,
     state: Mutex<State>,
     unread: AtomicUsize,
@@ -51,11 +54,13 @@ impl Connection {
         ring: Arc<NicRing>,
         key: FlowKey,
         template: SegmentTemplate,
+        unsent_limit: usize,
         owner: Arc<dyn FlowOwner>,
     ) -> Arc<Self> {
         Arc::new(Self {
             ring,
             key,
+            unsent_limit,
             owner,
             state: Mutex::new(State {
                 engine: None,
@@ -152,6 +157,15 @@ impl Connection {
         Some(outcome)
     }
 
+    /// How many more bytes TCP_NOTSENT_LOWAT lets in. As on Linux, the last burst may pass it.
+    #[inline]
+    pub fn unsent_room(&self, engine: &Engine) -> usize {
+        match self.unsent_limit.saturating_sub(engine.unsent_len()) {
+            0 => 0,
+            room => room.max(LARGEST_BURST),
+        }
+    }
+
     pub fn inspect<T>(&self, question: impl FnOnce(&Engine) -> T) -> Option<T> {
         lock(&self.state).engine.as_ref().map(question)
     }
@@ -201,7 +215,8 @@ impl Connection {
     fn publish(&self, engine: &Engine) -> bool {
         let has_grown = engine.unread_len() > self.unread.load(Relaxed);
         self.unread.store(engine.unread_len(), Release);
-        self.is_writable.store(engine.is_writable(), Release);
+        let is_writable = engine.is_writable() && 2 * engine.unsent_len() < self.unsent_limit;
+        self.is_writable.store(is_writable, Release);
         // An edge that is seen has to find its bytes.
         let arrivals = self.arrivals.load(Relaxed) + u64::from(has_grown);
         self.arrivals.store(arrivals, Release);

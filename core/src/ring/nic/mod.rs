@@ -10,7 +10,7 @@ mod ring;
 mod sink;
 mod transmitter;
 
-pub use connection::Connection;
+pub use connection::{Connection, LARGEST_BURST};
 pub use device::{Frame, Frames, Nic, RuleId};
 pub use inbox::{Inbox, SourceFilter, Subscription};
 pub use registry::{TICK, find, is_possible, network_revision};

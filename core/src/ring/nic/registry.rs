@@ -11,7 +11,7 @@ use super::NicRing;
 use crate::config::{self, Verbs};
 use crate::proto::Framing;
 use crate::ring::service::{self, Chore};
-use crate::ring::{verbs, xdp};
+use crate::ring::{doorbell, verbs, xdp};
 use crate::stats::{Path, Reason, RingStats};
 use crate::sys::lock;
 use crate::sys::network::{self, Interface, InterfaceKind, Monitor};
@@ -154,7 +154,8 @@ struct Keeper {
 
 impl Keeper {
     fn start(index: u32) -> Result<Arc<NicRing>, Reason> {
-        let monitor = Monitor::open().map_err(|_| Reason::OutOfResources)?;
+        let monitor = doorbell::open_heirloom().and_then(|()| Monitor::open());
+        let monitor = monitor.map_err(|_| Reason::OutOfResources)?;
         let interface = network::interface(index).map_err(|_| Reason::LinkDown)?;
         let opened = open(&interface);
         let text = opened

@@ -110,7 +110,13 @@ impl Socket {
             return Err(Reason::SocketOption);
         }
         let (template, sink) = (way.template(&ring)?, FlowSink::new(self.handle));
-        let connection = Connection::new(ring, way.key, template, sink.clone());
+        let connection = Connection::new(
+            ring,
+            way.key,
+            template,
+            options::unsent_limit(kernel),
+            sink.clone(),
+        );
         self.stage = Stage::OnNic(Box::new(NicBorrow {
             link: Arc::new(Link::new(connection, sink)),
             blocking: Blocking::of(kernel),

@@ -89,7 +89,7 @@ impl Parked {
             usual: [KEEPALIVE, REUSE_ADDRESS].map(|name| (name, kernel.option(name).unwrap_or(0))),
         };
         // A segment may have passed the NIC just before its rule.
-        kernel.drop_all_input().map_err(|_| Reason::SocketOption)?;
+        (parked.ward.drop_input(kernel)).map_err(|_| Reason::RepairRefused)?;
         // The parked socket's timers must find nothing to send.
         let _ = kernel.set_option((IPPROTO_TCP, libc::TCP_QUICKACK), 1);
         let _ = kernel.set_option(KEEPALIVE, 0);

@@ -78,6 +78,7 @@ impl<'a> Session<'a> {
             Order::RepairOn => wards.set_repair(ward, Repair::On)?,
             Order::RepairOff => wards.set_repair(ward, Repair::Off)?,
             Order::RepairOffWithoutProbe => wards.set_repair(ward, Repair::OffWithoutProbe)?,
+            Order::DropInput => wards.drop_input(ward)?,
             Order::Rebind => wards.rebind(ward)?,
             Order::Inject => wards.inject(packet)?,
             Order::OpenRing => return Ok(rings.open(interface, socket()?)?),

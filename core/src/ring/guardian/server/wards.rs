@@ -121,6 +121,10 @@ impl<'a> Wards<'a> {
         Ok(())
     }
 
+    pub fn drop_input(&self, tuple: Tuple) -> sys::Result<()> {
+        self.get(tuple)?.socket().drop_all_input()
+    }
+
     pub fn rebind(&self, tuple: Tuple) -> sys::Result<()> {
         let ward = self.get(tuple)?;
         if !is_in_repair(ward.socket()) {
