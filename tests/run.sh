@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 tests/install-packages.sh binutils curl ethtool gcc iperf3 iproute2 jq libc6-dev libibverbs-dev \
-    nftables nginx redis-server redis-tools sockperf tshark util-linux wrk
+    libjemalloc2 nftables nginx redis-server redis-tools sockperf tshark util-linux wrk
 cargo build --release --locked
 cargo test --workspace --locked --no-fail-fast
 RUSTFLAGS="--cfg loom" cargo test -p sockaccel-core --locked --release --lib --target-dir target/loom loom

@@ -17,7 +17,7 @@ pub extern "C" fn start() {
 }
 
 /// Ours go in before any others, so that they run innermost: the others may use sockets, or wait
-/// for a thread that does. Unlike a hook, handlers also see the forks within libc, such as daemon's.
+/// for a thread that does. Unlike a hook, handlers see every fork within libc.
 pub fn register_fork_handlers(real: impl Fn() -> c_int) -> c_int {
     static REGISTERED: AtomicBool = AtomicBool::new(false);
     extern "C" fn prepare() {
@@ -43,6 +43,17 @@ pub extern "C" fn exiting() {
 pub fn exit(real: impl Fn()) {
     exiting();
     real();
+}
+
+pub fn fork(real: impl Fn() -> pid_t) -> pid_t {
+    let _announced = note(sockaccel_core::sys::program_heap::announce_fork);
+    real()
+}
+
+/// The parent ends inside libc, where no hook sees it.
+pub fn daemon(real: impl Fn() -> c_int) -> c_int {
+    note(process::vanishing);
+    fork(real)
 }
 
 pub fn fork_without_handlers(real: impl Fn() -> pid_t) -> pid_t {

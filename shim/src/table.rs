@@ -147,6 +147,10 @@ hooks! {
             mask: *const sigset_t) -> c_int, also SYS_epoll_pwait2
             => |real| waits::epoll_wait(set, events, count, waits::in_timespec(limit, mask), real);
 
+        [fork]() -> pid_t => |real| process::fork(real);
+        [forkpty](master: *mut c_int, name: *mut c_char, modes: *const c_void, size: *const c_void) -> pid_t
+            => |real| process::fork(real);
+        [daemon](keeps_directory: c_int, keeps_descriptors: c_int) -> c_int => |real| process::daemon(real);
         [_Fork]() -> pid_t, also SYS_fork => |real| process::fork_without_handlers(real);
         [clone](run: *mut c_void, stack: *mut c_void, flags: c_int, argument: *mut c_void,
             parent_id: *mut pid_t, storage: *mut c_void, child_id: *mut pid_t) -> c_int

@@ -81,13 +81,18 @@ pub fn spawning_unseen(_: &Critical) {
 }
 
 /// Called before this process runs another program. If that fails, it carries on.
-pub fn replacing_program(_: &Critical) {
+pub fn replacing_program(critical: &Critical) {
     lend_inheritable();
+    vanishing(critical);
+    stats::withdraw();
+}
+
+/// Called before a call that ends this program without [`exiting`], unless it fails.
+pub fn vanishing(_: &Critical) {
     // Left in the queues, bytes would still arrive, but a later holder could not read them.
     for socket in SOCKETS.each().filter(|socket| socket.is_borrowed()) {
         socket.hand_back(Reason::ProcessChange, Stranded::Keep);
     }
-    stats::withdraw();
 }
 
 /// Called before posix_spawn, system or popen. [`children::settled`] has to follow.

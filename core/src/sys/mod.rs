@@ -17,6 +17,7 @@ pub mod per_process;
 pub mod poll;
 pub mod private_fd;
 pub mod proc;
+pub mod program_heap;
 pub mod range_lock;
 pub(crate) mod raw;
 pub mod raw_ip;

@@ -11,7 +11,7 @@ use crate::ring::datagram::Envelope;
 use crate::ring::{BATCH, Batch, Completion, Device, DropCause, FlowTag, guardian};
 use crate::stats::Reason;
 use crate::sys::raw_ip::Injector;
-use crate::sys::{Errno, Result, clock};
+use crate::sys::{Errno, Result, clock, program_heap};
 
 /// A receive buffer. The device has it back only once this has been dropped.
 pub struct Arrival {
@@ -30,6 +30,7 @@ pub enum Content {
 pub struct DatagramArrival {
     pub envelope: Envelope,
     pub payload: *const u8,
+    frame: *const [u8],
 }
 
 pub struct SegmentArrival {
@@ -56,6 +57,10 @@ pub struct Port {
     framing: Framing,
     pub injector: Injector,
     rules: FxHashMap<FlowKey, RuleId>,
+    /// Whether changing a rule calls the program's allocator, as libibverbs does.
+    uses_program_heap: bool,
+    /// Rules that could not be removed when they were lifted. Their frames are passed on.
+    overdue: Vec<RuleId>,
     /// Why the last rule was refused.
     pub refusal: Reason,
     /// When the last batch with a TCP segment was taken.
@@ -64,12 +69,14 @@ pub struct Port {
 }
 
 impl Port {
-    pub fn new(nic: Box<dyn Nic>, framing: Framing, injector: Injector) -> Self {
+    pub fn new(nic: Box<dyn Nic>, framing: Framing, injector: Injector, uses_program_heap: bool) -> Self {
         Self {
             nic,
             framing,
             injector,
             rules: FxHashMap::default(),
+            uses_program_heap,
+            overdue: Vec::new(),
             refusal: Reason::RuleRefused,
             time: 0,
             spent: ArrayVec::new(),
@@ -79,15 +86,35 @@ impl Port {
     /// Sends the key's frames to the kernel again, while its sinks still take those under way.
     pub fn lift_rule(&mut self, key: &FlowKey) {
         if let Some(rule) = self.rules.remove(key) {
-            self.nic.remove(rule);
+            self.overdue.push(rule);
+            self.remove_overdue();
         }
+    }
+
+    pub fn has_overdue(&self) -> bool {
+        !self.overdue.is_empty()
+    }
+
+    pub fn remove_overdue(&mut self) {
+        let _ = self.change_rules(|_| Ok(()));
+    }
+
+    /// Removes the overdue rules first, since one may be in the way of a new one.
+    fn change_rules<T>(
+        &mut self,
+        change: impl FnOnce(&mut dyn Nic) -> std::result::Result<T, Reason>,
+    ) -> std::result::Result<T, Reason> {
+        let enter = || program_heap::try_enter().ok_or(Reason::RingStarting);
+        let _presence = self.uses_program_heap.then(enter).transpose()?;
+        (self.overdue.drain(..)).for_each(|rule| self.nic.remove(rule));
+        change(&mut *self.nic)
     }
 
     /// A device's rule also matches what only the kernel can deal with, such as a first fragment.
     #[cold]
-    fn pass_to_kernel(&self, frame: &Frame) -> bool {
+    fn pass_to_kernel(&self, frame: *const [u8]) -> bool {
         // SAFETY: the device keeps the bytes readable until it gets the buffer back.
-        let packet = self.framing.open(unsafe { &*frame.bytes });
+        let packet = self.framing.open(unsafe { &*frame });
         packet.is_ok_and(|(_, packet)| self.injector.inject(packet).is_ok())
     }
 
@@ -152,6 +179,7 @@ impl Port {
                 content: Content::Datagram(DatagramArrival {
                     envelope,
                     payload: payload.as_ptr(),
+                    frame: frame.bytes,
                 }),
                 buffer: frame.buffer,
             },
@@ -164,7 +192,7 @@ impl Device for Port {
     type Payload = Arrival;
 
     fn install(&mut self, key: &FlowKey, tag: FlowTag) -> Result<FlowKey> {
-        let rule = self.nic.install(key, tag).map_err(|reason| {
+        let rule = self.change_rules(|nic| nic.install(key, tag)).map_err(|reason| {
             self.refusal = reason;
             Errno::NOSPC
         })?;
@@ -192,7 +220,7 @@ impl Device for Port {
             };
             match added {
                 Ok(()) => {}
-                Err(FrameError::Unsupported) if self.pass_to_kernel(frame) => {
+                Err(FrameError::Unsupported) if self.pass_to_kernel(frame.bytes) => {
                     self.spent.push(frame.buffer);
                     batch.note_passed_on();
                 }
@@ -209,9 +237,14 @@ impl Device for Port {
         }
     }
 
-    /// A segment may have matched its rule just before the connection was given back.
+    /// A frame may have matched its rule just before a give-back, or matched an overdue one.
     fn pass_on(&self, arrival: &Arrival) -> bool {
-        matches!(&arrival.content, Content::Segment(segment) if self.pass_segment(segment.frame))
+        match &arrival.content {
+            Content::Segment(segment) => self.pass_segment(segment.frame),
+            Content::Datagram(datagram) => {
+                self.uses_program_heap && self.pass_to_kernel(datagram.frame)
+            }
+        }
     }
 
     #[inline]

@@ -233,12 +233,12 @@ impl Chore for Keeper {
         }
         self.ring.tend();
         self.arrivals = self.ring.watch_if_neglected();
-        let has_sinks = self.ring.has_sinks();
-        if self.ring.take_has_sent() || has_sinks {
+        let has_rules = self.ring.has_rules();
+        if self.ring.take_has_sent() || has_rules {
             self.last_used = Instant::now();
         }
         match self.ring.failure() {
-            _ if has_sinks => Some(TICK),
+            _ if has_rules => Some(TICK),
             Some(reason) => {
                 self.close((reason != Reason::RingStarting).then(|| Entry::refused(reason)))
             }

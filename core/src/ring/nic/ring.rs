@@ -64,7 +64,7 @@ impl NicRing {
         nic: Box<dyn Nic>,
         stats: RingStats,
     ) -> Self {
-        let port = Port::new(nic, framing, Injector::open(interface));
+        let port = Port::new(nic, framing, Injector::open(interface), path == Path::Verbs);
         Self {
             interface,
             path,
@@ -219,6 +219,11 @@ impl NicRing {
         self.is_being_tended.store(true, Release);
         let mut inner = lock(&self.inner);
         self.drain(&mut inner);
+        let port = inner.0.as_mut().map(Ring::device_mut);
+        if let Some(port) = port.filter(|port| port.has_overdue()) {
+            port.remove_overdue();
+            self.drain(&mut inner);
+        }
         let (mut transmitter, now) = (Transmitter::new(&mut *inner), clock::monotonic());
         for connection in self.agenda.due_by(now) {
             connection.serve(&mut transmitter, now, true);
@@ -311,8 +316,8 @@ impl NicRing {
         self.has_sent.swap(false, Acquire)
     }
 
-    pub(super) fn has_sinks(&self) -> bool {
-        (lock(&self.inner).0.as_ref()).is_some_and(|ring| !ring.is_empty())
+    pub(super) fn has_rules(&self) -> bool {
+        (lock(&self.inner).0.as_ref()).is_some_and(|ring| !ring.is_empty() || ring.device().has_overdue())
     }
 
     /// Closes the device, unless a sink is attached.

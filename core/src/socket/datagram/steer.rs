@@ -229,7 +229,9 @@ impl SteeringJob {
         }
         prepared
             .claim
-            .steer(std::mem::take(&mut prepared.subscriptions))?;
+            .steer(std::mem::take(&mut prepared.subscriptions))
+            // The subscriptions are used up, so even a passing refusal ends this job.
+            .inspect_err(|&reason| prepared.claim.end(reason))?;
         for (socket, feed) in &prepared.feeds {
             if let Some(mut socket) = socket.lock() {
                 feed.backlog
