@@ -10,7 +10,9 @@ use sockaccel_core::sys::Errno;
 use sockaccel_core::sys::kernel_socket::KernelSocket;
 
 use super::flow::{Flow, read};
-use super::hosts::{as_nobody, eventually, guarded, on_peer, signal_guardian, unguarded};
+use super::hosts::{
+    as_nobody, eventually, guarded, in_doomed_child, on_peer, signal_guardian, unguarded,
+};
 
 /// The second time, the socket is bound already.
 fn borrow_and_give_back_twice(flow: &Flow) {
@@ -192,5 +194,17 @@ fn a_stopped_guardian_is_waited_for_once_and_then_catches_up() {
         assert!(!kept.is_in_repair());
         drop(ward);
         as_nobody(|| borrow_and_give_back_twice(&kept));
+    });
+}
+
+#[test]
+fn a_socket_is_the_ward_of_one_process_at_a_time() {
+    guarded(|| {
+        let flow = Flow::plain();
+        let ward = Ward::enrol(flow.socket()).unwrap();
+        let enrol = || Ward::enrol(flow.socket());
+        in_doomed_child(|| assert_eq!(enrol().err(), Some(Reason::RepairRefused)));
+        drop(ward);
+        in_doomed_child(|| enrol().unwrap());
     });
 }

@@ -1,8 +1,9 @@
 //! The sockets that one process has put in the guardian's care.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use super::farewell::{Farewell, Herald};
@@ -12,16 +13,38 @@ use crate::ring::guardian::{Repair, Tuple};
 use crate::stats::Reason;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::raw_ip::Injector;
-use crate::sys::{self, Errno};
+use crate::sys::{self, Errno, lock};
 
 /// Segments that were steered just before a give-back are handed to the kernel after it.
 const AFTERLIFE: Duration = Duration::from_secs(5);
 const MOST_ENDED: usize = 4096;
 
+/// The inodes of every session's wards.
+static IN_CUSTODY: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
+
+/// Keeps a socket to one session. Otherwise a second could enrol a connection that was made up in
+/// repair mode, in the moment before the first resets it.
+struct Custody(u64);
+
+impl Custody {
+    fn take(socket: KernelSocket) -> Option<Self> {
+        let inode = socket.inode().ok()?;
+        let is_new = lock(&IN_CUSTODY).insert(inode);
+        is_new.then(|| Self(inode))
+    }
+}
+
+impl Drop for Custody {
+    fn drop(&mut self) {
+        lock(&IN_CUSTODY).remove(&self.0);
+    }
+}
+
 struct Ward<'a> {
     fd: OwnedFd,
     connection: Connection,
     _place: Place<'a>,
+    _custody: Custody,
 }
 
 impl Ward<'_> {
@@ -44,6 +67,10 @@ impl Ward<'_> {
             // It is silent in repair mode, and gives any other holder an error.
             socket.reset();
             let _ = Repair::OffWithoutProbe.apply(socket);
+            // The process could make a connection up until just now.
+            if socket.peer_address().is_some() {
+                socket.reset();
+            }
             herald.announce(farewell);
         }
     }
@@ -80,6 +107,7 @@ impl<'a> Wards<'a> {
 
     pub fn enrol(&mut self, tuple: Tuple, fd: OwnedFd) -> Result<(), Reason> {
         let socket = KernelSocket(fd.as_raw_fd());
+        let custody = Custody::take(socket).ok_or(Reason::RepairRefused)?;
         let connection = Connection::of(socket)?;
         if connection.tuple() != tuple || self.present.contains_key(&tuple) {
             return Err(Reason::RepairRefused);
@@ -91,6 +119,7 @@ impl<'a> Wards<'a> {
             fd,
             connection,
             _place: self.quota.take().ok_or(Reason::OutOfResources)?,
+            _custody: custody,
         };
         self.present.insert(tuple, ward);
         Ok(())
