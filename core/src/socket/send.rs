@@ -185,7 +185,8 @@ impl<S: Source> Send<S> {
             engine.commit(len, self.flags & libc::MSG_MORE != 0, clock::monotonic());
             len
         })?;
-        if !link.channel.is_writable() {
+        // Another thread may have taken ACKs since, and a short send is still owed its edge.
+        if written < wanted && !has_run_dry || !link.channel.is_writable() {
             link.note_congestion();
         }
         self.sent += written;

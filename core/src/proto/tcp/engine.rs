@@ -301,6 +301,7 @@ impl Engine {
         self.receiver.consume(len);
     }
 
+    #[inline]
     pub fn totals(&self) -> Totals {
         let recovery = &self.sender.recovery;
         Totals {

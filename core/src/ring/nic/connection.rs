@@ -210,17 +210,14 @@ impl Connection {
         fence(SeqCst);
     }
 
-    /// Returns whether more is unread than before.
     #[inline]
-    fn publish(&self, engine: &Engine) -> bool {
-        let has_grown = engine.unread_len() > self.unread.load(Relaxed);
+    fn publish(&self, engine: &Engine) {
         self.unread.store(engine.unread_len(), Release);
         let is_writable = engine.is_writable() && 2 * engine.unsent_len() < self.unsent_limit;
         self.is_writable.store(is_writable, Release);
-        // An edge that is seen has to find its bytes.
-        let arrivals = self.arrivals.load(Relaxed) + u64::from(has_grown);
-        self.arrivals.store(arrivals, Release);
-        has_grown
+        // An edge that is seen has to find its bytes. Those that came with the engine count as one.
+        self.arrivals
+            .store(engine.totals().bytes_received + 1, Release);
     }
 
     #[inline]
@@ -255,12 +252,13 @@ impl Connection {
         if has_alarm_rung || state.alarm.is_none_or(|alarm| due < alarm) {
             (self.ring.agenda).move_alarm(state.alarm.replace(due), due, self);
         }
-        let (has_grown, handover) = (self.publish(engine), engine.handover());
+        self.publish(engine);
+        let handover = engine.handover();
         drop(guard);
         handover.inspect(|&handover| self.end(reason_for(handover)));
         fence(SeqCst);
         let take = |wish: &AtomicBool| wish.load(Relaxed) && wish.swap(false, Relaxed);
-        let has_bytes = (has_grown || self.unread() > 0) && take(&self.awaits_bytes);
+        let has_bytes = self.unread() > 0 && take(&self.awaits_bytes);
         if has_bytes | (self.is_writable() && take(&self.awaits_room)) {
             self.owner.on_activity();
             self.ring.wake_sleepers();
