@@ -10,6 +10,7 @@ use super::state::{Direction, EachWay};
 use crate::proto::tcp;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
 
+const SO_ZEROCOPY: c_int = 60;
 const SO_TIMESTAMP_NEW: c_int = 63;
 const SO_TIMESTAMPNS_NEW: c_int = 64;
 const SO_TIMESTAMPING_NEW: c_int = 65;
@@ -31,10 +32,11 @@ const DELIVERY: [(OptionName, c_int); 12] = [
 ];
 
 /// Options that a NIC ring's segments would not follow. Each is 0 until it is set.
-const SEGMENTS: [OptionName; 10] = [
+const SEGMENTS: [OptionName; 11] = [
     (SOL_SOCKET, libc::SO_MARK),
     (SOL_SOCKET, libc::SO_BINDTOIFINDEX),
     (SOL_SOCKET, libc::SO_DONTROUTE),
+    (SOL_SOCKET, SO_ZEROCOPY),
     (IPPROTO_IP, libc::IP_OPTIONS),
     (IPPROTO_IP, libc::IP_MINTTL),
     (IPPROTO_IP, libc::IP_TRANSPARENT),

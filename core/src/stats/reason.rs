@@ -82,4 +82,6 @@ reasons! {
     47 TcpFeature "tcp_feature" "the connection uses what only the kernel's TCP does, such as ECN, urgent data or an unknown option",
     48 PathTrouble "path_trouble" "retransmissions kept timing out, or the route or its MTU changed",
     49 RepairRefused "repair_refused" "the kernel refused to hand over the connection's state (TCP_REPAIR)",
+    50 Encapsulated "encapsulated" "the kernel leaves room in the connection's packets for more headers, as for IPsec",
+    51 AsymmetricRoute "asymmetric_route" "the peer's segments arrive through another interface than ours leave by",
 }

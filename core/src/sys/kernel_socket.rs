@@ -153,6 +153,12 @@ impl KernelSocket {
         self.queue_length(libc::SIOCOUTQNSD as libc::Ioctl)
     }
 
+    /// How many packets the socket has dropped, its filter's included.
+    pub fn drops(self) -> Result<u32> {
+        let [.., drops] = self.option::<[u32; 9]>((libc::SOL_SOCKET, libc::SO_MEMINFO))?;
+        Ok(drops)
+    }
+
     pub fn peek(self, bytes: &mut [u8]) -> Result<usize> {
         let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT;
         self.with(|fd| rustix::net::recv(fd, bytes, flags).map(|(len, _)| len))

@@ -69,7 +69,12 @@ pub struct Port {
 }
 
 impl Port {
-    pub fn new(nic: Box<dyn Nic>, framing: Framing, injector: Injector, uses_program_heap: bool) -> Self {
+    pub fn new(
+        nic: Box<dyn Nic>,
+        framing: Framing,
+        injector: Injector,
+        uses_program_heap: bool,
+    ) -> Self {
         Self {
             nic,
             framing,
@@ -192,10 +197,12 @@ impl Device for Port {
     type Payload = Arrival;
 
     fn install(&mut self, key: &FlowKey, tag: FlowTag) -> Result<FlowKey> {
-        let rule = self.change_rules(|nic| nic.install(key, tag)).map_err(|reason| {
-            self.refusal = reason;
-            Errno::NOSPC
-        })?;
+        let rule = self
+            .change_rules(|nic| nic.install(key, tag))
+            .map_err(|reason| {
+                self.refusal = reason;
+                Errno::NOSPC
+            })?;
         self.rules.insert(*key, rule);
         Ok(*key)
     }

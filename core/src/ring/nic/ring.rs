@@ -317,7 +317,8 @@ impl NicRing {
     }
 
     pub(super) fn has_rules(&self) -> bool {
-        (lock(&self.inner).0.as_ref()).is_some_and(|ring| !ring.is_empty() || ring.device().has_overdue())
+        (lock(&self.inner).0.as_ref())
+            .is_some_and(|ring| !ring.is_empty() || ring.device().has_overdue())
     }
 
     /// Closes the device, unless a sink is attached.

@@ -102,8 +102,13 @@ impl Socket {
             return Err(Reason::NoNicRing);
         }
         // A longer frame would go to the parked socket.
-        if ETHERNET_HEADER + way.link_mtu()? as usize > ring.largest_frame() {
+        let link_mtu = way.link_mtu()?;
+        if ETHERNET_HEADER + link_mtu as usize > ring.largest_frame() {
             return Err(Reason::InterfaceUnsuitable);
+        }
+        // Room that the route does not explain is for headers that we would leave out, as IPsec's.
+        if info.path_mtu < way.route.mtu.map_or(link_mtu, |mtu| mtu.min(link_mtu)) {
+            return Err(Reason::Encapsulated);
         }
         self.check_borrowable()?;
         if !options::has_plain_segments(kernel) {
@@ -184,6 +189,7 @@ impl Socket {
             .iter_mut()
             .for_each(|traffic| traffic.start_afresh());
         self.show(Ok(connection.ring().path));
+        self.watch_for_detour(connection);
         vacated.map_err(|_| Reason::RepairRefused)
     }
 }

@@ -202,8 +202,9 @@ impl Socket {
         };
         match take_back::with_death_as_reset(kernel, resume) {
             Ok(len) => self.note_kernel_bytes(Direction::Send, len),
-            // The peer has reset the connection just now.
-            Err(Errno::PIPE) => {}
+            // The peer has reset the connection just now, and our send may have used the error up.
+            Err(Errno::PIPE) if self.has_pending_error() => {}
+            Err(Errno::PIPE) => self.kept_error = Some(Errno::CONNRESET),
             Err(error) => return Err(error),
         }
         connection.ring().inject_segments(&held);

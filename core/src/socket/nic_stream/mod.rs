@@ -4,6 +4,7 @@
 //! the local ring, both directions move at once, and a give-back never waits for anyone.
 
 mod borrow;
+mod detour;
 mod give_back;
 mod parked;
 mod route;

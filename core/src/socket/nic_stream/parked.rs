@@ -125,9 +125,10 @@ impl Parked {
         info: &TcpInfo,
         window: Window,
     ) -> Result<Snapshot> {
-        if kernel.events(PEER_SHUT_DOWN | URGENT) != 0 {
+        if kernel.events(PEER_SHUT_DOWN | URGENT) != 0 || hides_bytes_behind_mark(kernel)? {
             return Err(Errno::NOTCONN);
         }
+        self.terms.send_buffer = self.terms.send_buffer.min(returnable(kernel, window)?);
         if kernel.outgoing()? as usize > self.terms.send_buffer {
             return Err(Errno::NOBUFS);
         }
@@ -271,6 +272,26 @@ fn terms_of(kernel: KernelSocket, info: &TcpInfo) -> Result<Terms> {
         congestion_window: info.congestion_window,
         slow_start_threshold: info.slow_start_threshold,
     })
+}
+
+/// How many bytes the send queue can always take back. The kernel cuts them into pieces of between
+/// a quarter and half of the largest window that it has seen.
+fn returnable(kernel: KernelSocket, window: Window) -> Result<usize> {
+    const OVERHEAD_PER_PIECE: usize = 1280;
+    let size = kernel.option::<c_int>(SEND_BUFFER)? as usize;
+    let limit = size.max(take_back::largest_buffer(SEND_BUFFER)?);
+    let piece = (window.max_window as usize / 4).max(1);
+    Ok(limit * piece / (piece + OVERHEAD_PER_PIECE))
+}
+
+/// FIONREAD and a peek stop at the place of an urgent byte, even once that has been read.
+fn hides_bytes_behind_mark(kernel: KernelSocket) -> Result<bool> {
+    const URGENT_INLINE: OptionName = (SOL_SOCKET, libc::SO_OOBINLINE);
+    let (usual, visible): (c_int, _) = (kernel.option(URGENT_INLINE)?, kernel.unread()?);
+    kernel.set_option(URGENT_INLINE, 1)?;
+    let all = kernel.unread();
+    kernel.set_option(URGENT_INLINE, usual)?;
+    Ok(all? != visible)
 }
 
 /// The last `len` bytes of the selected queue, or all if it has fewer.

@@ -49,7 +49,9 @@ impl Socket {
                 tos,
             }),
             Ok(route) if route.kind == RouteKind::Local => Err(Reason::PeerNotLocal),
-            _ => Err(Reason::NoNextHop),
+            Ok(_) => Err(Reason::NoNextHop),
+            // Such as no descriptor to ask with, which must not hold up a give-back.
+            Err(_) => Err(Reason::OutOfResources),
         }
     }
 }
