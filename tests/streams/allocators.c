@@ -3,7 +3,7 @@
 
 #include <dlfcn.h>
 
-enum { GIVE_BACKS = 100 };
+enum { GIVE_BACKS = 60 };
 
 static const char jemalloc[] = "libjemalloc.so.2";
 

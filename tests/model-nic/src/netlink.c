@@ -82,11 +82,11 @@ static int ask(const struct request *request, struct link *link) {
     int fd = open_route_socket();
     if (fd < 0)
         return fd;
-    struct nlmsghdr *buffer = allocate(1, REPLY_BYTES);
+    /* The real ibv_get_async_event does not allocate. */
+    struct nlmsghdr buffer[REPLY_BYTES / sizeof(struct nlmsghdr)];
     int result = SYSCALL(write, fd, request, request->header.nlmsg_len);
     if (result >= 0)
         result = read_replies(fd, buffer, link);
-    free(buffer);
     SYSCALL(close, fd);
     return result;
 }

@@ -82,6 +82,8 @@ int destroy_flow(struct ibv_flow *handle) {
     wire_remove_rule(&context->wire, &rule->value);
     UNLINK(context->live_rules, rule);
     rule->is_destroyed = true;
+    /* The real library frees the rule, which is kept here to catch a later use. */
+    free(allocate(1, sizeof *rule));
     rule->qp->rules--;
     context->rule_count--;
     counts.rules_destroyed++;
