@@ -203,7 +203,7 @@ impl Socket {
         if self
             .borrow()
             .is_some_and(|borrow| borrow.inflow == Inflow::Kernel)
-            && self.in_kernel[Direction::Receive] == 0
+            && !self.in_kernel.any_in(Direction::Receive)
             && self.are_registrations_lifted()
             && self.reconcile(Direction::Receive)
             && let Some(borrow) = self.borrow_mut()
@@ -220,7 +220,7 @@ impl Socket {
                 && borrow.link.channel.partner_reading() == ReaderPhase::Inviting
                 && take_back::would_fit(self.kernel(), borrow.link.channel.capacity())
         };
-        if self.in_kernel[Direction::Send] == 0
+        if !self.in_kernel.any_in(Direction::Send)
             && self.borrow().is_some_and(may_switch)
             && self.reconcile(Direction::Send)
             && let Some(link) = self.link()

@@ -9,7 +9,7 @@ use std::ops::Range;
 use rustix::process::{Pid, getpid};
 
 use super::give_back::Stranded;
-use super::state::{Direction, Socket};
+use super::state::Socket;
 use super::{children, nic_stream};
 use crate::ring::{ProcessToken, nic, service};
 use crate::stats::Reason;
@@ -81,8 +81,8 @@ impl Socket {
         }
         let is_in_use = self.is_borrowed()
             || !self.registrations.is_empty()
-            || self.in_kernel[Direction::Receive] + self.in_kernel[Direction::Send] + self.blocked
-                > 0;
+            || !self.in_kernel.is_empty()
+            || self.blocked > 0;
         self.holding = if is_in_use {
             Holding::User
         } else {

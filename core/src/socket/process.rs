@@ -210,6 +210,6 @@ impl Socket {
         self.holding = Holding::Idle;
         self.schedule = Schedule::default();
         self.in_kernel = Default::default();
-        (self.watchers, self.blocked) = (0, 0);
+        self.blocked = 0;
     }
 }

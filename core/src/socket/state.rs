@@ -11,6 +11,7 @@ use super::borrow::{Borrow, Stage};
 use super::datagram::Datagrams;
 use super::datagram::control::Multicast;
 use super::holders::Holding;
+use super::kernel_calls::KernelCalls;
 use super::link::{AnyLink, Link};
 use super::nic_stream::Traffic;
 use super::pool::Handle;
@@ -78,9 +79,7 @@ pub struct Socket {
     /// Bytes that we saw go through the kernel socket.
     pub(super) kernel_bytes: EachWay<u64>,
     /// Threads that wait on, or move bytes through, the kernel socket alone.
-    pub(super) in_kernel: EachWay<u32>,
-    /// Threads that poll the kernel socket alone for something other than input.
-    pub(super) watchers: u32,
+    pub(super) in_kernel: KernelCalls,
     /// Threads that wait in a send or receive of ours.
     pub(super) blocked: u32,
     /// An error that a batch of receives met after its first message, kept for the next receive.
@@ -123,8 +122,7 @@ impl Socket {
             pinned,
             holding: Holding::Alone,
             kernel_bytes: EachWay::default(),
-            in_kernel: EachWay::default(),
-            watchers: 0,
+            in_kernel: KernelCalls::default(),
             blocked: 0,
             kept_error: None,
             registrations: SmallVec::new(),

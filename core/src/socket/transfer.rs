@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::borrow::{Inflow, Stage};
 use super::give_back::Stranded;
 use super::holders::Holding;
+use super::kernel_calls::KernelCall;
 use super::options::Blocking;
 use super::pool::{Handle, Locked};
 use super::state::{Direction, Socket};
@@ -171,26 +172,23 @@ fn on_leaving(socket: Handle<Socket>, change: impl FnOnce(Locked<Socket>)) {
 /// A thread that uses the kernel socket alone. While there is one, its direction does not switch.
 pub struct InKernel {
     socket: Handle<Socket>,
-    /// None for a poll that is not for input, which only keeps the flow off NIC rings.
-    direction: Option<Direction>,
+    call: KernelCall,
     outcome: Option<Result<usize>>,
 }
 
 impl InKernel {
     pub fn new(socket: &mut Socket, direction: Direction) -> Self {
-        socket.in_kernel[direction] += 1;
         Self {
             socket: socket.handle,
-            direction: Some(direction),
+            call: socket.in_kernel.begin(Some(direction)),
             outcome: None,
         }
     }
 
     pub fn watching(socket: &mut Socket) -> Self {
-        socket.watchers += 1;
         Self {
             socket: socket.handle,
-            direction: None,
+            call: socket.in_kernel.begin(None),
             outcome: None,
         }
     }
@@ -204,12 +202,10 @@ impl InKernel {
 impl Drop for InKernel {
     fn drop(&mut self) {
         on_leaving(self.socket, |mut socket| {
-            // A handler may have forked, and the child counts afresh.
-            let Some(direction) = self.direction else {
-                socket.watchers = socket.watchers.saturating_sub(1);
+            socket.in_kernel.end(self.call);
+            let Some(direction) = self.call.direction else {
                 return;
             };
-            socket.in_kernel[direction] = socket.in_kernel[direction].saturating_sub(1);
             match self.outcome {
                 Some(Ok(bytes)) => socket.count_on_kernel(direction, bytes),
                 Some(Err(error)) => socket.count_failure(direction, error),

@@ -9,7 +9,7 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, AtomicUsize, compiler_fence};
 use std::time::Duration;
 
 use super::fork_guard;
@@ -24,6 +24,9 @@ pub(super) struct Thread {
     pub without_restart: AtomicU64,
     /// The signal whose handler is running, or was left by a jump.
     pub handling: AtomicI32,
+    /// How many handlers are running or were left by a jump, and the highest of their frames.
+    pub open_handlers: AtomicUsize,
+    pub highest_handler: AtomicUsize,
     /// The timespec of a sleep. Holding a signal back zeroes it, so that a signal just before the
     /// system call still ends the sleep.
     pub sleep_limit: [AtomicU64; 2],

@@ -129,10 +129,14 @@ unsafe extern "C-unwind" fn relay(signal: c_int, info: *mut libc::siginfo_t, con
     // Signals that the interrupted hook was about to release are not this handler's business.
     let held_back = thread.held_back.swap(0, Relaxed);
     let outer = thread.handling.swap(signal, Relaxed);
+    let open = thread.open_handlers.fetch_add(1, Relaxed);
+    let highest = thread.highest_handler.fetch_max(stack_position(), Relaxed);
     let address = ProgramHandler::of(signal).0 & !WITHOUT_INFO;
     // SAFETY: the program gave this function for this signal, and the kernel too passes all three
     // arguments to either kind of handler.
     unsafe { mem::transmute::<usize, Handler>(address)(signal, info, context) };
+    thread.highest_handler.store(highest, Relaxed);
+    thread.open_handlers.store(open, Relaxed);
     thread.handling.store(outer, Relaxed);
     thread.held_back.store(held_back, Relaxed);
 }
@@ -176,6 +180,38 @@ unsafe fn hold_back(
 pub fn is_in_handler() -> bool {
     let signal = Thread::current().handling.load(Relaxed);
     signal != 0 && change_mask(libc::SIG_BLOCK, 0) & bit(signal) != 0
+}
+
+#[inline(always)]
+fn stack_position() -> usize {
+    std::ptr::from_ref(std::hint::black_box(&mut 0u8)).addr()
+}
+
+/// Who made a call: a thread, between two of its signal handlers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Caller {
+    thread: usize,
+    open_handlers: usize,
+}
+
+impl Caller {
+    #[inline]
+    pub fn current() -> Self {
+        let thread = Thread::current();
+        Self {
+            thread: std::ptr::from_ref(thread).addr(),
+            open_handlers: thread.open_handlers.load(Relaxed),
+        }
+    }
+
+    /// Whether it is this thread, and a handler that interrupted the call has certainly jumped
+    /// away. Code that runs inside a handler is below that handler's frame, on whichever stack.
+    pub fn was_left_by_jump(self) -> bool {
+        let now = Self::current();
+        self.thread == now.thread
+            && self.open_handlers < now.open_handlers
+            && stack_position() > Thread::current().highest_handler.load(Relaxed)
+    }
 }
 
 /// Changes the thread's signal mask and returns the old one.

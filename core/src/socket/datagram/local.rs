@@ -124,7 +124,7 @@ impl Socket {
             self.lift_registrations(true);
         }
         self.datagrams().has_received
-            && self.in_kernel[Direction::Receive] == 0
+            && !self.in_kernel.any_in(Direction::Receive)
             && self.are_registrations_lifted()
     }
 

@@ -142,8 +142,7 @@ impl Socket {
 
     /// Whether no thread could see the kernel socket change.
     fn is_left_to_us(&self) -> bool {
-        self.in_kernel[Direction::Receive] + self.in_kernel[Direction::Send] + self.watchers == 0
-            && self.are_registrations_lifted()
+        self.in_kernel.is_empty() && self.are_registrations_lifted()
     }
 
     fn take_over(&mut self) -> Result<(), Reason> {
