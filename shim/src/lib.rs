@@ -6,6 +6,7 @@ mod datagrams;
 mod descriptors;
 mod hook;
 mod process;
+mod signals;
 mod sockets;
 mod table;
 mod transfers;

@@ -1,12 +1,11 @@
-//! Start-up, fork, exec, exit and signal handlers.
+//! Start-up, fork, exec and exit.
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use libc::{pid_t, sighandler_t};
+use libc::pid_t;
 use sockaccel_core::socket::{children, nic_stream, process};
 use sockaccel_core::sys::critical::{errno, set_errno};
-use sockaccel_core::sys::signal::{self, ProgramHandler};
 
 use crate::abi::{note, then_note};
 
@@ -130,33 +129,4 @@ pub fn change_credentials(real: impl Fn() -> c_int) -> c_int {
 
 pub fn set_up_io_uring(real: impl Fn() -> c_int) -> c_int {
     then_note(real(), |critical, _| process::uses_io_uring(critical))
-}
-
-pub unsafe fn set_action(
-    number: c_int,
-    new: *const libc::sigaction,
-    old: *mut libc::sigaction,
-    real: impl Fn() -> c_int,
-) -> c_int {
-    let previous = ProgramHandler::of(number);
-    let returned = real();
-    if returned == 0 {
-        // SAFETY: libc has just written it, unless it is null.
-        if let Some(old) = unsafe { old.as_mut() } {
-            previous.disguise_action(old);
-        }
-        if !new.is_null() {
-            signal::intercept(number);
-        }
-    }
-    returned
-}
-
-pub fn set_handler(number: c_int, real: impl Fn() -> sighandler_t) -> sighandler_t {
-    let previous = ProgramHandler::of(number);
-    let returned = real();
-    if returned != libc::SIG_ERR {
-        signal::intercept(number);
-    }
-    previous.disguise(returned)
 }

@@ -15,7 +15,7 @@ use sockaccel_core::wait;
 
 use crate::abi::Word;
 use crate::hook::hooks;
-use crate::{descriptors, process, sockets, transfers, waits};
+use crate::{descriptors, process, signals, sockets, transfers, waits};
 
 type Strings = *const *const c_char;
 
@@ -180,9 +180,13 @@ hooks! {
         [_exit](status: c_int) -> (), also SYS_exit_group => |real| process::exit(real);
         [_Exit, quick_exit](status: c_int) -> () => |real| process::exit(real);
         [sigaction](signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int
-            => |real| process::set_action(signal, new, old, real);
-        [signal, bsd_signal, ssignal, sysv_signal, __sysv_signal, sigset](signal: c_int,
-            handler: sighandler_t) -> sighandler_t => |real| process::set_handler(signal, real);
+            => |real| signals::set_action(&next::sigaction, signal, new, old, real);
+        [signal, bsd_signal, ssignal](signal: c_int, handler: sighandler_t) -> sighandler_t
+            => |real| signals::set_handler([&next::sigaction, &next::signal], signal, handler, real);
+        [sysv_signal, __sysv_signal](signal: c_int, handler: sighandler_t) -> sighandler_t
+            => |real| signals::set_handler([&next::sigaction, &next::sysv_signal], signal, handler, real);
+        [sigset](signal: c_int, handler: sighandler_t) -> sighandler_t
+            => |real| signals::set_handler([&next::sigaction, &next::sigset], signal, handler, real);
     }
 
     system_calls {

@@ -25,9 +25,6 @@ const FAULTS: [c_int; 7] = [
     libc::SIGABRT,
 ];
 
-/// Marks a stored handler that did not ask for SA_SIGINFO. No user address has this bit.
-const WITHOUT_INFO: usize = 1 << 63;
-
 static HANDLERS: [AtomicUsize; 65] = [const { AtomicUsize::new(0) }; _];
 
 /// The kernel's `struct sigaction`.
@@ -54,8 +51,7 @@ impl Action {
     }
 
     fn install_relay(mut self, signal: c_int) {
-        self.handler = relay_address();
-        self.flags |= libc::SA_SIGINFO as u64;
+        self.handler = relay_for(self.has(libc::SA_SIGINFO));
         // SAFETY: as above, and the restorer is the one that libc chose.
         let _ = unsafe {
             syscall(
@@ -66,8 +62,13 @@ impl Action {
     }
 }
 
-fn relay_address() -> usize {
-    relay as Handler as usize
+fn relay_for(wants_info: bool) -> usize {
+    let chosen: Handler = if wants_info { relay } else { plain_relay };
+    chosen as usize
+}
+
+fn is_relay(handler: usize) -> bool {
+    handler == relay_for(true) || handler == relay_for(false)
 }
 
 fn bit(signal: c_int) -> SignalSet {
@@ -86,43 +87,49 @@ impl ProgramHandler {
 
     /// What to tell the program, where the kernel reported the handler `reported`.
     pub fn disguise(self, reported: usize) -> usize {
-        match reported == relay_address() {
-            true => self.0 & !WITHOUT_INFO,
+        match is_relay(reported) {
+            true => self.0,
             false => reported,
         }
     }
-
-    pub fn disguise_action(self, reported: &mut libc::sigaction) {
-        if reported.sa_sigaction == relay_address() && self.0 & WITHOUT_INFO != 0 {
-            reported.sa_flags &= !libc::SA_SIGINFO;
-        }
-        reported.sa_sigaction = self.disguise(reported.sa_sigaction);
-    }
 }
 
-/// Puts the relay in front of the handler that the program has just installed.
-pub fn intercept(signal: c_int) {
-    let Some(stored) = HANDLERS.get(signal as usize) else {
-        return;
-    };
-    if FAULTS.contains(&signal) || is_vfork_child() {
-        return;
+/// Records the program's `handler`, and gives what to install in its place, if it needs the relay.
+pub fn stand_in(signal: c_int, handler: usize, wants_info: bool) -> Option<usize> {
+    const SIG_HOLD: usize = 2;
+    let stored = HANDLERS.get(signal as usize)?;
+    let is_special = [libc::SIG_DFL, libc::SIG_IGN, SIG_HOLD, libc::SIG_ERR].contains(&handler);
+    if is_special || is_relay(handler) || FAULTS.contains(&signal) || is_vfork_child() {
+        return None;
     }
+    stored.store(handler, Release);
+    Some(relay_for(wants_info))
+}
+
+/// Puts the relay in front of the handler that the program has just installed, if it is not there.
+pub fn intercept(signal: c_int) {
     let action = Action::of(signal);
-    if ![libc::SIG_DFL, libc::SIG_IGN, relay_address()].contains(&action.handler) {
-        let mark = if action.has(libc::SA_SIGINFO) {
-            0
-        } else {
-            WITHOUT_INFO
-        };
-        stored.store(action.handler | mark, Release);
+    if stand_in(signal, action.handler, action.has(libc::SA_SIGINFO)).is_some() {
         action.install_relay(signal);
     }
 }
 
+/// The relay of an action without SA_SIGINFO, for which the kernel passes a context but no siginfo.
+unsafe extern "C-unwind" fn plain_relay(
+    signal: c_int,
+    _: *mut libc::siginfo_t,
+    context: *mut c_void,
+) {
+    // SAFETY: zeros are a valid siginfo: that of a kill.
+    let mut info: libc::siginfo_t = unsafe { mem::zeroed() };
+    info.si_signo = signal;
+    // SAFETY: the context is the kernel's.
+    unsafe { relay(signal, &mut info, context) }
+}
+
 unsafe extern "C-unwind" fn relay(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     let thread = Thread::current();
-    // SAFETY: the kernel passes a siginfo and a ucontext, since we asked for SA_SIGINFO.
+    // SAFETY: the ucontext is the kernel's, and the siginfo is filled in.
     if thread.inside.load(Relaxed) && unsafe { hold_back(thread, signal, info, context.cast()) } {
         return;
     }
@@ -131,7 +138,7 @@ unsafe extern "C-unwind" fn relay(signal: c_int, info: *mut libc::siginfo_t, con
     let outer = thread.handling.swap(signal, Relaxed);
     let open = thread.open_handlers.fetch_add(1, Relaxed);
     let highest = thread.highest_handler.fetch_max(stack_position(), Relaxed);
-    let address = ProgramHandler::of(signal).0 & !WITHOUT_INFO;
+    let address = ProgramHandler::of(signal).0;
     // SAFETY: the program gave this function for this signal, and the kernel too passes all three
     // arguments to either kind of handler.
     unsafe { mem::transmute::<usize, Handler>(address)(signal, info, context) };
@@ -154,7 +161,7 @@ unsafe fn hold_back(
     let process = rustix::process::getpid().as_raw_pid() as usize;
     let task = rustix::thread::gettid().as_raw_pid() as usize;
     let arguments = [process, task, signal as usize, info as usize];
-    // SAFETY: `info` is the kernel's own.
+    // SAFETY: `info` is filled in.
     if unsafe { syscall(libc::SYS_rt_tgsigqueueinfo, arguments) }.is_err() {
         return false;
     }

@@ -1,0 +1,75 @@
+//! Installing signal handlers, with the relay in front.
+//!
+//! libc is given the relay in the handler's place, so that the handler is never installed bare.
+//! Another library that wraps these calls may chain or call what it is given. It gets the program's
+//! own handler, and the relay goes in afterwards.
+
+use std::ffi::{c_int, c_void};
+use std::mem::transmute;
+
+use libc::{sigaction, sighandler_t};
+use sockaccel_core::sys::signal::{self, ProgramHandler};
+
+use crate::hook::Next;
+
+type SetAction = unsafe extern "C-unwind" fn(c_int, *const sigaction, *mut sigaction) -> c_int;
+type SetHandler = unsafe extern "C-unwind" fn(c_int, sighandler_t) -> sighandler_t;
+
+fn is_libc(next_sigaction: &Next) -> bool {
+    unsafe extern "C" {
+        /// libc's other name for it.
+        fn __sigaction();
+    }
+    next_sigaction.address() == __sigaction as *mut c_void
+}
+
+pub unsafe fn set_action(
+    next: &Next,
+    number: c_int,
+    new: *const sigaction,
+    old: *mut sigaction,
+    real: impl Fn() -> c_int,
+) -> c_int {
+    let previous = ProgramHandler::of(number);
+    // SAFETY: the program passes an action or null.
+    let relayed = (unsafe { new.as_ref() }.filter(|_| is_libc(next))).and_then(|new| {
+        let wants_info = new.sa_flags & libc::SA_SIGINFO != 0;
+        Some(sigaction {
+            sa_sigaction: signal::stand_in(number, new.sa_sigaction, wants_info)?,
+            ..*new
+        })
+    });
+    // SAFETY: this is the program's call, with another handler.
+    let returned = relayed.map_or_else(real, |relayed| unsafe {
+        transmute::<*mut c_void, SetAction>(next.address())(number, &relayed, old)
+    });
+    if returned == 0 {
+        // SAFETY: libc has just written it, unless it is null.
+        if let Some(old) = unsafe { old.as_mut() } {
+            old.sa_sigaction = previous.disguise(old.sa_sigaction);
+        }
+        if !new.is_null() && !is_libc(next) {
+            signal::intercept(number);
+        }
+    }
+    returned
+}
+
+/// `next` must have the signature of `signal`.
+pub unsafe fn set_handler(
+    [next_sigaction, next]: [&Next; 2],
+    number: c_int,
+    handler: sighandler_t,
+    real: impl Fn() -> sighandler_t,
+) -> sighandler_t {
+    let (previous, is_direct) = (ProgramHandler::of(number), is_libc(next_sigaction));
+    let relay = is_direct.then(|| signal::stand_in(number, handler, false));
+    // SAFETY: this is the program's call, with another handler.
+    let returned = relay.flatten().map_or_else(real, |relay| unsafe {
+        transmute::<*mut c_void, SetHandler>(next.address())(number, relay)
+    });
+    if returned != libc::SIG_ERR && !is_direct {
+        signal::intercept(number);
+    }
+    previous.disguise(returned)
+}
