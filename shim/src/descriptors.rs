@@ -46,6 +46,21 @@ pub unsafe fn use_through_aio(
     real()
 }
 
+/// libaio submits through `syscall`. The kernel then reads, writes or polls by itself.
+pub unsafe fn use_through_kernel_aio(
+    requests: *const *const libc::iocb,
+    count: c_long,
+    real: impl Fn() -> c_long,
+) -> c_long {
+    for index in (0..count as isize).take_while(|_| !requests.is_null()) {
+        // SAFETY: the program passes `count` pointers, each to a request.
+        if let Some(request) = unsafe { (*requests.offset(index)).as_ref() } {
+            hand_over(request.aio_fildes as c_int, Reason::IoUring, || ());
+        }
+    }
+    real()
+}
+
 pub fn pass_to_program<R>(fd: c_int, real: impl Fn() -> R) -> R {
     hand_over(fd, Reason::HandedOver, real)
 }

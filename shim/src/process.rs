@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use libc::pid_t;
 use sockaccel_core::socket::{children, nic_stream, process};
 use sockaccel_core::sys::critical::{errno, set_errno};
+use sockaccel_core::sys::proc;
 
 use crate::abi::{note, then_note};
 
@@ -97,6 +98,53 @@ pub unsafe fn spawn(pid: *const pid_t, real: impl Fn() -> c_int) -> c_int {
         note(|critical| children::settled(critical, (error == 0).then(|| unsafe { *pid })));
     }
     error
+}
+
+/// `real` must write the descriptor, if `pidfd` is not null.
+///
+/// Before glibc 2.39 there is no real function, but a program that looks for one finds ours. So
+/// `spawn_by_pid` does the work there.
+pub unsafe fn spawn_with_pidfd(
+    pidfd: *mut c_int,
+    real: impl Fn() -> c_int,
+    spawn_by_pid: impl Fn(&mut pid_t) -> c_int,
+) -> c_int {
+    const ABSENT: c_int = -1;
+    note(process::spawning);
+    let (mut error, mut pid) = (real(), 0);
+    // SAFETY: the program passes room for a descriptor, or null.
+    let pidfd = unsafe { pidfd.as_mut() };
+    if error == ABSENT {
+        error = spawn_by_pid(&mut pid);
+        if let Some(pidfd) = pidfd.filter(|_| error == 0) {
+            error = open_pidfd(pid, pidfd);
+        }
+    } else if error == 0 {
+        // A child whose pid we are not told counts as running for ever.
+        match pidfd.and_then(|pidfd| note(|_| proc::pid_of(*pidfd))?) {
+            Some(found) => pid = found,
+            None => return 0,
+        }
+    }
+    note(|critical| children::settled(critical, (error == 0).then_some(pid)));
+    error
+}
+
+/// Returns an error number. A spawn that fails leaves no child.
+fn open_pidfd(child: pid_t, pidfd: &mut c_int) -> c_int {
+    // SAFETY: these take numbers or null, and the child is ours and has not been waited for.
+    unsafe {
+        if let opened @ 0.. = libc::syscall(libc::SYS_pidfd_open, child, 0) {
+            *pidfd = opened as c_int;
+            return 0;
+        }
+        let error = errno();
+        if error != libc::ESRCH {
+            libc::kill(child, libc::SIGKILL);
+            libc::waitpid(child, std::ptr::null_mut(), 0);
+        }
+        error
+    }
 }
 
 pub fn system(real: impl Fn() -> c_int) -> c_int {

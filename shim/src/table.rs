@@ -164,6 +164,12 @@ hooks! {
         [posix_spawn, posix_spawnp](pid: *mut pid_t, path: *const c_char, actions: *const c_void,
             attributes: *const c_void, arguments: Strings, environment: Strings) -> c_int
             => |real| process::spawn(pid, real);
+        [pidfd_spawn](pidfd: *mut c_int, path: *const c_char, actions: *const c_void,
+            attributes: *const c_void, arguments: Strings, environment: Strings) -> c_int
+            => |real| process::spawn_with_pidfd(pidfd, real, |pid| posix_spawn(pid, path, actions, attributes, arguments, environment));
+        [pidfd_spawnp](pidfd: *mut c_int, path: *const c_char, actions: *const c_void,
+            attributes: *const c_void, arguments: Strings, environment: Strings) -> c_int
+            => |real| process::spawn_with_pidfd(pidfd, real, |pid| posix_spawnp(pid, path, actions, attributes, arguments, environment));
         [posix_spawn_file_actions_adddup2](actions: *mut c_void, fd: c_int, copy: c_int) -> c_int
             => |real| descriptors::pass_to_program(fd, real);
         [popen](command: *const c_char, mode: *const c_char) -> *mut FILE => |real| process::popen(real);
@@ -200,6 +206,8 @@ hooks! {
         SYS_clone(flags: c_int, stack: usize) -> pid_t => |real| process::clone(flags, stack, real);
         SYS_clone3(flags: *const u64) -> pid_t
             => |real| process::clone_unseen(flags.as_ref().map_or(0, |&flags| flags as c_int), real);
+        SYS_io_submit(context: c_ulong, count: c_long, requests: *const *const libc::iocb) -> c_long
+            => |real| descriptors::use_through_kernel_aio(requests, count, real);
         SYS_io_uring_setup() -> c_int => |real| process::set_up_io_uring(real);
     }
 

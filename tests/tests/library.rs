@@ -20,7 +20,9 @@ fn exports_only_names_of_libc() {
         ours.contains("read") && ours.contains("epoll_wait"),
         "{ours:?}"
     );
-    let foreign = &ours - &exports_of(libc.trim_end());
+    let mut foreign = &ours - &exports_of(libc.trim_end());
+    // They came with glibc 2.39.
+    foreign.retain(|name| !name.starts_with("pidfd_spawn"));
     assert!(foreign.is_empty(), "{foreign:?}");
 }
 

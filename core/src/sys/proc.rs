@@ -50,6 +50,13 @@ pub fn has_one_shot_fired(set: RawFd, fd: RawFd, inode: u64) -> Option<bool> {
     })
 }
 
+/// The process that a pidfd stands for, unless it has been waited for.
+pub fn pid_of(pidfd: RawFd) -> Option<i32> {
+    let info = read(&format!("/proc/thread-self/fdinfo/{pidfd}"))?;
+    let pid = info.lines().find_map(|line| line.strip_prefix("Pid:"))?;
+    pid.trim().parse().ok().filter(|&pid| pid > 0)
+}
+
 /// Whether the calling thread is the only one left, beside a main thread that has ended.
 pub fn is_last_thread() -> bool {
     read("/proc/self/status")
