@@ -2,11 +2,12 @@
 
 use std::sync::Mutex;
 
-use rustix::process::{Pid, test_kill_process};
+use rustix::process::Pid;
 
 use crate::sys::critical::Critical;
+use crate::sys::fork_family::is_alive;
+use crate::sys::lock;
 use crate::sys::per_process::PerProcess;
-use crate::sys::{Errno, lock};
 
 static CHILDREN: PerProcess<Mutex<Children>> = PerProcess::new();
 
@@ -15,10 +16,6 @@ struct Children {
     /// Those of system and popen, whose pids we are not told, and those being spawned.
     unnamed: usize,
     named: Vec<Pid>,
-}
-
-pub(super) fn is_alive(pid: Pid) -> bool {
-    test_kill_process(pid) != Err(Errno::SRCH)
 }
 
 pub(super) fn starting() {

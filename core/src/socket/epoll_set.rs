@@ -17,6 +17,7 @@ use super::member::{Interest, Member, Status, Token};
 use super::table::{self, SETS};
 use crate::ring::{AnyRing, Doorbell, Lane};
 use crate::sys::critical::Critical;
+use crate::sys::fork_family::Users;
 use crate::sys::poll::{self, EpollEvent, WRITABLE};
 
 /// Past this many hot members, one that is not ready turns cold at once.
@@ -32,12 +33,16 @@ pub(super) enum Privacy {
     Private,
     /// It came through a fork, and this process has not used it.
     Inherited,
+    /// Another process uses it, until that one closes it or ends.
+    Shared,
     Exposed,
 }
 
 pub struct EpollSet {
     pub(super) descriptors: SmallVec<[RawFd; 4]>,
     pub(super) privacy: Privacy,
+    /// Present once the set has been through a fork.
+    pub(super) users: Option<Users>,
     pub(super) members: Slab<Member>,
     hot: VecDeque<usize>,
     /// Each with its number of members.
@@ -67,6 +72,7 @@ impl EpollSet {
         Self {
             descriptors,
             privacy: Privacy::Private,
+            users: None,
             members: Slab::new(),
             hot: VecDeque::new(),
             rings: Vec::new(),
@@ -79,19 +85,51 @@ impl EpollSet {
         }
     }
 
+    /// Called just before a fork. Holding a copy counts for nothing, as with a socket.
+    pub(super) fn prepare_to_share(&mut self) {
+        let is_in_use = self.needs_our_wait()
+            || self.in_kernel > 0
+            || !self.sleepers.is_empty()
+            || self.privacy == Privacy::Exposed;
+        if self.users.is_none() && self.privacy == Privacy::Private {
+            self.users = Users::new().ok();
+        }
+        if let Some(users) = self.users.as_mut().filter(|_| is_in_use) {
+            users.join();
+        }
+    }
+
     /// In a forked child. The members' links are the parent's, and must not be dropped.
     pub(super) fn inherit(&mut self) {
-        let fresh = Self::new(self.descriptors.clone(), self.lane);
+        let mut fresh = Self::new(self.descriptors.clone(), self.lane);
+        fresh.privacy = Privacy::Inherited;
+        // Without the list, the child's first use exposes the set.
+        fresh.users = self
+            .users
+            .take()
+            .filter(|_| self.privacy != Privacy::Exposed);
+        fresh.users.iter_mut().for_each(Users::inherit);
         std::mem::forget(std::mem::replace(self, fresh));
-        self.privacy = Privacy::Inherited;
     }
 
     pub fn fd(&self) -> RawFd {
         self.descriptors[0]
     }
 
-    pub fn is_inherited(&self) -> bool {
-        self.privacy == Privacy::Inherited
+    /// Whether the set's users may have changed since [`super::registration::settle`].
+    #[inline]
+    pub fn is_unsettled(&self) -> bool {
+        self.privacy == Privacy::Inherited || self.users.as_ref().is_some_and(Users::has_news)
+    }
+
+    /// Whether it can have members. A shared set can again once its other users have gone.
+    pub(super) fn check_private(&mut self) -> bool {
+        let is_private = matches!(self.privacy, Privacy::Private | Privacy::Shared)
+            && self.users.as_mut().is_none_or(Users::is_alone);
+        if is_private {
+            self.privacy = Privacy::Private;
+        }
+        is_private
     }
 
     #[inline]

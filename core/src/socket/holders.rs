@@ -13,7 +13,7 @@ use super::state::Socket;
 use super::{children, nic_stream};
 use crate::ring::{ProcessToken, nic, service};
 use crate::stats::Reason;
-use crate::sys::{await_condition, range_lock};
+use crate::sys::{await_condition, fork_family, range_lock};
 
 const USER: Range<i64> = 0..1;
 /// Set for good once the socket has gone where its users take no locks.
@@ -22,6 +22,9 @@ const PINNED: Range<i64> = 1..2;
 /// started inherit it. They are spaced, since locks that touch are merged.
 const LOANS: Range<i64> = 4..1 << 24;
 const MOST_LOANS_AT_ONCE: usize = 256;
+/// A byte for each pid, spaced likewise, set when that process changed the socket's registration in
+/// an epoll set that a fork has shared. No other process knows the registration after that.
+const EDITS: Range<i64> = 1 << 24..1 << 25;
 /// A driver's lock starts at its process token and is one longer than the socket's number.
 const DRIVERS: Range<i64> = 1 << 25..2 << ProcessToken::BITS;
 
@@ -29,8 +32,13 @@ const DRIVERS: Range<i64> = 1 << 25..2 << ProcessToken::BITS;
 fn is_repaid(loan: &Range<i64>) -> bool {
     match Pid::from_raw(((loan.start - LOANS.start) / 2) as i32) {
         Some(pid) if pid == getpid() => !children::any_running(),
-        pid => pid.is_some_and(|pid| !children::is_alive(pid)),
+        pid => pid.is_some_and(|pid| !fork_family::is_alive(pid)),
     }
+}
+
+fn own_edit() -> Range<i64> {
+    let start = EDITS.start + 1 + 2 * i64::from(getpid().as_raw_pid());
+    start..start + 1
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,6 +139,23 @@ impl Socket {
         if range_lock::lock_for_socket(self.kernel(), start..start + 1).is_err() {
             self.pin(Reason::OutOfResources);
         }
+    }
+
+    /// Called before an epoll_ctl on a set that a fork has shared.
+    pub(super) fn mark_registration_edit(&mut self) {
+        if self.holding != Holding::Alone
+            && self.pinned.is_none()
+            && !std::mem::replace(&mut self.has_marked_edit, true)
+            && range_lock::lock_for_socket(self.kernel(), own_edit()).is_err()
+        {
+            self.pin(Reason::OutOfResources);
+        }
+    }
+
+    pub(super) fn has_foreign_registration_edit(&self) -> bool {
+        let is_marked = |range| range_lock::find_other(self.kernel(), range) != Ok(None);
+        self.holding != Holding::Alone
+            && (is_marked(EDITS.start..own_edit().start) || is_marked(own_edit().end..EDITS.end))
     }
 
     pub(super) fn check_sole_user(&self) -> Result<(), Reason> {

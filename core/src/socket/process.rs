@@ -148,8 +148,10 @@ pub fn before_fork() {
     let pools = (SOCKETS.freeze(), SETS.freeze());
     let mut sockets = pools.0.lock_all();
     (sockets.iter_mut().filter_map(|slot| slot.tenant.as_mut())).for_each(Socket::prepare_to_share);
+    let mut sets = pools.1.lock_all();
+    (sets.iter_mut().filter_map(|slot| slot.tenant.as_mut())).for_each(EpollSet::prepare_to_share);
     let frozen = Frozen {
-        sets: pools.1.lock_all(),
+        sets,
         sockets,
         _pools: pools,
         publishes_stats: stats::is_published(),
@@ -208,6 +210,7 @@ impl Socket {
         }
         mem::forget(stage);
         self.holding = Holding::Idle;
+        self.has_marked_edit = false;
         self.schedule = Schedule::default();
         self.in_kernel = Default::default();
         self.blocked = 0;

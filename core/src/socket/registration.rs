@@ -12,11 +12,12 @@ use super::epoll_set::{EpollSet, Privacy};
 use super::give_back::Stranded;
 use super::link::AnyLink;
 use super::member::{Interest, Status, Token};
-use super::pool::Handle;
+use super::pool::{Handle, Locked};
 use super::state::Socket;
 use super::table::{self, SOCKETS};
 use crate::stats::Reason;
 use crate::sys::critical::Critical;
+use crate::sys::fork_family::Users;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::poll::{EpollEvent, epoll_control};
 use crate::sys::{Errno, Result, lock, proc};
@@ -132,8 +133,8 @@ pub fn control(
     event: Option<EpollEvent>,
     call: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    settle_if_inherited(set_fd);
-    let set = table::epoll_set(set_fd).map(|set| (set.handle(), set.privacy));
+    settle(set_fd);
+    let set = table::epoll_set(set_fd).map(|set| (set.handle(), set.privacy, set.users.is_some()));
     let interest = match (operation, event) {
         (EPOLL_CTL_DEL, _) => Interest(EpollEvent { events: 0, u64: 0 }),
         (EPOLL_CTL_ADD | EPOLL_CTL_MOD, Some(event)) => Interest(event),
@@ -143,12 +144,21 @@ pub fn control(
         return call().inspect(|()| expose(fd));
     };
     socket.claim();
-    if set.is_none_or(|(_, privacy)| privacy != Privacy::Private) || interest.is_exclusive() {
+    if set.is_some_and(|(_, _, is_forked)| is_forked) {
+        socket.mark_registration_edit();
+    }
+    let privacy = match set {
+        Some((_, privacy, _)) if !interest.is_exclusive() => privacy,
+        _ => Privacy::Exposed,
+    };
+    if privacy == Privacy::Shared && socket.is_borrowed() {
+        socket = (socket.hand_back(Reason::EpollUse, Stranded::Keep)).ok_or(Errno::BADF)?;
+    } else if !matches!(privacy, Privacy::Private | Privacy::Shared) {
         socket.pin(Reason::EpollUse);
         socket = (socket.hand_back(Reason::EpollUse, Stranded::Keep)).ok_or(Errno::BADF)?;
     }
     match set {
-        Some((set, _)) => socket.control(set, fd, operation, interest, call),
+        Some((set, ..)) => socket.control(set, fd, operation, interest, call),
         None => call(),
     }
 }
@@ -159,6 +169,11 @@ pub fn expose(fd: RawFd) {
         return;
     };
     set.privacy = Privacy::Exposed;
+    set.users.iter_mut().for_each(Users::take_news);
+    withdraw_members(set);
+}
+
+fn withdraw_members(set: Locked<EpollSet>) {
     let handle = set.handle();
     drop(set);
     for mut socket in SOCKETS.each() {
@@ -178,10 +193,24 @@ pub fn expose(fd: RawFd) {
     }
 }
 
-/// A set that parent and child both use can have no user-level half.
-pub fn settle_if_inherited(fd: RawFd) {
-    if table::epoll_set(fd).is_some_and(|set| set.is_inherited()) {
-        expose(fd);
+/// Called before each use of the set `fd`. While two processes use one, it has no user-level half.
+pub fn settle(fd: RawFd) {
+    let Some(mut set) = table::epoll_set(fd).filter(|set| set.is_unsettled()) else {
+        return;
+    };
+    let Some(users) = &mut set.users else {
+        drop(set);
+        return expose(fd);
+    };
+    users.take_news();
+    if set.privacy == Privacy::Exposed || set.check_private() {
+        return;
+    }
+    set.privacy = Privacy::Shared;
+    let handle = set.handle();
+    withdraw_members(set);
+    if let Some(mut set) = handle.lock() {
+        set.check_private();
     }
 }
 
@@ -262,11 +291,11 @@ impl Socket {
     }
 
     pub(super) fn check_registrations(&mut self) -> std::result::Result<(), Reason> {
-        let mut all_private = true;
+        let mut all_private = !self.has_foreign_registration_edit();
         self.registrations.retain(|registration| {
-            let privacy = registration.set.lock().map(|set| set.privacy);
-            all_private &= privacy.is_none_or(|privacy| privacy == Privacy::Private);
-            privacy.is_some()
+            let is_private = registration.set.lock().map(|mut set| set.check_private());
+            all_private &= is_private != Some(false);
+            is_private.is_some()
         });
         all_private.then_some(()).ok_or(Reason::EpollUse)
     }

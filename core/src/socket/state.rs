@@ -76,6 +76,8 @@ pub struct Socket {
     /// Why the flow will never be borrowed again.
     pub(super) pinned: Option<Reason>,
     pub(super) holding: Holding,
+    /// Other holders have been told that this process changes the socket's registrations.
+    pub(super) has_marked_edit: bool,
     /// Bytes that we saw go through the kernel socket.
     pub(super) kernel_bytes: EachWay<u64>,
     /// Threads that wait on, or move bytes through, the kernel socket alone.
@@ -121,6 +123,7 @@ impl Socket {
             traffic: None,
             pinned,
             holding: Holding::Alone,
+            has_marked_edit: false,
             kernel_bytes: EachWay::default(),
             in_kernel: KernelCalls::default(),
             blocked: 0,

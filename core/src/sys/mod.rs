@@ -6,6 +6,7 @@ pub mod clock;
 pub mod conntrack;
 pub mod critical;
 pub mod file;
+pub mod fork_family;
 pub mod fork_guard;
 pub mod kernel_socket;
 pub mod lifeline;

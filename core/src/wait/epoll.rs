@@ -26,8 +26,8 @@ pub unsafe fn run(
     };
     poll::pthread_testcancel();
     let mut set = table::epoll_set(fd);
-    if set.take_if(|set| set.is_inherited()).is_some() {
-        registration::expose(fd);
+    if set.take_if(|set| set.is_unsettled()).is_some() {
+        registration::settle(fd);
         set = table::epoll_set(fd);
     }
     let Some(mut set) = set else {
