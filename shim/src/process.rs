@@ -83,6 +83,12 @@ pub fn before_vfork() {
     });
 }
 
+/// libc ends the parent without passing through our `_exit`.
+pub fn daemon(real: impl Fn() -> c_int) -> c_int {
+    note(process::ending_unseen);
+    real()
+}
+
 pub fn exec<R>(real: impl Fn() -> R) -> R {
     note(process::replacing_program);
     real()

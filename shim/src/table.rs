@@ -151,6 +151,7 @@ hooks! {
         [clone](run: *mut c_void, stack: *mut c_void, flags: c_int, argument: *mut c_void,
             parent_id: *mut pid_t, storage: *mut c_void, child_id: *mut pid_t) -> c_int
             => |real| process::clone_unseen(flags, real);
+        [daemon](keeps_directory: c_int, keeps_streams: c_int) -> c_int => |real| process::daemon(real);
         [__register_atfork](prepare: *mut c_void, parent: *mut c_void, child: *mut c_void,
             library: *mut c_void) -> c_int => |real| process::register_fork_handlers(real);
         [execv, execvp](path: *const c_char, arguments: Strings) -> c_int => |real| process::exec(real);

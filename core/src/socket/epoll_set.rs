@@ -31,9 +31,9 @@ const LONGEST_EVICTION: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Privacy {
     Private,
-    /// It came through a fork, and this process has not used it.
+    /// It came through a fork with the parent's members, and this process has not used it.
     Inherited,
-    /// Another process uses it, until that one closes it or ends.
+    /// Another process may use it, until that one closes it or ends.
     Shared,
     Exposed,
 }
@@ -102,13 +102,16 @@ impl EpollSet {
     /// In a forked child. The members' links are the parent's, and must not be dropped.
     pub(super) fn inherit(&mut self) {
         let mut fresh = Self::new(self.descriptors.clone(), self.lane);
-        fresh.privacy = Privacy::Inherited;
         // Without the list, the child's first use exposes the set.
         fresh.users = self
             .users
             .take()
             .filter(|_| self.privacy != Privacy::Exposed);
         fresh.users.iter_mut().for_each(Users::inherit);
+        fresh.privacy = match fresh.users {
+            Some(_) if !self.has_members() && self.privacy != Privacy::Inherited => Privacy::Shared,
+            _ => Privacy::Inherited,
+        };
         std::mem::forget(std::mem::replace(self, fresh));
     }
 

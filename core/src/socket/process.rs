@@ -81,8 +81,13 @@ pub fn spawning_unseen(_: &Critical) {
 }
 
 /// Called before this process runs another program. If that fails, it carries on.
-pub fn replacing_program(_: &Critical) {
+pub fn replacing_program(critical: &Critical) {
     lend_inheritable();
+    ending_unseen(critical);
+}
+
+/// Called before this program ends without an exit of its own: by exec, or as daemon's parent.
+pub fn ending_unseen(_: &Critical) {
     // Left in the queues, bytes would still arrive, but a later holder could not read them.
     for socket in SOCKETS.each().filter(|socket| socket.is_borrowed()) {
         socket.hand_back(Reason::ProcessChange, Stranded::Keep);
