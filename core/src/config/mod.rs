@@ -40,9 +40,20 @@ pub fn is_invalid() -> bool {
     loaded().invalid
 }
 
+/// Whether it is too soon to read the settings: a program's preinit functions run before libc has
+/// set up the environment.
+pub fn is_too_early() -> bool {
+    unsafe extern "C" {
+        static mut environ: *const *const c_char;
+    }
+    // SAFETY: this only reads the pointer, before the program can have started a thread.
+    LOADED.get().is_none() && unsafe { environ }.is_null()
+}
+
+static LOADED: OnceLock<Loaded> = OnceLock::new();
+
 #[inline]
 fn loaded() -> &'static Loaded {
-    static LOADED: OnceLock<Loaded> = OnceLock::new();
     LOADED.get_or_init(load_and_report)
 }
 

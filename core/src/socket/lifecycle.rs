@@ -25,7 +25,7 @@ fn protocol_of(family: c_int, kind: c_int, protocol: c_int) -> Option<Protocol> 
 }
 
 fn track(fd: RawFd, protocol: Protocol, origin: Origin) -> Option<Locked<Socket>> {
-    if !table::can_hold(fd) {
+    if !table::can_hold(fd) || config::is_too_early() {
         return None;
     }
     let mut socket = SOCKETS.insert(|handle| Socket::new(handle, fd, protocol, origin));
