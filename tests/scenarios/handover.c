@@ -144,18 +144,6 @@ SCENARIO(new_program_inherits_nothing_of_the_shim) {
     await_child(child);
 }
 
-/* Sends `*fd` over a Unix socket, or receives it. */
-static void pass_descriptor(int channel, int *fd, bool is_sender) {
-    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof *fd)] = {0};
-    struct iovec byte = {&(char){0}, 1};
-    struct msghdr message = {NULL, 0, &byte, 1, control, sizeof control, 0};
-    struct cmsghdr *header = CMSG_FIRSTHDR(&message);
-    *header = (struct cmsghdr){CMSG_LEN(sizeof *fd), SOL_SOCKET, SCM_RIGHTS};
-    memcpy(CMSG_DATA(header), fd, sizeof *fd);
-    REQUIRE((is_sender ? sendmsg(channel, &message, 0) : recvmsg(channel, &message, 0)) == 1);
-    memcpy(fd, CMSG_DATA(header), sizeof *fd);
-}
-
 /* `use` gets the socket in a child that was forked before it existed. */
 static void check_rights(void (*use)(int fd)) {
     int channel[2];

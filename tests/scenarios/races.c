@@ -50,32 +50,9 @@ SCENARIO(asynchronous_cancellation) {
     expect_on_ring(flow);
 }
 
-static atomic_int reader_id;
-
-static void *read_in_thread(void *fd) {
-    reader_id = gettid();
-    read_once((intptr_t)fd, 0);
-    return NULL;
-}
-
-static void await_sleep(int thread_id) {
-    char path[64], status[512] = "";
-    snprintf(path, sizeof path, "/proc/self/task/%d/stat", thread_id);
-    for (int look = 0; !strstr(status, ") S "); look++) {
-        REQUIRE(look < PATIENCE_MS / NAP_MS);
-        sleep_ms(NAP_MS);
-        int file = MUST(open(path, O_RDONLY));
-        MUST(read(file, status, sizeof status - 1));
-        MUST(close(file));
-    }
-}
-
 SCENARIO(closed_while_another_thread_reads) {
     struct flow flow = borrowed_flow();
-    pthread_t reader = start_thread(read_in_thread, (void *)(intptr_t)flow.fd);
-    while (!reader_id)
-        sched_yield();
-    await_sleep(reader_id);
+    pthread_t reader = start_blocked(&(struct job){.run = read_once, .fd = flow.fd});
     MUST(dup2(MUST(open("/dev/null", O_RDONLY)), flow.fd));
     peer_run(flow, send_text, (intptr_t) "for the old socket");
     join_thread(reader);

@@ -1,16 +1,9 @@
 /* Signals that arrive during a wait. Timers repeat, so a tick just before the call is harmless. */
 #include "support.h"
 
-#include <setjmp.h>
-
 static struct flow flow;
 static volatile sig_atomic_t ticks;
 static char text[64];
-
-static void tick_every(int microseconds) {
-    struct timeval period = {0, microseconds};
-    MUST(setitimer(ITIMER_REAL, &(struct itimerval){period, period}, NULL));
-}
 
 static void count_tick(int number UNUSED) { ticks++; }
 
@@ -124,17 +117,8 @@ SCENARIO(masks_of_the_waits) {
     finish();
 }
 
-static sigjmp_buf escape;
-
-static void jump_out(int number UNUSED) { siglongjmp(escape, 1); }
-
 static void leave_by_jump(task *wait, int fd) {
-    if (sigsetjmp(escape, true) == 0) {
-        on_signal(SIGALRM, jump_out, SA_RESTART);
-        MUST(setitimer(ITIMER_REAL, &(struct itimerval){.it_value = {0, NAP_MS * 1000}}, NULL));
-        wait(fd, 0);
-        fail("the wait returned");
-    }
+    jump_out_of(wait, fd);
     exchange(flow);
 }
 

@@ -126,6 +126,8 @@ int peer_accepts(int flags);
 void warm_up(struct flow flow);
 /* One batch of round trips. */
 void play_ping_pong(struct flow flow);
+/* Enough of them to borrow a flow that can be, for one that must not. */
+void keep_busy(struct flow flow);
 /* `warm_up` with another way to play a batch. */
 void warm_up_by(void (*play)(struct flow), struct flow flow);
 /* A batch for a flow whose `peer_fd` is also ours. */
@@ -209,6 +211,8 @@ task wait_in_set;
 task close_socket;
 /* After NAP_MS. */
 task close_later;
+/* Closes with a reset. */
+task reset_socket;
 /* The argument is shutdown's. */
 task shut_down;
 /* Makes the shim give the flow back for a while, and leaves the socket as it was. */
@@ -242,3 +246,19 @@ void await_child(pid_t child);
 void in_child(task *run, int fd, intptr_t argument);
 /* An unnamed file that holds `length` bytes of the pattern. */
 int pattern_file(size_t length);
+/* Sends `*fd` over a Unix socket, or receives it. */
+void pass_descriptor(int channel, int *fd, bool is_sender);
+/* SIGALRM, until it is called with 0. */
+void tick_every(int microseconds);
+/* Starts a task that blocks, and leaves it by siglongjmp from a handler. */
+void jump_out_of(task *wait, int fd);
+
+struct job {
+    task *run;
+    int fd;
+    intptr_t argument;
+    atomic_int thread_id;
+};
+
+/* Starts a thread on a task that blocks, and waits until it is asleep. */
+pthread_t start_blocked(struct job *job);

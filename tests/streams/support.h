@@ -22,8 +22,6 @@ struct flow borrowed_stream(enum family family, enum role role);
 int queued_bytes(int fd);
 /* Waits until everything that was sent is acknowledged. */
 task await_acknowledgement;
-/* Closes with a reset. */
-task reset_socket;
 
 /* The shortest segment, with its TCP header, that `drop_input` drops. */
 enum { EVERYTHING = 0, ALL_DATA = 61, NOTHING = 1 << 30 };

@@ -120,6 +120,11 @@ void play_ping_pong(struct flow flow) {
     peer_join();
 }
 
+void keep_busy(struct flow flow) {
+    for (int batch = 0; batch < 10; batch++)
+        play_ping_pong(flow);
+}
+
 void play_both_ends(struct flow flow) {
     for (char round = 0; round < BATCH_ROUNDS; round++) {
         MUST(write(flow.fd, &round, 1));

@@ -1,6 +1,8 @@
 /* One-line forms of the system calls that scenarios use as steps. */
 #include "../support.h"
 
+#include <setjmp.h>
+
 bool is_under_shim(void) {
     const char *preload = getenv("LD_PRELOAD");
     return preload && strstr(preload, "libsockaccel");
@@ -83,4 +85,60 @@ int pattern_file(size_t length) {
     REQUIRE(pwrite(fd, bytes, length, 0) == (ssize_t)length);
     free(bytes);
     return fd;
+}
+
+void pass_descriptor(int channel, int *fd, bool is_sender) {
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof *fd)] = {0};
+    struct iovec byte = {&(char){0}, 1};
+    struct msghdr message = {NULL, 0, &byte, 1, control, sizeof control, 0};
+    struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+    *header = (struct cmsghdr){CMSG_LEN(sizeof *fd), SOL_SOCKET, SCM_RIGHTS};
+    memcpy(CMSG_DATA(header), fd, sizeof *fd);
+    REQUIRE((is_sender ? sendmsg(channel, &message, 0) : recvmsg(channel, &message, 0)) == 1);
+    memcpy(fd, CMSG_DATA(header), sizeof *fd);
+}
+
+static void await_sleep(int thread_id) {
+    char path[64], status[512] = "";
+    snprintf(path, sizeof path, "/proc/self/task/%d/stat", thread_id);
+    for (int look = 0; !strstr(status, ") S "); look++) {
+        REQUIRE(look < PATIENCE_MS / NAP_MS);
+        sleep_ms(NAP_MS);
+        int file = MUST(open(path, O_RDONLY));
+        MUST(read(file, status, sizeof status - 1));
+        MUST(close(file));
+    }
+}
+
+void tick_every(int microseconds) {
+    struct timeval period = {0, microseconds};
+    MUST(setitimer(ITIMER_REAL, &(struct itimerval){period, period}, NULL));
+}
+
+static sigjmp_buf escape;
+
+static void jump_out(int number UNUSED) { siglongjmp(escape, 1); }
+
+void jump_out_of(task *wait, int fd) {
+    if (sigsetjmp(escape, true) == 0) {
+        on_signal(SIGALRM, jump_out, SA_RESTART);
+        MUST(setitimer(ITIMER_REAL, &(struct itimerval){.it_value = {0, NAP_MS * 1000}}, NULL));
+        wait(fd, 0);
+        fail("the wait returned");
+    }
+}
+
+static void *run_job(void *argument) {
+    struct job *job = argument;
+    job->thread_id = gettid();
+    job->run(job->fd, job->argument);
+    return NULL;
+}
+
+pthread_t start_blocked(struct job *job) {
+    pthread_t thread = start_thread(run_job, job);
+    while (!job->thread_id)
+        sched_yield();
+    await_sleep(job->thread_id);
+    return thread;
 }

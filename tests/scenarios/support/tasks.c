@@ -76,6 +76,11 @@ void close_later(int fd, intptr_t unused UNUSED) {
     close_socket(fd, 0);
 }
 
+void reset_socket(int fd, intptr_t unused UNUSED) {
+    MUST(setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger)));
+    MUST(close(fd));
+}
+
 void shut_down(int fd, intptr_t how) { SHOW(shutdown(fd, how)); }
 
 void force_give_back(int fd, intptr_t unused UNUSED) {

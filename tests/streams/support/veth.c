@@ -46,11 +46,6 @@ int queued_bytes(int fd) {
 
 void await_acknowledgement(int fd, intptr_t unused UNUSED) { UNTIL(queued_bytes(fd) == 0); }
 
-void reset_socket(int fd, intptr_t unused UNUSED) {
-    MUST(setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger)));
-    MUST(close(fd));
-}
-
 static uint32_t drops_at_last_change;
 
 static uint32_t drops(int fd) {

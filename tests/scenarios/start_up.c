@@ -1,0 +1,68 @@
+/* Hooks that run before the shim's constructor, and machines that lack something. */
+#include "support.h"
+
+#include <sched.h>
+#include <sys/mount.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+
+static volatile sig_atomic_t signals;
+
+static void count_signal(int number UNUSED) { signals++; }
+
+/* Runs before any library's constructor, even libc's. */
+static void use_sockets_early(int argc, char **argv) {
+    if (argc < 2 || strcmp(argv[1], "hooks_run_before_every_constructor") != 0)
+        return;
+    on_signal(SIGUSR1, count_signal, 0);
+    int listener = listen_on(ends.ipv4);
+    struct flow flow = {connect_to(ends.ipv4, port_of(listener)), accept_from(listener)};
+    int set = set_of(flow.fd, EPOLLIN);
+    for (int batch = 0; batch < 10; batch++)
+        play_both_ends(flow);
+    send_text(flow.peer_fd, (intptr_t) "early");
+    note_wait(set, PATIENCE_MS);
+    read_once(flow.fd, 0);
+}
+__attribute__((used, section(".preinit_array"))) static void (*early)(int,
+                                                                      char **) = use_sockets_early;
+
+LOOPBACK_PROCESS_SCENARIO(hooks_run_before_every_constructor) {
+    struct flow flow = loaded_flow();
+    raise(SIGUSR1);
+    SHOW(signals);
+    unload(flow);
+    expect_on_ring(flow);
+}
+
+static void use_a_flow(void) {
+    struct flow flow = loaded_flow();
+    int set = set_of(flow.fd, EPOLLIN | EPOLLONESHOT);
+    note_wait(set, PATIENCE_MS);
+    force_give_back(flow.fd, 0);
+    unload(flow);
+    watch(set, EPOLL_CTL_MOD, flow.fd, EPOLLIN, 'm');
+    warm_up(flow);
+}
+
+/* Covers a folder with an empty one, for this process alone. */
+static void cover(const char *path, int flags) {
+    MUST(unshare(CLONE_NEWNS));
+    MUST(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL));
+    MUST(mount("none", path, "tmpfs", flags, NULL));
+}
+
+PROCESS_SCENARIO(without_dev_shm_or_huge_pages) {
+    cover("/dev/shm", MS_RDONLY);
+    MUST(prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0));
+    use_a_flow();
+}
+
+/* Only the counters that the proof reads are left. */
+PROCESS_SCENARIO(without_proc) {
+    cover("/dev/shm", 0);
+    MUST(mkdir("/dev/shm/net", 0755));
+    MUST(mount("/proc/self/net", "/dev/shm/net", NULL, MS_BIND, NULL));
+    MUST(mount("/dev/shm", "/proc", NULL, MS_BIND | MS_REC, NULL));
+    use_a_flow();
+}

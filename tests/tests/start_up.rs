@@ -1,0 +1,57 @@
+//! Scenarios beside another preloaded library, which comes before the shim or after it.
+
+use std::process::Command;
+
+use pretty_assertions::assert_str_eq;
+use sockaccel_tests::{Host, Process, SCENARIOS, library};
+
+fn compare_beside(other: &str) {
+    let shim = library().display().to_string();
+    for name in [
+        "hooks_run_before_every_constructor",
+        "fork_while_another_thread_is_busy",
+        "read_restarts_around_a_handler_that_writes",
+        "handler_writes_during_busy_traffic",
+        "cancel_in_read",
+        "edge",
+    ] {
+        let run = |preload: &str| {
+            let host = Host::create();
+            let output = Process::run(host.plain(SCENARIOS).arg(name).env("LD_PRELOAD", preload));
+            // The loader only warns of a library that it cannot find.
+            assert_eq!(output.stderr, "", "{name} under {preload}");
+            output.stdout
+        };
+        let linux = run(other);
+        for preload in [format!("{shim} {other}"), format!("{other} {shim}")] {
+            assert_str_eq!(linux, run(&preload), "{name}: Linux < > {preload}");
+        }
+    }
+}
+
+#[test]
+fn under_jemalloc() {
+    compare_beside("libjemalloc.so.2");
+}
+
+#[test]
+fn beside_a_library_that_wraps_the_same_calls() {
+    let host = Host::create();
+    let neighbour = host.path("libneighbour.so");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/neighbour/library.c");
+    let flags = ["-shared", "-fPIC", "-Wall", "-Wextra", source, "-o"];
+    Process::run(Command::new("cc").args(flags).arg(&neighbour));
+    compare_beside(neighbour.to_str().unwrap());
+}
+
+#[test]
+fn settings_hold_for_a_hook_that_runs_before_libc_has_started() {
+    let host = Host::create();
+    let output = Process::run(
+        host.plain(SCENARIOS)
+            .arg("hooks_run_before_every_constructor")
+            .env("LD_PRELOAD", library())
+            .env("ACCEL_LOG", "debug"),
+    );
+    assert!(output.stderr.contains("borrowed"), "{}", output.stderr);
+}
