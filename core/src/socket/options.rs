@@ -10,6 +10,7 @@ use super::state::{Direction, EachWay};
 use crate::proto::tcp;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
 
+const SO_ZEROCOPY: c_int = 60;
 const SO_TIMESTAMP_NEW: c_int = 63;
 const SO_TIMESTAMPNS_NEW: c_int = 64;
 const SO_TIMESTAMPING_NEW: c_int = 65;
@@ -35,13 +36,13 @@ const SEGMENTS: [OptionName; 11] = [
     (SOL_SOCKET, libc::SO_MARK),
     (SOL_SOCKET, libc::SO_BINDTOIFINDEX),
     (SOL_SOCKET, libc::SO_DONTROUTE),
+    (SOL_SOCKET, SO_ZEROCOPY),
     (IPPROTO_IP, libc::IP_OPTIONS),
     (IPPROTO_IP, libc::IP_MINTTL),
     (IPPROTO_IP, libc::IP_TRANSPARENT),
     (IPPROTO_IPV6, libc::IPV6_MINHOPCOUNT),
     (IPPROTO_IPV6, libc::IPV6_HOPOPTS),
     (IPPROTO_IPV6, libc::IPV6_DSTOPTS),
-    (IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT),
     (IPPROTO_TCP, libc::TCP_FASTOPEN_CONNECT),
 ];
 
@@ -54,6 +55,13 @@ pub fn segmenting(socket: KernelSocket) -> tcp::Options {
     tcp::Options {
         no_delay: is_on(libc::TCP_NODELAY),
         cork: is_on(libc::TCP_CORK),
+    }
+}
+
+pub fn unsent_limit(socket: KernelSocket) -> usize {
+    match socket.option::<u32>((IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT)) {
+        Ok(limit @ 1..) => limit as usize,
+        _ => usize::MAX,
     }
 }
 

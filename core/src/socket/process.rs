@@ -83,16 +83,16 @@ pub fn spawning_unseen(_: &Critical) {
 /// Called before this process runs another program. If that fails, it carries on.
 pub fn replacing_program(critical: &Critical) {
     lend_inheritable();
-    ending_unseen(critical);
+    vanishing(critical);
+    stats::withdraw();
 }
 
-/// Called before this program ends without an exit of its own: by exec, or as daemon's parent.
-pub fn ending_unseen(_: &Critical) {
+/// Called before a call that ends this program without [`exiting`], unless it fails.
+pub fn vanishing(_: &Critical) {
     // Left in the queues, bytes would still arrive, but a later holder could not read them.
     for socket in SOCKETS.each().filter(|socket| socket.is_borrowed()) {
         socket.hand_back(Reason::ProcessChange, Stranded::Keep);
     }
-    stats::withdraw();
 }
 
 /// Called before posix_spawn, system or popen. [`children::settled`] has to follow.

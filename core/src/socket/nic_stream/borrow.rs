@@ -102,15 +102,26 @@ impl Socket {
             return Err(Reason::NoNicRing);
         }
         // A longer frame would go to the parked socket.
-        if ETHERNET_HEADER + way.link_mtu()? as usize > ring.largest_frame() {
+        let link_mtu = way.link_mtu()?;
+        if ETHERNET_HEADER + link_mtu as usize > ring.largest_frame() {
             return Err(Reason::InterfaceUnsuitable);
+        }
+        // Room that the route does not explain is for headers that we would leave out, as IPsec's.
+        if info.path_mtu < way.route.mtu.map_or(link_mtu, |mtu| mtu.min(link_mtu)) {
+            return Err(Reason::Encapsulated);
         }
         self.check_borrowable()?;
         if !options::has_plain_segments(kernel) {
             return Err(Reason::SocketOption);
         }
         let (template, sink) = (way.template(&ring)?, FlowSink::new(self.handle));
-        let connection = Connection::new(ring, way.key, template, sink.clone());
+        let connection = Connection::new(
+            ring,
+            way.key,
+            template,
+            options::unsent_limit(kernel),
+            sink.clone(),
+        );
         self.stage = Stage::OnNic(Box::new(NicBorrow {
             link: Arc::new(Link::new(connection, sink)),
             blocking: Blocking::of(kernel),
@@ -177,6 +188,7 @@ impl Socket {
             .iter_mut()
             .for_each(|traffic| traffic.start_afresh());
         self.show(Ok(connection.ring().path));
+        self.watch_for_detour(connection);
         vacated.map_err(|_| Reason::RepairRefused)
     }
 }
