@@ -25,9 +25,6 @@ const FAULTS: [c_int; 7] = [
     libc::SIGABRT,
 ];
 
-/// Marks a stored handler that did not ask for SA_SIGINFO. No user address has this bit.
-const WITHOUT_INFO: usize = 1 << 63;
-
 static HANDLERS: [AtomicUsize; 65] = [const { AtomicUsize::new(0) }; _];
 
 /// The kernel's `struct sigaction`.
@@ -54,8 +51,7 @@ impl Action {
     }
 
     fn install_relay(mut self, signal: c_int) {
-        self.handler = relay_address();
-        self.flags |= libc::SA_SIGINFO as u64;
+        self.handler = relay_for(self.has(libc::SA_SIGINFO));
         // SAFETY: as above, and the restorer is the one that libc chose.
         let _ = unsafe {
             syscall(
@@ -66,8 +62,13 @@ impl Action {
     }
 }
 
-fn relay_address() -> usize {
-    relay as Handler as usize
+fn relay_for(wants_info: bool) -> usize {
+    let chosen: Handler = if wants_info { relay } else { plain_relay };
+    chosen as usize
+}
+
+fn is_relay(handler: usize) -> bool {
+    handler == relay_for(true) || handler == relay_for(false)
 }
 
 fn bit(signal: c_int) -> SignalSet {
@@ -86,53 +87,63 @@ impl ProgramHandler {
 
     /// What to tell the program, where the kernel reported the handler `reported`.
     pub fn disguise(self, reported: usize) -> usize {
-        match reported == relay_address() {
-            true => self.0 & !WITHOUT_INFO,
+        match is_relay(reported) {
+            true => self.0,
             false => reported,
         }
     }
-
-    pub fn disguise_action(self, reported: &mut libc::sigaction) {
-        if reported.sa_sigaction == relay_address() && self.0 & WITHOUT_INFO != 0 {
-            reported.sa_flags &= !libc::SA_SIGINFO;
-        }
-        reported.sa_sigaction = self.disguise(reported.sa_sigaction);
-    }
 }
 
-/// Puts the relay in front of the handler that the program has just installed.
-pub fn intercept(signal: c_int) {
-    let Some(stored) = HANDLERS.get(signal as usize) else {
-        return;
-    };
-    if FAULTS.contains(&signal) || is_vfork_child() {
-        return;
+/// Records the program's `handler`, and gives what to install in its place, if it needs the relay.
+pub fn stand_in(signal: c_int, handler: usize, wants_info: bool) -> Option<usize> {
+    const SIG_HOLD: usize = 2;
+    let stored = HANDLERS.get(signal as usize)?;
+    let is_special = [libc::SIG_DFL, libc::SIG_IGN, SIG_HOLD, libc::SIG_ERR].contains(&handler);
+    if is_special || is_relay(handler) || FAULTS.contains(&signal) || is_vfork_child() {
+        return None;
     }
+    stored.store(handler, Release);
+    Some(relay_for(wants_info))
+}
+
+/// Puts the relay in front of the handler that the program has just installed, if it is not there.
+pub fn intercept(signal: c_int) {
     let action = Action::of(signal);
-    if ![libc::SIG_DFL, libc::SIG_IGN, relay_address()].contains(&action.handler) {
-        let mark = if action.has(libc::SA_SIGINFO) {
-            0
-        } else {
-            WITHOUT_INFO
-        };
-        stored.store(action.handler | mark, Release);
+    if stand_in(signal, action.handler, action.has(libc::SA_SIGINFO)).is_some() {
         action.install_relay(signal);
     }
 }
 
+/// The relay of an action without SA_SIGINFO, for which the kernel passes a context but no siginfo.
+unsafe extern "C-unwind" fn plain_relay(
+    signal: c_int,
+    _: *mut libc::siginfo_t,
+    context: *mut c_void,
+) {
+    // SAFETY: zeros are a valid siginfo: that of a kill.
+    let mut info: libc::siginfo_t = unsafe { mem::zeroed() };
+    info.si_signo = signal;
+    // SAFETY: the context is the kernel's.
+    unsafe { relay(signal, &mut info, context) }
+}
+
 unsafe extern "C-unwind" fn relay(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     let thread = Thread::current();
-    // SAFETY: the kernel passes a siginfo and a ucontext, since we asked for SA_SIGINFO.
+    // SAFETY: the ucontext is the kernel's, and the siginfo is filled in.
     if thread.inside.load(Relaxed) && unsafe { hold_back(thread, signal, info, context.cast()) } {
         return;
     }
     // Signals that the interrupted hook was about to release are not this handler's business.
     let held_back = thread.held_back.swap(0, Relaxed);
     let outer = thread.handling.swap(signal, Relaxed);
-    let address = ProgramHandler::of(signal).0 & !WITHOUT_INFO;
+    let open = thread.open_handlers.fetch_add(1, Relaxed);
+    let highest = thread.highest_handler.fetch_max(stack_position(), Relaxed);
+    let address = ProgramHandler::of(signal).0;
     // SAFETY: the program gave this function for this signal, and the kernel too passes all three
     // arguments to either kind of handler.
     unsafe { mem::transmute::<usize, Handler>(address)(signal, info, context) };
+    thread.highest_handler.store(highest, Relaxed);
+    thread.open_handlers.store(open, Relaxed);
     thread.handling.store(outer, Relaxed);
     thread.held_back.store(held_back, Relaxed);
 }
@@ -150,7 +161,7 @@ unsafe fn hold_back(
     let process = rustix::process::getpid().as_raw_pid() as usize;
     let task = rustix::thread::gettid().as_raw_pid() as usize;
     let arguments = [process, task, signal as usize, info as usize];
-    // SAFETY: `info` is the kernel's own.
+    // SAFETY: `info` is filled in.
     if unsafe { syscall(libc::SYS_rt_tgsigqueueinfo, arguments) }.is_err() {
         return false;
     }
@@ -176,6 +187,38 @@ unsafe fn hold_back(
 pub fn is_in_handler() -> bool {
     let signal = Thread::current().handling.load(Relaxed);
     signal != 0 && change_mask(libc::SIG_BLOCK, 0) & bit(signal) != 0
+}
+
+#[inline(always)]
+fn stack_position() -> usize {
+    std::ptr::from_ref(std::hint::black_box(&mut 0u8)).addr()
+}
+
+/// Who made a call: a thread, between two of its signal handlers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Caller {
+    thread: usize,
+    open_handlers: usize,
+}
+
+impl Caller {
+    #[inline]
+    pub fn current() -> Self {
+        let thread = Thread::current();
+        Self {
+            thread: std::ptr::from_ref(thread).addr(),
+            open_handlers: thread.open_handlers.load(Relaxed),
+        }
+    }
+
+    /// Whether it is this thread, and a handler that interrupted the call has certainly jumped
+    /// away. Code that runs inside a handler is below that handler's frame, on whichever stack.
+    pub fn was_left_by_jump(self) -> bool {
+        let now = Self::current();
+        self.thread == now.thread
+            && self.open_handlers < now.open_handlers
+            && stack_position() > Thread::current().highest_handler.load(Relaxed)
+    }
 }
 
 /// Changes the thread's signal mask and returns the old one.
