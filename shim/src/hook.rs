@@ -1,7 +1,9 @@
 //! The machinery behind the table of hooks.
 //!
-//! Hooks are `extern "C-unwind"` and catch nothing, so that pthread_cancel can unwind through them.
+//! Hooks are `extern "C-unwind"` and stop only our own panics, so that pthread_cancel can unwind
+//! through them.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_long, c_void};
 use std::ptr;
 use std::sync::atomic::AtomicPtr;
@@ -9,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use sockaccel_core::sys::Errno;
 use sockaccel_core::sys::critical::{errno, set_errno};
+use sockaccel_core::sys::panic;
 
 use crate::abi::to_c;
 
@@ -57,6 +60,35 @@ impl Next {
         self.address.store(address, Relaxed);
         address
     }
+}
+
+/// Runs a handler. `made` holds the result of the program's call, once `real` has made it.
+#[inline(always)]
+pub fn handle<R: Copy>(
+    made: &Cell<Option<R>>,
+    real: impl Fn() -> R + Copy,
+    handler: impl Fn() -> R + Copy,
+) -> R {
+    crate::cancellation::deferred(move || {
+        panic::contain(handler).unwrap_or_else(|| after_panic(made, &real, &handler))
+    })
+}
+
+/// The flows have been given back by now, but only a handler finds what is left on a ring.
+#[cold]
+fn after_panic<R: Copy>(
+    made: &Cell<Option<R>>,
+    real: &dyn Fn() -> R,
+    handler: &dyn Fn() -> R,
+) -> R {
+    (made.get().or_else(|| panic::contain(handler)))
+        .or_else(|| made.get())
+        .unwrap_or_else(real)
+}
+
+/// Runs code that libc calls other than through the table. After a panic it gets one more try.
+pub fn unhooked(work: impl Fn() + Copy) {
+    panic::contain(work).or_else(|| panic::contain(work));
 }
 
 /// Defines the exported functions, and the routing of `syscall` to the same handlers.
@@ -119,15 +151,14 @@ macro_rules! hooks {
 
     (@function $name:ident ($($argument:ident: $type:ty),*) -> $result:ty => |$real:ident| $handler:expr) => {
         #[unsafe(no_mangle)]
-        #[allow(unused_unsafe, clippy::unused_unit, reason = "handlers and results vary")]
+        #[allow(clippy::unused_unit, reason = "results vary")]
         pub unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
             type Real = unsafe extern "C-unwind" fn($($type),*) -> $result;
             // SAFETY: the table has libc's signature, and this is the call that the program made.
-            let $real = move || unsafe {
+            let call = move || unsafe {
                 std::mem::transmute::<*mut c_void, Real>(next::$name.address())($($argument),*)
             };
-            // SAFETY: a handler relies only on what the libc function asks of its caller.
-            crate::cancellation::deferred(move || unsafe { $handler })
+            hooks!(@handle call() => |$real| $handler)
         }
     };
 
@@ -136,11 +167,20 @@ macro_rules! hooks {
         #[allow(unused_mut, unused_variables, reason = "some calls take no arguments")]
         let mut words = $words.into_iter();
         $(let $argument = <$type as Word>::from_word(words.next().unwrap_or(0));)*
-        let $real = move || <$result as Word>::from_word($call());
+        hooks!(@handle <$result as Word>::from_word($call()) => |$real| $handler).to_word()
+    }};
+
+    (@handle $call:expr => |$real:ident| $handler:expr) => {{
+        let made = &std::cell::Cell::new(None);
+        let $real = move || {
+            let result = $call;
+            made.set(Some(result));
+            result
+        };
         #[allow(unused_unsafe, reason = "some handlers are safe")]
-        // SAFETY: a handler relies only on what the system call asks of its caller.
-        let result: $result = crate::cancellation::deferred(move || unsafe { $handler });
-        result.to_word()
+        // SAFETY: a handler relies only on what the call asks of its caller.
+        let handler = move || unsafe { $handler };
+        crate::hook::handle(made, $real, handler)
     }};
 
     (@trampoline $name:ident => $before:expr) => {
@@ -149,7 +189,7 @@ macro_rules! hooks {
         unsafe extern "C" fn $name() {
             extern "C" fn prepare(first: c_long) -> *mut c_void {
                 let before: fn(c_long) = $before;
-                before(first);
+                crate::hook::unhooked(|| before(first));
                 next::$name.address()
             }
             // Keeps every argument register, and the count of vector arguments in rax.

@@ -5,6 +5,7 @@ use super::{Batch, Device};
 use crate::proto::FlowKey;
 use crate::stats::{RingCounter, RingStats};
 use crate::sys;
+use crate::sys::fault::{self, Step};
 
 /// Why a completion did not reach a sink.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,6 +78,7 @@ impl<D: Device, S: Sink<D::Payload>> Ring<D, S> {
         let rule_key = self.device.rule_key(&key);
         self.table
             .attach(key, rule_key, sink, |tag| {
+                fault::check(Step::Rule)?;
                 let rule = self.device.install(&rule_key, tag)?;
                 self.stats.add(RingCounter::RulesInstalled, 1);
                 Ok(rule)

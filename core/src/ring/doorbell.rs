@@ -9,6 +9,7 @@ use rustix::rand::GetRandomFlags;
 
 use super::PROTOCOL_VERSION;
 use super::mailbox::DOORBELLS;
+use crate::sys::fault::{self, Step};
 use crate::sys::per_process::PerProcess;
 use crate::sys::poll::{self, PollFd};
 use crate::sys::private_fd::{self, PrivateFd};
@@ -122,6 +123,10 @@ pub fn heirloom() -> Option<&'static PrivateFd> {
 }
 
 fn ring_from(socket: &PrivateFd, address: &SocketAddrUnix, message: &[u8]) -> Result<()> {
+    if fault::check(Step::Doorbell).is_err() {
+        // The worst that can happen to it is to be lost with nobody knowing.
+        return Ok(());
+    }
     let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
     socket.with(|fd| rustix::net::sendto(fd, message, flags, address).map(drop))
 }

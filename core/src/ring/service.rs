@@ -13,15 +13,18 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::doorbell::{self, Bell, Doorbell, ProcessToken};
 use super::local::LocalRing;
 use crate::sys::critical::Critical;
+use crate::sys::fault::{self, Step};
 use crate::sys::per_process::PerProcess;
 use crate::sys::poll::{self, PollFd};
 use crate::sys::signal::{self, SignalSet};
-use crate::sys::{Errno, Result, lifeline, lock, proc};
+use crate::sys::{Errno, Result, lifeline, lock, panic, proc};
 
 /// A local ring that no flow has used for this long is closed.
 const IDLE_LIMIT: Duration = Duration::from_secs(1);
 /// How often everything is looked at while poll refuses to work.
 const BLIND_GAP: Duration = Duration::from_millis(10);
+/// The chore that has panicked runs again, and may do so every time.
+const PAUSE_AFTER_PANIC: Duration = Duration::from_millis(100);
 const STACK_BYTES: usize = 512 << 10;
 
 static SERVICE: PerProcess<Mutex<Service>> = PerProcess::new();
@@ -116,15 +119,16 @@ pub fn is_running() -> Result<bool> {
 pub fn start_if_wanted(_: &Critical) {
     if IS_WANTED.load(Relaxed) && !signal::is_in_handler() && IS_WANTED.swap(false, Relaxed) {
         // Only one thread can have the doorbell's name.
-        match start() {
+        panic::contain(|| match start() {
             Ok(()) | Err(Errno::ADDRINUSE) => {}
             Err(error) => lock(SERVICE.get()).failure = Some(error),
-        }
+        });
     }
 }
 
 #[cold]
 fn start() -> Result<()> {
+    fault::check(Step::Thread)?;
     let bell = Arc::new(Bell::open(doorbell::SERVICE)?);
     let usual_mask = signal::change_mask(libc::SIG_BLOCK, SignalSet::MAX);
     let thread = std::thread::Builder::new()
@@ -139,9 +143,24 @@ fn run(bell: Arc<Bell>) {
     let Some(critical) = Critical::enter() else {
         return;
     };
-    lock(SERVICE.get()).bell = Some(Arc::clone(&bell));
     let lifelines = lifeline::Holder::new();
-    let mut chores = Vec::new();
+    let (mut bell, mut chores) = (Some(bell), Vec::new());
+    while panic::contain(|| work(&critical, &mut bell, &lifelines, &mut chores)).is_none() {
+        std::thread::sleep(PAUSE_AFTER_PANIC);
+    }
+}
+
+/// Takes the bell when the thread is no longer needed.
+fn work(
+    critical: &Critical,
+    own_bell: &mut Option<Arc<Bell>>,
+    lifelines: &lifeline::Holder,
+    chores: &mut Vec<Appointment>,
+) {
+    let Some(bell) = own_bell.clone() else {
+        return;
+    };
+    lock(SERVICE.get()).bell = Some(Arc::clone(&bell));
     let mut threads_counted = Instant::now();
     loop {
         let mut service = lock(SERVICE.get());
@@ -153,16 +172,16 @@ fn run(bell: Arc<Bell>) {
             .is_some_and(|wanted| wanted.elapsed() <= IDLE_LIMIT);
         if rings.is_empty() && chores.is_empty() && !is_wanted {
             // The next thread needs the doorbell's name.
-            drop(bell);
+            drop((bell, own_bell.take()));
             *service = Service::default();
             return Doorbell::close_idle();
         }
         drop(service);
-        serve(&critical, &bell, &rings, &mut chores);
+        serve(critical, &bell, &rings, chores);
         if threads_counted.elapsed() >= IDLE_LIMIT {
             // Once the program's threads have all ended, the process ends with ours.
             if proc::is_last_thread() {
-                return mem::forget(chores);
+                return mem::forget(mem::take(chores));
             }
             threads_counted = Instant::now();
         }
@@ -202,12 +221,11 @@ fn serve(
     if are_ready.next() == Some(true) {
         answer_summons(bell);
     }
-    for (ring, _) in rings
-        .iter()
-        .zip(&mut are_ready)
-        .filter(|(_, is_ready)| *is_ready)
-    {
-        ring.serve();
+    for (ring, is_ready) in rings.iter().zip(&mut are_ready) {
+        match is_ready {
+            true => ring.serve(),
+            false => ring.attend_to_requests(),
+        }
     }
     let now = Instant::now();
     for (index, _) in watchers

@@ -21,6 +21,7 @@ mod options;
 mod pool;
 pub mod process;
 mod receive;
+mod recovery;
 pub mod registration;
 mod schedule;
 mod send;

@@ -4,12 +4,13 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::{Mutex, MutexGuard};
 
-use crate::sys::lock;
+use crate::sys::{fault, lock};
 
 #[repr(align(128))]
 pub struct Slot<T> {
     tenancy: Mutex<Tenancy<T>>,
     number: usize,
+    distrust: fn(&mut T),
 }
 
 pub struct Tenancy<T> {
@@ -20,11 +21,19 @@ pub struct Tenancy<T> {
 impl<T> Slot<T> {
     #[inline]
     pub fn lock(&'static self) -> Option<Locked<T>> {
-        let tenancy = lock(&self.tenancy);
+        let tenancy = (self.tenancy.lock()).unwrap_or_else(|error| self.mend(error.into_inner()));
+        fault::pass();
         (tenancy.tenant.is_some()).then_some(Locked {
             slot: self,
             tenancy,
         })
+    }
+
+    #[cold]
+    fn mend<'a>(&self, mut tenancy: MutexGuard<'a, Tenancy<T>>) -> MutexGuard<'a, Tenancy<T>> {
+        self.tenancy.clear_poison();
+        tenancy.tenant.iter_mut().for_each(self.distrust);
+        tenancy
     }
 }
 
@@ -101,13 +110,16 @@ pub struct Pool<T: 'static>(Mutex<Slots<T>>);
 pub struct Slots<T: 'static> {
     all: Vec<&'static Slot<T>>,
     vacant: Vec<&'static Slot<T>>,
+    distrust: fn(&mut T),
 }
 
 impl<T> Pool<T> {
-    pub const fn new() -> Self {
+    /// `distrust` gets a tenant that was locked during a panic, before anyone else does.
+    pub const fn new(distrust: fn(&mut T)) -> Self {
         Self(Mutex::new(Slots {
             all: Vec::new(),
             vacant: Vec::new(),
+            distrust,
         }))
     }
 
@@ -154,6 +166,7 @@ impl<T> Slots<T> {
                     tenant: None,
                 }),
                 number: self.all.len(),
+                distrust: self.distrust,
             }));
             self.all.push(slot);
             slot

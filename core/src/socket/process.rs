@@ -29,6 +29,8 @@ static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 pub(super) fn check_borrowing_allowed() -> Result<(), Reason> {
     match (USES_IO_URING.load(SeqCst), IS_EXITING.load(SeqCst)) {
+        _ if sys::panic::has_happened() => Err(Reason::InternalError),
+        _ if sys::allocator::is_short() => Err(Reason::OutOfResources),
         (true, _) => Err(Reason::IoUring),
         (_, true) => Err(Reason::ProcessChange),
         _ => Ok(()),
@@ -37,6 +39,7 @@ pub(super) fn check_borrowing_allowed() -> Result<(), Reason> {
 
 /// Reads the settings. Hooks that run earlier read them too.
 pub fn start(_: &Critical) {
+    sys::panic::recover_with(super::recovery::give_all_back);
     fork_guard::arm();
     ring::guardian::adopt_inherited();
     service::on_summons(|number| {
@@ -135,7 +138,7 @@ struct Frozen {
     _critical: Critical,
 }
 
-type FrozenHeap = MutexGuard<'static, dlmalloc::Dlmalloc>;
+type FrozenHeap = MutexGuard<'static, sys::allocator::Heap>;
 
 thread_local! {
     static FORKING: Cell<Option<ManuallyDrop<(FrozenHeap, Frozen)>>> = const { Cell::new(None) };

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicI32, AtomicPtr};
 use super::epoll_set::EpollSet;
 use super::pool::{Handle, Locked, Pool, Slot};
 use super::state::Socket;
+use crate::sys::allocator;
 
 const CHUNK: usize = 1024;
 /// Descriptors from 4,194,304 up stay on the kernel.
@@ -25,8 +26,9 @@ type Chunk = [AtomicPtr<()>; CHUNK];
 static TABLE: [AtomicPtr<Chunk>; CHUNKS] = [const { AtomicPtr::new(ptr::null_mut()) }; _];
 static HIGHEST_EVER: AtomicI32 = AtomicI32::new(-1);
 
-pub(super) static SOCKETS: Pool<Socket> = Pool::new();
-pub(super) static SETS: Pool<EpollSet> = Pool::new();
+pub(super) static SOCKETS: Pool<Socket> = Pool::new(Socket::distrust);
+/// After a panic a set loses its members anyway, as their flows are given back.
+pub(super) static SETS: Pool<EpollSet> = Pool::new(|_| ());
 
 #[inline]
 fn entry(fd: RawFd) -> Option<&'static AtomicPtr<()>> {
@@ -87,7 +89,7 @@ pub fn epoll_set(fd: RawFd) -> Option<Locked<EpollSet>> {
 }
 
 pub(super) fn can_hold(fd: RawFd) -> bool {
-    (fd as usize) < CHUNK * CHUNKS
+    (fd as usize) < CHUNK * CHUNKS && !allocator::is_short()
 }
 
 pub(super) fn enter_socket(fd: RawFd, socket: &Socket) {

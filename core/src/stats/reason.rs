@@ -82,4 +82,5 @@ reasons! {
     47 TcpFeature "tcp_feature" "the connection uses what only the kernel's TCP does, such as ECN, urgent data or an unknown option",
     48 PathTrouble "path_trouble" "retransmissions kept timing out, or the route or its MTU changed",
     49 RepairRefused "repair_refused" "the kernel refused to hand over the connection's state (TCP_REPAIR)",
+    57 InternalError "internal_error" "sockaccel met a fault of its own, and borrows nothing more in this process (ACCEL_LOG=info shows it)",
 }

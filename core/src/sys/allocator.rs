@@ -1,31 +1,152 @@
 //! A heap of our own, because hooks run inside the program's allocator and its signal handlers.
+//!
+//! Rust aborts when an allocation fails. So when the kernel refuses more memory, a reserve takes
+//! over, and memory counts as **short**: nothing new is tracked or borrowed, and no buffer grows.
 
 use std::alloc::{GlobalAlloc, Layout};
-use std::sync::{Mutex, MutexGuard};
+use std::cell::UnsafeCell;
+use std::ptr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use dlmalloc::Dlmalloc;
 
-use super::lock;
+use super::critical::Thread;
+use super::fault::{self, Step};
+use super::mapping::PAGE;
 
-static HEAP: Mutex<Dlmalloc> = Mutex::new(Dlmalloc::new());
+const RESERVE_BYTES: usize = 4 << 20;
+
+static HEAP: Mutex<Heap> = Mutex::new(Heap {
+    usual: Dlmalloc::new(),
+    reserve: Dlmalloc::new_with_allocator(&RESERVE),
+});
+static RESERVE: Reserve = Reserve {
+    bytes: UnsafeCell::new([0; _]),
+    is_taken: AtomicBool::new(false),
+};
+static HAS_RUN_OUT: AtomicBool = AtomicBool::new(false);
+
+pub struct Heap {
+    usual: Dlmalloc,
+    reserve: Dlmalloc<&'static Reserve>,
+}
+
+impl Heap {
+    fn allocate_as_usual(&mut self, layout: Layout) -> *mut u8 {
+        let block = match fault::check(Step::Allocation) {
+            // SAFETY: a layout's alignment is a power of two.
+            Ok(()) => unsafe { self.usual.malloc(layout.size(), layout.align()) },
+            Err(_) => ptr::null_mut(),
+        };
+        if block.is_null() {
+            HAS_RUN_OUT.store(true, Relaxed);
+        }
+        block
+    }
+}
 
 /// Use it only inside a [`super::critical::Critical`], where no handler can interrupt it.
 pub struct Allocator;
 
-// SAFETY: dlmalloc meets the contract, and the mutex serialises it.
+// SAFETY: dlmalloc meets the contract, the mutex serialises it, and each block goes back to the
+// heap that it came from.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        let mut heap = freeze();
+        let block = heap.allocate_as_usual(layout);
+        if !block.is_null() || Thread::current().spares_reserve.load(Relaxed) {
+            return block;
+        }
         // SAFETY: the caller's contract is dlmalloc's.
-        unsafe { lock(&HEAP).malloc(layout.size(), layout.align()) }
+        unsafe { heap.reserve.malloc(layout.size(), layout.align()) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        let mut heap = freeze();
         // SAFETY: as above.
-        unsafe { lock(&HEAP).free(block, layout.size(), layout.align()) }
+        unsafe {
+            match block.addr().wrapping_sub(RESERVE.bytes.get().addr()) < RESERVE_BYTES {
+                true => heap.reserve.free(block, layout.size(), layout.align()),
+                false => heap.usual.free(block, layout.size(), layout.align()),
+            }
+        }
     }
 }
 
 /// Keeps every thread out of the heap, so that a fork copies it in one piece.
-pub fn freeze() -> MutexGuard<'static, Dlmalloc> {
-    lock(&HEAP)
+pub fn freeze() -> MutexGuard<'static, Heap> {
+    HEAP.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Whether memory has run out, and the kernel still refuses as much as the reserve holds.
+#[inline]
+pub fn is_short() -> bool {
+    HAS_RUN_OUT.load(Relaxed) && !has_recovered()
+}
+
+#[cold]
+fn has_recovered() -> bool {
+    let (mut heap, layout) = (freeze(), Layout::new::<Reserve>());
+    let probe = heap.allocate_as_usual(layout);
+    if !probe.is_null() {
+        // SAFETY: it has just been allocated with this layout.
+        unsafe { heap.usual.free(probe, layout.size(), layout.align()) };
+        HAS_RUN_OUT.store(false, Relaxed);
+    }
+    !probe.is_null()
+}
+
+/// Makes room in a buffer that we can do without, and says whether there was memory for it.
+pub fn try_reserve(buffer: &mut Vec<u8>, additional: usize) -> bool {
+    let spares_reserve = &Thread::current().spares_reserve;
+    spares_reserve.store(true, Relaxed);
+    let outcome = buffer.try_reserve_exact(additional);
+    spares_reserve.store(false, Relaxed);
+    outcome.is_ok()
+}
+
+/// Mapped with the library, and not resident until it is used.
+#[repr(C, align(4096))]
+struct Reserve {
+    bytes: UnsafeCell<[u8; RESERVE_BYTES]>,
+    is_taken: AtomicBool,
+}
+
+// SAFETY: the bytes are handed out once, and never touched through this type.
+unsafe impl Sync for Reserve {}
+
+// SAFETY: as above, and nothing is ever released.
+unsafe impl dlmalloc::Allocator for &'static Reserve {
+    fn alloc(&self, size: usize) -> (*mut u8, usize, u32) {
+        match size > RESERVE_BYTES || self.is_taken.swap(true, Relaxed) {
+            true => (ptr::null_mut(), 0, 0),
+            false => (self.bytes.get().cast(), RESERVE_BYTES, 0),
+        }
+    }
+
+    fn remap(&self, _: *mut u8, _: usize, _: usize, _: bool) -> *mut u8 {
+        ptr::null_mut()
+    }
+
+    fn free_part(&self, _: *mut u8, _: usize, _: usize) -> bool {
+        false
+    }
+
+    fn free(&self, _: *mut u8, _: usize) -> bool {
+        false
+    }
+
+    fn can_release_part(&self, _: u32) -> bool {
+        false
+    }
+
+    fn allocates_zeros(&self) -> bool {
+        true
+    }
+
+    fn page_size(&self) -> usize {
+        PAGE
+    }
 }

@@ -27,6 +27,8 @@ pub(super) struct Thread {
     /// The timespec of a sleep. Holding a signal back zeroes it, so that a signal just before the
     /// system call still ends the sleep.
     pub sleep_limit: [AtomicU64; 2],
+    /// An allocation has to fail rather than come from the reserve.
+    pub spares_reserve: AtomicBool,
     /// The pid that called vfork on this thread, until that process is seen running again.
     vfork_parent: AtomicI32,
     cancelled_asynchronously: AtomicBool,

@@ -8,6 +8,7 @@ use std::time::Duration;
 use rustix::net::RecvFlags;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::fault::{self, Step};
 use super::poll::{self, Events};
 use super::raw::{input, output, syscall};
 use super::tcp_info::TcpInfo;
@@ -41,6 +42,7 @@ impl KernelSocket {
         (level, name): OptionName,
         value: &mut T,
     ) -> Result<()> {
+        fault::check(Step::Socket)?;
         let mut len = size_of::<T>() as libc::socklen_t;
         let (value_at, len_at) = (output(value), output(&mut len));
         let arguments = [
@@ -55,6 +57,7 @@ impl KernelSocket {
     }
 
     pub fn set_option<T: IntoBytes + Immutable>(self, option: OptionName, value: T) -> Result<()> {
+        fault::check(Step::Socket)?;
         let (level, name) = (option.0 as usize, option.1 as usize);
         let arguments = [self.0 as usize, level, name, input(&value), size_of::<T>()];
         // SAFETY: the kernel only reads `value`.
@@ -133,6 +136,7 @@ impl KernelSocket {
     }
 
     fn queue_length(self, request: libc::Ioctl) -> Result<u64> {
+        fault::check(Step::Socket)?;
         let mut len: c_int = 0;
         let arguments = [self.0 as usize, request as usize, output(&mut len)];
         // SAFETY: each request used here writes one int.
@@ -154,6 +158,7 @@ impl KernelSocket {
     }
 
     pub fn peek(self, bytes: &mut [u8]) -> Result<usize> {
+        fault::check(Step::Socket)?;
         let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT;
         self.with(|fd| rustix::net::recv(fd, bytes, flags).map(|(len, _)| len))
     }
@@ -199,6 +204,7 @@ impl KernelSocket {
 
     /// Sends without blocking and without SIGPIPE.
     pub fn send(self, bytes: *const [u8]) -> Result<usize> {
+        fault::check(Step::Socket)?;
         let flags = (libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) as usize;
         let arguments = [
             self.0 as usize,
@@ -235,10 +241,12 @@ impl KernelSocket {
     }
 
     pub fn connect(self, peer: SocketAddr) -> Result<()> {
+        fault::check(Step::Socket)?;
         self.with(|fd| rustix::net::connect(fd, &peer))
     }
 
     pub fn disconnect(self) -> Result<()> {
+        fault::check(Step::Socket)?;
         self.with(|fd| rustix::net::connect_unspec(fd))
     }
 

@@ -6,6 +6,7 @@ use std::ptr::{self, NonNull};
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 
+use super::fault::{self, Step};
 use super::per_process::Incarnation;
 use super::private_fd::PrivateFd;
 use super::{Errno, Result};
@@ -27,6 +28,7 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Call it inside [`PrivateFd::with`], which keeps a fork out until the mapping is marked.
     pub fn new(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
+        fault::check(Step::Mapping)?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an unused address.
         let start = unsafe {
@@ -37,6 +39,7 @@ impl Mapping {
 
     /// Zeroed memory of this process alone, which takes up room only where it is touched.
     pub fn private(len: usize) -> Result<Self> {
+        fault::check(Step::Mapping)?;
         let (access, flags) = (
             ProtFlags::READ | ProtFlags::WRITE,
             MapFlags::PRIVATE | MapFlags::NORESERVE,
@@ -74,6 +77,7 @@ impl Mapping {
 
     /// Replaces the first page with private memory.
     pub fn make_first_page_private(&self) -> Result<()> {
+        fault::check(Step::Mapping)?;
         let (start, access) = (
             self.start.as_ptr().cast(),
             ProtFlags::READ | ProtFlags::WRITE,

@@ -5,6 +5,9 @@ pub mod buffers;
 pub mod clock;
 pub mod conntrack;
 pub mod critical;
+pub mod fault;
+#[cfg(feature = "faults")]
+mod fault_switch;
 pub mod file;
 pub mod fork_guard;
 pub mod kernel_socket;
@@ -13,6 +16,7 @@ pub mod mapping;
 pub mod message;
 pub(crate) mod netlink;
 pub mod network;
+pub mod panic;
 pub mod per_process;
 pub mod poll;
 pub mod private_fd;
@@ -32,7 +36,9 @@ pub use rustix::io::{Errno, Result};
 /// Locks a mutex, poisoned or not: one failed call must not fail every later one.
 #[inline]
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    let guard = mutex.lock().unwrap_or_else(PoisonError::into_inner);
+    fault::pass();
+    guard
 }
 
 /// Waits for another process to make `done` true, and says whether it did within `limit`.

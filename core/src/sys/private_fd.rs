@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWrite
 use rustix::io::FdFlags;
 use rustix::process::{Resource, getrlimit};
 
+use super::fault::{self, Step};
 use super::kernel_socket::KernelSocket;
 use super::{Errno, Result};
 
@@ -143,6 +144,7 @@ impl Registry {
 
     /// Fills the top quarter of the allowed numbers, roughly from the top down.
     fn place(&mut self, fd: BorrowedFd<'_>, number: &Arc<AtomicI32>) -> Result<()> {
+        fault::check(Step::Descriptor)?;
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(CEILING);
         let top = limit.min(CEILING) as RawFd;
         let mut depth = self.0.len() as RawFd + 1;

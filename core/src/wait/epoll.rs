@@ -8,7 +8,7 @@ use crate::socket::epoll_set::EpollSet;
 use crate::socket::{Handle, Locked, Rings, registration, table};
 use crate::sys::critical::Critical;
 use crate::sys::poll::{self, EpollEvent, READABLE};
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, panic};
 
 /// Fills `events` from the set `fd`. While it has no members, `call`, the program's own, does.
 ///
@@ -48,10 +48,11 @@ pub unsafe fn run(
     let Some(critical) = Critical::enter() else {
         return Ok(taken);
     };
-    drop(in_kernel);
-    // A flow may have been borrowed meanwhile.
+    panic::contain(|| drop(in_kernel));
+    // A flow may have been borrowed meanwhile. Our tokens must not get out, even after a panic.
     let mut harvest = Harvest::new(fd, handle, events);
-    match harvest.sift(taken) {
+    let mut sift = || panic::contain(|| harvest.sift(taken));
+    match sift().or_else(sift).ok_or(Errno::INTR)? {
         0 if taken > 0 => harvest.run(&critical, false, timeout),
         count => Ok(count),
     }
@@ -97,10 +98,10 @@ impl Harvest<'_> {
         members_go_first: bool,
         timeout: &mut Timeout,
     ) -> Result<usize> {
-        if members_go_first && self.glance() {
-            return Ok(self.count);
-        }
-        let mut fill = || {
+        let fill = || {
+            if members_go_first && self.glance() {
+                return Ok(self.count);
+            }
             while !self.ask_kernel()? && !timeout.is_zero() {
                 wait(critical, &mut self, timeout)?;
                 if self.count > 0 {
@@ -109,7 +110,12 @@ impl Harvest<'_> {
             }
             Ok(self.count)
         };
-        conclude(critical, fill())
+        // Edges that have been taken from the kernel will not come again.
+        let outcome = panic::contain(fill).unwrap_or(match self.count {
+            0 => Err(Errno::INTR),
+            count => Ok(count),
+        });
+        conclude(critical, outcome)
     }
 
     fn sift(&mut self, taken: usize) -> usize {

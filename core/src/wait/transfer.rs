@@ -8,7 +8,7 @@ use super::watch_list::WatchList;
 use crate::ring::service;
 use crate::socket::{Attempt, Blocked, Direction, InKernel, Locked, Socket, Transfer, table};
 use crate::sys::critical::Critical;
-use crate::sys::{Errno, Result, poll};
+use crate::sys::{Errno, Result, panic, poll};
 
 /// These calls move no bytes of the stream.
 const NOT_CONSUMING: c_int = libc::MSG_PEEK | libc::MSG_ERRQUEUE;
@@ -27,12 +27,14 @@ pub fn run<T: Transfer>(
     mut transfer: T,
     call: impl FnOnce() -> Result<usize>,
 ) -> Result<usize> {
+    let mut has_panicked = false;
     loop {
         let Some(critical) = Critical::enter() else {
             return call();
         };
         poll::pthread_testcancel();
-        let outcome = drive(&critical, fd, &mut transfer);
+        let outcome = panic::contain(|| drive(&critical, fd, &mut transfer))
+            .unwrap_or_else(|| after_panic(&transfer, &mut has_panicked));
         service::start_if_wanted(&critical);
         drop(critical);
         match outcome {
@@ -40,6 +42,15 @@ pub fn run<T: Transfer>(
             Outcome::Delegated(in_kernel) => return delegate(in_kernel, transfer.flags(), call),
             Outcome::Restart => {}
         }
+    }
+}
+
+/// Bytes that have moved must not move again. A call that has moved none gets one more try.
+#[cold]
+fn after_panic(transfer: &impl Transfer, has_panicked: &mut bool) -> Outcome {
+    match transfer.give_up(Errno::IO) {
+        Err(_) if !std::mem::replace(has_panicked, true) => Outcome::Restart,
+        result => Outcome::Finished(result),
     }
 }
 

@@ -151,7 +151,11 @@ pub fn drive(input: &[u8]) {
                 cork: input.flag(),
             }),
             14 => engine.acknowledge_now(),
-            _ => engine = Engine::new(terms, state, Options::default(), now),
+            _ => {
+                let last = engine.into_snapshot(now);
+                assert!(last.outgoing == state.outgoing && last.unread == state.unread);
+                engine = Engine::new(terms, last, Options::default(), now);
+            }
         }
         if input.byte() < 200 {
             transmit_all(&mut engine, now);

@@ -1,5 +1,7 @@
 //! A queue of bytes that grows on demand, and that can be written beyond its end.
 
+use crate::sys::allocator;
+
 const SMALLEST_CAPACITY: usize = 256;
 
 #[derive(Debug)]
@@ -42,7 +44,8 @@ impl ByteRing {
     fn grow(&mut self, needed: usize) -> bool {
         let ample = needed.next_power_of_two().max(SMALLEST_CAPACITY);
         let capacity = ample.min(self.ceiling).max(needed);
-        if (self.bytes.try_reserve_exact(capacity - self.bytes.len())).is_err() {
+        let additional = capacity - self.bytes.len();
+        if !allocator::try_reserve(&mut self.bytes, additional) {
             return false;
         }
         self.bytes.rotate_left(self.head);
@@ -90,6 +93,17 @@ impl ByteRing {
 
     pub fn to_vec(&self) -> Vec<u8> {
         self.slices(0, self.len).concat()
+    }
+
+    /// Needs no memory.
+    pub fn into_vec(mut self) -> Vec<u8> {
+        let first = self.slices(0, self.len)[0].len();
+        match first == self.len {
+            true => self.bytes.copy_within(self.head..self.head + first, 0),
+            false => self.bytes.rotate_left(self.head),
+        }
+        self.bytes.truncate(self.len);
+        self.bytes
     }
 
     #[inline(always)]

@@ -52,13 +52,31 @@ impl Engine {
     }
 
     pub fn snapshot(&self, now: Micros) -> Snapshot {
+        Snapshot {
+            outgoing: self.sender.buffer.to_vec(),
+            unread: self.unread().concat(),
+            ..self.snapshot_without_bytes(now)
+        }
+    }
+
+    /// Needs no memory, so that a flow can be given back when there is none.
+    pub fn into_snapshot(self, now: Micros) -> Snapshot {
+        let numbers = self.snapshot_without_bytes(now);
+        Snapshot {
+            outgoing: self.sender.buffer.into_vec(),
+            unread: self.receiver.stream.into_unread(),
+            ..numbers
+        }
+    }
+
+    fn snapshot_without_bytes(&self, now: Micros) -> Snapshot {
         let (sender, receiver, sent) = (&self.sender, &self.receiver, self.sender.sent());
         Snapshot {
             send_unacknowledged: sent.start as u32,
-            outgoing: sender.buffer.to_vec(),
+            outgoing: Vec::new(),
             sent: distance(sent.start, sent.end),
             receive_next: receiver.stream.next() as u32,
-            unread: self.unread().concat(),
+            unread: Vec::new(),
             window: Window {
                 snd_wl1: sender.window_sequence as u32,
                 snd_wnd: sender.window as u32,

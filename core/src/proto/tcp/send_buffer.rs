@@ -72,6 +72,10 @@ impl SendBuffer {
         self.ring.to_vec()
     }
 
+    pub fn into_vec(self) -> Vec<u8> {
+        self.ring.into_vec()
+    }
+
     #[inline(always)]
     fn free(&self) -> usize {
         self.limit.saturating_sub(self.len())

@@ -8,6 +8,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use super::Tuple;
 use crate::stats::Reason;
 use crate::sys::conntrack::{Tracking, tracking_of};
+use crate::sys::fault::{self, Step};
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
 use crate::sys::{self, Errno, network, proc};
 
@@ -78,6 +79,7 @@ impl Connection {
     }
 
     pub fn rebind(self, socket: KernelSocket) -> sys::Result<()> {
+        fault::check(Step::Socket)?;
         let has_port = || socket.local_address().map(|now| now.port()) == Some(self.local.port());
         match socket.with(|fd| rustix::net::bind(fd, &self.local)) {
             // A port that was bound by number outlasts a disconnect.

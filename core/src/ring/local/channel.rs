@@ -262,6 +262,7 @@ impl Channel {
 
     #[inline]
     fn wake_partner(&self, lanes: u64) {
+        sys::fault::pass();
         if lanes != 0
             && let Some(index) = self.partner_index()
         {

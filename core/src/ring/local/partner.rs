@@ -13,6 +13,7 @@ use crate::ring::doorbell::{self, Doorbell, ProcessToken};
 use crate::ring::mailbox::{Lane, Mailbox};
 use crate::ring::{Batch, Completion, Device, DropCause, FlowOwner, FlowTag, Ring, Sink, SinkId};
 use crate::stats::{Path, RingCounter, RingStats};
+use crate::sys::fault::{self, Step};
 use crate::sys::lifeline::Lifelines;
 use crate::sys::mapping::{Mapping, PAGE, create_sealed};
 use crate::sys::poll::{self, PollFd};
@@ -268,7 +269,8 @@ impl LocalRing {
     /// A full socket loses nothing: the partner has notices left to read, and then looks anyway.
     fn notify(&self, notice: Notice) {
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        let _ = (self.control).with(|fd| rustix::net::send(fd, &[notice as u8], flags));
+        let _ = fault::check(Step::Doorbell)
+            .and_then(|()| (self.control).with(|fd| rustix::net::send(fd, &[notice as u8], flags)));
     }
 
     pub(in crate::ring) fn poll_entry(&self) -> PollFd {
@@ -292,6 +294,11 @@ impl LocalRing {
         if notice == [Notice::WakeEveryone as u8] {
             Doorbell::ring_all();
         }
+        self.attend_to_requests();
+    }
+
+    /// Also called without a notice, which heals a lost one.
+    pub(in crate::ring) fn attend_to_requests(&self) {
         (self.mailbox(self.side).attention).drain(|index| self.attend(index));
     }
 

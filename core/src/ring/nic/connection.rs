@@ -17,7 +17,7 @@ use crate::proto::tcp::{
 };
 use crate::ring::{DropCause, FlowOwner, SinkId};
 use crate::stats::Reason;
-use crate::sys::{clock, lock};
+use crate::sys::{clock, fault, lock};
 
 /// The peer sends again whatever is dropped past this.
 const MOST_HELD: usize = 1024;
@@ -104,12 +104,12 @@ impl Connection {
 
     /// Ends the engine. Segments are held again.
     pub fn stop(self: &Arc<Self>) -> Option<Snapshot> {
-        self.adjust(Engine::acknowledge_now)?;
+        self.adjust(Engine::acknowledge_now);
         let mut state = lock(&self.state);
         if let Some(alarm) = state.alarm.take() {
             self.ring.agenda.cancel(alarm, self);
         }
-        Some(state.engine.take()?.snapshot(clock::monotonic()))
+        Some(state.engine.take()?.into_snapshot(clock::monotonic()))
     }
 
     /// Removes the steering rule, and returns the frames that the kernel has yet to see.
@@ -145,9 +145,10 @@ impl Connection {
     /// Runs `change` on the engine, if there is one, and sends what that makes due.
     #[inline]
     pub fn adjust<T>(self: &Arc<Self>, change: impl FnOnce(&mut Engine) -> T) -> Option<T> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock().ok()?;
         let engine = state.engine.as_mut()?;
         let outcome = change(engine);
+        fault::pass();
         self.publish(engine);
         let has_output = engine.wants_to_transmit();
         drop(state);
@@ -164,6 +165,11 @@ impl Connection {
             0 => 0,
             room => room.max(LARGEST_BURST),
         }
+    }
+
+    /// Whether a panic has left the engine halfway changed. No more bytes pass through it then.
+    pub fn is_suspect(&self) -> bool {
+        self.state.is_poisoned()
     }
 
     pub fn inspect<T>(&self, question: impl FnOnce(&Engine) -> T) -> Option<T> {
@@ -236,7 +242,9 @@ impl Connection {
         now: Micros,
         has_alarm_rung: bool,
     ) {
-        let mut guard = lock(&self.state);
+        let Ok(mut guard) = self.state.lock() else {
+            return;
+        };
         let state = &mut *guard;
         let Some(engine) = &mut state.engine else {
             return;

@@ -13,9 +13,9 @@ use crate::proto::Framing;
 use crate::ring::service::{self, Chore};
 use crate::ring::{doorbell, verbs, xdp};
 use crate::stats::{Path, Reason, RingStats};
-use crate::sys::lock;
 use crate::sys::network::{self, Interface, InterfaceKind, Monitor};
 use crate::sys::per_process::PerProcess;
+use crate::sys::{allocator, lock};
 
 /// How often a ring is polled on behalf of a program that is busy elsewhere.
 pub const TICK: Duration = Duration::from_millis(5);
@@ -177,6 +177,10 @@ impl Keeper {
     }
 
     fn check(&mut self) -> Result<(), Reason> {
+        // A connection whose buffers cannot grow would stall.
+        if allocator::is_short() {
+            return Err(Reason::OutOfResources);
+        }
         let changes = self.monitor.drain();
         if changes.interfaces || changes.next_hops {
             note_network_change();

@@ -9,6 +9,7 @@ use super::bindings as c;
 use super::library::{Library, Owned, explain, explain_locking};
 use crate::stats::Reason;
 use crate::sys::Result;
+use crate::sys::fault::{self, Step};
 
 const HUGE_PAGE: usize = 2 << 20;
 const CACHE_LINE: usize = 64;
@@ -92,6 +93,7 @@ impl Memory {
     }
 
     fn map(len: usize, flags: MapFlags) -> Result<Self> {
+        fault::check(Step::Mapping)?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an unused address, and the advice leaves the contents alone.
         unsafe {

@@ -180,7 +180,7 @@ impl Socket {
 
     fn unpark(&mut self, parked: &Parked, connection: &Connection, last: &Snapshot) -> Result<()> {
         let kernel = self.kernel();
-        if Parked::is_broken(kernel) {
+        if Parked::is_broken(kernel) || connection.is_suspect() {
             return Err(Errno::CONNABORTED);
         }
         parked.rebuild(kernel, last)?;

@@ -13,7 +13,7 @@ use crate::stats::Reason;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
 use crate::sys::poll::{BROKEN, PEER_SHUT_DOWN, URGENT};
 use crate::sys::tcp_info::TcpInfo;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, allocator};
 
 const KEEPALIVE: OptionName = (SOL_SOCKET, libc::SO_KEEPALIVE);
 const REUSE_ADDRESS: OptionName = (SOL_SOCKET, libc::SO_REUSEADDR);
@@ -102,6 +102,7 @@ impl Parked {
                 Err(match error {
                     Errno::NOTCONN => Reason::Closing,
                     Errno::NOBUFS => Reason::Bulk,
+                    Errno::NOMEM => Reason::OutOfResources,
                     _ => Reason::RepairRefused,
                 })
             }
@@ -278,9 +279,15 @@ fn peek_last(kernel: KernelSocket, len: usize, slack: usize) -> Result<Vec<u8>> 
     if len == 0 {
         return Ok(Vec::new());
     }
-    let mut bytes = vec![0; len + slack];
+    let mut bytes = Vec::new();
+    if !allocator::try_reserve(&mut bytes, len + slack) {
+        return Err(Errno::NOMEM);
+    }
+    bytes.resize(len + slack, 0);
     let peeked = kernel.peek(&mut bytes)?;
-    Ok(bytes[peeked.saturating_sub(len)..peeked].to_vec())
+    bytes.truncate(peeked);
+    bytes.drain(..peeked.saturating_sub(len));
+    Ok(bytes)
 }
 
 /// Enlarges the buffer as automatic tuning would, for the unread bytes and the open window.

@@ -1,0 +1,45 @@
+//! What becomes of flows after a panic of ours. The process borrows nothing more.
+
+use std::mem;
+
+use super::borrow::Stage;
+use super::nic_stream;
+use super::state::Socket;
+use super::table::SOCKETS;
+use crate::stats::Reason;
+use crate::sys::{Errno, panic};
+
+/// Whatever went wrong may be in a ring that they share.
+pub(super) fn give_all_back() {
+    for mut socket in SOCKETS.each() {
+        let handle = socket.handle();
+        if !panic::survives(move || socket.give_back(Reason::InternalError)) {
+            // Locking it again distrusts it.
+            drop(handle.lock());
+        }
+    }
+}
+
+impl Socket {
+    /// Called before any further use of a socket that was locked during a panic. If a ring had its
+    /// bytes, nobody knows how many have moved.
+    #[cold]
+    pub(super) fn distrust(&mut self) {
+        if !self.is_borrowed() {
+            return;
+        }
+        self.pinned.get_or_insert(Reason::InternalError);
+        if !panic::survives(|| self.abort(Reason::InternalError)) {
+            panic::survives(|| self.restore_registrations());
+            mem::forget(mem::replace(&mut self.stage, Stage::OnKernel));
+            mem::forget(self.datagrams.take());
+        }
+        if self.is_stream() {
+            nic_stream::reset_if_orphaned(self.kernel());
+            // A socket that was disconnected already has no error of its own to report.
+            if !self.has_pending_error() {
+                self.kept_error = Some(Errno::CONNRESET);
+            }
+        }
+    }
+}
