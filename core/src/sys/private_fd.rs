@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{
+    Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError,
+};
 
 use rustix::io::FdFlags;
 use rustix::process::{Resource, getrlimit};
@@ -60,6 +62,11 @@ impl PrivateFd {
 
 impl Drop for PrivateFd {
     fn drop(&mut self) {
+        // A panic can drop it while this very thread holds the registry. It then stays open.
+        if std::thread::panicking() && matches!(NUMBERS.try_write(), Err(TryLockError::WouldBlock))
+        {
+            return;
+        }
         let mut registry = Registry::lock();
         let number = self.number();
         if registry.0.remove(&number).is_some() {
