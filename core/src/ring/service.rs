@@ -13,11 +13,9 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::doorbell::{self, Bell, Doorbell, ProcessToken};
 use super::local::LocalRing;
 use crate::sys::critical::Critical;
-use crate::sys::fault::{self, Step};
 use crate::sys::per_process::PerProcess;
 use crate::sys::poll::{self, PollFd};
-use crate::sys::signal::{self, SignalSet};
-use crate::sys::{Errno, Result, lifeline, lock, panic, proc};
+use crate::sys::{Errno, Result, lifeline, lock, panic, proc, signal, thread};
 
 /// A local ring that no flow has used for this long is closed.
 const IDLE_LIMIT: Duration = Duration::from_secs(1);
@@ -128,15 +126,8 @@ pub fn start_if_wanted(_: &Critical) {
 
 #[cold]
 fn start() -> Result<()> {
-    fault::check(Step::Thread)?;
     let bell = Arc::new(Bell::open(doorbell::SERVICE)?);
-    let usual_mask = signal::change_mask(libc::SIG_BLOCK, SignalSet::MAX);
-    let thread = std::thread::Builder::new()
-        .name("sockaccel".into())
-        .stack_size(STACK_BYTES)
-        .spawn(move || run(bell));
-    signal::change_mask(libc::SIG_SETMASK, usual_mask);
-    thread.map(drop).map_err(|_| Errno::NOMEM)
+    thread::spawn(c"sockaccel", STACK_BYTES, move || run(bell))
 }
 
 fn run(bell: Arc<Bell>) {

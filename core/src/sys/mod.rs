@@ -21,12 +21,14 @@ pub mod per_process;
 pub mod poll;
 pub mod private_fd;
 pub mod proc;
+pub mod program_heap;
 pub mod range_lock;
 pub(crate) mod raw;
 pub mod raw_ip;
 pub mod signal;
 pub mod sock_diag;
 pub mod tcp_info;
+pub mod thread;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
