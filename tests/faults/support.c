@@ -38,6 +38,8 @@ double seconds(void) {
 
 bool is_local(void) { return strcmp(getenv("RING"), "local") == 0; }
 
+bool injects_panics(void) { return strncmp(ledger->plan.fault, "panic ", 6) == 0; }
+
 unsigned count_entries(const char *path) {
     DIR *directory = opendir(path);
     unsigned count = 0;

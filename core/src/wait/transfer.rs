@@ -34,7 +34,7 @@ pub fn run<T: Transfer>(
         };
         poll::pthread_testcancel();
         let outcome = panic::contain(|| drive(&critical, fd, &mut transfer))
-            .unwrap_or_else(|| after_panic(&transfer, &mut has_panicked));
+            .unwrap_or_else(|| after_panic(fd, &transfer, &mut has_panicked));
         service::start_if_wanted(&critical);
         drop(critical);
         match outcome {
@@ -47,7 +47,11 @@ pub fn run<T: Transfer>(
 
 /// Bytes that have moved must not move again. A call that has moved none gets one more try.
 #[cold]
-fn after_panic(transfer: &impl Transfer, has_panicked: &mut bool) -> Outcome {
+fn after_panic<T: Transfer>(fd: RawFd, transfer: &T, has_panicked: &mut bool) -> Outcome {
+    // A datagram may have left uncounted, and no reset would keep it from arriving twice.
+    if T::DIRECTION == Direction::Send && table::is_udp(fd) {
+        return Outcome::Finished(transfer.give_up(Errno::NOBUFS));
+    }
     match transfer.give_up(Errno::IO) {
         Err(_) if !std::mem::replace(has_panicked, true) => Outcome::Restart,
         result => Outcome::Finished(result),
