@@ -1,12 +1,12 @@
-//! Start-up, fork, exec, exit and signal handlers.
+//! Start-up, fork, exec and exit.
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use libc::{pid_t, sighandler_t};
+use libc::pid_t;
 use sockaccel_core::socket::{children, nic_stream, process};
 use sockaccel_core::sys::critical::{errno, set_errno};
-use sockaccel_core::sys::signal::{self, ProgramHandler};
+use sockaccel_core::sys::proc;
 
 use crate::abi::{note, then_note};
 use crate::hook::unhooked;
@@ -112,6 +112,53 @@ pub unsafe fn spawn(pid: *const pid_t, real: impl Fn() -> c_int) -> c_int {
     error
 }
 
+/// `real` must write the descriptor, if `pidfd` is not null.
+///
+/// Before glibc 2.39 there is no real function, but a program that looks for one finds ours. So
+/// `spawn_by_pid` does the work there.
+pub unsafe fn spawn_with_pidfd(
+    pidfd: *mut c_int,
+    real: impl Fn() -> c_int,
+    spawn_by_pid: impl Fn(&mut pid_t) -> c_int,
+) -> c_int {
+    const ABSENT: c_int = -1;
+    note(process::spawning);
+    let (mut error, mut pid) = (real(), 0);
+    // SAFETY: the program passes room for a descriptor, or null.
+    let pidfd = unsafe { pidfd.as_mut() };
+    if error == ABSENT {
+        error = spawn_by_pid(&mut pid);
+        if let Some(pidfd) = pidfd.filter(|_| error == 0) {
+            error = open_pidfd(pid, pidfd);
+        }
+    } else if error == 0 {
+        // A child whose pid we are not told counts as running for ever.
+        match pidfd.and_then(|pidfd| note(|_| proc::pid_of(*pidfd))?) {
+            Some(found) => pid = found,
+            None => return 0,
+        }
+    }
+    note(|critical| children::settled(critical, (error == 0).then_some(pid)));
+    error
+}
+
+/// Returns an error number. A spawn that fails leaves no child.
+fn open_pidfd(child: pid_t, pidfd: &mut c_int) -> c_int {
+    // SAFETY: these take numbers or null, and the child is ours and has not been waited for.
+    unsafe {
+        if let opened @ 0.. = libc::syscall(libc::SYS_pidfd_open, child, 0) {
+            *pidfd = opened as c_int;
+            return 0;
+        }
+        let error = errno();
+        if error != libc::ESRCH {
+            libc::kill(child, libc::SIGKILL);
+            libc::waitpid(child, std::ptr::null_mut(), 0);
+        }
+        error
+    }
+}
+
 pub fn system(real: impl Fn() -> c_int) -> c_int {
     note(process::spawning);
     reap(real)
@@ -142,33 +189,4 @@ pub fn change_credentials(real: impl Fn() -> c_int) -> c_int {
 
 pub fn set_up_io_uring(real: impl Fn() -> c_int) -> c_int {
     then_note(real(), |critical, _| process::uses_io_uring(critical))
-}
-
-pub unsafe fn set_action(
-    number: c_int,
-    new: *const libc::sigaction,
-    old: *mut libc::sigaction,
-    real: impl Fn() -> c_int,
-) -> c_int {
-    let previous = ProgramHandler::of(number);
-    let returned = real();
-    if returned == 0 {
-        // SAFETY: libc has just written it, unless it is null.
-        if let Some(old) = unsafe { old.as_mut() } {
-            previous.disguise_action(old);
-        }
-        if !new.is_null() {
-            signal::intercept(number);
-        }
-    }
-    returned
-}
-
-pub fn set_handler(number: c_int, real: impl Fn() -> sighandler_t) -> sighandler_t {
-    let previous = ProgramHandler::of(number);
-    let returned = real();
-    if returned != libc::SIG_ERR {
-        signal::intercept(number);
-    }
-    previous.disguise(returned)
 }

@@ -9,6 +9,7 @@ pub mod fault;
 #[cfg(feature = "faults")]
 mod fault_switch;
 pub mod file;
+pub mod fork_family;
 pub mod fork_guard;
 pub mod kernel_socket;
 pub mod lifeline;
