@@ -84,4 +84,5 @@ reasons! {
     49 RepairRefused "repair_refused" "the kernel refused to hand over the connection's state (TCP_REPAIR)",
     50 Encapsulated "encapsulated" "the kernel leaves room in the connection's packets for more headers, as for IPsec",
     51 AsymmetricRoute "asymmetric_route" "the peer's segments arrive through another interface than ours leave by",
+    57 InternalError "internal_error" "sockaccel met a fault of its own, and borrows nothing more in this process (ACCEL_LOG=info shows it)",
 }
