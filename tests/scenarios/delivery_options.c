@@ -49,7 +49,6 @@ SCENARIO(flags_that_change_nothing) {
 SCENARIO(zero_copy_send_is_confirmed) {
     struct flow flow = borrowed_flow();
     set_option(flow.fd, SOL_SOCKET, SO_ZEROCOPY, 1);
-    warm_up(flow);
     send_text(flow.fd, (intptr_t) "ring ");
     SHOW(send(flow.fd, "pinned", 6, MSG_ZEROCOPY));
     peer_receives(flow, 11);
