@@ -100,6 +100,16 @@ fn two_seconds_without_data_are_idle_whatever_probes_come() {
 }
 
 #[test]
+fn a_send_that_queues_nothing_does_not_put_idleness_off() {
+    check(
+        "
+        wait 1000 =>
+        write 0   =>
+        wait 1000 => Idle",
+    );
+}
+
+#[test]
 fn waiting_for_an_ack_on_a_slow_path_is_not_idle() {
     check_with(
         Terms {

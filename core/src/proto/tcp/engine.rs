@@ -283,7 +283,9 @@ impl Engine {
     #[inline]
     pub fn commit(&mut self, len: usize, more: bool, now: Micros) {
         self.sender.commit(len, more);
-        self.timers.start(Timer::Idle, now, IDLE_AFTER);
+        if len > 0 {
+            self.timers.start(Timer::Idle, now, IDLE_AFTER);
+        }
     }
 
     /// As in Linux, the free space has to be at least half of what is queued.
