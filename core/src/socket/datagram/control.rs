@@ -75,6 +75,7 @@ impl Multicast {
 fn change(
     fd: RawFd,
     reason: Reason,
+    stranded: Stranded,
     call: impl FnOnce() -> Result<usize>,
     after: impl FnOnce(&mut Socket),
 ) -> Result<usize> {
@@ -84,9 +85,7 @@ fn change(
     socket.claim();
     if socket.datagrams.is_some() {
         // Datagrams that a sender takes back have to reach the socket as it is now.
-        socket = socket
-            .hand_back(reason, Stranded::Keep)
-            .ok_or(Errno::BADF)?;
+        socket = socket.hand_back(reason, stranded).ok_or(Errno::BADF)?;
     }
     call().inspect(|_| after(&mut socket))
 }
@@ -99,7 +98,12 @@ pub fn set_option<'a>(
     value: impl FnOnce() -> &'a [u8],
     call: impl FnOnce() -> Result<usize>,
 ) -> Result<usize> {
-    change(fd, Reason::SocketOption, call, |socket| {
+    // Only the kernel keeps the offset, so it needs the datagrams that a NIC ring has delivered.
+    let stranded = match option {
+        (libc::SOL_SOCKET, libc::SO_PEEK_OFF) => Stranded::Reset,
+        _ => Stranded::Keep,
+    };
+    change(fd, Reason::SocketOption, stranded, call, |socket| {
         if !options::is_followed(option) {
             socket.pin(Reason::SocketOption);
         } else if option.0 != libc::SOL_SOCKET {
@@ -111,7 +115,7 @@ pub fn set_option<'a>(
 /// bind or connect.
 pub fn readdress(_: &Critical, fd: RawFd, call: impl FnOnce() -> Result<usize>) -> Result<usize> {
     let mut bound_to = None;
-    let result = change(fd, Reason::NotBusy, call, |socket| {
+    let result = change(fd, Reason::NotBusy, Stranded::Keep, call, |socket| {
         let kernel = socket.kernel();
         bound_to = kernel.local_address();
         socket.set_addresses(bound_to, kernel.peer_address());
