@@ -1,6 +1,7 @@
 /* Fairness within an epoll set, and descriptors that go away under a wait. */
 #include "support.h"
 
+#include <sys/eventfd.h>
 #include <sys/signalfd.h>
 #include <sys/timerfd.h>
 
@@ -29,6 +30,22 @@ SCENARIO(ready_socket_starves_neither_timer_nor_signal) {
     struct pollfd entries[] = {{flow.fd, POLLOUT, 0}, {timer, POLLIN, 0}, {signals, POLLIN, 0}};
     SHOW(poll(entries, COUNT(entries), -1));
     SHOW(sigwaitinfo(&mask, NULL));
+    expect_on_ring(flow);
+}
+
+static void *count_later(void *counter) {
+    sleep_ms(NAP_MS);
+    MUST(eventfd_write((intptr_t)counter, 1));
+    return NULL;
+}
+
+SCENARIO(another_thread_writes_an_eventfd) {
+    struct flow flow = borrowed_flow();
+    intptr_t set = set_of(flow.fd, EPOLLIN), counter = MUST(eventfd(0, 0));
+    watch(set, EPOLL_CTL_ADD, counter, EPOLLIN, 'e');
+    pthread_t writer = start_thread(count_later, (void *)counter);
+    note_wait(set, -1);
+    join_thread(writer);
     expect_on_ring(flow);
 }
 

@@ -42,6 +42,8 @@ fn events_reach_a_wait_that_never_stops_spinning() {
         "with_poll",
         "mixed_with_kernel_descriptors",
         "another_thread_changes_the_set",
+        "another_thread_writes_an_eventfd",
+        "handler_gets_its_information_stack_and_mask",
         "peer_is_killed_during_a_read",
     ] {
         compare(name, "processes", &[("ACCEL_SPIN_US", "-1")]);
