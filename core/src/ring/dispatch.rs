@@ -97,6 +97,10 @@ impl<D: Device, S: Sink<D::Payload>> Ring<D, S> {
     /// Dispatches one batch, and returns how many completions it had, dropped ones included.
     #[inline]
     pub fn poll(&mut self) -> usize {
+        if !self.batch.completions.is_empty() {
+            // A panic has left them, and some may have been delivered already.
+            self.refill();
+        }
         self.device.poll(&mut self.batch);
         let taken = self.batch.len();
         if taken > 0 {
@@ -137,6 +141,11 @@ impl<D: Device, S: Sink<D::Payload>> Ring<D, S> {
             }
         }
         unflushed.inspect(|sink| sink.flush());
+        self.refill();
+    }
+
+    #[inline]
+    fn refill(&mut self) {
         let spent = self.batch.completions.drain(..);
         self.device.refill(spent.map(|done| done.payload));
     }
