@@ -91,8 +91,6 @@ static void note_blow(struct outcome *outcome) {
 /* Returns whether both ends have ended. */
 static bool supervise(struct outcome *outcome) {
     const struct plan *plan = &ledger->plan;
-    if (*plan->fault && count_entries(plan->sites) > sites_before)
-        note_blow(outcome);
     int status;
     for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED)) > 0;) {
         enum role role = pid == ends[FOLLOWER];
@@ -110,6 +108,8 @@ static bool supervise(struct outcome *outcome) {
         if (pid == ends[role])
             ends[role] = 0;
     }
+    if (*plan->fault && count_entries(plan->sites) > sites_before)
+        note_blow(outcome);
     /* Nothing tells an end of a victim that it has no connection with. */
     bool is_unconnected = plan->style == DATAGRAMS || !ledger->port ||
                           (plan->victim == LEADER && ledger->accounts[FOLLOWER].sent == 0 &&
