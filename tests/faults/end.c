@@ -12,7 +12,7 @@
 /* A struck process may never borrow again. */
 #define SENDS_AFTER_BLOW 60
 /* Keeps a soak's share of a core small. */
-#define SOAK_IDLENESS 25
+#define SOAK_IDLENESS 45
 
 static unsigned sends_in_phase, streak;
 
