@@ -128,6 +128,9 @@ void fork_idler(void) {
 
 void fork_user(void) {
     static step *const steps[] = {send_some, receive_some, wait_by_poll, count_unread};
+    /* What a NIC ring holds reaches another process behind any newer datagrams. */
+    if (!model->is_stream && !is_ring("local"))
+        receive_units(other->sent - other->taken);
     record("fork { ");
     pid_t child = fork_child();
     if (child == 0) {

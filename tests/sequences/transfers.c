@@ -208,7 +208,8 @@ static void checked_receive(enum form form, int length, int flags, bool is_recor
             fail("EAGAIN, with %ld unread", other->arrived - other->taken);
     } else {
         check_error(errno);
-        REQUIRE(other->arrived == other->taken);
+        /* Only recvmmsg puts an error before the bytes. */
+        REQUIRE(other->arrived == other->taken || form == BATCH_OF_ONE);
     }
 }
 
@@ -238,7 +239,8 @@ void receive_units(int count) {
     for (long goal = other->taken + count; other->taken < goal;) {
         if (own->is_nonblocking || own->has_timeout)
             await_events(any_descriptor(), POLLIN);
-        checked_receive(SOCKET, count > 64 ? goal - other->taken : 1, 0, false);
+        long left = goal - other->taken;
+        checked_receive(SOCKET, left > BATCH ? left % LARGEST_CALL / 2 + 1 : 1, 0, false);
     }
 }
 
