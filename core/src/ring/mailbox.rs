@@ -120,10 +120,11 @@ impl Mailbox {
     /// Posts a flow's activity, and passes on each doorbell that sleeps under one of `lanes`.
     pub fn announce(&self, index: usize, lanes: u64, mut ring: impl FnMut(usize)) {
         self.activity.post(index);
-        for sleepers in set_bits(lanes).filter_map(|lane| self.sleepers.get(lane)) {
-            for (word, doorbells) in sleepers.iter().enumerate() {
-                set_bits(take(doorbells)).for_each(|bit| ring(word * 64 + bit));
-            }
+        for word in 0..DOORBELLS / 64 {
+            // Once each, even if the partner has entered every doorbell under every lane.
+            let lanes = set_bits(lanes).filter_map(|lane| self.sleepers.get(lane));
+            let doorbells = lanes.fold(0, |all, sleepers| all | take(&sleepers[word]));
+            set_bits(doorbells).for_each(|bit| ring(word * 64 + bit));
         }
     }
 }
