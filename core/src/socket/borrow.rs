@@ -45,6 +45,8 @@ pub(super) struct Borrow {
     /// While the service thread watches for a stall: how much the partner had read.
     pub delivered_at_tick: Option<u64>,
     pub kernel_checked: Instant,
+    /// While the queue has bytes and those before them have not come: our count, and since when.
+    pub gap: Option<(u64, Instant)>,
 }
 
 impl Socket {
@@ -186,6 +188,7 @@ impl Socket {
             blocking: Blocking::of(self.kernel()),
             delivered_at_tick: None,
             kernel_checked: Instant::now(),
+            gap: None,
         });
 
         // A second user looks for the driver's lock after taking its own, so ours comes first too.

@@ -147,6 +147,31 @@ impl Socket {
             self.give_back(Reason::PeerGaveBack);
         } else if channel.ring().is_partner_gone() {
             self.give_back(Reason::PeerDied);
+        } else if borrow.inflow == Inflow::Kernel && channel.unread() > 0 {
+            self.abort(Reason::PartnerRefused);
+        }
+    }
+
+    /// Called when the kernel socket is dry before the switch. Bytes in the queue make the socket
+    /// look readable, so those that come before them cannot be waited for without end.
+    pub(super) fn check_gap(&mut self) {
+        let count = self.kernel_bytes[Direction::Receive];
+        let Some(borrow) = self.borrow_mut() else {
+            return;
+        };
+        if borrow.inflow != Inflow::Switching || borrow.link.channel.unread() == 0 {
+            return;
+        }
+        let since = borrow.gap.take().filter(|gap| gap.0 == count);
+        let since = since.map_or_else(Instant::now, |gap| gap.1);
+        match borrow.draining {
+            None if since.elapsed() > Stranded::Keep.patience() => {
+                self.give_back(Reason::KernelBytes)
+            }
+            Some(_) if since.elapsed() > Stranded::Reset.patience() => {
+                self.abort(Reason::PartnerRefused)
+            }
+            _ => borrow.gap = Some((count, since)),
         }
     }
 

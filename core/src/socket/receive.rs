@@ -170,7 +170,10 @@ impl<'a> Receive<'a> {
                 return self.read_ring(socket);
             }
             Ok(len @ 1..) => socket.count_on_kernel(Direction::Receive, len),
-            Err(Errno::AGAIN) | Ok(0) => socket.recount_if_behind(),
+            Err(Errno::AGAIN) | Ok(0) => {
+                socket.recount_if_behind();
+                socket.check_gap();
+            }
             Err(_) => {}
         }
         match received {
