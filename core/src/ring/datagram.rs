@@ -25,6 +25,11 @@ pub fn capacity_for(limit: usize) -> usize {
     (limit + SLACK).next_power_of_two().min(LARGEST_CAPACITY)
 }
 
+/// The most datagrams that a queue holds under an SO_RCVBUF of `limit`.
+pub fn most_queued(limit: usize) -> usize {
+    limit / CHARGE + 1
+}
+
 /// In whole words, so that reading it does not wait for narrower stores.
 #[derive(Clone, Copy)]
 #[repr(C)]

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use super::claim::Claim;
-use crate::ring::datagram::Queued;
+use crate::ring::datagram::{self, Queued};
 use crate::ring::local::Channel;
 use crate::ring::nic::{Inbox, NicRing};
 use crate::ring::{AnyRing, Lane, QueueError, ReaderPhase, WriterPhase};
@@ -15,6 +15,8 @@ use crate::stats::{Path, Reason};
 
 /// More than any kernel socket is expected to hold when a feed takes over.
 const MOST_OLDER_DATAGRAMS: u32 = 1 << 16;
+/// A sender learns that a feed has closed by the end of its sendmmsg.
+const LARGEST_BATCH: usize = libc::UIO_MAXIOV as usize;
 
 pub enum Supply {
     /// One local socket's datagrams. The channel also carries ours to it.
@@ -37,6 +39,9 @@ pub struct Feed {
     pub older_on_kernel: AtomicU32,
     /// How many certainly are. Once a NIC feed has closed, newer ones lie behind them.
     pub backlog: AtomicU32,
+    /// How many datagrams a local sender may still deliver once the feed has closed. A closed feed
+    /// is read before all others, so one that never emptied would starve them.
+    allowance: AtomicU32,
     drops_counted: AtomicU64,
 }
 
@@ -61,8 +66,18 @@ impl Feed {
             is_open: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
             older_on_kernel: AtomicU32::new(MOST_OLDER_DATAGRAMS),
+            allowance: AtomicU32::new(0),
             drops_counted: AtomicU64::new(0),
         })
+    }
+
+    /// Lets a local sender use the feed, up to an SO_RCVBUF of `limit`.
+    pub fn invite(&self, limit: usize, wants_time: bool) {
+        if let Some(channel) = self.channel() {
+            let allowance = datagram::most_queued(limit) + LARGEST_BATCH;
+            self.allowance.store(allowance as u32, Relaxed);
+            channel.invite_datagrams(limit, wants_time);
+        }
     }
 
     #[inline]
@@ -123,6 +138,7 @@ impl Feed {
     #[inline]
     pub fn front(&self) -> Result<Option<Queued>, QueueError> {
         match &self.supply {
+            Supply::Local(_) if self.allowance.load(Relaxed) == 0 => Err(QueueError::Corrupt),
             Supply::Local(channel) => channel.front_datagram(),
             Supply::Nic(_, inbox) => Ok(inbox.front()),
         }
@@ -131,7 +147,12 @@ impl Feed {
     #[inline]
     pub fn pop(&self, front: &Queued) -> Result<(), QueueError> {
         match &self.supply {
-            Supply::Local(channel) => return channel.pop_datagram(front),
+            Supply::Local(channel) => {
+                if self.is_closed() {
+                    self.allowance.fetch_sub(1, Relaxed);
+                }
+                return channel.pop_datagram(front);
+            }
             Supply::Nic(_, inbox) => inbox.pop(front),
         }
         Ok(())

@@ -135,11 +135,8 @@ impl Socket {
         if self.feeds().iter().any(is_uninvited) && self.is_ready_for_feeds() {
             let options = Arc::clone(self.options());
             for feed in self.feeds().iter().filter(|feed| is_uninvited(feed)) {
-                if let Some(channel) = feed
-                    .channel()
-                    .filter(|channel| options.may_receive(channel.key()))
-                {
-                    channel.invite_datagrams(options.receive_buffer, options.wants_time());
+                if (feed.channel()).is_some_and(|channel| options.may_receive(channel.key())) {
+                    feed.invite(options.receive_buffer, options.wants_time());
                 }
                 feed.is_open.store(true, Relaxed);
             }
