@@ -137,6 +137,7 @@ impl Bell {
             unix_socket(SocketType::DGRAM)?,
             ProcessToken::own().address(number)?,
         );
+        super::foreign::allow_descriptors(&socket, false);
         socket.with(|fd| rustix::net::bind(fd, &address))?;
         Ok(Self { number, socket })
     }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::doorbell::{self, Bell, Doorbell, ProcessToken};
+use super::foreign;
 use super::local::LocalRing;
 use crate::sys::critical::Critical;
 use crate::sys::per_process::PerProcess;
@@ -89,6 +90,13 @@ pub fn schedule(chore: impl Chore + 'static, delay: Duration) {
     }
 }
 
+/// Wakes or asks for the thread. It takes no lock of the service.
+pub(super) fn wake() {
+    if ProcessToken::own().ring(doorbell::SERVICE, &[]) == Err(Errno::CONNREFUSED) {
+        IS_WANTED.store(true, Relaxed);
+    }
+}
+
 /// Sets what the thread does when it is summoned. Anyone can summon it, so that is only a hint.
 pub fn on_summons(attend: fn(usize)) {
     let _ = ON_SUMMONS.set(attend);
@@ -155,9 +163,12 @@ fn run(bell: Arc<Bell>) {
             // The next thread needs the doorbell's name.
             drop(bell);
             *service = Service::default();
-            return Doorbell::close_idle();
+            Doorbell::close_idle();
+            drop(service);
+            return foreign::close_discarded();
         }
         drop(service);
+        foreign::close_discarded();
         serve(&critical, &bell, &rings, &mut chores);
         if threads_counted.elapsed() >= IDLE_LIMIT {
             // Once the program's threads have all ended, the process ends with ours.

@@ -48,6 +48,17 @@ impl PrivateFd {
         self.0.load(Relaxed)
     }
 
+    /// Closes it with no lock held, for a close that may block.
+    pub fn close_unlocked(self) {
+        let mut registry = Registry::lock();
+        let number = self.0.swap(CLOSED, Relaxed);
+        let is_ours = registry.0.remove(&number).is_some();
+        drop(registry);
+        if is_ours {
+            close(number);
+        }
+    }
+
     fn borrow(&self) -> Result<BorrowedFd<'_>> {
         match self.number() {
             CLOSED => Err(Errno::BADF),

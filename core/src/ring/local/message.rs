@@ -4,11 +4,12 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use crate::ring::foreign::Foreign;
 use crate::sys::private_fd::{PrivateFd, Registry};
 use crate::sys::{Errno, Result};
 
@@ -49,7 +50,7 @@ impl Message {
     }
 
     /// Fails with EAGAIN if none has come yet, and with EPIPE if none will.
-    pub fn receive(socket: &PrivateFd) -> Result<(Self, Vec<PrivateFd>)> {
+    pub fn receive(socket: &PrivateFd) -> Result<(Self, Vec<Foreign>)> {
         let mut message = Self::new_zeroed();
         let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
         let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -59,7 +60,7 @@ impl Message {
             registry.borrow(socket)?,
             &mut [IoSliceMut::new(message.as_mut_bytes())],
             &mut control,
-            RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC | RecvFlags::TRUNC,
+            RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC | RecvFlags::TRUNC | RecvFlags::PEEK,
         )?;
         for part in control.drain() {
             if let RecvAncillaryMessage::ScmRights(fds) = part {
@@ -67,10 +68,17 @@ impl Message {
             }
         }
         drop(registry);
-        match received.bytes {
-            0 => Err(Errno::PIPE),
-            len if len != size_of::<Self>() => Err(Errno::PROTO),
-            _ => Ok((message, attached.into_iter().collect::<Result<_>>()?)),
+        // Until we hold all that the message carries, its copy in the queue keeps a close from
+        // being the last.
+        let attached = attached.into_iter().collect::<Result<Vec<_>>>()?;
+        if received.bytes == 0 {
+            return Err(Errno::PIPE);
         }
+        if received.bytes != size_of::<Self>() || received.flags.contains(ReturnFlags::CTRUNC) {
+            return Err(Errno::PROTO);
+        }
+        let attached = attached.into_iter().map(Foreign::received).collect();
+        socket.with(|fd| rustix::net::recv(fd, &mut [0], RecvFlags::DONTWAIT))?;
+        Ok((message, attached))
     }
 }

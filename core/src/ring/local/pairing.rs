@@ -18,9 +18,10 @@ use super::partner::{LocalRing, Partner};
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::FlowOwner;
 use crate::ring::doorbell::{ProcessToken, unix_socket};
+use crate::ring::foreign::{Foreign, allow_descriptors};
 use crate::ring::{PROTOCOL_VERSION, service};
 use crate::stats::Reason;
-use crate::sys::kernel_socket::{KernelSocket, OptionName};
+use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::mapping::create_sealed;
 use crate::sys::per_process::PerProcess;
 use crate::sys::private_fd::{PrivateFd, Registry};
@@ -39,10 +40,10 @@ static WAITING: PerProcess<Mutex<Waiting>> = PerProcess::new();
 
 enum Step {
     Listening(PrivateFd),
-    AwaitingHello(PrivateFd),
-    AwaitingOffer(PrivateFd),
+    AwaitingHello(Foreign),
+    AwaitingOffer(Foreign),
     /// The connection shows whether the other end has given up.
-    AwaitingJoin(PrivateFd, Channel),
+    AwaitingJoin(Foreign, Channel),
     Over,
 }
 
@@ -119,7 +120,7 @@ impl Pairing {
                 }
                 Step::Listening(listener) => match accept(listener) {
                     Err(Errno::AGAIN) => return Ok(Progress::Unanswered),
-                    accepted => accepted.map(Step::AwaitingHello),
+                    accepted => accepted.map(Foreign::connection).map(Step::AwaitingHello),
                 },
                 Step::AwaitingHello(connection) => self.flow.offer(connection).map(|channel| {
                     match std::mem::replace(&mut *step, Step::Over) {
@@ -168,13 +169,6 @@ fn take_turn(step: &Arc<Mutex<Step>>) -> bool {
     true
 }
 
-/// Closing a descriptor can block, so none is taken from a stranger. Linux 6.16 and later obey.
-fn allow_descriptors(socket: &PrivateFd, allowed: bool) {
-    const PASS_RIGHTS: OptionName = (libc::SOL_SOCKET, 83);
-    let _ =
-        socket.with(|fd| KernelSocket(fd.as_raw_fd()).set_option(PASS_RIGHTS, i32::from(allowed)));
-}
-
 fn accept(listener: &PrivateFd) -> Result<PrivateFd> {
     // Polling first is much cheaper than an accept that fails.
     if !poll::is_readable(listener.number()) {
@@ -218,6 +212,7 @@ impl Flow {
             Err(Errno::ADDRINUSE) => {
                 socket.with(|fd| rustix::net::connect(fd, &name))?;
                 self.check_credentials(&socket)?;
+                let socket = Foreign::connection(socket);
                 allow_descriptors(&socket, true);
                 self.message(self.capacity, 0, 0).send(&socket, &[])?;
                 Ok(Step::AwaitingOffer(socket))

@@ -6,10 +6,12 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
+use rustix::net::sockopt::{socket_domain, socket_type};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 use crate::proto::FlowKey;
 use crate::ring::doorbell::{self, Doorbell, ProcessToken};
+use crate::ring::foreign::{self, Foreign};
 use crate::ring::mailbox::{Lane, Mailbox};
 use crate::ring::{Batch, Completion, Device, DropCause, FlowOwner, FlowTag, Ring, Sink, SinkId};
 use crate::stats::{Path, RingCounter, RingStats};
@@ -103,7 +105,7 @@ pub struct LocalRing {
     pub(super) side: usize,
     pub(super) partner: Partner,
     memory: Mapping,
-    control: PrivateFd,
+    control: Foreign,
     invitation: Mutex<Option<Arc<Invitation>>>,
     mourned: AtomicBool,
     silent: AtomicBool,
@@ -120,12 +122,19 @@ impl LocalRing {
             let ends = rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
             (registry.adopt(ends.0), registry.adopt(ends.1))
         };
-        let ring = Self::new(doorbell::random(), 0, partner, &memory, ours?)?;
+        let ours = Foreign::connection(ours?);
+        foreign::allow_descriptors(&ours, false);
+        let ring = Self::new(doorbell::random(), 0, partner, &memory, ours)?;
         *lock(&ring.invitation) = Some(Arc::new([memory, theirs?]));
         Ok(ring)
     }
 
-    pub(super) fn join(id: u64, partner: Partner, [memory, control]: Invitation) -> Result<Self> {
+    pub(super) fn join(id: u64, partner: Partner, [memory, control]: [Foreign; 2]) -> Result<Self> {
+        // Another kind could poll as readable for ever, and have nothing to read.
+        let kind = |fd: std::os::fd::BorrowedFd<'_>| Ok((socket_domain(fd)?, socket_type(fd)?));
+        if control.with(kind) != Ok((AddressFamily::UNIX, SocketType::SEQPACKET)) {
+            return Err(Errno::PROTO);
+        }
         let ring = Self::new(id, 1, partner, &memory, control)?;
         ring.notify(Notice::Joined);
         Ok(ring)
@@ -136,7 +145,7 @@ impl LocalRing {
         side: usize,
         partner: Partner,
         memory: &PrivateFd,
-        control: PrivateFd,
+        control: Foreign,
     ) -> Result<Self> {
         doorbell::clapper()?;
         let memory = Mapping::sealed(memory, MEMORY_BYTES)?;
@@ -278,8 +287,9 @@ impl LocalRing {
     /// Acts on the next notice.
     pub(in crate::ring) fn serve(&self) {
         let mut notice = [0];
-        let receive = |fd: std::os::fd::BorrowedFd<'_>| {
-            rustix::net::recv(fd, &mut notice, RecvFlags::DONTWAIT)
+        let receive = |fd: std::os::fd::BorrowedFd<'_>| match foreign::has_control_data(fd)? {
+            true => Err(Errno::PROTO),
+            false => rustix::net::recv(fd, &mut notice, RecvFlags::DONTWAIT),
         };
         match self.control.with(receive) {
             Err(Errno::AGAIN | Errno::INTR) => return,

@@ -1,0 +1,115 @@
+//! Descriptors whose last close a partner could make slow.
+//!
+//! Closing a socket waits out its SO_LINGER, and so does closing a Unix socket that has such a
+//! socket in its queue. They are closed by a thread that nobody waits for.
+
+use std::io::IoSliceMut;
+use std::mem;
+use std::ops::Deref;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::net::{RecvAncillaryBuffer, RecvFlags, ReturnFlags, Shutdown};
+
+use super::service;
+use crate::sys::critical::Critical;
+use crate::sys::kernel_socket::{KernelSocket, OptionName};
+use crate::sys::per_process::PerProcess;
+use crate::sys::private_fd::PrivateFd;
+use crate::sys::{Errno, Result, lock};
+
+/// While this many threads are stuck in a close, further descriptors stay open.
+const MOST_CLOSERS: usize = 16;
+const STACK_BYTES: usize = 128 << 10;
+
+static DISCARDED: PerProcess<Mutex<Vec<PrivateFd>>> = PerProcess::new();
+static CLOSERS: PerProcess<AtomicUsize> = PerProcess::new();
+
+pub(super) struct Foreign {
+    fd: mem::ManuallyDrop<PrivateFd>,
+    closes_at_once: fn(BorrowedFd<'_>) -> Result<bool>,
+}
+
+impl Foreign {
+    /// One that the partner passed.
+    pub fn received(fd: PrivateFd) -> Self {
+        Self {
+            fd: mem::ManuallyDrop::new(fd),
+            closes_at_once: |fd| rustix::fs::fcntl_get_seals(fd).map(|_| true),
+        }
+    }
+
+    /// A Unix socket of ours, to which the partner can send.
+    pub fn connection(fd: PrivateFd) -> Self {
+        Self {
+            fd: mem::ManuallyDrop::new(fd),
+            closes_at_once: |fd| {
+                rustix::net::shutdown(fd, Shutdown::Both)?;
+                // Credentials tell an empty message from the end of the queue.
+                rustix::net::sockopt::set_socket_passcred(fd, true)?;
+                // The first look may find a pending reset.
+                let peek = || has_control_data(fd);
+                peek().or_else(|_| peek()).map(|any| !any)
+            },
+        }
+    }
+}
+
+impl Deref for Foreign {
+    type Target = PrivateFd;
+
+    fn deref(&self) -> &PrivateFd {
+        &self.fd
+    }
+}
+
+impl Drop for Foreign {
+    fn drop(&mut self) {
+        // SAFETY: it is not used again.
+        let fd = unsafe { mem::ManuallyDrop::take(&mut self.fd) };
+        if !matches!(fd.with(self.closes_at_once), Ok(true) | Err(Errno::BADF)) {
+            lock(DISCARDED.get()).push(fd);
+            service::wake();
+        }
+    }
+}
+
+/// Looks at the next message without taking it, since that would close what it carries.
+pub(super) fn has_control_data(socket: BorrowedFd<'_>) -> Result<bool> {
+    let (data, flags) = (&mut [0], RecvFlags::DONTWAIT | RecvFlags::PEEK);
+    let none = &mut RecvAncillaryBuffer::default();
+    let peeked = rustix::net::recvmsg(socket, &mut [IoSliceMut::new(data)], none, flags)?;
+    Ok(peeked.flags.contains(ReturnFlags::CTRUNC))
+}
+
+/// Says whether others may send descriptors to a Unix socket. Linux 6.16 and later obey.
+pub(super) fn allow_descriptors(socket: &PrivateFd, allowed: bool) {
+    const PASS_RIGHTS: OptionName = (libc::SOL_SOCKET, 83);
+    let _ =
+        socket.with(|fd| KernelSocket(fd.as_raw_fd()).set_option(PASS_RIGHTS, i32::from(allowed)));
+}
+
+/// For the service thread, with no lock held. A closer inherits its blocked signals.
+pub(super) fn close_discarded() {
+    let closers = CLOSERS.get();
+    if lock(DISCARDED.get()).is_empty() || closers.load(Relaxed) >= MOST_CLOSERS {
+        return;
+    }
+    closers.fetch_add(1, Relaxed);
+    let close_all = move || {
+        let _critical = Critical::enter();
+        let next = || lock(DISCARDED.get()).pop();
+        while let Some(fd) = next() {
+            let no_linger = (libc::SOL_SOCKET, libc::SO_LINGER);
+            let _ = fd.with(|fd| KernelSocket(fd.as_raw_fd()).set_option(no_linger, [0, 0]));
+            fd.close_unlocked();
+        }
+        closers.fetch_sub(1, Relaxed);
+    };
+    let builder = std::thread::Builder::new().name("sockaccel".into());
+    if builder.stack_size(STACK_BYTES).spawn(close_all).is_err() {
+        closers.fetch_sub(1, Relaxed);
+    }
+}
