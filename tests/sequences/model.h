@@ -37,6 +37,8 @@ struct end {
      * that is under way has only been offered. */
     long taken, arrived, sent, offered;
     int lengths[ROOMY_DATAGRAMS];
+    /* Sends that may be unacknowledged, and how much of the other's stream acknowledges them. */
+    long unacknowledged, acknowledged_by;
     /* It has sent more than is roomy, so its buffer may be full. */
     bool has_flooded;
 

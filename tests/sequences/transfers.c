@@ -77,10 +77,22 @@ bool has_room_for(int count) {
     return own->sent - own->taken + count <= (model->is_stream ? ROOMY_BYTES : ROOMY_DATAGRAMS);
 }
 
+/* Loopback has delivered by the time that a send returns, unless the congestion window is full. */
+static bool is_delivered_at_once(int flags) {
+    enum { FEW_SEGMENTS = 3 };
+    if (own->acknowledged_by && other->arrived >= own->acknowledged_by)
+        own->unacknowledged = 0;
+    own->acknowledged_by = 0;
+    return is_ring("local") && (own->unacknowledged++ < FEW_SEGMENTS || !model->is_stream) &&
+           !own->uses_nagle && !own->is_corked && !(flags & MSG_MORE) && !own->has_flooded &&
+           own->arrived == own->sent;
+}
+
 static void account_for_sent(long count, int flags) {
-    bool is_prompt = is_ring("local") && !own->uses_nagle && !own->is_corked &&
-                     !(flags & MSG_MORE) && !own->has_flooded && own->arrived == own->sent;
+    bool is_prompt = is_delivered_at_once(flags);
     own->offered = own->sent += count;
+    if (count > 0 && other->arrived == other->sent && !other->acknowledged_by)
+        other->acknowledged_by = own->sent;
     if (count > 0 && other->has_shut_reading && other->has_shut_writing)
         own->may_be_reset = other->may_be_reset = true;
     else if (is_prompt && !own->may_be_reset)

@@ -6,7 +6,10 @@ pub mod datagram;
 mod device;
 mod dispatch;
 mod doorbell;
+mod foreign;
 pub mod guardian;
+#[cfg(all(any(test, fuzzing), not(loom)))]
+pub mod hostile;
 pub mod local;
 #[cfg(all(test, loom))]
 mod loom_tests;

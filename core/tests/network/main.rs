@@ -3,6 +3,8 @@
 mod frame_cases;
 mod frame_properties;
 mod frames;
+mod hostile_pairing;
 mod namespace;
+mod pairing;
 mod tables;
 mod udp_sockets;
