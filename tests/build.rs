@@ -32,6 +32,8 @@ const UDP_KINDS: &Kinds = &[
     ("MODEL_SCENARIO", "model"),
 ];
 
+const PARTNER_KINDS: &Kinds = &[("SCENARIO", "epoll threads")];
+
 fn main() {
     println!("cargo::rerun-if-env-changed=CI");
     let support = sources_in("scenarios/support");
@@ -47,6 +49,12 @@ fn main() {
     build("rings", &["rings"], UDP_KINDS, &support);
 
     support.push("scenarios/support/flow.c".into());
+    let on_loopback = [&support[..], &["scenarios/support/loopback.c".into()]].concat();
+    build("sequences", &["sequences"], &[], &on_loopback);
+    let mut without_udp = on_loopback;
+    without_udp.retain(|source| !source.starts_with("rings"));
+    build("partners", &["partners"], PARTNER_KINDS, &without_udp);
+
     support.extend(sources_in("streams/support"));
     build("streams", &["scenarios", "streams"], STREAM_KINDS, &support);
 }

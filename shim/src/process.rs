@@ -1,19 +1,20 @@
-//! Start-up, fork, exec, exit and signal handlers.
+//! Start-up, fork, exec and exit.
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use libc::{pid_t, sighandler_t};
+use libc::pid_t;
 use sockaccel_core::socket::{children, nic_stream, process};
 use sockaccel_core::sys::critical::{errno, set_errno};
-use sockaccel_core::sys::signal::{self, ProgramHandler};
+use sockaccel_core::sys::proc;
 
 use crate::abi::{note, then_note};
+use crate::hook::unhooked;
 
 pub extern "C" fn start() {
     crate::table::look_up_all();
     register_fork_handlers(|| 0);
-    note(process::start);
+    unhooked(|| _ = note(process::start));
 }
 
 /// Ours go in before any others, so that they run innermost: the others may use sockets, or wait
@@ -21,13 +22,13 @@ pub extern "C" fn start() {
 pub fn register_fork_handlers(real: impl Fn() -> c_int) -> c_int {
     static REGISTERED: AtomicBool = AtomicBool::new(false);
     extern "C" fn prepare() {
-        process::before_fork();
+        unhooked(process::before_fork);
     }
     extern "C" fn parent() {
-        process::after_fork_in_parent();
+        unhooked(process::after_fork_in_parent);
     }
     extern "C" fn child() {
-        process::after_fork_in_child();
+        unhooked(process::after_fork_in_child);
     }
     if !REGISTERED.swap(true, Ordering::Relaxed) {
         // SAFETY: they are functions of a library that is never unloaded.
@@ -37,7 +38,7 @@ pub fn register_fork_handlers(real: impl Fn() -> c_int) -> c_int {
 }
 
 pub extern "C" fn exiting() {
-    note(process::exiting);
+    unhooked(|| _ = note(process::exiting));
 }
 
 pub fn exit(real: impl Fn()) {
@@ -111,6 +112,53 @@ pub unsafe fn spawn(pid: *const pid_t, real: impl Fn() -> c_int) -> c_int {
     error
 }
 
+/// `real` must write the descriptor, if `pidfd` is not null.
+///
+/// Before glibc 2.39 there is no real function, but a program that looks for one finds ours. So
+/// `spawn_by_pid` does the work there.
+pub unsafe fn spawn_with_pidfd(
+    pidfd: *mut c_int,
+    real: impl Fn() -> c_int,
+    spawn_by_pid: impl Fn(&mut pid_t) -> c_int,
+) -> c_int {
+    const ABSENT: c_int = -1;
+    note(process::spawning);
+    let (mut error, mut pid) = (real(), 0);
+    // SAFETY: the program passes room for a descriptor, or null.
+    let pidfd = unsafe { pidfd.as_mut() };
+    if error == ABSENT {
+        error = spawn_by_pid(&mut pid);
+        if let Some(pidfd) = pidfd.filter(|_| error == 0) {
+            error = open_pidfd(pid, pidfd);
+        }
+    } else if error == 0 {
+        // A child whose pid we are not told counts as running for ever.
+        match pidfd.and_then(|pidfd| note(|_| proc::pid_of(*pidfd))?) {
+            Some(found) => pid = found,
+            None => return 0,
+        }
+    }
+    note(|critical| children::settled(critical, (error == 0).then_some(pid)));
+    error
+}
+
+/// Returns an error number. A spawn that fails leaves no child.
+fn open_pidfd(child: pid_t, pidfd: &mut c_int) -> c_int {
+    // SAFETY: these take numbers or null, and the child is ours and has not been waited for.
+    unsafe {
+        if let opened @ 0.. = libc::syscall(libc::SYS_pidfd_open, child, 0) {
+            *pidfd = opened as c_int;
+            return 0;
+        }
+        let error = errno();
+        if error != libc::ESRCH {
+            libc::kill(child, libc::SIGKILL);
+            libc::waitpid(child, std::ptr::null_mut(), 0);
+        }
+        error
+    }
+}
+
 pub fn system(real: impl Fn() -> c_int) -> c_int {
     note(process::spawning);
     reap(real)
@@ -141,33 +189,4 @@ pub fn change_credentials(real: impl Fn() -> c_int) -> c_int {
 
 pub fn set_up_io_uring(real: impl Fn() -> c_int) -> c_int {
     then_note(real(), |critical, _| process::uses_io_uring(critical))
-}
-
-pub unsafe fn set_action(
-    number: c_int,
-    new: *const libc::sigaction,
-    old: *mut libc::sigaction,
-    real: impl Fn() -> c_int,
-) -> c_int {
-    let previous = ProgramHandler::of(number);
-    let returned = real();
-    if returned == 0 {
-        // SAFETY: libc has just written it, unless it is null.
-        if let Some(old) = unsafe { old.as_mut() } {
-            previous.disguise_action(old);
-        }
-        if !new.is_null() {
-            signal::intercept(number);
-        }
-    }
-    returned
-}
-
-pub fn set_handler(number: c_int, real: impl Fn() -> sighandler_t) -> sighandler_t {
-    let previous = ProgramHandler::of(number);
-    let returned = real();
-    if returned != libc::SIG_ERR {
-        signal::intercept(number);
-    }
-    previous.disguise(returned)
 }

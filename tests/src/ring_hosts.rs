@@ -17,9 +17,13 @@ static MODEL_NIC: LazyLock<&str> = LazyLock::new(|| {
 
 /// Says why not, if so.
 pub fn can_use_nic_rings() -> bool {
+    is_root("AF_XDP and the model NIC load eBPF programs, which takes root")
+}
+
+/// If not, says that the test is skipped for `reason`.
+pub fn is_root(reason: &str) -> bool {
     let is_root = rustix::process::geteuid().is_root();
     if !is_root {
-        let reason = "AF_XDP and the model NIC load eBPF programs, which takes root";
         assert!(
             !std::env::var("CI").is_ok_and(|ci| ci == "true"),
             "{reason}"

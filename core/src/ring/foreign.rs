@@ -18,7 +18,7 @@ use crate::sys::critical::Critical;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
 use crate::sys::per_process::PerProcess;
 use crate::sys::private_fd::PrivateFd;
-use crate::sys::{Errno, Result, lock};
+use crate::sys::{Errno, Result, lock, panic, thread};
 
 /// While this many threads are stuck in a close, further descriptors stay open.
 const MOST_CLOSERS: usize = 16;
@@ -91,7 +91,7 @@ pub(super) fn allow_descriptors(socket: &PrivateFd, allowed: bool) {
         socket.with(|fd| KernelSocket(fd.as_raw_fd()).set_option(PASS_RIGHTS, i32::from(allowed)));
 }
 
-/// For the service thread, with no lock held. A closer inherits its blocked signals.
+/// For the service thread, with no lock held.
 pub(super) fn close_discarded() {
     let closers = CLOSERS.get();
     if lock(DISCARDED.get()).is_empty() || closers.load(Relaxed) >= MOST_CLOSERS {
@@ -106,10 +106,12 @@ pub(super) fn close_discarded() {
             let _ = fd.with(|fd| KernelSocket(fd.as_raw_fd()).set_option(no_linger, [0, 0]));
             fd.close_unlocked();
         }
+    };
+    let work = move || {
+        panic::contain(close_all);
         closers.fetch_sub(1, Relaxed);
     };
-    let builder = std::thread::Builder::new().name("sockaccel".into());
-    if builder.stack_size(STACK_BYTES).spawn(close_all).is_err() {
+    if thread::spawn(c"sockaccel", STACK_BYTES, work).is_err() {
         closers.fetch_sub(1, Relaxed);
     }
 }

@@ -29,6 +29,8 @@ static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 pub(super) fn check_borrowing_allowed() -> Result<(), Reason> {
     match (USES_IO_URING.load(SeqCst), IS_EXITING.load(SeqCst)) {
+        _ if sys::panic::has_happened() => Err(Reason::InternalError),
+        _ if sys::allocator::is_short() => Err(Reason::OutOfResources),
         (true, _) => Err(Reason::IoUring),
         (_, true) => Err(Reason::ProcessChange),
         _ => Ok(()),
@@ -37,6 +39,7 @@ pub(super) fn check_borrowing_allowed() -> Result<(), Reason> {
 
 /// Reads the settings. Hooks that run earlier read them too.
 pub fn start(_: &Critical) {
+    sys::panic::recover_with(super::recovery::give_all_back);
     fork_guard::arm();
     ring::guardian::adopt_inherited();
     service::on_summons(|number| {
@@ -140,7 +143,7 @@ struct Frozen {
     _critical: Critical,
 }
 
-type FrozenHeap = MutexGuard<'static, dlmalloc::Dlmalloc>;
+type FrozenHeap = MutexGuard<'static, sys::allocator::Heap>;
 
 thread_local! {
     static FORKING: Cell<Option<ManuallyDrop<(FrozenHeap, Frozen)>>> = const { Cell::new(None) };
@@ -153,8 +156,10 @@ pub fn before_fork() {
     let pools = (SOCKETS.freeze(), SETS.freeze());
     let mut sockets = pools.0.lock_all();
     (sockets.iter_mut().filter_map(|slot| slot.tenant.as_mut())).for_each(Socket::prepare_to_share);
+    let mut sets = pools.1.lock_all();
+    (sets.iter_mut().filter_map(|slot| slot.tenant.as_mut())).for_each(EpollSet::prepare_to_share);
     let frozen = Frozen {
-        sets: pools.1.lock_all(),
+        sets,
         sockets,
         _pools: pools,
         publishes_stats: stats::is_published(),
@@ -213,8 +218,9 @@ impl Socket {
         }
         mem::forget(stage);
         self.holding = Holding::Idle;
+        self.has_marked_edit = false;
         self.schedule = Schedule::default();
         self.in_kernel = Default::default();
-        (self.watchers, self.blocked) = (0, 0);
+        self.blocked = 0;
     }
 }

@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{
+    Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError,
+};
 
 use rustix::io::FdFlags;
 use rustix::process::{Resource, getrlimit};
 
+use super::fault::{self, Step};
 use super::kernel_socket::KernelSocket;
 use super::{Errno, Result};
 
@@ -70,6 +73,11 @@ impl PrivateFd {
 
 impl Drop for PrivateFd {
     fn drop(&mut self) {
+        // A panic can drop it while this very thread holds the registry. It then stays open.
+        if std::thread::panicking() && matches!(NUMBERS.try_write(), Err(TryLockError::WouldBlock))
+        {
+            return;
+        }
         let mut registry = Registry::lock();
         let number = self.number();
         if registry.0.remove(&number).is_some() {
@@ -154,6 +162,7 @@ impl Registry {
 
     /// Fills the top quarter of the allowed numbers, roughly from the top down.
     fn place(&mut self, fd: BorrowedFd<'_>, number: &Arc<AtomicI32>) -> Result<()> {
+        fault::check(Step::Descriptor)?;
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(CEILING);
         let top = limit.min(CEILING) as RawFd;
         let mut depth = self.0.len() as RawFd + 1;
