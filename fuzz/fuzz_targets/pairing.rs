@@ -14,7 +14,9 @@ static FLOWS: LazyLock<Mutex<Flows>> = LazyLock::new(|| {
     // SAFETY: no descriptor table is unshared.
     unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNET) }
         .expect("a network namespace takes root, or `unshare --map-root-user`");
-    let up = Command::new("ip").args(["link", "set", "lo", "up"]).status();
+    let up = Command::new("ip")
+        .args(["link", "set", "lo", "up"])
+        .status();
     assert!(up.expect("cannot run ip").success());
     Mutex::new(Flows::open())
 });

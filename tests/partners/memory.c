@@ -7,17 +7,28 @@ enum { MOCKS = 24 };
 
 static uint64_t odd_value(const struct mock *mock, uint64_t old) {
     uint64_t any = (uint64_t)random() << 33 ^ random();
-    uint64_t values[] = {0,         1,          2,       3,  old - 1, old + 1, old + 100, any,
-                         1UL << 63, old | 1UL << 63, old + mock->capacity, -1};
+    uint64_t values[] = {0,
+                         1,
+                         2,
+                         3,
+                         old - 1,
+                         old + 1,
+                         old + 100,
+                         any,
+                         1UL << 63,
+                         old | 1UL << 63,
+                         old + mock->capacity,
+                         -1};
     return values[random() % COUNT(values)];
 }
 
 static void scribble_on_a_cursor(struct mock *mock) {
     struct cursors *queue = &mock->header->queues[random() % 2];
-    word *words[] = {&queue->tail,         &queue->tail,           &queue->base,
-                     &queue->writer_phase, &queue->kernel_bytes,   &queue->drops,
-                     &queue->head,         &queue->taken,          &queue->reader_phase,
-                     &queue->limit,        &queue->awaiting_bytes, &mock->header->tags[random() % 2]};
+    word *words[] = {
+        &queue->tail,         &queue->tail,           &queue->base,
+        &queue->writer_phase, &queue->kernel_bytes,   &queue->drops,
+        &queue->head,         &queue->taken,          &queue->reader_phase,
+        &queue->limit,        &queue->awaiting_bytes, &mock->header->tags[random() % 2]};
     word *target = words[random() % COUNT(words)];
     *target = odd_value(mock, *target);
 }

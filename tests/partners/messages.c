@@ -96,8 +96,11 @@ SCENARIO(unsealed_memory_and_wrong_descriptors) {
 SCENARIO(control_sockets_of_other_kinds) {
     int pipe_ends[2];
     MUST(pipe2(pipe_ends, O_CLOEXEC));
-    int controls[] = {pipe_ends[0], pipe_ends[1], MUST(open("/dev/zero", O_RDWR | O_CLOEXEC)),
-                      listen_on("127.0.0.1"), MUST(socket(AF_UNIX, SOCK_DGRAM, 0)),
+    int controls[] = {pipe_ends[0],
+                      pipe_ends[1],
+                      MUST(open("/dev/zero", O_RDWR | O_CLOEXEC)),
+                      listen_on("127.0.0.1"),
+                      MUST(socket(AF_UNIX, SOCK_DGRAM, 0)),
                       MUST(socket(AF_UNIX, SOCK_DGRAM, 0))};
     /* It polls as readable for ever, and has nothing to read. */
     MUST(shutdown(controls[COUNT(controls) - 1], SHUT_RD));

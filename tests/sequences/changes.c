@@ -15,7 +15,8 @@ void duplicate(void) {
     if (from == to)
         return;
     int form = pick(own->is_open[slot] ? 3 : 4);
-    record("%s(%d) to %d", (const char *[]){"dup2", "dup3", "dup, dup2", "F_DUPFD"}[form], from, to);
+    record("%s(%d) to %d", (const char *[]){"dup2", "dup3", "dup, dup2", "F_DUPFD"}[form], from,
+           to);
     model->may_be_pinned |= own->registrations[slot].is_present;
     int between = form == 2 ? MUST(dup(from)) : from;
     int result = form == 1   ? dup3(from, to, O_CLOEXEC)
@@ -177,8 +178,8 @@ void close_end(void) {
     REQUIRE(epoll_wait(own->set, &(struct epoll_event){0}, 1, 0) == 0);
     MUST(close(own->set));
 
-    other->is_owed_reset = (is_abrupt || other->arrived > other->taken) &&
-                           !own->has_shut_writing && !other->may_be_reset;
+    other->is_owed_reset = (is_abrupt || other->arrived > other->taken) && !own->has_shut_writing &&
+                           !other->may_be_reset;
     other->may_be_reset |= is_abrupt || other->sent > other->taken;
     own->is_closed = own->has_shut_reading = own->has_shut_writing = model->may_be_pinned = true;
 }

@@ -13,15 +13,15 @@ static const struct {
     /* A seed leaves out half of the rare kinds, so that one cannot always hide another. */
     enum { COMMON, RARE, ENDING } frequency;
 } kinds[] = {
-    {send_some, 20, COMMON},     {receive_some, 20, COMMON}, {borrow_again, 7, COMMON},
-    {give_back, 4, COMMON},      {wake_up, 5, COMMON},       {count_unread, 4, RARE},
-    {wait_by_poll, 8, RARE},     {wait_by_select, 5, RARE},  {change_registration, 8, RARE},
-    {wait_by_epoll, 10, COMMON}, {duplicate, 4, RARE},       {close_duplicate, 3, RARE},
-    {set_some_option, 6, RARE},  {fork_idler, 2, RARE},      {fork_user, 2, RARE},
+    {send_some, 20, COMMON},      {receive_some, 20, COMMON}, {borrow_again, 7, COMMON},
+    {give_back, 4, COMMON},       {wake_up, 5, COMMON},       {count_unread, 4, RARE},
+    {wait_by_poll, 8, RARE},      {wait_by_select, 5, RARE},  {change_registration, 8, RARE},
+    {wait_by_epoll, 10, COMMON},  {duplicate, 4, RARE},       {close_duplicate, 3, RARE},
+    {set_some_option, 6, RARE},   {fork_idler, 2, RARE},      {fork_user, 2, RARE},
     {shut_down_some, 10, ENDING}, {close_end, 6, ENDING},
 };
 
-/* Borrows that the kernel's counters have shown, of a flow that was on the kernel before. */
+/* How often the kernel's counters have shown a flow to be on its ring. */
 static long proved_borrows, steps_made;
 static uint64_t step_seed;
 
@@ -96,7 +96,7 @@ static void borrow_again(void) {
     /* A counter that could not see this traffic would prove nothing. */
     REQUIRE(is_under_shim());
     record(": on the ring after %ld batches", batches);
-    proved_borrows += batches > 0;
+    proved_borrows++;
 }
 
 static void wait_somehow(void) {
@@ -205,7 +205,7 @@ static void run_seeds(bool is_stream) {
         run_sequence(is_stream, seed);
     long counted = is_under_shim() ? process_stat(".closed.borrows") : 0;
     REQUIRE(!is_under_shim() || getenv("SEQUENCE_STEPS") || (proved_borrows > 0 && counted > 0));
-    note("%ld steps, %ld borrows by the kernel's counters, %ld by accel stats", steps_made,
+    note("%ld steps, %ld proofs by the kernel's counters, %ld borrows in accel stats", steps_made,
          proved_borrows, counted);
 }
 

@@ -14,7 +14,9 @@ static void print_record(void) {
     fputs("\n", stderr);
 }
 
-static void report_hang(int unused UNUSED) { fail("the last step never ended"); }
+static void report_stop(int number) {
+    fail(number == SIGALRM ? "the last step never ended" : "stopped from outside");
+}
 
 static void open_record(void) {
     char path[256];
@@ -22,7 +24,8 @@ static void open_record(void) {
     file = MUST(open(path, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0600));
     explain_failure = print_record;
     signal(SIGPIPE, SIG_IGN);
-    on_signal(SIGALRM, report_hang, 0);
+    on_signal(SIGALRM, report_stop, 0);
+    on_signal(SIGTERM, report_stop, 0);
 }
 
 void start_record(const char *scenario, long seed) {

@@ -38,7 +38,11 @@ pub fn drive_mailbox(input: &[u8]) {
             }
             kind => {
                 // The summary of the activity comes first.
-                let word = if kind == 5 { input.byte() % 16 } else { input.pair() };
+                let word = if kind == 5 {
+                    input.byte() % 16
+                } else {
+                    input.pair()
+                };
                 // SAFETY: as above.
                 unsafe { input.scribble(mailbox, word) };
                 posted.clear();
