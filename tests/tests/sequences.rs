@@ -1,0 +1,48 @@
+//! Random call sequences agree with the model of Linux: on Linux itself, and on each ring.
+
+use sockaccel_tests::{Suite, can_use_nic_rings};
+
+const SUITE: Suite = Suite {
+    program: concat!(env!("OUT_DIR"), "/sequences"),
+    settings: &[
+        ("SEQUENCE_SEEDS", "1-16"),
+        ("ACCEL_BORROW_AFTER", "0"),
+        ("ACCEL_BORROW_BULK", "1"),
+    ],
+};
+
+fn check(protocol: &str, ring: &str, is_accelerated: bool) {
+    if ring == "local" || can_use_nic_rings() {
+        let transcript = SUITE.transcript(ring, protocol, is_accelerated);
+        assert!(transcript.ends_with("end\n"), "{transcript}");
+    }
+}
+
+macro_rules! protocols {
+    ($($protocol:ident)*) => {$(
+        mod $protocol {
+            #[test]
+            fn linux() {
+                crate::check(stringify!($protocol), "local", false);
+                crate::check(stringify!($protocol), "xdp", false);
+            }
+
+            #[test]
+            fn local() {
+                crate::check(stringify!($protocol), "local", true);
+            }
+
+            #[test]
+            fn xdp() {
+                crate::check(stringify!($protocol), "xdp", true);
+            }
+
+            #[test]
+            fn model() {
+                crate::check(stringify!($protocol), "model", true);
+            }
+        }
+    )*};
+}
+
+protocols!(tcp udp);
