@@ -1,13 +1,19 @@
-//! Debian's own programs: correct in every setup, and off the kernel when both ends are preloaded.
+//! Other people's programs: correct in every setup, and off the kernel when both ends are preloaded.
 
+mod echo;
 mod iperf3;
+mod memcached;
 mod nginx;
+mod postgresql;
+mod proxies;
 mod redis;
 mod sockperf;
 mod trial;
 
 /// Every test has a network namespace of its own, so they can all use one port.
 const PORT: u16 = 7000;
+/// For the server that stands behind a proxy or a replica.
+const UPSTREAM_PORT: u16 = 7001;
 
 /// Makes a test of each setup, for the `Workload` that is named.
 macro_rules! in_every_setup {

@@ -1,14 +1,16 @@
 //! Runs a server and a client in one setup, and checks which path their flows took.
 
 use std::process::Command;
-use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use sockaccel_tests::{Host, Process};
+use rustix::process::{Pid, Signal, kill_process};
+use sockaccel_tests::{Host, Process, TcpCounters, accel};
 
 use crate::PORT;
 
 /// What opening a connection, borrowing its flow and closing it may cost.
 const SEGMENTS_PER_CONNECTION: u64 = 200;
+const KERNEL_PERCENT: u64 = 2;
 
 /// A reader that waits long for a core makes a flow go back, so accelerated runs have the machine
 /// to themselves.
@@ -18,9 +20,13 @@ pub fn take_all_cores() -> RwLockWriteGuard<'static, ()> {
     CORES.write().unwrap_or_else(PoisonError::into_inner)
 }
 
+pub fn share_cores() -> RwLockReadGuard<'static, ()> {
+    CORES.read().unwrap_or_else(PoisonError::into_inner)
+}
+
 pub trait Workload {
     /// The share of messages that may still cost a segment when both ends are preloaded.
-    const KERNEL_PERCENT: u64 = 2;
+    const KERNEL_PERCENT: u64 = KERNEL_PERCENT;
 
     /// Prepares the server's files, and gives its command line.
     fn server(&self, host: &Host) -> String;
@@ -75,7 +81,7 @@ impl Setup {
 
 pub fn run<W: Workload>(workload: &W, setup: Setup) {
     let _alone = (setup == Setup::Both).then(take_all_cores);
-    let _shared = (setup != Setup::Both).then(|| CORES.read());
+    let _shared = (setup != Setup::Both).then(share_cores);
     let host = Host::create();
     let launch = |is_preloaded, line: String| setup.configure(command(&host, is_preloaded, &line));
     let server = host.serve(&mut launch(
@@ -99,12 +105,53 @@ pub fn run<W: Workload>(workload: &W, setup: Setup) {
     let seen = format!("{messages} messages, {kernel:?}, {ring_bytes} bytes on the server's ring");
     assert!(messages > 0, "{seen}");
     if setup == Setup::Both {
-        let allowed =
-            kernel.connections * SEGMENTS_PER_CONNECTION + messages * W::KERNEL_PERCENT / 100;
-        assert!(kernel.segments <= allowed && ring_bytes > 0, "{seen}");
+        assert!(ring_bytes > 0, "{seen}");
+        expect_few_segments(&host, kernel, messages * W::KERNEL_PERCENT / 100);
     } else {
         assert!(kernel.segments >= messages && ring_bytes == 0, "{seen}");
     }
+}
+
+fn expect_few_segments(host: &Host, kernel: TcpCounters, for_messages: u64) {
+    let allowed = kernel.connections * SEGMENTS_PER_CONNECTION + for_messages;
+    assert!(
+        kernel.segments <= allowed,
+        "{kernel:?}, but {allowed} segments are allowed\n{}",
+        Process::run(host.plain(accel()).arg("stats")).stdout
+    );
+}
+
+/// Checks that `messages`, each of which would cost the kernel a segment, have bypassed it.
+pub fn expect_off_the_kernel(host: &Host, messages: u64) {
+    let kernel = host.tcp_counters();
+    println!("{messages} messages, {kernel:?}");
+    assert!(
+        messages >= 2 * kernel.connections * SEGMENTS_PER_CONNECTION,
+        "{messages} messages are too few to tell, with {kernel:?}"
+    );
+    expect_few_segments(host, kernel, messages * KERNEL_PERCENT / 100);
+}
+
+/// Starts an accelerated server, and waits until it listens on `port`.
+pub fn serve(host: &Host, port: u16, line: &str) -> Process {
+    let server = Process::start(&mut command(host, true, line));
+    let listeners = format!("ss --no-header --listening --tcp sport = :{port}");
+    server.await_state("listen", || {
+        let found = Process::run(&mut command(host, false, &listeners)).stdout;
+        (!found.is_empty()).then_some(())
+    });
+    server
+}
+
+/// Runs an accelerated client to its end, and gives what it printed.
+pub fn client(host: &Host, line: &str) -> String {
+    let output = Process::run(&mut command(host, true, line));
+    assert!(!output.stderr.contains("sockaccel"), "{}", output.stderr);
+    output.stdout
+}
+
+pub fn signal(process: &Process, signal: Signal) {
+    kill_process(Pid::from_raw(process.id() as i32).unwrap(), signal).unwrap();
 }
 
 fn shows_reason(host: &Host, code: &str) -> bool {

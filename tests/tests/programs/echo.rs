@@ -1,0 +1,153 @@
+//! The echo programs in ../../programs, one for each runtime.
+
+use std::process::Command;
+
+use sockaccel_tests::{Host, Process};
+
+use crate::{PORT, trial};
+
+const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/programs");
+const BUILDS: &str = env!("CARGO_TARGET_TMPDIR");
+const ECHOES: u64 = 8000;
+
+/// Compilers run outside the host, with the caller's environment.
+fn build(host: &Host, compiler: &str, arguments: &[&str]) {
+    Process::run(
+        Command::new(compiler)
+            .args(arguments)
+            .current_dir(host.path("")),
+    );
+}
+
+/// Copies a source to the host's directory, so that command lines need no path with spaces.
+fn copy(host: &Host, source: &str) {
+    std::fs::copy(format!("{SOURCES}/{source}"), host.path(source)).unwrap();
+}
+
+fn compile_c(host: &Host, name: &str, transport: &str, options: &str) -> String {
+    let sources = ["echo.c", transport].map(|source| format!("{SOURCES}/{source}"));
+    let mut arguments = vec!["-O1", "-pthread", "-o", name, &sources[0], &sources[1]];
+    arguments.extend(options.split_whitespace());
+    build(host, "cc", &arguments);
+    format!("./{name}")
+}
+
+pub fn in_c(host: &Host) -> String {
+    compile_c(host, "in_c", "with_libc.c", "")
+}
+
+/// Runs a client, and counts the messages in both directions.
+pub fn converse(host: &Host, program: &str) -> u64 {
+    let report = trial::client(host, &format!("{program} client {PORT}"));
+    assert_eq!(report, format!("{ECHOES} echoes\n"));
+    2 * ECHOES
+}
+
+fn expect_accelerated(prepare: impl FnOnce(&Host) -> String) {
+    let (_alone, host) = (trial::take_all_cores(), Host::create());
+    let program = prepare(&host);
+    let server = trial::serve(&host, PORT, &format!("{program} server {PORT}"));
+    trial::expect_off_the_kernel(&host, converse(&host, &program));
+    assert_eq!(server.output().stderr, "");
+}
+
+/// The program runs under `accel run`, as the server and as the client of an accelerated peer.
+fn expect_correct_on_the_kernel(prepare: impl FnOnce(&Host) -> String) {
+    let (_shared, host) = (trial::share_cores(), Host::create());
+    let (program, peer) = (prepare(&host), in_c(&host));
+    for (server, client) in [(&program, &peer), (&peer, &program)] {
+        let before = host.tcp_counters().segments;
+        let server = trial::serve(&host, PORT, &format!("{server} server {PORT}"));
+        let messages = converse(&host, client);
+        let segments = host.tcp_counters().segments - before;
+        // Some flows are borrowed for their first rounds.
+        assert!(segments >= messages * 3 / 4, "{segments} segments");
+        assert_eq!(server.output().stderr, "");
+    }
+}
+
+#[test]
+fn python_asyncio() {
+    expect_accelerated(|host| {
+        copy(host, "echo.py");
+        "/usr/bin/python3 echo.py".into()
+    });
+}
+
+#[test]
+fn node() {
+    expect_accelerated(|host| {
+        copy(host, "echo.js");
+        "node echo.js".into()
+    });
+}
+
+#[test]
+fn java_nio() {
+    expect_accelerated(|host| {
+        build(host, "javac", &["-d", ".", &format!("{SOURCES}/Echo.java")]);
+        "java -XX:-UsePerfData Echo".into()
+    });
+}
+
+#[test]
+fn rust_tokio() {
+    expect_accelerated(|host| {
+        let (manifest, target) = (
+            format!("{SOURCES}/tokio/Cargo.toml"),
+            format!("{BUILDS}/tokio"),
+        );
+        let arguments = [
+            "build",
+            "--locked",
+            "--manifest-path",
+            &manifest,
+            "--target-dir",
+            &target,
+        ];
+        build(host, env!("CARGO"), &arguments);
+        std::fs::copy(format!("{target}/debug/echo"), host.path("echo")).unwrap();
+        "./echo".into()
+    });
+}
+
+/// With cgo the program loads the shim, and makes its system calls past it.
+#[test]
+#[ignore = "needs Go, which tests/programs.sh installs"]
+fn go() {
+    expect_correct_on_the_kernel(|host| {
+        copy(host, "echo.go");
+        build(host, "env", &["CGO_ENABLED=1", "go", "build", "echo.go"]);
+        "./echo".into()
+    });
+}
+
+#[test]
+fn statically_linked() {
+    expect_correct_on_the_kernel(|host| compile_c(host, "echo", "with_libc.c", "-static"));
+}
+
+fn expect_io_uring_on_the_kernel(options: &str) {
+    let options = format!("{options} -luring");
+    expect_correct_on_the_kernel(|host| compile_c(host, "echo", "with_io_uring.c", &options));
+}
+
+#[test]
+fn liburing_alone() {
+    expect_io_uring_on_the_kernel("");
+}
+
+#[test]
+fn liburing_mixed_with_libc() {
+    expect_io_uring_on_the_kernel("-DLIBC_CALLS=200");
+}
+
+#[test]
+fn liburing_set_up_on_a_borrowed_flow() {
+    expect_io_uring_on_the_kernel("-DLIBC_CALLS=200 -DLATE_SETUP");
+}
+
+#[test]
+fn io_uring_set_up_through_libc_on_a_borrowed_flow() {
+    expect_io_uring_on_the_kernel("-DLIBC_CALLS=200 -DLATE_SETUP -DLIBC_SETUP");
+}
