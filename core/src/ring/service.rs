@@ -27,6 +27,7 @@ const STACK_BYTES: usize = 512 << 10;
 static SERVICE: PerProcess<Mutex<Service>> = PerProcess::new();
 static IS_WANTED: AtomicBool = AtomicBool::new(false);
 static ON_SUMMONS: OnceLock<fn(usize)> = OnceLock::new();
+static PATROL: OnceLock<fn() -> Duration> = OnceLock::new();
 
 /// Work for the service thread. It runs with no lock held.
 pub trait Chore: Send {
@@ -94,6 +95,17 @@ pub fn on_summons(attend: fn(usize)) {
     let _ = ON_SUMMONS.set(attend);
 }
 
+/// Sets what the thread does before it serves anything, and again after each pause that this
+/// returns. Unlike a chore, it does not keep the thread alive.
+pub fn on_patrol(patrol: fn() -> Duration) {
+    let _ = PATROL.set(patrol);
+}
+
+/// Returns when the next one is due.
+fn patrol() -> Instant {
+    Instant::now() + PATROL.get().map_or(IDLE_LIMIT, |patrol| patrol())
+}
+
 /// Has a process's service thread attend to its socket with this number.
 pub fn summon(process: ProcessToken, socket: usize) {
     process.ring_from_anywhere(doorbell::SERVICE, socket.as_bytes());
@@ -139,6 +151,7 @@ fn run(bell: Arc<Bell>) {
     let Some(critical) = Critical::enter() else {
         return;
     };
+    let mut patrol_due = patrol();
     lock(SERVICE.get()).bell = Some(Arc::clone(&bell));
     let lifelines = lifeline::Holder::new();
     let mut chores = Vec::new();
@@ -159,6 +172,9 @@ fn run(bell: Arc<Bell>) {
         }
         drop(service);
         serve(&critical, &bell, &rings, &mut chores);
+        if Instant::now() >= patrol_due {
+            patrol_due = patrol();
+        }
         if threads_counted.elapsed() >= IDLE_LIMIT {
             // Once the program's threads have all ended, the process ends with ours.
             if proc::is_last_thread() {

@@ -5,6 +5,7 @@ use std::mem::{self, ManuallyDrop};
 use std::sync::MutexGuard;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use super::borrow::Stage;
 use super::epoll_set::EpollSet;
@@ -21,7 +22,7 @@ use crate::sys::critical::Critical;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::per_process::Incarnation;
 use crate::sys::private_fd::Registry;
-use crate::sys::{await_condition, fork_guard};
+use crate::sys::{await_condition, fork_guard, proc};
 use crate::{config, sys};
 
 static USES_IO_URING: AtomicBool = AtomicBool::new(false);
@@ -45,16 +46,34 @@ pub fn start(_: &Critical) {
             .into_iter()
             .for_each(|mut socket| socket.attend())
     });
+    service::on_patrol(look_for_io_uring);
     stats::configure(config::current().stats_dir.clone());
 }
 
 /// io_uring reads, writes, polls and closes where we cannot see.
 pub fn uses_io_uring(_: &Critical) {
-    if !USES_IO_URING.swap(true, SeqCst) {
-        for socket in SOCKETS.each().filter(|socket| socket.is_borrowed()) {
-            socket.hand_back(Reason::IoUring, Stranded::Reset);
+    USES_IO_URING.store(true, SeqCst);
+    // Another thread may have been first, and not have finished.
+    for socket in SOCKETS.each().filter(|socket| socket.is_borrowed()) {
+        socket.hand_back(Reason::IoUring, Stranded::Reset);
+    }
+}
+
+/// liburing makes raw system calls, so only the mappings of its queues give it away. Returns how
+/// long to wait before the next look, which is longer if the list of mappings is.
+fn look_for_io_uring() -> Duration {
+    const BYTES_PER_SECOND: usize = 128 << 10;
+    let mappings = proc::mappings();
+    let mut lines = mappings.split(|&byte| byte == b'\n');
+    if lines.any(|line| line.ends_with(b" anon_inode:[io_uring]"))
+        && !USES_IO_URING.swap(true, SeqCst)
+    {
+        // This is the service thread, which must not wait for a partner's.
+        for mut socket in SOCKETS.each().filter(|socket| socket.is_borrowed()) {
+            socket.give_back(Reason::IoUring);
         }
     }
+    Duration::from_secs(1 + (mappings.len() / BYTES_PER_SECOND) as u64)
 }
 
 fn surviving_exec() -> impl Iterator<Item = Locked<Socket>> {

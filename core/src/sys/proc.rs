@@ -9,6 +9,10 @@ use super::poll::{ANY, BROKEN, Events};
 use super::private_fd::PrivateFd;
 
 pub fn read(path: &str) -> Option<String> {
+    String::from_utf8(read_bytes(path)?).ok()
+}
+
+fn read_bytes(path: &str) -> Option<Vec<u8>> {
     let file = PrivateFd::open(|| rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())).ok()?;
     let mut text = Vec::new();
     loop {
@@ -18,7 +22,7 @@ pub fn read(path: &str) -> Option<String> {
             .ok()?
             == 0
         {
-            return String::from_utf8(text).ok();
+            return Some(text);
         }
     }
 }
@@ -48,6 +52,11 @@ pub fn has_one_shot_fired(set: RawFd, fd: RawFd, inode: u64) -> Option<bool> {
         let events = Events::from_str_radix(events, 16).ok()?;
         (number == fd && rest.contains(&&*inode)).then_some(events & (ANY | BROKEN) == 0)
     })
+}
+
+/// The list of this process's mappings, in which paths need not be UTF-8.
+pub fn mappings() -> Vec<u8> {
+    read_bytes("/proc/thread-self/maps").unwrap_or_default()
 }
 
 /// Whether the calling thread is the only one left, beside a main thread that has ended.
