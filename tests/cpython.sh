@@ -44,8 +44,11 @@ compare() {
     mapfile -t -O 4 counts < <(jq '[.processes[] | .closed, .sockets[]]
         | (map(.borrows) | add // 0), (map(.ring.bytes_sent) | add // 0)' "$shim.json")
     row "$1" "${counts[@]}"
-    worse=$(comm -23 <(grep ^passed "$linux" | sort -u) <(grep ^passed "$shim" | sort -u))
-    [[ -z $worse ]] || printf '%s\nsee %s\n' "${worse//passed /  passes only on Linux: }" "$shim.log"
+    worse=$(
+        comm -23 <(sort "$linux") <(sort "$shim") | sed -n 's/^passed/  passes only on Linux:/p'
+        comm -13 <(sort "$linux") <(sort "$shim") | sed -n 's/^failed/  fails only under the shim:/p'
+    )
+    [[ -z $worse ]] || printf '%s\n  see %s\n' "$worse" "$shim.log"
     [[ -z $worse ]]
 }
 

@@ -65,7 +65,8 @@ def main() -> None:
     lines = [f"passed {name}\n" for name in result.passed]
     lines += [f"skipped {test.id()}\n" for test, _ in result.skipped]
     lines += [f"failed {test.id()}\n" for test, _ in result.failures + result.errors]
-    Path(outcomes).write_text("".join(lines))
+    # A test can fail in several ways at once.
+    Path(outcomes).write_text("".join(sorted(set(lines))))
     # The counters go with the process, so they are read before it ends.
     with Path(f"{outcomes}.json").open("w") as stats:
         command = [os.environ["CPYTHON_ACCEL"], "stats", "--json"]

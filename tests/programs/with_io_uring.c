@@ -2,6 +2,7 @@
  * Moves bytes through an io_uring for each thread.
  *
  * LIBC_CALLS: a thread's first calls go through libc, so that its flow looks worth borrowing.
+ * MIXED: after those, some sends still go through libc.
  * LATE_SETUP: the io_uring is set up only after those.
  * LIBC_SETUP: it is set up through libc's syscall(). liburing makes raw system calls.
  */
@@ -16,6 +17,9 @@
 #ifndef LIBC_CALLS
 #define LIBC_CALLS 0
 #endif
+#ifndef MIXED
+#define MIXED 0
+#endif
 
 static __thread struct io_uring ring;
 static __thread int calls;
@@ -26,6 +30,8 @@ static void set_up(void) {
     int fd = syscall(SYS_io_uring_setup, 4, &parameters);
     errno = fd < 0 ? errno : -io_uring_queue_mmap(fd, &parameters, &ring);
     ring.ring_fd = ring.enter_ring_fd = fd;
+    for (unsigned slot = 0; errno == 0 && slot < parameters.sq_entries; slot++)
+        ring.sq.array[slot] = slot;
 #else
     errno = -io_uring_queue_init_params(4, &ring, &parameters);
 #endif
@@ -33,7 +39,6 @@ static void set_up(void) {
         err(1, "io_uring_setup");
 }
 
-/* Past its first calls, a thread sends every third piece through libc, to mix the two paths. */
 static int is_for_libc(int is_send) {
 #ifdef LATE_SETUP
     if (calls == LIBC_CALLS)
@@ -42,7 +47,7 @@ static int is_for_libc(int is_send) {
 #endif
         set_up();
     calls++;
-    return calls <= LIBC_CALLS || (LIBC_CALLS > 0 && is_send && calls % 3 == 0);
+    return calls <= LIBC_CALLS || (MIXED && is_send && calls % 3 == 0);
 }
 
 static ssize_t complete(void) {

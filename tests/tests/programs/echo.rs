@@ -139,7 +139,7 @@ fn liburing_alone() {
 
 #[test]
 fn liburing_mixed_with_libc() {
-    expect_io_uring_on_the_kernel("-DLIBC_CALLS=200");
+    expect_io_uring_on_the_kernel("-DLIBC_CALLS=200 -DMIXED");
 }
 
 #[test]
@@ -149,5 +149,5 @@ fn liburing_set_up_on_a_borrowed_flow() {
 
 #[test]
 fn io_uring_set_up_through_libc_on_a_borrowed_flow() {
-    expect_io_uring_on_the_kernel("-DLIBC_CALLS=200 -DLATE_SETUP -DLIBC_SETUP");
+    expect_io_uring_on_the_kernel("-DLIBC_CALLS=200 -DMIXED -DLATE_SETUP -DLIBC_SETUP");
 }
