@@ -59,6 +59,13 @@ pub fn mappings() -> Vec<u8> {
     read_bytes("/proc/thread-self/maps").unwrap_or_default()
 }
 
+/// The process that a pidfd stands for, unless it has been waited for.
+pub fn pid_of(pidfd: RawFd) -> Option<i32> {
+    let info = read(&format!("/proc/thread-self/fdinfo/{pidfd}"))?;
+    let pid = info.lines().find_map(|line| line.strip_prefix("Pid:"))?;
+    pid.trim().parse().ok().filter(|&pid| pid > 0)
+}
+
 /// Whether the calling thread is the only one left, beside a main thread that has ended.
 pub fn is_last_thread() -> bool {
     read("/proc/self/status")
