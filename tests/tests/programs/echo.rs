@@ -113,7 +113,7 @@ fn rust_tokio() {
 
 /// With cgo the program loads the shim, and makes its system calls past it.
 #[test]
-#[ignore = "needs Go, which tests/programs.sh installs"]
+#[ignore = "needs Go, which tests/more-programs.sh installs"]
 fn go() {
     expect_correct_on_the_kernel(|host| {
         copy(host, "echo.go");
