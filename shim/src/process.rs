@@ -4,9 +4,10 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use libc::pid_t;
-use sockaccel_core::socket::{children, nic_stream, process};
+use sockaccel_core::socket::{children, io_uring, nic_stream, process};
 use sockaccel_core::sys::critical::{errno, set_errno};
 use sockaccel_core::sys::proc;
+use sockaccel_core::sys::submission_queue::Parameters;
 
 use crate::abi::{note, then_note};
 use crate::hook::unhooked;
@@ -187,6 +188,16 @@ pub fn change_credentials(real: impl Fn() -> c_int) -> c_int {
     returned
 }
 
-pub fn set_up_io_uring(real: impl Fn() -> c_int) -> c_int {
-    then_note(real(), |critical, _| process::uses_io_uring(critical))
+pub unsafe fn set_up_io_uring(parameters: *const Parameters, real: impl Fn() -> c_int) -> c_int {
+    then_note(real(), |critical, fd| {
+        // SAFETY: the kernel has just written them.
+        io_uring::created(critical, fd, unsafe { parameters.read_unaligned() })
+    })
+}
+
+pub fn enter_io_uring(fd: c_int, requests: u32, flags: u32, real: impl Fn() -> c_int) -> c_int {
+    if requests > 0 {
+        note(|critical| io_uring::submitting(critical, fd, flags));
+    }
+    real()
 }

@@ -212,7 +212,10 @@ hooks! {
             => |real| process::clone_unseen(flags.as_ref().map_or(0, |&flags| flags as c_int), real);
         SYS_io_submit(context: c_ulong, count: c_long, requests: *const *const libc::iocb) -> c_long
             => |real| descriptors::use_through_kernel_aio(requests, count, real);
-        SYS_io_uring_setup() -> c_int => |real| process::set_up_io_uring(real);
+        SYS_io_uring_setup(entries: c_uint, parameters: *const c_void) -> c_int
+            => |real| process::set_up_io_uring(parameters.cast(), real);
+        SYS_io_uring_enter(fd: c_int, requests: c_uint, completions: c_uint, flags: c_uint) -> c_int
+            => |real| process::enter_io_uring(fd, requests, flags, real);
     }
 
     trampolines {

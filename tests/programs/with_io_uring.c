@@ -1,58 +1,33 @@
 /*
- * Moves bytes through an io_uring for each thread.
+ * Moves bytes through an io_uring for each thread. Each of these is defined as 0 or 1:
  *
- * LIBC_CALLS: a thread's first calls go through libc, so that its flow looks worth borrowing.
- * MIXED: after those, some sends still go through libc.
+ * WARM_UP: a thread's first calls go through libc, so that its flow looks worth borrowing.
+ * MIXED: after those, some sends still do.
  * LATE_SETUP: the io_uring is set up only after those.
- * LIBC_SETUP: it is set up through libc's syscall(). liburing makes raw system calls.
+ * LIBC_SETUP, LIBC_ENTER: that call goes through syscall(). liburing makes raw system calls.
  */
 #include <err.h>
-#include <errno.h>
-#include <liburing.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
+#include "io_uring_through_libc.h"
 #include "transport.h"
-
-#ifndef LIBC_CALLS
-#define LIBC_CALLS 0
-#endif
-#ifndef MIXED
-#define MIXED 0
-#endif
 
 static __thread struct io_uring ring;
 static __thread int calls;
 
-static void set_up(void) {
-    struct io_uring_params parameters = {0};
-#ifdef LIBC_SETUP
-    int fd = syscall(SYS_io_uring_setup, 4, &parameters);
-    errno = fd < 0 ? errno : -io_uring_queue_mmap(fd, &parameters, &ring);
-    ring.ring_fd = ring.enter_ring_fd = fd;
-    for (unsigned slot = 0; errno == 0 && slot < parameters.sq_entries; slot++)
-        ring.sq.array[slot] = slot;
-#else
-    errno = -io_uring_queue_init_params(4, &ring, &parameters);
-#endif
-    if (errno != 0)
-        err(1, "io_uring_setup");
-}
-
 static int is_for_libc(int is_send) {
-#ifdef LATE_SETUP
-    if (calls == LIBC_CALLS)
-#else
-    if (calls == 0)
-#endif
-        set_up();
-    calls++;
-    return calls <= LIBC_CALLS || (MIXED && is_send && calls % 3 == 0);
+    const int first_calls = WARM_UP ? 200 : 0;
+    if (calls++ == (LATE_SETUP ? first_calls : 0)) {
+        errno = -(LIBC_SETUP ? set_up_through_libc(&ring) : io_uring_queue_init(4, &ring, 0));
+        if (errno != 0)
+            err(1, "io_uring_setup");
+    }
+    return calls <= first_calls || (MIXED && is_send && calls % 3 == 0);
 }
 
 static ssize_t complete(void) {
     struct io_uring_cqe *completion;
-    io_uring_submit(&ring);
+    if ((LIBC_ENTER ? submit_through_libc(&ring, 1) : io_uring_submit(&ring)) != 1)
+        errx(1, "cannot submit");
     errno = -io_uring_wait_cqe(&ring, &completion);
     if (errno != 0)
         return -1;

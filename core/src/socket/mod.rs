@@ -13,6 +13,7 @@ pub mod descriptors;
 pub mod epoll_set;
 mod give_back;
 mod holders;
+pub mod io_uring;
 mod kernel_calls;
 pub mod lifecycle;
 mod link;

@@ -5,7 +5,6 @@ use std::mem::{self, ManuallyDrop};
 use std::sync::MutexGuard;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
 
 use super::borrow::Stage;
 use super::epoll_set::EpollSet;
@@ -15,21 +14,20 @@ use super::pool::{Locked, Slots, Tenancy};
 use super::schedule::Schedule;
 use super::state::{Origin, Socket};
 use super::table::{SETS, SOCKETS};
-use super::{children, take_back};
+use super::{children, io_uring, take_back};
 use crate::ring::{self, service};
 use crate::stats::{self, Reason};
 use crate::sys::critical::Critical;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::per_process::Incarnation;
 use crate::sys::private_fd::Registry;
-use crate::sys::{await_condition, fork_guard, proc};
+use crate::sys::{await_condition, fork_guard};
 use crate::{config, sys};
 
-static USES_IO_URING: AtomicBool = AtomicBool::new(false);
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 pub(super) fn check_borrowing_allowed() -> Result<(), Reason> {
-    match (USES_IO_URING.load(SeqCst), IS_EXITING.load(SeqCst)) {
+    match (io_uring::is_in_use(), IS_EXITING.load(SeqCst)) {
         _ if sys::panic::has_happened() => Err(Reason::InternalError),
         _ if sys::allocator::is_short() => Err(Reason::OutOfResources),
         (true, _) => Err(Reason::IoUring),
@@ -49,34 +47,8 @@ pub fn start(_: &Critical) {
             .into_iter()
             .for_each(|mut socket| socket.attend())
     });
-    service::on_patrol(look_for_io_uring);
+    service::on_patrol(io_uring::look_for_unseen_use);
     stats::configure(config::current().stats_dir.clone());
-}
-
-/// io_uring reads, writes, polls and closes where we cannot see.
-pub fn uses_io_uring(_: &Critical) {
-    USES_IO_URING.store(true, SeqCst);
-    // Another thread may have been first, and not have finished.
-    for socket in SOCKETS.each().filter(|socket| socket.is_borrowed()) {
-        socket.hand_back(Reason::IoUring, Stranded::Reset);
-    }
-}
-
-/// liburing makes raw system calls, so only the mappings of its queues give it away. Returns how
-/// long to wait before the next look, which is longer if the list of mappings is.
-fn look_for_io_uring() -> Duration {
-    const BYTES_PER_SECOND: usize = 128 << 10;
-    let mappings = proc::mappings();
-    let mut lines = mappings.split(|&byte| byte == b'\n');
-    if lines.any(|line| line.ends_with(b" anon_inode:[io_uring]"))
-        && !USES_IO_URING.swap(true, SeqCst)
-    {
-        // This is the service thread, which must not wait for a partner's.
-        for mut socket in SOCKETS.each().filter(|socket| socket.is_borrowed()) {
-            socket.give_back(Reason::IoUring);
-        }
-    }
-    Duration::from_secs(1 + (mappings.len() / BYTES_PER_SECOND) as u64)
 }
 
 fn surviving_exec() -> impl Iterator<Item = Locked<Socket>> {

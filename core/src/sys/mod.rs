@@ -28,6 +28,7 @@ pub(crate) mod raw;
 pub mod raw_ip;
 pub mod signal;
 pub mod sock_diag;
+pub mod submission_queue;
 pub mod tcp_info;
 pub mod thread;
 

@@ -78,7 +78,7 @@ fn python_asyncio() {
 fn node() {
     expect_accelerated(|host| {
         copy(host, "echo.js");
-        "node echo.js".into()
+        format!("{} echo.js", std::env::var("NODE").unwrap_or("node".into()))
     });
 }
 
@@ -127,27 +127,40 @@ fn statically_linked() {
     expect_correct_on_the_kernel(|host| compile_c(host, "echo", "with_libc.c", "-static"));
 }
 
-fn expect_io_uring_on_the_kernel(options: &str) {
-    let options = format!("{options} -luring");
+fn expect_io_uring_on_the_kernel(chosen: &[&str]) {
+    let switches = ["WARM_UP", "MIXED", "LATE_SETUP", "LIBC_SETUP", "LIBC_ENTER"];
+    let definitions =
+        switches.map(|name| format!("-D{name}={} ", u8::from(chosen.contains(&name))));
+    let options = definitions.concat() + "-luring";
     expect_correct_on_the_kernel(|host| compile_c(host, "echo", "with_io_uring.c", &options));
 }
 
 #[test]
 fn liburing_alone() {
-    expect_io_uring_on_the_kernel("");
+    expect_io_uring_on_the_kernel(&[]);
 }
 
 #[test]
 fn liburing_mixed_with_libc() {
-    expect_io_uring_on_the_kernel("-DLIBC_CALLS=200 -DMIXED");
+    expect_io_uring_on_the_kernel(&["WARM_UP", "MIXED"]);
 }
 
 #[test]
 fn liburing_set_up_on_a_borrowed_flow() {
-    expect_io_uring_on_the_kernel("-DLIBC_CALLS=200 -DLATE_SETUP");
+    expect_io_uring_on_the_kernel(&["WARM_UP", "LATE_SETUP"]);
 }
 
 #[test]
-fn io_uring_set_up_through_libc_on_a_borrowed_flow() {
-    expect_io_uring_on_the_kernel("-DLIBC_CALLS=200 -DMIXED -DLATE_SETUP -DLIBC_SETUP");
+fn io_uring_through_libc_on_a_borrowed_flow() {
+    expect_io_uring_on_the_kernel(&["WARM_UP", "MIXED", "LIBC_SETUP", "LIBC_ENTER"]);
+}
+
+#[test]
+fn io_uring_set_up_through_libc_and_entered_past_it() {
+    expect_io_uring_on_the_kernel(&["WARM_UP", "LIBC_SETUP"]);
+}
+
+#[test]
+fn epoll_batched_through_io_uring() {
+    expect_accelerated(|host| compile_c(host, "echo", "with_batched_epoll.c", "-luring"));
 }

@@ -1,0 +1,215 @@
+//! io_uring reads, writes, polls and closes where we cannot see, so using it ends all borrowing.
+//!
+//! The exception is an event loop that only batches epoll_ctl through it, as libuv's does. We
+//! **follow** an io_uring that is set up and entered through `syscall()`: we make those changes
+//! ourselves, just before the kernel would, and leave it a request that has the same result.
+
+use std::ffi::c_int;
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::time::Duration;
+
+use rustix::event::{EventfdFlags, epoll, eventfd};
+
+use super::give_back::Stranded;
+use super::registration;
+use super::table::{self, SOCKETS};
+use crate::config;
+use crate::stats::Reason;
+use crate::sys::critical::Critical;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::per_process::PerProcess;
+use crate::sys::poll::{EpollEvent, epoll_control};
+use crate::sys::private_fd::PrivateFd;
+use crate::sys::submission_queue::{Parameters, Request, SubmissionQueue};
+use crate::sys::{Errno, Result, lock, proc};
+
+/// With this flag, io_uring_enter takes an index in place of a descriptor.
+const ENTER_REGISTERED_RING: u32 = 1 << 4;
+const NO_EVENT: EpollEvent = EpollEvent { events: 0, u64: 0 };
+
+static IS_IN_USE: AtomicBool = AtomicBool::new(false);
+static ARE_FLOWS_BACK: AtomicBool = AtomicBool::new(false);
+static FOLLOWED: PerProcess<RwLock<Vec<Arc<Followed>>>> = PerProcess::new();
+
+struct Followed {
+    fd: RawFd,
+    inode: u64,
+    queue: SubmissionQueue,
+    /// The position up to which we have seen the requests.
+    seen: AtomicU32,
+    /// Held while requests are looked at.
+    decoy: Mutex<Option<Decoy>>,
+}
+
+/// An epoll set of one member. Requests that are aimed at it fail as we wish, on any kernel.
+struct Decoy {
+    set: PrivateFd,
+    member: PrivateFd,
+}
+
+pub(super) fn is_in_use() -> bool {
+    IS_IN_USE.load(SeqCst)
+}
+
+fn give_all_back() {
+    IS_IN_USE.store(true, SeqCst);
+    for socket in SOCKETS.each().filter(|socket| socket.is_borrowed()) {
+        socket.hand_back(Reason::IoUring, Stranded::Reset);
+    }
+    ARE_FLOWS_BACK.store(true, SeqCst);
+}
+
+/// Called after io_uring_setup has returned `fd`.
+pub fn created(_: &Critical, fd: RawFd, parameters: Parameters) {
+    if !ARE_FLOWS_BACK.load(SeqCst)
+        && (!config::current().enable || follow(fd, parameters).is_err())
+    {
+        give_all_back();
+    }
+}
+
+fn follow(fd: RawFd, parameters: Parameters) -> Result<()> {
+    let mut all = FOLLOWED
+        .get()
+        .write()
+        .unwrap_or_else(PoisonError::into_inner);
+    all.retain(|followed| followed.is_open());
+    all.push(Arc::new(Followed {
+        fd,
+        inode: KernelSocket(fd).inode()?,
+        queue: SubmissionQueue::map(fd, parameters)?,
+        seen: AtomicU32::new(0),
+        decoy: Mutex::new(None),
+    }));
+    Ok(())
+}
+
+/// Called before an io_uring_enter that submits requests.
+pub fn submitting(critical: &Critical, fd: RawFd, flags: u32) {
+    if ARE_FLOWS_BACK.load(SeqCst) {
+        return;
+    }
+    let all = FOLLOWED
+        .get()
+        .read()
+        .unwrap_or_else(PoisonError::into_inner);
+    let followed = all.iter().find(|followed| followed.fd == fd).cloned();
+    drop(all);
+    let followed = followed.filter(|followed| {
+        !is_in_use() && flags & ENTER_REGISTERED_RING == 0 && followed.is_open()
+    });
+    if followed.is_none_or(|followed| followed.serve_requests(critical).is_err()) {
+        give_all_back();
+    }
+}
+
+/// liburing makes raw system calls, so only the mappings of its queues give it away. Returns how
+/// long to wait before the next look, which is longer if the list of mappings is.
+pub(super) fn look_for_unseen_use() -> Duration {
+    const BYTES_PER_SECOND: usize = 128 << 10;
+    let all = FOLLOWED
+        .get()
+        .read()
+        .unwrap_or_else(PoisonError::into_inner);
+    let mappings = proc::mappings();
+    let is_unseen = |line: &str| {
+        let inode = line
+            .split_whitespace()
+            .nth(4)
+            .and_then(|word| word.parse().ok());
+        !(all.iter()).any(|followed| Some(followed.inode) == inode && followed.is_all_seen())
+    };
+    let has_unseen = (mappings.split(|&byte| byte == b'\n'))
+        .filter(|line| line.ends_with(b" anon_inode:[io_uring]"))
+        .any(|line| str::from_utf8(line).is_ok_and(is_unseen));
+    drop(all);
+    if has_unseen && !IS_IN_USE.swap(true, SeqCst) {
+        // This is the service thread, which must not wait for a partner's.
+        for mut socket in SOCKETS.each().filter(|socket| socket.is_borrowed()) {
+            socket.give_back(Reason::IoUring);
+        }
+    }
+    Duration::from_secs(1 + (mappings.len() / BYTES_PER_SECOND) as u64)
+}
+
+impl Followed {
+    fn is_open(&self) -> bool {
+        KernelSocket(self.fd).inode() == Ok(self.inode)
+    }
+
+    /// Whether the kernel has taken only requests that we have seen.
+    fn is_all_seen(&self) -> bool {
+        let head = self.queue.head();
+        self.seen.load(SeqCst).wrapping_sub(head) as i32 >= 0
+    }
+
+    /// Fails at the first request that we cannot follow.
+    fn serve_requests(&self, critical: &Critical) -> Result<()> {
+        let mut decoy = lock(&self.decoy);
+        let seen = self.seen.load(SeqCst);
+        let count = self.queue.tail().wrapping_sub(seen);
+        if !self.is_all_seen() || count > self.queue.capacity() {
+            return Err(Errno::OPNOTSUPP);
+        }
+        for position in (0..count).map(|step| seen.wrapping_add(step)) {
+            (self.queue).edit(position, |request| serve(critical, request, &mut decoy))?;
+            self.seen.store(position.wrapping_add(1), SeqCst);
+        }
+        Ok(())
+    }
+}
+
+fn serve(critical: &Critical, request: &mut Request, decoy: &mut Option<Decoy>) -> Result<()> {
+    let is_plain = (request.flags, request.priority, request.opcode_flags) == (0, 0, 0)
+        && request.rest == [0; 3];
+    if request.opcode != Request::EPOLL_CTL || !is_plain {
+        return Err(Errno::OPNOTSUPP);
+    }
+    let (set, target) = (request.set, request.target as RawFd);
+    if !table::is_known(target) {
+        return Ok(());
+    }
+    let operation = request.operation as c_int;
+    let event = match (operation, request.event as *const EpollEvent) {
+        (libc::EPOLL_CTL_DEL, _) => NO_EVENT,
+        (_, event) if event.is_null() => return Ok(()),
+        // SAFETY: the program passes an event, which has to last until it is submitted.
+        (_, event) => unsafe { event.read_unaligned() },
+    };
+    let call = || epoll_control(set, operation, target, event);
+    match registration::control(critical, [set, target], operation, Some(event), call) {
+        Ok(()) => {
+            *request = Request {
+                opcode: Request::NOP,
+                user_data: request.user_data,
+                ..Request::default()
+            }
+        }
+        // These two depend on what is registered, which the kernel's set no longer shows.
+        Err(error @ (Errno::EXIST | Errno::NOENT)) => {
+            let decoy = match decoy {
+                Some(decoy) => decoy,
+                None => decoy.insert(Decoy::new()?),
+            };
+            request.set = decoy.set.number();
+            if error == Errno::EXIST {
+                request.target = decoy.member.number() as u64;
+            }
+        }
+        // The kernel will find the same fault.
+        Err(_) => {}
+    }
+    Ok(())
+}
+
+impl Decoy {
+    fn new() -> Result<Self> {
+        let set = PrivateFd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
+        let member = PrivateFd::open(|| eventfd(0, EventfdFlags::CLOEXEC))?;
+        epoll_control(set.number(), libc::EPOLL_CTL_ADD, member.number(), NO_EVENT)?;
+        Ok(Self { set, member })
+    }
+}

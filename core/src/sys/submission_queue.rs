@@ -1,0 +1,111 @@
+//! Our own view of the requests that a program has queued on an io_uring.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Acquire;
+
+use super::kernel_socket::KernelSocket;
+use super::mapping::Mapping;
+use super::{Errno, Result};
+
+const SETUP_NO_SQARRAY: u32 = 1 << 16;
+const CURSORS_OFFSET: u64 = 0;
+const REQUESTS_OFFSET: u64 = 0x1000_0000;
+
+/// The start of `struct io_uring_params`, as io_uring_setup has filled it in.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Parameters {
+    entries: u32,
+    _completion_entries: u32,
+    flags: u32,
+    _other: [u32; 7],
+    head_at: u32,
+    tail_at: u32,
+    _other_offsets: [u32; 4],
+    array_at: u32,
+}
+
+/// `struct io_uring_sqe`, with the names that its fields have for IORING_OP_EPOLL_CTL.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Request {
+    pub opcode: u8,
+    pub flags: u8,
+    pub priority: u16,
+    pub set: RawFd,
+    pub target: u64,
+    pub event: u64,
+    pub operation: u32,
+    pub opcode_flags: u32,
+    pub user_data: u64,
+    pub rest: [u64; 3],
+}
+
+impl Request {
+    pub const NOP: u8 = 0;
+    pub const EPOLL_CTL: u8 = 29;
+}
+
+/// While it exists, so does the io_uring.
+pub struct SubmissionQueue {
+    parameters: Parameters,
+    cursors: Mapping,
+    requests: Mapping,
+}
+
+impl SubmissionQueue {
+    /// Refuses the kinds of io_uring that have another layout, or take requests without a call.
+    pub fn map(fd: RawFd, parameters: Parameters) -> Result<Self> {
+        if parameters.flags & !SETUP_NO_SQARRAY != 0 {
+            return Err(Errno::OPNOTSUPP);
+        }
+        let entries = parameters.entries as usize;
+        let last_field = (parameters.array_at).max(parameters.head_at.max(parameters.tail_at));
+        let cursors_len = last_field as usize + entries * size_of::<u32>();
+        KernelSocket(fd).with(|fd| {
+            Ok(Self {
+                parameters,
+                cursors: Mapping::new(fd, CURSORS_OFFSET, cursors_len)?,
+                requests: Mapping::new(fd, REQUESTS_OFFSET, entries * size_of::<Request>())?,
+            })
+        })
+    }
+
+    fn word_at(&self, offset: u32) -> u32 {
+        // SAFETY: the kernel chose the offsets, which are aligned, and the mapping covers them.
+        let word = unsafe {
+            let address = self.cursors.start().add(offset as usize);
+            address.cast::<AtomicU32>().as_ref()
+        };
+        word.load(Acquire)
+    }
+
+    /// How many requests the kernel has taken. Like the tail, it wraps.
+    pub fn head(&self) -> u32 {
+        self.word_at(self.parameters.head_at)
+    }
+
+    /// How many the program has queued.
+    pub fn tail(&self) -> u32 {
+        self.word_at(self.parameters.tail_at)
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.parameters.entries
+    }
+
+    /// Lets `edit` change the request at `position`, which lies between the head and the tail.
+    pub fn edit(&self, position: u32, edit: impl FnOnce(&mut Request) -> Result<()>) -> Result<()> {
+        let mut slot = position % self.capacity();
+        if self.parameters.flags & SETUP_NO_SQARRAY == 0 {
+            slot = self.word_at(self.parameters.array_at + slot * size_of::<u32>() as u32);
+        }
+        if slot >= self.capacity() {
+            return Err(Errno::INVAL);
+        }
+        // SAFETY: the slot is within the mapping, and any bytes make a request. The program leaves
+        // it alone until the kernel has taken it.
+        edit(unsafe { (self.requests.start().cast().add(slot as usize)).as_mut() })
+    }
+}
