@@ -14,7 +14,7 @@ use super::pool::{Locked, Slots, Tenancy};
 use super::schedule::Schedule;
 use super::state::{Origin, Socket};
 use super::table::{SETS, SOCKETS};
-use super::{children, take_back};
+use super::{children, io_uring, take_back};
 use crate::ring::{self, service};
 use crate::stats::{self, Reason};
 use crate::sys::critical::Critical;
@@ -24,11 +24,10 @@ use crate::sys::private_fd::Registry;
 use crate::sys::{await_condition, fork_guard};
 use crate::{config, sys};
 
-static USES_IO_URING: AtomicBool = AtomicBool::new(false);
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 pub(super) fn check_borrowing_allowed() -> Result<(), Reason> {
-    match (USES_IO_URING.load(SeqCst), IS_EXITING.load(SeqCst)) {
+    match (io_uring::is_in_use(), IS_EXITING.load(SeqCst)) {
         _ if sys::panic::has_happened() => Err(Reason::InternalError),
         _ if sys::allocator::is_short() => Err(Reason::OutOfResources),
         (true, _) => Err(Reason::IoUring),
@@ -48,16 +47,8 @@ pub fn start(_: &Critical) {
             .into_iter()
             .for_each(|mut socket| socket.attend())
     });
+    service::on_patrol(io_uring::look_for_unseen_use);
     stats::configure(config::current().stats_dir.clone());
-}
-
-/// io_uring reads, writes, polls and closes where we cannot see.
-pub fn uses_io_uring(_: &Critical) {
-    if !USES_IO_URING.swap(true, SeqCst) {
-        for socket in SOCKETS.each().filter(|socket| socket.is_borrowed()) {
-            socket.hand_back(Reason::IoUring, Stranded::Reset);
-        }
-    }
 }
 
 fn surviving_exec() -> impl Iterator<Item = Locked<Socket>> {
