@@ -1,13 +1,15 @@
 //! The `accel` command.
 
 mod bench;
+mod config;
 mod demo;
+mod manuals;
 mod run;
 mod stats;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Kernel-bypass socket accelerator for unmodified programs
 #[derive(Parser)]
@@ -23,10 +25,16 @@ enum Command {
     Run(run::Args),
     /// Show the sockets of accelerated processes, and why any is on the kernel
     Stats(stats::Args),
+    /// Show each setting's value and where it came from, or check a rule file
+    Config(config::Args),
     /// Measure plain socket workloads with and without acceleration
     Bench(bench::Args),
     /// Run an ordinary socket program both ways, and show the gain
     Demo,
+    /// Print a shell's completion script
+    Completions(manuals::CompletionArgs),
+    /// Write the manual pages
+    Manuals(manuals::PageArgs),
     /// Serve the program that `accel run` is starting
     #[command(hide = true)]
     Guardian(run::guardian::Args),
@@ -36,6 +44,9 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
         Command::Stats(args) => stats::main(args),
+        Command::Config(args) => config::main(args),
+        Command::Completions(args) => manuals::print_completions(args, Cli::command()),
+        Command::Manuals(args) => manuals::write_pages(args, Cli::command()),
         Command::Bench(args) => bench::main(args),
         Command::Demo => demo::main(),
         Command::Guardian(args) => run::guardian::main(args),

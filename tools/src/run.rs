@@ -15,9 +15,9 @@ use std::process::{Command, ExitCode};
 use sockaccel_core::config::Settings;
 
 pub use library::library_path;
-use options::SettingOptions;
+pub use options::SettingOptions;
 
-const BAD_SETTINGS: u8 = 2;
+pub const BAD_SETTINGS: u8 = 2;
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 

@@ -1,7 +1,9 @@
 //! Settings from the environment, the rules that choose flows, and the log.
 
+mod cpus;
 mod error;
 mod interfaces;
+mod libvma;
 mod logging;
 #[cfg(test)]
 mod manual;
@@ -11,6 +13,7 @@ mod spin;
 mod table;
 #[cfg(test)]
 mod tests;
+mod values;
 
 use std::ffi::{CStr, OsStr, OsString, c_char};
 use std::os::unix::ffi::OsStrExt;
@@ -18,10 +21,11 @@ use std::sync::OnceLock;
 
 pub use error::ConfigError;
 pub use interfaces::Verbs;
-pub use rules::{Role, Rules};
+pub use rules::{Role, Rules, Summary, check_file};
 pub use settings::Settings;
 pub use spin::Spin;
 pub use table::{SETTINGS, Setting};
+pub use values::{Given, Queues};
 
 struct Loaded {
     settings: Settings,

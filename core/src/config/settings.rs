@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use log::{Level, LevelFilter};
 
 use super::rules::{Application, Source};
-use super::table::Values;
-use super::{ConfigError, Rules, Spin, Verbs};
+use super::table::{CONFIG_FILE, SETTINGS};
+use super::values::Values;
+use super::{ConfigError, Queues, Rules, Spin, Verbs, libvma};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
@@ -19,7 +20,17 @@ pub struct Settings {
     pub xdp_copy_only: bool,
     pub borrow_after: u32,
     pub borrow_bulk: bool,
+    /// Of select, poll and epoll.
     pub spin: Spin,
+    /// Of blocking sends and receives.
+    pub receive_spin: Spin,
+    /// Empty if any will do.
+    pub service_cpus: Vec<usize>,
+    pub tcp_no_delay: bool,
+    pub tcp_quick_ack: bool,
+    pub queues: Queues,
+    /// The one that was read.
+    pub rule_file: Option<PathBuf>,
     /// Only those of this program's block.
     pub rules: Rules,
     pub log_level: LevelFilter,
@@ -52,8 +63,11 @@ impl Settings {
         program: &OsStr,
         lookup: impl Fn(&str) -> Option<OsString>,
     ) -> (Self, Option<ConfigError>) {
-        let (values, error) = Values::read(lookup);
-        match error.map_or_else(|| Self::with_rules(&values, program), Err) {
+        let (values, error) = Values::read(&lookup);
+        let file_setting = SETTINGS.iter().find(|setting| setting.name == CONFIG_FILE);
+        let file_variable = file_setting.and_then(|setting| setting.given(&lookup).ok()?);
+        let named_by = file_variable.map_or("libvma's rule file", |given| given.variable);
+        match error.map_or_else(|| Self::with_rules(&values, program, named_by), Err) {
             Ok(settings) => (settings, None),
             Err(error) => {
                 let disabled = Self {
@@ -67,17 +81,25 @@ impl Settings {
         }
     }
 
-    fn with_rules(values: &Values, program: &OsStr) -> Result<Self, ConfigError> {
+    fn with_rules(values: &Values, program: &OsStr, named_by: &str) -> Result<Self, ConfigError> {
         let application = Application {
             program,
             id: values.application_id.as_deref(),
         };
         let inline = values.rules.as_deref().map(Source::Inline);
-        let file = values.config_file.as_deref().map(Source::File);
+        let path = values
+            .config_file
+            .as_deref()
+            .or_else(|| libvma::rule_file());
+        let file = path.map(|path| Source::File { path, named_by });
         let mut settings = Self::without_rules(values);
+        settings.rule_file = path.map(PathBuf::from);
         for source in inline.into_iter().chain(file) {
             let notes = settings.rules.append(source, application)?;
             settings.notes.extend(notes);
+        }
+        if values.needs_a_rule {
+            settings.rules.leave_the_rest_to_the_kernel();
         }
         Ok(settings)
     }
@@ -92,6 +114,12 @@ impl Settings {
             borrow_after: values.borrow_after,
             borrow_bulk: values.borrow_bulk,
             spin: values.spin,
+            receive_spin: values.receive_spin,
+            service_cpus: values.service_cpus.clone(),
+            tcp_no_delay: values.tcp_no_delay,
+            tcp_quick_ack: values.tcp_quick_ack,
+            queues: values.queues,
+            rule_file: None,
             rules: Rules::default(),
             log_level: values
                 .log_level

@@ -1,10 +1,11 @@
 //! The one table of settings. Parsing, the options of `accel run` and docs/settings.md come from it.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::path::{PathBuf, absolute};
 
-use super::error::{ConfigError, expected};
-use super::{Spin, Verbs, interfaces};
+use super::error::expected;
+use super::values::Values;
+use super::{Spin, Verbs, cpus, interfaces};
 
 /// One environment variable.
 pub struct Setting {
@@ -30,6 +31,8 @@ enum Store {
 
 pub(super) const RULES: &str = "ACCEL_RULES";
 pub(super) const CONFIG_FILE: &str = "ACCEL_CONFIG_FILE";
+const SPIN_RANGE: &str = "0 to 4294967295, -1 or adaptive";
+const COUNT_RANGE: &str = "1 to 1048576";
 
 /// Applied in order, so a profile comes before the settings that override it.
 pub static SETTINGS: &[Setting] = &[
@@ -88,10 +91,11 @@ pub static SETTINGS: &[Setting] = &[
     },
     Setting {
         name: CONFIG_FILE,
-        fallback: None,
+        fallback: Some("VMA_CONFIG_FILE"),
         default: None,
         range: "a file",
-        help: "The rule file. A flow that no rule matches is accelerated.",
+        help: "The rule file. If none is named, /etc/libvma.conf is read where it exists; /dev/null \
+               prevents that.",
         store: Store::Path(|values| &mut values.config_file),
     },
     Setting {
@@ -101,6 +105,16 @@ pub static SETTINGS: &[Setting] = &[
         range: "a word",
         help: "Chooses among the application-id blocks of the rules.",
         store: Store::Text(|values| &mut values.application_id),
+    },
+    Setting {
+        name: "ACCEL_UNMATCHED",
+        fallback: Some("VMA_OFFLOADED_SOCKETS"),
+        default: Some("accel"),
+        range: "accel or kernel",
+        help: "Where a flow goes that no rule matches.",
+        store: Store::Parsed(|values, text| {
+            matches!(text, "accel" | "kernel").then(|| values.needs_a_rule = text == "kernel")
+        }),
     },
     Setting {
         name: "ACCEL_BORROW_AFTER",
@@ -122,27 +136,149 @@ pub static SETTINGS: &[Setting] = &[
     },
     Setting {
         name: "ACCEL_PROFILE",
-        fallback: None,
+        fallback: Some("VMA_SPEC"),
         default: Some("balanced"),
         range: "balanced, latency, throughput or eco",
         help: "How a wait spins before it sleeps: adaptively for up to 100 µs (balanced) or \
                200 µs (throughput), for ever (latency), or never (eco).",
-        store: Store::Parsed(|values, text| Spin::of_profile(text).map(|spin| values.spin = spin)),
+        store: Store::Parsed(|values, text| {
+            Spin::of_profile(text).map(|spin| values.spin_everywhere(spin))
+        }),
     },
     Setting {
         name: "ACCEL_SPIN_US",
         fallback: None,
         default: None,
-        range: "0 to 4294967295, -1 or adaptive",
+        range: SPIN_RANGE,
         help: "Microseconds that every wait spins before it sleeps: 0 never, -1 for ever, \
                adaptive as the balanced profile does. Overrides the profile.",
+        store: Store::Parsed(|values, text| {
+            Spin::of_microseconds(text).map(|spin| values.spin_everywhere(spin))
+        }),
+    },
+    Setting {
+        name: "ACCEL_RECEIVE_SPIN_US",
+        fallback: Some("VMA_RX_POLL"),
+        default: None,
+        range: SPIN_RANGE,
+        help: "The same for blocking sends and receives alone.",
+        store: Store::Parsed(|values, text| {
+            Spin::of_microseconds(text).map(|spin| values.receive_spin = spin)
+        }),
+    },
+    Setting {
+        name: "ACCEL_POLL_SPIN_US",
+        fallback: Some("VMA_SELECT_POLL"),
+        default: None,
+        range: SPIN_RANGE,
+        help: "The same for select, poll and epoll alone.",
         store: Store::Parsed(|values, text| {
             Spin::of_microseconds(text).map(|spin| values.spin = spin)
         }),
     },
     Setting {
+        name: "ACCEL_SINGLE_THREADED",
+        fallback: Some("VMA_THREAD_MODE"),
+        default: Some("0"),
+        range: "0 or 1",
+        help: "Promises that the program has one thread. It changes nothing, since skipping the locks \
+               was measured to gain nothing.",
+        store: Store::Parsed(|_, text| switch(text).map(drop)),
+    },
+    Setting {
+        name: "ACCEL_SERVICE_CPUS",
+        fallback: Some("VMA_INTERNAL_THREAD_AFFINITY"),
+        default: Some("any"),
+        range: "any, a list such as 0,4-6, or a mask such as 0x71",
+        help: "Where our own thread runs. With any it inherits the CPUs of the thread that starts it.",
+        store: Store::Parsed(|values, text| {
+            cpus::parse(text).map(|cpus| values.service_cpus = cpus)
+        }),
+    },
+    Setting {
+        name: "ACCEL_TCP_NODELAY",
+        fallback: Some("VMA_TCP_NODELAY"),
+        default: Some("0"),
+        range: "0 or 1",
+        help: "Whether to set TCP_NODELAY on every TCP socket.",
+        store: Store::Parsed(|values, text| switch(text).map(|on| values.tcp_no_delay = on)),
+    },
+    Setting {
+        name: "ACCEL_TCP_QUICKACK",
+        fallback: Some("VMA_TCP_QUICKACK"),
+        default: Some("0"),
+        range: "0 or 1",
+        help: "Whether to set TCP_QUICKACK on every connection. On a NIC ring it then stays on.",
+        store: Store::Parsed(|values, text| switch(text).map(|on| values.tcp_quick_ack = on)),
+    },
+    Setting {
+        name: "ACCEL_RECEIVE_DEPTH",
+        fallback: Some("VMA_RX_WRE"),
+        default: Some("4096"),
+        range: COUNT_RANGE,
+        help: "A verbs ring's receive buffers, rounded up to a power of two from 128, as far as the \
+               device and locked memory allow.",
+        store: Store::Parsed(|values, text| {
+            count(text).map(|count| values.queues.receive_depth = count)
+        }),
+    },
+    Setting {
+        name: "ACCEL_SEND_DEPTH",
+        fallback: Some("VMA_TX_WRE"),
+        default: Some("512"),
+        range: COUNT_RANGE,
+        help: "The same for its send buffers, from 32.",
+        store: Store::Parsed(|values, text| {
+            count(text).map(|count| values.queues.send_depth = count)
+        }),
+    },
+    Setting {
+        name: "ACCEL_REFILL_BATCH",
+        fallback: Some("VMA_RX_WRE_BATCHING"),
+        default: Some("64"),
+        range: COUNT_RANGE,
+        help: "How many receive buffers a verbs ring posts at once, unless the device runs low.",
+        store: Store::Parsed(|values, text| {
+            count(text).map(|count| values.queues.refill_batch = count)
+        }),
+    },
+    Setting {
+        name: "ACCEL_SIGNAL_INTERVAL",
+        fallback: Some("VMA_TX_WRE_BATCHING"),
+        default: Some("64"),
+        range: COUNT_RANGE,
+        help: "One of this many sends on a verbs ring reports its completion, up to a quarter of the \
+               send buffers.",
+        store: Store::Parsed(|values, text| {
+            count(text).map(|count| values.queues.signal_interval = count)
+        }),
+    },
+    Setting {
+        name: "ACCEL_LARGEST_INLINE",
+        fallback: Some("VMA_TX_MAX_INLINE"),
+        default: Some("204"),
+        range: "0 to 65535",
+        help: "The longest frame that a verbs ring writes into the send request itself, if the device \
+               allows. The default fills four 64-byte blocks of a ConnectX queue.",
+        store: Store::Parsed(|values, text| {
+            text.parse()
+                .ok()
+                .map(|len: u16| values.queues.largest_inline = len.into())
+        }),
+    },
+    Setting {
+        name: "ACCEL_HUGE_PAGES",
+        fallback: Some("VMA_MEM_ALLOC_TYPE"),
+        default: Some("auto"),
+        range: "auto or off",
+        help: "With auto a verbs ring's buffers use huge pages if enough are free.",
+        store: Store::Parsed(|values, text| {
+            matches!(text, "auto" | "off").then(|| values.queues.uses_huge_pages = text == "auto")
+        }),
+    },
+    Setting {
         name: "ACCEL_LOG",
-        fallback: None,
+        fallback: Some("VMA_TRACELEVEL"),
         default: Some("warn"),
         range: "off, error, warn, info, debug or trace",
         help: "How much to log.",
@@ -154,7 +290,7 @@ pub static SETTINGS: &[Setting] = &[
     },
     Setting {
         name: "ACCEL_LOG_FILE",
-        fallback: None,
+        fallback: Some("VMA_LOG_FILE"),
         default: None,
         range: "a file",
         help: "Where to append the log; %d becomes the pid. If this is unset or cannot be \
@@ -163,7 +299,7 @@ pub static SETTINGS: &[Setting] = &[
     },
     Setting {
         name: "ACCEL_STATS_DIR",
-        fallback: None,
+        fallback: Some("VMA_STATS_SHMEM_DIR"),
         default: None,
         range: "a directory",
         help: "Where to publish counters for accel stats, in place of the user's own directory \
@@ -178,6 +314,12 @@ fn switch(text: &str) -> Option<bool> {
         "1" => Some(true),
         _ => None,
     }
+}
+
+fn count(text: &str) -> Option<u32> {
+    text.parse()
+        .ok()
+        .filter(|count| (1..=1 << 20).contains(count))
 }
 
 impl Setting {
@@ -196,7 +338,7 @@ impl Setting {
         matches!(self.store, Store::Path(_))
     }
 
-    fn store(&self, values: &mut Values, value: &OsStr) -> Result<(), String> {
+    pub(super) fn store(&self, values: &mut Values, value: &OsStr) -> Result<(), String> {
         let text = value.to_string_lossy();
         match self.store {
             Store::Parsed(parse) => parse(values, &text.trim().to_ascii_lowercase())
@@ -213,44 +355,5 @@ impl Setting {
             }
         }
         Ok(())
-    }
-}
-
-/// The variables, parsed.
-#[derive(Default)]
-pub(super) struct Values {
-    pub enable: bool,
-    pub local: bool,
-    pub verbs: Verbs,
-    pub xdp: Vec<String>,
-    pub xdp_copy_only: bool,
-    pub rules: Option<String>,
-    pub config_file: Option<PathBuf>,
-    pub application_id: Option<String>,
-    pub borrow_after: u32,
-    pub borrow_bulk: bool,
-    pub spin: Spin,
-    pub log_level: Option<log::Level>,
-    pub log_file: Option<PathBuf>,
-    pub stats_dir: Option<PathBuf>,
-}
-
-impl Values {
-    /// Returns the first error beside the values, because the good ones say where to report it.
-    pub fn read(lookup: impl Fn(&str) -> Option<OsString>) -> (Self, Option<ConfigError>) {
-        let mut values = Self::default();
-        let mut first_error = None;
-        for setting in SETTINGS {
-            let default = setting.default.map(|text| (setting.name, text.into()));
-            let given = setting
-                .names()
-                .find_map(|name| Some((name, lookup(name).filter(|value| !value.is_empty())?)));
-            for (name, value) in default.into_iter().chain(given) {
-                if let Err(cause) = setting.store(&mut values, &value) {
-                    first_error.get_or_insert(ConfigError::new(name, cause));
-                }
-            }
-        }
-        (values, first_error)
     }
 }

@@ -8,20 +8,20 @@ use super::*;
 
 type Variables<'a> = &'a [(&'a str, &'a str)];
 
-fn load_or_disable(variables: Variables<'_>) -> (Settings, Option<ConfigError>) {
+pub(super) fn load_or_disable(variables: Variables<'_>) -> (Settings, Option<ConfigError>) {
     Settings::load_or_disable(OsStr::new("server"), |name| {
         let found = variables.iter().find(|(key, _)| *key == name);
         found.map(|(_, value)| value.into())
     })
 }
 
-fn load(variables: Variables<'_>) -> Settings {
+pub(super) fn load(variables: Variables<'_>) -> Settings {
     let (settings, error) = load_or_disable(variables);
     assert_eq!(error, None);
     settings
 }
 
-fn serves(settings: &Settings, port: u16) -> bool {
+pub(super) fn serves(settings: &Settings, port: u16) -> bool {
     let local = SocketAddr::from(([127, 0, 0, 1], port));
     settings.rules.accelerates(Role::TcpServer, local, None)
 }
@@ -37,6 +37,19 @@ fn unset_and_empty_variables_give_the_defaults() {
         borrow_after: 16,
         borrow_bulk: false,
         spin: Spin::Adaptive(Duration::from_micros(100)),
+        receive_spin: Spin::Adaptive(Duration::from_micros(100)),
+        service_cpus: Vec::new(),
+        tcp_no_delay: false,
+        tcp_quick_ack: false,
+        queues: Queues {
+            receive_depth: 4096,
+            send_depth: 512,
+            refill_batch: 64,
+            signal_interval: 64,
+            largest_inline: 204,
+            uses_huge_pages: true,
+        },
+        rule_file: super::libvma::rule_file().map(Into::into),
         rules: Rules::default(),
         log_level: LevelFilter::Warn,
         log_file: None,
@@ -44,7 +57,6 @@ fn unset_and_empty_variables_give_the_defaults() {
         notes: Vec::new(),
     };
     let empty: Vec<_> = SETTINGS.iter().map(|setting| (setting.name, "")).collect();
-    assert_eq!(Settings::default(), defaults);
     assert_eq!(load(&[]), defaults);
     assert_eq!(load(&empty), defaults);
 }
@@ -72,7 +84,11 @@ fn a_spin_time_overrides_the_profile() {
         ("", "50", Spin::Fixed(micros(50))),
     ] {
         let settings = load(&[("ACCEL_PROFILE", profile), ("ACCEL_SPIN_US", spin_us)]);
-        assert_eq!(settings.spin, spin, "{profile} {spin_us}");
+        assert_eq!(
+            [settings.spin, settings.receive_spin],
+            [spin; 2],
+            "{profile} {spin_us}"
+        );
     }
 }
 

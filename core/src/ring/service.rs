@@ -8,10 +8,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
+use rustix::thread::{CpuSet, sched_setaffinity};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::doorbell::{self, Bell, Doorbell, ProcessToken};
 use super::local::LocalRing;
+use crate::config;
 use crate::sys::critical::Critical;
 use crate::sys::per_process::PerProcess;
 use crate::sys::poll::{self, PollFd};
@@ -140,6 +142,7 @@ fn run(bell: Arc<Bell>) {
         return;
     };
     lock(SERVICE.get()).bell = Some(Arc::clone(&bell));
+    move_to_own_cpus();
     let lifelines = lifeline::Holder::new();
     let mut chores = Vec::new();
     let mut threads_counted = Instant::now();
@@ -166,6 +169,16 @@ fn run(bell: Arc<Bell>) {
             }
             threads_counted = Instant::now();
         }
+    }
+}
+
+fn move_to_own_cpus() {
+    let (wanted, mut cpus) = (&config::current().service_cpus, CpuSet::new());
+    wanted.iter().for_each(|&cpu| cpus.set(cpu));
+    if !wanted.is_empty()
+        && let Err(error) = sched_setaffinity(None, &cpus)
+    {
+        log::warn!("the service thread cannot run on CPUs {wanted:?}: {error}");
     }
 }
 

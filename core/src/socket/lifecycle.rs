@@ -30,6 +30,9 @@ fn track(fd: RawFd, protocol: Protocol, origin: Origin) -> Option<Locked<Socket>
     }
     let mut socket = SOCKETS.insert(|handle| Socket::new(handle, fd, protocol, origin));
     table::enter_socket(fd, &socket);
+    if socket.is_stream() && config::current().tcp_no_delay {
+        let _ = KernelSocket(fd).set_option((libc::IPPROTO_TCP, libc::TCP_NODELAY), 1);
+    }
     if descriptors::is_standard(fd) {
         socket.pin(Reason::Stdio);
     }
@@ -142,6 +145,9 @@ impl Socket {
     fn apply_rules(&mut self, role: Role, local: Option<SocketAddr>, peer: Option<SocketAddr>) {
         if local.is_some_and(|local| !config::current().rules.accelerates(role, local, peer)) {
             self.pin(Reason::ExcludedByRule);
+        }
+        if config::current().tcp_quick_ack {
+            let _ = (self.kernel()).set_option((libc::IPPROTO_TCP, libc::TCP_QUICKACK), 1);
         }
         self.explain(Reason::NotBusy);
     }

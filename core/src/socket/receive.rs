@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::borrow::{Inflow, Stage};
 use super::state::{Direction, Socket};
 use super::transfer::{Attempt, Transfer};
+use crate::config;
 use crate::ring::QueueError;
 use crate::stats::Reason;
 use crate::sys::buffers::Buffers;
@@ -126,6 +127,9 @@ impl<'a> Receive<'a> {
                     unsafe { self.rest.fill_from(&piece[..len]) };
                 }
                 engine.consume(if is_peek { 0 } else { self.filled() - before });
+                if config::current().tcp_quick_ack {
+                    engine.acknowledge_now();
+                }
             });
         }
         let (taken, is_ending) = (self.filled() - before, connection.ending().is_some());

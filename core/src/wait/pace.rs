@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use crate::config::{self, Spin};
+use crate::config::Spin;
 
 const FULL_CREDIT: u8 = 16;
 const COST_OF_A_MISS: u8 = 4;
@@ -57,8 +57,8 @@ impl Pace {
 
 /// How long the next wait may spin.
 #[inline]
-pub fn spin_limit() -> Duration {
-    match config::current().spin {
+pub fn spin_limit(spin: Spin) -> Duration {
+    match spin {
         Spin::Adaptive(longest) if PACE.get().spins() => longest,
         Spin::Adaptive(_) | Spin::Never => Duration::ZERO,
         Spin::Fixed(limit) => limit,
@@ -68,8 +68,8 @@ pub fn spin_limit() -> Duration {
 
 /// Learns from a wait that has ended.
 #[inline]
-pub fn record(waited: Duration) {
-    if let Spin::Adaptive(longest) = config::current().spin {
+pub fn record(spin: Spin, waited: Duration) {
+    if let Spin::Adaptive(longest) = spin {
         PACE.set(PACE.get().after(waited, longest));
     }
 }

@@ -113,7 +113,7 @@ fn drive<T: Transfer>(critical: &Critical, fd: RawFd, transfer: &mut T) -> Outco
         let timeout = match &mut timeout {
             Some(timeout) => timeout,
             None => match socket.patience(T::DIRECTION, transfer.flags()) {
-                Some(limit) => timeout.insert(Timeout::new(limit, None)),
+                Some(limit) => timeout.insert(Timeout::of_transfer(limit)),
                 None => break Outcome::Finished(transfer.give_up(Errno::AGAIN)),
             },
         };

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use super::pace;
+use crate::config;
 use crate::ring::{Doorbell, Lane};
 use crate::socket::Rings;
 use crate::stats::{self, ProcessCounter};
@@ -28,6 +29,7 @@ pub struct Timeout {
     mask: Option<SignalSet>,
     /// Reading the clock is put off until the call has to wait.
     started: Option<Instant>,
+    is_of_transfer: bool,
 }
 
 impl Timeout {
@@ -37,6 +39,15 @@ impl Timeout {
             limit,
             mask,
             started: None,
+            is_of_transfer: false,
+        }
+    }
+
+    #[inline]
+    pub(super) fn of_transfer(limit: Option<Duration>) -> Self {
+        Self {
+            is_of_transfer: true,
+            ..Self::new(limit, None)
         }
     }
 
@@ -182,9 +193,13 @@ pub(super) fn wait(
     if !awaited.is_worth_spinning() {
         return sleep(critical, awaited, remaining);
     }
-    let spin_limit = pace::spin_limit().min(remaining);
+    let policy = match timeout.is_of_transfer {
+        true => config::current().receive_spin,
+        false => config::current().spin,
+    };
+    let spin_limit = pace::spin_limit(policy).min(remaining);
     if let Some(waited) = spin(critical, awaited, started, spin_limit)? {
-        pace::record(waited);
+        pace::record(policy, waited);
         stats::count(ProcessCounter::SpinHits, 1);
         return Ok(());
     }
@@ -192,7 +207,7 @@ pub(super) fn wait(
         return Err(Errno::TIMEDOUT);
     }
     let slept = sleep(critical, awaited, timeout.remaining_at(Instant::now()));
-    pace::record(started.elapsed());
+    pace::record(policy, started.elapsed());
     slept
 }
 

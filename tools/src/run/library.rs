@@ -10,32 +10,56 @@ use rustix::process::geteuid;
 
 use super::library_copy::copy_under;
 
-const LIBRARY: &str = "libsockaccel.so";
+pub(super) const LIBRARY: &str = "libsockaccel.so";
 /// What separates the entries of LD_PRELOAD. It has no way to quote them.
 const SEPARATORS: &[u8] = b" :";
 const SYSTEM_CACHE: &str = "/var/cache";
 
-/// A path to the library beside this executable, or to a copy of it, that LD_PRELOAD can carry.
+/// Empty unless this is an `accel` that `cargo install` made.
+const EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/embedded.so"));
+
+/// A path that LD_PRELOAD can carry, to the library that belongs to this executable or to a copy.
 pub fn library_path() -> Result<PathBuf> {
     let executable = std::env::current_exe().context("cannot find the accel executable")?;
-    let library = executable.with_file_name(LIBRARY);
-    ensure!(
-        library.is_file(),
-        "{library:?} is missing: `cargo build --release` puts it beside accel"
-    );
+    let copy_for_all = |origin, bytes: &[u8]| {
+        let copy = || copy_under(Path::new(SYSTEM_CACHE), origin, bytes).ok();
+        geteuid().is_root().then(copy)?
+    };
+    if let [_, ..] = EMBEDDED {
+        let copy = copy_for_all(&executable, EMBEDDED);
+        return (copy.map_or_else(|| copy_in_home(&executable, EMBEDDED), Ok))
+            .context("cannot unpack the library");
+    }
+    let library = find_installed(&executable)?;
     let fits = fits_preload(&library);
     // Root's program may switch user and exec, and the loader then opens the path as that user.
-    if geteuid().is_root()
-        && !(fits && everyone_can_read(&library))
-        && let Ok(copy) = copy_under(Path::new(SYSTEM_CACHE), &library)
-    {
-        return Ok(copy);
-    }
-    if fits {
+    if fits && (!geteuid().is_root() || everyone_can_read(&library)) {
         return Ok(library);
     }
-    copy_in_home(&library).with_context(|| {
-        format!("LD_PRELOAD cannot carry the space, colon or dollar sign in {library:?}")
+    let bytes = std::fs::read(&library).with_context(|| format!("cannot read {library:?}"))?;
+    match copy_for_all(&library, &bytes) {
+        Some(copy) => Ok(copy),
+        None if fits => Ok(library.clone()),
+        None => copy_in_home(&library, &bytes).with_context(|| {
+            format!("LD_PRELOAD cannot carry the space, colon or dollar sign in {library:?}")
+        }),
+    }
+}
+
+/// A build has it beside the executable, and a package in the `lib` beside its `bin`.
+fn find_installed(executable: &Path) -> Result<PathBuf> {
+    let beside = executable.with_file_name(LIBRARY);
+    let prefix = executable
+        .parent()
+        .filter(|bin| bin.ends_with("bin"))
+        .and_then(Path::parent);
+    let packaged = prefix.map(|prefix| prefix.join("lib").join(LIBRARY));
+    let mut candidates = [beside.clone()].into_iter().chain(packaged);
+    candidates.find(|path| path.is_file()).with_context(|| {
+        format!(
+            "{beside:?} is missing: `cargo build --release` puts it beside accel, and \
+             `cargo install --path` needs SOCKACCEL_EMBED_LIBRARY=1"
+        )
     })
 }
 
@@ -52,14 +76,17 @@ fn everyone_can_read(file: &Path) -> bool {
 }
 
 /// Not in a temporary directory: once that is cleaned, another user could put a library there.
-fn copy_in_home(library: &Path) -> Result<PathBuf> {
+fn copy_in_home(origin: &Path, bytes: &[u8]) -> Result<PathBuf> {
     let user = geteuid().as_raw();
     let cache = std::env::home_dir()
         .filter(|home| home.is_absolute() && fits_preload(home))
         .filter(|home| home.metadata().is_ok_and(|home| home.uid() == user))
         .context("a copy of it needs a home directory of your own with a plain name")?
         .join(".cache");
-    copy_under(&cache, library).with_context(|| format!("cannot use a copy under {cache:?}"))
+    let copy = copy_under(&cache, origin, bytes)
+        .with_context(|| format!("cannot use a copy under {cache:?}"))?;
+    ensure!(fits_preload(&copy), "LD_PRELOAD cannot carry {copy:?}");
+    Ok(copy)
 }
 
 /// The value of LD_PRELOAD that has `library` once, after what was there. Libraries such as

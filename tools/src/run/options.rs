@@ -14,6 +14,10 @@ use sockaccel_core::config::{SETTINGS, Setting};
 pub struct SettingOptions(BTreeMap<&'static str, OsString>);
 
 impl SettingOptions {
+    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.0.keys().copied()
+    }
+
     /// The settings that the program is to get. Paths become absolute, because its children read
     /// them again from other directories.
     pub fn over_environment(mut self) -> BTreeMap<&'static str, OsString> {
@@ -23,7 +27,7 @@ impl SettingOptions {
                 let Some(mut value) = self.0.remove(name).or_else(|| env::var_os(name)) else {
                     continue;
                 };
-                if setting.is_path() {
+                if setting.is_path() && !value.is_empty() {
                     value = absolute(&value).map_or(value, PathBuf::into_os_string);
                 }
                 variables.insert(name, value);

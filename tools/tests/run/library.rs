@@ -101,7 +101,7 @@ fn the_copy_is_renewed_only_when_the_library_changes() {
     };
     let first = inode();
     assert_eq!(inode(), first);
-    stdout(&mut install.shell("touch -d 2001-01-01 my*/*.so"));
+    stdout(&mut install.shell("echo | tee -a my*/*.so"));
     assert_ne!(inode(), first);
 }
 
@@ -143,4 +143,25 @@ fn root_keeps_its_private_library_if_no_copy_can_be_used() {
         let mapped = stdout(&mut run_as_root(&install, options, &PRINT_MAPPED));
         assert_eq!(Path::new(&mapped), install.bin.join(LIBRARY));
     }
+}
+
+#[test]
+fn no_copy_is_made_where_another_user_could_replace_it() {
+    if !can_unshare() {
+        return;
+    }
+    let install = Install::with_bin("my build");
+    let copy = PathBuf::from(stdout(&mut run_as_user(&install, &PRINT_MAPPED)));
+    for directory in copy.ancestors().skip(1).take(4) {
+        set_mode(directory, 0o775);
+        let message = refusal(&mut run_as_user(&install, &["echo"]), 1);
+        assert!(message.contains(&format!("another user could change {directory:?}")));
+        set_mode(directory, 0o755);
+    }
+    fs::write(&copy, "planted").unwrap();
+    stdout(&mut run_as_user(&install, &PRINT_MAPPED));
+    assert_eq!(
+        fs::read(copy).unwrap(),
+        fs::read(install.bin.join(LIBRARY)).unwrap()
+    );
 }

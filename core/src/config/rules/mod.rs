@@ -8,6 +8,7 @@ mod statement;
 mod tests;
 
 use std::net::SocketAddr;
+use std::path::Path;
 
 use log::Level;
 
@@ -59,6 +60,18 @@ impl Rules {
         first.is_none_or(|rule| rule.accelerate)
     }
 
+    pub(super) fn leave_the_rest_to_the_kernel(&mut self) {
+        use Role::{TcpClient, TcpServer, UdpConnect, UdpReceiver, UdpSender};
+        self.0.extend(
+            [TcpServer, TcpClient, UdpReceiver, UdpSender, UdpConnect].map(|role| Rule {
+                accelerate: false,
+                role,
+                local: Endpoint::ANY,
+                remote: Endpoint::ANY,
+            }),
+        );
+    }
+
     /// Checks all of `source` and adds the rules of its first block that matches `application`.
     /// Returns remarks for the log.
     pub(super) fn append(
@@ -71,20 +84,47 @@ impl Rules {
         if let Some(block) = blocks.iter().find(|b| b.heading.matches(application)) {
             self.0.extend_from_slice(&block.rules);
         }
-
-        let unreachable = block::unreachable(&blocks).map(|(block, earlier)| {
-            let (place, earlier) = (source.place(block.line), source.position(earlier.line));
-            let cause = format!("the block that starts at {earlier} always matches first");
-            let note = format!("{place}: this block can never apply: {cause}");
-            (Level::Warn, note)
-        });
-        let ignored = first_log_line.map(|line| {
-            let place = source.place(line);
-            let note = format!("{place}: log lines are ignored; set ACCEL_LOG instead");
-            (Level::Info, note)
-        });
-        Ok(unreachable.take(MAX_WARNINGS).chain(ignored).collect())
+        Ok(remarks(source, &blocks, first_log_line))
     }
+}
+
+/// What a valid rule file holds.
+pub struct Summary {
+    /// Each block's heading, and its number of rules.
+    pub blocks: Vec<(String, usize)>,
+    pub remarks: Vec<(Level, String)>,
+}
+
+pub fn check_file(path: &Path, named_by: &str) -> Result<Summary, ConfigError> {
+    let source = Source::File { path, named_by };
+    let text = source.text()?;
+    let (blocks, first_log_line) = parse(source, &text)?;
+    let describe = |Block { heading, rules, .. }: &Block<'_>| {
+        (format!("{} {}", heading.program, heading.id), rules.len())
+    };
+    Ok(Summary {
+        blocks: blocks.iter().map(describe).collect(),
+        remarks: remarks(source, &blocks, first_log_line),
+    })
+}
+
+fn remarks(
+    source: Source<'_>,
+    blocks: &[Block<'_>],
+    first_log_line: Option<usize>,
+) -> Vec<(Level, String)> {
+    let unreachable = block::unreachable(blocks).map(|(block, earlier)| {
+        let (place, earlier) = (source.place(block.line), source.position(earlier.line));
+        let cause = format!("the block that starts at {earlier} always matches first");
+        let note = format!("{place}: this block can never apply: {cause}");
+        (Level::Warn, note)
+    });
+    let ignored = first_log_line.map(|line| {
+        let place = source.place(line);
+        let note = format!("{place}: log lines are ignored; set ACCEL_LOG instead");
+        (Level::Info, note)
+    });
+    unreachable.take(MAX_WARNINGS).chain(ignored).collect()
 }
 
 /// The blocks of `text`, and the number of its first `log` line.

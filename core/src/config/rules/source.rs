@@ -7,7 +7,7 @@ use rustix::buffer::spare_capacity;
 use rustix::fs::{FileType, Mode, OFlags};
 
 use crate::config::ConfigError;
-use crate::config::table::{CONFIG_FILE, RULES};
+use crate::config::table::RULES;
 use crate::sys::private_fd::PrivateFd;
 
 const MAX_FILE_BYTES: usize = 1 << 20;
@@ -15,7 +15,7 @@ const MAX_FILE_BYTES: usize = 1 << 20;
 #[derive(Clone, Copy)]
 pub enum Source<'a> {
     Inline(&'a str),
-    File(&'a Path),
+    File { path: &'a Path, named_by: &'a str },
 }
 
 impl Source<'_> {
@@ -23,9 +23,10 @@ impl Source<'_> {
     pub(super) fn text(self) -> Result<String, ConfigError> {
         let text = match self {
             Self::Inline(rules) => rules.replace(';', "\n"),
-            Self::File(path) => {
+            Self::File { path, .. } if path == "/dev/null" => String::new(),
+            Self::File { path, named_by } => {
                 let bytes = read(path).map_err(|cause| {
-                    ConfigError::new(CONFIG_FILE, format_args!("cannot read {path:?}: {cause}"))
+                    ConfigError::new(named_by, format_args!("cannot read {path:?}: {cause}"))
                 })?;
                 String::from_utf8_lossy(&bytes).into_owned()
             }
@@ -38,14 +39,14 @@ impl Source<'_> {
         let position = self.position(line);
         match self {
             Self::Inline(_) => format!("{RULES}, {position}"),
-            Self::File(path) => format!("{path:?}, {position}"),
+            Self::File { path, .. } => format!("{path:?}, {position}"),
         }
     }
 
     pub(super) fn position(self, line: usize) -> String {
         match self {
             Self::Inline(_) => format!("rule {line}"),
-            Self::File(_) => format!("line {line}"),
+            Self::File { .. } => format!("line {line}"),
         }
     }
 }

@@ -38,7 +38,7 @@ fn inline(text: &str) -> Loaded {
 fn file(contents: impl AsRef<[u8]>) -> Loaded {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, contents).unwrap();
-    load(Source::File(file.path()))
+    load(named(file.path()))
         .map_err(|message| message.replace(&format!("{:?}", file.path()), "FILE"))
 }
 
@@ -271,7 +271,7 @@ fn only_a_regular_file_is_read() {
         (Path::new("/dev/zero"), "not a regular file"),
         (&directory.path().join("absent"), "No such file"),
     ] {
-        let message = load(Source::File(path)).unwrap_err();
+        let message = load(named(path)).unwrap_err();
         assert!(message.contains(cause), "{message}");
     }
 }
@@ -303,4 +303,9 @@ proptest! {
             prop_assert!(message.len() < 800 && !message.contains(char::is_control));
         }
     }
+}
+
+fn named(path: &Path) -> Source<'_> {
+    let named_by = "ACCEL_CONFIG_FILE";
+    Source::File { path, named_by }
 }

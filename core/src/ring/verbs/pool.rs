@@ -7,6 +7,7 @@ use rustix::mm::{Advice, MapFlags, ProtFlags};
 
 use super::bindings as c;
 use super::library::{Library, Owned, explain, explain_locking};
+use crate::config;
 use crate::stats::Reason;
 use crate::sys::Result;
 
@@ -47,7 +48,9 @@ impl Pool {
             })
         };
         // Huge pages that could be mapped may still exceed RLIMIT_MEMLOCK, or a cgroup's limit.
-        if let Ok(pool) = Memory::huge(len).and_then(register) {
+        if config::current().queues.uses_huge_pages
+            && let Ok(pool) = Memory::huge(len).and_then(register)
+        {
             return Ok(pool);
         }
         let memory = Memory::map(len, MapFlags::empty())

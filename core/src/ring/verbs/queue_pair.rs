@@ -8,11 +8,9 @@ use super::completions::CompletionQueue;
 use super::context::Context;
 use super::library::{Owned, check, explain, explain_locking, is_unsupported, undisturbed};
 use super::pool::Pool;
+use crate::config;
 use crate::stats::Reason;
 use crate::sys::{Errno, Result};
-
-/// With its headers, a send of this size fills four 64-byte blocks of a ConnectX send queue.
-const WANTED_INLINE: u32 = 204;
 
 /// How many work requests each queue holds.
 #[derive(Clone, Copy, Debug)]
@@ -22,21 +20,19 @@ pub struct Depths {
 }
 
 impl Depths {
-    const LARGEST: Self = Self {
-        receive: 4096,
-        send: 512,
-    };
     const SMALLEST: Self = Self {
         receive: 128,
         send: 32,
     };
 
-    /// The deepest queues that the device allows. Depths are powers of two.
+    /// As deep as the settings ask and the device allows. Depths are powers of two.
     fn largest(device: &c::ibv_device_attr) -> Self {
         let limit = 1 << device.max_qp_wr.min(device.max_cqe).max(1).ilog2();
+        let (wanted, least) = (config::current().queues, Self::SMALLEST);
+        let fit = |wanted: u32, least| wanted.next_power_of_two().max(least).min(limit);
         Self {
-            receive: Self::LARGEST.receive.min(limit),
-            send: Self::LARGEST.send.min(limit),
+            receive: fit(wanted.receive_depth, least.receive),
+            send: fit(wanted.send_depth, least.send),
         }
     }
 
@@ -173,7 +169,7 @@ unsafe fn create_raw(
     depths: Depths,
 ) -> Result<Owned<c::ibv_qp>> {
     let library = context.library;
-    let mut inline = WANTED_INLINE;
+    let mut inline = config::current().queues.largest_inline;
     loop {
         wanted.cap = c::ibv_qp_cap {
             max_send_wr: depths.send,

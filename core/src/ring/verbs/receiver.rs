@@ -6,12 +6,12 @@ use super::bindings as c;
 use super::chain::Chain;
 use super::context::Context;
 use super::queue_pair::QueuePair;
+use crate::config;
 use crate::ring::nic::{Frame, Frames};
 use crate::ring::{BATCH, FlowTag};
 use crate::stats::{RingCounter, RingStats};
 use crate::sys::{Errno, Result};
 
-const REFILL_BATCH: usize = 64;
 const SOURCE_MAC: std::ops::Range<usize> = 6..12;
 
 pub struct Receiver {
@@ -128,7 +128,13 @@ impl Receiver {
     #[inline]
     pub fn replenish(&mut self, context: &Context, pair: &QueuePair) -> Result<()> {
         let is_low = self.posted <= pair.depths.receive / 2;
-        if self.spare.len() < if is_low { 1 } else { REFILL_BATCH } {
+        if self.spare.len()
+            < if is_low {
+                1
+            } else {
+                config::current().queues.refill_batch as usize
+            }
+        {
             return Ok(());
         }
         // SAFETY: spare buffers are neither with the device nor in a frame.

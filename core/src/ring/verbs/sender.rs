@@ -8,12 +8,10 @@ use super::bindings as c;
 use super::chain::Chain;
 use super::context::Context;
 use super::queue_pair::QueuePair;
+use crate::config;
 use crate::ring::BATCH;
 use crate::stats::{RingCounter, RingStats};
 use crate::sys::{Errno, Result, await_condition};
-
-/// One send in this many reports its completion, which stands for all those before it.
-const SIGNAL_INTERVAL: u32 = 64;
 
 pub struct Sender {
     queued: Chain<c::ibv_send_wr>,
@@ -34,7 +32,9 @@ impl Sender {
             queued: Chain::with_capacity(pair.depths.send),
             posted: 0,
             finished: 0,
-            signal_interval: (pair.depths.send / 4).clamp(1, SIGNAL_INTERVAL).into(),
+            signal_interval: (pair.depths.send / 4)
+                .clamp(1, config::current().queues.signal_interval)
+                .into(),
             flags: if offloads { c::IBV_SEND_IP_CSUM } else { 0 },
             stats,
         }
