@@ -10,6 +10,7 @@ use super::library::{Library, Owned, explain, explain_locking};
 use crate::config;
 use crate::stats::Reason;
 use crate::sys::Result;
+use crate::sys::fault::{self, Step};
 
 const HUGE_PAGE: usize = 2 << 20;
 const CACHE_LINE: usize = 64;
@@ -95,6 +96,7 @@ impl Memory {
     }
 
     fn map(len: usize, flags: MapFlags) -> Result<Self> {
+        fault::check(Step::Mapping)?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an unused address, and the advice leaves the contents alone.
         unsafe {
