@@ -8,11 +8,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
+use rustix::thread::{CpuSet, sched_setaffinity};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::doorbell::{self, Bell, Doorbell, ProcessToken};
 use super::foreign;
 use super::local::LocalRing;
+use crate::config;
 use crate::sys::critical::Critical;
 use crate::sys::per_process::PerProcess;
 use crate::sys::poll::{self, PollFd};
@@ -154,6 +156,7 @@ fn run(bell: Arc<Bell>) {
     let Some(critical) = Critical::enter() else {
         return;
     };
+    move_to_own_cpus();
     let lifelines = lifeline::Holder::new();
     let (mut bell, mut chores) = (Some(bell), Vec::new());
     while panic::contain(|| work(&critical, &mut bell, &lifelines, &mut chores)).is_none() {
@@ -203,6 +206,16 @@ fn work(
             }
             threads_counted = Instant::now();
         }
+    }
+}
+
+fn move_to_own_cpus() {
+    let (wanted, mut cpus) = (&config::current().service_cpus, CpuSet::new());
+    wanted.iter().for_each(|&cpu| cpus.set(cpu));
+    if !wanted.is_empty()
+        && let Err(error) = sched_setaffinity(None, &cpus)
+    {
+        log::warn!("the service thread cannot run on CPUs {wanted:?}: {error}");
     }
 }
 
