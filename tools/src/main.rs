@@ -2,8 +2,10 @@
 
 mod bench;
 mod demo;
+mod report;
 mod run;
 mod stats;
+mod top;
 
 use std::process::ExitCode;
 
@@ -23,6 +25,8 @@ enum Command {
     Run(run::Args),
     /// Show the sockets of accelerated processes, and why any is on the kernel
     Stats(stats::Args),
+    /// Watch accelerated processes live
+    Top(top::Args),
     /// Measure plain socket workloads with and without acceleration
     Bench(bench::Args),
     /// Run an ordinary socket program both ways, and show the gain
@@ -30,12 +34,21 @@ enum Command {
     /// Serve the program that `accel run` is starting
     #[command(hide = true)]
     Guardian(run::guardian::Args),
+    /// Print the report of `accel run --report` when the program ends
+    #[command(hide = true)]
+    Reporter(report::reporter::Args),
 }
 
 fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
+    let command = match stats::vma::parse_if_called() {
+        Some(args) => Command::Stats(args),
+        None => Cli::parse().command,
+    };
+    let outcome = match command {
         Command::Run(args) => run::main(args),
         Command::Stats(args) => stats::main(args),
+        Command::Top(args) => top::main(args),
+        Command::Reporter(args) => report::reporter::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Demo => demo::main(),
         Command::Guardian(args) => run::guardian::main(args),

@@ -23,6 +23,9 @@ const NOT_FOUND: u8 = 127;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// When the program ends, say what was accelerated, what was not, and what would change that
+    #[arg(long)]
+    report: bool,
     #[command(flatten)]
     settings: SettingOptions,
     /// The program and its arguments
@@ -51,6 +54,10 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
         .args(&args.command[1..])
         .envs(variables)
         .env("LD_PRELOAD", library::preload_with(&library_path()?));
+    let _reporter = args.report.then(|| {
+        crate::report::reporter::start(&settings, &mut command)
+            .inspect_err(|error| eprintln!("accel: warning: there will be no report: {error:#}"))
+    });
     if let Err(error) = guardian::start_if_useful(&settings, &mut command) {
         eprintln!("accel: warning: cannot start the guardian: {error}");
     }

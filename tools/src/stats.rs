@@ -1,61 +1,203 @@
 //! `accel stats`: what each accelerated process says of its sockets and rings.
 
-mod decode;
+mod control;
+pub mod decode;
+mod details;
+mod difference;
 mod json;
-mod scan;
-mod snapshot;
+pub mod page;
+mod prometheus;
+pub mod records;
+pub mod scan;
+pub mod selection;
+pub mod snapshot;
 mod view;
+pub mod vma;
 
-use std::env;
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
+use std::{env, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use log::LevelFilter;
 
+use decode::Since;
+pub use difference::changes;
+use scan::Search;
+use selection::Selection;
 use snapshot::Process;
+use view::View;
 
-#[derive(clap::Args)]
+const USUAL_INTERVAL: Duration = Duration::from_secs(1);
+const SECONDS_ALLOWED: std::ops::RangeInclusive<f64> = 0.01..=86_400.0;
+
+#[derive(clap::Args, Default)]
 pub struct Args {
+    #[command(flatten)]
+    selection: Selection,
+    /// What to show
+    #[arg(short, long, value_enum, default_value_t, group = "format")]
+    view: View,
     /// Print every counter, as JSON
-    #[arg(long)]
+    #[arg(long, group = "format")]
     json: bool,
-    /// Show only this process; may be repeated
-    #[arg(long = "pid", value_name = "PID")]
-    pids: Vec<u32>,
+    /// Print every counter, in Prometheus's text format
+    #[arg(long, group = "format", conflicts_with = "changes")]
+    prometheus: bool,
+    /// Sum up what has been accelerated, what has not, and what would change that
+    #[arg(long, group = "format", conflicts_with_all = ["changes", "descriptors"])]
+    report: bool,
+    /// Show each interval's change per second, in place of totals
+    #[arg(short, long, group = "changes", conflicts_with = "json")]
+    rates: bool,
+    /// Show each interval's change, in place of totals
+    #[arg(short, long, group = "changes")]
+    deltas: bool,
+    /// Print again every so many seconds
+    #[arg(short, long, value_name = "SECONDS", value_parser = parse_seconds)]
+    interval: Option<Duration>,
+    /// Print this many times; 0 is for ever [default: 1, or 0 with --interval]
+    #[arg(short, long)]
+    count: Option<u64>,
+    /// Start the selected processes' counts again from zero
+    #[arg(short, long, conflicts_with = "descriptors")]
+    zero: bool,
+    /// Set the selected processes' log level: off, error, warn, info, debug or trace
+    #[arg(short, long, value_name = "LEVEL", value_parser = parse_level)]
+    log_level: Option<LevelFilter>,
+    #[arg(skip)]
+    directory: Option<PathBuf>,
 }
 
-pub fn main(args: Args) -> Result<ExitCode> {
+pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|n| SECONDS_ALLOWED.contains(n));
+    (seconds.map(Duration::from_secs_f64)).ok_or("expected 0.01 to 86400 seconds")
+}
+
+fn parse_level(text: &str) -> Result<LevelFilter, &'static str> {
+    (text.parse()).map_err(|_| "expected off, error, warn, info, debug or trace")
+}
+
+pub fn chosen_directory() -> Option<PathBuf> {
     let chosen = env::var_os("ACCEL_STATS_DIR").filter(|dir| !dir.is_empty());
-    let chosen = chosen.map(PathBuf::from);
-    let text = if args.json {
-        json::render(&collect(chosen.as_deref(), &args.pids)?)?
-    } else {
-        report(chosen.as_deref(), &args.pids)?
-    };
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
-        written => written.context("cannot write to standard output")?,
+    chosen.map(PathBuf::from)
+}
+
+pub fn main(mut args: Args) -> Result<ExitCode> {
+    args.directory = args.directory.or_else(chosen_directory);
+    if args.zero || args.log_level.is_some() {
+        args.change_processes()?;
+        if !args.asks_for_output() {
+            return Ok(ExitCode::SUCCESS);
+        }
+    }
+    match args.print_readings() {
+        Err(error) if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::BrokenPipe) => {}
+        printed => printed?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+impl Args {
+    fn search(&self) -> Search<'_> {
+        Search::new(self.directory.as_deref(), &self.selection)
+    }
+
+    fn asks_for_output(&self) -> bool {
+        let repeats = self.interval.is_some() || self.count.is_some() || self.rates || self.deltas;
+        repeats || self.json || self.prometheus || self.report || self.view != View::default()
+    }
+
+    fn change_processes(&self) -> Result<()> {
+        let found = scan::scan(&Search {
+            since: Since::Start,
+            visitor: Some(&|process, file| {
+                let name = page::name_of(process);
+                if self.zero {
+                    control::zero(file)?;
+                    eprintln!("{name}: counts zeroed");
+                }
+                if let Some(level) = self.log_level {
+                    control::set_log_level(file, level)?;
+                    eprintln!("{name}: log level {}", level.as_str().to_lowercase());
+                }
+                Ok(())
+            }),
+            ..self.search()
+        })?;
+        let complaints = complain(&found, &self.selection);
+        ensure!(!found.processes.is_empty(), "no process was changed");
+        ensure!(complaints == 0, "not every process was changed");
+        Ok(())
+    }
+
+    fn print_readings(&self) -> Result<()> {
+        let count = self.count.unwrap_or(self.interval.is_none().into());
+        let mut search = self.search();
+        if self.report {
+            search.since = Since::Start;
+        }
+        let read = || collect(&search).map(|processes| (processes, Instant::now()));
+        let mut earlier = (self.rates || self.deltas).then(read).transpose()?;
+        for printed in (0..).take_while(|&printed| count == 0 || printed < count) {
+            if printed > 0 || earlier.is_some() {
+                thread::sleep(self.interval.unwrap_or(USUAL_INTERVAL));
+            }
+            let (processes, now) = read()?;
+            let text = match &mut earlier {
+                None => self.render(processes, None)?,
+                Some((before, then)) => {
+                    let text = self.render(changes(&processes, before), Some(now - *then))?;
+                    (*before, *then) = (processes, now);
+                    text
+                }
+            };
+            let gap = if printed > 0 && !self.json { "\n" } else { "" };
+            write!(io::stdout(), "{gap}{text}").context("cannot write to standard output")?;
+        }
+        Ok(())
+    }
+
+    /// With a `span`, the counters are changes over that long.
+    fn render(&self, mut processes: Vec<Process>, span: Option<Duration>) -> Result<String> {
+        let (seconds, width) = (span.map(|span| span.as_secs_f64()), textwrap::termwidth());
+        (processes.iter_mut()).for_each(|process| self.selection.narrow(process));
+        let heading = match seconds {
+            _ if self.json => return Ok(json::render(&processes, seconds)?),
+            _ if self.prometheus => return Ok(prometheus::render(&processes)),
+            _ if self.report && !processes.is_empty() => {
+                return Ok(crate::report::render(&processes, width));
+            }
+            Some(seconds) if self.rates => {
+                (processes.iter_mut()).for_each(|process| process.per_second(seconds));
+                format!("Per second, over the last {seconds:.2} s:\n")
+            }
+            Some(seconds) => format!("In the last {seconds:.2} s:\n"),
+            None => String::new(),
+        };
+        Ok(heading + &view::render(&processes, self.view, width))
+    }
 }
 
 /// The human view of `pids`, or of every process if there are none, as published in `dir` or else
 /// in the default directories.
 pub fn report(dir: Option<&Path>, pids: &[u32]) -> Result<String> {
-    Ok(view::render(&collect(dir, pids)?, textwrap::termwidth()))
+    let processes = collect(&Search::new(dir, &Selection::of_pids(pids)))?;
+    Ok(view::render(&processes, View::Summary, textwrap::termwidth()))
 }
 
 /// What cannot be shown gets a line on stderr, and does not hide the rest.
-fn collect(dir: Option<&Path>, pids: &[u32]) -> Result<Vec<Process>> {
-    let found = scan::scan(dir, pids)?;
-    for problem in &found.problems {
-        eprintln!("accel: {problem:#}");
-    }
-    for &pid in pids {
-        if !found.processes.iter().any(|process| process.pid == pid) {
-            eprintln!("accel: no stats for pid {pid}");
-        }
-    }
+fn collect(search: &Search<'_>) -> Result<Vec<Process>> {
+    let found = scan::scan(search)?;
+    complain(&found, search.selection);
     Ok(found.processes)
+}
+
+/// Returns the number of complaints.
+fn complain(found: &scan::Found, selection: &Selection) -> usize {
+    let problems = found.problems.iter().map(|problem| format!("{problem:#}"));
+    let complaints = problems.chain(selection.misses(&found.processes));
+    complaints.inspect(|complaint| eprintln!("accel: {complaint}")).count()
 }

@@ -15,6 +15,8 @@ use log::{LevelFilter, Log, Metadata, Record};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::getpid;
 
+use crate::stats;
+use crate::sys::mapping::file_size_allowed;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{Errno, Result};
 
@@ -23,16 +25,21 @@ const LINE_BYTES: usize = 1024;
 
 static FILE: OnceLock<Option<PathBuf>> = OnceLock::new();
 
+static LEVEL: OnceLock<LevelFilter> = OnceLock::new();
+
 struct Logger;
 
 impl Log for Logger {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.level() <= log::max_level()
+        let level = stats::requested_log_level().or(LEVEL.get().copied());
+        level.is_some_and(|level| metadata.level() <= level)
     }
 
     fn log(&self, record: &Record<'_>) {
-        let (level, pid) = (record.level(), getpid().as_raw_nonzero());
-        write_line(format_args!("{level} (pid {pid}): {}", record.args()));
+        if self.enabled(record.metadata()) {
+            let (level, pid) = (record.level(), getpid().as_raw_nonzero());
+            write_line(format_args!("{level} (pid {pid}): {}", record.args()));
+        }
     }
 
     fn flush(&self) {}
@@ -40,8 +47,10 @@ impl Log for Logger {
 
 pub(super) fn install(level: LevelFilter, file: Option<PathBuf>) {
     FILE.get_or_init(|| file);
+    LEVEL.get_or_init(|| level);
     if log::set_logger(&Logger).is_ok() {
-        log::set_max_level(level);
+        // `accel stats` can raise the level at any time, so each message is judged when it comes.
+        log::set_max_level(LevelFilter::Trace);
     }
 }
 
@@ -58,7 +67,8 @@ pub(super) fn write_line(message: fmt::Arguments<'_>) {
     let _ = rustix::io::write(stderr, line.as_bytes());
 }
 
-fn append(template: &Path, line: &[u8]) -> Result<usize> {
+/// Adds to the file that `template` names for this process, in one write.
+pub(crate) fn append(template: &Path, line: &[u8]) -> Result<usize> {
     let mut buffer = [0; libc::PATH_MAX as usize];
     let path = with_pid(template, &mut buffer).ok_or(Errno::NAMETOOLONG)?;
     // Without NONBLOCK, a FIFO that nobody reads would hang the program.
@@ -69,7 +79,10 @@ fn append(template: &Path, line: &[u8]) -> Result<usize> {
         | OFlags::NOCTTY
         | OFlags::NONBLOCK;
     PrivateFd::open(|| rustix::fs::open(path, flags, Mode::from_raw_mode(0o644)))?
-        .with(|file| rustix::io::write(file, line))
+        .with(|file| match rustix::fs::fstat(file)?.st_size as u64 {
+            size if file_size_allowed(size + line.len() as u64) => rustix::io::write(file, line),
+            _ => Err(Errno::FBIG),
+        })
 }
 
 /// `template` with the pid for each `%d`, if that fits in the zeroed `buffer`.

@@ -18,6 +18,7 @@ use std::sync::OnceLock;
 
 pub use error::ConfigError;
 pub use interfaces::Verbs;
+pub(crate) use logging::append as append_to_file;
 pub use rules::{Role, Rules};
 pub use settings::Settings;
 pub use spin::Spin;
@@ -62,7 +63,7 @@ fn load_and_report() -> Loaded {
 }
 
 /// Whoever starts a setuid program must not choose the files that it reads and writes.
-fn trusted_variable(name: &str) -> Option<OsString> {
+pub(crate) fn trusted_variable(name: &str) -> Option<OsString> {
     // SAFETY: getauxval has no preconditions.
     let privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
     std::env::var_os(name).filter(|_| !privileged)

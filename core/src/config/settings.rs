@@ -27,6 +27,8 @@ pub struct Settings {
     pub log_file: Option<PathBuf>,
     /// Absolute.
     pub stats_dir: Option<PathBuf>,
+    /// Absolute, with `%d` still in it.
+    pub stats_file: Option<PathBuf>,
     /// Remarks on the rules, to be logged.
     pub notes: Vec<(Level, String)>,
 }
@@ -60,6 +62,7 @@ impl Settings {
                     enable: false,
                     log_file: values.log_file,
                     stats_dir: values.stats_dir,
+                    stats_file: values.stats_file,
                     ..Self::default()
                 };
                 (disabled, Some(error))
@@ -98,6 +101,7 @@ impl Settings {
                 .map_or(LevelFilter::Off, |level| level.to_level_filter()),
             log_file: values.log_file.clone(),
             stats_dir: values.stats_dir.clone(),
+            stats_file: values.stats_file.clone(),
             notes: Vec::new(),
         }
     }

@@ -170,6 +170,14 @@ pub static SETTINGS: &[Setting] = &[
                in memory.",
         store: Store::Path(|values| &mut values.stats_dir),
     },
+    Setting {
+        name: "ACCEL_STATS_FILE",
+        fallback: Some("VMA_STATS_FILE"),
+        default: None,
+        range: "a file",
+        help: "Where each process appends its counters as text when it exits; %d becomes the pid.",
+        store: Store::Path(|values| &mut values.stats_file),
+    },
 ];
 
 fn switch(text: &str) -> Option<bool> {
@@ -233,6 +241,7 @@ pub(super) struct Values {
     pub log_level: Option<log::Level>,
     pub log_file: Option<PathBuf>,
     pub stats_dir: Option<PathBuf>,
+    pub stats_file: Option<PathBuf>,
 }
 
 impl Values {

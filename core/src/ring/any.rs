@@ -13,6 +13,10 @@ pub trait FlowOwner: Send + Sync {
     fn on_activity(&self);
     /// The flow may have to be given back. Called with no lock held.
     fn on_attention(&self);
+    /// Names the socket in the stats.
+    fn number(&self) -> Option<usize> {
+        None
+    }
 }
 
 #[derive(Clone)]

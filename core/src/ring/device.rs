@@ -56,6 +56,8 @@ pub struct Batch<P> {
     pub(super) completions: ArrayVec<Completion<P>, BATCH>,
     pub(super) rejected: ArrayVec<DropCause, BATCH>,
     pub(super) passed_on: usize,
+    /// The length of its frames together, if it has frames.
+    pub frame_bytes: usize,
 }
 
 impl<P> Batch<P> {
@@ -64,6 +66,7 @@ impl<P> Batch<P> {
             completions: ArrayVec::new(),
             rejected: ArrayVec::new(),
             passed_on: 0,
+            frame_bytes: 0,
         }
     }
 

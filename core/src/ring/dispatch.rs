@@ -1,9 +1,11 @@
 //! Polling a device and handing what arrived to sinks.
 
+use rustc_hash::FxHashMap;
+
 use super::steering::{SinkId, SteeringTable};
 use super::{Batch, Device};
 use crate::proto::FlowKey;
-use crate::stats::{RingCounter, RingStats};
+use crate::stats::{Listing, Matched, RingCounter, RingStats};
 use crate::sys;
 
 /// Why a completion did not reach a sink.
@@ -48,6 +50,11 @@ pub trait Sink<P> {
 
     /// Called after each run of deliveries, for what need not be done after every one.
     fn flush(&self) {}
+
+    /// The number of its socket, under which `accel stats` lists it.
+    fn socket_number(&self) -> Option<usize> {
+        None
+    }
 }
 
 /// A device and its steering table. It has no lock of its own.
@@ -56,6 +63,8 @@ pub struct Ring<D: Device, S: Sink<D::Payload>> {
     table: SteeringTable<D::Rule, S>,
     batch: Batch<D::Payload>,
     device: D,
+    /// By the serial of the sink.
+    listings: FxHashMap<u64, Listing>,
     stats: RingStats,
 }
 
@@ -65,6 +74,7 @@ impl<D: Device, S: Sink<D::Payload>> Ring<D, S> {
             table: SteeringTable::new(),
             batch: Batch::new(),
             device,
+            listings: FxHashMap::default(),
             stats,
         }
     }
@@ -75,17 +85,29 @@ impl<D: Device, S: Sink<D::Payload>> Ring<D, S> {
     /// nothing.
     pub fn attach(&mut self, key: FlowKey, sink: S) -> sys::Result<SinkId> {
         let rule_key = self.device.rule_key(&key);
-        self.table
+        let owner = sink.socket_number();
+        let id = (self.table)
             .attach(key, rule_key, sink, |tag| {
                 let rule = self.device.install(&rule_key, tag)?;
                 self.stats.add(RingCounter::RulesInstalled, 1);
                 Ok(rule)
             })
-            .inspect_err(|_| self.stats.add(RingCounter::RulesRefused, 1))
+            .inspect_err(|_| self.stats.add(RingCounter::RulesRefused, 1))?;
+        if let Some(owner) = owner {
+            let [rule, sink] = [rule_key, key].map(|key| Matched {
+                protocol: key.protocol(),
+                local: key.local(),
+                remote: key.remote(),
+            });
+            let listing = self.stats.list_sink(owner, id.tag().index(), rule, sink);
+            self.listings.insert(id.serial, listing);
+        }
+        Ok(id)
     }
 
     /// Returns the sink, or `None` if it has left already.
     pub fn detach(&mut self, id: SinkId) -> Option<S> {
+        self.listings.remove(&id.serial);
         self.table.detach(id, |rule| {
             self.device.remove(rule);
             self.stats.add(RingCounter::RulesRemoved, 1);
@@ -100,6 +122,8 @@ impl<D: Device, S: Sink<D::Payload>> Ring<D, S> {
         if taken > 0 {
             self.stats.add_alone(RingCounter::Batches, 1);
             self.stats.add_alone(RingCounter::Completions, taken as u64);
+            let bytes = std::mem::take(&mut self.batch.frame_bytes) as u64;
+            self.stats.add_alone(RingCounter::FrameBytesReceived, bytes);
             self.dispatch();
         }
         taken

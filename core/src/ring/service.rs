@@ -26,6 +26,7 @@ const STACK_BYTES: usize = 512 << 10;
 
 static SERVICE: PerProcess<Mutex<Service>> = PerProcess::new();
 static IS_WANTED: AtomicBool = AtomicBool::new(false);
+static EACH_SECOND: OnceLock<fn()> = OnceLock::new();
 static ON_SUMMONS: OnceLock<fn(usize)> = OnceLock::new();
 
 /// Work for the service thread. It runs with no lock held.
@@ -92,6 +93,11 @@ pub fn schedule(chore: impl Chore + 'static, delay: Duration) {
 /// Sets what the thread does when it is summoned. Anyone can summon it, so that is only a hint.
 pub fn on_summons(attend: fn(usize)) {
     let _ = ON_SUMMONS.set(attend);
+}
+
+/// Sets what the thread does about once a second, for as long as it runs anyway.
+pub fn each_second(work: fn()) {
+    let _ = EACH_SECOND.set(work);
 }
 
 /// Has a process's service thread attend to its socket with this number.
@@ -165,6 +171,7 @@ fn run(bell: Arc<Bell>) {
                 return mem::forget(chores);
             }
             threads_counted = Instant::now();
+            EACH_SECOND.get().inspect(|work| work());
         }
     }
 }

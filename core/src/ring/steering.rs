@@ -16,7 +16,7 @@ use crate::sys::{Errno, Result};
 pub struct SinkId {
     tag: FlowTag,
     flow: usize,
-    serial: u64,
+    pub(super) serial: u64,
 }
 
 impl SinkId {

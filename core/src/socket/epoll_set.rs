@@ -16,6 +16,7 @@ use super::link::AnyLink;
 use super::member::{Interest, Member, Status, Token};
 use super::table::{self, SETS};
 use crate::ring::{AnyRing, Doorbell, Lane};
+use crate::stats::{WaitCounter, WaitSetStats};
 use crate::sys::critical::Critical;
 use crate::sys::poll::{self, EpollEvent, WRITABLE};
 
@@ -51,6 +52,8 @@ pub struct EpollSet {
     expects_member: bool,
     /// The kernel's events filled the last wait's array, so it is the members' turn.
     pub members_go_first: bool,
+    /// Present once it has had a member.
+    stats: Option<WaitSetStats>,
 }
 
 /// Called after epoll_create has returned `fd`.
@@ -76,6 +79,7 @@ impl EpollSet {
             evicting_since: None,
             expects_member: false,
             members_go_first: false,
+            stats: None,
         }
     }
 
@@ -118,7 +122,20 @@ impl EpollSet {
         let index = self.members.insert(Member::new(link, fd, interest));
         self.stir(index);
         self.take_over_waits();
+        self.publish();
         index
+    }
+
+    fn publish(&mut self) {
+        if let Some(&fd) = self.descriptors.first() {
+            let stats = self.stats.get_or_insert_with(|| WaitSetStats::open(fd));
+            stats.describe(fd, self.members.len());
+        }
+    }
+
+    #[inline]
+    pub fn count(&self, counter: WaitCounter) {
+        self.stats.as_ref().inspect(|stats| stats.count(counter));
     }
 
     /// Brings threads out of the kernel's epoll_wait, and says whether all are out.
@@ -143,6 +160,7 @@ impl EpollSet {
             self.hot.retain(|&hot| hot != index);
         }
         self.discount_rings(&member.link);
+        self.publish();
         Some(member.status)
     }
 

@@ -29,6 +29,10 @@ impl FlowSink {
 }
 
 impl FlowOwner for FlowSink {
+    fn number(&self) -> Option<usize> {
+        Some(self.socket.number())
+    }
+
     fn on_activity(&self) {
         for &(set, member) in lock(&self.members).iter() {
             if let Some(mut set) = set.lock() {

@@ -20,6 +20,7 @@ pub mod nic_stream;
 mod options;
 mod pool;
 pub mod process;
+mod queue_depths;
 mod receive;
 pub mod registration;
 mod schedule;

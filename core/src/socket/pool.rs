@@ -139,6 +139,15 @@ impl<T> Pool<T> {
         all.into_iter().filter_map(Slot::lock)
     }
 
+    /// The same, but passes over those that are locked.
+    pub fn each_at_rest(&self) -> impl Iterator<Item = Locked<T>> {
+        let all = lock(&self.0).all.clone();
+        all.into_iter().filter_map(|slot| {
+            let tenancy = slot.tenancy.try_lock().ok()?;
+            tenancy.tenant.is_some().then(|| Locked { slot, tenancy })
+        })
+    }
+
     /// Keeps tenants from coming and going.
     pub fn freeze(&'static self) -> MutexGuard<'static, Slots<T>> {
         lock(&self.0)

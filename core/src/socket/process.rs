@@ -45,6 +45,7 @@ pub fn start(_: &Critical) {
             .into_iter()
             .for_each(|mut socket| socket.attend())
     });
+    service::each_second(super::queue_depths::publish);
     stats::configure(config::current().stats_dir.clone());
 }
 
@@ -125,6 +126,7 @@ pub fn exiting(_: &Critical) {
         }
     }
     stats::withdraw();
+    stats::reporter::await_report();
 }
 
 /// Everything that a forked child will use, locked so that it is copied in one piece.

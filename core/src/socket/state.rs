@@ -131,7 +131,7 @@ impl Socket {
             datagrams: None,
             multicast: Multicast::default(),
             shown: Err(reason),
-            stats: Some(SocketStats::open(fd, protocol, reason)),
+            stats: Some(SocketStats::open(fd, protocol, reason).numbered(handle.number())),
         }
     }
 
@@ -245,7 +245,8 @@ impl Socket {
                 self.kernel().0,
                 self.protocol,
                 Reason::NotBusy,
-            ));
+            ).numbered(self.handle.number()));
+            self.multicast.memberships.list(self.handle.number());
             self.publish_route();
             self.set_addresses(self.local, self.peer);
         }

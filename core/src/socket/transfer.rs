@@ -122,14 +122,16 @@ impl Socket {
     }
 
     pub fn count_failure(&self, direction: Direction, error: Errno) {
-        let counter = match (direction, error) {
+        use SocketCounter::*;
+        let (counter, on_ring) = match (direction, error) {
             (_, Errno::INTR) => return,
-            (Direction::Receive, Errno::AGAIN) => SocketCounter::ReceiveWouldBlock,
-            (Direction::Send, Errno::AGAIN) => SocketCounter::SendWouldBlock,
-            (Direction::Receive, _) => SocketCounter::ReceiveErrors,
-            (Direction::Send, _) => SocketCounter::SendErrors,
+            (Direction::Receive, Errno::AGAIN) => (ReceiveWouldBlock, RingReceiveWouldBlock),
+            (Direction::Send, Errno::AGAIN) => (SendWouldBlock, RingSendWouldBlock),
+            (Direction::Receive, _) => (ReceiveErrors, RingReceiveErrors),
+            (Direction::Send, _) => (SendErrors, RingSendErrors),
         };
         self.count(counter, 1);
+        self.count(on_ring, self.is_on_ring().into());
     }
 
     /// Whether a thread that waits on the kernel socket alone could come to miss bytes on a ring.

@@ -56,6 +56,10 @@ counters! {
         DroppedQueueFull "drops.queue_full",
         DroppedUnread "drops.unread",
         Retransmissions "ring.retransmissions",
+        RingSendWouldBlock "ring.send_would_block",
+        RingReceiveWouldBlock "ring.receive_would_block",
+        RingSendErrors "ring.send_errors",
+        RingReceiveErrors "ring.receive_errors",
     }
 
     /// What is counted for each ring.
@@ -77,10 +81,21 @@ counters! {
         FramesSent "frames_sent",
         SendFailures "send_failures",
         DroppedUnacceptable "drops.unacceptable",
+        FrameBytesSent "frame_bytes_sent",
+        FrameBytesReceived "frame_bytes_received",
+        InterruptWaits "interrupt_waits",
     }
 
     /// What is counted for the whole process.
     ProcessCounter {
+        SpinHits "spin_hits",
+        Sleeps "sleeps",
+        PollSpinHits "poll.spin_hits",
+        PollSleeps "poll.sleeps",
+    }
+
+    /// What is counted for each epoll set.
+    WaitCounter {
         SpinHits "spin_hits",
         Sleeps "sleeps",
     }

@@ -10,7 +10,8 @@ use rustix::fs::{FallocateFlags, FlockOperation};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::directory::{Directory, file_name};
-use super::format::{self, MAX_FILE_BYTES, WORD_BYTES, header, record};
+use super::format::{self, MAX_FILE_BYTES, header, record};
+use super::reporter;
 use crate::sys::mapping::{Mapping, file_size_allowed};
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{Errno, Result};
@@ -75,6 +76,7 @@ impl StatsFile {
         // SAFETY: records are nothing but atomic words, and the chunk is longer than a header.
         let header = unsafe { &*chunk.as_ptr().cast::<Header>() };
         write_header(header, pid);
+        reporter::share(&path, name);
         Ok((Self { header, path, fd }, &chunk[HEADER_RECORDS..]))
     }
 
@@ -132,18 +134,15 @@ fn write_header(words: &Header, pid: u32) {
     ] {
         words[position].store(value, Relaxed);
     }
-    let pieces = program_name().chunks(WORD_BYTES);
-    for (word, piece) in words[header::COMMAND].iter().zip(pieces) {
-        let mut bytes = [0; WORD_BYTES];
-        bytes[..piece.len()].copy_from_slice(piece);
-        word.store(u64::from_ne_bytes(bytes), Relaxed);
+    for (word, piece) in (words[header::COMMAND].iter()).zip(format::encode_text(program_name())) {
+        word.store(piece, Relaxed);
     }
     words[header::MAGIC].store(format::MAGIC, Release);
 }
 
 /// The last part of the name that exec was given. Servers overwrite `argv[0]` and rename their
 /// threads, but leave this alone.
-fn program_name() -> &'static [u8] {
+pub(super) fn program_name() -> &'static [u8] {
     // SAFETY: getauxval only reads what the kernel passed at exec.
     let path = unsafe { libc::getauxval(libc::AT_EXECFN) } as *const libc::c_char;
     if path.is_null() {

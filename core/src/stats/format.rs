@@ -5,12 +5,17 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
+use log::LevelFilter;
+
 use super::{Counter, Path, ProcessCounter, Reason, RingCounter, SocketCounter};
 
 pub const MAGIC: u64 = u64::from_ne_bytes(*b"sockaccl");
 pub const VERSION: u64 = 1;
 pub const WORD_BYTES: usize = size_of::<u64>();
 pub const MAX_FILE_BYTES: usize = 64 << 20;
+/// Where `accel stats --zero` keeps a copy of the file, to subtract from later readings. The
+/// process never maps this far, so zeroing cannot disturb it.
+pub const BASELINE_OFFSET: u64 = MAX_FILE_BYTES as u64;
 
 pub mod header {
     use std::ops::Range;
@@ -28,6 +33,8 @@ pub mod header {
     pub const UNLISTED: usize = 16;
     pub const CLOSED_SOCKETS: usize = 17;
     pub const CLOSED_RINGS: usize = 18;
+    /// The one word that a reader writes: 0, or [`super::encode_log_level`].
+    pub const LOG_LEVEL: usize = 19;
     pub const PROCESS_COUNTERS: Range<usize> = 64..128;
     pub const CLOSED_SOCKET_COUNTERS: Range<usize> = 128..192;
     pub const CLOSED_RING_COUNTERS: Range<usize> = 192..256;
@@ -41,11 +48,43 @@ pub mod record {
     pub const KIND: usize = 0;
     /// See [`super::encode_route`].
     pub const ROUTE: usize = 1;
+    /// Tells a record from all others, and from earlier users of its place.
+    pub const SERIAL: usize = 10;
+
     pub const SOCKET_FD: usize = 2;
     pub const SOCKET_PROTOCOL: usize = 3;
     pub const SOCKET_LOCAL: Range<usize> = 4..7;
     pub const SOCKET_PEER: Range<usize> = 7..10;
+    /// A route that sums up its life: the last ring that carried it, and why none does now.
+    pub const SOCKET_OUTCOME: usize = 11;
+    /// See [`OWNER`].
+    pub const SOCKET_NUMBER: usize = 12;
+    pub const SOCKET_RECEIVE_QUEUE: usize = 13;
+    pub const SOCKET_SEND_QUEUE: usize = 14;
+    /// A tally is laid out as the first of its sockets, with their number here.
+    pub const TALLY_SOCKETS: usize = 15;
+
     pub const RING_PARTNER_PID: usize = 2;
+    /// Bytes, padded with zeros.
+    pub const RING_INTERFACE: Range<usize> = 4..6;
+
+    pub const WAIT_SET_FD: usize = 2;
+    pub const WAIT_SET_MEMBERS: usize = 3;
+
+    /// The [`SOCKET_NUMBER`] of the socket that a sink or a membership belongs to.
+    pub const OWNER: usize = 2;
+    pub const SINK_PROTOCOL: usize = 3;
+    pub const SINK_LOCAL: Range<usize> = 4..7;
+    pub const SINK_REMOTE: Range<usize> = 7..10;
+    /// The serial of its ring.
+    pub const SINK_RING: usize = 11;
+    pub const SINK_TAG: usize = 12;
+    pub const SINK_RULE_LOCAL: Range<usize> = 16..19;
+    pub const SINK_RULE_REMOTE: Range<usize> = 19..22;
+
+    pub const MEMBERSHIP_GROUP: Range<usize> = 4..7;
+    pub const MEMBERSHIP_SOURCE: Range<usize> = 7..10;
+
     /// Counters run from here to the end of the record.
     pub const COUNTERS: usize = 16;
     pub const WORDS: usize = (COUNTERS + super::MOST_COUNTERS).next_power_of_two();
@@ -56,6 +95,11 @@ pub mod kind {
     pub const FREE: u64 = 0;
     pub const SOCKET: u64 = 1;
     pub const RING: u64 = 2;
+    pub const WAIT_SET: u64 = 3;
+    pub const SINK: u64 = 4;
+    pub const MEMBERSHIP: u64 = 5;
+    /// The sum of the closed sockets that had one outcome.
+    pub const TALLY: u64 = 6;
 }
 
 const MOST_COUNTERS: usize = {
@@ -77,6 +121,23 @@ pub fn encode_route(path: Path, reason: Option<Reason>) -> u64 {
 /// The codes of the path and of the reason, which is 0 if there is none.
 pub fn decode_route(word: u64) -> (u16, u16) {
     (word as u16, (word >> 16) as u16)
+}
+
+pub fn encode_log_level(level: LevelFilter) -> u64 {
+    level as u64 + 1
+}
+
+pub fn decode_log_level(word: u64) -> Option<LevelFilter> {
+    LevelFilter::iter().find(|&level| encode_log_level(level) == word)
+}
+
+/// The words that hold `text`, the last padded with zeros.
+pub fn encode_text(text: &[u8]) -> impl Iterator<Item = u64> {
+    text.chunks(WORD_BYTES).map(|piece| {
+        let mut bytes = [0; WORD_BYTES];
+        bytes[..piece.len()].copy_from_slice(piece);
+        u64::from_ne_bytes(bytes)
+    })
 }
 
 pub fn encode_address(address: Option<SocketAddr>) -> [u64; 3] {

@@ -3,19 +3,23 @@
 //! Nothing here fails or waits for a reader. A record that cannot be had in the process's file
 //! lives on the heap, and is counted as unlisted.
 
+mod advice;
 mod codes;
 mod counters;
 pub mod directory;
+mod dump;
 mod file;
 pub mod format;
+mod lease;
 #[cfg(test)]
 mod manual;
 mod reason;
 mod records;
+pub mod reporter;
 mod store;
 
 pub use codes::{Path, Protocol};
-pub use counters::{Counter, ProcessCounter, RingCounter, SocketCounter};
+pub use counters::{Counter, ProcessCounter, RingCounter, SocketCounter, WaitCounter};
 pub use reason::Reason;
-pub use records::{RingStats, SocketStats};
-pub use store::{configure, count, is_published, publish, withdraw};
+pub use records::{Listing, Matched, RingStats, SocketStats, WaitSetStats};
+pub use store::{configure, count, is_published, publish, requested_log_level, withdraw};

@@ -1,56 +1,14 @@
-//! The records of sockets and rings.
+//! The records of sockets, rings, sinks, memberships and epoll sets.
 
-use std::net::SocketAddr;
-use std::ops::Range;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::format::{encode_address, encode_route, kind, record};
-use super::store::{Slot, Store, add_alone};
-use super::{Counter, Path, Protocol, Reason, RingCounter, SocketCounter};
-use crate::sys::per_process::Incarnation;
-
-/// A record in use. It is not mapped in a forked child, which may only drop it.
-struct Lease {
-    slot: Slot,
-    store: &'static Store,
-    owner: Incarnation,
-}
-
-impl Lease {
-    /// The kind is written last, so that readers do not see a half-made record.
-    fn new(store: &'static Store, kind: u64, fields: &[(usize, u64)]) -> Self {
-        let lease = Self {
-            slot: store.take(),
-            store,
-            owner: Incarnation::current(),
-        };
-        for &(position, value) in fields {
-            lease.set(position, value);
-        }
-        lease.set(record::KIND, kind);
-        lease
-    }
-
-    fn set(&self, position: usize, value: u64) {
-        self.slot.record.0[position].store(value, Release);
-    }
-
-    #[inline]
-    fn counter(&self, counter: impl Counter) -> &AtomicU64 {
-        &self.slot.record.0[record::COUNTERS + counter.index()]
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        if self.owner.is_current() {
-            self.store.release(self.slot);
-        }
-    }
-}
+use super::format::{decode_route, encode_route, encode_text, kind, record};
+use super::lease::Lease;
+use super::store::{Store, add_alone};
+use super::{Path, Protocol, Reason, RingCounter, SocketCounter, WaitCounter};
 
 /// What `accel stats` shows of one socket. A forked child may only drop one that it inherits.
 pub struct SocketStats(Lease);
@@ -58,10 +16,12 @@ pub struct SocketStats(Lease);
 impl SocketStats {
     /// Lists a socket that is on the kernel for `reason`.
     pub fn open(fd: RawFd, protocol: Protocol, reason: Reason) -> Self {
+        let route = encode_route(Path::Kernel, Some(reason));
         let fields = [
             (record::SOCKET_FD, fd as u64),
             (record::SOCKET_PROTOCOL, protocol as u64),
-            (record::ROUTE, encode_route(Path::Kernel, Some(reason))),
+            (record::ROUTE, route),
+            (record::SOCKET_OUTCOME, route),
         ];
         Self(Lease::new(Store::published(), kind::SOCKET, &fields))
     }
@@ -71,30 +31,52 @@ impl SocketStats {
     }
 
     pub fn set_addresses(&self, local: Option<SocketAddr>, peer: Option<SocketAddr>) {
-        self.set_address(record::SOCKET_LOCAL, local);
-        self.set_address(record::SOCKET_PEER, peer);
+        self.0.set_address(record::SOCKET_LOCAL, local);
+        self.0.set_address(record::SOCKET_PEER, peer);
     }
 
-    /// Goes backwards, because the first word says whether there is an address.
-    fn set_address(&self, positions: Range<usize>, address: Option<SocketAddr>) {
-        for (position, value) in positions.zip(encode_address(address)).rev() {
-            self.0.set(position, value);
-        }
+    /// Gives it the number by which its sinks and memberships name it.
+    pub fn numbered(self, number: usize) -> Self {
+        self.0.set(record::SOCKET_NUMBER, number as u64);
+        self
     }
 
     pub fn set_on_kernel(&self, reason: Reason) {
         let route = encode_route(Path::Kernel, Some(reason));
         self.0.set(record::ROUTE, route);
+        self.set_queues(0, 0);
+        let (path, earlier) = decode_route(self.0.get(record::SOCKET_OUTCOME));
+        if Reason::from_code(earlier).map_or(0, weight).max(1) <= weight(reason) {
+            let path = Path::from_code(path).unwrap_or(Path::Kernel);
+            (self.0).set(record::SOCKET_OUTCOME, encode_route(path, Some(reason)));
+        }
     }
 
     pub fn set_on_ring(&self, path: Path) {
         self.0.set(record::ROUTE, encode_route(path, None));
+        self.0.set(record::SOCKET_OUTCOME, encode_route(path, None));
+    }
+
+    /// The bytes that wait on its ring, each way.
+    pub fn set_queues(&self, receive: usize, send: usize) {
+        self.0.set(record::SOCKET_RECEIVE_QUEUE, receive as u64);
+        self.0.set(record::SOCKET_SEND_QUEUE, send as u64);
     }
 
     /// Callers hold the socket's lock: two threads adding to one counter at once could lose a count.
     #[inline]
     pub fn add(&self, counter: SocketCounter, n: u64) {
         add_alone(self.0.counter(counter), n);
+    }
+}
+
+/// How much a reason says of a socket's whole life. Every flow ends, and a step on the way to a
+/// ring must not hide why the last try failed.
+fn weight(reason: Reason) -> u8 {
+    match reason {
+        Reason::Closing | Reason::ProcessChange | Reason::PeerDied => 0,
+        Reason::NotConnected | Reason::NotBusy | Reason::Pairing | Reason::RingStarting => 1,
+        _ => 2,
     }
 }
 
@@ -117,6 +99,29 @@ impl RingStats {
         Self(Arc::new(Lease::new(store, kind::RING, &fields)))
     }
 
+    pub fn on_interface(self, name: &str) -> Self {
+        for (position, word) in record::RING_INTERFACE.zip(encode_text(name.as_bytes())) {
+            self.0.set(position, word);
+        }
+        self
+    }
+
+    /// Lists a sink of the socket with the number `owner`, under the steering rule with `tag`.
+    pub fn list_sink(&self, owner: usize, tag: usize, rule: Matched, sink: Matched) -> Listing {
+        let fields = [
+            (record::OWNER, owner as u64),
+            (record::SINK_RING, self.0.serial()),
+            (record::SINK_TAG, tag as u64),
+            (record::SINK_PROTOCOL, sink.protocol as u64),
+        ];
+        let lease = Lease::unseen(self.0.store(), &fields);
+        lease.set_address(record::SINK_LOCAL, Some(sink.local));
+        lease.set_address(record::SINK_REMOTE, sink.remote);
+        lease.set_address(record::SINK_RULE_LOCAL, Some(rule.local));
+        lease.set_address(record::SINK_RULE_REMOTE, rule.remote);
+        Listing::of(lease, kind::SINK)
+    }
+
     /// Adds to a counter, from any thread.
     #[inline]
     pub fn add(&self, counter: RingCounter, n: u64) {
@@ -127,6 +132,54 @@ impl RingStats {
     #[inline]
     pub fn add_alone(&self, counter: RingCounter, n: u64) {
         add_alone(self.0.counter(counter), n);
+    }
+}
+
+/// What a steering rule or a sink matches.
+pub struct Matched {
+    pub protocol: Protocol,
+    pub local: SocketAddr,
+    pub remote: Option<SocketAddr>,
+}
+
+/// Keeps something that has no counters listed, until it is dropped.
+pub struct Listing {
+    _lease: Lease,
+}
+
+impl Listing {
+    fn of(lease: Lease, kind: u64) -> Self {
+        lease.set(record::KIND, kind);
+        Self { _lease: lease }
+    }
+
+    /// Lists the socket with the number `owner` as a member of `group`.
+    pub fn membership(owner: usize, group: IpAddr, source: Option<IpAddr>) -> Self {
+        let lease = Lease::unseen(Store::published(), &[(record::OWNER, owner as u64)]);
+        lease.set_address(record::MEMBERSHIP_GROUP, Some((group, 0).into()));
+        lease.set_address(record::MEMBERSHIP_SOURCE, source.map(|ip| (ip, 0).into()));
+        Self::of(lease, kind::MEMBERSHIP)
+    }
+}
+
+/// What `accel stats` shows of one epoll set. Callers hold the set's lock.
+pub struct WaitSetStats(Lease);
+
+impl WaitSetStats {
+    pub fn open(fd: RawFd) -> Self {
+        let fields = [(record::WAIT_SET_FD, fd as u64)];
+        Self(Lease::new(Store::published(), kind::WAIT_SET, &fields))
+    }
+
+    /// `members` is how many borrowed sockets it holds.
+    pub fn describe(&self, fd: RawFd, members: usize) {
+        self.0.set(record::WAIT_SET_FD, fd as u64);
+        self.0.set(record::WAIT_SET_MEMBERS, members as u64);
+    }
+
+    #[inline]
+    pub fn count(&self, counter: WaitCounter) {
+        add_alone(self.0.counter(counter), 1);
     }
 }
 

@@ -5,10 +5,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicU64};
 use std::sync::{Mutex, OnceLock};
 
+use log::LevelFilter;
+use rustc_hash::FxHashMap;
+
 use super::directory::Directory;
 use super::file::{FileLength, Header, Record, StatsFile};
-use super::format::{header, kind, record};
-use super::{Counter, ProcessCounter};
+use super::format::{self, header, kind, record};
+use super::{Counter, ProcessCounter, dump, reporter};
 use crate::sys::per_process::PerProcess;
 use crate::sys::{Result, lock};
 
@@ -23,6 +26,7 @@ static PUBLISHER: AtomicI32 = AtomicI32::new(0);
 
 /// Sets where files go, in place of the user's default directory. Call it once, at start-up.
 pub fn configure(dir: Option<PathBuf>) {
+    reporter::adopt_inherited();
     if let Some(dir) = dir {
         // The program may change its working directory before it opens a socket.
         let _ = CHOSEN_DIRECTORY.set(std::path::absolute(&dir).unwrap_or(dir));
@@ -47,7 +51,13 @@ pub fn withdraw() {
     {
         PUBLISHER.store(0, Relaxed);
         file.unlink();
+        dump::write_if_wanted(STORE.get());
     }
+}
+
+/// The log level that `accel stats` has set for this process.
+pub fn requested_log_level() -> Option<LevelFilter> {
+    format::decode_log_level(STORE.get().header()[header::LOG_LEVEL].load(Relaxed))
 }
 
 /// Adds to a counter of the process, from any thread.
@@ -64,6 +74,8 @@ pub(super) fn add_alone(word: &AtomicU64, n: u64) {
 #[derive(Clone, Copy)]
 pub(super) struct Slot {
     pub record: &'static Record,
+    /// As in the record, which other processes can write.
+    pub serial: u64,
     listed: bool,
 }
 
@@ -81,6 +93,11 @@ struct Pool {
     fresh: &'static [Record],
     freed: Vec<&'static Record>,
     freed_unlisted: Vec<&'static Record>,
+    /// Every record of the file.
+    chunks: Vec<&'static [Record]>,
+    /// By outcome.
+    tallies: FxHashMap<u64, &'static Record>,
+    last_serial: u64,
     file_length: FileLength,
     growth_pause: u32,
 }
@@ -112,7 +129,7 @@ impl Store {
     fn create_file(&self) -> Result<StatsFile> {
         let directory = Directory::open(CHOSEN_DIRECTORY.get().map(PathBuf::as_path))?;
         let (file, records) = StatsFile::create(&directory)?;
-        lock(&self.pool).fresh = records;
+        lock(&self.pool).supply(records);
         for position in header::PROCESS_COUNTERS {
             file.header[position].store(self.private_header[position].load(Relaxed), Relaxed);
         }
@@ -123,8 +140,14 @@ impl Store {
         self.file.get()?.as_ref()
     }
 
-    fn header(&self) -> &Header {
+    pub fn header(&self) -> &Header {
         self.file().map_or(&self.private_header, |file| file.header)
+    }
+
+    /// Every record of the file, free ones too.
+    pub fn records(&self) -> impl Iterator<Item = &'static Record> + use<> {
+        let chunks = lock(&self.pool).chunks.clone();
+        chunks.into_iter().flatten()
     }
 
     /// A record of zeros.
@@ -136,8 +159,10 @@ impl Store {
             let allocate = || &*Box::leak(Box::new(Record([const { AtomicU64::new(0) }; _])));
             pool.freed_unlisted.pop().unwrap_or_else(allocate)
         });
+        pool.last_serial += 1;
         Slot {
             record,
+            serial: pool.last_serial,
             listed: in_file.is_some(),
         }
     }
@@ -145,15 +170,22 @@ impl Store {
     /// Frees a record, and adds its counters to the totals of its kind.
     pub fn release(&self, slot: Slot) {
         let (words, header) = (&slot.record.0, self.header());
-        let (closed, totals) = match words[record::KIND].load(Relaxed) {
-            kind::RING => (header::CLOSED_RINGS, header::CLOSED_RING_COUNTERS),
-            _ => (header::CLOSED_SOCKETS, header::CLOSED_SOCKET_COUNTERS),
-        };
+        let kind = words[record::KIND].load(Relaxed);
         words[record::KIND].store(kind::FREE, Relaxed);
         let mut pool = lock(&self.pool);
-        add_alone(&header[closed], 1);
-        for (total, counter) in header[totals].iter().zip(&words[record::COUNTERS..]) {
-            add_alone(total, counter.load(Relaxed));
+        match kind {
+            kind::RING => {
+                add_alone(&header[header::CLOSED_RINGS], 1);
+                add_counters(&header[header::CLOSED_RING_COUNTERS], slot.record);
+            }
+            kind::SOCKET => {
+                add_alone(&header[header::CLOSED_SOCKETS], 1);
+                add_counters(&header[header::CLOSED_SOCKET_COUNTERS], slot.record);
+                if pool.tally(slot) {
+                    return;
+                }
+            }
+            _ => {}
         }
         words.iter().for_each(|word| word.store(0, Release));
         if slot.listed {
@@ -165,7 +197,36 @@ impl Store {
     }
 }
 
+fn add_counters(totals: &[AtomicU64], record: &Record) {
+    for (total, counter) in totals.iter().zip(&record.0[record::COUNTERS..]) {
+        add_alone(total, counter.load(Relaxed));
+    }
+}
+
 impl Pool {
+    fn supply(&mut self, records: &'static [Record]) {
+        self.fresh = records;
+        self.chunks.push(records);
+    }
+
+    /// Adds a closed socket to the tally of its outcome. The first one's record becomes that
+    /// tally, and then this returns true.
+    fn tally(&mut self, slot: Slot) -> bool {
+        let words = &slot.record.0;
+        let outcome = words[record::SOCKET_OUTCOME].load(Relaxed);
+        if let Some(tally) = self.tallies.get(&outcome) {
+            add_alone(&tally.0[record::TALLY_SOCKETS], 1);
+            add_counters(&tally.0[record::COUNTERS..], slot.record);
+            return false;
+        }
+        if slot.listed {
+            words[record::TALLY_SOCKETS].store(1, Relaxed);
+            words[record::KIND].store(kind::TALLY, Release);
+            self.tallies.insert(outcome, slot.record);
+        }
+        slot.listed
+    }
+
     fn take_listed(&mut self, file: &StatsFile) -> Option<&'static Record> {
         if let Some(record) = self.freed.pop() {
             return Some(record);
@@ -182,7 +243,7 @@ impl Pool {
             return;
         }
         match file.grow(&mut self.file_length) {
-            Ok(records) => self.fresh = records,
+            Ok(records) => self.supply(records),
             Err(error) => {
                 log::info!("the stats file cannot grow: {error}");
                 self.growth_pause = GROWTH_PAUSE;

@@ -6,6 +6,7 @@ use super::waiter::{Awaited, Sleeper, Timeout, conclude, wait};
 use crate::ring::AnyRing;
 use crate::socket::epoll_set::EpollSet;
 use crate::socket::{Handle, Locked, Rings, registration, table};
+use crate::stats::WaitCounter;
 use crate::sys::critical::Critical;
 use crate::sys::poll::{self, EpollEvent, READABLE};
 use crate::sys::{Errno, Result};
@@ -140,6 +141,13 @@ impl Harvest<'_> {
 
 impl Awaited for Harvest<'_> {
     #[inline]
+    fn count_spin_hit(&self) {
+        if let Some(set) = self.set.lock() {
+            set.count(WaitCounter::SpinHits);
+        }
+    }
+
+    #[inline]
     fn is_worth_spinning(&self) -> bool {
         self.has_members
     }
@@ -180,6 +188,9 @@ impl Awaited for Harvest<'_> {
                 .as_ref()
                 .is_none_or(|doorbell| set.prepare_to_sleep(doorbell))
             && !set.rings().any(AnyRing::has_announcements);
+        if may_sleep {
+            set.count(WaitCounter::Sleeps);
+        }
         drop(set);
         let slept = if may_sleep {
             enrolment.sleep(&mut [poll::entry(self.fd, READABLE)])

@@ -105,6 +105,7 @@ fn wait_for_answer<Q: Question>(
         };
         let mut count = answer(list)?;
         if count == Some(0) {
+            list.is_poll = true;
             wait(critical, list, timeout)?;
             count = answer(list)?;
         }

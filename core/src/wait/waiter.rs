@@ -84,6 +84,9 @@ pub(super) trait Awaited {
 
     /// Arms the rings, looks once more, and unless that finds something sleeps through `sleeper`.
     fn sleep(&mut self, sleeper: &Sleeper<'_>) -> Result<()>;
+
+    /// Counts for the wait set, beside the process's totals.
+    fn count_spin_hit(&self);
 }
 
 pub(super) struct Sleeper<'a> {
@@ -186,6 +189,7 @@ pub(super) fn wait(
     if let Some(waited) = spin(critical, awaited, started, spin_limit)? {
         pace::record(waited);
         stats::count(ProcessCounter::SpinHits, 1);
+        awaited.count_spin_hit();
         return Ok(());
     }
     if spin_limit == remaining {

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::waiter::{Awaited, Sleeper};
 use crate::socket::{AnyLink, Rings};
+use crate::stats::{self, ProcessCounter};
 use crate::sys::Result;
 use crate::sys::poll::{self, Events, PollFd};
 
@@ -29,6 +30,8 @@ pub(super) struct WatchList {
     /// What the kernel is asked, and has answered.
     entries: SmallVec<[PollFd; 16]>,
     borrowed: SmallVec<[Borrowed; 2]>,
+    /// It serves poll or select, and not a send or a receive.
+    pub is_poll: bool,
 }
 
 impl WatchList {
@@ -84,6 +87,13 @@ impl WatchList {
 
 impl Awaited for WatchList {
     #[inline]
+    fn count_spin_hit(&self) {
+        if self.is_poll {
+            stats::count(ProcessCounter::PollSpinHits, 1);
+        }
+    }
+
+    #[inline]
     fn is_worth_spinning(&self) -> bool {
         !self.borrowed.is_empty()
     }
@@ -122,6 +132,7 @@ impl Awaited for WatchList {
             link.arm(*wanted, enrolment.lane);
         }
         if !self.glance() {
+            stats::count(ProcessCounter::PollSleeps, self.is_poll.into());
             enrolment.sleep(&mut self.entries)?;
             self.pass_on_kernel_events();
         }

@@ -47,7 +47,7 @@ pub fn start_if_useful(settings: &Settings, program: &mut Command) -> io::Result
 }
 
 /// Starts `command` as an orphan, without waiting for its exec.
-fn start_detached(mut command: Command, input: OwnedFd) -> io::Result<()> {
+pub fn start_detached(mut command: Command, input: OwnedFd) -> io::Result<()> {
     let adopts_orphans = process::child_subreaper()?;
     process::set_child_subreaper(None)?;
     // With no signal at its end, the go-between leaves no SIGCHLD pending for the program.

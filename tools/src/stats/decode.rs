@@ -7,56 +7,74 @@ use std::io::ErrorKind;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use anyhow::{Result, bail, ensure};
-use sockaccel_core::stats::format::{self, WORD_BYTES, header, kind, record};
-use sockaccel_core::stats::{Path, Protocol, Reason};
+use sockaccel_core::stats::format::{self, BASELINE_OFFSET, WORD_BYTES, header, record};
 use zerocopy::IntoBytes;
 
-use super::snapshot::{ClosedRings, ClosedSockets, Counters, Process, Ring, Socket};
-
-/// Stands for a code that a newer library added.
-const UNKNOWN: &str = "unknown";
-const UNKNOWN_REASON: &str = "a reason that this version of accel does not know";
+use super::records;
+use super::snapshot::Process;
 
 /// A socket that closes during a copy can be in neither the totals nor the list, so the copy is
 /// made again, this many times at most.
 const RETRIES: usize = 3;
 
+/// A copy of the header and the records.
+pub struct Image {
+    pub words: Vec<u64>,
+    layout: Layout,
+}
+
+impl Image {
+    /// Gives `None` while nothing has been written at `offset`.
+    pub fn read(file: &File, offset: u64) -> Result<Option<Self>> {
+        if file.metadata()?.len() <= offset {
+            return Ok(None);
+        }
+        let read = |count| read_words(file, offset, count);
+        let start = read(header::VERSION + 1)?;
+        match start[header::MAGIC] {
+            0 => return Ok(None),
+            format::MAGIC => check_version(start[header::VERSION])?,
+            _ => bail!("not a stats file"),
+        }
+        let layout = Layout::of(&read(header::WORDS)?)?;
+        let totals = header::CLOSED_SOCKET_COUNTERS;
+        let mut words = read(layout.file_words)?;
+        for _ in 0..RETRIES {
+            if read(header::WORDS)?[totals.clone()] == words[totals.clone()] {
+                break;
+            }
+            words = read(layout.file_words)?;
+        }
+        Ok(Some(Self { words, layout }))
+    }
+
+    fn process(&self) -> Process {
+        let (head, rest) = self.words.split_at(self.layout.header_words);
+        records::process(head, rest.chunks_exact(self.layout.record_words))
+    }
+}
+
+/// Where counts start.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Since {
+    Start,
+    LastZeroing,
+}
+
 /// Gives `None` while the process is still making the file.
-pub fn read(file: &File) -> Result<Option<Process>> {
-    let metadata = file.metadata()?;
-    if metadata.len() == 0 {
+pub fn read(file: &File, since: Since) -> Result<Option<Process>> {
+    let Some(mut process) = Image::read(file, 0)?.as_ref().map(Image::process) else {
         return Ok(None);
+    };
+    let metadata = file.metadata()?;
+    (process.uid, process.file) = (metadata.uid(), (metadata.dev(), metadata.ino()));
+    if since == Since::LastZeroing
+        && let Some(baseline) = Image::read(file, BASELINE_OFFSET)?
+    {
+        process.subtract(&baseline.process());
+        process.zeroed = true;
     }
-    let start = read_words(file, header::VERSION + 1)?;
-    match start[header::MAGIC] {
-        0 => return Ok(None),
-        format::MAGIC => check_version(start[header::VERSION])?,
-        _ => bail!("not a stats file"),
-    }
-    let layout = Layout::of(&read_words(file, header::WORDS)?)?;
-    let words = copy(file, &layout)?;
-    let (head, records) = words.split_at(layout.header_words);
-    let records = records.chunks_exact(layout.record_words);
-    let of_kind = |kind| (records.clone()).filter(move |words| words[record::KIND] == kind);
-    let mut sockets: Vec<_> = of_kind(kind::SOCKET).map(socket).collect();
-    sockets.sort_by_key(|socket| socket.fd);
-    Ok(Some(Process {
-        pid: head[header::PID] as u32,
-        uid: metadata.uid(),
-        command: command(head[header::COMMAND].as_bytes()),
-        counters: Counters::new(&head[header::PROCESS_COUNTERS]),
-        unlisted: head[header::UNLISTED],
-        closed: ClosedSockets {
-            sockets: head[header::CLOSED_SOCKETS],
-            counters: Counters::new(&head[header::CLOSED_SOCKET_COUNTERS]),
-        },
-        closed_rings: ClosedRings {
-            rings: head[header::CLOSED_RINGS],
-            counters: Counters::new(&head[header::CLOSED_RING_COUNTERS]),
-        },
-        sockets,
-        rings: of_kind(kind::RING).map(ring).collect(),
-    }))
+    Ok(Some(process))
 }
 
 fn check_version(version: u64) -> Result<()> {
@@ -95,57 +113,11 @@ impl Layout {
     }
 }
 
-fn copy(file: &File, layout: &Layout) -> Result<Vec<u64>> {
-    let totals = header::CLOSED_SOCKET_COUNTERS;
-    let mut words = read_words(file, layout.file_words)?;
-    for _ in 0..RETRIES {
-        if read_words(file, header::WORDS)?[totals.clone()] == words[totals.clone()] {
-            break;
-        }
-        words = read_words(file, layout.file_words)?;
-    }
-    Ok(words)
-}
-
-fn read_words(file: &File, count: usize) -> Result<Vec<u64>> {
+fn read_words(file: &File, offset: u64, count: usize) -> Result<Vec<u64>> {
     let mut words = vec![0u64; count];
-    match file.read_exact_at(words.as_mut_bytes(), 0) {
+    match file.read_exact_at(words.as_mut_bytes(), offset) {
         Err(error) if error.kind() == ErrorKind::UnexpectedEof => bail!("damaged: it is cut short"),
         result => result?,
     }
     Ok(words)
-}
-
-fn command(padded: &[u8]) -> String {
-    let name = padded.split(|&byte| byte == 0).next().unwrap_or_default();
-    String::from_utf8_lossy(name).into_owned()
-}
-
-fn socket(words: &[u64]) -> Socket {
-    let (path, reason) = format::decode_route(words[record::ROUTE]);
-    let reason = (reason != 0).then(|| Reason::from_code(reason));
-    let protocol = Protocol::from_code(words[record::SOCKET_PROTOCOL] as u16);
-    Socket {
-        fd: words[record::SOCKET_FD] as i32,
-        protocol: protocol.map_or(UNKNOWN, Protocol::name),
-        local: format::decode_address(&words[record::SOCKET_LOCAL]),
-        peer: format::decode_address(&words[record::SOCKET_PEER]),
-        path: path_name(path),
-        reason: reason.map(|known| known.map_or(UNKNOWN_REASON, Reason::text)),
-        reason_code: reason.map(|known| known.map_or(UNKNOWN, Reason::name)),
-        counters: Counters::new(&words[record::COUNTERS..]),
-    }
-}
-
-fn ring(words: &[u64]) -> Ring {
-    let (path, _) = format::decode_route(words[record::ROUTE]);
-    Ring {
-        path: path_name(path),
-        partner_pid: Some(words[record::RING_PARTNER_PID] as u32).filter(|&pid| pid != 0),
-        counters: Counters::new(&words[record::COUNTERS..]),
-    }
-}
-
-fn path_name(code: u16) -> &'static str {
-    Path::from_code(code).map_or(UNKNOWN, Path::name)
 }

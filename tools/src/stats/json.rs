@@ -10,12 +10,16 @@ const VERSION: u32 = 1;
 #[derive(Serialize)]
 struct Document<'a> {
     version: u32,
+    /// Present if the counters are changes over this long.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    seconds: Option<f64>,
     processes: &'a [Process],
 }
 
-pub fn render(processes: &[Process]) -> serde_json::Result<String> {
+pub fn render(processes: &[Process], seconds: Option<f64>) -> serde_json::Result<String> {
     let json = serde_json::to_string_pretty(&Document {
         version: VERSION,
+        seconds,
         processes,
     })?;
     let mut text = String::with_capacity(json.len() + 1);

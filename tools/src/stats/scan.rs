@@ -10,8 +10,40 @@ use rustix::fs::{Dir, Mode};
 use rustix::io::Errno;
 use sockaccel_core::stats::directory::{self, OPEN_CHOSEN, OPEN_DEFAULT, OPEN_UNTRUSTED};
 
-use super::decode;
+use super::decode::{self, Since};
+use super::selection::Selection;
 use super::snapshot::Process;
+
+/// Gets each selected process and its file.
+pub type Visitor<'a> = &'a dyn Fn(&Process, &File) -> Result<()>;
+
+pub struct Search<'a> {
+    /// In place of the default directories.
+    pub directory: Option<&'a Path>,
+    pub selection: &'a Selection,
+    pub since: Since,
+    pub visitor: Option<Visitor<'a>>,
+}
+
+impl<'a> Search<'a> {
+    pub fn new(directory: Option<&'a Path>, selection: &'a Selection) -> Self {
+        Self {
+            directory,
+            selection,
+            since: Since::LastZeroing,
+            visitor: None,
+        }
+    }
+
+    fn read(&self, file: &File) -> Result<Option<Process>> {
+        let process = decode::read(file, self.since)?;
+        let process = process.filter(|process| self.selection.has_name(&process.command));
+        if let (Some(process), Some(visit)) = (&process, self.visitor) {
+            visit(process, file)?;
+        }
+        Ok(process)
+    }
+}
 
 #[derive(Default)]
 pub struct Found {
@@ -21,14 +53,13 @@ pub struct Found {
     pub problems: Vec<anyhow::Error>,
 }
 
-/// Reads the files of `pids`, or all if there are none, in `chosen` or the default directories.
-pub fn scan(chosen: Option<&Path>, pids: &[u32]) -> Result<Found> {
+pub fn scan(search: &Search<'_>) -> Result<Found> {
     let mut found = Found::default();
-    match chosen {
-        Some(path) => found.add_directory(path, None, pids)?,
+    match search.directory {
+        Some(path) => found.add_directory(path, None, search)?,
         None => {
             let viewer = rustix::process::geteuid().as_raw();
-            found.add_defaults(Path::new(directory::DEFAULT_PARENT), viewer, pids)?;
+            found.add_defaults(Path::new(directory::DEFAULT_PARENT), viewer, search)?;
         }
     }
     found.processes.sort_by_key(|process| process.pid);
@@ -37,13 +68,13 @@ pub fn scan(chosen: Option<&Path>, pids: &[u32]) -> Result<Found> {
 
 impl Found {
     /// Root sees every user's directory, and anyone else their own.
-    fn add_defaults(&mut self, parent: &Path, viewer: u32, pids: &[u32]) -> Result<()> {
+    fn add_defaults(&mut self, parent: &Path, viewer: u32, search: &Search<'_>) -> Result<()> {
         let cannot_list = || format!("cannot list {parent:?}");
         for entry in fs::read_dir(parent).with_context(cannot_list)? {
             let entry = entry.with_context(cannot_list)?;
             let user = entry.file_name().to_str().and_then(directory::user_of);
             if user.is_some_and(|user| viewer == 0 || viewer == user) {
-                let added = self.add_directory(&entry.path(), user, pids);
+                let added = self.add_directory(&entry.path(), user, search);
                 self.problems.extend(added.err());
             }
         }
@@ -51,7 +82,7 @@ impl Found {
     }
 
     /// `user` is whose default directory this is, if it is one.
-    fn add_directory(&mut self, path: &Path, user: Option<u32>, pids: &[u32]) -> Result<()> {
+    fn add_directory(&mut self, path: &Path, user: Option<u32>, search: &Search<'_>) -> Result<()> {
         let cannot_read = || format!("cannot read the stats directory {path:?}");
         let Some(mut dir) = open_directory(path, user).with_context(cannot_read)? else {
             return Ok(());
@@ -63,10 +94,10 @@ impl Found {
             };
             // Opened whether it is wanted or not, because that is what cleans up.
             let file = open_if_live(dir.fd()?, name);
-            if !pids.is_empty() && !pids.contains(&pid) {
+            if !search.selection.has_pid(pid) {
                 continue;
             }
-            match file.and_then(|file| file.as_ref().map_or(Ok(None), decode::read)) {
+            match file.and_then(|file| file.as_ref().map_or(Ok(None), |file| search.read(file))) {
                 Ok(process) => self.processes.extend(process),
                 Err(error) => {
                     let path = path.join(&*name.to_string_lossy());
@@ -118,7 +149,7 @@ mod tests {
 
     fn problems(parent: &Path, viewer: u32) -> Vec<String> {
         let mut found = Found::default();
-        found.add_defaults(parent, viewer, &[]).unwrap();
+        found.add_defaults(parent, viewer, &Search::new(None, &Selection::default())).unwrap();
         let problems = found.problems.iter();
         problems.map(|problem| format!("{problem:#}")).collect()
     }

@@ -1,13 +1,15 @@
 //! What one process has published. The fields are those of the JSON output: only add to them.
 
 use std::marker::PhantomData;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::{Serialize, Serializer};
 use serde_json::Value;
-use sockaccel_core::stats::{Counter, ProcessCounter, RingCounter, SocketCounter};
+use sockaccel_core::stats::{
+    Counter, Path, ProcessCounter, Reason, RingCounter, SocketCounter, WaitCounter,
+};
 
-#[derive(Serialize)]
+#[derive(Clone, Default, Serialize)]
 pub struct Process {
     pub pid: u32,
     pub uid: u32,
@@ -19,10 +21,37 @@ pub struct Process {
     pub closed_rings: ClosedRings,
     pub sockets: Vec<Socket>,
     pub rings: Vec<Ring>,
+    pub wait_sets: Vec<WaitSet>,
+    pub groups: Vec<Group>,
+    pub log_level: Option<String>,
+    pub zeroed: bool,
+    /// The device and inode of its file. A pid can be used again, and survives an exec.
+    #[serde(skip)]
+    pub file: (u64, u64),
+    /// The closed sockets, by outcome. Zeroing leaves these alone.
+    #[serde(skip)]
+    pub tallies: Vec<(u64, Socket)>,
 }
 
-#[derive(Serialize)]
+impl Process {
+    /// The sums over its open and closed sockets.
+    pub fn socket_totals(&self) -> Counters<SocketCounter> {
+        let mut totals = self.closed.counters.clone();
+        (self.sockets.iter()).for_each(|socket| totals.add(&socket.counters));
+        totals
+    }
+
+    /// The same for rings.
+    pub fn ring_totals(&self) -> Counters<RingCounter> {
+        let mut totals = self.closed_rings.counters.clone();
+        self.rings.iter().for_each(|ring| totals.add(&ring.counters));
+        totals
+    }
+}
+
+#[derive(Clone, Default, Serialize)]
 pub struct Socket {
+    pub id: u64,
     pub fd: i32,
     pub protocol: &'static str,
     pub local: Option<SocketAddr>,
@@ -30,26 +59,87 @@ pub struct Socket {
     pub path: &'static str,
     pub reason: Option<&'static str>,
     pub reason_code: Option<&'static str>,
+    pub receive_queue: u64,
+    pub send_queue: u64,
     #[serde(flatten)]
     pub counters: Counters<SocketCounter>,
+    #[serde(skip)]
+    pub advice: Option<&'static str>,
+    #[serde(skip)]
+    pub outcome: Outcome,
 }
 
-#[derive(Serialize)]
+impl Socket {
+    pub fn is_on_ring(&self) -> bool {
+        self.path != Path::Kernel.name()
+    }
+}
+
+/// What sums up a socket's life so far.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Outcome {
+    /// The last ring that carried it.
+    pub ring: Option<&'static str>,
+    /// Why it left that ring, or never had one. Its closing does not count.
+    pub reason: Option<Reason>,
+}
+
+#[derive(Clone, Default, Serialize)]
 pub struct Ring {
+    pub id: u64,
     pub path: &'static str,
     pub partner_pid: Option<u32>,
+    pub interface: Option<String>,
     #[serde(flatten)]
     pub counters: Counters<RingCounter>,
+    pub steering_rules: Vec<SteeringRule>,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
+pub struct SteeringRule {
+    pub tag: u64,
+    pub protocol: &'static str,
+    pub local: Option<SocketAddr>,
+    pub peer: Option<SocketAddr>,
+    pub sinks: Vec<Sink>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Sink {
+    pub fd: Option<i32>,
+    pub local: Option<SocketAddr>,
+    pub peer: Option<SocketAddr>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct WaitSet {
+    pub id: u64,
+    pub fd: i32,
+    pub members: u64,
+    #[serde(flatten)]
+    pub counters: Counters<WaitCounter>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Group {
+    pub group: IpAddr,
+    pub members: Vec<Member>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Member {
+    pub fd: i32,
+    pub source: Option<IpAddr>,
+}
+
+#[derive(Clone, Default, Serialize)]
 pub struct ClosedSockets {
     pub sockets: u64,
     #[serde(flatten)]
     pub counters: Counters<SocketCounter>,
 }
 
-#[derive(Serialize)]
+#[derive(Clone, Default, Serialize)]
 pub struct ClosedRings {
     pub rings: u64,
     #[serde(flatten)]
@@ -57,6 +147,7 @@ pub struct ClosedRings {
 }
 
 /// A value for each counter of a set.
+#[derive(Clone)]
 pub struct Counters<C>(Box<[u64]>, PhantomData<C>);
 
 impl<C: Counter> Counters<C> {
@@ -68,6 +159,60 @@ impl<C: Counter> Counters<C> {
 
     pub fn get(&self, counter: C) -> u64 {
         self.0[counter.index()]
+    }
+
+    pub fn sum(&self, counters: impl IntoIterator<Item = C>) -> u64 {
+        let values = counters.into_iter().map(|counter| self.get(counter));
+        values.fold(0, u64::saturating_add)
+    }
+
+    /// Each counter's name and value.
+    pub fn named(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        (C::ALL.iter()).map(|&counter| (counter.name(), self.get(counter)))
+    }
+
+    /// Each cause of drops, and its count.
+    pub fn drops(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        (self.named()).filter_map(|(name, count)| Some((name.strip_prefix("drops.")?, count)))
+    }
+
+    pub fn dropped(&self) -> u64 {
+        (self.drops().map(|(_, count)| count)).fold(0, u64::saturating_add)
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.combine(other, u64::saturating_add);
+    }
+
+    pub fn subtract(&mut self, other: &Self) {
+        self.combine(other, u64::saturating_sub);
+    }
+
+    fn combine(&mut self, other: &Self, operation: fn(u64, u64) -> u64) {
+        for (value, &other) in self.0.iter_mut().zip(&other.0) {
+            *value = operation(*value, other);
+        }
+    }
+
+    pub fn change_each(&mut self, change: impl Fn(u64) -> u64) {
+        self.0.iter_mut().for_each(|value| *value = change(*value));
+    }
+}
+
+impl Counters<SocketCounter> {
+    /// Both ways together.
+    pub fn ring_bytes(&self) -> u64 {
+        self.sum([SocketCounter::RingBytesSent, SocketCounter::RingBytesReceived])
+    }
+
+    pub fn kernel_bytes(&self) -> u64 {
+        self.sum([SocketCounter::KernelBytesSent, SocketCounter::KernelBytesReceived])
+    }
+}
+
+impl<C: Counter> Default for Counters<C> {
+    fn default() -> Self {
+        Self::new(&[])
     }
 }
 

@@ -1,11 +1,28 @@
 //! The output for people.
 
-use std::net::SocketAddr;
+use sockaccel_core::stats::{ProcessCounter, RingCounter, SocketCounter};
 
-use sockaccel_core::stats::{Counter, Path, ProcessCounter, RingCounter, SocketCounter};
-use textwrap::Options;
+use super::page::{Page, bytes, counted, drops, flow, name_of, ring_name};
+use super::snapshot::{Counters, Process, Ring};
 
-use super::snapshot::{Counters, Process, Ring, Socket};
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+pub enum View {
+    /// Each socket's path, bytes and reason, then rings and waits
+    #[default]
+    Summary,
+    /// Each socket's calls, bytes, EAGAINs, errors and queues, ring and kernel apart
+    Calls,
+    /// Every counter, with steering rules and groups
+    Full,
+    /// Each ring's steering rules and their sinks
+    Rules,
+    /// Multicast groups and their members
+    Groups,
+    /// Spin hits against sleeps, for each wait set
+    Waits,
+    /// One line for each socket, as netstat has
+    Netstat,
+}
 
 const NO_PROCESSES: &str = "No accelerated process found. Start one with `accel run PROGRAM`: \
     it is listed once it has a socket. If it runs with ACCEL_STATS_DIR, set that here too; \
@@ -23,42 +40,35 @@ const TRAFFIC: [SocketCounter; 4] = [
 /// Puts the lines under a row in line with its second column.
 const UNDER_ROW: &str = "        ";
 
-pub fn render(processes: &[Process], width: usize) -> String {
-    let mut page = Page {
-        text: String::new(),
-        width,
-    };
+pub fn render(processes: &[Process], view: View, width: usize) -> String {
+    let mut page = Page::new(width);
     if processes.is_empty() {
         page.paragraph("", NO_PROCESSES);
+    } else if view == View::Netstat {
+        page.netstat(processes);
+        return page.text;
     }
     for process in processes {
-        if !page.text.is_empty() {
-            page.line("");
+        page.gap();
+        page.paragraph("", &title(process));
+        match view {
+            View::Summary | View::Netstat => page.summary(process),
+            View::Calls => page.calls(process),
+            View::Full => page.full(process),
+            View::Rules => page.rules(process),
+            View::Groups => page.groups(process),
+            View::Waits => page.waits(process),
         }
-        page.process(process);
+        if let count @ 1.. = process.unlisted {
+            let note = format!("{count} more sockets or other records did not fit in the stats file");
+            page.paragraph("  ", &note);
+        }
     }
     page.text
 }
 
-struct Page {
-    text: String,
-    width: usize,
-}
-
 impl Page {
-    fn line(&mut self, line: &str) {
-        self.text += line.trim_end();
-        self.text.push('\n');
-    }
-
-    fn paragraph(&mut self, indent: &str, text: &str) {
-        let options = Options::new(self.width).break_words(false);
-        let options = options.initial_indent(indent).subsequent_indent(indent);
-        self.line(&textwrap::fill(text, options));
-    }
-
-    fn process(&mut self, process: &Process) {
-        self.paragraph("", &title(process));
+    fn summary(&mut self, process: &Process) {
         if !process.sockets.is_empty() || process.closed.sockets > 0 {
             self.sockets(process);
         }
@@ -73,11 +83,6 @@ impl Page {
         if spin_hits > 0 || sleeps > 0 {
             let waits = format!("waits: {spin_hits} ended while spinning, {sleeps} slept");
             self.paragraph("  ", &waits);
-        }
-        if process.unlisted > 0 {
-            let count = process.unlisted;
-            let note = format!("{count} more sockets or rings did not fit in the stats file");
-            self.paragraph("  ", &note);
         }
     }
 
@@ -117,13 +122,13 @@ impl Page {
 }
 
 fn title(process: &Process) -> String {
-    let on_ring = |socket: &&Socket| socket.path != Path::Kernel.name();
+    let on_ring = process.sockets.iter().filter(|socket| socket.is_on_ring());
     format!(
-        "{} (pid {}): {}, {} on a ring",
-        process.command.escape_debug(),
-        process.pid,
+        "{}: {}, {} on a ring{}",
+        name_of(process),
         counted(process.sockets.len() as u64, "open socket"),
-        process.sockets.iter().filter(on_ring).count(),
+        on_ring.count(),
+        if process.zeroed { " (zeroed)" } else { "" },
     )
 }
 
@@ -137,20 +142,8 @@ fn traffic_row(fd: &str, path: &str, counters: &Counters<SocketCounter>) -> Stri
     row(fd, path, traffic.each_ref().map(String::as_str))
 }
 
-fn flow(socket: &Socket) -> String {
-    let address = |address: SocketAddr| format!(" {address}");
-    let local = socket.local.map(address).unwrap_or_default();
-    match socket.peer {
-        Some(peer) => format!("{}{local} to {peer}", socket.protocol),
-        None => format!("{}{local}", socket.protocol),
-    }
-}
-
 fn describe_ring(ring: &Ring) -> String {
-    let mut text = format!("{} ring", ring.path);
-    if let Some(pid) = ring.partner_pid {
-        text += &format!(" with pid {pid}");
-    }
+    let mut text = ring_name(ring);
     let completions = counted(ring.counters.get(RingCounter::Completions), "completion");
     let doorbells = counted(ring.counters.get(RingCounter::DoorbellsRung), "doorbell");
     text += &format!(": {completions}, {doorbells} rung");
@@ -166,22 +159,4 @@ fn describe_ring(ring: &Ring) -> String {
         Some(drops) => format!("{text}, {drops}"),
         None => text,
     }
-}
-
-fn drops<C: Counter>(counters: &Counters<C>) -> Option<String> {
-    let describe = |&counter: &C| {
-        let cause = counter.name().strip_prefix("drops.")?.replace('_', " ");
-        let count = counters.get(counter);
-        (count > 0).then(|| format!("{count} dropped ({cause})"))
-    };
-    let causes: Vec<_> = C::ALL.iter().filter_map(describe).collect();
-    (!causes.is_empty()).then(|| causes.join(", "))
-}
-
-fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-fn bytes(count: u64) -> String {
-    bytesize::ByteSize(count).display().si().to_string()
 }

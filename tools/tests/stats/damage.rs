@@ -108,6 +108,20 @@ fn noise_behind_a_sound_header_is_shown_without_a_crash() {
     let _live = dir.plant(1, &words[..]);
     let process = dir.only_process();
     assert!(process["sockets"][0].is_object() && process["rings"][0].is_object());
-    let view = dir.run(&[]).stdout;
-    assert!(!view.replace('\n', "").contains(char::is_control));
+    let views = ["summary", "calls", "full", "netstat"].map(|view| format!("--view={view}"));
+    let others = ["--report", "--prometheus", "--zero", "--json", "-ri0.01 -c1"];
+    for options in views.iter().map(String::as_str).chain(others) {
+        let text = dir.run(&options.split(' ').collect::<Vec<_>>()).stdout;
+        assert!(!text.replace('\n', "").contains(char::is_control));
+    }
+}
+
+#[test]
+fn zeroing_writes_nothing_to_a_foreign_file() {
+    let dir = StatsDir::new();
+    let _foreign = dir.plant(1, &[7u8; 4096]);
+    let output = dir.command().args(["--zero", "-l", "debug"]).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8(output.stderr).unwrap().contains("not a stats file"));
+    assert_eq!(fs::read(dir.path_for(1)).unwrap(), [7; 4096]);
 }

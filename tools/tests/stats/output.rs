@@ -137,7 +137,7 @@ fn processes_come_in_order_and_can_be_picked_by_pid() {
 #[test]
 fn a_name_with_quotes_and_escape_codes_stays_text() {
     const NAME: &str = "a\"b\\\x1b[2J\n\u{9b}1m\x7f\u{202e}é";
-    let (script, dir) = (Script::new(stats::publish), StatsDir::new());
+    let (script, dir) = (Script::new(|| counted_socket(3, 1)), StatsDir::new());
     let program = dir.parent.path().join(NAME);
     symlink(env::current_exe().unwrap(), &program).unwrap();
     let _publisher = script.start_as(&program, &dir);
@@ -151,6 +151,14 @@ fn a_name_with_quotes_and_escape_codes_stays_text() {
     let view = dir.run(&[]).stdout;
     let shown = r#"a\"b\\\u{1b}[2J\n\u{9b}1m\u{7f}\u{202e}é (pid"#;
     assert!(view.starts_with(shown), "{view:?}");
+    let metrics = dir.run(&["--prometheus"]).stdout;
+    let label = r#"command="a\"b\\\\u{1b}[2J\n\\u{9b}1m\\u{7f}\\u{202e}é"}"#;
+    assert!(metrics.contains(label), "{metrics}");
+    for format in ["--report", "--prometheus", "-vnetstat", "-vfull", "--zero"] {
+        let printed = dir.run(&[format]);
+        let text = (printed.stdout + &printed.stderr).replace('\n', "");
+        assert!(text.contains("[2J") && !text.contains(char::is_control), "{text:?}");
+    }
 }
 
 #[test]

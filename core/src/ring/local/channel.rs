@@ -197,6 +197,12 @@ impl Channel {
         self.reader.unread(self.incoming())
     }
 
+    /// What the partner has yet to read.
+    pub fn undelivered(&self) -> usize {
+        let written = self.writer.written();
+        written.saturating_sub(self.delivered().unwrap_or(written)) as usize
+    }
+
     /// Changes whenever bytes arrive.
     #[inline]
     pub fn arrivals(&self) -> u64 {

@@ -42,6 +42,10 @@ impl Sink<()> for Arc<dyn FlowOwner> {
         self.on_activity();
         Ok(())
     }
+
+    fn socket_number(&self) -> Option<usize> {
+        self.number()
+    }
 }
 
 /// The local ring's stand-in for a NIC: a completion is a tag index that the partner posted.

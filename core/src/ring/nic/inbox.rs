@@ -23,7 +23,7 @@ pub struct Inbox {
     writer: Writer,
     reader: Reader,
     memory: Mapping,
-    owner: Arc<dyn FlowOwner>,
+    pub(super) owner: Arc<dyn FlowOwner>,
     sleepers: Arc<Sleepers>,
 }
 

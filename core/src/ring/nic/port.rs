@@ -217,6 +217,7 @@ impl Device for Port {
         self.nic.receive(&mut frames);
         let mut now = None;
         for frame in &frames {
+            batch.frame_bytes += frame.bytes.len();
             let added = match self.complete(frame) {
                 Ok(completion) => {
                     batch.push(completion);

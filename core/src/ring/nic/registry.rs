@@ -127,7 +127,7 @@ fn open(interface: &Interface) -> Result<NicRing, Reason> {
         InterfaceKind::Vlan { id, .. } if path == Path::Verbs => Some(id),
         _ => None,
     };
-    let stats = RingStats::open(path, 0);
+    let stats = RingStats::open(path, 0).on_interface(&interface.name);
     let nic = match path {
         Path::Xdp => xdp::open(interface, settings.xdp_copy_only, stats.clone()),
         _ => verbs::open(interface, stats.clone()),

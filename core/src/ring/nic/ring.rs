@@ -14,7 +14,7 @@ use super::{Connection, Inbox, Nic, Subscription};
 use crate::proto::tcp::Micros;
 use crate::proto::{FlowKey, Framing};
 use crate::ring::{Doorbell, FlowOwner, Ring, SinkId};
-use crate::stats::{Path, Reason, RingStats};
+use crate::stats::{Path, Reason, RingCounter, RingStats};
 use crate::sys::raw_ip::Injector;
 use crate::sys::{self, clock, lock, network};
 
@@ -269,6 +269,7 @@ impl NicRing {
         let mut inner = lock(&self.inner);
         if let Some(ring) = (inner.0.as_mut()).filter(|_| self.is_armed.swap(false, Acquire)) {
             ring.device_mut().nic.acknowledge();
+            ring.stats().add_alone(RingCounter::InterruptWaits, 1);
             // The event that we have used up may have been the one that others sleep for.
             if !lock(&self.sleepers.0).is_empty() {
                 self.arm(&mut inner);

@@ -24,6 +24,13 @@ impl Sink<Arrival> for NicSink {
         }
     }
 
+    fn socket_number(&self) -> Option<usize> {
+        match self {
+            Self::Datagrams(subscription) => subscription.inbox.owner.number(),
+            Self::Segments(connection) => connection.owner.number(),
+        }
+    }
+
     #[inline]
     fn flush(&self) {
         match self {

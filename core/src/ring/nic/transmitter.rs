@@ -16,12 +16,13 @@ const PATIENCE: Duration = Duration::from_millis(1);
 pub struct Transmitter<R: DerefMut<Target = Inner>> {
     inner: R,
     queued: usize,
+    queued_bytes: usize,
 }
 
 impl<R: DerefMut<Target = Inner>> Transmitter<R> {
     #[inline]
     pub(super) fn new(inner: R) -> Self {
-        Self { inner, queued: 0 }
+        Self { inner, queued: 0, queued_bytes: 0 }
     }
 
     /// Queues a datagram of `len` bytes, which `fill` puts in place. Returns false if there is no
@@ -66,6 +67,7 @@ impl<R: DerefMut<Target = Inner>> Transmitter<R> {
             }
         }
         self.queued += 1;
+        self.queued_bytes += len;
         if self.queued.is_multiple_of(2 * BATCH) {
             nic.flush();
         }
@@ -79,6 +81,7 @@ impl<R: DerefMut<Target = Inner>> Drop for Transmitter<R> {
         if let Some(ring) = self.inner.0.as_mut().filter(|_| self.queued > 0) {
             ring.device_mut().nic.flush();
             (ring.stats()).add_alone(RingCounter::FramesSent, self.queued as u64);
+            (ring.stats()).add_alone(RingCounter::FrameBytesSent, self.queued_bytes as u64);
             ring.stats().add_alone(RingCounter::DoorbellsRung, 1);
         }
     }

@@ -6,6 +6,7 @@ use std::os::fd::RawFd;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6};
 
+use super::memberships::Memberships;
 use super::{claim, options, outlet};
 use crate::socket::give_back::Stranded;
 use crate::socket::state::Socket;
@@ -27,11 +28,12 @@ pub(in crate::socket) struct GroupRoute {
 pub(in crate::socket) struct Multicast {
     /// Every group that it has joined. The kernel knows where, and whether it still is a member.
     pub groups: Vec<IpAddr>,
+    pub memberships: Memberships,
     pub v4_route: GroupRoute,
     pub v6_route: GroupRoute,
 }
 
-fn bytes_at<const N: usize>(value: &[u8], offset: usize) -> Option<[u8; N]> {
+pub(super) fn bytes_at<const N: usize>(value: &[u8], offset: usize) -> Option<[u8; N]> {
     value.get(offset..)?.first_chunk().copied()
 }
 
@@ -103,7 +105,9 @@ pub fn set_option<'a>(
         if !options::is_followed(option) {
             socket.pin(Reason::SocketOption);
         } else if option.0 != libc::SOL_SOCKET {
-            socket.multicast.note(option, value());
+            let (value, number) = (value(), socket.handle.number());
+            socket.multicast.note(option, value);
+            socket.multicast.memberships.note(number, option, value);
         }
     })
 }

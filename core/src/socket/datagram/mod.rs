@@ -11,6 +11,7 @@ mod feed;
 mod give_back;
 mod local;
 mod lookout;
+mod memberships;
 mod options;
 mod outlet;
 mod plan;
@@ -37,7 +38,7 @@ use super::link::{FlowSink, Link};
 use super::options::Blocking;
 use super::schedule::Schedule;
 use super::state::Socket;
-use crate::stats::{Path, Reason};
+use crate::stats::{Path, Reason, SocketCounter};
 use crate::sys::network;
 
 /// What we keep of a UDP socket once it has been used. A forked child starts afresh.
@@ -154,6 +155,13 @@ impl Socket {
             options if options.local.port() == 0 => Err(Reason::NotBusy),
             options if !options.is_plain => Err(Reason::SocketOption),
             options => Ok(Arc::clone(options)),
+        }
+    }
+
+    /// Counts what has not fitted, which a program that does not read would never get to.
+    pub(super) fn count_feed_drops(&self) {
+        for feed in self.feeds() {
+            self.count(SocketCounter::DroppedQueueFull, feed.take_drops());
         }
     }
 

@@ -1,0 +1,97 @@
+//! The groups that a socket is a member of, as `accel stats` lists them.
+
+use std::net::IpAddr;
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6};
+
+use super::control::bytes_at;
+use crate::stats::Listing;
+use crate::sys::kernel_socket::OptionName;
+
+/// Where the addresses start in a group_source_req.
+const GROUP_AT: usize = 8;
+const SOURCE_AT: usize = GROUP_AT + size_of::<libc::sockaddr_storage>();
+
+#[derive(Clone, Copy, PartialEq)]
+struct Request {
+    group: IpAddr,
+    source: Option<IpAddr>,
+    /// Its index or its address, as the program gave it.
+    interface: u32,
+}
+
+#[derive(Default)]
+pub(in crate::socket) struct Memberships(Vec<(Request, Listing)>);
+
+impl Memberships {
+    /// Follows an option that the kernel has taken, on the socket with the number `owner`.
+    pub fn note(&mut self, owner: usize, option: OptionName, value: &[u8]) {
+        match parse(option, value) {
+            Some((true, joined)) => self.0.push((joined, listing(owner, joined))),
+            Some((false, left)) => self.leave(left),
+            None => {}
+        }
+    }
+
+    /// Lists them again, in a forked child.
+    pub fn list(&mut self, owner: usize) {
+        for (request, listed) in &mut self.0 {
+            *listed = listing(owner, *request);
+        }
+    }
+
+    fn leave(&mut self, left: Request) {
+        let matches = |joined: &Request| {
+            joined.group == left.group && (left.source.is_none() || joined.source == left.source)
+        };
+        // The program may name the interface in another way than when it joined.
+        let interface = (self.0.iter().map(|(joined, _)| joined))
+            .filter(|joined| matches(joined))
+            .map(|joined| joined.interface)
+            .min_by_key(|&interface| interface != left.interface);
+        (self.0).retain(|(joined, _)| !matches(joined) || Some(joined.interface) != interface);
+    }
+}
+
+fn listing(owner: usize, request: Request) -> Listing {
+    Listing::membership(owner, request.group, request.source)
+}
+
+/// Also says whether the option joins or leaves.
+fn parse((level, name): OptionName, value: &[u8]) -> Option<(bool, Request)> {
+    let v4_at = |offset| bytes_at::<4>(value, offset).map(IpAddr::from);
+    let v6_at = |offset| bytes_at::<16>(value, offset).map(IpAddr::from);
+    let word_at = |offset| bytes_at(value, offset).map(u32::from_ne_bytes);
+    let address_at = |offset| match level {
+        IPPROTO_IP => v4_at(offset + 4),
+        _ => v6_at(offset + 8),
+    };
+    let (joins, group, source, interface) = match (level, name) {
+        (IPPROTO_IP, libc::IP_ADD_MEMBERSHIP | libc::IP_DROP_MEMBERSHIP) => {
+            let interface = word_at(8).filter(|&index| index != 0).or(word_at(4));
+            (name == libc::IP_ADD_MEMBERSHIP, v4_at(0), None, interface)
+        }
+        (IPPROTO_IP, libc::IP_ADD_SOURCE_MEMBERSHIP | libc::IP_DROP_SOURCE_MEMBERSHIP) => {
+            let joins = name == libc::IP_ADD_SOURCE_MEMBERSHIP;
+            (joins, v4_at(0), v4_at(8), word_at(4))
+        }
+        (IPPROTO_IPV6, libc::IPV6_ADD_MEMBERSHIP | libc::IPV6_DROP_MEMBERSHIP) => {
+            (name == libc::IPV6_ADD_MEMBERSHIP, v6_at(0), None, word_at(16))
+        }
+        (IPPROTO_IP | IPPROTO_IPV6, libc::MCAST_JOIN_GROUP | libc::MCAST_LEAVE_GROUP) => {
+            let joins = name == libc::MCAST_JOIN_GROUP;
+            (joins, address_at(GROUP_AT), None, word_at(0))
+        }
+        (IPPROTO_IP | IPPROTO_IPV6, libc::MCAST_JOIN_SOURCE_GROUP | libc::MCAST_LEAVE_SOURCE_GROUP) => {
+            let joins = name == libc::MCAST_JOIN_SOURCE_GROUP;
+            (joins, address_at(GROUP_AT), address_at(SOURCE_AT), word_at(0))
+        }
+        _ => return None,
+    };
+    let request = Request {
+        group: group?,
+        source,
+        interface: interface?,
+    };
+    Some((joins, request))
+}

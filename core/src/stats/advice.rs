@@ -1,0 +1,65 @@
+//! What would change each reason. `accel run --report` and docs/troubleshooting.md come from here.
+
+use super::Reason::{self, *};
+
+/// Each starts with a capital and ends with a full stop. Code is between backticks.
+#[rustfmt::skip]
+const ADVICE: &[(Reason, &str)] = &[
+    (Disabled, "Unset `ACCEL_ENABLE`, or set it to 1."),
+    (BadSettings, "Correct the setting or rule that the program's log names. `accel run` checks them before it starts the program."),
+    (LocalRingOff, "Unset `ACCEL_LOCAL`, or set it to 1."),
+    (ExcludedByRule, "Change the `use os` or `use kernel` rule that matches it, in `ACCEL_RULES` or in the file that `ACCEL_CONFIG_FILE` names."),
+    (Udp, "No setting changes this. Unicast and multicast can be accelerated."),
+    (Listening, "Nothing is wrong: each accepted connection is judged by itself."),
+    (NotConnected, "Nothing is wrong, unless the program's connect failed."),
+    (NotBusy, "Keep connections open for longer, or lower `ACCEL_BORROW_AFTER`. A flow this short usually gains nothing from a ring."),
+    (PeerNotLocal, "Run both ends in one network namespace, or name the interface in `ACCEL_XDP`, or use a NIC with verbs."),
+    (PeerNotAccelerated, "Start the peer with `accel run` too, from the same version. If it is, `accel stats` shows its own reason."),
+    (Pairing, "Pairing takes a few more sends and receives at both ends. If it never ends, check that the peer runs under `accel run`. A lower `ACCEL_BORROW_AFTER` starts it sooner."),
+    (PartnerRefused, "Run both ends in one user namespace, each as the user that owns its socket. `ACCEL_LOG=debug` at the peer shows its side."),
+    (UnseenBytes, "No setting changes this: the program has to send and receive through libc, which Go and static programs do not."),
+    (SharedWithProcess, "Close the socket in the processes that do not use it. It is borrowed again once one process holds it."),
+    (HandedOver, "Open sockets with `SOCK_CLOEXEC`, so that other programs do not inherit them. One that is passed on purpose stays on the kernel."),
+    (Stdio, "Use read and write in place of fdopen and dprintf, on a descriptor above 2."),
+    (SocketOption, "Leave the option unset, if the program has a setting for it. `strace -e setsockopt` shows which it sets."),
+    (UnservedCall, "Turn off the program's use of splice, urgent data or zero-copy sends, if it has a setting for that."),
+    (EpollUse, "Give the socket a plain epoll set that this process made, without `EPOLLEXCLUSIVE`, and do not nest or poll that set."),
+    (IoUring, "Switch the program to epoll. For libuv and Node.js, set `UV_USE_IO_URING=0`."),
+    (SlowReader, "Have the peer read sooner. A ring's queue holds up to 256 KiB, and less under a small `SO_RCVBUF` or `net.core.wmem_max`."),
+    (PeerGaveBack, "This is usual when the peer closes. Otherwise `accel stats` shows the peer's own reason."),
+    (PeerDied, "Find out why the peer ended. Its next connection is accelerated again."),
+    (Closing, "Nothing is wrong: Linux closes every connection."),
+    (OutOfResources, "Raise the limits on open files (`ulimit -n`), processes (`ulimit -u`), file size (`ulimit -f`) or memory."),
+    (ProcessChange, "Nothing is wrong: flows go back to the kernel before an exit or an exec."),
+    (NoSocketDiagnostics, "Run `modprobe -a tcp_diag udp_diag`, and allow `AF_NETLINK` in the program's sandbox."),
+    (KernelBytes, "Look for another process that writes to either end of the connection, or for a reset from the peer."),
+    (NoNicRing, "Name the interface in `ACCEL_XDP`, or use a NIC with verbs and leave `ACCEL_VERBS` at auto."),
+    (RingStarting, "Keep the flow going for longer: a ring opens in the background, which can take a fraction of a second."),
+    (NoPrivilege, "Start `accel run` as root or with those capabilities. TCP on verbs also needs CAP_NET_ADMIN."),
+    (MemlockLimit, "Raise `ulimit -l` (`LimitMEMLOCK=infinity` under systemd), or grant CAP_IPC_LOCK."),
+    (QueueBusy, "Stop the other AF_XDP program on the interface, or name another interface in `ACCEL_XDP`."),
+    (RuleRefused, "Steer fewer flows, with `use kernel` rules in `ACCEL_RULES`. `ACCEL_LOG=debug` shows the device's error."),
+    (ForeignXdpProgram, "Stop whatever attached it (`ip link show` gives its id), or use a verbs ring. An interface has one XDP program."),
+    (LinkDown, "Bring the interface up with `ip link set INTERFACE up`, and check its cable."),
+    (NoVerbsLibrary, "Install libibverbs and its providers (`libibverbs1` and `ibverbs-providers` on Debian), or name the interface in `ACCEL_XDP`."),
+    (NoRawPackets, "Name the interface in `ACCEL_XDP`, which works with any NIC."),
+    (DeviceFailed, "Look for the device's error in `dmesg`, and in the log under `ACCEL_LOG=info`."),
+    (InterfaceUnsuitable, "Use an Ethernet interface, try an MTU of 1500, or set `ACCEL_XDP_MODE=copy`. `ACCEL_LOG=info` names the step that failed."),
+    (SharedPort, "Give the socket a port of its own, without `SO_REUSEPORT` or `SO_REUSEADDR`. `ss -uap` shows the others."),
+    (NoNextHop, "Check `ip route get PEER` and `ip neighbour`: the route has to be plain unicast, and its next hop has to answer."),
+    (Tracked, "Run `sysctl net.netfilter.nf_conntrack_tcp_be_liberal=1`, or exempt the flow with a `notrack` rule."),
+    (Translated, "Reach the peer without NAT on this host, for example with a container's host network."),
+    (Bulk, "Set `ACCEL_BORROW_BULK=1` to keep it on the ring all the same, and measure both."),
+    (Idle, "Nothing is wrong: it is borrowed again when it is busy."),
+    (TcpFeature, "Turn the feature off. For ECN that is `sysctl net.ipv4.tcp_ecn=0`."),
+    (PathTrouble, "Look for loss, or for a changing route or MTU, on the way to the peer."),
+    (RepairRefused, "Start the program with `accel run` as root or with CAP_NET_ADMIN in its network namespace, and let its sandbox allow `TCP_REPAIR`."),
+];
+
+impl Reason {
+    /// The setting or the fix that would change it. A test checks that every reason has one.
+    pub fn advice(self) -> Option<&'static str> {
+        let entry = ADVICE.iter().find(|(reason, _)| *reason == self);
+        entry.map(|&(_, advice)| advice)
+    }
+}

@@ -1,0 +1,77 @@
+//! A record in use.
+
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use super::Counter;
+use super::format::{encode_address, record};
+use super::store::{Slot, Store};
+use crate::sys::per_process::Incarnation;
+
+/// Its record is not mapped in a forked child, which may only drop it.
+pub(super) struct Lease {
+    slot: Slot,
+    store: &'static Store,
+    owner: Incarnation,
+}
+
+impl Lease {
+    /// The kind is written last, so that readers do not see a half-made record.
+    pub fn new(store: &'static Store, kind: u64, fields: &[(usize, u64)]) -> Self {
+        let lease = Self::unseen(store, fields);
+        lease.set(record::KIND, kind);
+        lease
+    }
+
+    /// Readers pass it over until it is given a kind.
+    pub fn unseen(store: &'static Store, fields: &[(usize, u64)]) -> Self {
+        let lease = Self {
+            slot: store.take(),
+            store,
+            owner: Incarnation::current(),
+        };
+        lease.set(record::SERIAL, lease.serial());
+        for &(position, value) in fields {
+            lease.set(position, value);
+        }
+        lease
+    }
+
+    pub fn store(&self) -> &'static Store {
+        self.store
+    }
+
+    pub fn serial(&self) -> u64 {
+        self.slot.serial
+    }
+
+    pub fn get(&self, position: usize) -> u64 {
+        self.slot.record.0[position].load(Relaxed)
+    }
+
+    pub fn set(&self, position: usize, value: u64) {
+        self.slot.record.0[position].store(value, Release);
+    }
+
+    /// Goes backwards, because the first word says whether there is an address.
+    pub fn set_address(&self, positions: Range<usize>, address: Option<SocketAddr>) {
+        for (position, value) in positions.zip(encode_address(address)).rev() {
+            self.set(position, value);
+        }
+    }
+
+    #[inline]
+    pub fn counter(&self, counter: impl Counter) -> &AtomicU64 {
+        &self.slot.record.0[record::COUNTERS + counter.index()]
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if self.owner.is_current() {
+            self.store.release(self.slot);
+        }
+    }
+}

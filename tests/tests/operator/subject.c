@@ -1,0 +1,124 @@
+// A program to look at with the tools. Each argument is one step.
+#include <arpa/inet.h>
+#include <errno.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define CHECK(condition) ((condition) ? (void)0 : (perror(#condition), exit(99)))
+
+static int ends[2];
+
+static void connect_ends(void) {
+    struct sockaddr_in address = {AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    socklen_t length = sizeof address;
+    int listener = socket(AF_INET, SOCK_STREAM, 0);
+    CHECK(bind(listener, (void *)&address, length) == 0 && listen(listener, 1) == 0);
+    CHECK(getsockname(listener, (void *)&address, &length) == 0);
+    ends[0] = socket(AF_INET, SOCK_STREAM, 0);
+    CHECK(connect(ends[0], (void *)&address, length) == 0);
+    CHECK((ends[1] = accept(listener, NULL, NULL)) >= 0);
+    close(listener);
+}
+
+static void exchange(void) {
+    char byte = 0;
+    for (int i = 0; i < 2; i++)
+        CHECK(write(ends[i], &byte, 1) == 1 && read(ends[!i], &byte, 1) == 1);
+}
+
+static long segments_sent(void) {
+    char line[1024];
+    long sent = -1;
+    FILE *file = fopen("/proc/net/snmp", "r");
+    while (fgets(line, sizeof line, file))
+        sscanf(line, "Tcp: %*d %*d %*d %*d %*d %*d %*d %*d %*d %*d %ld", &sent);
+    fclose(file);
+    return sent;
+}
+
+static void exchange_until_off_the_kernel(void) {
+    for (int round = 0; round < 20000; round++) {
+        long before = segments_sent();
+        for (int i = 0; i < 50; i++)
+            exchange();
+        if (segments_sent() == before)
+            return;
+        usleep(1000);
+    }
+    CHECK(!"it left the kernel");
+}
+
+static void leave_unread_and_wait(void) {
+    struct epoll_event event = {.events = EPOLLIN};
+    int set = epoll_create1(0);
+    char bytes[123] = {0};
+    CHECK(epoll_ctl(set, EPOLL_CTL_ADD, ends[0], &event) == 0);
+    exchange_until_off_the_kernel();
+    CHECK(write(ends[0], bytes, sizeof bytes) == sizeof bytes);
+    CHECK(recv(ends[0], bytes, 1, MSG_DONTWAIT) == -1 && errno == EAGAIN);
+    CHECK(epoll_wait(set, &event, 1, 200) == 0);
+    CHECK(poll(&(struct pollfd){.fd = ends[0], .events = POLLIN}, 1, 200) == 0);
+}
+
+static void join_three_groups_and_leave_one(void) {
+    int udp = socket(AF_INET, SOCK_DGRAM, 0);
+    struct in_addr here = {htonl(INADDR_LOOPBACK)};
+    struct ip_mreq left = {{inet_addr("239.0.0.1")}, here};
+    struct ip_mreqn left_by_index = {left.imr_multiaddr, .imr_ifindex = 1};
+    struct ip_mreq_source one = {{inet_addr("232.0.0.2")}, here, {inet_addr("10.0.0.9")}};
+    struct group_req kept = {.gr_interface = 1};
+    *(struct sockaddr_in *)&kept.gr_group =
+        (struct sockaddr_in){AF_INET, .sin_addr.s_addr = inet_addr("239.0.0.3")};
+    CHECK(setsockopt(udp, IPPROTO_IP, IP_ADD_MEMBERSHIP, &left, sizeof left) == 0);
+    CHECK(setsockopt(udp, IPPROTO_IP, IP_ADD_SOURCE_MEMBERSHIP, &one, sizeof one) == 0);
+    CHECK(setsockopt(udp, IPPROTO_IP, MCAST_JOIN_GROUP, &kept, sizeof kept) == 0);
+    CHECK(!setsockopt(udp, IPPROTO_IP, IP_DROP_MEMBERSHIP, &left_by_index, sizeof left_by_index));
+}
+
+static void await_file(const char *name) {
+    printf("%s\n", name);
+    fflush(stdout);
+    for (int i = 0; i < 12000 && access(name, F_OK) != 0; i++)
+        usleep(10000);
+}
+
+// The child has a short connection, as nobody if it can, and is killed.
+static void have_a_child(void) {
+    CHECK(wait(NULL) == -1 && errno == ECHILD);
+    if (fork() == 0) {
+        CHECK(getuid() != 0 || setuid(65534) == 0);
+        connect_ends();
+        exchange();
+        raise(SIGKILL);
+    }
+    CHECK(wait(NULL) > 0);
+}
+
+int main(int count, char **steps) {
+    for (int i = 1; i < count; i++) {
+        const char *step = steps[i];
+        if (!strcmp(step, "connect"))
+            connect_ends();
+        else if (!strcmp(step, "borrow"))
+            exchange_until_off_the_kernel();
+        else if (!strcmp(step, "close"))
+            CHECK(close(ends[0]) == 0 && close(ends[1]) == 0);
+        else if (!strcmp(step, "stall"))
+            leave_unread_and_wait();
+        else if (!strcmp(step, "join"))
+            join_three_groups_and_leave_one();
+        else if (!strcmp(step, "child"))
+            have_a_child();
+        else if (!strcmp(step, "die"))
+            raise(SIGKILL);
+        else
+            await_file(step);
+    }
+    return 0;
+}
