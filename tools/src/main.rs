@@ -4,8 +4,10 @@ mod bench;
 mod config;
 mod demo;
 mod manuals;
+mod report;
 mod run;
 mod stats;
+mod top;
 
 use std::process::ExitCode;
 
@@ -27,6 +29,8 @@ enum Command {
     Stats(stats::Args),
     /// Show each setting's value and where it came from, or check a rule file
     Config(config::Args),
+    /// Watch accelerated processes live
+    Top(top::Args),
     /// Measure plain socket workloads with and without acceleration
     Bench(bench::Args),
     /// Run an ordinary socket program both ways, and show the gain
@@ -38,15 +42,24 @@ enum Command {
     /// Serve the program that `accel run` is starting
     #[command(hide = true)]
     Guardian(run::guardian::Args),
+    /// Print the report of `accel run --report` when the program ends
+    #[command(hide = true)]
+    Reporter(report::reporter::Args),
 }
 
 fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
+    let command = match stats::vma::parse_if_called() {
+        Some(args) => Command::Stats(args),
+        None => Cli::parse().command,
+    };
+    let outcome = match command {
         Command::Run(args) => run::main(args),
         Command::Stats(args) => stats::main(args),
         Command::Config(args) => config::main(args),
         Command::Completions(args) => manuals::print_completions(args, Cli::command()),
         Command::Manuals(args) => manuals::write_pages(args, Cli::command()),
+        Command::Top(args) => top::main(args),
+        Command::Reporter(args) => report::reporter::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Demo => demo::main(),
         Command::Guardian(args) => run::guardian::main(args),

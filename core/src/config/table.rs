@@ -306,6 +306,14 @@ pub static SETTINGS: &[Setting] = &[
                in memory.",
         store: Store::Path(|values| &mut values.stats_dir),
     },
+    Setting {
+        name: "ACCEL_STATS_FILE",
+        fallback: Some("VMA_STATS_FILE"),
+        default: None,
+        range: "a file",
+        help: "Where each process appends its counters as text when it exits; %d becomes the pid.",
+        store: Store::Path(|values| &mut values.stats_file),
+    },
 ];
 
 fn switch(text: &str) -> Option<bool> {

@@ -62,6 +62,7 @@ pub(super) struct Values {
     pub log_level: Option<log::Level>,
     pub log_file: Option<PathBuf>,
     pub stats_dir: Option<PathBuf>,
+    pub stats_file: Option<PathBuf>,
 }
 
 impl Values {

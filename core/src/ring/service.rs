@@ -30,6 +30,7 @@ const STACK_BYTES: usize = 512 << 10;
 
 static SERVICE: PerProcess<Mutex<Service>> = PerProcess::new();
 static IS_WANTED: AtomicBool = AtomicBool::new(false);
+static EACH_SECOND: OnceLock<fn()> = OnceLock::new();
 static ON_SUMMONS: OnceLock<fn(usize)> = OnceLock::new();
 static PATROL: OnceLock<fn() -> Duration> = OnceLock::new();
 
@@ -115,6 +116,11 @@ pub fn on_patrol(patrol: fn() -> Duration) {
 /// Returns when the next one is due.
 fn patrol() -> Instant {
     Instant::now() + PATROL.get().map_or(IDLE_LIMIT, |patrol| patrol())
+}
+
+/// Sets what the thread does about once a second, for as long as it runs anyway.
+pub fn each_second(work: fn()) {
+    let _ = EACH_SECOND.set(work);
 }
 
 /// Has a process's service thread attend to its socket with this number.
@@ -205,6 +211,7 @@ fn work(
                 return mem::forget(mem::take(chores));
             }
             threads_counted = Instant::now();
+            EACH_SECOND.get().inspect(|work| work());
         }
     }
 }

@@ -22,6 +22,7 @@ pub mod nic_stream;
 mod options;
 mod pool;
 pub mod process;
+mod queue_depths;
 mod receive;
 mod recovery;
 pub mod registration;

@@ -48,6 +48,7 @@ pub fn start(_: &Critical) {
             .for_each(|mut socket| socket.attend())
     });
     service::on_patrol(io_uring::look_for_unseen_use);
+    service::each_second(super::queue_depths::publish);
     stats::configure(config::current().stats_dir.clone());
 }
 
@@ -119,6 +120,7 @@ pub fn exiting(_: &Critical) {
         }
     }
     stats::withdraw();
+    stats::reporter::await_report();
 }
 
 /// Everything that a forked child will use, locked so that it is copied in one piece.

@@ -132,7 +132,7 @@ impl Socket {
             datagrams: None,
             multicast: Multicast::default(),
             shown: Err(reason),
-            stats: Some(SocketStats::open(fd, protocol, reason)),
+            stats: Some(SocketStats::open(fd, protocol, reason).numbered(handle.number())),
         }
     }
 
@@ -242,11 +242,11 @@ impl Socket {
     /// Lists an inherited socket in this process's stats.
     pub(super) fn list(&mut self) {
         if self.stats.is_none() {
-            self.stats = Some(SocketStats::open(
-                self.kernel().0,
-                self.protocol,
-                Reason::NotBusy,
-            ));
+            self.stats = Some(
+                SocketStats::open(self.kernel().0, self.protocol, Reason::NotBusy)
+                    .numbered(self.handle.number()),
+            );
+            self.multicast.memberships.list(self.handle.number());
             self.publish_route();
             self.set_addresses(self.local, self.peer);
         }
