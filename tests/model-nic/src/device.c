@@ -61,6 +61,7 @@ static void set_operations(struct verbs_context *verbs) {
     verbs->query_port = query_port;
     verbs->query_device_ex = query_device_ex;
     verbs->create_cq_ex = refuses(REFUSE_EXTENDED_CQ) ? NULL : create_cq_ex;
+    verbs->create_qp_ex = create_qp_ex;
     verbs->ibv_create_flow = create_flow;
     verbs->ibv_destroy_flow = destroy_flow;
     verbs->context = (struct ibv_context){
@@ -105,6 +106,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *listed) {
     context->doorbell_page = (void *)must(
         SYSCALL(mmap, NULL, 1, PROT_WRITE, MAP_SHARED, public->cmd_fd, 0), "map a page");
     doorbell_watch(&context->alarm, context->link_monitor, true);
+    memcpy(context->mac, link.address, ETH_ALEN);
     context->is_port_up = link.is_running;
     inject_device_faults(context);
     counts.contexts_opened++;

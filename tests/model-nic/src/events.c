@@ -3,7 +3,7 @@
 
 #include "model.h"
 
-static atomic_int unacknowledged[IBV_EVENT_PORT_ERR + 1];
+static atomic_int unacknowledged[IBV_EVENT_CLIENT_REREGISTER + 1];
 
 static void raise_event(struct context *context, enum ibv_event_type type) {
     unsigned pending = context->alarm.pending;
@@ -31,6 +31,10 @@ void inject_device_faults(struct context *context) {
     if (is_due(INJECT_PORT_DOWN, frames)) {
         context->is_port_forced_down = true;
         set_port(context, false);
+    }
+    if (injects(INJECT_REROUTE, frames)) {
+        reroute();
+        raise_event(context, IBV_EVENT_CLIENT_REREGISTER);
     }
     if (is_due(INJECT_DEVICE_FATAL, frames) && !context->is_dead) {
         context->is_dead = true;

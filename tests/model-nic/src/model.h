@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
+#include "fabric.h"
 #include "netlink.h"
 #include "settings.h"
 #include "wire.h"
@@ -13,6 +14,7 @@
 enum {
     PORT = 1,
     MAX_SGE = 4,
+    MAX_PRIORITY = 6,
     MAX_INLINE = 512,
     MAX_CQE = 1 << 20,
     CLOCK_KHZ = 156250,
@@ -32,6 +34,19 @@ struct mr {
     unsigned access;
     uint64_t iova;
     struct mr *next;
+};
+
+struct ah {
+    struct ibv_ah public;
+    bool is_destroyed;
+    struct ibv_ah_attr path;
+};
+
+struct attachment {
+    union ibv_gid gid;
+    uint16_t lid;
+    struct rule *copies;
+    struct attachment *next;
 };
 
 struct channel {
@@ -62,6 +77,7 @@ struct cq {
 
 struct request {
     uint64_t id, digest;
+    struct ah *ah;
     int sge_count;
     struct ibv_sge sges[MAX_SGE];
 };
@@ -75,12 +91,13 @@ struct work_queue {
 
 struct qp {
     struct ibv_qp public;
-    bool is_destroyed;
+    bool is_destroyed, has_source_qpn;
     /* `public.state` is only what the program last set or asked for. */
     enum ibv_qp_state state;
     struct ibv_qp_init_attr created_with;
     struct work_queue sends, receives;
     unsigned rules, unsignalled_run;
+    struct attachment *attachments;
     struct qp *next;
 };
 
@@ -100,6 +117,7 @@ struct context {
     int process, index, link_monitor;
     unsigned users, rule_count, next_slot;
     uint64_t registered_bytes, inode;
+    uint8_t mac[ETH_ALEN];
     void *doorbell_page;
     struct cq *cqs;
     struct qp *qps;
@@ -107,7 +125,7 @@ struct context {
     struct doorbell alarm;
     enum ibv_event_type async_events[MAX_ASYNC_EVENTS];
     struct wire wire;
-    uint8_t outgoing[MAX_FRAME];
+    uint8_t outgoing[ETH_HLEN + MAX_FRAME], packet[GRH_BYTES + MAX_FRAME];
     struct rule *rules[RULE_SLOTS];
 };
 
@@ -177,7 +195,13 @@ void purge_completions(struct ibv_cq *handle, struct qp *qp);
 /* extended_cq.c */
 void set_polling_operations(struct ibv_cq_ex *cq);
 
+/* datagram.c */
+/* NULL if the subnet, or the queue pair at the far end, would drop the packet. */
+const struct station *destination_of(struct qp *qp, const struct ibv_send_wr *wr);
+struct attachment *find_attachment(struct qp *qp, const void *gid);
+
 /* qp.c */
+struct ibv_qp *create_qp_ex(struct ibv_context *public, struct ibv_qp_init_attr_ex *attr);
 /* Moves it to ERROR, and flushes. */
 void fail_qp(struct context *context, struct qp *qp);
 struct request *add_request(struct work_queue *queue, uint64_t id, const char *verb);
@@ -194,6 +218,9 @@ int post_send(struct ibv_qp *handle, struct ibv_send_wr *list, struct ibv_send_w
 void check_send_buffers(struct qp *qp, uint64_t end);
 
 /* rules.c */
+/* Steers by a copy of `rule`. Gives 0 or an error number. */
+int add_rule(struct context *context, const struct rule *rule, struct rule **added);
+void remove_rule(struct context *context, struct rule *rule);
 struct ibv_flow *create_flow(struct ibv_qp *handle, struct ibv_flow_attr *attr);
 int destroy_flow(struct ibv_flow *handle);
 

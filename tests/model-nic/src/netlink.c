@@ -45,7 +45,8 @@ static struct rtattr *find(struct rtattr *attribute, int length, int type) {
 }
 
 /* Takes from one link's description what concerns `link`: itself, or a VLAN on top of it. */
-static void note_link(struct nlmsghdr *message, struct link *link) {
+static void note_link(struct nlmsghdr *message, void *subject) {
+    struct link *link = subject;
     struct ifinfomsg *info = NLMSG_DATA(message);
     struct rtattr *address = find(IFLA_RTA(info), IFLA_PAYLOAD(message), IFLA_ADDRESS);
     struct rtattr *parent = find(IFLA_RTA(info), IFLA_PAYLOAD(message), IFLA_LINK);
@@ -63,7 +64,16 @@ static void note_link(struct nlmsghdr *message, struct link *link) {
     }
 }
 
-static int read_replies(int fd, struct nlmsghdr *buffer, struct link *link) {
+static void note_neighbour(struct nlmsghdr *message, void *mac) {
+    struct rtattr *first = (void *)((char *)NLMSG_DATA(message) + sizeof(struct ndmsg));
+    struct rtattr *address = find(first, NLMSG_PAYLOAD(message, sizeof(struct ndmsg)), NDA_LLADDR);
+    if (address)
+        memcpy(mac, RTA_DATA(address), ETH_ALEN);
+}
+
+typedef void note_reply(struct nlmsghdr *message, void *subject);
+
+static int read_replies(int fd, struct nlmsghdr *buffer, note_reply *note, void *subject) {
     for (;;) {
         long length = SYSCALL(read, fd, buffer, REPLY_BYTES);
         if (length < 0)
@@ -72,20 +82,20 @@ static int read_replies(int fd, struct nlmsghdr *buffer, struct link *link) {
              reply = NLMSG_NEXT(reply, length)) {
             if (reply->nlmsg_type == NLMSG_ERROR || reply->nlmsg_type == NLMSG_DONE)
                 return *(int *)NLMSG_DATA(reply);
-            if (link)
-                note_link(reply, link);
+            if (note)
+                note(reply, subject);
         }
     }
 }
 
-static int ask(const struct request *request, struct link *link) {
+static int ask(const struct request *request, note_reply *note, void *subject) {
     int fd = open_route_socket();
     if (fd < 0)
         return fd;
     struct nlmsghdr *buffer = allocate(1, REPLY_BYTES);
     int result = SYSCALL(write, fd, request, request->header.nlmsg_len);
     if (result >= 0)
-        result = read_replies(fd, buffer, link);
+        result = read_replies(fd, buffer, note, subject);
     free(buffer);
     SYSCALL(close, fd);
     return result;
@@ -106,7 +116,14 @@ int describe_link(int index, struct link *link) {
     *link = (struct link){.index = index};
     struct ifinfomsg every = {0};
     struct request request = request_of(RTM_GETLINK, NLM_F_DUMP, &every, sizeof every);
-    return ask(&request, link);
+    return ask(&request, note_link, link);
+}
+
+int find_neighbour(int index, int family, const void *address, uint8_t *mac) {
+    struct ndmsg wanted = {.ndm_family = family, .ndm_ifindex = index};
+    struct request request = request_of(RTM_GETNEIGH, 0, &wanted, sizeof wanted);
+    append(&request, NDA_DST, address, family == AF_INET ? 4 : 16);
+    return ask(&request, note_neighbour, mac);
 }
 
 int bring_link_up(int index, uint32_t mtu, uint32_t queue_length) {
@@ -114,7 +131,7 @@ int bring_link_up(int index, uint32_t mtu, uint32_t queue_length) {
     struct request request = request_of(RTM_SETLINK, 0, &up, sizeof up);
     append(&request, IFLA_MTU, &mtu, sizeof mtu);
     append(&request, IFLA_TXQLEN, &queue_length, sizeof queue_length);
-    return ask(&request, NULL);
+    return ask(&request, NULL, NULL);
 }
 
 int open_link_monitor(void) {
@@ -148,7 +165,7 @@ int add_ingress_filter(int index, uint32_t handle, int program) {
     struct request request =
         request_of(RTM_NEWQDISC, NLM_F_CREATE | NLM_F_EXCL, &qdisc, sizeof qdisc);
     append(&request, TCA_KIND, "clsact", sizeof "clsact");
-    int result = ask(&request, NULL);
+    int result = ask(&request, NULL, NULL);
     if (result < 0 && result != -EEXIST)
         return result;
 
@@ -159,10 +176,10 @@ int add_ingress_filter(int index, uint32_t handle, int program) {
                    {{sizeof *options, TCA_BPF_FLAGS}, TCA_BPF_FLAG_ACT_DIRECT}};
     request = filter_request(RTM_NEWTFILTER, NLM_F_CREATE | NLM_F_EXCL, index, handle);
     append(&request, TCA_OPTIONS, options, sizeof options);
-    return ask(&request, NULL);
+    return ask(&request, NULL, NULL);
 }
 
 int remove_ingress_filter(int index, uint32_t handle) {
     struct request request = filter_request(RTM_DELTFILTER, 0, index, handle);
-    return ask(&request, NULL);
+    return ask(&request, NULL, NULL);
 }

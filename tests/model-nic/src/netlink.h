@@ -17,6 +17,7 @@ struct link {
 
 int interface_index(const char *name);
 int describe_link(int index, struct link *link);
+int find_neighbour(int index, int family, const void *address, uint8_t *mac);
 int bring_link_up(int index, uint32_t mtu, uint32_t queue_length);
 /* A socket that turns readable when any link changes. */
 int open_link_monitor(void);

@@ -1,4 +1,4 @@
-/* Raw packet queue pairs, and their states. */
+/* Raw packet and UD queue pairs, and their states. */
 #include <stdatomic.h>
 
 #include "model.h"
@@ -9,7 +9,8 @@ static int reason_to_refuse(struct context *context, const struct ibv_qp_init_at
     const struct ibv_qp_cap *cap = &attr->cap;
     if (command_fails(context))
         return EIO;
-    if (attr->qp_type != IBV_QPT_RAW_PACKET || attr->srq || refuses(REFUSE_RAW_QP))
+    if (attr->qp_type != (is_infiniband() ? IBV_QPT_UD : IBV_QPT_RAW_PACKET) || attr->srq ||
+        refuses(REFUSE_RAW_QP))
         return EOPNOTSUPP;
     if (refuses(REFUSE_RAW_QP_PERMISSION))
         return EPERM;
@@ -60,6 +61,21 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *handle, struct ibv_qp_init_attr *att
     return &qp->public;
 }
 
+/* As on mlx5, one with a source QPN stands in for the driver's own, whose keys and port it has. */
+struct ibv_qp *create_qp_ex(struct ibv_context *public, struct ibv_qp_init_attr_ex *attr) {
+    REQUIRE(attr->comp_mask == (IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS) &&
+                attr->create_flags == IBV_QP_CREATE_SOURCE_QPN && attr->qp_type == IBV_QPT_UD,
+            "ibv_create_qp_ex: only a UD queue pair with a source QPN is offered");
+    if (refuses(REFUSE_SOURCE_QPN))
+        return fail_with(EOPNOTSUPP);
+    REQUIRE(attr->source_qpn == driver_qpn(((struct context *)verbs_get_ctx(public))->mac),
+            "ibv_create_qp_ex: %#x is not the driver's QPN", attr->source_qpn);
+    struct qp *qp = (struct qp *)ibv_create_qp(attr->pd, (struct ibv_qp_init_attr *)attr);
+    if (qp)
+        qp->has_source_qpn = true;
+    return (struct ibv_qp *)qp;
+}
+
 /* Sends are executed as they are posted, so only receives are left to flush. */
 void fail_qp(struct context *context, struct qp *qp) {
     qp->state = IBV_QPS_ERR;
@@ -95,14 +111,26 @@ static bool may_move(enum ibv_qp_state from, enum ibv_qp_state to) {
     }
 }
 
+static int fields_for(const struct qp *qp, enum ibv_qp_state to) {
+    bool has_keys = qp->public.qp_type == IBV_QPT_UD;
+    if (qp->has_source_qpn)
+        return 0;
+    if (to == IBV_QPS_INIT)
+        return IBV_QP_PORT | (has_keys ? IBV_QP_PKEY_INDEX | IBV_QP_QKEY : 0);
+    return to == IBV_QPS_RTS && has_keys ? IBV_QP_SQ_PSN : 0;
+}
+
 int ibv_modify_qp(struct ibv_qp *handle, struct ibv_qp_attr *attr, int mask) {
     ENTER_OBJECT(qp, handle);
     catch_up(context);
     enum ibv_qp_state to = attr->qp_state;
-    int needed = IBV_QP_STATE | (to == IBV_QPS_INIT ? IBV_QP_PORT : 0);
+    int needed = IBV_QP_STATE | fields_for(qp, to);
     REQUIRE(mask == needed, "ibv_modify_qp: state %d takes the mask %#x, not %#x", to, needed,
             mask);
-    REQUIRE(to != IBV_QPS_INIT || attr->port_num == PORT, "ibv_modify_qp: there is no port %d",
+    REQUIRE(!(mask & IBV_QP_QKEY) ||
+                (attr->qkey == QUEUE_KEY && attr->pkey_index == PARTITION_INDEX),
+            "ibv_modify_qp: the keys are not the interface's");
+    REQUIRE(!(mask & IBV_QP_PORT) || attr->port_num == PORT, "ibv_modify_qp: there is no port %d",
             attr->port_num);
     if (command_fails(context))
         return EIO;
@@ -134,6 +162,7 @@ int ibv_destroy_qp(struct ibv_qp *handle) {
     ENTER_OBJECT(qp, handle);
     check_command(context);
     REQUIRE(!qp->rules, "ibv_destroy_qp: %u steering rules remain", qp->rules);
+    REQUIRE(!qp->attachments, "ibv_destroy_qp: it is attached to a group");
     reset_qp(qp);
     free(qp->sends.requests);
     free(qp->receives.requests);

@@ -4,6 +4,10 @@
 /* Each interface has a RoCE v1 entry and a v2 entry. */
 enum { GID_TABLE_LENGTH = 2 * (1 + MAX_VLANS), PHYSICAL_DISABLED = 3, PHYSICAL_UP = 5 };
 
+/* Limited membership of the interface's partition comes before full membership. */
+static const uint16_t PARTITION_KEYS[] = {
+    0xffff, PARTITION_KEY & 0x7fff, [PARTITION_INDEX] = PARTITION_KEY};
+
 /* The caller's structure may be older or newer than the header's. */
 static void copy_out(void *target, size_t target_size, const void *source, size_t source_size) {
     memset(target, 0, target_size);
@@ -16,8 +20,8 @@ int query_device_ex(struct ibv_context *public, const struct ibv_query_device_ex
     REQUIRE(!input || !input->comp_mask, "query_device_ex: the input's comp_mask is not 0");
     REQUIRE(size >= sizeof attr->orig_attr, "query_device_ex: %zu bytes are too few", size);
     bool has_checksums = !refuses(REFUSE_CHECKSUMS), has_clock = !refuses(REFUSE_TIMESTAMPS);
-    unsigned flags =
-        IBV_DEVICE_MANAGED_FLOW_STEERING | (has_checksums ? IBV_DEVICE_RAW_IP_CSUM : 0);
+    unsigned flags = (refuses(REFUSE_STEERING) ? 0 : IBV_DEVICE_MANAGED_FLOW_STEERING) |
+                     (has_checksums ? IBV_DEVICE_RAW_IP_CSUM | IBV_DEVICE_UD_IP_CSUM : 0);
     struct ibv_device_attr_ex device = {
         .orig_attr = {.fw_ver = "model",
                       .max_mr_size = UINT64_MAX,
@@ -30,6 +34,8 @@ int query_device_ex(struct ibv_context *public, const struct ibv_query_device_ex
                       .max_cqe = MAX_CQE - 1,
                       .max_mr = 1024,
                       .max_pd = 1024,
+                      .max_mcast_grp = 1024,
+                      .max_total_mcast_qp_attach = 1024,
                       .phys_port_cnt = 1},
         .completion_timestamp_mask = has_clock ? INT64_MAX : 0,
         .hca_core_clock = has_clock ? CLOCK_KHZ : 0,
@@ -60,6 +66,12 @@ int query_port(struct ibv_context *public, uint8_t port, struct ibv_port_attr *a
         .phys_state = context->is_port_up ? PHYSICAL_UP : PHYSICAL_DISABLED,
         .link_layer = IBV_LINK_LAYER_ETHERNET,
     };
+    if (is_infiniband()) {
+        state.link_layer = IBV_LINK_LAYER_INFINIBAND;
+        state.active_mtu = IBV_MTU_2048;
+        state.pkey_tbl_len = COUNT_OF(PARTITION_KEYS);
+        state.lid = OWN_LID;
+    }
     copy_out(attr, size, &state, sizeof state);
     return context->is_dead ? EIO : 0;
 }
@@ -75,15 +87,17 @@ static unsigned gid_count(const struct link *link) { return 2 * (1 + link->vlan_
 /* The GID is the link-local address that follows from the MAC address. */
 static void write_gid(const struct link *link, unsigned index, void *entry, size_t size) {
     REQUIRE(size >= sizeof(struct ibv_gid_entry), "a GID entry of %zu bytes is too small", size);
-    const uint8_t *mac = link->address;
     struct ibv_gid_entry gid = {
-        .gid.raw = {0xfe, 0x80, [8] = mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4],
-                    mac[5]},
+        .gid = host_station(link->address).gid,
         .gid_index = index,
         .port_num = PORT,
         .gid_type = index % 2 ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_ROCE_V1,
         .ndev_ifindex = index < 2 ? link->index : link->vlan_indexes[index / 2 - 1],
     };
+    if (is_infiniband()) {
+        gid.gid_type = IBV_GID_TYPE_IB;
+        gid.ndev_ifindex = 0;
+    }
     copy_out(entry, size, &gid, sizeof gid);
 }
 
@@ -114,6 +128,21 @@ ssize_t _ibv_query_gid_table(struct ibv_context *public, struct ibv_gid_entry *e
     for (unsigned i = 0; i < gid_count(&link); i++)
         write_gid(&link, i, (char *)entries + i * size, size);
     return gid_count(&link);
+}
+
+int ibv_query_gid(struct ibv_context *public, uint8_t port, int index, union ibv_gid *gid) {
+    struct ibv_gid_entry entry = {0};
+    int error = _ibv_query_gid_ex(public, port, index, &entry, 0, sizeof entry);
+    *gid = entry.gid;
+    return error && error != ENODATA ? -1 : 0;
+}
+
+int ibv_query_pkey(struct ibv_context *public, uint8_t port, int index, __be16 *key) {
+    ENTER(public);
+    if (port != PORT || (size_t)index >= (is_infiniband() ? COUNT_OF(PARTITION_KEYS) : 1))
+        return -1;
+    *key = htobe16(PARTITION_KEYS[index]);
+    return 0;
 }
 
 const char *ibv_wc_status_str(enum ibv_wc_status status) {

@@ -15,23 +15,37 @@ static bool scatter(struct qp *qp, const struct arrival *arrival) {
     return copied == arrival->length;
 }
 
+/* Says whether it is the queue pair's. One of its own gets only the groups it is attached to. */
+static bool translate(struct context *context, struct qp *qp, struct arrival *arrival,
+                      bool *has_grh) {
+    arrival->length = frame_to_packet(arrival->bytes, arrival->length, context->packet, has_grh);
+    arrival->bytes = context->packet;
+    return !*has_grh || qp->has_source_qpn ||
+           find_attachment(qp, context->packet + offsetof(struct ibv_grh, dgid));
+}
+
 static void deliver(struct context *context, const struct arrival *arrival) {
     struct rule *rule = context->rules[arrival->slot];
     struct qp *qp = rule ? rule->qp : NULL;
-    if (!qp || (qp->state != IBV_QPS_RTR && qp->state != IBV_QPS_RTS) ||
+    struct arrival packet = *arrival;
+    bool has_grh = false;
+    if (!qp || (is_infiniband() && !translate(context, qp, &packet, &has_grh)) ||
+        (qp->state != IBV_QPS_RTR && qp->state != IBV_QPS_RTS) ||
         qp->receives.executed == qp->receives.posted) {
         counts.receive_drops++;
         return;
     }
-    if (injects(INJECT_RECEIVE_ERROR, counts.received) || !scatter(qp, arrival)) {
+    if (injects(INJECT_RECEIVE_ERROR, counts.received) || !scatter(qp, &packet)) {
         counts.receive_drops++;
         complete(context, qp, &qp->receives, (struct completion){.wc.status = IBV_WC_LOC_LEN_ERR});
         fail_qp(context, qp);
         return;
     }
-    struct completion result = {.wc.byte_len = arrival->length, .flow_tag = rule->tag};
+    struct completion result = {.wc.byte_len = packet.length,
+                                .wc.wc_flags = has_grh ? IBV_WC_GRH : 0,
+                                .flow_tag = rule->tag};
     if (!refuses(REFUSE_CHECKSUMS) && has_good_checksums(arrival->bytes, arrival->length))
-        result.wc.wc_flags = IBV_WC_IP_CSUM_OK;
+        result.wc.wc_flags |= IBV_WC_IP_CSUM_OK;
     complete(context, qp, &qp->receives, result);
     counts.received++;
 }

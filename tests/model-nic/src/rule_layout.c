@@ -3,7 +3,6 @@
 
 #include "model.h"
 
-enum { MAX_PRIORITY = 6 };
 enum layer { START, LINK, NETWORK, TRANSPORT, ACTION };
 
 static bool is_all(const void *field, size_t size, uint8_t byte) {
@@ -118,7 +117,8 @@ void parse_rule(const struct ibv_flow_attr *attr, struct rule *rule) {
     rule->priority = attr->priority;
     rule->dont_trap = attr->flags;
 
-    enum layer reached = START;
+    /* An InfiniBand link has no specification, so a rule starts with IP. */
+    enum layer reached = is_infiniband() ? LINK : START;
     size_t offset = sizeof *attr;
     for (int i = 0; i < attr->num_of_specs; i++) {
         struct ibv_flow_spec spec = {0};

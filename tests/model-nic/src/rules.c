@@ -27,7 +27,8 @@ static void check_rank(const struct rule *wide, const struct rule *narrow) {
 static int reason_to_refuse(struct context *context, const struct rule *rule) {
     if (command_fails(context))
         return EIO;
-    if ((rule->has_tag && (refuses(REFUSE_FLOW_TAGS) || refuses(REFUSE_RULE_TAGS))) ||
+    if (refuses(REFUSE_STEERING) ||
+        (rule->has_tag && (refuses(REFUSE_FLOW_TAGS) || refuses(REFUSE_RULE_TAGS))) ||
         (rule->value.ethertype == htons(ETH_P_IPV6) && refuses(REFUSE_IPV6_RULES)) ||
         (rule->dont_trap && refuses(REFUSE_DONT_TRAP)))
         return EOPNOTSUPP;
@@ -47,6 +48,23 @@ static uint16_t free_slot(struct context *context) {
     }
 }
 
+int add_rule(struct context *context, const struct rule *rule, struct rule **added) {
+    catch_up(context);
+    struct rule copy = *rule;
+    uint16_t slot = free_slot(context);
+    uint32_t verdict =
+        copy.priority << VERDICT_PRIORITY_SHIFT | (copy.dont_trap ? VERDICT_DONT_TRAP : 0) | slot;
+    int error = -wire_add_rule(&context->wire, &copy.value, &copy.mask, verdict);
+    if (!error)
+        *added = context->rules[slot] = memcpy(allocate(1, sizeof copy), &copy, sizeof copy);
+    return error;
+}
+
+void remove_rule(struct context *context, struct rule *rule) {
+    wire_remove_rule(&context->wire, &rule->value);
+    rule->is_destroyed = true;
+}
+
 struct ibv_flow *create_flow(struct ibv_qp *handle, struct ibv_flow_attr *attr) {
     ENTER_OBJECT(qp, handle);
     REQUIRE(qp->state != IBV_QPS_RESET, "ibv_create_flow: the queue pair has no port yet");
@@ -57,31 +75,25 @@ struct ibv_flow *create_flow(struct ibv_qp *handle, struct ibv_flow_attr *attr) 
         check_rank(&rule, other);
     }
 
-    catch_up(context);
-    uint16_t slot = free_slot(context);
-    uint32_t verdict =
-        rule.priority << VERDICT_PRIORITY_SHIFT | (rule.dont_trap ? VERDICT_DONT_TRAP : 0) | slot;
-    int error = reason_to_refuse(context, &rule)
-                    ?: -wire_add_rule(&context->wire, &rule.value, &rule.mask, verdict);
+    struct rule *added;
+    int error = reason_to_refuse(context, &rule) ?: add_rule(context, &rule, &added);
     if (error) {
         counts.rules_refused++;
         return fail_with(error);
     }
-    rule.next = context->live_rules;
-    context->live_rules = context->rules[slot] =
-        memcpy(allocate(1, sizeof rule), &rule, sizeof rule);
+    added->next = context->live_rules;
+    context->live_rules = added;
     context->rule_count++;
     qp->rules++;
     counts.rules_created++;
-    return &context->rules[slot]->public;
+    return &added->public;
 }
 
 int destroy_flow(struct ibv_flow *handle) {
     ENTER_OBJECT(rule, handle);
     check_command(context);
-    wire_remove_rule(&context->wire, &rule->value);
+    remove_rule(context, rule);
     UNLINK(context->live_rules, rule);
-    rule->is_destroyed = true;
     rule->qp->rules--;
     context->rule_count--;
     counts.rules_destroyed++;

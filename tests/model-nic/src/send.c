@@ -47,8 +47,18 @@ static size_t gather(struct qp *qp, const struct ibv_send_wr *wr, struct request
     return length;
 }
 
-static void transmit(struct context *context, size_t length, unsigned flags) {
-    if (flags & IBV_SEND_IP_CSUM) {
+static void transmit(struct context *context, struct qp *qp, const struct ibv_send_wr *wr,
+                     size_t length) {
+    if (is_infiniband()) {
+        REQUIRE(length <= FABRIC_MTU_BYTES, "ibv_post_send: %zu bytes exceed the MTU", length);
+        const struct station *to = destination_of(qp, wr);
+        if (!to) {
+            counts.send_drops++;
+            return;
+        }
+        length = packet_to_frame(context->outgoing, length, context->mac, to->mac);
+    }
+    if (wr->send_flags & IBV_SEND_IP_CSUM) {
         fill_in_checksums(context->outgoing, length);
         counts.checksummed_sends++;
     }
@@ -59,13 +69,15 @@ static void transmit(struct context *context, size_t length, unsigned flags) {
 }
 
 static void execute(struct context *context, struct qp *qp, const struct ibv_send_wr *wr) {
-    unsigned offered =
-        IBV_SEND_SIGNALED | IBV_SEND_INLINE | (refuses(REFUSE_CHECKSUMS) ? 0 : IBV_SEND_IP_CSUM);
+    bool has_checksums = !refuses(REFUSE_CHECKSUMS) && (!is_infiniband() || qp->has_source_qpn);
+    unsigned offered = IBV_SEND_SIGNALED | IBV_SEND_INLINE | (has_checksums ? IBV_SEND_IP_CSUM : 0);
     REQUIRE(wr->opcode == IBV_WR_SEND, "ibv_post_send: opcode %d", wr->opcode);
     REQUIRE(!(wr->send_flags & ~offered), "ibv_post_send: the flags %#x are not offered",
             wr->send_flags & ~offered);
     struct request *request = add_request(&qp->sends, wr->wr_id, "ibv_post_send");
-    size_t length = gather(qp, wr, request, context->outgoing);
+    size_t start = is_infiniband() ? ETH_HLEN - IPOIB_HEADER_BYTES : 0;
+    size_t length = gather(qp, wr, request, context->outgoing + start);
+    request->ah = is_infiniband() ? (struct ah *)wr->wr.ud.ah : NULL;
 
     bool is_signalled = wr->send_flags & IBV_SEND_SIGNALED || qp->created_with.sq_sig_all;
     qp->unsignalled_run = is_signalled ? 0 : qp->unsignalled_run + 1;
@@ -80,7 +92,7 @@ static void execute(struct context *context, struct qp *qp, const struct ibv_sen
         complete(context, qp, &qp->sends, (struct completion){.wc.status = IBV_WC_LOC_QP_OP_ERR});
         fail_qp(context, qp);
     } else {
-        transmit(context, length, wr->send_flags);
+        transmit(context, qp, wr, length);
         if (is_signalled)
             complete(context, qp, &qp->sends, (struct completion){0});
         else

@@ -21,6 +21,13 @@ static const char *const REFUSAL_NAMES[REFUSALS] = {
     [REFUSE_ERRNO] = "errno",
     [REFUSE_MEMORY] = "memory=",
     [REFUSE_RULES] = "rules=",
+    [REFUSE_SOURCE_QPN] = "source-qpn",
+    [REFUSE_STEERING] = "steering",
+    [REFUSE_PATHS] = "paths",
+    [REFUSE_PATH_MTU] = "path-mtu",
+    [REFUSE_JOINS] = "joins",
+    [REFUSE_SEND_ONLY] = "send-only",
+    [REFUSE_GROUPS] = "groups=",
 };
 
 static const char *const INJECTION_NAMES[INJECTIONS] = {
@@ -32,6 +39,7 @@ static const char *const INJECTION_NAMES[INJECTIONS] = {
     [INJECT_DEVICE_FATAL] = "device-fatal=",
     [INJECT_COMMAND] = "command=",
     [INJECT_CLOCK_BUSY] = "clock-busy=",
+    [INJECT_REROUTE] = "reroute=",
 };
 
 struct item {
@@ -42,6 +50,7 @@ struct item {
 static struct item refusals[REFUSALS], injections[INJECTIONS];
 static atomic_bool was_injected[INJECTIONS];
 static char interface[IFNAMSIZ];
+static bool has_infiniband_port;
 
 static bool parse_item(const char *text, size_t length, const char *name, struct item *item) {
     size_t name_length = strlen(name);
@@ -77,11 +86,17 @@ void read_settings(void) {
     if (strlen(name) >= sizeof interface)
         die("bad setting", "MODEL_NIC_INTERFACE is too long for an interface's name");
     strcpy(interface, name);
+    const char *link = getenv("MODEL_NIC_LINK") ?: "ethernet";
+    has_infiniband_port = strcmp(link, "infiniband") == 0;
+    if (!has_infiniband_port && strcmp(link, "ethernet") != 0)
+        die("bad setting", "MODEL_NIC_LINK is \"%s\"", link);
     parse_list("MODEL_NIC_REFUSE", REFUSAL_NAMES, refusals, REFUSALS);
     parse_list("MODEL_NIC_INJECT", INJECTION_NAMES, injections, INJECTIONS);
 }
 
 const char *interface_name(void) { return interface; }
+
+bool is_infiniband(void) { return has_infiniband_port; }
 
 bool refuses(enum refusal refusal) { return refusals[refusal].is_set; }
 

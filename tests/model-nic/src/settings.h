@@ -20,6 +20,13 @@ enum refusal {
     REFUSE_ERRNO,
     REFUSE_MEMORY,
     REFUSE_RULES,
+    REFUSE_SOURCE_QPN,
+    REFUSE_STEERING,
+    REFUSE_PATHS,
+    REFUSE_PATH_MTU,
+    REFUSE_JOINS,
+    REFUSE_SEND_ONLY,
+    REFUSE_GROUPS,
     REFUSALS
 };
 
@@ -32,12 +39,14 @@ enum injection {
     INJECT_DEVICE_FATAL,
     INJECT_COMMAND,
     INJECT_CLOCK_BUSY,
+    INJECT_REROUTE,
     INJECTIONS
 };
 
 void read_settings(void);
 /* Empty if none is named. */
 const char *interface_name(void);
+bool is_infiniband(void);
 bool refuses(enum refusal refusal);
 bool exceeds(enum refusal limit, uint64_t amount);
 /* True from the time that `passed` reaches the injection's number. */
@@ -48,10 +57,13 @@ bool injects(enum injection injection, uint64_t passed);
 #define EACH_COUNT(X)                                                                              \
     X(received)                                                                                    \
     X(sent)                                                                                        \
-    X(receive_drops) X(send_drops) X(inline_sends) X(signalled_sends) X(checksummed_sends)         \
-        X(send_posts) X(receive_posts) X(receive_requests) X(tagged_completions)                   \
-            X(timestamped_completions) X(cq_events) X(rules_created) X(rules_destroyed)            \
-                X(rules_refused) X(contexts_opened) X(contexts_closed)
+    X(receive_drops)                                                                               \
+    X(send_drops)                                                                                  \
+    X(inline_sends) X(signalled_sends) X(checksummed_sends) X(send_posts) X(receive_posts)         \
+        X(receive_requests) X(tagged_completions) X(timestamped_completions) X(cq_events)          \
+            X(rules_created) X(rules_destroyed) X(rules_refused) X(contexts_opened)                \
+                X(contexts_closed) X(handles_created) X(handles_destroyed) X(groups_attached)      \
+                    X(groups_detached) X(path_queries)
 
 #define DECLARE_COUNT(name) _Atomic uint64_t name;
 extern struct counts { EACH_COUNT(DECLARE_COUNT) } counts;
