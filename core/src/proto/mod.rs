@@ -8,6 +8,7 @@ mod flow_key;
 mod ip_options;
 mod ip_packet;
 mod ip_template;
+pub mod ipoib;
 mod parse;
 pub mod tcp;
 mod template;

@@ -70,7 +70,7 @@ reasons! {
     35 ForeignXdpProgram "foreign_xdp_program" "the interface already has an XDP program",
     36 LinkDown "link_down" "the interface or its port is down",
     37 NoVerbsLibrary "no_verbs_library" "libibverbs is not installed",
-    38 NoRawPackets "no_raw_packets" "the interface's verbs device has no raw packet queue pairs",
+    38 NoRawPackets "no_raw_packets" "the interface's verbs device has no raw packet queue pairs or, for IPoIB, no steering rules",
     39 DeviceFailed "device_failed" "the device reported an error, or was removed",
     40 InterfaceUnsuitable "interface_unsuitable" "the interface's type, MTU, driver or kernel does not allow a ring",
     41 SharedPort "shared_port" "another socket could also receive these datagrams",
@@ -82,4 +82,8 @@ reasons! {
     47 TcpFeature "tcp_feature" "the connection uses what only the kernel's TCP does, such as ECN, urgent data or an unknown option",
     48 PathTrouble "path_trouble" "retransmissions kept timing out, or the route or its MTU changed",
     49 RepairRefused "repair_refused" "the kernel refused to hand over the connection's state (TCP_REPAIR)",
+    76 ConnectedMode "connected_mode" "the IPoIB interface is in connected mode",
+    77 NoSubnetPath "no_subnet_path" "the InfiniBand subnet's administrator gave no usable path to the peer or group, or could not be asked (rdma_ucm)",
+    78 GroupLimit "group_limit" "the device can attach to no more multicast groups",
+    79 GroupCopies "group_copies" "the IPoIB device cannot take a group's datagrams from the kernel, so they would arrive twice",
 }

@@ -153,7 +153,7 @@ fn split_record(bytes: &[u8], header_len: usize, len: usize) -> Option<(&[u8], &
 }
 
 #[derive(Clone, Copy)]
-pub struct Attributes<'a>(&'a [u8]);
+pub struct Attributes<'a>(pub(super) &'a [u8]);
 
 impl<'a> Attributes<'a> {
     pub fn bytes(self, wanted: u16) -> Option<&'a [u8]> {

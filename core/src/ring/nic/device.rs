@@ -1,6 +1,8 @@
 //! What each kind of NIC ring provides: raw Ethernet frames, and steering rules.
 
+use std::net::IpAddr;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 
@@ -28,6 +30,12 @@ pub type Frames = ArrayVec<Frame, BATCH>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RuleId(pub u64);
 
+/// Gives what stands for a MAC address on a link that has none.
+pub trait NextHops: Send + Sync {
+    /// Of a neighbour or a group. It never waits.
+    fn address_of(&self, next_hop: IpAddr) -> Result<[u8; 6], Reason>;
+}
+
 /// One interface's queues, used by one thread at a time. It is opened on the service thread, and a
 /// forked child never touches or drops it. Dropping it removes its rules and frees everything.
 pub trait Nic: Send {
@@ -52,6 +60,11 @@ pub trait Nic: Send {
     /// Whether the device fills in the IPv4, UDP and TCP checksums of what it sends, for IPv6 too.
     /// The fields are then left zero, with no sum of the pseudo-header.
     fn offloads_checksums(&self) -> bool;
+
+    /// A device on another link than Ethernet has them, and translates its frames' headers.
+    fn next_hops(&self) -> Option<Arc<dyn NextHops>> {
+        None
+    }
 
     /// Queues a frame of `len` bytes, which `write` puts in place. Returns false, without calling
     /// it, if there is no room even after reclaiming finished sends.

@@ -11,7 +11,7 @@ mod sink;
 mod transmitter;
 
 pub use connection::{Connection, LARGEST_BURST};
-pub use device::{Frame, Frames, Nic, RuleId};
+pub use device::{Frame, Frames, NextHops, Nic, RuleId};
 pub use inbox::{Inbox, SourceFilter, Subscription};
 pub use registry::{TICK, find, is_possible, network_revision};
 pub use ring::{NicRing, Steering};

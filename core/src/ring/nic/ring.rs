@@ -1,5 +1,6 @@
 //! The ring on one interface. Whichever thread wants a frame polls it for all.
 
+use std::net::IpAddr;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -10,9 +11,9 @@ use super::agenda::Agenda;
 use super::port::Port;
 use super::sink::NicSink;
 use super::transmitter::Transmitter;
-use super::{Connection, Inbox, Nic, Subscription};
+use super::{Connection, Inbox, NextHops, Nic, Subscription};
 use crate::proto::tcp::Micros;
-use crate::proto::{FlowKey, Framing};
+use crate::proto::{FlowKey, Framing, group_mac};
 use crate::ring::{Doorbell, FlowOwner, Ring, SinkId};
 use crate::stats::{Path, Reason, RingStats};
 use crate::sys::raw_ip::Injector;
@@ -42,6 +43,7 @@ pub struct NicRing {
     pub namespace: Option<u64>,
     pub path: Path,
     pub framing: Framing,
+    next_hops: Option<Arc<dyn NextHops>>,
     inner: Mutex<Inner>,
     pub(super) agenda: Agenda,
     sleepers: Arc<Sleepers>,
@@ -64,11 +66,13 @@ impl NicRing {
         nic: Box<dyn Nic>,
         stats: RingStats,
     ) -> Self {
+        let next_hops = nic.next_hops();
         let port = Port::new(nic, framing, Injector::open(interface));
         Self {
             interface,
             path,
             framing,
+            next_hops,
             inner: Mutex::new(Inner(Some(Ring::new(port, stats)))),
             agenda: Agenda::default(),
             sleepers: Arc::default(),
@@ -78,6 +82,16 @@ impl NicRing {
             is_being_tended: AtomicBool::new(false),
             namespace: network::namespace(),
             failure: OnceLock::new(),
+        }
+    }
+
+    /// Where frames for a neighbour or a group are sent.
+    pub fn address_of(&self, next_hop: IpAddr) -> Result<[u8; 6], Reason> {
+        match &self.next_hops {
+            Some(next_hops) => next_hops.address_of(next_hop),
+            None if next_hop.is_multicast() => Ok(group_mac(next_hop)),
+            None => (network::neighbour(self.interface, next_hop).ok().flatten())
+                .ok_or(Reason::NoNextHop),
         }
     }
 

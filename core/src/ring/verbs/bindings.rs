@@ -7,7 +7,9 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use zerocopy::FromZeros;
 
+pub const IBV_DEVICE_UD_IP_CSUM: c_uint = 262144;
 pub const IBV_DEVICE_RAW_IP_CSUM: c_uint = 67108864;
+pub const IBV_DEVICE_MANAGED_FLOW_STEERING: c_uint = 536870912;
 pub const IBV_FORK_DISABLED: c_uint = 0;
 pub const IBV_RAW_PACKET_CAP_IP_CSUM: c_uint = 4;
 pub const IBV_PORT_ACTIVE: c_uint = 4;
@@ -18,17 +20,30 @@ pub const IBV_EVENT_QP_REQ_ERR: c_uint = 2;
 pub const IBV_EVENT_QP_ACCESS_ERR: c_uint = 3;
 pub const IBV_EVENT_DEVICE_FATAL: c_uint = 8;
 pub const IBV_EVENT_PORT_ERR: c_uint = 10;
+pub const IBV_EVENT_LID_CHANGE: c_uint = 11;
+pub const IBV_EVENT_PKEY_CHANGE: c_uint = 12;
+pub const IBV_EVENT_SM_CHANGE: c_uint = 13;
+pub const IBV_EVENT_CLIENT_REREGISTER: c_uint = 17;
+pub const IBV_EVENT_GID_CHANGE: c_uint = 18;
 pub const IBV_WC_SUCCESS: c_uint = 0;
 pub const IBV_WC_WR_FLUSH_ERR: c_uint = 5;
 pub const IBV_WC_EX_WITH_BYTE_LEN: c_uint = 1;
 pub const IBV_WC_EX_WITH_COMPLETION_TIMESTAMP: c_uint = 128;
 pub const IBV_WC_EX_WITH_FLOW_TAG: c_uint = 512;
 pub const IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK: c_uint = 2048;
+pub const IBV_WC_GRH: c_uint = 1;
 pub const IBV_WC_IP_CSUM_OK: c_uint = 4;
 pub const IBV_ACCESS_LOCAL_WRITE: c_uint = 1;
+pub const IBV_QPT_UD: c_uint = 4;
 pub const IBV_QPT_RAW_PACKET: c_uint = 8;
+pub const IBV_QP_INIT_ATTR_PD: c_uint = 1;
+pub const IBV_QP_INIT_ATTR_CREATE_FLAGS: c_uint = 4;
+pub const IBV_QP_CREATE_SOURCE_QPN: c_uint = 1024;
 pub const IBV_QP_STATE: c_uint = 1;
+pub const IBV_QP_PKEY_INDEX: c_uint = 16;
 pub const IBV_QP_PORT: c_uint = 32;
+pub const IBV_QP_QKEY: c_uint = 64;
+pub const IBV_QP_SQ_PSN: c_uint = 65536;
 pub const IBV_QPS_INIT: c_uint = 1;
 pub const IBV_QPS_RTR: c_uint = 2;
 pub const IBV_QPS_RTS: c_uint = 3;
@@ -55,7 +70,9 @@ pub type ibv_get_async_event = unsafe extern "C" fn(context: *mut ibv_context, e
 pub type ibv_ack_async_event = unsafe extern "C" fn(event: *mut ibv_async_event);
 pub type ibv_query_device = unsafe extern "C" fn(context: *mut ibv_context, device_attr: *mut ibv_device_attr) -> c_int;
 pub type ibv_query_port = unsafe extern "C" fn(context: *mut ibv_context, port_num: u8, port_attr: *mut c_void) -> c_int;
+pub type ibv_query_gid = unsafe extern "C" fn(context: *mut ibv_context, port_num: u8, index: c_int, gid: *mut ibv_gid) -> c_int;
 pub type _ibv_query_gid_table = unsafe extern "C" fn(context: *mut ibv_context, entries: *mut ibv_gid_entry, max_entries: usize, flags: c_uint, entry_size: usize) -> isize;
+pub type ibv_query_pkey = unsafe extern "C" fn(context: *mut ibv_context, port_num: u8, index: c_int, pkey: *mut u16) -> c_int;
 pub type ibv_alloc_pd = unsafe extern "C" fn(context: *mut ibv_context) -> *mut ibv_pd;
 pub type ibv_dealloc_pd = unsafe extern "C" fn(pd: *mut ibv_pd) -> c_int;
 pub type ibv_reg_mr = unsafe extern "C" fn(pd: *mut ibv_pd, addr: *mut c_void, length: usize, access: c_int) -> *mut ibv_mr;
@@ -66,9 +83,13 @@ pub type ibv_create_cq = unsafe extern "C" fn(context: *mut ibv_context, cqe: c_
 pub type ibv_destroy_cq = unsafe extern "C" fn(cq: *mut ibv_cq) -> c_int;
 pub type ibv_get_cq_event = unsafe extern "C" fn(channel: *mut ibv_comp_channel, cq: *mut *mut ibv_cq, cq_context: *mut *mut c_void) -> c_int;
 pub type ibv_ack_cq_events = unsafe extern "C" fn(cq: *mut ibv_cq, nevents: c_uint);
-pub type ibv_create_qp = unsafe extern "C" fn(pd: *mut ibv_pd, qp_init_attr: *mut ibv_qp_init_attr) -> *mut ibv_qp;
+pub type ibv_create_qp = unsafe extern "C" fn(pd: *mut ibv_pd, qp_init_attr: *mut c_void) -> *mut ibv_qp;
 pub type ibv_modify_qp = unsafe extern "C" fn(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, attr_mask: c_int) -> c_int;
 pub type ibv_destroy_qp = unsafe extern "C" fn(qp: *mut ibv_qp) -> c_int;
+pub type ibv_create_ah = unsafe extern "C" fn(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah;
+pub type ibv_destroy_ah = unsafe extern "C" fn(ah: *mut ibv_ah) -> c_int;
+pub type ibv_attach_mcast = unsafe extern "C" fn(qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> c_int;
+pub type ibv_detach_mcast = unsafe extern "C" fn(qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> c_int;
 pub type ibv_fork_init = unsafe extern "C" fn() -> c_int;
 pub type ibv_is_fork_initialized = unsafe extern "C" fn() -> c_uint;
 
@@ -359,7 +380,16 @@ pub struct ibv_qp_cap {
 
 #[repr(C)]
 #[derive(Clone, Copy, FromZeros)]
-pub struct ibv_qp_init_attr {
+pub struct ibv_rx_hash_conf {
+    pub rx_hash_function: u8,
+    pub rx_hash_key_len: u8,
+    pub rx_hash_key: *mut u8,
+    pub rx_hash_fields_mask: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, FromZeros)]
+pub struct ibv_qp_init_attr_ex {
     pub qp_context: *mut c_void,
     pub send_cq: *mut ibv_cq,
     pub recv_cq: *mut ibv_cq,
@@ -367,6 +397,15 @@ pub struct ibv_qp_init_attr {
     pub cap: ibv_qp_cap,
     pub qp_type: c_uint,
     pub sq_sig_all: c_int,
+    pub comp_mask: c_uint,
+    pub pd: *mut ibv_pd,
+    pub xrcd: *mut c_void,
+    pub create_flags: c_uint,
+    pub max_tso_header: u16,
+    pub rwq_ind_tbl: *mut c_void,
+    pub rx_hash_conf: ibv_rx_hash_conf,
+    pub source_qpn: c_uint,
+    pub send_ops_flags: u64,
 }
 
 #[repr(C)]
@@ -457,7 +496,7 @@ pub struct ibv_send_wr__bindgen_ty_2__bindgen_ty_2 {
 #[repr(C)]
 #[derive(Clone, Copy, FromZeros)]
 pub struct ibv_send_wr__bindgen_ty_2__bindgen_ty_3 {
-    pub ah: *mut c_void,
+    pub ah: *mut ibv_ah,
     pub remote_qpn: c_uint,
     pub remote_qkey: c_uint,
 }
@@ -582,6 +621,14 @@ pub struct ibv_cq_ex {
     pub read_flow_tag: Option<unsafe extern "C" fn(current: *mut ibv_cq_ex) -> c_uint>,
     pub read_tm_info: usize,
     pub read_completion_wallclock_ns: Option<unsafe extern "C" fn(current: *mut ibv_cq_ex) -> u64>,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, FromZeros)]
+pub struct ibv_ah {
+    pub context: *mut ibv_context,
+    pub pd: *mut ibv_pd,
+    pub handle: c_uint,
 }
 
 #[repr(C)]
@@ -795,7 +842,7 @@ pub struct verbs_context {
     pub ibv_create_flow: Option<unsafe extern "C" fn(qp: *mut ibv_qp, flow_attr: *mut ibv_flow_attr) -> *mut ibv_flow>,
     pub ABI_placeholder1: usize,
     pub open_qp: usize,
-    pub create_qp_ex: usize,
+    pub create_qp_ex: Option<unsafe extern "C" fn(context: *mut ibv_context, qp_init_attr_ex: *mut ibv_qp_init_attr_ex) -> *mut ibv_qp>,
     pub get_srq_num: usize,
     pub create_srq_ex: usize,
     pub open_xrcd: usize,

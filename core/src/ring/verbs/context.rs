@@ -8,6 +8,7 @@ use zerocopy::FromZeros;
 use super::bindings as c;
 use super::descriptor::Descriptor;
 use super::library::{Library, Owned, check};
+use crate::proto::ipoib::{Gid, is_same_port};
 use crate::sys::{Errno, Result};
 
 /// Looks up an extended operation. The table lies before the context and grows at its front, so an
@@ -31,6 +32,11 @@ pub struct Context {
     pub events: Descriptor,
     raw: Owned<c::ibv_context>,
 }
+
+// SAFETY: libibverbs lets any threads use a context at once.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
 
 impl Context {
     /// # Safety
@@ -109,6 +115,34 @@ impl Context {
             },
         };
         check(code).map(|()| found)
+    }
+
+    /// The index and the value of the port's GID that `wanted` stands for.
+    pub fn find_gid(&self, port: u8, wanted: &Gid) -> Option<(u8, Gid)> {
+        let len = self.query_port(port).ok()?.gid_tbl_len;
+        (0..=u8::MAX).take(len.try_into().ok()?).find_map(|index| {
+            let (query, mut gid) = (self.library.ibv_query_gid, c::ibv_gid::new_zeroed());
+            // SAFETY: the context is open, and every bit pattern is a valid GID.
+            let (code, gid) =
+                unsafe { (query(self.as_ptr(), port, index.into(), &mut gid), gid.raw) };
+            (code == 0 && is_same_port(&gid, wanted)).then_some((index, gid))
+        })
+    }
+
+    /// # Safety
+    /// The domain and the completion queues in `wanted` must be this context's.
+    pub unsafe fn create_qp_ex(
+        &self,
+        wanted: &mut c::ibv_qp_init_attr_ex,
+    ) -> Result<Owned<c::ibv_qp>> {
+        let create = extended!(self, create_qp_ex)?;
+        // SAFETY: the caller vouches for `wanted`.
+        unsafe {
+            Owned::new(
+                || create(self.as_ptr(), wanted),
+                self.library.ibv_destroy_qp,
+            )
+        }
     }
 
     /// # Safety

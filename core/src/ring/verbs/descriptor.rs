@@ -5,6 +5,8 @@
 
 use std::ffi::c_int;
 use std::os::fd::{BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::library::undisturbed;
 use crate::sys::Result;
@@ -56,8 +58,8 @@ impl Descriptor {
     }
 
     fn tell(&self, number: c_int) {
-        // SAFETY: the object is alive, and one thread uses it at a time.
-        unsafe { self.field.write(number) }
+        // SAFETY: the object is alive, and the library only reads the field.
+        unsafe { AtomicI32::from_ptr(self.field) }.store(number, Relaxed);
     }
 }
 

@@ -1,6 +1,7 @@
 //! The parts put together, as a [`Nic`].
 
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::bindings as c;
@@ -8,16 +9,18 @@ use super::context::Context;
 use super::device_pages::Mappings;
 use super::discovery::{self, Port};
 use super::health::Health;
+use super::ipoib::Ipoib;
 use super::library::explain;
-use super::queue_pair::QueuePair;
+use super::queue_pair::{QueuePair, Transport};
 use super::receiver::Receiver;
 use super::rules::Rules;
 use super::sender::Sender;
 use crate::proto::FlowKey;
 use crate::ring::FlowTag;
-use crate::ring::nic::{Frames, Nic, RuleId};
+use crate::ring::nic::{Frames, NextHops, Nic, RuleId};
 use crate::stats::{Reason, RingStats};
 use crate::sys::await_condition;
+use crate::sys::network::subnet::{self, OpenManager};
 use crate::sys::network::{Interface, InterfaceKind};
 
 const ETHERNET_HEADER: usize = 14;
@@ -27,13 +30,14 @@ const VLAN_TAG: usize = 4;
 const DRAIN_LIMIT: Duration = Duration::from_millis(100);
 
 /// The fields are in the order in which they have to be destroyed.
-struct Verbs {
+pub(super) struct Verbs {
     rules: Rules,
     receiver: Receiver,
     sender: Sender,
     health: Health,
-    pair: QueuePair,
-    context: Context,
+    pub ipoib: Option<Ipoib>,
+    pub pair: QueuePair,
+    pub context: Arc<Context>,
     port: u8,
     largest_frame: usize,
 }
@@ -44,6 +48,28 @@ unsafe impl Send for Verbs {}
 /// Opens the verbs device behind `interface`. It takes milliseconds and calls libc, so it is for
 /// the service thread.
 pub fn open(interface: &Interface, stats: RingStats) -> Result<Box<dyn Nic>, Reason> {
+    Ok(Box::new(open_with(
+        interface,
+        stats,
+        subnet::open_manager,
+        can_steer,
+    )?))
+}
+
+/// Any InfiniBand device has UD queue pairs, but one that cannot steer could only send.
+pub(super) fn can_steer(device: &c::ibv_device_attr) -> bool {
+    device.device_cap_flags & c::IBV_DEVICE_MANAGED_FLOW_STEERING != 0
+}
+
+pub(super) fn open_with(
+    interface: &Interface,
+    stats: RingStats,
+    open_manager: OpenManager,
+    suits_ipoib: fn(&c::ibv_device_attr) -> bool,
+) -> Result<Verbs, Reason> {
+    if matches!(interface.kind, InterfaceKind::Ipoib(link) if link.is_in_connected_mode) {
+        return Err(Reason::ConnectedMode);
+    }
     let older_mappings = Mappings::now();
     let Port {
         context,
@@ -52,7 +78,11 @@ pub fn open(interface: &Interface, stats: RingStats) -> Result<Box<dyn Nic>, Rea
     } = discovery::find(interface)?;
     let device = (context.query_device()).map_err(|error| explain("query the device", error))?;
     let link = (context.query_port(port)).map_err(|error| explain("query the port", error))?;
-    if u32::from(link.link_layer) != c::IBV_LINK_LAYER_ETHERNET {
+    let is_suitable = match interface.kind {
+        InterfaceKind::Ipoib(_) => suits_ipoib(&device.orig_attr),
+        _ => u32::from(link.link_layer) == c::IBV_LINK_LAYER_ETHERNET,
+    };
+    if !is_suitable {
         return Err(Reason::NoRawPackets);
     }
     if link.state != c::IBV_PORT_ACTIVE || !interface.is_running {
@@ -61,11 +91,30 @@ pub fn open(interface: &Interface, stats: RingStats) -> Result<Box<dyn Nic>, Rea
 
     // A frame that overruns its buffer stops the queue, so there is room for all the port lets in.
     let largest_received = mtu as usize + ETHERNET_HEADER + 2 * VLAN_TAG;
-    let pair = QueuePair::open(&context, &device, port, largest_received)?;
+    let context = Arc::new(context);
+    let (pair, ipoib) = match interface.kind {
+        InterfaceKind::Ipoib(link) => {
+            Ipoib::open(&context, &device, port, (interface, link), open_manager)
+                .map(|(pair, ipoib)| (pair, Some(ipoib)))?
+        }
+        _ => (
+            QueuePair::open(
+                &context,
+                &device,
+                port,
+                largest_received,
+                Transport::RawPacket,
+            )?,
+            None,
+        ),
+    };
     let receiver = Receiver::start(&context, &pair, interface.mac, stats.clone())
         .map_err(|error| explain("fill the receive queue", error))?;
-    let health =
+    let mut health =
         Health::watch(&context, port).map_err(|error| explain("watch the device", error))?;
+    if ipoib.is_some() {
+        health.watch_subnet();
+    }
     match older_mappings {
         Some(older) => (older.keep_newer_from_children(&context.commands.fd))
             .map_err(|error| explain("keep the device's pages from children", error))?,
@@ -80,16 +129,17 @@ pub fn open(interface: &Interface, stats: RingStats) -> Result<Box<dyn Nic>, Rea
         interface.name,
         pair.depths
     );
-    Ok(Box::new(Verbs {
+    Ok(Verbs {
         rules: Rules::new(interface, port, &pair),
         receiver,
         sender: Sender::new(&pair, &device, stats),
         health,
+        ipoib,
         pair,
         context,
         port,
         largest_frame: interface.mtu as usize + ETHERNET_HEADER + tag,
-    }))
+    })
 }
 
 impl Verbs {
@@ -102,11 +152,22 @@ impl Verbs {
 impl Nic for Verbs {
     fn install(&mut self, key: &FlowKey, tag: FlowTag) -> Result<RuleId, Reason> {
         self.health.verdict()?;
-        let installed = self.rules.install(&self.context, &self.pair, key, tag);
-        installed.map_err(|error| match explain("install a steering rule", error) {
-            Reason::NoPrivilege => Reason::NoPrivilege,
-            _ => Reason::RuleRefused,
-        })
+        let (context, pair, group) = (&*self.context, &self.pair, key.local().ip());
+        let has_tags = self.rules.may_have_tags();
+        let mut install = || {
+            let installed = self.rules.install(context, pair, key, tag);
+            installed.map_err(|error| match explain("install a steering rule", error) {
+                Reason::NoPrivilege => Reason::NoPrivilege,
+                _ => Reason::RuleRefused,
+            })
+        };
+        match &mut self.ipoib {
+            Some(ipoib) if pair.needs_attaching() && group.is_multicast() => match has_tags {
+                true => ipoib.steer_group(context, pair, group, install),
+                false => Err(Reason::GroupCopies),
+            },
+            _ => install(),
+        }
     }
 
     fn remove(&mut self, rule: RuleId) {
@@ -114,10 +175,20 @@ impl Nic for Verbs {
         // Only closing the device gets rid of a rule that it keeps.
         let outcome = self.rules.remove(rule);
         self.health.require("remove a steering rule", outcome);
+        if let Some(ipoib) = &mut self.ipoib {
+            let outcome = ipoib.follow_removal(&self.context, &self.pair, rule);
+            self.health.require("detach from a group", outcome);
+        }
     }
 
     fn receive(&mut self, frames: &mut Frames) {
-        let outcome = self.receiver.receive(&self.context, &self.pair, frames);
+        let (receiver, context, pair) = (&mut self.receiver, &*self.context, &self.pair);
+        let outcome = match &self.ipoib {
+            None => receiver.receive(context, pair, frames, |frame, _| frame),
+            Some(Ipoib { inlet, .. }) => receiver.receive(context, pair, frames, |buffer, done| {
+                inlet.frame(buffer, done)
+            }),
+        };
         self.health.require("receive", outcome);
     }
 
@@ -137,11 +208,24 @@ impl Nic for Verbs {
         self.sender.offloads_checksums()
     }
 
+    fn next_hops(&self) -> Option<Arc<dyn NextHops>> {
+        Some(self.ipoib.as_ref()?.directory.clone())
+    }
+
     fn queue(&mut self, len: usize, write: &mut dyn FnMut(&mut [u8])) -> bool {
         if self.sender.is_full(&self.pair) {
             self.reclaim();
         }
-        self.health.verdict().is_ok() && self.sender.queue(&self.pair, len, write)
+        let (sender, pair) = (&mut self.sender, &self.pair);
+        self.health.verdict().is_ok()
+            && match &mut self.ipoib {
+                None => sender.queue(pair, len, write, |_, _, _| Some(0)),
+                Some(Ipoib { outbox, .. }) => {
+                    sender.queue(pair, len, write, |place, frame, request| {
+                        outbox.address(place, frame, request)
+                    })
+                }
+            }
     }
 
     fn flush(&mut self) {
@@ -169,6 +253,9 @@ impl Nic for Verbs {
 
     fn check_health(&mut self) -> Result<(), Reason> {
         self.health.take_events(&self.context);
+        if let Some(ipoib) = &self.ipoib {
+            ipoib.directory.review(self.health.take_subnet_change());
+        }
         self.reclaim();
         self.health.verdict()
     }
@@ -179,6 +266,9 @@ impl Drop for Verbs {
         let (context, pair) = (&self.context, &self.pair);
         context.follow_descriptors();
         self.rules.clear();
+        if let Some(ipoib) = &mut self.ipoib {
+            ipoib.groups.clear(context, pair);
+        }
         if self.health.verdict().is_ok() {
             self.sender.linger(context, pair, DRAIN_LIMIT);
         }

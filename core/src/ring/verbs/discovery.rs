@@ -10,6 +10,7 @@ use zerocopy::FromZeros;
 use super::bindings as c;
 use super::context::Context;
 use super::library::{Library, explain};
+use crate::proto::ipoib::Address;
 use crate::stats::Reason;
 use crate::sys::network::{self, Interface, InterfaceKind};
 use crate::sys::private_fd::PrivateFd;
@@ -24,7 +25,7 @@ pub struct Port {
 pub fn find(interface: &Interface) -> Result<Port, Reason> {
     let parent;
     let physical = match interface.kind {
-        InterfaceKind::Ethernet | InterfaceKind::Veth => interface,
+        InterfaceKind::Ethernet | InterfaceKind::Veth | InterfaceKind::Ipoib(_) => interface,
         InterfaceKind::Vlan { parent: index, .. } => {
             parent = network::interface(index).map_err(|_| Reason::NoNicRing)?;
             &parent
@@ -49,7 +50,10 @@ pub fn find(interface: &Interface) -> Result<Port, Reason> {
         // SAFETY: the list is alive.
         match unsafe { Context::open(library, device) } {
             Ok(context) => {
-                let number = port_by_gid(&context, physical).or(port_in_sysfs);
+                let number = match physical.kind {
+                    InterfaceKind::Ipoib(link) => port_by_address(&context, link.address.into()),
+                    _ => port_by_gid(&context, physical).or(port_in_sysfs),
+                };
                 if let Some(number) = number {
                     return Ok(Port {
                         context,
@@ -94,6 +98,12 @@ impl Drop for DeviceList {
         // SAFETY: the list is ours, and devices that were opened outlive it.
         unsafe { (self.library.ibv_free_device_list)(self.first.as_ptr()) }
     }
+}
+
+/// An IPoIB interface's address holds its port's GID, which is unique.
+fn port_by_address(context: &Context, address: Address) -> Option<u8> {
+    (1..=context.query_device().ok()?.orig_attr.phys_port_cnt)
+        .find(|&port| context.find_gid(port, &address.gid).is_some())
 }
 
 fn port_by_gid(context: &Context, interface: &Interface) -> Option<u8> {

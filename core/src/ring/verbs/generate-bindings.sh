@@ -6,10 +6,10 @@ cd "$(dirname "$0")"
 
 # Types that are only ever parts of others.
 parts='_ibv_device_ops ibv_context_ops ibv_device_attr ibv_qp_cap ibv_ah_attr ibv_global_route
-    ibv_gid ibv_mw_bind_info ibv_odp_caps ibv_tso_caps ibv_rss_caps ibv_packet_pacing_caps
+    ibv_rx_hash_conf ibv_gid ibv_mw_bind_info ibv_odp_caps ibv_tso_caps ibv_rss_caps ibv_packet_pacing_caps
     ibv_tm_caps ibv_cq_moderation_caps ibv_pci_atomic_caps ibv_flow_eth_filter
     ibv_flow_ipv4_filter ibv_flow_ipv6_filter ibv_flow_tcp_udp_filter'
-used=$(grep -ohE '\w+' --exclude=bindings.rs ./*.rs | sort -u)
+used=$(grep -ohE '\w+' --exclude=bindings.rs ./*.rs ipoib/*.rs | sort -u)
 
 bindgen /usr/include/infiniband/verbs.h --no-layout-tests --no-doc-comments --no-derive-debug \
     --no-prepend-enum-name --size_t-is-usize --ctypes-prefix ffi --no-rustfmt-bindings \

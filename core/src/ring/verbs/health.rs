@@ -21,6 +21,8 @@ pub struct Health {
     /// An eventfd, for failures that come with no event.
     raised: PrivateFd,
     port: u8,
+    is_on_subnet: bool,
+    has_subnet_changed: bool,
     failure: Option<Reason>,
 }
 
@@ -48,8 +50,20 @@ impl Health {
             alarms,
             raised,
             port,
+            is_on_subnet: false,
+            has_subnet_changed: false,
             failure: None,
         })
+    }
+
+    /// Also heeds what an InfiniBand subnet's manager does to the port.
+    pub fn watch_subnet(&mut self) {
+        self.is_on_subnet = true;
+    }
+
+    /// Whether paths may have changed since the last call.
+    pub fn take_subnet_change(&mut self) -> bool {
+        std::mem::take(&mut self.has_subnet_changed)
     }
 
     pub fn alarms(&self) -> RawFd {
@@ -96,11 +110,18 @@ impl Health {
         }
     }
 
-    fn judge(&self, event: &c::ibv_async_event) -> Option<Reason> {
+    fn judge(&mut self, event: &c::ibv_async_event) -> Option<Reason> {
+        // SAFETY: it is asked only of an event of a port, which carries the port's number.
+        let is_our_port = || unsafe { event.element.port_num } == self.port.into();
         match event.event_type {
-            c::IBV_EVENT_PORT_ERR => {
-                // SAFETY: an event of a port carries the port's number.
-                (unsafe { event.element.port_num } == self.port.into()).then_some(Reason::LinkDown)
+            c::IBV_EVENT_PORT_ERR => is_our_port().then_some(Reason::LinkDown),
+            c::IBV_EVENT_LID_CHANGE | c::IBV_EVENT_SM_CHANGE | c::IBV_EVENT_CLIENT_REREGISTER => {
+                self.has_subnet_changed |= is_our_port();
+                None
+            }
+            // The queue pair and the address handles know both by their places in a table.
+            c::IBV_EVENT_PKEY_CHANGE | c::IBV_EVENT_GID_CHANGE => {
+                (self.is_on_subnet && is_our_port()).then_some(Reason::RingStarting)
             }
             c::IBV_EVENT_DEVICE_FATAL
             | c::IBV_EVENT_CQ_ERR

@@ -42,6 +42,7 @@ functions! {
         ibv_alloc_pd ibv_dealloc_pd ibv_reg_mr ibv_dereg_mr
         ibv_create_comp_channel ibv_destroy_comp_channel ibv_get_cq_event ibv_ack_cq_events
         ibv_create_cq ibv_destroy_cq ibv_create_qp ibv_modify_qp ibv_destroy_qp
+        ibv_query_gid ibv_query_pkey ibv_create_ah ibv_destroy_ah ibv_attach_mcast ibv_detach_mcast
     }
     recent { _ibv_query_gid_table ibv_is_fork_initialized }
 }

@@ -11,6 +11,7 @@ mod device;
 mod device_pages;
 mod discovery;
 mod health;
+mod ipoib;
 mod library;
 mod pool;
 mod queue_pair;

@@ -1,4 +1,4 @@
-//! A raw packet queue pair, with its completion queues and buffers.
+//! A raw packet or UD queue pair, with its completion queues and buffers.
 
 use zerocopy::FromZeros;
 
@@ -13,6 +13,20 @@ use crate::sys::{Errno, Result};
 
 /// With its headers, a send of this size fills four 64-byte blocks of a ConnectX send queue.
 const WANTED_INLINE: u32 = 204;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    RawPacket,
+    /// UD, with the number, port, keys and groups of the IPoIB driver's queue pair, as on mlx5.
+    InPlaceOf {
+        qpn: u32,
+    },
+    /// UD, with a number of its own.
+    Datagram {
+        partition_index: u16,
+        queue_key: u32,
+    },
+}
 
 /// How many work requests each queue holds.
 #[derive(Clone, Copy, Debug)]
@@ -56,7 +70,8 @@ pub struct QueuePair {
     pub received: CompletionQueue,
     pub sent: CompletionQueue,
     pub channel: Channel,
-    _domain: Owned<c::ibv_pd>,
+    domain: Owned<c::ibv_pd>,
+    pub transport: Transport,
     pub depths: Depths,
     pub largest_inline: usize,
 }
@@ -68,10 +83,17 @@ impl QueuePair {
         device: &c::ibv_device_attr_ex,
         port: u8,
         largest_frame: usize,
+        transport: Transport,
     ) -> std::result::Result<Self, Reason> {
         let mut depths = Depths::largest(&device.orig_attr);
         let pair = loop {
-            match Self::create(context, depths, device.hca_core_clock, largest_frame) {
+            match Self::create(
+                context,
+                depths,
+                device.hca_core_clock,
+                largest_frame,
+                transport,
+            ) {
                 Err(Reason::MemlockLimit) => {
                     depths = depths.halved().ok_or(Reason::MemlockLimit)?
                 }
@@ -90,6 +112,7 @@ impl QueuePair {
         depths: Depths,
         clock_khz: u64,
         largest_frame: usize,
+        transport: Transport,
     ) -> std::result::Result<Self, Reason> {
         let library = context.library;
         // SAFETY: the context is open.
@@ -107,24 +130,30 @@ impl QueuePair {
         let received = CompletionQueue::richest(context, depths.receive, &channel, clock_khz)
             .map_err(no_queue)?;
 
-        let mut wanted = c::ibv_qp_init_attr {
+        let mut wanted = c::ibv_qp_init_attr_ex {
+            pd: domain.as_ptr(),
             send_cq: sent.as_ptr(),
             recv_cq: received.as_ptr(),
-            qp_type: c::IBV_QPT_RAW_PACKET,
+            qp_type: match transport {
+                Transport::RawPacket => c::IBV_QPT_RAW_PACKET,
+                _ => c::IBV_QPT_UD,
+            },
             ..FromZeros::new_zeroed()
         };
+        if let Transport::InPlaceOf { qpn } = transport {
+            wanted.comp_mask = c::IBV_QP_INIT_ATTR_PD | c::IBV_QP_INIT_ATTR_CREATE_FLAGS;
+            (wanted.create_flags, wanted.source_qpn) = (c::IBV_QP_CREATE_SOURCE_QPN, qpn);
+        }
         // It comes before the buffers, so that a device without raw packets locks no memory.
         // SAFETY: the domain and the completion queues are this context's.
-        let raw = unsafe { create_raw(context, domain.as_ptr(), &mut wanted, depths) }.map_err(
-            |error| {
-                let reason = explain("make a raw packet queue pair", error);
-                match error {
-                    Errno::NOMEM => Reason::MemlockLimit,
-                    _ if is_unsupported(error) => Reason::NoRawPackets,
-                    _ => reason,
-                }
-            },
-        )?;
+        let raw = unsafe { create_raw(context, &mut wanted, depths) }.map_err(|error| {
+            let reason = explain(&format!("make a queue pair for {transport:?}"), error);
+            match error {
+                Errno::NOMEM => Reason::MemlockLimit,
+                _ if is_unsupported(error) => Reason::NoRawPackets,
+                _ => reason,
+            }
+        })?;
         let buffers = depths.receive + depths.send;
         Ok(Self {
             // SAFETY: the domain is dropped after the pool.
@@ -133,7 +162,8 @@ impl QueuePair {
             received,
             sent,
             channel,
-            _domain: domain,
+            domain,
+            transport,
             depths,
             largest_inline: wanted.cap.max_inline_data as usize,
         })
@@ -143,16 +173,40 @@ impl QueuePair {
         self.raw.as_ptr()
     }
 
-    /// Only the step to INIT names the port.
+    pub fn domain(&self) -> *mut c::ibv_pd {
+        self.domain.as_ptr()
+    }
+
+    /// Whether it receives a group's packets only while it is attached to the group.
+    pub fn needs_attaching(&self) -> bool {
+        matches!(self.transport, Transport::Datagram { .. })
+    }
+
+    /// A device refuses a step that names more than it needs.
     pub fn enter(&self, context: &Context, state: u32, port: u8) -> Result<()> {
         let mut change = c::ibv_qp_attr {
             qp_state: state,
             ..FromZeros::new_zeroed()
         };
         let mut fields = c::IBV_QP_STATE;
-        if state == c::IBV_QPS_INIT {
-            change.port_num = port;
-            fields |= c::IBV_QP_PORT;
+        match (self.transport, state) {
+            (Transport::RawPacket, c::IBV_QPS_INIT) => {
+                change.port_num = port;
+                fields |= c::IBV_QP_PORT;
+            }
+            (
+                Transport::Datagram {
+                    partition_index,
+                    queue_key,
+                },
+                c::IBV_QPS_INIT,
+            ) => {
+                (change.port_num, change.pkey_index, change.qkey) =
+                    (port, partition_index, queue_key);
+                fields |= c::IBV_QP_PORT | c::IBV_QP_PKEY_INDEX | c::IBV_QP_QKEY;
+            }
+            (Transport::Datagram { .. }, c::IBV_QPS_RTS) => fields |= c::IBV_QP_SQ_PSN,
+            _ => {}
         }
         context.follow_descriptors();
         let modify = context.library.ibv_modify_qp;
@@ -165,11 +219,10 @@ impl QueuePair {
 /// what the device granted.
 ///
 /// # Safety
-/// `domain` and the queues in `wanted` must be the context's.
+/// The domain and the queues in `wanted` must be the context's.
 unsafe fn create_raw(
     context: &Context,
-    domain: *mut c::ibv_pd,
-    wanted: &mut c::ibv_qp_init_attr,
+    wanted: &mut c::ibv_qp_init_attr_ex,
     depths: Depths,
 ) -> Result<Owned<c::ibv_qp>> {
     let library = context.library;
@@ -182,12 +235,15 @@ unsafe fn create_raw(
             max_recv_sge: 1,
             max_inline_data: inline,
         };
-        // SAFETY: the caller vouches for the arguments.
+        // SAFETY: the caller vouches for the arguments. Extended attributes begin like plain ones.
         match unsafe {
-            Owned::new(
-                || (library.ibv_create_qp)(domain, wanted),
-                library.ibv_destroy_qp,
-            )
+            match wanted.comp_mask {
+                0 => Owned::new(
+                    || (library.ibv_create_qp)(wanted.pd, (&raw mut *wanted).cast()),
+                    library.ibv_destroy_qp,
+                ),
+                _ => context.create_qp_ex(wanted),
+            }
         } {
             Err(error) if inline > 0 && is_unsupported(error) => {
                 inline = [96, 64]

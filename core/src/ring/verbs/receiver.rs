@@ -4,6 +4,7 @@ use zerocopy::FromZeros;
 
 use super::bindings as c;
 use super::chain::Chain;
+use super::completions::Completion;
 use super::context::Context;
 use super::queue_pair::QueuePair;
 use crate::ring::nic::{Frame, Frames};
@@ -40,19 +41,21 @@ impl Receiver {
         receiver.replenish(context, pair).map(|()| receiver)
     }
 
-    /// An error means that the queue has stopped. The frames before it are good.
+    /// An error means that the queue has stopped. The frames before it are good. `to_frame` gives
+    /// the frame that is in a buffer.
     #[inline]
     pub fn receive(
         &mut self,
         context: &Context,
         pair: &QueuePair,
         frames: &mut Frames,
+        to_frame: impl for<'a> Fn(&'a mut [u8], &Completion) -> &'a mut [u8],
     ) -> Result<()> {
         let first = frames.len();
         // A caller that gets no frame takes the queue for empty, and may sleep. Nothing is posted
         // in this loop, so it ends.
         while !frames.is_full() && frames.len() == first {
-            let polled = self.poll(context, pair, frames);
+            let polled = self.poll(context, pair, frames, &to_frame);
             let was_empty = frames.len() == first;
             self.discard_echoes(pair, frames, first);
             polled?;
@@ -64,7 +67,13 @@ impl Receiver {
     }
 
     #[inline]
-    fn poll(&mut self, context: &Context, pair: &QueuePair, frames: &mut Frames) -> Result<()> {
+    fn poll(
+        &mut self,
+        context: &Context,
+        pair: &QueuePair,
+        frames: &mut Frames,
+        to_frame: &impl for<'a> Fn(&'a mut [u8], &Completion) -> &'a mut [u8],
+    ) -> Result<()> {
         let room = frames.remaining_capacity();
         let mut outcome = Ok(());
         pair.received.poll(context, room, |done| {
@@ -80,7 +89,9 @@ impl Receiver {
                 outcome = Err(Errno::IO);
                 return;
             }
-            let bytes = pair.pool.bytes(done.id as u32, len);
+            // SAFETY: the device has finished with the buffer.
+            let bytes: *const [u8] =
+                to_frame(unsafe { &mut *pair.pool.bytes(done.id as u32, len) }, &done);
             prefetch(bytes.cast());
             frames.push(Frame {
                 bytes,

@@ -9,7 +9,7 @@ use zerocopy::FromZeros;
 use super::bindings as c;
 use super::context::Context;
 use super::library::{Owned, is_unsupported};
-use super::queue_pair::QueuePair;
+use super::queue_pair::{QueuePair, Transport};
 use crate::proto::{FlowKey, Protocol, group_mac};
 use crate::ring::FlowTag;
 use crate::ring::nic::RuleId;
@@ -32,9 +32,10 @@ enum Tags {
 
 /// A rule as the library reads it: one block, with no gaps.
 #[repr(C)]
-struct Rule<Ip> {
+struct Rule<Link, Ip> {
     header: c::ibv_flow_attr,
-    ethernet: c::ibv_flow_spec_eth,
+    /// Ethernet's specification. InfiniBand has none.
+    link: Link,
     ip: Ip,
     ports: c::ibv_flow_spec_tcp_udp,
     tag: c::ibv_flow_spec_action_tag,
@@ -88,9 +89,13 @@ impl Rules {
         if key.protocol() == Protocol::Tcp && !key.is_connected() {
             return Err(Errno::INVAL);
         }
+        let needs_tag = pair.needs_attaching() && key.local().ip().is_multicast();
         let mut tag = (self.tags != Tags::Refused).then_some(tag);
         let mut flow = self.create(context, pair, key, tag);
-        if self.tags == Tags::Untried && flow.as_ref().is_err_and(|&error| is_unsupported(error)) {
+        if self.tags == Tags::Untried
+            && flow.as_ref().is_err_and(|&error| is_unsupported(error))
+            && !needs_tag
+        {
             tag = None;
             flow = self.create(context, pair, key, tag);
         }
@@ -101,6 +106,10 @@ impl Rules {
             Tags::Refused
         };
         Ok(RuleId(index as u64))
+    }
+
+    pub fn may_have_tags(&self) -> bool {
+        self.tags != Tags::Refused
     }
 
     pub fn remove(&mut self, rule: RuleId) -> Result<()> {
@@ -118,6 +127,22 @@ impl Rules {
         key: &FlowKey,
         tag: Option<FlowTag>,
     ) -> Result<Owned<c::ibv_flow>> {
+        match pair.transport {
+            Transport::RawPacket => {
+                self.create_on(self.ethernet(key.local().ip()), context, pair, key, tag)
+            }
+            _ => self.create_on((), context, pair, key, tag),
+        }
+    }
+
+    fn create_on<Link>(
+        &self,
+        link: Link,
+        context: &Context,
+        pair: &QueuePair,
+        key: &FlowKey,
+        tag: Option<FlowTag>,
+    ) -> Result<Owned<c::ibv_flow>> {
         let source = key.remote().as_ref().map(SocketAddr::ip);
         let create = |rule| {
             // SAFETY: the pair is the context's, and both callers pass a whole `Rule`.
@@ -130,7 +155,7 @@ impl Rules {
                 if let Some(IpAddr::V4(source)) = source {
                     (ip.val.src_ip, ip.mask.src_ip) = (source.to_bits().to_be(), !0);
                 }
-                let mut rule = self.around(ip, key, tag);
+                let mut rule = self.around(link, ip, key, tag);
                 create((&raw mut rule).cast())
             }
             IpAddr::V6(destination) => {
@@ -139,14 +164,20 @@ impl Rules {
                 if let Some(IpAddr::V6(source)) = source {
                     (ip.val.src_ip, ip.mask.src_ip) = (source.octets(), [!0; 16]);
                 }
-                let mut rule = self.around(ip, key, tag);
+                let mut rule = self.around(link, ip, key, tag);
                 create((&raw mut rule).cast())
             }
         }
     }
 
     /// Completes a rule around its IP specification.
-    fn around<Ip>(&self, ip: Ip, key: &FlowKey, tag: Option<FlowTag>) -> Rule<Ip> {
+    fn around<Link, Ip>(
+        &self,
+        link: Link,
+        ip: Ip,
+        key: &FlowKey,
+        tag: Option<FlowTag>,
+    ) -> Rule<Link, Ip> {
         let mut ports = match key.protocol() {
             Protocol::Tcp => specification!(ibv_flow_spec_tcp_udp, IBV_FLOW_SPEC_TCP),
             Protocol::Udp => specification!(ibv_flow_spec_tcp_udp, IBV_FLOW_SPEC_UDP),
@@ -155,10 +186,11 @@ impl Rules {
         if let Some(remote) = key.remote() {
             (ports.val.src_port, ports.mask.src_port) = (remote.port().to_be(), !0);
         }
-        let (size, num_of_specs) = match tag {
-            Some(_) => (size_of::<Rule<Ip>>(), 4),
-            None => (offset_of!(Rule<Ip>, tag), 3),
+        let size = match tag {
+            Some(_) => size_of::<Rule<Link, Ip>>(),
+            None => offset_of!(Rule<Link, Ip>, tag),
         };
+        let num_of_specs = 2 + u8::from(size_of::<Link>() > 0) + u8::from(tag.is_some());
         Rule {
             header: c::ibv_flow_attr {
                 type_: c::IBV_FLOW_ATTR_NORMAL,
@@ -171,7 +203,7 @@ impl Rules {
                 port: self.port,
                 ..FromZeros::new_zeroed()
             },
-            ethernet: self.ethernet(key.local().ip()),
+            link,
             ip,
             ports,
             tag: c::ibv_flow_spec_action_tag {

@@ -7,7 +7,7 @@ use zerocopy::FromZeros;
 use super::bindings as c;
 use super::chain::Chain;
 use super::context::Context;
-use super::queue_pair::QueuePair;
+use super::queue_pair::{QueuePair, Transport};
 use crate::ring::BATCH;
 use crate::stats::{RingCounter, RingStats};
 use crate::sys::{Errno, Result, await_condition};
@@ -28,8 +28,16 @@ pub struct Sender {
 
 impl Sender {
     pub fn new(pair: &QueuePair, device: &c::ibv_device_attr_ex, stats: RingStats) -> Self {
-        let offloads = device.orig_attr.device_cap_flags & c::IBV_DEVICE_RAW_IP_CSUM != 0
-            || device.raw_packet_caps & c::IBV_RAW_PACKET_CAP_IP_CSUM != 0;
+        let has = |capability| device.orig_attr.device_cap_flags & capability != 0;
+        let offloads = match pair.transport {
+            Transport::RawPacket => {
+                has(c::IBV_DEVICE_RAW_IP_CSUM)
+                    || device.raw_packet_caps & c::IBV_RAW_PACKET_CAP_IP_CSUM != 0
+            }
+            Transport::InPlaceOf { .. } => has(c::IBV_DEVICE_UD_IP_CSUM),
+            // mlx5 has the capability, and ignores the flag here.
+            Transport::Datagram { .. } => false,
+        };
         Self {
             queued: Chain::with_capacity(pair.depths.send),
             posted: 0,
@@ -54,21 +62,25 @@ impl Sender {
         self.next_number() - self.finished >= pair.depths.send.into()
     }
 
-    /// Returns false if the queue is full, or the frame fits no buffer.
+    /// Returns false if the queue is full, or the frame fits no buffer. `address` gets the place
+    /// in the queue, and says where in the frame the send starts. Without that, the frame is dropped.
     #[inline]
     pub fn queue(
         &mut self,
         pair: &QueuePair,
         len: usize,
         write: &mut dyn FnMut(&mut [u8]),
+        address: impl FnOnce(usize, &mut [u8], &mut c::ibv_send_wr) -> Option<usize>,
     ) -> bool {
         if self.is_full(pair) || len > pair.pool.buffer_size() {
             return false;
         }
         let number = self.next_number();
-        let buffer = pair.depths.receive + (number as u32 & (pair.depths.send - 1));
+        let place = number as u32 & (pair.depths.send - 1);
+        let buffer = pair.depths.receive + place;
         // SAFETY: the queue is not full, so the last send from this buffer has finished.
-        write(unsafe { &mut *pair.pool.bytes(buffer, len) });
+        let frame = unsafe { &mut *pair.pool.bytes(buffer, len) };
+        write(frame);
 
         let mut send_flags = self.flags;
         if len <= pair.largest_inline {
@@ -77,13 +89,19 @@ impl Sender {
         if (number + 1) & (self.signal_interval - 1) == 0 {
             send_flags |= c::IBV_SEND_SIGNALED;
         }
-        let request = c::ibv_send_wr {
+        let mut request = c::ibv_send_wr {
             wr_id: number,
             opcode: c::IBV_WR_SEND,
             send_flags,
             ..FromZeros::new_zeroed()
         };
-        self.queued.push(request, pair.pool.segment(buffer, len));
+        let Some(start) = address(place as usize, frame, &mut request) else {
+            self.stats.add(RingCounter::SendFailures, 1);
+            return true;
+        };
+        let mut segment = pair.pool.segment(buffer, len - start);
+        segment.addr += start as u64;
+        self.queued.push(request, segment);
         true
     }
 

@@ -10,7 +10,7 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6};
 
 use super::options::Options;
 use super::{canonical, claim};
-use crate::proto::{HeaderTemplate, group_mac};
+use crate::proto::HeaderTemplate;
 use crate::ring::local;
 use crate::ring::nic::{self, NicRing};
 use crate::socket::schedule::Schedule;
@@ -303,7 +303,7 @@ impl Socket {
         };
         let ttl = destination.ttl.unwrap_or(usual_ttl);
         let source = SocketAddr::new(route.source, options.local.port());
-        let (next_hop, lifetime) = match route.kind {
+        let lifetime = match route.kind {
             _ if route.interface == 0 => return Err(Reason::NoNextHop),
             _ if address.ip().is_unspecified() || route.source.is_unspecified() || ttl == 0 => {
                 return Err(Reason::Udp);
@@ -336,21 +336,15 @@ impl Socket {
                 if sockets.any(|socket| socket.could_receive(address.ip(), Some(source))) {
                     return Err(Reason::SharedPort);
                 }
-                (Some(group_mac(address.ip())), nic::TICK)
+                nic::TICK
             }
-            RouteKind::Multicast => (Some(group_mac(address.ip())), LIFETIME),
-            RouteKind::Unicast => (None, LIFETIME),
+            RouteKind::Multicast | RouteKind::Unicast => LIFETIME,
             _ => return Err(Reason::Udp),
         };
         let ring = Some(nic::find(route.interface)?)
             .filter(|ring| ring.namespace == options.namespace)
             .ok_or(Reason::NoNicRing)?;
-        let neighbour = || {
-            network::neighbour(route.interface, route.next_hop)
-                .ok()
-                .flatten()
-        };
-        let next_hop = next_hop.or_else(neighbour).ok_or(Reason::NoNextHop)?;
+        let next_hop = ring.address_of(route.next_hop)?;
         let template = HeaderTemplate::new(
             &ring.framing,
             next_hop,

@@ -68,8 +68,8 @@ impl Way {
             false => self.kernel.option((IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS)),
         };
         let ttl = self.route.hop_limit.or(usual_ttl.ok().map(|ttl| ttl as u8));
-        let next_hop = network::neighbour(self.route.interface, self.route.next_hop);
-        let (ttl, next_hop) = ttl.zip(next_hop.ok().flatten()).ok_or(Reason::NoNextHop)?;
+        let ttl = ttl.ok_or(Reason::NoNextHop)?;
+        let next_hop = ring.address_of(self.route.next_hop)?;
         let (framing, local) = (&ring.framing, self.key.local());
         Ok(SegmentTemplate::new(
             framing, next_hop, local, self.peer, ttl, self.tos,

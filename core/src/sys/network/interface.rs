@@ -9,12 +9,15 @@ use crate::sys::{Errno, Result};
 
 const IFLA_VLAN_ID: u16 = 1;
 const IFLA_VLAN_PROTOCOL: u16 = 5;
+const IFLA_IPOIB_MODE: u16 = 2;
+const IPOIB_MODE_DATAGRAM: u16 = 0;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interface {
     pub index: u32,
     pub name: String,
     pub kind: InterfaceKind,
+    /// All zeros for IPoIB.
     pub mac: [u8; 6],
     pub mtu: u32,
     /// Up, with a carrier.
@@ -32,9 +35,17 @@ pub enum InterfaceKind {
         parent: u32,
         id: u16,
     },
+    Ipoib(IpoibLink),
     Loopback,
-    /// Not Ethernet, or a port of a bridge or a bond.
+    /// Of another type, or a port of a bridge or a bond.
     Other,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct IpoibLink {
+    pub address: [u8; 20],
+    pub broadcast: [u8; 20],
+    pub is_in_connected_mode: bool,
 }
 
 /// `struct ifinfomsg`
@@ -106,17 +117,29 @@ fn kind(link: &LinkMessage, attributes: Attributes<'_>) -> InterfaceKind {
     if link.hardware == libc::ARPHRD_LOOPBACK {
         return InterfaceKind::Loopback;
     }
-    if link.hardware != libc::ARPHRD_ETHER || attributes.has(libc::IFLA_MASTER) {
+    if attributes.has(libc::IFLA_MASTER) {
         return InterfaceKind::Other;
     }
     let info = attributes.nested(libc::IFLA_LINKINFO);
     match info.text(libc::IFLA_INFO_KIND) {
+        Some(b"ipoib") => ipoib(attributes, info.nested(libc::IFLA_INFO_DATA))
+            .map_or(InterfaceKind::Other, InterfaceKind::Ipoib),
+        _ if link.hardware != libc::ARPHRD_ETHER => InterfaceKind::Other,
         Some(b"veth") => InterfaceKind::Veth,
         Some(b"vlan") => {
             vlan(attributes, info.nested(libc::IFLA_INFO_DATA)).unwrap_or(InterfaceKind::Other)
         }
         _ => InterfaceKind::Ethernet,
     }
+}
+
+/// The flag in the address says only that the driver could use connected mode.
+fn ipoib(link: Attributes<'_>, data: Attributes<'_>) -> Option<IpoibLink> {
+    Some(IpoibLink {
+        address: link.value(libc::IFLA_ADDRESS)?,
+        broadcast: link.value(libc::IFLA_BROADCAST)?,
+        is_in_connected_mode: data.value::<u16>(IFLA_IPOIB_MODE)? != IPOIB_MODE_DATAGRAM,
+    })
 }
 
 /// `None` for 802.1ad, and for a parent in another namespace, whose index means nothing here.
@@ -142,4 +165,49 @@ fn add_addresses(netlink: &mut Netlink, sorted: &mut [Interface]) -> Result<()> 
             sorted[position].addresses.extend(ip);
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+        let mut bytes = [[4 + value.len() as u16, kind].as_bytes(), value].concat();
+        bytes.resize(bytes.len().next_multiple_of(4), 0);
+        bytes
+    }
+
+    /// Only a real InfiniBand port can have such an interface.
+    #[test]
+    fn an_ipoib_interface_is_told_by_its_driver() {
+        let kind_of = |driver: &[u8], mode: u16, more: Vec<u8>| {
+            let data = [attribute(1, &[1, 0x80]), attribute(2, mode.as_bytes())].concat();
+            let info = [attribute(1, driver), attribute(2, &data)].concat();
+            let all = [
+                attribute(1, &[7; 20]),
+                attribute(2, &[9; 20]),
+                attribute(18, &info),
+                more,
+            ];
+            let link = LinkMessage {
+                hardware: libc::ARPHRD_INFINIBAND,
+                ..LinkMessage::default()
+            };
+            kind(&link, Attributes(&all.concat()))
+        };
+        for (mode, is_in_connected_mode) in [(0, false), (1, true)] {
+            let link = IpoibLink {
+                address: [7; 20],
+                broadcast: [9; 20],
+                is_in_connected_mode,
+            };
+            assert_eq!(
+                kind_of(b"ipoib\0", mode, vec![]),
+                InterfaceKind::Ipoib(link)
+            );
+        }
+        let master = attribute(libc::IFLA_MASTER, 5u32.as_bytes());
+        assert_eq!(kind_of(b"ipoib\0", 0, master), InterfaceKind::Other);
+        assert_eq!(kind_of(b"bond\0", 0, vec![]), InterfaceKind::Other);
+    }
 }

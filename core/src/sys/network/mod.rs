@@ -4,6 +4,7 @@ mod interface;
 mod monitor;
 mod neighbour;
 mod route;
+pub mod subnet;
 
 use std::os::fd::AsRawFd;
 
@@ -12,9 +13,9 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use super::kernel_socket::KernelSocket;
 use super::private_fd::PrivateFd;
 
-pub use interface::{Interface, InterfaceKind, interface, interfaces};
+pub use interface::{Interface, InterfaceKind, IpoibLink, interface, interfaces};
 pub use monitor::{Changes, Monitor};
-pub use neighbour::neighbour;
+pub use neighbour::{ipoib_neighbour, neighbour};
 pub use route::{Route, RouteKind, RouteQuery, route};
 
 /// Tells the calling thread's network namespace from others. Linux 5.14 and later can.

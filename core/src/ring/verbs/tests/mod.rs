@@ -2,7 +2,10 @@
 
 mod failures;
 mod host;
+mod ipoib;
+mod ipoib_paths;
 mod model;
 mod soft_roce;
+mod subnet;
 mod tcp;
 mod traffic;

@@ -42,7 +42,12 @@ pub type Report = HashMap<String, u64>;
 /// Runs the calling test again, where only the call with these settings runs its `body`. A
 /// violation or a leak fails the test. There is no report in that process, nor after a skip.
 pub fn on_model(refuse: &str, inject: &str, body: impl FnOnce(&Wire)) -> Option<Report> {
+    on_link("ethernet", refuse, inject, body)
+}
+
+pub fn on_link(link: &str, refuse: &str, inject: &str, body: impl FnOnce(&Wire)) -> Option<Report> {
     let settings = [
+        ("MODEL_NIC_LINK", link),
         ("MODEL_NIC_INTERFACE", "near"),
         ("MODEL_NIC_REFUSE", refuse),
         ("MODEL_NIC_INJECT", inject),
@@ -80,6 +85,8 @@ pub fn on_model(refuse: &str, inject: &str, body: impl FnOnce(&Wire)) -> Option<
         .collect();
     assert_eq!(report["contexts_opened"], report["contexts_closed"]);
     assert_eq!(report["rules_created"], report["rules_destroyed"]);
+    assert_eq!(report["handles_created"], report["handles_destroyed"]);
+    assert_eq!(report["groups_attached"], report["groups_detached"]);
     Some(report)
 }
 
@@ -107,7 +114,7 @@ pub fn next_frame(nic: &mut dyn Nic) -> (Frame, Vec<u8>) {
 pub fn queue_datagram(
     nic: &mut dyn Nic,
     vlan: Option<u16>,
-    (from, to): (&str, &str),
+    ends: (&str, &str),
     payload: &[u8],
 ) -> bool {
     let framing = Framing {
@@ -115,8 +122,17 @@ pub fn queue_datagram(
         vlan,
         accepts_unfinished_checksum: false,
     };
+    queue_framed(nic, (&framing, FAR_MAC), ends, payload)
+}
+
+pub fn queue_framed(
+    nic: &mut dyn Nic,
+    (framing, next_hop): (&Framing, [u8; 6]),
+    (from, to): (&str, &str),
+    payload: &[u8],
+) -> bool {
     let (from, to) = (from.parse().unwrap(), to.parse().unwrap());
-    let mut template = HeaderTemplate::new(&framing, FAR_MAC, from, to, 64, 0, true);
+    let mut template = HeaderTemplate::new(framing, next_hop, from, to, 64, 0, true);
     let (headers, offloaded) = (template.len(), nic.offloads_checksums());
     nic.queue(headers + payload.len(), &mut |frame| {
         frame[headers..].copy_from_slice(payload);

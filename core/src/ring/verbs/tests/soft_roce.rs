@@ -1,15 +1,21 @@
 //! What needs the virtual machine of tests/soft-roce.sh: the real library, 802.1Q and huge pages.
 
 use std::fs::read_to_string;
+use std::net::{Ipv4Addr, UdpSocket};
 
 use super::model::*;
+use super::subnet::{self, as_ipoib, number_of, send};
+use crate::proto::ipoib::Address;
+use crate::ring::nic::Nic;
 use crate::ring::verbs::channel::Channel;
 use crate::ring::verbs::completions::CompletionQueue;
+use crate::ring::verbs::device::{Verbs, open_with};
 use crate::ring::verbs::device_pages::Mappings;
 use crate::ring::verbs::health::Health;
 use crate::ring::verbs::{discovery, open};
 use crate::stats::{Reason, RingStats};
 use crate::sys::await_condition;
+use crate::sys::network::subnet::open_manager;
 use crate::sys::private_fd::is_private;
 
 #[test]
@@ -133,4 +139,103 @@ fn a_vlan_steers_only_its_own_frames() {
         }
     });
     assert_eq!(report.unwrap()["received"], 2);
+}
+
+/// Soft-RoCE has no IPoIB interface and no steering, but the rest is as on InfiniBand.
+fn open_datagram_pair(name: &str, address: Ipv4Addr) -> (Verbs, Address) {
+    let gid = address.to_ipv6_mapped().octets();
+    let mut described = as_ipoib(name, Address { qpn: 1, gid }, 0xffff);
+    described.mtu = 1020;
+    let stats = RingStats::unpublished();
+    assert_eq!(
+        open(&described, stats.clone()).err(),
+        Some(Reason::NoRawPackets)
+    );
+    let nic = open_with(&described, stats, open_manager, |_| true).unwrap();
+    // SAFETY: the queue pair is alive.
+    let qpn = unsafe { (*nic.pair.as_ptr()).qp_num };
+    (nic, Address { qpn, gid })
+}
+
+#[test]
+#[ignore = "tests/soft-roce.sh runs it in a virtual machine"]
+fn ud_queue_pairs_send_through_address_handles_that_follow_the_neighbour() {
+    let (own, ends) = (Ipv4Addr::new(192, 0, 2, 1), ("192.0.2.1:1", "192.0.2.1:2"));
+    let before = open_descriptors();
+    let (mut sender, _) = open_datagram_pair("veth0", own);
+    let mut numbers = Vec::new();
+    // The neighbour comes back with another queue pair, as after a restart.
+    for _ in 0..2 {
+        let (mut receiver, address) = open_datagram_pair("veth0", own);
+        let number = number_of(&sender, own.into(), Some(address)).unwrap();
+        for payload in [numbered(0), vec![7; sender.largest_frame() - 42]] {
+            send(&mut sender, number, ends, &payload);
+            assert_eq!(subnet::next_payload(&mut receiver), payload);
+        }
+        numbers.push(number);
+    }
+    assert_eq!(numbers[0], numbers[1]);
+    assert_eq!(sender.check_health(), Ok(()));
+    drop(sender);
+    assert_eq!(open_descriptors(), before);
+}
+
+#[test]
+#[ignore = "tests/soft-roce.sh runs it in a virtual machine"]
+fn a_ud_queue_pair_stays_attached_until_the_last_member_leaves() {
+    let (far, group) = (Ipv4Addr::new(192, 0, 2, 2), Ipv4Addr::new(239, 1, 2, 3));
+    let (mut sender, _) = open_datagram_pair("veth0", Ipv4Addr::new(192, 0, 2, 1));
+    let (mut receiver, _) = open_datagram_pair("veth1", far);
+    let member = UdpSocket::bind("0.0.0.0:0").unwrap();
+    member.join_multicast_v4(&group, &far).unwrap();
+    let number = number_of(&sender, group.into(), None).unwrap();
+    let mut send =
+        |payload: &[u8]| send(&mut sender, number, ("192.0.2.1:1", "239.1.2.3:2"), payload);
+
+    let path = subnet::directory(&receiver)
+        .await_group(group.into())
+        .unwrap();
+    let change = |nic: &mut Verbs, gid, joins: bool| {
+        let (context, pair, groups) = (
+            &nic.context,
+            &nic.pair,
+            &mut nic.ipoib.as_mut().unwrap().groups,
+        );
+        match joins {
+            true => groups.join(context, pair, gid, path.lid),
+            false => groups
+                .leave(context, pair, gid)
+                .map_err(|_| Reason::DeviceFailed),
+        }
+    };
+    for (step, joins) in [true, true, false].into_iter().enumerate() {
+        change(&mut receiver, path.gid, joins).unwrap();
+        send(&numbered(step));
+        assert_eq!(subnet::next_payload(&mut receiver), numbered(step));
+    }
+    // A second queue pair shows when the packet has arrived.
+    let (mut witness, _) = open_datagram_pair("veth1", far);
+    change(&mut witness, path.gid, true).unwrap();
+    change(&mut receiver, path.gid, false).unwrap();
+    send(&numbered(3));
+    assert_eq!(subnet::next_payload(&mut witness), numbered(3));
+    assert_eq!(take_batch(&mut receiver), []);
+
+    // With the witness's group, the device is full one sooner than its limit says.
+    let limit = receiver
+        .context
+        .query_device()
+        .unwrap()
+        .orig_attr
+        .max_mcast_grp as u32;
+    let gid_of = |number| {
+        Ipv4Addr::from(0xef02_0000 + number)
+            .to_ipv6_mapped()
+            .octets()
+    };
+    let refusal =
+        (0..=limit).find_map(|n| change(&mut receiver, gid_of(n), true).err().zip(Some(n)));
+    assert_eq!(refusal, Some((Reason::GroupLimit, limit - 1)));
+    change(&mut receiver, gid_of(0), false).unwrap();
+    assert_eq!(change(&mut receiver, gid_of(limit), true), Ok(()));
 }

@@ -1,0 +1,190 @@
+//! What the ring needs on an IPoIB interface: a UD queue pair, address handles and groups.
+
+mod directory;
+mod groups;
+mod outbox;
+mod resolver;
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+pub use directory::Directory;
+pub use groups::Groups;
+pub use outbox::Outbox;
+pub use resolver::Subnet;
+
+use super::bindings as c;
+use super::completions::Completion;
+use super::context::Context;
+use super::queue_pair::{QueuePair, Transport};
+use crate::proto::ipoib::{self, Address, Gid};
+use crate::ring::FlowTag;
+use crate::ring::nic::RuleId;
+use crate::stats::Reason;
+use crate::sys::network::subnet::{Membership, OpenManager, Terms};
+use crate::sys::network::{Interface, IpoibLink};
+use crate::sys::{Errno, Result, await_condition};
+use resolver::Resolver;
+
+/// How long the service thread waits for an answer that it cannot go on without.
+const PATIENCE: Duration = Duration::from_millis(250);
+const FULL_MEMBER: u16 = 0x8000;
+/// IBV_QPF_GRH_REQUIRED, a macro that bindgen cannot follow.
+const GRH_REQUIRED: u8 = 1;
+
+/// The bytes that an `ibv_mtu` stands for.
+fn mtu_bytes(code: u32) -> usize {
+    128 << code.min(5)
+}
+
+pub struct Ipoib {
+    pub directory: Arc<Directory>,
+    pub outbox: Outbox,
+    pub groups: Groups,
+    pub inlet: Inlet,
+    /// The group that each such rule has made us a member of.
+    members: FxHashMap<u64, Gid>,
+}
+
+impl Ipoib {
+    /// Also makes the queue pair, which has to outlive the rest.
+    pub fn open(
+        context: &Arc<Context>,
+        device: &c::ibv_device_attr_ex,
+        port: u8,
+        (interface, link): (&Interface, IpoibLink),
+        open_manager: OpenManager,
+    ) -> std::result::Result<(QueuePair, Self), Reason> {
+        let own = Address::from(link.address);
+        let state = context.query_port(port).map_err(|_| Reason::DeviceFailed)?;
+        let largest_packet = interface.mtu as usize + ipoib::HEADER;
+        if largest_packet > mtu_bytes(state.active_mtu) {
+            return Err(Reason::InterfaceUnsuitable);
+        }
+        let (source_index, own_gid) = context.find_gid(port, &own.gid).ok_or(Reason::NoNicRing)?;
+        let partition = Address::from(link.broadcast).partition();
+        let partition_index =
+            find_partition(context, port, &state, partition).ok_or(Reason::LinkDown)?;
+        let subnet = Subnet {
+            open_manager,
+            interface: interface.index,
+            port,
+            source_index,
+            path_bits_mask: (1 << state.lmc.min(7)) - 1,
+            needs_grh: state.flags & GRH_REQUIRED != 0,
+            largest_packet,
+        };
+        let queue_key = find_queue_key(&subnet).map_err(|error| {
+            log::info!("verbs: cannot ask for the interface's Q_Key: {error}");
+            Reason::NoSubnetPath
+        })?;
+
+        let largest_received = ipoib::GRH + mtu_bytes(state.active_mtu);
+        let open = |transport| QueuePair::open(context, device, port, largest_received, transport);
+        let pair = match open(Transport::InPlaceOf { qpn: own.qpn }) {
+            Err(Reason::NoRawPackets) => open(Transport::Datagram {
+                partition_index,
+                queue_key,
+            }),
+            outcome => outcome,
+        }?;
+        // SAFETY: the resolver goes when `Self` is dropped, which is before the pair's domain.
+        let resolver = unsafe { Resolver::new(subnet, Arc::clone(context), pair.domain()) };
+        let directory = Directory::new(interface.index, resolver);
+        let this = Self {
+            outbox: Outbox::new(Arc::clone(&directory), pair.depths.send, queue_key),
+            groups: Groups::new(&device.orig_attr),
+            inlet: Inlet {
+                own_gid,
+                own_mac: interface.mac,
+                gets_copies: pair.needs_attaching(),
+            },
+            directory,
+            members: FxHashMap::default(),
+        };
+        Ok((pair, this))
+    }
+
+    /// Attaches for as long as the rule that `install` makes lasts.
+    pub fn steer_group(
+        &mut self,
+        context: &Context,
+        pair: &QueuePair,
+        group: IpAddr,
+        install: impl FnOnce() -> std::result::Result<RuleId, Reason>,
+    ) -> std::result::Result<RuleId, Reason> {
+        let path = self.directory.await_group(group)?;
+        self.groups.join(context, pair, path.gid, path.lid)?;
+        let rule = install().inspect_err(|_| _ = self.groups.leave(context, pair, path.gid))?;
+        self.members.insert(rule.0, path.gid);
+        Ok(rule)
+    }
+
+    pub fn follow_removal(
+        &mut self,
+        context: &Context,
+        pair: &QueuePair,
+        rule: RuleId,
+    ) -> Result<()> {
+        (self.members.remove(&rule.0)).map_or(Ok(()), |gid| self.groups.leave(context, pair, gid))
+    }
+}
+
+impl Drop for Ipoib {
+    fn drop(&mut self) {
+        self.outbox.clear();
+        self.directory.close();
+    }
+}
+
+/// A port can be both a full and a limited member. The interface's key always has the top bit.
+fn find_partition(context: &Context, port: u8, state: &c::ibv_port_attr, key: u16) -> Option<u16> {
+    let key_at = |index: u16| {
+        let (query, mut found) = (context.library.ibv_query_pkey, 0);
+        // SAFETY: the context is open.
+        let code = unsafe { query(context.as_ptr(), port, index.into(), &mut found) };
+        (code == 0).then_some(u16::from_be(found))
+    };
+    [key | FULL_MEMBER, key & !FULL_MEMBER]
+        .into_iter()
+        .find_map(|wanted| (0..state.pkey_tbl_len).find(|&index| key_at(index) == Some(wanted)))
+}
+
+/// Every group of the link has the broadcast group's Q_Key, and every host is in this one already.
+fn find_queue_key(subnet: &Subnet) -> Result<u32> {
+    const ALL_HOSTS: IpAddr = IpAddr::V4(Ipv4Addr::new(224, 0, 0, 1));
+    let (mut inquiry, mut answer) = (subnet.ask(ALL_HOSTS, Membership::Full)?, Err(Errno::AGAIN));
+    await_condition(PATIENCE, || {
+        answer = inquiry.answer();
+        answer != Err(Errno::AGAIN)
+    });
+    match answer?.terms {
+        Terms::Group { queue_key } => Ok(queue_key),
+        Terms::Port { .. } => Err(Errno::PROTO),
+    }
+}
+
+/// Turns what the queue pair receives into frames.
+#[derive(Clone, Copy)]
+pub struct Inlet {
+    own_gid: Gid,
+    own_mac: [u8; 6],
+    /// An attached queue pair gets all of a group's packets. Only those that a rule has taken from
+    /// the kernel, and so tagged, are not copies.
+    gets_copies: bool,
+}
+
+impl Inlet {
+    /// Echoes and copies get our own address as their source, which has the receiver discard them.
+    #[inline]
+    pub fn frame<'a>(&self, buffer: &'a mut [u8], done: &Completion) -> &'a mut [u8] {
+        let sender = ipoib::sender_to_group(buffer).filter(|_| done.flags & c::IBV_WC_GRH != 0);
+        let is_copy = self.gets_copies && FlowTag::from_bits(done.tag).is_none();
+        let is_unwanted = sender.is_some_and(|sender| is_copy || sender == self.own_gid);
+        let source = (self.own_mac).map(|byte| if is_unwanted { byte } else { !byte });
+        ipoib::to_frame(buffer, self.own_mac, source)
+    }
+}
