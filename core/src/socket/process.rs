@@ -81,13 +81,18 @@ pub fn spawning_unseen(_: &Critical) {
 }
 
 /// Called before this process runs another program. If that fails, it carries on.
-pub fn replacing_program(_: &Critical) {
+pub fn replacing_program(critical: &Critical) {
     lend_inheritable();
+    vanishing(critical);
+    stats::withdraw();
+}
+
+/// Called before a call that ends this program without [`exiting`], unless it fails.
+pub fn vanishing(_: &Critical) {
     // Left in the queues, bytes would still arrive, but a later holder could not read them.
     for socket in SOCKETS.each().filter(|socket| socket.is_borrowed()) {
         socket.hand_back(Reason::ProcessChange, Stranded::Keep);
     }
-    stats::withdraw();
 }
 
 /// Called before posix_spawn, system or popen. [`children::settled`] has to follow.
@@ -148,8 +153,10 @@ pub fn before_fork() {
     let pools = (SOCKETS.freeze(), SETS.freeze());
     let mut sockets = pools.0.lock_all();
     (sockets.iter_mut().filter_map(|slot| slot.tenant.as_mut())).for_each(Socket::prepare_to_share);
+    let mut sets = pools.1.lock_all();
+    (sets.iter_mut().filter_map(|slot| slot.tenant.as_mut())).for_each(EpollSet::prepare_to_share);
     let frozen = Frozen {
-        sets: pools.1.lock_all(),
+        sets,
         sockets,
         _pools: pools,
         publishes_stats: stats::is_published(),
@@ -208,8 +215,9 @@ impl Socket {
         }
         mem::forget(stage);
         self.holding = Holding::Idle;
+        self.has_marked_edit = false;
         self.schedule = Schedule::default();
         self.in_kernel = Default::default();
-        (self.watchers, self.blocked) = (0, 0);
+        self.blocked = 0;
     }
 }
