@@ -94,6 +94,8 @@ int destroy_flow(struct ibv_flow *handle) {
     check_command(context);
     remove_rule(context, rule);
     UNLINK(context->live_rules, rule);
+    /* The real library frees the rule, which is kept here to catch a later use. */
+    free(allocate(1, sizeof *rule));
     rule->qp->rules--;
     context->rule_count--;
     counts.rules_destroyed++;
