@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Rewrites bindings.rs, cut to the names that the files beside it use.
+# Rewrites bindings.rs, cut to the names that the files beside it and the rdma ring use.
 # Needs rustfmt, and Debian's bindgen, libclang-dev and libibverbs-dev.
 set -euo pipefail
 cd "$(dirname "$0")"
@@ -9,7 +9,7 @@ parts='_ibv_device_ops ibv_context_ops ibv_device_attr ibv_qp_cap ibv_ah_attr ib
     ibv_gid ibv_mw_bind_info ibv_odp_caps ibv_tso_caps ibv_rss_caps ibv_packet_pacing_caps
     ibv_tm_caps ibv_cq_moderation_caps ibv_pci_atomic_caps ibv_flow_eth_filter
     ibv_flow_ipv4_filter ibv_flow_ipv6_filter ibv_flow_tcp_udp_filter'
-used=$(grep -ohE '\w+' --exclude=bindings.rs ./*.rs | sort -u)
+used=$(grep -ohE '\w+' --exclude=bindings.rs ./*.rs ../rdma/*.rs | sort -u)
 
 bindgen /usr/include/infiniband/verbs.h --no-layout-tests --no-doc-comments --no-derive-debug \
     --no-prepend-enum-name --size_t-is-usize --ctypes-prefix ffi --no-rustfmt-bindings \

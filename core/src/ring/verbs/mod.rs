@@ -1,17 +1,17 @@
 //! The verbs ring's device: a raw packet queue pair, and steering rules in the NIC.
 
 #[rustfmt::skip]
-mod bindings;
+pub(super) mod bindings;
 mod chain;
-mod channel;
-mod completions;
-mod context;
-mod descriptor;
+pub(super) mod channel;
+pub(super) mod completions;
+pub(super) mod context;
+pub(super) mod descriptor;
 mod device;
-mod device_pages;
+pub(super) mod device_pages;
 mod discovery;
 mod health;
-mod library;
+pub(super) mod library;
 mod pool;
 mod queue_pair;
 mod receiver;
