@@ -26,7 +26,15 @@ pub const IBV_EVENT_SM_CHANGE: c_uint = 13;
 pub const IBV_EVENT_CLIENT_REREGISTER: c_uint = 17;
 pub const IBV_EVENT_GID_CHANGE: c_uint = 18;
 pub const IBV_WC_SUCCESS: c_uint = 0;
+pub const IBV_WC_LOC_LEN_ERR: c_uint = 1;
+pub const IBV_WC_LOC_PROT_ERR: c_uint = 4;
 pub const IBV_WC_WR_FLUSH_ERR: c_uint = 5;
+pub const IBV_WC_LOC_ACCESS_ERR: c_uint = 8;
+pub const IBV_WC_REM_INV_REQ_ERR: c_uint = 9;
+pub const IBV_WC_REM_ACCESS_ERR: c_uint = 10;
+pub const IBV_WC_REM_OP_ERR: c_uint = 11;
+pub const IBV_WC_RETRY_EXC_ERR: c_uint = 12;
+pub const IBV_WC_RNR_RETRY_EXC_ERR: c_uint = 13;
 pub const IBV_WC_EX_WITH_BYTE_LEN: c_uint = 1;
 pub const IBV_WC_EX_WITH_COMPLETION_TIMESTAMP: c_uint = 128;
 pub const IBV_WC_EX_WITH_FLOW_TAG: c_uint = 512;
@@ -34,6 +42,8 @@ pub const IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK: c_uint = 2048;
 pub const IBV_WC_GRH: c_uint = 1;
 pub const IBV_WC_IP_CSUM_OK: c_uint = 4;
 pub const IBV_ACCESS_LOCAL_WRITE: c_uint = 1;
+pub const IBV_ACCESS_REMOTE_WRITE: c_uint = 2;
+pub const IBV_QPT_RC: c_uint = 2;
 pub const IBV_QPT_UD: c_uint = 4;
 pub const IBV_QPT_RAW_PACKET: c_uint = 8;
 pub const IBV_QP_INIT_ATTR_PD: c_uint = 1;
@@ -48,6 +58,7 @@ pub const IBV_QPS_INIT: c_uint = 1;
 pub const IBV_QPS_RTR: c_uint = 2;
 pub const IBV_QPS_RTS: c_uint = 3;
 pub const IBV_QPS_ERR: c_uint = 6;
+pub const IBV_WR_RDMA_WRITE: c_uint = 0;
 pub const IBV_WR_SEND: c_uint = 2;
 pub const IBV_SEND_SIGNALED: c_uint = 2;
 pub const IBV_SEND_INLINE: c_uint = 8;
@@ -83,7 +94,7 @@ pub type ibv_create_cq = unsafe extern "C" fn(context: *mut ibv_context, cqe: c_
 pub type ibv_destroy_cq = unsafe extern "C" fn(cq: *mut ibv_cq) -> c_int;
 pub type ibv_get_cq_event = unsafe extern "C" fn(channel: *mut ibv_comp_channel, cq: *mut *mut ibv_cq, cq_context: *mut *mut c_void) -> c_int;
 pub type ibv_ack_cq_events = unsafe extern "C" fn(cq: *mut ibv_cq, nevents: c_uint);
-pub type ibv_create_qp = unsafe extern "C" fn(pd: *mut ibv_pd, qp_init_attr: *mut c_void) -> *mut ibv_qp;
+pub type ibv_create_qp = unsafe extern "C" fn(pd: *mut ibv_pd, qp_init_attr: *mut ibv_qp_init_attr) -> *mut ibv_qp;
 pub type ibv_modify_qp = unsafe extern "C" fn(qp: *mut ibv_qp, attr: *mut ibv_qp_attr, attr_mask: c_int) -> c_int;
 pub type ibv_destroy_qp = unsafe extern "C" fn(qp: *mut ibv_qp) -> c_int;
 pub type ibv_create_ah = unsafe extern "C" fn(pd: *mut ibv_pd, attr: *mut ibv_ah_attr) -> *mut ibv_ah;
@@ -376,6 +387,18 @@ pub struct ibv_qp_cap {
     pub max_send_sge: c_uint,
     pub max_recv_sge: c_uint,
     pub max_inline_data: c_uint,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, FromZeros)]
+pub struct ibv_qp_init_attr {
+    pub qp_context: *mut c_void,
+    pub send_cq: *mut ibv_cq,
+    pub recv_cq: *mut ibv_cq,
+    pub srq: *mut c_void,
+    pub cap: ibv_qp_cap,
+    pub qp_type: c_uint,
+    pub sq_sig_all: c_int,
 }
 
 #[repr(C)]

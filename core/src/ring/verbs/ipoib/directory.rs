@@ -96,10 +96,12 @@ impl Directory {
 
     /// Waits a little for the path to a group. It is for the service thread.
     pub fn await_group(&self, group: IpAddr) -> Result<SubnetPath, Reason> {
-        let mut number = Err(Reason::RingStarting);
+        let mut number = self.number_of((group, None));
         await_condition(PATIENCE, || {
-            self.tend(Instant::now());
-            number = self.number_of((group, None));
+            if number == Err(Reason::RingStarting) {
+                self.tend(Instant::now());
+                number = self.number_of((group, None));
+            }
             number != Err(Reason::RingStarting)
         });
         let target = number.ok().and_then(|number| self.target(number));

@@ -6,6 +6,7 @@ mod ipoib;
 mod ipoib_paths;
 mod model;
 mod soft_roce;
+mod soft_roce_ud;
 mod subnet;
 mod tcp;
 mod traffic;
