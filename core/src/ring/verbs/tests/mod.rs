@@ -2,7 +2,11 @@
 
 mod failures;
 mod host;
+mod ipoib;
+mod ipoib_paths;
 mod model;
 mod soft_roce;
+mod soft_roce_ud;
+mod subnet;
 mod tcp;
 mod traffic;
