@@ -13,9 +13,9 @@ use crate::proto::Framing;
 use crate::ring::service::{self, Chore};
 use crate::ring::{doorbell, verbs, xdp};
 use crate::stats::{Path, Reason, RingStats};
-use crate::sys::lock;
 use crate::sys::network::{self, Interface, InterfaceKind, Monitor};
 use crate::sys::per_process::PerProcess;
+use crate::sys::{allocator, lock};
 
 /// How often a ring is polled on behalf of a program that is busy elsewhere.
 pub const TICK: Duration = Duration::from_millis(5);
@@ -177,6 +177,10 @@ impl Keeper {
     }
 
     fn check(&mut self) -> Result<(), Reason> {
+        // A connection whose buffers cannot grow would stall.
+        if allocator::is_short() {
+            return Err(Reason::OutOfResources);
+        }
         let changes = self.monitor.drain();
         if changes.interfaces || changes.next_hops {
             note_network_change();
@@ -233,12 +237,12 @@ impl Chore for Keeper {
         }
         self.ring.tend();
         self.arrivals = self.ring.watch_if_neglected();
-        let has_sinks = self.ring.has_sinks();
-        if self.ring.take_has_sent() || has_sinks {
+        let has_rules = self.ring.has_rules();
+        if self.ring.take_has_sent() || has_rules {
             self.last_used = Instant::now();
         }
         match self.ring.failure() {
-            _ if has_sinks => Some(TICK),
+            _ if has_rules => Some(TICK),
             Some(reason) => {
                 self.close((reason != Reason::RingStarting).then(|| Entry::refused(reason)))
             }

@@ -13,7 +13,7 @@ use crate::stats::Reason;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
 use crate::sys::poll::{BROKEN, PEER_SHUT_DOWN, URGENT};
 use crate::sys::tcp_info::TcpInfo;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, allocator};
 
 const KEEPALIVE: OptionName = (SOL_SOCKET, libc::SO_KEEPALIVE);
 const REUSE_ADDRESS: OptionName = (SOL_SOCKET, libc::SO_REUSEADDR);
@@ -102,6 +102,7 @@ impl Parked {
                 Err(match error {
                     Errno::NOTCONN => Reason::Closing,
                     Errno::NOBUFS => Reason::Bulk,
+                    Errno::NOMEM => Reason::OutOfResources,
                     _ => Reason::RepairRefused,
                 })
             }
@@ -125,9 +126,10 @@ impl Parked {
         info: &TcpInfo,
         window: Window,
     ) -> Result<Snapshot> {
-        if kernel.events(PEER_SHUT_DOWN | URGENT) != 0 {
+        if kernel.events(PEER_SHUT_DOWN | URGENT) != 0 || hides_bytes_behind_mark(kernel)? {
             return Err(Errno::NOTCONN);
         }
+        self.terms.send_buffer = self.terms.send_buffer.min(returnable(kernel, window)?);
         if kernel.outgoing()? as usize > self.terms.send_buffer {
             return Err(Errno::NOBUFS);
         }
@@ -273,14 +275,40 @@ fn terms_of(kernel: KernelSocket, info: &TcpInfo) -> Result<Terms> {
     })
 }
 
+/// How many bytes the send queue can always take back. The kernel cuts them into pieces of between
+/// a quarter and half of the largest window that it has seen.
+fn returnable(kernel: KernelSocket, window: Window) -> Result<usize> {
+    const OVERHEAD_PER_PIECE: usize = 1280;
+    let size = kernel.option::<c_int>(SEND_BUFFER)? as usize;
+    let limit = size.max(take_back::largest_buffer(SEND_BUFFER)?);
+    let piece = (window.max_window as usize / 4).max(1);
+    Ok(limit * piece / (piece + OVERHEAD_PER_PIECE))
+}
+
+/// FIONREAD and a peek stop at the place of an urgent byte, even once that has been read.
+fn hides_bytes_behind_mark(kernel: KernelSocket) -> Result<bool> {
+    const URGENT_INLINE: OptionName = (SOL_SOCKET, libc::SO_OOBINLINE);
+    let (usual, visible): (c_int, _) = (kernel.option(URGENT_INLINE)?, kernel.unread()?);
+    kernel.set_option(URGENT_INLINE, 1)?;
+    let all = kernel.unread();
+    kernel.set_option(URGENT_INLINE, usual)?;
+    Ok(all? != visible)
+}
+
 /// The last `len` bytes of the selected queue, or all if it has fewer.
 fn peek_last(kernel: KernelSocket, len: usize, slack: usize) -> Result<Vec<u8>> {
     if len == 0 {
         return Ok(Vec::new());
     }
-    let mut bytes = vec![0; len + slack];
+    let mut bytes = Vec::new();
+    if !allocator::try_reserve(&mut bytes, len + slack) {
+        return Err(Errno::NOMEM);
+    }
+    bytes.resize(len + slack, 0);
     let peeked = kernel.peek(&mut bytes)?;
-    Ok(bytes[peeked.saturating_sub(len)..peeked].to_vec())
+    bytes.truncate(peeked);
+    bytes.drain(..peeked.saturating_sub(len));
+    Ok(bytes)
 }
 
 /// Enlarges the buffer as automatic tuning would, for the unread bytes and the open window.
