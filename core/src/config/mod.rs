@@ -2,6 +2,7 @@
 
 mod error;
 mod interfaces;
+mod key;
 mod logging;
 #[cfg(test)]
 mod manual;
@@ -18,6 +19,7 @@ use std::sync::OnceLock;
 
 pub use error::ConfigError;
 pub use interfaces::Verbs;
+pub use key::Key;
 pub use rules::{Role, Rules};
 pub use settings::Settings;
 pub use spin::Spin;

@@ -7,7 +7,7 @@ use log::{Level, LevelFilter};
 
 use super::rules::{Application, Source};
 use super::table::Values;
-use super::{ConfigError, Rules, Spin, Verbs};
+use super::{ConfigError, Key, Rules, Spin, Verbs};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
@@ -17,6 +17,7 @@ pub struct Settings {
     /// Interface names.
     pub xdp: Vec<String>,
     pub xdp_copy_only: bool,
+    pub rdma_key: Option<Key>,
     pub borrow_after: u32,
     pub borrow_bulk: bool,
     pub spin: Spin,
@@ -75,6 +76,7 @@ impl Settings {
         let inline = values.rules.as_deref().map(Source::Inline);
         let file = values.config_file.as_deref().map(Source::File);
         let mut settings = Self::without_rules(values);
+        settings.rdma_key = values.rdma_key_file.as_deref().map(Key::read).transpose()?;
         for source in inline.into_iter().chain(file) {
             let notes = settings.rules.append(source, application)?;
             settings.notes.extend(notes);
@@ -89,6 +91,7 @@ impl Settings {
             verbs: values.verbs.clone(),
             xdp: values.xdp.clone(),
             xdp_copy_only: values.xdp_copy_only,
+            rdma_key: None,
             borrow_after: values.borrow_after,
             borrow_bulk: values.borrow_bulk,
             spin: values.spin,

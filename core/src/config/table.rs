@@ -28,6 +28,7 @@ enum Store {
     Path(fn(&mut Values) -> &mut Option<PathBuf>),
 }
 
+pub(super) const RDMA_KEY_FILE: &str = "ACCEL_RDMA_KEY_FILE";
 pub(super) const RULES: &str = "ACCEL_RULES";
 pub(super) const CONFIG_FILE: &str = "ACCEL_CONFIG_FILE";
 
@@ -77,6 +78,15 @@ pub static SETTINGS: &[Setting] = &[
         store: Store::Parsed(|values, text| {
             matches!(text, "auto" | "copy").then(|| values.xdp_copy_only = text == "copy")
         }),
+    },
+    Setting {
+        name: RDMA_KEY_FILE,
+        fallback: None,
+        default: None,
+        range: "a file",
+        help: "Turns the rdma ring on. The file holds the key that both hosts share, 16 to 4096 \
+               bytes, and only its owner may have access to it.",
+        store: Store::Path(|values| &mut values.rdma_key_file),
     },
     Setting {
         name: RULES,
@@ -224,6 +234,7 @@ pub(super) struct Values {
     pub verbs: Verbs,
     pub xdp: Vec<String>,
     pub xdp_copy_only: bool,
+    pub rdma_key_file: Option<PathBuf>,
     pub rules: Option<String>,
     pub config_file: Option<PathBuf>,
     pub application_id: Option<String>,

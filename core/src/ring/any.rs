@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::local::LocalRing;
 use super::nic::NicRing;
+use super::rdma::RdmaRing;
 use super::{Doorbell, Lane};
 
 /// The socket at our end of a flow.
@@ -19,6 +20,7 @@ pub trait FlowOwner: Send + Sync {
 pub enum AnyRing {
     Local(Arc<LocalRing>),
     Nic(Arc<NicRing>),
+    Rdma(Arc<RdmaRing>),
 }
 
 impl PartialEq for AnyRing {
@@ -26,6 +28,7 @@ impl PartialEq for AnyRing {
         match (self, other) {
             (Self::Local(ring), Self::Local(other)) => Arc::ptr_eq(ring, other),
             (Self::Nic(ring), Self::Nic(other)) => Arc::ptr_eq(ring, other),
+            (Self::Rdma(ring), Self::Rdma(other)) => Arc::ptr_eq(ring, other),
             _ => false,
         }
     }
@@ -38,13 +41,14 @@ impl AnyRing {
         match self {
             Self::Local(ring) => ring.has_activity(),
             Self::Nic(ring) => ring.has_endings(),
+            Self::Rdma(ring) => !ring.mailbox().activity.is_empty(),
         }
     }
 
     /// Only polling a NIC shows whether it has anything.
     #[inline]
     pub fn needs_dispatch(&self) -> bool {
-        matches!(self, Self::Nic(_)) || self.has_announcements()
+        !matches!(self, Self::Local(_)) || self.has_announcements()
     }
 
     /// Returns whether flows may have been given back. Call it with no lock held.
@@ -52,6 +56,10 @@ impl AnyRing {
     pub fn dispatch(&self) -> bool {
         match self {
             Self::Local(ring) => {
+                ring.dispatch();
+                false
+            }
+            Self::Rdma(ring) => {
                 ring.dispatch();
                 false
             }
@@ -67,6 +75,7 @@ impl AnyRing {
         match self {
             Self::Local(ring) => ring.add_sleeper(lane, doorbell),
             Self::Nic(ring) => return ring.add_sleeper(doorbell),
+            Self::Rdma(ring) => return ring.add_sleeper(lane, doorbell),
         }
         None
     }
@@ -75,6 +84,7 @@ impl AnyRing {
         match self {
             Self::Local(ring) => ring.remove_sleeper(lane, doorbell),
             Self::Nic(ring) => ring.remove_sleeper(doorbell),
+            Self::Rdma(ring) => ring.remove_sleeper(lane, doorbell),
         }
     }
 }

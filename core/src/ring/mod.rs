@@ -2,17 +2,22 @@
 //! kind has a folder; the queues, doorbells and service thread that they share are here.
 
 mod any;
+mod channel;
 pub mod datagram;
 mod device;
 mod dispatch;
 mod doorbell;
+mod flows;
 pub mod guardian;
 pub mod local;
 #[cfg(all(test, loom))]
 mod loom_tests;
 mod mailbox;
 pub mod nic;
+mod partner;
 mod queue;
+mod queues;
+pub mod rdma;
 pub mod service;
 mod steering;
 mod tag;

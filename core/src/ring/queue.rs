@@ -3,6 +3,8 @@
 //! Positions count bytes and never wrap. Each end keeps its own cursor privately and checks the
 //! other's. Callers serialise the methods that move a cursor; any thread may call the rest.
 
+mod mirror;
+
 use std::ops::Range;
 use std::sync::atomic::AtomicU64 as Private;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
@@ -177,7 +179,7 @@ fn is_roomy(used: u64, capacity: usize) -> bool {
 
 /// At most `len` bytes from `position`, up to the end of the buffer.
 #[inline]
-fn span(position: u64, base: u64, len: usize, capacity: usize) -> Range<usize> {
+pub fn span(position: u64, base: u64, len: usize, capacity: usize) -> Range<usize> {
     let start = position.wrapping_sub(base) as usize & (capacity - 1);
     start..start + len.min(capacity - start)
 }
@@ -192,6 +194,7 @@ pub struct Writer {
     /// Datagrams that have been written, and that had been read when the head was.
     datagrams: Private,
     taken_seen: Private,
+    starts_over: bool,
 }
 
 impl Writer {
@@ -203,7 +206,13 @@ impl Writer {
             head_seen: Private::new(0),
             datagrams: Private::new(0),
             taken_seen: Private::new(0),
+            starts_over: true,
         }
+    }
+
+    /// For a queue that is mirrored on another host, where a position has to give the offset.
+    pub fn never_start_over(&mut self) {
+        self.starts_over = false;
     }
 
     #[inline]
@@ -254,7 +263,7 @@ impl Writer {
         if enters_new_page || self.used() as usize + wanted > limit {
             // Starting over whenever the queue is empty keeps a light flow within one page.
             let tail = self.tail.load(Relaxed);
-            if self.refresh_head(cursors)? == tail {
+            if self.refresh_head(cursors)? == tail && self.starts_over {
                 self.base.store(tail, Relaxed);
                 cursors.written.base.store(tail, Relaxed);
             }

@@ -14,9 +14,9 @@ use super::state::{Direction, Origin, Socket};
 use super::{process, take_back};
 use crate::config;
 use crate::proto::FlowKey;
-use crate::ring::ReaderPhase;
+use crate::ring::{ReaderPhase, rdma};
 use crate::ring::local::Channel;
-use crate::stats::{Path, Reason};
+use crate::stats::Reason;
 use crate::sys::{self, Errno};
 
 pub(super) enum Stage {
@@ -96,8 +96,10 @@ impl Socket {
     }
 
     fn stay_on_kernel(&mut self, reason: Reason) {
+        let was_over_rdma = matches!(&self.stage, Stage::Pairing(courtship) if courtship.is_over_rdma());
         self.stage = Stage::OnKernel;
         match reason {
+            _ if was_over_rdma => return self.note_rdma_setback(reason),
             Reason::PeerNotLocal | Reason::NoSocketDiagnostics | Reason::LocalRingOff
                 if self.turn_to_nic() =>
             {
@@ -151,7 +153,7 @@ impl Socket {
         if info.used_fast_open() {
             return Err(Reason::UnseenBytes);
         }
-        if !config::current().local {
+        if !config::current().local && !rdma::is_on() {
             return Err(Reason::LocalRingOff);
         }
         self.check_borrowable()?;
@@ -160,7 +162,11 @@ impl Socket {
             FlowSink::new(self.handle),
         );
         let capacity = take_back::safe_capacity(kernel).map_err(|_| Reason::OutOfResources)?;
-        Courtship::start(kernel, key, capacity, sink)
+        let nearby = match config::current().local {
+            true => Courtship::start(kernel, key, capacity, Arc::clone(&sink)),
+            false => Err(Reason::LocalRingOff),
+        };
+        nearby.or_else(|reason| self.court_over_rdma(reason, key, capacity, sink))
     }
 
     /// Whether only this process's hooks use the socket and wait on it.
@@ -179,6 +185,8 @@ impl Socket {
     }
 
     fn adopt(&mut self, channel: Channel, sink: Arc<FlowSink>) {
+        let path = channel.ring().path();
+        self.rdma_setback = None;
         self.stage = Stage::Borrowed(Borrow {
             link: Arc::new(Link::new(channel, sink)),
             inflow: Inflow::Kernel,
@@ -190,7 +198,7 @@ impl Socket {
 
         // A second user looks for the driver's lock after taking its own, so ours comes first too.
         let allowed = self.lock_as_driver().and_then(|()| self.check_borrowable());
-        self.show(Ok(Path::Local));
+        self.show(Ok(path));
         self.schedule.retry_soon();
         match allowed {
             Ok(()) => self.lift_registrations(false),

@@ -37,12 +37,15 @@ pub trait Carrier: Send + Sync {
 
 impl Carrier for Channel {
     fn rings(&self) -> Rings {
-        smallvec![AnyRing::Local(self.ring().clone())]
+        smallvec![self.ring().any()]
     }
 
     #[inline]
     fn gather(&self) {
-        self.prefetch();
+        match self.remote() {
+            None => self.prefetch(),
+            Some(remote) => remote.glance(),
+        }
     }
 
     #[inline]

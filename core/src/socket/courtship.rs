@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::link::FlowSink;
 use crate::proto::FlowKey;
 use crate::ring::local::{Channel, Pairing, Progress};
+use crate::ring::rdma;
 use crate::stats::Reason;
 use crate::sys::kernel_socket::KernelSocket;
 
@@ -15,10 +16,15 @@ pub const LONGEST_GAP: u32 = 32;
 const PAIRING_TIME: Duration = Duration::from_secs(1);
 const PAIRING_LOOKS: u32 = 16;
 
+enum Suit {
+    Local(Pairing),
+    Rdma(rdma::Pairing),
+}
+
 pub(super) struct Courtship {
     pub key: FlowKey,
     pub sink: Arc<FlowSink>,
-    pairing: Pairing,
+    pairing: Suit,
     started: Instant,
     looks: u32,
     calls_to_skip: u32,
@@ -33,24 +39,45 @@ impl Courtship {
         capacity: usize,
         sink: Arc<FlowSink>,
     ) -> Result<Self, Reason> {
-        Ok(Self {
-            pairing: Pairing::start(socket, key, capacity, sink.clone())?,
+        let pairing = Pairing::start(socket, key, capacity, sink.clone())?;
+        Ok(Self::new(Suit::Local(pairing), key, sink))
+    }
+
+    /// It shows `reason` until it is over.
+    pub fn over_rdma(pairing: rdma::Pairing, key: FlowKey, sink: Arc<FlowSink>, reason: Reason) -> Self {
+        Self {
+            reason,
+            ..Self::new(Suit::Rdma(pairing), key, sink)
+        }
+    }
+
+    fn new(pairing: Suit, key: FlowKey, sink: Arc<FlowSink>) -> Self {
+        Self {
+            pairing,
             key,
             sink,
             started: Instant::now(),
             looks: 0,
             calls_to_skip: 0,
             reason: Reason::Pairing,
-        })
+        }
+    }
+
+    pub fn is_over_rdma(&self) -> bool {
+        matches!(self.pairing, Suit::Rdma(_))
     }
 
     /// Called for each data call. Gives the channel once there is one.
     pub fn advance(&mut self) -> Result<Option<Channel>, Reason> {
+        let pairing = match &self.pairing {
+            Suit::Local(pairing) => pairing,
+            Suit::Rdma(pairing) => return pairing.advance(),
+        };
         if self.calls_to_skip > 0 {
             self.calls_to_skip -= 1;
             return Ok(None);
         }
-        self.reason = match self.pairing.advance()? {
+        self.reason = match pairing.advance()? {
             Progress::Paired(channel) => return Ok(Some(channel)),
             Progress::Unanswered => Reason::PeerNotAccelerated,
             Progress::Underway => Reason::Pairing,

@@ -127,7 +127,7 @@ impl Socket {
     pub(super) fn discard_on_close(&mut self) {
         self.give_back(Reason::Closing);
         if self.is_borrowed() {
-            if self.is_stream() {
+            if self.is_stream() && !self.only_awaits_partner() {
                 take_back::reset_on_close(self.kernel());
             }
             self.discard_unread(Reason::Closing);

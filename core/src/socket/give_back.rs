@@ -21,6 +21,8 @@ pub(super) const TAKE_BACK_TIME: Duration = Duration::from_millis(50);
 
 /// A reader that takes nothing from a full queue for this long has stalled.
 const STALL_TICK: Duration = Duration::from_millis(10);
+/// The same across a network, where a lost packet must not look like a stall.
+const REMOTE_STALL_TICK: Duration = Duration::from_millis(250);
 
 /// What to do about unread bytes that the partner does not take back in time.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,7 +68,7 @@ impl Socket {
             return self.explain(reason);
         };
         if borrow.draining.is_none() {
-            borrow.draining = Some(reason);
+            borrow.draining = Some(borrow.link.channel.ring().true_cause(reason));
             let (link, channel) = (&borrow.link, &borrow.link.channel);
             if link.sends_on_ring() && channel.partner_reading() != ReaderPhase::Discarding {
                 self.kernel_bytes[Direction::Send] += take_back::run(channel, kernel);
@@ -83,6 +85,9 @@ impl Socket {
             return;
         };
         let channel = &borrow.link.channel;
+        if channel.remote().is_some() {
+            return self.finish_draining_rdma();
+        }
         if let Some(reason) = borrow.draining
             && (borrow.inflow == Inflow::Kernel || channel.unread() == 0)
         {
@@ -95,7 +100,7 @@ impl Socket {
         }
     }
 
-    fn end_borrow(&mut self, reason: Reason) {
+    pub(super) fn end_borrow(&mut self, reason: Reason) {
         self.restore_registrations();
         if let Stage::Borrowed(borrow) = std::mem::replace(&mut self.stage, Stage::OnKernel) {
             borrow.link.revise();
@@ -197,9 +202,11 @@ impl Socket {
             if borrow.delivered_at_tick.is_none() {
                 borrow.delivered_at_tick = Some(u64::MAX);
                 let sink = Arc::clone(&borrow.link.sink);
+                let is_remote = borrow.link.channel.remote().is_some();
+                let tick = if is_remote { REMOTE_STALL_TICK } else { STALL_TICK };
                 service::schedule(
-                    move || handle.lock()?.check_for_stall(&sink).then_some(STALL_TICK),
-                    STALL_TICK,
+                    move || handle.lock()?.check_for_stall(&sink).then_some(tick),
+                    tick,
                 );
             }
         }
@@ -255,8 +262,10 @@ impl Locked<Socket> {
         // A stopped partner costs one wait, however many flows it has.
         let is_hopeless =
             || ring.is_partner_gone() || stranded == Stranded::Keep && ring.is_partner_silent();
-        if !await_condition(stranded.patience(), || {
-            channel.unread() == 0 || is_hopeless()
+        // A partner on another host has to answer even if nothing is unread, or the flow is reset.
+        let patience = channel.remote().map_or(stranded, |_| Stranded::Reset).patience();
+        if !await_condition(patience, || {
+            channel.is_drained() || is_hopeless()
         }) {
             ring.note_silence();
         }

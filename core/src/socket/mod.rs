@@ -21,6 +21,7 @@ pub mod nic_stream;
 mod options;
 mod pool;
 pub mod process;
+mod rdma;
 mod receive;
 mod recovery;
 pub mod registration;

@@ -119,7 +119,7 @@ pub fn exiting(_: &Critical) {
     });
     for mut socket in borrowed() {
         match socket.holding {
-            Holding::Alone if !socket.is_stream() => {}
+            Holding::Alone if !socket.is_stream() || socket.only_awaits_partner() => {}
             _ if !socket.is_stream() => {
                 drop(socket.hand_back(Reason::ProcessChange, Stranded::Reset))
             }

@@ -105,7 +105,7 @@ impl<'a> Receive<'a> {
             Some(borrow) if peeked > 0 && borrow.link.channel.ring().is_partner_gone() => {
                 Step::Ended(Ok(self.filled()))
             }
-            Some(_) if peeked > 0 => Step::Dry(peeked),
+            Some(borrow) if peeked > 0 || borrow.link.channel.awaits_last_word() => Step::Dry(peeked),
             _ => self.start_over_if_peeking(),
         }
     }
@@ -158,9 +158,9 @@ impl<'a> Receive<'a> {
         if self.filled() > 0 && socket.has_pending_error() {
             return Step::Ended(Ok(self.filled()));
         }
-        let received = self
-            .rest
-            .receive_from(socket.kernel(), self.flags & libc::MSG_PEEK);
+        let Some(received) = socket.receive_before_ring(&mut self.rest, self.flags & libc::MSG_PEEK) else {
+            return Step::Continue;
+        };
         match received {
             Ok(len @ 1..) if is_peek => {
                 let is_at_switch = socket.bytes_before_ring() == Some(len as u64);
@@ -176,6 +176,10 @@ impl<'a> Receive<'a> {
         match received {
             Ok(_) if self.rest.remaining() == 0 => Step::Ended(Ok(self.filled())),
             Ok(0) | Err(Errno::AGAIN) if socket.inflow() == Inflow::Ring => Step::Continue,
+            Ok(0) if socket.doubts_end_of_file() => match socket.only_awaits_partner() {
+                true => Step::Dry(0),
+                false => Step::Continue,
+            },
             Ok(0) => Step::Ended(Ok(self.filled())),
             Ok(_) => Step::Continue,
             // The ring is no use until the bytes before it have arrived.
@@ -265,7 +269,7 @@ impl Socket {
     }
 
     /// How many bytes are still to come through the kernel, once the partner has switched.
-    fn bytes_before_ring(&self) -> Option<u64> {
+    pub(super) fn bytes_before_ring(&self) -> Option<u64> {
         let total = self.link()?.channel.kernel_bytes()?;
         Some(total.saturating_sub(self.kernel_bytes[Direction::Receive]))
     }
@@ -287,6 +291,9 @@ impl Socket {
     pub(super) fn unread(&mut self, on_kernel: impl Fn() -> Result<usize>) -> Result<usize> {
         if let Some(unread) = self.ask_engine(|engine| engine.unread_len()) {
             return on_kernel().map(|_| unread);
+        }
+        if let Some(remote) = self.link().and_then(|link| link.channel.remote()) {
+            remote.gather();
         }
         self.review();
         let in_kernel = on_kernel()?;

@@ -15,11 +15,12 @@ use super::kernel_calls::KernelCalls;
 use super::link::{AnyLink, Link};
 use super::nic_stream::Traffic;
 use super::pool::Handle;
+use super::rdma::Setback;
 use super::registration::Registration;
 use super::schedule::Schedule;
 use crate::config;
 use crate::ring::local::Channel;
-use crate::ring::nic;
+use crate::ring::{nic, rdma};
 use crate::stats::{Path, Protocol, Reason, SocketCounter, SocketStats};
 use crate::sys::Errno;
 use crate::sys::kernel_socket::KernelSocket;
@@ -73,6 +74,8 @@ pub struct Socket {
     pub(super) schedule: Schedule,
     /// Present once a TCP peer is known to be reached through an interface.
     pub(super) traffic: Option<Box<Traffic>>,
+    /// Present once pairing for the rdma ring has failed.
+    pub(super) rdma_setback: Option<Setback>,
     /// Why the flow will never be borrowed again.
     pub(super) pinned: Option<Reason>,
     pub(super) holding: Holding,
@@ -101,7 +104,7 @@ impl Socket {
         let pinned = match protocol {
             _ if config::is_invalid() => Some(Reason::BadSettings),
             _ if !settings.enable => Some(Reason::Disabled),
-            Protocol::Tcp if !settings.local && !nic::is_possible() => Some(Reason::LocalRingOff),
+            Protocol::Tcp if !settings.local && !nic::is_possible() && !rdma::is_on() => Some(Reason::LocalRingOff),
             _ => None,
         };
         let at_first = if protocol == Protocol::Tcp {
@@ -121,6 +124,7 @@ impl Socket {
             stage: Stage::OnKernel,
             schedule: Schedule::default(),
             traffic: None,
+            rdma_setback: None,
             pinned,
             holding: Holding::Alone,
             has_marked_edit: false,

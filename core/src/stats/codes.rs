@@ -33,6 +33,7 @@ codes! {
         2 Local "local",
         3 Verbs "verbs",
         4 Xdp "xdp",
+        5 Rdma "rdma",
     }
 }
 

@@ -85,4 +85,11 @@ reasons! {
     50 Encapsulated "encapsulated" "the kernel leaves room in the connection's packets for more headers, as for IPsec",
     51 AsymmetricRoute "asymmetric_route" "the peer's segments arrive through another interface than ours leave by",
     57 InternalError "internal_error" "sockaccel met a fault of its own, and borrows nothing more in this process (ACCEL_LOG=info shows it)",
+    63 NoRdmaLibrary "no_rdma_library" "librdmacm is not installed",
+    64 RdmaLibraryInUse "rdma_library_in_use" "the program has loaded librdmacm itself",
+    65 NoRdmaDevice "no_rdma_device" "no RDMA device serves this address, or reaches the peer's",
+    66 RdmaUnanswered "rdma_unanswered" "the peer does not answer over RDMA: it lacks the shim, ACCEL_RDMA_KEY_FILE or a device, or keeps the flow on the kernel",
+    67 RdmaKeyMismatch "rdma_key_mismatch" "the peer has another key or version, or sees other addresses for this flow (NAT)",
+    68 RdmaNoControl "rdma_no_control" "the peer answered over RDMA, but the control connection between the two processes failed (a firewall?)",
+    69 RdmaFailed "rdma_failed" "the RDMA queue pair failed, or its device was removed",
 }

@@ -101,6 +101,19 @@ impl<'a> Buffers<'a> {
         self.exchange(libc::SYS_recvmsg, socket, flags)
     }
 
+    /// The same, taking at most `limit` bytes, which is not 0.
+    pub fn receive_at_most(&mut self, limit: usize, socket: KernelSocket, flags: c_int) -> Result<usize> {
+        if limit >= self.remaining {
+            return self.receive_from(socket, flags);
+        }
+        let mut list = Vec::new();
+        { *self }.advance(limit, |start, _, iov_len| list.push(iovec { iov_base: start.cast(), iov_len }));
+        let mut first_part = Buffers { rest: &list, offset: 0, remaining: limit };
+        let moved = first_part.receive_from(socket, flags)?;
+        self.advance(moved, |_, _, _| ());
+        Ok(moved)
+    }
+
     /// Sends to the kernel without blocking.
     pub fn send_to(&mut self, socket: KernelSocket, flags: c_int) -> Result<usize> {
         self.exchange(libc::SYS_sendmsg, socket, flags)

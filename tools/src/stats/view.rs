@@ -157,9 +157,20 @@ fn describe_ring(ring: &Ring) -> String {
     for (counter, noun) in [
         (RingCounter::FramesSent, "sent frame"),
         (RingCounter::SendFailures, "send failure"),
+        (RingCounter::WorkRequests, "work request"),
+        (RingCounter::OpEager, "eager receive"),
+        (RingCounter::OpPlaced, "expected receive"),
+        (RingCounter::CopiedBytes, "copied byte"),
     ] {
         if let count @ 1.. = ring.counters.get(counter) {
             text += &format!(", {}", counted(count, noun));
+        }
+    }
+    for &counter in RingCounter::ALL {
+        if let Some(cause) = counter.name().strip_prefix("completion_errors.")
+            && ring.counters.get(counter) > 0
+        {
+            text += &format!(", failed ({})", cause.replace('_', " "));
         }
     }
     match drops(&ring.counters) {

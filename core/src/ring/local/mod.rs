@@ -1,13 +1,12 @@
 //! The local ring: flows between two accelerated processes in one network namespace, through shared
 //! memory. Whatever the partner can write is checked before it is used.
 
-mod channel;
 mod identity;
 mod message;
 mod pairing;
 mod partner;
 
-pub use channel::Channel;
+pub use super::channel::Channel;
 pub use identity::peer_owner;
 pub use pairing::{Pairing, Progress};
 pub use partner::LocalRing;

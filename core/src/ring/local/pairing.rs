@@ -11,12 +11,13 @@ use std::time::{Duration, Instant};
 
 use rustix::net::{SocketAddrUnix, SocketFlags, SocketType};
 
-use super::channel::{Channel, MIN_CAPACITY, largest_capacity};
 use super::identity;
 use super::message::Message;
 use super::partner::{LocalRing, Partner};
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::FlowOwner;
+use crate::ring::channel::{Channel, MIN_CAPACITY, fitting_capacity, largest_capacity};
+use crate::ring::queues::Queues;
 use crate::ring::doorbell::{ProcessToken, unix_socket};
 use crate::ring::{PROTOCOL_VERSION, service};
 use crate::stats::Reason;
@@ -93,10 +94,7 @@ impl Pairing {
             key,
             remote: key.remote().ok_or(Reason::NotConnected)?,
             inode: socket.inode().map_err(reason)?,
-            capacity: 1
-                << capacity
-                    .clamp(MIN_CAPACITY, largest_capacity(key.protocol()))
-                    .ilog2(),
+            capacity: fitting_capacity(key.protocol(), capacity),
             owner,
         };
         let step = Arc::new(Mutex::new(flow.first_step().map_err(reason)?));
@@ -280,7 +278,7 @@ impl Flow {
         let capacity = self.agree_on(hello.capacity as usize);
         let memory = create_sealed(
             "sockaccel-flow",
-            Channel::memory_bytes(self.key.protocol(), capacity),
+            Queues::memory_bytes(self.key.protocol(), capacity),
         )?;
         let offer = self.message(capacity, ring.id, 1 - ring.side);
         let invitation = ring.invitation();

@@ -1,17 +1,14 @@
 //! The ring that joins this process to one partner process.
 
-use std::collections::VecDeque;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 
-use rustc_hash::FxHashMap;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-use crate::proto::FlowKey;
 use crate::ring::doorbell::{self, Doorbell, ProcessToken};
 use crate::ring::mailbox::{Lane, Mailbox};
-use crate::ring::{Batch, Completion, Device, DropCause, FlowOwner, FlowTag, Ring, Sink, SinkId};
+use crate::ring::flows::Flows;
 use crate::stats::{Path, RingCounter, RingStats};
 use crate::sys::fault::{self, Step};
 use crate::sys::lifeline::Lifelines;
@@ -38,55 +35,6 @@ enum Notice {
     WakeEveryone = 3,
 }
 
-impl Sink<()> for Arc<dyn FlowOwner> {
-    fn deliver(&self, (): &()) -> std::result::Result<(), DropCause> {
-        self.on_activity();
-        Ok(())
-    }
-}
-
-/// The local ring's stand-in for a NIC: a completion is a tag index that the partner posted.
-#[derive(Default)]
-struct Postings {
-    tags: FxHashMap<usize, FlowTag>,
-    collected: VecDeque<usize>,
-}
-
-impl Device for Postings {
-    type Rule = usize;
-    type Payload = ();
-
-    fn install(&mut self, _: &FlowKey, tag: FlowTag) -> Result<usize> {
-        self.tags.insert(tag.index(), tag);
-        Ok(tag.index())
-    }
-
-    fn remove(&mut self, index: usize) {
-        self.tags.remove(&index);
-    }
-
-    fn poll(&mut self, batch: &mut Batch<()>) {
-        while !batch.is_full()
-            && let Some(index) = self.collected.pop_front()
-        {
-            match self.tags.get(&index) {
-                Some(&tag) => batch.push(Completion {
-                    tag: Some(tag),
-                    key: None,
-                    payload: (),
-                }),
-                None => batch.reject(DropCause::StaleTag),
-            }
-        }
-    }
-}
-
-struct Flows {
-    ring: Ring<Postings, Arc<dyn FlowOwner>>,
-    /// For the service thread, which must not call an owner with the ring locked.
-    owners: FxHashMap<usize, Arc<dyn FlowOwner>>,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Partner {
     pub uid: u32,
@@ -101,14 +49,14 @@ pub struct LocalRing {
     /// The same in both processes.
     pub(super) id: u64,
     /// 0 in the process that made the ring, 1 in the other.
-    pub(super) side: usize,
+    pub(in crate::ring) side: usize,
     pub(super) partner: Partner,
     memory: Mapping,
     control: PrivateFd,
     invitation: Mutex<Option<Arc<Invitation>>>,
     mourned: AtomicBool,
     silent: AtomicBool,
-    flows: Mutex<Flows>,
+    pub(in crate::ring) flows: Flows,
     stats: RingStats,
 }
 
@@ -152,10 +100,7 @@ impl LocalRing {
             invitation: Mutex::default(),
             mourned: AtomicBool::new(false),
             silent: AtomicBool::new(false),
-            flows: Mutex::new(Flows {
-                ring: Ring::new(Postings::default(), stats.clone()),
-                owners: FxHashMap::default(),
-            }),
+            flows: Flows::new(stats.clone()),
             stats,
         })
     }
@@ -178,32 +123,6 @@ impl LocalRing {
 
     pub(in crate::ring) fn lifeline(&self) -> (&Lifelines, usize) {
         (&self.memory().lifelines, self.side)
-    }
-
-    pub(super) fn attach(&self, key: FlowKey, owner: Arc<dyn FlowOwner>) -> Result<SinkId> {
-        let mut flows = lock(&self.flows);
-        // Two sinks of one key would share a tag. An earlier borrow's leaves in a moment.
-        let sink = flows.ring.attach(key, Arc::clone(&owner))?;
-        if flows.owners.contains_key(&sink.tag().index()) {
-            flows.ring.detach(sink);
-            return Err(Errno::EXIST);
-        }
-        flows.owners.insert(sink.tag().index(), owner);
-        Ok(sink)
-    }
-
-    pub(super) fn detach(&self, sink: SinkId) {
-        let mut flows = lock(&self.flows);
-        if flows.ring.detach(sink).is_some() {
-            flows.owners.remove(&sink.tag().index());
-        }
-    }
-
-    fn attend(&self, index: usize) {
-        let owner = lock(&self.flows).owners.get(&index).cloned();
-        if let Some(owner) = owner {
-            owner.on_attention();
-        }
     }
 
     #[inline]
@@ -233,10 +152,7 @@ impl LocalRing {
 
     /// Tells the owners of the flows that have had activity.
     pub fn dispatch(&self) {
-        let ring = &mut lock(&self.flows).ring;
-        let collected = &mut ring.device_mut().collected;
-        (self.mailbox(self.side).activity).drain(|index| collected.push_back(index));
-        while ring.poll() > 0 {}
+        self.flows.dispatch(&self.mailbox(self.side).activity);
     }
 
     pub fn add_sleeper(&self, lane: Lane, doorbell: &Doorbell) {
@@ -247,7 +163,7 @@ impl LocalRing {
         (self.mailbox(self.side)).remove_sleeper(lane, doorbell.number());
     }
 
-    pub(super) fn wake_partner(&self, index: usize, lanes: u64) {
+    pub(in crate::ring) fn wake_partner(&self, index: usize, lanes: u64) {
         self.mailbox(1 - self.side)
             .announce(index, lanes, |doorbell| {
                 self.stats.add(RingCounter::DoorbellsRung, 1);
@@ -257,11 +173,11 @@ impl LocalRing {
             });
     }
 
-    pub(super) fn wake_own(&self, index: usize, lanes: u64) {
+    pub(in crate::ring) fn wake_own(&self, index: usize, lanes: u64) {
         (self.mailbox(self.side)).announce(index, lanes, Doorbell::ring_own);
     }
 
-    pub(super) fn ask_for_attention(&self, index: usize) {
+    pub(in crate::ring) fn ask_for_attention(&self, index: usize) {
         self.mailbox(1 - self.side).attention.post(index);
         self.notify(Notice::Attention);
     }
@@ -299,12 +215,11 @@ impl LocalRing {
 
     /// Also called without a notice, which heals a lost one.
     pub(in crate::ring) fn attend_to_requests(&self) {
-        (self.mailbox(self.side).attention).drain(|index| self.attend(index));
+        (self.mailbox(self.side).attention).drain(|index| self.flows.attend(index));
     }
 
     fn mourn(&self) {
         self.mourned.store(true, Release);
-        let owners: Vec<_> = lock(&self.flows).owners.values().cloned().collect();
-        owners.iter().for_each(|owner| owner.on_attention());
+        self.flows.attend_all();
     }
 }

@@ -36,12 +36,28 @@ impl Context {
     /// # Safety
     /// `device` must be in a device list that has not been freed.
     pub unsafe fn open(library: &'static Library, device: *mut c::ibv_device) -> Result<Self> {
-        // SAFETY: the caller vouches for `device`, and the descriptors are dropped first.
+        // SAFETY: the caller vouches for `device`.
         unsafe {
-            let raw = Owned::new(
-                || (library.ibv_open_device)(device),
-                library.ibv_close_device,
-            )?;
+            let make = || (library.ibv_open_device)(device);
+            Self::adopt(library, Owned::new(make, library.ibv_close_device)?)
+        }
+    }
+
+    /// A context that another library has opened.
+    ///
+    /// # Safety
+    /// It must stay open, and not have been borrowed before.
+    pub unsafe fn borrow(library: &'static Library, raw: *mut c::ibv_context) -> Result<Self> {
+        extern "C" fn leave_open(_: *mut c::ibv_context) -> std::ffi::c_int {
+            0
+        }
+        // SAFETY: the caller vouches for `raw`.
+        Self::adopt(library, unsafe { Owned::new(|| raw, leave_open) }?)
+    }
+
+    fn adopt(library: &'static Library, raw: Owned<c::ibv_context>) -> Result<Self> {
+        // SAFETY: the context is open, and the descriptors are dropped first.
+        unsafe {
             Ok(Self {
                 library,
                 commands: Descriptor::adopt(&raw mut (*raw.as_ptr()).cmd_fd)?,

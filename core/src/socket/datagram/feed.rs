@@ -158,7 +158,7 @@ impl Carrier for Feeds {
         let mut rings = Rings::new();
         for feed in &self.0 {
             let ring = match &feed.supply {
-                Supply::Local(channel) => AnyRing::Local(Arc::clone(channel.ring())),
+                Supply::Local(channel) => channel.ring().any(),
                 Supply::Nic(ring, _) => AnyRing::Nic(Arc::clone(ring)),
             };
             if !rings.contains(&ring) {

@@ -62,6 +62,9 @@ impl Socket {
     }
 
     fn refuse(&mut self, reason: Reason) {
+        if self.return_to_rdma(reason) {
+            return;
+        }
         match (reason, &mut self.traffic) {
             (
                 Reason::NoNicRing | Reason::TcpFeature | Reason::UnseenBytes | Reason::Translated,

@@ -24,7 +24,7 @@ pub struct Way {
 
 impl Socket {
     /// Fails with [`Reason::PeerNotLocal`] if the peer has an address of this host.
-    pub(super) fn way_to_peer(&self) -> Result<Way, Reason> {
+    pub(in crate::socket) fn way_to_peer(&self) -> Result<Way, Reason> {
         let kernel = self.kernel();
         let (local, peer) = self.local.zip(self.peer).ok_or(Reason::NotConnected)?;
         let tos = match peer.ip().to_canonical().is_ipv4() {

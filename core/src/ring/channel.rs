@@ -1,25 +1,27 @@
-//! One flow on the local ring: its shared memory, with a byte queue each way.
+//! One flow between two processes, with a byte queue each way.
+//!
+//! On the local ring the partner shares the queues. On the rdma ring they are private, and the
+//! ring keeps them in step with the partner's.
 
 use std::ops::Range;
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
-use super::partner::LocalRing;
+use super::datagram::{self, Envelope, Queue, Queued};
+use super::local::LocalRing;
+use super::mailbox::Lane;
+use super::partner::PartnerRing;
+use super::queue::{Cursors, QueueError, Reader, ReaderPhase, Writer, WriterPhase};
+use super::queues::Queues;
+use super::rdma::Remote;
+use super::shared::fence;
+use super::{FlowOwner, SinkId};
 use crate::proto::{FlowKey, Protocol};
-use crate::ring::FlowOwner;
-use crate::ring::SinkId;
-use crate::ring::datagram::{self, Envelope, Queue, Queued};
-use crate::ring::mailbox::Lane;
-use crate::ring::queue::{Cursors, QueueError, Reader, ReaderPhase, Writer, WriterPhase};
-use crate::ring::shared::{AtomicU64, fence};
 use crate::sys::buffers::Buffers;
-use crate::sys::mapping::{Mapping, PAGE};
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{self, Errno};
 
 pub(super) const MIN_CAPACITY: usize = 4 << 10;
-const HEADER_BYTES: usize = PAGE;
 
 pub(super) fn largest_capacity(protocol: Protocol) -> usize {
     match protocol {
@@ -28,44 +30,24 @@ pub(super) fn largest_capacity(protocol: Protocol) -> usize {
     }
 }
 
-/// The bytes of one direction.
-fn queue_bytes(protocol: Protocol, capacity: usize) -> usize {
-    capacity
-        + if protocol == Protocol::Udp {
-            datagram::SLACK
-        } else {
-            0
-        }
+/// The size of queue that is nearest to `wanted`.
+pub(super) fn fitting_capacity(protocol: Protocol, wanted: usize) -> usize {
+    1 << wanted.clamp(MIN_CAPACITY, largest_capacity(protocol)).ilog2()
 }
-
-/// Indexed by the side of the ring that writes.
-#[repr(C)]
-struct Header {
-    queues: [Cursors; 2],
-    /// One more than the index of that side's flow tag, once it has joined.
-    tags: [AtomicU64; 2],
-}
-
-const _: () = assert!(size_of::<Header>() <= HEADER_BYTES);
 
 /// Its owner serialises sending, receiving and closing. Any thread may ask about its state.
 pub struct Channel {
-    ring: Arc<LocalRing>,
+    ring: PartnerRing,
+    remote: Option<Remote>,
     side: usize,
-    memory: Mapping,
+    queues: Queues,
     key: FlowKey,
-    capacity: usize,
-    queue_bytes: usize,
     sink: SinkId,
     writer: Writer,
     reader: Reader,
 }
 
 impl Channel {
-    pub(super) fn memory_bytes(protocol: Protocol, capacity: usize) -> usize {
-        HEADER_BYTES + 2 * queue_bytes(protocol, capacity)
-    }
-
     pub(super) fn join(
         ring: Arc<LocalRing>,
         memory: &PrivateFd,
@@ -73,69 +55,108 @@ impl Channel {
         key: FlowKey,
         owner: Arc<dyn FlowOwner>,
     ) -> sys::Result<Self> {
-        if !capacity.is_power_of_two()
-            || !(MIN_CAPACITY..=largest_capacity(key.protocol())).contains(&capacity)
-        {
+        if capacity != fitting_capacity(key.protocol(), capacity) {
             return Err(Errno::PROTO);
         }
-        let channel = Self {
-            memory: Mapping::sealed(memory, Self::memory_bytes(key.protocol(), capacity))?,
-            sink: ring.attach(key, owner)?,
-            side: ring.side,
-            ring,
-            key,
-            capacity,
-            queue_bytes: queue_bytes(key.protocol(), capacity),
-            writer: Writer::new(capacity),
-            reader: Reader::new(capacity),
-        };
-        channel.header().tags[channel.side].store(channel.index() as u64 + 1, Release);
+        let queues = Queues::shared(memory, key.protocol(), capacity)?;
+        let channel = Self::new(ring.side, PartnerRing::Local(ring), queues, key, owner)?;
+        (channel.queues.tag(channel.side)).store(channel.index() as u64 + 1, Release);
         fence(SeqCst);
         Ok(channel)
     }
 
-    #[inline]
-    fn header(&self) -> &Header {
-        // SAFETY: the mapping starts with a header, which is all atomics, and lives as long as we.
-        unsafe { self.memory.start().cast().as_ref() }
+    pub(super) fn with_remote(
+        remote: Remote,
+        queues: Queues,
+        key: FlowKey,
+        owner: Arc<dyn FlowOwner>,
+    ) -> sys::Result<Self> {
+        let ring = PartnerRing::Rdma(Arc::clone(&remote.ring));
+        let mut channel = Self::new(0, ring, queues, key, owner)?;
+        channel.writer.never_start_over();
+        channel.remote = Some(remote);
+        Ok(channel)
+    }
+
+    fn new(
+        side: usize,
+        ring: PartnerRing,
+        queues: Queues,
+        key: FlowKey,
+        owner: Arc<dyn FlowOwner>,
+    ) -> sys::Result<Self> {
+        Ok(Self {
+            sink: ring.flows().attach(key, owner)?,
+            ring,
+            remote: None,
+            side,
+            key,
+            writer: Writer::new(queues.capacity()),
+            reader: Reader::new(queues.capacity()),
+            queues,
+        })
     }
 
     #[inline]
     fn outgoing(&self) -> &Cursors {
-        &self.header().queues[self.side & 1]
+        self.queues.cursors(self.side)
     }
 
     #[inline]
     fn incoming(&self) -> &Cursors {
-        &self.header().queues[!self.side & 1]
+        self.queues.cursors(!self.side)
     }
 
-    /// Never a reference: the partner could change the bytes under it.
     #[inline]
     fn bytes(&self, writer: usize, span: Range<usize>) -> *mut [u8] {
-        assert!(span.end <= self.capacity);
-        let offset = HEADER_BYTES + (writer & 1) * self.queue_bytes + span.start;
-        ptr::slice_from_raw_parts_mut(
-            self.memory.start().as_ptr().wrapping_add(offset),
-            span.len(),
-        )
+        self.queues.bytes(writer, span)
     }
 
-    fn index(&self) -> usize {
+    pub(super) fn index(&self) -> usize {
         self.sink.tag().index()
     }
 
-    fn partner_index(&self) -> Option<usize> {
-        (self.header().tags[1 - self.side].load(Acquire) as usize).checked_sub(1)
+    /// The ring and the flow's place in it, once a partner on this host has joined.
+    fn local_partner(&self) -> Option<(&LocalRing, usize)> {
+        let index = (self.queues.tag(!self.side).load(Acquire) as usize).checked_sub(1)?;
+        match &self.ring {
+            PartnerRing::Local(ring) => Some((ring, index)),
+            PartnerRing::Rdma(_) => None,
+        }
     }
 
     pub(super) fn has_partner_joined(&self) -> bool {
-        self.partner_index().is_some()
+        self.local_partner().is_some()
     }
 
     #[inline]
-    pub fn ring(&self) -> &Arc<LocalRing> {
+    pub fn ring(&self) -> &PartnerRing {
         &self.ring
+    }
+
+    /// Present if the partner is on another host.
+    #[inline]
+    pub fn remote(&self) -> Option<&Remote> {
+        self.remote.as_ref()
+    }
+
+    /// Whether a partner on another host may yet add to the queue, or leave bytes in it.
+    pub fn awaits_last_word(&self) -> bool {
+        self.remote.is_some() && self.partner_writing() != WriterPhase::Closed
+    }
+
+    /// Whether nothing is unread, for good once the channel has been closed.
+    pub fn is_drained(&self) -> bool {
+        if let Some(remote) = self.remote().filter(|_| self.awaits_last_word()) {
+            remote.listen();
+        }
+        !self.awaits_last_word() && self.unread() == 0
+    }
+
+    /// Whether bytes have arrived that were neither read nor taken back.
+    pub fn has_unread(&self) -> bool {
+        self.remote.iter().for_each(Remote::gather);
+        self.awaits_last_word() && self.arrivals() > self.consumed() || self.unread() > 0
     }
 
     #[inline]
@@ -144,7 +165,7 @@ impl Channel {
     }
 
     pub fn capacity(&self) -> usize {
-        self.capacity
+        self.queues.capacity()
     }
 
     #[inline]
@@ -160,11 +181,13 @@ impl Channel {
     /// Lets the partner switch its sending to the ring.
     pub fn invite(&self) {
         self.incoming().set_reader_phase(ReaderPhase::Inviting);
+        self.remote.iter().for_each(Remote::publish);
     }
 
     /// Switches our sending: after `kernel_bytes` of the stream, the partner reads the ring.
     pub fn open_after(&self, kernel_bytes: u64) {
         self.outgoing().open_after(kernel_bytes);
+        self.remote.iter().for_each(Remote::publish);
     }
 
     /// The partner's `kernel_bytes`, once it has switched.
@@ -227,11 +250,15 @@ impl Channel {
     ) -> Result<Option<usize>, QueueError> {
         let span = self.writer.reserve(self.outgoing(), wanted)?;
         if span.is_empty() {
+            self.remote.iter().for_each(Remote::gather);
             return Ok(None);
         }
         let len = span.len().min(fill(self.bytes(self.side, span)));
         self.writer.publish(self.outgoing(), len);
-        self.wake_partner(self.outgoing().take_awaiting_bytes());
+        match &self.remote {
+            None => self.wake_partner(self.outgoing().take_awaiting_bytes()),
+            Some(remote) => remote.sent(len),
+        }
         Ok(Some(len))
     }
 
@@ -239,6 +266,39 @@ impl Channel {
     /// far into the queue and leaves it there.
     #[inline]
     pub fn receive(
+        &self,
+        buffers: &mut Buffers<'_>,
+        peek_at: Option<usize>,
+    ) -> Result<usize, QueueError> {
+        match &self.remote {
+            None => self.receive_piece(buffers, peek_at),
+            Some(remote) => self.receive_from(remote, buffers, peek_at),
+        }
+    }
+
+    #[inline(never)]
+    fn receive_from(
+        &self,
+        remote: &Remote,
+        buffers: &mut Buffers<'_>,
+        peek_at: Option<usize>,
+    ) -> Result<usize, QueueError> {
+        if self.unread() <= peek_at.unwrap_or(0) {
+            remote.gather();
+        }
+        match self.receive_piece(buffers, peek_at) {
+            // The partner may yet leave the bytes here after all.
+            Err(QueueError::TakenBack) => Ok(0),
+            Ok(len @ 1..) if peek_at.is_none() => {
+                remote.received(len);
+                Ok(len)
+            }
+            outcome => outcome,
+        }
+    }
+
+    #[inline(always)]
+    fn receive_piece(
         &self,
         buffers: &mut Buffers<'_>,
         peek_at: Option<usize>,
@@ -264,9 +324,9 @@ impl Channel {
     fn wake_partner(&self, lanes: u64) {
         sys::fault::pass();
         if lanes != 0
-            && let Some(index) = self.partner_index()
+            && let Some((ring, index)) = self.local_partner()
         {
-            self.ring.wake_partner(index, lanes);
+            ring.wake_partner(index, lanes);
         }
     }
 
@@ -289,6 +349,7 @@ impl Channel {
 
     /// Takes back the bytes that the partner has not read. [`Self::close`] has to follow.
     pub fn take_back(&self) -> Result<[*const [u8]; 2], QueueError> {
+        self.remote.iter().try_for_each(Remote::settle_sending)?;
         let spans = self.writer.freeze(self.outgoing())?;
         Ok(spans.map(|span| self.bytes(self.side, span).cast_const()))
     }
@@ -297,14 +358,16 @@ impl Channel {
     pub fn close(&self, reading: ReaderPhase) {
         self.outgoing().set_writer_phase(WriterPhase::Closed);
         self.incoming().set_reader_phase(reading);
-        if let Some(index) = self.partner_index() {
-            self.ring.ask_for_attention(index);
+        if let Some((ring, index)) = self.local_partner() {
+            ring.ask_for_attention(index);
         }
+        self.remote.iter().for_each(Remote::close);
     }
 
     /// Removes the flow's sink from the ring.
     pub fn detach(&self) {
-        self.ring.detach(self.sink);
+        self.ring.flows().detach(self.sink);
+        self.remote.iter().for_each(Remote::release);
     }
 }
 
@@ -312,11 +375,11 @@ impl Channel {
 impl Channel {
     #[inline]
     fn datagrams(&self, writer: usize) -> Queue<'_> {
-        assert!(self.queue_bytes > self.capacity);
+        assert!(self.queues.has_slack());
         // SAFETY: the queue has its slack, as just checked.
         unsafe {
             Queue::new(
-                &self.header().queues[writer & 1],
+                self.queues.cursors(writer),
                 self.bytes(writer, 0..0).cast(),
             )
         }

@@ -1,0 +1,132 @@
+//! The control connection: plain TCP between the two processes, beside the program's own.
+//!
+//! It carries what has to get through when the queue pair has failed or the device is gone, and
+//! the kernel delivers it to a stopped process or after the sender's exit. No call blocks.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::RawFd;
+
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+
+use super::message::{LONGEST_HEADER, LONGEST_RESCUE};
+use crate::sys::private_fd::{PrivateFd, Registry};
+use crate::sys::{Errno, Result};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const LENGTH: usize = size_of::<u32>();
+const READ_BYTES: usize = 16 << 10;
+
+pub struct Control {
+    socket: PrivateFd,
+    /// While `socket` listens: the only address that may connect.
+    awaited: Option<IpAddr>,
+    /// The start of the next message.
+    partial: Vec<u8>,
+}
+
+impl Control {
+    fn bind(mut local: SocketAddr) -> Result<Self> {
+        let family = match local {
+            SocketAddr::V4(_) => AddressFamily::INET,
+            SocketAddr::V6(_) => AddressFamily::INET6,
+        };
+        local.set_port(0);
+        let socket = PrivateFd::open(|| rustix::net::socket_with(family, SocketType::STREAM, FLAGS, None))?;
+        socket.with(|fd| {
+            // An accepted socket inherits both.
+            sockopt::set_tcp_nodelay(fd, true)?;
+            sockopt::set_socket_keepalive(fd, true)?;
+            rustix::net::bind(fd, &local)
+        })?;
+        Ok(Self {
+            socket,
+            awaited: None,
+            partial: Vec::new(),
+        })
+    }
+
+    /// Also gives the port.
+    pub fn listen(local: SocketAddr, partner: IpAddr) -> Result<(Self, u16)> {
+        let mut control = Self::bind(local)?;
+        control.awaited = Some(partner);
+        let address = control.socket.with(|fd| {
+            rustix::net::listen(fd, 1)?;
+            SocketAddr::try_from(rustix::net::getsockname(fd)?)
+        })?;
+        Ok((control, address.port()))
+    }
+
+    pub fn connect(local: SocketAddr, partner: SocketAddr) -> Result<Self> {
+        let control = Self::bind(local)?;
+        match control.socket.with(|fd| rustix::net::connect(fd, &partner)) {
+            Ok(()) | Err(Errno::INPROGRESS) => Ok(control),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub fn fd(&self) -> RawFd {
+        self.socket.number()
+    }
+
+    fn accept(&mut self) -> Result<()> {
+        let mut registry = Registry::lock();
+        let (accepted, from) = rustix::net::acceptfrom_with(registry.borrow(&self.socket)?, FLAGS)?;
+        let accepted = registry.adopt(accepted);
+        drop(registry);
+        let from = from.and_then(|from| SocketAddr::try_from(from).ok());
+        if from.map(|from| from.ip()) != self.awaited {
+            return Err(Errno::AGAIN);
+        }
+        (self.socket, self.awaited) = (accepted?, None);
+        Ok(())
+    }
+
+    /// Reads once. Fails with EAGAIN if nothing has come, and otherwise if nothing will.
+    pub fn read(&mut self) -> Result<()> {
+        if self.awaited.is_some() {
+            self.accept()?;
+        }
+        self.partial.reserve(READ_BYTES);
+        let space = rustix::buffer::spare_capacity(&mut self.partial);
+        match self.socket.with(|fd| rustix::net::recv(fd, space, RecvFlags::DONTWAIT))? {
+            (0, _) => Err(Errno::PIPE),
+            _ => Ok(()),
+        }
+    }
+
+    /// Passes on each whole message that has been read.
+    pub fn deliver(&mut self, each: impl FnMut(&[u8])) -> Result<()> {
+        let used = split_messages(&self.partial, each)?;
+        self.partial.drain(..used);
+        Ok(())
+    }
+
+    /// What is refused stays. A broken connection shows in [`Self::read`], after its last messages.
+    pub fn write(&self, outbox: &mut VecDeque<u8>) {
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        while self.awaited.is_none()
+            && !outbox.is_empty()
+            && let Ok(sent) = (self.socket).with(|fd| rustix::net::send(fd, outbox.make_contiguous(), flags))
+        {
+            outbox.drain(..sent);
+        }
+    }
+}
+
+/// Gives how many bytes the whole messages took.
+pub fn split_messages(bytes: &[u8], mut each: impl FnMut(&[u8])) -> Result<usize> {
+    let mut used = 0;
+    while let Some((len, rest)) = bytes[used..].split_first_chunk::<LENGTH>() {
+        let len = u32::from_le_bytes(*len) as usize;
+        if len > LONGEST_HEADER + LONGEST_RESCUE {
+            return Err(Errno::PROTO);
+        }
+        let Some(message) = rest.get(..len) else {
+            break;
+        };
+        each(message);
+        used += LENGTH + len;
+    }
+    Ok(used)
+}

@@ -1,0 +1,395 @@
+//! The partner's stand-in for one flow. It does to a channel's cursors what a local partner would,
+//! as the messages of the real one arrive. It does no I/O.
+//!
+//! The writer alone decides where the ring's part of the stream ends, and says so in `Close`. No
+//! byte before that point goes to the kernel socket, so the reader never has any to discard.
+
+use std::mem;
+
+use super::message::{Handled, LONGEST_EAGER, Message, Opcode, Window, WrongState};
+use super::session::Body;
+use crate::ring::queue::{Cursors, ReaderPhase, WriterPhase};
+use crate::ring::queues::Queues;
+
+/// The sides of the queues.
+const OURS: usize = 0;
+const THEIRS: usize = 1;
+
+/// What a `Join` says, before it has been checked.
+#[derive(Clone, Copy)]
+pub struct Offer {
+    pub window: Window,
+    pub proof: [u64; 2],
+}
+
+/// Bytes are held back until the reader knows where they belong. Otherwise it could read past
+/// that point on the kernel socket.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Opening {
+    Unasked,
+    Asked,
+    Granted,
+}
+
+/// What a message has left for others to do.
+#[derive(Default)]
+pub struct Effects {
+    /// The lanes of the waiters to wake.
+    pub lanes: u64,
+    /// The socket has to give the flow back, or can finish doing so.
+    pub attention: bool,
+    pub answer_freeze: bool,
+    pub copied: usize,
+}
+
+/// How the bytes that the partner has not read reach it.
+pub enum Verdict {
+    /// Through the kernel socket.
+    Resend,
+    /// It has not said how far it has read, so it gets to read all that was sent. These may not
+    /// have arrived.
+    Leave(std::ops::Range<u64>),
+    /// It is gone, and so it never will.
+    Unknown,
+}
+
+pub struct Flow {
+    queues: Queues,
+    /// The index of its flow tag in this process.
+    pub index: usize,
+    source_key: u32,
+    pub offer: Option<Offer>,
+    /// Present once the partner has proved the key.
+    pub window: Option<Window>,
+    pub effects: Effects,
+    pub is_queued: bool,
+
+    opening: Opening,
+    /// Positions in our queue: posted, known to be in the partner's memory, and read by it.
+    sent: u64,
+    pub delivered: u64,
+    read_by_partner: u64,
+    is_freezing: bool,
+    is_partner_frozen: bool,
+    /// Nothing more goes on the ring, and the head of our queue is where the kernel takes over.
+    is_decided: bool,
+    is_closed: bool,
+
+    has_invited: bool,
+    owes_opened: bool,
+    arrived: u64,
+    reported: u64,
+    /// Bytes may be missing, and the reader has to get a reset.
+    pub has_loss: bool,
+
+    pub is_released: bool,
+    has_sent_detach: bool,
+    pub is_detach_confirmed: bool,
+    has_partner_detached: bool,
+}
+
+fn require(condition: bool) -> Handled {
+    condition.then_some(()).ok_or(WrongState)
+}
+
+impl Flow {
+    pub fn new(queues: Queues, index: usize, source_key: u32) -> Self {
+        Self {
+            queues,
+            index,
+            source_key,
+            offer: None,
+            window: None,
+            effects: Effects::default(),
+            is_queued: false,
+            opening: Opening::Unasked,
+            sent: 0,
+            delivered: 0,
+            read_by_partner: 0,
+            is_freezing: false,
+            is_partner_frozen: false,
+            is_decided: false,
+            is_closed: false,
+            has_invited: false,
+            owes_opened: false,
+            arrived: 0,
+            reported: 0,
+            has_loss: false,
+            is_released: false,
+            has_sent_detach: false,
+            is_detach_confirmed: false,
+            has_partner_detached: false,
+        }
+    }
+
+    #[inline]
+    fn outgoing(&self) -> &Cursors {
+        self.queues.cursors(OURS)
+    }
+
+    #[inline]
+    fn incoming(&self) -> &Cursors {
+        self.queues.cursors(THEIRS)
+    }
+
+    /// Whether the partner has had its last word on the bytes that it sends.
+    pub fn is_settled(&self) -> bool {
+        self.incoming().writer_phase() == WriterPhase::Closed
+    }
+
+    fn is_receiving(&self) -> bool {
+        self.incoming().writer_phase() == WriterPhase::Open
+    }
+
+    /// Our bytes from `start`, up to `end` or the end of the buffer.
+    #[inline]
+    pub fn source(&self, start: u64, end: u64) -> *const [u8] {
+        (self.queues).bytes(OURS, self.queues.span(start, (end - start) as usize))
+    }
+
+    /// The next message for the queue pair, and the bytes that go with it.
+    #[inline]
+    pub fn next_message(&mut self) -> Option<(Opcode, [u64; 2], Option<Body>)> {
+        let consumed = self.incoming().head();
+        let plain = |opcode, word| Some((opcode, [word, 0], None));
+        if self.is_released {
+            let is_due = !mem::replace(&mut self.has_sent_detach, true);
+            return plain(Opcode::Detach, 0).filter(|_| is_due);
+        }
+        let is_wanted = self.outgoing().reader_phase() == ReaderPhase::Inviting;
+        if !self.has_invited && self.incoming().reader_phase() == ReaderPhase::Inviting {
+            self.has_invited = true;
+            return plain(Opcode::Invite, 0);
+        }
+        if mem::take(&mut self.owes_opened) {
+            return plain(Opcode::Opened, 0);
+        }
+        if is_wanted && !self.is_freezing && !self.is_decided {
+            let tail = self.outgoing().tail();
+            match (self.opening, self.outgoing().kernel_bytes(), self.window) {
+                (Opening::Unasked, Some(kernel_bytes), _) => {
+                    self.opening = Opening::Asked;
+                    return plain(Opcode::Open, kernel_bytes);
+                }
+                (Opening::Granted, _, Some(window)) if tail > self.sent => {
+                    self.reported = consumed;
+                    return Some(self.next_bytes(tail, window, consumed));
+                }
+                _ => {}
+            }
+        }
+        // A writer counts as having room while a third of its queue is free.
+        if self.is_receiving() && consumed - self.reported >= self.queues.capacity() as u64 / 4 {
+            self.reported = consumed;
+            return plain(Opcode::Consumed, consumed);
+        }
+        None
+    }
+
+    #[inline]
+    fn next_bytes(&mut self, tail: u64, window: Window, consumed: u64) -> (Opcode, [u64; 2], Option<Body>) {
+        let (start, bytes, key) = (self.sent, self.source(self.sent, tail), self.source_key);
+        self.sent += bytes.len() as u64;
+        let (opcode, position, target) = if bytes.len() <= LONGEST_EAGER {
+            (Opcode::Eager, start, None)
+        } else {
+            let address = (window.address).wrapping_add(self.queues.span(start, 0).start as u64);
+            (Opcode::Placed, self.sent, Some(Window { address, ..window }))
+        };
+        (opcode, [position, consumed], Some(Body { bytes, key, target }))
+    }
+
+    pub fn sent(&self) -> u64 {
+        self.sent
+    }
+
+    /// Stops sending. Says whether the partner has to be asked how far it has read.
+    pub fn begin_freeze(&mut self) -> bool {
+        self.is_freezing = true;
+        self.is_in_doubt()
+    }
+
+    pub fn is_in_doubt(&self) -> bool {
+        !self.is_decided && !self.is_partner_frozen && self.read_by_partner < self.sent
+    }
+
+    /// Moves the head of our queue to where the kernel socket takes over.
+    pub fn decide(&mut self, is_partner_gone: bool) -> Verdict {
+        let verdict = match self.is_in_doubt() {
+            false => Verdict::Resend,
+            true if is_partner_gone => Verdict::Unknown,
+            true => {
+                let unconfirmed = self.delivered.max(self.read_by_partner)..self.sent;
+                self.outgoing().mirror_head(self.sent, self.queues.capacity());
+                Verdict::Leave(unconfirmed)
+            }
+        };
+        self.is_decided = true;
+        verdict
+    }
+
+    /// The words of our `Close`, unless it has gone already. [`Self::decide`] comes first.
+    pub fn close(&mut self) -> Option<[u64; 2]> {
+        let words = [self.outgoing().head(), self.incoming().head()];
+        (!mem::replace(&mut self.is_closed, true)).then_some(words)
+    }
+
+    /// Whether the partner waits for a `Close` that needs nothing of the socket, which may never
+    /// look at this flow.
+    pub fn can_close_unaided(&self) -> bool {
+        self.is_settled() && self.read_by_partner == self.outgoing().tail()
+    }
+
+    /// Stops our reader, and gives its position.
+    pub fn freeze(&self) -> u64 {
+        self.incoming().freeze()
+    }
+
+    /// Has the socket give the flow back.
+    pub fn stop(&mut self) {
+        self.outgoing().set_reader_phase(ReaderPhase::Stopped);
+        self.effects.attention = true;
+    }
+
+    /// A partner that is gone without a `Close` may have taken bytes with it.
+    pub fn mourn(&mut self) {
+        if !self.is_settled() {
+            self.settle(true, self.has_invited);
+        }
+    }
+
+    fn settle(&mut self, may_read_on: bool, has_loss: bool) {
+        if may_read_on {
+            self.effects.lanes |= self.incoming().thaw();
+        }
+        self.has_loss = has_loss;
+        self.incoming().set_writer_phase(WriterPhase::Closed);
+        self.stop();
+    }
+
+    /// Whether neither device will touch its memory again, and no message is expected.
+    pub fn is_over(&self, has_queue_pair: bool) -> bool {
+        let is_partner_done = self.is_settled() && (self.has_partner_detached || !has_queue_pair);
+        // A partner that was never invited writes nothing, and may not even know the flow.
+        self.is_released
+            && (self.is_detach_confirmed || !has_queue_pair)
+            && (is_partner_done || self.window.is_none())
+    }
+
+    #[inline]
+    fn note_read(&mut self, position: u64) -> Handled {
+        require(position <= self.sent)?;
+        // The two carriers overtake each other.
+        if position > self.read_by_partner && !self.is_decided {
+            self.read_by_partner = position;
+            self.effects.lanes |= self.outgoing().mirror_head(position, self.queues.capacity());
+        }
+        Ok(())
+    }
+
+    /// Shows the reader the bytes up to `end`, of which `payload` has the last.
+    #[inline]
+    fn arrive(&mut self, end: u64, payload: &[u8]) -> Handled {
+        // The other carrier has brought them already, or they have been taken back.
+        if self.is_settled() || self.is_receiving() && end <= self.arrived {
+            return Ok(());
+        }
+        require(self.is_receiving() && end - self.incoming().head() <= self.queues.capacity() as u64)?;
+        if !payload.is_empty() {
+            let start = payload.len().checked_sub((end - self.arrived) as usize);
+            let mut rest = &payload[start.ok_or(WrongState)?..];
+            self.effects.copied += rest.len();
+            while !rest.is_empty() {
+                let span = self.queues.span(end - rest.len() as u64, rest.len());
+                let target = self.queues.bytes(THEIRS, span);
+                // SAFETY: the target is within the queue, and past what the reader may look at.
+                unsafe { std::ptr::copy_nonoverlapping(rest.as_ptr(), target.cast(), target.len()) };
+                rest = &rest[target.len()..];
+            }
+        }
+        self.arrived = end;
+        self.effects.lanes |= self.incoming().mirror_tail(end);
+        Ok(())
+    }
+}
+
+/// The handlers.
+impl Flow {
+    pub fn on_join(&mut self, message: &Message<'_>) -> Handled {
+        let [address, key, proof @ ..] = message.words;
+        require(self.offer.is_none())?;
+        let window = Window { address, key };
+        self.offer = Some(Offer { window, proof });
+        Ok(())
+    }
+
+    pub fn on_invite(&mut self, _: &Message<'_>) -> Handled {
+        let phase = self.outgoing().reader_phase();
+        if phase == ReaderPhase::OnKernel {
+            self.outgoing().set_reader_phase(ReaderPhase::Inviting);
+        }
+        require(phase != ReaderPhase::Inviting)
+    }
+
+    pub fn on_open(&mut self, message: &Message<'_>) -> Handled {
+        require(self.has_invited && !self.is_receiving() && message.words[0] < u64::MAX)?;
+        if !self.is_settled() {
+            self.incoming().open_after(message.words[0]);
+            self.owes_opened = true;
+        }
+        Ok(())
+    }
+
+    pub fn on_opened(&mut self, _: &Message<'_>) -> Handled {
+        require(self.opening == Opening::Asked)?;
+        self.opening = Opening::Granted;
+        Ok(())
+    }
+
+    #[inline]
+    pub fn on_eager(&mut self, message: &Message<'_>) -> Handled {
+        self.note_read(message.words[1])?;
+        self.on_rescue(message)
+    }
+
+    pub fn on_placed(&mut self, message: &Message<'_>) -> Handled {
+        self.note_read(message.words[1])?;
+        self.arrive(message.words[0], &[])
+    }
+
+    pub fn on_consumed(&mut self, message: &Message<'_>) -> Handled {
+        self.note_read(message.words[0])
+    }
+
+    pub fn on_freeze(&mut self, _: &Message<'_>) -> Handled {
+        require(self.is_receiving())?;
+        self.effects.answer_freeze = true;
+        self.stop();
+        Ok(())
+    }
+
+    pub fn on_frozen(&mut self, message: &Message<'_>) -> Handled {
+        self.note_read(message.words[0])?;
+        self.is_partner_frozen = true;
+        self.stop();
+        Ok(())
+    }
+
+    #[inline]
+    pub fn on_rescue(&mut self, message: &Message<'_>) -> Handled {
+        let end = message.words[0].checked_add(message.payload.len() as u64);
+        self.arrive(end.ok_or(WrongState)?, message.payload)
+    }
+
+    pub fn on_close(&mut self, message: &Message<'_>) -> Handled {
+        require(!self.is_settled())?;
+        let (end, consumed) = (message.words[0], self.freeze());
+        let is_sound = end == consumed || end == self.arrived;
+        self.settle(end != consumed, !is_sound);
+        self.note_read(message.words[1]).and(require(is_sound))
+    }
+
+    pub fn on_detach(&mut self, _: &Message<'_>) -> Handled {
+        require(!mem::replace(&mut self.has_partner_detached, true))
+    }
+}

@@ -1,0 +1,95 @@
+//! The last step of a pairing: each end registers its window, and shows it with a proof of the key.
+
+use std::sync::Arc;
+
+use super::flow::Flow;
+use super::message::{Tag, Window};
+use super::proof::{Answer, Role, Transcript};
+use super::remote::Remote;
+use super::rendezvous::Wish;
+use super::ring::RdmaRing;
+use crate::ring::channel::{Channel, fitting_capacity};
+use crate::ring::queues::Queues;
+use crate::stats::Reason;
+use crate::sys::Errno;
+
+pub struct Joining {
+    ring: Arc<RdmaRing>,
+    tag: Tag,
+    role: Role,
+    transcript: Transcript,
+    window: Window,
+    channel: Option<Channel>,
+}
+
+impl Joining {
+    pub fn start(ring: Arc<RdmaRing>, wish: &Wish, answer: &Answer, transcript: Transcript) -> Result<Self, Reason> {
+        let (tag, capacity) = (answer.tag.get(), answer.capacity.get() as usize);
+        let (endpoint, is_tag_taken) = ring.change(|state| {
+            let endpoint = state.wire.as_ref().map(|wire| Arc::clone(&wire.endpoint));
+            (endpoint, state.session.flow(tag).is_some())
+        });
+        let is_sound = capacity == fitting_capacity(wish.key.protocol(), capacity.min(wish.capacity));
+        if is_tag_taken || !is_sound || answer.side > 1 {
+            return Err(Reason::PartnerRefused);
+        }
+        let endpoint = endpoint.ok_or(Reason::RdmaFailed)?;
+        let queues = Queues::private(capacity).map_err(|_| Reason::OutOfResources)?;
+        let (source_key, window) = endpoint.register(tag, &queues)?;
+        let remote = Remote {
+            ring: Arc::clone(&ring),
+            tag,
+        };
+        let channel = Channel::with_remote(remote, queues.clone(), wish.key, Arc::clone(&wish.owner))
+            .inspect_err(|_| endpoint.deregister(tag))
+            .map_err(|error| match error {
+                Errno::EXIST => Reason::Pairing,
+                _ => Reason::OutOfResources,
+            })?;
+        ring.change(|state| {
+            state.session.add(tag, Flow::new(queues, channel.index(), source_key));
+            // The caller has seen a fresh proof already. The listener has not.
+            if let Role::Caller = wish.role {
+                state.session.join(tag, transcript.offer(Role::Caller, window));
+            }
+        });
+        Ok(Self {
+            ring,
+            tag,
+            role: wish.role,
+            transcript,
+            window,
+            channel: Some(channel),
+        })
+    }
+
+    /// Gives the channel once the partner has proved the key.
+    pub fn advance(&mut self) -> Result<Option<Channel>, Reason> {
+        self.ring.serve();
+        let has_joined = self.ring.change(|state| {
+            let session = &mut state.session;
+            match (session.is_partner_gone(), session.has_failed()) {
+                (true, _) => return Err(Reason::RdmaNoControl),
+                (_, true) => return Err(Reason::RdmaFailed),
+                _ => {}
+            }
+            let flow = session.flow(self.tag).ok_or(Reason::RdmaFailed)?;
+            let Some(offer) = flow.offer else {
+                return Ok(false);
+            };
+            let sender = match self.role {
+                Role::Caller => Role::Listener,
+                Role::Listener => Role::Caller,
+            };
+            if !self.transcript.accepts(sender, &offer) {
+                return Err(Reason::RdmaKeyMismatch);
+            }
+            flow.window = Some(offer.window);
+            if let Role::Listener = self.role {
+                session.join(self.tag, self.transcript.offer(Role::Listener, self.window));
+            }
+            Ok(true)
+        })?;
+        Ok(self.channel.take_if(|_| has_joined))
+    }
+}

@@ -1,0 +1,26 @@
+//! The rdma ring: TCP flows between two accelerated processes on different hosts, over a
+//! reliable-connected queue pair.
+//!
+//! A socket sees the same channel as on the local ring, but in private memory, where `flow` stands
+//! in for the partner. `message`, `flow`, `session` and `proof` do no I/O.
+
+mod bindings;
+mod control;
+mod endpoint;
+mod flow;
+mod joining;
+mod keeper;
+mod library;
+mod manager;
+mod message;
+mod pairing;
+mod proof;
+mod remote;
+mod rendezvous;
+mod ring;
+mod session;
+mod wire;
+
+pub use pairing::{Pairing, is_on};
+pub use remote::Remote;
+pub use ring::RdmaRing;
