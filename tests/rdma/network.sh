@@ -8,6 +8,8 @@ if [[ ! -e /run/job/stage2 ]]; then
 fi
 
 modprobe -a rdma_ucm sch_netem
+# libibverbs would load every provider that is listed, from the host's slow file system.
+find /etc/libibverbs.d -type f ! -name rxe.driver -delete
 for family in -4 -6; do
     ip $family rule add priority 100 lookup local
     ip $family rule del priority 0

@@ -19,6 +19,8 @@ mod remote;
 mod rendezvous;
 mod ring;
 mod session;
+#[cfg(all(test, not(loom)))]
+mod tests;
 mod wire;
 
 pub use pairing::{Pairing, is_on};

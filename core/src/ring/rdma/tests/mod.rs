@@ -1,0 +1,4 @@
+mod messages;
+mod pair;
+mod proofs;
+mod streams;

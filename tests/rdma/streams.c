@@ -1,0 +1,214 @@
+/* Streams both ways that are compared byte by byte, whatever happens to the queue pair. */
+#include "../scenarios/support.h"
+
+#include <dlfcn.h>
+#include <infiniband/verbs.h>
+
+enum { MB = 1 << 20, TOTAL = 6 * MB, LARGEST_WRITE = 3 * MB, PERIOD = 65521, STEP = 1 << 15 };
+
+static struct ibv_qp *newest_pair;
+
+/* librdmacm calls it to start each queue pair, which tells us where the ring's is. */
+int ibv_modify_qp(struct ibv_qp *pair, struct ibv_qp_attr *change, int fields) {
+    void *library = dlopen("libibverbs.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    typeof(ibv_modify_qp) *modify = dlsym(library, "ibv_modify_qp");
+    if (fields & IBV_QP_STATE && change->qp_state == IBV_QPS_RTS)
+        newest_pair = pair;
+    return modify(pair, change, fields);
+}
+
+static void break_queue_pair(int fd UNUSED, intptr_t unused UNUSED) {
+    struct ibv_qp_attr change = {.qp_state = IBV_QPS_ERR};
+    REQUIRE(!is_under_shim() || ibv_modify_qp(newest_pair, &change, IBV_QP_STATE) == 0);
+}
+
+/* A child with the shim would be another process that holds the socket, and the flow would leave
+ * the ring. So the suite runs commands for us, from a FIFO. */
+static void ask_suite(int fd UNUSED, intptr_t command) {
+    int orders = MUST(open(getenv("RDMA_ORDERS"), O_WRONLY));
+    send_text(orders, command);
+    MUST(close(orders));
+    int answers = MUST(open(getenv("RDMA_ANSWERS"), O_RDONLY));
+    char status;
+    REQUIRE(read(answers, &status, 1) == 1 && status == '0');
+    MUST(close(answers));
+}
+
+/* Has the suite check this process's counters with a jq filter. */
+static void expect_stats(const char *filter) {
+    char command[512];
+    snprintf(command, sizeof command, "expect_stats %d '%s'\n", getpid(), filter);
+    if (is_under_shim())
+        ask_suite(0, (intptr_t)command);
+}
+
+/* The stream repeats PERIOD random bytes: a prime, so it lines up with no buffer. */
+static unsigned char *make_source(void) {
+    unsigned char *source = malloc(PERIOD + LARGEST_WRITE);
+    unsigned seed = 1;
+    for (int i = 0; i < PERIOD; i++)
+        source[i] = rand_r(&seed);
+    for (int i = PERIOD; i < PERIOD + LARGEST_WRITE; i++)
+        source[i] = source[i - PERIOD];
+    return source;
+}
+
+struct upset {
+    task *run;
+    intptr_t argument;
+};
+
+/* Every power of two from one byte up comes in turn, a little off, and then the largest write. */
+static void *write_stream(void *fd) {
+    unsigned char *source = make_source();
+    for (long offset = 0, size, turn = 0; offset < TOTAL; offset += size, turn++) {
+        size = turn == 3 * 19 ? LARGEST_WRITE : (1L << turn % 19) + turn / 19;
+        size = size < TOTAL - offset ? size : TOTAL - offset;
+        REQUIRE(MUST(write((intptr_t)fd, source + offset % PERIOD, size)) == size);
+    }
+    return NULL;
+}
+
+/* Writes and reads TOTAL bytes. A third of the way through, it runs the upset if there is one. */
+static void trade(int fd, intptr_t upset) {
+    const struct upset *due = (void *)upset;
+    unsigned char *source = make_source(), bytes[STEP];
+    pthread_t writer = start_thread(write_stream, (void *)(intptr_t)fd);
+    uint64_t sum = 0, checksum = 0;
+    for (long offset = 0, got; offset < TOTAL; offset += got) {
+        got = MUST(read(fd, bytes, STEP - offset % 7));
+        if (got == 0 || memcmp(bytes, source + offset % PERIOD, got) != 0)
+            fail("the %ld bytes at offset %ld are not the stream's", got, offset);
+        for (long i = 0; i < got; i++)
+            checksum += sum += bytes[i];
+        if (due && offset > TOTAL / 3) {
+            due->run(fd, due->argument);
+            due = NULL;
+        }
+    }
+    join_thread(writer);
+    note("checksum %016llx", (unsigned long long)checksum);
+}
+
+static void trade_with_peer(struct flow flow, const struct upset *upset) {
+    peer_start(flow, trade, 0);
+    trade(flow.fd, (intptr_t)upset);
+    peer_join();
+    exchange(flow);
+}
+
+/* A loaded machine can stall a reader for long enough to end the borrow. */
+static void trade_on_ring(struct flow flow) {
+    for (int attempt = 0; is_under_shim(); attempt++) {
+        REQUIRE(attempt < 4);
+        warm_up(flow);
+        long before = kernel_segments();
+        peer_start(flow, trade, 0);
+        trade(flow.fd, 0);
+        peer_join();
+        if (kernel_segments() - before <= 4)
+            return;
+    }
+}
+
+PROCESS_SCENARIO(streams_both_ways) {
+    trade_on_ring(open_flow());
+    expect_stats("ring(.opcodes.eager) > 0 and ring(.opcodes.placed) > 0 and ring(.drops[]) == 0");
+}
+
+PROCESS_SCENARIO(streams_over_ipv6) { trade_on_ring(open_flow_from(listen_on(ends.ipv6), ends.ipv6)); }
+
+PROCESS_SCENARIO(streams_under_loss) {
+    struct flow flow = borrowed_flow();
+    ask_suite(0, (intptr_t) "lose 0.5%\n");
+    trade_with_peer(flow, NULL);
+    ask_suite(0, (intptr_t) "expect_losses\n");
+    expect_stats("socket(.ring.bytes_received) > 1e6");
+}
+
+PROCESS_SCENARIO(streams_with_the_queue_pair_forced_into_error) {
+    struct flow flow = borrowed_flow();
+    trade_with_peer(flow, &(struct upset){break_queue_pair, 0});
+    expect_stats("socket(.give_backs) > 0 and socket(.ring.bytes_received) > 1e6");
+    warm_up(flow);
+    expect_on_ring(flow);
+}
+
+PROCESS_SCENARIO(streams_when_no_rdma_packet_gets_through) {
+    trade_with_peer(borrowed_flow(), &(struct upset){ask_suite, (intptr_t) "cut_rdma\n"});
+    expect_stats("socket(.give_backs) > 0 and socket(.kernel.bytes_received) > 1e6");
+}
+
+PROCESS_SCENARIO(streams_when_the_device_is_removed) {
+    trade_with_peer(borrowed_flow(), &(struct upset){ask_suite, (intptr_t) "remove_device\n"});
+    expect_stats("socket(.give_backs) > 0 and socket(.kernel.bytes_received) > 1e6");
+}
+
+/* The bytes can reach the peer only over the control connection, and it cannot be asked. */
+PROCESS_SCENARIO(close_with_a_stopped_peer_and_no_queue_pair) {
+    struct flow flow = borrowed_flow();
+    MUST(kill(peer_pid(), SIGSTOP));
+    MUST(waitpid(peer_pid(), NULL, WUNTRACED));
+    ask_suite(0, (intptr_t) "cut_rdma\n");
+    send_pattern(flow.fd, IN_FLIGHT);
+    close_socket(flow.fd, 0);
+    MUST(kill(peer_pid(), SIGCONT));
+    peer_run(flow, receive_pattern, IN_FLIGHT);
+    peer_run(flow, read_once, 0);
+}
+
+PROCESS_SCENARIO(completion_errors_are_named) {
+    struct flow flow = borrowed_flow();
+    ask_suite(0, (intptr_t) "cut_rdma\n");
+    exchange(flow);
+    expect_stats("ring(.completion_errors.no_answer) == 1");
+}
+
+/* Linux gives end of file. Across hosts nobody can tell whether the last bytes arrived. */
+PROCESS_SCENARIO(killed_peer_is_a_reset_after_its_bytes) {
+    struct flow flow = borrowed_flow();
+    peer_sends_pattern(flow, IN_FLIGHT);
+    MUST(kill(peer_pid(), SIGKILL));
+    peer_await_end();
+    receive_pattern(flow.fd, IN_FLIGHT);
+    long result = read(flow.fd, &(char){0}, 1);
+    REQUIRE(is_under_shim() ? result < 0 && errno == ECONNRESET : result == 0);
+}
+
+PROCESS_SCENARIO(flows_share_a_queue_pair) {
+    struct flow flows[4];
+    for (int i = 0; i < COUNT(flows); i++)
+        flows[i] = borrowed_flow();
+    expect_stats("(.rings | length) == 1 and ([.sockets[] | select(.path == \"rdma\")] | length) == 4");
+}
+
+static void report_cost(const char *kind, int messages) {
+    char command[128];
+    snprintf(command, sizeof command, "cost %s %d %d %d\n", kind, messages, getpid(), peer_pid());
+    if (is_under_shim())
+        ask_suite(0, (intptr_t)command);
+}
+
+enum { MESSAGES = 200 };
+
+static void echo(int fd, intptr_t size) {
+    static char bytes[STEP];
+    for (int i = 0; i < MESSAGES; i++)
+        REQUIRE(recv(fd, bytes, size, MSG_WAITALL) == size && write(fd, bytes, size) == size);
+}
+
+static void measure(struct flow flow, const char *kind, long size) {
+    static char bytes[STEP];
+    report_cost("start", 0);
+    peer_start(flow, echo, size);
+    for (int i = 0; i < MESSAGES; i++)
+        REQUIRE(write(flow.fd, bytes, size) == size && recv(flow.fd, bytes, size, MSG_WAITALL) == size);
+    peer_join();
+    report_cost(kind, 2 * MESSAGES);
+}
+
+PROCESS_SCENARIO(cost_of_a_message) {
+    struct flow flow = borrowed_flow();
+    measure(flow, "small", 64);
+    measure(flow, "bulk", STEP);
+}
