@@ -3,6 +3,7 @@
 mod cpus;
 mod error;
 mod interfaces;
+mod key;
 mod libvma;
 mod logging;
 #[cfg(test)]
@@ -21,6 +22,7 @@ use std::sync::OnceLock;
 
 pub use error::ConfigError;
 pub use interfaces::Verbs;
+pub use key::Key;
 pub(crate) use logging::append as append_to_file;
 pub use rules::{Role, Rules, Summary, check_file};
 pub use settings::Settings;

@@ -8,7 +8,7 @@ use log::{Level, LevelFilter};
 use super::rules::{Application, Source};
 use super::table::{CONFIG_FILE, SETTINGS};
 use super::values::Values;
-use super::{ConfigError, Queues, Rules, Spin, Verbs, libvma};
+use super::{ConfigError, Key, Queues, Rules, Spin, Verbs, libvma};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
@@ -18,6 +18,7 @@ pub struct Settings {
     /// Interface names.
     pub xdp: Vec<String>,
     pub xdp_copy_only: bool,
+    pub rdma_key: Option<Key>,
     pub borrow_after: u32,
     pub borrow_bulk: bool,
     /// Of select, poll and epoll.
@@ -97,6 +98,7 @@ impl Settings {
         let file = path.map(|path| Source::File { path, named_by });
         let mut settings = Self::without_rules(values);
         settings.rule_file = path.map(PathBuf::from);
+        settings.rdma_key = values.rdma_key_file.as_deref().map(Key::read).transpose()?;
         for source in inline.into_iter().chain(file) {
             let notes = settings.rules.append(source, application)?;
             settings.notes.extend(notes);
@@ -114,6 +116,7 @@ impl Settings {
             verbs: values.verbs.clone(),
             xdp: values.xdp.clone(),
             xdp_copy_only: values.xdp_copy_only,
+            rdma_key: None,
             borrow_after: values.borrow_after,
             borrow_bulk: values.borrow_bulk,
             spin: values.spin,

@@ -47,6 +47,7 @@ pub(super) struct Values {
     pub verbs: Verbs,
     pub xdp: Vec<String>,
     pub xdp_copy_only: bool,
+    pub rdma_key_file: Option<PathBuf>,
     pub rules: Option<String>,
     pub config_file: Option<PathBuf>,
     pub needs_a_rule: bool,

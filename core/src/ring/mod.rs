@@ -2,10 +2,12 @@
 //! kind has a folder; the queues, doorbells and service thread that they share are here.
 
 mod any;
+mod channel;
 pub mod datagram;
 mod device;
 mod dispatch;
 mod doorbell;
+mod flows;
 mod foreign;
 pub mod guardian;
 #[cfg(all(any(test, fuzzing), not(loom)))]
@@ -15,7 +17,10 @@ pub mod local;
 mod loom_tests;
 mod mailbox;
 pub mod nic;
+mod partner;
 mod queue;
+mod queues;
+pub mod rdma;
 pub mod service;
 mod steering;
 mod tag;

@@ -23,6 +23,7 @@ mod options;
 mod pool;
 pub mod process;
 mod queue_depths;
+mod rdma;
 mod receive;
 mod recovery;
 pub mod registration;

@@ -54,6 +54,20 @@ const ADVICE: &[(Reason, &str)] = &[
     (TcpFeature, "Turn the feature off. For ECN that is `sysctl net.ipv4.tcp_ecn=0`."),
     (PathTrouble, "Look for loss, or for a changing route or MTU, on the way to the peer."),
     (RepairRefused, "Start the program with `accel run` as root or with CAP_NET_ADMIN in its network namespace, and let its sandbox allow `TCP_REPAIR`."),
+    (Encapsulated, "No setting changes this: only the kernel can encrypt or wrap the packets. `ip xfrm policy` shows what applies."),
+    (AsymmetricRoute, "Make the peer's segments arrive through the interface that `ip route get PEER` names."),
+    (InternalError, "Restart the program, and report the message that `ACCEL_LOG=info` shows."),
+    (NoRdmaLibrary, "Install librdmacm and the verbs providers (`librdmacm1` and `ibverbs-providers` on Debian)."),
+    (RdmaLibraryInUse, "Turn off the program's own RDMA transport, or leave its flows to that transport."),
+    (NoRdmaDevice, "Connect between addresses of interfaces that `rdma link` lists, at both ends."),
+    (RdmaUnanswered, "Start the peer with `accel run` and `ACCEL_RDMA_KEY_FILE`. If it has both, `accel stats` there shows its own reason."),
+    (RdmaKeyMismatch, "Give both hosts the same key file and the same version, and connect them without NAT."),
+    (RdmaNoControl, "Let the firewall pass new TCP connections between the two addresses, on ephemeral ports."),
+    (RdmaFailed, "Check the link and `dmesg`. `accel stats` names the completion error on the ring's line."),
+    (ConnectedMode, "Run `ip link set INTERFACE type ipoib mode datagram`, or use the rdma ring with `ACCEL_RDMA_KEY_FILE`."),
+    (NoSubnetPath, "Run `modprobe rdma_ucm`, and check with `sminfo` that a subnet manager runs."),
+    (GroupLimit, "Join fewer groups, or keep some on the kernel with `use kernel` rules. `ibv_devinfo -v` shows the limit as `max_mcast_grp`."),
+    (GroupCopies, "No setting changes this. Unicast on this device can be accelerated."),
 ];
 
 impl Reason {

@@ -53,9 +53,13 @@ impl Endpoint {
         let device = id.device().map_err(|_| Reason::NoRdmaDevice)?;
         let (context, library) = (&device.0, device.0.library);
         // SAFETY: the context is open.
-        let domain =
-            unsafe { Owned::new(|| (library.ibv_alloc_pd)(context.as_ptr()), library.ibv_dealloc_pd) }
-                .map_err(|error| explain("make a protection domain", error))?;
+        let domain = unsafe {
+            Owned::new(
+                || (library.ibv_alloc_pd)(context.as_ptr()),
+                library.ibv_dealloc_pd,
+            )
+        }
+        .map_err(|error| explain("make a protection domain", error))?;
         let channel =
             Channel::new(context).map_err(|error| explain("make a completion channel", error))?;
         let depth = (RECEIVE_BUFFERS + SEND_DEPTH) as u32;
@@ -75,8 +79,8 @@ impl Endpoint {
             device,
             largest_inline: 0,
         };
-        endpoint.largest_inline =
-            (endpoint.create_pair()).map_err(|error| explain_locking("make a queue pair", error))?;
+        endpoint.largest_inline = (endpoint.create_pair())
+            .map_err(|error| explain_locking("make a queue pair", error))?;
         Ok(Arc::new(endpoint))
     }
 
@@ -101,10 +105,12 @@ impl Endpoint {
             succeeded(unsafe { create(self.id.as_ptr(), self.domain.as_ptr(), &mut wanted) })
                 .map(|()| wanted.cap.max_inline_data as usize)
         };
-        [96, 48, 0].into_iter().fold(create(LONGEST_SEND as u32), |made, less| match made {
-            Err(error) if is_unsupported(error) => create(less),
-            made => made,
-        })
+        [96, 48, 0]
+            .into_iter()
+            .fold(create(LONGEST_SEND as u32), |made, less| match made {
+                Err(error) if is_unsupported(error) => create(less),
+                made => made,
+            })
     }
 
     #[inline]
@@ -134,7 +140,11 @@ impl Endpoint {
 
     /// Gives the key for sending from the outgoing queue, and the incoming queue as the only
     /// memory that the partner may write.
-    pub fn register(&self, tag: Tag, queues: &Queues) -> std::result::Result<(u32, Window), Reason> {
+    pub fn register(
+        &self,
+        tag: Tag,
+        queues: &Queues,
+    ) -> std::result::Result<(u32, Window), Reason> {
         let [outgoing, incoming] = [0, 1].map(|writer| queues.bytes(writer, 0..queues.capacity()));
         let writable = c::IBV_ACCESS_LOCAL_WRITE | c::IBV_ACCESS_REMOTE_WRITE;
         // SAFETY: the queues are kept until the regions are gone.

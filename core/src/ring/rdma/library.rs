@@ -97,7 +97,9 @@ impl Library {
         for &raw in unsafe { std::slice::from_raw_parts(list, count as usize) } {
             if self.known_device(raw).is_none() {
                 // SAFETY: it stays open, and is adopted only once.
-                let device = Box::leak(Box::new(Device(unsafe { Context::borrow(self.verbs, raw) }?)));
+                let device = Box::leak(Box::new(Device(unsafe {
+                    Context::borrow(self.verbs, raw)
+                }?)));
                 self.keep_from_children(device);
                 lock(&self.devices).push(device);
             }

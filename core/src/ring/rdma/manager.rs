@@ -50,7 +50,8 @@ impl Events {
         let functions = library.functions();
         // SAFETY: the channel is new, and the descriptor is dropped before it.
         unsafe {
-            let raw = NonNull::new((functions.rdma_create_event_channel)()).ok_or_else(last_error)?;
+            let raw =
+                NonNull::new((functions.rdma_create_event_channel)()).ok_or_else(last_error)?;
             let descriptor = Descriptor::adopt_events(&raw mut (*raw.as_ptr()).fd)
                 .inspect_err(|_| (functions.rdma_destroy_event_channel)(raw.as_ptr()))?;
             Ok(Self {
@@ -92,7 +93,14 @@ impl Id {
         let (events, mut raw) = (Arc::new(Events::open(library)?), ptr::null_mut());
         let create = events.functions().rdma_create_id;
         // SAFETY: the channel outlives the identifier.
-        succeeded(unsafe { create(events.raw.as_ptr(), &mut raw, ptr::null_mut(), cm::RDMA_PS_TCP) })?;
+        succeeded(unsafe {
+            create(
+                events.raw.as_ptr(),
+                &mut raw,
+                ptr::null_mut(),
+                cm::RDMA_PS_TCP,
+            )
+        })?;
         let raw = NonNull::new(raw).ok_or(Errno::IO)?;
         Ok(Self { events, raw })
     }
@@ -102,7 +110,10 @@ impl Id {
         let functions = id.functions();
         // SAFETY: the identifier is alive, and the address is a sockaddr of its family's length.
         unsafe {
-            succeeded((functions.rdma_bind_addr)(id.as_ptr(), address.as_ptr().cast()))?;
+            succeeded((functions.rdma_bind_addr)(
+                id.as_ptr(),
+                address.as_ptr().cast(),
+            ))?;
             id.device()?;
             succeeded((functions.rdma_listen)(id.as_ptr(), BACKLOG))?;
         }
@@ -115,7 +126,14 @@ impl Id {
         let (id, from, to) = (Self::new()?, from.as_any(), to.as_any());
         let resolve = id.functions().rdma_resolve_addr;
         // SAFETY: as in `listen`.
-        succeeded(unsafe { resolve(id.as_ptr(), from.as_ptr().cast(), to.as_ptr().cast(), RESOLVE_MS) })?;
+        succeeded(unsafe {
+            resolve(
+                id.as_ptr(),
+                from.as_ptr().cast(),
+                to.as_ptr().cast(),
+                RESOLVE_MS,
+            )
+        })?;
         Ok(id)
     }
 
@@ -160,11 +178,21 @@ impl Id {
             rnr_retry_count: NOT_READY_RETRIES,
             ..FromZeros::new_zeroed()
         };
-        let (level, name, mut timeout) = (cm::RDMA_OPTION_ID, cm::RDMA_OPTION_ID_ACK_TIMEOUT, ACK_TIMEOUT);
+        let (level, name, mut timeout) = (
+            cm::RDMA_OPTION_ID,
+            cm::RDMA_OPTION_ID_ACK_TIMEOUT,
+            ACK_TIMEOUT,
+        );
         // SAFETY: the identifier is alive, and the library copies what the pointers lead to.
         unsafe {
             // Before Linux 5.1 the default has to do.
-            (self.functions().rdma_set_option)(self.as_ptr(), level, name, (&raw mut timeout).cast(), 1);
+            (self.functions().rdma_set_option)(
+                self.as_ptr(),
+                level,
+                name,
+                (&raw mut timeout).cast(),
+                1,
+            );
             succeeded(open(self.as_ptr(), &mut terms))
         }
     }
@@ -180,7 +208,13 @@ impl Id {
     pub fn reject(self, greeting: &[u8]) {
         let reject = self.functions().rdma_reject;
         // SAFETY: the identifier is alive, and the library copies the bytes.
-        unsafe { reject(self.as_ptr(), greeting.as_ptr().cast(), greeting.len() as u8) };
+        unsafe {
+            reject(
+                self.as_ptr(),
+                greeting.as_ptr().cast(),
+                greeting.len() as u8,
+            )
+        };
     }
 
     /// Also puts the queue pair into its error state.
@@ -194,7 +228,10 @@ impl Id {
         let (functions, mut raw) = (self.functions(), ptr::null_mut());
         // SAFETY: the channel is alive, and the event is read before it is acknowledged.
         unsafe {
-            match succeeded((functions.rdma_get_cm_event)(self.events.raw.as_ptr(), &mut raw)) {
+            match succeeded((functions.rdma_get_cm_event)(
+                self.events.raw.as_ptr(),
+                &mut raw,
+            )) {
                 Ok(()) => {}
                 Err(Errno::AGAIN | Errno::INTR) => return None,
                 Err(_) => return Some(Event::Ended(c"an unreadable event")),

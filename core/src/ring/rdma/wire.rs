@@ -28,12 +28,14 @@ fn decode(status: u32) -> (RingCounter, &'static str) {
         c::IBV_WC_RETRY_EXC_ERR => (R::ErrorNoAnswer, "the peer's device does not answer"),
         c::IBV_WC_RNR_RETRY_EXC_ERR => (R::ErrorNotReady, "the peer has no receive buffer"),
         c::IBV_WC_REM_ACCESS_ERR => (R::ErrorRemoteAccess, "the peer refused a write"),
-        c::IBV_WC_REM_INV_REQ_ERR | c::IBV_WC_REM_OP_ERR => {
-            (R::ErrorRemoteOperation, "the peer could not carry out a request")
-        }
-        c::IBV_WC_LOC_LEN_ERR | c::IBV_WC_LOC_PROT_ERR | c::IBV_WC_LOC_ACCESS_ERR => {
-            (R::ErrorLocalBuffer, "a buffer is too short or not registered")
-        }
+        c::IBV_WC_REM_INV_REQ_ERR | c::IBV_WC_REM_OP_ERR => (
+            R::ErrorRemoteOperation,
+            "the peer could not carry out a request",
+        ),
+        c::IBV_WC_LOC_LEN_ERR | c::IBV_WC_LOC_PROT_ERR | c::IBV_WC_LOC_ACCESS_ERR => (
+            R::ErrorLocalBuffer,
+            "a buffer is too short or not registered",
+        ),
         _ => (R::ErrorOther, "the device failed"),
     }
 }
@@ -68,27 +70,32 @@ impl Wire {
     pub fn poll(&mut self, session: &mut Session) -> bool {
         let mut used = arrayvec::ArrayVec::<usize, BATCH>::new();
         let (endpoint, mut count) = (&*self.endpoint, 0);
-        let polled = endpoint.completions.poll(&endpoint.device.0, BATCH, |done| {
-            count += 1;
-            if done.status != c::IBV_WC_SUCCESS {
-                // The first error flushes every other request.
-                if session.fail() {
-                    let (counter, words) = decode(done.status);
-                    self.stats.add_alone(counter, 1);
-                    log::info!("rdma: {words} (status {})", done.status);
+        let polled = endpoint
+            .completions
+            .poll(&endpoint.device.0, BATCH, |done| {
+                count += 1;
+                if done.status != c::IBV_WC_SUCCESS {
+                    // The first error flushes every other request.
+                    if session.fail() {
+                        let (counter, words) = decode(done.status);
+                        self.stats.add_alone(counter, 1);
+                        log::info!("rdma: {words} (status {})", done.status);
+                    }
+                } else if done.id & IS_RECEIVE != 0 {
+                    let start = endpoint.receive_buffer(done.id as usize);
+                    // SAFETY: the device has finished with the buffer, which has this much room.
+                    let bytes = unsafe {
+                        std::slice::from_raw_parts(start, LONGEST_SEND.min(done.len as usize))
+                    };
+                    session.receive(Carrier::QueuePair, bytes);
+                    used.push(done.id as usize);
+                } else {
+                    let behind =
+                        |total: u64, low_bits: u64| total - (total.wrapping_sub(low_bits) & 0xffff);
+                    self.finished = behind(self.posted, done.id);
+                    session.confirm(behind(self.messages, done.id >> 16));
                 }
-            } else if done.id & IS_RECEIVE != 0 {
-                let start = endpoint.receive_buffer(done.id as usize);
-                // SAFETY: the device has finished with the buffer, which has this much room.
-                let bytes = unsafe { std::slice::from_raw_parts(start, LONGEST_SEND.min(done.len as usize)) };
-                session.receive(Carrier::QueuePair, bytes);
-                used.push(done.id as usize);
-            } else {
-                let behind = |total: u64, low_bits: u64| total - (total.wrapping_sub(low_bits) & 0xffff);
-                self.finished = behind(self.posted, done.id);
-                session.confirm(behind(self.messages, done.id >> 16));
-            }
-        });
+            });
         if count > 0 {
             self.stats.add_alone(RingCounter::Completions, count);
             self.stats.add_alone(RingCounter::Batches, 1);
@@ -166,13 +173,16 @@ impl Wire {
         let post = context.operations().post_send.ok_or(Errno::OPNOTSUPP)?;
         // A software device rings its doorbell by writing to the descriptor.
         // SAFETY: every segment is registered, and stays as it is until the partner has it.
-        (context.commands).lend(|| check(unsafe { post(endpoint.pair(), first, &mut ptr::null_mut()) }))
+        (context.commands)
+            .lend(|| check(unsafe { post(endpoint.pair(), first, &mut ptr::null_mut()) }))
     }
 
     /// Asks for an event at the next completion, and gives the descriptor that it comes on.
     pub fn arm(&self) -> Result<RawFd> {
         let (endpoint, context) = (&self.endpoint, &self.endpoint.device.0);
-        context.commands.lend(|| endpoint.completions.arm(context))?;
+        context
+            .commands
+            .lend(|| endpoint.completions.arm(context))?;
         Ok(endpoint.channel.fd())
     }
 
@@ -184,7 +194,8 @@ impl Wire {
 /// Gives the device every receive buffer of a new endpoint.
 pub fn prime(endpoint: &Endpoint) -> Result<()> {
     let all: [usize; RECEIVE_BUFFERS] = std::array::from_fn(|index| index);
-    all.chunks(BATCH).try_for_each(|some| post_receives(endpoint, some))
+    all.chunks(BATCH)
+        .try_for_each(|some| post_receives(endpoint, some))
 }
 
 /// Posts at most [`BATCH`] buffers with one doorbell.
