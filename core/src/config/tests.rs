@@ -34,6 +34,7 @@ fn unset_and_empty_variables_give_the_defaults() {
         verbs: Verbs::Auto,
         xdp: Vec::new(),
         xdp_copy_only: false,
+        rdma_key: None,
         borrow_after: 16,
         borrow_bulk: false,
         spin: Spin::Adaptive(Duration::from_micros(100)),
@@ -54,6 +55,7 @@ fn unset_and_empty_variables_give_the_defaults() {
         log_level: LevelFilter::Warn,
         log_file: None,
         stats_dir: None,
+        stats_file: None,
         notes: Vec::new(),
     };
     let empty: Vec<_> = SETTINGS.iter().map(|setting| (setting.name, "")).collect();

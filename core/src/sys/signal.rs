@@ -191,7 +191,8 @@ pub fn is_in_handler() -> bool {
 
 #[inline(always)]
 fn stack_position() -> usize {
-    std::ptr::from_ref(std::hint::black_box(&mut 0u8)).addr()
+    let on_the_stack = 0u8;
+    std::ptr::from_ref(std::hint::black_box(&on_the_stack)).addr()
 }
 
 /// Who made a call: a thread, between two of its signal handlers.

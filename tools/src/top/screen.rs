@@ -91,8 +91,8 @@ fn title_line(model: &Model) -> Line<'static> {
 }
 
 fn draw_charts(frame: &mut Frame<'_>, area: Rect, model: &Model) {
-    let charts: [(_, _, fn(u64) -> String, _); 5] = [
-        ("ring", &model.ring_bytes, bytes, RING),
+    let charts = [
+        ("ring", &model.ring_bytes, bytes as fn(u64) -> String, RING),
         ("kernel", &model.kernel_bytes, bytes, KERNEL),
         ("spin hits", &model.spin_hits, short, Color::Cyan),
         ("sleeps", &model.sleeps, short, Color::Magenta),

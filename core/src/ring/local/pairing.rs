@@ -39,6 +39,10 @@ type Waiting = VecDeque<(Instant, Weak<Mutex<Step>>)>;
 
 static WAITING: PerProcess<Mutex<Waiting>> = PerProcess::new();
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "it lives only while a flow pairs"
+)]
 enum Step {
     Listening(PrivateFd),
     AwaitingHello(Foreign),
@@ -48,6 +52,10 @@ enum Step {
     Over,
 }
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "it lives only while a flow pairs"
+)]
 pub enum Progress {
     /// Nobody has answered.
     Unanswered,

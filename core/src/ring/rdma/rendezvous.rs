@@ -45,6 +45,10 @@ pub struct Wish {
     pub owner: Arc<dyn FlowOwner>,
 }
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "it lives only while a flow pairs"
+)]
 enum Step {
     /// Nothing happens before then.
     Resting(Instant),
