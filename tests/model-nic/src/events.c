@@ -36,6 +36,8 @@ void inject_device_faults(struct context *context) {
         reroute();
         raise_event(context, IBV_EVENT_CLIENT_REREGISTER);
     }
+    if (injects(INJECT_REPARTITION, frames))
+        raise_event(context, IBV_EVENT_PKEY_CHANGE);
     if (is_due(INJECT_DEVICE_FATAL, frames) && !context->is_dead) {
         context->is_dead = true;
         wire_stop_steering(&context->wire);

@@ -1,15 +1,36 @@
 #include "fabric.h"
 
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+
+#include "subnet.h"
 
 enum { MAX_STATIONS = 0x1000, FIRST_HOST_LID = 1, FIRST_GROUP_LID = 0xc000 };
 
-static struct station stations[MAX_STATIONS];
-static atomic_uint station_count, epoch;
+/* Only the process that answers for the administrator adds stations, so the lock is not shared. */
+static struct subnet {
+    atomic_uint count, epoch;
+    struct station stations[MAX_STATIONS];
+} own_subnet, *subnet = &own_subnet;
 static pthread_mutex_t stations_lock = PTHREAD_MUTEX_INITIALIZER;
+
+__attribute__((constructor)) static void share_subnet(void) {
+    const char *path = getenv("MODEL_NIC_SUBNET");
+    if (!path)
+        return;
+    int flags = O_RDWR | O_CREAT | O_CLOEXEC;
+    int fd = must(SYSCALL(openat, AT_FDCWD, path, flags, 0600), "open MODEL_NIC_SUBNET");
+    must(SYSCALL(ftruncate, fd, sizeof *subnet), "size MODEL_NIC_SUBNET");
+    subnet =
+        (void *)must(SYSCALL(mmap, NULL, sizeof *subnet, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0),
+                     "map MODEL_NIC_SUBNET");
+    SYSCALL(close, fd);
+}
 
 struct station host_station(const uint8_t *mac) {
     struct station host = {.gid.raw = {0xfe, 0x80, [8] = mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe,
@@ -34,15 +55,25 @@ struct station group_station(int family, const void *address) {
 
 uint32_t driver_qpn(const uint8_t *mac) { return 0x20400 + mac[5]; }
 
+void model_link_address(const uint8_t *mac, uint8_t address[LINK_ADDRESS_BYTES]) {
+    enum { MAY_CONNECT = 0x80000000 };
+    bool is_group = mac[0] & 1;
+    union ibv_gid gid = (is_group ? group_station(AF_INET, mac) : host_station(mac)).gid;
+    if (is_group)
+        memcpy(gid.raw + 12, mac + 2, 4);
+    uint32_t flags_and_qpn = htonl(is_group ? GROUP_QPN : MAY_CONNECT | driver_qpn(mac));
+    memcpy(mempcpy(address, &flags_and_qpn, 4), &gid, sizeof gid);
+}
+
 static unsigned number_of(const struct station *station) {
     pthread_mutex_lock(&stations_lock);
     unsigned number = 0;
-    while (number < station_count && memcmp(&stations[number].gid, &station->gid, 16) != 0)
+    while (number < subnet->count && memcmp(&subnet->stations[number].gid, &station->gid, 16) != 0)
         number++;
-    if (number == station_count) {
+    if (number == subnet->count) {
         REQUIRE(number < MAX_STATIONS, "the subnet has no more LIDs");
-        stations[number] = *station;
-        station_count++;
+        subnet->stations[number] = *station;
+        subnet->count++;
     }
     pthread_mutex_unlock(&stations_lock);
     return number;
@@ -51,7 +82,7 @@ static unsigned number_of(const struct station *station) {
 /* Hosts are on our own subnet at first, and behind a router afterwards. */
 struct ibv_ah_attr path_to(const struct station *station) {
     bool is_group = station->mac[0] & 1;
-    unsigned now = epoch, first = is_group ? FIRST_GROUP_LID : FIRST_HOST_LID;
+    unsigned now = subnet->epoch, first = is_group ? FIRST_GROUP_LID : FIRST_HOST_LID;
     return (struct ibv_ah_attr){
         .grh = {.dgid = station->gid,
                 .flow_label = 0x12345 + now,
@@ -65,11 +96,11 @@ struct ibv_ah_attr path_to(const struct station *station) {
     };
 }
 
-void reroute(void) { epoch = 1; }
+void reroute(void) { subnet->epoch = 1; }
 
 const struct station *group_at(uint16_t lid) {
     unsigned number = lid % MAX_STATIONS;
-    return lid >= FIRST_GROUP_LID && number < station_count ? &stations[number] : NULL;
+    return lid >= FIRST_GROUP_LID && number < subnet->count ? &subnet->stations[number] : NULL;
 }
 
 static bool is_same_route(const struct ibv_global_route *a, const struct ibv_global_route *b) {
@@ -81,13 +112,13 @@ static bool is_same_route(const struct ibv_global_route *a, const struct ibv_glo
 const struct station *follow_path(const struct ibv_ah_attr *path) {
     unsigned first = path->dlid >= FIRST_GROUP_LID ? FIRST_GROUP_LID : FIRST_HOST_LID;
     unsigned number = (path->dlid - first) % MAX_STATIONS;
-    if (number >= station_count)
+    if (number >= subnet->count)
         return NULL;
-    struct ibv_ah_attr right = path_to(&stations[number]);
+    struct ibv_ah_attr right = path_to(&subnet->stations[number]);
     bool is_right = path->dlid == right.dlid && path->sl == right.sl &&
                     path->static_rate == right.static_rate && !path->src_path_bits &&
                     (path->is_global ? is_same_route(&path->grh, &right.grh) : !right.is_global);
-    return is_right ? &stations[number] : NULL;
+    return is_right ? &subnet->stations[number] : NULL;
 }
 
 size_t packet_to_frame(uint8_t *frame, size_t packet_length, const uint8_t *from,

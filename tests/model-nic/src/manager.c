@@ -1,8 +1,10 @@
 /* As much of the kernel's /dev/infiniband/rdma_cm as it takes to ask for paths and groups in the
- * IPoIB port space. A library cannot be a device file, so a test passes the commands itself. */
+ * IPoIB port space. A library cannot be a device file, so its caller passes the commands on. */
 #include <netinet/in.h>
+#include <sys/uio.h>
 
 #include "model.h"
+#include "subnet.h"
 
 #include <rdma/rdma_user_cm.h>
 
@@ -13,6 +15,7 @@ enum { ADDR_RESOLVED, ADDR_ERROR, ROUTE_RESOLVED, ROUTE_ERROR, JOINED = 12, JOIN
 struct manager {
     bool has_id, is_bound, has_address, has_route;
     int event;
+    pid_t thread;
     struct station peer;
 };
 
@@ -26,17 +29,19 @@ static size_t size_of(int family) {
     return family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
 }
 
-static void respond(uint64_t address, size_t room, const void *response, size_t size) {
+static int respond(struct manager *file, uint64_t address, size_t room, void *response,
+                   size_t size) {
     REQUIRE(room == size, "rdma_cm: room for %zu bytes, and a response of %zu", room, size);
-    memcpy((void *)address, response, size);
+    struct iovec from = {response, size}, to = {(void *)address, size};
+    return MIN(SYSCALL(process_vm_writev, file->thread, &from, 1, &to, 1), 0);
 }
 
 static int create_id(struct manager *file, const struct rdma_ucm_create_id *command, size_t room) {
     REQUIRE(!file->has_id && command->uid && command->ps == RDMA_PS_IPOIB,
             "rdma_cm: a second id, no uid or another port space");
     file->has_id = true;
-    respond(command->response, room, &(struct rdma_ucm_create_id_resp){ID}, sizeof(uint32_t));
-    return 0;
+    return respond(file, command->response, room, &(struct rdma_ucm_create_id_resp){ID},
+                   sizeof(uint32_t));
 }
 
 /* The address has to be one of this host's. */
@@ -94,8 +99,7 @@ static int query_route(struct manager *file, const struct rdma_ucm_query *comman
         .port_num = PORT,
     };
     memcpy(response.ib_route[0].dgid, &path.grh.dgid, sizeof path.grh.dgid);
-    respond(command->response, room, &response, sizeof response);
-    return 0;
+    return respond(file, command->response, room, &response, sizeof response);
 }
 
 static int join(struct manager *file, const struct rdma_ucm_join_mcast *command, size_t room) {
@@ -107,8 +111,8 @@ static int join(struct manager *file, const struct rdma_ucm_join_mcast *command,
     bool is_refused = refuses(REFUSE_JOINS) || (is_send_only && refuses(REFUSE_SEND_ONLY));
     file->peer = group_station(family, ip_in(&command->addr));
     file->event = is_refused ? JOIN_ERROR : JOINED;
-    respond(command->response, room, &(struct rdma_ucm_create_id_resp){0}, sizeof(uint32_t));
-    return 0;
+    return respond(file, command->response, room, &(struct rdma_ucm_create_id_resp){0},
+                   sizeof(uint32_t));
 }
 
 static int get_event(struct manager *file, const struct rdma_ucm_get_event *command, size_t room) {
@@ -132,18 +136,16 @@ static int get_event(struct manager *file, const struct rdma_ucm_get_event *comm
         memcpy(response.param.ud.ah_attr.grh.dgid, &path.grh.dgid, sizeof path.grh.dgid);
     }
     file->event = NO_EVENT;
-    respond(command->response, room, &response, sizeof response);
-    return 0;
+    return respond(file, command->response, room, &response, sizeof response);
 }
 
-/* free() closes it. */
-struct manager *model_open_manager(void) {
+struct manager *model_open_manager(pid_t thread) {
     struct manager *file = allocate(1, sizeof *file);
     file->event = NO_EVENT;
+    file->thread = thread;
     return file;
 }
 
-/* Gives 0 or a negated error number. */
 int model_write_manager(struct manager *file, const void *bytes, size_t length) {
     struct rdma_ucm_cmd_hdr header;
     REQUIRE(length >= sizeof header, "rdma_cm: no header");

@@ -40,6 +40,7 @@ static const char *const INJECTION_NAMES[INJECTIONS] = {
     [INJECT_COMMAND] = "command=",
     [INJECT_CLOCK_BUSY] = "clock-busy=",
     [INJECT_REROUTE] = "reroute=",
+    [INJECT_REPARTITION] = "repartition=",
 };
 
 struct item {

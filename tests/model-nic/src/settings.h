@@ -40,6 +40,7 @@ enum injection {
     INJECT_COMMAND,
     INJECT_CLOCK_BUSY,
     INJECT_REROUTE,
+    INJECT_REPARTITION,
     INJECTIONS
 };
 

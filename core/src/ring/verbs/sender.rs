@@ -18,7 +18,6 @@ pub struct Sender {
     /// How many sends the device has taken, and how many of them are known to have finished.
     posted: u64,
     finished: u64,
-    /// A power of two.
     signal_interval: u64,
     flags: u32,
     stats: RingStats,
@@ -86,7 +85,7 @@ impl Sender {
         if len <= pair.largest_inline {
             send_flags |= c::IBV_SEND_INLINE;
         }
-        if (number + 1) & (self.signal_interval - 1) == 0 {
+        if (number + 1).is_multiple_of(self.signal_interval) {
             send_flags |= c::IBV_SEND_SIGNALED;
         }
         let mut request = c::ibv_send_wr {

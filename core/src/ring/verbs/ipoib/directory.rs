@@ -16,7 +16,7 @@ use crate::ring::nic::NextHops;
 use crate::ring::service;
 use crate::stats::Reason;
 use crate::sys::network::subnet::SubnetPath;
-use crate::sys::{Errno, await_condition, lock, network};
+use crate::sys::{self, Errno, await_condition, lock, network};
 
 const MOST_NEXT_HOPS: usize = 1024;
 /// No event tells of a change at the far end, so a path is asked for again after this long. One
@@ -31,7 +31,7 @@ pub type Number = [u8; 6];
 enum State {
     Asking,
     Answered(Instant),
-    Failed(Instant),
+    Failed(Instant, Reason),
 }
 
 struct Entry {
@@ -84,9 +84,7 @@ impl Directory {
         }
         match entry.state {
             _ if entry.is_current => return Ok(number),
-            State::Failed(at) if at.elapsed() < PAUSE_AFTER_FAILURE => {
-                return Err(Reason::NoSubnetPath);
-            }
+            State::Failed(at, reason) if at.elapsed() < PAUSE_AFTER_FAILURE => return Err(reason),
             _ => entry.state = State::Asking,
         }
         drop(table);
@@ -104,7 +102,10 @@ impl Directory {
             }
             number != Err(Reason::RingStarting)
         });
-        let target = number.ok().and_then(|number| self.target(number));
+        let target = match number {
+            Err(Reason::RingStarting) => None,
+            number => self.target(number?),
+        };
         target.map(|target| target.path).ok_or(Reason::NoSubnetPath)
     }
 
@@ -150,7 +151,7 @@ impl Directory {
                 Err(error) => log::info!("verbs: no path to {}: {error}", question.0),
                 Ok(target) => log::debug!("verbs: {} is at {:?}", question.0, target.path),
             }
-            lock(&self.table).note(number, question, answer.ok(), now);
+            lock(&self.table).note(number, question, answer, now);
         }
         // This also has senders show which entries are in use.
         self.revision.fetch_add(1, Release);
@@ -207,7 +208,7 @@ impl Table {
     fn open_questions(&mut self, now: Instant) -> Vec<(Number, Question)> {
         let mut open = Vec::new();
         self.entries.retain(|&number, entry| {
-            if matches!(entry.state, State::Answered(at) | State::Failed(at) if now - at > LIFETIME)
+            if matches!(entry.state, State::Answered(at) | State::Failed(at, _) if now - at > LIFETIME)
             {
                 if !std::mem::take(&mut entry.was_used) {
                     self.numbers.remove(&entry.question.0);
@@ -221,14 +222,21 @@ impl Table {
         open
     }
 
-    fn note(&mut self, number: Number, asked: Question, target: Option<Arc<Target>>, now: Instant) {
+    fn note(
+        &mut self,
+        number: Number,
+        asked: Question,
+        answer: sys::Result<Arc<Target>>,
+        now: Instant,
+    ) {
         if let Some(entry) = (self.entries.get_mut(&number)).filter(|it| it.question == asked) {
-            entry.is_current = target.is_some();
-            entry.state = match target {
-                Some(_) => State::Answered(now),
-                None => State::Failed(now),
+            entry.is_current = answer.is_ok();
+            entry.state = match answer {
+                Ok(_) => State::Answered(now),
+                Err(Errno::MFILE | Errno::NOMEM) => State::Failed(now, Reason::OutOfResources),
+                Err(_) => State::Failed(now, Reason::NoSubnetPath),
             };
-            entry.target = target.or(entry.target.take());
+            entry.target = answer.ok().or(entry.target.take());
         }
     }
 }

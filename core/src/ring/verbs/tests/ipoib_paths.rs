@@ -102,3 +102,27 @@ fn a_next_hop_without_a_usable_path_stays_on_the_kernel() {
         });
     }
 }
+
+#[test]
+fn groups_past_the_limit_are_refused_until_others_are_forgotten() {
+    on_subnet(MLX5, "", |wire| {
+        let nic = &open_ipoib(wire);
+        let path_to = |number: u8| directory(nic).await_group([239, 1, 2, number].into());
+        let refusal = (0..=u8::MAX).find_map(|number| path_to(number).err().zip(Some(number)));
+        assert_eq!(refusal, Some((Reason::OutOfResources, 64)));
+        (1..=2).for_each(|minutes| settle(nic, Instant::now() + minutes * MINUTE));
+        assert!(path_to(64).is_ok());
+    });
+}
+
+#[test]
+fn a_new_partition_table_has_the_ring_opened_again() {
+    on_subnet(MLX5, "repartition=1", |wire| {
+        let nic = &mut open_ipoib(wire);
+        assert_eq!(nic.check_health(), Ok(()));
+        let number = far_number(nic, FAR);
+        send(nic, number, (NEAR, FAR), &numbered(0));
+        assert!(turns_readable(nic.alarms().unwrap()));
+        assert_eq!(nic.check_health(), Err(Reason::RingStarting));
+    });
+}

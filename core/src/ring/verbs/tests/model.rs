@@ -42,16 +42,22 @@ pub type Report = HashMap<String, u64>;
 /// Runs the calling test again, where only the call with these settings runs its `body`. A
 /// violation or a leak fails the test. There is no report in that process, nor after a skip.
 pub fn on_model(refuse: &str, inject: &str, body: impl FnOnce(&Wire)) -> Option<Report> {
-    on_link("ethernet", refuse, inject, body)
+    on_model_with(&[], refuse, inject, body)
 }
 
-pub fn on_link(link: &str, refuse: &str, inject: &str, body: impl FnOnce(&Wire)) -> Option<Report> {
-    let settings = [
-        ("MODEL_NIC_LINK", link),
+/// The same with more environment variables.
+pub fn on_model_with(
+    variables: &[(&str, &str)],
+    refuse: &str,
+    inject: &str,
+    body: impl FnOnce(&Wire),
+) -> Option<Report> {
+    let usual = [
         ("MODEL_NIC_INTERFACE", "near"),
         ("MODEL_NIC_REFUSE", refuse),
         ("MODEL_NIC_INJECT", inject),
     ];
+    let settings = [variables, &usual].concat();
     if env::var_os("MODEL_NIC_REPORT").is_some() {
         if (settings.iter()).all(|(name, value)| env::var(name).as_deref() == Ok(value)) {
             exit(
@@ -66,7 +72,7 @@ pub fn on_link(link: &str, refuse: &str, inject: &str, body: impl FnOnce(&Wire))
     let output = Command::new(env::current_exe().unwrap())
         .args(["--exact", "--include-ignored", "--nocapture"])
         .arg(std::thread::current().name().unwrap())
-        .envs(settings)
+        .envs(settings.iter().copied())
         .env("MODEL_NIC_REPORT", report.path())
         .env("LD_LIBRARY_PATH", &*LIBRARY_DIRECTORY)
         .output()

@@ -28,31 +28,15 @@ const FRAMING: Framing = Framing {
 };
 
 pub fn on_subnet(refuse: &str, inject: &str, body: impl FnOnce(&Wire)) -> Option<Report> {
-    on_link("infiniband", refuse, inject, body)
+    on_model_with(&[("MODEL_NIC_LINK", "infiniband")], refuse, inject, body)
 }
 
 /// The address that the model gives the host with this MAC address.
 pub fn host([a, b, c, d, e, f]: [u8; 6]) -> Address {
+    let port = u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f]);
     Address {
         qpn: 0x20400 + u32::from(f),
-        gid: [
-            0xfe,
-            0x80,
-            0,
-            0,
-            0,
-            0,
-            0,
-            0,
-            a ^ 2,
-            b,
-            c,
-            0xff,
-            0xfe,
-            d,
-            e,
-            f,
-        ],
+        gid: (0xfe80 << 112 | u128::from(port)).to_be_bytes(),
     }
 }
 
@@ -84,12 +68,13 @@ pub fn open_ipoib(wire: &Wire) -> Verbs {
 }
 
 fn open_model_manager() -> crate::sys::Result<Manager> {
-    type Open = unsafe extern "C" fn() -> *mut c_void;
+    type Open = unsafe extern "C" fn(libc::pid_t) -> *mut c_void;
     type Write = unsafe extern "C" fn(*mut c_void, *const u8, usize) -> c_int;
     // SAFETY: these are the model's types for them. Its files are small, and are left open.
     unsafe {
         let model = libloading::Library::new("libibverbs.so.1").unwrap();
-        let file = model.get::<Open>("model_open_manager").unwrap()().expose_provenance();
+        let open = model.get::<Open>("model_open_manager").unwrap();
+        let file = open(libc::getpid()).expose_provenance();
         let write = *model.get::<Write>("model_write_manager").unwrap();
         Ok(Box::new(move |command| {
             match write(file as *mut c_void, command.as_ptr(), command.len()) {

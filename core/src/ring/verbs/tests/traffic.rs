@@ -161,6 +161,24 @@ fn small_queues_wrap_in_batches() {
 }
 
 #[test]
+fn the_queue_settings_reach_the_device() {
+    let settings = [
+        ("ACCEL_RECEIVE_DEPTH", "200"),
+        ("ACCEL_SEND_DEPTH", "33"),
+        ("ACCEL_SIGNAL_INTERVAL", "10"),
+        ("ACCEL_LARGEST_INLINE", "0"),
+    ];
+    let report = on_model_with(&settings, "", "", |wire| {
+        let mut nic = open_near(wire);
+        let taken = (0..100).take_while(|_| queue_datagram(&mut *nic, None, (NEAR, FAR), b"x"));
+        assert_eq!(taken.count(), 64);
+        nic.flush();
+    });
+    let names = ["receive_requests", "signalled_sends", "inline_sends"];
+    report.inspect(|report| assert_eq!(names.map(|name| report[name]), [256, 6, 0]));
+}
+
+#[test]
 fn a_frame_wakes_a_sleeper() {
     let report = on_model("", "", |wire| {
         let mut nic = open_near(wire);
