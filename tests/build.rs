@@ -22,6 +22,7 @@ const STREAM_KINDS: &Kinds = &[
     ("NIC_SCENARIO", "xdp xdp_four_queues model"),
     ("XDP_SCENARIO", "xdp"),
     ("MODEL_SCENARIO", "model"),
+    ("IPOIB_SCENARIO", "model_ipoib"),
 ];
 
 const UDP_KINDS: &Kinds = &[
@@ -30,6 +31,7 @@ const UDP_KINDS: &Kinds = &[
     ("LONG_NIC_SCENARIO", "xdp model"),
     ("XDP_SCENARIO", "xdp"),
     ("MODEL_SCENARIO", "model"),
+    ("IPOIB_SCENARIO", "model_ipoib"),
 ];
 
 const PARTNER_KINDS: &Kinds = &[("SCENARIO", "epoll threads")];

@@ -2,8 +2,8 @@
 # Makes the network namespaces for one kind of ring, and runs a command in the first of them with
 # that ring's settings. The command is not preloaded.
 # usage: tests/ring-hosts.sh RING COMMAND...
-# RING is local, xdp, xdp_four_queues, model or verbs. RING_CABLED="A B" lends two cabled
-# interfaces to take the place of the veth pair; verbs needs them.
+# RING is local, xdp, xdp_four_queues, model, model_ipoib or verbs. RING_CABLED="A B" lends two
+# cabled interfaces to take the place of the veth pair; verbs needs them.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -109,10 +109,14 @@ xdp_four_queues)
     connect_hosts 4
     export ACCEL_XDP=$RING_INTERFACE ACCEL_VERBS=off
     ;;
-model)
+model | model_ipoib)
     connect_hosts 1
     export ACCEL_VERBS=$RING_INTERFACE
     export MODEL_NIC_INTERFACE=$RING_INTERFACE LD_LIBRARY_PATH=${RING_MODEL_NIC:?names no build of the model NIC}
+    if [[ $RING == model_ipoib ]]; then
+        export MODEL_NIC_LINK=infiniband MODEL_NIC_SUBNET=$RING_DIRECTORY/subnet
+        set -- "$RING" "$RING_MODEL_NIC/as-ipoib" "${@:2}"
+    fi
     ;;
 verbs) connect_hosts 1 ;;
 *) die "no ring is called ${RING@Q}" ;;

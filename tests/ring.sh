@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs one UDP scenario by hand, on one kind of ring.
-# usage: tests/ring.sh [--linux | --gdb | --strace] local|xdp|xdp_four_queues|model NAME
+# usage: tests/ring.sh [--linux | --gdb | --strace] local|xdp|xdp_four_queues|model|model_ipoib NAME
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -20,7 +20,7 @@ if [[ ! -x $program || $(find tests/rings tests/scenarios -newer "$program") ]];
     cc -g -pthread -no-pie -Wall -Wextra -o "$program" "${sources[@]}"
 fi
 (($# == 2)) || exec "$program"
-if [[ $1 == model ]]; then
+if [[ $1 == model* ]]; then
     export RING_MODEL_NIC=$target/model-nic
     tests/model-nic/build.sh "$RING_MODEL_NIC"
 fi

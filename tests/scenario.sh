@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs one TCP scenario by hand, in new network namespaces: on loopback, or on a NIC ring.
 # usage: tests/scenario.sh [--linux | --gdb | --strace] NAME [processes | threads | RING]
-# RING is xdp, xdp_four_queues or model.
+# RING is xdp, xdp_four_queues, model or model_ipoib.
 set -euo pipefail
 shopt -s nullglob
 cd "$(dirname "$0")/.."
@@ -39,7 +39,7 @@ if (($# != 2)); then
     sed -n '3,4s/^# //p' tests/scenario.sh >&2
     "$program" 2>/dev/null | sort
 fi
-if [[ $2 == model ]]; then
+if [[ $2 == model* ]]; then
     export RING_MODEL_NIC=$target/model-nic
     tests/model-nic/build.sh "$RING_MODEL_NIC"
 fi

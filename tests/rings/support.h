@@ -15,6 +15,7 @@
 #define LONG_NIC_SCENARIO(name) SCENARIO(name)
 #define XDP_SCENARIO(name) SCENARIO(name)
 #define MODEL_SCENARIO(name) SCENARIO(name)
+#define IPOIB_SCENARIO(name) SCENARIO(name)
 
 /* Repeats the next statement until `condition` holds, for what the shim learns a little late. */
 #define UNTIL(condition)                                                                           \

@@ -40,7 +40,7 @@ fn ring_hosts(ring: &str, directory: &TempDir) -> Command {
     let mut command = Command::new(format!("{TESTS}/ring-hosts.sh"));
     command.arg(ring).env_clear().env("PATH", SYSTEM_PATH);
     command.env("TMPDIR", directory.path());
-    if ring == "model" {
+    if ring.starts_with("model") {
         command.env("RING_MODEL_NIC", *MODEL_NIC);
     }
     command

@@ -13,3 +13,11 @@ const SUITE: Suite = Suite {
 };
 
 include!(concat!(env!("OUT_DIR"), "/streams_tests.rs"));
+
+/// A sample of the others. `tests/scenario.sh NAME model_ipoib` runs any.
+mod on_ipoib {
+    scenario!(no_loss_ipv6_connected: model_ipoib);
+    scenario!(give_back_all_ipv4_accepted: model_ipoib);
+    scenario!(peer_changes_its_mac: model_ipoib);
+    scenario!(redis_one_client: model_ipoib);
+}

@@ -46,7 +46,7 @@ int main(int argc, char **argv) {
     scenario *run = argc == 2 ? find_scenario(argv[1]) : NULL;
     if (!run) {
         fputs("usage: tests/ring.sh [--linux | --gdb | --strace] RING NAME\n"
-              "RING is local, xdp, xdp_four_queues or model, and NAME is one of:\n",
+              "RING is local, xdp, xdp_four_queues, model or model_ipoib, and NAME is one of:\n",
               stderr);
         list_scenarios();
         return 2;
