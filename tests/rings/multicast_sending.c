@@ -30,6 +30,9 @@ static void note_sent_ttl(struct flow flow) {
 NIC_SCENARIO(sending_with_a_ttl) {
     for (enum family family = IPV4; family <= IPV6; family++) {
         struct flow flow = flow_to_group(family);
+        /* With the loop on, a pause of 5 ms between single sends ends the borrow. */
+        set_option(flow.fd, level_of(group_a[family]),
+                   family == IPV4 ? IP_MULTICAST_LOOP : IPV6_MULTICAST_LOOP, 0);
         note_sent_ttl(flow);
         set_option(flow.fd, level_of(group_a[family]),
                    family == IPV4 ? IP_MULTICAST_TTL : IPV6_MULTICAST_HOPS, 7);
