@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 tests/install-packages.sh binutils curl ethtool gcc iperf3 iproute2 jq libc6-dev libibverbs-dev \
-    libjemalloc2 nftables nginx redis-server redis-tools sockperf tshark util-linux wrk
+    libjemalloc2 nftables nginx redis-server redis-tools sockperf tcpdump tshark util-linux wrk
 tests/install-packages.sh haproxy libmemcached-tools liburing-dev memcached openssl postgresql \
     python3 socat
 command -v node >/dev/null || tests/install-packages.sh nodejs

@@ -36,7 +36,7 @@ pub fn is_root(reason: &str) -> bool {
 }
 
 /// Takes the command to run on the host as further arguments.
-fn ring_hosts(ring: &str, directory: &TempDir) -> Command {
+pub fn ring_hosts(ring: &str, directory: &TempDir) -> Command {
     let mut command = Command::new(format!("{TESTS}/ring-hosts.sh"));
     command.arg(ring).env_clear().env("PATH", SYSTEM_PATH);
     command.env("TMPDIR", directory.path());

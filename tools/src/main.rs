@@ -1,6 +1,7 @@
 //! The `accel` command.
 
 mod bench;
+mod capture;
 mod config;
 mod demo;
 mod manuals;
@@ -31,6 +32,8 @@ enum Command {
     Config(config::Args),
     /// Watch accelerated processes live
     Top(top::Args),
+    /// Write a running process's accelerated traffic as pcapng
+    Capture(capture::Args),
     /// Measure plain socket workloads with and without acceleration
     Bench(bench::Args),
     /// Run an ordinary socket program both ways, and show the gain
@@ -59,6 +62,7 @@ fn main() -> ExitCode {
         Command::Completions(args) => manuals::print_completions(args, Cli::command()),
         Command::Manuals(args) => manuals::write_pages(args, Cli::command()),
         Command::Top(args) => top::main(args),
+        Command::Capture(args) => capture::main(args),
         Command::Reporter(args) => report::reporter::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Demo => demo::main(),

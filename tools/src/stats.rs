@@ -1,6 +1,6 @@
 //! `accel stats`: what each accelerated process says of its sockets and rings.
 
-mod control;
+pub mod control;
 pub mod decode;
 mod details;
 mod difference;
@@ -200,7 +200,7 @@ fn collect(search: &Search<'_>) -> Result<Vec<Process>> {
 }
 
 /// Returns the number of complaints.
-fn complain(found: &scan::Found, selection: &Selection) -> usize {
+pub fn complain(found: &scan::Found, selection: &Selection) -> usize {
     let problems = found.problems.iter().map(|problem| format!("{problem:#}"));
     let complaints = problems.chain(selection.misses(&found.processes));
     complaints

@@ -2,11 +2,13 @@
 //! kind has a folder; the queues, doorbells and service thread that they share are here.
 
 mod any;
+pub mod capture;
 mod channel;
 pub mod datagram;
 mod device;
 mod dispatch;
 mod doorbell;
+mod flags;
 mod flows;
 mod foreign;
 pub mod guardian;

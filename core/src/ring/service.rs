@@ -12,8 +12,9 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::doorbell::{self, Bell, Doorbell, ProcessToken};
-use super::foreign;
+use super::flags::FLAGS;
 use super::local::LocalRing;
+use super::{capture, foreign};
 use crate::config;
 use crate::sys::critical::Critical;
 use crate::sys::per_process::PerProcess;
@@ -29,7 +30,7 @@ const PAUSE_AFTER_PANIC: Duration = Duration::from_millis(100);
 const STACK_BYTES: usize = 512 << 10;
 
 static SERVICE: PerProcess<Mutex<Service>> = PerProcess::new();
-static IS_WANTED: AtomicBool = AtomicBool::new(false);
+static IS_WANTED: &AtomicBool = &FLAGS.wants_service;
 static EACH_SECOND: OnceLock<fn()> = OnceLock::new();
 static ON_SUMMONS: OnceLock<fn(usize)> = OnceLock::new();
 static PATROL: OnceLock<fn() -> Duration> = OnceLock::new();
@@ -181,6 +182,7 @@ fn work(
         return;
     };
     let mut patrol_due = patrol();
+    capture::start_if_requested();
     lock(SERVICE.get()).bell = Some(Arc::clone(&bell));
     let mut threads_counted = Instant::now();
     loop {
@@ -202,6 +204,7 @@ fn work(
         drop(service);
         foreign::close_discarded();
         serve(critical, &bell, &rings, chores);
+        capture::start_if_requested();
         if Instant::now() >= patrol_due {
             patrol_due = patrol();
         }

@@ -4,6 +4,7 @@
 //! Locks are taken in this order: a pool, one socket, a ring, one epoll set, then the rest.
 
 mod borrow;
+mod capture;
 mod carrier;
 pub mod children;
 pub mod control;

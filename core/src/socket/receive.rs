@@ -86,6 +86,7 @@ impl<'a> Receive<'a> {
         };
         let taken = self.filled() - before;
         let peeked = if self.has(libc::MSG_PEEK) { taken } else { 0 };
+        socket.capture_received(&self.whole, before..before + taken - peeked);
         socket.count_on_ring(Direction::Receive, taken - peeked);
         match outcome {
             Ok(_) if self.rest.remaining() == 0 && (taken > 0 || channel.unread() > 0) => {

@@ -131,6 +131,8 @@ impl<S: Source> Send<S> {
                 // SAFETY: the channel lends a part of its queue, of at most the length asked for.
                 let filled = unsafe { self.source.fill(target) };
                 source_failed = filled.is_err();
+                // SAFETY: as above.
+                unsafe { socket.capture_sent(target, filled.unwrap_or(0), self.sent - before) };
                 filled.unwrap_or(0)
             });
             match outcome {

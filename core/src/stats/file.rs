@@ -35,12 +35,12 @@ const HEADER_RECORDS: usize = header::WORDS / record::WORDS;
 pub struct StatsFile {
     pub header: &'static Header,
     path: CString,
-    fd: PrivateFd,
+    pub fd: PrivateFd,
 }
 
 impl StatsFile {
     /// Returns the file and its first records.
-    pub fn create(directory: &Directory) -> Result<(Self, &'static [Record])> {
+    pub(super) fn create(directory: &Directory) -> Result<(Self, &'static [Record])> {
         let pid = rustix::process::getpid().as_raw_pid() as u32;
         let now = clock_gettime(ClockId::Realtime);
         let nonce = (now.tv_sec as u64) << 30 | now.tv_nsec as u64;

@@ -33,8 +33,10 @@ pub mod header {
     pub const UNLISTED: usize = 16;
     pub const CLOSED_SOCKETS: usize = 17;
     pub const CLOSED_RINGS: usize = 18;
-    /// The one word that a reader writes: 0, or [`super::encode_log_level`].
+    /// A reader writes it: 0, or [`super::encode_log_level`].
     pub const LOG_LEVEL: usize = 19;
+    /// Laid out and versioned by [`crate::ring::capture::format`].
+    pub const CAPTURE: Range<usize> = 40..64;
     pub const PROCESS_COUNTERS: Range<usize> = 64..128;
     pub const CLOSED_SOCKET_COUNTERS: Range<usize> = 128..192;
     pub const CLOSED_RING_COUNTERS: Range<usize> = 192..256;

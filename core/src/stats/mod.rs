@@ -20,6 +20,8 @@ mod store;
 
 pub use codes::{Path, Protocol};
 pub use counters::{Counter, ProcessCounter, RingCounter, SocketCounter, WaitCounter};
+pub(crate) use file::StatsFile;
 pub use reason::Reason;
 pub use records::{Listing, Matched, RingStats, SocketStats, WaitSetStats};
+pub(crate) use store::published_file;
 pub use store::{configure, count, is_published, publish, requested_log_level, withdraw};

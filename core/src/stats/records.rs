@@ -63,6 +63,14 @@ impl SocketStats {
         self.0.set(record::SOCKET_SEND_QUEUE, send as u64);
     }
 
+    pub fn serial(&self) -> u64 {
+        self.0.serial()
+    }
+
+    pub fn get(&self, counter: SocketCounter) -> u64 {
+        self.0.counter(counter).load(Relaxed)
+    }
+
     /// Callers hold the socket's lock: two threads adding to one counter at once could lose a count.
     #[inline]
     pub fn add(&self, counter: SocketCounter, n: u64) {

@@ -44,6 +44,10 @@ pub fn is_published() -> bool {
     publisher != 0 && publisher == rustix::process::getpid().as_raw_pid()
 }
 
+pub(crate) fn published_file() -> Option<&'static StatsFile> {
+    STORE.get().file()
+}
+
 /// Removes this process's file for good, if it has one. Records stay usable.
 pub fn withdraw() {
     if is_published()

@@ -76,6 +76,10 @@ impl<'a> Buffers<'a> {
         self.remaining -= len;
     }
 
+    pub fn skip(&mut self, len: usize) {
+        self.advance(len, |_, _, _| ());
+    }
+
     /// # Safety
     /// `source` must be readable.
     #[inline]
@@ -124,7 +128,7 @@ impl<'a> Buffers<'a> {
             remaining: limit,
         };
         let moved = first_part.receive_from(socket, flags)?;
-        self.advance(moved, |_, _, _| ());
+        self.skip(moved);
         Ok(moved)
     }
 
@@ -151,7 +155,7 @@ impl<'a> Buffers<'a> {
         let flags = (flags | libc::MSG_DONTWAIT) as usize;
         // SAFETY: the kernel checks the buffers itself.
         let moved = unsafe { syscall(call, [socket.0 as usize, output(&mut message), flags]) }?;
-        self.advance(moved, |_, _, _| ());
+        self.skip(moved);
         Ok(moved)
     }
 }

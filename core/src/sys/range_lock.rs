@@ -1,4 +1,4 @@
-//! Shared byte-range locks, which work on sockets as on files.
+//! Byte-range locks, which work on sockets as on files.
 
 use std::ffi::c_int;
 use std::ops::Range;
@@ -34,6 +34,11 @@ pub fn lock_for_process(socket: KernelSocket, range: Range<i64>) -> Result<()> {
 /// Locks on behalf of the socket itself, whoever holds it.
 pub fn lock_for_socket(socket: KernelSocket, range: Range<i64>) -> Result<()> {
     request(socket, libc::F_OFD_SETLK, libc::F_RDLCK, range).map(drop)
+}
+
+/// The same, but it fails with EAGAIN if anyone else has a lock there.
+pub fn lock_exclusively(file: KernelSocket, range: Range<i64>) -> Result<()> {
+    request(file, libc::F_OFD_SETLK, libc::F_WRLCK, range).map(drop)
 }
 
 pub fn unlock_for_socket(socket: KernelSocket, range: Range<i64>) {

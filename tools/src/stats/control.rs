@@ -30,14 +30,14 @@ pub fn set_log_level(file: &File, level: LevelFilter) -> Result<()> {
 }
 
 /// Goes by the descriptor, since the name may lead to another file by now.
-fn for_writing(file: &File) -> Result<File> {
+pub fn for_writing(file: &File) -> Result<File> {
     let user = rustix::process::geteuid();
     ensure!(
         user.is_root() || user.as_raw() == file.metadata()?.uid(),
         "only its owner and root may change it"
     );
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-    (File::options().write(true).open(path)).context("cannot open it for writing")
+    (File::options().read(true).write(true).open(path)).context("cannot open it for writing")
 }
 
 fn write(file: &File, bytes: &[u8], offset: u64) -> Result<()> {

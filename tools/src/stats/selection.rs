@@ -15,7 +15,7 @@ pub struct Selection {
     /// Show only the sockets with these descriptors, as in 3,7-9
     #[arg(short = 's', long = "fd", value_name = "LIST")]
     #[arg(value_delimiter = ',', value_parser = parse_descriptors)]
-    pub(super) descriptors: Vec<RangeInclusive<i32>>,
+    pub descriptors: Vec<RangeInclusive<i32>>,
 }
 
 pub(super) fn parse_descriptors(text: &str) -> Result<RangeInclusive<i32>, &'static str> {

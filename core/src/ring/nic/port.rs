@@ -8,7 +8,7 @@ use super::{Frame, Frames, Nic, RuleId};
 use crate::proto::tcp::{Micros, Segment, complete_checksum, parse_segment};
 use crate::proto::{FlowKey, FrameError, Framing, Protocol, parse_frame};
 use crate::ring::datagram::Envelope;
-use crate::ring::{BATCH, Batch, Completion, Device, DropCause, FlowTag, guardian};
+use crate::ring::{BATCH, Batch, Completion, Device, DropCause, FlowTag, capture, guardian};
 use crate::stats::Reason;
 use crate::sys::raw_ip::Injector;
 use crate::sys::{Errno, Result, clock, program_heap};
@@ -217,6 +217,7 @@ impl Device for Port {
         self.nic.receive(&mut frames);
         let mut now = None;
         for frame in &frames {
+            capture::frame_received(frame);
             batch.frame_bytes += frame.bytes.len();
             let added = match self.complete(frame) {
                 Ok(completion) => {

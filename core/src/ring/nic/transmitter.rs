@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::ring::Inner;
 use crate::proto::HeaderTemplate;
 use crate::proto::tcp::{SegmentTemplate, Transmit};
-use crate::ring::BATCH;
+use crate::ring::{BATCH, capture};
 use crate::stats::RingCounter;
 
 /// How long a full send queue is waited for. The kernel would let a datagram overtake it.
@@ -64,7 +64,10 @@ impl<R: DerefMut<Target = Inner>> Transmitter<R> {
         let nic = &mut ring.device_mut().nic;
         let offloaded = nic.offloads_checksums();
         let mut full_since = None;
-        while !nic.queue(len, &mut |frame| write(frame, offloaded)) {
+        while !nic.queue(len, &mut |frame| {
+            write(frame, offloaded);
+            capture::frame_sent(frame, offloaded);
+        }) {
             nic.flush();
             if full_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
                 return false;

@@ -312,6 +312,8 @@ impl Socket {
                 ))
             };
             if !is_peek {
+                // SAFETY: as above.
+                unsafe { self.capture_datagram_received(feed.channel(), front.payload) };
                 feed.pop(&front)?;
             }
             Ok(front.envelope)

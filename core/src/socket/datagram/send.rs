@@ -249,6 +249,7 @@ impl Socket {
         {
             return None;
         }
+        self.capture_datagram_sent(channel.key(), buffers);
         // SAFETY: the channel lends a part of its queue.
         let sent = channel.send_datagram(envelope, |payload| unsafe { buffers.copy_to(payload) });
         if sent.is_err() {

@@ -1,0 +1,224 @@
+//! The circular buffer of records. Each side keeps its own cursor, and checks the other's.
+
+use std::ptr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::format::{Control, Record};
+use crate::sys::buffers::Buffers;
+use crate::sys::mapping::Mapping;
+
+const RECORD: usize = size_of::<Record>();
+
+pub struct Buffer {
+    memory: Mapping,
+    capacity: usize,
+}
+
+impl Buffer {
+    /// # Safety
+    /// `memory` must be `capacity` bytes long.
+    pub unsafe fn new(memory: Mapping, capacity: usize) -> Self {
+        Self { memory, capacity }
+    }
+
+    /// Where `len` bytes from `cursor` on lie. They are no more than the capacity.
+    fn pieces(&self, cursor: u64, len: usize) -> [*mut [u8]; 2] {
+        assert!(len <= self.capacity);
+        let (start, at) = (
+            self.memory.start().as_ptr(),
+            cursor as usize % self.capacity,
+        );
+        let first = len.min(self.capacity - at);
+        [
+            ptr::slice_from_raw_parts_mut(start.wrapping_add(at), first),
+            ptr::slice_from_raw_parts_mut(start, len - first),
+        ]
+    }
+
+    fn write(&self, cursor: u64, mut bytes: &[u8]) {
+        for piece in self.pieces(cursor, bytes.len()) {
+            // SAFETY: the piece is in the mapping, and no longer than what is left of `bytes`.
+            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), piece.cast(), piece.len()) };
+            bytes = &bytes[piece.len()..];
+        }
+    }
+
+    fn read(&self, cursor: u64, mut bytes: &mut [u8]) {
+        for piece in self.pieces(cursor, bytes.len()) {
+            // SAFETY: as above.
+            unsafe { ptr::copy_nonoverlapping(piece.cast(), bytes.as_mut_ptr(), piece.len()) };
+            bytes = &mut bytes[piece.len()..];
+        }
+    }
+}
+
+pub(super) struct Writer {
+    buffer: Buffer,
+    written: u64,
+    dropped: u64,
+}
+
+impl Writer {
+    pub fn new(buffer: Buffer, control: &Control) -> Self {
+        for word in [&control.written, &control.read, &control.dropped] {
+            word.store(0, Relaxed);
+        }
+        Self {
+            buffer,
+            written: 0,
+            dropped: 0,
+        }
+    }
+
+    /// Adds `record` and its `captured` bytes of `payload`, or counts a drop. A reader's cursor that
+    /// cannot be right leaves no room.
+    pub fn push(&mut self, control: &Control, mut record: Record, mut payload: Buffers<'_>) {
+        let len = RECORD + record.captured as usize;
+        let unread = self.written.wrapping_sub(control.read.load(Acquire));
+        if unread.saturating_add(len as u64) > self.buffer.capacity as u64 {
+            self.dropped += 1;
+            return control.dropped.store(self.dropped, Relaxed);
+        }
+        record.dropped = self.dropped;
+        self.buffer.write(self.written, record.as_bytes());
+        for piece in (self.buffer).pieces(self.written + RECORD as u64, len - RECORD) {
+            // SAFETY: the piece is in the mapping.
+            unsafe { payload.copy_to(piece) };
+        }
+        self.written += len as u64;
+        control.written.store(self.written, Release);
+    }
+}
+
+/// The process has written a cursor or a length that cannot be right.
+#[derive(Debug, PartialEq)]
+pub struct Damaged;
+
+pub struct Reader {
+    buffer: Buffer,
+    read: u64,
+}
+
+impl Reader {
+    pub fn new(buffer: Buffer) -> Self {
+        Self { buffer, read: 0 }
+    }
+
+    /// Passes on a copy of each record that is there now, and returns the number of drops so far.
+    pub fn drain(
+        &mut self,
+        control: &Control,
+        mut each: impl FnMut(Record, Vec<u8>),
+    ) -> Result<u64, Damaged> {
+        let mut unread = control.written.load(Acquire).wrapping_sub(self.read) as usize;
+        if unread > self.buffer.capacity {
+            return Err(Damaged);
+        }
+        while unread > 0 {
+            let mut record = Record::new_zeroed();
+            self.buffer.read(self.read, record.as_mut_bytes());
+            let len = RECORD + record.captured as usize;
+            if len > unread || record.captured > record.length {
+                return Err(Damaged);
+            }
+            let mut bytes = vec![0; len - RECORD];
+            self.buffer.read(self.read + RECORD as u64, &mut bytes);
+            self.read += len as u64;
+            unread -= len;
+            control.read.store(self.read, Release);
+            each(record, bytes);
+        }
+        Ok(control.dropped.load(Relaxed))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    const CAPACITY: usize = 4096;
+
+    fn pair() -> (Control, Writer, Reader) {
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(CAPACITY as u64).unwrap();
+        let map = || Mapping::new(file.as_fd(), 0, CAPACITY).unwrap();
+        // SAFETY: that is the length of each mapping.
+        let [one, other] = [map(), map()].map(|memory| unsafe { Buffer::new(memory, CAPACITY) });
+        let control = Control::default();
+        let writer = Writer::new(one, &control);
+        (control, writer, Reader::new(other))
+    }
+
+    fn push(writer: &mut Writer, control: &Control, bytes: &[u8]) {
+        let mut record = Record::new_zeroed();
+        (record.length, record.captured) = (bytes.len() as u32, bytes.len() as u32);
+        let piece = libc::iovec {
+            iov_base: bytes.as_ptr().cast_mut().cast(),
+            iov_len: bytes.len(),
+        };
+        // SAFETY: the piece is a slice, and is only read.
+        writer.push(control, record, unsafe { Buffers::new(&piece, 1) }.unwrap());
+    }
+
+    #[test]
+    fn each_record_arrives_whole_or_is_counted() {
+        let (control, mut writer, mut reader) = pair();
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut expected, mut dropped) = (VecDeque::new(), 0);
+        for _ in 0..2000 {
+            let mut room = CAPACITY;
+            for _ in 0..random.usize(..8) {
+                let bytes: Vec<_> = (0..random.usize(..1500)).map(|_| random.u8(..)).collect();
+                push(&mut writer, &control, &bytes);
+                match room.checked_sub(RECORD + bytes.len()) {
+                    Some(left) => {
+                        room = left;
+                        expected.push_back((dropped, bytes));
+                    }
+                    None => dropped += 1,
+                }
+            }
+            let check = |record: Record, bytes| {
+                assert_eq!(expected.pop_front(), Some((record.dropped, bytes)));
+            };
+            assert_eq!(reader.drain(&control, check), Ok(dropped));
+            assert!(expected.is_empty());
+        }
+        assert!(dropped > 0);
+    }
+
+    #[test]
+    fn a_wrong_cursor_of_the_reader_causes_drops() {
+        let (control, mut writer, _) = pair();
+        for wrong in [1, 1 << 40, u64::MAX - CAPACITY as u64] {
+            control.read.store(wrong, Relaxed);
+            push(&mut writer, &control, b"bytes");
+        }
+        assert_eq!((writer.written, writer.dropped), (0, 3));
+    }
+
+    #[test]
+    fn a_wrong_cursor_or_length_of_the_writer_is_noticed() {
+        let whole = RECORD as u64 + 5;
+        for (written, length, captured) in [
+            (1, 5, 5),
+            (whole - 1, 5, 5),
+            (CAPACITY as u64 + 1, 5, 5),
+            (u64::MAX, 5, 5),
+            (whole, 4, 5),
+            (whole, u32::MAX, u32::MAX),
+        ] {
+            let (control, writer, mut reader) = pair();
+            let mut record = Record::new_zeroed();
+            (record.length, record.captured) = (length, captured);
+            writer.buffer.write(0, record.as_bytes());
+            control.written.store(written, Relaxed);
+            assert_eq!(reader.drain(&control, |_, _| panic!()), Err(Damaged));
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! `accel capture`, judged by tshark and tcpdump.
+
+mod contents;
+mod hazards;
+mod stage;
