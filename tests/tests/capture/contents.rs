@@ -89,7 +89,7 @@ fn tshark_follows_local_streams_of_several_threads_to_exactly_their_bytes() {
     assert_none(
         &stage,
         "file",
-        &format!("{FAULTS}||(tcp.seq==1)^^(tcp.seq_raw=={first})"),
+        &format!("{FAULTS}||(tcp.seq==1&&tcp.seq_raw!={first})"),
     );
 }
 

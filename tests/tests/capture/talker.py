@@ -129,25 +129,27 @@ class Client:
 
     def borrow(self):
         deadline = time.monotonic() + LIFETIME_SECONDS / 2
-        while not self.stays_on_ring([8] * 20):
+        while self.converse([8] * 20) > 0:
             assert time.monotonic() < deadline, "the flows are not borrowed"
 
     def talk(self, rounds, *lengths):
-        assert self.stays_on_ring([*map(int, lengths)] * int(rounds)), "the kernel carried some"
+        # Either kernel socket may still owe an ACK, which counts as it leaves and as it arrives.
+        packets = self.converse([*map(int, lengths)] * int(rounds))
+        assert packets <= 4 * len(self.flows), f"the kernel carried {packets} packets"
 
-    def stays_on_ring(self, lengths):
-        """Trades messages on every flow at once, each in a thread."""
+    def converse(self, lengths):
+        """Trades messages on every flow, each in a thread. Returns the kernel's packets."""
 
-        def converse(flow):
+        def on_one(flow):
             trades = [trade(flow, length) for length in lengths]
             for name, messages in zip(("sent", "received"), zip(*trades)):
                 with open(f"{name}.{flow.fileno()}", "a") as log:
                     log.writelines(message.hex() + "\n" for message in messages)
 
         before = kernel_packets()
-        for thread in [start(converse, flow) for flow in self.flows]:
+        for thread in [start(on_one, flow) for flow in self.flows]:
             thread.join()
-        return kernel_packets() == before
+        return kernel_packets() - before
 
     def fork(self, address):
         """A child talks on a flow of its own, and ends."""
