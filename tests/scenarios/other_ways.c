@@ -6,6 +6,7 @@
 #include <dirent.h>
 #include <dlfcn.h>
 #include <linux/aio_abi.h>
+#include <linux/io_uring.h>
 #include <sched.h>
 #include <spawn.h>
 
@@ -58,6 +59,29 @@ SCENARIO(kernel_aio_polls_reads_and_writes) {
     submit(flow.fd, IOCB_CMD_PREAD, (uintptr_t)text, sizeof text);
     note("%s", text);
     peer_receives(flow, 8);
+}
+
+static void *map_queue(int ring, size_t length, off_t offset) {
+    return (void *)MUST(mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_SHARED, ring, offset));
+}
+
+/* The pending request holds the socket open for as long as the io_uring lives. */
+LOOPBACK_PROCESS_SCENARIO(closed_io_uring_lets_go_of_the_socket) {
+    struct flow flow = borrowed_flow();
+    struct io_uring_params layout = {0};
+    int ring = MUST(syscall(SYS_io_uring_setup, 1, &layout));
+    size_t length = layout.sq_off.array + sizeof(unsigned);
+    char *cursors = map_queue(ring, length, IORING_OFF_SQ_RING);
+    struct io_uring_sqe *request = map_queue(ring, sizeof *request, IORING_OFF_SQES);
+    *request = (struct io_uring_sqe){
+        .opcode = IORING_OP_RECV, .fd = flow.fd, .addr = (uintptr_t)text, .len = sizeof text};
+    *(unsigned *)(cursors + layout.sq_off.tail) = 1;
+    SHOW(syscall(SYS_io_uring_enter, ring, 1, 0, 0, NULL, 0L));
+    MUST(munmap(request, sizeof *request));
+    MUST(munmap(cursors, length));
+    MUST(close(ring));
+    close_socket(flow.fd, 0);
+    peer_run(flow, wait_in_poll, 0);
 }
 
 SCENARIO(posix_aio_reads) {

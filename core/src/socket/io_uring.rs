@@ -8,7 +8,7 @@ use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockWriteGuard};
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, epoll, eventfd};
@@ -33,6 +33,8 @@ const NO_EVENT: EpollEvent = EpollEvent { events: 0, u64: 0 };
 static IS_IN_USE: AtomicBool = AtomicBool::new(false);
 static ARE_FLOWS_BACK: AtomicBool = AtomicBool::new(false);
 static FOLLOWED: PerProcess<RwLock<Vec<Arc<Followed>>>> = PerProcess::new();
+/// Locked while requests are looked at. It outlasts the following of those that are aimed at it.
+static DECOY: PerProcess<Mutex<Option<Decoy>>> = PerProcess::new();
 
 struct Followed {
     fd: RawFd,
@@ -40,8 +42,6 @@ struct Followed {
     queue: SubmissionQueue,
     /// The position up to which we have seen the requests.
     seen: AtomicU32,
-    /// Held while requests are looked at.
-    decoy: Mutex<Option<Decoy>>,
 }
 
 /// An epoll set of one member. Requests that are aimed at it fail as we wish, on any kernel.
@@ -54,8 +54,20 @@ pub(super) fn is_in_use() -> bool {
     IS_IN_USE.load(SeqCst)
 }
 
+fn lock_followed() -> RwLockWriteGuard<'static, Vec<Arc<Followed>>> {
+    (FOLLOWED.get().write()).unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Says whether it was unknown so far. Our mappings have to go: they would keep a closed io_uring
+/// alive, and with it every file that a pending request names.
+fn note_use() -> bool {
+    let is_news = !IS_IN_USE.swap(true, SeqCst);
+    lock_followed().clear();
+    is_news
+}
+
 fn give_all_back() {
-    IS_IN_USE.store(true, SeqCst);
+    note_use();
     for socket in SOCKETS.each().filter(|socket| socket.is_borrowed()) {
         socket.hand_back(Reason::IoUring, Stranded::Reset);
     }
@@ -72,17 +84,16 @@ pub fn created(_: &Critical, fd: RawFd, parameters: Parameters) {
 }
 
 fn follow(fd: RawFd, parameters: Parameters) -> Result<()> {
-    let mut all = FOLLOWED
-        .get()
-        .write()
-        .unwrap_or_else(PoisonError::into_inner);
+    let mut all = lock_followed();
+    if is_in_use() {
+        return Err(Errno::OPNOTSUPP);
+    }
     all.retain(|followed| followed.is_open());
     all.push(Arc::new(Followed {
         fd,
         inode: KernelSocket(fd).inode()?,
         queue: SubmissionQueue::map(fd, parameters)?,
         seen: AtomicU32::new(0),
-        decoy: Mutex::new(None),
     }));
     Ok(())
 }
@@ -126,7 +137,7 @@ pub(super) fn look_for_unseen_use() -> Duration {
         .filter(|line| line.ends_with(b" anon_inode:[io_uring]"))
         .any(|line| str::from_utf8(line).is_ok_and(is_unseen));
     drop(all);
-    if has_unseen && !IS_IN_USE.swap(true, SeqCst) {
+    if has_unseen && note_use() {
         // This is the service thread, which must not wait for a partner's.
         for mut socket in SOCKETS.each().filter(|socket| socket.is_borrowed()) {
             socket.give_back(Reason::IoUring);
@@ -148,7 +159,7 @@ impl Followed {
 
     /// Fails at the first request that we cannot follow.
     fn serve_requests(&self, critical: &Critical) -> Result<()> {
-        let mut decoy = lock(&self.decoy);
+        let mut decoy = lock(DECOY.get());
         let seen = self.seen.load(SeqCst);
         let count = self.queue.tail().wrapping_sub(seen);
         if !self.is_all_seen() || count > self.queue.capacity() {
