@@ -131,6 +131,31 @@ LOOPBACK_SCENARIO(write_that_no_hook_sees) {
     exchange(flow);
 }
 
+static void write_unseen(int fd, intptr_t unused UNUSED) { SHOW(raw_write(fd, "raw", 3)); }
+
+/* The bytes on the kernel socket make the unread ones reach the peer's only after its FIN. */
+static int flow_of_a_peer_that_died_unread(void) {
+    struct flow flow = borrowed_flow();
+    send_text(flow.fd, (intptr_t) "unread");
+    peer_run(flow, write_unseen, 0);
+    MUST(kill(peer_pid(), SIGKILL));
+    peer_await_end();
+    await_events(flow.fd, 0);
+    return flow.fd;
+}
+
+LOOPBACK_PROCESS_SCENARIO(read_finds_the_reset_behind_kernel_bytes) {
+    int fd = flow_of_a_peer_that_died_unread();
+    for (int reads = 0; reads < 3; reads++)
+        read_once(fd, 0);
+}
+
+LOOPBACK_PROCESS_SCENARIO(send_finds_the_reset_behind_kernel_bytes) {
+    int fd = flow_of_a_peer_that_died_unread();
+    for (int sends = 0; sends < 2; sends++)
+        SHOW(send(fd, "late", 4, MSG_NOSIGNAL));
+}
+
 SCENARIO(low_water_mark_delays_readiness) {
     struct flow flow = borrowed_flow();
     peer_sends(flow, "abc");

@@ -6,6 +6,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rustix::net::sockopt::socket_error;
+
 use super::borrow::{Inflow, Stage};
 use super::link::FlowSink;
 use super::pool::Locked;
@@ -13,8 +15,8 @@ use super::state::{Direction, Socket};
 use super::take_back;
 use crate::ring::{ReaderPhase, WriterPhase, service};
 use crate::stats::Reason;
-use crate::sys::await_condition;
 use crate::sys::poll::{BROKEN, PEER_SHUT_DOWN, READABLE, URGENT};
+use crate::sys::{Errno, await_condition};
 
 /// How long bytes that are being taken back are waited for, so that they never seem to vanish.
 pub(super) const TAKE_BACK_TIME: Duration = Duration::from_millis(50);
@@ -71,12 +73,31 @@ impl Socket {
             borrow.draining = Some(borrow.link.channel.ring().true_cause(reason));
             let (link, channel) = (&borrow.link, &borrow.link.channel);
             if link.sends_on_ring() && channel.partner_reading() != ReaderPhase::Discarding {
-                self.kernel_bytes[Direction::Send] += take_back::run(channel, kernel);
+                let written = take_back::run(channel, kernel);
+                self.kernel_bytes[Direction::Send] += written;
+                self.has_outlived_reader = written > 0 && channel.ring().is_partner_gone();
             }
             channel.close(ReaderPhase::Stopped);
             link.set_sends_on_ring(false);
         }
         self.finish_draining();
+    }
+
+    /// Linux resets the connection of a process that dies with unread bytes. Ours may reach its
+    /// socket only after the FIN, and the reset that answers them then reads as a clean end.
+    #[inline]
+    pub(super) fn take_late_reset(&mut self, direction: Direction) -> Option<Errno> {
+        let kernel = self.kernel();
+        let is_due =
+            self.has_outlived_reader && (direction == Direction::Send || kernel.unread() == Ok(0));
+        match is_due
+            .then(|| kernel.with(|fd| socket_error(fd)))?
+            .ok()?
+            .err()?
+        {
+            Errno::PIPE => Some(Errno::CONNRESET),
+            error => Some(error),
+        }
     }
 
     pub(super) fn finish_draining(&mut self) {

@@ -229,7 +229,14 @@ impl Transfer for Receive<'_> {
         self.start_over_if_peeking();
         let peeks_at_all = self.has(libc::MSG_PEEK) && self.has(libc::MSG_WAITALL);
         loop {
-            let step = match socket.inflow() {
+            let inflow = socket.inflow();
+            if inflow == Inflow::Kernel
+                && self.filled() == 0
+                && let Some(error) = socket.take_late_reset(Direction::Receive)
+            {
+                return Attempt::Finished(Err(error));
+            }
+            let step = match inflow {
                 Inflow::Ring => self.read_ring(socket),
                 Inflow::Kernel if may_delegate && self.moved() == 0 => return Attempt::Delegate,
                 // poll cannot wait for more than the bytes that the kernel socket has already.

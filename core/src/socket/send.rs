@@ -250,7 +250,11 @@ impl<S: Source> Transfer for Send<S> {
                 return attempt;
             }
         }
-        if may_delegate && self.sent == 0 {
+        if self.sent == 0
+            && let Some(error) = socket.take_late_reset(Direction::Send)
+        {
+            Attempt::Finished(Err(error))
+        } else if may_delegate && self.sent == 0 {
             Attempt::Delegate
         } else {
             self.write_kernel(socket)

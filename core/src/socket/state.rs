@@ -89,6 +89,8 @@ pub struct Socket {
     pub(super) blocked: u32,
     /// An error that a batch of receives met after its first message, kept for the next receive.
     pub kept_error: Option<Errno>,
+    /// The peer died with bytes unread, which were then written to the kernel socket.
+    pub(super) has_outlived_reader: bool,
     pub(super) registrations: SmallVec<[Registration; 1]>,
     pub(super) datagrams: Option<Box<Datagrams>>,
     pub(super) multicast: Multicast,
@@ -134,6 +136,7 @@ impl Socket {
             in_kernel: KernelCalls::default(),
             blocked: 0,
             kept_error: None,
+            has_outlived_reader: false,
             registrations: SmallVec::new(),
             datagrams: None,
             multicast: Multicast::default(),
