@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 
 use sockaccel_core::stats::{ProcessCounter, Reason, RingCounter, SocketCounter};
 
-use crate::stats::page::{Page, bytes, counted, drops, flow, share};
+use crate::stats::page::{Page, bytes, counted, drops, flow, ring_troubles, share};
 use crate::stats::records::UNKNOWN_REASON;
 use crate::stats::snapshot::{Counters, Outcome, Process, Socket};
 
@@ -146,7 +146,8 @@ impl Report {
             ));
         }
         (self.notes).extend(drops(&self.socket_totals).map(|drops| format!("Sockets: {drops}.")));
-        (self.notes).extend(drops(&self.ring_totals).map(|drops| format!("Rings: {drops}.")));
+        let troubles = ring_troubles(&self.ring_totals);
+        (self.notes).extend(troubles.map(|troubles| format!("Rings: {troubles}.")));
         let grouped = self.groups.iter().map(|group| group.sockets);
         if let unknown @ 1.. = grouped.fold(self.sockets, u64::saturating_sub) {
             let sockets = counted(unknown, "socket");

@@ -4,7 +4,7 @@ mod control;
 pub mod decode;
 mod details;
 mod difference;
-mod json;
+pub mod json;
 pub mod page;
 mod prometheus;
 pub mod records;
@@ -14,6 +14,7 @@ pub mod snapshot;
 mod view;
 pub mod vma;
 
+use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -22,6 +23,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use log::LevelFilter;
+use sockaccel_core::config::SETTINGS;
 
 use decode::Since;
 pub use difference::changes;
@@ -80,9 +82,14 @@ fn parse_level(text: &str) -> Result<LevelFilter, &'static str> {
     (text.parse()).map_err(|_| "expected off, error, warn, info, debug or trace")
 }
 
+/// The value that a program would get for a setting, from our variable or from libvma's.
+fn setting(name: &str, lookup: impl Fn(&str) -> Option<OsString>) -> Option<OsString> {
+    let setting = SETTINGS.iter().find(|setting| setting.name == name)?;
+    Some(setting.given(lookup).ok()??.value)
+}
+
 pub fn chosen_directory() -> Option<PathBuf> {
-    let chosen = env::var_os("ACCEL_STATS_DIR").filter(|dir| !dir.is_empty());
-    chosen.map(PathBuf::from)
+    setting("ACCEL_STATS_DIR", |name| env::var_os(name)).map(PathBuf::from)
 }
 
 pub fn main(mut args: Args) -> Result<ExitCode> {

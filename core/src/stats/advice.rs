@@ -63,7 +63,7 @@ const ADVICE: &[(Reason, &str)] = &[
     (RdmaUnanswered, "Start the peer with `accel run` and `ACCEL_RDMA_KEY_FILE`. If it has both, `accel stats` there shows its own reason."),
     (RdmaKeyMismatch, "Give both hosts the same key file and the same version, and connect them without NAT."),
     (RdmaNoControl, "Let the firewall pass new TCP connections between the two addresses, on ephemeral ports."),
-    (RdmaFailed, "Check the link and `dmesg`. `accel stats` names the completion error on the ring's line."),
+    (RdmaFailed, "Check the link and `dmesg`. `accel stats` names the completion error under the process's rings."),
     (ConnectedMode, "Run `ip link set INTERFACE type ipoib mode datagram`, or use the rdma ring with `ACCEL_RDMA_KEY_FILE`."),
     (NoSubnetPath, "Run `modprobe rdma_ucm`, and check with `sminfo` that a subnet manager runs."),
     (GroupLimit, "Join fewer groups, or keep some on the kernel with `use kernel` rules. `ibv_devinfo -v` shows the limit as `max_mcast_grp`."),

@@ -36,6 +36,22 @@ macro_rules! counters {
     )*};
 }
 
+impl RingCounter {
+    /// The completion error that it counts, in words.
+    pub fn error(self) -> Option<&'static str> {
+        Some(match self {
+            Self::ErrorFlushed => "the queue pair is in its error state",
+            Self::ErrorNoAnswer => "the peer's device does not answer",
+            Self::ErrorNotReady => "the peer has no receive buffer",
+            Self::ErrorRemoteAccess => "the peer refused a write",
+            Self::ErrorRemoteOperation => "the peer could not carry out a request",
+            Self::ErrorLocalBuffer => "a buffer is too short or not registered",
+            Self::ErrorOther => "the device failed",
+            _ => return None,
+        })
+    }
+}
+
 counters! {
     /// What is counted for each socket.
     SocketCounter {

@@ -17,11 +17,15 @@ struct Document<'a> {
 }
 
 pub fn render(processes: &[Process], seconds: Option<f64>) -> serde_json::Result<String> {
-    let json = serde_json::to_string_pretty(&Document {
+    for_terminal(&Document {
         version: VERSION,
         seconds,
         processes,
-    })?;
+    })
+}
+
+pub fn for_terminal(document: &impl Serialize) -> serde_json::Result<String> {
+    let json = serde_json::to_string_pretty(document)?;
     let mut text = String::with_capacity(json.len() + 1);
     for character in json.chars() {
         match character {

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use sockaccel_core::stats::Counter;
+use sockaccel_core::stats::{Counter, RingCounter};
 use textwrap::{Options, WordSplitter};
 
 use super::snapshot::{Counters, Process, Ring, Socket};
@@ -90,6 +90,17 @@ pub fn drops<C: Counter>(counters: &Counters<C>) -> Option<String> {
         .map(|(cause, count)| format!("{count} dropped ({})", cause.replace('_', " ")))
         .collect();
     (!causes.is_empty()).then(|| causes.join(", "))
+}
+
+/// The drops, and each completion error in words.
+pub fn ring_troubles(counters: &Counters<RingCounter>) -> Option<String> {
+    let errors = RingCounter::ALL.iter().filter_map(|&counter| {
+        let count = Some(counters.get(counter)).filter(|&count| count > 0)?;
+        let words = counter.error()?;
+        Some(format!("{} ({words})", counted(count, "completion error")))
+    });
+    let troubles: Vec<_> = drops(counters).into_iter().chain(errors).collect();
+    (!troubles.is_empty()).then(|| troubles.join(", "))
 }
 
 pub fn counted(count: u64, noun: &str) -> String {

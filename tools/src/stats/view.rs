@@ -1,8 +1,8 @@
 //! The output for people.
 
-use sockaccel_core::stats::{Counter, ProcessCounter, RingCounter, SocketCounter};
+use sockaccel_core::stats::{ProcessCounter, RingCounter, SocketCounter};
 
-use super::page::{Page, bytes, counted, drops, flow, name_of, ring_name};
+use super::page::{Page, bytes, counted, drops, flow, name_of, ring_name, ring_troubles};
 use super::snapshot::{Counters, Process, Ring};
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
@@ -76,8 +76,8 @@ impl Page {
         for ring in &process.rings {
             self.paragraph("  ", &describe_ring(ring));
         }
-        if let Some(drops) = drops(&process.closed_rings.counters) {
-            self.paragraph("  ", &format!("closed rings: {drops}"));
+        if let Some(troubles) = ring_troubles(&process.closed_rings.counters) {
+            self.paragraph("  ", &format!("closed rings: {troubles}"));
         }
         let [spin_hits, sleeps] = [ProcessCounter::SpinHits, ProcessCounter::Sleeps]
             .map(|counter| process.counters.get(counter));
@@ -160,15 +160,8 @@ fn describe_ring(ring: &Ring) -> String {
             text += &format!(", {}", counted(count, noun));
         }
     }
-    for &counter in RingCounter::ALL {
-        if let Some(cause) = counter.name().strip_prefix("completion_errors.")
-            && ring.counters.get(counter) > 0
-        {
-            text += &format!(", failed ({})", cause.replace('_', " "));
-        }
-    }
-    match drops(&ring.counters) {
-        Some(drops) => format!("{text}, {drops}"),
+    match ring_troubles(&ring.counters) {
+        Some(troubles) => format!("{text}, {troubles}"),
         None => text,
     }
 }

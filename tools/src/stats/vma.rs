@@ -10,7 +10,7 @@ use log::LevelFilter;
 
 use super::selection::{Selection, parse_descriptors};
 use super::view::View;
-use super::{Args, parse_seconds};
+use super::{Args, parse_seconds, setting};
 
 const NAME: &str = "vma_stats";
 const VIEWS: [View; 5] = [
@@ -59,15 +59,11 @@ struct Flags {
 }
 
 fn parse_level(text: &str) -> Result<LevelFilter, &'static str> {
-    Ok(match (&*text.to_ascii_lowercase(), text.parse::<i32>()) {
-        ("none", _) | (_, Ok(..0)) => LevelFilter::Off,
-        ("panic" | "error", _) | (_, Ok(0 | 1)) => LevelFilter::Error,
-        ("warn", _) | (_, Ok(2)) => LevelFilter::Warn,
-        ("info" | "details", _) | (_, Ok(3 | 4)) => LevelFilter::Info,
-        ("debug", _) | (_, Ok(5)) => LevelFilter::Debug,
-        (_, Ok(6..)) => LevelFilter::Trace,
-        _ => return Err("expected none, panic, error, warn, info, details, debug or a number"),
-    })
+    let level = setting("ACCEL_LOG", |name| {
+        (name == "VMA_TRACELEVEL").then(|| text.into())
+    });
+    (level.and_then(|level| level.to_str()?.parse().ok()))
+        .ok_or("expected none, panic, error, warn, info, details, debug or a number from 0")
 }
 
 pub fn parse_if_called() -> Option<Args> {

@@ -41,9 +41,9 @@ const COLUMNS: &[Column] = &[
     Column { heading: "PATH", width: Some(6), least_screen: 0, is_number: false, text: |_, row| row.socket.path.into() },
     Column { heading: "SENT/s", width: Some(8), least_screen: 0, is_number: true, text: |_, row| bytes(row.socket.counters.sum([RingBytesSent, KernelBytesSent])) },
     Column { heading: "RECV/s", width: Some(8), least_screen: 0, is_number: true, text: |_, row| bytes(row.socket.counters.sum([RingBytesReceived, KernelBytesReceived])) },
-    Column { heading: "TREND", width: Some(TREND_READINGS as u16), least_screen: 72, is_number: false, text: |_, row| trend(&row.trend) },
+    Column { heading: "TREND", width: Some(TREND_READINGS as u16), least_screen: 74, is_number: false, text: |_, row| trend(&row.trend) },
     Column { heading: "DROPS", width: Some(5), least_screen: 80, is_number: true, text: |_, row| short(row.dropped) },
-    Column { heading: "REASON", width: Some(21), least_screen: 60, is_number: false, text: |_, row| row.socket.reason_code.unwrap_or_default().into() },
+    Column { heading: "REASON", width: Some(21), least_screen: 65, is_number: false, text: |_, row| row.socket.reason_code.unwrap_or_default().into() },
     Column { heading: "FLOW", width: None, least_screen: 120, is_number: false, text: |_, row| flow(&row.socket) },
 ];
 

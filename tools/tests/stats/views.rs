@@ -219,6 +219,17 @@ fn called_as_vma_stats_it_takes_that_tools_flags() {
 }
 
 #[test]
+fn libvmas_variable_names_the_directory_too() {
+    let (script, dir) = (Script::new(receiver), StatsDir::new());
+    let _publisher = script.start(&dir);
+    let mut command = dir.command();
+    command.env_remove("ACCEL_STATS_DIR");
+    let output = command.env("VMA_STATS_SHMEM_DIR", &dir.path).output();
+    let text = String::from_utf8(output.unwrap().stdout).unwrap();
+    assert_says(&text, "3 open sockets");
+}
+
+#[test]
 fn the_report_goes_by_what_became_of_each_socket_and_not_by_its_closing() {
     let script = Script::new(|| {
         let live = |on_ring: bool, reasons: &[Reason]| {
@@ -253,6 +264,39 @@ fn the_report_goes_by_what_became_of_each_socket_and_not_by_its_closing() {
         &format!("[tracked] fix: {}", Reason::Tracked.advice().unwrap()),
     ] {
         assert_says(&report, expected);
+    }
+}
+
+#[test]
+fn an_rdma_ring_shows_its_opcodes_and_its_errors_in_words_even_once_closed() {
+    let script = Script::new(|| {
+        let [open, closed] = [(); 2].map(|()| RingStats::open(Path::Rdma, 0));
+        open.add(RingCounter::OpEager, 7);
+        open.add(RingCounter::OpFreeze, 2);
+        open.add(RingCounter::ErrorRemoteAccess, 1);
+        closed.add(RingCounter::ErrorNoAnswer, 1);
+        (
+            open,
+            SocketStats::open(3, Protocol::Tcp, Reason::RdmaFailed),
+        )
+    });
+    let dir = StatsDir::new();
+    let _publisher = script.start(&dir);
+    let no_answer = "1 completion error (the peer's device does not answer)";
+    for (options, expected) in [
+        (
+            "-vsummary",
+            "7 eager receives, 1 completion error (the peer refused a write)",
+        ),
+        ("-vsummary", &format!("closed rings: {no_answer}")),
+        ("--report", &format!("Rings: {no_answer}")),
+        ("-vfull", "opcodes.freeze=2"),
+    ] {
+        assert_says(&dir.run(&[options]).stdout, expected);
+    }
+    for counter in RingCounter::ALL {
+        let is_error = counter.name().starts_with("completion_errors.");
+        assert_eq!(counter.error().is_some(), is_error, "{counter:?}");
     }
 }
 

@@ -20,23 +20,19 @@ const SIGNAL_GAP: u64 = 32;
 /// In a request's id. The rest is a receive buffer's index, or a send's number.
 const IS_RECEIVE: u64 = 1 << 63;
 
-/// A failed completion's status, as a counter and in words.
-fn decode(status: u32) -> (RingCounter, &'static str) {
+/// The counter for a failed completion's status.
+fn decode(status: u32) -> RingCounter {
     use RingCounter as R;
     match status {
-        c::IBV_WC_WR_FLUSH_ERR => (R::ErrorFlushed, "the queue pair is in its error state"),
-        c::IBV_WC_RETRY_EXC_ERR => (R::ErrorNoAnswer, "the peer's device does not answer"),
-        c::IBV_WC_RNR_RETRY_EXC_ERR => (R::ErrorNotReady, "the peer has no receive buffer"),
-        c::IBV_WC_REM_ACCESS_ERR => (R::ErrorRemoteAccess, "the peer refused a write"),
-        c::IBV_WC_REM_INV_REQ_ERR | c::IBV_WC_REM_OP_ERR => (
-            R::ErrorRemoteOperation,
-            "the peer could not carry out a request",
-        ),
-        c::IBV_WC_LOC_LEN_ERR | c::IBV_WC_LOC_PROT_ERR | c::IBV_WC_LOC_ACCESS_ERR => (
-            R::ErrorLocalBuffer,
-            "a buffer is too short or not registered",
-        ),
-        _ => (R::ErrorOther, "the device failed"),
+        c::IBV_WC_WR_FLUSH_ERR => R::ErrorFlushed,
+        c::IBV_WC_RETRY_EXC_ERR => R::ErrorNoAnswer,
+        c::IBV_WC_RNR_RETRY_EXC_ERR => R::ErrorNotReady,
+        c::IBV_WC_REM_ACCESS_ERR => R::ErrorRemoteAccess,
+        c::IBV_WC_REM_INV_REQ_ERR | c::IBV_WC_REM_OP_ERR => R::ErrorRemoteOperation,
+        c::IBV_WC_LOC_LEN_ERR | c::IBV_WC_LOC_PROT_ERR | c::IBV_WC_LOC_ACCESS_ERR => {
+            R::ErrorLocalBuffer
+        }
+        _ => R::ErrorOther,
     }
 }
 
@@ -77,7 +73,8 @@ impl Wire {
                 if done.status != c::IBV_WC_SUCCESS {
                     // The first error flushes every other request.
                     if session.fail() {
-                        let (counter, words) = decode(done.status);
+                        let counter = decode(done.status);
+                        let words = counter.error().unwrap_or_default();
                         self.stats.add_alone(counter, 1);
                         log::info!("rdma: {words} (status {})", done.status);
                     }
