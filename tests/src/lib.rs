@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 pub use host::Host;
 pub use process::{Output, Process};
-pub use ring_hosts::{Suite, can_use_nic_rings, is_root};
+pub use ring_hosts::{MODEL_NIC, Suite, can_use_nic_rings, is_root};
 pub use stats::{Stats, TcpCounters};
 
 /// The longest that any one step may take. Only a hang reaches it.

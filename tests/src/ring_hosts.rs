@@ -9,7 +9,8 @@ use crate::{Process, SYSTEM_PATH, TIME_LIMIT, accel, library};
 
 const TESTS: &str = env!("CARGO_MANIFEST_DIR");
 
-static MODEL_NIC: LazyLock<&str> = LazyLock::new(|| {
+/// The directory of the model NIC's library.
+pub static MODEL_NIC: LazyLock<&str> = LazyLock::new(|| {
     let directory = concat!(env!("OUT_DIR"), "/model-nic");
     Process::run(Command::new(format!("{TESTS}/model-nic/build.sh")).arg(directory));
     directory

@@ -3,6 +3,7 @@
 mod bench;
 mod config;
 mod demo;
+mod doctor;
 mod manuals;
 mod report;
 mod run;
@@ -31,6 +32,8 @@ enum Command {
     Config(config::Args),
     /// Watch accelerated processes live
     Top(top::Args),
+    /// Try which rings this machine can have, and say what would fix the others
+    Doctor(doctor::Args),
     /// Measure plain socket workloads with and without acceleration
     Bench(bench::Args),
     /// Run an ordinary socket program both ways, and show the gain
@@ -59,6 +62,7 @@ fn main() -> ExitCode {
         Command::Completions(args) => manuals::print_completions(args, Cli::command()),
         Command::Manuals(args) => manuals::write_pages(args, Cli::command()),
         Command::Top(args) => top::main(args),
+        Command::Doctor(args) => doctor::main(args),
         Command::Reporter(args) => report::reporter::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Demo => demo::main(),

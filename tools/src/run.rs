@@ -14,7 +14,7 @@ use std::process::{Command, ExitCode};
 
 use sockaccel_core::config::Settings;
 
-pub use library::library_path;
+pub use library::{library_origin, library_path};
 pub use options::SettingOptions;
 
 pub const BAD_SETTINGS: u8 = 2;

@@ -26,6 +26,7 @@ mod steering;
 mod tag;
 #[cfg(test)]
 mod tests;
+pub mod trial;
 pub mod verbs;
 pub mod xdp;
 

@@ -91,6 +91,11 @@ impl RingStats {
         Self::open_in(Store::published(), path, partner_pid)
     }
 
+    /// A record that leaves no file behind.
+    pub fn unpublished() -> Self {
+        Self::open_in(Box::leak(Box::default()), Path::Local, 0)
+    }
+
     fn open_in(store: &'static Store, path: Path, partner_pid: u32) -> Self {
         let fields = [
             (record::ROUTE, encode_route(path, None)),
@@ -185,11 +190,6 @@ impl WaitSetStats {
 
 #[cfg(test)]
 impl RingStats {
-    /// A record that leaves no file behind.
-    pub fn unpublished() -> Self {
-        Self::open_in(Box::leak(Box::default()), Path::Local, 0)
-    }
-
     pub fn get(&self, counter: RingCounter) -> u64 {
         self.0.counter(counter).load(Relaxed)
     }

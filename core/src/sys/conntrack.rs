@@ -38,15 +38,19 @@ pub fn tracking_of(local: SocketAddr, peer: SocketAddr) -> Result<Tracking> {
     };
     Ok(if status & REWRITES != 0 {
         Tracking::Translated
-    } else if proc::sysctl("net/netfilter/nf_conntrack_tcp_be_liberal") == Some(1) {
+    } else if is_liberal() {
         Tracking::Liberal
     } else {
         Tracking::Strict
     })
 }
 
+pub fn is_liberal() -> bool {
+    proc::sysctl("net/netfilter/nf_conntrack_tcp_be_liberal") == Some(1)
+}
+
 /// Asking over netlink would make the kernel load connection tracking where it is absent.
-fn is_table_empty() -> Result<bool> {
+pub fn is_table_empty() -> Result<bool> {
     const COUNT: &str = "net/netfilter/nf_conntrack_count";
     match proc::sysctl(COUNT) {
         Some(entries) => Ok(entries == 0),

@@ -35,9 +35,19 @@ pub fn sysctl(name: &str) -> Option<u64> {
 /// Whether `uid` stands for one user. In a user namespace, the overflow uid stands for everyone
 /// who is not mapped.
 pub fn names_one_user(uid: u32) -> bool {
-    let last_number = |path| read(path)?.split_whitespace().last()?.parse::<u32>().ok();
-    let overflow = last_number("/proc/sys/kernel/overflowuid").unwrap_or(65_534);
-    uid != overflow || last_number("/proc/self/uid_map") == Some(u32::MAX)
+    u64::from(uid) != sysctl("kernel/overflowuid").unwrap_or(65_534) || maps_every_user()
+}
+
+/// It does in the host's user namespace.
+pub fn maps_every_user() -> bool {
+    let last_number = || {
+        read("/proc/self/uid_map")?
+            .split_whitespace()
+            .last()?
+            .parse()
+            .ok()
+    };
+    last_number() == Some(u32::MAX)
 }
 
 /// Whether the one-shot registration of `fd`, with this inode, in the epoll set `set` has fired.

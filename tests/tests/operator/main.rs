@@ -1,5 +1,7 @@
 //! What the operator's tools show of a program that runs with the built library.
 
+mod doctor;
+
 use std::fs;
 use std::process::Command;
 
@@ -9,6 +11,11 @@ use sockaccel_tests::{Host, Process, accel, poll_for};
 /// A host with subject.c built in its directory.
 fn host() -> Host {
     let host = Host::create();
+    build_subject(&host);
+    host
+}
+
+fn build_subject(host: &Host) {
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/operator/subject.c");
     Process::run(
         Command::new("cc")
@@ -16,7 +23,6 @@ fn host() -> Host {
             .arg("-o")
             .arg(host.path("subject")),
     );
-    host
 }
 
 fn accel_on(host: &Host, arguments: &str) -> Command {
@@ -64,7 +70,7 @@ fn stats_shows_rules_groups_wait_sets_and_the_queues_of_a_stalled_program() {
         };
         (has("receive_queue") && has("send_queue")).then_some(process)
     });
-    let [udp, sender, receiver] = &process["sockets"].as_array().unwrap()[..] else {
+    let [sender, receiver, udp] = &process["sockets"].as_array().unwrap()[..] else {
         panic!("{process}");
     };
     assert!(sender["send_queue"] == 123 && receiver["receive_queue"] == 123);
@@ -115,6 +121,26 @@ fn the_log_level_of_a_running_program_goes_up_and_down() {
     ));
     fs::write(host.path("down"), "").unwrap();
     assert_eq!(subject.finish().stderr, logged);
+}
+
+#[test]
+fn top_shows_a_flow_in_a_terminal_and_leaves_it_as_it_was() {
+    const IN_TERMINAL: &str = "{ for _ in $(seq 2400); do test -e quit && break; sleep 0.05; done; \
+        echo q; } | script -qefc 'stty cols 80 rows 24; stty -g; \"$ACCEL\" top; stty -g' /dev/null";
+    let host = host();
+    let subject = Process::start(&mut accel_on(&host, "run ./subject connect borrow end"));
+    await_step(&subject, "end");
+    let mut shell = host.plain("sh");
+    let top = Process::start(shell.args(["-c", IN_TERMINAL]).env("ACCEL", accel()));
+    await_step(&top, "quit");
+    fs::write(host.path("quit"), "").unwrap();
+    let screen = top.finish().stdout;
+    let modes = screen.lines().next().unwrap();
+    assert!(
+        screen.contains("subject") && screen.contains("local"),
+        "{screen:?}"
+    );
+    assert_eq!(screen.matches(modes).count(), 2, "{screen:?}");
 }
 
 #[test]

@@ -81,6 +81,14 @@ static void join_three_groups_and_leave_one(void) {
     CHECK(!setsockopt(udp, IPPROTO_IP, IP_DROP_MEMBERSHIP, &left_by_index, sizeof left_by_index));
 }
 
+static void send_datagrams_for_two_minutes(void) {
+    struct sockaddr_in peer = {AF_INET, htons(9), {inet_addr("10.9.0.2")}};
+    int udp = socket(AF_INET, SOCK_DGRAM, 0);
+    CHECK(connect(udp, (void *)&peer, sizeof peer) == 0);
+    for (int i = 0; i < 120000; i++, usleep(1000))
+        CHECK(send(udp, "", 1, 0) == 1);
+}
+
 static void await_file(const char *name) {
     printf("%s\n", name);
     fflush(stdout);
@@ -113,6 +121,8 @@ int main(int count, char **steps) {
             leave_unread_and_wait();
         else if (!strcmp(step, "join"))
             join_three_groups_and_leave_one();
+        else if (!strcmp(step, "datagrams"))
+            send_datagrams_for_two_minutes();
         else if (!strcmp(step, "child"))
             have_a_child();
         else if (!strcmp(step, "die"))

@@ -46,6 +46,15 @@ pub fn library_path() -> Result<PathBuf> {
     }
 }
 
+/// The file that has the library. Unlike [`library_path`], it makes no copy.
+pub fn library_origin() -> Result<PathBuf> {
+    let executable = std::env::current_exe().context("cannot find the accel executable")?;
+    match EMBEDDED {
+        [] => find_installed(&executable),
+        _ => Ok(executable),
+    }
+}
+
 /// A build has it beside the executable, and a package in the `lib` beside its `bin`.
 fn find_installed(executable: &Path) -> Result<PathBuf> {
     let beside = executable.with_file_name(LIBRARY);

@@ -26,6 +26,11 @@ impl Repair {
     pub fn apply(self, socket: KernelSocket) -> sys::Result<()> {
         socket.set_option(TCP_REPAIR, self as c_int)
     }
+
+    pub fn is_allowed(socket: KernelSocket) -> bool {
+        // The kernel checks the privilege before it finds that this is no mode.
+        socket.set_option(TCP_REPAIR, c_int::MAX) == Err(Errno::INVAL)
+    }
 }
 
 pub fn is_in_repair(socket: KernelSocket) -> bool {
@@ -63,8 +68,7 @@ impl Connection {
 
     /// Whether the calling thread could borrow the connection and give it back.
     pub fn check(self, socket: KernelSocket) -> Result<(), Reason> {
-        // The kernel checks the privilege before it finds that this is no mode.
-        let may_switch = socket.set_option(TCP_REPAIR, c_int::MAX) == Err(Errno::INVAL);
+        let may_switch = Repair::is_allowed(socket);
         if !may_switch || !may_bind(self.local.port()) || socket.namespace() != network::namespace()
         {
             return Err(Reason::NoPrivilege);

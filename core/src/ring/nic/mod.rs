@@ -13,5 +13,5 @@ mod transmitter;
 pub use connection::{Connection, LARGEST_BURST};
 pub use device::{Frame, Frames, NextHops, Nic, RuleId};
 pub use inbox::{Inbox, SourceFilter, Subscription};
-pub use registry::{TICK, find, is_possible, network_revision};
+pub use registry::{TICK, choose_path, find, has_verbs_devices, is_possible, network_revision};
 pub use ring::{NicRing, Steering};

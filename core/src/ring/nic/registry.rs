@@ -98,14 +98,14 @@ pub fn is_possible() -> bool {
         || matches!(settings.verbs, Verbs::Auto) && has_verbs_devices()
 }
 
-fn has_verbs_devices() -> bool {
+pub fn has_verbs_devices() -> bool {
     *HAS_VERBS_DEVICES
         .get()
         .get_or_init(|| rustix::fs::stat("/dev/infiniband").is_ok())
 }
 
 /// Cheap, so that a host with no NIC to offer never starts a thread or loads a library.
-fn choose_path(interface: &Interface) -> Result<Path, Reason> {
+pub fn choose_path(interface: &Interface) -> Result<Path, Reason> {
     let settings = config::current();
     match &settings.verbs {
         _ if settings.xdp.contains(&interface.name) => Ok(Path::Xdp),

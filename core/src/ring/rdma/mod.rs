@@ -21,6 +21,7 @@ mod ring;
 mod session;
 #[cfg(all(test, not(loom)))]
 mod tests;
+pub(super) mod trial;
 mod wire;
 
 pub use pairing::{Pairing, is_on};

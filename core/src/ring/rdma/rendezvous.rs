@@ -72,7 +72,7 @@ pub struct Rendezvous {
     _turn: Turn,
 }
 
-fn failed(step: &'static str) -> impl Fn(Errno) -> Reason {
+pub fn failed(step: &'static str) -> impl Fn(Errno) -> Reason {
     move |error| {
         log::info!("rdma: cannot {step}: {error}");
         match error {
@@ -85,7 +85,7 @@ fn failed(step: &'static str) -> impl Fn(Errno) -> Reason {
     }
 }
 
-fn open_endpoint(id: Id) -> Result<Arc<Endpoint>> {
+pub fn open_endpoint(id: Id) -> Result<Arc<Endpoint>> {
     let endpoint = Endpoint::new(id)?;
     wire::prime(&endpoint).map_err(failed("post receive buffers"))?;
     Ok(endpoint)

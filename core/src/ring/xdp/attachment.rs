@@ -14,7 +14,7 @@ use crate::sys::network::{Interface, InterfaceKind};
 use crate::sys::private_fd::{PrivateFd, Registry};
 use crate::sys::{self, Errno};
 
-const ETHERNET_HEADER_LEN: usize = 14;
+pub const ETHERNET_HEADER_LEN: usize = 14;
 /// Past about this, drivers take only a program that copes with frames in several parts.
 const LARGEST_PLAIN_MTU: u32 = 3000;
 

@@ -14,6 +14,7 @@ mod setup;
 mod socket;
 #[cfg(test)]
 pub(super) mod tests;
+pub(super) mod trial;
 mod umem;
 
 pub(super) use attachment::Attachment;

@@ -20,6 +20,8 @@ pub const FEWEST_BUFFERS: usize = 64;
 const FEWEST_FOR_ZERO_COPY: usize = 2048;
 /// For all the queues of an interface together.
 const MOST_BYTES: usize = 256 << 20;
+/// Of RLIMIT_MEMLOCK. The rest is left to the program.
+const LOCKED_EIGHTHS: usize = 7;
 
 #[derive(Clone, Copy)]
 pub struct Shape {
@@ -30,9 +32,13 @@ pub struct Shape {
 impl Shape {
     /// What each of `queues` sockets should try first.
     pub fn wanted(largest_frame: usize, queues: usize) -> Self {
+        Self::within(lockable_bytes(), largest_frame, queues)
+    }
+
+    pub fn within(lockable: usize, largest_frame: usize, queues: usize) -> Self {
         let buffer_len = (HEADROOM + largest_frame).next_power_of_two();
         let buffer_len = buffer_len.clamp(PAGE / 2, PAGE);
-        let affordable = lockable_bytes().min(MOST_BYTES) / queues / buffer_len;
+        let affordable = lockable.min(MOST_BYTES) / queues / buffer_len;
         Self::whole_pages(affordable, buffer_len)
     }
 
@@ -61,17 +67,21 @@ impl Shape {
         numbers.map(move |number| (number * self.buffer_len) as u64)
     }
 
+    /// The RLIMIT_MEMLOCK under which each of `queues` sockets gets this shape.
+    pub fn memlock_for(self, queues: usize) -> usize {
+        (self.bytes() * queues).div_ceil(LOCKED_EIGHTHS) * 8
+    }
+
     fn bytes(self) -> usize {
         self.buffers * self.buffer_len
     }
 }
 
-/// Leaves an eighth of RLIMIT_MEMLOCK to the program.
 fn lockable_bytes() -> usize {
     let is_exempt =
         capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::IPC_LOCK));
     match getrlimit(Resource::Memlock).current {
-        Some(limit) if !is_exempt => limit as usize / 8 * 7,
+        Some(limit) if !is_exempt => limit as usize / 8 * LOCKED_EIGHTHS,
         _ => usize::MAX,
     }
 }

@@ -1,0 +1,217 @@
+//! The rings of a network interface.
+
+use std::fs;
+use std::net::{IpAddr, SocketAddr};
+
+use rustix::thread::CapabilitySet;
+use sockaccel_core::config::Settings;
+use sockaccel_core::ring::nic::{choose_path, has_verbs_devices};
+use sockaccel_core::ring::trial::{self, XdpRing};
+use sockaccel_core::stats::{Path, Reason};
+use sockaccel_core::sys::network::{Interface, InterfaceKind};
+
+use super::check::Verdict::{No, Off, Partly, Yes};
+use super::check::{Check, Role, Section, Topic, quoted};
+use super::{machine, privileges};
+use crate::stats::page::counted;
+
+const XDP: Topic = Topic("xdp", Role::Ring);
+const VERBS: Topic = Topic("verbs", Role::Ring);
+const RDMA: Topic = Topic("rdma", Role::Ring);
+
+/// A section for each, and one for what TCP needs on any of them.
+pub fn examine(interfaces: &[Interface], settings: &Settings) -> Vec<Section> {
+    let each = interfaces.iter().map(|interface| {
+        let mut checks = xdp(interface);
+        checks.extend([verbs(interface), rdma(interface, settings)]);
+        Section {
+            kind: "interface",
+            name: Some(interface.name.clone()),
+            title: title(interface),
+            checks,
+        }
+    });
+    let tcp = interfaces.first().map(|_| machine::examine_nic_tcp());
+    each.chain(tcp).collect()
+}
+
+fn title(interface: &Interface) -> String {
+    let kind = match interface.kind {
+        InterfaceKind::Ethernet => "Ethernet, ",
+        InterfaceKind::Veth => "veth, ",
+        InterfaceKind::Vlan { .. } => "VLAN, ",
+        InterfaceKind::Ipoib(_) => "IPoIB, ",
+        InterfaceKind::Loopback | InterfaceKind::Other => "",
+    };
+    format!("Interface {} ({kind}MTU {})", interface.name, interface.mtu)
+}
+
+/// The ring's check, and one for each thing that would hold the ring back.
+fn xdp(interface: &Interface) -> Vec<Check> {
+    let name = quoted(&interface.name);
+    // Asked first, since a trial would compete for locked memory with that program's ring.
+    if let Some(id) = trial::xdp_program_on(interface) {
+        let finding =
+            format!("the XDP program with id {id} is attached, and there can be only one");
+        let fix = format!(
+            "If `accel stats` shows an xdp ring here, that process has it. Otherwise stop whatever \
+             attached it, or run `ip link set dev {name} xdp off`."
+        );
+        let check = XDP.is(No, finding).because(Reason::ForeignXdpProgram);
+        return vec![check.fix(fix)];
+    }
+    let ring = match trial::xdp(interface) {
+        Ok(ring) => ring,
+        Err(reason) => return vec![xdp_refused(interface, reason)],
+    };
+    let finding = format!(
+        "{} of {} buffers, {}",
+        counted(ring.queues as u64, "queue"),
+        ring.buffers,
+        match ring.may_be_zero_copy {
+            true => "zero-copy if the driver has it",
+            false => "in copy mode",
+        }
+    );
+    let check = match choose_path(interface) {
+        Ok(Path::Xdp) => XDP.is(Yes, finding),
+        _ => (XDP.is(Off, format!("it can have {finding}")))
+            .because(Reason::NoNicRing)
+            .fix(format!("Start the program with `accel run --xdp {name}`.")),
+    };
+    let limits = [memlock(&ring), mtu(interface, &ring)];
+    [check]
+        .into_iter()
+        .chain(limits.into_iter().flatten())
+        .collect()
+}
+
+fn xdp_refused(interface: &Interface, reason: Reason) -> Check {
+    let (finding, fix) = match (reason, interface.kind) {
+        (Reason::NoPrivilege, _) => {
+            let needed = CapabilitySet::NET_RAW | CapabilitySet::NET_ADMIN | CapabilitySet::BPF;
+            let fix = "Let seccomp and the security policy allow `bpf` and `AF_XDP`.";
+            return privileges::refused(XDP, needed, fix);
+        }
+        (Reason::InterfaceUnsuitable, InterfaceKind::Ethernet | InterfaceKind::Veth) => (
+            "the kernel or the driver refused a step",
+            "Use Linux 5.11 or later with `CONFIG_XDP_SOCKETS`, or 5.18 for an MTU above 3000.",
+        ),
+        (Reason::InterfaceUnsuitable, _) => (
+            "it takes an Ethernet or veth interface that is no port of a bridge or bond",
+            "Send the flows through such an interface.",
+        ),
+        _ => return refused(XDP, interface, reason),
+    };
+    XDP.is(No, finding).because(reason).fix(fix)
+}
+
+fn memlock(ring: &XdpRing) -> Option<Check> {
+    let wanted = ring.wanted_memlock?.div_ceil(1024);
+    let finding = format!(
+        "the limit on locked memory ({}) shrinks the xdp ring, so it drops sooner in a burst",
+        privileges::memlock_limit()
+    );
+    let fix = format!(
+        "Raise it with `ulimit -l {wanted}`, which can take root, or `LimitMEMLOCK={wanted}K` under \
+         systemd; or grant CAP_IPC_LOCK. All of a user's rings share the limit."
+    );
+    Some(Topic("memlock", Role::Detail).is(Partly, finding).fix(fix))
+}
+
+fn mtu(interface: &Interface, ring: &XdpRing) -> Option<Check> {
+    let (name, largest) = (quoted(&interface.name), ring.largest_mtu);
+    let finding = format!(
+        "the xdp ring holds packets of up to {largest} bytes, so TCP and longer datagrams stay on \
+         the kernel"
+    );
+    (interface.mtu > largest).then(|| {
+        (Topic("mtu", Role::Detail).is(Partly, finding))
+            .because(Reason::InterfaceUnsuitable)
+            .fix(format!("Run `ip link set dev {name} mtu {largest}`."))
+    })
+}
+
+fn verbs(interface: &Interface) -> Check {
+    const FINDING: &str = "its device made a queue pair";
+    let name = quoted(&interface.name);
+    match (trial::verbs(interface), choose_path(interface)) {
+        (Ok(()), Ok(Path::Verbs)) => VERBS.is(Yes, FINDING),
+        (Ok(()), Ok(_)) => (VERBS.is(Off, format!("{FINDING}, but AF_XDP was asked for")))
+            .fix(format!("Take {name} out of `ACCEL_XDP`.")),
+        (Ok(()), Err(reason)) => (VERBS.is(Off, FINDING).because(reason)).fix(format!(
+            "Start the program with `accel run --verbs {name}`."
+        )),
+        (Err(Reason::NoPrivilege), _) => {
+            privileges::refused(VERBS, CapabilitySet::NET_RAW, DEVICE_ACCESS)
+        }
+        (Err(reason), _) => refused(VERBS, interface, reason),
+    }
+}
+
+const DEVICE_ACCESS: &str = "Give this user read and write access to the files in /dev/infiniband.";
+
+fn rdma(interface: &Interface, settings: &Settings) -> Check {
+    let is_routable = |ip: &&IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    let Some(&address) = interface.addresses.iter().find(is_routable) else {
+        let fix = format!(
+            "Run `ip address add ADDRESS dev {}`.",
+            quoted(&interface.name)
+        );
+        return (RDMA.is(No, "a device is found by its address, and there is none")).fix(fix);
+    };
+    let finding = format!("the device of {address} made a queue pair");
+    match trial::rdma(SocketAddr::new(address, 0)) {
+        Ok(()) if settings.rdma_key.is_some() => RDMA.is(Yes, finding),
+        Ok(()) => RDMA.is(Off, finding).fix(
+            "Make a key with `(umask 077; head -c 32 /dev/urandom | base64 >KEY)`, and name it in \
+             `ACCEL_RDMA_KEY_FILE` on both hosts.",
+        ),
+        Err(reason @ Reason::NoPrivilege) => {
+            (RDMA.is(No, "the device refused this user").because(reason)).fix(DEVICE_ACCESS)
+        }
+        Err(reason @ Reason::NoRdmaDevice)
+            if has_verbs_devices() && fs::metadata("/dev/infiniband/rdma_cm").is_err() =>
+        {
+            (RDMA
+                .is(No, "/dev/infiniband/rdma_cm is missing")
+                .because(reason))
+            .fix("Run `modprobe rdma_ucm`, and pass that file to a container.")
+        }
+        Err(reason) => refused(RDMA, interface, reason),
+    }
+}
+
+/// What the rings have in common.
+fn refused(topic: Topic, interface: &Interface, reason: Reason) -> Check {
+    use Reason::{MemlockLimit, NoNicRing, NoRdmaDevice, NoRdmaLibrary, NoVerbsLibrary};
+    let lacks_device = matches!(reason, NoNicRing | NoRdmaDevice);
+    let lacks_library = matches!(reason, NoVerbsLibrary | NoRdmaLibrary);
+    let kernel_has_device =
+        || fs::read_dir("/sys/class/infiniband").is_ok_and(|mut all| all.next().is_some());
+    let found = |finding: &str| topic.is(No, finding).because(reason);
+    match reason {
+        // Installing a library would not help.
+        _ if (lacks_device || lacks_library) && !has_verbs_devices() => match kernel_has_device() {
+            true => found("the machine has an RDMA device, but /dev/infiniband is missing")
+                .fix("Run `modprobe ib_uverbs`. A container needs `--device /dev/infiniband`."),
+            false => found("the machine has no RDMA device").without_errors()
+                .fix("If the NIC can do RDMA, load its driver, as with `modprobe mlx5_ib`."),
+        },
+        _ if lacks_device => found("no RDMA device that could be opened serves this interface").fix(
+            "If `rdma link` lists one for it, install its provider (`ibverbs-providers` on Debian), \
+             and check that this user can open the files in /dev/infiniband.",
+        ),
+        NoVerbsLibrary => topic.refused(reason).fix(
+            "Install libibverbs and its providers (`libibverbs1` and `ibverbs-providers` on Debian).",
+        ),
+        MemlockLimit => found(&format!(
+            "the limit on locked memory ({}) is too low for the smallest ring",
+            privileges::memlock_limit()
+        )),
+        _ => {
+            let advice = reason.advice().unwrap_or_default();
+            (topic.refused(reason)).fix(advice.replace("INTERFACE", &quoted(&interface.name)))
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! What does not depend on an interface.
+
+use std::os::unix::fs::MetadataExt;
+
+use rustix::fs::Access;
+use rustix::process::geteuid;
+use rustix::thread::CapabilitySet;
+use sockaccel_core::config::Settings;
+use sockaccel_core::ring::trial;
+use sockaccel_core::stats::{Protocol, Reason, directory};
+use sockaccel_core::sys::{conntrack, proc};
+
+use super::check::Verdict::{No, Off, Partly, Yes};
+use super::check::{Check, Role, Section, Topic};
+use super::privileges;
+use crate::run::library_origin;
+
+pub fn examine(settings: &Settings) -> Section {
+    Section {
+        kind: "machine",
+        name: None,
+        title: format!("This machine, for uid {}", geteuid().as_raw()),
+        checks: vec![library(settings), stats(settings), local(settings)],
+    }
+}
+
+/// What TCP needs beside the ring itself.
+pub fn examine_nic_tcp() -> Section {
+    Section {
+        kind: "nic_tcp",
+        name: None,
+        title: "TCP on the xdp and verbs rings".into(),
+        checks: vec![repair(), tracking(), congestion_notices()],
+    }
+}
+
+fn library(settings: &Settings) -> Check {
+    let topic = Topic("library", Role::Essential);
+    match library_origin() {
+        Ok(_) if !settings.enable => {
+            (topic.is(Off, Reason::Disabled.text())).because(Reason::Disabled)
+        }
+        Ok(path) => topic.is(Yes, format!("in {}", path.display())),
+        Err(error) => (topic.is(No, format!("{error:#}"))).fix("Build or install sockaccel again."),
+    }
+}
+
+fn stats(settings: &Settings) -> Check {
+    let (topic, user) = (Topic("stats", Role::Detail), geteuid().as_raw());
+    let path = (settings.stats_dir.clone()).unwrap_or_else(|| directory::default_for(user));
+    let found = path.symlink_metadata().ok();
+    let is_squatted = settings.stats_dir.is_none()
+        && (found.as_ref()).is_some_and(|found| !found.is_dir() || found.uid() != user);
+    // A missing one is made by the first process.
+    let written = found.map_or(path.parent().unwrap_or(&path), |_| &path);
+    let problem = match rustix::fs::access(written.join("."), Access::WRITE_OK) {
+        _ if is_squatted => "it is not a directory of this user's".into(),
+        Ok(()) => return topic.is(Yes, format!("counters go to {}", path.display())),
+        Err(error) => error.to_string(),
+    };
+    let finding = format!(
+        "programs will be missing from `accel stats`, since {} cannot be used: {problem}",
+        path.display()
+    );
+    (topic.is(No, finding)).fix("Set `ACCEL_STATS_DIR` to a directory that this user can write to.")
+}
+
+fn local(settings: &Settings) -> Check {
+    const REACH: &str = "between accelerated programs in this network namespace";
+    let topic = Topic("local", Role::Ring);
+    match trial::local(Protocol::Tcp).map(|()| trial::local(Protocol::Udp)) {
+        Err(reason @ Reason::PartnerRefused) => topic
+            .is(
+                No,
+                "this uid stands for every unmapped user, so no peer can trust it",
+            )
+            .because(reason)
+            .fix("Run as a user that the user namespace maps, other than the overflow uid."),
+        Err(reason) => topic.refused(reason),
+        Ok(_) if !settings.local => {
+            (topic.is(Off, Reason::LocalRingOff.text())).because(Reason::LocalRingOff)
+        }
+        Ok(Err(reason)) => (topic.is(Partly, format!("TCP {REACH}, but no UDP"))).because(reason),
+        Ok(Ok(())) => topic.is(Yes, format!("TCP and UDP {REACH}")),
+    }
+}
+
+fn repair() -> Check {
+    let topic = Topic("repair", Role::Detail);
+    match trial::repair() {
+        Ok(()) => topic.is(Yes, "connections can be taken from the kernel"),
+        Err(Reason::NoPrivilege) => privileges::refused(
+            topic,
+            CapabilitySet::NET_ADMIN,
+            "Let the sandbox allow the socket option `TCP_REPAIR`.",
+        ),
+        Err(Reason::RepairRefused) => topic
+            .is(No, "the kernel is too old, so only UDP gets these rings")
+            .fix("Use Linux 5.14 or later."),
+        Err(reason) => topic.refused(reason),
+    }
+}
+
+fn tracking() -> Check {
+    let topic = Topic("conntrack", Role::Detail);
+    if conntrack::is_liberal() {
+        topic.is(
+            Yes,
+            "tracking is liberal, so only flows under NAT stay on the kernel",
+        )
+    } else if conntrack::is_table_empty() == Ok(true) {
+        topic.is(Yes, "no connection is tracked now")
+    } else {
+        (topic.is(
+            Partly,
+            "connections are tracked, and those stay on the kernel",
+        ))
+        .because(Reason::Tracked)
+    }
+}
+
+fn congestion_notices() -> Check {
+    let topic = Topic("ecn", Role::Detail);
+    match proc::sysctl("net/ipv4/tcp_ecn") {
+        // The values under which this host asks for ECN.
+        Some(1 | 3 | 4) => topic
+            .is(
+                Partly,
+                "outgoing connections ask for ECN, and those that get it stay on the kernel",
+            )
+            .because(Reason::TcpFeature)
+            .fix("Run `sysctl net.ipv4.tcp_ecn=0`."),
+        _ => topic.is(Yes, "outgoing connections do not ask for ECN"),
+    }
+}
