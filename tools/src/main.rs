@@ -1,6 +1,7 @@
 //! The `accel` command.
 
 mod bench;
+mod capture;
 mod config;
 mod demo;
 mod doctor;
@@ -34,6 +35,8 @@ enum Command {
     Top(top::Args),
     /// Try which rings this machine can have, and say what would fix the others
     Doctor(doctor::Args),
+    /// Write a running process's accelerated traffic as pcapng
+    Capture(capture::Args),
     /// Measure plain socket workloads with and without acceleration
     Bench(bench::Args),
     /// Run an ordinary socket program both ways, and show the gain
@@ -63,6 +66,7 @@ fn main() -> ExitCode {
         Command::Manuals(args) => manuals::write_pages(args, Cli::command()),
         Command::Top(args) => top::main(args),
         Command::Doctor(args) => doctor::main(args),
+        Command::Capture(args) => capture::main(args),
         Command::Reporter(args) => report::reporter::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Demo => demo::main(),

@@ -86,6 +86,7 @@ impl<'a> Receive<'a> {
         };
         let taken = self.filled() - before;
         let peeked = if self.has(libc::MSG_PEEK) { taken } else { 0 };
+        socket.capture_received(&self.whole, before..before + taken - peeked);
         socket.count_on_ring(Direction::Receive, taken - peeked);
         match outcome {
             Ok(_) if self.rest.remaining() == 0 && (taken > 0 || channel.unread() > 0) => {
@@ -229,7 +230,14 @@ impl Transfer for Receive<'_> {
         self.start_over_if_peeking();
         let peeks_at_all = self.has(libc::MSG_PEEK) && self.has(libc::MSG_WAITALL);
         loop {
-            let step = match socket.inflow() {
+            let inflow = socket.inflow();
+            if inflow == Inflow::Kernel
+                && self.filled() == 0
+                && let Some(error) = socket.take_late_reset(Direction::Receive)
+            {
+                return Attempt::Finished(Err(error));
+            }
+            let step = match inflow {
                 Inflow::Ring => self.read_ring(socket),
                 Inflow::Kernel if may_delegate && self.moved() == 0 => return Attempt::Delegate,
                 // poll cannot wait for more than the bytes that the kernel socket has already.
