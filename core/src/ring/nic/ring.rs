@@ -138,8 +138,8 @@ impl NicRing {
     }
 
     /// When this returns, each frame is in an inbox or has gone to the kernel.
-    pub fn release(&self, Steering(sinks): Steering) {
-        self.remove(&sinks, IN_FLIGHT);
+    pub fn release(&self, Steering(sinks): &Steering) {
+        self.remove(sinks, IN_FLIGHT);
     }
 
     pub(super) fn attach(&self, key: FlowKey, sink: Arc<Connection>) -> Result<SinkId, Reason> {

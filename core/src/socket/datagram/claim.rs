@@ -93,9 +93,11 @@ impl Claim {
     pub fn end(&self, reason: Reason) {
         let _ = self.ending.set(reason);
         let mut steering = lock(&self.steering);
-        if let (Some(steering), Some((ring, _))) = (steering.take(), &self.nic) {
+        if let (Some(steering), Some((ring, _))) = (&*steering, &self.nic) {
             ring.release(steering);
         }
+        // Only now, or a panic would leave rules that take the socket's datagrams for good.
+        *steering = None;
     }
 
     /// Call it with no socket locked.

@@ -95,8 +95,9 @@ impl Socket {
 
     /// Returns the socket's pending error, if taking datagrams back has used it up.
     fn close_feed(&self, feed: &Feed, reason: Reason) -> Option<Errno> {
-        feed.is_closed.store(true, Relaxed);
+        // First, so that the recovery from a panic in it tries again.
         feed.claim.end(reason);
+        feed.is_closed.store(true, Relaxed);
         let (channel, mut met_error) = (feed.channel()?, None);
         // Sent to a socket that is gone, they would draw errors that Linux had no cause for.
         let is_wanted = channel.partner_reading() != ReaderPhase::Discarding
