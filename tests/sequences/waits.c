@@ -79,7 +79,9 @@ static bool is_due(const struct registration *entry, unsigned events, long input
         return false;
     if (!(entry->events & EPOLLET) || entry->is_fresh)
         return true;
-    bool has_new_input = input > entry->offered_at_wait && input > other->taken;
+    /* Behind many unread bytes, new ones may wait for the window to open. */
+    bool has_new_input = input > entry->offered_at_wait && input > other->taken &&
+                         input - other->taken <= ROOMY_BYTES;
     bool has_new_end = events & POLLRDHUP && !entry->knew_of_end;
     return (entry->events & POLLIN && has_new_input && !own->may_be_reset) ||
            (entry->events & (POLLIN | POLLRDHUP) && has_new_end);
