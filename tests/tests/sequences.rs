@@ -46,3 +46,13 @@ macro_rules! protocols {
 }
 
 protocols!(tcp udp);
+
+/// In some runs, this seed gives back behind a full congestion window, and a reset follows.
+#[test]
+fn bytes_that_were_readable_outlast_a_give_back_and_a_reset() {
+    let settings = &[("SEQUENCE_SEEDS", "1036"), ("ACCEL_BORROW_AFTER", "0")];
+    for _ in 0..12 {
+        let transcript = Suite { settings, ..SUITE }.transcript("local", "tcp", true);
+        assert!(transcript.ends_with("end\n"), "{transcript}");
+    }
+}

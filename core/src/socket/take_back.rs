@@ -7,10 +7,12 @@ use std::time::Duration;
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
+use super::give_back::TAKE_BACK_TIME;
 use crate::ring::local::Channel;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
 use crate::sys::per_process::PerProcess;
 use crate::sys::private_fd::PrivateFd;
+use crate::sys::tcp_info::TcpInfo;
 use crate::sys::{Errno, Result, await_condition, poll};
 
 pub const RECEIVE_BUFFER: OptionName = (SOL_SOCKET, libc::SO_RCVBUF);
@@ -77,12 +79,24 @@ pub fn run(channel: &Channel, socket: KernelSocket) -> u64 {
         Ok(pieces) => write(socket, pieces, channel.ring().is_partner_gone()),
         Err(_) => Err(Errno::PROTO),
     });
+    if written.is_ok_and(|len| len > 0) && channel.remote().is_none() {
+        await_departure(socket);
+    }
     written.unwrap_or_else(|error| {
         if error != Errno::PIPE {
             socket.reset();
         }
         0
     })
+}
+
+/// The last segments before a borrow may still await their ACK, since the replies took the ring.
+/// Bytes that the reader has seen must not seem to vanish behind them.
+fn await_departure(socket: KernelSocket) {
+    let is_held_up = |info: TcpInfo| info.is_congestion_window_full();
+    await_condition(TAKE_BACK_TIME, || {
+        socket.unsent() == Ok(0) || !socket.tcp_info().is_ok_and(is_held_up)
+    });
 }
 
 /// Fails with EPIPE if the connection has ended.

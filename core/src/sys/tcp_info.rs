@@ -21,7 +21,9 @@ pub struct TcpInfo {
     _flags: u8,
     _timers: [u32; 2],
     pub mss: u32,
-    _queues_and_times: [u32; 10],
+    _receive_mss: u32,
+    unacknowledged_segments: u32,
+    _queues_and_times: [u32; 8],
     pub path_mtu: u32,
     _receive_threshold: u32,
     /// In microseconds.
@@ -62,6 +64,10 @@ impl TcpInfo {
 
     pub fn is_timing_out(&self) -> bool {
         self.timeouts > 0
+    }
+
+    pub fn is_congestion_window_full(&self) -> bool {
+        self.unacknowledged_segments >= self.congestion_window
     }
 
     /// The peer's, and ours.
