@@ -18,6 +18,9 @@ static bool scatter(struct qp *qp, const struct arrival *arrival) {
 /* Says whether it is the queue pair's. One of its own gets only the groups it is attached to. */
 static bool translate(struct context *context, struct qp *qp, struct arrival *arrival,
                       bool *has_grh) {
+    /* A switch would have sent it to another port. */
+    if (!(arrival->bytes[0] & 1) && memcmp(arrival->bytes, context->mac, ETH_ALEN) != 0)
+        return false;
     arrival->length = frame_to_packet(arrival->bytes, arrival->length, context->packet, has_grh);
     arrival->bytes = context->packet;
     return !*has_grh || qp->has_source_qpn ||
