@@ -72,6 +72,7 @@ impl Operand for i32 {
 
 mod opcode {
     pub const ADD: u8 = 0x07;
+    pub const AND: u8 = 0x57;
     pub const MOVE: u8 = 0xb7;
     pub const FROM_BIG_ENDIAN: u8 = 0xdc;
     pub const LOAD_WIDE: u8 = 0x18;
@@ -133,6 +134,8 @@ impl Assembler {
     pub fn load_big_endian_u16(&mut self, to: Register, from: (Register, i16)) {
         self.load(Width::U16, to, from);
         self.operate(opcode::FROM_BIG_ENDIAN, to, 16);
+        // Older verifiers forget a swapped value's bounds, and refuse to add it to a pointer.
+        self.operate(opcode::AND, to, 0xffff);
     }
 
     pub fn store(&mut self, width: Width, (base, offset): (Register, i16), from: Register) {
