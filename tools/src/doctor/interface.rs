@@ -154,6 +154,9 @@ const DEVICE_ACCESS: &str = "Give this user read and write access to the files i
 fn rdma(interface: &Interface, settings: &Settings) -> Check {
     let is_routable = |ip: &&IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
     let Some(&address) = interface.addresses.iter().find(is_routable) else {
+        if !has_verbs_devices() {
+            return refused(RDMA, interface, Reason::NoRdmaDevice);
+        }
         let fix = format!(
             "Run `ip address add ADDRESS dev {}`.",
             quoted(&interface.name)
