@@ -121,6 +121,12 @@ impl Args {
             "only its own user and root can capture a process, once it is accelerated and has \
              opened a socket"
         );
+        let mut sockets = found.processes.iter().flat_map(|process| &process.sockets);
+        if !descriptors.is_empty() && !sockets.any(|socket| request.wants(socket.fd)) {
+            say(format_args!(
+                "no socket has such a descriptor yet; `accel stats` lists them"
+            ));
+        }
         let mut files = files.into_inner();
         files.sort_by_key(|&(pid, ..)| pid);
         (files.into_iter())

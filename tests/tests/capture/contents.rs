@@ -193,3 +193,8 @@ fn frames_are_captured_on_xdp() {
 fn frames_are_captured_on_the_model_nic() {
     frames_are_captured("model");
 }
+
+#[test]
+fn frames_are_captured_on_ipoib() {
+    frames_are_captured("model_ipoib");
+}

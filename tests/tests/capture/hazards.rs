@@ -104,11 +104,12 @@ fn a_forked_child_is_left_out_and_a_killed_process_leaves_no_payload() {
 #[test]
 fn a_capture_waits_for_the_first_borrow_and_ends_when_its_pipe_closes() {
     let stage = Stage::local();
-    stage.order("open udp 127.0.0.1");
-    let capture = stage.shell("\"$0\" capture --pid $1 | tcpdump -c 1 -nr -");
+    stage.order("open tcp 127.0.0.1");
+    let capture = stage.shell("\"$0\" capture --pid $1 --fd 101 | tcpdump -c 1 -qnr -");
     await_output(&capture, "waiting for python3");
-    stage.order("borrow");
-    assert_says(&capture.finish().stdout, "127.0.0.1.7000");
+    assert_says(&capture.output().stderr, "no socket has such a descriptor");
+    stage.order("open udp 127.0.0.1, borrow");
+    assert_says(&capture.finish().stdout, "UDP, length 8");
     await_no_buffer(&stage);
 }
 

@@ -21,16 +21,6 @@ pub struct Frame {
     pub is_sent: bool,
 }
 
-impl Frame {
-    fn whole(bytes: Vec<u8>, is_sent: bool) -> Self {
-        Self {
-            length: bytes.len() as u32,
-            bytes,
-            is_sent,
-        }
-    }
-}
-
 #[derive(Default)]
 pub struct Framer {
     streams: Streams,
@@ -59,14 +49,39 @@ impl Framer {
             decode_address(&record.local)?,
             decode_address(&record.peer)?,
         ];
-        // The zeros only make the headers' lengths right. The snap length cuts them off again.
-        bytes.resize(u16::try_from(length).ok()?.into(), 0);
+        let payload = Payload::padded(bytes, length)?;
         match record.kind {
-            kind::DATAGRAM => Some(vec![datagram(ends, is_sent, &bytes)?]),
+            kind::DATAGRAM => Some(vec![datagram(ends, is_sent, &payload)?]),
             kind::STREAM => (self.streams.segments_of(source, ends, record).iter())
-                .map(|segment| tcp(ends, segment, &bytes))
+                .map(|segment| tcp(ends, segment, &payload))
                 .collect(),
             _ => None,
+        }
+    }
+}
+
+/// Zeros stand for the bytes that were not captured, until the headers have been written.
+#[derive(Default)]
+struct Payload {
+    bytes: Vec<u8>,
+    padding: usize,
+}
+
+impl Payload {
+    fn padded(mut bytes: Vec<u8>, length: u32) -> Option<Self> {
+        let padding = usize::from(u16::try_from(length).ok()?).checked_sub(bytes.len())?;
+        bytes.resize(length as usize, 0);
+        Some(Self { bytes, padding })
+    }
+
+    /// `bytes` end with this payload.
+    fn unpadded_frame(&self, mut bytes: Vec<u8>, is_sent: bool) -> Frame {
+        let length = bytes.len() as u32;
+        bytes.truncate(bytes.len() - self.padding);
+        Frame {
+            bytes,
+            length,
+            is_sent,
         }
     }
 }
@@ -90,13 +105,13 @@ fn start(
     Some((ip, ends.map(|end| end.port())))
 }
 
-fn datagram(ends: [SocketAddr; 2], is_sent: bool, payload: &[u8]) -> Option<Frame> {
+fn datagram(ends: [SocketAddr; 2], is_sent: bool, payload: &Payload) -> Option<Frame> {
     let ((ip, [from, to]), mut bytes) = (start(ends, is_sent)?, Vec::new());
-    ip.udp(from, to).write(&mut bytes, payload).ok()?;
-    Some(Frame::whole(bytes, is_sent))
+    ip.udp(from, to).write(&mut bytes, &payload.bytes).ok()?;
+    Some(payload.unpadded_frame(bytes, is_sent))
 }
 
-fn tcp(ends: [SocketAddr; 2], segment: &Segment, payload: &[u8]) -> Option<Frame> {
+fn tcp(ends: [SocketAddr; 2], segment: &Segment, payload: &Payload) -> Option<Frame> {
     let ((ip, [from, to]), mut bytes) = (start(ends, segment.is_sent)?, Vec::new());
     let header = TcpHeader {
         syn: segment.is_syn,
@@ -105,9 +120,15 @@ fn tcp(ends: [SocketAddr; 2], segment: &Segment, payload: &[u8]) -> Option<Frame
         acknowledgment_number: segment.acknowledgement.unwrap_or(0),
         ..TcpHeader::new(from, to, segment.sequence, u16::MAX)
     };
-    let payload = if segment.has_payload { payload } else { &[] };
-    ip.tcp_header(header).write(&mut bytes, payload).ok()?;
-    Some(Frame::whole(bytes, segment.is_sent))
+    let payload = if segment.has_payload {
+        payload
+    } else {
+        &Payload::default()
+    };
+    ip.tcp_header(header)
+        .write(&mut bytes, &payload.bytes)
+        .ok()?;
+    Some(payload.unpadded_frame(bytes, segment.is_sent))
 }
 
 /// Does what the NIC will, since Wireshark takes the zeros for errors.
@@ -149,7 +170,8 @@ mod tests {
             ..Record::new(kind::DATAGRAM, true)
         };
         let frames_of = |record| Framer::default().frames_of(0, &record, Vec::new());
-        assert_eq!(frames_of(sound).unwrap()[0].length, 65_549);
+        let frame = &frames_of(sound).unwrap()[0];
+        assert_eq!((frame.length, frame.bytes.len()), (65_549, 42));
         for record in [
             Record { kind: 0, ..sound },
             Record {
