@@ -10,8 +10,8 @@ use crate::stats::page::{Page, bytes, counted, drops, flow, ring_troubles, share
 use crate::stats::records::UNKNOWN_REASON;
 use crate::stats::snapshot::{Counters, Outcome, Process, Socket};
 
-const NO_SOCKETS: &str = "No TCP or UDP socket was seen. If the program made any, the library was \
-    not loaded into it or was passed by, as with a static, Go or setuid program.";
+const NO_SOCKETS: &str = "No TCP or UDP socket was seen. If the program made any, it may be \
+    static, written in Go or setuid: `accel doctor PROGRAM` tells.";
 const MOST_NAMES: usize = 4;
 const INDENT: &str = "    ";
 

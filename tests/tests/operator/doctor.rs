@@ -5,7 +5,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use serde_json::Value;
-use sockaccel_tests::{Host, MODEL_NIC, Process, accel, can_use_nic_rings, is_root, library};
+use sockaccel_tests::{
+    Host, MODEL_NIC, Process, accel, can_use_nic_rings, is_root, library, ring_hosts,
+};
 
 use crate::assert_says;
 
@@ -169,14 +171,17 @@ fn its_word_on_a_privileged_program_is_the_loaders() {
     }
     let patient = Patient::new();
     patient.run(
-        "for name in setuid setgid capable; do cp /bin/cat $name; done
-         chmod u+s setuid; chmod g+s setgid; setcap cap_net_raw=p capable",
+        "for name in setuid setgid capable effective; do cp /bin/cat $name; done
+         chmod u+s setuid; chmod g+s setgid; setcap cap_net_raw=p capable
+         setcap cap_net_raw=ep effective",
     );
-    for launcher in ["".into(), patient.as_user("-all")] {
+    let user = patient.as_user("-all");
+    for launcher in ["".into(), format!("{user} --no-new-privs"), user] {
         for (program, words) in [
             ("./setuid", "is setuid"),
             ("./setgid", "is setgid"),
             ("./capable", "has file capabilities"),
+            ("./effective", "has file capabilities"),
         ] {
             let maps = patient.run(&format!("{launcher} ./accel run {program} /proc/self/maps"));
             let verdict = if maps.contains("libsockaccel") {
@@ -362,4 +367,16 @@ fn a_verbs_device_is_asked_for_a_queue_pair_and_gets_no_rule() {
     with("MODEL_NIC_REFUSE=raw-qp").expect("verbs", "no", "no_raw_packets");
     with("MODEL_NIC_REFUSE=raw-qp-permission").expect("verbs", "no", "/dev/infiniband");
     with("MODEL_NIC_REFUSE=memory=4096").expect("verbs", "no", "memlock_limit");
+}
+
+#[test]
+fn an_ipoib_interface_can_have_verbs_but_not_xdp() {
+    if can_use_nic_rings() {
+        let directory = tempfile::tempdir().unwrap();
+        let mut command = ring_hosts("model_ipoib", &directory);
+        let printed = Process::run(command.arg(accel()).args(["doctor", "host0"])).stdout;
+        for words in ["(IPoIB, MTU", "xdp no it takes an Ethernet", "verbs yes"] {
+            assert_says(&printed, words);
+        }
+    }
 }

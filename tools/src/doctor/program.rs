@@ -14,6 +14,7 @@ use elf::file::Class;
 use elf::{ElfStream, ParseError};
 use rustix::fs::StatVfsMountFlags;
 use rustix::process::{getgid, getuid};
+use rustix::thread::no_new_privs;
 use sockaccel_core::stats::Reason;
 
 use super::check::Verdict::{No, Partly, Yes};
@@ -138,43 +139,46 @@ fn needed_libraries(elf: &mut ElfStream<AnyEndian, File>) -> Result<Vec<String>,
 fn privilege(path: &Path) -> Result<Check> {
     let (status, user) = (path.metadata()?, getuid());
     let has = |bits| status.mode() & bits == bits;
+    let mut capabilities = [0u8; 64];
     let has_capabilities =
-        rustix::fs::getxattr(path, "security.capability", &mut [0u8; 64]).is_ok();
+        rustix::fs::getxattr(path, "security.capability", &mut capabilities).is_ok();
+    // Their effective flag counts even where no privilege can be gained.
+    let (are_effective, may_gain) = (capabilities[0] & 1 != 0, !no_new_privs()?);
     let gains = [
         has(libc::S_ISUID).then(|| {
             let fix = format!(
                 "Start it as uid {}, or use a copy that is not setuid.",
                 status.uid()
             );
-            (status.uid() != user.as_raw(), "is setuid", fix)
+            (may_gain && status.uid() != user.as_raw(), "is setuid", fix)
         }),
         has(libc::S_ISGID | libc::S_IXGRP).then(|| {
             let fix = format!(
                 "Start it with gid {}, or use a copy that is not setgid.",
                 status.gid()
             );
-            (status.gid() != getgid().as_raw(), "is setgid", fix)
+            (
+                may_gain && status.gid() != getgid().as_raw(),
+                "is setgid",
+                fix,
+            )
         }),
         has_capabilities.then(|| {
             let fix = format!(
                 "Run `setcap -r {}`, and grant them with `AmbientCapabilities=` or `setpriv`.",
                 quoted(&path.to_string_lossy())
             );
-            (!user.is_root(), "has file capabilities", fix)
+            let applies = !user.is_root() && (may_gain || are_effective);
+            (applies, "has file capabilities", fix)
         }),
     ];
     let is_honoured = !(rustix::fs::statvfs(path)?.f_flag).contains(StatVfsMountFlags::NOSUID);
-    Ok(
-        match gains
-            .into_iter()
-            .flatten()
-            .max_by_key(|&(applies, ..)| applies)
-        {
-            Some((true, what, fix)) if is_honoured => {
-                (SETUID.is(No, format!("it {what}, so the loader ignores LD_PRELOAD"))).fix(fix)
-            }
-            Some((_, what, _)) => SETUID.is(Yes, format!("it {what}, to no effect for this user")),
-            None => SETUID.is(Yes, "it gains no privilege by being started"),
-        },
-    )
+    let gravest = (gains.into_iter().flatten()).max_by_key(|&(applies, ..)| applies);
+    Ok(match gravest {
+        Some((true, what, fix)) if is_honoured => {
+            (SETUID.is(No, format!("it {what}, so the loader ignores LD_PRELOAD"))).fix(fix)
+        }
+        Some((_, what, _)) => SETUID.is(Yes, format!("it {what}, to no effect here")),
+        None => SETUID.is(Yes, "it gains no privilege by being started"),
+    })
 }
