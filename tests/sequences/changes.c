@@ -10,6 +10,19 @@ static bool has_registrations(void) {
     return any;
 }
 
+/* What a NIC ring holds reaches the kernel socket behind any newer datagrams. */
+static void empty_the_nic_ring(void) {
+    if (!model->is_stream && !is_ring("local"))
+        receive_units(other->sent - other->taken);
+}
+
+static void prepare_to_close(int slot) {
+    if (own->registrations[slot].is_present) {
+        model->may_be_pinned = true;
+        empty_the_nic_ring();
+    }
+}
+
 void duplicate(void) {
     int from = any_descriptor(), slot = pick(SLOTS), to = own->fds[slot];
     if (from == to)
@@ -17,7 +30,7 @@ void duplicate(void) {
     int form = pick(own->is_open[slot] ? 3 : 4);
     record("%s(%d) to %d", (const char *[]){"dup2", "dup3", "dup, dup2", "F_DUPFD"}[form], from,
            to);
-    model->may_be_pinned |= own->registrations[slot].is_present;
+    prepare_to_close(slot);
     int between = form == 2 ? MUST(dup(from)) : from;
     int result = form == 1   ? dup3(from, to, O_CLOEXEC)
                  : form == 3 ? fcntl(from, ONE_OF(F_DUPFD, F_DUPFD_CLOEXEC), to)
@@ -34,7 +47,7 @@ void close_duplicate(void) {
     if (slot == open_slot())
         return;
     record("close(%d)", own->fds[slot]);
-    model->may_be_pinned |= own->registrations[slot].is_present;
+    prepare_to_close(slot);
     MUST(pick(2) ? close(own->fds[slot]) : close_range(own->fds[slot], own->fds[slot], 0));
     own->is_open[slot] = false;
 }
@@ -129,9 +142,7 @@ void fork_idler(void) {
 
 void fork_user(void) {
     static step *const steps[] = {send_some, receive_some, wait_by_poll, count_unread};
-    /* What a NIC ring holds reaches another process behind any newer datagrams. */
-    if (!model->is_stream && !is_ring("local"))
-        receive_units(other->sent - other->taken);
+    empty_the_nic_ring();
     record("fork { ");
     pid_t child = fork_child();
     if (child == 0) {

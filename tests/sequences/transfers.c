@@ -194,7 +194,8 @@ static void check_datagram(long result, int length, int flags) {
     int copied = whole < length ? whole : length;
     if (result != (flags & MSG_TRUNC ? whole : copied) ||
         !is_pattern(bytes, copied, pattern_offset(other->taken)))
-        fail("that is not datagram %ld, of %d bytes", other->taken, whole);
+        fail("the %s got %ld bytes that start with %d, and not datagram %ld, of %d bytes",
+             own == model->ends ? "host" : "peer", result, bytes[0], other->taken, whole);
     learn_unread(1);
     other->taken += !(flags & MSG_PEEK);
 }
