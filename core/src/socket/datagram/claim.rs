@@ -91,9 +91,15 @@ impl Claim {
 
     /// When this returns, nothing more will arrive through a NIC ring. Takes no socket's lock.
     pub fn end(&self, reason: Reason) {
+        self.end_after(reason, || ());
+    }
+
+    /// The same. If there are steering rules, `last_look` runs while they are still installed.
+    pub fn end_after(&self, reason: Reason, last_look: impl FnOnce()) {
         let _ = self.ending.set(reason);
         let mut steering = lock(&self.steering);
         if let (Some(steering), Some((ring, _))) = (&*steering, &self.nic) {
+            last_look();
             ring.release(steering);
         }
         // Only now, or a panic would leave rules that take the socket's datagrams for good.

@@ -12,6 +12,7 @@ use crate::ring::nic::{Inbox, NicRing};
 use crate::ring::{AnyRing, Lane, QueueError, ReaderPhase, WriterPhase};
 use crate::socket::carrier::{Carrier, Rings};
 use crate::stats::{Path, Reason};
+use crate::sys::kernel_socket::KernelSocket;
 
 /// More than any kernel socket is expected to hold when a feed takes over.
 const MOST_OLDER_DATAGRAMS: u32 = 1 << 16;
@@ -69,6 +70,16 @@ impl Feed {
             allowance: AtomicU32::new(0),
             drops_counted: AtomicU64::new(0),
         })
+    }
+
+    /// Called once a NIC feed's rules are installed, by whoever first locks the socket to open or
+    /// close it. After the close, the kernel socket has newer datagrams too.
+    pub fn note_steered(&self, kernel: KernelSocket) {
+        /// Counting the datagrams on a kernel socket takes quadratic time.
+        const LONGEST_BACKLOG: u32 = 8192;
+        if !self.is_closed() && !self.is_open.swap(true, Relaxed) {
+            (self.backlog).store(kernel.count_datagrams(LONGEST_BACKLOG), Relaxed);
+        }
     }
 
     /// Lets a local sender use the feed, up to an SO_RCVBUF of `limit`.

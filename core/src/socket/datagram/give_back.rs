@@ -96,7 +96,7 @@ impl Socket {
     /// Returns the socket's pending error, if taking datagrams back has used it up.
     fn close_feed(&self, feed: &Feed, reason: Reason) -> Option<Errno> {
         // First, so that the recovery from a panic in it tries again.
-        feed.claim.end(reason);
+        (feed.claim).end_after(reason, || feed.note_steered(self.kernel()));
         feed.is_closed.store(true, Relaxed);
         let (channel, mut met_error) = (feed.channel()?, None);
         // Sent to a socket that is gone, they would draw errors that Linux had no cause for.

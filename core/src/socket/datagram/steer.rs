@@ -3,7 +3,6 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::claim::Claim;
@@ -19,9 +18,6 @@ use crate::sys::network::{self, RouteKind, RouteQuery};
 const RETRY_GAP: Duration = Duration::from_millis(1);
 /// How long a ring's opening, or a thread's return from the kernel socket, is waited for.
 const PATIENCE: Duration = Duration::from_secs(1);
-
-/// Counting the datagrams on a kernel socket takes quadratic time.
-const LONGEST_BACKLOG: u32 = 8192;
 
 impl Socket {
     /// Called when enough datagrams have come through the kernel, the last from `source`.
@@ -234,9 +230,7 @@ impl SteeringJob {
             .inspect_err(|&reason| prepared.claim.end(reason))?;
         for (socket, feed) in &prepared.feeds {
             if let Some(mut socket) = socket.lock() {
-                feed.backlog
-                    .store(socket.kernel().count_datagrams(LONGEST_BACKLOG), Relaxed);
-                feed.is_open.store(true, Relaxed);
+                feed.note_steered(socket.kernel());
                 socket.show_path_or(Reason::RingStarting);
             }
         }
