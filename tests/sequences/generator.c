@@ -112,7 +112,7 @@ static void send_late(void) {
         record(" <give back>");
         force_give_back(any_descriptor(), 0);
     }
-    fill_pattern(&unit, 1, model->is_stream ? own->sent : own->sent * 257);
+    fill_pattern(&unit, 1, pattern_offset(own->sent));
     REQUIRE(MUST(write(any_descriptor(), &unit, 1)) == 1);
 }
 

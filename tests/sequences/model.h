@@ -97,6 +97,8 @@ step send_some, receive_some, count_unread;
 /* Calls that wait, for the steps that are made of several. */
 void send_units(int count);
 void receive_units(int count);
+/* Where a byte or datagram starts in the pattern. */
+size_t pattern_offset(long position);
 bool has_room_for(int count);
 
 /* waits.c */

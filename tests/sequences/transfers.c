@@ -70,8 +70,8 @@ static long call_receive(enum form form, int fd, int length, int flags) {
     }
 }
 
-/* Where a byte or datagram starts in the pattern. */
-static size_t pattern_offset(long position) { return model->is_stream ? position : position * 257; }
+/* With this stride, datagrams that are up to eight apart differ in their first byte. */
+size_t pattern_offset(long position) { return model->is_stream ? position : position * 13; }
 
 bool has_room_for(int count) {
     return own->sent - own->taken + count <= (model->is_stream ? ROOMY_BYTES : ROOMY_DATAGRAMS);
