@@ -127,3 +127,22 @@ NIC_SCENARIO(link_goes_down_and_up) {
     on_host("ip link set dev $RING_INTERFACE up");
     await_recovery(flow);
 }
+
+/* With no keys to be had, the kernel sends nothing that a policy wants encrypted. */
+NIC_SCENARIO(ipsec_policy_holds_datagrams_back) {
+    static const char *const policies[] = {"action block", "tmpl proto esp mode transport"};
+    for (enum family family = IPV4; family <= IPV6; family++) {
+        struct flow flow = open_datagrams(family, UNCONNECTED);
+        for (int i = 0; i < COUNT(policies); i++) {
+            borrow_by(play_outward, flow);
+            on_host("ip xfrm policy add dst %s proto udp dir out %s", peer_ip(family), policies[i]);
+            UNTIL((try_send(flow.fd, "probe", 5), peer_run(flow, discard_input, 0) == 0));
+            for (int sent = 0; sent < 200 * BATCH; sent++)
+                try_send(flow.fd, "secret", 6);
+            note("the peer gets %ld datagrams", (long)peer_run(flow, discard_input, 0));
+            await_reason(flow.fd, "encapsulated");
+            on_host("ip xfrm policy flush");
+        }
+        await_recovery(flow);
+    }
+}

@@ -43,6 +43,7 @@ A bad value or rule gets one message, at any log level, that names the variable 
 cause. `accel run` then refuses to start. With a bare `LD_PRELOAD` the program runs unaccelerated.
 
 The library ignores `ACCEL_` variables that are not in the table, and `accel run` warns about them.
+`accel config` takes the same options, and shows each setting's value and where it came from.
 
 ## Running a program
 
@@ -56,9 +57,10 @@ Everything from `PROGRAM` on belongs to the program.
 ### accel run
 
 `accel run` checks the settings and the rules, and then becomes the program. The pid, exit status,
-signal dispositions, signal mask and descriptors are those of a direct start. It adds the
-`libsockaccel.so` beside it to the end of `LD_PRELOAD`, in place of any other copy. Child processes
+signal dispositions, signal mask and descriptors are those of a direct start. It adds
+`libsockaccel.so` to the end of `LD_PRELOAD`, in place of any other copy. Child processes
 inherit that. Static and setuid programs do not load the library, and run on the kernel.
+[install.md](install.md#where-the-library-is-loaded-from) says where the library comes from.
 
 | Exit status | The program did not start, because |
 |---|---|
@@ -74,18 +76,7 @@ and then becomes `accel run`. With `--demo` it becomes `accel demo`. It works fr
 through a symbolic link, honours `CARGO_TARGET_DIR`, and sends the build's output to standard error.
 If the build is old and there is no `cargo`, as under `sudo`, it warns and uses that build.
 
-### Where the library is loaded from
-
-`LD_PRELOAD` cannot carry a path with a space, a colon or a dollar sign. And a program that switches
-user and then executes another (`runuser`, `setpriv`) loads the library again as that user, who may
-not be able to read it. In these cases `accel run` preloads a copy:
-
-| Started by | The library's path | The copy is under |
-|---|---|---|
-| root | has such a character, or is closed to other users | `/var/cache/sockaccel`, if that can be used |
-| anyone | has such a character | `~/.cache/sockaccel` |
-
-There is one copy for each path, renewed after a build. Delete it when no program runs from it.
+### Programs that switch user
 
 Workers that only fork and switch user, as nginx's do, keep the library and the settings of their
 master. A program that is executed as another user reads the rule file again: make the file readable

@@ -82,7 +82,7 @@ reasons! {
     47 TcpFeature "tcp_feature" "the connection uses what only the kernel's TCP does, such as ECN, urgent data or an unknown option",
     48 PathTrouble "path_trouble" "retransmissions kept timing out, or the route or its MTU changed",
     49 RepairRefused "repair_refused" "the kernel refused to hand over the connection's state (TCP_REPAIR)",
-    50 Encapsulated "encapsulated" "the kernel leaves room in the connection's packets for more headers, as for IPsec",
+    50 Encapsulated "encapsulated" "the kernel wraps the flow's packets or holds them back, as for IPsec",
     51 AsymmetricRoute "asymmetric_route" "the peer's segments arrive through another interface than ours leave by",
     57 InternalError "internal_error" "sockaccel met a fault of its own, and borrows nothing more in this process (ACCEL_LOG=info shows it)",
     63 NoRdmaLibrary "no_rdma_library" "librdmacm is not installed",

@@ -16,12 +16,14 @@ use crate::ring::nic::{self, NicRing};
 use crate::socket::schedule::Schedule;
 use crate::socket::state::Socket;
 use crate::stats::{Path, Reason};
+use crate::sys::Errno;
 use crate::sys::message::Message;
 use crate::sys::network::{self, Route, RouteKind, RouteQuery};
 
 /// A socket that sends to more destinations than this starts counting afresh.
 const MOST_OUTLETS: usize = 4096;
-/// A learnt path MTU and a local socket's replacement come with no notice, so we ask again.
+/// A learnt path MTU, an IPsec policy and a local socket's replacement come with no notice, so we
+/// ask again.
 const LIFETIME: Duration = Duration::from_millis(500);
 /// Asking again costs as much as this many sends save. A slower flow returns to the kernel.
 const SENDS_WORTH_RENEWING: u32 = 8;
@@ -344,6 +346,13 @@ impl Socket {
         let ring = Some(nic::find(route.interface)?)
             .filter(|ring| ring.namespace == options.namespace)
             .ok_or(Reason::NoNicRing)?;
+        let mtu = path_mtu(&route)?;
+        match network::datagram_mtu(&route, address) {
+            Ok(probed) if probed == mtu => {}
+            Ok(_) | Err(Errno::PERM) => return Err(Reason::Encapsulated),
+            Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => return Err(Reason::OutOfResources),
+            Err(_) => return Err(Reason::NoNextHop),
+        }
         let next_hop = ring.address_of(route.next_hop)?;
         let template = HeaderTemplate::new(
             &ring.framing,
@@ -355,7 +364,7 @@ impl Socket {
             family.forbids_fragments,
         );
         let room = ring.largest_frame().saturating_sub(template.len());
-        let largest_payload = template.largest_payload(path_mtu(&route)?).min(room);
+        let largest_payload = template.largest_payload(mtu).min(room);
         Ok((
             Way::Nic {
                 ring,

@@ -3,6 +3,7 @@
 mod interface;
 mod monitor;
 mod neighbour;
+mod probe;
 mod route;
 pub mod subnet;
 
@@ -16,6 +17,7 @@ use super::private_fd::PrivateFd;
 pub use interface::{Interface, InterfaceKind, IpoibLink, interface, interfaces};
 pub use monitor::{Changes, Monitor};
 pub use neighbour::{ipoib_neighbour, neighbour};
+pub use probe::datagram_mtu;
 pub use route::{Route, RouteKind, RouteQuery, route};
 
 /// Tells the calling thread's network namespace from others. Linux 5.14 and later can.

@@ -1,0 +1,32 @@
+//! What a route request cannot tell: whether IPsec has a say in a flow.
+
+use std::ffi::c_int;
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+
+use super::Route;
+use crate::sys::Result;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::private_fd::PrivateFd;
+
+/// The MTU that a new UDP socket gets on `route`. Nothing is sent.
+///
+/// Reading IPsec policies takes a privilege, but their effect shows here: one that blocks fails
+/// with EPERM, one that encrypts lowers the MTU, and one that awaits its keys gives loopback's.
+pub fn datagram_mtu(route: &Route, destination: SocketAddr) -> Result<u32> {
+    let (family, mtu) = match destination {
+        SocketAddr::V4(_) => (AddressFamily::INET, (IPPROTO_IP, libc::IP_MTU)),
+        SocketAddr::V6(_) => (AddressFamily::INET6, (IPPROTO_IPV6, libc::IPV6_MTU)),
+    };
+    let open = || rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+    PrivateFd::open(open)?.with(|fd| {
+        let probe = KernelSocket(fd.as_raw_fd());
+        probe.set_option((SOL_SOCKET, libc::SO_BINDTOIFINDEX), route.interface as c_int)?;
+        rustix::net::bind(fd, &SocketAddr::new(route.source, 0))?;
+        probe.connect(destination)?;
+        probe.option(mtu)
+    })
+}
