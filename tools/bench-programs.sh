@@ -6,18 +6,20 @@ export LC_ALL=C
 PATH=$PATH:/usr/sbin:/sbin
 
 readonly ALL_PROGRAMS=(
-    sockperf sockperf-blocking redis iperf3 nginx sockperf-udp sockperf-xdp sockperf-xdp-queues
-    sockperf-tcp-xdp redis-xdp nginx-xdp iperf3-xdp xdp-bystander
+    sockperf sockperf-blocking redis iperf3 nginx pgbench memcached sockperf-udp sockperf-xdp
+    sockperf-xdp-queues sockperf-tcp-xdp redis-xdp nginx-xdp iperf3-xdp xdp-bystander
 )
 declare -rA COMMANDS_OF=(
     [sockperf]=sockperf [sockperf-blocking]=sockperf [redis]="redis-server redis-benchmark"
     [iperf3]=iperf3 [nginx]="nginx wrk" [sockperf-udp]=sockperf
+    [pgbench]=pgbench [memcached]="memcached memcaslap memcslap"
     [sockperf-xdp]=sockperf [sockperf-xdp-queues]=sockperf [sockperf-tcp-xdp]=sockperf
     [redis-xdp]="redis-server redis-benchmark" [nginx-xdp]="nginx wrk" [iperf3-xdp]=iperf3
     [xdp-bystander]="sockperf iperf3"
 )
 declare -rA PACKAGE_OF=(
-    [redis-benchmark]=redis-tools [ip]=iproute2 [ss]=iproute2
+    [redis-benchmark]=redis-tools [ip]=iproute2 [ss]=iproute2 [pgbench]=postgresql
+    [memcaslap]=libmemcached-tools [memcslap]=libmemcached-tools
     [nsenter]=util-linux [setpriv]=util-linux [taskset]=util-linux [unshare]=util-linux
 )
 
@@ -33,6 +35,8 @@ accel=$tools/../target/release/accel
 source "$tools/bench-programs/runs.sh"
 # shellcheck source=tools/bench-programs/workloads.sh
 source "$tools/bench-programs/workloads.sh"
+# shellcheck source=tools/bench-programs/databases.sh
+source "$tools/bench-programs/databases.sh"
 # shellcheck source=tools/bench-programs/veth-workloads.sh
 source "$tools/bench-programs/veth-workloads.sh"
 # shellcheck source=tools/bench-programs/table.sh

@@ -76,7 +76,7 @@ start_server() {
     launch "$path" "$server_cpu" server.log "$@"
     server_pid=$!
     for _ in {1..200}; do
-        [[ -z $(at_server ss -Hltun "sport = :$port") ]] || return 0
+        [[ -z $(at_server ss -Hltun "sport = :$port") && ! -S $work/$port ]] || return 0
         kill -0 "$server_pid" 2>/dev/null || break
         sleep 0.05
     done

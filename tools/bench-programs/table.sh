@@ -63,9 +63,18 @@ print_rows() {
         row "beside XDP: iperf3 sending" Gb/s bystander-out
         row "beside XDP: iperf3 receiving" Gb/s bystander-in
         ;;
-    redis) row "redis-benchmark -t get -c 50" req/s redis 3 ;;
-    iperf3) row "iperf3, one stream" Gb/s iperf3 3 ;;
-    nginx) row "nginx, wrk -c 32" req/s nginx 2 ;;
+    redis) row "redis-benchmark -t get -c 50" req/s redis 5 ;;
+    iperf3) row "iperf3, one stream" Gb/s iperf3 5 ;;
+    nginx) row "nginx, wrk -c 32" req/s nginx 3 ;;
+    pgbench)
+        row "pgbench -S -c 4" req/s pgbench 1.5
+        row "the same, against Unix sockets" req/s pgbench-unix 1
+        ;;
+    memcached)
+        row "memcached, memcaslap -c 32" req/s memcaslap 3
+        row "memcslap -c 1" req/s memcslap 3
+        row "the same, against Unix sockets" req/s memcslap-unix 1
+        ;;
     esac
 }
 

@@ -25,16 +25,14 @@ pub fn main() -> Result<ExitCode> {
     )?;
     writeln!(out, "{}\n", testbed.describe())?;
 
-    let kernel = testbed
-        .run(WORKLOAD, Column::KernelBlocking, RUN_TIME)?
-        .finish()?;
-    let live = testbed.run(WORKLOAD, Column::Sockaccel, RUN_TIME)?;
+    let kernel = testbed.measure(WORKLOAD.into(), Column::KernelBlocking, RUN_TIME)?;
+    let live = testbed.run(WORKLOAD.into(), Column::Sockaccel, RUN_TIME)?;
     let stats = stats::report(Some(stats_dir.path()), &live.pids())?;
     let rounds = Rounds::from([
         (Column::KernelBlocking, vec![kernel]),
         (Column::Sockaccel, vec![live.finish()?]),
     ]);
-    let summary = Summary::new(WORKLOAD, &rounds);
+    let summary = Summary::new(WORKLOAD.into(), &rounds);
 
     writeln!(out, "{}", table::render(std::slice::from_ref(&summary)))?;
     writeln!(

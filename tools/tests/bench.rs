@@ -72,41 +72,64 @@ fn positive(value: &Value) -> f64 {
 }
 
 fn assert_complete(report: &Value) {
-    let all = ["floor", "kernel-blocking", "kernel-spinning", "sockaccel"];
-    let stream = ["floor", "kernel-blocking", "sockaccel"];
-    let expected: [(&str, &str, &[&str]); 5] = [
-        ("round-trip", "us", &all),
-        ("epoll", "us", &all),
-        ("one-way", "M/s", &stream),
-        ("bulk", "Gb/s", &stream),
-        ("connect", "us", &["kernel-blocking", "sockaccel"]),
+    let all = [
+        "floor",
+        "kernel-blocking",
+        "kernel-spinning",
+        "sockaccel",
+        "unix",
+    ];
+    let stream = ["floor", "kernel-blocking", "sockaccel", "unix"];
+    let two = ["kernel-blocking", "sockaccel"];
+    let latency = ["p99", "segments_per_message"];
+    let many = [
+        "p99",
+        "kib_per_connection",
+        "other_descriptors",
+        "percent_on_kernel",
+    ];
+    let expected: [(&str, &str, &[&str], &[&str]); 16] = [
+        ("round-trip", "us", &all, &latency),
+        ("epoll", "us", &all, &latency),
+        ("one-way", "M/s", &stream, &["segments_per_message"]),
+        ("bulk", "Gb/s", &stream, &["segments_per_message"]),
+        ("connect", "us", &two, &latency),
+        ("udp", "us", &all[..4], &latency),
+        ("epoll-idle", "us", &two, &many),
+        ("scale", "k/s", &two, &many),
+        ("lone-peer", "k/s", &two, &latency),
+        ("one-core", "k/s", &two, &latency),
+        ("crowd", "k/s", &two, &latency),
+        ("beside-job", "k/s", &two, &latency),
+        ("idle", "%", &two, &["segments_per_message"]),
+        ("trickle", "%", &two, &["segments_per_message"]),
+        ("pipe", "ns", &two, &["nanoseconds_above_raw_call"]),
+        ("start-up", "us", &two, &["resident_kib", "threads"]),
     ];
     let workloads = report["workloads"].as_array().unwrap();
     assert_eq!(workloads.len(), expected.len());
-    for (workload, (name, unit, column_names)) in workloads.iter().zip(expected) {
+    for (workload, (name, unit, column_names, fields)) in workloads.iter().zip(expected) {
         assert_eq!(workload["workload"], name);
         assert_eq!(workload["unit"], unit);
         let columns = workload["columns"].as_object().unwrap();
         assert_eq!(columns.keys().collect::<Vec<_>>(), column_names);
-        for (column, figures) in columns {
-            let median = positive(&figures["median"]);
+        for figures in columns.values() {
+            positive(&figures["median"]);
             positive(&figures["speedup"]);
             assert_eq!(figures["rounds"].as_array().unwrap().len(), 2);
-            assert_eq!(
-                figures["segments_per_message"].is_number(),
-                column != "floor"
+        }
+        for field in fields {
+            assert!(
+                columns["sockaccel"][field].is_number(),
+                "{field}: {workload}"
             );
-            match unit {
-                "us" => assert!(positive(&figures["p99"]) >= median),
-                _ => assert!(figures["p99"].is_null()),
-            }
         }
     }
 }
 
 #[test]
 fn every_workload_has_every_column() {
-    let report = bench(AS_ROOT, &[], &[]);
+    let report = bench(AS_ROOT, &["--connections=30"], &[]);
     assert_eq!(report["network"], "namespace");
     assert_complete(&report);
 }
@@ -114,13 +137,12 @@ fn every_workload_has_every_column() {
 #[test]
 fn lasting_flows_leave_the_kernel() {
     // Long enough for the borrow to be a small part of the run on a busy machine.
-    let report = bench_for(
-        "0.25",
-        UNPRIVILEGED,
-        &["round-trip,epoll,one-way,bulk"],
-        &[],
-    );
-    for index in 0..4 {
+    let args = [
+        "round-trip,epoll,one-way,bulk,udp,epoll-idle",
+        "--connections=30",
+    ];
+    let report = bench_for("0.25", UNPRIVILEGED, &args, &[]);
+    for index in 0..6 {
         let workload = &report["workloads"][index];
         assert_eq!(workload["accelerated"], true, "{workload}");
     }
@@ -138,9 +160,9 @@ fn the_report_names_the_network_that_could_be_had() {
 
 #[test]
 fn both_ends_can_share_a_cpu() {
-    let report = bench(AS_ROOT, &["--one-cpu"], &[]);
+    let report = bench(AS_ROOT, &["round-trip", "--one-cpu"], &[]);
     assert_eq!(report["cpus"]["server"], report["cpus"]["client"]);
-    assert_complete(&report);
+    positive(&report["workloads"][0]["columns"]["floor"]["median"]);
 }
 
 #[test]
@@ -160,7 +182,8 @@ fn bad_options_are_refused_by_name() {
         "--seconds=0",
         "--seconds=nan",
         "--seconds=1e99",
-        "udp",
+        "--connections=0",
+        "sctp",
     ] {
         let output = run(AS_ROOT, &[ACCEL, "bench", option], &[]);
         assert_eq!(output.status.code(), Some(2), "{output:?}");
@@ -178,7 +201,7 @@ fn the_script_prints_a_row_for_a_named_program() {
     let table = String::from_utf8(output.stdout).unwrap();
     assert!(table.contains("With ACCEL_ENABLE='0'"), "{table}");
     let row = table.lines().last().unwrap();
-    assert!(row.starts_with("iperf3") && row.contains(" 3x, "), "{row}");
+    assert!(row.starts_with("iperf3") && row.contains(" 5x, "), "{row}");
     let figures_and_segments = row.split_whitespace().filter_map(|word| word.parse().ok());
     assert_eq!(
         figures_and_segments

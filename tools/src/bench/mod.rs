@@ -5,6 +5,8 @@ mod end;
 mod network;
 mod pair;
 mod plan;
+mod start_up;
+mod status;
 mod summary;
 pub mod table;
 
@@ -17,7 +19,7 @@ use clap::{Subcommand, ValueEnum, value_parser};
 use serde_json::json;
 
 pub use pair::Testbed;
-pub use plan::{Column, Workload};
+pub use plan::{Case, Column, Workload};
 pub use summary::{Rounds, Summary};
 
 #[derive(clap::Args)]
@@ -32,6 +34,15 @@ pub struct Args {
     /// How long each of those runs is timed (0.001 to 600)
     #[arg(long, default_value = "0.2", value_parser = parse_seconds)]
     seconds: Duration,
+    /// The sizes of epoll-idle and scale (1 to 25000)
+    #[arg(
+        long,
+        value_name = "LIST",
+        value_delimiter = ',',
+        default_value = "100,1000,10000"
+    )]
+    #[arg(value_parser = value_parser!(u16).range(1..=25_000))]
+    connections: Vec<u16>,
     /// Put both ends on one CPU
     #[arg(long)]
     one_cpu: bool,
@@ -45,7 +56,7 @@ pub struct Args {
 #[derive(Subcommand)]
 enum End {
     /// One end of a workload. The name is for whoever reads a list of processes.
-    #[command(hide = true, alias = "client")]
+    #[command(hide = true, aliases = ["client", "job"])]
     Server,
 }
 
@@ -69,11 +80,7 @@ fn bench(args: &Args) -> Result<()> {
             args.rounds
         )?;
     }
-    let summaries = Workload::value_variants()
-        .iter()
-        .filter(|workload| args.workloads.is_empty() || args.workloads.contains(workload))
-        .map(|&workload| measure(&testbed, workload, args))
-        .collect::<Result<Vec<_>>>()?;
+    let summaries = measure(&testbed, &args.cases(), args)?;
     if args.json {
         let report = json!({
             "network": testbed.network,
@@ -89,21 +96,40 @@ fn bench(args: &Args) -> Result<()> {
     Ok(())
 }
 
-fn measure(testbed: &Testbed, workload: Workload, args: &Args) -> Result<Summary> {
-    let mut rounds = Rounds::new();
-    let mut order = workload.columns().to_vec();
-    for _ in 0..args.rounds {
-        for &column in &order {
-            let measurement = testbed
-                .run(workload, column, args.seconds)
-                .and_then(pair::Pair::finish)
-                .with_context(|| format!("{} ({})", workload.title(), column.title()))?;
-            rounds.entry(column).or_default().push(measurement);
-        }
-        // No column is always first.
-        order.rotate_left(1);
+impl Args {
+    fn cases(&self) -> Vec<Case> {
+        let sizes = |workload: Workload| match workload.has_many_connections() {
+            true => &self.connections[..],
+            false => &[1],
+        };
+        (Workload::value_variants().iter())
+            .filter(|workload| self.workloads.is_empty() || self.workloads.contains(workload))
+            .flat_map(|&workload| {
+                sizes(workload).iter().map(move |&size| Case {
+                    workload,
+                    connections: size.into(),
+                })
+            })
+            .collect()
     }
-    Ok(Summary::new(workload, &rounds))
+}
+
+/// Each round runs every case, so that cases can be compared as well as columns.
+fn measure(testbed: &Testbed, cases: &[Case], args: &Args) -> Result<Vec<Summary>> {
+    let mut results = vec![Rounds::new(); cases.len()];
+    for round in 0..args.rounds.into() {
+        for (&case, rounds) in cases.iter().zip(&mut results) {
+            let columns = case.workload.columns();
+            // No column is always first.
+            for &column in columns.iter().cycle().skip(round).take(columns.len()) {
+                let measurement = (testbed.measure(case, column, args.seconds))
+                    .with_context(|| format!("{} ({})", case.title(), column.title()))?;
+                rounds.entry(column).or_default().push(measurement);
+            }
+        }
+    }
+    let summarise = |(&case, rounds)| Summary::new(case, rounds);
+    Ok(cases.iter().zip(&results).map(summarise).collect())
 }
 
 fn parse_seconds(text: &str) -> Result<Duration, &'static str> {

@@ -1,4 +1,4 @@
-//! The network that the benchmark runs in, and the kernel's count of TCP segments there.
+//! The network that the benchmark runs in, and the kernel's count of what it has sent there.
 
 use std::fs;
 use std::io;
@@ -38,10 +38,10 @@ impl Network {
     pub fn describe(self) -> &'static str {
         match self {
             Self::Namespace | Self::UserNamespace => {
-                "TCP over loopback, in a network namespace of its own."
+                "Over loopback, in a network namespace of its own."
             }
             Self::Shared => {
-                "This system forbids namespaces, so TCP goes over 127.0.0.1 with ephemeral ports,\n\
+                "This system forbids namespaces, so traffic goes over 127.0.0.1 with ephemeral ports,\n\
                  and the segment counts include other programs' traffic."
             }
         }
@@ -98,18 +98,17 @@ fn raise_loopback() -> io::Result<()> {
     }
 }
 
-/// The TCP segments that the kernel has sent in this network namespace.
+/// The TCP segments and UDP datagrams that the kernel has sent in this network namespace.
 pub fn segments_sent() -> Result<u64> {
     let snmp = fs::read_to_string("/proc/net/snmp").context("cannot read /proc/net/snmp")?;
-    parse_segments_sent(&snmp).context("/proc/net/snmp has no count of TCP segments")
+    let counts = counter(&snmp, "Tcp:", "OutSegs").zip(counter(&snmp, "Udp:", "OutDatagrams"));
+    let (segments, datagrams) = counts.context("/proc/net/snmp has no count of what was sent")?;
+    Ok(segments + datagrams)
 }
 
-fn parse_segments_sent(snmp: &str) -> Option<u64> {
-    let mut lines = snmp.lines().filter(|line| line.starts_with("Tcp:"));
-    let index = lines
-        .next()?
-        .split(' ')
-        .position(|name| name == "OutSegs")?;
+fn counter(snmp: &str, protocol: &str, heading: &str) -> Option<u64> {
+    let mut lines = snmp.lines().filter(|line| line.starts_with(protocol));
+    let index = lines.next()?.split(' ').position(|name| name == heading)?;
     lines.next()?.split(' ').nth(index)?.parse().ok()
 }
 
@@ -120,7 +119,7 @@ mod tests {
     #[test]
     fn the_count_is_found_by_its_heading() {
         let snmp = "Ip: OutSegs\nIp: 1\nTcp: MaxConn InSegs OutSegs\nTcp: -1 7 42\n";
-        assert_eq!(parse_segments_sent(snmp), Some(42));
-        assert_eq!(parse_segments_sent("Tcp: InSegs\nTcp: 7\n"), None);
+        assert_eq!(counter(snmp, "Tcp:", "OutSegs"), Some(42));
+        assert_eq!(counter("Tcp: InSegs\nTcp: 7\n", "Tcp:", "OutSegs"), None);
     }
 }

@@ -1,4 +1,4 @@
-//! Starts the two ends of one run as child processes, and collects what the client measured.
+//! Starts the ends of one run as child processes, and collects what the clients measured.
 
 use std::env;
 use std::io::{BufRead, BufReader};
@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::io::Errno;
@@ -15,13 +15,17 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::de::DeserializeOwned;
 
 use super::cpus::Cpus;
-use super::end::{Idle, Job, Link, Measurement, Role, floor};
+use super::end::{Idle, Job, Link, Measurement, Role, Server, Timing, floor};
 use super::network::Network;
-use super::plan::{Column, Workload};
+use super::plan::{CROWD_PAIRS, Case, Column, Workload};
+use super::start_up;
+use super::summary::median;
 use crate::run;
 
 /// How long an end may outlive its timed part before it counts as hung.
-const GRACE_SECONDS: u32 = 30;
+const GRACE_SECONDS: u32 = 120;
+/// Long enough to start a client while the others keep the CPUs busy.
+const TIME_TO_START_A_CLIENT: Duration = Duration::from_millis(25);
 
 /// What all the runs of one benchmark have in common.
 pub struct Testbed {
@@ -47,41 +51,76 @@ impl Testbed {
         format!("{}\n{}", self.network.describe(), self.cpus.describe())
     }
 
-    /// Runs a workload once, and returns with its flow still open.
-    pub fn run(&self, workload: Workload, column: Column, duration: Duration) -> Result<Pair> {
+    pub fn measure(&self, case: Case, column: Column, duration: Duration) -> Result<Measurement> {
+        match case.workload {
+            Workload::StartUp => {
+                start_up::measure(duration, |command| self.preload(command, column))
+            }
+            _ => self.run(case, column, duration)?.finish(),
+        }
+    }
+
+    /// Runs a workload once, and returns with its flows still open.
+    pub fn run(&self, case: Case, column: Column, duration: Duration) -> Result<Run> {
         let memory = (column == Column::Floor).then(floor::create).transpose()?;
         let idle = if self.cpus.are_one() {
             Idle::Yield
         } else {
             Idle::Spin
         };
-        let link = match &memory {
-            Some(memory) => Link::Memory(memory.as_raw_fd(), idle),
-            None if column == Column::KernelSpinning => Link::SpinningTcp(idle),
-            None => Link::BlockingTcp,
-        };
-        let job = |role| Job {
-            workload,
-            link,
-            role,
+        let link = match (&memory, column) {
+            (Some(memory), _) => Link::Memory(memory.as_raw_fd(), idle),
+            (_, Column::KernelSpinning) => Link::Spinning(idle),
+            (_, Column::Unix) => Link::Unix,
+            _ => Link::Blocking,
         };
         let limit = duration.as_secs() as u32 + GRACE_SECONDS;
+        let start = |role| self.start(Job { case, link, role }, column, limit);
+        let _hog = (case.workload == Workload::BesideJob)
+            .then(|| start(Role::Hog))
+            .transpose()?;
 
-        let mut server = self.start(job(Role::Server), column, limit)?;
-        let port = server.reply()?;
-        let mut client = self.start(job(Role::Client { port, duration }), column, limit)?;
-        let measurement = client.reply()?;
-        Ok(Pair {
-            server,
-            client,
-            measurement,
-        })
+        let pairs = if case.workload == Workload::Crowd {
+            CROWD_PAIRS
+        } else {
+            1
+        };
+        let (mut run, mut addresses) = (Run::default(), Vec::new());
+        for _ in 0..pairs {
+            let mut server = start(Role::Server)?;
+            addresses.push(Server {
+                pid: server.child.id(),
+                port: server.reply()?,
+            });
+            run.servers.push(server);
+        }
+        let timing = Timing {
+            earliest_start: SystemTime::now() + TIME_TO_START_A_CLIENT * pairs as u32,
+            duration,
+        };
+        for server in addresses {
+            run.clients.push(start(Role::Client(server, timing))?);
+        }
+        run.measurements = run
+            .clients
+            .iter_mut()
+            .map(End::reply)
+            .collect::<Result<_>>()?;
+        Ok(run)
     }
 
     fn start(&self, job: Job, column: Column, limit_seconds: u32) -> Result<End> {
-        let (name, cpu) = match job.role {
-            Role::Server => ("server", self.cpus.server),
-            Role::Client { .. } => ("client", self.cpus.client),
+        let Cpus { server, client } = self.cpus;
+        let cpus = match (job.case.workload, job.role) {
+            (Workload::Crowd, _) | (_, Role::Hog) => [server, client],
+            (Workload::OneCore | Workload::LonePeer, _) | (_, Role::Server) => [server; 2],
+            (_, Role::Client(..)) => [client; 2],
+        };
+        let (name, column) = match (job.case.workload, job.role) {
+            (_, Role::Hog) => ("job", Column::KernelBlocking),
+            (_, Role::Server) => ("server", column),
+            (Workload::LonePeer, _) => ("client", Column::KernelBlocking),
+            _ => ("client", column),
         };
         let mut command = Command::new(env::current_exe()?);
         command
@@ -89,6 +128,15 @@ impl Testbed {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
         command.env(Job::VARIABLE, serde_json::to_string(&job)?);
+        self.preload(&mut command, column);
+        confine(&mut command, cpus, limit_seconds);
+        let child = command
+            .spawn()
+            .with_context(|| format!("cannot start the {name}"))?;
+        Ok(End { name, child })
+    }
+
+    fn preload(&self, command: &mut Command, column: Column) {
         match column {
             Column::Sockaccel => command.env("LD_PRELOAD", &self.library),
             _ => command.env_remove("LD_PRELOAD"),
@@ -96,19 +144,14 @@ impl Testbed {
         if let Some(dir) = &self.stats_dir {
             command.env("ACCEL_STATS_DIR", dir);
         }
-        confine(&mut command, cpu, limit_seconds);
-        let child = command
-            .spawn()
-            .with_context(|| format!("cannot start the {name}"))?;
-        Ok(End { name, child })
     }
 }
 
-/// Pins the child to a CPU, and ends it with us or at its time limit.
-fn confine(command: &mut Command, cpu: usize, limit_seconds: u32) {
+/// Pins the child to CPUs, and ends it with us or at its time limit.
+fn confine(command: &mut Command, allowed: [usize; 2], limit_seconds: u32) {
     let parent = getpid();
     let mut cpus = CpuSet::new();
-    cpus.set(cpu);
+    allowed.into_iter().for_each(|cpu| cpus.set(cpu));
     // SAFETY: the closure makes only system calls, which are safe between fork and exec.
     unsafe {
         command.pre_exec(move || {
@@ -122,23 +165,36 @@ fn confine(command: &mut Command, cpu: usize, limit_seconds: u32) {
     };
 }
 
-/// Two live ends that have done their work.
-pub struct Pair {
-    server: End,
-    client: End,
-    measurement: Measurement,
+/// Live ends that have done their work.
+#[derive(Default)]
+pub struct Run {
+    servers: Vec<End>,
+    clients: Vec<End>,
+    measurements: Vec<Measurement>,
 }
 
-impl Pair {
-    pub fn pids(&self) -> [u32; 2] {
-        [self.server.child.id(), self.client.child.id()]
+impl Run {
+    pub fn pids(&self) -> Vec<u32> {
+        (self.servers.iter().chain(&self.clients))
+            .map(|end| end.child.id())
+            .collect()
     }
 
-    /// Lets both ends go. The measurement counts only if they end well.
+    /// Lets the ends go. The measurement counts only if they end well.
     pub fn finish(mut self) -> Result<Measurement> {
-        self.client.wait()?;
-        self.server.wait()?;
-        Ok(self.measurement)
+        (self.clients.iter_mut().chain(&mut self.servers)).try_for_each(End::wait)?;
+        let all = &self.measurements;
+        if let [only] = &all[..] {
+            return Ok(only.clone());
+        }
+        // Each client has counted the segments of all.
+        let segments = median(all.iter().filter_map(|one| one.segments_per_message));
+        Ok(Measurement {
+            value: all.iter().map(|one| one.value).sum(),
+            p99: Some(median(all.iter().filter_map(|one| one.p99))),
+            segments_per_message: Some(segments / all.len() as f64),
+            ..Measurement::default()
+        })
     }
 }
 

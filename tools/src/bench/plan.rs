@@ -6,13 +6,16 @@ use serde::{Deserialize, Serialize};
 pub const MESSAGE_BYTES: usize = 64;
 /// The size of one call of the bulk stream, as in iperf3.
 pub const BLOCK_BYTES: usize = 128 * 1024;
+pub const CROWD_PAIRS: usize = 16;
+/// How many connections have a request under way at once, however many are open.
+pub const ACTIVE_CONNECTIONS: usize = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Workload {
     /// 64-byte round trips with blocking calls
     RoundTrip,
-    /// 64-byte round trips through epoll
+    /// The same through epoll
     Epoll,
     /// 64-byte messages one way
     OneWay,
@@ -20,34 +23,100 @@ pub enum Workload {
     Bulk,
     /// One connection for each 64-byte request
     Connect,
+    /// Round trips over UDP
+    Udp,
+    /// Round trips through epoll, with idle connections in the set
+    EpollIdle,
+    /// Requests on 100 of many connections
+    Scale,
+    /// Round trips with only the server preloaded
+    LonePeer,
+    /// Round trips with both ends on one CPU
+    OneCore,
+    /// Round trips of 16 pairs on two CPUs
+    Crowd,
+    /// Round trips beside a CPU-bound job
+    BesideJob,
+    /// The CPU time of an idle flow
+    Idle,
+    /// The CPU time of a flow with a message every 10 ms
+    Trickle,
+    /// A read from a pipe
+    Pipe,
+    /// Starting a program that opens no socket
+    StartUp,
 }
 
 impl Workload {
-    pub fn title(self) -> &'static str {
-        match self {
-            Self::RoundTrip => "64-byte round trip, blocking calls",
-            Self::Epoll => "64-byte round trip through epoll",
-            Self::OneWay => "64-byte messages one way",
-            Self::Bulk => "One bulk stream, 128 KiB messages",
-            Self::Connect => "One connection per request",
-        }
-    }
-
     pub fn unit(self) -> Unit {
         match self {
-            Self::RoundTrip | Self::Epoll | Self::Connect => Unit::Microseconds,
+            Self::RoundTrip | Self::Epoll | Self::Connect | Self::Udp => Unit::Microseconds,
+            Self::EpollIdle | Self::StartUp => Unit::Microseconds,
             Self::OneWay => Unit::MillionsPerSecond,
             Self::Bulk => Unit::GigabitsPerSecond,
+            Self::Scale | Self::LonePeer | Self::OneCore | Self::Crowd | Self::BesideJob => {
+                Unit::ThousandsPerSecond
+            }
+            Self::Idle | Self::Trickle => Unit::PercentOfCore,
+            Self::Pipe => Unit::Nanoseconds,
         }
     }
 
     pub fn columns(self) -> &'static [Column] {
+        use Column::{Floor, KernelBlocking, KernelSpinning, Sockaccel, Unix};
         match self {
             Self::RoundTrip | Self::Epoll => &Column::ALL,
-            Self::OneWay | Self::Bulk => {
-                &[Column::KernelBlocking, Column::Sockaccel, Column::Floor]
+            Self::Udp => &[KernelBlocking, KernelSpinning, Sockaccel, Floor],
+            Self::OneWay | Self::Bulk => &[KernelBlocking, Unix, Sockaccel, Floor],
+            _ => &[KernelBlocking, Sockaccel],
+        }
+    }
+
+    pub fn has_many_connections(self) -> bool {
+        matches!(self, Self::EpollIdle | Self::Scale)
+    }
+}
+
+/// A workload at one size.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Case {
+    pub workload: Workload,
+    pub connections: usize,
+}
+
+impl From<Workload> for Case {
+    fn from(workload: Workload) -> Self {
+        Self {
+            workload,
+            connections: 1,
+        }
+    }
+}
+
+impl Case {
+    pub fn title(self) -> String {
+        let open = self.connections;
+        match self.workload {
+            Workload::RoundTrip => "64-byte round trip, blocking calls".into(),
+            Workload::Epoll => "64-byte round trip through epoll".into(),
+            Workload::OneWay => "64-byte messages one way".into(),
+            Workload::Bulk => "One bulk stream, 128 KiB messages".into(),
+            Workload::Connect => "One connection per request".into(),
+            Workload::Udp => "64-byte round trip, UDP".into(),
+            Workload::EpollIdle => {
+                format!("Round trip through epoll, {open} connections in the set")
             }
-            Self::Connect => &[Column::KernelBlocking, Column::Sockaccel],
+            Workload::Scale => format!("Requests on {ACTIVE_CONNECTIONS} of {open} connections"),
+            Workload::LonePeer => {
+                "Round trips on one CPU, with a client that is not preloaded".into()
+            }
+            Workload::OneCore => "Round trips on one CPU".into(),
+            Workload::Crowd => format!("Round trips of {CROWD_PAIRS} pairs"),
+            Workload::BesideJob => "Round trips beside a CPU-bound job".into(),
+            Workload::Idle => "The busier end of an idle flow".into(),
+            Workload::Trickle => "The busier end of a flow with a message every 10 ms".into(),
+            Workload::Pipe => "A read from an empty pipe".into(),
+            Workload::StartUp => "Running a program that opens no socket".into(),
         }
     }
 }
@@ -58,6 +127,8 @@ pub enum Column {
     KernelBlocking,
     /// Never sleeps, which is the kernel's best case for latency.
     KernelSpinning,
+    /// The calls of `KernelBlocking` on a Unix socket.
+    Unix,
     /// The very calls of `KernelBlocking`, with the library preloaded.
     Sockaccel,
     /// Bare shared memory, with no socket.
@@ -65,9 +136,10 @@ pub enum Column {
 }
 
 impl Column {
-    pub const ALL: [Self; 4] = [
+    pub const ALL: [Self; 5] = [
         Self::KernelBlocking,
         Self::KernelSpinning,
+        Self::Unix,
         Self::Sockaccel,
         Self::Floor,
     ];
@@ -76,6 +148,7 @@ impl Column {
         match self {
             Self::KernelBlocking => "kernel",
             Self::KernelSpinning => "kernel spin",
+            Self::Unix => "Unix",
             Self::Sockaccel => "sockaccel",
             Self::Floor => "floor",
         }
@@ -84,8 +157,14 @@ impl Column {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub enum Unit {
+    #[serde(rename = "ns")]
+    Nanoseconds,
     #[serde(rename = "us")]
     Microseconds,
+    #[serde(rename = "%")]
+    PercentOfCore,
+    #[serde(rename = "k/s")]
+    ThousandsPerSecond,
     #[serde(rename = "M/s")]
     MillionsPerSecond,
     #[serde(rename = "Gb/s")]
@@ -95,7 +174,10 @@ pub enum Unit {
 impl Unit {
     pub fn symbol(self) -> &'static str {
         match self {
+            Self::Nanoseconds => "ns",
             Self::Microseconds => "µs",
+            Self::PercentOfCore => "% of a core",
+            Self::ThousandsPerSecond => "k/s",
             Self::MillionsPerSecond => "M/s",
             Self::GigabitsPerSecond => "Gb/s",
         }
@@ -104,8 +186,33 @@ impl Unit {
     /// How many times as fast `value` is as `baseline`.
     pub fn speedup(self, value: f64, baseline: f64) -> f64 {
         match self {
-            Self::Microseconds => baseline / value,
-            Self::MillionsPerSecond | Self::GigabitsPerSecond => value / baseline,
+            Self::Nanoseconds | Self::Microseconds | Self::PercentOfCore => baseline / value,
+            _ => value / baseline,
+        }
+    }
+}
+
+/// What some workloads measure beside their main figure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Extra {
+    KibPerConnection,
+    OtherDescriptors,
+    PercentOnKernel,
+    NanosecondsAboveRawCall,
+    ResidentKib,
+    Threads,
+}
+
+impl Extra {
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::KibPerConnection => "resident KiB each",
+            Self::OtherDescriptors => "other descriptors",
+            Self::PercentOnKernel => "% of them on the kernel",
+            Self::NanosecondsAboveRawCall => "ns above the raw call",
+            Self::ResidentKib => "resident KiB",
+            Self::Threads => "threads",
         }
     }
 }

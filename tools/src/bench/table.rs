@@ -21,7 +21,7 @@ pub fn render(summaries: &[Summary]) -> String {
 }
 
 fn block(summary: &Summary, columns: &[Column]) -> String {
-    let row = |label: &str, cell: fn(&Figures) -> Option<String>| {
+    let row = |label: &str, cell: &dyn Fn(&Figures) -> Option<String>| {
         let cells: Vec<_> = columns
             .iter()
             .map(|column| cell(summary.columns.get(column)?))
@@ -37,32 +37,37 @@ fn block(summary: &Summary, columns: &[Column]) -> String {
         )
     };
     let unit = summary.unit.symbol();
-    let note = if summary.accelerated {
+    let ours = &summary.columns[&Column::Sockaccel];
+    let note = if summary.accelerated || ours.segments_per_message.is_none() {
         ""
     } else {
         " (stayed on the kernel)"
     };
+    let extras = ours.extras.keys().map(|extra| {
+        row(extra.title(), &|figures| {
+            Some(format!("{:.1}", figures.extras.get(extra)?))
+        })
+    });
     [
-        format!("{}{note}\n", summary.workload.title()),
-        row(&format!("median, {unit}"), |figures| {
+        format!("{}{note}\n", summary.case.title()),
+        row(&format!("median, {unit}"), &|figures| {
             Some(number(figures.median))
         }),
-        row(&format!("p99, {unit}"), |figures| figures.p99.map(number)),
-        row("sockaccel's speed-up", |figures| {
+        row("p99, µs", &|figures| figures.p99.map(number)),
+        row("sockaccel's speed-up", &|figures| {
             Some(number(figures.speedup) + "x")
         }),
-        row("TCP segments per message", |figures| {
-            figures
-                .segments_per_message
-                .map(|segments| format!("{segments:.4}"))
+        row("packets per message", &|figures| {
+            (figures.segments_per_message).map(|segments| format!("{segments:.4}"))
         }),
+        extras.collect(),
     ]
     .concat()
 }
 
 fn line(label: &str, cells: impl Iterator<Item = String>) -> String {
-    let cells: String = cells.map(|cell| format!("{cell:>13}")).collect();
-    format!("  {label:<24}{cells}\n")
+    let cells: String = cells.map(|cell| format!("{cell:>12}")).collect();
+    format!("  {label:<23}{cells}\n")
 }
 
 /// About three significant digits.

@@ -24,7 +24,10 @@ pub fn datagram_mtu(route: &Route, destination: SocketAddr) -> Result<u32> {
     let open = || rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
     PrivateFd::open(open)?.with(|fd| {
         let probe = KernelSocket(fd.as_raw_fd());
-        probe.set_option((SOL_SOCKET, libc::SO_BINDTOIFINDEX), route.interface as c_int)?;
+        probe.set_option(
+            (SOL_SOCKET, libc::SO_BINDTOIFINDEX),
+            route.interface as c_int,
+        )?;
         rustix::net::bind(fd, &SocketAddr::new(route.source, 0))?;
         probe.connect(destination)?;
         probe.option(mtu)

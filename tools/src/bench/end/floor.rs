@@ -96,7 +96,7 @@ impl Mailbox {
     pub fn new(memory: &'static Memory, role: Role, idle: Idle) -> Self {
         let (inbox, outbox) = match role {
             Role::Server => (&memory.to_server.0, &memory.to_client.0),
-            Role::Client { .. } => (&memory.to_client.0, &memory.to_server.0),
+            _ => (&memory.to_client.0, &memory.to_server.0),
         };
         Self {
             attachment: Attachment { memory, idle },

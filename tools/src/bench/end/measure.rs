@@ -1,15 +1,17 @@
 //! The client's timed loops.
 
+use std::collections::BTreeMap;
 use std::io::{self, Read};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 
+use super::Timing;
 use super::payload::Payload;
 use crate::bench::network::segments_sent;
-use crate::bench::plan::{MESSAGE_BYTES, Unit};
+use crate::bench::plan::{Extra, MESSAGE_BYTES, Unit};
 
 /// Untimed work first: caches fill, windows open and the flow is borrowed.
 const WARM_UP: Duration = Duration::from_millis(50);
@@ -18,18 +20,22 @@ const BYTES_PER_CLOCK_READ: usize = 16 * 1024;
 const LONGEST_ROUND_TRIP_NS: u64 = 60_000_000_000;
 
 /// The result of one run, in its workload's unit.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Measurement {
     /// The median latency, or the rate.
     pub value: f64,
+    /// In microseconds.
     pub p99: Option<f64>,
-    /// TCP segments that the kernel sent during the timed part. A round trip is two messages.
-    pub segments_per_message: f64,
+    /// Segments and datagrams that the kernel sent during the timed part. A round trip is two messages.
+    pub segments_per_message: Option<f64>,
+    pub extras: BTreeMap<Extra, f64>,
 }
 
-/// Times each call of `exchange`, which sends a request and receives its echo.
+/// Times each call of `exchange`, which sends a request on `width` flows and receives the echoes.
 pub fn round_trips(
-    duration: Duration,
+    unit: Unit,
+    timing: Timing,
+    width: usize,
     mut exchange: impl FnMut(&[u8], &mut [u8]) -> io::Result<()>,
 ) -> Result<Measurement> {
     let (mut sent, mut received) = (Payload::new(MESSAGE_BYTES), Payload::new(MESSAGE_BYTES));
@@ -48,13 +54,20 @@ pub fn round_trips(
             }
         }
     };
-    run_for(WARM_UP)?;
-    let (nanoseconds, segments) = counting_segments(|| run_for(duration))?;
+    let until_start = timing.earliest_start.duration_since(SystemTime::now());
+    run_for(until_start.unwrap_or_default().max(WARM_UP))?;
+    let start = Instant::now();
+    let (nanoseconds, segments) = counting_segments(|| run_for(timing.duration))?;
+    let requests = nanoseconds.len() as f64 * width as f64;
     let microseconds = |quantile| nanoseconds.value_at_quantile(quantile) as f64 / 1e3;
     Ok(Measurement {
-        value: microseconds(0.5),
+        value: match unit {
+            Unit::ThousandsPerSecond => requests / start.elapsed().as_secs_f64() / 1e3,
+            _ => microseconds(0.5),
+        },
         p99: Some(microseconds(0.99)),
-        segments_per_message: segments / (2 * nanoseconds.len()) as f64,
+        segments_per_message: Some(segments / (2.0 * requests)),
+        extras: BTreeMap::new(),
     })
 }
 
@@ -90,12 +103,12 @@ pub fn stream(
     };
     Ok(Measurement {
         value: amount / elapsed.as_secs_f64(),
-        p99: None,
-        segments_per_message: segments / messages,
+        segments_per_message: Some(segments / messages),
+        ..Measurement::default()
     })
 }
 
-fn counting_segments<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
+pub fn counting_segments<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
     let before = segments_sent()?;
     let result = work()?;
     Ok((result, segments_sent()?.saturating_sub(before) as f64))

@@ -3,38 +3,44 @@
 //! Each end prints one line of JSON: the server its port, and the client its measurement.
 
 pub mod floor;
+mod many;
 mod measure;
+mod overhead;
 mod payload;
-mod tcp;
+mod socket;
+mod transport;
 
 use std::env;
 use std::hint;
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::fd::RawFd;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::plan::{BLOCK_BYTES, MESSAGE_BYTES, Workload};
+use super::plan::{BLOCK_BYTES, Case, MESSAGE_BYTES, Workload};
 use floor::{ByteQueue, Mailbox};
 pub use measure::Measurement;
 use payload::Payload;
-use tcp::{Epolled, Spinning};
+use socket::{Epoll, Polled, Socket};
+use transport::Transport;
+
+const TRICKLE_GAP: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Job {
-    pub workload: Workload,
+    pub case: Case,
     pub link: Link,
     pub role: Role,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Link {
-    BlockingTcp,
-    SpinningTcp(Idle),
+    Blocking,
+    Spinning(Idle),
+    Unix,
     /// An inherited descriptor from [`floor::create`].
     Memory(RawFd, Idle),
 }
@@ -42,7 +48,22 @@ pub enum Link {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Role {
     Server,
-    Client { port: u16, duration: Duration },
+    Client(Server, Timing),
+    /// Computes until it is killed.
+    Hog,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Server {
+    pub pid: u32,
+    pub port: u16,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Timing {
+    /// Clients that run together warm up until then.
+    pub earliest_start: SystemTime,
+    pub duration: Duration,
 }
 
 /// What an end that never sleeps does between two looks.
@@ -72,14 +93,33 @@ impl Job {
     }
 
     pub fn run(self) -> Result<()> {
-        match (self.link, self.workload, self.role) {
+        let has_many = self.case.workload.has_many_connections();
+        match (self.link, self.case.workload, self.role) {
+            (.., Role::Hog) => loop {
+                hint::black_box(());
+            },
             (Link::Memory(fd, idle), ..) => self.run_on_memory(fd, idle),
             (_, Workload::Connect, Role::Server) => serve_connections(),
-            (_, Workload::Connect, Role::Client { port, duration }) => {
-                request_by_connection(port, duration)
+            (_, Workload::Connect, Role::Client(server, timing)) => {
+                request_by_connection(server, timing)
             }
-            (.., Role::Server) => self.run_on_tcp(listen()?.accept()?.0),
-            (.., Role::Client { port, .. }) => self.run_on_tcp(connect(port)?),
+            (.., Role::Server) if has_many => many::serve(self.case.connections),
+            (.., Role::Client(server, timing)) if has_many => {
+                let (measurement, _connections) = many::request(self.case, server, timing)?;
+                report_and_linger(&measurement)
+            }
+            (.., Role::Server) => self.run_on_socket(self.transport().accept()?),
+            (.., Role::Client(server, _)) => self.run_on_socket(self.transport().connect(server)?),
+        }
+    }
+
+    fn transport(self) -> Transport {
+        match (self.link, self.case.workload) {
+            (Link::Unix, _) => Transport::Unix,
+            (_, Workload::Udp) => Transport::Udp,
+            _ => Transport::Tcp {
+                no_delay: self.stream_message_bytes().is_none(),
+            },
         }
     }
 
@@ -90,36 +130,46 @@ impl Job {
             reply(&0)?;
         }
         match self.stream_message_bytes() {
-            Some(_) => self.run_on(ByteQueue::new(memory, idle)),
-            None => self.run_on(Mailbox::new(memory, self.role, idle)),
+            Some(_) => self.run_on(&mut ByteQueue::new(memory, idle)),
+            None => self.run_on(&mut Mailbox::new(memory, self.role, idle)),
         }
     }
 
-    fn run_on_tcp(self, stream: TcpStream) -> Result<()> {
-        // Nagle's batching is the kernel's best case for a stream, and of no use to a round trip.
-        stream.set_nodelay(self.stream_message_bytes().is_none())?;
-        match (self.workload, self.link) {
-            (Workload::Epoll, Link::SpinningTcp(idle)) => {
-                self.run_on(Epolled::new(stream, Some(idle))?)
+    fn run_on_socket(self, mut socket: Socket) -> Result<()> {
+        let epoll = (self.case.workload == Workload::Epoll).then(Epoll::new);
+        match (epoll.transpose()?, self.link) {
+            (epoll, Link::Spinning(idle)) => {
+                self.run_to_end(&mut Polled::new(socket, epoll, Some(idle))?)
             }
-            (Workload::Epoll, _) => self.run_on(Epolled::new(stream, None)?),
-            (_, Link::SpinningTcp(idle)) => self.run_on(Spinning::new(stream, idle)?),
-            _ => self.run_on(stream),
+            (None, _) => self.run_to_end(&mut socket),
+            (epoll, _) => self.run_to_end(&mut Polled::new(socket, epoll, None)?),
         }
+    }
+
+    fn run_to_end(self, socket: &mut (impl Read + Write)) -> Result<()> {
+        self.run_on(socket)?;
+        // An empty datagram reads as the end of a stream does.
+        if let (Transport::Udp, Role::Client(..)) = (self.transport(), self.role) {
+            _ = socket.write(&[])?;
+        }
+        Ok(())
     }
 
     /// A stream runs from server to client, so that the clock counts what has arrived.
-    fn run_on(self, mut link: impl Read + Write) -> Result<()> {
-        let Role::Client { duration, .. } = self.role else {
+    fn run_on(self, link: &mut (impl Read + Write)) -> Result<()> {
+        let Role::Client(server, timing) = self.role else {
             return until_hang_up(match self.stream_message_bytes() {
-                Some(bytes) => send_stream(&mut link, bytes),
-                None => echo_all(&mut link),
+                Some(bytes) => send_stream(link, bytes),
+                None => echo_all(link),
             });
         };
-        let unit = self.workload.unit();
-        report_and_linger(match self.stream_message_bytes() {
-            Some(bytes) => measure::stream(&mut link, bytes, unit, duration)?,
-            None => measure::round_trips(duration, |request, response| {
+        let unit = self.case.workload.unit();
+        report_and_linger(&match (self.case.workload, self.stream_message_bytes()) {
+            (_, Some(bytes)) => measure::stream(link, bytes, unit, timing.duration)?,
+            (Workload::Idle, _) => overhead::cpu_share(link, server, timing, timing.duration)?,
+            (Workload::Trickle, _) => overhead::cpu_share(link, server, timing, TRICKLE_GAP)?,
+            (Workload::Pipe, _) => overhead::pipe_read(timing.duration)?,
+            _ => measure::round_trips(unit, timing, 1, |request, response| {
                 link.write_all(request)?;
                 link.read_exact(response)
             })?,
@@ -127,23 +177,12 @@ impl Job {
     }
 
     fn stream_message_bytes(self) -> Option<usize> {
-        match self.workload {
+        match self.case.workload {
             Workload::OneWay => Some(MESSAGE_BYTES),
             Workload::Bulk => Some(BLOCK_BYTES),
-            Workload::RoundTrip | Workload::Epoll | Workload::Connect => None,
+            _ => None,
         }
     }
-}
-
-fn listen() -> Result<TcpListener> {
-    let listener =
-        TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on 127.0.0.1")?;
-    reply(&listener.local_addr()?.port())?;
-    Ok(listener)
-}
-
-fn connect(port: u16) -> io::Result<TcpStream> {
-    TcpStream::connect((Ipv4Addr::LOCALHOST, port))
 }
 
 fn echo(link: &mut (impl Read + Write)) -> io::Result<()> {
@@ -178,7 +217,7 @@ fn until_hang_up(error: io::Error) -> Result<()> {
 }
 
 fn serve_connections() -> Result<()> {
-    let listener = listen()?;
+    let listener = transport::listen()?;
     loop {
         if let Err(error) = echo(&mut listener.accept()?.0) {
             return until_hang_up(error);
@@ -186,9 +225,11 @@ fn serve_connections() -> Result<()> {
     }
 }
 
-fn request_by_connection(port: u16, duration: Duration) -> Result<()> {
-    let measurement = measure::round_trips(duration, |request, response| {
-        let mut stream = connect(port)?;
+fn request_by_connection(server: Server, timing: Timing) -> Result<()> {
+    let connect = || Transport::Tcp { no_delay: false }.connect(server);
+    let unit = Workload::Connect.unit();
+    let measurement = measure::round_trips(unit, timing, 1, |request, response| {
+        let mut stream = connect()?;
         stream.write_all(request)?;
         stream.read_exact(response)?;
         // The server closes first, or TIME_WAIT would use up the client's ports.
@@ -198,13 +239,13 @@ fn request_by_connection(port: u16, duration: Duration) -> Result<()> {
         }
     })?;
     // A connection without a request ends the server.
-    connect(port)?;
-    report_and_linger(measurement)
+    connect()?;
+    report_and_linger(&measurement)
 }
 
 /// Keeps the flow open for as long as the parent wants to look at it.
-fn report_and_linger(measurement: Measurement) -> Result<()> {
-    reply(&measurement)?;
+fn report_and_linger(measurement: &Measurement) -> Result<()> {
+    reply(measurement)?;
     io::copy(&mut io::stdin(), &mut io::sink())?;
     Ok(())
 }
