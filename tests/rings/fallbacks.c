@@ -18,7 +18,8 @@ static bool has_xdp_program(void) {
     return number_from("ip -json link show dev $RING_INTERFACE | jq '.[0].xdp | length'");
 }
 
-NIC_SCENARIO(no_privilege) {
+/* The guardian would open a ring for it. */
+NIC_SCENARIO(no_privilege_under_a_bare_preload) {
     drop_capabilities(UINT64_MAX);
     expect_new_flow_on_kernel("no_privilege");
 }

@@ -90,3 +90,29 @@ fn bad_setting_gets_one_message_and_no_acceleration() {
         );
     }
 }
+
+/// Prints TCP_NODELAY of both ends of a busy flow, and the CPUs of each other thread.
+const SHOW_TUNING: &str = r#"
+import os, socket
+listener = socket.create_server(("127.0.0.1", 0))
+ends = [socket.create_connection(listener.getsockname()), listener.accept()[0]]
+for trip in range(2000):
+    ends[trip % 2].send(b"x")
+    ends[1 - trip % 2].recv(1)
+others = [int(task) for task in os.listdir("/proc/self/task") if int(task) != os.getpid()]
+print([end.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY) for end in ends],
+      [sorted(os.sched_getaffinity(task)) for task in others])
+"#;
+
+#[test]
+fn libvmas_variables_tune_sockets_and_the_service_thread() {
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+    let cpu = (0..).find(|&cpu| allowed.is_set(cpu)).unwrap();
+    let host = Host::create();
+    let mut python = host.plain("/usr/bin/python3");
+    python.args(["-c", SHOW_TUNING]).env("LD_PRELOAD", library());
+    assert!(Process::run(&mut python).stdout.starts_with("[0, 0] "));
+    python.envs([("VMA_TCP_NODELAY", "1"), ("VMA_THREAD_MODE", "0")]);
+    python.env("VMA_INTERNAL_THREAD_AFFINITY", cpu.to_string());
+    assert_eq!(Process::run(&mut python).stdout, format!("[1, 1] [[{cpu}]]\n"));
+}

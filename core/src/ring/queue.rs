@@ -349,6 +349,10 @@ pub struct Reader {
     /// A power of two.
     capacity: usize,
     head: Private,
+    /// Reading these takes their cache line from the writer, so they are read only when needed.
+    /// The base cannot move while there are unread bytes.
+    tail_seen: Private,
+    base_seen: Private,
 }
 
 impl Reader {
@@ -356,6 +360,8 @@ impl Reader {
         Self {
             capacity,
             head: Private::new(0),
+            tail_seen: Private::new(0),
+            base_seen: Private::new(0),
         }
     }
 
@@ -392,7 +398,12 @@ impl Reader {
         wanted: usize,
     ) -> Result<Range<usize>, QueueError> {
         let head = self.head.load(Relaxed);
-        let unread = self.arrivals(cursors).wrapping_sub(head);
+        if self.tail_seen.load(Relaxed).saturating_sub(head) < (skip + wanted).max(1) as u64 {
+            self.tail_seen.store(self.arrivals(cursors), Relaxed);
+            self.base_seen
+                .store(cursors.written.base.load(Relaxed), Relaxed);
+        }
+        let unread = self.tail_seen.load(Relaxed).wrapping_sub(head);
         match cursors.read.head.load(Acquire) {
             shared if shared == head | FROZEN => return Err(QueueError::TakenBack),
             shared if shared != head || unread > self.capacity as u64 => {
@@ -404,7 +415,7 @@ impl Reader {
             .saturating_sub(skip)
             .min(wanted)
             .min(PIECE);
-        let base = cursors.written.base.load(Relaxed);
+        let base = self.base_seen.load(Relaxed);
         Ok(span(head + skip as u64, base, len, self.capacity))
     }
 

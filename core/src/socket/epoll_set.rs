@@ -57,6 +57,8 @@ pub struct EpollSet {
     expects_member: bool,
     /// The kernel's events filled the last wait's array, so it is the members' turn.
     pub members_go_first: bool,
+    /// When the kernel's set was last asked, if it had nothing.
+    pub kernel_was_quiet: Option<Instant>,
     /// Present once it has had a member.
     stats: Option<WaitSetStats>,
 }
@@ -85,6 +87,7 @@ impl EpollSet {
             evicting_since: None,
             expects_member: false,
             members_go_first: false,
+            kernel_was_quiet: None,
             stats: None,
         }
     }
@@ -265,6 +268,13 @@ impl EpollSet {
             }
         }
         kept
+    }
+
+    /// Whether it is known that no member is ready.
+    #[inline]
+    pub fn is_quiet(&mut self) -> bool {
+        !self.rings().any(AnyRing::needs_dispatch)
+            && !(self.hot.iter()).any(|&index| self.members[index].is_due())
     }
 
     /// Reports ready members, in turn, and returns how many.

@@ -157,6 +157,11 @@ impl Member {
     }
 
     #[inline]
+    pub fn is_due(&mut self) -> bool {
+        self.due(self.link.channel.arrivals(), self.link.congestions()) != 0
+    }
+
+    #[inline]
     pub fn take_event(&mut self) -> Option<EpollEvent> {
         let (arrivals, congestions) = (self.link.channel.arrivals(), self.link.congestions());
         let events = self.due(arrivals, congestions);
@@ -189,7 +194,7 @@ impl Member {
             let unchanging = if has_room { WRITABLE } else { 0 };
             self.link.arm(self.interest.0.events & !unchanging, lane);
         }
-        self.is_hot = self.due(self.link.channel.arrivals(), self.link.congestions()) != 0;
+        self.is_hot = self.is_due();
         !self.is_hot
     }
 }

@@ -27,6 +27,7 @@ mod rdma;
 mod receive;
 mod recovery;
 pub mod registration;
+mod rhythm;
 mod schedule;
 mod send;
 mod state;

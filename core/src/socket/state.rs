@@ -17,6 +17,7 @@ use super::nic_stream::Traffic;
 use super::pool::Handle;
 use super::rdma::Setback;
 use super::registration::Registration;
+use super::rhythm::Rhythm;
 use super::schedule::Schedule;
 use crate::config;
 use crate::ring::local::Channel;
@@ -72,6 +73,7 @@ pub struct Socket {
     pub(super) peer: Option<SocketAddr>,
     pub(super) stage: Stage,
     pub(super) schedule: Schedule,
+    pub rhythm: Rhythm,
     /// Present once a TCP peer is known to be reached through an interface.
     pub(super) traffic: Option<Box<Traffic>>,
     /// Present once pairing for the rdma ring has failed.
@@ -125,6 +127,7 @@ impl Socket {
             peer: None,
             stage: Stage::OnKernel,
             schedule: Schedule::default(),
+            rhythm: Rhythm::default(),
             traffic: None,
             rdma_setback: None,
             pinned,

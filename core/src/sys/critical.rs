@@ -141,6 +141,12 @@ impl Critical {
         })
     }
 
+    /// Different for threads that are alive at once.
+    #[inline]
+    pub fn thread(&self) -> usize {
+        std::ptr::from_ref(self.thread).addr()
+    }
+
     /// Whether a signal handler is waiting to run.
     #[inline]
     pub fn is_interrupted(&self) -> bool {

@@ -1,8 +1,11 @@
 //! epoll_wait over a set's borrowed members and its kernel descriptors together.
 
 use std::os::fd::RawFd;
+use std::time::{Duration, Instant};
 
-use super::waiter::{Awaited, Sleeper, Timeout, conclude, wait};
+use super::pace;
+use super::waiter::{Awaited, Sleeper, Timeout, conclude, glance_awhile, wait};
+use crate::config;
 use crate::ring::AnyRing;
 use crate::socket::epoll_set::EpollSet;
 use crate::socket::{Handle, Locked, Rings, registration, table};
@@ -10,6 +13,9 @@ use crate::stats::WaitCounter;
 use crate::sys::critical::Critical;
 use crate::sys::poll::{self, EpollEvent, READABLE};
 use crate::sys::{Errno, Result, panic};
+
+/// How late a kernel descriptor can be reported, on top of the spin's own gap.
+const FRESH_ANSWER: Duration = Duration::from_micros(2);
 
 /// Fills `events` from the set `fd`. While it has no members, `call`, the program's own, does.
 ///
@@ -77,6 +83,8 @@ struct Harvest<'a> {
     events: &'a mut [EpollEvent],
     count: usize,
     has_members: bool,
+    /// Whatever it finds now counts as a hit.
+    is_spinning: bool,
 }
 
 impl Harvest<'_> {
@@ -89,6 +97,7 @@ impl Harvest<'_> {
             events: unsafe { &mut *events },
             count: 0,
             has_members: true,
+            is_spinning: false,
         }
     }
 
@@ -103,7 +112,11 @@ impl Harvest<'_> {
             if members_go_first && self.glance() {
                 return Ok(self.count);
             }
+            if !timeout.is_zero() && self.linger() {
+                return Ok(self.count);
+            }
             while !self.ask_kernel()? && !timeout.is_zero() {
+                self.is_spinning = true;
                 wait(critical, &mut self, timeout)?;
                 if self.count > 0 {
                     break;
@@ -117,6 +130,33 @@ impl Harvest<'_> {
             count => Ok(count),
         });
         conclude(critical, outcome)
+    }
+
+    /// Spins on the members alone, while the kernel's last answer is fresh. A call that finds one
+    /// ready at once still asks the kernel, as it has to report all that was ready before it.
+    #[inline]
+    fn linger(&mut self) -> bool {
+        let policy = config::current().spin;
+        let Some(mut set) = self
+            .set
+            .lock()
+            .filter(|_| !pace::spin_limit(policy).is_zero())
+        else {
+            return false;
+        };
+        let stale = set.kernel_was_quiet.map(|when| when + FRESH_ANSWER);
+        let Some(stale) = stale.filter(|&stale| Instant::now() < stale && set.is_quiet()) else {
+            return false;
+        };
+        drop(set);
+        self.is_spinning = true;
+        while !glance_awhile(self) {
+            if Instant::now() >= stale {
+                return false;
+            }
+        }
+        pace::record_hit(policy, Duration::ZERO, false);
+        true
     }
 
     fn sift(&mut self, taken: usize) -> usize {
@@ -141,18 +181,14 @@ impl Harvest<'_> {
         }
         self.count += set.harvest(&mut self.events[self.count..]);
         self.has_members = set.has_members();
+        if self.is_spinning && self.count > 0 {
+            set.count(WaitCounter::SpinHits);
+        }
         Some(any_left)
     }
 }
 
 impl Awaited for Harvest<'_> {
-    #[inline]
-    fn count_spin_hit(&self) {
-        if let Some(set) = self.set.lock() {
-            set.count(WaitCounter::SpinHits);
-        }
-    }
-
     #[inline]
     fn is_worth_spinning(&self) -> bool {
         self.has_members
@@ -170,6 +206,7 @@ impl Awaited for Harvest<'_> {
             let mut set = self.set.lock().ok_or(Errno::BADF)?;
             self.fd = set.fd();
             let taken = poll::epoll_take(self.fd, self.events)?;
+            set.kernel_was_quiet = (taken == 0).then(Instant::now);
             self.count = set.sift(&mut self.events[..taken]);
             // Our tokens may have crowded the program's own events out.
             if self.count == 0 && taken == self.events.len() && !set.is_evicting() {
@@ -183,6 +220,7 @@ impl Awaited for Harvest<'_> {
     }
 
     fn sleep(&mut self, sleeper: &Sleeper<'_>) -> Result<()> {
+        self.is_spinning = false;
         let set = self.set.lock().ok_or(Errno::BADF)?;
         let (rings, lane) = (set.rings().cloned().collect(), set.lane());
         drop(set);

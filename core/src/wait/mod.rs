@@ -1,6 +1,7 @@
 //! Calls that may wait: they spin while that pays, then sleep in the kernel.
 
 pub mod epoll;
+mod linger;
 mod pace;
 pub mod poll;
 pub mod select;

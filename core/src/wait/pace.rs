@@ -7,10 +7,13 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use crate::config::Spin;
+use crate::stats::{self, ProcessCounter};
 
 const FULL_CREDIT: u8 = 16;
 const COST_OF_A_MISS: u8 = 4;
 const LONGEST_ABSTINENCE: u16 = 2048;
+/// The process's counters are one cache line for all threads, so a run of hits is added in batches.
+const HITS_COUNTED_AT_ONCE: u32 = 256;
 
 #[derive(Clone, Copy)]
 struct Pace {
@@ -22,6 +25,8 @@ struct Pace {
 
 thread_local! {
     static PACE: Cell<Pace> = const { Cell::new(Pace::START) };
+    /// Since this thread last slept: how many, and those not yet counted, in all and of poll.
+    static HITS: Cell<(u32, [u64; 2])> = const { Cell::new((0, [0; 2])) };
 }
 
 impl Pace {
@@ -64,6 +69,30 @@ pub fn spin_limit(spin: Spin) -> Duration {
         Spin::Fixed(limit) => limit,
         Spin::Forever => Duration::MAX,
     }
+}
+
+/// Learns from a wait that has ended while spinning, and counts it.
+#[inline]
+pub fn record_hit(spin: Spin, waited: Duration, is_poll: bool) {
+    record(spin, waited);
+    let (run, [all, of_poll]) = HITS.get();
+    let (run, uncounted) = (run.wrapping_add(1), [all + 1, of_poll + u64::from(is_poll)]);
+    let is_due = run < HITS_COUNTED_AT_ONCE || run.is_multiple_of(HITS_COUNTED_AT_ONCE);
+    HITS.set((run, if is_due { count(uncounted) } else { uncounted }));
+}
+
+/// Called before a sleep.
+pub fn end_run_of_hits() {
+    HITS.set((0, count(HITS.get().1)));
+}
+
+/// Returns what is left to count.
+fn count(hits: [u64; 2]) -> [u64; 2] {
+    let counters = [ProcessCounter::SpinHits, ProcessCounter::PollSpinHits];
+    for (counter, hits) in counters.into_iter().zip(hits).filter(|(_, hits)| *hits > 0) {
+        stats::count(counter, hits);
+    }
+    [0; 2]
 }
 
 /// Learns from a wait that has ended.

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::os::fd::RawFd;
 
+use super::linger;
 use super::waiter::{Timeout, wait};
 use super::watch_list::WatchList;
 use crate::ring::service;
@@ -103,6 +104,7 @@ fn drive<T: Transfer>(critical: &Critical, fd: RawFd, transfer: &mut T) -> Outco
     let Some(mut socket) = table::socket(fd) else {
         return Outcome::Delegated(None);
     };
+    socket.rhythm.note_call(critical, T::DIRECTION);
     let mut timeout: Option<Timeout> = None;
     let outcome = loop {
         T::begin(&mut socket);
@@ -125,6 +127,7 @@ fn drive<T: Transfer>(critical: &Critical, fd: RawFd, transfer: &mut T) -> Outco
                 return Outcome::Delegated(make_way(socket, T::DIRECTION, transfer.flags()));
             }
         };
+        let may_linger = T::DIRECTION == Direction::Receive && timeout.is_none() && peeked == 0;
         let timeout = match &mut timeout {
             Some(timeout) => timeout,
             None => match socket.patience(T::DIRECTION, transfer.flags()) {
@@ -132,6 +135,9 @@ fn drive<T: Transfer>(critical: &Critical, fd: RawFd, transfer: &mut T) -> Outco
                 None => break Outcome::Finished(transfer.give_up(Errno::AGAIN)),
             },
         };
+        if may_linger && linger::until_arrival(critical, &mut socket) {
+            continue;
+        }
         let mut list = WatchList::default();
         let entry = poll::entry(socket.kernel().0, T::DIRECTION.events());
         match socket.any_link() {

@@ -96,8 +96,10 @@ pub(super) trait Awaited {
     /// Arms the rings, looks once more, and unless that finds something sleeps through `sleeper`.
     fn sleep(&mut self, sleeper: &Sleeper<'_>) -> Result<()>;
 
-    /// Counts for the wait set, beside the process's totals.
-    fn count_spin_hit(&self);
+    /// Whether it serves poll or select.
+    fn is_poll(&self) -> bool {
+        false
+    }
 }
 
 pub(super) struct Sleeper<'a> {
@@ -202,9 +204,7 @@ pub(super) fn wait(
     };
     let spin_limit = pace::spin_limit(policy).min(remaining);
     if let Some(waited) = spin(critical, awaited, started, spin_limit)? {
-        pace::record(policy, waited);
-        stats::count(ProcessCounter::SpinHits, 1);
-        awaited.count_spin_hit();
+        pace::record_hit(policy, waited, awaited.is_poll());
         return Ok(());
     }
     if spin_limit == remaining {
@@ -225,11 +225,8 @@ fn spin(
 ) -> Result<Option<Duration>> {
     let (mut waited, mut kernel_due) = (Duration::ZERO, KERNEL_GAP);
     while waited < limit {
-        for _ in 0..GLANCES_PER_CLOCK_READING {
-            if awaited.glance() {
-                return Ok(Some(waited));
-            }
-            std::hint::spin_loop();
+        if glance_awhile(awaited) {
+            return Ok(Some(waited));
         }
         if critical.is_interrupted() {
             return Err(Errno::INTR);
@@ -246,8 +243,20 @@ fn spin(
     Ok(None)
 }
 
+#[inline]
+pub(super) fn glance_awhile(awaited: &mut impl Awaited) -> bool {
+    (0..GLANCES_PER_CLOCK_READING).any(|_| {
+        let has_any = awaited.glance();
+        if !has_any {
+            std::hint::spin_loop();
+        }
+        has_any
+    })
+}
+
 #[inline(never)]
 fn sleep(critical: &Critical, awaited: &mut impl Awaited, limit: Duration) -> Result<()> {
+    pace::end_run_of_hits();
     let doorbell = Doorbell::take().ok();
     let longest = if doorbell.is_some() {
         LONGEST_SLEEP

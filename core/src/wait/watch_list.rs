@@ -87,10 +87,8 @@ impl WatchList {
 
 impl Awaited for WatchList {
     #[inline]
-    fn count_spin_hit(&self) {
-        if self.is_poll {
-            stats::count(ProcessCounter::PollSpinHits, 1);
-        }
+    fn is_poll(&self) -> bool {
+        self.is_poll
     }
 
     #[inline]

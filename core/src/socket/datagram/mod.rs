@@ -109,6 +109,14 @@ impl Socket {
     }
 
     #[inline]
+    pub(super) fn sole_feed(&self) -> Option<&Feed> {
+        match self.feeds() {
+            [only] => Some(only),
+            _ => None,
+        }
+    }
+
+    #[inline]
     fn options(&mut self) -> &Arc<Options> {
         if self.datagrams().options.is_none() {
             self.read_options();

@@ -1,0 +1,43 @@
+//! How a socket is being used, which decides how best to wait for it.
+
+use super::state::{Direction, Socket};
+use crate::ring::local::Channel;
+use crate::sys::critical::Critical;
+
+#[derive(Default)]
+pub struct Rhythm {
+    last_sender: Option<usize>,
+    /// Since the last send or wait.
+    receives: u8,
+}
+
+impl Rhythm {
+    #[inline]
+    pub fn note_call(&mut self, critical: &Critical, direction: Direction) {
+        match direction {
+            Direction::Send => (self.last_sender, self.receives) = (Some(critical.thread()), 0),
+            Direction::Receive => self.receives = self.receives.saturating_add(1),
+        }
+    }
+
+    #[inline]
+    pub fn has_other_sender(&self, critical: &Critical) -> bool {
+        (self.last_sender).is_some_and(|sender| sender != critical.thread())
+    }
+
+    #[inline]
+    pub fn take_receives(&mut self) -> u8 {
+        std::mem::take(&mut self.receives)
+    }
+}
+
+impl Socket {
+    /// The channel that it reads from, if there is just one and its partner is on this host.
+    #[inline]
+    pub fn sole_local_channel(&self) -> Option<&Channel> {
+        match self.link() {
+            Some(link) => Some(&link.channel).filter(|channel| channel.remote().is_none()),
+            None => self.sole_feed()?.channel(),
+        }
+    }
+}
