@@ -20,6 +20,11 @@ fn is_private(fd: c_int) -> bool {
     private_fd::may_be_private(fd) && note(|_| private_fd::is_private(fd)) == Some(true)
 }
 
+#[inline]
+pub fn may_be_ours(fd: c_int) -> bool {
+    table::is_known(fd) || private_fd::may_be_private(fd)
+}
+
 pub fn hand_over<R>(fd: c_int, reason: Reason, real: impl Fn() -> R) -> R {
     if let Some(critical) = table::is_known(fd).then(Critical::enter_anywhere).flatten() {
         descriptors::hand_over(&critical, fd, reason);
@@ -97,7 +102,7 @@ pub fn duplicate(fd: c_int, real: impl Fn() -> c_int) -> c_int {
 }
 
 pub fn duplicate_onto(fd: c_int, copy: c_int, flags: c_int, real: impl Fn() -> c_int) -> c_int {
-    let concerns_us = table::is_known(copy) || private_fd::may_be_private(copy);
+    let concerns_us = may_be_ours(copy);
     if is_private(fd) {
         return to_c(Err(Errno::BADF));
     }

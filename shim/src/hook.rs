@@ -94,7 +94,9 @@ pub fn unhooked(work: impl Fn() + Copy) {
 /// Defines the exported functions, and the routing of `syscall` to the same handlers.
 ///
 /// - `functions`: names, signature, and after `also` the system calls that take those arguments.
-///   The handler gets `real`, which makes the call as it was made.
+///   The handler gets `real`, which makes the call as it was made. Unless the condition after `if`
+///   holds, the function jumps to the real one: each frame that outlives a system call costs a
+///   mispredicted return.
 /// - `system_calls`: those whose arguments differ from any function's.
 /// - `trampolines`: functions that Rust cannot wrap, being variadic or returning twice. The
 ///   handler runs first, with the first argument, and then the real function takes over.
@@ -102,7 +104,7 @@ macro_rules! hooks {
     (
         functions { $(
             [$($name:ident),+] $arguments:tt -> $result:ty $(, also $number:ident)?
-                => |$real:ident| $handler:expr;
+                $(, if $concerns_us:expr)? => |$real:ident| $handler:expr;
         )* }
         system_calls { $(
             $raw_number:ident $raw_arguments:tt -> $raw_result:ty => |$raw_real:ident| $raw_handler:expr;
@@ -125,7 +127,7 @@ macro_rules! hooks {
             crate::cancellation::SET_TYPE.look_up();
         }
 
-        $($(hooks!(@function $name $arguments -> $result => |$real| $handler);)+)*
+        $(hooks!(@functions [$($name),+] $arguments -> $result, (true $(&& $concerns_us)?) => |$real| $handler);)*
         $($(hooks!(@trampoline $bare => $before);)+)*
 
         /// On x86-64, variadic integers arrive where declared ones would.
@@ -149,16 +151,30 @@ macro_rules! hooks {
         }
     };
 
-    (@function $name:ident ($($argument:ident: $type:ty),*) -> $result:ty => |$real:ident| $handler:expr) => {
+    (@functions [$($name:ident),+] $arguments:tt -> $result:ty, $concerns_us:expr => |$real:ident| $handler:expr) => {
+        $(hooks!(@function $name $arguments -> $result, $concerns_us => |$real| $handler);)+
+    };
+
+    (@function $name:ident ($($argument:ident: $type:ty),*) -> $result:ty, $concerns_us:expr
+        => |$real:ident| $handler:expr) => {
         #[unsafe(no_mangle)]
         #[allow(clippy::unused_unit, reason = "results vary")]
         pub unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
             type Real = unsafe extern "C-unwind" fn($($type),*) -> $result;
-            // SAFETY: the table has libc's signature, and this is the call that the program made.
-            let call = move || unsafe {
-                std::mem::transmute::<*mut c_void, Real>(next::$name.address())($($argument),*)
-            };
-            hooks!(@handle call() => |$real| $handler)
+            #[inline(always)]
+            fn next() -> Real {
+                // SAFETY: the table has libc's signature.
+                unsafe { std::mem::transmute::<*mut c_void, Real>(next::$name.address()) }
+            }
+            #[inline(never)]
+            unsafe extern "C-unwind" fn handled($($argument: $type),*) -> $result {
+                // SAFETY: this is the call that the program made.
+                let call = move || unsafe { next()($($argument),*) };
+                hooks!(@handle call() => |$real| $handler)
+            }
+            let target: Real = if $concerns_us { handled } else { next() };
+            // SAFETY: as above.
+            unsafe { target($($argument),*) }
         }
     };
 

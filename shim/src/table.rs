@@ -11,6 +11,7 @@ use libc::{
     FD_SETSIZE, FILE, aiocb, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t, pid_t,
     pollfd, sighandler_t, sigset_t, sockaddr, socklen_t, timespec, timeval, uid_t,
 };
+use sockaccel_core::socket::table::is_known;
 use sockaccel_core::wait;
 
 use crate::abi::Word;
@@ -43,7 +44,7 @@ hooks! {
             also SYS_getsockname => |real| sockets::inspect(fd, None, real);
         [getpeername](fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int,
             also SYS_getpeername => |real| sockets::inspect(fd, None, real);
-        [ioctl](fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int, also SYS_ioctl
+        [ioctl](fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int, also SYS_ioctl, if is_known(fd)
             => |real| sockets::ioctl(fd, request, argument, real);
 
         [fcntl, fcntl64, __fcntl](fd: c_int, command: c_int, argument: c_long) -> c_int, also SYS_fcntl
@@ -53,7 +54,8 @@ hooks! {
             => |real| descriptors::duplicate_onto(fd, copy, 0, real);
         [dup3](fd: c_int, copy: c_int, flags: c_int) -> c_int, also SYS_dup3
             => |real| descriptors::duplicate_onto(fd, copy, flags, real);
-        [close, __close](fd: c_int) -> c_int, also SYS_close => |real| descriptors::close(fd, real);
+        [close, __close](fd: c_int) -> c_int, also SYS_close, if descriptors::may_be_ours(fd)
+            => |real| descriptors::close(fd, real);
         [close_range](first: c_uint, last: c_uint, flags: c_int) -> c_int, also SYS_close_range
             => |real| descriptors::close_range(first, last, flags, real);
         [closefrom](first: c_int) -> () => |real| descriptors::close_from(first, real);
@@ -65,39 +67,39 @@ hooks! {
         [__vdprintf_chk](fd: c_int, flag: c_int, format: *const c_char, list: *mut c_void) -> c_int
             => |real| descriptors::use_through_stdio(fd, real);
 
-        [read, __read](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_read
+        [read, __read](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_read, if is_known(fd)
             => |real| transfers::read(fd, &transfers::one(buffer, len), 1, 0, real);
-        [__read_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize) -> isize
+        [__read_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize) -> isize, if is_known(fd)
             => |real| if len > size { real() } else { transfers::read(fd, &transfers::one(buffer, len), 1, 0, real) };
-        [readv](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_readv
+        [readv](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_readv, if is_known(fd)
             => |real| transfers::read(fd, list, count, 0, real);
-        [preadv2, preadv64v2](fd: c_int, list: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize
+        [preadv2, preadv64v2](fd: c_int, list: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize, if is_known(fd)
             => |real| if at == -1 { transfers::read(fd, list, count, flags, real) } else { real() };
-        [recv](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize
+        [recv](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize, if is_known(fd)
             => |real| transfers::receive(fd, transfers::one(buffer, len), flags, None, real);
-        [__recv_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize, flags: c_int) -> isize
+        [__recv_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize, flags: c_int) -> isize, if is_known(fd)
             => |real| if len > size { real() } else { transfers::receive(fd, transfers::one(buffer, len), flags, None, real) };
         [recvfrom](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, from: *mut sockaddr,
-            from_len: *mut socklen_t) -> isize, also SYS_recvfrom
+            from_len: *mut socklen_t) -> isize, also SYS_recvfrom, if is_known(fd)
             => |real| transfers::receive(fd, transfers::one(buffer, len), flags, Some((from, from_len)), real);
         [__recvfrom_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize, flags: c_int,
-            from: *mut sockaddr, from_len: *mut socklen_t) -> isize
+            from: *mut sockaddr, from_len: *mut socklen_t) -> isize, if is_known(fd)
             => |real| if len > size { real() } else { transfers::receive(fd, transfers::one(buffer, len), flags, Some((from, from_len)), real) };
-        [recvmsg](fd: c_int, message: *mut msghdr, flags: c_int) -> isize, also SYS_recvmsg
+        [recvmsg](fd: c_int, message: *mut msghdr, flags: c_int) -> isize, also SYS_recvmsg, if is_known(fd)
             => |real| transfers::receive_message(fd, message, flags, real);
         [recvmmsg](fd: c_int, batch: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int,
             also SYS_recvmmsg => |real| transfers::receive_batch(fd, batch, count, flags, timeout, real);
 
-        [write, __write](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_write
+        [write, __write](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_write, if is_known(fd)
             => |real| transfers::write_one(fd, transfers::one(buffer, len), real);
-        [writev](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_writev
+        [writev](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_writev, if is_known(fd)
             => |real| transfers::write(fd, list, count, 0, real);
-        [pwritev2, pwritev64v2](fd: c_int, list: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize
+        [pwritev2, pwritev64v2](fd: c_int, list: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize, if is_known(fd)
             => |real| if at == -1 { transfers::write(fd, list, count, flags, real) } else { real() };
-        [send, __send](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize
+        [send, __send](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize, if is_known(fd)
             => |real| transfers::send(fd, transfers::one(buffer, len), flags, (std::ptr::null(), 0), real);
         [sendto](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, to: *const sockaddr,
-            to_len: socklen_t) -> isize, also SYS_sendto
+            to_len: socklen_t) -> isize, also SYS_sendto, if is_known(fd)
             => |real| transfers::send(fd, transfers::one(buffer, len), flags, (to, to_len), real);
         [sendmsg](fd: c_int, message: *const msghdr, flags: c_int) -> isize, also SYS_sendmsg
             => |real| transfers::send_message(fd, message, flags, real);

@@ -110,9 +110,14 @@ fn libvmas_variables_tune_sockets_and_the_service_thread() {
     let cpu = (0..).find(|&cpu| allowed.is_set(cpu)).unwrap();
     let host = Host::create();
     let mut python = host.plain("/usr/bin/python3");
-    python.args(["-c", SHOW_TUNING]).env("LD_PRELOAD", library());
+    python
+        .args(["-c", SHOW_TUNING])
+        .env("LD_PRELOAD", library());
     assert!(Process::run(&mut python).stdout.starts_with("[0, 0] "));
     python.envs([("VMA_TCP_NODELAY", "1"), ("VMA_THREAD_MODE", "0")]);
     python.env("VMA_INTERNAL_THREAD_AFFINITY", cpu.to_string());
-    assert_eq!(Process::run(&mut python).stdout, format!("[1, 1] [[{cpu}]]\n"));
+    assert_eq!(
+        Process::run(&mut python).stdout,
+        format!("[1, 1] [[{cpu}]]\n")
+    );
 }

@@ -91,8 +91,7 @@ pub(super) fn random() -> u64 {
     let mut bytes = [0; 8];
     let _ = rustix::rand::getrandom(&mut bytes, GetRandomFlags::NONBLOCK);
     // Early in boot there is no randomness, and the time still tells processes apart.
-    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    u64::from_ne_bytes(bytes) ^ (now.tv_sec as u64) << 34 ^ (now.tv_nsec as u64) << 4
+    u64::from_ne_bytes(bytes) ^ crate::sys::clock::since_epoch() << 4
 }
 
 pub(super) fn unix_socket(kind: SocketType) -> Result<PrivateFd> {

@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::{mem, slice};
 
 use rustix::fs::{FallocateFlags, FlockOperation};
-use rustix::time::{ClockId, clock_gettime};
 
 use super::directory::{Directory, file_name};
 use super::format::{self, MAX_FILE_BYTES, header, record};
@@ -42,8 +41,7 @@ impl StatsFile {
     /// Returns the file and its first records.
     pub fn create(directory: &Directory) -> Result<(Self, &'static [Record])> {
         let pid = rustix::process::getpid().as_raw_pid() as u32;
-        let now = clock_gettime(ClockId::Realtime);
-        let nonce = (now.tv_sec as u64) << 30 | now.tv_nsec as u64;
+        let nonce = crate::sys::clock::since_epoch();
         directory.sweep(nonce as usize / 1000);
         for attempt in 0..CREATE_ATTEMPTS {
             let name = file_name(pid, nonce.wrapping_add(attempt));

@@ -1,4 +1,4 @@
-//! The time of day, and a steady clock.
+//! The time of day, and a steady clock. Both come from libc, as rustix's crash under valgrind.
 
 use std::time::SystemTime;
 

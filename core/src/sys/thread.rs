@@ -50,3 +50,13 @@ pub fn spawn<F: FnOnce() + Send + 'static>(
     }
     Ok(())
 }
+
+/// How often this thread has left its core while it could still run.
+pub fn involuntary_switches() -> u64 {
+    // SAFETY: zeros are a valid rusage, and the call writes just one.
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage.ru_nivcsw as u64
+    }
+}

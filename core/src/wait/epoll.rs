@@ -137,11 +137,7 @@ impl Harvest<'_> {
     #[inline]
     fn linger(&mut self) -> bool {
         let policy = config::current().spin;
-        let Some(mut set) = self
-            .set
-            .lock()
-            .filter(|_| !pace::spin_limit(policy).is_zero())
-        else {
+        let Some(mut set) = self.set.lock().filter(|_| pace::may_linger(policy)) else {
             return false;
         };
         let stale = set.kernel_was_quiet.map(|when| when + FRESH_ANSWER);

@@ -22,7 +22,7 @@ pub(super) fn until_arrival(critical: &Critical, socket: &mut Socket) -> bool {
     let is_stream = socket.rhythm.take_receives() >= RECEIVES_OF_A_STREAM;
     let policy = config::current().receive_spin;
     // Another thread's send would have to wait for the lock.
-    if socket.rhythm.has_other_sender(critical) || pace::spin_limit(policy).is_zero() {
+    if socket.rhythm.has_other_sender(critical) || !pace::may_linger(policy) {
         return false;
     }
     let Some(channel) = socket.sole_local_channel() else {

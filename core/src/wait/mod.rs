@@ -1,5 +1,6 @@
 //! Calls that may wait: they spin while that pays, then sleep in the kernel.
 
+mod courtesy;
 pub mod epoll;
 mod linger;
 mod pace;

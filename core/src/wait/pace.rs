@@ -71,6 +71,12 @@ pub fn spin_limit(spin: Spin) -> Duration {
     }
 }
 
+/// Whether a wait may begin with a spin that never offers its core.
+#[inline]
+pub fn may_linger(spin: Spin) -> bool {
+    !spin_limit(spin).is_zero() && !super::courtesy::is_crowded()
+}
+
 /// Learns from a wait that has ended while spinning, and counts it.
 #[inline]
 pub fn record_hit(spin: Spin, waited: Duration, is_poll: bool) {

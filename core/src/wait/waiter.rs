@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use super::pace;
-use crate::config;
+use super::{courtesy, pace};
+use crate::config::{self, Spin};
 use crate::ring::{Doorbell, Lane};
 use crate::socket::Rings;
 use crate::stats::{self, ProcessCounter};
@@ -203,7 +203,7 @@ pub(super) fn wait(
         false => config::current().spin,
     };
     let spin_limit = pace::spin_limit(policy).min(remaining);
-    if let Some(waited) = spin(critical, awaited, started, spin_limit)? {
+    if let Some(waited) = spin(critical, awaited, policy, started, spin_limit)? {
         pace::record_hit(policy, waited, awaited.is_poll());
         return Ok(());
     }
@@ -220,12 +220,21 @@ pub(super) fn wait(
 fn spin(
     critical: &Critical,
     awaited: &mut impl Awaited,
+    policy: Spin,
     started: Instant,
     limit: Duration,
 ) -> Result<Option<Duration>> {
     let (mut waited, mut kernel_due) = (Duration::ZERO, KERNEL_GAP);
+    let mut offer_due = courtesy::gap(policy);
     while waited < limit {
-        if glance_awhile(awaited) {
+        let has_any = if waited >= offer_due {
+            waited = courtesy::offer_core(started + waited) - started;
+            offer_due = waited + courtesy::gap(policy);
+            awaited.glance()
+        } else {
+            glance_awhile(awaited)
+        };
+        if has_any {
             return Ok(Some(waited));
         }
         if critical.is_interrupted() {

@@ -201,6 +201,7 @@ pub enum Extra {
     PercentOnKernel,
     NanosecondsAboveRawCall,
     ResidentKib,
+    PrivateKib,
     Threads,
 }
 
@@ -212,6 +213,7 @@ impl Extra {
             Self::PercentOnKernel => "% of them on the kernel",
             Self::NanosecondsAboveRawCall => "ns above the raw call",
             Self::ResidentKib => "resident KiB",
+            Self::PrivateKib => "of which private",
             Self::Threads => "threads",
         }
     }

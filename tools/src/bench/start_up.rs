@@ -29,6 +29,7 @@ pub fn measure(duration: Duration, prepare: impl FnOnce(&mut Command)) -> Result
         value: median(runs.iter().map(|run| run.0)),
         extras: [
             (Extra::ResidentKib, typical(|status| status.resident_kib)),
+            (Extra::PrivateKib, typical(|status| status.private_kib)),
             (Extra::Threads, typical(|status| status.threads)),
         ]
         .into(),

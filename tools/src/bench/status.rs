@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 pub struct Status {
     pub resident_kib: f64,
+    pub private_kib: f64,
     pub threads: f64,
 }
 
@@ -25,6 +26,7 @@ impl Status {
         };
         Ok(Self {
             resident_kib: field("VmRSS:")?,
+            private_kib: field("RssAnon:")?,
             threads: field("Threads:")?,
         })
     }
