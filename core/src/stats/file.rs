@@ -34,12 +34,12 @@ const HEADER_RECORDS: usize = header::WORDS / record::WORDS;
 pub struct StatsFile {
     pub header: &'static Header,
     path: CString,
-    fd: PrivateFd,
+    pub fd: PrivateFd,
 }
 
 impl StatsFile {
     /// Returns the file and its first records.
-    pub fn create(directory: &Directory) -> Result<(Self, &'static [Record])> {
+    pub(super) fn create(directory: &Directory) -> Result<(Self, &'static [Record])> {
         let pid = rustix::process::getpid().as_raw_pid() as u32;
         let nonce = crate::sys::clock::since_epoch();
         directory.sweep(nonce as usize / 1000);
