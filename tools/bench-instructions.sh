@@ -20,7 +20,7 @@ die() {
 gcc -O2 -Wall -Werror -o "$work/hot-paths" "$tools/bench-instructions/hot-paths.c"
 unshare --net --map-root-user sh -ec 'ip link set lo up; "$@"; cat /proc/net/snmp' sh \
     env LD_PRELOAD="$library" ACCEL_STATS_DIR="$work" valgrind --quiet --tool=callgrind \
-    --callgrind-out-file="$work/profile" --toggle-collect='counted_*' "$work/hot-paths" "$CALLS" >"$work/snmp"
+    --log-file="$work/log" --callgrind-out-file="$work/profile" --toggle-collect='counted_*' "$work/hot-paths" "$CALLS" >"$work/snmp"
 sent=$(awk '$2 ~ /^[0-9]/ { sum += $1 == "Tcp:" ? $12 : $1 == "Udp:" ? $5 : 0 } END { print sum }' "$work/snmp")
 ((sent < CALLS / 10)) || die "the flows stayed on the kernel"
 

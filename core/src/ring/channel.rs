@@ -244,8 +244,11 @@ impl Channel {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         let offset = self.reader.next_offset(self.incoming());
         let next = self.bytes(!self.side, offset..offset).cast::<i8>();
-        // SAFETY: a prefetch cannot fault.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(next) };
+        // Even a small message may straddle two lines, and a datagram has its envelope in front.
+        for line in [next, next.wrapping_add(64)] {
+            // SAFETY: a prefetch cannot fault.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(line) };
+        }
     }
 
     /// Sends one piece of `wanted` bytes, which `fill` puts in place, returning how many it did.

@@ -93,15 +93,22 @@ struct Requests {
 impl Cursors {
     #[inline]
     pub fn writer_phase(&self) -> WriterPhase {
-        use WriterPhase::{Closed, OnKernel, Open, TakingBack};
-        [OnKernel, Open, TakingBack, Closed][self.written.phase.load(Acquire).min(3) as usize]
+        match self.written.phase.load(Acquire) {
+            0 => WriterPhase::OnKernel,
+            1 => WriterPhase::Open,
+            2 => WriterPhase::TakingBack,
+            _ => WriterPhase::Closed,
+        }
     }
 
     #[inline]
     pub fn reader_phase(&self) -> ReaderPhase {
-        use ReaderPhase::{Discarding, Inviting, OnKernel, Stopped};
-        let phase = self.requests.reader_phase.load(Acquire);
-        [OnKernel, Inviting, Stopped, Discarding][phase.min(3) as usize]
+        match self.requests.reader_phase.load(Acquire) {
+            0 => ReaderPhase::OnKernel,
+            1 => ReaderPhase::Inviting,
+            2 => ReaderPhase::Stopped,
+            _ => ReaderPhase::Discarding,
+        }
     }
 
     pub fn set_writer_phase(&self, phase: WriterPhase) {

@@ -51,7 +51,7 @@ pub(super) struct Borrow {
 
 impl Socket {
     /// Called at the start of every send and receive.
-    #[inline]
+    #[inline(always)]
     pub(super) fn begin_stream(&mut self) {
         match &self.stage {
             Stage::Borrowed(Borrow { link, inflow, .. })

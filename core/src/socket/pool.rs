@@ -19,7 +19,7 @@ pub struct Tenancy<T> {
 }
 
 impl<T> Slot<T> {
-    #[inline]
+    #[inline(always)]
     pub fn lock(&'static self) -> Option<Locked<T>> {
         let tenancy = (self.tenancy.lock()).unwrap_or_else(|error| self.mend(error.into_inner()));
         fault::pass();
@@ -45,7 +45,7 @@ pub struct Handle<T: 'static> {
 
 impl<T> Handle<T> {
     /// Gives `None` once the tenant is gone.
-    #[inline]
+    #[inline(always)]
     pub fn lock(self) -> Option<Locked<T>> {
         (self.slot.lock()).filter(|locked| locked.tenancy.generation == self.generation)
     }

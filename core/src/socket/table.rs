@@ -59,7 +59,7 @@ pub fn known_within(range: RangeInclusive<RawFd>) -> impl Iterator<Item = RawFd>
 
 /// # Safety
 /// Entries of this `kind` must point to slots of `T`.
-#[inline]
+#[inline(always)]
 unsafe fn find<T>(fd: RawFd, kind: usize) -> Option<Locked<T>> {
     let entry = entry(fd)?;
     loop {
@@ -76,13 +76,13 @@ unsafe fn find<T>(fd: RawFd, kind: usize) -> Option<Locked<T>> {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn socket(fd: RawFd) -> Option<Locked<Socket>> {
     // SAFETY: only `enter_socket` makes entries of this kind.
     unsafe { find(fd, SOCKET) }
 }
 
-#[inline]
+#[inline(always)]
 pub fn epoll_set(fd: RawFd) -> Option<Locked<EpollSet>> {
     // SAFETY: only `enter_set` makes entries of this kind.
     unsafe { find(fd, EPOLL_SET) }

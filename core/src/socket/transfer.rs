@@ -243,12 +243,17 @@ impl Blocked {
     }
 
     /// Closes a socket that was kept open only for blocked threads, if none is left.
-    #[inline]
-    pub fn release(mut socket: Locked<Socket>) {
+    #[inline(always)]
+    pub fn release(socket: Locked<Socket>) {
         if socket.descriptors.is_empty() && socket.blocked == 0 {
-            socket.discard_on_close();
-            SOCKETS.remove(socket);
+            Self::close(socket);
         }
+    }
+
+    #[cold]
+    fn close(mut socket: Locked<Socket>) {
+        socket.discard_on_close();
+        SOCKETS.remove(socket);
     }
 }
 

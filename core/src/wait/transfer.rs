@@ -14,11 +14,20 @@ use crate::sys::{Errno, Result, panic, poll};
 /// These calls move no bytes of the stream.
 const NOT_CONSUMING: c_int = libc::MSG_PEEK | libc::MSG_ERRQUEUE;
 
+/// Two words, since copying a larger one just after it was written stalls the processor.
 enum Outcome {
-    Finished(Result<usize>),
-    Delegated(Option<InKernel>),
+    Moved(usize),
+    Failed(Errno),
+    Delegated,
     /// A handler has to run, and the call then starts over.
     Restart,
+}
+
+impl From<Result<usize>> for Outcome {
+    #[inline]
+    fn from(result: Result<usize>) -> Self {
+        result.map_or_else(Self::Failed, Self::Moved)
+    }
 }
 
 /// Carries out `transfer` on `fd`, or has `call`, the program's own, do it on the kernel.
@@ -28,19 +37,22 @@ pub fn run<T: Transfer>(
     mut transfer: T,
     call: impl FnOnce() -> Result<usize>,
 ) -> Result<usize> {
-    let mut has_panicked = false;
+    let (mut has_panicked, mut in_kernel) = (false, None);
     loop {
-        let Some(critical) = Critical::enter() else {
-            return call();
+        let outcome = match &Critical::enter() {
+            Some(critical) => {
+                poll::pthread_testcancel();
+                let outcome = panic::contain(|| drive(critical, fd, &mut transfer, &mut in_kernel))
+                    .unwrap_or_else(|| after_panic(fd, &transfer, &mut has_panicked));
+                service::start_if_wanted(critical);
+                outcome
+            }
+            None => Outcome::Delegated,
         };
-        poll::pthread_testcancel();
-        let outcome = panic::contain(|| drive(&critical, fd, &mut transfer))
-            .unwrap_or_else(|| after_panic(fd, &transfer, &mut has_panicked));
-        service::start_if_wanted(&critical);
-        drop(critical);
         match outcome {
-            Outcome::Finished(result) => return result,
-            Outcome::Delegated(in_kernel) => return delegate(in_kernel, transfer.flags(), call),
+            Outcome::Moved(len) => return Ok(len),
+            Outcome::Failed(error) => return Err(error),
+            Outcome::Delegated => return delegate(in_kernel, transfer.flags(), call),
             Outcome::Restart => {}
         }
     }
@@ -51,11 +63,11 @@ pub fn run<T: Transfer>(
 fn after_panic<T: Transfer>(fd: RawFd, transfer: &T, has_panicked: &mut bool) -> Outcome {
     // A datagram may have left uncounted, and no reset would keep it from arriving twice.
     if T::DIRECTION == Direction::Send && table::is_udp(fd) {
-        return Outcome::Finished(transfer.give_up(Errno::NOBUFS));
+        return Outcome::from(transfer.give_up(Errno::NOBUFS));
     }
     match transfer.give_up(Errno::IO) {
         Err(_) if !std::mem::replace(has_panicked, true) => Outcome::Restart,
-        result => Outcome::Finished(result),
+        result => Outcome::from(result),
     }
 }
 
@@ -99,10 +111,16 @@ fn delegate(
     result
 }
 
+/// A call that is delegated may leave `in_kernel`, to be finished afterwards.
 #[inline]
-fn drive<T: Transfer>(critical: &Critical, fd: RawFd, transfer: &mut T) -> Outcome {
+fn drive<T: Transfer>(
+    critical: &Critical,
+    fd: RawFd,
+    transfer: &mut T,
+    in_kernel: &mut Option<InKernel>,
+) -> Outcome {
     let Some(mut socket) = table::socket(fd) else {
-        return Outcome::Delegated(None);
+        return Outcome::Delegated;
     };
     socket.rhythm.note_call(critical, T::DIRECTION);
     let mut timeout: Option<Timeout> = None;
@@ -115,16 +133,18 @@ fn drive<T: Transfer>(critical: &Critical, fd: RawFd, transfer: &mut T) -> Outco
             (is_peek || !timeout.is_finite()) && socket.has_descriptor(fd)
         });
         let peeked = match transfer.attempt(&mut socket, may_delegate) {
-            Attempt::Finished(result) => break Outcome::Finished(result),
+            Attempt::Finished(result) => break Outcome::from(result),
             Attempt::Unready(peeked) => peeked,
             _ if timeout.is_some() && critical.is_interrupted() => {
                 break interrupt(critical, transfer, timeout);
             }
             Attempt::Delegate => {
-                break Outcome::Delegated(Some(InKernel::new(&mut socket, T::DIRECTION)));
+                *in_kernel = Some(InKernel::new(&mut socket, T::DIRECTION));
+                break Outcome::Delegated;
             }
             Attempt::Unserved => {
-                return Outcome::Delegated(make_way(socket, T::DIRECTION, transfer.flags()));
+                *in_kernel = make_way(socket, T::DIRECTION, transfer.flags());
+                return Outcome::Delegated;
             }
         };
         let may_linger = T::DIRECTION == Direction::Receive && timeout.is_none() && peeked == 0;
@@ -132,7 +152,7 @@ fn drive<T: Transfer>(critical: &Critical, fd: RawFd, transfer: &mut T) -> Outco
             Some(timeout) => timeout,
             None => match socket.patience(T::DIRECTION, transfer.flags()) {
                 Some(limit) => timeout.insert(Timeout::of_transfer(limit)),
-                None => break Outcome::Finished(transfer.give_up(Errno::AGAIN)),
+                None => break Outcome::from(transfer.give_up(Errno::AGAIN)),
             },
         };
         if may_linger && linger::until_arrival(critical, &mut socket) {
@@ -148,7 +168,7 @@ fn drive<T: Transfer>(critical: &Critical, fd: RawFd, transfer: &mut T) -> Outco
         drop(unlocked);
         let woken = wait(critical, &mut list, timeout);
         let Some(resumed) = blocked.resume() else {
-            return Outcome::Finished(transfer.give_up(Errno::BADF));
+            return Outcome::from(transfer.give_up(Errno::BADF));
         };
         socket = resumed;
         match woken {
@@ -156,11 +176,11 @@ fn drive<T: Transfer>(critical: &Critical, fd: RawFd, transfer: &mut T) -> Outco
             // libc's own signals end a sleep too, and they restart calls.
             Err(Errno::INTR) if !critical.is_interrupted() && !timeout.is_finite() => {}
             Err(Errno::INTR) => break interrupt(critical, transfer, Some(*timeout)),
-            Err(Errno::TIMEDOUT) => break Outcome::Finished(transfer.give_up(Errno::AGAIN)),
-            Err(error) => break Outcome::Finished(transfer.give_up(error)),
+            Err(Errno::TIMEDOUT) => break Outcome::from(transfer.give_up(Errno::AGAIN)),
+            Err(error) => break Outcome::from(transfer.give_up(error)),
         }
     };
-    if let Outcome::Finished(Err(error)) = outcome {
+    if let Outcome::Failed(error) = outcome {
         socket.count_failure(T::DIRECTION, error);
     }
     Blocked::release(socket);
@@ -174,6 +194,6 @@ fn interrupt(critical: &Critical, transfer: &impl Transfer, timeout: Option<Time
         Err(_) if critical.may_restart() && timeout.is_none_or(|timeout| !timeout.is_finite()) => {
             Outcome::Restart
         }
-        result => Outcome::Finished(result),
+        result => Outcome::from(result),
     }
 }

@@ -135,7 +135,7 @@ impl Feed {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn front(&self) -> Result<Option<Queued>, QueueError> {
         match &self.supply {
             Supply::Local(_) if self.allowance.load(Relaxed) == 0 => Err(QueueError::Corrupt),

@@ -36,6 +36,7 @@ use self::receive::Source;
 use super::courtship::Courtship;
 use super::link::{FlowSink, Link};
 use super::options::Blocking;
+use super::pool::Handle;
 use super::schedule::Schedule;
 use super::state::Socket;
 use crate::stats::{Path, Reason, SocketCounter};
@@ -72,31 +73,36 @@ pub(super) struct Datagrams {
     is_unfinished: bool,
 }
 
-impl Socket {
-    #[inline]
-    fn datagrams(&mut self) -> &mut Datagrams {
-        let handle = self.handle;
-        self.datagrams.get_or_insert_with(|| {
-            Box::new(Datagrams {
-                link: None,
-                sink: FlowSink::new(handle),
-                options: None,
-                blocking: None,
-                revision: 0,
-                has_received: false,
-                courtships: Vec::new(),
-                steering_asked: Vec::new(),
-                outlets: FxHashMap::default(),
-                send_schedule: Schedule::default(),
-                next_search: Instant::now(),
-                peeked: None,
-                turn: 0,
-                since_kernel: 0,
-                lookout: Lookout::new(Instant::now()),
-                errors_checked: Instant::now(),
-                is_unfinished: false,
-            })
+impl Datagrams {
+    #[cold]
+    fn new(handle: Handle<Socket>) -> Box<Self> {
+        Box::new(Self {
+            link: None,
+            sink: FlowSink::new(handle),
+            options: None,
+            blocking: None,
+            revision: 0,
+            has_received: false,
+            courtships: Vec::new(),
+            steering_asked: Vec::new(),
+            outlets: FxHashMap::default(),
+            send_schedule: Schedule::default(),
+            next_search: Instant::now(),
+            peeked: None,
+            turn: 0,
+            since_kernel: 0,
+            lookout: Lookout::new(Instant::now()),
+            errors_checked: Instant::now(),
+            is_unfinished: false,
         })
+    }
+}
+
+impl Socket {
+    #[inline(always)]
+    fn datagrams(&mut self) -> &mut Datagrams {
+        self.datagrams
+            .get_or_insert_with(|| Datagrams::new(self.handle))
     }
 
     #[inline]
@@ -133,7 +139,7 @@ impl Socket {
     }
 
     /// Called at the start of every send and receive.
-    #[inline]
+    #[inline(always)]
     pub(super) fn begin_datagrams(&mut self) {
         self.claim();
         let is_steady = |state: &Datagrams| state.courtships.is_empty();

@@ -1,5 +1,6 @@
 //! How datagrams to one destination leave, as the kernel's routes and neighbours have it.
 
+use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -10,7 +11,7 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6};
 
 use super::options::Options;
 use super::{canonical, claim};
-use crate::proto::HeaderTemplate;
+use crate::proto::{FlowKey, HeaderTemplate};
 use crate::ring::local;
 use crate::ring::nic::{self, NicRing};
 use crate::socket::schedule::Schedule;
@@ -41,13 +42,21 @@ pub fn note_bind() {
 }
 
 /// An address, and what a send's control messages change.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Destination {
     pub address: SocketAddr,
     source: Option<IpAddr>,
     interface: Option<u32>,
     ttl: Option<u8>,
     tos: Option<u8>,
+}
+
+/// Few destinations differ in their control messages alone.
+impl Hash for Destination {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.address.hash(state);
+    }
 }
 
 impl Destination {
@@ -63,7 +72,7 @@ impl Destination {
     }
 
     /// `Err` has the address, if any, of a message that only the kernel can send.
-    #[inline]
+    #[inline(always)]
     pub fn of(message: &Message<'_>, options: &Options) -> Result<Self, Option<SocketAddr>> {
         let named = || {
             message
@@ -115,17 +124,20 @@ impl Destination {
     }
 }
 
+/// Through the channel of a flow.
+#[derive(Clone, Copy)]
+pub struct LocalWay {
+    pub key: FlowKey,
+    pub ttl: u8,
+    pub tos: u8,
+    pub largest_payload: usize,
+    /// Its inode.
+    receiver: u64,
+}
+
 pub enum Way {
     Kernel,
-    /// Through the channel of the flow from this address.
-    Local {
-        source: IpAddr,
-        ttl: u8,
-        tos: u8,
-        largest_payload: usize,
-        /// Its inode.
-        receiver: u64,
-    },
+    Local(LocalWay),
     Nic {
         ring: Arc<NicRing>,
         template: HeaderTemplate,
@@ -170,17 +182,21 @@ impl Outlet {
 }
 
 impl Socket {
-    /// Counts a send to `destination`, and brings its outlet up to date.
+    /// Counts a send to `destination`, brings its outlet up to date, and returns what `read` finds there.
     #[inline]
-    pub(super) fn prepare_outlet(&mut self, destination: &Destination, now: Instant) {
-        if self
-            .datagrams()
-            .outlets
-            .get_mut(destination)
-            .is_none_or(|outlet| outlet.is_due(now))
+    pub(super) fn prepare_outlet<T>(
+        &mut self,
+        destination: &Destination,
+        now: Instant,
+        read: impl FnOnce(&Way) -> Option<T>,
+    ) -> Option<T> {
+        if let Some(outlet) = self.datagrams().outlets.get_mut(destination)
+            && !outlet.is_due(now)
         {
-            self.renew_outlet(destination, now);
+            return read(&outlet.way);
         }
+        self.renew_outlet(destination, now);
+        read(&self.datagrams().outlets.get(destination)?.way)
     }
 
     #[inline(never)]
@@ -220,7 +236,7 @@ impl Socket {
                 (outlet.schedule.is_due() || is_first) && may_search || follows_a_busy_flow
             }
             // Its channel would have to be given back.
-            Way::Local { .. } => true,
+            Way::Local(_) => true,
             Way::Nic { .. } => outlet.sends >= SENDS_WORTH_RENEWING,
         };
         let was_on_kernel = matches!(outlet.way, Way::Kernel);
@@ -321,13 +337,13 @@ impl Socket {
                     LARGEST_IPV4_PAYLOAD
                 };
                 return Ok((
-                    Way::Local {
-                        source: route.source,
+                    Way::Local(LocalWay {
+                        key: FlowKey::connected(self.protocol, source, address),
                         ttl,
                         tos,
                         largest_payload,
                         receiver,
-                    },
+                    }),
                     LIFETIME,
                 ));
             }
@@ -383,10 +399,10 @@ impl Socket {
         address: SocketAddr,
         old: &Way,
     ) -> Result<u64, Reason> {
-        let key = crate::proto::FlowKey::connected(self.protocol, source, address);
+        let key = FlowKey::connected(self.protocol, source, address);
         let receiver = local::peer_owner(&key).map(|owner| owner.inode);
         // A partner that has closed its socket could leave its channel open.
-        if matches!(*old, Way::Local { receiver: known, .. } if receiver != Ok(known)) {
+        if matches!(*old, Way::Local(known) if receiver != Ok(known.receiver)) {
             self.close_channel_to(address, Reason::PartnerRefused);
         }
         self.court(options, source.ip(), address)?;

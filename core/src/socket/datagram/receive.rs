@@ -235,7 +235,7 @@ impl Socket {
         self.source_while_draining().or(Some(Source::Kernel))
     }
 
-    #[inline]
+    #[inline(always)]
     fn next_datagram(&mut self, message: &mut Message<'_>, flags: c_int) -> Result<usize> {
         loop {
             let will_wait = |socket: &Self| socket.patience(Direction::Receive, flags).is_some();

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use libc::mmsghdr;
 
 use super::feed::Feed;
-use super::outlet::{Destination, Way};
+use super::outlet::{Destination, LocalWay, Way};
 use crate::ring::ReaderPhase;
 use crate::ring::datagram::Envelope;
 use crate::socket::state::{Direction, Socket};
@@ -76,27 +76,17 @@ impl SendDatagrams {
             .zip(buffers)
             .filter(|_| is_served)
             .and_then(|(destination, buffers)| {
-                socket.prepare_outlet(&destination, now);
-                match socket.datagrams().outlets.get(&destination)?.way {
+                let local = socket.prepare_outlet(&destination, now, |way| match *way {
                     Way::Kernel => None,
-                    Way::Local {
-                        largest_payload, ..
-                    } if buffers.remaining() > largest_payload => None,
-                    Way::Local {
-                        source, ttl, tos, ..
-                    } => {
-                        let len = buffers.remaining();
-                        socket.write_channel(
-                            source,
-                            address,
-                            Envelope::new(len, ttl, tos),
-                            buffers,
-                        )?;
-                        self.complete(len);
-                        Some(())
-                    }
-                    Way::Nic { .. } => self.write_nic(socket, &destination, now),
-                }
+                    Way::Local(local) => Some(Some(local)),
+                    Way::Nic { .. } => Some(None),
+                });
+                let Some(local) = local? else {
+                    return self.write_nic(socket, &destination, now);
+                };
+                socket
+                    .write_channel(&local, buffers)
+                    .map(|len| self.complete(len))
             });
         // A flow that took both ways would lose its order. Bad buffers will only be refused.
         if sent.is_none()
@@ -235,25 +225,23 @@ impl Socket {
         }
     }
 
+    /// Returns the datagram's length.
     #[inline]
-    fn write_channel(
-        &mut self,
-        source: std::net::IpAddr,
-        address: SocketAddr,
-        envelope: Envelope,
-        mut buffers: Buffers<'_>,
-    ) -> Option<()> {
-        let (channel, len) = (self.channel_to(address)?.channel()?, buffers.remaining());
-        if channel.partner_reading() != ReaderPhase::Inviting
-            || channel.key().local().ip() != source
-        {
+    fn write_channel(&mut self, way: &LocalWay, mut buffers: Buffers<'_>) -> Option<usize> {
+        let open = self.feeds().iter().filter(|feed| !feed.is_closed());
+        let channel = open
+            .filter_map(|feed| feed.channel())
+            .find(|channel| *channel.key() == way.key)?;
+        let len = buffers.remaining();
+        if channel.partner_reading() != ReaderPhase::Inviting || len > way.largest_payload {
             return None;
         }
-        self.capture_datagram_sent(channel.key(), buffers);
+        self.capture_datagram_sent(&way.key, buffers);
+        let envelope = Envelope::new(len, way.ttl, way.tos);
         // SAFETY: the channel lends a part of its queue.
         let sent = channel.send_datagram(envelope, |payload| unsafe { buffers.copy_to(payload) });
         if sent.is_err() {
-            self.close_channel_to(address, Reason::PartnerRefused);
+            self.close_channel_to(way.key.remote()?, Reason::PartnerRefused);
             return None;
         }
         self.count_datagrams_on_ring(Direction::Send, 1, len);
@@ -261,7 +249,7 @@ impl Socket {
         if channel.partner_reading() != ReaderPhase::Inviting {
             self.review_feeds();
         }
-        Some(())
+        Some(len)
     }
 
     #[inline]
