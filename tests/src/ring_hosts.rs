@@ -9,7 +9,8 @@ use crate::{Process, SYSTEM_PATH, TIME_LIMIT, accel, library};
 
 const TESTS: &str = env!("CARGO_MANIFEST_DIR");
 
-static MODEL_NIC: LazyLock<&str> = LazyLock::new(|| {
+/// The directory of the model NIC's library.
+pub static MODEL_NIC: LazyLock<&str> = LazyLock::new(|| {
     let directory = concat!(env!("OUT_DIR"), "/model-nic");
     Process::run(Command::new(format!("{TESTS}/model-nic/build.sh")).arg(directory));
     directory
@@ -40,7 +41,7 @@ pub fn ring_hosts(ring: &str, directory: &TempDir) -> Command {
     let mut command = Command::new(format!("{TESTS}/ring-hosts.sh"));
     command.arg(ring).env_clear().env("PATH", SYSTEM_PATH);
     command.env("TMPDIR", directory.path());
-    if ring == "model" {
+    if ring.starts_with("model") {
         command.env("RING_MODEL_NIC", *MODEL_NIC);
     }
     command
