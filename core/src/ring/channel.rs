@@ -19,9 +19,11 @@ use super::{FlowOwner, SinkId};
 use crate::proto::{FlowKey, Protocol};
 use crate::sys::buffers::Buffers;
 use crate::sys::private_fd::PrivateFd;
-use crate::sys::{self, Errno};
+use crate::sys::{self, Errno, prefetch};
 
 pub(super) const MIN_CAPACITY: usize = 4 << 10;
+/// Beyond what a waiting reader prefetches.
+const WRITE_AHEAD: usize = 512;
 
 pub(super) fn largest_capacity(protocol: Protocol) -> usize {
     match protocol {
@@ -241,14 +243,16 @@ impl Channel {
     /// Lets the next message's bytes travel between the cores while its cursor does.
     #[inline]
     pub fn prefetch(&self) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        let offset = self.reader.next_offset(self.incoming());
-        let next = self.bytes(!self.side, offset..offset).cast::<i8>();
-        // Even a small message may straddle two lines, and a datagram has its envelope in front.
-        for line in [next, next.wrapping_add(64)] {
-            // SAFETY: a prefetch cannot fault.
-            unsafe { _mm_prefetch::<_MM_HINT_T0>(line) };
-        }
+        let offset = self.reader.next_offset();
+        prefetch::to_read(self.bytes(!self.side, offset..offset).cast());
+    }
+
+    /// Takes from the reader's core the memory that later sends will fill, so that their fences
+    /// need not wait for it.
+    #[inline]
+    fn prepare_later_sends(&self) {
+        let offset = self.writer.offset_ahead(WRITE_AHEAD);
+        prefetch::to_write(self.bytes(self.side, offset..offset).cast());
     }
 
     /// Sends one piece of `wanted` bytes, which `fill` puts in place, returning how many it did.
@@ -270,6 +274,7 @@ impl Channel {
             None => self.wake_partner(self.outgoing().take_awaiting_bytes()),
             Some(remote) => remote.sent(len),
         }
+        self.prepare_later_sends();
         Ok(Some(len))
     }
 
@@ -413,6 +418,7 @@ impl Channel {
         {
             fence(SeqCst);
             self.wake_partner(self.outgoing().take_awaiting_bytes());
+            self.prepare_later_sends();
         }
         Ok(())
     }

@@ -288,6 +288,12 @@ impl Writer {
         )
     }
 
+    /// Where the byte will go that comes `distance` after the next.
+    #[inline]
+    pub fn offset_ahead(&self, distance: usize) -> usize {
+        (self.next(0).start + distance) & (self.capacity - 1)
+    }
+
     /// Where to put the next of `wanted` bytes. It is empty if they have to wait: a small write
     /// goes in whole or not at all, so that writes of several threads do not interleave.
     #[inline]
@@ -389,10 +395,10 @@ impl Reader {
         self.head.load(Relaxed)
     }
 
-    /// Where the next byte will be, unless the writer starts over.
+    /// Where the next byte will be, unless the writer has started over.
     #[inline]
-    pub fn next_offset(&self, cursors: &Cursors) -> usize {
-        let base = cursors.written.base.load(Relaxed);
+    pub fn next_offset(&self) -> usize {
+        let base = self.base_seen.load(Relaxed);
         span(self.head.load(Relaxed), base, 0, self.capacity).start
     }
 

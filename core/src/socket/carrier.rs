@@ -31,7 +31,7 @@ pub trait Carrier: Send + Sync {
 
     fn await_room(&self, _: Lane) {}
 
-    /// Called when a receive is likely to follow.
+    /// Called when a receive may soon follow.
     fn prefetch(&self) {}
 }
 

@@ -163,13 +163,13 @@ impl Member {
 
     #[inline]
     pub fn take_event(&mut self) -> Option<EpollEvent> {
+        self.link.channel.prefetch();
         let (arrivals, congestions) = (self.link.channel.arrivals(), self.link.congestions());
         let events = self.due(arrivals, congestions);
         if events == 0 {
             self.idle_passes += 1;
             return None;
         }
-        self.link.channel.prefetch();
         self.idle_passes = 0;
         self.arrivals_reported = arrivals;
         if events & WRITABLE != 0 {

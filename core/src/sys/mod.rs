@@ -20,6 +20,7 @@ pub mod network;
 pub mod panic;
 pub mod per_process;
 pub mod poll;
+pub mod prefetch;
 pub mod private_fd;
 pub mod proc;
 pub mod program_heap;

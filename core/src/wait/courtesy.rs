@@ -13,10 +13,12 @@ use crate::sys::thread;
 const OFFER_GAP: Duration = Duration::from_micros(16);
 /// While others do take it, that is checked after this many yields.
 const YIELDS_PER_CHECK: u64 = 16;
+/// Of the time that a yield takes, this much counts as spinning.
+const OWN_SHARE: Duration = Duration::from_micros(4);
 /// Whoever keeps the core for this long is not waiting for anything.
 const LONGEST_TURN: Duration = Duration::from_micros(500);
-/// This many times the loss then passes before the next offer.
-const GRUDGE: u32 = 64;
+/// The next offer then waits for a multiple of the loss, which doubles up to this.
+const LONGEST_GRUDGE: u32 = 64;
 
 #[derive(Clone, Copy)]
 struct Courtesy {
@@ -24,12 +26,13 @@ struct Courtesy {
     /// Since `switches` was read.
     yields: u64,
     switches: u64,
+    grudge: u32,
     withheld_until: Option<Instant>,
 }
 
 thread_local! {
     static COURTESY: Cell<Courtesy> = const {
-        Cell::new(Courtesy { is_crowded: false, yields: 0, switches: 0, withheld_until: None })
+        Cell::new(Courtesy { is_crowded: false, yields: 0, switches: 0, grudge: 1, withheld_until: None })
     };
 }
 
@@ -49,23 +52,29 @@ pub fn gap(spin: Spin) -> Duration {
     }
 }
 
-/// Returns the time afterwards.
-pub fn offer_core(now: Instant) -> Instant {
+/// Returns the time that went to other threads which also take short turns.
+pub fn offer_core(now: Instant) -> Duration {
     let mut state = COURTESY.get();
     if state.withheld_until.is_some_and(|until| now < until) {
-        return now;
+        return Duration::ZERO;
     }
     rustix::thread::sched_yield();
-    let after = Instant::now();
+    let away = now.elapsed();
     state.yields += 1;
-    if after - now > LONGEST_TURN {
-        state.withheld_until = Some(after + GRUDGE * (after - now).min(8 * LONGEST_TURN));
-        state.is_crowded = false;
+    if away > LONGEST_TURN {
+        state.withheld_until = Some(now + away + state.grudge * away.min(8 * LONGEST_TURN));
+        (state.is_crowded, state.grudge) = (false, LONGEST_GRUDGE.min(2 * state.grudge));
     } else if !state.is_crowded || state.yields >= YIELDS_PER_CHECK {
+        if state.is_crowded {
+            state.grudge = state.grudge.div_ceil(2);
+        }
         let switches = thread::involuntary_switches();
         state.is_crowded = 2 * switches.saturating_sub(state.switches) >= state.yields;
         (state.yields, state.switches) = (0, switches);
     }
     COURTESY.set(state);
-    after
+    match state.is_crowded {
+        true => away.saturating_sub(OWN_SHARE),
+        false => Duration::ZERO,
+    }
 }

@@ -1,6 +1,6 @@
 //! Whether spinning pays on this thread.
 //!
-//! It does not when the process is idle, or when the partner needs this very core. Both show as
+//! It does not when the process is idle, or when the partner cannot get a core. Both show as
 //! spins that end with nothing, and then only an occasional short wait is used to try again.
 
 use std::cell::Cell;
@@ -42,8 +42,8 @@ impl Pace {
 
     fn after(mut self, waited: Duration, longest_spin: Duration) -> Self {
         if !self.spins() {
-            // Sleeping adds the time to wake up, at both ends.
-            self.waits_to_skip -= u16::from(waited < 3 * longest_spin);
+            // Sleeping adds the time to wake up and to get a core, at both ends.
+            self.waits_to_skip -= u16::from(waited < 20 * longest_spin);
         } else if waited <= longest_spin {
             self.credit = (self.credit + 1).min(FULL_CREDIT);
             if self.credit == FULL_CREDIT {

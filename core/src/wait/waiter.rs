@@ -202,52 +202,56 @@ pub(super) fn wait(
         true => config::current().receive_spin,
         false => config::current().spin,
     };
-    let spin_limit = pace::spin_limit(policy).min(remaining);
-    if let Some(waited) = spin(critical, awaited, policy, started, spin_limit)? {
-        pace::record_hit(policy, waited, awaited.is_poll());
+    if let Some(spun) = spin(critical, awaited, policy, started, remaining)? {
+        pace::record_hit(policy, spun, awaited.is_poll());
         return Ok(());
-    }
-    if spin_limit == remaining {
-        return Err(Errno::TIMEDOUT);
     }
     let slept = sleep(critical, awaited, timeout.remaining_at(Instant::now()));
     pace::record(policy, started.elapsed());
     slept
 }
 
-/// Gives roughly how long it took, if something happened.
+/// Gives roughly how long it has spun, if something happened.
 #[inline]
 fn spin(
     critical: &Critical,
     awaited: &mut impl Awaited,
     policy: Spin,
     started: Instant,
-    limit: Duration,
+    remaining: Duration,
 ) -> Result<Option<Duration>> {
-    let (mut waited, mut kernel_due) = (Duration::ZERO, KERNEL_GAP);
-    let mut offer_due = courtesy::gap(policy);
-    while waited < limit {
+    let limit = pace::spin_limit(policy);
+    let (mut waited, mut given_away) = (Duration::ZERO, Duration::ZERO);
+    let (mut kernel_due, mut offer_due) = (KERNEL_GAP, courtesy::gap(policy));
+    while waited.saturating_sub(given_away) < limit {
         let has_any = if waited >= offer_due {
-            waited = courtesy::offer_core(started + waited) - started;
+            given_away += courtesy::offer_core(started + waited);
+            waited = started.elapsed();
             offer_due = waited + courtesy::gap(policy);
             awaited.glance()
         } else {
             glance_awhile(awaited)
         };
+        let spun = Some(waited.saturating_sub(given_away));
         if has_any {
-            return Ok(Some(waited));
+            return Ok(spun);
         }
         if critical.is_interrupted() {
             return Err(Errno::INTR);
         }
         if waited >= kernel_due {
             if awaited.ask_kernel()? {
-                return Ok(Some(waited));
+                return Ok(spun);
             }
             poll::pthread_testcancel();
             kernel_due = waited + KERNEL_GAP;
         }
         waited = started.elapsed();
+        if waited >= remaining {
+            // The thread may have been off its core for most of the time.
+            let has_any = awaited.glance() || awaited.ask_kernel()?;
+            return has_any.then_some(spun).ok_or(Errno::TIMEDOUT);
+        }
     }
     Ok(None)
 }

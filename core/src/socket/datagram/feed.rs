@@ -200,6 +200,11 @@ impl Carrier for Feeds {
     }
 
     #[inline]
+    fn prefetch(&self) {
+        (self.0.iter().filter_map(|feed| feed.channel())).for_each(Channel::prefetch);
+    }
+
+    #[inline]
     fn unread(&self) -> usize {
         self.0.iter().map(|feed| feed.unread()).sum()
     }
