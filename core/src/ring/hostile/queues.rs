@@ -49,7 +49,7 @@ impl Ends {
     fn ask_questions(&self) {
         let cursors = self.cursors();
         assert!(self.reader.unread(cursors) <= self.capacity);
-        assert!(self.reader.next_offset(cursors) < self.capacity);
+        assert!(self.reader.next_offset() < self.capacity);
         let is_writable = self.writer.is_writable(cursors);
         assert!(self.writer.has_room(cursors) == is_writable || !self.is_honest);
         assert!(cursors.kernel_bytes().is_none() || !self.is_honest);
@@ -138,7 +138,7 @@ pub fn drive_datagram_queue(input: &[u8]) {
                 outcome => assert!(outcome.is_ok() && lengths.is_empty() || !ends.is_honest),
             },
             30 => {
-                let next = ends.reader.next_offset(ends.cursors());
+                let next = ends.reader.next_offset();
                 // SAFETY: the offset is below the capacity, and the slack follows.
                 unsafe { (ends.bytes().add(next).cast::<u16>()).write_unaligned(len as u16) };
                 ends.is_honest = false;
