@@ -93,15 +93,22 @@ struct Requests {
 impl Cursors {
     #[inline]
     pub fn writer_phase(&self) -> WriterPhase {
-        use WriterPhase::{Closed, OnKernel, Open, TakingBack};
-        [OnKernel, Open, TakingBack, Closed][self.written.phase.load(Acquire).min(3) as usize]
+        match self.written.phase.load(Acquire) {
+            0 => WriterPhase::OnKernel,
+            1 => WriterPhase::Open,
+            2 => WriterPhase::TakingBack,
+            _ => WriterPhase::Closed,
+        }
     }
 
     #[inline]
     pub fn reader_phase(&self) -> ReaderPhase {
-        use ReaderPhase::{Discarding, Inviting, OnKernel, Stopped};
-        let phase = self.requests.reader_phase.load(Acquire);
-        [OnKernel, Inviting, Stopped, Discarding][phase.min(3) as usize]
+        match self.requests.reader_phase.load(Acquire) {
+            0 => ReaderPhase::OnKernel,
+            1 => ReaderPhase::Inviting,
+            2 => ReaderPhase::Stopped,
+            _ => ReaderPhase::Discarding,
+        }
     }
 
     pub fn set_writer_phase(&self, phase: WriterPhase) {
@@ -281,6 +288,12 @@ impl Writer {
         )
     }
 
+    /// Where the byte will go that comes `distance` after the next.
+    #[inline]
+    pub fn offset_ahead(&self, distance: usize) -> usize {
+        (self.next(0).start + distance) & (self.capacity - 1)
+    }
+
     /// Where to put the next of `wanted` bytes. It is empty if they have to wait: a small write
     /// goes in whole or not at all, so that writes of several threads do not interleave.
     #[inline]
@@ -349,6 +362,10 @@ pub struct Reader {
     /// A power of two.
     capacity: usize,
     head: Private,
+    /// Reading these takes their cache line from the writer, so they are read only when needed.
+    /// The base cannot move while there are unread bytes.
+    tail_seen: Private,
+    base_seen: Private,
 }
 
 impl Reader {
@@ -356,6 +373,8 @@ impl Reader {
         Self {
             capacity,
             head: Private::new(0),
+            tail_seen: Private::new(0),
+            base_seen: Private::new(0),
         }
     }
 
@@ -376,10 +395,10 @@ impl Reader {
         self.head.load(Relaxed)
     }
 
-    /// Where the next byte will be, unless the writer starts over.
+    /// Where the next byte will be, unless the writer has started over.
     #[inline]
-    pub fn next_offset(&self, cursors: &Cursors) -> usize {
-        let base = cursors.written.base.load(Relaxed);
+    pub fn next_offset(&self) -> usize {
+        let base = self.base_seen.load(Relaxed);
         span(self.head.load(Relaxed), base, 0, self.capacity).start
     }
 
@@ -392,7 +411,12 @@ impl Reader {
         wanted: usize,
     ) -> Result<Range<usize>, QueueError> {
         let head = self.head.load(Relaxed);
-        let unread = self.arrivals(cursors).wrapping_sub(head);
+        if self.tail_seen.load(Relaxed).saturating_sub(head) < (skip + wanted).max(1) as u64 {
+            self.tail_seen.store(self.arrivals(cursors), Relaxed);
+            self.base_seen
+                .store(cursors.written.base.load(Relaxed), Relaxed);
+        }
+        let unread = self.tail_seen.load(Relaxed).wrapping_sub(head);
         match cursors.read.head.load(Acquire) {
             shared if shared == head | FROZEN => return Err(QueueError::TakenBack),
             shared if shared != head || unread > self.capacity as u64 => {
@@ -404,7 +428,7 @@ impl Reader {
             .saturating_sub(skip)
             .min(wanted)
             .min(PIECE);
-        let base = cursors.written.base.load(Relaxed);
+        let base = self.base_seen.load(Relaxed);
         Ok(span(head + skip as u64, base, len, self.capacity))
     }
 

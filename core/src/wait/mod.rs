@@ -1,6 +1,8 @@
 //! Calls that may wait: they spin while that pays, then sleep in the kernel.
 
+mod courtesy;
 pub mod epoll;
+mod linger;
 mod pace;
 pub mod poll;
 pub mod select;

@@ -146,7 +146,7 @@ impl Feed {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn front(&self) -> Result<Option<Queued>, QueueError> {
         match &self.supply {
             Supply::Local(_) if self.allowance.load(Relaxed) == 0 => Err(QueueError::Corrupt),
@@ -208,6 +208,11 @@ impl Carrier for Feeds {
                 Supply::Nic(ring, _) => _ = ring.poll(),
             }
         }
+    }
+
+    #[inline]
+    fn prefetch(&self) {
+        (self.0.iter().filter_map(|feed| feed.channel())).for_each(Channel::prefetch);
     }
 
     #[inline]

@@ -1,5 +1,6 @@
 //! How datagrams to one destination leave, as the kernel's routes and neighbours have it.
 
+use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -10,18 +11,20 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6};
 
 use super::options::Options;
 use super::{canonical, claim};
-use crate::proto::HeaderTemplate;
+use crate::proto::{FlowKey, HeaderTemplate};
 use crate::ring::local;
 use crate::ring::nic::{self, NicRing};
 use crate::socket::schedule::Schedule;
 use crate::socket::state::Socket;
 use crate::stats::{Path, Reason};
+use crate::sys::Errno;
 use crate::sys::message::Message;
 use crate::sys::network::{self, Route, RouteKind, RouteQuery};
 
 /// A socket that sends to more destinations than this starts counting afresh.
 const MOST_OUTLETS: usize = 4096;
-/// A learnt path MTU and a local socket's replacement come with no notice, so we ask again.
+/// A learnt path MTU, an IPsec policy and a local socket's replacement come with no notice, so we
+/// ask again.
 const LIFETIME: Duration = Duration::from_millis(500);
 /// Asking again costs as much as this many sends save. A slower flow returns to the kernel.
 const SENDS_WORTH_RENEWING: u32 = 8;
@@ -39,13 +42,21 @@ pub fn note_bind() {
 }
 
 /// An address, and what a send's control messages change.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Destination {
     pub address: SocketAddr,
     source: Option<IpAddr>,
     interface: Option<u32>,
     ttl: Option<u8>,
     tos: Option<u8>,
+}
+
+/// Few destinations differ in their control messages alone.
+impl Hash for Destination {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.address.hash(state);
+    }
 }
 
 impl Destination {
@@ -61,7 +72,7 @@ impl Destination {
     }
 
     /// `Err` has the address, if any, of a message that only the kernel can send.
-    #[inline]
+    #[inline(always)]
     pub fn of(message: &Message<'_>, options: &Options) -> Result<Self, Option<SocketAddr>> {
         let named = || {
             message
@@ -113,17 +124,20 @@ impl Destination {
     }
 }
 
+/// Through the channel of a flow.
+#[derive(Clone, Copy)]
+pub struct LocalWay {
+    pub key: FlowKey,
+    pub ttl: u8,
+    pub tos: u8,
+    pub largest_payload: usize,
+    /// Its inode.
+    receiver: u64,
+}
+
 pub enum Way {
     Kernel,
-    /// Through the channel of the flow from this address.
-    Local {
-        source: IpAddr,
-        ttl: u8,
-        tos: u8,
-        largest_payload: usize,
-        /// Its inode.
-        receiver: u64,
-    },
+    Local(LocalWay),
     Nic {
         ring: Arc<NicRing>,
         template: HeaderTemplate,
@@ -168,17 +182,21 @@ impl Outlet {
 }
 
 impl Socket {
-    /// Counts a send to `destination`, and brings its outlet up to date.
+    /// Counts a send to `destination`, brings its outlet up to date, and returns what `read` finds there.
     #[inline]
-    pub(super) fn prepare_outlet(&mut self, destination: &Destination, now: Instant) {
-        if self
-            .datagrams()
-            .outlets
-            .get_mut(destination)
-            .is_none_or(|outlet| outlet.is_due(now))
+    pub(super) fn prepare_outlet<T>(
+        &mut self,
+        destination: &Destination,
+        now: Instant,
+        read: impl FnOnce(&Way) -> Option<T>,
+    ) -> Option<T> {
+        if let Some(outlet) = self.datagrams().outlets.get_mut(destination)
+            && !outlet.is_due(now)
         {
-            self.renew_outlet(destination, now);
+            return read(&outlet.way);
         }
+        self.renew_outlet(destination, now);
+        read(&self.datagrams().outlets.get(destination)?.way)
     }
 
     #[inline(never)]
@@ -218,7 +236,7 @@ impl Socket {
                 (outlet.schedule.is_due() || is_first) && may_search || follows_a_busy_flow
             }
             // Its channel would have to be given back.
-            Way::Local { .. } => true,
+            Way::Local(_) => true,
             Way::Nic { .. } => outlet.sends >= SENDS_WORTH_RENEWING,
         };
         let was_on_kernel = matches!(outlet.way, Way::Kernel);
@@ -319,13 +337,13 @@ impl Socket {
                     LARGEST_IPV4_PAYLOAD
                 };
                 return Ok((
-                    Way::Local {
-                        source: route.source,
+                    Way::Local(LocalWay {
+                        key: FlowKey::connected(self.protocol, source, address),
                         ttl,
                         tos,
                         largest_payload,
                         receiver,
-                    },
+                    }),
                     LIFETIME,
                 ));
             }
@@ -344,6 +362,13 @@ impl Socket {
         let ring = Some(nic::find(route.interface)?)
             .filter(|ring| ring.namespace == options.namespace)
             .ok_or(Reason::NoNicRing)?;
+        let mtu = path_mtu(&route)?;
+        match network::datagram_mtu(&route, address) {
+            Ok(probed) if probed == mtu => {}
+            Ok(_) | Err(Errno::PERM) => return Err(Reason::Encapsulated),
+            Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => return Err(Reason::OutOfResources),
+            Err(_) => return Err(Reason::NoNextHop),
+        }
         let next_hop = ring.address_of(route.next_hop)?;
         let template = HeaderTemplate::new(
             &ring.framing,
@@ -355,7 +380,7 @@ impl Socket {
             family.forbids_fragments,
         );
         let room = ring.largest_frame().saturating_sub(template.len());
-        let largest_payload = template.largest_payload(path_mtu(&route)?).min(room);
+        let largest_payload = template.largest_payload(mtu).min(room);
         Ok((
             Way::Nic {
                 ring,
@@ -374,10 +399,10 @@ impl Socket {
         address: SocketAddr,
         old: &Way,
     ) -> Result<u64, Reason> {
-        let key = crate::proto::FlowKey::connected(self.protocol, source, address);
+        let key = FlowKey::connected(self.protocol, source, address);
         let receiver = local::peer_owner(&key).map(|owner| owner.inode);
         // A partner that has closed its socket could leave its channel open.
-        if matches!(*old, Way::Local { receiver: known, .. } if receiver != Ok(known)) {
+        if matches!(*old, Way::Local(known) if receiver != Ok(known.receiver)) {
             self.close_channel_to(address, Reason::PartnerRefused);
         }
         self.court(options, source.ip(), address)?;

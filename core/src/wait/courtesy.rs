@@ -1,0 +1,80 @@
+//! Sharing the core while spinning.
+//!
+//! Where the partner waits for this very core, a yield reaches it at a fraction of the cost of
+//! sleeping and being woken. But a thread that has yielded to a CPU-bound job cannot be woken.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use crate::config::Spin;
+use crate::sys::thread;
+
+/// How often a spin offers its core, while nobody has been taking it.
+const OFFER_GAP: Duration = Duration::from_micros(16);
+/// While others do take it, that is checked after this many yields.
+const YIELDS_PER_CHECK: u64 = 16;
+/// Of the time that a yield takes, this much counts as spinning.
+const OWN_SHARE: Duration = Duration::from_micros(4);
+/// Whoever keeps the core for this long is not waiting for anything.
+const LONGEST_TURN: Duration = Duration::from_micros(500);
+/// The next offer then waits for a multiple of the loss, which doubles up to this.
+const LONGEST_GRUDGE: u32 = 64;
+
+#[derive(Clone, Copy)]
+struct Courtesy {
+    is_crowded: bool,
+    /// Since `switches` was read.
+    yields: u64,
+    switches: u64,
+    grudge: u32,
+    withheld_until: Option<Instant>,
+}
+
+thread_local! {
+    static COURTESY: Cell<Courtesy> = const {
+        Cell::new(Courtesy { is_crowded: false, yields: 0, switches: 0, grudge: 1, withheld_until: None })
+    };
+}
+
+/// Whether other threads have been taking the core when offered, so that a spin would hold them up.
+#[inline]
+pub fn is_crowded() -> bool {
+    COURTESY.get().is_crowded
+}
+
+/// How long a spin runs before it next offers the core.
+#[inline]
+pub fn gap(spin: Spin) -> Duration {
+    match spin {
+        Spin::Adaptive(_) if is_crowded() => Duration::ZERO,
+        Spin::Adaptive(_) => OFFER_GAP,
+        _ => Duration::MAX,
+    }
+}
+
+/// Returns the time that went to other threads which also take short turns.
+pub fn offer_core(now: Instant) -> Duration {
+    let mut state = COURTESY.get();
+    if state.withheld_until.is_some_and(|until| now < until) {
+        return Duration::ZERO;
+    }
+    rustix::thread::sched_yield();
+    let away = now.elapsed();
+    state.yields += 1;
+    if away > LONGEST_TURN {
+        state.withheld_until = Some(now + away + state.grudge * away.min(8 * LONGEST_TURN));
+        (state.is_crowded, state.grudge) = (false, LONGEST_GRUDGE.min(2 * state.grudge));
+    } else if !state.is_crowded || state.yields >= YIELDS_PER_CHECK {
+        if state.is_crowded {
+            state.grudge = state.grudge.div_ceil(2);
+        }
+        let switches = thread::involuntary_switches();
+        state.is_crowded = 2 * switches.saturating_sub(state.switches) >= state.yields;
+        (state.yields, state.switches) = (0, switches);
+    }
+    COURTESY.set(state);
+    match state.is_crowded {
+        true => away.saturating_sub(OWN_SHARE),
+        false => Duration::ZERO,
+    }
+}
