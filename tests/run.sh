@@ -7,7 +7,7 @@ tests/install-packages.sh binutils curl ethtool gcc iperf3 iproute2 jq libc6-dev
     libjemalloc2 nftables nginx redis-server redis-tools sockperf tcpdump tshark util-linux wrk
 tests/install-packages.sh haproxy libmemcached-tools liburing-dev memcached openssl postgresql \
     python3 socat
-tests/install-packages.sh libcap2-bin strace
+tests/install-packages.sh libcap2-bin librdmacm1 strace
 command -v node >/dev/null || tests/install-packages.sh nodejs
 command -v javac >/dev/null || tests/install-packages.sh default-jdk-headless
 cargo build --release --locked

@@ -7,6 +7,7 @@ mod ipoib_paths;
 mod model;
 mod soft_roce;
 mod soft_roce_ud;
+mod soft_roce_with_doctor;
 mod subnet;
 mod tcp;
 mod traffic;
