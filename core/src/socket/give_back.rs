@@ -15,7 +15,7 @@ use super::state::{Direction, Socket};
 use super::take_back;
 use crate::ring::{ReaderPhase, WriterPhase, service};
 use crate::stats::Reason;
-use crate::sys::poll::{BROKEN, PEER_SHUT_DOWN, READABLE, URGENT};
+use crate::sys::poll::{BROKEN, Events, PEER_SHUT_DOWN, READABLE, URGENT};
 use crate::sys::{Errno, await_condition};
 
 /// How long bytes that are being taken back are waited for, so that they never seem to vanish.
@@ -73,7 +73,12 @@ impl Socket {
             borrow.draining = Some(borrow.link.channel.ring().true_cause(reason));
             let (link, channel) = (&borrow.link, &borrow.link.channel);
             if link.sends_on_ring() && channel.partner_reading() != ReaderPhase::Discarding {
-                let written = take_back::run(channel, kernel);
+                let was_intact = kernel.events(0) & BROKEN == 0;
+                let outcome = take_back::run(channel, kernel);
+                self.owes_reset |= was_intact
+                    && outcome == Err(Errno::PIPE)
+                    && kernel.events(0) & libc::POLLERR as Events == 0;
+                let written = outcome.unwrap_or(0);
                 self.kernel_bytes[Direction::Send] += written;
                 self.has_outlived_reader = written > 0 && channel.ring().is_partner_gone();
             }
@@ -88,8 +93,11 @@ impl Socket {
     #[inline]
     pub(super) fn take_late_reset(&mut self, direction: Direction) -> Option<Errno> {
         let kernel = self.kernel();
-        let is_due =
-            self.has_outlived_reader && (direction == Direction::Send || kernel.unread() == Ok(0));
+        let is_due = (self.has_outlived_reader || self.owes_reset)
+            && (direction == Direction::Send || kernel.unread() == Ok(0));
+        if is_due && std::mem::take(&mut self.owes_reset) {
+            return Some(Errno::CONNRESET);
+        }
         match is_due
             .then(|| kernel.with(|fd| socket_error(fd)))?
             .ok()?

@@ -197,7 +197,10 @@ impl<'a> Receive<'a> {
             // The ring is no use until the bytes before it have arrived.
             Err(Errno::AGAIN) if socket.bytes_before_ring().is_some() => Step::Dry(usize::MAX),
             Err(Errno::AGAIN) => Step::Dry(0),
-            Err(error) => Step::Ended(self.give_up(error)),
+            Err(error) => {
+                socket.owes_reset |= self.filled() > 0 && error == Errno::CONNRESET;
+                Step::Ended(self.give_up(error))
+            }
         }
     }
 }
@@ -231,7 +234,7 @@ impl Transfer for Receive<'_> {
         let peeks_at_all = self.has(libc::MSG_PEEK) && self.has(libc::MSG_WAITALL);
         loop {
             let inflow = socket.inflow();
-            if inflow == Inflow::Kernel
+            if inflow != Inflow::Ring
                 && self.filled() == 0
                 && let Some(error) = socket.take_late_reset(Direction::Receive)
             {

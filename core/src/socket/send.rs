@@ -217,7 +217,10 @@ impl<S: Source> Send<S> {
                     socket.count_on_kernel(Direction::Send, len);
                 }
                 Err(Errno::AGAIN) => return Attempt::Unready(0),
-                Err(error) => return Attempt::Finished(self.give_up(error)),
+                Err(error) => {
+                    socket.owes_reset |= self.sent > 0 && error == Errno::CONNRESET;
+                    return Attempt::Finished(self.give_up(error));
+                }
             }
         }
         Attempt::Finished(Ok(self.sent))

@@ -93,6 +93,8 @@ pub struct Socket {
     pub kept_error: Option<Errno>,
     /// The peer died with bytes unread, which were then written to the kernel socket.
     pub(super) has_outlived_reader: bool,
+    /// A call of ours has used up the error of a reset, which the program has yet to see.
+    pub(super) owes_reset: bool,
     pub(super) registrations: SmallVec<[Registration; 1]>,
     pub(super) datagrams: Option<Box<Datagrams>>,
     pub(super) multicast: Multicast,
@@ -140,6 +142,7 @@ impl Socket {
             blocked: 0,
             kept_error: None,
             has_outlived_reader: false,
+            owes_reset: false,
             registrations: SmallVec::new(),
             datagrams: None,
             multicast: Multicast::default(),

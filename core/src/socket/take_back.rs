@@ -74,7 +74,7 @@ pub fn with_death_as_reset<T>(socket: KernelSocket, step: impl FnOnce() -> T) ->
 }
 
 /// Returns how many bytes went to the kernel. If they could not all go, the connection is reset.
-pub fn run(channel: &Channel, socket: KernelSocket) -> u64 {
+pub fn run(channel: &Channel, socket: KernelSocket) -> Result<u64> {
     let written = with_death_as_reset(socket, || match channel.take_back() {
         Ok(pieces) => write(socket, pieces, channel.ring().is_partner_gone()),
         Err(_) => Err(Errno::PROTO),
@@ -82,11 +82,10 @@ pub fn run(channel: &Channel, socket: KernelSocket) -> u64 {
     if written.is_ok_and(|len| len > 0) && channel.remote().is_none() {
         await_departure(socket);
     }
-    written.unwrap_or_else(|error| {
+    written.inspect_err(|&error| {
         if error != Errno::PIPE {
             socket.reset();
         }
-        0
     })
 }
 
