@@ -69,25 +69,21 @@ static void *write_stream(void *fd) {
     return NULL;
 }
 
-/* Writes and reads TOTAL bytes. A third of the way through, it runs the upset if there is one. */
+/* Writes TOTAL bytes, and reads and compares as many. The upset, if any, comes after a third. */
 static void trade(int fd, intptr_t upset) {
     const struct upset *due = (void *)upset;
     unsigned char *source = make_source(), bytes[STEP];
     pthread_t writer = start_thread(write_stream, (void *)(intptr_t)fd);
-    uint64_t sum = 0, checksum = 0;
     for (long offset = 0, got; offset < TOTAL; offset += got) {
         got = MUST(read(fd, bytes, STEP - offset % 7));
         if (got == 0 || memcmp(bytes, source + offset % PERIOD, got) != 0)
             fail("the %ld bytes at offset %ld are not the stream's", got, offset);
-        for (long i = 0; i < got; i++)
-            checksum += sum += bytes[i];
         if (due && offset > TOTAL / 3) {
             due->run(fd, due->argument);
             due = NULL;
         }
     }
     join_thread(writer);
-    note("checksum %016llx", (unsigned long long)checksum);
 }
 
 static void trade_with_peer(struct flow flow, const struct upset *upset) {
@@ -97,18 +93,10 @@ static void trade_with_peer(struct flow flow, const struct upset *upset) {
     exchange(flow);
 }
 
-/* A loaded machine can stall a reader for long enough to end the borrow. */
 static void trade_on_ring(struct flow flow) {
-    for (int attempt = 0; is_under_shim(); attempt++) {
-        REQUIRE(attempt < 4);
-        warm_up(flow);
-        long before = kernel_segments();
-        peer_start(flow, trade, 0);
-        trade(flow.fd, 0);
-        peer_join();
-        if (kernel_segments() - before <= 4)
-            return;
-    }
+    warm_up(flow);
+    trade_with_peer(flow, NULL);
+    expect_no_segments();
 }
 
 PROCESS_SCENARIO(streams_both_ways) {

@@ -1,0 +1,71 @@
+# What the scenarios of streams.c ask suite.sh to do for them, and how that is undone.
+# shellcheck shell=bash disable=SC2016,SC2154 # jq's variables, and those of suite.sh
+
+expect_stats() {
+    stats "$1" "$2" >/dev/null && return
+    echo "not true: $2"
+    stats "$1" 'del(.. | select(. == 0))'
+    return 1
+}
+
+lose() {
+    : >"$work/upset"
+    for link in veth0 veth1; do tc qdisc replace dev $link root netem limit 10000 loss "$1"; done
+}
+
+expect_losses() { tc -s qdisc show dev veth0 | grep -q 'dropped [1-9]'; }
+
+# Drops RoCE's UDP port, and nothing else.
+cut_rdma() {
+    : >"$work/upset"
+    for link in veth0 veth1; do
+        tc -batch - <<END || return
+qdisc replace dev $link root handle 1: prio
+qdisc add dev $link parent 1:3 netem loss 100%
+filter add dev $link parent 1: protocol ip u32 match ip protocol 17 0xff match ip dport 4791 0xffff flowid 1:3
+END
+    done
+}
+
+# Soft-RoCE finishes going only once the processes that have it open have ended.
+remove_device() {
+    rdma link delete rxe0 &
+    echo $! >"$work/removal"
+}
+
+# cost KIND MESSAGES PID PID: prints and checks what both processes have spent since `cost start`.
+cost() {
+    local totals='[ring(.work_requests), ring(.doorbells_rung), ring(.copies), ring(.copied_bytes), socket(.ring.bytes_sent)]'
+    local now bounds
+    now=$({ stats "$3" "$totals" && stats "$4" "$totals"; } | jq -sc 'transpose | map(add)')
+    case $1 in
+    start) echo "$now" >"$work/cost" && return ;;
+    small) bounds='.work_requests == 1 and .doorbells == 1' ;;
+    bulk) bounds='.copies_of_each_byte <= 2.01 and .work_requests < 4' ;;
+    esac
+    jq -c --argjson now "$now" --argjson messages "$2" '[$now, .] | transpose | map(.[0] - .[1]) | {
+        bytes: (.[4] / $messages), work_requests: (.[0] / $messages), doorbells: (.[1] / $messages),
+        copies_of_each_byte: (.[3] / .[4]) }' "$work/cost" >"$work/spent"
+    echo "    each $1 message, both ends together: $(<"$work/spent")"
+    jq -e "$bounds" "$work/spent" >/dev/null
+}
+
+take_orders() {
+    local order
+    while read -r order <"$RDMA_ORDERS"; do
+        eval "$order"
+        echo $? >"$RDMA_ANSWERS"
+    done
+}
+
+mend() {
+    if [[ -e $work/upset ]]; then
+        rm "$work/upset"
+        for link in veth0 veth1; do tc qdisc del dev $link root; done
+    fi
+    if [[ -e $work/removal ]]; then
+        "${limit[@]}" tail -s 0.1 --pid "$(<"$work/removal")" -f /dev/null
+        rm "$work/removal"
+        rdma link add rxe0 type rxe netdev veth0
+    fi
+}
