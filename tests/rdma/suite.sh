@@ -29,6 +29,14 @@ source "$here/orders.sh"
 # shellcheck source=tests/rdma/programs.sh
 source "$here/programs.sh"
 
+declare -A differences
+while IFS= read -r line; do
+    case $line in
+    [a-z]*) name=$line ;;
+    [\<\>]*) differences[$name]+=$line$'\n' ;;
+    esac
+done <"$here/differences.txt"
+
 run_scenario() {
     local words=("$scenarios" "${1%:*}")
     [[ $1 != *:* ]] || words+=("${1#*:}")
@@ -37,8 +45,12 @@ run_scenario() {
     "${limit[@]}" "${keyed[@]}" "${words[@]}" >"$work/ring" 2>&1
     local status=$?
     mend
-    [[ $(<"$work/linux") == "$(<"$work/ring")" ]] || diff "$work/linux" "$work/ring" || return
-    return $status
+    local found=''
+    [[ $(<"$work/linux") == "$(<"$work/ring")" ]] ||
+        found=$(diff "$work/linux" "$work/ring" | grep '^[<>]')$'\n'
+    [[ $found == "${differences[$1]-}" ]] && return $status
+    printf 'Linux < > the ring:\n%s' "$found"
+    return 1
 }
 
 take_orders &

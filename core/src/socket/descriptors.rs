@@ -125,7 +125,7 @@ fn forget_set(fd: RawFd) {
 impl Socket {
     /// As on Linux, closing with unread bytes resets the connection.
     pub(super) fn discard_on_close(&mut self) {
-        self.give_back(Reason::Closing);
+        self.give_back_to_close(Reason::Closing);
         if self.is_borrowed() {
             if self.is_stream() && !self.only_awaits_partner() {
                 take_back::reset_on_close(self.kernel());

@@ -100,7 +100,7 @@ pub fn spawning(_: &Critical) {
 pub fn exiting(_: &Critical) {
     IS_EXITING.store(true, SeqCst);
     let borrowed = || SOCKETS.each().filter(|socket| socket.is_borrowed());
-    borrowed().for_each(|mut socket| socket.give_back(Reason::ProcessChange));
+    borrowed().for_each(|mut socket| socket.give_back_to_close(Reason::ProcessChange));
     await_condition(Stranded::Keep.patience(), || {
         borrowed().all(|mut socket| {
             socket.finish_draining();

@@ -10,6 +10,7 @@ use super::courtship::Courtship;
 use super::give_back::TAKE_BACK_TIME;
 use super::link::FlowSink;
 use super::state::{Origin, Socket};
+use super::take_back;
 use crate::config;
 use crate::proto::FlowKey;
 use crate::ring::rdma;
@@ -134,6 +135,21 @@ impl Socket {
             self.give_back(Reason::Closing);
         }
         is_in_doubt
+    }
+
+    /// Gives the flow back for a close or an exit. If that is going to reset the connection, the
+    /// kernel would drop bytes that it had been given just before, though they had arrived long ago.
+    pub(super) fn give_back_to_close(&mut self, reason: Reason) {
+        let kernel = self.kernel();
+        if let Some(link) = self.link().filter(|link| link.sends_on_ring())
+            && let Some(remote) = link.channel.remote()
+            && (link.channel.has_unread()
+                || kernel.unread() != Ok(0)
+                || take_back::resets_on_close(kernel))
+        {
+            remote.leave_sent_bytes();
+        }
+        self.give_back(reason);
     }
 
     /// Whether the flow is still borrowed though it has nothing unread.

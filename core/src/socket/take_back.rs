@@ -62,6 +62,10 @@ pub fn reset_on_close(socket: KernelSocket) {
     let _ = socket.set_option(LINGER, [1, 0]);
 }
 
+pub fn resets_on_close(socket: KernelSocket) -> bool {
+    socket.option::<[c_int; 2]>(LINGER) == Ok([1, 0])
+}
+
 /// While `step` has bytes that the kernel lacks, our death must not look like a clean end.
 pub fn with_death_as_reset<T>(socket: KernelSocket, step: impl FnOnce() -> T) -> T {
     let linger = socket.option::<[c_int; 2]>(LINGER).unwrap_or_default();

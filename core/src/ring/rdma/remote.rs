@@ -89,6 +89,11 @@ impl Remote {
         self.session(Session::decide)
     }
 
+    /// Keeps the give-back that has to follow from taking back what has been sent.
+    pub fn leave_sent_bytes(&self) {
+        self.session(Session::leave);
+    }
+
     pub fn close(&self) {
         self.session(Session::close);
     }

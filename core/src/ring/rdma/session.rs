@@ -296,6 +296,13 @@ impl Session {
         Ok(())
     }
 
+    /// Leaves the bytes that have been sent on the ring, in place of a take-back.
+    pub fn leave(&mut self, tag: Tag) {
+        if !self.is_partner_gone {
+            let _ = self.decide(tag);
+        }
+    }
+
     /// Called once the kernel socket has what was taken back.
     pub fn close(&mut self, tag: Tag) {
         let _ = self.decide(tag);
