@@ -2,11 +2,13 @@
 //! kind has a folder; the queues, doorbells and service thread that they share are here.
 
 mod any;
+pub mod capture;
 mod channel;
 pub mod datagram;
 mod device;
 mod dispatch;
 mod doorbell;
+mod flags;
 mod flows;
 mod foreign;
 pub mod guardian;
@@ -26,6 +28,7 @@ mod steering;
 mod tag;
 #[cfg(test)]
 mod tests;
+pub mod trial;
 pub mod verbs;
 pub mod xdp;
 

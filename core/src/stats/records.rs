@@ -63,6 +63,14 @@ impl SocketStats {
         self.0.set(record::SOCKET_SEND_QUEUE, send as u64);
     }
 
+    pub fn serial(&self) -> u64 {
+        self.0.serial()
+    }
+
+    pub fn get(&self, counter: SocketCounter) -> u64 {
+        self.0.counter(counter).load(Relaxed)
+    }
+
     /// Callers hold the socket's lock: two threads adding to one counter at once could lose a count.
     #[inline]
     pub fn add(&self, counter: SocketCounter, n: u64) {
@@ -89,6 +97,11 @@ impl RingStats {
     /// `partner_pid` is 0 if the ring has no partner process.
     pub fn open(path: Path, partner_pid: u32) -> Self {
         Self::open_in(Store::published(), path, partner_pid)
+    }
+
+    /// A record that leaves no file behind.
+    pub fn unpublished() -> Self {
+        Self::open_in(Box::leak(Box::default()), Path::Local, 0)
     }
 
     fn open_in(store: &'static Store, path: Path, partner_pid: u32) -> Self {
@@ -185,11 +198,6 @@ impl WaitSetStats {
 
 #[cfg(test)]
 impl RingStats {
-    /// A record that leaves no file behind.
-    pub fn unpublished() -> Self {
-        Self::open_in(Box::leak(Box::default()), Path::Local, 0)
-    }
-
     pub fn get(&self, counter: RingCounter) -> u64 {
         self.0.counter(counter).load(Relaxed)
     }
