@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the tests that need the real libibverbs, 802.1Q or huge pages, in one virtual machine.
 # usage: tests/soft-roce.sh [--all | TEST...]
-# Of tests/scenarios, it runs those in rdma/spread.txt on the rdma ring, or with --all every one.
+# Of tests/scenarios, it runs those in rdma/spread.txt on the rdma ring, or with --all the rest too.
 # A TEST is `verbs`, or one of rdma/suite.sh. It does not rebuild the library.
 # Under CI=true it installs what it needs. Elsewhere it installs nothing, and may skip.
 set -euo pipefail
@@ -34,7 +34,9 @@ own="$(sed -nE 's/^test_(\w+)\(\).*/\1/p' tests/rdma/programs.sh) $(scenarios_in
 case ${1-} in
 '') names="verbs $own $(grep -v '^#' tests/rdma/spread.txt)" ;;
 --all)
-    names="verbs $own $(scenarios_in tests/scenarios/*.c)"
+    # One needs loopback's addresses, and two move gigabytes.
+    left_out='ipv4_between_two_addresses|gigabyte_back_and_forth|offsets_past_32_bits'
+    names="verbs $own $(scenarios_in tests/scenarios/*.c | grep -vE "$left_out")"
     : "${SOFT_ROCE_VM_TIMEOUT:=7200}"
     ;;
 *) names=$* ;;
@@ -62,7 +64,7 @@ if ((${#rdma_tests[@]} > 0)); then
     program=$target/rdma-scenarios
     # The ring's librdmacm has to find the ibv_modify_qp of streams.c.
     [[ -x $program && ! $(find tests/{rdma,scenarios} -name '*.[ch]' -newer "$program") ]] ||
-        cc -O1 -g -pthread -Wall -Wextra ${CI:+-Werror} -Wl,--export-dynamic-symbol=ibv_modify_qp \
+        cc -O1 -pthread -Wall -Wextra ${CI:+-Werror} -Wl,--export-dynamic-symbol=ibv_modify_qp \
             -o "$program" tests/{rdma,scenarios}/*.c \
             tests/scenarios/support/{flow,main,peer,registry,sets,system,tasks,transcript}.c
     commands+="

@@ -23,6 +23,7 @@ for from in 0 1; do
         read -r family prefix <<<"$hosts"
         ip "$family" -batch - <<END
 rule add priority 10 iif lo to $prefix$((to + 1)) lookup 10
+rule add priority 10 oif veth$from to $prefix$((to + 1)) lookup 10
 route add $prefix$((to + 1)) dev veth$from src $prefix$((from + 1)) table 10
 neighbour replace $prefix$((to + 1)) lladdr $mac dev veth$from
 END

@@ -13,6 +13,12 @@ lose() {
     for link in veth0 veth1; do tc qdisc replace dev $link root netem limit 10000 loss "$1"; done
 }
 
+# For longer than a give-back waits for the peer.
+lose_briefly() {
+    lose 100%
+    { nap 0.6 && lose 0%; } &
+}
+
 expect_losses() { tc -s qdisc show dev veth0 | grep -q 'dropped [1-9]'; }
 
 # Drops RoCE's UDP port, and nothing else.

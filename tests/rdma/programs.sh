@@ -1,10 +1,6 @@
 # Real programs on the rdma ring, and peers that cannot have it. Part of suite.sh.
 # shellcheck shell=bash disable=SC2154 # the variables of suite.sh
 
-# Starting a program takes the guest long, so the loops below use the shell's own commands.
-mkfifo "$work/silence"
-nap() { read -rt "$1" <>"$work/silence" || true; }
-
 # Sets $segments to those that TCP has sent, and $packets to all that the server's link has received.
 read_counters() {
     local lines line fields

@@ -110,7 +110,9 @@ PROCESS_SCENARIO(streams_under_loss) {
     struct flow flow = borrowed_flow();
     ask_suite(0, (intptr_t) "lose 0.5%\n");
     trade_with_peer(flow, NULL);
-    ask_suite(0, (intptr_t) "expect_losses\n");
+    /* TCP's packets are too large and few to be sure of one. */
+    if (is_under_shim())
+        ask_suite(0, (intptr_t) "expect_losses\n");
     expect_stats("socket(.ring.bytes_received) > 1e6");
 }
 
@@ -161,6 +163,53 @@ PROCESS_SCENARIO(killed_peer_is_a_reset_after_its_bytes) {
     receive_pattern(flow.fd, IN_FLIGHT);
     long result = read(flow.fd, &(char){0}, 1);
     REQUIRE(is_under_shim() ? result < 0 && errno == ECONNRESET : result == 0);
+}
+
+/* The peer's FIN closes the connection, so the kernel has no reset to report. */
+PROCESS_SCENARIO(killed_peer_is_a_reset_after_a_half_close) {
+    struct flow flow = borrowed_flow();
+    MUST(kill(peer_pid(), SIGSTOP));
+    MUST(waitpid(peer_pid(), NULL, WUNTRACED));
+    MUST(shutdown(flow.fd, SHUT_WR));
+    MUST(kill(peer_pid(), SIGKILL));
+    peer_await_end();
+    long result = read(flow.fd, &(char){0}, 1);
+    REQUIRE(is_under_shim() ? result < 0 && errno == ECONNRESET : result == 0);
+}
+
+static void leave(int fd UNUSED, intptr_t unused UNUSED) { exit(0); }
+
+/* The peer's last call starts the pairing, so only this end comes to use it. */
+PROCESS_SCENARIO(exit_with_an_unused_pairing_is_a_clean_end) {
+    enum { CALLS_TO_PAIR = 17 };
+    struct flow flow = open_flow();
+    for (int i = 0; i < CALLS_TO_PAIR; i++)
+        peer_run(flow, send_text, (intptr_t) "x");
+    for (int i = 0; i < CALLS_TO_PAIR + 20; i++) {
+        REQUIRE(recv(flow.fd, &(char){0}, 1, MSG_PEEK) == 1);
+        sleep_ms(i < CALLS_TO_PAIR ? 0 : 50);
+    }
+    expect_stats("socket(.borrows) == 1");
+    peer_start(flow, leave, 0);
+    peer_await_end();
+    receive_text(flow.fd, 100);
+    read_once(flow.fd, 0);
+}
+
+static void close_and_leave(int fd, intptr_t length) {
+    send_pattern(fd, length);
+    MUST(close(fd));
+    leave(fd, 0);
+}
+
+/* Only a second try gets the peer's last word through. */
+PROCESS_SCENARIO(exit_while_the_link_is_out_is_a_clean_end) {
+    struct flow flow = borrowed_flow();
+    ask_suite(0, (intptr_t) "lose_briefly\n");
+    peer_start(flow, close_and_leave, 1000);
+    peer_await_end();
+    receive_pattern(flow.fd, 1000);
+    read_once(flow.fd, 0);
 }
 
 PROCESS_SCENARIO(flows_share_a_queue_pair) {

@@ -23,6 +23,10 @@ sums='def ring(f): [.rings[], .closed_rings | f] | add; def socket(f): [.sockets
 
 stats() { "$build/accel" stats --json --pid "$1" | jq -ce "$sums .processes[0] | $2"; }
 
+# Starting a program takes the guest long, so loops use the shell's own commands.
+mkfifo "$work/silence"
+nap() { read -rt "$1" <>"$work/silence" || true; }
+
 here=$(dirname "$0")
 # shellcheck source=tests/rdma/orders.sh
 source "$here/orders.sh"
@@ -48,7 +52,7 @@ run_scenario() {
     local found=''
     [[ $(<"$work/linux") == "$(<"$work/ring")" ]] ||
         found=$(diff "$work/linux" "$work/ring" | grep '^[<>]')$'\n'
-    [[ $found == "${differences[$1]-}" ]] && return $status
+    [[ $found == "${differences[${1%:*}]-}" ]] && return $status
     printf 'Linux < > the ring:\n%s' "$found"
     return 1
 }

@@ -169,8 +169,8 @@ SCENARIO(mapped_client) { check_family(ends.ipv4, ends.mapped); }
 SCENARIO(mapped_at_both_ends) { check_family("::", ends.mapped); }
 
 LOOPBACK_SCENARIO(both_ends_in_one_thread) {
-    int listener = listen_on("127.0.0.1");
-    struct flow flow = {.fd = connect_to("127.0.0.1", port_of(listener))};
+    int listener = listen_on(ends.ipv4);
+    struct flow flow = {.fd = connect_to(ends.ipv4, port_of(listener))};
     flow.peer_fd = accept_from(listener);
     warm_up_by(play_both_ends, flow);
     play_both_ends(flow);

@@ -156,7 +156,8 @@ PROCESS_SCENARIO(child_never_sees_a_clean_end_after_missing_bytes) {
     peer_sends(flow, "last");
     MUST(kill(peer_pid(), SIGKILL));
     peer_await_end();
-    MUST(shutdown(flow.fd, SHUT_WR));
+    /* On the rdma ring it has been reset already. */
+    REQUIRE(shutdown(flow.fd, SHUT_WR) == 0 || errno == ENOTCONN);
     in_child(read_without_a_clean_end, flow.fd, 0);
 }
 

@@ -194,6 +194,8 @@ impl Socket {
             None if since.elapsed() > Stranded::Keep.patience() => {
                 self.give_back(Reason::KernelBytes)
             }
+            // Across a network they may take any time.
+            Some(_) if borrow.link.channel.remote().is_some() => {}
             Some(_) if since.elapsed() > Stranded::Reset.patience() => {
                 self.abort(Reason::PartnerRefused)
             }

@@ -63,6 +63,7 @@ pub fn listening(_: &Critical, fd: RawFd) {
 /// Called before a connect to AF_UNSPEC, which drops the connection.
 pub fn disconnecting(_: &Critical, fd: RawFd) {
     if let Some(mut socket) = table::socket(fd).filter(|socket| socket.origin != Origin::Fresh) {
+        socket.leave_sent_bytes();
         socket.pin(Reason::Closing);
         socket.discard_unread(Reason::Closing);
     }

@@ -88,6 +88,7 @@ pub fn vanishing(_: &Critical) {
     for socket in SOCKETS.each().filter(|socket| socket.is_borrowed()) {
         socket.hand_back(Reason::ProcessChange, Stranded::Keep);
     }
+    ring::rdma::say_farewell();
 }
 
 /// Called before posix_spawn, system or popen. [`children::settled`] has to follow.
@@ -116,9 +117,15 @@ pub fn exiting(_: &Critical) {
                 drop(socket.hand_back(Reason::ProcessChange, Stranded::Reset))
             }
             Holding::Alone => take_back::reset_on_close(socket.kernel()),
+            _ if socket.only_awaits_partner() => (socket
+                .hand_back(Reason::ProcessChange, Stranded::Keep))
+            .filter(|socket| socket.is_borrowed())
+            .into_iter()
+            .for_each(|mut socket| socket.abort(Reason::ProcessChange)),
             _ => socket.abort(Reason::ProcessChange),
         }
     }
+    ring::rdma::say_farewell();
     stats::withdraw();
     stats::reporter::await_report();
 }

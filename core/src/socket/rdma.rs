@@ -16,8 +16,8 @@ use crate::proto::FlowKey;
 use crate::ring::rdma;
 use crate::stats::Reason;
 use crate::sys::buffers::Buffers;
-use crate::sys::poll::{Events, READABLE};
-use crate::sys::{self, await_condition};
+use crate::sys::poll::READABLE;
+use crate::sys::{self, Errno, await_condition};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(64);
@@ -137,17 +137,23 @@ impl Socket {
         is_in_doubt
     }
 
-    /// Gives the flow back for a close or an exit. If that is going to reset the connection, the
-    /// kernel would drop bytes that it had been given just before, though they had arrived long ago.
+    /// Precedes a give-back that a reset will follow. The kernel would drop the bytes that it had
+    /// just been given, though they reached the partner long ago.
+    pub(super) fn leave_sent_bytes(&self) {
+        if let Some(remote) = self.link().and_then(|link| link.channel.remote()) {
+            remote.leave_sent_bytes();
+        }
+    }
+
+    /// Gives the flow back for a close or an exit.
     pub(super) fn give_back_to_close(&mut self, reason: Reason) {
         let kernel = self.kernel();
-        if let Some(link) = self.link().filter(|link| link.sends_on_ring())
-            && let Some(remote) = link.channel.remote()
+        if let Some(link) = self.link().filter(|link| link.channel.remote().is_some())
             && (link.channel.has_unread()
                 || kernel.unread() != Ok(0)
                 || take_back::resets_on_close(kernel))
         {
-            remote.leave_sent_bytes();
+            self.leave_sent_bytes();
         }
         self.give_back(reason);
     }
@@ -181,18 +187,20 @@ impl Socket {
         }
         // Read before the loss, which comes with it.
         let is_settled = !channel.awaits_last_word();
-        if channel.remote().is_some_and(|remote| remote.take_loss()) {
-            if kernel.peer_address().is_some() {
-                kernel.reset();
-            }
-            if self.bytes_before_ring().is_some_and(|missing| missing > 0) {
-                return self.end_borrow(reason);
-            }
+        // What the kernel socket holds may repeat the ring's bytes, or follow some that are missing.
+        let has_only_an_error = || self.has_pending_error() && kernel.unread() == Ok(0);
+        let has_loss = channel.remote().is_some_and(rdma::Remote::has_loss);
+        if has_loss && !has_only_an_error() {
+            kernel.reset();
         }
-        let has_error = || kernel.events(0) & libc::POLLERR as Events != 0;
-        if channel.unread() == 0 && (is_settled || has_error()) {
-            if is_frozen() {
+        let is_cut_off = has_loss && self.bytes_before_ring().is_some_and(|missing| missing > 0);
+        if is_cut_off || channel.unread() == 0 && (is_settled || has_only_an_error()) {
+            if !has_loss && is_frozen() {
                 await_condition(TAKE_BACK_TIME, has_news);
+            }
+            // A connection that had closed already has no error of its own to report.
+            if has_loss && !self.has_pending_error() {
+                self.kept_error = Some(Errno::CONNRESET);
             }
             self.end_borrow(reason);
         }

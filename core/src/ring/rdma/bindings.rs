@@ -29,6 +29,9 @@ pub struct rdma_cm_id {
     pub channel: *mut rdma_event_channel,
     pub context: *mut c_void,
     pub qp: *mut ibv_qp,
+    /// These two begin `route.addr`.
+    pub src_addr: libc::sockaddr_storage,
+    pub dst_addr: libc::sockaddr_storage,
 }
 
 #[derive(FromZeros)]

@@ -1,15 +1,16 @@
 //! The control connection: plain TCP between the two processes, beside the program's own.
 //!
 //! It carries what has to get through when the queue pair has failed or the device is gone, and
-//! the kernel delivers it to a stopped process or after the sender's exit. No call blocks.
+//! the kernel delivers it to a stopped process. No call blocks.
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
 use super::message::{LONGEST_HEADER, LONGEST_RESCUE};
+use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::private_fd::{PrivateFd, Registry};
 use crate::sys::{Errno, Result};
 
@@ -104,6 +105,12 @@ impl Control {
         let used = split_messages(&self.partial, each)?;
         self.partial.drain(..used);
         Ok(())
+    }
+
+    /// Whether the partner's kernel has all that was written.
+    pub fn is_flushed(&self) -> bool {
+        let outgoing = (self.socket).with(|fd| KernelSocket(fd.as_raw_fd()).outgoing());
+        !matches!(outgoing, Ok(1..))
     }
 
     /// What is refused stays. A broken connection shows in [`Self::read`], after its last messages.

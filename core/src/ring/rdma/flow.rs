@@ -77,6 +77,7 @@ pub struct Flow {
 
     has_invited: bool,
     owes_opened: bool,
+    was_asked_to_freeze: bool,
     arrived: u64,
     reported: u64,
     /// Bytes may be missing, and the reader has to get a reset.
@@ -112,6 +113,7 @@ impl Flow {
             is_closed: false,
             has_invited: false,
             owes_opened: false,
+            was_asked_to_freeze: false,
             arrived: 0,
             reported: 0,
             has_loss: false,
@@ -137,6 +139,10 @@ impl Flow {
         self.incoming().writer_phase() == WriterPhase::Closed
     }
 
+    pub fn is_unopened(&self) -> bool {
+        self.outgoing().kernel_bytes().is_none()
+    }
+
     fn is_receiving(&self) -> bool {
         self.incoming().writer_phase() == WriterPhase::Open
     }
@@ -149,9 +155,9 @@ impl Flow {
 
     /// The next message for the queue pair, and the bytes that go with it.
     #[inline]
-    pub fn next_message(&mut self) -> Option<(Opcode, [u64; 2], Option<Body>)> {
+    pub fn next_message(&mut self) -> Option<(Opcode, [u64; 3], Option<Body>)> {
         let consumed = self.incoming().head();
-        let plain = |opcode, word| Some((opcode, [word, 0], None));
+        let plain = |opcode, word| Some((opcode, [word, 0, 0], None));
         if self.is_released {
             let is_due = !mem::replace(&mut self.has_sent_detach, true);
             return plain(Opcode::Detach, 0).filter(|_| is_due);
@@ -192,22 +198,18 @@ impl Flow {
         tail: u64,
         window: Window,
         consumed: u64,
-    ) -> (Opcode, [u64; 2], Option<Body>) {
+    ) -> (Opcode, [u64; 3], Option<Body>) {
         let (start, bytes, key) = (self.sent, self.source(self.sent, tail), self.source_key);
         self.sent += bytes.len() as u64;
-        let (opcode, position, target) = if bytes.len() <= LONGEST_EAGER {
-            (Opcode::Eager, start, None)
+        let (opcode, target) = if bytes.len() <= LONGEST_EAGER {
+            (Opcode::Eager, None)
         } else {
             let address = (window.address).wrapping_add(self.queues.span(start, 0).start as u64);
-            (
-                Opcode::Placed,
-                self.sent,
-                Some(Window { address, ..window }),
-            )
+            (Opcode::Placed, Some(Window { address, ..window }))
         };
         (
             opcode,
-            [position, consumed],
+            [start, consumed, self.sent],
             Some(Body { bytes, key, target }),
         )
     }
@@ -374,7 +376,9 @@ impl Flow {
 
     pub fn on_placed(&mut self, message: &Message<'_>) -> Handled {
         self.note_read(message.words[1])?;
-        self.arrive(message.words[0], &[])
+        // After a message that was dropped, the window holds bytes of an earlier lap.
+        require(message.words[0] <= self.arrived || self.is_settled())?;
+        self.arrive(message.words[2], &[])
     }
 
     pub fn on_consumed(&mut self, message: &Message<'_>) -> Handled {
@@ -382,7 +386,7 @@ impl Flow {
     }
 
     pub fn on_freeze(&mut self, _: &Message<'_>) -> Handled {
-        require(self.is_receiving())?;
+        require(self.is_receiving() && !mem::replace(&mut self.was_asked_to_freeze, true))?;
         self.effects.answer_freeze = true;
         self.stop();
         Ok(())

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::farewell;
 use super::flow::Flow;
 use super::message::{Tag, Window};
 use super::proof::{Answer, Role, Transcript};
@@ -58,7 +59,7 @@ impl Joining {
                 .session
                 .add(tag, Flow::new(queues, channel.index(), source_key));
             // The caller has seen a fresh proof already. The listener has not.
-            if let Role::Caller = wish.role {
+            if matches!(wish.role, Role::Caller) && !farewell::is_under_way() {
                 state
                     .session
                     .join(tag, transcript.offer(Role::Caller, window));
@@ -80,6 +81,7 @@ impl Joining {
         let has_joined = self.ring.change(|state| {
             let session = &mut state.session;
             match (session.is_partner_gone(), session.has_failed()) {
+                _ if farewell::is_under_way() => return Err(Reason::ProcessChange),
                 (true, _) => return Err(Reason::RdmaNoControl),
                 (_, true) => return Err(Reason::RdmaFailed),
                 _ => {}

@@ -7,6 +7,7 @@ use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
+use rustix::net::SocketAddrAny;
 use rustix::net::addr::SocketAddrArg;
 use zerocopy::FromZeros;
 
@@ -20,7 +21,8 @@ const RESOLVE_MS: c_int = 1000;
 const BACKLOG: c_int = 4;
 /// A lost packet is sent again after 4.096 µs × 2^14, or 67 ms. The default can be seconds.
 const ACK_TIMEOUT: u8 = 14;
-const RETRIES: u8 = 7;
+/// To Soft-RoCE, 7 would mean for ever.
+const RETRIES: u8 = 6;
 /// Credits rule out a missing receive buffer, and 7 would mean for ever.
 const NOT_READY_RETRIES: u8 = 6;
 
@@ -149,6 +151,18 @@ impl Id {
 
     pub fn as_ptr(&self) -> *mut cm::rdma_cm_id {
         self.raw.as_ptr()
+    }
+
+    /// Its own address and the other end's, once it has a route or has come with a request.
+    pub fn addresses(&self) -> Result<[SocketAddr; 2]> {
+        let read = |address: &libc::sockaddr_storage| {
+            let len = size_of_val(address) as u32;
+            // SAFETY: the library has initialised all of it.
+            SocketAddr::try_from(unsafe { SocketAddrAny::read(ptr::from_ref(address).cast(), len) })
+        };
+        // SAFETY: the identifier is alive.
+        let id = unsafe { self.raw.as_ref() };
+        Ok([read(&id.src_addr)?, read(&id.dst_addr)?])
     }
 
     /// Readable when there is an event.

@@ -92,8 +92,8 @@ opcodes! {
     Opened QueuePair 0 false OpOpened Handler::Flow(Flow::on_opened),
     /// Where the bytes that follow start, and how much the sender has read.
     Eager QueuePair 2 true OpEager Handler::Flow(Flow::on_eager),
-    /// Where the bytes end that were just written to the window, and how much the sender has read.
-    Placed QueuePair 2 false OpPlaced Handler::Flow(Flow::on_placed),
+    /// The same for bytes that were just written to the window, and then where they end.
+    Placed QueuePair 3 false OpPlaced Handler::Flow(Flow::on_placed),
     /// How much the sender has read.
     Consumed QueuePair 1 false OpConsumed Handler::Flow(Flow::on_consumed),
     Credit QueuePair 0 false OpCredit Handler::Nothing,

@@ -7,6 +7,7 @@
 mod bindings;
 mod control;
 mod endpoint;
+mod farewell;
 mod flow;
 mod joining;
 mod keeper;
@@ -24,6 +25,7 @@ mod tests;
 pub(super) mod trial;
 mod wire;
 
+pub use farewell::say_farewell;
 pub use pairing::{Pairing, is_on};
 pub use remote::Remote;
 pub use ring::RdmaRing;

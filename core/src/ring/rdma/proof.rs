@@ -72,15 +72,17 @@ impl Transcript {
         let mut mac = Hmac::new_from_slice(key).ok()?;
         mac.update(b"sockaccel rdma");
         mac.update(&PROTOCOL_VERSION.to_le_bytes());
-        for end in [listener, caller] {
-            let ip = match end.ip() {
-                IpAddr::V4(v4) => v4.to_ipv6_mapped(),
-                IpAddr::V6(v6) => v6,
-            };
-            mac.update(&ip.octets());
-            mac.update(&end.port().to_le_bytes());
-        }
-        Some(Self(mac))
+        Some(Self(mac).with_address(listener).with_address(caller))
+    }
+
+    /// The address from which the call comes is added too, or someone could pass the messages on
+    /// and sit in the middle of the queue pair.
+    pub fn with_address(&self, address: SocketAddr) -> Self {
+        let ip = match address.ip() {
+            IpAddr::V4(v4) => v4.to_ipv6_mapped(),
+            IpAddr::V6(v6) => v6,
+        };
+        self.then(&ip.octets()).then(&address.port().to_le_bytes())
     }
 
     fn then(&self, bytes: &[u8]) -> Self {

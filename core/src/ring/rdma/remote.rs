@@ -98,11 +98,9 @@ impl Remote {
         self.session(Session::close);
     }
 
-    /// Says, once, that bytes of the partner's may never arrive.
-    pub fn take_loss(&self) -> bool {
-        self.session(|session, tag| {
-            (session.flow(tag)).is_some_and(|flow| std::mem::take(&mut flow.has_loss))
-        })
+    /// Whether bytes of the partner's may never arrive.
+    pub fn has_loss(&self) -> bool {
+        self.session(|session, tag| session.flow(tag).is_some_and(|flow| flow.has_loss))
     }
 
     pub fn release(&self) {

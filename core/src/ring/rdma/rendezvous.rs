@@ -157,7 +157,8 @@ impl Rendezvous {
         let step = std::mem::replace(&mut self.step, Step::Resting(Instant::now()));
         Ok(match (step, event) {
             (listening @ Step::Listening(_), Event::Request(id, call)) => {
-                match self.transcript.open(&call) {
+                let [_, source] = id.addresses().map_err(failed("read a call's address"))?;
+                match self.transcript.with_address(source).open(&call) {
                     Some((transcript, call)) => {
                         // Its events would otherwise reach the ring.
                         drop(listening);
@@ -209,8 +210,9 @@ impl Rendezvous {
     }
 
     fn call(&self, id: Id) -> Result<Step> {
+        let [source, _] = id.addresses().map_err(failed("read a call's address"))?;
         let endpoint = open_endpoint(id)?;
-        let (transcript, call) = self.transcript.seal(&Call {
+        let (transcript, call) = self.transcript.with_address(source).seal(&Call {
             nonce: proof::nonce().map_err(failed("make a nonce"))?,
             token: ProcessToken::own().0.into(),
             capacity: (self.wish.capacity as u32).into(),

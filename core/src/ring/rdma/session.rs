@@ -311,6 +311,16 @@ impl Session {
         }
     }
 
+    /// Closes the flows that have never sent, which their sockets may not even know of yet.
+    pub fn close_unopened(&mut self) {
+        let unopened = self.flows.iter().filter(|(_, flow)| flow.is_unopened());
+        for tag in unopened.map(|(&tag, _)| tag).collect::<Vec<_>>() {
+            self.flow(tag).map(Flow::stop);
+            self.close(tag);
+            self.follow_up(tag);
+        }
+    }
+
     /// Called when the socket has done with the flow.
     pub fn release(&mut self, tag: Tag) {
         self.close(tag);

@@ -20,7 +20,7 @@ fn each_fault_is_counted_and_leaves_the_stream_alone() {
         (QueuePair, vec![], DroppedMalformed),
         (
             QueuePair,
-            message(Placed, &[1, 0], &[])[..23].to_vec(),
+            message(Placed, &[0, 0, 1], &[])[..31].to_vec(),
             DroppedMalformed,
         ),
         (QueuePair, message(Eager, &[0, 0], &[]), DroppedMalformed),
@@ -56,7 +56,12 @@ fn each_fault_is_counted_and_leaves_the_stream_alone() {
         ),
         (
             QueuePair,
-            message(Placed, &[beyond, 0], &[]),
+            message(Placed, &[0, 0, beyond], &[]),
+            DroppedWrongState,
+        ),
+        (
+            QueuePair,
+            message(Placed, &[1, 0, 500], &[]),
             DroppedWrongState,
         ),
         (QueuePair, message(Consumed, &[1], &[]), DroppedWrongState),

@@ -68,3 +68,13 @@ fn a_replay_fails_at_both_ends() {
     old_join.window.address += 1;
     assert!(!listener.accepts(Role::Caller, &old_join));
 }
+
+#[test]
+fn a_call_that_someone_passes_on_fails() {
+    let from = |source: &str| start(KEY, LISTENER, CALLER).with_address(source.parse().unwrap());
+    let (_, call) = from("192.0.2.2:5000").seal(&Call::new_zeroed());
+    assert!(from("192.0.2.2:5000").open::<Call>(&call).is_some());
+    for other in ["192.0.2.2:5001", "192.0.2.1:5000"] {
+        assert!(from(other).open::<Call>(&call).is_none());
+    }
+}
