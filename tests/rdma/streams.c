@@ -43,14 +43,14 @@ static void expect_stats(const char *filter) {
 }
 
 /* The stream repeats PERIOD random bytes: a prime, so it lines up with no buffer. */
-static unsigned char *make_source(void) {
-    unsigned char *source = malloc(PERIOD + LARGEST_WRITE);
+static unsigned char source[2 * PERIOD + LARGEST_WRITE];
+
+static void make_source(int fd UNUSED, intptr_t unused UNUSED) {
     unsigned seed = 1;
     for (int i = 0; i < PERIOD; i++)
         source[i] = rand_r(&seed);
-    for (int i = PERIOD; i < PERIOD + LARGEST_WRITE; i++)
-        source[i] = source[i - PERIOD];
-    return source;
+    for (int i = PERIOD; i < PERIOD + LARGEST_WRITE; i += PERIOD)
+        memcpy(source + i, source, PERIOD);
 }
 
 struct upset {
@@ -60,7 +60,6 @@ struct upset {
 
 /* Every power of two from one byte up comes in turn, a little off, and then the largest write. */
 static void *write_stream(void *fd) {
-    unsigned char *source = make_source();
     for (long offset = 0, size, turn = 0; offset < TOTAL; offset += size, turn++) {
         size = turn == 3 * 19 ? LARGEST_WRITE : (1L << turn % 19) + turn / 19;
         size = size < TOTAL - offset ? size : TOTAL - offset;
@@ -72,7 +71,7 @@ static void *write_stream(void *fd) {
 /* Writes TOTAL bytes, and reads and compares as many. The upset, if any, comes after a third. */
 static void trade(int fd, intptr_t upset) {
     const struct upset *due = (void *)upset;
-    unsigned char *source = make_source(), bytes[STEP];
+    unsigned char bytes[STEP];
     pthread_t writer = start_thread(write_stream, (void *)(intptr_t)fd);
     for (long offset = 0, got; offset < TOTAL; offset += got) {
         got = MUST(read(fd, bytes, STEP - offset % 7));
@@ -87,6 +86,9 @@ static void trade(int fd, intptr_t upset) {
 }
 
 static void trade_with_peer(struct flow flow, const struct upset *upset) {
+    /* A reader that did this while bytes waited would seem to have stalled. */
+    make_source(0, 0);
+    peer_run(flow, make_source, 0);
     peer_start(flow, trade, 0);
     trade(flow.fd, (intptr_t)upset);
     peer_join();
@@ -104,7 +106,9 @@ PROCESS_SCENARIO(streams_both_ways) {
     expect_stats("ring(.opcodes.eager) > 0 and ring(.opcodes.placed) > 0 and ring(.drops[]) == 0");
 }
 
-PROCESS_SCENARIO(streams_over_ipv6) { trade_on_ring(open_flow_from(listen_on(ends.ipv6), ends.ipv6)); }
+PROCESS_SCENARIO(streams_over_ipv6) {
+    trade_on_ring(open_flow_from(listen_on(ends.ipv6), ends.ipv6));
+}
 
 PROCESS_SCENARIO(streams_under_loss) {
     struct flow flow = borrowed_flow();
@@ -216,7 +220,8 @@ PROCESS_SCENARIO(flows_share_a_queue_pair) {
     struct flow flows[4];
     for (int i = 0; i < COUNT(flows); i++)
         flows[i] = borrowed_flow();
-    expect_stats("(.rings | length) == 1 and ([.sockets[] | select(.path == \"rdma\")] | length) == 4");
+    expect_stats(
+        "(.rings | length) == 1 and ([.sockets[] | select(.path == \"rdma\")] | length) == 4");
 }
 
 static void report_cost(const char *kind, int messages) {
@@ -239,7 +244,8 @@ static void measure(struct flow flow, const char *kind, long size) {
     report_cost("start", 0);
     peer_start(flow, echo, size);
     for (int i = 0; i < MESSAGES; i++)
-        REQUIRE(write(flow.fd, bytes, size) == size && recv(flow.fd, bytes, size, MSG_WAITALL) == size);
+        REQUIRE(write(flow.fd, bytes, size) == size &&
+                recv(flow.fd, bytes, size, MSG_WAITALL) == size);
     peer_join();
     report_cost(kind, 2 * MESSAGES);
 }
