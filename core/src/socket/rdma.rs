@@ -16,7 +16,8 @@ use crate::proto::FlowKey;
 use crate::ring::rdma;
 use crate::stats::Reason;
 use crate::sys::buffers::Buffers;
-use crate::sys::poll::READABLE;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::poll::{PEER_SHUT_DOWN, READABLE};
 use crate::sys::{self, Errno, await_condition};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -196,7 +197,7 @@ impl Socket {
         let is_cut_off = has_loss && self.bytes_before_ring().is_some_and(|missing| missing > 0);
         if is_cut_off || channel.unread() == 0 && (is_settled || has_only_an_error()) {
             if !has_loss && is_frozen() {
-                await_condition(TAKE_BACK_TIME, has_news);
+                await_taken_back(kernel, channel.arrivals() - channel.consumed());
             }
             // A connection that had closed already has no error of its own to report.
             if has_loss && !self.has_pending_error() {
@@ -205,6 +206,16 @@ impl Socket {
             self.end_borrow(reason);
         }
     }
+}
+
+/// Waits for `len` bytes that the program may know of to arrive again, which can take several round
+/// trips. More than a third of the receive buffer may not fit in the window.
+fn await_taken_back(kernel: KernelSocket, len: u64) {
+    let buffer: c_int = kernel.option(take_back::RECEIVE_BUFFER).unwrap_or(0);
+    let expected = len.min(buffer as u64 / 3);
+    await_condition(TAKE_BACK_TIME, || {
+        !kernel.unread().is_ok_and(|unread| unread < expected) || kernel.events(PEER_SHUT_DOWN) != 0
+    });
 }
 
 fn is_about_peer(reason: Reason) -> bool {
