@@ -70,8 +70,8 @@ static long call_receive(enum form form, int fd, int length, int flags) {
     }
 }
 
-/* Where a byte or datagram starts in the pattern. */
-static size_t pattern_offset(long position) { return model->is_stream ? position : position * 257; }
+/* With this stride, datagrams that are up to eight apart differ in their first byte. */
+size_t pattern_offset(long position) { return model->is_stream ? position : position * 13; }
 
 bool has_room_for(int count) {
     return own->sent - own->taken + count <= (model->is_stream ? ROOMY_BYTES : ROOMY_DATAGRAMS);
@@ -194,7 +194,8 @@ static void check_datagram(long result, int length, int flags) {
     int copied = whole < length ? whole : length;
     if (result != (flags & MSG_TRUNC ? whole : copied) ||
         !is_pattern(bytes, copied, pattern_offset(other->taken)))
-        fail("that is not datagram %ld, of %d bytes", other->taken, whole);
+        fail("the %s got %ld bytes that start with %d, and not datagram %ld, of %d bytes",
+             own == model->ends ? "host" : "peer", result, bytes[0], other->taken, whole);
     learn_unread(1);
     other->taken += !(flags & MSG_PEEK);
 }

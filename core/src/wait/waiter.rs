@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use super::pace;
-use crate::config;
+use super::{courtesy, pace};
+use crate::config::{self, Spin};
 use crate::ring::{Doorbell, Lane};
 use crate::socket::Rings;
 use crate::stats::{self, ProcessCounter};
@@ -96,8 +96,10 @@ pub(super) trait Awaited {
     /// Arms the rings, looks once more, and unless that finds something sleeps through `sleeper`.
     fn sleep(&mut self, sleeper: &Sleeper<'_>) -> Result<()>;
 
-    /// Counts for the wait set, beside the process's totals.
-    fn count_spin_hit(&self);
+    /// Whether it serves poll or select.
+    fn is_poll(&self) -> bool {
+        false
+    }
 }
 
 pub(super) struct Sleeper<'a> {
@@ -200,54 +202,74 @@ pub(super) fn wait(
         true => config::current().receive_spin,
         false => config::current().spin,
     };
-    let spin_limit = pace::spin_limit(policy).min(remaining);
-    if let Some(waited) = spin(critical, awaited, started, spin_limit)? {
-        pace::record(policy, waited);
-        stats::count(ProcessCounter::SpinHits, 1);
-        awaited.count_spin_hit();
+    if let Some(spun) = spin(critical, awaited, policy, started, remaining)? {
+        pace::record_hit(policy, spun, awaited.is_poll());
         return Ok(());
-    }
-    if spin_limit == remaining {
-        return Err(Errno::TIMEDOUT);
     }
     let slept = sleep(critical, awaited, timeout.remaining_at(Instant::now()));
     pace::record(policy, started.elapsed());
     slept
 }
 
-/// Gives roughly how long it took, if something happened.
+/// Gives roughly how long it has spun, if something happened.
 #[inline]
 fn spin(
     critical: &Critical,
     awaited: &mut impl Awaited,
+    policy: Spin,
     started: Instant,
-    limit: Duration,
+    remaining: Duration,
 ) -> Result<Option<Duration>> {
-    let (mut waited, mut kernel_due) = (Duration::ZERO, KERNEL_GAP);
-    while waited < limit {
-        for _ in 0..GLANCES_PER_CLOCK_READING {
-            if awaited.glance() {
-                return Ok(Some(waited));
-            }
-            std::hint::spin_loop();
+    let limit = pace::spin_limit(policy);
+    let (mut waited, mut given_away) = (Duration::ZERO, Duration::ZERO);
+    let (mut kernel_due, mut offer_due) = (KERNEL_GAP, courtesy::gap(policy));
+    while waited.saturating_sub(given_away) < limit {
+        let has_any = if waited >= offer_due {
+            given_away += courtesy::offer_core(started + waited);
+            waited = started.elapsed();
+            offer_due = waited + courtesy::gap(policy);
+            awaited.glance()
+        } else {
+            glance_awhile(awaited)
+        };
+        let spun = Some(waited.saturating_sub(given_away));
+        if has_any {
+            return Ok(spun);
         }
         if critical.is_interrupted() {
             return Err(Errno::INTR);
         }
         if waited >= kernel_due {
             if awaited.ask_kernel()? {
-                return Ok(Some(waited));
+                return Ok(spun);
             }
             poll::pthread_testcancel();
             kernel_due = waited + KERNEL_GAP;
         }
         waited = started.elapsed();
+        if waited >= remaining {
+            // The thread may have been off its core for most of the time.
+            let has_any = awaited.glance() || awaited.ask_kernel()?;
+            return has_any.then_some(spun).ok_or(Errno::TIMEDOUT);
+        }
     }
     Ok(None)
 }
 
+#[inline]
+pub(super) fn glance_awhile(awaited: &mut impl Awaited) -> bool {
+    (0..GLANCES_PER_CLOCK_READING).any(|_| {
+        let has_any = awaited.glance();
+        if !has_any {
+            std::hint::spin_loop();
+        }
+        has_any
+    })
+}
+
 #[inline(never)]
 fn sleep(critical: &Critical, awaited: &mut impl Awaited, limit: Duration) -> Result<()> {
+    pace::end_run_of_hits();
     let doorbell = Doorbell::take().ok();
     let longest = if doorbell.is_some() {
         LONGEST_SLEEP
