@@ -10,13 +10,15 @@ use super::courtship::Courtship;
 use super::give_back::TAKE_BACK_TIME;
 use super::link::FlowSink;
 use super::state::{Origin, Socket};
+use super::take_back;
 use crate::config;
 use crate::proto::FlowKey;
 use crate::ring::rdma;
 use crate::stats::Reason;
 use crate::sys::buffers::Buffers;
-use crate::sys::poll::{Events, READABLE};
-use crate::sys::{self, await_condition};
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::poll::{PEER_SHUT_DOWN, READABLE};
+use crate::sys::{self, Errno, await_condition};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(64);
@@ -136,6 +138,27 @@ impl Socket {
         is_in_doubt
     }
 
+    /// Precedes a give-back that a reset will follow. The kernel would drop the bytes that it had
+    /// just been given, though they reached the partner long ago.
+    pub(super) fn leave_sent_bytes(&self) {
+        if let Some(remote) = self.link().and_then(|link| link.channel.remote()) {
+            remote.leave_sent_bytes();
+        }
+    }
+
+    /// Gives the flow back for a close or an exit.
+    pub(super) fn give_back_to_close(&mut self, reason: Reason) {
+        let kernel = self.kernel();
+        if let Some(link) = self.link().filter(|link| link.channel.remote().is_some())
+            && (link.channel.has_unread()
+                || kernel.unread() != Ok(0)
+                || take_back::resets_on_close(kernel))
+        {
+            self.leave_sent_bytes();
+        }
+        self.give_back(reason);
+    }
+
     /// Whether the flow is still borrowed though it has nothing unread.
     pub(super) fn only_awaits_partner(&self) -> bool {
         (self.link())
@@ -165,22 +188,34 @@ impl Socket {
         }
         // Read before the loss, which comes with it.
         let is_settled = !channel.awaits_last_word();
-        if channel.remote().is_some_and(|remote| remote.take_loss()) {
-            if kernel.peer_address().is_some() {
-                kernel.reset();
-            }
-            if self.bytes_before_ring().is_some_and(|missing| missing > 0) {
-                return self.end_borrow(reason);
-            }
+        // What the kernel socket holds may repeat the ring's bytes, or follow some that are missing.
+        let has_only_an_error = || self.has_pending_error() && kernel.unread() == Ok(0);
+        let has_loss = channel.remote().is_some_and(rdma::Remote::has_loss);
+        if has_loss && !has_only_an_error() {
+            kernel.reset();
         }
-        let has_error = || kernel.events(0) & libc::POLLERR as Events != 0;
-        if channel.unread() == 0 && (is_settled || has_error()) {
-            if is_frozen() {
-                await_condition(TAKE_BACK_TIME, has_news);
+        let is_cut_off = has_loss && self.bytes_before_ring().is_some_and(|missing| missing > 0);
+        if is_cut_off || channel.unread() == 0 && (is_settled || has_only_an_error()) {
+            if !has_loss && is_frozen() {
+                await_taken_back(kernel, channel.arrivals() - channel.consumed());
+            }
+            // A connection that had closed already has no error of its own to report.
+            if has_loss && !self.has_pending_error() {
+                self.kept_error = Some(Errno::CONNRESET);
             }
             self.end_borrow(reason);
         }
     }
+}
+
+/// Waits for `len` bytes that the program may know of to arrive again, which can take several round
+/// trips. More than a third of the receive buffer may not fit in the window.
+fn await_taken_back(kernel: KernelSocket, len: u64) {
+    let buffer: c_int = kernel.option(take_back::RECEIVE_BUFFER).unwrap_or(0);
+    let expected = len.min(buffer as u64 / 3);
+    await_condition(TAKE_BACK_TIME, || {
+        !kernel.unread().is_ok_and(|unread| unread < expected) || kernel.events(PEER_SHUT_DOWN) != 0
+    });
 }
 
 fn is_about_peer(reason: Reason) -> bool {

@@ -89,15 +89,18 @@ impl Remote {
         self.session(Session::decide)
     }
 
+    /// Keeps the give-back that has to follow from taking back what has been sent.
+    pub fn leave_sent_bytes(&self) {
+        self.session(Session::leave);
+    }
+
     pub fn close(&self) {
         self.session(Session::close);
     }
 
-    /// Says, once, that bytes of the partner's may never arrive.
-    pub fn take_loss(&self) -> bool {
-        self.session(|session, tag| {
-            (session.flow(tag)).is_some_and(|flow| std::mem::take(&mut flow.has_loss))
-        })
+    /// Whether bytes of the partner's may never arrive.
+    pub fn has_loss(&self) -> bool {
+        self.session(|session, tag| session.flow(tag).is_some_and(|flow| flow.has_loss))
     }
 
     pub fn release(&self) {

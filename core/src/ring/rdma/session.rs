@@ -296,11 +296,28 @@ impl Session {
         Ok(())
     }
 
+    /// Leaves the bytes that have been sent on the ring, in place of a take-back.
+    pub fn leave(&mut self, tag: Tag) {
+        if !self.is_partner_gone {
+            let _ = self.decide(tag);
+        }
+    }
+
     /// Called once the kernel socket has what was taken back.
     pub fn close(&mut self, tag: Tag) {
         let _ = self.decide(tag);
         if let Some(words) = self.flow(tag).and_then(Flow::close) {
             self.tell(Opcode::Close, tag, &words, &[]);
+        }
+    }
+
+    /// Closes the flows that have never sent, which their sockets may not even know of yet.
+    pub fn close_unopened(&mut self) {
+        let unopened = self.flows.iter().filter(|(_, flow)| flow.is_unopened());
+        for tag in unopened.map(|(&tag, _)| tag).collect::<Vec<_>>() {
+            self.flow(tag).map(Flow::stop);
+            self.close(tag);
+            self.follow_up(tag);
         }
     }
 
