@@ -20,6 +20,7 @@ fn is_private(fd: c_int) -> bool {
     private_fd::may_be_private(fd) && note(|_| private_fd::is_private(fd)) == Some(true)
 }
 
+/// Whether it is a socket or epoll set that we know, or could be one of our own. Takes no lock.
 #[inline]
 pub fn may_be_ours(fd: c_int) -> bool {
     table::is_known(fd) || private_fd::may_be_private(fd)

@@ -96,7 +96,7 @@ pub fn unhooked(work: impl Fn() + Copy) {
 /// - `functions`: names, signature, and after `also` the system calls that take those arguments.
 ///   The handler gets `real`, which makes the call as it was made. Unless the condition after `if`
 ///   holds, the function jumps to the real one: each frame that outlives a system call costs a
-///   mispredicted return.
+///   mispredicted return. `syscall` skips that test, so the handler has to make it too.
 /// - `system_calls`: those whose arguments differ from any function's.
 /// - `trampolines`: functions that Rust cannot wrap, being variadic or returning twice. The
 ///   handler runs first, with the first argument, and then the real function takes over.

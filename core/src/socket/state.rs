@@ -89,7 +89,7 @@ pub struct Socket {
     pub(super) in_kernel: KernelCalls,
     /// Threads that wait in a send or receive of ours.
     pub(super) blocked: u32,
-    /// An error that a batch of receives met after its first message, kept for the next receive.
+    /// An error for the next receive, which the kernel socket does not have or no longer has.
     pub kept_error: Option<Errno>,
     /// The peer died with bytes unread, which were then written to the kernel socket.
     pub(super) has_outlived_reader: bool,

@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, SocketType};
 
 use super::give_back::TAKE_BACK_TIME;
 use crate::ring::local::Channel;
@@ -31,9 +31,7 @@ pub fn largest_buffer(buffer: OptionName) -> Result<usize> {
     if let Some(&known) = largest.get() {
         return Ok(known);
     }
-    let (family, kind) = (AddressFamily::UNIX, SocketType::DGRAM);
-    let probe =
-        PrivateFd::open(|| rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None))?;
+    let probe = PrivateFd::socket(AddressFamily::UNIX, SocketType::DGRAM, None)?;
     let granted: c_int = probe.with(|fd| {
         let probe = KernelSocket(fd.as_raw_fd());
         probe.set_option(buffer, c_int::MAX)?;

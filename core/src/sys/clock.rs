@@ -1,4 +1,4 @@
-//! The time of day, and a steady clock. Both come from libc, as rustix's crash under valgrind.
+//! The time of day, and a steady clock. They come from libc: rustix's clocks crash under valgrind.
 
 use std::time::SystemTime;
 

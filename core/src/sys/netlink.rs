@@ -4,7 +4,7 @@ use std::iter;
 use std::net::IpAddr;
 
 use rustix::buffer::spare_capacity;
-use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketType};
 use smallvec::SmallVec;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -27,8 +27,7 @@ pub struct Header {
 
 /// `None` is the routing protocol.
 pub fn open_socket(protocol: Option<Protocol>) -> Result<PrivateFd> {
-    let (family, flags) = (AddressFamily::NETLINK, SocketFlags::CLOEXEC);
-    PrivateFd::open(|| rustix::net::socket_with(family, SocketType::RAW, flags, protocol))
+    PrivateFd::socket(AddressFamily::NETLINK, SocketType::RAW, protocol)
 }
 
 pub struct Request {

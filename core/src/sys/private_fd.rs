@@ -9,6 +9,7 @@ use std::sync::{
 };
 
 use rustix::io::FdFlags;
+use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType};
 use rustix::process::{Resource, getrlimit};
 
 use super::fault::{self, Step};
@@ -38,6 +39,14 @@ impl PrivateFd {
     /// Runs `open` and moves its descriptor up. `open` must not use another `PrivateFd`.
     pub fn open(open: impl FnOnce() -> Result<OwnedFd>) -> Result<Self> {
         Registry::lock().adopt(open()?)
+    }
+
+    pub fn socket(
+        family: AddressFamily,
+        kind: SocketType,
+        protocol: Option<Protocol>,
+    ) -> Result<Self> {
+        Self::open(|| rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, protocol))
     }
 
     /// Lends the descriptor to a call that does not block and does not use another `PrivateFd`.

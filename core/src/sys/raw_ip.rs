@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::fd::AsRawFd;
 
-use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, ipproto};
+use rustix::net::{AddressFamily, SendFlags, SocketType, ipproto};
 
 use super::kernel_socket::KernelSocket;
 use super::private_fd::PrivateFd;
@@ -19,15 +19,7 @@ pub struct Injector {
 impl Injector {
     pub fn open(interface: u32) -> Self {
         let open = |family, configure: &dyn Fn(KernelSocket) -> Result<()>| {
-            let socket = || {
-                rustix::net::socket_with(
-                    family,
-                    SocketType::RAW,
-                    SocketFlags::CLOEXEC,
-                    Some(ipproto::RAW),
-                )
-            };
-            let socket = PrivateFd::open(socket)?;
+            let socket = PrivateFd::socket(family, SocketType::RAW, Some(ipproto::RAW))?;
             socket.with(|fd| configure(KernelSocket(fd.as_raw_fd())))?;
             Ok(socket)
         };

@@ -1,4 +1,4 @@
-//! The first microsecond or two of a blocking receive from a local ring.
+//! The first few microseconds of a blocking receive from a local ring.
 //!
 //! Most answers come that soon, so the thread keeps the socket's lock and watches just the queue.
 

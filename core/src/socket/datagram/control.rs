@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6};
 
-use super::memberships::Memberships;
+use super::memberships::{self, Memberships, bytes_at};
 use super::{claim, options, outlet};
 use crate::socket::give_back::Stranded;
 use crate::socket::state::Socket;
@@ -33,24 +33,15 @@ pub(in crate::socket) struct Multicast {
     pub v6_route: GroupRoute,
 }
 
-pub(super) fn bytes_at<const N: usize>(value: &[u8], offset: usize) -> Option<[u8; N]> {
-    value.get(offset..)?.first_chunk().copied()
-}
-
 impl Multicast {
     fn note(&mut self, option: OptionName, value: &[u8]) {
         let v4_at = |offset| bytes_at::<4>(value, offset).map(IpAddr::from);
-        let v6_at = |offset| bytes_at::<16>(value, offset).map(IpAddr::from);
         let index_at = |offset| {
             bytes_at(value, offset)
                 .map(u32::from_ne_bytes)
                 .filter(|&index| index != 0)
         };
-        let group = match option {
-            (IPPROTO_IP, libc::IP_ADD_MEMBERSHIP | libc::IP_ADD_SOURCE_MEMBERSHIP) => v4_at(0),
-            (IPPROTO_IP, libc::MCAST_JOIN_GROUP | libc::MCAST_JOIN_SOURCE_GROUP) => v4_at(12),
-            (IPPROTO_IPV6, libc::IPV6_ADD_MEMBERSHIP) => v6_at(0),
-            (IPPROTO_IPV6, libc::MCAST_JOIN_GROUP | libc::MCAST_JOIN_SOURCE_GROUP) => v6_at(16),
+        match option {
             (IPPROTO_IP, libc::IP_MULTICAST_IF) => {
                 // An ip_mreqn, an ip_mreq or a bare address.
                 let source = v4_at(4)
@@ -60,14 +51,11 @@ impl Multicast {
                     interface: index_at(8),
                     source,
                 };
-                None
             }
-            (IPPROTO_IPV6, libc::IPV6_MULTICAST_IF) => {
-                self.v6_route.interface = index_at(0);
-                None
-            }
-            _ => None,
-        };
+            (IPPROTO_IPV6, libc::IPV6_MULTICAST_IF) => self.v6_route.interface = index_at(0),
+            _ => {}
+        }
+        let group = memberships::joined_group(option, value);
         self.groups
             .extend(group.filter(|group| !self.groups.contains(group)));
     }

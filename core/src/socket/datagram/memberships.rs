@@ -4,7 +4,6 @@ use std::net::IpAddr;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6};
 
-use super::control::bytes_at;
 use crate::stats::Listing;
 use crate::sys::kernel_socket::OptionName;
 
@@ -55,6 +54,16 @@ impl Memberships {
 
 fn listing(owner: usize, request: Request) -> Listing {
     Listing::membership(owner, request.group, request.source)
+}
+
+pub fn bytes_at<const N: usize>(value: &[u8], offset: usize) -> Option<[u8; N]> {
+    value.get(offset..)?.first_chunk().copied()
+}
+
+/// The group that an option joins, if it is one that does.
+pub fn joined_group(option: OptionName, value: &[u8]) -> Option<IpAddr> {
+    let (joins, request) = parse(option, value)?;
+    joins.then_some(request.group)
 }
 
 /// Also says whether the option joins or leaves.

@@ -182,7 +182,7 @@ impl Outlet {
 }
 
 impl Socket {
-    /// Counts a send to `destination`, brings its outlet up to date, and returns what `read` finds there.
+    /// Counts a send to `destination`, brings its outlet up to date, and passes its way to `read`.
     #[inline]
     pub(super) fn prepare_outlet<T>(
         &mut self,
@@ -415,5 +415,5 @@ fn path_mtu(route: &Route) -> Result<u32, Reason> {
     let link_mtu = network::interface(route.interface)
         .map_err(|_| Reason::LinkDown)?
         .mtu;
-    Ok(route.mtu.map_or(link_mtu, |mtu| mtu.min(link_mtu)))
+    Ok(route.path_mtu(link_mtu))
 }

@@ -9,7 +9,7 @@ pub mod subnet;
 
 use std::os::fd::AsRawFd;
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, SocketType};
 
 use super::kernel_socket::KernelSocket;
 use super::private_fd::PrivateFd;
@@ -22,15 +22,7 @@ pub use route::{Route, RouteKind, RouteQuery, route};
 
 /// Tells the calling thread's network namespace from others. Linux 5.14 and later can.
 pub fn namespace() -> Option<u64> {
-    let open = || {
-        rustix::net::socket_with(
-            AddressFamily::UNIX,
-            SocketType::DGRAM,
-            SocketFlags::CLOEXEC,
-            None,
-        )
-    };
-    (PrivateFd::open(open).ok()?)
+    (PrivateFd::socket(AddressFamily::UNIX, SocketType::DGRAM, None).ok()?)
         .with(|fd| Ok(KernelSocket(fd.as_raw_fd()).namespace()))
         .ok()?
 }

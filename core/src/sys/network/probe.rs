@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET};
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, SocketType};
 
 use super::Route;
 use crate::sys::Result;
@@ -16,13 +16,14 @@ use crate::sys::private_fd::PrivateFd;
 ///
 /// Reading IPsec policies takes a privilege, but their effect shows here: one that blocks fails
 /// with EPERM, one that encrypts lowers the MTU, and one that awaits its keys gives loopback's.
+/// It does not show for a tunnel whose route has a low enough MTU of its own, or while keys are
+/// awaited under `net.core.xfrm_larval_drop=0`.
 pub fn datagram_mtu(route: &Route, destination: SocketAddr) -> Result<u32> {
     let (family, mtu) = match destination {
         SocketAddr::V4(_) => (AddressFamily::INET, (IPPROTO_IP, libc::IP_MTU)),
         SocketAddr::V6(_) => (AddressFamily::INET6, (IPPROTO_IPV6, libc::IPV6_MTU)),
     };
-    let open = || rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
-    PrivateFd::open(open)?.with(|fd| {
+    PrivateFd::socket(family, SocketType::DGRAM, None)?.with(|fd| {
         let probe = KernelSocket(fd.as_raw_fd());
         probe.set_option(
             (SOL_SOCKET, libc::SO_BINDTOIFINDEX),

@@ -44,6 +44,13 @@ pub struct Route {
     pub hop_limit: Option<u8>,
 }
 
+impl Route {
+    /// The largest packet that it takes, given its interface's MTU.
+    pub fn path_mtu(&self, link_mtu: u32) -> u32 {
+        self.mtu.map_or(link_mtu, |mtu| mtu.min(link_mtu))
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RouteKind {
     Local,
