@@ -146,3 +146,12 @@ NIC_SCENARIO(ipsec_policy_holds_datagrams_back) {
         await_recovery(flow);
     }
 }
+
+NIC_SCENARIO(low_route_mtu_could_hide_a_tunnel) {
+    on_host("ip route add 10.9.0.2 dev $RING_INTERFACE mtu 1400;"
+            "ip xfrm policy add dst 192.0.2.0/24 dir out action block");
+    struct flow flow = open_datagrams(IPV4, UNCONNECTED);
+    expect_fallback(play_outward, flow, "encapsulated");
+    on_host("ip xfrm policy flush");
+    borrow_by(play_outward, flow);
+}

@@ -20,9 +20,10 @@ impl Rhythm {
         }
     }
 
+    /// Whether another thread was the last to send, since this was last asked.
     #[inline]
-    pub fn has_other_sender(&self, critical: &Critical) -> bool {
-        (self.last_sender).is_some_and(|sender| sender != critical.thread())
+    pub fn has_other_sender(&mut self, critical: &Critical) -> bool {
+        (self.last_sender.take()).is_some_and(|sender| sender != critical.thread())
     }
 
     #[inline]

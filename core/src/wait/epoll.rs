@@ -148,6 +148,7 @@ impl Harvest<'_> {
         self.is_spinning = true;
         while !glance_awhile(self) {
             if Instant::now() >= stale {
+                self.is_spinning = false;
                 return false;
             }
         }
@@ -201,8 +202,9 @@ impl Awaited for Harvest<'_> {
         loop {
             let mut set = self.set.lock().ok_or(Errno::BADF)?;
             self.fd = set.fd();
+            let asked = Instant::now();
             let taken = poll::epoll_take(self.fd, self.events)?;
-            set.kernel_was_quiet = (taken == 0).then(Instant::now);
+            set.kernel_was_quiet = (taken == 0).then_some(asked);
             self.count = set.sift(&mut self.events[..taken]);
             // Our tokens may have crowded the program's own events out.
             if self.count == 0 && taken == self.events.len() && !set.is_evicting() {

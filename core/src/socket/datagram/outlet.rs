@@ -329,8 +329,10 @@ impl Socket {
             RouteKind::Local if !is_group => {
                 let receiver = self.find_local_receiver(&options, source, address, old)?;
                 let headers = if address.is_ipv4() { 28 } else { 48 };
-                let in_one_piece =
-                    || path_mtu(&route).map(|mtu| (mtu as usize).saturating_sub(headers));
+                let in_one_piece = || {
+                    link_mtu(&route)
+                        .map(|mtu| (route.path_mtu(mtu) as usize).saturating_sub(headers))
+                };
                 let largest_payload = if family.refuses_to_fragment {
                     in_one_piece()?.min(LARGEST_IPV4_PAYLOAD)
                 } else {
@@ -362,9 +364,10 @@ impl Socket {
         let ring = Some(nic::find(route.interface)?)
             .filter(|ring| ring.namespace == options.namespace)
             .ok_or(Reason::NoNicRing)?;
-        let mtu = path_mtu(&route)?;
+        let link_mtu = link_mtu(&route)?;
+        let mtu = route.path_mtu(link_mtu);
         match network::datagram_mtu(&route, address) {
-            Ok(probed) if probed == mtu => {}
+            Ok(probed) if probed == mtu && !network::may_hide_tunnel(&route, link_mtu) => {}
             Ok(_) | Err(Errno::PERM) => return Err(Reason::Encapsulated),
             Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => return Err(Reason::OutOfResources),
             Err(_) => return Err(Reason::NoNextHop),
@@ -411,9 +414,7 @@ impl Socket {
     }
 }
 
-fn path_mtu(route: &Route) -> Result<u32, Reason> {
-    let link_mtu = network::interface(route.interface)
-        .map_err(|_| Reason::LinkDown)?
-        .mtu;
-    Ok(route.path_mtu(link_mtu))
+fn link_mtu(route: &Route) -> Result<u32, Reason> {
+    let interface = network::interface(route.interface);
+    Ok(interface.map_err(|_| Reason::LinkDown)?.mtu)
 }

@@ -110,7 +110,9 @@ impl Socket {
             return Err(Reason::InterfaceUnsuitable);
         }
         // Room that the route does not explain is for headers that we would leave out, as IPsec's.
-        if info.path_mtu < way.route.path_mtu(link_mtu) {
+        if info.path_mtu < way.route.path_mtu(link_mtu)
+            || network::may_hide_tunnel(&way.route, link_mtu)
+        {
             return Err(Reason::Encapsulated);
         }
         self.check_borrowable()?;

@@ -17,7 +17,7 @@ use super::private_fd::PrivateFd;
 pub use interface::{Interface, InterfaceKind, IpoibLink, interface, interfaces};
 pub use monitor::{Changes, Monitor};
 pub use neighbour::{ipoib_neighbour, neighbour};
-pub use probe::datagram_mtu;
+pub use probe::{datagram_mtu, may_hide_tunnel};
 pub use route::{Route, RouteKind, RouteQuery, route};
 
 /// Tells the calling thread's network namespace from others. Linux 5.14 and later can.
