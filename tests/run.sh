@@ -3,14 +3,14 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-tests/install-packages.sh binutils curl ethtool gcc iperf3 iproute2 jq libc6-dev libibverbs-dev \
-    libjemalloc2 nftables nginx redis-server redis-tools sockperf tcpdump tshark util-linux wrk
-tests/install-packages.sh haproxy libmemcached-tools liburing-dev memcached openssl postgresql \
-    python3 socat
-tests/install-packages.sh libcap2-bin strace
+tests/install-packages.sh binutils curl ethtool gcc haproxy iperf3 iproute2 jq libc6-dev \
+    libcap2-bin libibverbs-dev libjemalloc2 libmemcached-tools liburing-dev memcached nftables \
+    nginx openssl postgresql python3 redis-server redis-tools socat sockperf strace tcpdump tshark \
+    util-linux wrk
 command -v node >/dev/null || tests/install-packages.sh nodejs
 command -v javac >/dev/null || tests/install-packages.sh default-jdk-headless
 cargo build --release --locked
-cargo test --workspace --locked --no-fail-fast
-RUSTFLAGS="--cfg loom" cargo test -p sockaccel-core --locked --release --lib --target-dir target/loom loom
+# Most scenarios sleep more than they compute.
+RUST_TEST_THREADS=${RUST_TEST_THREADS:-$((2 * $(nproc)))} cargo test --workspace --locked --no-fail-fast
+RUSTFLAGS="--cfg loom" cargo test -p sockaccel-core --locked --lib --target-dir target/loom loom
 tests/soft-roce.sh
