@@ -18,7 +18,11 @@ pub struct Key(Vec<u8>);
 impl Key {
     pub(super) fn read(path: &Path) -> Result<Self, ConfigError> {
         let refuse = |cause: &dyn fmt::Display| {
-            ConfigError::new(RDMA_KEY_FILE, format_args!("{}: {cause}", path.display()))
+            let path = path.to_string_lossy();
+            ConfigError::new(
+                RDMA_KEY_FILE,
+                format_args!("{}: {cause}", path.escape_debug()),
+            )
         };
         let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
         let file = rustix::fs::open(path, flags, Mode::empty()).map_err(|error| refuse(&error))?;
