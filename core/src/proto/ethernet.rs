@@ -8,7 +8,7 @@ pub(super) const IPV4: u16 = 0x0800;
 pub(super) const IPV6: u16 = 0x86dd;
 pub(super) const VLAN: u16 = 0x8100;
 const SERVICE_VLAN: u16 = 0x88a8;
-const VLAN_ID_MASK: u16 = 0x0fff;
+pub const VLAN_ID_MASK: u16 = 0x0fff;
 
 /// What the frames of one interface look like.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,11 +3,12 @@
 //! A packet's link header is an ethertype and two reserved bytes. The rest of the stack knows only
 //! Ethernet, so the device turns one header into the other, in place.
 
+use super::ETHERNET_HEADER;
+
 /// What a receive buffer holds before the packet. It is defined only if the completion says so.
 pub const GRH: usize = 40;
 pub const HEADER: usize = 4;
 
-const ETHERNET_HEADER: usize = 14;
 /// How much longer a frame is than its packet.
 pub const SHRINKAGE: usize = ETHERNET_HEADER - HEADER;
 

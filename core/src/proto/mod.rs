@@ -14,12 +14,13 @@ pub mod tcp;
 mod template;
 
 pub use crate::stats::Protocol;
-pub use ethernet::{Framing, group_mac};
+pub use ethernet::{Framing, VLAN_ID_MASK, group_mac};
 pub use flow_key::{Endpoint, FlowKey};
 pub use ip_packet::FrameError;
 pub use parse::{Datagram, parse_frame};
 pub use template::HeaderTemplate;
 
+pub const ETHERNET_HEADER: usize = 14;
 const IPV4_HEADER: usize = 20;
 const IPV6_HEADER: usize = 40;
 const UDP_HEADER: usize = 8;

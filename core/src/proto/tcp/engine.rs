@@ -88,12 +88,6 @@ impl Engine {
         }
     }
 
-    /// Whether a snapshot would drop data that came out of order, for the peer to send again.
-    #[inline]
-    pub fn has_holes(&self) -> bool {
-        self.receiver.stream.has_holes()
-    }
-
     #[inline]
     pub fn on_segment(&mut self, segment: &Segment<'_>, now: Micros) -> Verdict {
         self.segments_received += 1;

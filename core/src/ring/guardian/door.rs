@@ -5,6 +5,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use rustix::io::FdFlags;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
+use crate::config;
 use crate::sys::Result;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::private_fd::{self, PrivateFd, Registry};
@@ -49,14 +50,12 @@ pub(super) fn is_packet_socket(socket: KernelSocket) -> bool {
 }
 
 fn named() -> Option<KernelSocket> {
-    let value = std::env::var(VARIABLE).ok()?;
+    // Whoever starts a setuid program must not be sent its connections.
+    let value = config::trusted_variable(VARIABLE)?.into_string().ok()?;
     let (number, inode) = value.split_once(':')?;
     let socket = KernelSocket(number.parse().ok()?);
-    // SAFETY: getauxval has no preconditions.
-    let is_setuid = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
     let is_door = socket.inode() == Ok(inode.parse().ok()?) && is_packet_socket(socket);
-    // Whoever starts a setuid program must not be sent its connections.
-    (is_door && !is_setuid).then_some(socket)
+    is_door.then_some(socket)
 }
 
 /// Takes up the door that this process was started with, if any.

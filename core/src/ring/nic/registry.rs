@@ -123,7 +123,6 @@ fn open(interface: &Interface) -> Result<NicRing, Reason> {
         }
         InterfaceKind::Loopback | InterfaceKind::Other => return Err(Reason::InterfaceUnsuitable),
         _ if !interface.is_running => return Err(Reason::LinkDown),
-        // XDP sits on the VLAN interface itself, above the tags.
         InterfaceKind::Vlan { id, .. } if path == Path::Verbs => Some(id),
         _ => None,
     };

@@ -15,7 +15,7 @@ use super::queue_pair::{QueuePair, Transport};
 use super::receiver::Receiver;
 use super::rules::Rules;
 use super::sender::Sender;
-use crate::proto::FlowKey;
+use crate::proto::{ETHERNET_HEADER, FlowKey};
 use crate::ring::FlowTag;
 use crate::ring::nic::{Frames, NextHops, Nic, RuleId};
 use crate::stats::{Reason, RingStats};
@@ -23,7 +23,6 @@ use crate::sys::await_condition;
 use crate::sys::network::subnet::{self, OpenManager};
 use crate::sys::network::{Interface, InterfaceKind};
 
-const ETHERNET_HEADER: usize = 14;
 const VLAN_TAG: usize = 4;
 
 /// The longest that each step of tearing down waits for the device.

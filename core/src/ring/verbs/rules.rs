@@ -10,13 +10,11 @@ use super::bindings as c;
 use super::context::Context;
 use super::library::{Owned, is_unsupported};
 use super::queue_pair::{QueuePair, Transport};
-use crate::proto::{FlowKey, Protocol, group_mac};
+use crate::proto::{FlowKey, Protocol, VLAN_ID_MASK, group_mac};
 use crate::ring::FlowTag;
 use crate::ring::nic::RuleId;
 use crate::sys::network::{Interface, InterfaceKind};
 use crate::sys::{Errno, Result};
-
-const VLAN_ID_MASK: u16 = 0x0fff;
 
 /// The lower number wins.
 const FIVE_TUPLE_PRIORITY: u16 = 0;

@@ -8,13 +8,13 @@ use super::program;
 use super::rules::Rules;
 use super::socket::{Socket, await_release};
 use super::umem::Shape;
+use crate::proto::ETHERNET_HEADER;
 use crate::ring::guardian::QueueFiles;
 use crate::stats::Reason;
 use crate::sys::network::{Interface, InterfaceKind};
 use crate::sys::private_fd::{PrivateFd, Registry};
 use crate::sys::{self, Errno};
 
-pub const ETHERNET_HEADER_LEN: usize = 14;
 /// Past about this, drivers take only a program that copes with frames in several parts.
 const LARGEST_PLAIN_MTU: u32 = 3000;
 
@@ -173,7 +173,7 @@ fn load(
 }
 
 pub fn largest_frame(interface: &Interface) -> usize {
-    ETHERNET_HEADER_LEN + interface.mtu as usize
+    ETHERNET_HEADER + interface.mtu as usize
 }
 
 pub fn failed(interface: &Interface, step: &'static str) -> impl Fn(Errno) -> Reason {

@@ -1,9 +1,10 @@
 //! Opening the ring as far as the interface does not notice.
 
-use super::attachment::{ETHERNET_HEADER_LEN, Preparation, largest_frame};
+use super::attachment::{Preparation, largest_frame};
 use super::netdev::Netdev;
 use super::umem::Shape;
 use crate::config;
+use crate::proto::ETHERNET_HEADER;
 use crate::stats::Reason;
 use crate::sys::network::Interface;
 
@@ -31,7 +32,7 @@ pub fn xdp(interface: &Interface) -> Result<XdpRing, Reason> {
         queues,
         buffers: shape.buffers,
         wanted_memlock: (shape.buffers < full.buffers).then(|| full.memlock_for(queues)),
-        largest_mtu: (shape.largest_frame() - ETHERNET_HEADER_LEN) as u32,
+        largest_mtu: (shape.largest_frame() - ETHERNET_HEADER) as u32,
         may_be_zero_copy: smallest.may_be_zero_copy,
     })
 }
