@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the Debian packages that are missing, builds the release and runs every test.
+# Installs the Debian packages that are missing, builds the release and runs the tests.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

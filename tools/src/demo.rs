@@ -58,7 +58,7 @@ pub fn main() -> Result<ExitCode> {
     )?;
     writeln!(
         out,
-        "For your own programs, start both ends with: ./run_with_accel.sh PROGRAM [ARGS]"
+        "For your own programs, start both ends with `accel run PROGRAM` or ./run_with_accel.sh."
     )?;
     writeln!(
         out,

@@ -11,7 +11,7 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6};
 
 use super::feed::{Feed, Feeds, Supply};
 use super::receive::Source;
-use crate::proto::{FlowKey, Framing, HeaderTemplate};
+use crate::proto::{ETHERNET_HEADER, FlowKey, Framing, HeaderTemplate};
 use crate::ring::ReaderPhase;
 use crate::ring::datagram::Queued;
 use crate::ring::nic::NicRing;
@@ -218,7 +218,6 @@ fn resend(
 
 /// Puts a unicast datagram into our kernel socket, as if it came from its source.
 fn pass_to_kernel(ring: &NicRing, Queued { envelope, payload }: &Queued) -> bool {
-    const ETHERNET_HEADER: usize = 14;
     let (source, destination) = (envelope.source.address(), envelope.destination.address());
     let framing = Framing {
         vlan: None,

@@ -7,6 +7,7 @@ use super::parked::Parked;
 use super::traffic::{SegmentsPerCall, Traffic};
 use super::{NicBorrow, give_back};
 use crate::config;
+use crate::proto::ETHERNET_HEADER;
 use crate::proto::tcp::Engine;
 use crate::ring::guardian::Ward;
 use crate::ring::nic::{self, Connection};
@@ -20,7 +21,6 @@ use crate::sys::{clock, network};
 
 /// How long other threads are given to return from the kernel socket.
 const PATIENCE: Duration = Duration::from_secs(1);
-const ETHERNET_HEADER: usize = 14;
 
 impl Socket {
     /// Called when the local ring is of no use. Returns whether a NIC ring may be, later on.
