@@ -140,6 +140,7 @@ impl Unused {
         let name = lossy(name);
         let is_named = |(setting, _): &(&Setting, &Row)| setting.names().any(|known| known == name);
         let why = match SETTINGS.iter().zip(rows).find(is_named) {
+            Some((_, row)) if row.source == "default" => "a wider setting wins over it".into(),
             Some((_, row)) if row.source != name => format!("{} wins over it", row.source),
             None if name.starts_with("VMA_") => "sockaccel has nothing of the kind to tune".into(),
             None if name.starts_with("ACCEL_") => "it is not a setting".into(),

@@ -30,6 +30,8 @@ fn each_value_shows_where_it_came_from() {
         ("VMA_TRACELEVEL", "5"),
         ("VMA_SPEC", "15"),
         ("VMA_MTU", "9000"),
+        ("VMA_RX_POLL", "1000"),
+        ("ACCEL_SPIN_US", "5"),
         ("ACCEL_BORROW_AFTER", "3"),
     ];
     let output = config(&variables, &["--json", "--borrow-after", "7"]);
@@ -51,7 +53,15 @@ fn each_value_shows_where_it_came_from() {
     let names: Vec<_> = unused
         .map(|unused| unused["name"].as_str().unwrap())
         .collect();
-    assert_eq!(names, ["ACCEL_BORROW_AFTER", "VMA_MTU", "VMA_TRACELEVEL"]);
+    assert_eq!(
+        names,
+        [
+            "ACCEL_BORROW_AFTER",
+            "VMA_MTU",
+            "VMA_RX_POLL",
+            "VMA_TRACELEVEL"
+        ]
+    );
 }
 
 #[test]

@@ -13,6 +13,14 @@ pub(super) fn rule_file() -> Option<&'static Path> {
     Some(Path::new(RULE_FILE)).filter(|path| rustix::fs::stat(*path).is_ok())
 }
 
+/// Those of our variables that win over `variable`, other than its counterpart.
+pub(super) fn covering(variable: &str) -> &'static [&'static str] {
+    match variable {
+        "VMA_RX_POLL" | "VMA_SELECT_POLL" => &["ACCEL_PROFILE", "ACCEL_SPIN_US"],
+        _ => &[],
+    }
+}
+
 /// Our value for what `variable` holds, or `None` if libvma writes it as we do.
 pub(super) fn translate(variable: &str, text: &str) -> Result<Option<String>, String> {
     let word = text.trim().to_ascii_lowercase();

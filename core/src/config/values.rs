@@ -29,7 +29,13 @@ impl Setting {
         lookup: impl Fn(&str) -> Option<OsString>,
     ) -> Result<Option<Given>, ConfigError> {
         let set = |name| Some((name, lookup(name).filter(|value| !value.is_empty())?));
-        let Some((variable, value)) = self.names().find_map(set) else {
+        let is_covered = |name: &str| {
+            libvma::covering(name)
+                .iter()
+                .any(|ours| set(ours).is_some())
+        };
+        let Some((variable, value)) = self.names().filter(|name| !is_covered(name)).find_map(set)
+        else {
             return Ok(None);
         };
         let translated = libvma::translate(variable, &value.to_string_lossy())
@@ -77,17 +83,14 @@ impl Values {
                 .map(|text| (0, setting, setting.name, text.into()));
             assignments.extend(default);
             match setting.given(&lookup) {
-                Ok(Some(Given { variable, value })) => assignments.push((
-                    1 + u8::from(variable == setting.name),
-                    setting,
-                    variable,
-                    value,
-                )),
+                Ok(Some(Given { variable, value })) => {
+                    assignments.push((1, setting, variable, value))
+                }
                 Ok(None) => {}
                 Err(error) => first_error = first_error.or(Some(error)),
             }
         }
-        // Defaults, then libvma's variables, then ours: one of ours can cover several of those.
+        // Defaults go first, since one variable can cover several settings.
         assignments.sort_by_key(|&(rank, ..)| rank);
         for (_, setting, variable, value) in assignments {
             if let Err(cause) = setting.store(&mut values, &value) {
