@@ -43,14 +43,14 @@ static void expect_stats(const char *filter) {
 }
 
 /* The stream repeats PERIOD random bytes: a prime, so it lines up with no buffer. */
-static unsigned char *make_source(void) {
-    unsigned char *source = malloc(PERIOD + LARGEST_WRITE);
+static unsigned char source[2 * PERIOD + LARGEST_WRITE];
+
+static void make_source(int fd UNUSED, intptr_t unused UNUSED) {
     unsigned seed = 1;
     for (int i = 0; i < PERIOD; i++)
         source[i] = rand_r(&seed);
-    for (int i = PERIOD; i < PERIOD + LARGEST_WRITE; i++)
-        source[i] = source[i - PERIOD];
-    return source;
+    for (int i = PERIOD; i < PERIOD + LARGEST_WRITE; i += PERIOD)
+        memcpy(source + i, source, PERIOD);
 }
 
 struct upset {
@@ -60,7 +60,6 @@ struct upset {
 
 /* Every power of two from one byte up comes in turn, a little off, and then the largest write. */
 static void *write_stream(void *fd) {
-    unsigned char *source = make_source();
     for (long offset = 0, size, turn = 0; offset < TOTAL; offset += size, turn++) {
         size = turn == 3 * 19 ? LARGEST_WRITE : (1L << turn % 19) + turn / 19;
         size = size < TOTAL - offset ? size : TOTAL - offset;
@@ -69,46 +68,43 @@ static void *write_stream(void *fd) {
     return NULL;
 }
 
-/* Writes and reads TOTAL bytes. A third of the way through, it runs the upset if there is one. */
+/* Writes TOTAL bytes, and reads and compares as many. The upset, if any, comes after a third. */
 static void trade(int fd, intptr_t upset) {
     const struct upset *due = (void *)upset;
-    unsigned char *source = make_source(), bytes[STEP];
+    unsigned char bytes[STEP];
     pthread_t writer = start_thread(write_stream, (void *)(intptr_t)fd);
-    uint64_t sum = 0, checksum = 0;
     for (long offset = 0, got; offset < TOTAL; offset += got) {
         got = MUST(read(fd, bytes, STEP - offset % 7));
         if (got == 0 || memcmp(bytes, source + offset % PERIOD, got) != 0)
             fail("the %ld bytes at offset %ld are not the stream's", got, offset);
-        for (long i = 0; i < got; i++)
-            checksum += sum += bytes[i];
         if (due && offset > TOTAL / 3) {
             due->run(fd, due->argument);
             due = NULL;
         }
     }
     join_thread(writer);
-    note("checksum %016llx", (unsigned long long)checksum);
 }
 
 static void trade_with_peer(struct flow flow, const struct upset *upset) {
+    /* A reader that did this while bytes waited would seem to have stalled. */
+    make_source(0, 0);
+    peer_run(flow, make_source, 0);
     peer_start(flow, trade, 0);
     trade(flow.fd, (intptr_t)upset);
     peer_join();
-    exchange(flow);
+    play_ping_pong(flow);
 }
 
-/* A loaded machine can stall a reader for long enough to end the borrow. */
+/* Four threads and the device share one slow processor, so a borrow sometimes ends by itself. */
 static void trade_on_ring(struct flow flow) {
-    for (int attempt = 0; is_under_shim(); attempt++) {
-        REQUIRE(attempt < 4);
+    for (int attempt = 0; attempt < 8; attempt++) {
         warm_up(flow);
         long before = kernel_segments();
-        peer_start(flow, trade, 0);
-        trade(flow.fd, 0);
-        peer_join();
-        if (kernel_segments() - before <= 4)
+        trade_with_peer(flow, NULL);
+        if (!is_under_shim() || kernel_segments() - before <= 4)
             return;
     }
+    fail("the streams never stayed on the ring");
 }
 
 PROCESS_SCENARIO(streams_both_ways) {
@@ -116,13 +112,17 @@ PROCESS_SCENARIO(streams_both_ways) {
     expect_stats("ring(.opcodes.eager) > 0 and ring(.opcodes.placed) > 0 and ring(.drops[]) == 0");
 }
 
-PROCESS_SCENARIO(streams_over_ipv6) { trade_on_ring(open_flow_from(listen_on(ends.ipv6), ends.ipv6)); }
+PROCESS_SCENARIO(streams_over_ipv6) {
+    trade_on_ring(open_flow_from(listen_on(ends.ipv6), ends.ipv6));
+}
 
 PROCESS_SCENARIO(streams_under_loss) {
     struct flow flow = borrowed_flow();
     ask_suite(0, (intptr_t) "lose 0.5%\n");
     trade_with_peer(flow, NULL);
-    ask_suite(0, (intptr_t) "expect_losses\n");
+    /* TCP's packets are too large and few to be sure of one. */
+    if (is_under_shim())
+        ask_suite(0, (intptr_t) "expect_losses\n");
     expect_stats("socket(.ring.bytes_received) > 1e6");
 }
 
@@ -175,11 +175,59 @@ PROCESS_SCENARIO(killed_peer_is_a_reset_after_its_bytes) {
     REQUIRE(is_under_shim() ? result < 0 && errno == ECONNRESET : result == 0);
 }
 
+/* The peer's FIN closes the connection, so the kernel has no reset to report. */
+PROCESS_SCENARIO(killed_peer_is_a_reset_after_a_half_close) {
+    struct flow flow = borrowed_flow();
+    MUST(kill(peer_pid(), SIGSTOP));
+    MUST(waitpid(peer_pid(), NULL, WUNTRACED));
+    MUST(shutdown(flow.fd, SHUT_WR));
+    MUST(kill(peer_pid(), SIGKILL));
+    peer_await_end();
+    long result = read(flow.fd, &(char){0}, 1);
+    REQUIRE(is_under_shim() ? result < 0 && errno == ECONNRESET : result == 0);
+}
+
+static void leave(int fd UNUSED, intptr_t unused UNUSED) { exit(0); }
+
+/* The peer's last call starts the pairing, so only this end comes to use it. */
+PROCESS_SCENARIO(exit_with_an_unused_pairing_is_a_clean_end) {
+    enum { CALLS_TO_PAIR = 17 };
+    struct flow flow = open_flow();
+    for (int i = 0; i < CALLS_TO_PAIR; i++)
+        peer_run(flow, send_text, (intptr_t) "x");
+    for (int i = 0; i < CALLS_TO_PAIR + 20; i++) {
+        REQUIRE(recv(flow.fd, &(char){0}, 1, MSG_PEEK) == 1);
+        sleep_ms(i < CALLS_TO_PAIR ? 0 : 50);
+    }
+    expect_stats("socket(.borrows) == 1");
+    peer_start(flow, leave, 0);
+    peer_await_end();
+    receive_text(flow.fd, 100);
+    read_once(flow.fd, 0);
+}
+
+static void close_and_leave(int fd, intptr_t length) {
+    send_pattern(fd, length);
+    MUST(close(fd));
+    leave(fd, 0);
+}
+
+/* Only a second try gets the peer's last word through. */
+PROCESS_SCENARIO(exit_while_the_link_is_out_is_a_clean_end) {
+    struct flow flow = borrowed_flow();
+    ask_suite(0, (intptr_t) "lose_briefly\n");
+    peer_start(flow, close_and_leave, 1000);
+    peer_await_end();
+    receive_pattern(flow.fd, 1000);
+    read_once(flow.fd, 0);
+}
+
 PROCESS_SCENARIO(flows_share_a_queue_pair) {
     struct flow flows[4];
     for (int i = 0; i < COUNT(flows); i++)
         flows[i] = borrowed_flow();
-    expect_stats("(.rings | length) == 1 and ([.sockets[] | select(.path == \"rdma\")] | length) == 4");
+    expect_stats(
+        "(.rings | length) == 1 and ([.sockets[] | select(.path == \"rdma\")] | length) == 4");
 }
 
 static void report_cost(const char *kind, int messages) {
@@ -202,7 +250,8 @@ static void measure(struct flow flow, const char *kind, long size) {
     report_cost("start", 0);
     peer_start(flow, echo, size);
     for (int i = 0; i < MESSAGES; i++)
-        REQUIRE(write(flow.fd, bytes, size) == size && recv(flow.fd, bytes, size, MSG_WAITALL) == size);
+        REQUIRE(write(flow.fd, bytes, size) == size &&
+                recv(flow.fd, bytes, size, MSG_WAITALL) == size);
     peer_join();
     report_cost(kind, 2 * MESSAGES);
 }
