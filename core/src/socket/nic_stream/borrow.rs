@@ -7,6 +7,7 @@ use super::parked::Parked;
 use super::traffic::{SegmentsPerCall, Traffic};
 use super::{NicBorrow, give_back};
 use crate::config;
+use crate::proto::ETHERNET_HEADER;
 use crate::proto::tcp::Engine;
 use crate::ring::guardian::Ward;
 use crate::ring::nic::{self, Connection};
@@ -20,7 +21,6 @@ use crate::sys::{clock, network};
 
 /// How long other threads are given to return from the kernel socket.
 const PATIENCE: Duration = Duration::from_secs(1);
-const ETHERNET_HEADER: usize = 14;
 
 impl Socket {
     /// Called when the local ring is of no use. Returns whether a NIC ring may be, later on.
@@ -110,7 +110,9 @@ impl Socket {
             return Err(Reason::InterfaceUnsuitable);
         }
         // Room that the route does not explain is for headers that we would leave out, as IPsec's.
-        if info.path_mtu < way.route.mtu.map_or(link_mtu, |mtu| mtu.min(link_mtu)) {
+        if info.path_mtu < way.route.path_mtu(link_mtu)
+            || network::may_hide_tunnel(&way.route, link_mtu)
+        {
             return Err(Reason::Encapsulated);
         }
         self.check_borrowable()?;

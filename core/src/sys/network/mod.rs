@@ -9,7 +9,7 @@ pub mod subnet;
 
 use std::os::fd::AsRawFd;
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, SocketType};
 
 use super::kernel_socket::KernelSocket;
 use super::private_fd::PrivateFd;
@@ -17,20 +17,12 @@ use super::private_fd::PrivateFd;
 pub use interface::{Interface, InterfaceKind, IpoibLink, interface, interfaces};
 pub use monitor::{Changes, Monitor};
 pub use neighbour::{ipoib_neighbour, neighbour};
-pub use probe::datagram_mtu;
+pub use probe::{datagram_mtu, may_hide_tunnel};
 pub use route::{Route, RouteKind, RouteQuery, route};
 
 /// Tells the calling thread's network namespace from others. Linux 5.14 and later can.
 pub fn namespace() -> Option<u64> {
-    let open = || {
-        rustix::net::socket_with(
-            AddressFamily::UNIX,
-            SocketType::DGRAM,
-            SocketFlags::CLOEXEC,
-            None,
-        )
-    };
-    (PrivateFd::open(open).ok()?)
+    (PrivateFd::socket(AddressFamily::UNIX, SocketType::DGRAM, None).ok()?)
         .with(|fd| Ok(KernelSocket(fd.as_raw_fd()).namespace()))
         .ok()?
 }
