@@ -136,13 +136,11 @@ fn every_workload_has_every_column() {
 
 #[test]
 fn lasting_flows_leave_the_kernel() {
-    // Long enough for the borrow to be a small part of the run on a busy machine.
-    let args = [
-        "round-trip,epoll,one-way,bulk,udp,epoll-idle",
-        "--connections=30",
-    ];
+    // Long enough for the borrow to be a small part of the run on a busy machine. There a
+    // stream is given back whenever its reader stalls, so none is among these.
+    let args = ["round-trip,epoll,udp,epoll-idle", "--connections=30"];
     let report = bench_for("0.25", UNPRIVILEGED, &args, &[]);
-    for index in 0..6 {
+    for index in 0..4 {
         let workload = &report["workloads"][index];
         assert_eq!(workload["accelerated"], true, "{workload}");
     }
