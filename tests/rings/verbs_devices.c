@@ -56,7 +56,10 @@ static void echo_if_any(int fd, intptr_t unused UNUSED) {
 static struct flow outlive(const char *injection) {
     enum { ROUNDS = 1500 };
     run_with("MODEL_NIC_INJECT", injection);
-    struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
+    struct flow flow = open_datagrams(IPV4, CONNECTED);
+    /* One way at a time, or one could use up the device's frames while the other still waits. */
+    borrow_by(play_outward, flow);
+    borrow_by(play_inward, flow);
     int sent = 0, latest = -1;
     UNTIL(latest >= ROUNDS && latest == sent - 1) {
         peer_start(flow, echo_if_any, 0);

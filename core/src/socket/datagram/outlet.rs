@@ -254,8 +254,8 @@ impl Socket {
             Reason::NoNextHop if outlet.last_interface.is_some_and(is_down) => Reason::LinkDown,
             reason => reason,
         });
-        if is_worth_it && found.is_err() {
-            self.datagrams().next_search = now + SEARCH_PAUSE * now.elapsed();
+        if is_worth_it && reason.is_some_and(|reason| reason != Reason::RingStarting) {
+            self.datagrams().next_search = now + LIFETIME.min(SEARCH_PAUSE * now.elapsed());
         }
         let lifetime;
         (outlet.way, lifetime) = found.unwrap_or((Way::Kernel, LIFETIME));
