@@ -50,8 +50,9 @@ for name in $names; do
         rdma_tests+=("$name")
         continue
     fi
-    tests=$(cargo test -p sockaccel-core --locked --lib --no-run --message-format json |
-        jq -r '.executable // empty')
+    # For the whole workspace, which is how run.sh has just built it.
+    tests=$(cargo test --workspace --locked --no-run --message-format json |
+        jq -r 'select(.target.name == "sockaccel_core").executable // empty')
     model=$(dirname "$tests")/model-nic
     tests/model-nic/build.sh "$model"
     commands+="
