@@ -191,8 +191,8 @@ pub static SETTINGS: &[Setting] = &[
         fallback: Some("VMA_THREAD_MODE"),
         default: Some("0"),
         range: "0 or 1",
-        help: "Promises that the program has one thread. It changes nothing, since skipping the locks \
-               was measured to gain nothing.",
+        help: "Promises that the program has one thread. It changes nothing: without the locks, \
+               no benchmark moved by more than its noise.",
         store: Store::Parsed(|_, text| switch(text).map(drop)),
     },
     Setting {

@@ -22,8 +22,8 @@ use crate::sys::private_fd::PrivateFd;
 use crate::sys::{self, Errno, prefetch};
 
 pub(super) const MIN_CAPACITY: usize = 4 << 10;
-/// Beyond what a waiting reader prefetches.
-const WRITE_AHEAD: usize = 512;
+/// How far ahead a stream's ends prefetch. It is beyond what a waiting reader does.
+const PREFETCH_DISTANCE: usize = 512;
 
 pub(super) fn largest_capacity(protocol: Protocol) -> usize {
     match protocol {
@@ -251,7 +251,7 @@ impl Channel {
     /// need not wait for it.
     #[inline]
     fn prepare_later_sends(&self) {
-        let offset = self.writer.offset_ahead(WRITE_AHEAD);
+        let offset = self.writer.offset_ahead(PREFETCH_DISTANCE);
         prefetch::to_write(self.bytes(self.side, offset..offset).cast());
     }
 
@@ -325,6 +325,9 @@ impl Channel {
             .peek(self.incoming(), skip, buffers.remaining())?;
         let len = span.len();
         if len > 0 {
+            if let Some(offset) = self.reader.offset_ahead(PREFETCH_DISTANCE) {
+                prefetch::to_read(self.bytes(!self.side, offset..offset).cast());
+            }
             let mut filled = *buffers;
             // SAFETY: `bytes` stays within the mapping.
             unsafe { filled.fill_from(self.bytes(!self.side, span)) };

@@ -402,6 +402,13 @@ impl Reader {
         span(self.head.load(Relaxed), base, 0, self.capacity).start
     }
 
+    /// Where the byte lies that comes `distance` after the next, if it is known to have come.
+    #[inline]
+    pub fn offset_ahead(&self, distance: usize) -> Option<usize> {
+        let has_come = self.head.load(Relaxed) + (distance as u64) < self.tail_seen.load(Relaxed);
+        has_come.then(|| (self.next_offset() + distance) & (self.capacity - 1))
+    }
+
     /// Where at most `wanted` unread bytes lie, after the first `skip`.
     #[inline]
     pub fn peek(

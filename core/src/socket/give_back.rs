@@ -272,6 +272,15 @@ impl Socket {
         }
     }
 
+    /// Looking for it takes the reader's cursor from its core, on every send of a stream.
+    #[inline]
+    pub(super) fn would_heed_congestion(&self) -> bool {
+        !self.registrations.is_empty()
+            || self
+                .borrow()
+                .is_some_and(|borrow| borrow.delivered_at_tick.is_none())
+    }
+
     /// Returns whether to look again at the next tick.
     fn check_for_stall(&mut self, watched: &FlowSink) -> bool {
         let Some(borrow) = self

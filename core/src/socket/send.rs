@@ -146,7 +146,7 @@ impl<S: Source> Send<S> {
             socket.give_back(Reason::PeerGaveBack);
         } else if outcome.is_err() {
             socket.abort(Reason::PartnerRefused);
-        } else if outcome == Ok(None) || !channel.has_room() {
+        } else if outcome == Ok(None) || socket.would_heed_congestion() && !channel.has_room() {
             socket.note_congestion();
         }
         match outcome {
