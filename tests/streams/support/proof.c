@@ -14,8 +14,9 @@ void attempt_on_ring(bool (*play)(struct flow), struct flow flow) {
         long before = kernel_segments();
         bool is_as_expected = play(flow);
         long segments = kernel_segments() - before;
-        /* A counter that could not see this traffic would prove nothing. */
-        REQUIRE(is_under_shim() || segments > STRAY_SEGMENTS);
+        /* A counter that could not see this traffic would prove nothing. An ACK may be delayed. */
+        if (!is_under_shim())
+            UNTIL(kernel_segments() - before > STRAY_SEGMENTS);
         if (is_as_expected && (!can_borrow() || segments <= STRAY_SEGMENTS))
             return;
         sprintf(outcomes + strlen(outcomes), " %s/%ld", is_as_expected ? "right" : "wrong",
