@@ -12,7 +12,7 @@ use crate::sys::critical::Critical;
 
 const GLANCES: u32 = 96;
 /// Each look takes the queue's cache lines from the writer. One that sends without a break is
-/// left alone for this many pauses, and gets several times as much done.
+/// left alone for this many pauses.
 const STREAM_PAUSES: u32 = 32;
 const RECEIVES_OF_A_STREAM: u8 = 3;
 
