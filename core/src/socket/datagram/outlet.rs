@@ -145,6 +145,24 @@ pub enum Way {
     },
 }
 
+/// What a send needs to know of a [`Way`] first. It is a copy, so the socket is free to change.
+pub enum Exit {
+    Kernel,
+    Local(LocalWay),
+    Nic,
+}
+
+impl Way {
+    #[inline]
+    fn exit(&self) -> Exit {
+        match *self {
+            Self::Kernel => Exit::Kernel,
+            Self::Local(local) => Exit::Local(local),
+            Self::Nic { .. } => Exit::Nic,
+        }
+    }
+}
+
 pub struct Outlet {
     pub way: Way,
     schedule: Schedule,
@@ -182,21 +200,17 @@ impl Outlet {
 }
 
 impl Socket {
-    /// Counts a send to `destination`, brings its outlet up to date, and passes its way to `read`.
+    /// Counts a send to `destination`, and brings its outlet up to date.
     #[inline]
-    pub(super) fn prepare_outlet<T>(
-        &mut self,
-        destination: &Destination,
-        now: Instant,
-        read: impl FnOnce(&Way) -> Option<T>,
-    ) -> Option<T> {
+    pub(super) fn prepare_outlet(&mut self, destination: &Destination, now: Instant) -> Exit {
         if let Some(outlet) = self.datagrams().outlets.get_mut(destination)
             && !outlet.is_due(now)
         {
-            return read(&outlet.way);
+            return outlet.way.exit();
         }
         self.renew_outlet(destination, now);
-        read(&self.datagrams().outlets.get(destination)?.way)
+        let renewed = self.datagrams().outlets.get(destination);
+        renewed.map_or(Exit::Kernel, |outlet| outlet.way.exit())
     }
 
     #[inline(never)]

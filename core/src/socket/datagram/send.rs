@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use libc::mmsghdr;
 
 use super::feed::Feed;
-use super::outlet::{Destination, LocalWay, Way};
+use super::outlet::{Destination, Exit, LocalWay, Way};
 use crate::ring::ReaderPhase;
 use crate::ring::datagram::Envelope;
 use crate::socket::state::{Direction, Socket};
@@ -75,19 +75,15 @@ impl SendDatagrams {
             .ok()
             .zip(buffers)
             .filter(|_| is_served)
-            .and_then(|(destination, buffers)| {
-                let local = socket.prepare_outlet(&destination, now, |way| match *way {
-                    Way::Kernel => None,
-                    Way::Local(local) => Some(Some(local)),
-                    Way::Nic { .. } => Some(None),
-                });
-                let Some(local) = local? else {
-                    return self.write_nic(socket, &destination, now);
-                };
-                socket
-                    .write_channel(&local, buffers)
-                    .map(|len| self.complete(len))
-            });
+            .and_then(
+                |(destination, buffers)| match socket.prepare_outlet(&destination, now) {
+                    Exit::Kernel => None,
+                    Exit::Local(way) => socket
+                        .write_channel(&way, buffers)
+                        .map(|len| self.complete(len)),
+                    Exit::Nic => self.write_nic(socket, &destination, now),
+                },
+            );
         // A flow that took both ways would lose its order. Bad buffers will only be refused.
         if sent.is_none()
             && buffers.is_some()
