@@ -24,6 +24,9 @@ unsafe fn set_type(kind: c_int, previous: *mut c_int) -> c_int {
 }
 
 /// The one hook outside the table, since the table's hooks depend on it.
+///
+/// # Safety
+/// `previous` must be null or writable.
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn pthread_setcanceltype(kind: c_int, previous: *mut c_int) -> c_int {
     critical::note_cancel_type(kind == ASYNCHRONOUS);

@@ -1,4 +1,7 @@
 //! Every form of send and receive on a UDP socket, each as a batch of messages.
+//!
+//! # Safety
+//! An unsafe function here needs pointers that are valid for the libc call that it serves.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_uint};
@@ -122,12 +125,8 @@ pub unsafe fn batch(
     let on_kernel = || {
         let messages = real() as isize;
         // SAFETY: the kernel has filled in this many.
-        (
-            messages,
-            (0..messages)
-                .map(|index| unsafe { (*first.offset(index)).msg_len } as usize)
-                .sum(),
-        )
+        let len_of = |index| unsafe { (*first.offset(index)).msg_len } as usize;
+        (messages, (0..messages).map(len_of).sum())
     };
     let batch = ptr::slice_from_raw_parts_mut(first, count as usize);
     // SAFETY: the program passes `count` messages, and the limit to be written.

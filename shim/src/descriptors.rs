@@ -1,4 +1,7 @@
 //! Duplicating, closing and handing over descriptors, with our own kept out of the way.
+//!
+//! # Safety
+//! An unsafe function here needs pointers that are valid for the libc call that it serves.
 
 use std::ffi::{c_int, c_long, c_uint};
 

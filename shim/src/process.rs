@@ -101,6 +101,7 @@ pub fn exec<R>(real: impl Fn() -> R) -> R {
     real()
 }
 
+/// # Safety
 /// `real` must write the child's pid, if `pid` is not null.
 pub unsafe fn spawn(pid: *const pid_t, real: impl Fn() -> c_int) -> c_int {
     note(process::spawning);
@@ -113,10 +114,11 @@ pub unsafe fn spawn(pid: *const pid_t, real: impl Fn() -> c_int) -> c_int {
     error
 }
 
-/// `real` must write the descriptor, if `pidfd` is not null.
-///
 /// Before glibc 2.39 there is no real function, but a program that looks for one finds ours. So
 /// `spawn_by_pid` does the work there.
+///
+/// # Safety
+/// `pidfd` must be null, or writable and where `real` writes the descriptor.
 pub unsafe fn spawn_with_pidfd(
     pidfd: *mut c_int,
     real: impl Fn() -> c_int,
@@ -188,6 +190,8 @@ pub fn change_credentials(real: impl Fn() -> c_int) -> c_int {
     returned
 }
 
+/// # Safety
+/// `real` must write `parameters` if it succeeds.
 pub unsafe fn set_up_io_uring(parameters: *const Parameters, real: impl Fn() -> c_int) -> c_int {
     then_note(real(), |critical, fd| {
         // SAFETY: the kernel has just written them.

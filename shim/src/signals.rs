@@ -3,6 +3,10 @@
 //! libc is given the relay in the handler's place, so that the handler is never installed bare.
 //! Another library that wraps these calls may chain or call what it is given. It gets the program's
 //! own handler, and the relay goes in afterwards.
+//!
+//! # Safety
+//! An unsafe function here needs pointers that are valid for the libc call that it serves,
+//! and `next` must name a function with that call's signature.
 
 use std::ffi::{c_int, c_void};
 use std::mem::transmute;
@@ -55,7 +59,6 @@ pub unsafe fn set_action(
     returned
 }
 
-/// `next` must have the signature of `signal`.
 pub unsafe fn set_handler(
     [next_sigaction, next]: [&Next; 2],
     number: c_int,

@@ -1,4 +1,8 @@
 //! The life cycle and the options of sockets.
+//!
+//! # Safety
+//! An unsafe function here needs pointers that are valid for the libc call that it serves,
+//! and `real` must make that call with them.
 
 use std::ffi::{c_int, c_ulong, c_void};
 use std::ptr;

@@ -1,4 +1,7 @@
 //! Every hook. [`crate::hook::hooks`] explains the notation.
+//!
+//! # Safety
+//! A hook asks of its caller what libc's function of that name does.
 
 #![allow(
     unused_variables,

@@ -1,4 +1,7 @@
 //! Every form of send and receive.
+//!
+//! # Safety
+//! An unsafe function here needs pointers that are valid for the libc call that it serves.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_void};

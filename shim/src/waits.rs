@@ -1,5 +1,8 @@
 //! poll, select and epoll in all their forms. A call with an invalid argument goes to the kernel,
 //! which refuses it.
+//!
+//! # Safety
+//! An unsafe function here needs pointers that are valid for the libc call that it serves.
 
 use std::cell::Cell;
 use std::ffi::c_int;
