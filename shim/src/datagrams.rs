@@ -5,12 +5,12 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_uint};
-use std::time::Instant;
 use std::{mem, ptr};
 
 use libc::{iovec, mmsghdr, msghdr, sockaddr, socklen_t, timespec};
 use sockaccel_core::socket::Direction;
 use sockaccel_core::socket::datagram::{ReceiveDatagrams, SendDatagrams};
+use sockaccel_core::sys::clock::Moment;
 use sockaccel_core::wait::transfer;
 
 use crate::abi::{from_c, to_c};
@@ -41,7 +41,7 @@ unsafe fn run(
     fd: c_int,
     batch: *mut [mmsghdr],
     flags: c_int,
-    deadline: Option<Instant>,
+    deadline: Option<Moment>,
     on_kernel: impl FnOnce() -> (isize, usize),
 ) -> Result<usize, isize> {
     let returned = Cell::new(None);
@@ -119,9 +119,7 @@ pub unsafe fn batch(
         return real();
     };
     limit.start();
-    let deadline = limit
-        .remaining()
-        .and_then(|left| Instant::now().checked_add(left));
+    let deadline = limit.remaining().map(|left| Moment::now() + left);
     let on_kernel = || {
         let messages = real() as isize;
         // SAFETY: the kernel has filled in this many.

@@ -4,13 +4,14 @@
 //! through them.
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_long, c_void};
+use std::ffi::{CStr, c_int, c_long, c_void};
 use std::ptr;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
+use sockaccel_core::socket::table;
 use sockaccel_core::sys::Errno;
-use sockaccel_core::sys::critical::{errno, set_errno};
+use sockaccel_core::sys::critical::{errno, is_cancelled_asynchronously, set_errno};
 use sockaccel_core::sys::panic;
 
 use crate::abi::to_c;
@@ -62,6 +63,12 @@ impl Next {
     }
 }
 
+/// Only [`handle`] defers an asynchronous cancellation.
+#[inline(always)]
+pub fn may_take_shortcut(fd: c_int) -> bool {
+    table::is_on_ring(fd) && !is_cancelled_asynchronously()
+}
+
 /// Runs a handler. `made` holds the result of the program's call, once `real` has made it.
 #[inline(always)]
 pub fn handle<R: Copy>(
@@ -96,7 +103,8 @@ pub fn unhooked(work: impl Fn() + Copy) {
 /// - `functions`: names, signature, and after `also` the system calls that take those arguments.
 ///   The handler gets `real`, which makes the call as it was made. Unless the condition after `if`
 ///   holds, the function jumps to the real one: each frame that outlives a system call costs a
-///   mispredicted return. `syscall` skips that test, so the handler has to make it too.
+///   mispredicted return. `syscall` skips that test, so the handler has to make it too. After `try`
+///   come a descriptor, and a shortcut that may spare the handler while that is on a ring.
 /// - `system_calls`: those whose arguments differ from any function's.
 /// - `trampolines`: functions that Rust cannot wrap, being variadic or returning twice. The
 ///   handler runs first, with the first argument, and then the real function takes over.
@@ -104,7 +112,8 @@ macro_rules! hooks {
     (
         functions { $(
             [$($name:ident),+] $arguments:tt -> $result:ty $(, also $number:ident)?
-                $(, if $concerns_us:expr)? => |$real:ident| $handler:expr;
+                $(, if $concerns_us:expr)? $(, try $fd:ident: $shortcut:expr)?
+                => |$real:ident| $handler:expr;
         )* }
         system_calls { $(
             $raw_number:ident $raw_arguments:tt -> $raw_result:ty => |$raw_real:ident| $raw_handler:expr;
@@ -127,7 +136,8 @@ macro_rules! hooks {
             crate::cancellation::SET_TYPE.look_up();
         }
 
-        $(hooks!(@functions [$($name),+] $arguments -> $result, (true $(&& $concerns_us)?) => |$real| $handler);)*
+        $(hooks!(@functions [$($name),+] $arguments -> $result, (true $(&& $concerns_us)?),
+            ($($fd: $shortcut)?) => |$real| $handler);)*
         $($(hooks!(@trampoline $bare => $before);)+)*
 
         /// On x86-64, variadic integers arrive where declared ones would.
@@ -151,12 +161,13 @@ macro_rules! hooks {
         }
     };
 
-    (@functions [$($name:ident),+] $arguments:tt -> $result:ty, $concerns_us:expr => |$real:ident| $handler:expr) => {
-        $(hooks!(@function $name $arguments -> $result, $concerns_us => |$real| $handler);)+
+    (@functions [$($name:ident),+] $arguments:tt -> $result:ty, $concerns_us:expr, $shortcut:tt
+        => |$real:ident| $handler:expr) => {
+        $(hooks!(@function $name $arguments -> $result, $concerns_us, $shortcut => |$real| $handler);)+
     };
 
-    (@function $name:ident ($($argument:ident: $type:ty),*) -> $result:ty, $concerns_us:expr
-        => |$real:ident| $handler:expr) => {
+    (@function $name:ident ($($argument:ident: $type:ty),*) -> $result:ty, $concerns_us:expr,
+        $shortcut:tt => |$real:ident| $handler:expr) => {
         #[unsafe(no_mangle)]
         #[allow(clippy::unused_unit, reason = "results vary")]
         pub unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
@@ -172,11 +183,25 @@ macro_rules! hooks {
                 let call = move || unsafe { next()($($argument),*) };
                 hooks!(@handle call() => |$real| $handler)
             }
-            let target: Real = if $concerns_us { handled } else { next() };
+            let target: Real = match $concerns_us {
+                true => hooks!(@shortcut $shortcut ($($argument: $type),*) -> $result, handled),
+                false => next(),
+            };
             // SAFETY: as above.
             unsafe { target($($argument),*) }
         }
     };
+
+    (@shortcut () $arguments:tt -> $result:ty, $handled:ident) => { $handled };
+
+    (@shortcut ($fd:ident: $shortcut:expr) ($($argument:ident: $type:ty),*) -> $result:ty, $handled:ident) => {{
+        #[inline(never)]
+        unsafe extern "C-unwind" fn tried($($argument: $type),*) -> $result {
+            // SAFETY: a shortcut relies only on what the call asks of its caller.
+            unsafe { $shortcut.unwrap_or_else(|| $handled($($argument),*)) }
+        }
+        if crate::hook::may_take_shortcut($fd) { tried } else { $handled }
+    }};
 
     (@route $words:ident $call:ident ($($argument:ident: $type:ty),*) -> $result:ty
         => |$real:ident| $handler:expr) => {{

@@ -6,6 +6,7 @@ mod datagrams;
 mod descriptors;
 mod hook;
 mod process;
+mod shortcuts;
 mod signals;
 mod sockets;
 mod table;

@@ -19,7 +19,7 @@ use sockaccel_core::wait;
 
 use crate::abi::Word;
 use crate::hook::hooks;
-use crate::{descriptors, process, signals, sockets, transfers, waits};
+use crate::{descriptors, process, shortcuts, signals, sockets, transfers, waits};
 
 type Strings = *const *const c_char;
 
@@ -70,41 +70,51 @@ hooks! {
         [__vdprintf_chk](fd: c_int, flag: c_int, format: *const c_char, list: *mut c_void) -> c_int
             => |real| descriptors::use_through_stdio(fd, real);
 
-        [read, __read](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_read, if is_known(fd)
+        [read, __read](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_read, if is_known(fd),
+            try fd: shortcuts::receive(fd, buffer, len, 0)
             => |real| transfers::read(fd, &transfers::one(buffer, len), 1, 0, real);
-        [__read_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize) -> isize, if is_known(fd)
+        [__read_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize) -> isize, if is_known(fd),
+            try fd: (len <= size).then(|| shortcuts::receive(fd, buffer, len, 0)).flatten()
             => |real| if len > size { real() } else { transfers::read(fd, &transfers::one(buffer, len), 1, 0, real) };
         [readv](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_readv, if is_known(fd)
             => |real| transfers::read(fd, list, count, 0, real);
         [preadv2, preadv64v2](fd: c_int, list: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize, if is_known(fd)
             => |real| if at == -1 { transfers::read(fd, list, count, flags, real) } else { real() };
-        [recv](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize, if is_known(fd)
+        [recv](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize, if is_known(fd),
+            try fd: shortcuts::receive(fd, buffer, len, flags)
             => |real| transfers::receive(fd, transfers::one(buffer, len), flags, None, real);
-        [__recv_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize, flags: c_int) -> isize, if is_known(fd)
+        [__recv_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize, flags: c_int) -> isize, if is_known(fd),
+            try fd: (len <= size).then(|| shortcuts::receive(fd, buffer, len, flags)).flatten()
             => |real| if len > size { real() } else { transfers::receive(fd, transfers::one(buffer, len), flags, None, real) };
         [recvfrom](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, from: *mut sockaddr,
-            from_len: *mut socklen_t) -> isize, also SYS_recvfrom, if is_known(fd)
+            from_len: *mut socklen_t) -> isize, also SYS_recvfrom, if is_known(fd),
+            try fd: shortcuts::receive_from(fd, buffer, len, flags, (from, from_len))
             => |real| transfers::receive(fd, transfers::one(buffer, len), flags, Some((from, from_len)), real);
         [__recvfrom_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize, flags: c_int,
-            from: *mut sockaddr, from_len: *mut socklen_t) -> isize, if is_known(fd)
+            from: *mut sockaddr, from_len: *mut socklen_t) -> isize, if is_known(fd),
+            try fd: (len <= size).then(|| shortcuts::receive_from(fd, buffer, len, flags, (from, from_len))).flatten()
             => |real| if len > size { real() } else { transfers::receive(fd, transfers::one(buffer, len), flags, Some((from, from_len)), real) };
         [recvmsg](fd: c_int, message: *mut msghdr, flags: c_int) -> isize, also SYS_recvmsg, if is_known(fd)
             => |real| transfers::receive_message(fd, message, flags, real);
         [recvmmsg](fd: c_int, batch: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int,
             also SYS_recvmmsg => |real| transfers::receive_batch(fd, batch, count, flags, timeout, real);
 
-        [write, __write](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_write, if is_known(fd)
+        [write, __write](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_write, if is_known(fd),
+            try fd: shortcuts::send(fd, buffer, len, 0)
             => |real| transfers::write_one(fd, transfers::one(buffer, len), real);
         [writev](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_writev, if is_known(fd)
             => |real| transfers::write(fd, list, count, 0, real);
         [pwritev2, pwritev64v2](fd: c_int, list: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize, if is_known(fd)
             => |real| if at == -1 { transfers::write(fd, list, count, flags, real) } else { real() };
-        [send, __send](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize, if is_known(fd)
+        [send, __send](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize, if is_known(fd),
+            try fd: shortcuts::send(fd, buffer, len, flags)
             => |real| transfers::send(fd, transfers::one(buffer, len), flags, (std::ptr::null(), 0), real);
         [sendto](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, to: *const sockaddr,
-            to_len: socklen_t) -> isize, also SYS_sendto, if is_known(fd)
+            to_len: socklen_t) -> isize, also SYS_sendto, if is_known(fd),
+            try fd: shortcuts::send_to(fd, buffer, len, flags, (to, to_len))
             => |real| transfers::send(fd, transfers::one(buffer, len), flags, (to, to_len), real);
-        [sendmsg](fd: c_int, message: *const msghdr, flags: c_int) -> isize, also SYS_sendmsg
+        [sendmsg](fd: c_int, message: *const msghdr, flags: c_int) -> isize, also SYS_sendmsg,
+            try fd: shortcuts::send_message(fd, message, flags)
             => |real| transfers::send_message(fd, message, flags, real);
         [sendmmsg](fd: c_int, batch: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int, also SYS_sendmmsg
             => |real| transfers::send_batch(fd, batch, count, flags, real);

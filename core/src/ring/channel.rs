@@ -4,6 +4,7 @@
 //! ring keeps them in step with the partner's.
 
 use std::ops::Range;
+use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
@@ -269,13 +270,66 @@ impl Channel {
             return Ok(None);
         }
         let len = span.len().min(fill(self.bytes(self.side, span)));
+        self.publish(len);
+        Ok(Some(len))
+    }
+
+    /// Sends `payload` if it goes in as one piece, and otherwise nothing.
+    ///
+    /// # Safety
+    /// It must be readable.
+    #[inline(always)]
+    pub unsafe fn send_whole(&self, payload: *const [u8]) -> bool {
+        let reserved = self.writer.reserve(self.outgoing(), payload.len());
+        let Some(span) = (reserved.ok()).filter(|span| span.len() == payload.len().max(1)) else {
+            return false;
+        };
+        let target = self.bytes(self.side, span);
+        // SAFETY: the caller vouches for the source, and `bytes` stays within the mapping.
+        unsafe { ptr::copy_nonoverlapping(payload.cast::<u8>(), target.cast(), payload.len()) };
+        self.publish(payload.len());
+        true
+    }
+
+    #[inline(always)]
+    fn publish(&self, len: usize) {
         self.writer.publish(self.outgoing(), len);
         match &self.remote {
             None => self.wake_partner(self.outgoing().take_awaiting_bytes()),
             Some(remote) => remote.sent(len),
         }
         self.prepare_later_sends();
-        Ok(Some(len))
+    }
+
+    /// Takes all that has arrived and fits in `buffer`, if that is one piece from this host, and
+    /// otherwise nothing. With `wants_all`, the piece has to fill the buffer.
+    ///
+    /// # Safety
+    /// `buffer` must be writable.
+    #[inline(always)]
+    pub unsafe fn receive_whole(&self, buffer: *mut [u8], wants_all: bool) -> Option<usize> {
+        let span = self.reader.peek(self.incoming(), 0, buffer.len()).ok()?;
+        let len = span.len();
+        let is_short =
+            len < buffer.len() && (wants_all && len > 0 || len < self.reader.seen_unread());
+        if self.remote.is_some() || is_short {
+            return None;
+        }
+        if len > 0 {
+            self.prepare_later_receives();
+            let source = self.bytes(!self.side, span);
+            // SAFETY: the caller vouches for the target, and `bytes` stays within the mapping.
+            unsafe { ptr::copy_nonoverlapping(source.cast::<u8>(), buffer.cast(), len) };
+            self.wake_partner(self.reader.commit(self.incoming(), len).ok()?);
+        }
+        Some(len)
+    }
+
+    #[inline]
+    fn prepare_later_receives(&self) {
+        if let Some(offset) = self.reader.offset_ahead(PREFETCH_DISTANCE) {
+            prefetch::to_read(self.bytes(!self.side, offset..offset).cast());
+        }
     }
 
     /// Copies one piece into `buffers` and consumes it; or with `peek_at`, copies one from that
@@ -325,9 +379,7 @@ impl Channel {
             .peek(self.incoming(), skip, buffers.remaining())?;
         let len = span.len();
         if len > 0 {
-            if let Some(offset) = self.reader.offset_ahead(PREFETCH_DISTANCE) {
-                prefetch::to_read(self.bytes(!self.side, offset..offset).cast());
-            }
+            self.prepare_later_receives();
             let mut filled = *buffers;
             // SAFETY: `bytes` stays within the mapping.
             unsafe { filled.fill_from(self.bytes(!self.side, span)) };

@@ -124,15 +124,16 @@ impl<'a> Queue<'a> {
         Ok(true)
     }
 
-    /// The copy of the envelope is ours alone, and no length that it can hold leaves the slack.
+    /// The length is read just once, and no length that it can hold leaves the slack.
     #[inline]
     fn at(self, offset: usize) -> Queued {
+        let stored = (self.bytes.wrapping_add(offset & !(ALIGNMENT - 1))).cast::<Envelope>();
         // SAFETY: as in `push`. Any bytes make an envelope, and offsets are aligned by the mask.
         let envelope = unsafe {
-            self.bytes
-                .add(offset & !(ALIGNMENT - 1))
-                .cast::<Envelope>()
-                .read_volatile()
+            Envelope {
+                numbers: (&raw const (*stored).numbers).read_volatile(),
+                ..stored.read()
+            }
         };
         Queued {
             envelope,

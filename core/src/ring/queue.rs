@@ -395,6 +395,12 @@ impl Reader {
         self.head.load(Relaxed)
     }
 
+    /// How many bytes were unread when [`Self::peek`] last looked.
+    #[inline]
+    pub fn seen_unread(&self) -> usize {
+        (self.tail_seen.load(Relaxed)).wrapping_sub(self.head.load(Relaxed)) as usize
+    }
+
     /// Where the next byte will be, unless the writer has started over.
     #[inline]
     pub fn next_offset(&self) -> usize {

@@ -3,7 +3,7 @@
 //! All of it happens inside the program's own sends and receives.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::Duration;
 
 use super::courtship::Courtship;
 use super::holders::Holding;
@@ -17,6 +17,7 @@ use crate::proto::FlowKey;
 use crate::ring::local::Channel;
 use crate::ring::{ReaderPhase, rdma};
 use crate::stats::Reason;
+use crate::sys::clock::Moment;
 use crate::sys::{self, Errno};
 
 pub(super) enum Stage {
@@ -44,9 +45,27 @@ pub(super) struct Borrow {
     pub blocking: Blocking,
     /// While the service thread watches for a stall: how much the partner had read.
     pub delivered_at_tick: Option<u64>,
-    pub kernel_checked: Instant,
+    pub kernel_checked: Moment,
     /// While the queue has bytes and those before them have not come: our count, and since when.
-    pub gap: Option<(u64, Instant)>,
+    pub gap: Option<(u64, Moment)>,
+}
+
+impl Borrow {
+    /// Whether there is no switch or give-back to move on.
+    #[inline(always)]
+    pub fn is_steady(&self) -> bool {
+        self.inflow != Inflow::Kernel
+            && self.link.sends_on_ring()
+            && self.link.channel.partner_reading() == ReaderPhase::Inviting
+            && !self.link.channel.ring().is_partner_gone()
+            && !self.link.has_kernel_news()
+    }
+
+    /// Whether a program that polls the empty queue is due to have the kernel socket looked at.
+    #[inline]
+    pub fn is_kernel_check_due(&self) -> bool {
+        Moment::now() > self.kernel_checked + Duration::from_micros(20)
+    }
 }
 
 impl Socket {
@@ -54,12 +73,7 @@ impl Socket {
     #[inline(always)]
     pub(super) fn begin_stream(&mut self) {
         match &self.stage {
-            Stage::Borrowed(Borrow { link, inflow, .. })
-                if *inflow != Inflow::Kernel
-                    && link.sends_on_ring()
-                    && link.channel.partner_reading() == ReaderPhase::Inviting
-                    && !link.channel.ring().is_partner_gone()
-                    && !link.has_kernel_news() => {}
+            Stage::Borrowed(borrow) if borrow.is_steady() => {}
             Stage::OnNic(borrow) if borrow.is_running() => self.review_nic(),
             _ => self.advance(),
         }
@@ -196,7 +210,7 @@ impl Socket {
             draining: None,
             blocking: Blocking::of(self.kernel()),
             delivered_at_tick: None,
-            kernel_checked: Instant::now(),
+            kernel_checked: Moment::now(),
             gap: None,
         });
 

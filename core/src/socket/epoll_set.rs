@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use slab::Slab;
 use smallvec::{SmallVec, smallvec};
@@ -17,6 +17,7 @@ use super::member::{Interest, Member, Status, Token};
 use super::table::{self, SETS};
 use crate::ring::{AnyRing, Doorbell, Lane};
 use crate::stats::{WaitCounter, WaitSetStats};
+use crate::sys::clock::Moment;
 use crate::sys::critical::Critical;
 use crate::sys::fork_family::Users;
 use crate::sys::poll::{self, EpollEvent, WRITABLE};
@@ -53,12 +54,12 @@ pub struct EpollSet {
     sleepers: Vec<usize>,
     /// Threads that sleep in the kernel's epoll_wait, which they may while there is no member.
     in_kernel: u32,
-    evicting_since: Option<Instant>,
+    evicting_since: Option<Moment>,
     expects_member: bool,
     /// The kernel's events filled the last wait's array, so it is the members' turn.
     pub members_go_first: bool,
     /// When the kernel's set was last asked, if it had nothing.
-    pub kernel_was_quiet: Option<Instant>,
+    pub kernel_was_quiet: Option<Moment>,
     /// Present once it has had a member.
     stats: Option<WaitSetStats>,
 }
@@ -186,7 +187,7 @@ impl EpollSet {
     pub(super) fn take_over_waits(&mut self) -> bool {
         self.expects_member = self.members.is_empty();
         if self.in_kernel > 0 && self.evicting_since.is_none() {
-            self.evicting_since = Some(Instant::now());
+            self.evicting_since = Some(Moment::now());
             self.control_evictor(libc::EPOLL_CTL_ADD);
         }
         self.in_kernel == 0
@@ -270,6 +271,17 @@ impl EpollSet {
         kept
     }
 
+    #[inline]
+    pub fn has_announcements(&self) -> bool {
+        self.rings().any(AnyRing::has_announcements)
+    }
+
+    /// How many members a pass looks at.
+    #[inline]
+    pub fn hot_members(&self) -> usize {
+        self.hot.len()
+    }
+
     /// Whether it is known that no member is ready.
     #[inline]
     pub fn is_quiet(&mut self) -> bool {
@@ -335,7 +347,7 @@ impl EpollSet {
 
     fn end_eviction_if_over(&mut self) {
         let is_over =
-            |since: &mut Instant| self.in_kernel == 0 || since.elapsed() > LONGEST_EVICTION;
+            |since: &mut Moment| self.in_kernel == 0 || since.elapsed() > LONGEST_EVICTION;
         if self.evicting_since.take_if(is_over).is_some() {
             self.in_kernel = 0;
             self.control_evictor(libc::EPOLL_CTL_DEL);

@@ -4,7 +4,7 @@
 //! has taken back what is in it; until then the flow is draining, and reads go on from the ring.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::net::sockopt::socket_error;
 
@@ -15,6 +15,7 @@ use super::state::{Direction, Socket};
 use super::take_back;
 use crate::ring::{ReaderPhase, WriterPhase, service};
 use crate::stats::Reason;
+use crate::sys::clock::Moment;
 use crate::sys::poll::{BROKEN, Events, PEER_SHUT_DOWN, READABLE, URGENT};
 use crate::sys::{Errno, await_condition};
 
@@ -197,7 +198,7 @@ impl Socket {
             return;
         }
         let since = borrow.gap.take().filter(|gap| gap.0 == count);
-        let since = since.map_or_else(Instant::now, |gap| gap.1);
+        let since = since.map_or_else(Moment::now, |gap| gap.1);
         match borrow.draining {
             None if since.elapsed() > Stranded::Keep.patience() => {
                 self.give_back(Reason::KernelBytes)
@@ -225,7 +226,7 @@ impl Socket {
             return;
         };
         borrow.link.clear_kernel_news();
-        borrow.kernel_checked = Instant::now();
+        borrow.kernel_checked = Moment::now();
         let unexpected = if borrow.inflow == Inflow::Ring {
             READABLE
         } else {

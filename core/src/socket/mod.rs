@@ -42,4 +42,4 @@ pub use pool::{Handle, Locked};
 pub use receive::Receive;
 pub use send::{FileSource, Send, Source};
 pub use state::{Direction, Socket};
-pub use transfer::{Attempt, Blocked, InKernel, Transfer};
+pub use transfer::{Attempt, Blocked, InKernel, Shortcut, Transfer};

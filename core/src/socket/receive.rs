@@ -1,11 +1,10 @@
 //! Receiving from a flow that is borrowed, or was while the call waited.
 
 use std::ffi::c_int;
-use std::time::Duration;
 
 use super::borrow::{Inflow, Stage};
 use super::state::{Direction, Socket};
-use super::transfer::{Attempt, Transfer};
+use super::transfer::{Attempt, Shortcut, Transfer};
 use crate::config;
 use crate::ring::QueueError;
 use crate::stats::Reason;
@@ -19,8 +18,6 @@ const SERVED_FLAGS: c_int = libc::MSG_DONTWAIT
     | libc::MSG_CMSG_CLOEXEC;
 /// These leave the stream alone.
 const SIDE_CHANNELS: c_int = libc::MSG_OOB | libc::MSG_ERRQUEUE;
-/// How often a program that polls an empty queue has the kernel socket looked at.
-const KERNEL_CHECK_GAP: Duration = Duration::from_micros(20);
 
 /// How many batches of other flows' frames a receive looks past for its own.
 const MOST_POLLS: usize = 128;
@@ -96,7 +93,7 @@ impl<'a> Receive<'a> {
             Ok(_) if self.filled() > 0 && !self.has(libc::MSG_WAITALL) => {}
             // A call that goes on to wait looks at the kernel socket there.
             Ok(_) if socket.patience(Direction::Receive, self.flags).is_some() => {}
-            Ok(_) if borrow.kernel_checked.elapsed() > KERNEL_CHECK_GAP => socket.check_kernel(),
+            Ok(_) if borrow.is_kernel_check_due() => socket.check_kernel(),
             Ok(_) => {}
             Err(QueueError::TakenBack) => socket.discard_unread(Reason::PeerGaveBack),
             Err(QueueError::Corrupt) => socket.abort(Reason::PartnerRefused),
@@ -270,6 +267,37 @@ impl Transfer for Receive<'_> {
 }
 
 impl Socket {
+    /// Receives from a steady flow, where that takes one copy.
+    ///
+    /// # Safety
+    /// `buffer` must be writable.
+    #[inline(always)]
+    pub unsafe fn receive_stream_at_once(
+        &mut self,
+        buffer: *mut [u8],
+        wants_all: bool,
+    ) -> Shortcut {
+        let borrow = match &self.stage {
+            _ if self.kept_error.is_some() || buffer.is_empty() => return Shortcut::Closed,
+            Stage::Borrowed(borrow) if borrow.inflow == Inflow::Ring && borrow.is_steady() => {
+                borrow
+            }
+            _ => return Shortcut::Closed,
+        };
+        if borrow.draining.is_some() {
+            return Shortcut::Closed;
+        }
+        // SAFETY: the caller vouches for it.
+        match unsafe { borrow.link.channel.receive_whole(buffer, wants_all) } {
+            Some(0) => Shortcut::Empty,
+            Some(len) => {
+                self.count_on_ring(Direction::Receive, len);
+                Shortcut::Moved(len)
+            }
+            None => Shortcut::Closed,
+        }
+    }
+
     #[inline]
     fn inflow(&mut self) -> Inflow {
         let has_switched = |socket: &Self| socket.bytes_before_ring() == Some(0);

@@ -9,6 +9,8 @@ pub struct Rhythm {
     last_sender: Option<usize>,
     /// Since the last send or wait.
     receives: u8,
+    /// The receive that is under way has had its chance to linger.
+    pub has_lingered: bool,
 }
 
 impl Rhythm {

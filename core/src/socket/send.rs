@@ -6,9 +6,9 @@ use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 
 use super::state::{Direction, Socket};
-use super::transfer::{Attempt, Transfer};
-use crate::ring::ReaderPhase;
+use super::transfer::{Attempt, Shortcut, Transfer};
 use crate::ring::nic::LARGEST_BURST;
+use crate::ring::{QueueError, ReaderPhase};
 use crate::stats::Reason;
 use crate::sys::buffers::Buffers;
 use crate::sys::kernel_socket::KernelSocket;
@@ -141,14 +141,7 @@ impl<S: Source> Send<S> {
             }
         };
         socket.count_on_ring(Direction::Send, self.sent - before);
-        // A reader that stopped before it saw these bytes relies on this look.
-        if channel.partner_reading() != ReaderPhase::Inviting {
-            socket.give_back(Reason::PeerGaveBack);
-        } else if outcome.is_err() {
-            socket.abort(Reason::PartnerRefused);
-        } else if outcome == Ok(None) || socket.would_heed_congestion() && !channel.has_room() {
-            socket.note_congestion();
-        }
+        socket.review_send(outcome);
         match outcome {
             // The kernel knows what is wrong with the source, and how to say so.
             Ok(Some(_)) if source_failed && self.sent == 0 => Some(Attempt::Unserved),
@@ -276,6 +269,40 @@ impl<S: Source> Transfer for Send<S> {
 }
 
 impl Socket {
+    /// Sends on a steady flow, where that takes one copy.
+    ///
+    /// # Safety
+    /// `payload` must be readable.
+    #[inline(always)]
+    pub unsafe fn send_stream_at_once(&mut self, payload: *const [u8]) -> Shortcut {
+        let Some(borrow) = self.borrow().filter(|borrow| borrow.is_steady()) else {
+            return Shortcut::Closed;
+        };
+        // SAFETY: the caller vouches for it.
+        if !unsafe { borrow.link.channel.send_whole(payload) } {
+            return Shortcut::Closed;
+        }
+        self.count_on_ring(Direction::Send, payload.len());
+        self.review_send(Ok(Some(payload.len())));
+        Shortcut::Moved(payload.len())
+    }
+
+    /// Acts on how the last piece of a send has left the queue.
+    #[inline(always)]
+    fn review_send(&mut self, outcome: std::result::Result<Option<usize>, QueueError>) {
+        let Some(channel) = self.link().map(|link| &link.channel) else {
+            return;
+        };
+        // A reader that stopped before it saw these bytes relies on this look.
+        if channel.partner_reading() != ReaderPhase::Inviting {
+            self.give_back(Reason::PeerGaveBack);
+        } else if outcome.is_err() {
+            self.abort(Reason::PartnerRefused);
+        } else if outcome == Ok(None) || self.would_heed_congestion() && !channel.has_room() {
+            self.note_congestion();
+        }
+    }
+
     #[inline]
     fn sends_on_ring(&self) -> bool {
         self.link().is_some_and(|link| link.sends_on_ring())

@@ -227,6 +227,7 @@ impl Socket {
                 (path.is_err() && self.is_on_ring()).into(),
             );
             self.shown = path;
+            super::table::note_path(self);
             match path {
                 Ok(path) => log::debug!(
                     "descriptor {}: borrowed onto the {} ring",

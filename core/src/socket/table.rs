@@ -15,11 +15,12 @@ use crate::sys::allocator;
 const CHUNK: usize = 1024;
 /// Descriptors from 4,194,304 up stay on the kernel.
 const CHUNKS: usize = 4096;
-/// The low bit of an entry says what its slot holds, and the next marks a UDP socket.
+/// The low bit of an entry says what its slot holds, and the next two describe a socket.
 const SOCKET: usize = 0;
 const EPOLL_SET: usize = 1;
 const UDP: usize = 2;
-const MARKS: usize = 3;
+const ON_RING: usize = 4;
+const MARKS: usize = 7;
 
 type Chunk = [AtomicPtr<()>; CHUNK];
 
@@ -45,6 +46,12 @@ pub fn is_known(fd: RawFd) -> bool {
 #[inline]
 pub fn is_udp(fd: RawFd) -> bool {
     entry(fd).is_some_and(|entry| entry.load(Relaxed).addr() & UDP != 0)
+}
+
+/// Only a hint, since the socket is not locked.
+#[inline]
+pub fn is_on_ring(fd: RawFd) -> bool {
+    entry(fd).is_some_and(|entry| entry.load(Relaxed).addr() & ON_RING != 0)
 }
 
 /// No known descriptor is higher.
@@ -93,12 +100,16 @@ pub(super) fn can_hold(fd: RawFd) -> bool {
 }
 
 pub(super) fn enter_socket(fd: RawFd, socket: &Socket) {
-    let kind = if socket.is_stream() {
-        SOCKET
-    } else {
-        SOCKET | UDP
-    };
-    enter(fd, ptr::from_ref(socket.handle.slot()).cast(), kind);
+    let protocol = if socket.is_stream() { 0 } else { UDP };
+    let path = if socket.is_on_ring() { ON_RING } else { 0 };
+    let slot = ptr::from_ref(socket.handle.slot());
+    enter(fd, slot.cast(), SOCKET | protocol | path);
+}
+
+/// Called when a socket has moved between the kernel and a ring.
+pub(super) fn note_path(socket: &Socket) {
+    let descriptors = socket.descriptors.iter().copied();
+    (descriptors.filter(|&fd| names(fd, socket.handle))).for_each(|fd| enter_socket(fd, socket));
 }
 
 pub(super) fn enter_set(fd: RawFd, set: Handle<EpollSet>) {

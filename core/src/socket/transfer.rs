@@ -12,6 +12,7 @@ use super::pool::{Handle, Locked};
 use super::state::{Direction, Socket};
 use super::table::SOCKETS;
 use crate::stats::{Reason, SocketCounter};
+use crate::sys::clock::Moment;
 use crate::sys::critical::Critical;
 use crate::sys::poll::{BROKEN, Events, READABLE, WRITABLE};
 use crate::sys::{Errno, Result};
@@ -43,6 +44,16 @@ pub enum Attempt {
     Unserved,
 }
 
+/// How far a plain call gets without a [`Transfer`].
+#[derive(Clone, Copy)]
+pub enum Shortcut {
+    Moved(usize),
+    /// All is well, and there is nothing to receive.
+    Empty,
+    /// Nothing has moved, and it takes a [`Transfer`].
+    Closed,
+}
+
 impl Direction {
     pub fn events(self) -> Events {
         match self {
@@ -70,6 +81,17 @@ impl Socket {
                 Some(blocking) => of(blocking),
                 None => of(&Blocking::of(self.kernel())),
             },
+        }
+    }
+
+    /// Whether a receive that may not wait can fail without a look at the kernel socket.
+    #[inline]
+    pub fn trusts_empty_ring(&mut self) -> bool {
+        match &mut self.datagrams {
+            Some(state) => !state.lookout.is_due(Moment::now()),
+            None => self
+                .borrow()
+                .is_some_and(|borrow| !borrow.is_kernel_check_due()),
         }
     }
 
@@ -122,6 +144,7 @@ impl Socket {
         }
     }
 
+    #[inline]
     pub fn count_failure(&self, direction: Direction, error: Errno) {
         use SocketCounter::*;
         let (counter, on_ring) = match (direction, error) {

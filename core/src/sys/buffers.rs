@@ -1,6 +1,6 @@
 //! The program's buffers in one send or receive.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::{mem, ptr, slice};
 
 use libc::iovec;
@@ -11,6 +11,12 @@ use super::raw::{output, syscall};
 
 /// The most that Linux moves in one call.
 pub const MAX_TRANSFER: usize = 0x7fff_f000;
+
+/// Whether a program could have memory there.
+#[inline]
+pub fn is_plausible(start: *const c_void) -> bool {
+    (1..1 << 56).contains(&start.addr())
+}
 
 /// A position in a list of buffers.
 #[derive(Clone, Copy)]
@@ -36,7 +42,7 @@ impl<'a> Buffers<'a> {
         };
         let mut remaining = 0;
         for buffer in rest {
-            let plausible = (1..1 << 56).contains(&buffer.iov_base.addr()) || buffer.iov_len == 0;
+            let plausible = is_plausible(buffer.iov_base) || buffer.iov_len == 0;
             if !plausible || buffer.iov_len > MAX_TRANSFER - remaining {
                 return None;
             }

@@ -1,6 +1,7 @@
 //! The time of day, and a steady clock. They come from libc: rustix's clocks crash under valgrind.
 
-use std::time::SystemTime;
+use std::ops::{Add, Sub};
+use std::time::{Duration, SystemTime};
 
 /// In nanoseconds.
 #[inline]
@@ -13,11 +14,63 @@ pub fn since_epoch() -> u64 {
 /// In microseconds, from some moment in the past.
 #[inline]
 pub fn monotonic() -> u64 {
-    let mut now = libc::timespec {
-        tv_sec: 0,
-        tv_nsec: 0,
-    };
-    // SAFETY: it writes one timespec.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) };
-    now.tv_sec as u64 * 1_000_000 + now.tv_nsec as u64 / 1000
+    Moment::now().nanoseconds / 1000
+}
+
+/// A reading of the steady clock for the data path, where an `Instant` costs too many instructions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Moment {
+    nanoseconds: u64,
+}
+
+impl Moment {
+    #[inline]
+    fn read(clock: libc::clockid_t) -> Self {
+        let mut now = libc::timespec {
+            tv_sec: 0,
+            tv_nsec: 0,
+        };
+        // SAFETY: it writes one timespec.
+        unsafe { libc::clock_gettime(clock, &mut now) };
+        Self {
+            nanoseconds: now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64,
+        }
+    }
+
+    #[inline]
+    pub fn now() -> Self {
+        Self::read(libc::CLOCK_MONOTONIC)
+    }
+
+    /// That of the kernel's last tick, up to 10 ms ago. It is several times faster to read.
+    #[inline]
+    pub fn of_last_tick() -> Self {
+        Self::read(libc::CLOCK_MONOTONIC_COARSE)
+    }
+
+    #[inline]
+    pub fn elapsed(self) -> Duration {
+        Self::now() - self
+    }
+}
+
+impl Add<Duration> for Moment {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, duration: Duration) -> Self {
+        let later = u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX);
+        Self {
+            nanoseconds: self.nanoseconds.saturating_add(later),
+        }
+    }
+}
+
+impl Sub for Moment {
+    type Output = Duration;
+
+    #[inline]
+    fn sub(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.nanoseconds.saturating_sub(earlier.nanoseconds))
+    }
 }

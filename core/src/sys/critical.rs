@@ -7,7 +7,6 @@
 use std::arch::{asm, global_asm};
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, AtomicUsize, compiler_fence};
 use std::time::Duration;
@@ -104,10 +103,10 @@ pub fn is_cancelled_asynchronously() -> bool {
 /// Proof that the thread is inside. Leaving restores errno.
 pub struct Critical {
     thread: &'static Thread,
-    errno: c_int,
+    /// Where it is, and what it was.
+    errno: (*mut c_int, c_int),
     /// The program's signal mask, while a wait runs under another.
     usual_mask: Cell<Option<SignalSet>>,
-    stays_on_its_thread: PhantomData<*const ()>,
 }
 
 impl Critical {
@@ -133,11 +132,15 @@ impl Critical {
         }
         thread.inside.store(true, Relaxed);
         compiler_fence(SeqCst);
+        // SAFETY: the location is this thread's and always valid.
+        let errno = unsafe {
+            let location = libc::__errno_location();
+            (location, *location)
+        };
         Some(Self {
             thread,
-            errno: errno(),
+            errno,
             usual_mask: Cell::new(None),
-            stays_on_its_thread: PhantomData,
         })
     }
 
@@ -174,6 +177,7 @@ impl Critical {
         }
     }
 
+    #[inline]
     pub fn restore_mask(&self) {
         if let Some(usual) = self.usual_mask.take() {
             signal::change_mask(libc::SIG_SETMASK, usual);
@@ -206,7 +210,8 @@ impl Critical {
 impl Drop for Critical {
     #[inline]
     fn drop(&mut self) {
-        set_errno(self.errno);
+        // SAFETY: the pointer keeps `self` on the thread whose errno it is.
+        unsafe { *self.errno.0 = self.errno.1 };
         compiler_fence(SeqCst);
         self.thread.inside.store(false, Relaxed);
         compiler_fence(SeqCst);

@@ -47,6 +47,25 @@ pub unsafe fn read_address(
     }
 }
 
+/// Cuts the address to fit, and reports its whole length, as Linux does.
+///
+/// # Safety
+/// `target` must have `room` writable bytes.
+#[inline]
+pub unsafe fn write_address(
+    address: SocketAddr,
+    target: *mut libc::sockaddr,
+    room: &mut libc::socklen_t,
+) {
+    // SAFETY: the source has `len` bytes, and the caller vouches for the room.
+    unsafe {
+        address.with_sockaddr(|source, len| {
+            ptr::copy_nonoverlapping(source.cast::<u8>(), target.cast(), len.min(*room) as usize);
+            *room = len;
+        });
+    }
+}
+
 /// The control messages of a send, up to the first that is malformed, which is given as `None`.
 ///
 /// # Safety
@@ -141,19 +160,11 @@ impl<'a> Message<'a> {
         unsafe { controls(self.0) }
     }
 
-    /// Cuts the address to fit, and reports its whole length, as Linux does.
     #[inline]
     pub fn set_address(&mut self, address: impl FnOnce() -> SocketAddr) {
-        if self.0.msg_name.is_null() {
-            return;
-        }
-        // SAFETY: the source has `len` bytes, and the caller of `new` vouched for the room.
-        unsafe {
-            address().with_sockaddr(|source, len| {
-                let fitting = len.min(self.0.msg_namelen) as usize;
-                ptr::copy_nonoverlapping(source.cast::<u8>(), self.0.msg_name.cast(), fitting);
-                self.0.msg_namelen = len;
-            });
+        if !self.0.msg_name.is_null() {
+            // SAFETY: the caller of `new` vouched for the room.
+            unsafe { write_address(address(), self.0.msg_name.cast(), &mut self.0.msg_namelen) }
         }
     }
 

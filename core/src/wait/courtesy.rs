@@ -4,9 +4,10 @@
 //! sleeping and being woken. But a thread that has yielded to a CPU-bound job cannot be woken.
 
 use std::cell::Cell;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::config::Spin;
+use crate::sys::clock::Moment;
 use crate::sys::thread;
 
 /// How often a spin offers its core, while nobody has been taking it.
@@ -21,60 +22,68 @@ const LONGEST_TURN: Duration = Duration::from_micros(500);
 const LONGEST_GRUDGE: u32 = 64;
 
 #[derive(Clone, Copy)]
-struct Courtesy {
+struct State {
     is_crowded: bool,
     /// Since `switches` was read.
     yields: u64,
     switches: u64,
     grudge: u32,
-    withheld_until: Option<Instant>,
+    withheld_until: Option<Moment>,
 }
 
-thread_local! {
-    static COURTESY: Cell<Courtesy> = const {
-        Cell::new(Courtesy { is_crowded: false, yields: 0, switches: 0, grudge: 1, withheld_until: None })
-    };
-}
+pub struct Courtesy(Cell<State>);
 
-/// Whether other threads have been taking the core when offered, so that a spin would hold them up.
-#[inline]
-pub fn is_crowded() -> bool {
-    COURTESY.get().is_crowded
-}
-
-/// How long a spin runs before it next offers the core.
-#[inline]
-pub fn gap(spin: Spin) -> Duration {
-    match spin {
-        Spin::Adaptive(_) if is_crowded() => Duration::ZERO,
-        Spin::Adaptive(_) => OFFER_GAP,
-        _ => Duration::MAX,
+impl Courtesy {
+    pub const fn new() -> Self {
+        Self(Cell::new(State {
+            is_crowded: false,
+            yields: 0,
+            switches: 0,
+            grudge: 1,
+            withheld_until: None,
+        }))
     }
-}
 
-/// Returns the time that went to other threads which also take short turns.
-pub fn offer_core(now: Instant) -> Duration {
-    let mut state = COURTESY.get();
-    if state.withheld_until.is_some_and(|until| now < until) {
-        return Duration::ZERO;
+    /// Whether other threads have been taking the core when offered, so that a spin would hold them up.
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.0.get().is_crowded
     }
-    rustix::thread::sched_yield();
-    let away = now.elapsed();
-    state.yields += 1;
-    if away > LONGEST_TURN {
-        state.withheld_until = Some(now + away + state.grudge * away.min(8 * LONGEST_TURN));
-        (state.is_crowded, state.grudge) = (false, LONGEST_GRUDGE.min(2 * state.grudge));
-    } else if !state.is_crowded || state.yields >= YIELDS_PER_CHECK {
-        if state.is_crowded {
-            state.grudge = state.grudge.div_ceil(2);
+
+    /// How long a spin runs before it next offers the core.
+    #[inline]
+    pub fn gap(&self, spin: Spin) -> Duration {
+        match spin {
+            Spin::Adaptive(_) if self.is_crowded() => Duration::ZERO,
+            Spin::Adaptive(_) => OFFER_GAP,
+            _ => Duration::MAX,
         }
-        let switches = thread::involuntary_switches();
-        state.is_crowded = 2 * switches.saturating_sub(state.switches) >= state.yields;
-        (state.yields, state.switches) = (0, switches);
     }
-    COURTESY.set(state);
-    match state.is_crowded {
-        true => away.saturating_sub(OWN_SHARE),
-        false => Duration::ZERO,
+
+    /// Returns the time that went to other threads which also take short turns.
+    pub fn offer_core(&self, now: Moment) -> Duration {
+        let mut state = self.0.get();
+        if state.withheld_until.is_some_and(|until| now < until) {
+            return Duration::ZERO;
+        }
+        rustix::thread::sched_yield();
+        let away = now.elapsed();
+        state.yields += 1;
+        if away > LONGEST_TURN {
+            state.withheld_until = Some(now + away + state.grudge * away.min(8 * LONGEST_TURN));
+            (state.is_crowded, state.grudge) = (false, LONGEST_GRUDGE.min(2 * state.grudge));
+        } else if !state.is_crowded || state.yields >= YIELDS_PER_CHECK {
+            if state.is_crowded {
+                state.grudge = state.grudge.div_ceil(2);
+            }
+            let switches = thread::involuntary_switches();
+            state.is_crowded = 2 * switches.saturating_sub(state.switches) >= state.yields;
+            (state.yields, state.switches) = (0, switches);
+        }
+        self.0.set(state);
+        match state.is_crowded {
+            true => away.saturating_sub(OWN_SHARE),
+            false => Duration::ZERO,
+        }
     }
 }

@@ -1,21 +1,16 @@
 //! epoll_wait over a set's borrowed members and its kernel descriptors together.
 
 use std::os::fd::RawFd;
-use std::time::{Duration, Instant};
 
-use super::pace;
-use super::waiter::{Awaited, Sleeper, Timeout, conclude, glance_awhile, wait};
-use crate::config;
-use crate::ring::AnyRing;
+use super::linger;
+use super::waiter::{Awaited, Sleeper, Timeout, conclude, wait};
 use crate::socket::epoll_set::EpollSet;
 use crate::socket::{Handle, Locked, Rings, registration, table};
 use crate::stats::WaitCounter;
+use crate::sys::clock::Moment;
 use crate::sys::critical::Critical;
 use crate::sys::poll::{self, EpollEvent, READABLE};
 use crate::sys::{Errno, Result, panic};
-
-/// How late a kernel descriptor can be reported, on top of the spin's own gap.
-const FRESH_ANSWER: Duration = Duration::from_micros(2);
 
 /// Fills `events` from the set `fd`. While it has no members, `call`, the program's own, does.
 ///
@@ -41,8 +36,16 @@ pub unsafe fn run(
         drop(critical);
         return call();
     };
-    let (handle, members_go_first) = (set.handle(), std::mem::take(&mut set.members_go_first));
+    let (handle, mut members_go_first) = (set.handle(), std::mem::take(&mut set.members_go_first));
     if set.needs_our_wait() {
+        if !members_go_first && !timeout.is_zero() {
+            // SAFETY: the caller vouches for the array.
+            match linger::until_event(&mut set, unsafe { &mut *events }) {
+                Some(0) => members_go_first = true,
+                Some(count) => return Ok(count),
+                None => {}
+            }
+        }
         drop(set);
         return Harvest::new(fd, handle, events).run(&critical, members_go_first, timeout);
     }
@@ -112,9 +115,6 @@ impl Harvest<'_> {
             if members_go_first && self.glance() {
                 return Ok(self.count);
             }
-            if !timeout.is_zero() && self.linger() {
-                return Ok(self.count);
-            }
             while !self.ask_kernel()? && !timeout.is_zero() {
                 self.is_spinning = true;
                 wait(critical, &mut self, timeout)?;
@@ -130,30 +130,6 @@ impl Harvest<'_> {
             count => Ok(count),
         });
         conclude(critical, outcome)
-    }
-
-    /// Spins on the members alone, while the kernel's last answer is fresh. A call that finds one
-    /// ready at once still asks the kernel, as it has to report all that was ready before it.
-    #[inline]
-    fn linger(&mut self) -> bool {
-        let policy = config::current().spin;
-        let Some(mut set) = self.set.lock().filter(|_| pace::may_linger(policy)) else {
-            return false;
-        };
-        let stale = set.kernel_was_quiet.map(|when| when + FRESH_ANSWER);
-        let Some(stale) = stale.filter(|&stale| Instant::now() < stale && set.is_quiet()) else {
-            return false;
-        };
-        drop(set);
-        self.is_spinning = true;
-        while !glance_awhile(self) {
-            if Instant::now() >= stale {
-                self.is_spinning = false;
-                return false;
-            }
-        }
-        pace::record_hit(policy, Duration::ZERO, false);
-        true
     }
 
     fn sift(&mut self, taken: usize) -> usize {
@@ -202,7 +178,7 @@ impl Awaited for Harvest<'_> {
         loop {
             let mut set = self.set.lock().ok_or(Errno::BADF)?;
             self.fd = set.fd();
-            let asked = Instant::now();
+            let asked = Moment::now();
             let taken = poll::epoll_take(self.fd, self.events)?;
             set.kernel_was_quiet = (taken == 0).then_some(asked);
             self.count = set.sift(&mut self.events[..taken]);
@@ -229,7 +205,7 @@ impl Awaited for Harvest<'_> {
                 .doorbell
                 .as_ref()
                 .is_none_or(|doorbell| set.prepare_to_sleep(doorbell))
-            && !set.rings().any(AnyRing::has_announcements);
+            && !set.has_announcements();
         if may_sleep {
             set.count(WaitCounter::Sleeps);
         }

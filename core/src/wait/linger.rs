@@ -1,28 +1,34 @@
-//! The first few microseconds of a blocking receive from a local ring.
+//! The first microsecond or two of a blocking receive or an epoll_wait, on the local ring.
 //!
-//! Most answers come that soon, so the thread keeps the socket's lock and watches just the queue.
+//! Most answers come that soon, so the thread keeps its lock and watches just the queues.
 
 use std::hint::spin_loop;
 use std::time::Duration;
 
-use super::pace;
+use super::habits::Habits;
 use crate::config;
 use crate::socket::Socket;
+use crate::socket::epoll_set::EpollSet;
+use crate::stats::WaitCounter;
+use crate::sys::clock::Moment;
 use crate::sys::critical::Critical;
+use crate::sys::poll::EpollEvent;
 
-const GLANCES: u32 = 96;
+const GLANCES: usize = 96;
 /// Each look takes the queue's cache lines from the writer. One that sends without a break is
 /// left alone for this many pauses.
 const STREAM_PAUSES: u32 = 32;
 const RECEIVES_OF_A_STREAM: u8 = 3;
+/// How late a kernel descriptor can be reported while members keep turning ready.
+const FRESH_ANSWER: Duration = Duration::from_micros(8);
 
 /// Says whether something has arrived.
 #[inline]
 pub(super) fn until_arrival(critical: &Critical, socket: &mut Socket) -> bool {
     let is_stream = socket.rhythm.take_receives() >= RECEIVES_OF_A_STREAM;
-    let policy = config::current().receive_spin;
+    let (habits, policy) = (Habits::of_thread(), config::current().receive_spin);
     // Another thread's send would have to wait for the lock.
-    if socket.rhythm.has_other_sender(critical) || !pace::may_linger(policy) {
+    if socket.rhythm.has_other_sender(critical) || !habits.may_linger(policy) {
         return false;
     }
     let Some(channel) = socket.sole_local_channel() else {
@@ -34,10 +40,34 @@ pub(super) fn until_arrival(critical: &Critical, socket: &mut Socket) -> bool {
     for _ in 0..GLANCES {
         channel.prefetch();
         if channel.unread() > 0 {
-            pace::record_hit(policy, Duration::ZERO, false);
+            habits.pace.record_hit(policy, Duration::ZERO, false);
             return true;
         }
         spin_loop();
     }
     false
+}
+
+/// Gives how many members have turned ready, or 0 if a ring has news of others. A call that finds
+/// one ready at once gets `None` and asks the kernel, as it has to report all that was ready before.
+#[inline]
+pub(super) fn until_event(set: &mut EpollSet, events: &mut [EpollEvent]) -> Option<usize> {
+    let (habits, policy) = (Habits::of_thread(), config::current().spin);
+    let stale = set.kernel_was_quiet? + FRESH_ANSWER;
+    if !set.is_quiet() || !habits.may_linger(policy) || Moment::now() >= stale {
+        return None;
+    }
+    for _ in 0..GLANCES / set.hot_members().max(1) {
+        let count = set.harvest(events);
+        if count > 0 {
+            set.count(WaitCounter::SpinHits);
+            habits.pace.record_hit(policy, Duration::ZERO, false);
+            return Some(count);
+        }
+        if set.has_announcements() {
+            return Some(0);
+        }
+        spin_loop();
+    }
+    None
 }

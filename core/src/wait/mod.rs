@@ -2,10 +2,12 @@
 
 mod courtesy;
 pub mod epoll;
+mod habits;
 mod linger;
 mod pace;
 pub mod poll;
 pub mod select;
+pub mod shortcut;
 pub mod transfer;
 mod waiter;
 mod watch_list;

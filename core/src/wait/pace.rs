@@ -16,20 +16,14 @@ const LONGEST_ABSTINENCE: u16 = 2048;
 const HITS_COUNTED_AT_ONCE: u32 = 256;
 
 #[derive(Clone, Copy)]
-struct Pace {
+struct Record {
     credit: u8,
     /// Short waits to sleep through before the next try, and how many that was last time.
     waits_to_skip: u16,
     abstinence: u16,
 }
 
-thread_local! {
-    static PACE: Cell<Pace> = const { Cell::new(Pace::START) };
-    /// Since this thread last slept: how many, and those not yet counted, in all and of poll.
-    static HITS: Cell<(u32, [u64; 2])> = const { Cell::new((0, [0; 2])) };
-}
-
-impl Pace {
+impl Record {
     const START: Self = Self {
         credit: FULL_CREDIT / 2,
         waits_to_skip: 0,
@@ -60,52 +54,71 @@ impl Pace {
     }
 }
 
-/// How long the next wait may spin.
-#[inline]
-pub fn spin_limit(spin: Spin) -> Duration {
-    match spin {
-        Spin::Adaptive(longest) if PACE.get().spins() => longest,
-        Spin::Adaptive(_) | Spin::Never => Duration::ZERO,
-        Spin::Fixed(limit) => limit,
-        Spin::Forever => Duration::MAX,
+pub struct Pace {
+    record: Cell<Record>,
+    /// Since this thread last slept.
+    hits: Cell<u32>,
+    /// Those that are not counted yet: in all, and of poll.
+    uncounted: [Cell<u64>; 2],
+}
+
+impl Pace {
+    pub const fn new() -> Self {
+        Self {
+            record: Cell::new(Record::START),
+            hits: Cell::new(0),
+            uncounted: [const { Cell::new(0) }; 2],
+        }
     }
-}
 
-/// Whether a wait may begin with a spin that never offers its core.
-#[inline]
-pub fn may_linger(spin: Spin) -> bool {
-    !spin_limit(spin).is_zero() && !super::courtesy::is_crowded()
-}
-
-/// Learns from a wait that has ended while spinning, and counts it.
-#[inline]
-pub fn record_hit(spin: Spin, waited: Duration, is_poll: bool) {
-    record(spin, waited);
-    let (run, [all, of_poll]) = HITS.get();
-    let (run, uncounted) = (run.wrapping_add(1), [all + 1, of_poll + u64::from(is_poll)]);
-    let is_due = run < HITS_COUNTED_AT_ONCE || run.is_multiple_of(HITS_COUNTED_AT_ONCE);
-    HITS.set((run, if is_due { count(uncounted) } else { uncounted }));
-}
-
-/// Called before a sleep.
-pub fn end_run_of_hits() {
-    HITS.set((0, count(HITS.get().1)));
-}
-
-/// Returns what is left to count.
-fn count(hits: [u64; 2]) -> [u64; 2] {
-    let counters = [ProcessCounter::SpinHits, ProcessCounter::PollSpinHits];
-    for (counter, hits) in counters.into_iter().zip(hits).filter(|(_, hits)| *hits > 0) {
-        stats::count(counter, hits);
+    /// How long the next wait may spin.
+    #[inline]
+    pub fn spin_limit(&self, spin: Spin) -> Duration {
+        match spin {
+            Spin::Adaptive(longest) if self.record.get().spins() => longest,
+            Spin::Adaptive(_) | Spin::Never => Duration::ZERO,
+            Spin::Fixed(limit) => limit,
+            Spin::Forever => Duration::MAX,
+        }
     }
-    [0; 2]
-}
 
-/// Learns from a wait that has ended.
-#[inline]
-pub fn record(spin: Spin, waited: Duration) {
-    if let Spin::Adaptive(longest) = spin {
-        PACE.set(PACE.get().after(waited, longest));
+    /// Learns from a wait that has ended.
+    #[inline]
+    pub fn record(&self, spin: Spin, waited: Duration) {
+        if let Spin::Adaptive(longest) = spin {
+            self.record.update(|record| record.after(waited, longest));
+        }
+    }
+
+    /// Learns from a wait that has ended while spinning, and counts it.
+    #[inline]
+    pub fn record_hit(&self, spin: Spin, waited: Duration, is_poll: bool) {
+        self.record(spin, waited);
+        self.uncounted[0].update(|all| all + 1);
+        self.uncounted[1].update(|of_poll| of_poll + u64::from(is_poll));
+        let run = self.hits.get().wrapping_add(1);
+        self.hits.set(run);
+        if run < HITS_COUNTED_AT_ONCE || run.is_multiple_of(HITS_COUNTED_AT_ONCE) {
+            self.count_hits();
+        }
+    }
+
+    /// Called before a sleep.
+    #[inline]
+    pub fn end_run_of_hits(&self) {
+        if self.hits.take() > 0 {
+            self.count_hits();
+        }
+    }
+
+    #[inline(never)]
+    fn count_hits(&self) {
+        let counters = [ProcessCounter::SpinHits, ProcessCounter::PollSpinHits];
+        for (counter, hits) in counters.into_iter().zip(&self.uncounted) {
+            if hits.get() > 0 {
+                stats::count(counter, hits.take());
+            }
+        }
     }
 }
 
@@ -116,7 +129,7 @@ mod tests {
     const LONGEST: Duration = Duration::from_micros(100);
 
     /// How many of `waits` spin, if they take `spinning` or `sleeping` microseconds.
-    fn spins(pace: &mut Pace, waits: usize, spinning: u64, sleeping: u64) -> usize {
+    fn spins(pace: &mut Record, waits: usize, spinning: u64, sleeping: u64) -> usize {
         let spun = |_: &usize| {
             let spins = pace.spins();
             let waited = Duration::from_micros(if spins { spinning } else { sleeping });
@@ -128,20 +141,20 @@ mod tests {
 
     #[test]
     fn an_idle_thread_stops_spinning_and_starts_again_when_busy() {
-        let mut pace = Pace::START;
+        let mut pace = Record::START;
         assert_eq!(spins(&mut pace, 1000, 10_000, 10_000), 2);
         assert_eq!(spins(&mut pace, 1000, 1, 80), 999);
     }
 
     #[test]
     fn a_thread_that_shares_its_core_with_the_partner_seldom_spins() {
-        let mut pace = Pace::START;
+        let mut pace = Record::START;
         assert!(spins(&mut pace, 100_000, 105, 5) < 100);
     }
 
     #[test]
     fn an_occasional_long_wait_does_not_stop_the_spinning() {
-        let mut pace = Pace::START;
+        let mut pace = Record::START;
         for _ in 0..100 {
             assert_eq!(
                 spins(&mut pace, 10, 1, 80) + spins(&mut pace, 1, 5000, 5000),

@@ -123,6 +123,7 @@ fn drive<T: Transfer>(
         return Outcome::Delegated;
     };
     socket.rhythm.note_call(critical, T::DIRECTION);
+    let has_lingered = std::mem::take(&mut socket.rhythm.has_lingered);
     let mut timeout: Option<Timeout> = None;
     let outcome = loop {
         T::begin(&mut socket);
@@ -155,7 +156,7 @@ fn drive<T: Transfer>(
                 None => break Outcome::from(transfer.give_up(Errno::AGAIN)),
             },
         };
-        if may_linger && linger::until_arrival(critical, &mut socket) {
+        if may_linger && !has_lingered && linger::until_arrival(critical, &mut socket) {
             continue;
         }
         let mut list = WatchList::default();

@@ -1,14 +1,15 @@
 //! One wait: spin, then sleep.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::{courtesy, pace};
+use super::habits::Habits;
 use crate::config::{self, Spin};
 use crate::ring::{Doorbell, Lane};
 use crate::socket::Rings;
 use crate::stats::{self, ProcessCounter};
+use crate::sys::clock::Moment;
 use crate::sys::critical::Critical;
 use crate::sys::poll::{self, PollFd};
 use crate::sys::signal::SignalSet;
@@ -28,7 +29,7 @@ pub struct Timeout {
     limit: Option<Duration>,
     mask: Option<SignalSet>,
     /// Reading the clock is put off until the call has to wait.
-    started: Option<Instant>,
+    started: Option<Moment>,
     is_of_transfer: bool,
 }
 
@@ -62,7 +63,7 @@ impl Timeout {
 
     pub fn start(&mut self) {
         if self.is_finite() && !self.is_zero() {
-            self.started.get_or_insert_with(Instant::now);
+            self.started.get_or_insert_with(Moment::now);
         }
     }
 
@@ -75,7 +76,7 @@ impl Timeout {
     }
 
     #[inline]
-    fn remaining_at(&mut self, now: Instant) -> Duration {
+    fn remaining_at(&mut self, now: Moment) -> Duration {
         let Some(limit) = self.limit else {
             return Duration::MAX;
         };
@@ -190,7 +191,7 @@ pub(super) fn wait(
     if critical.is_interrupted() {
         return Err(Errno::INTR);
     }
-    let started = Instant::now();
+    let started = Moment::now();
     let remaining = timeout.remaining_at(started);
     if remaining.is_zero() {
         return Err(Errno::TIMEDOUT);
@@ -202,12 +203,13 @@ pub(super) fn wait(
         true => config::current().receive_spin,
         false => config::current().spin,
     };
+    let pace = &Habits::of_thread().pace;
     if let Some(spun) = spin(critical, awaited, policy, started, remaining)? {
-        pace::record_hit(policy, spun, awaited.is_poll());
+        pace.record_hit(policy, spun, awaited.is_poll());
         return Ok(());
     }
-    let slept = sleep(critical, awaited, timeout.remaining_at(Instant::now()));
-    pace::record(policy, started.elapsed());
+    let slept = sleep(critical, awaited, timeout.remaining_at(Moment::now()));
+    pace.record(policy, started.elapsed());
     slept
 }
 
@@ -217,17 +219,18 @@ fn spin(
     critical: &Critical,
     awaited: &mut impl Awaited,
     policy: Spin,
-    started: Instant,
+    started: Moment,
     remaining: Duration,
 ) -> Result<Option<Duration>> {
-    let limit = pace::spin_limit(policy);
+    let Habits { pace, courtesy } = Habits::of_thread();
+    let limit = pace.spin_limit(policy);
     let (mut waited, mut given_away) = (Duration::ZERO, Duration::ZERO);
-    let (mut kernel_due, mut offer_due) = (KERNEL_GAP, courtesy::gap(policy));
+    let (mut kernel_due, mut offer_due) = (KERNEL_GAP, courtesy.gap(policy));
     while waited.saturating_sub(given_away) < limit {
         let has_any = if waited >= offer_due {
-            given_away += courtesy::offer_core(started + waited);
+            given_away += courtesy.offer_core(started + waited);
             waited = started.elapsed();
-            offer_due = waited + courtesy::gap(policy);
+            offer_due = waited + courtesy.gap(policy);
             awaited.glance()
         } else {
             glance_awhile(awaited)
@@ -257,7 +260,7 @@ fn spin(
 }
 
 #[inline]
-pub(super) fn glance_awhile(awaited: &mut impl Awaited) -> bool {
+fn glance_awhile(awaited: &mut impl Awaited) -> bool {
     (0..GLANCES_PER_CLOCK_READING).any(|_| {
         let has_any = awaited.glance();
         if !has_any {
@@ -269,7 +272,7 @@ pub(super) fn glance_awhile(awaited: &mut impl Awaited) -> bool {
 
 #[inline(never)]
 fn sleep(critical: &Critical, awaited: &mut impl Awaited, limit: Duration) -> Result<()> {
-    pace::end_run_of_hits();
+    Habits::of_thread().pace.end_run_of_hits();
     let doorbell = Doorbell::take().ok();
     let longest = if doorbell.is_some() {
         LONGEST_SLEEP

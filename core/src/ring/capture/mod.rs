@@ -24,9 +24,14 @@ pub fn if_capturing(tap: impl FnOnce()) {
     fn run(tap: impl FnOnce()) {
         tap();
     }
-    if FLAGS.is_capturing.load(Relaxed) {
+    if is_capturing() {
         run(tap);
     }
+}
+
+#[inline(always)]
+pub fn is_capturing() -> bool {
+    FLAGS.is_capturing.load(Relaxed)
 }
 
 /// Adds the first `len` bytes of `payload`, unless none of their socket's `descriptors` is wanted.

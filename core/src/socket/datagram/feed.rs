@@ -146,6 +146,12 @@ impl Feed {
         }
     }
 
+    /// Polls its NIC, and says whether anything has come for any socket.
+    #[inline]
+    pub fn poll(&self) -> bool {
+        matches!(&self.supply, Supply::Nic(ring, _) if ring.poll())
+    }
+
     #[inline(always)]
     pub fn front(&self) -> Result<Option<Queued>, QueueError> {
         match &self.supply {

@@ -1,7 +1,9 @@
 //! When a program that polls a borrowed socket has the kernel socket looked at, which costs a
 //! system call.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use crate::sys::clock::Moment;
 
 /// Sending a datagram through the kernel takes longer than this. A program that has been away for
 /// as long may know that one was sent, and has to find it.
@@ -10,12 +12,12 @@ const ABSENCE: Duration = Duration::from_nanos(1500);
 const LONGEST_GAP: Duration = Duration::from_micros(10);
 
 pub struct Lookout {
-    due: Instant,
-    last_call: Instant,
+    due: Moment,
+    last_call: Moment,
 }
 
 impl Lookout {
-    pub fn new(now: Instant) -> Self {
+    pub fn new(now: Moment) -> Self {
         Self {
             due: now,
             last_call: now,
@@ -23,7 +25,7 @@ impl Lookout {
     }
 
     #[inline]
-    pub fn note_call(&mut self, now: Instant) {
+    pub fn note_call(&mut self, now: Moment) {
         if now >= self.last_call + ABSENCE {
             self.due = now;
         }
@@ -32,18 +34,18 @@ impl Lookout {
 
     /// Asked by a receive that has found the rings empty.
     #[inline]
-    pub fn is_due(&mut self, now: Instant) -> bool {
+    pub fn is_due(&mut self, now: Moment) -> bool {
         self.note_call(now);
         now >= self.due
     }
 
     /// Time spent inside one of our calls is no absence.
     #[inline]
-    pub fn note_return(&mut self, now: Instant) {
+    pub fn note_return(&mut self, now: Moment) {
         self.last_call = now;
     }
 
-    pub fn note_look(&mut self, now: Instant) {
+    pub fn note_look(&mut self, now: Moment) {
         (self.due, self.last_call) = (now + LONGEST_GAP, now);
     }
 }
@@ -54,7 +56,7 @@ mod tests {
 
     /// Which of the calls at these nanoseconds look, after a look at 0.
     fn looks(calls: impl Iterator<Item = u64>) -> Vec<u64> {
-        let start = Instant::now();
+        let start = Moment::now();
         let mut lookout = Lookout::new(start);
         lookout.note_look(start);
         let looks = |&call: &u64| {

@@ -17,11 +17,11 @@ mod outlet;
 mod plan;
 mod receive;
 mod send;
+mod shortcut;
 mod steer;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
@@ -40,6 +40,7 @@ use super::pool::Handle;
 use super::schedule::Schedule;
 use super::state::Socket;
 use crate::stats::{Path, Reason, SocketCounter};
+use crate::sys::clock::Moment;
 use crate::sys::network;
 
 /// What we keep of a UDP socket once it has been used. A forked child starts afresh.
@@ -60,15 +61,15 @@ pub(super) struct Datagrams {
     /// Sends are counted here first, so that a quiet socket pays for no outlet.
     send_schedule: Schedule,
     /// Searches for a way that find none get only a small share of the time.
-    next_search: Instant,
+    next_search: Moment,
     /// Where the datagram lies that the program has peeked at.
     peeked: Option<Source>,
     /// The feed whose turn it is.
     turn: usize,
     /// Datagrams that have come from feeds since the kernel socket was last looked at.
     since_kernel: u32,
-    lookout: Lookout,
-    errors_checked: Instant,
+    pub lookout: Lookout,
+    errors_checked: Moment,
     /// The last send had MSG_MORE.
     is_unfinished: bool,
 }
@@ -87,12 +88,12 @@ impl Datagrams {
             steering_asked: Vec::new(),
             outlets: FxHashMap::default(),
             send_schedule: Schedule::default(),
-            next_search: Instant::now(),
+            next_search: Moment::now(),
             peeked: None,
             turn: 0,
             since_kernel: 0,
-            lookout: Lookout::new(Instant::now()),
-            errors_checked: Instant::now(),
+            lookout: Lookout::new(Moment::now()),
+            errors_checked: Moment::now(),
             is_unfinished: false,
         })
     }
@@ -142,14 +143,18 @@ impl Socket {
     #[inline(always)]
     pub(super) fn begin_datagrams(&mut self) {
         self.claim();
-        let is_steady = |state: &Datagrams| state.courtships.is_empty();
-        if !self.datagrams.as_deref().is_none_or(is_steady)
-            || !self.feeds().iter().all(|feed| feed.is_steady())
-        {
+        if !self.are_datagrams_steady() {
             self.advance_courtships();
             self.review_feeds();
             self.invite_senders();
         }
+    }
+
+    /// Whether there is no pairing or give-back to move on.
+    #[inline(always)]
+    fn are_datagrams_steady(&self) -> bool {
+        (self.datagrams.as_deref()).is_none_or(|state| state.courtships.is_empty())
+            && self.feeds().iter().all(|feed| feed.is_steady())
     }
 
     /// Whether anything may be borrowed, with the options as they are now.

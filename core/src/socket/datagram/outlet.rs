@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6};
 
@@ -18,6 +18,7 @@ use crate::socket::schedule::Schedule;
 use crate::socket::state::Socket;
 use crate::stats::{Path, Reason};
 use crate::sys::Errno;
+use crate::sys::clock::Moment;
 use crate::sys::message::Message;
 use crate::sys::network::{self, Route, RouteKind, RouteQuery};
 
@@ -55,7 +56,11 @@ pub struct Destination {
 impl Hash for Destination {
     #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.address.hash(state);
+        let ip = match self.address.ip() {
+            IpAddr::V4(v4) => v4.to_bits().into(),
+            IpAddr::V6(v6) => v6.to_bits() as u64 ^ (v6.to_bits() >> 64) as u64,
+        };
+        state.write_u64(ip.rotate_left(16) ^ u64::from(self.address.port()));
     }
 }
 
@@ -74,25 +79,28 @@ impl Destination {
     /// `Err` has the address, if any, of a message that only the kernel can send.
     #[inline(always)]
     pub fn of(message: &Message<'_>, options: &Options) -> Result<Self, Option<SocketAddr>> {
-        let named = || {
-            message
-                .address()
-                .filter(|named| options.is_v6 || named.is_ipv4())
-                .map(canonical)
+        let named = match message.has_address() {
+            true => Some(message.address().ok_or(None)?),
+            false => None,
         };
-        let address = if message.has_address() {
-            named()
-        } else {
-            options.peer
-        };
-        let usable = address.filter(|address| address.port() != 0 && options.speaks(address.ip()));
-        let mut destination = Self::plain(usable.ok_or(None)?);
+        let mut destination = Self::named(named, options).ok_or(None)?;
         for control in message.controls() {
             control
                 .and_then(|(name, data)| destination.apply(name, data))
-                .ok_or(address)?;
+                .ok_or(Some(destination.address))?;
         }
         Ok(destination)
+    }
+
+    /// That of a send with no control messages, and with or without an address.
+    #[inline(always)]
+    pub fn named(address: Option<SocketAddr>, options: &Options) -> Option<Self> {
+        let address = match address {
+            Some(named) if options.is_v6 || named.is_ipv4() => canonical(named),
+            Some(_) => return None,
+            None => options.peer?,
+        };
+        (address.port() != 0 && options.speaks(address.ip())).then(|| Self::plain(address))
     }
 
     fn apply(&mut self, (level, name): (i32, i32), data: &[u8]) -> Option<()> {
@@ -154,7 +162,7 @@ pub enum Exit {
 
 impl Way {
     #[inline]
-    fn exit(&self) -> Exit {
+    pub fn exit(&self) -> Exit {
         match *self {
             Self::Kernel => Exit::Kernel,
             Self::Local(local) => Exit::Local(local),
@@ -172,7 +180,7 @@ pub struct Outlet {
     network_revision: u64,
     /// [`BINDS`] as it stood, if a new socket could change the way.
     binds: Option<u64>,
-    expires: Instant,
+    expires: Moment,
 }
 
 impl Outlet {
@@ -186,23 +194,31 @@ impl Outlet {
 
     /// Counts a send, and says whether the way has to be found anew first.
     #[inline]
-    fn is_due(&mut self, now: Instant) -> bool {
-        self.sends = self.sends.saturating_add(1);
+    fn is_due(&mut self, now: Moment) -> bool {
+        self.count_send();
         match self.way {
             Way::Kernel => self.schedule.is_due(),
-            _ => {
-                now >= self.expires
-                    || self.network_revision != nic::network_revision()
-                    || self.binds.is_some_and(|binds| binds != BINDS.load(Acquire))
-            }
+            _ => self.is_stale(now),
         }
+    }
+
+    #[inline]
+    pub fn is_stale(&self, now: Moment) -> bool {
+        now >= self.expires
+            || self.network_revision != nic::network_revision()
+            || self.binds.is_some_and(|binds| binds != BINDS.load(Acquire))
+    }
+
+    #[inline]
+    pub fn count_send(&mut self) {
+        self.sends = self.sends.saturating_add(1);
     }
 }
 
 impl Socket {
     /// Counts a send to `destination`, and brings its outlet up to date.
     #[inline]
-    pub(super) fn prepare_outlet(&mut self, destination: &Destination, now: Instant) -> Exit {
+    pub(super) fn prepare_outlet(&mut self, destination: &Destination, now: Moment) -> Exit {
         if let Some(outlet) = self.datagrams().outlets.get_mut(destination)
             && !outlet.is_due(now)
         {
@@ -214,7 +230,7 @@ impl Socket {
     }
 
     #[inline(never)]
-    fn renew_outlet(&mut self, destination: &Destination, now: Instant) {
+    fn renew_outlet(&mut self, destination: &Destination, now: Moment) {
         let follows_a_busy_flow = self.channel_to(destination.address).is_some()
             || (self
                 .datagrams()

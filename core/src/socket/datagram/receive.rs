@@ -3,22 +3,22 @@
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
 use libc::mmsghdr;
 
-use super::feed::{Feed, Supply};
+use super::feed::Feed;
 use super::{ancillary, canonical};
 use crate::ring::QueueError;
 use crate::socket::state::{Direction, Socket};
 use crate::socket::transfer::{Attempt, Transfer};
 use crate::stats::{Reason, SocketCounter};
+use crate::sys::clock::Moment;
 use crate::sys::message::Message;
 use crate::sys::poll::{PEER_SHUT_DOWN, READABLE};
 use crate::sys::{Errno, Result};
 
 /// A busy feed lets the kernel socket have a turn after this many datagrams.
-const KERNEL_TURN: u32 = 64;
+pub(super) const KERNEL_TURN: u32 = 64;
 
 /// A receive of one or more datagrams. Unless it is left to the kernel, it returns how many.
 pub struct ReceiveDatagrams {
@@ -27,14 +27,14 @@ pub struct ReceiveDatagrams {
     has_waited: bool,
     flags: c_int,
     /// recvmmsg's, which is looked at only after a datagram.
-    deadline: Option<Instant>,
+    deadline: Option<Moment>,
 }
 
 impl ReceiveDatagrams {
     /// # Safety
     /// `batch` must stay fit for recvmmsg.
     #[inline]
-    pub unsafe fn new(batch: *mut [mmsghdr], flags: c_int, deadline: Option<Instant>) -> Self {
+    pub unsafe fn new(batch: *mut [mmsghdr], flags: c_int, deadline: Option<Moment>) -> Self {
         Self {
             batch,
             done: 0,
@@ -112,7 +112,7 @@ impl Transfer for ReceiveDatagrams {
             self.done += 1;
             if self
                 .deadline
-                .is_some_and(|deadline| deadline <= Instant::now())
+                .is_some_and(|deadline| deadline <= Moment::now())
             {
                 break;
             }
@@ -183,11 +183,10 @@ impl Socket {
             return Some(Source::Kernel);
         };
         let ready = self.ready_feed(state.turn).or_else(|| {
-            let polled = |feed: &Feed| matches!(&feed.supply, Supply::Nic(ring, _) if ring.poll());
             let any = self
                 .feeds()
                 .iter()
-                .fold(false, |any, feed| any | polled(feed));
+                .fold(false, |any, feed| any | feed.poll());
             any.then(|| self.ready_feed(state.turn))?
         });
         let asks_kernel = link.has_kernel_news()
@@ -196,7 +195,7 @@ impl Socket {
                     state.since_kernel >= KERNEL_TURN
                         || self.feeds()[position].older_on_kernel.load(Relaxed) > 0
                 }
-                None => !will_wait(self) && self.datagrams().lookout.is_due(Instant::now()),
+                None => !will_wait(self) && self.datagrams().lookout.is_due(Moment::now()),
             };
         if asks_kernel {
             self.choose_with_kernel(ready)
@@ -209,7 +208,7 @@ impl Socket {
     fn choose_with_kernel(&mut self, ready: Option<usize>) -> Option<Source> {
         self.datagrams().link.as_ref()?.clear_kernel_news();
         let is_readable = self.kernel().events(READABLE) != 0;
-        let (state, now) = (self.datagrams(), Instant::now());
+        let (state, now) = (self.datagrams(), Moment::now());
         state.since_kernel = 0;
         state.lookout.note_look(now);
         if !is_readable {

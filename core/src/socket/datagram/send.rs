@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use libc::mmsghdr;
 
@@ -15,6 +15,7 @@ use crate::socket::state::{Direction, Socket};
 use crate::socket::transfer::{Attempt, Transfer};
 use crate::stats::Reason;
 use crate::sys::buffers::Buffers;
+use crate::sys::clock::Moment;
 use crate::sys::message::Message;
 use crate::sys::{Errno, Result};
 
@@ -62,7 +63,7 @@ impl SendDatagrams {
 
     /// Sends the next message on a ring, if it can go there, with any that can follow it at once.
     #[inline]
-    fn write_ring(&mut self, socket: &mut Socket, now: Instant) -> Option<()> {
+    fn write_ring(&mut self, socket: &mut Socket, now: Moment) -> Option<()> {
         let is_served = self.flags & !SERVED_FLAGS == 0;
         let message = self.next()?;
         let (destination, buffers) = (
@@ -103,7 +104,7 @@ impl SendDatagrams {
         &mut self,
         socket: &mut Socket,
         destination: &Destination,
-        now: Instant,
+        now: Moment,
     ) -> Option<()> {
         if socket.has_error_to_report(destination.address, now) {
             return None;
@@ -133,7 +134,7 @@ impl SendDatagrams {
             bytes += len;
         }
         drop(transmitter);
-        state.lookout.note_return(Instant::now());
+        state.lookout.note_return(Moment::now());
         socket.count_datagrams_on_ring(Direction::Send, self.done - first, bytes);
         (self.done > first).then_some(())
     }
@@ -164,7 +165,7 @@ impl Transfer for SendDatagrams {
         if !may_use_ring && may_delegate && self.done == 0 {
             return Attempt::Delegate;
         }
-        let now = Instant::now();
+        let now = Moment::now();
         socket.datagrams().lookout.note_call(now);
         while self.done < self.batch.len() {
             if may_use_ring
@@ -222,8 +223,12 @@ impl Socket {
     }
 
     /// Returns the datagram's length.
-    #[inline]
-    fn write_channel(&mut self, way: &LocalWay, mut buffers: Buffers<'_>) -> Option<usize> {
+    #[inline(always)]
+    pub(super) fn write_channel(
+        &mut self,
+        way: &LocalWay,
+        mut buffers: Buffers<'_>,
+    ) -> Option<usize> {
         let open = self.feeds().iter().filter(|feed| !feed.is_closed());
         let channel = open
             .filter_map(|feed| feed.channel())
@@ -249,7 +254,7 @@ impl Socket {
     }
 
     #[inline]
-    fn has_error_to_report(&mut self, destination: SocketAddr, now: Instant) -> bool {
+    fn has_error_to_report(&mut self, destination: SocketAddr, now: Moment) -> bool {
         let options = self.options();
         let hears_errors =
             options.peer.is_some() || options.family_of(destination.ip()).reports_errors;

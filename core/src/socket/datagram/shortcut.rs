@@ -1,0 +1,91 @@
+//! Single datagrams with no control messages, on a socket that has nothing else to see to.
+
+use std::net::SocketAddr;
+use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::ancillary;
+use super::outlet::{Destination, Exit};
+use super::receive::KERNEL_TURN;
+use crate::socket::holders::Holding;
+use crate::socket::state::{Direction, Socket};
+use crate::socket::transfer::Shortcut;
+use crate::stats::SocketCounter;
+use crate::sys::buffers::Buffers;
+use crate::sys::clock::Moment;
+
+impl Socket {
+    #[inline(always)]
+    pub fn send_datagram_at_once(
+        &mut self,
+        payload: Buffers<'_>,
+        address: Option<SocketAddr>,
+    ) -> Option<usize> {
+        if self.holding == Holding::Idle || self.pinned.is_some() || !self.are_datagrams_steady() {
+            return None;
+        }
+        let state = (self.datagrams.as_deref_mut()).filter(|state| !state.is_unfinished)?;
+        let destination = Destination::named(address, state.options.as_deref()?)?;
+        let outlet = state.outlets.get_mut(&destination)?;
+        match outlet.way.exit() {
+            Exit::Local(way) if !outlet.is_stale(Moment::of_last_tick()) => {
+                outlet.count_send();
+                self.write_channel(&way, payload)
+            }
+            _ => None,
+        }
+    }
+
+    /// Serves a socket with one feed. `report` gets the source of a datagram.
+    ///
+    /// # Safety
+    /// `buffer` must be writable.
+    #[inline(always)]
+    pub unsafe fn receive_datagram_at_once(
+        &mut self,
+        buffer: *mut [u8],
+        report: Option<impl FnOnce(SocketAddr)>,
+    ) -> Shortcut {
+        let Some(state) = self.datagrams.as_deref() else {
+            return Shortcut::Closed;
+        };
+        let (Some(link), Some(options), Some(feed)) =
+            (&state.link, &state.options, self.sole_feed())
+        else {
+            return Shortcut::Closed;
+        };
+        let is_kernels_turn = link.has_kernel_news()
+            || state.since_kernel >= KERNEL_TURN
+            || feed.older_on_kernel.load(Relaxed) > 0;
+        let is_unusual = self.holding == Holding::Idle
+            || self.kept_error.is_some()
+            || state.peeked.is_some()
+            || !state.courtships.is_empty()
+            || !feed.is_steady();
+        if is_kernels_turn || is_unusual {
+            return Shortcut::Closed;
+        }
+        if feed.unread() == 0 {
+            feed.poll();
+        }
+        let front = match feed.front() {
+            Ok(Some(front)) => front,
+            Ok(None) => return Shortcut::Empty,
+            Err(_) => return Shortcut::Closed,
+        };
+        let len = front.payload.len().min(buffer.len());
+        // SAFETY: the payload stays in its queue until it is popped, and the caller vouches for
+        // the buffer.
+        unsafe { ptr::copy_nonoverlapping(front.payload.cast::<u8>(), buffer.cast(), len) };
+        if feed.pop(&front).is_err() {
+            return Shortcut::Closed;
+        }
+        if let Some(report) = report {
+            report(ancillary::source(&front.envelope, options, feed));
+        }
+        self.count_datagrams_on_ring(Direction::Receive, 1, front.payload.len());
+        self.count(SocketCounter::DroppedQueueFull, feed.take_drops());
+        self.datagrams().since_kernel += 1;
+        Shortcut::Moved(len)
+    }
+}

@@ -1,0 +1,139 @@
+//! Plain sends and receives of one buffer on a steady flow, in as few instructions as can be.
+//!
+//! Each gives `None`, having moved nothing, for a call that needs [`super::transfer::run`].
+
+use std::ffi::c_int;
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+
+use super::linger;
+use crate::ring::capture;
+use crate::socket::{Direction, Shortcut, Socket, table};
+use crate::sys::buffers::Buffers;
+use crate::sys::critical::Critical;
+use crate::sys::{Errno, Result, panic, poll};
+
+const SERVED_FLAGS: c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_WAITALL;
+
+/// Runs `work` on the locked socket. Gives `None` if it has panicked.
+#[inline(always)]
+fn with_socket(
+    fd: RawFd,
+    flags: c_int,
+    work: impl FnOnce(&Critical, &mut Socket) -> Shortcut,
+) -> Option<Shortcut> {
+    let is_served = flags & !SERVED_FLAGS == 0 && !capture::is_capturing();
+    let Some(critical) = is_served.then(Critical::enter).flatten() else {
+        return Some(Shortcut::Closed);
+    };
+    poll::pthread_testcancel();
+    let critical = &critical;
+    panic::contain(move || {
+        table::socket(fd).map_or(Shortcut::Closed, |mut socket| work(critical, &mut socket))
+    })
+}
+
+/// # Safety
+/// `payload` must be readable.
+#[inline(always)]
+pub unsafe fn send_stream(fd: RawFd, payload: *const [u8], flags: c_int) -> Option<Result<usize>> {
+    conclude(with_socket(fd, flags, move |critical, socket| {
+        socket.rhythm.note_call(critical, Direction::Send);
+        // SAFETY: the caller vouches for it.
+        unsafe { socket.send_stream_at_once(payload) }
+    })?)
+}
+
+#[inline(always)]
+pub fn send_datagram(
+    fd: RawFd,
+    payload: Buffers<'_>,
+    flags: c_int,
+    address: Option<SocketAddr>,
+) -> Option<Result<usize>> {
+    let outcome = with_socket(fd, flags, move |critical, socket| {
+        socket.rhythm.note_call(critical, Direction::Send);
+        (socket.send_datagram_at_once(payload, address)).map_or(Shortcut::Closed, Shortcut::Moved)
+    });
+    // The datagram may have left before the panic, and must not arrive twice.
+    outcome.map_or(Some(Err(Errno::NOBUFS)), conclude)
+}
+
+/// # Safety
+/// `buffer` must be writable.
+#[inline(always)]
+pub unsafe fn receive_stream(fd: RawFd, buffer: *mut [u8], flags: c_int) -> Option<Result<usize>> {
+    // SAFETY: the caller vouches for it.
+    receive(
+        fd,
+        flags,
+        #[inline(always)]
+        move |socket| unsafe {
+            socket.receive_stream_at_once(buffer, flags & libc::MSG_WAITALL != 0)
+        },
+    )
+}
+
+/// `report` gets the datagram's source.
+///
+/// # Safety
+/// `buffer` must be writable.
+#[inline(always)]
+pub unsafe fn receive_datagram(
+    fd: RawFd,
+    buffer: *mut [u8],
+    flags: c_int,
+    report: Option<impl Fn(SocketAddr) + Copy>,
+) -> Option<Result<usize>> {
+    // SAFETY: the caller vouches for it.
+    receive(
+        fd,
+        flags,
+        #[inline(always)]
+        move |socket| unsafe { socket.receive_datagram_at_once(buffer, report) },
+    )
+}
+
+#[inline(always)]
+fn receive(
+    fd: RawFd,
+    flags: c_int,
+    attempt: impl Fn(&mut Socket) -> Shortcut,
+) -> Option<Result<usize>> {
+    conclude(with_socket(fd, flags, move |critical, socket| {
+        socket.rhythm.note_call(critical, Direction::Receive);
+        let mut has_lingered = false;
+        loop {
+            match attempt(socket) {
+                Shortcut::Empty if socket.patience(Direction::Receive, flags).is_none() => {
+                    return give_up(socket);
+                }
+                Shortcut::Empty if !has_lingered && linger::until_arrival(critical, socket) => {}
+                Shortcut::Empty => {
+                    socket.rhythm.has_lingered = true;
+                    return Shortcut::Closed;
+                }
+                outcome => return outcome,
+            }
+            has_lingered = true;
+        }
+    })?)
+}
+
+#[inline]
+fn give_up(socket: &mut Socket) -> Shortcut {
+    if !socket.trusts_empty_ring() {
+        return Shortcut::Closed;
+    }
+    socket.count_failure(Direction::Receive, Errno::AGAIN);
+    Shortcut::Empty
+}
+
+#[inline(always)]
+fn conclude(outcome: Shortcut) -> Option<Result<usize>> {
+    match outcome {
+        Shortcut::Moved(len) => Some(Ok(len)),
+        Shortcut::Empty => Some(Err(Errno::AGAIN)),
+        Shortcut::Closed => None,
+    }
+}
