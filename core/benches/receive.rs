@@ -13,9 +13,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use sockaccel_core::proto::{FlowKey, Framing, HeaderTemplate, Protocol};
-use sockaccel_core::ring::nic::{
-    Frame, Frames, Inbox, Nic, NicRing, RuleId, SourceFilter, Subscription,
-};
+use sockaccel_core::ring::nic::{Inbox, NicRing, SourceFilter, Subscription};
+use sockaccel_core::ring::nic_device::{Frame, Frames, Nic, RuleId};
 use sockaccel_core::ring::{BATCH, FlowOwner, FlowTag};
 use sockaccel_core::stats::{self, Path, Reason, RingStats};
 

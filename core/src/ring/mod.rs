@@ -12,6 +12,7 @@ mod flags;
 mod flows;
 mod foreign;
 pub mod guardian;
+pub mod guardian_server;
 #[cfg(all(any(test, fuzzing), not(loom)))]
 pub mod hostile;
 pub mod local;
@@ -19,6 +20,7 @@ pub mod local;
 mod loom_tests;
 mod mailbox;
 pub mod nic;
+pub mod nic_device;
 mod partner;
 mod queue;
 mod queues;

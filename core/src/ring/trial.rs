@@ -31,7 +31,7 @@ pub fn local(protocol: Protocol) -> Result<(), Reason> {
     unix_socket(SocketType::SEQPACKET)
         .and_then(|socket| socket.with(|fd| rustix::net::bind(fd, &SocketAddrUnix::new_unnamed())))
         .map_err(failed("bind a Unix socket", Reason::OutOfResources))?;
-    sock_diag::check_support(protocol)
+    sock_diag::check_support(protocol as u8)
         .map_err(failed("list sockets", Reason::NoSocketDiagnostics))?;
     match proc::names_one_user(rustix::process::geteuid().as_raw()) {
         true => Ok(()),

@@ -14,7 +14,7 @@ fn address(text: &str) -> IpAddr {
 
 fn to(destination: &str) -> RouteQuery {
     RouteQuery {
-        protocol: sockaccel_core::proto::Protocol::Udp,
+        protocol: sockaccel_core::proto::Protocol::Udp as u8,
         source: None,
         source_port: 4000,
         destination: destination.parse().unwrap(),

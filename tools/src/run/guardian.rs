@@ -12,7 +12,7 @@ use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use sockaccel_core::config::{Settings, Verbs};
 use sockaccel_core::ring::guardian::door::{self, Door};
-use sockaccel_core::ring::guardian::server;
+use sockaccel_core::ring::guardian_server;
 
 /// The door is standard input.
 #[derive(clap::Args)]
@@ -98,7 +98,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     // It can make do with the limit that it has.
     let _ = process::setrlimit(Resource::Nofile, Rlimit { current, maximum });
     shed_privileges()?;
-    server::serve(io::stdin().as_fd(), &args.interfaces)?;
+    guardian_server::serve(io::stdin().as_fd(), &args.interfaces)?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -11,7 +11,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::flags::FLAGS;
-use super::nic::Frame;
+use crate::ring::nic_device::Frame;
 use crate::sys::buffers::Buffers;
 use format::{Record, kind};
 pub(super) use session::start_if_requested;

@@ -43,7 +43,7 @@ pub(super) fn socket_pair() -> Result<(OwnedFd, OwnedFd)> {
 }
 
 /// Whether it could have come from [`socket_pair`].
-pub(super) fn is_packet_socket(socket: KernelSocket) -> bool {
+pub(in crate::ring) fn is_packet_socket(socket: KernelSocket) -> bool {
     let option = |name| socket.option((libc::SOL_SOCKET, name));
     option(libc::SO_DOMAIN) == Ok(libc::AF_UNIX)
         && option(libc::SO_TYPE) == Ok(libc::SOCK_SEQPACKET)

@@ -6,7 +6,7 @@ use slab::Slab;
 use super::message::{Answer, Order, Refusal, Request};
 use super::{Tuple, channel};
 use crate::proto::{FlowKey, Protocol};
-use crate::ring::nic::RuleId;
+use crate::ring::nic_device::RuleId;
 use crate::stats::Reason;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::private_fd::PrivateFd;

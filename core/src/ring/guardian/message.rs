@@ -49,7 +49,7 @@ pub enum Order {
 
 impl Order {
     /// Such an order is carried out however late it comes.
-    pub(super) fn only_undoes(self) -> bool {
+    pub(in crate::ring) fn only_undoes(self) -> bool {
         matches!(
             self,
             Self::Release
@@ -131,7 +131,7 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub(super) fn new(outcome: std::result::Result<u32, Refusal>) -> Self {
+    pub(in crate::ring) fn new(outcome: std::result::Result<u32, Refusal>) -> Self {
         let (code, value) = match outcome {
             Ok(value) => (0, value),
             Err(Refusal::Error(error)) => (-error.raw_os_error(), 0),
@@ -152,7 +152,7 @@ impl Reply {
 
 /// A number, and the descriptors that go with it.
 #[derive(Default)]
-pub(super) struct Answer {
+pub(in crate::ring) struct Answer {
     pub value: u32,
     pub files: Vec<PrivateFd>,
 }

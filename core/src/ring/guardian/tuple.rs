@@ -25,14 +25,14 @@ impl Tuple {
     }
 
     /// The local end and the peer, as the wire has them.
-    pub(super) fn ends(self) -> [SocketAddr; 2] {
+    pub(in crate::ring) fn ends(self) -> [SocketAddr; 2] {
         let ip = |end: usize| Ipv6Addr::from(self.addresses[end]).to_canonical();
         [0, 1].map(|end| (ip(end), self.ports[end]).into())
     }
 
     /// The flow that would receive an IP packet, if that is a whole TCP segment. IP options and
     /// extension headers could send it elsewhere, so there must be none.
-    pub(super) fn receiving(packet: &[u8]) -> Option<Self> {
+    pub(in crate::ring) fn receiving(packet: &[u8]) -> Option<Self> {
         const TCP: u8 = libc::IPPROTO_TCP as u8;
         const SHORTEST_SEGMENT: usize = 20;
         const MORE_FRAGMENTS_AND_OFFSET: u16 = 0x3fff;

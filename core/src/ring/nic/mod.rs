@@ -1,8 +1,8 @@
-//! What the rings on network interfaces have in common: UDP and TCP frames in and out of a [`Nic`].
+//! What the rings on network interfaces have in common: UDP and TCP frames in and out of a
+//! [`Nic`](super::nic_device::Nic).
 
 mod agenda;
 mod connection;
-mod device;
 mod inbox;
 mod port;
 mod registry;
@@ -11,7 +11,6 @@ mod sink;
 mod transmitter;
 
 pub use connection::{Connection, LARGEST_BURST};
-pub use device::{Frame, Frames, NextHops, Nic, RuleId};
 pub use inbox::{Inbox, SourceFilter, Subscription};
 pub use registry::{TICK, choose_path, find, has_verbs_devices, is_possible, network_revision};
 pub use ring::{NicRing, Steering};

@@ -4,10 +4,10 @@
 use arrayvec::ArrayVec;
 use rustc_hash::FxHashMap;
 
-use super::{Frame, Frames, Nic, RuleId};
 use crate::proto::tcp::{Micros, Segment, complete_checksum, parse_segment};
 use crate::proto::{FlowKey, FrameError, Framing, Protocol, parse_frame};
 use crate::ring::datagram::Envelope;
+use crate::ring::nic_device::{Frame, Frames, Nic, RuleId};
 use crate::ring::{BATCH, Batch, Completion, Device, DropCause, FlowTag, capture, guardian};
 use crate::stats::Reason;
 use crate::sys::raw_ip::Injector;

@@ -10,7 +10,7 @@ use super::sender::Sender;
 use crate::proto::FlowKey;
 use crate::ring::FlowTag;
 use crate::ring::guardian::Lease;
-use crate::ring::nic::{Frames, Nic, RuleId};
+use crate::ring::nic_device::{Frames, Nic, RuleId};
 use crate::stats::{Reason, RingCounter, RingStats};
 use crate::sys::Errno;
 use crate::sys::private_fd::PrivateFd;

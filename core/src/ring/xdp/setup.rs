@@ -12,7 +12,7 @@ use super::receiver::Receiver;
 use super::sender::Sender;
 use super::socket::Socket;
 use crate::ring::guardian::Lease;
-use crate::ring::nic::Nic;
+use crate::ring::nic_device::Nic;
 use crate::stats::{Reason, RingStats};
 use crate::sys::network::Interface;
 use crate::sys::private_fd::{PrivateFd, Registry};

@@ -313,7 +313,7 @@ impl Socket {
         };
         let tos = destination.tos.unwrap_or(family.tos);
         let query = RouteQuery {
-            protocol: self.protocol,
+            protocol: self.protocol as u8,
             source: destination
                 .source
                 .or(options.source())

@@ -36,7 +36,7 @@ impl Socket {
         let options = self.check_datagrams_borrowable()?;
         let mut interfaces = self.joined_interfaces();
         let back_to_source = network::route(&RouteQuery {
-            protocol: self.protocol,
+            protocol: self.protocol as u8,
             source: options.source(),
             source_port: options.local.port(),
             destination: source,

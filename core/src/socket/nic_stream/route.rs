@@ -33,7 +33,7 @@ impl Socket {
         };
         let tos = tos.map_err(|_| Reason::Closing)? as u8;
         let query = RouteQuery {
-            protocol: Protocol::Tcp,
+            protocol: Protocol::Tcp as u8,
             source: Some(local.ip()),
             source_port: local.port(),
             destination: peer,

@@ -4,7 +4,6 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::stats::Protocol;
 use crate::sys::netlink::{Attributes, Netlink, Request, family_of, ip_from};
 use crate::sys::{Errno, Result};
 
@@ -20,7 +19,8 @@ const RTAX_HOPLIMIT: u16 = 10;
 /// Mapped addresses count as IPv4.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RouteQuery {
-    pub protocol: Protocol,
+    /// Its number in an IP header.
+    pub protocol: u8,
     /// The wildcard or a group is as good as none.
     pub source: Option<IpAddr>,
     pub source_port: u16,
@@ -122,16 +122,12 @@ fn request(query: &RouteQuery, source: Option<IpAddr>, destination: IpAddr) -> R
         tos: query.tos,
         ..RouteMessage::default()
     };
-    let protocol = match query.protocol {
-        Protocol::Tcp => libc::IPPROTO_TCP,
-        Protocol::Udp => libc::IPPROTO_UDP,
-    };
     let interface = scope(query.destination).or(query.interface);
     let request = Request::new(libc::RTM_GETROUTE, &wanted)
         .with_ip(libc::RTA_DST, destination)
         .with(libc::RTA_OIF, interface.unwrap_or(0).as_bytes())
         .with(RTA_UID, rustix::process::geteuid().as_raw().as_bytes())
-        .with(RTA_IP_PROTO, &[protocol as u8])
+        .with(RTA_IP_PROTO, &[query.protocol])
         .with(RTA_SPORT, &query.source_port.to_be_bytes())
         .with(RTA_DPORT, &query.destination.port().to_be_bytes());
     match source {

@@ -9,7 +9,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::netlink::{Netlink, Request, family_of};
 use super::{Errno, Result};
-use crate::stats::Protocol;
 
 pub use udp::{UdpSocket, udp_sockets_on};
 
@@ -90,13 +89,13 @@ pub fn owner(local: SocketAddr, remote: SocketAddr) -> Result<Option<SocketOwner
 }
 
 /// Fails if the kernel cannot tell of this protocol's sockets, which [`owner`] takes for no socket.
-pub fn check_support(protocol: Protocol) -> Result<()> {
+pub fn check_support(protocol: u8) -> Result<()> {
     // Only so that the answer is short.
     let id = SocketId {
         ports: [[0xff; 2]; 2],
         ..SocketId::default()
     };
-    let request = request(libc::AF_INET as u8, protocol as i32, id);
+    let request = request(libc::AF_INET as u8, protocol.into(), id);
     Netlink::open(Some(SOCK_DIAG))?.dump(&request, |_: Reply, _| {})
 }
 

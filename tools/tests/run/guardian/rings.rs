@@ -9,7 +9,7 @@ use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
 use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 use sockaccel_core::proto::{FlowKey, Protocol};
 use sockaccel_core::ring::guardian::Ward;
-use sockaccel_core::ring::nic::{Frames, Nic, RuleId};
+use sockaccel_core::ring::nic_device::{Frames, Nic, RuleId};
 use sockaccel_core::ring::{FlowTag, xdp};
 use sockaccel_core::stats::{self, Path, Reason, RingStats};
 use sockaccel_core::sys::network;

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::PATIENCE;
 use super::resolver::{Question, Resolver, Target};
 use crate::proto::ipoib::Address;
-use crate::ring::nic::NextHops;
+use crate::ring::nic_device::NextHops;
 use crate::ring::service;
 use crate::stats::Reason;
 use crate::sys::network::subnet::SubnetPath;

@@ -22,7 +22,7 @@ use super::context::Context;
 use super::queue_pair::{QueuePair, Transport};
 use crate::proto::ipoib::{self, Address, Gid};
 use crate::ring::FlowTag;
-use crate::ring::nic::RuleId;
+use crate::ring::nic_device::RuleId;
 use crate::stats::Reason;
 use crate::sys::network::subnet::{Membership, OpenManager, Terms};
 use crate::sys::network::{Interface, IpoibLink};

@@ -1,7 +1,7 @@
 //! Refusals and errors.
 
 use super::model::*;
-use crate::ring::nic::Nic;
+use crate::ring::nic_device::Nic;
 use crate::stats::{Reason, RingCounter};
 use crate::sys::await_condition;
 

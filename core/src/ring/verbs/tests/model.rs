@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::proto::{Framing, HeaderTemplate};
-use crate::ring::nic::{Frame, Frames, Nic};
+use crate::ring::nic_device::{Frame, Frames, Nic};
 use crate::ring::verbs::open;
 pub use crate::ring::xdp::tests::wire::*;
 use crate::stats::Reason;

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, UdpSocket};
 use super::model::*;
 use super::subnet::{self, as_ipoib, number_of, send};
 use crate::proto::ipoib::Address;
-use crate::ring::nic::Nic;
+use crate::ring::nic_device::Nic;
 use crate::ring::verbs::device::{Verbs, open, open_with};
 use crate::stats::{Reason, RingStats};
 use crate::sys::network::subnet::{Manager, open_manager};

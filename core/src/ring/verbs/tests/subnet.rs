@@ -9,7 +9,7 @@ use std::time::Instant;
 use super::model::*;
 use crate::proto::ipoib::Address;
 use crate::proto::{Framing, parse_frame};
-use crate::ring::nic::Nic;
+use crate::ring::nic_device::Nic;
 use crate::ring::verbs::device::{Verbs, can_steer, open_with};
 use crate::ring::verbs::ipoib::Directory;
 use crate::stats::Reason;

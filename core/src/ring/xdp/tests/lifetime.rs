@@ -7,7 +7,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
 use super::wire::*;
-use crate::ring::nic::Nic;
+use crate::ring::nic_device::Nic;
 use crate::ring::xdp::netdev::Netdev;
 use crate::ring::xdp::open;
 use crate::ring::xdp::socket::Socket;

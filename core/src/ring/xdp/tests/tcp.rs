@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 
 use super::wire::*;
 use crate::proto::{FlowKey, Protocol};
-use crate::ring::nic::Nic;
+use crate::ring::nic_device::Nic;
 use crate::stats::Reason;
 use crate::sys::await_condition;
 

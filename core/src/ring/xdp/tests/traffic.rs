@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::wire::*;
-use crate::ring::nic::Nic;
+use crate::ring::nic_device::Nic;
 use crate::ring::xdp::receiver::queue_of;
 use crate::stats::RingCounter;
 use crate::sys::await_condition;

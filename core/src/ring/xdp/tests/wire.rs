@@ -11,7 +11,7 @@ use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::FlowTag;
-use crate::ring::nic::{Frames, Nic, RuleId};
+use crate::ring::nic_device::{Frames, Nic, RuleId};
 use crate::ring::xdp::{bpf, open};
 use crate::stats::{Reason, RingStats};
 use crate::sys::network::{Interface, interfaces};

@@ -15,8 +15,8 @@ use std::thread;
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Resource, getrlimit};
 
-use super::door;
-use super::message::{self, Attached, HELLO};
+use super::guardian::door;
+use super::guardian::message::{self, Attached, HELLO};
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::{Errno, Result};
 use quota::Quota;

@@ -7,7 +7,7 @@ use std::vec;
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::guardian::message::{Answer, Refusal};
 use crate::ring::guardian::{QueueFiles, Tuple};
-use crate::ring::nic::RuleId;
+use crate::ring::nic_device::RuleId;
 use crate::ring::xdp::Attachment;
 use crate::stats::Reason;
 use crate::sys::kernel_socket::KernelSocket;

@@ -15,7 +15,7 @@ use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, ipproto};
 
 use crate::proto::Framing;
 use crate::proto::tcp::{Flags, Header, SegmentTemplate, Timestamps, Transmit};
-use crate::ring::guardian::repair::Connection;
+use crate::ring::guardian::Connection;
 use crate::sys::Result;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
 

@@ -8,8 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::farewell::{Farewell, Herald};
 use super::quota::{Place, Quota};
-use crate::ring::guardian::repair::{Connection, is_in_repair};
-use crate::ring::guardian::{Repair, Tuple};
+use crate::ring::guardian::{Connection, Repair, Tuple, is_in_repair};
 use crate::stats::Reason;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::raw_ip::Injector;
