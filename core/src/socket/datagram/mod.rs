@@ -15,6 +15,7 @@ mod memberships;
 mod options;
 mod outlet;
 mod plan;
+mod probe;
 mod receive;
 mod send;
 mod steer;

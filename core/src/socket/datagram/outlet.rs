@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use libc::{IPPROTO_IP, IPPROTO_IPV6};
 
 use super::options::Options;
+use super::probe::Probe;
 use super::{canonical, claim};
 use crate::proto::{FlowKey, HeaderTemplate};
 use crate::ring::local;
@@ -17,9 +18,8 @@ use crate::ring::nic::{self, NicRing};
 use crate::socket::schedule::Schedule;
 use crate::socket::state::Socket;
 use crate::stats::{Path, Reason};
-use crate::sys::Errno;
 use crate::sys::message::Message;
-use crate::sys::network::{self, Route, RouteKind, RouteQuery};
+use crate::sys::network::{self, RouteKind, RouteQuery};
 
 /// A socket that sends to more destinations than this starts counting afresh.
 const MOST_OUTLETS: usize = 4096;
@@ -172,6 +172,8 @@ pub struct Outlet {
     network_revision: u64,
     /// [`BINDS`] as it stood, if a new socket could change the way.
     binds: Option<u64>,
+    /// It outlasts a way that is renewed only to look for new sockets.
+    probe: Option<Probe>,
     expires: Instant,
 }
 
@@ -241,6 +243,7 @@ impl Socket {
                 sends: 0,
                 last_interface: None,
                 binds: None,
+                probe: None,
                 network_revision,
                 expires: now,
             },
@@ -254,8 +257,11 @@ impl Socket {
             Way::Nic { .. } => outlet.sends >= SENDS_WORTH_RENEWING,
         };
         let was_on_kernel = matches!(outlet.way, Way::Kernel);
+        if was_on_kernel || outlet.network_revision != network_revision {
+            outlet.probe = None;
+        }
         let found = if is_worth_it {
-            self.find_way(destination, &outlet.way)
+            self.find_way(destination, &outlet.way, &mut outlet.probe, now)
         } else {
             Err(Reason::NotBusy)
         };
@@ -293,6 +299,8 @@ impl Socket {
         &mut self,
         destination: &Destination,
         old: &Way,
+        probe: &mut Option<Probe>,
+        now: Instant,
     ) -> Result<(Way, Duration), Reason> {
         let options = self.check_datagrams_borrowable()?;
         let address = destination.address;
@@ -335,6 +343,7 @@ impl Socket {
         };
         let ttl = destination.ttl.unwrap_or(usual_ttl);
         let source = SocketAddr::new(route.source, options.local.port());
+        let link_mtu = || route.link_mtu().map_err(|_| Reason::LinkDown);
         let lifetime = match route.kind {
             _ if route.interface == 0 => return Err(Reason::NoNextHop),
             _ if address.ip().is_unspecified() || route.source.is_unspecified() || ttl == 0 => {
@@ -343,10 +352,8 @@ impl Socket {
             RouteKind::Local if !is_group => {
                 let receiver = self.find_local_receiver(&options, source, address, old)?;
                 let headers = if address.is_ipv4() { 28 } else { 48 };
-                let in_one_piece = || {
-                    link_mtu(&route)
-                        .map(|mtu| (route.path_mtu(mtu) as usize).saturating_sub(headers))
-                };
+                let in_one_piece =
+                    || link_mtu().map(|mtu| (route.path_mtu(mtu) as usize).saturating_sub(headers));
                 let largest_payload = if family.refuses_to_fragment {
                     in_one_piece()?.min(LARGEST_IPV4_PAYLOAD)
                 } else {
@@ -378,13 +385,11 @@ impl Socket {
         let ring = Some(nic::find(route.interface)?)
             .filter(|ring| ring.namespace == options.namespace)
             .ok_or(Reason::NoNicRing)?;
-        let link_mtu = link_mtu(&route)?;
+        let link_mtu = link_mtu()?;
         let mtu = route.path_mtu(link_mtu);
-        match network::datagram_mtu(&route, address) {
-            Ok(probed) if probed == mtu && !network::may_hide_tunnel(&route, link_mtu) => {}
-            Ok(_) | Err(Errno::PERM) => return Err(Reason::Encapsulated),
-            Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => return Err(Reason::OutOfResources),
-            Err(_) => return Err(Reason::NoNextHop),
+        let holds = |probe: &Probe| probe.covers(&route, now + lifetime);
+        if !probe.as_ref().is_some_and(holds) {
+            *probe = Some(Probe::make(route, link_mtu, address, now + LIFETIME)?);
         }
         let next_hop = ring.address_of(route.next_hop)?;
         let template = HeaderTemplate::new(
@@ -426,9 +431,4 @@ impl Socket {
         self.channel_to(address).ok_or(Reason::PeerNotAccelerated)?;
         receiver.map_err(|_| Reason::SharedPort)
     }
-}
-
-fn link_mtu(route: &Route) -> Result<u32, Reason> {
-    let interface = network::interface(route.interface);
-    Ok(interface.map_err(|_| Reason::LinkDown)?.mtu)
 }

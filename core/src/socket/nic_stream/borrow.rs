@@ -105,7 +105,7 @@ impl Socket {
             return Err(Reason::NoNicRing);
         }
         // A longer frame would go to the parked socket.
-        let link_mtu = way.link_mtu()?;
+        let link_mtu = way.route.link_mtu().map_err(|_| Reason::LinkDown)?;
         if ETHERNET_HEADER + link_mtu as usize > ring.largest_frame() {
             return Err(Reason::InterfaceUnsuitable);
         }

@@ -106,7 +106,7 @@ impl Socket {
     /// Gives `None` if the ring can no longer carry the flow.
     fn follow_route(&self, connection: &Connection) -> Option<()> {
         let (way, ring) = (self.way_to_peer().ok()?, connection.ring());
-        let mtu = way.route.path_mtu(way.link_mtu().ok()?);
+        let mtu = way.route.path_mtu(way.route.link_mtu().ok()?);
         // ACKs show that a neighbour which the kernel has let go stale is still right.
         if let Ok(template) = way.template(ring) {
             connection.set_template(template);

@@ -57,13 +57,6 @@ impl Socket {
 }
 
 impl Way {
-    pub fn link_mtu(&self) -> Result<u32, Reason> {
-        let interface = network::interface(self.route.interface);
-        interface
-            .map(|found| found.mtu)
-            .map_err(|_| Reason::LinkDown)
-    }
-
     pub fn template(&self, ring: &NicRing) -> Result<SegmentTemplate, Reason> {
         let usual_ttl = match self.key.local().is_ipv4() {
             true => self.kernel.option::<c_int>((IPPROTO_IP, libc::IP_TTL)),

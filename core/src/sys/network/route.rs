@@ -45,6 +45,11 @@ pub struct Route {
 }
 
 impl Route {
+    /// Asks for its interface's MTU.
+    pub fn link_mtu(&self) -> Result<u32> {
+        Ok(super::interface(self.interface)?.mtu)
+    }
+
     /// The largest packet that it takes, given its interface's MTU.
     pub fn path_mtu(&self, link_mtu: u32) -> u32 {
         self.mtu.map_or(link_mtu, |mtu| mtu.min(link_mtu))
