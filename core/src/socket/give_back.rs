@@ -9,22 +9,16 @@ use std::time::{Duration, Instant};
 use rustix::net::sockopt::socket_error;
 
 use super::borrow::{Inflow, Stage};
-use super::link::FlowSink;
 use super::pool::Locked;
 use super::state::{Direction, Socket};
 use super::take_back;
-use crate::ring::{ReaderPhase, WriterPhase, service};
+use crate::ring::{ReaderPhase, WriterPhase};
 use crate::stats::Reason;
 use crate::sys::poll::{BROKEN, Events, PEER_SHUT_DOWN, READABLE, URGENT};
 use crate::sys::{Errno, await_condition};
 
 /// How long bytes that are being taken back are waited for, so that they never seem to vanish.
 pub(super) const TAKE_BACK_TIME: Duration = Duration::from_millis(50);
-
-/// A reader that takes nothing from a full queue for this long has stalled.
-const STALL_TICK: Duration = Duration::from_millis(10);
-/// The same across a network, where a lost packet must not look like a stall.
-const REMOTE_STALL_TICK: Duration = Duration::from_millis(250);
 
 /// What to do about unread bytes that the partner does not take back in time.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -247,61 +241,6 @@ impl Socket {
                 Reason::KernelBytes
             });
         }
-    }
-
-    /// Called after a send that found or left the queue too full. The kernel's buffers are larger,
-    /// and a program may count on them, so a reader that stalls ends the borrow.
-    pub(super) fn note_congestion(&mut self) {
-        let handle = self.handle;
-        if let Some(borrow) = self.borrow_mut() {
-            borrow.link.note_congestion();
-            if borrow.delivered_at_tick.is_none() {
-                borrow.delivered_at_tick = Some(u64::MAX);
-                let sink = Arc::clone(&borrow.link.sink);
-                let is_remote = borrow.link.channel.remote().is_some();
-                let tick = if is_remote {
-                    REMOTE_STALL_TICK
-                } else {
-                    STALL_TICK
-                };
-                service::schedule(
-                    move || handle.lock()?.check_for_stall(&sink).then_some(tick),
-                    tick,
-                );
-            }
-        }
-    }
-
-    /// Looking for it takes the reader's cursor from its core, on every send of a stream.
-    #[inline]
-    pub(super) fn would_heed_congestion(&self) -> bool {
-        !self.registrations.is_empty()
-            || self
-                .borrow()
-                .is_some_and(|borrow| borrow.delivered_at_tick.is_none())
-    }
-
-    /// Returns whether to look again at the next tick.
-    fn check_for_stall(&mut self, watched: &FlowSink) -> bool {
-        let Some(borrow) = self
-            .borrow_mut()
-            .filter(|borrow| std::ptr::eq(&*borrow.link.sink, watched))
-        else {
-            return false;
-        };
-        let (before, now) = (
-            borrow.delivered_at_tick.take(),
-            borrow.link.channel.delivered().ok(),
-        );
-        if borrow.draining.is_some() || borrow.link.channel.is_writable() {
-            return false;
-        }
-        if now.is_none() || now == before {
-            self.give_back(Reason::SlowReader);
-            return false;
-        }
-        borrow.delivered_at_tick = now;
-        true
     }
 }
 

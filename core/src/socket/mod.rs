@@ -31,6 +31,7 @@ pub mod registration;
 mod rhythm;
 mod schedule;
 mod send;
+mod stall;
 mod state;
 pub mod table;
 mod take_back;

@@ -7,8 +7,10 @@
 mod ancillary;
 mod claim;
 pub mod control;
+mod destination;
 mod feed;
 mod give_back;
+mod group_filter;
 mod local;
 mod lookout;
 mod memberships;
@@ -29,10 +31,11 @@ use rustc_hash::FxHashMap;
 pub use receive::ReceiveDatagrams;
 pub use send::SendDatagrams;
 
+use self::destination::Destination;
 use self::feed::{Feed, Feeds};
 use self::lookout::Lookout;
 use self::options::Options;
-use self::outlet::{Destination, Outlet};
+use self::outlet::Outlet;
 use self::receive::Source;
 use super::courtship::Courtship;
 use super::link::{FlowSink, Link};

@@ -1,24 +1,21 @@
 //! How datagrams to one destination leave, as the kernel's routes and neighbours have it.
 
-use std::hash::{Hash, Hasher};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
-use libc::{IPPROTO_IP, IPPROTO_IPV6};
-
+use super::claim;
+use super::destination::Destination;
 use super::options::Options;
 use super::probe::Probe;
-use super::{canonical, claim};
 use crate::proto::{FlowKey, HeaderTemplate};
 use crate::ring::local;
 use crate::ring::nic::{self, NicRing};
 use crate::socket::schedule::Schedule;
 use crate::socket::state::Socket;
 use crate::stats::{Path, Reason};
-use crate::sys::message::Message;
 use crate::sys::network::{self, RouteKind, RouteQuery};
 
 /// A socket that sends to more destinations than this starts counting afresh.
@@ -39,89 +36,6 @@ static BINDS: AtomicU64 = AtomicU64::new(0);
 /// A socket that has just been bound may need a group's datagrams looped back.
 pub fn note_bind() {
     BINDS.fetch_add(1, Release);
-}
-
-/// An address, and what a send's control messages change.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Destination {
-    pub address: SocketAddr,
-    source: Option<IpAddr>,
-    interface: Option<u32>,
-    ttl: Option<u8>,
-    tos: Option<u8>,
-}
-
-/// Few destinations differ in their control messages alone.
-impl Hash for Destination {
-    #[inline]
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.address.hash(state);
-    }
-}
-
-impl Destination {
-    #[inline]
-    fn plain(address: SocketAddr) -> Self {
-        Self {
-            address,
-            source: None,
-            interface: None,
-            ttl: None,
-            tos: None,
-        }
-    }
-
-    /// `Err` has the address, if any, of a message that only the kernel can send.
-    #[inline(always)]
-    pub fn of(message: &Message<'_>, options: &Options) -> Result<Self, Option<SocketAddr>> {
-        let named = || {
-            message
-                .address()
-                .filter(|named| options.is_v6 || named.is_ipv4())
-                .map(canonical)
-        };
-        let address = if message.has_address() {
-            named()
-        } else {
-            options.peer
-        };
-        let usable = address.filter(|address| address.port() != 0 && options.speaks(address.ip()));
-        let mut destination = Self::plain(usable.ok_or(None)?);
-        for control in message.controls() {
-            control
-                .and_then(|(name, data)| destination.apply(name, data))
-                .ok_or(address)?;
-        }
-        Ok(destination)
-    }
-
-    fn apply(&mut self, (level, name): (i32, i32), data: &[u8]) -> Option<()> {
-        let byte = || u8::try_from(i32::from_ne_bytes(data.try_into().ok()?)).ok();
-        let (source, interface): (IpAddr, &[u8; 4]) = match (self.address.is_ipv4(), level, name) {
-            (true, IPPROTO_IP, libc::IP_TTL) | (false, IPPROTO_IPV6, libc::IPV6_HOPLIMIT) => {
-                self.ttl = Some(byte().filter(|&ttl| ttl > 0)?);
-                return Some(());
-            }
-            (true, IPPROTO_IP, libc::IP_TOS) | (false, IPPROTO_IPV6, libc::IPV6_TCLASS) => {
-                self.tos = Some(if let (IPPROTO_IP, &[tos]) = (level, data) {
-                    tos
-                } else {
-                    byte()?
-                });
-                return Some(());
-            }
-            (true, IPPROTO_IP, libc::IP_PKTINFO) if data.len() == 12 => {
-                ((*data[4..].first_chunk::<4>()?).into(), data.first_chunk()?)
-            }
-            (false, IPPROTO_IPV6, libc::IPV6_PKTINFO) if data.len() == 20 => {
-                ((*data.first_chunk::<16>()?).into(), data.last_chunk()?)
-            }
-            _ => return None,
-        };
-        self.source = Some(source).filter(|source| !source.is_unspecified());
-        self.interface = Some(u32::from_ne_bytes(*interface)).filter(|&index| index != 0);
-        Some(())
-    }
 }
 
 /// Through the channel of a flow.

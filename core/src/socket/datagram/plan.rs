@@ -8,7 +8,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::claim::{self, Claimant};
-use super::options::{self, Options};
+use super::group_filter;
+use super::options::Options;
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::nic::SourceFilter;
 use crate::socket::pool::Handle;
@@ -42,8 +43,8 @@ impl Candidate {
             .iter()
             .filter(|&&group| options.covers(group))
         {
-            let filter =
-                options::membership(kernel, interface, group).map_err(|_| Reason::SocketOption)?;
+            let filter = group_filter::membership(kernel, interface, group)
+                .map_err(|_| Reason::SocketOption)?;
             joined.extend(filter.map(|filter| (group, filter)));
         }
         Ok(Self {

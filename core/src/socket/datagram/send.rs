@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 
 use libc::mmsghdr;
 
+use super::destination::Destination;
 use super::feed::Feed;
-use super::outlet::{Destination, Exit, LocalWay, Way};
+use super::outlet::{Exit, LocalWay, Way};
 use crate::ring::ReaderPhase;
 use crate::ring::datagram::Envelope;
 use crate::socket::state::{Direction, Socket};

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use super::claim::Claim;
 use super::feed::{Feed, Supply};
-use super::{options, plan};
+use super::{group_filter, plan};
+use crate::proto::FlowKey;
 use crate::ring::nic::{self, NicRing, Subscription};
 use crate::ring::service::{self, Chore};
 use crate::socket::pool::Handle;
@@ -47,7 +48,7 @@ impl Socket {
             Ok(route) if route.kind == RouteKind::Unicast => interfaces.push(route.interface),
             Ok(route) if route.kind == RouteKind::Local && interfaces.is_empty() => {
                 let local = SocketAddr::new(route.source, options.local.port());
-                if !options.may_receive(&crate::proto::FlowKey::bound(self.protocol, local)) {
+                if !options.may_receive(&FlowKey::bound(self.protocol, local)) {
                     return Err(Reason::ExcludedByRule);
                 }
                 return self.court(&options, route.source, source);
@@ -70,7 +71,7 @@ impl Socket {
         let is_joined = |&index: &u32| {
             groups.iter().any(|&group| {
                 matches!(
-                    options::membership(self.kernel(), index, group),
+                    group_filter::membership(self.kernel(), index, group),
                     Ok(Some(_))
                 )
             })

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::parked::Parked;
-use super::traffic::{SegmentsPerCall, Traffic};
-use super::{NicBorrow, give_back};
+use super::traffic::{SegmentsPerCall, Traffic, Wire};
+use super::{NicBorrow, credentials};
 use crate::config;
 use crate::proto::ETHERNET_HEADER;
 use crate::proto::tcp::Engine;
@@ -146,12 +146,7 @@ impl Socket {
         Ok(())
     }
 
-    pub(super) fn is_bulk(
-        &mut self,
-        wire: super::traffic::Wire,
-        mss: u16,
-        most: SegmentsPerCall,
-    ) -> bool {
+    pub(super) fn is_bulk(&mut self, wire: Wire, mss: u16, most: SegmentsPerCall) -> bool {
         (self.traffic.as_mut()).is_some_and(|traffic| traffic.is_bulk(wire, mss, most))
             && !config::current().borrow_bulk
     }
@@ -162,7 +157,7 @@ impl Socket {
     }
 
     fn take_over(&mut self) -> Result<(), Reason> {
-        if give_back::are_credentials_changing() {
+        if credentials::are_credentials_changing() {
             return Err(Reason::RingStarting);
         }
         if !self.reconcile(Direction::Receive) || !self.reconcile(Direction::Send) {

@@ -3,53 +3,24 @@
 use std::mem;
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use super::parked::Parked;
 use super::traffic::SegmentsPerCall;
-use crate::proto::tcp::Snapshot;
-use crate::ring::guardian::{self, Repair};
+use crate::proto::tcp::{Snapshot, Totals};
+use crate::ring::guardian::Repair;
 use crate::ring::nic::{self, Connection};
 use crate::ring::service;
 use crate::socket::borrow::Stage;
 use crate::socket::state::{Direction, Socket};
-use crate::socket::table::SOCKETS;
 use crate::socket::take_back;
 use crate::stats::{Reason, SocketCounter};
-use crate::sys::critical::{Critical, is_vfork_child};
-use crate::sys::per_process::PerProcess;
 use crate::sys::{Errno, Result};
 
 /// The kernel cannot take a connection back without a route, so that is waited for, as long as
 /// Linux would go on retransmitting.
 const ROUTE_PATIENCE: Duration = Duration::from_secs(15 * 60);
 const ROUTE_GAP: Duration = Duration::from_millis(100);
-
-static CREDENTIAL_CHANGES: PerProcess<AtomicUsize> = PerProcess::new();
-
-pub(super) fn are_credentials_changing() -> bool {
-    CREDENTIAL_CHANGES.get().load(SeqCst) > 0
-}
-
-/// Called before the process may lose the privileges that a give-back takes.
-pub fn begin_credential_change(_: &Critical) {
-    CREDENTIAL_CHANGES.get().fetch_add(1, SeqCst);
-    let parked = || {
-        SOCKETS
-            .each()
-            .filter(|socket| socket.connection().is_some())
-    };
-    if !is_vfork_child() && parked().count() > 0 && !guardian::is_present() {
-        parked().for_each(|mut socket| socket.give_back(Reason::NoPrivilege));
-    }
-}
-
-pub fn end_credential_change(_: &Critical) {
-    // A handler may have forked, and the child counts afresh.
-    let _ = (CREDENTIAL_CHANGES.get()).fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
-}
 
 impl Socket {
     /// Polls the ring, and gives the flow back if it has to go.
@@ -115,10 +86,7 @@ impl Socket {
         (way.route.interface == ring.interface && mtu >= needed).then_some(())
     }
 
-    fn count_retransmissions(
-        &mut self,
-        connection: &Connection,
-    ) -> Option<crate::proto::tcp::Totals> {
+    fn count_retransmissions(&mut self, connection: &Connection) -> Option<Totals> {
         let totals = connection.inspect(|engine| engine.totals())?;
         let counted = &mut self.nic_borrow_mut()?.retransmissions_counted;
         let more = totals.retransmissions - mem::replace(counted, totals.retransmissions);

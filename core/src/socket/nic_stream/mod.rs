@@ -4,6 +4,7 @@
 //! the local ring, both directions move at once, and a give-back never waits for anyone.
 
 mod borrow;
+mod credentials;
 mod detour;
 mod give_back;
 mod parked;
@@ -15,7 +16,7 @@ use std::time::Instant;
 
 use smallvec::smallvec;
 
-pub use give_back::{begin_credential_change, end_credential_change};
+pub use credentials::{begin_credential_change, end_credential_change};
 pub(super) use parked::{is_disturbed, reset_if_orphaned};
 pub(super) use traffic::Traffic;
 

@@ -1,0 +1,64 @@
+//! Asking the kernel what a socket wants of a group.
+
+use std::ffi::c_int;
+use std::net::IpAddr;
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use crate::ring::nic::SourceFilter;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::message::read_address;
+use crate::sys::{Errno, Result};
+
+/// The kernel's `group_filter`, with room for as many sources as we follow.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct GroupFilter {
+    interface: u64,
+    group: [u8; 128],
+    mode: u32,
+    count: u32,
+    sources: [[u8; 128]; 64],
+}
+
+/// Which of a group's sources the socket wants on an interface. `None` if it has not joined there.
+pub fn membership(
+    socket: KernelSocket,
+    interface: u32,
+    group: IpAddr,
+) -> Result<Option<SourceFilter>> {
+    let mut filter = GroupFilter::new_zeroed();
+    let room = filter.sources.len();
+    (filter.interface, filter.count) = (interface.into(), room as u32);
+    let (level, family) = match group {
+        IpAddr::V4(v4) => {
+            filter.group[4..8].copy_from_slice(&v4.octets());
+            (IPPROTO_IP, libc::AF_INET)
+        }
+        IpAddr::V6(v6) => {
+            filter.group[8..24].copy_from_slice(&v6.octets());
+            (IPPROTO_IPV6, libc::AF_INET6)
+        }
+    };
+    filter.group[..2].copy_from_slice(&(family as u16).to_ne_bytes());
+    match socket.ask((level, libc::MCAST_MSFILTER), &mut filter) {
+        Err(Errno::ADDRNOTAVAIL | Errno::NODEV) => return Ok(None),
+        asked => asked?,
+    }
+    let listed = filter
+        .sources
+        .get(..filter.count as usize)
+        .ok_or(Errno::NOBUFS)?;
+    // SAFETY: each has 128 bytes.
+    let address = |source: &[u8; 128]| unsafe { read_address(source.as_ptr().cast(), 128) };
+    let sources = listed
+        .iter()
+        .filter_map(address)
+        .map(|source| source.ip())
+        .collect();
+    Ok(Some(match filter.mode as c_int {
+        libc::MCAST_INCLUDE => SourceFilter::Only(sources),
+        _ => SourceFilter::AllBut(sources),
+    }))
+}
