@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::FrameError;
+use super::{ETHERNET_HEADER, FrameError};
 
 pub(super) const IPV4: u16 = 0x0800;
 pub(super) const IPV6: u16 = 0x86dd;
@@ -24,7 +24,7 @@ impl Framing {
     #[inline(always)]
     pub fn open<'a>(&self, frame: &'a [u8]) -> Result<(u16, &'a [u8]), FrameError> {
         let (header, mut rest) = frame
-            .split_first_chunk::<14>()
+            .split_first_chunk::<ETHERNET_HEADER>()
             .ok_or(FrameError::Malformed)?;
         let is_for_a_group = header[0] & 1 != 0;
         if header[..6] != self.mac && !is_for_a_group {

@@ -6,6 +6,15 @@ use std::{fmt, iter};
 
 use super::Protocol;
 
+/// An IPv4 address is mapped.
+#[inline]
+pub fn as_ipv6(ip: IpAddr) -> Ipv6Addr {
+    match ip {
+        IpAddr::V4(v4) => v4.to_ipv6_mapped(),
+        IpAddr::V6(v6) => v6,
+    }
+}
+
 /// An address as the wire has it: mapped addresses are IPv4, and a flow label names no flow.
 /// It is whole words, which are compared and hashed several times faster than a `SocketAddr`.
 #[derive(Clone, Copy, PartialEq, Eq)]

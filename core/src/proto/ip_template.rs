@@ -1,9 +1,9 @@
 //! What is the same in all of a flow's outgoing frames, up to the ports.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use super::checksum::Sum;
-use super::{Framing, IPV4_HEADER, IPV6_HEADER, ethernet};
+use super::{Framing, IPV4_HEADER, IPV6_HEADER, as_ipv6, ethernet};
 
 const TAGGED_LINK_HEADER: usize = 18;
 const DONT_FRAGMENT: u8 = 0x40;
@@ -107,13 +107,6 @@ impl IpTemplate {
             }
         }
         segment
-    }
-}
-
-fn as_ipv6(ip: IpAddr) -> Ipv6Addr {
-    match ip {
-        IpAddr::V4(v4) => v4.to_ipv6_mapped(),
-        IpAddr::V6(v6) => v6,
     }
 }
 

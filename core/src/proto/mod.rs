@@ -15,7 +15,7 @@ mod template;
 
 pub use crate::stats::Protocol;
 pub use ethernet::{Framing, VLAN_ID_MASK, group_mac};
-pub use flow_key::{Endpoint, FlowKey};
+pub use flow_key::{Endpoint, FlowKey, as_ipv6};
 pub use ip_packet::FrameError;
 pub use parse::{Datagram, parse_frame};
 pub use template::HeaderTemplate;

@@ -39,9 +39,6 @@ pub trait Device {
         *key
     }
 
-    /// Called for a whole batch before any of it is dispatched.
-    fn prefetch(&self, _payload: &Self::Payload) {}
-
     /// Offered what no sink is owed. Returns whether it has found another way for it.
     fn pass_on(&self, _payload: &Self::Payload) -> bool {
         false

@@ -139,9 +139,6 @@ impl<D: Device, S: Sink<D::Payload>> Ring<D, S> {
         let count_drop = |cause: DropCause| self.stats.add(cause.counter(), 1);
         self.batch.rejected.drain(..).for_each(count_drop);
         self.batch.passed_on = 0;
-        for completion in &self.batch.completions {
-            self.device.prefetch(&completion.payload);
-        }
         let mut unflushed: Option<&S> = None;
         for completion in &self.batch.completions {
             let steered = self.table.steer(

@@ -6,7 +6,7 @@
 use std::io::IoSliceMut;
 use std::mem;
 use std::ops::Deref;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,7 +15,7 @@ use rustix::net::{RecvAncillaryBuffer, RecvFlags, ReturnFlags, Shutdown};
 
 use super::service;
 use crate::sys::critical::Critical;
-use crate::sys::kernel_socket::{KernelSocket, OptionName};
+use crate::sys::kernel_socket::OptionName;
 use crate::sys::per_process::PerProcess;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{Errno, Result, lock, panic, thread};
@@ -87,8 +87,7 @@ pub(super) fn has_control_data(socket: BorrowedFd<'_>) -> Result<bool> {
 /// Says whether others may send descriptors to a Unix socket. Linux 6.16 and later obey.
 pub(super) fn allow_descriptors(socket: &PrivateFd, allowed: bool) {
     const PASS_RIGHTS: OptionName = (libc::SOL_SOCKET, 83);
-    let _ =
-        socket.with(|fd| KernelSocket(fd.as_raw_fd()).set_option(PASS_RIGHTS, i32::from(allowed)));
+    let _ = socket.with_socket(|socket| socket.set_option(PASS_RIGHTS, i32::from(allowed)));
 }
 
 /// For the service thread, with no lock held.
@@ -103,7 +102,7 @@ pub(super) fn close_discarded() {
         let next = || lock(DISCARDED.get()).pop();
         while let Some(fd) = next() {
             let no_linger = (libc::SOL_SOCKET, libc::SO_LINGER);
-            let _ = fd.with(|fd| KernelSocket(fd.as_raw_fd()).set_option(no_linger, [0, 0]));
+            let _ = fd.with_socket(|socket| socket.set_option(no_linger, [0, 0]));
             fd.close_unlocked();
         }
     };

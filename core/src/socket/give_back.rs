@@ -141,6 +141,13 @@ impl Socket {
         self.discard_unread(reason);
     }
 
+    /// Follows a reset of ours. A connection that had ended already gets no error from the kernel.
+    pub(super) fn report_reset(&mut self) {
+        if !self.has_pending_error() {
+            self.kept_error = Some(Errno::CONNRESET);
+        }
+    }
+
     /// Ends the borrow of a connection whose unread bytes nobody will want.
     pub(super) fn discard_unread(&mut self, reason: Reason) {
         if !self.is_stream() {

@@ -18,7 +18,7 @@ use crate::stats::Reason;
 use crate::sys::buffers::Buffers;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::poll::{PEER_SHUT_DOWN, READABLE};
-use crate::sys::{self, Errno, await_condition};
+use crate::sys::{self, await_condition};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(64);
@@ -199,9 +199,8 @@ impl Socket {
             if !has_loss && is_frozen() {
                 await_taken_back(kernel, channel.arrivals() - channel.consumed());
             }
-            // A connection that had closed already has no error of its own to report.
-            if has_loss && !self.has_pending_error() {
-                self.kept_error = Some(Errno::CONNRESET);
+            if has_loss {
+                self.report_reset();
             }
             self.end_borrow(reason);
         }

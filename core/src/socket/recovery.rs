@@ -7,7 +7,7 @@ use super::nic_stream;
 use super::state::Socket;
 use super::table::SOCKETS;
 use crate::stats::Reason;
-use crate::sys::{Errno, panic};
+use crate::sys::panic;
 
 /// Whatever went wrong may be in a ring that they share.
 pub(super) fn give_all_back() {
@@ -36,10 +36,7 @@ impl Socket {
         }
         if self.is_stream() {
             nic_stream::reset_if_orphaned(self.kernel());
-            // A socket that was disconnected already has no error of its own to report.
-            if !self.has_pending_error() {
-                self.kept_error = Some(Errno::CONNRESET);
-            }
+            self.report_reset();
         }
     }
 }

@@ -1,7 +1,6 @@
 //! Moving the unread bytes of a queue into the kernel socket, without blocking.
 
 use std::ffi::c_int;
-use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
@@ -32,8 +31,7 @@ pub fn largest_buffer(buffer: OptionName) -> Result<usize> {
         return Ok(known);
     }
     let probe = PrivateFd::socket(AddressFamily::UNIX, SocketType::DGRAM, None)?;
-    let granted: c_int = probe.with(|fd| {
-        let probe = KernelSocket(fd.as_raw_fd());
+    let granted: c_int = probe.with_socket(|probe| {
         probe.set_option(buffer, c_int::MAX)?;
         probe.option(buffer)
     })?;

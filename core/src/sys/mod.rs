@@ -1,5 +1,6 @@
 //! The operating system, reached without passing through our own hooks.
 
+pub mod address;
 pub mod allocator;
 pub mod buffers;
 pub mod clock;

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::private_fd::PrivateFd;
-use super::{Errno, Result};
+use super::{Errno, Result, address};
 
 /// The most that the kernel puts in one part of a dump.
 const LARGEST_REPLY: usize = 32 * 1024;
@@ -196,8 +196,5 @@ pub fn ip_from(octets: &[u8]) -> Option<IpAddr> {
 }
 
 pub fn family_of(ip: IpAddr) -> u8 {
-    match ip {
-        IpAddr::V4(_) => libc::AF_INET as u8,
-        IpAddr::V6(_) => libc::AF_INET6 as u8,
-    }
+    address::family(ip).as_raw() as u8
 }

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use std::sync::{
     Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError,
 };
 
+use rustix::event::epoll;
 use rustix::io::FdFlags;
 use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType};
 use rustix::process::{Resource, getrlimit};
@@ -49,10 +50,26 @@ impl PrivateFd {
         Self::open(|| rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, protocol))
     }
 
+    /// An epoll set that is readable while any of `sources` is.
+    pub fn watching<'a>(sources: impl IntoIterator<Item = &'a Self>) -> Result<Self> {
+        let set = Self::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
+        let (registry, data) = (Registry::lock(), epoll::EventData::new_u64(0));
+        for source in sources {
+            let (set, source) = (registry.borrow(&set)?, registry.borrow(source)?);
+            epoll::add(set, source, data, epoll::EventFlags::IN)?;
+        }
+        Ok(set)
+    }
+
     /// Lends the descriptor to a call that does not block and does not use another `PrivateFd`.
     pub fn with<T>(&self, call: impl FnOnce(BorrowedFd<'_>) -> Result<T>) -> Result<T> {
         let _numbers = read_numbers();
         call(self.borrow()?)
+    }
+
+    /// The same for a socket.
+    pub fn with_socket<T>(&self, call: impl FnOnce(KernelSocket) -> Result<T>) -> Result<T> {
+        self.with(|fd| call(KernelSocket(fd.as_raw_fd())))
     }
 
     /// The number for the moment, to sleep on. A sleep that uses it must have a time limit.

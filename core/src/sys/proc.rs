@@ -1,4 +1,4 @@
-//! The few facts that only /proc has. It may be absent.
+//! The few facts that only /proc or /sys has. Either may be absent.
 
 use std::os::fd::RawFd;
 

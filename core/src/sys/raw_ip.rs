@@ -1,7 +1,6 @@
 //! Handing the kernel an IP packet that a ring has taken from it.
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
-use std::os::fd::AsRawFd;
 
 use rustix::net::{AddressFamily, SendFlags, SocketType, ipproto};
 
@@ -20,7 +19,7 @@ impl Injector {
     pub fn open(interface: u32) -> Self {
         let open = |family, configure: &dyn Fn(KernelSocket) -> Result<()>| {
             let socket = PrivateFd::socket(family, SocketType::RAW, Some(ipproto::RAW))?;
-            socket.with(|fd| configure(KernelSocket(fd.as_raw_fd())))?;
+            socket.with_socket(configure)?;
             Ok(socket)
         };
         Self {

@@ -115,6 +115,9 @@ pub fn intercept(signal: c_int) {
 }
 
 /// The relay of an action without SA_SIGINFO, for which the kernel passes a context but no siginfo.
+///
+/// # Safety
+/// `context` must be the kernel's, for this signal.
 unsafe extern "C-unwind" fn plain_relay(
     signal: c_int,
     _: *mut libc::siginfo_t,
@@ -127,6 +130,8 @@ unsafe extern "C-unwind" fn plain_relay(
     unsafe { relay(signal, &mut info, context) }
 }
 
+/// # Safety
+/// `info` must be filled in, and `context` be the kernel's, for a signal that [`stand_in`] has taken.
 unsafe extern "C-unwind" fn relay(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     let thread = Thread::current();
     // SAFETY: the ucontext is the kernel's, and the siginfo is filled in.
@@ -149,6 +154,9 @@ unsafe extern "C-unwind" fn relay(signal: c_int, info: *mut libc::siginfo_t, con
 }
 
 /// Blocks the signal past the relay's return and queues it again. Fails if the queue is full.
+///
+/// # Safety
+/// As for [`relay`].
 unsafe fn hold_back(
     thread: &Thread,
     signal: c_int,

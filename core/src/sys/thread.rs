@@ -1,5 +1,4 @@
-//! Starting a thread. std's threads register destructors, and glibc aborts if it has no memory
-//! for that.
+//! Threads.
 
 use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
@@ -11,7 +10,8 @@ use super::{Errno, Result};
 
 const STACK_DOUBLINGS: u32 = 12;
 
-/// Runs `work`, which must not unwind, on a detached thread with all signals blocked.
+/// Runs `work`, which must not unwind, on a detached thread with all signals blocked. std's threads
+/// register destructors, and glibc aborts if it has no memory for that.
 pub fn spawn<F: FnOnce() + Send + 'static>(
     name: &'static CStr,
     stack_bytes: usize,

@@ -324,7 +324,6 @@ impl Engine {
             segments_sent: self.segments_sent,
             segments_received: self.segments_received,
             retransmissions: recovery.retransmissions,
-            rtt: recovery.rtt.smoothed(),
             congestion_window: recovery.cubic.window() as u32,
         }
     }

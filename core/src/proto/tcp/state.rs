@@ -89,7 +89,6 @@ pub struct Totals {
     pub segments_sent: u64,
     pub segments_received: u64,
     pub retransmissions: u64,
-    pub rtt: Micros,
     /// In segments.
     pub congestion_window: u32,
 }

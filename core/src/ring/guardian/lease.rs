@@ -1,6 +1,6 @@
 //! An AF_XDP ring whose program and rules the guardian holds, seen from the process that drives it.
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, SocketType};
 use slab::Slab;
 
 use super::message::{Answer, Order, Refusal, Request};
@@ -28,10 +28,8 @@ pub struct Lease {
 impl Lease {
     /// Also returns the interface's receive queues, in order.
     pub fn take(interface: u32) -> Result<(Self, Vec<QueueFiles>), Reason> {
-        let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
-        let witness =
-            PrivateFd::open(|| rustix::net::socket_with(family, SocketType::DGRAM, flags, None))
-                .map_err(Refusal::from)?;
+        let witness = PrivateFd::socket(AddressFamily::UNIX, SocketType::DGRAM, None)
+            .map_err(Refusal::from)?;
         let request = request(interface, Order::OpenRing, Tuple::default());
         let lease = || Self {
             interface,

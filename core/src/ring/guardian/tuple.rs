@@ -4,6 +4,8 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::proto::as_ipv6;
+
 /// A TCP flow's local end and its peer, without scopes, and with IPv4 mapped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -14,10 +16,7 @@ pub struct Tuple {
 
 impl Tuple {
     pub fn new(local: SocketAddr, peer: SocketAddr) -> Self {
-        let octets = |end: SocketAddr| match end.ip() {
-            IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
-            IpAddr::V6(v6) => v6.octets(),
-        };
+        let octets = |end: SocketAddr| as_ipv6(end.ip()).octets();
         Self {
             addresses: [local, peer].map(octets),
             ports: [local.port(), peer.port()],

@@ -11,13 +11,13 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, ipproto};
+use rustix::net::{SendFlags, SocketFlags, SocketType, ipproto};
 
 use crate::proto::Framing;
 use crate::proto::tcp::{Flags, Header, SegmentTemplate, Timestamps, Transmit};
 use crate::ring::guardian::Connection;
-use crate::sys::Result;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
+use crate::sys::{Result, address};
 
 /// Milliseconds after the death. The first leaves time for the process's steering rules to go.
 /// Linux answers once in 500 ms, so the last two make up for an early answer that was lost.
@@ -26,11 +26,10 @@ const ROUNDS: [u64; 5] = [30, 120, 300, 650, 850];
 /// Beyond this, sessions wait for their turn.
 const BACKLOG: usize = 1024;
 
-const SO_BINDTOIFINDEX: i32 = 62;
 /// What besides the addresses can choose a socket's route.
 const ROUTING: [OptionName; 2] = [
     (libc::SOL_SOCKET, libc::SO_MARK),
-    (libc::SOL_SOCKET, SO_BINDTOIFINDEX),
+    (libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX),
 ];
 
 pub struct Farewell {
@@ -55,10 +54,7 @@ impl Farewell {
     }
 
     fn send(&self, round: usize) -> Result<()> {
-        let family = match self.local {
-            SocketAddr::V4(_) => AddressFamily::INET,
-            SocketAddr::V6(_) => AddressFamily::INET6,
-        };
+        let family = address::family(self.local.ip());
         let (kind, flags) = (SocketType::RAW, SocketFlags::CLOEXEC);
         let raw = rustix::net::socket_with(family, kind, flags, Some(ipproto::RAW))?;
         for (option, value) in ROUTING.into_iter().zip(self.routing) {

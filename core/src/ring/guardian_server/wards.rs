@@ -1,7 +1,6 @@
 //! The sockets that one process has put in the guardian's care.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -12,7 +11,7 @@ use crate::ring::guardian::{Connection, Repair, Tuple, is_in_repair};
 use crate::stats::Reason;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::raw_ip::Injector;
-use crate::sys::{self, Errno, lock};
+use crate::sys::{self, Errno, address, lock};
 
 /// Segments that were steered just before a give-back are handed to the kernel after it.
 const AFTERLIFE: Duration = Duration::from_secs(5);
@@ -166,10 +165,7 @@ impl<'a> Wards<'a> {
         let connection = (self.present.get(&tuple).map(|ward| ward.connection))
             .or_else(|| self.just_ended(tuple))
             .ok_or(Errno::PERM)?;
-        let scope = match connection.local {
-            SocketAddr::V4(_) => 0,
-            SocketAddr::V6(local) => local.scope_id(),
-        };
+        let scope = address::scope(connection.local);
         self.injector.take_if(|(last, _)| *last != scope);
         let (_, injector) = (self.injector).get_or_insert_with(|| (scope, Injector::open(scope)));
         injector.inject(packet)

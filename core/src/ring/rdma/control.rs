@@ -5,14 +5,14 @@
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::RawFd;
 
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+use rustix::net::{RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
 use super::message::{LONGEST_HEADER, LONGEST_RESCUE};
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::private_fd::{PrivateFd, Registry};
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, address};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const LENGTH: usize = size_of::<u32>();
@@ -28,10 +28,7 @@ pub struct Control {
 
 impl Control {
     fn bind(mut local: SocketAddr) -> Result<Self> {
-        let family = match local {
-            SocketAddr::V4(_) => AddressFamily::INET,
-            SocketAddr::V6(_) => AddressFamily::INET6,
-        };
+        let family = address::family(local.ip());
         local.set_port(0);
         let socket =
             PrivateFd::open(|| rustix::net::socket_with(family, SocketType::STREAM, FLAGS, None))?;
@@ -52,11 +49,11 @@ impl Control {
     pub fn listen(local: SocketAddr, partner: IpAddr) -> Result<(Self, u16)> {
         let mut control = Self::bind(local)?;
         control.awaited = Some(partner);
-        let address = control.socket.with(|fd| {
+        let bound = control.socket.with(|fd| {
             rustix::net::listen(fd, 1)?;
             SocketAddr::try_from(rustix::net::getsockname(fd)?)
         })?;
-        Ok((control, address.port()))
+        Ok((control, bound.port()))
     }
 
     pub fn connect(local: SocketAddr, partner: SocketAddr) -> Result<Self> {
@@ -109,7 +106,7 @@ impl Control {
 
     /// Whether the partner's kernel has all that was written.
     pub fn is_flushed(&self) -> bool {
-        let outgoing = (self.socket).with(|fd| KernelSocket(fd.as_raw_fd()).outgoing());
+        let outgoing = self.socket.with_socket(KernelSocket::outgoing);
         !matches!(outgoing, Ok(1..))
     }
 

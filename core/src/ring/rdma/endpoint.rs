@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use rustc_hash::FxHashMap;
 use zerocopy::FromZeros;
 
-use super::library::{Device, succeeded};
+use super::library::succeeded;
 use super::manager::Id;
 use super::message::{LONGEST_HEADER, LONGEST_SEND, Tag, Window};
 use super::session::RECEIVE_BUFFERS;
@@ -14,6 +14,7 @@ use crate::ring::queues::Queues;
 use crate::ring::verbs::bindings as c;
 use crate::ring::verbs::channel::Channel;
 use crate::ring::verbs::completions::CompletionQueue;
+use crate::ring::verbs::context::Context;
 use crate::ring::verbs::library::{Owned, explain, explain_locking, is_unsupported};
 use crate::stats::Reason;
 use crate::sys::mapping::Mapping;
@@ -39,7 +40,7 @@ pub struct Endpoint {
     /// Its own, so that a key which one partner has learnt is of no use to another.
     domain: Owned<c::ibv_pd>,
     pub id: Id,
-    pub device: &'static Device,
+    pub context: &'static Context,
     pub largest_inline: usize,
 }
 
@@ -50,16 +51,10 @@ unsafe impl Sync for Endpoint {}
 
 impl Endpoint {
     pub fn new(id: Id) -> std::result::Result<Arc<Self>, Reason> {
-        let device = id.device().map_err(|_| Reason::NoRdmaDevice)?;
-        let (context, library) = (&device.0, device.0.library);
-        // SAFETY: the context is open.
-        let domain = unsafe {
-            Owned::new(
-                || (library.ibv_alloc_pd)(context.as_ptr()),
-                library.ibv_dealloc_pd,
-            )
-        }
-        .map_err(|error| explain("make a protection domain", error))?;
+        let context = id.context().map_err(|_| Reason::NoRdmaDevice)?;
+        let domain = context
+            .create_domain()
+            .map_err(|error| explain("make a protection domain", error))?;
         let channel =
             Channel::new(context).map_err(|error| explain("make a completion channel", error))?;
         let depth = (RECEIVE_BUFFERS + SEND_DEPTH) as u32;
@@ -70,13 +65,13 @@ impl Endpoint {
         let mut endpoint = Self {
             flows: Mutex::default(),
             // SAFETY: the buffers are unmapped after the region is gone.
-            region: unsafe { register(device, &domain, all, c::IBV_ACCESS_LOCAL_WRITE) }?,
+            region: unsafe { register(context, &domain, all, c::IBV_ACCESS_LOCAL_WRITE) }?,
             buffers,
             completions,
             channel,
             domain,
             id,
-            device,
+            context,
             largest_inline: 0,
         };
         endpoint.largest_inline = (endpoint.create_pair())
@@ -149,8 +144,8 @@ impl Endpoint {
         let writable = c::IBV_ACCESS_LOCAL_WRITE | c::IBV_ACCESS_REMOTE_WRITE;
         // SAFETY: the queues are kept until the regions are gone.
         let (regions, key, remote_key) = unsafe {
-            let source = register(self.device, &self.domain, outgoing, 0)?;
-            let target = register(self.device, &self.domain, incoming, writable)?;
+            let source = register(self.context, &self.domain, outgoing, 0)?;
+            let target = register(self.context, &self.domain, incoming, writable)?;
             let keys = ((*source.as_ptr()).lkey, (*target.as_ptr()).rkey);
             ([source, target], keys.0, keys.1)
         };
@@ -167,27 +162,22 @@ impl Endpoint {
     }
 
     pub fn deregister(&self, tag: Tag) {
-        self.device.0.follow_descriptors();
+        self.context.follow_descriptors();
         lock(&self.flows).remove(&tag);
     }
 }
 
 /// # Safety
-/// `bytes` must stay mapped, and `domain` alive, until the result is dropped.
+/// As for [`Context::register`].
 unsafe fn register(
-    device: &Device,
+    context: &Context,
     domain: &Owned<c::ibv_pd>,
     bytes: *mut [u8],
     access: u32,
 ) -> std::result::Result<Owned<c::ibv_mr>, Reason> {
-    let library = device.0.library;
-    device.0.follow_descriptors();
     // SAFETY: the caller vouches for the arguments.
-    unsafe {
-        let make = || (library.ibv_reg_mr)(domain.as_ptr(), bytes.cast(), bytes.len(), access as _);
-        Owned::new(make, library.ibv_dereg_mr)
-    }
-    .map_err(|error| explain_locking("register memory", error))
+    unsafe { context.register(domain.as_ptr(), bytes, access) }
+        .map_err(|error| explain_locking("register memory", error))
 }
 
 impl Drop for Endpoint {

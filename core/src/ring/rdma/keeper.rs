@@ -76,7 +76,7 @@ impl Keeper {
                 state.drain();
                 state.wire.take()
             }));
-            endpoint.device.0.follow_descriptors();
+            endpoint.context.follow_descriptors();
         }
     }
 

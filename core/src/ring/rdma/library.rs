@@ -20,18 +20,11 @@ static LIBRARY: PerProcess<OnceLock<std::result::Result<Library, Reason>>> = Per
 /// Unlike `LIBRARY`, a forked child sees it.
 static LOADED: AtomicPtr<libloading::Library> = AtomicPtr::new(std::ptr::null_mut());
 
-/// One of librdmacm's open devices. They stay open as long as the process lives.
-pub struct Device(pub Context);
-
-// SAFETY: libibverbs ties no object to a thread, and calls on a context are thread-safe.
-unsafe impl Send for Device {}
-// SAFETY: as above.
-unsafe impl Sync for Device {}
-
 pub struct Library {
     functions: Functions,
     verbs: &'static verbs::Library,
-    devices: Mutex<Vec<&'static Device>>,
+    /// They stay open as long as the process lives.
+    devices: Mutex<Vec<&'static Context>>,
     older_mappings: Option<Mappings>,
 }
 
@@ -81,7 +74,7 @@ impl Library {
 
     /// For a call that may use any device's descriptors.
     pub fn functions(&self) -> &Functions {
-        (lock(&self.devices).iter()).for_each(|device| device.0.follow_descriptors());
+        (lock(&self.devices).iter()).for_each(|device| device.follow_descriptors());
         &self.functions
     }
 
@@ -97,9 +90,7 @@ impl Library {
         for &raw in unsafe { std::slice::from_raw_parts(list, count as usize) } {
             if self.known_device(raw).is_none() {
                 // SAFETY: it stays open, and is adopted only once.
-                let device = Box::leak(Box::new(Device(unsafe {
-                    Context::borrow(self.verbs, raw)
-                }?)));
+                let device = Box::leak(Box::new(unsafe { Context::borrow(self.verbs, raw) }?));
                 self.keep_from_children(device);
                 lock(&self.devices).push(device);
             }
@@ -107,11 +98,11 @@ impl Library {
         Ok(())
     }
 
-    fn known_device(&self, raw: *mut ibv_context) -> Option<&'static Device> {
-        (lock(&self.devices).iter().copied()).find(|device| device.0.as_ptr() == raw)
+    fn known_device(&self, raw: *mut ibv_context) -> Option<&'static Context> {
+        (lock(&self.devices).iter().copied()).find(|device| device.as_ptr() == raw)
     }
 
-    pub fn device(&self, raw: *mut ibv_context) -> Result<&'static Device> {
+    pub fn device(&self, raw: *mut ibv_context) -> Result<&'static Context> {
         if self.known_device(raw).is_none() {
             self.adopt_devices()?;
         }
@@ -119,9 +110,9 @@ impl Library {
     }
 
     /// Called after making objects for which the provider may have mapped pages of the device.
-    pub fn keep_from_children(&self, device: &Device) {
+    pub fn keep_from_children(&self, device: &Context) {
         if let Some(older) = &self.older_mappings
-            && let Err(error) = older.keep_newer_from_children(&device.0.commands.fd)
+            && let Err(error) = older.keep_newer_from_children(&device.commands.fd)
         {
             log::info!("rdma: a forked child will hold the device open: {error}");
         }

@@ -12,7 +12,8 @@ use rustix::net::addr::SocketAddrArg;
 use zerocopy::FromZeros;
 
 use super::bindings as cm;
-use super::library::{Device, Library, succeeded};
+use super::library::{Library, succeeded};
+use crate::ring::verbs::context::Context;
 use crate::ring::verbs::descriptor::Descriptor;
 use crate::ring::verbs::library::last_error;
 use crate::sys::{Errno, Result};
@@ -116,7 +117,7 @@ impl Id {
                 id.as_ptr(),
                 address.as_ptr().cast(),
             ))?;
-            id.device()?;
+            id.context()?;
             succeeded((functions.rdma_listen)(id.as_ptr(), BACKLOG))?;
         }
         Ok(id)
@@ -170,14 +171,14 @@ impl Id {
         self.events.descriptor.fd.number()
     }
 
-    pub fn device(&self) -> Result<&'static Device> {
+    pub fn context(&self) -> Result<&'static Context> {
         // SAFETY: the identifier is alive.
         let raw = NonNull::new(unsafe { (*self.as_ptr()).verbs }).ok_or(Errno::NODEV)?;
         self.events.library.device(raw.as_ptr())
     }
 
     pub fn keep_device_from_children(&self) -> Result<()> {
-        (self.device()).map(|device| self.events.library.keep_from_children(device))
+        (self.context()).map(|device| self.events.library.keep_from_children(device))
     }
 
     fn open_with(

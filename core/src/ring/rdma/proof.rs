@@ -4,7 +4,7 @@
 //! The caller's [`Call`] can be replayed, and earns only an [`Answer`] with a fresh nonce. The
 //! answer covers the call's nonce, and each `Join` covers both.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use hmac::{Hmac, Mac};
 use rustix::rand::GetRandomFlags;
@@ -14,6 +14,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned, transmute};
 
 use super::flow::Offer;
 use super::message::Window;
+use crate::proto::as_ipv6;
 use crate::ring::PROTOCOL_VERSION;
 use crate::sys::{Errno, Result};
 
@@ -78,10 +79,7 @@ impl Transcript {
     /// The address from which the call comes is added too, or someone could pass the messages on
     /// and sit in the middle of the queue pair.
     pub fn with_address(&self, address: SocketAddr) -> Self {
-        let ip = match address.ip() {
-            IpAddr::V4(v4) => v4.to_ipv6_mapped(),
-            IpAddr::V6(v6) => v6,
-        };
+        let ip = as_ipv6(address.ip());
         self.then(&ip.octets()).then(&address.port().to_le_bytes())
     }
 

@@ -173,7 +173,7 @@ impl Rendezvous {
                 }
             }
             (Step::Resolving(id), Event::AddressResolved) => {
-                (id.device().and_then(|_| id.resolve_route()))
+                (id.context().and_then(|_| id.resolve_route()))
                     .map_err(failed("resolve a route"))?;
                 Step::Resolving(id)
             }

@@ -66,33 +66,31 @@ impl Wire {
     pub fn poll(&mut self, session: &mut Session) -> bool {
         let mut used = arrayvec::ArrayVec::<usize, BATCH>::new();
         let (endpoint, mut count) = (&*self.endpoint, 0);
-        let polled = endpoint
-            .completions
-            .poll(&endpoint.device.0, BATCH, |done| {
-                count += 1;
-                if done.status != c::IBV_WC_SUCCESS {
-                    // The first error flushes every other request.
-                    if session.fail() {
-                        let counter = decode(done.status);
-                        let words = counter.error().unwrap_or_default();
-                        self.stats.add_alone(counter, 1);
-                        log::info!("rdma: {words} (status {})", done.status);
-                    }
-                } else if done.id & IS_RECEIVE != 0 {
-                    let start = endpoint.receive_buffer(done.id as usize);
-                    // SAFETY: the device has finished with the buffer, which has this much room.
-                    let bytes = unsafe {
-                        std::slice::from_raw_parts(start, LONGEST_SEND.min(done.len as usize))
-                    };
-                    session.receive(Carrier::QueuePair, bytes);
-                    used.push(done.id as usize);
-                } else {
-                    let behind =
-                        |total: u64, low_bits: u64| total - (total.wrapping_sub(low_bits) & 0xffff);
-                    self.finished = behind(self.posted, done.id);
-                    session.confirm(behind(self.messages, done.id >> 16));
+        let polled = endpoint.completions.poll(endpoint.context, BATCH, |done| {
+            count += 1;
+            if done.status != c::IBV_WC_SUCCESS {
+                // The first error flushes every other request.
+                if session.fail() {
+                    let counter = decode(done.status);
+                    let words = counter.error().unwrap_or_default();
+                    self.stats.add_alone(counter, 1);
+                    log::info!("rdma: {words} (status {})", done.status);
                 }
-            });
+            } else if done.id & IS_RECEIVE != 0 {
+                let start = endpoint.receive_buffer(done.id as usize);
+                // SAFETY: the device has finished with the buffer, which has this much room.
+                let bytes = unsafe {
+                    std::slice::from_raw_parts(start, LONGEST_SEND.min(done.len as usize))
+                };
+                session.receive(Carrier::QueuePair, bytes);
+                used.push(done.id as usize);
+            } else {
+                let behind =
+                    |total: u64, low_bits: u64| total - (total.wrapping_sub(low_bits) & 0xffff);
+                self.finished = behind(self.posted, done.id);
+                session.confirm(behind(self.messages, done.id >> 16));
+            }
+        });
         if count > 0 {
             self.stats.add_alone(RingCounter::Completions, count);
             self.stats.add_alone(RingCounter::Batches, 1);
@@ -121,7 +119,7 @@ impl Wire {
 
     #[inline]
     fn post(&mut self, work: &Work) -> Result<()> {
-        let (endpoint, context) = (&*self.endpoint, &self.endpoint.device.0);
+        let (endpoint, context) = (&*self.endpoint, self.endpoint.context);
         let header = endpoint.header_buffer(self.messages);
         // SAFETY: the send that last used this place has finished, and a header fits in it.
         unsafe { ptr::copy_nonoverlapping(work.header.as_ptr(), header, work.header.len()) };
@@ -176,7 +174,7 @@ impl Wire {
 
     /// Asks for an event at the next completion, and gives the descriptor that it comes on.
     pub fn arm(&self) -> Result<RawFd> {
-        let (endpoint, context) = (&self.endpoint, &self.endpoint.device.0);
+        let (endpoint, context) = (&self.endpoint, self.endpoint.context);
         context
             .commands
             .lend(|| endpoint.completions.arm(context))?;
@@ -184,7 +182,7 @@ impl Wire {
     }
 
     pub fn clear_events(&self) -> Result<()> {
-        self.endpoint.channel.clear(&self.endpoint.device.0)
+        self.endpoint.channel.clear(self.endpoint.context)
     }
 }
 
@@ -201,7 +199,7 @@ fn post_receives(endpoint: &Endpoint, buffers: &[usize]) -> Result<()> {
     if buffers.is_empty() {
         return Ok(());
     }
-    let context = &endpoint.device.0;
+    let context = endpoint.context;
     let post = context.operations().post_recv.ok_or(Errno::OPNOTSUPP)?;
     let mut entries = arrayvec::ArrayVec::<(c::ibv_recv_wr, c::ibv_sge), BATCH>::new();
     entries.extend(buffers.iter().map(|&index| {

@@ -39,7 +39,6 @@ pub struct FakeDevice {
     pub rules: HashMap<FlowTag, FlowKey>,
     /// `None` is a frame that fails validation.
     pub arrivals: VecDeque<Option<Completion<Payload>>>,
-    pub prefetched: RefCell<Vec<Payload>>,
     /// The payloads of each call.
     pub refills: Vec<Vec<Payload>>,
 }
@@ -52,7 +51,6 @@ pub fn ring(sharing: Sharing) -> FakeRing {
         refuses: false,
         rules: HashMap::new(),
         arrivals: VecDeque::new(),
-        prefetched: RefCell::default(),
         refills: Vec::new(),
     };
     Ring::new(device, RingStats::unpublished())
@@ -86,10 +84,6 @@ impl Device for FakeDevice {
 
     fn rule_key(&self, key: &FlowKey) -> FlowKey {
         self.sharing.rule_key(key)
-    }
-
-    fn prefetch(&self, payload: &Payload) {
-        self.prefetched.borrow_mut().push(*payload);
     }
 
     fn refill(&mut self, spent: impl Iterator<Item = Payload>) {

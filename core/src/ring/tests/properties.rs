@@ -204,7 +204,6 @@ impl Trial {
         }
         let payloads = Vec::from_iter(batch.iter().flatten().map(|queued| queued.payload));
         let device = self.ring.device_mut();
-        assert_eq!(device.prefetched.take(), payloads);
         assert_eq!(device.refills.pop(), (taken > 0).then_some(payloads));
         assert!(device.refills.is_empty());
         if taken > 0 {

@@ -145,6 +145,31 @@ impl Context {
         })
     }
 
+    pub fn create_domain(&self) -> Result<Owned<c::ibv_pd>> {
+        let make = self.library.ibv_alloc_pd;
+        // SAFETY: the context is open.
+        unsafe { Owned::new(|| make(self.as_ptr()), self.library.ibv_dealloc_pd) }
+    }
+
+    /// # Safety
+    /// `domain` must be this context's. It and `bytes` must outlive the result.
+    pub unsafe fn register(
+        &self,
+        domain: *mut c::ibv_pd,
+        bytes: *mut [u8],
+        access: u32,
+    ) -> Result<Owned<c::ibv_mr>> {
+        self.follow_descriptors();
+        let make = self.library.ibv_reg_mr;
+        // SAFETY: the caller vouches for the arguments.
+        unsafe {
+            Owned::new(
+                || make(domain, bytes.cast(), bytes.len(), access as _),
+                self.library.ibv_dereg_mr,
+            )
+        }
+    }
+
     /// # Safety
     /// The domain and the completion queues in `wanted` must be this context's.
     pub unsafe fn create_qp_ex(

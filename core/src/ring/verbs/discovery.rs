@@ -4,7 +4,6 @@ use std::ffi::{CStr, c_int};
 use std::net::{IpAddr, Ipv6Addr};
 use std::ptr::NonNull;
 
-use rustix::fs::{Mode, OFlags};
 use zerocopy::FromZeros;
 
 use super::bindings as c;
@@ -13,7 +12,7 @@ use super::library::{Library, explain};
 use crate::proto::ipoib::Address;
 use crate::stats::Reason;
 use crate::sys::network::{self, Interface, InterfaceKind};
-use crate::sys::private_fd::PrivateFd;
+use crate::sys::proc;
 
 pub struct Port {
     pub context: Context,
@@ -155,11 +154,7 @@ impl Sysfs {
     }
 
     fn text(&self, attribute: &str) -> Option<String> {
-        let path = format!("{}/{attribute}", self.0);
-        let file =
-            PrivateFd::open(|| rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())).ok()?;
-        let mut bytes = [0; 64];
-        let len = file.with(|fd| rustix::io::read(fd, &mut bytes)).ok()?;
-        Some(str::from_utf8(&bytes[..len]).ok()?.trim_end().to_owned())
+        let text = proc::read(&format!("{}/{attribute}", self.0))?;
+        Some(text.trim_end().to_owned())
     }
 }

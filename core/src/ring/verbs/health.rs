@@ -2,14 +2,14 @@
 
 use std::os::fd::RawFd;
 
-use rustix::event::{EventfdFlags, epoll};
+use rustix::event::EventfdFlags;
 use zerocopy::FromZeros;
 
 use super::bindings as c;
 use super::context::Context;
 use super::library::last_error;
 use crate::stats::Reason;
-use crate::sys::private_fd::{PrivateFd, Registry};
+use crate::sys::private_fd::PrivateFd;
 use crate::sys::{Errno, Result};
 
 /// The most events that one check takes. The descriptor stays readable if there are more.
@@ -28,26 +28,10 @@ pub struct Health {
 
 impl Health {
     pub fn watch(context: &Context, port: u8) -> Result<Self> {
-        let alarms = PrivateFd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
         let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
         let raised = PrivateFd::open(|| rustix::event::eventfd(0, flags))?;
-        {
-            let registry = Registry::lock();
-            for source in [
-                registry.borrow(&context.events.fd)?,
-                registry.borrow(&raised)?,
-            ] {
-                let data = epoll::EventData::new_u64(0);
-                epoll::add(
-                    registry.borrow(&alarms)?,
-                    source,
-                    data,
-                    epoll::EventFlags::IN,
-                )?;
-            }
-        }
         Ok(Self {
-            alarms,
+            alarms: PrivateFd::watching([&context.events.fd, &raised])?,
             raised,
             port,
             is_on_subnet: false,

@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 
 use super::bindings as c;
 use crate::stats::Reason;
+use crate::sys::critical::{errno, set_errno};
 use crate::sys::per_process::PerProcess;
 use crate::sys::{Errno, Result};
 
@@ -88,8 +89,7 @@ impl<T> Owned<T> {
     ) -> Result<Self> {
         undisturbed(|| {
             // Some providers turn down what they cannot do without setting errno.
-            // SAFETY: errno is the calling thread's own.
-            unsafe { *libc::__errno_location() = libc::EINVAL };
+            set_errno(libc::EINVAL);
             let object = NonNull::new(make()).ok_or_else(last_error)?;
             Ok(Self { object, destroy })
         })
@@ -116,8 +116,7 @@ impl<T> Drop for Owned<T> {
 }
 
 pub fn last_error() -> Errno {
-    let code = std::io::Error::last_os_error().raw_os_error();
-    to_errno(code.unwrap_or_default())
+    to_errno(errno())
 }
 
 /// Reads the result of a function that returns 0 or an errno, which some providers negate.
@@ -174,14 +173,12 @@ unsafe extern "C" {
 /// errno nor be a cancellation point.
 pub fn undisturbed<T>(call: impl FnOnce() -> T) -> T {
     const PTHREAD_CANCEL_DISABLE: c_int = 1;
-    let mut state = 0;
-    // SAFETY: errno and the cancellation state are the calling thread's own.
-    unsafe {
-        let errno = *libc::__errno_location();
-        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state);
-        let result = call();
-        pthread_setcancelstate(state, ptr::null_mut());
-        *libc::__errno_location() = errno;
-        result
-    }
+    let (saved_errno, mut state) = (errno(), 0);
+    // SAFETY: the cancellation state is the calling thread's own.
+    unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state) };
+    let result = call();
+    // SAFETY: as above.
+    unsafe { pthread_setcancelstate(state, ptr::null_mut()) };
+    set_errno(saved_errno);
+    result
 }

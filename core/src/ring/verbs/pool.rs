@@ -6,7 +6,8 @@ use std::ptr;
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 
 use super::bindings as c;
-use super::library::{Library, Owned, explain, explain_locking};
+use super::context::Context;
+use super::library::{Owned, explain, explain_locking};
 use crate::config;
 use crate::stats::Reason;
 use crate::sys::Result;
@@ -24,9 +25,9 @@ pub struct Pool {
 
 impl Pool {
     /// # Safety
-    /// `domain` must outlive the pool.
+    /// `domain` must be the context's, and outlive the pool.
     pub unsafe fn new(
-        library: &Library,
+        context: &Context,
         domain: *mut c::ibv_pd,
         buffers: u32,
         largest_frame: usize,
@@ -34,12 +35,9 @@ impl Pool {
         let buffer_size = largest_frame.next_multiple_of(CACHE_LINE);
         let len = buffers as usize * buffer_size;
         let register = |memory: Memory| {
-            let access = c::IBV_ACCESS_LOCAL_WRITE as _;
+            let bytes = ptr::slice_from_raw_parts_mut(memory.start.cast(), memory.len);
             // SAFETY: the memory is ours, and is unmapped only after the region is gone.
-            let region = unsafe {
-                let make = || (library.ibv_reg_mr)(domain, memory.start, memory.len, access);
-                Owned::new(make, library.ibv_dereg_mr)
-            }?;
+            let region = unsafe { context.register(domain, bytes, c::IBV_ACCESS_LOCAL_WRITE) }?;
             Ok(Self {
                 // SAFETY: the region is alive.
                 key: unsafe { (*region.as_ptr()).lkey },

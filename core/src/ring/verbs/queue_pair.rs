@@ -110,15 +110,9 @@ impl QueuePair {
         largest_frame: usize,
         transport: Transport,
     ) -> std::result::Result<Self, Reason> {
-        let library = context.library;
-        // SAFETY: the context is open.
-        let domain = unsafe {
-            Owned::new(
-                || (library.ibv_alloc_pd)(context.as_ptr()),
-                library.ibv_dealloc_pd,
-            )
-        }
-        .map_err(|error| explain("make a protection domain", error))?;
+        let domain = context
+            .create_domain()
+            .map_err(|error| explain("make a protection domain", error))?;
         let channel =
             Channel::new(context).map_err(|error| explain("make a completion channel", error))?;
         let no_queue = |error| explain_locking("make a completion queue", error);
@@ -153,7 +147,7 @@ impl QueuePair {
         let buffers = depths.receive + depths.send;
         Ok(Self {
             // SAFETY: the domain is dropped after the pool.
-            pool: unsafe { Pool::new(library, domain.as_ptr(), buffers, largest_frame) }?,
+            pool: unsafe { Pool::new(context, domain.as_ptr(), buffers, largest_frame) }?,
             raw,
             received,
             sent,

@@ -1,5 +1,7 @@
 //! The receive queue: frames out, buffers back in.
 
+use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+
 use zerocopy::FromZeros;
 
 use super::bindings as c;
@@ -173,14 +175,6 @@ impl Receiver {
 
 #[inline]
 fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch cannot fault.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0);
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a prefetch cannot fault.
-    unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-    }
+    unsafe { _mm_prefetch(address.cast(), _MM_HINT_T0) };
 }

@@ -1,6 +1,6 @@
 //! The steering rules: a hash map of flow keys, which the program reads.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use slab::Slab;
 use zerocopy::{Immutable, IntoBytes};
@@ -10,7 +10,7 @@ use crate::proto::{FlowKey, Protocol};
 use crate::ring::MAX_RULES;
 use crate::ring::nic_device::RuleId;
 use crate::sys::private_fd::PrivateFd;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, address};
 
 /// A flow key in the wire's byte order. What a key lacks is zero.
 #[derive(IntoBytes, Immutable)]
@@ -40,12 +40,7 @@ impl From<&FlowKey> for MapKey {
 }
 
 fn encode(end: SocketAddr) -> ([u8; 16], [u8; 2]) {
-    let mut address = [0; 16];
-    match end.ip() {
-        IpAddr::V4(ip) => address[..4].copy_from_slice(&ip.octets()),
-        IpAddr::V6(ip) => address = ip.octets(),
-    }
-    (address, end.port().to_be_bytes())
+    (address::padded(end.ip()), end.port().to_be_bytes())
 }
 
 pub struct Rules {

@@ -2,8 +2,6 @@
 
 use std::time::Instant;
 
-use rustix::event::epoll;
-
 use super::attachment::{Preparation, failed, largest_frame};
 use super::bpf::Hook;
 use super::netdev::Netdev;
@@ -15,7 +13,7 @@ use crate::ring::guardian::Lease;
 use crate::ring::nic_device::Nic;
 use crate::stats::{Reason, RingStats};
 use crate::sys::network::Interface;
-use crate::sys::private_fd::{PrivateFd, Registry};
+use crate::sys::private_fd::PrivateFd;
 use crate::sys::{self, Errno};
 
 /// Attaches our program to `interface` and binds its receive queues, or has the guardian do so. It
@@ -30,7 +28,8 @@ pub fn open(
         Err(Reason::NoPrivilege) => lease(interface, &stats),
         attached => attached,
     }?;
-    let socket_set = (receivers.len() > 1).then(|| watch(&receivers)).transpose();
+    let watch = || PrivateFd::watching(receivers.iter().map(|receiver| &receiver.socket.fd));
+    let socket_set = (receivers.len() > 1).then(watch).transpose();
     let socket_set = socket_set.map_err(failed(interface, "watch the sockets"))?;
 
     let first = &receivers[0].socket;
@@ -109,22 +108,4 @@ fn drive(
         receivers.push(receiver);
     }
     Ok((receivers, sender.ok_or(Errno::INVAL)?))
-}
-
-fn watch(receivers: &[Receiver]) -> sys::Result<PrivateFd> {
-    let set = PrivateFd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
-    let registry = Registry::lock();
-    for receiver in receivers {
-        let (set, socket) = (
-            registry.borrow(&set)?,
-            registry.borrow(&receiver.socket.fd)?,
-        );
-        epoll::add(
-            set,
-            socket,
-            epoll::EventData::new_u64(0),
-            epoll::EventFlags::IN,
-        )?;
-    }
-    Ok(set)
 }

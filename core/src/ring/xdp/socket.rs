@@ -6,7 +6,7 @@ use rustix::net::xdp::{
     SocketAddrXdp, SocketAddrXdpFlags, XDP_PGOFF_RX_RING, XDP_PGOFF_TX_RING,
     XDP_UMEM_PGOFF_COMPLETION_RING, XDP_UMEM_PGOFF_FILL_RING, XdpDesc, XdpOptionsFlags,
 };
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, sockopt};
 
 use super::cursor::{Consumer, Cursor, Producer};
 use super::umem::{FEWEST_BUFFERS, Shape, Umem};
@@ -51,10 +51,7 @@ impl Socket {
     /// Settles for fewer buffers than `wanted` if RLIMIT_MEMLOCK demands it. Also returns the file
     /// that holds them.
     pub fn open(wanted: Shape, queue: u32) -> Result<(Self, PrivateFd)> {
-        let (family, flags) = (AddressFamily::XDP, SocketFlags::CLOEXEC);
-        let fd =
-            PrivateFd::open(|| rustix::net::socket_with(family, SocketType::RAW, flags, None))?;
-
+        let fd = PrivateFd::socket(AddressFamily::XDP, SocketType::RAW, None)?;
         let (umem, memory) = await_release(Errno::NOBUFS, || {
             let mut shape = wanted;
             loop {

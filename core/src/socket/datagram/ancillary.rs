@@ -1,23 +1,17 @@
 //! The source address and control messages of a received datagram, as Linux writes them.
 
 use std::ffi::c_int;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET};
 use zerocopy::IntoBytes;
 
 use super::feed::Feed;
 use super::options::Options;
+use crate::proto::as_ipv6;
 use crate::ring::datagram::Envelope;
+use crate::sys::clock;
 use crate::sys::message::Description;
-
-#[inline]
-fn as_v6(address: IpAddr) -> Ipv6Addr {
-    match address {
-        IpAddr::V4(v4) => v4.to_ipv6_mapped(),
-        IpAddr::V6(v6) => v6,
-    }
-}
 
 #[inline]
 pub fn source(envelope: &Envelope, options: &Options, feed: &Feed) -> SocketAddr {
@@ -25,7 +19,7 @@ pub fn source(envelope: &Envelope, options: &Options, feed: &Feed) -> SocketAddr
     if !options.is_v6 {
         return source;
     }
-    let ip = as_v6(source.ip());
+    let ip = as_ipv6(source.ip());
     let scope = if ip.is_unicast_link_local() {
         feed.interface
     } else {
@@ -45,7 +39,7 @@ pub fn write(
     let [ttl, tos] = [envelope.ttl(), envelope.tos()].map(c_int::from);
     if options.v6.reports_destination {
         let mut information = [0; 20];
-        information[..16].copy_from_slice(&as_v6(destination).octets());
+        information[..16].copy_from_slice(&as_ipv6(destination).octets());
         information[16..].copy_from_slice(&interface);
         description.add((IPPROTO_IPV6, libc::IPV6_PKTINFO), &information);
     }
@@ -81,7 +75,7 @@ fn write_times(description: &mut Description<'_>, envelope: &Envelope, options: 
     let timespec = |time: u64| [time / SECOND, time % SECOND];
     // The option was set after the datagram had arrived.
     let time = if envelope.time == 0 && options.wants_time() {
-        crate::sys::clock::since_epoch()
+        clock::since_epoch()
     } else {
         envelope.time
     };

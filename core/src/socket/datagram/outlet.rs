@@ -16,6 +16,7 @@ use crate::ring::nic::{self, NicRing};
 use crate::socket::schedule::Schedule;
 use crate::socket::state::Socket;
 use crate::stats::{Path, Reason};
+use crate::sys;
 use crate::sys::network::{self, RouteKind, RouteQuery};
 
 /// A socket that sends to more destinations than this starts counting afresh.
@@ -228,11 +229,7 @@ impl Socket {
             self.multicast.v6_route
         };
         let group_route = Some(group_route).filter(|_| is_group).unwrap_or_default();
-        let scope = if let SocketAddr::V6(v6) = address {
-            Some(v6.scope_id()).filter(|&scope| scope != 0)
-        } else {
-            None
-        };
+        let scope = Some(sys::address::scope(address)).filter(|&scope| scope != 0);
         let tos = destination.tos.unwrap_or(family.tos);
         let query = RouteQuery {
             protocol: self.protocol as u8,

@@ -186,10 +186,7 @@ impl Socket {
         let _ = kernel.remove_filter();
         let _ = parked.leave_repair(kernel, Repair::OffWithoutProbe);
         kernel.reset();
-        // A socket that was disconnected already has no error of its own to report.
-        if !self.has_pending_error() {
-            self.kept_error = Some(Errno::CONNRESET);
-        }
+        self.report_reset();
         self.pinned.get_or_insert(Reason::RepairRefused);
     }
 

@@ -7,11 +7,8 @@ mod probe;
 mod route;
 pub mod subnet;
 
-use std::os::fd::AsRawFd;
-
 use rustix::net::{AddressFamily, SocketType};
 
-use super::kernel_socket::KernelSocket;
 use super::private_fd::PrivateFd;
 
 pub use interface::{Interface, InterfaceKind, IpoibLink, interface, interfaces};
@@ -23,6 +20,6 @@ pub use route::{Route, RouteKind, RouteQuery, route};
 /// Tells the calling thread's network namespace from others. Linux 5.14 and later can.
 pub fn namespace() -> Option<u64> {
     (PrivateFd::socket(AddressFamily::UNIX, SocketType::DGRAM, None).ok()?)
-        .with(|fd| Ok(KernelSocket(fd.as_raw_fd()).namespace()))
+        .with_socket(|socket| Ok(socket.namespace()))
         .ok()?
 }

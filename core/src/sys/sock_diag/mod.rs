@@ -2,13 +2,13 @@
 
 mod udp;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use rustix::net::netlink::SOCK_DIAG;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::netlink::{Netlink, Request, family_of};
-use super::{Errno, Result};
+use super::{Errno, Result, address};
 
 pub use udp::{UdpSocket, udp_sockets_on};
 
@@ -67,14 +67,11 @@ pub struct SocketOwner {
 
 /// The owner of the established TCP socket with exactly these addresses.
 pub fn owner(local: SocketAddr, remote: SocketAddr) -> Result<Option<SocketOwner>> {
-    let ports = [local, remote].map(|address| address.port().to_be_bytes());
+    let ports = [local, remote].map(|end| end.port().to_be_bytes());
     let id = SocketId {
         ports,
-        addresses: [local, remote].map(|address| octets(address.ip())),
-        interface: match local {
-            SocketAddr::V4(_) => 0,
-            SocketAddr::V6(v6) => v6.scope_id(),
-        },
+        addresses: [local, remote].map(|end| address::padded(end.ip())),
+        interface: address::scope(local),
         cookie: [u32::MAX; 2],
     };
     let request = request(family_of(local.ip()), libc::IPPROTO_TCP, id);
@@ -108,11 +105,4 @@ fn request(family: u8, protocol: i32, id: SocketId) -> Request {
         id,
     };
     Request::new(BY_FAMILY, &query)
-}
-
-fn octets(ip: IpAddr) -> [u8; 16] {
-    match ip {
-        IpAddr::V4(v4) => (u128::from(v4.to_bits()) << 96).to_be_bytes(),
-        IpAddr::V6(v6) => v6.octets(),
-    }
 }
