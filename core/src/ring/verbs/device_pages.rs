@@ -39,10 +39,10 @@ pub struct Mappings(Vec<Mapping>);
 
 impl Mappings {
     pub fn now() -> Option<Self> {
-        let text = proc::read("/proc/thread-self/maps")?;
-        Some(Self(
-            text.lines().filter_map(Mapping::parse_shared).collect(),
-        ))
+        let text = proc::mappings();
+        let shared = |line: &[u8]| Mapping::parse_shared(&String::from_utf8_lossy(line));
+        let lines = text.split(|&byte| byte == b'\n');
+        (!text.is_empty()).then(|| Self(lines.filter_map(shared).collect()))
     }
 
     /// Older mappings of `device` are the program's, or are kept from children already.
@@ -56,5 +56,29 @@ impl Mappings {
             // SAFETY: the advice leaves the contents alone, and a child never touches our device.
             unsafe { rustix::mm::madvise(start, addresses.len(), Advice::LinuxDontFork) }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::OsStr;
+    use std::fs::File;
+    use std::os::fd::AsFd;
+    use std::os::unix::ffi::OsStrExt;
+
+    use super::*;
+    use crate::sys::mapping::{self, PAGE};
+
+    #[test]
+    fn a_mapped_file_may_have_any_name() {
+        let directory = tempfile::tempdir().unwrap();
+        let file = File::create_new(directory.path().join(OsStr::from_bytes(b"caf\xe9"))).unwrap();
+        let memory = mapping::Mapping::new(file.as_fd(), 0, PAGE).unwrap();
+        let start = memory.start().addr().get();
+        let Mappings(all) = Mappings::now().unwrap();
+        assert!(
+            all.iter()
+                .any(|found| found.addresses == (start..start + PAGE))
+        );
     }
 }
