@@ -1,12 +1,12 @@
 //! An AF_XDP ring whose program and rules the guardian holds, seen from the process that drives it.
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, SocketType};
 use slab::Slab;
 
 use super::message::{Answer, Order, Refusal, Request};
 use super::{Tuple, channel};
 use crate::proto::{FlowKey, Protocol};
-use crate::ring::nic::RuleId;
+use crate::ring::nic_device::RuleId;
 use crate::stats::Reason;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::private_fd::PrivateFd;
@@ -28,10 +28,8 @@ pub struct Lease {
 impl Lease {
     /// Also returns the interface's receive queues, in order.
     pub fn take(interface: u32) -> Result<(Self, Vec<QueueFiles>), Reason> {
-        let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
-        let witness =
-            PrivateFd::open(|| rustix::net::socket_with(family, SocketType::DGRAM, flags, None))
-                .map_err(Refusal::from)?;
+        let witness = PrivateFd::socket(AddressFamily::UNIX, SocketType::DGRAM, None)
+            .map_err(Refusal::from)?;
         let request = request(interface, Order::OpenRing, Tuple::default());
         let lease = || Self {
             interface,

@@ -4,6 +4,8 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::proto::as_ipv6;
+
 /// A TCP flow's local end and its peer, without scopes, and with IPv4 mapped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -14,10 +16,7 @@ pub struct Tuple {
 
 impl Tuple {
     pub fn new(local: SocketAddr, peer: SocketAddr) -> Self {
-        let octets = |end: SocketAddr| match end.ip() {
-            IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
-            IpAddr::V6(v6) => v6.octets(),
-        };
+        let octets = |end: SocketAddr| as_ipv6(end.ip()).octets();
         Self {
             addresses: [local, peer].map(octets),
             ports: [local.port(), peer.port()],
@@ -25,14 +24,14 @@ impl Tuple {
     }
 
     /// The local end and the peer, as the wire has them.
-    pub(super) fn ends(self) -> [SocketAddr; 2] {
+    pub(in crate::ring) fn ends(self) -> [SocketAddr; 2] {
         let ip = |end: usize| Ipv6Addr::from(self.addresses[end]).to_canonical();
         [0, 1].map(|end| (ip(end), self.ports[end]).into())
     }
 
     /// The flow that would receive an IP packet, if that is a whole TCP segment. IP options and
     /// extension headers could send it elsewhere, so there must be none.
-    pub(super) fn receiving(packet: &[u8]) -> Option<Self> {
+    pub(in crate::ring) fn receiving(packet: &[u8]) -> Option<Self> {
         const TCP: u8 = libc::IPPROTO_TCP as u8;
         const SHORTEST_SEGMENT: usize = 20;
         const MORE_FRAGMENTS_AND_OFFSET: u16 = 0x3fff;

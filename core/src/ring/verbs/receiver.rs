@@ -1,5 +1,7 @@
 //! The receive queue: frames out, buffers back in.
 
+use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+
 use zerocopy::FromZeros;
 
 use super::bindings as c;
@@ -8,7 +10,7 @@ use super::completions::Completion;
 use super::context::Context;
 use super::queue_pair::QueuePair;
 use crate::config;
-use crate::ring::nic::{Frame, Frames};
+use crate::ring::nic_device::{Frame, Frames};
 use crate::ring::{BATCH, FlowTag};
 use crate::stats::{RingCounter, RingStats};
 use crate::sys::{Errno, Result};
@@ -173,14 +175,6 @@ impl Receiver {
 
 #[inline]
 fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch cannot fault.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0);
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a prefetch cannot fault.
-    unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-    }
+    unsafe { _mm_prefetch(address.cast(), _MM_HINT_T0) };
 }

@@ -1,26 +1,24 @@
 //! How datagrams to one destination leave, as the kernel's routes and neighbours have it.
 
-use std::hash::{Hash, Hasher};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
-use libc::{IPPROTO_IP, IPPROTO_IPV6};
-
+use super::claim;
+use super::destination::Destination;
 use super::options::Options;
-use super::{canonical, claim};
+use super::probe::Probe;
 use crate::proto::{FlowKey, HeaderTemplate};
 use crate::ring::local;
 use crate::ring::nic::{self, NicRing};
 use crate::socket::schedule::Schedule;
 use crate::socket::state::Socket;
 use crate::stats::{Path, Reason};
-use crate::sys::Errno;
+use crate::sys;
 use crate::sys::clock::Moment;
-use crate::sys::message::Message;
-use crate::sys::network::{self, Route, RouteKind, RouteQuery};
+use crate::sys::network::{self, RouteKind, RouteQuery};
 
 /// A socket that sends to more destinations than this starts counting afresh.
 const MOST_OUTLETS: usize = 4096;
@@ -40,96 +38,6 @@ static BINDS: AtomicU64 = AtomicU64::new(0);
 /// A socket that has just been bound may need a group's datagrams looped back.
 pub fn note_bind() {
     BINDS.fetch_add(1, Release);
-}
-
-/// An address, and what a send's control messages change.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Destination {
-    pub address: SocketAddr,
-    source: Option<IpAddr>,
-    interface: Option<u32>,
-    ttl: Option<u8>,
-    tos: Option<u8>,
-}
-
-/// Few destinations differ in their control messages alone.
-impl Hash for Destination {
-    #[inline]
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        let ip = match self.address.ip() {
-            IpAddr::V4(v4) => v4.to_bits().into(),
-            IpAddr::V6(v6) => v6.to_bits() as u64 ^ (v6.to_bits() >> 64) as u64,
-        };
-        state.write_u64(ip.rotate_left(16) ^ u64::from(self.address.port()));
-    }
-}
-
-impl Destination {
-    #[inline]
-    fn plain(address: SocketAddr) -> Self {
-        Self {
-            address,
-            source: None,
-            interface: None,
-            ttl: None,
-            tos: None,
-        }
-    }
-
-    /// `Err` has the address, if any, of a message that only the kernel can send.
-    #[inline(always)]
-    pub fn of(message: &Message<'_>, options: &Options) -> Result<Self, Option<SocketAddr>> {
-        let named = match message.has_address() {
-            true => Some(message.address().ok_or(None)?),
-            false => None,
-        };
-        let mut destination = Self::named(named, options).ok_or(None)?;
-        for control in message.controls() {
-            control
-                .and_then(|(name, data)| destination.apply(name, data))
-                .ok_or(Some(destination.address))?;
-        }
-        Ok(destination)
-    }
-
-    /// That of a send with no control messages, and with or without an address.
-    #[inline(always)]
-    pub fn named(address: Option<SocketAddr>, options: &Options) -> Option<Self> {
-        let address = match address {
-            Some(named) if options.is_v6 || named.is_ipv4() => canonical(named),
-            Some(_) => return None,
-            None => options.peer?,
-        };
-        (address.port() != 0 && options.speaks(address.ip())).then(|| Self::plain(address))
-    }
-
-    fn apply(&mut self, (level, name): (i32, i32), data: &[u8]) -> Option<()> {
-        let byte = || u8::try_from(i32::from_ne_bytes(data.try_into().ok()?)).ok();
-        let (source, interface): (IpAddr, &[u8; 4]) = match (self.address.is_ipv4(), level, name) {
-            (true, IPPROTO_IP, libc::IP_TTL) | (false, IPPROTO_IPV6, libc::IPV6_HOPLIMIT) => {
-                self.ttl = Some(byte().filter(|&ttl| ttl > 0)?);
-                return Some(());
-            }
-            (true, IPPROTO_IP, libc::IP_TOS) | (false, IPPROTO_IPV6, libc::IPV6_TCLASS) => {
-                self.tos = Some(if let (IPPROTO_IP, &[tos]) = (level, data) {
-                    tos
-                } else {
-                    byte()?
-                });
-                return Some(());
-            }
-            (true, IPPROTO_IP, libc::IP_PKTINFO) if data.len() == 12 => {
-                ((*data[4..].first_chunk::<4>()?).into(), data.first_chunk()?)
-            }
-            (false, IPPROTO_IPV6, libc::IPV6_PKTINFO) if data.len() == 20 => {
-                ((*data.first_chunk::<16>()?).into(), data.last_chunk()?)
-            }
-            _ => return None,
-        };
-        self.source = Some(source).filter(|source| !source.is_unspecified());
-        self.interface = Some(u32::from_ne_bytes(*interface)).filter(|&index| index != 0);
-        Some(())
-    }
 }
 
 /// Through the channel of a flow.
@@ -180,6 +88,8 @@ pub struct Outlet {
     network_revision: u64,
     /// [`BINDS`] as it stood, if a new socket could change the way.
     binds: Option<u64>,
+    /// It outlasts a way that is renewed only to look for new sockets.
+    probe: Option<Probe>,
     expires: Moment,
 }
 
@@ -257,6 +167,7 @@ impl Socket {
                 sends: 0,
                 last_interface: None,
                 binds: None,
+                probe: None,
                 network_revision,
                 expires: now,
             },
@@ -270,8 +181,11 @@ impl Socket {
             Way::Nic { .. } => outlet.sends >= SENDS_WORTH_RENEWING,
         };
         let was_on_kernel = matches!(outlet.way, Way::Kernel);
+        if was_on_kernel || outlet.network_revision != network_revision {
+            outlet.probe = None;
+        }
         let found = if is_worth_it {
-            self.find_way(destination, &outlet.way)
+            self.find_way(destination, &outlet.way, &mut outlet.probe, now)
         } else {
             Err(Reason::NotBusy)
         };
@@ -309,6 +223,8 @@ impl Socket {
         &mut self,
         destination: &Destination,
         old: &Way,
+        probe: &mut Option<Probe>,
+        now: Moment,
     ) -> Result<(Way, Duration), Reason> {
         let options = self.check_datagrams_borrowable()?;
         let address = destination.address;
@@ -322,14 +238,10 @@ impl Socket {
             self.multicast.v6_route
         };
         let group_route = Some(group_route).filter(|_| is_group).unwrap_or_default();
-        let scope = if let SocketAddr::V6(v6) = address {
-            Some(v6.scope_id()).filter(|&scope| scope != 0)
-        } else {
-            None
-        };
+        let scope = Some(sys::address::scope(address)).filter(|&scope| scope != 0);
         let tos = destination.tos.unwrap_or(family.tos);
         let query = RouteQuery {
-            protocol: self.protocol,
+            protocol: self.protocol as u8,
             source: destination
                 .source
                 .or(options.source())
@@ -351,6 +263,7 @@ impl Socket {
         };
         let ttl = destination.ttl.unwrap_or(usual_ttl);
         let source = SocketAddr::new(route.source, options.local.port());
+        let link_mtu = || route.link_mtu().map_err(|_| Reason::LinkDown);
         let lifetime = match route.kind {
             _ if route.interface == 0 => return Err(Reason::NoNextHop),
             _ if address.ip().is_unspecified() || route.source.is_unspecified() || ttl == 0 => {
@@ -359,10 +272,8 @@ impl Socket {
             RouteKind::Local if !is_group => {
                 let receiver = self.find_local_receiver(&options, source, address, old)?;
                 let headers = if address.is_ipv4() { 28 } else { 48 };
-                let in_one_piece = || {
-                    link_mtu(&route)
-                        .map(|mtu| (route.path_mtu(mtu) as usize).saturating_sub(headers))
-                };
+                let in_one_piece =
+                    || link_mtu().map(|mtu| (route.path_mtu(mtu) as usize).saturating_sub(headers));
                 let largest_payload = if family.refuses_to_fragment {
                     in_one_piece()?.min(LARGEST_IPV4_PAYLOAD)
                 } else {
@@ -394,13 +305,11 @@ impl Socket {
         let ring = Some(nic::find(route.interface)?)
             .filter(|ring| ring.namespace == options.namespace)
             .ok_or(Reason::NoNicRing)?;
-        let link_mtu = link_mtu(&route)?;
+        let link_mtu = link_mtu()?;
         let mtu = route.path_mtu(link_mtu);
-        match network::datagram_mtu(&route, address) {
-            Ok(probed) if probed == mtu && !network::may_hide_tunnel(&route, link_mtu) => {}
-            Ok(_) | Err(Errno::PERM) => return Err(Reason::Encapsulated),
-            Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => return Err(Reason::OutOfResources),
-            Err(_) => return Err(Reason::NoNextHop),
+        let holds = |probe: &Probe| probe.covers(&route, now + lifetime);
+        if !probe.as_ref().is_some_and(holds) {
+            *probe = Some(Probe::make(route, link_mtu, address, now + LIFETIME)?);
         }
         let next_hop = ring.address_of(route.next_hop)?;
         let template = HeaderTemplate::new(
@@ -442,9 +351,4 @@ impl Socket {
         self.channel_to(address).ok_or(Reason::PeerNotAccelerated)?;
         receiver.map_err(|_| Reason::SharedPort)
     }
-}
-
-fn link_mtu(route: &Route) -> Result<u32, Reason> {
-    let interface = network::interface(route.interface);
-    Ok(interface.map_err(|_| Reason::LinkDown)?.mtu)
 }

@@ -5,7 +5,8 @@ use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::ancillary;
-use super::outlet::{Destination, Exit};
+use super::destination::Destination;
+use super::outlet::Exit;
 use super::receive::KERNEL_TURN;
 use crate::socket::holders::Holding;
 use crate::socket::state::{Direction, Socket};

@@ -2,14 +2,13 @@
 
 mod udp;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use rustix::net::netlink::SOCK_DIAG;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::netlink::{Netlink, Request, family_of};
-use super::{Errno, Result};
-use crate::stats::Protocol;
+use super::{Errno, Result, address};
 
 pub use udp::{UdpSocket, udp_sockets_on};
 
@@ -68,14 +67,11 @@ pub struct SocketOwner {
 
 /// The owner of the established TCP socket with exactly these addresses.
 pub fn owner(local: SocketAddr, remote: SocketAddr) -> Result<Option<SocketOwner>> {
-    let ports = [local, remote].map(|address| address.port().to_be_bytes());
+    let ports = [local, remote].map(|end| end.port().to_be_bytes());
     let id = SocketId {
         ports,
-        addresses: [local, remote].map(|address| octets(address.ip())),
-        interface: match local {
-            SocketAddr::V4(_) => 0,
-            SocketAddr::V6(v6) => v6.scope_id(),
-        },
+        addresses: [local, remote].map(|end| address::padded(end.ip())),
+        interface: address::scope(local),
         cookie: [u32::MAX; 2],
     };
     let request = request(family_of(local.ip()), libc::IPPROTO_TCP, id);
@@ -90,13 +86,13 @@ pub fn owner(local: SocketAddr, remote: SocketAddr) -> Result<Option<SocketOwner
 }
 
 /// Fails if the kernel cannot tell of this protocol's sockets, which [`owner`] takes for no socket.
-pub fn check_support(protocol: Protocol) -> Result<()> {
+pub fn check_support(protocol: u8) -> Result<()> {
     // Only so that the answer is short.
     let id = SocketId {
         ports: [[0xff; 2]; 2],
         ..SocketId::default()
     };
-    let request = request(libc::AF_INET as u8, protocol as i32, id);
+    let request = request(libc::AF_INET as u8, protocol.into(), id);
     Netlink::open(Some(SOCK_DIAG))?.dump(&request, |_: Reply, _| {})
 }
 
@@ -109,11 +105,4 @@ fn request(family: u8, protocol: i32, id: SocketId) -> Request {
         id,
     };
     Request::new(BY_FAMILY, &query)
-}
-
-fn octets(ip: IpAddr) -> [u8; 16] {
-    match ip {
-        IpAddr::V4(v4) => (u128::from(v4.to_bits()) << 96).to_be_bytes(),
-        IpAddr::V6(v6) => v6.octets(),
-    }
 }
