@@ -68,7 +68,7 @@ pub(super) fn translate(variable: &str, text: &str) -> Result<Option<String>, St
 mod tests {
     use std::time::Duration;
 
-    use log::LevelFilter;
+    use log::Level;
 
     use crate::config::tests::{load, load_or_disable, serves};
     use crate::config::{Queues, Spin, cpus};
@@ -95,7 +95,7 @@ mod tests {
         ]);
         assert_eq!(settings.spin, Spin::Fixed(Duration::from_micros(250)));
         assert_eq!(settings.receive_spin, Spin::Forever);
-        assert_eq!(settings.log_level, LevelFilter::Debug);
+        assert_eq!(settings.log_level, Some(Level::Debug));
         assert_eq!(settings.log_file, Some("/log.%d".into()));
         assert_eq!(settings.stats_dir, Some("/stats".into()));
         assert_eq!(Some(settings.service_cpus), cpus::parse("0,2"));

@@ -8,13 +8,14 @@ mod libvma;
 mod logging;
 #[cfg(test)]
 mod manual;
+mod output_file;
 mod rules;
 mod settings;
 mod spin;
 mod table;
 #[cfg(test)]
 mod tests;
-mod values;
+mod variables;
 
 use std::ffi::{CStr, OsStr, OsString, c_char};
 use std::os::unix::ffi::OsStrExt;
@@ -23,12 +24,13 @@ use std::sync::OnceLock;
 pub use error::ConfigError;
 pub use interfaces::Verbs;
 pub use key::Key;
-pub(crate) use logging::append as append_to_file;
+pub(crate) use logging::override_log_level;
+pub(crate) use output_file::append as append_to_file;
 pub use rules::{Role, Rules, Summary, check_file};
-pub use settings::Settings;
+pub use settings::{Queues, Settings};
 pub use spin::Spin;
 pub use table::{SETTINGS, Setting};
-pub use values::{Given, Queues};
+pub use variables::Given;
 
 struct Loaded {
     settings: Settings,

@@ -3,14 +3,25 @@
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
-use log::{Level, LevelFilter};
+use log::Level;
 
 use super::rules::{Application, Source};
 use super::table::{CONFIG_FILE, SETTINGS};
-use super::values::Values;
-use super::{ConfigError, Key, Queues, Rules, Spin, Verbs, libvma};
+use super::{ConfigError, Key, Rules, Spin, Verbs, libvma};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// How a verbs ring's queues are sized and fed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Queues {
+    pub receive_depth: u32,
+    pub send_depth: u32,
+    pub refill_batch: u32,
+    pub signal_interval: u32,
+    pub largest_inline: u32,
+    pub uses_huge_pages: bool,
+}
+
+/// `Default` gives blanks, which the table's defaults are then stored over.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Settings {
     pub enable: bool,
     pub local: bool,
@@ -34,7 +45,8 @@ pub struct Settings {
     pub rule_file: Option<PathBuf>,
     /// Only those of this program's block.
     pub rules: Rules,
-    pub log_level: LevelFilter,
+    /// `None` is off.
+    pub log_level: Option<Level>,
     /// Absolute, with `%d` still in it.
     pub log_file: Option<PathBuf>,
     /// Absolute.
@@ -43,12 +55,10 @@ pub struct Settings {
     pub stats_file: Option<PathBuf>,
     /// Remarks on the rules, to be logged.
     pub notes: Vec<(Level, String)>,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self::without_rules(&Values::read(|_| None).0)
-    }
+    pub(super) rdma_key_file: Option<PathBuf>,
+    pub(super) inline_rules: Option<String>,
+    pub(super) application_id: Option<String>,
+    pub(super) needs_a_rule: bool,
 }
 
 impl Settings {
@@ -66,74 +76,45 @@ impl Settings {
         program: &OsStr,
         lookup: impl Fn(&str) -> Option<OsString>,
     ) -> (Self, Option<ConfigError>) {
-        let (values, error) = Values::read(&lookup);
+        let (mut settings, error) = Self::from_variables(&lookup);
         let file_setting = SETTINGS.iter().find(|setting| setting.name == CONFIG_FILE);
         let file_variable = file_setting.and_then(|setting| setting.given(&lookup).ok()?);
         let named_by = file_variable.map_or("libvma's rule file", |given| given.variable);
-        match error.map_or_else(|| Self::with_rules(&values, program, named_by), Err) {
-            Ok(settings) => (settings, None),
-            Err(error) => {
-                let disabled = Self {
-                    enable: false,
-                    log_file: values.log_file,
-                    stats_dir: values.stats_dir,
-                    stats_file: values.stats_file,
-                    ..Self::default()
-                };
-                (disabled, Some(error))
-            }
-        }
+        let Some(error) = error.or_else(|| settings.read_key_and_rules(program, named_by).err())
+        else {
+            return (settings, None);
+        };
+        let disabled = Self {
+            enable: false,
+            log_file: settings.log_file,
+            stats_dir: settings.stats_dir,
+            stats_file: settings.stats_file,
+            ..Self::from_variables(|_| None).0
+        };
+        (disabled, Some(error))
     }
 
-    fn with_rules(values: &Values, program: &OsStr, named_by: &str) -> Result<Self, ConfigError> {
+    fn read_key_and_rules(&mut self, program: &OsStr, named_by: &str) -> Result<(), ConfigError> {
+        self.rdma_key = self.rdma_key_file.as_deref().map(Key::read).transpose()?;
+        if self.rule_file.is_none() {
+            self.rule_file = libvma::rule_file().map(PathBuf::from);
+        }
         let application = Application {
             program,
-            id: values.application_id.as_deref(),
+            id: self.application_id.as_deref(),
         };
-        let inline = values.rules.as_deref().map(Source::Inline);
-        let path = values
-            .config_file
-            .as_deref()
-            .or_else(|| libvma::rule_file());
-        let file = path.map(|path| Source::File { path, named_by });
-        let mut settings = Self::without_rules(values);
-        settings.rule_file = path.map(PathBuf::from);
-        settings.rdma_key = values.rdma_key_file.as_deref().map(Key::read).transpose()?;
+        let inline = self.inline_rules.as_deref().map(Source::Inline);
+        let file = (self.rule_file.as_deref()).map(|path| Source::File { path, named_by });
         for source in inline.into_iter().chain(file) {
-            let notes = settings.rules.append(source, application)?;
-            settings.notes.extend(notes);
+            self.notes.extend(self.rules.append(source, application)?);
         }
-        if values.needs_a_rule {
-            settings.rules.leave_the_rest_to_the_kernel();
+        if self.needs_a_rule {
+            self.rules.leave_the_rest_to_the_kernel();
         }
-        Ok(settings)
+        Ok(())
     }
 
-    fn without_rules(values: &Values) -> Self {
-        Self {
-            enable: values.enable,
-            local: values.local,
-            verbs: values.verbs.clone(),
-            xdp: values.xdp.clone(),
-            xdp_copy_only: values.xdp_copy_only,
-            rdma_key: None,
-            borrow_after: values.borrow_after,
-            borrow_bulk: values.borrow_bulk,
-            spin: values.spin,
-            receive_spin: values.receive_spin,
-            service_cpus: values.service_cpus.clone(),
-            tcp_no_delay: values.tcp_no_delay,
-            tcp_quick_ack: values.tcp_quick_ack,
-            queues: values.queues,
-            rule_file: None,
-            rules: Rules::default(),
-            log_level: values
-                .log_level
-                .map_or(LevelFilter::Off, |level| level.to_level_filter()),
-            log_file: values.log_file.clone(),
-            stats_dir: values.stats_dir.clone(),
-            stats_file: values.stats_file.clone(),
-            notes: Vec::new(),
-        }
+    pub(super) fn spin_everywhere(&mut self, spin: Spin) {
+        (self.spin, self.receive_spin) = (spin, spin);
     }
 }

@@ -4,8 +4,7 @@ use std::ffi::OsStr;
 use std::path::{PathBuf, absolute};
 
 use super::error::expected;
-use super::values::Values;
-use super::{Spin, Verbs, cpus, interfaces};
+use super::{Settings, Spin, Verbs, cpus, interfaces};
 
 /// One environment variable.
 pub struct Setting {
@@ -19,14 +18,14 @@ pub struct Setting {
     store: Store,
 }
 
-/// How a value gets into [`Values`].
+/// How a value gets into [`Settings`].
 enum Store {
     /// Gets the value trimmed and in lower case, and returns `None` if it is out of range.
-    Parsed(fn(&mut Values, &str) -> Option<()>),
+    Parsed(fn(&mut Settings, &str) -> Option<()>),
     /// The same, but the value keeps its case.
-    Cased(fn(&mut Values, &str) -> Option<()>),
-    Text(fn(&mut Values) -> &mut Option<String>),
-    Path(fn(&mut Values) -> &mut Option<PathBuf>),
+    Cased(fn(&mut Settings, &str) -> Option<()>),
+    Text(fn(&mut Settings) -> &mut Option<String>),
+    Path(fn(&mut Settings) -> &mut Option<PathBuf>),
 }
 
 pub(super) const RDMA_KEY_FILE: &str = "ACCEL_RDMA_KEY_FILE";
@@ -43,7 +42,7 @@ pub static SETTINGS: &[Setting] = &[
         default: Some("1"),
         range: "0 or 1",
         help: "Whether to accelerate at all. With 0 every flow stays on the kernel.",
-        store: Store::Parsed(|values, text| switch(text).map(|on| values.enable = on)),
+        store: Store::Parsed(|settings, text| switch(text).map(|on| settings.enable = on)),
     },
     Setting {
         name: "ACCEL_LOCAL",
@@ -51,7 +50,7 @@ pub static SETTINGS: &[Setting] = &[
         default: Some("1"),
         range: "0 or 1",
         help: "Whether to use the local ring, which joins accelerated programs on one machine.",
-        store: Store::Parsed(|values, text| switch(text).map(|on| values.local = on)),
+        store: Store::Parsed(|settings, text| switch(text).map(|on| settings.local = on)),
     },
     Setting {
         name: "ACCEL_VERBS",
@@ -60,7 +59,9 @@ pub static SETTINGS: &[Setting] = &[
         range: "auto, off or interface names (up to 15 bytes, no space, / or :) with , between them",
         help: "Where to use a verbs ring: on every interface whose NIC can steer flows, on none, \
                or only on these.",
-        store: Store::Cased(|values, text| Verbs::parse(text).map(|verbs| values.verbs = verbs)),
+        store: Store::Cased(|settings, text| {
+            Verbs::parse(text).map(|verbs| settings.verbs = verbs)
+        }),
     },
     Setting {
         name: "ACCEL_XDP",
@@ -69,7 +70,9 @@ pub static SETTINGS: &[Setting] = &[
         range: "interface names (up to 15 bytes, no space, / or :) with , between them",
         help: "Where to use an AF_XDP ring. It attaches an XDP program to the interface, so it is \
                used only on those named here.",
-        store: Store::Cased(|values, text| interfaces::names(text).map(|names| values.xdp = names)),
+        store: Store::Cased(|settings, text| {
+            interfaces::names(text).map(|names| settings.xdp = names)
+        }),
     },
     Setting {
         name: "ACCEL_XDP_MODE",
@@ -78,8 +81,8 @@ pub static SETTINGS: &[Setting] = &[
         range: "auto or copy",
         help: "With auto an AF_XDP ring is zero-copy where the driver offers that. With copy it \
                never is.",
-        store: Store::Parsed(|values, text| {
-            matches!(text, "auto" | "copy").then(|| values.xdp_copy_only = text == "copy")
+        store: Store::Parsed(|settings, text| {
+            matches!(text, "auto" | "copy").then(|| settings.xdp_copy_only = text == "copy")
         }),
     },
     Setting {
@@ -89,7 +92,7 @@ pub static SETTINGS: &[Setting] = &[
         range: "a file",
         help: "Turns the rdma ring on. The file holds the key that both hosts share, 16 to 4096 \
                bytes, and only its owner may have access to it.",
-        store: Store::Path(|values| &mut values.rdma_key_file),
+        store: Store::Path(|settings| &mut settings.rdma_key_file),
     },
     Setting {
         name: RULES,
@@ -97,7 +100,7 @@ pub static SETTINGS: &[Setting] = &[
         default: None,
         range: "rules with ; between them",
         help: "Rules that choose which flows to accelerate. They are tried before the rule file's.",
-        store: Store::Text(|values| &mut values.rules),
+        store: Store::Text(|settings| &mut settings.inline_rules),
     },
     Setting {
         name: CONFIG_FILE,
@@ -106,7 +109,7 @@ pub static SETTINGS: &[Setting] = &[
         range: "a file",
         help: "The rule file. If none is named, /etc/libvma.conf is read where it exists; /dev/null \
                prevents that.",
-        store: Store::Path(|values| &mut values.config_file),
+        store: Store::Path(|settings| &mut settings.rule_file),
     },
     Setting {
         name: "ACCEL_APPLICATION_ID",
@@ -114,7 +117,7 @@ pub static SETTINGS: &[Setting] = &[
         default: None,
         range: "a word",
         help: "Chooses among the application-id blocks of the rules.",
-        store: Store::Text(|values| &mut values.application_id),
+        store: Store::Text(|settings| &mut settings.application_id),
     },
     Setting {
         name: "ACCEL_UNMATCHED",
@@ -122,8 +125,8 @@ pub static SETTINGS: &[Setting] = &[
         default: Some("accel"),
         range: "accel or kernel",
         help: "Where a flow goes that no rule matches.",
-        store: Store::Parsed(|values, text| {
-            matches!(text, "accel" | "kernel").then(|| values.needs_a_rule = text == "kernel")
+        store: Store::Parsed(|settings, text| {
+            matches!(text, "accel" | "kernel").then(|| settings.needs_a_rule = text == "kernel")
         }),
     },
     Setting {
@@ -132,8 +135,8 @@ pub static SETTINGS: &[Setting] = &[
         default: Some("16"),
         range: "0 to 4294967295",
         help: "Sends and receives on a flow before it is borrowed. With 0 it is tried at once.",
-        store: Store::Parsed(|values, text| {
-            text.parse().ok().map(|calls| values.borrow_after = calls)
+        store: Store::Parsed(|settings, text| {
+            text.parse().ok().map(|calls| settings.borrow_after = calls)
         }),
     },
     Setting {
@@ -142,7 +145,7 @@ pub static SETTINGS: &[Setting] = &[
         default: Some("0"),
         range: "0 or 1",
         help: "Whether a NIC ring also carries bulk TCP, which is usually faster on the kernel.",
-        store: Store::Parsed(|values, text| switch(text).map(|on| values.borrow_bulk = on)),
+        store: Store::Parsed(|settings, text| switch(text).map(|on| settings.borrow_bulk = on)),
     },
     Setting {
         name: "ACCEL_PROFILE",
@@ -151,8 +154,8 @@ pub static SETTINGS: &[Setting] = &[
         range: "balanced, latency, throughput or eco",
         help: "How a wait spins before it sleeps: adaptively for up to 100 µs (balanced) or \
                200 µs (throughput), for ever (latency), or never (eco).",
-        store: Store::Parsed(|values, text| {
-            Spin::of_profile(text).map(|spin| values.spin_everywhere(spin))
+        store: Store::Parsed(|settings, text| {
+            Spin::of_profile(text).map(|spin| settings.spin_everywhere(spin))
         }),
     },
     Setting {
@@ -162,8 +165,8 @@ pub static SETTINGS: &[Setting] = &[
         range: SPIN_RANGE,
         help: "Microseconds that every wait spins before it sleeps: 0 never, -1 for ever, \
                adaptive as the balanced profile does. Overrides the profile.",
-        store: Store::Parsed(|values, text| {
-            Spin::of_microseconds(text).map(|spin| values.spin_everywhere(spin))
+        store: Store::Parsed(|settings, text| {
+            Spin::of_microseconds(text).map(|spin| settings.spin_everywhere(spin))
         }),
     },
     Setting {
@@ -172,8 +175,8 @@ pub static SETTINGS: &[Setting] = &[
         default: None,
         range: SPIN_RANGE,
         help: "The same for blocking sends and receives alone.",
-        store: Store::Parsed(|values, text| {
-            Spin::of_microseconds(text).map(|spin| values.receive_spin = spin)
+        store: Store::Parsed(|settings, text| {
+            Spin::of_microseconds(text).map(|spin| settings.receive_spin = spin)
         }),
     },
     Setting {
@@ -182,8 +185,8 @@ pub static SETTINGS: &[Setting] = &[
         default: None,
         range: SPIN_RANGE,
         help: "The same for select, poll and epoll alone.",
-        store: Store::Parsed(|values, text| {
-            Spin::of_microseconds(text).map(|spin| values.spin = spin)
+        store: Store::Parsed(|settings, text| {
+            Spin::of_microseconds(text).map(|spin| settings.spin = spin)
         }),
     },
     Setting {
@@ -201,8 +204,8 @@ pub static SETTINGS: &[Setting] = &[
         default: Some("any"),
         range: "any, a list such as 0,4-6, or a mask such as 0x71",
         help: "Where our own thread runs. With any it inherits the CPUs of the thread that starts it.",
-        store: Store::Parsed(|values, text| {
-            cpus::parse(text).map(|cpus| values.service_cpus = cpus)
+        store: Store::Parsed(|settings, text| {
+            cpus::parse(text).map(|cpus| settings.service_cpus = cpus)
         }),
     },
     Setting {
@@ -211,7 +214,7 @@ pub static SETTINGS: &[Setting] = &[
         default: Some("0"),
         range: "0 or 1",
         help: "Whether to set TCP_NODELAY on every TCP socket.",
-        store: Store::Parsed(|values, text| switch(text).map(|on| values.tcp_no_delay = on)),
+        store: Store::Parsed(|settings, text| switch(text).map(|on| settings.tcp_no_delay = on)),
     },
     Setting {
         name: "ACCEL_TCP_QUICKACK",
@@ -219,7 +222,7 @@ pub static SETTINGS: &[Setting] = &[
         default: Some("0"),
         range: "0 or 1",
         help: "Whether to set TCP_QUICKACK on every connection. On a NIC ring it then stays on.",
-        store: Store::Parsed(|values, text| switch(text).map(|on| values.tcp_quick_ack = on)),
+        store: Store::Parsed(|settings, text| switch(text).map(|on| settings.tcp_quick_ack = on)),
     },
     Setting {
         name: "ACCEL_RECEIVE_DEPTH",
@@ -228,8 +231,8 @@ pub static SETTINGS: &[Setting] = &[
         range: COUNT_RANGE,
         help: "A verbs ring's receive buffers, rounded up to a power of two from 128, as far as the \
                device and locked memory allow.",
-        store: Store::Parsed(|values, text| {
-            count(text).map(|count| values.queues.receive_depth = count)
+        store: Store::Parsed(|settings, text| {
+            count(text).map(|count| settings.queues.receive_depth = count)
         }),
     },
     Setting {
@@ -238,8 +241,8 @@ pub static SETTINGS: &[Setting] = &[
         default: Some("512"),
         range: COUNT_RANGE,
         help: "The same for its send buffers, from 32.",
-        store: Store::Parsed(|values, text| {
-            count(text).map(|count| values.queues.send_depth = count)
+        store: Store::Parsed(|settings, text| {
+            count(text).map(|count| settings.queues.send_depth = count)
         }),
     },
     Setting {
@@ -248,8 +251,8 @@ pub static SETTINGS: &[Setting] = &[
         default: Some("64"),
         range: COUNT_RANGE,
         help: "How many receive buffers a verbs ring posts at once, unless the device runs low.",
-        store: Store::Parsed(|values, text| {
-            count(text).map(|count| values.queues.refill_batch = count)
+        store: Store::Parsed(|settings, text| {
+            count(text).map(|count| settings.queues.refill_batch = count)
         }),
     },
     Setting {
@@ -259,8 +262,8 @@ pub static SETTINGS: &[Setting] = &[
         range: COUNT_RANGE,
         help: "One of this many sends on a verbs ring reports its completion, up to a quarter of the \
                send buffers.",
-        store: Store::Parsed(|values, text| {
-            count(text).map(|count| values.queues.signal_interval = count)
+        store: Store::Parsed(|settings, text| {
+            count(text).map(|count| settings.queues.signal_interval = count)
         }),
     },
     Setting {
@@ -270,10 +273,10 @@ pub static SETTINGS: &[Setting] = &[
         range: "0 to 65535",
         help: "The longest frame that a verbs ring writes into the send request itself, if the device \
                allows. The default fills four 64-byte blocks of a ConnectX queue.",
-        store: Store::Parsed(|values, text| {
+        store: Store::Parsed(|settings, text| {
             text.parse()
                 .ok()
-                .map(|len: u16| values.queues.largest_inline = len.into())
+                .map(|len: u16| settings.queues.largest_inline = len.into())
         }),
     },
     Setting {
@@ -282,8 +285,8 @@ pub static SETTINGS: &[Setting] = &[
         default: Some("auto"),
         range: "auto or off",
         help: "With auto a verbs ring's buffers use huge pages if enough are free.",
-        store: Store::Parsed(|values, text| {
-            matches!(text, "auto" | "off").then(|| values.queues.uses_huge_pages = text == "auto")
+        store: Store::Parsed(|settings, text| {
+            matches!(text, "auto" | "off").then(|| settings.queues.uses_huge_pages = text == "auto")
         }),
     },
     Setting {
@@ -292,9 +295,9 @@ pub static SETTINGS: &[Setting] = &[
         default: Some("warn"),
         range: "off, error, warn, info, debug or trace",
         help: "How much to log.",
-        store: Store::Parsed(|values, text| {
+        store: Store::Parsed(|settings, text| {
             let level: log::LevelFilter = text.parse().ok()?;
-            values.log_level = level.to_level();
+            settings.log_level = level.to_level();
             Some(())
         }),
     },
@@ -305,7 +308,7 @@ pub static SETTINGS: &[Setting] = &[
         range: "a file",
         help: "Where to append the log; %d becomes the pid. If this is unset or cannot be \
                opened, the log goes to standard error.",
-        store: Store::Path(|values| &mut values.log_file),
+        store: Store::Path(|settings| &mut settings.log_file),
     },
     Setting {
         name: "ACCEL_STATS_DIR",
@@ -314,7 +317,7 @@ pub static SETTINGS: &[Setting] = &[
         range: "a directory",
         help: "Where to publish counters for accel stats, in place of the user's own directory \
                in memory.",
-        store: Store::Path(|values| &mut values.stats_dir),
+        store: Store::Path(|settings| &mut settings.stats_dir),
     },
     Setting {
         name: "ACCEL_STATS_FILE",
@@ -322,7 +325,7 @@ pub static SETTINGS: &[Setting] = &[
         default: None,
         range: "a file",
         help: "Where each process appends its counters as text when it exits; %d becomes the pid.",
-        store: Store::Path(|values| &mut values.stats_file),
+        store: Store::Path(|settings| &mut settings.stats_file),
     },
 ];
 
@@ -356,20 +359,20 @@ impl Setting {
         matches!(self.store, Store::Path(_))
     }
 
-    pub(super) fn store(&self, values: &mut Values, value: &OsStr) -> Result<(), String> {
+    pub(super) fn store(&self, settings: &mut Settings, value: &OsStr) -> Result<(), String> {
         let text = value.to_string_lossy();
         match self.store {
-            Store::Parsed(parse) => parse(values, &text.trim().to_ascii_lowercase())
+            Store::Parsed(parse) => parse(settings, &text.trim().to_ascii_lowercase())
                 .ok_or_else(|| expected(self.range, &text))?,
             Store::Cased(parse) => {
-                parse(values, text.trim()).ok_or_else(|| expected(self.range, &text))?
+                parse(settings, text.trim()).ok_or_else(|| expected(self.range, &text))?
             }
-            Store::Text(field) => *field(values) = Some(text.trim_end().to_owned()),
+            Store::Text(field) => *field(settings) = Some(text.trim_end().to_owned()),
             // Programs change directory.
             Store::Path(field) => {
                 let path = absolute(value)
                     .map_err(|error| format!("cannot find the working directory: {error}"))?;
-                *field(values) = Some(path);
+                *field(settings) = Some(path);
             }
         }
         Ok(())

@@ -2,7 +2,7 @@ use std::ffi::OsStr;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use log::LevelFilter;
+use log::Level;
 
 use super::*;
 
@@ -51,12 +51,8 @@ fn unset_and_empty_variables_give_the_defaults() {
             uses_huge_pages: true,
         },
         rule_file: super::libvma::rule_file().map(Into::into),
-        rules: Rules::default(),
-        log_level: LevelFilter::Warn,
-        log_file: None,
-        stats_dir: None,
-        stats_file: None,
-        notes: Vec::new(),
+        log_level: Some(Level::Warn),
+        ..Settings::default()
     };
     let empty: Vec<_> = SETTINGS.iter().map(|setting| (setting.name, "")).collect();
     assert_eq!(load(&[]), defaults);
@@ -68,8 +64,8 @@ fn each_variable_sets_its_field() {
     assert!(!load(&[("ACCEL_ENABLE", "0")]).enable);
     assert!(!load(&[("ACCEL_LOCAL", " 0\r")]).local);
     assert_eq!(load(&[("ACCEL_BORROW_AFTER", "0")]).borrow_after, 0);
-    assert_eq!(load(&[("ACCEL_LOG", "off")]).log_level, LevelFilter::Off);
-    assert_eq!(load(&[("ACCEL_LOG", "INFO")]).log_level, LevelFilter::Info);
+    assert_eq!(load(&[("ACCEL_LOG", "off")]).log_level, None);
+    assert_eq!(load(&[("ACCEL_LOG", "INFO")]).log_level, Some(Level::Info));
 }
 
 #[test]
@@ -135,7 +131,7 @@ fn an_error_disables_but_keeps_the_places_to_report_to() {
         enable: false,
         log_file: Some("/log".into()),
         stats_dir: Some("/stats".into()),
-        ..Settings::default()
+        ..Settings::from_variables(|_| None).0
     };
     for bad in [("ACCEL_LOCAL", "x"), ("ACCEL_RULES", "x")] {
         let (settings, error) = load_or_disable(&[

@@ -12,6 +12,7 @@ use super::directory::Directory;
 use super::file::{FileLength, Header, Record, StatsFile};
 use super::format::{self, header, kind, record};
 use super::{Counter, ProcessCounter, dump, reporter};
+use crate::config;
 use crate::sys::per_process::PerProcess;
 use crate::sys::{Result, lock};
 
@@ -60,7 +61,7 @@ pub fn withdraw() {
 }
 
 /// The log level that `accel stats` has set for this process.
-pub fn requested_log_level() -> Option<LevelFilter> {
+fn requested_log_level() -> Option<LevelFilter> {
     format::decode_log_level(STORE.get().header()[header::LOG_LEVEL].load(Relaxed))
 }
 
@@ -125,6 +126,7 @@ impl Store {
                 .inspect_err(|error| log::info!("counters are not published: {error}"))
                 .ok()?;
             PUBLISHER.store(rustix::process::getpid().as_raw_pid(), Release);
+            config::override_log_level(requested_log_level);
             Some(file)
         });
         store
