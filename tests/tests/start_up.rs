@@ -5,6 +5,15 @@ use std::process::Command;
 use pretty_assertions::assert_str_eq;
 use sockaccel_tests::{Host, Process, SCENARIOS, library};
 
+/// Returns the library's path.
+fn build_neighbour(host: &Host, name: &str) -> String {
+    let source = format!("{}/neighbour/{name}.c", env!("CARGO_MANIFEST_DIR"));
+    let path = host.path(&format!("{name}.so")).display().to_string();
+    let flags = ["-shared", "-fPIC", "-Wall", "-Wextra", &source, "-o", &path];
+    Process::run(Command::new("cc").args(flags));
+    path
+}
+
 fn compare_beside(other: &str) {
     let shim = library().display().to_string();
     for name in [
@@ -37,11 +46,20 @@ fn under_jemalloc() {
 #[test]
 fn beside_a_library_that_wraps_the_same_calls() {
     let host = Host::create();
-    let neighbour = host.path("libneighbour.so");
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/neighbour/library.c");
-    let flags = ["-shared", "-fPIC", "-Wall", "-Wextra", source, "-o"];
-    Process::run(Command::new("cc").args(flags).arg(&neighbour));
-    compare_beside(neighbour.to_str().unwrap());
+    compare_beside(&build_neighbour(&host, "library"));
+}
+
+#[test]
+fn a_socket_from_an_earlier_constructor_is_counted_in_the_chosen_directory() {
+    let host = Host::create();
+    // The loader runs the last one's constructor first.
+    let preload = format!(
+        "{} {}",
+        library().display(),
+        build_neighbour(&host, "early_socket")
+    );
+    let listing = Process::run(host.plain("ls").arg("stats").env("LD_PRELOAD", preload)).stdout;
+    assert!(listing.ends_with(".stats\n"), "{listing:?}");
 }
 
 #[test]

@@ -49,7 +49,8 @@ pub fn start(_: &Critical) {
     });
     service::on_patrol(io_uring::look_for_unseen_use);
     service::each_second(super::queue_depths::publish);
-    stats::configure(config::current().stats_dir.clone());
+    config::current();
+    stats::reporter::adopt_inherited();
 }
 
 fn surviving_exec() -> impl Iterator<Item = Locked<Socket>> {

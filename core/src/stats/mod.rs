@@ -24,4 +24,4 @@ pub(crate) use file::StatsFile;
 pub use reason::Reason;
 pub use records::{Listing, Matched, RingStats, SocketStats, WaitSetStats};
 pub(crate) use store::published_file;
-pub use store::{configure, count, is_published, publish, withdraw};
+pub use store::{count, is_published, publish, publish_in, withdraw};

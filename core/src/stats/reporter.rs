@@ -27,7 +27,7 @@ struct Reporter {
     directory: PathBuf,
 }
 
-static REPORTER: OnceLock<Reporter> = OnceLock::new();
+static REPORTER: OnceLock<Option<Reporter>> = OnceLock::new();
 
 fn named() -> Option<Reporter> {
     let value = crate::config::trusted_variable(VARIABLE)?;
@@ -38,14 +38,18 @@ fn named() -> Option<Reporter> {
     })
 }
 
-pub(super) fn adopt_inherited() {
-    if let Some(reporter) = named() {
-        let _ = REPORTER.set(reporter);
-    }
+/// Another library's constructor may open a socket before ours has run.
+fn inherited() -> Option<&'static Reporter> {
+    REPORTER.get_or_init(named).as_ref()
+}
+
+/// Called at start-up, before the program can change its environment.
+pub fn adopt_inherited() {
+    inherited();
 }
 
 pub(super) fn share(file: &CStr, name: &str) {
-    if let Some(reporter) = REPORTER.get()
+    if let Some(reporter) = inherited()
         && let Err(error) = rustix::fs::link(file, reporter.directory.join(name))
     {
         log::info!("this process is left out of the report: {error}");
@@ -56,7 +60,7 @@ pub(super) fn share(file: &CStr, name: &str) {
 pub fn await_report() {
     let is_awaited =
         |reporter: &&Reporter| reporter.awaited_pid == rustix::process::getpid().as_raw_pid();
-    let Some(reporter) = REPORTER.get().filter(is_awaited) else {
+    let Some(reporter) = inherited().filter(is_awaited) else {
         return;
     };
     let bell = reporter.directory.join(BELL);

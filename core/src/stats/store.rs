@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::directory::Directory;
 use super::file::{FileLength, Header, Record, StatsFile};
 use super::format::{self, header, kind, record};
-use super::{Counter, ProcessCounter, dump, reporter};
+use super::{Counter, ProcessCounter, dump};
 use crate::config;
 use crate::sys::per_process::PerProcess;
 use crate::sys::{Result, lock};
@@ -25,13 +25,9 @@ static STORE: PerProcess<Store> = PerProcess::new();
 /// right in the child of a vfork.
 static PUBLISHER: AtomicI32 = AtomicI32::new(0);
 
-/// Sets where files go, in place of the user's default directory. Call it once, at start-up.
-pub fn configure(dir: Option<PathBuf>) {
-    reporter::adopt_inherited();
-    if let Some(dir) = dir {
-        // The program may change its working directory before it opens a socket.
-        let _ = CHOSEN_DIRECTORY.set(std::path::absolute(&dir).unwrap_or(dir));
-    }
+/// Sets where files go, whatever the settings say.
+pub fn publish_in(directory: PathBuf) {
+    let _ = CHOSEN_DIRECTORY.set(directory);
 }
 
 /// Creates this process's file, unless that has been tried already.
@@ -133,7 +129,8 @@ impl Store {
     }
 
     fn create_file(&self) -> Result<StatsFile> {
-        let directory = Directory::open(CHOSEN_DIRECTORY.get().map(PathBuf::as_path))?;
+        let chosen = (CHOSEN_DIRECTORY.get()).or_else(|| config::current().stats_dir.as_ref());
+        let directory = Directory::open(chosen.map(PathBuf::as_path))?;
         let (file, records) = StatsFile::create(&directory)?;
         lock(&self.pool).supply(records);
         for position in header::PROCESS_COUNTERS {

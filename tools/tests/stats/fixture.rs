@@ -36,7 +36,7 @@ impl Script {
         let Some(dir) = env::var_os(PUBLISH_IN) else {
             return Self(());
         };
-        stats::configure(Some(dir.into()));
+        stats::publish_in(dir.into());
         let _open = publish();
         println!("\n{READY}");
         io::stdin().read_to_end(&mut Vec::new()).unwrap();

@@ -22,7 +22,7 @@ use super::hosts::{
 
 fn open(index: u32) -> Result<Box<dyn Nic>, Reason> {
     // Nothing can be published there.
-    stats::configure(Some("/dev/null/stats".into()));
+    stats::publish_in("/dev/null/stats".into());
     let interface = network::interface(index).unwrap();
     xdp::open(&interface, false, RingStats::open(Path::Xdp, 0))
 }
