@@ -1,12 +1,12 @@
-//! Small enumerations whose codes and names are public: never change or reuse one.
+//! Enumerations whose codes and names are public: never change or reuse one.
 
 macro_rules! codes {
-    ($(#[$doc:meta])* $kind:ident { $($code:literal $variant:ident $name:literal,)* }) => {
+    ($(#[$doc:meta])* $kind:ident { $($code:literal $variant:ident $name:literal $($text:literal)?,)* }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[repr(u16)]
         pub enum $kind {
-            $($variant = $code,)*
+            $($(#[doc = $text])? $variant = $code,)*
         }
 
         impl $kind {
@@ -25,6 +25,8 @@ macro_rules! codes {
         }
     };
 }
+
+pub(super) use codes;
 
 codes! {
     /// What carries a flow.

@@ -1,31 +1,18 @@
 //! Why a socket is on the kernel.
 
+use super::codes::codes;
+
 macro_rules! reasons {
-    ($($code:literal $name:ident $key:literal $text:literal,)*) => {
-        /// Why a socket is on the kernel. Codes and names are public: never change or reuse one.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        #[repr(u16)]
-        pub enum Reason {
-            $(#[doc = $text] $name = $code,)*
+    ($($code:literal $variant:ident $name:literal $text:literal,)*) => {
+        codes! {
+            /// Why a socket is on the kernel. Codes and names are public: never change or reuse one.
+            Reason { $($code $variant $name $text,)* }
         }
 
         impl Reason {
-            pub fn from_code(code: u16) -> Option<Self> {
-                match code {
-                    $($code => Some(Self::$name),)*
-                    _ => None,
-                }
-            }
-
-            pub fn name(self) -> &'static str {
-                match self {
-                    $(Self::$name => $key,)*
-                }
-            }
-
             pub fn text(self) -> &'static str {
                 match self {
-                    $(Self::$name => $text,)*
+                    $(Self::$variant => $text,)*
                 }
             }
         }
