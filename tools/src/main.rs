@@ -4,6 +4,7 @@ mod bench;
 mod capture;
 mod config;
 mod demo;
+mod detached;
 mod doctor;
 mod manuals;
 mod report;

@@ -9,7 +9,6 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
@@ -24,7 +23,7 @@ use sockaccel_core::stats::reporter::{BELL, VARIABLE};
 use tempfile::TempDir;
 
 use super::Report;
-use crate::run::guardian::start_detached;
+use crate::detached;
 use crate::stats::decode::{self, Since};
 use crate::stats::page::counted;
 
@@ -54,10 +53,9 @@ pub fn start(settings: &Settings, program: &mut Command) -> Result<TempDir> {
     let bell = rustix::fs::open(&bell, flags, Mode::empty())?;
     let pidfd = pidfd_open(getpid(), PidfdFlags::empty()).context("cannot open a pidfd")?;
 
-    let mut reporter = Command::new(std::env::current_exe()?);
-    reporter.arg0("accel").arg("reporter").arg(&inner);
-    reporter.env_clear().current_dir("/").stdout(pidfd);
-    start_detached(reporter, bell)?;
+    let mut reporter = detached::command("reporter")?;
+    reporter.arg(&inner).stdout(pidfd);
+    detached::start(reporter, bell)?;
 
     let mut value = OsString::from(format!("{}:", std::process::id()));
     value.push(&inner);
@@ -87,15 +85,10 @@ fn make_directories(parent: &Path) -> io::Result<(TempDir, PathBuf)> {
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
-    // SAFETY: nothing in this process owns a descriptor yet, and no handler is involved.
-    unsafe {
-        // Someone may be waiting for the program to close one of them.
-        libc::syscall(libc::SYS_close_range, 3, c_int::MAX, 0);
-        // A service manager signals all of a service's processes at once.
-        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
-            libc::signal(signal, libc::SIG_IGN);
-        }
-    }
+    // Someone may be waiting for the program to close one of them.
+    // SAFETY: nothing in this process owns a descriptor yet.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, c_int::MAX, 0) };
+    detached::ignore_requests_to_end();
     let mut collector = Collector {
         directory: &args.directory,
         report: Report::default(),

@@ -12,5 +12,7 @@ mod transmitter;
 
 pub use connection::{Connection, LARGEST_BURST};
 pub use inbox::{Inbox, SourceFilter, Subscription};
-pub use registry::{TICK, choose_path, find, has_verbs_devices, is_possible, network_revision};
+pub use registry::{
+    TICK, choose_path, find, has_verbs_devices, is_possible, is_possible_under, network_revision,
+};
 pub use ring::{NicRing, Steering};

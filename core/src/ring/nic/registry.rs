@@ -92,7 +92,10 @@ pub fn find(interface: u32) -> Result<Arc<NicRing>, Reason> {
 
 /// Whether the settings and the machine leave any interface a chance of a ring.
 pub fn is_possible() -> bool {
-    let settings = config::current();
+    is_possible_under(config::current())
+}
+
+pub fn is_possible_under(settings: &config::Settings) -> bool {
     !settings.xdp.is_empty()
         || matches!(settings.verbs, Verbs::Only(_))
         || matches!(settings.verbs, Verbs::Auto) && has_verbs_devices()
