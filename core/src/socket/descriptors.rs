@@ -164,6 +164,7 @@ impl Locked<Socket> {
     /// Leaves the flow as Linux has to find it when this process's last descriptor is closed.
     fn prepare_to_close(mut self, reason: Reason) -> Option<Self> {
         if !self.is_borrowed() {
+            self.note_if_never_connected();
             return Some(self);
         }
         self.pinned.get_or_insert(reason);

@@ -10,7 +10,7 @@ use super::pool::Locked;
 use super::state::{Origin, Socket};
 use super::table::{self, SOCKETS};
 use crate::config::{self, Role};
-use crate::stats::{Protocol, Reason};
+use crate::stats::{Protocol, Reason, SocketCounter};
 use crate::sys::critical::Critical;
 use crate::sys::kernel_socket::KernelSocket;
 
@@ -136,6 +136,19 @@ pub fn shutting_down(_: &Critical, fd: RawFd, how: c_int) {
 }
 
 impl Socket {
+    /// A connect that does not block counts as made, since nothing tells us when it fails.
+    pub(super) fn note_if_never_connected(&mut self) {
+        use SocketCounter::{Borrows, KernelBytesReceived, KernelBytesSent};
+        let uses = [KernelBytesSent, KernelBytesReceived, Borrows];
+        if self.is_stream()
+            && self.origin == Origin::Connected
+            && (self.stats.as_ref()).is_some_and(|stats| uses.map(|it| stats.get(it)) == [0; 3])
+            && self.kernel().peer_address().is_none()
+        {
+            self.explain(Reason::NotConnected);
+        }
+    }
+
     fn become_listener(&mut self) {
         self.origin = Origin::Listener;
         self.set_addresses(self.kernel().local_address(), None);

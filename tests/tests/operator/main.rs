@@ -214,3 +214,15 @@ fn the_stats_file_gets_the_counters_at_exit() {
         assert_eq!(sockets.filter(is_on_ring).count(), 2, "{dump}");
     }
 }
+
+#[test]
+fn a_refused_connect_is_told_from_a_connection_that_was_not_used() {
+    let host = host();
+    Process::run(&mut accel_on(
+        &host,
+        "run --stats-file dump ./subject refused connect close",
+    ));
+    let dump = fs::read_to_string(host.path("dump")).unwrap();
+    assert_says(&dump, "closed sockets=2 path=kernel reason=not_connected");
+    assert_says(&dump, "closed sockets=2 path=kernel reason=not_busy");
+}

@@ -26,6 +26,14 @@ static void connect_ends(void) {
     close(listener);
 }
 
+// Nothing listens on this port of the test's own namespace.
+static void be_refused(int flags) {
+    struct sockaddr_in address = {AF_INET, htons(9), {htonl(INADDR_LOOPBACK)}};
+    struct pollfd entry = {socket(AF_INET, SOCK_STREAM | flags, 0), .events = POLLOUT};
+    CHECK(connect(entry.fd, (void *)&address, sizeof address) == -1);
+    CHECK(poll(&entry, 1, 60000) == 1 && close(entry.fd) == 0);
+}
+
 static void exchange(void) {
     char byte = 0;
     for (int i = 0; i < 2; i++)
@@ -113,6 +121,8 @@ int main(int count, char **steps) {
         const char *step = steps[i];
         if (!strcmp(step, "connect"))
             connect_ends();
+        else if (!strcmp(step, "refused"))
+            be_refused(0), be_refused(SOCK_NONBLOCK);
         else if (!strcmp(step, "borrow"))
             exchange_until_off_the_kernel();
         else if (!strcmp(step, "close"))
