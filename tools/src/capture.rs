@@ -21,9 +21,9 @@ use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, value_parser};
 use sockaccel_core::ring::capture::format::{BUFFER_BYTES, MOST_DESCRIPTOR_RANGES, Request};
 
-use crate::stats::scan::{Search, scan};
-use crate::stats::selection::Selection;
-use crate::stats::{chosen_directory, complain, control, page};
+use crate::reading::scan::{Search, scan};
+use crate::reading::selection::Selection;
+use crate::reading::{chosen_directory, complain, control, words};
 use frames::Framer;
 use pcapng::Pcapng;
 use source::Source;
@@ -107,7 +107,7 @@ impl Args {
             visitor: Some(&|process, file| {
                 let entry = (
                     process.pid,
-                    page::name_of(process),
+                    words::name_of(process),
                     control::for_writing(file)?,
                 );
                 files.borrow_mut().push(entry);

@@ -9,6 +9,7 @@ use anyhow::Result;
 use serde::Serialize;
 use sockaccel_core::config::{ConfigError, SETTINGS, Setting, Settings, check_file};
 
+use crate::json;
 use crate::run::{BAD_SETTINGS, SettingOptions};
 
 #[derive(clap::Args)]
@@ -48,7 +49,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     let text = match &args.check {
         Some(path) => describe_rules(path),
         None => Configuration::of(args.settings).map(|found| match args.json {
-            true => serde_json::json!(found).to_string() + "\n",
+            true => json::for_terminal(&serde_json::json!(found).to_string()),
             false => found.table(),
         }),
     };

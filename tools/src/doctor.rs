@@ -17,8 +17,8 @@ use serde::Serialize;
 use sockaccel_core::config::Settings;
 use sockaccel_core::sys::network::{self, InterfaceKind};
 
-use crate::stats::json;
-use crate::stats::page::{Page, counted};
+use crate::json;
+use crate::page::{Page, counted};
 use check::Section;
 
 /// Changes only when a field goes or changes its meaning.
@@ -56,7 +56,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         }
     };
     let text = match args.json {
-        true => json::for_terminal(&diagnosis)?,
+        true => json::pretty(&diagnosis)?,
         false => diagnosis.text(textwrap::termwidth()),
     };
     std::io::stdout().write_all(text.as_bytes())?;

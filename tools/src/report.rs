@@ -6,9 +6,10 @@ use std::cmp::Reverse;
 
 use sockaccel_core::stats::{ProcessCounter, Reason, RingCounter, SocketCounter};
 
-use crate::stats::page::{Page, bytes, counted, drops, flow, ring_troubles, share};
-use crate::stats::records::UNKNOWN_REASON;
-use crate::stats::snapshot::{Counters, Outcome, Process, Socket};
+use crate::page::{Page, bytes, counted, share};
+use crate::reading::records::UNKNOWN_REASON;
+use crate::reading::snapshot::{Counters, Outcome, Process, Socket};
+use crate::reading::words::{drops, flow, ring_troubles};
 
 const NO_SOCKETS: &str = "No TCP or UDP socket was seen. If the program made any, it may be \
     static, written in Go or setuid: `accel doctor PROGRAM` tells.";

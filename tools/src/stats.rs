@@ -1,39 +1,28 @@
 //! `accel stats`: what each accelerated process says of its sockets and rings.
 
-pub mod control;
-pub mod decode;
 mod details;
-mod difference;
-pub mod json;
-pub mod page;
+mod json;
 mod prometheus;
-pub mod records;
-pub mod scan;
-pub mod selection;
-pub mod snapshot;
 mod view;
 pub mod vma;
 
-use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 use log::LevelFilter;
-use sockaccel_core::config::SETTINGS;
 
-use decode::Since;
-pub use difference::changes;
-use scan::Search;
-use selection::Selection;
-use snapshot::Process;
+use crate::reading::decode::Since;
+use crate::reading::scan::{self, Search};
+use crate::reading::selection::Selection;
+use crate::reading::snapshot::Process;
+use crate::reading::{changes, chosen_directory, complain, control, parse_seconds, words};
 use view::View;
 
 const USUAL_INTERVAL: Duration = Duration::from_secs(1);
-const SECONDS_ALLOWED: std::ops::RangeInclusive<f64> = 0.01..=86_400.0;
 
 #[derive(clap::Args, Default)]
 pub struct Args {
@@ -73,23 +62,8 @@ pub struct Args {
     directory: Option<PathBuf>,
 }
 
-pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|n| SECONDS_ALLOWED.contains(n));
-    (seconds.map(Duration::from_secs_f64)).ok_or("expected 0.01 to 86400 seconds")
-}
-
 fn parse_level(text: &str) -> Result<LevelFilter, &'static str> {
     (text.parse()).map_err(|_| "expected off, error, warn, info, debug or trace")
-}
-
-/// The value that a program would get for a setting, from our variable or from libvma's.
-fn setting(name: &str, lookup: impl Fn(&str) -> Option<OsString>) -> Option<OsString> {
-    let setting = SETTINGS.iter().find(|setting| setting.name == name)?;
-    Some(setting.given(lookup).ok()??.value)
-}
-
-pub fn chosen_directory() -> Option<PathBuf> {
-    setting("ACCEL_STATS_DIR", |name| env::var_os(name)).map(PathBuf::from)
 }
 
 pub fn main(mut args: Args) -> Result<ExitCode> {
@@ -121,7 +95,7 @@ impl Args {
         let found = scan::scan(&Search {
             since: Since::Start,
             visitor: Some(&|process, file| {
-                let name = page::name_of(process);
+                let name = words::name_of(process);
                 if self.zero {
                     control::zero(file)?;
                     eprintln!("{name}: counts zeroed");
@@ -204,13 +178,4 @@ fn collect(search: &Search<'_>) -> Result<Vec<Process>> {
     let found = scan::scan(search)?;
     complain(&found, search.selection);
     Ok(found.processes)
-}
-
-/// Returns the number of complaints.
-pub fn complain(found: &scan::Found, selection: &Selection) -> usize {
-    let problems = found.problems.iter().map(|problem| format!("{problem:#}"));
-    let complaints = problems.chain(selection.misses(&found.processes));
-    complaints
-        .inspect(|complaint| eprintln!("accel: {complaint}"))
-        .count()
 }

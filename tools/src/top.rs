@@ -22,9 +22,9 @@ use ratatui::termion::screen::IntoAlternateScreen;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
-use crate::stats::scan::{Search, scan};
-use crate::stats::selection::Selection;
-use crate::stats::{chosen_directory, parse_seconds};
+use crate::reading::scan::{Search, scan};
+use crate::reading::selection::Selection;
+use crate::reading::{chosen_directory, parse_seconds};
 use model::Model;
 
 const PAGE_ROWS: isize = 10;

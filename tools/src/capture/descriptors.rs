@@ -9,7 +9,7 @@ use etherparse::{LaxNetSlice, LaxSlicedPacket, TransportSlice};
 use sockaccel_core::ring::capture::format::{Record, Request, kind};
 use sockaccel_core::stats::Protocol;
 
-use crate::stats::decode::{self, Since};
+use crate::reading::decode::{self, Since};
 
 /// The set starts afresh at this size, and so forgets the sockets that have closed.
 const MOST_SOCKETS: usize = 1 << 17;

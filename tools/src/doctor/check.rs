@@ -6,7 +6,7 @@ use serde::Serialize;
 use sockaccel_core::stats::Reason;
 
 use super::trial_log;
-use crate::stats::page::Page;
+use crate::page::Page;
 
 /// Puts the lines under a check in line with its finding.
 const INDENT: &str = "                   ";

@@ -13,7 +13,7 @@ use sockaccel_core::sys::network::{Interface, InterfaceKind};
 use super::check::Verdict::{No, Off, Partly, Yes};
 use super::check::{Check, Role, Section, Topic, quoted};
 use super::{machine, privileges};
-use crate::stats::page::counted;
+use crate::page::counted;
 
 const XDP: Topic = Topic("xdp", Role::Ring);
 const VERBS: Topic = Topic("verbs", Role::Ring);

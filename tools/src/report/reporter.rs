@@ -24,8 +24,8 @@ use tempfile::TempDir;
 
 use super::Report;
 use crate::detached;
-use crate::stats::decode::{self, Since};
-use crate::stats::page::counted;
+use crate::page::counted;
+use crate::reading::decode::{self, Since};
 
 /// How often the files of ended processes are summed up and removed.
 const ROUND: Timespec = Timespec {

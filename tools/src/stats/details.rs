@@ -5,8 +5,9 @@ use std::net::SocketAddr;
 use sockaccel_core::stats::SocketCounter::{self, *};
 use sockaccel_core::stats::{Counter, ProcessCounter, WaitCounter};
 
-use super::page::{Page, bytes, counted, drops, flow, flow_of, ring_name, share};
-use super::snapshot::{Counters, Process, Socket};
+use crate::page::{Page, bytes, counted, share};
+use crate::reading::snapshot::{Counters, Process, Socket};
+use crate::reading::words::{drops, flow, flow_of, ring_name};
 
 const INDENT: &str = "    ";
 

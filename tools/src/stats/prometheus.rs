@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use sockaccel_core::stats::Counter;
 
-use super::snapshot::{Counters, Process};
+use crate::reading::snapshot::{Counters, Process};
 
 /// The samples of a metric have to stand together, so they are gathered by its name and type.
 #[derive(Default)]

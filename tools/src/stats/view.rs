@@ -2,8 +2,9 @@
 
 use sockaccel_core::stats::{ProcessCounter, RingCounter, SocketCounter};
 
-use super::page::{Page, bytes, counted, drops, flow, name_of, ring_name, ring_troubles};
-use super::snapshot::{Counters, Process, Ring};
+use crate::page::{Page, bytes, counted};
+use crate::reading::snapshot::{Counters, Process, Ring};
+use crate::reading::words::{drops, flow, name_of, ring_name, ring_troubles};
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum View {

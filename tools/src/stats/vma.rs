@@ -8,9 +8,10 @@ use std::time::Duration;
 use clap::{Parser, value_parser};
 use log::LevelFilter;
 
-use super::selection::{Selection, parse_descriptors};
+use super::Args;
 use super::view::View;
-use super::{Args, parse_seconds, setting};
+use crate::reading::selection::{Selection, parse_descriptors};
+use crate::reading::{parse_seconds, setting};
 
 const NAME: &str = "vma_stats";
 const VIEWS: [View; 5] = [

@@ -7,9 +7,9 @@ use std::time::Instant;
 use ratatui::widgets::TableState;
 use sockaccel_core::stats::ProcessCounter;
 
-use crate::stats::changes;
-use crate::stats::selection::Selection;
-use crate::stats::snapshot::{Process, Socket};
+use crate::reading::changes;
+use crate::reading::selection::Selection;
+use crate::reading::snapshot::{Process, Socket};
 
 const LONGEST_HISTORY: usize = 256;
 pub const TREND_READINGS: usize = 8;

@@ -12,8 +12,9 @@ use sockaccel_core::stats::SocketCounter::{
 };
 
 use super::model::{Flow, History, Model, TREND_READINGS};
-use crate::stats::page::{bytes, counted, drops, flow, name_of, share};
-use crate::stats::snapshot::Process;
+use crate::page::{bytes, counted, share};
+use crate::reading::snapshot::Process;
+use crate::reading::words::{drops, flow, name_of};
 
 const NO_FLOWS: &str = "No accelerated process has a socket. Start one with `accel run PROGRAM`.";
 const RING: Color = Color::Green;

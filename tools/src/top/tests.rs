@@ -6,8 +6,8 @@ use sockaccel_core::stats::{Counter, Reason, SocketCounter};
 
 use super::model::Model;
 use super::screen::draw;
-use crate::stats::selection::Selection;
-use crate::stats::snapshot::{Counters, Process, Socket};
+use crate::reading::selection::Selection;
+use crate::reading::snapshot::{Counters, Process, Socket};
 
 fn socket(fd: i32, reason: Option<Reason>, counts: &[(SocketCounter, u64)]) -> Socket {
     let mut words = vec![0; SocketCounter::ALL.len()];

@@ -1,11 +1,6 @@
-//! Text for people: a page of a given width, and the words for things.
+//! Text for people: a page of a given width, and amounts in words.
 
-use std::net::SocketAddr;
-
-use sockaccel_core::stats::{Counter, RingCounter};
 use textwrap::{Options, WordSplitter};
-
-use super::snapshot::{Counters, Process, Ring, Socket};
 
 pub struct Page {
     pub text: String,
@@ -57,50 +52,6 @@ impl Page {
             self.line(&format!("{indent}{}", cells.collect::<Vec<_>>().join("  ")));
         }
     }
-}
-
-pub fn name_of(process: &Process) -> String {
-    format!("{} (pid {})", process.command.escape_debug(), process.pid)
-}
-
-pub fn ring_name(ring: &Ring) -> String {
-    let partner = ring.partner_pid.map(|pid| format!(" with pid {pid}"));
-    let interface = (ring.interface.as_ref()).map(|name| format!(" on {}", name.escape_debug()));
-    format!(
-        "{} ring{}",
-        ring.path,
-        partner.or(interface).unwrap_or_default()
-    )
-}
-
-pub fn flow(socket: &Socket) -> String {
-    flow_of(socket.protocol, socket.local, socket.peer)
-}
-
-pub fn flow_of(protocol: &str, local: Option<SocketAddr>, peer: Option<SocketAddr>) -> String {
-    let local = local.map(|local| format!(" {local}")).unwrap_or_default();
-    match peer {
-        Some(peer) => format!("{protocol}{local} to {peer}"),
-        None => format!("{protocol}{local}"),
-    }
-}
-
-pub fn drops<C: Counter>(counters: &Counters<C>) -> Option<String> {
-    let causes: Vec<_> = (counters.drops().filter(|&(_, count)| count > 0))
-        .map(|(cause, count)| format!("{count} dropped ({})", cause.replace('_', " ")))
-        .collect();
-    (!causes.is_empty()).then(|| causes.join(", "))
-}
-
-/// The drops, and each completion error in words.
-pub fn ring_troubles(counters: &Counters<RingCounter>) -> Option<String> {
-    let errors = RingCounter::ALL.iter().filter_map(|&counter| {
-        let count = Some(counters.get(counter)).filter(|&count| count > 0)?;
-        let words = counter.error()?;
-        Some(format!("{} ({words})", counted(count, "completion error")))
-    });
-    let troubles: Vec<_> = drops(counters).into_iter().chain(errors).collect();
-    (!troubles.is_empty()).then(|| troubles.join(", "))
 }
 
 pub fn counted(count: u64, noun: &str) -> String {

@@ -8,17 +8,17 @@ use super::snapshot::Process;
 pub struct Selection {
     /// Select this process; may be repeated
     #[arg(short, long = "pid", value_name = "PID")]
-    pub(super) pids: Vec<u32>,
+    pub pids: Vec<u32>,
     /// Select processes with this file name; may be repeated
     #[arg(short, long = "name", value_name = "NAME")]
-    pub(super) names: Vec<String>,
+    pub names: Vec<String>,
     /// Show only the sockets with these descriptors, as in 3,7-9
     #[arg(short = 's', long = "fd", value_name = "LIST")]
     #[arg(value_delimiter = ',', value_parser = parse_descriptors)]
     pub descriptors: Vec<RangeInclusive<i32>>,
 }
 
-pub(super) fn parse_descriptors(text: &str) -> Result<RangeInclusive<i32>, &'static str> {
+pub fn parse_descriptors(text: &str) -> Result<RangeInclusive<i32>, &'static str> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
     match (first.trim().parse(), last.trim().parse()) {
         (Ok(first), Ok(last)) if first <= last => Ok(first..=last),
