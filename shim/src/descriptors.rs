@@ -180,13 +180,14 @@ pub fn close_range(first: c_uint, last: c_uint, flags: c_int, real: impl Fn() ->
 
 pub fn close_from(first: c_int, real: impl Fn()) {
     let close = |first: c_int, last: c_int| {
-        if last == c_int::MAX {
-            // SAFETY: the program asked for these to be closed.
-            unsafe { crate::table::closefrom(first) };
-        // SAFETY: as above.
-        } else if unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } != 0 {
-            // SAFETY: as above. Kernels before 5.9 close one at a time.
-            (first..=last).for_each(|fd| _ = unsafe { libc::syscall(libc::SYS_close, fd) });
+        // SAFETY: the program asked for these to be closed.
+        unsafe {
+            if last == c_int::MAX {
+                crate::table::closefrom(first);
+            } else if libc::syscall(libc::SYS_close_range, first, last, 0) != 0 {
+                // Kernels before 5.9 close one at a time.
+                (first..=last).for_each(|fd| _ = libc::syscall(libc::SYS_close, fd));
+            }
         }
         Ok(())
     };

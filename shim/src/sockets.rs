@@ -19,6 +19,9 @@ use sockaccel_core::wait::transfer;
 use crate::abi::{from_c, note, then_note, to_c};
 use crate::descriptors;
 
+const SIOCGSTAMP: c_ulong = 0x8906;
+const SIOCGSTAMPNS: c_ulong = 0x8907;
+
 pub fn socket(family: c_int, kind: c_int, protocol: c_int, real: impl Fn() -> c_int) -> c_int {
     then_note(real(), |critical, fd| {
         lifecycle::created(critical, fd, family, kind, protocol)
@@ -142,8 +145,8 @@ pub unsafe fn ioctl(
     match c_ulong::from(request as u32) {
         libc::FIONBIO => change(fd, Change::Blocking, real),
         libc::FIOASYNC => change(fd, Change::Delivery, real),
-        // SIOCGSTAMP and SIOCGSTAMPNS ask about the kernel's last datagram.
-        0x8906 | 0x8907 if table::is_udp(fd) => {
+        // These ask about the kernel's last datagram.
+        SIOCGSTAMP | SIOCGSTAMPNS if table::is_udp(fd) => {
             descriptors::hand_over(fd, Reason::UnservedCall, real)
         }
         libc::FIONCLEX => descriptors::keep_across_exec(fd, real),
@@ -164,12 +167,9 @@ pub unsafe fn ioctl(
             let Some(unread) = note(|critical| control::unread(critical, fd, on_kernel)) else {
                 return real();
             };
-            // SAFETY: as above.
-            to_c(
-                unread
-                    .map(|unread| unsafe { count.write_unaligned(unread as c_int) })
-                    .map(|()| 0),
-            )
+            // SAFETY: the program passes an int to be written.
+            let report = |&unread: &usize| unsafe { count.write_unaligned(unread as c_int) };
+            to_c(unread.inspect(report).map(|_| 0))
         }
         _ => real(),
     }
