@@ -6,6 +6,7 @@
 # Under CI=true it installs what it needs. Elsewhere it installs nothing, and may skip.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+source tests/common.sh
 
 packages=(busybox-static ibverbs-providers kmod librdmacm1)
 
@@ -42,8 +43,6 @@ case ${1-} in
 *) names=$* ;;
 esac
 
-target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
-: "${RING_BUILD:=$target/release}"
 commands='status=0' rdma_tests=()
 for name in $names; do
     if [[ $name != verbs ]]; then
@@ -62,12 +61,9 @@ for name in $names; do
 done
 
 if ((${#rdma_tests[@]} > 0)); then
-    program=$target/rdma-scenarios
     # The ring's librdmacm has to find the ibv_modify_qp of streams.c.
-    [[ -x $program && ! $(find tests/{rdma,scenarios} -name '*.[ch]' -newer "$program") ]] ||
-        cc -O1 -pthread -Wall -Wextra ${CI:+-Werror} -Wl,--export-dynamic-symbol=ibv_modify_qp \
-            -o "$program" tests/{rdma,scenarios}/*.c \
-            tests/scenarios/support/{flow,main,peer,registry,sets,system,tasks,transcript}.c
+    compile rdma-scenarios -Wl,--export-dynamic-symbol=ibv_modify_qp tests/{rdma,scenarios}/*.c \
+        tests/scenarios/support/{flow,main}.c
     commands+="
         tests/rdma/network.sh &&
             tests/rdma/suite.sh ${RING_BUILD@Q} ${program@Q} ${rdma_tests[*]@Q} || status=1"

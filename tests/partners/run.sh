@@ -3,12 +3,7 @@
 # usage: tests/partners/run.sh NAME epoll|threads
 set -euo pipefail
 cd "$(dirname "$0")/../.."
+source tests/common.sh
 
-target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
-program=$target/partners
-if [[ ! -x $program || $(find tests/{partners,scenarios} -newer "$program") ]]; then
-    mkdir -p "$target"
-    cc -O1 -g -pthread -Wall -Wextra -no-pie -o "$program" tests/partners/*.c \
-        tests/scenarios/support/{flow,loopback,peer,registry,sets,system,tasks,transcript}.c
-fi
-PATH=${RING_BUILD:-$target/release}:$PATH exec tests/ring-hosts.sh local "$program" "$@"
+compile partners -no-pie tests/partners/*.c tests/scenarios/support/{flow,loopback}.c
+become_hosts local "$program" "$@"

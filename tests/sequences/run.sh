@@ -3,9 +3,8 @@
 # usage: tests/sequences/run.sh [--linux | --strace] RING tcp|udp SEED|FIRST-LAST
 set -euo pipefail
 cd "$(dirname "$0")/../.."
+source tests/common.sh
 
-target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
-: "${RING_BUILD:=$target/release}"
 launcher=("$RING_BUILD/accel" run)
 case ${1-} in
 --linux) launcher=(env) && shift ;;
@@ -13,16 +12,7 @@ case ${1-} in
 esac
 (($# == 3)) || { sed -n '3s/^# //p' tests/sequences/run.sh >&2 && exit 2; }
 
-program=$target/sequences
-if [[ ! -x $program || $(find tests/{rings,scenarios,sequences} -newer "$program") ]]; then
-    mkdir -p "$target"
-    cc -O1 -g -pthread -Wall -Wextra -no-pie -o "$program" tests/sequences/*.c tests/rings/support/*.c \
-        tests/scenarios/support/{flow,loopback,peer,registry,sets,system,tasks,transcript}.c
-fi
-if [[ $1 == model ]]; then
-    export RING_MODEL_NIC=$target/model-nic
-    tests/model-nic/build.sh "$RING_MODEL_NIC"
-fi
+compile sequences -no-pie tests/{sequences,rings/support}/*.c tests/scenarios/support/{flow,loopback}.c
 # With the default, each give-back from a NIC ring doubles the wait for the next borrow.
 export ACCEL_BORROW_AFTER=${ACCEL_BORROW_AFTER-0} ACCEL_BORROW_BULK=1 SEQUENCE_SEEDS=$3
-PATH=$RING_BUILD:$PATH exec tests/ring-hosts.sh "$1" "${launcher[@]}" "$program" "$2"
+become_hosts "$1" "${launcher[@]}" "$program" "$2"

@@ -3,6 +3,8 @@
 mod host;
 mod process;
 mod ring_hosts;
+mod skipping;
+mod snmp;
 mod stats;
 
 use std::path::PathBuf;
@@ -10,8 +12,10 @@ use std::time::{Duration, Instant};
 
 pub use host::Host;
 pub use process::{Output, Process};
-pub use ring_hosts::{MODEL_NIC, Suite, can_use_nic_rings, is_root, ring_hosts};
-pub use stats::{Stats, TcpCounters};
+pub use ring_hosts::{MODEL_NIC, Suite, ring_hosts};
+pub use skipping::{can_use_nic_rings, is_root, skip};
+pub use snmp::TcpCounters;
+pub use stats::Stats;
 
 /// The longest that any one step may take. Only a hang reaches it.
 const TIME_LIMIT: Duration = Duration::from_secs(120);
@@ -30,6 +34,10 @@ pub fn library() -> PathBuf {
 
 pub fn accel() -> PathBuf {
     release_file("accel")
+}
+
+pub fn path_with_accel() -> String {
+    format!("{}:{SYSTEM_PATH}", accel().parent().unwrap().display())
 }
 
 fn release_file(name: &str) -> PathBuf {

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use tempfile::TempDir;
 
-use crate::{Process, SYSTEM_PATH, TIME_LIMIT, accel, library};
+use crate::{Process, SYSTEM_PATH, TIME_LIMIT, library, path_with_accel};
 
 const TESTS: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -15,26 +15,6 @@ pub static MODEL_NIC: LazyLock<&str> = LazyLock::new(|| {
     Process::run(Command::new(format!("{TESTS}/model-nic/build.sh")).arg(directory));
     directory
 });
-
-/// Says why not, if so.
-pub fn can_use_nic_rings() -> bool {
-    is_root("AF_XDP and the model NIC load eBPF programs, which takes root")
-}
-
-/// If not, says that the test is skipped for `reason`.
-pub fn is_root(reason: &str) -> bool {
-    let is_root = rustix::process::geteuid().is_root();
-    if !is_root {
-        assert!(
-            !std::env::var("CI").is_ok_and(|ci| ci == "true"),
-            "{reason}"
-        );
-        // The test harness would hide what `eprintln!` prints.
-        let line = format!("skipped: {reason}\n");
-        rustix::io::write(std::io::stderr(), line.as_bytes()).unwrap();
-    }
-    is_root
-}
 
 /// Takes the command to run on the host as further arguments.
 pub fn ring_hosts(ring: &str, directory: &TempDir) -> Command {
@@ -61,8 +41,7 @@ impl Suite {
         command.envs(self.settings.iter().copied());
         command.env("RING_HANG_SECONDS", (TIME_LIMIT.as_secs() - 5).to_string());
         if is_accelerated {
-            let path = format!("{}:{SYSTEM_PATH}", accel().parent().unwrap().display());
-            command.env("PATH", path);
+            command.env("PATH", path_with_accel());
             match name.ends_with("_under_a_bare_preload") {
                 true => command.args(["env", &format!("LD_PRELOAD={}", library().display())]),
                 false => command.args(["accel", "run"]),

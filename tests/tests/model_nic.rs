@@ -4,15 +4,13 @@ use std::env;
 use std::fs;
 use std::process::Command;
 
-use sockaccel_tests::{Host, Process};
+use sockaccel_tests::{Host, Process, can_use_nic_rings};
 
 const MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/model-nic");
 
 #[test]
 fn moves_frames_and_catches_misuse() {
-    if !rustix::process::geteuid().is_root() {
-        assert!(env::var_os("CI").is_none(), "the model NIC needs root");
-        eprintln!("skipped: the model NIC needs root");
+    if !can_use_nic_rings() {
         return;
     }
     let host = Host::create();
