@@ -194,8 +194,8 @@ pub static SETTINGS: &[Setting] = &[
         fallback: Some("VMA_THREAD_MODE"),
         default: Some("0"),
         range: "0 or 1",
-        help: "Promises that the program has one thread. It changes nothing: without the locks, \
-               no benchmark moved by more than its noise.",
+        help: "Promises that the program has one thread. It changes nothing: the locks are \
+               always taken.",
         store: Store::Parsed(|_, text| switch(text).map(drop)),
     },
     Setting {
