@@ -94,7 +94,7 @@ fn after_panic<R: Copy>(
 }
 
 /// Runs code that libc calls other than through the table. After a panic it gets one more try.
-pub fn unhooked(work: impl Fn() + Copy) {
+pub fn unhooked(work: &dyn Fn()) {
     panic::contain(work).or_else(|| panic::contain(work));
 }
 
@@ -169,6 +169,7 @@ macro_rules! hooks {
     (@function $name:ident ($($argument:ident: $type:ty),*) -> $result:ty, $concerns_us:expr,
         $shortcut:tt => |$real:ident| $handler:expr) => {
         #[unsafe(no_mangle)]
+        #[unsafe(link_section = ".text.hooks")]
         #[allow(clippy::unused_unit, reason = "results vary")]
         pub unsafe extern "C-unwind" fn $name($($argument: $type),*) -> $result {
             type Real = unsafe extern "C-unwind" fn($($type),*) -> $result;
@@ -230,7 +231,7 @@ macro_rules! hooks {
         unsafe extern "C" fn $name() {
             extern "C" fn prepare(first: c_long) -> *mut c_void {
                 let before: fn(c_long) = $before;
-                crate::hook::unhooked(|| before(first));
+                crate::hook::unhooked(&|| before(first));
                 next::$name.address()
             }
             // Keeps every argument register, and the count of vector arguments in rax.

@@ -15,7 +15,7 @@ use crate::hook::unhooked;
 pub extern "C" fn start() {
     crate::table::look_up_all();
     register_fork_handlers(|| 0);
-    unhooked(|| _ = note(process::start));
+    unhooked(&|| _ = note(process::start));
 }
 
 /// Ours go in before any others, so that they run innermost: the others may use sockets, or wait
@@ -23,13 +23,13 @@ pub extern "C" fn start() {
 pub fn register_fork_handlers(real: impl Fn() -> c_int) -> c_int {
     static REGISTERED: AtomicBool = AtomicBool::new(false);
     extern "C" fn prepare() {
-        unhooked(process::before_fork);
+        unhooked(&process::before_fork);
     }
     extern "C" fn parent() {
-        unhooked(process::after_fork_in_parent);
+        unhooked(&process::after_fork_in_parent);
     }
     extern "C" fn child() {
-        unhooked(process::after_fork_in_child);
+        unhooked(&process::after_fork_in_child);
     }
     if !REGISTERED.swap(true, Ordering::Relaxed) {
         // SAFETY: they are functions of a library that is never unloaded.
@@ -39,7 +39,7 @@ pub fn register_fork_handlers(real: impl Fn() -> c_int) -> c_int {
 }
 
 pub extern "C" fn exiting() {
-    unhooked(|| _ = note(process::exiting));
+    unhooked(&|| _ = note(process::exiting));
 }
 
 pub fn exit(real: impl Fn()) {

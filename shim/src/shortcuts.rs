@@ -80,9 +80,10 @@ pub unsafe fn send_to(
     unsafe {
         if !table::is_udp(fd) {
             let is_plain = address_len as usize <= size_of::<libc::sockaddr_storage>();
-            return is_plain
-                .then(|| shortcut::send_stream(fd, payload, flags))?
-                .map(to_c);
+            return match is_plain {
+                true => shortcut::send_stream(fd, payload, flags).map(to_c),
+                false => None,
+            };
         }
         let address = match address.is_null() {
             true => None,

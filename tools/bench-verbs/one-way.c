@@ -1,6 +1,7 @@
 /* Sends or receives 64-byte messages on the host that ring-hosts.sh made. The same thread plays the
- * peer, past the hooks, so that no call of the host's ever has to wait. Prints the nanoseconds of a
- * bare system call.
+ * peer, past the hooks, so that no call of the host's ever has to wait. The host's calls come in
+ * runs while the model NIC holds its wire, and each has one frame to post or one completion to take.
+ * Prints the nanoseconds of a bare system call.
  * usage: one-way tcp|udp send|recv MESSAGES */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -17,10 +18,11 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MESSAGE = 64, WARM_UP = 1000, BARE_CALLS = 1000000 };
+enum { MESSAGE = 64, RUN = 200, WARM_UP = 1000, BARE_CALLS = 1000000 };
 
 static char message[MESSAGE];
 static long (*unhooked)(long, ...);
+static void (*hold)(void), (*admit)(void), (*release)(void);
 static int host, peer;
 
 static long must(long result) {
@@ -52,14 +54,37 @@ static void open_flow(int type) {
     }
 }
 
-static void pass_outward(void) {
+static void exchange(void) {
     must(send(host, message, MESSAGE, 0));
     must(unhooked(SYS_read, peer, message, MESSAGE));
-}
-
-static void pass_inward(void) {
     must(unhooked(SYS_write, peer, message, MESSAGE));
     must(recv(host, message, MESSAGE, 0));
+}
+
+static void run_outward(void) {
+    hold();
+    for (int i = 0; i < RUN; i++) {
+        admit();
+        must(send(host, message, MESSAGE, 0));
+    }
+    release();
+    for (int i = 0; i < RUN; i++)
+        must(unhooked(SYS_recvfrom, peer, message, MESSAGE, MSG_WAITALL, NULL, NULL));
+}
+
+static void run_inward(void) {
+    for (int i = 0; i < RUN; i++)
+        must(unhooked(SYS_write, peer, message, MESSAGE));
+    hold();
+    for (int i = 0; i < RUN; i++) {
+        admit();
+        /* A frame that the kernel delivered late has not been taken in. */
+        if (recv(host, message, MESSAGE, MSG_DONTWAIT) < 0) {
+            release();
+            must(recv(host, message, MESSAGE, 0));
+        }
+    }
+    release();
 }
 
 static double nanoseconds(void) {
@@ -74,13 +99,15 @@ int main(int count, char **arguments) {
     unhooked = dlsym(dlopen("libc.so.6", RTLD_NOW), "syscall");
     open_flow(strcmp(arguments[1], "tcp") == 0 ? SOCK_STREAM : SOCK_DGRAM);
     for (int trip = 0; trip < WARM_UP; trip++) {
-        pass_outward();
-        pass_inward();
+        exchange();
         usleep(100);
     }
+    void *model = dlopen("libibverbs.so.1", RTLD_NOW);
+    hold = dlsym(model, "model_hold"), admit = dlsym(model, "model_admit");
+    release = dlsym(model, "model_release");
     bool sends = strcmp(arguments[2], "send") == 0;
-    for (long left = atol(arguments[3]); left > 0; left--)
-        sends ? pass_outward() : pass_inward();
+    for (long left = atol(arguments[3]); left > 0; left -= RUN)
+        sends ? run_outward() : run_inward();
 
     double start = nanoseconds();
     for (int call = 0; call < BARE_CALLS; call++)

@@ -100,6 +100,7 @@ fn assert_complete(report: &Value) {
         ("lone-peer", "k/s", &two, &latency),
         ("one-core", "k/s", &two, &latency),
         ("crowd", "k/s", &two, &latency),
+        ("epoll-crowd", "k/s", &two, &latency),
         ("beside-job", "k/s", &two, &latency),
         ("idle", "%", &two, &["segments_per_message"]),
         ("trickle", "%", &two, &["segments_per_message"]),

@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use super::datagram::{self, Envelope, Queue, Queued};
 use super::local::LocalRing;
 use super::mailbox::Lane;
+use super::nap::Nap;
 use super::partner::PartnerRing;
 use super::queue::{Cursors, QueueError, Reader, ReaderPhase, Writer, WriterPhase};
 use super::queues::Queues;
@@ -206,7 +207,7 @@ impl Channel {
     }
 
     /// [`Self::is_writable`] for the sender, who may also remember what it finds.
-    #[inline]
+    #[inline(always)]
     pub fn has_room(&self) -> bool {
         self.writer.has_room(self.outgoing())
     }
@@ -245,7 +246,11 @@ impl Channel {
     #[inline]
     pub fn prefetch(&self) {
         let offset = self.reader.next_offset();
-        prefetch::to_read(self.bytes(!self.side, offset..offset).cast());
+        let next = self.bytes(!self.side, offset..offset).cast::<u8>();
+        prefetch::to_read(next);
+        if self.queues.has_slack() {
+            prefetch::to_read(next.wrapping_add(size_of::<Envelope>()));
+        }
     }
 
     /// Takes from the reader's core the memory that later sends will fill, so that their fences
@@ -295,7 +300,10 @@ impl Channel {
     fn publish(&self, len: usize) {
         self.writer.publish(self.outgoing(), len);
         match &self.remote {
-            None => self.wake_partner(self.outgoing().take_awaiting_bytes()),
+            None => {
+                self.end_partners_naps();
+                self.wake_partner(self.outgoing().take_awaiting_bytes());
+            }
             Some(remote) => remote.sent(len),
         }
         self.prepare_later_sends();
@@ -401,6 +409,29 @@ impl Channel {
         }
     }
 
+    #[inline(always)]
+    fn end_partners_naps(&self) {
+        if self.outgoing().nap().disarm() {
+            self.wake_nappers();
+        }
+    }
+
+    #[inline(never)]
+    fn wake_nappers(&self) {
+        if let PartnerRing::Local(ring) = &self.ring {
+            ring.end_naps(self.outgoing().nap());
+        }
+    }
+
+    /// Asks to be woken from a nap by the next bytes or change. The caller looks for them first.
+    /// Gives `None` if the partner cannot be relied on for that.
+    #[inline]
+    pub fn prepare_nap(&self) -> Option<Nap<'_>> {
+        let is_served = self.remote.is_none() && self.incoming().writer_ends_naps();
+        let nap = is_served.then(|| self.incoming().nap().arm())?;
+        (self.partner_reading() == ReaderPhase::Inviting).then_some(nap)
+    }
+
     pub fn await_bytes(&self, lane: Lane) {
         self.incoming().await_bytes(lane);
     }
@@ -412,6 +443,9 @@ impl Channel {
     /// Wakes this process's waiters, after a change that was not the partner's doing.
     pub fn wake_own(&self) {
         fence(SeqCst);
+        if self.incoming().nap().disarm() {
+            self.incoming().nap().wake();
+        }
         let lanes = self.incoming().take_awaiting_bytes() | self.outgoing().take_awaiting_room();
         if lanes != 0 {
             self.ring.wake_own(self.index(), lanes);
@@ -429,6 +463,7 @@ impl Channel {
     pub fn close(&self, reading: ReaderPhase) {
         self.outgoing().set_writer_phase(WriterPhase::Closed);
         self.incoming().set_reader_phase(reading);
+        self.end_partners_naps();
         if let Some((ring, index)) = self.local_partner() {
             ring.ask_for_attention(index);
         }
@@ -458,7 +493,7 @@ impl Channel {
     }
 
     /// As on Linux, the sender does not learn of a drop.
-    #[inline]
+    #[inline(always)]
     pub fn send_datagram(
         &self,
         mut envelope: Envelope,

@@ -19,6 +19,7 @@ pub mod local;
 #[cfg(all(test, loom))]
 mod loom_tests;
 mod mailbox;
+mod nap;
 pub mod nic;
 pub mod nic_device;
 mod partner;

@@ -10,6 +10,7 @@ use std::sync::atomic::AtomicU64 as Private;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 
 use super::mailbox::{Lane, Lanes};
+use super::nap::NapWord;
 use super::shared::{AtomicU64, fence};
 use crate::sys::mapping::PAGE;
 
@@ -68,6 +69,8 @@ struct Written {
     kernel_bytes: AtomicU64,
     /// Datagrams that did not fit.
     drops: AtomicU64,
+    /// The first release of this protocol version leaves it 0, and ends no nap.
+    ends_naps: AtomicU64,
 }
 
 #[derive(Default)]
@@ -88,6 +91,7 @@ struct Requests {
     wants_time: AtomicU64,
     awaiting_bytes: Lanes,
     awaiting_room: Lanes,
+    nap: NapWord,
 }
 
 impl Cursors {
@@ -122,6 +126,7 @@ impl Cursors {
     }
 
     pub fn open_after(&self, kernel_bytes: u64) {
+        self.written.ends_naps.store(1, Relaxed);
         self.written.kernel_bytes.store(kernel_bytes + 1, Release);
         self.set_writer_phase(WriterPhase::Open);
     }
@@ -157,6 +162,16 @@ impl Cursors {
     #[inline]
     pub fn drops(&self) -> u64 {
         self.written.drops.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn writer_ends_naps(&self) -> bool {
+        self.written.ends_naps.load(Relaxed) != 0
+    }
+
+    #[inline]
+    pub fn nap(&self) -> &NapWord {
+        &self.requests.nap
     }
 
     pub fn await_bytes(&self, lane: Lane) {
@@ -249,7 +264,7 @@ impl Writer {
         is_roomy(self.used(), self.capacity) || is_roomy(used_now(), self.capacity)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_room(&self, cursors: &Cursors) -> bool {
         let is_roomy = || is_roomy(self.used(), self.capacity);
         is_roomy() || self.refresh_head(cursors).is_ok() && is_roomy()

@@ -61,6 +61,12 @@ impl Borrow {
             && !self.link.has_kernel_news()
     }
 
+    /// Whether, besides, all that is left to receive comes through the ring.
+    #[inline(always)]
+    pub fn receives_steadily(&self) -> bool {
+        self.inflow == Inflow::Ring && self.draining.is_none() && self.is_steady()
+    }
+
     /// Whether a program that polls the empty queue is due to have the kernel socket looked at.
     #[inline]
     pub fn is_kernel_check_due(&self) -> bool {

@@ -38,7 +38,7 @@ mod take_back;
 mod transfer;
 
 pub use carrier::Rings;
-pub use link::AnyLink;
+pub use link::{AnyLink, Link};
 pub use pool::{Handle, Locked};
 pub use receive::Receive;
 pub use send::{FileSource, Send, Source};

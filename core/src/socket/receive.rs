@@ -8,7 +8,7 @@ use super::transfer::{Attempt, Shortcut, Transfer};
 use crate::config;
 use crate::ring::QueueError;
 use crate::stats::Reason;
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{self, Buffers};
 use crate::sys::{Errno, Result};
 
 const SERVED_FLAGS: c_int = libc::MSG_DONTWAIT
@@ -279,14 +279,11 @@ impl Socket {
     ) -> Shortcut {
         let borrow = match &self.stage {
             _ if self.kept_error.is_some() || buffer.is_empty() => return Shortcut::Closed,
-            Stage::Borrowed(borrow) if borrow.inflow == Inflow::Ring && borrow.is_steady() => {
-                borrow
-            }
+            Stage::Borrowed(borrow) if borrow.receives_steadily() => borrow,
+            // SAFETY: the caller vouches for it.
+            Stage::OnNic(_) if !wants_all => return unsafe { self.receive_from_nic(buffer) },
             _ => return Shortcut::Closed,
         };
-        if borrow.draining.is_some() {
-            return Shortcut::Closed;
-        }
         // SAFETY: the caller vouches for it.
         match unsafe { borrow.link.channel.receive_whole(buffer, wants_all) } {
             Some(0) => Shortcut::Empty,
@@ -295,6 +292,24 @@ impl Socket {
                 Shortcut::Moved(len)
             }
             None => Shortcut::Closed,
+        }
+    }
+
+    /// # Safety
+    /// `buffer` must be writable.
+    #[inline(never)]
+    unsafe fn receive_from_nic(&mut self, buffer: *mut [u8]) -> Shortcut {
+        self.review_nic();
+        let list = buffers::entry(buffer);
+        // SAFETY: the caller vouches for it.
+        let Some(buffers) = (unsafe { Buffers::new(&list, 1) }) else {
+            return Shortcut::Closed;
+        };
+        let mut receive = Receive::new(buffers, 0);
+        match (receive.read_nic(self), receive.filled()) {
+            (Step::Dry(_), 0) => Shortcut::Empty,
+            (_, 0) => Shortcut::Closed,
+            (_, len) => Shortcut::Moved(len),
         }
     }
 

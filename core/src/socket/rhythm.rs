@@ -1,5 +1,8 @@
 //! How a socket is being used, which decides how best to wait for it.
 
+use std::sync::Arc;
+
+use super::link::Link;
 use super::state::{Direction, Socket};
 use crate::ring::local::Channel;
 use crate::sys::critical::Critical;
@@ -35,6 +38,13 @@ impl Rhythm {
 }
 
 impl Socket {
+    /// The link that a receive can nap on: nothing is expected of its kernel socket.
+    #[inline]
+    pub fn napping_link(&self) -> Option<Arc<Link<Channel>>> {
+        let borrow = self.borrow().filter(|borrow| borrow.receives_steadily())?;
+        Some(Arc::clone(&borrow.link))
+    }
+
     /// The channel that it reads from, if there is just one and its partner is on this host.
     #[inline]
     pub fn sole_local_channel(&self) -> Option<&Channel> {

@@ -10,7 +10,7 @@ use super::transfer::{Attempt, Shortcut, Transfer};
 use crate::ring::nic::LARGEST_BURST;
 use crate::ring::{QueueError, ReaderPhase};
 use crate::stats::Reason;
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::{self, Buffers};
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::{Errno, Result, clock, file};
 
@@ -154,32 +154,35 @@ impl<S: Source> Send<S> {
     #[inline]
     fn write_nic(&mut self, socket: &mut Socket) -> Option<Attempt> {
         let (link, wanted) = (&socket.nic_borrow()?.link, self.source.remaining());
-        // A small write goes in whole or not at all, so that those of several threads do not mix.
-        let least = if wanted <= LARGEST_BURST.min(socket.nic_send_buffer() / 4) {
+        let least = if wanted <= socket.largest_whole_nic_send() {
             wanted
         } else {
             0
         };
         let (mut has_run_dry, mut source_failed) = (false, false);
-        let written = socket.connection()?.adjust(|engine| {
-            let space = engine.send_space(wanted.min(link.channel.unsent_room(engine)));
-            let fits = space[0].len() + space[1].len() >= least;
-            let mut len = 0;
-            for target in space
-                .into_iter()
-                .filter(|target| fits && !target.is_empty())
-            {
-                // SAFETY: it is a slice, and the two have at most the length asked for.
-                let filled = unsafe { self.source.fill(target) };
-                len += filled.unwrap_or(0);
-                (has_run_dry, source_failed) = (filled != Ok(target.len()), filled.is_err());
-                if has_run_dry {
-                    break;
+        let now = clock::monotonic();
+        let written = socket.connection()?.adjust_at(
+            || now,
+            |engine| {
+                let space = engine.send_space(wanted.min(link.channel.unsent_room(engine)));
+                let fits = space[0].len() + space[1].len() >= least;
+                let mut len = 0;
+                for target in space
+                    .into_iter()
+                    .filter(|target| fits && !target.is_empty())
+                {
+                    // SAFETY: it is a slice, and the two have at most the length asked for.
+                    let filled = unsafe { self.source.fill(target) };
+                    len += filled.unwrap_or(0);
+                    (has_run_dry, source_failed) = (filled != Ok(target.len()), filled.is_err());
+                    if has_run_dry {
+                        break;
+                    }
                 }
-            }
-            engine.commit(len, self.flags & libc::MSG_MORE != 0, clock::monotonic());
-            len
-        })?;
+                engine.commit(len, self.flags & libc::MSG_MORE != 0, now);
+                len
+            },
+        )?;
         // Another thread may have taken ACKs since, and a short send is still owed its edge.
         if written < wanted && !has_run_dry || !link.channel.is_writable() {
             link.note_congestion();
@@ -276,7 +279,8 @@ impl Socket {
     #[inline(always)]
     pub unsafe fn send_stream_at_once(&mut self, payload: *const [u8]) -> Shortcut {
         let Some(borrow) = self.borrow().filter(|borrow| borrow.is_steady()) else {
-            return Shortcut::Closed;
+            // SAFETY: the caller vouches for it.
+            return unsafe { self.send_on_nic(payload) }.map_or(Shortcut::Closed, Shortcut::Moved);
         };
         // SAFETY: the caller vouches for it.
         if !unsafe { borrow.link.channel.send_whole(payload) } {
@@ -285,6 +289,27 @@ impl Socket {
         self.count_on_ring(Direction::Send, payload.len());
         self.review_send(Ok(Some(payload.len())));
         Shortcut::Moved(payload.len())
+    }
+
+    /// # Safety
+    /// `payload` must be readable.
+    #[inline(never)]
+    unsafe fn send_on_nic(&mut self, payload: *const [u8]) -> Option<usize> {
+        if payload.len() > self.largest_whole_nic_send() {
+            return None;
+        }
+        self.review_nic();
+        let list = buffers::entry(payload);
+        // SAFETY: the caller vouches for it.
+        let mut send = Send::new(unsafe { Buffers::new(&list, 1) }?, 0);
+        send.write_nic(self);
+        (send.sent > 0).then_some(send.sent)
+    }
+
+    /// A small write goes in whole or not at all, so that those of several threads do not mix.
+    #[inline]
+    fn largest_whole_nic_send(&self) -> usize {
+        LARGEST_BURST.min(self.nic_send_buffer() / 4)
     }
 
     /// Acts on how the last piece of a send has left the queue.

@@ -91,7 +91,7 @@ impl Socket {
             Some(state) => !state.lookout.is_due(Moment::now()),
             None => self
                 .borrow()
-                .is_some_and(|borrow| !borrow.is_kernel_check_due()),
+                .is_none_or(|borrow| !borrow.is_kernel_check_due()),
         }
     }
 

@@ -18,6 +18,14 @@ pub fn is_plausible(start: *const c_void) -> bool {
     (1..1 << 56).contains(&start.addr())
 }
 
+#[inline]
+pub fn entry(bytes: *const [u8]) -> iovec {
+    iovec {
+        iov_base: bytes.cast_mut().cast(),
+        iov_len: bytes.len(),
+    }
+}
+
 /// A position in a list of buffers.
 #[derive(Clone, Copy)]
 pub struct Buffers<'a> {

@@ -12,6 +12,7 @@ mod fault_switch;
 pub mod file;
 pub mod fork_family;
 pub mod fork_guard;
+pub mod futex;
 pub mod kernel_socket;
 pub mod lifeline;
 pub mod mapping;

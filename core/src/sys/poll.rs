@@ -1,6 +1,6 @@
 //! The kernel's poll and epoll.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_long};
 use std::os::fd::RawFd;
 use std::time::Duration;
 
@@ -52,17 +52,27 @@ pub fn is_readable(fd: RawFd) -> bool {
 
 /// Polls for at most `limit`. A signal that is held back ends it, with 0 or EINTR, and
 /// pthread_cancel unwinds from it.
+#[inline]
+pub fn sleep(critical: &Critical, entries: &mut [PollFd], limit: Duration) -> Result<usize> {
+    let limit = input(critical.sleep_limit(limit));
+    // SAFETY: the kernel writes within `entries` and the limit.
+    unsafe { cancellably(libc::SYS_ppoll, [output(entries), entries.len(), limit, 0]) }
+}
+
+/// Makes a system call that pthread_cancel unwinds from.
+///
+/// # Safety
+/// The arguments must be valid for the call.
 // Cancellation strikes at any instruction here, so this frame must have nothing to drop.
 #[inline(never)]
-pub fn sleep(critical: &Critical, entries: &mut [PollFd], limit: Duration) -> Result<usize> {
+pub(super) unsafe fn cancellably(number: c_long, arguments: [usize; 4]) -> Result<usize> {
     const ASYNCHRONOUS: c_int = 1;
-    let limit = input(critical.sleep_limit(limit));
     let mut previous = 0;
-    // SAFETY: the kernel writes within `entries` and the limit, and nothing else runs while
-    // cancellation is asynchronous.
+    // SAFETY: the caller vouches for the call, and nothing else runs while cancellation is
+    // asynchronous.
     unsafe {
         pthread_setcanceltype(ASYNCHRONOUS, &mut previous);
-        let result = syscall(libc::SYS_ppoll, [output(entries), entries.len(), limit]);
+        let result = syscall(number, arguments);
         pthread_setcanceltype(previous, &mut previous);
         result
     }

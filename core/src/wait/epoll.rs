@@ -210,13 +210,19 @@ impl Awaited for Harvest<'_> {
             set.count(WaitCounter::Sleeps);
         }
         drop(set);
+        let mut kernel_set = [poll::entry(self.fd, READABLE)];
         let slept = if may_sleep {
-            enrolment.sleep(&mut [poll::entry(self.fd, READABLE)])
+            enrolment.sleep(&mut kernel_set)
         } else {
             Ok(())
         };
         if let (Some(mut set), Some(doorbell)) = (self.set.lock(), &sleeper.doorbell) {
             set.remove_sleeper(doorbell);
+        }
+        drop(enrolment);
+        // The sleep has just asked the kernel.
+        if may_sleep && slept.is_ok() && kernel_set[0].revents == 0 {
+            self.glance();
         }
         slept
     }

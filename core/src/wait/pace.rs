@@ -12,6 +12,8 @@ use crate::stats::{self, ProcessCounter};
 const FULL_CREDIT: u8 = 16;
 const COST_OF_A_MISS: u8 = 4;
 const LONGEST_ABSTINENCE: u16 = 2048;
+/// After a wait that was shorter, the next is likely to end within a nap.
+const SHORT_WAIT: Duration = Duration::from_millis(4);
 /// The process's counters are one cache line for all threads, so a run of hits is added in batches.
 const HITS_COUNTED_AT_ONCE: u32 = 256;
 
@@ -56,6 +58,7 @@ impl Record {
 
 pub struct Pace {
     record: Cell<Record>,
+    last_sleep_was_short: Cell<bool>,
     /// Since this thread last slept.
     hits: Cell<u32>,
     /// Those that are not counted yet: in all, and of poll.
@@ -66,6 +69,7 @@ impl Pace {
     pub const fn new() -> Self {
         Self {
             record: Cell::new(Record::START),
+            last_sleep_was_short: Cell::new(false),
             hits: Cell::new(0),
             uncounted: [const { Cell::new(0) }; 2],
         }
@@ -82,9 +86,20 @@ impl Pace {
         }
     }
 
-    /// Learns from a wait that has ended.
     #[inline]
-    pub fn record(&self, spin: Spin, waited: Duration) {
+    pub fn expects_short_sleep(&self) -> bool {
+        self.last_sleep_was_short.get()
+    }
+
+    /// Learns from a wait that has ended asleep.
+    #[inline]
+    pub fn record_sleep(&self, spin: Spin, waited: Duration) {
+        self.record(spin, waited);
+        self.last_sleep_was_short.set(waited < SHORT_WAIT);
+    }
+
+    #[inline]
+    fn record(&self, spin: Spin, waited: Duration) {
         if let Spin::Adaptive(longest) = spin {
             self.record.update(|record| record.after(waited, longest));
         }

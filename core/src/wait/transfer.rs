@@ -165,6 +165,9 @@ fn drive<T: Transfer>(
             Some(link) => list.add_borrowed(entry, link, peeked),
             None => list.add(entry),
         }
+        if T::DIRECTION == Direction::Receive {
+            list.napping_link = socket.napping_link();
+        }
         let (blocked, unlocked) = (Blocked::new(&mut socket, T::DIRECTION), socket);
         drop(unlocked);
         let woken = wait(critical, &mut list, timeout);

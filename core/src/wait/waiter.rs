@@ -20,6 +20,9 @@ const KERNEL_GAP: Duration = Duration::from_micros(4);
 const GLANCES_PER_CLOCK_READING: u32 = 16;
 /// A sleep ends after this long, which heals a lost doorbell.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+/// It bounds how late a napping thread notices its kernel socket. A shorter one would come before
+/// the kernel's next tick, and setting that timer costs more than the nap saves.
+const LONGEST_NAP: Duration = Duration::from_millis(8);
 /// Without a doorbell, a thread can only look again at intervals.
 const SLEEP_WITHOUT_DOORBELL: Duration = Duration::from_millis(1);
 
@@ -96,6 +99,11 @@ pub(super) trait Awaited {
 
     /// Arms the rings, looks once more, and unless that finds something sleeps through `sleeper`.
     fn sleep(&mut self, sleeper: &Sleeper<'_>) -> Result<()>;
+
+    /// Sleeps on the ring alone, if it can, and says whether something has ended that.
+    fn nap(&mut self, _: &Critical, _limit: Duration) -> Result<bool> {
+        Ok(false)
+    }
 
     /// Whether it serves poll or select.
     fn is_poll(&self) -> bool {
@@ -196,20 +204,30 @@ pub(super) fn wait(
     if remaining.is_zero() {
         return Err(Errno::TIMEDOUT);
     }
+    let pace = &Habits::of_thread().pace;
     if !awaited.is_worth_spinning() {
+        pace.end_run_of_hits();
         return sleep(critical, awaited, remaining);
     }
     let policy = match timeout.is_of_transfer {
         true => config::current().receive_spin,
         false => config::current().spin,
     };
-    let pace = &Habits::of_thread().pace;
     if let Some(spun) = spin(critical, awaited, policy, started, remaining)? {
         pace.record_hit(policy, spun, awaited.is_poll());
         return Ok(());
     }
-    let slept = sleep(critical, awaited, timeout.remaining_at(Moment::now()));
-    pace.record(policy, started.elapsed());
+    pace.end_run_of_hits();
+    let napped =
+        match pace.expects_short_sleep() && timeout.remaining_at(Moment::now()) > LONGEST_NAP {
+            true => awaited.nap(critical, LONGEST_NAP),
+            false => Ok(false),
+        };
+    let slept = match napped {
+        Ok(false) => sleep(critical, awaited, timeout.remaining_at(Moment::now())),
+        _ => napped.map(drop),
+    };
+    pace.record_sleep(policy, started.elapsed());
     slept
 }
 
@@ -272,7 +290,6 @@ fn glance_awhile(awaited: &mut impl Awaited) -> bool {
 
 #[inline(never)]
 fn sleep(critical: &Critical, awaited: &mut impl Awaited, limit: Duration) -> Result<()> {
-    Habits::of_thread().pace.end_run_of_hits();
     let doorbell = Doorbell::take().ok();
     let longest = if doorbell.is_some() {
         LONGEST_SLEEP

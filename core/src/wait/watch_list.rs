@@ -1,13 +1,16 @@
 //! A list of descriptors to wait on, some of them borrowed.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
 use super::waiter::{Awaited, Sleeper};
-use crate::socket::{AnyLink, Rings};
+use crate::ring::local::Channel;
+use crate::socket::{AnyLink, Link, Rings};
 use crate::stats::{self, ProcessCounter};
 use crate::sys::Result;
+use crate::sys::critical::Critical;
 use crate::sys::poll::{self, Events, PollFd};
 
 struct Borrowed {
@@ -32,6 +35,8 @@ pub(super) struct WatchList {
     borrowed: SmallVec<[Borrowed; 2]>,
     /// It serves poll or select, and not a send or a receive.
     pub is_poll: bool,
+    /// That of its one descriptor, if a receive waits and can nap.
+    pub napping_link: Option<Arc<Link<Channel>>>,
 }
 
 impl WatchList {
@@ -111,6 +116,21 @@ impl Awaited for WatchList {
             self.pass_on_kernel_events();
         }
         Ok(any)
+    }
+
+    #[inline]
+    fn nap(&mut self, critical: &Critical, limit: Duration) -> Result<bool> {
+        let Some(link) = self.napping_link.take() else {
+            return Ok(false);
+        };
+        match link.channel.prepare_nap() {
+            None => Ok(false),
+            Some(_) if self.glance() => Ok(true),
+            Some(nap) => {
+                stats::count(ProcessCounter::Sleeps, 1);
+                nap.take(critical, limit)
+            }
+        }
     }
 
     fn sleep(&mut self, sleeper: &Sleeper<'_>) -> Result<()> {

@@ -1,6 +1,7 @@
 /* Raw packet and UD queue pairs, and their states. */
 #include <stdatomic.h>
 
+#include "hold.h"
 #include "model.h"
 
 static atomic_uint last_number = 0x100;
@@ -40,6 +41,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *handle, struct ibv_qp_init_attr *att
     int result = -reason_to_refuse(context, attr);
     if (result == 0 && !context->wire.is_open)
         result = wire_open(&context->wire, context->index);
+    note_holdable(context);
     if (result < 0)
         return fail_with(-result);
     update_channels(context);

@@ -1,5 +1,6 @@
 /* The receive queue, and the delivery of steered frames into it. */
 #include "checksum.h"
+#include "hold.h"
 #include "model.h"
 
 /* Says whether the frame fitted. */
@@ -58,7 +59,7 @@ void catch_up(struct context *context) {
     /* Bounded, so that a flood cannot hold the caller. */
     for (int i = 0; i < MAX_QUEUE_LENGTH; i++) {
         inject_device_faults(context);
-        if (!context->wire.is_open || !wire_receive(&context->wire, &arrival))
+        if (!context->wire.is_open || !receive_unless_held(&context->wire, &arrival))
             break;
         deliver(context, &arrival);
     }

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "checksum.h"
+#include "hold.h"
 #include "model.h"
 
 /* FNV-1a over the request's buffers. */
@@ -62,7 +63,8 @@ static void transmit(struct context *context, struct qp *qp, const struct ibv_se
         fill_in_checksums(context->outgoing, length);
         counts.checksummed_sends++;
     }
-    if (!context->is_port_forced_down && wire_send(&context->wire, context->outgoing, length))
+    if (!context->is_port_forced_down &&
+        send_unless_held(&context->wire, context->outgoing, length))
         counts.sent++;
     else
         counts.send_drops++;

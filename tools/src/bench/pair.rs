@@ -80,7 +80,7 @@ impl Testbed {
             .then(|| start(Role::Hog))
             .transpose()?;
 
-        let pairs = if case.workload == Workload::Crowd {
+        let pairs = if case.workload.is_crowd() {
             CROWD_PAIRS
         } else {
             1
@@ -112,7 +112,7 @@ impl Testbed {
     fn start(&self, job: Job, column: Column, limit_seconds: u32) -> Result<End> {
         let Cpus { server, client } = self.cpus;
         let cpus = match (job.case.workload, job.role) {
-            (Workload::Crowd, _) | (_, Role::Hog) => [server, client],
+            (Workload::Crowd | Workload::EpollCrowd, _) | (_, Role::Hog) => [server, client],
             (Workload::OneCore | Workload::LonePeer, _) | (_, Role::Server) => [server; 2],
             (_, Role::Client(..)) => [client; 2],
         };

@@ -35,6 +35,8 @@ pub enum Workload {
     OneCore,
     /// Round trips of 16 pairs on two CPUs
     Crowd,
+    /// The same through epoll
+    EpollCrowd,
     /// Round trips beside a CPU-bound job
     BesideJob,
     /// The CPU time of an idle flow
@@ -54,9 +56,8 @@ impl Workload {
             Self::EpollIdle | Self::StartUp => Unit::Microseconds,
             Self::OneWay => Unit::MillionsPerSecond,
             Self::Bulk => Unit::GigabitsPerSecond,
-            Self::Scale | Self::LonePeer | Self::OneCore | Self::Crowd | Self::BesideJob => {
-                Unit::ThousandsPerSecond
-            }
+            Self::Scale | Self::LonePeer | Self::OneCore => Unit::ThousandsPerSecond,
+            Self::Crowd | Self::EpollCrowd | Self::BesideJob => Unit::ThousandsPerSecond,
             Self::Idle | Self::Trickle => Unit::PercentOfCore,
             Self::Pipe => Unit::Nanoseconds,
         }
@@ -70,6 +71,10 @@ impl Workload {
             Self::OneWay | Self::Bulk => &[KernelBlocking, Unix, Sockaccel, Floor],
             _ => &[KernelBlocking, Sockaccel],
         }
+    }
+
+    pub fn is_crowd(self) -> bool {
+        matches!(self, Self::Crowd | Self::EpollCrowd)
     }
 
     pub fn has_many_connections(self) -> bool {
@@ -112,6 +117,7 @@ impl Case {
             }
             Workload::OneCore => "Round trips on one CPU".into(),
             Workload::Crowd => format!("Round trips of {CROWD_PAIRS} pairs"),
+            Workload::EpollCrowd => format!("Round trips of {CROWD_PAIRS} pairs through epoll"),
             Workload::BesideJob => "Round trips beside a CPU-bound job".into(),
             Workload::Idle => "The busier end of an idle flow".into(),
             Workload::Trickle => "The busier end of a flow with a message every 10 ms".into(),

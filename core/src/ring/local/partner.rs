@@ -11,6 +11,7 @@ use crate::ring::doorbell::{self, Doorbell, ProcessToken};
 use crate::ring::flows::Flows;
 use crate::ring::foreign::{self, Foreign};
 use crate::ring::mailbox::{Lane, Mailbox};
+use crate::ring::nap::NapWord;
 use crate::stats::{Path, RingCounter, RingStats};
 use crate::sys::fault::{self, Step};
 use crate::sys::lifeline::Lifelines;
@@ -180,6 +181,12 @@ impl LocalRing {
                     self.notify(Notice::WakeEveryone);
                 }
             });
+    }
+
+    #[inline]
+    pub(in crate::ring) fn end_naps(&self, disarmed: &NapWord) {
+        self.stats.add(RingCounter::DoorbellsRung, 1);
+        disarmed.wake();
     }
 
     pub(in crate::ring) fn wake_own(&self, index: usize, lanes: u64) {

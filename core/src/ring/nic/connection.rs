@@ -145,6 +145,16 @@ impl Connection {
     /// Runs `change` on the engine, if there is one, and sends what that makes due.
     #[inline]
     pub fn adjust<T>(self: &Arc<Self>, change: impl FnOnce(&mut Engine) -> T) -> Option<T> {
+        self.adjust_at(clock::monotonic, change)
+    }
+
+    /// The same, for a caller that may have read the clock already.
+    #[inline]
+    pub fn adjust_at<T>(
+        self: &Arc<Self>,
+        now: impl FnOnce() -> Micros,
+        change: impl FnOnce(&mut Engine) -> T,
+    ) -> Option<T> {
         let mut state = self.state.lock().ok()?;
         let engine = state.engine.as_mut()?;
         let outcome = change(engine);
@@ -153,7 +163,7 @@ impl Connection {
         let has_output = engine.wants_to_transmit();
         drop(state);
         if has_output {
-            self.ring.transmit(self, clock::monotonic());
+            self.ring.transmit(self, now());
         }
         Some(outcome)
     }

@@ -50,7 +50,7 @@ impl<R: Request> Chain<R> {
     /// Posts with one doorbell, and says how many requests were taken. The others stay.
     ///
     /// # Safety
-    /// Each request must name a buffer of the pair's pool that nothing else uses.
+    /// Each request must be inline, or name a buffer of the pair's pool that nothing else uses.
     #[inline]
     pub unsafe fn post(&mut self, pair: &QueuePair, post: Option<Post<R>>) -> usize {
         let (Some(post), len @ 1..) = (post, self.0.len()) else {

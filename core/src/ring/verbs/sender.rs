@@ -13,7 +13,13 @@ use crate::ring::BATCH;
 use crate::stats::{RingCounter, RingStats};
 use crate::sys::{Errno, Result, await_condition};
 
+/// The device copies an inline frame when it is posted, so the first of each post needs no buffer
+/// of its own, which would have left the caches since its last turn.
+#[repr(align(64))]
+struct Scratch([u8; 512]);
+
 pub struct Sender {
+    scratch: Box<Scratch>,
     queued: Chain<c::ibv_send_wr>,
     /// How many sends the device has taken, and how many of them are known to have finished.
     posted: u64,
@@ -36,6 +42,7 @@ impl Sender {
             Transport::Datagram { .. } => false,
         };
         Self {
+            scratch: Box::new(Scratch([0; _])),
             queued: Chain::with_capacity(pair.depths.send),
             posted: 0,
             finished: 0,
@@ -77,12 +84,16 @@ impl Sender {
         let number = self.next_number();
         let place = number as u32 & (pair.depths.send - 1);
         let buffer = pair.depths.receive + place;
-        // SAFETY: the queue is not full, so the last send from this buffer has finished.
-        let frame = unsafe { &mut *pair.pool.bytes(buffer, len) };
+        let is_inline = len <= pair.largest_inline;
+        let frame = match self.scratch.0.get_mut(..len) {
+            Some(scratch) if is_inline && self.queued.len() == 0 => scratch,
+            // SAFETY: the queue is not full, so the last send from this buffer has finished.
+            _ => unsafe { &mut *pair.pool.bytes(buffer, len) },
+        };
         write(frame);
 
         let mut send_flags = self.flags;
-        if len <= pair.largest_inline {
+        if is_inline {
             send_flags |= c::IBV_SEND_INLINE;
         }
         if (number + 1).is_multiple_of(self.signal_interval) {
@@ -99,7 +110,7 @@ impl Sender {
             return true;
         };
         let mut segment = pair.pool.segment(buffer, len - start);
-        segment.addr += start as u64;
+        segment.addr = frame[start..].as_ptr().expose_provenance() as u64;
         self.queued.push(request, segment);
         true
     }

@@ -1,5 +1,4 @@
-//! When a program that polls a borrowed socket has the kernel socket looked at, which costs a
-//! system call.
+//! When a receive on a borrowed socket looks at the kernel socket, which costs a system call.
 
 use std::time::Duration;
 
@@ -11,9 +10,17 @@ const ABSENCE: Duration = Duration::from_nanos(1500);
 /// One that keeps calling counts on no single call, and finds it after this long at most.
 const LONGEST_GAP: Duration = Duration::from_micros(10);
 
+/// Busy feeds let the kernel socket have a turn after this many datagrams, but no more often than
+/// the gap, so that the fastest flows keep the system call out of their 99th percentile.
+const DATAGRAMS_PER_TURN: u32 = 64;
+const SHORTEST_TURN_GAP: Duration = Duration::from_micros(200);
+
 pub struct Lookout {
     due: Moment,
     last_call: Moment,
+    last_look: Moment,
+    /// Those that have come from feeds since the last look, or since it proved too recent.
+    datagrams: u32,
 }
 
 impl Lookout {
@@ -21,6 +28,8 @@ impl Lookout {
         Self {
             due: now,
             last_call: now,
+            last_look: now,
+            datagrams: 0,
         }
     }
 
@@ -45,7 +54,23 @@ impl Lookout {
         self.last_call = now;
     }
 
+    /// Counts a datagram from a feed.
+    #[inline]
+    pub fn note_datagram(&mut self, now: impl FnOnce() -> Moment) {
+        self.datagrams += 1;
+        if self.datagrams == DATAGRAMS_PER_TURN && now() < self.last_look + SHORTEST_TURN_GAP {
+            self.datagrams = 0;
+        }
+    }
+
+    /// Asked by a receive that has found a datagram on a ring.
+    #[inline]
+    pub fn is_kernels_turn(&self) -> bool {
+        self.datagrams >= DATAGRAMS_PER_TURN
+    }
+
     pub fn note_look(&mut self, now: Moment) {
+        (self.last_look, self.datagrams) = (now, 0);
         (self.due, self.last_call) = (now + LONGEST_GAP, now);
     }
 }
@@ -73,5 +98,19 @@ mod tests {
     fn a_spin_looks_seldom_and_a_call_after_an_absence_at_once() {
         assert_eq!(looks((0..25_000).step_by(100)), [10_000, 20_000]);
         assert_eq!(looks([100, 1600, 1700, 4000].into_iter()), [1600, 4000]);
+    }
+
+    #[test]
+    fn the_kernel_gets_its_turn_by_count_and_on_a_fast_flow_by_time() {
+        let datagrams_until_turn = |gap_ns: u64| {
+            let start = Moment::now();
+            let mut lookout = Lookout::new(start);
+            (1..10_000).find(|count| {
+                lookout.note_datagram(|| start + Duration::from_nanos(count * gap_ns));
+                lookout.is_kernels_turn()
+            })
+        };
+        assert_eq!(datagrams_until_turn(10_000), Some(64));
+        assert_eq!(datagrams_until_turn(400), Some(512));
     }
 }

@@ -70,8 +70,6 @@ pub(super) struct Datagrams {
     peeked: Option<Source>,
     /// The feed whose turn it is.
     turn: usize,
-    /// Datagrams that have come from feeds since the kernel socket was last looked at.
-    since_kernel: u32,
     pub lookout: Lookout,
     errors_checked: Moment,
     /// The last send had MSG_MORE.
@@ -95,7 +93,6 @@ impl Datagrams {
             next_search: Moment::now(),
             peeked: None,
             turn: 0,
-            since_kernel: 0,
             lookout: Lookout::new(Moment::now()),
             errors_checked: Moment::now(),
             is_unfinished: false,

@@ -17,9 +17,6 @@ use crate::sys::message::Message;
 use crate::sys::poll::{PEER_SHUT_DOWN, READABLE};
 use crate::sys::{Errno, Result};
 
-/// A busy feed lets the kernel socket have a turn after this many datagrams.
-pub(super) const KERNEL_TURN: u32 = 64;
-
 /// A receive of one or more datagrams. Unless it is left to the kernel, it returns how many.
 pub struct ReceiveDatagrams {
     batch: *mut [mmsghdr],
@@ -192,7 +189,7 @@ impl Socket {
         let asks_kernel = link.has_kernel_news()
             || match ready {
                 Some(position) => {
-                    state.since_kernel >= KERNEL_TURN
+                    state.lookout.is_kernels_turn()
                         || self.feeds()[position].older_on_kernel.load(Relaxed) > 0
                 }
                 None => !will_wait(self) && self.datagrams().lookout.is_due(Moment::now()),
@@ -209,7 +206,6 @@ impl Socket {
         self.datagrams().link.as_ref()?.clear_kernel_news();
         let is_readable = self.kernel().events(READABLE) != 0;
         let (state, now) = (self.datagrams(), Moment::now());
-        state.since_kernel = 0;
         state.lookout.note_look(now);
         if !is_readable {
             state.errors_checked = now;
@@ -338,7 +334,9 @@ impl Socket {
         let is_closed = feed.is_closed();
         let state = self.datagrams();
         state.turn = position + usize::from(!is_peek);
-        state.since_kernel += u32::from(!is_peek);
+        if !is_peek {
+            state.lookout.note_datagram(Moment::now);
+        }
         state.peeked = is_peek.then_some(Source::Feed(position));
         if is_closed {
             self.review_feeds();

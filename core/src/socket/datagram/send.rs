@@ -9,9 +9,12 @@ use libc::mmsghdr;
 
 use super::destination::Destination;
 use super::feed::Feed;
+use super::options::Options;
 use super::outlet::{Exit, LocalWay, Way};
+use crate::proto::FlowKey;
 use crate::ring::ReaderPhase;
 use crate::ring::datagram::Envelope;
+use crate::ring::local::Channel;
 use crate::socket::state::{Direction, Socket};
 use crate::socket::transfer::{Attempt, Transfer};
 use crate::stats::Reason;
@@ -107,37 +110,13 @@ impl SendDatagrams {
         destination: &Destination,
         now: Moment,
     ) -> Option<()> {
-        if socket.has_error_to_report(destination.address, now) {
-            return None;
-        }
-        let state = socket.datagrams.as_deref_mut()?;
-        let options = state.options.as_deref()?;
-        let Way::Nic {
-            ring,
-            template,
-            largest_payload,
-        } = &mut state.outlets.get_mut(destination)?.way
-        else {
-            return None;
-        };
-        let (mut transmitter, first, mut bytes) = (ring.transmitter()?, self.done, 0);
-        while let Some(mut buffers) = (self.next())
-            .filter(|message| Destination::of(message, options).as_ref() == Ok(destination))
-            .and_then(|message| message.buffers())
-        {
-            let len = buffers.remaining();
-            // SAFETY: the slice is writable.
-            let fill = |payload: &mut [u8]| unsafe { buffers.copy_to(payload) };
-            if len > *largest_payload || !transmitter.queue(template, len, fill) {
-                break;
-            }
-            self.complete(len);
-            bytes += len;
-        }
-        drop(transmitter);
-        state.lookout.note_return(Moment::now());
-        socket.count_datagrams_on_ring(Direction::Send, self.done - first, bytes);
-        (self.done > first).then_some(())
+        let sent = socket.write_nic(destination, now, |options, last_len| {
+            last_len.inspect(|&len| self.complete(len));
+            let message = self.next()?;
+            let follows = Destination::of(&message, options).as_ref() == Ok(destination);
+            follows.then(|| message.buffers())?
+        });
+        (sent > 0).then_some(())
     }
 }
 
@@ -223,6 +202,17 @@ impl Socket {
         }
     }
 
+    #[inline(always)]
+    fn open_channel(&self, key: &FlowKey) -> Option<&Channel> {
+        for feed in self.feeds() {
+            match feed.channel() {
+                Some(channel) if !feed.is_closed() && channel.key() == key => return Some(channel),
+                _ => {}
+            }
+        }
+        None
+    }
+
     /// Returns the datagram's length.
     #[inline(always)]
     pub(super) fn write_channel(
@@ -230,10 +220,7 @@ impl Socket {
         way: &LocalWay,
         mut buffers: Buffers<'_>,
     ) -> Option<usize> {
-        let open = self.feeds().iter().filter(|feed| !feed.is_closed());
-        let channel = open
-            .filter_map(|feed| feed.channel())
-            .find(|channel| *channel.key() == way.key)?;
+        let channel = self.open_channel(&way.key)?;
         let len = buffers.remaining();
         if channel.partner_reading() != ReaderPhase::Inviting || len > way.largest_payload {
             return None;
@@ -252,6 +239,50 @@ impl Socket {
             self.review_feeds();
         }
         Some(len)
+    }
+
+    /// Sends datagrams with one doorbell, and returns how many. `next` gives each, and is told the
+    /// length of the one before once that is queued.
+    #[inline]
+    pub(super) fn write_nic<'a>(
+        &mut self,
+        destination: &Destination,
+        now: Moment,
+        mut next: impl FnMut(&Options, Option<usize>) -> Option<Buffers<'a>>,
+    ) -> usize {
+        if self.has_error_to_report(destination.address, now) {
+            return 0;
+        }
+        let state = self.datagrams();
+        let way = (state.outlets.get_mut(destination)).map(|outlet| &mut outlet.way);
+        let (
+            Some(options),
+            Some(Way::Nic {
+                ring,
+                template,
+                largest_payload,
+            }),
+        ) = (state.options.as_deref(), way)
+        else {
+            return 0;
+        };
+        let Some(mut transmitter) = ring.transmitter() else {
+            return 0;
+        };
+        let (mut count, mut bytes, mut last_len) = (0, 0, None);
+        while let Some(mut buffers) = next(options, last_len) {
+            let len = buffers.remaining();
+            // SAFETY: the slice is writable.
+            let fill = |payload: &mut [u8]| unsafe { buffers.copy_to(payload) };
+            if len > *largest_payload || !transmitter.queue(template, len, fill) {
+                break;
+            }
+            (count, bytes, last_len) = (count + 1, bytes + len, Some(len));
+        }
+        drop(transmitter);
+        state.lookout.note_return(Moment::now());
+        self.count_datagrams_on_ring(Direction::Send, count, bytes);
+        count
     }
 
     #[inline]

@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::ancillary;
 use super::destination::Destination;
 use super::outlet::Exit;
-use super::receive::KERNEL_TURN;
 use crate::socket::holders::Holding;
 use crate::socket::state::{Direction, Socket};
 use crate::socket::transfer::Shortcut;
@@ -33,8 +32,26 @@ impl Socket {
                 outlet.count_send();
                 self.write_channel(&way, payload)
             }
+            Exit::Nic => self.send_datagram_on_nic(payload, &destination),
             _ => None,
         }
+    }
+
+    #[inline(never)]
+    fn send_datagram_on_nic(
+        &mut self,
+        payload: Buffers<'_>,
+        destination: &Destination,
+    ) -> Option<usize> {
+        let (now, mut unsent, len) = (Moment::now(), Some(payload), payload.remaining());
+        self.datagrams().lookout.note_call(now);
+        let outlet = self.datagrams().outlets.get_mut(destination)?;
+        if outlet.is_stale(now) {
+            return None;
+        }
+        outlet.count_send();
+        let sent = self.write_nic(destination, now, |_, _| unsent.take());
+        (sent > 0).then_some(len)
     }
 
     /// Serves a socket with one feed. `report` gets the source of a datagram.
@@ -56,7 +73,7 @@ impl Socket {
             return Shortcut::Closed;
         };
         let is_kernels_turn = link.has_kernel_news()
-            || state.since_kernel >= KERNEL_TURN
+            || state.lookout.is_kernels_turn()
             || feed.older_on_kernel.load(Relaxed) > 0;
         let is_unusual = self.holding == Holding::Idle
             || self.kept_error.is_some()
@@ -86,7 +103,7 @@ impl Socket {
         }
         self.count_datagrams_on_ring(Direction::Receive, 1, front.payload.len());
         self.count(SocketCounter::DroppedQueueFull, feed.take_drops());
-        self.datagrams().since_kernel += 1;
+        self.datagrams().lookout.note_datagram(Moment::now);
         Shortcut::Moved(len)
     }
 }

@@ -136,7 +136,8 @@ impl Job {
     }
 
     fn run_on_socket(self, mut socket: Socket) -> Result<()> {
-        let epoll = (self.case.workload == Workload::Epoll).then(Epoll::new);
+        let epoll =
+            matches!(self.case.workload, Workload::Epoll | Workload::EpollCrowd).then(Epoll::new);
         match (epoll.transpose()?, self.link) {
             (epoll, Link::Spinning(idle)) => {
                 self.run_to_end(&mut Polled::new(socket, epoll, Some(idle))?)

@@ -1,0 +1,62 @@
+//! Naps: short sleeps on a futex in a flow's memory, which cost far less than a doorbell.
+//!
+//! A reader arms the word, looks once more and sleeps. Whoever changes the flow then ends the nap,
+//! after a fence. A napping thread hears nothing of its kernel socket.
+
+use std::ptr;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed, SeqCst};
+use std::time::Duration;
+
+use super::shared::{AtomicU64, fence};
+use crate::sys::critical::Critical;
+use crate::sys::{Errno, Result, futex};
+
+/// It is odd while armed, and never repeats, so a second reader that arms it hides no change from
+/// the first. The futex is its low half.
+#[derive(Default)]
+#[repr(transparent)]
+pub struct NapWord(AtomicU64);
+
+impl NapWord {
+    #[inline]
+    pub fn arm(&self) -> Nap<'_> {
+        let armed = self.0.fetch_or(1, AcqRel) | 1;
+        fence(SeqCst);
+        Nap { word: self, armed }
+    }
+
+    /// Says whether the caller has to [`Self::wake`] the nappers.
+    #[inline]
+    pub fn disarm(&self) -> bool {
+        let seen = self.0.load(Relaxed);
+        let next = seen.wrapping_add(1);
+        seen & 1 != 0 && (self.0.compare_exchange(seen, next, AcqRel, Relaxed)).is_ok()
+    }
+
+    #[inline]
+    pub fn wake(&self) {
+        futex::wake_all(self.futex());
+    }
+
+    #[inline]
+    fn futex(&self) -> *const u32 {
+        ptr::from_ref(&self.0).cast()
+    }
+}
+
+pub struct Nap<'a> {
+    word: &'a NapWord,
+    armed: u64,
+}
+
+impl Nap<'_> {
+    /// Says whether it was ended before `limit`. Fails with EINTR for a signal.
+    #[inline]
+    pub fn take(self, critical: &Critical, limit: Duration) -> Result<bool> {
+        match futex::sleep(critical, self.word.futex(), self.armed as u32, limit) {
+            Ok(_) | Err(Errno::AGAIN) => Ok(true),
+            Err(Errno::INTR) => Err(Errno::INTR),
+            Err(_) => Ok(false),
+        }
+    }
+}
