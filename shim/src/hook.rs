@@ -184,16 +184,14 @@ macro_rules! hooks {
                 let call = move || unsafe { next()($($argument),*) };
                 hooks!(@handle call() => |$real| $handler)
             }
-            let target: Real = match $concerns_us {
-                true => hooks!(@shortcut $shortcut ($($argument: $type),*) -> $result, handled),
-                false => next(),
-            };
+            hooks!(@shortcut $shortcut ($($argument: $type),*) -> $result, handled);
+            let target: Real = if $concerns_us { handled } else { next() };
             // SAFETY: as above.
             unsafe { target($($argument),*) }
         }
     };
 
-    (@shortcut () $arguments:tt -> $result:ty, $handled:ident) => { $handled };
+    (@shortcut () $arguments:tt -> $result:ty, $handled:ident) => {};
 
     (@shortcut ($fd:ident: $shortcut:expr) ($($argument:ident: $type:ty),*) -> $result:ty, $handled:ident) => {{
         #[inline(never)]
@@ -201,7 +199,10 @@ macro_rules! hooks {
             // SAFETY: a shortcut relies only on what the call asks of its caller.
             unsafe { $shortcut.unwrap_or_else(|| $handled($($argument),*)) }
         }
-        if crate::hook::may_take_shortcut($fd) { tried } else { $handled }
+        if crate::hook::may_take_shortcut($fd) {
+            // SAFETY: this is the call that the program made.
+            return unsafe { tried($($argument),*) };
+        }
     }};
 
     (@route $words:ident $call:ident ($($argument:ident: $type:ty),*) -> $result:ty

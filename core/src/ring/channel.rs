@@ -3,7 +3,6 @@
 //! On the local ring the partner shares the queues. On the rdma ring they are private, and the
 //! ring keeps them in step with the partner's.
 
-use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
@@ -14,7 +13,7 @@ use super::mailbox::Lane;
 use super::nap::Nap;
 use super::partner::PartnerRing;
 use super::queue::{Cursors, QueueError, Reader, ReaderPhase, Writer, WriterPhase};
-use super::queues::Queues;
+use super::queues::{Half, Queues};
 use super::rdma::Remote;
 use super::shared::fence;
 use super::{FlowOwner, SinkId};
@@ -47,6 +46,8 @@ pub struct Channel {
     remote: Option<Remote>,
     side: usize,
     queues: Queues,
+    sending: Half,
+    receiving: Half,
     key: FlowKey,
     sink: SinkId,
     writer: Writer,
@@ -99,23 +100,20 @@ impl Channel {
             key,
             writer: Writer::new(queues.capacity()),
             reader: Reader::new(queues.capacity()),
+            sending: queues.half(side),
+            receiving: queues.half(!side),
             queues,
         })
     }
 
     #[inline]
     fn outgoing(&self) -> &Cursors {
-        self.queues.cursors(self.side)
+        self.sending.cursors()
     }
 
     #[inline]
     fn incoming(&self) -> &Cursors {
-        self.queues.cursors(!self.side)
-    }
-
-    #[inline]
-    fn bytes(&self, writer: usize, span: Range<usize>) -> *mut [u8] {
-        self.queues.bytes(writer, span)
+        self.receiving.cursors()
     }
 
     pub(super) fn index(&self) -> usize {
@@ -246,11 +244,7 @@ impl Channel {
     #[inline]
     pub fn prefetch(&self) {
         let offset = self.reader.next_offset();
-        let next = self.bytes(!self.side, offset..offset).cast::<u8>();
-        prefetch::to_read(next);
-        if self.queues.has_slack() {
-            prefetch::to_read(next.wrapping_add(size_of::<Envelope>()));
-        }
+        prefetch::to_read(self.receiving.bytes(offset..offset).cast());
     }
 
     /// Takes from the reader's core the memory that later sends will fill, so that their fences
@@ -258,7 +252,7 @@ impl Channel {
     #[inline]
     fn prepare_later_sends(&self) {
         let offset = self.writer.offset_ahead(PREFETCH_DISTANCE);
-        prefetch::to_write(self.bytes(self.side, offset..offset).cast());
+        prefetch::to_write(self.sending.bytes(offset..offset).cast());
     }
 
     /// Sends one piece of `wanted` bytes, which `fill` puts in place, returning how many it did.
@@ -274,7 +268,7 @@ impl Channel {
             self.remote.iter().for_each(Remote::gather);
             return Ok(None);
         }
-        let len = span.len().min(fill(self.bytes(self.side, span)));
+        let len = span.len().min(fill(self.sending.bytes(span)));
         self.publish(len);
         Ok(Some(len))
     }
@@ -289,7 +283,7 @@ impl Channel {
         let Some(span) = (reserved.ok()).filter(|span| span.len() == payload.len().max(1)) else {
             return false;
         };
-        let target = self.bytes(self.side, span);
+        let target = self.sending.bytes(span);
         // SAFETY: the caller vouches for the source, and `bytes` stays within the mapping.
         unsafe { ptr::copy_nonoverlapping(payload.cast::<u8>(), target.cast(), payload.len()) };
         self.publish(payload.len());
@@ -325,7 +319,7 @@ impl Channel {
         }
         if len > 0 {
             self.prepare_later_receives();
-            let source = self.bytes(!self.side, span);
+            let source = self.receiving.bytes(span);
             // SAFETY: the caller vouches for the target, and `bytes` stays within the mapping.
             unsafe { ptr::copy_nonoverlapping(source.cast::<u8>(), buffer.cast(), len) };
             self.wake_partner(self.reader.commit(self.incoming(), len).ok()?);
@@ -336,7 +330,7 @@ impl Channel {
     #[inline]
     fn prepare_later_receives(&self) {
         if let Some(offset) = self.reader.offset_ahead(PREFETCH_DISTANCE) {
-            prefetch::to_read(self.bytes(!self.side, offset..offset).cast());
+            prefetch::to_read(self.receiving.bytes(offset..offset).cast());
         }
     }
 
@@ -390,7 +384,7 @@ impl Channel {
             self.prepare_later_receives();
             let mut filled = *buffers;
             // SAFETY: `bytes` stays within the mapping.
-            unsafe { filled.fill_from(self.bytes(!self.side, span)) };
+            unsafe { filled.fill_from(self.receiving.bytes(span)) };
             if peek_at.is_none() {
                 self.wake_partner(self.reader.commit(self.incoming(), len)?);
             }
@@ -456,7 +450,7 @@ impl Channel {
     pub fn take_back(&self) -> Result<[*const [u8]; 2], QueueError> {
         self.remote.iter().try_for_each(Remote::settle_sending)?;
         let spans = self.writer.freeze(self.outgoing())?;
-        Ok(spans.map(|span| self.bytes(self.side, span).cast_const()))
+        Ok(spans.map(|span| self.sending.bytes(span).cast_const()))
     }
 
     /// Ends our sending and asks the partner to end its own. What has arrived can still be read.
@@ -480,10 +474,10 @@ impl Channel {
 /// For a UDP flow.
 impl Channel {
     #[inline]
-    fn datagrams(&self, writer: usize) -> Queue<'_> {
+    fn datagrams<'a>(&self, half: &'a Half) -> Queue<'a> {
         assert!(self.queues.has_slack());
         // SAFETY: the queue has its slack, as just checked.
-        unsafe { Queue::new(self.queues.cursors(writer), self.bytes(writer, 0..0).cast()) }
+        unsafe { Queue::new(half.cursors(), half.bytes(0..0).cast()) }
     }
 
     /// Lets the partner send on the ring, up to an SO_RCVBUF of `limit`.
@@ -499,11 +493,14 @@ impl Channel {
         mut envelope: Envelope,
         fill: impl FnOnce(*mut [u8]),
     ) -> Result<(), QueueError> {
+        if self.outgoing().takes_brief_envelopes() {
+            envelope.abbreviate();
+        }
         if self.outgoing().wants_time() {
             envelope.time = sys::clock::since_epoch();
         }
         if self
-            .datagrams(self.side)
+            .datagrams(&self.sending)
             .push(&self.writer, envelope, fill)?
         {
             fence(SeqCst);
@@ -516,7 +513,7 @@ impl Channel {
     /// Its addresses are those of the flow, whatever the partner wrote.
     #[inline]
     pub fn front_datagram(&self) -> Result<Option<Queued>, QueueError> {
-        let mut front = self.datagrams(!self.side).front(&self.reader)?;
+        let mut front = self.datagrams(&self.receiving).front(&self.reader)?;
         if let Some(front) = &mut front {
             [front.envelope.destination, front.envelope.source] = self.key.endpoints();
             front.envelope.hardware_time = 0;
@@ -526,7 +523,7 @@ impl Channel {
 
     #[inline]
     pub fn pop_datagram(&self, front: &Queued) -> Result<(), QueueError> {
-        self.datagrams(!self.side).pop(&self.reader, front)
+        self.datagrams(&self.receiving).pop(&self.reader, front)
     }
 
     /// How many of the partner's datagrams did not fit, by its own account.
@@ -537,7 +534,7 @@ impl Channel {
 
     /// Passes on each datagram that the partner has not read. [`Self::close`] has to follow.
     pub fn take_back_datagrams(&self, each: impl FnMut(Queued)) {
-        let _ = self.datagrams(self.side).take_back(&self.writer, each);
+        let _ = self.datagrams(&self.sending).take_back(&self.writer, each);
     }
 }
 

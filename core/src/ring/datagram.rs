@@ -11,14 +11,15 @@ pub const LARGEST_PAYLOAD: usize = u16::MAX as usize;
 /// Linux charges SO_RCVBUF for each datagram's bookkeeping. We charge a little less, so that a
 /// queue of the same size holds at least as many.
 const CHARGE: usize = 448;
-const ALIGNMENT: usize = 32;
+pub(super) const ALIGNMENT: usize = 32;
 /// What a queue's memory needs beyond its capacity.
-pub const SLACK: usize = stride(LARGEST_PAYLOAD).next_multiple_of(4096);
+pub const SLACK: usize = (size_of::<Envelope>() + LARGEST_PAYLOAD).next_multiple_of(4096);
 pub const LARGEST_CAPACITY: usize = 64 << 20;
 
-const fn stride(len: usize) -> usize {
-    (size_of::<Envelope>() + len).next_multiple_of(ALIGNMENT)
-}
+/// In an envelope's numbers: only they and the time are stored, so a small datagram takes two cache
+/// lines and not three.
+const BRIEF: u64 = 1 << 32;
+type Brief = [u64; 2];
 
 /// The capacity of a queue that honours an SO_RCVBUF of `limit`.
 pub fn capacity_for(limit: usize) -> usize {
@@ -53,6 +54,31 @@ impl Envelope {
             time: 0,
             hardware_time: 0,
         }
+    }
+
+    /// For a reader that knows the addresses, and has said that it takes such envelopes.
+    #[inline]
+    pub fn abbreviate(&mut self) {
+        self.numbers |= BRIEF;
+    }
+
+    #[inline]
+    fn is_brief(&self) -> bool {
+        self.numbers & BRIEF != 0
+    }
+
+    #[inline]
+    fn stored_len(&self) -> usize {
+        match self.is_brief() {
+            true => size_of::<Brief>(),
+            false => size_of::<Self>(),
+        }
+    }
+
+    /// How much of the queue its datagram takes.
+    #[inline]
+    fn stride(&self) -> usize {
+        (self.stored_len() + self.payload_len() + ALIGNMENT - 1) & !(ALIGNMENT - 1)
     }
 
     #[inline]
@@ -94,54 +120,64 @@ impl<'a> Queue<'a> {
     }
 
     #[inline]
-    fn payload_at(self, offset: usize, len: usize) -> *mut [u8] {
-        ptr::slice_from_raw_parts_mut(self.bytes.wrapping_add(offset + size_of::<Envelope>()), len)
+    fn payload_at(self, offset: usize, envelope: &Envelope) -> *mut [u8] {
+        let start = self.bytes.wrapping_add(offset + envelope.stored_len());
+        ptr::slice_from_raw_parts_mut(start, envelope.payload_len())
     }
 
     /// Adds a datagram, whose payload `fill` puts in place. Returns false if it had to be dropped.
     /// A fence has to follow before the reader's requests are looked at.
-    #[inline]
+    #[inline(always)]
     pub fn push(
         self,
         writer: &Writer,
         envelope: Envelope,
         fill: impl FnOnce(*mut [u8]),
     ) -> Result<bool, QueueError> {
-        let stride = stride(envelope.payload_len());
+        let stride = envelope.stride();
         let Some(offset) = writer.reserve_whole(self.cursors, stride, CHARGE)? else {
             self.cursors.count_drop();
             return Ok(false);
         };
         // SAFETY: the offset is below the capacity, and the slack holds the largest datagram.
         unsafe {
-            self.bytes
-                .add(offset)
-                .cast::<Envelope>()
-                .write_unaligned(envelope)
+            let place = self.bytes.add(offset);
+            match envelope.is_brief() {
+                true => (place.cast::<Brief>()).write_unaligned([envelope.numbers, envelope.time]),
+                false => place.cast::<Envelope>().write_unaligned(envelope),
+            }
         };
-        fill(self.payload_at(offset, envelope.payload_len()));
+        fill(self.payload_at(offset, &envelope));
         writer.advance(self.cursors, stride);
         Ok(true)
     }
 
     /// The length is read just once, and no length that it can hold leaves the slack.
-    #[inline]
+    #[inline(always)]
     fn at(self, offset: usize) -> Queued {
         let stored = (self.bytes.wrapping_add(offset & !(ALIGNMENT - 1))).cast::<Envelope>();
         // SAFETY: as in `push`. Any bytes make an envelope, and offsets are aligned by the mask.
         let envelope = unsafe {
-            Envelope {
-                numbers: (&raw const (*stored).numbers).read_volatile(),
-                ..stored.read()
+            let numbers = (&raw const (*stored).numbers).read_volatile();
+            match numbers & BRIEF {
+                0 => Envelope {
+                    numbers,
+                    ..stored.read()
+                },
+                _ => Envelope {
+                    numbers,
+                    time: (*stored.cast::<Brief>())[1],
+                    ..Envelope::new(0, 0, 0)
+                },
             }
         };
         Queued {
             envelope,
-            payload: self.payload_at(offset, envelope.payload_len()),
+            payload: self.payload_at(offset, &envelope),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn front(self, reader: &Reader) -> Result<Option<Queued>, QueueError> {
         let first_byte = reader.peek(self.cursors, 0, 1)?;
         Ok((!first_byte.is_empty()).then(|| self.at(first_byte.start)))
@@ -151,7 +187,7 @@ impl<'a> Queue<'a> {
     pub fn pop(self, reader: &Reader, front: &Queued) -> Result<(), QueueError> {
         self.cursors.count_taken();
         reader
-            .commit(self.cursors, stride(front.envelope.payload_len()))
+            .commit(self.cursors, front.envelope.stride())
             .map(drop)
     }
 
@@ -159,7 +195,7 @@ impl<'a> Queue<'a> {
     #[inline]
     pub fn pop_unopposed(self, reader: &Reader, front: &Queued) {
         self.cursors.count_taken();
-        reader.advance(self.cursors, stride(front.envelope.payload_len()));
+        reader.advance(self.cursors, front.envelope.stride());
     }
 
     /// Stops the reader for good, and passes on each datagram that it has not taken.
@@ -172,7 +208,7 @@ impl<'a> Queue<'a> {
         let mut taken = 0;
         while taken < first.len() + wrapped.len() {
             let queued = self.at((first.start + taken) % writer.capacity());
-            taken += stride(queued.envelope.payload_len());
+            taken += queued.envelope.stride();
             each(queued);
         }
         Ok(())

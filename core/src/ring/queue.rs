@@ -92,6 +92,8 @@ struct Requests {
     awaiting_bytes: Lanes,
     awaiting_room: Lanes,
     nap: NapWord,
+    /// The first release of this protocol version leaves it 0.
+    takes_brief_envelopes: AtomicU64,
 }
 
 impl Cursors {
@@ -137,8 +139,14 @@ impl Cursors {
     }
 
     pub fn set_terms(&self, limit: usize, wants_time: bool) {
+        self.requests.takes_brief_envelopes.store(1, Relaxed);
         self.requests.limit.store(limit as u64, Relaxed);
         self.requests.wants_time.store(wants_time.into(), Relaxed);
+    }
+
+    #[inline]
+    pub fn takes_brief_envelopes(&self) -> bool {
+        self.requests.takes_brief_envelopes.load(Relaxed) != 0
     }
 
     #[inline]

@@ -30,7 +30,7 @@ pub struct Queues {
     start: NonNull<u8>,
     capacity: usize,
     queue_bytes: usize,
-    _memory: Arc<Mapping>,
+    memory: Arc<Mapping>,
 }
 
 // SAFETY: `start` is the mapping's, which any thread may use.
@@ -68,7 +68,7 @@ impl Queues {
             start: memory.start(),
             capacity,
             queue_bytes: queue_bytes(protocol, capacity),
-            _memory: Arc::new(memory),
+            memory: Arc::new(memory),
         }
     }
 
@@ -98,6 +98,14 @@ impl Queues {
         &self.header().tags[side & 1]
     }
 
+    pub fn half(&self, writer: usize) -> Half {
+        Half {
+            cursors: self.cursors(writer),
+            bytes: self.bytes(writer, 0..self.capacity),
+            _memory: Arc::clone(&self.memory),
+        }
+    }
+
     /// At most `len` bytes from `position`, in a queue that never starts over.
     #[inline]
     pub fn span(&self, position: u64, len: usize) -> Range<usize> {
@@ -107,8 +115,39 @@ impl Queues {
     /// Never a reference: the partner could change the bytes under it.
     #[inline]
     pub fn bytes(&self, writer: usize, span: Range<usize>) -> *mut [u8] {
-        assert!(span.end <= self.capacity);
-        let offset = HEADER_BYTES + (writer & 1) * self.queue_bytes + span.start;
-        ptr::slice_from_raw_parts_mut(self.start.as_ptr().wrapping_add(offset), span.len())
+        let offset = HEADER_BYTES + (writer & 1) * self.queue_bytes;
+        let start = self.start.as_ptr().wrapping_add(offset);
+        part(ptr::slice_from_raw_parts_mut(start, self.capacity), span)
+    }
+}
+
+#[inline]
+fn part(bytes: *mut [u8], span: Range<usize>) -> *mut [u8] {
+    assert!(span.end <= bytes.len());
+    ptr::slice_from_raw_parts_mut(bytes.cast::<u8>().wrapping_add(span.start), span.len())
+}
+
+/// One direction of [`Queues`], with its addresses worked out for the data path.
+pub struct Half {
+    cursors: *const Cursors,
+    bytes: *mut [u8],
+    _memory: Arc<Mapping>,
+}
+
+// SAFETY: the pointers are into the mapping, which any thread may use.
+unsafe impl Send for Half {}
+// SAFETY: as above.
+unsafe impl Sync for Half {}
+
+impl Half {
+    #[inline]
+    pub fn cursors(&self) -> &Cursors {
+        // SAFETY: they are in the mapping, which lives as long as we.
+        unsafe { &*self.cursors }
+    }
+
+    #[inline]
+    pub fn bytes(&self, span: Range<usize>) -> *mut [u8] {
+        part(self.bytes, span)
     }
 }

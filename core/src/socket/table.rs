@@ -25,6 +25,8 @@ const MARKS: usize = 7;
 type Chunk = [AtomicPtr<()>; CHUNK];
 
 static TABLE: [AtomicPtr<Chunk>; CHUNKS] = [const { AtomicPtr::new(ptr::null_mut()) }; _];
+/// Most programs' descriptors, which take one load to find. The table leaves their place empty.
+static FIRST_CHUNK: Chunk = [const { AtomicPtr::new(ptr::null_mut()) }; _];
 static HIGHEST_EVER: AtomicI32 = AtomicI32::new(-1);
 
 pub(super) static SOCKETS: Pool<Socket> = Pool::new(Socket::distrust);
@@ -33,9 +35,11 @@ pub(super) static SETS: Pool<EpollSet> = Pool::new(|_| ());
 
 #[inline]
 fn entry(fd: RawFd) -> Option<&'static AtomicPtr<()>> {
-    let chunk = TABLE.get(fd as usize / CHUNK)?.load(Acquire);
-    // SAFETY: a published chunk is never freed.
-    Some(&unsafe { chunk.as_ref() }?[fd as usize % CHUNK])
+    FIRST_CHUNK.get(fd as usize).or_else(|| {
+        let chunk = TABLE.get(fd as usize / CHUNK)?.load(Acquire);
+        // SAFETY: a published chunk is never freed.
+        Some(&unsafe { chunk.as_ref() }?[fd as usize % CHUNK])
+    })
 }
 
 #[inline]
@@ -117,8 +121,8 @@ pub(super) fn enter_set(fd: RawFd, set: Handle<EpollSet>) {
 }
 
 fn enter(fd: RawFd, slot: *const (), kind: usize) {
-    if let Some(chunk) = TABLE.get(fd as usize / CHUNK)
-        && chunk.load(Acquire).is_null()
+    if entry(fd).is_none()
+        && let Some(chunk) = TABLE.get(fd as usize / CHUNK)
     {
         let fresh = Box::into_raw(Box::new([const { AtomicPtr::new(ptr::null_mut()) }; _]));
         if (chunk.compare_exchange(ptr::null_mut(), fresh, AcqRel, Acquire)).is_err() {

@@ -48,6 +48,13 @@ impl Moment {
         Self::read(libc::CLOCK_MONOTONIC_COARSE)
     }
 
+    /// Every process that asks within the same `period` gets the same moment.
+    pub fn next_multiple_of(self, period: Duration) -> Self {
+        Self {
+            nanoseconds: (self.nanoseconds).next_multiple_of(period.as_nanos() as u64),
+        }
+    }
+
     #[inline]
     pub fn elapsed(self) -> Duration {
         Self::now() - self

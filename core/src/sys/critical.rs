@@ -111,7 +111,7 @@ pub struct Critical {
 
 impl Critical {
     /// Gives `None` if the call has to pass through: it is one of our own, or a vfork child's.
-    #[inline]
+    #[inline(always)]
     pub fn enter() -> Option<Self> {
         let thread = Thread::current();
         if thread.is_vfork_child() {
@@ -125,7 +125,7 @@ impl Critical {
         Self::enter_on(Thread::current())
     }
 
-    #[inline]
+    #[inline(always)]
     fn enter_on(thread: &'static Thread) -> Option<Self> {
         if thread.inside.load(Relaxed) || fork_guard::is_unseen_child() {
             return None;

@@ -18,8 +18,10 @@ const YIELDS_PER_CHECK: u64 = 16;
 const OWN_SHARE: Duration = Duration::from_micros(4);
 /// Whoever keeps the core for this long is not waiting for anything.
 const LONGEST_TURN: Duration = Duration::from_micros(500);
-/// The next offer then waits for a multiple of the loss, which doubles up to this.
-const LONGEST_GRUDGE: u32 = 64;
+/// Offers then pause until the clock shows a multiple of this and the grudge. Linux lets a thread
+/// that yields wait for all who sleep instead, so a crowd has to take up yielding at one moment.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(4);
+const LONGEST_GRUDGE: u32 = 32;
 
 #[derive(Clone, Copy)]
 struct State {
@@ -60,17 +62,35 @@ impl Courtesy {
         }
     }
 
+    /// Says whether a pause in the offers has just ended. If so, the next comes at once.
+    #[inline]
+    pub fn resume_offers(&self, now: Moment) -> bool {
+        let mut state = self.0.get();
+        let is_due = state
+            .withheld_until
+            .take_if(|until| now >= *until)
+            .is_some();
+        if is_due {
+            (state.is_crowded, state.yields) = (true, 0);
+            state.switches = thread::involuntary_switches();
+            self.0.set(state);
+        }
+        is_due
+    }
+
     /// Returns the time that went to other threads which also take short turns.
     pub fn offer_core(&self, now: Moment) -> Duration {
         let mut state = self.0.get();
-        if state.withheld_until.is_some_and(|until| now < until) {
+        state.withheld_until.take_if(|until| now >= *until);
+        if state.withheld_until.is_some() {
             return Duration::ZERO;
         }
         rustix::thread::sched_yield();
         let away = now.elapsed();
         state.yields += 1;
         if away > LONGEST_TURN {
-            state.withheld_until = Some(now + away + state.grudge * away.min(8 * LONGEST_TURN));
+            state.withheld_until =
+                Some((now + away).next_multiple_of(state.grudge * SHORTEST_PAUSE));
             (state.is_crowded, state.grudge) = (false, LONGEST_GRUDGE.min(2 * state.grudge));
         } else if !state.is_crowded || state.yields >= YIELDS_PER_CHECK {
             if state.is_crowded {

@@ -91,6 +91,18 @@ impl Pace {
         self.last_sleep_was_short.get()
     }
 
+    #[inline]
+    pub fn is_busy_but_asleep(&self) -> bool {
+        !self.record.get().spins() && self.expects_short_sleep()
+    }
+
+    pub fn try_spinning(&self) {
+        self.record.update(|record| Record {
+            abstinence: record.abstinence,
+            ..Record::START
+        });
+    }
+
     /// Learns from a wait that has ended asleep.
     #[inline]
     pub fn record_sleep(&self, spin: Spin, waited: Duration) {

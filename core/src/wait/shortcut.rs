@@ -23,11 +23,13 @@ fn with_socket(
     work: impl FnOnce(&Critical, &mut Socket) -> Shortcut,
 ) -> Option<Shortcut> {
     let is_served = flags & !SERVED_FLAGS == 0 && !capture::is_capturing();
-    let Some(critical) = is_served.then(Critical::enter).flatten() else {
+    if !is_served {
+        return Some(Shortcut::Closed);
+    }
+    let Some(critical) = &Critical::enter() else {
         return Some(Shortcut::Closed);
     };
     poll::pthread_testcancel();
-    let critical = &critical;
     panic::contain(move || {
         table::socket(fd).map_or(Shortcut::Closed, |mut socket| work(critical, &mut socket))
     })

@@ -241,6 +241,9 @@ fn spin(
     remaining: Duration,
 ) -> Result<Option<Duration>> {
     let Habits { pace, courtesy } = Habits::of_thread();
+    if pace.is_busy_but_asleep() && courtesy.resume_offers(started) {
+        pace.try_spinning();
+    }
     let limit = pace.spin_limit(policy);
     let (mut waited, mut given_away) = (Duration::ZERO, Duration::ZERO);
     let (mut kernel_due, mut offer_due) = (KERNEL_GAP, courtesy.gap(policy));

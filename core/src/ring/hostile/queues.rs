@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::Input;
-use crate::ring::datagram::{Envelope, Queue, Queued, SLACK};
+use crate::ring::datagram::{ALIGNMENT, Envelope, Queue, Queued, SLACK};
 use crate::ring::queue::{Cursors, Reader, Writer};
 use crate::sys::mapping::{Mapping, PAGE};
 
@@ -125,7 +125,11 @@ pub fn drive_datagram_queue(input: &[u8]) {
         match kind {
             0..=13 => {
                 let fill = |payload: *mut [u8]| ends.check_payload(payload);
-                match queue(&ends).push(&ends.writer, Envelope::new(len, 0, 0), fill) {
+                let mut envelope = Envelope::new(len, 0, 0);
+                if kind % 2 == 0 {
+                    envelope.abbreviate();
+                }
+                match queue(&ends).push(&ends.writer, envelope, fill) {
                     Ok(fits) => lengths.extend(fits.then_some(len)),
                     Err(_) => assert!(!ends.is_honest),
                 }
@@ -151,7 +155,7 @@ pub fn drive_datagram_queue(input: &[u8]) {
     let _ = queue(&ends).take_back(&ends.writer, |queued| {
         check(&ends, &queued, lengths.pop_front());
         count += 1;
-        assert!(count <= ends.capacity / size_of::<Envelope>() + 1);
+        assert!(count <= ends.capacity / ALIGNMENT + 1);
     });
     assert!(lengths.is_empty() || !ends.is_honest);
 }

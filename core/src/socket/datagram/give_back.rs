@@ -67,6 +67,7 @@ impl Socket {
             state.send_schedule.back_off();
         }
         state.outlets.clear();
+        state.last_way = None;
         self.close_feeds(|_| Some(reason));
         self.datagrams().options = None;
         self.show_path_or(reason);

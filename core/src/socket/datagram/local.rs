@@ -103,6 +103,7 @@ impl Socket {
         let interface = owner.map_or(LOOPBACK, |interface| interface.index);
         // Other senders may be waiting for their turn.
         self.schedule = Default::default();
+        self.datagrams().last_way = None;
         self.datagrams()
             .outlets
             .retain(|destination, _| Some(destination.address) != key.remote());

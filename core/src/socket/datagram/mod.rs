@@ -35,7 +35,7 @@ use self::destination::Destination;
 use self::feed::{Feed, Feeds};
 use self::lookout::Lookout;
 use self::options::Options;
-use self::outlet::Outlet;
+use self::outlet::{LastWay, Outlet};
 use self::receive::Source;
 use super::courtship::Courtship;
 use super::link::{FlowSink, Link};
@@ -62,6 +62,8 @@ pub(super) struct Datagrams {
     /// The interfaces for which the service thread is installing steering rules.
     steering_asked: Vec<u32>,
     outlets: FxHashMap<Destination, Outlet>,
+    /// It has to go whenever an outlet or the options change.
+    last_way: Option<LastWay>,
     /// Sends are counted here first, so that a quiet socket pays for no outlet.
     send_schedule: Schedule,
     /// Searches for a way that find none get only a small share of the time.
@@ -89,6 +91,7 @@ impl Datagrams {
             courtships: Vec::new(),
             steering_asked: Vec::new(),
             outlets: FxHashMap::default(),
+            last_way: None,
             send_schedule: Schedule::default(),
             next_search: Moment::now(),
             peeked: None,
@@ -136,6 +139,7 @@ impl Socket {
     fn read_options(&mut self) {
         let (kernel, options) = (self.kernel(), Options::of(self.kernel()));
         self.set_addresses(kernel.local_address(), kernel.peer_address());
+        self.datagrams().last_way = None;
         self.datagrams().options = Some(Arc::new(options));
         self.datagrams().blocking = Some(Blocking::of(kernel));
     }

@@ -70,7 +70,7 @@ pub enum Exit {
 
 impl Way {
     #[inline]
-    pub fn exit(&self) -> Exit {
+    fn exit(&self) -> Exit {
         match *self {
             Self::Kernel => Exit::Kernel,
             Self::Local(local) => Exit::Local(local),
@@ -93,7 +93,38 @@ pub struct Outlet {
     expires: Moment,
 }
 
+/// The local way of the last plain send. The next mostly goes there too, and needs no look-up.
+pub struct LastWay {
+    /// As the program gave it.
+    address: Option<SocketAddr>,
+    pub way: LocalWay,
+    network_revision: u64,
+    expires: Moment,
+}
+
+impl LastWay {
+    #[inline(always)]
+    pub fn serves(&self, address: &Option<SocketAddr>) -> bool {
+        self.address == *address
+            && self.network_revision == nic::network_revision()
+            && Moment::of_last_tick() < self.expires
+    }
+}
+
 impl Outlet {
+    /// Gives `None` unless the way is local.
+    pub fn last_way(&self, address: Option<SocketAddr>) -> Option<LastWay> {
+        match self.way {
+            Way::Local(way) => Some(LastWay {
+                address,
+                way,
+                network_revision: self.network_revision,
+                expires: self.expires,
+            }),
+            _ => None,
+        }
+    }
+
     pub fn path(&self) -> Option<Path> {
         if let Way::Nic { ring, .. } = &self.way {
             Some(ring.path)
@@ -141,6 +172,7 @@ impl Socket {
 
     #[inline(never)]
     fn renew_outlet(&mut self, destination: &Destination, now: Moment) {
+        self.datagrams().last_way = None;
         let follows_a_busy_flow = self.channel_to(destination.address).is_some()
             || (self
                 .datagrams()

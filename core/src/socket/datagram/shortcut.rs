@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::ancillary;
 use super::destination::Destination;
-use super::outlet::Exit;
+use super::outlet::Way;
 use crate::socket::holders::Holding;
 use crate::socket::state::{Direction, Socket};
 use crate::socket::transfer::Shortcut;
@@ -24,33 +24,31 @@ impl Socket {
         if self.holding == Holding::Idle || self.pinned.is_some() || !self.are_datagrams_steady() {
             return None;
         }
-        let state = (self.datagrams.as_deref_mut()).filter(|state| !state.is_unfinished)?;
-        let destination = Destination::named(address, state.options.as_deref()?)?;
-        let outlet = state.outlets.get_mut(&destination)?;
-        match outlet.way.exit() {
-            Exit::Local(way) if !outlet.is_stale(Moment::of_last_tick()) => {
-                outlet.count_send();
-                self.write_channel(&way, payload)
-            }
-            Exit::Nic => self.send_datagram_on_nic(payload, &destination),
-            _ => None,
+        let state = (self.datagrams.as_deref()).filter(|state| !state.is_unfinished)?;
+        match &state.last_way {
+            Some(last) if last.serves(&address) => self.write_channel(&{ last.way }, payload),
+            _ => self.send_through_outlet(payload, address),
         }
     }
 
     #[inline(never)]
-    fn send_datagram_on_nic(
+    fn send_through_outlet(
         &mut self,
         payload: Buffers<'_>,
-        destination: &Destination,
+        address: Option<SocketAddr>,
     ) -> Option<usize> {
-        let (now, mut unsent, len) = (Moment::now(), Some(payload), payload.remaining());
-        self.datagrams().lookout.note_call(now);
-        let outlet = self.datagrams().outlets.get_mut(destination)?;
-        if outlet.is_stale(now) {
-            return None;
-        }
+        let (state, now) = (self.datagrams(), Moment::now());
+        let destination = Destination::named(address, state.options.as_deref()?)?;
+        let outlet = (state.outlets.get_mut(&destination))
+            .filter(|outlet| !matches!(outlet.way, Way::Kernel) && !outlet.is_stale(now))?;
         outlet.count_send();
-        let sent = self.write_nic(destination, now, |_, _| unsent.take());
+        state.lookout.note_call(now);
+        if let Some(last) = outlet.last_way(address) {
+            let way = state.last_way.insert(last).way;
+            return self.write_channel(&way, payload);
+        }
+        let (mut unsent, len) = (Some(payload), payload.remaining());
+        let sent = self.write_nic(&destination, now, |_, _| unsent.take());
         (sent > 0).then_some(len)
     }
 
