@@ -4,7 +4,8 @@
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
-readonly MESSAGES=300000 SAMPLE_NS=100000
+# More frequent samples would slow the calls down.
+readonly MESSAGES=1500000 SAMPLE_NS=500000
 checkout=$(dirname "$(readlink -f "$0")")/..
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT

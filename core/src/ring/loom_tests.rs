@@ -150,6 +150,24 @@ fn a_reader_that_sleeps_is_woken() {
 }
 
 #[test]
+fn a_reader_that_naps_is_woken() {
+    loom::model(|| {
+        let queue = Queue::new();
+        let other_reader = queue.spawn(|queue| _ = queue.cursors.nap().arm());
+        let writer = queue.spawn(|queue| {
+            queue.write(0, 1);
+            queue.cursors.nap().disarm()
+        });
+        let nap = queue.cursors.nap().arm();
+        let saw_nothing = queue.reader.unread(&queue.cursors) == 0;
+        let wakes = writer.join().unwrap();
+        other_reader.join().unwrap();
+        // The wake may come before the sleep, which the kernel then has to refuse.
+        assert!(!saw_nothing || wakes && nap.is_over());
+    });
+}
+
+#[test]
 fn a_writer_that_sleeps_is_woken() {
     loom::model(|| {
         let queue = Queue::new();

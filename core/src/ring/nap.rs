@@ -50,6 +50,12 @@ pub struct Nap<'a> {
 }
 
 impl Nap<'_> {
+    /// What the kernel checks before it sleeps.
+    #[cfg(all(test, loom))]
+    pub fn is_over(&self) -> bool {
+        self.word.0.load(Relaxed) != self.armed
+    }
+
     /// Says whether it was ended before `limit`. Fails with EINTR for a signal.
     #[inline]
     pub fn take(self, critical: &Critical, limit: Duration) -> Result<bool> {

@@ -15,8 +15,9 @@ use crate::sys::critical::Critical;
 use crate::sys::poll::EpollEvent;
 
 const GLANCES: usize = 96;
-/// Each look takes the queue's cache lines from the writer. One that sends without a break is
-/// left alone for this many pauses.
+/// Each look takes the queue's cache lines from the writer. So there is none for as many pauses as
+/// the quickest answer takes, and a writer that sends without a break is left alone for longer.
+const ANSWER_PAUSES: u32 = 4;
 const STREAM_PAUSES: u32 = 32;
 const RECEIVES_OF_A_STREAM: u8 = 3;
 /// How late a kernel descriptor can be reported while members keep turning ready.
@@ -34,9 +35,12 @@ pub(super) fn until_arrival(critical: &Critical, socket: &mut Socket) -> bool {
     let Some(channel) = socket.sole_local_channel() else {
         return false;
     };
-    if is_stream {
-        (0..STREAM_PAUSES).for_each(|_| spin_loop());
-    }
+    let pauses = if is_stream {
+        STREAM_PAUSES
+    } else {
+        ANSWER_PAUSES
+    };
+    (0..pauses).for_each(|_| spin_loop());
     for _ in 0..GLANCES {
         channel.prefetch();
         if channel.unread() > 0 {
