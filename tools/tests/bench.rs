@@ -88,7 +88,7 @@ fn assert_complete(report: &Value) {
         "other_descriptors",
         "percent_on_kernel",
     ];
-    let expected: [(&str, &str, &[&str], &[&str]); 16] = [
+    let expected: [(&str, &str, &[&str], &[&str]); 17] = [
         ("round-trip", "us", &all, &latency),
         ("epoll", "us", &all, &latency),
         ("one-way", "M/s", &stream, &["segments_per_message"]),
