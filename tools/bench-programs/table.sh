@@ -46,6 +46,10 @@ print_rows() {
         row "sockperf TCP AF_XDP, median" us tcp-xdp-median 1.7
         row "sockperf TCP AF_XDP, p99" us tcp-xdp-p99
         ;;
+    xdp-floor)
+        row "bare AF_XDP, and sockperf UDP" us floor-udp-median 0.8
+        row "bare AF_XDP, and sockperf TCP" us floor-tcp-median 0.8
+        ;;
     redis-xdp)
         row "Redis on AF_XDP, -c 1" req/s redis-xdp-1 1
         row "Redis on AF_XDP, -c 50" req/s redis-xdp-50 1

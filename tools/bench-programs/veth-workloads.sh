@@ -20,6 +20,20 @@ measure_sockperf_tcp_xdp() {
     across_veth 1 run_sockperf "$1-tcp-xdp" "$1" --tcp --nonblocked
 }
 
+# shellcheck disable=SC2016 # The fields are awk's.
+measure_xdp_floor() {
+    if [[ $1 == accelerated ]]; then
+        across_veth 1 run_sockperf accelerated-floor-udp "$1" --nonblocked
+        across_veth 1 run_sockperf accelerated-floor-tcp "$1" --tcp --nonblocked
+        return
+    fi
+    cargo bench --quiet --offline --manifest-path "$tools/../core/Cargo.toml" --bench xdp_floor \
+        >"$work/client.log" 2>&1 || fail_run "the bare ping-pong failed"
+    packets=0
+    record kernel-floor-udp-median '/^bare/ { print $6 }'
+    record kernel-floor-tcp-median '/^bare/ { print $6 }'
+}
+
 measure_redis_xdp() {
     across_veth 1 run_redis "$1-redis-xdp-1" "$1" kernel 1
     across_veth 1 run_redis "$1-redis-xdp-50" "$1" kernel 50

@@ -1,10 +1,12 @@
 //! How a socket is being used, which decides how best to wait for it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::link::Link;
 use super::state::{Direction, Socket};
 use crate::ring::local::Channel;
+use crate::sys::clock::Moment;
 use crate::sys::critical::Critical;
 
 #[derive(Default)]
@@ -38,9 +40,13 @@ impl Rhythm {
 }
 
 impl Socket {
-    /// The link that a receive can nap on: nothing is expected of its kernel socket.
+    /// The link that a receive can nap on: nothing is expected of its kernel socket. That is looked
+    /// at once in a `gap`, since a run of naps never would.
     #[inline]
-    pub fn napping_link(&self) -> Option<Arc<Link<Channel>>> {
+    pub fn napping_link(&mut self, gap: Duration) -> Option<Arc<Link<Channel>>> {
+        if self.borrow()?.kernel_checked + gap < Moment::of_last_tick() {
+            self.check_kernel();
+        }
         let borrow = self.borrow().filter(|borrow| borrow.receives_steadily())?;
         Some(Arc::clone(&borrow.link))
     }

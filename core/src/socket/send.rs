@@ -272,7 +272,7 @@ impl<S: Source> Transfer for Send<S> {
 }
 
 impl Socket {
-    /// Sends on a steady flow, where that takes one copy.
+    /// Sends on a steady flow, where that takes one copy. [`Self::review_send`] has to follow.
     ///
     /// # Safety
     /// `payload` must be readable.
@@ -287,7 +287,6 @@ impl Socket {
             return Shortcut::Closed;
         }
         self.count_on_ring(Direction::Send, payload.len());
-        self.review_send(Ok(Some(payload.len())));
         Shortcut::Moved(payload.len())
     }
 
@@ -314,7 +313,7 @@ impl Socket {
 
     /// Acts on how the last piece of a send has left the queue.
     #[inline(always)]
-    fn review_send(&mut self, outcome: std::result::Result<Option<usize>, QueueError>) {
+    pub fn review_send(&mut self, outcome: std::result::Result<Option<usize>, QueueError>) {
         let Some(channel) = self.link().map(|link| &link.channel) else {
             return;
         };

@@ -50,6 +50,8 @@ pub enum Shortcut {
     Moved(usize),
     /// All is well, and there is nothing to receive.
     Empty,
+    /// There is nothing to receive, and a signal has ended the wait.
+    Interrupted,
     /// Nothing has moved, and it takes a [`Transfer`].
     Closed,
 }

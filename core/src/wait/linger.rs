@@ -15,6 +15,7 @@ use crate::sys::critical::Critical;
 use crate::sys::poll::EpollEvent;
 
 const GLANCES: usize = 96;
+const PASSES_PER_CLOCK_READING: usize = 16;
 /// Each look takes the queue's cache lines from the writer. So there is none for as many pauses as
 /// the quickest answer takes, and a writer that sends without a break is left alone for longer.
 const ANSWER_PAUSES: u32 = 4;
@@ -61,7 +62,7 @@ pub(super) fn until_event(set: &mut EpollSet, events: &mut [EpollEvent]) -> Opti
     if !set.is_quiet() || !habits.may_linger(policy) || Moment::now() >= stale {
         return None;
     }
-    for _ in 0..GLANCES / set.hot_members().max(1) {
+    for pass in 1..=GLANCES / set.hot_members().max(1) {
         let count = set.harvest(events);
         if count > 0 {
             set.count(WaitCounter::SpinHits);
@@ -70,6 +71,10 @@ pub(super) fn until_event(set: &mut EpollSet, events: &mut [EpollEvent]) -> Opti
         }
         if set.has_announcements() {
             return Some(0);
+        }
+        // A member that waits for room in its kernel socket makes each pass a system call.
+        if pass.is_multiple_of(PASSES_PER_CLOCK_READING) && Moment::now() >= stale {
+            break;
         }
         spin_loop();
     }

@@ -2,6 +2,7 @@
 //!
 //! Each gives `None`, having moved nothing, for a call that needs [`super::transfer::run`].
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
@@ -39,11 +40,18 @@ fn with_socket(
 /// `payload` must be readable.
 #[inline(always)]
 pub unsafe fn send_stream(fd: RawFd, payload: *const [u8], flags: c_int) -> Option<Result<usize>> {
-    conclude(with_socket(fd, flags, move |critical, socket| {
+    // Bytes that have moved must not move again after a panic.
+    let outcome = &Cell::new(Shortcut::Closed);
+    with_socket(fd, flags, move |critical, socket| {
         socket.rhythm.note_call(critical, Direction::Send);
         // SAFETY: the caller vouches for it.
-        unsafe { socket.send_stream_at_once(payload) }
-    })?)
+        outcome.set(unsafe { socket.send_stream_at_once(payload) });
+        if let Shortcut::Moved(len) = outcome.get() {
+            socket.review_send(Ok(Some(len)));
+        }
+        outcome.get()
+    });
+    conclude(outcome.get())
 }
 
 #[inline(always)]
@@ -111,15 +119,23 @@ fn receive(
                     return give_up(socket);
                 }
                 Shortcut::Empty if !has_lingered && linger::until_arrival(critical, socket) => {}
-                Shortcut::Empty => {
-                    socket.rhythm.has_lingered = true;
-                    return Shortcut::Closed;
-                }
+                Shortcut::Empty => return leave_to_wait(critical, socket, flags),
                 outcome => return outcome,
             }
             has_lingered = true;
         }
     })?)
+}
+
+/// A signal's handler runs before the transfer begins, which would then wait as if none had come.
+#[inline]
+fn leave_to_wait(critical: &Critical, socket: &mut Socket, flags: c_int) -> Shortcut {
+    let has_limit = || socket.patience(Direction::Receive, flags) != Some(None);
+    if critical.is_interrupted() && (!critical.may_restart() || has_limit()) {
+        return Shortcut::Interrupted;
+    }
+    socket.rhythm.has_lingered = true;
+    Shortcut::Closed
 }
 
 #[inline]
@@ -136,6 +152,7 @@ fn conclude(outcome: Shortcut) -> Option<Result<usize>> {
     match outcome {
         Shortcut::Moved(len) => Some(Ok(len)),
         Shortcut::Empty => Some(Err(Errno::AGAIN)),
+        Shortcut::Interrupted => Some(Err(Errno::INTR)),
         Shortcut::Closed => None,
     }
 }

@@ -3,8 +3,9 @@
 use std::ffi::c_int;
 use std::os::fd::RawFd;
 
+use super::habits::Habits;
 use super::linger;
-use super::waiter::{Timeout, wait};
+use super::waiter::{LONGEST_NAP, Timeout, wait};
 use super::watch_list::WatchList;
 use crate::ring::service;
 use crate::socket::{Attempt, Blocked, Direction, InKernel, Locked, Socket, Transfer, table};
@@ -160,13 +161,13 @@ fn drive<T: Transfer>(
             continue;
         }
         let mut list = WatchList::default();
+        if T::DIRECTION == Direction::Receive && Habits::of_thread().pace.expects_short_sleep() {
+            list.napping_link = socket.napping_link(LONGEST_NAP);
+        }
         let entry = poll::entry(socket.kernel().0, T::DIRECTION.events());
         match socket.any_link() {
             Some(link) => list.add_borrowed(entry, link, peeked),
             None => list.add(entry),
-        }
-        if T::DIRECTION == Direction::Receive {
-            list.napping_link = socket.napping_link();
         }
         let (blocked, unlocked) = (Blocked::new(&mut socket, T::DIRECTION), socket);
         drop(unlocked);

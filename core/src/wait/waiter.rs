@@ -22,7 +22,7 @@ const GLANCES_PER_CLOCK_READING: u32 = 16;
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 /// It bounds how late a napping thread notices its kernel socket. A shorter one would come before
 /// the kernel's next tick, and setting that timer costs more than the nap saves.
-const LONGEST_NAP: Duration = Duration::from_millis(8);
+pub(super) const LONGEST_NAP: Duration = Duration::from_millis(8);
 /// Without a doorbell, a thread can only look again at intervals.
 const SLEEP_WITHOUT_DOORBELL: Duration = Duration::from_millis(1);
 
@@ -218,11 +218,10 @@ pub(super) fn wait(
         return Ok(());
     }
     pace.end_run_of_hits();
-    let napped =
-        match pace.expects_short_sleep() && timeout.remaining_at(Moment::now()) > LONGEST_NAP {
-            true => awaited.nap(critical, LONGEST_NAP),
-            false => Ok(false),
-        };
+    let napped = match timeout.remaining_at(Moment::now()) > LONGEST_NAP {
+        true => awaited.nap(critical, LONGEST_NAP),
+        false => Ok(false),
+    };
     let slept = match napped {
         Ok(false) => sleep(critical, awaited, timeout.remaining_at(Moment::now())),
         _ => napped.map(drop),

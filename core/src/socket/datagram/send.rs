@@ -298,7 +298,11 @@ impl Socket {
         if !hears_errors || !was_seen && now - state.errors_checked < ERROR_CHECK_GAP {
             return false;
         }
-        self.datagrams().errors_checked = now;
-        self.has_pending_error()
+        let has_error = self.has_pending_error();
+        // A shortcut that finds one leaves the call to a transfer, which has to find it too.
+        if !has_error {
+            self.datagrams().errors_checked = now;
+        }
+        has_error
     }
 }
