@@ -60,7 +60,7 @@ pub fn note<T>(bookkeeping: impl FnOnce(&Critical) -> T) -> Option<T> {
     Critical::enter().map(|critical| bookkeeping(&critical))
 }
 
-/// Makes a call, and runs bookkeeping on its result if it succeeds.
+/// Runs bookkeeping on a call's result, if it has succeeded.
 #[inline]
 pub fn then_note(returned: c_int, bookkeeping: impl FnOnce(&Critical, c_int)) -> c_int {
     if returned >= 0 {

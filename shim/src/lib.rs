@@ -1,4 +1,4 @@
-//! libsockaccel.so: libc's names, routed to the core. [`table`] lists every hook.
+//! libsockaccel.so: libc's names, routed to the core. [`table`] lists the hooks.
 
 mod abi;
 mod cancellation;

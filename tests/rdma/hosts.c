@@ -15,8 +15,6 @@ long kernel_segments(void) { return tcp_counter("OutSegs"); }
 
 bool can_borrow(void) { return is_under_shim(); }
 
-static void tell_unread(int fd, intptr_t unused UNUSED) { peer_answer(unread_bytes(fd)); }
-
 /* Another thread may take the bytes, so the wait has to end without them. */
 void peer_delivers(struct flow flow, task *run, intptr_t argument, int length) {
     int enough = unread_bytes(flow.fd) + length;

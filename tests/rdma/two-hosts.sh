@@ -11,9 +11,6 @@ server=198.51.100.1 clients=100
 # plug_in ADDRESS
 plug_in() {
     [[ -e /run/job/stage2 ]]
-    # The host's user owns the key, and the guest's is root.
-    install -m 600 "$ACCEL_RDMA_KEY_FILE" /run/rdma.key
-    export ACCEL_RDMA_KEY_FILE=/run/rdma.key
     rdma link delete rxe0
     rdma link delete rxe1
     modprobe -a virtio_net rdma_ucm

@@ -6,9 +6,6 @@
 #include <linux/filter.h>
 
 static char text[64];
-static volatile sig_atomic_t signals;
-
-static void count_signal(int number UNUSED) { signals++; }
 
 /* Enough traffic to borrow a flow that can be, for one that must not. */
 static void keep_busy_by(void (*play)(struct flow), struct flow flow) {

@@ -96,7 +96,10 @@ SCENARIO(connection_refused) {
 SCENARIO(refusal_reaches_a_program_that_only_sends) {
     struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
     peer_run(flow, close_socket, 0);
-    UNTIL(send(flow.fd, "x", 1, 0) < 0);
+    for (int sends = 0; send(flow.fd, "x", 1, 0) >= 0; sends++) {
+        REQUIRE(sends < 4);
+        sleep_ms(NAP_MS);
+    }
     note("%s", strerrorname_np(errno));
 }
 

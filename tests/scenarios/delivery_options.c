@@ -5,10 +5,6 @@
 #include <linux/filter.h>
 
 static char text[64];
-static volatile sig_atomic_t signals;
-
-static void count_signal(int number UNUSED) { signals++; }
-
 static void await_signal(void) {
     for (long deadline = now_ms() + PATIENCE_MS; !signals; sleep_ms(1))
         REQUIRE(now_ms() < deadline);

@@ -166,8 +166,6 @@ static void stop_peer(void) {
     MUST(waitpid(peer_pid(), NULL, WUNTRACED));
 }
 
-static void do_nothing(int fd UNUSED, intptr_t unused UNUSED) {}
-
 PROCESS_SCENARIO(stopped_peer_blocks_neither_fork_nor_close) {
     struct flow flow = loaded_flow();
     stop_peer();

@@ -35,7 +35,7 @@ static void exec_after(void (*prepare)(void)) {
     await_child(child);
 }
 
-static void do_nothing(void) {}
+static void change_nothing(void) {}
 
 static void leave_the_network(void) { MUST(unshare(CLONE_NEWNET)); }
 
@@ -45,7 +45,7 @@ static void forbid_descriptors(void) {
     MUST(setrlimit(RLIMIT_NOFILE, &(struct rlimit){3, 3}));
 }
 
-static void by_fork(void) { exec_after(do_nothing); }
+static void by_fork(void) { exec_after(change_nothing); }
 
 static void by_fork_in_a_new_network(void) { exec_after(leave_the_network); }
 

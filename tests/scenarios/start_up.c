@@ -6,10 +6,6 @@
 #include <sys/prctl.h>
 #include <sys/stat.h>
 
-static volatile sig_atomic_t signals;
-
-static void count_signal(int number UNUSED) { signals++; }
-
 /* Runs before any library's constructor, even libc's. */
 static void use_sockets_early(int argc, char **argv) {
     if (argc < 2 || strcmp(argv[1], "hooks_run_before_every_constructor") != 0)

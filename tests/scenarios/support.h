@@ -219,6 +219,9 @@ task reset_socket;
 task shut_down;
 /* Makes the shim give the flow back for a while, and leaves the socket as it was. */
 task force_give_back;
+/* Answers with the number of unread bytes. */
+task tell_unread;
+task do_nothing;
 
 /* `text` must be a literal: the peer may have its own memory. */
 void peer_sends(struct flow flow, const char *text);
@@ -240,6 +243,11 @@ int get_option(int fd, int level, int name);
 void set_timeout(int fd, int name, int milliseconds);
 int unread_bytes(int fd);
 void on_signal(int number, void (*handler)(int), int flags);
+/* A handler, and its count. */
+void count_signal(int number);
+extern volatile sig_atomic_t signals;
+/* Writes without libc, as a Go runtime does. */
+long raw_write(int fd, const char *bytes, long length);
 pthread_t start_thread(void *(*run)(void *), void *argument);
 void *join_thread(pthread_t thread);
 /* Fails unless the child exits with status 0. */

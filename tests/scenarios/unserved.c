@@ -107,22 +107,6 @@ SCENARIO(socket_as_standard_output_and_error) {
     }
 }
 
-/* Writes without libc, as a Go runtime does. */
-static long raw_write(int fd, const char *bytes, long length) {
-#if defined(__x86_64__)
-    long result = SYS_write;
-    __asm__ volatile("syscall"
-                     : "+a"(result)
-                     : "D"((long)fd), "S"(bytes), "d"(length)
-                     : "rcx", "r11", "memory");
-#elif defined(__aarch64__)
-    register long result __asm__("x0") = fd, x1 __asm__("x1") = (long)bytes;
-    register long x2 __asm__("x2") = length, x8 __asm__("x8") = SYS_write;
-    __asm__ volatile("svc 0" : "+r"(result) : "r"(x1), "r"(x2), "r"(x8) : "memory");
-#endif
-    return result;
-}
-
 /* A socket that is parked for a NIC ring refuses it. */
 LOOPBACK_SCENARIO(write_that_no_hook_sees) {
     struct flow flow = borrowed_flow();

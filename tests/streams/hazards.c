@@ -15,8 +15,6 @@ static void skip_single_bytes(int fd, intptr_t unused UNUSED) {
     REQUIRE(recv(fd, NULL, CALLS, MSG_TRUNC | MSG_WAITALL) == CALLS);
 }
 
-static void do_nothing(int unused_fd UNUSED, intptr_t unused UNUSED) {}
-
 static void send_around_an_urgent_byte(int fd, intptr_t unused UNUSED) {
     MUST(send(fd, "abc!", 4, MSG_OOB));
     MUST(send(fd, "def", 3, 0));
@@ -75,8 +73,6 @@ static void connect_with_a_tiny_window(int port, intptr_t unused UNUSED) {
     MUST(connect(fd, &host.any, host.length));
     peer_answer(fd);
 }
-
-static void tell_unread(int fd, intptr_t unused UNUSED) { peer_answer(unread_bytes(fd)); }
 
 /* The kernel then queues small pieces, each with its own overhead. */
 SCENARIO(full_buffer_goes_back_behind_a_tiny_window) {

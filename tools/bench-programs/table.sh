@@ -69,7 +69,10 @@ print_rows() {
         ;;
     redis) row "redis-benchmark -t get -c 50" req/s redis 5 ;;
     iperf3) row "iperf3, one stream" Gb/s iperf3 5 ;;
-    nginx) row "nginx, wrk -c 32" req/s nginx 3 ;;
+    nginx)
+        row "nginx, wrk -c 32" req/s nginx 3
+        row "the same, with open_file_cache" req/s nginx-cached
+        ;;
     pgbench)
         row "pgbench -S -c 4" req/s pgbench 1.5
         row "the same, against Unix sockets" req/s pgbench-unix 1

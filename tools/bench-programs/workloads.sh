@@ -79,6 +79,7 @@ pid nginx.pid;
 events {}
 http {
     access_log off;
+    open_file_cache ${file_cache-off};
     client_body_temp_path temp;
     fastcgi_temp_path temp;
     proxy_temp_path temp;
@@ -104,4 +105,5 @@ run_nginx() {
 
 measure_nginx() {
     run_nginx "$1-nginx" "$1" "$1"
+    file_cache=max=16 run_nginx "$1-nginx-cached" "$1" "$1"
 }

@@ -17,10 +17,6 @@ pub struct Key(Vec<u8>);
 
 impl Key {
     pub(super) fn read(path: &Path) -> Result<Self, ConfigError> {
-        Self::read_for(rustix::process::geteuid().as_raw(), path)
-    }
-
-    fn read_for(user: u32, path: &Path) -> Result<Self, ConfigError> {
         let refuse = |cause: &dyn fmt::Display| {
             let path = path.to_string_lossy();
             ConfigError::new(
@@ -33,19 +29,15 @@ impl Key {
         let mut bytes = vec![0; LENGTHS.end() + 1];
         let found = rustix::fs::fstat(&file).and_then(|status| {
             match FileType::from_raw_mode(status.st_mode) {
-                FileType::RegularFile => Ok(Some((status, rustix::io::read(&file, &mut bytes)?))),
+                FileType::RegularFile => {
+                    Ok(Some((status.st_mode, rustix::io::read(&file, &mut bytes)?)))
+                }
                 _ => Ok(None),
             }
         });
         close_quietly(file);
-        let (status, len) = (found.map_err(|error| refuse(&error))?)
+        let (mode, len) = (found.map_err(|error| refuse(&error))?)
             .ok_or_else(|| refuse(&"it is not a regular file"))?;
-        let (owner, mode) = (status.st_uid, status.st_mode);
-        if owner != user && owner != 0 {
-            return Err(refuse(&format_args!(
-                "the key belongs to another user (uid {owner}); run chown {user} on it"
-            )));
-        }
         if mode & 0o077 != 0 {
             return Err(refuse(&format_args!(
                 "others have access to the key (mode {:03o}); run chmod 600 on it",
@@ -78,7 +70,7 @@ impl fmt::Debug for Key {
 #[cfg(test)]
 mod tests {
     use std::fs::{self, Permissions};
-    use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+    use std::os::unix::fs::PermissionsExt;
 
     use super::*;
 
@@ -101,22 +93,5 @@ mod tests {
         }
         let error = Key::read(Path::new("/")).unwrap_err().to_string();
         assert_eq!(error, "ACCEL_RDMA_KEY_FILE: /: it is not a regular file");
-    }
-
-    #[test]
-    fn a_key_belongs_to_its_user_or_to_root() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        fs::write(&file, "0123456789abcdef").unwrap();
-        let owner = || fs::metadata(&file).unwrap().uid();
-        if owner() == 0 {
-            assert!(Key::read_for(1234, file.path()).is_ok());
-            chown(&file, Some(1234), None).unwrap();
-        }
-        assert!(Key::read_for(owner(), file.path()).is_ok());
-        for user in [0, owner() + 1] {
-            let error = Key::read_for(user, file.path()).unwrap_err().to_string();
-            let advice = format!("another user (uid {}); run chown {user} on it", owner());
-            assert!(error.ends_with(&advice), "{error}");
-        }
     }
 }

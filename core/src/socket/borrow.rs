@@ -14,8 +14,7 @@ use super::state::{Direction, Origin, Socket};
 use super::{process, take_back};
 use crate::config;
 use crate::proto::FlowKey;
-use crate::ring::local::Channel;
-use crate::ring::{ReaderPhase, rdma};
+use crate::ring::{Channel, ReaderPhase, rdma};
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
 use crate::sys::{self, Errno};
@@ -48,6 +47,12 @@ pub(super) struct Borrow {
     pub kernel_checked: Moment,
     /// While the queue has bytes and those before them have not come: our count, and since when.
     pub gap: Option<(u64, Moment)>,
+}
+
+/// Whether the local ring has refused a flow that a ring to another host might take.
+pub(super) fn may_be_elsewhere(reason: Reason) -> bool {
+    use Reason::{LocalRingOff, NoSocketDiagnostics, PeerNotLocal};
+    matches!(reason, PeerNotLocal | NoSocketDiagnostics | LocalRingOff)
 }
 
 impl Borrow {
@@ -123,19 +128,14 @@ impl Socket {
         self.stage = Stage::OnKernel;
         match reason {
             _ if was_over_rdma => return self.note_rdma_setback(reason),
-            Reason::PeerNotLocal | Reason::NoSocketDiagnostics | Reason::LocalRingOff
-                if self.turn_to_nic() =>
-            {
+            _ if may_be_elsewhere(reason) && self.turn_to_nic() => {
                 return self.advance_nic();
             }
             // A peer that has sent nothing may be a local one that is not established yet.
             Reason::PeerNotLocal if self.kernel_bytes[Direction::Receive] == 0 => {
                 self.schedule.back_off()
             }
-            Reason::PeerNotLocal
-            | Reason::NoSocketDiagnostics
-            | Reason::LocalRingOff
-            | Reason::UnseenBytes => {
+            _ if may_be_elsewhere(reason) || reason == Reason::UnseenBytes => {
                 self.pinned = Some(reason);
             }
             _ => self.schedule.put_off(reason),
@@ -220,14 +220,9 @@ impl Socket {
             gap: None,
         });
 
-        // A second user looks for the driver's lock after taking its own, so ours comes first too.
-        let allowed = self.lock_as_driver().and_then(|()| self.check_borrowable());
         self.show(Ok(path));
         self.schedule.retry_soon();
-        match allowed {
-            Ok(()) => self.lift_registrations(false),
-            Err(reason) => self.give_back(reason),
-        }
+        let _ = self.begin_driving(Self::check_borrowable);
     }
 
     /// Invites the partner to switch, once nobody here would go on waiting on the kernel alone.

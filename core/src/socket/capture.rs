@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use super::state::Socket;
 use crate::proto::FlowKey;
+use crate::ring::Channel;
 use crate::ring::capture::format::{Record, kind};
 use crate::ring::capture::{add, add_bytes, if_capturing};
-use crate::ring::local::Channel;
 use crate::stats::SocketCounter::{
     KernelBytesReceived, KernelBytesSent, RingBytesReceived, RingBytesSent,
 };

@@ -2,8 +2,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::ring::local::Channel;
-use crate::ring::{AnyRing, Lane};
+use crate::ring::{AnyRing, Channel, Lane};
 
 pub type Rings = SmallVec<[AnyRing; 2]>;
 

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::link::FlowSink;
 use crate::proto::FlowKey;
-use crate::ring::local::{Channel, Pairing, Progress};
-use crate::ring::rdma;
+use crate::ring::local::{Pairing, Progress};
+use crate::ring::{Channel, rdma};
 use crate::stats::Reason;
 use crate::sys::kernel_socket::KernelSocket;
 

@@ -75,7 +75,7 @@ pub fn closing(_: &Critical, fd: RawFd) -> Option<Survivor> {
     } else if stays_open {
         socket.drop_deleted_members(fd);
     } else {
-        socket = socket.prepare_to_close(Reason::Closing)?;
+        socket = socket.prepare_to_close()?;
     }
     if socket.descriptors.len() == 1 && socket.blocked > 0 {
         socket.kept_open = socket.kernel().duplicate_privately().ok();
@@ -162,12 +162,12 @@ impl Locked<Socket> {
     }
 
     /// Leaves the flow as Linux has to find it when this process's last descriptor is closed.
-    fn prepare_to_close(mut self, reason: Reason) -> Option<Self> {
+    fn prepare_to_close(mut self) -> Option<Self> {
         if !self.is_borrowed() {
             self.note_if_never_connected();
             return Some(self);
         }
-        self.pinned.get_or_insert(reason);
+        self.pinned.get_or_insert(Reason::Closing);
         if self.holding == Holding::Alone {
             self.discard_on_close();
             return Some(self);
@@ -175,7 +175,7 @@ impl Locked<Socket> {
         // Another process may hold a copy, and want the unread bytes.
         // To a sender, `Closing` would say that nobody does.
         let reason = if self.is_stream() {
-            reason
+            Reason::Closing
         } else {
             Reason::SharedWithProcess
         };

@@ -15,7 +15,7 @@ use super::take_back;
 use crate::ring::{ReaderPhase, WriterPhase};
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
-use crate::sys::poll::{BROKEN, Events, PEER_SHUT_DOWN, READABLE, URGENT};
+use crate::sys::poll::{BROKEN, PEER_SHUT_DOWN, READABLE, URGENT};
 use crate::sys::{Errno, await_condition};
 
 /// How long bytes that are being taken back are waited for, so that they never seem to vanish.
@@ -50,7 +50,8 @@ impl Socket {
         self.give_back(reason);
     }
 
-    /// Starts to give the flow back, and puts off the next borrow. Never waits for the partner.
+    /// Starts to give the flow back, and puts off the next borrow. It does not wait for the
+    /// partner to take back what is unread here.
     pub(super) fn give_back(&mut self, reason: Reason) {
         self.schedule.back_off();
         if !self.is_stream() {
@@ -70,9 +71,7 @@ impl Socket {
             if link.sends_on_ring() && channel.partner_reading() != ReaderPhase::Discarding {
                 let was_intact = kernel.events(0) & BROKEN == 0;
                 let outcome = take_back::run(channel, kernel);
-                self.owes_reset |= was_intact
-                    && outcome == Err(Errno::PIPE)
-                    && kernel.events(0) & libc::POLLERR as Events == 0;
+                self.owes_reset |= was_intact && outcome == Err(Errno::PIPE) && !kernel.has_error();
                 let written = outcome.unwrap_or(0);
                 self.kernel_bytes[Direction::Send] += written;
                 self.has_outlived_reader = written > 0 && channel.ring().is_partner_gone();

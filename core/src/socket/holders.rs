@@ -110,7 +110,21 @@ impl Socket {
         }
     }
 
-    pub(super) fn lock_as_driver(&self) -> Result<(), Reason> {
+    /// Ends a borrow's set-up, or gives the flow back at once if `check` refuses it.
+    pub(super) fn begin_driving(
+        &mut self,
+        check: impl FnOnce(&mut Self) -> Result<(), Reason>,
+    ) -> Result<(), Reason> {
+        // A second user looks for the driver's lock after taking its own, so ours comes first too.
+        let allowed = self.lock_as_driver().and_then(|()| check(self));
+        match allowed {
+            Ok(()) => self.lift_registrations(false),
+            Err(reason) => self.give_back(reason),
+        }
+        allowed
+    }
+
+    fn lock_as_driver(&self) -> Result<(), Reason> {
         if !self.is_borrowed() || self.holding == Holding::Alone {
             return Ok(());
         }

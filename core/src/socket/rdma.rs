@@ -40,11 +40,10 @@ impl Socket {
         capacity: usize,
         sink: Arc<FlowSink>,
     ) -> Result<Courtship, Reason> {
-        let may_be_elsewhere = matches!(
-            reason,
-            Reason::PeerNotLocal | Reason::NoSocketDiagnostics | Reason::LocalRingOff
-        );
-        if !may_be_elsewhere || !rdma::is_on() || key.local().ip().is_loopback() {
+        if !super::borrow::may_be_elsewhere(reason)
+            || !rdma::is_on()
+            || key.local().ip().is_loopback()
+        {
             return Err(reason);
         }
         // A peer with an address of this host may just not be established yet.

@@ -257,12 +257,9 @@ impl Transfer for Receive<'_> {
         }
     }
 
-    fn give_up(&self, error: Errno) -> Result<usize> {
-        if self.filled() > 0 {
-            Ok(self.filled())
-        } else {
-            Err(error)
-        }
+    #[inline]
+    fn progress(&self) -> usize {
+        self.filled()
     }
 }
 
@@ -352,7 +349,7 @@ impl Socket {
         }
     }
 
-    /// How many bytes wait on the ring, given how many wait on the kernel socket.
+    /// How many bytes wait on the ring and on the kernel socket together.
     pub(super) fn unread(&mut self, on_kernel: impl Fn() -> Result<usize>) -> Result<usize> {
         if let Some(unread) = self.ask_engine(|engine| engine.unread_len()) {
             return on_kernel().map(|_| unread);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::link::Link;
 use super::state::{Direction, Socket};
-use crate::ring::local::Channel;
+use crate::ring::Channel;
 use crate::sys::clock::Moment;
 use crate::sys::critical::Critical;
 

@@ -262,12 +262,9 @@ impl<S: Source> Transfer for Send<S> {
         }
     }
 
-    fn give_up(&self, error: Errno) -> Result<usize> {
-        if self.sent > 0 {
-            Ok(self.sent)
-        } else {
-            Err(error)
-        }
+    #[inline]
+    fn progress(&self) -> usize {
+        self.sent
     }
 }
 

@@ -1,4 +1,4 @@
-//! Moving the unread bytes of a queue into the kernel socket, without blocking.
+//! Moving the unread bytes of a queue into the kernel socket.
 
 use std::ffi::c_int;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use libc::{IPPROTO_TCP, SOL_SOCKET};
 use rustix::net::{AddressFamily, SocketType};
 
 use super::give_back::TAKE_BACK_TIME;
-use crate::ring::local::Channel;
+use crate::ring::Channel;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
 use crate::sys::per_process::PerProcess;
 use crate::sys::private_fd::PrivateFd;

@@ -14,7 +14,7 @@ use super::table::SOCKETS;
 use crate::stats::{Reason, SocketCounter};
 use crate::sys::clock::Moment;
 use crate::sys::critical::Critical;
-use crate::sys::poll::{BROKEN, Events, READABLE, WRITABLE};
+use crate::sys::poll::{Events, READABLE, WRITABLE};
 use crate::sys::{Errno, Result};
 
 /// A send or a receive, which remembers how far it has got.
@@ -30,8 +30,16 @@ pub trait Transfer {
     /// moved nothing to the kernel.
     fn attempt(&mut self, socket: &mut Socket, may_delegate: bool) -> Attempt;
 
+    /// How many bytes or datagrams the call has to report so far.
+    fn progress(&self) -> usize;
+
     /// What to return if it may not wait any longer.
-    fn give_up(&self, error: Errno) -> Result<usize>;
+    fn give_up(&self, error: Errno) -> Result<usize> {
+        match self.progress() {
+            0 => Err(error),
+            progress => Ok(progress),
+        }
+    }
 }
 
 pub enum Attempt {
@@ -99,7 +107,7 @@ impl Socket {
 
     /// A call that has moved bytes returns their count, and leaves an error for the next call.
     pub(super) fn has_pending_error(&self) -> bool {
-        self.kernel().events(0) & BROKEN & libc::POLLERR as Events != 0
+        self.kernel().has_error()
     }
 
     #[inline]

@@ -4,7 +4,6 @@
 //! [`super::signal`] holds such a signal back, waits notice that and end, and the handler runs as
 //! the thread leaves.
 
-use std::arch::{asm, global_asm};
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -13,6 +12,7 @@ use std::time::Duration;
 
 use super::fork_guard;
 use super::signal::{self, SignalSet};
+use super::thread_variable::thread_variable;
 
 /// Atomic only because the thread's own signal handlers change it.
 pub(super) struct Thread {
@@ -36,33 +36,13 @@ pub(super) struct Thread {
     cancelled_asynchronously: AtomicBool,
 }
 
-// A `thread_local!` in a library is found through __tls_get_addr, which may call malloc.
-global_asm!(
-    ".pushsection .tbss.sockaccel_thread, \"awT\", @nobits",
-    ".globl sockaccel_thread",
-    ".hidden sockaccel_thread",
-    ".balign {align}",
-    "sockaccel_thread: .zero {size}",
-    ".popsection",
-    align = const align_of::<Thread>(),
-    size = const size_of::<Thread>(),
-);
+thread_variable!(sockaccel_thread: Thread);
 
 impl Thread {
     #[inline]
     pub fn current() -> &'static Self {
-        let address: *const Self;
-        // SAFETY: this is how the ABI finds an initial-exec variable. Zeros are a valid `Thread`,
-        // and the reference never leaves this thread.
-        unsafe {
-            asm!(
-                "mov {0}, fs:0",
-                "add {0}, [rip + sockaccel_thread@gottpoff]",
-                out(reg) address,
-                options(pure, nomem, nostack),
-            );
-            &*address
-        }
+        // SAFETY: zeros are a valid `Thread`, and the reference never leaves this thread.
+        unsafe { &*sockaccel_thread() }
     }
 
     #[inline]

@@ -256,12 +256,16 @@ impl KernelSocket {
         self.with(|fd| rustix::net::connect_unspec(fd))
     }
 
+    pub fn has_error(self) -> bool {
+        self.events(0) & libc::POLLERR as Events != 0
+    }
+
     /// Makes both ends see ECONNRESET.
     pub fn reset(self) {
         let _ = self.disconnect();
         // After the error, reads then give end of file, as after a peer's reset. A connection that had
         // closed already gets no error, and its reads have to go on failing with ENOTCONN.
-        if self.events(0) & libc::POLLERR as Events != 0 {
+        if self.has_error() {
             let _ = self.with(|fd| rustix::net::shutdown(fd, rustix::net::Shutdown::Both));
         }
     }

@@ -103,10 +103,7 @@ pub fn send_datagram(
     to: SocketAddr,
     controls: &[(OptionName, &[u8])],
 ) -> Result<usize> {
-    let mut buffer = libc::iovec {
-        iov_base: payload.cast_mut().cast(),
-        iov_len: payload.len(),
-    };
+    let mut buffer = super::buffers::entry(payload);
     let (mut address, mut control) = ([0u64; 4], [0u64; 16]);
     let mut header = msghdr {
         msg_name: address.as_mut_ptr().cast(),

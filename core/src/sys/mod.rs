@@ -34,6 +34,7 @@ pub mod sock_diag;
 pub mod submission_queue;
 pub mod tcp_info;
 pub mod thread;
+pub(crate) mod thread_variable;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};

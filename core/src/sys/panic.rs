@@ -104,6 +104,9 @@ unsafe extern "C-unwind" fn catching_frame<F: FnOnce() -> R, R>(_: &mut Call<F, 
 }
 
 /// The unwinder asks it first whether the frame stops the exception, and later has it do so.
+///
+/// # Safety
+/// Only the unwinder may call it, for a frame of [`catching_frame`].
 unsafe extern "C" fn personality(
     _version: c_int,
     actions: c_int,

@@ -113,7 +113,7 @@ impl Drop for PrivateFd {
 }
 
 fn close(number: RawFd) {
-    // SAFETY: the number has just left the registry, which owned it.
+    // SAFETY: each caller owned the number, and has just given it up.
     unsafe { rustix::io::close(number) }
 }
 

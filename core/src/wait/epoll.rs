@@ -38,9 +38,10 @@ pub unsafe fn run(
     };
     let (handle, mut members_go_first) = (set.handle(), std::mem::take(&mut set.members_go_first));
     if set.needs_our_wait() {
+        // SAFETY: the caller vouches for the array.
+        let events = unsafe { &mut *events };
         if !members_go_first && !timeout.is_zero() {
-            // SAFETY: the caller vouches for the array.
-            match linger::until_event(&mut set, unsafe { &mut *events }) {
+            match linger::until_event(&mut set, events) {
                 Some(0) => members_go_first = true,
                 Some(count) => return Ok(count),
                 None => {}
@@ -60,7 +61,8 @@ pub unsafe fn run(
     };
     panic::contain(|| drop(in_kernel));
     // A flow may have been borrowed meanwhile. Our tokens must not get out, even after a panic.
-    let mut harvest = Harvest::new(fd, handle, events);
+    // SAFETY: as above, and the program's own call is done with it.
+    let mut harvest = Harvest::new(fd, handle, unsafe { &mut *events });
     let mut sift = || panic::contain(|| harvest.sift(taken));
     match sift().or_else(sift).ok_or(Errno::INTR)? {
         0 if taken > 0 => harvest.run(&critical, false, timeout),
@@ -90,14 +92,13 @@ struct Harvest<'a> {
     is_spinning: bool,
 }
 
-impl Harvest<'_> {
+impl<'a> Harvest<'a> {
     #[inline]
-    fn new(fd: RawFd, set: Handle<EpollSet>, events: *mut [EpollEvent]) -> Self {
+    fn new(fd: RawFd, set: Handle<EpollSet>, events: &'a mut [EpollEvent]) -> Self {
         Self {
             fd,
             set,
-            // SAFETY: `run`'s caller vouches for the array, which its own call is not using now.
-            events: unsafe { &mut *events },
+            events,
             count: 0,
             has_members: true,
             is_spinning: false,

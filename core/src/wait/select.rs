@@ -61,7 +61,8 @@ impl Selection {
     }
 
     fn word(&self, set: usize, index: usize) -> u64 {
-        // SAFETY: callers stay below `count`, for which the caller of `new` vouched.
+        assert!(index < self.count.div_ceil(WORD_BITS));
+        // SAFETY: the caller of `new` vouched for that many words.
         NonNull::new(self.sets[set]).map_or(0, |set| unsafe { set.add(index).read() })
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::waiter::{Awaited, Sleeper};
-use crate::ring::local::Channel;
+use crate::ring::Channel;
 use crate::socket::{AnyLink, Link, Rings};
 use crate::stats::{self, ProcessCounter};
 use crate::sys::Result;

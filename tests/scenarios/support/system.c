@@ -142,3 +142,22 @@ pthread_t start_blocked(struct job *job) {
     await_sleep(job->thread_id);
     return thread;
 }
+
+volatile sig_atomic_t signals;
+
+void count_signal(int number UNUSED) { signals++; }
+
+long raw_write(int fd, const char *bytes, long length) {
+#if defined(__x86_64__)
+    long result = SYS_write;
+    __asm__ volatile("syscall"
+                     : "+a"(result)
+                     : "D"((long)fd), "S"(bytes), "d"(length)
+                     : "rcx", "r11", "memory");
+#elif defined(__aarch64__)
+    register long result __asm__("x0") = fd, x1 __asm__("x1") = (long)bytes;
+    register long x2 __asm__("x2") = length, x8 __asm__("x8") = SYS_write;
+    __asm__ volatile("svc 0" : "+r"(result) : "r"(x1), "r"(x2), "r"(x8) : "memory");
+#endif
+    return result;
+}

@@ -107,3 +107,7 @@ void peer_sends_later(struct flow flow, const char *text) {
 }
 
 void peer_receives(struct flow flow, int length) { peer_run(flow, receive_text, length); }
+
+void tell_unread(int fd, intptr_t unused UNUSED) { peer_answer(unread_bytes(fd)); }
+
+void do_nothing(int fd UNUSED, intptr_t unused UNUSED) {}

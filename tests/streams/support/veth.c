@@ -70,8 +70,6 @@ void await_drop(int fd, intptr_t unused UNUSED) { UNTIL(drops(fd) > drops_at_las
 
 static void tell_queued(int fd, intptr_t unused UNUSED) { peer_answer(queued_bytes(fd)); }
 
-static void tell_unread(int fd, intptr_t unused UNUSED) { peer_answer(unread_bytes(fd)); }
-
 /* The acknowledgement may be late, and another thread may take the bytes: either sign will do. */
 void peer_delivers(struct flow flow, task *run, intptr_t argument, int length) {
     int enough = unread_bytes(flow.fd) + length;

@@ -6,7 +6,6 @@ mod message;
 mod pairing;
 mod partner;
 
-pub use super::channel::Channel;
 pub use identity::peer_owner;
 pub use pairing::{Pairing, Progress};
 pub use partner::LocalRing;

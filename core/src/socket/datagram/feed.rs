@@ -7,9 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use super::claim::Claim;
 use crate::ring::datagram::{self, Queued};
-use crate::ring::local::Channel;
 use crate::ring::nic::{Inbox, NicRing};
-use crate::ring::{AnyRing, Lane, QueueError, ReaderPhase, WriterPhase};
+use crate::ring::{AnyRing, Channel, Lane, QueueError, ReaderPhase, WriterPhase};
 use crate::socket::carrier::{Carrier, Rings};
 use crate::stats::{Path, Reason};
 use crate::sys::kernel_socket::KernelSocket;

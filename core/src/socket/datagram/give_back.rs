@@ -31,13 +31,7 @@ impl Socket {
             return Err(Reason::OutOfResources);
         }
         self.set_feeds(self.feeds().iter().cloned().chain([feed]).collect());
-        // A second user looks for the driver's lock after taking its own, so ours comes first too.
-        let allowed = self.lock_as_driver().and_then(|()| self.check_holders());
-        match allowed {
-            Ok(()) => self.lift_registrations(false),
-            Err(reason) => self.give_back(reason),
-        }
-        allowed
+        self.begin_driving(Self::check_holders)
     }
 
     fn set_feeds(&mut self, feeds: Vec<Arc<Feed>>) {

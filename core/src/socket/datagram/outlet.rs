@@ -16,7 +16,6 @@ use crate::ring::nic::{self, NicRing};
 use crate::socket::schedule::Schedule;
 use crate::socket::state::Socket;
 use crate::stats::{Path, Reason};
-use crate::sys;
 use crate::sys::clock::Moment;
 use crate::sys::network::{self, RouteKind, RouteQuery};
 
@@ -270,7 +269,6 @@ impl Socket {
             self.multicast.v6_route
         };
         let group_route = Some(group_route).filter(|_| is_group).unwrap_or_default();
-        let scope = Some(sys::address::scope(address)).filter(|&scope| scope != 0);
         let tos = destination.tos.unwrap_or(family.tos);
         let query = RouteQuery {
             protocol: self.protocol as u8,
@@ -282,7 +280,6 @@ impl Socket {
             destination: address,
             interface: destination
                 .interface
-                .or(scope)
                 .or(options.device)
                 .or(group_route.interface),
             tos,

@@ -117,12 +117,9 @@ impl Transfer for ReceiveDatagrams {
         Attempt::Finished(Ok(self.done))
     }
 
-    fn give_up(&self, error: Errno) -> Result<usize> {
-        if self.done > 0 {
-            Ok(self.done)
-        } else {
-            Err(error)
-        }
+    #[inline]
+    fn progress(&self) -> usize {
+        self.done
     }
 }
 

@@ -12,16 +12,15 @@ use super::feed::Feed;
 use super::options::Options;
 use super::outlet::{Exit, LocalWay, Way};
 use crate::proto::FlowKey;
-use crate::ring::ReaderPhase;
 use crate::ring::datagram::Envelope;
-use crate::ring::local::Channel;
+use crate::ring::{Channel, ReaderPhase};
 use crate::socket::state::{Direction, Socket};
 use crate::socket::transfer::{Attempt, Transfer};
 use crate::stats::Reason;
+use crate::sys::Errno;
 use crate::sys::buffers::Buffers;
 use crate::sys::clock::Moment;
 use crate::sys::message::Message;
-use crate::sys::{Errno, Result};
 
 const SERVED_FLAGS: c_int =
     libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_CONFIRM | libc::MSG_EOR | libc::MSG_WAITALL;
@@ -174,12 +173,9 @@ impl Transfer for SendDatagrams {
         Attempt::Finished(Ok(self.done))
     }
 
-    fn give_up(&self, error: Errno) -> Result<usize> {
-        if self.done > 0 {
-            Ok(self.done)
-        } else {
-            Err(error)
-        }
+    #[inline]
+    fn progress(&self) -> usize {
+        self.done
     }
 }
 

@@ -138,11 +138,7 @@ impl Socket {
         }));
         self.explain(Reason::RingStarting);
         self.schedule.retry_soon();
-        // A second user looks for the driver's lock after taking its own, so ours comes first too.
-        match self.lock_as_driver().and_then(|()| self.check_holders()) {
-            Ok(()) => self.lift_registrations(false),
-            Err(reason) => self.give_back(reason),
-        }
+        let _ = self.begin_driving(Self::check_holders);
         Ok(())
     }
 

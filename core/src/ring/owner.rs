@@ -1,0 +1,12 @@
+//! What a ring knows of the socket at our end of a flow.
+
+pub trait FlowOwner: Send + Sync {
+    /// There may be something new to read, or new room. Called with the ring locked.
+    fn on_activity(&self);
+    /// The flow may have to be given back. Called with no lock held.
+    fn on_attention(&self);
+    /// Names the socket in the stats.
+    fn number(&self) -> Option<usize> {
+        None
+    }
+}
