@@ -69,6 +69,11 @@ pub fn may_take_shortcut(fd: c_int) -> bool {
     table::is_on_ring(fd) && !is_cancelled_asynchronously()
 }
 
+#[inline(always)]
+pub fn may_pass(fd: c_int) -> bool {
+    table::is_stream_on_kernel(fd) && !is_cancelled_asynchronously()
+}
+
 /// Runs a handler. `made` holds the result of the program's call, once `real` has made it.
 #[inline(always)]
 pub fn handle<R: Copy>(
@@ -104,7 +109,8 @@ pub fn unhooked(work: &dyn Fn()) {
 ///   The handler gets `real`, which makes the call as it was made. Unless the condition after `if`
 ///   holds, the function jumps to the real one: each frame that outlives a system call costs a
 ///   mispredicted return. `syscall` skips that test, so the handler has to make it too. After `try`
-///   come a descriptor, and a shortcut that may spare the handler while that is on a ring.
+///   come a descriptor, and a shortcut that may spare the handler while that is on a ring. After
+///   `pass` come a descriptor, a direction and flags, which do the same while it is on the kernel.
 /// - `system_calls`: those whose arguments differ from any function's.
 /// - `trampolines`: functions that Rust cannot wrap, being variadic or returning twice. The
 ///   handler runs first, with the first argument, and then the real function takes over.
@@ -113,6 +119,7 @@ macro_rules! hooks {
         functions { $(
             [$($name:ident),+] $arguments:tt -> $result:ty $(, also $number:ident)?
                 $(, if $concerns_us:expr)? $(, try $fd:ident: $shortcut:expr)?
+                $(, pass $passed:ident: $direction:ident($flags:expr))?
                 => |$real:ident| $handler:expr;
         )* }
         system_calls { $(
@@ -137,7 +144,7 @@ macro_rules! hooks {
         }
 
         $(hooks!(@functions [$($name),+] $arguments -> $result, (true $(&& $concerns_us)?),
-            ($($fd: $shortcut)?) => |$real| $handler);)*
+            ($($fd: $shortcut)?) ($($passed: $direction($flags))?) => |$real| $handler);)*
         $($(hooks!(@trampoline $bare => $before);)+)*
 
         /// On x86-64, variadic integers arrive where declared ones would.
@@ -162,12 +169,12 @@ macro_rules! hooks {
     };
 
     (@functions [$($name:ident),+] $arguments:tt -> $result:ty, $concerns_us:expr, $shortcut:tt
-        => |$real:ident| $handler:expr) => {
-        $(hooks!(@function $name $arguments -> $result, $concerns_us, $shortcut => |$real| $handler);)+
+        $passage:tt => |$real:ident| $handler:expr) => {
+        $(hooks!(@function $name $arguments -> $result, $concerns_us, $shortcut $passage => |$real| $handler);)+
     };
 
     (@function $name:ident ($($argument:ident: $type:ty),*) -> $result:ty, $concerns_us:expr,
-        $shortcut:tt => |$real:ident| $handler:expr) => {
+        $shortcut:tt $passage:tt => |$real:ident| $handler:expr) => {
         #[unsafe(no_mangle)]
         #[unsafe(link_section = ".text.hooks")]
         #[allow(clippy::unused_unit, reason = "results vary")]
@@ -185,7 +192,10 @@ macro_rules! hooks {
                 hooks!(@handle call() => |$real| $handler)
             }
             hooks!(@shortcut $shortcut ($($argument: $type),*) -> $result, handled);
-            let target: Real = if $concerns_us { handled } else { next() };
+            let target: Real = match $concerns_us {
+                true => hooks!(@passage $passage ($($argument: $type),*) -> $result, handled, next),
+                false => next(),
+            };
             // SAFETY: as above.
             unsafe { target($($argument),*) }
         }
@@ -203,6 +213,25 @@ macro_rules! hooks {
             // SAFETY: this is the call that the program made.
             return unsafe { tried($($argument),*) };
         }
+    }};
+
+    (@passage () $arguments:tt -> $result:ty, $handled:ident, $next:ident) => { $handled };
+
+    (@passage ($fd:ident: $direction:ident($flags:expr)) ($($argument:ident: $type:ty),*) -> $result:ty,
+        $handled:ident, $next:ident) => {{
+        use sockaccel_core::{socket::Direction, wait::passage};
+        #[inline(never)]
+        unsafe extern "C-unwind" fn passed($($argument: $type),*) -> $result {
+            let Some(in_kernel) = passage::enter($fd, Direction::$direction, $flags) else {
+                // SAFETY: this is the call that the program made.
+                return unsafe { $handled($($argument),*) };
+            };
+            // SAFETY: as above.
+            let returned = unsafe { $next()($($argument),*) };
+            passage::leave(in_kernel, crate::abi::from_c(returned));
+            returned
+        }
+        if crate::hook::may_pass($fd) { passed as Real } else { $handled }
     }};
 
     (@route $words:ident $call:ident ($($argument:ident: $type:ty),*) -> $result:ty

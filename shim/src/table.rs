@@ -34,9 +34,9 @@ hooks! {
         [connect, __connect](fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int, also SYS_connect
             => |real| sockets::connect(fd, address, len, real);
         [accept](fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int, also SYS_accept
-            => |real| sockets::accept(fd, real);
+            => |real| sockets::accept(fd, address, len, real);
         [accept4](fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int,
-            also SYS_accept4 => |real| sockets::accept(fd, real);
+            also SYS_accept4 => |real| sockets::accept(fd, address, len, real);
         [shutdown](fd: c_int, how: c_int) -> c_int, also SYS_shutdown
             => |real| sockets::shutdown(fd, how, real);
         [setsockopt](fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int,
@@ -71,47 +71,59 @@ hooks! {
             => |real| descriptors::use_through_stdio(fd, real);
 
         [read, __read](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_read, if is_known(fd),
-            try fd: shortcuts::receive(fd, buffer, len, 0)
+            try fd: shortcuts::receive(fd, buffer, len, 0),
+            pass fd: Receive(0)
             => |real| transfers::read(fd, &transfers::one(buffer, len), 1, 0, real);
         [__read_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize) -> isize, if is_known(fd),
-            try fd: (len <= size).then(|| shortcuts::receive(fd, buffer, len, 0)).flatten()
+            try fd: (len <= size).then(|| shortcuts::receive(fd, buffer, len, 0)).flatten(),
+            pass fd: Receive(0)
             => |real| if len > size { real() } else { transfers::read(fd, &transfers::one(buffer, len), 1, 0, real) };
-        [readv](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_readv, if is_known(fd)
+        [readv](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_readv, if is_known(fd),
+            pass fd: Receive(0)
             => |real| transfers::read(fd, list, count, 0, real);
         [preadv2, preadv64v2](fd: c_int, list: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize, if is_known(fd)
             => |real| if at == -1 { transfers::read(fd, list, count, flags, real) } else { real() };
         [recv](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize, if is_known(fd),
-            try fd: shortcuts::receive(fd, buffer, len, flags)
+            try fd: shortcuts::receive(fd, buffer, len, flags),
+            pass fd: Receive(flags)
             => |real| transfers::receive(fd, transfers::one(buffer, len), flags, None, real);
         [__recv_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize, flags: c_int) -> isize, if is_known(fd),
-            try fd: (len <= size).then(|| shortcuts::receive(fd, buffer, len, flags)).flatten()
+            try fd: (len <= size).then(|| shortcuts::receive(fd, buffer, len, flags)).flatten(),
+            pass fd: Receive(flags)
             => |real| if len > size { real() } else { transfers::receive(fd, transfers::one(buffer, len), flags, None, real) };
         [recvfrom](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, from: *mut sockaddr,
             from_len: *mut socklen_t) -> isize, also SYS_recvfrom, if is_known(fd),
-            try fd: shortcuts::receive_from(fd, buffer, len, flags, (from, from_len))
+            try fd: shortcuts::receive_from(fd, buffer, len, flags, (from, from_len)),
+            pass fd: Receive(flags)
             => |real| transfers::receive(fd, transfers::one(buffer, len), flags, Some((from, from_len)), real);
         [__recvfrom_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize, flags: c_int,
             from: *mut sockaddr, from_len: *mut socklen_t) -> isize, if is_known(fd),
-            try fd: (len <= size).then(|| shortcuts::receive_from(fd, buffer, len, flags, (from, from_len))).flatten()
+            try fd: (len <= size).then(|| shortcuts::receive_from(fd, buffer, len, flags, (from, from_len))).flatten(),
+            pass fd: Receive(flags)
             => |real| if len > size { real() } else { transfers::receive(fd, transfers::one(buffer, len), flags, Some((from, from_len)), real) };
-        [recvmsg](fd: c_int, message: *mut msghdr, flags: c_int) -> isize, also SYS_recvmsg, if is_known(fd)
+        [recvmsg](fd: c_int, message: *mut msghdr, flags: c_int) -> isize, also SYS_recvmsg, if is_known(fd),
+            pass fd: Receive(flags)
             => |real| transfers::receive_message(fd, message, flags, real);
         [recvmmsg](fd: c_int, batch: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int,
             also SYS_recvmmsg => |real| transfers::receive_batch(fd, batch, count, flags, timeout, real);
 
         [write, __write](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_write, if is_known(fd),
-            try fd: shortcuts::send(fd, buffer, len, 0)
+            try fd: shortcuts::send(fd, buffer, len, 0),
+            pass fd: Send(0)
             => |real| transfers::write_one(fd, transfers::one(buffer, len), real);
-        [writev](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_writev, if is_known(fd)
+        [writev](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_writev, if is_known(fd),
+            pass fd: Send(0)
             => |real| transfers::write(fd, list, count, 0, real);
         [pwritev2, pwritev64v2](fd: c_int, list: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize, if is_known(fd)
             => |real| if at == -1 { transfers::write(fd, list, count, flags, real) } else { real() };
         [send, __send](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize, if is_known(fd),
-            try fd: shortcuts::send(fd, buffer, len, flags)
+            try fd: shortcuts::send(fd, buffer, len, flags),
+            pass fd: Send(flags)
             => |real| transfers::send(fd, transfers::one(buffer, len), flags, (std::ptr::null(), 0), real);
         [sendto](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, to: *const sockaddr,
             to_len: socklen_t) -> isize, also SYS_sendto, if is_known(fd),
-            try fd: shortcuts::send_to(fd, buffer, len, flags, (to, to_len))
+            try fd: shortcuts::send_to(fd, buffer, len, flags, (to, to_len)),
+            pass fd: Send(flags)
             => |real| transfers::send(fd, transfers::one(buffer, len), flags, (to, to_len), real);
         [sendmsg](fd: c_int, message: *const msghdr, flags: c_int) -> isize, also SYS_sendmsg,
             try fd: shortcuts::send_message(fd, message, flags)

@@ -15,7 +15,7 @@ use super::{process, take_back};
 use crate::config;
 use crate::proto::FlowKey;
 use crate::ring::{Channel, ReaderPhase, rdma};
-use crate::stats::Reason;
+use crate::stats::{Protocol, Reason};
 use crate::sys::clock::Moment;
 use crate::sys::{self, Errno};
 
@@ -87,6 +87,20 @@ impl Socket {
             Stage::Borrowed(borrow) if borrow.is_steady() => {}
             Stage::OnNic(borrow) if borrow.is_running() => self.review_nic(),
             _ => self.advance(),
+        }
+    }
+
+    /// Counts a send or receive, if it can go to the kernel with nothing else to see to.
+    #[inline(always)]
+    pub fn rests_on_kernel(&mut self) -> bool {
+        let owes_error = self.kept_error.is_some() || self.has_outlived_reader || self.owes_reset;
+        match &mut self.stage {
+            _ if owes_error || self.holding == Holding::Idle || self.protocol != Protocol::Tcp => {
+                false
+            }
+            Stage::OnKernel => self.pinned.is_some() || !self.schedule.is_due(),
+            Stage::Pairing(courtship) => self.pinned.is_none() && courtship.skips_call(),
+            Stage::Borrowed(_) | Stage::OnNic(_) => false,
         }
     }
 

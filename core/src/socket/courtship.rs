@@ -72,16 +72,23 @@ impl Courtship {
         matches!(self.pairing, Suit::Rdma(_))
     }
 
+    /// Counts a data call, unless it is one that has to look at the pairing.
+    #[inline]
+    pub fn skips_call(&mut self) -> bool {
+        let skips = self.calls_to_skip > 0;
+        self.calls_to_skip -= u32::from(skips);
+        skips
+    }
+
     /// Called for each data call. Gives the channel once there is one.
     pub fn advance(&mut self) -> Result<Option<Channel>, Reason> {
+        if self.skips_call() {
+            return Ok(None);
+        }
         let pairing = match &self.pairing {
             Suit::Local(pairing) => pairing,
             Suit::Rdma(pairing) => return pairing.advance(),
         };
-        if self.calls_to_skip > 0 {
-            self.calls_to_skip -= 1;
-            return Ok(None);
-        }
         self.reason = match pairing.advance()? {
             Progress::Paired(channel) => return Ok(Some(channel)),
             Progress::Unanswered => Reason::PeerNotAccelerated,

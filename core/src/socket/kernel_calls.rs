@@ -17,13 +17,20 @@ pub(super) struct KernelCalls(SmallVec<[KernelCall; 2]>);
 
 impl KernelCalls {
     /// Also forgets this thread's calls that will never end, because a handler jumped out of them.
-    #[inline]
+    #[inline(always)]
     pub fn begin(&mut self, direction: Option<Direction>) -> KernelCall {
+        if !self.is_empty() {
+            self.forget_abandoned();
+        }
         let caller = Caller::current();
-        self.0.retain(|call| !call.caller.was_left_by_jump());
         let call = KernelCall { caller, direction };
         self.0.push(call);
         call
+    }
+
+    #[inline(never)]
+    fn forget_abandoned(&mut self) {
+        self.0.retain(|call| !call.caller.was_left_by_jump());
     }
 
     /// A handler may have forked, and the child's list starts empty.
@@ -38,6 +45,7 @@ impl KernelCalls {
         self.0.iter().any(|call| call.direction == Some(direction))
     }
 
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -58,6 +58,13 @@ pub fn is_on_ring(fd: RawFd) -> bool {
     entry(fd).is_some_and(|entry| entry.load(Relaxed).addr() & ON_RING != 0)
 }
 
+/// Only a hint, as above.
+#[inline]
+pub fn is_stream_on_kernel(fd: RawFd) -> bool {
+    let is_plain_socket = |found: *mut ()| !found.is_null() && found.addr() & MARKS == SOCKET;
+    entry(fd).is_some_and(|entry| is_plain_socket(entry.load(Relaxed)))
+}
+
 /// No known descriptor is higher.
 #[inline]
 pub fn highest_known() -> RawFd {

@@ -128,6 +128,7 @@ impl Socket {
         self.count(total, bytes as u64);
     }
 
+    #[inline]
     pub(super) fn count_on_kernel(&mut self, direction: Direction, bytes: usize) {
         let (calls, total) = match direction {
             Direction::Receive => (
@@ -143,6 +144,7 @@ impl Socket {
     }
 
     /// After a give-back from a NIC ring, the count may start just below zero.
+    #[inline]
     pub(super) fn note_kernel_bytes(&mut self, direction: Direction, bytes: u64) {
         self.kernel_bytes[direction] = self.kernel_bytes[direction].wrapping_add(bytes);
     }
@@ -197,6 +199,7 @@ impl Locked<Socket> {
 }
 
 /// Runs `change` on a socket that a thread is leaving, be it by return or by cancellation.
+#[inline(always)]
 fn on_leaving(socket: Handle<Socket>, change: impl FnOnce(Locked<Socket>)) {
     let _critical = Critical::enter_anywhere();
     if let Some(socket) = socket.lock() {
@@ -212,6 +215,7 @@ pub struct InKernel {
 }
 
 impl InKernel {
+    #[inline(always)]
     pub fn new(socket: &mut Socket, direction: Direction) -> Self {
         Self {
             socket: socket.handle,
@@ -229,6 +233,7 @@ impl InKernel {
     }
 
     /// Records how many bytes the call moved, or how it failed.
+    #[inline(always)]
     pub fn finish(mut self, outcome: Result<usize>) {
         self.outcome = Some(outcome);
     }

@@ -101,6 +101,7 @@ impl Critical {
     }
 
     /// Like [`Self::enter`], but also in the child of a vfork.
+    #[inline]
     pub fn enter_anywhere() -> Option<Self> {
         Self::enter_on(Thread::current())
     }

@@ -5,6 +5,7 @@ pub mod epoll;
 mod habits;
 mod linger;
 mod pace;
+pub mod passage;
 pub mod poll;
 pub mod select;
 pub mod shortcut;

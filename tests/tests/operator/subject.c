@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -32,6 +33,38 @@ static void be_refused(int flags) {
     struct pollfd entry = {socket(AF_INET, SOCK_STREAM | flags, 0), .events = POLLOUT};
     CHECK(connect(entry.fd, (void *)&address, sizeof address) == -1);
     CHECK(poll(&entry, 1, 60000) == 1 && close(entry.fd) == 0);
+}
+
+// Each end sends five bytes and receives five, besides a peek and a receive that would block.
+static void use_every_form(void) {
+    char byte = 0;
+    struct iovec one = {&byte, 1};
+    struct msghdr message = {.msg_iov = &one, .msg_iovlen = 1};
+    for (int i = 0; i < 2; i++) {
+        int from = ends[i], to = ends[!i];
+        CHECK(write(from, &byte, 1) == 1 && recv(to, &byte, 1, MSG_PEEK) == 1);
+        CHECK(read(to, &byte, 1) == 1);
+        CHECK(writev(from, &one, 1) == 1 && readv(to, &one, 1) == 1);
+        CHECK(send(from, &byte, 1, MSG_NOSIGNAL) == 1 && recv(to, &byte, 1, MSG_WAITALL) == 1);
+        CHECK(sendto(from, &byte, 1, 0, NULL, 0) == 1);
+        CHECK(recvfrom(to, &byte, 1, 0, NULL, NULL) == 1);
+        CHECK(sendmsg(from, &message, 0) == 1 && recvmsg(to, &message, 0) == 1);
+        CHECK(recv(to, &byte, 1, MSG_DONTWAIT) == -1 && errno == EAGAIN);
+    }
+}
+
+// Past the room that accept is given lies an address that is not the peer's.
+static void accept_with_room(socklen_t room) {
+    struct sockaddr_in6 address = {AF_INET6, .sin6_addr = IN6ADDR_LOOPBACK_INIT};
+    struct sockaddr_in6 peer = {AF_INET6, htons(1)};
+    socklen_t length = sizeof address;
+    int listener = socket(AF_INET6, SOCK_STREAM, 0);
+    CHECK(bind(listener, (void *)&address, length) == 0 && listen(listener, 1) == 0);
+    CHECK(getsockname(listener, (void *)&address, &length) == 0);
+    ends[0] = socket(AF_INET6, SOCK_STREAM, 0);
+    CHECK(connect(ends[0], (void *)&address, length) == 0);
+    CHECK((ends[1] = accept(listener, (void *)&peer, &room)) >= 0);
+    close(listener);
 }
 
 static void exchange(void) {
@@ -123,6 +156,10 @@ int main(int count, char **steps) {
             connect_ends();
         else if (!strcmp(step, "refused"))
             be_refused(0), be_refused(SOCK_NONBLOCK);
+        else if (!strncmp(step, "room=", 5))
+            accept_with_room(atoi(step + 5));
+        else if (!strcmp(step, "forms"))
+            use_every_form();
         else if (!strcmp(step, "borrow"))
             exchange_until_off_the_kernel();
         else if (!strcmp(step, "close"))

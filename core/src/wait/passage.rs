@@ -1,0 +1,37 @@
+//! Sends and receives on a TCP flow that stays on the kernel for now, which only need counting.
+
+use std::ffi::c_int;
+use std::os::fd::RawFd;
+
+use crate::ring::service;
+use crate::socket::{Direction, InKernel, table};
+use crate::sys::critical::Critical;
+use crate::sys::{Result, panic};
+
+/// With these, what the call returns is how far the stream has moved.
+const PLAIN_FLAGS: c_int =
+    libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_WAITALL | libc::MSG_MORE;
+
+/// Lets the program's own call be made. `None` means that it needs [`super::transfer::run`].
+#[inline(always)]
+pub fn enter(fd: RawFd, direction: Direction, flags: c_int) -> Option<InKernel> {
+    if flags & !PLAIN_FLAGS != 0 {
+        return None;
+    }
+    let critical = &Critical::enter()?;
+    service::start_if_wanted(critical);
+    let mut in_kernel = None;
+    panic::contain(|| {
+        if let Some(mut socket) = table::socket(fd)
+            && socket.rests_on_kernel()
+        {
+            in_kernel = Some(InKernel::new(&mut socket, direction));
+        }
+    });
+    in_kernel
+}
+
+#[inline(always)]
+pub fn leave(in_kernel: InKernel, outcome: Result<usize>) {
+    panic::contain(move || in_kernel.finish(outcome));
+}
