@@ -11,7 +11,6 @@ use libc::{sockaddr, socklen_t};
 use sockaccel_core::socket::control::{self, Change};
 use sockaccel_core::socket::{Direction, datagram, lifecycle, table};
 use sockaccel_core::stats::Reason;
-use sockaccel_core::sys::buffers::is_plausible;
 use sockaccel_core::sys::critical::errno;
 use sockaccel_core::sys::kernel_socket::OptionName;
 use sockaccel_core::sys::message::read_address;
@@ -40,20 +39,9 @@ pub fn listen(fd: c_int, real: impl Fn() -> c_int) -> c_int {
     then_note(real(), |critical, _| lifecycle::listening(critical, fd))
 }
 
-pub unsafe fn accept(
-    listener: c_int,
-    address: *const sockaddr,
-    len: *const socklen_t,
-    real: impl Fn() -> c_int,
-) -> c_int {
-    let has_address = !address.is_null() && is_plausible(len.cast());
-    // SAFETY: the program passes a length with the address.
-    let room = has_address.then(|| unsafe { len.read_unaligned() });
+pub fn accept(listener: c_int, real: impl Fn() -> c_int) -> c_int {
     then_note(real(), |critical, fd| {
-        // SAFETY: the kernel has just written the address, as far as it fits, and its length.
-        let peer =
-            room.and_then(|room| unsafe { read_address(address, room.min(len.read_unaligned())) });
-        lifecycle::accepted(critical, listener, fd, peer)
+        lifecycle::accepted(critical, listener, fd)
     })
 }
 

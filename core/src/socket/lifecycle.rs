@@ -83,8 +83,8 @@ pub fn connected(_: &Critical, fd: RawFd, peer: SocketAddr) {
     socket.apply_rules(Role::TcpClient, local, Some(peer));
 }
 
-/// Called after accept has returned `fd`, with the `peer` if the program asked for that.
-pub fn accepted(_: &Critical, listener: RawFd, fd: RawFd, peer: Option<SocketAddr>) {
+/// Called after accept has returned `fd`.
+pub fn accepted(_: &Critical, listener: RawFd, fd: RawFd) {
     descriptors::forget_stale(fd);
     let Some(mut listener) = table::socket(listener).or_else(|| adopt_listener(listener)) else {
         return;
@@ -100,7 +100,7 @@ pub fn accepted(_: &Critical, listener: RawFd, fd: RawFd, peer: Option<SocketAdd
         let exact = listening_on.filter(|address| !address.ip().is_unspecified());
         socket.set_addresses(
             exact.or_else(|| kernel.local_address()),
-            peer.or_else(|| kernel.peer_address()),
+            kernel.peer_address(),
         );
         socket.apply_rules(Role::TcpServer, listening_on, None);
     }
