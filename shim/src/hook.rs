@@ -228,7 +228,7 @@ macro_rules! hooks {
             };
             // SAFETY: as above.
             let returned = unsafe { $next()($($argument),*) };
-            passage::leave(in_kernel, crate::abi::from_c(returned));
+            passage::leave(in_kernel, returned);
             returned
         }
         if crate::hook::may_pass($fd) { passed as Real } else { $handled }

@@ -34,9 +34,9 @@ hooks! {
         [connect, __connect](fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int, also SYS_connect
             => |real| sockets::connect(fd, address, len, real);
         [accept](fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int, also SYS_accept
-            => |real| sockets::accept(fd, address, len, real);
+            => |real| sockets::accept(fd, real);
         [accept4](fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int,
-            also SYS_accept4 => |real| sockets::accept(fd, address, len, real);
+            also SYS_accept4 => |real| sockets::accept(fd, real);
         [shutdown](fd: c_int, how: c_int) -> c_int, also SYS_shutdown
             => |real| sockets::shutdown(fd, how, real);
         [setsockopt](fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int,

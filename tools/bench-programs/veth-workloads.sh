@@ -29,6 +29,7 @@ measure_xdp_floor() {
     fi
     cargo bench --quiet --offline --manifest-path "$tools/../core/Cargo.toml" --bench xdp_floor \
         >"$work/client.log" 2>&1 || fail_run "the bare ping-pong failed"
+    # shellcheck disable=SC2034 # `record` reads it.
     packets=0
     record kernel-floor-udp-median '/^bare/ { print $6 }'
     record kernel-floor-tcp-median '/^bare/ { print $6 }'

@@ -5,8 +5,8 @@ use std::os::fd::RawFd;
 
 use crate::ring::service;
 use crate::socket::{Direction, InKernel, table};
-use crate::sys::critical::Critical;
-use crate::sys::{Result, panic};
+use crate::sys::critical::{Critical, errno, set_errno};
+use crate::sys::{Errno, panic};
 
 /// With these, what the call returns is how far the stream has moved.
 const PLAIN_FLAGS: c_int =
@@ -18,20 +18,27 @@ pub fn enter(fd: RawFd, direction: Direction, flags: c_int) -> Option<InKernel> 
     if flags & !PLAIN_FLAGS != 0 {
         return None;
     }
-    let critical = &Critical::enter()?;
-    service::start_if_wanted(critical);
+    // It has to be dropped if a handler unwinds as the thread leaves, which a result would not be.
     let mut in_kernel = None;
-    panic::contain(|| {
-        if let Some(mut socket) = table::socket(fd)
-            && socket.rests_on_kernel()
-        {
-            in_kernel = Some(InKernel::new(&mut socket, direction));
-        }
-    });
+    if let Some(critical) = &Critical::enter() {
+        service::start_if_wanted(critical);
+        panic::contain(|| {
+            if let Some(mut socket) = table::socket(fd)
+                && socket.rests_on_kernel()
+            {
+                in_kernel = Some(InKernel::new(&mut socket, direction));
+            }
+        });
+    }
     in_kernel
 }
 
+/// Counts what the call has `returned`, and keeps its errno even if a handler runs meanwhile.
 #[inline(always)]
-pub fn leave(in_kernel: InKernel, outcome: Result<usize>) {
-    panic::contain(move || in_kernel.finish(outcome));
+pub fn leave(in_kernel: InKernel, returned: isize) {
+    let outcome = usize::try_from(returned).map_err(|_| errno());
+    panic::contain(move || in_kernel.finish(outcome.map_err(Errno::from_raw_os_error)));
+    if let Err(error) = outcome {
+        set_errno(error);
+    }
 }

@@ -79,8 +79,10 @@ pub fn run_on_kernel(
     flags: c_int,
     call: impl FnOnce() -> Result<usize>,
 ) -> Result<usize> {
-    let in_kernel =
-        Critical::enter().and_then(|_critical| make_way(table::socket(fd)?, direction, flags));
+    let mut in_kernel = None;
+    if let Some(_critical) = Critical::enter() {
+        in_kernel = table::socket(fd).and_then(|socket| make_way(socket, direction, flags));
+    }
     delegate(in_kernel, flags, call)
 }
 

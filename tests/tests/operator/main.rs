@@ -2,7 +2,6 @@
 
 mod doctor;
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
@@ -229,25 +228,19 @@ fn a_refused_connect_is_told_from_a_connection_that_was_not_used() {
 }
 
 #[test]
-fn a_flow_on_the_kernel_shows_its_ends_and_counts_every_form_of_call() {
+fn every_form_of_call_is_counted_on_the_kernel() {
     let host = host();
-    for room in [0, 16, 28] {
-        let arguments = format!("run --stats-file {room} ./subject room={room} forms");
-        Process::run(&mut accel_on(&host, &arguments));
-        let dump = fs::read_to_string(host.path(&room.to_string())).unwrap();
-        let ends = |key| {
-            let values = dump.split(' ').filter_map(|field| field.strip_prefix(key));
-            values.collect::<BTreeSet<_>>()
-        };
-        assert_eq!(ends("local=").len(), 2, "{dump}");
-        assert_eq!(ends("local="), ends("peer="), "{dump}");
-        for count in [
-            "kernel.bytes_sent=5",
-            "kernel.bytes_received=5",
-            "receive_would_block=1",
-        ] {
-            let matching = dump.split_whitespace().filter(|&field| field == count);
-            assert_eq!(matching.count(), 2, "{count} in {dump}");
-        }
+    Process::run(&mut accel_on(
+        &host,
+        "run --stats-file dump ./subject connect forms",
+    ));
+    let dump = fs::read_to_string(host.path("dump")).unwrap();
+    for count in [
+        "kernel.bytes_sent=5",
+        "kernel.bytes_received=5",
+        "receive_would_block=1",
+    ] {
+        let matching = dump.split_whitespace().filter(|&field| field == count);
+        assert_eq!(matching.count(), 2, "{count} in {dump}");
     }
 }

@@ -53,20 +53,6 @@ static void use_every_form(void) {
     }
 }
 
-// Past the room that accept is given lies an address that is not the peer's.
-static void accept_with_room(socklen_t room) {
-    struct sockaddr_in6 address = {AF_INET6, .sin6_addr = IN6ADDR_LOOPBACK_INIT};
-    struct sockaddr_in6 peer = {AF_INET6, htons(1)};
-    socklen_t length = sizeof address;
-    int listener = socket(AF_INET6, SOCK_STREAM, 0);
-    CHECK(bind(listener, (void *)&address, length) == 0 && listen(listener, 1) == 0);
-    CHECK(getsockname(listener, (void *)&address, &length) == 0);
-    ends[0] = socket(AF_INET6, SOCK_STREAM, 0);
-    CHECK(connect(ends[0], (void *)&address, length) == 0);
-    CHECK((ends[1] = accept(listener, (void *)&peer, &room)) >= 0);
-    close(listener);
-}
-
 static void exchange(void) {
     char byte = 0;
     for (int i = 0; i < 2; i++)
@@ -156,8 +142,6 @@ int main(int count, char **steps) {
             connect_ends();
         else if (!strcmp(step, "refused"))
             be_refused(0), be_refused(SOCK_NONBLOCK);
-        else if (!strncmp(step, "room=", 5))
-            accept_with_room(atoi(step + 5));
         else if (!strcmp(step, "forms"))
             use_every_form();
         else if (!strcmp(step, "borrow"))
