@@ -53,8 +53,9 @@ impl Next {
         // SAFETY: the name is a C string.
         let mut address = unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr()) };
         if address.is_null() {
-            // SAFETY: this only clears the error, which the program must not see.
-            unsafe { libc::dlerror() };
+            // The program must not see the error. Unlike dlerror, a success clears it unformatted.
+            // SAFETY: the name is a C string.
+            unsafe { libc::dlsym(libc::RTLD_NEXT, c"close".as_ptr()) };
             address = absent as *mut c_void;
         }
         set_errno(saved);

@@ -1,6 +1,7 @@
 /* Hooks that run before the shim's constructor, and machines that lack something. */
 #include "support.h"
 
+#include <dlfcn.h>
 #include <sched.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
@@ -29,6 +30,12 @@ LOOPBACK_PROCESS_SCENARIO(hooks_run_before_every_constructor) {
     SHOW(signals);
     unload(flow);
     expect_on_ring(flow);
+}
+
+/* The shim looks for functions that an older libc lacks. */
+LOOPBACK_PROCESS_SCENARIO(no_error_of_the_loader_is_left) {
+    SHOW(dlerror() == NULL);
+    unload(loaded_flow());
 }
 
 static void use_a_flow(void) {
