@@ -14,7 +14,7 @@ gcc -O2 -Wall -Werror -o "$work/one-way" "$checkout/tools/bench-verbs/one-way.c"
 "$checkout/tests/model-nic/build.sh" "$work/model"
 export RING_MODEL_NIC=$work/model
 
-printf '%-9s %8s %12s %8s\n' "" "ns" "system call" "ratio"
+printf '%-9s %8s %12s %8s %10s %10s %10s\n' "" "ns" "system call" "ratio" "in socket" "in ring" "in verbs"
 for call in {udp,tcp}\ {recv,send}; do
     read -ra arguments <<<"$call"
     "$checkout/tests/ring-hosts.sh" model sh -ec '"$@"; cat /proc/net/snmp' sh \
@@ -27,8 +27,14 @@ for call in {udp,tcp}\ {recv,send}; do
         echo "${0##*/}: the kernel carried $call" >&2
         exit 1
     }
-    perf script --input "$work/samples" --fields ip,dso |
+    perf script --input "$work/samples" --fields ip,sym,dso |
         awk -v call="$call" -v each="$SAMPLE_NS" -v messages="$MESSAGES" -v bare="$(head -n 1 "$work/output")" '
-            /libsockaccel/ { ours += each / messages }
-            END { printf "%-9s %8.0f %12.0f %8.2f\n", call, ours, bare, ours / bare }'
+            /libsockaccel/ {
+                ours += each / messages
+                layer[/::verbs::/ ? "verbs" : /::(ring|proto)::/ ? "ring" : "socket"] += each / messages
+            }
+            END {
+                printf "%-9s %8.0f %12.0f %8.2f %10.0f %10.0f %10.0f\n",
+                    call, ours, bare, ours / bare, layer["socket"], layer["ring"], layer["verbs"]
+            }'
 done
