@@ -310,6 +310,7 @@ impl Channel {
     /// `buffer` must be writable.
     #[inline(always)]
     pub unsafe fn receive_whole(&self, buffer: *mut [u8], wants_all: bool) -> Option<usize> {
+        self.prefetch();
         let span = self.reader.peek(self.incoming(), 0, buffer.len()).ok()?;
         let len = span.len();
         let is_short =
