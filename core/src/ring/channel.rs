@@ -344,7 +344,10 @@ impl Channel {
         peek_at: Option<usize>,
     ) -> Result<usize, QueueError> {
         match &self.remote {
-            None => self.receive_piece(buffers, peek_at),
+            None => {
+                self.prefetch();
+                self.receive_piece(buffers, peek_at)
+            }
             Some(remote) => self.receive_from(remote, buffers, peek_at),
         }
     }

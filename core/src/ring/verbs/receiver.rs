@@ -1,7 +1,5 @@
 //! The receive queue: frames out, buffers back in.
 
-use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-
 use zerocopy::FromZeros;
 
 use super::bindings as c;
@@ -13,7 +11,7 @@ use crate::config;
 use crate::ring::nic_device::{Frame, Frames};
 use crate::ring::{BATCH, FlowTag};
 use crate::stats::{RingCounter, RingStats};
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, prefetch};
 
 const SOURCE_MAC: std::ops::Range<usize> = 6..12;
 
@@ -94,7 +92,7 @@ impl Receiver {
             // SAFETY: the device has finished with the buffer.
             let bytes: *const [u8] =
                 to_frame(unsafe { &mut *pair.pool.bytes(done.id as u32, len) }, &done);
-            prefetch(bytes.cast());
+            prefetch::to_read(bytes.cast());
             frames.push(Frame {
                 bytes,
                 buffer: done.id,
@@ -171,10 +169,4 @@ impl Receiver {
             }
         }
     }
-}
-
-#[inline]
-fn prefetch(address: *const u8) {
-    // SAFETY: a prefetch cannot fault.
-    unsafe { _mm_prefetch(address.cast(), _MM_HINT_T0) };
 }

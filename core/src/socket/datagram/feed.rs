@@ -145,6 +145,13 @@ impl Feed {
         }
     }
 
+    #[inline]
+    pub fn prefetch(&self) {
+        if let Some(channel) = self.channel() {
+            channel.prefetch();
+        }
+    }
+
     /// Polls its NIC, and says whether anything has come for any socket.
     #[inline]
     pub fn poll(&self) -> bool {
@@ -217,7 +224,7 @@ impl Carrier for Feeds {
 
     #[inline]
     fn prefetch(&self) {
-        (self.0.iter().filter_map(|feed| feed.channel())).for_each(Channel::prefetch);
+        self.0.iter().for_each(|feed| feed.prefetch());
     }
 
     #[inline]

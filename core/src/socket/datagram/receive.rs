@@ -176,6 +176,9 @@ impl Socket {
         let Some(link) = &state.link else {
             return Some(Source::Kernel);
         };
+        if let Some(feed) = self.sole_feed() {
+            feed.prefetch();
+        }
         let ready = self.ready_feed(state.turn).or_else(|| {
             let any = self
                 .feeds()

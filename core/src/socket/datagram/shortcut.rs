@@ -81,9 +81,9 @@ impl Socket {
         if is_kernels_turn || is_unusual {
             return Shortcut::Closed;
         }
-        match feed.channel() {
-            Some(channel) => channel.prefetch(),
-            None => _ = feed.unread() == 0 && feed.poll(),
+        feed.prefetch();
+        if feed.unread() == 0 {
+            feed.poll();
         }
         let front = match feed.front() {
             Ok(Some(front)) => front,
