@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 #include <sched.h>
+#include <spawn.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
@@ -32,8 +33,24 @@ LOOPBACK_PROCESS_SCENARIO(hooks_run_before_every_constructor) {
     expect_on_ring(flow);
 }
 
-/* The shim looks for functions that an older libc lacks. */
+static const char *early_loader_error;
+
+/* The shim has pidfd_spawn even where libc lacks it, and then falls back on posix_spawn. That one
+ * is called first, since finding it would clear the error. */
+static void call_a_newer_function_early(int argc, char **argv) {
+    if (argc < 2 || strcmp(argv[1], "no_error_of_the_loader_is_left") != 0)
+        return;
+    __typeof__(posix_spawn) *spawns[] = {posix_spawn, dlsym(RTLD_DEFAULT, "pidfd_spawn")};
+    dlerror();
+    for (size_t i = 0; i < COUNT(spawns) && spawns[i]; i++)
+        spawns[i](&(int){0}, "/", NULL, NULL, argv, NULL);
+    early_loader_error = dlerror();
+}
+__attribute__((used, section(".preinit_array"))) static void (*early_call)(int, char **) =
+    call_a_newer_function_early;
+
 LOOPBACK_PROCESS_SCENARIO(no_error_of_the_loader_is_left) {
+    SHOW(early_loader_error == NULL);
     SHOW(dlerror() == NULL);
     unload(loaded_flow());
 }
