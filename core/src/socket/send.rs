@@ -150,7 +150,7 @@ impl<S: Source> Send<S> {
         }
     }
 
-    /// Gives `None` if there is room for more.
+    /// Gives `None` if there is room for more, or if the connection is suspect.
     #[inline]
     fn write_nic(&mut self, socket: &mut Socket) -> Option<Attempt> {
         let (link, wanted) = (&socket.nic_borrow()?.link, self.source.remaining());
@@ -246,8 +246,11 @@ impl<S: Source> Transfer for Send<S> {
         {
             return attempt;
         }
-        while socket.connection().is_some() {
-            if let Some(attempt) = self.write_nic(socket) {
+        while let Some(connection) = socket.connection() {
+            if connection.is_suspect() {
+                // The thread that panicked cannot do this while we hold the socket.
+                socket.give_back(Reason::InternalError);
+            } else if let Some(attempt) = self.write_nic(socket) {
                 return attempt;
             }
         }
