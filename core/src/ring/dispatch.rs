@@ -171,6 +171,11 @@ impl<D: Device, S: Sink<D::Payload>> Ring<D, S> {
         self.device.refill(spent.map(|done| done.payload));
     }
 
+    /// Every sink that is attached, with its key.
+    pub fn sinks(&self) -> Vec<(FlowKey, SinkId)> {
+        self.table.sinks()
+    }
+
     /// Whether no sink is attached.
     pub fn is_empty(&self) -> bool {
         self.table.is_empty()

@@ -98,6 +98,19 @@ impl<R, S> SteeringTable<R, S> {
         self.flows.is_empty()
     }
 
+    pub fn sinks(&self) -> Vec<(FlowKey, SinkId)> {
+        let mut all = Vec::new();
+        for (index, flow) in &self.flows {
+            let id = |serial| SinkId {
+                tag: flow.tag,
+                flow: index,
+                serial,
+            };
+            all.extend(flow.sinks.iter().map(|&(serial, _)| (flow.key, id(serial))));
+        }
+        all
+    }
+
     /// Adds a sink, calling `install` if it is the first under `rule_key`.
     pub fn attach(
         &mut self,

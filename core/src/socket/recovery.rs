@@ -6,6 +6,7 @@ use super::borrow::Stage;
 use super::nic_stream;
 use super::state::Socket;
 use super::table::SOCKETS;
+use crate::ring::nic;
 use crate::stats::Reason;
 use crate::sys::panic;
 
@@ -18,6 +19,8 @@ pub(super) fn give_all_back() {
             drop(handle.lock());
         }
     }
+    // A rule that its socket had yet to record, or had just forgotten, would take frames for good.
+    nic::shut_down_all(Reason::InternalError);
 }
 
 impl Socket {

@@ -14,5 +14,6 @@ pub use connection::{Connection, LARGEST_BURST};
 pub use inbox::{Inbox, SourceFilter, Subscription};
 pub use registry::{
     TICK, choose_path, find, has_verbs_devices, is_possible, is_possible_under, network_revision,
+    shut_down_all,
 };
 pub use ring::{NicRing, Steering};

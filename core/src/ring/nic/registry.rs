@@ -90,6 +90,16 @@ pub fn find(interface: u32) -> Result<Arc<NicRing>, Reason> {
     Err(Reason::RingStarting)
 }
 
+/// Call it once the flows have left. Any rule that is still there goes with its ring.
+pub fn shut_down_all(reason: Reason) {
+    let open = |entry: &Entry| match entry {
+        Entry::Open(ring) => Some(Arc::clone(ring)),
+        _ => None,
+    };
+    let rings: Vec<_> = lock(RINGS.get()).values().filter_map(open).collect();
+    rings.iter().for_each(|ring| ring.shut_down(reason));
+}
+
 /// Whether the settings and the machine leave any interface a chance of a ring.
 pub fn is_possible() -> bool {
     is_possible_under(config::current())

@@ -154,6 +154,13 @@ impl NicRing {
         self.remove(&[(*key, sink)], Duration::ZERO);
     }
 
+    /// Removes every rule, whoever it was for. The service thread then closes the device.
+    pub(super) fn shut_down(&self, reason: Reason) {
+        self.fail(reason);
+        let sinks = lock(&self.inner).0.as_ref().map(Ring::sinks);
+        self.remove(&sinks.unwrap_or_default(), IN_FLIGHT);
+    }
+
     fn remove(&self, sinks: &[(FlowKey, SinkId)], grace: Duration) {
         let mut inner = lock(&self.inner);
         if let Some(ring) = &mut inner.0 {
