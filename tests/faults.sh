@@ -3,13 +3,14 @@
 # usage: tests/faults.sh RING signals TRIALS [FIRST_SEED]   SIGKILL or SIGSTOP at seeded moments
 #        tests/faults.sh RING exhaust TRIALS [FIRST_SEED]   RLIMIT_DATA runs out at such moments
 #        tests/faults.sh RING soak SECONDS                  connection churn
-#        tests/faults.sh RING fail|panic|kill STEP [ONE_IN] at each site, or at one in so many
-# STEP is allocation, mapping, rule, doorbell, descriptor, thread, socket or any.
+#        tests/faults.sh RING ACTION STEP [ONE_IN]          at each site, or at one in so many
+# ACTION is fail, panic, late-panic or kill.
+# STEP is allocation, mapping, rule, doorbell, descriptor, thread, socket, any or background.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 if (($# < 3)); then
-    sed -n '2,7s/^# //p' tests/faults.sh >&2
+    sed -n '2,8s/^# //p' tests/faults.sh >&2
     exit 2
 fi
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
@@ -33,7 +34,7 @@ if [[ $1 == model ]]; then
         tests/model-nic/build.sh "$RING_MODEL_NIC"
     fi
 fi
-if [[ ! ${RING_BUILD-} && $2 =~ ^(fail|panic|kill)$ ]]; then
+if [[ ! ${RING_BUILD-} && $2 =~ ^(fail|panic|late-panic|kill)$ ]]; then
     RING_BUILD=$out
     if is_stale "$out/libsockaccel.so" {core,shim}/src Cargo.lock "$target/release/accel"; then
         cargo build --quiet --locked -p sockaccel-shim --features faults

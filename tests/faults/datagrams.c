@@ -54,7 +54,7 @@ static unsigned long kernel_datagrams(void) {
     return in + out;
 }
 
-void exchange_datagrams(int fd, enum role role, uint64_t *random __attribute__((unused))) {
+void exchange_datagrams(int fd, enum role role, uint64_t *random) {
     struct account *own = &ledger->accounts[role];
     struct sockaddr_storage source;
     while (role == FOLLOWER && ledger->phase != CLOSING)
@@ -63,6 +63,7 @@ void exchange_datagrams(int fd, enum role role, uint64_t *random __attribute__((
     for (unsigned long before = 0, now; role == LEADER; before = now) {
         datagram.number = ++own->sent;
         fill(datagram.bytes, length_of(datagram.number), LEADER, datagram.number);
+        pause_sometimes(random);
         transmit(fd, NULL);
         while (receive(fd, own, &source) && own->received != own->sent)
             ;

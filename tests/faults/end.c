@@ -11,6 +11,8 @@
 #define SENDS_ON_RING 24
 /* A struck process may never borrow again. */
 #define SENDS_AFTER_BLOW 60
+/* The service thread takes two rounds of 5 ms to find a ring neglected. */
+#define PAUSE_US 12000
 /* Keeps a soak's share of a core small. */
 #define SOAK_IDLENESS 45
 
@@ -29,6 +31,12 @@ void check(const unsigned char *bytes, size_t len, enum role sender, uint64_t of
     for (size_t at = 0; at < len; at++)
         if (bytes[at] != byte_at(sender, offset + at))
             fail("byte %lu is wrong", offset + at);
+}
+
+void pause_sometimes(uint64_t *random) {
+    bool is_on_ring = ledger->phase == ON_RING || ledger->phase == ON_RING_AGAIN;
+    if (ledger->plan.has_pauses && is_on_ring && !ledger->is_struck && below(random, 8) == 0)
+        usleep(PAUSE_US);
 }
 
 static void enter(enum phase phase) {

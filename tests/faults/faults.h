@@ -35,6 +35,9 @@ struct plan {
     bool is_within_call;
     /* SOCKACCEL_FAULT for the victim, and the directory in which it leaves its mark. */
     char fault[512], sites[256];
+    bool is_panic;
+    /* The ends pause before some sends, which leaves their rings to the service thread. */
+    bool has_pauses;
     /* A soak goes on making connections until the supervisor ends it. */
     bool is_soak;
 };
@@ -84,6 +87,7 @@ void strike_at_last(void);
 void run_end(enum role role);
 /* The leader's script. It says whether to go on sending. */
 bool advance_script(int fd, bool was_on_ring);
+void pause_sometimes(uint64_t *random);
 void fill(unsigned char *bytes, size_t len, enum role sender, uint64_t offset);
 void check(const unsigned char *bytes, size_t len, enum role sender, uint64_t offset);
 void exchange_stream(int fd, enum role role, uint64_t *random);

@@ -50,6 +50,7 @@ static void send_some(struct stream *stream) {
     struct account *own = stream->own;
     size_t len = 1 + below(stream->random, stream->window / 2);
     fill(bytes, len, stream->role, own->sent);
+    pause_sometimes(stream->random);
     before_call();
     ssize_t sent = send(stream->fd, bytes, len, MSG_NOSIGNAL);
     own->sent += sent > 0 ? sent : 0;

@@ -38,7 +38,7 @@ double seconds(void) {
 
 bool is_local(void) { return strcmp(getenv("RING"), "local") == 0; }
 
-bool injects_panics(void) { return strncmp(ledger->plan.fault, "panic ", 6) == 0; }
+bool injects_panics(void) { return ledger->plan.is_panic; }
 
 unsigned count_entries(const char *path) {
     DIR *directory = opendir(path);

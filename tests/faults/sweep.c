@@ -11,7 +11,8 @@ void run_sweep(const char *action, const char *step, unsigned one_in) {
     /* A socket that cannot be rebuilt, or whose state is in doubt, has to be reset. */
     bool may_reset = !is_failure || strcmp(step, "socket") == 0;
     unsigned roles = is_local() ? 2 : 1, trials = 0, reset = 0;
-    struct plan plan = {0};
+    struct plan plan = {.is_panic = strstr(action, "panic"),
+                        .has_pauses = strcmp(action, "late-panic") == 0};
     snprintf(plan.sites, sizeof plan.sites, "%s/sites", getenv("RING_DIRECTORY"));
     snprintf(plan.fault, sizeof plan.fault, "%s %s %u %s", action, step, one_in, plan.sites);
     MUST(mkdir(plan.sites, 0700));

@@ -36,6 +36,7 @@ trials! {
     failed_thread { local: "fail thread", xdp: "fail thread" }
     failed_socket_call { local: "fail socket", xdp: "fail socket 5" }
     panic { local: "panic any 3", xdp: "panic any 10" }
+    panic_with_late_recovery { local: "late-panic background", xdp: "late-panic background" }
     soak { local: "soak 3", xdp: "soak 3" }
 }
 

@@ -17,7 +17,7 @@ pub enum Step {
 }
 
 #[cfg(feature = "faults")]
-pub use super::fault_switch::check;
+pub use super::fault_switch::{before_recovery, check};
 
 /// Called just before a step, which is not taken if this fails.
 #[cfg(not(feature = "faults"))]
@@ -25,6 +25,10 @@ pub use super::fault_switch::check;
 pub fn check(_: Step) -> Result<()> {
     Ok(())
 }
+
+/// Called between a panic's unwinding and its recovery.
+#[cfg(not(feature = "faults"))]
+pub fn before_recovery() {}
 
 /// Marks a moment at which state is halfway changed.
 #[inline(always)]

@@ -12,12 +12,17 @@ use std::io::Write;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
 
 use arrayvec::ArrayVec;
 use rustix::process::{Signal, getpid, kill_process};
+use rustix::thread::gettid;
 
 use super::fault::Step;
 use super::{Errno, Result};
+
+/// Several rounds of the service thread, and longer than a trial pauses.
+const LATENESS: Duration = Duration::from_millis(30);
 
 static PLAN: OnceLock<Option<Plan>> = OnceLock::new();
 static HAS_STRUCK: AtomicBool = AtomicBool::new(false);
@@ -28,13 +33,22 @@ static PASSED: [AtomicU64; 4096] = [const { AtomicU64::new(0) }; _];
 enum Action {
     Fail,
     Panic,
+    /// The recovery starts late, so other threads meet what the panic has left.
+    LatePanic,
     Kill,
+}
+
+enum Steps {
+    Only(Step),
+    /// All but allocations, out of which nothing may unwind.
+    Any,
+    /// The same, on any thread but the process's first.
+    Background,
 }
 
 struct Plan {
     action: Action,
-    /// `None` stands for all but allocations, out of which nothing may unwind.
-    step: Option<Step>,
+    steps: Steps,
     /// Only this share of the sites is struck.
     one_in: u64,
     directory: &'static str,
@@ -49,18 +63,20 @@ impl Plan {
             action: match words.next()? {
                 "fail" => Action::Fail,
                 "panic" => Action::Panic,
+                "late-panic" => Action::LatePanic,
                 "kill" => Action::Kill,
                 _ => return None,
             },
-            step: match words.next()? {
-                "allocation" => Some(Step::Allocation),
-                "mapping" => Some(Step::Mapping),
-                "rule" => Some(Step::Rule),
-                "doorbell" => Some(Step::Doorbell),
-                "descriptor" => Some(Step::Descriptor),
-                "thread" => Some(Step::Thread),
-                "socket" => Some(Step::Socket),
-                "any" => None,
+            steps: match words.next()? {
+                "allocation" => Steps::Only(Step::Allocation),
+                "mapping" => Steps::Only(Step::Mapping),
+                "rule" => Steps::Only(Step::Rule),
+                "doorbell" => Steps::Only(Step::Doorbell),
+                "descriptor" => Steps::Only(Step::Descriptor),
+                "thread" => Steps::Only(Step::Thread),
+                "socket" => Steps::Only(Step::Socket),
+                "any" => Steps::Any,
+                "background" => Steps::Background,
                 _ => return None,
             },
             one_in: words.next()?.parse().ok().filter(|&share| share > 0)?,
@@ -69,7 +85,11 @@ impl Plan {
     }
 
     fn covers(&self, step: Step) -> bool {
-        (self.step).map_or(step != Step::Allocation, |chosen| chosen == step)
+        match self.steps {
+            Steps::Only(chosen) => chosen == step,
+            Steps::Background if gettid() == getpid() => false,
+            Steps::Any | Steps::Background => step != Step::Allocation,
+        }
     }
 
     /// Says whether the site is new, and this process has been struck there.
@@ -142,7 +162,13 @@ pub fn check(step: Step) -> Result<()> {
     match plan.action {
         _ if !plan.claim(&site) => Ok(()),
         Action::Fail => Err(Errno::NOMEM),
-        Action::Panic => panic!("injected"),
+        Action::Panic | Action::LatePanic => panic!("injected"),
         Action::Kill => kill_process(getpid(), Signal::KILL),
+    }
+}
+
+pub fn before_recovery() {
+    if matches!(PLAN.get(), Some(Some(plan)) if plan.action == Action::LatePanic) {
+        std::thread::sleep(LATENESS);
     }
 }

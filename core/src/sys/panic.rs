@@ -15,6 +15,7 @@ use std::sync::{Mutex, OnceLock};
 use arrayvec::ArrayString;
 
 use super::critical::{Critical, is_vfork_child};
+use super::fault;
 
 static HAS_HAPPENED: AtomicBool = AtomicBool::new(false);
 static RECOVER: OnceLock<fn()> = OnceLock::new();
@@ -139,6 +140,7 @@ unsafe fn recover_from(panic: Exception) {
     let _critical = Critical::enter_anywhere();
     // SAFETY: it is raised again only for std to catch, which alone can end a panic.
     survives(|| _ = unsafe { _Unwind_RaiseException(panic) });
+    fault::before_recovery();
     // The descriptors that a vfork child would give flows back through are not ours.
     if let Some(recover) = RECOVER.get().filter(|_| !is_vfork_child()) {
         survives(recover);
