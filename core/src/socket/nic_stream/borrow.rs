@@ -14,6 +14,7 @@ use crate::ring::nic::{self, Connection};
 use crate::socket::borrow::Stage;
 use crate::socket::link::{FlowSink, Link};
 use crate::socket::options::{self, Blocking};
+use crate::socket::process;
 use crate::socket::state::{Direction, Socket};
 use crate::stats::Reason;
 use crate::sys::tcp_info::TcpInfo;
@@ -94,7 +95,8 @@ impl Socket {
     /// Makes every wait on the socket go through us. The kernel still carries the flow.
     fn prepare(&mut self) -> Result<(), Reason> {
         let (kernel, info) = (self.kernel(), self.established()?);
-        // Asked first, since opening a ring can slow the interface's bulk flows.
+        // Both are asked first, since opening a ring can bounce a link and slow its bulk flows.
+        process::check_borrowing_allowed()?;
         if self.is_bulk((&info).into(), info.mss as u16, SegmentsPerCall::ToBorrow) {
             return Err(Reason::Bulk);
         }
