@@ -247,6 +247,10 @@ impl Trial {
     fn compare(&self) {
         assert_eq!(self.ring.device().rules, self.rules);
         assert_eq!(self.ring.is_empty(), self.attached.is_empty());
+        let mut listed = self.ring.sinks();
+        listed.sort_by_key(|(_, id)| id.serial);
+        let attached = self.attached.iter().map(|sink| (sink.tuple.key(), sink.id));
+        assert_eq!(listed, Vec::from_iter(attached));
         for Attached {
             tuple, sink, owed, ..
         } in &self.attached
