@@ -144,6 +144,11 @@ impl<'a> Receive<'a> {
             socket.review_nic();
         }
         match socket.connection() {
+            // Its unread bytes would make every wait return at once.
+            Some(connection) if taken == 0 && connection.is_suspect() => {
+                socket.give_back(Reason::InternalError);
+                self.start_over_if_peeking()
+            }
             Some(_) => Step::Dry(if is_peek { taken } else { 0 }),
             None => self.start_over_if_peeking(),
         }

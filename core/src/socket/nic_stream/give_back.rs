@@ -187,7 +187,10 @@ impl Socket {
         let _ = parked.leave_repair(kernel, Repair::OffWithoutProbe);
         kernel.reset();
         self.report_reset();
-        self.pinned.get_or_insert(Reason::RepairRefused);
+        self.pinned.get_or_insert(match connection.is_suspect() {
+            true => Reason::InternalError,
+            false => Reason::RepairRefused,
+        });
     }
 
     fn settle_after_borrow(&mut self, reason: Reason) {
