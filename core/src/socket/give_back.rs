@@ -253,13 +253,14 @@ impl Socket {
 
 impl Locked<Socket> {
     /// Gives the flow back and waits, unlocked, until unread bytes are on the kernel socket too.
-    /// Gives `None` if the socket was closed meanwhile.
+    /// Gives `None` if the socket was closed meanwhile. Whatever holds a channel is dropped before
+    /// the return: see [`Locked`].
     pub(super) fn hand_back(mut self, reason: Reason, stranded: Stranded) -> Option<Self> {
         self.give_back(reason);
         if !self.is_stream() {
             let (handle, is_due) = (self.handle(), self.take_back_is_due());
             drop(self);
-            await_condition(Stranded::Keep.patience(), || !is_due());
+            await_condition(Stranded::Keep.patience(), move || !is_due());
             let mut socket = handle.lock()?;
             if (stranded == Stranded::Reset || reason == Reason::EpollUse) && socket.is_borrowed() {
                 socket.surrender_datagrams(false);
@@ -290,6 +291,7 @@ impl Locked<Socket> {
         if stranded == Stranded::Reset && socket.link().is_some_and(|now| Arc::ptr_eq(now, &link)) {
             socket.abort(reason);
         }
+        drop(link);
         Some(socket)
     }
 }

@@ -74,6 +74,8 @@ impl<T> PartialEq for Handle<T> {
     }
 }
 
+/// A function that returns one must have no local left whose destructor can panic. Rust would leak
+/// the result, and the lock would stay taken.
 pub struct Locked<T: 'static> {
     slot: &'static Slot<T>,
     tenancy: MutexGuard<'static, Tenancy<T>>,
