@@ -26,7 +26,7 @@ macro_rules! trials {
 
 trials! {
     killed_or_stopped { local: "signals 150", xdp: "signals 25", model: "signals 10" }
-    killed_at_each_step { local: "kill any 4", xdp: "kill any 15" }
+    killed_at_each_step { local: "kill any 10", xdp: "kill any 30" }
     out_of_memory { local: "exhaust 25", xdp: "exhaust 10" }
     failed_allocation { local: "fail allocation 6", xdp: "fail allocation 20" }
     failed_mapping { local: "fail mapping", xdp: "fail mapping", model: "fail mapping" }
@@ -34,8 +34,8 @@ trials! {
     lost_doorbell { local: "fail doorbell", xdp: "fail doorbell" }
     failed_descriptor { local: "fail descriptor", xdp: "fail descriptor" }
     failed_thread { local: "fail thread", xdp: "fail thread" }
-    failed_socket_call { local: "fail socket", xdp: "fail socket 5" }
-    panic { local: "panic any 3", xdp: "panic any 10" }
+    failed_socket_call { local: "fail socket", xdp: "fail socket 10" }
+    panic { local: "panic any", xdp: "panic any 20" }
     panic_with_late_recovery { local: "late-panic background", xdp: "late-panic background" }
     soak { local: "soak 3", xdp: "soak 3" }
 }

@@ -111,9 +111,10 @@ impl Plan {
     }
 }
 
+#[derive(Default)]
 struct Site {
+    /// std has many frames between an allocation or a destructor and its cause.
     offsets: ArrayVec<usize, 16>,
-    depth: usize,
 }
 
 unsafe extern "C" {
@@ -138,7 +139,7 @@ unsafe extern "C" fn visit(frame: *mut c_void, site: *mut c_void) -> c_int {
     if library.contains(&call) {
         site.offsets.push(call - library.start);
     }
-    (!library.contains(&call) || site.offsets.len() == site.depth).into()
+    (!library.contains(&call) || site.offsets.is_full()).into()
 }
 
 #[inline(never)]
@@ -152,11 +153,7 @@ pub fn check(step: Step) -> Result<()> {
         // Memory stays out, which takes all later allocations down their failing path too.
         return (!is_allocation).then_some(()).ok_or(Errno::NOMEM);
     }
-    let mut site = Site {
-        offsets: ArrayVec::new(),
-        // std has many frames between an allocation and its cause.
-        depth: if is_allocation { 14 } else { 5 },
-    };
+    let mut site = Site::default();
     // SAFETY: `visit` takes the argument that is passed here.
     unsafe { _Unwind_Backtrace(visit, (&raw mut site).cast()) };
     match plan.action {
