@@ -366,9 +366,12 @@ impl Socket {
         let in_kernel = on_kernel()?;
         let on_ring = self.link().map(|link| link.channel.unread());
         self.review();
+        let has_gap = (self.bytes_before_ring()).is_some_and(|before| before > in_kernel as u64);
         match (on_ring, self.link()) {
             // The partner took its bytes back just now.
             (Some(_), None) => on_kernel(),
+            // No read gets across a gap. But 0 after POLLIN would be taken for end of file.
+            _ if has_gap && in_kernel > 0 => Ok(in_kernel),
             _ => Ok(in_kernel + on_ring.unwrap_or(0)),
         }
     }
