@@ -3,7 +3,6 @@
 //! On the local ring the partner shares the queues. On the rdma ring they are private, and the
 //! ring keeps them in step with the partner's.
 
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
@@ -20,7 +19,7 @@ use super::{FlowOwner, SinkId};
 use crate::proto::{FlowKey, Protocol};
 use crate::sys::buffers::Buffers;
 use crate::sys::private_fd::PrivateFd;
-use crate::sys::{self, Errno, prefetch};
+use crate::sys::{self, Errno, copy, prefetch};
 
 pub(super) const MIN_CAPACITY: usize = 4 << 10;
 /// How far ahead a stream's ends prefetch. It is beyond what a waiting reader does.
@@ -285,7 +284,7 @@ impl Channel {
         };
         let target = self.sending.bytes(span);
         // SAFETY: the caller vouches for the source, and `bytes` stays within the mapping.
-        unsafe { ptr::copy_nonoverlapping(payload.cast::<u8>(), target.cast(), payload.len()) };
+        unsafe { copy::payload(payload.cast::<u8>(), target.cast(), payload.len()) };
         self.publish(payload.len());
         true
     }
@@ -322,7 +321,7 @@ impl Channel {
             self.prepare_later_receives();
             let source = self.receiving.bytes(span);
             // SAFETY: the caller vouches for the target, and `bytes` stays within the mapping.
-            unsafe { ptr::copy_nonoverlapping(source.cast::<u8>(), buffer.cast(), len) };
+            unsafe { copy::payload(source.cast::<u8>(), buffer.cast(), len) };
             self.wake_partner(self.reader.commit(self.incoming(), len).ok()?);
         }
         Some(len)

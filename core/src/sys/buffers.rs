@@ -1,13 +1,13 @@
 //! The program's buffers in one send or receive.
 
 use std::ffi::{c_int, c_void};
-use std::{mem, ptr, slice};
+use std::{mem, slice};
 
 use libc::iovec;
 
-use super::Result;
 use super::kernel_socket::KernelSocket;
 use super::raw::{output, syscall};
+use super::{Result, copy};
 
 /// The most that Linux moves in one call.
 pub const MAX_TRANSFER: usize = 0x7fff_f000;
@@ -100,7 +100,7 @@ impl<'a> Buffers<'a> {
     pub unsafe fn fill_from(&mut self, source: *const [u8]) {
         self.advance(source.len(), |buffer, at, len| {
             // SAFETY: both ranges are within what the callers of this and of `new` vouched for.
-            unsafe { ptr::copy_nonoverlapping(source.cast::<u8>().add(at), buffer, len) }
+            unsafe { copy::payload(source.cast::<u8>().add(at), buffer, len) }
         });
     }
 
@@ -110,7 +110,7 @@ impl<'a> Buffers<'a> {
     pub unsafe fn copy_to(&mut self, target: *mut [u8]) {
         self.advance(target.len(), |buffer, at, len| {
             // SAFETY: as above.
-            unsafe { ptr::copy_nonoverlapping(buffer, target.cast::<u8>().add(at), len) }
+            unsafe { copy::payload(buffer, target.cast::<u8>().add(at), len) }
         });
     }
 

@@ -5,6 +5,7 @@ pub mod allocator;
 pub mod buffers;
 pub mod clock;
 pub mod conntrack;
+pub mod copy;
 pub mod critical;
 pub mod fault;
 #[cfg(feature = "faults")]

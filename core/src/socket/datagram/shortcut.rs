@@ -1,7 +1,6 @@
 //! Single datagrams with no control messages, on a socket that has nothing else to see to.
 
 use std::net::SocketAddr;
-use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::ancillary;
@@ -13,6 +12,7 @@ use crate::socket::transfer::Shortcut;
 use crate::stats::SocketCounter;
 use crate::sys::buffers::Buffers;
 use crate::sys::clock::Moment;
+use crate::sys::copy;
 
 impl Socket {
     #[inline(always)]
@@ -93,7 +93,7 @@ impl Socket {
         let len = front.payload.len().min(buffer.len());
         // SAFETY: the payload stays in its queue until it is popped, and the caller vouches for
         // the buffer.
-        unsafe { ptr::copy_nonoverlapping(front.payload.cast::<u8>(), buffer.cast(), len) };
+        unsafe { copy::payload(front.payload.cast::<u8>(), buffer.cast(), len) };
         if feed.pop(&front).is_err() {
             return Shortcut::Closed;
         }

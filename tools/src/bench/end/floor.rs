@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, fstat, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap};
+use sockaccel_core::sys::copy;
 
 use super::{Idle, Role};
 use crate::bench::plan::MESSAGE_BYTES;
@@ -195,7 +196,7 @@ impl Read for ByteQueue {
         let memory = self.attachment.memory;
         let (piece, len) = self.claim(buffer.len(), &memory.written.0, 0)?;
         // SAFETY: the piece is inside the queue, and the writer leaves it alone until `read` moves.
-        unsafe { ptr::copy_nonoverlapping(piece, buffer.as_mut_ptr(), len) };
+        unsafe { copy::payload(piece, buffer.as_mut_ptr(), len) };
         memory.read.0.store(self.position, Release);
         Ok(len)
     }
@@ -207,7 +208,7 @@ impl Write for ByteQueue {
         let memory = self.attachment.memory;
         let (piece, len) = self.claim(bytes.len(), &memory.read.0, QUEUE_BYTES)?;
         // SAFETY: the piece is inside the queue, and the reader leaves it alone until `written` moves.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), piece, len) };
+        unsafe { copy::payload(bytes.as_ptr(), piece, len) };
         memory.written.0.store(self.position, Release);
         Ok(len)
     }
