@@ -38,7 +38,7 @@ static void transmit(int fd, const struct sockaddr_storage *destination) {
     ssize_t sent =
         sendto(fd, &datagram, len, 0, (void *)destination, destination ? sizeof *destination : 0);
     after_call();
-    if (sent == -1 && errno != ECONNREFUSED && !(errno == ENOBUFS && injects_panics()))
+    if (sent == -1 && errno != ECONNREFUSED && !(errno == ENOBUFS && ledger->plan.is_panic))
         fail("sendto: %m");
 }
 

@@ -68,7 +68,6 @@ long must(long result, const char *call);
 uint64_t below(uint64_t *state, uint64_t limit);
 double seconds(void);
 bool is_local(void);
-bool injects_panics(void);
 unsigned count_entries(const char *directory);
 /* Polls for a long time, and fails as a hang. */
 #define AWAIT(condition, what)                                                                     \

@@ -38,8 +38,6 @@ double seconds(void) {
 
 bool is_local(void) { return strcmp(getenv("RING"), "local") == 0; }
 
-bool injects_panics(void) { return ledger->plan.is_panic; }
-
 unsigned count_entries(const char *path) {
     DIR *directory = opendir(path);
     unsigned count = 0;

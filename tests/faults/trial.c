@@ -170,7 +170,7 @@ struct outcome finish_trial(void) {
         fail("the stream ended early");
     if (!ledger->is_struck && ledger->borrows != 2 * ledger->connections)
         fail("a flow stayed on the kernel");
-    expect_nothing_left(outcome.was_killed || injects_panics());
+    expect_nothing_left(outcome.was_killed || ledger->plan.is_panic);
     return outcome;
 }
 

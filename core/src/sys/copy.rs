@@ -2,7 +2,8 @@
 
 use std::ptr;
 
-const PAGE: usize = 4096;
+use super::mapping::PAGE;
+
 /// Up to this length, glibc copies with vectors and not with `rep movsb`.
 const PIECE: usize = 2048;
 
