@@ -210,3 +210,23 @@ SCENARIO(threads_share_a_ring) {
     note("%d echoed", echoed);
     expect_kernel_carried(0);
 }
+
+static void receive_with_unseen_waits(struct flow flow) {
+    for (int round = 0; round < BATCH; round++) {
+        char text[8];
+        peer_start(flow, send_word, (intptr_t) "word");
+        while (recv(flow.fd, text, sizeof text, 0) < 0)
+            await_input_unseen(flow.fd);
+        peer_join();
+    }
+}
+
+SCENARIO(unseen_waits_miss_no_datagram) {
+    struct flow flow = open_datagrams(IPV4, CONNECTED);
+    set_nonblocking(flow.fd, true);
+    expect_fallback(receive_with_unseen_waits, flow, "unseen_wait");
+    for (int batch = 0; batch < 32; batch++)
+        receive_with_unseen_waits(flow);
+    set_nonblocking(flow.fd, false);
+    borrow(flow);
+}

@@ -157,3 +157,42 @@ PROCESS_SCENARIO(new_namespaces_after_the_borrow) { check_service_after(leave_th
 LOOPBACK_PROCESS_SCENARIO(another_user_after_the_borrow) {
     check_service_after(become_another_user);
 }
+
+static void (*wait_for_echo)(int fd);
+
+static void echo_bytes(int fd, intptr_t rounds) {
+    for (char byte; rounds--; MUST(write(fd, &byte, 1))) {
+        REQUIRE(read(fd, &byte, 1) == 1);
+        usleep(200);
+    }
+}
+
+static void play_without_blocking(struct flow flow) {
+    enum { ROUNDS = 64 };
+    peer_start(flow, echo_bytes, ROUNDS);
+    for (char round = 0, byte; round < ROUNDS; round++) {
+        MUST(write(flow.fd, &round, 1));
+        while (read(flow.fd, &byte, 1) < 0)
+            wait_for_echo(flow.fd);
+        REQUIRE(byte == round);
+    }
+    peer_join();
+}
+
+static void wait_through_libc(int fd) { await_events(fd, POLLIN); }
+
+static void try_again(int fd UNUSED) {}
+
+static void borrow_after_unseen_waits(void (*seen_wait)(int fd)) {
+    struct flow flow = open_flow();
+    set_nonblocking(flow.fd, true);
+    wait_for_echo = await_input_unseen;
+    for (int batch = 0; batch < 16; batch++)
+        play_without_blocking(flow);
+    note("every round was answered");
+    wait_for_echo = seen_wait;
+    warm_up_by(play_without_blocking, flow);
+}
+
+SCENARIO(unseen_waits_and_then_poll) { borrow_after_unseen_waits(wait_through_libc); }
+SCENARIO(unseen_waits_and_then_a_busy_loop) { borrow_after_unseen_waits(try_again); }

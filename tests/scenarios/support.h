@@ -246,8 +246,11 @@ void on_signal(int number, void (*handler)(int), int flags);
 /* A handler, and its count. */
 void count_signal(int number);
 extern volatile sig_atomic_t signals;
-/* Writes without libc, as a Go runtime does. */
+/* A system call, and a write, without libc, as a Go runtime makes them. */
+long raw_call(long number, long first, long second, long third);
 long raw_write(int fd, const char *bytes, long length);
+/* Waits for input without libc, as smol does, and fails if none comes. */
+void await_input_unseen(int fd);
 pthread_t start_thread(void *(*run)(void *), void *argument);
 void *join_thread(pthread_t thread);
 /* Fails unless the child exits with status 0. */

@@ -215,6 +215,7 @@ impl Socket {
 
     pub(super) fn check_borrowable(&mut self) -> Result<(), Reason> {
         self.check_holders()?;
+        self.check_waits()?;
         match options::has_plain_delivery(self.kernel()) {
             true => Ok(()),
             false => Err(Reason::SocketOption),

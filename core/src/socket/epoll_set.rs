@@ -60,6 +60,7 @@ pub struct EpollSet {
     pub members_go_first: bool,
     /// When the kernel's set was last asked, if it had nothing.
     pub kernel_was_quiet: Option<Moment>,
+    pub has_been_waited_on: bool,
     /// Present once it has had a member.
     stats: Option<WaitSetStats>,
 }
@@ -89,6 +90,7 @@ impl EpollSet {
             expects_member: false,
             members_go_first: false,
             kernel_was_quiet: None,
+            has_been_waited_on: false,
             stats: None,
         }
     }

@@ -12,6 +12,7 @@ mod courtship;
 pub mod datagram;
 pub mod descriptors;
 pub mod epoll_set;
+mod evidence;
 mod give_back;
 mod holders;
 pub mod io_uring;

@@ -15,6 +15,7 @@ use super::member::{Interest, Status, Token};
 use super::pool::{Handle, Locked};
 use super::state::Socket;
 use super::table::{self, SOCKETS};
+use super::transfer::seen_in;
 use crate::stats::Reason;
 use crate::sys::critical::Critical;
 use crate::sys::fork_family::Users;
@@ -248,6 +249,7 @@ impl Socket {
             _ => call()?,
         }
         if let Some(position) = position {
+            self.note_registered_waits();
             self.registrations.swap_remove(position);
         }
         if operation == EPOLL_CTL_DEL || self.pinned.is_some() && !self.is_borrowed() {
@@ -269,6 +271,15 @@ impl Socket {
             None => {}
         }
         Ok(())
+    }
+
+    /// A registration is evidence once its set has been waited on through us.
+    pub(super) fn note_registered_waits(&mut self) {
+        for known in &self.registrations {
+            if known.set.lock().is_some_and(|set| set.has_been_waited_on) {
+                self.evidence.note_wait(seen_in(known.interest.0.events));
+            }
+        }
     }
 
     pub(super) fn is_registered_as(&self, fd: RawFd) -> bool {

@@ -10,6 +10,7 @@ use smallvec::{SmallVec, smallvec};
 use super::borrow::{Borrow, Stage};
 use super::datagram::Datagrams;
 use super::datagram::control::Multicast;
+use super::evidence::Evidence;
 use super::holders::Holding;
 use super::kernel_calls::KernelCalls;
 use super::link::{AnyLink, Link};
@@ -72,6 +73,7 @@ pub struct Socket {
     pub(super) peer: Option<SocketAddr>,
     pub(super) stage: Stage,
     pub(super) schedule: Schedule,
+    pub(super) evidence: Evidence,
     pub rhythm: Rhythm,
     /// Present once a TCP peer is known to be reached through an interface.
     pub(super) traffic: Option<Box<Traffic>>,
@@ -130,6 +132,7 @@ impl Socket {
             peer: None,
             stage: Stage::OnKernel,
             schedule: Schedule::default(),
+            evidence: Evidence::default(),
             rhythm: Rhythm::default(),
             traffic: None,
             rdma_setback: None,

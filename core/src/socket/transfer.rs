@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::time::Duration;
 
 use super::borrow::{Inflow, Stage};
+use super::evidence::Seen;
 use super::give_back::Stranded;
 use super::holders::Holding;
 use super::kernel_calls::KernelCall;
@@ -73,7 +74,34 @@ impl Direction {
     }
 }
 
+pub(super) fn seen_in(events: Events) -> Seen {
+    match (events & READABLE, events & WRITABLE) {
+        (0, 0) => Seen::Nothing,
+        (0, _) => Seen::Output,
+        _ => Seen::Input,
+    }
+}
+
 impl Socket {
+    /// Called by a poll or a select for `events`.
+    #[inline]
+    pub fn note_wait(&mut self, events: Events) {
+        self.evidence.note_wait(seen_in(events));
+    }
+
+    /// Whether the program would notice what a ring has for it.
+    pub(super) fn check_waits(&mut self) -> std::result::Result<(), Reason> {
+        self.note_registered_waits();
+        let has_received = self.kernel_bytes[Direction::Receive] > 0 || !self.is_stream();
+        let needed = if has_received {
+            Seen::Input
+        } else {
+            Seen::Output
+        };
+        let is_seen = self.evidence.seen() >= needed || !Blocking::of(self.kernel()).never;
+        is_seen.then_some(()).ok_or(Reason::UnseenWait)
+    }
+
     /// Gives `None` if a call with `flags` does not wait, and otherwise its time limit.
     #[inline]
     pub fn patience(&self, direction: Direction, flags: c_int) -> Option<Option<Duration>> {
@@ -138,6 +166,7 @@ impl Socket {
             Direction::Send => (SocketCounter::KernelSends, SocketCounter::KernelBytesSent),
         };
         self.note_kernel_bytes(direction, bytes as u64);
+        self.evidence.note_progress();
         self.sample(direction, bytes);
         self.count(calls, (bytes > 0).into());
         self.count(total, bytes as u64);
@@ -157,8 +186,12 @@ impl Socket {
     }
 
     #[inline]
-    pub fn count_failure(&self, direction: Direction, error: Errno) {
+    pub fn count_failure(&mut self, direction: Direction, error: Errno) {
         use SocketCounter::*;
+        if error == Errno::AGAIN && !self.is_on_ring() {
+            self.evidence
+                .note_miss(seen_in(direction.events()), Moment::now);
+        }
         let (counter, on_ring) = match (direction, error) {
             (_, Errno::INTR) => return,
             (Direction::Receive, Errno::AGAIN) => (ReceiveWouldBlock, RingReceiveWouldBlock),

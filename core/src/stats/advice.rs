@@ -68,6 +68,7 @@ const ADVICE: &[(Reason, &str)] = &[
     (NoSubnetPath, "Run `modprobe rdma_ucm`, and check with `sminfo` that a subnet manager runs."),
     (GroupLimit, "Join fewer groups, or keep some on the kernel with `use kernel` rules. `ibv_devinfo -v` shows the limit as `max_mcast_grp`."),
     (GroupCopies, "No setting changes this. Unicast on this device can be accelerated."),
+    (UnseenWait, "No setting changes this: the program has to wait through libc's poll, select or epoll, which smol and async-std do not."),
 ];
 
 impl Reason {

@@ -83,4 +83,5 @@ reasons! {
     77 NoSubnetPath "no_subnet_path" "the InfiniBand subnet's administrator gave no usable path to the peer or group, or could not be asked (rdma_ucm)",
     78 GroupLimit "group_limit" "the device can attach to no more multicast groups",
     79 GroupCopies "group_copies" "the IPoIB device cannot take a group's datagrams from the kernel, so they would arrive twice",
+    80 UnseenWait "unseen_wait" "the socket is non-blocking, and the program has not been seen to wait for it or to poll it in a loop",
 }

@@ -36,6 +36,7 @@ pub unsafe fn run(
         drop(critical);
         return call();
     };
+    set.has_been_waited_on = true;
     let (handle, mut members_go_first) = (set.handle(), std::mem::take(&mut set.members_go_first));
     if set.needs_our_wait() {
         // SAFETY: the caller vouches for the array.

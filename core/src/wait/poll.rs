@@ -126,6 +126,7 @@ fn survey<Q: Question>(question: &Q) -> (WatchList, Readers) {
             continue;
         };
         socket.claim();
+        socket.note_wait(entry.events as Events);
         if let Some(link) = socket.any_link() {
             list.add_borrowed(entry, link, 0);
             continue;

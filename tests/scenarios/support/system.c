@@ -147,17 +147,18 @@ volatile sig_atomic_t signals;
 
 void count_signal(int number UNUSED) { signals++; }
 
-long raw_write(int fd, const char *bytes, long length) {
-#if defined(__x86_64__)
-    long result = SYS_write;
+long raw_call(long number, long first, long second, long third) {
     __asm__ volatile("syscall"
-                     : "+a"(result)
-                     : "D"((long)fd), "S"(bytes), "d"(length)
+                     : "+a"(number)
+                     : "D"(first), "S"(second), "d"(third)
                      : "rcx", "r11", "memory");
-#elif defined(__aarch64__)
-    register long result __asm__("x0") = fd, x1 __asm__("x1") = (long)bytes;
-    register long x2 __asm__("x2") = length, x8 __asm__("x8") = SYS_write;
-    __asm__ volatile("svc 0" : "+r"(result) : "r"(x1), "r"(x2), "r"(x8) : "memory");
-#endif
-    return result;
+    return number;
+}
+
+long raw_write(int fd, const char *bytes, long length) {
+    return raw_call(SYS_write, fd, (long)bytes, length);
+}
+
+void await_input_unseen(int fd) {
+    REQUIRE(raw_call(SYS_poll, (long)&(struct pollfd){fd, POLLIN, 0}, 1, PATIENCE_MS) == 1);
 }

@@ -126,6 +126,7 @@ impl Socket {
         self.datagrams().has_received
             && !self.in_kernel.any_in(Direction::Receive)
             && self.are_registrations_lifted()
+            && self.check_waits().is_ok()
     }
 
     pub(super) fn invite_senders(&mut self) {

@@ -31,6 +31,7 @@ pub struct Candidate {
 impl Candidate {
     fn of(socket: &mut Socket, interface: u32) -> Result<Self, Reason> {
         let options = socket.check_datagrams_borrowable()?;
+        socket.check_waits()?;
         if !socket.datagrams().has_received
             || options.device.is_some_and(|device| device != interface)
         {

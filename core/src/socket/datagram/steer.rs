@@ -35,6 +35,7 @@ impl Socket {
 
     fn start_receiving(&mut self, source: SocketAddr) -> Result<(), Reason> {
         let options = self.check_datagrams_borrowable()?;
+        self.check_waits()?;
         let mut interfaces = self.joined_interfaces();
         let back_to_source = network::route(&RouteQuery {
             protocol: self.protocol as u8,
