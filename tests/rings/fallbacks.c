@@ -36,6 +36,25 @@ XDP_SCENARIO(interface_not_named) {
     REQUIRE(!has_xdp_program());
 }
 
+static void refuse_stacked(const char *variable, const char *commands) {
+    run_with(variable, "upper");
+    on_host("ip address flush dev $RING_INTERFACE scope global && %s &&"
+            "ip address add 10.9.0.1/24 dev upper && ip link set upper up",
+            commands);
+    expect_new_flow_on_kernel("interface_unsuitable");
+}
+
+static const char *naming_variable(void) { return is_ring("model") ? "ACCEL_VERBS" : "ACCEL_XDP"; }
+
+NIC_SCENARIO(macvlan_is_not_taken_for_the_nic) {
+    refuse_stacked(naming_variable(), "ip link add upper link $RING_INTERFACE type macvlan");
+}
+
+NIC_SCENARIO(bridge_is_not_taken_for_the_nic) {
+    refuse_stacked(naming_variable(),
+                   "ip link add upper type bridge && ip link set $RING_INTERFACE master upper");
+}
+
 /* It passes every frame, and stays until the process ends. */
 static void attach_xdp_program(void) {
     struct bpf_insn code[] = {{.code = BPF_ALU64 | BPF_MOV | BPF_K, .imm = XDP_PASS},

@@ -44,7 +44,7 @@ const ADVICE: &[(Reason, &str)] = &[
     (NoVerbsLibrary, "Install libibverbs and its providers (`libibverbs1` and `ibverbs-providers` on Debian), or name the interface in `ACCEL_XDP`."),
     (NoRawPackets, "Name the interface in `ACCEL_XDP`, which works with any Ethernet NIC. For IPoIB, use the rdma ring."),
     (DeviceFailed, "Look for the device's error in `dmesg`, and in the log under `ACCEL_LOG=info`."),
-    (InterfaceUnsuitable, "Use an Ethernet interface, try an MTU of 1500, or set `ACCEL_XDP_MODE=copy`. `ACCEL_LOG=info` names the step that failed."),
+    (InterfaceUnsuitable, "Use the NIC's own interface and not a bond, bridge, macvlan or MACsec device on it, try an MTU of 1500, or set `ACCEL_XDP_MODE=copy`. `ACCEL_LOG=info` names the step that failed."),
     (SharedPort, "Give the socket a port of its own, without `SO_REUSEPORT` or `SO_REUSEADDR`. `ss -uap` shows the others."),
     (NoNextHop, "Check `ip route get PEER` and `ip neighbour`: the route has to be plain unicast, and its next hop has to answer."),
     (Tracked, "Run `sysctl net.netfilter.nf_conntrack_tcp_be_liberal=1`, or exempt the flow with a `notrack` rule."),

@@ -50,7 +50,7 @@ fn an_interface_has_its_kind_state_and_usable_addresses() {
         assert!(named("far").addresses.is_empty());
 
         ip("link add switch type bridge\nlink set far master switch");
-        assert_eq!(named("switch").kind, InterfaceKind::Ethernet);
+        assert_eq!(named("switch").kind, InterfaceKind::Other);
         assert_eq!(named("far").kind, InterfaceKind::Other);
     });
 }

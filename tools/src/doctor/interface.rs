@@ -98,7 +98,7 @@ fn xdp_refused(interface: &Interface, reason: Reason) -> Check {
             "Use Linux 5.11 or later with `CONFIG_XDP_SOCKETS`, or 5.18 for an MTU above 3000.",
         ),
         (Reason::InterfaceUnsuitable, _) => (
-            "it takes an Ethernet or veth interface that is no port of a bridge or bond",
+            "it takes an Ethernet NIC or a veth, and no bond, bridge, macvlan or port of one",
             "Send the flows through such an interface.",
         ),
         _ => return refused(XDP, interface, reason),

@@ -131,9 +131,7 @@ pub fn choose_path(interface: &Interface) -> Result<Path, Reason> {
 fn open(interface: &Interface) -> Result<NicRing, Reason> {
     let (settings, path) = (config::current(), choose_path(interface)?);
     let vlan = match interface.kind {
-        InterfaceKind::Loopback | InterfaceKind::Other if path == Path::Verbs => {
-            return Err(Reason::NoNicRing);
-        }
+        InterfaceKind::Loopback if path == Path::Verbs => return Err(Reason::NoNicRing),
         InterfaceKind::Loopback | InterfaceKind::Other => return Err(Reason::InterfaceUnsuitable),
         _ if !interface.is_running => return Err(Reason::LinkDown),
         InterfaceKind::Vlan { id, .. } if path == Path::Verbs => Some(id),

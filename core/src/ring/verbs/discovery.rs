@@ -27,6 +27,9 @@ pub fn find(interface: &Interface) -> Result<Port, Reason> {
         InterfaceKind::Ethernet | InterfaceKind::Veth | InterfaceKind::Ipoib(_) => interface,
         InterfaceKind::Vlan { parent: index, .. } => {
             parent = network::interface(index).map_err(|_| Reason::NoNicRing)?;
+            if !matches!(parent.kind, InterfaceKind::Ethernet | InterfaceKind::Veth) {
+                return Err(Reason::InterfaceUnsuitable);
+            }
             &parent
         }
         InterfaceKind::Loopback | InterfaceKind::Other => return Err(Reason::NoNicRing),

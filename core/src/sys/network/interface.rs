@@ -28,6 +28,7 @@ pub struct Interface {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InterfaceKind {
+    /// A NIC itself.
     Ethernet,
     Veth,
     /// 802.1Q, on the interface with the index `parent`.
@@ -37,7 +38,7 @@ pub enum InterfaceKind {
     },
     Ipoib(IpoibLink),
     Loopback,
-    /// Of another type, or a port of a bridge or a bond.
+    /// Any other kind, such as a bond, a bridge, MACsec or a macvlan, and the ports of such.
     Other,
 }
 
@@ -129,7 +130,14 @@ fn kind(link: &LinkMessage, attributes: Attributes<'_>) -> InterfaceKind {
         Some(b"vlan") => {
             vlan(attributes, info.nested(libc::IFLA_INFO_DATA)).unwrap_or(InterfaceKind::Other)
         }
-        _ => InterfaceKind::Ethernet,
+        // A stacked device may encrypt, spread or rewrite frames, and a ring would skip that.
+        Some(_) => InterfaceKind::Other,
+        None if (attributes.value(libc::IFLA_LINK))
+            .is_some_and(|lower: u32| lower != link.index) =>
+        {
+            InterfaceKind::Other
+        }
+        None => InterfaceKind::Ethernet,
     }
 }
 
@@ -175,6 +183,34 @@ mod tests {
         let mut bytes = [[4 + value.len() as u16, kind].as_bytes(), value].concat();
         bytes.resize(bytes.len().next_multiple_of(4), 0);
         bytes
+    }
+
+    #[test]
+    fn only_known_kinds_of_ethernet_link_are_taken_for_a_nic() {
+        let kind_of = |attributes: Vec<u8>| {
+            let link = LinkMessage {
+                hardware: libc::ARPHRD_ETHER,
+                index: 4,
+                ..LinkMessage::default()
+            };
+            kind(&link, Attributes(&attributes))
+        };
+        let named = |name: &str| {
+            let text = attribute(libc::IFLA_INFO_KIND, format!("{name}\0").as_bytes());
+            kind_of(attribute(libc::IFLA_LINKINFO, &text))
+        };
+        assert_eq!(kind_of(vec![]), InterfaceKind::Ethernet);
+        assert_eq!(named("veth"), InterfaceKind::Veth);
+        for name in [
+            "macsec", "bond", "team", "bridge", "macvlan", "vxlan", "new",
+        ] {
+            assert_eq!(named(name), InterfaceKind::Other, "{name}");
+        }
+        let on = |lower: u32| kind_of(attribute(libc::IFLA_LINK, lower.as_bytes()));
+        assert_eq!(
+            [on(4), on(3)],
+            [InterfaceKind::Ethernet, InterfaceKind::Other]
+        );
     }
 
     /// Only a real InfiniBand port can have such an interface.

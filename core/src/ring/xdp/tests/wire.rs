@@ -103,7 +103,10 @@ impl Wire {
         ip("link add upper link near type macvlan");
         configure("upper", 1, 2);
         await_running("upper");
-        open(&interface("upper"), false, self.stats.clone()).unwrap()
+        // It stands in for a NIC whose driver has no XDP of its own.
+        let mut upper = interface("upper");
+        upper.kind = crate::sys::network::InterfaceKind::Ethernet;
+        open(&upper, false, self.stats.clone()).unwrap()
     }
 
     /// A kernel socket at the far end.
