@@ -1,23 +1,20 @@
 # shellcheck shell=bash disable=SC2034
-# What the scripts that run C scenarios share. They source it from the top of the checkout.
+# What the scripts share. They source it from the top of the checkout.
 
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
-: "${RING_BUILD:=$target/release}"
-support=(tests/scenarios/support/{peer,registry,sets,system,tasks,transcript}.c)
+export RING_MODEL_NIC=$target/c/model-nic
 
-# compile NAME ARGUMENT...: sets $program, and builds it with $support if any C file is newer.
-compile() {
-    program=$target/$1
-    [[ ! -x $program || $(find tests -name '*.[ch]' -newer "$program") ]] || return 0
-    mkdir -p "$target"
-    cc -O1 -g -pthread -Wall -Wextra ${CI:+-Werror} -o "$program" "${@:2}" "${support[@]}"
+# Rebuilds the library and `accel`, unless RING_BUILD names a directory to take them from.
+build_product() {
+    [[ ${RING_BUILD-} ]] || cargo build --quiet --release --locked
+    export RING_BUILD=${RING_BUILD:-$target/release}
 }
 
-# become_hosts RING COMMAND...
-become_hosts() {
-    if [[ $1 == model* ]]; then
-        export RING_MODEL_NIC=$target/model-nic
-        tests/model-nic/build.sh "$RING_MODEL_NIC"
-    fi
-    PATH=$RING_BUILD:$PATH exec tests/ring-hosts.sh "$@"
+# scenarios_on RING PROGRAM: lists those that name the ring, each as FOLDER/NAME.
+scenarios_on() { awk -v ring=" $1 " 'index($0 " ", ring) { print $1 }' "$target/c/$2.list"; }
+
+skip() {
+    echo "skipped: $*" >&2
+    [[ ${CI-} != true ]] || exit 1
+    exit 0
 }

@@ -13,36 +13,28 @@ if (($# < 3)); then
     sed -n '2,8s/^# //p' tests/faults.sh >&2
     exit 2
 fi
-target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
-out=$target/faults
-mkdir -p "$out"
-
-# is_stale FILE SOURCE...
-is_stale() { [[ ! -e $1 || $(find "${@:2}" -newer "$1") ]]; }
+source tests/common.sh
+tests/build.sh faults
+[[ $1 != model ]] || tests/build.sh model-nic/libibverbs.so.1
 
 # Renames it into place, since other runs may be using the old one.
-put() { cp "$1" "$out/new" && mv "$out/new" "$out/${1##*/}"; }
+put() {
+    local file=$RING_BUILD/${1##*/}
+    cmp -s "$1" "$file" || { cp "$1" "$file.new" && mv "$file.new" "$file"; }
+}
 
-exec {lock}>"$out/lock"
-flock "$lock"
-if is_stale "$out/faults" tests/faults; then
-    cc -O2 -g -Wall -Wextra ${CI:+-Werror} -o "$out/faults" tests/faults/*.c -lm
-fi
-if [[ $1 == model ]]; then
-    export RING_MODEL_NIC=$out/model-nic
-    if is_stale "$RING_MODEL_NIC/libibverbs.so.1" tests/model-nic/src; then
-        tests/model-nic/build.sh "$RING_MODEL_NIC"
-    fi
-fi
 if [[ ! ${RING_BUILD-} && $2 =~ ^(fail|panic|late-panic|kill)$ ]]; then
-    RING_BUILD=$out
-    if is_stale "$out/libsockaccel.so" {core,shim}/src Cargo.lock "$target/release/accel"; then
-        cargo build --quiet --locked -p sockaccel-shim --features faults
-        put "$target/release/accel"
-        put "$target/debug/libsockaccel.so"
-    fi
+    build_product
+    RING_BUILD=$target/faults
+    mkdir -p "$RING_BUILD"
+    exec {lock}<"$RING_BUILD"
+    flock "$lock"
+    cargo build --quiet --locked -p sockaccel-shim --features faults
+    put "$target/release/accel"
+    put "$target/debug/libsockaccel.so"
+    exec {lock}<&-
 fi
-exec {lock}>&-
+build_product
 
-export RING_BUILD=${RING_BUILD:-$target/release} ACCEL_BORROW_BULK=1 RING_HANG_SECONDS=${RING_HANG_SECONDS:-10}
-PATH=$RING_BUILD:$PATH exec tests/ring-hosts.sh "$1" "$out/faults" "${@:2}"
+export ACCEL_BORROW_BULK=1 RING_HANG_SECONDS=${RING_HANG_SECONDS:-10}
+PATH=$RING_BUILD:$PATH exec tests/ring-hosts.sh "$1" "$target/c/faults" "${@:2}"

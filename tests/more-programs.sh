@@ -3,6 +3,6 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-tests/install-packages.sh gcc golang-go iproute2 libc6-dev
+tests/install-packages.sh gcc golang-go iproute2 libc6-dev make
 cargo test -p sockaccel-tests --locked --test programs -- --ignored
 tests/cpython.sh

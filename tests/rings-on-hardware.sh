@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Compares the UDP scenarios with Linux on two interfaces that are cabled to each other. The ring
 # is on the first, and the peer on the second. They lose their addresses and are left down.
-# usage: tests/rings-on-hardware.sh xdp|verbs INTERFACE PEER_INTERFACE [NAME...]
+# usage: tests/rings-on-hardware.sh xdp|verbs INTERFACE PEER_INTERFACE [udp/NAME...]
 set -euo pipefail
 cd "$(dirname "$0")/.."
+source tests/common.sh
 PATH=$PATH:/usr/sbin:/sbin
 
 die() {
@@ -20,22 +21,26 @@ check_unused() {
 }
 
 [[ $# -ge 3 && $1 =~ ^(xdp|verbs)$ && $2 != "$3" ]] ||
-    die "usage: $0 xdp|verbs INTERFACE PEER_INTERFACE [NAME...]"
+    die "usage: $0 xdp|verbs INTERFACE PEER_INTERFACE [udp/NAME...]"
 ((EUID == 0)) || die "moving interfaces takes root"
-[[ -f ${CARGO_TARGET_DIR:-target}/release/libsockaccel.so ]] || die "run \`cargo build --release\` first"
 check_unused "$2"
 check_unused "$3"
 
 ring=$1 names=("${@:4}") failed=()
 export RING_CABLED="$2 $3"
-kinds='|NIC_|LONG_NIC_'
-[[ $ring == verbs ]] || kinds+='|XDP_'
-((${#names[@]})) || mapfile -t names < <(grep -hoP "^($kinds)SCENARIO\(\K\w+" tests/rings/*.c)
+# Root seldom has cargo, so this takes the release as it is, unless a source is newer.
+export RING_BUILD=${RING_BUILD:-$target/release}
+[[ -f $RING_BUILD/libsockaccel.so && ! $(find {core,shim}/src -newer "$RING_BUILD/libsockaccel.so") ]] ||
+    die "run \`cargo build --release\` first"
+tests/build.sh udp.list
+# What runs on both xdp and the model is tied to neither.
+((${#names[@]})) || mapfile -t names < <(scenarios_on xdp udp |
+    if [[ $ring == verbs ]]; then grep -Fxf <(scenarios_on model udp); else cat; fi)
 
 for name in "${names[@]}"; do
     ours=
-    if linux=$(timeout 120 tests/ring.sh --linux "$ring" "$name" 2>&1) &&
-        ours=$(timeout 120 tests/ring.sh "$ring" "$name" 2>&1) && [[ $linux == "$ours" ]]; then
+    if linux=$(timeout 120 tests/scenario.sh --linux "$name" "$ring" 2>&1) &&
+        ours=$(timeout 120 tests/scenario.sh "$name" "$ring" 2>&1) && [[ $linux == "$ours" ]]; then
         echo "ok      $name"
     else
         echo "FAILED  $name"

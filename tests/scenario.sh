@@ -1,33 +1,64 @@
 #!/usr/bin/env bash
-# Runs one TCP scenario by hand, in new network namespaces: on loopback, or on a NIC ring.
-# usage: tests/scenario.sh [--linux | --gdb | --strace] NAME [processes | threads | RING]
-# RING is xdp, xdp_four_queues, model or model_ipoib.
+# Runs one scenario on one ring, in new network namespaces, and prints its transcript.
+# usage: tests/scenario.sh [--linux | --gdb | --strace] FOLDER/NAME RING
+# RING is local, local_threads, xdp, xdp_four_queues, model, model_ipoib, rdma or rdma_threads.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source tests/common.sh
 
-# `accel run` also starts the guardian.
-launcher=("$RING_BUILD/accel" run)
-[[ $* != *_under_a_bare_preload* ]] || launcher=(env "LD_PRELOAD=$RING_BUILD/libsockaccel.so")
-case ${1-} in
---linux) launcher=(env) && shift ;;
---gdb) launcher=(gdb -q -ex "set exec-wrapper ${launcher[*]@Q}" --args) && shift ;;
---strace) launcher=(strace -f "${launcher[@]}") && shift ;;
-esac
-
-if (($# == 1)) || [[ ${2-} == processes || ${2-} == threads ]]; then
-    compile scenarios tests/scenarios/*.c tests/scenarios/support/{flow,loopback,main}.c
-    namespaces=(--net)
-    ((EUID == 0)) || namespaces+=(--map-root-user)
-    PATH=$PATH:/usr/sbin:/sbin exec unshare "${namespaces[@]}" \
-        sh -c 'ip link set lo up && exec "$@"' sh "${launcher[@]}" "$program" "$@"
-fi
-
-compile streams -no-pie tests/{scenarios,streams,streams/support,rings/support}/*.c \
-    tests/scenarios/support/flow.c
+mode=
+[[ ! ${1-} =~ ^--(linux|gdb|strace)$ ]] || { mode=$1 && shift; }
 if (($# != 2)); then
     sed -n '3,4s/^# //p' tests/scenario.sh >&2
-    "$program" 2>/dev/null | sort
+    tests/build.sh all
+    cut -d ' ' -f 1,3- "$target"/c/*.list | sort -u
+    exit 2
 fi
-export ACCEL_BORROW_BULK=${ACCEL_BORROW_BULK-1} RING_HANG_SECONDS=${RING_HANG_SECONDS-20}
-become_hosts "$2" "${launcher[@]}" "$program" "$1"
+scenario=$1 folder=${1%/*} ring=$2
+program=$folder arguments=("${1#*/}")
+
+case $folder:$ring in
+tcp:rdma* | rdma:rdma*)
+    [[ ! $mode ]] || { echo "$mode does not reach into the virtual machine" >&2 && exit 2; }
+    exec tests/soft-roce.sh "${1#*/}$(tr _ : <<<"${ring#rdma}")"
+    ;;
+tcp:local_threads | bad_partner:local_threads) ring=local arguments+=(threads) ;;
+tcp:local) ;;
+tcp:* | tcp_nic:*)
+    program=tcp_nic
+    # Otherwise the kernel would carry every long stream.
+    export ACCEL_BORROW_BULK=${ACCEL_BORROW_BULK-1} RING_HANG_SECONDS=${RING_HANG_SECONDS-20}
+    ;;
+sequences:*)
+    # With the default, each give-back from a NIC ring doubles the wait for the next borrow.
+    export ACCEL_BORROW_AFTER=${ACCEL_BORROW_AFTER-0} ACCEL_BORROW_BULK=1
+    export SEQUENCE_SEEDS=${SEQUENCE_SEEDS-1-16}
+    ;;
+esac
+
+build_product
+# `cargo test` builds once for all its scenarios.
+if [[ ! ${RING_C_IS_BUILT-} ]]; then
+    tests/build.sh "$program.list"
+    [[ $ring != model* ]] || tests/build.sh model-nic/libibverbs.so.1
+fi
+if ! flags=$(grep "^$scenario " "$target/c/$program.list"); then
+    echo "no scenario is called ${scenario@Q}: tests/scenario.sh lists them" >&2
+    exit 2
+fi
+if ((EUID != 0)) && [[ $ring != local || "$flags " == *' needs_root '* ]]; then
+    echo end
+    skip "$scenario needs root on the $ring ring"
+fi
+
+launcher=("$RING_BUILD/accel" run)
+[[ "$flags " != *' bare_preload '* ]] || launcher=(env "LD_PRELOAD=$RING_BUILD/libsockaccel.so")
+# The mock starts its accelerated victim itself.
+[[ $folder != bad_partner ]] || launcher=(env)
+case $mode in
+--linux) launcher=() ;;
+--gdb) launcher=(gdb -q -ex "set exec-wrapper ${launcher[*]@Q}" --args) ;;
+--strace) launcher=(strace -f "${launcher[@]}") ;;
+esac
+[[ $mode == --linux ]] || PATH=$RING_BUILD:$PATH
+exec tests/ring-hosts.sh "$ring" "${launcher[@]}" "$target/c/$program" "${arguments[@]}"

@@ -15,11 +15,13 @@ static struct sigaction actions[NSIG];
 __attribute__((constructor)) static void start(void) { close(socket(AF_INET, SOCK_STREAM, 0)); }
 
 ssize_t read(int fd, void *bytes, size_t length) {
-    return (next_read = next_read ?: NEXT(read))(fd, bytes, length);
+    next_read = next_read ?: NEXT(read);
+    return next_read(fd, bytes, length);
 }
 
 ssize_t write(int fd, const void *bytes, size_t length) {
-    return (next_write = next_write ?: NEXT(write))(fd, bytes, length);
+    next_write = next_write ?: NEXT(write);
+    return next_write(fd, bytes, length);
 }
 
 static void pass_on(int number) { actions[number].sa_handler(number); }

@@ -1,5 +1,5 @@
 /* Both ends have the shim, and reach each other across the guest's veth pair. */
-#include "../scenarios/support.h"
+#include "../support/scenario.h"
 
 const struct ends ends = {
     .ipv4 = "192.0.2.1",

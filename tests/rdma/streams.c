@@ -1,5 +1,5 @@
 /* Streams both ways that are compared byte by byte, whatever happens to the queue pair. */
-#include "../scenarios/support.h"
+#include "../support/scenario.h"
 
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
@@ -107,16 +107,16 @@ static void trade_on_ring(struct flow flow) {
     fail("the streams never stayed on the ring");
 }
 
-PROCESS_SCENARIO(streams_both_ways) {
+SCENARIO(streams_both_ways, RDMA) {
     trade_on_ring(open_flow());
     expect_stats("ring(.opcodes.eager) > 0 and ring(.opcodes.placed) > 0 and ring(.drops[]) == 0");
 }
 
-PROCESS_SCENARIO(streams_over_ipv6) {
+SCENARIO(streams_over_ipv6, RDMA) {
     trade_on_ring(open_flow_from(listen_on(ends.ipv6), ends.ipv6));
 }
 
-PROCESS_SCENARIO(streams_under_loss) {
+SCENARIO(streams_under_loss, RDMA) {
     struct flow flow = borrowed_flow();
     ask_suite(0, (intptr_t) "lose 0.5%\n");
     trade_with_peer(flow, NULL);
@@ -126,7 +126,7 @@ PROCESS_SCENARIO(streams_under_loss) {
     expect_stats("socket(.ring.bytes_received) > 1e6");
 }
 
-PROCESS_SCENARIO(streams_with_the_queue_pair_forced_into_error) {
+SCENARIO(streams_with_the_queue_pair_forced_into_error, RDMA) {
     struct flow flow = borrowed_flow();
     trade_with_peer(flow, &(struct upset){break_queue_pair, 0});
     expect_stats("socket(.give_backs) > 0 and socket(.ring.bytes_received) > 1e6");
@@ -134,18 +134,18 @@ PROCESS_SCENARIO(streams_with_the_queue_pair_forced_into_error) {
     expect_on_ring(flow);
 }
 
-PROCESS_SCENARIO(streams_when_no_rdma_packet_gets_through) {
+SCENARIO(streams_when_no_rdma_packet_gets_through, RDMA) {
     trade_with_peer(borrowed_flow(), &(struct upset){ask_suite, (intptr_t) "cut_rdma\n"});
     expect_stats("socket(.give_backs) > 0 and socket(.kernel.bytes_received) > 1e6");
 }
 
-PROCESS_SCENARIO(streams_when_the_device_is_removed) {
+SCENARIO(streams_when_the_device_is_removed, RDMA) {
     trade_with_peer(borrowed_flow(), &(struct upset){ask_suite, (intptr_t) "remove_device\n"});
     expect_stats("socket(.give_backs) > 0 and socket(.kernel.bytes_received) > 1e6");
 }
 
 /* The bytes can reach the peer only over the control connection, and it cannot be asked. */
-PROCESS_SCENARIO(close_with_a_stopped_peer_and_no_queue_pair) {
+SCENARIO(close_with_a_stopped_peer_and_no_queue_pair, RDMA) {
     struct flow flow = borrowed_flow();
     MUST(kill(peer_pid(), SIGSTOP));
     MUST(waitpid(peer_pid(), NULL, WUNTRACED));
@@ -157,7 +157,7 @@ PROCESS_SCENARIO(close_with_a_stopped_peer_and_no_queue_pair) {
     peer_run(flow, read_once, 0);
 }
 
-PROCESS_SCENARIO(completion_errors_are_named) {
+SCENARIO(completion_errors_are_named, RDMA) {
     struct flow flow = borrowed_flow();
     ask_suite(0, (intptr_t) "cut_rdma\n");
     exchange(flow);
@@ -165,7 +165,7 @@ PROCESS_SCENARIO(completion_errors_are_named) {
 }
 
 /* Linux gives end of file. Across hosts nobody can tell whether the last bytes arrived. */
-PROCESS_SCENARIO(killed_peer_is_a_reset_after_its_bytes) {
+SCENARIO(killed_peer_is_a_reset_after_its_bytes, RDMA) {
     struct flow flow = borrowed_flow();
     peer_sends_pattern(flow, IN_FLIGHT);
     MUST(kill(peer_pid(), SIGKILL));
@@ -176,7 +176,7 @@ PROCESS_SCENARIO(killed_peer_is_a_reset_after_its_bytes) {
 }
 
 /* The peer's FIN closes the connection, so the kernel has no reset to report. */
-PROCESS_SCENARIO(killed_peer_is_a_reset_after_a_half_close) {
+SCENARIO(killed_peer_is_a_reset_after_a_half_close, RDMA) {
     struct flow flow = borrowed_flow();
     MUST(kill(peer_pid(), SIGSTOP));
     MUST(waitpid(peer_pid(), NULL, WUNTRACED));
@@ -190,7 +190,7 @@ PROCESS_SCENARIO(killed_peer_is_a_reset_after_a_half_close) {
 static void leave(int fd UNUSED, intptr_t unused UNUSED) { exit(0); }
 
 /* The peer's last call starts the pairing, so only this end comes to use it. */
-PROCESS_SCENARIO(exit_with_an_unused_pairing_is_a_clean_end) {
+SCENARIO(exit_with_an_unused_pairing_is_a_clean_end, RDMA) {
     enum { CALLS_TO_PAIR = 17 };
     struct flow flow = open_flow();
     for (int i = 0; i < CALLS_TO_PAIR; i++)
@@ -213,7 +213,7 @@ static void close_and_leave(int fd, intptr_t length) {
 }
 
 /* Only a second try gets the peer's last word through. */
-PROCESS_SCENARIO(exit_while_the_link_is_out_is_a_clean_end) {
+SCENARIO(exit_while_the_link_is_out_is_a_clean_end, RDMA) {
     struct flow flow = borrowed_flow();
     ask_suite(0, (intptr_t) "lose_briefly\n");
     peer_start(flow, close_and_leave, 1000);
@@ -222,7 +222,7 @@ PROCESS_SCENARIO(exit_while_the_link_is_out_is_a_clean_end) {
     read_once(flow.fd, 0);
 }
 
-PROCESS_SCENARIO(flows_share_a_queue_pair) {
+SCENARIO(flows_share_a_queue_pair, RDMA) {
     struct flow flows[4];
     for (int i = 0; i < COUNT(flows); i++)
         flows[i] = borrowed_flow();
@@ -256,7 +256,7 @@ static void measure(struct flow flow, const char *kind, long size) {
     report_cost(kind, 2 * MESSAGES);
 }
 
-PROCESS_SCENARIO(cost_of_a_message) {
+SCENARIO(cost_of_a_message, RDMA) {
     struct flow flow = borrowed_flow();
     measure(flow, "small", 64);
     measure(flow, "bulk", STEP);

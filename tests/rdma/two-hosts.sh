@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
 # Runs Redis and its clients on the rdma ring between two virtual machines, with no setting but the
 # key. In one machine the local ring has to be off, or it would take every flow.
-# It needs what soft-roce.sh does, and a release build.
+# It needs what soft-roce.sh does.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
+source tests/common.sh
 
-accel=${RING_BUILD:-$(realpath -m "${CARGO_TARGET_DIR:-target}")/release}/accel
+build_product
+accel=$RING_BUILD/accel
 server=198.51.100.1 clients=100
 
 # plug_in ADDRESS
@@ -66,7 +68,7 @@ client)
     trap 'jobs -p | xargs -r kill; rm -rf "$work"' EXIT
     (umask 077 && head -c 32 /dev/urandom | base64 >"$work/key")
     export SOFT_ROCE_VM_CABLE=$work/cable
-    guest="ACCEL_RDMA_KEY_FILE=$work/key RING_BUILD=${accel%/*} tests/rdma/two-hosts.sh"
+    guest="ACCEL_RDMA_KEY_FILE=$work/key RING_BUILD=$RING_BUILD tests/rdma/two-hosts.sh"
     tests/soft-roce-vm.sh "$guest server" &
     within 600 test -S "$SOFT_ROCE_VM_CABLE"
     tests/soft-roce-vm.sh "$guest client"

@@ -209,6 +209,6 @@ static void run_seeds(bool is_stream) {
          proved_borrows, counted);
 }
 
-SCENARIO(tcp) { run_seeds(true); }
+SCENARIO(tcp, LOCAL | NICS) { run_seeds(true); }
 
-SCENARIO(udp) { run_seeds(false); }
+SCENARIO(udp, LOCAL | NICS) { run_seeds(false); }

@@ -4,7 +4,7 @@
  * what may have. Each result has to lie between them, and raises the lower one. */
 #pragma once
 
-#include "../rings/support.h"
+#include "../udp/support.h"
 
 enum {
     SLOTS = 4,

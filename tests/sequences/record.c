@@ -34,8 +34,8 @@ void start_record(const char *scenario, long seed) {
     if (!scenario)
         return;
     MUST(ftruncate(file, 0));
-    record("seed %ld; replay: tests/sequences/run.sh %s%s %s %ld", seed,
-           is_under_shim() ? "" : "--linux ", setting("RING"), scenario, seed);
+    record("replay: SEQUENCE_SEEDS=%ld tests/scenario.sh %ssequences/%s %s", seed,
+           is_under_shim() ? "" : "--linux ", scenario, setting("RING"));
 }
 
 void record(const char *format, ...) {

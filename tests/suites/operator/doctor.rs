@@ -1,0 +1,385 @@
+//! `accel doctor`, on hosts that have one thing wrong with them.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use serde_json::Value;
+use sockaccel_tests::{
+    Host, MODEL_NIC, Process, accel, can_use_nic_rings, is_root, library, ring_hosts,
+};
+
+use crate::assert_says;
+
+const XDP_CAPABILITIES: &str = "+net_raw,+net_admin,+bpf";
+
+/// A host with a copy of the build that any user can run.
+struct Patient(Host);
+
+struct Diagnosis {
+    status: i32,
+    json: Value,
+}
+
+impl Patient {
+    fn new() -> Self {
+        let host = Host::create();
+        Process::run(host.plain("cp").args([accel(), library()]).arg("."));
+        Self(host)
+    }
+
+    /// With a veth pair, `near` and `far`. Gives `None` if the test has to be skipped.
+    fn with_interface() -> Option<Self> {
+        let patient = can_use_nic_rings().then(Self::new)?;
+        patient.run(
+            "ip link add near numrxqueues 2 numtxqueues 2 type veth \
+               peer name far numrxqueues 2 numtxqueues 2
+             ip address add 10.9.0.1/24 dev near; ip link set near up; ip link set far up",
+        );
+        Some(patient)
+    }
+
+    fn shell(&self, script: &str) -> Command {
+        let mut shell = self.0.plain("sh");
+        shell.args(["-ec", script]);
+        shell
+    }
+
+    fn run(&self, script: &str) -> String {
+        Process::run(&mut self.shell(script)).stdout
+    }
+
+    /// `launcher` is the start of a shell command.
+    fn diagnose(&self, launcher: &str, subject: &str) -> Diagnosis {
+        let script = format!("{launcher} ./accel doctor --json {subject}");
+        let output = self.shell(&script).output().unwrap();
+        assert_eq!(String::from_utf8_lossy(&output.stderr), "");
+        Diagnosis {
+            status: output.status.code().unwrap(),
+            json: serde_json::from_slice(&output.stdout).unwrap(),
+        }
+    }
+
+    /// Locked memory is counted by user, so each patient has one of its own.
+    fn as_user(&self, capabilities: &str) -> String {
+        let user = 1_000_000 + self.run("echo $$").trim().parse::<u32>().unwrap();
+        format!(
+            "setpriv --reuid {user} --regid {user} --clear-groups \
+             --inh-caps={capabilities} --ambient-caps={capabilities}"
+        )
+    }
+}
+
+impl Diagnosis {
+    fn find(&self, name: &str) -> Option<&Value> {
+        let sections = self.json["sections"].as_array().unwrap().iter();
+        let mut checks = sections.flat_map(|section| section["checks"].as_array().unwrap());
+        checks.find(|check| check["name"] == name)
+    }
+
+    #[track_caller]
+    fn expect(&self, name: &str, verdict: &str, words: &str) -> &Value {
+        let check = self.find(name).unwrap_or(&Value::Null);
+        let is_met = check["verdict"] == verdict && check.to_string().contains(words);
+        assert!(is_met, "{name}: no {verdict} {words:?} in {:#}", self.json);
+        check
+    }
+
+    /// The first command that a check's fix has between backticks.
+    #[track_caller]
+    fn remedy(&self, name: &str, verdict: &str, words: &str) -> String {
+        let fix = self.expect(name, verdict, words)["fix"].as_str().unwrap();
+        fix.split('`').nth(1).unwrap().into()
+    }
+}
+
+#[test]
+fn a_host_with_only_loopback_has_the_local_ring() {
+    let patient = Patient::new();
+    for subject in ["", "lo"] {
+        let found = patient.diagnose("", subject);
+        assert!(found.status == 0 && found.json["version"] == 1 && found.json["usable"] == true);
+        found.expect("local", "yes", "TCP and UDP");
+    }
+    assert_says(&patient.run("./accel doctor"), "local yes TCP and UDP");
+    (patient.diagnose("ACCEL_LOCAL=0", "")).expect("local", "off", "local_ring_off");
+    (patient.diagnose("ACCEL_STATS_DIR=a/b", "")).expect("stats", "no", "No such file");
+    (patient.diagnose("ulimit -f 0;", "")).expect("local", "no", "cannot make shared memory");
+    patient.run("rm libsockaccel.so");
+    let found = patient.diagnose("", "");
+    found.expect("library", "no", "is missing");
+    assert_eq!(found.status, 1);
+}
+
+#[test]
+fn bad_input_gets_a_message() {
+    let patient = Patient::new();
+    patient.run(
+        "echo '#!./loop' >loop; printf '#!/bin/sh\\r\\n' >dos; mkfifo pipe; chmod +x loop dos pipe",
+    );
+    for (script, message) in [
+        (
+            "./accel doctor eth9",
+            "neither an interface nor an executable file",
+        ),
+        (
+            "./accel doctor ./pipe",
+            "neither an interface nor an executable file",
+        ),
+        ("./accel doctor ./loop", "too many interpreters"),
+        ("./accel doctor ./dos", r#"is missing: "/bin/sh\r""#),
+        ("ACCEL_SPIN_US=long ./accel doctor", "ACCEL_SPIN_US"),
+    ] {
+        let output = patient.shell(script).output().unwrap();
+        assert_eq!(output.status.code(), Some(2), "{script}");
+        assert_says(&String::from_utf8(output.stderr).unwrap(), message);
+    }
+}
+
+#[test]
+fn static_go_and_foreign_programs_are_told_from_the_rest() {
+    let patient = Patient::new();
+    patient.run(
+        "echo 'int main(void) {}' >empty.c; cc -c empty.c
+         cc empty.o -o plain; cc empty.o -static -o static; cc empty.o -static-pie -o static-pie
+         cc empty.o -Wl,--dynamic-linker=/lib/ld-musl-x86_64.so.1 -o musl
+         cc empty.o -Wl,--no-as-needed -luring -o uring
+         objcopy --add-section .go.buildinfo=empty.c plain go
+         head -c 100 plain >cut; echo '#!/usr/bin/env -S A=b ./static -x' >script; chmod +x cut script",
+    );
+    for (program, status, check, verdict, words) in [
+        ("./plain", 0, "loading", "yes", "dynamically"),
+        ("sh", 0, "setuid", "yes", "no privilege"),
+        ("./static", 1, "loading", "no", "static"),
+        ("./static-pie", 1, "loading", "no", "static"),
+        ("./script", 1, "loading", "no", "static"),
+        ("./musl", 1, "loading", "no", "musl"),
+        ("./go", 1, "calls", "no", "Go"),
+        ("./uring", 0, "calls", "partly", "io_uring"),
+        ("./cut", 0, "loading", "partly", "cannot be read"),
+    ] {
+        let found = patient.diagnose("", program);
+        found.expect(check, verdict, words);
+        assert_eq!(found.status, status, "{program}");
+    }
+}
+
+#[test]
+fn its_word_on_a_privileged_program_is_the_loaders() {
+    if !is_root("a setuid program is tried as another user") {
+        return;
+    }
+    let patient = Patient::new();
+    patient.run(
+        "for name in setuid setgid capable effective; do cp /bin/cat $name; done
+         chmod u+s setuid; chmod g+s setgid; setcap cap_net_raw=p capable
+         setcap cap_net_raw=ep effective",
+    );
+    let user = patient.as_user("-all");
+    for launcher in ["".into(), format!("{user} --no-new-privs"), user] {
+        for (program, words) in [
+            ("./setuid", "is setuid"),
+            ("./setgid", "is setgid"),
+            ("./capable", "has file capabilities"),
+            ("./effective", "has file capabilities"),
+        ] {
+            let maps = patient.run(&format!("{launcher} ./accel run {program} /proc/self/maps"));
+            let verdict = if maps.contains("libsockaccel") {
+                "yes"
+            } else {
+                "no"
+            };
+            (patient.diagnose(&launcher, program)).expect("setuid", verdict, words);
+        }
+    }
+}
+
+#[test]
+fn a_name_stays_text() {
+    let patient = Patient::new();
+    let program = patient.0.path("a\x1b[2J\u{9b}'");
+    fs::write(&program, "#!/bin/sh\n").unwrap();
+    fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
+    let printed = patient.run("./accel doctor ./a?[[]*; ./accel doctor --json ./a?[[]*");
+    assert!(
+        printed.contains(r"a\u{1b}[2J") && printed.contains(r"a\u001b[2J"),
+        "{printed}"
+    );
+    assert!(!printed.replace('\n', "").contains(char::is_control));
+}
+
+#[test]
+fn it_attaches_binds_sends_and_makes_nothing() {
+    let Some(patient) = Patient::with_interface() else {
+        return;
+    };
+    let trace = patient.run(
+        "ACCEL_STATS_DIR=new ACCEL_XDP=near strace -f -o trace ./accel doctor >printed; cat trace",
+    );
+    assert_says(
+        &patient.run("cat printed"),
+        "xdp yes 2 queues of 4096 buffers, in copy mode",
+    );
+    for call in ["BPF_PROG_LOAD", "XDP_UMEM_REG", "TCP_REPAIR"] {
+        assert!(trace.contains(call), "no {call} in\n{trace}");
+    }
+    for change in [
+        "BPF_LINK_CREATE",
+        "BPF_PROG_ATTACH",
+        "RTM_SETLINK",
+        "sa_family=AF_XDP",
+        "sa_family=AF_INET",
+        "O_CREAT",
+        "O_WRONLY",
+        "mkdir",
+    ] {
+        assert!(!trace.contains(change), "{change} in\n{trace}");
+    }
+}
+
+#[test]
+fn a_ring_that_it_promises_opens_and_is_then_in_the_way() {
+    let Some(patient) = Patient::with_interface() else {
+        return;
+    };
+    let found = patient.diagnose("", "near");
+    let command = found.remedy("xdp", "off", "it can have");
+    assert_eq!(found.status, 0);
+    found.expect("verbs", "no", "RDMA device");
+    found.expect("rdma", "no", "RDMA device");
+    crate::build_subject(&patient.0);
+    patient.run("ip neighbour add 10.9.0.2 lladdr 02:00:00:00:00:02 dev near");
+    let sender = format!("exec ./{command} ./subject datagrams");
+    let sender = Process::start(&mut patient.shell(&sender));
+    sender.await_state("get the ring", || {
+        let stats = patient.0.stats();
+        stats
+            .sockets()
+            .any(|socket| socket.path == "xdp")
+            .then_some(())
+    });
+    (patient.diagnose("", "near")).expect("xdp", "no", "foreign_xdp_program");
+}
+
+#[test]
+fn the_capabilities_that_it_names_are_enough() {
+    let Some(patient) = Patient::with_interface() else {
+        return;
+    };
+    let as_user = |capabilities| patient.diagnose(&patient.as_user(capabilities), "near");
+    let found = as_user("-all");
+    found.expect(
+        "xdp",
+        "no",
+        "AmbientCapabilities=CAP_NET_ADMIN CAP_NET_RAW CAP_BPF`",
+    );
+    found.expect("repair", "no", "AmbientCapabilities=CAP_NET_ADMIN`");
+    assert_eq!(found.status, 1);
+    as_user("+net_admin,+bpf").expect("xdp", "no", "AmbientCapabilities=CAP_NET_RAW`");
+    let found = as_user(XDP_CAPABILITIES);
+    found.expect("xdp", "off", "it can have");
+    found.expect("repair", "yes", "");
+}
+
+#[test]
+fn a_low_memlock_limit_is_told_with_what_would_do() {
+    let Some(patient) = Patient::with_interface() else {
+        return;
+    };
+    let under = |limit: u32, more: &str| {
+        let user = patient.as_user(&format!("{XDP_CAPABILITIES}{more}"));
+        patient.diagnose(&format!("ulimit -l {limit}; {user}"), "near")
+    };
+    under(64, "").expect("xdp", "no", "(64 KiB) is too low");
+    // Two queues of 8 MiB take seven eighths of it.
+    let raised = under(1024, "").remedy("memlock", "partly", "1024 KiB");
+    assert_eq!(raised, "ulimit -l 18725");
+    let found = under(64, ",+ipc_lock");
+    found.expect("xdp", "off", "4096 buffers");
+    assert_eq!(found.find("memlock"), None);
+}
+
+#[test]
+fn a_user_namespace_is_named_as_the_cause() {
+    let Some(patient) = Patient::with_interface() else {
+        return;
+    };
+    let found = patient.diagnose("unshare --map-root-user", "near");
+    found.expect("xdp", "no", "user namespace");
+    found.expect("local", "yes", "");
+    (patient.diagnose("unshare --user", "lo")).expect("local", "no", "unmapped");
+}
+
+#[test]
+fn each_fix_for_the_network_ends_its_complaint() {
+    let Some(patient) = Patient::with_interface() else {
+        return;
+    };
+    let tracked = "nft 'add table ip t; add chain ip t c { type filter hook output priority 0; }; \
+                   add rule ip t c ct state invalid drop'
+                   bash -c 'echo >/dev/udp/127.0.0.1/9'";
+    for (harm, check, verdict, words) in [
+        ("ip link set near down", "xdp", "no", "link_down"),
+        ("ip link set near mtu 9000", "mtu", "partly", "3826 bytes"),
+        (
+            "echo 1 >/proc/sys/net/ipv4/tcp_ecn",
+            "ecn",
+            "partly",
+            "tcp_feature",
+        ),
+        (tracked, "conntrack", "partly", "tracked"),
+    ] {
+        patient.run(harm);
+        patient.run(&patient.diagnose("", "near").remedy(check, verdict, words));
+        let after = patient.diagnose("", "near");
+        assert_ne!(
+            after.find(check).map(|check| &check["verdict"]),
+            Some(&verdict.into())
+        );
+    }
+}
+
+#[test]
+fn only_so_many_interfaces_are_tried_and_the_likeliest_first() {
+    let Some(patient) = Patient::with_interface() else {
+        return;
+    };
+    patient.run("seq 10 | sed 's/.*/link add type veth/' | ip -batch -");
+    let found = patient.diagnose("", "");
+    assert_eq!(found.json["untried_interfaces"], 6);
+    let names = [1, 2].map(|position| &found.json["sections"][position]["name"]);
+    assert!(names.contains(&&"near".into()) && names.contains(&&"far".into()));
+}
+
+#[test]
+fn a_verbs_device_is_asked_for_a_queue_pair_and_gets_no_rule() {
+    let Some(patient) = Patient::with_interface() else {
+        return;
+    };
+    let model = format!(
+        "LD_LIBRARY_PATH='{}' MODEL_NIC_INTERFACE=near",
+        MODEL_NIC.display()
+    );
+    let with = |settings| patient.diagnose(&format!("{model} {settings}"), "near");
+    with("ACCEL_VERBS=near MODEL_NIC_REPORT=counts").expect("verbs", "yes", "");
+    for count in ["rules_created 0", " sent 0", "contexts_closed 1"] {
+        assert_says(&patient.run("cat counts"), count);
+    }
+    with("ACCEL_VERBS=off").expect("verbs", "off", "accel run --verbs near");
+    with("ACCEL_VERBS=near ACCEL_XDP=near").expect("verbs", "off", "out of `ACCEL_XDP`");
+    with("MODEL_NIC_REFUSE=raw-qp").expect("verbs", "no", "no_raw_packets");
+    with("MODEL_NIC_REFUSE=raw-qp-permission").expect("verbs", "no", "/dev/infiniband");
+    with("MODEL_NIC_REFUSE=memory=4096").expect("verbs", "no", "memlock_limit");
+}
+
+#[test]
+fn an_ipoib_interface_can_have_verbs_but_not_xdp() {
+    if can_use_nic_rings() {
+        let directory = tempfile::tempdir().unwrap();
+        let mut command = ring_hosts("model_ipoib", &directory);
+        let printed = Process::run(command.arg(accel()).args(["doctor", "host0"])).stdout;
+        for words in ["(IPoIB, MTU", "xdp no it takes an Ethernet", "verbs yes"] {
+            assert_says(&printed, words);
+        }
+    }
+}

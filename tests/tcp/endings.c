@@ -1,0 +1,186 @@
+/* However a flow ends, what was sent arrives, and the ending is the one that Linux gives. */
+#include "../support/scenario.h"
+
+/* Reads what the peer sent before it ended, and then the ending. */
+static void note_ending(int fd, intptr_t length) {
+    receive_pattern(fd, length);
+    read_once(fd, 0);
+    read_once(fd, 0);
+    note_readiness(fd);
+}
+
+static struct flow flow_with_unread_input(void) {
+    struct flow flow = borrowed_flow();
+    peer_sends_pattern(flow, IN_FLIGHT);
+    expect_no_segments();
+    return flow;
+}
+
+SCENARIO(half_close, LOOPBACK | NICS | RDMA) {
+    struct flow flow = loaded_flow();
+    shut_down(flow.fd, SHUT_WR);
+    peer_run(flow, note_ending, IN_FLIGHT);
+    note_readiness(flow.fd);
+    receive_pattern(flow.fd, IN_FLIGHT);
+    peer_run(flow, send_pattern, IN_FLIGHT);
+    peer_run(flow, shut_down, SHUT_WR);
+    note_ending(flow.fd, IN_FLIGHT);
+}
+
+SCENARIO(shutdown_for_reading, LOOPBACK | NICS) {
+    struct flow flow = loaded_flow();
+    shut_down(flow.fd, SHUT_RD);
+    note_ending(flow.fd, IN_FLIGHT);
+    peer_run(flow, receive_pattern, IN_FLIGHT);
+}
+
+SCENARIO(shutdown_both_ways, LOOPBACK | NICS) {
+    struct flow flow = loaded_flow();
+    shut_down(flow.fd, SHUT_RDWR);
+    note_ending(flow.fd, IN_FLIGHT);
+    peer_run(flow, note_ending, IN_FLIGHT);
+}
+
+SCENARIO(close_delivers_what_was_sent, LOOPBACK | NICS | RDMA) {
+    struct flow flow = flow_with_unread_input();
+    peer_run(flow, close_socket, 0);
+    await_events(flow.fd, POLLRDHUP);
+    note_readiness(flow.fd);
+    SHOW(unread_bytes(flow.fd));
+    note_ending(flow.fd, IN_FLIGHT);
+}
+
+SCENARIO(close_delivers_more_than_the_window, LOOPBACK | NICS) {
+    long length = ends.buffered < 200000 ? ends.buffered : 200000;
+    struct flow flow = borrowed_flow();
+    peer_run(flow, send_pattern, length);
+    peer_run(flow, close_socket, 0);
+    note_ending(flow.fd, length);
+}
+
+SCENARIO(close_after_a_partial_read, LOOPBACK | NICS) {
+    struct flow flow = borrowed_flow();
+    peer_sends(flow, "read unread");
+    receive_text(flow.fd, 5);
+    peer_run(flow, close_socket, 0);
+    receive_text(flow.fd, 20);
+}
+
+SCENARIO(close_ends_a_blocked_read, LOOPBACK | NICS) {
+    struct flow flow = borrowed_flow();
+    peer_start(flow, close_later, 0);
+    read_once(flow.fd, 0);
+    peer_join();
+}
+
+static void note_reset(struct flow flow) {
+    await_events(flow.fd, 0);
+    note_readiness(flow.fd);
+    note_ending(flow.fd, IN_FLIGHT);
+    SHOW(send(flow.fd, "late", 4, MSG_NOSIGNAL));
+}
+
+SCENARIO(close_with_unread_data_resets, LOOPBACK | NICS | RDMA) {
+    struct flow flow = loaded_flow();
+    peer_run(flow, close_socket, 0);
+    note_reset(flow);
+}
+
+static void set_linger(int fd, intptr_t seconds) {
+    SHOW(
+        setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, seconds}, sizeof(struct linger)));
+}
+
+SCENARIO(linger_zero_resets, LOOPBACK | NICS | RDMA_THREADS) {
+    struct flow flow = flow_with_unread_input();
+    peer_run(flow, set_linger, 0);
+    peer_run(flow, close_socket, 0);
+    note_reset(flow);
+}
+
+SCENARIO(linger_set_before_the_borrow, LOOPBACK | NICS) {
+    struct flow flow = open_flow();
+    peer_run(flow, set_linger, 5);
+    warm_up(flow);
+    peer_run(flow, send_pattern, IN_FLIGHT);
+    peer_run(flow, close_socket, 0);
+    note_ending(flow.fd, IN_FLIGHT);
+}
+
+static void leave_by_exit(int unused UNUSED, intptr_t status) { exit(status); }
+
+static void leave_at_once(int unused UNUSED, intptr_t status) { _exit(status); }
+
+static void leave_by_sigkill(int unused UNUSED, intptr_t status UNUSED) { raise(SIGKILL); }
+
+static void check_departure(task *leave) {
+    struct flow flow = flow_with_unread_input();
+    peer_start(flow, leave, 7);
+    peer_await_end();
+    note_ending(flow.fd, IN_FLIGHT);
+}
+
+SCENARIO(peer_exits, LOCAL | NICS | RDMA) { check_departure(leave_by_exit); }
+
+SCENARIO(peer_exits_at_once, LOCAL | NICS) { check_departure(leave_at_once); }
+
+SCENARIO(peer_is_killed, LOCAL | NICS | RDMA) { check_departure(leave_by_sigkill); }
+
+SCENARIO(peer_exits_with_unread_data, LOCAL | NICS) {
+    struct flow flow = loaded_flow();
+    peer_start(flow, leave_by_exit, 0);
+    peer_await_end();
+    note_reset(flow);
+}
+
+SCENARIO(peer_is_killed_with_unread_data, LOCAL | NICS) {
+    struct flow flow = loaded_flow();
+    MUST(kill(peer_pid(), SIGKILL));
+    peer_await_end();
+    note_reset(flow);
+}
+
+static void die_later(int fd, intptr_t unused UNUSED) {
+    sleep_ms(NAP_MS);
+    leave_by_sigkill(fd, 0);
+}
+
+SCENARIO(peer_is_killed_during_a_read, LOCAL | NICS) {
+    struct flow flow = borrowed_flow();
+    peer_start(flow, die_later, 0);
+    read_once(flow.fd, 0);
+    peer_await_end();
+}
+
+SCENARIO(peer_is_killed_during_epoll_wait, LOCAL | NICS) {
+    struct flow flow = borrowed_flow();
+    int set = set_of(flow.fd, EPOLLIN | EPOLLRDHUP);
+    peer_start(flow, die_later, 0);
+    note_wait(set, PATIENCE_MS);
+    read_once(flow.fd, 0);
+    peer_await_end();
+}
+
+static void stop_peer(void) {
+    MUST(kill(peer_pid(), SIGSTOP));
+    MUST(waitpid(peer_pid(), NULL, WUNTRACED));
+}
+
+SCENARIO(stopped_peer_blocks_neither_fork_nor_close, LOCAL | NICS) {
+    struct flow flow = loaded_flow();
+    stop_peer();
+    in_child(do_nothing, flow.fd, 0);
+    receive_pattern(flow.fd, IN_FLIGHT);
+    close_socket(flow.fd, 0);
+    MUST(kill(peer_pid(), SIGCONT));
+    peer_run(flow, note_ending, IN_FLIGHT);
+}
+
+SCENARIO(stopped_peer_does_not_hold_its_bytes_back, LOCAL | NICS | RDMA) {
+    struct flow flow = loaded_flow();
+    stop_peer();
+    shut_down(flow.fd, SHUT_WR);
+    receive_pattern(flow.fd, IN_FLIGHT);
+    MUST(kill(peer_pid(), SIGCONT));
+    peer_run(flow, note_ending, IN_FLIGHT);
+}

@@ -1,0 +1,126 @@
+/* Epoll across a give-back, and the uses of epoll that cause one. */
+#include "../support/scenario.h"
+
+static void check_give_back(unsigned mode) {
+    struct flow flow = borrowed_flow();
+    int set = set_of(flow.fd, EPOLLIN | mode);
+    peer_sends(flow, "unread");
+    force_give_back(flow.fd, 0);
+    note_wait(set, PATIENCE_MS);
+    receive_text(flow.fd, 6);
+    note_wait(set, 0);
+    peer_sends(flow, "kernel");
+    note_wait(set, mode == EPOLLONESHOT ? NAP_MS : PATIENCE_MS);
+    receive_text(flow.fd, 6);
+
+    warm_up(flow);
+    watch(set, EPOLL_CTL_MOD, flow.fd, EPOLLIN | mode, 'm');
+    peer_sends(flow, "ring");
+    note_wait(set, 0);
+    receive_text(flow.fd, 4);
+    expect_on_ring(flow);
+}
+
+SCENARIO(level_across_a_give_back, LOOPBACK | NICS) { check_give_back(0); }
+
+SCENARIO(edge_across_a_give_back, LOOPBACK | NICS) { check_give_back(EPOLLET); }
+
+SCENARIO(one_shot_across_a_give_back, LOOPBACK | NICS) { check_give_back(EPOLLONESHOT); }
+
+SCENARIO(spent_one_shot_stays_spent, LOOPBACK | NICS) {
+    struct flow flow = loaded_flow();
+    int set = set_of(flow.fd, EPOLLIN | EPOLLONESHOT);
+    note_wait(set, 0);
+    peer_run(flow, force_give_back, 0);
+    unload(flow);
+    peer_sends(flow, "data");
+    note_wait(set, NAP_MS);
+}
+
+static void check_outer_wait(struct flow flow, int inner, task *wait, int outer) {
+    wait(outer, 0);
+    note_wait(inner, 0);
+    unload(flow);
+    peer_sends_later(flow, "wake");
+    wait(outer, 0);
+    peer_join();
+    note_wait(inner, 0);
+}
+
+static void wait_in_select(int fd, intptr_t unused UNUSED) {
+    fd_set readable = {0};
+    FD_SET(fd, &readable);
+    SHOW(select(fd + 1, &readable, NULL, NULL, &(struct timeval){PATIENCE_MS / 1000, 0}));
+}
+
+SCENARIO(set_inside_a_set, LOOPBACK | NICS) {
+    struct flow flow = loaded_flow();
+    int inner = set_of(flow.fd, EPOLLIN);
+    check_outer_wait(flow, inner, wait_in_set, set_of(inner, EPOLLIN));
+}
+
+SCENARIO(added_to_a_set_that_is_already_nested, LOOPBACK | NICS) {
+    struct flow flow = loaded_flow();
+    int inner = MUST(epoll_create1(0)), outer = set_of(inner, EPOLLIN);
+    watch(inner, EPOLL_CTL_ADD, flow.fd, EPOLLIN, 'i');
+    check_outer_wait(flow, inner, wait_in_set, outer);
+}
+
+SCENARIO(set_inside_poll, LOOPBACK | NICS | RDMA) {
+    struct flow flow = loaded_flow();
+    int set = set_of(flow.fd, EPOLLIN);
+    check_outer_wait(flow, set, wait_in_poll, set);
+}
+
+SCENARIO(set_inside_select, LOOPBACK | NICS) {
+    struct flow flow = loaded_flow();
+    int set = set_of(flow.fd, EPOLLIN);
+    check_outer_wait(flow, set, wait_in_select, set);
+}
+
+SCENARIO(duplicate_of_a_set, LOOPBACK | NICS) {
+    struct flow flow = loaded_flow();
+    int set = set_of(flow.fd, EPOLLIN);
+    check_outer_wait(flow, set, wait_in_set, MUST(dup(set)));
+}
+
+SCENARIO(exclusive, LOOPBACK | NICS) {
+    struct flow flow = loaded_flow();
+    int set = set_of(flow.fd, EPOLLIN | EPOLLEXCLUSIVE);
+    SHOW(epoll_ctl(set, EPOLL_CTL_MOD, flow.fd, &(struct epoll_event){EPOLLIN, {0}}));
+    check_outer_wait(flow, set, wait_in_set, set);
+}
+
+SCENARIO(duplicate_keeps_a_closed_descriptor_registered, LOOPBACK | NICS) {
+    struct flow flow = loaded_flow();
+    int original = flow.fd, set = set_of(original, EPOLLIN);
+    flow.fd = MUST(dup(original));
+    close_socket(original, 0);
+    check_outer_wait(flow, set, wait_in_set, set);
+    close_socket(flow.fd, 0);
+    note_wait(set, 0);
+}
+
+SCENARIO(close_removes_the_registration, LOOPBACK | NICS) {
+    struct flow flow = loaded_flow();
+    int set = set_of(flow.fd, EPOLLIN | EPOLLOUT);
+    note_wait(set, 0);
+    close_socket(flow.fd, 0);
+    note_wait(set, 0);
+    SHOW(epoll_ctl(set, EPOLL_CTL_DEL, flow.fd, NULL));
+}
+
+SCENARIO(edge_reports_each_ending, LOOPBACK | NICS) {
+    struct flow flow = borrowed_flow();
+    int set = set_of(flow.fd, EPOLLIN | EPOLLRDHUP | EPOLLET);
+    peer_sends(flow, "last");
+    note_wait(set, 0);
+    read_once(flow.fd, 0);
+    peer_start(flow, close_later, 0);
+    note_wait(set, PATIENCE_MS);
+    peer_join();
+    read_once(flow.fd, 0);
+    send_text(flow.fd, (intptr_t) "refused");
+    await_events(flow.fd, 0);
+    note_wait(set, 0);
+}

@@ -1,0 +1,54 @@
+/* Runs the scenario named on the command line, on the hosts that ring-hosts.sh made. */
+#include "../support.h"
+
+static char **arguments;
+
+const char *setting(const char *name) {
+    const char *value = getenv(name);
+    if (!value)
+        fail("%s is not set: use tests/scenario.sh, with a ring that suits the scenario", name);
+    return value;
+}
+
+bool is_ring(const char *name) { return strncmp(setting("RING"), name, strlen(name)) == 0; }
+
+int interface_index(void) {
+    int index = if_nametoindex(is_ring("local") ? "lo" : setting("RING_INTERFACE"));
+    REQUIRE(index > 0);
+    return index;
+}
+
+void run_with(const char *variable, const char *value) {
+    const char *present = getenv(variable);
+    if (strcmp(present ? present : "", value) == 0)
+        return;
+    MUST(*value ? setenv(variable, value, true) : unsetenv(variable));
+    peer_finish();
+    MUST(execv(arguments[0], arguments));
+}
+
+static void start_peer(void) {
+    char *namespace;
+    MUST(asprintf(&namespace, "--net=%s", setting("RING_PEER_NAMESPACE")));
+    if (is_ring("local"))
+        peer_create_by((char *[]){arguments[0], "--peer", NULL});
+    else
+        peer_create_by((char *[]){"env", "-u", "LD_PRELOAD", "nsenter", namespace, arguments[0],
+                                  "--peer", NULL});
+    free(namespace);
+}
+
+int main(int argc, char **argv) {
+    if (argc == 2 && strcmp(argv[1], "--peer") == 0) {
+        peer_serve();
+        return 0;
+    }
+    const struct scenario *scenario = choose_scenario(argc, argv);
+    arguments = argv;
+    closefrom(3);
+    start_peer();
+    scenario->run();
+    peer_finish();
+    note("end");
+    return 0;
+}
