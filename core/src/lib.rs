@@ -2,6 +2,7 @@
 //! [`wait`], [`socket`], [`ring`], [`proto`], then [`stats`], [`config`] and [`sys`].
 
 pub mod config;
+pub mod handover;
 pub mod proto;
 pub mod ring;
 pub mod socket;
