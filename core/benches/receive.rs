@@ -13,8 +13,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use sockaccel_core::proto::{FlowKey, Framing, HeaderTemplate, Protocol};
+use sockaccel_core::ring::nic::device::{Frame, Frames, Nic, RuleId};
 use sockaccel_core::ring::nic::{Inbox, NicRing, SourceFilter, Subscription};
-use sockaccel_core::ring::nic_device::{Frame, Frames, Nic, RuleId};
 use sockaccel_core::ring::{BATCH, FlowOwner, FlowTag};
 use sockaccel_core::stats::{self, Path, Reason, RingStats};
 
@@ -121,7 +121,7 @@ struct Nobody;
 
 impl FlowOwner for Nobody {
     fn on_activity(&self) {}
-    fn on_attention(&self) {}
+    fn on_event(&self) {}
 }
 
 struct Rig {

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use rustix::thread::{CpuSet, UnshareFlags, sched_getaffinity, sched_setaffinity};
 use sockaccel_core::proto::{FlowKey, Framing, HeaderTemplate, Protocol};
-use sockaccel_core::ring::nic_device::{Frames, Nic};
+use sockaccel_core::ring::nic::device::{Frames, Nic};
 use sockaccel_core::ring::{FlowTag, xdp};
 use sockaccel_core::stats::{self, Path, RingStats};
 use sockaccel_core::sys::network::{self, Interface};

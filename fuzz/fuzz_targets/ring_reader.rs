@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use sockaccel_core::ring::hostile::{drive_byte_queue, drive_datagram_queue, drive_mailbox};
+use sockaccel_core::fuzz_support::{drive_byte_queue, drive_datagram_queue, drive_mailbox};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if let Some((&kind, rest)) = input.split_first() {

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_long, c_uint};
 
-use sockaccel_core::sys::critical::{Critical, errno, set_errno};
+use sockaccel_core::sys::hook_guard::{HookGuard, errno, set_errno};
 use sockaccel_core::sys::{Errno, Result};
 
 /// An argument or a result, as it fits in a register.
@@ -56,15 +56,15 @@ fn fail(error: Errno) -> c_long {
 
 /// Runs bookkeeping, unless the call is one to pass through. It leaves errno alone.
 #[inline]
-pub fn note<T>(bookkeeping: impl FnOnce(&Critical) -> T) -> Option<T> {
-    Critical::enter().map(|critical| bookkeeping(&critical))
+pub fn note<T>(bookkeeping: impl FnOnce(&HookGuard) -> T) -> Option<T> {
+    HookGuard::enter().map(|guard| bookkeeping(&guard))
 }
 
 /// Runs bookkeeping on a call's result, if it has succeeded.
 #[inline]
-pub fn then_note(returned: c_int, bookkeeping: impl FnOnce(&Critical, c_int)) -> c_int {
+pub fn then_note(returned: c_int, bookkeeping: impl FnOnce(&HookGuard, c_int)) -> c_int {
     if returned >= 0 {
-        note(|critical| bookkeeping(critical, returned));
+        note(|guard| bookkeeping(guard, returned));
     }
     returned
 }

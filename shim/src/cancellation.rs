@@ -5,7 +5,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use sockaccel_core::sys::critical;
+use sockaccel_core::sys::hook_guard;
 
 use crate::hook::Next;
 
@@ -29,7 +29,7 @@ unsafe fn set_type(kind: c_int, previous: *mut c_int) -> c_int {
 /// `previous` must be null or writable.
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn pthread_setcanceltype(kind: c_int, previous: *mut c_int) -> c_int {
-    critical::note_cancel_type(kind == ASYNCHRONOUS);
+    hook_guard::note_cancel_type(kind == ASYNCHRONOUS);
     // SAFETY: the argument is the program's.
     unsafe { set_type(kind, previous) }
 }
@@ -53,7 +53,7 @@ fn in_own_frame<R>(call: impl Fn() -> R + Copy) -> R {
 /// Runs a hook's handler.
 #[inline(always)]
 pub fn deferred<R: Copy>(handler: impl Fn() -> R + Copy) -> R {
-    match critical::is_cancelled_asynchronously() {
+    match hook_guard::is_cancelled_asynchronously() {
         true => under_type(DEFERRED, handler),
         false => in_own_frame(handler),
     }
@@ -61,7 +61,7 @@ pub fn deferred<R: Copy>(handler: impl Fn() -> R + Copy) -> R {
 
 /// Makes a real call that can block although it is no cancellation point.
 pub fn as_the_program_chose<R: Copy>(real: impl Fn() -> R + Copy) -> R {
-    match critical::is_cancelled_asynchronously() {
+    match hook_guard::is_cancelled_asynchronously() {
         true => under_type(ASYNCHRONOUS, real),
         false => real(),
     }

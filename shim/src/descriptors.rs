@@ -8,7 +8,7 @@ use std::ffi::{c_int, c_long, c_uint};
 use sockaccel_core::socket::control::Change;
 use sockaccel_core::socket::{descriptors, table};
 use sockaccel_core::stats::Reason;
-use sockaccel_core::sys::critical::{Critical, is_vfork_child};
+use sockaccel_core::sys::hook_guard::{HookGuard, is_vfork_child};
 use sockaccel_core::sys::kernel_socket::KernelSocket;
 use sockaccel_core::sys::poll::pthread_testcancel;
 use sockaccel_core::sys::private_fd::{self, Registry};
@@ -30,8 +30,11 @@ pub fn may_be_ours(fd: c_int) -> bool {
 }
 
 pub fn hand_over<R>(fd: c_int, reason: Reason, real: impl Fn() -> R) -> R {
-    if let Some(critical) = table::is_known(fd).then(Critical::enter_anywhere).flatten() {
-        descriptors::hand_over(&critical, fd, reason);
+    if let Some(guard) = table::is_known(fd)
+        .then(HookGuard::enter_anywhere)
+        .flatten()
+    {
+        descriptors::hand_over(&guard, fd, reason);
     }
     real()
 }
@@ -100,8 +103,8 @@ pub fn duplicate(fd: c_int, real: impl Fn() -> c_int) -> c_int {
     if is_private(fd) {
         return to_c(Err(Errno::BADF));
     }
-    then_note(keep_across_exec(fd, real), |critical, copy| {
-        descriptors::duplicated(critical, fd, copy)
+    then_note(keep_across_exec(fd, real), |guard, copy| {
+        descriptors::duplicated(guard, fd, copy)
     })
 }
 
@@ -113,22 +116,22 @@ pub fn duplicate_onto(fd: c_int, copy: c_int, flags: c_int, real: impl Fn() -> c
     if fd == copy || flags & !libc::O_CLOEXEC != 0 || concerns_us && !KernelSocket(fd).is_open() {
         return real();
     }
-    let Some(critical) = concerns_us.then(Critical::enter).flatten() else {
+    let Some(guard) = concerns_us.then(HookGuard::enter).flatten() else {
         return duplicate(fd, real);
     };
-    let survivor = descriptors::closing(&critical, copy);
+    let survivor = descriptors::closing(&guard, copy);
     // Held until the number is the program's, so that we do not take it again.
     let mut registry = Registry::lock();
     registry.vacate(copy);
     let result = from_c(real());
     drop(registry);
     if let Some(survivor) = survivor {
-        survivor.closed(&critical);
+        survivor.closed(&guard);
     }
     if result.is_ok() {
-        descriptors::duplicated(&critical, fd, copy);
+        descriptors::duplicated(&guard, fd, copy);
     }
-    drop(critical);
+    drop(guard);
     to_c(result)
 }
 
@@ -141,15 +144,15 @@ pub fn close(fd: c_int, real: impl Fn() -> c_int) -> c_int {
             real()
         };
     }
-    let survivor = note(|critical| {
+    let survivor = note(|guard| {
         // A cancellation in the real call would leave the socket open and forgotten.
         pthread_testcancel();
-        descriptors::closing(critical, fd)
+        descriptors::closing(guard, fd)
     })
     .flatten();
     let returned = real();
     if let Some(survivor) = survivor {
-        note(|critical| survivor.closed(critical));
+        note(|guard| survivor.closed(guard));
     }
     returned
 }
@@ -170,8 +173,7 @@ pub fn close_range(first: c_uint, last: c_uint, flags: c_int, real: impl Fn() ->
         from_c(unsafe { libc::syscall(libc::SYS_close_range, first, last, flags) }).map(drop)
     };
     let [first, last] = [first, last].map(|fd| c_int::try_from(fd).unwrap_or(c_int::MAX));
-    let closed =
-        closes_now.then(|| note(|critical| close_around_ours(critical, first, last, close)));
+    let closed = closes_now.then(|| note(|guard| close_around_ours(guard, first, last, close)));
     closed.flatten().map_or_else(
         || private_fd::sparing_inherited(real),
         |closed| to_c(closed.map(|()| 0)),
@@ -191,21 +193,21 @@ pub fn close_from(first: c_int, real: impl Fn()) {
         }
         Ok(())
     };
-    if note(|critical| close_around_ours(critical, first.max(0), c_int::MAX, close)).is_none() {
+    if note(|guard| close_around_ours(guard, first.max(0), c_int::MAX, close)).is_none() {
         real();
     }
 }
 
 /// Passes each stretch between our own descriptors to `close`.
 fn close_around_ours(
-    critical: &Critical,
+    guard: &HookGuard,
     first: c_int,
     last: c_int,
     close: impl Fn(c_int, c_int) -> Result<()>,
 ) -> Result<()> {
     // An empty stretch shows whether the kernel has the call, before the books say "closed".
     close(c_int::MAX - 1, c_int::MAX - 1)?;
-    let survivors = descriptors::closing_range(critical, first..=last);
+    let survivors = descriptors::closing_range(guard, first..=last);
     let registry = Registry::lock();
     let mut from = first;
     for ours in registry.within(first..=last) {
@@ -220,6 +222,6 @@ fn close_around_ours(
     drop(registry);
     survivors
         .into_iter()
-        .for_each(|survivor| survivor.closed(critical));
+        .for_each(|survivor| survivor.closed(guard));
     Ok(())
 }

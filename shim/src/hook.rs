@@ -10,9 +10,8 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use sockaccel_core::socket::table;
-use sockaccel_core::sys::Errno;
-use sockaccel_core::sys::critical::{errno, is_cancelled_asynchronously, set_errno};
-use sockaccel_core::sys::panic;
+use sockaccel_core::sys::hook_guard::{errno, is_cancelled_asynchronously, set_errno};
+use sockaccel_core::sys::{Errno, panic};
 
 use crate::abi::to_c;
 

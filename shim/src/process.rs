@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use libc::pid_t;
 use sockaccel_core::socket::{children, io_uring, nic_stream, process};
-use sockaccel_core::sys::critical::{errno, set_errno};
+use sockaccel_core::sys::hook_guard::{errno, set_errno};
 use sockaccel_core::sys::proc;
 use sockaccel_core::sys::submission_queue::Parameters;
 
@@ -90,9 +90,9 @@ pub fn clone_unseen(flags: c_int, real: impl Fn() -> pid_t) -> pid_t {
 }
 
 pub fn before_vfork() {
-    note(|critical| {
-        process::spawning_unseen(critical);
-        critical.expect_vfork();
+    note(|guard| {
+        process::spawning_unseen(guard);
+        guard.expect_vfork();
     });
 }
 
@@ -109,7 +109,7 @@ pub unsafe fn spawn(pid: *const pid_t, real: impl Fn() -> c_int) -> c_int {
     // A child whose pid we are not told counts as running for ever.
     if error != 0 || !pid.is_null() {
         // SAFETY: libc has just written it.
-        note(|critical| children::settled(critical, (error == 0).then(|| unsafe { *pid })));
+        note(|guard| children::settled(guard, (error == 0).then(|| unsafe { *pid })));
     }
     error
 }
@@ -141,7 +141,7 @@ pub unsafe fn spawn_with_pidfd(
             None => return 0,
         }
     }
-    note(|critical| children::settled(critical, (error == 0).then_some(pid)));
+    note(|guard| children::settled(guard, (error == 0).then_some(pid)));
     error
 }
 
@@ -179,7 +179,7 @@ pub fn popen(real: impl Fn() -> *mut libc::FILE) -> *mut libc::FILE {
 /// Makes a call that waits for the end of a child.
 pub fn reap(real: impl Fn() -> c_int) -> c_int {
     let status = real();
-    note(|critical| children::settled(critical, None));
+    note(|guard| children::settled(guard, None));
     status
 }
 
@@ -193,15 +193,15 @@ pub fn change_credentials(real: impl Fn() -> c_int) -> c_int {
 /// # Safety
 /// `real` must write `parameters` if it succeeds.
 pub unsafe fn set_up_io_uring(parameters: *const Parameters, real: impl Fn() -> c_int) -> c_int {
-    then_note(real(), |critical, fd| {
+    then_note(real(), |guard, fd| {
         // SAFETY: the kernel has just written them.
-        io_uring::created(critical, fd, unsafe { parameters.read_unaligned() })
+        io_uring::created(guard, fd, unsafe { parameters.read_unaligned() })
     })
 }
 
 pub fn enter_io_uring(fd: c_int, requests: u32, flags: u32, real: impl Fn() -> c_int) -> c_int {
     if requests > 0 {
-        note(|critical| io_uring::submitting(critical, fd, flags));
+        note(|guard| io_uring::submitting(guard, fd, flags));
     }
     real()
 }

@@ -11,7 +11,7 @@ use libc::{sockaddr, socklen_t};
 use sockaccel_core::socket::control::{self, Change};
 use sockaccel_core::socket::{Direction, datagram, lifecycle, table};
 use sockaccel_core::stats::Reason;
-use sockaccel_core::sys::critical::errno;
+use sockaccel_core::sys::hook_guard::errno;
 use sockaccel_core::sys::kernel_socket::OptionName;
 use sockaccel_core::sys::message::read_address;
 use sockaccel_core::wait::transfer;
@@ -23,8 +23,8 @@ const SIOCGSTAMP: c_ulong = 0x8906;
 const SIOCGSTAMPNS: c_ulong = 0x8907;
 
 pub fn socket(family: c_int, kind: c_int, protocol: c_int, real: impl Fn() -> c_int) -> c_int {
-    then_note(real(), |critical, fd| {
-        lifecycle::created(critical, fd, family, kind, protocol)
+    then_note(real(), |guard, fd| {
+        lifecycle::created(guard, fd, family, kind, protocol)
     })
 }
 
@@ -32,17 +32,15 @@ pub fn bind(fd: c_int, real: impl Fn() -> c_int) -> c_int {
     if table::is_udp(fd) {
         return readdress(fd, real);
     }
-    then_note(real(), |critical, _| lifecycle::bound(critical, fd))
+    then_note(real(), |guard, _| lifecycle::bound(guard, fd))
 }
 
 pub fn listen(fd: c_int, real: impl Fn() -> c_int) -> c_int {
-    then_note(real(), |critical, _| lifecycle::listening(critical, fd))
+    then_note(real(), |guard, _| lifecycle::listening(guard, fd))
 }
 
 pub fn accept(listener: c_int, real: impl Fn() -> c_int) -> c_int {
-    then_note(real(), |critical, fd| {
-        lifecycle::accepted(critical, listener, fd)
-    })
+    then_note(real(), |guard, fd| lifecycle::accepted(guard, listener, fd))
 }
 
 pub unsafe fn connect(
@@ -66,29 +64,28 @@ pub unsafe fn connect(
         )
     };
     if c_int::from(family) == libc::AF_UNSPEC {
-        note(|critical| lifecycle::disconnecting(critical, fd));
+        note(|guard| lifecycle::disconnecting(guard, fd));
     }
     let returned = real();
     if let Some(peer) =
         peer.filter(|_| returned == 0 || [libc::EINPROGRESS, libc::EINTR].contains(&errno()))
     {
-        note(|critical| lifecycle::connected(critical, fd, peer));
+        note(|guard| lifecycle::connected(guard, fd, peer));
     }
     returned
 }
 
 fn readdress(fd: c_int, real: impl Fn() -> c_int) -> c_int {
-    note(|critical| datagram::control::readdress(critical, fd, || from_c(real())))
-        .map_or_else(real, to_c)
+    note(|guard| datagram::control::readdress(guard, fd, || from_c(real()))).map_or_else(real, to_c)
 }
 
 pub fn shutdown(fd: c_int, how: c_int, real: impl Fn() -> c_int) -> c_int {
-    note(|critical| lifecycle::shutting_down(critical, fd, how));
+    note(|guard| lifecycle::shutting_down(guard, fd, how));
     real()
 }
 
 pub fn change(fd: c_int, change: Change, real: impl Fn() -> c_int) -> c_int {
-    let changed = note(|critical| control::change(critical, fd, change, || from_c(real())));
+    let changed = note(|guard| control::change(guard, fd, change, || from_c(real())));
     changed.map_or_else(real, to_c)
 }
 
@@ -99,16 +96,14 @@ pub unsafe fn set_option(
     len: socklen_t,
     real: impl Fn() -> c_int,
 ) -> c_int {
-    let kind_of = || note(|critical| Change::of_option(critical, option))?;
+    let kind_of = || note(|guard| Change::of_option(guard, option))?;
     match table::is_known(fd).then(kind_of).flatten() {
         kind if table::is_udp(fd) && kind != Some(Change::Blocking) => {
             let value = ptr::slice_from_raw_parts(value.cast::<u8>(), len as usize);
             // SAFETY: the kernel has just read it.
             let value = || unsafe { value.as_ref() }.unwrap_or_default();
-            note(|critical| {
-                datagram::control::set_option(critical, fd, option, value, || from_c(real()))
-            })
-            .map_or_else(real, to_c)
+            note(|guard| datagram::control::set_option(guard, fd, option, value, || from_c(real())))
+                .map_or_else(real, to_c)
         }
         Some(kind) => change(fd, kind, real),
         None => real(),
@@ -116,7 +111,7 @@ pub unsafe fn set_option(
 }
 
 pub fn inspect(fd: c_int, option: Option<OptionName>, real: impl Fn() -> c_int) -> c_int {
-    let ask = || note(|critical| control::inspect(critical, fd, option, || from_c(real())));
+    let ask = || note(|guard| control::inspect(guard, fd, option, || from_c(real())));
     table::is_known(fd)
         .then(ask)
         .flatten()
@@ -151,8 +146,7 @@ pub unsafe fn ioctl(
         }
         libc::FIONCLEX => descriptors::keep_across_exec(fd, real),
         request @ (libc::TIOCOUTQ | libc::SIOCOUTQNSD) => {
-            let on_ring =
-                note(|critical| control::outgoing(critical, fd, request != libc::TIOCOUTQ));
+            let on_ring = note(|guard| control::outgoing(guard, fd, request != libc::TIOCOUTQ));
             let returned = inspect(fd, None, real);
             if let Some(len) = on_ring.flatten().filter(|_| returned == 0) {
                 // SAFETY: the kernel has just written the int.
@@ -164,7 +158,7 @@ pub unsafe fn ioctl(
             let count = argument.cast::<c_int>();
             // SAFETY: the kernel has just written the int.
             let on_kernel = || from_c(real()).map(|_| unsafe { count.read_unaligned() } as usize);
-            let Some(unread) = note(|critical| control::unread(critical, fd, on_kernel)) else {
+            let Some(unread) = note(|guard| control::unread(guard, fd, on_kernel)) else {
                 return real();
             };
             // SAFETY: the program passes an int to be written.

@@ -275,7 +275,7 @@ unsafe fn one_by_one(
     count: c_uint,
     mut each: impl FnMut(*mut msghdr) -> Result<(usize, bool)>,
 ) -> c_int {
-    let saved_errno = sockaccel_core::sys::critical::errno();
+    let saved_errno = sockaccel_core::sys::hook_guard::errno();
     let mut done = 0;
     while done < count as usize {
         // SAFETY: the program passes `count` messages.
@@ -291,7 +291,7 @@ unsafe fn one_by_one(
             break;
         }
     }
-    sockaccel_core::sys::critical::set_errno(saved_errno);
+    sockaccel_core::sys::hook_guard::set_errno(saved_errno);
     done as c_int
 }
 

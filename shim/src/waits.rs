@@ -145,8 +145,7 @@ pub unsafe fn epoll_control(
         .then(|| unsafe { event.as_ref() }.copied())
         .flatten();
     let call = || from_c(real()).map(drop);
-    let outcome =
-        note(|critical| registration::control(critical, [set, fd], operation, event, call));
+    let outcome = note(|guard| registration::control(guard, [set, fd], operation, event, call));
     outcome.map_or_else(real, |outcome| to_c(outcome.map(|()| 0)))
 }
 

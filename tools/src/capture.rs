@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, value_parser};
-use sockaccel_core::ring::capture::format::{BUFFER_BYTES, MOST_DESCRIPTOR_RANGES, Request};
+use sockaccel_core::capture::format::{BUFFER_BYTES, MOST_DESCRIPTOR_RANGES, Request};
 
 use crate::reading::scan::{Search, scan};
 use crate::reading::selection::Selection;

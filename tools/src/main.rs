@@ -6,6 +6,7 @@ mod config;
 mod demo;
 mod detached;
 mod doctor;
+mod guardian;
 mod json;
 mod manuals;
 mod page;

@@ -10,14 +10,15 @@ mod ip_packet;
 mod ip_template;
 pub mod ipoib;
 mod parse;
+mod protocol;
 pub mod tcp;
 mod template;
 
-pub use crate::stats::Protocol;
 pub use ethernet::{Framing, VLAN_ID_MASK, group_mac};
 pub use flow_key::{Endpoint, FlowKey, as_ipv6};
 pub use ip_packet::FrameError;
 pub use parse::{Datagram, parse_frame};
+pub use protocol::Protocol;
 pub use template::HeaderTemplate;
 
 pub const ETHERNET_HEADER: usize = 14;

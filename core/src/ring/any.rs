@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::local::LocalRing;
 use super::nic::NicRing;
 use super::rdma::RdmaRing;
-use super::{Doorbell, Lane};
+use crate::shm::{Doorbell, WaiterSlot};
 
 #[derive(Clone)]
 pub enum AnyRing {
@@ -57,26 +57,26 @@ impl AnyRing {
             }
             Self::Nic(ring) => {
                 ring.poll();
-                ring.attend()
+                ring.report_endings()
             }
         }
     }
 
     /// Returns a descriptor that the sleeper has to poll beside its doorbell.
-    pub fn add_sleeper(&self, lane: Lane, doorbell: &Doorbell) -> Option<RawFd> {
+    pub fn add_sleeper(&self, slot: WaiterSlot, doorbell: &Doorbell) -> Option<RawFd> {
         match self {
-            Self::Local(ring) => ring.add_sleeper(lane, doorbell),
+            Self::Local(ring) => ring.add_sleeper(slot, doorbell),
             Self::Nic(ring) => return ring.add_sleeper(doorbell),
-            Self::Rdma(ring) => return ring.add_sleeper(lane, doorbell),
+            Self::Rdma(ring) => return ring.add_sleeper(slot, doorbell),
         }
         None
     }
 
-    pub fn remove_sleeper(&self, lane: Lane, doorbell: &Doorbell) {
+    pub fn remove_sleeper(&self, slot: WaiterSlot, doorbell: &Doorbell) {
         match self {
-            Self::Local(ring) => ring.remove_sleeper(lane, doorbell),
+            Self::Local(ring) => ring.remove_sleeper(slot, doorbell),
             Self::Nic(ring) => ring.remove_sleeper(doorbell),
-            Self::Rdma(ring) => ring.remove_sleeper(lane, doorbell),
+            Self::Rdma(ring) => ring.remove_sleeper(slot, doorbell),
         }
     }
 }

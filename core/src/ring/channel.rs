@@ -6,17 +6,17 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
-use super::datagram::{self, Envelope, Queue, Queued};
 use super::local::LocalRing;
-use super::mailbox::Lane;
-use super::nap::Nap;
 use super::partner::PartnerRing;
-use super::queue::{Cursors, QueueError, Reader, ReaderPhase, Writer, WriterPhase};
-use super::queues::{Half, Queues};
 use super::rdma::Remote;
-use super::shared::fence;
 use super::{FlowOwner, SinkId};
 use crate::proto::{FlowKey, Protocol};
+use crate::shm::atomic::fence;
+use crate::shm::datagram::{self, Envelope, Queue, Queued};
+use crate::shm::futex_wait::FutexWait;
+use crate::shm::mailbox::WaiterSlot;
+use crate::shm::queue::{Cursors, QueueError, Reader, ReaderPhase, Writer, WriterPhase};
+use crate::shm::queues::{Half, Queues};
 use crate::sys::buffers::Buffers;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{self, Errno, copy, prefetch};
@@ -294,7 +294,7 @@ impl Channel {
         self.writer.publish(self.outgoing(), len);
         match &self.remote {
             None => {
-                self.end_partners_naps();
+                self.wake_partner_futex();
                 self.wake_partner(self.outgoing().take_awaiting_bytes());
             }
             Some(remote) => remote.sent(len),
@@ -397,55 +397,55 @@ impl Channel {
     }
 
     #[inline]
-    fn wake_partner(&self, lanes: u64) {
+    fn wake_partner(&self, slots: u64) {
         sys::fault::pass();
-        if lanes != 0
+        if slots != 0
             && let Some((ring, index)) = self.local_partner()
         {
-            ring.wake_partner(index, lanes);
+            ring.wake_partner(index, slots);
         }
     }
 
     #[inline(always)]
-    fn end_partners_naps(&self) {
-        if self.outgoing().nap().disarm() {
-            self.wake_nappers();
+    fn wake_partner_futex(&self) {
+        if self.outgoing().futex().disarm() {
+            self.wake_futex_waiters();
         }
     }
 
     #[inline(never)]
-    fn wake_nappers(&self) {
+    fn wake_futex_waiters(&self) {
         if let PartnerRing::Local(ring) = &self.ring {
-            ring.end_naps(self.outgoing().nap());
+            ring.wake_futex(self.outgoing().futex());
         }
     }
 
-    /// Asks to be woken from a nap by the next bytes or change. The caller looks for them first.
+    /// Asks to be woken from a futex wait by the next bytes or change. The caller looks for them first.
     /// Gives `None` if the partner cannot be relied on for that.
     #[inline]
-    pub fn prepare_nap(&self) -> Option<Nap<'_>> {
-        let is_served = self.remote.is_none() && self.incoming().writer_ends_naps();
-        let nap = is_served.then(|| self.incoming().nap().arm())?;
-        (self.partner_reading() == ReaderPhase::Inviting).then_some(nap)
+    pub fn prepare_futex_wait(&self) -> Option<FutexWait<'_>> {
+        let is_served = self.remote.is_none() && self.incoming().writer_wakes_futex();
+        let wait = is_served.then(|| self.incoming().futex().arm())?;
+        (self.partner_reading() == ReaderPhase::Inviting).then_some(wait)
     }
 
-    pub fn await_bytes(&self, lane: Lane) {
-        self.incoming().await_bytes(lane);
+    pub fn await_bytes(&self, slot: WaiterSlot) {
+        self.incoming().await_bytes(slot);
     }
 
-    pub fn await_room(&self, lane: Lane) {
-        self.outgoing().await_room(lane);
+    pub fn await_room(&self, slot: WaiterSlot) {
+        self.outgoing().await_room(slot);
     }
 
     /// Wakes this process's waiters, after a change that was not the partner's doing.
     pub fn wake_own(&self) {
         fence(SeqCst);
-        if self.incoming().nap().disarm() {
-            self.incoming().nap().wake();
+        if self.incoming().futex().disarm() {
+            self.incoming().futex().wake();
         }
-        let lanes = self.incoming().take_awaiting_bytes() | self.outgoing().take_awaiting_room();
-        if lanes != 0 {
-            self.ring.wake_own(self.index(), lanes);
+        let slots = self.incoming().take_awaiting_bytes() | self.outgoing().take_awaiting_room();
+        if slots != 0 {
+            self.ring.wake_own(self.index(), slots);
         }
     }
 
@@ -460,9 +460,9 @@ impl Channel {
     pub fn close(&self, reading: ReaderPhase) {
         self.outgoing().set_writer_phase(WriterPhase::Closed);
         self.incoming().set_reader_phase(reading);
-        self.end_partners_naps();
+        self.wake_partner_futex();
         if let Some((ring, index)) = self.local_partner() {
-            ring.ask_for_attention(index);
+            ring.post_event(index);
         }
         self.remote.iter().for_each(Remote::close);
     }

@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 
-use super::mailbox::TagSet;
 use super::{Batch, Completion, Device, DropCause, FlowOwner, FlowTag, Ring, Sink, SinkId};
 use crate::proto::FlowKey;
+use crate::shm::mailbox::TagSet;
 use crate::stats::RingStats;
 use crate::sys::{Errno, Result, lock};
 
@@ -101,15 +101,15 @@ impl Flows {
         while ring.poll() > 0 {}
     }
 
-    pub fn attend(&self, index: usize) {
+    pub fn on_event(&self, index: usize) {
         let owner = lock(&self.0).owners.get(&index).cloned();
         if let Some(owner) = owner {
-            owner.on_attention();
+            owner.on_event();
         }
     }
 
-    pub fn attend_all(&self) {
+    pub fn on_event_for_all(&self) {
         let owners: Vec<_> = lock(&self.0).owners.values().cloned().collect();
-        owners.iter().for_each(|owner| owner.on_attention());
+        owners.iter().for_each(|owner| owner.on_event());
     }
 }

@@ -4,7 +4,7 @@ pub trait FlowOwner: Send + Sync {
     /// There may be something new to read, or new room. Called with the ring locked.
     fn on_activity(&self);
     /// The flow may have to be given back. Called with no lock held.
-    fn on_attention(&self);
+    fn on_event(&self);
     /// Names the socket in the stats.
     fn number(&self) -> Option<usize> {
         None

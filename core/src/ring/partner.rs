@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::AnyRing;
-use super::doorbell::Doorbell;
 use super::flows::Flows;
 use super::local::LocalRing;
 use super::rdma::RdmaRing;
+use crate::shm::doorbell::Doorbell;
 use crate::stats::{Path, Reason};
 
 pub enum PartnerRing {
@@ -68,10 +68,10 @@ impl PartnerRing {
         }
     }
 
-    pub(super) fn wake_own(&self, index: usize, lanes: u64) {
+    pub(super) fn wake_own(&self, index: usize, slots: u64) {
         match self {
-            Self::Local(ring) => ring.wake_own(index, lanes),
-            Self::Rdma(ring) => ring.mailbox().announce(index, lanes, Doorbell::ring_own),
+            Self::Local(ring) => ring.wake_own(index, slots),
+            Self::Rdma(ring) => ring.mailbox().announce(index, slots, Doorbell::ring_own),
         }
     }
 }

@@ -2,10 +2,10 @@
 
 use std::num::NonZeroU32;
 
-const INDEX_BITS: u32 = 16;
+const INDEX_BITS: u32 = MAX_RULES.ilog2();
 
 /// The most steering rules that one ring holds.
-pub const MAX_RULES: usize = 1 << INDEX_BITS;
+pub const MAX_RULES: usize = crate::shm::mailbox::TAGS;
 
 /// Generations run from 1 to this, because NICs use all zeros or all ones to say "no tag".
 pub(super) const LAST_GENERATION: u32 = 254;

@@ -13,9 +13,10 @@ use super::options::{self, Blocking};
 use super::state::{Direction, Origin, Socket};
 use super::{process, take_back};
 use crate::config;
-use crate::proto::FlowKey;
-use crate::ring::{Channel, ReaderPhase, rdma};
-use crate::stats::{Protocol, Reason};
+use crate::proto::{FlowKey, Protocol};
+use crate::ring::{Channel, rdma};
+use crate::shm::ReaderPhase;
+use crate::stats::Reason;
 use crate::sys::clock::Moment;
 use crate::sys::{self, Errno};
 

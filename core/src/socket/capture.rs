@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use super::state::Socket;
+use crate::capture::format::{Record, kind};
+use crate::capture::{add, add_bytes, if_capturing};
 use crate::proto::FlowKey;
 use crate::ring::Channel;
-use crate::ring::capture::format::{Record, kind};
-use crate::ring::capture::{add, add_bytes, if_capturing};
 use crate::stats::SocketCounter::{
     KernelBytesReceived, KernelBytesSent, RingBytesReceived, RingBytesSent,
 };

@@ -2,7 +2,8 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::ring::{AnyRing, Channel, Lane};
+use crate::ring::{AnyRing, Channel};
+use crate::shm::WaiterSlot;
 
 pub type Rings = SmallVec<[AnyRing; 2]>;
 
@@ -18,7 +19,7 @@ pub trait Carrier: Send + Sync {
     /// Changes whenever something arrives.
     fn arrivals(&self) -> u64;
 
-    fn await_bytes(&self, lane: Lane);
+    fn await_bytes(&self, lane: WaiterSlot);
 
     /// Wakes this process's waiters, after a change that was not an arrival.
     fn wake_own(&self);
@@ -28,7 +29,7 @@ pub trait Carrier: Send + Sync {
         false
     }
 
-    fn await_room(&self, _: Lane) {}
+    fn await_room(&self, _: WaiterSlot) {}
 
     /// Called when a receive may soon follow.
     fn prefetch(&self) {}
@@ -43,7 +44,7 @@ impl Carrier for Channel {
     fn gather(&self) {
         match self.remote() {
             None => self.prefetch(),
-            Some(remote) => remote.glance(),
+            Some(remote) => remote.poll_once(),
         }
     }
 
@@ -57,7 +58,7 @@ impl Carrier for Channel {
         Self::arrivals(self)
     }
 
-    fn await_bytes(&self, lane: Lane) {
+    fn await_bytes(&self, lane: WaiterSlot) {
         Self::await_bytes(self, lane);
     }
 
@@ -70,7 +71,7 @@ impl Carrier for Channel {
         Self::is_writable(self)
     }
 
-    fn await_room(&self, lane: Lane) {
+    fn await_room(&self, lane: WaiterSlot) {
         Self::await_room(self, lane);
     }
 

@@ -4,8 +4,8 @@ use std::sync::Mutex;
 
 use rustix::process::Pid;
 
-use crate::sys::critical::Critical;
 use crate::sys::fork_family::is_alive;
+use crate::sys::hook_guard::HookGuard;
 use crate::sys::lock;
 use crate::sys::per_process::PerProcess;
 
@@ -23,7 +23,7 @@ pub(super) fn starting() {
 }
 
 /// Called when a child that was starting has ended, or else has got the pid `running_as`.
-pub fn settled(_: &Critical, running_as: Option<i32>) {
+pub fn settled(_: &HookGuard, running_as: Option<i32>) {
     let mut children = lock(CHILDREN.get());
     children.unnamed = children.unnamed.saturating_sub(1);
     // Pruning only when the list is full keeps a spawn O(1) on average.

@@ -11,7 +11,7 @@ use crate::proto::tcp::Engine;
 use crate::ring::nic;
 use crate::stats::Reason;
 use crate::sys::Result;
-use crate::sys::critical::Critical;
+use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::OptionName;
 
 /// What a call does to a socket.
@@ -30,7 +30,7 @@ pub enum Change {
 }
 
 impl Change {
-    pub fn of_option(_: &Critical, option: OptionName) -> Option<Self> {
+    pub fn of_option(_: &HookGuard, option: OptionName) -> Option<Self> {
         Some(match option {
             _ if options::changes_delivery(option) => Self::Delivery,
             _ if options::changes_blocking(option) => Self::Blocking,
@@ -43,7 +43,7 @@ impl Change {
 }
 
 /// Makes `call`, which does not block, and keeps the flow in step with it.
-pub fn change<T>(_: &Critical, fd: RawFd, change: Change, call: impl FnOnce() -> T) -> T {
+pub fn change<T>(_: &HookGuard, fd: RawFd, change: Change, call: impl FnOnce() -> T) -> T {
     let mut socket = table::socket(fd);
     if let Some(socket) = &mut socket {
         socket.claim();
@@ -97,7 +97,7 @@ impl Socket {
 
 /// Makes `call`, which asks for an address or for `option`, while the kernel socket tells the truth.
 pub fn inspect<T>(
-    _: &Critical,
+    _: &HookGuard,
     fd: RawFd,
     option: Option<OptionName>,
     call: impl FnOnce() -> T,
@@ -118,7 +118,7 @@ pub fn inspect<T>(
 }
 
 /// SIOCOUTQ, or SIOCOUTQNSD if `only_unsent`, where a NIC ring has the answer.
-pub fn outgoing(_: &Critical, fd: RawFd, only_unsent: bool) -> Option<usize> {
+pub fn outgoing(_: &HookGuard, fd: RawFd, only_unsent: bool) -> Option<usize> {
     let ask = if only_unsent {
         Engine::unsent_len
     } else {
@@ -128,7 +128,7 @@ pub fn outgoing(_: &Critical, fd: RawFd, only_unsent: bool) -> Option<usize> {
 }
 
 /// FIONREAD, given the kernel's answer.
-pub fn unread(_: &Critical, fd: RawFd, on_kernel: impl Fn() -> Result<usize>) -> Result<usize> {
+pub fn unread(_: &HookGuard, fd: RawFd, on_kernel: impl Fn() -> Result<usize>) -> Result<usize> {
     let Some(mut socket) = table::socket(fd) else {
         return on_kernel();
     };

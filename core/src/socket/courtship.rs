@@ -39,7 +39,8 @@ impl Courtship {
         capacity: usize,
         sink: Arc<FlowSink>,
     ) -> Result<Self, Reason> {
-        let pairing = Pairing::start(socket, key, capacity, sink.clone())?;
+        let pairing = Pairing::start(socket, key, capacity, sink.clone())
+            .map_err(|refusal| refusal.reason)?;
         Ok(Self::new(Suit::Local(pairing), key, sink))
     }
 
@@ -87,9 +88,9 @@ impl Courtship {
         }
         let pairing = match &self.pairing {
             Suit::Local(pairing) => pairing,
-            Suit::Rdma(pairing) => return pairing.advance(),
+            Suit::Rdma(pairing) => return pairing.advance().map_err(|refusal| refusal.reason),
         };
-        self.reason = match pairing.advance()? {
+        self.reason = match pairing.advance().map_err(|refusal| refusal.reason)? {
             Progress::Paired(channel) => return Ok(Some(channel)),
             Progress::Unanswered => Reason::PeerNotAccelerated,
             Progress::Underway => Reason::Pairing,

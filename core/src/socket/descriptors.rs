@@ -9,10 +9,11 @@ use super::pool::{Handle, Locked};
 use super::state::Socket;
 use super::table::{self, SETS, SOCKETS};
 use super::{registration, take_back};
-use crate::ring::{ProcessToken, service};
+use crate::service;
+use crate::shm::ProcessToken;
 use crate::stats::Reason;
 use crate::sys::await_condition;
-use crate::sys::critical::{Critical, is_vfork_child};
+use crate::sys::hook_guard::{HookGuard, is_vfork_child};
 use crate::sys::kernel_socket::KernelSocket;
 
 /// stdio reads and writes these without passing through our hooks.
@@ -21,7 +22,7 @@ pub(super) fn is_standard(fd: RawFd) -> bool {
 }
 
 /// Keeps a socket on the kernel for good, because it is going where we cannot see it used.
-pub fn hand_over(_: &Critical, fd: RawFd, reason: Reason) {
+pub fn hand_over(_: &HookGuard, fd: RawFd, reason: Reason) {
     match table::socket(fd) {
         Some(socket) if is_vfork_child() => socket.hand_over_through_parent(fd, reason),
         Some(socket) => socket.hand_over(reason),
@@ -31,10 +32,10 @@ pub fn hand_over(_: &Critical, fd: RawFd, reason: Reason) {
 }
 
 /// Called after `copy` has become a duplicate of `original`.
-pub fn duplicated(critical: &Critical, original: RawFd, copy: RawFd) {
+pub fn duplicated(guard: &HookGuard, original: RawFd, copy: RawFd) {
     forget_stale(copy);
     if !table::can_hold(copy) {
-        return hand_over(critical, original, Reason::OutOfResources);
+        return hand_over(guard, original, Reason::OutOfResources);
     }
     if let Some(mut socket) = table::socket(original) {
         socket.descriptors.push(copy);
@@ -54,7 +55,7 @@ pub struct Survivor(Handle<Socket>);
 
 impl Survivor {
     /// Called after the descriptor has been closed.
-    pub fn closed(self, _: &Critical) {
+    pub fn closed(self, _: &HookGuard) {
         if let Some(mut socket) = self.0.lock() {
             socket.renew_locks();
         }
@@ -62,7 +63,7 @@ impl Survivor {
 }
 
 /// Called before `fd` is closed.
-pub fn closing(_: &Critical, fd: RawFd) -> Option<Survivor> {
+pub fn closing(_: &HookGuard, fd: RawFd) -> Option<Survivor> {
     let Some(mut socket) = table::socket(fd) else {
         forget_set(fd);
         return None;
@@ -87,9 +88,9 @@ pub fn closing(_: &Critical, fd: RawFd) -> Option<Survivor> {
 }
 
 /// Called before every descriptor in `range` is closed.
-pub fn closing_range(critical: &Critical, range: RangeInclusive<RawFd>) -> Vec<Survivor> {
+pub fn closing_range(guard: &HookGuard, range: RangeInclusive<RawFd>) -> Vec<Survivor> {
     table::known_within(range)
-        .filter_map(|fd| closing(critical, fd))
+        .filter_map(|fd| closing(guard, fd))
         .collect()
 }
 
@@ -151,7 +152,7 @@ impl Locked<Socket> {
         let handle = self.handle();
         drop(self);
         let is_back = await_condition(Stranded::Reset.patience(), || {
-            service::summon(ProcessToken::own(), handle.number());
+            service::request(ProcessToken::own(), handle.number());
             handle.lock().is_none_or(|socket| !socket.is_borrowed())
         });
         let is_same_socket =

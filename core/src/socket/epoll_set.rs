@@ -15,11 +15,12 @@ use smallvec::{SmallVec, smallvec};
 use super::link::AnyLink;
 use super::member::{Interest, Member, Status, Token};
 use super::table::{self, SETS};
-use crate::ring::{AnyRing, Doorbell, Lane};
+use crate::ring::AnyRing;
+use crate::shm::{Doorbell, WaiterSlot};
 use crate::stats::{WaitCounter, WaitSetStats};
 use crate::sys::clock::Moment;
-use crate::sys::critical::Critical;
 use crate::sys::fork_family::Users;
+use crate::sys::hook_guard::HookGuard;
 use crate::sys::poll::{self, EpollEvent, WRITABLE};
 
 /// Past this many hot members, one that is not ready turns cold at once.
@@ -49,7 +50,7 @@ pub struct EpollSet {
     hot: VecDeque<usize>,
     /// Each with its number of members.
     rings: Vec<(AnyRing, usize)>,
-    lane: Lane,
+    lane: WaiterSlot,
     /// The doorbells of the threads that sleep in our wait.
     sleepers: Vec<usize>,
     /// Threads that sleep in the kernel's epoll_wait, which they may while there is no member.
@@ -66,16 +67,17 @@ pub struct EpollSet {
 }
 
 /// Called after epoll_create has returned `fd`.
-pub fn created(_: &Critical, fd: RawFd) {
+pub fn created(_: &HookGuard, fd: RawFd) {
     super::descriptors::forget_stale(fd);
     if table::can_hold(fd) {
-        let set = SETS.insert(|handle| EpollSet::new(smallvec![fd], Lane::of(!handle.number())));
+        let set =
+            SETS.insert(|handle| EpollSet::new(smallvec![fd], WaiterSlot::of(!handle.number())));
         table::enter_set(fd, set.handle());
     }
 }
 
 impl EpollSet {
-    fn new(descriptors: SmallVec<[RawFd; 4]>, lane: Lane) -> Self {
+    fn new(descriptors: SmallVec<[RawFd; 4]>, lane: WaiterSlot) -> Self {
         Self {
             descriptors,
             privacy: Privacy::Private,
@@ -155,7 +157,7 @@ impl EpollSet {
         self.rings.iter().map(|(ring, _)| ring)
     }
 
-    pub fn lane(&self) -> Lane {
+    pub fn lane(&self) -> WaiterSlot {
         self.lane
     }
 

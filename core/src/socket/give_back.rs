@@ -12,7 +12,7 @@ use super::borrow::{Inflow, Stage};
 use super::pool::Locked;
 use super::state::{Direction, Socket};
 use super::take_back;
-use crate::ring::{ReaderPhase, WriterPhase};
+use crate::shm::{ReaderPhase, WriterPhase};
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
 use crate::sys::poll::{BROKEN, PEER_SHUT_DOWN, READABLE, URGENT};

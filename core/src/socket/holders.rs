@@ -11,7 +11,9 @@ use rustix::process::{Pid, getpid};
 use super::give_back::Stranded;
 use super::state::Socket;
 use super::{children, nic_stream};
-use crate::ring::{ProcessToken, nic, service};
+use crate::ring::nic;
+use crate::service;
+use crate::shm::ProcessToken;
 use crate::stats::Reason;
 use crate::sys::{await_condition, fork_family, range_lock};
 
@@ -69,11 +71,11 @@ impl Socket {
         }
         let driver_has_left = await_condition(Stranded::Reset.patience(), || {
             let driver = range_lock::find_other(kernel, DRIVERS).unwrap_or_default();
-            let summon = |lock: Range<i64>| {
+            let request = |lock: Range<i64>| {
                 let token = ProcessToken((lock.start - DRIVERS.start) as u64);
-                service::summon(token, (lock.end - lock.start - 1) as usize);
+                service::request(token, (lock.end - lock.start - 1) as usize);
             };
-            driver.map(summon).is_none()
+            driver.map(request).is_none()
         });
         if !driver_has_left && self.is_stream() {
             kernel.reset();

@@ -18,7 +18,7 @@ use super::registration;
 use super::table::{self, SOCKETS};
 use crate::config;
 use crate::stats::Reason;
-use crate::sys::critical::Critical;
+use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::per_process::PerProcess;
 use crate::sys::poll::{EpollEvent, epoll_control};
@@ -75,7 +75,7 @@ fn give_all_back() {
 }
 
 /// Called after io_uring_setup has returned `fd`.
-pub fn created(_: &Critical, fd: RawFd, parameters: Parameters) {
+pub fn created(_: &HookGuard, fd: RawFd, parameters: Parameters) {
     if !ARE_FLOWS_BACK.load(SeqCst)
         && (!config::current().enable || follow(fd, parameters).is_err())
     {
@@ -99,7 +99,7 @@ fn follow(fd: RawFd, parameters: Parameters) -> Result<()> {
 }
 
 /// Called before an io_uring_enter that submits requests.
-pub fn submitting(critical: &Critical, fd: RawFd, flags: u32) {
+pub fn submitting(guard: &HookGuard, fd: RawFd, flags: u32) {
     if ARE_FLOWS_BACK.load(SeqCst) {
         return;
     }
@@ -112,7 +112,7 @@ pub fn submitting(critical: &Critical, fd: RawFd, flags: u32) {
     let followed = followed.filter(|followed| {
         !is_in_use() && flags & ENTER_REGISTERED_RING == 0 && followed.is_open()
     });
-    if followed.is_none_or(|followed| followed.serve_requests(critical).is_err()) {
+    if followed.is_none_or(|followed| followed.serve_requests(guard).is_err()) {
         give_all_back();
     }
 }
@@ -158,7 +158,7 @@ impl Followed {
     }
 
     /// Fails at the first request that we cannot follow.
-    fn serve_requests(&self, critical: &Critical) -> Result<()> {
+    fn serve_requests(&self, guard: &HookGuard) -> Result<()> {
         let mut decoy = lock(DECOY.get());
         let seen = self.seen.load(SeqCst);
         let count = self.queue.tail().wrapping_sub(seen);
@@ -166,14 +166,14 @@ impl Followed {
             return Err(Errno::OPNOTSUPP);
         }
         for position in (0..count).map(|step| seen.wrapping_add(step)) {
-            (self.queue).edit(position, |request| serve(critical, request, &mut decoy))?;
+            (self.queue).edit(position, |request| serve(guard, request, &mut decoy))?;
             self.seen.store(position.wrapping_add(1), SeqCst);
         }
         Ok(())
     }
 }
 
-fn serve(critical: &Critical, request: &mut Request, decoy: &mut Option<Decoy>) -> Result<()> {
+fn serve(guard: &HookGuard, request: &mut Request, decoy: &mut Option<Decoy>) -> Result<()> {
     let is_plain = (request.flags, request.priority, request.opcode_flags) == (0, 0, 0)
         && request.rest == [0; 3];
     if request.opcode != Request::EPOLL_CTL || !is_plain {
@@ -191,7 +191,7 @@ fn serve(critical: &Critical, request: &mut Request, decoy: &mut Option<Decoy>) 
         (_, event) => unsafe { event.read_unaligned() },
     };
     let call = || epoll_control(set, operation, target, event);
-    match registration::control(critical, [set, target], operation, Some(event), call) {
+    match registration::control(guard, [set, target], operation, Some(event), call) {
         Ok(()) => {
             *request = Request {
                 opcode: Request::NOP,

@@ -10,8 +10,9 @@ use super::pool::Locked;
 use super::state::{Origin, Socket};
 use super::table::{self, SOCKETS};
 use crate::config::{self, Role};
-use crate::stats::{Protocol, Reason, SocketCounter};
-use crate::sys::critical::Critical;
+use crate::proto::Protocol;
+use crate::stats::{Reason, SocketCounter};
+use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::KernelSocket;
 
 fn protocol_of(family: c_int, kind: c_int, protocol: c_int) -> Option<Protocol> {
@@ -40,28 +41,28 @@ fn track(fd: RawFd, protocol: Protocol, origin: Origin) -> Option<Locked<Socket>
 }
 
 /// Called after socket has returned `fd`.
-pub fn created(_: &Critical, fd: RawFd, family: c_int, kind: c_int, protocol: c_int) {
+pub fn created(_: &HookGuard, fd: RawFd, family: c_int, kind: c_int, protocol: c_int) {
     descriptors::forget_stale(fd);
     if let Some(protocol) = protocol_of(family, kind, protocol) {
         track(fd, protocol, Origin::Fresh);
     }
 }
 
-pub fn bound(_: &Critical, fd: RawFd) {
+pub fn bound(_: &HookGuard, fd: RawFd) {
     if let Some(mut socket) = table::socket(fd) {
         let peer = socket.peer;
         socket.set_addresses(KernelSocket(fd).local_address(), peer);
     }
 }
 
-pub fn listening(_: &Critical, fd: RawFd) {
+pub fn listening(_: &HookGuard, fd: RawFd) {
     if let Some(mut socket) = table::socket(fd) {
         socket.become_listener();
     }
 }
 
 /// Called before a connect to AF_UNSPEC, which drops the connection.
-pub fn disconnecting(_: &Critical, fd: RawFd) {
+pub fn disconnecting(_: &HookGuard, fd: RawFd) {
     if let Some(mut socket) = table::socket(fd).filter(|socket| socket.origin != Origin::Fresh) {
         socket.leave_sent_bytes();
         socket.pin(Reason::Closing);
@@ -70,7 +71,7 @@ pub fn disconnecting(_: &Critical, fd: RawFd) {
 }
 
 /// Called after a connect that has succeeded or is under way.
-pub fn connected(_: &Critical, fd: RawFd, peer: SocketAddr) {
+pub fn connected(_: &HookGuard, fd: RawFd, peer: SocketAddr) {
     let Some(mut socket) = table::socket(fd) else {
         return;
     };
@@ -84,7 +85,7 @@ pub fn connected(_: &Critical, fd: RawFd, peer: SocketAddr) {
 }
 
 /// Called after accept has returned `fd`.
-pub fn accepted(_: &Critical, listener: RawFd, fd: RawFd) {
+pub fn accepted(_: &HookGuard, listener: RawFd, fd: RawFd) {
     descriptors::forget_stale(fd);
     let Some(mut listener) = table::socket(listener).or_else(|| adopt_listener(listener)) else {
         return;
@@ -115,7 +116,7 @@ fn adopt_listener(fd: RawFd) -> Option<Locked<Socket>> {
 }
 
 /// Called before shutdown.
-pub fn shutting_down(_: &Critical, fd: RawFd, how: c_int) {
+pub fn shutting_down(_: &HookGuard, fd: RawFd, how: c_int) {
     let is_valid = [libc::SHUT_RD, libc::SHUT_WR, libc::SHUT_RDWR].contains(&how);
     let Some(mut socket) = table::socket(fd)
         .filter(|socket| is_valid && (socket.origin != Origin::Fresh || !socket.is_stream()))

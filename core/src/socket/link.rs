@@ -8,7 +8,8 @@ use super::carrier::Carrier;
 use super::epoll_set::EpollSet;
 use super::pool::Handle;
 use super::state::Socket;
-use crate::ring::{FlowOwner, Lane};
+use crate::ring::FlowOwner;
+use crate::shm::WaiterSlot;
 use crate::sys::lock;
 use crate::sys::poll::{Events, READABLE, WRITABLE};
 
@@ -41,7 +42,7 @@ impl FlowOwner for FlowSink {
         }
     }
 
-    fn on_attention(&self) {
+    fn on_event(&self) {
         if let Some(mut socket) = self.socket.lock() {
             socket.attend();
         }
@@ -149,7 +150,7 @@ impl<C: Carrier + ?Sized> Link<C> {
     }
 
     /// Asks the partner to announce the next change in `wanted`.
-    pub fn arm(&self, wanted: Events, lane: Lane) {
+    pub fn arm(&self, wanted: Events, lane: WaiterSlot) {
         if wanted & READABLE != 0 {
             self.channel.await_bytes(lane);
         }

@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use super::link::AnyLink;
-use crate::ring::Lane;
+use crate::shm::WaiterSlot;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::poll::{ANY, BROKEN, EpollEvent, Events, READABLE, WRITABLE};
 
@@ -187,7 +187,7 @@ impl Member {
     }
 
     /// Arms the flow so that it need not be looked at, unless it turns out to be ready.
-    pub fn cool(&mut self, lane: Lane) -> bool {
+    pub fn cool(&mut self, lane: WaiterSlot) -> bool {
         if self.status == Status::Armed {
             // Every read would announce room in a queue that has plenty.
             let has_room = self.link.ring_events(WRITABLE, 0) != 0;

@@ -15,16 +15,28 @@ use super::schedule::Schedule;
 use super::state::{Origin, Socket};
 use super::table::{SETS, SOCKETS};
 use super::{children, io_uring, take_back};
-use crate::ring::{self, service};
 use crate::stats::{self, Reason};
-use crate::sys::critical::Critical;
+use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::per_process::Incarnation;
 use crate::sys::private_fd::Registry;
 use crate::sys::{await_condition, fork_guard};
 use crate::{config, sys};
+use crate::{ring, service};
 
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
+
+pub static DUTIES: service::Duties = service::Duties {
+    on_request: |number| {
+        SOCKETS
+            .by_number(number)
+            .into_iter()
+            .for_each(|mut socket| socket.attend())
+    },
+    scan: io_uring::look_for_unseen_use,
+    on_wake: crate::capture::start_if_requested,
+    each_second: super::queue_depths::publish,
+};
 
 pub(super) fn check_borrowing_allowed() -> Result<(), Reason> {
     match (io_uring::is_in_use(), IS_EXITING.load(SeqCst)) {
@@ -37,18 +49,10 @@ pub(super) fn check_borrowing_allowed() -> Result<(), Reason> {
 }
 
 /// Reads the settings. Hooks that run earlier read them too.
-pub fn start(_: &Critical) {
+pub fn start(_: &HookGuard) {
     sys::panic::recover_with(super::recovery::give_all_back);
     fork_guard::arm();
-    ring::guardian::adopt_inherited();
-    service::on_summons(|number| {
-        SOCKETS
-            .by_number(number)
-            .into_iter()
-            .for_each(|mut socket| socket.attend())
-    });
-    service::on_patrol(io_uring::look_for_unseen_use);
-    service::each_second(super::queue_depths::publish);
+    crate::guardian::adopt_inherited();
     config::current();
     stats::reporter::adopt_inherited();
 }
@@ -72,34 +76,34 @@ fn lend_inheritable() {
 }
 
 /// Called before a child is made that we will know nothing of.
-pub fn spawning_unseen(_: &Critical) {
+pub fn spawning_unseen(_: &HookGuard) {
     surviving_exec().for_each(|socket| socket.hand_over(Reason::HandedOver));
 }
 
 /// Called before this process runs another program. If that fails, it carries on.
-pub fn replacing_program(critical: &Critical) {
+pub fn replacing_program(guard: &HookGuard) {
     lend_inheritable();
-    vanishing(critical);
+    vanishing(guard);
     stats::withdraw();
 }
 
 /// Called before a call that ends this program without [`exiting`], unless it fails.
-pub fn vanishing(_: &Critical) {
+pub fn vanishing(_: &HookGuard) {
     // Left in the queues, bytes would still arrive, but a later holder could not read them.
     for socket in SOCKETS.each().filter(|socket| socket.is_borrowed()) {
         socket.hand_back(Reason::ProcessChange, Stranded::Keep);
     }
-    ring::rdma::say_farewell();
+    ring::rdma::drain_on_exit();
 }
 
 /// Called before posix_spawn, system or popen. [`children::settled`] has to follow.
-pub fn spawning(_: &Critical) {
+pub fn spawning(_: &HookGuard) {
     children::starting();
     lend_inheritable();
 }
 
 /// Destructors and other threads may go on using sockets, so nothing is discarded.
-pub fn exiting(_: &Critical) {
+pub fn exiting(_: &HookGuard) {
     IS_EXITING.store(true, SeqCst);
     let borrowed = || SOCKETS.each().filter(|socket| socket.is_borrowed());
     borrowed().for_each(|mut socket| socket.give_back_to_close(Reason::ProcessChange));
@@ -126,7 +130,7 @@ pub fn exiting(_: &Critical) {
             _ => socket.abort(Reason::ProcessChange),
         }
     }
-    ring::rdma::say_farewell();
+    ring::rdma::drain_on_exit();
     stats::withdraw();
     stats::reporter::await_report();
 }
@@ -141,7 +145,7 @@ struct Frozen {
         MutexGuard<'static, Slots<EpollSet>>,
     ),
     publishes_stats: bool,
-    _critical: Critical,
+    _guard: HookGuard,
 }
 
 type FrozenHeap = MutexGuard<'static, sys::allocator::Heap>;
@@ -151,7 +155,7 @@ thread_local! {
 }
 
 pub fn before_fork() {
-    let Some(critical) = Critical::enter() else {
+    let Some(guard) = HookGuard::enter() else {
         return;
     };
     let pools = (SOCKETS.freeze(), SETS.freeze());
@@ -165,7 +169,7 @@ pub fn before_fork() {
         _pools: pools,
         publishes_stats: stats::is_published(),
         registry: Registry::lock(),
-        _critical: critical,
+        _guard: guard,
     };
     FORKING.set(Some(ManuallyDrop::new((sys::allocator::freeze(), frozen))));
 }
@@ -186,7 +190,9 @@ pub fn after_fork_in_child() {
     };
     Incarnation::begin_next();
     fork_guard::accept_fork();
-    frozen.registry.close_all_but(ring::heirloom());
+    frozen
+        .registry
+        .close_all_but(crate::shm::inherited_wake_socket());
     drop(frozen.registry);
     for socket in frozen
         .sockets

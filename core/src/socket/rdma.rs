@@ -63,7 +63,8 @@ impl Socket {
             Some(setback) => setback.reason,
             None => Reason::Pairing,
         };
-        let pairing = rdma::Pairing::start(key, has_connected, capacity, sink.clone())?;
+        let pairing = rdma::Pairing::start(key, has_connected, capacity, sink.clone())
+            .map_err(|refusal| refusal.reason)?;
         Ok(Courtship::over_rdma(pairing, key, sink, shown))
     }
 

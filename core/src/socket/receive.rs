@@ -6,7 +6,7 @@ use super::borrow::{Inflow, Stage};
 use super::state::{Direction, Socket};
 use super::transfer::{Attempt, Shortcut, Transfer};
 use crate::config;
-use crate::ring::QueueError;
+use crate::shm::QueueError;
 use crate::stats::Reason;
 use crate::sys::buffers::{self, Buffers};
 use crate::sys::{Errno, Result};

@@ -17,8 +17,8 @@ use super::state::Socket;
 use super::table::{self, SOCKETS};
 use super::transfer::seen_in;
 use crate::stats::Reason;
-use crate::sys::critical::Critical;
 use crate::sys::fork_family::Users;
+use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::poll::{EpollEvent, epoll_control};
 use crate::sys::{Errno, Result, lock, proc};
@@ -128,7 +128,7 @@ impl Registration {
 
 /// epoll_ctl, where `call` is the program's own. `event` is `None` if it passed a null pointer.
 pub fn control(
-    _: &Critical,
+    _: &HookGuard,
     [set_fd, fd]: [RawFd; 2],
     operation: c_int,
     event: Option<EpollEvent>,

@@ -7,7 +7,7 @@ use super::link::Link;
 use super::state::{Direction, Socket};
 use crate::ring::Channel;
 use crate::sys::clock::Moment;
-use crate::sys::critical::Critical;
+use crate::sys::hook_guard::HookGuard;
 
 #[derive(Default)]
 pub struct Rhythm {
@@ -20,17 +20,17 @@ pub struct Rhythm {
 
 impl Rhythm {
     #[inline]
-    pub fn note_call(&mut self, critical: &Critical, direction: Direction) {
+    pub fn note_call(&mut self, guard: &HookGuard, direction: Direction) {
         match direction {
-            Direction::Send => (self.last_sender, self.receives) = (Some(critical.thread()), 0),
+            Direction::Send => (self.last_sender, self.receives) = (Some(guard.thread()), 0),
             Direction::Receive => self.receives = self.receives.saturating_add(1),
         }
     }
 
     /// Whether another thread was the last to send, since this was last asked.
     #[inline]
-    pub fn has_other_sender(&mut self, critical: &Critical) -> bool {
-        (self.last_sender.take()).is_some_and(|sender| sender != critical.thread())
+    pub fn has_other_sender(&mut self, guard: &HookGuard) -> bool {
+        (self.last_sender.take()).is_some_and(|sender| sender != guard.thread())
     }
 
     #[inline]

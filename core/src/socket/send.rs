@@ -8,7 +8,7 @@ use std::os::fd::RawFd;
 use super::state::{Direction, Socket};
 use super::transfer::{Attempt, Shortcut, Transfer};
 use crate::ring::nic::LARGEST_BURST;
-use crate::ring::{QueueError, ReaderPhase};
+use crate::shm::{QueueError, ReaderPhase};
 use crate::stats::Reason;
 use crate::sys::buffers::{self, Buffers};
 use crate::sys::kernel_socket::KernelSocket;

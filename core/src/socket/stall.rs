@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::link::FlowSink;
 use super::state::Socket;
-use crate::ring::service;
+use crate::service;
 use crate::stats::Reason;
 
 /// A reader that takes nothing from a full queue for this long has stalled.

@@ -14,7 +14,7 @@ use super::state::{Direction, Socket};
 use super::table::SOCKETS;
 use crate::stats::{Reason, SocketCounter};
 use crate::sys::clock::Moment;
-use crate::sys::critical::Critical;
+use crate::sys::hook_guard::HookGuard;
 use crate::sys::poll::{Events, READABLE, WRITABLE};
 use crate::sys::{Errno, Result};
 
@@ -234,7 +234,7 @@ impl Locked<Socket> {
 /// Runs `change` on a socket that a thread is leaving, be it by return or by cancellation.
 #[inline(always)]
 fn on_leaving(socket: Handle<Socket>, change: impl FnOnce(Locked<Socket>)) {
-    let _critical = Critical::enter_anywhere();
+    let _guard = HookGuard::enter_anywhere();
     if let Some(socket) = socket.lock() {
         change(socket);
     }

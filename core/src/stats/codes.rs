@@ -38,11 +38,3 @@ codes! {
         5 Rdma "rdma",
     }
 }
-
-codes! {
-    /// A transport protocol, by its IP protocol number.
-    Protocol {
-        6 Tcp "tcp",
-        17 Udp "udp",
-    }
-}

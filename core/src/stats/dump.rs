@@ -6,10 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::file::program_name;
 use super::format::{decode_address, decode_route, header, kind, record};
 use super::store::Store;
-use super::{
-    Counter, Path, ProcessCounter, Protocol, Reason, RingCounter, SocketCounter, WaitCounter,
-};
+use super::{Counter, Path, ProcessCounter, Reason, RingCounter, SocketCounter, WaitCounter};
 use crate::config;
+use crate::proto::Protocol;
 
 pub(super) fn write_if_wanted(store: &Store) {
     if let Some(file) = &config::current().stats_file

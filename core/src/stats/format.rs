@@ -35,7 +35,7 @@ pub mod header {
     pub const CLOSED_RINGS: usize = 18;
     /// A reader writes it: 0, or [`super::encode_log_level`].
     pub const LOG_LEVEL: usize = 19;
-    /// Laid out and versioned by [`crate::ring::capture::format`].
+    /// Laid out and versioned by [`crate::capture::format`].
     pub const CAPTURE: Range<usize> = 40..64;
     pub const PROCESS_COUNTERS: Range<usize> = 64..128;
     pub const CLOSED_SOCKET_COUNTERS: Range<usize> = 128..192;

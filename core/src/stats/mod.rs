@@ -18,7 +18,7 @@ mod records;
 pub mod reporter;
 mod store;
 
-pub use codes::{Path, Protocol};
+pub use codes::Path;
 pub use counters::{Counter, ProcessCounter, RingCounter, SocketCounter, WaitCounter};
 pub(crate) use file::StatsFile;
 pub use reason::Reason;

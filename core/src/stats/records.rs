@@ -8,7 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::format::{decode_route, encode_route, encode_text, kind, record};
 use super::lease::Lease;
 use super::store::{Store, add_alone};
-use super::{Path, Protocol, Reason, RingCounter, SocketCounter, WaitCounter};
+use super::{Path, Reason, RingCounter, SocketCounter, WaitCounter};
+use crate::proto::Protocol;
 
 /// What `accel stats` shows of one socket. A forked child may only drop one that it inherits.
 pub struct SocketStats(Lease);

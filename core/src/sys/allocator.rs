@@ -12,8 +12,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use dlmalloc::Dlmalloc;
 
-use super::critical::Thread;
 use super::fault::{self, Step};
+use super::hook_guard::Thread;
 use super::mapping::PAGE;
 
 const RESERVE_BYTES: usize = 4 << 20;
@@ -47,7 +47,7 @@ impl Heap {
     }
 }
 
-/// Use it only inside a [`super::critical::Critical`], where no handler can interrupt it.
+/// Use it only inside a [`super::hook_guard::HookGuard`], where no handler can interrupt it.
 pub struct Allocator;
 
 // SAFETY: dlmalloc meets the contract, the mutex serialises it, and each block goes back to the

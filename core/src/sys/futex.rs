@@ -2,20 +2,14 @@
 
 use std::time::Duration;
 
-use super::Result;
-use super::critical::Critical;
-use super::poll;
+use super::hook_guard::HookGuard;
 use super::raw::{input, syscall};
+use super::{Result, poll};
 
 /// Sleeps while `word` holds `expected`, and ends as [`poll::sleep`] does.
 #[inline]
-pub fn sleep(
-    critical: &Critical,
-    word: *const u32,
-    expected: u32,
-    limit: Duration,
-) -> Result<usize> {
-    let (word, limit) = (word.expose_provenance(), input(critical.sleep_limit(limit)));
+pub fn sleep(guard: &HookGuard, word: *const u32, expected: u32, limit: Duration) -> Result<usize> {
+    let (word, limit) = (word.expose_provenance(), input(guard.sleep_limit(limit)));
     let arguments = [word, libc::FUTEX_WAIT as usize, expected as usize, limit];
     // SAFETY: the kernel only reads.
     unsafe { poll::cancellably(libc::SYS_futex, arguments) }

@@ -6,16 +6,16 @@ pub mod buffers;
 pub mod clock;
 pub mod conntrack;
 pub mod copy;
-pub mod critical;
 pub mod fault;
 #[cfg(feature = "faults")]
 mod fault_switch;
 pub mod file;
+pub(crate) mod flags;
 pub mod fork_family;
 pub mod fork_guard;
 pub mod futex;
+pub mod hook_guard;
 pub mod kernel_socket;
-pub mod lifeline;
 pub mod mapping;
 pub mod message;
 pub(crate) mod netlink;
@@ -30,6 +30,7 @@ pub mod program_heap;
 pub mod range_lock;
 pub(crate) mod raw;
 pub mod raw_ip;
+pub mod robust_futex;
 pub mod signal;
 pub mod sock_diag;
 pub mod submission_queue;
@@ -58,10 +59,10 @@ pub fn await_condition(limit: Duration, mut done: impl FnMut() -> bool) -> bool 
         if waited > limit {
             return false;
         }
-        let nap = (waited / 4).min(Duration::from_millis(5));
+        let pause = (waited / 4).min(Duration::from_millis(5));
         let _ = rustix::thread::nanosleep(&rustix::time::Timespec {
             tv_sec: 0,
-            tv_nsec: nap.subsec_nanos().max(1).into(),
+            tv_nsec: pause.subsec_nanos().max(1).into(),
         });
     }
     true

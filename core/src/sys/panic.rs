@@ -14,8 +14,8 @@ use std::sync::{Mutex, OnceLock};
 
 use arrayvec::ArrayString;
 
-use super::critical::{Critical, is_vfork_child};
 use super::fault;
+use super::hook_guard::{HookGuard, is_vfork_child};
 
 static HAS_HAPPENED: AtomicBool = AtomicBool::new(false);
 static RECOVER: OnceLock<fn()> = OnceLock::new();
@@ -137,7 +137,7 @@ unsafe extern "C" fn personality(
 /// `panic` must come from [`catching_frame`].
 #[cold]
 unsafe fn recover_from(panic: Exception) {
-    let _critical = Critical::enter_anywhere();
+    let _guard = HookGuard::enter_anywhere();
     // SAFETY: it is raised again only for std to catch, which alone can end a panic.
     survives(|| _ = unsafe { _Unwind_RaiseException(panic) });
     fault::before_recovery();

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 pub use libc::{epoll_event as EpollEvent, pollfd as PollFd};
 
-use super::critical::Critical;
+use super::hook_guard::HookGuard;
 use super::raw::{input, output, syscall};
 use super::{Errno, Result};
 
@@ -53,8 +53,8 @@ pub fn is_readable(fd: RawFd) -> bool {
 /// Polls for at most `limit`. A signal that is held back ends it, with 0 or EINTR, and
 /// pthread_cancel unwinds from it.
 #[inline]
-pub fn sleep(critical: &Critical, entries: &mut [PollFd], limit: Duration) -> Result<usize> {
-    let limit = input(critical.sleep_limit(limit));
+pub fn sleep(guard: &HookGuard, entries: &mut [PollFd], limit: Duration) -> Result<usize> {
+    let limit = input(guard.sleep_limit(limit));
     // SAFETY: the kernel writes within `entries` and the limit.
     unsafe { cancellably(libc::SYS_ppoll, [output(entries), entries.len(), limit, 0]) }
 }

@@ -7,12 +7,12 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use super::critical::Critical;
+use super::hook_guard::HookGuard;
 use super::per_process::PerProcess;
 use super::{await_condition, signal};
 
 /// Far longer than any call to a working device.
-const PATIENCE: Duration = Duration::from_secs(10);
+const EXCLUSION_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 struct Counts {
@@ -47,9 +47,9 @@ pub fn try_enter() -> Option<Presence> {
 }
 
 /// Called before the first fork handler runs, with no lock held. Keep the result over the fork.
-pub fn announce_fork(_: &Critical) -> Presence {
+pub fn announce_fork(_: &HookGuard) -> Presence {
     let counts = COUNTS.get();
     let presence = Presence::among(&counts.forks);
-    await_condition(PATIENCE, || counts.users.load(SeqCst) == 0);
+    await_condition(EXCLUSION_TIMEOUT, || counts.users.load(SeqCst) == 0);
     presence
 }

@@ -1,12 +1,12 @@
 //! Stands between the kernel and the program's signal handlers, to keep them out of a
-//! [`super::critical::Critical`].
+//! [`super::hook_guard::HookGuard`].
 
 use std::ffi::{c_int, c_void};
 use std::mem;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::critical::{Thread, errno, is_vfork_child, set_errno};
+use super::hook_guard::{Thread, errno, is_vfork_child, set_errno};
 use super::raw::{input, output, syscall};
 
 /// Signal `n` is bit `n - 1`.

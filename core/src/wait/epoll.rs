@@ -8,7 +8,7 @@ use crate::socket::epoll_set::EpollSet;
 use crate::socket::{Handle, Locked, Rings, registration, table};
 use crate::stats::WaitCounter;
 use crate::sys::clock::Moment;
-use crate::sys::critical::Critical;
+use crate::sys::hook_guard::HookGuard;
 use crate::sys::poll::{self, EpollEvent, READABLE};
 use crate::sys::{Errno, Result, panic};
 
@@ -23,7 +23,7 @@ pub unsafe fn run(
     timeout: &mut Timeout,
     call: impl FnOnce() -> Result<usize>,
 ) -> Result<usize> {
-    let Some(critical) = Critical::enter() else {
+    let Some(guard) = HookGuard::enter() else {
         return call();
     };
     poll::pthread_testcancel();
@@ -33,7 +33,7 @@ pub unsafe fn run(
         set = table::epoll_set(fd);
     }
     let Some(mut set) = set else {
-        drop(critical);
+        drop(guard);
         return call();
     };
     set.has_been_waited_on = true;
@@ -49,15 +49,15 @@ pub unsafe fn run(
             }
         }
         drop(set);
-        return Harvest::new(fd, handle, events).run(&critical, members_go_first, timeout);
+        return Harvest::new(fd, handle, events).run(&guard, members_go_first, timeout);
     }
     set.enter_kernel_wait();
     drop(set);
     let in_kernel = KernelWait(handle);
-    drop(critical);
+    drop(guard);
     timeout.start();
     let taken = call()?;
-    let Some(critical) = Critical::enter() else {
+    let Some(guard) = HookGuard::enter() else {
         return Ok(taken);
     };
     panic::contain(|| drop(in_kernel));
@@ -66,7 +66,7 @@ pub unsafe fn run(
     let mut harvest = Harvest::new(fd, handle, unsafe { &mut *events });
     let mut sift = || panic::contain(|| harvest.sift(taken));
     match sift().or_else(sift).ok_or(Errno::INTR)? {
-        0 if taken > 0 => harvest.run(&critical, false, timeout),
+        0 if taken > 0 => harvest.run(&guard, false, timeout),
         count => Ok(count),
     }
 }
@@ -76,7 +76,7 @@ struct KernelWait(Handle<EpollSet>);
 
 impl Drop for KernelWait {
     fn drop(&mut self) {
-        let _critical = Critical::enter_anywhere();
+        let _guard = HookGuard::enter_anywhere();
         if let Some(mut set) = self.0.lock() {
             set.leave_kernel_wait();
         }
@@ -109,7 +109,7 @@ impl<'a> Harvest<'a> {
     #[inline]
     fn run(
         mut self,
-        critical: &Critical,
+        guard: &HookGuard,
         members_go_first: bool,
         timeout: &mut Timeout,
     ) -> Result<usize> {
@@ -119,7 +119,7 @@ impl<'a> Harvest<'a> {
             }
             while !self.ask_kernel()? && !timeout.is_zero() {
                 self.is_spinning = true;
-                wait(critical, &mut self, timeout)?;
+                wait(guard, &mut self, timeout)?;
                 if self.count > 0 {
                     break;
                 }
@@ -131,7 +131,7 @@ impl<'a> Harvest<'a> {
             0 => Err(Errno::INTR),
             count => Ok(count),
         });
-        conclude(critical, outcome)
+        conclude(guard, outcome)
     }
 
     fn sift(&mut self, taken: usize) -> usize {

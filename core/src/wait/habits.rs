@@ -19,7 +19,7 @@ impl Habits {
     #[inline]
     pub fn of_thread() -> &'static Self {
         let variable = sockaccel_habits();
-        // SAFETY: only this thread uses it, inside a critical section, and its cells keep the
+        // SAFETY: only this thread uses it, inside a guard section, and its cells keep the
         // reference here. It is written only before the first reference is made.
         unsafe {
             if !(*variable).0 {

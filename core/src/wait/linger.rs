@@ -11,7 +11,7 @@ use crate::socket::Socket;
 use crate::socket::epoll_set::EpollSet;
 use crate::stats::WaitCounter;
 use crate::sys::clock::Moment;
-use crate::sys::critical::Critical;
+use crate::sys::hook_guard::HookGuard;
 use crate::sys::poll::EpollEvent;
 
 const GLANCES: usize = 96;
@@ -26,11 +26,11 @@ const FRESH_ANSWER: Duration = Duration::from_micros(8);
 
 /// Says whether something has arrived.
 #[inline]
-pub(super) fn until_arrival(critical: &Critical, socket: &mut Socket) -> bool {
+pub(super) fn until_arrival(guard: &HookGuard, socket: &mut Socket) -> bool {
     let is_stream = socket.rhythm.take_receives() >= RECEIVES_OF_A_STREAM;
     let (habits, policy) = (Habits::of_thread(), config::current().receive_spin);
     // Another thread's send would have to wait for the lock.
-    if socket.rhythm.has_other_sender(critical) || !habits.may_linger(policy) {
+    if socket.rhythm.has_other_sender(guard) || !habits.may_linger(policy) {
         return false;
     }
     let Some(channel) = socket.sole_local_channel() else {

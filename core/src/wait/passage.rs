@@ -3,9 +3,9 @@
 use std::ffi::c_int;
 use std::os::fd::RawFd;
 
-use crate::ring::service;
+use crate::service;
 use crate::socket::{Direction, InKernel, table};
-use crate::sys::critical::{Critical, errno, set_errno};
+use crate::sys::hook_guard::{HookGuard, errno, set_errno};
 use crate::sys::{Errno, panic};
 
 /// With these, what the call returns is how far the stream has moved.
@@ -20,8 +20,8 @@ pub fn enter(fd: RawFd, direction: Direction, flags: c_int) -> Option<InKernel> 
     }
     // It has to be dropped if a handler unwinds as the thread leaves, which a result would not be.
     let mut in_kernel = None;
-    if let Some(critical) = &Critical::enter() {
-        service::start_if_wanted(critical);
+    if let Some(guard) = &HookGuard::enter() {
+        service::start_if_wanted(guard, &crate::socket::process::DUTIES);
         panic::contain(|| {
             if let Some(mut socket) = table::socket(fd)
                 && socket.rests_on_kernel()

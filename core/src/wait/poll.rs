@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::waiter::{Awaited, Timeout, conclude, wait};
 use super::watch_list::WatchList;
 use crate::socket::{Direction, InKernel, registration, table};
-use crate::sys::critical::Critical;
+use crate::sys::hook_guard::HookGuard;
 use crate::sys::poll::{self, Events, PollFd, READABLE};
 use crate::sys::{Errno, Result};
 
@@ -56,7 +56,7 @@ struct Delegation(Readers);
 
 impl Drop for Delegation {
     fn drop(&mut self) {
-        let _critical = Critical::enter_anywhere();
+        let _guard = HookGuard::enter_anywhere();
         self.0 = Readers::new();
     }
 }
@@ -68,9 +68,9 @@ pub fn run<Q: Question>(
     timeout: &mut Timeout,
     call: impl FnOnce() -> Result<usize>,
 ) -> Result<usize> {
-    let Some(critical) = question
+    let Some(guard) = question
         .names_known_descriptor()
-        .then(Critical::enter)
+        .then(HookGuard::enter)
         .flatten()
     else {
         return call();
@@ -80,17 +80,17 @@ pub fn run<Q: Question>(
     if !list.is_worth_spinning() {
         let _delegation = Delegation(readers);
         drop(list);
-        drop(critical);
+        drop(guard);
         return call();
     }
-    let outcome = wait_for_answer(&critical, question, (list, readers), timeout);
+    let outcome = wait_for_answer(&guard, question, (list, readers), timeout);
     question.finish(outcome == Err(Errno::TIMEDOUT));
-    conclude(&critical, outcome)
+    conclude(&guard, outcome)
 }
 
 #[inline]
 fn wait_for_answer<Q: Question>(
-    critical: &Critical,
+    guard: &HookGuard,
     question: &mut Q,
     mut surveyed: (WatchList, Readers),
     timeout: &mut Timeout,
@@ -106,7 +106,7 @@ fn wait_for_answer<Q: Question>(
         let mut count = answer(list)?;
         if count == Some(0) {
             list.is_poll = true;
-            wait(critical, list, timeout)?;
+            wait(guard, list, timeout)?;
             count = answer(list)?;
         }
         if let Some(count @ 1..) = count {

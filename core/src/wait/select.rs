@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use super::poll::Question;
 use crate::socket::table;
-use crate::sys::critical::Critical;
+use crate::sys::hook_guard::HookGuard;
 use crate::sys::poll::{self, Events, PollFd};
 use crate::sys::{Errno, Result, private_fd};
 
@@ -31,7 +31,7 @@ const MEANINGS: [(i16, i16); 3] = [
 pub fn overstates(count: RawFd) -> bool {
     const ORDINARY: RawFd = libc::FD_SETSIZE as RawFd;
     let is_beyond = count > ORDINARY && table::highest_known() < ORDINARY && private_fd::any_ever();
-    let Some(_critical) = is_beyond.then(Critical::enter).flatten() else {
+    let Some(_guard) = is_beyond.then(HookGuard::enter).flatten() else {
         return false;
     };
     // Numbers are given out from the bottom, and a true count is one past an open descriptor.

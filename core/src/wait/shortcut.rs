@@ -8,10 +8,10 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
 use super::linger;
-use crate::ring::capture;
+use crate::capture;
 use crate::socket::{Direction, Shortcut, Socket, table};
 use crate::sys::buffers::Buffers;
-use crate::sys::critical::Critical;
+use crate::sys::hook_guard::HookGuard;
 use crate::sys::{Errno, Result, panic, poll};
 
 const SERVED_FLAGS: c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_WAITALL;
@@ -21,18 +21,18 @@ const SERVED_FLAGS: c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_
 fn with_socket(
     fd: RawFd,
     flags: c_int,
-    work: impl FnOnce(&Critical, &mut Socket) -> Shortcut,
+    work: impl FnOnce(&HookGuard, &mut Socket) -> Shortcut,
 ) -> Option<Shortcut> {
     let is_served = flags & !SERVED_FLAGS == 0 && !capture::is_capturing();
     if !is_served {
         return Some(Shortcut::Closed);
     }
-    let Some(critical) = &Critical::enter() else {
+    let Some(guard) = &HookGuard::enter() else {
         return Some(Shortcut::Closed);
     };
     poll::pthread_testcancel();
     panic::contain(move || {
-        table::socket(fd).map_or(Shortcut::Closed, |mut socket| work(critical, &mut socket))
+        table::socket(fd).map_or(Shortcut::Closed, |mut socket| work(guard, &mut socket))
     })
 }
 
@@ -42,8 +42,8 @@ fn with_socket(
 pub unsafe fn send_stream(fd: RawFd, payload: *const [u8], flags: c_int) -> Option<Result<usize>> {
     // Bytes that have moved must not move again after a panic.
     let outcome = &Cell::new(Shortcut::Closed);
-    with_socket(fd, flags, move |critical, socket| {
-        socket.rhythm.note_call(critical, Direction::Send);
+    with_socket(fd, flags, move |guard, socket| {
+        socket.rhythm.note_call(guard, Direction::Send);
         // SAFETY: the caller vouches for it.
         outcome.set(unsafe { socket.send_stream_at_once(payload) });
         if let Shortcut::Moved(len) = outcome.get() {
@@ -61,8 +61,8 @@ pub fn send_datagram(
     flags: c_int,
     address: Option<SocketAddr>,
 ) -> Option<Result<usize>> {
-    let outcome = with_socket(fd, flags, move |critical, socket| {
-        socket.rhythm.note_call(critical, Direction::Send);
+    let outcome = with_socket(fd, flags, move |guard, socket| {
+        socket.rhythm.note_call(guard, Direction::Send);
         (socket.send_datagram_at_once(payload, address)).map_or(Shortcut::Closed, Shortcut::Moved)
     });
     // The datagram may have left before the panic, and must not arrive twice.
@@ -110,16 +110,16 @@ fn receive(
     flags: c_int,
     attempt: impl Fn(&mut Socket) -> Shortcut,
 ) -> Option<Result<usize>> {
-    conclude(with_socket(fd, flags, move |critical, socket| {
-        socket.rhythm.note_call(critical, Direction::Receive);
+    conclude(with_socket(fd, flags, move |guard, socket| {
+        socket.rhythm.note_call(guard, Direction::Receive);
         let mut has_lingered = false;
         loop {
             match attempt(socket) {
                 Shortcut::Empty if socket.patience(Direction::Receive, flags).is_none() => {
                     return give_up(socket);
                 }
-                Shortcut::Empty if !has_lingered && linger::until_arrival(critical, socket) => {}
-                Shortcut::Empty => return leave_to_wait(critical, socket, flags),
+                Shortcut::Empty if !has_lingered && linger::until_arrival(guard, socket) => {}
+                Shortcut::Empty => return leave_to_wait(guard, socket, flags),
                 outcome => return outcome,
             }
             has_lingered = true;
@@ -129,9 +129,9 @@ fn receive(
 
 /// A signal's handler runs before the transfer begins, which would then wait as if none had come.
 #[inline]
-fn leave_to_wait(critical: &Critical, socket: &mut Socket, flags: c_int) -> Shortcut {
+fn leave_to_wait(guard: &HookGuard, socket: &mut Socket, flags: c_int) -> Shortcut {
     let has_limit = || socket.patience(Direction::Receive, flags) != Some(None);
-    if critical.is_interrupted() && (!critical.may_restart() || has_limit()) {
+    if guard.is_interrupted() && (!guard.may_restart() || has_limit()) {
         return Shortcut::Interrupted;
     }
     socket.rhythm.has_lingered = true;

@@ -7,9 +7,9 @@ use super::habits::Habits;
 use super::linger;
 use super::waiter::{LONGEST_NAP, Timeout, wait};
 use super::watch_list::WatchList;
-use crate::ring::service;
+use crate::service;
 use crate::socket::{Attempt, Blocked, Direction, InKernel, Locked, Socket, Transfer, table};
-use crate::sys::critical::Critical;
+use crate::sys::hook_guard::HookGuard;
 use crate::sys::{Errno, Result, panic, poll};
 
 /// These calls move no bytes of the stream.
@@ -40,12 +40,12 @@ pub fn run<T: Transfer>(
 ) -> Result<usize> {
     let (mut has_panicked, mut in_kernel) = (false, None);
     loop {
-        let outcome = match &Critical::enter() {
-            Some(critical) => {
+        let outcome = match &HookGuard::enter() {
+            Some(guard) => {
                 poll::pthread_testcancel();
-                let outcome = panic::contain(|| drive(critical, fd, &mut transfer, &mut in_kernel))
+                let outcome = panic::contain(|| drive(guard, fd, &mut transfer, &mut in_kernel))
                     .unwrap_or_else(|| after_panic(fd, &transfer, &mut has_panicked));
-                service::start_if_wanted(critical);
+                service::start_if_wanted(guard, &crate::socket::process::DUTIES);
                 outcome
             }
             None => Outcome::Delegated,
@@ -80,7 +80,7 @@ pub fn run_on_kernel(
     call: impl FnOnce() -> Result<usize>,
 ) -> Result<usize> {
     let mut in_kernel = None;
-    if let Some(_critical) = Critical::enter() {
+    if let Some(_guard) = HookGuard::enter() {
         in_kernel = table::socket(fd).and_then(|socket| make_way(socket, direction, flags));
     }
     delegate(in_kernel, flags, call)
@@ -88,8 +88,8 @@ pub fn run_on_kernel(
 
 /// Keeps for the next receive an error that a batch cannot return, as Linux does.
 pub fn keep_error(fd: RawFd, error: Errno) {
-    if let Some(_critical) =
-        Critical::enter().filter(|_| error != Errno::AGAIN && error != Errno::INTR)
+    if let Some(_guard) =
+        HookGuard::enter().filter(|_| error != Errno::AGAIN && error != Errno::INTR)
         && let Some(mut socket) = table::socket(fd)
     {
         socket.kept_error = Some(error);
@@ -117,7 +117,7 @@ fn delegate(
 /// A call that is delegated may leave `in_kernel`, to be finished afterwards.
 #[inline]
 fn drive<T: Transfer>(
-    critical: &Critical,
+    guard: &HookGuard,
     fd: RawFd,
     transfer: &mut T,
     in_kernel: &mut Option<InKernel>,
@@ -125,7 +125,7 @@ fn drive<T: Transfer>(
     let Some(mut socket) = table::socket(fd) else {
         return Outcome::Delegated;
     };
-    socket.rhythm.note_call(critical, T::DIRECTION);
+    socket.rhythm.note_call(guard, T::DIRECTION);
     let has_lingered = std::mem::take(&mut socket.rhythm.has_lingered);
     let mut timeout: Option<Timeout> = None;
     let outcome = loop {
@@ -139,8 +139,8 @@ fn drive<T: Transfer>(
         let peeked = match transfer.attempt(&mut socket, may_delegate) {
             Attempt::Finished(result) => break Outcome::from(result),
             Attempt::Unready(peeked) => peeked,
-            _ if timeout.is_some() && critical.is_interrupted() => {
-                break interrupt(critical, transfer, timeout);
+            _ if timeout.is_some() && guard.is_interrupted() => {
+                break interrupt(guard, transfer, timeout);
             }
             Attempt::Delegate => {
                 *in_kernel = Some(InKernel::new(&mut socket, T::DIRECTION));
@@ -159,7 +159,7 @@ fn drive<T: Transfer>(
                 None => break Outcome::from(transfer.give_up(Errno::AGAIN)),
             },
         };
-        if may_linger && !has_lingered && linger::until_arrival(critical, &mut socket) {
+        if may_linger && !has_lingered && linger::until_arrival(guard, &mut socket) {
             continue;
         }
         let mut list = WatchList::default();
@@ -173,7 +173,7 @@ fn drive<T: Transfer>(
         }
         let (blocked, unlocked) = (Blocked::new(&mut socket, T::DIRECTION), socket);
         drop(unlocked);
-        let woken = wait(critical, &mut list, timeout);
+        let woken = wait(guard, &mut list, timeout);
         let Some(resumed) = blocked.resume() else {
             return Outcome::from(transfer.give_up(Errno::BADF));
         };
@@ -181,8 +181,8 @@ fn drive<T: Transfer>(
         match woken {
             Ok(()) => {}
             // libc's own signals end a sleep too, and they restart calls.
-            Err(Errno::INTR) if !critical.is_interrupted() && !timeout.is_finite() => {}
-            Err(Errno::INTR) => break interrupt(critical, transfer, Some(*timeout)),
+            Err(Errno::INTR) if !guard.is_interrupted() && !timeout.is_finite() => {}
+            Err(Errno::INTR) => break interrupt(guard, transfer, Some(*timeout)),
             Err(Errno::TIMEDOUT) => break Outcome::from(transfer.give_up(Errno::AGAIN)),
             Err(error) => break Outcome::from(transfer.give_up(error)),
         }
@@ -196,9 +196,9 @@ fn drive<T: Transfer>(
 
 /// As on Linux, a call with a time limit is never restarted.
 #[cold]
-fn interrupt(critical: &Critical, transfer: &impl Transfer, timeout: Option<Timeout>) -> Outcome {
+fn interrupt(guard: &HookGuard, transfer: &impl Transfer, timeout: Option<Timeout>) -> Outcome {
     match transfer.give_up(Errno::INTR) {
-        Err(_) if critical.may_restart() && timeout.is_none_or(|timeout| !timeout.is_finite()) => {
+        Err(_) if guard.may_restart() && timeout.is_none_or(|timeout| !timeout.is_finite()) => {
             Outcome::Restart
         }
         result => Outcome::from(result),

@@ -6,11 +6,11 @@ use smallvec::SmallVec;
 
 use super::habits::Habits;
 use crate::config::{self, Spin};
-use crate::ring::{Doorbell, Lane};
+use crate::shm::{Doorbell, WaiterSlot};
 use crate::socket::Rings;
 use crate::stats::{self, ProcessCounter};
 use crate::sys::clock::Moment;
-use crate::sys::critical::Critical;
+use crate::sys::hook_guard::HookGuard;
 use crate::sys::poll::{self, PollFd};
 use crate::sys::signal::SignalSet;
 use crate::sys::{Errno, Result};
@@ -101,7 +101,7 @@ pub(super) trait Awaited {
     fn sleep(&mut self, sleeper: &Sleeper<'_>) -> Result<()>;
 
     /// Sleeps on the ring alone, if it can, and says whether something has ended that.
-    fn nap(&mut self, _: &Critical, _limit: Duration) -> Result<bool> {
+    fn nap(&mut self, _: &HookGuard, _limit: Duration) -> Result<bool> {
         Ok(false)
     }
 
@@ -112,15 +112,17 @@ pub(super) trait Awaited {
 }
 
 pub(super) struct Sleeper<'a> {
-    critical: &'a Critical,
+    guard: &'a HookGuard,
     pub doorbell: Option<Doorbell>,
     limit: Duration,
 }
 
 impl Sleeper<'_> {
     /// Enters the thread as a sleeper on `rings`, until the result is dropped.
-    pub fn enrol(&self, rings: Rings, lane: Option<Lane>) -> Enrolment<'_> {
-        let lane = lane.unwrap_or(Lane::of(self.doorbell.as_ref().map_or(0, Doorbell::number)));
+    pub fn enrol(&self, rings: Rings, lane: Option<WaiterSlot>) -> Enrolment<'_> {
+        let lane = lane.unwrap_or(WaiterSlot::of(
+            self.doorbell.as_ref().map_or(0, Doorbell::number),
+        ));
         let mut descriptors = SmallVec::new();
         if let Some(doorbell) = &self.doorbell {
             descriptors.push(doorbell.poll_entry());
@@ -141,7 +143,7 @@ impl Sleeper<'_> {
 pub(super) struct Enrolment<'a> {
     sleeper: &'a Sleeper<'a>,
     pub rings: Rings,
-    pub lane: Lane,
+    pub lane: WaiterSlot,
     /// The doorbell's first.
     descriptors: SmallVec<[PollFd; 4]>,
 }
@@ -155,7 +157,7 @@ impl Enrolment<'_> {
         let mut all: SmallVec<[PollFd; 16]> =
             self.descriptors.iter().copied().chain(used).collect();
         stats::count(ProcessCounter::Sleeps, 1);
-        poll::sleep(self.sleeper.critical, &mut all, self.sleeper.limit)?;
+        poll::sleep(self.sleeper.guard, &mut all, self.sleeper.limit)?;
         if let Some(doorbell) = self
             .sleeper
             .doorbell
@@ -189,14 +191,14 @@ impl Drop for Enrolment<'_> {
 /// EINTR for a signal.
 #[inline]
 pub(super) fn wait(
-    critical: &Critical,
+    guard: &HookGuard,
     awaited: &mut impl Awaited,
     timeout: &mut Timeout,
 ) -> Result<()> {
     if let Some(mask) = timeout.mask {
-        critical.wait_under(mask);
+        guard.wait_under(mask);
     }
-    if critical.is_interrupted() {
+    if guard.is_interrupted() {
         return Err(Errno::INTR);
     }
     let started = Moment::now();
@@ -207,23 +209,23 @@ pub(super) fn wait(
     let pace = &Habits::of_thread().pace;
     if !awaited.is_worth_spinning() {
         pace.end_run_of_hits();
-        return sleep(critical, awaited, remaining);
+        return sleep(guard, awaited, remaining);
     }
     let policy = match timeout.is_of_transfer {
         true => config::current().receive_spin,
         false => config::current().spin,
     };
-    if let Some(spun) = spin(critical, awaited, policy, started, remaining)? {
+    if let Some(spun) = spin(guard, awaited, policy, started, remaining)? {
         pace.record_hit(policy, spun, awaited.is_poll());
         return Ok(());
     }
     pace.end_run_of_hits();
     let napped = match timeout.remaining_at(Moment::now()) > LONGEST_NAP {
-        true => awaited.nap(critical, LONGEST_NAP),
+        true => awaited.nap(guard, LONGEST_NAP),
         false => Ok(false),
     };
     let slept = match napped {
-        Ok(false) => sleep(critical, awaited, timeout.remaining_at(Moment::now())),
+        Ok(false) => sleep(guard, awaited, timeout.remaining_at(Moment::now())),
         _ => napped.map(drop),
     };
     pace.record_sleep(policy, started.elapsed());
@@ -233,7 +235,7 @@ pub(super) fn wait(
 /// Gives roughly how long it has spun, if something happened.
 #[inline]
 fn spin(
-    critical: &Critical,
+    guard: &HookGuard,
     awaited: &mut impl Awaited,
     policy: Spin,
     started: Moment,
@@ -259,7 +261,7 @@ fn spin(
         if has_any {
             return Ok(spun);
         }
-        if critical.is_interrupted() {
+        if guard.is_interrupted() {
             return Err(Errno::INTR);
         }
         if waited >= kernel_due {
@@ -291,7 +293,7 @@ fn glance_awhile(awaited: &mut impl Awaited) -> bool {
 }
 
 #[inline(never)]
-fn sleep(critical: &Critical, awaited: &mut impl Awaited, limit: Duration) -> Result<()> {
+fn sleep(guard: &HookGuard, awaited: &mut impl Awaited, limit: Duration) -> Result<()> {
     let doorbell = Doorbell::take().ok();
     let longest = if doorbell.is_some() {
         LONGEST_SLEEP
@@ -299,7 +301,7 @@ fn sleep(critical: &Critical, awaited: &mut impl Awaited, limit: Duration) -> Re
         SLEEP_WITHOUT_DOORBELL
     };
     awaited.sleep(&Sleeper {
-        critical,
+        guard,
         doorbell,
         limit: limit.min(longest),
     })
@@ -307,9 +309,9 @@ fn sleep(critical: &Critical, awaited: &mut impl Awaited, limit: Duration) -> Re
 
 /// Ends a call of the poll family, to which a timeout is no error.
 #[inline]
-pub(super) fn conclude(critical: &Critical, outcome: Result<usize>) -> Result<usize> {
+pub(super) fn conclude(guard: &HookGuard, outcome: Result<usize>) -> Result<usize> {
     if outcome != Err(Errno::INTR) {
-        critical.restore_mask();
+        guard.restore_mask();
     }
     if outcome == Err(Errno::TIMEDOUT) {
         Ok(0)

@@ -10,7 +10,7 @@ use crate::ring::Channel;
 use crate::socket::{AnyLink, Link, Rings};
 use crate::stats::{self, ProcessCounter};
 use crate::sys::Result;
-use crate::sys::critical::Critical;
+use crate::sys::hook_guard::HookGuard;
 use crate::sys::poll::{self, Events, PollFd};
 
 struct Borrowed {
@@ -119,16 +119,16 @@ impl Awaited for WatchList {
     }
 
     #[inline]
-    fn nap(&mut self, critical: &Critical, limit: Duration) -> Result<bool> {
+    fn nap(&mut self, guard: &HookGuard, limit: Duration) -> Result<bool> {
         let Some(link) = self.napping_link.take() else {
             return Ok(false);
         };
-        match link.channel.prepare_nap() {
+        match link.channel.prepare_futex_wait() {
             None => Ok(false),
             Some(_) if self.glance() => Ok(true),
             Some(nap) => {
                 stats::count(ProcessCounter::Sleeps, 1);
-                nap.take(critical, limit)
+                nap.take(guard, limit)
             }
         }
     }
@@ -144,7 +144,7 @@ impl Awaited for WatchList {
                 rings.push(ring);
             }
         }
-        // Whoever wakes us takes the lane first, so the sleeper has to be there by then.
+        // Whoever wakes us takes the waiter slot first, so the sleeper has to be there by then.
         let enrolment = sleeper.enrol(rings, None);
         for Borrowed { link, wanted, .. } in &self.borrowed {
             link.arm(*wanted, enrolment.lane);

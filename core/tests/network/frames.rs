@@ -9,7 +9,7 @@ use sockaccel_core::proto::FrameError::{Checksum, Foreign, Malformed};
 use sockaccel_core::proto::{FrameError, Framing, group_mac, parse_frame};
 
 use crate::frame_cases::{Draft, NEAR, PAYLOAD, PORT, cases, v4, v6};
-use crate::namespace::{PATIENCE, isolated, named};
+use crate::namespace::{TEST_TIMEOUT, isolated, named};
 
 fn verdict(draft: &Draft, framing: &Framing, is_verified: bool) -> Result<(), FrameError> {
     let frame = draft.frame();
@@ -54,7 +54,7 @@ fn linux_delivers_the_same_cases() {
         sched_setaffinity(None, &cpu).unwrap();
         let wire = packet_socket(named("far").index);
         let receiver = UdpSocket::bind(("::", PORT)).unwrap();
-        receiver.set_read_timeout(Some(PATIENCE)).unwrap();
+        receiver.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
         let (group, near) = ([224, 0, 0, 1].into(), [10, 0, 0, 1].into());
         receiver.join_multicast_v4(&group, &near).unwrap();
         let marker = v6().with(|draft| draft.source = "fd00::99".parse().unwrap());

@@ -14,11 +14,13 @@ use rustix::net::{
     SocketFlags, SocketType,
 };
 use sockaccel_core::proto::{FlowKey, Protocol};
+use sockaccel_core::ring::FlowOwner;
 use sockaccel_core::ring::local::{Pairing, Progress};
-use sockaccel_core::ring::{FlowOwner, datagram, service};
+use sockaccel_core::service;
+use sockaccel_core::shm::datagram;
 use sockaccel_core::stats::Reason;
 use sockaccel_core::sys::await_condition;
-use sockaccel_core::sys::critical::Critical;
+use sockaccel_core::sys::hook_guard::HookGuard;
 use sockaccel_core::sys::kernel_socket::KernelSocket;
 
 const PAGE: u64 = 4096;
@@ -30,7 +32,7 @@ struct Nobody;
 
 impl FlowOwner for Nobody {
     fn on_activity(&self) {}
-    fn on_attention(&self) {}
+    fn on_event(&self) {}
 }
 
 /// The victim's end comes first.
@@ -63,9 +65,9 @@ fn socket_end(kind: SocketType) -> OwnedFd {
 }
 
 fn await_service() {
-    let critical = Critical::enter().unwrap();
+    let guard = HookGuard::enter().unwrap();
     assert!(await_condition(Duration::from_secs(20), || {
-        service::start_if_wanted(&critical);
+        service::start_if_wanted(&guard, &sockaccel_core::socket::process::DUTIES);
         service::is_running() == Ok(true)
     }));
 }
@@ -184,7 +186,7 @@ impl Flows {
             Ok(Progress::Paired(_)) => !is_hello,
             Ok(Progress::Underway) => is_hello,
             // Rings that nobody joined last for a second, and a fuzzer can make thousands.
-            Err(Reason::OutOfResources) => return false,
+            Err(refusal) if refusal.reason == Reason::OutOfResources => return false,
             Ok(Progress::Unanswered) | Err(_) => false,
         };
         assert_eq!(is_accepted, is_right, "{fields:?} with {are_right:?}");

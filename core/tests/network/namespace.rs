@@ -9,7 +9,7 @@ use sockaccel_core::sys::network::{Interface, interfaces};
 
 const INSIDE: &str = "SOCKACCEL_TEST_NAMESPACE";
 const SYSTEM_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// With no link-local addresses the links stay silent.
 const SET_UP: &str = "link set lo up
@@ -70,5 +70,5 @@ pub fn named(name: &str) -> Interface {
 
 #[track_caller]
 pub fn eventually(condition: impl FnMut() -> bool) {
-    assert!(await_condition(PATIENCE, condition));
+    assert!(await_condition(TEST_TIMEOUT, condition));
 }

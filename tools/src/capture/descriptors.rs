@@ -6,8 +6,8 @@ use std::fs::File;
 use std::net::{IpAddr, SocketAddr};
 
 use etherparse::{LaxNetSlice, LaxSlicedPacket, TransportSlice};
-use sockaccel_core::ring::capture::format::{Record, Request, kind};
-use sockaccel_core::stats::Protocol;
+use sockaccel_core::capture::format::{Record, Request, kind};
+use sockaccel_core::proto::Protocol;
 
 use crate::reading::decode::{self, Since};
 

@@ -6,7 +6,7 @@ use etherparse::{
     IpHeaders, NetHeaders, PacketBuilder, PacketBuilderStep, PacketHeaders, TcpHeader,
     TransportHeader,
 };
-use sockaccel_core::ring::capture::format::{Record, kind};
+use sockaccel_core::capture::format::{Record, kind};
 use sockaccel_core::stats::format::decode_address;
 
 use super::streams::{Segment, Streams};

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 
-use sockaccel_core::ring::capture::format::Record;
+use sockaccel_core::capture::format::Record;
 
 /// The table starts afresh at this size.
 const MOST_CONNECTIONS: usize = 1 << 17;

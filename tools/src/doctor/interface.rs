@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use rustix::thread::CapabilitySet;
 use sockaccel_core::config::Settings;
+use sockaccel_core::probe::{self, XdpRing};
 use sockaccel_core::ring::nic::{choose_path, has_verbs_devices};
-use sockaccel_core::ring::trial::{self, XdpRing};
 use sockaccel_core::stats::{Path, Reason};
 use sockaccel_core::sys::network::{Interface, InterfaceKind};
 
@@ -50,7 +50,7 @@ fn title(interface: &Interface) -> String {
 fn xdp(interface: &Interface) -> Vec<Check> {
     let name = quoted(&interface.name);
     // Asked first, since a trial would compete for locked memory with that program's ring.
-    if let Some(id) = trial::xdp_program_on(interface) {
+    if let Some(id) = probe::xdp_program_on(interface) {
         let finding =
             format!("the XDP program with id {id} is attached, and there can be only one");
         let fix = format!(
@@ -60,7 +60,7 @@ fn xdp(interface: &Interface) -> Vec<Check> {
         let check = XDP.is(No, finding).because(Reason::ForeignXdpProgram);
         return vec![check.fix(fix)];
     }
-    let ring = match trial::xdp(interface) {
+    let ring = match probe::xdp(interface) {
         Ok(ring) => ring,
         Err(reason) => return vec![xdp_refused(interface, reason)],
     };
@@ -135,7 +135,7 @@ fn mtu(interface: &Interface, ring: &XdpRing) -> Option<Check> {
 fn verbs(interface: &Interface) -> Check {
     const FINDING: &str = "its device made a queue pair";
     let name = quoted(&interface.name);
-    match (trial::verbs(interface), choose_path(interface)) {
+    match (probe::verbs(interface), choose_path(interface)) {
         (Ok(()), Ok(Path::Verbs)) => VERBS.is(Yes, FINDING),
         (Ok(()), Ok(_)) => (VERBS.is(Off, format!("{FINDING}, but AF_XDP was asked for")))
             .fix(format!("Take {name} out of `ACCEL_XDP`.")),
@@ -164,7 +164,7 @@ fn rdma(interface: &Interface, settings: &Settings) -> Check {
         return (RDMA.is(No, "a device is found by its address, and there is none")).fix(fix);
     };
     let finding = format!("the device of {address} made a queue pair");
-    match trial::rdma(SocketAddr::new(address, 0)) {
+    match probe::rdma(SocketAddr::new(address, 0)) {
         Ok(()) if settings.rdma_key.is_some() => RDMA.is(Yes, finding),
         Ok(()) => RDMA.is(Off, finding).fix(
             "Make a key with `(umask 077; head -c 32 /dev/urandom | base64 >KEY)`, and name it in \

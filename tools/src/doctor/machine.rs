@@ -6,8 +6,9 @@ use rustix::fs::Access;
 use rustix::process::geteuid;
 use rustix::thread::CapabilitySet;
 use sockaccel_core::config::Settings;
-use sockaccel_core::ring::trial;
-use sockaccel_core::stats::{Protocol, Reason, directory};
+use sockaccel_core::probe;
+use sockaccel_core::proto::Protocol;
+use sockaccel_core::stats::{Reason, directory};
 use sockaccel_core::sys::{conntrack, proc};
 
 use super::check::Verdict::{No, Off, Partly, Yes};
@@ -68,7 +69,7 @@ fn stats(settings: &Settings) -> Check {
 fn local(settings: &Settings) -> Check {
     const REACH: &str = "between accelerated programs in this network namespace";
     let topic = Topic("local", Role::Ring);
-    match trial::local(Protocol::Tcp).map(|()| trial::local(Protocol::Udp)) {
+    match probe::local(Protocol::Tcp).map(|()| probe::local(Protocol::Udp)) {
         Err(reason @ Reason::PartnerRefused) => topic
             .is(
                 No,
@@ -87,7 +88,7 @@ fn local(settings: &Settings) -> Check {
 
 fn repair() -> Check {
     let topic = Topic("repair", Role::Detail);
-    match trial::repair() {
+    match probe::repair() {
         Ok(()) => topic.is(Yes, "connections can be taken from the kernel"),
         Err(Reason::NoPrivilege) => privileges::refused(
             topic,

@@ -5,8 +5,9 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::slice::ChunksExact;
 
+use sockaccel_core::proto::Protocol;
 use sockaccel_core::stats::format::{self, header, kind, record};
-use sockaccel_core::stats::{Path, Protocol, Reason};
+use sockaccel_core::stats::{Path, Reason};
 use zerocopy::IntoBytes;
 
 use super::snapshot::{

@@ -9,8 +9,8 @@ use anyhow::Context;
 use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use sockaccel_core::config::Settings;
-use sockaccel_core::ring::guardian::door::{self, Door};
-use sockaccel_core::ring::{guardian_server, nic};
+use sockaccel_core::guardian::door::{self, Door};
+use sockaccel_core::ring::nic;
 
 use crate::detached;
 
@@ -45,7 +45,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     // It can make do with the limit that it has.
     let _ = process::setrlimit(Resource::Nofile, Rlimit { current, maximum });
     shed_privileges()?;
-    guardian_server::serve(io::stdin().as_fd(), &args.interfaces)?;
+    crate::guardian::serve(io::stdin().as_fd(), &args.interfaces)?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -5,7 +5,8 @@ use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit, setrlimit, umask};
-use sockaccel_core::stats::{self, Protocol, Reason, SocketCounter, SocketStats};
+use sockaccel_core::proto::Protocol;
+use sockaccel_core::stats::{self, Reason, SocketCounter, SocketStats};
 
 use crate::fixture::{Script, StatsDir};
 

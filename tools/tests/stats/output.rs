@@ -4,9 +4,9 @@ use std::os::unix::fs::symlink;
 use std::{env, fs, io};
 
 use serde_json::json;
+use sockaccel_core::proto::Protocol;
 use sockaccel_core::stats::{
-    self, Counter, Path, ProcessCounter, Protocol, Reason, RingCounter, RingStats, SocketCounter,
-    SocketStats,
+    self, Counter, Path, ProcessCounter, Reason, RingCounter, RingStats, SocketCounter, SocketStats,
 };
 
 use crate::fixture::{Script, StatsDir, sound_file};

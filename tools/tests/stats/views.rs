@@ -5,9 +5,10 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use serde_json::json;
+use sockaccel_core::proto::Protocol;
 use sockaccel_core::stats::{
-    Counter, Listing, Matched, Path, Protocol, Reason, RingCounter, RingStats, SocketCounter,
-    SocketStats, WaitCounter, WaitSetStats,
+    Counter, Listing, Matched, Path, Reason, RingCounter, RingStats, SocketCounter, SocketStats,
+    WaitCounter, WaitSetStats,
 };
 
 use crate::fixture::{Script, StatsDir};

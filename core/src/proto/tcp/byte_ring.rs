@@ -1,8 +1,9 @@
 //! A queue of bytes that grows on demand, and that can be written beyond its end.
 
-use crate::sys::allocator;
-
 const SMALLEST_CAPACITY: usize = 256;
+
+/// Makes room for this many more bytes, and says whether there was memory for them.
+pub type Grow = fn(&mut Vec<u8>, usize) -> bool;
 
 #[derive(Debug)]
 pub(super) struct ByteRing {
@@ -11,6 +12,7 @@ pub(super) struct ByteRing {
     len: usize,
     /// It never rounds its capacity up beyond this.
     ceiling: usize,
+    pub grow_with: Grow,
 }
 
 impl ByteRing {
@@ -21,6 +23,7 @@ impl ByteRing {
             head: 0,
             len,
             ceiling,
+            grow_with: |bytes, additional| bytes.try_reserve_exact(additional).is_ok(),
         }
     }
 
@@ -45,7 +48,7 @@ impl ByteRing {
         let ample = needed.next_power_of_two().max(SMALLEST_CAPACITY);
         let capacity = ample.min(self.ceiling).max(needed);
         let additional = capacity - self.bytes.len();
-        if !allocator::try_reserve(&mut self.bytes, additional) {
+        if !(self.grow_with)(&mut self.bytes, additional) {
             return false;
         }
         self.bytes.rotate_left(self.head);

@@ -1,5 +1,6 @@
 //! One established connection: joins the two sides, and decides when the kernel should take over.
 
+use super::byte_ring::Grow;
 use super::receiver::Receiver;
 use super::screening::{Arrival, Finding};
 use super::sender::Sender;
@@ -49,6 +50,12 @@ impl Engine {
             segments_sent: 0,
             segments_received: 0,
         }
+    }
+
+    /// Has the byte buffers grow by another way than the global allocator's own.
+    pub fn grow_with(&mut self, grow: Grow) {
+        self.sender.buffer.ring.grow_with = grow;
+        self.receiver.stream.ring.grow_with = grow;
     }
 
     pub fn snapshot(&self, now: Micros) -> Snapshot {

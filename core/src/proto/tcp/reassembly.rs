@@ -9,7 +9,7 @@ use super::sequence::{Position, Span, distance};
 /// Bytes that come early go straight to their place in the ring.
 #[derive(Debug)]
 pub(super) struct Reassembly {
-    ring: ByteRing,
+    pub ring: ByteRing,
     next: Position,
     islands: Ranges,
     /// A position in each of the islands that grew last, the latest first.

@@ -6,7 +6,7 @@ use super::sequence::{Position, Span, distance};
 
 #[derive(Debug)]
 pub(super) struct SendBuffer {
-    ring: ByteRing,
+    pub ring: ByteRing,
     start: Position,
     limit: usize,
 }

@@ -105,7 +105,7 @@ impl Sender {
     pub fn commit(&mut self, len: usize, more: bool) {
         self.buffer.commit(len);
         self.expects_more = more;
-        self.stir();
+        self.mark_ready();
     }
 
     pub fn set_options(&mut self, options: Options) {
@@ -113,11 +113,11 @@ impl Sender {
             self.pushed_until = self.buffer.end();
         }
         self.options = options;
-        self.stir();
+        self.mark_ready();
     }
 
     #[inline(always)]
-    fn stir(&mut self) {
+    fn mark_ready(&mut self) {
         self.may_send = self.unsent_len() > 0 || self.recovery.has_repairs();
     }
 
@@ -153,7 +153,7 @@ impl Sender {
         let echoed_rtt = || clock.round_trip(header, now);
         self.recovery
             .on_feedback(&feedback, echoed_rtt, timers, now);
-        self.stir();
+        self.mark_ready();
     }
 
     /// What to send next, which then counts as sent. An empty span is a probe of a closed window.
@@ -167,7 +167,7 @@ impl Sender {
             false => self.poll_new_data(timers, now),
         };
         match span {
-            Some(_) => self.stir(),
+            Some(_) => self.mark_ready(),
             None => self.may_send = false,
         }
         span
@@ -261,6 +261,6 @@ impl Sender {
             self.window_probes = self.window_probes.saturating_add(1);
             self.is_window_probe_due = true;
         }
-        self.stir();
+        self.mark_ready();
     }
 }

@@ -9,7 +9,7 @@ use rustix::net::{
 };
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::ring::foreign::Foreign;
+use crate::ring::local::foreign::Foreign;
 use crate::sys::private_fd::{PrivateFd, Registry};
 use crate::sys::{Errno, Result};
 

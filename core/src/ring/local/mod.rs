@@ -1,10 +1,12 @@
 //! The local ring: flows between two accelerated processes in one network namespace, through shared
 //! memory. Whatever the partner can write is checked before it is used.
 
+mod foreign;
 mod identity;
 mod message;
 mod pairing;
 mod partner;
+mod registry;
 
 pub use identity::peer_owner;
 pub use pairing::{Pairing, Progress};

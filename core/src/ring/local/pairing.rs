@@ -11,16 +11,18 @@ use std::time::{Duration, Instant};
 
 use rustix::net::{SocketAddrUnix, SocketFlags, SocketType};
 
-use super::identity;
 use super::message::Message;
 use super::partner::{LocalRing, Partner};
+use super::{identity, registry};
+use crate::handover::{Refusal, Retry};
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::FlowOwner;
 use crate::ring::channel::{Channel, MIN_CAPACITY, fitting_capacity, largest_capacity};
-use crate::ring::doorbell::{ProcessToken, unix_socket};
-use crate::ring::foreign::{Foreign, allow_descriptors};
-use crate::ring::queues::Queues;
-use crate::ring::{PROTOCOL_VERSION, service};
+use crate::ring::local::foreign::Foreign;
+use crate::service;
+use crate::shm::PROTOCOL_VERSION;
+use crate::shm::doorbell::{ProcessToken, allow_descriptors, unix_socket};
+use crate::shm::queues::Queues;
 use crate::stats::Reason;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::mapping::create_sealed;
@@ -76,18 +78,23 @@ struct Flow {
     owner: Arc<dyn FlowOwner>,
 }
 
-fn reason(error: Errno) -> Reason {
-    match error {
-        Errno::PROTO | Errno::PERM | Errno::INVAL => Reason::PartnerRefused,
-        Errno::PIPE | Errno::CONNRESET | Errno::TIMEDOUT => Reason::PeerNotAccelerated,
-        Errno::AGAIN | Errno::EXIST | Errno::ADDRINUSE | Errno::CONNREFUSED => Reason::Pairing,
-        Errno::NOTCONN => Reason::PeerNotLocal,
-        Errno::USERS => Reason::SharedPort,
-        Errno::OPNOTSUPP | Errno::PROTONOSUPPORT | Errno::AFNOSUPPORT => {
-            Reason::NoSocketDiagnostics
+fn refusal(error: Errno) -> Refusal {
+    let (reason, retry) = match error {
+        Errno::PROTO | Errno::PERM | Errno::INVAL => (Reason::PartnerRefused, Retry::Later),
+        Errno::PIPE | Errno::CONNRESET | Errno::TIMEDOUT => {
+            (Reason::PeerNotAccelerated, Retry::Later)
         }
-        _ => Reason::OutOfResources,
-    }
+        Errno::AGAIN | Errno::EXIST | Errno::ADDRINUSE | Errno::CONNREFUSED => {
+            (Reason::Pairing, Retry::Soon)
+        }
+        Errno::NOTCONN => (Reason::PeerNotLocal, Retry::NextRing),
+        Errno::USERS => (Reason::SharedPort, Retry::Later),
+        Errno::OPNOTSUPP | Errno::PROTONOSUPPORT | Errno::AFNOSUPPORT => {
+            (Reason::NoSocketDiagnostics, Retry::NextRing)
+        }
+        _ => (Reason::OutOfResources, Retry::Later),
+    };
+    Refusal::new(reason, retry)
 }
 
 impl Pairing {
@@ -98,29 +105,29 @@ impl Pairing {
         key: FlowKey,
         capacity: usize,
         owner: Arc<dyn FlowOwner>,
-    ) -> std::result::Result<Self, Reason> {
+    ) -> std::result::Result<Self, Refusal> {
         let flow = Flow {
             key,
             remote: key.remote().ok_or(Reason::NotConnected)?,
-            inode: socket.inode().map_err(reason)?,
+            inode: socket.inode().map_err(refusal)?,
             capacity: fitting_capacity(key.protocol(), capacity),
             owner,
         };
-        let step = Arc::new(Mutex::new(flow.first_step().map_err(reason)?));
+        let step = Arc::new(Mutex::new(flow.first_step().map_err(refusal)?));
         let is_listening = matches!(*lock(&step), Step::Listening(_));
         if is_listening && !take_turn(&step) {
-            return Err(Reason::Pairing);
+            return Err(Refusal::new(Reason::Pairing, Retry::Soon));
         }
         Ok(Self { flow, step })
     }
 
     /// Goes as far as it can without waiting.
-    pub fn advance(&self) -> std::result::Result<Progress, Reason> {
+    pub fn advance(&self) -> std::result::Result<Progress, Refusal> {
         let mut step = lock(&self.step);
         loop {
             let next = match &*step {
                 Step::AwaitingHello(_) | Step::AwaitingOffer(_)
-                    if !service::is_running().map_err(reason)? =>
+                    if !service::is_running().map_err(refusal)? =>
                 {
                     Err(Errno::AGAIN)
                 }
@@ -153,7 +160,7 @@ impl Pairing {
             match next {
                 Ok(next) => *step = next,
                 Err(Errno::AGAIN) => return Ok(Progress::Underway),
-                Err(error) => return Err(reason(error)),
+                Err(error) => return Err(refusal(error)),
             }
         }
     }
@@ -274,7 +281,7 @@ impl Flow {
     fn offer(&self, connection: &PrivateFd) -> Result<Channel> {
         let (hello, _) = Message::receive(connection)?;
         let partner = self.identify(connection, &hello)?;
-        let ring = service::find_ring(
+        let ring = registry::find_ring(
             |ring| ring.partner == partner,
             || LocalRing::create(partner),
         )?;
@@ -300,7 +307,7 @@ impl Flow {
         }
         let memory = attached.remove(0);
         let wanted = (partner, offer.ring_id, offer.ring_side as usize);
-        let ring = service::find_ring(
+        let ring = registry::find_ring(
             |ring| (ring.partner, ring.id, ring.side) == wanted,
             // Without an invitation, the offer is for a ring that we have closed as idle.
             || {

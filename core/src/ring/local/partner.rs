@@ -1,5 +1,6 @@
 //! The ring that joins this process to one partner process.
 
+use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
@@ -7,23 +8,22 @@ use std::sync::{Arc, Mutex};
 use rustix::net::sockopt::{socket_domain, socket_type};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-use crate::ring::doorbell::{self, Doorbell, ProcessToken};
 use crate::ring::flows::Flows;
-use crate::ring::foreign::{self, Foreign};
-use crate::ring::mailbox::{Lane, Mailbox};
-use crate::ring::nap::NapWord;
+use crate::ring::local::foreign::{self, Foreign};
+use crate::shm::doorbell::{self, Doorbell, ProcessToken};
+use crate::shm::futex_wait::FutexWord;
+use crate::shm::mailbox::{Mailbox, WaiterSlot};
 use crate::stats::{Path, RingCounter, RingStats};
 use crate::sys::fault::{self, Step};
-use crate::sys::lifeline::Lifelines;
 use crate::sys::mapping::{Mapping, PAGE, create_sealed};
-use crate::sys::poll::{self, PollFd};
 use crate::sys::private_fd::{PrivateFd, Registry};
+use crate::sys::robust_futex::RobustFutexes;
 use crate::sys::{Errno, Result, lock};
 
 /// Indexed by side.
 #[repr(C)]
 struct Memory {
-    lifelines: Lifelines,
+    futexes: RobustFutexes,
     mailboxes: [Mailbox; 2],
 }
 
@@ -33,7 +33,7 @@ const MEMORY_BYTES: usize = size_of::<Memory>().next_multiple_of(PAGE);
 #[derive(Clone, Copy)]
 enum Notice {
     Joined = 1,
-    Attention = 2,
+    Event = 2,
     /// A doorbell could not be rung.
     WakeEveryone = 3,
 }
@@ -57,7 +57,7 @@ pub struct LocalRing {
     memory: Mapping,
     control: Foreign,
     invitation: Mutex<Option<Arc<Invitation>>>,
-    mourned: AtomicBool,
+    death_reported: AtomicBool,
     silent: AtomicBool,
     pub(in crate::ring) flows: Flows,
     stats: RingStats,
@@ -73,7 +73,7 @@ impl LocalRing {
             (registry.adopt(ends.0), registry.adopt(ends.1))
         };
         let ours = Foreign::connection(ours?);
-        foreign::allow_descriptors(&ours, false);
+        doorbell::allow_descriptors(&ours, false);
         let ring = Self::new(doorbell::random(), 0, partner, &memory, ours)?;
         *lock(&ring.invitation) = Some(Arc::new([memory, theirs?]));
         Ok(ring)
@@ -97,7 +97,7 @@ impl LocalRing {
         memory: &PrivateFd,
         control: Foreign,
     ) -> Result<Self> {
-        doorbell::clapper()?;
+        doorbell::wake_sender()?;
         let memory = Mapping::sealed(memory, MEMORY_BYTES)?;
         memory.make_first_page_private()?;
         let stats = RingStats::open(Path::Local, partner.pid);
@@ -108,7 +108,7 @@ impl LocalRing {
             memory,
             control,
             invitation: Mutex::default(),
-            mourned: AtomicBool::new(false),
+            death_reported: AtomicBool::new(false),
             silent: AtomicBool::new(false),
             flows: Flows::new(stats.clone()),
             stats,
@@ -131,13 +131,13 @@ impl LocalRing {
         &self.memory().mailboxes[side]
     }
 
-    pub(in crate::ring) fn lifeline(&self) -> (&Lifelines, usize) {
-        (&self.memory().lifelines, self.side)
+    pub(in crate::ring) fn robust_futex(&self) -> (&RobustFutexes, usize) {
+        (&self.memory().futexes, self.side)
     }
 
     #[inline]
     pub fn is_partner_gone(&self) -> bool {
-        self.is_mourned() || self.memory().lifelines.is_cut(!self.side)
+        self.is_death_reported() || self.memory().futexes.has_owner_died(!self.side)
     }
 
     /// Whether the partner has let a request time out, and sent no notice since.
@@ -151,8 +151,8 @@ impl LocalRing {
 
     /// Whether the ring's flows have been told that the partner is gone.
     #[inline]
-    pub(in crate::ring) fn is_mourned(&self) -> bool {
-        self.mourned.load(Acquire)
+    pub(in crate::ring) fn is_death_reported(&self) -> bool {
+        self.death_reported.load(Acquire)
     }
 
     #[inline]
@@ -165,17 +165,17 @@ impl LocalRing {
         self.flows.dispatch(&self.mailbox(self.side).activity);
     }
 
-    pub fn add_sleeper(&self, lane: Lane, doorbell: &Doorbell) {
-        self.mailbox(self.side).add_sleeper(lane, doorbell.number());
+    pub fn add_sleeper(&self, slot: WaiterSlot, doorbell: &Doorbell) {
+        self.mailbox(self.side).add_sleeper(slot, doorbell.number());
     }
 
-    pub fn remove_sleeper(&self, lane: Lane, doorbell: &Doorbell) {
-        (self.mailbox(self.side)).remove_sleeper(lane, doorbell.number());
+    pub fn remove_sleeper(&self, slot: WaiterSlot, doorbell: &Doorbell) {
+        (self.mailbox(self.side)).remove_sleeper(slot, doorbell.number());
     }
 
-    pub(in crate::ring) fn wake_partner(&self, index: usize, lanes: u64) {
+    pub(in crate::ring) fn wake_partner(&self, index: usize, slots: u64) {
         self.mailbox(1 - self.side)
-            .announce(index, lanes, |doorbell| {
+            .announce(index, slots, |doorbell| {
                 self.stats.add(RingCounter::DoorbellsRung, 1);
                 if self.partner.token.ring(doorbell, &[]).is_err() {
                     self.notify(Notice::WakeEveryone);
@@ -184,18 +184,18 @@ impl LocalRing {
     }
 
     #[inline]
-    pub(in crate::ring) fn end_naps(&self, disarmed: &NapWord) {
+    pub(in crate::ring) fn wake_futex(&self, disarmed: &FutexWord) {
         self.stats.add(RingCounter::DoorbellsRung, 1);
         disarmed.wake();
     }
 
-    pub(in crate::ring) fn wake_own(&self, index: usize, lanes: u64) {
-        (self.mailbox(self.side)).announce(index, lanes, Doorbell::ring_own);
+    pub(in crate::ring) fn wake_own(&self, index: usize, slots: u64) {
+        (self.mailbox(self.side)).announce(index, slots, Doorbell::ring_own);
     }
 
-    pub(in crate::ring) fn ask_for_attention(&self, index: usize) {
-        self.mailbox(1 - self.side).attention.post(index);
-        self.notify(Notice::Attention);
+    pub(in crate::ring) fn post_event(&self, index: usize) {
+        self.mailbox(1 - self.side).events.post(index);
+        self.notify(Notice::Event);
     }
 
     /// A full socket loses nothing: the partner has notices left to read, and then looks anyway.
@@ -205,8 +205,8 @@ impl LocalRing {
             .and_then(|()| (self.control).with(|fd| rustix::net::send(fd, &[notice as u8], flags)));
     }
 
-    pub(in crate::ring) fn poll_entry(&self) -> PollFd {
-        poll::entry(self.control.number(), poll::READABLE)
+    pub(super) fn control_fd(&self) -> RawFd {
+        self.control.number()
     }
 
     /// Acts on the next notice.
@@ -219,7 +219,7 @@ impl LocalRing {
         match self.control.with(receive) {
             Err(Errno::AGAIN | Errno::INTR) => return,
             Ok((1, _)) => {}
-            _ => return self.mourn(),
+            _ => return self.on_peer_death(),
         }
         self.silent.store(false, Release);
         // While we hold the partner's end of the control socket, its death would not show.
@@ -227,16 +227,16 @@ impl LocalRing {
         if notice == [Notice::WakeEveryone as u8] {
             Doorbell::ring_all();
         }
-        self.attend_to_requests();
+        self.deliver_events();
     }
 
     /// Also called without a notice, which heals a lost one.
-    pub(in crate::ring) fn attend_to_requests(&self) {
-        (self.mailbox(self.side).attention).drain(|index| self.flows.attend(index));
+    pub(in crate::ring) fn deliver_events(&self) {
+        (self.mailbox(self.side).events).drain(|index| self.flows.on_event(index));
     }
 
-    fn mourn(&self) {
-        self.mourned.store(true, Release);
-        self.flows.attend_all();
+    fn on_peer_death(&self) {
+        self.death_reported.store(true, Release);
+        self.flows.on_event_for_all();
     }
 }

@@ -10,6 +10,7 @@ use super::NicRing;
 use super::port::SegmentArrival;
 use super::ring::Inner;
 use super::transmitter::Transmitter;
+use crate::handover::{Refusal, Retry};
 use crate::proto::FlowKey;
 use crate::proto::tcp::{
     Engine, Flags, Handover, Header, Micros, Segment, SegmentTemplate, Snapshot, Transmit, Verdict,
@@ -35,7 +36,7 @@ pub struct Connection {
     is_writable: AtomicBool,
     awaits_bytes: AtomicBool,
     awaits_room: AtomicBool,
-    ending: OnceLock<Reason>,
+    ending: OnceLock<Refusal>,
 }
 
 struct State {
@@ -45,7 +46,7 @@ struct State {
     /// Frames that wait for the engine to start, or for the kernel.
     held: Vec<Vec<u8>>,
     sink: Option<SinkId>,
-    /// When it is on the ring's agenda, which is never later than the engine needs.
+    /// When it is on the ring's timers, which is never later than the engine needs.
     alarm: Option<Micros>,
 }
 
@@ -90,7 +91,8 @@ impl Connection {
         Ok(())
     }
 
-    pub fn start(self: &Arc<Self>, engine: Engine) {
+    pub fn start(self: &Arc<Self>, mut engine: Engine) {
+        engine.grow_with(crate::sys::allocator::try_reserve);
         let (mut state, now) = (lock(&self.state), clock::monotonic());
         state.engine = Some(engine);
         for frame in std::mem::take(&mut state.held) {
@@ -107,7 +109,7 @@ impl Connection {
         self.adjust(Engine::acknowledge_now);
         let mut state = lock(&self.state);
         if let Some(alarm) = state.alarm.take() {
-            self.ring.agenda.cancel(alarm, self);
+            self.ring.timers.cancel(alarm, self);
         }
         Some(state.engine.take()?.into_snapshot(clock::monotonic()))
     }
@@ -188,15 +190,15 @@ impl Connection {
 
     /// Why the kernel has to have the connection back.
     #[inline]
-    pub fn ending(&self) -> Option<Reason> {
+    pub fn ending(&self) -> Option<Refusal> {
         self.ending.get().copied()
     }
 
-    /// Has the owner attend to it, as soon as a thread holds no lock.
+    /// Has the owner told, as soon as a thread holds no lock.
     #[cold]
-    pub(super) fn end(self: &Arc<Self>, reason: Reason) {
-        if self.ending.set(reason).is_ok() {
-            self.ring.agenda.note_ending(Arc::clone(self));
+    pub(super) fn end(self: &Arc<Self>, refusal: Refusal) {
+        if self.ending.set(refusal).is_ok() {
+            self.ring.timers.note_ending(Arc::clone(self));
             self.ring.wake_sleepers();
         }
     }
@@ -268,12 +270,12 @@ impl Connection {
             false => engine.next_timeout().unwrap_or(Micros::MAX),
         };
         if has_alarm_rung || state.alarm.is_none_or(|alarm| due < alarm) {
-            (self.ring.agenda).move_alarm(state.alarm.replace(due), due, self);
+            (self.ring.timers).move_alarm(state.alarm.replace(due), due, self);
         }
         self.publish(engine);
         let handover = engine.handover();
         drop(guard);
-        handover.inspect(|&handover| self.end(reason_for(handover)));
+        handover.inspect(|&handover| self.end(refusal_for(handover)));
         fence(SeqCst);
         let take = |wish: &AtomicBool| wish.load(Relaxed) && wish.swap(false, Relaxed);
         let has_bytes = self.unread() > 0 && take(&self.awaits_bytes);
@@ -301,11 +303,13 @@ impl State {
     }
 }
 
-fn reason_for(handover: Handover) -> Reason {
+fn refusal_for(handover: Handover) -> Refusal {
     match handover {
-        Handover::Closing | Handover::Reset => Reason::Closing,
-        Handover::Urgent | Handover::Ecn | Handover::UnknownOption => Reason::TcpFeature,
-        Handover::Timeouts => Reason::PathTrouble,
-        Handover::Idle => Reason::Idle,
+        Handover::Closing | Handover::Reset => Reason::Closing.into(),
+        Handover::Urgent | Handover::Ecn | Handover::UnknownOption => {
+            Refusal::new(Reason::TcpFeature, Retry::NextRing)
+        }
+        Handover::Timeouts => Reason::PathTrouble.into(),
+        Handover::Idle => Reason::Idle.into(),
     }
 }

@@ -11,9 +11,10 @@ use std::sync::atomic::fence;
 use super::port::DatagramArrival;
 use super::ring::Sleepers;
 use crate::proto::FlowKey;
-use crate::ring::datagram::{self, Queue, Queued, SLACK};
-use crate::ring::queue::{Cursors, Reader, Writer};
-use crate::ring::{FlowOwner, Lane};
+use crate::ring::FlowOwner;
+use crate::shm::WaiterSlot;
+use crate::shm::datagram::{self, Queue, Queued, SLACK};
+use crate::shm::queue::{Cursors, Reader, Writer};
 use crate::sys::mapping::Mapping;
 use crate::sys::{Result, clock};
 
@@ -79,8 +80,8 @@ impl Inbox {
         self.cursors.drops()
     }
 
-    pub fn await_datagram(&self, lane: Lane) {
-        self.cursors.await_bytes(lane);
+    pub fn await_datagram(&self, slot: WaiterSlot) {
+        self.cursors.await_bytes(slot);
     }
 
     /// Wakes whoever has asked to hear of the next change.

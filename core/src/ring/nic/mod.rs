@@ -1,13 +1,14 @@
 //! What the rings on network interfaces have in common: UDP and TCP frames in and out of a
-//! [`Nic`](super::nic_device::Nic).
+//! [`Nic`](device::Nic).
 
-mod agenda;
 mod connection;
+pub mod device;
 mod inbox;
 mod port;
 mod registry;
 mod ring;
 mod sink;
+mod timer_queue;
 mod transmitter;
 
 pub use connection::{Connection, LARGEST_BURST};

@@ -6,12 +6,13 @@ use rustc_hash::FxHashMap;
 
 use crate::proto::tcp::{Micros, Segment, complete_checksum, parse_segment};
 use crate::proto::{FlowKey, FrameError, Framing, Protocol, parse_frame};
-use crate::ring::datagram::Envelope;
-use crate::ring::nic_device::{Frame, Frames, Nic, RuleId};
-use crate::ring::{BATCH, Batch, Completion, Device, DropCause, FlowTag, capture, guardian};
+use crate::ring::nic::device::{Frame, Frames, Nic, RuleId};
+use crate::ring::{BATCH, Batch, Completion, Device, DropCause, FlowTag};
+use crate::shm::datagram::Envelope;
 use crate::stats::Reason;
 use crate::sys::raw_ip::Injector;
 use crate::sys::{Errno, Result, clock, program_heap};
+use crate::{capture, guardian};
 
 /// A receive buffer. The device has it back only once this has been dropped.
 pub struct Arrival {

@@ -8,10 +8,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::NicRing;
+use super::device::{STARTING, refusal_for};
 use crate::config::{self, Verbs};
+use crate::handover::{Refusal, Retry};
 use crate::proto::Framing;
-use crate::ring::service::{self, Chore};
-use crate::ring::{doorbell, verbs, xdp};
+use crate::ring::{verbs, xdp};
+use crate::service::{self, Task};
+use crate::shm::doorbell;
 use crate::stats::{Path, Reason, RingStats};
 use crate::sys::network::{self, Interface, InterfaceKind, Monitor};
 use crate::sys::per_process::PerProcess;
@@ -58,10 +61,12 @@ fn note_network_change() {
 }
 
 /// The interface's ring. It never waits: the first call has the service thread open the ring.
-pub fn find(interface: u32) -> Result<Arc<NicRing>, Reason> {
+pub fn find(interface: u32) -> Result<Arc<NicRing>, Refusal> {
     match lock(RINGS.get()).get(&interface) {
         Some(Entry::Open(ring)) => return ring.failure().map_or(Ok(Arc::clone(ring)), Err),
-        Some(&Entry::Refused(reason, until)) if Instant::now() < until => return Err(reason),
+        Some(&Entry::Refused(reason, until)) if Instant::now() < until => {
+            return Err(refusal_for(reason));
+        }
         _ => {}
     }
     if let Ok(Err(reason)) = network::interface(interface).map(|interface| choose_path(&interface))
@@ -74,7 +79,7 @@ pub fn find(interface: u32) -> Result<Arc<NicRing>, Reason> {
                 }
             })
             .or_insert(Entry::refused(reason));
-        return Err(reason);
+        return Err(refusal_for(reason));
     }
     service::is_running().map_err(|_| Reason::OutOfResources)?;
     let mut rings = lock(RINGS.get());
@@ -87,7 +92,7 @@ pub fn find(interface: u32) -> Result<Arc<NicRing>, Reason> {
         };
         service::schedule(open, Duration::ZERO);
     }
-    Err(Reason::RingStarting)
+    Err(STARTING)
 }
 
 /// Call it once the flows have left. Any rule that is still there goes with its ring.
@@ -97,7 +102,7 @@ pub fn shut_down_all(reason: Reason) {
         _ => None,
     };
     let rings: Vec<_> = lock(RINGS.get()).values().filter_map(open).collect();
-    rings.iter().for_each(|ring| ring.shut_down(reason));
+    rings.iter().for_each(|ring| ring.shut_down(reason.into()));
 }
 
 /// Whether the settings and the machine leave any interface a chance of a ring.
@@ -164,7 +169,7 @@ struct Keeper {
 
 impl Keeper {
     fn start(index: u32) -> Result<Arc<NicRing>, Reason> {
-        let monitor = doorbell::open_heirloom().and_then(|()| Monitor::open());
+        let monitor = doorbell::open_wake_sender().and_then(|()| Monitor::open());
         let monitor = monitor.map_err(|_| Reason::OutOfResources)?;
         let interface = network::interface(index).map_err(|_| Reason::LinkDown)?;
         let opened = open(&interface);
@@ -221,7 +226,7 @@ impl Keeper {
 
     /// Returns when to try again, if a sink has been attached meanwhile.
     fn close(&self, successor: Option<Entry>) -> Option<Duration> {
-        self.ring.fail(Reason::RingStarting);
+        self.ring.fail(STARTING);
         if !self.ring.close_if_unused() {
             return Some(TICK);
         }
@@ -233,19 +238,19 @@ impl Keeper {
     }
 }
 
-impl Chore for Keeper {
+impl Task for Keeper {
     fn run(&mut self) -> Option<Duration> {
         if self.ring.failure().is_none()
             && let Err(reason) = self.check()
         {
             log::info!("ring on {:?}: {}", self.opened_as.name, reason.text());
-            self.ring.fail(reason);
+            self.ring.fail(refusal_for(reason));
             note_network_change();
         }
         if self.arrivals.is_some() {
             self.ring.end_watch();
         }
-        self.ring.tend();
+        self.ring.tick();
         self.arrivals = self.ring.watch_if_neglected();
         let has_rules = self.ring.has_rules();
         if self.ring.take_has_sent() || has_rules {
@@ -253,8 +258,8 @@ impl Chore for Keeper {
         }
         match self.ring.failure() {
             _ if has_rules => Some(TICK),
-            Some(reason) => {
-                self.close((reason != Reason::RingStarting).then(|| Entry::refused(reason)))
+            Some(refusal) => {
+                self.close((refusal.retry != Retry::Soon).then(|| Entry::refused(refusal.reason)))
             }
             None if self.last_used.elapsed() > IDLE_LIMIT => self.close(None),
             None => Some(4 * TICK),

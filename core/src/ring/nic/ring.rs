@@ -7,15 +7,17 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::agenda::Agenda;
 use super::port::Port;
 use super::sink::NicSink;
+use super::timer_queue::TimerQueue;
 use super::transmitter::Transmitter;
 use super::{Connection, Inbox, Subscription};
+use crate::handover::Refusal;
 use crate::proto::tcp::Micros;
 use crate::proto::{FlowKey, Framing, group_mac};
-use crate::ring::nic_device::{NextHops, Nic};
-use crate::ring::{Doorbell, FlowOwner, Ring, SinkId};
+use crate::ring::nic::device::{NextHops, Nic};
+use crate::ring::{FlowOwner, Ring, SinkId};
+use crate::shm::Doorbell;
 use crate::stats::{Path, Reason, RingCounter, RingStats};
 use crate::sys::raw_ip::Injector;
 use crate::sys::{self, clock, lock, network};
@@ -46,14 +48,14 @@ pub struct NicRing {
     pub framing: Framing,
     next_hops: Option<Arc<dyn NextHops>>,
     inner: Mutex<Inner>,
-    pub(super) agenda: Agenda,
+    pub(super) timers: TimerQueue,
     sleepers: Arc<Sleepers>,
     is_armed: AtomicBool,
     has_sent: AtomicBool,
     /// The program has polled since the service thread last asked.
     was_polled: AtomicBool,
-    is_being_tended: AtomicBool,
-    failure: OnceLock<Reason>,
+    is_ticking: AtomicBool,
+    failure: OnceLock<Refusal>,
 }
 
 /// Subscriptions that were attached together.
@@ -75,24 +77,26 @@ impl NicRing {
             framing,
             next_hops,
             inner: Mutex::new(Inner(Some(Ring::new(port, stats)))),
-            agenda: Agenda::default(),
+            timers: TimerQueue::default(),
             sleepers: Arc::default(),
             is_armed: AtomicBool::new(false),
             has_sent: AtomicBool::new(false),
             was_polled: AtomicBool::new(false),
-            is_being_tended: AtomicBool::new(false),
+            is_ticking: AtomicBool::new(false),
             namespace: network::namespace(),
             failure: OnceLock::new(),
         }
     }
 
     /// Where frames for a neighbour or a group are sent.
-    pub fn address_of(&self, next_hop: IpAddr) -> Result<[u8; 6], Reason> {
+    pub fn address_of(&self, next_hop: IpAddr) -> Result<[u8; 6], Refusal> {
         match &self.next_hops {
-            Some(next_hops) => next_hops.address_of(next_hop),
+            Some(next_hops) => next_hops
+                .address_of(next_hop)
+                .map_err(super::device::refusal_for),
             None if next_hop.is_multicast() => Ok(group_mac(next_hop)),
             None => (network::neighbour(self.interface, next_hop).ok().flatten())
-                .ok_or(Reason::NoNextHop),
+                .ok_or(Reason::NoNextHop.into()),
         }
     }
 
@@ -108,12 +112,12 @@ impl NicRing {
 
     /// Why flows have to leave the ring.
     #[inline]
-    pub fn failure(&self) -> Option<Reason> {
+    pub fn failure(&self) -> Option<Refusal> {
         self.failure.get().copied()
     }
 
-    pub(super) fn fail(&self, reason: Reason) {
-        let _ = self.failure.set(reason);
+    pub(super) fn fail(&self, refusal: Refusal) {
+        let _ = self.failure.set(refusal);
     }
 
     /// Attaches them with no poll in between, so that each sink of a key gets every frame. Keys
@@ -155,8 +159,8 @@ impl NicRing {
     }
 
     /// Removes every rule, whoever it was for. The service thread then closes the device.
-    pub(super) fn shut_down(&self, reason: Reason) {
-        self.fail(reason);
+    pub(super) fn shut_down(&self, refusal: Refusal) {
+        self.fail(refusal);
         let sinks = lock(&self.inner).0.as_ref().map(Ring::sinks);
         self.remove(&sinks.unwrap_or_default(), IN_FLIGHT);
     }
@@ -182,7 +186,7 @@ impl NicRing {
     pub fn poll(&self) -> bool {
         self.was_polled.store(true, Relaxed);
         // A program with one thread counts on finding what has arrived.
-        let after_service = || (self.is_being_tended.load(Acquire)).then(|| lock(&self.inner));
+        let after_service = || (self.is_ticking.load(Acquire)).then(|| lock(&self.inner));
         (self.inner.try_lock().ok().or_else(after_service))
             .is_some_and(|mut inner| self.dispatch(&mut inner))
     }
@@ -195,7 +199,7 @@ impl NicRing {
     #[inline]
     fn dispatch(&self, inner: &mut Inner) -> bool {
         let has_any = inner.0.as_mut().is_some_and(|ring| ring.poll() > 0);
-        if has_any && self.agenda.has_stirred() {
+        if has_any && self.timers.has_ready() {
             self.answer(inner);
         }
         has_any
@@ -205,7 +209,7 @@ impl NicRing {
     fn answer(&self, inner: &mut Inner) {
         let now = inner.0.as_ref().map_or(0, |ring| ring.device().time);
         let mut transmitter = Transmitter::new(inner);
-        while let Some(connection) = self.agenda.take_stirred() {
+        while let Some(connection) = self.timers.take_ready() {
             connection.serve(&mut transmitter, now, false);
         }
     }
@@ -219,26 +223,26 @@ impl NicRing {
         connection.serve(&mut Transmitter::new(&mut lock(&self.inner)), now, false);
     }
 
-    /// Whether a connection waits for [`Self::attend`].
+    /// Whether a connection waits for [`Self::report_endings`].
     #[inline]
     pub fn has_endings(&self) -> bool {
-        self.agenda.has_endings()
+        self.timers.has_endings()
     }
 
     /// Has the connections that are ending given back, and says whether there were any. Call it
     /// with no lock held.
     #[inline]
-    pub fn attend(&self) -> bool {
+    pub fn report_endings(&self) -> bool {
         let has_endings = self.has_endings();
-        while has_endings && let Some(connection) = self.agenda.take_ending() {
-            connection.owner.on_attention();
+        while has_endings && let Some(connection) = self.timers.take_ending() {
+            connection.owner.on_event();
         }
         has_endings
     }
 
     /// The service thread's round: frames that the program has left, and the timers.
-    pub(super) fn tend(&self) {
-        self.is_being_tended.store(true, Release);
+    pub(super) fn tick(&self) {
+        self.is_ticking.store(true, Release);
         let mut inner = lock(&self.inner);
         self.drain(&mut inner);
         let port = inner.0.as_mut().map(Ring::device_mut);
@@ -247,16 +251,17 @@ impl NicRing {
             self.drain(&mut inner);
         }
         let (mut transmitter, now) = (Transmitter::new(&mut *inner), clock::monotonic());
-        for connection in self.agenda.due_by(now) {
+        for connection in self.timers.due_by(now) {
             connection.serve(&mut transmitter, now, true);
         }
         drop(transmitter);
         drop(inner);
-        self.is_being_tended.store(false, Release);
-        if let Some(reason) = self.failure() {
-            (self.agenda.due_by(Micros::MAX).iter()).for_each(|connection| connection.end(reason));
+        self.is_ticking.store(false, Release);
+        if let Some(refusal) = self.failure() {
+            (self.timers.due_by(Micros::MAX).iter())
+                .for_each(|connection| connection.end(refusal.reason.into()));
         }
-        self.attend();
+        self.report_endings();
     }
 
     /// If the program has stopped polling for its connections, returns a descriptor for the
@@ -264,7 +269,7 @@ impl NicRing {
     pub(super) fn watch_if_neglected(&self) -> Option<RawFd> {
         let is_neglected = !self.was_polled.swap(false, Relaxed)
             && lock(&self.sleepers.0).is_empty()
-            && self.agenda.has_connections();
+            && self.timers.has_connections();
         is_neglected.then(|| self.arm(&mut lock(&self.inner)))?
     }
 

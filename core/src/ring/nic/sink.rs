@@ -35,7 +35,7 @@ impl Sink<Arrival> for NicSink {
     fn flush(&self) {
         match self {
             Self::Datagrams(subscription) => subscription.inbox.wake(),
-            Self::Segments(connection) => connection.ring().agenda.stir(connection),
+            Self::Segments(connection) => connection.ring().timers.mark_ready(connection),
         }
     }
 }

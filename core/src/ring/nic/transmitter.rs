@@ -4,13 +4,14 @@ use std::ops::DerefMut;
 use std::time::{Duration, Instant};
 
 use super::ring::Inner;
+use crate::capture;
 use crate::proto::HeaderTemplate;
 use crate::proto::tcp::{SegmentTemplate, Transmit};
-use crate::ring::{BATCH, capture};
+use crate::ring::BATCH;
 use crate::stats::RingCounter;
 
 /// How long a full send queue is waited for. The kernel would let a datagram overtake it.
-const PATIENCE: Duration = Duration::from_millis(1);
+const FULL_QUEUE_TIMEOUT: Duration = Duration::from_millis(1);
 
 /// Queues frames on a locked ring, and rings the doorbell when it is dropped.
 pub struct Transmitter<R: DerefMut<Target = Inner>> {
@@ -69,7 +70,7 @@ impl<R: DerefMut<Target = Inner>> Transmitter<R> {
             capture::frame_sent(frame, offloaded);
         }) {
             nic.flush();
-            if full_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+            if full_since.get_or_insert_with(Instant::now).elapsed() > FULL_QUEUE_TIMEOUT {
                 return false;
             }
         }

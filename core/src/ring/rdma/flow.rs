@@ -8,8 +8,8 @@ use std::mem;
 
 use super::message::{Handled, LONGEST_EAGER, Message, Opcode, Window, WrongState};
 use super::session::Body;
-use crate::ring::queue::{Cursors, ReaderPhase, WriterPhase};
-use crate::ring::queues::Queues;
+use crate::shm::queue::{Cursors, ReaderPhase, WriterPhase};
+use crate::shm::queues::Queues;
 
 /// The sides of the queues.
 const OURS: usize = 0;
@@ -34,10 +34,10 @@ enum Opening {
 /// What a message has left for others to do.
 #[derive(Default)]
 pub struct Effects {
-    /// The lanes of the waiters to wake.
-    pub lanes: u64,
+    /// The waiter slots of the waiters to wake.
+    pub slots: u64,
     /// The socket has to give the flow back, or can finish doing so.
-    pub attention: bool,
+    pub events: bool,
     pub answer_freeze: bool,
     pub copied: usize,
 }
@@ -264,11 +264,11 @@ impl Flow {
     /// Has the socket give the flow back.
     pub fn stop(&mut self) {
         self.outgoing().set_reader_phase(ReaderPhase::Stopped);
-        self.effects.attention = true;
+        self.effects.events = true;
     }
 
     /// A partner that is gone without a `Close` may have taken bytes with it.
-    pub fn mourn(&mut self) {
+    pub fn on_peer_death(&mut self) {
         if !self.is_settled() {
             self.settle(true, self.has_invited);
         }
@@ -276,7 +276,7 @@ impl Flow {
 
     fn settle(&mut self, may_read_on: bool, has_loss: bool) {
         if may_read_on {
-            self.effects.lanes |= self.incoming().thaw();
+            self.effects.slots |= self.incoming().thaw();
         }
         self.has_loss = has_loss;
         self.incoming().set_writer_phase(WriterPhase::Closed);
@@ -298,7 +298,7 @@ impl Flow {
         // The two carriers overtake each other.
         if position > self.read_by_partner && !self.is_decided {
             self.read_by_partner = position;
-            self.effects.lanes |= self
+            self.effects.slots |= self
                 .outgoing()
                 .mirror_head(position, self.queues.capacity());
         }
@@ -330,7 +330,7 @@ impl Flow {
             }
         }
         self.arrived = end;
-        self.effects.lanes |= self.incoming().mirror_tail(end);
+        self.effects.slots |= self.incoming().mirror_tail(end);
         Ok(())
     }
 }

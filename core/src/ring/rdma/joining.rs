@@ -1,18 +1,30 @@
 //! The last step of a pairing: each end registers its window, and shows it with a proof of the key.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::farewell;
+use super::exit;
 use super::flow::Flow;
 use super::message::{Tag, Window};
 use super::proof::{Answer, Role, Transcript};
+use super::refusal::{BUSY, failure, peer_failure};
 use super::remote::Remote;
-use super::rendezvous::Wish;
 use super::ring::RdmaRing;
+use crate::handover::Refusal;
+use crate::proto::FlowKey;
+use crate::ring::FlowOwner;
 use crate::ring::channel::{Channel, fitting_capacity};
-use crate::ring::queues::Queues;
+use crate::shm::queues::Queues;
 use crate::stats::Reason;
 use crate::sys::Errno;
+
+pub struct Wish {
+    pub key: FlowKey,
+    pub remote: SocketAddr,
+    pub role: Role,
+    pub capacity: usize,
+    pub owner: Arc<dyn FlowOwner>,
+}
 
 pub struct Joining {
     ring: Arc<RdmaRing>,
@@ -29,7 +41,7 @@ impl Joining {
         wish: &Wish,
         answer: &Answer,
         transcript: Transcript,
-    ) -> Result<Self, Reason> {
+    ) -> Result<Self, Refusal> {
         let (tag, capacity) = (answer.tag.get(), answer.capacity.get() as usize);
         let (endpoint, is_tag_taken) = ring.change(|state| {
             let endpoint = state.wire.as_ref().map(|wire| Arc::clone(&wire.endpoint));
@@ -38,11 +50,11 @@ impl Joining {
         let is_sound =
             capacity == fitting_capacity(wish.key.protocol(), capacity.min(wish.capacity));
         if is_tag_taken || !is_sound || answer.side > 1 {
-            return Err(Reason::PartnerRefused);
+            return Err(failure(Reason::PartnerRefused));
         }
-        let endpoint = endpoint.ok_or(Reason::RdmaFailed)?;
-        let queues = Queues::private(capacity).map_err(|_| Reason::OutOfResources)?;
-        let (source_key, window) = endpoint.register(tag, &queues)?;
+        let endpoint = endpoint.ok_or(failure(Reason::RdmaFailed))?;
+        let queues = Queues::private(capacity).map_err(|_| failure(Reason::OutOfResources))?;
+        let (source_key, window) = endpoint.register(tag, &queues).map_err(failure)?;
         let remote = Remote {
             ring: Arc::clone(&ring),
             tag,
@@ -51,15 +63,15 @@ impl Joining {
             Channel::with_remote(remote, queues.clone(), wish.key, Arc::clone(&wish.owner))
                 .inspect_err(|_| endpoint.deregister(tag))
                 .map_err(|error| match error {
-                    Errno::EXIST => Reason::Pairing,
-                    _ => Reason::OutOfResources,
+                    Errno::EXIST => BUSY,
+                    _ => failure(Reason::OutOfResources),
                 })?;
         ring.change(|state| {
             state
                 .session
                 .add(tag, Flow::new(queues, channel.index(), source_key));
             // The caller has seen a fresh proof already. The listener has not.
-            if matches!(wish.role, Role::Caller) && !farewell::is_under_way() {
+            if matches!(wish.role, Role::Caller) && !exit::is_under_way() {
                 state
                     .session
                     .join(tag, transcript.offer(Role::Caller, window));
@@ -76,17 +88,17 @@ impl Joining {
     }
 
     /// Gives the channel once the partner has proved the key.
-    pub fn advance(&mut self) -> Result<Option<Channel>, Reason> {
+    pub fn advance(&mut self) -> Result<Option<Channel>, Refusal> {
         self.ring.serve();
         let has_joined = self.ring.change(|state| {
             let session = &mut state.session;
             match (session.is_partner_gone(), session.has_failed()) {
-                _ if farewell::is_under_way() => return Err(Reason::ProcessChange),
-                (true, _) => return Err(Reason::RdmaNoControl),
-                (_, true) => return Err(Reason::RdmaFailed),
+                _ if exit::is_under_way() => return Err(failure(Reason::ProcessChange)),
+                (true, _) => return Err(failure(Reason::RdmaNoControl)),
+                (_, true) => return Err(failure(Reason::RdmaFailed)),
                 _ => {}
             }
-            let flow = session.flow(self.tag).ok_or(Reason::RdmaFailed)?;
+            let flow = session.flow(self.tag).ok_or(failure(Reason::RdmaFailed))?;
             let Some(offer) = flow.offer else {
                 return Ok(false);
             };
@@ -95,7 +107,7 @@ impl Joining {
                 Role::Listener => Role::Caller,
             };
             if !self.transcript.accepts(sender, &offer) {
-                return Err(Reason::RdmaKeyMismatch);
+                return Err(peer_failure(self.role, Reason::RdmaKeyMismatch));
             }
             flow.window = Some(offer.window);
             if let Role::Listener = self.role {

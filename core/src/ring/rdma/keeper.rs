@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::endpoint::Endpoint;
 use super::manager::Event;
 use super::ring::{RdmaRing, State};
-use crate::ring::service::{self, Chore};
+use crate::service::{self, Task};
 use crate::sys::lock;
 use crate::sys::per_process::PerProcess;
 
@@ -91,13 +91,13 @@ impl Keeper {
         lock(RINGS.get()).retain(|ring| !Arc::ptr_eq(ring, &self.ring));
         self.ring.change(|state| {
             state.control = None;
-            state.session.mourn();
+            state.session.on_peer_death();
         });
         self.close_queue_pair();
     }
 }
 
-impl Chore for Keeper {
+impl Task for Keeper {
     fn run(&mut self) -> Option<Duration> {
         if std::mem::take(&mut self.is_watching) {
             self.ring.end_watch();

@@ -7,7 +7,7 @@
 mod bindings;
 mod control;
 mod endpoint;
-mod farewell;
+mod exit;
 mod flow;
 mod joining;
 mod keeper;
@@ -15,17 +15,18 @@ mod library;
 mod manager;
 mod message;
 mod pairing;
+pub(crate) mod probe;
 mod proof;
+mod refusal;
 mod remote;
 mod rendezvous;
 mod ring;
 mod session;
 #[cfg(all(test, not(loom)))]
 mod tests;
-pub(super) mod trial;
 mod wire;
 
-pub use farewell::say_farewell;
+pub use exit::drain_on_exit;
 pub use pairing::{Pairing, is_on};
 pub use remote::Remote;
 pub use ring::RdmaRing;

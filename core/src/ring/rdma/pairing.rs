@@ -1,38 +1,23 @@
 //! A socket's request for an rdma channel. The service thread does the work.
 
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::joining::Wish;
 use super::proof::Role;
-use super::rendezvous::{Rendezvous, Wish};
+use super::refusal::failure;
+use super::rendezvous::{Outcome, Rendezvous, Turn};
 use crate::config;
+use crate::handover::Refusal;
 use crate::proto::FlowKey;
+use crate::ring::FlowOwner;
 use crate::ring::channel::{Channel, fitting_capacity};
-use crate::ring::{FlowOwner, service};
+use crate::service;
 use crate::stats::Reason;
 use crate::sys::lock;
-use crate::sys::per_process::PerProcess;
-
-/// Each holds a descriptor, and a caller's also a queue pair.
-const MOST_AT_ONCE: usize = 64;
-
-static UNDER_WAY: PerProcess<AtomicUsize> = PerProcess::new();
-
-pub(super) type Outcome = Mutex<Option<Result<Channel, Reason>>>;
 
 /// Dropping it calls the pairing off.
 pub struct Pairing(Arc<Outcome>);
-
-/// A place among the pairings that are under way.
-pub(super) struct Turn(());
-
-impl Drop for Turn {
-    fn drop(&mut self) {
-        UNDER_WAY.get().fetch_sub(1, Relaxed);
-    }
-}
 
 pub fn is_on() -> bool {
     config::current().rdma_key.is_some()
@@ -45,15 +30,12 @@ impl Pairing {
         has_connected: bool,
         capacity: usize,
         owner: Arc<dyn FlowOwner>,
-    ) -> Result<Self, Reason> {
-        let (earlier, turn) = (UNDER_WAY.get().fetch_add(1, Relaxed), Turn(()));
-        if earlier >= MOST_AT_ONCE {
-            return Err(Reason::Pairing);
-        }
-        service::is_running().map_err(|_| Reason::OutOfResources)?;
+    ) -> Result<Self, Refusal> {
+        let turn = Turn::take()?;
+        service::is_running().map_err(|_| failure(Reason::OutOfResources))?;
         let wish = Wish {
             key,
-            remote: key.remote().ok_or(Reason::NotConnected)?,
+            remote: key.remote().ok_or(failure(Reason::NotConnected))?,
             role: if has_connected {
                 Role::Listener
             } else {
@@ -69,7 +51,7 @@ impl Pairing {
     }
 
     /// Gives the channel once there is one.
-    pub fn advance(&self) -> Result<Option<Channel>, Reason> {
+    pub fn advance(&self) -> Result<Option<Channel>, Refusal> {
         lock(&self.0).take().transpose()
     }
 }

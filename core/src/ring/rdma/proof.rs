@@ -15,7 +15,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned, transmute};
 use super::flow::Offer;
 use super::message::Window;
 use crate::proto::as_ipv6;
-use crate::ring::PROTOCOL_VERSION;
+use crate::shm::PROTOCOL_VERSION;
 use crate::sys::{Errno, Result};
 
 pub type Nonce = [u8; 16];

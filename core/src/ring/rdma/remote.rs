@@ -7,11 +7,11 @@ use super::keeper;
 use super::message::Tag;
 use super::ring::RdmaRing;
 use super::session::{Session, count_copy};
-use crate::ring::QueueError;
+use crate::shm::QueueError;
 use crate::sys::await_condition;
 
 /// How long a take-back waits to hear how far the partner has read.
-const FREEZE_PATIENCE: Duration = Duration::from_millis(500);
+const FREEZE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Remote {
     pub(in crate::ring) ring: Arc<RdmaRing>,
@@ -26,7 +26,7 @@ impl Remote {
 
     /// Passes on a change of phase.
     pub fn publish(&self) {
-        self.session(Session::stir);
+        self.session(Session::mark_ready);
     }
 
     /// Called after `len` bytes have been copied into the queue.
@@ -34,7 +34,7 @@ impl Remote {
     pub fn sent(&self, len: usize) {
         self.ring.change(|state| {
             count_copy(&self.ring.stats, len);
-            state.session.stir(self.tag);
+            state.session.mark_ready(self.tag);
             state.transmit();
             // After the doorbell this delays nothing, and a flow that only sends needs its credits.
             state.drain();
@@ -46,14 +46,14 @@ impl Remote {
     pub fn received(&self, len: usize) {
         self.session(|session, tag| {
             count_copy(&self.ring.stats, len);
-            session.stir(tag);
+            session.mark_ready(tag);
         });
     }
 
     /// For a spin.
     #[inline(never)]
-    pub fn glance(&self) {
-        self.ring.glance();
+    pub fn poll_once(&self) {
+        self.ring.poll_once();
     }
 
     #[inline(never)]
@@ -83,7 +83,7 @@ impl Remote {
             }
         };
         // A stopped partner costs one wait, however many flows it has.
-        if !self.ring.is_partner_silent() && !await_condition(FREEZE_PATIENCE, is_answered) {
+        if !self.ring.is_partner_silent() && !await_condition(FREEZE_TIMEOUT, is_answered) {
             self.ring.note_silence();
         }
         self.session(Session::decide)

@@ -4,45 +4,61 @@
 //! connection if the two have no ring yet, and otherwise names that ring in a rejection. Then each
 //! sends a `Join` on the ring's control connection.
 
-use std::net::SocketAddr;
 use std::os::fd::RawFd;
-use std::sync::{Arc, Weak};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use super::control::Control;
 use super::endpoint::Endpoint;
-use super::joining::Joining;
+use super::joining::{Joining, Wish};
 use super::library::Library;
 use super::manager::{Event, Id};
-use super::pairing::{Outcome, Turn};
 use super::proof::{self, Answer, Call, Role, Transcript, WRONG_KEY};
+use super::refusal::{BUSY, failed, failure, peer_failure};
 use super::ring::RdmaRing;
 use super::{keeper, wire};
 use crate::config;
-use crate::proto::FlowKey;
-use crate::ring::FlowOwner;
+use crate::handover::Refusal;
 use crate::ring::channel::{Channel, fitting_capacity};
-use crate::ring::doorbell::{self, ProcessToken};
-use crate::ring::service::Chore;
+use crate::service::Task;
+use crate::shm::doorbell::{self, ProcessToken};
 use crate::stats::Reason;
-use crate::sys::{Errno, lock};
+use crate::sys::lock;
+use crate::sys::per_process::PerProcess;
 
 /// How long the ends look for each other, and then how long they take to join.
-const PATIENCE: Duration = Duration::from_secs(2);
+const STAGE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The pause after the first call that finds nobody. It triples.
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const JOINING_TICK: Duration = Duration::from_millis(1);
 /// How soon it is noticed that the socket has lost interest.
 const WAITING_TICK: Duration = Duration::from_millis(100);
 
-type Result<T> = std::result::Result<T, Reason>;
+/// Each holds a descriptor, and a caller's also a queue pair.
+const MOST_AT_ONCE: usize = 64;
 
-pub struct Wish {
-    pub key: FlowKey,
-    pub remote: SocketAddr,
-    pub role: Role,
-    pub capacity: usize,
-    pub owner: Arc<dyn FlowOwner>,
+static UNDER_WAY: PerProcess<AtomicUsize> = PerProcess::new();
+
+type Result<T> = std::result::Result<T, Refusal>;
+
+pub type Outcome = Mutex<Option<Result<Channel>>>;
+
+/// A place among the pairings that are under way.
+pub struct Turn(());
+
+impl Turn {
+    pub fn take() -> Result<Self> {
+        let (earlier, turn) = (UNDER_WAY.get().fetch_add(1, Relaxed), Self(()));
+        (earlier < MOST_AT_ONCE).then_some(turn).ok_or(BUSY)
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        UNDER_WAY.get().fetch_sub(1, Relaxed);
+    }
 }
 
 #[expect(
@@ -67,26 +83,13 @@ pub struct Rendezvous {
     deadline: Option<Instant>,
     pause: Duration,
     /// What to say if the time runs out.
-    excuse: Reason,
+    excuse: Refusal,
     outcome: Weak<Outcome>,
     _turn: Turn,
 }
 
-pub fn failed(step: &'static str) -> impl Fn(Errno) -> Reason {
-    move |error| {
-        log::info!("rdma: cannot {step}: {error}");
-        match error {
-            Errno::NODEV | Errno::ADDRNOTAVAIL | Errno::NOENT => Reason::NoRdmaDevice,
-            Errno::NOMEM | Errno::MFILE | Errno::NFILE => Reason::OutOfResources,
-            // Another flow from the same port is being paired.
-            Errno::ADDRINUSE => Reason::Pairing,
-            _ => Reason::RdmaFailed,
-        }
-    }
-}
-
 pub fn open_endpoint(id: Id) -> Result<Arc<Endpoint>> {
-    let endpoint = Endpoint::new(id)?;
+    let endpoint = Endpoint::new(id).map_err(failure)?;
     wire::prime(&endpoint).map_err(failed("post receive buffers"))?;
     Ok(endpoint)
 }
@@ -97,7 +100,7 @@ fn open_ring(
     endpoint: Arc<Endpoint>,
     control: Control,
 ) -> Result<Arc<RdmaRing>> {
-    doorbell::clapper()
+    doorbell::wake_sender()
         .and_then(|_| endpoint.id.keep_device_from_children())
         .and_then(|()| RdmaRing::new(name, ProcessToken(partner), Arc::clone(&endpoint), control))
         .map(|ring| keeper::keep(ring, endpoint))
@@ -117,12 +120,12 @@ impl Rendezvous {
         let key = config::current().rdma_key.as_ref();
         let transcript = key.and_then(|key| Transcript::new(key.bytes(), listener, caller));
         Ok(Self {
+            excuse: peer_failure(wish.role, Reason::RdmaUnanswered),
             wish,
-            transcript: transcript.ok_or(Reason::BadSettings)?,
+            transcript: transcript.ok_or(failure(Reason::BadSettings))?,
             step: Step::Resting(Instant::now()),
             deadline: None,
             pause: FIRST_PAUSE,
-            excuse: Reason::RdmaUnanswered,
             outcome,
             _turn: turn,
         })
@@ -167,7 +170,7 @@ impl Rendezvous {
                     // Anyone can call, so the right caller may yet come.
                     None => {
                         id.reject(WRONG_KEY);
-                        self.excuse = Reason::RdmaKeyMismatch;
+                        self.excuse = peer_failure(self.wish.role, Reason::RdmaKeyMismatch);
                         listening
                     }
                 }
@@ -181,7 +184,7 @@ impl Rendezvous {
             (Step::Calling(endpoint, transcript), Event::Established(answer)) => {
                 let (transcript, answer) = transcript
                     .open::<Answer>(&answer)
-                    .ok_or(Reason::RdmaKeyMismatch)?;
+                    .ok_or(failure(Reason::RdmaKeyMismatch))?;
                 let mut partner = self.wish.remote;
                 partner.set_port(answer.port.get());
                 let control =
@@ -193,7 +196,9 @@ impl Rendezvous {
             (Step::Calling(_, transcript), Event::Rejected(answer)) => {
                 match transcript.open(&answer) {
                     Some((transcript, answer)) => Step::AwaitingRing(answer, transcript),
-                    None if answer.starts_with(WRONG_KEY) => return Err(Reason::RdmaKeyMismatch),
+                    None if answer.starts_with(WRONG_KEY) => {
+                        return Err(failure(Reason::RdmaKeyMismatch));
+                    }
                     None => self.rest(),
                 }
             }
@@ -201,10 +206,10 @@ impl Rendezvous {
                 if let Event::Ended(name) = event {
                     log::info!("rdma: pairing ended with {name:?}");
                 }
-                return Err(match step {
+                return Err(failure(match step {
                     Step::Calling(..) => Reason::RdmaUnanswered,
                     _ => Reason::NoRdmaDevice,
-                });
+                }));
             }
         })
     }
@@ -230,7 +235,10 @@ impl Rendezvous {
                 capacity: (fitting_capacity(self.wish.key.protocol(), capacity) as u32).into(),
                 ring: ring.id.into(),
                 side: 1 - ring.side,
-                tag: ring.next_tag().ok_or(Reason::OutOfResources)?.into(),
+                tag: ring
+                    .next_tag()
+                    .ok_or(failure(Reason::OutOfResources))?
+                    .into(),
                 port: port.into(),
             };
             Result::Ok((answer, transcript.seal(&answer)))
@@ -264,14 +272,17 @@ impl Rendezvous {
         answer: &Answer,
         transcript: Transcript,
     ) -> Result<Step> {
-        (self.deadline, self.excuse) = (Some(Instant::now() + PATIENCE), Reason::RdmaNoControl);
+        (self.deadline, self.excuse) = (
+            Some(Instant::now() + STAGE_TIMEOUT),
+            failure(Reason::RdmaNoControl),
+        );
         Joining::start(ring, &self.wish, answer, transcript).map(Step::Joining)
     }
 
     fn advance(&mut self) -> Result<Option<Channel>> {
         // Loading can take a while, which does not count.
-        Library::get()?;
-        self.deadline.get_or_insert(Instant::now() + PATIENCE);
+        Library::get().map_err(failure)?;
+        self.deadline.get_or_insert(Instant::now() + STAGE_TIMEOUT);
         if matches!(self.step, Step::Resting(until) if until <= Instant::now()) {
             self.step = self.begin()?;
         }
@@ -296,7 +307,7 @@ impl Rendezvous {
     }
 }
 
-impl Chore for Rendezvous {
+impl Task for Rendezvous {
     fn run(&mut self) -> Option<Duration> {
         let outcome = self.outcome.upgrade()?;
         if let Some(result) = self.advance().transpose() {

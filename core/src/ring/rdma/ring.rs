@@ -12,10 +12,10 @@ use super::endpoint::Endpoint;
 use super::message::{Carrier, Tag};
 use super::session::{Notice, Session};
 use super::wire::Wire;
-use crate::ring::doorbell::{Doorbell, ProcessToken};
 use crate::ring::flows::Flows;
-use crate::ring::mailbox::{Lane, Mailbox};
-use crate::ring::service;
+use crate::service;
+use crate::shm::doorbell::{Doorbell, ProcessToken};
+use crate::shm::mailbox::{Mailbox, WaiterSlot};
 use crate::stats::{Path, RingStats};
 use crate::sys::mapping::{Mapping, PAGE};
 use crate::sys::{Errno, Result, lock};
@@ -88,7 +88,7 @@ impl State {
         });
         match outcome {
             Ok(()) | Err(Errno::AGAIN | Errno::INTR) => self.control = Some(control),
-            Err(_) => self.session.mourn(),
+            Err(_) => self.session.on_peer_death(),
         }
         has_any
     }
@@ -167,28 +167,28 @@ impl RdmaRing {
         }
         for notice in state.session.notices.drain(..) {
             match notice {
-                Notice::Activity(index, lanes) => {
-                    self.mailbox().announce(index, lanes, Doorbell::ring_own)
+                Notice::Activity(index, slots) => {
+                    self.mailbox().announce(index, slots, Doorbell::ring_own)
                 }
-                Notice::Attention(index) => self.ask_for_attention(index),
+                Notice::Event(index) => self.post_event(index),
             }
         }
     }
 
     /// This thread may hold a socket's lock, so the service thread calls the owner.
     #[cold]
-    fn ask_for_attention(self: &Arc<Self>, index: usize) {
+    fn post_event(self: &Arc<Self>, index: usize) {
         let ring = Arc::clone(self);
-        let attend = move || {
-            ring.flows.attend(index);
+        let on_event = move || {
+            ring.flows.on_event(index);
             None
         };
-        service::schedule(attend, Duration::ZERO);
+        service::schedule(on_event, Duration::ZERO);
     }
 
     /// Takes a batch of completions, unless another thread has the ring.
     #[inline]
-    pub fn glance(self: &Arc<Self>) {
+    pub fn poll_once(self: &Arc<Self>) {
         self.was_polled.store(true, Relaxed);
         if let Ok(mut state) = self.state.try_lock() {
             state.poll();
@@ -213,7 +213,7 @@ impl RdmaRing {
     /// Tells the owners of the flows that have had activity.
     #[inline]
     pub(in crate::ring) fn dispatch(self: &Arc<Self>) {
-        self.glance();
+        self.poll_once();
         if !self.mailbox().activity.is_empty() {
             self.flows.dispatch(&self.mailbox().activity);
         }
@@ -262,15 +262,15 @@ impl RdmaRing {
 
     pub(in crate::ring) fn add_sleeper(
         self: &Arc<Self>,
-        lane: Lane,
+        slot: WaiterSlot,
         doorbell: &Doorbell,
     ) -> Option<RawFd> {
-        self.mailbox().add_sleeper(lane, doorbell.number());
+        self.mailbox().add_sleeper(slot, doorbell.number());
         self.watch()
     }
 
-    pub(in crate::ring) fn remove_sleeper(self: &Arc<Self>, lane: Lane, doorbell: &Doorbell) {
-        self.mailbox().remove_sleeper(lane, doorbell.number());
+    pub(in crate::ring) fn remove_sleeper(self: &Arc<Self>, slot: WaiterSlot, doorbell: &Doorbell) {
+        self.mailbox().remove_sleeper(slot, doorbell.number());
         self.was_polled.store(true, Relaxed);
         self.end_watch();
     }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::flow::{Flow, Offer, Verdict};
 use super::message::{Carrier, Handler, Header, LONGEST_RESCUE, Message, Opcode, Tag, Window};
-use crate::ring::QueueError;
+use crate::shm::QueueError;
 use crate::stats::{RingCounter, RingStats};
 
 /// Each end posts this many, and so starts with as many credits.
@@ -32,7 +32,7 @@ pub struct Work {
 /// News of the flow with this index, for its waiters or its socket.
 pub enum Notice {
     Activity(usize, u64),
-    Attention(usize),
+    Event(usize),
 }
 
 /// A message that the partner's device has not been seen to take.
@@ -122,7 +122,7 @@ impl Session {
 
     /// Called after the channel has changed a cursor or a phase.
     #[inline]
-    pub fn stir(&mut self, tag: Tag) {
+    pub fn mark_ready(&mut self, tag: Tag) {
         if let Some(flow) = self.flows.get_mut(&tag)
             && !mem::replace(&mut flow.is_queued, true)
         {
@@ -227,11 +227,11 @@ impl Session {
         };
         let effects = mem::take(&mut flow.effects);
         count_copy(&self.stats, effects.copied);
-        if effects.lanes != 0 {
-            (self.notices).push(Notice::Activity(flow.index, effects.lanes));
+        if effects.slots != 0 {
+            (self.notices).push(Notice::Activity(flow.index, effects.slots));
         }
-        if effects.attention {
-            self.notices.push(Notice::Attention(flow.index));
+        if effects.events {
+            self.notices.push(Notice::Event(flow.index));
             if effects.answer_freeze {
                 let consumed = flow.freeze();
                 self.tell(Opcode::Frozen, tag, &[consumed], &[]);
@@ -239,7 +239,7 @@ impl Session {
                 self.close(tag);
             }
         }
-        self.stir(tag);
+        self.mark_ready(tag);
     }
 
     fn change_all(&mut self, change: fn(&mut Flow)) {
@@ -260,10 +260,10 @@ impl Session {
     }
 
     /// Called when the control connection has ended.
-    pub fn mourn(&mut self) {
+    pub fn on_peer_death(&mut self) {
         (self.is_partner_gone, self.has_failed) = (true, true);
         self.outbox.clear();
-        self.change_all(Flow::mourn);
+        self.change_all(Flow::on_peer_death);
     }
 
     /// The first step of a take-back. The second waits while [`Self::awaits_frozen`].
@@ -332,7 +332,7 @@ impl Session {
             let consumed = flow.freeze();
             self.tell(Opcode::Frozen, tag, &[consumed], &[]);
         }
-        self.stir(tag);
+        self.mark_ready(tag);
     }
 
     /// Forgets the flows whose memory can be deregistered.

@@ -17,7 +17,7 @@ use super::rules::Rules;
 use super::sender::Sender;
 use crate::proto::{ETHERNET_HEADER, FlowKey};
 use crate::ring::FlowTag;
-use crate::ring::nic_device::{Frames, NextHops, Nic, RuleId};
+use crate::ring::nic::device::{Frames, NextHops, Nic, RuleId};
 use crate::stats::{Reason, RingStats};
 use crate::sys::await_condition;
 use crate::sys::network::subnet::{self, OpenManager};

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use super::bindings as c;
 use crate::stats::Reason;
-use crate::sys::critical::{errno, set_errno};
+use crate::sys::hook_guard::{errno, set_errno};
 use crate::sys::per_process::PerProcess;
 use crate::sys::{Errno, Result};
 

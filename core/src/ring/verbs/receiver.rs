@@ -8,7 +8,7 @@ use super::completions::Completion;
 use super::context::Context;
 use super::queue_pair::QueuePair;
 use crate::config;
-use crate::ring::nic_device::{Frame, Frames};
+use crate::ring::nic::device::{Frame, Frames};
 use crate::ring::{BATCH, FlowTag};
 use crate::stats::{RingCounter, RingStats};
 use crate::sys::{Errno, Result, prefetch};

@@ -12,7 +12,7 @@ use super::library::{Owned, is_unsupported};
 use super::queue_pair::{QueuePair, Transport};
 use crate::proto::{FlowKey, Protocol, VLAN_ID_MASK, group_mac};
 use crate::ring::FlowTag;
-use crate::ring::nic_device::RuleId;
+use crate::ring::nic::device::RuleId;
 use crate::sys::network::{Interface, InterfaceKind};
 use crate::sys::{Errno, Result};
 

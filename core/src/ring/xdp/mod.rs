@@ -6,6 +6,7 @@ mod bpf;
 mod cursor;
 mod netdev;
 mod nic;
+pub(crate) mod probe;
 mod program;
 mod receiver;
 mod rules;
@@ -14,8 +15,7 @@ mod setup;
 mod socket;
 #[cfg(test)]
 pub(super) mod tests;
-pub(super) mod trial;
 mod umem;
 
-pub(super) use attachment::Attachment;
+pub use attachment::Attachment;
 pub use setup::open;

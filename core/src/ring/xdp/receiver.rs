@@ -4,7 +4,7 @@ use rustix::net::xdp::XdpDesc;
 
 use super::cursor::{Consumer, Producer};
 use super::socket::Socket;
-use crate::ring::nic_device::{Frame, Frames};
+use crate::ring::nic::device::{Frame, Frames};
 
 /// [`Frame::buffer`] has the queue's number above this bit, and the buffer's address below.
 const QUEUE_SHIFT: u32 = 32;

@@ -8,7 +8,7 @@ use zerocopy::{Immutable, IntoBytes};
 use super::bpf;
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::MAX_RULES;
-use crate::ring::nic_device::RuleId;
+use crate::ring::nic::device::RuleId;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{Errno, Result, address};
 

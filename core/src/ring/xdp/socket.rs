@@ -10,7 +10,7 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, sockopt};
 
 use super::cursor::{Consumer, Cursor, Producer};
 use super::umem::{FEWEST_BUFFERS, Shape, Umem};
-use crate::ring::guardian::QueueFiles;
+use crate::guardian::QueueFiles;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{Errno, Result, await_condition};
 

@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 use super::feed::Feed;
 use super::options::Options;
 use crate::proto::as_ipv6;
-use crate::ring::datagram::Envelope;
+use crate::shm::datagram::Envelope;
 use crate::sys::clock;
 use crate::sys::message::Description;
 

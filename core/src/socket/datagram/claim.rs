@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::proto::FlowKey;
 use crate::ring::nic::{self, NicRing, Steering, Subscription};
-use crate::ring::service;
+use crate::service;
 use crate::socket::pool::Handle;
 use crate::socket::state::Socket;
 use crate::stats::Reason;
@@ -191,6 +191,7 @@ impl Watch {
                     == Ok(addresses);
                 if let Some(reason) = ring
                     .failure()
+                    .map(|refusal| refusal.reason)
                     .or((!is_same).then_some(Reason::RingStarting))
                 {
                     claim.end(reason);

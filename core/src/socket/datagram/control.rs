@@ -12,7 +12,7 @@ use crate::socket::give_back::Stranded;
 use crate::socket::state::Socket;
 use crate::socket::table;
 use crate::stats::Reason;
-use crate::sys::critical::Critical;
+use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::OptionName;
 use crate::sys::{Errno, Result};
 
@@ -82,7 +82,7 @@ fn change(
 
 /// setsockopt. `value` is called only once the kernel has taken the option.
 pub fn set_option<'a>(
-    _: &Critical,
+    _: &HookGuard,
     fd: RawFd,
     option: OptionName,
     value: impl FnOnce() -> &'a [u8],
@@ -105,7 +105,7 @@ pub fn set_option<'a>(
 }
 
 /// bind or connect.
-pub fn readdress(_: &Critical, fd: RawFd, call: impl FnOnce() -> Result<usize>) -> Result<usize> {
+pub fn readdress(_: &HookGuard, fd: RawFd, call: impl FnOnce() -> Result<usize>) -> Result<usize> {
     let mut bound_to = None;
     let result = change(fd, Reason::NotBusy, Stranded::Keep, call, |socket| {
         let kernel = socket.kernel();

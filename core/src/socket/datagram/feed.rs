@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use super::claim::Claim;
-use crate::ring::datagram::{self, Queued};
 use crate::ring::nic::{Inbox, NicRing};
-use crate::ring::{AnyRing, Channel, Lane, QueueError, ReaderPhase, WriterPhase};
+use crate::ring::{AnyRing, Channel};
+use crate::shm::datagram::{self, Queued};
+use crate::shm::{QueueError, ReaderPhase, WaiterSlot, WriterPhase};
 use crate::socket::carrier::{Carrier, Rings};
 use crate::stats::{Path, Reason};
 use crate::sys::kernel_socket::KernelSocket;
@@ -241,7 +242,7 @@ impl Carrier for Feeds {
         arrivals.fold(0, u64::wrapping_add)
     }
 
-    fn await_bytes(&self, lane: Lane) {
+    fn await_bytes(&self, lane: WaiterSlot) {
         for feed in &self.0 {
             match &feed.supply {
                 Supply::Local(channel) => channel.await_bytes(lane),

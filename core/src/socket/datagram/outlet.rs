@@ -321,7 +321,7 @@ impl Socket {
             }
             // Only the kernel can loop a datagram back, so it sends whatever might have to be.
             RouteKind::Multicast if family.multicast_loops => {
-                nic::find(route.interface)?;
+                nic::find(route.interface).map_err(|refusal| refusal.reason)?;
                 let mut sockets = claim::sockets_on(address.port())?.into_iter();
                 if sockets.any(|socket| socket.could_receive(address.ip(), Some(source))) {
                     return Err(Reason::SharedPort);
@@ -331,7 +331,7 @@ impl Socket {
             RouteKind::Multicast | RouteKind::Unicast => LIFETIME,
             _ => return Err(Reason::Udp),
         };
-        let ring = Some(nic::find(route.interface)?)
+        let ring = Some(nic::find(route.interface).map_err(|refusal| refusal.reason)?)
             .filter(|ring| ring.namespace == options.namespace)
             .ok_or(Reason::NoNicRing)?;
         let link_mtu = link_mtu()?;
@@ -340,7 +340,9 @@ impl Socket {
         if !probe.as_ref().is_some_and(holds) {
             *probe = Some(Probe::make(route, link_mtu, address, now + LIFETIME)?);
         }
-        let next_hop = ring.address_of(route.next_hop)?;
+        let next_hop = ring
+            .address_of(route.next_hop)
+            .map_err(|refusal| refusal.reason)?;
         let template = HeaderTemplate::new(
             &ring.framing,
             next_hop,

@@ -8,7 +8,7 @@ use libc::mmsghdr;
 
 use super::feed::Feed;
 use super::{ancillary, canonical};
-use crate::ring::QueueError;
+use crate::shm::QueueError;
 use crate::socket::state::{Direction, Socket};
 use crate::socket::transfer::{Attempt, Transfer};
 use crate::stats::{Reason, SocketCounter};

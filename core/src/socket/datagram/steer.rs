@@ -10,7 +10,7 @@ use super::feed::{Feed, Supply};
 use super::{group_filter, plan};
 use crate::proto::FlowKey;
 use crate::ring::nic::{self, NicRing, Subscription};
-use crate::ring::service::{self, Chore};
+use crate::service::{self, Task};
 use crate::socket::pool::Handle;
 use crate::socket::state::Socket;
 use crate::stats::Reason;
@@ -96,6 +96,7 @@ impl Socket {
             return Ok(());
         }
         if let Some(reason) = nic::find(interface)
+            .map_err(|refusal| refusal.reason)
             .err()
             .filter(|&reason| reason != Reason::RingStarting)
         {
@@ -215,7 +216,7 @@ impl SteeringJob {
             {
                 return Ok(());
             }
-            self.prepare(nic::find(self.interface)?)?;
+            self.prepare(nic::find(self.interface).map_err(|refusal| refusal.reason)?)?;
         }
         let Some(prepared) = &mut self.prepared else {
             return Ok(());
@@ -240,7 +241,7 @@ impl SteeringJob {
     }
 }
 
-impl Chore for SteeringJob {
+impl Task for SteeringJob {
     fn run(&mut self) -> Option<Duration> {
         let outcome = self.step();
         let has_ended = self

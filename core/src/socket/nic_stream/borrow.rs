@@ -7,9 +7,9 @@ use super::parked::Parked;
 use super::traffic::{SegmentsPerCall, Traffic, Wire};
 use super::{NicBorrow, credentials};
 use crate::config;
+use crate::guardian::GuardedSocket;
 use crate::proto::ETHERNET_HEADER;
 use crate::proto::tcp::Engine;
-use crate::ring::guardian::Ward;
 use crate::ring::nic::{self, Connection};
 use crate::socket::borrow::Stage;
 use crate::socket::link::{FlowSink, Link};
@@ -102,7 +102,7 @@ impl Socket {
         }
         let network_revision = nic::network_revision();
         let way = self.way_to_peer()?;
-        let ring = nic::find(way.route.interface)?;
+        let ring = nic::find(way.route.interface).map_err(|refusal| refusal.reason)?;
         if ring.namespace != kernel.namespace() || ring.namespace != network::namespace() {
             return Err(Reason::NoNicRing);
         }
@@ -164,9 +164,12 @@ impl Socket {
         let (kernel, info) = (self.kernel(), self.established()?);
         let peer = kernel.peer_address().ok_or(Reason::Closing)?;
         let link = Arc::clone(&self.nic_borrow().ok_or(Reason::Closing)?.link);
-        let (connection, ward) = (&link.channel, Ward::enrol(kernel)?);
+        let (connection, guarded) = (
+            &link.channel,
+            GuardedSocket::enrol(kernel).map_err(|refusal| refusal.reason)?,
+        );
         connection.steer()?;
-        let (parked, snapshot) = Parked::park(ward, kernel, peer, &info)?;
+        let (parked, snapshot) = Parked::park(guarded, kernel, peer, &info)?;
         let transit = link.begin_transit();
         let vacated = parked.vacate(kernel, &snapshot);
         let options = options::segmenting(kernel);

@@ -3,10 +3,10 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
-use crate::ring::guardian;
+use crate::guardian;
 use crate::socket::table::SOCKETS;
 use crate::stats::Reason;
-use crate::sys::critical::{Critical, is_vfork_child};
+use crate::sys::hook_guard::{HookGuard, is_vfork_child};
 use crate::sys::per_process::PerProcess;
 
 static CREDENTIAL_CHANGES: PerProcess<AtomicUsize> = PerProcess::new();
@@ -16,7 +16,7 @@ pub(super) fn are_credentials_changing() -> bool {
 }
 
 /// Called before the process may lose the privileges that a give-back takes.
-pub fn begin_credential_change(_: &Critical) {
+pub fn begin_credential_change(_: &HookGuard) {
     CREDENTIAL_CHANGES.get().fetch_add(1, SeqCst);
     let parked = || {
         SOCKETS
@@ -28,7 +28,7 @@ pub fn begin_credential_change(_: &Critical) {
     }
 }
 
-pub fn end_credential_change(_: &Critical) {
+pub fn end_credential_change(_: &HookGuard) {
     // A handler may have forked, and the child counts afresh.
     let _ = (CREDENTIAL_CHANGES.get()).fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
 }

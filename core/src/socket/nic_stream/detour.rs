@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::ring::nic::Connection;
-use crate::ring::service;
+use crate::service;
 use crate::socket::state::Socket;
 use crate::stats::Reason;
 

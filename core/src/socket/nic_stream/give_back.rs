@@ -1,16 +1,15 @@
 //! Giving a connection back from a NIC ring, and finding out when to.
 
-use std::mem;
-use std::ptr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{mem, ptr};
 
 use super::parked::Parked;
 use super::traffic::SegmentsPerCall;
+use crate::guardian::Repair;
 use crate::proto::tcp::{Snapshot, Totals};
-use crate::ring::guardian::Repair;
 use crate::ring::nic::{self, Connection};
-use crate::ring::service;
+use crate::service;
 use crate::socket::borrow::Stage;
 use crate::socket::state::{Direction, Socket};
 use crate::socket::take_back;
@@ -61,7 +60,7 @@ impl Socket {
                 return Some(Reason::KernelBytes);
             }
         }
-        if let Some(reason) = link.channel.ending() {
+        if let Some(reason) = link.channel.ending().map(|refusal| refusal.reason) {
             return Some(reason);
         }
         if has_network_changed && self.follow_route(&link.channel).is_none() {

@@ -27,8 +27,9 @@ use super::link::Link;
 use super::options::Blocking;
 use super::state::Socket;
 use crate::proto::tcp::Engine;
+use crate::ring::AnyRing;
 use crate::ring::nic::Connection;
-use crate::ring::{AnyRing, Lane};
+use crate::shm::WaiterSlot;
 
 pub(super) struct NicBorrow {
     pub link: Arc<Link<Arc<Connection>>>,
@@ -97,7 +98,7 @@ impl Carrier for Arc<Connection> {
     #[inline]
     fn gather(&self) {
         self.ring().poll();
-        self.ring().attend();
+        self.ring().report_endings();
     }
 
     #[inline]
@@ -110,7 +111,7 @@ impl Carrier for Arc<Connection> {
         Connection::arrivals(self)
     }
 
-    fn await_bytes(&self, _: Lane) {
+    fn await_bytes(&self, _: WaiterSlot) {
         Connection::await_bytes(self);
     }
 
@@ -123,7 +124,7 @@ impl Carrier for Arc<Connection> {
         Connection::is_writable(self)
     }
 
-    fn await_room(&self, _: Lane) {
+    fn await_room(&self, _: WaiterSlot) {
         Connection::await_room(self);
     }
 }

@@ -6,8 +6,8 @@ use std::ptr;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 
+use crate::guardian::{self, GuardedSocket, Repair};
 use crate::proto::tcp::{Snapshot, Terms, Window};
-use crate::ring::guardian::{self, Repair, Ward};
 use crate::socket::take_back::{self, BUFFER_LOCKS, RECEIVE_BUFFER, SEND_BUFFER};
 use crate::stats::Reason;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
@@ -63,7 +63,7 @@ pub fn reset_if_orphaned(kernel: KernelSocket) {
 }
 
 pub struct Parked {
-    ward: Ward,
+    guarded: GuardedSocket,
     peer: SocketAddr,
     pub terms: Terms,
     pub path_mtu: u32,
@@ -75,13 +75,13 @@ pub struct Parked {
 impl Parked {
     /// The steering rule is installed. After a failure the socket is as it was.
     pub fn park(
-        ward: Ward,
+        guarded: GuardedSocket,
         kernel: KernelSocket,
         peer: SocketAddr,
         info: &TcpInfo,
     ) -> std::result::Result<(Self, Snapshot), Reason> {
         let mut parked = Self {
-            ward,
+            guarded,
             peer,
             terms: terms_of(kernel, info).map_err(|_| Reason::OutOfResources)?,
             path_mtu: info.path_mtu,
@@ -89,7 +89,7 @@ impl Parked {
             usual: [KEEPALIVE, REUSE_ADDRESS].map(|name| (name, kernel.option(name).unwrap_or(0))),
         };
         // A segment may have passed the NIC just before its rule.
-        (parked.ward.drop_input(kernel)).map_err(|_| Reason::RepairRefused)?;
+        (parked.guarded.drop_input(kernel)).map_err(|_| Reason::RepairRefused)?;
         // The parked socket's timers must find nothing to send.
         let _ = kernel.set_option((IPPROTO_TCP, libc::TCP_QUICKACK), 1);
         let _ = kernel.set_option(KEEPALIVE, 0);
@@ -110,7 +110,7 @@ impl Parked {
     }
 
     fn read_state(&mut self, kernel: KernelSocket, info: &TcpInfo) -> Result<Snapshot> {
-        self.ward.set_repair(kernel, Repair::On)?;
+        self.guarded.set_repair(kernel, Repair::On)?;
         // A segment may be past the filter too. What the kernel took from now on would be lost.
         let window: Window = kernel.option(WINDOW)?;
         kernel.set_option(WINDOW, closed(window))?;
@@ -198,7 +198,7 @@ impl Parked {
             kernel.set_option(SEQUENCE, sequence)?;
         }
         let _ = kernel.set_option(LARGEST_SEGMENT, self.mss_clamp);
-        self.ward.rebind(kernel)?;
+        self.guarded.rebind(kernel)?;
         kernel.connect(self.peer)?;
         // Otherwise it would limit the next connection of this socket too.
         kernel.set_option(LARGEST_SEGMENT, 0)?;
@@ -236,7 +236,7 @@ impl Parked {
     }
 
     pub fn leave_repair(&self, kernel: KernelSocket, how: Repair) -> Result<()> {
-        let left = self.ward.set_repair(kernel, how);
+        let left = self.guarded.set_repair(kernel, how);
         for (name, value) in self.usual {
             let _ = kernel.set_option(name, value);
         }

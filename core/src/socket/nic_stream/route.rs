@@ -64,7 +64,9 @@ impl Way {
         };
         let ttl = self.route.hop_limit.or(usual_ttl.ok().map(|ttl| ttl as u8));
         let ttl = ttl.ok_or(Reason::NoNextHop)?;
-        let next_hop = ring.address_of(self.route.next_hop)?;
+        let next_hop = ring
+            .address_of(self.route.next_hop)
+            .map_err(|refusal| refusal.reason)?;
         let (framing, local) = (&ring.framing, self.key.local());
         Ok(SegmentTemplate::new(
             framing, next_hop, local, self.peer, ttl, self.tos,

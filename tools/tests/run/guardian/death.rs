@@ -1,18 +1,18 @@
-//! What peers and other holders see when a process dies with wards.
+//! What peers and other holders see when a process dies with guarded sockets.
 
 use std::io::ErrorKind::{ConnectionAborted, ConnectionReset};
 
-use sockaccel_core::ring::guardian::Ward;
+use sockaccel_core::guardian::GuardedSocket;
 
 use super::flow::{Flow, read};
 use super::hosts::{as_nobody, guarded, in_doomed_child, on_peer, shell};
 
 /// Leaves the socket with numbers that have nothing to do with the peer's.
-fn park_stale(flow: &Flow) -> Ward {
-    let (peer, ward) = (flow.ours.peer_addr().unwrap(), flow.park());
+fn park_stale(flow: &Flow) -> GuardedSocket {
+    let (peer, guarded) = (flow.ours.peer_addr().unwrap(), flow.park());
     let stale = flow.sequences().map(|next| next.wrapping_sub(1 << 28));
-    flow.reconnect(&ward, stale, peer);
-    ward
+    flow.reconnect(&guarded, stale, peer);
+    guarded
 }
 
 #[test]
@@ -45,10 +45,10 @@ fn a_peer_is_reset_although_its_first_answer_is_lost() {
 }
 
 #[test]
-fn a_ward_that_is_not_parked_ends_as_on_linux() {
+fn a_guarded_socket_that_is_not_parked_ends_as_on_linux() {
     guarded(|| {
         let flow = Flow::plain();
-        in_doomed_child(|| Ward::enrol(flow.socket()).unwrap());
+        in_doomed_child(|| GuardedSocket::enrol(flow.socket()).unwrap());
         flow.assert_carries_bytes();
         drop(flow.ours);
         assert_eq!(read(&flow.theirs), Ok(vec![]));
@@ -56,18 +56,18 @@ fn a_ward_that_is_not_parked_ends_as_on_linux() {
 }
 
 #[test]
-fn a_childs_end_leaves_its_parents_wards_alone() {
+fn a_childs_end_leaves_its_parents_guarded_sockets_alone() {
     guarded(|| {
         let (flow, childs) = (Flow::plain(), Flow::plain());
-        let mut ward = Some(flow.park());
+        let mut guarded = Some(flow.park());
         in_doomed_child(|| {
-            drop(ward.take());
+            drop(guarded.take());
             childs.park()
         });
         assert_eq!(read(&childs.theirs), Err(ConnectionReset));
         assert!(flow.is_in_repair());
 
-        drop(ward);
+        drop(guarded);
         assert_eq!(read(&flow.theirs), Err(ConnectionReset));
     });
 }

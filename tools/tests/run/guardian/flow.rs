@@ -5,10 +5,10 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
 
 use etherparse::PacketBuilder;
-use sockaccel_core::ring::guardian::{Repair, Ward};
+use sockaccel_core::guardian::{GuardedSocket, Repair};
 use sockaccel_core::sys::kernel_socket::{KernelSocket, OptionName};
 
-use super::hosts::{PATIENCE, on_peer};
+use super::hosts::{TEST_TIMEOUT, on_peer};
 
 const REPAIR: OptionName = (libc::IPPROTO_TCP, libc::TCP_REPAIR);
 const QUEUE: OptionName = (libc::IPPROTO_TCP, libc::TCP_REPAIR_QUEUE);
@@ -41,7 +41,7 @@ impl Flow {
 
     pub fn new(ours: TcpStream, theirs: TcpStream, _listener: TcpListener) -> Self {
         for end in [&ours, &theirs] {
-            end.set_read_timeout(Some(PATIENCE)).unwrap();
+            end.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
         }
         Self {
             ours,
@@ -81,10 +81,10 @@ impl Flow {
         self.socket().option(REPAIR) == Ok(1)
     }
 
-    pub fn park(&self) -> Ward {
-        let ward = Ward::enrol(self.socket()).unwrap();
-        ward.set_repair(self.socket(), Repair::On).unwrap();
-        ward
+    pub fn park(&self) -> GuardedSocket {
+        let guarded = GuardedSocket::enrol(self.socket()).unwrap();
+        guarded.set_repair(self.socket(), Repair::On).unwrap();
+        guarded
     }
 
     /// The next numbers to receive and to send, in repair mode.
@@ -96,14 +96,14 @@ impl Flow {
     }
 
     /// Makes the connection anew in repair mode, as a give-back does.
-    pub fn reconnect(&self, ward: &Ward, sequences: [u32; 2], peer: SocketAddr) {
+    pub fn reconnect(&self, guarded: &GuardedSocket, sequences: [u32; 2], peer: SocketAddr) {
         rustix::net::connect_unspec(&self.ours).unwrap();
         self.ours.take_error().unwrap();
         for (queue, sequence) in [RECEIVING, SENDING].into_iter().zip(sequences) {
             self.socket().set_option(QUEUE, queue).unwrap();
             self.socket().set_option(SEQUENCE, sequence).unwrap();
         }
-        ward.rebind(self.socket()).unwrap();
+        guarded.rebind(self.socket()).unwrap();
         rustix::net::connect(&self.ours, &peer).unwrap();
         let [next, size] = [sequences[0], 1000];
         let window = [next, size, size, size, next];

@@ -9,7 +9,7 @@ use std::{env, panic, thread};
 
 use rustix::process::{Pid, Signal, Uid, WaitOptions};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
-use sockaccel_core::ring::guardian;
+use sockaccel_core::guardian;
 use sockaccel_core::sys::await_condition;
 use sockaccel_core::sys::per_process::Incarnation;
 use sockaccel_core::sys::private_fd::Registry;
@@ -18,7 +18,7 @@ use crate::Install;
 
 const INSIDE: &str = "SOCKACCEL_TEST_HOSTS";
 const SYSTEM_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(20);
 /// The index of our end of the cable.
 pub const NEAR: u32 = 11;
 pub const NOBODY: u32 = 65_534;
@@ -188,5 +188,5 @@ pub fn signal_guardian(signal: Signal, state: Option<char>) {
 
 #[track_caller]
 pub fn eventually(condition: impl FnMut() -> bool) {
-    assert!(await_condition(PATIENCE, condition));
+    assert!(await_condition(TEST_TIMEOUT, condition));
 }

@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Signal, getpid, getsid, kill_process, set_child_subreaper};
-use sockaccel_core::ring::guardian::door::VARIABLE;
+use sockaccel_core::guardian::door::VARIABLE;
 
 use super::hosts::{NOBODY, eventually, guardians_beside, is_possible, run_isolated, state_of};
 use crate::{Install, outcome, start_in_state, stdout};

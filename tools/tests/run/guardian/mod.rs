@@ -6,5 +6,5 @@ mod hosts;
 mod life_cycle;
 mod protocol;
 mod rings;
+mod sockets;
 mod tracking;
-mod wards;

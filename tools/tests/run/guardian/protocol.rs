@@ -4,16 +4,16 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
-use sockaccel_core::ring::guardian::message::{self, HELLO, Order, Refusal, Reply, Request};
-use sockaccel_core::ring::guardian::{self, Repair, Tuple};
+use sockaccel_core::guardian::message::{self, Failure, HELLO, Order, Reply, Request};
+use sockaccel_core::guardian::{self, REPAIR_REFUSED, Repair, Tuple};
 use sockaccel_core::stats::Reason;
 use sockaccel_core::sys::{Errno, private_fd};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::flow::Flow;
-use super::hosts::{NEAR, PATIENCE, as_nobody, eventually, guarded};
+use super::hosts::{NEAR, TEST_TIMEOUT, as_nobody, eventually, guarded};
 
-type Outcome = Result<(), Refusal>;
+type Outcome = Result<(), Failure>;
 
 struct Channel(OwnedFd);
 
@@ -29,7 +29,7 @@ impl Channel {
     fn offer(kind: SocketType, hello: &[u8]) -> Self {
         let (ours, theirs) =
             rustix::net::socketpair(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None).unwrap();
-        set_socket_timeout(&ours, Timeout::Recv, Some(PATIENCE)).unwrap();
+        set_socket_timeout(&ours, Timeout::Recv, Some(TEST_TIMEOUT)).unwrap();
         knock(hello, &[theirs.as_fd()]);
         Self(ours)
     }
@@ -89,10 +89,10 @@ fn a_bad_hello_only_closes_its_channel() {
 }
 
 #[test]
-fn a_process_cannot_touch_anothers_ward() {
+fn a_process_cannot_touch_anothers_guarded_socket() {
     guarded(|| {
         let (flow, other) = (Flow::plain(), Channel::open());
-        let _ward = flow.park();
+        let _guarded = flow.park();
         for order in [Order::RepairOff, Order::Rebind, Order::Release] {
             assert_eq!(other.ask(order, &flow, &[]), Err(Errno::PERM.into()));
         }
@@ -108,21 +108,21 @@ fn an_enrolment_needs_the_one_socket_that_it_names() {
     guarded(|| {
         let (flow, another, channel) = (Flow::plain(), Flow::plain(), Channel::open());
         let (ours, listener) = (flow.ours.as_fd(), flow._listener.as_fd());
-        for (attached, refusal) in [
-            (&[][..], Refusal::from(Errno::BADF)),
+        for (attached, failure) in [
+            (&[][..], Failure::from(Errno::BADF)),
             (&[ours, ours], Errno::PROTO.into()),
-            (&[another.ours.as_fd()], Reason::RepairRefused.into()),
-            (&[channel.0.as_fd()], Reason::RepairRefused.into()),
+            (&[another.ours.as_fd()], REPAIR_REFUSED.into()),
+            (&[channel.0.as_fd()], REPAIR_REFUSED.into()),
             (&[listener], Reason::NotConnected.into()),
         ] {
-            assert_eq!(channel.ask(Order::Enrol, &flow, attached), Err(refusal));
+            assert_eq!(channel.ask(Order::Enrol, &flow, attached), Err(failure));
         }
         assert_eq!(channel.ask(Order::Enrol, &flow, &[ours]), Ok(()));
     });
 }
 
 #[test]
-fn only_a_plain_segment_for_the_ward_is_injected() {
+fn only_a_plain_segment_for_the_guarded_socket_is_injected() {
     guarded(|| {
         let channel = Channel::open();
         // Where to put which byte: version, options, length, fragment, protocol, addresses, ports.
@@ -201,7 +201,7 @@ fn a_process_that_reads_no_replies_delays_nobody() {
 }
 
 #[test]
-fn rules_are_only_for_ones_own_ring_and_wards() {
+fn rules_are_only_for_ones_own_ring_and_guarded_sockets() {
     guarded(|| {
         let (flow, owner, other) = (Flow::plain(), Channel::open(), Channel::open());
         let (socket, refused) = ([flow.ours.as_fd()], Err(Errno::PERM.into()));

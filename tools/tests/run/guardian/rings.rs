@@ -7,16 +7,16 @@ use std::net::UdpSocket;
 
 use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
 use rustix::process::{Resource, Rlimit, Signal, setrlimit};
+use sockaccel_core::guardian::GuardedSocket;
 use sockaccel_core::proto::{FlowKey, Protocol};
-use sockaccel_core::ring::guardian::Ward;
-use sockaccel_core::ring::nic_device::{Frames, Nic, RuleId};
+use sockaccel_core::ring::nic::device::{Frames, Nic, RuleId};
 use sockaccel_core::ring::{FlowTag, xdp};
 use sockaccel_core::stats::{self, Path, Reason, RingStats};
 use sockaccel_core::sys::network;
 
 use super::flow::{Flow, read};
 use super::hosts::{
-    NEAR, PATIENCE, as_nobody, eventually, guarded, in_doomed_child, on_peer, shell,
+    NEAR, TEST_TIMEOUT, as_nobody, eventually, guarded, in_doomed_child, on_peer, shell,
     signal_guardian, unguarded,
 };
 
@@ -56,19 +56,19 @@ fn assert_steered_until(nic: &mut dyn Nic, flow: &Flow, unsteer: impl FnOnce(&mu
 }
 
 fn steer_and_unsteer(nic: &mut dyn Nic, flow: &Flow) {
-    let _ward = Ward::enrol(flow.socket()).unwrap();
+    let _guarded = GuardedSocket::enrol(flow.socket()).unwrap();
     let rule = install(nic, Protocol::Tcp, flow).unwrap();
     assert_steered_until(nic, flow, |nic| nic.remove(rule));
 }
 
 #[test]
-fn nobody_receives_its_wards_and_sends_with_no_locked_memory_of_its_own() {
+fn nobody_receives_its_guarded_sockets_and_sends_with_no_locked_memory_of_its_own() {
     guarded(|| {
         let (current, maximum) = (Some(0), Some(0));
         setrlimit(Resource::Memlock, Rlimit { current, maximum }).unwrap();
         let flows = Flow::of_every_kind();
         let peer = on_peer(|| UdpSocket::bind("10.0.0.2:9").unwrap());
-        peer.set_read_timeout(Some(PATIENCE)).unwrap();
+        peer.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
         let mut frame = Vec::new();
         let far = on_peer(|| network::interface(12).unwrap().mac);
         let link = PacketBuilder::ethernet2(network::interface(NEAR).unwrap().mac, far);
@@ -117,17 +117,17 @@ fn every_queue_is_handed_over_and_the_ring_opens_again() {
 }
 
 #[test]
-fn only_a_ward_is_steered_and_only_while_it_is_one() {
+fn only_a_guarded_socket_is_steered_and_only_while_it_is_one() {
     guarded(|| {
         let flow = Flow::plain();
         as_nobody(|| {
             let nic = &mut *open(NEAR).unwrap();
             assert_eq!(install(nic, Protocol::Tcp, &flow), Err(Reason::NoPrivilege));
-            let ward = Ward::enrol(flow.socket()).unwrap();
+            let guarded = GuardedSocket::enrol(flow.socket()).unwrap();
             assert_eq!(install(nic, Protocol::Udp, &flow), Err(Reason::NoPrivilege));
             install(nic, Protocol::Tcp, &flow).unwrap();
             assert_eq!(install(nic, Protocol::Tcp, &flow), Err(Reason::RuleRefused));
-            assert_steered_until(nic, &flow, |_| drop(ward));
+            assert_steered_until(nic, &flow, |_| drop(guarded));
         });
     });
 }
@@ -164,9 +164,9 @@ fn a_ring_of_ones_own_outlasts_the_privileges() {
 fn a_killed_process_loses_its_ring_and_its_peer_is_reset() {
     guarded(|| {
         let borrow = |flow: &Flow| {
-            let (mut nic, ward) = (open(NEAR).unwrap(), flow.park());
+            let (mut nic, guarded) = (open(NEAR).unwrap(), flow.park());
             install(&mut *nic, Protocol::Tcp, flow).unwrap();
-            (nic, ward)
+            (nic, guarded)
         };
         for is_privileged in [false, true] {
             let flow = Flow::plain();
@@ -184,7 +184,7 @@ fn a_killed_process_loses_its_ring_and_its_peer_is_reset() {
 fn a_killed_guardian_takes_its_program_along() {
     guarded(|| {
         let (flow, mut nic) = (Flow::plain(), as_nobody(|| open(NEAR).unwrap()));
-        let _ward = Ward::enrol(flow.socket()).unwrap();
+        let _guarded = GuardedSocket::enrol(flow.socket()).unwrap();
         install(&mut *nic, Protocol::Tcp, &flow).unwrap();
         assert_steered_until(&mut *nic, &flow, |_| signal_guardian(Signal::KILL, None));
         assert_eq!(nic.check_health(), Err(Reason::DeviceFailed));

@@ -2,7 +2,7 @@
 
 use std::net::{TcpListener, TcpStream};
 
-use sockaccel_core::ring::guardian::Ward;
+use sockaccel_core::guardian::GuardedSocket;
 use sockaccel_core::stats::Reason;
 
 use super::flow::Flow;
@@ -25,41 +25,55 @@ fn redirected(host: &str) -> Flow {
     Flow::new(listener.accept().unwrap().0, theirs, listener)
 }
 
-fn check_refusals(refusal: impl Fn(&Flow) -> Option<Reason>) {
+fn check_refusals(failure: impl Fn(&Flow) -> Option<Reason>) {
     shell(TRACK);
     let flows = Flow::of_every_kind();
     for flow in &flows {
-        assert_eq!(refusal(flow), Some(Reason::Tracked), "{:?}", flow.ours);
+        assert_eq!(failure(flow), Some(Reason::Tracked), "{:?}", flow.ours);
     }
-    assert_eq!(refusal(&Flow::accepted("0.0.0.0:7000", "10.0.0.1")), None);
+    assert_eq!(failure(&Flow::accepted("0.0.0.0:7000", "10.0.0.1")), None);
 
     shell("echo 1 >/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal");
     shell(TRANSLATE);
     for flow in &flows {
-        assert_eq!(refusal(flow), None, "{:?}", flow.ours);
+        assert_eq!(failure(flow), None, "{:?}", flow.ours);
     }
-    assert_eq!(refusal(&Flow::plain()), None);
+    assert_eq!(failure(&Flow::plain()), None);
     for (host, peer) in [("10.0.0.1", "10.0.0.2"), ("[fd00::1]", "[fd00::2]")] {
-        assert_eq!(refusal(&redirected(host)), Some(Reason::Translated));
-        assert_eq!(refusal(&Flow::connected(peer)), Some(Reason::Translated));
+        assert_eq!(failure(&redirected(host)), Some(Reason::Translated));
+        assert_eq!(failure(&Flow::connected(peer)), Some(Reason::Translated));
     }
 }
 
 #[test]
 fn the_guardian_refuses_tracked_and_translated_flows() {
-    guarded(|| check_refusals(|flow| as_nobody(|| Ward::enrol(flow.socket()).err())));
+    guarded(|| {
+        check_refusals(|flow| {
+            as_nobody(|| {
+                GuardedSocket::enrol(flow.socket())
+                    .err()
+                    .map(|refusal| refusal.reason)
+            })
+        })
+    });
 }
 
 #[test]
 fn a_privileged_process_refuses_them_itself() {
-    unguarded(|| check_refusals(|flow| Ward::enrol(flow.socket()).err()));
+    unguarded(|| {
+        check_refusals(|flow| {
+            GuardedSocket::enrol(flow.socket())
+                .err()
+                .map(|refusal| refusal.reason)
+        })
+    });
 }
 
 #[test]
 fn asking_does_not_turn_tracking_on() {
     guarded(|| {
         for flow in Flow::of_every_kind() {
-            Ward::enrol(flow.socket()).unwrap();
+            GuardedSocket::enrol(flow.socket()).unwrap();
             flow.assert_carries_bytes();
         }
         assert_eq!(shell("cat /proc/sys/net/netfilter/nf_conntrack_count"), "0");

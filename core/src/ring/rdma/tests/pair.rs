@@ -3,12 +3,12 @@
 
 use std::collections::VecDeque;
 
-use crate::ring::queue::{Cursors, Reader, ReaderPhase, Writer, WriterPhase};
-use crate::ring::queues::Queues;
 use crate::ring::rdma::control::split_messages;
 use crate::ring::rdma::flow::Flow;
 use crate::ring::rdma::message::{Carrier, Tag, Window};
 use crate::ring::rdma::session::{Body, RECEIVE_BUFFERS, Session, Work};
+use crate::shm::queue::{Cursors, Reader, ReaderPhase, Writer, WriterPhase};
+use crate::shm::queues::Queues;
 use crate::stats::RingStats;
 
 pub const TAG: Tag = 2;
@@ -104,7 +104,7 @@ impl End {
         if !self.has_invited && self.sending != Sending::Closed {
             self.has_invited = true;
             self.incoming().set_reader_phase(ReaderPhase::Inviting);
-            self.session.stir(TAG);
+            self.session.mark_ready(TAG);
         }
     }
 
@@ -121,7 +121,7 @@ impl End {
             let target = unsafe { &mut *self.queues.bytes(0, span) };
             (target.iter_mut().zip(self.written()..)).for_each(|(byte, at)| *byte = byte_at(at));
             self.writer.publish(self.outgoing(), target.len());
-            self.session.stir(TAG);
+            self.session.mark_ready(TAG);
         }
     }
 
@@ -133,7 +133,7 @@ impl End {
             let bytes = unsafe { &*self.queues.bytes(1, span) };
             assert!((bytes.iter().zip(self.consumed()..)).all(|(&byte, at)| byte == byte_at(at)));
             self.reader.commit(self.incoming(), bytes.len()).unwrap();
-            self.session.stir(TAG);
+            self.session.mark_ready(TAG);
         }
     }
 

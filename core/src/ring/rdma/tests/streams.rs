@@ -114,7 +114,7 @@ fn a_partner_that_dies_at_any_step_never_leaves_a_clean_end_with_bytes_missing()
         }
         let [survivor, dead] = ends;
         survivor.poll(usize::MAX);
-        survivor.session.mourn();
+        survivor.session.on_peer_death();
         for _ in 0..3 {
             survivor.give_back(true);
             survivor.read(CAPACITY);

@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::PATIENCE;
+use super::SUBNET_TIMEOUT;
 use super::resolver::{Question, Resolver, Target};
 use crate::proto::ipoib::Address;
-use crate::ring::nic_device::NextHops;
-use crate::ring::service;
+use crate::ring::nic::device::NextHops;
+use crate::service;
 use crate::stats::Reason;
 use crate::sys::network::subnet::SubnetPath;
 use crate::sys::{self, Errno, await_condition, lock, network};
@@ -49,7 +49,7 @@ struct Table {
     numbers: FxHashMap<IpAddr, Number>,
     entries: FxHashMap<Number, Entry>,
     issued: u64,
-    has_chore: bool,
+    has_task: bool,
 }
 
 pub struct Directory {
@@ -88,16 +88,16 @@ impl Directory {
             _ => entry.state = State::Asking,
         }
         drop(table);
-        self.have_tended();
+        self.schedule_tick();
         Err(Reason::RingStarting)
     }
 
     /// Waits a little for the path to a group. It is for the service thread.
     pub fn await_group(&self, group: IpAddr) -> Result<SubnetPath, Reason> {
         let mut number = self.number_of((group, None));
-        await_condition(PATIENCE, || {
+        await_condition(SUBNET_TIMEOUT, || {
             if number == Err(Reason::RingStarting) {
-                self.tend(Instant::now());
+                self.tick(Instant::now());
                 number = self.number_of((group, None));
             }
             number != Err(Reason::RingStarting)
@@ -126,19 +126,19 @@ impl Directory {
         if has_subnet_changed {
             (lock(&self.table).entries.values_mut()).for_each(|entry| entry.state = State::Asking);
         }
-        self.have_tended();
+        self.schedule_tick();
     }
 
-    fn have_tended(&self) {
-        if !std::mem::replace(&mut lock(&self.table).has_chore, true) {
+    fn schedule_tick(&self) {
+        if !std::mem::replace(&mut lock(&self.table).has_task, true) {
             let this = self.this.clone();
-            let chore = move || this.upgrade()?.tend(Instant::now()).then_some(POLL_GAP);
-            service::schedule(chore, Duration::ZERO);
+            let task = move || this.upgrade()?.tick(Instant::now()).then_some(POLL_GAP);
+            service::schedule(task, Duration::ZERO);
         }
     }
 
     /// The service thread's round. Returns whether an answer is still awaited.
-    pub fn tend(&self, now: Instant) -> bool {
+    pub fn tick(&self, now: Instant) -> bool {
         let mut resolver = lock(&self.resolver);
         let Some(resolver) = resolver.as_mut() else {
             return false;
@@ -159,7 +159,7 @@ impl Directory {
         let mut table = lock(&self.table);
         let wanted: Vec<_> = table.entries.values().map(|entry| entry.question).collect();
         let is_asking = (table.entries.values()).any(|entry| entry.state == State::Asking);
-        table.has_chore = is_asking;
+        table.has_task = is_asking;
         drop(table);
         resolver.tidy(&wanted);
         is_asking

@@ -22,7 +22,7 @@ use super::context::Context;
 use super::queue_pair::{QueuePair, Transport};
 use crate::proto::ipoib::{self, Address, Gid};
 use crate::ring::FlowTag;
-use crate::ring::nic_device::RuleId;
+use crate::ring::nic::device::RuleId;
 use crate::stats::Reason;
 use crate::sys::network::subnet::{Membership, OpenManager, Terms};
 use crate::sys::network::{Interface, IpoibLink};
@@ -30,7 +30,7 @@ use crate::sys::{Errno, Result, await_condition};
 use resolver::Resolver;
 
 /// How long the service thread waits for an answer that it cannot go on without.
-const PATIENCE: Duration = Duration::from_millis(250);
+const SUBNET_TIMEOUT: Duration = Duration::from_millis(250);
 const FULL_MEMBER: u16 = 0x8000;
 /// IBV_QPF_GRH_REQUIRED, a macro that bindgen cannot follow.
 const GRH_REQUIRED: u8 = 1;
@@ -157,7 +157,7 @@ fn find_partition(context: &Context, port: u8, state: &c::ibv_port_attr, key: u1
 fn find_queue_key(subnet: &Subnet) -> Result<u32> {
     const ALL_HOSTS: IpAddr = IpAddr::V4(Ipv4Addr::new(224, 0, 0, 1));
     let (mut inquiry, mut answer) = (subnet.ask(ALL_HOSTS, Membership::Full)?, Err(Errno::AGAIN));
-    await_condition(PATIENCE, || {
+    await_condition(SUBNET_TIMEOUT, || {
         answer = inquiry.answer();
         answer != Err(Errno::AGAIN)
     });

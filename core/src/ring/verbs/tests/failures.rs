@@ -1,13 +1,13 @@
 //! Refusals and errors.
 
 use super::model::*;
-use crate::ring::nic_device::Nic;
+use crate::ring::nic::device::Nic;
 use crate::stats::{Reason, RingCounter};
 use crate::sys::await_condition;
 
 fn expect_alarm(nic: &mut dyn Nic, reason: Reason) {
     assert!(turns_readable(nic.alarms().unwrap()));
-    await_condition(PATIENCE, || nic.check_health().is_err());
+    await_condition(TEST_TIMEOUT, || nic.check_health().is_err());
     assert_eq!(nic.check_health(), Err(reason));
     assert!(!queue_datagram(nic, None, (NEAR, FAR), b"x"));
 }
@@ -63,7 +63,7 @@ fn errors_and_events_raise_the_alarm() {
             assert!(queue_datagram(&mut *nic, None, (NEAR, FAR), b"x"));
             nic.flush();
             peer.send(&numbered(1)).unwrap();
-            await_condition(PATIENCE, || {
+            await_condition(TEST_TIMEOUT, || {
                 take_batch(&mut *nic);
                 nic.check_health().is_err()
             });

@@ -4,7 +4,7 @@ use std::net::{IpAddr, UdpSocket};
 
 use super::model::*;
 use super::subnet::*;
-use crate::ring::nic_device::Nic;
+use crate::ring::nic::device::Nic;
 use crate::ring::xdp;
 use crate::stats::Reason;
 use crate::sys::network::{Interface, InterfaceKind};

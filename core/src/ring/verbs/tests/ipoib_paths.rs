@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::model::*;
 use super::subnet::*;
-use crate::ring::nic_device::Nic;
+use crate::ring::nic::device::Nic;
 use crate::stats::Reason;
 
 const MINUTE: Duration = Duration::from_secs(60);

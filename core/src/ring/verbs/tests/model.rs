@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::proto::{Framing, HeaderTemplate};
-use crate::ring::nic_device::{Frame, Frames, Nic};
+use crate::ring::nic::device::{Frame, Frames, Nic};
 use crate::ring::verbs::open;
 pub use crate::ring::xdp::tests::wire::*;
 use crate::stats::Reason;
@@ -107,7 +107,7 @@ pub fn open_near(wire: &Wire) -> Box<dyn Nic> {
 /// Waits for one frame, and keeps its buffer.
 pub fn next_frame(nic: &mut dyn Nic) -> (Frame, Vec<u8>) {
     let mut frames = Frames::new();
-    await_condition(PATIENCE, || {
+    await_condition(TEST_TIMEOUT, || {
         nic.receive(&mut frames);
         !frames.is_empty()
     });
@@ -149,7 +149,7 @@ pub fn queue_framed(
 pub fn turns_readable(fd: RawFd) -> bool {
     // SAFETY: the callers' device keeps the descriptor open.
     let fd = unsafe { BorrowedFd::borrow_raw(fd) };
-    let limit = PATIENCE.try_into().unwrap();
+    let limit = TEST_TIMEOUT.try_into().unwrap();
     poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&limit)) == Ok(1)
 }
 

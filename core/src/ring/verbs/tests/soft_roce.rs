@@ -61,7 +61,7 @@ fn the_real_library_works_with_descriptors_that_move() {
 
     ip("link set veth0 down");
     assert!(turns_readable(health.alarms()));
-    await_condition(PATIENCE, || {
+    await_condition(TEST_TIMEOUT, || {
         health.take_events(&context);
         health.verdict().is_err()
     });

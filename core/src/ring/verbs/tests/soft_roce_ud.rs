@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, UdpSocket};
 use super::model::*;
 use super::subnet::{self, as_ipoib, number_of, send};
 use crate::proto::ipoib::Address;
-use crate::ring::nic_device::Nic;
+use crate::ring::nic::device::Nic;
 use crate::ring::verbs::device::{Verbs, open, open_with};
 use crate::stats::{Reason, RingStats};
 use crate::sys::network::subnet::{Manager, open_manager};
@@ -36,7 +36,7 @@ fn open_datagram_pair(name: &str, address: Ipv4Addr) -> (Verbs, Address) {
     );
     // An emulated kernel can answer later than the ring waits, and then it is opened again.
     let mut opened = Err(Reason::NoSubnetPath);
-    await_condition(6 * PATIENCE, || {
+    await_condition(6 * TEST_TIMEOUT, || {
         opened = open_with(&described, stats.clone(), open_roce_manager, |_| true);
         !matches!(opened, Err(Reason::NoSubnetPath))
     });

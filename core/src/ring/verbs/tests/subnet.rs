@@ -9,7 +9,7 @@ use std::time::Instant;
 use super::model::*;
 use crate::proto::ipoib::Address;
 use crate::proto::{Framing, parse_frame};
-use crate::ring::nic_device::Nic;
+use crate::ring::nic::device::Nic;
 use crate::ring::verbs::device::{Verbs, can_steer, open_with};
 use crate::ring::verbs::ipoib::Directory;
 use crate::stats::Reason;
@@ -91,7 +91,7 @@ pub fn directory(nic: &Verbs) -> Arc<Directory> {
 
 /// Does the service thread's work, as of `now`.
 pub fn settle(nic: &Verbs, now: Instant) {
-    assert!(await_condition(PATIENCE, || !directory(nic).tend(now)));
+    assert!(await_condition(TEST_TIMEOUT, || !directory(nic).tick(now)));
 }
 
 /// The first call for a next hop only asks.

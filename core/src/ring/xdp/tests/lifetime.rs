@@ -7,7 +7,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
 use super::wire::*;
-use crate::ring::nic_device::Nic;
+use crate::ring::nic::device::Nic;
 use crate::ring::xdp::netdev::Netdev;
 use crate::ring::xdp::open;
 use crate::ring::xdp::socket::Socket;
@@ -23,7 +23,7 @@ const DOCUMENTED: CapabilitySet = CapabilitySet::NET_RAW
 const CHILD_MEMLOCK: &str = "XDP_TEST_CHILD_MEMLOCK";
 
 fn program_goes() -> bool {
-    await_condition(PATIENCE, || !ip("link show near").contains("xdp"))
+    await_condition(TEST_TIMEOUT, || !ip("link show near").contains("xdp"))
 }
 
 fn open_holding(capabilities: CapabilitySet) -> Result<Box<dyn Nic>, Reason> {

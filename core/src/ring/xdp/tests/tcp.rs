@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 
 use super::wire::*;
 use crate::proto::{FlowKey, Protocol};
-use crate::ring::nic_device::Nic;
+use crate::ring::nic::device::Nic;
 use crate::stats::Reason;
 use crate::sys::await_condition;
 
@@ -35,7 +35,7 @@ pub fn check_tcp_steering(wire: &Wire, nic: &mut dyn Nic) {
         let connect = || {
             let far_end = wire.at_far_end(|| TcpStream::connect(near)).unwrap();
             let (near_end, _) = listener.accept().unwrap();
-            near_end.set_read_timeout(Some(PATIENCE)).unwrap();
+            near_end.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
             (far_end, near_end)
         };
         let (mut peer, mut kernel) = connect();
@@ -59,7 +59,7 @@ pub fn check_tcp_steering(wire: &Wire, nic: &mut dyn Nic) {
         assert_eq!(from_kernel(&datagrams), b"not TCP");
 
         peer.write_all(b"steered").unwrap();
-        assert!(await_condition(PATIENCE, || {
+        assert!(await_condition(TEST_TIMEOUT, || {
             let batch = take_batch(nic);
             batch.iter().any(|(_, bytes)| bytes.ends_with(b"steered"))
         }));

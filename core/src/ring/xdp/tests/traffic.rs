@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::wire::*;
-use crate::ring::nic_device::Nic;
+use crate::ring::nic::device::Nic;
 use crate::ring::xdp::receiver::queue_of;
 use crate::stats::RingCounter;
 use crate::sys::await_condition;
@@ -67,7 +67,7 @@ fn a_pause_loses_nothing_until_the_buffers_run_out_and_then_drops_are_counted() 
     }
     let mut received = from_ring(nic, 3000);
     assert_eq!(received[..3000], sent[..3000]);
-    assert!(await_condition(PATIENCE, || {
+    assert!(await_condition(TEST_TIMEOUT, || {
         received.extend(from_ring(nic, 0));
         nic.check_health().unwrap();
         received.len() + wire.stats.get(RingCounter::DroppedByDevice) as usize == sent.len()
@@ -88,7 +88,7 @@ fn unread_frames_leave_buffers_to_a_driver_that_may_be_zero_copy() {
         peer.send(payload).unwrap();
         std::thread::yield_now();
     }
-    assert!(await_condition(PATIENCE, || {
+    assert!(await_condition(TEST_TIMEOUT, || {
         nic.check_health().unwrap();
         wire.stats.get(RingCounter::DroppedByDevice) == 3000 - 2048
     }));
@@ -107,7 +107,7 @@ fn four_queues_are_served_in_turn_and_each_in_order() {
         let peer = wire.peer(&format!("10.0.0.2:{port}"), NEAR);
         assert!(!is_readable(nic, Duration::ZERO));
         peer.send(b"which?").unwrap();
-        assert!(is_readable(nic, PATIENCE));
+        assert!(is_readable(nic, TEST_TIMEOUT));
         peers[queue_of(take_batch(nic)[0].0)] = Some(peer);
     }
     let sent = numbered(0..100);
@@ -117,7 +117,7 @@ fn four_queues_are_served_in_turn_and_each_in_order() {
         }
     }
     let (mut received, mut turns) = ([const { Vec::new() }; 4], Vec::new());
-    await_condition(PATIENCE, || {
+    await_condition(TEST_TIMEOUT, || {
         for (buffer, payload) in take_batch(nic) {
             turns.push(queue_of(buffer));
             received[queue_of(buffer)].push(payload);
@@ -136,7 +136,7 @@ fn arrivals_is_readable_just_while_frames_wait() {
     nic.arm();
     assert!(!is_readable(nic, Duration::ZERO));
     wire.peer(FAR, NEAR).send(b"wake").unwrap();
-    assert!(is_readable(nic, PATIENCE));
+    assert!(is_readable(nic, TEST_TIMEOUT));
     nic.acknowledge();
     assert_eq!(from_ring(nic, 1), [b"wake"]);
     assert!(!is_readable(nic, Duration::ZERO));

@@ -11,13 +11,13 @@ use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::FlowTag;
-use crate::ring::nic_device::{Frames, Nic, RuleId};
+use crate::ring::nic::device::{Frames, Nic, RuleId};
 use crate::ring::xdp::{bpf, open};
 use crate::stats::{Reason, RingStats};
 use crate::sys::network::{Interface, interfaces};
 use crate::sys::{Errno, await_condition};
 
-pub const PATIENCE: Duration = Duration::from_secs(10);
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(10);
 pub const NEAR_MAC: [u8; 6] = [2, 0, 0, 0x80, 0, 1];
 pub const FAR_MAC: [u8; 6] = [2, 0, 0, 0x80, 0, 2];
 pub const NEAR: &str = "10.0.0.1:7000";
@@ -139,7 +139,7 @@ pub fn configure(name: &str, host: u8, peer: u8) {
 
 pub fn await_running(name: &str) {
     let is_running = || ip(&format!("link show {name}")).contains("state UP");
-    assert!(await_condition(PATIENCE, is_running));
+    assert!(await_condition(TEST_TIMEOUT, is_running));
 }
 
 pub fn interface(name: &str) -> Interface {
@@ -149,7 +149,7 @@ pub fn interface(name: &str) -> Interface {
 
 pub fn listen(address: &str) -> UdpSocket {
     let socket = UdpSocket::bind(address).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
     socket
 }
 
@@ -189,7 +189,7 @@ pub fn take_batch(nic: &mut dyn Nic) -> Vec<(u64, Vec<u8>)> {
 /// Waits for at least `count` payloads.
 pub fn from_ring(nic: &mut dyn Nic, count: usize) -> Vec<Vec<u8>> {
     let mut payloads = Vec::new();
-    await_condition(PATIENCE, || {
+    await_condition(TEST_TIMEOUT, || {
         loop {
             let batch = take_batch(nic);
             if batch.is_empty() {

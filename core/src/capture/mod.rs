@@ -1,0 +1,74 @@
+//! Copies of a process's accelerated traffic, for `accel capture`.
+//!
+//! The service thread starts and ends a capture. A tap only copies into a buffer, or counts a drop:
+//! it makes no system call, and never waits for the reader.
+
+pub mod buffer;
+pub mod format;
+mod session;
+
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::ring::nic::device::Frame;
+use crate::sys::buffers::Buffers;
+use crate::sys::flags::FLAGS;
+use format::{Record, kind};
+pub use session::start_if_requested;
+
+/// Runs `tap` while a capture is on. Otherwise it costs one load, and its code is out of the way.
+#[inline(always)]
+pub fn if_capturing(tap: impl FnOnce()) {
+    #[cold]
+    #[inline(never)]
+    fn run(tap: impl FnOnce()) {
+        tap();
+    }
+    if is_capturing() {
+        run(tap);
+    }
+}
+
+#[inline(always)]
+pub fn is_capturing() -> bool {
+    FLAGS.is_capturing.load(Relaxed)
+}
+
+/// Adds the first `len` bytes of `payload`, unless none of their socket's `descriptors` is wanted.
+/// A NIC ring's frames have no descriptors.
+pub fn add(record: Record, descriptors: Option<&[RawFd]>, payload: Buffers<'_>, len: usize) {
+    session::with(|session| session.add(record, descriptors, payload, len));
+}
+
+/// The same for bytes in one piece.
+///
+/// # Safety
+/// `bytes` must be readable.
+pub unsafe fn add_bytes(record: Record, descriptors: Option<&[RawFd]>, bytes: *const [u8]) {
+    let piece = libc::iovec {
+        iov_base: bytes.cast_mut().cast(),
+        iov_len: bytes.len(),
+    };
+    // SAFETY: the caller vouches for the bytes, and they are only read.
+    if let Some(payload) = unsafe { Buffers::new(&piece, 1) } {
+        add(record, descriptors, payload, bytes.len());
+    }
+}
+
+#[inline(always)]
+pub(crate) fn frame_sent(frame: &[u8], checksums_offloaded: bool) {
+    if_capturing(move || {
+        let kind = match checksums_offloaded {
+            true => kind::FRAME_WITHOUT_CHECKSUMS,
+            false => kind::FRAME,
+        };
+        // SAFETY: it is a slice.
+        unsafe { add_bytes(Record::new(kind, true), None, frame) };
+    });
+}
+
+#[inline(always)]
+pub(crate) fn frame_received(frame: &Frame) {
+    // SAFETY: the device keeps the bytes readable until it gets the buffer back.
+    if_capturing(|| unsafe { add_bytes(Record::new(kind::FRAME, false), None, frame.bytes) });
+}

@@ -1,0 +1,115 @@
+//! An AF_XDP ring whose program and rules the guardian holds, seen from the process that drives it.
+
+use rustix::net::{AddressFamily, SocketType};
+use slab::Slab;
+
+use super::message::{Answer, Failure, Order, Request};
+use super::{Tuple, channel};
+use crate::proto::{FlowKey, Protocol};
+use crate::ring::nic::device::RuleId;
+use crate::stats::Reason;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::private_fd::PrivateFd;
+use crate::sys::{self, Errno};
+
+/// A bound AF_XDP socket, and its buffers.
+pub struct QueueFiles {
+    pub socket: PrivateFd,
+    pub memory: PrivateFd,
+    pub buffer_len: u32,
+}
+
+/// Dropping it detaches the program.
+pub struct Lease {
+    interface: u32,
+    rules: Slab<Tuple>,
+}
+
+impl Lease {
+    /// Also returns the interface's receive queues, in order.
+    pub fn take(interface: u32) -> Result<(Self, Vec<QueueFiles>), Reason> {
+        let witness = PrivateFd::socket(AddressFamily::UNIX, SocketType::DGRAM, None)
+            .map_err(Failure::from)?;
+        let request = request(interface, Order::OpenRing, Tuple::default());
+        let lease = || Self {
+            interface,
+            rules: Slab::new(),
+        };
+        let (lease, queues) = match channel::ask(request, &[], Some(KernelSocket(witness.number())))
+        {
+            Ok(answer) => (lease(), answer.value),
+            Err(Failure::Error(Errno::TIMEDOUT)) => {
+                // The ring may yet open.
+                drop(lease());
+                return Err(Reason::NoPrivilege);
+            }
+            Err(failure) => return Err(failure.into()),
+        };
+        let queues = (0..queues)
+            .map(|_| lease.take_queue())
+            .collect::<Result<_, _>>()?;
+        Ok((lease, queues))
+    }
+
+    fn take_queue(&self) -> Result<QueueFiles, Reason> {
+        let answer = self.ask(Order::TakeQueue, Tuple::default())?;
+        // The kernel leaves out descriptors for which there is no room.
+        let [socket, memory] = answer
+            .files
+            .try_into()
+            .map_err(|_| Reason::OutOfResources)?;
+        Ok(QueueFiles {
+            socket,
+            memory,
+            buffer_len: answer.value,
+        })
+    }
+
+    /// The guardian steers only this process's guarded sockets.
+    pub fn install(&mut self, key: &FlowKey) -> Result<RuleId, Reason> {
+        let (Protocol::Tcp, Some(peer)) = (key.protocol(), key.remote()) else {
+            return Err(Reason::NoPrivilege);
+        };
+        let tuple = Tuple::new(key.local(), peer);
+        self.ask(Order::InstallRule, tuple)
+            .inspect_err(|&failure| {
+                if failure == Errno::TIMEDOUT.into() {
+                    let _ = self.ask(Order::RemoveRule, tuple);
+                }
+            })?;
+        Ok(RuleId(self.rules.insert(tuple) as u64))
+    }
+
+    pub fn remove(&mut self, rule: RuleId) -> sys::Result<()> {
+        let Some(tuple) = self.rules.try_remove(rule.0 as usize) else {
+            return Ok(());
+        };
+        match self.ask(Order::RemoveRule, tuple) {
+            // A dead guardian has taken its rules along.
+            Ok(_) | Err(Failure::Error(Errno::PIPE)) => Ok(()),
+            Err(failure) => Err(failure.into()),
+        }
+    }
+
+    /// Whether the guardian has died, and the program gone with it. Never waits.
+    pub fn has_lapsed(&self) -> bool {
+        channel::is_cut()
+    }
+
+    fn ask(&self, order: Order, tuple: Tuple) -> Result<Answer, Failure> {
+        channel::ask(request(self.interface, order, tuple), &[], None)
+    }
+}
+
+fn request(interface: u32, order: Order, tuple: Tuple) -> Request {
+    Request {
+        interface: interface.into(),
+        ..Request::new(order, tuple)
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let _ = self.ask(Order::CloseRing, Tuple::default());
+    }
+}

@@ -1,0 +1,105 @@
+//! The privileged steps of borrowing a connection, for whichever process may take them.
+
+use std::ffi::c_int;
+use std::net::SocketAddr;
+
+use rustix::thread::{CapabilitySet, capabilities};
+
+use super::Tuple;
+use crate::handover::{Refusal, Retry};
+use crate::stats::Reason;
+use crate::sys::conntrack::{Tracking, tracking_of};
+use crate::sys::fault::{self, Step};
+use crate::sys::kernel_socket::{KernelSocket, OptionName};
+use crate::sys::{self, Errno, network, proc};
+
+/// Finding these out takes several questions to the kernel.
+pub const NO_PRIVILEGE: Refusal = Refusal::new(Reason::NoPrivilege, Retry::MuchLater);
+pub const REPAIR_REFUSED: Refusal = Refusal::new(Reason::RepairRefused, Retry::MuchLater);
+
+const TCP_REPAIR: OptionName = (libc::IPPROTO_TCP, libc::TCP_REPAIR);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Repair {
+    On = 1,
+    /// Also sends a window probe.
+    Off = 0,
+    OffWithoutProbe = -1,
+}
+
+impl Repair {
+    pub fn apply(self, socket: KernelSocket) -> sys::Result<()> {
+        socket.set_option(TCP_REPAIR, self as c_int)
+    }
+
+    pub fn is_allowed(socket: KernelSocket) -> bool {
+        // The kernel checks the privilege before it finds that this is no mode.
+        socket.set_option(TCP_REPAIR, c_int::MAX) == Err(Errno::INVAL)
+    }
+}
+
+pub fn is_in_repair(socket: KernelSocket) -> bool {
+    socket.option::<c_int>(TCP_REPAIR) == Ok(1)
+}
+
+/// The ends of a connection, as its socket names them.
+#[derive(Clone, Copy, Debug)]
+pub struct Connection {
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+}
+
+impl Connection {
+    /// Fails unless `socket` is plain TCP, established, and not in repair mode, in which it could
+    /// have been given any addresses.
+    pub fn of(socket: KernelSocket) -> Result<Self, Refusal> {
+        let option = |name| socket.option((libc::SOL_SOCKET, name));
+        let is_tcp = option(libc::SO_TYPE) == Ok(libc::SOCK_STREAM)
+            && option(libc::SO_PROTOCOL) == Ok(libc::IPPROTO_TCP);
+        if !is_tcp || is_in_repair(socket) {
+            return Err(REPAIR_REFUSED);
+        }
+        let (local, peer) =
+            (socket.local_address().zip(socket.peer_address())).ok_or(Reason::NotConnected)?;
+        match socket.tcp_info() {
+            Ok(info) if info.is_established() => Ok(Self { local, peer }),
+            _ => Err(Reason::Closing.into()),
+        }
+    }
+
+    pub fn tuple(self) -> Tuple {
+        Tuple::new(self.local, self.peer)
+    }
+
+    /// Whether the calling thread could borrow the connection and give it back.
+    pub fn check(self, socket: KernelSocket) -> Result<(), Refusal> {
+        let may_switch = Repair::is_allowed(socket);
+        if !may_switch || !may_bind(self.local.port()) || socket.namespace() != network::namespace()
+        {
+            return Err(NO_PRIVILEGE);
+        }
+        let [local, peer] = self.tuple().ends();
+        match tracking_of(local, peer) {
+            Ok(Tracking::Untracked | Tracking::Liberal) => Ok(()),
+            Ok(Tracking::Translated) => Err(Refusal::new(Reason::Translated, Retry::NextRing)),
+            Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Err(Reason::OutOfResources.into()),
+            Ok(Tracking::Strict) | Err(_) => Err(Refusal::new(Reason::Tracked, Retry::MuchLater)),
+        }
+    }
+
+    pub fn rebind(self, socket: KernelSocket) -> sys::Result<()> {
+        fault::check(Step::Socket)?;
+        let has_port = || socket.local_address().map(|now| now.port()) == Some(self.local.port());
+        match socket.with(|fd| rustix::net::bind(fd, &self.local)) {
+            // A port that was bound by number outlasts a disconnect.
+            Err(Errno::INVAL) if has_port() => Ok(()),
+            outcome => outcome,
+        }
+    }
+}
+
+fn may_bind(port: u16) -> bool {
+    let first_unprivileged = || proc::sysctl("net/ipv4/ip_unprivileged_port_start").unwrap_or(1024);
+    capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::NET_BIND_SERVICE))
+        || u64::from(port) >= first_unprivileged()
+}

@@ -1,0 +1,92 @@
+//! The process's local rings: served by one task, and closed when idle.
+
+use std::os::fd::RawFd;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use super::partner::LocalRing;
+use crate::service::{self, Task};
+use crate::sys::per_process::PerProcess;
+use crate::sys::robust_futex::Holder;
+use crate::sys::{Result, lock};
+
+/// A ring that no flow has used for this long is closed.
+const IDLE_LIMIT: Duration = Duration::from_secs(1);
+
+static REGISTRY: PerProcess<Mutex<Registry>> = PerProcess::new();
+
+#[derive(Default)]
+struct Registry {
+    /// Each with the time when it was last seen in use. A [`Keeper`] runs while there are any.
+    rings: Vec<(Arc<LocalRing>, Instant)>,
+    /// Made and dropped by the service thread, whose death the partners then see.
+    holder: Option<Box<Holder>>,
+}
+
+/// The ring that `matches`, or else the one that `make` gives.
+pub(super) fn find_ring(
+    matches: impl Fn(&LocalRing) -> bool,
+    make: impl FnOnce() -> Result<LocalRing>,
+) -> Result<Arc<LocalRing>> {
+    let mut registry = lock(REGISTRY.get());
+    let mut rings = registry.rings.iter().map(|(ring, _)| ring);
+    if let Some(ring) = rings.find(|ring| matches(ring) && !ring.is_partner_gone()) {
+        return Ok(Arc::clone(ring));
+    }
+    let ring = Arc::new(make()?);
+    if registry.rings.is_empty() {
+        service::schedule(Keeper(Vec::new()), Duration::ZERO);
+    } else {
+        let hold = || {
+            lock(REGISTRY.get()).hold_futexes();
+            None
+        };
+        service::schedule(hold, Duration::ZERO);
+    }
+    registry.rings.push((Arc::clone(&ring), Instant::now()));
+    Ok(ring)
+}
+
+impl Registry {
+    fn hold_futexes(&mut self) {
+        let futexes = self.rings.iter().map(|(ring, _)| ring.robust_futex());
+        match self.rings.is_empty() {
+            true => self.holder = None,
+            false => self.holder.get_or_insert_with(Holder::new).hold(futexes),
+        }
+    }
+}
+
+/// Has the control sockets that were found readable.
+struct Keeper(Vec<RawFd>);
+
+impl Task for Keeper {
+    fn run(&mut self) -> Option<Duration> {
+        let readable = std::mem::take(&mut self.0);
+        let rings = lock(REGISTRY.get()).rings.clone();
+        for (ring, _) in rings {
+            match readable.contains(&ring.control_fd()) {
+                true => ring.serve(),
+                false => ring.deliver_events(),
+            }
+        }
+        let (mut registry, now) = (lock(REGISTRY.get()), Instant::now());
+        registry.rings.retain_mut(|(ring, last_used)| {
+            if Arc::strong_count(ring) > 1 {
+                *last_used = now;
+            }
+            !ring.is_death_reported() && now - *last_used < IDLE_LIMIT
+        });
+        registry.hold_futexes();
+        (!registry.rings.is_empty()).then_some(IDLE_LIMIT)
+    }
+
+    fn descriptors(&self) -> Vec<RawFd> {
+        let rings = &lock(REGISTRY.get()).rings;
+        rings.iter().map(|(ring, _)| ring.control_fd()).collect()
+    }
+
+    fn on_readable(&mut self, fd: RawFd) {
+        self.0.push(fd);
+    }
+}

@@ -1,0 +1,104 @@
+//! What each kind of NIC ring provides: raw Ethernet frames, and steering rules.
+
+use std::net::IpAddr;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+
+use crate::handover::{Refusal, Retry};
+use crate::proto::FlowKey;
+use crate::ring::{BATCH, FlowTag};
+use crate::stats::Reason;
+
+/// The ring is being opened, reopened or prepared.
+pub const STARTING: Refusal = Refusal::new(Reason::RingStarting, Retry::Soon);
+
+pub(super) fn refusal_for(reason: Reason) -> Refusal {
+    match reason {
+        Reason::RingStarting => STARTING,
+        Reason::NoNicRing => Refusal::new(reason, Retry::NextRing),
+        Reason::NoPrivilege => Refusal::new(reason, Retry::MuchLater),
+        _ => reason.into(),
+    }
+}
+
+/// A received frame, from its Ethernet header on. Nothing in it has been checked.
+#[derive(Clone, Copy)]
+pub struct Frame {
+    /// Readable until [`Nic::refill`] gets `buffer` back.
+    pub bytes: *const [u8],
+    pub buffer: u64,
+    pub tag: Option<FlowTag>,
+    /// The device found the IPv4 header's checksum right, and the UDP or TCP one. Without this
+    /// nothing is known of them, and it is never set for IPv6.
+    pub has_verified_checksums: bool,
+    /// The NIC's clock in nanoseconds, or 0.
+    pub hardware_time: u64,
+}
+
+pub type Frames = ArrayVec<Frame, BATCH>;
+
+/// Names an installed rule to its device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RuleId(pub u64);
+
+/// Gives what stands for a MAC address on a link that has none.
+pub trait NextHops: Send + Sync {
+    /// Of a neighbour or a group. It never waits.
+    fn address_of(&self, next_hop: IpAddr) -> Result<[u8; 6], Reason>;
+}
+
+/// One interface's queues, used by one thread at a time. It is opened on the service thread, and a
+/// forked child never touches or drops it. Dropping it removes its rules and frees everything.
+pub trait Nic: Send {
+    /// `key`'s local address is a real one or a group, never the wildcard. A rule matches its own
+    /// protocol only, and a TCP key that is no 5-tuple is refused.
+    fn install(&mut self, key: &FlowKey, tag: FlowTag) -> Result<RuleId, Reason>;
+
+    /// Afterwards the flow's frames reach the kernel. Those steered before can still be received.
+    fn remove(&mut self, rule: RuleId);
+
+    /// Appends what has arrived, as far as `frames` has room. Spinning calls it, so it is cheap
+    /// when there is nothing.
+    fn receive(&mut self, frames: &mut Frames);
+
+    /// Takes back the buffers of received frames.
+    fn refill(&mut self, buffers: &[u64]);
+
+    /// The longest frame that can be sent. It can be less than the MTU allows, and a longer frame
+    /// that arrives may then go to the kernel although a rule matches it.
+    fn largest_frame(&self) -> usize;
+
+    /// Whether the device fills in the IPv4, UDP and TCP checksums of what it sends, for IPv6 too.
+    /// The fields are then left zero, with no sum of the pseudo-header.
+    fn offloads_checksums(&self) -> bool;
+
+    /// A device on another link than Ethernet has them, and translates its frames' headers.
+    fn next_hops(&self) -> Option<Arc<dyn NextHops>> {
+        None
+    }
+
+    /// Queues a frame of `len` bytes, which `write` puts in place. Returns false, without calling
+    /// it, if there is no room even after reclaiming finished sends.
+    fn queue(&mut self, len: usize, write: &mut dyn FnMut(&mut [u8])) -> bool;
+
+    /// Sends what is queued, with one doorbell.
+    fn flush(&mut self);
+
+    /// Asks for [`Self::arrivals`] to turn readable at the next frame. The caller then receives
+    /// once more before it sleeps.
+    fn arm(&mut self);
+
+    /// One descriptor for a sleeper to poll.
+    fn arrivals(&self) -> RawFd;
+
+    /// Called after [`Self::arrivals`] was readable, by any number of threads. Never blocks.
+    fn acknowledge(&mut self);
+
+    /// A descriptor that turns readable when [`Self::check_health`] has something to look at.
+    fn alarms(&self) -> Option<RawFd>;
+
+    /// Fails once the device is no longer fit for use. Never blocks.
+    fn check_health(&mut self) -> Result<(), Reason>;
+}

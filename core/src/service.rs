@@ -1,0 +1,227 @@
+//! The service thread: an executor of timed tasks, which works while the program is busy elsewhere.
+//! It exists only while there are tasks, or pairings about to make one.
+
+use std::mem;
+use std::os::fd::RawFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rustix::thread::{CpuSet, sched_setaffinity};
+use zerocopy::{FromZeros, IntoBytes};
+
+use crate::config;
+use crate::shm::doorbell::{self, Bell, Doorbell, ProcessToken};
+use crate::sys::flags::FLAGS;
+use crate::sys::hook_guard::HookGuard;
+use crate::sys::per_process::PerProcess;
+use crate::sys::poll::{self, PollFd};
+use crate::sys::{Errno, Result, lock, panic, proc, signal, thread};
+
+/// The longest sleep, and how long the thread stays for a pairing.
+const IDLE_LIMIT: Duration = Duration::from_secs(1);
+/// How often everything is looked at while poll refuses to work.
+const BLIND_GAP: Duration = Duration::from_millis(10);
+/// The task that has panicked runs again, and may do so every time.
+const PAUSE_AFTER_PANIC: Duration = Duration::from_millis(100);
+const STACK_BYTES: usize = 512 << 10;
+
+static SERVICE: PerProcess<Mutex<Service>> = PerProcess::new();
+static IS_WANTED: &AtomicBool = &FLAGS.wants_service;
+
+/// What the thread does besides its tasks. Unlike those, they do not keep it alive.
+pub struct Duties {
+    /// Answers a [`request`]. Anyone can make one, so it is only a hint.
+    pub on_request: fn(usize),
+    /// Runs before any task, and again after each pause that it returns.
+    pub scan: fn() -> Duration,
+    /// Runs when the thread starts, and whenever it has woken.
+    pub on_wake: fn(),
+    pub each_second: fn(),
+}
+
+/// Work for the service thread. It runs with no lock held.
+pub trait Task: Send {
+    /// Returns when to run again, or `None` if it is done.
+    fn run(&mut self) -> Option<Duration>;
+
+    /// It also runs whenever one of these is readable.
+    fn descriptors(&self) -> Vec<RawFd> {
+        Vec::new()
+    }
+
+    /// Says which of them is, just before it runs.
+    fn on_readable(&mut self, _: RawFd) {}
+}
+
+impl<F: FnMut() -> Option<Duration> + Send> Task for F {
+    fn run(&mut self) -> Option<Duration> {
+        self()
+    }
+}
+
+/// A task and when it is due.
+type Scheduled = (Box<dyn Task>, Instant);
+
+#[derive(Default)]
+struct Service {
+    new_tasks: Vec<Scheduled>,
+    /// Present while the thread runs.
+    bell: Option<Arc<Bell>>,
+    /// When a pairing last needed the thread.
+    last_wanted: Option<Instant>,
+    failure: Option<Errno>,
+}
+
+pub fn schedule(task: impl Task + 'static, delay: Duration) {
+    let mut service = lock(SERVICE.get());
+    service
+        .new_tasks
+        .push((Box::new(task), Instant::now() + delay));
+    match &service.bell {
+        Some(bell) if service.new_tasks.len() == 1 => bell.ring_itself(),
+        Some(_) => {}
+        None => IS_WANTED.store(true, Relaxed),
+    }
+}
+
+/// Has a process's service thread look at its socket with this number.
+pub fn request(process: ProcessToken, socket: usize) {
+    process.ring_from_anywhere(doorbell::SERVICE, socket.as_bytes());
+}
+
+/// Whether the thread runs. If not, it is asked for, unless starting it has just failed.
+pub fn is_running() -> Result<bool> {
+    let mut service = lock(SERVICE.get());
+    service.last_wanted = Some(Instant::now());
+    if let Some(error) = service.failure.take() {
+        return Err(error);
+    }
+    IS_WANTED.store(service.bell.is_none(), Relaxed);
+    Ok(service.bell.is_some())
+}
+
+/// Call it with no lock held: making a thread enters the program's allocator, whose own lock a
+/// forking thread may hold while it waits for ours.
+#[inline]
+pub fn start_if_wanted(_: &HookGuard, duties: &'static Duties) {
+    if IS_WANTED.load(Relaxed) && !signal::is_in_handler() && IS_WANTED.swap(false, Relaxed) {
+        // Only one thread can have the doorbell's name.
+        panic::contain(|| match start(duties) {
+            Ok(()) | Err(Errno::ADDRINUSE) => {}
+            Err(error) => lock(SERVICE.get()).failure = Some(error),
+        });
+    }
+}
+
+#[cold]
+fn start(duties: &'static Duties) -> Result<()> {
+    let bell = Arc::new(Bell::open(doorbell::SERVICE)?);
+    thread::spawn(c"sockaccel", STACK_BYTES, move || run(bell, duties))
+}
+
+fn run(bell: Arc<Bell>, duties: &Duties) {
+    let Some(guard) = HookGuard::enter() else {
+        return;
+    };
+    move_to_own_cpus();
+    let (mut bell, mut tasks) = (Some(bell), Vec::new());
+    while panic::contain(|| work(&guard, &mut bell, duties, &mut tasks)).is_none() {
+        std::thread::sleep(PAUSE_AFTER_PANIC);
+    }
+}
+
+/// Takes the bell when the thread is no longer needed.
+fn work(
+    guard: &HookGuard,
+    own_bell: &mut Option<Arc<Bell>>,
+    duties: &Duties,
+    tasks: &mut Vec<Scheduled>,
+) {
+    let Some(bell) = own_bell.clone() else {
+        return;
+    };
+    let mut scan_due = Instant::now() + (duties.scan)();
+    (duties.on_wake)();
+    lock(SERVICE.get()).bell = Some(Arc::clone(&bell));
+    let mut threads_counted = Instant::now();
+    loop {
+        let mut service = lock(SERVICE.get());
+        tasks.append(&mut service.new_tasks);
+        let is_wanted = service
+            .last_wanted
+            .is_some_and(|wanted| wanted.elapsed() <= IDLE_LIMIT);
+        if tasks.is_empty() && !is_wanted {
+            // The next thread needs the doorbell's name.
+            drop((bell, own_bell.take()));
+            *service = Service::default();
+            return Doorbell::close_idle();
+        }
+        drop(service);
+        serve(guard, &bell, duties, tasks);
+        (duties.on_wake)();
+        if Instant::now() >= scan_due {
+            let pause = (duties.scan)();
+            scan_due = Instant::now() + pause;
+        }
+        if threads_counted.elapsed() >= IDLE_LIMIT {
+            // Once the program's threads have all ended, the process ends with ours.
+            if proc::is_last_thread() {
+                return mem::forget(mem::take(tasks));
+            }
+            threads_counted = Instant::now();
+            (duties.each_second)();
+        }
+    }
+}
+
+fn move_to_own_cpus() {
+    let (wanted, mut cpus) = (&config::current().service_cpus, CpuSet::new());
+    wanted.iter().for_each(|&cpu| cpus.set(cpu));
+    if !wanted.is_empty()
+        && let Err(error) = sched_setaffinity(None, &cpus)
+    {
+        log::warn!("the service thread cannot run on CPUs {wanted:?}: {error}");
+    }
+}
+
+/// Sleeps until something is due, and does it.
+fn serve(guard: &HookGuard, bell: &Bell, duties: &Duties, tasks: &mut Vec<Scheduled>) {
+    let mut entries: Vec<PollFd> = vec![bell.poll_entry()];
+    let mut watchers = Vec::new();
+    for (index, (task, _)) in tasks.iter().enumerate() {
+        for fd in task.descriptors() {
+            entries.push(poll::entry(fd, poll::READABLE));
+            watchers.push(index);
+        }
+    }
+    let now = Instant::now();
+    let limit = tasks
+        .iter()
+        .map(|(_, due)| *due - now)
+        .fold(IDLE_LIMIT, Duration::min);
+    if poll::sleep(guard, &mut entries, limit).is_err_and(|error| error != Errno::INTR) {
+        // The program has lowered RLIMIT_NOFILE below the number of entries.
+        std::thread::sleep(limit.min(BLIND_GAP));
+        entries
+            .iter_mut()
+            .for_each(|entry| entry.revents = entry.events);
+    }
+
+    let mut socket = usize::new_zeroed();
+    if entries[0].revents != 0 && bell.answer(socket.as_mut_bytes()) == Ok(size_of_val(&socket)) {
+        (duties.on_request)(socket);
+    }
+    let now = Instant::now();
+    for (index, entry) in watchers.into_iter().zip(&entries[1..]) {
+        if entry.revents != 0 {
+            tasks[index].0.on_readable(entry.fd);
+            tasks[index].1 = now;
+        }
+    }
+    // Counted from one moment, tasks of one period keep sharing a wake-up.
+    tasks.retain_mut(|(task, due)| {
+        *due > now || task.run().map(|delay| *due = now + delay).is_some()
+    });
+}

@@ -1,0 +1,27 @@
+//! What processes share: queues, mailboxes, and the ways to wake a thread that waits for them.
+//! Whatever the partner can write is checked before it is used.
+
+pub mod datagram;
+pub(crate) mod doorbell;
+pub(crate) mod futex_wait;
+#[cfg(all(test, loom))]
+mod loom_tests;
+pub(crate) mod mailbox;
+pub(crate) mod queue;
+pub(crate) mod queues;
+
+pub use doorbell::{Doorbell, ProcessToken, inherited_wake_socket};
+pub use mailbox::WaiterSlot;
+pub use queue::{QueueError, ReaderPhase, WriterPhase};
+
+/// Part of every name and message, so that processes of different versions never meet.
+pub(crate) const PROTOCOL_VERSION: u32 = 1;
+
+/// The atomics of shared memory, which loom replaces when it checks the protocols.
+pub(crate) mod atomic {
+    #[cfg(not(all(test, loom)))]
+    pub use std::sync::atomic::{AtomicU64, fence};
+
+    #[cfg(all(test, loom))]
+    pub use loom::sync::atomic::{AtomicU64, fence};
+}

@@ -1,0 +1,153 @@
+//! The memory of one flow: cursors, and a byte queue each way.
+
+use std::ops::Range;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use super::atomic::AtomicU64;
+use super::datagram;
+use super::queue::{self, Cursors};
+use crate::proto::Protocol;
+use crate::sys::Result;
+use crate::sys::mapping::{Mapping, PAGE};
+use crate::sys::private_fd::PrivateFd;
+
+const HEADER_BYTES: usize = PAGE;
+
+/// Indexed by the side of the ring that writes.
+#[repr(C)]
+struct Header {
+    queues: [Cursors; 2],
+    /// One more than the index of that side's flow tag, once it has joined.
+    tags: [AtomicU64; 2],
+}
+
+const _: () = assert!(size_of::<Header>() <= HEADER_BYTES);
+
+/// Clones share the memory.
+#[derive(Clone)]
+pub struct Queues {
+    start: NonNull<u8>,
+    capacity: usize,
+    queue_bytes: usize,
+    memory: Arc<Mapping>,
+}
+
+// SAFETY: `start` is the mapping's, which any thread may use.
+unsafe impl Send for Queues {}
+// SAFETY: as above.
+unsafe impl Sync for Queues {}
+
+/// The bytes of one direction.
+fn queue_bytes(protocol: Protocol, capacity: usize) -> usize {
+    match protocol {
+        Protocol::Tcp => capacity,
+        Protocol::Udp => capacity + datagram::SLACK,
+    }
+}
+
+impl Queues {
+    pub fn memory_bytes(protocol: Protocol, capacity: usize) -> usize {
+        HEADER_BYTES + 2 * queue_bytes(protocol, capacity)
+    }
+
+    /// In memory that a partner on this host shares.
+    pub fn shared(file: &PrivateFd, protocol: Protocol, capacity: usize) -> Result<Self> {
+        let memory = Mapping::sealed(file, Self::memory_bytes(protocol, capacity))?;
+        Ok(Self::new(memory, protocol, capacity))
+    }
+
+    /// For a TCP flow whose partner is on another host.
+    pub fn private(capacity: usize) -> Result<Self> {
+        let memory = Mapping::private(Self::memory_bytes(Protocol::Tcp, capacity))?;
+        Ok(Self::new(memory, Protocol::Tcp, capacity))
+    }
+
+    fn new(memory: Mapping, protocol: Protocol, capacity: usize) -> Self {
+        Self {
+            start: memory.start(),
+            capacity,
+            queue_bytes: queue_bytes(protocol, capacity),
+            memory: Arc::new(memory),
+        }
+    }
+
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    #[inline]
+    pub fn has_slack(&self) -> bool {
+        self.queue_bytes > self.capacity
+    }
+
+    #[inline]
+    fn header(&self) -> &Header {
+        // SAFETY: the mapping starts with a header, which is all atomics, and lives as long as we.
+        unsafe { self.start.cast().as_ref() }
+    }
+
+    #[inline]
+    pub fn cursors(&self, writer: usize) -> &Cursors {
+        &self.header().queues[writer & 1]
+    }
+
+    #[inline]
+    pub fn tag(&self, side: usize) -> &AtomicU64 {
+        &self.header().tags[side & 1]
+    }
+
+    pub fn half(&self, writer: usize) -> Half {
+        Half {
+            cursors: self.cursors(writer),
+            bytes: self.bytes(writer, 0..self.capacity),
+            _memory: Arc::clone(&self.memory),
+        }
+    }
+
+    /// At most `len` bytes from `position`, in a queue that never starts over.
+    #[inline]
+    pub fn span(&self, position: u64, len: usize) -> Range<usize> {
+        queue::span(position, 0, len, self.capacity)
+    }
+
+    /// Never a reference: the partner could change the bytes under it.
+    #[inline]
+    pub fn bytes(&self, writer: usize, span: Range<usize>) -> *mut [u8] {
+        let offset = HEADER_BYTES + (writer & 1) * self.queue_bytes;
+        let start = self.start.as_ptr().wrapping_add(offset);
+        part(ptr::slice_from_raw_parts_mut(start, self.capacity), span)
+    }
+}
+
+#[inline]
+fn part(bytes: *mut [u8], span: Range<usize>) -> *mut [u8] {
+    assert!(span.end <= bytes.len());
+    ptr::slice_from_raw_parts_mut(bytes.cast::<u8>().wrapping_add(span.start), span.len())
+}
+
+/// One direction of [`Queues`], with its addresses worked out for the data path.
+pub struct Half {
+    cursors: *const Cursors,
+    bytes: *mut [u8],
+    _memory: Arc<Mapping>,
+}
+
+// SAFETY: the pointers are into the mapping, which any thread may use.
+unsafe impl Send for Half {}
+// SAFETY: as above.
+unsafe impl Sync for Half {}
+
+impl Half {
+    #[inline]
+    pub fn cursors(&self) -> &Cursors {
+        // SAFETY: they are in the mapping, which lives as long as we.
+        unsafe { &*self.cursors }
+    }
+
+    #[inline]
+    pub fn bytes(&self, span: Range<usize>) -> *mut [u8] {
+        part(self.bytes, span)
+    }
+}

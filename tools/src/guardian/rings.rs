@@ -1,0 +1,98 @@
+//! The XDP programs and steering rules that the guardian holds for one process.
+
+use std::collections::HashMap;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::vec;
+
+use sockaccel_core::guardian::message::{Answer, Failure};
+use sockaccel_core::guardian::{QueueFiles, Tuple};
+use sockaccel_core::proto::{FlowKey, Protocol};
+use sockaccel_core::ring::nic::device::RuleId;
+use sockaccel_core::ring::xdp::Attachment;
+use sockaccel_core::stats::Reason;
+use sockaccel_core::sys::kernel_socket::KernelSocket;
+use sockaccel_core::sys::{self, Errno, network};
+
+struct Ring {
+    attachment: Attachment,
+    untaken: vec::IntoIter<QueueFiles>,
+    rules: HashMap<Tuple, RuleId>,
+}
+
+impl Ring {
+    fn remove(&mut self, tuple: Tuple) -> sys::Result<()> {
+        (self.rules.remove(&tuple)).map_or(Ok(()), |rule| self.attachment.rules.remove(rule))
+    }
+}
+
+pub struct Rings<'a> {
+    /// By the index of the interface.
+    open: HashMap<u64, Ring>,
+    allowed: &'a [String],
+}
+
+impl<'a> Rings<'a> {
+    pub fn new(allowed: &'a [String]) -> Self {
+        Self {
+            open: HashMap::new(),
+            allowed,
+        }
+    }
+
+    fn get(&mut self, index: u64) -> sys::Result<&mut Ring> {
+        self.open.get_mut(&index).ok_or(Errno::PERM)
+    }
+
+    /// In another namespace than that of `witness`, the index would mean another interface.
+    pub fn open(&mut self, index: u64, witness: OwnedFd) -> Result<Answer, Reason> {
+        let namespace = KernelSocket(witness.as_raw_fd()).namespace();
+        let is_here = namespace.is_some() && namespace == network::namespace();
+        let interface = (u32::try_from(index).ok())
+            .and_then(|index| network::interface(index).ok())
+            .filter(|interface| is_here && self.allowed.contains(&interface.name))
+            .ok_or(Reason::NoPrivilege)?;
+        let (attachment, queues) = Attachment::for_another_process(&interface)?;
+        let answer = Answer {
+            value: queues.len() as u32,
+            files: Vec::new(),
+        };
+        let ring = Ring {
+            attachment,
+            untaken: queues.into_iter(),
+            rules: HashMap::new(),
+        };
+        self.open.insert(index, ring);
+        Ok(answer)
+    }
+
+    pub fn take_queue(&mut self, index: u64) -> sys::Result<Answer> {
+        let queue = self.get(index)?.untaken.next().ok_or(Errno::PERM)?;
+        Ok(Answer {
+            value: queue.buffer_len,
+            files: vec![queue.socket, queue.memory],
+        })
+    }
+
+    pub fn close(&mut self, index: u64) -> sys::Result<()> {
+        self.open.remove(&index).map(drop).ok_or(Errno::PERM)
+    }
+
+    pub fn install(&mut self, index: u64, tuple: Tuple) -> Result<(), Failure> {
+        let ([local, peer], ring) = (tuple.ends(), self.get(index)?);
+        let key = FlowKey::connected(Protocol::Tcp, local, peer);
+        let rule = ring.attachment.rules.install(&key);
+        (ring.rules).insert(tuple, rule.map_err(|_| Reason::RuleRefused)?);
+        Ok(())
+    }
+
+    pub fn remove(&mut self, index: u64, tuple: Tuple) -> sys::Result<()> {
+        self.get(index)?.remove(tuple)
+    }
+
+    /// The tuple may soon be another process's.
+    pub fn remove_everywhere(&mut self, tuple: Tuple) {
+        for ring in self.open.values_mut() {
+            let _ = ring.remove(tuple);
+        }
+    }
+}
