@@ -14,7 +14,7 @@ pub use built::{MODEL_NIC, accel, c_program, library};
 pub use host::Host;
 pub use process::{Output, Process};
 pub use scenarios::{Suite, ring_hosts};
-pub use skipping::{can_use_nic_rings, is_root, skip};
+pub use skipping::skip;
 pub use snmp::TcpCounters;
 pub use stats::Stats;
 
@@ -23,6 +23,20 @@ const TIME_LIMIT: Duration = Duration::from_secs(120);
 
 /// Debian leaves the last two out of an ordinary user's PATH.
 pub const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
+
+/// If not, skips the test for `reason`.
+pub fn is_root(reason: &str) -> bool {
+    let is_root = rustix::process::geteuid().is_root();
+    if !is_root {
+        skip(reason);
+    }
+    is_root
+}
+
+/// If not, skips the test.
+pub fn can_use_nic_rings() -> bool {
+    is_root("AF_XDP and the model NIC load eBPF programs, which takes root")
+}
 
 /// Repeats `probe` until it gives a value, or gives `None` at the time limit.
 pub fn poll_for<T>(mut probe: impl FnMut() -> Option<T>) -> Option<T> {

@@ -1,22 +1,15 @@
-//! A test that cannot run says why, and under CI=true it fails.
+//! A test that cannot run says why, and under CI=true it fails. The other packages' tests include
+//! this file too.
+
+use std::io::Write;
 
 pub fn skip(reason: &str) {
     assert!(std::env::var("CI").as_deref() != Ok("true"), "{reason}");
-    // The test harness would hide what `eprintln!` prints.
-    let line = format!("skipped: {reason}\n");
-    rustix::io::write(std::io::stderr(), line.as_bytes()).unwrap();
+    announce(&format!("skipped: {reason}"));
 }
 
-/// If not, skips the test for `reason`.
-pub fn is_root(reason: &str) -> bool {
-    let is_root = rustix::process::geteuid().is_root();
-    if !is_root {
-        skip(reason);
-    }
-    is_root
-}
-
-/// If not, skips the test.
-pub fn can_use_nic_rings() -> bool {
-    is_root("AF_XDP and the model NIC load eBPF programs, which takes root")
+/// The test harness would hide what `eprintln!` prints.
+pub fn announce(line: &str) {
+    let line = format!("{line}\n");
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }

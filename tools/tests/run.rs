@@ -7,6 +7,8 @@ mod guardian;
 mod launcher;
 #[path = "run/library.rs"]
 mod library;
+#[path = "../../tests/src/skipping.rs"]
+mod skipping;
 
 use std::ffi::OsStr;
 use std::fs;

@@ -6,5 +6,7 @@ mod frames;
 mod hostile_pairing;
 mod namespace;
 mod pairing;
+#[path = "../../../tests/src/skipping.rs"]
+mod skipping;
 mod tables;
 mod udp_sockets;

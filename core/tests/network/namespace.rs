@@ -34,9 +34,7 @@ pub fn isolated(test: impl FnOnce()) {
         return test();
     }
     if !(unshare().arg("true").status()).is_ok_and(|status| status.success()) {
-        let why = "this test needs unshare, and root or user namespaces";
-        assert!(env::var("CI").as_deref() != Ok("true"), "{why}");
-        return eprintln!("skipped: {why}");
+        return crate::skipping::skip("this test needs unshare, and root or user namespaces");
     }
     let mut again = unshare();
     again.arg(env::current_exe().unwrap()).env(INSIDE, "1");

@@ -16,9 +16,7 @@ fn can_unshare() -> bool {
     probe.args(["--map-root-user", "--mount", "true"]);
     let works = probe.output().is_ok_and(|output| output.status.success());
     if !works {
-        let why = "this test needs unshare and user namespaces";
-        assert!(std::env::var("CI").as_deref() != Ok("true"), "{why}");
-        eprintln!("skipped: {why}");
+        crate::skipping::skip("this test needs unshare and user namespaces");
     }
     works
 }

@@ -89,8 +89,7 @@ fn the_log_level_is_one_word_and_only_for_the_selected_process() {
 #[test]
 fn another_user_can_change_nothing_even_in_a_writable_file() {
     if !rustix::process::geteuid().is_root() {
-        assert!(std::env::var_os("CI").is_none(), "it needs root");
-        return eprintln!("skipped: only root can act as two users");
+        return crate::skipping::skip("only root can act as two users");
     }
     let (dir, words) = (StatsDir::new(), sent(1, &[]));
     let _live = dir.plant(1, &words[..]);

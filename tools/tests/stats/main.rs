@@ -5,4 +5,6 @@ mod damage;
 mod files;
 mod fixture;
 mod output;
+#[path = "../../../tests/src/skipping.rs"]
+mod skipping;
 mod views;

@@ -30,9 +30,7 @@ pub fn is_possible() -> bool {
     let probe = Command::new("unshare").args(["--net", "true"]).output();
     let is_possible = probe.is_ok_and(|probe| probe.status.success());
     if !is_possible {
-        let why = "this test needs root and unshare";
-        assert!(env::var("CI").as_deref() != Ok("true"), "{why}");
-        eprintln!("skipped: {why}");
+        crate::skipping::skip("this test needs root and unshare");
     }
     is_possible
 }
