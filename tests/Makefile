@@ -5,7 +5,7 @@ CFLAGS = -O1 -g -pthread -Wall -Wextra $(if $(CI),-Werror)
 # The objects of these folders' sources. A folder is a prerequisite too, for a file that has gone.
 in = $(patsubst %.c,$(OUT)/objects/%.o,$(wildcard $(1:=/*.c))) $(1:=/.)
 support = $(1:%=$(OUT)/objects/support/%.o)
-common = $(call support,peer registry sets system tasks transcript)
+common = $(call support,peer registry repeats sets system tasks transcript)
 
 scenarios = $(addprefix $(OUT)/,tcp tcp_nic udp sequences bad_partner)
 

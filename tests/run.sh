@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs the Debian packages that are missing, builds the release and runs the tests.
+# It ends with a count of the skipped tests and the repeated tries.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -9,8 +10,23 @@ tests/install-packages.sh binutils curl ethtool gcc haproxy iperf3 iproute2 jq l
     strace tcpdump tshark util-linux wrk
 command -v node >/dev/null || tests/install-packages.sh nodejs
 command -v javac >/dev/null || tests/install-packages.sh default-jdk-headless
-cargo build --release --locked
-# Most scenarios sleep more than they compute.
-RUST_TEST_THREADS=${RUST_TEST_THREADS:-$((2 * $(nproc)))} cargo test --workspace --locked --no-fail-fast
-RUSTFLAGS="--cfg loom" cargo test -p sockaccel-core --locked --lib --target-dir target/loom loom
-tests/soft-roce.sh
+
+run_tests() {
+    cargo build --release --locked
+    # Most scenarios sleep more than they compute.
+    RUST_TEST_THREADS=${RUST_TEST_THREADS:-$((2 * $(nproc)))} cargo test --workspace --locked --no-fail-fast
+    RUSTFLAGS="--cfg loom" cargo test -p sockaccel-core --locked --lib --target-dir target/loom loom
+    tests/soft-roce.sh
+}
+
+summarise() {
+    for word in skipped repeated; do
+        echo "$(grep -c "$word: " "$log") $word"
+        grep -o "$word: .*" "$log" | sort | uniq -c || true
+    done
+    rm "$log"
+}
+
+log=$(mktemp)
+trap summarise EXIT
+run_tests 2>&1 | tee "$log"

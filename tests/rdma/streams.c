@@ -95,16 +95,18 @@ static void trade_with_peer(struct flow flow, const struct upset *upset) {
     play_ping_pong(flow);
 }
 
-/* Four threads and the device share one slow processor, so a borrow sometimes ends by itself. */
+/* Four threads and the device share one slow processor, and a reader that has none for 250 ms has
+ * stalled, which ends the borrow. */
 static void trade_on_ring(struct flow flow) {
-    for (int attempt = 0; attempt < 8; attempt++) {
+    for (;;) {
         warm_up(flow);
-        long before = kernel_segments();
+        long delay = machine_delay_ms(), before = kernel_segments();
         trade_with_peer(flow, NULL);
-        if (!is_under_shim() || kernel_segments() - before <= 4)
+        long segments = kernel_segments() - before;
+        if (!is_under_shim() || segments <= 4)
             return;
+        fail_unless_delayed(delay, 250, "the kernel carried %ld segments", segments);
     }
-    fail("the streams never stayed on the ring");
 }
 
 SCENARIO(streams_both_ways, RDMA) {

@@ -49,6 +49,10 @@ run_scenario() {
     "${limit[@]}" "${keyed[@]}" "${words[@]}" >"$work/ring" 2>&1
     local status=$?
     mend
+    if [[ $(<"$work/ring") == *repeated:* ]]; then
+        sed -n "s/^repeated: /&rdma\/$1: /p" "$work/ring"
+        sed -i '/^repeated: /d' "$work/ring"
+    fi
     local found=''
     [[ $(<"$work/linux") == "$(<"$work/ring")" ]] ||
         found=$(diff "$work/linux" "$work/ring" | grep '^[<>]')$'\n'

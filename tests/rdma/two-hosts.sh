@@ -61,7 +61,7 @@ client)
     trap '(($? == 0)) || "$accel" stats; redis shutdown' EXIT
     "$accel" run redis-benchmark -h $server -c $clients -t incr -n 100000000 -q &>/dev/null &
     within 120 are_all_on_the_ring
-    within 5 is_the_kernel_idle
+    is_the_kernel_idle
     ;;
 *)
     work=$(mktemp -d)

@@ -7,7 +7,8 @@ use pretty_assertions::assert_str_eq;
 use tempfile::TempDir;
 
 use crate::built::{MODEL_NIC, PROGRAMS, RELEASE, TARGET, TESTS};
-use crate::{Process, SYSTEM_PATH, TIME_LIMIT, skip};
+use crate::skipping::{announce, skip};
+use crate::{Process, SYSTEM_PATH, TIME_LIMIT};
 
 fn script(name: &str, ring: &str, directory: &TempDir) -> Command {
     let mut command = Command::new(format!("{TESTS}/{name}"));
@@ -38,14 +39,15 @@ impl Suite {
         Self { folder, settings }
     }
 
-    /// Runs a scenario to its end on new hosts, and gives everything that it printed.
+    /// Runs a scenario to its end on new hosts, and gives what it printed, less skips and repeats.
     pub fn transcript(&self, ring: &str, name: &str, is_accelerated: bool) -> String {
         LazyLock::force(&PROGRAMS);
         let directory = TempDir::new().unwrap();
+        let scenario = format!("{}/{name}", self.folder);
         let output = Process::run(
             script("scenario.sh", ring, &directory)
                 .args((!is_accelerated).then_some("--linux"))
-                .args([&format!("{}/{name}", self.folder), ring])
+                .args([&scenario, ring])
                 .envs([("CARGO_TARGET_DIR", *TARGET), ("RING_BUILD", &RELEASE)])
                 .env("RING_C_IS_BUILT", "1")
                 .env("RING_HANG_SECONDS", (TIME_LIMIT.as_secs() - 5).to_string())
@@ -53,9 +55,17 @@ impl Suite {
         );
         let mut transcript = String::new();
         for line in (output.stdout + &output.stderr).split_inclusive('\n') {
-            match line.strip_prefix("skipped: ") {
-                Some(reason) => skip(reason.trim_end()),
-                None => transcript += line,
+            match line.trim_end().split_once(": ") {
+                Some(("skipped", reason)) => skip(reason),
+                Some(("repeated", why)) => {
+                    let host = if is_accelerated {
+                        "on"
+                    } else {
+                        "on Linux, for"
+                    };
+                    announce(&format!("repeated: {scenario} {host} {ring}: {why}"));
+                }
+                _ => transcript += line,
             }
         }
         transcript

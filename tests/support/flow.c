@@ -142,7 +142,7 @@ void warm_up_by(void (*play)(struct flow), struct flow flow) {
         long segments = kernel_segments() - segments_at_warm_up;
         /* A counter that could not see this traffic would prove nothing. */
         REQUIRE(is_under_shim() || segments >= BATCH_ROUNDS);
-        if (!can_borrow() || segments == 0)
+        if (!is_under_shim() || segments == 0)
             return;
     }
     fail("the flow on descriptor %d never left the kernel", flow.fd);
@@ -159,7 +159,7 @@ struct flow borrowed_flow(void) {
 void expect_no_segments(void) {
     long segments = kernel_segments() - segments_at_warm_up;
     /* Each end may still owe a delayed acknowledgement from before the borrow. */
-    if (can_borrow() && segments > 2 * flows_warmed)
+    if (is_under_shim() && segments > 2 * flows_warmed)
         fail("the kernel carried %ld segments that belong on the ring", segments);
 }
 

@@ -13,6 +13,6 @@ const struct ends ends = {
 
 long kernel_segments(void) { return tcp_counter("OutSegs"); }
 
-bool can_borrow(void) { return is_under_shim(); }
+void await_free_ring(void) {}
 
 void await_arrival(struct flow flow UNUSED, int length UNUSED) {}

@@ -112,6 +112,15 @@ void note_readiness(int fd);
 /* Waits for one of `events`, a hang-up or an error. */
 void await_events(int fd, short events);
 
+/* Repeats (repeats.c) */
+
+/* A running total of the time for which either end's threads waited for a processor, or a
+ * hypervisor took one away. */
+long machine_delay_ms(void);
+/* For a try that went wrong. Fails, unless the delay has grown by `slack_ms`: then it reports a
+ * repeat, and the caller tries again. `problem` is a format for `number`. */
+void fail_unless_delayed(long delay_before, int slack_ms, const char *problem, long number);
+
 /* Epoll sets (sets.c) */
 
 /* Makes an epoll_ctl call that must succeed. `tag` names the descriptor in the transcript. */
@@ -204,8 +213,8 @@ extern const struct ends {
 
 /* A count that stands still while every flow is on a ring. */
 long kernel_segments(void);
-/* Whether this process has the shim and can have the ring. */
-bool can_borrow(void);
+/* A child calls it before it borrows: AF_XDP serves one process, until its ring has gone idle. */
+void await_free_ring(void);
 /* Runs a task that sends `length` bytes, and waits until they have reached this end. */
 void peer_delivers(struct flow flow, task *run, intptr_t argument, int length);
 /* Waits until that many bytes are unread at the peer. */

@@ -38,7 +38,7 @@ SCENARIO(peer_without_sack_timestamps_or_scaling, NICS) {
     add_router();
     on_peer("cd /proc/sys/net/ipv4; echo 0 | tee tcp_sack tcp_timestamps tcp_window_scaling");
     struct flow flow = open_stream(IPV4, ACCEPTING);
-    drop_at_router("meta length > 100 numgen random mod 100 < 1");
+    lose_at_router("meta length > 100", 1);
     transfer_on_ring(flow, MB);
     force_give_back(flow.fd, 0);
     transfer(flow, MB / 4);

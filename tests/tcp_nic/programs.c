@@ -104,7 +104,7 @@ SCENARIO(redis_is_killed, XDP) {
     stop(server, SIGKILL);
     peer_run(flow, await_any_ending, 0);
     note("nothing of it keeps the interface");
-    UNTIL(!number_from("ip -json link show dev $RING_INTERFACE | jq '.[0].xdp | length'"));
+    UNTIL(!has_xdp_program());
 }
 
 static pid_t serve_nginx(void) {

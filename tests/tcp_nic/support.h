@@ -38,6 +38,8 @@ void on_router(const char *command);
 /* Drops the forwarded packets that match an nftables expression, until the next call. */
 void drop_at_router(const char *match);
 void heal_router(void);
+/* The same for a share of them, but never for so long that the flow would be given back. */
+void lose_at_router(const char *match, int percent);
 /* Both ways, but not the one-byte segments of a warm-up. */
 void lose_percent(int percent);
 /* Moves the calling thread to the host's namespace. */
@@ -74,8 +76,8 @@ void end_chatter(struct stream *stream);
 
 /* Proofs (proof.c) */
 
-/* For what bad luck or a busy machine may spoil: warms up and plays, a few times at most, until
- * `play` returns true and the kernel carried none of it. `play` must note nothing. */
+/* Warms up and plays. `play` has to return true, and the kernel must carry none of it. It must note
+ * nothing, since it is repeated if the machine spoilt it. */
 void attempt_on_ring(bool (*play)(struct flow), struct flow flow);
 void transfer_on_ring(struct flow flow, long length);
 /* Plays ping-pong, which the kernel has to carry. */

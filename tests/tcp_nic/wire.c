@@ -73,7 +73,8 @@ static void start_rival(int fd, intptr_t unused UNUSED) {
 
 static void tell_share(int unused UNUSED, intptr_t length) {
     long ours = totals[0], both = ours + totals[1];
-    UNTIL(totals[0] + totals[1] - both >= length);
+    for (long step = MB; step <= length; step += MB)
+        UNTIL(totals[0] + totals[1] - both >= step);
     peer_answer(100 * (totals[0] - ours) / (totals[0] + totals[1] - both));
 }
 
@@ -84,11 +85,14 @@ SCENARIO(fair_share_of_a_bottleneck, NICS) {
     peer_run(flow, start_rival, 0);
     pthread_t sender = start_thread(flood, (void *)(intptr_t)flow.fd);
     peer_run(flow, tell_share, MB);
-    /* A busy machine can starve either sender for a while. */
-    for (int attempt = 1, percent;
-         (percent = peer_run(flow, tell_share, 4 * MB)) < 34 || percent > 66; attempt++)
-        if (attempt == 5)
-            fail("the host's flow still gets %d%% of the bottleneck", percent);
+    /* Over a few megabytes, chance alone can take the share past the limits. */
+    for (;;) {
+        long delay = machine_delay_ms(), percent = peer_run(flow, tell_share, 24 * MB);
+        if (percent >= 34 && percent <= 66)
+            break;
+        /* It takes 8 s, and a sender that is starved for a third of it loses its share. */
+        fail_unless_delayed(delay, 2700, "the host's flow got %ld%% of the bottleneck", percent);
+    }
     note("the shares are within a factor of two");
     /* The rival moves the kernel's counters, so ask this socket's. */
     expect_stat(flow.fd,

@@ -14,10 +14,6 @@ static void drop_capabilities(uint64_t mask) {
     MUST(syscall(SYS_capset, &header, halves));
 }
 
-static bool has_xdp_program(void) {
-    return number_from("ip -json link show dev $RING_INTERFACE | jq '.[0].xdp | length'");
-}
-
 /* The guardian would open a ring for it. */
 SCENARIO(no_privilege_under_a_bare_preload, NICS | XDP_FOUR_QUEUES | BARE_PRELOAD) {
     drop_capabilities(UINT64_MAX);

@@ -158,3 +158,4 @@ long number_from(const char *format, ...) __attribute__((format(printf, 1, 2)));
  * True is 1, and false and null are 0. */
 long process_stat(const char *filter);
 long socket_stat(int fd, const char *filter);
+bool has_xdp_program(void);

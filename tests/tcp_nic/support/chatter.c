@@ -54,7 +54,7 @@ void read_until_borrowed(struct stream *stream, int backlog) {
             await_new_bytes(stream, backlog);
         bool is_still = kernel_segments() == segments;
         REQUIRE(is_under_shim() || !is_still);
-        if (is_still || !can_borrow())
+        if (is_still || !is_under_shim())
             return;
     }
     fail("the flow never left the kernel while the peer kept sending");

@@ -2,28 +2,30 @@
 #include "../support.h"
 
 enum {
-    ATTEMPTS = 6,
+    /* A play looks a nap after each step. */
+    BEHAVIOUR_SLACK_MS = 3 * NAP_MS / 4,
+    /* A flow goes back after three timeouts, or 2 s of silence. A play may be silent for 1 s. */
+    RING_SLACK_MS = 1000,
     /* The kernel may still owe an acknowledgement from before the borrow. */
     STRAY_SEGMENTS = 1,
 };
 
 void attempt_on_ring(bool (*play)(struct flow), struct flow flow) {
-    char outcomes[256] = "";
-    for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
+    for (;;) {
         warm_up(flow);
-        long before = kernel_segments();
+        long delay = machine_delay_ms(), before = kernel_segments();
         bool is_as_expected = play(flow);
         long segments = kernel_segments() - before;
         /* A counter that could not see this traffic would prove nothing. An ACK may be delayed. */
         if (!is_under_shim())
             UNTIL(kernel_segments() - before > STRAY_SEGMENTS);
-        if (is_as_expected && (!can_borrow() || segments <= STRAY_SEGMENTS))
+        if (is_under_shim() && segments > STRAY_SEGMENTS)
+            fail_unless_delayed(delay, RING_SLACK_MS, "the kernel carried %ld segments", segments);
+        else if (!is_as_expected)
+            fail_unless_delayed(delay, BEHAVIOUR_SLACK_MS, "descriptor %ld misbehaved", flow.fd);
+        else
             return;
-        sprintf(outcomes + strlen(outcomes), " %s/%ld", is_as_expected ? "right" : "wrong",
-                segments);
     }
-    fail("no attempt behaved as expected and stayed on the ring (behaviour/kernel segments):%s",
-         outcomes);
 }
 
 static long transfer_length;

@@ -38,23 +38,29 @@ void on_router(const char *command) {
     on_peer("nsenter --net=\"$RING_PEER_NAMESPACE\" sh -e <<'END'\n%s\nEND", command);
 }
 
-void drop_at_router(const char *match) {
+static void filter(const char *exemptions, const char *match) {
     char command[512];
     snprintf(command, sizeof command,
              "nft 'flush ruleset; table inet test { chain passing {"
-             " type filter hook forward priority 0; meta l4proto tcp %s counter drop; }; }'",
-             match);
+             " type filter hook forward priority 0; %s meta l4proto tcp %s counter drop; }; }'",
+             exemptions, match);
     on_router(command);
 }
 
+void drop_at_router(const char *match) { filter("", match); }
+
 void heal_router(void) { on_router("nft flush ruleset"); }
 
-void lose_percent(int percent) {
-    char match[128];
-    snprintf(match, sizeof match, "meta length != 53 meta length != 73 numgen random mod 100 < %d",
-             percent);
-    drop_at_router(match);
+/* A few packets a second always pass each way, so chance cannot make three timeouts in a row. */
+void lose_at_router(const char *match, int percent) {
+    char share[128];
+    snprintf(share, sizeof share, "%s numgen random mod 100 < %d", match, percent);
+    filter("iifname router0 limit rate 3/second accept;"
+           "oifname router0 limit rate 3/second accept;",
+           share);
 }
+
+void lose_percent(int percent) { lose_at_router("meta length != 53 meta length != 73", percent); }
 
 void enter_host(void) {
     int namespace = MUST(open(setting("RING_HOST_NAMESPACE"), O_RDONLY | O_CLOEXEC));

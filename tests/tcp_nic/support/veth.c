@@ -16,11 +16,11 @@ const struct ends ends = {
 
 long kernel_segments(void) { return tcp_counter("InSegs") + tcp_counter("OutSegs"); }
 
-/* An interface's AF_XDP ring belongs to the first process that borrows a flow. */
-bool can_borrow(void) {
-    static pid_t first;
-    first = first ? first : getpid();
-    return is_under_shim() && (first == getpid() || !is_ring("xdp"));
+/* An idle flow goes back after 2 s, and the ring closes 10 s later. */
+void await_free_ring(void) {
+    long deadline = now_ms() + 3 * PATIENCE_MS;
+    for (; is_ring("xdp") && has_xdp_program(); sleep_ms(500))
+        REQUIRE(now_ms() < deadline);
 }
 
 struct flow open_stream(enum family family, enum role role) {

@@ -59,3 +59,7 @@ long socket_stat(int fd, const char *filter) {
     snprintf(of_socket, sizeof of_socket, ".sockets[] | select(.fd == %d) | %s", fd, filter);
     return process_stat(of_socket);
 }
+
+bool has_xdp_program(void) {
+    return number_from("ip -json link show dev $RING_INTERFACE | jq '.[0].xdp | length'");
+}
