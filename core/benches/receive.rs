@@ -63,7 +63,8 @@ struct Memory {
     turn: usize,
 }
 
-impl Nic for Memory {
+// SAFETY: the frames are never changed or freed.
+unsafe impl Nic for Memory {
     fn install(&mut self, key: &FlowKey, tag: FlowTag) -> Result<RuleId, Reason> {
         let source = SocketAddr::from(([192, 0, 2, 2], 9000));
         let mut template =

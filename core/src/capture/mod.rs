@@ -10,7 +10,6 @@ mod session;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::ring::nic::device::Frame;
 use crate::sys::buffers::Buffers;
 use crate::sys::flags::FLAGS;
 use format::{Record, kind};
@@ -68,7 +67,7 @@ pub(crate) fn frame_sent(frame: &[u8], checksums_offloaded: bool) {
 }
 
 #[inline(always)]
-pub(crate) fn frame_received(frame: &Frame) {
-    // SAFETY: the device keeps the bytes readable until it gets the buffer back.
-    if_capturing(|| unsafe { add_bytes(Record::new(kind::FRAME, false), None, frame.bytes) });
+pub(crate) fn frame_received(frame: &[u8]) {
+    // SAFETY: it is a slice.
+    if_capturing(move || unsafe { add_bytes(Record::new(kind::FRAME, false), None, frame) });
 }

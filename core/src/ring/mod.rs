@@ -3,7 +3,6 @@
 
 mod any;
 mod channel;
-mod device;
 mod dispatch;
 mod flows;
 pub mod local;
@@ -20,8 +19,7 @@ pub mod xdp;
 
 pub use any::AnyRing;
 pub use channel::Channel;
-pub use device::{BATCH, Batch, Completion, Device};
-pub use dispatch::{DropCause, Ring, Sink};
+pub use dispatch::{BATCH, Batch, Sink};
 pub use owner::FlowOwner;
-pub use steering::SinkId;
+pub use steering::{SinkId, SteeringTable};
 pub use tag::{FlowTag, MAX_RULES};

@@ -1,21 +1,19 @@
-//! The steering table: sinks share a flow when their keys are equal, and flows share a rule when
-//! the device says so.
+//! The steering table: one rule for each key that has sinks. It has no lock of its own.
 
 use std::cell::Cell;
 use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
-use slab::Slab;
 
-use super::{DropCause, FlowTag};
+use super::FlowTag;
 use crate::proto::FlowKey;
-use crate::sys::{Errno, Result};
+use crate::stats::{Listing, Matched, Reason, RingCounter, RingStats};
+use crate::sys::fault::{self, Step};
 
-/// Names an attached sink to the ring that it is attached to.
+/// Names an attached sink to the table that it is attached to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SinkId {
     tag: FlowTag,
-    flow: usize,
     pub(super) serial: u64,
 }
 
@@ -27,28 +25,27 @@ impl SinkId {
     }
 }
 
-struct Rule<R> {
-    tag: FlowTag,
-    key: FlowKey,
-    in_device: R,
-    flows: Vec<usize>,
+struct Attached<S> {
+    serial: u64,
+    sink: S,
+    _listing: Option<Listing>,
 }
 
-struct Flow<S> {
-    key: FlowKey,
+struct Rule<S> {
     tag: FlowTag,
+    key: FlowKey,
     /// Whether a narrower key has a sink, so that a tag alone does not settle where a frame goes.
     contested: bool,
-    /// Oldest first, each with its serial number.
-    sinks: Vec<(u64, S)>,
+    /// Oldest first.
+    sinks: Vec<Attached<S>>,
 }
 
-impl<S> Flow<S> {
-    /// Whether this flow and no other is owed `frame`.
+impl<S> Rule<S> {
+    /// Whether this rule's sinks and no others are owed `frame`.
     #[inline]
     fn owns(&self, frame: &FlowKey) -> bool {
-        let wider_flows_share = self.key.is_connected() && self.key.is_multicast();
-        !self.contested && !wider_flows_share && self.key.covers(frame)
+        let wider_rules_share = self.key.is_connected() && self.key.is_multicast();
+        !self.contested && !wider_rules_share && self.key.covers(frame)
     }
 
     #[inline(always)]
@@ -59,138 +56,144 @@ impl<S> Flow<S> {
         } else {
             newest
         };
-        for (_, sink) in &self.sinks[first..] {
-            deliver(sink);
+        for attached in &self.sinks[first..] {
+            deliver(&attached.sink);
         }
     }
 }
 
-pub(super) struct SteeringTable<R, S> {
+pub struct SteeringTable<S> {
     /// Indexed by flow tag.
-    rules: Vec<Option<Rule<R>>>,
+    rules: Vec<Option<Rule<S>>>,
     /// The next tag of each vacant index.
     free_tags: Vec<FlowTag>,
-    tag_by_rule_key: FxHashMap<FlowKey, FlowTag>,
-    flows: Slab<Flow<S>>,
-    flow_by_key: FxHashMap<FlowKey, usize>,
-    /// How many flows are narrower than a key, whether or not that key has a flow itself.
-    narrower_flows: FxHashMap<FlowKey, usize>,
+    tags: FxHashMap<FlowKey, FlowTag>,
+    /// How many rules are narrower than a key, whether or not that key has a rule itself.
+    narrower_rules: FxHashMap<FlowKey, usize>,
     last_serial: u64,
     /// The tag that the last look-up by key ended at. The next frame is often of the same flow.
     likely_tag: Cell<Option<FlowTag>>,
+    pub stats: RingStats,
 }
 
-impl<R, S> SteeringTable<R, S> {
-    pub fn new() -> Self {
+impl<S> SteeringTable<S> {
+    pub fn new(stats: RingStats) -> Self {
         Self {
             rules: Vec::new(),
             free_tags: Vec::new(),
-            tag_by_rule_key: FxHashMap::default(),
-            flows: Slab::new(),
-            flow_by_key: FxHashMap::default(),
-            narrower_flows: FxHashMap::default(),
+            tags: FxHashMap::default(),
+            narrower_rules: FxHashMap::default(),
             last_serial: 0,
             likely_tag: Cell::new(None),
+            stats,
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.flows.is_empty()
+        self.tags.is_empty()
     }
 
-    pub fn sinks(&self) -> Vec<(FlowKey, SinkId)> {
-        let mut all = Vec::new();
-        for (index, flow) in &self.flows {
-            let id = |serial| SinkId {
-                tag: flow.tag,
-                flow: index,
-                serial,
-            };
-            all.extend(flow.sinks.iter().map(|&(serial, _)| (flow.key, id(serial))));
-        }
-        all
+    pub fn has(&self, key: &FlowKey) -> bool {
+        self.tags.contains_key(key)
     }
 
-    /// Adds a sink, calling `install` if it is the first under `rule_key`.
+    pub fn sinks(&self) -> impl Iterator<Item = (FlowKey, SinkId, &S)> {
+        self.rules.iter().flatten().flat_map(
+            |&Rule {
+                 tag,
+                 key,
+                 ref sinks,
+                 ..
+             }| {
+                (sinks.iter()).map(
+                    move |&Attached {
+                              serial, ref sink, ..
+                          }| (key, SinkId { tag, serial }, sink),
+                )
+            },
+        )
+    }
+
+    /// The newest sink of the rule whose tag has this index.
+    #[inline]
+    pub fn sink_at(&self, index: usize) -> Option<&S> {
+        Some(&self.rules.get(index)?.as_ref()?.sinks.last()?.sink)
+    }
+
+    /// Steers `key` to `sink`, calling `install` if it is the key's first. Of several sinks, the
+    /// newest gets unicast, as on Linux. `accel stats` lists it under the socket numbered `owner`.
+    ///
+    /// A failure, as past [`super::MAX_RULES`], changes nothing.
     pub fn attach(
         &mut self,
         key: FlowKey,
-        rule_key: FlowKey,
         sink: S,
-        install: impl FnOnce(FlowTag) -> Result<R>,
-    ) -> Result<SinkId> {
-        let index = match self.flow_by_key.get(&key) {
-            Some(&index) => index,
-            None => {
-                let tag = match self.tag_by_rule_key.get(&rule_key) {
-                    Some(&tag) => tag,
-                    None => self.add_rule(rule_key, install)?,
-                };
-                self.add_flow(key, tag)
-            }
+        owner: Option<usize>,
+        install: impl FnOnce(FlowTag) -> Result<(), Reason>,
+    ) -> Result<SinkId, Reason> {
+        let tag = match self.tags.get(&key) {
+            Some(&tag) => tag,
+            None => (self.add_rule(key, install))
+                .inspect_err(|_| self.stats.add(RingCounter::RulesRefused, 1))?,
+        };
+        let matched = || Matched {
+            protocol: key.protocol(),
+            local: key.local(),
+            remote: key.remote(),
         };
         self.last_serial += 1;
-        let flow = &mut self.flows[index];
-        flow.sinks.push((self.last_serial, sink));
-        Ok(SinkId {
-            tag: flow.tag,
-            flow: index,
-            serial: self.last_serial,
-        })
-    }
-
-    /// Takes a sink out, calling `remove` if it was the last under its rule.
-    pub fn detach(&mut self, id: SinkId, remove: impl FnOnce(R)) -> Option<S> {
-        let sinks = &mut self.flows.get_mut(id.flow)?.sinks;
-        let position = sinks.iter().position(|(serial, _)| *serial == id.serial)?;
-        let (_, sink) = sinks.remove(position);
-        if sinks.is_empty() {
-            let tag = self.remove_flow(id.flow);
-            if let Some(rule) = self.rules[tag.index()].take_if(|rule| rule.flows.is_empty()) {
-                self.tag_by_rule_key.remove(&rule.key);
-                self.free_tags.push(tag.successor());
-                remove(rule.in_device);
-            }
+        let serial = self.last_serial;
+        let _listing = owner.map(|owner| {
+            self.stats
+                .list_sink(owner, tag.index(), matched(), matched())
+        });
+        if let Some(rule) = &mut self.rules[tag.index()] {
+            rule.sinks.push(Attached {
+                serial,
+                sink,
+                _listing,
+            });
         }
-        Some(sink)
+        Ok(SinkId { tag, serial })
     }
 
-    /// Calls `deliver` for each sink that is owed a completion with this tag and key.
+    /// Takes a sink out, unless it has left already. The last of a key takes the rule along.
+    pub fn detach(&mut self, id: SinkId) -> Option<S> {
+        let rule = self.rules.get_mut(id.tag.index())?.as_mut()?;
+        let position = (rule.sinks.iter()).position(|attached| attached.serial == id.serial)?;
+        let (key, detached) = (rule.key, rule.sinks.remove(position));
+        if rule.sinks.is_empty() {
+            self.remove_rule(key, id.tag);
+        }
+        Some(detached.sink)
+    }
+
+    /// Calls `deliver` for each sink that is owed a frame with this key, and says whether any is.
     #[inline]
     pub fn steer<'a>(
         &'a self,
         tag: Option<FlowTag>,
-        frame: Option<&FlowKey>,
+        frame: &FlowKey,
         mut deliver: impl FnMut(&'a S),
-    ) -> std::result::Result<(), DropCause> {
-        let guess = || frame.and(self.likely_tag.get());
-        let rule = tag.or_else(guess).and_then(|tag| self.rule(tag));
-        if let Some(rule) = rule
-            && let [only] = rule.flows[..]
-        {
-            let flow = &self.flows[only];
-            // A key is checked even under a live tag: the generation may have come round again.
-            if frame.map_or_else(|| flow.key == rule.key, |frame| flow.owns(frame)) {
-                flow.deliver(&mut deliver);
-                return Ok(());
+    ) -> bool {
+        let hint = tag.or(self.likely_tag.get());
+        match hint.and_then(|tag| self.rules.get(tag.index())?.as_ref()) {
+            // The key decides: the tag's rule may have gone, and another have its index.
+            Some(rule) if rule.owns(frame) => {
+                rule.deliver(&mut deliver);
+                true
             }
-        }
-        match frame {
-            Some(frame) if self.steer_by_key(frame, &mut deliver) => Ok(()),
-            None if tag.is_some() && rule.is_none() => Err(DropCause::StaleTag),
-            _ => Err(DropCause::NoSink),
+            _ => self.steer_by_key(frame, &mut deliver),
         }
     }
 
     #[inline(never)]
     fn steer_by_key<'a>(&'a self, frame: &FlowKey, deliver: &mut impl FnMut(&'a S)) -> bool {
         let mut matched = false;
-        for &index in frame
-            .widening()
-            .filter_map(|key| self.flow_by_key.get(&key))
-        {
-            self.flows[index].deliver(deliver);
-            self.likely_tag.set(Some(self.flows[index].tag));
+        let rule_of = |key| self.rules[self.tags.get(&key)?.index()].as_ref();
+        for rule in frame.widening().filter_map(rule_of) {
+            rule.deliver(deliver);
+            self.likely_tag.set(Some(rule.tag));
             matched = true;
             if !frame.is_multicast() {
                 break;
@@ -199,62 +202,42 @@ impl<R, S> SteeringTable<R, S> {
         matched
     }
 
-    #[inline]
-    fn rule(&self, tag: FlowTag) -> Option<&Rule<R>> {
-        let rule = self.rules.get(tag.index())?.as_ref()?;
-        (rule.tag == tag).then_some(rule)
-    }
-
     fn add_rule(
         &mut self,
         key: FlowKey,
-        install: impl FnOnce(FlowTag) -> Result<R>,
-    ) -> Result<FlowTag> {
-        let tag = match self.free_tags.last() {
-            Some(&tag) => tag,
-            None => FlowTag::first(self.rules.len()).ok_or(Errno::NOSPC)?,
-        };
+        install: impl FnOnce(FlowTag) -> Result<(), Reason>,
+    ) -> Result<FlowTag, Reason> {
+        let tag = (self.free_tags.last().copied())
+            .or_else(|| FlowTag::first(self.rules.len()))
+            .filter(|_| fault::check(Step::Rule).is_ok())
+            .ok_or(Reason::RuleRefused)?;
+        install(tag)?;
+        self.stats.add(RingCounter::RulesInstalled, 1);
         let rule = Some(Rule {
             tag,
             key,
-            in_device: install(tag)?,
-            flows: Vec::new(),
+            contested: self.narrower_rules.contains_key(&key),
+            sinks: Vec::with_capacity(1),
         });
         match self.free_tags.pop() {
             Some(_) => self.rules[tag.index()] = rule,
             None => self.rules.push(rule),
         }
-        self.tag_by_rule_key.insert(key, tag);
+        self.tags.insert(key, tag);
+        for wider in key.widening().skip(1) {
+            *self.narrower_rules.entry(wider).or_default() += 1;
+            self.set_contested(&wider, true);
+        }
         Ok(tag)
     }
 
-    fn add_flow(&mut self, key: FlowKey, tag: FlowTag) -> usize {
-        let index = self.flows.insert(Flow {
-            key,
-            tag,
-            contested: self.narrower_flows.contains_key(&key),
-            sinks: Vec::with_capacity(1),
-        });
-        self.flow_by_key.insert(key, index);
-        if let Some(rule) = &mut self.rules[tag.index()] {
-            rule.flows.push(index);
-        }
+    fn remove_rule(&mut self, key: FlowKey, tag: FlowTag) {
+        self.rules[tag.index()] = None;
+        self.tags.remove(&key);
+        self.free_tags.push(tag.successor());
+        self.stats.add(RingCounter::RulesRemoved, 1);
         for wider in key.widening().skip(1) {
-            *self.narrower_flows.entry(wider).or_default() += 1;
-            self.set_contested(&wider, true);
-        }
-        index
-    }
-
-    /// Returns the tag of the rule that the flow was under.
-    fn remove_flow(&mut self, index: usize) -> FlowTag {
-        let Flow { key, tag, .. } = self.flows.remove(index);
-        self.flow_by_key.remove(&key);
-        if let Some(rule) = &mut self.rules[tag.index()] {
-            rule.flows.retain(|&flow| flow != index);
-        }
-        for wider in key.widening().skip(1) {
-            if let Entry::Occupied(mut count) = self.narrower_flows.entry(wider) {
+            if let Entry::Occupied(mut count) = self.narrower_rules.entry(wider) {
                 *count.get_mut() -= 1;
                 if *count.get() == 0 {
                     count.remove();
@@ -262,12 +245,11 @@ impl<R, S> SteeringTable<R, S> {
                 }
             }
         }
-        tag
     }
 
     fn set_contested(&mut self, key: &FlowKey, contested: bool) {
-        if let Some(&index) = self.flow_by_key.get(key) {
-            self.flows[index].contested = contested;
+        if let Some(rule) = (self.tags.get(key)).and_then(|tag| self.rules[tag.index()].as_mut()) {
+            rule.contested = contested;
         }
     }
 }

@@ -7,6 +7,7 @@ pub(crate) mod futex_wait;
 #[cfg(all(test, loom))]
 mod loom_tests;
 pub(crate) mod mailbox;
+pub mod private_queue;
 pub(crate) mod queue;
 pub(crate) mod queues;
 

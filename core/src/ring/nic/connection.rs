@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::NicRing;
-use super::port::SegmentArrival;
 use super::ring::Inner;
 use super::transmitter::Transmitter;
 use crate::handover::{Refusal, Retry};
@@ -16,9 +15,9 @@ use crate::proto::tcp::{
     Engine, Flags, Handover, Header, Micros, Segment, SegmentTemplate, Snapshot, Transmit, Verdict,
     parse_segment,
 };
-use crate::ring::{DropCause, FlowOwner, SinkId};
-use crate::stats::Reason;
-use crate::sys::{clock, fault, lock};
+use crate::ring::{FlowOwner, SinkId};
+use crate::stats::{Reason, RingCounter};
+use crate::sys::{allocator, clock, fault, lock};
 
 /// The peer sends again whatever is dropped past this.
 const MOST_HELD: usize = 1024;
@@ -92,7 +91,7 @@ impl Connection {
     }
 
     pub fn start(self: &Arc<Self>, mut engine: Engine) {
-        engine.grow_with(crate::sys::allocator::try_reserve);
+        engine.grow_with(allocator::try_reserve);
         let (mut state, now) = (lock(&self.state), clock::monotonic());
         state.engine = Some(engine);
         for frame in std::mem::take(&mut state.held) {
@@ -239,8 +238,13 @@ impl Connection {
     }
 
     #[inline]
-    pub(super) fn deliver(&self, arrival: &SegmentArrival) -> Result<(), DropCause> {
-        lock(&self.state).take(arrival.segment(), arrival.frame(), arrival.time)
+    pub(super) fn deliver(
+        &self,
+        segment: &Segment<'_>,
+        frame: &[u8],
+        now: Micros,
+    ) -> Result<(), RingCounter> {
+        lock(&self.state).take(segment, frame, now)
     }
 
     /// Sends what is due, and passes the engine's news on. The ring is locked.
@@ -288,13 +292,18 @@ impl Connection {
 
 impl State {
     #[inline]
-    fn take(&mut self, segment: &Segment<'_>, frame: &[u8], now: Micros) -> Result<(), DropCause> {
+    fn take(
+        &mut self,
+        segment: &Segment<'_>,
+        frame: &[u8],
+        now: Micros,
+    ) -> Result<(), RingCounter> {
         // What follows a frame for the kernel must not overtake it.
         let engine = self.engine.as_mut().filter(|_| self.held.is_empty());
         match engine.map(|engine| engine.on_segment(segment, now)) {
             Some(Verdict::Taken) => Ok(()),
-            Some(Verdict::Dropped) => Err(DropCause::Unacceptable),
-            _ if self.held.len() >= MOST_HELD => Err(DropCause::SinkFull),
+            Some(Verdict::Dropped) => Err(RingCounter::DroppedUnacceptable),
+            _ if self.held.len() >= MOST_HELD => Err(RingCounter::DroppedSinkFull),
             Some(Verdict::ForKernel) | None => {
                 self.held.push(frame.to_vec());
                 Ok(())

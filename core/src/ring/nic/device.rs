@@ -26,7 +26,6 @@ pub(super) fn refusal_for(reason: Reason) -> Refusal {
 /// A received frame, from its Ethernet header on. Nothing in it has been checked.
 #[derive(Clone, Copy)]
 pub struct Frame {
-    /// Readable until [`Nic::refill`] gets `buffer` back.
     pub bytes: *const [u8],
     pub buffer: u64,
     pub tag: Option<FlowTag>,
@@ -51,7 +50,11 @@ pub trait NextHops: Send + Sync {
 
 /// One interface's queues, used by one thread at a time. It is opened on the service thread, and a
 /// forked child never touches or drops it. Dropping it removes its rules and frees everything.
-pub trait Nic: Send {
+///
+/// # Safety
+/// The bytes of each frame that `receive` adds must stay readable and unchanged until `refill` gets
+/// its buffer back, or the device is dropped.
+pub unsafe trait Nic: Send {
     /// `key`'s local address is a real one or a group, never the wildcard. A rule matches its own
     /// protocol only, and a TCP key that is no 5-tuple is refused.
     fn install(&mut self, key: &FlowKey, tag: FlowTag) -> Result<RuleId, Reason>;

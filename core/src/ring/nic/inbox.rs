@@ -3,87 +3,45 @@
 //! Datagrams are copied into it, so a socket that is not read keeps no buffer from the device.
 
 use std::net::IpAddr;
-use std::ptr;
-use std::sync::Arc;
+use std::ops::Deref;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::fence;
+use std::sync::{Arc, Mutex};
 
-use super::port::DatagramArrival;
-use super::ring::Sleepers;
 use crate::proto::FlowKey;
 use crate::ring::FlowOwner;
-use crate::shm::WaiterSlot;
-use crate::shm::datagram::{self, Queue, Queued, SLACK};
-use crate::shm::queue::{Cursors, Reader, Writer};
-use crate::sys::mapping::Mapping;
-use crate::sys::{Result, clock};
+use crate::shm::Doorbell;
+use crate::shm::datagram::Envelope;
+use crate::shm::private_queue::PrivateQueue;
+use crate::sys::{clock, lock};
+
+/// The doorbells of the threads that sleep on a ring.
+#[derive(Default)]
+pub(super) struct Sleepers(pub Mutex<Vec<usize>>);
+
+impl Sleepers {
+    pub fn wake(&self) {
+        lock(&self.0).drain(..).for_each(Doorbell::ring_own);
+    }
+}
 
 /// The ring's lock serialises filling it, and the socket's lock emptying it.
 pub struct Inbox {
-    cursors: Cursors,
-    writer: Writer,
-    reader: Reader,
-    memory: Mapping,
+    pub(super) queue: PrivateQueue,
     pub(super) owner: Arc<dyn FlowOwner>,
-    sleepers: Arc<Sleepers>,
+    pub(super) sleepers: Arc<Sleepers>,
+}
+
+impl Deref for Inbox {
+    type Target = PrivateQueue;
+
+    #[inline]
+    fn deref(&self) -> &PrivateQueue {
+        &self.queue
+    }
 }
 
 impl Inbox {
-    pub(super) fn new(
-        limit: usize,
-        wants_time: bool,
-        owner: Arc<dyn FlowOwner>,
-        sleepers: Arc<Sleepers>,
-    ) -> Result<Self> {
-        let capacity = datagram::capacity_for(limit);
-        let cursors = Cursors::default();
-        cursors.set_terms(limit, wants_time);
-        Ok(Self {
-            cursors,
-            writer: Writer::new(capacity),
-            reader: Reader::new(capacity),
-            memory: Mapping::private(capacity + SLACK)?,
-            owner,
-            sleepers,
-        })
-    }
-
-    #[inline]
-    fn queue(&self) -> Queue<'_> {
-        // SAFETY: the memory was made for this writer and reader.
-        unsafe { Queue::new(&self.cursors, self.memory.start().as_ptr()) }
-    }
-
-    #[inline]
-    pub fn front(&self) -> Option<Queued> {
-        self.queue().front(&self.reader).ok()?
-    }
-
-    #[inline]
-    pub fn pop(&self, front: &Queued) {
-        self.queue().pop_unopposed(&self.reader, front);
-    }
-
-    #[inline]
-    pub fn unread(&self) -> usize {
-        self.reader.unread(&self.cursors)
-    }
-
-    #[inline]
-    pub fn arrivals(&self) -> u64 {
-        self.reader.arrivals(&self.cursors)
-    }
-
-    /// How many datagrams did not fit.
-    #[inline]
-    pub fn drops(&self) -> u64 {
-        self.cursors.drops()
-    }
-
-    pub fn await_datagram(&self, slot: WaiterSlot) {
-        self.cursors.await_bytes(slot);
-    }
-
     /// Wakes whoever has asked to hear of the next change.
     #[inline]
     pub fn wake(&self) {
@@ -123,19 +81,13 @@ pub struct Subscription {
 
 impl Subscription {
     #[inline(always)]
-    pub(super) fn deliver(&self, arrival: &DatagramArrival) {
-        let (inbox, mut envelope) = (&*self.inbox, arrival.envelope);
+    pub(super) fn deliver(&self, mut envelope: Envelope, payload: &[u8]) {
         if !self.sources.admits(|| envelope.source.ip()) {
             return;
         }
-        if inbox.cursors.wants_time() {
+        if self.inbox.cursors.wants_time() {
             envelope.time = clock::since_epoch();
         }
-        // SAFETY: the queue lends as many bytes as the envelope says that the payload has.
-        let fill = |target: *mut [u8]| unsafe {
-            ptr::copy_nonoverlapping(arrival.payload, target.cast(), target.len())
-        };
-        // A full inbox is counted as the socket's drop, not as the ring's.
-        let _ = inbox.queue().push(&inbox.writer, envelope, fill);
+        self.inbox.push(envelope, payload);
     }
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
+use super::inbox::Sleepers;
 use super::port::Port;
 use super::sink::NicSink;
 use super::timer_queue::TimerQueue;
@@ -16,8 +17,9 @@ use crate::handover::Refusal;
 use crate::proto::tcp::Micros;
 use crate::proto::{FlowKey, Framing, group_mac};
 use crate::ring::nic::device::{NextHops, Nic};
-use crate::ring::{FlowOwner, Ring, SinkId};
+use crate::ring::{FlowOwner, SinkId, SteeringTable};
 use crate::shm::Doorbell;
+use crate::shm::private_queue::PrivateQueue;
 use crate::stats::{Path, Reason, RingCounter, RingStats};
 use crate::sys::raw_ip::Injector;
 use crate::sys::{self, clock, lock, network};
@@ -28,15 +30,17 @@ const IN_FLIGHT: Duration = Duration::from_micros(200);
 const MOST_BATCHES: usize = 1024;
 
 /// `None` once the device is closed.
-pub struct Inner(pub(super) Option<Ring<Port, NicSink>>);
+pub struct Inner(pub(super) Option<Device>);
 
-/// The doorbells of the threads that sleep on a ring.
-#[derive(Default)]
-pub(super) struct Sleepers(Mutex<Vec<usize>>);
+pub(super) struct Device {
+    pub table: SteeringTable<NicSink>,
+    pub port: Port,
+}
 
-impl Sleepers {
-    pub fn wake(&self) {
-        lock(&self.0).drain(..).for_each(Doorbell::ring_own);
+impl Device {
+    fn attach(&mut self, key: FlowKey, sink: NicSink) -> Result<SinkId, Reason> {
+        let owner = sink.socket_number();
+        (self.table).attach(key, sink, owner, |tag| self.port.install_rule(key, tag))
     }
 }
 
@@ -76,7 +80,10 @@ impl NicRing {
             path,
             framing,
             next_hops,
-            inner: Mutex::new(Inner(Some(Ring::new(port, stats)))),
+            inner: Mutex::new(Inner(Some(Device {
+                table: SteeringTable::new(stats),
+                port,
+            }))),
             timers: TimerQueue::default(),
             sleepers: Arc::default(),
             is_armed: AtomicBool::new(false),
@@ -107,7 +114,11 @@ impl NicRing {
         wants_time: bool,
         owner: Arc<dyn FlowOwner>,
     ) -> sys::Result<Inbox> {
-        Inbox::new(limit, wants_time, owner, Arc::clone(&self.sleepers))
+        Ok(Inbox {
+            queue: PrivateQueue::new(limit, wants_time)?,
+            owner,
+            sleepers: Arc::clone(&self.sleepers),
+        })
     }
 
     /// Why flows have to leave the ring.
@@ -126,17 +137,21 @@ impl NicRing {
         let mut inner = lock(&self.inner);
         let ring = inner.0.as_mut().ok_or(Reason::DeviceFailed)?;
         let (mut attached, mut refused) = (Vec::new(), Vec::new());
+        let mut refusal = Reason::RuleRefused;
         for subscription in subscriptions {
             let key = subscription.key;
             if !refused.contains(&key) {
                 match ring.attach(key, NicSink::Datagrams(subscription)) {
                     Ok(sink) => attached.push((key, sink)),
-                    Err(_) => refused.push(key),
+                    Err(reason) => {
+                        refused.push(key);
+                        refusal = reason;
+                    }
                 }
             }
         }
         if attached.is_empty() {
-            Err(ring.device().refusal)
+            Err(refusal)
         } else {
             Ok(Steering(attached))
         }
@@ -150,7 +165,7 @@ impl NicRing {
     pub(super) fn attach(&self, key: FlowKey, sink: Arc<Connection>) -> Result<SinkId, Reason> {
         let mut inner = lock(&self.inner);
         let ring = inner.0.as_mut().ok_or(Reason::DeviceFailed)?;
-        (ring.attach(key, NicSink::Segments(sink))).map_err(|_| ring.device().refusal)
+        ring.attach(key, NicSink::Segments(sink))
     }
 
     /// Segments that are still on their way go to the kernel when they turn up.
@@ -161,14 +176,17 @@ impl NicRing {
     /// Removes every rule, whoever it was for. The service thread then closes the device.
     pub(super) fn shut_down(&self, refusal: Refusal) {
         self.fail(refusal);
-        let sinks = lock(&self.inner).0.as_ref().map(Ring::sinks);
+        let sinks = lock(&self.inner)
+            .0
+            .as_ref()
+            .map(|ring| Vec::from_iter(ring.table.sinks().map(|(key, id, _)| (key, id))));
         self.remove(&sinks.unwrap_or_default(), IN_FLIGHT);
     }
 
     fn remove(&self, sinks: &[(FlowKey, SinkId)], grace: Duration) {
         let mut inner = lock(&self.inner);
         if let Some(ring) = &mut inner.0 {
-            (sinks.iter()).for_each(|(key, _)| ring.device_mut().lift_rule(key));
+            (sinks.iter()).for_each(|(key, _)| ring.port.lift_rule(key));
         }
         let lifted = Instant::now();
         while lifted.elapsed() < grace {
@@ -176,7 +194,9 @@ impl NicRing {
         }
         self.drain(&mut inner);
         if let Some(ring) = &mut inner.0 {
-            sinks.iter().for_each(|&(_, sink)| _ = ring.detach(sink));
+            sinks
+                .iter()
+                .for_each(|&(_, sink)| _ = ring.table.detach(sink));
         }
     }
 
@@ -198,7 +218,10 @@ impl NicRing {
 
     #[inline]
     fn dispatch(&self, inner: &mut Inner) -> bool {
-        let has_any = inner.0.as_mut().is_some_and(|ring| ring.poll() > 0);
+        let has_any = inner
+            .0
+            .as_mut()
+            .is_some_and(|ring| ring.port.poll(&ring.table));
         if has_any && self.timers.has_ready() {
             self.answer(inner);
         }
@@ -207,7 +230,7 @@ impl NicRing {
 
     #[inline(never)]
     fn answer(&self, inner: &mut Inner) {
-        let now = inner.0.as_ref().map_or(0, |ring| ring.device().time);
+        let now = inner.0.as_ref().map_or(0, |ring| ring.port.time);
         let mut transmitter = Transmitter::new(inner);
         while let Some(connection) = self.timers.take_ready() {
             connection.serve(&mut transmitter, now, false);
@@ -245,7 +268,7 @@ impl NicRing {
         self.is_ticking.store(true, Release);
         let mut inner = lock(&self.inner);
         self.drain(&mut inner);
-        let port = inner.0.as_mut().map(Ring::device_mut);
+        let port = inner.0.as_mut().map(|ring| &mut ring.port);
         if let Some(port) = port.filter(|port| port.has_overdue()) {
             port.remove_overdue();
             self.drain(&mut inner);
@@ -279,7 +302,7 @@ impl NicRing {
     }
 
     fn arm(&self, inner: &mut Inner) -> Option<RawFd> {
-        let nic = &mut inner.0.as_mut()?.device_mut().nic;
+        let nic = &mut inner.0.as_mut()?.port.nic;
         self.is_armed.store(true, Release);
         nic.arm();
         let arrivals = nic.arrivals();
@@ -295,8 +318,8 @@ impl NicRing {
     pub(super) fn end_watch(&self) {
         let mut inner = lock(&self.inner);
         if let Some(ring) = (inner.0.as_mut()).filter(|_| self.is_armed.swap(false, Acquire)) {
-            ring.device_mut().nic.acknowledge();
-            ring.stats().add_alone(RingCounter::InterruptWaits, 1);
+            ring.port.nic.acknowledge();
+            ring.table.stats.add_alone(RingCounter::InterruptWaits, 1);
             // The event that we have used up may have been the one that others sleep for.
             if !lock(&self.sleepers.0).is_empty() {
                 self.arm(&mut inner);
@@ -329,7 +352,7 @@ impl NicRing {
     }
 
     fn with_port<T>(&self, call: impl FnOnce(&mut Port) -> T) -> Option<T> {
-        (lock(&self.inner).0.as_mut()).map(|ring| call(ring.device_mut()))
+        (lock(&self.inner).0.as_mut()).map(|ring| call(&mut ring.port))
     }
 
     pub(super) fn with_nic<T>(&self, call: impl FnOnce(&mut dyn Nic) -> T) -> Option<T> {
@@ -346,13 +369,13 @@ impl NicRing {
 
     pub(super) fn has_rules(&self) -> bool {
         (lock(&self.inner).0.as_ref())
-            .is_some_and(|ring| !ring.is_empty() || ring.device().has_overdue())
+            .is_some_and(|ring| !ring.table.is_empty() || ring.port.has_overdue())
     }
 
     /// Closes the device, unless a sink is attached.
     pub(super) fn close_if_unused(&self) -> bool {
         let mut inner = lock(&self.inner);
-        let closed = inner.0.take_if(|ring| ring.is_empty());
+        let closed = inner.0.take_if(|ring| ring.table.is_empty());
         let is_closed = inner.0.is_none();
         drop((inner, closed));
         self.sleepers.wake();

@@ -2,32 +2,46 @@
 
 use std::sync::Arc;
 
-use super::port::{Arrival, Content};
+use super::port::{Arrival, FrameSink};
 use super::{Connection, Subscription};
-use crate::ring::{DropCause, Sink};
+use crate::ring::Sink;
+use crate::stats::RingCounter;
 
 pub enum NicSink {
     Datagrams(Subscription),
     Segments(Arc<Connection>),
 }
 
-impl Sink<Arrival> for NicSink {
-    #[inline(always)]
-    fn deliver(&self, arrival: &Arrival) -> Result<(), DropCause> {
-        match (self, &arrival.content) {
-            (Self::Datagrams(subscription), Content::Datagram(datagram)) => {
-                subscription.deliver(datagram);
-                Ok(())
-            }
-            (Self::Segments(connection), Content::Segment(segment)) => connection.deliver(segment),
-            _ => Err(DropCause::NoSink),
-        }
-    }
-
-    fn socket_number(&self) -> Option<usize> {
+impl NicSink {
+    pub fn socket_number(&self) -> Option<usize> {
         match self {
             Self::Datagrams(subscription) => subscription.inbox.owner.number(),
             Self::Segments(connection) => connection.owner.number(),
+        }
+    }
+}
+
+impl FrameSink for NicSink {}
+
+impl Sink for NicSink {
+    type Payload<'a> = Arrival<'a>;
+
+    #[inline(always)]
+    fn deliver(&self, arrival: &Arrival<'_>) -> Result<(), RingCounter> {
+        match (self, arrival) {
+            (Self::Datagrams(subscription), Arrival::Datagram(envelope, payload)) => {
+                subscription.deliver(*envelope, payload);
+                Ok(())
+            }
+            (
+                Self::Segments(connection),
+                Arrival::Segment {
+                    segment,
+                    frame,
+                    time,
+                },
+            ) => connection.deliver(segment, frame, *time),
+            _ => Err(RingCounter::DroppedNoSink),
         }
     }
 

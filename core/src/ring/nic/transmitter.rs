@@ -62,7 +62,7 @@ impl<R: DerefMut<Target = Inner>> Transmitter<R> {
         let Some(ring) = self.inner.0.as_mut() else {
             return false;
         };
-        let nic = &mut ring.device_mut().nic;
+        let nic = &mut ring.port.nic;
         let offloaded = nic.offloads_checksums();
         let mut full_since = None;
         while !nic.queue(len, &mut |frame| {
@@ -87,10 +87,14 @@ impl<R: DerefMut<Target = Inner>> Drop for Transmitter<R> {
     #[inline]
     fn drop(&mut self) {
         if let Some(ring) = self.inner.0.as_mut().filter(|_| self.queued > 0) {
-            ring.device_mut().nic.flush();
-            (ring.stats()).add_alone(RingCounter::FramesSent, self.queued as u64);
-            (ring.stats()).add_alone(RingCounter::FrameBytesSent, self.queued_bytes as u64);
-            ring.stats().add_alone(RingCounter::DoorbellsRung, 1);
+            ring.port.nic.flush();
+            ring.table
+                .stats
+                .add_alone(RingCounter::FramesSent, self.queued as u64);
+            ring.table
+                .stats
+                .add_alone(RingCounter::FrameBytesSent, self.queued_bytes as u64);
+            ring.table.stats.add_alone(RingCounter::DoorbellsRung, 1);
         }
     }
 }

@@ -31,10 +31,40 @@ enum Opening {
     Granted,
 }
 
+/// The end of our sending.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Ending {
+    NotBegun,
+    /// We wait to hear how far the partner has read.
+    Freezing,
+    /// Nothing more goes on the ring, and the head of our queue is where the kernel takes over.
+    Decided,
+    /// Our `Close` has gone.
+    Closed,
+}
+
+/// Our answers to the partner's sending.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Invitation {
+    Unsent,
+    Sent,
+    /// The partner has opened its queue, and waits for `Opened`.
+    OwesOpened,
+}
+
+/// Our leaving of the flow.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Detach {
+    InUse,
+    Due,
+    Sent,
+    Confirmed,
+}
+
 /// What a message has left for others to do.
 #[derive(Default)]
 pub struct Effects {
-    /// The waiter slots of the waiters to wake.
+    /// The slots of the waiters to wake.
     pub slots: u64,
     /// The socket has to give the flow back, or can finish doing so.
     pub events: bool,
@@ -69,28 +99,28 @@ pub struct Flow {
     sent: u64,
     pub delivered: u64,
     read_by_partner: u64,
-    is_freezing: bool,
+    ending: Ending,
     is_partner_frozen: bool,
-    /// Nothing more goes on the ring, and the head of our queue is where the kernel takes over.
-    is_decided: bool,
-    is_closed: bool,
 
-    has_invited: bool,
-    owes_opened: bool,
+    invitation: Invitation,
     was_asked_to_freeze: bool,
     arrived: u64,
     reported: u64,
     /// Bytes may be missing, and the reader has to get a reset.
     pub has_loss: bool,
 
-    pub is_released: bool,
-    has_sent_detach: bool,
-    pub is_detach_confirmed: bool,
+    detach: Detach,
     has_partner_detached: bool,
 }
 
 fn require(condition: bool) -> Handled {
     condition.then_some(()).ok_or(WrongState)
+}
+
+/// Says whether `state` was `from`.
+#[inline]
+fn step<S: PartialEq>(state: &mut S, from: S, to: S) -> bool {
+    (*state == from).then(|| *state = to).is_some()
 }
 
 impl Flow {
@@ -107,19 +137,14 @@ impl Flow {
             sent: 0,
             delivered: 0,
             read_by_partner: 0,
-            is_freezing: false,
+            ending: Ending::NotBegun,
             is_partner_frozen: false,
-            is_decided: false,
-            is_closed: false,
-            has_invited: false,
-            owes_opened: false,
+            invitation: Invitation::Unsent,
             was_asked_to_freeze: false,
             arrived: 0,
             reported: 0,
             has_loss: false,
-            is_released: false,
-            has_sent_detach: false,
-            is_detach_confirmed: false,
+            detach: Detach::InUse,
             has_partner_detached: false,
         }
     }
@@ -158,19 +183,25 @@ impl Flow {
     pub fn next_message(&mut self) -> Option<(Opcode, [u64; 3], Option<Body>)> {
         let consumed = self.incoming().head();
         let plain = |opcode, word| Some((opcode, [word, 0, 0], None));
-        if self.is_released {
-            let is_due = !mem::replace(&mut self.has_sent_detach, true);
+        if self.detach != Detach::InUse {
+            let is_due = step(&mut self.detach, Detach::Due, Detach::Sent);
             return plain(Opcode::Detach, 0).filter(|_| is_due);
         }
         let is_wanted = self.outgoing().reader_phase() == ReaderPhase::Inviting;
-        if !self.has_invited && self.incoming().reader_phase() == ReaderPhase::Inviting {
-            self.has_invited = true;
+        if self.invitation == Invitation::Unsent
+            && self.incoming().reader_phase() == ReaderPhase::Inviting
+        {
+            self.invitation = Invitation::Sent;
             return plain(Opcode::Invite, 0);
         }
-        if mem::take(&mut self.owes_opened) {
+        if step(
+            &mut self.invitation,
+            Invitation::OwesOpened,
+            Invitation::Sent,
+        ) {
             return plain(Opcode::Opened, 0);
         }
-        if is_wanted && !self.is_freezing && !self.is_decided {
+        if is_wanted && self.ending == Ending::NotBegun {
             let tail = self.outgoing().tail();
             match (self.opening, self.outgoing().kernel_bytes(), self.window) {
                 (Opening::Unasked, Some(kernel_bytes), _) => {
@@ -220,12 +251,12 @@ impl Flow {
 
     /// Stops sending. Says whether the partner has to be asked how far it has read.
     pub fn begin_freeze(&mut self) -> bool {
-        self.is_freezing = true;
+        self.ending = self.ending.max(Ending::Freezing);
         self.is_in_doubt()
     }
 
     pub fn is_in_doubt(&self) -> bool {
-        !self.is_decided && !self.is_partner_frozen && self.read_by_partner < self.sent
+        self.ending < Ending::Decided && !self.is_partner_frozen && self.read_by_partner < self.sent
     }
 
     /// Moves the head of our queue to where the kernel socket takes over.
@@ -240,14 +271,14 @@ impl Flow {
                 Verdict::Leave(unconfirmed)
             }
         };
-        self.is_decided = true;
+        self.ending = self.ending.max(Ending::Decided);
         verdict
     }
 
     /// The words of our `Close`, unless it has gone already. [`Self::decide`] comes first.
     pub fn close(&mut self) -> Option<[u64; 2]> {
         let words = [self.outgoing().head(), self.incoming().head()];
-        (!mem::replace(&mut self.is_closed, true)).then_some(words)
+        step(&mut self.ending, Ending::Decided, Ending::Closed).then_some(words)
     }
 
     /// Whether the partner waits for a `Close` that needs nothing of the socket, which may never
@@ -270,7 +301,7 @@ impl Flow {
     /// A partner that is gone without a `Close` may have taken bytes with it.
     pub fn on_peer_death(&mut self) {
         if !self.is_settled() {
-            self.settle(true, self.has_invited);
+            self.settle(true, self.invitation != Invitation::Unsent);
         }
     }
 
@@ -283,12 +314,20 @@ impl Flow {
         self.stop();
     }
 
+    /// Called when the socket has done with the flow. Says whether that is news.
+    pub fn release(&mut self) -> bool {
+        step(&mut self.detach, Detach::InUse, Detach::Due)
+    }
+
+    pub fn confirm_detach(&mut self) {
+        self.detach = Detach::Confirmed;
+    }
+
     /// Whether neither device will touch its memory again, and no message is expected.
     pub fn is_over(&self, has_queue_pair: bool) -> bool {
         let is_partner_done = self.is_settled() && (self.has_partner_detached || !has_queue_pair);
         // A partner that was never invited writes nothing, and may not even know the flow.
-        self.is_released
-            && (self.is_detach_confirmed || !has_queue_pair)
+        (self.detach == Detach::Confirmed || self.detach != Detach::InUse && !has_queue_pair)
             && (is_partner_done || self.window.is_none())
     }
 
@@ -296,7 +335,7 @@ impl Flow {
     fn note_read(&mut self, position: u64) -> Handled {
         require(position <= self.sent)?;
         // The two carriers overtake each other.
-        if position > self.read_by_partner && !self.is_decided {
+        if position > self.read_by_partner && self.ending < Ending::Decided {
             self.read_by_partner = position;
             self.effects.slots |= self
                 .outgoing()
@@ -354,18 +393,20 @@ impl Flow {
     }
 
     pub fn on_open(&mut self, message: &Message<'_>) -> Handled {
-        require(self.has_invited && !self.is_receiving() && message.words[0] < u64::MAX)?;
+        require(
+            self.invitation != Invitation::Unsent
+                && !self.is_receiving()
+                && message.words[0] < u64::MAX,
+        )?;
         if !self.is_settled() {
             self.incoming().open_after(message.words[0]);
-            self.owes_opened = true;
+            self.invitation = Invitation::OwesOpened;
         }
         Ok(())
     }
 
     pub fn on_opened(&mut self, _: &Message<'_>) -> Handled {
-        require(self.opening == Opening::Asked)?;
-        self.opening = Opening::Granted;
-        Ok(())
+        require(step(&mut self.opening, Opening::Asked, Opening::Granted))
     }
 
     #[inline]

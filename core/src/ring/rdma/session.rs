@@ -186,7 +186,9 @@ impl Session {
             self.confirmed += 1;
             if let Some(flow) = self.flows.get_mut(&done.tag) {
                 flow.delivered = flow.delivered.max(done.sent);
-                flow.is_detach_confirmed |= done.is_detach;
+                if done.is_detach {
+                    flow.confirm_detach();
+                }
             }
         }
     }
@@ -325,7 +327,7 @@ impl Session {
     pub fn release(&mut self, tag: Tag) {
         self.close(tag);
         if let Some(flow) = self.flow(tag)
-            && !mem::replace(&mut flow.is_released, true)
+            && flow.release()
             && !flow.is_settled()
         {
             // This process may be gone by the time that the partner would ask.

@@ -1,94 +1,40 @@
-//! A device and sinks that only record what the ring does with them.
+//! Sinks and a device that only record what the table does with them.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
 
 use crate::proto::FlowKey;
-use crate::ring::{Batch, Completion, Device, DropCause, FlowTag, Ring, Sink};
-use crate::stats::RingStats;
-use crate::sys::{Errno, Result};
+use crate::ring::{Batch, FlowTag, Sink, SinkId, SteeringTable};
+use crate::stats::{Reason, RingCounter, RingStats};
 
 /// Payloads are told apart by number.
 pub type Payload = usize;
-pub type FakeRing = Ring<FakeDevice, FakeSink>;
+pub type Table = SteeringTable<FakeSink>;
 
-/// Which keys the device steers with one rule.
-#[derive(Clone, Copy, Debug)]
-pub enum Sharing {
-    None,
-    /// Keys with the same local address and port.
-    ByLocalEnd,
-    /// Keys with the same local address.
-    ByLocalAddress,
+pub const REFUSAL: Reason = Reason::NoPrivilege;
+
+pub fn table() -> Table {
+    Table::new(RingStats::unpublished())
 }
 
-impl Sharing {
-    pub fn rule_key(self, key: &FlowKey) -> FlowKey {
-        match self {
-            Self::None => *key,
-            Self::ByLocalEnd => FlowKey::bound(key.protocol(), key.local()),
-            Self::ByLocalAddress => FlowKey::bound(key.protocol(), (key.local().ip(), 0).into()),
-        }
-    }
+/// Also gives the tag of the rule that the device installed, if it did.
+pub fn attach(
+    table: &mut Table,
+    key: FlowKey,
+    sink: &FakeSink,
+    refuses: bool,
+) -> Result<(SinkId, Option<FlowTag>), Reason> {
+    let mut installed = None;
+    let install = |tag| (!refuses).then(|| installed = Some(tag)).ok_or(REFUSAL);
+    Ok((table.attach(key, sink.clone(), None, install)?, installed))
 }
 
-pub struct FakeDevice {
-    sharing: Sharing,
-    pub refuses: bool,
-    pub rules: HashMap<FlowTag, FlowKey>,
-    /// `None` is a frame that fails validation.
-    pub arrivals: VecDeque<Option<Completion<Payload>>>,
-    /// The payloads of each call.
-    pub refills: Vec<Vec<Payload>>,
-}
-
-pub const REFUSAL: Errno = Errno::PERM;
-
-pub fn ring(sharing: Sharing) -> FakeRing {
-    let device = FakeDevice {
-        sharing,
-        refuses: false,
-        rules: HashMap::new(),
-        arrivals: VecDeque::new(),
-        refills: Vec::new(),
-    };
-    Ring::new(device, RingStats::unpublished())
-}
-
-impl Device for FakeDevice {
-    type Rule = FlowTag;
-    type Payload = Payload;
-
-    fn install(&mut self, key: &FlowKey, tag: FlowTag) -> Result<FlowTag> {
-        if self.refuses {
-            return Err(REFUSAL);
-        }
-        assert_eq!(self.rules.insert(tag, *key), None, "{tag:?} is in use");
-        Ok(tag)
-    }
-
-    fn remove(&mut self, rule: FlowTag) {
-        assert!(self.rules.remove(&rule).is_some());
-    }
-
-    fn poll(&mut self, batch: &mut Batch<Payload>) {
-        while !batch.is_full() {
-            match self.arrivals.pop_front() {
-                Some(Some(completion)) => batch.push(completion),
-                Some(None) => batch.reject(DropCause::Malformed),
-                None => break,
-            }
-        }
-    }
-
-    fn rule_key(&self, key: &FlowKey) -> FlowKey {
-        self.sharing.rule_key(key)
-    }
-
-    fn refill(&mut self, spent: impl Iterator<Item = Payload>) {
-        self.refills.push(spent.collect());
-    }
+/// Says whether any sink was owed it.
+pub fn receive(table: &Table, tag: FlowTag, key: FlowKey, payload: Payload) -> bool {
+    let mut batch = Batch::new(table, 1);
+    let is_owed = batch.deliver(Some(tag), &key, &payload);
+    batch.finish();
+    is_owed
 }
 
 /// Clones share what they receive, so a test keeps one and attaches another.
@@ -98,15 +44,22 @@ pub struct FakeSink(pub Rc<Inbox>);
 #[derive(Default)]
 pub struct Inbox {
     pub full: Cell<bool>,
+    unflushed: RefCell<Vec<Payload>>,
     pub received: RefCell<Vec<Payload>>,
 }
 
-impl Sink<Payload> for FakeSink {
-    fn deliver(&self, payload: &Payload) -> std::result::Result<(), DropCause> {
+impl Sink for FakeSink {
+    type Payload<'a> = Payload;
+
+    fn deliver(&self, payload: &Payload) -> Result<(), RingCounter> {
         if self.0.full.get() {
-            return Err(DropCause::SinkFull);
+            return Err(RingCounter::DroppedSinkFull);
         }
-        self.0.received.borrow_mut().push(*payload);
+        self.0.unflushed.borrow_mut().push(*payload);
         Ok(())
+    }
+
+    fn flush(&self) {
+        self.0.received.borrow_mut().extend(self.0.unflushed.take());
     }
 }

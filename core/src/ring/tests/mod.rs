@@ -1,4 +1,4 @@
-//! The ring core over a fake device.
+//! The steering table and dispatch, with fake sinks.
 
 mod fake;
 mod limits;

@@ -148,7 +148,8 @@ impl Verbs {
     }
 }
 
-impl Nic for Verbs {
+// SAFETY: a received buffer goes back to the device only in `refill`, and lives as long as it.
+unsafe impl Nic for Verbs {
     fn install(&mut self, key: &FlowKey, tag: FlowTag) -> Result<RuleId, Reason> {
         self.health.verdict()?;
         let (context, pair, group) = (&*self.context, &self.pair, key.local().ip());

@@ -79,7 +79,8 @@ impl XdpNic {
     }
 }
 
-impl Nic for XdpNic {
+// SAFETY: a received buffer goes back to the device only in `refill`, and lives as long as it.
+unsafe impl Nic for XdpNic {
     fn install(&mut self, key: &FlowKey, _: FlowTag) -> Result<RuleId, Reason> {
         match &mut self.program {
             Program::Own(attachment) => attachment.rules.install(key).map_err(|error| {

@@ -1,0 +1,81 @@
+//! A queue of datagrams whose writer and reader are both in this process.
+
+use std::ptr;
+
+use super::WaiterSlot;
+use super::datagram::{self, Envelope, Queue, Queued, SLACK};
+use super::queue::{Cursors, Reader, Writer};
+use crate::sys::Result;
+use crate::sys::mapping::Mapping;
+
+pub struct PrivateQueue {
+    pub(crate) cursors: Cursors,
+    writer: Writer,
+    reader: Reader,
+    memory: Mapping,
+}
+
+impl PrivateQueue {
+    /// It holds `limit` bytes, counted as for SO_RCVBUF.
+    pub(crate) fn new(limit: usize, wants_time: bool) -> Result<Self> {
+        let capacity = datagram::capacity_for(limit);
+        let cursors = Cursors::default();
+        cursors.set_terms(limit, wants_time);
+        Ok(Self {
+            cursors,
+            writer: Writer::new(capacity),
+            reader: Reader::new(capacity),
+            memory: Mapping::private(capacity + SLACK)?,
+        })
+    }
+
+    #[inline]
+    fn queue(&self) -> Queue<'_> {
+        // SAFETY: the memory was made for this writer and reader.
+        unsafe { Queue::new(&self.cursors, self.memory.start().as_ptr()) }
+    }
+
+    /// One that does not fit is counted in [`Self::drops`].
+    #[inline(always)]
+    pub(crate) fn push(&self, envelope: Envelope, payload: &[u8]) {
+        // SAFETY: the queue lends `target`, and the copy stays within both.
+        let fill = |target: *mut [u8]| unsafe {
+            ptr::copy_nonoverlapping(
+                payload.as_ptr(),
+                target.cast(),
+                target.len().min(payload.len()),
+            )
+        };
+        let _ = self.queue().push(&self.writer, envelope, fill);
+    }
+
+    #[inline]
+    pub fn front(&self) -> Option<Queued> {
+        self.queue().front(&self.reader).ok()?
+    }
+
+    #[inline]
+    pub fn pop(&self, front: &Queued) {
+        self.queue().pop_unopposed(&self.reader, front);
+    }
+
+    #[inline]
+    pub fn unread(&self) -> usize {
+        self.reader.unread(&self.cursors)
+    }
+
+    #[inline]
+    pub fn arrivals(&self) -> u64 {
+        self.reader.arrivals(&self.cursors)
+    }
+
+    /// How many datagrams did not fit.
+    #[inline]
+    pub fn drops(&self) -> u64 {
+        self.cursors.drops()
+    }
+
+    pub fn await_datagram(&self, slot: WaiterSlot) {
+        self.cursors.await_bytes(slot);
+    }
+}
