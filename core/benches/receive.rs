@@ -14,7 +14,7 @@ use std::time::Instant;
 
 use sockaccel_core::proto::{FlowKey, Framing, HeaderTemplate, Protocol};
 use sockaccel_core::ring::nic::device::{Frame, Frames, Nic, RuleId};
-use sockaccel_core::ring::nic::{Inbox, NicRing, SourceFilter, Subscription};
+use sockaccel_core::ring::nic::{Inbox, NicRing, Obstacle, SourceFilter, Subscription};
 use sockaccel_core::ring::{BATCH, FlowOwner, FlowTag};
 use sockaccel_core::stats::{self, Path, Reason, RingStats};
 
@@ -113,7 +113,7 @@ unsafe impl Nic for Memory {
         None
     }
 
-    fn check_health(&mut self) -> Result<(), Reason> {
+    fn check_health(&mut self) -> Result<(), Obstacle> {
         Ok(())
     }
 }

@@ -41,7 +41,8 @@ pub fn local(protocol: Protocol) -> Result<(), Reason> {
 
 /// Makes the ring's queue pair and buffers. With no steering rule, no frame reaches them.
 pub fn verbs(interface: &Interface) -> Result<(), Reason> {
-    crate::ring::verbs::open(interface, RingStats::unpublished()).map(drop)
+    crate::ring::verbs::open(interface, RingStats::unpublished())?;
+    Ok(())
 }
 
 /// Whether a connection could be taken from the kernel, as a NIC ring does.

@@ -46,15 +46,16 @@ impl GuardedSocket {
         let request = |order| Request::new(order, connection.tuple());
         let is_guarded = match channel::ask(request(Order::Enrol), &[], Some(socket)) {
             Ok(_) => true,
-            Err(Failure::Refused(refusal)) if refusal != NO_PRIVILEGE => return Err(refusal),
+            Err(Failure::Refused(refusal)) => return Err(refusal),
             Err(Failure::Error(Errno::TIMEDOUT)) => {
                 let _ = channel::ask(request(Order::Release), &[], None);
                 return Err(NO_PRIVILEGE);
             }
             // A release that is still on its way would reset the connection if it were borrowed.
             Err(Failure::Error(Errno::AGAIN)) => return Err(NO_PRIVILEGE),
+            Err(_) if !connection.is_within_privilege(socket) => return Err(NO_PRIVILEGE),
             Err(_) => {
-                connection.check(socket)?;
+                connection.check_tracking()?;
                 UNGUARDED.get().fetch_add(1, Relaxed);
                 false
             }

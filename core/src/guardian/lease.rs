@@ -4,9 +4,9 @@ use rustix::net::{AddressFamily, SocketType};
 use slab::Slab;
 
 use super::message::{Answer, Failure, Order, Request};
-use super::{Tuple, channel};
+use super::{NO_PRIVILEGE, Tuple, channel};
+use crate::handover::Refusal;
 use crate::proto::{FlowKey, Protocol};
-use crate::ring::nic::device::RuleId;
 use crate::stats::Reason;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::private_fd::PrivateFd;
@@ -27,7 +27,7 @@ pub struct Lease {
 
 impl Lease {
     /// Also returns the interface's receive queues, in order.
-    pub fn take(interface: u32) -> Result<(Self, Vec<QueueFiles>), Reason> {
+    pub fn take(interface: u32) -> Result<(Self, Vec<QueueFiles>), Refusal> {
         let witness = PrivateFd::socket(AddressFamily::UNIX, SocketType::DGRAM, None)
             .map_err(Failure::from)?;
         let request = request(interface, Order::OpenRing, Tuple::default());
@@ -41,7 +41,7 @@ impl Lease {
             Err(Failure::Error(Errno::TIMEDOUT)) => {
                 // The ring may yet open.
                 drop(lease());
-                return Err(Reason::NoPrivilege);
+                return Err(NO_PRIVILEGE);
             }
             Err(failure) => return Err(failure.into()),
         };
@@ -51,7 +51,7 @@ impl Lease {
         Ok((lease, queues))
     }
 
-    fn take_queue(&self) -> Result<QueueFiles, Reason> {
+    fn take_queue(&self) -> Result<QueueFiles, Refusal> {
         let answer = self.ask(Order::TakeQueue, Tuple::default())?;
         // The kernel leaves out descriptors for which there is no room.
         let [socket, memory] = answer
@@ -65,10 +65,10 @@ impl Lease {
         })
     }
 
-    /// The guardian steers only this process's guarded sockets.
-    pub fn install(&mut self, key: &FlowKey) -> Result<RuleId, Reason> {
+    /// The guardian steers only this process's guarded sockets. Returns a number for the rule.
+    pub fn install(&mut self, key: &FlowKey) -> Result<usize, Refusal> {
         let (Protocol::Tcp, Some(peer)) = (key.protocol(), key.remote()) else {
-            return Err(Reason::NoPrivilege);
+            return Err(NO_PRIVILEGE);
         };
         let tuple = Tuple::new(key.local(), peer);
         self.ask(Order::InstallRule, tuple)
@@ -77,11 +77,11 @@ impl Lease {
                     let _ = self.ask(Order::RemoveRule, tuple);
                 }
             })?;
-        Ok(RuleId(self.rules.insert(tuple) as u64))
+        Ok(self.rules.insert(tuple))
     }
 
-    pub fn remove(&mut self, rule: RuleId) -> sys::Result<()> {
-        let Some(tuple) = self.rules.try_remove(rule.0 as usize) else {
+    pub fn remove(&mut self, rule: usize) -> sys::Result<()> {
+        let Some(tuple) = self.rules.try_remove(rule) else {
             return Ok(());
         };
         match self.ask(Order::RemoveRule, tuple) {

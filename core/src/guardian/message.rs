@@ -139,12 +139,6 @@ impl From<Failure> for Refusal {
     }
 }
 
-impl From<Failure> for Reason {
-    fn from(failure: Failure) -> Self {
-        Refusal::from(failure).reason
-    }
-}
-
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Reply {

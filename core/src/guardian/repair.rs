@@ -72,12 +72,14 @@ impl Connection {
     }
 
     /// Whether the calling thread could borrow the connection and give it back.
-    pub fn check(self, socket: KernelSocket) -> Result<(), Refusal> {
-        let may_switch = Repair::is_allowed(socket);
-        if !may_switch || !may_bind(self.local.port()) || socket.namespace() != network::namespace()
-        {
-            return Err(NO_PRIVILEGE);
-        }
+    pub fn is_within_privilege(self, socket: KernelSocket) -> bool {
+        Repair::is_allowed(socket)
+            && may_bind(self.local.port())
+            && socket.namespace() == network::namespace()
+    }
+
+    /// Fails if connection tracking would not let it leave the kernel and come back.
+    pub fn check_tracking(self) -> Result<(), Refusal> {
         let [local, peer] = self.tuple().ends();
         match tracking_of(local, peer) {
             Ok(Tracking::Untracked | Tracking::Liberal) => Ok(()),

@@ -139,7 +139,7 @@ fn verbs(interface: &Interface) -> Check {
         (Ok(()), Ok(Path::Verbs)) => VERBS.is(Yes, FINDING),
         (Ok(()), Ok(_)) => (VERBS.is(Off, format!("{FINDING}, but AF_XDP was asked for")))
             .fix(format!("Take {name} out of `ACCEL_XDP`.")),
-        (Ok(()), Err(reason)) => (VERBS.is(Off, FINDING).because(reason)).fix(format!(
+        (Ok(()), Err(obstacle)) => (VERBS.is(Off, FINDING).because(obstacle.into())).fix(format!(
             "Start the program with `accel run --verbs {name}`."
         )),
         (Err(Reason::NoPrivilege), _) => {

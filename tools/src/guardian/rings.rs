@@ -5,8 +5,10 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::vec;
 
 use sockaccel_core::guardian::message::{Answer, Failure};
-use sockaccel_core::guardian::{QueueFiles, Tuple};
+use sockaccel_core::guardian::{NO_PRIVILEGE, QueueFiles, Tuple};
+use sockaccel_core::handover::Refusal;
 use sockaccel_core::proto::{FlowKey, Protocol};
+use sockaccel_core::ring::nic::Obstacle;
 use sockaccel_core::ring::nic::device::RuleId;
 use sockaccel_core::ring::xdp::Attachment;
 use sockaccel_core::stats::Reason;
@@ -44,14 +46,15 @@ impl<'a> Rings<'a> {
     }
 
     /// In another namespace than that of `witness`, the index would mean another interface.
-    pub fn open(&mut self, index: u64, witness: OwnedFd) -> Result<Answer, Reason> {
+    pub fn open(&mut self, index: u64, witness: OwnedFd) -> Result<Answer, Refusal> {
         let namespace = KernelSocket(witness.as_raw_fd()).namespace();
         let is_here = namespace.is_some() && namespace == network::namespace();
         let interface = (u32::try_from(index).ok())
             .and_then(|index| network::interface(index).ok())
             .filter(|interface| is_here && self.allowed.contains(&interface.name))
-            .ok_or(Reason::NoPrivilege)?;
-        let (attachment, queues) = Attachment::for_another_process(&interface)?;
+            .ok_or(NO_PRIVILEGE)?;
+        let (attachment, queues) =
+            Attachment::for_another_process(&interface).map_err(Obstacle::refusal)?;
         let answer = Answer {
             value: queues.len() as u32,
             files: Vec::new(),

@@ -7,10 +7,8 @@ use std::time::{Duration, Instant};
 
 use super::quota::{Place, Quota};
 use super::reset_peer::{Reset, ResetQueue};
-use sockaccel_core::guardian::{
-    Connection, NO_PRIVILEGE, REPAIR_REFUSED, Repair, Tuple, is_in_repair,
-};
-use sockaccel_core::handover::Refusal;
+use sockaccel_core::guardian::message::Failure;
+use sockaccel_core::guardian::{Connection, REPAIR_REFUSED, Repair, Tuple, is_in_repair};
 use sockaccel_core::stats::Reason;
 use sockaccel_core::sys::kernel_socket::KernelSocket;
 use sockaccel_core::sys::raw_ip::Injector;
@@ -106,16 +104,18 @@ impl<'a> GuardedSockets<'a> {
         self.present.get(&tuple).ok_or(Errno::PERM)
     }
 
-    pub fn enrol(&mut self, tuple: Tuple, fd: OwnedFd) -> Result<(), Refusal> {
+    pub fn enrol(&mut self, tuple: Tuple, fd: OwnedFd) -> Result<(), Failure> {
         let socket = KernelSocket(fd.as_raw_fd());
         let custody = Custody::take(socket).ok_or(REPAIR_REFUSED)?;
         let connection = Connection::of(socket)?;
         if connection.tuple() != tuple || self.present.contains_key(&tuple) {
-            return Err(REPAIR_REFUSED);
+            return Err(REPAIR_REFUSED.into());
         }
         // Before Linux 5.14, a socket of another namespace cannot be told from one of ours.
-        socket.namespace().ok_or(NO_PRIVILEGE)?;
-        connection.check(socket)?;
+        if socket.namespace().is_none() || !connection.is_within_privilege(socket) {
+            return Err(Errno::PERM.into());
+        }
+        connection.check_tracking()?;
         let guarded = GuardedSocket {
             fd,
             connection,

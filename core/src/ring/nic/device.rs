@@ -6,22 +6,11 @@ use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 
-use crate::handover::{Refusal, Retry};
+use super::Obstacle;
+use crate::handover::Refusal;
 use crate::proto::FlowKey;
 use crate::ring::{BATCH, FlowTag};
 use crate::stats::Reason;
-
-/// The ring is being opened, reopened or prepared.
-pub const STARTING: Refusal = Refusal::new(Reason::RingStarting, Retry::Soon);
-
-pub(super) fn refusal_for(reason: Reason) -> Refusal {
-    match reason {
-        Reason::RingStarting => STARTING,
-        Reason::NoNicRing => Refusal::new(reason, Retry::NextRing),
-        Reason::NoPrivilege => Refusal::new(reason, Retry::MuchLater),
-        _ => reason.into(),
-    }
-}
 
 /// A received frame, from its Ethernet header on. Nothing in it has been checked.
 #[derive(Clone, Copy)]
@@ -45,7 +34,7 @@ pub struct RuleId(pub u64);
 /// Gives what stands for a MAC address on a link that has none.
 pub trait NextHops: Send + Sync {
     /// Of a neighbour or a group. It never waits.
-    fn address_of(&self, next_hop: IpAddr) -> Result<[u8; 6], Reason>;
+    fn address_of(&self, next_hop: IpAddr) -> Result<[u8; 6], Refusal>;
 }
 
 /// One interface's queues, used by one thread at a time. It is opened on the service thread, and a
@@ -103,5 +92,5 @@ pub unsafe trait Nic: Send {
     fn alarms(&self) -> Option<RawFd>;
 
     /// Fails once the device is no longer fit for use. Never blocks.
-    fn check_health(&mut self) -> Result<(), Reason>;
+    fn check_health(&mut self) -> Result<(), Obstacle>;
 }

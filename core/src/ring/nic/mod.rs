@@ -4,6 +4,7 @@
 mod connection;
 pub mod device;
 mod inbox;
+mod obstacle;
 mod port;
 mod registry;
 mod ring;
@@ -13,6 +14,7 @@ mod transmitter;
 
 pub use connection::{Connection, LARGEST_BURST};
 pub use inbox::{Inbox, SourceFilter, Subscription};
+pub use obstacle::Obstacle;
 pub use registry::{
     TICK, choose_path, find, has_verbs_devices, is_possible, is_possible_under, network_revision,
     shut_down_all,

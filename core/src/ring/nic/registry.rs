@@ -7,10 +7,9 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::NicRing;
-use super::device::{STARTING, refusal_for};
+use super::{NicRing, Obstacle};
 use crate::config::{self, Verbs};
-use crate::handover::{Refusal, Retry};
+use crate::handover::Refusal;
 use crate::proto::Framing;
 use crate::ring::{verbs, xdp};
 use crate::service::{self, Task};
@@ -34,19 +33,12 @@ enum Entry {
     Opening,
     Open(Arc<NicRing>),
     /// Until then, nobody tries again.
-    Refused(Reason, Instant),
+    Refused(Obstacle, Instant),
 }
 
 impl Entry {
-    fn refused(reason: Reason) -> Self {
-        let pause = match reason {
-            Reason::LinkDown => Duration::from_millis(100),
-            Reason::NoNicRing | Reason::NoVerbsLibrary | Reason::NoRawPackets => {
-                Duration::from_secs(60)
-            }
-            _ => Duration::from_secs(1),
-        };
-        Self::Refused(reason, Instant::now() + pause)
+    fn refused(obstacle: Obstacle) -> Self {
+        Self::Refused(obstacle, Instant::now() + obstacle.pause())
     }
 }
 
@@ -64,22 +56,23 @@ fn note_network_change() {
 pub fn find(interface: u32) -> Result<Arc<NicRing>, Refusal> {
     match lock(RINGS.get()).get(&interface) {
         Some(Entry::Open(ring)) => return ring.failure().map_or(Ok(Arc::clone(ring)), Err),
-        Some(&Entry::Refused(reason, until)) if Instant::now() < until => {
-            return Err(refusal_for(reason));
+        Some(&Entry::Refused(obstacle, until)) if Instant::now() < until => {
+            return Err(obstacle.refusal());
         }
         _ => {}
     }
-    if let Ok(Err(reason)) = network::interface(interface).map(|interface| choose_path(&interface))
+    if let Ok(Err(obstacle)) =
+        network::interface(interface).map(|interface| choose_path(&interface))
     {
         lock(RINGS.get())
             .entry(interface)
             .and_modify(|entry| {
                 if matches!(entry, Entry::Refused(..)) {
-                    *entry = Entry::refused(reason)
+                    *entry = Entry::refused(obstacle)
                 }
             })
-            .or_insert(Entry::refused(reason));
-        return Err(refusal_for(reason));
+            .or_insert(Entry::refused(obstacle));
+        return Err(obstacle.refusal());
     }
     service::is_running().map_err(|_| Reason::OutOfResources)?;
     let mut rings = lock(RINGS.get());
@@ -92,7 +85,7 @@ pub fn find(interface: u32) -> Result<Arc<NicRing>, Refusal> {
         };
         service::schedule(open, Duration::ZERO);
     }
-    Err(STARTING)
+    Err(Obstacle::Starting.refusal())
 }
 
 /// Call it once the flows have left. Any rule that is still there goes with its ring.
@@ -123,22 +116,24 @@ pub fn has_verbs_devices() -> bool {
 }
 
 /// Cheap, so that a host with no NIC to offer never starts a thread or loads a library.
-pub fn choose_path(interface: &Interface) -> Result<Path, Reason> {
+pub fn choose_path(interface: &Interface) -> Result<Path, Obstacle> {
     let settings = config::current();
     match &settings.verbs {
         _ if settings.xdp.contains(&interface.name) => Ok(Path::Xdp),
         Verbs::Auto if has_verbs_devices() => Ok(Path::Verbs),
         Verbs::Only(names) if names.contains(&interface.name) => Ok(Path::Verbs),
-        _ => Err(Reason::NoNicRing),
+        _ => Err(Obstacle::NoDevice),
     }
 }
 
-fn open(interface: &Interface) -> Result<NicRing, Reason> {
+fn open(interface: &Interface) -> Result<NicRing, Obstacle> {
     let (settings, path) = (config::current(), choose_path(interface)?);
     let vlan = match interface.kind {
-        InterfaceKind::Loopback if path == Path::Verbs => return Err(Reason::NoNicRing),
-        InterfaceKind::Loopback | InterfaceKind::Other => return Err(Reason::InterfaceUnsuitable),
-        _ if !interface.is_running => return Err(Reason::LinkDown),
+        InterfaceKind::Loopback if path == Path::Verbs => return Err(Obstacle::NoDevice),
+        InterfaceKind::Loopback | InterfaceKind::Other => {
+            return Err(Reason::InterfaceUnsuitable.into());
+        }
+        _ if !interface.is_running => return Err(Obstacle::LinkDown),
         InterfaceKind::Vlan { id, .. } if path == Path::Verbs => Some(id),
         _ => None,
     };
@@ -168,14 +163,15 @@ struct Keeper {
 }
 
 impl Keeper {
-    fn start(index: u32) -> Result<Arc<NicRing>, Reason> {
+    fn start(index: u32) -> Result<Arc<NicRing>, Obstacle> {
         let monitor = doorbell::open_wake_sender().and_then(|()| Monitor::open());
         let monitor = monitor.map_err(|_| Reason::OutOfResources)?;
-        let interface = network::interface(index).map_err(|_| Reason::LinkDown)?;
+        let interface = network::interface(index).map_err(|_| Obstacle::LinkDown)?;
         let opened = open(&interface);
-        let text = opened
-            .as_ref()
-            .map_or_else(|reason| reason.text(), |ring| ring.path.name());
+        let text = opened.as_ref().map_or_else(
+            |&obstacle| Reason::from(obstacle).text(),
+            |ring| ring.path.name(),
+        );
         log::info!("ring on {:?}: {text}", interface.name);
         let ring = Arc::new(opened?);
         let keeper = Self {
@@ -191,10 +187,10 @@ impl Keeper {
         Ok(ring)
     }
 
-    fn check(&mut self) -> Result<(), Reason> {
+    fn check(&mut self) -> Result<(), Obstacle> {
         // A connection whose buffers cannot grow would stall.
         if allocator::is_short() {
-            return Err(Reason::OutOfResources);
+            return Err(Reason::OutOfResources.into());
         }
         let changes = self.monitor.drain();
         if changes.interfaces || changes.next_hops {
@@ -202,16 +198,16 @@ impl Keeper {
         }
         if changes.interfaces {
             let (now, then) = (
-                network::interface(self.opened_as.index).map_err(|_| Reason::LinkDown)?,
+                network::interface(self.opened_as.index).map_err(|_| Obstacle::LinkDown)?,
                 &self.opened_as,
             );
             // Attaching an XDP program can itself take the carrier away, which that device allows for.
             if !now.is_running && self.ring.path != Path::Xdp {
-                return Err(Reason::LinkDown);
+                return Err(Obstacle::LinkDown);
             }
             // The buffers were sized for the old MTU.
             if (now.mac, now.kind) != (then.mac, then.kind) || now.mtu > then.mtu {
-                return Err(Reason::RingStarting);
+                return Err(Obstacle::Starting);
             }
         }
         // The program may have had the descriptor moved.
@@ -226,7 +222,7 @@ impl Keeper {
 
     /// Returns when to try again, if a sink has been attached meanwhile.
     fn close(&self, successor: Option<Entry>) -> Option<Duration> {
-        self.ring.fail(STARTING);
+        self.ring.fail(Obstacle::Starting);
         if !self.ring.close_if_unused() {
             return Some(TICK);
         }
@@ -240,11 +236,12 @@ impl Keeper {
 
 impl Task for Keeper {
     fn run(&mut self) -> Option<Duration> {
-        if self.ring.failure().is_none()
-            && let Err(reason) = self.check()
+        if self.ring.obstacle().is_none()
+            && let Err(obstacle) = self.check()
         {
-            log::info!("ring on {:?}: {}", self.opened_as.name, reason.text());
-            self.ring.fail(refusal_for(reason));
+            let text = Reason::from(obstacle).text();
+            log::info!("ring on {:?}: {text}", self.opened_as.name);
+            self.ring.fail(obstacle);
             note_network_change();
         }
         if self.arrivals.is_some() {
@@ -256,11 +253,9 @@ impl Task for Keeper {
         if self.ring.take_has_sent() || has_rules {
             self.last_used = Instant::now();
         }
-        match self.ring.failure() {
+        match self.ring.obstacle() {
             _ if has_rules => Some(TICK),
-            Some(refusal) => {
-                self.close((refusal.retry != Retry::Soon).then(|| Entry::refused(refusal.reason)))
-            }
+            Some(obstacle) => self.close(Some(Entry::refused(obstacle))),
             None if self.last_used.elapsed() > IDLE_LIMIT => self.close(None),
             None => Some(4 * TICK),
         }
@@ -272,7 +267,7 @@ impl Task for Keeper {
             .chain(self.alarms)
             .chain(self.arrivals);
         descriptors
-            .filter(|_| self.ring.failure().is_none())
+            .filter(|_| self.ring.obstacle().is_none())
             .collect()
     }
 }

@@ -12,7 +12,7 @@ use super::port::Port;
 use super::sink::NicSink;
 use super::timer_queue::TimerQueue;
 use super::transmitter::Transmitter;
-use super::{Connection, Inbox, Subscription};
+use super::{Connection, Inbox, Obstacle, Subscription};
 use crate::handover::Refusal;
 use crate::proto::tcp::Micros;
 use crate::proto::{FlowKey, Framing, group_mac};
@@ -59,7 +59,7 @@ pub struct NicRing {
     /// The program has polled since the service thread last asked.
     was_polled: AtomicBool,
     is_ticking: AtomicBool,
-    failure: OnceLock<Refusal>,
+    failure: OnceLock<Obstacle>,
 }
 
 /// Subscriptions that were attached together.
@@ -98,9 +98,7 @@ impl NicRing {
     /// Where frames for a neighbour or a group are sent.
     pub fn address_of(&self, next_hop: IpAddr) -> Result<[u8; 6], Refusal> {
         match &self.next_hops {
-            Some(next_hops) => next_hops
-                .address_of(next_hop)
-                .map_err(super::device::refusal_for),
+            Some(next_hops) => next_hops.address_of(next_hop),
             None if next_hop.is_multicast() => Ok(group_mac(next_hop)),
             None => (network::neighbour(self.interface, next_hop).ok().flatten())
                 .ok_or(Reason::NoNextHop.into()),
@@ -124,11 +122,16 @@ impl NicRing {
     /// Why flows have to leave the ring.
     #[inline]
     pub fn failure(&self) -> Option<Refusal> {
+        self.obstacle().map(Obstacle::refusal)
+    }
+
+    #[inline]
+    pub(super) fn obstacle(&self) -> Option<Obstacle> {
         self.failure.get().copied()
     }
 
-    pub(super) fn fail(&self, refusal: Refusal) {
-        let _ = self.failure.set(refusal);
+    pub(super) fn fail(&self, obstacle: Obstacle) {
+        let _ = self.failure.set(obstacle);
     }
 
     /// Attaches them with no poll in between, so that each sink of a key gets every frame. Keys
@@ -174,8 +177,8 @@ impl NicRing {
     }
 
     /// Removes every rule, whoever it was for. The service thread then closes the device.
-    pub(super) fn shut_down(&self, refusal: Refusal) {
-        self.fail(refusal);
+    pub(super) fn shut_down(&self, obstacle: Obstacle) {
+        self.fail(obstacle);
         let sinks = lock(&self.inner)
             .0
             .as_ref()

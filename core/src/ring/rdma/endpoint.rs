@@ -177,7 +177,7 @@ unsafe fn register(
 ) -> std::result::Result<Owned<c::ibv_mr>, Reason> {
     // SAFETY: the caller vouches for the arguments.
     unsafe { context.register(domain.as_ptr(), bytes, access) }
-        .map_err(|error| explain_locking("register memory", error))
+        .map_err(|error| explain_locking("register memory", error).into())
 }
 
 impl Drop for Endpoint {

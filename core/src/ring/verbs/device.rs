@@ -17,6 +17,7 @@ use super::rules::Rules;
 use super::sender::Sender;
 use crate::proto::{ETHERNET_HEADER, FlowKey};
 use crate::ring::FlowTag;
+use crate::ring::nic::Obstacle;
 use crate::ring::nic::device::{Frames, NextHops, Nic, RuleId};
 use crate::stats::{Reason, RingStats};
 use crate::sys::await_condition;
@@ -46,7 +47,7 @@ unsafe impl Send for Verbs {}
 
 /// Opens the verbs device behind `interface`. It takes milliseconds and calls libc, so it is for
 /// the service thread.
-pub fn open(interface: &Interface, stats: RingStats) -> Result<Box<dyn Nic>, Reason> {
+pub fn open(interface: &Interface, stats: RingStats) -> Result<Box<dyn Nic>, Obstacle> {
     Ok(Box::new(open_with(
         interface,
         stats,
@@ -65,9 +66,9 @@ pub(super) fn open_with(
     stats: RingStats,
     open_manager: OpenManager,
     suits_ipoib: fn(&c::ibv_device_attr) -> bool,
-) -> Result<Verbs, Reason> {
+) -> Result<Verbs, Obstacle> {
     if matches!(interface.kind, InterfaceKind::Ipoib(link) if link.is_in_connected_mode) {
-        return Err(Reason::ConnectedMode);
+        return Err(Reason::ConnectedMode.into());
     }
     let older_mappings = Mappings::now();
     let Port {
@@ -82,10 +83,10 @@ pub(super) fn open_with(
         _ => u32::from(link.link_layer) == c::IBV_LINK_LAYER_ETHERNET,
     };
     if !is_suitable {
-        return Err(Reason::NoRawPackets);
+        return Err(Obstacle::NoRawPackets);
     }
     if link.state != c::IBV_PORT_ACTIVE || !interface.is_running {
-        return Err(Reason::LinkDown);
+        return Err(Obstacle::LinkDown);
     }
 
     // A frame that overruns its buffer stops the queue, so there is room for all the port lets in.
@@ -157,7 +158,7 @@ unsafe impl Nic for Verbs {
         let mut install = || {
             let installed = self.rules.install(context, pair, key, tag);
             installed.map_err(|error| match explain("install a steering rule", error) {
-                Reason::NoPrivilege => Reason::NoPrivilege,
+                Obstacle::NoPrivilege => Reason::NoPrivilege,
                 _ => Reason::RuleRefused,
             })
         };
@@ -251,7 +252,7 @@ unsafe impl Nic for Verbs {
         Some(self.health.alarms())
     }
 
-    fn check_health(&mut self) -> Result<(), Reason> {
+    fn check_health(&mut self) -> Result<(), Obstacle> {
         self.health.take_events(&self.context);
         if let Some(ipoib) = &self.ipoib {
             ipoib.directory.review(self.health.take_subnet_change());

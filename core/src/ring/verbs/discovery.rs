@@ -10,6 +10,7 @@ use super::bindings as c;
 use super::context::Context;
 use super::library::{Library, explain};
 use crate::proto::ipoib::Address;
+use crate::ring::nic::Obstacle;
 use crate::stats::Reason;
 use crate::sys::network::{self, Interface, InterfaceKind};
 use crate::sys::proc;
@@ -21,21 +22,21 @@ pub struct Port {
     pub mtu: u32,
 }
 
-pub fn find(interface: &Interface) -> Result<Port, Reason> {
+pub fn find(interface: &Interface) -> Result<Port, Obstacle> {
     let parent;
     let physical = match interface.kind {
         InterfaceKind::Ethernet | InterfaceKind::Veth | InterfaceKind::Ipoib(_) => interface,
         InterfaceKind::Vlan { parent: index, .. } => {
-            parent = network::interface(index).map_err(|_| Reason::NoNicRing)?;
+            parent = network::interface(index).map_err(|_| Obstacle::NoDevice)?;
             if !matches!(parent.kind, InterfaceKind::Ethernet | InterfaceKind::Veth) {
-                return Err(Reason::InterfaceUnsuitable);
+                return Err(Reason::InterfaceUnsuitable.into());
             }
             &parent
         }
-        InterfaceKind::Loopback | InterfaceKind::Other => return Err(Reason::NoNicRing),
+        InterfaceKind::Loopback | InterfaceKind::Other => return Err(Obstacle::NoDevice),
     };
     let library = Library::get()?;
-    let list = DeviceList::new(library).ok_or(Reason::NoNicRing)?;
+    let list = DeviceList::new(library).ok_or(Obstacle::NoDevice)?;
     let sysfs = Sysfs::of(physical);
     let mtu = physical.mtu;
 
@@ -67,7 +68,7 @@ pub fn find(interface: &Interface) -> Result<Port, Reason> {
             Err(error) => failure = failure.or(Some(explain("open a device", error))),
         }
     }
-    Err(failure.unwrap_or(Reason::NoNicRing))
+    Err(failure.unwrap_or(Obstacle::NoDevice))
 }
 
 struct DeviceList {

@@ -8,6 +8,7 @@ use zerocopy::FromZeros;
 use super::bindings as c;
 use super::context::Context;
 use super::library::last_error;
+use crate::ring::nic::Obstacle;
 use crate::stats::Reason;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{Errno, Result};
@@ -23,7 +24,7 @@ pub struct Health {
     port: u8,
     is_on_subnet: bool,
     has_subnet_changed: bool,
-    failure: Option<Reason>,
+    failure: Option<Obstacle>,
 }
 
 impl Health {
@@ -55,7 +56,7 @@ impl Health {
     }
 
     #[inline]
-    pub fn verdict(&self) -> std::result::Result<(), Reason> {
+    pub fn verdict(&self) -> std::result::Result<(), Obstacle> {
         self.failure.map_or(Ok(()), Err)
     }
 
@@ -63,15 +64,18 @@ impl Health {
     #[inline]
     pub fn require(&mut self, step: &str, outcome: Result<()>) {
         if let Err(error) = outcome {
-            self.fail(Reason::DeviceFailed, format_args!("cannot {step}: {error}"));
+            self.fail(
+                Reason::DeviceFailed.into(),
+                format_args!("cannot {step}: {error}"),
+            );
         }
     }
 
     #[cold]
-    fn fail(&mut self, reason: Reason, cause: std::fmt::Arguments<'_>) {
+    fn fail(&mut self, obstacle: Obstacle, cause: std::fmt::Arguments<'_>) {
         if self.failure.is_none() {
             log::info!("verbs: {cause}");
-            self.failure = Some(reason);
+            self.failure = Some(obstacle);
             let _ = self
                 .raised
                 .with(|fd| rustix::io::write(fd, &1u64.to_ne_bytes()));
@@ -85,33 +89,33 @@ impl Health {
                 Err(Errno::AGAIN | Errno::INTR) => return,
                 Err(error) => return self.require("read the device's events", Err(error)),
             };
-            if let Some(reason) = self.judge(&event) {
+            if let Some(obstacle) = self.judge(&event) {
                 self.fail(
-                    reason,
+                    obstacle,
                     format_args!("the device reported event {}", event.event_type),
                 );
             }
         }
     }
 
-    fn judge(&mut self, event: &c::ibv_async_event) -> Option<Reason> {
+    fn judge(&mut self, event: &c::ibv_async_event) -> Option<Obstacle> {
         // SAFETY: it is asked only of an event of a port, which carries the port's number.
         let is_our_port = || unsafe { event.element.port_num } == self.port.into();
         match event.event_type {
-            c::IBV_EVENT_PORT_ERR => is_our_port().then_some(Reason::LinkDown),
+            c::IBV_EVENT_PORT_ERR => is_our_port().then_some(Obstacle::LinkDown),
             c::IBV_EVENT_LID_CHANGE | c::IBV_EVENT_SM_CHANGE | c::IBV_EVENT_CLIENT_REREGISTER => {
                 self.has_subnet_changed |= is_our_port();
                 None
             }
             // The queue pair and the address handles know both by their places in a table.
             c::IBV_EVENT_PKEY_CHANGE | c::IBV_EVENT_GID_CHANGE => {
-                (self.is_on_subnet && is_our_port()).then_some(Reason::RingStarting)
+                (self.is_on_subnet && is_our_port()).then_some(Obstacle::Starting)
             }
             c::IBV_EVENT_DEVICE_FATAL
             | c::IBV_EVENT_CQ_ERR
             | c::IBV_EVENT_QP_FATAL
             | c::IBV_EVENT_QP_REQ_ERR
-            | c::IBV_EVENT_QP_ACCESS_ERR => Some(Reason::DeviceFailed),
+            | c::IBV_EVENT_QP_ACCESS_ERR => Some(Reason::DeviceFailed.into()),
             _ => None,
         }
     }

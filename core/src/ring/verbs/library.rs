@@ -5,6 +5,7 @@ use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
 
 use super::bindings as c;
+use crate::ring::nic::Obstacle;
 use crate::stats::Reason;
 use crate::sys::hook_guard::{errno, set_errno};
 use crate::sys::per_process::PerProcess;
@@ -51,7 +52,7 @@ functions! {
 static LIBRARY: PerProcess<OnceLock<Option<Library>>> = PerProcess::new();
 
 impl Library {
-    pub fn get() -> std::result::Result<&'static Self, Reason> {
+    pub fn get() -> std::result::Result<&'static Self, Obstacle> {
         let load = || {
             Self::load()
                 .inspect(Self::prepare_for_fork)
@@ -59,7 +60,7 @@ impl Library {
                 .ok()
         };
         let library = LIBRARY.get().get_or_init(load);
-        library.as_ref().ok_or(Reason::NoVerbsLibrary)
+        library.as_ref().ok_or(Obstacle::NoLibrary)
     }
 
     /// Before Linux 5.12, a fork could leave the NIC writing to the child's copy of a queue.
@@ -146,22 +147,22 @@ pub fn is_unsupported(error: Errno) -> bool {
     )
 }
 
-/// Logs a step of setting up that failed, and gives the usual reason for its error.
-pub fn explain(step: &str, error: Errno) -> Reason {
+/// Logs a step of setting up that failed, and gives the usual obstacle for its error.
+pub fn explain(step: &str, error: Errno) -> Obstacle {
     log::info!("verbs: cannot {step}: {error}");
     match error {
-        Errno::PERM | Errno::ACCESS => Reason::NoPrivilege,
-        Errno::NOMEM | Errno::MFILE | Errno::NFILE => Reason::OutOfResources,
-        _ => Reason::DeviceFailed,
+        Errno::PERM | Errno::ACCESS => Obstacle::NoPrivilege,
+        Errno::NOMEM | Errno::MFILE | Errno::NFILE => Reason::OutOfResources.into(),
+        _ => Reason::DeviceFailed.into(),
     }
 }
 
 /// The same for a step that locks memory. A limit of zero gives EPERM.
-pub fn explain_locking(step: &str, error: Errno) -> Reason {
-    let reason = explain(step, error);
+pub fn explain_locking(step: &str, error: Errno) -> Obstacle {
+    let obstacle = explain(step, error);
     match error {
-        Errno::NOMEM | Errno::PERM => Reason::MemlockLimit,
-        _ => reason,
+        Errno::NOMEM | Errno::PERM => Obstacle::MemlockLimit,
+        _ => obstacle,
     }
 }
 

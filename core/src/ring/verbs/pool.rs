@@ -9,7 +9,7 @@ use super::bindings as c;
 use super::context::Context;
 use super::library::{Owned, explain, explain_locking};
 use crate::config;
-use crate::stats::Reason;
+use crate::ring::nic::Obstacle;
 use crate::sys::Result;
 use crate::sys::fault::{self, Step};
 
@@ -31,7 +31,7 @@ impl Pool {
         domain: *mut c::ibv_pd,
         buffers: u32,
         largest_frame: usize,
-    ) -> std::result::Result<Self, Reason> {
+    ) -> std::result::Result<Self, Obstacle> {
         let buffer_size = largest_frame.next_multiple_of(CACHE_LINE);
         let len = buffers as usize * buffer_size;
         let register = |memory: Memory| {

@@ -9,7 +9,7 @@ use super::context::Context;
 use super::library::{Owned, check, explain, explain_locking, is_unsupported, undisturbed};
 use super::pool::Pool;
 use crate::config;
-use crate::stats::Reason;
+use crate::ring::nic::Obstacle;
 use crate::sys::{Errno, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,7 +80,7 @@ impl QueuePair {
         port: u8,
         largest_frame: usize,
         transport: Transport,
-    ) -> std::result::Result<Self, Reason> {
+    ) -> std::result::Result<Self, Obstacle> {
         let mut depths = Depths::largest(&device.orig_attr);
         let pair = loop {
             match Self::create(
@@ -90,8 +90,8 @@ impl QueuePair {
                 largest_frame,
                 transport,
             ) {
-                Err(Reason::MemlockLimit) => {
-                    depths = depths.halved().ok_or(Reason::MemlockLimit)?
+                Err(Obstacle::MemlockLimit) => {
+                    depths = depths.halved().ok_or(Obstacle::MemlockLimit)?
                 }
                 outcome => break outcome?,
             }
@@ -109,7 +109,7 @@ impl QueuePair {
         clock_khz: u64,
         largest_frame: usize,
         transport: Transport,
-    ) -> std::result::Result<Self, Reason> {
+    ) -> std::result::Result<Self, Obstacle> {
         let domain = context
             .create_domain()
             .map_err(|error| explain("make a protection domain", error))?;
@@ -137,11 +137,11 @@ impl QueuePair {
         // It comes before the buffers, so that a device without raw packets locks no memory.
         // SAFETY: the domain and the completion queues are this context's.
         let raw = unsafe { create_raw(context, &mut wanted, depths) }.map_err(|error| {
-            let reason = explain(&format!("make a queue pair for {transport:?}"), error);
+            let obstacle = explain(&format!("make a queue pair for {transport:?}"), error);
             match error {
-                Errno::NOMEM => Reason::MemlockLimit,
-                _ if is_unsupported(error) => Reason::NoRawPackets,
-                _ => reason,
+                Errno::NOMEM => Obstacle::MemlockLimit,
+                _ if is_unsupported(error) => Obstacle::NoRawPackets,
+                _ => obstacle,
             }
         })?;
         let buffers = depths.receive + depths.send;

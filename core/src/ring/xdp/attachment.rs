@@ -10,6 +10,7 @@ use super::socket::{Socket, await_release};
 use super::umem::Shape;
 use crate::guardian::QueueFiles;
 use crate::proto::ETHERNET_HEADER;
+use crate::ring::nic::Obstacle;
 use crate::stats::Reason;
 use crate::sys::network::{Interface, InterfaceKind};
 use crate::sys::private_fd::{PrivateFd, Registry};
@@ -29,10 +30,10 @@ impl Attachment {
     /// Attaches on behalf of a process that is not trusted. Its sockets are bound already, or it
     /// could bind them to any interface. They copy, or all of the traffic would pass through its
     /// memory.
-    pub fn for_another_process(interface: &Interface) -> Result<(Self, Vec<QueueFiles>), Reason> {
+    pub fn for_another_process(interface: &Interface) -> Result<(Self, Vec<QueueFiles>), Obstacle> {
         // The process's other requests would queue up behind a wait for that program to go.
         if Netdev::open(interface.index).is_ok_and(|netdev| netdev.program_id().is_some()) {
-            return Err(Reason::ForeignXdpProgram);
+            return Err(Reason::ForeignXdpProgram.into());
         }
         let (preparation, opened) = Preparation::new(interface, true)?;
         let (mut sockets, memory): (Vec<_>, Vec<_>) = opened.into_iter().unzip();
@@ -63,15 +64,15 @@ impl<'a> Preparation<'a> {
     pub fn new(
         interface: &'a Interface,
         copy_only: bool,
-    ) -> Result<(Self, Vec<(Socket, PrivateFd)>), Reason> {
+    ) -> Result<(Self, Vec<(Socket, PrivateFd)>), Obstacle> {
         if !matches!(
             interface.kind,
             InterfaceKind::Ethernet | InterfaceKind::Veth
         ) {
-            return Err(Reason::InterfaceUnsuitable);
+            return Err(Reason::InterfaceUnsuitable.into());
         }
         if !interface.is_running {
-            return Err(Reason::LinkDown);
+            return Err(Obstacle::LinkDown);
         }
         let failed = |step| failed(interface, step);
         let netdev = Netdev::open(interface.index).map_err(failed("open netlink"))?;
@@ -108,7 +109,7 @@ impl<'a> Preparation<'a> {
     pub fn attach<'s>(
         self,
         sockets: impl IntoIterator<Item = &'s mut Socket>,
-    ) -> Result<Attachment, Reason> {
+    ) -> Result<Attachment, Obstacle> {
         let (link, hook) = self.link()?;
         for socket in sockets {
             // A driver in zero-copy mode would bypass the generic hook.
@@ -122,7 +123,7 @@ impl<'a> Preparation<'a> {
         })
     }
 
-    fn link(&self) -> Result<(PrivateFd, Hook), Reason> {
+    fn link(&self) -> Result<(PrivateFd, Hook), Obstacle> {
         let attach_at = |hook| {
             await_release(Errno::BUSY, || {
                 let mut registry = Registry::lock();
@@ -145,7 +146,7 @@ impl<'a> Preparation<'a> {
                     Some(id) => log::info!("{name}: the XDP program with id {id} is in the way"),
                     None => log::info!("{name}: another XDP program is in the way"),
                 }
-                Reason::ForeignXdpProgram
+                Reason::ForeignXdpProgram.into()
             }
             _ => failed(self.interface, "attach the program")(error),
         })
@@ -176,17 +177,19 @@ pub fn largest_frame(interface: &Interface) -> usize {
     ETHERNET_HEADER + interface.mtu as usize
 }
 
-pub fn failed(interface: &Interface, step: &'static str) -> impl Fn(Errno) -> Reason {
+pub fn failed(interface: &Interface, step: &'static str) -> impl Fn(Errno) -> Obstacle {
     move |error| {
         log::info!("{}: AF_XDP cannot {step}: {error}", interface.name);
         match error {
-            Errno::PERM | Errno::ACCESS => Reason::NoPrivilege,
-            Errno::NOBUFS => Reason::MemlockLimit,
-            Errno::BUSY => Reason::QueueBusy,
-            Errno::NETDOWN => Reason::LinkDown,
-            Errno::NODEV | Errno::NXIO => Reason::DeviceFailed,
-            Errno::NOMEM | Errno::MFILE | Errno::NFILE | Errno::FBIG => Reason::OutOfResources,
-            _ => Reason::InterfaceUnsuitable,
+            Errno::PERM | Errno::ACCESS => Obstacle::NoPrivilege,
+            Errno::NOBUFS => Obstacle::MemlockLimit,
+            Errno::BUSY => Reason::QueueBusy.into(),
+            Errno::NETDOWN => Obstacle::LinkDown,
+            Errno::NODEV | Errno::NXIO => Reason::DeviceFailed.into(),
+            Errno::NOMEM | Errno::MFILE | Errno::NFILE | Errno::FBIG => {
+                Reason::OutOfResources.into()
+            }
+            _ => Reason::InterfaceUnsuitable.into(),
         }
     }
 }

@@ -10,6 +10,7 @@ use super::sender::Sender;
 use crate::guardian::Lease;
 use crate::proto::FlowKey;
 use crate::ring::FlowTag;
+use crate::ring::nic::Obstacle;
 use crate::ring::nic::device::{Frames, Nic, RuleId};
 use crate::stats::{Reason, RingCounter, RingStats};
 use crate::sys::Errno;
@@ -87,14 +88,17 @@ unsafe impl Nic for XdpNic {
                 log::debug!("no steering rule for {key:?}: {error}");
                 Reason::RuleRefused
             }),
-            Program::Leased(lease) => lease.install(key),
+            Program::Leased(lease) => lease
+                .install(key)
+                .map(|rule| RuleId(rule as u64))
+                .map_err(|refusal| refusal.reason),
         }
     }
 
     fn remove(&mut self, rule: RuleId) {
         let removed = match &mut self.program {
             Program::Own(attachment) => attachment.rules.remove(rule),
-            Program::Leased(lease) => lease.remove(rule),
+            Program::Leased(lease) => lease.remove(rule.0 as usize),
         };
         if let Err(error) = removed {
             log::warn!("a steering rule could not be removed: {error}");
@@ -154,12 +158,12 @@ unsafe impl Nic for XdpNic {
         None
     }
 
-    fn check_health(&mut self) -> Result<(), Reason> {
+    fn check_health(&mut self) -> Result<(), Obstacle> {
         self.keep_moving();
         match self.has_link() {
             Ok(true) => Ok(()),
-            Ok(false) => Err(Reason::LinkDown),
-            Err(_) => Err(Reason::DeviceFailed),
+            Ok(false) => Err(Obstacle::LinkDown),
+            Err(_) => Err(Reason::DeviceFailed.into()),
         }
     }
 }

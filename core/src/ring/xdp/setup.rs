@@ -10,8 +10,9 @@ use super::receiver::Receiver;
 use super::sender::Sender;
 use super::socket::Socket;
 use crate::guardian::Lease;
+use crate::ring::nic::Obstacle;
 use crate::ring::nic::device::Nic;
-use crate::stats::{Reason, RingStats};
+use crate::stats::RingStats;
 use crate::sys::network::Interface;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{self, Errno};
@@ -22,10 +23,10 @@ pub fn open(
     interface: &Interface,
     copy_only: bool,
     stats: RingStats,
-) -> Result<Box<dyn Nic>, Reason> {
+) -> Result<Box<dyn Nic>, Obstacle> {
     let netdev = Netdev::open(interface.index).map_err(failed(interface, "open netlink"))?;
     let (program, receivers, sender) = match attach_own(interface, copy_only, &stats) {
-        Err(Reason::NoPrivilege) => lease(interface, &stats),
+        Err(Obstacle::NoPrivilege) => lease(interface, &stats),
         attached => attached,
     }?;
     let watch = || PrivateFd::watching(receivers.iter().map(|receiver| &receiver.socket.fd));
@@ -65,7 +66,11 @@ pub fn open(
 
 type Parts = (Program, Vec<Receiver>, Sender);
 
-fn attach_own(interface: &Interface, copy_only: bool, stats: &RingStats) -> Result<Parts, Reason> {
+fn attach_own(
+    interface: &Interface,
+    copy_only: bool,
+    stats: &RingStats,
+) -> Result<Parts, Obstacle> {
     let (preparation, opened) = Preparation::new(interface, copy_only)?;
     // A zero-copy driver needs buffers as soon as it is bound.
     let (mut receivers, sender) = drive(opened.into_iter().map(|(socket, _)| Ok(socket)), stats)
@@ -76,8 +81,8 @@ fn attach_own(interface: &Interface, copy_only: bool, stats: &RingStats) -> Resu
     Ok((Program::Own(attachment), receivers, sender))
 }
 
-fn lease(interface: &Interface, stats: &RingStats) -> Result<Parts, Reason> {
-    let (lease, queues) = Lease::take(interface.index)?;
+fn lease(interface: &Interface, stats: &RingStats) -> Result<Parts, Obstacle> {
+    let (lease, queues) = Lease::take(interface.index).map_err(Obstacle::Other)?;
     let sockets = (0..)
         .zip(queues)
         .map(|(queue, files)| Socket::adopt(files, queue));

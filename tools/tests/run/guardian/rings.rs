@@ -24,7 +24,7 @@ fn open(index: u32) -> Result<Box<dyn Nic>, Reason> {
     // Nothing can be published there.
     stats::publish_in("/dev/null/stats".into());
     let interface = network::interface(index).unwrap();
-    xdp::open(&interface, false, RingStats::open(Path::Xdp, 0))
+    xdp::open(&interface, false, RingStats::open(Path::Xdp, 0)).map_err(Reason::from)
 }
 
 fn is_attached() -> bool {
@@ -187,6 +187,9 @@ fn a_killed_guardian_takes_its_program_along() {
         let _guarded = GuardedSocket::enrol(flow.socket()).unwrap();
         install(&mut *nic, Protocol::Tcp, &flow).unwrap();
         assert_steered_until(&mut *nic, &flow, |_| signal_guardian(Signal::KILL, None));
-        assert_eq!(nic.check_health(), Err(Reason::DeviceFailed));
+        assert_eq!(
+            nic.check_health().map_err(Reason::from),
+            Err(Reason::DeviceFailed)
+        );
     });
 }

@@ -11,7 +11,9 @@ use rustc_hash::FxHashMap;
 
 use super::SUBNET_TIMEOUT;
 use super::resolver::{Question, Resolver, Target};
+use crate::handover::{Refusal, Retry};
 use crate::proto::ipoib::Address;
+use crate::ring::nic::Obstacle;
 use crate::ring::nic::device::NextHops;
 use crate::service;
 use crate::stats::Reason;
@@ -74,8 +76,8 @@ impl Directory {
         })
     }
 
-    /// Never waits: it fails with [`Reason::RingStarting`] while the service thread asks.
-    pub fn number_of(&self, question: Question) -> Result<Number, Reason> {
+    /// Never waits: it asks for a retry soon while the service thread asks.
+    pub fn number_of(&self, question: Question) -> Result<Number, Refusal> {
         let mut table = lock(&self.table);
         let (number, entry) = table.enter(question).ok_or(Reason::OutOfResources)?;
         entry.was_used = true;
@@ -84,27 +86,31 @@ impl Directory {
         }
         match entry.state {
             _ if entry.is_current => return Ok(number),
-            State::Failed(at, reason) if at.elapsed() < PAUSE_AFTER_FAILURE => return Err(reason),
+            State::Failed(at, reason) if at.elapsed() < PAUSE_AFTER_FAILURE => {
+                return Err(reason.into());
+            }
             _ => entry.state = State::Asking,
         }
         drop(table);
         self.schedule_tick();
-        Err(Reason::RingStarting)
+        Err(Obstacle::Starting.refusal())
     }
 
     /// Waits a little for the path to a group. It is for the service thread.
     pub fn await_group(&self, group: IpAddr) -> Result<SubnetPath, Reason> {
+        let is_pending =
+            |number: Result<_, Refusal>| number.is_err_and(|refusal| refusal.retry == Retry::Soon);
         let mut number = self.number_of((group, None));
         await_condition(SUBNET_TIMEOUT, || {
-            if number == Err(Reason::RingStarting) {
+            if is_pending(number) {
                 self.tick(Instant::now());
                 number = self.number_of((group, None));
             }
-            number != Err(Reason::RingStarting)
+            !is_pending(number)
         });
         let target = match number {
-            Err(Reason::RingStarting) => None,
-            number => self.target(number?),
+            _ if is_pending(number) => None,
+            number => self.target(number.map_err(|refusal| refusal.reason)?),
         };
         target.map(|target| target.path).ok_or(Reason::NoSubnetPath)
     }
@@ -173,7 +179,7 @@ impl Directory {
 }
 
 impl NextHops for Directory {
-    fn address_of(&self, next_hop: IpAddr) -> Result<[u8; 6], Reason> {
+    fn address_of(&self, next_hop: IpAddr) -> Result<[u8; 6], Refusal> {
         let ip = next_hop.to_canonical();
         if ip.is_multicast() {
             return self.number_of((ip, None));

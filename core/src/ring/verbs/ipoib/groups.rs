@@ -49,7 +49,7 @@ impl Groups {
         match call(context.library.ibv_attach_mcast, context, pair, gid, lid) {
             Ok(()) => {}
             Err(Errno::NOMEM | Errno::NOSPC) => return Err(Reason::GroupLimit),
-            Err(error) => return Err(explain("attach to a group", error)),
+            Err(error) => return Err(explain("attach to a group", error).into()),
         }
         self.attached.insert(gid, Attachment { lid, members: 1 });
         Ok(())

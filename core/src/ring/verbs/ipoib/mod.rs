@@ -22,6 +22,7 @@ use super::context::Context;
 use super::queue_pair::{QueuePair, Transport};
 use crate::proto::ipoib::{self, Address, Gid};
 use crate::ring::FlowTag;
+use crate::ring::nic::Obstacle;
 use crate::ring::nic::device::RuleId;
 use crate::stats::Reason;
 use crate::sys::network::subnet::{Membership, OpenManager, Terms};
@@ -57,17 +58,17 @@ impl Ipoib {
         port: u8,
         (interface, link): (&Interface, IpoibLink),
         open_manager: OpenManager,
-    ) -> std::result::Result<(QueuePair, Self), Reason> {
+    ) -> std::result::Result<(QueuePair, Self), Obstacle> {
         let own = Address::from(link.address);
         let state = context.query_port(port).map_err(|_| Reason::DeviceFailed)?;
         let largest_packet = interface.mtu as usize + ipoib::HEADER;
         if largest_packet > mtu_bytes(state.active_mtu) {
-            return Err(Reason::InterfaceUnsuitable);
+            return Err(Reason::InterfaceUnsuitable.into());
         }
-        let (source_index, own_gid) = context.find_gid(port, &own.gid).ok_or(Reason::NoNicRing)?;
+        let (source_index, own_gid) = context.find_gid(port, &own.gid).ok_or(Obstacle::NoDevice)?;
         let partition = Address::from(link.broadcast).partition();
         let partition_index =
-            find_partition(context, port, &state, partition).ok_or(Reason::LinkDown)?;
+            find_partition(context, port, &state, partition).ok_or(Obstacle::LinkDown)?;
         let subnet = Subnet {
             open_manager,
             interface: interface.index,
@@ -85,7 +86,7 @@ impl Ipoib {
         let largest_received = ipoib::GRH + mtu_bytes(state.active_mtu);
         let open = |transport| QueuePair::open(context, device, port, largest_received, transport);
         let pair = match open(Transport::InPlaceOf { qpn: own.qpn }) {
-            Err(Reason::NoRawPackets) => open(Transport::Datagram {
+            Err(Obstacle::NoRawPackets) => open(Transport::Datagram {
                 partition_index,
                 queue_key,
             }),

@@ -8,7 +8,7 @@ use crate::sys::await_condition;
 fn expect_alarm(nic: &mut dyn Nic, reason: Reason) {
     assert!(turns_readable(nic.alarms().unwrap()));
     await_condition(TEST_TIMEOUT, || nic.check_health().is_err());
-    assert_eq!(nic.check_health(), Err(reason));
+    assert_eq!(nic.check_health().map_err(Reason::from), Err(reason));
     assert!(!queue_datagram(nic, None, (NEAR, FAR), b"x"));
 }
 

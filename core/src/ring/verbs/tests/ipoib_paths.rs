@@ -98,7 +98,7 @@ fn a_next_hop_without_a_usable_path_stays_on_the_kernel() {
             );
             // Its address is not an IPoIB one.
             let unknown = nic.next_hops().unwrap().address_of(ip_of(FAR));
-            assert_eq!(unknown, Err(Reason::NoNextHop));
+            assert_eq!(unknown, Err(Reason::NoNextHop.into()));
         });
     }
 }
@@ -123,6 +123,9 @@ fn a_new_partition_table_has_the_ring_opened_again() {
         let number = far_number(nic, FAR);
         send(nic, number, (NEAR, FAR), &numbered(0));
         assert!(turns_readable(nic.alarms().unwrap()));
-        assert_eq!(nic.check_health(), Err(Reason::RingStarting));
+        assert_eq!(
+            nic.check_health().map_err(Reason::from),
+            Err(Reason::RingStarting)
+        );
     });
 }

@@ -97,7 +97,7 @@ pub fn on_model_with(
 }
 
 pub fn open_on(wire: &Wire, name: &str) -> Result<Box<dyn Nic>, Reason> {
-    open(&interface(name), wire.stats.clone())
+    open(&interface(name), wire.stats.clone()).map_err(Reason::from)
 }
 
 pub fn open_near(wire: &Wire) -> Box<dyn Nic> {

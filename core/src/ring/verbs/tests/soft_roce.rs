@@ -19,13 +19,17 @@ fn the_real_library_finds_each_device_and_no_raw_packets() {
     let indices = ["veth0", "veth1"].map(|name| interface(name).index);
     ip("link add link veth0 name tagged up type vlan id 5");
     for name in ["veth0", "veth1", "tagged"] {
-        assert_eq!(reason(name), Some(Reason::NoRawPackets), "{name}");
+        assert_eq!(
+            reason(name).map(Reason::from),
+            Some(Reason::NoRawPackets),
+            "{name}"
+        );
     }
 
     // In another namespace, the same index is another interface.
     let _wire = Wire::new(1).unwrap();
     assert!(indices.contains(&interface("near").index));
-    assert_eq!(reason("near"), Some(Reason::NoNicRing));
+    assert_eq!(reason("near").map(Reason::from), Some(Reason::NoNicRing));
 }
 
 #[test]
@@ -65,7 +69,10 @@ fn the_real_library_works_with_descriptors_that_move() {
         health.take_events(&context);
         health.verdict().is_err()
     });
-    assert_eq!(health.verdict(), Err(Reason::LinkDown));
+    assert_eq!(
+        health.verdict().map_err(Reason::from),
+        Err(Reason::LinkDown)
+    );
     ip("link set veth0 up");
     await_running("veth0");
 

@@ -31,13 +31,14 @@ fn open_datagram_pair(name: &str, address: Ipv4Addr) -> (Verbs, Address) {
     described.mtu = 1020;
     let stats = RingStats::unpublished();
     assert_eq!(
-        open(&described, stats.clone()).err(),
+        open(&described, stats.clone()).map_err(Reason::from).err(),
         Some(Reason::NoRawPackets)
     );
     // An emulated kernel can answer later than the ring waits, and then it is opened again.
     let mut opened = Err(Reason::NoSubnetPath);
     await_condition(6 * TEST_TIMEOUT, || {
-        opened = open_with(&described, stats.clone(), open_roce_manager, |_| true);
+        opened =
+            open_with(&described, stats.clone(), open_roce_manager, |_| true).map_err(Reason::from);
         !matches!(opened, Err(Reason::NoSubnetPath))
     });
     let nic = opened.unwrap();

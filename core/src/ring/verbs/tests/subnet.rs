@@ -60,7 +60,7 @@ pub fn near_as_ipoib() -> Interface {
 }
 
 pub fn open_described(wire: &Wire, interface: &Interface) -> Result<Verbs, Reason> {
-    open_with(interface, wire.stats.clone(), open_model_manager, can_steer)
+    open_with(interface, wire.stats.clone(), open_model_manager, can_steer).map_err(Reason::from)
 }
 
 pub fn open_ipoib(wire: &Wire) -> Verbs {
@@ -96,7 +96,11 @@ pub fn settle(nic: &Verbs, now: Instant) {
 
 /// The first call for a next hop only asks.
 pub fn number_of(nic: &Verbs, ip: IpAddr, neighbour: Option<Address>) -> Result<[u8; 6], Reason> {
-    let ask = || directory(nic).number_of((ip, neighbour));
+    let ask = || {
+        directory(nic)
+            .number_of((ip, neighbour))
+            .map_err(|refusal| refusal.reason)
+    };
     assert_eq!(ask(), Err(Reason::RingStarting));
     settle(nic, Instant::now());
     ask()

@@ -37,7 +37,7 @@ fn open_holding(capabilities: CapabilitySet) -> Result<Box<dyn Nic>, Reason> {
         set_capabilities(None, sets).unwrap();
         open(&near, false, RingStats::unpublished())
     });
-    opener.join().unwrap()
+    opener.join().unwrap().map_err(Reason::from)
 }
 
 #[test]
@@ -140,12 +140,21 @@ fn an_interface_that_is_unsuitable_down_or_gone_is_reported() {
         ..interface("near")
     };
     let refused = open(&other, false, wire.stats.clone());
-    assert_eq!(refused.err(), Some(Reason::InterfaceUnsuitable));
+    assert_eq!(
+        refused.map_err(Reason::from).err(),
+        Some(Reason::InterfaceUnsuitable)
+    );
 
     let mut nic = wire.open();
     ip("link set near down");
-    assert_eq!(nic.check_health(), Err(Reason::LinkDown));
+    assert_eq!(
+        nic.check_health().map_err(Reason::from),
+        Err(Reason::LinkDown)
+    );
     assert_eq!(wire.try_open().err(), Some(Reason::LinkDown));
     ip("link delete near");
-    assert_eq!(nic.check_health(), Err(Reason::DeviceFailed));
+    assert_eq!(
+        nic.check_health().map_err(Reason::from),
+        Err(Reason::DeviceFailed)
+    );
 }

@@ -89,7 +89,7 @@ impl Wire {
     }
 
     pub fn try_open(&self) -> Result<Box<dyn Nic>, Reason> {
-        open(&interface("near"), false, self.stats.clone())
+        open(&interface("near"), false, self.stats.clone()).map_err(Reason::from)
     }
 
     pub fn open(&self) -> Box<dyn Nic> {
@@ -106,7 +106,9 @@ impl Wire {
         // It stands in for a NIC whose driver has no XDP of its own.
         let mut upper = interface("upper");
         upper.kind = crate::sys::network::InterfaceKind::Ethernet;
-        open(&upper, false, self.stats.clone()).unwrap()
+        open(&upper, false, self.stats.clone())
+            .map_err(Reason::from)
+            .unwrap()
     }
 
     /// A kernel socket at the far end.
