@@ -7,7 +7,7 @@ use std::path::Path;
 use rustix::fs::{FileType, Mode, OFlags};
 
 use super::error::ConfigError;
-use super::table::RDMA_KEY_FILE;
+use super::names::RDMA_KEY_FILE;
 use crate::sys::private_fd::close_quietly;
 
 const LENGTHS: RangeInclusive<usize> = 16..=4096;

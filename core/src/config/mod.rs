@@ -8,6 +8,7 @@ mod libvma;
 mod logging;
 #[cfg(test)]
 mod manual;
+mod names;
 mod output_file;
 mod rules;
 mod settings;

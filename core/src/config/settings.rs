@@ -5,8 +5,9 @@ use std::path::PathBuf;
 
 use log::Level;
 
+use super::names::CONFIG_FILE;
 use super::rules::{Application, Source};
-use super::table::{CONFIG_FILE, SETTINGS};
+use super::table::SETTINGS;
 use super::{ConfigError, Key, Rules, Spin, Verbs, libvma};
 
 /// How a verbs ring's queues are sized and fed.

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::path::{PathBuf, absolute};
 
 use super::error::expected;
+use super::names::{CONFIG_FILE, RDMA_KEY_FILE, RULES};
 use super::{Settings, Spin, Verbs, cpus, interfaces};
 
 /// One environment variable.
@@ -28,9 +29,6 @@ enum Store {
     Path(fn(&mut Settings) -> &mut Option<PathBuf>),
 }
 
-pub(super) const RDMA_KEY_FILE: &str = "ACCEL_RDMA_KEY_FILE";
-pub(super) const RULES: &str = "ACCEL_RULES";
-pub(super) const CONFIG_FILE: &str = "ACCEL_CONFIG_FILE";
 const SPIN_RANGE: &str = "0 to 4294967295, -1 or adaptive";
 const COUNT_RANGE: &str = "1 to 1048576";
 

@@ -4,7 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use super::checksum::Sum;
 use super::ip_options::{check_ipv4_options, ipv6_extensions_len};
-use super::{Framing, IPV4_HEADER, IPV6_HEADER, ethernet};
+use super::layout::{IPV4_HEADER, IPV6_HEADER};
+use super::{Framing, ethernet};
 use FrameError::{Checksum, Malformed, Unsupported};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,7 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::checksum::Sum;
-use super::{Framing, IPV4_HEADER, IPV6_HEADER, as_ipv6, ethernet};
+use super::layout::{IPV4_HEADER, IPV6_HEADER};
+use super::{Framing, as_ipv6, ethernet};
 
 const TAGGED_LINK_HEADER: usize = 18;
 const DONT_FRAGMENT: u8 = 0x40;

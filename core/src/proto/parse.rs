@@ -4,8 +4,9 @@ use std::net::SocketAddr;
 use std::ops::Range;
 
 use super::FrameError::{self, Checksum, Malformed};
+use super::Framing;
 use super::ip_packet::{IpPacket, Transport, field, number, parse_ethernet};
-use super::{Framing, UDP, UDP_HEADER};
+use super::layout::{UDP, UDP_HEADER};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Datagram {

@@ -2,8 +2,9 @@
 
 use std::net::SocketAddr;
 
+use super::Framing;
 use super::ip_template::IpTemplate;
-use super::{Framing, UDP, UDP_HEADER};
+use super::layout::{UDP, UDP_HEADER};
 
 #[derive(Clone, Debug)]
 pub struct HeaderTemplate {

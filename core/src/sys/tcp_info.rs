@@ -2,6 +2,7 @@
 
 use zerocopy::{FromBytes, IntoBytes};
 
+pub(super) const ESTABLISHED: u8 = 1;
 const TIMESTAMPS: u8 = 1;
 const SACK: u8 = 2;
 const ECN: u8 = 8;
@@ -41,7 +42,7 @@ pub struct TcpInfo {
 
 impl TcpInfo {
     pub fn is_established(&self) -> bool {
-        self.state == super::sock_diag::ESTABLISHED
+        self.state == ESTABLISHED
     }
 
     /// Data in a SYN shifts the byte totals.

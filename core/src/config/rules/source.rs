@@ -7,7 +7,7 @@ use rustix::buffer::spare_capacity;
 use rustix::fs::{FileType, Mode, OFlags};
 
 use crate::config::ConfigError;
-use crate::config::table::RULES;
+use crate::config::names::RULES;
 use crate::sys::private_fd::PrivateFd;
 
 const MAX_FILE_BYTES: usize = 1 << 20;

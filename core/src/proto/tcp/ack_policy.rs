@@ -1,8 +1,9 @@
 //! When to acknowledge: late where a reply will carry the ACK, and never later than Linux.
 
+use super::Micros;
 use super::rtt::SHORTEST_TIMEOUT;
+use super::time::MILLISECOND;
 use super::timers::{Timer, Timers};
-use super::{MILLISECOND, Micros};
 
 const DELAY: Micros = 40 * MILLISECOND;
 /// How many segments get an ACK each while the peer's congestion window may be small.

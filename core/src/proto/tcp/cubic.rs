@@ -2,7 +2,8 @@
 //!
 //! It uses no floating point, whose rounding mode and exception flags belong to the program.
 
-use super::{MILLISECOND, Micros};
+use super::Micros;
+use super::time::MILLISECOND;
 
 /// Windows are kept in fractions of a segment.
 const SEGMENT: u64 = 1 << 20;

@@ -5,11 +5,12 @@ use super::receiver::Receiver;
 use super::screening::{Arrival, Finding};
 use super::sender::Sender;
 use super::sequence::{Position, distance, widen};
+use super::time::MILLISECOND;
 use super::timers::{Timer, Timers};
 use super::timestamps::TimestampClock;
 use super::{
-    Flags, Handover, Header, MILLISECOND, Micros, Options, Sacks, Segment, Snapshot, Terms, Totals,
-    Transmit, Verdict, Window, options,
+    Flags, Handover, Header, Micros, Options, Sacks, Segment, Snapshot, Terms, Totals, Transmit,
+    Verdict, Window, options,
 };
 
 const IDLE_AFTER: Micros = 2000 * MILLISECOND;

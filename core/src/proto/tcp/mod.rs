@@ -22,6 +22,7 @@ mod sender;
 mod sequence;
 mod state;
 mod template;
+mod time;
 mod timers;
 mod timestamps;
 
@@ -30,12 +31,4 @@ pub use parse::{TcpFrame, complete_checksum, parse_segment};
 pub use segment::{Flags, Header, SackBlock, Sacks, Segment, Timestamps, Transmit};
 pub use state::{Handover, Options, Snapshot, Terms, Totals, Verdict, Window};
 pub use template::SegmentTemplate;
-
-/// A monotonic time, or a duration, in microseconds.
-pub type Micros = u64;
-
-const MILLISECOND: Micros = 1000;
-const TCP_HEADER: usize = 20;
-/// RFC 7323's limits.
-const LARGEST_SCALE: u8 = 14;
-const LARGEST_WINDOW: usize = 1 << 30;
+pub use time::Micros;

@@ -2,10 +2,12 @@
 
 use std::net::SocketAddr;
 
-use super::{Flags, Header, Segment, TCP_HEADER, options};
+use super::segment::TCP_HEADER;
+use super::{Flags, Header, Segment, options};
 use crate::proto::FrameError::{self, Malformed};
+use crate::proto::Framing;
 use crate::proto::ip_packet::{self, IpPacket, Transport, Trust, field, number};
-use crate::proto::{Framing, TCP};
+use crate::proto::layout::TCP;
 
 pub(super) const CHECKSUM_OFFSET: usize = 16;
 

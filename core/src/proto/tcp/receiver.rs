@@ -4,11 +4,10 @@ use std::mem;
 
 use super::ack_policy::{AckPolicy, Load};
 use super::reassembly::Reassembly;
+use super::segment::{LARGEST_SCALE, LARGEST_WINDOW};
 use super::sequence::{Position, Span, distance, widen};
 use super::timers::Timers;
-use super::{
-    Flags, LARGEST_SCALE, LARGEST_WINDOW, Micros, SackBlock, Sacks, Segment, Snapshot, Terms,
-};
+use super::{Flags, Micros, SackBlock, Sacks, Segment, Snapshot, Terms};
 
 #[derive(Debug)]
 pub(super) struct Receiver {

@@ -4,8 +4,9 @@ use super::cubic::{Cubic, MOST_SEGMENTS};
 use super::rtt::{Rtt, SHORTEST_TIMEOUT};
 use super::scoreboard::{Arrivals, History, Scoreboard};
 use super::sequence::{Position, Span, widen};
+use super::time::MILLISECOND;
 use super::timers::{Timer, Timers};
-use super::{MILLISECOND, Micros, SackBlock, Terms};
+use super::{Micros, SackBlock, Terms};
 
 const DUPLICATE_THRESHOLD: usize = 3;
 const TAIL_PROBE_SLACK: Micros = 2 * MILLISECOND;

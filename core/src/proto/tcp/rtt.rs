@@ -1,6 +1,7 @@
 //! The round-trip time and the retransmission timeout (RFC 6298, with Linux's floor).
 
-use super::{MILLISECOND, Micros};
+use super::Micros;
+use super::time::MILLISECOND;
 
 pub(super) const SHORTEST_TIMEOUT: Micros = 200 * MILLISECOND;
 const UNMEASURED_TIMEOUT: Micros = 1000 * MILLISECOND;

@@ -4,6 +4,11 @@ use std::ops::BitOr;
 
 use arrayvec::ArrayVec;
 
+pub const TCP_HEADER: usize = 20;
+/// RFC 7323's limits.
+pub const LARGEST_SCALE: u8 = 14;
+pub const LARGEST_WINDOW: usize = 1 << 30;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Flags(pub u8);
 

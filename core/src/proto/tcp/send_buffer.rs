@@ -1,7 +1,7 @@
 //! The bytes that the program has written and the peer has not acknowledged.
 
-use super::LARGEST_WINDOW;
 use super::byte_ring::ByteRing;
+use super::segment::LARGEST_WINDOW;
 use super::sequence::{Position, Span, distance};
 
 #[derive(Debug)]

@@ -3,13 +3,13 @@
 use std::mem;
 
 use super::recovery::{Feedback, Recovery};
+use super::segment::{LARGEST_SCALE, LARGEST_WINDOW};
 use super::send_buffer::SendBuffer;
 use super::sequence::{Position, Span, distance, widen};
+use super::time::MILLISECOND;
 use super::timers::{Timer, Timers};
 use super::timestamps::TimestampClock;
-use super::{
-    LARGEST_SCALE, LARGEST_WINDOW, MILLISECOND, Micros, Options, Segment, Snapshot, Terms,
-};
+use super::{Micros, Options, Segment, Snapshot, Terms};
 
 const LONGEST_CORK: Micros = 200 * MILLISECOND;
 /// What an IPv4 packet holds beside the longest TCP header.

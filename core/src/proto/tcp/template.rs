@@ -3,9 +3,11 @@
 use std::net::SocketAddr;
 
 use super::parse::CHECKSUM_OFFSET;
-use super::{TCP_HEADER, Transmit, options};
+use super::segment::TCP_HEADER;
+use super::{Transmit, options};
+use crate::proto::Framing;
 use crate::proto::ip_template::IpTemplate;
-use crate::proto::{Framing, IPV4_HEADER, TCP};
+use crate::proto::layout::{IPV4_HEADER, TCP};
 
 const LONGEST_SEGMENT: usize = u16::MAX as usize - IPV4_HEADER;
 

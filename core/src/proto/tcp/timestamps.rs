@@ -1,6 +1,7 @@
 //! The timestamp option's clock and echo, and protection against wrapped sequences (RFC 7323).
 
-use super::{Header, MILLISECOND, Micros, Timestamps};
+use super::time::MILLISECOND;
+use super::{Header, Micros, Timestamps};
 
 #[derive(Debug)]
 pub(super) struct TimestampClock {

@@ -8,11 +8,11 @@ use rustix::net::netlink::SOCK_DIAG;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::netlink::{Netlink, Request, family_of};
+use super::tcp_info::ESTABLISHED;
 use super::{Errno, Result, address};
 
 pub use udp::{UdpSocket, udp_sockets_on};
 
-pub(super) const ESTABLISHED: u8 = 1;
 const BY_FAMILY: u16 = 20;
 
 /// The local end, then the remote one.

@@ -8,9 +8,10 @@ use anyhow::{Result, ensure};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use super::measure::{self, Measurement, counting_segments};
+use super::serving::{echo, until_hang_up};
 use super::socket::{Epoll, Socket};
 use super::transport::{Transport, listen, tcp_socket};
-use super::{Server, Timing, echo, until_hang_up};
+use super::{Server, Timing};
 use crate::bench::plan::{ACTIVE_CONNECTIONS, Case, Extra, MESSAGE_BYTES, Workload};
 use crate::bench::status::Status;
 

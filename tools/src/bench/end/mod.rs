@@ -7,15 +7,15 @@ mod many;
 mod measure;
 mod overhead;
 mod payload;
+mod serving;
 mod socket;
+mod terms;
 mod transport;
 
-use std::env;
-use std::hint;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::RawFd;
-use std::thread;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
+use std::{env, hint};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -24,7 +24,9 @@ use super::plan::{BLOCK_BYTES, Case, MESSAGE_BYTES, Workload};
 use floor::{ByteQueue, Mailbox};
 pub use measure::Measurement;
 use payload::Payload;
+use serving::{echo, reply, until_hang_up};
 use socket::{Epoll, Polled, Socket};
+pub use terms::{Idle, Link, Role, Server, Timing};
 use transport::Transport;
 
 const TRICKLE_GAP: Duration = Duration::from_millis(10);
@@ -34,53 +36,6 @@ pub struct Job {
     pub case: Case,
     pub link: Link,
     pub role: Role,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Link {
-    Blocking,
-    Spinning(Idle),
-    Unix,
-    /// An inherited descriptor from [`floor::create`].
-    Memory(RawFd, Idle),
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Role {
-    Server,
-    Client(Server, Timing),
-    /// Computes until it is killed.
-    Hog,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Server {
-    pub pid: u32,
-    pub port: u16,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Timing {
-    /// Clients that run together warm up until then.
-    pub earliest_start: SystemTime,
-    pub duration: Duration,
-}
-
-/// What an end that never sleeps does between two looks.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Idle {
-    Spin,
-    /// The other end needs this CPU.
-    Yield,
-}
-
-impl Idle {
-    fn pause(self) {
-        match self {
-            Self::Spin => hint::spin_loop(),
-            Self::Yield => thread::yield_now(),
-        }
-    }
 }
 
 impl Job {
@@ -186,12 +141,6 @@ impl Job {
     }
 }
 
-fn echo(link: &mut (impl Read + Write)) -> io::Result<()> {
-    let mut message = [0; MESSAGE_BYTES];
-    link.read_exact(&mut message)?;
-    link.write_all(&message)
-}
-
 fn echo_all(link: &mut (impl Read + Write)) -> io::Error {
     loop {
         if let Err(error) = echo(link) {
@@ -206,14 +155,6 @@ fn send_stream(link: &mut impl Write, message_bytes: usize) -> io::Error {
         if let Err(error) = link.write_all(payload.stamp_next()) {
             return error;
         }
-    }
-}
-
-/// A server works until its first error, which should be the client hanging up.
-fn until_hang_up(error: io::Error) -> Result<()> {
-    match error.kind() {
-        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => Ok(()),
-        _ => Err(error.into()),
     }
 }
 
@@ -249,8 +190,4 @@ fn report_and_linger(measurement: &Measurement) -> Result<()> {
     reply(measurement)?;
     io::copy(&mut io::stdin(), &mut io::sink())?;
     Ok(())
-}
-
-fn reply(value: &impl Serialize) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{}", serde_json::to_string(value)?)?)
 }

@@ -8,8 +8,9 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use super::Server;
+use super::serving::reply;
 use super::socket::Socket;
-use super::{Server, reply};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Transport {

@@ -1,0 +1,8 @@
+//! The lengths of headers, and the protocol numbers in them.
+
+pub const ETHERNET_HEADER: usize = 14;
+pub const IPV4_HEADER: usize = 20;
+pub const IPV6_HEADER: usize = 40;
+pub const UDP_HEADER: usize = 8;
+pub const TCP: u8 = 6;
+pub const UDP: u8 = 17;
