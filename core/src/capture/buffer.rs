@@ -1,68 +1,23 @@
 //! The circular buffer of records. Each side keeps its own cursor, and checks the other's.
 
-use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::format::{Control, Record};
-use crate::sys::buffers::Buffers;
-use crate::sys::mapping::Mapping;
+use crate::shm::circular::{Circular, Source};
 
 const RECORD: usize = size_of::<Record>();
 
-pub struct Buffer {
-    memory: Mapping,
-    capacity: usize,
-}
-
-impl Buffer {
-    /// # Safety
-    /// `memory` must be `capacity` bytes long.
-    pub unsafe fn new(memory: Mapping, capacity: usize) -> Self {
-        Self { memory, capacity }
-    }
-
-    /// Where `len` bytes from `cursor` on lie. They are no more than the capacity.
-    fn pieces(&self, cursor: u64, len: usize) -> [*mut [u8]; 2] {
-        assert!(len <= self.capacity);
-        let (start, at) = (
-            self.memory.start().as_ptr(),
-            cursor as usize % self.capacity,
-        );
-        let first = len.min(self.capacity - at);
-        [
-            ptr::slice_from_raw_parts_mut(start.wrapping_add(at), first),
-            ptr::slice_from_raw_parts_mut(start, len - first),
-        ]
-    }
-
-    fn write(&self, cursor: u64, mut bytes: &[u8]) {
-        for piece in self.pieces(cursor, bytes.len()) {
-            // SAFETY: the piece is in the mapping, and no longer than what is left of `bytes`.
-            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), piece.cast(), piece.len()) };
-            bytes = &bytes[piece.len()..];
-        }
-    }
-
-    fn read(&self, cursor: u64, mut bytes: &mut [u8]) {
-        for piece in self.pieces(cursor, bytes.len()) {
-            // SAFETY: as above.
-            unsafe { ptr::copy_nonoverlapping(piece.cast(), bytes.as_mut_ptr(), piece.len()) };
-            bytes = &mut bytes[piece.len()..];
-        }
-    }
-}
-
 pub(super) struct Writer {
-    buffer: Buffer,
+    buffer: Circular,
     written: u64,
     dropped: u64,
 }
 
 impl Writer {
-    pub fn new(buffer: Buffer, control: &Control) -> Self {
-        for word in [&control.written, &control.read, &control.dropped] {
+    pub fn new(buffer: Circular, control: &Control) -> Self {
+        for word in [control.written, control.read, control.dropped] {
             word.store(0, Relaxed);
         }
         Self {
@@ -74,19 +29,17 @@ impl Writer {
 
     /// Adds `record` and its `captured` bytes of `payload`, or counts a drop. A reader's cursor that
     /// cannot be right leaves no room.
-    pub fn push(&mut self, control: &Control, mut record: Record, mut payload: Buffers<'_>) {
+    pub fn push(&mut self, control: &Control, mut record: Record, payload: Source<'_>) {
         let len = RECORD + record.captured as usize;
         let unread = self.written.wrapping_sub(control.read.load(Acquire));
-        if unread.saturating_add(len as u64) > self.buffer.capacity as u64 {
+        if unread.saturating_add(len as u64) > self.buffer.capacity() as u64 {
             self.dropped += 1;
             return control.dropped.store(self.dropped, Relaxed);
         }
         record.dropped = self.dropped;
-        self.buffer.write(self.written, record.as_bytes());
-        for piece in (self.buffer).pieces(self.written + RECORD as u64, len - RECORD) {
-            // SAFETY: the piece is in the mapping.
-            unsafe { payload.copy_to(piece) };
-        }
+        self.buffer
+            .write(self.written, RECORD, Source::Bytes(record.as_bytes()));
+        (self.buffer).write(self.written + RECORD as u64, len - RECORD, payload);
         self.written += len as u64;
         control.written.store(self.written, Release);
     }
@@ -97,12 +50,12 @@ impl Writer {
 pub struct Damaged;
 
 pub struct Reader {
-    buffer: Buffer,
+    buffer: Circular,
     read: u64,
 }
 
 impl Reader {
-    pub fn new(buffer: Buffer) -> Self {
+    pub fn new(buffer: Circular) -> Self {
         Self { buffer, read: 0 }
     }
 
@@ -113,7 +66,7 @@ impl Reader {
         mut each: impl FnMut(Record, Vec<u8>),
     ) -> Result<u64, Damaged> {
         let mut unread = control.written.load(Acquire).wrapping_sub(self.read) as usize;
-        if unread > self.buffer.capacity {
+        if unread > self.buffer.capacity() {
             return Err(Damaged);
         }
         while unread > 0 {
@@ -138,31 +91,25 @@ impl Reader {
 mod tests {
     use std::collections::VecDeque;
     use std::os::fd::AsFd;
+    use std::sync::atomic::AtomicU64;
 
     use super::*;
+    use crate::sys::mapping::Mapping;
 
     const CAPACITY: usize = 4096;
 
-    fn pair() -> (Control, Writer, Reader) {
+    fn pair() -> (Control<'static>, Writer, Reader) {
         let file = tempfile::tempfile().unwrap();
         file.set_len(CAPACITY as u64).unwrap();
-        let map = || Mapping::new(file.as_fd(), 0, CAPACITY).unwrap();
-        // SAFETY: that is the length of each mapping.
-        let [one, other] = [map(), map()].map(|memory| unsafe { Buffer::new(memory, CAPACITY) });
-        let control = Control::default();
-        let writer = Writer::new(one, &control);
-        (control, writer, Reader::new(other))
+        let map = || Circular(Mapping::new(file.as_fd(), 0, CAPACITY).unwrap());
+        let control = Control::within(Box::leak(Box::new([const { AtomicU64::new(0) }; _])));
+        (control, Writer::new(map(), &control), Reader::new(map()))
     }
 
     fn push(writer: &mut Writer, control: &Control, bytes: &[u8]) {
         let mut record = Record::new_zeroed();
         (record.length, record.captured) = (bytes.len() as u32, bytes.len() as u32);
-        let piece = libc::iovec {
-            iov_base: bytes.as_ptr().cast_mut().cast(),
-            iov_len: bytes.len(),
-        };
-        // SAFETY: the piece is a slice, and is only read.
-        writer.push(control, record, unsafe { Buffers::new(&piece, 1) }.unwrap());
+        writer.push(control, record, Source::Bytes(bytes));
     }
 
     #[test]
@@ -216,7 +163,9 @@ mod tests {
             let (control, writer, mut reader) = pair();
             let mut record = Record::new_zeroed();
             (record.length, record.captured) = (length, captured);
-            writer.buffer.write(0, record.as_bytes());
+            writer
+                .buffer
+                .write(0, RECORD, Source::Bytes(record.as_bytes()));
             control.written.store(written, Relaxed);
             assert_eq!(reader.drain(&control, |_, _| panic!()), Err(Damaged));
         }

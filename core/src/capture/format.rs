@@ -26,25 +26,24 @@ pub const MOST_DESCRIPTOR_RANGES: usize = 12;
 pub const LARGEST_SEGMENT: usize = u16::MAX as usize - 40;
 
 /// The first four words keep their meaning in every version.
-#[derive(Default)]
-#[repr(C)]
-pub struct Control {
-    ticket: AtomicU64,
-    version: AtomicU64,
-    answered_ticket: AtomicU64,
+#[derive(Clone, Copy)]
+pub struct Control<'a> {
+    ticket: &'a AtomicU64,
+    version: &'a AtomicU64,
+    answered_ticket: &'a AtomicU64,
     /// 0, or why the process refuses.
-    errno: AtomicU64,
-    buffer_bytes: AtomicU64,
-    snap_length: AtomicU64,
-    descriptor_ranges: AtomicU64,
+    errno: &'a AtomicU64,
+    buffer_bytes: &'a AtomicU64,
+    snap_length: &'a AtomicU64,
+    descriptor_ranges: &'a AtomicU64,
     /// The first descriptor of each range, and above it the last.
-    descriptors: [AtomicU64; MOST_DESCRIPTOR_RANGES],
+    descriptors: &'a [AtomicU64; MOST_DESCRIPTOR_RANGES],
     /// How many bytes the process has put in the buffer.
-    pub(super) written: AtomicU64,
+    pub(super) written: &'a AtomicU64,
     /// How many of those the tool is done with.
-    pub(super) read: AtomicU64,
+    pub(super) read: &'a AtomicU64,
     /// How many records have not fitted.
-    pub(super) dropped: AtomicU64,
+    pub(super) dropped: &'a AtomicU64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -62,12 +61,37 @@ impl Request {
     }
 }
 
-impl Control {
-    pub fn within(header: &[AtomicU64; header::WORDS]) -> &Self {
-        let words = &header[header::CAPTURE];
-        assert!(size_of::<Self>() <= size_of_val(words));
-        // SAFETY: it is nothing but atomic words, and there are enough of them.
-        unsafe { &*words.as_ptr().cast() }
+impl<'a> Control<'a> {
+    pub fn within(header: &'a [AtomicU64; header::WORDS]) -> Self {
+        let words: &[_; 10 + MOST_DESCRIPTOR_RANGES] = header[header::CAPTURE]
+            .first_chunk()
+            .expect("the header has room");
+        let [
+            ticket,
+            version,
+            answered_ticket,
+            errno,
+            buffer_bytes,
+            snap_length,
+            descriptor_ranges,
+            descriptors @ ..,
+            written,
+            read,
+            dropped,
+        ] = words;
+        Self {
+            ticket,
+            version,
+            answered_ticket,
+            errno,
+            buffer_bytes,
+            snap_length,
+            descriptor_ranges,
+            descriptors,
+            written,
+            read,
+            dropped,
+        }
     }
 
     /// `ticket` is one that the process has not seen.
@@ -193,13 +217,14 @@ mod tests {
 
     #[test]
     fn a_bad_request_is_refused() {
-        let control = Control::default();
+        let header = [const { AtomicU64::new(0) }; _];
+        let control = Control::within(&header);
         for (word, value, error) in [
-            (&control.version, VERSION + 1, Errno::PROTO),
-            (&control.buffer_bytes, 0, Errno::INVAL),
-            (&control.buffer_bytes, (1 << 20) + 1, Errno::INVAL),
-            (&control.buffer_bytes, 1 << 40, Errno::INVAL),
-            (&control.descriptor_ranges, 13, Errno::INVAL),
+            (control.version, VERSION + 1, Errno::PROTO),
+            (control.buffer_bytes, 0, Errno::INVAL),
+            (control.buffer_bytes, (1 << 20) + 1, Errno::INVAL),
+            (control.buffer_bytes, 1 << 40, Errno::INVAL),
+            (control.descriptor_ranges, 13, Errno::INVAL),
         ] {
             control.ask(1, &request());
             word.store(value, Relaxed);

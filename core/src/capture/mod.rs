@@ -10,6 +10,7 @@ mod session;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::shm::circular::Source;
 use crate::sys::buffers::Buffers;
 use crate::sys::flags::FLAGS;
 use format::{Record, kind};
@@ -34,15 +35,18 @@ pub fn is_capturing() -> bool {
 }
 
 /// Adds the first `len` bytes of `payload`, unless none of their socket's `descriptors` is wanted.
-/// A NIC ring's frames have no descriptors.
 pub fn add(record: Record, descriptors: Option<&[RawFd]>, payload: Buffers<'_>, len: usize) {
-    session::with(|session| session.add(record, descriptors, payload, len));
+    session::with(|session| session.add(record, descriptors, Source::Buffers(payload), len));
 }
 
 /// The same for bytes in one piece.
 ///
 /// # Safety
 /// `bytes` must be readable.
+#[expect(
+    unsafe_code,
+    reason = "TEMPORARY: the socket layer still passes raw pointers"
+)]
 pub unsafe fn add_bytes(record: Record, descriptors: Option<&[RawFd]>, bytes: *const [u8]) {
     let piece = libc::iovec {
         iov_base: bytes.cast_mut().cast(),
@@ -54,6 +58,10 @@ pub unsafe fn add_bytes(record: Record, descriptors: Option<&[RawFd]>, bytes: *c
     }
 }
 
+fn add_frame(record: Record, frame: &[u8]) {
+    session::with(|session| session.add(record, None, Source::Bytes(frame), frame.len()));
+}
+
 #[inline(always)]
 pub(crate) fn frame_sent(frame: &[u8], checksums_offloaded: bool) {
     if_capturing(move || {
@@ -61,13 +69,11 @@ pub(crate) fn frame_sent(frame: &[u8], checksums_offloaded: bool) {
             true => kind::FRAME_WITHOUT_CHECKSUMS,
             false => kind::FRAME,
         };
-        // SAFETY: it is a slice.
-        unsafe { add_bytes(Record::new(kind, true), None, frame) };
+        add_frame(Record::new(kind, true), frame);
     });
 }
 
 #[inline(always)]
 pub(crate) fn frame_received(frame: &[u8]) {
-    // SAFETY: it is a slice.
-    if_capturing(move || unsafe { add_bytes(Record::new(kind::FRAME, false), None, frame) });
+    if_capturing(move || add_frame(Record::new(kind::FRAME, false), frame));
 }

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use rustix::fs::FallocateFlags;
 
-use super::buffer::{Buffer, Writer};
+use super::buffer::Writer;
 use super::format::{BUFFER_OFFSET, Control, LARGEST_SEGMENT, LOCK, Record, Request, kind};
 use crate::service;
+use crate::shm::circular::{Circular, Source};
 use crate::stats::{self, StatsFile};
-use crate::sys::buffers::Buffers;
 use crate::sys::flags::FLAGS;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::mapping::{Mapping, file_size_allowed};
@@ -25,7 +25,7 @@ const WATCH_GAP: Duration = Duration::from_millis(100);
 static SESSION: PerProcess<Mutex<Option<Session>>> = PerProcess::new();
 
 pub(super) struct Session {
-    control: &'static Control,
+    control: Control<'static>,
     request: Request,
     writer: Writer,
 }
@@ -90,16 +90,15 @@ fn check_tool(file: BorrowedFd<'_>) -> Result<()> {
         .ok_or(Errno::ACCESS)
 }
 
-fn make_buffer(file: BorrowedFd<'_>, len: usize) -> Result<Buffer> {
+fn make_buffer(file: BorrowedFd<'_>, len: usize) -> Result<Circular> {
     if !file_size_allowed(BUFFER_OFFSET + len as u64) {
         return Err(Errno::FBIG);
     }
     // Touching a page that a full file system cannot supply would raise SIGBUS.
-    let memory = rustix::fs::fallocate(file, FallocateFlags::empty(), BUFFER_OFFSET, len as u64)
+    rustix::fs::fallocate(file, FallocateFlags::empty(), BUFFER_OFFSET, len as u64)
         .and_then(|()| Mapping::new(file, BUFFER_OFFSET, len))
-        .inspect_err(|_| _ = remove_buffer(file))?;
-    // SAFETY: that is the length just mapped.
-    Ok(unsafe { Buffer::new(memory, len) })
+        .map(Circular)
+        .inspect_err(|_| _ = remove_buffer(file))
 }
 
 fn remove_buffer(file: BorrowedFd<'_>) -> Result<()> {
@@ -110,7 +109,7 @@ fn remove_buffer(file: BorrowedFd<'_>) -> Result<()> {
 }
 
 impl Session {
-    fn open(file: &StatsFile, control: &'static Control) -> Result<Self> {
+    fn open(file: &StatsFile, control: Control<'static>) -> Result<Self> {
         let request = control.request()?;
         let buffer = file.fd.with(|fd| {
             check_tool(fd)?;
@@ -119,7 +118,7 @@ impl Session {
         Ok(Self {
             control,
             request,
-            writer: Writer::new(buffer, control),
+            writer: Writer::new(buffer, &control),
         })
     }
 
@@ -127,7 +126,7 @@ impl Session {
         &mut self,
         mut record: Record,
         descriptors: Option<&[RawFd]>,
-        mut payload: Buffers<'_>,
+        mut payload: Source<'_>,
         mut len: usize,
     ) {
         let is_unwanted = |fds: &[RawFd]| !fds.iter().any(|&fd| self.request.wants(fd));
@@ -142,7 +141,7 @@ impl Session {
             };
             record.length = part as u32;
             record.captured = part.min(self.request.snap_length) as u32;
-            self.writer.push(self.control, record, payload);
+            self.writer.push(&self.control, record, payload);
             len -= part;
             if len == 0 {
                 return;

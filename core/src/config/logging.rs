@@ -4,7 +4,6 @@
 //! A log file is opened as a private descriptor: do not log while using another one, or their registry.
 
 use std::fmt;
-use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
@@ -63,9 +62,7 @@ pub(super) fn write_line(message: fmt::Arguments<'_>) {
     {
         return;
     }
-    // SAFETY: the number serves one write, which fails harmlessly if the program has closed it.
-    let stderr = unsafe { BorrowedFd::borrow_raw(libc::STDERR_FILENO) };
-    let _ = rustix::io::write(stderr, line.as_bytes());
+    let _ = rustix::io::write(rustix::stdio::stderr(), line.as_bytes());
 }
 
 /// A message with our name before it, its control characters escaped, and a newline after it.

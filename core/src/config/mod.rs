@@ -18,10 +18,10 @@ mod table;
 mod tests;
 mod variables;
 
-use std::ffi::{CStr, OsStr, OsString, c_char};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsString;
 use std::sync::OnceLock;
 
+use crate::sys::program;
 pub use error::ConfigError;
 pub use interfaces::Verbs;
 pub use key::Key;
@@ -53,11 +53,7 @@ pub fn is_invalid() -> bool {
 /// Whether it is too soon to read the settings: a program's preinit functions run before libc has
 /// set up the environment.
 pub fn is_too_early() -> bool {
-    unsafe extern "C" {
-        static mut environ: *const *const c_char;
-    }
-    // SAFETY: this only reads the pointer, before the program can have started a thread.
-    LOADED.get().is_none() && unsafe { environ }.is_null()
+    LOADED.get().is_none() && !program::has_environment()
 }
 
 static LOADED: OnceLock<Loaded> = OnceLock::new();
@@ -68,7 +64,7 @@ fn loaded() -> &'static Loaded {
 }
 
 fn load_and_report() -> Loaded {
-    let (settings, error) = Settings::load_or_disable(program_name(), trusted_variable);
+    let (settings, error) = Settings::load_or_disable(program::invocation_name(), trusted_variable);
     logging::install(settings.log_level, settings.log_file.clone());
     for (level, note) in &settings.notes {
         log::log!(*level, "{note}");
@@ -84,15 +80,5 @@ fn load_and_report() -> Loaded {
 
 /// Whoever starts a setuid program must not choose the files that it reads and writes.
 pub(crate) fn trusted_variable(name: &str) -> Option<OsString> {
-    // SAFETY: getauxval has no preconditions.
-    let privileged = unsafe { libc::getauxval(libc::AT_SECURE) } != 0;
-    std::env::var_os(name).filter(|_| !privileged)
-}
-
-fn program_name() -> &'static OsStr {
-    unsafe extern "C" {
-        static program_invocation_short_name: *const c_char;
-    }
-    // SAFETY: glibc points this at an empty string, and then into argv[0], which is never freed.
-    OsStr::from_bytes(unsafe { CStr::from_ptr(program_invocation_short_name) }.to_bytes())
+    std::env::var_os(name).filter(|_| !program::is_privileged())
 }

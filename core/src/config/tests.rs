@@ -179,7 +179,7 @@ fn inline_rules_come_before_the_files_and_do_not_hide_its_blocks() {
 #[test]
 fn the_program_name_is_the_base_name() {
     let executable = std::env::current_exe().unwrap();
-    assert_eq!(Some(program_name()), executable.file_name());
+    assert_eq!(Some(program::invocation_name()), executable.file_name());
 }
 
 #[test]

@@ -12,7 +12,6 @@ use super::message::{self, Answer, Failure, HELLO, Reply, Request};
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::per_process::PerProcess;
 use crate::sys::private_fd::{self, PrivateFd, Registry};
-use crate::sys::raw::{output, syscall};
 use crate::sys::{self, Errno, clock, lock, poll};
 
 /// Giving up can cost a connection, so this allows for a heavily loaded machine.
@@ -138,20 +137,18 @@ impl Channel {
         })
     }
 
-    fn await_reply(&mut self, patience: Duration) -> sys::Result<(Reply, Vec<PrivateFd>)> {
+    fn await_reply(&mut self, timeout: Duration) -> sys::Result<(Reply, Vec<PrivateFd>)> {
         /// The program can make the descriptor move during a sleep.
         const LONGEST_SLEEP_MS: usize = 50;
         let started = Instant::now();
         loop {
-            let is_last_look = started.elapsed() >= patience;
+            let is_last_look = started.elapsed() >= timeout;
             match self.take_reply() {
                 Err(Errno::AGAIN) if is_last_look => return Err(Errno::TIMEDOUT),
                 Err(Errno::AGAIN) => {}
                 outcome => return outcome,
             }
-            let mut entry = poll::entry(self.socket.number(), poll::READABLE);
-            // SAFETY: the kernel writes within the one entry.
-            let _ = unsafe { syscall(libc::SYS_poll, [output(&mut entry), 1, LONGEST_SLEEP_MS]) };
+            poll::await_readable(self.socket.number(), LONGEST_SLEEP_MS);
         }
     }
 

@@ -1,6 +1,6 @@
 //! The socket through which a program reaches its guardian, and the variable that names it.
 
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use rustix::io::FdFlags;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
@@ -63,7 +63,6 @@ pub fn adopt_inherited() {
     if private_fd::inherited().is_none()
         && let Some(door) = named()
     {
-        // SAFETY: the inode shows that it is the socket which was left open for us alone.
-        private_fd::inherit(unsafe { OwnedFd::from_raw_fd(door.0) });
+        private_fd::inherit(door);
     }
 }

@@ -2,6 +2,7 @@
 //! kind has a folder.
 
 mod any;
+#[expect(unsafe_code, reason = "TEMPORARY: until the socket layer is rewritten")]
 mod channel;
 mod dispatch;
 mod flows;
@@ -14,7 +15,9 @@ mod steering;
 mod tag;
 #[cfg(test)]
 mod tests;
+#[allow(unsafe_code)]
 pub mod verbs;
+#[allow(unsafe_code)]
 pub mod xdp;
 
 pub use any::AnyRing;

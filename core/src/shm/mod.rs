@@ -1,12 +1,14 @@
 //! What processes share: queues, mailboxes, and the ways to wake a thread that waits for them.
 //! Whatever the partner can write is checked before it is used.
 
+pub mod circular;
 pub mod datagram;
 pub(crate) mod doorbell;
 pub(crate) mod futex_wait;
 #[cfg(all(test, loom))]
 mod loom_tests;
 pub(crate) mod mailbox;
+pub(crate) mod mapped;
 pub mod private_queue;
 pub(crate) mod queue;
 pub(crate) mod queues;

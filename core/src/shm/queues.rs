@@ -112,6 +112,26 @@ impl Queues {
         queue::span(position, 0, len, self.capacity)
     }
 
+    /// Copies as much of `bytes` to `position` as fits before the end of the queue, and returns the
+    /// rest.
+    #[inline]
+    pub fn write<'a>(&self, writer: usize, position: u64, bytes: &'a [u8]) -> &'a [u8] {
+        let target = self.bytes(writer, self.span(position, bytes.len()));
+        let (part, rest) = bytes.split_at(target.len());
+        // SAFETY: the target is within the queue, and as long as `part`.
+        unsafe { ptr::copy_nonoverlapping(part.as_ptr(), target.cast(), part.len()) };
+        rest
+    }
+
+    /// At most `len` bytes from `position`.
+    pub fn to_vec(&self, writer: usize, position: u64, len: usize) -> Vec<u8> {
+        let source = self.bytes(writer, self.span(position, len));
+        let mut copy = vec![0; source.len()];
+        // SAFETY: the source is within the queue, and as long as the copy.
+        unsafe { ptr::copy_nonoverlapping(source.cast(), copy.as_mut_ptr(), copy.len()) };
+        copy
+    }
+
     /// Never a reference: the partner could change the bytes under it.
     #[inline]
     pub fn bytes(&self, writer: usize, span: Range<usize>) -> *mut [u8] {

@@ -3,12 +3,12 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::file::program_name;
 use super::format::{decode_address, decode_route, header, kind, record};
 use super::store::Store;
 use super::{Counter, Path, ProcessCounter, Reason, RingCounter, SocketCounter, WaitCounter};
 use crate::config;
 use crate::proto::Protocol;
+use crate::sys::program::exec_name;
 
 pub(super) fn write_if_wanted(store: &Store) {
     if let Some(file) = &config::current().stats_file
@@ -23,12 +23,11 @@ fn text(store: &Store) -> String {
     let mut text = format!(
         "process pid={} command={:?}{}\n",
         head[header::PID],
-        String::from_utf8_lossy(program_name()),
+        String::from_utf8_lossy(exec_name()),
         counters::<ProcessCounter>(&head[header::PROCESS_COUNTERS]),
     );
-    let in_use =
-        (store.records()).filter(|words| words.0[record::KIND].load(Relaxed) != kind::FREE);
-    text.extend(in_use.filter_map(|words| line(&copy(&words.0))));
+    let in_use = (store.records()).filter(|words| words[record::KIND].load(Relaxed) != kind::FREE);
+    text.extend(in_use.filter_map(|words| line(&copy(words))));
     if let rings @ 1.. = head[header::CLOSED_RINGS] {
         let counters = counters::<RingCounter>(&head[header::CLOSED_RING_COUNTERS]);
         text += &format!("closed_rings rings={rings}{counters}\n");

@@ -1,10 +1,9 @@
 //! A process's stats file: creating, locking, mapping and growing it.
 
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
 use std::os::unix::ffi::OsStringExt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::{mem, slice};
 
 use rustix::fs::{FallocateFlags, FlockOperation};
 
@@ -13,6 +12,7 @@ use super::format::{self, MAX_FILE_BYTES, header, record};
 use super::reporter;
 use crate::sys::mapping::{Mapping, file_size_allowed};
 use crate::sys::private_fd::PrivateFd;
+use crate::sys::program::exec_name;
 use crate::sys::{Errno, Result};
 
 /// The file doubles from the first size, in steps of at most the second. Both are whole pages on
@@ -23,9 +23,7 @@ const CREATE_ATTEMPTS: u64 = 8;
 
 pub type Header = [AtomicU64; header::WORDS];
 
-/// Aligned so that, on the heap too, no two records share a pair of cache lines.
-#[repr(C, align(128))]
-pub struct Record(pub [AtomicU64; record::WORDS]);
+pub type Record = [AtomicU64; record::WORDS];
 
 const HEADER_RECORDS: usize = header::WORDS / record::WORDS;
 
@@ -71,8 +69,7 @@ impl StatsFile {
             }
         })?;
         let chunk = map_chunk(&fd, 0, FIRST_CHUNK_BYTES)?;
-        // SAFETY: records are nothing but atomic words, and the chunk is longer than a header.
-        let header = unsafe { &*chunk.as_ptr().cast::<Header>() };
+        let header = chunk.as_flattened().first_chunk().ok_or(Errno::INVAL)?;
         write_header(header, pid);
         reporter::share(&path, name);
         Ok((Self { header, path, fd }, &chunk[HEADER_RECORDS..]))
@@ -115,11 +112,7 @@ fn map_chunk(file: &PrivateFd, offset: usize, len: usize) -> Result<&'static [Re
         rustix::fs::fallocate(fd, FallocateFlags::empty(), offset as u64, len as u64)?;
         Mapping::new(fd, offset as u64, len)
     })?;
-    let start = mapping.start().cast::<Record>();
-    mem::forget(mapping);
-    // SAFETY: the mapping is page-aligned, `len` long and never unmapped, and any bits make valid
-    // atomics.
-    Ok(unsafe { slice::from_raw_parts(start.as_ptr(), len / size_of::<Record>()) })
+    Ok(mapping.leak_words().as_chunks().0)
 }
 
 fn write_header(words: &Header, pid: u32) {
@@ -132,21 +125,8 @@ fn write_header(words: &Header, pid: u32) {
     ] {
         words[position].store(value, Relaxed);
     }
-    for (word, piece) in (words[header::COMMAND].iter()).zip(format::encode_text(program_name())) {
+    for (word, piece) in (words[header::COMMAND].iter()).zip(format::encode_text(exec_name())) {
         word.store(piece, Relaxed);
     }
     words[header::MAGIC].store(format::MAGIC, Release);
-}
-
-/// The last part of the name that exec was given. Servers overwrite `argv[0]` and rename their
-/// threads, but leave this alone.
-pub(super) fn program_name() -> &'static [u8] {
-    // SAFETY: getauxval only reads what the kernel passed at exec.
-    let path = unsafe { libc::getauxval(libc::AT_EXECFN) } as *const libc::c_char;
-    if path.is_null() {
-        return &[];
-    }
-    // SAFETY: AT_EXECFN is a C string at the top of the first stack, which is never freed.
-    let path = unsafe { CStr::from_ptr(path) }.to_bytes();
-    path.rsplit(|&byte| byte == b'/').next().unwrap_or(path)
 }

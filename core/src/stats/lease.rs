@@ -48,11 +48,11 @@ impl Lease {
     }
 
     pub fn get(&self, position: usize) -> u64 {
-        self.slot.record.0[position].load(Relaxed)
+        self.slot.record[position].load(Relaxed)
     }
 
     pub fn set(&self, position: usize, value: u64) {
-        self.slot.record.0[position].store(value, Release);
+        self.slot.record[position].store(value, Release);
     }
 
     /// Goes backwards, because the first word says whether there is an address.
@@ -64,7 +64,7 @@ impl Lease {
 
     #[inline]
     pub fn counter(&self, counter: impl Counter) -> &AtomicU64 {
-        &self.slot.record.0[record::COUNTERS + counter.index()]
+        &self.slot.record[record::COUNTERS + counter.index()]
     }
 }
 

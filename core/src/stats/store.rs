@@ -159,7 +159,7 @@ impl Store {
         let in_file = self.file().and_then(|file| pool.take_listed(file));
         let record = in_file.unwrap_or_else(|| {
             add_alone(&self.header()[header::UNLISTED], 1);
-            let allocate = || &*Box::leak(Box::new(Record([const { AtomicU64::new(0) }; _])));
+            let allocate = || &Box::leak(Box::new(Unlisted([const { AtomicU64::new(0) }; _]))).0;
             pool.freed_unlisted.pop().unwrap_or_else(allocate)
         });
         pool.last_serial += 1;
@@ -172,7 +172,7 @@ impl Store {
 
     /// Frees a record, and adds its counters to the totals of its kind.
     pub fn release(&self, slot: Slot) {
-        let (words, header) = (&slot.record.0, self.header());
+        let (words, header) = (slot.record, self.header());
         let kind = words[record::KIND].load(Relaxed);
         words[record::KIND].store(kind::FREE, Relaxed);
         let mut pool = lock(&self.pool);
@@ -200,8 +200,12 @@ impl Store {
     }
 }
 
+/// Aligned so that, as in the file, no two records share a pair of cache lines.
+#[repr(align(128))]
+struct Unlisted(Record);
+
 fn add_counters(totals: &[AtomicU64], record: &Record) {
-    for (total, counter) in totals.iter().zip(&record.0[record::COUNTERS..]) {
+    for (total, counter) in totals.iter().zip(&record[record::COUNTERS..]) {
         add_alone(total, counter.load(Relaxed));
     }
 }
@@ -215,11 +219,11 @@ impl Pool {
     /// Adds a closed socket to the tally of its outcome. The first one's record becomes that
     /// tally, and then this returns true.
     fn tally(&mut self, slot: Slot) -> bool {
-        let words = &slot.record.0;
+        let words = slot.record;
         let outcome = words[record::SOCKET_OUTCOME].load(Relaxed);
         if let Some(tally) = self.tallies.get(&outcome) {
-            add_alone(&tally.0[record::TALLY_SOCKETS], 1);
-            add_counters(&tally.0[record::COUNTERS..], slot.record);
+            add_alone(&tally[record::TALLY_SOCKETS], 1);
+            add_counters(&tally[record::COUNTERS..], slot.record);
             return false;
         }
         if slot.listed {

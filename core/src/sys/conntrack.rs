@@ -7,8 +7,8 @@ use rustix::net::netlink::NETFILTER;
 use super::netlink::{Netlink, Request, family_of};
 use super::{Errno, Result, proc};
 
-/// IPCTNL_MSG_CT_GET, in the subsystem NFNL_SUBSYS_CTNETLINK.
-const GET_ENTRY: u16 = 1 << 8 | 1;
+/// IPCTNL_MSG_CT_GET.
+const GET_ENTRY: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 1;
 const ORIGINAL_TUPLE: u16 = 1;
 const STATUS: u16 = 3;
 /// IPS_SRC_NAT, IPS_DST_NAT and IPS_SEQ_ADJUST.

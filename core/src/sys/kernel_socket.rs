@@ -5,10 +5,12 @@ use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Duration;
 
+use linux_raw_sys::net::tcp_info;
 use rustix::net::RecvFlags;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::fault::{self, Step};
+use super::plain::Plain;
 use super::poll::{self, Events};
 use super::raw::{input, output, syscall};
 use super::tcp_info::TcpInfo;
@@ -37,13 +39,13 @@ impl KernelSocket {
     }
 
     /// Reads an option whose value also holds the question.
-    pub fn ask<T: FromBytes + IntoBytes>(
+    pub fn ask<T: FromBytes + IntoBytes + ?Sized>(
         self,
         (level, name): OptionName,
         value: &mut T,
     ) -> Result<()> {
         fault::check(Step::Socket)?;
-        let mut len = size_of::<T>() as libc::socklen_t;
+        let mut len = size_of_val(value) as libc::socklen_t;
         let (value_at, len_at) = (output(value), output(&mut len));
         let arguments = [
             self.0 as usize,
@@ -132,7 +134,9 @@ impl KernelSocket {
     }
 
     pub fn tcp_info(self) -> Result<TcpInfo> {
-        self.option((libc::IPPROTO_TCP, libc::TCP_INFO))
+        let mut info = tcp_info::zeroed();
+        self.ask((libc::IPPROTO_TCP, libc::TCP_INFO), info.bytes_mut())?;
+        Ok(TcpInfo::new(info))
     }
 
     fn queue_length(self, request: libc::Ioctl) -> Result<u64> {
@@ -224,8 +228,7 @@ impl KernelSocket {
 
     /// See [`super::network::namespace`].
     pub fn namespace(self) -> Option<u64> {
-        const SO_NETNS_COOKIE: c_int = 71;
-        self.option((libc::SOL_SOCKET, SO_NETNS_COOKIE)).ok()
+        self.option((libc::SOL_SOCKET, libc::SO_NETNS_COOKIE)).ok()
     }
 
     /// How many datagrams wait to be read, counting no further than `most`.

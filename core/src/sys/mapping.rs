@@ -2,6 +2,8 @@
 
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
+use std::slice;
+use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
@@ -92,6 +94,21 @@ impl Mapping {
     #[inline]
     pub fn start(&self) -> NonNull<u8> {
         self.start
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the mapping is page-aligned and lives as long as we, and any bits make atomics.
+        unsafe { slice::from_raw_parts(self.start.cast().as_ptr(), self.len / size_of::<u64>()) }
+    }
+
+    /// It is never unmapped.
+    pub fn leak_words(self) -> &'static [AtomicU64] {
+        Box::leak(Box::new(self)).words()
     }
 }
 

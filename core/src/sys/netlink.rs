@@ -3,27 +3,19 @@
 use std::iter;
 use std::net::IpAddr;
 
+use linux_raw_sys::netlink::{nlattr, nlmsghdr};
 use rustix::buffer::spare_capacity;
 use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketType};
 use smallvec::SmallVec;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::FromBytes;
 
+use super::plain::Plain;
 use super::private_fd::PrivateFd;
 use super::{Errno, Result, address};
 
 /// The most that the kernel puts in one part of a dump.
 const LARGEST_REPLY: usize = 32 * 1024;
-const ALIGNMENT: usize = 4;
-const ATTRIBUTE_HEADER: usize = 4;
-
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct Header {
-    len: u32,
-    pub kind: u16,
-    flags: u16,
-    sequence_and_port: [u32; 2],
-}
+const ALIGNMENT: usize = libc::NLA_ALIGNTO as usize;
 
 /// `None` is the routing protocol.
 pub fn open_socket(protocol: Option<Protocol>) -> Result<PrivateFd> {
@@ -36,14 +28,17 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn new(kind: u16, fixed_part: &(impl IntoBytes + Immutable)) -> Self {
-        let body = SmallVec::from_slice(fixed_part.as_bytes());
+    pub fn new(kind: u16, fixed_part: &impl Plain) -> Self {
+        let body = SmallVec::from_slice(fixed_part.bytes());
         Self { kind, body }
     }
 
     pub fn with(mut self, attribute: u16, value: &[u8]) -> Self {
-        let header = [(ATTRIBUTE_HEADER + value.len()) as u16, attribute];
-        self.body.extend_from_slice(header.as_bytes());
+        let header = nlattr {
+            nla_len: (size_of::<nlattr>() + value.len()) as u16,
+            nla_type: attribute,
+        };
+        self.body.extend_from_slice(header.bytes());
         self.body.extend_from_slice(value);
         let padded = self.body.len().next_multiple_of(ALIGNMENT);
         self.body.resize(padded, 0);
@@ -78,14 +73,14 @@ impl Netlink {
     }
 
     /// Asks for one object.
-    pub fn get<T: FromBytes>(&mut self, request: &Request) -> Result<(T, Attributes<'_>)> {
+    pub fn get<T: Plain>(&mut self, request: &Request) -> Result<(T, Attributes<'_>)> {
         self.send(request, 0)?;
         let (object, _) = split_message(self.receive()?)?;
         split_object(object.ok_or(Errno::PROTO)?)
     }
 
     /// Asks for all objects of a kind.
-    pub fn dump<T: FromBytes>(
+    pub fn dump<T: Plain>(
         &mut self,
         request: &Request,
         mut visit: impl FnMut(T, Attributes<'_>),
@@ -105,14 +100,14 @@ impl Netlink {
     }
 
     fn send(&mut self, request: &Request, flags: i32) -> Result<()> {
-        let header = Header {
-            len: (size_of::<Header>() + request.body.len()) as u32,
-            kind: request.kind,
-            flags: (libc::NLM_F_REQUEST | flags) as u16,
-            sequence_and_port: [0; 2],
+        let header = nlmsghdr {
+            nlmsg_len: (size_of::<nlmsghdr>() + request.body.len()) as u32,
+            nlmsg_type: request.kind,
+            nlmsg_flags: (libc::NLM_F_REQUEST | flags) as u16,
+            ..Plain::zeroed()
         };
         self.buffer.clear();
-        self.buffer.extend_from_slice(header.as_bytes());
+        self.buffer.extend_from_slice(header.bytes());
         self.buffer.extend_from_slice(&request.body);
         (self.socket).with(|fd| rustix::net::send(fd, &self.buffer, SendFlags::DONTWAIT).map(drop))
     }
@@ -127,10 +122,13 @@ impl Netlink {
 
 /// The first message's body, or `None` at the end of a dump; and the other messages.
 fn split_message(messages: &[u8]) -> Result<(Option<&[u8]>, &[u8])> {
-    let (header, _) = Header::read_from_prefix(messages).map_err(|_| Errno::PROTO)?;
-    let (body, rest) =
-        split_record(messages, size_of::<Header>(), header.len as usize).ok_or(Errno::MSGSIZE)?;
-    if !matches!(header.kind.into(), libc::NLMSG_ERROR | libc::NLMSG_DONE) {
+    let (header, _) = nlmsghdr::split(messages).ok_or(Errno::PROTO)?;
+    let (body, rest) = split_record(messages, size_of::<nlmsghdr>(), header.nlmsg_len as usize)
+        .ok_or(Errno::MSGSIZE)?;
+    if !matches!(
+        header.nlmsg_type.into(),
+        libc::NLMSG_ERROR | libc::NLMSG_DONE
+    ) {
         return Ok((Some(body), rest));
     }
     match i32::read_from_prefix(body) {
@@ -139,8 +137,8 @@ fn split_message(messages: &[u8]) -> Result<(Option<&[u8]>, &[u8])> {
     }
 }
 
-fn split_object<T: FromBytes>(object: &[u8]) -> Result<(T, Attributes<'_>)> {
-    let (fixed_part, rest) = T::read_from_prefix(object).map_err(|_| Errno::PROTO)?;
+fn split_object<T: Plain>(object: &[u8]) -> Result<(T, Attributes<'_>)> {
+    let (fixed_part, rest) = T::split(object).ok_or(Errno::PROTO)?;
     Ok((fixed_part, Attributes(rest)))
 }
 
@@ -158,10 +156,10 @@ impl<'a> Attributes<'a> {
     pub fn bytes(self, wanted: u16) -> Option<&'a [u8]> {
         let mut rest = self.0;
         let mut all = iter::from_fn(|| {
-            let ([len, kind], _) = <[u16; 2]>::read_from_prefix(rest).ok()?;
+            let (header, _) = nlattr::split(rest)?;
             let value;
-            (value, rest) = split_record(rest, ATTRIBUTE_HEADER, len.into())?;
-            Some((kind & libc::NLA_TYPE_MASK as u16, value))
+            (value, rest) = split_record(rest, size_of::<nlattr>(), header.nla_len.into())?;
+            Some((header.nla_type & libc::NLA_TYPE_MASK as u16, value))
         });
         all.find_map(|(kind, value)| (kind == wanted).then_some(value))
     }

@@ -50,6 +50,17 @@ pub fn is_readable(fd: RawFd) -> bool {
     check(&mut [entry(fd, READABLE)]) == Ok(1)
 }
 
+/// Unlike [`sleep`], it is no cancellation point.
+pub fn await_readable(fd: RawFd, milliseconds: usize) {
+    // SAFETY: the kernel writes within the one entry.
+    let _ = unsafe {
+        syscall(
+            libc::SYS_poll,
+            [output(&mut entry(fd, READABLE)), 1, milliseconds],
+        )
+    };
+}
+
 /// Polls for at most `limit`. A signal that is held back ends it, with 0 or EINTR, and
 /// pthread_cancel unwinds from it.
 #[inline]

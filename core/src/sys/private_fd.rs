@@ -124,8 +124,10 @@ pub fn close_quietly(fd: OwnedFd) {
 
 /// Makes private, where it is, the one descriptor that passes down through fork and exec. Once it
 /// has had to move, it passes through fork only.
-pub fn inherit(fd: OwnedFd) {
+pub fn inherit(socket: KernelSocket) {
     INHERITED.get_or_init(|| {
+        // SAFETY: it was left open for us alone, and is taken only once.
+        let fd = unsafe { OwnedFd::from_raw_fd(socket.0) };
         let number = Arc::new(AtomicI32::new(CLOSED));
         Registry::lock().enter(fd, &number);
         PrivateFd(number)

@@ -2,13 +2,14 @@
 //!
 //! Unlike a closing descriptor, the mark is there before anyone can learn of the death another way.
 
+use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
+use linux_raw_sys::general::{robust_list, robust_list_head};
+
 use super::mapping::PAGE;
 use super::raw::{input, syscall};
-
-const OWNER_DIED: u64 = 1 << 30;
 
 /// One for each of two processes. The first page holds addresses, and has to be private.
 #[repr(C)]
@@ -22,35 +23,39 @@ pub struct RobustFutexes {
 impl RobustFutexes {
     #[inline]
     pub fn has_owner_died(&self, side: usize) -> bool {
-        self.holders[side & 1].load(Acquire) & OWNER_DIED != 0
+        self.holders[side & 1].load(Acquire) & u64::from(libc::FUTEX_OWNER_DIED) != 0
     }
 }
 
-/// The kernel's `robust_list_head`. It replaces libc's, so only a thread of ours may have one.
-#[repr(C)]
+/// The thread's robust list. It replaces libc's, so only a thread of ours may have one.
 pub struct Holder {
-    first: AtomicUsize,
-    word_offset: usize,
-    pending: usize,
+    head: robust_list_head,
     thread: u64,
 }
 
+// SAFETY: only the kernel follows its pointers.
+unsafe impl Send for Holder {}
+
 impl Holder {
     pub fn new() -> Box<Self> {
-        let holder = Box::new(Self {
-            first: AtomicUsize::new(0),
-            word_offset: std::mem::offset_of!(RobustFutexes, holders),
-            pending: 0,
+        let mut holder = Box::new(Self {
+            head: robust_list_head {
+                list: robust_list {
+                    next: ptr::null_mut(),
+                },
+                futex_offset: std::mem::offset_of!(RobustFutexes, holders) as _,
+                list_op_pending: ptr::null_mut(),
+            },
             thread: rustix::thread::gettid().as_raw_pid() as u64,
         });
         holder.hold([].into_iter());
-        register(input(&*holder));
+        register(input(&holder.head));
         holder
     }
 
     /// Holds exactly these. The kernel stops at one that has been unmapped.
-    pub fn hold<'a>(&self, futexes: impl Iterator<Item = (&'a RobustFutexes, usize)>) {
-        let mut next = input(self);
+    pub fn hold<'a>(&mut self, futexes: impl Iterator<Item = (&'a RobustFutexes, usize)>) {
+        let mut next = input(&self.head);
         for (RobustFutexes { links, holders }, side) in futexes {
             // The partner reads the word on every call, so it is written only once.
             if links[side].swap(next, Release) == 0 {
@@ -58,7 +63,7 @@ impl Holder {
             }
             next = input(&links[side]);
         }
-        self.first.store(next, Release);
+        self.head.list.next = ptr::with_exposed_provenance_mut(next);
     }
 }
 
@@ -69,7 +74,7 @@ impl Drop for Holder {
 }
 
 fn register(head: usize) {
-    let head_bytes = std::mem::offset_of!(Holder, thread);
+    let head_bytes = size_of::<robust_list_head>();
     // SAFETY: the kernel reads the list only when the thread ends, and checks each address.
     let _ = unsafe { syscall(libc::SYS_set_robust_list, [head, head_bytes]) };
 }

@@ -6,6 +6,8 @@ use std::mem;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use linux_raw_sys::general::{__kernel_sighandler_t, kernel_sigaction};
+
 use super::hook_guard::{Thread, errno, is_vfork_child, set_errno};
 use super::raw::{input, output, syscall};
 
@@ -27,32 +29,35 @@ const FAULTS: [c_int; 7] = [
 
 static HANDLERS: [AtomicUsize; 65] = [const { AtomicUsize::new(0) }; _];
 
-/// The kernel's `struct sigaction`.
-#[derive(Default)]
-#[repr(C)]
-struct Action {
-    handler: usize,
-    flags: u64,
-    restorer: usize,
-    mask: SignalSet,
-}
+#[repr(transparent)]
+struct Action(kernel_sigaction);
 
 impl Action {
     fn of(signal: c_int) -> Self {
-        let mut action = Self::default();
+        // SAFETY: zeros are the default action.
+        let mut action: Self = unsafe { std::mem::zeroed() };
         let arguments = [signal as usize, 0, output(&mut action), 8];
         // SAFETY: `action` has the kernel's layout.
         let _ = unsafe { syscall(libc::SYS_rt_sigaction, arguments) };
         action
     }
 
+    fn handler(&self) -> usize {
+        self.0
+            .sa_handler_kernel
+            .map_or(libc::SIG_DFL, |handler| handler as usize)
+    }
+
     fn has(&self, flag: c_int) -> bool {
-        self.flags & u64::from(flag as u32) != 0
+        self.0.sa_flags & u64::from(flag as u32) != 0
     }
 
     fn install_relay(mut self, signal: c_int) {
-        self.handler = relay_for(self.has(libc::SA_SIGINFO));
-        // SAFETY: as above, and the restorer is the one that libc chose.
+        let relay = relay_for(self.has(libc::SA_SIGINFO));
+        // SAFETY: it is a function, of the kind that the flags announce.
+        self.0.sa_handler_kernel =
+            unsafe { std::mem::transmute::<usize, __kernel_sighandler_t>(relay) };
+        // SAFETY: it has the kernel's layout, and the restorer is the one that libc chose.
         let _ = unsafe {
             syscall(
                 libc::SYS_rt_sigaction,
@@ -109,7 +114,7 @@ pub fn stand_in(signal: c_int, handler: usize, wants_info: bool) -> Option<usize
 /// Puts the relay in front of the handler that the program has just installed, if it is not there.
 pub fn intercept(signal: c_int) {
     let action = Action::of(signal);
-    if stand_in(signal, action.handler, action.has(libc::SA_SIGINFO)).is_some() {
+    if stand_in(signal, action.handler(), action.has(libc::SA_SIGINFO)).is_some() {
         action.install_relay(signal);
     }
 }
@@ -180,7 +185,7 @@ unsafe fn hold_back(
         true => thread.without_restart.fetch_and(!bit(signal), Relaxed),
         false => thread.without_restart.fetch_or(bit(signal), Relaxed),
     };
-    if action.has(libc::SA_RESETHAND) && action.handler == libc::SIG_DFL {
+    if action.has(libc::SA_RESETHAND) && action.handler() == libc::SIG_DFL {
         action.install_relay(signal);
     }
     thread.held_back.fetch_or(bit(signal), Relaxed);

@@ -4,29 +4,16 @@ use std::os::fd::RawFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Acquire;
 
+pub use linux_raw_sys::io_uring::io_uring_params as Parameters;
+use linux_raw_sys::io_uring::{
+    IORING_OFF_SQ_RING, IORING_OFF_SQES, IORING_SETUP_NO_SQARRAY, io_uring_op, io_uring_sqe,
+};
+
 use super::kernel_socket::KernelSocket;
 use super::mapping::Mapping;
 use super::{Errno, Result};
 
-const SETUP_NO_SQARRAY: u32 = 1 << 16;
-const CURSORS_OFFSET: u64 = 0;
-const REQUESTS_OFFSET: u64 = 0x1000_0000;
-
-/// The start of `struct io_uring_params`, as io_uring_setup has filled it in.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct Parameters {
-    entries: u32,
-    _completion_entries: u32,
-    flags: u32,
-    _other: [u32; 7],
-    head_at: u32,
-    tail_at: u32,
-    _other_offsets: [u32; 4],
-    array_at: u32,
-}
-
-/// `struct io_uring_sqe`, with the names that its fields have for IORING_OP_EPOLL_CTL.
+/// `struct io_uring_sqe`, with the names that its unions have for IORING_OP_EPOLL_CTL.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Request {
@@ -42,9 +29,11 @@ pub struct Request {
     pub rest: [u64; 3],
 }
 
+const _: () = assert!(size_of::<Request>() == size_of::<io_uring_sqe>());
+
 impl Request {
-    pub const NOP: u8 = 0;
-    pub const EPOLL_CTL: u8 = 29;
+    pub const NOP: u8 = io_uring_op::IORING_OP_NOP as u8;
+    pub const EPOLL_CTL: u8 = io_uring_op::IORING_OP_EPOLL_CTL as u8;
 }
 
 /// While it exists, so does the io_uring.
@@ -57,17 +46,18 @@ pub struct SubmissionQueue {
 impl SubmissionQueue {
     /// Refuses the kinds of io_uring that have another layout, or take requests without a call.
     pub fn map(fd: RawFd, parameters: Parameters) -> Result<Self> {
-        if parameters.flags & !SETUP_NO_SQARRAY != 0 {
+        if parameters.flags & !IORING_SETUP_NO_SQARRAY != 0 {
             return Err(Errno::OPNOTSUPP);
         }
-        let entries = parameters.entries as usize;
-        let last_field = (parameters.array_at).max(parameters.head_at.max(parameters.tail_at));
+        let entries = parameters.sq_entries as usize;
+        let last_field =
+            (parameters.sq_off.array).max(parameters.sq_off.head.max(parameters.sq_off.tail));
         let cursors_len = last_field as usize + entries * size_of::<u32>();
         KernelSocket(fd).with(|fd| {
             Ok(Self {
                 parameters,
-                cursors: Mapping::new(fd, CURSORS_OFFSET, cursors_len)?,
-                requests: Mapping::new(fd, REQUESTS_OFFSET, entries * size_of::<Request>())?,
+                cursors: Mapping::new(fd, IORING_OFF_SQ_RING.into(), cursors_len)?,
+                requests: Mapping::new(fd, IORING_OFF_SQES.into(), entries * size_of::<Request>())?,
             })
         })
     }
@@ -83,23 +73,23 @@ impl SubmissionQueue {
 
     /// How many requests the kernel has taken. Like the tail, it wraps.
     pub fn head(&self) -> u32 {
-        self.word_at(self.parameters.head_at)
+        self.word_at(self.parameters.sq_off.head)
     }
 
     /// How many the program has queued.
     pub fn tail(&self) -> u32 {
-        self.word_at(self.parameters.tail_at)
+        self.word_at(self.parameters.sq_off.tail)
     }
 
     pub fn capacity(&self) -> u32 {
-        self.parameters.entries
+        self.parameters.sq_entries
     }
 
     /// Lets `edit` change the request at `position`, which lies between the head and the tail.
     pub fn edit(&self, position: u32, edit: impl FnOnce(&mut Request) -> Result<()>) -> Result<()> {
         let mut slot = position % self.capacity();
-        if self.parameters.flags & SETUP_NO_SQARRAY == 0 {
-            slot = self.word_at(self.parameters.array_at + slot * size_of::<u32>() as u32);
+        if self.parameters.flags & IORING_SETUP_NO_SQARRAY == 0 {
+            slot = self.word_at(self.parameters.sq_off.array + slot * size_of::<u32>() as u32);
         }
         if slot >= self.capacity() {
             return Err(Errno::INVAL);

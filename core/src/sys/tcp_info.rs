@@ -1,39 +1,22 @@
 //! What the kernel tells of a TCP connection.
 
-use zerocopy::{FromBytes, IntoBytes};
+use linux_raw_sys::net::{
+    TCPI_OPT_ECN, TCPI_OPT_SACK, TCPI_OPT_SYN_DATA, TCPI_OPT_TIMESTAMPS, TCPI_OPT_USEC_TS, tcp_info,
+};
 
 pub(super) const ESTABLISHED: u8 = 1;
-const TIMESTAMPS: u8 = 1;
-const SACK: u8 = 2;
-const ECN: u8 = 8;
-const SYN_DATA: u8 = 32;
-const MICROSECOND_TIMESTAMPS: u8 = 64;
 
-/// The start of `struct tcp_info`.
-#[derive(Clone, Copy, FromBytes, IntoBytes)]
-#[repr(C)]
+#[derive(Clone, Copy)]
 pub struct TcpInfo {
-    state: u8,
-    _congestion_state: u8,
-    timeouts: u8,
-    _probes: [u8; 2],
-    options: u8,
-    window_scales: u8,
-    _flags: u8,
-    _timers: [u32; 2],
+    all: tcp_info,
     pub mss: u32,
-    _receive_mss: u32,
-    unacknowledged_segments: u32,
-    _queues_and_times: [u32; 8],
     pub path_mtu: u32,
-    _receive_threshold: u32,
     /// In microseconds.
     pub rtt: u32,
     pub rtt_variance: u32,
     pub slow_start_threshold: u32,
     pub congestion_window: u32,
     pub advertised_mss: u32,
-    _estimates: [u32; 8],
     pub bytes_acked: u64,
     pub bytes_received: u64,
     pub segments_sent: u32,
@@ -41,44 +24,65 @@ pub struct TcpInfo {
 }
 
 impl TcpInfo {
+    pub(super) fn new(all: tcp_info) -> Self {
+        Self {
+            all,
+            mss: all.tcpi_snd_mss,
+            path_mtu: all.tcpi_pmtu,
+            rtt: all.tcpi_rtt,
+            rtt_variance: all.tcpi_rttvar,
+            slow_start_threshold: all.tcpi_snd_ssthresh,
+            congestion_window: all.tcpi_snd_cwnd,
+            advertised_mss: all.tcpi_advmss,
+            bytes_acked: all.tcpi_bytes_acked,
+            bytes_received: all.tcpi_bytes_received,
+            segments_sent: all.tcpi_segs_out,
+            segments_received: all.tcpi_segs_in,
+        }
+    }
+
+    fn has_any(&self, options: u32) -> bool {
+        u32::from(self.all.tcpi_options) & options != 0
+    }
+
     pub fn is_established(&self) -> bool {
-        self.state == ESTABLISHED
+        self.all.tcpi_state == ESTABLISHED
     }
 
     /// Data in a SYN shifts the byte totals.
     pub fn used_fast_open(&self) -> bool {
-        self.options & SYN_DATA != 0
+        self.has_any(TCPI_OPT_SYN_DATA)
     }
 
     pub fn has_timestamps(&self) -> bool {
-        self.options & TIMESTAMPS != 0
+        self.has_any(TCPI_OPT_TIMESTAMPS)
     }
 
     pub fn has_sack(&self) -> bool {
-        self.options & SACK != 0
+        self.has_any(TCPI_OPT_SACK)
     }
 
     /// Whether the handshake settled on something that only the kernel's TCP does.
     pub fn has_rare_options(&self) -> bool {
-        self.options & (ECN | MICROSECOND_TIMESTAMPS) != 0
+        self.has_any(TCPI_OPT_ECN | TCPI_OPT_USEC_TS)
     }
 
     pub fn is_timing_out(&self) -> bool {
-        self.timeouts > 0
+        self.all.tcpi_retransmits > 0
     }
 
     pub fn is_congestion_window_full(&self) -> bool {
-        self.unacknowledged_segments >= self.congestion_window
+        self.all.tcpi_unacked >= self.congestion_window
     }
 
     /// The peer's, and ours.
     pub fn window_scales(&self) -> [u8; 2] {
-        [self.window_scales & 0xf, self.window_scales >> 4]
+        [self.all.tcpi_snd_wscale(), self.all.tcpi_rcv_wscale()]
     }
 
     pub(super) fn received_fin(&self) -> bool {
         const FIN_WAIT_1: u8 = 4;
         const FIN_WAIT_2: u8 = 5;
-        !self.is_established() && !matches!(self.state, FIN_WAIT_1 | FIN_WAIT_2)
+        !self.is_established() && !matches!(self.all.tcpi_state, FIN_WAIT_1 | FIN_WAIT_2)
     }
 }

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
-use sockaccel_core::capture::buffer::{Buffer, Reader};
+use sockaccel_core::capture::buffer::Reader;
 use sockaccel_core::capture::format::{BUFFER_OFFSET, Control, LOCK, Record, Request};
+use sockaccel_core::shm::circular::Circular;
 use sockaccel_core::stats::format::{WORD_BYTES, header};
 use sockaccel_core::sys::kernel_socket::KernelSocket;
 use sockaccel_core::sys::mapping::Mapping;
@@ -43,9 +44,13 @@ pub struct Source {
 struct Header(Mapping);
 
 impl Header {
-    fn control(&self) -> &Control {
-        // SAFETY: the mapping is a header long, and any bits make valid atomics.
-        Control::within(unsafe { self.0.start().cast().as_ref() })
+    fn control(&self) -> Control<'_> {
+        Control::within(
+            self.0
+                .words()
+                .first_chunk()
+                .expect("the mapping is a header long"),
+        )
     }
 }
 
@@ -100,7 +105,7 @@ impl Source {
         }
         if let State::Reading(reader) = &mut self.state {
             let keep = |record, bytes| records.push((record, bytes));
-            match reader.drain(self.header.control(), keep) {
+            match reader.drain(&self.header.control(), keep) {
                 Ok(dropped) => self.dropped = dropped,
                 Err(_) => self.fail("its buffer is damaged"),
             }
@@ -132,13 +137,12 @@ impl Source {
         Ok(())
     }
 
-    fn map_buffer(&self) -> Result<Buffer> {
+    fn map_buffer(&self) -> Result<Circular> {
         let len = self.request.buffer_bytes;
         let is_there = self.file.metadata()?.len() >= BUFFER_OFFSET + len as u64;
         ensure!(is_there, "its buffer is missing");
         let memory = Mapping::new(self.file.as_fd(), BUFFER_OFFSET, len)?;
-        // SAFETY: that is the length just mapped.
-        Ok(unsafe { Buffer::new(memory, len) })
+        Ok(Circular(memory))
     }
 }
 

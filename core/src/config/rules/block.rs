@@ -1,9 +1,10 @@
 //! `application-id` blocks: which program a run of rules is for.
 
-use std::ffi::{CString, OsStr};
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
 use super::Rule;
+use crate::sys::program::name_matches;
 
 /// Whom rules are being chosen for.
 #[derive(Clone, Copy)]
@@ -27,7 +28,7 @@ impl Heading<'_> {
     pub fn matches(&self, application: Application<'_>) -> bool {
         let id_matches = |id| id == "*" || id == self.id;
         (self.id == "*" || application.id.is_some_and(id_matches))
-            && pattern_matches(self.program, application.program.as_bytes())
+            && name_matches(self.program, application.program.as_bytes())
     }
 
     /// Whether this certainly matches every application that `later` does.
@@ -36,16 +37,8 @@ impl Heading<'_> {
         (self.id == "*" || self.id == later.id)
             && (self.program == "*"
                 || self.program == later.program
-                || later_is_one_name() && pattern_matches(self.program, later.program.as_bytes()))
+                || later_is_one_name() && name_matches(self.program, later.program.as_bytes()))
     }
-}
-
-fn pattern_matches(pattern: &str, name: &[u8]) -> bool {
-    let (Ok(pattern), Ok(name)) = (CString::new(pattern), CString::new(name)) else {
-        return false;
-    };
-    // SAFETY: both are C strings that outlive the call.
-    unsafe { libc::fnmatch(pattern.as_ptr(), name.as_ptr(), 0) == 0 }
 }
 
 pub struct Block<'a> {

@@ -4,7 +4,6 @@
 //! socket in its queue. They are closed by a thread that nobody waits for.
 
 use std::io::IoSliceMut;
-use std::mem;
 use std::ops::Deref;
 use std::os::fd::BorrowedFd;
 use std::sync::Mutex;
@@ -29,7 +28,7 @@ static DISCARDED: PerProcess<Mutex<Vec<PrivateFd>>> = PerProcess::new();
 static CLOSERS: PerProcess<AtomicUsize> = PerProcess::new();
 
 pub(super) struct Foreign {
-    fd: mem::ManuallyDrop<PrivateFd>,
+    fd: Option<PrivateFd>,
     closes_at_once: fn(BorrowedFd<'_>) -> Result<bool>,
 }
 
@@ -37,7 +36,7 @@ impl Foreign {
     /// One that the partner passed.
     pub fn received(fd: PrivateFd) -> Self {
         Self {
-            fd: mem::ManuallyDrop::new(fd),
+            fd: Some(fd),
             closes_at_once: |fd| rustix::fs::fcntl_get_seals(fd).map(|_| true),
         }
     }
@@ -45,7 +44,7 @@ impl Foreign {
     /// A Unix socket of ours, to which the partner can send.
     pub fn connection(fd: PrivateFd) -> Self {
         Self {
-            fd: mem::ManuallyDrop::new(fd),
+            fd: Some(fd),
             closes_at_once: |fd| {
                 rustix::net::shutdown(fd, Shutdown::Both)?;
                 // Credentials tell an empty message from the end of the queue.
@@ -62,15 +61,15 @@ impl Deref for Foreign {
     type Target = PrivateFd;
 
     fn deref(&self) -> &PrivateFd {
-        &self.fd
+        self.fd.as_ref().expect("only the drop takes it")
     }
 }
 
 impl Drop for Foreign {
     fn drop(&mut self) {
-        // SAFETY: it is not used again.
-        let fd = unsafe { mem::ManuallyDrop::take(&mut self.fd) };
-        if !matches!(fd.with(self.closes_at_once), Ok(true) | Err(Errno::BADF)) {
+        if let Some(fd) = self.fd.take()
+            && !matches!(fd.with(self.closes_at_once), Ok(true) | Err(Errno::BADF))
+        {
             let mut discarded = lock(DISCARDED.get());
             if discarded.is_empty() {
                 service::schedule(close_discarded, Duration::ZERO);

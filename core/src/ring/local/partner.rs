@@ -13,21 +13,13 @@ use crate::ring::local::foreign::{self, Foreign};
 use crate::shm::doorbell::{self, Doorbell, ProcessToken};
 use crate::shm::futex_wait::FutexWord;
 use crate::shm::mailbox::{Mailbox, WaiterSlot};
+use crate::shm::mapped::{Mapped, RingMemory};
 use crate::stats::{Path, RingCounter, RingStats};
 use crate::sys::fault::{self, Step};
-use crate::sys::mapping::{Mapping, PAGE, create_sealed};
+use crate::sys::mapping::create_sealed;
 use crate::sys::private_fd::{PrivateFd, Registry};
 use crate::sys::robust_futex::RobustFutexes;
 use crate::sys::{Errno, Result, lock};
-
-/// Indexed by side.
-#[repr(C)]
-struct Memory {
-    futexes: RobustFutexes,
-    mailboxes: [Mailbox; 2],
-}
-
-const MEMORY_BYTES: usize = size_of::<Memory>().next_multiple_of(PAGE);
 
 /// The messages of the control socket. Its end of file says that the partner is gone.
 #[derive(Clone, Copy)]
@@ -54,7 +46,7 @@ pub struct LocalRing {
     /// 0 in the process that made the ring, 1 in the other.
     pub(in crate::ring) side: usize,
     pub(super) partner: Partner,
-    memory: Mapping,
+    memory: Mapped<RingMemory>,
     control: Foreign,
     invitation: Mutex<Option<Arc<Invitation>>>,
     death_reported: AtomicBool,
@@ -65,7 +57,7 @@ pub struct LocalRing {
 
 impl LocalRing {
     pub(super) fn create(partner: Partner) -> Result<Self> {
-        let memory = create_sealed("sockaccel-ring", MEMORY_BYTES)?;
+        let memory = create_sealed("sockaccel-ring", Mapped::<RingMemory>::BYTES)?;
         let (ours, theirs) = {
             let mut registry = Registry::lock();
             let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
@@ -98,8 +90,7 @@ impl LocalRing {
         control: Foreign,
     ) -> Result<Self> {
         doorbell::wake_sender()?;
-        let memory = Mapping::sealed(memory, MEMORY_BYTES)?;
-        memory.make_first_page_private()?;
+        let memory = RingMemory::map(memory)?;
         let stats = RingStats::open(Path::Local, partner.pid);
         Ok(Self {
             id,
@@ -121,23 +112,17 @@ impl LocalRing {
     }
 
     #[inline]
-    fn memory(&self) -> &Memory {
-        // SAFETY: the mapping is large enough, holds only atomics, and lives as long as we.
-        unsafe { self.memory.start().cast().as_ref() }
-    }
-
-    #[inline]
     fn mailbox(&self, side: usize) -> &Mailbox {
-        &self.memory().mailboxes[side]
+        &self.memory.mailboxes[side]
     }
 
     pub(in crate::ring) fn robust_futex(&self) -> (&RobustFutexes, usize) {
-        (&self.memory().futexes, self.side)
+        (&self.memory.futexes, self.side)
     }
 
     #[inline]
     pub fn is_partner_gone(&self) -> bool {
-        self.is_death_reported() || self.memory().futexes.has_owner_died(!self.side)
+        self.is_death_reported() || self.memory.futexes.has_owner_died(!self.side)
     }
 
     /// Whether the partner has let a request time out, and sent no notice since.

@@ -43,6 +43,7 @@ pub trait NextHops: Send + Sync {
 /// # Safety
 /// The bytes of each frame that `receive` adds must stay readable and unchanged until `refill` gets
 /// its buffer back, or the device is dropped.
+#[allow(unsafe_code)]
 pub unsafe trait Nic: Send {
     /// `key`'s local address is a real one or a group, never the wildcard. A rule matches its own
     /// protocol only, and a TCP key that is no 5-tuple is refused.

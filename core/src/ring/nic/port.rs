@@ -136,6 +136,7 @@ impl Port {
         let (mut batch, mut now) = (Batch::new(table, frames.len()), None);
         for frame in frames {
             // SAFETY: a `Nic` keeps the bytes readable until the refill below, and no sink keeps them.
+            #[allow(unsafe_code)]
             let bytes = unsafe { &*frame.bytes };
             capture::frame_received(bytes);
             let outcome = match self.deliver_datagram(frame, bytes, &mut batch) {

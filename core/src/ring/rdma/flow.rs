@@ -173,9 +173,8 @@ impl Flow {
     }
 
     /// Our bytes from `start`, up to `end` or the end of the buffer.
-    #[inline]
-    pub fn source(&self, start: u64, end: u64) -> *const [u8] {
-        (self.queues).bytes(OURS, self.queues.span(start, (end - start) as usize))
+    pub fn copy_of(&self, start: u64, end: u64) -> Vec<u8> {
+        self.queues.to_vec(OURS, start, (end - start) as usize)
     }
 
     /// The next message for the queue pair, and the bytes that go with it.
@@ -230,7 +229,8 @@ impl Flow {
         window: Window,
         consumed: u64,
     ) -> (Opcode, [u64; 3], Option<Body>) {
-        let (start, bytes, key) = (self.sent, self.source(self.sent, tail), self.source_key);
+        let (start, key) = (self.sent, self.source_key);
+        let bytes = (self.queues).bytes(OURS, self.queues.span(start, (tail - start) as usize));
         self.sent += bytes.len() as u64;
         let (opcode, target) = if bytes.len() <= LONGEST_EAGER {
             (Opcode::Eager, None)
@@ -359,13 +359,7 @@ impl Flow {
             let mut rest = &payload[start.ok_or(WrongState)?..];
             self.effects.copied += rest.len();
             while !rest.is_empty() {
-                let span = self.queues.span(end - rest.len() as u64, rest.len());
-                let target = self.queues.bytes(THEIRS, span);
-                // SAFETY: the target is within the queue, and past what the reader may look at.
-                unsafe {
-                    std::ptr::copy_nonoverlapping(rest.as_ptr(), target.cast(), target.len())
-                };
-                rest = &rest[target.len()..];
+                rest = self.queues.write(THEIRS, end - rest.len() as u64, rest);
             }
         }
         self.arrived = end;

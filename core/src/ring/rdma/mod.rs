@@ -4,14 +4,18 @@
 //! A socket sees the same channel as on the local ring, but in private memory, where `flow` stands
 //! in for the partner. `message`, `flow`, `session` and `proof` do no I/O.
 
+#[allow(unsafe_code)]
 mod bindings;
 mod control;
+#[allow(unsafe_code)]
 mod endpoint;
 mod exit;
 mod flow;
 mod joining;
 mod keeper;
+#[allow(unsafe_code)]
 mod library;
+#[allow(unsafe_code)]
 mod manager;
 mod message;
 mod pairing;
@@ -23,7 +27,9 @@ mod rendezvous;
 mod ring;
 mod session;
 #[cfg(all(test, not(loom)))]
+#[allow(unsafe_code)]
 mod tests;
+#[allow(unsafe_code)]
 mod wire;
 
 pub use exit::drain_on_exit;

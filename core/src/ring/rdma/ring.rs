@@ -16,8 +16,8 @@ use crate::ring::flows::Flows;
 use crate::service;
 use crate::shm::doorbell::{Doorbell, ProcessToken};
 use crate::shm::mailbox::{Mailbox, WaiterSlot};
+use crate::shm::mapped::Mapped;
 use crate::stats::{Path, RingStats};
-use crate::sys::mapping::{Mapping, PAGE};
 use crate::sys::{Errno, Result, lock};
 
 /// More batches than a completion queue holds.
@@ -41,7 +41,7 @@ pub struct RdmaRing {
     pub(in crate::ring) flows: Flows,
     pub(super) stats: RingStats,
     state: Mutex<State>,
-    mailbox: Mapping,
+    mailbox: Mapped<Mailbox>,
     tags_given: AtomicU32,
     has_failed: AtomicBool,
     is_partner_gone: AtomicBool,
@@ -123,7 +123,7 @@ impl RdmaRing {
                 sleepers: 0,
             }),
             stats,
-            mailbox: Mapping::private(size_of::<Mailbox>().next_multiple_of(PAGE))?,
+            mailbox: Mapped::private()?,
             tags_given: AtomicU32::new(0),
             has_failed: AtomicBool::new(false),
             is_partner_gone: AtomicBool::new(false),
@@ -142,8 +142,7 @@ impl RdmaRing {
 
     #[inline]
     pub(in crate::ring) fn mailbox(&self) -> &Mailbox {
-        // SAFETY: the mapping is large enough, holds only atomics, and lives as long as we.
-        unsafe { self.mailbox.start().cast().as_ref() }
+        &self.mailbox
     }
 
     /// Makes a change, and then sends and announces whatever that has led to.

@@ -289,8 +289,7 @@ impl Session {
         };
         while !rest.is_empty() {
             let end = rest.end.min(rest.start + LONGEST_RESCUE as u64);
-            // SAFETY: the flow keeps its queue mapped, and only this process writes that one.
-            let bytes = unsafe { &*self.flows[&tag].source(rest.start, end) };
+            let bytes = &self.flows[&tag].copy_of(rest.start, end);
             self.tell(Opcode::Rescue, tag, &[rest.start], bytes);
             count_copy(&self.stats, bytes.len());
             rest.start += bytes.len() as u64;

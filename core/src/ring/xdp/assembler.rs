@@ -70,16 +70,21 @@ impl Operand for i32 {
     }
 }
 
+/// libc has only the parts that classic BPF shares.
 mod opcode {
-    pub const ADD: u8 = 0x07;
-    pub const AND: u8 = 0x57;
+    use libc::{BPF_ADD, BPF_AND, BPF_JMP, BPF_LDX, BPF_MEM, BPF_ST, BPF_STX};
+
+    const ALU64: u32 = 0x07;
+
+    pub const ADD: u8 = (ALU64 | BPF_ADD) as u8;
+    pub const AND: u8 = (ALU64 | BPF_AND) as u8;
     pub const MOVE: u8 = 0xb7;
     pub const FROM_BIG_ENDIAN: u8 = 0xdc;
     pub const LOAD_WIDE: u8 = 0x18;
-    pub const LOAD: u8 = 0x61;
-    pub const STORE_CONSTANT: u8 = 0x62;
-    pub const STORE: u8 = 0x63;
-    pub const JUMP: u8 = 0x05;
+    pub const LOAD: u8 = (BPF_LDX | BPF_MEM) as u8;
+    pub const STORE_CONSTANT: u8 = (BPF_ST | BPF_MEM) as u8;
+    pub const STORE: u8 = (BPF_STX | BPF_MEM) as u8;
+    pub const JUMP: u8 = BPF_JMP as u8;
     /// Compares the low halves.
     pub const JUMP_32: u8 = 0x06;
     pub const CALL: u8 = 0x85;

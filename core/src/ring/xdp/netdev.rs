@@ -2,19 +2,15 @@
 
 use std::ffi::c_ulong;
 use std::os::fd::AsRawFd;
+use std::ptr;
+
+use linux_raw_sys::netlink::{IFLA_XDP_PROG_ID, ifinfomsg};
 
 use crate::sys::netlink::{self, Netlink};
+use crate::sys::plain::Plain;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::raw::{output, syscall};
 use crate::sys::{Errno, Result};
-
-/// `struct ifreq`.
-#[derive(Default)]
-#[repr(C)]
-struct Request {
-    name: [u8; libc::IFNAMSIZ],
-    value: [usize; 3],
-}
 
 /// `struct ethtool_channels`.
 #[derive(Default)]
@@ -42,28 +38,37 @@ impl Netdev {
     /// Goes by the index, since the name can change.
     ///
     /// # Safety
-    /// `value` must be valid for `command`.
-    unsafe fn ask(&self, command: c_ulong, value: usize) -> Result<usize> {
-        let mut request = Request::default();
-        for (command, value) in [(libc::SIOCGIFNAME, self.index as usize), (command, value)] {
-            request.value[0] = value;
-            self.socket.with(|fd| {
-                let arguments = [
-                    fd.as_raw_fd() as usize,
-                    command as usize,
-                    output(&mut request),
-                ];
-                // SAFETY: both commands take an `ifreq`, and the caller vouches for its value.
-                unsafe { syscall(libc::SYS_ioctl, arguments) }
-            })?;
-        }
-        Ok(request.value[0])
+    /// `data` must be valid for `command`.
+    unsafe fn ask(&self, command: c_ulong, data: *mut Channels) -> Result<libc::ifreq> {
+        self.socket.with(|fd| {
+            let fd = fd.as_raw_fd() as usize;
+            // SAFETY: zeros make an `ifreq`, both commands take one, and the caller vouches for its data.
+            unsafe {
+                let mut request: libc::ifreq = std::mem::zeroed();
+                request.ifr_ifru.ifru_ifindex = self.index.cast_signed();
+                syscall(
+                    libc::SYS_ioctl,
+                    [fd, libc::SIOCGIFNAME as usize, output(&mut request)],
+                )?;
+                request.ifr_ifru.ifru_data = data.cast();
+                syscall(
+                    libc::SYS_ioctl,
+                    [fd, command as usize, output(&mut request)],
+                )?;
+                Ok(request)
+            }
+        })
     }
 
     /// The `IFF_` flags.
     pub fn flags(&self) -> Result<i32> {
-        // SAFETY: the command reads no value.
-        unsafe { self.ask(libc::SIOCGIFFLAGS, 0) }.map(|flags| (flags as u16).into())
+        // SAFETY: the command reads no data, and fills the flags in.
+        let flags = unsafe {
+            self.ask(libc::SIOCGIFFLAGS, ptr::null_mut())?
+                .ifr_ifru
+                .ifru_flags
+        };
+        Ok(flags.cast_unsigned().into())
     }
 
     /// How many receive queues are in use.
@@ -73,8 +78,8 @@ impl Netdev {
             command: GET_CHANNELS,
             ..Channels::default()
         };
-        // SAFETY: the value points to the structure that its first word announces.
-        match unsafe { self.ask(libc::SIOCETHTOOL, output(&mut channels)) } {
+        // SAFETY: the data points to the structure that its first word announces.
+        match unsafe { self.ask(libc::SIOCETHTOOL, &mut channels) } {
             // Drivers with one queue do not bother to answer.
             Ok(_) | Err(Errno::OPNOTSUPP) => Ok((channels.receive + channels.combined).max(1)),
             Err(error) => Err(error),
@@ -83,11 +88,15 @@ impl Netdev {
 
     /// The id of the XDP program that is attached.
     pub fn program_id(&self) -> Option<u32> {
-        const PROGRAM_ID: u16 = 4;
-        // A `struct ifinfomsg`.
-        let request = netlink::Request::new(libc::RTM_GETLINK, &[0, self.index, 0, 0]);
+        let link = ifinfomsg {
+            ifi_index: self.index.cast_signed(),
+            ..Plain::zeroed()
+        };
+        let request = netlink::Request::new(libc::RTM_GETLINK, &link);
         let mut netlink = Netlink::open(None).ok()?;
-        let (_, attributes) = netlink.get::<[u32; 4]>(&request).ok()?;
-        attributes.nested(libc::IFLA_XDP).value(PROGRAM_ID)
+        let (_, attributes) = netlink.get::<ifinfomsg>(&request).ok()?;
+        attributes
+            .nested(libc::IFLA_XDP)
+            .value(IFLA_XDP_PROG_ID as u16)
     }
 }

@@ -2,15 +2,13 @@
 
 use std::net::IpAddr;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use linux_raw_sys::netlink::{
+    IFLA_IPOIB_MODE, IFLA_VLAN_ID, IFLA_VLAN_PROTOCOL, IPOIB_MODE_DATAGRAM, ifaddrmsg, ifinfomsg,
+};
 
 use crate::sys::netlink::{Attributes, Netlink, Request};
+use crate::sys::plain::Plain;
 use crate::sys::{Errno, Result};
-
-const IFLA_VLAN_ID: u16 = 1;
-const IFLA_VLAN_PROTOCOL: u16 = 5;
-const IFLA_IPOIB_MODE: u16 = 2;
-const IPOIB_MODE_DATAGRAM: u16 = 0;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interface {
@@ -49,37 +47,15 @@ pub struct IpoibLink {
     pub is_in_connected_mode: bool,
 }
 
-/// `struct ifinfomsg`
-#[derive(Default, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct LinkMessage {
-    family: [u8; 2],
-    hardware: u16,
-    index: u32,
-    flags: u32,
-    changed_flags: u32,
-}
-
-/// `struct ifaddrmsg`
-#[derive(Default, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct AddressMessage {
-    family: u8,
-    prefix_len: u8,
-    flags: u8,
-    scope: u8,
-    index: u32,
-}
-
 /// Fails with ENODEV if there is none.
 pub fn interface(index: u32) -> Result<Interface> {
     if index.cast_signed() <= 0 {
         return Err(Errno::NODEV);
     }
     let mut netlink = Netlink::open(None)?;
-    let wanted = LinkMessage {
-        index,
-        ..LinkMessage::default()
+    let wanted = ifinfomsg {
+        ifi_index: index.cast_signed(),
+        ..ifinfomsg::zeroed()
     };
     let (link, attributes) = netlink.get(&Request::new(libc::RTM_GETLINK, &wanted))?;
     let mut found = describe(&link, attributes);
@@ -91,7 +67,7 @@ pub fn interface(index: u32) -> Result<Interface> {
 pub fn interfaces() -> Result<Vec<Interface>> {
     let mut netlink = Netlink::open(None)?;
     let mut all = Vec::new();
-    let request = Request::new(libc::RTM_GETLINK, &LinkMessage::default());
+    let request = Request::new(libc::RTM_GETLINK, &ifinfomsg::zeroed());
     netlink.dump(&request, |link, attributes| {
         all.push(describe(&link, attributes));
     })?;
@@ -100,22 +76,22 @@ pub fn interfaces() -> Result<Vec<Interface>> {
     Ok(all)
 }
 
-fn describe(link: &LinkMessage, attributes: Attributes<'_>) -> Interface {
+fn describe(link: &ifinfomsg, attributes: Attributes<'_>) -> Interface {
     const RUNNING: u32 = (libc::IFF_UP | libc::IFF_LOWER_UP) as u32;
     let name = attributes.text(libc::IFLA_IFNAME).unwrap_or_default();
     Interface {
-        index: link.index,
+        index: link.ifi_index.cast_unsigned(),
         name: String::from_utf8_lossy(name).into_owned(),
         kind: kind(link, attributes),
         mac: attributes.value(libc::IFLA_ADDRESS).unwrap_or_default(),
         mtu: attributes.value(libc::IFLA_MTU).unwrap_or_default(),
-        is_running: link.flags & RUNNING == RUNNING,
+        is_running: link.ifi_flags & RUNNING == RUNNING,
         addresses: Vec::new(),
     }
 }
 
-fn kind(link: &LinkMessage, attributes: Attributes<'_>) -> InterfaceKind {
-    if link.hardware == libc::ARPHRD_LOOPBACK {
+fn kind(link: &ifinfomsg, attributes: Attributes<'_>) -> InterfaceKind {
+    if link.ifi_type == libc::ARPHRD_LOOPBACK {
         return InterfaceKind::Loopback;
     }
     if attributes.has(libc::IFLA_MASTER) {
@@ -125,7 +101,7 @@ fn kind(link: &LinkMessage, attributes: Attributes<'_>) -> InterfaceKind {
     match info.text(libc::IFLA_INFO_KIND) {
         Some(b"ipoib") => ipoib(attributes, info.nested(libc::IFLA_INFO_DATA))
             .map_or(InterfaceKind::Other, InterfaceKind::Ipoib),
-        _ if link.hardware != libc::ARPHRD_ETHER => InterfaceKind::Other,
+        _ if link.ifi_type != libc::ARPHRD_ETHER => InterfaceKind::Other,
         Some(b"veth") => InterfaceKind::Veth,
         Some(b"vlan") => {
             vlan(attributes, info.nested(libc::IFLA_INFO_DATA)).unwrap_or(InterfaceKind::Other)
@@ -133,7 +109,7 @@ fn kind(link: &LinkMessage, attributes: Attributes<'_>) -> InterfaceKind {
         // A stacked device may encrypt, spread or rewrite frames, and a ring would skip that.
         Some(_) => InterfaceKind::Other,
         None if (attributes.value(libc::IFLA_LINK))
-            .is_some_and(|lower: u32| lower != link.index) =>
+            .is_some_and(|lower: u32| lower != link.ifi_index.cast_unsigned()) =>
         {
             InterfaceKind::Other
         }
@@ -146,29 +122,31 @@ fn ipoib(link: Attributes<'_>, data: Attributes<'_>) -> Option<IpoibLink> {
     Some(IpoibLink {
         address: link.value(libc::IFLA_ADDRESS)?,
         broadcast: link.value(libc::IFLA_BROADCAST)?,
-        is_in_connected_mode: data.value::<u16>(IFLA_IPOIB_MODE)? != IPOIB_MODE_DATAGRAM,
+        is_in_connected_mode: data.value::<u16>(IFLA_IPOIB_MODE as u16)?
+            != IPOIB_MODE_DATAGRAM as u16,
     })
 }
 
 /// `None` for 802.1ad, and for a parent in another namespace, whose index means nothing here.
 fn vlan(link: Attributes<'_>, data: Attributes<'_>) -> Option<InterfaceKind> {
-    let protocol = u16::from_be_bytes(data.value(IFLA_VLAN_PROTOCOL)?);
+    let protocol = u16::from_be_bytes(data.value(IFLA_VLAN_PROTOCOL as u16)?);
     let is_plain = i32::from(protocol) == libc::ETH_P_8021Q && !link.has(libc::IFLA_LINK_NETNSID);
     is_plain.then_some(InterfaceKind::Vlan {
         parent: link.value(libc::IFLA_LINK)?,
-        id: data.value(IFLA_VLAN_ID)?,
+        id: data.value(IFLA_VLAN_ID as u16)?,
     })
 }
 
 fn add_addresses(netlink: &mut Netlink, sorted: &mut [Interface]) -> Result<()> {
     const NOT_READY: u8 = (libc::IFA_F_TENTATIVE | libc::IFA_F_DADFAILED) as u8;
-    let request = Request::new(libc::RTM_GETADDR, &AddressMessage::default());
-    netlink.dump(&request, |address: AddressMessage, attributes| {
+    let request = Request::new(libc::RTM_GETADDR, &ifaddrmsg::zeroed());
+    netlink.dump(&request, |address: ifaddrmsg, attributes| {
         // Where there are both, IFA_ADDRESS is the far end of a point-to-point link.
         let ip = (attributes.ip(libc::IFA_LOCAL)).or_else(|| attributes.ip(libc::IFA_ADDRESS));
-        if matches!(address.family.into(), libc::AF_INET | libc::AF_INET6)
-            && address.flags & NOT_READY == 0
-            && let Ok(position) = sorted.binary_search_by_key(&address.index, |found| found.index)
+        if matches!(address.ifa_family.into(), libc::AF_INET | libc::AF_INET6)
+            && address.ifa_flags & NOT_READY == 0
+            && let Ok(position) =
+                sorted.binary_search_by_key(&address.ifa_index, |found| found.index)
         {
             sorted[position].addresses.extend(ip);
         }
@@ -177,6 +155,8 @@ fn add_addresses(netlink: &mut Netlink, sorted: &mut [Interface]) -> Result<()> 
 
 #[cfg(test)]
 mod tests {
+    use zerocopy::IntoBytes;
+
     use super::*;
 
     fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
@@ -188,10 +168,10 @@ mod tests {
     #[test]
     fn only_known_kinds_of_ethernet_link_are_taken_for_a_nic() {
         let kind_of = |attributes: Vec<u8>| {
-            let link = LinkMessage {
-                hardware: libc::ARPHRD_ETHER,
-                index: 4,
-                ..LinkMessage::default()
+            let link = ifinfomsg {
+                ifi_type: libc::ARPHRD_ETHER,
+                ifi_index: 4,
+                ..ifinfomsg::zeroed()
             };
             kind(&link, Attributes(&attributes))
         };
@@ -225,9 +205,9 @@ mod tests {
                 attribute(18, &info),
                 more,
             ];
-            let link = LinkMessage {
-                hardware: libc::ARPHRD_INFINIBAND,
-                ..LinkMessage::default()
+            let link = ifinfomsg {
+                ifi_type: libc::ARPHRD_INFINIBAND,
+                ..ifinfomsg::zeroed()
             };
             kind(&link, Attributes(&all.concat()))
         };

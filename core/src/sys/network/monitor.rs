@@ -2,11 +2,12 @@
 
 use std::os::fd::RawFd;
 
+use linux_raw_sys::netlink::nlmsghdr;
 use rustix::net::RecvFlags;
 use rustix::net::netlink::SocketAddrNetlink;
-use zerocopy::{FromZeros, IntoBytes};
 
-use crate::sys::netlink::{Header, open_socket};
+use crate::sys::netlink::open_socket;
+use crate::sys::plain::Plain;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{Errno, Result};
 
@@ -76,8 +77,8 @@ impl Monitor {
 
     /// Reads a message's header and discards the rest.
     fn next_kind(&self) -> Result<u16> {
-        let mut header = Header::new_zeroed();
-        (self.0).with(|fd| rustix::net::recv(fd, header.as_mut_bytes(), RecvFlags::DONTWAIT))?;
-        Ok(header.kind)
+        let mut header = nlmsghdr::zeroed();
+        (self.0).with(|fd| rustix::net::recv(fd, header.bytes_mut(), RecvFlags::DONTWAIT))?;
+        Ok(header.nlmsg_type)
     }
 }

@@ -2,24 +2,14 @@
 
 use std::net::IpAddr;
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use linux_raw_sys::netlink::ndmsg;
 
 use crate::sys::netlink::{Netlink, Request, family_of};
+use crate::sys::plain::Plain;
 use crate::sys::{Errno, Result};
 
 const USABLE: u16 =
     libc::NUD_REACHABLE | libc::NUD_DELAY | libc::NUD_PROBE | libc::NUD_PERMANENT | libc::NUD_NOARP;
-
-/// `struct ndmsg`
-#[derive(Default, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct NeighbourMessage {
-    family: u8,
-    padding: [u8; 3],
-    interface: u32,
-    state: u16,
-    flags_and_kind: [u8; 2],
-}
 
 /// The MAC address of `ip`. A stale one is withheld, so that the kernel sends the next datagram
 /// and checks it. That makes it usable again at once, which no monitor reports.
@@ -34,14 +24,14 @@ pub fn ipoib_neighbour(interface: u32, ip: IpAddr) -> Result<Option<[u8; 20]>> {
 
 fn link_address<const N: usize>(interface: u32, ip: IpAddr) -> Result<Option<[u8; N]>> {
     let ip = ip.to_canonical();
-    let wanted = NeighbourMessage {
-        family: family_of(ip),
-        interface,
-        ..NeighbourMessage::default()
+    let wanted = ndmsg {
+        ndm_family: family_of(ip),
+        ndm_ifindex: interface.cast_signed(),
+        ..ndmsg::zeroed()
     };
     let request = Request::new(libc::RTM_GETNEIGH, &wanted).with_ip(libc::NDA_DST, ip);
-    match Netlink::open(None)?.get::<NeighbourMessage>(&request) {
-        Ok((found, attributes)) if found.state & USABLE != 0 => {
+    match Netlink::open(None)?.get::<ndmsg>(&request) {
+        Ok((found, attributes)) if found.ndm_state & USABLE != 0 => {
             Ok(attributes.value(libc::NDA_LLADDR))
         }
         Ok(_) | Err(Errno::NOENT) => Ok(None),

@@ -2,19 +2,13 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use linux_raw_sys::netlink::rtattr_type_t::{RTA_DPORT, RTA_IP_PROTO, RTA_SPORT};
+use linux_raw_sys::netlink::{RTAX_HOPLIMIT, RTAX_MTU, rtmsg};
+use zerocopy::IntoBytes;
 
 use crate::sys::netlink::{Attributes, Netlink, Request, family_of, ip_from};
+use crate::sys::plain::Plain;
 use crate::sys::{Errno, Result};
-
-const RTA_VIA: u16 = 18;
-const RTA_ENCAP: u16 = 22;
-const RTA_UID: u16 = 25;
-const RTA_IP_PROTO: u16 = 27;
-const RTA_SPORT: u16 = 28;
-const RTA_DPORT: u16 = 29;
-const RTAX_MTU: u16 = 2;
-const RTAX_HOPLIMIT: u16 = 10;
 
 /// Mapped addresses count as IPv4.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -65,19 +59,6 @@ pub enum RouteKind {
     Other,
 }
 
-/// `struct rtmsg`
-#[derive(Default, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct RouteMessage {
-    family: u8,
-    destination_bits: u8,
-    source_bits: u8,
-    tos: u8,
-    table_protocol_and_scope: [u8; 3],
-    kind: u8,
-    flags: u32,
-}
-
 /// The route for the calling user. IPsec policies and packet filters play no part in it.
 pub fn route(query: &RouteQuery) -> Result<Route> {
     let destination = query.destination.ip().to_canonical();
@@ -113,28 +94,31 @@ pub fn route(query: &RouteQuery) -> Result<Route> {
         source: (source.or_else(|| attributes.ip(libc::RTA_PREFSRC))).unwrap_or(unreachable.source),
         next_hop: (gateway(attributes).filter(|_| !destination.is_multicast()))
             .unwrap_or(destination),
-        mtu: metric(RTAX_MTU),
-        hop_limit: metric(RTAX_HOPLIMIT).and_then(|hops| hops.try_into().ok()),
+        mtu: metric(RTAX_MTU as u16),
+        hop_limit: metric(RTAX_HOPLIMIT as u16).and_then(|hops| hops.try_into().ok()),
     })
 }
 
 fn request(query: &RouteQuery, source: Option<IpAddr>, destination: IpAddr) -> Request {
     let bits = |ip: IpAddr| if ip.is_ipv4() { 32 } else { 128 };
-    let wanted = RouteMessage {
-        family: family_of(destination),
-        destination_bits: bits(destination),
-        source_bits: source.map_or(0, bits),
-        tos: query.tos,
-        ..RouteMessage::default()
+    let wanted = rtmsg {
+        rtm_family: family_of(destination),
+        rtm_dst_len: bits(destination),
+        rtm_src_len: source.map_or(0, bits),
+        rtm_tos: query.tos,
+        ..rtmsg::zeroed()
     };
     let interface = scope(query.destination).or(query.interface);
     let request = Request::new(libc::RTM_GETROUTE, &wanted)
         .with_ip(libc::RTA_DST, destination)
         .with(libc::RTA_OIF, interface.unwrap_or(0).as_bytes())
-        .with(RTA_UID, rustix::process::geteuid().as_raw().as_bytes())
-        .with(RTA_IP_PROTO, &[query.protocol])
-        .with(RTA_SPORT, &query.source_port.to_be_bytes())
-        .with(RTA_DPORT, &query.destination.port().to_be_bytes());
+        .with(
+            libc::RTA_UID,
+            rustix::process::geteuid().as_raw().as_bytes(),
+        )
+        .with(RTA_IP_PROTO as u16, &[query.protocol])
+        .with(RTA_SPORT as u16, &query.source_port.to_be_bytes())
+        .with(RTA_DPORT as u16, &query.destination.port().to_be_bytes());
     match source {
         Some(ip) => request.with_ip(libc::RTA_SRC, ip),
         None => request,
@@ -150,9 +134,9 @@ fn scope(destination: SocketAddr) -> Option<u32> {
     Some(v6.scope_id()).filter(|&id| id != 0 && (is_link_group || v6.ip().is_unicast_link_local()))
 }
 
-fn kind(found: &RouteMessage, attributes: Attributes<'_>, destination: IpAddr) -> RouteKind {
-    match found.kind {
-        _ if attributes.has(RTA_ENCAP) => RouteKind::Other,
+fn kind(found: &rtmsg, attributes: Attributes<'_>, destination: IpAddr) -> RouteKind {
+    match found.rtm_type {
+        _ if attributes.has(libc::RTA_ENCAP) => RouteKind::Other,
         libc::RTN_LOCAL => RouteKind::Local,
         libc::RTN_UNICAST | libc::RTN_MULTICAST if destination.is_multicast() => {
             RouteKind::Multicast
@@ -163,6 +147,6 @@ fn kind(found: &RouteMessage, attributes: Attributes<'_>, destination: IpAddr) -
 }
 
 fn gateway(attributes: Attributes<'_>) -> Option<IpAddr> {
-    let of_other_family = || ip_from(attributes.bytes(RTA_VIA)?.get(size_of::<u16>()..)?);
+    let of_other_family = || ip_from(attributes.bytes(libc::RTA_VIA)?.get(size_of::<u16>()..)?);
     attributes.ip(libc::RTA_GATEWAY).or_else(of_other_family)
 }

@@ -5,9 +5,9 @@ mod udp;
 use std::net::SocketAddr;
 
 use rustix::net::netlink::SOCK_DIAG;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::netlink::{Netlink, Request, family_of};
+use super::plain::Plain;
 use super::tcp_info::ESTABLISHED;
 use super::{Errno, Result, address};
 
@@ -16,7 +16,7 @@ pub use udp::{UdpSocket, udp_sockets_on};
 const BY_FAMILY: u16 = 20;
 
 /// The local end, then the remote one.
-#[derive(Default, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct SocketId {
     ports: [[u8; 2]; 2],
@@ -26,7 +26,7 @@ struct SocketId {
 }
 
 /// `struct inet_diag_req_v2`
-#[derive(IntoBytes, Immutable)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct Query {
     family: u8,
@@ -37,7 +37,7 @@ struct Query {
 }
 
 /// `struct inet_diag_msg`
-#[derive(FromBytes)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct Reply {
     family: u8,
@@ -48,6 +48,11 @@ struct Reply {
     uid: u32,
     inode: u32,
 }
+
+// SAFETY: their fields leave no gaps.
+unsafe impl Plain for Query {}
+// SAFETY: as above.
+unsafe impl Plain for Reply {}
 
 impl Reply {
     fn owner(&self) -> SocketOwner {
