@@ -15,13 +15,14 @@ use crate::sys::{self, Errno};
 /// How many guarded sockets depend on the process's own privileges.
 static UNGUARDED: PerProcess<AtomicUsize> = PerProcess::new();
 
-/// Whether a guardian answers and holds all of this process's guarded sockets, so that they can still be
-/// given back once the process has dropped its privileges.
+/// Whether a guardian answers and holds all of this process's guarded sockets, so that they can
+/// still be given back once the process has dropped its privileges.
 pub fn is_present() -> bool {
     channel::is_answering() && UNGUARDED.get().load(Relaxed) == 0
 }
 
-/// Hands the kernel a TCP segment, in its IP packet, for a guarded socket or for one that has just ended.
+/// Hands the kernel a TCP segment, in its IP packet, for a guarded socket or for one that has just
+/// ended.
 pub fn inject(packet: &[u8]) -> sys::Result<()> {
     let packet = packet.get(..LARGEST_PACKET).unwrap_or(packet);
     Tuple::receiving(packet).ok_or(Errno::INVAL)?;
@@ -31,7 +32,7 @@ pub fn inject(packet: &[u8]) -> sys::Result<()> {
     }
 }
 
-/// While it lasts, the guardian holds the socket too. If the process dies or drops the guarded socket with
+/// While it lasts, the guardian holds the socket too. If the process dies or drops this with
 /// the socket in repair mode, the guardian resets the connection.
 #[derive(Debug)]
 pub struct GuardedSocket {

@@ -1,6 +1,6 @@
 //! Futex waits: short sleeps on a futex in a flow's memory, which cost far less than a doorbell.
 //!
-//! A reader arms the word, looks once more and sleeps. Whoever changes the flow then ends the futex wait,
+//! A reader arms the word, looks once more and sleeps. Whoever changes the flow then ends the wait,
 //! after a fence. A waiting thread hears nothing of its kernel socket.
 
 use std::ptr;

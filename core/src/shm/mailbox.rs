@@ -1,8 +1,8 @@
 //! How one process tells the other which flows have news, and finds out who is asleep.
 //!
-//! A waiter arms its waiter slot on each flow, enters its doorbell under that waiter slot, looks once more and
-//! sleeps. The partner changes a flow, takes the flow's waiter slots, posts the flow's tag and takes the
-//! waiter slots' doorbells. Each step is fenced from the next, so one of the two always sees the other.
+//! A waiter arms its slot on each flow, enters its doorbell under that slot, looks once more and
+//! sleeps. The partner changes a flow, takes the flow's slots, posts the flow's tag and takes the
+//! slots' doorbells. Each step is fenced from the next, so one of the two always sees the other.
 
 use std::iter;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};

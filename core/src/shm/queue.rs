@@ -476,8 +476,8 @@ impl Reader {
         cursors.read.head.store(next, Release);
     }
 
-    /// Makes `len` copied bytes ours, unless the writer took them back first. Returns the waiter slots
-    /// that were waiting for the room.
+    /// Makes `len` copied bytes ours, unless the writer took them back first. Returns the waiter
+    /// slots that were waiting for the room.
     #[inline]
     pub fn commit(&self, cursors: &Cursors, len: usize) -> Result<u64, QueueError> {
         let head = self.head.load(Relaxed);

@@ -102,7 +102,7 @@ impl ResetQueue {
     }
 }
 
-/// Also returns the work of a thread, which ends once every resets is gone and every peer told.
+/// Also returns the work of a thread, which ends once every queue is gone and every peer told.
 pub fn queue() -> (ResetQueue, impl FnOnce()) {
     let (sender, receiver) = mpsc::sync_channel(BACKLOG);
     (ResetQueue(sender), move || deliver(&receiver))

@@ -45,7 +45,12 @@ impl Rack {
     }
 
     /// How much longer an overtaken sending may take. `None` if nothing has overtaken it.
-    pub fn patience(&self, sending: Sending, allowance: Micros, now: Micros) -> Option<Micros> {
+    pub fn time_until_lost(
+        &self,
+        sending: Sending,
+        allowance: Micros,
+        now: Micros,
+    ) -> Option<Micros> {
         let waited = now.saturating_sub(sending.at);
         let granted = self.rtt.saturating_add(allowance);
         (sending.serial < self.serial).then(|| granted.saturating_sub(waited))

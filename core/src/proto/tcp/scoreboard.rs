@@ -188,7 +188,7 @@ impl Scoreboard {
         for index in self.index_of(self.judged_until)..self.len() {
             let entry = self.entries[index];
             if entry.fate == Fate::InFlight && entry.history != History::Repeated {
-                match self.rack.patience(entry.latest, allowance, now) {
+                match self.rack.time_until_lost(entry.latest, allowance, now) {
                     Some(0) => self.set_fate(index, Fate::Lost),
                     wait => return wait,
                 }
@@ -205,7 +205,7 @@ impl Scoreboard {
                 && entry.fate == Fate::InFlight
                 && entry.latest.serial == serial
             {
-                match self.rack.patience(entry.latest, allowance, now) {
+                match self.rack.time_until_lost(entry.latest, allowance, now) {
                     Some(0) => self.set_fate(index, Fate::Lost),
                     wait => return wait,
                 }

@@ -135,7 +135,8 @@ impl Port {
             .add_alone(RingCounter::FrameBytesReceived, total);
         let (mut batch, mut now) = (Batch::new(table, frames.len()), None);
         for frame in frames {
-            // SAFETY: a `Nic` keeps the bytes readable until the refill below, and no sink keeps them.
+            // SAFETY: a `Nic` keeps the bytes readable until the refill below, and no sink keeps
+            // them.
             #[allow(unsafe_code)]
             let bytes = unsafe { &*frame.bytes };
             capture::frame_received(bytes);

@@ -13,7 +13,8 @@ pub fn failure(reason: Reason) -> Refusal {
     Refusal::new(reason, Retry::MuchLater)
 }
 
-/// The peer was silent or had another key. Listening is cheap, and has to go on for calls to meet it.
+/// The peer was silent or had another key. Listening is cheap, and has to go on for calls to meet
+/// it.
 pub fn peer_failure(role: Role, reason: Reason) -> Refusal {
     match role {
         Role::Listener => Refusal::new(reason, Retry::Later),

@@ -42,7 +42,8 @@ impl Netdev {
     unsafe fn ask(&self, command: c_ulong, data: *mut Channels) -> Result<libc::ifreq> {
         self.socket.with(|fd| {
             let fd = fd.as_raw_fd() as usize;
-            // SAFETY: zeros make an `ifreq`, both commands take one, and the caller vouches for its data.
+            // SAFETY: zeros make an `ifreq`, both commands take one, and the caller vouches for its
+            // data.
             unsafe {
                 let mut request: libc::ifreq = std::mem::zeroed();
                 request.ifr_ifru.ifru_ifindex = self.index.cast_signed();
