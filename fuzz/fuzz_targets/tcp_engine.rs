@@ -5,4 +5,4 @@
 #[path = "../../core/tests/tcp/hostile.rs"]
 mod hostile;
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| fuzz_support::drive(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| hostile::drive(input));
