@@ -19,6 +19,7 @@ $(OUT)/sequences: $(call in,sequences udp/support) $(common) $(call support,flow
 $(OUT)/bad_partner: $(call in,bad_partner) $(common) $(call support,flow loopback)
 $(OUT)/rdma: $(call in,tcp rdma) $(common) $(call support,flow loopback_main)
 $(OUT)/faults: $(call in,faults)
+$(OUT)/subject: $(call in,suites/operator)
 $(OUT)/model-nic-test: $(call in,model-nic/self-test) $(OUT)/model-nic/libibverbs.so.1
 
 # Their peer is another run of the program, and is handed the addresses of functions.
@@ -29,7 +30,7 @@ $(OUT)/faults: LDLIBS = -lm
 $(OUT)/objects/faults/%: CFLAGS += -O2
 $(OUT)/objects/model-nic/%: CFLAGS += -D_GNU_SOURCE
 
-$(scenarios) $(OUT)/rdma $(OUT)/faults $(OUT)/model-nic-test:
+$(scenarios) $(OUT)/rdma $(OUT)/faults $(OUT)/subject $(OUT)/model-nic-test:
 	$(CC) $(CFLAGS) $(filter-out %/.,$^) $(LDLIBS) -o $@
 
 $(OUT)/%.list: $(OUT)/%

@@ -75,11 +75,9 @@ if [[ ${1-} == --in-namespaces ]]; then
     in_namespaces
     exit
 fi
-if ((EUID != 0)) || ! command -v dpkg >/dev/null; then
-    [[ ${CI-} != true ]] || fail "it needs root and dpkg"
-    echo "skipped: installing needs root and dpkg"
-    exit
-fi
+# shellcheck source=tests/common.sh
+source "$checkout/tests/common.sh"
+{ ((EUID == 0)) && command -v dpkg >/dev/null; } || skip "installing needs root and dpkg"
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT

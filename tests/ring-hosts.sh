@@ -101,12 +101,8 @@ mkdir -m 1777 "$ACCEL_STATS_DIR"
 
 case $RING in
 local) ;;
-xdp)
-    connect_hosts 1
-    export ACCEL_XDP=$RING_INTERFACE ACCEL_VERBS=off
-    ;;
-xdp_four_queues)
-    connect_hosts 4
+xdp | xdp_four_queues)
+    if [[ $RING == xdp ]]; then connect_hosts 1; else connect_hosts 4; fi
     export ACCEL_XDP=$RING_INTERFACE ACCEL_VERBS=off
     ;;
 model | model_ipoib)

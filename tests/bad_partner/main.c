@@ -17,10 +17,6 @@ static void start_victim(char *program, char *style) {
 }
 
 int main(int argc, char **argv) {
-    if (argc == 2 && strcmp(argv[1], "--peer") == 0) {
-        peer_serve();
-        return 0;
-    }
     if (argc == 3 && strcmp(argv[1], "--victim") == 0)
         serve_as_victim(argv[2]);
     const struct scenario *scenario = choose_scenario(argc, argv);

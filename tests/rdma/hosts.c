@@ -24,8 +24,5 @@ void peer_delivers(struct flow flow, task *run, intptr_t argument, int length) {
 }
 
 void await_arrival(struct flow flow, int length) {
-    for (long deadline = now_ms() + PATIENCE_MS; peer_run(flow, tell_unread, 0) < length;) {
-        REQUIRE(now_ms() < deadline);
-        sleep_ms(1);
-    }
+    UNTIL(peer_run(flow, tell_unread, 0) >= length);
 }

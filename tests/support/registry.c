@@ -25,6 +25,10 @@ static void describe(const struct scenario *scenario) {
 }
 
 const struct scenario *choose_scenario(int argc, char **argv) {
+    if (argc == 2 && strcmp(argv[1], "--peer") == 0) {
+        peer_serve();
+        exit(0);
+    }
     bool is_listing = argc == 2 && strcmp(argv[1], "--list") == 0;
     for (int i = 0; argc > 1 && i < scenario_count; i++) {
         if (is_listing)

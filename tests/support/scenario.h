@@ -81,7 +81,7 @@ struct scenario {
     static void name(void)
 
 void add_scenario(const struct scenario *scenario);
-/* The one that the first argument names. For `--list`, it describes them all and exits. */
+/* The one that the first argument names. It serves `--list` and `--peer` itself, and exits. */
 const struct scenario *choose_scenario(int argc, char **argv);
 
 /* The transcript (transcript.c) */
@@ -102,6 +102,11 @@ extern void (*explain_failure)(void);
 #define MUST(call) must(__FILE__, __LINE__, #call, (long)(call))
 #define REQUIRE(condition)                                                                         \
     ((condition) ? (void)0 : fail("%s:%d: %s", __FILE__, __LINE__, #condition))
+/* Repeats the next statement until `condition` holds, for what the shim learns a little late. */
+#define UNTIL(condition)                                                                           \
+    for (long deadline = now_ms() + PATIENCE_MS; !(condition);                                     \
+         now_ms() < deadline ? sleep_ms(2)                                                         \
+                             : fail("%s:%d: never %s", __FILE__, __LINE__, #condition))
 
 long show(const char *call, long result, const char *buffer);
 long must(const char *file, int line, const char *call, long result);

@@ -6,8 +6,7 @@
 
 static char text[64];
 static void await_signal(void) {
-    for (long deadline = now_ms() + PATIENCE_MS; !signals; sleep_ms(1))
-        REQUIRE(now_ms() < deadline);
+    UNTIL(signals);
     note("the signal came");
 }
 

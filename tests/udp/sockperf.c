@@ -62,10 +62,10 @@ static void watch_messages(pid_t process) {
 static void ping_pong(bool host_serves, const char *ip) {
     pid_t server = start(host_serves, "sr", ip, "");
     /* It may not have flushed its output, so look for its socket and its group. */
-    (host_serves ? on_host
-                 : on_peer)("timeout 10 sh -c 'until ss -Huln sport = 7000 | grep -q . && "
-                            "{ ip address; ip maddress; } | grep -qF %s; do sleep 0.01; done'",
-                            ip);
+    run_command(host_serves, false,
+                "timeout 10 sh -c 'until ss -Huln sport = 7000 | grep -q . && "
+                "{ ip address; ip maddress; } | grep -qF %s; do sleep 0.01; done'",
+                ip);
     pid_t client = start(!host_serves, "pp", ip, "-m 64 -t 50 --mps 2000 --data-integrity");
     watch_messages(host_serves ? server : client);
     /* sockperf leaves its first and last moments out of the report. */

@@ -10,12 +10,6 @@
 #include <net/if.h>
 #include <netinet/udp.h>
 
-/* Repeats the next statement until `condition` holds, for what the shim learns a little late. */
-#define UNTIL(condition)                                                                           \
-    for (long deadline = now_ms() + PATIENCE_MS; !(condition);                                     \
-         now_ms() < deadline ? sleep_ms(2)                                                         \
-                             : fail("%s:%d: never %s", __FILE__, __LINE__, #condition))
-
 /* The hosts that ring-hosts.sh made (main.c) */
 
 bool is_ring(const char *name);
@@ -145,15 +139,18 @@ void expect_still_borrowed(struct flow flow);
  * expression. The kernel has to carry the flow. */
 void expect_fallback(void (*play)(struct flow), struct flow flow, const char *reason);
 void expect_new_flow_on_kernel(const char *reason);
+bool shows_reason(int fd, const char *reason);
 /* Under the shim, waits for the reason with no traffic. */
 void await_reason(int fd, const char *reason);
 
 /* Shell commands, which the peer starts so that the host's process is undisturbed (commands.c) */
 
-void on_host(const char *format, ...) __attribute__((format(printf, 1, 2)));
-void on_peer(const char *format, ...) __attribute__((format(printf, 1, 2)));
+#define on_host(...) ((void)run_command(true, false, __VA_ARGS__))
+#define on_peer(...) ((void)run_command(false, false, __VA_ARGS__))
 /* The number that a command prints on the host. */
-long number_from(const char *format, ...) __attribute__((format(printf, 1, 2)));
+#define number_from(...) run_command(true, true, __VA_ARGS__)
+long run_command(bool is_for_host, bool needs_number, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
 /* What a jq filter makes of `accel stats --json` for this process, or for one of its sockets.
  * True is 1, and false and null are 0. */
 long process_stat(const char *filter);

@@ -247,7 +247,7 @@ fn a_ring_that_it_promises_opens_and_is_then_in_the_way() {
     assert_eq!(found.status, 0);
     found.expect("verbs", "no", "RDMA device");
     found.expect("rdma", "no", "RDMA device");
-    crate::build_subject(&patient.0);
+    crate::copy_subject(&patient.0);
     patient.run("ip neighbour add 10.9.0.2 lladdr 02:00:00:00:00:02 dev near");
     let sender = format!("exec ./{command} ./subject datagrams");
     let sender = Process::start(&mut patient.shell(&sender));

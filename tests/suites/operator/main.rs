@@ -6,23 +6,18 @@ use std::fs;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use sockaccel_tests::{Host, Process, accel, poll_for};
+use sockaccel_tests::{Host, Process, accel, c_program, poll_for};
 
-/// A host with subject.c built in its directory.
+/// A host with the program of subject.c in its directory.
 fn host() -> Host {
     let host = Host::create();
-    build_subject(&host);
+    copy_subject(&host);
     host
 }
 
-fn build_subject(host: &Host) {
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/suites/operator/subject.c");
-    Process::run(
-        Command::new("cc")
-            .arg(source)
-            .arg("-o")
-            .arg(host.path("subject")),
-    );
+fn copy_subject(host: &Host) {
+    // Another process writes it: a file that a thread here had open could not be executed.
+    Process::run(host.plain("cp").arg(c_program("subject")).arg("."));
 }
 
 fn accel_on(host: &Host, arguments: &str) -> Command {

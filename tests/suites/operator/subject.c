@@ -29,7 +29,7 @@ static void connect_ends(void) {
 
 // Nothing listens on this port of the test's own namespace.
 static void be_refused(int flags) {
-    struct sockaddr_in address = {AF_INET, htons(9), {htonl(INADDR_LOOPBACK)}};
+    struct sockaddr_in address = {AF_INET, htons(9), {htonl(INADDR_LOOPBACK)}, {0}};
     struct pollfd entry = {socket(AF_INET, SOCK_STREAM | flags, 0), .events = POLLOUT};
     CHECK(connect(entry.fd, (void *)&address, sizeof address) == -1);
     CHECK(poll(&entry, 1, 60000) == 1 && close(entry.fd) == 0);
@@ -109,7 +109,7 @@ static void join_three_groups_and_leave_one(void) {
 }
 
 static void send_datagrams_for_two_minutes(void) {
-    struct sockaddr_in peer = {AF_INET, htons(9), {inet_addr("10.9.0.2")}};
+    struct sockaddr_in peer = {AF_INET, htons(9), {inet_addr("10.9.0.2")}, {0}};
     int udp = socket(AF_INET, SOCK_DGRAM, 0);
     CHECK(connect(udp, (void *)&peer, sizeof peer) == 0);
     for (int i = 0; i < 120000; i++, usleep(1000))

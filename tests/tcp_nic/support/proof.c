@@ -50,16 +50,13 @@ void expect_on_kernel(struct flow flow) {
 }
 
 void expect_refusal(struct flow flow, const char *reason) {
-    char filter[256];
-    snprintf(filter, sizeof filter, ".path == \"kernel\" and (.reason_code | test(\"%s\"))",
-             reason);
     long deadline = now_ms() + PATIENCE_MS;
     do {
         if (now_ms() > deadline)
             fail("the socket never showed the reason %s", reason);
         for (int batch = 0; batch < 4; batch++)
             play_ping_pong(flow);
-    } while (is_under_shim() && !socket_stat(flow.fd, filter));
+    } while (is_under_shim() && !shows_reason(flow.fd, reason));
     expect_on_kernel(flow);
 }
 

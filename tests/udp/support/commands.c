@@ -19,31 +19,13 @@ static void run_shared_command(int unused UNUSED, intptr_t is_for_host) {
     peer_answer(number);
 }
 
-static int run_command(bool is_for_host, const char *format, va_list arguments) {
+long run_command(bool is_for_host, bool needs_number, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
     REQUIRE(vsnprintf(peer_shared(), SHARED_BYTES, format, arguments) < SHARED_BYTES);
-    return peer_run((struct flow){0}, run_shared_command, is_for_host);
-}
-
-void on_host(const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    run_command(true, format, arguments);
     va_end(arguments);
-}
-
-void on_peer(const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    run_command(false, format, arguments);
-    va_end(arguments);
-}
-
-long number_from(const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    int number = run_command(true, format, arguments);
-    va_end(arguments);
-    if (number < 0)
+    int number = peer_run((struct flow){0}, run_shared_command, is_for_host);
+    if (needs_number && number < 0)
         fail("this command printed no number: %s", (char *)peer_shared());
     return number;
 }

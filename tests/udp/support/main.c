@@ -39,10 +39,6 @@ static void start_peer(void) {
 }
 
 int main(int argc, char **argv) {
-    if (argc == 2 && strcmp(argv[1], "--peer") == 0) {
-        peer_serve();
-        return 0;
-    }
     const struct scenario *scenario = choose_scenario(argc, argv);
     arguments = argv;
     closefrom(3);

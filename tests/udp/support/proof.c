@@ -96,7 +96,7 @@ static void give_up_at(long deadline, const char *reason) {
     }
 }
 
-static bool shows_reason(int fd, const char *reason) {
+bool shows_reason(int fd, const char *reason) {
     char filter[256];
     snprintf(filter, sizeof filter, ".path == \"kernel\" and (.reason_code | test(\"%s\"))",
              reason);
