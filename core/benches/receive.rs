@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use sockaccel_core::proto::{FlowKey, Framing, HeaderTemplate, Protocol};
-use sockaccel_core::ring::nic::device::{Frame, Frames, Nic, RuleId};
+use sockaccel_core::ring::nic::device::{Frame, Frames, Nic};
 use sockaccel_core::ring::nic::{Inbox, NicRing, Obstacle, SourceFilter, Subscription};
 use sockaccel_core::ring::{BATCH, FlowOwner, FlowTag};
 use sockaccel_core::stats::{self, Path, Reason, RingStats};
@@ -65,14 +65,14 @@ struct Memory {
 
 // SAFETY: the frames are never changed or freed.
 unsafe impl Nic for Memory {
-    fn install(&mut self, key: &FlowKey, tag: FlowTag) -> Result<RuleId, Reason> {
+    fn install(&mut self, key: &FlowKey, tag: FlowTag) -> Result<(), Reason> {
         let source = SocketAddr::from(([192, 0, 2, 2], 9000));
         let mut template =
             HeaderTemplate::new(&FRAMING, FRAMING.mac, source, key.local(), 64, 0, true);
         let mut frame = vec![7; template.len() + PAYLOAD];
         template.finish(&mut frame, false);
         self.flows.push((frame, tag));
-        Ok(RuleId(0))
+        Ok(())
     }
 
     fn receive(&mut self, frames: &mut Frames) {
@@ -87,7 +87,7 @@ unsafe impl Nic for Memory {
         }));
     }
 
-    fn remove(&mut self, _: RuleId) {}
+    fn remove(&mut self, _: FlowKey) {}
     fn refill(&mut self, _: &[u64]) {}
     fn flush(&mut self) {}
     fn arm(&mut self) {}

@@ -1,10 +1,8 @@
 //! The circular buffer of records. Each side keeps its own cursor, and checks the other's.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::format::{Control, Record};
+use super::format::{Control, Record, Word};
 use crate::shm::circular::{Circular, Source};
 
 const RECORD: usize = size_of::<Record>();
@@ -17,8 +15,8 @@ pub(super) struct Writer {
 
 impl Writer {
     pub fn new(buffer: Circular, control: &Control) -> Self {
-        for word in [control.written, control.read, control.dropped] {
-            word.store(0, Relaxed);
+        for word in [Word::Written, Word::Read, Word::Dropped] {
+            control.set(word, 0);
         }
         Self {
             buffer,
@@ -31,17 +29,17 @@ impl Writer {
     /// cannot be right leaves no room.
     pub fn push(&mut self, control: &Control, mut record: Record, payload: Source<'_>) {
         let len = RECORD + record.captured as usize;
-        let unread = self.written.wrapping_sub(control.read.load(Acquire));
+        let unread = self.written.wrapping_sub(control.get(Word::Read));
         if unread.saturating_add(len as u64) > self.buffer.capacity() as u64 {
             self.dropped += 1;
-            return control.dropped.store(self.dropped, Relaxed);
+            return control.set(Word::Dropped, self.dropped);
         }
         record.dropped = self.dropped;
         self.buffer
             .write(self.written, RECORD, Source::Bytes(record.as_bytes()));
         (self.buffer).write(self.written + RECORD as u64, len - RECORD, payload);
         self.written += len as u64;
-        control.written.store(self.written, Release);
+        control.set(Word::Written, self.written);
     }
 }
 
@@ -65,7 +63,7 @@ impl Reader {
         control: &Control,
         mut each: impl FnMut(Record, Vec<u8>),
     ) -> Result<u64, Damaged> {
-        let mut unread = control.written.load(Acquire).wrapping_sub(self.read) as usize;
+        let mut unread = control.get(Word::Written).wrapping_sub(self.read) as usize;
         if unread > self.buffer.capacity() {
             return Err(Damaged);
         }
@@ -80,10 +78,10 @@ impl Reader {
             self.buffer.read(self.read + RECORD as u64, &mut bytes);
             self.read += len as u64;
             unread -= len;
-            control.read.store(self.read, Release);
+            control.set(Word::Read, self.read);
             each(record, bytes);
         }
-        Ok(control.dropped.load(Relaxed))
+        Ok(control.get(Word::Dropped))
     }
 }
 
@@ -103,7 +101,8 @@ mod tests {
         file.set_len(CAPACITY as u64).unwrap();
         let map = || Circular(Mapping::new(file.as_fd(), 0, CAPACITY).unwrap());
         let control = Control::within(Box::leak(Box::new([const { AtomicU64::new(0) }; _])));
-        (control, Writer::new(map(), &control), Reader::new(map()))
+        let writer = Writer::new(map(), &control);
+        (control, writer, Reader::new(map()))
     }
 
     fn push(writer: &mut Writer, control: &Control, bytes: &[u8]) {
@@ -143,7 +142,7 @@ mod tests {
     fn a_wrong_cursor_of_the_reader_causes_drops() {
         let (control, mut writer, _) = pair();
         for wrong in [1, 1 << 40, u64::MAX - CAPACITY as u64] {
-            control.read.store(wrong, Relaxed);
+            control.set(Word::Read, wrong);
             push(&mut writer, &control, b"bytes");
         }
         assert_eq!((writer.written, writer.dropped), (0, 3));
@@ -166,7 +165,7 @@ mod tests {
             writer
                 .buffer
                 .write(0, RECORD, Source::Bytes(record.as_bytes()));
-            control.written.store(written, Relaxed);
+            control.set(Word::Written, written);
             assert_eq!(reader.drain(&control, |_, _| panic!()), Err(Damaged));
         }
     }

@@ -25,26 +25,28 @@ pub const MOST_DESCRIPTOR_RANGES: usize = 12;
 /// What fits in an IPv4 packet behind a TCP header. A longer part of a stream is split.
 pub const LARGEST_SEGMENT: usize = u16::MAX as usize - 40;
 
-/// The first four words keep their meaning in every version.
+/// The first four keep their meaning in every version.
 #[derive(Clone, Copy)]
-pub struct Control<'a> {
-    ticket: &'a AtomicU64,
-    version: &'a AtomicU64,
-    answered_ticket: &'a AtomicU64,
+pub(super) enum Word {
+    Ticket,
+    Version,
+    AnsweredTicket,
     /// 0, or why the process refuses.
-    errno: &'a AtomicU64,
-    buffer_bytes: &'a AtomicU64,
-    snap_length: &'a AtomicU64,
-    descriptor_ranges: &'a AtomicU64,
-    /// The first descriptor of each range, and above it the last.
-    descriptors: &'a [AtomicU64; MOST_DESCRIPTOR_RANGES],
+    Errno,
+    BufferBytes,
+    SnapLength,
+    DescriptorRanges,
+    /// A word for each range: its first descriptor, and above that its last.
+    Descriptors,
     /// How many bytes the process has put in the buffer.
-    pub(super) written: &'a AtomicU64,
+    Written = 7 + MOST_DESCRIPTOR_RANGES as isize,
     /// How many of those the tool is done with.
-    pub(super) read: &'a AtomicU64,
+    Read,
     /// How many records have not fitted.
-    pub(super) dropped: &'a AtomicU64,
+    Dropped,
 }
+
+pub struct Control<'a>(&'a [AtomicU64]);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
@@ -63,85 +65,65 @@ impl Request {
 
 impl<'a> Control<'a> {
     pub fn within(header: &'a [AtomicU64; header::WORDS]) -> Self {
-        let words: &[_; 10 + MOST_DESCRIPTOR_RANGES] = header[header::CAPTURE]
-            .first_chunk()
-            .expect("the header has room");
-        let [
-            ticket,
-            version,
-            answered_ticket,
-            errno,
-            buffer_bytes,
-            snap_length,
-            descriptor_ranges,
-            descriptors @ ..,
-            written,
-            read,
-            dropped,
-        ] = words;
-        Self {
-            ticket,
-            version,
-            answered_ticket,
-            errno,
-            buffer_bytes,
-            snap_length,
-            descriptor_ranges,
-            descriptors,
-            written,
-            read,
-            dropped,
-        }
+        Self(&header[header::CAPTURE])
+    }
+
+    pub(super) fn get(&self, word: Word) -> u64 {
+        self.0[word as usize].load(Acquire)
+    }
+
+    pub(super) fn set(&self, word: Word, value: u64) {
+        self.0[word as usize].store(value, Release);
     }
 
     /// `ticket` is one that the process has not seen.
     pub fn ask(&self, ticket: u64, request: &Request) {
-        self.version.store(VERSION, Relaxed);
-        (self.buffer_bytes).store(request.buffer_bytes as u64, Relaxed);
-        (self.snap_length).store(request.snap_length as u64, Relaxed);
-        (self.descriptor_ranges).store(request.descriptors.len() as u64, Relaxed);
-        for (word, range) in self.descriptors.iter().zip(&request.descriptors) {
+        self.set(Word::Version, VERSION);
+        self.set(Word::BufferBytes, request.buffer_bytes as u64);
+        self.set(Word::SnapLength, request.snap_length as u64);
+        self.set(Word::DescriptorRanges, request.descriptors.len() as u64);
+        for (word, range) in self.0[Word::Descriptors as usize..]
+            .iter()
+            .zip(&request.descriptors)
+        {
             word.store(*range.start() as u64 | (*range.end() as u64) << 32, Relaxed);
         }
-        self.ticket.store(ticket, Release);
+        self.set(Word::Ticket, ticket);
     }
 
     /// Gives `None` until the process has answered. It may refuse later on, too.
     pub fn answer_to(&self, ticket: u64) -> Option<Result<()>> {
-        (self.answered_ticket.load(Acquire) == ticket).then(|| match self.errno.load(Relaxed) {
+        (self.get(Word::AnsweredTicket) == ticket).then(|| match self.get(Word::Errno) {
             0 => Ok(()),
             errno @ 1..4096 => Err(Errno::from_raw_os_error(errno as i32)),
             _ => Err(Errno::INVAL),
         })
     }
 
-    pub(super) fn ticket(&self) -> u64 {
-        self.ticket.load(Acquire)
-    }
-
     /// Fails with EPROTO if it is of another version.
     pub(super) fn request(&self) -> Result<Request> {
-        if self.version.load(Relaxed) != VERSION {
+        if self.get(Word::Version) != VERSION {
             return Err(Errno::PROTO);
         }
-        let buffer_bytes = self.buffer_bytes.load(Relaxed) as usize;
+        let buffer_bytes = self.get(Word::BufferBytes) as usize;
         if !BUFFER_BYTES.contains(&buffer_bytes) || !buffer_bytes.is_multiple_of(PAGE) {
             return Err(Errno::INVAL);
         }
-        let ranges = self.descriptor_ranges.load(Relaxed) as usize;
-        let words = self.descriptors.get(..ranges).ok_or(Errno::INVAL)?;
+        let ranges = self.get(Word::DescriptorRanges) as usize;
+        let words = &self.0[Word::Descriptors as usize..Word::Written as usize];
+        let words = words.get(..ranges).ok_or(Errno::INVAL)?;
         let range = |word: u64| word as RawFd..=(word >> 32) as RawFd;
         Ok(Request {
             buffer_bytes,
-            snap_length: self.snap_length.load(Relaxed) as usize,
+            snap_length: self.get(Word::SnapLength) as usize,
             descriptors: words.iter().map(|word| range(word.load(Relaxed))).collect(),
         })
     }
 
     pub(super) fn answer(&self, ticket: u64, outcome: Result<()>) {
         let errno = outcome.err().map_or(0, Errno::raw_os_error);
-        self.errno.store(errno as u64, Relaxed);
-        self.answered_ticket.store(ticket, Release);
+        self.set(Word::Errno, errno as u64);
+        self.set(Word::AnsweredTicket, ticket);
     }
 }
 
@@ -207,11 +189,14 @@ mod tests {
         let header = [const { AtomicU64::new(0) }; _];
         let control = Control::within(&header);
         control.ask(5, &request());
-        assert_eq!((control.ticket(), control.request()), (5, Ok(request())));
+        assert_eq!(
+            (control.get(Word::Ticket), control.request()),
+            (5, Ok(request()))
+        );
         assert_eq!(control.answer_to(5), None);
         control.answer(5, Err(Errno::NOSPC));
         assert_eq!(control.answer_to(5), Some(Err(Errno::NOSPC)));
-        control.errno.store(u64::MAX, Relaxed);
+        control.set(Word::Errno, u64::MAX);
         assert_eq!(control.answer_to(5), Some(Err(Errno::INVAL)));
     }
 
@@ -220,14 +205,14 @@ mod tests {
         let header = [const { AtomicU64::new(0) }; _];
         let control = Control::within(&header);
         for (word, value, error) in [
-            (control.version, VERSION + 1, Errno::PROTO),
-            (control.buffer_bytes, 0, Errno::INVAL),
-            (control.buffer_bytes, (1 << 20) + 1, Errno::INVAL),
-            (control.buffer_bytes, 1 << 40, Errno::INVAL),
-            (control.descriptor_ranges, 13, Errno::INVAL),
+            (Word::Version, VERSION + 1, Errno::PROTO),
+            (Word::BufferBytes, 0, Errno::INVAL),
+            (Word::BufferBytes, (1 << 20) + 1, Errno::INVAL),
+            (Word::BufferBytes, 1 << 40, Errno::INVAL),
+            (Word::DescriptorRanges, 13, Errno::INVAL),
         ] {
             control.ask(1, &request());
-            word.store(value, Relaxed);
+            control.set(word, value);
             assert_eq!(control.request(), Err(error));
         }
     }

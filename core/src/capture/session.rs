@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::fs::FallocateFlags;
 
 use super::buffer::Writer;
-use super::format::{BUFFER_OFFSET, Control, LARGEST_SEGMENT, LOCK, Record, Request, kind};
+use super::format::{BUFFER_OFFSET, Control, LARGEST_SEGMENT, LOCK, Record, Request, Word, kind};
 use crate::service;
 use crate::shm::circular::{Circular, Source};
 use crate::stats::{self, StatsFile};
@@ -51,11 +51,11 @@ pub fn start_if_requested() {
         return;
     };
     let control = Control::within(file.header);
-    let ticket = control.ticket();
+    let ticket = control.get(Word::Ticket);
     if control.answer_to(ticket).is_some() || lock(SESSION.get()).is_some() {
         return;
     }
-    let started = Session::open(file, control).map(|session| {
+    let started = Session::open(file, Control::within(file.header)).map(|session| {
         replace(Some(session));
         service::schedule(move || watch(file, ticket), WATCH_GAP);
     });
@@ -68,7 +68,7 @@ pub fn start_if_requested() {
 
 fn watch(file: &StatsFile, ticket: u64) -> Option<Duration> {
     let control = Control::within(file.header);
-    if control.ticket() == ticket {
+    if control.get(Word::Ticket) == ticket {
         match file.fd.with(check_tool) {
             Ok(()) => return Some(WATCH_GAP),
             refusal => control.answer(ticket, refusal),
@@ -116,9 +116,9 @@ impl Session {
             make_buffer(fd, request.buffer_bytes)
         })?;
         Ok(Self {
+            writer: Writer::new(buffer, &control),
             control,
             request,
-            writer: Writer::new(buffer, &control),
         })
     }
 

@@ -1,12 +1,11 @@
 //! An AF_XDP ring whose program and rules the guardian holds, seen from the process that drives it.
 
 use rustix::net::{AddressFamily, SocketType};
-use slab::Slab;
 
 use super::message::{Answer, Failure, Order, Request};
 use super::{NO_PRIVILEGE, Tuple, channel};
 use crate::handover::Refusal;
-use crate::proto::{FlowKey, Protocol};
+use crate::proto::FlowKey;
 use crate::stats::Reason;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::private_fd::PrivateFd;
@@ -22,7 +21,6 @@ pub struct QueueFiles {
 /// Dropping it detaches the program.
 pub struct Lease {
     interface: u32,
-    rules: Slab<Tuple>,
 }
 
 impl Lease {
@@ -31,10 +29,7 @@ impl Lease {
         let witness = PrivateFd::socket(AddressFamily::UNIX, SocketType::DGRAM, None)
             .map_err(Failure::from)?;
         let request = request(interface, Order::OpenRing, Tuple::default());
-        let lease = || Self {
-            interface,
-            rules: Slab::new(),
-        };
+        let lease = || Self { interface };
         let (lease, queues) = match channel::ask(request, &[], Some(KernelSocket(witness.number())))
         {
             Ok(answer) => (lease(), answer.value),
@@ -65,25 +60,20 @@ impl Lease {
         })
     }
 
-    /// The guardian steers only this process's guarded sockets. Returns a number for the rule.
-    pub fn install(&mut self, key: &FlowKey) -> Result<usize, Refusal> {
-        let (Protocol::Tcp, Some(peer)) = (key.protocol(), key.remote()) else {
-            return Err(NO_PRIVILEGE);
-        };
-        let tuple = Tuple::new(key.local(), peer);
+    /// The guardian steers only this process's guarded sockets.
+    pub fn install(&self, key: &FlowKey) -> Result<(), Refusal> {
+        let tuple = Tuple::of(key).ok_or(NO_PRIVILEGE)?;
         self.ask(Order::InstallRule, tuple)
             .inspect_err(|&failure| {
                 if failure == Errno::TIMEDOUT.into() {
                     let _ = self.ask(Order::RemoveRule, tuple);
                 }
             })?;
-        Ok(self.rules.insert(tuple))
+        Ok(())
     }
 
-    pub fn remove(&mut self, rule: usize) -> sys::Result<()> {
-        let Some(tuple) = self.rules.try_remove(rule) else {
-            return Ok(());
-        };
+    pub fn remove(&self, key: &FlowKey) -> sys::Result<()> {
+        let tuple = Tuple::of(key).ok_or(Errno::INVAL)?;
         match self.ask(Order::RemoveRule, tuple) {
             // A dead guardian has taken its rules along.
             Ok(_) | Err(Failure::Error(Errno::PIPE)) => Ok(()),

@@ -1,14 +1,11 @@
 //! What a process and its guardian say to each other.
 
-use std::io::{IoSlice, IoSliceMut};
+use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use arrayvec::ArrayVec;
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
-};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
 use super::Tuple;
@@ -16,19 +13,13 @@ use super::repair::NO_PRIVILEGE;
 use crate::handover::{Refusal, Retry};
 use crate::stats::Reason;
 use crate::sys::private_fd::PrivateFd;
+pub use crate::sys::private_fd::send_message as send;
 use crate::sys::{Errno, Result};
 
 /// The whole of the message that brings a channel through the door. The guardian closes a channel
 /// of another version, and replies on one of its own.
 pub const HELLO: &[u8] = b"sockaccel guardian 2";
 pub const LARGEST_PACKET: usize = 40 + u16::MAX as usize;
-const RETRIES: [Retry; 5] = [
-    Retry::Soon,
-    Retry::Later,
-    Retry::MuchLater,
-    Retry::NextRing,
-    Retry::Never,
-];
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(2));
 
 /// The padding of the control buffer can make room for more than are ever sent.
@@ -162,15 +153,15 @@ impl Reply {
         match self.code {
             0 => Ok(self.value),
             code @ -4095..0 => Err(Errno::from_raw_os_error(-code).into()),
-            code => Err((u16::try_from(code).ok().and_then(Reason::from_code))
-                .zip(
-                    RETRIES
-                        .into_iter()
-                        .find(|&retry| retry as u32 == self.value),
-                )
-                .map_or(Errno::PROTO.into(), |(reason, retry)| {
-                    Refusal::new(reason, retry).into()
-                })),
+            code => {
+                use Retry::*;
+                let retry = [Soon, Later, MuchLater, NextRing, Never]
+                    .into_iter()
+                    .find(|&retry| retry as u32 == self.value);
+                let reason = u16::try_from(code).ok().and_then(Reason::from_code);
+                let (reason, retry) = reason.zip(retry).ok_or(Errno::PROTO)?;
+                Err(Refusal::new(reason, retry).into())
+            }
         }
     }
 }
@@ -180,17 +171,6 @@ impl Reply {
 pub struct Answer {
     pub value: u32,
     pub files: Vec<PrivateFd>,
-}
-
-/// Sends `parts` as one message, without blocking.
-pub fn send(socket: BorrowedFd<'_>, parts: [&[u8]; 2], attached: &[BorrowedFd<'_>]) -> Result<()> {
-    let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    if !attached.is_empty() && !control.push(SendAncillaryMessage::ScmRights(attached)) {
-        return Err(Errno::INVAL);
-    }
-    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-    rustix::net::sendmsg(socket, &parts.map(IoSlice::new), &mut control, flags).map(drop)
 }
 
 /// Takes a message without blocking. The length is its own, even if `buffer` is shorter.

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::proto::as_ipv6;
+use crate::proto::{FlowKey, Protocol, as_ipv6};
 
 /// A TCP flow's local end and its peer, without scopes, and with IPv4 mapped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
@@ -21,6 +21,11 @@ impl Tuple {
             addresses: [local, peer].map(octets),
             ports: [local.port(), peer.port()],
         }
+    }
+
+    pub fn of(key: &FlowKey) -> Option<Self> {
+        let peer = key.remote().filter(|_| key.protocol() == Protocol::Tcp)?;
+        Some(Self::new(key.local(), peer))
     }
 
     /// The local end and the peer, as the wire has them.

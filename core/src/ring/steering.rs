@@ -4,10 +4,11 @@ use std::cell::Cell;
 use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
+use slab::Slab;
 
 use super::FlowTag;
 use crate::proto::FlowKey;
-use crate::stats::{Listing, Matched, Reason, RingCounter, RingStats};
+use crate::stats::{Listing, Reason, RingCounter, RingStats};
 use crate::sys::fault::{self, Step};
 
 /// Names an attached sink to the table that it is attached to.
@@ -26,7 +27,7 @@ impl SinkId {
 }
 
 struct Attached<S> {
-    serial: u64,
+    id: SinkId,
     sink: S,
     _listing: Option<Listing>,
 }
@@ -64,9 +65,7 @@ impl<S> Rule<S> {
 
 pub struct SteeringTable<S> {
     /// Indexed by flow tag.
-    rules: Vec<Option<Rule<S>>>,
-    /// The next tag of each vacant index.
-    free_tags: Vec<FlowTag>,
+    rules: Slab<Rule<S>>,
     tags: FxHashMap<FlowKey, FlowTag>,
     /// How many rules are narrower than a key, whether or not that key has a rule itself.
     narrower_rules: FxHashMap<FlowKey, usize>,
@@ -79,8 +78,7 @@ pub struct SteeringTable<S> {
 impl<S> SteeringTable<S> {
     pub fn new(stats: RingStats) -> Self {
         Self {
-            rules: Vec::new(),
-            free_tags: Vec::new(),
+            rules: Slab::new(),
             tags: FxHashMap::default(),
             narrower_rules: FxHashMap::default(),
             last_serial: 0,
@@ -98,26 +96,15 @@ impl<S> SteeringTable<S> {
     }
 
     pub fn sinks(&self) -> impl Iterator<Item = (FlowKey, SinkId, &S)> {
-        self.rules.iter().flatten().flat_map(
-            |&Rule {
-                 tag,
-                 key,
-                 ref sinks,
-                 ..
-             }| {
-                (sinks.iter()).map(
-                    move |&Attached {
-                              serial, ref sink, ..
-                          }| (key, SinkId { tag, serial }, sink),
-                )
-            },
-        )
+        self.rules
+            .iter()
+            .flat_map(|(_, rule)| rule.sinks.iter().map(|one| (rule.key, one.id, &one.sink)))
     }
 
     /// The newest sink of the rule whose tag has this index.
     #[inline]
     pub fn sink_at(&self, index: usize) -> Option<&S> {
-        Some(&self.rules.get(index)?.as_ref()?.sinks.last()?.sink)
+        Some(&self.rules.get(index)?.sinks.last()?.sink)
     }
 
     /// Steers `key` to `sink`, calling `install` if it is the key's first. Of several sinks, the
@@ -136,31 +123,18 @@ impl<S> SteeringTable<S> {
             None => (self.add_rule(key, install))
                 .inspect_err(|_| self.stats.add(RingCounter::RulesRefused, 1))?,
         };
-        let matched = || Matched {
-            protocol: key.protocol(),
-            local: key.local(),
-            remote: key.remote(),
-        };
         self.last_serial += 1;
-        let serial = self.last_serial;
-        let _listing = owner.map(|owner| {
-            self.stats
-                .list_sink(owner, tag.index(), matched(), matched())
-        });
-        if let Some(rule) = &mut self.rules[tag.index()] {
-            rule.sinks.push(Attached {
-                serial,
-                sink,
-                _listing,
-            });
-        }
-        Ok(SinkId { tag, serial })
+        let (serial, index) = (self.last_serial, tag.index());
+        let id = SinkId { tag, serial };
+        let _listing = owner.map(|owner| self.stats.list_sink(owner, index, &key));
+        (self.rules[index].sinks).push(Attached { id, sink, _listing });
+        Ok(id)
     }
 
     /// Takes a sink out, unless it has left already. The last of a key takes the rule along.
     pub fn detach(&mut self, id: SinkId) -> Option<S> {
-        let rule = self.rules.get_mut(id.tag.index())?.as_mut()?;
-        let position = (rule.sinks.iter()).position(|attached| attached.serial == id.serial)?;
+        let rule = self.rules.get_mut(id.tag.index())?;
+        let position = (rule.sinks.iter()).position(|attached| attached.id == id)?;
         let (key, detached) = (rule.key, rule.sinks.remove(position));
         if rule.sinks.is_empty() {
             self.remove_rule(key, id.tag);
@@ -177,8 +151,7 @@ impl<S> SteeringTable<S> {
         mut deliver: impl FnMut(&'a S),
     ) -> bool {
         let hint = tag.or(self.likely_tag.get());
-        match hint.and_then(|tag| self.rules.get(tag.index())?.as_ref()) {
-            // The key decides: the tag's rule may have gone, and another have its index.
+        match hint.and_then(|tag| self.rules.get(tag.index())) {
             Some(rule) if rule.owns(frame) => {
                 rule.deliver(&mut deliver);
                 true
@@ -190,7 +163,7 @@ impl<S> SteeringTable<S> {
     #[inline(never)]
     fn steer_by_key<'a>(&'a self, frame: &FlowKey, deliver: &mut impl FnMut(&'a S)) -> bool {
         let mut matched = false;
-        let rule_of = |key| self.rules[self.tags.get(&key)?.index()].as_ref();
+        let rule_of = |key| self.rules.get(self.tags.get(&key)?.index());
         for rule in frame.widening().filter_map(rule_of) {
             rule.deliver(deliver);
             self.likely_tag.set(Some(rule.tag));
@@ -207,22 +180,17 @@ impl<S> SteeringTable<S> {
         key: FlowKey,
         install: impl FnOnce(FlowTag) -> Result<(), Reason>,
     ) -> Result<FlowTag, Reason> {
-        let tag = (self.free_tags.last().copied())
-            .or_else(|| FlowTag::first(self.rules.len()))
+        let tag = FlowTag::of(self.rules.vacant_key())
             .filter(|_| fault::check(Step::Rule).is_ok())
             .ok_or(Reason::RuleRefused)?;
         install(tag)?;
         self.stats.add(RingCounter::RulesInstalled, 1);
-        let rule = Some(Rule {
+        self.rules.insert(Rule {
             tag,
             key,
             contested: self.narrower_rules.contains_key(&key),
             sinks: Vec::with_capacity(1),
         });
-        match self.free_tags.pop() {
-            Some(_) => self.rules[tag.index()] = rule,
-            None => self.rules.push(rule),
-        }
         self.tags.insert(key, tag);
         for wider in key.widening().skip(1) {
             *self.narrower_rules.entry(wider).or_default() += 1;
@@ -232,9 +200,8 @@ impl<S> SteeringTable<S> {
     }
 
     fn remove_rule(&mut self, key: FlowKey, tag: FlowTag) {
-        self.rules[tag.index()] = None;
+        self.rules.remove(tag.index());
         self.tags.remove(&key);
-        self.free_tags.push(tag.successor());
         self.stats.add(RingCounter::RulesRemoved, 1);
         for wider in key.widening().skip(1) {
             if let Entry::Occupied(mut count) = self.narrower_rules.entry(wider) {
@@ -248,8 +215,8 @@ impl<S> SteeringTable<S> {
     }
 
     fn set_contested(&mut self, key: &FlowKey, contested: bool) {
-        if let Some(rule) = (self.tags.get(key)).and_then(|tag| self.rules[tag.index()].as_mut()) {
-            rule.contested = contested;
+        if let Some(tag) = self.tags.get(key) {
+            self.rules[tag.index()].contested = contested;
         }
     }
 }

@@ -2,37 +2,26 @@
 
 use std::num::NonZeroU32;
 
-const INDEX_BITS: u32 = MAX_RULES.ilog2();
-
 /// The most steering rules that one ring holds.
 pub const MAX_RULES: usize = crate::shm::mailbox::TAGS;
 
-/// Generations run from 1 to this, because NICs use all zeros or all ones to say "no tag".
-pub(super) const LAST_GENERATION: u32 = 254;
-
-/// Names a steering rule in 24 bits: an index, and a generation that tells it from the rules that
-/// had the index before.
+/// Names a steering rule in 24 bits, never all zeros or all ones, with which NICs say "no tag". It
+/// is only a hint: the rule may have gone, and another have its index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FlowTag(NonZeroU32);
 
 impl FlowTag {
-    /// The first tag of an index, or `None` past [`MAX_RULES`].
-    pub(super) fn first(index: usize) -> Option<Self> {
-        let index = u16::try_from(index).ok()?;
-        Self::from_bits(1 << INDEX_BITS | u32::from(index))
+    /// `None` past [`MAX_RULES`].
+    pub(super) fn of(index: usize) -> Option<Self> {
+        Self::from_bits((MAX_RULES + index) as u32).filter(|_| index < MAX_RULES)
     }
 
-    /// The tag of the next rule to have this index.
-    pub(super) fn successor(self) -> Self {
-        let generation = (self.bits() >> INDEX_BITS) % LAST_GENERATION + 1;
-        Self::from_bits(generation << INDEX_BITS | self.index() as u32).unwrap_or(self)
-    }
-
-    /// Reads a tag that a device returned. Bits that no tag has give `None`.
+    /// Reads a tag that a device returned.
     #[inline]
     pub fn from_bits(bits: u32) -> Option<Self> {
-        let valid = (1..=LAST_GENERATION).contains(&(bits >> INDEX_BITS));
-        NonZeroU32::new(bits).filter(|_| valid).map(Self)
+        NonZeroU32::new(bits)
+            .filter(|_| (1..0xff).contains(&(bits >> 16)))
+            .map(Self)
     }
 
     #[inline]

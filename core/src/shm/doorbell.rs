@@ -116,11 +116,6 @@ pub(crate) fn wake_sender() -> Result<&'static PrivateFd> {
     Ok(wake_sender)
 }
 
-/// Makes sure that a child which is forked from now on has an [`inherited_wake_socket`].
-pub(crate) fn open_wake_sender() -> Result<()> {
-    wake_sender().map(drop)
-}
-
 /// The one private descriptor that a forked child keeps, so that it can always reach its parent.
 pub fn inherited_wake_socket() -> Option<&'static PrivateFd> {
     // SAFETY: it points into a `PerProcess` value, and those are never freed.

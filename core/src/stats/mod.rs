@@ -22,6 +22,6 @@ pub use codes::Path;
 pub use counters::{Counter, ProcessCounter, RingCounter, SocketCounter, WaitCounter};
 pub(crate) use file::StatsFile;
 pub use reason::Reason;
-pub use records::{Listing, Matched, RingStats, SocketStats, WaitSetStats};
+pub use records::{Listing, RingStats, SocketStats, WaitSetStats};
 pub(crate) use store::published_file;
 pub use store::{count, is_published, publish, publish_in, withdraw};

@@ -9,7 +9,7 @@ use super::format::{decode_route, encode_route, encode_text, kind, record};
 use super::lease::Lease;
 use super::store::{Store, add_alone};
 use super::{Path, Reason, RingCounter, SocketCounter, WaitCounter};
-use crate::proto::Protocol;
+use crate::proto::{FlowKey, Protocol};
 
 /// What `accel stats` shows of one socket. A forked child may only drop one that it inherits.
 pub struct SocketStats(Lease);
@@ -121,18 +121,18 @@ impl RingStats {
     }
 
     /// Lists a sink of the socket with the number `owner`, under the steering rule with `tag`.
-    pub fn list_sink(&self, owner: usize, tag: usize, rule: Matched, sink: Matched) -> Listing {
+    pub fn list_sink(&self, owner: usize, tag: usize, key: &FlowKey) -> Listing {
         let fields = [
             (record::OWNER, owner as u64),
             (record::SINK_RING, self.0.serial()),
             (record::SINK_TAG, tag as u64),
-            (record::SINK_PROTOCOL, sink.protocol as u64),
+            (record::SINK_PROTOCOL, key.protocol() as u64),
         ];
         let lease = Lease::unseen(self.0.store(), &fields);
-        lease.set_address(record::SINK_LOCAL, Some(sink.local));
-        lease.set_address(record::SINK_REMOTE, sink.remote);
-        lease.set_address(record::SINK_RULE_LOCAL, Some(rule.local));
-        lease.set_address(record::SINK_RULE_REMOTE, rule.remote);
+        lease.set_address(record::SINK_LOCAL, Some(key.local()));
+        lease.set_address(record::SINK_REMOTE, key.remote());
+        lease.set_address(record::SINK_RULE_LOCAL, Some(key.local()));
+        lease.set_address(record::SINK_RULE_REMOTE, key.remote());
         Listing::of(lease, kind::SINK)
     }
 
@@ -147,13 +147,6 @@ impl RingStats {
     pub fn add_alone(&self, counter: RingCounter, n: u64) {
         add_alone(self.0.counter(counter), n);
     }
-}
-
-/// What a steering rule or a sink matches.
-pub struct Matched {
-    pub protocol: Protocol,
-    pub local: SocketAddr,
-    pub remote: Option<SocketAddr>,
 }
 
 /// Keeps something that has no counters listed, until it is dropped.

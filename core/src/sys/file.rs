@@ -2,7 +2,10 @@
 
 use std::os::fd::RawFd;
 
+use rustix::fs::SeekFrom;
+
 use super::Result;
+use super::kernel_socket::KernelSocket;
 use super::raw::syscall;
 
 /// # Safety
@@ -19,18 +22,12 @@ pub unsafe fn read_at(file: RawFd, target: *mut [u8], offset: i64) -> Result<usi
 }
 
 pub fn position(file: RawFd) -> Result<i64> {
-    // SAFETY: lseek takes no pointer.
-    unsafe { syscall(libc::SYS_lseek, [file as usize, 0, libc::SEEK_CUR as usize]) }
-        .map(|at| at as i64)
+    KernelSocket(file)
+        .with(|fd| rustix::fs::tell(fd))
+        .map(u64::cast_signed)
 }
 
 pub fn seek(file: RawFd, offset: i64) -> Result<()> {
-    // SAFETY: as above.
-    unsafe {
-        syscall(
-            libc::SYS_lseek,
-            [file as usize, offset as usize, libc::SEEK_SET as usize],
-        )
-    }
-    .map(drop)
+    let place = SeekFrom::Start(offset.cast_unsigned());
+    KernelSocket(file).with(|fd| rustix::fs::seek(fd, place).map(drop))
 }

@@ -1,6 +1,8 @@
 //! Our own descriptors: high, close-on-exec, and out of the program's way.
 
 use std::collections::BTreeMap;
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
@@ -10,7 +12,10 @@ use std::sync::{
 
 use rustix::event::epoll;
 use rustix::io::FdFlags;
-use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType};
+use rustix::net::{
+    AddressFamily, Protocol, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags,
+    SocketType,
+};
 use rustix::process::{Resource, getrlimit};
 
 use super::fault::{self, Step};
@@ -132,6 +137,21 @@ pub fn inherit(socket: KernelSocket) {
         Registry::lock().enter(fd, &number);
         PrivateFd(number)
     });
+}
+
+/// Sends `parts` and up to three descriptors as one message, without blocking.
+pub fn send_message(
+    socket: BorrowedFd<'_>,
+    parts: [&[u8]; 2],
+    attached: &[BorrowedFd<'_>],
+) -> Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !attached.is_empty() && !control.push(SendAncillaryMessage::ScmRights(attached)) {
+        return Err(Errno::INVAL);
+    }
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    rustix::net::sendmsg(socket, &parts.map(IoSlice::new), &mut control, flags).map(drop)
 }
 
 pub fn inherited() -> Option<&'static PrivateFd> {

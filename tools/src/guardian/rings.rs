@@ -9,7 +9,6 @@ use sockaccel_core::guardian::{NO_PRIVILEGE, QueueFiles, Tuple};
 use sockaccel_core::handover::Refusal;
 use sockaccel_core::proto::{FlowKey, Protocol};
 use sockaccel_core::ring::nic::Obstacle;
-use sockaccel_core::ring::nic::device::RuleId;
 use sockaccel_core::ring::xdp::Attachment;
 use sockaccel_core::stats::Reason;
 use sockaccel_core::sys::kernel_socket::KernelSocket;
@@ -18,13 +17,11 @@ use sockaccel_core::sys::{self, Errno, network};
 struct Ring {
     attachment: Attachment,
     untaken: vec::IntoIter<QueueFiles>,
-    rules: HashMap<Tuple, RuleId>,
 }
 
-impl Ring {
-    fn remove(&mut self, tuple: Tuple) -> sys::Result<()> {
-        (self.rules.remove(&tuple)).map_or(Ok(()), |rule| self.attachment.rules.remove(rule))
-    }
+fn key_of(tuple: Tuple) -> FlowKey {
+    let [local, peer] = tuple.ends();
+    FlowKey::connected(Protocol::Tcp, local, peer)
 }
 
 pub struct Rings<'a> {
@@ -62,7 +59,6 @@ impl<'a> Rings<'a> {
         let ring = Ring {
             attachment,
             untaken: queues.into_iter(),
-            rules: HashMap::new(),
         };
         self.open.insert(index, ring);
         Ok(answer)
@@ -81,21 +77,18 @@ impl<'a> Rings<'a> {
     }
 
     pub fn install(&mut self, index: u64, tuple: Tuple) -> Result<(), Failure> {
-        let ([local, peer], ring) = (tuple.ends(), self.get(index)?);
-        let key = FlowKey::connected(Protocol::Tcp, local, peer);
-        let rule = ring.attachment.rules.install(&key);
-        (ring.rules).insert(tuple, rule.map_err(|_| Reason::RuleRefused)?);
-        Ok(())
+        let installed = self.get(index)?.attachment.rules.install(&key_of(tuple));
+        installed.map_err(|_| Reason::RuleRefused.into())
     }
 
     pub fn remove(&mut self, index: u64, tuple: Tuple) -> sys::Result<()> {
-        self.get(index)?.remove(tuple)
+        self.get(index)?.attachment.rules.remove(&key_of(tuple))
     }
 
     /// The tuple may soon be another process's.
     pub fn remove_everywhere(&mut self, tuple: Tuple) {
         for ring in self.open.values_mut() {
-            let _ = ring.remove(tuple);
+            let _ = ring.attachment.rules.remove(&key_of(tuple));
         }
     }
 }

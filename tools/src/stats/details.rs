@@ -119,12 +119,9 @@ impl Page {
                 let matched = flow_of(rule.protocol, rule.local, rule.peer);
                 self.paragraph(INDENT, &format!("tag {}: {matched}", rule.tag));
                 for sink in &rule.sinks {
-                    let mut text = sink
+                    let text = sink
                         .fd
                         .map_or("a closed socket".into(), |fd| format!("fd {fd}"));
-                    if (sink.local, sink.peer) != (rule.local, rule.peer) {
-                        text += &format!(", for {}", flow_of(rule.protocol, sink.local, sink.peer));
-                    }
                     self.paragraph("      ", &format!("sink: {text}"));
                 }
             }

@@ -5,23 +5,15 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use serde_json::json;
-use sockaccel_core::proto::Protocol;
+use sockaccel_core::proto::{FlowKey, Protocol};
 use sockaccel_core::stats::{
-    Counter, Listing, Matched, Path, Reason, RingCounter, RingStats, SocketCounter, SocketStats,
+    Counter, Listing, Path, Reason, RingCounter, RingStats, SocketCounter, SocketStats,
     WaitCounter, WaitSetStats,
 };
 
 use crate::fixture::{Script, StatsDir};
 
 const ACCEL: &str = env!("CARGO_BIN_EXE_accel");
-
-fn udp(local: &str, remote: Option<&str>) -> Matched {
-    Matched {
-        protocol: Protocol::Udp,
-        local: local.parse().unwrap(),
-        remote: remote.map(|remote| remote.parse().unwrap()),
-    }
-}
 
 /// Descriptors 5 and 6 share a group and its steering rule, and 7 is on the kernel.
 fn receiver() -> impl Sized {
@@ -41,9 +33,10 @@ fn receiver() -> impl Sized {
     sockets[0].add(SocketCounter::RingReceiveWouldBlock, 3);
     let ring = RingStats::open(Path::Xdp, 0).on_interface("eth0");
     let group = "239.1.1.1".parse().unwrap();
+    let key = FlowKey::bound(Protocol::Udp, GROUP.parse().unwrap());
     let listings = [
-        ring.list_sink(15, 2, udp(GROUP, None), udp(GROUP, None)),
-        ring.list_sink(16, 2, udp(GROUP, None), udp(GROUP, Some("10.0.0.9:9"))),
+        ring.list_sink(15, 2, &key),
+        ring.list_sink(16, 2, &key),
         Listing::membership(15, group, None),
         Listing::membership(16, group, "10.0.0.9".parse().ok()),
     ];
@@ -68,7 +61,7 @@ fn json_has_rules_with_their_sinks_groups_and_wait_sets() {
     let local = "239.1.1.1:7000";
     let sinks = json!([
         {"fd": 5, "local": local, "peer": null},
-        {"fd": 6, "local": local, "peer": "10.0.0.9:9"},
+        {"fd": 6, "local": local, "peer": null},
     ]);
     let rule = json!({"tag": 2, "protocol": "udp", "local": local, "peer": null, "sinks": sinks});
     assert_eq!(process["rings"][0]["steering_rules"], json!([rule]));
@@ -100,7 +93,7 @@ fn each_view_shows_its_part() {
             "rules",
             "xdp ring on eth0: 1 steering rule tag 2: udp 239.1.1.1:7000 sink: fd 5",
         ),
-        ("rules", "sink: fd 6, for udp 239.1.1.1:7000 to 10.0.0.9:9"),
+        ("rules", "sink: fd 6"),
         ("groups", "group 239.1.1.1: fd 5, fd 6 (from 10.0.0.9)"),
         ("waits", "epoll fd 4 (2 borrowed sockets) 3 1 75.0%"),
         (

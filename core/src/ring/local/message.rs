@@ -1,16 +1,13 @@
 //! The messages of pairing, and the descriptors that travel with them.
 
-use std::io::{IoSlice, IoSliceMut};
+use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
 
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
-};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::ring::local::foreign::Foreign;
-use crate::sys::private_fd::{PrivateFd, Registry};
+use super::foreign::Foreign;
+use crate::sys::private_fd::{PrivateFd, Registry, send_message};
 use crate::sys::{Errno, Result};
 
 /// The flow's memory, and a ring's invitation.
@@ -37,16 +34,7 @@ impl Message {
         let registry = Registry::lock();
         let attached = attached.iter().map(|fd| registry.borrow(fd));
         let attached = attached.collect::<Result<Vec<_>>>()?;
-        let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if !attached.is_empty() {
-            control.push(SendAncillaryMessage::ScmRights(&attached));
-        }
-        let (data, flags) = (
-            [IoSlice::new(self.as_bytes())],
-            SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
-        );
-        rustix::net::sendmsg(registry.borrow(socket)?, &data, &mut control, flags).map(drop)
+        send_message(registry.borrow(socket)?, [self.as_bytes(), &[]], &attached)
     }
 
     /// Fails with EAGAIN if none has come yet, and with EPIPE if none will.

@@ -197,7 +197,7 @@ impl Connection {
     #[cold]
     pub(super) fn end(self: &Arc<Self>, refusal: Refusal) {
         if self.ending.set(refusal).is_ok() {
-            self.ring.timers.note_ending(Arc::clone(self));
+            self.ring.timers.endings.push(self);
             self.ring.wake_sleepers();
         }
     }

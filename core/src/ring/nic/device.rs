@@ -27,10 +27,6 @@ pub struct Frame {
 
 pub type Frames = ArrayVec<Frame, BATCH>;
 
-/// Names an installed rule to its device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RuleId(pub u64);
-
 /// Gives what stands for a MAC address on a link that has none.
 pub trait NextHops: Send + Sync {
     /// Of a neighbour or a group. It never waits.
@@ -45,12 +41,12 @@ pub trait NextHops: Send + Sync {
 /// its buffer back, or the device is dropped.
 #[allow(unsafe_code)]
 pub unsafe trait Nic: Send {
-    /// `key`'s local address is a real one or a group, never the wildcard. A rule matches its own
-    /// protocol only, and a TCP key that is no 5-tuple is refused.
-    fn install(&mut self, key: &FlowKey, tag: FlowTag) -> Result<RuleId, Reason>;
+    /// `key` has no rule yet, and its local address is a real one or a group, never the wildcard. A
+    /// rule matches its own protocol only, and a TCP key that is no 5-tuple is refused.
+    fn install(&mut self, key: &FlowKey, tag: FlowTag) -> Result<(), Reason>;
 
     /// Afterwards the flow's frames reach the kernel. Those steered before can still be received.
-    fn remove(&mut self, rule: RuleId);
+    fn remove(&mut self, key: FlowKey);
 
     /// Appends what has arrived, as far as `frames` has room. Spinning calls it, so it is cheap
     /// when there is nothing.

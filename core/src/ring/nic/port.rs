@@ -1,9 +1,9 @@
 //! A [`Nic`]'s frames, checked and turned into datagrams and segments, and its rules.
 
 use arrayvec::ArrayVec;
-use rustc_hash::FxHashMap;
+use rustc_hash::FxHashSet;
 
-use super::device::{Frame, Frames, Nic, RuleId};
+use super::device::{Frame, Frames, Nic};
 use crate::proto::tcp::{Micros, Segment, complete_checksum, parse_segment};
 use crate::proto::{FlowKey, FrameError, Framing, Protocol, parse_frame};
 use crate::ring::{BATCH, Batch, FlowTag, Sink, SteeringTable};
@@ -29,11 +29,11 @@ pub struct Port {
     pub nic: Box<dyn Nic>,
     framing: Framing,
     pub injector: Injector,
-    rules: FxHashMap<FlowKey, RuleId>,
+    rules: FxHashSet<FlowKey>,
     /// Whether changing a rule calls the program's allocator, as libibverbs does.
     uses_program_heap: bool,
     /// Rules that could not be removed when they were lifted. Their frames are passed on.
-    overdue: Vec<RuleId>,
+    overdue: Vec<FlowKey>,
     /// When the last batch with a TCP segment was taken.
     pub time: Micros,
     /// The buffers of the batch that is being dispatched.
@@ -51,7 +51,7 @@ impl Port {
             nic,
             framing,
             injector,
-            rules: FxHashMap::default(),
+            rules: FxHashSet::default(),
             uses_program_heap,
             overdue: Vec::new(),
             time: 0,
@@ -60,15 +60,15 @@ impl Port {
     }
 
     pub fn install_rule(&mut self, key: FlowKey, tag: FlowTag) -> Result<(), Reason> {
-        let rule = self.change_rules(|nic| nic.install(&key, tag))?;
-        self.rules.insert(key, rule);
+        self.change_rules(|nic| nic.install(&key, tag))?;
+        self.rules.insert(key);
         Ok(())
     }
 
     /// Sends the key's frames to the kernel again, while its sinks still take those under way.
     pub fn lift_rule(&mut self, key: &FlowKey) {
-        if let Some(rule) = self.rules.remove(key) {
-            self.overdue.push(rule);
+        if self.rules.remove(key) {
+            self.overdue.push(*key);
             self.remove_overdue();
         }
     }
@@ -88,7 +88,7 @@ impl Port {
     ) -> Result<T, Reason> {
         let enter = || program_heap::try_enter().ok_or(Reason::RingStarting);
         let _presence = self.uses_program_heap.then(enter).transpose()?;
-        (self.overdue.drain(..)).for_each(|rule| self.nic.remove(rule));
+        (self.overdue.drain(..)).for_each(|key| self.nic.remove(key));
         change(&mut *self.nic)
     }
 

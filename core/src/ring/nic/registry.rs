@@ -61,23 +61,17 @@ pub fn find(interface: u32) -> Result<Arc<NicRing>, Refusal> {
         }
         _ => {}
     }
-    if let Ok(Err(obstacle)) =
-        network::interface(interface).map(|interface| choose_path(&interface))
-    {
-        lock(RINGS.get())
-            .entry(interface)
-            .and_modify(|entry| {
-                if matches!(entry, Entry::Refused(..)) {
-                    *entry = Entry::refused(obstacle)
-                }
-            })
-            .or_insert(Entry::refused(obstacle));
-        return Err(obstacle.refusal());
+    let path = network::interface(interface).map(|interface| choose_path(&interface));
+    let obstacle = path.ok().and_then(Result::err);
+    if obstacle.is_none() {
+        service::is_running().map_err(|_| Reason::OutOfResources)?;
     }
-    service::is_running().map_err(|_| Reason::OutOfResources)?;
     let mut rings = lock(RINGS.get());
-    if matches!(rings.get(&interface), None | Some(Entry::Refused(..))) {
-        rings.insert(interface, Entry::Opening);
+    let is_closed = matches!(rings.get(&interface), None | Some(Entry::Refused(..)));
+    if is_closed {
+        rings.insert(interface, obstacle.map_or(Entry::Opening, Entry::refused));
+    }
+    if is_closed && obstacle.is_none() {
         let open = move || {
             let entry = Keeper::start(interface).map_or_else(Entry::refused, Entry::Open);
             lock(RINGS.get()).insert(interface, entry);
@@ -85,7 +79,7 @@ pub fn find(interface: u32) -> Result<Arc<NicRing>, Refusal> {
         };
         service::schedule(open, Duration::ZERO);
     }
-    Err(Obstacle::Starting.refusal())
+    Err(obstacle.unwrap_or(Obstacle::Starting).refusal())
 }
 
 /// Call it once the flows have left. Any rule that is still there goes with its ring.
@@ -164,7 +158,8 @@ struct Keeper {
 
 impl Keeper {
     fn start(index: u32) -> Result<Arc<NicRing>, Obstacle> {
-        let monitor = doorbell::open_wake_sender().and_then(|()| Monitor::open());
+        // A child that is forked from now on needs it to ask for its flows.
+        let monitor = doorbell::wake_sender().and_then(|_| Monitor::open());
         let monitor = monitor.map_err(|_| Reason::OutOfResources)?;
         let interface = network::interface(index).map_err(|_| Obstacle::LinkDown)?;
         let opened = open(&interface);
@@ -221,15 +216,13 @@ impl Keeper {
     }
 
     /// Returns when to try again, if a sink has been attached meanwhile.
-    fn close(&self, successor: Option<Entry>) -> Option<Duration> {
-        self.ring.fail(Obstacle::Starting);
+    fn close(&self, obstacle: Obstacle) -> Option<Duration> {
+        self.ring.fail(obstacle);
         if !self.ring.close_if_unused() {
             return Some(TICK);
         }
         note_network_change();
-        let mut rings = lock(RINGS.get());
-        rings.remove(&self.opened_as.index);
-        rings.extend(successor.map(|entry| (self.opened_as.index, entry)));
+        lock(RINGS.get()).insert(self.opened_as.index, Entry::refused(obstacle));
         None
     }
 }
@@ -255,8 +248,8 @@ impl Task for Keeper {
         }
         match self.ring.obstacle() {
             _ if has_rules => Some(TICK),
-            Some(obstacle) => self.close(Some(Entry::refused(obstacle))),
-            None if self.last_used.elapsed() > IDLE_LIMIT => self.close(None),
+            Some(obstacle) => self.close(obstacle),
+            None if self.last_used.elapsed() > IDLE_LIMIT => self.close(Obstacle::Starting),
             None => Some(4 * TICK),
         }
     }

@@ -225,7 +225,7 @@ impl NicRing {
             .0
             .as_mut()
             .is_some_and(|ring| ring.port.poll(&ring.table));
-        if has_any && self.timers.has_ready() {
+        if has_any && self.timers.ready.has_any() {
             self.answer(inner);
         }
         has_any
@@ -235,7 +235,7 @@ impl NicRing {
     fn answer(&self, inner: &mut Inner) {
         let now = inner.0.as_ref().map_or(0, |ring| ring.port.time);
         let mut transmitter = Transmitter::new(inner);
-        while let Some(connection) = self.timers.take_ready() {
+        while let Some(connection) = self.timers.ready.pop() {
             connection.serve(&mut transmitter, now, false);
         }
     }
@@ -252,7 +252,7 @@ impl NicRing {
     /// Whether a connection waits for [`Self::report_endings`].
     #[inline]
     pub fn has_endings(&self) -> bool {
-        self.timers.has_endings()
+        self.timers.endings.has_any()
     }
 
     /// Has the connections that are ending given back, and says whether there were any. Call it
@@ -260,7 +260,7 @@ impl NicRing {
     #[inline]
     pub fn report_endings(&self) -> bool {
         let has_endings = self.has_endings();
-        while has_endings && let Some(connection) = self.timers.take_ending() {
+        while let Some(connection) = self.timers.endings.pop() {
             connection.owner.on_event();
         }
         has_endings

@@ -49,7 +49,7 @@ impl Sink for NicSink {
     fn flush(&self) {
         match self {
             Self::Datagrams(subscription) => subscription.inbox.wake(),
-            Self::Segments(connection) => connection.ring().timers.mark_ready(connection),
+            Self::Segments(connection) => connection.ring().timers.ready.push(connection),
         }
     }
 }

@@ -1,11 +1,9 @@
-//! What random histories are too short to reach: the end of generations and of indexes.
+//! What random histories are too short to reach: the end of the indexes.
 
-use std::collections::HashSet;
 use std::net::Ipv4Addr;
 
 use super::fake::{self, FakeSink, Table, receive};
 use crate::proto::{FlowKey, Protocol};
-use crate::ring::tag::LAST_GENERATION;
 use crate::ring::{FlowTag, MAX_RULES, SinkId};
 use crate::stats::{Reason, RingCounter};
 
@@ -21,17 +19,11 @@ fn attach(table: &mut Table, number: usize) -> SinkId {
 }
 
 #[test]
-fn the_key_decides_when_a_tags_generation_comes_round() {
+fn the_key_decides_when_another_rule_has_the_tag() {
     let mut table = fake::table();
     let first = attach(&mut table, 0);
     table.detach(first);
-    let mut tags = HashSet::from([first.tag()]);
-    for number in 1..LAST_GENERATION {
-        let id = attach(&mut table, number as usize);
-        assert!(id.tag().index() == 0 && tags.insert(id.tag()));
-        assert!(!receive(&table, first.tag(), flow(0), 0));
-        table.detach(id);
-    }
+    assert!(!receive(&table, first.tag(), flow(0), 0));
 
     let heir = FakeSink::default();
     let (id, _) = fake::attach(&mut table, flow(999), &heir, false).unwrap();
@@ -57,7 +49,7 @@ fn a_full_table_refuses_new_rules_until_one_goes() {
 
 #[test]
 fn a_tag_past_the_end_of_the_table_names_nothing() {
-    let (mut table, last) = (fake::table(), FlowTag::first(MAX_RULES - 1).unwrap());
+    let (mut table, last) = (fake::table(), FlowTag::of(MAX_RULES - 1).unwrap());
     attach(&mut table, 0);
     assert!(table.sink_at(last.index()).is_none());
     assert!(receive(&table, last, flow(0), 0) && !receive(&table, last, flow(1), 0));

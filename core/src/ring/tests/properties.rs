@@ -114,7 +114,7 @@ impl Trial {
         let (id, installed) = outcome.unwrap();
         assert_eq!(installed, is_first.then_some(id.tag()));
         if is_first {
-            assert!(!self.used_tags.contains(&id.tag()));
+            assert!(!self.rules.contains_key(&id.tag()));
             self.used_tags.push(id.tag());
             self.rules.insert(id.tag(), rule_key);
             self.count(RingCounter::RulesInstalled);
@@ -212,11 +212,11 @@ proptest! {
 
     #[test]
     fn a_tag_has_24_bits_and_is_neither_all_zeros_nor_all_ones(
-        generation in prop_oneof![Just(0), Just(1), Just(254), Just(255), 0..1u32 << 16],
+        top in prop_oneof![Just(0), Just(1), Just(254), Just(255), 0..1u32 << 16],
         index in prop_oneof![Just(0), Just(u16::MAX), any::<u16>()],
     ) {
-        let bits = generation << 16 | u32::from(index);
+        let bits = top << 16 | u32::from(index);
         let read = FlowTag::from_bits(bits).map(|tag| (tag.bits(), tag.index()));
-        prop_assert_eq!(read, (1..255).contains(&generation).then_some((bits, index.into())));
+        prop_assert_eq!(read, (1..255).contains(&top).then_some((bits, index.into())));
     }
 }

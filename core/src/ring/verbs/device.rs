@@ -18,7 +18,7 @@ use super::sender::Sender;
 use crate::proto::{ETHERNET_HEADER, FlowKey};
 use crate::ring::FlowTag;
 use crate::ring::nic::Obstacle;
-use crate::ring::nic::device::{Frames, NextHops, Nic, RuleId};
+use crate::ring::nic::device::{Frames, NextHops, Nic};
 use crate::stats::{Reason, RingStats};
 use crate::sys::await_condition;
 use crate::sys::network::subnet::{self, OpenManager};
@@ -151,7 +151,7 @@ impl Verbs {
 
 // SAFETY: a received buffer goes back to the device only in `refill`, and lives as long as it.
 unsafe impl Nic for Verbs {
-    fn install(&mut self, key: &FlowKey, tag: FlowTag) -> Result<RuleId, Reason> {
+    fn install(&mut self, key: &FlowKey, tag: FlowTag) -> Result<(), Reason> {
         self.health.verdict()?;
         let (context, pair, group) = (&*self.context, &self.pair, key.local().ip());
         let has_tags = self.rules.may_have_tags();
@@ -164,20 +164,20 @@ unsafe impl Nic for Verbs {
         };
         match &mut self.ipoib {
             Some(ipoib) if pair.needs_attaching() && group.is_multicast() => match has_tags {
-                true => ipoib.steer_group(context, pair, group, install),
+                true => ipoib.steer_group(context, pair, key, install),
                 false => Err(Reason::GroupCopies),
             },
             _ => install(),
         }
     }
 
-    fn remove(&mut self, rule: RuleId) {
+    fn remove(&mut self, key: FlowKey) {
         self.context.follow_descriptors();
         // Only closing the device gets rid of a rule that it keeps.
-        let outcome = self.rules.remove(rule);
+        let outcome = self.rules.remove(&key);
         self.health.require("remove a steering rule", outcome);
         if let Some(ipoib) = &mut self.ipoib {
-            let outcome = ipoib.follow_removal(&self.context, &self.pair, rule);
+            let outcome = ipoib.follow_removal(&self.context, &self.pair, &key);
             self.health.require("detach from a group", outcome);
         }
     }

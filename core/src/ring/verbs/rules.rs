@@ -3,7 +3,7 @@
 use std::mem::offset_of;
 use std::net::{IpAddr, SocketAddr};
 
-use slab::Slab;
+use rustc_hash::FxHashMap;
 use zerocopy::FromZeros;
 
 use super::bindings as c;
@@ -12,7 +12,6 @@ use super::library::{Owned, is_unsupported};
 use super::queue_pair::{QueuePair, Transport};
 use crate::proto::{FlowKey, Protocol, VLAN_ID_MASK, group_mac};
 use crate::ring::FlowTag;
-use crate::ring::nic::device::RuleId;
 use crate::sys::network::{Interface, InterfaceKind};
 use crate::sys::{Errno, Result};
 
@@ -51,7 +50,7 @@ macro_rules! specification {
 }
 
 pub struct Rules {
-    installed: Slab<Owned<c::ibv_flow>>,
+    installed: FxHashMap<FlowKey, Owned<c::ibv_flow>>,
     port: u8,
     mac: [u8; 6],
     vlan: Option<u16>,
@@ -61,7 +60,7 @@ pub struct Rules {
 impl Rules {
     pub fn new(interface: &Interface, port: u8, pair: &QueuePair) -> Self {
         Self {
-            installed: Slab::new(),
+            installed: FxHashMap::default(),
             port,
             mac: interface.mac,
             vlan: match interface.kind {
@@ -82,7 +81,7 @@ impl Rules {
         pair: &QueuePair,
         key: &FlowKey,
         tag: FlowTag,
-    ) -> Result<RuleId> {
+    ) -> Result<()> {
         // It would take the handshakes of a listener, which are the kernel's.
         if key.protocol() == Protocol::Tcp && !key.is_connected() {
             return Err(Errno::INVAL);
@@ -97,21 +96,21 @@ impl Rules {
             tag = None;
             flow = self.create(context, pair, key, tag);
         }
-        let index = self.installed.insert(flow?);
+        self.installed.insert(*key, flow?);
         self.tags = if tag.is_some() {
             Tags::Taken
         } else {
             Tags::Refused
         };
-        Ok(RuleId(index as u64))
+        Ok(())
     }
 
     pub fn may_have_tags(&self) -> bool {
         self.tags != Tags::Refused
     }
 
-    pub fn remove(&mut self, rule: RuleId) -> Result<()> {
-        (self.installed.try_remove(rule.0 as usize)).map_or(Ok(()), Owned::destroy)
+    pub fn remove(&mut self, key: &FlowKey) -> Result<()> {
+        (self.installed.remove(key)).map_or(Ok(()), Owned::destroy)
     }
 
     pub fn clear(&mut self) {

@@ -11,7 +11,7 @@ use crate::guardian::Lease;
 use crate::proto::FlowKey;
 use crate::ring::FlowTag;
 use crate::ring::nic::Obstacle;
-use crate::ring::nic::device::{Frames, Nic, RuleId};
+use crate::ring::nic::device::{Frames, Nic};
 use crate::stats::{Reason, RingCounter, RingStats};
 use crate::sys::Errno;
 use crate::sys::private_fd::PrivateFd;
@@ -82,23 +82,20 @@ impl XdpNic {
 
 // SAFETY: a received buffer goes back to the device only in `refill`, and lives as long as it.
 unsafe impl Nic for XdpNic {
-    fn install(&mut self, key: &FlowKey, _: FlowTag) -> Result<RuleId, Reason> {
-        match &mut self.program {
+    fn install(&mut self, key: &FlowKey, _: FlowTag) -> Result<(), Reason> {
+        match &self.program {
             Program::Own(attachment) => attachment.rules.install(key).map_err(|error| {
                 log::debug!("no steering rule for {key:?}: {error}");
                 Reason::RuleRefused
             }),
-            Program::Leased(lease) => lease
-                .install(key)
-                .map(|rule| RuleId(rule as u64))
-                .map_err(|refusal| refusal.reason),
+            Program::Leased(lease) => lease.install(key).map_err(|refusal| refusal.reason),
         }
     }
 
-    fn remove(&mut self, rule: RuleId) {
-        let removed = match &mut self.program {
-            Program::Own(attachment) => attachment.rules.remove(rule),
-            Program::Leased(lease) => lease.remove(rule.0 as usize),
+    fn remove(&mut self, key: FlowKey) {
+        let removed = match &self.program {
+            Program::Own(attachment) => attachment.rules.remove(&key),
+            Program::Leased(lease) => lease.remove(&key),
         };
         if let Err(error) = removed {
             log::warn!("a steering rule could not be removed: {error}");

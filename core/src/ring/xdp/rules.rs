@@ -2,13 +2,11 @@
 
 use std::net::SocketAddr;
 
-use slab::Slab;
 use zerocopy::{Immutable, IntoBytes};
 
 use super::bpf;
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::MAX_RULES;
-use crate::ring::nic::device::RuleId;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{Errno, Result, address};
 
@@ -43,39 +41,31 @@ fn encode(end: SocketAddr) -> ([u8; 16], [u8; 2]) {
     (address::padded(end.ip()), end.port().to_be_bytes())
 }
 
-pub struct Rules {
-    map: PrivateFd,
-    keys: Slab<MapKey>,
-}
+pub struct Rules(PrivateFd);
 
 impl Rules {
     pub fn new() -> Result<Self> {
-        Ok(Self {
-            map: PrivateFd::open(|| bpf::create_hash_map::<MapKey>(MAX_RULES))?,
-            keys: Slab::new(),
-        })
+        PrivateFd::open(|| bpf::create_hash_map::<MapKey>(MAX_RULES)).map(Self)
     }
 
     pub fn map(&self) -> &PrivateFd {
-        &self.map
+        &self.0
     }
 
-    pub fn install(&mut self, key: &FlowKey) -> Result<RuleId> {
+    pub fn install(&self, key: &FlowKey) -> Result<()> {
         // The program would never look for it.
         if key.protocol() == Protocol::Tcp && !key.is_connected() {
             return Err(Errno::INVAL);
         }
-        let key = MapKey::from(key);
         // SAFETY: the map was created for this type of key.
-        self.map.with(|map| unsafe { bpf::insert(map, &key, 0) })?;
-        Ok(RuleId(self.keys.insert(key) as u64))
+        (self.0).with(|map| unsafe { bpf::insert(map, &MapKey::from(key), 0) })
     }
 
-    pub fn remove(&mut self, rule: RuleId) -> Result<()> {
-        match self.keys.try_remove(rule.0 as usize) {
-            // SAFETY: as above.
-            Some(key) => self.map.with(|map| unsafe { bpf::delete(map, &key) }),
-            None => Ok(()),
+    pub fn remove(&self, key: &FlowKey) -> Result<()> {
+        // SAFETY: as above.
+        match (self.0).with(|map| unsafe { bpf::delete(map, &MapKey::from(key)) }) {
+            Err(Errno::NOENT) => Ok(()),
+            outcome => outcome,
         }
     }
 }

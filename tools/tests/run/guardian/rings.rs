@@ -9,7 +9,7 @@ use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
 use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 use sockaccel_core::guardian::GuardedSocket;
 use sockaccel_core::proto::{FlowKey, Protocol};
-use sockaccel_core::ring::nic::device::{Frames, Nic, RuleId};
+use sockaccel_core::ring::nic::device::{Frames, Nic};
 use sockaccel_core::ring::{FlowTag, xdp};
 use sockaccel_core::stats::{self, Path, Reason, RingStats};
 use sockaccel_core::sys::network;
@@ -31,10 +31,11 @@ fn is_attached() -> bool {
     shell("ip link show near").contains("xdp")
 }
 
-fn install(nic: &mut dyn Nic, protocol: Protocol, flow: &Flow) -> Result<RuleId, Reason> {
+fn install(nic: &mut dyn Nic, protocol: Protocol, flow: &Flow) -> Result<FlowKey, Reason> {
     let [local, peer] = flow.ends();
     let key = FlowKey::connected(protocol, local, peer);
     nic.install(&key, FlowTag::from_bits(1 << 16).unwrap())
+        .map(|()| key)
 }
 
 /// The peer's next bytes come to the ring. It sends them again once `unsteer` has been called.

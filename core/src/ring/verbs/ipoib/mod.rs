@@ -20,10 +20,10 @@ use super::bindings as c;
 use super::completions::Completion;
 use super::context::Context;
 use super::queue_pair::{QueuePair, Transport};
+use crate::proto::FlowKey;
 use crate::proto::ipoib::{self, Address, Gid};
 use crate::ring::FlowTag;
 use crate::ring::nic::Obstacle;
-use crate::ring::nic::device::RuleId;
 use crate::stats::Reason;
 use crate::sys::network::subnet::{Membership, OpenManager, Terms};
 use crate::sys::network::{Interface, IpoibLink};
@@ -47,7 +47,7 @@ pub struct Ipoib {
     pub groups: Groups,
     pub inlet: Inlet,
     /// The group that each such rule has made us a member of.
-    members: FxHashMap<u64, Gid>,
+    members: FxHashMap<FlowKey, Gid>,
 }
 
 impl Ipoib {
@@ -114,23 +114,23 @@ impl Ipoib {
         &mut self,
         context: &Context,
         pair: &QueuePair,
-        group: IpAddr,
-        install: impl FnOnce() -> std::result::Result<RuleId, Reason>,
-    ) -> std::result::Result<RuleId, Reason> {
-        let path = self.directory.await_group(group)?;
+        key: &FlowKey,
+        install: impl FnOnce() -> std::result::Result<(), Reason>,
+    ) -> std::result::Result<(), Reason> {
+        let path = self.directory.await_group(key.local().ip())?;
         self.groups.join(context, pair, path.gid, path.lid)?;
-        let rule = install().inspect_err(|_| _ = self.groups.leave(context, pair, path.gid))?;
-        self.members.insert(rule.0, path.gid);
-        Ok(rule)
+        install().inspect_err(|_| _ = self.groups.leave(context, pair, path.gid))?;
+        self.members.insert(*key, path.gid);
+        Ok(())
     }
 
     pub fn follow_removal(
         &mut self,
         context: &Context,
         pair: &QueuePair,
-        rule: RuleId,
+        key: &FlowKey,
     ) -> Result<()> {
-        (self.members.remove(&rule.0)).map_or(Ok(()), |gid| self.groups.leave(context, pair, gid))
+        (self.members.remove(key)).map_or(Ok(()), |gid| self.groups.leave(context, pair, gid))
     }
 }
 

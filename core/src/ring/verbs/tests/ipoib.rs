@@ -47,7 +47,7 @@ fn datagrams_pass_both_ways_with_either_kind_of_queue_pair() {
                     send(nic, number, (near, far), &payload);
                     assert_eq!(from_kernel(&peer), payload);
                 }
-                rule.into_iter().for_each(|rule| nic.remove(rule));
+                rule.into_iter().for_each(|()| nic.remove(bound(near)));
                 peer.send(b"given back").unwrap();
                 assert_eq!(from_kernel(&kernel), b"given back");
             }
@@ -118,7 +118,8 @@ fn a_group_is_sent_to_and_taken_from_the_kernel() {
                     MLX5 | ATTACHING => {
                         peer.send(&numbered(1)).unwrap();
                         assert_eq!(next_payload(nic), numbered(1));
-                        nic.remove(rule.unwrap());
+                        rule.unwrap();
+                        nic.remove(bound(group));
                     }
                     _ => assert_eq!(rule, Err(Reason::RuleRefused)),
                 }

@@ -6,7 +6,7 @@ use rustix::thread::{CpuSet, UnshareFlags, sched_getcpu, sched_setaffinity, unsh
 
 use super::model::*;
 use crate::proto::{FlowKey, Protocol};
-use crate::ring::BATCH;
+use crate::ring::{BATCH, FlowTag};
 use crate::stats::Reason;
 
 #[test]
@@ -70,8 +70,8 @@ fn the_narrowest_rule_wins_and_the_rest_reaches_the_kernel() {
             let stranger = wire.peer(&far.replace("9000", "9001"), near);
             let key =
                 FlowKey::connected(Protocol::Udp, near.parse().unwrap(), far.parse().unwrap());
-            let narrow_tag = any_tag().successor();
-            let narrow = nic.install(&key, narrow_tag).unwrap();
+            let narrow_tag = FlowTag::from_bits(any_tag().bits() + 1).unwrap();
+            nic.install(&key, narrow_tag).unwrap();
             stranger.send(b"unmatched").unwrap();
             assert_eq!(from_kernel(&kernel), b"unmatched");
 
@@ -80,7 +80,7 @@ fn the_narrowest_rule_wins_and_the_rest_reaches_the_kernel() {
                 sender.send(b"steered").unwrap();
                 assert_eq!(next_frame(&mut *nic).0.tag, Some(tag));
             }
-            nic.remove(narrow);
+            nic.remove(key);
             nic.remove(wide);
             peer.send(b"given back").unwrap();
             assert_eq!(from_kernel(&kernel), b"given back");

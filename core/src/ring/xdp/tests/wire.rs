@@ -11,7 +11,7 @@ use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::FlowTag;
-use crate::ring::nic::device::{Frames, Nic, RuleId};
+use crate::ring::nic::device::{Frames, Nic};
 use crate::ring::xdp::{bpf, open};
 use crate::stats::{Reason, RingStats};
 use crate::sys::network::{Interface, interfaces};
@@ -165,12 +165,13 @@ pub fn bound(local: &str) -> FlowKey {
     FlowKey::bound(Protocol::Udp, local.parse().unwrap())
 }
 
-pub fn install(nic: &mut dyn Nic, key: FlowKey) -> RuleId {
-    nic.install(&key, any_tag()).unwrap()
+pub fn install(nic: &mut dyn Nic, key: FlowKey) -> FlowKey {
+    nic.install(&key, any_tag()).unwrap();
+    key
 }
 
 pub fn any_tag() -> FlowTag {
-    FlowTag::first(0).unwrap()
+    FlowTag::of(0).unwrap()
 }
 
 /// Receives and refills one batch, and returns each frame's buffer and UDP payload.
