@@ -17,6 +17,7 @@ use sockaccel_core::ring::nic::device::{Frame, Frames, Nic};
 use sockaccel_core::ring::nic::{Inbox, NicRing, Obstacle, SourceFilter, Subscription};
 use sockaccel_core::ring::{BATCH, FlowOwner, FlowTag};
 use sockaccel_core::stats::{self, Path, Reason, RingStats};
+use sockaccel_core::sys::span::SpanMut;
 
 const PAYLOAD: usize = 64;
 const ROUNDS: usize = 15;
@@ -179,8 +180,7 @@ impl Rig {
             let inbox = &self.inboxes[self.turn];
             self.turn = (self.turn + 1) % self.case.active;
             while let Some(front) = inbox.front() {
-                // SAFETY: the payload stays in the queue until it is popped.
-                buffer[..front.payload.len()].copy_from_slice(unsafe { &*front.payload });
+                SpanMut::from(&mut buffer[..]).fill_from(front.payload);
                 black_box(&buffer);
                 inbox.pop(&front);
                 received += 1;

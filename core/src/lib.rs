@@ -1,18 +1,22 @@
 //! Everything that runs inside the accelerated process. Each layer calls only those below it:
 //!
-//! 1. [`wait`] and [`socket`]: the program's calls, and when a flow is borrowed and given back.
-//! 2. [`ring`]: what carries a borrowed flow. [`probe`] tries each kind for `accel doctor`.
-//! 3. [`guardian`], [`capture`] and [`service`]: the privileged helper, taps, and our thread.
-//! 4. [`shm`]: queues and doorbells between processes.
-//! 5. [`handover`], [`stats`] and [`config`].
-//! 6. [`sys`]: system calls that bypass our hooks. [`proto`]: headers and TCP, with no I/O.
+//! 1. [`call`] and [`epoll`]: the program's calls, which [`wait`] where they have to.
+//! 2. [`socket`]: each socket's state, found through [`fd`]. It drives the machines of [`handover`].
+//! 3. [`ring`]: what carries a borrowed flow. [`probe`] tries each kind for `accel doctor`.
+//! 4. [`guardian`], [`capture`] and [`service`]: the privileged helper, taps, and our thread.
+//! 5. [`shm`]: queues and doorbells between processes.
+//! 6. [`handover`], [`stats`] and [`config`].
+//! 7. [`sys`]: system calls that bypass our hooks. [`proto`]: headers and TCP, with no I/O.
 //!
 //! Only [`sys`], [`shm`] and the device drivers may use `unsafe`.
 
 #![deny(unsafe_code)]
 
+pub mod call;
 pub mod capture;
 pub mod config;
+pub mod epoll;
+pub mod fd;
 #[cfg(all(any(test, fuzzing), not(loom)))]
 #[allow(unsafe_code)]
 pub mod fuzz_support;
@@ -24,10 +28,8 @@ pub mod ring;
 pub mod service;
 #[allow(unsafe_code)]
 pub mod shm;
-#[expect(unsafe_code, reason = "TEMPORARY: until the socket layer is rewritten")]
 pub mod socket;
 pub mod stats;
 #[allow(unsafe_code)]
 pub mod sys;
-#[expect(unsafe_code, reason = "TEMPORARY: until the socket layer is rewritten")]
 pub mod wait;

@@ -8,10 +8,11 @@ use std::ffi::{c_int, c_uint};
 use std::{mem, ptr};
 
 use libc::{iovec, mmsghdr, msghdr, sockaddr, socklen_t, timespec};
-use sockaccel_core::socket::Direction;
-use sockaccel_core::socket::datagram::{ReceiveDatagrams, SendDatagrams};
+use sockaccel_core::call::slow_path;
+use sockaccel_core::fd::Direction;
+use sockaccel_core::socket::datagram::{ReceivingDatagrams, SendingDatagrams};
 use sockaccel_core::sys::clock::Moment;
-use sockaccel_core::wait::transfer;
+use sockaccel_core::sys::message::Batch;
 
 use crate::abi::{from_c, to_c};
 use crate::waits;
@@ -51,13 +52,12 @@ unsafe fn run(
         from_c(result).map(|_| bytes)
     };
     // SAFETY: the batch is the program's, or made of its arguments.
-    let outcome = unsafe {
-        match direction {
-            Direction::Receive => {
-                transfer::run(fd, ReceiveDatagrams::new(batch, flags, deadline), call)
-            }
-            Direction::Send => transfer::run(fd, SendDatagrams::new(batch, flags), call),
+    let batch = unsafe { Batch::new(batch) };
+    let outcome = match direction {
+        Direction::Receive => {
+            slow_path::run(fd, ReceivingDatagrams::new(batch, flags, deadline), call)
         }
+        Direction::Send => slow_path::run(fd, SendingDatagrams::new(batch, flags), call),
     };
     match (returned.get(), outcome) {
         (None, Ok(count)) => Ok(count),

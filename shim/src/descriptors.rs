@@ -5,8 +5,9 @@
 
 use std::ffi::{c_int, c_long, c_uint};
 
-use sockaccel_core::socket::control::Change;
-use sockaccel_core::socket::{descriptors, table};
+use sockaccel_core::call::control::Change;
+use sockaccel_core::call::descriptors;
+use sockaccel_core::fd::table;
 use sockaccel_core::stats::Reason;
 use sockaccel_core::sys::hook_guard::{HookGuard, is_vfork_child};
 use sockaccel_core::sys::kernel_socket::KernelSocket;
@@ -97,6 +98,42 @@ pub fn fcntl(fd: c_int, command: c_int, argument: c_long, real: impl Fn() -> c_i
         libc::F_SETFD if !has(libc::FD_CLOEXEC) => keep_across_exec(fd, real),
         _ => real(),
     }
+}
+
+/// A call that gives out a number, which may be that of a socket closed behind our back.
+pub fn open(real: impl Fn() -> c_int) -> c_int {
+    let fd = real();
+    note_opened(fd);
+    fd
+}
+
+pub fn note_opened(fd: c_int) {
+    if table::is_known(fd) {
+        note(|guard| descriptors::opened(guard, fd));
+    }
+}
+
+pub unsafe fn open_pair(ends: *const [c_int; 2], real: impl Fn() -> c_int) -> c_int {
+    let returned = real();
+    if returned == 0 {
+        // SAFETY: the kernel has just written them.
+        unsafe { ends.read_unaligned() }
+            .into_iter()
+            .for_each(note_opened);
+    }
+    returned
+}
+
+pub fn open_stream(real: impl Fn() -> *mut libc::FILE) -> *mut libc::FILE {
+    let stream = real();
+    // SAFETY: it is called only for a stream that libc has just opened.
+    let descriptor = |_: &_| unsafe { libc::fileno(stream) };
+    if !stream.is_null()
+        && let Some(fd) = note(descriptor)
+    {
+        note_opened(fd);
+    }
+    stream
 }
 
 pub fn duplicate(fd: c_int, real: impl Fn() -> c_int) -> c_int {

@@ -9,7 +9,7 @@ use std::ptr;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
-use sockaccel_core::socket::table;
+use sockaccel_core::fd::table;
 use sockaccel_core::sys::hook_guard::{errno, is_cancelled_asynchronously, set_errno};
 use sockaccel_core::sys::{Errno, panic};
 
@@ -65,7 +65,7 @@ impl Next {
 
 /// Only [`handle`] defers an asynchronous cancellation.
 #[inline(always)]
-pub fn may_take_shortcut(fd: c_int) -> bool {
+pub fn may_take_fast_path(fd: c_int) -> bool {
     table::is_on_ring(fd) && !is_cancelled_asynchronously()
 }
 
@@ -109,7 +109,7 @@ pub fn unhooked(work: &dyn Fn()) {
 ///   The handler gets `real`, which makes the call as it was made. Unless the condition after `if`
 ///   holds, the function jumps to the real one: each frame that outlives a system call costs a
 ///   mispredicted return. `syscall` skips that test, so the handler has to make it too. After `try`
-///   come a descriptor, and a shortcut that may spare the handler while that is on a ring. After
+///   come a descriptor, and the fast path that may spare the handler while that is on a ring. After
 ///   `pass` come a descriptor, a direction and flags, which do the same while it is on the kernel.
 /// - `system_calls`: those whose arguments differ from any function's.
 /// - `trampolines`: functions that Rust cannot wrap, being variadic or returning twice. The
@@ -118,7 +118,7 @@ macro_rules! hooks {
     (
         functions { $(
             [$($name:ident),+] $arguments:tt -> $result:ty $(, also $number:ident)?
-                $(, if $concerns_us:expr)? $(, try $fd:ident: $shortcut:expr)?
+                $(, if $concerns_us:expr)? $(, try $fd:ident: $fast:expr)?
                 $(, pass $passed:ident: $direction:ident($flags:expr))?
                 => |$real:ident| $handler:expr;
         )* }
@@ -144,7 +144,7 @@ macro_rules! hooks {
         }
 
         $(hooks!(@functions [$($name),+] $arguments -> $result, (true $(&& $concerns_us)?),
-            ($($fd: $shortcut)?) ($($passed: $direction($flags))?) => |$real| $handler);)*
+            ($($fd: $fast)?) ($($passed: $direction($flags))?) => |$real| $handler);)*
         $($(hooks!(@trampoline $bare => $before);)+)*
 
         /// On x86-64, variadic integers arrive where declared ones would.
@@ -168,13 +168,13 @@ macro_rules! hooks {
         }
     };
 
-    (@functions [$($name:ident),+] $arguments:tt -> $result:ty, $concerns_us:expr, $shortcut:tt
-        $passage:tt => |$real:ident| $handler:expr) => {
-        $(hooks!(@function $name $arguments -> $result, $concerns_us, $shortcut $passage => |$real| $handler);)+
+    (@functions [$($name:ident),+] $arguments:tt -> $result:ty, $concerns_us:expr, $fast:tt
+        $passthrough:tt => |$real:ident| $handler:expr) => {
+        $(hooks!(@function $name $arguments -> $result, $concerns_us, $fast $passthrough => |$real| $handler);)+
     };
 
     (@function $name:ident ($($argument:ident: $type:ty),*) -> $result:ty, $concerns_us:expr,
-        $shortcut:tt $passage:tt => |$real:ident| $handler:expr) => {
+        $fast:tt $passthrough:tt => |$real:ident| $handler:expr) => {
         #[unsafe(no_mangle)]
         #[unsafe(link_section = ".text.hooks")]
         #[allow(clippy::unused_unit, reason = "results vary")]
@@ -191,9 +191,9 @@ macro_rules! hooks {
                 let call = move || unsafe { next()($($argument),*) };
                 hooks!(@handle call() => |$real| $handler)
             }
-            hooks!(@shortcut $shortcut ($($argument: $type),*) -> $result, handled);
+            hooks!(@fast $fast ($($argument: $type),*) -> $result, handled);
             let target: Real = match $concerns_us {
-                true => hooks!(@passage $passage ($($argument: $type),*) -> $result, handled, next),
+                true => hooks!(@passthrough $passthrough ($($argument: $type),*) -> $result, handled, next),
                 false => next(),
             };
             // SAFETY: as above.
@@ -201,34 +201,34 @@ macro_rules! hooks {
         }
     };
 
-    (@shortcut () $arguments:tt -> $result:ty, $handled:ident) => {};
+    (@fast () $arguments:tt -> $result:ty, $handled:ident) => {};
 
-    (@shortcut ($fd:ident: $shortcut:expr) ($($argument:ident: $type:ty),*) -> $result:ty, $handled:ident) => {{
+    (@fast ($fd:ident: $fast:expr) ($($argument:ident: $type:ty),*) -> $result:ty, $handled:ident) => {{
         #[inline(never)]
         unsafe extern "C-unwind" fn tried($($argument: $type),*) -> $result {
-            // SAFETY: a shortcut relies only on what the call asks of its caller.
-            unsafe { $shortcut.unwrap_or_else(|| $handled($($argument),*)) }
+            // SAFETY: the fast path relies only on what the call asks of its caller.
+            unsafe { $fast.unwrap_or_else(|| $handled($($argument),*)) }
         }
-        if crate::hook::may_take_shortcut($fd) {
+        if crate::hook::may_take_fast_path($fd) {
             // SAFETY: this is the call that the program made.
             return unsafe { tried($($argument),*) };
         }
     }};
 
-    (@passage () $arguments:tt -> $result:ty, $handled:ident, $next:ident) => { $handled };
+    (@passthrough () $arguments:tt -> $result:ty, $handled:ident, $next:ident) => { $handled };
 
-    (@passage ($fd:ident: $direction:ident($flags:expr)) ($($argument:ident: $type:ty),*) -> $result:ty,
+    (@passthrough ($fd:ident: $direction:ident($flags:expr)) ($($argument:ident: $type:ty),*) -> $result:ty,
         $handled:ident, $next:ident) => {{
-        use sockaccel_core::{socket::Direction, wait::passage};
+        use sockaccel_core::{call::passthrough, fd::Direction};
         #[inline(never)]
         unsafe extern "C-unwind" fn passed($($argument: $type),*) -> $result {
-            let Some(in_kernel) = passage::enter($fd, Direction::$direction, $flags) else {
+            let Some(in_kernel) = passthrough::enter($fd, Direction::$direction, $flags) else {
                 // SAFETY: this is the call that the program made.
                 return unsafe { $handled($($argument),*) };
             };
             // SAFETY: as above.
             let returned = unsafe { $next()($($argument),*) };
-            passage::leave(in_kernel, returned);
+            passthrough::leave(in_kernel, returned);
             returned
         }
         if crate::hook::may_pass($fd) { passed as Real } else { $handled }

@@ -4,7 +4,8 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use libc::pid_t;
-use sockaccel_core::socket::{children, io_uring, nic_stream, process};
+use sockaccel_core::call::{credentials, fork, io_uring, process};
+use sockaccel_core::socket::children;
 use sockaccel_core::sys::hook_guard::{errno, set_errno};
 use sockaccel_core::sys::proc;
 use sockaccel_core::sys::submission_queue::Parameters;
@@ -23,13 +24,13 @@ pub extern "C" fn start() {
 pub fn register_fork_handlers(real: impl Fn() -> c_int) -> c_int {
     static REGISTERED: AtomicBool = AtomicBool::new(false);
     extern "C" fn prepare() {
-        unhooked(&process::before_fork);
+        unhooked(&fork::before_fork);
     }
     extern "C" fn parent() {
-        unhooked(&process::after_fork_in_parent);
+        unhooked(&fork::after_fork_in_parent);
     }
     extern "C" fn child() {
-        unhooked(&process::after_fork_in_child);
+        unhooked(&fork::after_fork_in_child);
     }
     if !REGISTERED.swap(true, Ordering::Relaxed) {
         // SAFETY: they are functions of a library that is never unloaded.
@@ -59,11 +60,11 @@ pub fn daemon(real: impl Fn() -> c_int) -> c_int {
 }
 
 pub fn fork_without_handlers(real: impl Fn() -> pid_t) -> pid_t {
-    process::before_fork();
+    fork::before_fork();
     let (pid, error) = (real(), errno());
     match pid {
-        0 => process::after_fork_in_child(),
-        _ => process::after_fork_in_parent(),
+        0 => fork::after_fork_in_child(),
+        _ => fork::after_fork_in_parent(),
     }
     set_errno(error);
     pid
@@ -184,9 +185,9 @@ pub fn reap(real: impl Fn() -> c_int) -> c_int {
 }
 
 pub fn change_credentials(real: impl Fn() -> c_int) -> c_int {
-    let has_begun = note(nic_stream::begin_credential_change);
+    let has_begun = note(credentials::begin_change);
     let returned = real();
-    has_begun.and_then(|()| note(nic_stream::end_credential_change));
+    has_begun.and_then(|()| note(credentials::end_change));
     returned
 }
 

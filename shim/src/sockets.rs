@@ -8,13 +8,16 @@ use std::ffi::{c_int, c_ulong, c_void};
 use std::ptr;
 
 use libc::{sockaddr, socklen_t};
-use sockaccel_core::socket::control::{self, Change};
-use sockaccel_core::socket::{Direction, datagram, lifecycle, table};
+use sockaccel_core::call::control::{self, Change};
+use sockaccel_core::call::lifecycle;
+use sockaccel_core::call::slow_path;
+use sockaccel_core::fd::{Direction, table};
+use sockaccel_core::socket::datagram;
 use sockaccel_core::stats::Reason;
+use sockaccel_core::sys::Errno;
 use sockaccel_core::sys::hook_guard::errno;
 use sockaccel_core::sys::kernel_socket::OptionName;
 use sockaccel_core::sys::message::read_address;
-use sockaccel_core::wait::transfer;
 
 use crate::abi::{from_c, note, then_note, to_c};
 use crate::descriptors;
@@ -110,19 +113,47 @@ pub unsafe fn set_option(
     }
 }
 
-pub fn inspect(fd: c_int, option: Option<OptionName>, real: impl Fn() -> c_int) -> c_int {
+/// `report` gets an error that we hold for SO_ERROR.
+fn inspect_option(
+    fd: c_int,
+    option: Option<OptionName>,
+    real: impl Fn() -> c_int,
+    report: impl FnOnce(Errno),
+) -> c_int {
     let ask = || note(|guard| control::inspect(guard, fd, option, || from_c(real())));
-    table::is_known(fd)
-        .then(ask)
-        .flatten()
-        .map_or_else(&real, to_c)
+    let Some(outcome) = table::is_known(fd).then(ask).flatten() else {
+        return real();
+    };
+    to_c(outcome.map(|(returned, error)| {
+        error.map(report);
+        returned
+    }))
 }
 
-pub fn get_option(fd: c_int, option: OptionName, real: impl Fn() -> c_int) -> c_int {
+pub fn inspect(fd: c_int, real: impl Fn() -> c_int) -> c_int {
+    inspect_option(fd, None, real, |_| ())
+}
+
+pub unsafe fn get_option(
+    fd: c_int,
+    option: OptionName,
+    (value, len): (*mut c_void, *mut socklen_t),
+    real: impl Fn() -> c_int,
+) -> c_int {
     if option != (libc::IPPROTO_TCP, libc::TCP_ZEROCOPY_RECEIVE) {
-        return inspect(fd, Some(option), real);
+        return inspect_option(fd, Some(option), real, |error| {
+            let bytes = error.raw_os_error().to_ne_bytes();
+            // SAFETY: the kernel has just written that many bytes of an int.
+            unsafe {
+                ptr::copy_nonoverlapping(
+                    bytes.as_ptr(),
+                    value.cast(),
+                    bytes.len().min(*len as usize),
+                )
+            };
+        });
     }
-    to_c(transfer::run_on_kernel(fd, Direction::Receive, 0, || {
+    to_c(slow_path::run_on_kernel(fd, Direction::Receive, 0, || {
         from_c(real())
     }))
 }
@@ -147,7 +178,7 @@ pub unsafe fn ioctl(
         libc::FIONCLEX => descriptors::keep_across_exec(fd, real),
         request @ (libc::TIOCOUTQ | libc::SIOCOUTQNSD) => {
             let on_ring = note(|guard| control::outgoing(guard, fd, request != libc::TIOCOUTQ));
-            let returned = inspect(fd, None, real);
+            let returned = inspect(fd, real);
             if let Some(len) = on_ring.flatten().filter(|_| returned == 0) {
                 // SAFETY: the kernel has just written the int.
                 unsafe { argument.cast::<c_int>().write_unaligned(len as c_int) };

@@ -14,12 +14,12 @@ use libc::{
     FD_SETSIZE, FILE, aiocb, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t, pid_t,
     pollfd, sighandler_t, sigset_t, sockaddr, socklen_t, timespec, timeval, uid_t,
 };
-use sockaccel_core::socket::table::is_known;
-use sockaccel_core::wait;
+use sockaccel_core::call;
+use sockaccel_core::fd::table::{has_borrowed, is_known};
 
 use crate::abi::Word;
 use crate::hook::hooks;
-use crate::{descriptors, process, shortcuts, signals, sockets, transfers, waits};
+use crate::{descriptors, fast_path, process, signals, sockets, transfers, waits};
 
 type Strings = *const *const c_char;
 
@@ -42,11 +42,11 @@ hooks! {
         [setsockopt](fd: c_int, level: c_int, name: c_int, value: *const c_void, len: socklen_t) -> c_int,
             also SYS_setsockopt => |real| sockets::set_option(fd, (level, name), value, len, real);
         [getsockopt](fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int,
-            also SYS_getsockopt => |real| sockets::get_option(fd, (level, name), real);
+            also SYS_getsockopt => |real| sockets::get_option(fd, (level, name), (value, len), real);
         [getsockname](fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int,
-            also SYS_getsockname => |real| sockets::inspect(fd, None, real);
+            also SYS_getsockname => |real| sockets::inspect(fd, real);
         [getpeername](fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int,
-            also SYS_getpeername => |real| sockets::inspect(fd, None, real);
+            also SYS_getpeername => |real| sockets::inspect(fd, real);
         [ioctl](fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int, also SYS_ioctl, if is_known(fd)
             => |real| sockets::ioctl(fd, request, argument, real);
 
@@ -62,6 +62,24 @@ hooks! {
         [close_range](first: c_uint, last: c_uint, flags: c_int) -> c_int, also SYS_close_range
             => |real| descriptors::close_range(first, last, flags, real);
         [closefrom](first: c_int) -> () => |real| descriptors::close_from(first, real);
+        [open, open64, __open, __open64](path: *const c_char, flags: c_int, mode: c_uint) -> c_int,
+            also SYS_open, if has_borrowed() => |real| descriptors::open(real);
+        [openat, openat64](at: c_int, path: *const c_char, flags: c_int, mode: c_uint) -> c_int,
+            also SYS_openat, if has_borrowed() => |real| descriptors::open(real);
+        [__open_2, __open64_2, __openat_2, __openat64_2, creat, creat64, mkstemp, mkstemp64, mkostemp,
+            mkostemp64, mkstemps, mkstemps64, mkostemps, mkostemps64, shm_open, memfd_create, eventfd,
+            timerfd_create, inotify_init, inotify_init1, posix_openpt](a: c_long, b: c_long, c: c_long) -> c_int,
+            if has_borrowed() => |real| descriptors::open(real);
+        [signalfd](fd: c_int, mask: *const sigset_t, flags: c_int) -> c_int, if has_borrowed() && fd == -1
+            => |real| descriptors::open(real);
+        [pipe](ends: *mut [c_int; 2]) -> c_int, also SYS_pipe, if has_borrowed()
+            => |real| descriptors::open_pair(ends, real);
+        [pipe2](ends: *mut [c_int; 2], flags: c_int) -> c_int, also SYS_pipe2, if has_borrowed()
+            => |real| descriptors::open_pair(ends, real);
+        [socketpair](family: c_int, kind: c_int, protocol: c_int, ends: *mut [c_int; 2]) -> c_int,
+            also SYS_socketpair, if has_borrowed() => |real| descriptors::open_pair(ends, real);
+        [fopen, fopen64, tmpfile, tmpfile64](a: c_long, b: c_long) -> *mut FILE, if has_borrowed()
+            => |real| descriptors::open_stream(real);
         [fdopen](fd: c_int, mode: *const c_char) -> *mut FILE
             => |real| descriptors::use_through_stdio(fd, real);
         [fclose](stream: *mut FILE) -> c_int => |real| descriptors::close_stream(stream, real);
@@ -71,11 +89,11 @@ hooks! {
             => |real| descriptors::use_through_stdio(fd, real);
 
         [read, __read](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_read, if is_known(fd),
-            try fd: shortcuts::receive(fd, buffer, len, 0),
+            try fd: fast_path::receive(fd, buffer, len, 0),
             pass fd: Receive(0)
             => |real| transfers::read(fd, &transfers::one(buffer, len), 1, 0, real);
         [__read_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize) -> isize, if is_known(fd),
-            try fd: (len <= size).then(|| shortcuts::receive(fd, buffer, len, 0)).flatten(),
+            try fd: (len <= size).then(|| fast_path::receive(fd, buffer, len, 0)).flatten(),
             pass fd: Receive(0)
             => |real| if len > size { real() } else { transfers::read(fd, &transfers::one(buffer, len), 1, 0, real) };
         [readv](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_readv, if is_known(fd),
@@ -84,31 +102,31 @@ hooks! {
         [preadv2, preadv64v2](fd: c_int, list: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize, if is_known(fd)
             => |real| if at == -1 { transfers::read(fd, list, count, flags, real) } else { real() };
         [recv](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize, if is_known(fd),
-            try fd: shortcuts::receive(fd, buffer, len, flags),
+            try fd: fast_path::receive(fd, buffer, len, flags),
             pass fd: Receive(flags)
             => |real| transfers::receive(fd, transfers::one(buffer, len), flags, None, real);
         [__recv_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize, flags: c_int) -> isize, if is_known(fd),
-            try fd: (len <= size).then(|| shortcuts::receive(fd, buffer, len, flags)).flatten(),
+            try fd: (len <= size).then(|| fast_path::receive(fd, buffer, len, flags)).flatten(),
             pass fd: Receive(flags)
             => |real| if len > size { real() } else { transfers::receive(fd, transfers::one(buffer, len), flags, None, real) };
         [recvfrom](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, from: *mut sockaddr,
             from_len: *mut socklen_t) -> isize, also SYS_recvfrom, if is_known(fd),
-            try fd: shortcuts::receive_from(fd, buffer, len, flags, (from, from_len)),
+            try fd: fast_path::receive_from(fd, buffer, len, flags, (from, from_len)),
             pass fd: Receive(flags)
             => |real| transfers::receive(fd, transfers::one(buffer, len), flags, Some((from, from_len)), real);
         [__recvfrom_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize, flags: c_int,
             from: *mut sockaddr, from_len: *mut socklen_t) -> isize, if is_known(fd),
-            try fd: (len <= size).then(|| shortcuts::receive_from(fd, buffer, len, flags, (from, from_len))).flatten(),
+            try fd: (len <= size).then(|| fast_path::receive_from(fd, buffer, len, flags, (from, from_len))).flatten(),
             pass fd: Receive(flags)
             => |real| if len > size { real() } else { transfers::receive(fd, transfers::one(buffer, len), flags, Some((from, from_len)), real) };
-        [recvmsg](fd: c_int, message: *mut msghdr, flags: c_int) -> isize, also SYS_recvmsg, if is_known(fd),
+        [recvmsg](fd: c_int, message: *mut msghdr, flags: c_int) -> isize, also SYS_recvmsg, if is_known(fd) || has_borrowed(),
             pass fd: Receive(flags)
             => |real| transfers::receive_message(fd, message, flags, real);
         [recvmmsg](fd: c_int, batch: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int,
             also SYS_recvmmsg => |real| transfers::receive_batch(fd, batch, count, flags, timeout, real);
 
         [write, __write](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_write, if is_known(fd),
-            try fd: shortcuts::send(fd, buffer, len, 0),
+            try fd: fast_path::send(fd, buffer, len, 0),
             pass fd: Send(0)
             => |real| transfers::write_one(fd, transfers::one(buffer, len), real);
         [writev](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_writev, if is_known(fd),
@@ -117,16 +135,16 @@ hooks! {
         [pwritev2, pwritev64v2](fd: c_int, list: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize, if is_known(fd)
             => |real| if at == -1 { transfers::write(fd, list, count, flags, real) } else { real() };
         [send, __send](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize, if is_known(fd),
-            try fd: shortcuts::send(fd, buffer, len, flags),
+            try fd: fast_path::send(fd, buffer, len, flags),
             pass fd: Send(flags)
             => |real| transfers::send(fd, transfers::one(buffer, len), flags, (std::ptr::null(), 0), real);
         [sendto](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, to: *const sockaddr,
             to_len: socklen_t) -> isize, also SYS_sendto, if is_known(fd),
-            try fd: shortcuts::send_to(fd, buffer, len, flags, (to, to_len)),
+            try fd: fast_path::send_to(fd, buffer, len, flags, (to, to_len)),
             pass fd: Send(flags)
             => |real| transfers::send(fd, transfers::one(buffer, len), flags, (to, to_len), real);
         [sendmsg](fd: c_int, message: *const msghdr, flags: c_int) -> isize, also SYS_sendmsg,
-            try fd: shortcuts::send_message(fd, message, flags)
+            try fd: fast_path::send_message(fd, message, flags)
             => |real| transfers::send_message(fd, message, flags, real);
         [sendmmsg](fd: c_int, batch: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int, also SYS_sendmmsg
             => |real| transfers::send_batch(fd, batch, count, flags, real);
@@ -150,13 +168,13 @@ hooks! {
             => |real| waits::poll(entries, count, waits::in_timespec(limit, mask).filter(|_| waits::fits(count, size)), real);
         [select, __select](count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set,
             limit: *mut timeval) -> c_int, also SYS_select
-            => |real| match wait::select::overstates(count) {
+            => |real| match call::select::overstates(count) {
                 true => select(FD_SETSIZE as c_int, read, write, except, limit),
                 false => waits::select(count, [read, write, except], limit, real),
             };
         [pselect](count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set,
             limit: *const timespec, mask: *const sigset_t) -> c_int
-            => |real| match wait::select::overstates(count) {
+            => |real| match call::select::overstates(count) {
                 true => pselect(FD_SETSIZE as c_int, read, write, except, limit, mask),
                 false => waits::pselect(count, [read, write, except], &mut waits::in_timespec(limit, mask), real),
             };
@@ -234,6 +252,9 @@ hooks! {
         SYS_pselect6(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set,
             limit: *const timespec, mask: *const *const sigset_t) -> c_int
             => |real| waits::pselect(count, [read, write, except], &mut waits::in_timespec(limit, mask.as_ref().copied().unwrap_or_default()), real);
+        SYS_openat2() -> c_int => |real| descriptors::open(real);
+        SYS_memfd_create() -> c_int => |real| descriptors::open(real);
+        SYS_eventfd2() -> c_int => |real| descriptors::open(real);
         SYS_clone(flags: c_int, stack: usize) -> pid_t => |real| process::clone(flags, stack, real);
         SYS_clone3(flags: *const u64) -> pid_t
             => |real| process::clone_unseen(flags.as_ref().map_or(0, |&flags| flags as c_int), real);

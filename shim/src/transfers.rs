@@ -8,10 +8,11 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::ptr;
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
-use sockaccel_core::socket::{Direction, FileSource, Receive, Send, table};
+use sockaccel_core::call::slow_path;
+use sockaccel_core::fd::{Direction, table};
+use sockaccel_core::socket::stream::{FileSource, Receiving, Sending};
 use sockaccel_core::sys::buffers::{Buffers, MAX_TRANSFER};
 use sockaccel_core::sys::{Result, message};
-use sockaccel_core::wait::transfer;
 
 use crate::abi::{from_c, to_c};
 use crate::{cancellation, datagrams, descriptors, waits};
@@ -33,10 +34,10 @@ fn run(
     let call = || from_c(real());
     to_c(match (buffers, direction) {
         (Some(buffers), Direction::Receive) => {
-            transfer::run(fd, Receive::new(buffers, flags), call)
+            slow_path::run(fd, Receiving::new(buffers, flags), call)
         }
-        (Some(buffers), Direction::Send) => transfer::run(fd, Send::new(buffers, flags), call),
-        (None, _) => transfer::run_on_kernel(fd, direction, flags, call),
+        (Some(buffers), Direction::Send) => slow_path::run(fd, Sending::new(buffers, flags), call),
+        (None, _) => slow_path::run_on_kernel(fd, direction, flags, call),
     })
 }
 
@@ -176,7 +177,12 @@ pub unsafe fn receive_message(
     real: impl Fn() -> isize,
 ) -> isize {
     if !table::is_known(fd) || message.is_null() {
-        return real();
+        let received = real();
+        if received >= 0 {
+            // SAFETY: the kernel has just filled the message in.
+            unsafe { attached(&*message) }.for_each(descriptors::note_opened);
+        }
+        return received;
     }
     // SAFETY: the program passes a message with its buffers.
     let buffers = unsafe { Buffers::new((*message).msg_iov, (*message).msg_iovlen) };
@@ -257,16 +263,18 @@ pub unsafe fn send_message(
     )
 }
 
-/// Finds the descriptors that a message passes with SCM_RIGHTS.
-unsafe fn hand_over_attached(message: &msghdr) {
+/// The descriptors that a message passes with SCM_RIGHTS.
+unsafe fn attached(message: &msghdr) -> impl Iterator<Item = c_int> {
     // SAFETY: the program passes this much control data.
-    for (name, data) in unsafe { message::controls(message) }.flatten() {
-        if name == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
-            for &fd in data.as_chunks().0 {
-                descriptors::pass_to_program(c_int::from_ne_bytes(fd), || ());
-            }
-        }
-    }
+    (unsafe { message::controls(message) }.flatten())
+        .filter(|(name, _)| *name == (libc::SOL_SOCKET, libc::SCM_RIGHTS))
+        .flat_map(|(_, data)| data.as_chunks().0)
+        .map(|&fd| c_int::from_ne_bytes(fd))
+}
+
+unsafe fn hand_over_attached(message: &msghdr) {
+    // SAFETY: as above.
+    unsafe { attached(message) }.for_each(|fd| descriptors::pass_to_program(fd, || ()));
 }
 
 /// Goes through a batch on a stream. `each` returns a message's length, and whether to go on.
@@ -324,7 +332,7 @@ pub unsafe fn receive_batch(
         let is_first = std::ptr::eq(message, batch.cast());
         let len = len.inspect_err(|&error| {
             if !is_first {
-                transfer::keep_error(fd, error)
+                slow_path::keep_error(fd, error)
             }
         })?;
         if flags & libc::MSG_WAITFORONE != 0 {
@@ -398,7 +406,7 @@ pub unsafe fn send_file(
         offset: unsafe { offset.cast::<Cell<off_t>>().as_ref() },
         remaining: len.min(MAX_TRANSFER),
     };
-    to_c(transfer::run(to, Send::new(source, 0), || {
+    to_c(slow_path::run(to, Sending::new(source, 0), || {
         from_c(cancellation::as_the_program_chose(&real))
     }))
 }

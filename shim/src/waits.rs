@@ -10,10 +10,13 @@ use std::time::Duration;
 use std::{ptr, slice};
 
 use libc::{epoll_event, fd_set, nfds_t, pollfd, sigset_t, timespec, timeval};
-use sockaccel_core::socket::{epoll_set, registration, table};
+use sockaccel_core::call::select::Selection;
+use sockaccel_core::fd::table;
+use sockaccel_core::sys::fd_sets::FdSets;
+use sockaccel_core::sys::poll::UserEvents;
 use sockaccel_core::sys::signal::SignalSet;
-use sockaccel_core::wait::select::Selection;
-use sockaccel_core::wait::{self, Timeout};
+use sockaccel_core::wait::Timeout;
+use sockaccel_core::{call, epoll};
 
 use crate::abi::{from_c, note, then_note, to_c};
 
@@ -73,7 +76,7 @@ pub unsafe fn poll(
     // SAFETY: the program passes `count` entries. Cells let the kernel's call write them too.
     let mut entries =
         unsafe { slice::from_raw_parts(entries.cast::<Cell<pollfd>>(), count as usize) };
-    to_c(wait::poll::run(&mut entries, &mut timeout, || {
+    to_c(call::poll::run(&mut entries, &mut timeout, || {
         from_c(real())
     }))
 }
@@ -88,8 +91,8 @@ pub unsafe fn pselect(
         return real();
     };
     // SAFETY: the program passes sets of `count` bits.
-    let mut selection = unsafe { Selection::new(count, sets.map(<*mut _>::cast)) };
-    to_c(wait::poll::run(&mut selection, timeout, || from_c(real())))
+    let mut selection = Selection::new(unsafe { FdSets::new(count, sets.map(<*mut _>::cast)) });
+    to_c(call::poll::run(&mut selection, timeout, || from_c(real())))
 }
 
 pub unsafe fn select(
@@ -126,7 +129,7 @@ pub unsafe fn select(
 }
 
 pub fn epoll_create(real: impl Fn() -> c_int) -> c_int {
-    then_note(real(), epoll_set::created)
+    then_note(real(), call::lifecycle::set_created)
 }
 
 #[inline]
@@ -145,7 +148,7 @@ pub unsafe fn epoll_control(
         .then(|| unsafe { event.as_ref() }.copied())
         .flatten();
     let call = || from_c(real()).map(drop);
-    let outcome = note(|guard| registration::control(guard, [set, fd], operation, event, call));
+    let outcome = note(|guard| epoll::control::run(guard, [set, fd], operation, event, call));
     outcome.map_or_else(real, |outcome| to_c(outcome.map(|()| 0)))
 }
 
@@ -162,7 +165,9 @@ pub unsafe fn epoll_wait(
     let Some(mut timeout) = timeout.filter(|_| is_valid && table::is_known(set)) else {
         return real();
     };
-    let events = ptr::slice_from_raw_parts_mut(events, count as usize);
     // SAFETY: the program passes room for `count` events.
-    to_c(unsafe { wait::epoll::run(set, events, &mut timeout, || from_c(real())) })
+    let events = unsafe { UserEvents::new(ptr::slice_from_raw_parts_mut(events, count as usize)) };
+    to_c(epoll::wait::run(set, events, &mut timeout, || {
+        from_c(real())
+    }))
 }

@@ -39,25 +39,6 @@ pub fn add(record: Record, descriptors: Option<&[RawFd]>, payload: Buffers<'_>, 
     session::with(|session| session.add(record, descriptors, Source::Buffers(payload), len));
 }
 
-/// The same for bytes in one piece.
-///
-/// # Safety
-/// `bytes` must be readable.
-#[expect(
-    unsafe_code,
-    reason = "TEMPORARY: the socket layer still passes raw pointers"
-)]
-pub unsafe fn add_bytes(record: Record, descriptors: Option<&[RawFd]>, bytes: *const [u8]) {
-    let piece = libc::iovec {
-        iov_base: bytes.cast_mut().cast(),
-        iov_len: bytes.len(),
-    };
-    // SAFETY: the caller vouches for the bytes, and they are only read.
-    if let Some(payload) = unsafe { Buffers::new(&piece, 1) } {
-        add(record, descriptors, payload, bytes.len());
-    }
-}
-
 fn add_frame(record: Record, frame: &[u8]) {
     session::with(|session| session.add(record, None, Source::Bytes(frame), frame.len()));
 }

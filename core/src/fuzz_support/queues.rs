@@ -8,6 +8,7 @@ use super::Input;
 use crate::shm::datagram::{ALIGNMENT, Envelope, Queue, Queued, SLACK};
 use crate::shm::queue::{Cursors, Reader, Writer};
 use crate::sys::mapping::{Mapping, PAGE};
+use crate::sys::span::SpanMut;
 
 struct Ends {
     memory: Mapping,
@@ -115,7 +116,7 @@ pub fn drive_datagram_queue(input: &[u8]) {
     ends.cursors().set_terms(input.pair() * 2, false);
     let mut lengths = VecDeque::new();
     let check = |ends: &Ends, queued: &Queued, expected: Option<usize>| {
-        ends.check_payload(queued.payload);
+        ends.check_payload(queued.payload.as_ptr());
         assert!(expected == Some(queued.payload.len()) || !ends.is_honest);
     };
     // SAFETY: the memory has the capacity and the slack.
@@ -124,7 +125,7 @@ pub fn drive_datagram_queue(input: &[u8]) {
         let (kind, len) = (input.byte() % 32, input.pair() >> (input.byte() % 12));
         match kind {
             0..=13 => {
-                let fill = |payload: *mut [u8]| ends.check_payload(payload);
+                let fill = |payload: SpanMut<'_>| ends.check_payload(payload.as_span().as_ptr());
                 let mut envelope = Envelope::new(len, 0, 0);
                 if kind % 2 == 0 {
                     envelope.abbreviate();

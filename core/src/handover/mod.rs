@@ -1,8 +1,32 @@
 //! Borrowing and giving back, as state machines: events and `now` go in, and actions and a deadline
 //! come out. Nothing here reads a clock or makes a system call.
+//!
+//! [`Handover`] is one end of a TCP flow, and [`SourcePhase`] one queue of a UDP socket. The socket
+//! layer drives them. docs/architecture.md draws the states.
 
 #![forbid(unsafe_code)]
 
+mod backoff;
+mod budget;
+mod error;
+mod event;
+mod evidence;
+mod holding;
+mod nic;
+mod paired;
 mod release;
+mod select;
+mod source;
+mod stream;
 
-pub use release::{Refusal, Retry};
+pub use backoff::Backoff;
+pub use budget::WaitBudget;
+pub use error::PendingError;
+pub use event::{Action, Actions, Count, Ending, Event, KernelQueues, PartnerView, TookBack, View};
+pub use evidence::{Evidence, Seen};
+pub use holding::{Holding, JoinStep};
+pub use paired::{Inflow, Outflow};
+pub use release::{Refusal, Release, Retry, Unread};
+pub use select::{RingKind, Selector};
+pub use source::{SourceAction, SourcePhase, SourceView};
+pub use stream::Handover;

@@ -1,4 +1,4 @@
-//! Why a flow is not borrowed, and for how long.
+//! Why a flow is refused or given back, and for how long.
 
 use crate::stats::Reason;
 
@@ -32,5 +32,64 @@ impl Refusal {
 impl From<Reason> for Refusal {
     fn from(reason: Reason) -> Self {
         Self::new(reason, Retry::Later)
+    }
+}
+
+/// What becomes of bytes that are unread on the ring. A later give-back can only move down the list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Unread {
+    /// Later receives find them, on the ring or on the kernel socket.
+    Keep,
+    /// The caller needs them on the kernel socket. If the partner is late, they are kept.
+    Flush,
+    /// This process is letting go of the socket. If the partner is late, the connection is reset.
+    Leave,
+    /// Another reader will look for them there. It is the same, but waits for longer.
+    HandOver,
+    /// The last descriptor is closing. As on Linux, any such bytes reset the connection.
+    Close,
+    /// Nobody wants them, and the caller sees to the connection.
+    Discard,
+    /// They cannot be delivered, so the connection is reset now.
+    Reset,
+}
+
+/// The argument of a give-back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Release {
+    pub reason: Reason,
+    pub retry: Retry,
+    pub unread: Unread,
+}
+
+impl Release {
+    /// Until the flow is busy again.
+    pub const fn for_now(reason: Reason, unread: Unread) -> Self {
+        let retry = Retry::Later;
+        Self {
+            reason,
+            retry,
+            unread,
+        }
+    }
+
+    pub const fn for_good(reason: Reason, unread: Unread) -> Self {
+        Self {
+            retry: Retry::Never,
+            ..Self::for_now(reason, unread)
+        }
+    }
+
+    pub fn refusal(self) -> Refusal {
+        Refusal::new(self.reason, self.retry)
+    }
+}
+
+impl From<Refusal> for Release {
+    fn from(Refusal { reason, retry }: Refusal) -> Self {
+        Self {
+            retry,
+            ..Self::for_now(reason, Unread::Keep)
+        }
     }
 }

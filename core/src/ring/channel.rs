@@ -1,25 +1,23 @@
 //! One flow between two processes, with a byte queue each way.
-//!
-//! On the local ring the partner shares the queues. On the rdma ring they are private, and the
-//! ring keeps them in step with the partner's.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
-use super::local::LocalRing;
-use super::partner::PartnerRing;
-use super::rdma::Remote;
+use super::any::AnyRing;
+use super::flows::Flows;
+use super::partner::Responsiveness;
 use super::{FlowOwner, SinkId};
+use crate::handover::PartnerView;
 use crate::proto::{FlowKey, Protocol};
 use crate::shm::atomic::fence;
-use crate::shm::datagram::{self, Envelope, Queue, Queued};
-use crate::shm::futex_wait::FutexWait;
-use crate::shm::mailbox::WaiterSlot;
-use crate::shm::queue::{Cursors, QueueError, Reader, ReaderPhase, Writer, WriterPhase};
+use crate::shm::datagram;
+use crate::shm::queue::{Cursors, Reader, Writer};
 use crate::shm::queues::{Half, Queues};
+use crate::shm::{QueueError, ReaderPhase, WaiterSlot, WriterPhase};
+use crate::stats::Path;
 use crate::sys::buffers::Buffers;
-use crate::sys::private_fd::PrivateFd;
-use crate::sys::{self, Errno, copy, prefetch};
+use crate::sys::span::{Span, SpanMut};
+use crate::sys::{self, prefetch};
 
 pub(super) const MIN_CAPACITY: usize = 4 << 10;
 /// How far ahead a stream's ends prefetch. It is beyond what a waiting reader does.
@@ -39,127 +37,90 @@ pub(super) fn fitting_capacity(protocol: Protocol, wanted: usize) -> usize {
         .ilog2()
 }
 
-/// Its owner serialises sending, receiving and closing. Any thread may ask about its state.
-pub struct Channel {
-    ring: PartnerRing,
-    remote: Option<Remote>,
-    side: usize,
-    queues: Queues,
-    sending: Half,
-    receiving: Half,
-    key: FlowKey,
-    sink: SinkId,
-    writer: Writer,
-    reader: Reader,
+/// How changes to the queues reach the partner, and its own reach us. The defaults suit a partner
+/// that shares the memory.
+pub trait Transport: Send + Sync + 'static {
+    const PATH: Path;
+    /// Whether a partner that has frozen its bytes may leave them in the queue after all.
+    const MAY_THAW: bool = false;
+
+    fn ring(&self) -> AnyRing;
+    fn flows(&self) -> &Flows;
+    fn responsiveness(&self) -> &Responsiveness;
+    fn is_partner_gone(&self) -> bool;
+    /// Wakes this process's waiters in `slots`.
+    fn wake_own(&self, index: usize, slots: u64);
+
+    fn on_sent(&self, queue: &Cursors, len: usize);
+    /// The partner's waiters in `slots` were waiting for the room.
+    fn on_received(&self, len: usize, slots: u64);
+    fn on_switch(&self) {}
+    fn on_close(&self, queue: &Cursors);
+    fn on_detach(&self) {}
+
+    /// Applies one batch of the partner's changes to the queues, if that takes no waiting.
+    fn poll_once(&self) {}
+    /// Applies all of them, if they are `needed`.
+    fn gather(&self, _needed: impl FnOnce() -> bool) {}
+    /// Also those of a give-back, which may take system calls.
+    fn listen(&self) {}
+    /// Adds what the queues do not show.
+    fn describe(&self, _: &mut PartnerView) {}
+    /// Runs `read` on the kernel socket. It has to stop at the switch if it is told to.
+    fn before_switch<T>(&self, read: impl FnOnce(bool) -> T) -> T {
+        read(false)
+    }
+
+    /// Asks how far the partner has read.
+    fn freeze(&self, _will_reset: impl FnOnce() -> bool) {}
+    /// Afterwards our queue holds just the bytes that the kernel socket has to carry.
+    fn settle_sending(&self) -> Result<(), QueueError> {
+        Ok(())
+    }
 }
 
-impl Channel {
-    pub(super) fn join(
-        ring: Arc<LocalRing>,
-        memory: &PrivateFd,
-        capacity: usize,
-        key: FlowKey,
-        owner: Arc<dyn FlowOwner>,
-    ) -> sys::Result<Self> {
-        if capacity != fitting_capacity(key.protocol(), capacity) {
-            return Err(Errno::PROTO);
-        }
-        let queues = Queues::shared(memory, key.protocol(), capacity)?;
-        let channel = Self::new(ring.side, PartnerRing::Local(ring), queues, key, owner)?;
-        (channel.queues.tag(channel.side)).store(channel.index() as u64 + 1, Release);
-        fence(SeqCst);
-        Ok(channel)
-    }
+/// Its owner serialises sending, receiving and closing. Any thread may ask about its state.
+pub struct Channel<T: Transport> {
+    pub transport: T,
+    pub(super) sending: Half,
+    pub(super) receiving: Half,
+    pub(super) writer: Writer,
+    pub(super) reader: Reader,
+    key: FlowKey,
+    sink: SinkId,
+}
 
-    pub(super) fn with_remote(
-        remote: Remote,
-        queues: Queues,
-        key: FlowKey,
-        owner: Arc<dyn FlowOwner>,
-    ) -> sys::Result<Self> {
-        let ring = PartnerRing::Rdma(Arc::clone(&remote.ring));
-        let mut channel = Self::new(0, ring, queues, key, owner)?;
-        channel.writer.never_start_over();
-        channel.remote = Some(remote);
-        Ok(channel)
-    }
-
-    fn new(
-        side: usize,
-        ring: PartnerRing,
-        queues: Queues,
+impl<T: Transport> Channel<T> {
+    /// We write the queue of `side`.
+    pub(super) fn new(
+        transport: T,
+        (queues, side): (&Queues, usize),
         key: FlowKey,
         owner: Arc<dyn FlowOwner>,
     ) -> sys::Result<Self> {
         Ok(Self {
-            sink: ring.flows().attach(key, owner)?,
-            ring,
-            remote: None,
-            side,
+            sink: transport.flows().attach(key, owner)?,
+            transport,
             key,
             writer: Writer::new(queues.capacity()),
             reader: Reader::new(queues.capacity()),
             sending: queues.half(side),
             receiving: queues.half(!side),
-            queues,
         })
     }
 
     #[inline]
-    fn outgoing(&self) -> &Cursors {
+    pub(super) fn outgoing(&self) -> &Cursors {
         self.sending.cursors()
     }
 
     #[inline]
-    fn incoming(&self) -> &Cursors {
+    pub(super) fn incoming(&self) -> &Cursors {
         self.receiving.cursors()
     }
 
     pub(super) fn index(&self) -> usize {
         self.sink.tag().index()
-    }
-
-    /// The ring and the flow's place in it, once a partner on this host has joined.
-    fn local_partner(&self) -> Option<(&LocalRing, usize)> {
-        let index = (self.queues.tag(!self.side).load(Acquire) as usize).checked_sub(1)?;
-        match &self.ring {
-            PartnerRing::Local(ring) => Some((ring, index)),
-            PartnerRing::Rdma(_) => None,
-        }
-    }
-
-    pub(super) fn has_partner_joined(&self) -> bool {
-        self.local_partner().is_some()
-    }
-
-    #[inline]
-    pub fn ring(&self) -> &PartnerRing {
-        &self.ring
-    }
-
-    /// Present if the partner is on another host.
-    #[inline]
-    pub fn remote(&self) -> Option<&Remote> {
-        self.remote.as_ref()
-    }
-
-    /// Whether a partner on another host may yet add to the queue, or leave bytes in it.
-    pub fn awaits_last_word(&self) -> bool {
-        self.remote.is_some() && self.partner_writing() != WriterPhase::Closed
-    }
-
-    /// Whether nothing is unread, for good once the channel has been closed.
-    pub fn is_drained(&self) -> bool {
-        if let Some(remote) = self.remote().filter(|_| self.awaits_last_word()) {
-            remote.listen();
-        }
-        !self.awaits_last_word() && self.unread() == 0
-    }
-
-    /// Whether bytes have arrived that were neither read nor taken back.
-    pub fn has_unread(&self) -> bool {
-        self.remote.iter().for_each(Remote::gather);
-        self.awaits_last_word() && self.arrivals() > self.consumed() || self.unread() > 0
     }
 
     #[inline]
@@ -168,7 +129,7 @@ impl Channel {
     }
 
     pub fn capacity(&self) -> usize {
-        self.queues.capacity()
+        self.writer.capacity()
     }
 
     #[inline]
@@ -181,21 +142,46 @@ impl Channel {
         self.incoming().writer_phase()
     }
 
+    /// How many bytes come through the kernel first, once the partner has switched.
+    pub fn switch_at(&self) -> Option<u64> {
+        self.incoming().kernel_bytes()
+    }
+
+    pub fn view(&self, is_leaving: bool) -> PartnerView {
+        if is_leaving {
+            self.transport.listen();
+        }
+        let responsiveness = self.transport.responsiveness();
+        let mut view = PartnerView {
+            is_gone: self.transport.is_partner_gone(),
+            reading: self.partner_reading(),
+            writing: self.partner_writing(),
+            is_silent: responsiveness.is_silent(),
+            is_overdrawn: is_leaving && responsiveness.is_overdrawn(),
+            ..PartnerView::default()
+        };
+        self.transport.describe(&mut view);
+        // Bytes that come in between have to count as unread, and never as recalled.
+        let unconsumed = self.arrivals().saturating_sub(self.reader.consumed());
+        view.unread = self.unread() as u64;
+        view.recalled = if view.unread == 0 { unconsumed } else { 0 };
+        // It is set before the first of those bytes.
+        view.switch_at = self.switch_at();
+        view.delivered = self.writer.refresh_head(self.outgoing()).ok();
+        view.is_writable = self.is_writable();
+        view
+    }
+
     /// Lets the partner switch its sending to the ring.
     pub fn invite(&self) {
         self.incoming().set_reader_phase(ReaderPhase::Inviting);
-        self.remote.iter().for_each(Remote::publish);
+        self.transport.on_switch();
     }
 
     /// Switches our sending: after `kernel_bytes` of the stream, the partner reads the ring.
     pub fn open_after(&self, kernel_bytes: u64) {
         self.outgoing().open_after(kernel_bytes);
-        self.remote.iter().for_each(Remote::publish);
-    }
-
-    /// The partner's `kernel_bytes`, once it has switched.
-    pub fn kernel_bytes(&self) -> Option<u64> {
-        self.incoming().kernel_bytes()
+        self.transport.on_switch();
     }
 
     #[inline]
@@ -209,15 +195,6 @@ impl Channel {
         self.writer.has_room(self.outgoing())
     }
 
-    pub fn has_sent(&self) -> bool {
-        self.writer.written() > 0
-    }
-
-    /// How many of our bytes the partner has read.
-    pub fn delivered(&self) -> Result<u64, QueueError> {
-        self.writer.refresh_head(self.outgoing())
-    }
-
     #[inline]
     pub fn unread(&self) -> usize {
         self.reader.unread(self.incoming())
@@ -226,17 +203,14 @@ impl Channel {
     /// What the partner has yet to read.
     pub fn undelivered(&self) -> usize {
         let written = self.writer.written();
-        written.saturating_sub(self.delivered().unwrap_or(written)) as usize
+        let delivered = self.writer.refresh_head(self.outgoing());
+        written.saturating_sub(delivered.unwrap_or(written)) as usize
     }
 
     /// Changes whenever bytes arrive.
     #[inline]
     pub fn arrivals(&self) -> u64 {
         self.reader.arrivals(self.incoming())
-    }
-
-    pub fn consumed(&self) -> u64 {
-        self.reader.consumed()
     }
 
     /// Lets the next message's bytes travel between the cores while its cursor does.
@@ -249,7 +223,7 @@ impl Channel {
     /// Takes from the reader's core the memory that later sends will fill, so that their fences
     /// need not wait for it.
     #[inline]
-    fn prepare_later_sends(&self) {
+    pub(super) fn prepare_later_sends(&self) {
         let offset = self.writer.offset_ahead(PREFETCH_DISTANCE);
         prefetch::to_write(self.sending.bytes(offset..offset).cast());
     }
@@ -260,31 +234,27 @@ impl Channel {
     pub fn send(
         &self,
         wanted: usize,
-        fill: impl FnOnce(*mut [u8]) -> usize,
+        fill: impl FnOnce(SpanMut<'_>) -> usize,
     ) -> Result<Option<usize>, QueueError> {
-        let span = self.writer.reserve(self.outgoing(), wanted)?;
-        if span.is_empty() {
-            self.remote.iter().for_each(Remote::gather);
+        let range = self.writer.reserve(self.outgoing(), wanted)?;
+        if range.is_empty() {
+            self.transport.gather(|| true);
             return Ok(None);
         }
-        let len = span.len().min(fill(self.sending.bytes(span)));
+        let len = range.len().min(fill(self.sending.span(range)));
         self.publish(len);
         Ok(Some(len))
     }
 
     /// Sends `payload` if it goes in as one piece, and otherwise nothing.
-    ///
-    /// # Safety
-    /// It must be readable.
     #[inline(always)]
-    pub unsafe fn send_whole(&self, payload: *const [u8]) -> bool {
+    pub fn send_whole(&self, payload: Span<'_>) -> bool {
         let reserved = self.writer.reserve(self.outgoing(), payload.len());
-        let Some(span) = (reserved.ok()).filter(|span| span.len() == payload.len().max(1)) else {
+        let Some(range) = (reserved.ok()).filter(|range| range.len() == payload.len().max(1))
+        else {
             return false;
         };
-        let target = self.sending.bytes(span);
-        // SAFETY: the caller vouches for the source, and `bytes` stays within the mapping.
-        unsafe { copy::payload(payload.cast::<u8>(), target.cast(), payload.len()) };
+        self.sending.span(range).fill_from(payload);
         self.publish(payload.len());
         true
     }
@@ -292,37 +262,25 @@ impl Channel {
     #[inline(always)]
     fn publish(&self, len: usize) {
         self.writer.publish(self.outgoing(), len);
-        match &self.remote {
-            None => {
-                self.wake_partner_futex();
-                self.wake_partner(self.outgoing().take_awaiting_bytes());
-            }
-            Some(remote) => remote.sent(len),
-        }
+        self.transport.on_sent(self.outgoing(), len);
         self.prepare_later_sends();
     }
 
-    /// Takes all that has arrived and fits in `buffer`, if that is one piece from this host, and
-    /// otherwise nothing. With `wants_all`, the piece has to fill the buffer.
-    ///
-    /// # Safety
-    /// `buffer` must be writable.
+    /// Takes all that has arrived and fits in `buffer`, if that is one piece, and otherwise
+    /// nothing. With `wants_all`, the piece has to fill the buffer.
     #[inline(always)]
-    pub unsafe fn receive_whole(&self, buffer: *mut [u8], wants_all: bool) -> Option<usize> {
+    pub fn receive_whole(&self, buffer: &mut SpanMut<'_>, wants_all: bool) -> Option<usize> {
         self.prefetch();
-        let span = self.reader.peek(self.incoming(), 0, buffer.len()).ok()?;
-        let len = span.len();
-        let is_short =
-            len < buffer.len() && (wants_all && len > 0 || len < self.reader.seen_unread());
-        if self.remote.is_some() || is_short {
+        let room = buffer.as_span().len();
+        let range = self.reader.peek(self.incoming(), 0, room).ok()?;
+        let len = range.len();
+        if len < room && (wants_all && len > 0 || len < self.reader.seen_unread()) {
             return None;
         }
         if len > 0 {
             self.prepare_later_receives();
-            let source = self.receiving.bytes(span);
-            // SAFETY: the caller vouches for the target, and `bytes` stays within the mapping.
-            unsafe { copy::payload(source.cast::<u8>(), buffer.cast(), len) };
-            self.wake_partner(self.reader.commit(self.incoming(), len).ok()?);
+            buffer.fill_from(self.receiving.span(range).into_span());
+            self.commit(len).ok()?;
         }
         Some(len)
     }
@@ -334,6 +292,13 @@ impl Channel {
         }
     }
 
+    #[inline(always)]
+    fn commit(&self, len: usize) -> Result<(), QueueError> {
+        let slots = self.reader.commit(self.incoming(), len)?;
+        self.transport.on_received(len, slots);
+        Ok(())
+    }
+
     /// Copies one piece into `buffers` and consumes it; or with `peek_at`, copies one from that
     /// far into the queue and leaves it there.
     #[inline]
@@ -342,91 +307,24 @@ impl Channel {
         buffers: &mut Buffers<'_>,
         peek_at: Option<usize>,
     ) -> Result<usize, QueueError> {
-        match &self.remote {
-            None => {
-                self.prefetch();
-                self.receive_piece(buffers, peek_at)
+        let skip = peek_at.unwrap_or(0);
+        self.prefetch();
+        self.transport.gather(|| self.unread() <= skip);
+        let mut copy = || {
+            let range = (self.reader).peek(self.incoming(), skip, buffers.remaining())?;
+            let (len, mut filled) = (range.len(), *buffers);
+            if len > 0 {
+                self.prepare_later_receives();
+                filled.fill_from(self.receiving.span(range).into_span());
+                peek_at.map_or_else(|| self.commit(len), |_| Ok(()))?;
+                *buffers = filled;
             }
-            Some(remote) => self.receive_from(remote, buffers, peek_at),
-        }
-    }
-
-    #[inline(never)]
-    fn receive_from(
-        &self,
-        remote: &Remote,
-        buffers: &mut Buffers<'_>,
-        peek_at: Option<usize>,
-    ) -> Result<usize, QueueError> {
-        if self.unread() <= peek_at.unwrap_or(0) {
-            remote.gather();
-        }
-        match self.receive_piece(buffers, peek_at) {
-            // The partner may yet leave the bytes here after all.
-            Err(QueueError::TakenBack) => Ok(0),
-            Ok(len @ 1..) if peek_at.is_none() => {
-                remote.received(len);
-                Ok(len)
-            }
+            Ok(len)
+        };
+        match copy() {
+            Err(QueueError::TakenBack) if T::MAY_THAW => Ok(0),
             outcome => outcome,
         }
-    }
-
-    #[inline(always)]
-    fn receive_piece(
-        &self,
-        buffers: &mut Buffers<'_>,
-        peek_at: Option<usize>,
-    ) -> Result<usize, QueueError> {
-        let skip = peek_at.unwrap_or(0);
-        let span = self
-            .reader
-            .peek(self.incoming(), skip, buffers.remaining())?;
-        let len = span.len();
-        if len > 0 {
-            self.prepare_later_receives();
-            let mut filled = *buffers;
-            // SAFETY: `bytes` stays within the mapping.
-            unsafe { filled.fill_from(self.receiving.bytes(span)) };
-            if peek_at.is_none() {
-                self.wake_partner(self.reader.commit(self.incoming(), len)?);
-            }
-            *buffers = filled;
-        }
-        Ok(len)
-    }
-
-    #[inline]
-    fn wake_partner(&self, slots: u64) {
-        sys::fault::pass();
-        if slots != 0
-            && let Some((ring, index)) = self.local_partner()
-        {
-            ring.wake_partner(index, slots);
-        }
-    }
-
-    #[inline(always)]
-    fn wake_partner_futex(&self) {
-        if self.outgoing().futex().disarm() {
-            self.wake_futex_waiters();
-        }
-    }
-
-    #[inline(never)]
-    fn wake_futex_waiters(&self) {
-        if let PartnerRing::Local(ring) = &self.ring {
-            ring.wake_futex(self.outgoing().futex());
-        }
-    }
-
-    /// Asks to be woken from a futex wait by the next bytes or change. The caller looks for them first.
-    /// Gives `None` if the partner cannot be relied on for that.
-    #[inline]
-    pub fn prepare_futex_wait(&self) -> Option<FutexWait<'_>> {
-        let is_served = self.remote.is_none() && self.incoming().writer_wakes_futex();
-        let wait = is_served.then(|| self.incoming().futex().arm())?;
-        (self.partner_reading() == ReaderPhase::Inviting).then_some(wait)
     }
 
     pub fn await_bytes(&self, slot: WaiterSlot) {
@@ -445,103 +343,36 @@ impl Channel {
         }
         let slots = self.incoming().take_awaiting_bytes() | self.outgoing().take_awaiting_room();
         if slots != 0 {
-            self.ring.wake_own(self.index(), slots);
+            self.transport.wake_own(self.index(), slots);
         }
     }
 
-    /// Takes back the bytes that the partner has not read. [`Self::close`] has to follow.
-    pub fn take_back(&self) -> Result<[*const [u8]; 2], QueueError> {
-        self.remote.iter().try_for_each(Remote::settle_sending)?;
-        let spans = self.writer.freeze(self.outgoing())?;
-        Ok(spans.map(|span| self.sending.bytes(span).cast_const()))
+    /// Stops the partner's reading for good, and says where the bytes lie that it has not read.
+    /// [`Self::close`] has to follow.
+    pub fn take_back(&self) -> Result<[std::ops::Range<usize>; 2], QueueError> {
+        self.transport.settle_sending()?;
+        self.writer.freeze(self.outgoing())
+    }
+
+    pub fn sent_bytes(&self, range: std::ops::Range<usize>) -> Span<'_> {
+        self.sending.span(range).into_span()
     }
 
     /// Ends our sending and asks the partner to end its own. What has arrived can still be read.
     pub fn close(&self, reading: ReaderPhase) {
         self.outgoing().set_writer_phase(WriterPhase::Closed);
         self.incoming().set_reader_phase(reading);
-        self.wake_partner_futex();
-        if let Some((ring, index)) = self.local_partner() {
-            ring.post_event(index);
-        }
-        self.remote.iter().for_each(Remote::close);
+        self.transport.on_close(self.outgoing());
     }
 
     /// Removes the flow's sink from the ring.
     pub fn detach(&self) {
-        self.ring.flows().detach(self.sink);
-        self.remote.iter().for_each(Remote::release);
+        self.transport.flows().detach(self.sink);
+        self.transport.on_detach();
     }
 }
 
-/// For a UDP flow.
-impl Channel {
-    #[inline]
-    fn datagrams<'a>(&self, half: &'a Half) -> Queue<'a> {
-        assert!(self.queues.has_slack());
-        // SAFETY: the queue has its slack, as just checked.
-        unsafe { Queue::new(half.cursors(), half.bytes(0..0).cast()) }
-    }
-
-    /// Lets the partner send on the ring, up to an SO_RCVBUF of `limit`.
-    pub fn invite_datagrams(&self, limit: usize, wants_time: bool) {
-        self.incoming().set_terms(limit, wants_time);
-        self.invite();
-    }
-
-    /// As on Linux, the sender does not learn of a drop.
-    #[inline(always)]
-    pub fn send_datagram(
-        &self,
-        mut envelope: Envelope,
-        fill: impl FnOnce(*mut [u8]),
-    ) -> Result<(), QueueError> {
-        if self.outgoing().takes_brief_envelopes() {
-            envelope.abbreviate();
-        }
-        if self.outgoing().wants_time() {
-            envelope.time = sys::clock::since_epoch();
-        }
-        if self
-            .datagrams(&self.sending)
-            .push(&self.writer, envelope, fill)?
-        {
-            fence(SeqCst);
-            self.wake_partner(self.outgoing().take_awaiting_bytes());
-            self.prepare_later_sends();
-        }
-        Ok(())
-    }
-
-    /// Its addresses are those of the flow, whatever the partner wrote.
-    #[inline]
-    pub fn front_datagram(&self) -> Result<Option<Queued>, QueueError> {
-        let mut front = self.datagrams(&self.receiving).front(&self.reader)?;
-        if let Some(front) = &mut front {
-            [front.envelope.destination, front.envelope.source] = self.key.endpoints();
-            front.envelope.hardware_time = 0;
-        }
-        Ok(front)
-    }
-
-    #[inline]
-    pub fn pop_datagram(&self, front: &Queued) -> Result<(), QueueError> {
-        self.datagrams(&self.receiving).pop(&self.reader, front)
-    }
-
-    /// How many of the partner's datagrams did not fit, by its own account.
-    #[inline]
-    pub fn drops(&self) -> u64 {
-        self.incoming().drops()
-    }
-
-    /// Passes on each datagram that the partner has not read. [`Self::close`] has to follow.
-    pub fn take_back_datagrams(&self, each: impl FnMut(Queued)) {
-        let _ = self.datagrams(&self.sending).take_back(&self.writer, each);
-    }
-}
-
-impl Drop for Channel {
+impl<T: Transport> Drop for Channel<T> {
     fn drop(&mut self) {
         if self.outgoing().writer_phase() != WriterPhase::Closed {
             self.close(ReaderPhase::Stopped);

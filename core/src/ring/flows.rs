@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use super::{BATCH, FlowOwner, SinkId, SteeringTable};
 use crate::proto::FlowKey;
 use crate::shm::mailbox::TagSet;
-use crate::stats::{RingCounter, RingStats};
+use crate::stats::{Reason, RingCounter, RingStats};
 use crate::sys::{Errno, Result, lock};
 
 pub struct Flows(Mutex<SteeringTable<Arc<dyn FlowOwner>>>);
@@ -21,7 +21,7 @@ impl Flows {
         if table.has(&key) {
             return Err(Errno::EXIST);
         }
-        (table.attach(key, owner, number, |_| Ok(()))).map_err(|_| Errno::NOSPC)
+        (table.attach(key, owner, number, |_| Ok::<_, Reason>(()))).map_err(|_| Errno::NOSPC)
     }
 
     pub fn detach(&self, sink: SinkId) {

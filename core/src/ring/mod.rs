@@ -2,7 +2,6 @@
 //! kind has a folder.
 
 mod any;
-#[expect(unsafe_code, reason = "TEMPORARY: until the socket layer is rewritten")]
 mod channel;
 mod dispatch;
 mod flows;
@@ -21,8 +20,9 @@ pub mod verbs;
 pub mod xdp;
 
 pub use any::AnyRing;
-pub use channel::Channel;
+pub use channel::{Channel, Transport};
 pub use dispatch::{BATCH, Batch, Sink};
 pub use owner::FlowOwner;
+pub use partner::Responsiveness;
 pub use steering::{SinkId, SteeringTable};
 pub use tag::{FlowTag, MAX_RULES};

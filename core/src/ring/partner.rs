@@ -1,77 +1,62 @@
-//! The ring under a channel: one that joins this process to one other.
+//! How a partner has been answering, over all of its flows.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Duration;
 
-use super::AnyRing;
-use super::flows::Flows;
-use super::local::LocalRing;
-use super::rdma::RdmaRing;
-use crate::shm::doorbell::Doorbell;
-use crate::stats::{Path, Reason};
+use crate::handover::WaitBudget;
+use crate::sys::clock::Moment;
+use crate::sys::lock;
+use crate::sys::per_process::PerProcess;
 
-pub enum PartnerRing {
-    Local(Arc<LocalRing>),
-    Rdma(Arc<RdmaRing>),
+/// With this much debt, it is waited for only where bytes would otherwise be lost.
+const OVERDRAWN: Duration = Duration::from_millis(400);
+/// One process can pose as any number of partners, so all of a user's get this many budgets.
+const BUDGETS_PER_USER: u32 = 2;
+
+static BY_USER: PerProcess<Mutex<BTreeMap<Option<u32>, WaitBudget>>> = PerProcess::new();
+
+pub struct Responsiveness {
+    /// `None` on another host.
+    user: Option<u32>,
+    is_silent: AtomicBool,
+    budget: Mutex<WaitBudget>,
 }
 
-impl PartnerRing {
-    pub fn any(&self) -> AnyRing {
-        match self {
-            Self::Local(ring) => AnyRing::Local(Arc::clone(ring)),
-            Self::Rdma(ring) => AnyRing::Rdma(Arc::clone(ring)),
+impl Responsiveness {
+    pub fn new(user: Option<u32>) -> Self {
+        Self {
+            user,
+            is_silent: AtomicBool::new(false),
+            budget: Mutex::default(),
         }
     }
 
-    pub fn path(&self) -> Path {
-        match self {
-            Self::Local(_) => Path::Local,
-            Self::Rdma(_) => Path::Rdma,
-        }
+    /// Whether it has let a request time out, and said nothing since.
+    pub fn is_silent(&self) -> bool {
+        self.is_silent.load(Acquire)
     }
 
-    #[inline]
-    pub fn is_partner_gone(&self) -> bool {
-        match self {
-            Self::Local(ring) => ring.is_partner_gone(),
-            Self::Rdma(ring) => ring.is_partner_gone(),
-        }
+    pub fn set_silent(&self, is_silent: bool) {
+        self.is_silent.store(is_silent, Release);
     }
 
-    /// Whether the partner has let a request time out, and sent nothing since.
-    pub fn is_partner_silent(&self) -> bool {
-        match self {
-            Self::Local(ring) => ring.is_partner_silent(),
-            Self::Rdma(ring) => ring.is_partner_silent(),
-        }
+    pub fn is_overdrawn(&self) -> bool {
+        let (now, shared) = (Moment::now(), lock(BY_USER.get()).get(&self.user).copied());
+        let share = shared.unwrap_or_default().debt(now) / BUDGETS_PER_USER;
+        lock(&self.budget).debt(now).max(share) >= OVERDRAWN
     }
 
-    pub fn note_silence(&self) {
-        match self {
-            Self::Local(ring) => ring.note_silence(),
-            Self::Rdma(ring) => ring.note_silence(),
-        }
-    }
-
-    /// To a channel, a failure of the rdma ring looks like the partner giving the flow back.
-    pub fn true_cause(&self, reason: Reason) -> Reason {
-        match (self, reason) {
-            (Self::Rdma(ring), Reason::PeerGaveBack) if ring.is_partner_gone() => Reason::PeerDied,
-            (Self::Rdma(ring), Reason::PeerGaveBack) if ring.has_failed() => Reason::RdmaFailed,
-            _ => reason,
-        }
-    }
-
-    pub(super) fn flows(&self) -> &Flows {
-        match self {
-            Self::Local(ring) => &ring.flows,
-            Self::Rdma(ring) => &ring.flows,
-        }
-    }
-
-    pub(super) fn wake_own(&self, index: usize, slots: u64) {
-        match self {
-            Self::Local(ring) => ring.wake_own(index, slots),
-            Self::Rdma(ring) => ring.mailbox().announce(index, slots, Doorbell::ring_own),
-        }
+    /// See [`WaitBudget::spend`].
+    pub fn book_pause(&self, limit: Duration) -> Option<Duration> {
+        let (now, mut by_user) = (Moment::now(), lock(BY_USER.get()));
+        by_user.retain(|_, budget| !budget.debt(now).is_zero());
+        let shared = by_user.entry(self.user).or_default();
+        let is_allowed = shared.debt(now) / BUDGETS_PER_USER < limit;
+        let pause = is_allowed.then(|| lock(&self.budget).spend(limit, now))??;
+        shared.charge(pause, now);
+        Some(pause)
     }
 }

@@ -111,13 +111,13 @@ impl<S> SteeringTable<S> {
     /// newest gets unicast, as on Linux. `accel stats` lists it under the socket numbered `owner`.
     ///
     /// A failure, as past [`super::MAX_RULES`], changes nothing.
-    pub fn attach(
+    pub fn attach<E: From<Reason>>(
         &mut self,
         key: FlowKey,
         sink: S,
         owner: Option<usize>,
-        install: impl FnOnce(FlowTag) -> Result<(), Reason>,
-    ) -> Result<SinkId, Reason> {
+        install: impl FnOnce(FlowTag) -> Result<(), E>,
+    ) -> Result<SinkId, E> {
         let tag = match self.tags.get(&key) {
             Some(&tag) => tag,
             None => (self.add_rule(key, install))
@@ -175,11 +175,11 @@ impl<S> SteeringTable<S> {
         matched
     }
 
-    fn add_rule(
+    fn add_rule<E: From<Reason>>(
         &mut self,
         key: FlowKey,
-        install: impl FnOnce(FlowTag) -> Result<(), Reason>,
-    ) -> Result<FlowTag, Reason> {
+        install: impl FnOnce(FlowTag) -> Result<(), E>,
+    ) -> Result<FlowTag, E> {
         let tag = FlowTag::of(self.rules.vacant_key())
             .filter(|_| fault::check(Step::Rule).is_ok())
             .ok_or(Reason::RuleRefused)?;

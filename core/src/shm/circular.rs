@@ -48,7 +48,9 @@ impl Circular {
                         piece.cast(),
                         piece.len().min(bytes.len()),
                     ),
-                    Source::Buffers(mut buffers) => buffers.copy_to(piece),
+                    Source::Buffers(mut buffers) => {
+                        buffers.copy_to(&mut crate::sys::span::SpanMut::new(piece))
+                    }
                 }
             }
             source.skip(piece.len());

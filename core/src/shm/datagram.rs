@@ -6,6 +6,7 @@ use std::ptr;
 
 use super::queue::{Cursors, QueueError, Reader, Writer};
 use crate::proto::Endpoint;
+use crate::sys::span::{Span, SpanMut};
 
 pub const LARGEST_PAYLOAD: usize = u16::MAX as usize;
 /// Linux charges SO_RCVBUF for each datagram's bookkeeping. We charge a little less, so that a
@@ -98,9 +99,9 @@ impl Envelope {
 }
 
 /// A datagram that still lies in its queue.
-pub struct Queued {
+pub struct Queued<'a> {
     pub envelope: Envelope,
-    pub payload: *const [u8],
+    pub payload: Span<'a>,
 }
 
 /// One direction's cursors and bytes.
@@ -120,9 +121,10 @@ impl<'a> Queue<'a> {
     }
 
     #[inline]
-    fn payload_at(self, offset: usize, envelope: &Envelope) -> *mut [u8] {
+    fn payload_at(self, offset: usize, envelope: &Envelope) -> SpanMut<'a> {
         let start = self.bytes.wrapping_add(offset + envelope.stored_len());
-        ptr::slice_from_raw_parts_mut(start, envelope.payload_len())
+        // SAFETY: the offset is below the capacity, and the slack holds the largest datagram.
+        unsafe { SpanMut::new(ptr::slice_from_raw_parts_mut(start, envelope.payload_len())) }
     }
 
     /// Adds a datagram, whose payload `fill` puts in place. Returns false if it had to be dropped.
@@ -132,7 +134,7 @@ impl<'a> Queue<'a> {
         self,
         writer: &Writer,
         envelope: Envelope,
-        fill: impl FnOnce(*mut [u8]),
+        fill: impl FnOnce(SpanMut<'_>),
     ) -> Result<bool, QueueError> {
         let stride = envelope.stride();
         let Some(offset) = writer.reserve_whole(self.cursors, stride, CHARGE)? else {
@@ -154,7 +156,7 @@ impl<'a> Queue<'a> {
 
     /// The length is read just once, and no length that it can hold leaves the slack.
     #[inline(always)]
-    fn at(self, offset: usize) -> Queued {
+    fn at(self, offset: usize) -> Queued<'a> {
         let stored = (self.bytes.wrapping_add(offset & !(ALIGNMENT - 1))).cast::<Envelope>();
         // SAFETY: as in `push`. Any bytes make an envelope, and offsets are aligned by the mask.
         let envelope = unsafe {
@@ -173,18 +175,18 @@ impl<'a> Queue<'a> {
         };
         Queued {
             envelope,
-            payload: self.payload_at(offset, &envelope),
+            payload: self.payload_at(offset, &envelope).into_span(),
         }
     }
 
     #[inline(always)]
-    pub fn front(self, reader: &Reader) -> Result<Option<Queued>, QueueError> {
+    pub fn front(self, reader: &Reader) -> Result<Option<Queued<'a>>, QueueError> {
         let first_byte = reader.peek(self.cursors, 0, 1)?;
         Ok((!first_byte.is_empty()).then(|| self.at(first_byte.start)))
     }
 
     #[inline]
-    pub fn pop(self, reader: &Reader, front: &Queued) -> Result<(), QueueError> {
+    pub fn pop(self, reader: &Reader, front: &Queued<'_>) -> Result<(), QueueError> {
         self.cursors.count_taken();
         reader
             .commit(self.cursors, front.envelope.stride())
@@ -193,7 +195,7 @@ impl<'a> Queue<'a> {
 
     /// Like [`Self::pop`], from a queue whose writer never takes anything back.
     #[inline]
-    pub fn pop_unopposed(self, reader: &Reader, front: &Queued) {
+    pub fn pop_unopposed(self, reader: &Reader, front: &Queued<'_>) {
         self.cursors.count_taken();
         reader.advance(self.cursors, front.envelope.stride());
     }
@@ -202,7 +204,7 @@ impl<'a> Queue<'a> {
     pub fn take_back(
         self,
         writer: &Writer,
-        mut each: impl FnMut(Queued),
+        mut each: impl FnMut(Queued<'a>),
     ) -> Result<(), QueueError> {
         let [first, wrapped] = writer.freeze(self.cursors)?;
         let mut taken = 0;

@@ -1,12 +1,11 @@
 //! A queue of datagrams whose writer and reader are both in this process.
 
-use std::ptr;
-
 use super::WaiterSlot;
 use super::datagram::{self, Envelope, Queue, Queued, SLACK};
 use super::queue::{Cursors, Reader, Writer};
 use crate::sys::Result;
 use crate::sys::mapping::Mapping;
+use crate::sys::span::SpanMut;
 
 pub struct PrivateQueue {
     pub(crate) cursors: Cursors,
@@ -38,24 +37,17 @@ impl PrivateQueue {
     /// One that does not fit is counted in [`Self::drops`].
     #[inline(always)]
     pub(crate) fn push(&self, envelope: Envelope, payload: &[u8]) {
-        // SAFETY: the queue lends `target`, and the copy stays within both.
-        let fill = |target: *mut [u8]| unsafe {
-            ptr::copy_nonoverlapping(
-                payload.as_ptr(),
-                target.cast(),
-                target.len().min(payload.len()),
-            )
-        };
+        let fill = |mut target: SpanMut<'_>| _ = target.fill_from(payload.into());
         let _ = self.queue().push(&self.writer, envelope, fill);
     }
 
     #[inline]
-    pub fn front(&self) -> Option<Queued> {
+    pub fn front(&self) -> Option<Queued<'_>> {
         self.queue().front(&self.reader).ok()?
     }
 
     #[inline]
-    pub fn pop(&self, front: &Queued) {
+    pub fn pop(&self, front: &Queued<'_>) {
         self.queue().pop_unopposed(&self.reader, front);
     }
 

@@ -20,8 +20,9 @@ const FROZEN: u64 = 1 << 63;
 const PIECE: usize = 32 << 10;
 
 /// Only ever moves forward.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum WriterPhase {
+    #[default]
     OnKernel,
     Open,
     /// Unread bytes are on their way to the kernel socket.
@@ -30,8 +31,9 @@ pub enum WriterPhase {
 }
 
 /// Only ever moves forward.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum ReaderPhase {
+    #[default]
     OnKernel,
     /// The writer may open the queue.
     Inviting,

@@ -11,6 +11,7 @@ use crate::proto::Protocol;
 use crate::sys::Result;
 use crate::sys::mapping::{Mapping, PAGE};
 use crate::sys::private_fd::PrivateFd;
+use crate::sys::span::SpanMut;
 
 const HEADER_BYTES: usize = PAGE;
 
@@ -78,11 +79,6 @@ impl Queues {
     }
 
     #[inline]
-    pub fn has_slack(&self) -> bool {
-        self.queue_bytes > self.capacity
-    }
-
-    #[inline]
     fn header(&self) -> &Header {
         // SAFETY: the mapping starts with a header, which is all atomics, and lives as long as we.
         unsafe { self.start.cast().as_ref() }
@@ -102,6 +98,7 @@ impl Queues {
         Half {
             cursors: self.cursors(writer),
             bytes: self.bytes(writer, 0..self.capacity),
+            has_slack: self.queue_bytes > self.capacity,
             _memory: Arc::clone(&self.memory),
         }
     }
@@ -151,6 +148,7 @@ fn part(bytes: *mut [u8], span: Range<usize>) -> *mut [u8] {
 pub struct Half {
     cursors: *const Cursors,
     bytes: *mut [u8],
+    has_slack: bool,
     _memory: Arc<Mapping>,
 }
 
@@ -169,5 +167,19 @@ impl Half {
     #[inline]
     pub fn bytes(&self, span: Range<usize>) -> *mut [u8] {
         part(self.bytes, span)
+    }
+
+    #[inline]
+    pub fn span(&self, range: Range<usize>) -> SpanMut<'_> {
+        // SAFETY: it is within the mapping, which lives as long as we.
+        unsafe { SpanMut::new(self.bytes(range)) }
+    }
+
+    /// Of a UDP flow.
+    #[inline]
+    pub(crate) fn datagrams(&self) -> datagram::Queue<'_> {
+        assert!(self.has_slack);
+        // SAFETY: the queue has its slack, as just checked.
+        unsafe { datagram::Queue::new(self.cursors(), self.bytes.cast()) }
     }
 }

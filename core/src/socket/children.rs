@@ -18,7 +18,7 @@ struct Children {
     named: Vec<Pid>,
 }
 
-pub(super) fn starting() {
+pub fn starting() {
     lock(CHILDREN.get()).unnamed += 1;
 }
 

@@ -1,27 +1,29 @@
 //! The part of a borrowed flow that waiting threads look at without the socket's lock.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex};
 
-use super::carrier::Carrier;
-use super::epoll_set::EpollSet;
-use super::pool::Handle;
-use super::state::Socket;
+use super::readiness::Readiness;
+use crate::epoll::EpollSet;
+use crate::fd::{AnyHandle, Handle};
+use crate::handover::Outflow;
 use crate::ring::FlowOwner;
 use crate::shm::WaiterSlot;
 use crate::sys::lock;
 use crate::sys::poll::{Events, READABLE, WRITABLE};
 
-/// The flow's sink: it passes the ring's news on to the socket and its epoll sets.
-pub(super) struct FlowSink {
-    socket: Handle<Socket>,
-    /// Each set, and the flow's place in it.
+const ERROR: Events = libc::EPOLLERR as Events;
+
+/// A socket's sink: it passes the rings' news on to the socket and its epoll sets.
+pub struct FlowSink {
+    socket: AnyHandle,
+    /// Each set, and the socket's place in it.
     pub members: Mutex<Vec<(Handle<EpollSet>, usize)>>,
 }
 
 impl FlowSink {
-    pub fn new(socket: Handle<Socket>) -> Arc<Self> {
+    pub fn new(socket: AnyHandle) -> Arc<Self> {
         Arc::new(Self {
             socket,
             members: Mutex::default(),
@@ -37,23 +39,25 @@ impl FlowOwner for FlowSink {
     fn on_activity(&self) {
         for &(set, member) in lock(&self.members).iter() {
             if let Some(mut set) = set.lock() {
-                set.stir(member);
+                set.mark_hot(member);
             }
         }
     }
 
     fn on_event(&self) {
-        if let Some(mut socket) = self.socket.lock() {
-            socket.attend();
-        }
+        self.socket.notify();
     }
 }
 
-pub type AnyLink = Link<dyn Carrier>;
+pub type AnyLink = Link<dyn Readiness>;
 
 pub struct Link<C: ?Sized> {
-    pub(super) sink: Arc<FlowSink>,
-    sends_on_ring: AtomicBool,
+    pub sink: Arc<FlowSink>,
+    /// The events that the kernel socket does not answer for, and those that the ring does.
+    withheld: AtomicU32,
+    on_ring: AtomicU32,
+    /// EPOLLERR, while the socket holds an error.
+    held_error: AtomicU32,
     /// Counts the changes that oblige a waiter to look at the socket again, in twos. It is odd
     /// during a [`Transit`].
     revision: AtomicU64,
@@ -63,28 +67,37 @@ pub struct Link<C: ?Sized> {
     pub channel: C,
 }
 
-impl<C: Carrier> Link<C> {
-    pub(super) fn new(channel: C, sink: Arc<FlowSink>) -> Self {
-        Self {
+impl<C: Readiness> Link<C> {
+    pub(super) fn new(channel: C, sink: Arc<FlowSink>) -> Arc<Self> {
+        Arc::new(Self {
             channel,
             sink,
-            sends_on_ring: AtomicBool::new(false),
+            withheld: AtomicU32::new(0),
+            on_ring: AtomicU32::new(READABLE),
+            held_error: AtomicU32::new(0),
             revision: AtomicU64::new(0),
             congestions: AtomicU64::new(0),
             kernel_has_news: AtomicBool::new(false),
-        }
+        })
     }
 }
 
-impl<C: Carrier + ?Sized> Link<C> {
-    #[inline]
-    pub fn sends_on_ring(&self) -> bool {
-        self.sends_on_ring.load(Acquire)
+impl<C: Readiness + ?Sized> Link<C> {
+    pub(super) fn set_outflow(&self, outflow: Outflow) {
+        let (withheld, on_ring) = match outflow {
+            Outflow::Kernel => (0, READABLE),
+            Outflow::Ring => (WRITABLE, READABLE | WRITABLE),
+            Outflow::Held => (WRITABLE, READABLE),
+        };
+        if (self.withheld.load(Relaxed), self.on_ring.load(Relaxed)) != (withheld, on_ring) {
+            self.on_ring.store(on_ring, Release);
+            self.withheld.store(withheld, Release);
+            self.revise();
+        }
     }
 
-    pub(super) fn set_sends_on_ring(&self, on_ring: bool) {
-        self.sends_on_ring.store(on_ring, Release);
-        self.revise();
+    pub(super) fn set_has_error(&self, has_error: bool) {
+        self.held_error.store(ERROR * u32::from(has_error), Release);
     }
 
     #[inline]
@@ -93,7 +106,7 @@ impl<C: Carrier + ?Sized> Link<C> {
     }
 
     /// Makes every waiter of this process look at the socket again.
-    pub(super) fn revise(&self) {
+    pub fn revise(&self) {
         self.advance_revision(2);
     }
 
@@ -111,13 +124,13 @@ impl<C: Carrier + ?Sized> Link<C> {
 
     /// Runs `question` to the kernel socket, and gives the answer if it can be trusted.
     #[inline]
-    pub(super) fn outside_transit<T>(&self, question: impl FnOnce() -> T) -> Option<T> {
+    pub fn outside_transit<T>(&self, question: impl FnOnce() -> T) -> Option<T> {
         let before = self.revision();
         Some(question()).filter(|_| before.is_multiple_of(2) && self.revision() == before)
     }
 
     #[inline]
-    pub(super) fn congestions(&self) -> u64 {
+    pub fn congestions(&self) -> u64 {
         self.congestions.load(Acquire)
     }
 
@@ -129,33 +142,29 @@ impl<C: Carrier + ?Sized> Link<C> {
     /// Those of `wanted` that the kernel socket answers for.
     #[inline]
     pub fn kernel_share(&self, wanted: Events) -> Events {
-        if self.sends_on_ring() {
-            wanted & !WRITABLE
-        } else {
-            wanted
-        }
+        wanted & !self.withheld.load(Acquire)
     }
 
     /// Those of `wanted` that hold on the ring, not counting `peeked` bytes as readable.
     #[inline]
     pub fn ring_events(&self, wanted: Events, peeked: usize) -> Events {
-        let mut events = 0;
+        let (wanted, mut events) = (wanted & self.on_ring.load(Acquire), 0);
         if wanted & READABLE != 0 && self.channel.unread() > peeked {
             events |= READABLE;
         }
-        if wanted & WRITABLE != 0 && self.sends_on_ring() && self.channel.is_writable() {
+        if wanted & WRITABLE != 0 && self.channel.is_writable() {
             events |= WRITABLE;
         }
-        events & wanted
+        events & wanted | self.held_error.load(Acquire)
     }
 
     /// Asks the partner to announce the next change in `wanted`.
-    pub fn arm(&self, wanted: Events, lane: WaiterSlot) {
+    pub fn arm(&self, wanted: Events, slot: WaiterSlot) {
         if wanted & READABLE != 0 {
-            self.channel.await_bytes(lane);
+            self.channel.await_bytes(slot);
         }
         if wanted & WRITABLE != 0 {
-            self.channel.await_room(lane);
+            self.channel.await_room(slot);
         }
     }
 
@@ -178,9 +187,9 @@ impl<C: Carrier + ?Sized> Link<C> {
 }
 
 /// While the kernel socket is being rebuilt, it shows errors that are not the connection's.
-pub(super) struct Transit<'a, C: Carrier + ?Sized>(&'a Link<C>);
+pub(super) struct Transit<'a, C: Readiness + ?Sized>(&'a Link<C>);
 
-impl<C: Carrier + ?Sized> Drop for Transit<'_, C> {
+impl<C: Readiness + ?Sized> Drop for Transit<'_, C> {
     fn drop(&mut self) {
         self.0.advance_revision(1);
     }

@@ -1,47 +1,25 @@
-//! The program's sockets and epoll sets: what we know of each, and when a flow is borrowed and
-//! given back.
+//! The program's sockets. Streams and datagram sockets drive the machines of [`crate::handover`].
 //!
-//! Locks are taken in this order: a pool, one socket, a ring, one epoll set, then the rest.
+//! Locks are taken in this order: a pool, one socket, a ring, one epoll set, then the rest. Nothing
+//! waits for a partner with a socket locked: a give-back begins under the lock, and [`settle`] waits.
 
-mod borrow;
+pub mod ban;
+mod base;
 mod capture;
-mod carrier;
 pub mod children;
-pub mod control;
-mod courtship;
 pub mod datagram;
-pub mod descriptors;
-pub mod epoll_set;
-mod evidence;
-mod give_back;
 mod holders;
-pub mod io_uring;
-mod kernel_calls;
-pub mod lifecycle;
+mod kinds;
 mod link;
-mod member;
-pub mod nic_stream;
-mod options;
-mod pool;
-pub mod process;
-mod queue_depths;
-mod rdma;
-mod receive;
-mod recovery;
-pub mod registration;
-mod rhythm;
-mod schedule;
-mod send;
-mod stall;
-mod state;
-pub mod table;
-mod take_back;
+pub mod options;
+mod readiness;
+mod spin_hints;
+mod status;
+pub mod stream;
 mod transfer;
 
-pub use carrier::Rings;
+pub use base::Base;
+pub use kinds::{SOCKET_AT, SOCKETS, Socket, give_back_each, in_use, join, settle};
 pub use link::{AnyLink, Link};
-pub use pool::{Handle, Locked};
-pub use receive::Receive;
-pub use send::{FileSource, Send, Source};
-pub use state::{Direction, Socket};
-pub use transfer::{Attempt, Blocked, InKernel, Shortcut, Transfer};
+pub use readiness::Rings;
+pub use transfer::{AtOnce, Attempt, Blocked, InKernel, Transfer};

@@ -4,16 +4,16 @@ use std::ffi::c_int;
 use std::time::Duration;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET};
+use linux_raw_sys::net;
 use rustix::fs::OFlags;
 
-use super::state::{Direction, EachWay};
+use crate::fd::{Direction, EachWay};
 use crate::proto::tcp;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
 
-const SO_ZEROCOPY: c_int = 60;
-const SO_TIMESTAMP_NEW: c_int = 63;
-const SO_TIMESTAMPNS_NEW: c_int = 64;
-const SO_TIMESTAMPING_NEW: c_int = 65;
+pub const RECEIVE_BUFFER: OptionName = (SOL_SOCKET, libc::SO_RCVBUF);
+pub const SEND_BUFFER: OptionName = (SOL_SOCKET, libc::SO_SNDBUF);
+pub const BUFFER_LOCKS: OptionName = (SOL_SOCKET, net::SO_BUF_LOCK as c_int);
 
 /// Options that change delivery, each with the value under which it does not.
 const DELIVERY: [(OptionName, c_int); 12] = [
@@ -23,9 +23,9 @@ const DELIVERY: [(OptionName, c_int); 12] = [
     ((SOL_SOCKET, libc::SO_TIMESTAMP), 0),
     ((SOL_SOCKET, libc::SO_TIMESTAMPNS), 0),
     ((SOL_SOCKET, libc::SO_TIMESTAMPING), 0),
-    ((SOL_SOCKET, SO_TIMESTAMP_NEW), 0),
-    ((SOL_SOCKET, SO_TIMESTAMPNS_NEW), 0),
-    ((SOL_SOCKET, SO_TIMESTAMPING_NEW), 0),
+    ((SOL_SOCKET, net::SO_TIMESTAMP_NEW as c_int), 0),
+    ((SOL_SOCKET, net::SO_TIMESTAMPNS_NEW as c_int), 0),
+    ((SOL_SOCKET, net::SO_TIMESTAMPING_NEW as c_int), 0),
     ((IPPROTO_TCP, libc::TCP_INQ), 0),
     ((IPPROTO_TCP, libc::TCP_ULP), 0),
     ((IPPROTO_TCP, libc::TCP_REPAIR), 0),
@@ -36,7 +36,7 @@ const SEGMENTS: [OptionName; 11] = [
     (SOL_SOCKET, libc::SO_MARK),
     (SOL_SOCKET, libc::SO_BINDTOIFINDEX),
     (SOL_SOCKET, libc::SO_DONTROUTE),
-    (SOL_SOCKET, SO_ZEROCOPY),
+    (SOL_SOCKET, net::SO_ZEROCOPY as c_int),
     (IPPROTO_IP, libc::IP_OPTIONS),
     (IPPROTO_IP, libc::IP_MINTTL),
     (IPPROTO_IP, libc::IP_TRANSPARENT),
@@ -77,13 +77,11 @@ pub fn changes_delivery(option: OptionName) -> bool {
 }
 
 pub fn changes_blocking(option: OptionName) -> bool {
-    const SO_RCVTIMEO_NEW: c_int = 66;
-    const SO_SNDTIMEO_NEW: c_int = 67;
     let names = [
         libc::SO_RCVTIMEO,
         libc::SO_SNDTIMEO,
-        SO_RCVTIMEO_NEW,
-        SO_SNDTIMEO_NEW,
+        net::SO_RCVTIMEO_NEW as c_int,
+        net::SO_SNDTIMEO_NEW as c_int,
     ];
     option.0 == SOL_SOCKET && names.contains(&option.1)
 }

@@ -7,6 +7,7 @@ use libc::iovec;
 
 use super::kernel_socket::KernelSocket;
 use super::raw::{output, syscall};
+use super::span::{Span, SpanMut};
 use super::{Result, copy};
 
 /// The most that Linux moves in one call.
@@ -63,6 +64,17 @@ impl<'a> Buffers<'a> {
         })
     }
 
+    /// # Safety
+    /// As for [`Self::new`].
+    #[inline(always)]
+    pub(super) unsafe fn single(buffer: &'a iovec) -> Self {
+        Self {
+            rest: slice::from_ref(buffer),
+            offset: 0,
+            remaining: buffer.iov_len,
+        }
+    }
+
     #[inline]
     pub fn remaining(&self) -> usize {
         self.remaining
@@ -94,20 +106,19 @@ impl<'a> Buffers<'a> {
         self.advance(len, |_, _, _| ());
     }
 
-    /// # Safety
-    /// `source` must be readable.
+    /// Copies as much as fits.
     #[inline]
-    pub unsafe fn fill_from(&mut self, source: *const [u8]) {
+    pub fn fill_from(&mut self, source: Span<'_>) {
+        let source = source.as_ptr();
         self.advance(source.len(), |buffer, at, len| {
-            // SAFETY: both ranges are within what the callers of this and of `new` vouched for.
+            // SAFETY: both ranges are within what the makers of the span and of `self` vouched for.
             unsafe { copy::payload(source.cast::<u8>().add(at), buffer, len) }
         });
     }
 
-    /// # Safety
-    /// `target` must be writable.
     #[inline]
-    pub unsafe fn copy_to(&mut self, target: *mut [u8]) {
+    pub fn copy_to(&mut self, target: &mut SpanMut<'_>) {
+        let target = target.as_span().as_ptr().cast_mut();
         self.advance(target.len(), |buffer, at, len| {
             // SAFETY: as above.
             unsafe { copy::payload(buffer, target.cast::<u8>().add(at), len) }

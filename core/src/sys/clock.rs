@@ -18,7 +18,7 @@ pub fn monotonic() -> u64 {
 }
 
 /// A reading of the steady clock for the data path, where an `Instant` costs too many instructions.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Moment {
     nanoseconds: u64,
 }

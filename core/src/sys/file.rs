@@ -7,17 +7,17 @@ use rustix::fs::SeekFrom;
 use super::Result;
 use super::kernel_socket::KernelSocket;
 use super::raw::syscall;
+use super::span::SpanMut;
 
-/// # Safety
-/// `target` must be writable.
-pub unsafe fn read_at(file: RawFd, target: *mut [u8], offset: i64) -> Result<usize> {
+pub fn read_at(file: RawFd, target: &mut SpanMut<'_>, offset: i64) -> Result<usize> {
+    let target = target.as_span().as_ptr();
     let arguments = [
         file as usize,
         target.expose_provenance(),
         target.len(),
         offset as usize,
     ];
-    // SAFETY: the caller vouches for `target`.
+    // SAFETY: `target` is writable.
     unsafe { syscall(libc::SYS_pread64, arguments) }
 }
 

@@ -263,6 +263,14 @@ impl KernelSocket {
         self.events(0) & libc::POLLERR as Events != 0
     }
 
+    /// SO_ERROR.
+    pub fn take_error(self) -> Option<Errno> {
+        (self
+            .with(|fd| rustix::net::sockopt::socket_error(fd))
+            .ok()?)
+        .err()
+    }
+
     /// Makes both ends see ECONNRESET.
     pub fn reset(self) {
         let _ = self.disconnect();

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::net::SocketAddr;
 use std::{iter, mem, ptr, slice};
 
-use libc::{cmsghdr, msghdr};
+use libc::{cmsghdr, mmsghdr, msghdr};
 use rustix::net::SocketAddrAny;
 use rustix::net::addr::{SocketAddrArg, SocketAddrStorage};
 
@@ -12,6 +12,7 @@ use super::Result;
 use super::buffers::Buffers;
 use super::kernel_socket::{KernelSocket, OptionName};
 use super::raw::{input, output, syscall};
+use super::span::Span;
 
 const HEADER: usize = size_of::<cmsghdr>();
 
@@ -45,6 +46,11 @@ pub unsafe fn read_address(
             _ => None,
         }
     }
+}
+
+pub fn parse_address(bytes: &[u8]) -> Option<SocketAddr> {
+    // SAFETY: it is a slice.
+    unsafe { read_address(bytes.as_ptr().cast(), bytes.len().try_into().ok()?) }
 }
 
 /// Cuts the address to fit, and reports its whole length, as Linux does.
@@ -99,11 +105,11 @@ pub unsafe fn controls(message: &msghdr) -> impl Iterator<Item = Option<(OptionN
 /// Sends `payload` without blocking. An IPv6 socket takes an IPv4 address too.
 pub fn send_datagram(
     socket: KernelSocket,
-    payload: *const [u8],
+    payload: Span<'_>,
     to: SocketAddr,
     controls: &[(OptionName, &[u8])],
 ) -> Result<usize> {
-    let mut buffer = super::buffers::entry(payload);
+    let mut buffer = super::buffers::entry(payload.as_ptr());
     let (mut address, mut control) = ([0u64; 4], [0u64; 16]);
     let mut header = msghdr {
         msg_name: address.as_mut_ptr().cast(),
@@ -123,20 +129,71 @@ pub fn send_datagram(
     message.send_to(socket, 0)
 }
 
+/// The messages of a sendmmsg or a recvmmsg, and how many have been dealt with.
+pub struct Batch<'a> {
+    entries: *mut [mmsghdr],
+    buffers: std::marker::PhantomData<Buffers<'a>>,
+    done: usize,
+}
+
+impl<'a> Batch<'a> {
+    /// # Safety
+    /// The entries must be fit, throughout `'a`, for the call that they are used for.
+    #[inline]
+    pub unsafe fn new(entries: *mut [mmsghdr]) -> Self {
+        Self {
+            entries,
+            buffers: std::marker::PhantomData,
+            done: 0,
+        }
+    }
+
+    #[inline]
+    pub fn done(&self) -> usize {
+        self.done
+    }
+
+    #[inline]
+    pub fn left(&self) -> usize {
+        self.entries.len() - self.done
+    }
+
+    #[inline]
+    fn entry(&mut self) -> Option<&mut mmsghdr> {
+        // SAFETY: the caller of `new` vouched for them.
+        unsafe { &mut *self.entries }.get_mut(self.done)
+    }
+
+    #[inline]
+    pub fn current(&mut self) -> Option<Message<'_>> {
+        Some(Message(&mut self.entry()?.msg_hdr))
+    }
+
+    /// The current message's.
+    #[inline]
+    pub fn buffers(&mut self) -> Option<Buffers<'a>> {
+        let header = &self.entry()?.msg_hdr;
+        // SAFETY: as above.
+        unsafe { Buffers::new(header.msg_iov, header.msg_iovlen) }
+    }
+
+    /// Records the current message's length, and moves on.
+    #[inline]
+    pub fn complete(&mut self, len: usize) {
+        if let Some(entry) = self.entry() {
+            entry.msg_len = len as u32;
+            self.done += 1;
+        }
+    }
+}
+
 /// A message whose pointers are valid.
 pub struct Message<'a>(&'a mut msghdr);
 
 impl<'a> Message<'a> {
-    /// # Safety
-    /// It must be fit for recvmsg or sendmsg, whichever it is used for.
-    #[inline]
-    pub unsafe fn new(header: &'a mut msghdr) -> Self {
-        Self(header)
-    }
-
     #[inline]
     pub fn buffers(&self) -> Option<Buffers<'a>> {
-        // SAFETY: the caller of `new` vouched for them.
+        // SAFETY: the maker of the batch vouched for them.
         unsafe { Buffers::new(self.0.msg_iov, self.0.msg_iovlen) }
     }
 
@@ -160,7 +217,7 @@ impl<'a> Message<'a> {
     #[inline]
     pub fn set_address(&mut self, address: impl FnOnce() -> SocketAddr) {
         if !self.0.msg_name.is_null() {
-            // SAFETY: the caller of `new` vouched for the room.
+            // SAFETY: the maker of the batch vouched for the room.
             unsafe { write_address(address(), self.0.msg_name.cast(), &mut self.0.msg_namelen) }
         }
     }

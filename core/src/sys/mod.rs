@@ -2,6 +2,7 @@
 
 pub mod address;
 pub mod allocator;
+pub mod atomic_ref;
 pub mod buffers;
 pub mod clock;
 pub mod conntrack;
@@ -9,6 +10,7 @@ pub mod copy;
 pub mod fault;
 #[cfg(feature = "faults")]
 mod fault_switch;
+pub mod fd_sets;
 pub mod file;
 pub(crate) mod flags;
 pub mod fork_family;
@@ -35,6 +37,7 @@ pub mod raw_ip;
 pub mod robust_futex;
 pub mod signal;
 pub mod sock_diag;
+pub mod span;
 pub mod submission_queue;
 pub mod tcp_info;
 pub mod thread;
@@ -61,11 +64,15 @@ pub fn await_condition(limit: Duration, mut done: impl FnMut() -> bool) -> bool 
         if waited > limit {
             return false;
         }
-        let pause = (waited / 4).min(Duration::from_millis(5));
-        let _ = rustix::thread::nanosleep(&rustix::time::Timespec {
-            tv_sec: 0,
-            tv_nsec: pause.subsec_nanos().max(1).into(),
-        });
+        pause((waited / 4).min(Duration::from_millis(5)));
     }
     true
+}
+
+/// Sleeps for under a second. Unlike libc's sleeps, it is no cancellation point.
+pub fn pause(time: Duration) {
+    let _ = rustix::thread::nanosleep(&rustix::time::Timespec {
+        tv_sec: 0,
+        tv_nsec: time.subsec_nanos().max(1).into(),
+    });
 }

@@ -10,6 +10,24 @@ use super::hook_guard::HookGuard;
 use super::raw::{input, output, syscall};
 use super::{Errno, Result};
 
+/// The array of the program's epoll_wait, which the kernel's call may write too.
+pub struct UserEvents(*mut [EpollEvent]);
+
+impl UserEvents {
+    /// # Safety
+    /// `events` must be writable for as long as the result is used.
+    #[inline]
+    pub unsafe fn new(events: *mut [EpollEvent]) -> Self {
+        Self(events)
+    }
+
+    #[inline]
+    pub fn get(&mut self) -> &mut [EpollEvent] {
+        // SAFETY: the caller of `new` vouched for it.
+        unsafe { &mut *self.0 }
+    }
+}
+
 /// Readiness bits, which poll and epoll number alike.
 pub type Events = u32;
 

@@ -22,7 +22,7 @@ pub struct Request {
     pub priority: u16,
     pub set: RawFd,
     pub target: u64,
-    pub event: u64,
+    event: u64,
     pub operation: u32,
     pub opcode_flags: u32,
     pub user_data: u64,
@@ -32,8 +32,23 @@ pub struct Request {
 const _: () = assert!(size_of::<Request>() == size_of::<io_uring_sqe>());
 
 impl Request {
-    pub const NOP: u8 = io_uring_op::IORING_OP_NOP as u8;
     pub const EPOLL_CTL: u8 = io_uring_op::IORING_OP_EPOLL_CTL as u8;
+
+    /// That of an epoll_ctl which adds or modifies.
+    pub fn epoll_event(&self) -> Option<libc::epoll_event> {
+        let has_one = self.opcode == Self::EPOLL_CTL && self.event != 0;
+        // SAFETY: the program passes an event, which has to last until it is submitted.
+        has_one.then(|| unsafe { (self.event as *const libc::epoll_event).read_unaligned() })
+    }
+
+    /// Makes it one that just succeeds.
+    pub fn clear(&mut self) {
+        *self = Self {
+            opcode: io_uring_op::IORING_OP_NOP as u8,
+            user_data: self.user_data,
+            ..Self::default()
+        };
+    }
 }
 
 /// While it exists, so does the io_uring.

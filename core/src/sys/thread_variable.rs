@@ -33,4 +33,32 @@ macro_rules! thread_variable {
     };
 }
 
-pub(crate) use thread_variable;
+/// Defines `fn $name(&HookGuard) -> &$type`, which gives this thread's own, made by `$new`.
+macro_rules! thread_state {
+    ($name:ident: $type:ty = $new:expr) => {
+        #[allow(unsafe_code, reason = "it belongs to the system layer")]
+        mod variable {
+            use super::*;
+
+            $crate::sys::thread_variable::thread_variable!(
+                $name: (bool, std::mem::MaybeUninit<$type>)
+            );
+
+            #[inline]
+            pub fn get(_: &$crate::sys::hook_guard::HookGuard) -> &$type {
+                let variable = $name();
+                // SAFETY: no handler runs under the guard, which keeps the reference on this
+                // thread. It is written only before the first reference is made.
+                unsafe {
+                    if !(*variable).0 {
+                        variable.write((true, std::mem::MaybeUninit::new($new)));
+                    }
+                    (*variable).1.assume_init_ref()
+                }
+            }
+        }
+        use variable::get as $name;
+    };
+}
+
+pub(crate) use {thread_state, thread_variable};

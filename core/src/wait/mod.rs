@@ -1,16 +1,12 @@
-//! Calls that may wait: they spin while that pays, then sleep in the kernel.
+//! How a thread waits: it spins while that pays, then sleeps in the kernel.
 
-mod courtesy;
-pub mod epoll;
-mod habits;
-mod linger;
-mod pace;
-pub mod passage;
-pub mod poll;
-pub mod select;
-pub mod shortcut;
-pub mod transfer;
+pub(crate) mod locked_spin;
+mod spin_budget;
+mod thread_state;
 mod waiter;
 mod watch_list;
+mod yield_policy;
 
 pub use waiter::Timeout;
+pub(crate) use waiter::{Awaited, Sleeper, conclude, wait};
+pub(crate) use watch_list::WatchList;

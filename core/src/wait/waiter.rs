@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::habits::Habits;
+use super::thread_state::ThreadWaitState;
 use crate::config::{self, Spin};
 use crate::shm::{Doorbell, WaiterSlot};
 use crate::socket::Rings;
@@ -17,12 +17,12 @@ use crate::sys::{Errno, Result};
 
 /// How often a spin looks at kernel descriptors.
 const KERNEL_GAP: Duration = Duration::from_micros(4);
-const GLANCES_PER_CLOCK_READING: u32 = 16;
+const POLLS_PER_CLOCK_READING: u32 = 16;
 /// A sleep ends after this long, which heals a lost doorbell.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
-/// It bounds how late a napping thread notices its kernel socket. A shorter one would come before
-/// the kernel's next tick, and setting that timer costs more than the nap saves.
-pub(super) const LONGEST_NAP: Duration = Duration::from_millis(8);
+/// It bounds how late a thread in a futex wait notices its kernel socket. A shorter one would come before
+/// the kernel's next tick, and setting that timer costs more than the futex wait saves.
+pub(super) const LONGEST_FUTEX_WAIT: Duration = Duration::from_millis(8);
 /// Without a doorbell, a thread can only look again at intervals.
 const SLEEP_WITHOUT_DOORBELL: Duration = Duration::from_millis(1);
 
@@ -48,7 +48,7 @@ impl Timeout {
     }
 
     #[inline]
-    pub(super) fn of_transfer(limit: Option<Duration>) -> Self {
+    pub fn of_transfer(limit: Option<Duration>) -> Self {
         Self {
             is_of_transfer: true,
             ..Self::new(limit, None)
@@ -56,11 +56,11 @@ impl Timeout {
     }
 
     #[inline]
-    pub(super) fn is_zero(&self) -> bool {
+    pub fn is_zero(&self) -> bool {
         self.limit == Some(Duration::ZERO)
     }
 
-    pub(super) fn is_finite(&self) -> bool {
+    pub fn is_finite(&self) -> bool {
         self.limit.is_some()
     }
 
@@ -88,12 +88,12 @@ impl Timeout {
 }
 
 /// What a thread waits for. Each look says whether the caller has something to act on.
-pub(super) trait Awaited {
+pub trait Awaited {
     /// Whether any of it is on a ring.
     fn is_worth_spinning(&self) -> bool;
 
     /// Looks at memory only.
-    fn glance(&mut self) -> bool;
+    fn poll_once(&mut self) -> bool;
 
     fn ask_kernel(&mut self) -> Result<bool>;
 
@@ -101,7 +101,7 @@ pub(super) trait Awaited {
     fn sleep(&mut self, sleeper: &Sleeper<'_>) -> Result<()>;
 
     /// Sleeps on the ring alone, if it can, and says whether something has ended that.
-    fn nap(&mut self, _: &HookGuard, _limit: Duration) -> Result<bool> {
+    fn futex_wait(&mut self, _: &HookGuard, _limit: Duration) -> Result<bool> {
         Ok(false)
     }
 
@@ -111,7 +111,7 @@ pub(super) trait Awaited {
     }
 }
 
-pub(super) struct Sleeper<'a> {
+pub struct Sleeper<'a> {
     guard: &'a HookGuard,
     pub doorbell: Option<Doorbell>,
     limit: Duration,
@@ -119,8 +119,8 @@ pub(super) struct Sleeper<'a> {
 
 impl Sleeper<'_> {
     /// Enters the thread as a sleeper on `rings`, until the result is dropped.
-    pub fn enrol(&self, rings: Rings, lane: Option<WaiterSlot>) -> Enrolment<'_> {
-        let lane = lane.unwrap_or(WaiterSlot::of(
+    pub fn enrol(&self, rings: Rings, slot: Option<WaiterSlot>) -> Enrolment<'_> {
+        let slot = slot.unwrap_or(WaiterSlot::of(
             self.doorbell.as_ref().map_or(0, Doorbell::number),
         ));
         let mut descriptors = SmallVec::new();
@@ -128,22 +128,22 @@ impl Sleeper<'_> {
             descriptors.push(doorbell.poll_entry());
             let devices = rings
                 .iter()
-                .filter_map(|ring| ring.add_sleeper(lane, doorbell));
+                .filter_map(|ring| ring.add_sleeper(slot, doorbell));
             descriptors.extend(devices.map(|fd| poll::entry(fd, poll::READABLE)));
         }
         Enrolment {
             sleeper: self,
             rings,
-            lane,
+            slot,
             descriptors,
         }
     }
 }
 
-pub(super) struct Enrolment<'a> {
+pub struct Enrolment<'a> {
     sleeper: &'a Sleeper<'a>,
     pub rings: Rings,
-    pub lane: WaiterSlot,
+    pub slot: WaiterSlot,
     /// The doorbell's first.
     descriptors: SmallVec<[PollFd; 4]>,
 }
@@ -182,7 +182,7 @@ impl Drop for Enrolment<'_> {
         if let Some(doorbell) = &self.sleeper.doorbell {
             self.rings
                 .iter()
-                .for_each(|ring| ring.remove_sleeper(self.lane, doorbell));
+                .for_each(|ring| ring.remove_sleeper(self.slot, doorbell));
         }
     }
 }
@@ -190,11 +190,7 @@ impl Drop for Enrolment<'_> {
 /// Returns when the caller should look again. Fails with ETIMEDOUT when the time is up, and with
 /// EINTR for a signal.
 #[inline]
-pub(super) fn wait(
-    guard: &HookGuard,
-    awaited: &mut impl Awaited,
-    timeout: &mut Timeout,
-) -> Result<()> {
+pub fn wait(guard: &HookGuard, awaited: &mut impl Awaited, timeout: &mut Timeout) -> Result<()> {
     if let Some(mask) = timeout.mask {
         guard.wait_under(mask);
     }
@@ -206,9 +202,9 @@ pub(super) fn wait(
     if remaining.is_zero() {
         return Err(Errno::TIMEDOUT);
     }
-    let pace = &Habits::of_thread().pace;
+    let budget = &ThreadWaitState::of(guard).budget;
     if !awaited.is_worth_spinning() {
-        pace.end_run_of_hits();
+        budget.end_run_of_hits();
         return sleep(guard, awaited, remaining);
     }
     let policy = match timeout.is_of_transfer {
@@ -216,19 +212,19 @@ pub(super) fn wait(
         false => config::current().spin,
     };
     if let Some(spun) = spin(guard, awaited, policy, started, remaining)? {
-        pace.record_hit(policy, spun, awaited.is_poll());
+        budget.record_hit(policy, spun, awaited.is_poll());
         return Ok(());
     }
-    pace.end_run_of_hits();
-    let napped = match timeout.remaining_at(Moment::now()) > LONGEST_NAP {
-        true => awaited.nap(guard, LONGEST_NAP),
+    budget.end_run_of_hits();
+    let waited = match timeout.remaining_at(Moment::now()) > LONGEST_FUTEX_WAIT {
+        true => awaited.futex_wait(guard, LONGEST_FUTEX_WAIT),
         false => Ok(false),
     };
-    let slept = match napped {
+    let slept = match waited {
         Ok(false) => sleep(guard, awaited, timeout.remaining_at(Moment::now())),
-        _ => napped.map(drop),
+        _ => waited.map(drop),
     };
-    pace.record_sleep(policy, started.elapsed());
+    budget.record_sleep(policy, started.elapsed());
     slept
 }
 
@@ -241,21 +237,21 @@ fn spin(
     started: Moment,
     remaining: Duration,
 ) -> Result<Option<Duration>> {
-    let Habits { pace, courtesy } = Habits::of_thread();
-    if pace.is_busy_but_asleep() && courtesy.resume_offers(started) {
-        pace.try_spinning();
+    let ThreadWaitState { budget, yielding } = ThreadWaitState::of(guard);
+    if budget.is_busy_but_asleep() && yielding.resume_offers(started) {
+        budget.try_spinning();
     }
-    let limit = pace.spin_limit(policy);
+    let limit = budget.spin_limit(policy);
     let (mut waited, mut given_away) = (Duration::ZERO, Duration::ZERO);
-    let (mut kernel_due, mut offer_due) = (KERNEL_GAP, courtesy.gap(policy));
+    let (mut kernel_due, mut offer_due) = (KERNEL_GAP, yielding.gap(policy));
     while waited.saturating_sub(given_away) < limit {
         let has_any = if waited >= offer_due {
-            given_away += courtesy.offer_core(started + waited);
+            given_away += yielding.offer_core(started + waited);
             waited = started.elapsed();
-            offer_due = waited + courtesy.gap(policy);
-            awaited.glance()
+            offer_due = waited + yielding.gap(policy);
+            awaited.poll_once()
         } else {
-            glance_awhile(awaited)
+            poll_awhile(awaited)
         };
         let spun = Some(waited.saturating_sub(given_away));
         if has_any {
@@ -274,7 +270,7 @@ fn spin(
         waited = started.elapsed();
         if waited >= remaining {
             // The thread may have been off its core for most of the time.
-            let has_any = awaited.glance() || awaited.ask_kernel()?;
+            let has_any = awaited.poll_once() || awaited.ask_kernel()?;
             return has_any.then_some(spun).ok_or(Errno::TIMEDOUT);
         }
     }
@@ -282,9 +278,9 @@ fn spin(
 }
 
 #[inline]
-fn glance_awhile(awaited: &mut impl Awaited) -> bool {
-    (0..GLANCES_PER_CLOCK_READING).any(|_| {
-        let has_any = awaited.glance();
+fn poll_awhile(awaited: &mut impl Awaited) -> bool {
+    (0..POLLS_PER_CLOCK_READING).any(|_| {
+        let has_any = awaited.poll_once();
         if !has_any {
             std::hint::spin_loop();
         }
@@ -309,7 +305,7 @@ fn sleep(guard: &HookGuard, awaited: &mut impl Awaited, limit: Duration) -> Resu
 
 /// Ends a call of the poll family, to which a timeout is no error.
 #[inline]
-pub(super) fn conclude(guard: &HookGuard, outcome: Result<usize>) -> Result<usize> {
+pub fn conclude(guard: &HookGuard, outcome: Result<usize>) -> Result<usize> {
     if outcome != Err(Errno::INTR) {
         guard.restore_mask();
     }

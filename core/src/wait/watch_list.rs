@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::waiter::{Awaited, Sleeper};
-use crate::ring::Channel;
-use crate::socket::{AnyLink, Link, Rings};
+use super::thread_state::ThreadWaitState;
+use super::waiter::{Awaited, LONGEST_FUTEX_WAIT, Sleeper};
+use crate::fd::Direction;
+use crate::ring::local::LocalChannel;
+use crate::socket::{AnyLink, Link, Rings, Socket};
 use crate::stats::{self, ProcessCounter};
 use crate::sys::Result;
 use crate::sys::hook_guard::HookGuard;
@@ -29,17 +31,39 @@ impl Borrowed {
 }
 
 #[derive(Default)]
-pub(super) struct WatchList {
+pub struct WatchList {
     /// What the kernel is asked, and has answered.
     entries: SmallVec<[PollFd; 16]>,
     borrowed: SmallVec<[Borrowed; 2]>,
     /// It serves poll or select, and not a send or a receive.
     pub is_poll: bool,
-    /// That of its one descriptor, if a receive waits and can nap.
-    pub napping_link: Option<Arc<Link<Channel>>>,
+    /// That of its one descriptor, if a receive waits and can wait on a futex.
+    futex_link: Option<Arc<Link<LocalChannel>>>,
 }
 
 impl WatchList {
+    /// What a send or a receive waits for.
+    #[inline]
+    pub fn of_transfer(
+        guard: &HookGuard,
+        socket: &mut Socket,
+        direction: Direction,
+        peeked: usize,
+    ) -> Self {
+        let mut list = Self::default();
+        if let (Socket::Stream(stream), Direction::Receive) = (&mut *socket, direction)
+            && ThreadWaitState::of(guard).budget.expects_short_sleep()
+        {
+            list.futex_link = stream.link_for_futex_wait(LONGEST_FUTEX_WAIT);
+        }
+        let entry = poll::entry(socket.base().kernel().0, direction.events());
+        match socket.base().link() {
+            Some(link) => list.add_borrowed(entry, Arc::clone(link), peeked),
+            None => list.add(entry),
+        }
+        list
+    }
+
     #[inline]
     pub fn add(&mut self, entry: PollFd) {
         self.entries.push(entry);
@@ -102,7 +126,7 @@ impl Awaited for WatchList {
     }
 
     #[inline]
-    fn glance(&mut self) -> bool {
+    fn poll_once(&mut self) -> bool {
         self.borrowed.iter().any(|borrowed| {
             borrowed.link.channel.gather();
             borrowed.events() != 0 || borrowed.link.revision() != borrowed.revision
@@ -119,16 +143,16 @@ impl Awaited for WatchList {
     }
 
     #[inline]
-    fn nap(&mut self, guard: &HookGuard, limit: Duration) -> Result<bool> {
-        let Some(link) = self.napping_link.take() else {
+    fn futex_wait(&mut self, guard: &HookGuard, limit: Duration) -> Result<bool> {
+        let Some(link) = self.futex_link.take() else {
             return Ok(false);
         };
         match link.channel.prepare_futex_wait() {
             None => Ok(false),
-            Some(_) if self.glance() => Ok(true),
-            Some(nap) => {
+            Some(_) if self.poll_once() => Ok(true),
+            Some(wait) => {
                 stats::count(ProcessCounter::Sleeps, 1);
-                nap.take(guard, limit)
+                wait.take(guard, limit)
             }
         }
     }
@@ -147,9 +171,9 @@ impl Awaited for WatchList {
         // Whoever wakes us takes the waiter slot first, so the sleeper has to be there by then.
         let enrolment = sleeper.enrol(rings, None);
         for Borrowed { link, wanted, .. } in &self.borrowed {
-            link.arm(*wanted, enrolment.lane);
+            link.arm(*wanted, enrolment.slot);
         }
-        if !self.glance() {
+        if !self.poll_once() {
             stats::count(ProcessCounter::PollSleeps, self.is_poll.into());
             enrolment.sleep(&mut self.entries)?;
             self.pass_on_kernel_events();

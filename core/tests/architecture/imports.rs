@@ -7,7 +7,7 @@ use proc_macro2::{TokenStream, TokenTree};
 use syn::visit::{self, Visit};
 use syn::{Attribute, ImplItemFn, Item, ItemImpl, ItemMod, ItemUse, Meta, Type, UseTree};
 
-const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+pub const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const CRATES: [(&str, &str, &str); 3] = [
     ("sockaccel_core", "core/src", "lib.rs"),
     ("the shim", "shim/src", "lib.rs"),

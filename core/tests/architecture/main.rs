@@ -1,20 +1,13 @@
-//! Rules for which file may import which.
+//! Rules for which file may import which, and what it may call.
 
 mod imports;
 
 use std::collections::BTreeSet;
+use std::fs;
 
-use imports::Graph;
+use imports::{Graph, WORKSPACE};
 
 const LARGEST_CIRCLE: usize = 5;
-
-/// TEMPORARY: circles through these are tolerated until the socket layer has been rewritten.
-const TOLERATED: [&str; 4] = [
-    "shim/src/",
-    "core/src/socket/",
-    "core/src/wait/",
-    "core/src/ring/channel.rs",
-];
 
 fn reachable<'a>(graph: &'a Graph, start: &'a str) -> BTreeSet<&'a str> {
     let (mut seen, mut next) = (BTreeSet::new(), vec![start]);
@@ -44,9 +37,7 @@ fn circles(graph: &Graph) -> BTreeSet<BTreeSet<&str>> {
 fn no_circle_of_imports_spans_more_than_five_files() {
     let (graph, mut report) = (imports::graph(), String::new());
     for circle in circles(&graph) {
-        let is_tolerated =
-            (circle.iter()).any(|file| TOLERATED.iter().any(|path| file.starts_with(path)));
-        if circle.len() > LARGEST_CIRCLE && !is_tolerated {
+        if circle.len() > LARGEST_CIRCLE {
             report += &format!("\n{} files import each other:\n", circle.len());
             for &file in &circle {
                 let within = graph[file].iter().filter(|to| circle.contains(to.as_str()));
@@ -63,6 +54,56 @@ fn proto_imports_nothing_of_ours() {
     for (file, imported) in imports::graph().iter().filter(|(file, _)| is_proto(file)) {
         let outside = Vec::from_iter(imported.iter().filter(|to| !is_proto(to)));
         assert!(outside.is_empty(), "{file} imports {outside:?}");
+    }
+}
+
+/// The product's lines under `folder` that contain any of `words`.
+fn lines_with(folder: &str, words: &[&str]) -> Vec<String> {
+    let mut files = Vec::from_iter(imports::graph().into_keys());
+    files.retain(|file| file.starts_with(folder));
+    assert!(!files.is_empty(), "{folder} has moved");
+    let matches = |file: &String| {
+        let text = fs::read_to_string(format!("{WORKSPACE}/{file}")).unwrap();
+        let lines = (text.lines()).filter(|line| words.iter().any(|word| line.contains(word)));
+        Vec::from_iter(lines.map(|line| format!("{file}: {line}")))
+    };
+    files.iter().flat_map(matches).collect()
+}
+
+#[test]
+fn the_handover_reads_no_clock_and_makes_no_system_call() {
+    let words = [
+        "::now",
+        "elapsed",
+        "last_tick",
+        "Instant",
+        "libc",
+        "rustix",
+        "sys::",
+    ];
+    let mut found = lines_with("core/src/handover/", &words);
+    found.retain(|line| !line.ends_with("::Moment;") && !line.ends_with("::Errno;"));
+    assert!(found.is_empty(), "{found:#?}");
+}
+
+/// These run with a socket locked. `fd::pause` gives the lock up, as its signature shows.
+#[test]
+fn nothing_sleeps_on_behalf_of_a_locked_socket() {
+    let words = [
+        "await_condition",
+        "sys::pause",
+        "sleep(",
+        "await_readable",
+        "futex::wait",
+    ];
+    for folder in [
+        "socket/",
+        "ring/channel.rs",
+        "ring/local/",
+        "ring/rdma/remote.rs",
+    ] {
+        let found = lines_with(&format!("core/src/{folder}"), &words);
+        assert!(found.is_empty(), "{found:#?}");
     }
 }
 

@@ -67,7 +67,7 @@ struct Stage {
 
 impl Stage {
     fn play(&mut self, action: &str) -> String {
-        let handover = self.engine.handover();
+        let stop_cause = self.engine.stop_cause();
         let words: Vec<_> = action.split_whitespace().collect();
         match words[..] {
             ["start"] => {}
@@ -89,7 +89,11 @@ impl Stage {
             _ => self.receive(&words),
         }
         self.transmit();
-        if let Some(reason) = self.engine.handover().filter(|&new| Some(new) != handover) {
+        if let Some(reason) = self
+            .engine
+            .stop_cause()
+            .filter(|&new| Some(new) != stop_cause)
+        {
             self.results.push(format!("{reason:?}"));
         }
         std::mem::take(&mut self.results).join(", ")

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use fastrand::Rng;
 use sockaccel_core::proto::tcp::{
-    Engine, Handover, Header, Micros, Options, Segment, Snapshot, Terms, Verdict, Window,
+    Engine, Header, Micros, Options, Segment, Snapshot, StopCause, Terms, Verdict, Window,
 };
 
 pub const MILLISECOND: Micros = 1000;
@@ -240,10 +240,10 @@ impl World {
         panic!("no end in sight");
     }
 
-    pub fn handovers(&self) -> Vec<Handover> {
+    pub fn handovers(&self) -> Vec<StopCause> {
         self.ends
             .iter()
-            .filter_map(|end| end.engine.handover())
+            .filter_map(|end| end.engine.stop_cause())
             .collect()
     }
 

@@ -9,7 +9,7 @@ use super::time::MILLISECOND;
 use super::timers::{Timer, Timers};
 use super::timestamps::TimestampClock;
 use super::{
-    Flags, Handover, Header, Micros, Options, Sacks, Segment, Snapshot, Terms, Totals, Transmit,
+    Flags, Header, Micros, Options, Sacks, Segment, Snapshot, StopCause, Terms, Totals, Transmit,
     Verdict, Window, options,
 };
 
@@ -26,7 +26,7 @@ pub struct Engine {
     receiver: Receiver,
     clock: TimestampClock,
     timers: Timers,
-    handover: Option<Handover>,
+    stop_cause: Option<StopCause>,
     next_challenge_at: Micros,
     send_origin: Position,
     receive_origin: Position,
@@ -44,7 +44,7 @@ impl Engine {
             receiver: Receiver::new(&terms, &mut snapshot),
             clock: TimestampClock::new(snapshot.timestamp, now),
             timers,
-            handover: None,
+            stop_cause: None,
             next_challenge_at: now,
             send_origin: snapshot.send_unacknowledged.into(),
             receive_origin: snapshot.receive_next.into(),
@@ -117,7 +117,7 @@ impl Engine {
 
     #[cold]
     fn on_unpredicted(&mut self, arrival: &Arrival<'_>, now: Micros) -> Verdict {
-        let has_fin_arrived = self.handover == Some(Handover::Closing);
+        let has_fin_arrived = self.stop_cause == Some(StopCause::Closing);
         match arrival.screen(&self.sender, &self.receiver, &self.clock, has_fin_arrived) {
             Finding::Acceptable => return self.take_acceptable(arrival, now),
             Finding::Rare(reason) => return self.leave_to_kernel(reason),
@@ -146,7 +146,7 @@ impl Engine {
         }
         // A FIN beyond a hole is forgotten. The ACK of the repair tells the peer to repeat it.
         match has_fin && span.end == self.receiver.stream.next() {
-            true => self.leave_to_kernel(Handover::Closing),
+            true => self.leave_to_kernel(StopCause::Closing),
             false => Verdict::Taken,
         }
     }
@@ -181,8 +181,8 @@ impl Engine {
         }
     }
 
-    fn leave_to_kernel(&mut self, reason: Handover) -> Verdict {
-        self.handover = Some(reason);
+    fn leave_to_kernel(&mut self, reason: StopCause) -> Verdict {
+        self.stop_cause = Some(reason);
         Verdict::ForKernel
     }
 
@@ -251,18 +251,18 @@ impl Engine {
             self.receiver.acks.hasten();
         }
         if self.sender.recovery.timeouts >= MOST_TIMEOUTS {
-            self.handover.get_or_insert(Handover::Timeouts);
+            self.stop_cause.get_or_insert(StopCause::Timeouts);
         }
         // With data in flight, either an ACK starts this timer again or the timeouts add up.
         if self.timers.take_expired(Timer::Idle, now) && self.sender.sent().is_empty() {
-            self.handover.get_or_insert(Handover::Idle);
+            self.stop_cause.get_or_insert(StopCause::Idle);
         }
     }
 
     /// Once set it stays set, and the engine goes on working. A segment's reason replaces another.
     #[inline]
-    pub fn handover(&self) -> Option<Handover> {
-        self.handover
+    pub fn stop_cause(&self) -> Option<StopCause> {
+        self.stop_cause
     }
 
     /// As `TCP_QUICKACK`: a delayed ACK becomes due, and none is delayed until the next reply.

@@ -4,7 +4,7 @@ use super::receiver::Receiver;
 use super::sender::Sender;
 use super::sequence::{Position, Span, distance};
 use super::timestamps::TimestampClock;
-use super::{Flags, Handover, Segment};
+use super::{Flags, Segment, StopCause};
 
 pub(super) enum Finding {
     Acceptable,
@@ -13,7 +13,7 @@ pub(super) enum Finding {
     Challenged,
     /// Data that is old or beyond the window, which always gets an ACK.
     Misplaced,
-    Rare(Handover),
+    Rare(StopCause),
 }
 
 /// A segment, with its numbers widened.
@@ -52,8 +52,8 @@ impl Arrival<'_> {
         let is_in_window = span.end >= receiver.acknowledged && span.start <= receiver.window_end;
         if has(Flags::RST) {
             return match span.start - next {
-                0 => Finding::Rare(Handover::Reset),
-                1 if has_fin_arrived => Finding::Rare(Handover::Reset),
+                0 => Finding::Rare(StopCause::Reset),
+                1 if has_fin_arrived => Finding::Rare(StopCause::Reset),
                 _ if is_in_window => Finding::Challenged,
                 _ => Finding::Ignored,
             };
@@ -71,11 +71,11 @@ impl Arrival<'_> {
         } else if self.ack > sent.end || distance(self.ack, sent.start) > sender.largest_window {
             Finding::Challenged
         } else if has(Flags::URG) {
-            Finding::Rare(Handover::Urgent)
+            Finding::Rare(StopCause::Urgent)
         } else if has(Flags::ECE | Flags::CWR) {
-            Finding::Rare(Handover::Ecn)
+            Finding::Rare(StopCause::Ecn)
         } else if self.segment.has_unknown_option {
-            Finding::Rare(Handover::UnknownOption)
+            Finding::Rare(StopCause::UnknownOption)
         } else {
             Finding::Acceptable
         }

@@ -61,7 +61,7 @@ pub struct Options {
 
 /// Why the kernel should have the connection back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Handover {
+pub enum StopCause {
     Closing,
     Reset,
     Urgent,
@@ -76,7 +76,7 @@ pub enum Verdict {
     Taken,
     /// Out of the window or otherwise invalid. An ACK may be due in reply.
     Dropped,
-    /// The kernel has to see this segment after the give-back. A handover is set.
+    /// The kernel has to see this segment after the give-back. A stop cause is set.
     ForKernel,
 }
 

@@ -1,6 +1,7 @@
 //! The local ring: flows between two accelerated processes in one network namespace, through shared
 //! memory. Whatever the partner can write is checked before it is used.
 
+mod channel;
 mod foreign;
 mod identity;
 mod message;
@@ -8,6 +9,7 @@ mod pairing;
 mod partner;
 mod registry;
 
+pub use channel::{LocalChannel, SharedMemory};
 pub use identity::peer_owner;
 pub use pairing::{Pairing, Progress};
 pub use partner::LocalRing;

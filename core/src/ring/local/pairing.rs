@@ -11,13 +11,14 @@ use std::time::{Duration, Instant};
 
 use rustix::net::{SocketAddrUnix, SocketFlags, SocketType};
 
+use super::channel::LocalChannel;
 use super::message::Message;
 use super::partner::{LocalRing, Partner};
 use super::{identity, registry};
 use crate::handover::{Refusal, Retry};
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::FlowOwner;
-use crate::ring::channel::{Channel, MIN_CAPACITY, fitting_capacity, largest_capacity};
+use crate::ring::channel::{MIN_CAPACITY, fitting_capacity, largest_capacity};
 use crate::ring::local::foreign::Foreign;
 use crate::service;
 use crate::shm::PROTOCOL_VERSION;
@@ -33,8 +34,9 @@ use crate::sys::{Errno, Result, lock, poll, proc};
 
 /// A pairing holds a descriptor, so only this many wait for their peers at once.
 const MOST_WAITING: usize = 64;
-/// After this long, a pairing has to make way for a newer one.
+/// After this long a pairing makes way for a newer one, or ends if it has been looked at often.
 const TURN: Duration = Duration::from_secs(1);
+const FEWEST_LOOKS: u32 = 16;
 
 /// Oldest first, each with the time when it started.
 type Waiting = VecDeque<(Instant, Weak<Mutex<Step>>)>;
@@ -50,7 +52,7 @@ enum Step {
     AwaitingHello(Foreign),
     AwaitingOffer(Foreign),
     /// The connection shows whether the other end has given up.
-    AwaitingJoin(Foreign, Channel),
+    AwaitingJoin(Foreign, LocalChannel),
     Over,
 }
 
@@ -59,15 +61,16 @@ enum Step {
     reason = "it lives only while a flow pairs"
 )]
 pub enum Progress {
-    /// Nobody has answered.
-    Unanswered,
-    Underway,
-    Paired(Channel),
+    /// With what to show meanwhile.
+    Waiting(Reason),
+    Paired(LocalChannel),
 }
 
 pub struct Pairing {
     flow: Flow,
     step: Arc<Mutex<Step>>,
+    started: Instant,
+    looks: u32,
 }
 
 struct Flow {
@@ -118,11 +121,34 @@ impl Pairing {
         if is_listening && !take_turn(&step) {
             return Err(Refusal::new(Reason::Pairing, Retry::Soon));
         }
-        Ok(Self { flow, step })
+        Ok(Self {
+            flow,
+            step,
+            started: Instant::now(),
+            looks: 0,
+        })
+    }
+
+    pub fn key(&self) -> &FlowKey {
+        &self.flow.key
+    }
+
+    pub fn looks(&self) -> u32 {
+        self.looks
     }
 
     /// Goes as far as it can without waiting.
-    pub fn advance(&self) -> std::result::Result<Progress, Refusal> {
+    pub fn advance(&mut self) -> std::result::Result<Progress, Refusal> {
+        self.looks += 1;
+        match self.take_steps()? {
+            Progress::Waiting(_) if self.looks > FEWEST_LOOKS && self.started.elapsed() > TURN => {
+                Err(Reason::PeerNotAccelerated.into())
+            }
+            progress => Ok(progress),
+        }
+    }
+
+    fn take_steps(&self) -> std::result::Result<Progress, Refusal> {
         let mut step = lock(&self.step);
         loop {
             let next = match &*step {
@@ -132,7 +158,7 @@ impl Pairing {
                     Err(Errno::AGAIN)
                 }
                 Step::Listening(listener) => match accept(listener) {
-                    Err(Errno::AGAIN) => return Ok(Progress::Unanswered),
+                    Err(Errno::AGAIN) => return Ok(Progress::Waiting(Reason::PeerNotAccelerated)),
                     accepted => accepted.map(Foreign::connection).map(Step::AwaitingHello),
                 },
                 Step::AwaitingHello(connection) => self.flow.offer(connection).map(|channel| {
@@ -159,7 +185,7 @@ impl Pairing {
             };
             match next {
                 Ok(next) => *step = next,
-                Err(Errno::AGAIN) => return Ok(Progress::Underway),
+                Err(Errno::AGAIN) => return Ok(Progress::Waiting(Reason::Pairing)),
                 Err(error) => return Err(refusal(error)),
             }
         }
@@ -278,7 +304,7 @@ impl Flow {
         }
     }
 
-    fn offer(&self, connection: &PrivateFd) -> Result<Channel> {
+    fn offer(&self, connection: &PrivateFd) -> Result<LocalChannel> {
         let (hello, _) = Message::receive(connection)?;
         let partner = self.identify(connection, &hello)?;
         let ring = registry::find_ring(
@@ -292,14 +318,15 @@ impl Flow {
         )?;
         let offer = self.message(capacity, ring.id, 1 - ring.side);
         let invitation = ring.invitation();
-        let channel = Channel::join(ring, &memory, capacity, self.key, Arc::clone(&self.owner))?;
+        let channel =
+            LocalChannel::join(ring, &memory, capacity, self.key, Arc::clone(&self.owner))?;
         let mut attached = vec![&memory];
         attached.extend(invitation.as_deref().into_iter().flatten());
         offer.send(connection, &attached)?;
         Ok(channel)
     }
 
-    fn join(&self, connection: &PrivateFd) -> Result<Channel> {
+    fn join(&self, connection: &PrivateFd) -> Result<LocalChannel> {
         let (offer, mut attached) = Message::receive(connection)?;
         let partner = self.identify(connection, &offer)?;
         if attached.is_empty() || self.agree_on(offer.capacity as usize) as u64 != offer.capacity {
@@ -319,6 +346,6 @@ impl Flow {
             },
         )?;
         let capacity = offer.capacity as usize;
-        Channel::join(ring, &memory, capacity, self.key, Arc::clone(&self.owner))
+        LocalChannel::join(ring, &memory, capacity, self.key, Arc::clone(&self.owner))
     }
 }

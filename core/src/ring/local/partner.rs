@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use rustix::net::sockopt::{socket_domain, socket_type};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
+use crate::ring::Responsiveness;
 use crate::ring::flows::Flows;
 use crate::ring::local::foreign::{self, Foreign};
 use crate::shm::doorbell::{self, Doorbell, ProcessToken};
@@ -50,7 +51,7 @@ pub struct LocalRing {
     control: Foreign,
     invitation: Mutex<Option<Arc<Invitation>>>,
     death_reported: AtomicBool,
-    silent: AtomicBool,
+    pub(super) responsiveness: Responsiveness,
     pub(in crate::ring) flows: Flows,
     stats: RingStats,
 }
@@ -100,7 +101,7 @@ impl LocalRing {
             control,
             invitation: Mutex::default(),
             death_reported: AtomicBool::new(false),
-            silent: AtomicBool::new(false),
+            responsiveness: Responsiveness::new(Some(partner.uid)),
             flows: Flows::new(stats.clone()),
             stats,
         })
@@ -123,15 +124,6 @@ impl LocalRing {
     #[inline]
     pub fn is_partner_gone(&self) -> bool {
         self.is_death_reported() || self.memory.futexes.has_owner_died(!self.side)
-    }
-
-    /// Whether the partner has let a request time out, and sent no notice since.
-    pub fn is_partner_silent(&self) -> bool {
-        self.silent.load(Acquire)
-    }
-
-    pub fn note_silence(&self) {
-        self.silent.store(true, Release);
     }
 
     /// Whether the ring's flows have been told that the partner is gone.
@@ -206,7 +198,7 @@ impl LocalRing {
             Ok((1, _)) => {}
             _ => return self.on_peer_death(),
         }
-        self.silent.store(false, Release);
+        self.responsiveness.set_silent(false);
         // While we hold the partner's end of the control socket, its death would not show.
         lock(&self.invitation).take();
         if notice == [Notice::WakeEveryone as u8] {

@@ -12,8 +12,8 @@ use super::transmitter::Transmitter;
 use crate::handover::{Refusal, Retry};
 use crate::proto::FlowKey;
 use crate::proto::tcp::{
-    Engine, Flags, Handover, Header, Micros, Segment, SegmentTemplate, Snapshot, Transmit, Verdict,
-    parse_segment,
+    Engine, Flags, Header, Micros, Segment, SegmentTemplate, Snapshot, StopCause, Transmit,
+    Verdict, parse_segment,
 };
 use crate::ring::{FlowOwner, SinkId};
 use crate::stats::{Reason, RingCounter};
@@ -84,7 +84,7 @@ impl Connection {
     }
 
     /// Installs the steering rule. Segments are held until [`Self::start`] or [`Self::release`].
-    pub fn steer(self: &Arc<Self>) -> Result<(), Reason> {
+    pub fn steer(self: &Arc<Self>) -> Result<(), Refusal> {
         let sink = self.ring.attach(self.key, Arc::clone(self))?;
         lock(&self.state).sink = Some(sink);
         Ok(())
@@ -277,9 +277,9 @@ impl Connection {
             (self.ring.timers).move_alarm(state.alarm.replace(due), due, self);
         }
         self.publish(engine);
-        let handover = engine.handover();
+        let stop_cause = engine.stop_cause();
         drop(guard);
-        handover.inspect(|&handover| self.end(refusal_for(handover)));
+        stop_cause.inspect(|&stop_cause| self.end(refusal_for(stop_cause)));
         fence(SeqCst);
         let take = |wish: &AtomicBool| wish.load(Relaxed) && wish.swap(false, Relaxed);
         let has_bytes = self.unread() > 0 && take(&self.awaits_bytes);
@@ -312,13 +312,13 @@ impl State {
     }
 }
 
-fn refusal_for(handover: Handover) -> Refusal {
-    match handover {
-        Handover::Closing | Handover::Reset => Reason::Closing.into(),
-        Handover::Urgent | Handover::Ecn | Handover::UnknownOption => {
+fn refusal_for(stop_cause: StopCause) -> Refusal {
+    match stop_cause {
+        StopCause::Closing | StopCause::Reset => Reason::Closing.into(),
+        StopCause::Urgent | StopCause::Ecn | StopCause::UnknownOption => {
             Refusal::new(Reason::TcpFeature, Retry::NextRing)
         }
-        Handover::Timeouts => Reason::PathTrouble.into(),
-        Handover::Idle => Reason::Idle.into(),
+        StopCause::Timeouts => Reason::PathTrouble.into(),
+        StopCause::Idle => Reason::Idle.into(),
     }
 }

@@ -3,7 +3,9 @@
 use arrayvec::ArrayVec;
 use rustc_hash::FxHashSet;
 
+use super::Obstacle;
 use super::device::{Frame, Frames, Nic};
+use crate::handover::Refusal;
 use crate::proto::tcp::{Micros, Segment, complete_checksum, parse_segment};
 use crate::proto::{FlowKey, FrameError, Framing, Protocol, parse_frame};
 use crate::ring::{BATCH, Batch, FlowTag, Sink, SteeringTable};
@@ -59,7 +61,7 @@ impl Port {
         }
     }
 
-    pub fn install_rule(&mut self, key: FlowKey, tag: FlowTag) -> Result<(), Reason> {
+    pub fn install_rule(&mut self, key: FlowKey, tag: FlowTag) -> Result<(), Refusal> {
         self.change_rules(|nic| nic.install(&key, tag))?;
         self.rules.insert(key);
         Ok(())
@@ -85,11 +87,11 @@ impl Port {
     fn change_rules<T>(
         &mut self,
         change: impl FnOnce(&mut dyn Nic) -> Result<T, Reason>,
-    ) -> Result<T, Reason> {
-        let enter = || program_heap::try_enter().ok_or(Reason::RingStarting);
+    ) -> Result<T, Refusal> {
+        let enter = || program_heap::try_enter().ok_or(Obstacle::Starting.refusal());
         let _presence = self.uses_program_heap.then(enter).transpose()?;
         (self.overdue.drain(..)).for_each(|key| self.nic.remove(key));
-        change(&mut *self.nic)
+        Ok(change(&mut *self.nic)?)
     }
 
     /// A device's rule also matches what only the kernel can deal with, such as a first fragment.

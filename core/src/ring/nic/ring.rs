@@ -38,7 +38,7 @@ pub(super) struct Device {
 }
 
 impl Device {
-    fn attach(&mut self, key: FlowKey, sink: NicSink) -> Result<SinkId, Reason> {
+    fn attach(&mut self, key: FlowKey, sink: NicSink) -> Result<SinkId, Refusal> {
         let owner = sink.socket_number();
         (self.table).attach(key, sink, owner, |tag| self.port.install_rule(key, tag))
     }
@@ -136,19 +136,19 @@ impl NicRing {
 
     /// Attaches them with no poll in between, so that each sink of a key gets every frame. Keys
     /// that the device refuses stay with the kernel.
-    pub fn steer(&self, subscriptions: Vec<Subscription>) -> Result<Steering, Reason> {
+    pub fn steer(&self, subscriptions: Vec<Subscription>) -> Result<Steering, Refusal> {
         let mut inner = lock(&self.inner);
         let ring = inner.0.as_mut().ok_or(Reason::DeviceFailed)?;
         let (mut attached, mut refused) = (Vec::new(), Vec::new());
-        let mut refusal = Reason::RuleRefused;
+        let mut refusal = Reason::RuleRefused.into();
         for subscription in subscriptions {
             let key = subscription.key;
             if !refused.contains(&key) {
                 match ring.attach(key, NicSink::Datagrams(subscription)) {
                     Ok(sink) => attached.push((key, sink)),
-                    Err(reason) => {
+                    Err(latest) => {
                         refused.push(key);
-                        refusal = reason;
+                        refusal = latest;
                     }
                 }
             }
@@ -165,7 +165,7 @@ impl NicRing {
         self.remove(sinks, IN_FLIGHT);
     }
 
-    pub(super) fn attach(&self, key: FlowKey, sink: Arc<Connection>) -> Result<SinkId, Reason> {
+    pub(super) fn attach(&self, key: FlowKey, sink: Arc<Connection>) -> Result<SinkId, Refusal> {
         let mut inner = lock(&self.inner);
         let ring = inner.0.as_mut().ok_or(Reason::DeviceFailed)?;
         ring.attach(key, NicSink::Segments(sink))

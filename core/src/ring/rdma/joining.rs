@@ -8,12 +8,13 @@ use super::flow::Flow;
 use super::message::{Tag, Window};
 use super::proof::{Answer, Role, Transcript};
 use super::refusal::{BUSY, failure, peer_failure};
+use super::remote::RdmaChannel;
 use super::remote::Remote;
 use super::ring::RdmaRing;
 use crate::handover::Refusal;
 use crate::proto::FlowKey;
 use crate::ring::FlowOwner;
-use crate::ring::channel::{Channel, fitting_capacity};
+use crate::ring::channel::fitting_capacity;
 use crate::shm::queues::Queues;
 use crate::stats::Reason;
 use crate::sys::Errno;
@@ -32,7 +33,7 @@ pub struct Joining {
     role: Role,
     transcript: Transcript,
     window: Window,
-    channel: Option<Channel>,
+    channel: Option<RdmaChannel>,
 }
 
 impl Joining {
@@ -59,13 +60,13 @@ impl Joining {
             ring: Arc::clone(&ring),
             tag,
         };
-        let channel =
-            Channel::with_remote(remote, queues.clone(), wish.key, Arc::clone(&wish.owner))
-                .inspect_err(|_| endpoint.deregister(tag))
-                .map_err(|error| match error {
-                    Errno::EXIST => BUSY,
-                    _ => failure(Reason::OutOfResources),
-                })?;
+        let channel = remote
+            .into_channel(&queues, wish.key, Arc::clone(&wish.owner))
+            .inspect_err(|_| endpoint.deregister(tag))
+            .map_err(|error| match error {
+                Errno::EXIST => BUSY,
+                _ => failure(Reason::OutOfResources),
+            })?;
         ring.change(|state| {
             state
                 .session
@@ -88,7 +89,7 @@ impl Joining {
     }
 
     /// Gives the channel once the partner has proved the key.
-    pub fn advance(&mut self) -> Result<Option<Channel>, Refusal> {
+    pub fn advance(&mut self) -> Result<Option<RdmaChannel>, Refusal> {
         self.ring.serve();
         let has_joined = self.ring.change(|state| {
             let session = &mut state.session;

@@ -1,8 +1,8 @@
 //! The rdma ring: TCP flows between two accelerated processes on different hosts, over a
 //! reliable-connected queue pair.
 //!
-//! A socket sees the same channel as on the local ring, but in private memory, where `flow` stands
-//! in for the partner. `message`, `flow`, `session` and `proof` do no I/O.
+//! A channel's queues are in private memory, where `flow` stands in for the partner.
+//! `message`, `flow`, `session` and `proof` do no I/O.
 
 #[allow(unsafe_code)]
 mod bindings;
@@ -34,5 +34,5 @@ mod wire;
 
 pub use exit::drain_on_exit;
 pub use pairing::{Pairing, is_on};
-pub use remote::Remote;
+pub use remote::{RdmaChannel, Remote};
 pub use ring::RdmaRing;

@@ -6,12 +6,13 @@ use std::time::Duration;
 use super::joining::Wish;
 use super::proof::Role;
 use super::refusal::failure;
+use super::remote::RdmaChannel;
 use super::rendezvous::{Outcome, Rendezvous, Turn};
 use crate::config;
 use crate::handover::Refusal;
 use crate::proto::FlowKey;
 use crate::ring::FlowOwner;
-use crate::ring::channel::{Channel, fitting_capacity};
+use crate::ring::channel::fitting_capacity;
 use crate::service;
 use crate::stats::Reason;
 use crate::sys::lock;
@@ -51,7 +52,7 @@ impl Pairing {
     }
 
     /// Gives the channel once there is one.
-    pub fn advance(&self) -> Result<Option<Channel>, Refusal> {
+    pub fn advance(&self) -> Result<Option<RdmaChannel>, Refusal> {
         lock(&self.0).take().transpose()
     }
 }

@@ -1,37 +1,73 @@
-//! What a channel does, beyond moving its own cursors, when its partner is on another host.
+//! A channel whose partner is on another host. Its queues are private, and the ring keeps them in
+//! step with the partner's.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::keeper;
 use super::message::Tag;
 use super::ring::RdmaRing;
 use super::session::{Session, count_copy};
-use crate::shm::QueueError;
-use crate::sys::await_condition;
+use crate::handover::PartnerView;
+use crate::proto::FlowKey;
+use crate::ring::channel::{Channel, Transport};
+use crate::ring::flows::Flows;
+use crate::ring::{AnyRing, FlowOwner, Responsiveness};
+use crate::shm::queue::Cursors;
+use crate::shm::queues::Queues;
+use crate::shm::{Doorbell, QueueError, WriterPhase};
+use crate::stats::{Path, Reason};
+use crate::sys;
 
-/// How long a take-back waits to hear how far the partner has read.
-const FREEZE_TIMEOUT: Duration = Duration::from_millis(500);
+pub type RdmaChannel = Channel<Remote>;
 
 pub struct Remote {
-    pub(in crate::ring) ring: Arc<RdmaRing>,
+    pub(super) ring: Arc<RdmaRing>,
     pub(super) tag: Tag,
 }
 
 impl Remote {
+    pub(super) fn into_channel(
+        self,
+        queues: &Queues,
+        key: FlowKey,
+        owner: Arc<dyn FlowOwner>,
+    ) -> sys::Result<RdmaChannel> {
+        let mut channel = Channel::new(self, (queues, 0), key, owner)?;
+        channel.writer.never_start_over();
+        Ok(channel)
+    }
+
     fn session<T>(&self, change: impl FnOnce(&mut Session, Tag) -> T) -> T {
         self.ring
             .change(|state| change(&mut state.session, self.tag))
     }
+}
 
-    /// Passes on a change of phase.
-    pub fn publish(&self) {
-        self.session(Session::mark_ready);
+impl Transport for Remote {
+    const PATH: Path = Path::Rdma;
+    const MAY_THAW: bool = true;
+
+    fn ring(&self) -> AnyRing {
+        AnyRing::Rdma(Arc::clone(&self.ring))
     }
 
-    /// Called after `len` bytes have been copied into the queue.
-    #[inline(never)]
-    pub fn sent(&self, len: usize) {
+    fn flows(&self) -> &Flows {
+        &self.ring.flows
+    }
+
+    fn responsiveness(&self) -> &Responsiveness {
+        &self.ring.responsiveness
+    }
+
+    fn is_partner_gone(&self) -> bool {
+        self.ring.is_partner_gone()
+    }
+
+    fn wake_own(&self, index: usize, slots: u64) {
+        (self.ring.mailbox()).announce(index, slots, Doorbell::ring_own);
+    }
+
+    fn on_sent(&self, _: &Cursors, len: usize) {
         self.ring.change(|state| {
             count_copy(&self.ring.stats, len);
             state.session.mark_ready(self.tag);
@@ -41,69 +77,70 @@ impl Remote {
         });
     }
 
-    /// Called after `len` bytes have been read from the queue.
-    #[inline(never)]
-    pub fn received(&self, len: usize) {
+    fn on_received(&self, len: usize, _: u64) {
         self.session(|session, tag| {
             count_copy(&self.ring.stats, len);
             session.mark_ready(tag);
         });
     }
 
-    /// For a spin.
-    #[inline(never)]
-    pub fn poll_once(&self) {
-        self.ring.poll_once();
+    fn on_switch(&self) {
+        self.session(Session::mark_ready);
     }
 
-    #[inline(never)]
-    pub fn gather(&self) {
-        self.ring.drain();
-    }
-
-    /// For a thread that waits for the partner's word. The partner may itself be waiting for ours
-    /// on another ring, and the service thread for a lock of this thread's, so every ring is served.
-    pub fn listen(&self) {
-        keeper::rings().iter().for_each(RdmaRing::serve);
-    }
-
-    /// Runs `step`, which does not block, while no message is handled.
-    pub fn undisturbed<T>(&self, step: impl FnOnce() -> T) -> T {
-        self.session(|_, _| step())
-    }
-
-    /// Agrees with the partner on which bytes the kernel socket has to carry.
-    pub fn settle_sending(&self) -> Result<(), QueueError> {
-        self.ring.serve();
-        self.session(Session::freeze);
-        let is_answered = || {
-            !self.session(Session::awaits_frozen) || {
-                self.listen();
-                !self.session(Session::awaits_frozen)
-            }
-        };
-        // A stopped partner costs one wait, however many flows it has.
-        if !self.ring.is_partner_silent() && !await_condition(FREEZE_TIMEOUT, is_answered) {
-            self.ring.note_silence();
-        }
-        self.session(Session::decide)
-    }
-
-    /// Keeps the give-back that has to follow from taking back what has been sent.
-    pub fn leave_sent_bytes(&self) {
-        self.session(Session::leave);
-    }
-
-    pub fn close(&self) {
+    fn on_close(&self, _: &Cursors) {
         self.session(Session::close);
     }
 
-    /// Whether bytes of the partner's may never arrive.
-    pub fn has_loss(&self) -> bool {
-        self.session(|session, tag| session.flow(tag).is_some_and(|flow| flow.has_loss))
+    fn on_detach(&self) {
+        self.session(Session::release);
     }
 
-    pub fn release(&self) {
-        self.session(Session::release);
+    fn poll_once(&self) {
+        self.ring.poll_once();
+    }
+
+    fn gather(&self, needed: impl FnOnce() -> bool) {
+        if needed() {
+            self.ring.drain();
+        }
+    }
+
+    /// The partner may itself be waiting for our word on another ring, so every ring is served.
+    fn listen(&self) {
+        keeper::rings().iter().for_each(RdmaRing::serve);
+    }
+
+    fn describe(&self, view: &mut PartnerView) {
+        view.may_add = view.writing != WriterPhase::Closed;
+        (view.has_loss, view.owes_answer) = self.session(|session, tag| {
+            let has_loss = session.flow(tag).is_some_and(|flow| flow.has_loss);
+            (has_loss, session.awaits_frozen(tag))
+        });
+        view.failure = match self.is_partner_gone() {
+            true => Some(Reason::PeerDied),
+            false => self.ring.has_failed().then_some(Reason::RdmaFailed),
+        };
+    }
+
+    /// If the partner leaves bytes on the ring, those after them may be on the kernel socket
+    /// already. So no message is handled meanwhile.
+    fn before_switch<T>(&self, read: impl FnOnce(bool) -> T) -> T {
+        self.ring.drain();
+        self.session(|_, _| read(true))
+    }
+
+    /// A reset would drop the bytes that the kernel had just been given, though they reached the
+    /// partner long ago. They are left there instead.
+    fn freeze(&self, will_reset: impl FnOnce() -> bool) {
+        self.ring.serve();
+        if will_reset() {
+            self.session(Session::leave);
+        }
+        self.session(Session::freeze);
+    }
+
+    fn settle_sending(&self) -> Result<(), QueueError> {
+        self.session(Session::decide)
     }
 }

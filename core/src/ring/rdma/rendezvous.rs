@@ -17,11 +17,12 @@ use super::library::Library;
 use super::manager::{Event, Id};
 use super::proof::{self, Answer, Call, Role, Transcript, WRONG_KEY};
 use super::refusal::{BUSY, failed, failure, peer_failure};
+use super::remote::RdmaChannel;
 use super::ring::RdmaRing;
 use super::{keeper, wire};
 use crate::config;
 use crate::handover::Refusal;
-use crate::ring::channel::{Channel, fitting_capacity};
+use crate::ring::channel::fitting_capacity;
 use crate::service::Task;
 use crate::shm::doorbell::{self, ProcessToken};
 use crate::stats::Reason;
@@ -43,7 +44,7 @@ static UNDER_WAY: PerProcess<AtomicUsize> = PerProcess::new();
 
 type Result<T> = std::result::Result<T, Refusal>;
 
-pub type Outcome = Mutex<Option<Result<Channel>>>;
+pub type Outcome = Mutex<Option<Result<RdmaChannel>>>;
 
 /// A place among the pairings that are under way.
 pub struct Turn(());
@@ -279,7 +280,7 @@ impl Rendezvous {
         Joining::start(ring, &self.wish, answer, transcript).map(Step::Joining)
     }
 
-    fn advance(&mut self) -> Result<Option<Channel>> {
+    fn advance(&mut self) -> Result<Option<RdmaChannel>> {
         // Loading can take a while, which does not count.
         Library::get().map_err(failure)?;
         self.deadline.get_or_insert(Instant::now() + STAGE_TIMEOUT);

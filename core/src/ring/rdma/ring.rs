@@ -12,6 +12,7 @@ use super::endpoint::Endpoint;
 use super::message::{Carrier, Tag};
 use super::session::{Notice, Session};
 use super::wire::Wire;
+use crate::ring::Responsiveness;
 use crate::ring::flows::Flows;
 use crate::service;
 use crate::shm::doorbell::{Doorbell, ProcessToken};
@@ -45,7 +46,7 @@ pub struct RdmaRing {
     tags_given: AtomicU32,
     has_failed: AtomicBool,
     is_partner_gone: AtomicBool,
-    is_partner_silent: AtomicBool,
+    pub(super) responsiveness: Responsiveness,
     /// The program has polled since the service thread last asked.
     pub(super) was_polled: AtomicBool,
 }
@@ -127,7 +128,7 @@ impl RdmaRing {
             tags_given: AtomicU32::new(0),
             has_failed: AtomicBool::new(false),
             is_partner_gone: AtomicBool::new(false),
-            is_partner_silent: AtomicBool::new(false),
+            responsiveness: Responsiveness::new(None),
             was_polled: AtomicBool::new(false),
         })
     }
@@ -205,7 +206,7 @@ impl RdmaRing {
     /// Also reads the control connection, which takes a system call.
     pub(super) fn serve(self: &Arc<Self>) {
         if self.change(State::read_control) {
-            self.is_partner_silent.store(false, Release);
+            self.responsiveness.set_silent(false);
         }
     }
 
@@ -226,15 +227,6 @@ impl RdmaRing {
     #[inline]
     pub fn is_partner_gone(&self) -> bool {
         self.is_partner_gone.load(Acquire)
-    }
-
-    /// Whether the partner has let a request time out, and said nothing since.
-    pub fn is_partner_silent(&self) -> bool {
-        self.is_partner_silent.load(Acquire)
-    }
-
-    pub fn note_silence(&self) {
-        self.is_partner_silent.store(true, Release);
     }
 
     /// Gives a descriptor that the next completion makes readable. [`Self::end_watch`] follows.

@@ -6,22 +6,22 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET};
 use zerocopy::IntoBytes;
 
-use super::feed::Feed;
 use super::options::Options;
+use super::source::RxSource;
 use crate::proto::as_ipv6;
 use crate::shm::datagram::Envelope;
 use crate::sys::clock;
 use crate::sys::message::Description;
 
 #[inline]
-pub fn source(envelope: &Envelope, options: &Options, feed: &Feed) -> SocketAddr {
+pub fn sender(envelope: &Envelope, options: &Options, queue: &RxSource) -> SocketAddr {
     let source = envelope.source.address();
     if !options.is_v6 {
         return source;
     }
     let ip = as_ipv6(source.ip());
     let scope = if ip.is_unicast_link_local() {
-        feed.interface
+        queue.interface
     } else {
         0
     };
@@ -32,10 +32,10 @@ pub fn write(
     description: &mut Description<'_>,
     envelope: &Envelope,
     options: &Options,
-    feed: &Feed,
+    queue: &RxSource,
 ) {
     write_times(description, envelope, options);
-    let (destination, interface) = (envelope.destination.ip(), feed.interface.to_ne_bytes());
+    let (destination, interface) = (envelope.destination.ip(), queue.interface.to_ne_bytes());
     let [ttl, tos] = [envelope.ttl(), envelope.tos()].map(c_int::from);
     if options.v6.reports_destination {
         let mut information = [0; 20];
@@ -55,7 +55,7 @@ pub fn write(
     };
     if family.reports_destination {
         let reply_from = if destination.is_multicast() {
-            feed.reply_address
+            queue.reply_address
         } else {
             destination
         };

@@ -1,4 +1,4 @@
-//! A claim: the finding that certain flows are for certain sockets of ours and for nobody else.
+//! A port claim: the finding that certain flows are for certain sockets of ours and for nobody else.
 //!
 //! A ring takes datagrams away from the kernel, so the service thread keeps checking that it holds.
 
@@ -7,11 +7,11 @@ use std::net::IpAddr;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
+use crate::fd::AnyHandle;
+use crate::handover::{Refusal, Retry};
 use crate::proto::FlowKey;
 use crate::ring::nic::{self, NicRing, Steering, Subscription};
 use crate::service;
-use crate::socket::pool::Handle;
-use crate::socket::state::Socket;
 use crate::stats::Reason;
 use crate::sys::per_process::PerProcess;
 use crate::sys::sock_diag::{self, UdpSocket};
@@ -21,15 +21,15 @@ use crate::sys::{lock, network};
 const PORTS_PER_TICK: usize = 4;
 
 /// Not empty while the service thread watches them.
-static CLAIMS: PerProcess<Mutex<Vec<Weak<Claim>>>> = PerProcess::new();
+static CLAIMS: PerProcess<Mutex<Vec<Weak<PortClaim>>>> = PerProcess::new();
 
 #[derive(Clone, Copy)]
 pub struct Claimant {
-    pub socket: Handle<Socket>,
+    pub socket: AnyHandle,
     pub inode: u64,
 }
 
-pub struct Claim {
+pub struct PortClaim {
     /// All on one port.
     keys: Vec<FlowKey>,
     claimants: Vec<Claimant>,
@@ -38,10 +38,10 @@ pub struct Claim {
     /// With the addresses that its interface had.
     nic: Option<(Arc<NicRing>, Vec<IpAddr>)>,
     steering: Mutex<Option<Steering>>,
-    ending: OnceLock<Reason>,
+    ending: OnceLock<Refusal>,
 }
 
-impl Claim {
+impl PortClaim {
     pub fn new(
         keys: Vec<FlowKey>,
         claimants: Vec<Claimant>,
@@ -72,11 +72,11 @@ impl Claim {
     }
 
     /// Installs the steering rules, unless the claim has ended meanwhile.
-    pub fn steer(&self, subscriptions: Vec<Subscription>) -> Result<(), Reason> {
+    pub fn steer(&self, subscriptions: Vec<Subscription>) -> Result<(), Refusal> {
         self.check_rivals(&sockets_on(self.port())?)?;
         let mut steering = lock(&self.steering);
         match (self.ending(), &self.nic) {
-            (Some(reason), _) => return Err(reason),
+            (Some(ending), _) => return Err(ending),
             (None, Some((ring, _))) => *steering = Some(ring.steer(subscriptions)?),
             (None, None) => {}
         }
@@ -85,18 +85,18 @@ impl Claim {
 
     /// Set before the first datagram goes to the kernel again.
     #[inline]
-    pub fn ending(&self) -> Option<Reason> {
+    pub fn ending(&self) -> Option<Refusal> {
         self.ending.get().copied()
     }
 
     /// When this returns, nothing more will arrive through a NIC ring. Takes no socket's lock.
-    pub fn end(&self, reason: Reason) {
-        self.end_after(reason, || ());
+    pub fn end(&self, ending: Refusal) {
+        self.end_after(ending, || ());
     }
 
     /// The same. If there are steering rules, `last_look` runs while they are still installed.
-    pub fn end_after(&self, reason: Reason, last_look: impl FnOnce()) {
-        let _ = self.ending.set(reason);
+    pub fn end_after(&self, ending: Refusal, last_look: impl FnOnce()) {
+        let _ = self.ending.set(ending);
         let mut steering = lock(&self.steering);
         if let (Some(steering), Some((ring, _))) = (&*steering, &self.nic) {
             last_look();
@@ -107,15 +107,9 @@ impl Claim {
     }
 
     /// Call it with no socket locked.
-    pub fn end_and_tell(&self, reason: Reason) {
-        self.end(reason);
-        for mut socket in self
-            .claimants
-            .iter()
-            .filter_map(|claimant| claimant.socket.lock())
-        {
-            socket.review_feeds();
-        }
+    pub fn end_and_tell(&self, ending: Refusal) {
+        self.end(ending);
+        (self.claimants.iter()).for_each(|claimant| claimant.socket.notify());
     }
 
     fn check_rivals(&self, sockets: &[UdpSocket]) -> Result<(), Reason> {
@@ -140,7 +134,7 @@ pub fn sockets_on(port: u16) -> Result<Vec<UdpSocket>, Reason> {
     sock_diag::udp_sockets_on(port).map_err(|_| Reason::NoSocketDiagnostics)
 }
 
-fn watched() -> Vec<Arc<Claim>> {
+fn watched() -> Vec<Arc<PortClaim>> {
     lock(CLAIMS.get())
         .iter()
         .filter_map(Weak::upgrade)
@@ -162,7 +156,7 @@ pub fn end_those_with_rivals(port: u16) {
             .map_err(|&reason| reason)
             .and_then(|sockets| claim.check_rivals(sockets))
         {
-            claim.end_and_tell(reason);
+            claim.end_and_tell(reason.into());
         }
     }
 }
@@ -189,12 +183,9 @@ impl Watch {
                     .or_insert_with(read)
                     .as_ref()
                     == Ok(addresses);
-                if let Some(reason) = ring
-                    .failure()
-                    .map(|refusal| refusal.reason)
-                    .or((!is_same).then_some(Reason::RingStarting))
-                {
-                    claim.end(reason);
+                let renewal = Refusal::new(Reason::RingStarting, Retry::Soon);
+                if let Some(ending) = ring.failure().or((!is_same).then_some(renewal)) {
+                    claim.end(ending);
                 }
             }
         }
@@ -219,7 +210,7 @@ impl Watch {
             .collect();
         ended
             .iter()
-            .for_each(|(claim, reason)| claim.end_and_tell(*reason));
+            .for_each(|(claim, ending)| claim.end_and_tell(*ending));
         let mut all = lock(CLAIMS.get());
         all.retain(|claim| {
             claim.strong_count() > 0

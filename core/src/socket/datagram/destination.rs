@@ -5,7 +5,6 @@ use std::net::{IpAddr, SocketAddr};
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6};
 
-use super::canonical;
 use super::options::Options;
 use crate::sys::message::Message;
 
@@ -96,5 +95,14 @@ impl Destination {
         self.source = Some(source).filter(|source| !source.is_unspecified());
         self.interface = Some(u32::from_ne_bytes(*interface)).filter(|&index| index != 0);
         Some(())
+    }
+}
+
+/// The address as rings and routes have it.
+#[inline]
+pub fn canonical(address: SocketAddr) -> SocketAddr {
+    match address.ip().to_canonical() {
+        IpAddr::V4(v4) => (v4, address.port()).into(),
+        IpAddr::V6(_) => address,
     }
 }

@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::ring::nic::SourceFilter;
 use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::message::read_address;
+use crate::sys::message::parse_address;
 use crate::sys::{Errno, Result};
 
 /// The kernel's `group_filter`, with room for as many sources as we follow.
@@ -50,11 +50,9 @@ pub fn membership(
         .sources
         .get(..filter.count as usize)
         .ok_or(Errno::NOBUFS)?;
-    // SAFETY: each has 128 bytes.
-    let address = |source: &[u8; 128]| unsafe { read_address(source.as_ptr().cast(), 128) };
     let sources = listed
         .iter()
-        .filter_map(address)
+        .filter_map(|source| parse_address(source))
         .map(|source| source.ip())
         .collect();
     Ok(Some(match filter.mode as c_int {

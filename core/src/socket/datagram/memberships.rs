@@ -115,3 +115,49 @@ fn parse((level, name): OptionName, value: &[u8]) -> Option<(bool, Request)> {
     };
     Some((joins, request))
 }
+
+/// Where multicast is sent from. The kernel reports only the address of it.
+#[derive(Clone, Copy, Default)]
+pub struct GroupRoute {
+    pub interface: Option<u32>,
+    pub source: Option<IpAddr>,
+}
+
+/// What only the program's own calls show, and a forked child inherits.
+#[derive(Default)]
+pub struct Multicast {
+    /// Every group that it has joined. The kernel knows where, and whether it still is a member.
+    pub groups: Vec<IpAddr>,
+    pub memberships: Memberships,
+    pub v4_route: GroupRoute,
+    pub v6_route: GroupRoute,
+}
+
+impl Multicast {
+    pub fn note(&mut self, socket: usize, option: OptionName, value: &[u8]) {
+        let v4_at = |offset| bytes_at::<4>(value, offset).map(IpAddr::from);
+        let index_at = |offset| {
+            bytes_at(value, offset)
+                .map(u32::from_ne_bytes)
+                .filter(|&index| index != 0)
+        };
+        match option {
+            (IPPROTO_IP, libc::IP_MULTICAST_IF) => {
+                // An ip_mreqn, an ip_mreq or a bare address.
+                let source = v4_at(4)
+                    .or_else(|| v4_at(0))
+                    .filter(|ip| !ip.is_unspecified());
+                self.v4_route = GroupRoute {
+                    interface: index_at(8),
+                    source,
+                };
+            }
+            (IPPROTO_IPV6, libc::IPV6_MULTICAST_IF) => self.v6_route.interface = index_at(0),
+            _ => {}
+        }
+        self.memberships.note(socket, option, value);
+        let group = joined_group(option, value);
+        self.groups
+            .extend(group.filter(|group| !self.groups.contains(group)));
+    }
+}

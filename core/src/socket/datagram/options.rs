@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use rustix::fs::OFlags;
 
-use super::canonical;
+use super::destination::canonical;
 use crate::config::{self, Role};
 use crate::proto::FlowKey;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};

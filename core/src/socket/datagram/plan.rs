@@ -8,13 +8,14 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use super::claim::{self, Claimant};
+use super::driver::Datagram;
 use super::group_filter;
 use super::options::Options;
+use crate::fd::AnyHandle;
+use crate::handover::Seen;
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::nic::SourceFilter;
-use crate::socket::pool::Handle;
-use crate::socket::state::Socket;
-use crate::socket::table::SOCKETS;
+use crate::socket::kinds::{SOCKETS, Socket};
 use crate::stats::Reason;
 use crate::sys::network::Interface;
 use crate::sys::sock_diag::UdpSocket;
@@ -29,15 +30,13 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    fn of(socket: &mut Socket, interface: u32) -> Result<Self, Reason> {
-        let options = socket.check_datagrams_borrowable()?;
-        socket.check_waits()?;
-        if !socket.datagrams().has_received
-            || options.device.is_some_and(|device| device != interface)
-        {
+    fn of(socket: &mut Datagram, interface: u32) -> Result<Self, Reason> {
+        let options = socket.check_borrowable()?;
+        socket.base.check_waits(Seen::Input)?;
+        if !socket.flows.has_received || options.device.is_some_and(|device| device != interface) {
             return Err(Reason::NotBusy);
         }
-        let (kernel, mut joined) = (socket.kernel(), Vec::new());
+        let (kernel, mut joined) = (socket.base.kernel(), Vec::new());
         for &group in socket
             .multicast
             .groups
@@ -50,10 +49,10 @@ impl Candidate {
         }
         Ok(Self {
             claimant: Claimant {
-                socket: socket.handle,
+                socket: socket.base.handle,
                 inode: kernel.inode().map_err(|_| Reason::Closing)?,
             },
-            revision: socket.datagrams().revision,
+            revision: socket.flows.revision,
             options,
             joined,
             flows: Vec::new(),
@@ -81,12 +80,20 @@ impl Candidate {
     }
 }
 
+/// Runs `work` on a socket from the service thread, unless it has been closed.
+pub fn with_socket<T>(
+    handle: AnyHandle,
+    work: impl FnOnce(&mut Datagram) -> T,
+) -> Result<T, Reason> {
+    match SOCKETS.find(handle).as_deref_mut() {
+        Some(Socket::Datagram(socket)) => Ok(work(socket)),
+        _ => Err(Reason::Closing),
+    }
+}
+
 /// The first candidate is `initiator`. Fails if it would get nothing.
-pub fn make(initiator: Handle<Socket>, interface: &Interface) -> Result<Vec<Candidate>, Reason> {
-    let mut first = Candidate::of(
-        &mut *initiator.lock().ok_or(Reason::Closing)?,
-        interface.index,
-    )?;
+pub fn make(initiator: AnyHandle, interface: &Interface) -> Result<Vec<Candidate>, Reason> {
+    let mut first = with_socket(initiator, |socket| Candidate::of(socket, interface.index))??;
     let port = first.options.local.port();
     let on_port = claim::sockets_on(port)?;
     let mut refusal = Reason::Udp;
@@ -111,15 +118,17 @@ pub fn make(initiator: Handle<Socket>, interface: &Interface) -> Result<Vec<Cand
 
     let mut candidates = vec![first];
     if on_port.len() > 1 && !candidates[0].joined.is_empty() {
-        let is_sibling = |socket: &Socket| {
-            !socket.is_stream()
-                && socket.handle != initiator
-                && socket.local.is_some_and(|local| local.port() == port)
-        };
-        let siblings = SOCKETS.each().filter(|socket| is_sibling(socket));
-        candidates.extend(
-            siblings.filter_map(|mut socket| Candidate::of(&mut socket, interface.index).ok()),
-        );
+        for mut socket in SOCKETS.each() {
+            if let Socket::Datagram(sibling) = &mut *socket
+                && sibling.base.handle.number() != initiator.number()
+                && sibling
+                    .base
+                    .local()
+                    .is_some_and(|local| local.port() == port)
+            {
+                candidates.extend(Candidate::of(sibling, interface.index));
+            }
+        }
     }
     // A socket that gets one group needs its other groups in the same plan, or two plans would
     // take it from each other.

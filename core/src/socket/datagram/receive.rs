@@ -1,48 +1,110 @@
-//! Receiving datagrams from a socket's feeds and its kernel socket, each flow's in order.
+//! Receiving datagrams from a socket's sources and its kernel socket, each flow's in order.
 
 use std::ffi::c_int;
-use std::ptr;
-use std::sync::atomic::Ordering::Relaxed;
+use std::net::SocketAddr;
 
-use libc::mmsghdr;
-
-use super::feed::Feed;
-use super::{ancillary, canonical};
+use super::destination::canonical;
+use super::driver::{Datagram, Place};
+use super::source::RxSource;
+use super::{ancillary, pairing, steer};
+use crate::fd::Direction;
+use crate::handover::{PendingError, Release, Unread};
 use crate::shm::QueueError;
-use crate::socket::state::{Direction, Socket};
-use crate::socket::transfer::{Attempt, Transfer};
+use crate::socket::capture::tap;
+use crate::socket::kinds::Socket;
+use crate::socket::transfer::{AtOnce, Attempt, Transfer};
 use crate::stats::{Reason, SocketCounter};
 use crate::sys::clock::Moment;
-use crate::sys::message::Message;
+use crate::sys::message::{Batch, Message};
 use crate::sys::poll::{PEER_SHUT_DOWN, READABLE};
+use crate::sys::span::SpanMut;
 use crate::sys::{Errno, Result};
 
-/// A receive of one or more datagrams. Unless it is left to the kernel, it returns how many.
-pub struct ReceiveDatagrams {
-    batch: *mut [mmsghdr],
-    done: usize,
+/// Serves a socket with one source and nothing else to see to. `report` gets the sender's address.
+#[inline(always)]
+pub fn receive_at_once(
+    Datagram { base, flows, .. }: &mut Datagram,
+    buffer: &mut SpanMut<'_>,
+    flags: c_int,
+    report: Option<impl FnOnce(SocketAddr)>,
+) -> AtOnce {
+    let (Some(link), Some(options), [source]) = (base.link(), &flows.options, &flows.sources[..])
+    else {
+        return AtOnce::Unusual;
+    };
+    let is_kernels_turn = link.has_kernel_news()
+        || flows.poll_timer.is_kernels_turn()
+        || source.older_on_kernel.get() > 0;
+    let is_unusual = base.may_have_error()
+        || flows.peeked.is_some()
+        || !flows.pairings.is_empty()
+        || !source.is_steady();
+    if is_kernels_turn || is_unusual {
+        return AtOnce::Unusual;
+    }
+    source.queue.prefetch();
+    if source.queue.unread() == 0 {
+        source.queue.poll();
+    }
+    let front = match source.front() {
+        Ok(Some(front)) => front,
+        Ok(None) if base.wait_limit(Direction::Receive, flags).is_some() => return AtOnce::Empty,
+        Ok(None) if !flows.poll_timer.note_empty(Moment::now()) => return AtOnce::Empty,
+        _ => return AtOnce::Unusual,
+    };
+    let len = buffer.fill_from(front.payload);
+    if source.pop(&front).is_err() {
+        return AtOnce::Unusual;
+    }
+    if let Some(report) = report {
+        report(ancillary::sender(&front.envelope, options, source));
+    }
+    (base.status).count_on_ring(Direction::Receive, 1, front.payload.len());
+    (base.status).count(SocketCounter::DroppedQueueFull, source.take_drops());
+    flows.poll_timer.note_datagram(Moment::now);
+    AtOnce::Moved(len)
+}
+
+/// Any other receive of one or more datagrams. Unless it is left to the kernel, it returns how many.
+pub struct ReceivingDatagrams<'a> {
+    batch: Batch<'a>,
     has_waited: bool,
     flags: c_int,
     /// recvmmsg's, which is looked at only after a datagram.
     deadline: Option<Moment>,
 }
 
-impl ReceiveDatagrams {
-    /// # Safety
-    /// `batch` must stay fit for recvmmsg.
+impl<'a> ReceivingDatagrams<'a> {
     #[inline]
-    pub unsafe fn new(batch: *mut [mmsghdr], flags: c_int, deadline: Option<Moment>) -> Self {
+    pub fn new(batch: Batch<'a>, flags: c_int, deadline: Option<Moment>) -> Self {
         Self {
             batch,
-            done: 0,
             has_waited: false,
             flags,
             deadline,
         }
     }
+
+    #[inline]
+    fn on_empty(&mut self, socket: &Datagram) -> Attempt {
+        let done = self.batch.done();
+        if let Some(time) = socket.grace_pause() {
+            note_kernel_news(socket);
+            return Attempt::Pause(time);
+        }
+        if done > 0 && self.flags & libc::MSG_WAITFORONE != 0 {
+            return Attempt::Finished(Ok(done));
+        }
+        // A shutdown or a full error queue ends every wait of ours at once.
+        let has_waited = std::mem::replace(&mut self.has_waited, true);
+        match has_waited && done == 0 && socket.base.kernel().events(PEER_SHUT_DOWN) != 0 {
+            true => Attempt::Unserved,
+            false => Attempt::Unready(0),
+        }
+    }
 }
 
-impl Transfer for ReceiveDatagrams {
+impl Transfer for ReceivingDatagrams<'_> {
     const DIRECTION: Direction = Direction::Receive;
 
     #[inline]
@@ -51,331 +113,279 @@ impl Transfer for ReceiveDatagrams {
     }
 
     #[inline]
-    fn begin(socket: &mut Socket) {
-        socket.begin_datagrams();
-    }
-
-    #[inline]
     fn attempt(&mut self, socket: &mut Socket, may_delegate: bool) -> Attempt {
-        if let Some(error) = socket.kept_error.take() {
-            return Attempt::Finished(self.give_up(error));
-        }
+        let Socket::Datagram(socket) = socket else {
+            return Attempt::Delegate;
+        };
+        pairing::begin_call(socket);
         if self.flags & (libc::MSG_ERRQUEUE | libc::MSG_OOB) != 0 {
             return Attempt::Delegate;
         }
-        socket.datagrams().has_received = true;
-        // When a borrow is due we make the kernel's call ourselves, to see the source.
-        if socket.feeds().is_empty()
-            && may_delegate
-            && self.done == 0
-            && (socket.pinned.is_some() || !socket.schedule.is_due())
+        let (base, done) = (&mut socket.base, self.batch.done());
+        if base.may_have_error() && done > 0 {
+            return Attempt::Finished(Ok(done));
+        }
+        if base.may_have_error()
+            && let Some(error) = base.take_error()
         {
+            return Attempt::Finished(Err(error));
+        }
+        socket.flows.has_received = true;
+        // When a borrow is due we make the kernel's call ourselves, to see the sender.
+        if socket.flows.sources.is_empty() && may_delegate && done == 0 && !is_borrow_due(socket) {
             return Attempt::Delegate;
         }
         // With the options comes how the socket blocks, which would otherwise be asked each time.
         socket.options();
         let stops_at_one = self.flags & libc::MSG_WAITFORONE != 0;
-        while self.done < self.batch.len() {
-            // SAFETY: the caller of `new` vouched for the batch.
-            let (entry, mut message) = unsafe {
-                let entry = &mut (*self.batch)[self.done];
-                (&mut entry.msg_len, Message::new(&mut entry.msg_hdr))
-            };
-            let flags = if stops_at_one && self.done > 0 {
-                self.flags | libc::MSG_DONTWAIT
-            } else {
-                self.flags
-            };
-            match socket.next_datagram(&mut message, flags & !libc::MSG_WAITFORONE) {
-                Ok(len) => *entry = len as u32,
-                Err(Errno::AGAIN) if stops_at_one && self.done > 0 => break,
-                // A shutdown or a full error queue ends every wait of ours at once.
-                Err(Errno::AGAIN)
-                    if self.has_waited
-                        && self.done == 0
-                        && socket.kernel().events(PEER_SHUT_DOWN) != 0 =>
-                {
-                    return Attempt::Unserved;
-                }
-                Err(Errno::AGAIN) => {
-                    self.has_waited = true;
-                    return Attempt::Unready(0);
-                }
+        let mut flags = self.flags & !libc::MSG_WAITFORONE;
+        while let (done, Some(mut message)) = (self.batch.done(), self.batch.current()) {
+            flags |= libc::MSG_DONTWAIT * c_int::from(stops_at_one && done > 0);
+            match next_datagram(socket, &mut message, flags) {
+                Ok(len) => self.batch.complete(len),
+                Err(Errno::AGAIN) => return self.on_empty(socket),
                 Err(error) => {
-                    socket.kept_error = (self.done > 0).then_some(error);
+                    if done > 0 {
+                        socket.base.set_error(PendingError::Held(error));
+                    }
                     return Attempt::Finished(self.give_up(error));
                 }
             }
-            self.done += 1;
-            if self
-                .deadline
-                .is_some_and(|deadline| deadline <= Moment::now())
-            {
+            if (self.deadline).is_some_and(|deadline| deadline <= Moment::now()) {
                 break;
             }
         }
-        Attempt::Finished(Ok(self.done))
+        Attempt::Finished(Ok(self.batch.done()))
     }
 
     #[inline]
     fn progress(&self) -> usize {
-        self.done
+        self.batch.done()
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Source {
-    Feed(usize),
-    Kernel,
+/// Counts a call.
+#[inline]
+fn is_borrow_due(socket: &mut Datagram) -> bool {
+    !socket.base.is_kernel_only() && socket.flows.receive_backoff.count_call()
 }
 
-impl Socket {
-    /// The first feed with a datagram, from the one whose turn it is.
-    #[inline]
-    fn ready_feed(&self, turn: usize) -> Option<usize> {
-        let feeds = self.feeds();
-        let has_any = |&position: &usize| feeds[position].unread() > 0;
-        (turn..feeds.len())
-            .chain(0..turn.min(feeds.len()))
-            .find(has_any)
-    }
+fn note_kernel_news(socket: &Datagram) {
+    (socket.base.link()).inspect(|link| link.note_kernel_events(READABLE));
+}
 
-    /// A closed feed's datagrams come before all others of their flow, except its backlog.
-    #[inline]
-    fn source_while_draining(&self) -> Option<Source> {
-        let position = self
-            .feeds()
-            .iter()
-            .position(|feed| feed.is_closed() && feed.unread() > 0)?;
-        let feed = &self.feeds()[position];
-        if feed.backlog.load(Relaxed) > 0 && self.kernel().events(READABLE) & READABLE != 0 {
-            return Some(Source::Kernel);
-        }
-        feed.backlog.store(0, Relaxed);
-        Some(Source::Feed(position))
-    }
+/// The first source with a datagram, from the one whose turn it is.
+#[inline]
+fn ready_source(sources: &[RxSource], turn: usize) -> Option<usize> {
+    (turn..sources.len())
+        .chain(0..turn.min(sources.len()))
+        .find(|&position| sources[position].has_datagram())
+}
 
-    /// With `will_wait`, an idle kernel socket is left for the wait to look at.
-    #[inline]
-    fn choose_source(&mut self, will_wait: impl FnOnce(&Self) -> bool) -> Option<Source> {
-        let is_still_there = |source: &Source| match *source {
-            Source::Feed(position) => self.feeds()[position].unread() > 0,
-            Source::Kernel => true,
+/// A closed source's datagrams come before all others of their flow, except its backlog.
+#[inline]
+fn place_while_draining(socket: &Datagram) -> Option<Place> {
+    let sources = &socket.flows.sources;
+    let position =
+        (sources.iter()).position(|source| source.phase.is_closed() && source.has_datagram())?;
+    let backlog = &sources[position].backlog;
+    if backlog.get() > 0 && socket.base.kernel().events(READABLE) & READABLE != 0 {
+        return Some(Place::Kernel);
+    }
+    backlog.set(0);
+    Some(Place::Source(position))
+}
+
+/// A call with `flags` that will wait leaves an idle kernel socket for the wait to look at.
+#[inline]
+fn choose_place(socket: &mut Datagram, flags: Option<c_int>) -> Option<Place> {
+    let peeked = socket.flows.peeked.filter(|&place| match place {
+        Place::Source(position) => socket.flows.sources[position].has_datagram(),
+        Place::Kernel => true,
+    });
+    if let Some(place) = peeked.or_else(|| place_while_draining(socket)) {
+        return Some(place);
+    }
+    let Datagram { base, flows, .. } = socket;
+    let (sources, Some(link)) = (&flows.sources, base.link().filter(|_| base.is_borrowed())) else {
+        return Some(Place::Kernel);
+    };
+    if let [only] = &sources[..] {
+        only.queue.prefetch();
+    }
+    let ready = ready_source(sources, flows.turn).or_else(|| {
+        let any = (sources.iter()).fold(false, |any, source| any | source.queue.poll());
+        any.then(|| ready_source(sources, flows.turn))?
+    });
+    let will_wait = |flags| base.wait_limit(Direction::Receive, flags).is_some();
+    let asks_kernel = link.has_kernel_news()
+        || match ready {
+            Some(position) => {
+                flows.poll_timer.is_kernels_turn() || sources[position].older_on_kernel.get() > 0
+            }
+            None => !flags.is_none_or(will_wait) && flows.poll_timer.note_empty(Moment::now()),
         };
-        let peeked = self
-            .datagrams
-            .as_ref()
-            .and_then(|state| state.peeked)
-            .filter(is_still_there);
-        if let Some(source) = peeked.or_else(|| self.source_while_draining()) {
-            return Some(source);
+    match asks_kernel {
+        true => choose_with_kernel(socket, ready),
+        false => ready.map(Place::Source),
+    }
+}
+
+#[inline(never)]
+fn choose_with_kernel(socket: &mut Datagram, ready: Option<usize>) -> Option<Place> {
+    let Datagram { base, flows, .. } = socket;
+    base.link()?.clear_kernel_news();
+    let (is_readable, now) = (base.kernel().events(READABLE) != 0, Moment::now());
+    flows.poll_timer.note_look(now);
+    let source = ready.map(|position| &flows.sources[position]);
+    if !is_readable {
+        flows.errors_checked = now;
+        if let Some(source) = source {
+            source.older_on_kernel.set(0);
+            source.backlog.set(0);
         }
-        let Some(state) = self.datagrams.as_deref() else {
-            return Some(Source::Kernel);
+        return ready.map(Place::Source);
+    }
+    source.inspect(|source| {
+        source
+            .older_on_kernel
+            .update(|older| older.saturating_sub(1))
+    });
+    // What we saw there may have come after a source's end, and so after all that it holds.
+    if !flows.is_steady() {
+        socket.look();
+    }
+    place_while_draining(socket).or(Some(Place::Kernel))
+}
+
+#[inline(always)]
+fn next_datagram(socket: &mut Datagram, message: &mut Message<'_>, flags: c_int) -> Result<usize> {
+    loop {
+        let received = match choose_place(socket, Some(flags)).ok_or(Errno::AGAIN)? {
+            Place::Source(position) => read_source(socket, position, message, flags),
+            Place::Kernel => read_kernel(socket, message, flags),
         };
-        let Some(link) = &state.link else {
-            return Some(Source::Kernel);
-        };
-        if let Some(feed) = self.sole_feed() {
-            feed.prefetch();
+        if let Some(received) = received {
+            return received;
         }
-        let ready = self.ready_feed(state.turn).or_else(|| {
-            let any = self
-                .feeds()
-                .iter()
-                .fold(false, |any, feed| any | feed.poll());
-            any.then(|| self.ready_feed(state.turn))?
-        });
-        let asks_kernel = link.has_kernel_news()
-            || match ready {
-                Some(position) => {
-                    state.lookout.is_kernels_turn()
-                        || self.feeds()[position].older_on_kernel.load(Relaxed) > 0
-                }
-                None => !will_wait(self) && self.datagrams().lookout.is_due(Moment::now()),
+    }
+}
+
+/// Gives `None` if another place has to be tried.
+fn read_kernel(
+    socket: &mut Datagram,
+    message: &mut Message<'_>,
+    flags: c_int,
+) -> Option<Result<usize>> {
+    socket.flows.peeked = None;
+    let (len, sender) = match message.receive_from(socket.base.kernel(), flags) {
+        // A full error queue keeps the socket looking ready.
+        Err(Errno::AGAIN) => {
+            return match ready_source(&socket.flows.sources, 0) {
+                Some(position) => read_source(socket, position, message, flags),
+                None => Some(Err(Errno::AGAIN)),
             };
-        if asks_kernel {
-            self.choose_with_kernel(ready)
-        } else {
-            ready.map(Source::Feed)
         }
+        Err(error) => return Some(Err(error)),
+        Ok(received) => received,
+    };
+    if flags & libc::MSG_PEEK == 0 {
+        socket.base.count_on_kernel(Direction::Receive, len);
+        for source in &socket.flows.sources {
+            source.backlog.update(|backlog| backlog.saturating_sub(1));
+        }
+    } else {
+        socket.flows.peeked = Some(Place::Kernel);
     }
-
-    #[inline(never)]
-    fn choose_with_kernel(&mut self, ready: Option<usize>) -> Option<Source> {
-        self.datagrams().link.as_ref()?.clear_kernel_news();
-        let is_readable = self.kernel().events(READABLE) != 0;
-        let (state, now) = (self.datagrams(), Moment::now());
-        state.lookout.note_look(now);
-        if !is_readable {
-            state.errors_checked = now;
-        }
-        if let Some(position) = ready {
-            let older = &self.feeds()[position].older_on_kernel;
-            older.store(
-                if is_readable {
-                    older.load(Relaxed).saturating_sub(1)
-                } else {
-                    0
-                },
-                Relaxed,
-            );
-        }
-        if !is_readable {
-            ready.inspect(|&position| self.feeds()[position].backlog.store(0, Relaxed));
-            return ready.map(Source::Feed);
-        }
-        // What we saw there may have come after a feed's end, and so after all that the feed holds.
-        self.review_feeds();
-        self.source_while_draining().or(Some(Source::Kernel))
+    // More may follow.
+    note_kernel_news(socket);
+    if let Some(sender) = sender.filter(|_| is_borrow_due(socket)) {
+        steer::consider_receiving(socket, canonical(sender));
     }
+    Some(Ok(len))
+}
 
-    #[inline(always)]
-    fn next_datagram(&mut self, message: &mut Message<'_>, flags: c_int) -> Result<usize> {
-        loop {
-            let will_wait = |socket: &Self| socket.patience(Direction::Receive, flags).is_some();
-            let received = match self.choose_source(will_wait).ok_or(Errno::AGAIN)? {
-                Source::Feed(position) => self.read_feed(position, message, flags),
-                Source::Kernel => self.read_kernel_datagram(message, flags),
-            };
-            if let Some(received) = received {
-                return received;
-            }
-        }
-    }
-
-    /// Gives `None` if another source has to be tried.
-    fn read_kernel_datagram(
-        &mut self,
-        message: &mut Message<'_>,
-        flags: c_int,
-    ) -> Option<Result<usize>> {
-        self.datagrams().peeked = None;
-        let (len, source) = match message.receive_from(self.kernel(), flags) {
-            // A full error queue keeps the socket looking ready.
-            Err(Errno::AGAIN) => {
-                let ready = self
-                    .ready_feed(0)
-                    .map(|position| self.read_feed(position, message, flags));
-                return ready.unwrap_or(Some(Err(Errno::AGAIN)));
-            }
-            Err(error) => return Some(Err(error)),
-            Ok(received) => received,
-        };
-        if flags & libc::MSG_PEEK == 0 {
-            self.count_on_kernel(Direction::Receive, len);
-            for Feed { backlog, .. } in self.feeds().iter().map(|feed| &**feed) {
-                backlog.store(backlog.load(Relaxed).saturating_sub(1), Relaxed);
-            }
-        } else {
-            self.datagrams().peeked = Some(Source::Kernel);
-        }
-        // More may follow.
-        self.datagrams()
-            .link
-            .as_ref()
-            .inspect(|link| link.note_kernel_events(READABLE));
-        if let Some(source) = source.filter(|_| self.pinned.is_none() && self.schedule.is_due()) {
-            self.consider_receiving(canonical(source));
-        }
-        Some(Ok(len))
-    }
-
-    /// Gives `None` if another source has to be tried.
-    #[inline]
-    fn read_feed(
-        &mut self,
-        position: usize,
-        message: &mut Message<'_>,
-        flags: c_int,
-    ) -> Option<Result<usize>> {
-        let Some(mut buffers) = message.buffers() else {
-            return Some(Err(Errno::FAULT));
-        };
-        self.options();
-        let state = self.datagrams.as_deref()?;
-        let (feed, options) = (&self.feeds()[position], state.options.as_deref()?);
-        let is_peek = flags & libc::MSG_PEEK != 0;
-        let room = buffers.remaining();
-        let taken = feed.front().and_then(|front| {
-            let front = front.ok_or(QueueError::Corrupt)?;
-            // SAFETY: the payload stays in its queue until it is popped.
-            unsafe {
-                buffers.fill_from(ptr::slice_from_raw_parts(
-                    front.payload.cast(),
-                    front.payload.len().min(room),
-                ))
-            };
-            if !is_peek {
-                // SAFETY: as above.
-                unsafe { self.capture_datagram_received(feed.channel(), front.payload) };
-                feed.pop(&front)?;
-            }
-            Ok(front.envelope)
-        });
-        let envelope = match taken {
-            Ok(envelope) => envelope,
-            Err(error) => {
-                self.abandon_feed(position, error);
-                return None;
-            }
-        };
-        let len = envelope.payload_len();
-        message.set_address(|| ancillary::source(&envelope, options, feed));
-        let truncated = if len > room { libc::MSG_TRUNC } else { 0 };
-        let mut description = message.describe(truncated | flags & libc::MSG_CMSG_CLOEXEC);
-        if options.reports_anything {
-            ancillary::write(&mut description, &envelope, options, feed);
-        }
+/// Gives `None` if another place has to be tried.
+#[inline]
+fn read_source(
+    socket: &mut Datagram,
+    position: usize,
+    message: &mut Message<'_>,
+    flags: c_int,
+) -> Option<Result<usize>> {
+    let Some(mut buffers) = message.buffers() else {
+        return Some(Err(Errno::FAULT));
+    };
+    socket.options();
+    let (base, source) = (&socket.base, &socket.flows.sources[position]);
+    let (is_peek, room) = (flags & libc::MSG_PEEK != 0, buffers.remaining());
+    let taken = source.front().and_then(|front| {
+        let front = front.ok_or(QueueError::Corrupt)?;
+        buffers.fill_from(front.payload);
         if !is_peek {
-            self.count_datagrams_on_ring(Direction::Receive, 1, len);
-            self.count(SocketCounter::DroppedQueueFull, feed.take_drops());
+            // One that came through no channel has been tapped as a frame.
+            if let Some(channel) = source.channel() {
+                let (payload, len) = (front.payload.buffers(), front.payload.len());
+                tap((base, channel.key()), Direction::Receive, payload, [0, len]);
+            }
+            source.pop(&front)?;
         }
-        let is_closed = feed.is_closed();
-        let state = self.datagrams();
-        state.turn = position + usize::from(!is_peek);
-        if !is_peek {
-            state.lookout.note_datagram(Moment::now);
-        }
-        state.peeked = is_peek.then_some(Source::Feed(position));
-        if is_closed {
-            self.review_feeds();
-        }
-        Some(Ok(if flags & libc::MSG_TRUNC != 0 {
-            len
-        } else {
-            len.min(room)
-        }))
+        Ok(front.envelope)
+    });
+    let envelope = taken
+        .inspect_err(|&error| abandon(socket, position, error))
+        .ok()?;
+    let Datagram { base, flows, .. } = socket;
+    let (source, options) = (&flows.sources[position], flows.options.as_deref()?);
+    let len = envelope.payload_len();
+    message.set_address(|| ancillary::sender(&envelope, options, source));
+    let truncated = if len > room { libc::MSG_TRUNC } else { 0 };
+    let mut description = message.describe(truncated | flags & libc::MSG_CMSG_CLOEXEC);
+    if options.reports_anything {
+        ancillary::write(&mut description, &envelope, options, source);
     }
+    if !is_peek {
+        base.status.count_on_ring(Direction::Receive, 1, len);
+        (base.status).count(SocketCounter::DroppedQueueFull, source.take_drops());
+        flows.poll_timer.note_datagram(Moment::now);
+    }
+    flows.turn = position + usize::from(!is_peek);
+    flows.peeked = is_peek.then_some(Place::Source(position));
+    if source.phase.is_closed() {
+        socket.look();
+    }
+    Some(Ok(if flags & libc::MSG_TRUNC != 0 {
+        len
+    } else {
+        len.min(room)
+    }))
+}
 
-    #[cold]
-    fn abandon_feed(&mut self, position: usize, error: QueueError) {
-        let abandoned = std::sync::Arc::clone(&self.feeds()[position]);
-        let reason = if error == QueueError::TakenBack {
-            Reason::PeerGaveBack
-        } else {
-            Reason::PartnerRefused
-        };
-        self.close_feeds(|feed| ptr::eq(feed, &*abandoned).then_some(reason));
-        self.drop_feeds(|feed| ptr::eq(feed, &*abandoned));
-        self.datagrams()
-            .link
-            .as_ref()
-            .inspect(|link| link.note_kernel_events(READABLE));
+#[cold]
+fn abandon(socket: &mut Datagram, position: usize, error: QueueError) {
+    let claim = std::sync::Arc::clone(&socket.flows.sources[position].claim);
+    let is_it = |source: &RxSource| std::sync::Arc::ptr_eq(&source.claim, &claim);
+    let release = match error {
+        QueueError::TakenBack => Release::for_now(Reason::PeerGaveBack, Unread::Keep),
+        QueueError::Corrupt => Release::for_now(Reason::PartnerRefused, Unread::Discard),
+    };
+    socket.close_sources(|source| is_it(source).then_some(release));
+    // A partner that thaws its queue again must not keep this call going.
+    if let Some(source) = socket.flows.sources.iter_mut().find(|source| is_it(source)) {
+        source.phase.recall(Moment::now());
+        socket.look();
     }
+    note_kernel_news(socket);
+}
 
-    /// FIONREAD: the length of the next datagram.
-    pub(in crate::socket) fn next_length(
-        &mut self,
-        on_kernel: impl Fn() -> Result<usize>,
-    ) -> Result<usize> {
-        self.begin_datagrams();
-        if let Some(Source::Feed(position)) = self.choose_source(|_| true)
-            && let Ok(Some(front)) = self.feeds()[position].front()
-        {
-            self.datagrams().peeked = Some(Source::Feed(position));
-            return Ok(front.payload.len());
-        }
-        on_kernel().inspect(|&len| self.datagrams().peeked = (len > 0).then_some(Source::Kernel))
+/// FIONREAD: the length of the next datagram.
+pub fn next_length(socket: &mut Datagram, on_kernel: impl Fn() -> Result<usize>) -> Result<usize> {
+    pairing::begin_call(socket);
+    if let Some(Place::Source(position)) = choose_place(socket, None)
+        && let Ok(Some(front)) = socket.flows.sources[position].front()
+    {
+        socket.flows.peeked = Some(Place::Source(position));
+        return Ok(front.payload.len());
     }
+    on_kernel().inspect(|&len| socket.flows.peeked = (len > 0).then_some(Place::Kernel))
 }

@@ -5,263 +5,259 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::claim::Claim;
-use super::feed::{Feed, Supply};
-use super::{group_filter, plan};
-use crate::proto::FlowKey;
+use super::claim::PortClaim;
+use super::driver::Datagram;
+use super::plan::{self, Candidate, with_socket};
+use super::source::{Queue, RxSource};
+use super::{group_filter, pairing};
+use crate::fd::AnyHandle;
+use crate::handover::{Refusal, Retry, Seen};
+use crate::proto::{FlowKey, Protocol};
 use crate::ring::nic::{self, NicRing, Subscription};
 use crate::service::{self, Task};
-use crate::socket::pool::Handle;
-use crate::socket::state::Socket;
 use crate::stats::Reason;
 use crate::sys::network::{self, RouteKind, RouteQuery};
 
 const RETRY_GAP: Duration = Duration::from_millis(1);
 /// How long a ring's opening, or a thread's return from the kernel socket, is waited for.
-const PATIENCE: Duration = Duration::from_secs(1);
+const STEERING_LIMIT: Duration = Duration::from_secs(1);
+const NOT_YET: Refusal = Refusal::new(Reason::RingStarting, Retry::Soon);
 
-impl Socket {
-    /// Called when enough datagrams have come through the kernel, the last from `source`.
-    pub(super) fn consider_receiving(&mut self, source: SocketAddr) {
-        self.schedule.back_off();
-        let reason = self
-            .start_receiving(source)
-            .err()
-            .unwrap_or(Reason::RingStarting);
-        if self.datagrams().courtships.is_empty() {
-            self.show_path_or(reason);
-        }
-    }
-
-    fn start_receiving(&mut self, source: SocketAddr) -> Result<(), Reason> {
-        let options = self.check_datagrams_borrowable()?;
-        self.check_waits()?;
-        let mut interfaces = self.joined_interfaces();
-        let back_to_source = network::route(&RouteQuery {
-            protocol: self.protocol as u8,
-            source: options.source(),
-            source_port: options.local.port(),
-            destination: source,
-            interface: options.device,
-            tos: 0,
-        });
-        match back_to_source {
-            Ok(route) if route.kind == RouteKind::Unicast => interfaces.push(route.interface),
-            Ok(route) if route.kind == RouteKind::Local && interfaces.is_empty() => {
-                let local = SocketAddr::new(route.source, options.local.port());
-                if !options.may_receive(&FlowKey::bound(self.protocol, local)) {
-                    return Err(Reason::ExcludedByRule);
-                }
-                return self.court(&options, route.source, source);
-            }
-            _ => {}
-        }
-        let asked = interfaces
-            .into_iter()
-            .map(|interface| self.ask_for_steering(interface));
-        asked.reduce(Result::or).unwrap_or(Err(Reason::NoNextHop))
-    }
-
-    fn joined_interfaces(&self) -> Vec<u32> {
-        let groups = &self.multicast.groups;
-        let interfaces = if groups.is_empty() {
-            Vec::new()
-        } else {
-            network::interfaces().unwrap_or_default()
-        };
-        let is_joined = |&index: &u32| {
-            groups.iter().any(|&group| {
-                matches!(
-                    group_filter::membership(self.kernel(), index, group),
-                    Ok(Some(_))
-                )
-            })
-        };
-        interfaces
-            .iter()
-            .map(|interface| interface.index)
-            .filter(is_joined)
-            .collect()
-    }
-
-    fn feed_on(&self, interface: u32) -> Option<&Arc<Feed>> {
-        (self.feeds().iter()).find(|feed| {
-            feed.channel().is_none() && feed.interface == interface && !feed.is_closed()
-        })
-    }
-
-    fn ask_for_steering(&mut self, interface: u32) -> Result<(), Reason> {
-        if self.feed_on(interface).is_some() || self.datagrams().steering_asked.contains(&interface)
-        {
-            return Ok(());
-        }
-        if let Some(reason) = nic::find(interface)
-            .map_err(|refusal| refusal.reason)
-            .err()
-            .filter(|&reason| reason != Reason::RingStarting)
-        {
-            return Err(reason);
-        }
-        self.datagrams().steering_asked.push(interface);
-        let job = SteeringJob {
-            initiator: self.handle,
-            interface,
-            started: Instant::now(),
-            prepared: None,
-        };
-        service::schedule(job, Duration::ZERO);
-        Ok(())
+/// Called when enough datagrams have come through the kernel, the last from `sender`.
+pub fn consider_receiving(socket: &mut Datagram, sender: SocketAddr) {
+    socket.flows.receive_backoff.put_off(Retry::Later);
+    let reason = start_receiving(socket, sender)
+        .err()
+        .unwrap_or(NOT_YET)
+        .reason;
+    if socket.flows.pairings.is_empty() {
+        socket.show_path_or(reason);
     }
 }
 
-/// Each socket has its feed, so that its calls and waits go through us, but nothing is steered yet.
+fn start_receiving(socket: &mut Datagram, sender: SocketAddr) -> Result<(), Refusal> {
+    let options = socket.check_borrowable()?;
+    socket.base.check_waits(Seen::Input)?;
+    let mut interfaces = joined_interfaces(socket);
+    let back_to_sender = network::route(&RouteQuery {
+        protocol: Protocol::Udp as u8,
+        source: options.source(),
+        source_port: options.local.port(),
+        destination: sender,
+        interface: options.device,
+        tos: 0,
+    });
+    match back_to_sender {
+        Ok(route) if route.kind == RouteKind::Unicast => interfaces.push(route.interface),
+        Ok(route) if route.kind == RouteKind::Local && interfaces.is_empty() => {
+            let local = SocketAddr::new(route.source, options.local.port());
+            if !options.may_receive(&FlowKey::bound(Protocol::Udp, local)) {
+                return Err(Reason::ExcludedByRule.into());
+            }
+            return pairing::start(socket, &options, route.source, sender);
+        }
+        _ => {}
+    }
+    let asked = interfaces
+        .into_iter()
+        .map(|interface| ask_for_steering(socket, interface));
+    asked
+        .reduce(Result::or)
+        .unwrap_or(Err(Reason::NoNextHop.into()))
+}
+
+fn joined_interfaces(socket: &Datagram) -> Vec<u32> {
+    let groups = &socket.multicast.groups;
+    let interfaces = if groups.is_empty() {
+        Vec::new()
+    } else {
+        network::interfaces().unwrap_or_default()
+    };
+    let is_joined = |&index: &u32| {
+        groups.iter().any(|&group| {
+            matches!(
+                group_filter::membership(socket.base.kernel(), index, group),
+                Ok(Some(_))
+            )
+        })
+    };
+    interfaces
+        .iter()
+        .map(|interface| interface.index)
+        .filter(is_joined)
+        .collect()
+}
+
+fn source_on(socket: &Datagram, interface: u32) -> Option<&RxSource> {
+    (socket.flows.sources.iter()).find(|source| {
+        source.channel().is_none() && source.interface == interface && !source.phase.is_closed()
+    })
+}
+
+fn ask_for_steering(socket: &mut Datagram, interface: u32) -> Result<(), Refusal> {
+    if source_on(socket, interface).is_some() || socket.flows.steering_asked.contains(&interface) {
+        return Ok(());
+    }
+    if let Some(refusal) = nic::find(interface)
+        .err()
+        .filter(|it| it.retry != Retry::Soon)
+    {
+        return Err(refusal);
+    }
+    socket.flows.steering_asked.push(interface);
+    let job = SteeringJob {
+        initiator: socket.base.handle,
+        interface,
+        started: Instant::now(),
+        prepared: None,
+    };
+    service::schedule(job, Duration::ZERO);
+    Ok(())
+}
+
+/// Each socket has its source, so that its calls and waits go through us, but nothing is steered yet.
 struct Prepared {
-    claim: Arc<Claim>,
-    feeds: Vec<(Handle<Socket>, Arc<Feed>)>,
+    claim: Arc<PortClaim>,
+    sockets: Vec<AnyHandle>,
     subscriptions: Vec<Subscription>,
 }
 
 struct SteeringJob {
-    initiator: Handle<Socket>,
+    initiator: AnyHandle,
     interface: u32,
     started: Instant,
     prepared: Option<Prepared>,
 }
 
 impl SteeringJob {
-    fn prepare(&mut self, ring: Arc<NicRing>) -> Result<(), Reason> {
+    fn prepare(&mut self, ring: Arc<NicRing>) -> Result<(), Refusal> {
         let interface = network::interface(self.interface).map_err(|_| Reason::LinkDown)?;
         let candidates = plan::make(self.initiator, &interface)?;
-        let keys = candidates
-            .iter()
-            .flat_map(|candidate| &candidate.flows)
-            .map(|(key, _)| *key)
-            .collect();
-        let claimants = candidates
-            .iter()
-            .map(|candidate| candidate.claimant)
-            .collect();
-        let is_contestable = candidates
-            .iter()
-            .any(|candidate| candidate.options.is_shareable);
-        let v4 = |address: &IpAddr| {
-            if let IpAddr::V4(v4) = address {
-                Some(*v4)
-            } else {
-                None
-            }
-        };
-        let reply_address = interface
+        let flows = candidates.iter().flat_map(|candidate| &candidate.flows);
+        let keys = flows.map(|(key, _)| *key).collect();
+        let claimants = candidates.iter().map(|it| it.claimant).collect();
+        let is_contestable = candidates.iter().any(|it| it.options.is_shareable);
+        let v4 = interface
             .addresses
             .iter()
-            .find_map(v4)
-            .unwrap_or(Ipv4Addr::UNSPECIFIED);
+            .find_map(|address| match address {
+                IpAddr::V4(v4) => Some(*v4),
+                IpAddr::V6(_) => None,
+            });
+        let nic = Some((Arc::clone(&ring), interface.addresses));
         let prepared = self.prepared.insert(Prepared {
-            claim: Claim::new(
-                keys,
-                claimants,
-                is_contestable,
-                Some((Arc::clone(&ring), interface.addresses)),
-            ),
-            feeds: Vec::new(),
+            claim: PortClaim::new(keys, claimants, is_contestable, nic),
+            sockets: Vec::new(),
             subscriptions: Vec::new(),
         });
-        for candidate in candidates {
-            let mut socket = candidate.claimant.socket.lock().ok_or(Reason::Closing)?;
-            if socket.datagrams().revision != candidate.revision {
-                return Err(Reason::SocketOption);
+        let reply_address = v4.unwrap_or(Ipv4Addr::UNSPECIFIED);
+        candidates.into_iter().try_for_each(|candidate| {
+            with_socket(candidate.claimant.socket, |socket| {
+                prepared.add(socket, candidate, &ring, reply_address)
+            })?
+        })
+    }
+
+    /// Fails with [`Retry::Soon`] while there is something to wait for.
+    fn step(&mut self) -> Result<(), Refusal> {
+        if self.prepared.is_none() {
+            // A sibling's job may have done it.
+            if with_socket(self.initiator, |socket| {
+                source_on(socket, self.interface).is_some()
+            })? {
+                return Ok(());
             }
-            if let Some(superseded) = socket.feed_on(self.interface) {
-                superseded.claim.end(Reason::RingStarting);
-                socket.review_feeds();
-            }
-            let (options, sink) = (&candidate.options, Arc::clone(&socket.datagrams().sink));
-            let inbox = ring.new_inbox(options.receive_buffer, options.wants_time(), sink);
-            let inbox = Arc::new(inbox.map_err(|_| Reason::OutOfResources)?);
-            let supply = Supply::Nic(Arc::clone(&ring), Arc::clone(&inbox));
-            let feed = Feed::new(
-                supply,
-                Arc::clone(&prepared.claim),
-                self.interface,
-                reply_address,
-            );
-            socket.add_feed(Arc::clone(&feed))?;
-            prepared.feeds.push((socket.handle, feed));
-            prepared
-                .subscriptions
-                .extend(
-                    candidate
-                        .flows
-                        .into_iter()
-                        .map(|(key, sources)| Subscription {
-                            key,
-                            sources,
-                            inbox: Arc::clone(&inbox),
-                        }),
-                );
+            self.prepare(nic::find(self.interface)?)?;
+        }
+        let Some(Prepared {
+            claim,
+            sockets,
+            subscriptions,
+        }) = &mut self.prepared
+        else {
+            return Ok(());
+        };
+        for &socket in sockets.iter() {
+            with_socket(socket, pairing::prepare_waiters)?
+                .then_some(())
+                .ok_or(NOT_YET)?;
+        }
+        // The subscriptions are used up, so even a passing refusal ends this job.
+        (claim.steer(std::mem::take(subscriptions))).inspect_err(|&refusal| claim.end(refusal))?;
+        for &socket in sockets.iter() {
+            let _ = with_socket(socket, |socket| {
+                let mut sources = socket.flows.sources.iter_mut();
+                if let Some(source) = sources.find(|source| Arc::ptr_eq(&source.claim, claim)) {
+                    source.count_backlog(socket.base.kernel());
+                    source.phase.open();
+                }
+                socket.show_path_or(Reason::RingStarting);
+            });
         }
         Ok(())
     }
+}
 
-    /// Fails with [`Reason::RingStarting`] while there is something to wait for.
-    fn step(&mut self) -> Result<(), Reason> {
-        if self.prepared.is_none() {
-            // A sibling's job may have done it.
-            if self
-                .initiator
-                .lock()
-                .ok_or(Reason::Closing)?
-                .feed_on(self.interface)
-                .is_some()
-            {
-                return Ok(());
-            }
-            self.prepare(nic::find(self.interface).map_err(|refusal| refusal.reason)?)?;
+impl Prepared {
+    fn add(
+        &mut self,
+        socket: &mut Datagram,
+        Candidate {
+            revision,
+            options,
+            flows,
+            ..
+        }: Candidate,
+        ring: &Arc<NicRing>,
+        reply_address: Ipv4Addr,
+    ) -> Result<(), Refusal> {
+        // It has been given back since the plan was made.
+        if socket.flows.revision != revision {
+            return Err(NOT_YET);
         }
-        let Some(prepared) = &mut self.prepared else {
-            return Ok(());
-        };
-        for (socket, _) in &prepared.feeds {
-            if !socket.lock().ok_or(Reason::Closing)?.is_ready_for_feeds() {
-                return Err(Reason::RingStarting);
-            }
+        if let Some(superseded) = source_on(socket, ring.interface) {
+            superseded.claim.end(NOT_YET);
+            socket.look();
         }
-        prepared
-            .claim
-            .steer(std::mem::take(&mut prepared.subscriptions))
-            // The subscriptions are used up, so even a passing refusal ends this job.
-            .inspect_err(|&reason| prepared.claim.end(reason))?;
-        for (socket, feed) in &prepared.feeds {
-            if let Some(mut socket) = socket.lock() {
-                feed.note_steered(socket.kernel());
-                socket.show_path_or(Reason::RingStarting);
-            }
-        }
+        let inbox = ring.new_inbox(
+            options.receive_buffer,
+            options.wants_time(),
+            socket.base.sink(),
+        );
+        let inbox = Arc::new(inbox.map_err(|_| Reason::OutOfResources)?);
+        let (queue, claim) = (
+            Queue::Nic(Arc::clone(ring), Arc::clone(&inbox)),
+            Arc::clone(&self.claim),
+        );
+        socket.add_source(RxSource::new(queue, claim, ring.interface, reply_address))?;
+        self.sockets.push(socket.base.handle);
+        self.subscriptions
+            .extend(flows.into_iter().map(|(key, sources)| Subscription {
+                key,
+                sources,
+                inbox: Arc::clone(&inbox),
+            }));
         Ok(())
     }
 }
 
 impl Task for SteeringJob {
     fn run(&mut self) -> Option<Duration> {
-        let outcome = self.step();
-        let has_ended = self
-            .prepared
-            .as_ref()
-            .is_some_and(|prepared| prepared.claim.ending().is_some());
-        if outcome == Err(Reason::RingStarting) && !has_ended && self.started.elapsed() < PATIENCE {
+        let refusal = self.step().err();
+        let claim = self.prepared.as_ref().map(|prepared| &prepared.claim);
+        if refusal.is_some_and(|refusal| refusal.retry == Retry::Soon)
+            && claim.is_none_or(|claim| claim.ending().is_none())
+            && self.started.elapsed() < STEERING_LIMIT
+        {
             return Some(RETRY_GAP);
         }
-        if let (Err(reason), Some(prepared)) = (outcome, &self.prepared) {
-            prepared.claim.end_and_tell(reason);
-        }
-        let mut socket = self.initiator.lock()?;
-        socket
-            .datagrams()
-            .steering_asked
-            .retain(|&asked| asked != self.interface);
-        if let Err(reason) = outcome {
-            socket.show_path_or(reason);
-        }
+        claim
+            .zip(refusal)
+            .inspect(|(claim, refusal)| claim.end_and_tell(*refusal));
+        let _ = with_socket(self.initiator, |socket| {
+            (socket.flows.steering_asked).retain(|&asked| asked != self.interface);
+            refusal.inspect(|refusal| socket.show_path_or(refusal.reason));
+        });
         None
     }
 }

@@ -1,0 +1,179 @@
+//! Descriptors being duplicated, closed and given away.
+
+use std::ops::RangeInclusive;
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use crate::epoll::{self, SET_AT};
+use crate::fd::{Handle, Locked, table};
+use crate::handover::{Release, Retry, Unread};
+use crate::service;
+use crate::shm::ProcessToken;
+use crate::socket::stream::Origin;
+use crate::socket::{self, SOCKET_AT, SOCKETS, Socket};
+use crate::stats::{Reason, SocketCounter};
+use crate::sys::await_condition;
+use crate::sys::hook_guard::{HookGuard, is_vfork_child};
+use crate::sys::kernel_socket::KernelSocket;
+
+/// How long the child of a vfork waits for its parent's service thread.
+const PARENT_LIMIT: Duration = Duration::from_secs(1);
+
+/// stdio reads and writes these without passing through our hooks.
+pub(super) fn is_standard(fd: RawFd) -> bool {
+    fd <= libc::STDERR_FILENO
+}
+
+/// Keeps a socket on the kernel for good, because it is going where we cannot see it used.
+pub fn hand_over(_: &HookGuard, fd: RawFd, reason: Reason) {
+    match SOCKET_AT.lock(fd) {
+        Some(socket) if is_vfork_child() => hand_over_through_parent(socket, fd, reason),
+        Some(socket) => _ = give_back(socket, Release::for_good(reason, Unread::HandOver)),
+        None if is_vfork_child() => {}
+        None => epoll::control::expose(fd),
+    }
+}
+
+/// As a user of the socket, and to its end. Gives `None` if it was closed meanwhile.
+pub(super) fn give_back(socket: Locked<Socket>, release: Release) -> Option<Locked<Socket>> {
+    let mut socket = socket::join(socket)?;
+    socket.give_back(release);
+    socket::settle(socket)
+}
+
+/// Our numbers are the parent's, and a vfork child may have closed or reused any of them. So the
+/// parent's service thread gives the flow back.
+fn hand_over_through_parent(mut socket: Locked<Socket>, fd: RawFd, reason: Reason) {
+    let (handle, is_stream) = (socket.handle(), matches!(*socket, Socket::Stream(_)));
+    let base = socket.base();
+    base.keep_on_kernel(reason);
+    if !base.is_borrowed() {
+        return base.set_path(Err(reason));
+    }
+    let peer = base.peer();
+    drop(socket);
+    let is_back = await_condition(PARENT_LIMIT, || {
+        service::request(ProcessToken::own(), handle.number());
+        (handle.lock()).is_none_or(|mut socket| !socket.base().is_borrowed())
+    });
+    if !is_back && is_stream && KernelSocket(fd).peer_address() == peer {
+        KernelSocket(fd).reset();
+    }
+}
+
+/// Called after `copy` has become a duplicate of `original`.
+pub fn duplicated(guard: &HookGuard, original: RawFd, copy: RawFd) {
+    opened(guard, copy);
+    if !table::can_hold(copy) {
+        return hand_over(guard, original, Reason::OutOfResources);
+    }
+    if let Some(mut socket) = SOCKET_AT.lock(original) {
+        socket.base().descriptors.add(copy);
+        Socket::enter(&mut socket, copy);
+        if is_standard(copy) {
+            give_back(socket, Release::for_good(Reason::Stdio, Unread::HandOver));
+        }
+    } else if let Some(set) = SET_AT.lock(original) {
+        epoll::set::add_descriptor(set, copy);
+    }
+}
+
+/// Called when the kernel has given a number out. If we know it, it was closed behind our back.
+pub fn opened(_: &HookGuard, fd: RawFd) {
+    let Some(mut socket) = SOCKET_AT.lock(fd) else {
+        return epoll::set::forget(fd, false);
+    };
+    // The number means another file now, so nothing may be done through it.
+    socket.remove_descriptor(fd);
+    socket.base().registrations.forget_number(fd);
+    let unread = match socket.base().descriptors.is_empty() {
+        true => Unread::Discard,
+        false => Unread::Keep,
+    };
+    socket.give_back(Release::for_good(Reason::UnseenBytes, unread));
+    remove_if_spent(socket);
+}
+
+/// A socket that outlives the closing of one of its descriptors.
+#[must_use = "closing drops the process's locks on the socket"]
+pub struct Survivor(Handle<Socket>);
+
+impl Survivor {
+    /// Called after the descriptor has been closed.
+    pub fn closed(self, _: &HookGuard) {
+        if let Some(mut socket) = self.0.lock() {
+            socket.renew_locks();
+        }
+    }
+}
+
+/// Called before `fd` is closed.
+pub fn closing(_: &HookGuard, fd: RawFd) -> Option<Survivor> {
+    let Some(mut socket) = SOCKET_AT.lock(fd) else {
+        epoll::set::forget(fd, true);
+        return None;
+    };
+    let base = socket.base();
+    let stays_open = base.descriptors.len() > 1 || base.descriptors.waiters > 0;
+    if stays_open && base.registrations.name(fd) {
+        // Linux goes on reporting it, and we could no longer name the registration.
+        let release = epoll::control::release_of(&socket, Retry::Never);
+        socket = give_back(socket, release)?;
+    } else if stays_open {
+        base.registrations.drop_deleted_members(fd);
+    }
+    let descriptors = &mut socket.base().descriptors;
+    if descriptors.len() == 1 && (descriptors.waiters == 0 || !descriptors.keep_open()) {
+        socket = prepare_to_close(socket)?;
+    }
+    // Another thread may have closed and reused the number meanwhile.
+    if socket.base().descriptors.contains(&fd) {
+        socket.remove_descriptor(fd);
+    }
+    remove_if_spent(socket)
+}
+
+/// Called before every descriptor in `range` is closed.
+pub fn closing_range(guard: &HookGuard, range: RangeInclusive<RawFd>) -> Vec<Survivor> {
+    table::known_within(range)
+        .filter_map(|fd| closing(guard, fd))
+        .collect()
+}
+
+/// Leaves the flow as Linux has to find it when this process's last descriptor is closed.
+fn prepare_to_close(mut socket: Locked<Socket>) -> Option<Locked<Socket>> {
+    if socket.base().link().is_none() {
+        note_if_never_connected(&mut socket);
+        return Some(socket);
+    }
+    // Other holders may yet borrow it.
+    socket.base().keep_on_kernel(Reason::Closing);
+    if socket.base().holding().is_shared() {
+        socket.give_back(Release::for_now(Reason::Closing, Unread::Leave));
+        socket = socket::settle(socket)?;
+    }
+    socket.give_back(Release::for_now(Reason::Closing, Unread::Close));
+    socket::settle(socket)
+}
+
+/// A connect that does not block counts as made, since nothing tells us when it fails.
+fn note_if_never_connected(socket: &mut Socket) {
+    use SocketCounter::{Borrows, KernelBytesReceived, KernelBytesSent};
+    let uses = [KernelBytesSent, KernelBytesReceived, Borrows];
+    if let Socket::Stream(stream) = socket
+        && stream.origin() == Origin::Connected
+        && (stream.base.status.stats.as_ref())
+            .is_some_and(|stats| uses.map(|it| stats.get(it)) == [0; 3])
+        && stream.base.kernel().peer_address().is_none()
+    {
+        stream.base.set_path(Err(Reason::NotConnected));
+    }
+}
+
+fn remove_if_spent(mut socket: Locked<Socket>) -> Option<Survivor> {
+    if !socket.base().descriptors.is_spent() {
+        return Some(Survivor(socket.handle()));
+    }
+    SOCKETS.remove(socket);
+    None
+}

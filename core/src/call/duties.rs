@@ -1,0 +1,37 @@
+//! What the service thread does for all sockets.
+
+use super::io_uring;
+use crate::fd::Tenant;
+use crate::service::Duties;
+use crate::socket::{SOCKETS, Socket};
+
+pub static DUTIES: Duties = Duties {
+    on_request: |number| {
+        _ = SOCKETS
+            .by_number(number)
+            .map(|mut socket| socket.on_event())
+    },
+    scan: io_uring::look_for_unseen_use,
+    on_wake: crate::capture::start_if_requested,
+    each_second: publish_queue_depths,
+};
+
+/// For `accel stats`. This costs a send or a receive nothing, and also shows a stalled program.
+fn publish_queue_depths() {
+    for mut socket in SOCKETS.each_at_rest() {
+        let outgoing = match &*socket {
+            Socket::Listener(_) => continue,
+            Socket::Stream(stream) => stream.undelivered(),
+            Socket::Datagram(datagram) => {
+                datagram.count_drops();
+                0
+            }
+        };
+        let base = socket.base();
+        if let (true, Some(link), Some(stats)) =
+            (base.is_on_ring(), base.link(), &base.status.stats)
+        {
+            stats.set_queues(link.channel.unread(), outgoing);
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! fork. It gives nothing back: a flow stays with its borrower until another process uses it.
+
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
+use std::sync::MutexGuard;
+
+use crate::epoll::{EpollSet, SETS};
+use crate::fd::{Slots, Tenancy};
+use crate::socket::{SOCKETS, Socket};
+use crate::sys::fork_guard;
+use crate::sys::hook_guard::HookGuard;
+use crate::sys::per_process::Incarnation;
+use crate::sys::private_fd::Registry;
+use crate::{stats, sys};
+
+/// Everything that a forked child will use, locked so that it is copied in one piece.
+struct Frozen {
+    registry: Registry,
+    sets: Vec<MutexGuard<'static, Tenancy<EpollSet>>>,
+    sockets: Vec<MutexGuard<'static, Tenancy<Socket>>>,
+    _pools: (
+        MutexGuard<'static, Slots<Socket>>,
+        MutexGuard<'static, Slots<EpollSet>>,
+    ),
+    publishes_stats: bool,
+    _guard: HookGuard,
+}
+
+type FrozenHeap = MutexGuard<'static, sys::allocator::Heap>;
+
+thread_local! {
+    static FORKING: Cell<Option<ManuallyDrop<(FrozenHeap, Frozen)>>> = const { Cell::new(None) };
+}
+
+pub fn before_fork() {
+    let Some(guard) = HookGuard::enter() else {
+        return;
+    };
+    let pools = (SOCKETS.freeze(), SETS.freeze());
+    let mut sockets = pools.0.lock_all();
+    (sockets.iter_mut().filter_map(|slot| slot.tenant.as_mut())).for_each(Socket::prepare_to_share);
+    let mut sets = pools.1.lock_all();
+    (sets.iter_mut().filter_map(|slot| slot.tenant.as_mut())).for_each(EpollSet::prepare_to_share);
+    let frozen = Frozen {
+        sets,
+        sockets,
+        _pools: pools,
+        publishes_stats: stats::is_published(),
+        registry: Registry::lock(),
+        _guard: guard,
+    };
+    FORKING.set(Some(ManuallyDrop::new((sys::allocator::freeze(), frozen))));
+}
+
+fn thaw_heap() -> Option<Frozen> {
+    let (heap, frozen) = ManuallyDrop::into_inner(FORKING.take()?);
+    drop(heap);
+    Some(frozen)
+}
+
+pub fn after_fork_in_parent() {
+    thaw_heap();
+}
+
+pub fn after_fork_in_child() {
+    let Some(mut frozen) = thaw_heap() else {
+        return;
+    };
+    Incarnation::begin_next();
+    fork_guard::accept_fork();
+    frozen
+        .registry
+        .close_all_but(crate::shm::inherited_wake_socket());
+    drop(frozen.registry);
+    for socket in frozen
+        .sockets
+        .iter_mut()
+        .filter_map(|slot| slot.tenant.as_mut())
+    {
+        socket.inherit();
+    }
+    for set in frozen
+        .sets
+        .iter_mut()
+        .filter_map(|slot| slot.tenant.as_mut())
+    {
+        set.inherit();
+    }
+    // A server's worker soon drops the privilege that it needs to publish beside its parent.
+    if frozen.publishes_stats && rustix::process::geteuid().is_root() {
+        stats::publish();
+    }
+}

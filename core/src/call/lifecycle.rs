@@ -1,0 +1,158 @@
+//! Sockets and epoll sets being made, connected, accepted and shut down.
+
+use std::ffi::c_int;
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+
+use super::descriptors;
+use crate::config::{self, Role};
+use crate::epoll;
+use crate::fd::{Locked, table};
+use crate::handover::{Release, Unread};
+use crate::proto::Protocol;
+use crate::socket::stream::Origin;
+use crate::socket::{SOCKET_AT, Socket};
+use crate::stats::Reason;
+use crate::sys::hook_guard::HookGuard;
+use crate::sys::kernel_socket::KernelSocket;
+
+fn protocol_of(family: c_int, kind: c_int, protocol: c_int) -> Option<Protocol> {
+    let kind = kind & !(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
+    match (kind, protocol) {
+        _ if family != libc::AF_INET && family != libc::AF_INET6 => None,
+        (libc::SOCK_STREAM, 0 | libc::IPPROTO_TCP) => Some(Protocol::Tcp),
+        (libc::SOCK_DGRAM, 0 | libc::IPPROTO_UDP) => Some(Protocol::Udp),
+        _ => None,
+    }
+}
+
+fn track(fd: RawFd, protocol: Protocol, origin: Origin) -> Option<Locked<Socket>> {
+    if !table::can_hold(fd) || config::is_too_early() {
+        return None;
+    }
+    let mut socket = Socket::track(fd, protocol, origin);
+    if protocol == Protocol::Tcp && config::current().tcp_no_delay {
+        let _ = KernelSocket(fd).set_option((libc::IPPROTO_TCP, libc::TCP_NODELAY), 1);
+    }
+    if descriptors::is_standard(fd) {
+        socket.give_back(Release::for_good(Reason::Stdio, Unread::Keep));
+    }
+    Some(socket)
+}
+
+/// Called after socket has returned `fd`.
+pub fn created(guard: &HookGuard, fd: RawFd, family: c_int, kind: c_int, protocol: c_int) {
+    descriptors::opened(guard, fd);
+    if let Some(protocol) = protocol_of(family, kind, protocol) {
+        track(fd, protocol, Origin::Fresh);
+    }
+}
+
+/// Called after epoll_create has returned `fd`.
+pub fn set_created(guard: &HookGuard, fd: RawFd) {
+    descriptors::opened(guard, fd);
+    epoll::set::track(fd);
+}
+
+pub fn bound(_: &HookGuard, fd: RawFd) {
+    if let Some(mut socket) = SOCKET_AT.lock(fd) {
+        let base = socket.base();
+        base.set_addresses(KernelSocket(fd).local_address(), base.peer());
+    }
+}
+
+pub fn listening(_: &HookGuard, fd: RawFd) {
+    if let Some(mut socket) = SOCKET_AT.lock(fd) {
+        Socket::become_listener(&mut socket);
+    }
+}
+
+fn has_flows(socket: &Locked<Socket>) -> bool {
+    match &**socket {
+        Socket::Listener(_) => false,
+        Socket::Stream(stream) => stream.origin() != Origin::Fresh,
+        Socket::Datagram(_) => true,
+    }
+}
+
+/// Called before a connect to AF_UNSPEC, which drops the connection.
+pub fn disconnecting(_: &HookGuard, fd: RawFd) {
+    if let Some(socket) = SOCKET_AT.lock(fd).filter(has_flows) {
+        descriptors::give_back(socket, Release::for_good(Reason::Closing, Unread::Discard));
+    }
+}
+
+/// Called after a TCP connect that has succeeded or is under way.
+pub fn connected(_: &HookGuard, fd: RawFd, peer: SocketAddr) {
+    if let Some(mut socket) = SOCKET_AT.lock(fd)
+        && let Socket::Stream(stream) = &mut *socket
+        && stream.origin() != Origin::Accepted
+        && !stream.base.is_borrowed()
+    {
+        let local = KernelSocket(fd).local_address();
+        stream.on_connected();
+        stream.base.set_addresses(local, Some(peer));
+        apply_rules(&mut socket, Role::TcpClient, local, Some(peer));
+    }
+}
+
+/// Called after accept has returned `fd`.
+pub fn accepted(guard: &HookGuard, listener: RawFd, fd: RawFd) {
+    descriptors::opened(guard, fd);
+    let Some(mut listener) = SOCKET_AT
+        .lock(listener)
+        .or_else(|| adopt_listener(listener))
+    else {
+        return;
+    };
+    listener.list();
+    if !matches!(*listener, Socket::Listener(_)) {
+        Socket::become_listener(&mut listener);
+    }
+    let listening_on = listener.base().local();
+    drop(listener);
+    if let Some(mut socket) = track(fd, Protocol::Tcp, Origin::Accepted) {
+        let kernel = KernelSocket(fd);
+        let exact = listening_on.filter(|address| !address.ip().is_unspecified());
+        let local = exact.or_else(|| kernel.local_address());
+        socket.base().set_addresses(local, kernel.peer_address());
+        apply_rules(&mut socket, Role::TcpServer, listening_on, None);
+    }
+}
+
+/// A listener may come from anywhere, such as a service manager: what it accepts is new.
+fn adopt_listener(fd: RawFd) -> Option<Locked<Socket>> {
+    let option = |name| KernelSocket(fd).option((libc::SOL_SOCKET, name)).ok();
+    let protocol = option(libc::SO_PROTOCOL).filter(|&protocol| protocol == libc::IPPROTO_TCP)?;
+    let protocol = protocol_of(option(libc::SO_DOMAIN)?, libc::SOCK_STREAM, protocol)?;
+    track(fd, protocol, Origin::Fresh)
+}
+
+/// Called before shutdown.
+pub fn shutting_down(_: &HookGuard, fd: RawFd, how: c_int) {
+    let unread = match how {
+        libc::SHUT_RD | libc::SHUT_WR => Unread::Keep,
+        // Bytes that reach a fully shut down socket reset it, so they have to be there first.
+        libc::SHUT_RDWR => Unread::Flush,
+        _ => return,
+    };
+    if let Some(socket) = SOCKET_AT.lock(fd).filter(has_flows) {
+        descriptors::give_back(socket, Release::for_good(Reason::Closing, unread));
+    }
+}
+
+fn apply_rules(
+    socket: &mut Socket,
+    role: Role,
+    local: Option<SocketAddr>,
+    peer: Option<SocketAddr>,
+) {
+    if local.is_some_and(|local| !config::current().rules.accelerates(role, local, peer)) {
+        socket.give_back(Release::for_good(Reason::ExcludedByRule, Unread::Keep));
+    }
+    let base = socket.base();
+    if config::current().tcp_quick_ack {
+        let _ = (base.kernel()).set_option((libc::IPPROTO_TCP, libc::TCP_QUICKACK), 1);
+    }
+    base.set_path(Err(Reason::NotBusy));
+}

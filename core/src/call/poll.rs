@@ -1,0 +1,161 @@
+//! poll and select over borrowed and kernel descriptors together.
+
+use std::cell::Cell;
+
+use smallvec::SmallVec;
+
+use crate::epoll;
+use crate::fd::{self, Direction, table};
+use crate::socket::{self, InKernel, Socket};
+use crate::sys::hook_guard::HookGuard;
+use crate::sys::poll::{self, Events, PollFd, READABLE};
+use crate::sys::{Errno, Result};
+use crate::wait::{Awaited, Timeout, WatchList, conclude, wait};
+
+/// The descriptors of one call, in the form that the program gave them.
+pub trait Question {
+    /// Cheaply rules out most calls that concern none of our descriptors.
+    fn names_known_descriptor(&self) -> bool;
+
+    fn entries(&self) -> impl Iterator<Item = PollFd>;
+
+    /// Takes the results, in the order of the entries, and returns the call's count.
+    fn answer(&mut self, results: &[PollFd]) -> Result<usize>;
+
+    /// Called last, while it may still free memory.
+    fn finish(&mut self, _timed_out: bool) {}
+}
+
+impl Question for &[Cell<PollFd>] {
+    #[inline]
+    fn names_known_descriptor(&self) -> bool {
+        self.iter().any(|entry| table::is_known(entry.get().fd))
+    }
+
+    #[inline]
+    fn entries(&self) -> impl Iterator<Item = PollFd> {
+        self.iter().map(Cell::get)
+    }
+
+    #[inline]
+    fn answer(&mut self, results: &[PollFd]) -> Result<usize> {
+        for (entry, result) in self.iter().zip(results) {
+            entry.update(|asked| PollFd {
+                revents: result.revents,
+                ..asked
+            });
+        }
+        Ok(results.iter().filter(|result| result.revents != 0).count())
+    }
+}
+
+/// The sockets that a thread waits on through the kernel alone.
+type Readers = SmallVec<[InKernel; 4]>;
+
+/// Frees its list where no signal handler can interrupt the allocator.
+struct Delegation(Readers);
+
+impl Drop for Delegation {
+    fn drop(&mut self) {
+        let _guard = HookGuard::enter_anywhere();
+        self.0 = Readers::new();
+    }
+}
+
+/// Answers `question`, or has `call`, the program's own, do it if nothing in it is borrowed.
+#[inline]
+pub fn run<Q: Question>(
+    question: &mut Q,
+    timeout: &mut Timeout,
+    call: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    let Some(guard) = question
+        .names_known_descriptor()
+        .then(HookGuard::enter)
+        .flatten()
+    else {
+        return call();
+    };
+    poll::pthread_testcancel();
+    let (list, readers) = survey(question);
+    if !list.is_worth_spinning() {
+        let _delegation = Delegation(readers);
+        drop(list);
+        drop(guard);
+        return call();
+    }
+    let outcome = wait_for_answer(&guard, question, (list, readers), timeout);
+    question.finish(outcome == Err(Errno::TIMEDOUT));
+    conclude(&guard, outcome)
+}
+
+#[inline]
+fn wait_for_answer<Q: Question>(
+    guard: &HookGuard,
+    question: &mut Q,
+    mut surveyed: (WatchList, Readers),
+    timeout: &mut Timeout,
+) -> Result<usize> {
+    loop {
+        let list = &mut surveyed.0;
+        list.gather();
+        list.ask_kernel()?;
+        let mut answer = |list: &mut WatchList| match list.is_stale() {
+            true => Ok(None),
+            false => question.answer(list.results()).map(Some),
+        };
+        let mut count = answer(list)?;
+        if count == Some(0) {
+            list.is_poll = true;
+            wait(guard, list, timeout)?;
+            count = answer(list)?;
+        }
+        if let Some(count @ 1..) = count {
+            return Ok(count);
+        }
+        surveyed = survey(question);
+    }
+}
+
+#[inline]
+fn survey<Q: Question>(question: &Q) -> (WatchList, Readers) {
+    let (mut list, mut readers) = (WatchList::default(), Readers::new());
+    for entry in question.entries() {
+        let mut socket = socket::in_use(entry.fd);
+        if socket.as_ref().is_some_and(|socket| !socket.is_steady()) {
+            socket = socket.and_then(await_returning_bytes);
+        }
+        let Some(mut socket) = socket else {
+            epoll::control::expose(entry.fd);
+            list.add(entry);
+            continue;
+        };
+        let base = socket.base();
+        base.note_wait(entry.events as Events);
+        if base.may_have_error() {
+            base.show_error();
+        }
+        match base.link() {
+            Some(link) => list.add_borrowed(entry, link.clone(), 0),
+            None => list.add(entry),
+        }
+        if !base.is_borrowed() && !base.is_kernel_only() {
+            let is_reader = entry.events as Events & READABLE != 0;
+            readers.push(InKernel::new(
+                &mut socket,
+                is_reader.then_some(Direction::Receive),
+            ));
+        }
+    }
+    (list, readers)
+}
+
+/// Bytes on their way from a ring to the kernel socket would show on neither.
+#[inline(never)]
+fn await_returning_bytes(mut socket: fd::Locked<Socket>) -> Option<fd::Locked<Socket>> {
+    while let Some(time) = socket.grace_pause() {
+        socket = fd::pause(socket, time)?;
+        socket.look();
+    }
+    Some(socket)
+}

@@ -1,0 +1,100 @@
+//! What start-up, a panic, exec and exit do to sockets.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use crate::handover::{Holding, Release, Unread};
+use crate::ring::{nic, rdma};
+use crate::socket::{SOCKETS, Socket, ban, children, give_back_each};
+use crate::stats::{self, Reason};
+use crate::sys::hook_guard::HookGuard;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::{fork_guard, panic};
+use crate::{config, guardian};
+
+/// Reads the settings. Hooks that run earlier read them too.
+pub fn start(_: &HookGuard) {
+    panic::recover_with(recover);
+    fork_guard::arm();
+    guardian::adopt_inherited();
+    config::current();
+    stats::reporter::adopt_inherited();
+}
+
+/// Gives every flow back, since whatever went wrong may be in a ring that they share.
+fn recover() {
+    for mut socket in SOCKETS.each() {
+        let (handle, release) = (
+            socket.handle(),
+            Release::for_now(Reason::InternalError, Unread::Keep),
+        );
+        if !panic::survives(move || socket.give_back(release)) {
+            // Locking it again distrusts it.
+            drop(handle.lock());
+        }
+    }
+    // A rule that its socket had yet to record, or had just forgotten, would take frames for good.
+    nic::shut_down_all(Reason::InternalError);
+}
+
+fn is_borrowed(socket: &mut Socket) -> bool {
+    socket.base().is_borrowed()
+}
+
+fn survives_exec(socket: &mut Socket) -> bool {
+    let is_listener = matches!(socket, Socket::Listener(_));
+    let base = socket.base();
+    // A forked child does not know yet whether its parent still has the flow.
+    let may_be_borrowed =
+        !base.is_kernel_only() || base.is_borrowed() || base.holding() == Holding::Idle;
+    may_be_borrowed
+        && !is_listener
+        && (base.descriptors.iter()).any(|&fd| KernelSocket(fd).survives_exec())
+}
+
+/// Most programs never look at the sockets that they inherit by oversight, and soon end.
+fn lend_inheritable() {
+    give_back_each(survives_exec, |socket| {
+        socket.lend();
+        Release::for_now(Reason::HandedOver, Unread::HandOver)
+    });
+}
+
+/// Called before a child is made that we will know nothing of.
+pub fn spawning_unseen(_: &HookGuard) {
+    give_back_each(survives_exec, |_| {
+        Release::for_good(Reason::HandedOver, Unread::HandOver)
+    });
+}
+
+/// Called before this process runs another program. If that fails, it carries on.
+pub fn replacing_program(guard: &HookGuard) {
+    lend_inheritable();
+    vanishing(guard);
+    stats::withdraw();
+}
+
+/// Called before a call that ends this program without [`exiting`], unless it fails.
+pub fn vanishing(_: &HookGuard) {
+    // Left in the queues, bytes would still arrive, but a later holder could not read them.
+    give_back_each(is_borrowed, |_| {
+        Release::for_now(Reason::ProcessChange, Unread::Flush)
+    });
+    rdma::drain_on_exit();
+}
+
+/// Called before posix_spawn, system or popen. [`children::settled`] has to follow.
+pub fn spawning(_: &HookGuard) {
+    children::starting();
+    lend_inheritable();
+}
+
+/// Destructors and other threads may go on using sockets, so nothing is discarded.
+pub fn exiting(_: &HookGuard) {
+    ban::IS_EXITING.store(true, SeqCst);
+    give_back_each(is_borrowed, |_| {
+        Release::for_now(Reason::ProcessChange, Unread::Leave)
+    });
+    rdma::drain_on_exit();
+    stats::withdraw();
+    stats::reporter::await_report();
+}

@@ -1,0 +1,106 @@
+//! select's three sets, as a list to poll.
+
+use std::os::fd::RawFd;
+
+use super::poll::Question;
+use crate::fd::table;
+use crate::sys::fd_sets::FdSets;
+use crate::sys::hook_guard::HookGuard;
+use crate::sys::poll::{self, Events, PollFd};
+use crate::sys::{Errno, Result, private_fd};
+
+/// For reading, writing and exceptions: what is asked for, and what else makes it ready.
+const MEANINGS: [(i16, i16); 3] = [
+    (
+        libc::POLLIN | libc::POLLRDNORM | libc::POLLRDBAND,
+        libc::POLLHUP | libc::POLLERR,
+    ),
+    (
+        libc::POLLOUT | libc::POLLWRNORM | libc::POLLWRBAND,
+        libc::POLLERR,
+    ),
+    (libc::POLLPRI, 0),
+];
+
+/// Whether `count` reaches past an ordinary `fd_set` although the program has no descriptors there.
+///
+/// Linux stops at the end of the descriptor table, so `select(getdtablesize(), ..)` works until
+/// our high descriptors enlarge the table.
+pub fn overstates(count: RawFd) -> bool {
+    const ORDINARY: RawFd = libc::FD_SETSIZE as RawFd;
+    let is_beyond = count > ORDINARY && table::highest_known() < ORDINARY && private_fd::any_ever();
+    let Some(_guard) = is_beyond.then(HookGuard::enter).flatten() else {
+        return false;
+    };
+    // Numbers are given out from the bottom, and a true count is one past an open descriptor.
+    let mut probes: [PollFd; 32] = std::array::from_fn(|n| poll::entry(ORDINARY + n as RawFd, 0));
+    probes[31].fd = count - 1;
+    let is_unused =
+        |probe: &PollFd| probe.revents == libc::POLLNVAL || private_fd::is_private(probe.fd);
+    poll::check(&mut probes).is_ok() && probes.iter().all(is_unused)
+}
+
+pub struct Selection {
+    sets: FdSets,
+    /// Descriptors that have hung up, which ends a poll but not every select.
+    hung_up: Vec<RawFd>,
+}
+
+impl Selection {
+    pub fn new(sets: FdSets) -> Self {
+        let hung_up = Vec::new();
+        Self { sets, hung_up }
+    }
+}
+
+impl Question for Selection {
+    fn names_known_descriptor(&self) -> bool {
+        let below = (table::highest_known() + 1) as usize;
+        self.sets
+            .descriptors(below)
+            .any(|fd| table::is_known(fd as RawFd))
+    }
+
+    fn entries(&self) -> impl Iterator<Item = PollFd> {
+        let watched = (self.sets.descriptors(usize::MAX))
+            .filter(|&fd| !self.hung_up.contains(&(fd as RawFd)));
+        watched.map(|fd| {
+            let events = self
+                .sets
+                .sets_with(fd)
+                .fold(0, |events, set| events | MEANINGS[set].0);
+            poll::entry(fd as RawFd, events as Events)
+        })
+    }
+
+    fn answer(&mut self, results: &[PollFd]) -> Result<usize> {
+        let mut ready = smallvec::SmallVec::<[_; 16]>::new();
+        let eventful = || results.iter().filter(|result| result.revents != 0);
+        for result in eventful() {
+            if result.revents & libc::POLLNVAL != 0 {
+                return Err(Errno::BADF);
+            }
+            let is_ready = |&set: &usize| result.revents & (MEANINGS[set].0 | MEANINGS[set].1) != 0;
+            let fd = result.fd as usize;
+            ready.extend(
+                self.sets
+                    .sets_with(fd)
+                    .filter(is_ready)
+                    .map(|set| (set, fd)),
+            );
+        }
+        if ready.is_empty() {
+            self.hung_up.extend(eventful().map(|result| result.fd));
+        } else {
+            self.sets.keep_only(&ready);
+        }
+        Ok(ready.len())
+    }
+
+    fn finish(&mut self, timed_out: bool) {
+        self.hung_up = Vec::new();
+        if timed_out {
+            self.sets.keep_only(&[]);
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! Sends and receives from start to end: on the ring, on the kernel, and waiting in between.
+
+use std::ffi::c_int;
+use std::os::fd::RawFd;
+
+use super::descriptors;
+use super::duties::DUTIES;
+use crate::fd::{Direction, Locked, table};
+use crate::handover::{PendingError, Release, Unread};
+use crate::service;
+use crate::socket::{self, Attempt, Blocked, InKernel, SOCKET_AT, Socket, Transfer};
+use crate::stats::Reason;
+use crate::sys::hook_guard::HookGuard;
+use crate::sys::{self, Errno, Result, panic, poll};
+use crate::wait::{self, Timeout, WatchList, locked_spin};
+
+/// These calls move no bytes of the stream.
+const NOT_CONSUMING: c_int = libc::MSG_PEEK | libc::MSG_ERRQUEUE;
+
+/// Two words, since copying a larger one just after it was written stalls the processor.
+enum Outcome {
+    Moved(usize),
+    Failed(Errno),
+    Delegated,
+    /// A handler has to run, and the call then starts over.
+    Restart,
+}
+
+impl From<Result<usize>> for Outcome {
+    #[inline]
+    fn from(result: Result<usize>) -> Self {
+        result.map_or_else(Self::Failed, Self::Moved)
+    }
+}
+
+/// Carries out `transfer` on `fd`, or has `call`, the program's own, do it on the kernel.
+#[inline]
+pub fn run<T: Transfer>(
+    fd: RawFd,
+    mut transfer: T,
+    call: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    let (mut has_panicked, mut in_kernel) = (false, None);
+    loop {
+        let outcome = match &HookGuard::enter() {
+            Some(guard) => {
+                poll::pthread_testcancel();
+                let outcome = panic::contain(|| drive(guard, fd, &mut transfer, &mut in_kernel))
+                    .unwrap_or_else(|| after_panic(fd, &transfer, &mut has_panicked));
+                service::start_if_wanted(guard, &DUTIES);
+                outcome
+            }
+            None => Outcome::Delegated,
+        };
+        match outcome {
+            Outcome::Moved(len) => return Ok(len),
+            Outcome::Failed(error) => return Err(error),
+            Outcome::Delegated => return delegate(in_kernel, transfer.flags(), call),
+            Outcome::Restart => {}
+        }
+    }
+}
+
+/// Bytes that have moved must not move again. A call that has moved none gets one more try.
+#[cold]
+fn after_panic<T: Transfer>(fd: RawFd, transfer: &T, has_panicked: &mut bool) -> Outcome {
+    // A datagram may have left uncounted, and no reset would keep it from arriving twice.
+    if T::DIRECTION == Direction::Send && table::is_udp(fd) {
+        return Outcome::from(transfer.give_up(Errno::NOBUFS));
+    }
+    match transfer.give_up(Errno::IO) {
+        Err(_) if !std::mem::replace(has_panicked, true) => Outcome::Restart,
+        result => Outcome::from(result),
+    }
+}
+
+/// Makes `call`, which only the kernel serves and which returns how many bytes it moved.
+pub fn run_on_kernel(
+    fd: RawFd,
+    direction: Direction,
+    flags: c_int,
+    call: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    let mut in_kernel = None;
+    if let Some(_guard) = HookGuard::enter()
+        && let Some(socket) = socket::in_use(fd)
+    {
+        in_kernel = make_way(socket, direction, flags)?;
+    }
+    delegate(in_kernel, flags, call)
+}
+
+/// Keeps for the next call an error that a batch cannot return, as Linux does.
+pub fn keep_error(fd: RawFd, error: Errno) {
+    if let Some(_guard) =
+        HookGuard::enter().filter(|_| error != Errno::AGAIN && error != Errno::INTR)
+        && let Some(mut socket) = SOCKET_AT.lock(fd)
+    {
+        socket.base().set_error(PendingError::Held(error));
+    }
+}
+
+/// Clears the way for a call that only the kernel serves, unless it has an error to report.
+fn make_way(
+    mut socket: Locked<Socket>,
+    direction: Direction,
+    flags: c_int,
+) -> Result<Option<InKernel>> {
+    let release = match direction {
+        Direction::Receive => Release::for_now(Reason::UnservedCall, Unread::HandOver),
+        // A datagram may be left corked. The reader's byte totals skip an urgent byte, so they
+        // never agree again.
+        _ if matches!(*socket, Socket::Datagram(_))
+            || flags & (libc::MSG_OOB | libc::MSG_FASTOPEN) != 0 =>
+        {
+            Release::for_good(Reason::UnservedCall, Unread::Keep)
+        }
+        Direction::Send => Release::for_now(Reason::UnservedCall, Unread::Keep),
+    };
+    let is_settled = socket.base().is_kernel_only() && !socket.base().is_borrowed();
+    let settled = if is_settled {
+        Some(socket)
+    } else {
+        descriptors::give_back(socket, release)
+    };
+    let Some(mut socket) = settled else {
+        return Ok(None);
+    };
+    let is_aside =
+        direction == Direction::Receive && flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) != 0;
+    match (!is_aside).then(|| socket.take_error(direction)).flatten() {
+        Some(error) => Err(error),
+        None => Ok(Some(InKernel::new(&mut socket, Some(direction)))),
+    }
+}
+
+#[inline]
+fn delegate(
+    in_kernel: Option<InKernel>,
+    flags: c_int,
+    call: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    let result = call();
+    if let Some(in_kernel) = in_kernel {
+        in_kernel.finish(result.map(|len| if flags & NOT_CONSUMING == 0 { len } else { 0 }));
+    }
+    result
+}
+
+/// A call that is delegated may leave `in_kernel`, to be finished afterwards.
+#[inline]
+fn drive<T: Transfer>(
+    guard: &HookGuard,
+    fd: RawFd,
+    transfer: &mut T,
+    in_kernel: &mut Option<InKernel>,
+) -> Outcome {
+    let Some(mut socket) = socket::in_use(fd) else {
+        return Outcome::Delegated;
+    };
+    let hints = &mut socket.base().hints;
+    hints.note_call(guard, T::DIRECTION);
+    let has_spun = std::mem::take(&mut hints.has_spun);
+    let (mut timeout, mut may_delegate): (Option<Timeout>, _) = (None, true);
+    let outcome = loop {
+        let (peeked, pause) = match transfer.attempt(&mut socket, may_delegate) {
+            Attempt::Finished(result) => break Outcome::from(result),
+            Attempt::Unready(peeked) => (peeked, None),
+            Attempt::Pause(time) => (0, Some(time)),
+            _ if timeout.is_some() && guard.is_interrupted() => {
+                break interrupt(guard, transfer, timeout);
+            }
+            Attempt::Delegate => {
+                *in_kernel = Some(InKernel::new(&mut socket, Some(T::DIRECTION)));
+                break Outcome::Delegated;
+            }
+            Attempt::Unserved => {
+                let made = make_way(socket, T::DIRECTION, transfer.flags());
+                return made
+                    .map(|made| *in_kernel = made)
+                    .map_or_else(Outcome::Failed, |()| Outcome::Delegated);
+            }
+        };
+        let (blocked, woken) = if let Some(time) = pause {
+            let blocked = Blocked::new(socket, T::DIRECTION);
+            sys::pause(time);
+            (blocked, Ok(()))
+        } else {
+            let may_spin = T::DIRECTION == Direction::Receive && timeout.is_none() && peeked == 0;
+            let timeout = match &mut timeout {
+                Some(timeout) => timeout,
+                None => match socket.base().wait_limit(T::DIRECTION, transfer.flags()) {
+                    Some(limit) => timeout.insert(Timeout::of_transfer(limit)),
+                    None => break Outcome::from(transfer.give_up(Errno::AGAIN)),
+                },
+            };
+            if may_spin && !has_spun && locked_spin::until_arrival(guard, &mut socket) {
+                continue;
+            }
+            let mut list = WatchList::of_transfer(guard, &mut socket, T::DIRECTION, peeked);
+            let blocked = Blocked::new(socket, T::DIRECTION);
+            (blocked, wait::wait(guard, &mut list, timeout))
+        };
+        let Some(resumed) = blocked.resume() else {
+            return Outcome::from(transfer.give_up(Errno::BADF));
+        };
+        socket = resumed;
+        // The program's own call might now reach another file, or wait its full time again. But
+        // poll cannot wait for more than a peek has seen.
+        let has_limit = timeout.is_some_and(|timeout| timeout.is_finite());
+        may_delegate = (transfer.flags() & libc::MSG_PEEK != 0 || !has_limit)
+            && socket.base().descriptors.contains(&fd);
+        match woken {
+            Ok(()) => {}
+            // libc's own signals end a sleep too, and they restart calls.
+            Err(Errno::INTR) if !guard.is_interrupted() && !has_limit => {}
+            Err(Errno::INTR) => break interrupt(guard, transfer, timeout),
+            Err(Errno::TIMEDOUT) => break Outcome::from(transfer.give_up(Errno::AGAIN)),
+            Err(error) => break Outcome::from(transfer.give_up(error)),
+        }
+    };
+    if let Outcome::Failed(error) = outcome {
+        socket.base().count_failure(T::DIRECTION, error);
+    }
+    Blocked::release(socket);
+    outcome
+}
+
+/// As on Linux, a call with a time limit is never restarted.
+#[cold]
+fn interrupt(guard: &HookGuard, transfer: &impl Transfer, timeout: Option<Timeout>) -> Outcome {
+    match transfer.give_up(Errno::INTR) {
+        Err(_) if guard.may_restart() && timeout.is_none_or(|timeout| !timeout.is_finite()) => {
+            Outcome::Restart
+        }
+        result => Outcome::from(result),
+    }
+}

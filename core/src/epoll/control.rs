@@ -1,0 +1,140 @@
+//! epoll_ctl, and sets that others come to use.
+
+use std::ffi::c_int;
+use std::os::fd::RawFd;
+
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
+
+use super::member::Interest;
+use super::set::{EpollSet, Privacy, SET_AT};
+use crate::fd::{Handle, Locked};
+use crate::handover::{Release, Retry, Unread};
+use crate::socket::{self, SOCKETS, Socket};
+use crate::stats::Reason;
+use crate::sys::fork_family::Users;
+use crate::sys::hook_guard::HookGuard;
+use crate::sys::poll::EpollEvent;
+use crate::sys::{Errno, Result};
+
+/// For a socket that a set will watch through the kernel alone. What a stream leaves on the ring
+/// keeps its member, and a datagram socket's cannot wait for a sender.
+pub fn release_of(socket: &Socket, retry: Retry) -> Release {
+    let unread = match socket {
+        Socket::Datagram(_) => Unread::HandOver,
+        _ => Unread::Flush,
+    };
+    Release {
+        retry,
+        ..Release::for_now(Reason::EpollUse, unread)
+    }
+}
+
+/// epoll_ctl, where `call` is the program's own. `event` is `None` if it passed a null pointer.
+pub fn run(
+    _: &HookGuard,
+    [set_fd, fd]: [RawFd; 2],
+    operation: c_int,
+    event: Option<EpollEvent>,
+    call: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    review_users(set_fd);
+    let set = (SET_AT.lock(set_fd)).map(|set| (set.handle(), set.privacy, set.users.is_some()));
+    let interest = match (operation, event) {
+        (EPOLL_CTL_DEL, _) => Interest(EpollEvent { events: 0, u64: 0 }),
+        (EPOLL_CTL_ADD | EPOLL_CTL_MOD, Some(event)) => Interest(event),
+        _ => return call(),
+    };
+    let Some(mut socket) = socket::in_use(fd) else {
+        return call().inspect(|()| expose(fd));
+    };
+    if set.is_some_and(|(_, _, is_forked)| is_forked) && !socket.base().mark_registration_edit() {
+        socket.give_back(Release::for_good(Reason::OutOfResources, Unread::Keep));
+    }
+    let retry = match set.filter(|_| !interest.is_exclusive()) {
+        Some((_, Privacy::Private, _)) => None,
+        Some((_, Privacy::Shared, _)) => socket.base().link().map(|_| Retry::Later),
+        _ => Some(Retry::Never),
+    };
+    if let Some(retry) = retry {
+        let release = release_of(&socket, retry);
+        socket.give_back(release);
+        socket = socket::settle(socket).ok_or(Errno::BADF)?;
+    }
+    match set {
+        Some((set, ..)) => change(&mut socket, (set, fd), operation, interest, retry, call),
+        None => call(),
+    }
+}
+
+fn change(
+    socket: &mut Socket,
+    place: (Handle<EpollSet>, RawFd),
+    operation: c_int,
+    interest: Interest,
+    given_back: Option<Retry>,
+    call: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let base = socket.base();
+    if let Some(outcome) = base.registrations.change_member(place, operation, interest) {
+        return outcome;
+    }
+    base.note_wait(base.registrations.awaited());
+    (base.registrations).change(place, operation, interest, call)?;
+    if operation == EPOLL_CTL_DEL || base.is_kernel_only() && base.link().is_none() {
+        return Ok(());
+    }
+    let is_lifted = given_back.is_none() || base.is_borrowed();
+    let link = base.link().filter(|_| is_lifted).cloned();
+    match base.registrations.add(place, interest, link.as_ref()) {
+        Ok(()) => socket.on_lifted(),
+        Err(_) => socket.give_back(Release::for_good(Reason::EpollUse, Unread::Keep)),
+    }
+    Ok(())
+}
+
+/// Called when the set `fd`, if it is one, can be waited on other than through our epoll_wait.
+pub fn expose(fd: RawFd) {
+    let Some(mut set) = SET_AT
+        .lock(fd)
+        .filter(|set| set.privacy != Privacy::Exposed)
+    else {
+        return;
+    };
+    set.privacy = Privacy::Exposed;
+    set.users.iter_mut().for_each(Users::take_news);
+    withdraw_members(set);
+}
+
+fn withdraw_members(set: Locked<EpollSet>) {
+    let handle = set.handle();
+    drop(set);
+    let is_member = |socket: &mut Socket| socket.base().registrations.are_in(handle);
+    socket::give_back_each(is_member, |socket| release_of(socket, Retry::Later));
+    for mut socket in SOCKETS.each() {
+        // The process that lifted them may have ended without restoring them.
+        if is_member(&mut socket) && !socket.base().is_borrowed() {
+            socket.base().restore_registrations();
+        }
+    }
+}
+
+/// Called before each use of the set `fd`. While two processes use one, it has no user-level half.
+pub(super) fn review_users(fd: RawFd) {
+    let Some(mut set) = SET_AT.lock(fd).filter(|set| set.is_unsettled()) else {
+        return;
+    };
+    let Some(users) = &mut set.users else {
+        drop(set);
+        return expose(fd);
+    };
+    users.take_news();
+    if set.privacy == Privacy::Exposed || set.check_private() {
+        return;
+    }
+    set.privacy = Privacy::Shared;
+    let handle = set.handle();
+    withdraw_members(set);
+    if let Some(mut set) = handle.lock() {
+        set.check_private();
+    }
+}

@@ -1,0 +1,11 @@
+//! epoll. A set's members and a socket's registrations lie below the socket layer, and epoll_ctl
+//! and epoll_wait above it.
+
+pub mod control;
+mod member;
+mod registration;
+pub mod set;
+pub mod wait;
+
+pub use registration::Registrations;
+pub use set::{EpollSet, SET_AT, SETS};

@@ -1,0 +1,263 @@
+//! A socket's registrations in epoll sets.
+//!
+//! A borrow lifts each into a member of the set's user-level half, and a give-back restores it.
+
+use std::ffi::c_int;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
+use smallvec::SmallVec;
+
+use super::member::{Interest, Status, Token};
+use super::set::EpollSet;
+use crate::fd::Handle;
+use crate::socket::AnyLink;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::poll::{Events, epoll_control};
+use crate::sys::{Errno, Result, lock, proc};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Place {
+    Kernel,
+    Lifted(usize),
+    /// A one-shot that fired while lifted. In the kernel it would still report errors.
+    Withheld,
+}
+
+struct Registration {
+    set: Handle<EpollSet>,
+    fd: RawFd,
+    interest: Interest,
+    place: Place,
+}
+
+impl Registration {
+    /// Fails with EAGAIN for a one-shot whose state cannot be learnt now.
+    fn lift(&mut self, link: &Arc<AnyLink>, is_rearmed: bool) -> Result<()> {
+        let operation = if self.place == Place::Withheld {
+            EPOLL_CTL_ADD
+        } else {
+            EPOLL_CTL_MOD
+        };
+        // The sink learns of the member before anyone can arm it.
+        let mut members = lock(&link.sink.members);
+        let Some(mut set) = self.set.lock() else {
+            return Ok(());
+        };
+        let has_fired = match self.place {
+            Place::Kernel if self.interest.is_one_shot() && !is_rearmed => {
+                self.ask_if_fired(&mut set)?
+            }
+            place => place == Place::Withheld,
+        };
+        let watch = Token(set.members.vacant_key()).watch();
+        epoll_control(set.fd(), operation, self.fd, watch)?;
+        let index = set.add_member(Arc::clone(link), self.fd, self.interest);
+        if is_rearmed {
+            set.members[index].rearm(self.interest);
+        } else if has_fired {
+            set.members[index].status = Status::Fired;
+        }
+        members.push((self.set, index));
+        self.place = Place::Lifted(index);
+        Ok(())
+    }
+
+    /// The answer holds while the set stays locked and no thread is in the kernel's epoll_wait.
+    fn ask_if_fired(&self, set: &mut EpollSet) -> Result<bool> {
+        let inode = KernelSocket(self.fd).inode()?;
+        let set_fd = set.fd();
+        let ask = || proc::has_one_shot_fired(set_fd, self.fd, inode);
+        set.take_over_waits()
+            .then(ask)
+            .flatten()
+            .ok_or(Errno::AGAIN)
+    }
+
+    /// Returns whether the program still has this registration.
+    fn restore(&mut self) -> bool {
+        let (Place::Lifted(index), Some(mut set)) = (self.place, self.set.lock()) else {
+            return matches!(self.place, Place::Kernel | Place::Withheld);
+        };
+        // A forked child has no members, and takes the registration as it was asked for.
+        let status = set.remove_member(index).unwrap_or(Status::Armed);
+        let operation = if status == Status::Armed {
+            EPOLL_CTL_MOD
+        } else {
+            EPOLL_CTL_DEL
+        };
+        let _ = epoll_control(set.fd(), operation, self.fd, self.interest.0);
+        self.place = if status == Status::Armed {
+            Place::Kernel
+        } else {
+            Place::Withheld
+        };
+        status != Status::Deleted
+    }
+
+    /// epoll_ctl on a member needs no system call.
+    fn control_member(&mut self, index: usize, operation: c_int, interest: Interest) -> Result<()> {
+        let mut set = self.set.lock().ok_or(Errno::BADF)?;
+        let member = set.members.get_mut(index).ok_or(Errno::NOENT)?;
+        match (operation, member.status) {
+            (EPOLL_CTL_ADD, Status::Armed | Status::Fired) => return Err(Errno::EXIST),
+            (EPOLL_CTL_MOD | EPOLL_CTL_DEL, Status::Deleted) => return Err(Errno::NOENT),
+            (EPOLL_CTL_DEL, _) => member.status = Status::Deleted,
+            _ => {
+                self.interest = interest;
+                member.rearm(interest);
+                set.mark_hot(index);
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+pub struct Registrations(SmallVec<[Registration; 1]>);
+
+impl Registrations {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn are_in(&self, set: Handle<EpollSet>) -> bool {
+        self.0.iter().any(|known| known.set == set)
+    }
+
+    fn position(&self, set: Handle<EpollSet>, fd: RawFd) -> Option<usize> {
+        (self.0.iter()).position(|known| known.set == set && known.fd == fd)
+    }
+
+    /// Makes the change on a member. Gives `None` if there is none, and [`Self::change`] is next.
+    #[inline]
+    pub(super) fn change_member(
+        &mut self,
+        (set, fd): (Handle<EpollSet>, RawFd),
+        operation: c_int,
+        interest: Interest,
+    ) -> Option<Result<()>> {
+        let position = self.position(set, fd)?;
+        let Place::Lifted(index) = self.0[position].place else {
+            return None;
+        };
+        Some(self.0[position].control_member(index, operation, interest))
+    }
+
+    /// Has the kernel make the change, and forgets the registration as it was.
+    pub(super) fn change(
+        &mut self,
+        (set, fd): (Handle<EpollSet>, RawFd),
+        operation: c_int,
+        interest: Interest,
+        call: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let position = self.position(set, fd);
+        match (position.map(|position| self.0[position].place), operation) {
+            (Some(Place::Withheld), EPOLL_CTL_ADD) => return Err(Errno::EXIST),
+            (Some(Place::Withheld), EPOLL_CTL_MOD) => {
+                let set = set.lock().ok_or(Errno::BADF)?;
+                epoll_control(set.fd(), EPOLL_CTL_ADD, fd, interest.0)?;
+            }
+            (Some(Place::Withheld), _) => {}
+            _ => call()?,
+        }
+        position.map(|position| self.0.swap_remove(position));
+        Ok(())
+    }
+
+    /// Records one that the kernel has just taken. Fails if it cannot be lifted onto `link`.
+    pub(super) fn add(
+        &mut self,
+        (set, fd): (Handle<EpollSet>, RawFd),
+        interest: Interest,
+        link: Option<&Arc<AnyLink>>,
+    ) -> Result<()> {
+        self.0.retain(|known| known.set.lock().is_some());
+        let mut registration = Registration {
+            set,
+            fd,
+            interest,
+            place: Place::Kernel,
+        };
+        let lifted = link.map_or(Ok(()), |link| registration.lift(link, true));
+        self.0.push(registration);
+        lifted
+    }
+
+    /// The events that sets which have been waited on through us watch for.
+    pub fn awaited(&self) -> Events {
+        let is_awaited =
+            |known: &&Registration| known.set.lock().is_some_and(|set| set.has_been_waited_on);
+        (self.0.iter().filter(is_awaited)).fold(0, |all, known| all | known.interest.0.events)
+    }
+
+    pub fn name(&self, fd: RawFd) -> bool {
+        self.0.iter().any(|registration| {
+            let is_deleted = |set: &EpollSet| match registration.place {
+                Place::Lifted(index) => set
+                    .members
+                    .get(index)
+                    .is_some_and(|member| member.status == Status::Deleted),
+                _ => false,
+            };
+            registration.fd == fd && registration.set.lock().is_some_and(|set| !is_deleted(&set))
+        })
+    }
+
+    /// Drops the deleted members that name `fd`, while the number still means this socket.
+    pub fn drop_deleted_members(&mut self, fd: RawFd) {
+        self.0.retain(|known| known.fd != fd || known.restore());
+    }
+
+    /// The number means another file now.
+    pub fn forget_number(&mut self, fd: RawFd) {
+        (self.0.iter_mut().filter(|known| known.fd == fd)).for_each(|known| known.fd = -1);
+    }
+
+    /// Whether every set can have members.
+    pub fn check_private(&mut self) -> bool {
+        let mut all_private = true;
+        self.0.retain(|registration| {
+            let is_private = registration.set.lock().map(|mut set| set.check_private());
+            all_private &= is_private != Some(false);
+            is_private.is_some()
+        });
+        all_private
+    }
+
+    /// Asking the kernel whether a one-shot has fired is slow, and most are soon armed again,
+    /// which lifts them. So they are left out unless `with_one_shots`.
+    pub fn lift(&mut self, link: &Arc<AnyLink>, with_one_shots: bool) -> Result<()> {
+        let mut due = self.0.iter_mut().filter(|known| match known.place {
+            Place::Kernel => with_one_shots || !known.interest.is_one_shot(),
+            Place::Lifted(_) => false,
+            Place::Withheld => true,
+        });
+        due.try_for_each(|known| match known.lift(link, false) {
+            Err(Errno::AGAIN) => Ok(()),
+            outcome => outcome,
+        })
+    }
+
+    pub fn relink(&self, link: &Arc<AnyLink>) {
+        for known in &self.0 {
+            if let (Place::Lifted(index), Some(mut set)) = (known.place, known.set.lock()) {
+                set.relink_member(index, Arc::clone(link));
+            }
+        }
+    }
+
+    pub fn are_lifted(&self) -> bool {
+        (self.0.iter()).all(|known| known.place != Place::Kernel || known.set.lock().is_none())
+    }
+
+    pub fn restore(&mut self, link: Option<&Arc<AnyLink>>) {
+        if let Some(link) = link {
+            lock(&link.sink.members).clear();
+        }
+        self.0.retain(Registration::restore);
+    }
+}

@@ -1,0 +1,407 @@
+//! The user-level half of an epoll set: its borrowed members and which of them are ready.
+//!
+//! A member stays in the kernel's set under a token of ours, edge-triggered, so that whatever
+//! happens to its kernel socket is noticed. Hot members are looked at directly on every pass. The
+//! others are armed, and turn hot when their ring announces them.
+
+use std::collections::VecDeque;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use slab::Slab;
+
+use super::member::{Interest, Member, Status, Token};
+use crate::fd::table::{self, Mark};
+use crate::fd::{Descriptors, Index, KernelCall, KernelCalls, Locked, Pool, Tenant};
+use crate::ring::AnyRing;
+use crate::shm::{Doorbell, WaiterSlot};
+use crate::socket::AnyLink;
+use crate::stats::{WaitCounter, WaitSetStats};
+use crate::sys::clock::Moment;
+use crate::sys::fork_family::Users;
+use crate::sys::poll::{self, EpollEvent, WRITABLE};
+
+pub static SETS: Pool<EpollSet> = Pool::new();
+pub static SET_AT: Index<EpollSet> = Index::new();
+
+/// Past this many hot members, one that is not ready turns cold at once.
+const MOST_HOT: usize = 64;
+/// Otherwise it does after this many passes.
+const IDLE_PASSES: u32 = 4096;
+/// A thread that was counted as being in the kernel for longer has left by a jump.
+const LONGEST_EVICTION: Duration = Duration::from_millis(100);
+
+/// Whether a set's events reach the program only through our epoll_wait in this process.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Privacy {
+    Private,
+    /// It came through a fork with the parent's members, and this process has not used it.
+    Inherited,
+    /// Another process may use it, until that one closes it or ends.
+    Shared,
+    Exposed,
+}
+
+pub struct EpollSet {
+    pub(super) descriptors: Descriptors,
+    pub(super) privacy: Privacy,
+    /// Present once the set has been through a fork.
+    pub(super) users: Option<Users>,
+    pub(super) members: Slab<Member>,
+    hot: VecDeque<usize>,
+    /// Each with its number of members.
+    rings: Vec<(AnyRing, usize)>,
+    slot: WaiterSlot,
+    /// The doorbells of the threads that sleep in our wait.
+    sleepers: Vec<usize>,
+    /// Threads that sleep in the kernel's epoll_wait, which they may while there is no member.
+    in_kernel: KernelCalls,
+    evicting_since: Option<Moment>,
+    expects_member: bool,
+    /// The kernel's events filled the last wait's array, so it is the members' turn.
+    pub members_go_first: bool,
+    /// When the kernel's set was last asked, if it had nothing.
+    pub kernel_was_quiet: Option<Moment>,
+    pub has_been_waited_on: bool,
+    /// Present once it has had a member.
+    stats: Option<WaitSetStats>,
+}
+
+/// After a panic it loses its members anyway, as their flows are given back.
+impl Tenant for EpollSet {}
+
+/// Called after epoll_create has returned `fd`.
+pub fn track(fd: RawFd) {
+    if table::can_hold(fd) {
+        let new = |number: usize| EpollSet::new(Descriptors::new(fd), WaiterSlot::of(!number));
+        enter(&SETS.insert(|handle| new(handle.number())), fd);
+    }
+}
+
+pub fn add_descriptor(mut set: Locked<EpollSet>, fd: RawFd) {
+    set.descriptors.add(fd);
+    enter(&set, fd);
+}
+
+fn enter(set: &Locked<EpollSet>, fd: RawFd) {
+    SET_AT.set(fd, Some(set));
+    table::mark(fd, Mark::EpollSet);
+}
+
+/// Called before `fd` is closed, or else once it is known to have been.
+pub fn forget(fd: RawFd, is_still_open: bool) {
+    let Some(mut set) = SET_AT.lock(fd) else {
+        return;
+    };
+    table::mark(fd, Mark::Unknown);
+    SET_AT.set(fd, None);
+    set.in_kernel.forget_abandoned();
+    let is_awaited = set.descriptors.waiters > 0 || !set.in_kernel.is_empty();
+    if set.descriptors.len() == 1 && is_awaited && is_still_open {
+        set.descriptors.keep_open();
+    }
+    set.descriptors.remove(fd);
+    // They may be polling that number.
+    set.sleepers.drain(..).for_each(Doorbell::ring_own);
+    release(set);
+}
+
+/// Forgets a set that was kept only for waiting threads, if none is left.
+#[inline]
+pub(super) fn release(set: Locked<EpollSet>) {
+    if set.descriptors.is_spent() && set.in_kernel.is_empty() {
+        SETS.remove(set);
+    }
+}
+
+impl EpollSet {
+    fn new(descriptors: Descriptors, slot: WaiterSlot) -> Self {
+        Self {
+            descriptors,
+            privacy: Privacy::Private,
+            users: None,
+            members: Slab::new(),
+            hot: VecDeque::new(),
+            rings: Vec::new(),
+            slot,
+            sleepers: Vec::new(),
+            in_kernel: KernelCalls::default(),
+            evicting_since: None,
+            expects_member: false,
+            members_go_first: false,
+            kernel_was_quiet: None,
+            has_been_waited_on: false,
+            stats: None,
+        }
+    }
+
+    /// Called just before a fork. Holding a copy counts for nothing, as with a socket.
+    pub fn prepare_to_share(&mut self) {
+        let is_in_use = self.needs_our_wait()
+            || !self.in_kernel.is_empty()
+            || !self.sleepers.is_empty()
+            || self.privacy == Privacy::Exposed;
+        if self.users.is_none() && self.privacy == Privacy::Private {
+            self.users = Users::new().ok();
+        }
+        if let Some(users) = self.users.as_mut().filter(|_| is_in_use) {
+            users.join();
+        }
+    }
+
+    /// In a forked child. The members' links are the parent's, and must not be dropped.
+    pub fn inherit(&mut self) {
+        let mut fresh = Self::new(self.descriptors.inherited(), self.slot);
+        // Without the list, the child's first use exposes the set.
+        fresh.users = self
+            .users
+            .take()
+            .filter(|_| self.privacy != Privacy::Exposed);
+        fresh.users.iter_mut().for_each(Users::inherit);
+        fresh.privacy = match fresh.users {
+            Some(_) if !self.has_members() && self.privacy != Privacy::Inherited => Privacy::Shared,
+            _ => Privacy::Inherited,
+        };
+        std::mem::forget(std::mem::replace(self, fresh));
+    }
+
+    pub fn fd(&self) -> RawFd {
+        self.descriptors.any()
+    }
+
+    /// Whether the set's users may have changed since [`super::control::review_users`].
+    #[inline]
+    pub fn is_unsettled(&self) -> bool {
+        self.privacy == Privacy::Inherited || self.users.as_ref().is_some_and(Users::has_news)
+    }
+
+    /// Whether it can have members. A shared set can again once its other users have gone.
+    pub(super) fn check_private(&mut self) -> bool {
+        let is_private = matches!(self.privacy, Privacy::Private | Privacy::Shared)
+            && self.users.as_mut().is_none_or(Users::is_alone);
+        if is_private {
+            self.privacy = Privacy::Private;
+        }
+        is_private
+    }
+
+    #[inline]
+    pub fn has_members(&self) -> bool {
+        !self.members.is_empty()
+    }
+
+    #[inline]
+    pub fn rings(&self) -> impl Iterator<Item = &AnyRing> {
+        self.rings.iter().map(|(ring, _)| ring)
+    }
+
+    pub fn slot(&self) -> WaiterSlot {
+        self.slot
+    }
+
+    pub(super) fn add_member(
+        &mut self,
+        link: Arc<AnyLink>,
+        fd: RawFd,
+        interest: Interest,
+    ) -> usize {
+        self.count_rings(&link);
+        let index = self.members.insert(Member::new(link, fd, interest));
+        self.mark_hot(index);
+        self.take_over_waits();
+        self.publish();
+        index
+    }
+
+    fn publish(&mut self) {
+        if let Some(&fd) = self.descriptors.first() {
+            let stats = self.stats.get_or_insert_with(|| WaitSetStats::open(fd));
+            stats.describe(fd, self.members.len());
+        }
+    }
+
+    #[inline]
+    pub fn count(&self, counter: WaitCounter) {
+        self.stats.as_ref().inspect(|stats| stats.count(counter));
+    }
+
+    /// Brings threads out of the kernel's epoll_wait, and says whether all are out.
+    pub(super) fn take_over_waits(&mut self) -> bool {
+        self.expects_member = self.members.is_empty();
+        if !self.in_kernel.is_empty() && self.evicting_since.is_none() {
+            self.evicting_since = Some(Moment::now());
+            self.control_evictor(libc::EPOLL_CTL_ADD);
+        }
+        self.in_kernel.is_empty()
+    }
+
+    /// Whether a thread has to wait through us, and not in the kernel's epoll_wait.
+    #[inline]
+    pub fn needs_our_wait(&self) -> bool {
+        self.has_members() || self.expects_member
+    }
+
+    pub(super) fn remove_member(&mut self, index: usize) -> Option<Status> {
+        let member = self.members.try_remove(index)?;
+        if member.is_hot {
+            self.hot.retain(|&hot| hot != index);
+        }
+        self.discount_rings(&member.link);
+        self.publish();
+        Some(member.status)
+    }
+
+    pub(super) fn relink_member(&mut self, index: usize, link: Arc<AnyLink>) {
+        if self.members.contains(index) {
+            self.count_rings(&link);
+            let old = self.members[index].relink(link);
+            self.discount_rings(&old);
+            self.mark_hot(index);
+        }
+    }
+
+    fn count_rings(&mut self, link: &AnyLink) {
+        for ring in link.channel.rings() {
+            match self.rings.iter_mut().find(|(known, _)| *known == ring) {
+                Some((_, members)) => *members += 1,
+                None => self.rings.push((ring, 1)),
+            }
+        }
+    }
+
+    fn discount_rings(&mut self, link: &AnyLink) {
+        let left = link.channel.rings();
+        self.rings.retain_mut(|(ring, members)| {
+            *members -= usize::from(left.contains(ring));
+            *members > 0
+        });
+    }
+
+    /// Has a member looked at again.
+    pub fn mark_hot(&mut self, index: usize) {
+        if let Some(member) = self.members.get_mut(index)
+            && member.status == Status::Armed
+        {
+            member.idle_passes = 0;
+            if !std::mem::replace(&mut member.is_hot, true) {
+                self.hot.push_back(index);
+            }
+            self.sleepers.drain(..).for_each(Doorbell::ring_own);
+        }
+    }
+
+    /// Takes our tokens out of what the kernel returned, and says how many events are left.
+    #[inline]
+    pub fn sift(&mut self, events: &mut [EpollEvent]) -> usize {
+        let mut kept = 0;
+        for position in 0..events.len() {
+            let event = events[position];
+            match Token::of(event) {
+                None => {
+                    events[kept] = event;
+                    kept += 1;
+                }
+                Some(Token::EVICTOR) => self.end_eviction_if_over(),
+                Some(Token(index)) => {
+                    if let Some(member) = self.members.get_mut(index) {
+                        member.note_kernel_edge(event.events);
+                        self.mark_hot(index);
+                    }
+                }
+            }
+        }
+        kept
+    }
+
+    #[inline]
+    pub fn has_announcements(&self) -> bool {
+        self.rings().any(AnyRing::has_announcements)
+    }
+
+    /// How many members a pass looks at.
+    #[inline]
+    pub fn hot_members(&self) -> usize {
+        self.hot.len()
+    }
+
+    /// Whether it is known that no member is ready.
+    #[inline]
+    pub fn is_quiet(&mut self) -> bool {
+        !self.rings().any(AnyRing::needs_dispatch)
+            && !(self.hot.iter()).any(|&index| self.members[index].is_due())
+    }
+
+    /// Reports ready members, in turn, and returns how many.
+    #[inline]
+    pub fn harvest(&mut self, events: &mut [EpollEvent]) -> usize {
+        let mut count = 0;
+        let idle_limit = if self.hot.len() > MOST_HOT {
+            0
+        } else {
+            IDLE_PASSES
+        };
+        for _ in 0..self.hot.len() {
+            let Some(index) = (count < events.len())
+                .then(|| self.hot.pop_front())
+                .flatten()
+            else {
+                break;
+            };
+            let member = &mut self.members[index];
+            if let Some(event) = member.take_event() {
+                events[count] = event;
+                count += 1;
+            } else if member.idle_passes >= idle_limit && member.cool(self.slot) {
+                continue;
+            }
+            self.hot.push_back(index);
+        }
+        count
+    }
+
+    /// Arms every member and enters a sleeper, unless a member turns out to be ready.
+    pub fn prepare_to_sleep(&mut self, doorbell: &Doorbell) -> bool {
+        self.hot
+            .retain(|&index| !self.members[index].cool(self.slot));
+        if self.hot.is_empty() {
+            self.sleepers.push(doorbell.number());
+        }
+        self.hot.is_empty()
+    }
+
+    pub fn remove_sleeper(&mut self, doorbell: &Doorbell) {
+        self.sleepers
+            .retain(|&sleeper| sleeper != doorbell.number());
+    }
+
+    pub fn is_evicting(&self) -> bool {
+        self.evicting_since.is_some()
+    }
+
+    pub fn enter_kernel_wait(&mut self) -> KernelCall {
+        self.in_kernel.begin(None)
+    }
+
+    pub fn leave_kernel_wait(&mut self, call: KernelCall) {
+        self.in_kernel.end(call);
+        self.end_eviction_if_over();
+    }
+
+    fn end_eviction_if_over(&mut self) {
+        let is_over =
+            |since: &mut Moment| self.in_kernel.is_empty() || since.elapsed() > LONGEST_EVICTION;
+        if self.evicting_since.take_if(is_over).is_some() {
+            self.in_kernel = KernelCalls::default();
+            self.control_evictor(libc::EPOLL_CTL_DEL);
+        }
+    }
+
+    /// The evictor is always ready, so it brings every thread out of the kernel's epoll_wait.
+    fn control_evictor(&self, operation: i32) {
+        if let Ok(writable) = Doorbell::always_writable() {
+            let event = Token::EVICTOR.event(WRITABLE);
+            let _ = poll::epoll_control(self.fd(), operation, writable.number(), event);
+        }
+    }
+}

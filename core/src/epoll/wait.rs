@@ -1,0 +1,256 @@
+//! epoll_wait over a set's borrowed members and its kernel descriptors together.
+
+use std::os::fd::RawFd;
+
+use super::control;
+use super::set::{self, EpollSet, SET_AT};
+use crate::fd::{Handle, KernelCall, Locked};
+use crate::socket::Rings;
+use crate::stats::WaitCounter;
+use crate::sys::clock::Moment;
+use crate::sys::hook_guard::HookGuard;
+use crate::sys::poll::{self, EpollEvent, READABLE, UserEvents};
+use crate::sys::{Errno, Result, panic};
+use crate::wait::{Awaited, Sleeper, Timeout, conclude, locked_spin, wait};
+
+/// Fills `events`, which is not empty, from the set `fd`. While it has no members, `call`, the
+/// program's own, does.
+#[inline]
+pub fn run(
+    fd: RawFd,
+    mut events: UserEvents,
+    timeout: &mut Timeout,
+    call: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    let Some(guard) = HookGuard::enter() else {
+        return call();
+    };
+    poll::pthread_testcancel();
+    let mut set = SET_AT.lock(fd);
+    if set.take_if(|set| set.is_unsettled()).is_some() {
+        control::review_users(fd);
+        set = SET_AT.lock(fd);
+    }
+    let Some(mut set) = set else {
+        drop(guard);
+        return call();
+    };
+    set.has_been_waited_on = true;
+    let (handle, mut members_go_first) = (set.handle(), std::mem::take(&mut set.members_go_first));
+    if set.needs_our_wait() {
+        if !members_go_first && !timeout.is_zero() {
+            match locked_spin::until_event(&guard, &mut set, events.get()) {
+                Some(0) => members_go_first = true,
+                Some(count) => return Ok(count),
+                None => {}
+            }
+        }
+        drop(set);
+        return Harvest::new(handle, events.get()).run(&guard, members_go_first, timeout);
+    }
+    let in_kernel = KernelWait(handle, set.enter_kernel_wait());
+    drop(set);
+    drop(guard);
+    timeout.start();
+    let taken = call()?;
+    let Some(guard) = HookGuard::enter() else {
+        return Ok(taken);
+    };
+    let _waiter = panic::contain(|| (handle.lock().map(Waiter::new), drop(in_kernel)));
+    // A flow may have been borrowed meanwhile. Our tokens must not get out, even after a panic.
+    let mut harvest = Harvest::new(handle, events.get());
+    let mut sift = || panic::contain(|| harvest.sift(taken));
+    match sift().or_else(sift).ok_or(Errno::INTR)? {
+        0 if taken > 0 => harvest.run(&guard, false, timeout),
+        count => Ok(count),
+    }
+}
+
+/// A thread in the kernel's epoll_wait.
+struct KernelWait(Handle<EpollSet>, KernelCall);
+
+impl Drop for KernelWait {
+    fn drop(&mut self) {
+        let _guard = HookGuard::enter_anywhere();
+        if let Some(mut set) = self.0.lock() {
+            set.leave_kernel_wait(self.1);
+            set::release(set);
+        }
+    }
+}
+
+/// A thread that has begun to wait in ours. As on Linux, a close does not end that.
+struct Waiter(Handle<EpollSet>);
+
+impl Waiter {
+    #[inline]
+    fn new(mut set: Locked<EpollSet>) -> Self {
+        set.descriptors.waiters += 1;
+        Self(set.handle())
+    }
+}
+
+impl Drop for Waiter {
+    #[inline]
+    fn drop(&mut self) {
+        let leave = || {
+            let mut set = self.0.lock()?;
+            set.descriptors.waiters -= 1;
+            set::release(set);
+            Some(())
+        };
+        // The events that it has taken must not be lost to a panic.
+        match std::thread::panicking() {
+            true => _ = leave(),
+            false => _ = panic::contain(leave),
+        }
+    }
+}
+
+struct Harvest<'a> {
+    set: Handle<EpollSet>,
+    events: &'a mut [EpollEvent],
+    count: usize,
+    has_members: bool,
+    /// Whatever it finds now counts as a hit.
+    is_spinning: bool,
+}
+
+impl<'a> Harvest<'a> {
+    #[inline]
+    fn new(set: Handle<EpollSet>, events: &'a mut [EpollEvent]) -> Self {
+        Self {
+            set,
+            events,
+            count: 0,
+            has_members: true,
+            is_spinning: false,
+        }
+    }
+
+    #[inline]
+    fn run(
+        mut self,
+        guard: &HookGuard,
+        members_go_first: bool,
+        timeout: &mut Timeout,
+    ) -> Result<usize> {
+        let fill = || {
+            if members_go_first && self.poll_once() {
+                return Ok(self.count);
+            }
+            let mut waiter = None;
+            while !self.ask_kernel()? && !timeout.is_zero() {
+                if waiter.is_none() {
+                    waiter = Some(Waiter::new(self.set.lock().ok_or(Errno::BADF)?));
+                }
+                self.is_spinning = true;
+                wait(guard, &mut self, timeout)?;
+                if self.count > 0 {
+                    break;
+                }
+            }
+            Ok(self.count)
+        };
+        // Edges that have been taken from the kernel will not come again.
+        let outcome = panic::contain(fill).unwrap_or(match self.count {
+            0 => Err(Errno::INTR),
+            count => Ok(count),
+        });
+        conclude(guard, outcome)
+    }
+
+    fn sift(&mut self, taken: usize) -> usize {
+        self.set
+            .lock()
+            .map_or(taken, |mut set| set.sift(&mut self.events[..taken]))
+    }
+
+    /// Adds ready members to the events so far, and says whether any may have left for the kernel.
+    #[inline]
+    fn add_members(&mut self, mut set: Locked<EpollSet>) -> Option<bool> {
+        let mut any_left = false;
+        if set.rings().any(|ring| ring.needs_dispatch()) {
+            let active: Rings = set
+                .rings()
+                .filter(|ring| ring.needs_dispatch())
+                .cloned()
+                .collect();
+            drop(set);
+            active.iter().for_each(|ring| any_left |= ring.dispatch());
+            set = self.set.lock()?;
+        }
+        self.count += set.harvest(&mut self.events[self.count..]);
+        self.has_members = set.has_members();
+        if self.is_spinning && self.count > 0 {
+            set.count(WaitCounter::SpinHits);
+        }
+        Some(any_left)
+    }
+}
+
+impl Awaited for Harvest<'_> {
+    #[inline]
+    fn is_worth_spinning(&self) -> bool {
+        self.has_members
+    }
+
+    #[inline]
+    fn poll_once(&mut self) -> bool {
+        self.set.lock().and_then(|set| self.add_members(set));
+        self.count > 0
+    }
+
+    #[inline]
+    fn ask_kernel(&mut self) -> Result<bool> {
+        loop {
+            let mut set = self.set.lock().ok_or(Errno::BADF)?;
+            let asked = Moment::now();
+            let taken = poll::epoll_take(set.fd(), self.events)?;
+            set.kernel_was_quiet = (taken == 0).then_some(asked);
+            self.count = set.sift(&mut self.events[..taken]);
+            // Our tokens may have crowded the program's own events out.
+            if self.count == 0 && taken == self.events.len() && !set.is_evicting() {
+                continue;
+            }
+            set.members_go_first = self.count == self.events.len();
+            if self.add_members(set) != Some(true) || self.count > 0 {
+                return Ok(self.count > 0);
+            }
+        }
+    }
+
+    fn sleep(&mut self, sleeper: &Sleeper<'_>) -> Result<()> {
+        self.is_spinning = false;
+        let set = self.set.lock().ok_or(Errno::BADF)?;
+        let (rings, slot) = (set.rings().cloned().collect(), set.slot());
+        drop(set);
+        let enrolment = sleeper.enrol(rings, Some(slot));
+        let mut set = self.set.lock().ok_or(Errno::BADF)?;
+        let may_sleep = set.rings().eq(&enrolment.rings)
+            && sleeper
+                .doorbell
+                .as_ref()
+                .is_none_or(|doorbell| set.prepare_to_sleep(doorbell))
+            && !set.has_announcements();
+        if may_sleep {
+            set.count(WaitCounter::Sleeps);
+        }
+        let mut kernel_set = [poll::entry(set.fd(), READABLE)];
+        drop(set);
+        let slept = if may_sleep {
+            enrolment.sleep(&mut kernel_set)
+        } else {
+            Ok(())
+        };
+        if let (Some(mut set), Some(doorbell)) = (self.set.lock(), &sleeper.doorbell) {
+            set.remove_sleeper(doorbell);
+        }
+        drop(enrolment);
+        // The sleep has just asked the kernel.
+        if may_sleep && slept.is_ok() && kernel_set[0].revents == 0 {
+            self.poll_once();
+        }
+        slept
+    }
+}

@@ -1,0 +1,530 @@
+//! A flow on the local or the rdma ring, where each direction moves by itself.
+//!
+//! To switch, a reader invites, and the writer opens its queue after so many bytes of the kernel's.
+//! To give back, each writer freezes its reader and writes what is unread to its kernel socket.
+
+use std::time::Duration;
+
+use super::event::{Action, Actions, Count, Ending, Event, KernelQueues, TookBack, View};
+use super::release::{Refusal, Release, Unread};
+use crate::shm::{ReaderPhase, WriterPhase};
+use crate::stats::Reason;
+use crate::sys::clock::Moment;
+
+/// How long bytes that are being taken back are waited for, so that they never seem to vanish.
+pub(super) const RECALL_LIMIT: Duration = Duration::from_millis(50);
+/// How long a partner is given to take its bytes back, before they are kept or the flow is reset.
+pub(super) const FLUSH_LIMIT: Duration = Duration::from_millis(250);
+pub(super) const HAND_OVER_LIMIT: Duration = Duration::from_secs(1);
+/// Only a kernel that is short of memory refuses bytes that are taken back.
+pub(super) const RETURN_LIMIT: Duration = Duration::from_secs(1);
+/// How often a state that nothing announces the end of is looked at.
+pub(super) const POLL_GAP: Duration = Duration::from_millis(1);
+
+/// The times in which the two rings differ.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(super) struct Terms {
+    /// A reader that takes nothing from a full queue for this long has stalled. The kernel's
+    /// buffers are larger, and a program may count on them.
+    stall: Duration,
+    /// For the answer to a freeze.
+    freeze: Duration,
+    /// For bytes that were taken back to leave the writer's socket, or else to reach the reader's.
+    departure: Duration,
+    arrival: Duration,
+    flush: Duration,
+    /// For the kernel's bytes that come before the ring's, during a give-back.
+    gap: Duration,
+}
+
+impl Terms {
+    pub const SHARED_MEMORY: Self = Self {
+        stall: Duration::from_millis(10),
+        freeze: Duration::ZERO,
+        departure: RECALL_LIMIT,
+        arrival: Duration::ZERO,
+        flush: FLUSH_LIMIT,
+        gap: HAND_OVER_LIMIT,
+    };
+
+    /// A lost packet must not look like a stall, and the partner has to answer every give-back.
+    pub const NETWORK: Self = Self {
+        stall: Duration::from_millis(250),
+        freeze: Duration::from_millis(500),
+        departure: Duration::ZERO,
+        arrival: RECALL_LIMIT,
+        flush: HAND_OVER_LIMIT,
+        gap: Duration::MAX,
+    };
+}
+
+/// Where the next received byte comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Inflow {
+    Kernel,
+    /// The kernel, up to the partner's switch. Nobody may wait on the kernel socket alone.
+    Switching,
+    Ring,
+    /// The kernel, which has yet to get bytes that were on the ring.
+    Returning,
+}
+
+/// Where the next sent byte goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outflow {
+    Kernel,
+    Ring,
+    /// Nowhere yet, since earlier ones are on their way back to the kernel.
+    Held,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Rx {
+    Kernel,
+    /// While the queue has bytes and those before them do not come: our count, and since when.
+    Switching {
+        gap: Option<(u64, Moment)>,
+    },
+    Ring,
+    /// The partner is writing our unread bytes to its kernel socket.
+    Recalled {
+        until: Moment,
+    },
+    /// It has, and `len` bytes are on their way since we had read `from`.
+    Arriving {
+        from: u64,
+        len: u64,
+        until: Moment,
+    },
+    Done,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Tx {
+    Kernel,
+    Ring,
+    /// The queue has been full, and `delivered` is what the partner had read at the last check.
+    Congested {
+        check: Moment,
+        delivered: Option<u64>,
+    },
+    Freezing {
+        until: Moment,
+    },
+    Returning {
+        until: Moment,
+    },
+    /// The last segments before the borrow may still await their ACK, and hold these bytes up.
+    Departing {
+        until: Moment,
+    },
+    Closed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Leaving {
+    release: Release,
+    /// For the partner to take its bytes back, from when it was asked.
+    until: Option<Moment>,
+    last_look: Moment,
+    /// The partner's last word is overdue: it has frozen bytes, or the kernel socket has later ones.
+    is_word_due: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Paired {
+    terms: &'static Terms,
+    rx: Rx,
+    tx: Tx,
+    leaving: Option<Leaving>,
+}
+
+impl Paired {
+    pub fn new(terms: &'static Terms) -> Self {
+        Self {
+            terms,
+            rx: Rx::Kernel,
+            tx: Tx::Kernel,
+            leaving: None,
+        }
+    }
+
+    /// Returns why the borrow has ended, once it has.
+    pub fn on(
+        &mut self,
+        event: Event,
+        view: &View,
+        now: Moment,
+        out: &mut Actions,
+    ) -> Option<Refusal> {
+        if matches!(self.rx, Rx::Switching { .. }) && view.missing() == Some(0) {
+            self.rx = Rx::Ring;
+        }
+        // What the partner has done explains what the kernel socket shows, but not what we are asked.
+        let asked = matches!(event, Event::GiveBack(_));
+        let causes = [self.follow_partner(view, now), self.judge(event, view, now)];
+        let causes = if asked {
+            [causes[1], causes[0]]
+        } else {
+            causes
+        };
+        for release in causes.into_iter().flatten() {
+            self.leave(release, now, out);
+        }
+        if self.leaving.is_none() {
+            self.switch(event, view, now, out);
+            return None;
+        }
+        self.close_sending(event, view, now, out);
+        // Whatever these actions bring is part of the next view.
+        if !out.is_empty() {
+            return None;
+        }
+        self.close_receiving(event, view, now, out);
+        let is_over = (self.rx, self.tx) == (Rx::Done, Tx::Closed);
+        let leaving = self.leaving.as_mut()?;
+        leaving.last_look = now;
+        is_over.then(|| leaving.release.refusal())
+    }
+
+    fn follow_partner(&mut self, view: &View, now: Moment) -> Option<Release> {
+        let partner = &view.partner;
+        let reason = match self.tx {
+            _ if self.leaving.is_some() => return None,
+            _ if partner.reading >= ReaderPhase::Stopped
+                || partner.writing >= WriterPhase::TakingBack
+                || partner.reading == ReaderPhase::OnKernel && self.tx != Tx::Kernel =>
+            {
+                partner.failure.unwrap_or(Reason::PeerGaveBack)
+            }
+            _ if partner.is_gone => Reason::PeerDied,
+            _ if self.rx == Rx::Kernel && partner.unread > 0 => {
+                return Some(Release::for_now(Reason::PartnerRefused, Unread::Reset));
+            }
+            Tx::Congested { check, delivered } if now >= check => {
+                let has_stalled = partner.delivered.is_none() || partner.delivered == delivered;
+                self.tx = match partner.is_writable {
+                    true => Tx::Ring,
+                    false => Tx::Congested {
+                        check: now + self.terms.stall,
+                        delivered: partner.delivered,
+                    },
+                };
+                (has_stalled && !partner.is_writable).then_some(Reason::SlowReader)?
+            }
+            _ => return None,
+        };
+        Some(Release::for_now(reason, Unread::Keep))
+    }
+
+    /// The give-back that an event calls for.
+    fn judge(&mut self, event: Event, view: &View, now: Moment) -> Option<Release> {
+        let partner = &view.partner;
+        let (reason, unread) = match (event, &mut self.rx) {
+            (Event::GiveBack(release), _) => return Some(release),
+            (Event::ReadsCounted(Count::Differs) | Event::WritesCounted(Count::Differs), _) => {
+                return Some(Release::for_good(Reason::UnseenBytes, Unread::Keep));
+            }
+            (Event::KernelTrouble(reason), _) => (reason, Unread::Keep),
+            (Event::KernelReadable, Rx::Ring) => (Reason::KernelBytes, Unread::Keep),
+            (Event::Recalled, Rx::Switching { .. } | Rx::Ring) => {
+                let until = now + RECALL_LIMIT;
+                self.rx = Rx::Recalled { until };
+                (Reason::PeerGaveBack, Unread::Keep)
+            }
+            // Nothing can come now that would let a reader reach the ring.
+            (Event::EndOfFile, Rx::Switching { .. }) if partner.unread > 0 => {
+                (Reason::Closing, Unread::Reset)
+            }
+            (Event::EndOfFile, _) => (Reason::Closing, Unread::Keep),
+            // Bytes in the queue make the socket look readable, so this cannot go on without end.
+            (Event::KernelDry, Rx::Switching { gap }) if partner.unread > 0 => {
+                let since = gap.filter(|gap| gap.0 == view.kernel_read);
+                let (_, since) = *gap.insert(since.unwrap_or((view.kernel_read, now)));
+                match self.leaving {
+                    None if now - since > FLUSH_LIMIT => {
+                        *gap = None;
+                        (Reason::KernelBytes, Unread::Keep)
+                    }
+                    Some(_) if now - since > self.terms.gap => {
+                        (Reason::PartnerRefused, Unread::Reset)
+                    }
+                    _ => return None,
+                }
+            }
+            _ => return None,
+        };
+        Some(Release::for_now(reason, unread))
+    }
+
+    /// Begins the give-back, or asks more of the one that is under way.
+    fn leave(&mut self, release: Release, now: Moment, out: &mut Actions) {
+        let leaving = self.leaving.get_or_insert(Leaving {
+            release,
+            until: None,
+            last_look: now,
+            is_word_due: false,
+        });
+        leaving.release.retry = leaving.release.retry.max(release.retry);
+        if release.unread > leaving.release.unread {
+            (leaving.release.unread, leaving.until) = (release.unread, None);
+        }
+        if release.unread == Unread::Reset {
+            (self.rx, self.tx) = (Rx::Done, Tx::Closed);
+            out.extend([
+                Action::Reset,
+                Action::Close(ReaderPhase::Discarding),
+                Action::Look,
+            ]);
+        }
+    }
+
+    /// A direction switches once no thread would miss that, and our count is the kernel's.
+    fn switch(&mut self, event: Event, view: &View, now: Moment, out: &mut Actions) {
+        let may_invite =
+            self.rx == Rx::Kernel && !view.has_kernel_readers && !view.has_kernel_registrations;
+        let may_open = self.tx == Tx::Kernel
+            && !view.has_kernel_writers
+            && view.partner.reading == ReaderPhase::Inviting;
+        match event {
+            Event::Call | Event::Lifted => {
+                out.extend(may_invite.then_some(Action::CountReads));
+                out.extend((may_open && event == Event::Call).then_some(Action::CountWrites));
+            }
+            Event::ReadsCounted(Count::Agrees) if may_invite => {
+                self.rx = Rx::Switching { gap: None };
+                out.push(Action::Invite);
+            }
+            Event::WritesCounted(Count::Agrees) if may_open => {
+                self.tx = Tx::Ring;
+                out.push(Action::Open);
+            }
+            Event::Congested if self.tx == Tx::Ring => {
+                let (check, delivered) = (now + self.terms.stall, None);
+                self.tx = Tx::Congested { check, delivered };
+            }
+            _ => {}
+        }
+    }
+
+    fn close_sending(&mut self, event: Event, view: &View, now: Moment, out: &mut Actions) {
+        let (partner, terms) = (&view.partner, self.terms);
+        match (self.tx, event) {
+            (Tx::Closed, _) => return,
+            // With no socket to write to, the partner reads on from the ring.
+            (Tx::Ring | Tx::Congested { .. } | Tx::Freezing { .. }, _)
+                if view.is_lost || partner.reading == ReaderPhase::Discarding => {}
+            (Tx::Ring | Tx::Congested { .. }, _) => {
+                let until = now + terms.freeze;
+                self.tx = Tx::Freezing { until };
+                let ending = match self.unread() {
+                    Unread::Leave | Unread::Close => Ending::Close,
+                    Unread::Discard => Ending::Reset,
+                    _ => Ending::None,
+                };
+                return out.extend([Action::Freeze(ending), Action::Look]);
+            }
+            (Tx::Freezing { until }, _) => {
+                match partner.owes_answer && !partner.is_silent {
+                    true if now < until => return,
+                    true => out.push(Action::NoteSilence),
+                    false => {}
+                }
+                let until = now + RETURN_LIMIT;
+                self.tx = Tx::Returning { until };
+                return out.push(Action::TakeBack);
+            }
+            (Tx::Returning { until }, Event::TookBack(outcome)) => match outcome {
+                TookBack::Part if now < until => return,
+                TookBack::Part | TookBack::Failed => out.push(Action::Reset),
+                TookBack::All if !terms.departure.is_zero() && !partner.is_overdrawn => {
+                    let until = now + terms.departure;
+                    self.tx = Tx::Departing { until };
+                    return out.push(Action::AskDeparture);
+                }
+                TookBack::All | TookBack::Nothing => {}
+            },
+            (Tx::Returning { .. } | Tx::Departing { .. }, Event::KernelQueues(_)) => return,
+            (Tx::Returning { .. }, _) => return out.push(Action::TakeBack),
+            (Tx::Departing { until }, Event::Departed(false)) if now < until => return,
+            (Tx::Departing { .. }, Event::Departed(_)) | (Tx::Kernel, _) => {}
+            (Tx::Departing { .. }, _) => return out.push(Action::AskDeparture),
+        }
+        self.tx = Tx::Closed;
+        out.extend([Action::Close(ReaderPhase::Stopped), Action::Look]);
+    }
+
+    fn close_receiving(&mut self, event: Event, view: &View, now: Moment, out: &mut Actions) {
+        let partner = &view.partner;
+        let on_ring = matches!(self.rx, Rx::Switching { .. } | Rx::Ring);
+        let needs_kernel = on_ring && (partner.has_loss || partner.may_add && partner.unread == 0)
+            || matches!(self.rx, Rx::Arriving { .. });
+        match event {
+            Event::KernelQueues(kernel) => self.drain(view, kernel, now, out),
+            _ if needs_kernel => return out.push(Action::AskKernelQueues),
+            _ => self.drain(view, KernelQueues::default(), now, out),
+        }
+        if self.tx == Tx::Closed && self.rx != Rx::Done {
+            self.settle_unread(view, now, out);
+        }
+    }
+
+    /// Follows the partner's bytes until the kernel socket has all that are left.
+    fn drain(&mut self, view: &View, kernel: KernelQueues, now: Moment, out: &mut Actions) {
+        let partner = &view.partner;
+        let has_only_an_error = kernel.has_error && kernel.unread == 0;
+        let has_closed = partner.is_gone || partner.writing == WriterPhase::Closed;
+        if matches!(self.rx, Rx::Switching { .. } | Rx::Ring) {
+            // What the kernel socket holds may repeat the ring's bytes, or follow missing ones.
+            if partner.has_loss && !has_only_an_error {
+                out.push(Action::Reset);
+            }
+            let is_cut_off = partner.has_loss && view.missing().is_some_and(|missing| missing > 0);
+            // A writer looks at our phase after each send, so it takes back whatever comes later.
+            let is_final = match partner.may_add {
+                true => has_only_an_error,
+                false => self.tx == Tx::Closed || has_closed || partner.writing > WriterPhase::Open,
+            };
+            if is_cut_off || partner.unread == 0 && is_final {
+                out.extend(partner.has_loss.then_some(Action::ReportReset));
+                self.rx = match partner.recalled == 0 || partner.has_loss || partner.may_add {
+                    true => Rx::Done,
+                    false => Rx::Recalled {
+                        until: now + RECALL_LIMIT,
+                    },
+                };
+            } else if let Some(leaving) = &mut self.leaving {
+                let is_next = self.rx == Rx::Ring || kernel.unread == 0;
+                let has_news = is_next && (kernel.unread > 0 || kernel.has_ended);
+                leaving.is_word_due = partner.unread == 0 && (partner.recalled > 0 || has_news);
+            }
+        }
+        self.rx = match self.rx {
+            Rx::Kernel => Rx::Done,
+            Rx::Recalled { .. } if has_closed && !self.terms.arrival.is_zero() => Rx::Arriving {
+                from: view.kernel_read,
+                len: partner.recalled,
+                until: now + self.terms.arrival,
+            },
+            Rx::Recalled { until } if has_closed || now >= until => Rx::Done,
+            Rx::Arriving { from, len, until } => {
+                let arrived = view.kernel_read.wrapping_sub(from) + kernel.unread;
+                let is_over = arrived >= len.min(kernel.room) || kernel.has_ended || now >= until;
+                if is_over { Rx::Done } else { self.rx }
+            }
+            other => other,
+        };
+    }
+
+    /// Does what the give-back has asked for with bytes that are still on the ring.
+    fn settle_unread(&mut self, view: &View, now: Moment, out: &mut Actions) {
+        let (partner, Some(leaving)) = (&view.partner, &mut self.leaving) else {
+            return;
+        };
+        let is_on_ring = matches!(self.rx, Rx::Switching { .. } | Rx::Ring);
+        let has_unread = partner.unread > 0 || partner.may_add && partner.recalled > 0;
+        let unread = leaving.release.unread;
+        let (limit, is_unresponsive) = match unread {
+            Unread::Keep => return,
+            Unread::Close | Unread::Discard | Unread::Reset => {
+                out.extend((unread == Unread::Close && has_unread).then_some(Action::ResetOnClose));
+                self.rx = Rx::Done;
+                return out.extend(is_on_ring.then_some(Action::Close(ReaderPhase::Discarding)));
+            }
+            _ if !is_on_ring => {
+                self.rx = if partner.is_overdrawn {
+                    Rx::Done
+                } else {
+                    self.rx
+                };
+                return;
+            }
+            Unread::Flush => (self.terms.flush, partner.is_silent || partner.is_overdrawn),
+            Unread::Leave => (self.terms.flush, partner.is_silent),
+            Unread::HandOver => (HAND_OVER_LIMIT, false),
+        };
+        let is_late = now >= *leaving.until.get_or_insert(now + limit);
+        let has_closed = partner.is_gone || partner.writing == WriterPhase::Closed;
+        if !is_late && !is_unresponsive && !has_closed {
+            return;
+        }
+        out.extend(is_late.then_some(Action::NoteSilence));
+        (leaving.release.unread, leaving.until) = (Unread::Keep, None);
+        if unread == Unread::HandOver || unread == Unread::Leave && view.is_shared {
+            self.rx = Rx::Done;
+            out.extend([Action::Reset, Action::Close(ReaderPhase::Discarding)]);
+        } else if unread == Unread::Leave && has_unread {
+            out.push(Action::ResetOnClose);
+        }
+    }
+
+    fn unread(&self) -> Unread {
+        (self.leaving).map_or(Unread::Keep, |leaving| leaving.release.unread)
+    }
+
+    pub fn deadline(&self) -> Option<Moment> {
+        let poll = self.leaving.map(|leaving| leaving.last_look + POLL_GAP);
+        let sending = match self.tx {
+            Tx::Congested { check, .. } => Some(check),
+            Tx::Freezing { until } => Some(until),
+            Tx::Returning { .. } | Tx::Departing { .. } => poll,
+            Tx::Kernel | Tx::Ring | Tx::Closed => None,
+        };
+        let receiving = match self.rx {
+            Rx::Recalled { until } => Some(until),
+            Rx::Arriving { .. } => poll,
+            _ => self.leaving.and_then(|leaving| leaving.until),
+        };
+        sending.into_iter().chain(receiving).min()
+    }
+
+    #[inline]
+    pub fn inflow(&self) -> Inflow {
+        match self.rx {
+            Rx::Kernel | Rx::Done => Inflow::Kernel,
+            Rx::Switching { .. } => Inflow::Switching,
+            Rx::Ring => Inflow::Ring,
+            Rx::Recalled { .. } | Rx::Arriving { .. } => Inflow::Returning,
+        }
+    }
+
+    #[inline]
+    pub fn outflow(&self) -> Outflow {
+        match self.tx {
+            Tx::Kernel | Tx::Departing { .. } | Tx::Closed => Outflow::Kernel,
+            Tx::Ring | Tx::Congested { .. } => Outflow::Ring,
+            Tx::Freezing { .. } | Tx::Returning { .. } => Outflow::Held,
+        }
+    }
+
+    #[inline]
+    pub fn is_leaving(&self) -> bool {
+        self.leaving.is_some()
+    }
+
+    pub fn is_settling(&self) -> bool {
+        self.is_leaving() && (self.tx != Tx::Closed || self.unread() != Unread::Keep)
+    }
+
+    #[inline]
+    pub fn heeds_congestion(&self) -> bool {
+        matches!(self.tx, Tx::Ring)
+    }
+
+    pub fn grace(&self) -> Option<Duration> {
+        let is_word_due = self.leaving?.is_word_due && self.inflow() != Inflow::Kernel;
+        match self.tx {
+            Tx::Freezing { .. } => Some(self.terms.freeze),
+            _ => (is_word_due || self.inflow() == Inflow::Returning).then_some(RECALL_LIMIT),
+        }
+    }
+
+    pub fn readable(&self, in_kernel: u64, view: &View) -> u64 {
+        match (self.inflow(), view.missing()) {
+            (Inflow::Kernel | Inflow::Returning, _) => in_kernel,
+            // No read gets across a gap. But 0 after POLLIN would be taken for end of file.
+            (_, Some(missing)) if missing > in_kernel && in_kernel > 0 => in_kernel,
+            _ => in_kernel + view.partner.unread,
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! One end of a TCP flow: on the kernel, pairing, or borrowed.
+
+use std::time::Duration;
+
+use super::event::{Action, Actions, Event, View};
+use super::nic::OnNic;
+use super::paired::{Inflow, Outflow, Paired, Terms};
+use super::release::{Refusal, Retry};
+use super::select::{RingKind, Selector};
+use crate::sys::clock::Moment;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum State {
+    Kernel,
+    Pairing { looks: u32 },
+    Paired(Paired),
+    OnNic(OnNic),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Handover {
+    state: State,
+    selector: Selector,
+}
+
+impl Handover {
+    pub fn new(selector: Selector) -> Self {
+        let state = State::Kernel;
+        Self { state, selector }
+    }
+
+    /// Forgets everything but the rings that the process has, as a forked child does.
+    pub fn start_over(&mut self, borrow_after: u32) {
+        *self = Self::new(self.selector.renewed(borrow_after));
+    }
+
+    pub fn on(&mut self, event: Event, view: &View, now: Moment) -> Actions {
+        let (mut out, selector) = (Actions::new(), &mut self.selector);
+        if event == Event::Call && view.has_kernel_registrations && self.state.awaits_waiters() {
+            // Most one-shots are soon armed again, which lifts them at no cost.
+            if selector.backoff.count_call() {
+                selector.put_off(Retry::Later);
+                out.push(Action::LiftOneShots);
+            }
+        }
+        let ended = match &mut self.state {
+            State::Paired(paired) => (paired.on(event, view, now, &mut out))
+                .map(|refusal| selector.on_given_back(refusal, now)),
+            State::OnNic(nic) => nic.on(event, view, now, selector, &mut out),
+            State::Kernel | State::Pairing { .. } => self.attempt(event, view, now, &mut out),
+        };
+        if let Some(refusal) = ended {
+            self.state = State::Kernel;
+            out.push(Action::End(refusal));
+        }
+        out
+    }
+
+    /// Returns why the attempt has ended, if it has.
+    fn attempt(
+        &mut self,
+        event: Event,
+        view: &View,
+        now: Moment,
+        out: &mut Actions,
+    ) -> Option<Refusal> {
+        let selector = &mut self.selector;
+        match event {
+            Event::Call if !view.is_kernel_only => {
+                out.extend(selector.take_turn(now).map(Action::Try));
+            }
+            Event::Pairing(reason) => {
+                let looks = match self.state {
+                    State::Pairing { looks } => looks.saturating_add(1),
+                    _ => 1,
+                };
+                self.state = State::Pairing { looks };
+                selector.backoff.pace(looks);
+                out.push(Action::Show(selector.reason_while_pairing(reason)));
+            }
+            Event::Attached => {
+                self.state = match selector.ring() {
+                    RingKind::Local => State::Paired(Paired::new(&Terms::SHARED_MEMORY)),
+                    RingKind::Rdma => State::Paired(Paired::new(&Terms::NETWORK)),
+                    RingKind::Nic => State::OnNic(OnNic::new(now)),
+                };
+                selector.on_borrowed();
+                out.push(Action::Drive);
+            }
+            Event::Refused(refusal) => return Some(selector.on_refused(refusal, now)),
+            Event::GiveBack(release) => {
+                selector.put_off(Retry::Later);
+                return Some(release.refusal());
+            }
+            _ => {}
+        }
+        None
+    }
+
+    /// When [`Event::Look`] is due, if nothing else happens.
+    pub fn deadline(&self) -> Option<Moment> {
+        match &self.state {
+            State::Paired(paired) => paired.deadline(),
+            State::OnNic(nic) => nic.deadline(),
+            State::Kernel | State::Pairing { .. } => None,
+        }
+    }
+
+    /// Counts a call on the kernel in place of [`Event::Call`], if that would do no more.
+    #[inline]
+    pub fn skip_call(&mut self) -> bool {
+        self.is_on_kernel() && !self.selector.backoff.count_call()
+    }
+
+    #[inline]
+    pub fn is_on_kernel(&self) -> bool {
+        matches!(self.state, State::Kernel | State::Pairing { .. })
+    }
+
+    #[inline]
+    pub fn ring(&self) -> RingKind {
+        self.selector.ring()
+    }
+
+    #[inline]
+    pub fn inflow(&self) -> Inflow {
+        match &self.state {
+            State::Paired(paired) => paired.inflow(),
+            State::OnNic(nic) => nic.inflow(),
+            State::Kernel | State::Pairing { .. } => Inflow::Kernel,
+        }
+    }
+
+    #[inline]
+    pub fn outflow(&self) -> Outflow {
+        match &self.state {
+            State::Paired(paired) => paired.outflow(),
+            State::OnNic(nic) => nic.outflow(),
+            State::Kernel | State::Pairing { .. } => Outflow::Kernel,
+        }
+    }
+
+    /// Whether a give-back has begun and not ended.
+    #[inline]
+    pub fn is_leaving(&self) -> bool {
+        match &self.state {
+            State::Paired(paired) => paired.is_leaving(),
+            State::OnNic(nic) => nic.outflow() == Outflow::Held,
+            State::Kernel | State::Pairing { .. } => false,
+        }
+    }
+
+    /// Whether whoever asked for the give-back has to go on waiting. The deadlines bound that.
+    pub fn is_settling(&self) -> bool {
+        match &self.state {
+            State::Paired(paired) => paired.is_settling(),
+            _ => self.is_leaving(),
+        }
+    }
+
+    /// Whether [`Event::Congested`] would be news.
+    #[inline]
+    pub fn heeds_congestion(&self) -> bool {
+        matches!(&self.state, State::Paired(paired) if paired.heeds_congestion())
+    }
+
+    /// While bytes that the program may know of are between the ring and the kernel socket: the
+    /// limit of the [`super::WaitBudget`] under which a call that misses them waits.
+    pub fn grace(&self) -> Option<Duration> {
+        match &self.state {
+            State::Paired(paired) => paired.grace(),
+            _ => None,
+        }
+    }
+
+    /// FIONREAD, from the kernel socket's count and a view that was taken after it.
+    pub fn readable(&self, in_kernel: u64, view: &View) -> u64 {
+        match &self.state {
+            State::Paired(paired) => paired.readable(in_kernel, view),
+            _ => in_kernel,
+        }
+    }
+}
+
+impl State {
+    /// Whether the borrow can go no further while a waiter watches the kernel socket alone.
+    fn awaits_waiters(&self) -> bool {
+        match self {
+            Self::Paired(paired) => paired.inflow() == Inflow::Kernel && !paired.is_leaving(),
+            Self::OnNic(nic) => matches!(nic, OnNic::Preparing { .. }),
+            Self::Kernel | Self::Pairing { .. } => false,
+        }
+    }
+}

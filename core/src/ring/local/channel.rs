@@ -1,0 +1,194 @@
+//! A channel whose partner shares its memory, and what only such a channel does: datagrams, and
+//! futex waits.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+
+use super::partner::LocalRing;
+use crate::proto::FlowKey;
+use crate::ring::channel::{Channel, Transport, fitting_capacity};
+use crate::ring::flows::Flows;
+use crate::ring::{AnyRing, FlowOwner, Responsiveness};
+use crate::shm::atomic::fence;
+use crate::shm::datagram::{Envelope, Queued};
+use crate::shm::futex_wait::FutexWait;
+use crate::shm::queue::Cursors;
+use crate::shm::queues::Queues;
+use crate::shm::{QueueError, ReaderPhase};
+use crate::stats::Path;
+use crate::sys::private_fd::PrivateFd;
+use crate::sys::span::SpanMut;
+use crate::sys::{self, Errno};
+
+pub type LocalChannel = Channel<SharedMemory>;
+
+pub struct SharedMemory {
+    ring: Arc<LocalRing>,
+    queues: Queues,
+}
+
+impl SharedMemory {
+    /// The flow's place in the partner's ring, once that has joined.
+    fn partner_index(&self) -> Option<usize> {
+        (self.queues.tag(!self.ring.side).load(Acquire) as usize).checked_sub(1)
+    }
+
+    #[inline]
+    fn wake_partner(&self, slots: u64) {
+        sys::fault::pass();
+        if slots != 0
+            && let Some(index) = self.partner_index()
+        {
+            self.ring.wake_partner(index, slots);
+        }
+    }
+
+    #[inline(always)]
+    fn end_futex_waits(&self, queue: &Cursors) {
+        if queue.futex().disarm() {
+            self.wake_futex(queue);
+        }
+    }
+
+    #[inline(never)]
+    fn wake_futex(&self, queue: &Cursors) {
+        self.ring.wake_futex(queue.futex());
+    }
+}
+
+impl Transport for SharedMemory {
+    const PATH: Path = Path::Local;
+
+    fn ring(&self) -> AnyRing {
+        AnyRing::Local(Arc::clone(&self.ring))
+    }
+
+    fn flows(&self) -> &Flows {
+        &self.ring.flows
+    }
+
+    fn responsiveness(&self) -> &Responsiveness {
+        &self.ring.responsiveness
+    }
+
+    #[inline]
+    fn is_partner_gone(&self) -> bool {
+        self.ring.is_partner_gone()
+    }
+
+    fn wake_own(&self, index: usize, slots: u64) {
+        self.ring.wake_own(index, slots);
+    }
+
+    #[inline(always)]
+    fn on_sent(&self, queue: &Cursors, _: usize) {
+        self.end_futex_waits(queue);
+        self.wake_partner(queue.take_awaiting_bytes());
+    }
+
+    #[inline(always)]
+    fn on_received(&self, _: usize, slots: u64) {
+        self.wake_partner(slots);
+    }
+
+    fn on_close(&self, queue: &Cursors) {
+        self.end_futex_waits(queue);
+        if let Some(index) = self.partner_index() {
+            self.ring.post_event(index);
+        }
+    }
+}
+
+impl LocalChannel {
+    pub(super) fn join(
+        ring: Arc<LocalRing>,
+        memory: &PrivateFd,
+        capacity: usize,
+        key: FlowKey,
+        owner: Arc<dyn FlowOwner>,
+    ) -> sys::Result<Self> {
+        if capacity != fitting_capacity(key.protocol(), capacity) {
+            return Err(Errno::PROTO);
+        }
+        let (queues, side) = (Queues::shared(memory, key.protocol(), capacity)?, ring.side);
+        let transport = SharedMemory {
+            ring,
+            queues: queues.clone(),
+        };
+        let channel = Self::new(transport, (&queues, side), key, owner)?;
+        queues.tag(side).store(channel.index() as u64 + 1, Release);
+        fence(SeqCst);
+        Ok(channel)
+    }
+
+    pub(super) fn has_partner_joined(&self) -> bool {
+        self.transport.partner_index().is_some()
+    }
+
+    /// Asks to be woken by the next bytes or change. The caller looks for them first. Gives `None`
+    /// if the partner cannot be relied on for that.
+    #[inline]
+    pub fn prepare_futex_wait(&self) -> Option<FutexWait<'_>> {
+        let is_served = self.incoming().writer_wakes_futex();
+        let wait = is_served.then(|| self.incoming().futex().arm())?;
+        (self.partner_reading() == ReaderPhase::Inviting).then_some(wait)
+    }
+
+    pub fn has_sent(&self) -> bool {
+        self.writer.written() > 0
+    }
+
+    /// Lets the partner send datagrams on the ring, up to an SO_RCVBUF of `limit`.
+    pub fn invite_datagrams(&self, limit: usize, wants_time: bool) {
+        self.incoming().set_terms(limit, wants_time);
+        self.invite();
+    }
+
+    /// As on Linux, the sender does not learn of a drop.
+    #[inline(always)]
+    pub fn send_datagram(
+        &self,
+        mut envelope: Envelope,
+        fill: impl FnOnce(SpanMut<'_>),
+    ) -> Result<(), QueueError> {
+        if self.outgoing().takes_brief_envelopes() {
+            envelope.abbreviate();
+        }
+        if self.outgoing().wants_time() {
+            envelope.time = sys::clock::since_epoch();
+        }
+        if (self.sending.datagrams()).push(&self.writer, envelope, fill)? {
+            fence(SeqCst);
+            (self.transport).wake_partner(self.outgoing().take_awaiting_bytes());
+            self.prepare_later_sends();
+        }
+        Ok(())
+    }
+
+    /// Its addresses are those of the flow, whatever the partner wrote.
+    #[inline]
+    pub fn front_datagram(&self) -> Result<Option<Queued<'_>>, QueueError> {
+        let mut front = self.receiving.datagrams().front(&self.reader)?;
+        if let Some(front) = &mut front {
+            [front.envelope.destination, front.envelope.source] = self.key().endpoints();
+            front.envelope.hardware_time = 0;
+        }
+        Ok(front)
+    }
+
+    #[inline]
+    pub fn pop_datagram(&self, front: &Queued<'_>) -> Result<(), QueueError> {
+        self.receiving.datagrams().pop(&self.reader, front)
+    }
+
+    /// How many of the partner's datagrams did not fit, by its own account.
+    #[inline]
+    pub fn drops(&self) -> u64 {
+        self.incoming().drops()
+    }
+
+    /// Passes on each datagram that the partner has not read. [`Self::close`] has to follow.
+    pub fn take_back_datagrams(&self, each: impl FnMut(Queued<'_>)) {
+        let _ = self.sending.datagrams().take_back(&self.writer, each);
+    }
+}

@@ -1,0 +1,449 @@
+//! What every kind of socket has.
+
+use std::ffi::c_int;
+use std::mem;
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::ban;
+use super::holders::Holders;
+use super::link::{AnyLink, FlowSink, Link};
+use super::options::Blocking;
+use super::spin_hints::SpinHints;
+use super::status::Status;
+use crate::epoll::Registrations;
+use crate::fd::table::{self, Mark};
+use crate::fd::{AnyHandle, Descriptors, Direction, KernelCalls};
+use crate::handover::{Evidence, Holding, JoinStep, PendingError, Refusal, Retry, Seen};
+use crate::proto::Protocol;
+use crate::stats::{Path, Reason};
+use crate::sys::Errno;
+use crate::sys::clock::Moment;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::poll::{Events, READABLE, WRITABLE};
+use crate::{config, service};
+
+pub struct Base {
+    pub handle: AnyHandle,
+    pub descriptors: Descriptors,
+    pub registrations: Registrations,
+    /// Threads that wait on, or move bytes through, the kernel socket alone.
+    pub in_kernel: KernelCalls,
+    pub hints: SpinHints,
+    pub status: Status,
+    protocol: Protocol,
+    addresses: [Option<SocketAddr>; 2],
+    /// Why the flow will never be borrowed again.
+    kernel_only: Option<Reason>,
+    holding: Holding,
+    /// Other holders have been told that this process changes the socket's registrations.
+    has_marked_edit: bool,
+    evidence: Evidence,
+    error: PendingError,
+    /// What waits have to watch beside the kernel socket: a ring, or else a held error.
+    link: Option<Arc<AnyLink>>,
+    is_borrowed: bool,
+    is_on_ring: bool,
+    sink: Option<Arc<FlowSink>>,
+    blocking: Option<Blocking>,
+    /// The earliest time at which the service thread will come by.
+    alarm: Option<Moment>,
+}
+
+impl Base {
+    pub(super) fn new(handle: AnyHandle, fd: RawFd, protocol: Protocol, reason: Reason) -> Self {
+        let kernel_only = match config::current().enable {
+            _ if config::is_invalid() => Some(Reason::BadSettings),
+            is_enabled => (!is_enabled).then_some(Reason::Disabled),
+        };
+        let mut status = Status::unlisted(kernel_only.unwrap_or(reason));
+        status.list(fd, protocol, handle.number());
+        Self {
+            handle,
+            descriptors: Descriptors::new(fd),
+            registrations: Registrations::default(),
+            in_kernel: KernelCalls::default(),
+            hints: SpinHints::default(),
+            status,
+            protocol,
+            addresses: [None; 2],
+            kernel_only,
+            holding: Holding::Alone,
+            has_marked_edit: false,
+            evidence: Evidence::default(),
+            error: PendingError::None,
+            link: None,
+            is_borrowed: false,
+            is_on_ring: false,
+            sink: None,
+            blocking: None,
+            alarm: None,
+        }
+    }
+
+    #[inline]
+    pub fn kernel(&self) -> KernelSocket {
+        KernelSocket(self.descriptors.any())
+    }
+
+    pub fn local(&self) -> Option<SocketAddr> {
+        self.addresses[0]
+    }
+
+    pub fn peer(&self) -> Option<SocketAddr> {
+        self.addresses[1]
+    }
+
+    pub fn set_addresses(&mut self, local: Option<SocketAddr>, peer: Option<SocketAddr>) {
+        self.addresses = [local, peer];
+        self.status.set_addresses(local, peer);
+    }
+
+    #[inline]
+    pub fn is_kernel_only(&self) -> bool {
+        self.kernel_only.is_some()
+    }
+
+    pub(super) fn kernel_only(&self) -> Option<Reason> {
+        self.kernel_only
+    }
+
+    /// It gives nothing back, and tells no other holder.
+    pub fn keep_on_kernel(&mut self, reason: Reason) {
+        self.kernel_only.get_or_insert(reason);
+    }
+
+    pub(super) fn note_retry(&mut self, Refusal { reason, retry }: Refusal) {
+        if retry == Retry::Never && self.kernel_only.is_none() {
+            self.kernel_only = Some(reason);
+            if let Some(holders) = self.holders() {
+                holders.mark_kernel_only();
+            }
+        }
+    }
+
+    /// Whether a ring carries any of its flows.
+    #[inline]
+    pub fn is_on_ring(&self) -> bool {
+        self.is_on_ring
+    }
+
+    /// Records the ring that carries it, or why none does.
+    pub fn set_path(&mut self, path: Result<Path, Reason>) {
+        if mem::replace(&mut self.is_on_ring, path.is_ok()) != path.is_ok() {
+            self.descriptors.iter().for_each(|&fd| self.mark(fd));
+        }
+        let path = path.map_err(|reason| self.kernel_only.unwrap_or(reason));
+        self.status.show(self.descriptors.any(), path);
+    }
+
+    pub(super) fn mark(&self, fd: RawFd) {
+        let mark = match (self.protocol, self.is_on_ring) {
+            (Protocol::Tcp, false) => Mark::TcpOnKernel,
+            (Protocol::Tcp, true) => Mark::TcpOnRing,
+            (Protocol::Udp, false) => Mark::UdpOnKernel,
+            (Protocol::Udp, true) => Mark::UdpOnRing,
+        };
+        table::mark(fd, mark);
+    }
+
+    /// Has the service thread call [`crate::fd::Tenant::on_event`] by `deadline`.
+    pub(super) fn wake_by(&mut self, deadline: Option<Moment>, now: Moment) {
+        self.alarm.take_if(|alarm| now >= *alarm);
+        if let Some(deadline) = deadline.filter(|&at| self.alarm.is_none_or(|alarm| at < alarm)) {
+            let handle = self.handle;
+            self.alarm = Some(deadline);
+            let notify = move || {
+                handle.notify();
+                None
+            };
+            service::schedule(notify, deadline - now);
+        }
+    }
+}
+
+/// Waits.
+impl Base {
+    #[inline]
+    pub fn link(&self) -> Option<&Arc<AnyLink>> {
+        self.link.as_ref()
+    }
+
+    /// Whether a ring has, or may get, something for it to read.
+    #[inline]
+    pub fn is_borrowed(&self) -> bool {
+        self.is_borrowed
+    }
+
+    pub(super) fn sink(&mut self) -> Arc<FlowSink> {
+        Arc::clone(self.sink.get_or_insert_with(|| FlowSink::new(self.handle)))
+    }
+
+    /// Makes every wait watch `link` from now on. [`Self::begin_driving`] has to follow a first.
+    pub(super) fn set_link(&mut self, link: Option<Arc<AnyLink>>) {
+        let was_borrowed = self.is_borrowed;
+        let has_error = self.error.held().is_some();
+        let is_borrowed = link.is_some();
+        let link = link.or_else(|| has_error.then(|| Link::new((), self.sink()) as _));
+        match &link {
+            Some(link) => {
+                link.set_has_error(has_error);
+                self.registrations.relink(link);
+            }
+            None if self.link.is_some() => self.restore_registrations(),
+            None => {}
+        }
+        self.is_borrowed = is_borrowed;
+        if let Some(old) = mem::replace(&mut self.link, link) {
+            old.revise();
+        }
+        if was_borrowed
+            && !is_borrowed
+            && let Some(holders) = self.holders()
+        {
+            holders.unlock_as_driver();
+        }
+    }
+
+    pub fn restore_registrations(&mut self) {
+        self.registrations.restore(self.link.as_ref());
+    }
+
+    pub(super) fn lift_registrations(&mut self, with_one_shots: bool) -> Result<(), Refusal> {
+        let lift = |link| self.registrations.lift(link, with_one_shots);
+        (self.link.as_ref().map_or(Ok(()), lift))
+            .map_err(|_| Refusal::new(Reason::EpollUse, Retry::Never))
+    }
+
+    /// Called by a wait of ours for `events`.
+    #[inline]
+    pub fn note_wait(&mut self, events: Events) {
+        self.evidence.note_wait(seen_in(events));
+    }
+
+    /// Whether the program would notice what a ring has for it.
+    pub(super) fn check_waits(&mut self, needed: Seen) -> Result<(), Reason> {
+        self.note_wait(self.registrations.awaited());
+        let is_seen = self.evidence.seen() >= needed || !Blocking::of(self.kernel()).never;
+        is_seen.then_some(()).ok_or(Reason::UnseenWait)
+    }
+
+    /// Gives `None` if a call with `flags` does not wait, and otherwise its time limit.
+    #[inline]
+    pub fn wait_limit(&self, direction: Direction, flags: c_int) -> Option<Option<Duration>> {
+        let of = |blocking: &Blocking| (!blocking.never).then_some(blocking.timeouts[direction]);
+        match &self.blocking {
+            _ if flags & libc::MSG_DONTWAIT != 0 => None,
+            // Another user could change it unseen.
+            Some(known)
+                if self.is_borrowed || !self.holding.is_shared() && !self.is_kernel_only() =>
+            {
+                of(known)
+            }
+            _ => of(&Blocking::of(self.kernel())),
+        }
+    }
+
+    pub(super) fn read_blocking(&mut self) {
+        self.blocking = Some(Blocking::of(self.kernel()));
+    }
+
+    /// Called after the program has changed whether or how long calls wait.
+    pub fn follow_blocking(&mut self) {
+        if self.blocking.is_some() {
+            self.read_blocking();
+        }
+    }
+
+    #[inline]
+    pub(super) fn count_on_kernel(&mut self, direction: Direction, bytes: usize) {
+        self.evidence.note_progress();
+        self.status.count_on_kernel(direction, bytes);
+    }
+
+    #[inline]
+    pub fn count_failure(&mut self, direction: Direction, error: Errno) {
+        if error == Errno::AGAIN && !self.is_on_ring {
+            (self.evidence).note_miss(seen_in(direction.events()), Moment::now);
+        }
+        self.status.count_failure(direction, error);
+    }
+}
+
+#[inline]
+fn seen_in(events: Events) -> Seen {
+    match (events & READABLE, events & WRITABLE) {
+        (0, 0) => Seen::Nothing,
+        (0, _) => Seen::Output,
+        _ => Seen::Input,
+    }
+}
+
+/// The pending error.
+impl Base {
+    #[inline]
+    pub fn may_have_error(&self) -> bool {
+        !self.error.is_none()
+    }
+
+    pub fn set_error(&mut self, error: PendingError) {
+        if let (PendingError::Shared(_), Some(holders)) = (self.error, self.holders()) {
+            holders.clear_error();
+        }
+        self.error = error;
+        self.show_error();
+    }
+
+    /// Lets waits see a held error, or stop seeing it.
+    #[cold]
+    pub fn show_error(&mut self) {
+        if let (PendingError::Shared(_), Some(holders)) = (self.error, self.holders())
+            && holders.have_reported_error()
+        {
+            self.error = PendingError::None;
+        }
+        let needs_lift = self.link.is_none() && self.error.held().is_some();
+        self.set_link(self.link.clone().filter(|_| self.is_borrowed));
+        if needs_lift && self.check_holders().is_ok() && self.lift_registrations(true).is_ok() {
+            self.link
+                .iter()
+                .for_each(|link| self.registrations.relink(link));
+        }
+    }
+
+    /// For the one call that reports it.
+    #[cold]
+    pub fn take_error(&mut self) -> Option<Errno> {
+        if let PendingError::Shared(_) = self.error {
+            self.show_error();
+        }
+        let error = match self.error {
+            PendingError::LateReset => match self.kernel().take_error()? {
+                Errno::PIPE => Errno::CONNRESET,
+                error => error,
+            },
+            error => error.held()?,
+        };
+        self.set_error(PendingError::None);
+        Some(error)
+    }
+
+    /// Follows a reset of ours. A connection that had ended already gets no error from the kernel.
+    pub(super) fn report_reset(&mut self) {
+        if !self.kernel().has_error() {
+            self.set_error(PendingError::Held(Errno::CONNRESET));
+        }
+    }
+}
+
+/// Other processes.
+impl Base {
+    #[inline]
+    pub fn holding(&self) -> Holding {
+        self.holding
+    }
+
+    fn holders(&self) -> Option<Holders> {
+        self.holding.is_shared().then(|| Holders(self.kernel()))
+    }
+
+    pub(super) fn check_sole_user(&self) -> Result<(), Reason> {
+        self.holders().map_or(Ok(()), Holders::check_sole_user)
+    }
+
+    pub(super) fn has_other_user(&self) -> bool {
+        self.holders().is_some_and(Holders::have_other_user)
+    }
+
+    /// Whether only this process's hooks use the socket and wait on it.
+    pub(super) fn check_holders(&mut self) -> Result<(), Reason> {
+        ban::check()?;
+        self.check_sole_user()?;
+        let is_private = self.registrations.check_private();
+        (is_private && !self.holders().is_some_and(Holders::have_edited))
+            .then_some(())
+            .ok_or(Reason::EpollUse)
+    }
+
+    /// Ends a borrow's set-up. After a failure the flow has to be given back.
+    pub(super) fn begin_driving(&mut self) -> Result<(), Refusal> {
+        // A second user looks for the driver's lock after taking its own, so ours comes first too.
+        self.lock_as_driver()
+            .then_some(())
+            .ok_or(Reason::OutOfResources)?;
+        self.check_holders()?;
+        self.read_blocking();
+        self.lift_registrations(false)
+    }
+
+    fn lock_as_driver(&self) -> bool {
+        let holders = self.holders().filter(|_| self.is_borrowed);
+        holders.is_none_or(|holders| holders.lock_as_driver(self.handle.number()))
+    }
+
+    /// Takes our locks anew, and says whether that worked: closing any descriptor drops them.
+    pub(super) fn renew_locks(&self) -> bool {
+        let needs_none = !self.holding.is_user() || self.is_kernel_only() && !self.is_borrowed;
+        needs_none || Holders(self.kernel()).lock_as_user() && self.lock_as_driver()
+    }
+
+    /// Lists an inherited socket in this process's stats, and says whether it was not yet.
+    pub(super) fn list(&mut self) -> bool {
+        let is_new = self.status.stats.is_none();
+        if is_new {
+            (self.status).list(self.descriptors.any(), self.protocol, self.handle.number());
+            self.status.set_addresses(self.local(), self.peer());
+        }
+        is_new
+    }
+
+    pub(super) fn join(&mut self) -> JoinStep {
+        let holders = Holders(self.kernel());
+        if self.holding == Holding::Idle && !holders.lock_as_user() {
+            self.note_retry(Refusal::new(Reason::OutOfResources, Retry::Never));
+            self.set_path(Err(Reason::OutOfResources));
+        }
+        self.holding.join(holders.evict_driver(), Moment::now())
+    }
+
+    /// Called before another process gets a copy. [`Self::renew_locks`] has to follow a `true`.
+    pub(super) fn prepare_to_share(&mut self) -> bool {
+        let is_in_use = self.link.is_some()
+            || !self.registrations.is_empty()
+            || !self.in_kernel.is_empty()
+            || self.descriptors.waiters > 0;
+        if let PendingError::Held(error) = self.error
+            && Holders(self.kernel()).share_error()
+        {
+            self.error = PendingError::Shared(error);
+        }
+        let was_alone = !self.holding.is_shared();
+        self.holding.on_fork(is_in_use);
+        was_alone
+    }
+
+    /// Called before an epoll_ctl on a set that a fork has shared. Says whether others will know.
+    pub fn mark_registration_edit(&mut self) -> bool {
+        let holders = self.holders().filter(|_| !self.is_kernel_only());
+        holders.is_none_or(|holders| {
+            mem::replace(&mut self.has_marked_edit, true) || holders.mark_edit()
+        })
+    }
+
+    /// In a forked child. The parent's link is not mapped here, and dropping it would speak for the
+    /// parent.
+    pub(super) fn inherit(&mut self, was_active: bool) {
+        self.status.stats = None;
+        mem::forget((self.link.take(), self.sink.take()));
+        self.is_borrowed = false;
+        if was_active || self.is_on_ring {
+            self.set_path(Err(Reason::SharedWithProcess));
+        }
+        let descriptors = self.descriptors.inherited();
+        mem::forget(mem::replace(&mut self.descriptors, descriptors));
+        self.in_kernel = KernelCalls::default();
+        (self.holding, self.has_marked_edit, self.alarm) = (Holding::Idle, false, None);
+    }
+}

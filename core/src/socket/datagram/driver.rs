@@ -1,0 +1,305 @@
+//! A UDP socket, and its sources coming and going.
+
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::destination::Destination;
+use super::dst_entry::{DstEntry, LastOutput};
+use super::memberships::Multicast;
+use super::options::Options;
+use super::poll_timer::KernelPollTimer;
+use super::source::RxSource;
+use super::take_back;
+use crate::config;
+use crate::handover::{Backoff, PendingError, Refusal, Release, Retry, SourceAction};
+use crate::ring::Transport;
+use crate::ring::local::{LocalChannel, Pairing};
+use crate::socket::base::Base;
+use crate::socket::link::Link;
+use crate::stats::{Reason, SocketCounter};
+use crate::sys::clock::Moment;
+use crate::sys::network;
+
+/// Every receive looks at each source.
+pub(super) const MOST_SOURCES: usize = 64;
+
+pub struct Datagram {
+    pub base: Base,
+    pub(super) multicast: Multicast,
+    pub(super) flows: Flows,
+}
+
+/// Where a datagram is read from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Place {
+    Source(usize),
+    Kernel,
+}
+
+/// What a forked child starts afresh.
+pub(super) struct Flows {
+    /// Oldest first.
+    pub sources: Vec<RxSource>,
+    pub options: Option<Arc<Options>>,
+    /// Counts give-backs, so that work begun before one is not finished after it.
+    pub revision: u64,
+    pub has_sent: bool,
+    /// Only a socket that is read through us may have datagrams taken from the kernel.
+    pub has_received: bool,
+    pub receive_backoff: Backoff,
+    pub pairings: Vec<(Pairing, Backoff)>,
+    /// The interfaces for which the service thread is installing steering rules.
+    pub steering_asked: Vec<u32>,
+    /// Where the datagram lies that the program has peeked at.
+    pub peeked: Option<Place>,
+    /// The source whose turn it is.
+    pub turn: usize,
+    pub poll_timer: KernelPollTimer,
+
+    pub routes: FxHashMap<Destination, DstEntry>,
+    /// It has to go whenever a route or the options change.
+    pub last_output: Option<LastOutput>,
+    /// Sends are counted here first, so that a quiet socket pays for no route.
+    pub send_backoff: Backoff,
+    /// Searches for a route that find none get only a small share of the time.
+    pub next_search: Moment,
+    pub errors_checked: Moment,
+    /// The last send had MSG_MORE.
+    pub is_unfinished: bool,
+}
+
+pub(super) fn first_backoff() -> Backoff {
+    Backoff::after(config::current().borrow_after)
+}
+
+impl Flows {
+    fn new() -> Self {
+        Self {
+            sources: Vec::new(),
+            options: None,
+            revision: 0,
+            has_sent: false,
+            has_received: false,
+            receive_backoff: first_backoff(),
+            pairings: Vec::new(),
+            steering_asked: Vec::new(),
+            peeked: None,
+            turn: 0,
+            poll_timer: KernelPollTimer::default(),
+            routes: FxHashMap::default(),
+            last_output: None,
+            send_backoff: first_backoff(),
+            next_search: Moment::default(),
+            errors_checked: Moment::default(),
+            is_unfinished: false,
+        }
+    }
+
+    /// Whether there is no pairing or give-back to move on.
+    #[inline(always)]
+    pub fn is_steady(&self) -> bool {
+        self.pairings.is_empty() && self.sources.iter().all(RxSource::is_steady)
+    }
+}
+
+impl Datagram {
+    pub fn new(base: Base) -> Self {
+        Self {
+            base,
+            multicast: Multicast::default(),
+            flows: Flows::new(),
+        }
+    }
+
+    /// Whether it may have anything to give back.
+    pub fn is_used(&self) -> bool {
+        self.flows.has_sent || self.flows.has_received || self.flows.options.is_some()
+    }
+
+    /// The channel that it reads from, if there is just one.
+    #[inline]
+    pub fn local_channel(&self) -> Option<&LocalChannel> {
+        match &self.flows.sources[..] {
+            [only] => only.channel(),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn options(&mut self) -> &Arc<Options> {
+        if self.flows.options.is_none() {
+            self.read_options();
+        }
+        self.flows.options.as_ref().expect("just read")
+    }
+
+    #[cold]
+    fn read_options(&mut self) {
+        let kernel = self.base.kernel();
+        (self.base).set_addresses(kernel.local_address(), kernel.peer_address());
+        self.base.read_blocking();
+        self.flows.last_output = None;
+        self.flows.options = Some(Arc::new(Options::of(kernel)));
+    }
+
+    /// Whether anything may be borrowed, with the options as they are now.
+    pub(super) fn check_borrowable(&mut self) -> Result<Arc<Options>, Reason> {
+        self.base.kernel_only().map_or(Ok(()), Err)?;
+        self.base.check_holders()?;
+        if self.options().local.port() == 0 {
+            self.read_options();
+        }
+        match self.options() {
+            // Routes and rings are those of the calling thread's namespace.
+            options if options.namespace != network::namespace() => Err(Reason::NoNicRing),
+            options if options.local.port() == 0 => Err(Reason::NotBusy),
+            options if !options.is_plain => Err(Reason::SocketOption),
+            options => Ok(Arc::clone(options)),
+        }
+    }
+
+    /// Shows the ring that carries any of the socket's flows, or else `reason`.
+    pub(super) fn show_path_or(&mut self, reason: Reason) {
+        let by_source = self.flows.sources.iter().find_map(RxSource::path);
+        let path = by_source.or_else(|| self.flows.routes.values().find_map(DstEntry::path));
+        self.base.set_path(path.ok_or(reason));
+    }
+
+    /// Counts what has not fitted, which a program that does not read would never get to.
+    pub fn count_drops(&self) {
+        for source in &self.flows.sources {
+            (self.base.status).count(SocketCounter::DroppedQueueFull, source.take_drops());
+        }
+    }
+
+    pub(super) fn add_source(&mut self, source: RxSource) -> Result<(), Refusal> {
+        if self.flows.sources.len() >= MOST_SOURCES {
+            return Err(Reason::OutOfResources.into());
+        }
+        self.flows.sources.push(source);
+        self.relink();
+        (self.base.begin_driving()).inspect_err(|&refusal| self.give_back(refusal.into()))
+    }
+
+    fn relink(&mut self) {
+        // Positions change. A datagram that was peeked at is still its source's first.
+        (self.flows.peeked).take_if(|peeked| *peeked != Place::Kernel);
+        let queues: Vec<_> = (self.flows.sources.iter())
+            .map(|source| source.queue.clone())
+            .collect();
+        let link = (!queues.is_empty()).then(|| Link::new(queues, self.base.sink()) as _);
+        self.base.set_link(link);
+    }
+
+    pub(in crate::socket) fn give_back(&mut self, release: Release) {
+        let flows = &mut self.flows;
+        self.base.note_retry(release.refusal());
+        flows.revision += 1;
+        flows.pairings.clear();
+        flows.receive_backoff.put_off(Retry::Later);
+        if !flows.routes.is_empty() {
+            flows.send_backoff.put_off(Retry::Later);
+        }
+        flows.routes.clear();
+        flows.last_output = None;
+        self.close_sources(|_| Some(release));
+        self.flows.options = None;
+        self.show_path_or(release.reason);
+    }
+
+    /// Closes the sources whose claim or partner has ended, and moves the closed ones on.
+    pub(in crate::socket) fn look(&mut self) {
+        self.close_sources(|source| source.ending().map(Release::from));
+    }
+
+    pub(super) fn close_sources(&mut self, ending: impl Fn(&RxSource) -> Option<Release>) {
+        let (now, kernel) = (Moment::now(), self.base.kernel());
+        let (mut last, mut met_error) = (None, None);
+        for source in &mut self.flows.sources {
+            let Some(release) = ending(source) else {
+                continue;
+            };
+            if !source.phase.is_closed() {
+                // First, so that the recovery from a panic in it tries again.
+                (source.claim).end_after(release.refusal(), || source.count_backlog(kernel));
+                source.phase.close(release.unread, now);
+                let can_send = !self.flows.is_unfinished && kernel.0 >= 0;
+                let close =
+                    |channel| take_back::close(channel, can_send.then_some(kernel), release.unread);
+                met_error = source.channel().and_then(close).or(met_error);
+                last = Some(release);
+            }
+            source.phase.close(release.unread, now);
+        }
+        let before = self.flows.sources.len();
+        (self.flows.sources).retain_mut(|source| drain(source, &self.base, now));
+        if self.flows.sources.len() != before {
+            self.relink();
+        }
+        if let Some(error) = met_error.filter(|_| !self.base.may_have_error()) {
+            self.base.set_error(PendingError::Held(error));
+        }
+        if let Some(release) = last {
+            self.flows.receive_backoff.put_off(release.retry);
+            self.show_path_or(release.reason);
+        }
+        let deadlines = (self.flows.sources.iter()).filter_map(|source| source.phase.deadline());
+        self.base.wake_by(deadlines.min(), now);
+    }
+
+    fn book_pause(&self, limit: impl Fn(&RxSource) -> Option<Duration>) -> Option<Duration> {
+        self.flows.sources.iter().find_map(|source| {
+            let limit = limit(source)?;
+            source
+                .channel()?
+                .transport
+                .responsiveness()
+                .book_pause(limit)
+        })
+    }
+
+    pub(in crate::socket) fn settling_pause(&self) -> Option<Duration> {
+        let is_awaited = |source: &RxSource| source.phase.deadline().map(|_| Duration::MAX);
+        self.book_pause(|source| source.phase.grace().or_else(|| is_awaited(source)))
+    }
+
+    #[inline]
+    pub(in crate::socket) fn grace_pause(&self) -> Option<Duration> {
+        self.book_pause(|source| source.phase.grace())
+    }
+
+    pub(in crate::socket) fn list_memberships(&mut self) {
+        self.multicast.memberships.list(self.base.handle.number());
+    }
+
+    pub(in crate::socket) fn abandon_flows(&mut self) -> bool {
+        mem::forget(mem::replace(&mut self.flows, Flows::new()));
+        false
+    }
+}
+
+/// Does what a closed source's phase asks for, and says whether the source stays.
+fn drain(source: &mut RxSource, base: &Base, now: Moment) -> bool {
+    while source.phase.is_closed() {
+        let view = source.view(base.holding().is_shared());
+        match (source.phase.look(&view, now), source.channel()) {
+            (None, _) => break,
+            (Some(SourceAction::PassToKernel { may_drop }), _) => {
+                let dropped = take_back::pass_to_kernel(source, may_drop);
+                base.status.count(SocketCounter::DroppedUnread, dropped);
+            }
+            (Some(SourceAction::NoteSilence), channel) => {
+                channel.inspect(|channel| channel.transport.responsiveness().set_silent(true));
+            }
+            (Some(SourceAction::Remove), channel) => {
+                (base.status).count(SocketCounter::DroppedQueueFull, source.take_drops());
+                channel.inspect(|channel| channel.detach());
+                return false;
+            }
+        }
+    }
+    true
+}

@@ -1,0 +1,138 @@
+//! An entry of a socket's route cache: how datagrams to one destination leave.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::probe::Probe;
+use crate::handover::Backoff;
+use crate::proto::{FlowKey, HeaderTemplate};
+use crate::ring::nic::{self, NicRing};
+use crate::stats::Path;
+use crate::sys::clock::Moment;
+
+pub static BINDS: AtomicU64 = AtomicU64::new(0);
+
+/// A socket that has just been bound may need a group's datagrams looped back.
+pub fn note_bind() {
+    BINDS.fetch_add(1, Release);
+}
+
+/// Through the channel of a flow.
+#[derive(Clone, Copy)]
+pub struct LocalOutput {
+    pub key: FlowKey,
+    pub ttl: u8,
+    pub tos: u8,
+    pub largest_payload: usize,
+    /// Its inode.
+    pub receiver: u64,
+}
+
+pub enum Output {
+    Kernel,
+    Local(LocalOutput),
+    Nic(NicOutput),
+}
+
+pub struct NicOutput {
+    pub ring: Arc<NicRing>,
+    pub template: HeaderTemplate,
+    pub largest_payload: usize,
+}
+
+/// What a send needs to know of an [`Output`] first. It is a copy, so the socket is free to change.
+pub enum OutputKind {
+    Kernel,
+    Local(LocalOutput),
+    Nic,
+}
+
+impl Output {
+    #[inline]
+    pub fn kind(&self) -> OutputKind {
+        match *self {
+            Self::Kernel => OutputKind::Kernel,
+            Self::Local(local) => OutputKind::Local(local),
+            Self::Nic(_) => OutputKind::Nic,
+        }
+    }
+}
+
+pub struct DstEntry {
+    pub output: Output,
+    pub backoff: Backoff,
+    pub sends: u32,
+    /// Explains a route that has vanished.
+    pub last_interface: Option<u32>,
+    pub network_revision: u64,
+    /// [`BINDS`] as it stood, if a new socket could change the output.
+    pub binds: Option<u64>,
+    /// It outlasts an output that is renewed only to look for new sockets.
+    pub probe: Option<Probe>,
+    pub expires: Moment,
+}
+
+/// The local output of the last plain send. The next mostly goes there too, and needs no look-up.
+pub struct LastOutput {
+    /// As the program gave it.
+    address: Option<SocketAddr>,
+    pub output: LocalOutput,
+    network_revision: u64,
+    expires: Moment,
+}
+
+impl LastOutput {
+    #[inline(always)]
+    pub fn serves(&self, address: &Option<SocketAddr>) -> bool {
+        self.address == *address
+            && self.network_revision == nic::network_revision()
+            && Moment::of_last_tick() < self.expires
+    }
+}
+
+impl DstEntry {
+    /// Gives `None` unless the output is local.
+    pub fn last_output(&self, address: Option<SocketAddr>) -> Option<LastOutput> {
+        match self.output {
+            Output::Local(output) => Some(LastOutput {
+                address,
+                output,
+                network_revision: self.network_revision,
+                expires: self.expires,
+            }),
+            _ => None,
+        }
+    }
+
+    pub fn path(&self) -> Option<Path> {
+        if let Output::Nic(NicOutput { ring, .. }) = &self.output {
+            Some(ring.path)
+        } else {
+            None
+        }
+    }
+
+    /// Counts a send, and says whether the output has to be found anew first.
+    #[inline]
+    pub fn count_call(&mut self, now: Moment) -> bool {
+        self.count_send();
+        match self.output {
+            Output::Kernel => self.backoff.count_call(),
+            _ => self.is_stale(now),
+        }
+    }
+
+    #[inline]
+    pub fn is_stale(&self, now: Moment) -> bool {
+        now >= self.expires
+            || self.network_revision != nic::network_revision()
+            || self.binds.is_some_and(|binds| binds != BINDS.load(Acquire))
+    }
+
+    #[inline]
+    pub fn count_send(&mut self) {
+        self.sends = self.sends.saturating_add(1);
+    }
+}

@@ -1,0 +1,114 @@
+//! Moving datagrams from a ring into a kernel socket.
+
+use std::net::IpAddr;
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6};
+
+use super::source::{Queue, RxSource};
+use crate::handover::Unread;
+use crate::proto::{ETHERNET_HEADER, FlowKey, Framing, HeaderTemplate};
+use crate::ring::Transport;
+use crate::ring::local::LocalChannel;
+use crate::ring::nic::NicRing;
+use crate::shm::ReaderPhase;
+use crate::shm::datagram::Queued;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::span::SpanMut;
+use crate::sys::{Errno, message};
+
+/// Sends through `kernel` what the partner has not read. Without one, such as while that holds an
+/// unfinished datagram, the partner reads on from the ring. Returns the socket's pending error, if
+/// this has used it up.
+pub fn close(
+    channel: &LocalChannel,
+    kernel: Option<KernelSocket>,
+    unread: Unread,
+) -> Option<Errno> {
+    // Sent to a socket that is gone, they would draw errors that Linux had no cause for.
+    let is_wanted = channel.partner_reading() != ReaderPhase::Discarding
+        && !channel.transport.is_partner_gone();
+    let mut met_error = None;
+    if let Some(kernel) = kernel.filter(|_| is_wanted) {
+        channel.take_back_datagrams(|queued| {
+            let send = || resend(kernel, channel.key(), &queued);
+            if let Err(error) = send()
+                && send().is_ok()
+                && error != Errno::AGAIN
+            {
+                met_error = Some(error);
+            }
+        });
+    }
+    channel.close(match unread {
+        Unread::Close => ReaderPhase::Discarding,
+        _ => ReaderPhase::Stopped,
+    });
+    met_error
+}
+
+/// Puts what a source holds where another process can read it. Returns how many it has dropped.
+pub fn pass_to_kernel(source: &RxSource, may_drop: bool) -> u64 {
+    let mut dropped = 0;
+    while let Ok(Some(queued)) = source.front() {
+        let is_passed_on = matches!(&source.queue, Queue::Nic(ring, _) if inject(ring, &queued));
+        if !is_passed_on && !may_drop || source.pop(&queued).is_err() {
+            break;
+        }
+        dropped += u64::from(!is_passed_on);
+    }
+    dropped
+}
+
+/// Sends a datagram of the local flow `key` through the kernel, with the headers that it had.
+fn resend(
+    socket: KernelSocket,
+    key: &FlowKey,
+    Queued { envelope, payload }: &Queued<'_>,
+) -> Result<usize, Errno> {
+    let [ttl, tos] = [envelope.ttl(), envelope.tos()].map(|byte| i32::from(byte).to_ne_bytes());
+    let (level, names, source) = match key.local().ip() {
+        IpAddr::V4(v4) => (
+            IPPROTO_IP,
+            [libc::IP_PKTINFO, libc::IP_TTL, libc::IP_TOS],
+            [[0; 4], v4.octets(), [0; 4]].concat(),
+        ),
+        IpAddr::V6(v6) => (
+            IPPROTO_IPV6,
+            [libc::IPV6_PKTINFO, libc::IPV6_HOPLIMIT, libc::IPV6_TCLASS],
+            [&v6.octets()[..], &[0; 4]].concat(),
+        ),
+    };
+    let controls = [
+        ((level, names[0]), &source[..]),
+        ((level, names[1]), &ttl),
+        ((level, names[2]), &tos),
+    ];
+    message::send_datagram(
+        socket,
+        *payload,
+        key.remote().ok_or(Errno::NOTCONN)?,
+        &controls,
+    )
+}
+
+/// Puts a unicast datagram into our kernel socket, as if it came from its source.
+fn inject(ring: &NicRing, Queued { envelope, payload }: &Queued<'_>) -> bool {
+    let (source, destination) = (envelope.source.address(), envelope.destination.address());
+    let framing = Framing {
+        vlan: None,
+        ..ring.framing
+    };
+    let mut template = HeaderTemplate::new(
+        &framing,
+        framing.mac,
+        source,
+        destination,
+        envelope.ttl(),
+        envelope.tos(),
+        false,
+    );
+    let mut frame = vec![0; template.len() + payload.len()];
+    SpanMut::from(&mut frame[template.len()..]).fill_from(*payload);
+    template.finish(&mut frame, false);
+    !destination.ip().is_multicast() && ring.inject(&frame[ETHERNET_HEADER..])
+}

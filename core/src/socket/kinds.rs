@@ -1,0 +1,295 @@
+//! A socket of any kind, and the waits that its kind must not make while it is locked.
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use super::base::Base;
+use super::datagram::Datagram;
+use super::holders::Holders;
+use super::stream::{Origin, Stream};
+use crate::fd::table::{self, Mark};
+use crate::fd::{self, Direction, Index, Locked, Pool, Tenant};
+use crate::handover::{JoinStep, Release, Unread};
+use crate::proto::Protocol;
+use crate::stats::Reason;
+use crate::sys::{Errno, panic};
+
+pub static SOCKETS: Pool<Socket> = Pool::new();
+pub static SOCKET_AT: Index<Socket> = Index::new();
+
+pub enum Socket {
+    Listener(Base),
+    Stream(Stream),
+    Datagram(Datagram),
+}
+
+impl Socket {
+    pub fn track(fd: RawFd, protocol: Protocol, origin: Origin) -> Locked<Self> {
+        let mut socket = SOCKETS.insert(|handle| match protocol {
+            Protocol::Tcp => {
+                let base = Base::new(handle.erased(), fd, protocol, Reason::NotConnected);
+                Self::Stream(Stream::new(base, origin))
+            }
+            Protocol::Udp => {
+                let base = Base::new(handle.erased(), fd, protocol, Reason::NotBusy);
+                Self::Datagram(Datagram::new(base))
+            }
+        });
+        Self::enter(&mut socket, fd);
+        socket
+    }
+
+    /// Lets `fd`, one of its descriptors, lead to it.
+    pub fn enter(socket: &mut Locked<Self>, fd: RawFd) {
+        SOCKET_AT.set(fd, Some(socket));
+        socket.base().mark(fd);
+    }
+
+    pub fn remove_descriptor(&mut self, fd: RawFd) {
+        table::mark(fd, Mark::Unknown);
+        SOCKET_AT.set(fd, None);
+        let base = self.base();
+        base.descriptors.remove(fd);
+        if let (Some(stats), Some(&first)) = (&base.status.stats, base.descriptors.first()) {
+            stats.set_fd(first);
+        }
+        base.link().inspect(|link| link.revise());
+    }
+
+    pub fn become_listener(socket: &mut Locked<Self>) {
+        socket.replace_with(|socket| match socket {
+            Self::Stream(stream) if !stream.base.is_borrowed() => {
+                let mut base = stream.base;
+                base.set_addresses(base.kernel().local_address(), None);
+                base.keep_on_kernel(Reason::Listening);
+                base.set_path(Err(Reason::Listening));
+                Self::Listener(base)
+            }
+            other => other,
+        });
+    }
+
+    #[inline(always)]
+    pub fn base(&mut self) -> &mut Base {
+        match self {
+            Self::Listener(base)
+            | Self::Stream(Stream { base, .. })
+            | Self::Datagram(Datagram { base, .. }) => base,
+        }
+    }
+
+    /// Begins to give every flow back. Whoever needs that to be over then calls [`settle`].
+    pub fn give_back(&mut self, release: Release) {
+        let base = self.base();
+        base.note_retry(release.refusal());
+        // A held error's members must not outlast the socket, or hide it from another waiter.
+        if !base.is_borrowed() && base.link().is_some() {
+            base.restore_registrations();
+        }
+        match self {
+            Self::Listener(_) => {}
+            Self::Stream(stream) => stream.give_back(release),
+            Self::Datagram(datagram) => datagram.give_back(release),
+        }
+    }
+
+    /// Moves on whatever is under way.
+    pub fn look(&mut self) {
+        match self {
+            Self::Listener(_) => {}
+            Self::Stream(stream) => stream.look(),
+            Self::Datagram(datagram) => datagram.look(),
+        }
+    }
+
+    /// Called after an epoll_ctl.
+    pub fn on_lifted(&mut self) {
+        if let Self::Stream(stream) = self {
+            stream.on_lifted();
+        }
+    }
+
+    /// How long to sleep before the next look, while a give-back's caller has to wait.
+    fn settling_pause(&self) -> Option<Duration> {
+        match self {
+            Self::Listener(_) => None,
+            Self::Stream(stream) => stream.settling_pause(),
+            Self::Datagram(datagram) => datagram.settling_pause(),
+        }
+    }
+
+    /// The same for any call, while bytes are between a ring and the kernel socket. The partner's
+    /// budget bounds these pauses, however many flows it has.
+    #[inline]
+    pub fn grace_pause(&self) -> Option<Duration> {
+        match self {
+            Self::Listener(_) => None,
+            Self::Stream(stream) => stream.grace_pause(),
+            Self::Datagram(datagram) => datagram.grace_pause(),
+        }
+    }
+
+    /// Cheaply rules out a [`Self::grace_pause`] for a busy stream.
+    #[inline(always)]
+    pub fn is_steady(&self) -> bool {
+        matches!(self, Self::Stream(stream) if stream.is_steady())
+    }
+
+    /// The pending error, if a call in this direction has to report it now.
+    #[inline]
+    pub fn take_error(&mut self, direction: Direction) -> Option<Errno> {
+        match self {
+            Self::Stream(stream) => stream.take_error(direction),
+            _ => (self.base().may_have_error()).then(|| self.base().take_error())?,
+        }
+    }
+
+    #[inline]
+    pub fn count_on_kernel(&mut self, direction: Direction, bytes: usize) {
+        match self {
+            Self::Stream(stream) => stream.count_on_kernel(direction, bytes),
+            _ => self.base().count_on_kernel(direction, bytes),
+        }
+    }
+
+    /// Lists an inherited socket in this process's stats.
+    pub fn list(&mut self) {
+        if let (true, Self::Datagram(datagram)) = (self.base().list(), self) {
+            datagram.list_memberships();
+        }
+    }
+
+    /// Called after one of its descriptors has been closed.
+    pub fn renew_locks(&mut self) {
+        if !self.base().renew_locks() {
+            self.give_back(Release::for_good(Reason::OutOfResources, Unread::Keep));
+        }
+    }
+
+    /// Called just before a fork, with everything locked.
+    pub fn prepare_to_share(&mut self) {
+        if self.base().prepare_to_share() {
+            self.renew_locks();
+        }
+    }
+
+    /// Keeps the flow on the kernel while the program that is about to start runs.
+    pub fn lend(&mut self) {
+        self.prepare_to_share();
+        if !Holders(self.base().kernel()).mark_loan() {
+            self.give_back(Release::for_good(Reason::OutOfResources, Unread::Keep));
+        }
+    }
+
+    /// In a forked child.
+    pub fn inherit(&mut self) {
+        let was_active = self.abandon_rings();
+        self.base().inherit(was_active);
+    }
+
+    /// Forgets its rings without a word to them, and says whether it had or was seeking any.
+    fn abandon_rings(&mut self) -> bool {
+        match self {
+            Self::Listener(_) => false,
+            Self::Stream(stream) => stream.abandon_path(),
+            Self::Datagram(datagram) => datagram.abandon_flows(),
+        }
+    }
+}
+
+impl Tenant for Socket {
+    /// If a ring had its bytes, nobody knows how many have moved.
+    #[cold]
+    fn distrust(&mut self) {
+        if !self.base().is_borrowed() && !matches!(self, Self::Stream(it) if it.is_active()) {
+            return;
+        }
+        let was_borrowed = self.base().is_borrowed();
+        self.base().keep_on_kernel(Reason::InternalError);
+        let release = Release::for_good(Reason::InternalError, Unread::Reset);
+        if !panic::survives(|| self.give_back(release)) || self.base().is_borrowed() {
+            self.abandon_rings();
+            panic::survives(|| self.base().set_link(None));
+            self.base().set_path(Err(Reason::InternalError));
+        }
+        if let (true, Self::Stream(stream)) = (was_borrowed, self) {
+            stream.reset_after_panic();
+        }
+    }
+
+    /// Yields to other users first.
+    fn on_event(&mut self) {
+        let base = self.base();
+        if base.is_borrowed()
+            && let Some(reason) = base.kernel_only().or_else(|| base.check_sole_user().err())
+        {
+            let unread = match (base.has_other_user(), &self) {
+                (false, _) => Unread::Keep,
+                // A group's datagrams would keep the other user waiting.
+                (true, Self::Datagram(_)) => Unread::Leave,
+                (true, _) => Unread::HandOver,
+            };
+            self.give_back(Release::for_now(reason, unread));
+        }
+        self.look();
+    }
+}
+
+/// Locks the socket `fd` for a call that depends on the state of its flows.
+#[inline(always)]
+pub fn in_use(fd: RawFd) -> Option<Locked<Socket>> {
+    join(SOCKET_AT.lock(fd)?)
+}
+
+/// Makes this process a user of the socket. Gives `None` if that was closed meanwhile.
+#[inline(always)]
+pub fn join(mut socket: Locked<Socket>) -> Option<Locked<Socket>> {
+    match socket.base().holding().has_joined() {
+        true => Some(socket),
+        false => await_driver(socket),
+    }
+}
+
+#[cold]
+fn await_driver(mut socket: Locked<Socket>) -> Option<Locked<Socket>> {
+    socket.list();
+    while !socket.base().holding().has_joined() {
+        match (socket.base().join(), &mut *socket) {
+            (JoinStep::Wait(time), _) => socket = fd::pause(socket, time)?,
+            (JoinStep::Reset, Socket::Stream(stream)) => stream.base.kernel().reset(),
+            (JoinStep::Joined, Socket::Stream(stream)) => stream.reset_if_orphaned(),
+            _ => {}
+        }
+    }
+    if socket.base().may_have_error() {
+        socket.base().show_error();
+    }
+    Some(socket)
+}
+
+/// Waits, unlocked, until the give-back has done what it was asked to. Gives `None` if the socket
+/// was closed meanwhile.
+pub fn settle(mut socket: Locked<Socket>) -> Option<Locked<Socket>> {
+    while let Some(time) = socket.settling_pause() {
+        socket = fd::pause(socket, time)?;
+        socket.look();
+    }
+    Some(socket)
+}
+
+/// Gives back each socket that `concerns` us, and then settles them, so that their waits overlap.
+pub fn give_back_each(
+    concerns: impl Fn(&mut Socket) -> bool,
+    release: impl Fn(&mut Socket) -> Release,
+) {
+    let begin = |mut socket: Locked<Socket>| {
+        let mut socket = concerns(&mut socket).then(|| join(socket))??;
+        let release = release(&mut socket);
+        socket.give_back(release);
+        Some(socket.handle())
+    };
+    let begun: Vec<_> = SOCKETS.each().filter_map(begin).collect();
+    for handle in begun {
+        handle.lock().and_then(settle);
+    }
+}

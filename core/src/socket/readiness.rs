@@ -1,0 +1,123 @@
+//! What a waiting thread needs of whatever carries a borrowed flow.
+
+use std::sync::Arc;
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::ring::nic::Connection;
+use crate::ring::{AnyRing, Channel, Transport};
+use crate::shm::WaiterSlot;
+
+pub type Rings = SmallVec<[AnyRing; 2]>;
+
+/// The defaults are those of no ring at all.
+pub trait Readiness: Send + Sync {
+    fn rings(&self) -> Rings {
+        Rings::new()
+    }
+
+    /// Called on every turn of a spin, with no lock held.
+    fn gather(&self) {}
+
+    /// Called when a receive may soon follow.
+    fn prefetch(&self) {}
+
+    /// How much there is to read, in no particular unit.
+    fn unread(&self) -> usize {
+        0
+    }
+
+    /// Changes whenever something arrives.
+    fn arrivals(&self) -> u64 {
+        0
+    }
+
+    /// Asked only of a flow whose sends wait for room on the ring.
+    fn is_writable(&self) -> bool {
+        false
+    }
+
+    fn await_bytes(&self, _: WaiterSlot) {}
+
+    fn await_room(&self, _: WaiterSlot) {}
+
+    /// Wakes this process's waiters, after a change that was not an arrival.
+    fn wake_own(&self) {}
+}
+
+/// For a socket that has only an error to show.
+impl Readiness for () {}
+
+impl<T: Transport> Readiness for Channel<T> {
+    fn rings(&self) -> Rings {
+        smallvec![self.transport.ring()]
+    }
+
+    fn gather(&self) {
+        self.transport.poll_once();
+        self.prefetch();
+    }
+
+    fn prefetch(&self) {
+        Self::prefetch(self);
+    }
+
+    fn unread(&self) -> usize {
+        Self::unread(self)
+    }
+
+    fn arrivals(&self) -> u64 {
+        Self::arrivals(self)
+    }
+
+    fn is_writable(&self) -> bool {
+        Self::is_writable(self)
+    }
+
+    fn await_bytes(&self, slot: WaiterSlot) {
+        Self::await_bytes(self, slot);
+    }
+
+    fn await_room(&self, slot: WaiterSlot) {
+        Self::await_room(self, slot);
+    }
+
+    fn wake_own(&self) {
+        Self::wake_own(self);
+    }
+}
+
+impl Readiness for Arc<Connection> {
+    fn rings(&self) -> Rings {
+        smallvec![AnyRing::Nic(Arc::clone(self.ring()))]
+    }
+
+    fn gather(&self) {
+        self.ring().poll();
+        self.ring().report_endings();
+    }
+
+    fn unread(&self) -> usize {
+        Connection::unread(self)
+    }
+
+    fn arrivals(&self) -> u64 {
+        Connection::arrivals(self)
+    }
+
+    fn is_writable(&self) -> bool {
+        Connection::is_writable(self)
+    }
+
+    fn await_bytes(&self, _: WaiterSlot) {
+        Connection::await_bytes(self);
+    }
+
+    fn await_room(&self, _: WaiterSlot) {
+        Connection::await_room(self);
+    }
+
+    fn wake_own(&self) {
+        self.ring().wake_sleepers();
+    }
+}

@@ -1,0 +1,99 @@
+//! Attempts to pair a stream, which the program's own sends and receives move on.
+
+use super::meter::Meter;
+use super::route::Egress;
+use super::take_back;
+use crate::config;
+use crate::fd::Direction;
+use crate::handover::{Refusal, Retry, RingKind, Seen};
+use crate::proto::{FlowKey, Protocol};
+use crate::ring::{local, nic, rdma};
+use crate::socket::base::Base;
+use crate::socket::options;
+use crate::stats::Reason;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// Neither connect nor listen has been called in this process.
+    Fresh,
+    Connected,
+    Accepted,
+}
+
+pub(super) enum Pairing {
+    Local(Box<local::Pairing>),
+    Rdma(rdma::Pairing),
+}
+
+impl Pairing {
+    pub fn start(
+        ring: RingKind,
+        base: &mut Base,
+        meter: &Meter,
+        origin: Origin,
+    ) -> Result<Self, Refusal> {
+        let kernel = base.kernel();
+        let (Origin::Connected | Origin::Accepted, Some(local), Some(peer), Ok(info)) = (
+            origin,
+            kernel.local_address(),
+            kernel.peer_address(),
+            kernel.tcp_info(),
+        ) else {
+            return Err(Reason::NotConnected.into());
+        };
+        base.set_addresses(Some(local), Some(peer));
+        if !info.is_established() {
+            return Err(Reason::Closing.into());
+        }
+        if info.used_fast_open() {
+            return Err(Refusal::new(Reason::UnseenBytes, Retry::Never));
+        }
+        if ring == RingKind::Local && !config::current().local {
+            return Err(rule_out_local(Reason::LocalRingOff, base, false));
+        }
+        check_borrowable(base, meter)?;
+        let (key, sink) = (FlowKey::connected(Protocol::Tcp, local, peer), base.sink());
+        let capacity = take_back::safe_capacity(kernel).map_err(|_| Reason::OutOfResources)?;
+        if ring == RingKind::Rdma {
+            let has_connected = origin == Origin::Connected;
+            return rdma::Pairing::start(key, has_connected, capacity, sink).map(Self::Rdma);
+        }
+        match local::Pairing::start(kernel, key, capacity, sink) {
+            Err(Refusal {
+                reason,
+                retry: Retry::NextRing,
+            }) => Err(rule_out_local(
+                reason,
+                base,
+                meter.on_kernel[Direction::Receive] == 0,
+            )),
+            started => started.map(Box::new).map(Self::Local),
+        }
+    }
+}
+
+/// A peer on this host that has sent nothing `may_be_early`, and just not be established yet.
+fn rule_out_local(reason: Reason, base: &Base, may_be_early: bool) -> Refusal {
+    let is_loopback = (base.local()).is_some_and(|local| local.ip().to_canonical().is_loopback());
+    let is_for_rdma = rdma::is_on() && !config::current().local && !is_loopback;
+    let has_others = rdma::is_on() || nic::is_possible();
+    let retry = match has_others && (is_for_rdma || !Egress::leads_to_this_host(base)) {
+        true => Retry::NextRing,
+        false if may_be_early => Retry::Later,
+        false => Retry::Never,
+    };
+    Refusal::new(reason, retry)
+}
+
+pub(super) fn check_borrowable(base: &mut Base, meter: &Meter) -> Result<(), Reason> {
+    base.check_holders()?;
+    base.check_waits(match meter.on_kernel[Direction::Receive] {
+        0 => Seen::Output,
+        _ => Seen::Input,
+    })?;
+    check_delivery(base)
+}
+
+pub(super) fn check_delivery(base: &Base) -> Result<(), Reason> {
+    (options::has_plain_delivery(base.kernel()).then_some(())).ok_or(Reason::SocketOption)
+}

@@ -1,0 +1,421 @@
+//! A TCP socket: it tells its machine what happens, and does what the machine asks.
+
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::attempt::{Origin, Pairing, check_delivery};
+use super::meter::Meter;
+use super::nic::NicPath;
+use super::paired::PairedPath;
+use super::parked;
+use super::path::StreamPath;
+use crate::config;
+use crate::fd::Direction;
+use crate::handover::{Action, Event, Handover, Inflow, Outflow, Refusal, Release};
+use crate::handover::{RingKind, Selector, View};
+use crate::proto::tcp::Engine;
+use crate::ring::local::{LocalChannel, Progress, SharedMemory};
+use crate::ring::nic::{self, Connection};
+use crate::ring::rdma::{self, Remote};
+use crate::socket::base::Base;
+use crate::socket::link::Link;
+use crate::stats::Reason;
+use crate::sys::clock::Moment;
+use crate::sys::{Errno, Result};
+
+/// An enum, so that the fast path stays inlined.
+pub(super) enum AnyPath {
+    None,
+    Local(PairedPath<SharedMemory>),
+    Rdma(PairedPath<Remote>),
+    Nic(Box<NicPath>),
+}
+
+/// Evaluates `$work` on a [`StreamPath`] of any kind, if there is one.
+macro_rules! on_path {
+    ($any:expr, $path:ident => $work:expr) => {
+        match $any {
+            AnyPath::None => None,
+            AnyPath::Local($path) => Some($work),
+            AnyPath::Rdma($path) => Some($work),
+            AnyPath::Nic($path) => Some($work),
+        }
+    };
+}
+pub(super) use on_path;
+
+/// What needs no word with the machine, while the path is quiet.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Steady {
+    Nothing,
+    Sends,
+    Everything,
+}
+
+pub struct Stream {
+    pub base: Base,
+    pub(super) handover: Handover,
+    pub(super) steady: Steady,
+    pub(super) path: AnyPath,
+    pub(super) meter: Meter,
+    pairing: Option<Pairing>,
+    origin: Origin,
+}
+
+fn new_handover() -> Handover {
+    let (has_rdma, has_nic) = (rdma::is_on(), nic::is_possible());
+    Handover::new(Selector::new(
+        config::current().borrow_after,
+        has_rdma,
+        has_nic,
+    ))
+}
+
+impl Stream {
+    pub fn new(mut base: Base, origin: Origin) -> Self {
+        if !config::current().local && !nic::is_possible() && !rdma::is_on() {
+            base.keep_on_kernel(Reason::LocalRingOff);
+            base.set_path(Err(Reason::LocalRingOff));
+        }
+        Self {
+            base,
+            handover: new_handover(),
+            steady: Steady::Nothing,
+            path: AnyPath::None,
+            meter: Meter::default(),
+            pairing: None,
+            origin,
+        }
+    }
+
+    pub fn origin(&self) -> Origin {
+        self.origin
+    }
+
+    pub fn on_connected(&mut self) {
+        (self.origin, self.meter.has_sent_syn) = (Origin::Connected, true);
+    }
+
+    /// Reports `event`, and then whatever comes of the machine's actions.
+    #[inline(never)]
+    pub(super) fn run(&mut self, event: Event) {
+        self.steady = Steady::Nothing;
+        let (mut event, now) = (Some(event), Moment::now());
+        let mut actions = SmallVec::<[Action; 12]>::new();
+        loop {
+            if let Some(event) = event {
+                let view = self.view();
+                actions.extend(self.handover.on(event, &view, now).into_iter().rev());
+            }
+            match actions.pop() {
+                Some(action) => event = self.perform(action),
+                None => break,
+            }
+        }
+        let outflow = self.handover.outflow();
+        if let Some(link) = self.base.link().filter(|_| self.base.is_borrowed()) {
+            link.set_outflow(outflow);
+        }
+        self.steady = match self.handover.inflow() {
+            _ if outflow != Outflow::Ring => Steady::Nothing,
+            Inflow::Ring => Steady::Everything,
+            Inflow::Switching => Steady::Sends,
+            Inflow::Kernel | Inflow::Returning => Steady::Nothing,
+        };
+        self.base.wake_by(self.handover.deadline(), now);
+    }
+
+    pub(super) fn view(&self) -> View {
+        let (base, is_leaving) = (&self.base, self.handover.is_leaving());
+        View {
+            is_kernel_only: base.is_kernel_only(),
+            is_shared: base.holding().is_shared(),
+            is_lost: base.kernel().0 < 0,
+            has_kernel_readers: base.in_kernel.any_in(Direction::Receive),
+            has_kernel_writers: base.in_kernel.any_in(Direction::Send),
+            has_kernel_users: !base.in_kernel.is_empty(),
+            has_kernel_registrations: base.is_borrowed() && !base.registrations.are_lifted(),
+            kernel_read: self.meter.on_kernel[Direction::Receive],
+            partner: on_path!(&self.path, path => path.partner(is_leaving)).unwrap_or_default(),
+        }
+    }
+
+    fn perform(&mut self, action: Action) -> Option<Event> {
+        let (base, meter) = (&mut self.base, &mut self.meter);
+        let give_back = |refusal: Refusal| Event::GiveBack(refusal.into());
+        match action {
+            Action::Look => return Some(Event::Look),
+            Action::Try(ring) => return Some(self.attempt(ring).unwrap_or_else(Event::Refused)),
+            Action::Show(reason) => base.set_path(Err(reason)),
+            Action::Drive => return Some(self.drive().map_or_else(give_back, |()| Event::Call)),
+            Action::LiftOneShots => {
+                return Some(
+                    base.lift_registrations(true)
+                        .map_or_else(give_back, |()| Event::Lifted),
+                );
+            }
+            Action::TakeBack => {
+                return on_path!(&mut self.path, path => Event::TookBack(path.take_back(base, meter)));
+            }
+            Action::Reset => base.kernel().reset(),
+            Action::ReportReset => base.report_reset(),
+            Action::End(refusal) => {
+                base.note_retry(refusal);
+                base.set_link(None);
+                on_path!(&mut self.path, path => path.perform(action, base, meter));
+                (self.path, self.pairing) = (AnyPath::None, None);
+                base.set_path(Err(refusal.reason));
+            }
+            _ => {
+                let event = on_path!(&mut self.path, path => path.perform(action, base, meter))?;
+                if event == Some(Event::TookOver) {
+                    self.show_ring();
+                }
+                return event;
+            }
+        }
+        None
+    }
+
+    fn attempt(&mut self, ring: RingKind) -> std::result::Result<Event, Refusal> {
+        let (base, meter) = (&mut self.base, &mut self.meter);
+        let pairing = match &mut self.pairing {
+            _ if ring == RingKind::Nic => None,
+            Some(pairing) => Some(pairing),
+            none => Some(none.insert(Pairing::start(ring, base, meter, self.origin)?)),
+        };
+        self.path = match pairing {
+            None => AnyPath::Nic(NicPath::prepare(base, meter)?),
+            Some(Pairing::Local(pairing)) => match pairing.advance()? {
+                Progress::Waiting(reason) => return Ok(Event::Pairing(reason)),
+                Progress::Paired(channel) => AnyPath::Local(PairedPath::new(channel, base)),
+            },
+            Some(Pairing::Rdma(pairing)) => match pairing.advance()? {
+                None => return Ok(Event::Pairing(Reason::Pairing)),
+                Some(channel) => AnyPath::Rdma(PairedPath::new(channel, base)),
+            },
+        };
+        self.pairing = None;
+        Ok(Event::Attached)
+    }
+
+    fn drive(&mut self) -> std::result::Result<(), Refusal> {
+        self.base
+            .set_link(on_path!(&self.path, path => path.link()));
+        if self.is_on_nic() {
+            self.base.set_path(Err(Reason::RingStarting));
+        } else {
+            self.show_ring();
+            // The program has had time to set an option while the flow paired.
+            check_delivery(&self.base)?;
+        }
+        self.base.begin_driving()
+    }
+
+    fn show_ring(&mut self) {
+        on_path!(&self.path, path => self.base.set_path(Ok(path.kind())));
+    }
+
+    /// Called at the start of every send and receive on the slow path.
+    #[inline(always)]
+    pub(super) fn begin_call(&mut self) {
+        let is_steady = self.is_steady();
+        match &self.path {
+            AnyPath::Local(path) if is_steady && path.is_quiet() => {}
+            AnyPath::Rdma(path) if is_steady && path.is_quiet() => {}
+            AnyPath::Nic(_) if is_steady => self.hear_news(),
+            _ => self.begin_unsteady_call(),
+        }
+    }
+
+    #[inline(never)]
+    fn begin_unsteady_call(&mut self) {
+        if !self.skip_call() {
+            self.hear_news();
+            self.run(Event::Call);
+        }
+    }
+
+    /// Counts a send or receive on the kernel, if there is nothing else to see to.
+    #[inline(always)]
+    pub fn skip_call(&mut self) -> bool {
+        self.base.is_kernel_only() && self.handover.is_on_kernel() || self.handover.skip_call()
+    }
+
+    #[inline]
+    pub fn hear_news(&mut self) {
+        let (base, meter) = (&self.base, &mut self.meter);
+        let news = on_path!(&mut self.path, path => path.news(base, meter));
+        self.report(news.flatten());
+    }
+
+    #[inline(always)]
+    pub(super) fn report(&mut self, event: Option<Event>) {
+        if let Some(event) = event {
+            self.run(event);
+        }
+    }
+
+    pub(in crate::socket) fn give_back(&mut self, release: Release) {
+        self.run(Event::GiveBack(release));
+    }
+
+    pub fn look(&mut self) {
+        self.hear_news();
+        self.run(Event::Look);
+    }
+
+    pub(in crate::socket) fn on_lifted(&mut self) {
+        if self.base.is_borrowed() && self.steady == Steady::Nothing {
+            self.run(Event::Lifted);
+        }
+    }
+
+    fn book_pause(&self, limit: Duration) -> Option<Duration> {
+        match on_path!(&self.path, path => path.responsiveness())? {
+            Some(partner) => partner.book_pause(limit),
+            None => Some(self.handover.deadline()? - Moment::now()),
+        }
+    }
+
+    pub(in crate::socket) fn settling_pause(&self) -> Option<Duration> {
+        (self.handover.is_settling()).then(|| self.book_pause(Duration::MAX))?
+    }
+
+    #[inline]
+    pub(in crate::socket) fn grace_pause(&self) -> Option<Duration> {
+        self.book_pause((!self.is_steady()).then(|| self.handover.grace())??)
+    }
+
+    #[inline(always)]
+    pub(in crate::socket) fn is_steady(&self) -> bool {
+        self.steady != Steady::Nothing
+    }
+
+    /// As on Linux, bytes that have arrived come before the error.
+    #[inline]
+    pub(in crate::socket) fn take_error(&mut self, direction: Direction) -> Option<Errno> {
+        let has_bytes = || {
+            self.base.kernel().unread().is_ok_and(|unread| unread > 0)
+                || self
+                    .base
+                    .link()
+                    .is_some_and(|link| link.channel.unread() > 0)
+        };
+        (self.base.may_have_error() && (direction == Direction::Send || !has_bytes()))
+            .then(|| self.base.take_error())?
+    }
+
+    #[inline]
+    pub(in crate::socket) fn count_on_kernel(&mut self, direction: Direction, bytes: usize) {
+        self.meter.add(direction, bytes);
+        self.meter.traffic.note_call(direction, bytes);
+        self.base.count_on_kernel(direction, bytes);
+    }
+
+    /// FIONREAD, given the kernel's.
+    pub fn readable(&mut self, on_kernel: impl Fn() -> Result<usize>) -> Result<usize> {
+        if let Some(unread) = self.ask_engine(Engine::unread_len) {
+            return on_kernel().map(|_| unread);
+        }
+        if !self.base.is_borrowed() {
+            return on_kernel();
+        }
+        let in_kernel = on_kernel()?;
+        let readable = self.handover.readable(in_kernel as u64, &self.view());
+        self.look();
+        match self.handover.inflow() {
+            // The partner may have taken its bytes back just now.
+            Inflow::Kernel | Inflow::Returning => on_kernel(),
+            _ => Ok(readable as usize),
+        }
+    }
+
+    /// Takes in all that has arrived, and acts on it.
+    pub fn catch_up(&mut self) {
+        if on_path!(&self.path, path => path.gather()).is_some() {
+            self.look();
+        }
+    }
+
+    pub fn undelivered(&self) -> usize {
+        on_path!(&self.path, path => path.undelivered()).unwrap_or(0)
+    }
+
+    pub fn is_on_nic(&self) -> bool {
+        matches!(self.path, AnyPath::Nic(_))
+    }
+
+    /// Whether a NIC ring is what it has, or would get next.
+    pub fn is_for_nic(&self) -> bool {
+        self.handover.ring() == RingKind::Nic
+    }
+
+    /// While a NIC ring runs it.
+    pub fn connection(&self) -> Option<&Arc<Connection>> {
+        match &self.path {
+            AnyPath::Nic(path) => path.connection(),
+            _ => None,
+        }
+    }
+
+    pub fn ask_engine<T>(&self, question: impl FnOnce(&Engine) -> T) -> Option<T> {
+        self.connection()?.inspect(question)
+    }
+
+    #[inline]
+    pub fn local_channel(&self) -> Option<&LocalChannel> {
+        match &self.path {
+            AnyPath::Local(path) => Some(&path.link.channel),
+            _ => None,
+        }
+    }
+
+    /// The link that a receive can sleep on alone: nothing is expected of its kernel socket. That
+    /// is looked at once in a `gap`, since a run of such sleeps never would.
+    #[inline]
+    pub fn link_for_futex_wait(&mut self, gap: Duration) -> Option<Arc<Link<LocalChannel>>> {
+        if let AnyPath::Local(path) = &mut self.path
+            && path.kernel_checked + gap < Moment::of_last_tick()
+        {
+            let news = path.check_kernel(self.base.kernel());
+            self.report(news);
+        }
+        match &self.path {
+            AnyPath::Local(path) if self.steady == Steady::Everything && path.is_quiet() => {
+                Some(Arc::clone(&path.link))
+            }
+            _ => None,
+        }
+    }
+
+    pub(in crate::socket) fn is_active(&self) -> bool {
+        self.pairing.is_some() || !matches!(self.path, AnyPath::None)
+    }
+
+    pub(in crate::socket) fn abandon_path(&mut self) -> bool {
+        let was_active = self.is_active();
+        mem::forget((
+            mem::replace(&mut self.path, AnyPath::None),
+            self.pairing.take(),
+        ));
+        self.handover.start_over(config::current().borrow_after);
+        self.steady = Steady::Nothing;
+        was_active
+    }
+
+    /// Ends a connection whose borrower has died with no guardian to do so.
+    pub(in crate::socket) fn reset_if_orphaned(&self) {
+        if nic::is_possible() {
+            parked::reset_if_orphaned(self.base.kernel());
+        }
+    }
+
+    pub(in crate::socket) fn reset_after_panic(&mut self) {
+        parked::reset_if_orphaned(self.base.kernel());
+        self.base.report_reset();
+    }
+}

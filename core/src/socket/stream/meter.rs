@@ -1,0 +1,48 @@
+//! Our count of the bytes that pass through a stream's kernel socket.
+
+use super::traffic::Traffic;
+use crate::fd::{Direction, EachWay};
+use crate::handover::Count;
+use crate::socket::base::Base;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::{Errno, Result};
+
+#[derive(Default)]
+pub(super) struct Meter {
+    pub on_kernel: EachWay<u64>,
+    /// The kernel counts the SYN of the end that connects.
+    pub has_sent_syn: bool,
+    pub traffic: Traffic,
+}
+
+impl Meter {
+    /// After a give-back from a NIC ring, the count may start just below zero.
+    #[inline]
+    pub fn add(&mut self, direction: Direction, bytes: usize) {
+        self.on_kernel[direction] = self.on_kernel[direction].wrapping_add(bytes as u64);
+    }
+
+    fn kernel_total(&self, kernel: KernelSocket, direction: Direction) -> Result<u64> {
+        match direction {
+            Direction::Receive => kernel.total_read(),
+            Direction::Send => Ok((kernel.total_written()?).wrapping_sub(self.has_sent_syn.into())),
+        }
+    }
+
+    pub fn adopt_kernels(&mut self, kernel: KernelSocket, direction: Direction) -> Result<()> {
+        self.on_kernel[direction] = self.kernel_total(kernel, direction)?;
+        Ok(())
+    }
+
+    /// Another process may explain a difference.
+    pub fn compare(&mut self, base: &Base, direction: Direction) -> Count {
+        match self.kernel_total(base.kernel(), direction) {
+            Err(Errno::AGAIN) => Count::NotNow,
+            Ok(total) if total == self.on_kernel[direction] || base.holding().is_shared() => {
+                self.on_kernel[direction] = total;
+                Count::Agrees
+            }
+            _ => Count::Differs,
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! TCP sockets. [`Stream`] drives a [`crate::handover::Handover`], and a path carries its bytes
+//! while it is borrowed.
+
+mod attempt;
+mod driver;
+mod meter;
+mod nic;
+mod paired;
+mod parked;
+mod path;
+mod receive;
+mod route;
+mod send;
+mod source;
+mod take_back;
+mod traffic;
+
+pub use attempt::Origin;
+pub use driver::Stream;
+pub use parked::is_disturbed;
+pub use receive::{Receiving, receive_at_once};
+pub use send::{Sending, send_at_once};
+pub use source::FileSource;

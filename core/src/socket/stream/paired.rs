@@ -1,0 +1,317 @@
+//! The path of the local and the rdma ring: a channel to an accelerated partner.
+
+use std::ffi::c_int;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::meter::Meter;
+use super::path::{Sent, StreamPath};
+use super::source::Source;
+use super::take_back::{self, DeathResets};
+use crate::fd::Direction;
+use crate::handover::{Action, Count, Ending, Event, KernelQueues, PartnerView, PendingError};
+use crate::handover::{Release, TookBack, Unread};
+use crate::ring::{Channel, Responsiveness, Transport};
+use crate::shm::{QueueError, ReaderPhase};
+use crate::socket::base::Base;
+use crate::socket::capture::tap;
+use crate::socket::link::{AnyLink, Link};
+use crate::socket::options::RECEIVE_BUFFER;
+use crate::stats::{Path, Reason};
+use crate::sys::buffers::Buffers;
+use crate::sys::clock::Moment;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::poll::{BROKEN, PEER_SHUT_DOWN, READABLE, URGENT};
+use crate::sys::{Errno, Result};
+
+/// How often a program that polls the empty queue has the kernel socket looked at.
+const KERNEL_CHECK_GAP: Duration = Duration::from_micros(20);
+
+const CORRUPT: Event = Event::GiveBack(Release::for_now(Reason::PartnerRefused, Unread::Reset));
+
+pub(super) struct PairedPath<T: Transport> {
+    pub link: Arc<Link<Channel<T>>>,
+    pub kernel_checked: Moment,
+    /// The parts of our queue that the kernel socket has yet to take back.
+    returning: Option<([Range<usize>; 2], DeathResets)>,
+}
+
+impl<T: Transport> PairedPath<T> {
+    pub fn new(channel: Channel<T>, base: &mut Base) -> Self {
+        Self {
+            link: Link::new(channel, base.sink()),
+            kernel_checked: Moment::now(),
+            returning: None,
+        }
+    }
+
+    /// Whether neither the partner nor the kernel socket has anything for the machine.
+    #[inline(always)]
+    pub fn is_quiet(&self) -> bool {
+        self.link.channel.partner_reading() == ReaderPhase::Inviting
+            && !self.link.channel.transport.is_partner_gone()
+            && !self.link.has_kernel_news()
+    }
+
+    #[inline]
+    pub fn is_kernel_check_due(&self) -> bool {
+        Moment::now() > self.kernel_checked + KERNEL_CHECK_GAP
+    }
+
+    pub fn check_kernel(&mut self, kernel: KernelSocket) -> Option<Event> {
+        self.link.clear_kernel_news();
+        self.kernel_checked = Moment::now();
+        match kernel.events(READABLE | PEER_SHUT_DOWN | URGENT) {
+            0 => None,
+            events if events & (PEER_SHUT_DOWN | BROKEN) != 0 => {
+                Some(Event::KernelTrouble(Reason::Closing))
+            }
+            events if events & !READABLE != 0 => Some(Event::KernelTrouble(Reason::KernelBytes)),
+            _ => Some(Event::KernelReadable),
+        }
+    }
+
+    fn write_back(&mut self, kernel: KernelSocket, meter: &mut Meter) -> Result<TookBack> {
+        let channel = &self.link.channel;
+        let rest = match &mut self.returning {
+            Some((rest, _)) => rest,
+            None => {
+                let death_resets = DeathResets::new(kernel);
+                let rest = channel.take_back().map_err(|_| Errno::PROTO)?;
+                &mut self.returning.insert((rest, death_resets)).0
+            }
+        };
+        if rest.iter().all(Range::is_empty) {
+            return Ok(TookBack::Nothing);
+        }
+        // Linux resets the connection of a process that dies with unread bytes. Doing so here
+        // would lose those of ours that wait on the kernel socket.
+        let events = kernel.events(PEER_SHUT_DOWN);
+        if channel.transport.is_partner_gone()
+            && events == PEER_SHUT_DOWN
+            && kernel.unread() == Ok(0)
+        {
+            return Err(Errno::CONNRESET);
+        }
+        for range in rest {
+            let written = take_back::write(kernel, channel.sent_bytes(range.clone()))?;
+            meter.add(Direction::Send, written);
+            range.start += written;
+            if range.start < range.end {
+                return Ok(TookBack::Part);
+            }
+        }
+        Ok(TookBack::All)
+    }
+}
+
+impl<T: Transport> StreamPath for PairedPath<T> {
+    fn kind(&self) -> Path {
+        T::PATH
+    }
+
+    fn link(&self) -> Arc<AnyLink> {
+        self.link.clone()
+    }
+
+    #[inline]
+    fn send(&self, base: &Base, _: &mut Meter, source: &mut impl Source, _: c_int) -> Sent {
+        let (channel, mut len) = (&self.link.channel, 0);
+        let mut sent = Sent::All;
+        while source.remaining() > 0 {
+            let outcome = channel.send(source.remaining(), |mut target| {
+                let filled = source
+                    .fill(&mut target)
+                    .inspect_err(|_| sent = Sent::SourceFailed);
+                let (piece, filled) = (target.as_span(), filled.unwrap_or(0));
+                tap(
+                    (base, channel.key()),
+                    Direction::Send,
+                    piece.buffers(),
+                    [len, filled],
+                );
+                filled
+            });
+            match outcome {
+                Ok(Some(0)) => break,
+                Ok(Some(piece)) => len += piece,
+                Ok(None) => sent = Sent::Full,
+                Err(_) => sent = Sent::Broken,
+            }
+            if sent != Sent::All {
+                break;
+            }
+        }
+        (base.status).count_on_ring(Direction::Send, (len > 0).into(), len);
+        sent
+    }
+
+    #[inline(always)]
+    fn review_send(&self, base: &Base, sent: Sent, heeds_congestion: bool) -> Option<Event> {
+        let channel = &self.link.channel;
+        // Looking for congestion takes the reader's cursor from its core, on every send of a stream.
+        let is_of_interest = || heeds_congestion || !base.registrations.is_empty();
+        // A reader that stopped before it saw these bytes relies on this look.
+        if channel.partner_reading() != ReaderPhase::Inviting {
+            Some(Event::Look)
+        } else if sent == Sent::Broken {
+            Some(CORRUPT)
+        } else if sent == Sent::Full || is_of_interest() && !channel.has_room() {
+            self.link.note_congestion();
+            heeds_congestion.then_some(Event::Congested)
+        } else {
+            None
+        }
+    }
+
+    #[inline]
+    fn receive(
+        &self,
+        base: &Base,
+        _: &mut Meter,
+        buffers: &mut Buffers<'_>,
+        is_peek: bool,
+    ) -> Option<Event> {
+        let (channel, start) = (&self.link.channel, *buffers);
+        let taken = |rest: &Buffers<'_>| start.remaining() - rest.remaining();
+        let outcome = loop {
+            let peek_at = is_peek.then(|| taken(buffers));
+            match channel.receive(buffers, peek_at) {
+                Ok(1..) if buffers.remaining() > 0 => {}
+                outcome => break outcome,
+            }
+        };
+        if let len @ 1.. = taken(buffers) * usize::from(!is_peek) {
+            tap((base, channel.key()), Direction::Receive, start, [0, len]);
+            base.status.count_on_ring(Direction::Receive, 1, len);
+        }
+        outcome.err().map(|error| match error {
+            QueueError::TakenBack => Event::Recalled,
+            QueueError::Corrupt => CORRUPT,
+        })
+    }
+
+    /// A call that goes on to wait looks at the kernel socket there.
+    #[inline]
+    fn review_empty(&mut self, base: &Base, _: &mut Meter, will_wait: bool) -> Option<Event> {
+        (!will_wait && self.is_kernel_check_due()).then(|| self.check_kernel(base.kernel()))?
+    }
+
+    fn receive_before_ring(
+        &self,
+        base: &Base,
+        meter: &Meter,
+        buffers: &mut Buffers<'_>,
+        flags: c_int,
+    ) -> Option<Result<usize>> {
+        let channel = &self.link.channel;
+        channel.transport.before_switch(|must_stop| {
+            let switch_at = channel.switch_at().filter(|_| must_stop);
+            match switch_at.map(|at| at.saturating_sub(meter.on_kernel[Direction::Receive])) {
+                Some(0) => None,
+                limit => {
+                    let limit = limit.unwrap_or(u64::MAX) as usize;
+                    Some(buffers.receive_at_most(limit, base.kernel(), flags))
+                }
+            }
+        })
+    }
+
+    fn take_back(&mut self, base: &mut Base, meter: &mut Meter) -> TookBack {
+        let kernel = base.kernel();
+        let was_intact = kernel.events(0) & BROKEN == 0;
+        let outcome = self.write_back(kernel, meter);
+        if outcome != Ok(TookBack::Part)
+            && let Some((_, death_resets)) = self.returning.take()
+        {
+            death_resets.end(kernel);
+        }
+        match outcome {
+            Ok(TookBack::All) if self.link.channel.transport.is_partner_gone() => {
+                base.set_error(PendingError::LateReset);
+            }
+            // The peer has reset the connection just now, and our send may have used the error up.
+            Err(Errno::PIPE) if was_intact => base.report_reset(),
+            _ => {}
+        }
+        outcome.unwrap_or_else(|error| match error {
+            Errno::PIPE => TookBack::Nothing,
+            _ => TookBack::Failed,
+        })
+    }
+
+    #[inline]
+    fn news(&mut self, base: &Base, _: &mut Meter) -> Option<Event> {
+        (self.link.has_kernel_news()).then(|| self.check_kernel(base.kernel()))?
+    }
+
+    fn gather(&self) {
+        self.link.channel.transport.gather(|| true);
+    }
+
+    fn perform(&mut self, action: Action, base: &mut Base, meter: &mut Meter) -> Option<Event> {
+        let (kernel, channel) = (base.kernel(), &self.link.channel);
+        match action {
+            Action::CountReads => {
+                return Some(Event::ReadsCounted(meter.compare(base, Direction::Receive)));
+            }
+            Action::CountWrites if take_back::would_fit(kernel, channel.capacity()) => {
+                return Some(Event::WritesCounted(meter.compare(base, Direction::Send)));
+            }
+            Action::CountWrites => return Some(Event::WritesCounted(Count::NotNow)),
+            Action::Invite => channel.invite(),
+            Action::Open => {
+                kernel.push();
+                channel.open_after(meter.on_kernel[Direction::Send]);
+            }
+            Action::Freeze(ending) => channel.transport.freeze(|| match ending {
+                Ending::Close => {
+                    let partner = channel.view(false);
+                    partner.unread + partner.recalled > 0
+                        || kernel.unread() != Ok(0)
+                        || take_back::resets_on_close(kernel)
+                }
+                ending => ending == Ending::Reset,
+            }),
+            Action::AskDeparture => {
+                let is_held_up = kernel.unsent() != Ok(0)
+                    && (kernel.tcp_info()).is_ok_and(|info| info.is_congestion_window_full());
+                return Some(Event::Departed(!is_held_up));
+            }
+            Action::AskKernelQueues => {
+                let events = kernel.events(PEER_SHUT_DOWN);
+                return Some(Event::KernelQueues(KernelQueues {
+                    unread: kernel.unread().unwrap_or(0),
+                    room: kernel.option::<u32>(RECEIVE_BUFFER).map_or(0, u64::from) / 3,
+                    has_error: events & libc::EPOLLERR as u32 != 0,
+                    has_ended: events != 0,
+                }));
+            }
+            Action::Close(reading) => {
+                if let Some((_, death_resets)) = self.returning.take() {
+                    death_resets.end(kernel);
+                }
+                channel.close(reading);
+            }
+            Action::NoteSilence => channel.transport.responsiveness().set_silent(true),
+            Action::ResetOnClose => take_back::reset_on_close(kernel),
+            // Waiters may hold the channel for a while yet.
+            Action::End(_) => channel.detach(),
+            _ => {}
+        }
+        None
+    }
+
+    fn undelivered(&self) -> usize {
+        self.link.channel.undelivered()
+    }
+
+    fn partner(&self, is_leaving: bool) -> PartnerView {
+        self.link.channel.view(is_leaving)
+    }
+
+    fn responsiveness(&self) -> Option<&Responsiveness> {
+        Some(self.link.channel.transport.responsiveness())
+    }
+}

@@ -1,0 +1,86 @@
+//! What carries a borrowed stream.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+
+use super::meter::Meter;
+use super::source::Source;
+use crate::handover::{Action, Event, PartnerView, TookBack};
+use crate::ring::Responsiveness;
+use crate::socket::base::Base;
+use crate::socket::link::AnyLink;
+use crate::stats::Path;
+use crate::sys::Result;
+use crate::sys::buffers::Buffers;
+
+/// How a send on a ring has ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Sent {
+    /// All that the source had.
+    All,
+    SourceFailed,
+    Full,
+    /// It may take more at once.
+    Again,
+    /// The ring cannot be trusted.
+    Broken,
+}
+
+/// A method that returns an event has it reported to the machine.
+pub(super) trait StreamPath {
+    fn kind(&self) -> Path;
+
+    /// Its readiness, for waits.
+    fn link(&self) -> Arc<AnyLink>;
+
+    fn send(&self, base: &Base, meter: &mut Meter, source: &mut impl Source, flags: c_int) -> Sent;
+
+    /// Called after each send.
+    fn review_send(&self, base: &Base, sent: Sent, heeds_congestion: bool) -> Option<Event>;
+
+    /// Fills `buffers` as far as it can, from the start of what is unread.
+    fn receive(
+        &self,
+        base: &Base,
+        meter: &mut Meter,
+        buffers: &mut Buffers<'_>,
+        is_peek: bool,
+    ) -> Option<Event>;
+
+    /// Called when a receive that needs more has found the ring empty.
+    fn review_empty(&mut self, base: &Base, meter: &mut Meter, will_wait: bool) -> Option<Event>;
+
+    /// Receives from the kernel socket before the switch. Gives `None` if the ring is next.
+    fn receive_before_ring(
+        &self,
+        base: &Base,
+        _: &Meter,
+        buffers: &mut Buffers<'_>,
+        flags: c_int,
+    ) -> Option<Result<usize>> {
+        Some(buffers.receive_from(base.kernel(), flags))
+    }
+
+    /// Moves to the kernel socket what the ring has not delivered. After a part it is called again.
+    fn take_back(&mut self, base: &mut Base, meter: &mut Meter) -> TookBack;
+
+    /// What has happened that no view shows. Called before each call, and at each look.
+    fn news(&mut self, base: &Base, meter: &mut Meter) -> Option<Event>;
+
+    /// Takes in all that has arrived.
+    fn gather(&self);
+
+    /// Carries out one of the actions that concern only this kind of path.
+    fn perform(&mut self, action: Action, base: &mut Base, meter: &mut Meter) -> Option<Event>;
+
+    /// The bytes that the peer has not read or, on a NIC ring, acknowledged.
+    fn undelivered(&self) -> usize;
+
+    fn partner(&self, _is_leaving: bool) -> PartnerView {
+        PartnerView::default()
+    }
+
+    fn responsiveness(&self) -> Option<&Responsiveness> {
+        None
+    }
+}

@@ -1,0 +1,269 @@
+//! Receiving from a stream.
+
+use std::ffi::c_int;
+
+use super::driver::{AnyPath, Steady, Stream, on_path};
+use super::path::StreamPath;
+use crate::fd::Direction;
+use crate::handover::{Event, Inflow, PendingError};
+use crate::socket::kinds::Socket;
+use crate::socket::transfer::{AtOnce, Attempt, Transfer};
+use crate::sys::buffers::Buffers;
+use crate::sys::span::SpanMut;
+use crate::sys::{Errno, Result};
+
+const SERVED_FLAGS: c_int = libc::MSG_DONTWAIT
+    | libc::MSG_PEEK
+    | libc::MSG_WAITALL
+    | libc::MSG_NOSIGNAL
+    | libc::MSG_CMSG_CLOEXEC;
+/// These leave the stream alone.
+const SIDE_CHANNELS: c_int = libc::MSG_OOB | libc::MSG_ERRQUEUE;
+
+/// Receives from a steady flow, where that takes one copy.
+#[inline(always)]
+pub fn receive_at_once(stream: &mut Stream, buffer: &mut SpanMut<'_>, flags: c_int) -> AtOnce {
+    let wants_all = flags & libc::MSG_WAITALL != 0;
+    let base = &stream.base;
+    match &stream.path {
+        _ if stream.steady != Steady::Everything || base.may_have_error() => AtOnce::Unusual,
+        AnyPath::Local(path) if path.is_quiet() => {
+            match path.link.channel.receive_whole(buffer, wants_all) {
+                // A call that goes on to wait looks at the kernel socket there.
+                Some(0) => match base.wait_limit(Direction::Receive, flags) {
+                    None if path.is_kernel_check_due() => AtOnce::Unusual,
+                    _ => AtOnce::Empty,
+                },
+                Some(len) => {
+                    base.status.count_on_ring(Direction::Receive, 1, len);
+                    AtOnce::Moved(len)
+                }
+                None => AtOnce::Unusual,
+            }
+        }
+        AnyPath::Nic(_) if !wants_all => receive_from_nic(stream, buffer.buffers()),
+        _ => AtOnce::Unusual,
+    }
+}
+
+#[inline(never)]
+fn receive_from_nic(stream: &mut Stream, mut buffers: Buffers<'_>) -> AtOnce {
+    stream.hear_news();
+    let (AnyPath::Nic(path), Steady::Everything) = (&stream.path, stream.steady) else {
+        return AtOnce::Unusual;
+    };
+    let room = buffers.remaining();
+    let trouble = path.receive(&stream.base, &mut stream.meter, &mut buffers, false);
+    let is_ending = || path.connection().is_none_or(|it| it.ending().is_some());
+    match room - buffers.remaining() {
+        0 if trouble.is_some() || is_ending() => AtOnce::Unusual,
+        0 => AtOnce::Empty,
+        len => AtOnce::Moved(len),
+    }
+}
+
+/// Any other receive.
+pub struct Receiving<'a> {
+    whole: Buffers<'a>,
+    rest: Buffers<'a>,
+    flags: c_int,
+}
+
+/// How a read from the ring or from the kernel socket has ended.
+enum Read {
+    /// The inflow has changed, or may have more.
+    Again,
+    /// Nothing more for now, beyond this many peeked bytes of the ring.
+    Dry(usize),
+    Ended(Result<usize>),
+}
+
+impl<'a> Receiving<'a> {
+    #[inline]
+    pub fn new(buffers: Buffers<'a>, flags: c_int) -> Self {
+        Self {
+            whole: buffers,
+            rest: buffers,
+            flags,
+        }
+    }
+
+    #[inline]
+    fn has(&self, flags: c_int) -> bool {
+        self.flags & flags != 0
+    }
+
+    #[inline]
+    fn is_satisfied(&self) -> bool {
+        self.progress() > 0 && (!self.has(libc::MSG_WAITALL) || self.rest.remaining() == 0)
+    }
+
+    #[inline]
+    fn read_ring(&mut self, stream: &mut Stream) -> Read {
+        let (before, is_peek) = (self.progress(), self.has(libc::MSG_PEEK));
+        let (base, meter) = (&stream.base, &mut stream.meter);
+        let mut event =
+            on_path!(&stream.path, path => path.receive(base, meter, &mut self.rest, is_peek))
+                .flatten();
+        let taken = self.progress() - before;
+        let has_unread = || base.link().is_some_and(|link| link.channel.unread() > 0);
+        if event.is_none() && self.rest.remaining() == 0 && (taken > 0 || has_unread()) {
+            return Read::Ended(Ok(self.progress()));
+        }
+        if event.is_none() && stream.handover.is_leaving() {
+            event = Some(Event::Look);
+        } else if event.is_none() && !self.is_satisfied() {
+            let will_wait = base.wait_limit(Direction::Receive, self.flags).is_some();
+            event = on_path!(&mut stream.path, path => path.review_empty(base, meter, will_wait))
+                .flatten();
+        }
+        let peeked = if is_peek { taken } else { 0 };
+        let Some(event) = event else {
+            return Read::Dry(peeked);
+        };
+        stream.run(event);
+        match stream.handover.inflow() {
+            Inflow::Kernel | Inflow::Returning => self.start_over_if_peeking(),
+            // Bytes that were left in the queue by a dead partner are the last.
+            _ if peeked > 0 && stream.view().partner.is_gone => Read::Ended(Ok(self.progress())),
+            _ => Read::Dry(peeked),
+        }
+    }
+
+    fn start_over_if_peeking(&mut self) -> Read {
+        if self.has(libc::MSG_PEEK) {
+            self.rest = self.whole;
+        }
+        Read::Again
+    }
+
+    #[inline(never)]
+    fn read_kernel(&mut self, stream: &mut Stream) -> Read {
+        let (kernel, flags) = (stream.base.kernel(), self.flags & libc::MSG_PEEK);
+        // A call that has moved bytes returns their count, and leaves an error to the next.
+        if self.progress() > 0 && kernel.has_error() {
+            return Read::Ended(Ok(self.progress()));
+        }
+        let is_switching = stream.handover.inflow() == Inflow::Switching;
+        let (base, meter, rest) = (&stream.base, &stream.meter, &mut self.rest);
+        let limited = is_switching.then(
+            || on_path!(&stream.path, path => path.receive_before_ring(base, meter, rest, flags)),
+        );
+        let Some(received) =
+            (limited.flatten()).unwrap_or_else(|| Some(rest.receive_from(kernel, flags)))
+        else {
+            stream.run(Event::Look);
+            return Read::Again;
+        };
+        let missing = |stream: &Stream| is_switching.then(|| stream.view().missing())?;
+        match received {
+            Ok(len @ 1..) if flags != 0 => {
+                let is_at_switch = self.rest.remaining() > 0 && missing(stream) == Some(len as u64);
+                return if is_at_switch {
+                    self.read_ring(stream)
+                } else {
+                    Read::Dry(0)
+                };
+            }
+            Ok(len @ 1..) => stream.count_on_kernel(Direction::Receive, len),
+            Ok(0) | Err(Errno::AGAIN) if is_switching => {
+                // Bytes that seem to be missing may have been read behind our back.
+                if missing(stream).is_some_and(|missing| missing > 0) {
+                    let _ = stream.meter.adopt_kernels(kernel, Direction::Receive);
+                }
+                stream.run(Event::KernelDry);
+            }
+            _ => {}
+        }
+        let has_moved_on = is_switching && stream.handover.inflow() != Inflow::Switching;
+        match received {
+            Ok(_) if self.rest.remaining() == 0 => Read::Ended(Ok(self.progress())),
+            Ok(0) | Err(Errno::AGAIN) if has_moved_on => Read::Again,
+            // The partner's last bytes or word may still be behind it.
+            Ok(0) if is_switching && stream.view().partner.may_have_more() => {
+                stream.run(Event::EndOfFile);
+                match stream.handover.inflow() {
+                    Inflow::Switching => Read::Dry(0),
+                    _ => Read::Again,
+                }
+            }
+            Ok(0) => Read::Ended(Ok(self.progress())),
+            Ok(_) => Read::Again,
+            // The ring is no use until the bytes before it have arrived.
+            Err(Errno::AGAIN) if missing(stream).is_some() => Read::Dry(usize::MAX),
+            Err(Errno::AGAIN) => Read::Dry(0),
+            Err(error) => {
+                if self.progress() > 0 && error == Errno::CONNRESET {
+                    stream.base.set_error(PendingError::Held(error));
+                }
+                Read::Ended(self.give_up(error))
+            }
+        }
+    }
+}
+
+impl Transfer for Receiving<'_> {
+    const DIRECTION: Direction = Direction::Receive;
+
+    #[inline]
+    fn flags(&self) -> c_int {
+        self.flags
+    }
+
+    #[inline]
+    fn attempt(&mut self, socket: &mut Socket, may_delegate: bool) -> Attempt {
+        let Socket::Stream(stream) = socket else {
+            return Attempt::Delegate;
+        };
+        stream.begin_call();
+        if self.has(!SERVED_FLAGS) {
+            return match self.has(SIDE_CHANNELS) && !stream.is_on_nic() {
+                true => Attempt::Delegate,
+                false => Attempt::Unserved,
+            };
+        }
+        self.start_over_if_peeking();
+        let peeks_at_all = self.has(libc::MSG_PEEK) && self.has(libc::MSG_WAITALL);
+        loop {
+            if stream.handover.inflow() == Inflow::Switching && stream.view().missing() == Some(0) {
+                stream.run(Event::Look);
+            }
+            let may_delegate = may_delegate && (self.progress() == 0 || self.has(libc::MSG_PEEK));
+            if self.progress() == 0
+                && let Some(error) = stream.take_error(Direction::Receive)
+            {
+                return Attempt::Finished(Err(error));
+            }
+            let has_kernel_bytes = || stream.base.kernel().unread() != Ok(0);
+            let read = match stream.handover.inflow() {
+                Inflow::Ring => self.read_ring(stream),
+                Inflow::Kernel if may_delegate => return Attempt::Delegate,
+                // poll cannot wait for more than the bytes that the kernel socket has already.
+                Inflow::Switching if peeks_at_all && may_delegate && has_kernel_bytes() => {
+                    return Attempt::Unserved;
+                }
+                _ => self.read_kernel(stream),
+            };
+            return match read {
+                Read::Again => continue,
+                Read::Ended(result) => Attempt::Finished(result),
+                Read::Dry(peeked) => {
+                    match stream.grace_pause().filter(|_| self.rest.remaining() > 0) {
+                        Some(time) => Attempt::Pause(time),
+                        None if self.is_satisfied()
+                            || self.progress() > 0 && stream.base.may_have_error() =>
+                        {
+                            Attempt::Finished(Ok(self.progress()))
+                        }
+                        None => Attempt::Unready(peeked),
+                    }
+                }
+            };
+        }
+    }
+
+    #[inline]
+    fn progress(&self) -> usize {
+        self.whole.remaining() - self.rest.remaining()
+    }
+}

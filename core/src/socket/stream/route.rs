@@ -1,0 +1,86 @@
+//! How a connection's segments leave, as the kernel's routes and neighbours have it.
+
+use std::ffi::c_int;
+use std::net::SocketAddr;
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6};
+
+use crate::handover::{Refusal, Retry};
+use crate::proto::tcp::SegmentTemplate;
+use crate::proto::{FlowKey, Protocol};
+use crate::ring::nic::NicRing;
+use crate::socket::base::Base;
+use crate::stats::Reason;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::network::{self, Route, RouteKind, RouteQuery};
+
+/// What fixes a connection's headers, apart from the next hop.
+pub struct Egress {
+    pub key: FlowKey,
+    pub route: Route,
+    peer: SocketAddr,
+    kernel: KernelSocket,
+    tos: u8,
+}
+
+impl Egress {
+    /// With a route of any kind.
+    fn look_up(base: &Base) -> Result<Self, Reason> {
+        let kernel = base.kernel();
+        let (local, peer) = base.local().zip(base.peer()).ok_or(Reason::NotConnected)?;
+        let tos = match peer.ip().to_canonical().is_ipv4() {
+            true => kernel.option::<c_int>((IPPROTO_IP, libc::IP_TOS)),
+            false => kernel.option((IPPROTO_IPV6, libc::IPV6_TCLASS)),
+        };
+        let tos = tos.map_err(|_| Reason::Closing)? as u8;
+        let query = RouteQuery {
+            protocol: Protocol::Tcp as u8,
+            source: Some(local.ip()),
+            source_port: local.port(),
+            destination: peer,
+            interface: None,
+            tos,
+        };
+        Ok(Self {
+            key: FlowKey::connected(Protocol::Tcp, local, peer),
+            route: network::route(&query).map_err(|_| Reason::OutOfResources)?,
+            peer,
+            kernel,
+            tos,
+        })
+    }
+
+    /// Through an interface.
+    pub fn to_peer(base: &Base) -> Result<Self, Refusal> {
+        let egress = Self::look_up(base)?;
+        match egress.route.kind {
+            RouteKind::Unicast => Ok(egress),
+            RouteKind::Local => Err(Refusal::new(Reason::NoNicRing, Retry::NextRing)),
+            _ => Err(Reason::NoNextHop.into()),
+        }
+    }
+
+    pub fn leads_to_this_host(base: &Base) -> bool {
+        Self::look_up(base).is_ok_and(|egress| egress.route.kind == RouteKind::Local)
+    }
+
+    /// A failure to ask, such as for lack of a descriptor, must not hold up a give-back.
+    pub fn is_missing(base: &Base) -> bool {
+        let leads_nowhere = |kind| !matches!(kind, RouteKind::Unicast | RouteKind::Local);
+        Self::look_up(base).is_ok_and(|egress| leads_nowhere(egress.route.kind))
+    }
+
+    pub fn template(&self, ring: &NicRing) -> Result<SegmentTemplate, Refusal> {
+        let usual_ttl = match self.key.local().is_ipv4() {
+            true => self.kernel.option::<c_int>((IPPROTO_IP, libc::IP_TTL)),
+            false => self.kernel.option((IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS)),
+        };
+        let ttl = self.route.hop_limit.or(usual_ttl.ok().map(|ttl| ttl as u8));
+        let ttl = ttl.ok_or(Reason::NoNextHop)?;
+        let next_hop = ring.address_of(self.route.next_hop)?;
+        let (framing, local) = (&ring.framing, self.key.local());
+        Ok(SegmentTemplate::new(
+            framing, next_hop, local, self.peer, ttl, self.tos,
+        ))
+    }
+}

@@ -1,0 +1,177 @@
+//! Sending on a stream.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+
+use super::driver::{AnyPath, Steady, Stream, on_path};
+use super::paired::PairedPath;
+use super::path::{Sent, StreamPath};
+use super::source::Source;
+use crate::fd::Direction;
+use crate::handover::{Event, Outflow, PendingError};
+use crate::ring::Transport;
+use crate::socket::base::Base;
+use crate::socket::kinds::Socket;
+use crate::socket::transfer::{AtOnce, Attempt, Transfer};
+use crate::sys::Errno;
+use crate::sys::span::Span;
+
+/// Hints about segments mean nothing on the local ring, which delivers at once.
+const SERVED_FLAGS: c_int = libc::MSG_DONTWAIT
+    | libc::MSG_NOSIGNAL
+    | libc::MSG_MORE
+    | libc::MSG_EOR
+    | libc::MSG_DONTROUTE
+    | libc::MSG_CONFIRM
+    | libc::MSG_WAITALL;
+
+/// Sends on a steady flow, where that takes one copy. `outcome` is set as soon as the bytes have
+/// moved, since after a panic they must not move again.
+#[inline(always)]
+pub fn send_at_once(stream: &mut Stream, payload: Span<'_>, outcome: &Cell<AtOnce>) {
+    if stream.steady == Steady::Nothing || stream.base.may_have_error() {
+        return;
+    }
+    let heeds_congestion = stream.handover.heeds_congestion();
+    let event = match &stream.path {
+        AnyPath::Local(path) => send_whole(path, &stream.base, payload, outcome, heeds_congestion),
+        _ => send_elsewhere(stream, payload, outcome),
+    };
+    stream.report(event);
+}
+
+#[inline(always)]
+fn send_whole<T: Transport>(
+    path: &PairedPath<T>,
+    base: &Base,
+    payload: Span<'_>,
+    outcome: &Cell<AtOnce>,
+    heeds_congestion: bool,
+) -> Option<Event> {
+    if !path.is_quiet() || !path.link.channel.send_whole(payload) {
+        return None;
+    }
+    outcome.set(AtOnce::Moved(payload.len()));
+    (base.status).count_on_ring(Direction::Send, 1, payload.len());
+    path.review_send(base, Sent::All, heeds_congestion)
+}
+
+#[inline(never)]
+fn send_elsewhere(stream: &mut Stream, payload: Span<'_>, outcome: &Cell<AtOnce>) -> Option<Event> {
+    if stream.is_on_nic() {
+        stream.hear_news();
+    }
+    let (base, heeds_congestion) = (&stream.base, stream.handover.heeds_congestion());
+    match &stream.path {
+        AnyPath::Rdma(path) => send_whole(path, base, payload, outcome, heeds_congestion),
+        AnyPath::Nic(path) if payload.len() <= path.largest_whole_send() => {
+            let sent = path.send(base, &mut stream.meter, &mut payload.buffers(), 0);
+            if sent == Sent::All {
+                outcome.set(AtOnce::Moved(payload.len()));
+            }
+            path.review_send(base, sent, heeds_congestion)
+        }
+        _ => None,
+    }
+}
+
+/// Any other send.
+pub struct Sending<S> {
+    source: S,
+    len: usize,
+    flags: c_int,
+}
+
+impl<S: Source> Sending<S> {
+    #[inline]
+    pub fn new(source: S, flags: c_int) -> Self {
+        let len = source.remaining();
+        Self { source, len, flags }
+    }
+
+    /// Gives `None` if there is more to send, on the ring or after a give-back.
+    #[inline]
+    fn write_ring(&mut self, stream: &mut Stream) -> Option<Attempt> {
+        let (base, meter) = (&stream.base, &mut stream.meter);
+        let heeds_congestion = stream.handover.heeds_congestion();
+        let (sent, event) = on_path!(&stream.path, path => {
+            let sent = path.send(base, meter, &mut self.source, self.flags);
+            (sent, path.review_send(base, sent, heeds_congestion))
+        })?;
+        stream.report(event);
+        match sent {
+            // The kernel knows what is wrong with the source, and how to say so.
+            Sent::SourceFailed if self.progress() == 0 => Some(Attempt::Unserved),
+            Sent::All | Sent::SourceFailed => Some(Attempt::Finished(Ok(self.progress()))),
+            Sent::Full if stream.handover.outflow() == Outflow::Ring => Some(Attempt::Unready(0)),
+            Sent::Full | Sent::Again | Sent::Broken => None,
+        }
+    }
+
+    #[inline(never)]
+    fn write_kernel(&mut self, stream: &mut Stream) -> Attempt {
+        let kernel = stream.base.kernel();
+        while self.source.remaining() > 0 {
+            // A call that has moved bytes returns their count, and leaves an error to the next.
+            let has_moved = self.progress() > 0;
+            if has_moved && (stream.base.may_have_error() || kernel.has_error()) {
+                break;
+            }
+            let quiet = if has_moved { libc::MSG_NOSIGNAL } else { 0 };
+            match self.source.send_to_kernel(kernel, self.flags | quiet) {
+                Ok(0) => break,
+                Ok(len) => stream.count_on_kernel(Direction::Send, len),
+                Err(Errno::AGAIN) => return Attempt::Unready(0),
+                Err(error) => {
+                    if has_moved && error == Errno::CONNRESET {
+                        stream.base.set_error(PendingError::Held(error));
+                    }
+                    return Attempt::Finished(self.give_up(error));
+                }
+            }
+        }
+        Attempt::Finished(Ok(self.progress()))
+    }
+}
+
+impl<S: Source> Transfer for Sending<S> {
+    const DIRECTION: Direction = Direction::Send;
+
+    #[inline]
+    fn flags(&self) -> c_int {
+        self.flags
+    }
+
+    #[inline]
+    fn attempt(&mut self, socket: &mut Socket, may_delegate: bool) -> Attempt {
+        let Socket::Stream(stream) = socket else {
+            return Attempt::Delegate;
+        };
+        stream.begin_call();
+        if self.flags & !SERVED_FLAGS != 0 {
+            return Attempt::Unserved;
+        }
+        loop {
+            let has_moved = self.progress() > 0;
+            if !has_moved && let Some(error) = stream.take_error(Direction::Send) {
+                return Attempt::Finished(Err(error));
+            }
+            match stream.handover.outflow() {
+                Outflow::Ring => match self.write_ring(stream) {
+                    Some(attempt) => return attempt,
+                    None => continue,
+                },
+                Outflow::Held => {
+                    return (stream.grace_pause()).map_or(Attempt::Unready(0), Attempt::Pause);
+                }
+                Outflow::Kernel if may_delegate && !has_moved => return Attempt::Delegate,
+                Outflow::Kernel => return self.write_kernel(stream),
+            }
+        }
+    }
+
+    #[inline]
+    fn progress(&self) -> usize {
+        self.len - self.source.remaining()
+    }
+}
