@@ -18,6 +18,14 @@ static struct flow flow_to_group(enum family family) {
     return flow;
 }
 
+/* With the loop on, a pause of 5 ms between single sends ends the borrow. */
+static struct flow unlooped_flow_to_group(enum family family) {
+    struct flow flow = flow_to_group(family);
+    set_option(flow.fd, level_of(group_a[family]),
+               family == IPV4 ? IP_MULTICAST_LOOP : IPV6_MULTICAST_LOOP, 0);
+    return flow;
+}
+
 static void note_sent_ttl(struct flow flow) {
     borrow_by(play_outward, flow);
     send_word(flow.fd, (intptr_t) "word");
@@ -29,10 +37,7 @@ static void note_sent_ttl(struct flow flow) {
 
 SCENARIO(sending_with_a_ttl, NICS | XDP_FOUR_QUEUES | MODEL_IPOIB) {
     for (enum family family = IPV4; family <= IPV6; family++) {
-        struct flow flow = flow_to_group(family);
-        /* With the loop on, a pause of 5 ms between single sends ends the borrow. */
-        set_option(flow.fd, level_of(group_a[family]),
-                   family == IPV4 ? IP_MULTICAST_LOOP : IPV6_MULTICAST_LOOP, 0);
+        struct flow flow = unlooped_flow_to_group(family);
         note_sent_ttl(flow);
         set_option(flow.fd, level_of(group_a[family]),
                    family == IPV4 ? IP_MULTICAST_TTL : IPV6_MULTICAST_HOPS, 7);
@@ -73,7 +78,7 @@ SCENARIO(sending_with_and_without_loop, NICS | XDP_FOUR_QUEUES) {
 
 SCENARIO(sending_by_a_chosen_interface, NICS | XDP_FOUR_QUEUES) {
     on_host("ip route replace 224.0.0.0/4 dev lo; ip address add 10.9.0.3/24 dev $RING_INTERFACE");
-    struct flow flow = flow_to_group(IPV4);
+    struct flow flow = unlooped_flow_to_group(IPV4);
     struct ip_mreqn by_index = {.imr_ifindex = interface_index()};
     MUST(setsockopt(flow.fd, SOL_IP, IP_MULTICAST_IF, &by_index, sizeof by_index));
     note_sent_ttl(flow);
@@ -86,7 +91,7 @@ SCENARIO(sending_by_a_chosen_interface, NICS | XDP_FOUR_QUEUES) {
     send_numbered(flow.fd, 4 * BATCH);
     SHOW(peer_run(flow, discard_input, 0));
 
-    flow = flow_to_group(IPV6);
+    flow = unlooped_flow_to_group(IPV6);
     set_option(flow.fd, SOL_IPV6, IPV6_MULTICAST_IF, interface_index());
     note_sent_ttl(flow);
 }
