@@ -107,18 +107,43 @@ SCENARIO(bytes_behind_others_that_never_come, LOOPBACK) {
     wake_victim(&mock);
 }
 
-SCENARIO(take_back_that_never_ends, LOOPBACK) {
-    for (int type = SOCK_STREAM; type <= SOCK_DGRAM; type++) {
-        struct mock mock = paired_guest(type);
-        switch_to_ring(&mock);
-        struct cursors *out = &mock.header->queues[mock.side];
-        out->writer_phase = TAKING_BACK;
-        out->head |= 1UL << 63;
-        out->tail += SMALL_DATAGRAM;
-        wake_victim(&mock);
-        ask_for_attention(&mock);
-    }
+static void begin_take_back(struct mock *mock) {
+    struct cursors *out = &mock->header->queues[mock->side];
+    out->writer_phase = TAKING_BACK;
+    out->head |= 1UL << 63;
+    out->tail += SMALL_DATAGRAM;
+    mock->header->queues[!mock->side].reader_phase = STOPPED;
 }
+
+static long ms_without_delays(void) { return now_ms() - machine_delay_ms() - run_queue_ms(victim); }
+
+/* One flow may be waited for 50 ms. If each of these were, the victim would stand still for 3 s. */
+static void stall_with_many(int type) {
+    enum { FLOWS = 60, STALL_MS = 1000 };
+    static struct mock mocks[FLOWS];
+    struct flow honest = bystander_flow(type, 0);
+    expect_bystander_on_ring(honest);
+    for (int i = 0; i < FLOWS; i++) {
+        mocks[i] = paired_guest(type);
+        switch_to_ring(&mocks[i]);
+    }
+    long started = ms_without_delays();
+    for (int i = 0; i < FLOWS; i++)
+        begin_take_back(&mocks[i]);
+    for (int i = 0; i < FLOWS; i++) {
+        MUST(send(mocks[i].fd, "k", 1, 0));
+        wake_victim(&mocks[i]);
+        ask_for_attention(&mocks[i]);
+        peer_run(honest, tell_secrets, 0);
+    }
+    long stalled = ms_without_delays() - started;
+    if (stalled > STALL_MS)
+        fail("the bystander was held up for %ld ms", stalled);
+}
+
+SCENARIO(tcp_take_backs_that_never_end, LOOPBACK) { stall_with_many(SOCK_STREAM); }
+
+SCENARIO(udp_take_backs_that_never_end, LOOPBACK) { stall_with_many(SOCK_DGRAM); }
 
 static void *keep_full(void *argument) {
     struct mock *mock = argument;

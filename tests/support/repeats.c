@@ -17,7 +17,7 @@ static long number_in(const char *path, const char *format) {
     return number;
 }
 
-static long run_queue_ms(pid_t process) {
+long run_queue_ms(pid_t process) {
     char pattern[64];
     snprintf(pattern, sizeof pattern, "/proc/%d/task/*/schedstat", process);
     glob_t threads = {0};

@@ -122,6 +122,8 @@ void await_events(int fd, short events);
 /* A running total of the time for which either end's threads waited for a processor, or a
  * hypervisor took one away. */
 long machine_delay_ms(void);
+/* The first of those, for any process. */
+long run_queue_ms(pid_t process);
 /* For a try that went wrong. Fails, unless the delay has grown by `slack_ms`: then it reports a
  * repeat, and the caller tries again. `problem` is a format for `number`. */
 void fail_unless_delayed(long delay_before, int slack_ms, const char *problem, long number);

@@ -52,6 +52,39 @@ SCENARIO(only_the_last_close_ends_the_flow, LOOPBACK | NICS) {
     peer_receives(flow, 5);
 }
 
+static int by_open(void) { return open("/tmp", O_TMPFILE | O_RDWR, 0600); }
+
+static int by_stream(void) { return fileno(tmpfile()); }
+
+static int by_memfd(void) { return memfd_create("file", 0); }
+
+static int by_message(void) {
+    int channel[2], file = memfd_create("file", 0), number = file;
+    MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, channel));
+    pass_descriptor(channel[0], &file, true);
+    MUST(close(file));
+    pass_descriptor(channel[1], &file, false);
+    REQUIRE(file == number && close(channel[0]) == 0 && close(channel[1]) == 0);
+    return file;
+}
+
+SCENARIO(file_takes_the_number_after_an_inline_close, LOOPBACK | NICS) {
+    static int (*const ways[])(void) = {by_open, by_stream, by_memfd, by_message};
+    for (int i = 0; i < COUNT(ways); i++) {
+        char text[16];
+        struct flow flow = borrowed_flow();
+        REQUIRE(raw_call(SYS_close, flow.fd, 0, 0) == 0);
+        /* The listener's old number may be lower. */
+        int file = MUST(ways[i]());
+        while (file < flow.fd)
+            file = MUST(ways[i]());
+        REQUIRE(file == flow.fd);
+        SHOW(write(file, "for the file", 12));
+        SHOW_READ(pread(file, text, sizeof text, 0), text);
+        SHOW(peer_run(flow, tell_unread, 0));
+    }
+}
+
 SCENARIO(lowest_free_number, LOOPBACK | NICS) {
     struct flow flow = borrowed_flow();
     SHOW(flow.fd);

@@ -140,6 +140,18 @@ SCENARIO(peer_is_killed_with_unread_data, LOCAL | NICS) {
     note_reset(flow);
 }
 
+SCENARIO(socket_error_after_a_kill_with_unread_data, LOCAL | NICS) {
+    struct flow flow = borrowed_flow();
+    send_text(flow.fd, (intptr_t) "unread");
+    await_arrival(flow, 6);
+    MUST(kill(peer_pid(), SIGKILL));
+    peer_await_end();
+    await_events(flow.fd, 0);
+    SHOW(get_option(flow.fd, SOL_SOCKET, SO_ERROR));
+    SHOW(get_option(flow.fd, SOL_SOCKET, SO_ERROR));
+    read_once(flow.fd, 0);
+}
+
 static void die_later(int fd, intptr_t unused UNUSED) {
     sleep_ms(NAP_MS);
     leave_by_sigkill(fd, 0);

@@ -104,6 +104,20 @@ SCENARIO(socket_is_closed_under_a_blocked_epoll_wait, LOOPBACK | NICS) {
     join_thread(thread);
 }
 
+SCENARIO(set_is_closed_under_a_blocked_epoll_wait, LOOPBACK | NICS) {
+    enum { PAST_ONE_SLEEP_MS = 1100 };
+    struct flow flow = borrowed_flow();
+    struct job waiter = {.run = wait_in_set, .fd = set_of(flow.fd, EPOLLIN)};
+    pthread_t thread = start_blocked(&waiter);
+    MUST(close(waiter.fd));
+    sleep_ms(PAST_ONE_SLEEP_MS);
+    REQUIRE(MUST(epoll_create1(0)) == waiter.fd);
+    peer_run(flow, send_text, (intptr_t) "wake");
+    join_thread(thread);
+    read_once(flow.fd, 0);
+    warm_up(flow);
+}
+
 SCENARIO(shutdown_wakes_every_kind_of_wait, LOOPBACK | NICS) {
     static task *const waits[] = {wait_in_poll, wait_in_set};
     for (int i = 0; i < COUNT(waits); i++) {

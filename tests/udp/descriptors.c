@@ -73,6 +73,7 @@ SCENARIO(shutdown_of_a_datagram_socket, LOCAL | NICS | XDP_FOUR_QUEUES) {
     struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
     deliver(flow, "before");
     SHOW(shutdown(flow.fd, SHUT_RDWR));
+    await_reason(flow.fd, "^closing$");
     note_readiness(flow.fd);
     read_once(flow.fd, 0);
     read_once(flow.fd, 0);
