@@ -6,7 +6,7 @@
 pub mod control;
 pub mod credentials;
 pub mod descriptors;
-mod duties;
+pub mod duties;
 pub mod fast_path;
 pub mod fork;
 pub mod io_uring;

@@ -67,7 +67,7 @@ fn socket_end(kind: SocketType) -> OwnedFd {
 fn await_service() {
     let guard = HookGuard::enter().unwrap();
     assert!(await_condition(Duration::from_secs(20), || {
-        service::start_if_wanted(&guard, &sockaccel_core::socket::process::DUTIES);
+        service::start_if_wanted(&guard, &sockaccel_core::call::duties::DUTIES);
         service::is_running() == Ok(true)
     }));
 }
@@ -89,7 +89,7 @@ impl Flow {
         };
         let ours = unix_socket();
         if victim_listens {
-            let pairing = start();
+            let mut pairing = start();
             net::connect(&ours, &self.name()).unwrap();
             return (pairing, ours);
         }
@@ -184,10 +184,10 @@ impl Flows {
         let outcome = pairing.advance();
         let is_accepted = match outcome {
             Ok(Progress::Paired(_)) => !is_hello,
-            Ok(Progress::Underway) => is_hello,
+            Ok(Progress::Waiting(Reason::Pairing)) => is_hello,
             // Rings that nobody joined last for a second, and a fuzzer can make thousands.
             Err(refusal) if refusal.reason == Reason::OutOfResources => return false,
-            Ok(Progress::Unanswered) | Err(_) => false,
+            Ok(Progress::Waiting(_)) | Err(_) => false,
         };
         assert_eq!(is_accepted, is_right, "{fields:?} with {are_right:?}");
         is_accepted

@@ -271,7 +271,7 @@ impl Drop for Verbs {
             ipoib.groups.clear(context, pair);
         }
         if self.health.verdict().is_ok() {
-            self.sender.linger(context, pair, DRAIN_LIMIT);
+            self.sender.drain(context, pair, DRAIN_LIMIT);
         }
         // In the error state the device hands every buffer back.
         if pair.enter(context, c::IBV_QPS_ERR, self.port).is_ok() {

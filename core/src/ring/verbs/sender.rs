@@ -155,7 +155,7 @@ impl Sender {
     }
 
     /// Gives the frames that the device still has a moment to leave.
-    pub fn linger(&mut self, context: &Context, pair: &QueuePair, limit: Duration) {
+    pub fn drain(&mut self, context: &Context, pair: &QueuePair, limit: Duration) {
         /// The last sends report nothing. This is the time that 64 jumbo frames take at 10 Gb/s, twice over.
         const UNSIGNALLED: Duration = Duration::from_millis(1);
         await_condition(limit, || {
