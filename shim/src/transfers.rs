@@ -11,7 +11,7 @@ use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 use sockaccel_core::call::slow_path;
 use sockaccel_core::fd::{Direction, table};
 use sockaccel_core::socket::stream::{FileSource, Receiving, Sending};
-use sockaccel_core::sys::buffers::{Buffers, MAX_TRANSFER};
+use sockaccel_core::sys::buffers::{Buffers, BuffersMut, MAX_TRANSFER};
 use sockaccel_core::sys::{Result, message};
 
 use crate::abi::{from_c, to_c};
@@ -34,6 +34,8 @@ fn run(
     let call = || from_c(real());
     to_c(match (buffers, direction) {
         (Some(buffers), Direction::Receive) => {
+            // SAFETY: the program has passed them to a receive.
+            let buffers = unsafe { BuffersMut::new(buffers) };
             slow_path::run(fd, Receiving::new(buffers, flags), call)
         }
         (Some(buffers), Direction::Send) => slow_path::run(fd, Sending::new(buffers, flags), call),

@@ -36,9 +36,7 @@ pub fn hand_over(_: &HookGuard, fd: RawFd, reason: Reason) {
 
 /// As a user of the socket, and to its end. Gives `None` if it was closed meanwhile.
 pub(super) fn give_back(socket: Locked<Socket>, release: Release) -> Option<Locked<Socket>> {
-    let mut socket = socket::join(socket)?;
-    socket.give_back(release);
-    socket::settle(socket)
+    socket::settle(socket::join(socket)?, release)
 }
 
 /// Our numbers are the parent's, and a vfork child may have closed or reused any of them. So the
@@ -149,11 +147,9 @@ fn prepare_to_close(mut socket: Locked<Socket>) -> Option<Locked<Socket>> {
     // Other holders may yet borrow it.
     socket.base().keep_on_kernel(Reason::Closing);
     if socket.base().holding().is_shared() {
-        socket.give_back(Release::for_now(Reason::Closing, Unread::Leave));
-        socket = socket::settle(socket)?;
+        socket = socket::settle(socket, Release::for_now(Reason::Closing, Unread::Leave))?;
     }
-    socket.give_back(Release::for_now(Reason::Closing, Unread::Close));
-    socket::settle(socket)
+    socket::settle(socket, Release::for_now(Reason::Closing, Unread::Close))
 }
 
 /// A connect that does not block counts as made, since nothing tells us when it fails.

@@ -91,8 +91,12 @@ pub fn spawning(_: &HookGuard) {
 /// Destructors and other threads may go on using sockets, so nothing is discarded.
 pub fn exiting(_: &HookGuard) {
     ban::IS_EXITING.store(true, SeqCst);
-    give_back_each(is_borrowed, |_| {
-        Release::for_now(Reason::ProcessChange, Unread::Leave)
+    give_back_each(is_borrowed, |socket| {
+        let unread = match (socket.base().holding().is_shared(), &socket) {
+            (true, Socket::Datagram(_)) => Unread::HandOver,
+            _ => Unread::Leave,
+        };
+        Release::for_now(Reason::ProcessChange, unread)
     });
     rdma::drain_on_exit();
     stats::withdraw();

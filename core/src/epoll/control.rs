@@ -57,8 +57,7 @@ pub fn run(
     };
     if let Some(retry) = retry {
         let release = release_of(&socket, retry);
-        socket.give_back(release);
-        socket = socket::settle(socket).ok_or(Errno::BADF)?;
+        socket = socket::settle(socket, release).ok_or(Errno::BADF)?;
     }
     match set {
         Some((set, ..)) => change(&mut socket, (set, fd), operation, interest, retry, call),

@@ -86,6 +86,11 @@ impl SourcePhase {
             Self::Draining { unread, until } => (unread, until),
         };
         let action = match unread {
+            // Sent to a closed port, they would draw errors that Linux had no cause for.
+            Unread::Close if view.is_being_taken_back => {
+                self.recall(now);
+                return None;
+            }
             Unread::Close | Unread::Discard | Unread::Reset => return Some(SourceAction::Remove),
             _ if !view.has_unread => {
                 self.recall(now);

@@ -15,7 +15,7 @@ use crate::shm::queue::{Cursors, Reader, Writer};
 use crate::shm::queues::{Half, Queues};
 use crate::shm::{QueueError, ReaderPhase, WaiterSlot, WriterPhase};
 use crate::stats::Path;
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::BuffersMut;
 use crate::sys::span::{Span, SpanMut};
 use crate::sys::{self, prefetch};
 
@@ -304,7 +304,7 @@ impl<T: Transport> Channel<T> {
     #[inline]
     pub fn receive(
         &self,
-        buffers: &mut Buffers<'_>,
+        buffers: &mut BuffersMut<'_>,
         peek_at: Option<usize>,
     ) -> Result<usize, QueueError> {
         let skip = peek_at.unwrap_or(0);

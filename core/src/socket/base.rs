@@ -265,7 +265,8 @@ impl Base {
 
     #[inline]
     pub fn count_failure(&mut self, direction: Direction, error: Errno) {
-        if error == Errno::AGAIN && !self.is_on_ring {
+        // A datagram socket whose sends are on a ring may still receive from the kernel.
+        if error == Errno::AGAIN && (!self.is_on_ring || self.protocol == Protocol::Udp) {
             (self.evidence).note_miss(seen_in(direction.events()), Moment::now);
         }
         self.status.count_failure(direction, error);

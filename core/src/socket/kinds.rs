@@ -78,7 +78,7 @@ impl Socket {
         }
     }
 
-    /// Begins to give every flow back. Whoever needs that to be over then calls [`settle`].
+    /// Begins to give every flow back. Whoever needs that to be over calls [`settle`].
     pub fn give_back(&mut self, release: Release) {
         let base = self.base();
         base.note_retry(release.refusal());
@@ -99,6 +99,16 @@ impl Socket {
             Self::Listener(_) => {}
             Self::Stream(stream) => stream.look(),
             Self::Datagram(datagram) => datagram.look(),
+        }
+    }
+
+    /// Also undoes what other threads have borrowed or cached while it was unlocked.
+    fn keep_giving_back(&mut self, release: Release) {
+        match self {
+            Self::Stream(stream) if stream.is_leaving() => stream.look(),
+            // Asking the closed sources for more again would renew their deadlines.
+            Self::Datagram(_) => self.give_back(release.refusal().into()),
+            _ => self.give_back(release),
         }
     }
 
@@ -267,12 +277,17 @@ fn await_driver(mut socket: Locked<Socket>) -> Option<Locked<Socket>> {
     Some(socket)
 }
 
-/// Waits, unlocked, until the give-back has done what it was asked to. Gives `None` if the socket
-/// was closed meanwhile.
-pub fn settle(mut socket: Locked<Socket>) -> Option<Locked<Socket>> {
+/// Gives every flow back and waits, unlocked, until that has done what `release` asks. Gives `None`
+/// if the socket was closed meanwhile.
+pub fn settle(mut socket: Locked<Socket>, release: Release) -> Option<Locked<Socket>> {
+    socket.give_back(release);
+    await_settling(socket, release)
+}
+
+fn await_settling(mut socket: Locked<Socket>, release: Release) -> Option<Locked<Socket>> {
     while let Some(time) = socket.settling_pause() {
         socket = fd::pause(socket, time)?;
-        socket.look();
+        socket.keep_giving_back(release);
     }
     Some(socket)
 }
@@ -286,10 +301,13 @@ pub fn give_back_each(
         let mut socket = concerns(&mut socket).then(|| join(socket))??;
         let release = release(&mut socket);
         socket.give_back(release);
-        Some(socket.handle())
+        Some((socket.handle(), release))
     };
     let begun: Vec<_> = SOCKETS.each().filter_map(begin).collect();
-    for handle in begun {
-        handle.lock().and_then(settle);
+    for (handle, release) in begun {
+        if let Some(mut socket) = handle.lock() {
+            socket.keep_giving_back(release);
+            await_settling(socket, release);
+        }
     }
 }

@@ -140,9 +140,8 @@ impl Blocked {
     }
 
     #[cold]
-    fn close(mut socket: Locked<Socket>) {
-        socket.give_back(Release::for_good(Reason::Closing, Unread::Close));
-        if let Some(socket) = settle(socket) {
+    fn close(socket: Locked<Socket>) {
+        if let Some(socket) = settle(socket, Release::for_good(Reason::Closing, Unread::Close)) {
             SOCKETS.remove(socket);
         }
     }

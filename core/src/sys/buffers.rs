@@ -40,7 +40,7 @@ impl<'a> Buffers<'a> {
     /// Gives `None` for a list that Linux would refuse or cut short.
     ///
     /// # Safety
-    /// The list, unless null, and its buffers must be valid for `'a`: writable ones to be filled.
+    /// The list, unless null, and its buffers must be readable for `'a`.
     #[inline]
     pub unsafe fn new(list: *const iovec, count: usize) -> Option<Self> {
         let rest = match count {
@@ -106,55 +106,13 @@ impl<'a> Buffers<'a> {
         self.advance(len, |_, _, _| ());
     }
 
-    /// Copies as much as fits.
-    #[inline]
-    pub fn fill_from(&mut self, source: Span<'_>) {
-        let source = source.as_ptr();
-        self.advance(source.len(), |buffer, at, len| {
-            // SAFETY: both ranges are within what the makers of the span and of `self` vouched for.
-            unsafe { copy::payload(source.cast::<u8>().add(at), buffer, len) }
-        });
-    }
-
     #[inline]
     pub fn copy_to(&mut self, target: &mut SpanMut<'_>) {
         let target = target.as_span().as_ptr().cast_mut();
         self.advance(target.len(), |buffer, at, len| {
-            // SAFETY: as above.
+            // SAFETY: both ranges are within what the makers of the span and of `self` vouched for.
             unsafe { copy::payload(buffer, target.cast::<u8>().add(at), len) }
         });
-    }
-
-    /// Receives from the kernel without blocking.
-    pub fn receive_from(&mut self, socket: KernelSocket, flags: c_int) -> Result<usize> {
-        self.exchange(libc::SYS_recvmsg, socket, flags)
-    }
-
-    /// The same, taking at most `limit` bytes, which is not 0.
-    pub fn receive_at_most(
-        &mut self,
-        limit: usize,
-        socket: KernelSocket,
-        flags: c_int,
-    ) -> Result<usize> {
-        if limit >= self.remaining {
-            return self.receive_from(socket, flags);
-        }
-        let mut list = Vec::new();
-        { *self }.advance(limit, |start, _, iov_len| {
-            list.push(iovec {
-                iov_base: start.cast(),
-                iov_len,
-            })
-        });
-        let mut first_part = Buffers {
-            rest: &list,
-            offset: 0,
-            remaining: limit,
-        };
-        let moved = first_part.receive_from(socket, flags)?;
-        self.skip(moved);
-        Ok(moved)
     }
 
     /// Sends to the kernel without blocking.
@@ -181,6 +139,71 @@ impl<'a> Buffers<'a> {
         // SAFETY: the kernel checks the buffers itself.
         let moved = unsafe { syscall(call, [socket.0 as usize, output(&mut message), flags]) }?;
         self.skip(moved);
+        Ok(moved)
+    }
+}
+
+/// The same for buffers that may be filled.
+#[derive(Clone, Copy)]
+pub struct BuffersMut<'a>(Buffers<'a>);
+
+impl<'a> BuffersMut<'a> {
+    /// # Safety
+    /// They must be writable for `'a`.
+    #[inline(always)]
+    pub unsafe fn new(buffers: Buffers<'a>) -> Self {
+        Self(buffers)
+    }
+
+    #[inline(always)]
+    pub fn as_buffers(self) -> Buffers<'a> {
+        self.0
+    }
+
+    #[inline]
+    pub fn remaining(&self) -> usize {
+        self.0.remaining
+    }
+
+    /// Copies as much as fits.
+    #[inline]
+    pub fn fill_from(&mut self, source: Span<'_>) {
+        let source = source.as_ptr();
+        self.0.advance(source.len(), |buffer, at, len| {
+            // SAFETY: both ranges are within what the makers of the span and of `self` vouched for.
+            unsafe { copy::payload(source.cast::<u8>().add(at), buffer, len) }
+        });
+    }
+
+    /// Receives from the kernel without blocking.
+    pub fn receive_from(&mut self, socket: KernelSocket, flags: c_int) -> Result<usize> {
+        self.0.exchange(libc::SYS_recvmsg, socket, flags)
+    }
+
+    /// The same, taking at most `limit` bytes, which is not 0.
+    pub fn receive_at_most(
+        &mut self,
+        limit: usize,
+        socket: KernelSocket,
+        flags: c_int,
+    ) -> Result<usize> {
+        if limit >= self.remaining() {
+            return self.receive_from(socket, flags);
+        }
+        let mut list = Vec::new();
+        { self.0 }.advance(limit, |start, _, iov_len| {
+            list.push(iovec {
+                iov_base: start.cast(),
+                iov_len,
+            })
+        });
+        let mut first_part = Buffers {
+            rest: &list,
+            offset: 0,
+            remaining: limit,
+        };
+        let moved = first_part.exchange(libc::SYS_recvmsg, socket, flags)?;
+        self.0.skip(moved);
         Ok(moved)
     }
 }

@@ -9,7 +9,7 @@ use rustix::net::SocketAddrAny;
 use rustix::net::addr::{SocketAddrArg, SocketAddrStorage};
 
 use super::Result;
-use super::buffers::Buffers;
+use super::buffers::{Buffers, BuffersMut};
 use super::kernel_socket::{KernelSocket, OptionName};
 use super::raw::{input, output, syscall};
 use super::span::Span;
@@ -191,10 +191,11 @@ impl<'a> Batch<'a> {
 pub struct Message<'a>(&'a mut msghdr);
 
 impl<'a> Message<'a> {
+    /// For a receive.
     #[inline]
-    pub fn buffers(&self) -> Option<Buffers<'a>> {
+    pub fn buffers(&self) -> Option<BuffersMut<'a>> {
         // SAFETY: the maker of the batch vouched for them.
-        unsafe { Buffers::new(self.0.msg_iov, self.0.msg_iovlen) }
+        unsafe { Buffers::new(self.0.msg_iov, self.0.msg_iovlen).map(|it| BuffersMut::new(it)) }
     }
 
     #[inline]

@@ -6,7 +6,7 @@ use std::ptr;
 
 use libc::iovec;
 
-use super::buffers::Buffers;
+use super::buffers::{Buffers, BuffersMut};
 use super::copy;
 
 /// Readable for `'a`.
@@ -78,8 +78,9 @@ impl<'a> SpanMut<'a> {
 
     /// As the buffers of a receive.
     #[inline(always)]
-    pub fn buffers(&mut self) -> Buffers<'_> {
-        self.0.buffers()
+    pub fn buffers(&mut self) -> BuffersMut<'_> {
+        // SAFETY: the caller of `new` vouched for that.
+        unsafe { BuffersMut::new(self.0.buffers()) }
     }
 
     /// Copies as much as fits, and returns how much that was.

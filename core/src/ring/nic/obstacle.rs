@@ -11,6 +11,8 @@ pub enum Obstacle {
     /// The ring is being opened, or has to be opened anew.
     Starting,
     NoDevice,
+    /// A kind of link whose frames are not simply the NIC's.
+    Stacked,
     NoLibrary,
     NoRawPackets,
     NoPrivilege,
@@ -26,7 +28,9 @@ impl Obstacle {
         match self {
             Self::Starting => Duration::ZERO,
             Self::LinkDown => Duration::from_millis(100),
-            Self::NoDevice | Self::NoLibrary | Self::NoRawPackets => Duration::from_secs(60),
+            Self::NoDevice | Self::Stacked | Self::NoLibrary | Self::NoRawPackets => {
+                Duration::from_secs(60)
+            }
             _ => Duration::from_secs(1),
         }
     }
@@ -35,6 +39,7 @@ impl Obstacle {
         match self {
             Self::Starting => Refusal::new(Reason::RingStarting, Retry::Soon),
             Self::NoDevice => Refusal::new(Reason::NoNicRing, Retry::NextRing),
+            Self::Stacked => Refusal::new(Reason::InterfaceUnsuitable, Retry::NextRing),
             Self::NoLibrary => Reason::NoVerbsLibrary.into(),
             Self::NoRawPackets => Reason::NoRawPackets.into(),
             Self::NoPrivilege => NO_PRIVILEGE,

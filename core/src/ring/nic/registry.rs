@@ -124,9 +124,7 @@ fn open(interface: &Interface) -> Result<NicRing, Obstacle> {
     let (settings, path) = (config::current(), choose_path(interface)?);
     let vlan = match interface.kind {
         InterfaceKind::Loopback if path == Path::Verbs => return Err(Obstacle::NoDevice),
-        InterfaceKind::Loopback | InterfaceKind::Other => {
-            return Err(Reason::InterfaceUnsuitable.into());
-        }
+        InterfaceKind::Loopback | InterfaceKind::Other => return Err(Obstacle::Stacked),
         _ if !interface.is_running => return Err(Obstacle::LinkDown),
         InterfaceKind::Vlan { id, .. } if path == Path::Verbs => Some(id),
         _ => None,

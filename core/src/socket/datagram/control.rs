@@ -24,8 +24,7 @@ fn change(
     };
     if matches!(&*socket, Socket::Datagram(datagram) if datagram.is_used()) {
         // Datagrams that a sender takes back have to reach the socket as it is now.
-        socket.give_back(release);
-        socket = settle(socket).ok_or(Errno::BADF)?;
+        socket = settle(socket, release).ok_or(Errno::BADF)?;
     }
     call().inspect(|_| {
         if let Socket::Datagram(datagram) = &mut *socket {

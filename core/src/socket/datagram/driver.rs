@@ -14,9 +14,10 @@ use super::poll_timer::KernelPollTimer;
 use super::source::RxSource;
 use super::take_back;
 use crate::config;
-use crate::handover::{Backoff, PendingError, Refusal, Release, Retry, SourceAction};
+use crate::handover::{Backoff, PendingError, Refusal, Release, Retry, SourceAction, Unread};
 use crate::ring::Transport;
 use crate::ring::local::{LocalChannel, Pairing};
+use crate::shm::ReaderPhase;
 use crate::socket::base::Base;
 use crate::socket::link::Link;
 use crate::stats::{Reason, SocketCounter};
@@ -231,6 +232,8 @@ impl Datagram {
                     |channel| take_back::close(channel, can_send.then_some(kernel), release.unread);
                 met_error = source.channel().and_then(close).or(met_error);
                 last = Some(release);
+            } else if release.unread == Unread::Close {
+                (source.channel()).inspect(|channel| channel.close(ReaderPhase::Discarding));
             }
             source.phase.close(release.unread, now);
         }

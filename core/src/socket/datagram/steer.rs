@@ -151,11 +151,13 @@ impl SteeringJob {
             subscriptions: Vec::new(),
         });
         let reply_address = v4.unwrap_or(Ipv4Addr::UNSPECIFIED);
-        candidates.into_iter().try_for_each(|candidate| {
+        let added = candidates.into_iter().try_for_each(|candidate| {
             with_socket(candidate.claimant.socket, |socket| {
                 prepared.add(socket, candidate, &ring, reply_address)
             })?
-        })
+        });
+        // Rules for only some of a group's sockets would rob the others.
+        added.inspect_err(|&refusal| prepared.claim.end(refusal))
     }
 
     /// Fails with [`Retry::Soon`] while there is something to wait for.

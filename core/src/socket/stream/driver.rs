@@ -345,6 +345,10 @@ impl Stream {
         on_path!(&self.path, path => path.undelivered()).unwrap_or(0)
     }
 
+    pub(in crate::socket) fn is_leaving(&self) -> bool {
+        self.handover.is_leaving()
+    }
+
     pub fn is_on_nic(&self) -> bool {
         matches!(self.path, AnyPath::Nic(_))
     }

@@ -25,7 +25,7 @@ use crate::socket::base::Base;
 use crate::socket::link::{AnyLink, Link};
 use crate::socket::{ban, options};
 use crate::stats::{Path, Reason, SocketCounter};
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::BuffersMut;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::tcp_info::TcpInfo;
 use crate::sys::{self, Errno, clock, network};
@@ -356,7 +356,7 @@ impl StreamPath for NicPath {
         &self,
         base: &Base,
         meter: &mut Meter,
-        buffers: &mut Buffers<'_>,
+        buffers: &mut BuffersMut<'_>,
         is_peek: bool,
     ) -> Option<Event> {
         let (connection, room) = (&self.link.channel, buffers.remaining());

@@ -19,7 +19,7 @@ use crate::socket::capture::tap;
 use crate::socket::link::{AnyLink, Link};
 use crate::socket::options::RECEIVE_BUFFER;
 use crate::stats::{Path, Reason};
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::BuffersMut;
 use crate::sys::clock::Moment;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::poll::{BROKEN, PEER_SHUT_DOWN, READABLE, URGENT};
@@ -170,11 +170,11 @@ impl<T: Transport> StreamPath for PairedPath<T> {
         &self,
         base: &Base,
         _: &mut Meter,
-        buffers: &mut Buffers<'_>,
+        buffers: &mut BuffersMut<'_>,
         is_peek: bool,
     ) -> Option<Event> {
         let (channel, start) = (&self.link.channel, *buffers);
-        let taken = |rest: &Buffers<'_>| start.remaining() - rest.remaining();
+        let taken = |rest: &BuffersMut<'_>| start.remaining() - rest.remaining();
         let outcome = loop {
             let peek_at = is_peek.then(|| taken(buffers));
             match channel.receive(buffers, peek_at) {
@@ -183,7 +183,12 @@ impl<T: Transport> StreamPath for PairedPath<T> {
             }
         };
         if let len @ 1.. = taken(buffers) * usize::from(!is_peek) {
-            tap((base, channel.key()), Direction::Receive, start, [0, len]);
+            tap(
+                (base, channel.key()),
+                Direction::Receive,
+                start.as_buffers(),
+                [0, len],
+            );
             base.status.count_on_ring(Direction::Receive, 1, len);
         }
         outcome.err().map(|error| match error {
@@ -202,7 +207,7 @@ impl<T: Transport> StreamPath for PairedPath<T> {
         &self,
         base: &Base,
         meter: &Meter,
-        buffers: &mut Buffers<'_>,
+        buffers: &mut BuffersMut<'_>,
         flags: c_int,
     ) -> Option<Result<usize>> {
         let channel = &self.link.channel;

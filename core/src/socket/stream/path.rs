@@ -11,7 +11,7 @@ use crate::socket::base::Base;
 use crate::socket::link::AnyLink;
 use crate::stats::Path;
 use crate::sys::Result;
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::BuffersMut;
 
 /// How a send on a ring has ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,7 +43,7 @@ pub(super) trait StreamPath {
         &self,
         base: &Base,
         meter: &mut Meter,
-        buffers: &mut Buffers<'_>,
+        buffers: &mut BuffersMut<'_>,
         is_peek: bool,
     ) -> Option<Event>;
 
@@ -55,7 +55,7 @@ pub(super) trait StreamPath {
         &self,
         base: &Base,
         _: &Meter,
-        buffers: &mut Buffers<'_>,
+        buffers: &mut BuffersMut<'_>,
         flags: c_int,
     ) -> Option<Result<usize>> {
         Some(buffers.receive_from(base.kernel(), flags))

@@ -8,7 +8,7 @@ use crate::fd::Direction;
 use crate::handover::{Event, Inflow, PendingError};
 use crate::socket::kinds::Socket;
 use crate::socket::transfer::{AtOnce, Attempt, Transfer};
-use crate::sys::buffers::Buffers;
+use crate::sys::buffers::BuffersMut;
 use crate::sys::span::SpanMut;
 use crate::sys::{Errno, Result};
 
@@ -47,7 +47,7 @@ pub fn receive_at_once(stream: &mut Stream, buffer: &mut SpanMut<'_>, flags: c_i
 }
 
 #[inline(never)]
-fn receive_from_nic(stream: &mut Stream, mut buffers: Buffers<'_>) -> AtOnce {
+fn receive_from_nic(stream: &mut Stream, mut buffers: BuffersMut<'_>) -> AtOnce {
     stream.hear_news();
     let (AnyPath::Nic(path), Steady::Everything) = (&stream.path, stream.steady) else {
         return AtOnce::Unusual;
@@ -64,8 +64,8 @@ fn receive_from_nic(stream: &mut Stream, mut buffers: Buffers<'_>) -> AtOnce {
 
 /// Any other receive.
 pub struct Receiving<'a> {
-    whole: Buffers<'a>,
-    rest: Buffers<'a>,
+    whole: BuffersMut<'a>,
+    rest: BuffersMut<'a>,
     flags: c_int,
 }
 
@@ -80,7 +80,7 @@ enum Read {
 
 impl<'a> Receiving<'a> {
     #[inline]
-    pub fn new(buffers: Buffers<'a>, flags: c_int) -> Self {
+    pub fn new(buffers: BuffersMut<'a>, flags: c_int) -> Self {
         Self {
             whole: buffers,
             rest: buffers,
