@@ -386,6 +386,9 @@ impl Paired {
                 false => self.tx == Tx::Closed || has_closed || partner.writing > WriterPhase::Open,
             };
             if is_cut_off || partner.unread == 0 && is_final {
+                // An error that came after a FIN would read as a clean end.
+                let is_in_doubt = has_only_an_error && (partner.has_loss || partner.may_add);
+                out.extend(is_in_doubt.then_some(Action::Reset));
                 out.extend(partner.has_loss.then_some(Action::ReportReset));
                 self.rx = match partner.recalled == 0 || partner.has_loss || partner.may_add {
                     true => Rx::Done,
