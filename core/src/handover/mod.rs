@@ -18,6 +18,8 @@ mod release;
 mod select;
 mod source;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 pub use backoff::Backoff;
 pub use budget::WaitBudget;

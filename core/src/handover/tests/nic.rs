@@ -1,0 +1,100 @@
+//! Single histories of a flow on a NIC ring.
+
+use super::table::{END, Table, at, give_back};
+use crate::handover::{
+    Action::*, Event, Inflow, Outflow, Refusal, Retry, RingKind, TookBack, Unread,
+};
+use crate::stats::Reason;
+
+const RING_ENDED: Event = Event::RingEnded(Refusal::new(Reason::Closing, Retry::Later));
+
+fn running() -> Table {
+    let mut table = Table::attached(RingKind::Nic);
+    assert_eq!(flows(&table), (Inflow::Switching, Outflow::Kernel));
+    table.check(&[(0, Event::Call, &[TakeOver]), (0, Event::TookOver, &[])]);
+    assert_eq!(flows(&table), (Inflow::Ring, Outflow::Ring));
+    table
+}
+
+fn flows(table: &Table) -> (Inflow, Outflow) {
+    (table.handover.inflow(), table.handover.outflow())
+}
+
+#[test]
+fn a_thread_on_the_kernel_socket_is_given_a_second_to_return() {
+    let mut table = Table::attached(RingKind::Nic);
+    table.view.has_kernel_users = true;
+    let refusal = Refusal::new(Reason::RingStarting, Retry::Soon);
+    table.check(&[
+        (1000, Event::Call, &[]),
+        (1001, Event::Call, &[TakeBack]),
+        (1001, Event::TookBack(TookBack::Nothing), &[End(refusal)]),
+    ]);
+}
+
+#[test]
+fn the_path_is_checked_until_it_is_known() {
+    let mut table = running();
+    table.check(&[
+        (19, Event::Look, &[]),
+        (20, Event::Look, &[AskPathSymmetry]),
+        (20, Event::PathIsSymmetric(None), &[]),
+    ]);
+    assert_eq!(table.handover.deadline(), Some(at(40)));
+    table.check(&[(40, Event::PathIsSymmetric(Some(true)), &[])]);
+    assert_eq!(table.handover.deadline(), None);
+
+    let refusal = Refusal::new(Reason::AsymmetricRoute, Retry::Never);
+    running().check(&[
+        (20, Event::PathIsSymmetric(Some(false)), &[TakeBack]),
+        (20, Event::TookBack(TookBack::All), &[End(refusal)]),
+    ]);
+}
+
+#[test]
+fn a_flow_runs_on_while_it_waits_for_a_route() {
+    for (time, has_route) in [(200, true), (15 * 60_000, false)] {
+        let mut table = running();
+        table.check(&[
+            (0, RING_ENDED, &[AskRoute]),
+            (0, Event::HasRoute(false), &[]),
+            (99, Event::Look, &[]),
+            (100, Event::Look, &[AskRoute]),
+            (100, Event::HasRoute(false), &[]),
+        ]);
+        assert_eq!(flows(&table), (Inflow::Ring, Outflow::Ring));
+        assert_eq!(table.handover.deadline(), Some(at(200)));
+        table.check(&[
+            (time, Event::HasRoute(has_route), &[TakeBack]),
+            (time, Event::TookBack(TookBack::All), &[END]),
+        ]);
+    }
+}
+
+#[test]
+fn sends_are_held_until_the_kernel_has_every_byte_or_the_flow_is_reset() {
+    for (time, outcome, actions) in [
+        (1, TookBack::All, &[END][..]),
+        (1, TookBack::Failed, &[Reset, ReportReset, END]),
+        (1000, TookBack::Part, &[Reset, ReportReset, END]),
+    ] {
+        let mut table = running();
+        table.check(&[
+            (0, give_back(Unread::Keep), &[TakeBack]),
+            (0, Event::TookBack(TookBack::Part), &[]),
+        ]);
+        assert_eq!(flows(&table), (Inflow::Kernel, Outflow::Held));
+        assert!(table.handover.is_settling());
+        assert_eq!(table.handover.deadline(), Some(at(1)));
+        table.check(&[
+            (1, Event::Look, &[TakeBack]),
+            (time, Event::TookBack(outcome), actions),
+        ]);
+        assert!(table.handover.is_on_kernel());
+    }
+}
+
+#[test]
+fn a_reset_comes_before_the_take_back() {
+    running().check(&[(0, give_back(Unread::Reset), &[Reset, TakeBack])]);
+}

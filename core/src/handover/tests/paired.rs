@@ -1,0 +1,183 @@
+//! Single histories of a flow on the local or the rdma ring.
+
+use super::table::{END, Table, at, give_back};
+use crate::handover::{Action, Action::*, Count, Ending, Event, Inflow, KernelQueues, Outflow};
+use crate::handover::{Refusal, Retry, RingKind, TookBack, Unread};
+use crate::shm::{ReaderPhase, WriterPhase};
+use crate::stats::Reason;
+
+const STOP: [Action; 2] = [Close(ReaderPhase::Stopped), Look];
+
+/// We send on the ring, and have invited the partner to.
+fn switched(ring: RingKind) -> Table {
+    let mut table = Table::attached(ring);
+    table.view.partner.reading = ReaderPhase::Inviting;
+    table.check(&[
+        (0, Event::Call, &[CountReads, CountWrites]),
+        (0, Event::ReadsCounted(Count::Agrees), &[Invite]),
+        (0, Event::WritesCounted(Count::Agrees), &[Open]),
+    ]);
+    table
+}
+
+/// Bytes have been taken back, and a full congestion window holds them in our kernel socket.
+fn held_up(unread: Unread, ending: Ending) -> Table {
+    let mut table = switched(RingKind::Local);
+    table.check(&[
+        (0, give_back(unread), &[Freeze(ending), Look]),
+        (0, Event::Look, &[TakeBack]),
+        (0, Event::TookBack(TookBack::All), &[AskDeparture]),
+        (0, Event::Departed(false), &[]),
+    ]);
+    table
+}
+
+/// The partner could read them already, and a reset would drop them from the kernel socket.
+#[test]
+fn bytes_that_were_taken_back_depart_before_a_reset_or_a_close() {
+    for (unread, ending) in [
+        (Unread::Keep, Ending::None),
+        (Unread::Close, Ending::Close),
+        (Unread::Discard, Ending::Reset),
+    ] {
+        let mut table = held_up(unread, ending);
+        assert!(table.handover.is_settling());
+        assert_eq!(table.handover.deadline(), Some(at(1)));
+        table.check(&[
+            (1, Event::Look, &[AskDeparture]),
+            (1, Event::Departed(true), &STOP),
+            (1, Event::Look, &[END]),
+        ]);
+    }
+}
+
+#[test]
+fn a_departure_is_not_awaited_for_long() {
+    held_up(Unread::Close, Ending::Close).check(&[
+        (49, Event::Departed(false), &[]),
+        (50, Event::Departed(false), &STOP),
+    ]);
+}
+
+#[test]
+fn the_unread_count_stops_at_a_gap_before_the_ring() {
+    let Table { handover, mut view } = switched(RingKind::Local);
+    (
+        view.kernel_read,
+        view.partner.switch_at,
+        view.partner.unread,
+    ) = (10, Some(15), 100);
+    // With none in the kernel, 0 after POLLIN would be taken for end of file.
+    for (in_kernel, readable) in [(1, 1), (4, 4), (5, 105), (0, 100)] {
+        assert_eq!(
+            handover.readable(in_kernel, &view),
+            readable,
+            "{in_kernel} of 5"
+        );
+    }
+}
+
+#[test]
+fn a_gap_that_stays_gives_the_flow_back_and_then_resets_it() {
+    let mut table = switched(RingKind::Local);
+    (table.view.partner.switch_at, table.view.partner.unread) = (Some(5), 100);
+    table.check(&[
+        (0, Event::KernelDry, &[]),
+        (250, Event::KernelDry, &[]),
+        (251, Event::KernelDry, &[Freeze(Ending::None), Look]),
+        (251, Event::Look, &[TakeBack]),
+        (251, Event::TookBack(TookBack::Nothing), &STOP),
+        (300, Event::KernelDry, &[]),
+        (1300, Event::KernelDry, &[]),
+        (
+            1301,
+            Event::KernelDry,
+            &[Reset, Close(ReaderPhase::Discarding), Look],
+        ),
+    ]);
+}
+
+#[test]
+fn a_kernel_that_keeps_refusing_bytes_costs_the_connection() {
+    let mut table = switched(RingKind::Local);
+    table.check(&[
+        (0, give_back(Unread::Keep), &[Freeze(Ending::None), Look]),
+        (0, Event::Look, &[TakeBack]),
+        (999, Event::TookBack(TookBack::Part), &[]),
+    ]);
+    assert_eq!(table.handover.outflow(), Outflow::Held);
+    table.check(&[(
+        1000,
+        Event::TookBack(TookBack::Part),
+        &[Reset, STOP[0], Look],
+    )]);
+}
+
+/// After a FIN, the kernel would report that error as a clean end.
+#[test]
+fn an_error_before_the_partners_last_word_resets_the_connection() {
+    let mut table = switched(RingKind::Rdma);
+    let partner = &mut table.view.partner;
+    (partner.writing, partner.switch_at, partner.may_add) = (WriterPhase::Open, Some(0), true);
+    let broken = KernelQueues {
+        has_error: true,
+        has_ended: true,
+        ..KernelQueues::default()
+    };
+    table.check(&[
+        (0, give_back(Unread::Keep), &[Freeze(Ending::None), Look]),
+        (0, Event::Look, &[TakeBack]),
+        (0, Event::TookBack(TookBack::All), &STOP),
+        (0, Event::Look, &[AskKernelQueues]),
+        (0, Event::KernelQueues(broken), &[Reset, END]),
+    ]);
+}
+
+#[test]
+fn a_close_with_bytes_unread_on_the_ring_resets_the_connection() {
+    let mut table = switched(RingKind::Local);
+    (table.view.partner.switch_at, table.view.partner.unread) = (Some(0), 1);
+    table.check(&[
+        (0, give_back(Unread::Close), &[Freeze(Ending::Close), Look]),
+        (0, Event::Look, &[TakeBack]),
+        (0, Event::TookBack(TookBack::Nothing), &STOP),
+        (
+            0,
+            Event::Look,
+            &[ResetOnClose, Close(ReaderPhase::Discarding), END],
+        ),
+    ]);
+}
+
+#[test]
+fn a_count_that_differs_ends_the_borrow_for_good() {
+    Table::attached(RingKind::Local).check(&[
+        (0, Event::ReadsCounted(Count::NotNow), &[]),
+        (0, Event::ReadsCounted(Count::Differs), &STOP),
+        (
+            0,
+            Event::Look,
+            &[End(Refusal::new(Reason::UnseenBytes, Retry::Never))],
+        ),
+    ]);
+}
+
+#[test]
+fn no_direction_switches_under_a_waiter_on_the_kernel_socket() {
+    let mut table = Table::attached(RingKind::Local);
+    table.view.partner.reading = ReaderPhase::Inviting;
+    (
+        table.view.has_kernel_registrations,
+        table.view.has_kernel_writers,
+    ) = (true, true);
+    (0..32).for_each(|_| table.check(&[(0, Event::Call, &[])]));
+    table.check(&[(0, Event::Call, &[LiftOneShots])]);
+    (
+        table.view.has_kernel_registrations,
+        table.view.has_kernel_readers,
+    ) = (false, true);
+    table.check(&[(0, Event::Lifted, &[])]);
+    assert_eq!(table.handover.inflow(), Inflow::Kernel);
+    table.view.has_kernel_readers = false;
+    table.check(&[(0, Event::Lifted, &[CountReads])]);
+}
