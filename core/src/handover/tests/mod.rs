@@ -1,5 +1,7 @@
 //! The machines alone, in virtual time.
 
+mod histories;
+mod model;
 mod nic;
 mod paired;
 mod parts;
