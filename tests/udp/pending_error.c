@@ -48,3 +48,10 @@ SCENARIO(pending_error_is_reported_by_one_process, LOCAL | NICS) {
     note_readiness(fd);
     note_error(fd, 0);
 }
+
+SCENARIO(pending_error_in_a_poll_that_lists_it_twice, LOCAL | NICS) {
+    int fd = socket_with_pending_error();
+    struct pollfd entries[] = {{fd, POLLIN, 0}, {fd, POLLOUT, 0}};
+    SHOW(poll(entries, COUNT(entries), NAP_MS));
+    note("%s", event_names(entries[0].revents));
+}

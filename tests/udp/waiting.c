@@ -221,6 +221,23 @@ static void receive_with_unseen_waits(struct flow flow) {
     }
 }
 
+static void receive_in_a_loop(struct flow flow) {
+    char byte;
+    for (int round = 0; round < BATCH; round++) {
+        for (int misses = 0; misses < BATCH; misses++)
+            REQUIRE(recv(flow.fd, &byte, 1, 0) < 0);
+        peer_sends(flow, "x");
+        UNTIL(recv(flow.fd, &byte, 1, 0) == 1);
+    }
+}
+
+SCENARIO(busy_loop_begins_after_the_sends_are_borrowed, LOCAL | NICS) {
+    struct flow flow = open_datagrams(IPV4, CONNECTED);
+    set_nonblocking(flow.fd, true);
+    borrow_by(play_outward, flow);
+    borrow_by(receive_in_a_loop, flow);
+}
+
 SCENARIO(unseen_waits_miss_no_datagram, LOCAL | NICS | XDP_FOUR_QUEUES) {
     struct flow flow = open_datagrams(IPV4, CONNECTED);
     set_nonblocking(flow.fd, true);

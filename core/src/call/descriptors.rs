@@ -84,7 +84,8 @@ pub fn opened(_: &HookGuard, fd: RawFd) {
     // The number means another file now, so nothing may be done through it.
     socket.remove_descriptor(fd);
     socket.base().registrations.forget_number(fd);
-    let unread = match socket.base().descriptors.is_empty() {
+    let base = socket.base();
+    let unread = match base.descriptors.is_empty() && !base.holding().is_shared() {
         true => Unread::Discard,
         false => Unread::Keep,
     };
@@ -123,6 +124,10 @@ pub fn closing(_: &HookGuard, fd: RawFd) -> Option<Survivor> {
     let descriptors = &mut socket.base().descriptors;
     if descriptors.len() == 1 && (descriptors.waiters == 0 || !descriptors.keep_open()) {
         socket = prepare_to_close(socket)?;
+        // A thread may have begun to wait during a pause.
+        if socket.base().descriptors.waiters > 0 {
+            socket.base().descriptors.keep_open();
+        }
     }
     // Another thread may have closed and reused the number meanwhile.
     if socket.base().descriptors.contains(&fd) {

@@ -15,6 +15,8 @@ use crate::sys::clock::Moment;
 pub(super) const RECALL_LIMIT: Duration = Duration::from_millis(50);
 /// How long a partner is given to take its bytes back, before they are kept or the flow is reset.
 pub(super) const FLUSH_LIMIT: Duration = Duration::from_millis(250);
+/// For a partner whose budget is spent, which others may have done. A healthy one needs far less.
+const SHORTEST_FLUSH: Duration = Duration::from_millis(10);
 pub(super) const HAND_OVER_LIMIT: Duration = Duration::from_secs(1);
 /// Only a kernel that is short of memory refuses bytes that are taken back.
 pub(super) const RETURN_LIMIT: Duration = Duration::from_secs(1);
@@ -429,20 +431,22 @@ impl Paired {
         let unread = leaving.release.unread;
         let (limit, is_unresponsive) = match unread {
             Unread::Keep => return,
+            // Once they are on the kernel socket, it resets the connection if they stay unread.
+            Unread::Close if !is_on_ring && !partner.is_overdrawn => return,
             Unread::Close | Unread::Discard | Unread::Reset => {
                 out.extend((unread == Unread::Close && has_unread).then_some(Action::ResetOnClose));
                 self.rx = Rx::Done;
                 return out.extend(is_on_ring.then_some(Action::Close(ReaderPhase::Discarding)));
             }
             _ if !is_on_ring => {
-                self.rx = if partner.is_overdrawn {
-                    Rx::Done
-                } else {
-                    self.rx
-                };
+                if partner.is_overdrawn && now >= *leaving.until.get_or_insert(now + SHORTEST_FLUSH)
+                {
+                    self.rx = Rx::Done;
+                }
                 return;
             }
-            Unread::Flush => (self.terms.flush, partner.is_silent || partner.is_overdrawn),
+            Unread::Flush if partner.is_overdrawn => (SHORTEST_FLUSH, partner.is_silent),
+            Unread::Flush => (self.terms.flush, partner.is_silent),
             Unread::Leave => (self.terms.flush, partner.is_silent),
             Unread::HandOver => (HAND_OVER_LIMIT, false),
         };
@@ -451,7 +455,7 @@ impl Paired {
         if !is_late && !is_unresponsive && !has_closed {
             return;
         }
-        out.extend(is_late.then_some(Action::NoteSilence));
+        out.extend((is_late && limit > SHORTEST_FLUSH).then_some(Action::NoteSilence));
         (leaving.release.unread, leaving.until) = (Unread::Keep, None);
         if unread == Unread::HandOver || unread == Unread::Leave && view.is_shared {
             self.rx = Rx::Done;

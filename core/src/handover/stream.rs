@@ -7,6 +7,7 @@ use super::nic::OnNic;
 use super::paired::{Inflow, Outflow, Paired, Terms};
 use super::release::{Refusal, Retry};
 use super::select::{RingKind, Selector};
+use crate::stats::Reason;
 use crate::sys::clock::Moment;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -69,6 +70,7 @@ impl Handover {
             Event::Call if !view.is_kernel_only => {
                 out.extend(selector.take_turn(now).map(Action::Try));
             }
+            Event::Call if self.state != State::Kernel => return Some(Reason::HandedOver.into()),
             Event::Pairing(reason) => {
                 let looks = match self.state {
                     State::Pairing { looks } => looks.saturating_add(1),

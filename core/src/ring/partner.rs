@@ -11,7 +11,7 @@ use crate::sys::clock::Moment;
 use crate::sys::lock;
 use crate::sys::per_process::PerProcess;
 
-/// With this much debt, it is waited for only where bytes would otherwise be lost.
+/// With this much debt, it is waited for only briefly, unless a reset would follow.
 const OVERDRAWN: Duration = Duration::from_millis(400);
 /// One process can pose as any number of partners, so all of a user's get this many budgets.
 const BUDGETS_PER_USER: u32 = 2;

@@ -184,7 +184,7 @@ impl Base {
     /// Makes every wait watch `link` from now on. [`Self::begin_driving`] has to follow a first.
     pub(super) fn set_link(&mut self, link: Option<Arc<AnyLink>>) {
         let was_borrowed = self.is_borrowed;
-        let has_error = self.error.held().is_some();
+        let has_error = self.holds_error();
         let is_borrowed = link.is_some();
         let link = link.or_else(|| has_error.then(|| Link::new((), self.sink()) as _));
         match &link {
@@ -289,6 +289,11 @@ impl Base {
         !self.error.is_none()
     }
 
+    #[inline]
+    pub(super) fn holds_error(&self) -> bool {
+        self.error.held().is_some()
+    }
+
     pub fn set_error(&mut self, error: PendingError) {
         if let (PendingError::Shared(_), Some(holders)) = (self.error, self.holders()) {
             holders.clear_error();
@@ -305,7 +310,11 @@ impl Base {
         {
             self.error = PendingError::None;
         }
-        let needs_lift = self.link.is_none() && self.error.held().is_some();
+        // A new revision makes every waiter start over, the caller's own poll included.
+        if self.link.as_ref().is_some_and(|link| link.has_error()) == self.holds_error() {
+            return;
+        }
+        let needs_lift = self.link.is_none();
         self.set_link(self.link.clone().filter(|_| self.is_borrowed));
         if needs_lift && self.check_holders().is_ok() && self.lift_registrations(true).is_ok() {
             self.link
@@ -375,6 +384,10 @@ impl Base {
             .then_some(())
             .ok_or(Reason::OutOfResources)?;
         self.check_holders()?;
+        // Somebody has carried the connection on, so that reset is not coming.
+        if self.error == PendingError::LateReset {
+            self.error = PendingError::None;
+        }
         self.read_blocking();
         self.lift_registrations(false)
     }

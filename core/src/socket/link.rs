@@ -96,6 +96,10 @@ impl<C: Readiness + ?Sized> Link<C> {
         }
     }
 
+    pub(super) fn has_error(&self) -> bool {
+        self.held_error.load(Relaxed) != 0
+    }
+
     pub(super) fn set_has_error(&self, has_error: bool) {
         self.held_error.store(ERROR * u32::from(has_error), Release);
     }

@@ -89,7 +89,7 @@ impl Flow {
         };
         let ours = unix_socket();
         if victim_listens {
-            let mut pairing = start();
+            let pairing = start();
             net::connect(&ours, &self.name()).unwrap();
             return (pairing, ours);
         }
@@ -173,7 +173,7 @@ impl Flows {
             && (is_hello || flow_bytes.is_some() && are_right == [true; 3]);
 
         await_service();
-        let (pairing, connection) = flow.meet(is_hello);
+        let (mut pairing, connection) = flow.meet(is_hello);
         let attached: Vec<_> = attached.iter().map(AsFd::as_fd).collect();
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(8))];
         let mut control = SendAncillaryBuffer::new(&mut space);

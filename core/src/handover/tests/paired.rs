@@ -149,6 +149,39 @@ fn a_close_with_bytes_unread_on_the_ring_resets_the_connection() {
     ]);
 }
 
+/// Otherwise our FIN would leave first, and the partner would read a clean end.
+#[test]
+fn a_close_waits_for_bytes_that_are_being_taken_back() {
+    let mut table = switched(RingKind::Local);
+    let partner = &mut table.view.partner;
+    (partner.writing, partner.switch_at, partner.recalled) = (WriterPhase::TakingBack, Some(0), 1);
+    table.check(&[
+        (0, give_back(Unread::Close), &[Freeze(Ending::Close), Look]),
+        (0, Event::Look, &[TakeBack]),
+        (0, Event::TookBack(TookBack::Nothing), &STOP),
+        (0, Event::Look, &[]),
+    ]);
+    assert!(table.handover.is_settling());
+    table.view.partner.writing = WriterPhase::Closed;
+    table.check(&[(1, Event::Look, &[END])]);
+}
+
+#[test]
+fn an_overdrawn_partner_still_gets_a_moment_to_flush() {
+    let mut table = switched(RingKind::Local);
+    let partner = &mut table.view.partner;
+    (partner.switch_at, partner.unread, partner.is_overdrawn) = (Some(0), 1, true);
+    table.check(&[
+        (0, give_back(Unread::Flush), &[Freeze(Ending::None), Look]),
+        (0, Event::Look, &[TakeBack]),
+        (0, Event::TookBack(TookBack::Nothing), &STOP),
+        (0, Event::Look, &[]),
+    ]);
+    assert!(table.handover.is_settling());
+    table.check(&[(10, Event::Look, &[])]);
+    assert!(!table.handover.is_settling());
+}
+
 #[test]
 fn a_count_that_differs_ends_the_borrow_for_good() {
     Table::attached(RingKind::Local).check(&[

@@ -15,7 +15,7 @@ use super::path::StreamPath;
 use crate::config;
 use crate::fd::Direction;
 use crate::handover::{Action, Event, Handover, Inflow, Outflow, Refusal, Release};
-use crate::handover::{RingKind, Selector, View};
+use crate::handover::{Retry, RingKind, Selector, View};
 use crate::proto::tcp::Engine;
 use crate::ring::local::{LocalChannel, Progress, SharedMemory};
 use crate::ring::nic::{self, Connection};
@@ -163,7 +163,11 @@ impl Stream {
             Action::Reset => base.kernel().reset(),
             Action::ReportReset => base.report_reset(),
             Action::End(refusal) => {
-                base.note_retry(refusal);
+                match refusal.retry {
+                    // That no ring would have it is nothing to tell other holders.
+                    Retry::Never if !base.is_borrowed() => base.keep_on_kernel(refusal.reason),
+                    _ => base.note_retry(refusal),
+                }
                 base.set_link(None);
                 on_path!(&mut self.path, path => path.perform(action, base, meter));
                 (self.path, self.pairing) = (AnyPath::None, None);
@@ -242,7 +246,10 @@ impl Stream {
     /// Counts a send or receive on the kernel, if there is nothing else to see to.
     #[inline(always)]
     pub fn skip_call(&mut self) -> bool {
-        self.base.is_kernel_only() && self.handover.is_on_kernel() || self.handover.skip_call()
+        match self.base.is_kernel_only() {
+            true => !self.is_active(),
+            false => self.handover.skip_call(),
+        }
     }
 
     #[inline]

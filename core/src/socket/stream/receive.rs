@@ -251,7 +251,7 @@ impl Transfer for Receiving<'_> {
                     match stream.grace_pause().filter(|_| self.rest.remaining() > 0) {
                         Some(time) => Attempt::Pause(time),
                         None if self.is_satisfied()
-                            || self.progress() > 0 && stream.base.may_have_error() =>
+                            || self.progress() > 0 && stream.base.holds_error() =>
                         {
                             Attempt::Finished(Ok(self.progress()))
                         }

@@ -109,11 +109,8 @@ impl World {
             Step::Send => is_sole_user(end) && !end.kernel.has_sent_fin,
             Step::Read => is_sole_user(end) && is_reading,
             Step::GiveBack(_) => is_sole_user(end) && end.has_path,
-            // Such a close can reset nothing, so it loses what an rdma ring has yet to send, and
-            // what a child has yet to read.
-            Step::CloseUnseen => {
-                may_call(end) && end.has_path && end.child.is_none() && !self.is_rdma()
-            }
+            // Such a close can reset nothing, so it loses what an rdma ring has yet to send.
+            Step::CloseUnseen => may_call(end) && end.has_path && !self.is_rdma(),
             Step::ShutDown | Step::Close | Step::Exit => may_call(end),
             Step::Fork => may_call(end) && end.child.is_none(),
             Step::Join => end.child == Some(Holding::Idle),
@@ -209,6 +206,9 @@ impl World {
                 if end.child.is_some() {
                     end.begin(&[for_now(Unread::Leave), Work::Settle]);
                 }
+            }
+            Step::CloseUnseen if end.child.is_some() => {
+                end.begin(&[Work::Close, for_good(Unread::Keep)]);
             }
             Step::CloseUnseen => end.begin(&[Work::Close, for_good(Unread::Discard)]),
             Step::Exit => end.begin(&[for_now(Unread::Leave), Work::Settle, Work::Exit]),
