@@ -200,3 +200,43 @@ SCENARIO(unseen_waits_and_then_poll, LOOPBACK | NICS) {
 SCENARIO(unseen_waits_and_then_a_busy_loop, LOOPBACK | NICS) {
     borrow_after_unseen_waits(try_again);
 }
+
+static void wait_in_a_new_set(int fd) {
+    int set = set_of(fd, EPOLLIN);
+    REQUIRE(epoll_wait(set, &(struct epoll_event){0}, 1, PATIENCE_MS) == 1);
+    MUST(close(set));
+}
+
+SCENARIO(unseen_waits_and_then_a_set_for_each, LOOPBACK | NICS) {
+    borrow_after_unseen_waits(wait_in_a_new_set);
+}
+
+static void feed(struct flow flow) {
+    enum { MESSAGES = 64 };
+    peer_start(flow, check_pattern, MESSAGES);
+    for (unsigned char at = 0, byte; at < MESSAGES; at++) {
+        fill_pattern(&byte, 1, at);
+        MUST(write(flow.fd, &byte, 1));
+    }
+    peer_join();
+}
+
+/* It reads a request that is there already, and then only sends. */
+SCENARIO(feed_that_never_waits, LOOPBACK) {
+    struct flow flow = open_flow();
+    set_nonblocking(flow.fd, true);
+    peer_sends(flow, "request");
+    read_once(flow.fd, 0);
+    warm_up_by(feed, flow);
+    peer_sends_later(flow, "late");
+    await_input_unseen(flow.fd);
+    peer_join();
+    read_once(flow.fd, 0);
+
+    /* A wait for room that we cannot see would not end for a full ring. */
+    static const char block[4096];
+    long accepted = 0;
+    for (long len; (len = write(flow.fd, block, sizeof block)) > 0;)
+        accepted += len;
+    REQUIRE(errno == EAGAIN && accepted > 1 << 19);
+}

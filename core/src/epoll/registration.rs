@@ -187,10 +187,11 @@ impl Registrations {
         lifted
     }
 
-    /// The events that sets which have been waited on through us watch for.
+    /// The events that sets which have been waited on through us watch for. A set that has been
+    /// closed counts too: some programs make one for each wait.
     pub fn awaited(&self) -> Events {
         let is_awaited =
-            |known: &&Registration| known.set.lock().is_some_and(|set| set.has_been_waited_on);
+            |known: &&Registration| known.set.lock().is_none_or(|set| set.has_been_waited_on);
         (self.0.iter().filter(is_awaited)).fold(0, |all, known| all | known.interest.0.events)
     }
 

@@ -146,6 +146,8 @@ pub struct View {
     pub has_kernel_users: bool,
     /// An epoll set watches the kernel socket alone.
     pub has_kernel_registrations: bool,
+    /// The program may wait for input where no hook sees it.
+    pub may_wait_unseen: bool,
     /// The bytes that have been read from the kernel socket.
     pub kernel_read: u64,
     pub partner: PartnerView,

@@ -10,12 +10,14 @@ use crate::sys::clock::Moment;
 /// event loop makes a few by the way, and a heartbeat makes many far apart.
 const MISSES_OF_A_LOOP: u8 = 8;
 const LONGEST_LOOP: Duration = Duration::from_millis(20);
+/// This many sends with no receive between them are a feed.
+const SENDS_OF_A_FEED: u8 = 8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Seen {
     #[default]
     Nothing,
-    /// Only a wait for room, such as that for a connect.
+    /// Only a wait for a connect, which another library may have made, or a loop of sends.
     Output,
     Input,
 }
@@ -25,12 +27,16 @@ pub struct Evidence {
     seen: Seen,
     misses: u8,
     first_miss: Moment,
+    sends_in_a_row: u8,
 }
 
 impl Evidence {
     #[inline]
     pub fn note_wait(&mut self, seen: Seen) {
-        self.seen = self.seen.max(seen);
+        let follows_a_send = seen == Seen::Output && self.sends_in_a_row > 0;
+        self.seen = self
+            .seen
+            .max(if follows_a_send { Seen::Input } else { seen });
     }
 
     /// Counts a call that failed with EAGAIN.
@@ -50,8 +56,14 @@ impl Evidence {
     }
 
     #[inline]
-    pub fn note_progress(&mut self) {
+    pub fn note_progress(&mut self, is_send: bool) {
         self.misses = 0;
+        self.sends_in_a_row = self.sends_in_a_row.saturating_add(1) * u8::from(is_send);
+    }
+
+    /// A feed may never have to wait, so its sending alone is borrowed without evidence.
+    pub fn is_feed(&self) -> bool {
+        self.sends_in_a_row >= SENDS_OF_A_FEED
     }
 
     pub fn seen(&self) -> Seen {
@@ -68,7 +80,7 @@ mod tests {
         for miss in 1..=misses {
             evidence.note_miss(Seen::Input, || Moment::default() + miss * gap);
             if miss % progress_every == 0 {
-                evidence.note_progress();
+                evidence.note_progress(false);
             }
         }
         evidence.seen()
@@ -80,5 +92,15 @@ mod tests {
         assert_eq!(seen_after(8, short, 100), Seen::Input);
         assert_eq!(seen_after(1000, short, 7), Seen::Nothing);
         assert_eq!(seen_after(1000, long, 2000), Seen::Nothing);
+    }
+
+    #[test]
+    fn a_wait_for_room_shows_more_than_one_for_a_connect() {
+        let mut evidence = Evidence::default();
+        evidence.note_wait(Seen::Output);
+        assert_eq!(evidence.seen(), Seen::Output);
+        evidence.note_progress(true);
+        evidence.note_wait(Seen::Output);
+        assert_eq!(evidence.seen(), Seen::Input);
     }
 }

@@ -283,8 +283,10 @@ impl Paired {
 
     /// A direction switches once no thread would miss that, and our count is the kernel's.
     fn switch(&mut self, event: Event, view: &View, now: Moment, out: &mut Actions) {
-        let may_invite =
-            self.rx == Rx::Kernel && !view.has_kernel_readers && !view.has_kernel_registrations;
+        let may_invite = self.rx == Rx::Kernel
+            && !view.has_kernel_readers
+            && !view.has_kernel_registrations
+            && !view.may_wait_unseen;
         let may_open = self.tx == Tx::Kernel
             && !view.has_kernel_writers
             && view.partner.reading == ReaderPhase::Inviting;

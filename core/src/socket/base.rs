@@ -224,10 +224,19 @@ impl Base {
     }
 
     /// Whether the program would notice what a ring has for it.
-    pub(super) fn check_waits(&mut self, needed: Seen) -> Result<(), Reason> {
+    pub(super) fn check_waits(&mut self) -> Result<(), Reason> {
         self.note_wait(self.registrations.awaited());
-        let is_seen = self.evidence.seen() >= needed || !Blocking::of(self.kernel()).never;
+        let is_seen = self.evidence.seen() == Seen::Input || !Blocking::of(self.kernel()).never;
         is_seen.then_some(()).ok_or(Reason::UnseenWait)
+    }
+
+    /// Whether a borrowed socket's program may wait for input where no hook sees it.
+    pub(super) fn may_wait_unseen(&self) -> bool {
+        self.evidence.seen() < Seen::Input && self.blocking.as_ref().is_some_and(|it| it.never)
+    }
+
+    pub(super) fn is_feed(&self) -> bool {
+        self.evidence.is_feed()
     }
 
     /// Gives `None` if a call with `flags` does not wait, and otherwise its time limit.
@@ -259,14 +268,13 @@ impl Base {
 
     #[inline]
     pub(super) fn count_on_kernel(&mut self, direction: Direction, bytes: usize) {
-        self.evidence.note_progress();
+        self.evidence.note_progress(direction == Direction::Send);
         self.status.count_on_kernel(direction, bytes);
     }
 
     #[inline]
     pub fn count_failure(&mut self, direction: Direction, error: Errno) {
-        // A datagram socket whose sends are on a ring may still receive from the kernel.
-        if error == Errno::AGAIN && (!self.is_on_ring || self.protocol == Protocol::Udp) {
+        if error == Errno::AGAIN {
             (self.evidence).note_miss(seen_in(direction.events()), Moment::now);
         }
         self.status.count_failure(direction, error);

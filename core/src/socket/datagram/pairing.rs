@@ -9,7 +9,7 @@ use super::options::Options;
 use super::source::{Queue, RxSource};
 use crate::config;
 use crate::fd::Direction;
-use crate::handover::{Backoff, Refusal, Retry, Seen, SourcePhase};
+use crate::handover::{Backoff, Refusal, Retry, SourcePhase};
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::local::{LocalChannel, Pairing, Progress};
 use crate::shm::datagram;
@@ -130,7 +130,7 @@ pub fn prepare_waiters(socket: &mut Datagram) -> bool {
     }
     !base.in_kernel.any_in(Direction::Receive)
         && base.registrations.are_lifted()
-        && base.check_waits(Seen::Input).is_ok()
+        && base.check_waits().is_ok()
 }
 
 fn invite_senders(socket: &mut Datagram) {

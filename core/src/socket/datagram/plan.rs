@@ -12,7 +12,6 @@ use super::driver::Datagram;
 use super::group_filter;
 use super::options::Options;
 use crate::fd::AnyHandle;
-use crate::handover::Seen;
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::nic::SourceFilter;
 use crate::socket::kinds::{SOCKETS, Socket};
@@ -32,7 +31,7 @@ pub struct Candidate {
 impl Candidate {
     fn of(socket: &mut Datagram, interface: u32) -> Result<Self, Reason> {
         let options = socket.check_borrowable()?;
-        socket.base.check_waits(Seen::Input)?;
+        socket.base.check_waits()?;
         if !socket.flows.has_received || options.device.is_some_and(|device| device != interface) {
             return Err(Reason::NotBusy);
         }

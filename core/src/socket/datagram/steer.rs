@@ -11,7 +11,7 @@ use super::plan::{self, Candidate, with_socket};
 use super::source::{Queue, RxSource};
 use super::{group_filter, pairing};
 use crate::fd::AnyHandle;
-use crate::handover::{Refusal, Retry, Seen};
+use crate::handover::{Refusal, Retry};
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::nic::{self, NicRing, Subscription};
 use crate::service::{self, Task};
@@ -37,7 +37,7 @@ pub fn consider_receiving(socket: &mut Datagram, sender: SocketAddr) {
 
 fn start_receiving(socket: &mut Datagram, sender: SocketAddr) -> Result<(), Refusal> {
     let options = socket.check_borrowable()?;
-    socket.base.check_waits(Seen::Input)?;
+    socket.base.check_waits()?;
     let mut interfaces = joined_interfaces(socket);
     let back_to_sender = network::route(&RouteQuery {
         protocol: Protocol::Udp as u8,

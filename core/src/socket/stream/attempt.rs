@@ -5,7 +5,7 @@ use super::route::Egress;
 use super::take_back;
 use crate::config;
 use crate::fd::Direction;
-use crate::handover::{Refusal, Retry, RingKind, Seen};
+use crate::handover::{Refusal, Retry, RingKind};
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::{local, nic, rdma};
 use crate::socket::base::Base;
@@ -51,7 +51,7 @@ impl Pairing {
         if ring == RingKind::Local && !config::current().local {
             return Err(rule_out_local(Reason::LocalRingOff, base, false));
         }
-        check_borrowable(base, meter)?;
+        check_borrowable(base, ring)?;
         let (key, sink) = (FlowKey::connected(Protocol::Tcp, local, peer), base.sink());
         let capacity = take_back::safe_capacity(kernel).map_err(|_| Reason::OutOfResources)?;
         if ring == RingKind::Rdma {
@@ -85,12 +85,12 @@ fn rule_out_local(reason: Reason, base: &Base, may_be_early: bool) -> Refusal {
     Refusal::new(reason, retry)
 }
 
-pub(super) fn check_borrowable(base: &mut Base, meter: &Meter) -> Result<(), Reason> {
+pub(super) fn check_borrowable(base: &mut Base, ring: RingKind) -> Result<(), Reason> {
     base.check_holders()?;
-    base.check_waits(match meter.on_kernel[Direction::Receive] {
-        0 => Seen::Output,
-        _ => Seen::Input,
-    })?;
+    // A NIC ring cannot take one direction alone.
+    let is_sending_enough = ring != RingKind::Nic && base.is_feed();
+    base.check_waits()
+        .or_else(|reason| is_sending_enough.then_some(()).ok_or(reason))?;
     check_delivery(base)
 }
 

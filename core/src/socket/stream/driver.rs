@@ -123,6 +123,7 @@ impl Stream {
             _ if outflow != Outflow::Ring => Steady::Nothing,
             Inflow::Ring => Steady::Everything,
             Inflow::Switching => Steady::Sends,
+            Inflow::Kernel if self.base.may_wait_unseen() => Steady::Sends,
             Inflow::Kernel | Inflow::Returning => Steady::Nothing,
         };
         self.base.wake_by(self.handover.deadline(), now);
@@ -138,6 +139,7 @@ impl Stream {
             has_kernel_writers: base.in_kernel.any_in(Direction::Send),
             has_kernel_users: !base.in_kernel.is_empty(),
             has_kernel_registrations: base.is_borrowed() && !base.registrations.are_lifted(),
+            may_wait_unseen: base.may_wait_unseen(),
             kernel_read: self.meter.on_kernel[Direction::Receive],
             partner: on_path!(&self.path, path => path.partner(is_leaving)).unwrap_or_default(),
         }
@@ -226,7 +228,7 @@ impl Stream {
     /// Called at the start of every send and receive on the slow path.
     #[inline(always)]
     pub(super) fn begin_call(&mut self) {
-        let is_steady = self.is_steady();
+        let is_steady = self.is_steady() && self.handover.inflow() != Inflow::Kernel;
         match &self.path {
             AnyPath::Local(path) if is_steady && path.is_quiet() => {}
             AnyPath::Rdma(path) if is_steady && path.is_quiet() => {}
@@ -238,6 +240,7 @@ impl Stream {
     #[inline(never)]
     fn begin_unsteady_call(&mut self) {
         if !self.skip_call() {
+            self.base.note_wait(self.base.registrations.awaited());
             self.hear_news();
             self.run(Event::Call);
         }

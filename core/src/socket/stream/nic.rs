@@ -17,6 +17,7 @@ use super::traffic::SegmentsPerCall;
 use crate::config;
 use crate::fd::Direction;
 use crate::guardian::{GuardedSocket, Repair};
+use crate::handover::RingKind;
 use crate::handover::{Action, Count, Event, Outflow, Refusal, Release, Retry, TookBack, Unread};
 use crate::proto::ETHERNET_HEADER;
 use crate::proto::tcp::{Engine, Snapshot, Totals};
@@ -86,7 +87,7 @@ impl NicPath {
         {
             return Err(Reason::Encapsulated.into());
         }
-        check_borrowable(base, meter)?;
+        check_borrowable(base, RingKind::Nic)?;
         if !options::has_plain_segments(kernel) {
             return Err(Reason::SocketOption.into());
         }

@@ -8,11 +8,12 @@ use super::paired::PairedPath;
 use super::path::{Sent, StreamPath};
 use super::source::Source;
 use crate::fd::Direction;
-use crate::handover::{Event, Outflow, PendingError};
+use crate::handover::{Event, Inflow, Outflow, PendingError, Release, Unread};
 use crate::ring::Transport;
 use crate::socket::base::Base;
 use crate::socket::kinds::Socket;
 use crate::socket::transfer::{AtOnce, Attempt, Transfer};
+use crate::stats::Reason;
 use crate::sys::Errno;
 use crate::sys::span::Span;
 
@@ -103,6 +104,13 @@ impl<S: Source> Sending<S> {
             // The kernel knows what is wrong with the source, and how to say so.
             Sent::SourceFailed if self.progress() == 0 => Some(Attempt::Unserved),
             Sent::All | Sent::SourceFailed => Some(Attempt::Finished(Ok(self.progress()))),
+            // Only the kernel's EAGAIN would end a wait that we cannot see.
+            Sent::Full
+                if stream.handover.inflow() == Inflow::Kernel && stream.base.may_wait_unseen() =>
+            {
+                stream.give_back(Release::for_now(Reason::UnseenWait, Unread::Keep));
+                None
+            }
             Sent::Full if stream.handover.outflow() == Outflow::Ring => Some(Attempt::Unready(0)),
             Sent::Full | Sent::Again | Sent::Broken => None,
         }
