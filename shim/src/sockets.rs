@@ -22,8 +22,8 @@ use sockaccel_core::sys::message::read_address;
 use crate::abi::{from_c, note, then_note, to_c};
 use crate::descriptors;
 
-const SIOCGSTAMP: c_ulong = 0x8906;
-const SIOCGSTAMPNS: c_ulong = 0x8907;
+const SIOCGSTAMP: c_ulong = linux_raw_sys::net::SIOCGSTAMP_OLD as c_ulong;
+const SIOCGSTAMPNS: c_ulong = linux_raw_sys::net::SIOCGSTAMPNS_OLD as c_ulong;
 
 pub fn socket(family: c_int, kind: c_int, protocol: c_int, real: impl Fn() -> c_int) -> c_int {
     then_note(real(), |guard, fd| {

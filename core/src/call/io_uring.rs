@@ -14,6 +14,8 @@ use std::time::Duration;
 use rustix::event::epoll::{CreateFlags, create};
 use rustix::event::{EventfdFlags, eventfd};
 
+use linux_raw_sys::io_uring::IORING_ENTER_REGISTERED_RING;
+
 use crate::fd::table;
 use crate::handover::{Release, Unread};
 use crate::socket::ban::USES_IO_URING;
@@ -28,8 +30,6 @@ use crate::sys::submission_queue::{Parameters, Request, SubmissionQueue};
 use crate::sys::{Errno, Result, lock, proc};
 use crate::{config, epoll};
 
-/// With this flag, io_uring_enter takes an index in place of a descriptor.
-const ENTER_REGISTERED_RING: u32 = 1 << 4;
 const NO_EVENT: EpollEvent = EpollEvent { events: 0, u64: 0 };
 
 static ARE_FLOWS_BACK: AtomicBool = AtomicBool::new(false);
@@ -110,7 +110,7 @@ pub fn submitting(guard: &HookGuard, fd: RawFd, flags: u32) {
     let followed = all.iter().find(|followed| followed.fd == fd).cloned();
     drop(all);
     let followed = followed.filter(|followed| {
-        !is_in_use() && flags & ENTER_REGISTERED_RING == 0 && followed.is_open()
+        !is_in_use() && flags & IORING_ENTER_REGISTERED_RING == 0 && followed.is_open()
     });
     if followed.is_none_or(|followed| followed.serve_requests(guard).is_err()) {
         give_all_back();

@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::net::SocketAddr;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
+use linux_raw_sys::net;
 
 use super::take_back;
 use crate::guardian::{self, GuardedSocket, Repair};
@@ -25,11 +26,11 @@ const SEQUENCE: OptionName = (IPPROTO_TCP, libc::TCP_QUEUE_SEQ);
 const WINDOW: OptionName = (IPPROTO_TCP, libc::TCP_REPAIR_WINDOW);
 const TIMESTAMP: OptionName = (IPPROTO_TCP, libc::TCP_TIMESTAMP);
 
-const NO_QUEUE: c_int = 0;
-const RECEIVE_QUEUE: c_int = 1;
-const SEND_QUEUE: c_int = 2;
-const SEND_BUFFER_LOCK: c_int = 1;
-const RECEIVE_BUFFER_LOCK: c_int = 2;
+const NO_QUEUE: c_int = net::TCP_NO_QUEUE as c_int;
+const RECEIVE_QUEUE: c_int = net::TCP_RECV_QUEUE as c_int;
+const SEND_QUEUE: c_int = net::TCP_SEND_QUEUE as c_int;
+const SEND_BUFFER_LOCK: c_int = net::SOCK_SNDBUF_LOCK as c_int;
+const RECEIVE_BUFFER_LOCK: c_int = net::SOCK_RCVBUF_LOCK as c_int;
 
 /// What automatic tuning may grow a buffer to. A flow that needs more is bulk.
 const TUNED_RECEIVE_BUFFER: usize = 512 << 10;
