@@ -35,13 +35,8 @@ pub struct Args {
     #[arg(long, default_value = "0.2", value_parser = parse_seconds)]
     seconds: Duration,
     /// The sizes of epoll-idle and scale (1 to 25000)
-    #[arg(
-        long,
-        value_name = "LIST",
-        value_delimiter = ',',
-        default_value = "100,1000,10000"
-    )]
-    #[arg(value_parser = value_parser!(u16).range(1..=25_000))]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    #[arg(default_value = "100,1000,10000", value_parser = value_parser!(u16).range(1..=25_000))]
     connections: Vec<u16>,
     /// Put both ends on one CPU
     #[arg(long)]
@@ -70,22 +65,18 @@ pub fn main(args: Args) -> Result<ExitCode> {
 
 fn bench(args: &Args) -> Result<()> {
     let testbed = Testbed::enter(args.one_cpu)?;
-    let seconds = args.seconds.as_secs_f64();
+    let (rounds, seconds) = (args.rounds, args.seconds.as_secs_f64());
     let mut out = io::stdout();
     if !args.json {
-        writeln!(out, "{}", testbed.describe())?;
-        writeln!(
-            out,
-            "Medians over interleaved rounds: {} of {seconds} s each.\n",
-            args.rounds
-        )?;
+        let plan = format!("Medians over interleaved rounds: {rounds} of {seconds} s each.");
+        writeln!(out, "{}\n{plan}\n", testbed.describe())?;
     }
     let summaries = measure(&testbed, &args.cases(), args)?;
     if args.json {
         let report = json!({
             "network": testbed.network,
             "cpus": testbed.cpus,
-            "rounds": args.rounds,
+            "rounds": rounds,
             "seconds": seconds,
             "workloads": summaries,
         });
@@ -123,7 +114,7 @@ fn measure(testbed: &Testbed, cases: &[Case], args: &Args) -> Result<Vec<Summary
             // No column is always first.
             for &column in columns.iter().cycle().skip(round).take(columns.len()) {
                 let measurement = (testbed.measure(case, column, args.seconds))
-                    .with_context(|| format!("{} ({})", case.title(), column.title()))?;
+                    .with_context(|| format!("{} ({column})", case.title()))?;
                 rounds.entry(column).or_default().push(measurement);
             }
         }

@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use super::cpus::Cpus;
 use super::end::{Idle, Job, Link, Measurement, Role, Server, Timing, floor};
 use super::network::Network;
-use super::plan::{CROWD_PAIRS, Case, Column, Workload};
+use super::plan::{Case, Column, Workload};
 use super::start_up;
 use super::summary::median;
 use crate::run;
@@ -63,10 +63,9 @@ impl Testbed {
     /// Runs a workload once, and returns with its flows still open.
     pub fn run(&self, case: Case, column: Column, duration: Duration) -> Result<Run> {
         let memory = (column == Column::Floor).then(floor::create).transpose()?;
-        let idle = if self.cpus.are_one() {
-            Idle::Yield
-        } else {
-            Idle::Spin
+        let idle = match self.cpus.are_one() {
+            true => Idle::Yield,
+            false => Idle::Spin,
         };
         let link = match (&memory, column) {
             (Some(memory), _) => Link::Memory(memory.as_raw_fd(), idle),
@@ -80,11 +79,7 @@ impl Testbed {
             .then(|| start(Role::Hog))
             .transpose()?;
 
-        let pairs = if case.workload.is_crowd() {
-            CROWD_PAIRS
-        } else {
-            1
-        };
+        let pairs = case.workload.pairs();
         let (mut run, mut addresses) = (Run::default(), Vec::new());
         for _ in 0..pairs {
             let mut server = start(Role::Server)?;
@@ -101,11 +96,9 @@ impl Testbed {
         for server in addresses {
             run.clients.push(start(Role::Client(server, timing))?);
         }
-        run.measurements = run
-            .clients
-            .iter_mut()
-            .map(End::reply)
-            .collect::<Result<_>>()?;
+        for client in &mut run.clients {
+            run.measurements.push(client.reply()?);
+        }
         Ok(run)
     }
 
@@ -123,10 +116,8 @@ impl Testbed {
             _ => ("client", column),
         };
         let mut command = Command::new(env::current_exe()?);
-        command
-            .args(["bench", name])
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped());
+        command.args(["bench", name]);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped());
         command.env(Job::VARIABLE, serde_json::to_string(&job)?);
         self.preload(&mut command, column);
         confine(&mut command, cpus, limit_seconds);
@@ -206,11 +197,7 @@ struct End {
 impl End {
     /// The one line that the end prints.
     fn reply<T: DeserializeOwned>(&mut self) -> Result<T> {
-        let stdout = self
-            .child
-            .stdout
-            .take()
-            .context("the end has replied already")?;
+        let stdout = (self.child.stdout.take()).context("the end has replied already")?;
         let mut line = String::new();
         if BufReader::new(stdout).read_line(&mut line)? == 0 {
             self.wait()?;
@@ -221,13 +208,9 @@ impl End {
 
     /// Closes the end's standard input, which tells a client to hang up.
     fn wait(&mut self) -> Result<()> {
-        let status = self.child.wait()?;
-        ensure!(
-            status.signal() != Some(libc::SIGALRM),
-            "the {} hung",
-            self.name
-        );
-        ensure!(status.success(), "the {} failed ({status})", self.name);
+        let (name, status) = (self.name, self.child.wait()?);
+        ensure!(status.signal() != Some(libc::SIGALRM), "the {name} hung");
+        ensure!(status.success(), "the {name} failed ({status})");
         Ok(())
     }
 }

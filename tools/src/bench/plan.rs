@@ -2,6 +2,7 @@
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
+use strum::{Display, VariantArray};
 
 pub const MESSAGE_BYTES: usize = 64;
 /// The size of one call of the bulk stream, as in iperf3.
@@ -66,15 +67,18 @@ impl Workload {
     pub fn columns(self) -> &'static [Column] {
         use Column::{Floor, KernelBlocking, KernelSpinning, Sockaccel, Unix};
         match self {
-            Self::RoundTrip | Self::Epoll => &Column::ALL,
+            Self::RoundTrip | Self::Epoll => Column::VARIANTS,
             Self::Udp => &[KernelBlocking, KernelSpinning, Sockaccel, Floor],
             Self::OneWay | Self::Bulk => &[KernelBlocking, Unix, Sockaccel, Floor],
             _ => &[KernelBlocking, Sockaccel],
         }
     }
 
-    pub fn is_crowd(self) -> bool {
-        matches!(self, Self::Crowd | Self::EpollCrowd)
+    pub fn pairs(self) -> usize {
+        match self {
+            Self::Crowd | Self::EpollCrowd => CROWD_PAIRS,
+            _ => 1,
+        }
     }
 
     pub fn has_many_connections(self) -> bool {
@@ -127,68 +131,48 @@ impl Case {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+/// It is displayed as its heading.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Display, VariantArray)]
 #[serde(rename_all = "kebab-case")]
 pub enum Column {
+    #[strum(to_string = "kernel")]
     KernelBlocking,
     /// Never sleeps, which is the kernel's best case for latency.
+    #[strum(to_string = "kernel spin")]
     KernelSpinning,
     /// The calls of `KernelBlocking` on a Unix socket.
     Unix,
     /// The very calls of `KernelBlocking`, with the library preloaded.
+    #[strum(to_string = "sockaccel")]
     Sockaccel,
     /// Bare shared memory, with no socket.
+    #[strum(to_string = "floor")]
     Floor,
 }
 
-impl Column {
-    pub const ALL: [Self; 5] = [
-        Self::KernelBlocking,
-        Self::KernelSpinning,
-        Self::Unix,
-        Self::Sockaccel,
-        Self::Floor,
-    ];
-
-    pub fn title(self) -> &'static str {
-        match self {
-            Self::KernelBlocking => "kernel",
-            Self::KernelSpinning => "kernel spin",
-            Self::Unix => "Unix",
-            Self::Sockaccel => "sockaccel",
-            Self::Floor => "floor",
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Display)]
 pub enum Unit {
     #[serde(rename = "ns")]
+    #[strum(to_string = "ns")]
     Nanoseconds,
     #[serde(rename = "us")]
+    #[strum(to_string = "µs")]
     Microseconds,
     #[serde(rename = "%")]
+    #[strum(to_string = "% of a core")]
     PercentOfCore,
     #[serde(rename = "k/s")]
+    #[strum(to_string = "k/s")]
     ThousandsPerSecond,
     #[serde(rename = "M/s")]
+    #[strum(to_string = "M/s")]
     MillionsPerSecond,
     #[serde(rename = "Gb/s")]
+    #[strum(to_string = "Gb/s")]
     GigabitsPerSecond,
 }
 
 impl Unit {
-    pub fn symbol(self) -> &'static str {
-        match self {
-            Self::Nanoseconds => "ns",
-            Self::Microseconds => "µs",
-            Self::PercentOfCore => "% of a core",
-            Self::ThousandsPerSecond => "k/s",
-            Self::MillionsPerSecond => "M/s",
-            Self::GigabitsPerSecond => "Gb/s",
-        }
-    }
-
     /// How many times as fast `value` is as `baseline`.
     pub fn speedup(self, value: f64, baseline: f64) -> f64 {
         match self {
@@ -199,28 +183,21 @@ impl Unit {
 }
 
 /// What some workloads measure beside their main figure.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 #[serde(rename_all = "snake_case")]
 pub enum Extra {
+    #[strum(to_string = "resident KiB each")]
     KibPerConnection,
+    #[strum(to_string = "other descriptors")]
     OtherDescriptors,
+    #[strum(to_string = "% of them on the kernel")]
     PercentOnKernel,
+    #[strum(to_string = "ns above the raw call")]
     NanosecondsAboveRawCall,
+    #[strum(to_string = "resident KiB")]
     ResidentKib,
+    #[strum(to_string = "of which private")]
     PrivateKib,
+    #[strum(to_string = "threads")]
     Threads,
-}
-
-impl Extra {
-    pub fn title(self) -> &'static str {
-        match self {
-            Self::KibPerConnection => "resident KiB each",
-            Self::OtherDescriptors => "other descriptors",
-            Self::PercentOnKernel => "% of them on the kernel",
-            Self::NanosecondsAboveRawCall => "ns above the raw call",
-            Self::ResidentKib => "resident KiB",
-            Self::PrivateKib => "of which private",
-            Self::Threads => "threads",
-        }
-    }
 }

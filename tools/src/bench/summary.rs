@@ -46,7 +46,7 @@ impl Summary {
         let values = |column| rounds[&column].iter().map(|run| run.value);
         let typical = |column, of: fn(&Measurement) -> Option<f64>| {
             let all: Option<Vec<f64>> = rounds[&column].iter().map(of).collect();
-            all.map(|all| median(all.into_iter()))
+            all.map(median)
         };
         let segments = |column| typical(column, |run| run.segments_per_message);
         let extra = |column, name| median(rounds[&column].iter().map(|run| run.extras[&name]));
@@ -66,16 +66,13 @@ impl Summary {
             unit,
             accelerated: segments(Column::Sockaccel)
                 < segments(Column::KernelBlocking).map(|all| SEGMENT_SHARE_WHEN_BORROWED * all),
-            columns: rounds
-                .keys()
-                .map(|&column| (column, figures(column)))
-                .collect(),
+            columns: rounds.keys().map(|&key| (key, figures(key))).collect(),
         }
     }
 }
 
-pub fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut sorted: Vec<f64> = values.collect();
+pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut sorted = Vec::from_iter(values);
     sorted.sort_by(f64::total_cmp);
     sorted[(sorted.len() - 1) / 2].midpoint(sorted[sorted.len() / 2])
 }

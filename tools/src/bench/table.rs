@@ -1,19 +1,15 @@
 //! The text view of the results.
 
+use strum::VariantArray;
+
 use super::plan::Column;
 use super::summary::{Figures, Summary};
 
 /// One column for each that some workload has, and a block of rows for each workload.
 pub fn render(summaries: &[Summary]) -> String {
-    let columns: Vec<Column> = Column::ALL
-        .into_iter()
-        .filter(|column| {
-            summaries
-                .iter()
-                .any(|summary| summary.columns.contains_key(column))
-        })
-        .collect();
-    let mut text = line("", columns.iter().map(|column| column.title().to_owned()));
+    let is_used = |column: &Column| summaries.iter().any(|it| it.columns.contains_key(column));
+    let columns: Vec<_> = Column::VARIANTS.iter().copied().filter(is_used).collect();
+    let mut text = line("", columns.iter().map(Column::to_string));
     for summary in summaries {
         text += &block(summary, &columns);
     }
@@ -22,47 +18,30 @@ pub fn render(summaries: &[Summary]) -> String {
 
 fn block(summary: &Summary, columns: &[Column]) -> String {
     let row = |label: &str, cell: &dyn Fn(&Figures) -> Option<String>| {
-        let cells: Vec<_> = columns
-            .iter()
-            .map(|column| cell(summary.columns.get(column)?))
-            .collect();
-        if cells.iter().all(Option::is_none) {
+        let cells = (columns.iter()).map(|column| cell(summary.columns.get(column)?));
+        if cells.clone().all(|cell| cell.is_none()) {
             return String::new();
         }
-        line(
-            label,
-            cells
-                .into_iter()
-                .map(|cell| cell.unwrap_or_else(|| "-".to_owned())),
-        )
+        line(label, cells.map(|cell| cell.unwrap_or("-".into())))
     };
-    let unit = summary.unit.symbol();
     let ours = &summary.columns[&Column::Sockaccel];
     let note = if summary.accelerated || ours.segments_per_message.is_none() {
         ""
     } else {
         " (stayed on the kernel)"
     };
-    let extras = ours.extras.keys().map(|extra| {
-        row(extra.title(), &|figures| {
-            Some(format!("{:.1}", figures.extras.get(extra)?))
-        })
-    });
-    [
-        format!("{}{note}\n", summary.case.title()),
-        row(&format!("median, {unit}"), &|figures| {
-            Some(number(figures.median))
-        }),
-        row("p99, µs", &|figures| figures.p99.map(number)),
-        row("sockaccel's speed-up", &|figures| {
-            Some(number(figures.speedup) + "x")
-        }),
-        row("packets per message", &|figures| {
-            (figures.segments_per_message).map(|segments| format!("{segments:.4}"))
-        }),
-        extras.collect(),
-    ]
-    .concat()
+    let mut text = format!("{}{note}\n", summary.case.title());
+    let median = format!("median, {}", summary.unit);
+    text += &row(&median, &|it| Some(number(it.median)));
+    text += &row("p99, µs", &|it| it.p99.map(number));
+    text += &row("sockaccel's speed-up", &|it| Some(number(it.speedup) + "x"));
+    let segments = |it: &Figures| Some(format!("{:.4}", it.segments_per_message?));
+    text += &row("packets per message", &segments);
+    for extra in ours.extras.keys() {
+        let value = |it: &Figures| Some(format!("{:.1}", it.extras.get(extra)?));
+        text += &row(&extra.to_string(), &value);
+    }
+    text
 }
 
 fn line(label: &str, cells: impl Iterator<Item = String>) -> String {

@@ -115,12 +115,8 @@ impl Read for Mailbox {
         self.attachment
             .wait_until(|| last.load(Acquire) != self.last_word)?;
         self.last_word = last.load(Relaxed);
-        for (bytes, word) in buffer[..MESSAGE_BYTES]
-            .as_chunks_mut()
-            .0
-            .iter_mut()
-            .zip(self.inbox)
-        {
+        let (words, _) = buffer[..MESSAGE_BYTES].as_chunks_mut();
+        for (bytes, word) in words.iter_mut().zip(self.inbox) {
             *bytes = word.load(Relaxed).to_ne_bytes();
         }
         Ok(MESSAGE_BYTES)
@@ -130,12 +126,8 @@ impl Read for Mailbox {
 impl Write for Mailbox {
     #[inline]
     fn write(&mut self, message: &[u8]) -> io::Result<usize> {
-        for (bytes, word) in message[..MESSAGE_BYTES]
-            .as_chunks()
-            .0
-            .iter()
-            .zip(self.outbox)
-        {
+        let (words, _) = message[..MESSAGE_BYTES].as_chunks();
+        for (bytes, word) in words.iter().zip(self.outbox) {
             word.store(u64::from_ne_bytes(*bytes), Release);
         }
         Ok(MESSAGE_BYTES)
@@ -180,10 +172,9 @@ impl ByteQueue {
         }
         let offset = self.position % QUEUE_BYTES;
         let available = self.limit.wrapping_sub(self.position);
-        let len = wanted
-            .min(available)
-            .min(PIECE_BYTES)
-            .min(QUEUE_BYTES - offset);
+        let len = available
+            .min(wanted)
+            .min(PIECE_BYTES.min(QUEUE_BYTES - offset));
         self.position = self.position.wrapping_add(len);
         let queue = self.attachment.memory.queue.get().cast::<u8>();
         Ok((queue.wrapping_add(offset), len))

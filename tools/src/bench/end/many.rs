@@ -6,14 +6,15 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use rustix::process::{Resource, getrlimit, setrlimit};
+use socket2::Socket;
 
 use super::measure::{self, Measurement, counting_segments};
 use super::serving::{echo, until_hang_up};
-use super::socket::{Epoll, Socket};
+use super::socket::Epoll;
 use super::transport::{Transport, listen, tcp_socket};
 use super::{Server, Timing};
 use crate::bench::plan::{ACTIVE_CONNECTIONS, Case, Extra, MESSAGE_BYTES, Workload};
-use crate::bench::status::Status;
+use crate::bench::status;
 
 /// Enough for a connection to be borrowed.
 const OPENING_ROUND_TRIPS: usize = 24;
@@ -49,7 +50,7 @@ impl Connections {
 
     fn echo_ready(&mut self) -> io::Result<usize> {
         let mut echoed = 0;
-        for index in self.epoll.wait(-1)? {
+        for index in self.epoll.wait(true)? {
             echo(&mut self.sockets[index])?;
             echoed += 1;
         }
@@ -68,7 +69,7 @@ impl Connections {
             socket.write_all(request)?;
         }
         while awaited > 0 {
-            for index in self.epoll.wait(-1)? {
+            for index in self.epoll.wait(true)? {
                 self.sockets[index].read_exact(response)?;
                 if response != request {
                     return Err(io::Error::other("an echo arrived damaged"));
@@ -101,18 +102,14 @@ pub fn serve(count: usize) -> Result<()> {
             echoed += all.echo_ready()?;
         }
     }
-    loop {
-        if let Err(error) = all.echo_ready() {
-            return until_hang_up(error);
-        }
-    }
+    until_hang_up(|| all.echo_ready())
 }
 
 /// Also returns the connections, which have to outlive the report.
 pub fn request(case: Case, server: Server, timing: Timing) -> Result<(Measurement, impl Sized)> {
     let count = case.connections;
     let mut all = Connections::with_room_for(count)?;
-    let resident_before = Status::own()?.resident_kib;
+    let resident_before = status::own_resident_kib()?;
     for group in groups(count) {
         for _ in group.clone() {
             all.add(Transport::Tcp { no_delay: true }.connect(server)?)?;
@@ -128,15 +125,13 @@ pub fn request(case: Case, server: Server, timing: Timing) -> Result<(Measuremen
             all.exchange(0..active, request, response)
         })?;
     let ((), segments) = counting_segments(|| Ok(groups(count).try_for_each(|g| all.ping(g))?))?;
-    let resident = Status::own()?.resident_kib - resident_before;
+    let resident = status::own_resident_kib()? - resident_before;
     let descriptors = fs::read_dir("/proc/self/fd")?.count() - count;
+    let on_kernel = (50.0 * segments / count as f64).min(100.0);
     measurement.extras.extend([
         (Extra::KibPerConnection, resident / count as f64),
         (Extra::OtherDescriptors, descriptors as f64),
-        (
-            Extra::PercentOnKernel,
-            (50.0 * segments / count as f64).min(100.0),
-        ),
+        (Extra::PercentOnKernel, on_kernel),
     ]);
     Ok((measurement, all))
 }

@@ -19,13 +19,14 @@ use std::{env, hint};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
+use socket2::Socket;
 
 use super::plan::{BLOCK_BYTES, Case, MESSAGE_BYTES, Workload};
 use floor::{ByteQueue, Mailbox};
 pub use measure::Measurement;
 use payload::Payload;
 use serving::{echo, reply, until_hang_up};
-use socket::{Epoll, Polled, Socket};
+use socket::{Epoll, Polled};
 pub use terms::{Idle, Link, Role, Server, Timing};
 use transport::Transport;
 
@@ -54,7 +55,10 @@ impl Job {
                 hint::black_box(());
             },
             (Link::Memory(fd, idle), ..) => self.run_on_memory(fd, idle),
-            (_, Workload::Connect, Role::Server) => serve_connections(),
+            (_, Workload::Connect, Role::Server) => {
+                let listener = transport::listen()?;
+                until_hang_up(|| echo(&mut listener.accept()?.0))
+            }
             (_, Workload::Connect, Role::Client(server, timing)) => {
                 request_by_connection(server, timing)
             }
@@ -114,10 +118,10 @@ impl Job {
     /// A stream runs from server to client, so that the clock counts what has arrived.
     fn run_on(self, link: &mut (impl Read + Write)) -> Result<()> {
         let Role::Client(server, timing) = self.role else {
-            return until_hang_up(match self.stream_message_bytes() {
-                Some(bytes) => send_stream(link, bytes),
-                None => echo_all(link),
-            });
+            let Some(mut payload) = self.stream_message_bytes().map(Payload::new) else {
+                return until_hang_up(|| echo(link));
+            };
+            return until_hang_up(|| link.write_all(payload.stamp_next()));
         };
         let unit = self.case.workload.unit();
         report_and_linger(&match (self.case.workload, self.stream_message_bytes()) {
@@ -137,32 +141,6 @@ impl Job {
             Workload::OneWay => Some(MESSAGE_BYTES),
             Workload::Bulk => Some(BLOCK_BYTES),
             _ => None,
-        }
-    }
-}
-
-fn echo_all(link: &mut (impl Read + Write)) -> io::Error {
-    loop {
-        if let Err(error) = echo(link) {
-            return error;
-        }
-    }
-}
-
-fn send_stream(link: &mut impl Write, message_bytes: usize) -> io::Error {
-    let mut payload = Payload::new(message_bytes);
-    loop {
-        if let Err(error) = link.write_all(payload.stamp_next()) {
-            return error;
-        }
-    }
-}
-
-fn serve_connections() -> Result<()> {
-    let listener = transport::listen()?;
-    loop {
-        if let Err(error) = echo(&mut listener.accept()?.0) {
-            return until_hang_up(error);
         }
     }
 }

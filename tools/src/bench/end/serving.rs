@@ -14,10 +14,13 @@ pub fn echo(link: &mut (impl Read + Write)) -> io::Result<()> {
 }
 
 /// A server works until its first error, which should be the client hanging up.
-pub fn until_hang_up(error: io::Error) -> Result<()> {
-    match error.kind() {
-        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => Ok(()),
-        _ => Err(error.into()),
+pub fn until_hang_up<T>(mut step: impl FnMut() -> io::Result<T>) -> Result<()> {
+    use ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    loop {
+        if let Err(error) = step() {
+            let has_hung_up = matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe);
+            return has_hung_up.then_some(()).ok_or(error.into());
+        }
     }
 }
 

@@ -6,13 +6,12 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
 use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
+use socket2::Socket;
 
 use super::Server;
 use super::serving::reply;
-use super::socket::Socket;
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy)]
 pub enum Transport {
     /// Nagle's batching is the kernel's best case for a stream, and of no use to a round trip.
     Tcp {
@@ -31,12 +30,12 @@ impl Transport {
                 let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
                 reply(&socket.local_addr()?.port())?;
                 socket.connect(socket.recv_from(&mut [0])?.1)?;
-                Ok(Socket(socket.into()))
+                Ok(socket.into())
             }
             Self::Unix => {
                 let listener = UnixListener::bind_addr(&unix_name(std::process::id())?)?;
                 reply(&0)?;
-                Ok(Socket(listener.accept()?.0.into()))
+                Ok(listener.accept()?.0.into())
             }
         }
     }
@@ -49,11 +48,9 @@ impl Transport {
                 let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
                 socket.connect(address)?;
                 socket.send(&[0])?;
-                Ok(Socket(socket.into()))
+                Ok(socket.into())
             }
-            Self::Unix => Ok(Socket(
-                UnixStream::connect_addr(&unix_name(server.pid)?)?.into(),
-            )),
+            Self::Unix => Ok(UnixStream::connect_addr(&unix_name(server.pid)?)?.into()),
         }
     }
 }
@@ -69,7 +66,7 @@ pub fn tcp_socket(stream: TcpStream, no_delay: bool) -> io::Result<Socket> {
     if no_delay {
         stream.set_nodelay(true)?;
     }
-    Ok(Socket(stream.into()))
+    Ok(stream.into())
 }
 
 fn unix_name(server: u32) -> io::Result<SocketAddr> {
