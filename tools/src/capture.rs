@@ -8,11 +8,11 @@ mod source;
 mod streams;
 
 use std::cell::RefCell;
-use std::ffi::c_int;
 use std::fs::File;
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -24,9 +24,9 @@ use sockaccel_core::capture::format::{BUFFER_BYTES, MOST_DESCRIPTOR_RANGES, Requ
 use crate::reading::scan::{Search, scan};
 use crate::reading::selection::Selection;
 use crate::reading::{chosen_directory, complain, control, words};
-use frames::Framer;
 use pcapng::Pcapng;
 use source::Source;
+use streams::Streams;
 
 /// tcpdump's, and more than any frame has.
 const WHOLE_FRAMES: u32 = 262_144;
@@ -38,10 +38,8 @@ const MEBIBYTES: std::ops::RangeInclusive<i64> =
 const SHORTEST_PAUSE: Duration = Duration::from_micros(250);
 const LONGEST_PAUSE: Duration = Duration::from_millis(8);
 
-static IS_TOLD_TO_END: AtomicBool = AtomicBool::new(false);
-
 /// Unlike `eprintln!`, it does not panic if standard error has closed with the pipe.
-fn say(message: std::fmt::Arguments<'_>) {
+fn say(message: &str) {
     let _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
 }
 
@@ -75,19 +73,21 @@ pub fn main(args: Args) -> Result<ExitCode> {
         pcapng: Pcapng::new(sources.iter().map(|source| &*source.name), args.snap_length)?,
         sources,
         output: output.expect("one of the two"),
-        framer: Framer::default(),
+        streams: Streams::default(),
         wanted: args.count.unwrap_or(u64::MAX),
     };
-    catch_signals();
-    let outcome = capture.run();
+    let is_told_to_end = Arc::<AtomicBool>::default();
+    for signal in [libc::SIGINT, libc::SIGTERM] {
+        // A second signal kills, which is the way out if whoever reads the output has stalled.
+        signal_hook::flag::register_conditional_default(signal, is_told_to_end.clone())?;
+        signal_hook::flag::register(signal, is_told_to_end.clone())?;
+    }
+    let outcome = capture.run(&is_told_to_end);
     capture.report();
     // This removes the files of processes that were killed, and the payloads in them.
     let _ = scan(&Search::new(chosen_directory().as_deref(), &args.selection));
     outcome?;
-    Ok(match capture.sources.iter().any(Source::has_failed) {
-        true => ExitCode::FAILURE,
-        false => ExitCode::SUCCESS,
-    })
+    Ok(u8::from(capture.sources.iter().any(Source::has_failed)).into())
 }
 
 impl Args {
@@ -105,12 +105,8 @@ impl Args {
         let (directory, files) = (chosen_directory(), RefCell::new(Vec::new()));
         let found = scan(&Search {
             visitor: Some(&|process, file| {
-                let entry = (
-                    process.pid,
-                    words::name_of(process),
-                    control::for_writing(file)?,
-                );
-                files.borrow_mut().push(entry);
+                let (name, file) = (words::name_of(process), control::for_writing(file)?);
+                files.borrow_mut().push((process.pid, name, file));
                 Ok(())
             }),
             ..Search::new(directory.as_deref(), &self.selection)
@@ -123,9 +119,7 @@ impl Args {
         );
         let mut sockets = found.processes.iter().flat_map(|process| &process.sockets);
         if !descriptors.is_empty() && !sockets.any(|socket| request.wants(socket.fd)) {
-            say(format_args!(
-                "no socket has such a descriptor yet; `accel stats` lists them"
-            ));
+            say("no socket has such a descriptor yet; `accel stats` lists them");
         }
         let mut files = files.into_inner();
         files.sort_by_key(|&(pid, ..)| pid);
@@ -135,23 +129,10 @@ impl Args {
     }
 }
 
-/// A second signal kills, which is the way out if whoever reads the output has stalled.
-fn catch_signals() {
-    extern "C" fn note(signal: c_int) {
-        IS_TOLD_TO_END.store(true, Relaxed);
-        // SAFETY: signal is async-signal-safe.
-        unsafe { libc::signal(signal, libc::SIG_DFL) };
-    }
-    for signal in [libc::SIGINT, libc::SIGTERM] {
-        // SAFETY: so is all that the handler does.
-        unsafe { libc::signal(signal, note as *const () as libc::sighandler_t) };
-    }
-}
-
 struct Capture {
     /// Each is the interface of that number.
     sources: Vec<Source>,
-    framer: Framer,
+    streams: Streams,
     pcapng: Pcapng,
     output: File,
     /// How many more packets.
@@ -159,10 +140,10 @@ struct Capture {
 }
 
 impl Capture {
-    fn run(&mut self) -> Result<()> {
+    fn run(&mut self, is_told_to_end: &AtomicBool) -> Result<()> {
         let mut pause = SHORTEST_PAUSE;
         loop {
-            let is_told_to_end = IS_TOLD_TO_END.load(Relaxed);
+            let is_told_to_end = is_told_to_end.load(Relaxed);
             let had_any = self.take_packets()?;
             let is_last =
                 is_told_to_end || self.wanted == 0 || self.sources.iter().all(Source::has_ended);
@@ -193,7 +174,7 @@ impl Capture {
         let had_any = !records.is_empty();
         for (number, (record, bytes)) in records {
             let source = &mut self.sources[number];
-            let Some(frames) = self.framer.frames_of(number, &record, bytes) else {
+            let Some(frames) = frames::frames_of(&mut self.streams, number, &record, bytes) else {
                 source.fail("its buffer is damaged");
                 continue;
             };
@@ -215,17 +196,13 @@ impl Capture {
     }
 
     fn report(&self) {
-        let totals = || self.sources.iter().zip(self.pcapng.totals());
+        let totals = || self.sources.iter().zip(&self.pcapng.totals);
         for (source, totals) in totals() {
             let (name, packets, dropped) = (&source.name, totals.packets, totals.dropped);
-            say(format_args!(
-                "{name}: {packets} captured, {dropped} dropped"
-            ));
+            say(&format!("{name}: {packets} captured, {dropped} dropped"));
         }
         if totals().any(|(_, totals)| totals.dropped > 0) {
-            say(format_args!(
-                "a larger --buffer, a shorter --snap-length or --fd would drop fewer packets"
-            ));
+            say("a larger --buffer, a shorter --snap-length or --fd would drop fewer packets");
         }
     }
 }

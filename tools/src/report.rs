@@ -4,11 +4,11 @@ pub mod reporter;
 
 use std::cmp::Reverse;
 
-use sockaccel_core::stats::{ProcessCounter, Reason, RingCounter, SocketCounter};
+use sockaccel_core::stats::{ProcessCounter, Reason, SocketCounter};
 
 use crate::page::{Page, bytes, counted, share};
 use crate::reading::records::UNKNOWN_REASON;
-use crate::reading::snapshot::{Counters, Outcome, Process, Socket};
+use crate::reading::snapshot::{Counters, Outcome, Process, Socket, Totals};
 use crate::reading::words::{drops, flow, ring_troubles};
 
 const NO_SOCKETS: &str = "No TCP or UDP socket was seen. If the program made any, it may be \
@@ -32,9 +32,7 @@ pub struct Report {
     names: Vec<String>,
     groups: Vec<Group>,
     sockets: u64,
-    socket_totals: Counters<SocketCounter>,
-    ring_totals: Counters<RingCounter>,
-    waits: Counters<ProcessCounter>,
+    totals: Totals,
     pub notes: Vec<String>,
 }
 
@@ -55,9 +53,7 @@ impl Report {
         (process.tallies.iter()).for_each(|(count, sum)| self.add_sockets(*count, sum));
         let sockets = (process.closed.sockets).saturating_add(process.sockets.len() as u64);
         self.sockets = self.sockets.saturating_add(sockets);
-        self.socket_totals.add(&process.socket_totals());
-        self.ring_totals.add(&process.ring_totals());
-        self.waits.add(&process.counters);
+        self.totals.add(process);
     }
 
     fn add_sockets(&mut self, count: u64, socket: &Socket) {
@@ -89,7 +85,7 @@ impl Report {
         if self.sockets == 0 {
             page.paragraph("", NO_SOCKETS);
         } else {
-            let totals = &self.socket_totals;
+            let totals = &self.totals.sockets;
             let (ring, kernel) = (totals.ring_bytes(), totals.kernel_bytes());
             if ring > 0 || kernel > 0 {
                 let (share, ring, kernel) = (share(ring, kernel), bytes(ring), bytes(kernel));
@@ -102,11 +98,8 @@ impl Report {
         // What costs most comes first.
         (self.groups).sort_by_key(|group| Reverse((group.counters.kernel_bytes(), group.sockets)));
         for heading in [ACCELERATED, GIVEN_BACK, NOT_ACCELERATED] {
-            let mut groups = (self
-                .groups
-                .iter()
-                .filter(|group| group.heading() == heading))
-            .peekable();
+            let is_under = |group: &&Group| group.heading() == heading;
+            let mut groups = self.groups.iter().filter(is_under).peekable();
             if groups.peek().is_some() {
                 page.gap();
                 page.line(heading);
@@ -128,26 +121,21 @@ impl Report {
         if let Some(extra) = names.get_mut(MOST_NAMES) {
             *extra = "others".into();
         }
-        let (sockets, processes) = (
-            counted(self.sockets, "socket"),
-            counted(self.processes, "process"),
-        );
-        format!(
-            "sockaccel report for {}: {sockets} in {processes}",
-            names.join(", ")
-        )
+        let sockets = counted(self.sockets, "socket");
+        let (names, processes) = (names.join(", "), counted(self.processes, "process"));
+        format!("sockaccel report for {names}: {sockets} in {processes}")
     }
 
     fn note_the_rest(&mut self) {
         let [hits, sleeps] = [ProcessCounter::SpinHits, ProcessCounter::Sleeps]
-            .map(|counter| self.waits.get(counter));
+            .map(|counter| self.totals.waits.get(counter));
         if hits > 0 || sleeps > 0 {
             self.notes.push(format!(
                 "Waits: {hits} ended while spinning, {sleeps} slept."
             ));
         }
-        (self.notes).extend(drops(&self.socket_totals).map(|drops| format!("Sockets: {drops}.")));
-        let troubles = ring_troubles(&self.ring_totals);
+        (self.notes).extend(drops(&self.totals.sockets).map(|drops| format!("Sockets: {drops}.")));
+        let troubles = ring_troubles(&self.totals.rings);
         (self.notes).extend(troubles.map(|troubles| format!("Rings: {troubles}.")));
         let grouped = self.groups.iter().map(|group| group.sockets);
         if let unknown @ 1.. = grouped.fold(self.sockets, u64::saturating_sub) {
@@ -174,15 +162,13 @@ impl Group {
 
     fn describe(&self, page: &mut Page) {
         let sockets = counted(self.sockets, "socket");
-        let (on_ring, on_kernel) = (self.counters.ring_bytes(), self.counters.kernel_bytes());
+        let on_ring = bytes(self.counters.ring_bytes());
+        let on_kernel = bytes(self.counters.kernel_bytes());
         let traffic = match self.outcome.ring {
-            Some(ring) => format!("{} on the {ring} ring, ", bytes(on_ring)),
+            Some(ring) => format!("{on_ring} on the {ring} ring, "),
             None => String::new(),
         };
-        let text = format!(
-            "{sockets}: {traffic}{} through the kernel",
-            bytes(on_kernel)
-        );
+        let text = format!("{sockets}: {traffic}{on_kernel} through the kernel");
         page.hanging("  ", INDENT, &text);
         let such_as = if self.sockets > 1 { "such as " } else { "" };
         page.paragraph(INDENT, &format!("{such_as}{}", self.example));

@@ -5,9 +5,9 @@ mod screen;
 #[cfg(test)]
 mod tests;
 
-use std::ffi::c_int;
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -21,6 +21,7 @@ use ratatui::termion::raw::IntoRawMode;
 use ratatui::termion::screen::IntoAlternateScreen;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
+use signal_hook::flag;
 
 use crate::reading::scan::{Search, scan};
 use crate::reading::selection::Selection;
@@ -28,8 +29,6 @@ use crate::reading::{chosen_directory, parse_seconds};
 use model::Model;
 
 const PAGE_ROWS: isize = 10;
-
-static IS_TOLD_TO_END: AtomicBool = AtomicBool::new(false);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -47,11 +46,15 @@ pub fn main(args: Args) -> Result<ExitCode> {
     );
     let directory = chosen_directory();
     let search = Search::new(directory.as_deref(), &args.selection);
-    catch_signals();
+    // Each of them ends a wait for keys, so the screen is drawn anew or the terminal is put back.
+    let is_told_to_end = Arc::<AtomicBool>::default();
+    flag::register(libc::SIGWINCH, Arc::default())?;
+    flag::register(libc::SIGINT, is_told_to_end.clone())?;
+    flag::register(libc::SIGTERM, is_told_to_end.clone())?;
     let output = io::stdout().into_raw_mode()?.into_alternate_screen()?;
     let mut terminal = Terminal::new(TermionBackend::new(output))?;
     let (mut model, mut due) = (Model::default(), Instant::now());
-    while !IS_TOLD_TO_END.load(Relaxed) {
+    while !is_told_to_end.load(Relaxed) {
         if Instant::now() >= due {
             if !model.is_paused {
                 let found = scan(&search)?;
@@ -63,7 +66,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         terminal.draw(|frame| screen::draw(frame, &mut model))?;
         for key in await_keys(due)? {
             match key {
-                Key::Char('q') | Key::Ctrl('c' | 'd') => IS_TOLD_TO_END.store(true, Relaxed),
+                Key::Char('q') | Key::Ctrl('c' | 'd') => is_told_to_end.store(true, Relaxed),
                 Key::Down | Key::Char('j') => model.move_cursor(1),
                 Key::Up | Key::Char('k') => model.move_cursor(-1),
                 Key::PageDown => model.move_cursor(PAGE_ROWS),
@@ -75,17 +78,6 @@ pub fn main(args: Args) -> Result<ExitCode> {
         }
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// Each of them ends a wait for keys, so the screen is drawn anew or the terminal is put back.
-fn catch_signals() {
-    extern "C" fn note(signal: c_int) {
-        IS_TOLD_TO_END.fetch_or(signal != libc::SIGWINCH, Relaxed);
-    }
-    for signal in [libc::SIGWINCH, libc::SIGINT, libc::SIGTERM] {
-        // SAFETY: the handler only sets a flag.
-        unsafe { libc::signal(signal, note as *const () as libc::sighandler_t) };
-    }
 }
 
 fn await_keys(until: Instant) -> Result<Vec<Key>> {

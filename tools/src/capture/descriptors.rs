@@ -53,15 +53,9 @@ impl Addresses {
             }
             _ => return None,
         };
-        let end = |is_destination: bool| {
-            let end = usize::from(is_destination);
-            SocketAddr::new(ips[end], ports[end])
-        };
-        Some(Self::new(
-            protocol.name(),
-            end(!is_sent),
-            Some(end(is_sent)),
-        ))
+        let end = |index: usize| SocketAddr::new(ips[index], ports[index]);
+        let [local, peer] = if is_sent { [0, 1] } else { [1, 0] }.map(end);
+        Some(Self::new(protocol.name(), local, Some(peer)))
     }
 
     /// Those of every socket that a frame with these could belong to.
@@ -71,12 +65,9 @@ impl Addresses {
             local: None,
             ..unconnected
         };
-        let count = if self.protocol == Protocol::Udp.name() {
-            3
-        } else {
-            1
-        };
-        [self, unconnected, wildcard].into_iter().take(count)
+        let is_udp = self.protocol == Protocol::Udp.name();
+        let wider = [unconnected, wildcard].into_iter().filter(move |_| is_udp);
+        std::iter::once(self).chain(wider)
     }
 }
 
@@ -97,10 +88,7 @@ impl FrameFilter {
         if request.descriptors.is_empty() {
             return;
         }
-        if !records
-            .iter()
-            .all(|(record, bytes)| self.keeps(record, bytes))
-        {
+        if !records.iter().all(|(it, bytes)| self.keeps(it, bytes)) {
             self.add_open_sockets(request, file);
             records.retain(|(record, bytes)| self.keeps(record, bytes));
         }

@@ -21,42 +21,35 @@ pub struct Frame {
     pub is_sent: bool,
 }
 
-#[derive(Default)]
-pub struct Framer {
-    streams: Streams,
-}
-
-impl Framer {
-    /// Gives `None` if the record makes no sense.
-    pub fn frames_of(
-        &mut self,
-        source: usize,
-        record: &Record,
-        mut bytes: Vec<u8>,
-    ) -> Option<Vec<Frame>> {
-        let (length, is_sent) = (record.length, record.is_sent != 0);
-        if let kind::FRAME | kind::FRAME_WITHOUT_CHECKSUMS = record.kind {
-            if record.kind == kind::FRAME_WITHOUT_CHECKSUMS && record.captured == length {
-                fill_in_checksums(&mut bytes);
-            }
-            return Some(vec![Frame {
-                bytes,
-                length,
-                is_sent,
-            }]);
+/// Gives `None` if the record makes no sense.
+pub fn frames_of(
+    streams: &mut Streams,
+    source: usize,
+    record: &Record,
+    mut bytes: Vec<u8>,
+) -> Option<Vec<Frame>> {
+    let (length, is_sent) = (record.length, record.is_sent != 0);
+    if let kind::FRAME | kind::FRAME_WITHOUT_CHECKSUMS = record.kind {
+        if record.kind == kind::FRAME_WITHOUT_CHECKSUMS && record.captured == length {
+            fill_in_checksums(&mut bytes);
         }
-        let ends = [
-            decode_address(&record.local)?,
-            decode_address(&record.peer)?,
-        ];
-        let payload = Payload::padded(bytes, length)?;
-        match record.kind {
-            kind::DATAGRAM => Some(vec![datagram(ends, is_sent, &payload)?]),
-            kind::STREAM => (self.streams.segments_of(source, ends, record).iter())
-                .map(|segment| tcp(ends, segment, &payload))
-                .collect(),
-            _ => None,
-        }
+        return Some(vec![Frame {
+            bytes,
+            length,
+            is_sent,
+        }]);
+    }
+    let ends = [
+        decode_address(&record.local)?,
+        decode_address(&record.peer)?,
+    ];
+    let payload = Payload::padded(bytes, length)?;
+    match record.kind {
+        kind::DATAGRAM => Some(vec![datagram(ends, is_sent, &payload)?]),
+        kind::STREAM => (streams.segments_of(source, ends, record).iter())
+            .map(|segment| tcp(ends, segment, &payload))
+            .collect(),
+        _ => None,
     }
 }
 
@@ -120,10 +113,9 @@ fn tcp(ends: [SocketAddr; 2], segment: &Segment, payload: &Payload) -> Option<Fr
         acknowledgment_number: segment.acknowledgement.unwrap_or(0),
         ..TcpHeader::new(from, to, segment.sequence, u16::MAX)
     };
-    let payload = if segment.has_payload {
-        payload
-    } else {
-        &Payload::default()
+    let payload = match segment.has_payload {
+        true => payload,
+        false => &Payload::default(),
     };
     ip.tcp_header(header)
         .write(&mut bytes, &payload.bytes)
@@ -169,7 +161,7 @@ mod tests {
             length: 65_507,
             ..Record::new(kind::DATAGRAM, true)
         };
-        let frames_of = |record| Framer::default().frames_of(0, &record, Vec::new());
+        let frames_of = |record| frames_of(&mut Streams::default(), 0, &record, Vec::new());
         let frame = &frames_of(sound).unwrap()[0];
         assert_eq!((frame.length, frame.bytes.len()), (65_549, 42));
         for record in [

@@ -37,7 +37,7 @@ impl Totals {
 pub struct Pcapng {
     writer: PcapNgWriter<Vec<u8>>,
     snap_length: usize,
-    totals: Vec<Totals>,
+    pub totals: Vec<Totals>,
 }
 
 impl Pcapng {
@@ -105,9 +105,5 @@ impl Pcapng {
     /// What has been added since the last call.
     pub fn take(&mut self) -> Vec<u8> {
         std::mem::take(self.writer.get_mut())
-    }
-
-    pub fn totals(&self) -> &[Totals] {
-        &self.totals
     }
 }

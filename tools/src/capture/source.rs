@@ -34,24 +34,16 @@ pub struct Source {
     pub name: String,
     pub dropped: u64,
     file: File,
-    header: Header,
+    header: Mapping,
     ticket: u64,
     request: Request,
     filter: FrameFilter,
     state: State,
 }
 
-struct Header(Mapping);
-
-impl Header {
-    fn control(&self) -> Control<'_> {
-        Control::within(
-            self.0
-                .words()
-                .first_chunk()
-                .expect("the mapping is a header long"),
-        )
-    }
+fn control(header: &Mapping) -> Control<'_> {
+    let words = header.words().first_chunk();
+    Control::within(words.expect("the mapping is a header long"))
 }
 
 impl Source {
@@ -66,8 +58,8 @@ impl Source {
         catch_truncation();
         let header = Mapping::new(file.as_fd(), 0, header::WORDS * WORD_BYTES)
             .with_context(|| format!("cannot map the stats file of {name}"))?;
-        let (header, ticket) = (Header(header), clock::since_epoch());
-        header.control().ask(ticket, request);
+        let ticket = clock::since_epoch();
+        control(&header).ask(ticket, request);
         Ok(Self {
             name,
             dropped: 0,
@@ -90,7 +82,7 @@ impl Source {
 
     pub fn fail(&mut self, why: &str) {
         if !self.has_failed() {
-            say(format_args!("accel: cannot capture {}: {why}", self.name));
+            say(&format!("accel: cannot capture {}: {why}", self.name));
             self.state = State::Failed;
         }
     }
@@ -105,13 +97,13 @@ impl Source {
         }
         if let State::Reading(reader) = &mut self.state {
             let keep = |record, bytes| records.push((record, bytes));
-            match reader.drain(&self.header.control(), keep) {
+            match reader.drain(&control(&self.header), keep) {
                 Ok(dropped) => self.dropped = dropped,
                 Err(_) => self.fail("its buffer is damaged"),
             }
         }
         if is_gone && !self.has_ended() {
-            say(format_args!("{} has ended", self.name));
+            say(&format!("{} has ended", self.name));
             self.state = State::Ended;
         }
         self.filter.narrow(&mut records, &self.request, &self.file);
@@ -119,15 +111,15 @@ impl Source {
     }
 
     fn take_answer(&mut self) -> Result<()> {
-        let answer = self.header.control().answer_to(self.ticket).transpose();
+        let answer = control(&self.header).answer_to(self.ticket).transpose();
         match (answer.map_err(explain_refusal)?, &mut self.state) {
             (Some(()), State::Asking(_)) => {
                 self.state = State::Reading(Reader::new(self.map_buffer()?));
-                say(format_args!("capturing {}", self.name));
+                say(&format!("capturing {}", self.name));
             }
             (None, &mut State::Asking(Some(due))) if due <= Instant::now() => {
                 self.state = State::Asking(None);
-                say(format_args!(
+                say(&format!(
                     "waiting for {}, which has no accelerated flow yet or is stopped",
                     self.name
                 ));

@@ -5,9 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Serialize, Serializer};
 use serde_json::Value;
-use sockaccel_core::stats::{
-    Counter, Path, ProcessCounter, Reason, RingCounter, SocketCounter, WaitCounter,
-};
+use sockaccel_core::stats::SocketCounter::{self, *};
+use sockaccel_core::stats::{Counter, Path, ProcessCounter, Reason, RingCounter, WaitCounter};
 
 #[derive(Clone, Default, Serialize)]
 pub struct Process {
@@ -44,10 +43,24 @@ impl Process {
     /// The same for rings.
     pub fn ring_totals(&self) -> Counters<RingCounter> {
         let mut totals = self.closed_rings.counters.clone();
-        self.rings
-            .iter()
-            .for_each(|ring| totals.add(&ring.counters));
+        (self.rings.iter()).for_each(|ring| totals.add(&ring.counters));
         totals
+    }
+}
+
+/// The sums over any number of processes.
+#[derive(Default)]
+pub struct Totals {
+    pub sockets: Counters<SocketCounter>,
+    pub rings: Counters<RingCounter>,
+    pub waits: Counters<ProcessCounter>,
+}
+
+impl Totals {
+    pub fn add(&mut self, process: &Process) {
+        self.sockets.add(&process.socket_totals());
+        self.rings.add(&process.ring_totals());
+        self.waits.add(&process.counters);
     }
 }
 
@@ -204,17 +217,11 @@ impl<C: Counter> Counters<C> {
 impl Counters<SocketCounter> {
     /// Both ways together.
     pub fn ring_bytes(&self) -> u64 {
-        self.sum([
-            SocketCounter::RingBytesSent,
-            SocketCounter::RingBytesReceived,
-        ])
+        self.sum([RingBytesSent, RingBytesReceived])
     }
 
     pub fn kernel_bytes(&self) -> u64 {
-        self.sum([
-            SocketCounter::KernelBytesSent,
-            SocketCounter::KernelBytesReceived,
-        ])
+        self.sum([KernelBytesSent, KernelBytesReceived])
     }
 }
 

@@ -11,9 +11,10 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{PidfdFlags, geteuid, getpid, pidfd_open};
@@ -28,10 +29,7 @@ use crate::page::counted;
 use crate::reading::decode::{self, Since};
 
 /// How often the files of ended processes are summed up and removed.
-const ROUND: Timespec = Timespec {
-    tv_sec: 0,
-    tv_nsec: 250_000_000,
-};
+const ROUND: Duration = Duration::from_millis(250);
 
 /// The bell is standard input, and a pidfd of the program is standard output.
 #[derive(clap::Args)]
@@ -121,7 +119,7 @@ impl Collector<'_> {
         while !is_last {
             let mut entries = [bell.as_fd(), program.as_fd()]
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            is_last = match poll(&mut entries, Some(&ROUND)) {
+            is_last = match poll(&mut entries, Some(&ROUND.try_into()?)) {
                 Err(Errno::INTR) => false,
                 ready => ready? > 0,
             };
@@ -149,18 +147,13 @@ impl Collector<'_> {
     }
 
     fn take(&mut self, directory: &File, name: &std::ffi::CStr, is_last: bool) -> Result<()> {
-        let file = File::from(rustix::fs::openat(
-            directory,
-            name,
-            OPEN_UNTRUSTED,
-            Mode::empty(),
-        )?);
+        let file = rustix::fs::openat(directory, name, OPEN_UNTRUSTED, Mode::empty())?;
         // A process that is exiting has removed its own name for the file.
         let is_published = rustix::fs::fstat(&file)?.st_nlink > 1;
         let has_ended = directory::remove_if_abandoned(directory.as_fd(), name, file.as_fd())?;
         if has_ended || is_last {
             self.running += u64::from(!has_ended && is_published);
-            if let Some(process) = decode::read(&file, Since::Start)? {
+            if let Some(process) = decode::read(&file.into(), Since::Start)? {
                 self.report.add(&process);
             }
         }

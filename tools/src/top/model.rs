@@ -5,11 +5,11 @@ use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
 use ratatui::widgets::TableState;
-use sockaccel_core::stats::ProcessCounter;
+use sockaccel_core::stats::ProcessCounter::{Sleeps, SpinHits};
 
 use crate::reading::changes;
 use crate::reading::selection::Selection;
-use crate::reading::snapshot::{Process, Socket};
+use crate::reading::snapshot::{Process, Socket, Totals};
 
 const LONGEST_HISTORY: usize = 256;
 pub const TREND_READINGS: usize = 8;
@@ -45,24 +45,15 @@ pub struct Flow {
     pub trend: History,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, strum::Display, strum::FromRepr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Order {
     #[default]
     Rate,
+    #[strum(to_string = "kernel rate")]
     KernelRate,
     Drops,
     Pid,
-}
-
-impl Order {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Rate => "rate",
-            Self::KernelRate => "kernel rate",
-            Self::Drops => "drops",
-            Self::Pid => "pid",
-        }
-    }
 }
 
 #[derive(Default)]
@@ -98,25 +89,18 @@ impl Model {
     }
 
     fn extend_histories(&mut self) {
-        let extend = |history: &mut History, rate: fn(&Process) -> u64| {
-            let sum = self.rates.iter().map(rate).fold(0, u64::saturating_add);
-            history.push(sum, LONGEST_HISTORY);
-        };
-        extend(&mut self.ring_bytes, |rates| {
-            rates.socket_totals().ring_bytes()
-        });
-        extend(&mut self.kernel_bytes, |rates| {
-            rates.socket_totals().kernel_bytes()
-        });
-        extend(&mut self.spin_hits, |rates| {
-            rates.counters.get(ProcessCounter::SpinHits)
-        });
-        extend(&mut self.sleeps, |rates| {
-            rates.counters.get(ProcessCounter::Sleeps)
-        });
-        extend(&mut self.drops, |rates| {
-            (rates.socket_totals().dropped()).saturating_add(rates.ring_totals().dropped())
-        });
+        let mut sums = Totals::default();
+        self.rates.iter().for_each(|rates| sums.add(rates));
+        let drops = sums.sockets.dropped().saturating_add(sums.rings.dropped());
+        for (history, rate) in [
+            (&mut self.ring_bytes, sums.sockets.ring_bytes()),
+            (&mut self.kernel_bytes, sums.sockets.kernel_bytes()),
+            (&mut self.spin_hits, sums.waits.get(SpinHits)),
+            (&mut self.sleeps, sums.waits.get(Sleeps)),
+            (&mut self.drops, drops),
+        ] {
+            history.push(rate, LONGEST_HISTORY);
+        }
     }
 
     fn list_flows(&mut self, totals: &[Process], selection: &Selection) {
@@ -159,12 +143,7 @@ impl Model {
     }
 
     pub fn next_order(&mut self) {
-        self.order = match self.order {
-            Order::Rate => Order::KernelRate,
-            Order::KernelRate => Order::Drops,
-            Order::Drops => Order::Pid,
-            Order::Pid => Order::Rate,
-        };
+        self.order = Order::from_repr(self.order as usize + 1).unwrap_or_default();
         self.sort();
     }
 

@@ -50,10 +50,9 @@ const COLUMNS: &[Column] = &[
 
 pub fn draw(frame: &mut Frame<'_>, model: &mut Model) {
     let height = frame.area().height;
-    let charts_height = if height < 16 {
-        0
-    } else {
-        (height / 5 + 1).min(10)
+    let charts_height = match height {
+        ..16 => 0,
+        _ => (height / 5 + 1).min(10),
     };
     let detail_height = if height < 20 { 0 } else { DETAIL_HEIGHT };
     let heights = [
@@ -70,10 +69,8 @@ pub fn draw(frame: &mut Frame<'_>, model: &mut Model) {
     if let Some(row) = model.flows.get(model.cursor()) {
         frame.render_widget(describe(&model.rates[row.process], row), detail);
     }
-    let help = format!(
-        "q quit   ↑↓ choose   p pause   s sort (by {})",
-        model.order.name()
-    );
+    let order = model.order;
+    let help = format!("q quit   ↑↓ choose   p pause   s sort (by {order})");
     let footer = (model.problem.as_deref()).map_or(help.dim(), |problem| problem.red());
     frame.render_widget(footer, keys);
 }
@@ -123,10 +120,7 @@ fn levels(history: &History, count: usize, top: u64) -> Vec<u64> {
 fn trend(history: &History) -> String {
     // The full block would run into the row above.
     let levels = levels(history, TREND_READINGS, BARS.len() as u64 - 2);
-    levels
-        .into_iter()
-        .map(|level| BARS[level as usize])
-        .collect()
+    levels.iter().map(|&level| BARS[level as usize]).collect()
 }
 
 /// A count in at most five characters.
@@ -156,18 +150,13 @@ fn draw_flows(frame: &mut Frame<'_>, area: Rect, model: &mut Model) {
     let rows = model.flows.iter().take(reach).map(|row| {
         let process = &model.rates[row.process];
         let cells = columns().map(|column| cell(column, (column.text)(process, row)));
-        Row::new(cells).fg(if row.socket.is_on_ring() {
-            RING
-        } else {
-            KERNEL
-        })
+        let is_on_ring = row.socket.is_on_ring();
+        Row::new(cells).fg(if is_on_ring { RING } else { KERNEL })
     });
-    let table = Table::new(
-        rows,
-        columns().map(|column| column.width.map_or(Fill(1), Length)),
-    )
-    .header(Row::new(columns().map(|column| cell(column, column.heading.into()))).bold())
-    .row_highlight_style(Style::new().reversed());
+    let widths = columns().map(|column| column.width.map_or(Fill(1), Length));
+    let table = Table::new(rows, widths)
+        .header(Row::new(columns().map(|column| cell(column, column.heading.into()))).bold())
+        .row_highlight_style(Style::new().reversed());
     frame.render_stateful_widget(table, area, &mut model.table);
 }
 
@@ -186,10 +175,8 @@ fn describe(process: &Process, row: &Flow) -> Paragraph<'static> {
     }
     lines.extend(socket.advice.map(|advice| format!("fix: {advice}")));
     lines.extend(drops(&socket.counters).map(|drops| format!("each second: {drops}")));
-    lines.extend(
-        drops(&process.ring_totals())
-            .map(|drops| format!("its process's rings, each second: {drops}")),
-    );
+    let on_rings = drops(&process.ring_totals());
+    lines.extend(on_rings.map(|drops| format!("its process's rings, each second: {drops}")));
     lines.push(format!(
         "its process's waits, each second: {hits} spin hits, {sleeps} sleeps"
     ));
