@@ -84,24 +84,13 @@ pub unsafe fn single(
         let len = real();
         (len, len as usize)
     };
+    let flags = flags & !libc::MSG_WAITFORONE;
     // SAFETY: the message is made of the program's arguments.
-    let outcome = unsafe {
-        run(
-            direction,
-            fd,
-            &raw mut batch,
-            flags & !libc::MSG_WAITFORONE,
-            None,
-            on_kernel,
-        )
-    };
-    outcome.map_or_else(
-        |returned| returned,
-        |_| {
-            report(&batch[0].msg_hdr);
-            batch[0].msg_len as isize
-        },
-    )
+    if let Err(returned) = unsafe { run(direction, fd, &raw mut batch, flags, None, on_kernel) } {
+        return returned;
+    }
+    report(&batch[0].msg_hdr);
+    batch[0].msg_len as isize
 }
 
 pub unsafe fn batch(

@@ -143,14 +143,10 @@ pub unsafe fn get_option(
     if option != (libc::IPPROTO_TCP, libc::TCP_ZEROCOPY_RECEIVE) {
         return inspect_option(fd, Some(option), real, |error| {
             let bytes = error.raw_os_error().to_ne_bytes();
-            // SAFETY: the kernel has just written that many bytes of an int.
-            unsafe {
-                ptr::copy_nonoverlapping(
-                    bytes.as_ptr(),
-                    value.cast(),
-                    bytes.len().min(*len as usize),
-                )
-            };
+            // SAFETY: the kernel has just written the length.
+            let len = bytes.len().min(unsafe { *len } as usize);
+            // SAFETY: and that many bytes of an int.
+            unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), value.cast(), len) };
         });
     }
     to_c(slow_path::run_on_kernel(fd, Direction::Receive, 0, || {

@@ -15,6 +15,7 @@ use libc::{
     pollfd, sighandler_t, sigset_t, sockaddr, socklen_t, timespec, timeval, uid_t,
 };
 use sockaccel_core::call;
+use sockaccel_core::fd::Direction;
 use sockaccel_core::fd::table::{has_borrowed, is_known};
 
 use crate::abi::Word;
@@ -91,16 +92,16 @@ hooks! {
         [read, __read](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_read, if is_known(fd),
             try fd: fast_path::receive(fd, buffer, len, 0),
             pass fd: Receive(0)
-            => |real| transfers::read(fd, &transfers::one(buffer, len), 1, 0, real);
+            => |real| transfers::as_file(Direction::Receive, fd, &transfers::one(buffer, len), 1, 0, real);
         [__read_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize) -> isize, if is_known(fd),
             try fd: (len <= size).then(|| fast_path::receive(fd, buffer, len, 0)).flatten(),
             pass fd: Receive(0)
-            => |real| if len > size { real() } else { transfers::read(fd, &transfers::one(buffer, len), 1, 0, real) };
+            => |real| if len > size { real() } else { transfers::as_file(Direction::Receive, fd, &transfers::one(buffer, len), 1, 0, real) };
         [readv](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_readv, if is_known(fd),
             pass fd: Receive(0)
-            => |real| transfers::read(fd, list, count, 0, real);
+            => |real| transfers::as_file(Direction::Receive, fd, list, count, 0, real);
         [preadv2, preadv64v2](fd: c_int, list: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize, if is_known(fd)
-            => |real| if at == -1 { transfers::read(fd, list, count, flags, real) } else { real() };
+            => |real| if at == -1 { transfers::as_file(Direction::Receive, fd, list, count, flags, real) } else { real() };
         [recv](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize, if is_known(fd),
             try fd: fast_path::receive(fd, buffer, len, flags),
             pass fd: Receive(flags)
@@ -131,9 +132,9 @@ hooks! {
             => |real| transfers::write_one(fd, transfers::one(buffer, len), real);
         [writev](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_writev, if is_known(fd),
             pass fd: Send(0)
-            => |real| transfers::write(fd, list, count, 0, real);
+            => |real| transfers::as_file(Direction::Send, fd, list, count, 0, real);
         [pwritev2, pwritev64v2](fd: c_int, list: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize, if is_known(fd)
-            => |real| if at == -1 { transfers::write(fd, list, count, flags, real) } else { real() };
+            => |real| if at == -1 { transfers::as_file(Direction::Send, fd, list, count, flags, real) } else { real() };
         [send, __send](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize, if is_known(fd),
             try fd: fast_path::send(fd, buffer, len, flags),
             pass fd: Send(flags)
@@ -246,9 +247,9 @@ hooks! {
 
     system_calls {
         SYS_preadv2(fd: c_int, list: *const iovec, count: c_int, at: off_t, high: c_long, flags: c_int) -> isize
-            => |real| if at == -1 { transfers::read(fd, list, count, flags, real) } else { real() };
+            => |real| if at == -1 { transfers::as_file(Direction::Receive, fd, list, count, flags, real) } else { real() };
         SYS_pwritev2(fd: c_int, list: *const iovec, count: c_int, at: off_t, high: c_long, flags: c_int) -> isize
-            => |real| if at == -1 { transfers::write(fd, list, count, flags, real) } else { real() };
+            => |real| if at == -1 { transfers::as_file(Direction::Send, fd, list, count, flags, real) } else { real() };
         SYS_pselect6(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set,
             limit: *const timespec, mask: *const *const sigset_t) -> c_int
             => |real| waits::pselect(count, [read, write, except], &mut waits::in_timespec(limit, mask.as_ref().copied().unwrap_or_default()), real);

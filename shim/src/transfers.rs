@@ -45,7 +45,7 @@ fn run(
 
 /// read, write and their vector forms, with the flags of preadv2.
 #[inline]
-unsafe fn as_file(
+pub unsafe fn as_file(
     direction: Direction,
     fd: c_int,
     list: *const iovec,
@@ -77,30 +77,6 @@ unsafe fn as_file(
     }
 }
 
-#[inline]
-pub unsafe fn read(
-    fd: c_int,
-    list: *const iovec,
-    count: c_int,
-    flags: c_int,
-    real: impl Fn() -> isize,
-) -> isize {
-    // SAFETY: the arguments are the program's.
-    unsafe { as_file(Direction::Receive, fd, list, count, flags, real) }
-}
-
-#[inline]
-pub unsafe fn write(
-    fd: c_int,
-    list: *const iovec,
-    count: c_int,
-    flags: c_int,
-    real: impl Fn() -> isize,
-) -> isize {
-    // SAFETY: the arguments are the program's.
-    unsafe { as_file(Direction::Send, fd, list, count, flags, real) }
-}
-
 /// write, which unlike writev reaches the socket with no bytes too, and sends an empty datagram.
 #[inline]
 pub unsafe fn write_one(fd: c_int, buffer: iovec, real: impl Fn() -> isize) -> isize {
@@ -109,7 +85,7 @@ pub unsafe fn write_one(fd: c_int, buffer: iovec, real: impl Fn() -> isize) -> i
         if table::is_udp(fd) || buffer.iov_len == 0 {
             send(fd, buffer, 0, (ptr::null(), 0), real)
         } else {
-            write(fd, &buffer, 1, 0, real)
+            as_file(Direction::Send, fd, &buffer, 1, 0, real)
         }
     }
 }
@@ -156,11 +132,7 @@ pub unsafe fn receive(
         // SAFETY: the program passes the length, to be read and written.
         return unsafe {
             let message = datagrams::message(&buffer, 1, address, source_len.map_or(0, |len| *len));
-            let report = |message: &msghdr| {
-                source_len
-                    .into_iter()
-                    .for_each(|len| *len = message.msg_namelen)
-            };
+            let report = |filled: &msghdr| _ = source_len.map(|len| *len = filled.msg_namelen);
             datagrams::single(Direction::Receive, fd, message, flags, real, report)
         };
     }
@@ -226,13 +198,8 @@ pub unsafe fn send(
     let is_plain =
         !table::is_udp(fd) && address_len as usize <= size_of::<libc::sockaddr_storage>();
     // SAFETY: the program passes this buffer.
-    run(
-        Direction::Send,
-        fd,
-        unsafe { Buffers::new(&buffer, 1) }.filter(|_| is_plain),
-        flags,
-        real,
-    )
+    let buffers = unsafe { Buffers::new(&buffer, 1) }.filter(|_| is_plain);
+    run(Direction::Send, fd, buffers, flags, real)
 }
 
 pub unsafe fn send_message(
@@ -256,13 +223,8 @@ pub unsafe fn send_message(
     }
     // SAFETY: as above.
     let buffers = unsafe { Buffers::new(message.msg_iov, message.msg_iovlen) };
-    run(
-        Direction::Send,
-        fd,
-        buffers.filter(|_| message.msg_controllen == 0),
-        flags,
-        real,
-    )
+    let buffers = buffers.filter(|_| message.msg_controllen == 0);
+    run(Direction::Send, fd, buffers, flags, real)
 }
 
 /// The descriptors that a message passes with SCM_RIGHTS.
@@ -362,10 +324,8 @@ pub unsafe fn send_batch(
         let len = from_c(unsafe { crate::table::sendmsg(fd, message, flags) })?;
         // SAFETY: as above.
         let buffers = unsafe { Buffers::new((*message).msg_iov, (*message).msg_iovlen) };
-        Ok((
-            len,
-            buffers.is_some_and(|buffers| buffers.remaining() == len),
-        ))
+        let is_whole = buffers.is_some_and(|buffers| buffers.remaining() == len);
+        Ok((len, is_whole))
     };
     // SAFETY: the program passes `count` messages.
     unsafe {
@@ -375,14 +335,8 @@ pub unsafe fn send_batch(
             (0..count as usize).for_each(|index| hand_over_attached(&(*batch.add(index)).msg_hdr));
             real()
         } else if table::is_udp(fd) {
-            datagrams::batch(
-                Direction::Send,
-                fd,
-                (batch, count),
-                flags,
-                ptr::null_mut(),
-                real,
-            )
+            let no_limit = ptr::null_mut();
+            datagrams::batch(Direction::Send, fd, (batch, count), flags, no_limit, real)
         } else {
             one_by_one(batch, count, each)
         }
