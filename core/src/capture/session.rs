@@ -5,8 +5,6 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use rustix::fs::FallocateFlags;
-
 use super::buffer::Writer;
 use super::format::{BUFFER_OFFSET, Control, LARGEST_SEGMENT, LOCK, Record, Request, Word, kind};
 use crate::service;
@@ -14,7 +12,6 @@ use crate::shm::circular::{Circular, Source};
 use crate::stats::{self, StatsFile};
 use crate::sys::flags::FLAGS;
 use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::mapping::{Mapping, file_size_allowed};
 use crate::sys::per_process::PerProcess;
 use crate::sys::{Errno, Result, clock, lock, range_lock};
 
@@ -90,17 +87,6 @@ fn check_tool(file: BorrowedFd<'_>) -> Result<()> {
         .ok_or(Errno::ACCESS)
 }
 
-fn make_buffer(file: BorrowedFd<'_>, len: usize) -> Result<Circular> {
-    if !file_size_allowed(BUFFER_OFFSET + len as u64) {
-        return Err(Errno::FBIG);
-    }
-    // Touching a page that a full file system cannot supply would raise SIGBUS.
-    rustix::fs::fallocate(file, FallocateFlags::empty(), BUFFER_OFFSET, len as u64)
-        .and_then(|()| Mapping::new(file, BUFFER_OFFSET, len))
-        .map(Circular)
-        .inspect_err(|_| _ = remove_buffer(file))
-}
-
 fn remove_buffer(file: BorrowedFd<'_>) -> Result<()> {
     match rustix::fs::fstat(file)?.st_size as u64 > BUFFER_OFFSET {
         true => rustix::fs::ftruncate(file, BUFFER_OFFSET),
@@ -113,10 +99,11 @@ impl Session {
         let request = control.request()?;
         let buffer = file.fd.with(|fd| {
             check_tool(fd)?;
-            make_buffer(fd, request.buffer_bytes)
+            stats::allocate_and_map(fd, BUFFER_OFFSET, request.buffer_bytes)
+                .inspect_err(|_| _ = remove_buffer(fd))
         })?;
         Ok(Self {
-            writer: Writer::new(buffer, &control),
+            writer: Writer::new(Circular(buffer), &control),
             control,
             request,
         })

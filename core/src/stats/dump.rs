@@ -54,21 +54,15 @@ fn line(words: &[u64]) -> Option<String> {
             }
             line + &outcome()
         }
-        kind::TALLY => format!(
-            "closed sockets={}{}",
-            words[record::TALLY_SOCKETS],
-            outcome()
-        ),
-        kind::RING => format!(
-            "ring{}{}",
-            route(words[record::ROUTE]),
-            counters::<RingCounter>(values)
-        ),
-        kind::WAIT_SET => format!(
-            "epoll fd={}{}",
-            words[record::WAIT_SET_FD],
-            counters::<WaitCounter>(values)
-        ),
+        kind::TALLY => format!("closed sockets={}", words[record::TALLY_SOCKETS]) + &outcome(),
+        kind::RING => {
+            let route = route(words[record::ROUTE]);
+            format!("ring{route}{}", counters::<RingCounter>(values))
+        }
+        kind::WAIT_SET => {
+            let fd = words[record::WAIT_SET_FD];
+            format!("epoll fd={fd}{}", counters::<WaitCounter>(values))
+        }
         _ => return None,
     };
     Some(line + "\n")

@@ -1,6 +1,7 @@
 //! A process's stats file: creating, locking, mapping and growing it.
 
 use std::ffi::CString;
+use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStringExt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -17,7 +18,7 @@ use crate::sys::{Errno, Result};
 
 /// The file doubles from the first size, in steps of at most the second. Both are whole pages on
 /// every architecture.
-const FIRST_CHUNK_BYTES: usize = 64 << 10;
+pub const FIRST_CHUNK_BYTES: usize = 64 << 10;
 const LARGEST_CHUNK_BYTES: usize = 1 << 20;
 const CREATE_ATTEMPTS: u64 = 8;
 
@@ -77,14 +78,14 @@ impl StatsFile {
 
     /// Returns more records. `length` is the file's length so far, kept by the caller because
     /// the header's copy is open to other processes.
-    pub fn grow(&self, length: &mut FileLength) -> Result<&'static [Record]> {
-        if length.0 >= MAX_FILE_BYTES {
+    pub fn grow(&self, length: &mut usize) -> Result<&'static [Record]> {
+        if *length >= MAX_FILE_BYTES {
             return Err(Errno::FBIG);
         }
-        let more = length.0.min(LARGEST_CHUNK_BYTES);
-        let chunk = map_chunk(&self.fd, length.0, more)?;
-        length.0 += more;
-        self.header[header::FILE_BYTES].store(length.0 as u64, Release);
+        let more = LARGEST_CHUNK_BYTES.min(*length);
+        let chunk = map_chunk(&self.fd, *length, more)?;
+        *length += more;
+        self.header[header::FILE_BYTES].store(*length as u64, Release);
         Ok(chunk)
     }
 
@@ -95,24 +96,18 @@ impl StatsFile {
     }
 }
 
-pub struct FileLength(usize);
-
-impl Default for FileLength {
-    fn default() -> Self {
-        Self(FIRST_CHUNK_BYTES)
-    }
+fn map_chunk(file: &PrivateFd, offset: usize, len: usize) -> Result<&'static [Record]> {
+    let mapping = file.with(|fd| allocate_and_map(fd, offset as u64, len))?;
+    Ok(mapping.leak_words().as_chunks().0)
 }
 
-fn map_chunk(file: &PrivateFd, offset: usize, len: usize) -> Result<&'static [Record]> {
-    if !file_size_allowed((offset + len) as u64) {
+pub fn allocate_and_map(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Mapping> {
+    if !file_size_allowed(offset + len as u64) {
         return Err(Errno::FBIG);
     }
-    let mapping = file.with(|fd| {
-        // Touching a page that a full file system cannot supply would raise SIGBUS.
-        rustix::fs::fallocate(fd, FallocateFlags::empty(), offset as u64, len as u64)?;
-        Mapping::new(fd, offset as u64, len)
-    })?;
-    Ok(mapping.leak_words().as_chunks().0)
+    // Touching a page that a full file system cannot supply would raise SIGBUS.
+    rustix::fs::fallocate(file, FallocateFlags::empty(), offset, len as u64)?;
+    Mapping::new(file, offset, len)
 }
 
 fn write_header(words: &Header, pid: u32) {

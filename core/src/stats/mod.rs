@@ -20,7 +20,7 @@ mod store;
 
 pub use codes::Path;
 pub use counters::{Counter, ProcessCounter, RingCounter, SocketCounter, WaitCounter};
-pub(crate) use file::StatsFile;
+pub(crate) use file::{StatsFile, allocate_and_map};
 pub use reason::Reason;
 pub use records::{Listing, RingStats, SocketStats, WaitSetStats};
 pub(crate) use store::published_file;

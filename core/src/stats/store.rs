@@ -9,7 +9,7 @@ use log::LevelFilter;
 use rustc_hash::FxHashMap;
 
 use super::directory::Directory;
-use super::file::{FileLength, Header, Record, StatsFile};
+use super::file::{FIRST_CHUNK_BYTES, Header, Record, StatsFile};
 use super::format::{self, header, kind, record};
 use super::{Counter, ProcessCounter, dump};
 use crate::config;
@@ -99,7 +99,7 @@ struct Pool {
     /// By outcome.
     tallies: FxHashMap<u64, &'static Record>,
     last_serial: u64,
-    file_length: FileLength,
+    file_length: usize,
     growth_pause: u32,
 }
 
@@ -132,7 +132,9 @@ impl Store {
         let chosen = (CHOSEN_DIRECTORY.get()).or_else(|| config::current().stats_dir.as_ref());
         let directory = Directory::open(chosen.map(PathBuf::as_path))?;
         let (file, records) = StatsFile::create(&directory)?;
-        lock(&self.pool).supply(records);
+        let mut pool = lock(&self.pool);
+        pool.file_length = FIRST_CHUNK_BYTES;
+        pool.supply(records);
         for position in header::PROCESS_COUNTERS {
             file.header[position].store(self.private_header[position].load(Relaxed), Relaxed);
         }
