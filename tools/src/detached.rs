@@ -39,17 +39,9 @@ pub fn start(mut command: Command, input: OwnedFd) -> io::Result<()> {
 }
 
 fn fork(signal_at_end: c_int) -> io::Result<libc::pid_t> {
+    let signal = i64::from(signal_at_end);
     // SAFETY: with no flags and no stack this is a fork, and this process has one thread.
-    match unsafe {
-        libc::syscall(
-            libc::SYS_clone,
-            i64::from(signal_at_end),
-            0i64,
-            0i64,
-            0i64,
-            0i64,
-        )
-    } {
+    match unsafe { libc::syscall(libc::SYS_clone, signal, 0i64, 0i64, 0i64, 0i64) } {
         -1 => Err(io::Error::last_os_error()),
         pid => Ok(pid as libc::pid_t),
     }

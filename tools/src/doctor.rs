@@ -77,10 +77,8 @@ impl Diagnosis {
                 // Those that are most likely to matter come first.
                 interfaces.sort_by_key(|found| (found.addresses.is_empty(), !found.is_running));
                 untried_interfaces = interfaces.len().saturating_sub(MOST_INTERFACES);
-                sections.extend(interface::examine(
-                    &interfaces[..interfaces.len() - untried_interfaces],
-                    &settings,
-                ));
+                interfaces.truncate(MOST_INTERFACES);
+                sections.extend(interface::examine(&interfaces, &settings));
                 sections.iter().any(Section::has_ring)
             }
             Some(name) => match interfaces.iter().find(|found| *name == *found.name) {
@@ -110,10 +108,8 @@ impl Diagnosis {
         if self.untried_interfaces > 0 {
             let rest = counted(self.untried_interfaces as u64, "more interface");
             page.gap();
-            page.paragraph(
-                "",
-                &format!("Not tried: {rest}. `accel doctor INTERFACE` tries any one."),
-            );
+            let note = format!("Not tried: {rest}. `accel doctor INTERFACE` tries any one.");
+            page.paragraph("", &note);
         }
         page.text
     }

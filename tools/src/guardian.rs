@@ -10,6 +10,7 @@ mod session;
 mod sockets;
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::mpsc;
 use std::thread;
 
 use rustix::event::{PollFd, PollFlags};
@@ -39,7 +40,8 @@ pub fn serve(door: BorrowedFd<'_>, interfaces: &[String]) -> Result<()> {
 
     thread::scope(|scope| {
         let spawn = || thread::Builder::new().stack_size(STACK_BYTES);
-        let (resets, deliver) = reset_peer::queue();
+        let (resets, announced) = mpsc::sync_channel(reset_peer::BACKLOG);
+        let deliver = || reset_peer::deliver(announced);
         (spawn().spawn_scoped(scope, deliver)).map_err(|_| Errno::AGAIN)?;
 
         let mut hello = [0; HELLO.len()];

@@ -21,8 +21,9 @@ pub struct Section {
     pub checks: Vec<Check>,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Verdict {
     Yes,
     /// It would work, but the settings do not ask for it.
@@ -106,13 +107,7 @@ impl Check {
 
     /// `given` has the fixes that are on the page already.
     fn describe<'a>(&'a self, page: &mut Page, given: &mut HashSet<&'a str>) {
-        let verdict = match self.verdict {
-            Verdict::Yes => "yes",
-            Verdict::Off => "off",
-            Verdict::Partly => "partly",
-            Verdict::No => "no",
-        };
-        let label = format!("  {:9} {verdict:6} ", self.name);
+        let label = format!("  {:9} {:6} ", self.name, self.verdict);
         page.hanging(&label, INDENT, &printable(&self.finding));
         for error in &self.errors {
             page.paragraph(INDENT, &format!("error: {}", printable(error)));

@@ -64,26 +64,20 @@ fn xdp(interface: &Interface) -> Vec<Check> {
         Ok(ring) => ring,
         Err(reason) => return vec![xdp_refused(interface, reason)],
     };
-    let finding = format!(
-        "{} of {} buffers, {}",
-        counted(ring.queues as u64, "queue"),
-        ring.buffers,
-        match ring.may_be_zero_copy {
-            true => "zero-copy if the driver has it",
-            false => "in copy mode",
-        }
-    );
+    let mode = match ring.may_be_zero_copy {
+        true => "zero-copy if the driver has it",
+        false => "in copy mode",
+    };
+    let queues = counted(ring.queues as u64, "queue");
+    let finding = format!("{queues} of {} buffers, {mode}", ring.buffers);
     let check = match choose_path(interface) {
         Ok(Path::Xdp) => XDP.is(Yes, finding),
         _ => (XDP.is(Off, format!("it can have {finding}")))
             .because(Reason::NoNicRing)
             .fix(format!("Start the program with `accel run --xdp {name}`.")),
     };
-    let limits = [memlock(&ring), mtu(interface, &ring)];
-    [check]
-        .into_iter()
-        .chain(limits.into_iter().flatten())
-        .collect()
+    let checks = [Some(check), memlock(&ring), mtu(interface, &ring)];
+    checks.into_iter().flatten().collect()
 }
 
 fn xdp_refused(interface: &Interface, reason: Reason) -> Check {
@@ -157,10 +151,8 @@ fn rdma(interface: &Interface, settings: &Settings) -> Check {
         if !has_verbs_devices() {
             return refused(RDMA, interface, Reason::NoRdmaDevice);
         }
-        let fix = format!(
-            "Run `ip address add ADDRESS dev {}`.",
-            quoted(&interface.name)
-        );
+        let name = quoted(&interface.name);
+        let fix = format!("Run `ip address add ADDRESS dev {name}`.");
         return (RDMA.is(No, "a device is found by its address, and there is none")).fix(fix);
     };
     let finding = format!("the device of {address} made a queue pair");
@@ -176,10 +168,9 @@ fn rdma(interface: &Interface, settings: &Settings) -> Check {
         Err(reason @ Reason::NoRdmaDevice)
             if has_verbs_devices() && fs::metadata("/dev/infiniband/rdma_cm").is_err() =>
         {
-            (RDMA
-                .is(No, "/dev/infiniband/rdma_cm is missing")
-                .because(reason))
-            .fix("Run `modprobe rdma_ucm`, and pass that file to a container.")
+            let check = RDMA.is(No, "/dev/infiniband/rdma_cm is missing");
+            (check.because(reason))
+                .fix("Run `modprobe rdma_ucm`, and pass that file to a container.")
         }
         Err(reason) => refused(RDMA, interface, reason),
     }

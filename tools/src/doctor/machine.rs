@@ -70,13 +70,11 @@ fn local(settings: &Settings) -> Check {
     const REACH: &str = "between accelerated programs in this network namespace";
     let topic = Topic("local", Role::Ring);
     match probe::local(Protocol::Tcp).map(|()| probe::local(Protocol::Udp)) {
-        Err(reason @ Reason::PartnerRefused) => topic
-            .is(
-                No,
-                "this uid stands for every unmapped user, so no peer can trust it",
-            )
-            .because(reason)
-            .fix("Run as a user that the user namespace maps, other than the overflow uid."),
+        Err(reason @ Reason::PartnerRefused) => {
+            let finding = "this uid stands for every unmapped user, so no peer can trust it";
+            let fix = "Run as a user that the user namespace maps, other than the overflow uid.";
+            topic.is(No, finding).because(reason).fix(fix)
+        }
         Err(reason) => topic.refused(reason),
         Ok(_) if !settings.local => {
             (topic.is(Off, Reason::LocalRingOff.text())).because(Reason::LocalRingOff)
@@ -90,11 +88,10 @@ fn repair() -> Check {
     let topic = Topic("repair", Role::Detail);
     match probe::repair() {
         Ok(()) => topic.is(Yes, "connections can be taken from the kernel"),
-        Err(Reason::NoPrivilege) => privileges::refused(
-            topic,
-            CapabilitySet::NET_ADMIN,
-            "Let the sandbox allow the socket option `TCP_REPAIR`.",
-        ),
+        Err(Reason::NoPrivilege) => {
+            let fix = "Let the sandbox allow the socket option `TCP_REPAIR`.";
+            privileges::refused(topic, CapabilitySet::NET_ADMIN, fix)
+        }
         Err(Reason::RepairRefused) => topic
             .is(No, "the kernel is too old, so only UDP gets these rings")
             .fix("Use Linux 5.14 or later."),
@@ -105,18 +102,13 @@ fn repair() -> Check {
 fn tracking() -> Check {
     let topic = Topic("conntrack", Role::Detail);
     if conntrack::is_liberal() {
-        topic.is(
-            Yes,
-            "tracking is liberal, so only flows under NAT stay on the kernel",
-        )
+        let finding = "tracking is liberal, so only flows under NAT stay on the kernel";
+        topic.is(Yes, finding)
     } else if conntrack::is_table_empty() == Ok(true) {
         topic.is(Yes, "no connection is tracked now")
     } else {
-        (topic.is(
-            Partly,
-            "connections are tracked, and those stay on the kernel",
-        ))
-        .because(Reason::Tracked)
+        let finding = "connections are tracked, and those stay on the kernel";
+        topic.is(Partly, finding).because(Reason::Tracked)
     }
 }
 
@@ -124,13 +116,12 @@ fn congestion_notices() -> Check {
     let topic = Topic("ecn", Role::Detail);
     match proc::sysctl("net/ipv4/tcp_ecn") {
         // The values under which this host asks for ECN.
-        Some(1 | 3 | 4) => topic
-            .is(
-                Partly,
-                "outgoing connections ask for ECN, and those that get it stay on the kernel",
-            )
-            .because(Reason::TcpFeature)
-            .fix("Run `sysctl net.ipv4.tcp_ecn=0`."),
+        Some(1 | 3 | 4) => {
+            let finding =
+                "outgoing connections ask for ECN, and those that get it stay on the kernel";
+            let check = topic.is(Partly, finding).because(Reason::TcpFeature);
+            check.fix("Run `sysctl net.ipv4.tcp_ecn=0`.")
+        }
         _ => topic.is(Yes, "outgoing connections do not ask for ECN"),
     }
 }

@@ -65,15 +65,10 @@ fn open(path: &Path) -> std::io::Result<File> {
 /// Looks past `env` to the program that it starts.
 fn interpreter_of(script: &Path) -> Option<PathBuf> {
     let mut start = Vec::new();
-    (open(script)
-        .ok()?
-        .take(LONGEST_LINE)
-        .read_to_end(&mut start))
-    .ok()?;
-    let line = start
-        .strip_prefix(b"#!")?
-        .split(|&byte| byte == b'\n')
-        .next()?;
+    let mut file = open(script).ok()?.take(LONGEST_LINE);
+    file.read_to_end(&mut start).ok()?;
+    let mut lines = start.strip_prefix(b"#!")?.split(|&byte| byte == b'\n');
+    let line = lines.next()?;
     let mut words = (line.split(|byte| b" \t".contains(byte))).filter(|word| !word.is_empty());
     let path = |word| Path::new(OsStr::from_bytes(word));
     let first = path(words.next()?);
@@ -97,12 +92,10 @@ fn linking(file: File) -> Result<Vec<Check>, ParseError> {
         }
         None => (LOADING.is(No, "it is static, so nothing can be preloaded into it"))
             .fix("Use a build that is linked dynamically with glibc."),
-        Some(loader) if !String::from_utf8_lossy(&loader).contains("ld-linux-x86-64") => (LOADING
-            .is(
-                No,
-                "it is linked with another libc than glibc, such as musl",
-            ))
-        .fix("Use a build for glibc."),
+        Some(loader) if !String::from_utf8_lossy(&loader).contains("ld-linux-x86-64") => {
+            let finding = "it is linked with another libc than glibc, such as musl";
+            LOADING.is(No, finding).fix("Use a build for glibc.")
+        }
         Some(_) => LOADING.is(Yes, "it is linked dynamically with glibc"),
     };
     let is_go = elf.section_header_by_name(".go.buildinfo")?.is_some()
@@ -111,9 +104,7 @@ fn linking(file: File) -> Result<Vec<Check>, ParseError> {
         let finding = "it is written in Go, whose sockets do not go through libc";
         Some((CALLS.is(No, finding)).fix("No setting changes this: its flows stay on the kernel."))
     } else {
-        let libraries = needed_libraries(&mut elf)?;
-        let has_io_uring = libraries.iter().any(|name| name.starts_with("liburing"));
-        has_io_uring.then(|| {
+        needs_liburing(&mut elf)?.then(|| {
             let finding = "it is linked with liburing, and io_uring keeps sockets on the kernel";
             (CALLS.is(Partly, finding)).because(Reason::IoUring)
         })
@@ -121,18 +112,16 @@ fn linking(file: File) -> Result<Vec<Check>, ParseError> {
     Ok([loading].into_iter().chain(calls).collect())
 }
 
-fn needed_libraries(elf: &mut ElfStream<AnyEndian, File>) -> Result<Vec<String>, ParseError> {
+fn needs_liburing(elf: &mut ElfStream<AnyEndian, File>) -> Result<bool, ParseError> {
     let Some(&names) = elf.section_header_by_name(".dynstr")? else {
-        return Ok(Vec::new());
+        return Ok(false);
     };
     let entries = elf.dynamic()?.into_iter().flatten();
     let needed = entries.filter(|entry| entry.d_tag == DT_NEEDED);
     let offsets: Vec<_> = needed.map(|entry| entry.d_val() as usize).collect();
     let names = elf.section_data_as_strtab(&names)?;
-    (offsets
-        .into_iter()
-        .map(|offset| Ok(names.get(offset)?.into())))
-    .collect()
+    let needed: Result<Vec<_>, _> = offsets.iter().map(|&at| names.get(at)).collect();
+    Ok(needed?.iter().any(|name| name.starts_with("liburing")))
 }
 
 /// The loader ignores LD_PRELOAD in a program that gains privileges by being started.
@@ -144,24 +133,15 @@ fn privilege(path: &Path) -> Result<Check> {
         rustix::fs::getxattr(path, "security.capability", &mut capabilities).is_ok();
     // Their effective flag counts even where no privilege can be gained.
     let (are_effective, may_gain) = (capabilities[0] & 1 != 0, !no_new_privs()?);
+    let (uid, gid) = (status.uid(), status.gid());
     let gains = [
         has(libc::S_ISUID).then(|| {
-            let fix = format!(
-                "Start it as uid {}, or use a copy that is not setuid.",
-                status.uid()
-            );
-            (may_gain && status.uid() != user.as_raw(), "is setuid", fix)
+            let fix = format!("Start it as uid {uid}, or use a copy that is not setuid.");
+            (may_gain && uid != user.as_raw(), "is setuid", fix)
         }),
         has(libc::S_ISGID | libc::S_IXGRP).then(|| {
-            let fix = format!(
-                "Start it with gid {}, or use a copy that is not setgid.",
-                status.gid()
-            );
-            (
-                may_gain && status.gid() != getgid().as_raw(),
-                "is setgid",
-                fix,
-            )
+            let fix = format!("Start it with gid {gid}, or use a copy that is not setgid.");
+            (may_gain && gid != getgid().as_raw(), "is setgid", fix)
         }),
         has_capabilities.then(|| {
             let fix = format!(

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -24,7 +24,7 @@ use sockaccel_core::sys::{Result, address};
 const ROUNDS: [u64; 5] = [30, 120, 300, 650, 850];
 
 /// Beyond this, sessions wait for their turn.
-const BACKLOG: usize = 1024;
+pub const BACKLOG: usize = 1024;
 
 /// What besides the addresses can choose a socket's route.
 const ROUTING: [OptionName; 2] = [
@@ -93,22 +93,10 @@ impl Reset {
     }
 }
 
-#[derive(Clone)]
-pub struct ResetQueue(SyncSender<Reset>);
+pub type ResetQueue = SyncSender<Reset>;
 
-impl ResetQueue {
-    pub fn push(&self, reset: Reset) {
-        let _ = self.0.send(reset);
-    }
-}
-
-/// Also returns the work of a thread, which ends once every queue is gone and every peer told.
-pub fn queue() -> (ResetQueue, impl FnOnce()) {
-    let (sender, receiver) = mpsc::sync_channel(BACKLOG);
-    (ResetQueue(sender), move || deliver(&receiver))
-}
-
-fn deliver(announced: &Receiver<Reset>) {
+/// The work of a thread, which ends once every queue is gone and every peer told.
+pub fn deliver(announced: Receiver<Reset>) {
     // Those that wait for each round, the oldest first.
     let mut waiting: [VecDeque<Reset>; ROUNDS.len()] = Default::default();
     loop {

@@ -52,12 +52,7 @@ impl<'a> Session<'a> {
         packet: &[u8],
         mut attached: Attached,
     ) -> Result<Answer, Failure> {
-        let &Request {
-            order,
-            tuple,
-            interface,
-            ..
-        } = request;
+        let (order, tuple, interface) = (request.order, request.tuple, request.interface);
         // The process has gone on as if it had been refused.
         if !order.only_undoes() && clock::since_epoch() > request.deadline {
             return Err(Errno::TIMEDOUT.into());

@@ -70,7 +70,7 @@ impl GuardedSocket<'_> {
             if socket.peer_address().is_some() {
                 socket.reset();
             }
-            resets.push(reset);
+            let _ = resets.send(reset);
         }
     }
 }
