@@ -31,7 +31,7 @@ pub fn main() -> Result<ExitCode> {
 
     let kernel = testbed.measure(WORKLOAD.into(), Column::KernelBlocking, RUN_TIME)?;
     let live = testbed.run(WORKLOAD.into(), Column::Sockaccel, RUN_TIME)?;
-    let stats = stats::report(Some(stats_dir.path()), &live.pids())?;
+    let stats = stats::report(stats_dir.path(), live.pids())?;
     let rounds = Rounds::from([
         (Column::KernelBlocking, vec![kernel]),
         (Column::Sockaccel, vec![live.finish()?]),

@@ -162,15 +162,14 @@ impl Args {
     }
 }
 
-/// The human view of `pids`, or of every process if there are none, as published in `dir` or else
-/// in the default directories.
-pub fn report(dir: Option<&Path>, pids: &[u32]) -> Result<String> {
-    let processes = collect(&Search::new(dir, &Selection::of_pids(pids)))?;
-    Ok(view::render(
-        &processes,
-        View::Summary,
-        textwrap::termwidth(),
-    ))
+/// The human view of `pids`, as published in `dir`.
+pub fn report(dir: &Path, pids: Vec<u32>) -> Result<String> {
+    let selection = Selection {
+        pids,
+        ..Selection::default()
+    };
+    let (search, width) = (Search::new(Some(dir), &selection), textwrap::termwidth());
+    Ok(view::render(&collect(&search)?, View::Summary, width))
 }
 
 /// What cannot be shown gets a line on stderr, and does not hide the rest.

@@ -8,13 +8,11 @@ use super::snapshot::{Counters, Process};
 
 /// A process that is new since `earlier` counts from its start.
 pub fn changes(later: &[Process], earlier: &[Process]) -> Vec<Process> {
-    let earlier: HashMap<_, _> = earlier
-        .iter()
-        .map(|old| ((old.pid, old.file), old))
-        .collect();
+    let key = |process: &Process| (process.pid, process.file);
+    let earlier: HashMap<_, _> = earlier.iter().map(|old| (key(old), old)).collect();
     let mut changes = later.to_vec();
     for process in &mut changes {
-        if let Some(old) = earlier.get(&(process.pid, process.file)) {
+        if let Some(old) = earlier.get(&key(process)) {
             process.subtract(old);
         }
     }

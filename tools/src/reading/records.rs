@@ -25,14 +25,8 @@ type Descriptors = HashMap<u64, i32>;
 /// Each record has at least the words before its counters.
 pub fn process(head: &[u64], records: ChunksExact<'_, u64>) -> Process {
     let of_kind = |kind| (records.clone()).filter(move |words| words[record::KIND] == kind);
-    let descriptors = of_kind(kind::SOCKET)
-        .map(|words| {
-            (
-                words[record::SOCKET_NUMBER],
-                words[record::SOCKET_FD] as i32,
-            )
-        })
-        .collect();
+    let numbered = |it: &[u64]| (it[record::SOCKET_NUMBER], it[record::SOCKET_FD] as i32);
+    let descriptors = of_kind(kind::SOCKET).map(numbered).collect();
     let mut sockets: Vec<_> = of_kind(kind::SOCKET).map(socket).collect();
     sockets.sort_by_key(|socket| socket.fd);
     let mut rules = rules_by_ring(of_kind(kind::SINK), &descriptors);
@@ -137,11 +131,9 @@ fn rules_by_ring<'a>(
 ) -> HashMap<u64, BTreeMap<u64, SteeringRule>> {
     let mut rings: HashMap<_, BTreeMap<_, _>> = HashMap::new();
     for words in sinks {
-        let (rules, tag) = (
-            rings.entry(words[record::SINK_RING]),
-            words[record::SINK_TAG],
-        );
-        let rule = rules.or_default().entry(tag).or_insert(SteeringRule {
+        let rules = rings.entry(words[record::SINK_RING]).or_default();
+        let tag = words[record::SINK_TAG];
+        let rule = rules.entry(tag).or_insert(SteeringRule {
             tag,
             protocol: protocol_name(words[record::SINK_PROTOCOL]),
             local: address(words, record::SINK_RULE_LOCAL),

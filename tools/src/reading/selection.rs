@@ -27,13 +27,6 @@ pub fn parse_descriptors(text: &str) -> Result<RangeInclusive<i32>, &'static str
 }
 
 impl Selection {
-    pub fn of_pids(pids: &[u32]) -> Self {
-        Self {
-            pids: pids.into(),
-            ..Self::default()
-        }
-    }
-
     pub fn has_pid(&self, pid: u32) -> bool {
         self.pids.is_empty() || self.pids.contains(&pid)
     }

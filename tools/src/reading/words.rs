@@ -14,11 +14,8 @@ pub fn name_of(process: &Process) -> String {
 pub fn ring_name(ring: &Ring) -> String {
     let partner = ring.partner_pid.map(|pid| format!(" with pid {pid}"));
     let interface = (ring.interface.as_ref()).map(|name| format!(" on {}", name.escape_debug()));
-    format!(
-        "{} ring{}",
-        ring.path,
-        partner.or(interface).unwrap_or_default()
-    )
+    let place = partner.or(interface).unwrap_or_default();
+    format!("{} ring{place}", ring.path)
 }
 
 pub fn flow(socket: &Socket) -> String {

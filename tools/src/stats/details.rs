@@ -23,10 +23,8 @@ impl Page {
             self.paragraph(INDENT, &format!("why: {reason}"));
         } else {
             let (receive, send) = (bytes(socket.receive_queue), bytes(socket.send_queue));
-            self.paragraph(
-                INDENT,
-                &format!("queued: {receive} to receive, {send} to send"),
-            );
+            let queued = format!("queued: {receive} to receive, {send} to send");
+            self.paragraph(INDENT, &queued);
         }
     }
 
@@ -43,38 +41,25 @@ impl Page {
 
     fn call_table(&mut self, counters: &Counters<SocketCounter>) {
         let get = |counter| counters.get(counter);
-        let rest = |all, on_ring| get(all).saturating_sub(get(on_ring));
-        let rows = [
-            row!["", "CALLS", "BYTES", "EAGAIN", "ERRORS"],
-            row![
-                "ring send",
-                get(RingSends),
-                get(RingBytesSent),
-                get(RingSendWouldBlock),
-                get(RingSendErrors)
-            ],
-            row![
-                "ring receive",
-                get(RingReceives),
-                get(RingBytesReceived),
-                get(RingReceiveWouldBlock),
-                get(RingReceiveErrors)
-            ],
-            row![
-                "kernel send",
-                get(KernelSends),
-                get(KernelBytesSent),
-                rest(SendWouldBlock, RingSendWouldBlock),
-                rest(SendErrors, RingSendErrors)
-            ],
-            row![
-                "kernel receive",
-                get(KernelReceives),
-                get(KernelBytesReceived),
-                rest(ReceiveWouldBlock, RingReceiveWouldBlock),
-                rest(ReceiveErrors, RingReceiveErrors)
-            ],
-        ];
+        let mut rows = vec![row!["", "CALLS", "BYTES", "EAGAIN", "ERRORS"]];
+        let mut add = |name: &str, moved: [SocketCounter; 2], [blocked, errors]: [u64; 2]| {
+            rows.push(row![name, get(moved[0]), get(moved[1]), blocked, errors]);
+        };
+        // Failures are counted on the ring and in all, so the kernel's are the rest.
+        let rest =
+            |all: [_; 2], ring: [u64; 2]| [0, 1].map(|i| get(all[i]).saturating_sub(ring[i]));
+        let sends = [RingSendWouldBlock, RingSendErrors].map(get);
+        let receives = [RingReceiveWouldBlock, RingReceiveErrors].map(get);
+        add("ring send", [RingSends, RingBytesSent], sends);
+        add("ring receive", [RingReceives, RingBytesReceived], receives);
+        let sends = rest([SendWouldBlock, SendErrors], sends);
+        let receives = rest([ReceiveWouldBlock, ReceiveErrors], receives);
+        add("kernel send", [KernelSends, KernelBytesSent], sends);
+        add(
+            "kernel receive",
+            [KernelReceives, KernelBytesReceived],
+            receives,
+        );
         self.table(INDENT, "<>>>>", &rows);
         let dropped = drops(counters).unwrap_or("0 dropped".into());
         let resent = counted(get(Retransmissions), "retransmission");
@@ -102,9 +87,7 @@ impl Page {
     }
 
     fn counters<C: Counter>(&mut self, counters: &Counters<C>) {
-        let pairs = counters
-            .named()
-            .map(|(name, value)| format!("{name}={value}"));
+        let pairs = (counters.named()).map(|(name, value)| format!("{name}={value}"));
         self.paragraph(INDENT, &pairs.collect::<Vec<_>>().join(" "));
     }
 
@@ -119,9 +102,7 @@ impl Page {
                 let matched = flow_of(rule.protocol, rule.local, rule.peer);
                 self.paragraph(INDENT, &format!("tag {}: {matched}", rule.tag));
                 for sink in &rule.sinks {
-                    let text = sink
-                        .fd
-                        .map_or("a closed socket".into(), |fd| format!("fd {fd}"));
+                    let text = (sink.fd).map_or("a closed socket".into(), |fd| format!("fd {fd}"));
                     self.paragraph("      ", &format!("sink: {text}"));
                 }
             }
@@ -144,42 +125,26 @@ impl Page {
 
     pub(super) fn waits(&mut self, process: &Process) {
         use ProcessCounter::{PollSleeps, PollSpinHits, Sleeps, SpinHits};
-        let line =
-            |name: String, [hits, sleeps]: [u64; 2]| row![name, hits, sleeps, share(hits, sleeps)];
-        let of_process = |pair: [ProcessCounter; 2]| pair.map(|one| process.counters.get(one));
         let mut rows = vec![row!["WAIT SET", "SPIN HITS", "SLEEPS", "HIT RATE"]];
+        let mut add = |name: &str, [hits, sleeps]: [u64; 2]| {
+            rows.push(row![name, hits, sleeps, share(hits, sleeps)]);
+        };
         for set in &process.wait_sets {
-            let name = format!(
-                "epoll fd {} ({})",
-                set.fd,
-                counted(set.members, "borrowed socket")
-            );
-            let counters = [WaitCounter::SpinHits, WaitCounter::Sleeps];
-            rows.push(line(name, counters.map(|one| set.counters.get(one))));
+            let members = counted(set.members, "borrowed socket");
+            let counts =
+                [WaitCounter::SpinHits, WaitCounter::Sleeps].map(|it| set.counters.get(it));
+            add(&format!("epoll fd {} ({members})", set.fd), counts);
         }
-        rows.push(line(
-            "poll and select".into(),
-            of_process([PollSpinHits, PollSleeps]),
-        ));
-        rows.push(line(
-            "all, with blocking calls".into(),
-            of_process([SpinHits, Sleeps]),
-        ));
+        let get = |counter| process.counters.get(counter);
+        add("poll and select", [PollSpinHits, PollSleeps].map(get));
+        add("all, with blocking calls", [SpinHits, Sleeps].map(get));
         self.table("  ", "<>>>", &rows);
     }
 
     pub(super) fn netstat(&mut self, processes: &[Process]) {
         let end = |end: Option<SocketAddr>| end.map_or("*:*".into(), |end| end.to_string());
-        let mut rows = vec![row![
-            "Proto",
-            "Path",
-            "Recv-Q",
-            "Send-Q",
-            "Local Address",
-            "Foreign Address",
-            "FD",
-            "PID/Program"
-        ]];
+        let headings = "Proto,Path,Recv-Q,Send-Q,Local Address,Foreign Address,FD,PID/Program";
+        let mut rows = vec![headings.split(',').map(String::from).collect()];
         for process in processes {
             let program = format!("{}/{}", process.pid, process.command.escape_debug());
             for socket in &process.sockets {
@@ -190,16 +155,9 @@ impl Page {
                 };
                 let (receive, send) = (queue(socket.receive_queue), queue(socket.send_queue));
                 let (local, peer) = (end(socket.local), end(socket.peer));
-                rows.push(row![
-                    socket.protocol,
-                    socket.path,
-                    receive,
-                    send,
-                    local,
-                    peer,
-                    socket.fd,
-                    program
-                ]);
+                let (protocol, path, fd) = (socket.protocol, socket.path, socket.fd);
+                let row = row![protocol, path, receive, send, local, peer, fd, program];
+                rows.push(row);
             }
         }
         self.table("", "<<>><<><", &rows);

@@ -13,9 +13,9 @@ struct Metrics(BTreeMap<(String, &'static str), String>);
 
 pub fn render(processes: &[Process]) -> String {
     let mut metrics = Metrics::default();
-    processes
-        .iter()
-        .for_each(|process| metrics.process(process));
+    for process in processes {
+        metrics.process(process);
+    }
     let family = |((name, kind), samples)| format!("# TYPE {name} {kind}\n{samples}");
     metrics.0.into_iter().map(family).collect()
 }
@@ -38,10 +38,7 @@ fn label(name: &str, value: impl Display) -> String {
 
 /// To Prometheus an empty label is no label.
 fn optional(name: &str, value: Option<impl Display>) -> String {
-    label(
-        name,
-        value.map(|value| value.to_string()).unwrap_or_default(),
-    )
+    label(name, value.map_or(String::new(), |it| it.to_string()))
 }
 
 impl Metrics {
@@ -63,21 +60,13 @@ impl Metrics {
     }
 
     fn process(&mut self, process: &Process) {
-        let own = [
-            label("pid", process.pid),
-            label("command", &process.command),
-        ]
-        .join(",");
+        let own = label("pid", process.pid) + "," + &label("command", &process.command);
         let with = |more: &[String]| format!("{own},{}", more.join(","));
         self.counters("process", &own, &process.counters);
         self.counters("process_sockets", &own, &process.socket_totals());
         self.counters("process_rings", &own, &process.ring_totals());
-        self.sample(
-            "process_closed_sockets_total",
-            "counter",
-            &own,
-            process.closed.sockets,
-        );
+        let closed = process.closed.sockets;
+        self.sample("process_closed_sockets_total", "counter", &own, closed);
         self.gauge("process_open_sockets", &own, process.sockets.len() as u64);
         self.gauge("process_unlisted", &own, process.unlisted);
         for socket in &process.sockets {
@@ -101,15 +90,9 @@ impl Metrics {
                 optional("partner_pid", ring.partner_pid),
                 optional("interface", ring.interface.as_ref()),
             ]);
-            let sinks = ring
-                .steering_rules
-                .iter()
-                .map(|rule| rule.sinks.len() as u64);
-            self.gauge(
-                "ring_steering_rules",
-                &labels,
-                ring.steering_rules.len() as u64,
-            );
+            let rules = &ring.steering_rules;
+            let sinks = rules.iter().map(|rule| rule.sinks.len() as u64);
+            self.gauge("ring_steering_rules", &labels, rules.len() as u64);
             self.gauge("ring_sinks", &labels, sinks.sum());
             self.counters("ring", &labels, &ring.counters);
         }
