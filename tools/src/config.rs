@@ -68,11 +68,9 @@ fn describe_rules(path: &Path) -> Result<String, ConfigError> {
     for (level, remark) in &summary.remarks {
         eprintln!("accel: {}: {remark}", level.as_str().to_lowercase());
     }
-    let blocks = summary.blocks.iter().map(|(heading, rules)| {
-        format!(
-            "application-id {}: {rules} rule(s)\n",
-            heading.escape_debug()
-        )
+    let blocks = (summary.blocks.iter()).map(|(heading, rules)| {
+        let heading = heading.escape_debug();
+        format!("application-id {heading}: {rules} rule(s)\n")
     });
     Ok(blocks.chain(["The file is valid.\n".to_owned()]).collect())
 }
@@ -95,7 +93,7 @@ impl Configuration {
                 Some(given) => (Some(lossy(given.value)), given.variable.to_owned()),
                 None => (setting.default.map(str::to_owned), "default".to_owned()),
             };
-            let name = setting.name;
+            let name = setting.name();
             Ok(Row {
                 name,
                 value,
@@ -123,11 +121,9 @@ impl Configuration {
         let line =
             |name: &str, value: &str, source: &str| format!("{name:<24} {value:<24} {source}\n");
         let mut text = line("SETTING", "VALUE", "FROM");
-        text.extend(
-            self.settings
-                .iter()
-                .map(|row| line(row.name, &shown(&row.value), &row.source)),
-        );
+        for row in &self.settings {
+            text += &line(row.name, &shown(&row.value), &row.source);
+        }
         text += &format!("\nRule file: {}\n", shown(&self.rule_file));
         for Unused { name, why } in &self.without_effect {
             text += &format!("{} has no effect: {why}\n", name.escape_debug());
@@ -139,7 +135,7 @@ impl Configuration {
 impl Unused {
     fn of(name: OsString, rows: &[Row]) -> Option<Self> {
         let name = lossy(name);
-        let is_named = |(setting, _): &(&Setting, &Row)| setting.names().any(|known| known == name);
+        let is_named = |(setting, _): &(&Setting, &Row)| setting.names.contains(&&*name);
         let why = match SETTINGS.iter().zip(rows).find(is_named) {
             Some((_, row)) if row.source == "default" => "a wider setting wins over it".into(),
             Some((_, row)) if row.source != name => format!("{} wins over it", row.source),

@@ -7,6 +7,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
+use arrayvec::ArrayString;
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use rustix::process::getpid;
 
@@ -66,33 +67,24 @@ pub(super) fn write_line(message: fmt::Arguments<'_>) {
 }
 
 /// A message with our name before it, its control characters escaped, and a newline after it.
-struct Line {
-    bytes: [u8; LINE_BYTES],
-    length: usize,
-}
+struct Line(ArrayString<LINE_BYTES>);
 
 impl Line {
     fn new(message: fmt::Arguments<'_>) -> Self {
-        let mut line = Self {
-            bytes: [b'\n'; LINE_BYTES],
-            length: 0,
-        };
+        let mut line = Self(ArrayString::new());
         let _ = fmt::write(&mut line, format_args!("sockaccel: {message}"));
+        line.0.push('\n');
         line
     }
 
+    /// Leaves room for the newline.
     fn push(&mut self, character: char) -> fmt::Result {
-        let end = self.length + character.len_utf8();
-        if end >= LINE_BYTES {
-            return Err(fmt::Error);
-        }
-        character.encode_utf8(&mut self.bytes[self.length..end]);
-        self.length = end;
-        Ok(())
+        let fits = character.len_utf8() < self.0.remaining_capacity();
+        fits.then(|| self.0.push(character)).ok_or(fmt::Error)
     }
 
     fn as_bytes(&self) -> &[u8] {
-        &self.bytes[..=self.length]
+        self.0.as_bytes()
     }
 }
 

@@ -6,9 +6,10 @@ const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/settings.md");
 const REGENERATE: &str = "UPDATE_DOCS=1 cargo test -p sockaccel-core config::manual";
 
 fn row(setting: &Setting) -> String {
-    let (name, option, range, help) = (setting.name, setting.option(), setting.range, setting.help);
+    let (name, option) = (setting.name(), setting.option());
+    let (range, help) = (setting.range, setting.help);
     let default = setting.default.unwrap_or("unset");
-    let fallback = setting.fallback.map_or_else(String::new, |fallback| {
+    let fallback = setting.names.get(1).map_or_else(String::new, |fallback| {
         format!(" If this is unset, `{fallback}` is read.")
     });
     format!("| `{name}` | `--{option}` | {default} | {range} | {help}{fallback} |\n")

@@ -78,7 +78,7 @@ impl Settings {
         lookup: impl Fn(&str) -> Option<OsString>,
     ) -> (Self, Option<ConfigError>) {
         let (mut settings, error) = Self::from_variables(&lookup);
-        let file_setting = SETTINGS.iter().find(|setting| setting.name == CONFIG_FILE);
+        let file_setting = SETTINGS.iter().find(|it| it.name() == CONFIG_FILE);
         let file_variable = file_setting.and_then(|setting| setting.given(&lookup).ok()?);
         let named_by = file_variable.map_or("libvma's rule file", |given| given.variable);
         let Some(error) = error.or_else(|| settings.read_key_and_rules(program, named_by).err())

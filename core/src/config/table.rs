@@ -7,11 +7,10 @@ use super::error::expected;
 use super::names::{CONFIG_FILE, RDMA_KEY_FILE, RULES};
 use super::{Settings, Spin, Verbs, cpus, interfaces};
 
-/// One environment variable.
+/// One setting, and the environment variables that give it.
 pub struct Setting {
-    pub name: &'static str,
-    /// libvma's variable of the same meaning, read when ours is unset.
-    pub fallback: Option<&'static str>,
+    /// Ours, and then libvma's of the same meaning, which is read when ours is unset.
+    pub names: &'static [&'static str],
     pub default: Option<&'static str>,
     /// The values that it takes, worded to follow "expected".
     pub range: &'static str,
@@ -25,6 +24,8 @@ enum Store {
     Parsed(fn(&mut Settings, &str) -> Option<()>),
     /// The same, but the value keeps its case.
     Cased(fn(&mut Settings, &str) -> Option<()>),
+    Count(fn(&mut Settings) -> &mut u32),
+    Spin(fn(&mut Settings) -> &mut Spin),
     Text(fn(&mut Settings) -> &mut Option<String>),
     Path(fn(&mut Settings) -> &mut Option<PathBuf>),
 }
@@ -35,24 +36,21 @@ const COUNT_RANGE: &str = "1 to 1048576";
 /// Applied in order, so a profile comes before the settings that override it.
 pub static SETTINGS: &[Setting] = &[
     Setting {
-        name: "ACCEL_ENABLE",
-        fallback: None,
+        names: &["ACCEL_ENABLE"],
         default: Some("1"),
         range: "0 or 1",
         help: "Whether to accelerate at all. With 0 every flow stays on the kernel.",
         store: Store::Parsed(|settings, text| switch(text).map(|on| settings.enable = on)),
     },
     Setting {
-        name: "ACCEL_LOCAL",
-        fallback: None,
+        names: &["ACCEL_LOCAL"],
         default: Some("1"),
         range: "0 or 1",
         help: "Whether to use the local ring, which joins accelerated programs on one machine.",
         store: Store::Parsed(|settings, text| switch(text).map(|on| settings.local = on)),
     },
     Setting {
-        name: "ACCEL_VERBS",
-        fallback: None,
+        names: &["ACCEL_VERBS"],
         default: Some("auto"),
         range: "auto, off or interface names (up to 15 bytes, no space, / or :) with , between them",
         help: "Where to use a verbs ring: on every interface whose NIC can steer flows, on none, \
@@ -62,8 +60,7 @@ pub static SETTINGS: &[Setting] = &[
         }),
     },
     Setting {
-        name: "ACCEL_XDP",
-        fallback: None,
+        names: &["ACCEL_XDP"],
         default: None,
         range: "interface names (up to 15 bytes, no space, / or :) with , between them",
         help: "Where to use an AF_XDP ring. It attaches an XDP program to the interface, so it is \
@@ -73,8 +70,7 @@ pub static SETTINGS: &[Setting] = &[
         }),
     },
     Setting {
-        name: "ACCEL_XDP_MODE",
-        fallback: None,
+        names: &["ACCEL_XDP_MODE"],
         default: Some("auto"),
         range: "auto or copy",
         help: "With auto an AF_XDP ring is zero-copy where the driver offers that. With copy it \
@@ -84,8 +80,7 @@ pub static SETTINGS: &[Setting] = &[
         }),
     },
     Setting {
-        name: RDMA_KEY_FILE,
-        fallback: None,
+        names: &[RDMA_KEY_FILE],
         default: None,
         range: "a file",
         help: "Turns the rdma ring on. The file holds the key that both hosts share, 16 to 4096 \
@@ -93,16 +88,14 @@ pub static SETTINGS: &[Setting] = &[
         store: Store::Path(|settings| &mut settings.rdma_key_file),
     },
     Setting {
-        name: RULES,
-        fallback: None,
+        names: &[RULES],
         default: None,
         range: "rules with ; between them",
         help: "Rules that choose which flows to accelerate. They are tried before the rule file's.",
         store: Store::Text(|settings| &mut settings.inline_rules),
     },
     Setting {
-        name: CONFIG_FILE,
-        fallback: Some("VMA_CONFIG_FILE"),
+        names: &[CONFIG_FILE, "VMA_CONFIG_FILE"],
         default: None,
         range: "a file",
         help: "The rule file. If none is named, /etc/libvma.conf is read where it exists; /dev/null \
@@ -110,16 +103,14 @@ pub static SETTINGS: &[Setting] = &[
         store: Store::Path(|settings| &mut settings.rule_file),
     },
     Setting {
-        name: "ACCEL_APPLICATION_ID",
-        fallback: Some("VMA_APPLICATION_ID"),
+        names: &["ACCEL_APPLICATION_ID", "VMA_APPLICATION_ID"],
         default: None,
         range: "a word",
         help: "Chooses among the application-id blocks of the rules.",
         store: Store::Text(|settings| &mut settings.application_id),
     },
     Setting {
-        name: "ACCEL_UNMATCHED",
-        fallback: Some("VMA_OFFLOADED_SOCKETS"),
+        names: &["ACCEL_UNMATCHED", "VMA_OFFLOADED_SOCKETS"],
         default: Some("accel"),
         range: "accel or kernel",
         help: "Where a flow goes that no rule matches.",
@@ -128,8 +119,7 @@ pub static SETTINGS: &[Setting] = &[
         }),
     },
     Setting {
-        name: "ACCEL_BORROW_AFTER",
-        fallback: None,
+        names: &["ACCEL_BORROW_AFTER"],
         default: Some("16"),
         range: "0 to 4294967295",
         help: "Sends and receives on a flow before it is borrowed. With 0 it is tried at once.",
@@ -138,16 +128,14 @@ pub static SETTINGS: &[Setting] = &[
         }),
     },
     Setting {
-        name: "ACCEL_BORROW_BULK",
-        fallback: None,
+        names: &["ACCEL_BORROW_BULK"],
         default: Some("0"),
         range: "0 or 1",
         help: "Whether a NIC ring also carries bulk TCP, which is usually faster on the kernel.",
         store: Store::Parsed(|settings, text| switch(text).map(|on| settings.borrow_bulk = on)),
     },
     Setting {
-        name: "ACCEL_PROFILE",
-        fallback: Some("VMA_SPEC"),
+        names: &["ACCEL_PROFILE", "VMA_SPEC"],
         default: Some("balanced"),
         range: "balanced, latency, throughput or eco",
         help: "How a wait spins before it sleeps: adaptively for up to 100 µs (balanced) or \
@@ -157,8 +145,7 @@ pub static SETTINGS: &[Setting] = &[
         }),
     },
     Setting {
-        name: "ACCEL_SPIN_US",
-        fallback: None,
+        names: &["ACCEL_SPIN_US"],
         default: None,
         range: SPIN_RANGE,
         help: "Microseconds that every wait spins before it sleeps: 0 never, -1 for ever, \
@@ -168,28 +155,21 @@ pub static SETTINGS: &[Setting] = &[
         }),
     },
     Setting {
-        name: "ACCEL_RECEIVE_SPIN_US",
-        fallback: Some("VMA_RX_POLL"),
+        names: &["ACCEL_RECEIVE_SPIN_US", "VMA_RX_POLL"],
         default: None,
         range: SPIN_RANGE,
         help: "The same for blocking sends and receives alone.",
-        store: Store::Parsed(|settings, text| {
-            Spin::of_microseconds(text).map(|spin| settings.receive_spin = spin)
-        }),
+        store: Store::Spin(|settings| &mut settings.receive_spin),
     },
     Setting {
-        name: "ACCEL_POLL_SPIN_US",
-        fallback: Some("VMA_SELECT_POLL"),
+        names: &["ACCEL_POLL_SPIN_US", "VMA_SELECT_POLL"],
         default: None,
         range: SPIN_RANGE,
         help: "The same for select, poll and epoll alone.",
-        store: Store::Parsed(|settings, text| {
-            Spin::of_microseconds(text).map(|spin| settings.spin = spin)
-        }),
+        store: Store::Spin(|settings| &mut settings.spin),
     },
     Setting {
-        name: "ACCEL_SINGLE_THREADED",
-        fallback: Some("VMA_THREAD_MODE"),
+        names: &["ACCEL_SINGLE_THREADED", "VMA_THREAD_MODE"],
         default: Some("0"),
         range: "0 or 1",
         help: "Promises that the program has one thread. It changes nothing: the locks are \
@@ -197,8 +177,7 @@ pub static SETTINGS: &[Setting] = &[
         store: Store::Parsed(|_, text| switch(text).map(drop)),
     },
     Setting {
-        name: "ACCEL_SERVICE_CPUS",
-        fallback: Some("VMA_INTERNAL_THREAD_AFFINITY"),
+        names: &["ACCEL_SERVICE_CPUS", "VMA_INTERNAL_THREAD_AFFINITY"],
         default: Some("any"),
         range: "any, a list such as 0,4-6, or a mask such as 0x71",
         help: "Where our own thread runs. With any it inherits the CPUs of the thread that starts it.",
@@ -207,79 +186,62 @@ pub static SETTINGS: &[Setting] = &[
         }),
     },
     Setting {
-        name: "ACCEL_TCP_NODELAY",
-        fallback: Some("VMA_TCP_NODELAY"),
+        names: &["ACCEL_TCP_NODELAY", "VMA_TCP_NODELAY"],
         default: Some("0"),
         range: "0 or 1",
         help: "Whether to set TCP_NODELAY on every TCP socket.",
         store: Store::Parsed(|settings, text| switch(text).map(|on| settings.tcp_no_delay = on)),
     },
     Setting {
-        name: "ACCEL_TCP_QUICKACK",
-        fallback: Some("VMA_TCP_QUICKACK"),
+        names: &["ACCEL_TCP_QUICKACK", "VMA_TCP_QUICKACK"],
         default: Some("0"),
         range: "0 or 1",
         help: "Whether to set TCP_QUICKACK on every connection. On a NIC ring it then stays on.",
         store: Store::Parsed(|settings, text| switch(text).map(|on| settings.tcp_quick_ack = on)),
     },
     Setting {
-        name: "ACCEL_RECEIVE_DEPTH",
-        fallback: Some("VMA_RX_WRE"),
+        names: &["ACCEL_RECEIVE_DEPTH", "VMA_RX_WRE"],
         default: Some("4096"),
         range: COUNT_RANGE,
         help: "A verbs ring's receive buffers, rounded up to a power of two from 128, as far as the \
                device and locked memory allow.",
-        store: Store::Parsed(|settings, text| {
-            count(text).map(|count| settings.queues.receive_depth = count)
-        }),
+        store: Store::Count(|settings| &mut settings.queues.receive_depth),
     },
     Setting {
-        name: "ACCEL_SEND_DEPTH",
-        fallback: Some("VMA_TX_WRE"),
+        names: &["ACCEL_SEND_DEPTH", "VMA_TX_WRE"],
         default: Some("512"),
         range: COUNT_RANGE,
         help: "The same for its send buffers, from 32.",
-        store: Store::Parsed(|settings, text| {
-            count(text).map(|count| settings.queues.send_depth = count)
-        }),
+        store: Store::Count(|settings| &mut settings.queues.send_depth),
     },
     Setting {
-        name: "ACCEL_REFILL_BATCH",
-        fallback: Some("VMA_RX_WRE_BATCHING"),
+        names: &["ACCEL_REFILL_BATCH", "VMA_RX_WRE_BATCHING"],
         default: Some("64"),
         range: COUNT_RANGE,
         help: "How many receive buffers a verbs ring posts at once, unless the device runs low.",
-        store: Store::Parsed(|settings, text| {
-            count(text).map(|count| settings.queues.refill_batch = count)
-        }),
+        store: Store::Count(|settings| &mut settings.queues.refill_batch),
     },
     Setting {
-        name: "ACCEL_SIGNAL_INTERVAL",
-        fallback: Some("VMA_TX_WRE_BATCHING"),
+        names: &["ACCEL_SIGNAL_INTERVAL", "VMA_TX_WRE_BATCHING"],
         default: Some("64"),
         range: COUNT_RANGE,
         help: "One of this many sends on a verbs ring reports its completion, up to a quarter of the \
                send buffers.",
-        store: Store::Parsed(|settings, text| {
-            count(text).map(|count| settings.queues.signal_interval = count)
-        }),
+        store: Store::Count(|settings| &mut settings.queues.signal_interval),
     },
     Setting {
-        name: "ACCEL_LARGEST_INLINE",
-        fallback: Some("VMA_TX_MAX_INLINE"),
+        names: &["ACCEL_LARGEST_INLINE", "VMA_TX_MAX_INLINE"],
         default: Some("204"),
         range: "0 to 65535",
         help: "The longest frame that a verbs ring writes into the send request itself, if the device \
                allows. The default fills four 64-byte blocks of a ConnectX queue.",
         store: Store::Parsed(|settings, text| {
-            text.parse()
-                .ok()
-                .map(|len: u16| settings.queues.largest_inline = len.into())
+            settings.queues.largest_inline = text.parse::<u16>().ok()?.into();
+            Some(())
         }),
     },
     Setting {
-        name: "ACCEL_HUGE_PAGES",
-        fallback: Some("VMA_MEM_ALLOC_TYPE"),
+        names: &["ACCEL_HUGE_PAGES", "VMA_MEM_ALLOC_TYPE"],
         default: Some("auto"),
         range: "auto or off",
         help: "With auto a verbs ring's buffers use huge pages if enough are free.",
@@ -288,20 +250,17 @@ pub static SETTINGS: &[Setting] = &[
         }),
     },
     Setting {
-        name: "ACCEL_LOG",
-        fallback: Some("VMA_TRACELEVEL"),
+        names: &["ACCEL_LOG", "VMA_TRACELEVEL"],
         default: Some("warn"),
         range: "off, error, warn, info, debug or trace",
         help: "How much to log.",
         store: Store::Parsed(|settings, text| {
-            let level: log::LevelFilter = text.parse().ok()?;
-            settings.log_level = level.to_level();
+            settings.log_level = text.parse::<log::LevelFilter>().ok()?.to_level();
             Some(())
         }),
     },
     Setting {
-        name: "ACCEL_LOG_FILE",
-        fallback: Some("VMA_LOG_FILE"),
+        names: &["ACCEL_LOG_FILE", "VMA_LOG_FILE"],
         default: None,
         range: "a file",
         help: "Where to append the log; %d becomes the pid. If this is unset or cannot be \
@@ -309,8 +268,7 @@ pub static SETTINGS: &[Setting] = &[
         store: Store::Path(|settings| &mut settings.log_file),
     },
     Setting {
-        name: "ACCEL_STATS_DIR",
-        fallback: Some("VMA_STATS_SHMEM_DIR"),
+        names: &["ACCEL_STATS_DIR", "VMA_STATS_SHMEM_DIR"],
         default: None,
         range: "a directory",
         help: "Where to publish counters for accel stats, in place of the user's own directory \
@@ -318,8 +276,7 @@ pub static SETTINGS: &[Setting] = &[
         store: Store::Path(|settings| &mut settings.stats_dir),
     },
     Setting {
-        name: "ACCEL_STATS_FILE",
-        fallback: Some("VMA_STATS_FILE"),
+        names: &["ACCEL_STATS_FILE", "VMA_STATS_FILE"],
         default: None,
         range: "a file",
         help: "Where each process appends its counters as text when it exits; %d becomes the pid.",
@@ -335,21 +292,14 @@ fn switch(text: &str) -> Option<bool> {
     }
 }
 
-fn count(text: &str) -> Option<u32> {
-    text.parse()
-        .ok()
-        .filter(|count| (1..=1 << 20).contains(count))
-}
-
 impl Setting {
-    /// Its variables, the one that wins first.
-    pub fn names(&self) -> impl Iterator<Item = &'static str> {
-        std::iter::once(self.name).chain(self.fallback)
+    pub fn name(&self) -> &'static str {
+        self.names[0]
     }
 
     /// The long option of `accel run`, without its dashes: `spin-us` for ACCEL_SPIN_US.
     pub fn option(&self) -> String {
-        let name = self.name.trim_start_matches("ACCEL_");
+        let name = self.name().trim_start_matches("ACCEL_");
         name.to_ascii_lowercase().replace('_', "-")
     }
 
@@ -359,11 +309,17 @@ impl Setting {
 
     pub(super) fn store(&self, settings: &mut Settings, value: &OsStr) -> Result<(), String> {
         let text = value.to_string_lossy();
+        let word = text.trim().to_ascii_lowercase();
+        let bad = || expected(self.range, &text);
         match self.store {
-            Store::Parsed(parse) => parse(settings, &text.trim().to_ascii_lowercase())
-                .ok_or_else(|| expected(self.range, &text))?,
-            Store::Cased(parse) => {
-                parse(settings, text.trim()).ok_or_else(|| expected(self.range, &text))?
+            Store::Parsed(parse) => parse(settings, &word).ok_or_else(bad)?,
+            Store::Cased(parse) => parse(settings, text.trim()).ok_or_else(bad)?,
+            Store::Count(field) => match word.parse() {
+                Ok(count @ 1..=1_048_576) => *field(settings) = count,
+                _ => return Err(bad()),
+            },
+            Store::Spin(field) => {
+                *field(settings) = Spin::of_microseconds(&word).ok_or_else(bad)?
             }
             Store::Text(field) => *field(settings) = Some(text.trim_end().to_owned()),
             // Programs change directory.

@@ -54,7 +54,10 @@ fn unset_and_empty_variables_give_the_defaults() {
         log_level: Some(Level::Warn),
         ..Settings::default()
     };
-    let empty: Vec<_> = SETTINGS.iter().map(|setting| (setting.name, "")).collect();
+    let empty: Vec<_> = SETTINGS
+        .iter()
+        .map(|setting| (setting.name(), ""))
+        .collect();
     assert_eq!(load(&[]), defaults);
     assert_eq!(load(&empty), defaults);
 }
@@ -117,7 +120,7 @@ fn a_bad_value_names_its_variable_and_range() {
         ("ACCEL_VERBS", ".."),
         ("ACCEL_XDP_MODE", "native"),
     ] {
-        let range = SETTINGS.iter().find(|s| s.name == name).unwrap().range;
+        let range = SETTINGS.iter().find(|s| s.name() == name).unwrap().range;
         assert_eq!(
             load_or_disable(&[(name, value)]).1.unwrap().to_string(),
             format!("{name}: expected {range}, found {value:?}")

@@ -17,13 +17,9 @@ impl Setting {
         lookup: impl Fn(&str) -> Option<OsString>,
     ) -> Result<Option<Given>, ConfigError> {
         let set = |name| Some((name, lookup(name).filter(|value| !value.is_empty())?));
-        let is_covered = |name: &str| {
-            libvma::covering(name)
-                .iter()
-                .any(|ours| set(ours).is_some())
-        };
-        let Some((variable, value)) = self.names().filter(|name| !is_covered(name)).find_map(set)
-        else {
+        let is_covered = |name| libvma::covering(name).iter().any(|it| set(it).is_some());
+        let mut names = self.names.iter().copied().filter(|&name| !is_covered(name));
+        let Some((variable, value)) = names.find_map(set) else {
             return Ok(None);
         };
         let translated = libvma::translate(variable, &value.to_string_lossy())
@@ -39,23 +35,16 @@ impl Settings {
         lookup: impl Fn(&str) -> Option<OsString>,
     ) -> (Self, Option<ConfigError>) {
         let (mut settings, mut first_error) = (Self::default(), None);
-        let mut assignments = Vec::new();
+        // Defaults go first, since one variable can cover several settings.
+        let default = |it: &'static Setting| Some((it, it.name(), it.default?.into()));
+        let mut assignments: Vec<_> = SETTINGS.iter().filter_map(default).collect();
         for setting in SETTINGS {
-            let default = setting
-                .default
-                .map(|text| (0, setting, setting.name, text.into()));
-            assignments.extend(default);
             match setting.given(&lookup) {
-                Ok(Some(Given { variable, value })) => {
-                    assignments.push((1, setting, variable, value))
-                }
-                Ok(None) => {}
+                Ok(given) => assignments.extend(given.map(|it| (setting, it.variable, it.value))),
                 Err(error) => first_error = first_error.or(Some(error)),
             }
         }
-        // Defaults go first, since one variable can cover several settings.
-        assignments.sort_by_key(|&(rank, ..)| rank);
-        for (_, setting, variable, value) in assignments {
+        for (setting, variable, value) in assignments {
             if let Err(cause) = setting.store(&mut settings, &value) {
                 first_error.get_or_insert(ConfigError::new(variable, cause));
             }

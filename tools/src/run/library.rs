@@ -20,17 +20,16 @@ const EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/embedded.so"))
 
 /// A path that LD_PRELOAD can carry, to the library that belongs to this executable or to a copy.
 pub fn library_path() -> Result<PathBuf> {
-    let executable = std::env::current_exe().context("cannot find the accel executable")?;
+    let library = library_origin()?;
     let copy_for_all = |origin, bytes: &[u8]| {
         let copy = || copy_under(Path::new(SYSTEM_CACHE), origin, bytes).ok();
         geteuid().is_root().then(copy)?
     };
     if let [_, ..] = EMBEDDED {
-        let copy = copy_for_all(&executable, EMBEDDED);
-        return (copy.map_or_else(|| copy_in_home(&executable, EMBEDDED), Ok))
+        let copy = copy_for_all(&library, EMBEDDED);
+        return (copy.map_or_else(|| copy_in_home(&library, EMBEDDED), Ok))
             .context("cannot unpack the library");
     }
-    let library = find_installed(&executable)?;
     let fits = fits_preload(&library);
     // Root's program may switch user and exec, and the loader then opens the path as that user.
     if fits && (!geteuid().is_root() || everyone_can_read(&library)) {
@@ -58,11 +57,8 @@ pub fn library_origin() -> Result<PathBuf> {
 /// A build has it beside the executable, and a package in the `lib` beside its `bin`.
 fn find_installed(executable: &Path) -> Result<PathBuf> {
     let beside = executable.with_file_name(LIBRARY);
-    let prefix = executable
-        .parent()
-        .filter(|bin| bin.ends_with("bin"))
-        .and_then(Path::parent);
-    let packaged = prefix.map(|prefix| prefix.join("lib").join(LIBRARY));
+    let bin = executable.parent().filter(|bin| bin.ends_with("bin"));
+    let packaged = bin.map(|bin| bin.with_file_name("lib").join(LIBRARY));
     let mut candidates = [beside.clone()].into_iter().chain(packaged);
     candidates.find(|path| path.is_file()).with_context(|| {
         format!(

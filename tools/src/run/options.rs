@@ -10,7 +10,6 @@ use clap::{Arg, ArgMatches, Command, value_parser};
 use sockaccel_core::config::{SETTINGS, Setting};
 
 /// The options that were given, by the name of their variable.
-#[derive(Default)]
 pub struct SettingOptions(BTreeMap<&'static str, OsString>);
 
 impl SettingOptions {
@@ -23,7 +22,7 @@ impl SettingOptions {
     pub fn over_environment(mut self) -> BTreeMap<&'static str, OsString> {
         let mut variables = BTreeMap::new();
         for setting in SETTINGS {
-            for name in setting.names() {
+            for &name in setting.names {
                 let Some(mut value) = self.0.remove(name).or_else(|| env::var_os(name)) else {
                     continue;
                 };
@@ -40,12 +39,12 @@ impl SettingOptions {
 /// Variables that look like settings and are not, most likely through a typing mistake.
 pub fn unknown_variables() -> impl Iterator<Item = OsString> {
     env::vars_os().map(|(name, _)| name).filter(|name| {
-        name.as_bytes().starts_with(b"ACCEL_") && SETTINGS.iter().all(|known| name != known.name)
+        name.as_bytes().starts_with(b"ACCEL_") && SETTINGS.iter().all(|known| name != known.name())
     })
 }
 
 fn option(setting: &Setting) -> Arg {
-    let (name, range, help) = (setting.name, setting.range, setting.help);
+    let (name, range, help) = (setting.name(), setting.range, setting.help);
     let default = setting.default.unwrap_or("unset");
     Arg::new(name)
         .long(setting.option())
@@ -69,17 +68,13 @@ impl clap::Args for SettingOptions {
 
 impl clap::FromArgMatches for SettingOptions {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let mut options = Self::default();
-        options.update_from_arg_matches(matches)?;
-        Ok(options)
+        let given = |name| Some((name, matches.get_one::<OsString>(name)?.clone()));
+        let names = SETTINGS.iter().map(Setting::name);
+        Ok(Self(names.filter_map(given).collect()))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        for setting in SETTINGS {
-            if let Some(value) = matches.get_one::<OsString>(setting.name) {
-                self.0.insert(setting.name, value.clone());
-            }
-        }
+        self.0.extend(Self::from_arg_matches(matches)?.0);
         Ok(())
     }
 }

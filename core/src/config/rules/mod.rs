@@ -23,6 +23,9 @@ use statement::Statement;
 const MAX_RULES: usize = 10_000;
 const MAX_WARNINGS: usize = 10;
 
+/// For the log.
+type Remarks = Vec<(Level, String)>;
+
 /// What a socket does with a flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -73,18 +76,17 @@ impl Rules {
     }
 
     /// Checks all of `source` and adds the rules of its first block that matches `application`.
-    /// Returns remarks for the log.
     pub(super) fn append(
         &mut self,
         source: Source<'_>,
         application: Application<'_>,
-    ) -> Result<Vec<(Level, String)>, ConfigError> {
+    ) -> Result<Remarks, ConfigError> {
         let text = source.text()?;
-        let (blocks, first_log_line) = parse(source, &text)?;
+        let (blocks, remarks) = parse(source, &text)?;
         if let Some(block) = blocks.iter().find(|b| b.heading.matches(application)) {
             self.0.extend_from_slice(&block.rules);
         }
-        Ok(remarks(source, &blocks, first_log_line))
+        Ok(remarks)
     }
 }
 
@@ -92,27 +94,21 @@ impl Rules {
 pub struct Summary {
     /// Each block's heading, and its number of rules.
     pub blocks: Vec<(String, usize)>,
-    pub remarks: Vec<(Level, String)>,
+    pub remarks: Remarks,
 }
 
 pub fn check_file(path: &Path, named_by: &str) -> Result<Summary, ConfigError> {
     let source = Source::File { path, named_by };
     let text = source.text()?;
-    let (blocks, first_log_line) = parse(source, &text)?;
+    let (blocks, remarks) = parse(source, &text)?;
     let describe = |Block { heading, rules, .. }: &Block<'_>| {
         (format!("{} {}", heading.program, heading.id), rules.len())
     };
-    Ok(Summary {
-        blocks: blocks.iter().map(describe).collect(),
-        remarks: remarks(source, &blocks, first_log_line),
-    })
+    let blocks = blocks.iter().map(describe).collect();
+    Ok(Summary { blocks, remarks })
 }
 
-fn remarks(
-    source: Source<'_>,
-    blocks: &[Block<'_>],
-    first_log_line: Option<usize>,
-) -> Vec<(Level, String)> {
+fn remarks(source: Source<'_>, blocks: &[Block<'_>], first_log_line: Option<usize>) -> Remarks {
     let unreachable = block::unreachable(blocks).map(|(block, earlier)| {
         let (place, earlier) = (source.place(block.line), source.position(earlier.line));
         let cause = format!("the block that starts at {earlier} always matches first");
@@ -127,11 +123,8 @@ fn remarks(
     unreachable.take(MAX_WARNINGS).chain(ignored).collect()
 }
 
-/// The blocks of `text`, and the number of its first `log` line.
-fn parse<'a>(
-    source: Source<'_>,
-    text: &'a str,
-) -> Result<(Vec<Block<'a>>, Option<usize>), ConfigError> {
+/// The blocks of `text`, and remarks on them.
+fn parse<'a>(source: Source<'_>, text: &'a str) -> Result<(Vec<Block<'a>>, Remarks), ConfigError> {
     let mut blocks = Vec::new();
     let mut first_log_line = None;
     let mut rule_count = 0;
@@ -156,5 +149,6 @@ fn parse<'a>(
             }
         }
     }
-    Ok((blocks, first_log_line))
+    let remarks = remarks(source, &blocks, first_log_line);
+    Ok((blocks, remarks))
 }
