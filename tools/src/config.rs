@@ -7,10 +7,11 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use serde::Serialize;
+use serde_json::json;
 use sockaccel_core::config::{ConfigError, SETTINGS, Setting, Settings, check_file};
 
 use crate::json;
-use crate::run::{BAD_SETTINGS, SettingOptions};
+use crate::run::SettingOptions;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -46,20 +47,12 @@ struct Unused {
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
-    let text = match &args.check {
-        Some(path) => describe_rules(path),
-        None => Configuration::of(args.settings).map(|found| match args.json {
-            true => json::for_terminal(&serde_json::json!(found).to_string()),
-            false => found.table(),
-        }),
+    let text = match (&args.check, args.json) {
+        (Some(path), _) => describe_rules(path)?,
+        (None, true) => json::for_terminal(&json!(Configuration::of(args.settings)?).to_string()),
+        (None, false) => Configuration::of(args.settings)?.table(),
     };
-    match text {
-        Ok(text) => std::io::stdout().write_all(text.as_bytes())?,
-        Err(error) => {
-            eprintln!("accel: {error}");
-            return Ok(BAD_SETTINGS.into());
-        }
-    }
+    std::io::stdout().write_all(text.as_bytes())?;
     Ok(ExitCode::SUCCESS)
 }
 

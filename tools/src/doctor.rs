@@ -25,7 +25,6 @@ use check::Section;
 const VERSION: u32 = 1;
 /// A host of containers can have thousands, and each trial pins megabytes for a moment.
 const MOST_INTERFACES: usize = 16;
-const BAD_INPUT: u8 = 2;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -52,7 +51,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         Ok(diagnosis) => diagnosis,
         Err(error) => {
             eprintln!("accel: {error:#}");
-            return Ok(BAD_INPUT.into());
+            return Ok(crate::BAD_INPUT.into());
         }
     };
     let text = match args.json {

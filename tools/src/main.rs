@@ -19,6 +19,10 @@ mod top;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use sockaccel_core::config::ConfigError;
+
+/// The exit status after a bad setting, rule or argument, as clap has it.
+const BAD_INPUT: u8 = 2;
 
 /// Kernel-bypass socket accelerator for unmodified programs
 #[derive(Parser)]
@@ -79,6 +83,9 @@ fn main() -> ExitCode {
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("accel: {error:#}");
-        ExitCode::FAILURE
+        match error.is::<ConfigError>() {
+            true => BAD_INPUT.into(),
+            false => ExitCode::FAILURE,
+        }
     })
 }

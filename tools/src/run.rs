@@ -17,7 +17,6 @@ use sockaccel_core::config::Settings;
 pub use library::{library_origin, library_path};
 pub use options::SettingOptions;
 
-pub const BAD_SETTINGS: u8 = 2;
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
@@ -38,13 +37,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     let program = Path::new(&args.command[0]);
     let variables = args.settings.over_environment();
     let name = program.file_name().unwrap_or_default();
-    let settings = match Settings::load_from(name, |variable| variables.get(variable).cloned()) {
-        Ok(settings) => settings,
-        Err(error) => {
-            eprintln!("accel: {error}");
-            return Ok(BAD_SETTINGS.into());
-        }
-    };
+    let settings = Settings::load_from(name, |variable| variables.get(variable).cloned())?;
     for variable in options::unknown_variables() {
         eprintln!("accel: warning: {variable:?} is not a setting; see `accel run --help`");
     }
