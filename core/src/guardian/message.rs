@@ -140,7 +140,7 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub fn new(outcome: std::result::Result<u32, Failure>) -> Self {
+    pub fn new(outcome: Result<u32, Failure>) -> Self {
         let (code, value) = match outcome {
             Ok(value) => (0, value),
             Err(Failure::Error(error)) => (-error.raw_os_error(), 0),
@@ -149,7 +149,7 @@ impl Reply {
         Self { code, value }
     }
 
-    pub fn outcome(self) -> std::result::Result<u32, Failure> {
+    pub fn outcome(self) -> Result<u32, Failure> {
         match self.code {
             0 => Ok(self.value),
             code @ -4095..0 => Err(Errno::from_raw_os_error(-code).into()),

@@ -14,6 +14,7 @@ use super::private_fd::PrivateFd;
 use super::{Errno, Result};
 
 pub const PAGE: usize = 4096;
+const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// A writable mapping. A forked child does not inherit it.
 pub struct Mapping {
@@ -31,26 +32,24 @@ impl Mapping {
     /// Call it inside [`PrivateFd::with`], which keeps a fork out until the mapping is marked.
     pub fn new(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
         fault::check(Step::Mapping)?;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an unused address.
         let start = unsafe {
-            rustix::mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, offset)
+            rustix::mm::mmap(ptr::null_mut(), len, ACCESS, MapFlags::SHARED, file, offset)
         }?;
         Self::adopt(start, len)
     }
 
     /// Zeroed memory of this process alone, which takes up room only where it is touched.
     pub fn private(len: usize) -> Result<Self> {
+        Self::anonymous(len, MapFlags::NORESERVE)
+    }
+
+    pub fn anonymous(len: usize, flags: MapFlags) -> Result<Self> {
         fault::check(Step::Mapping)?;
-        let (access, flags) = (
-            ProtFlags::READ | ProtFlags::WRITE,
-            MapFlags::PRIVATE | MapFlags::NORESERVE,
-        );
+        let flags = MapFlags::PRIVATE | flags;
         // SAFETY: the kernel picks an unused address.
-        Self::adopt(
-            unsafe { rustix::mm::mmap_anonymous(ptr::null_mut(), len, access, flags) }?,
-            len,
-        )
+        let start = unsafe { rustix::mm::mmap_anonymous(ptr::null_mut(), len, ACCESS, flags) }?;
+        Self::adopt(start, len)
     }
 
     fn adopt(start: *mut std::ffi::c_void, len: usize) -> Result<Self> {
@@ -80,13 +79,10 @@ impl Mapping {
     /// Replaces the first page with private memory.
     pub fn make_first_page_private(&self) -> Result<()> {
         fault::check(Step::Mapping)?;
-        let (start, access) = (
-            self.start.as_ptr().cast(),
-            ProtFlags::READ | ProtFlags::WRITE,
-        );
+        let start = self.start.as_ptr().cast();
         // SAFETY: the page is ours, and stays mapped.
         unsafe {
-            rustix::mm::mmap_anonymous(start, PAGE, access, MapFlags::PRIVATE | MapFlags::FIXED)?;
+            rustix::mm::mmap_anonymous(start, PAGE, ACCESS, MapFlags::PRIVATE | MapFlags::FIXED)?;
             rustix::mm::madvise(start, PAGE, Advice::LinuxDontFork)
         }
     }

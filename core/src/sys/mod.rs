@@ -46,7 +46,9 @@ pub(crate) mod thread_variable;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-pub use rustix::io::{Errno, Result};
+pub use rustix::io::Errno;
+
+pub type Result<T, E = Errno> = std::result::Result<T, E>;
 
 /// Locks a mutex, poisoned or not: one failed call must not fail every later one.
 #[inline]

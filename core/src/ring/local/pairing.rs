@@ -108,7 +108,7 @@ impl Pairing {
         key: FlowKey,
         capacity: usize,
         owner: Arc<dyn FlowOwner>,
-    ) -> std::result::Result<Self, Refusal> {
+    ) -> Result<Self, Refusal> {
         let flow = Flow {
             key,
             remote: key.remote().ok_or(Reason::NotConnected)?,
@@ -138,7 +138,7 @@ impl Pairing {
     }
 
     /// Goes as far as it can without waiting.
-    pub fn advance(&mut self) -> std::result::Result<Progress, Refusal> {
+    pub fn advance(&mut self) -> Result<Progress, Refusal> {
         self.looks += 1;
         match self.take_steps()? {
             Progress::Waiting(_) if self.looks > FEWEST_LOOKS && self.started.elapsed() > TURN => {
@@ -148,7 +148,7 @@ impl Pairing {
         }
     }
 
-    fn take_steps(&self) -> std::result::Result<Progress, Refusal> {
+    fn take_steps(&self) -> Result<Progress, Refusal> {
         let mut step = lock(&self.step);
         loop {
             let next = match &*step {

@@ -50,16 +50,13 @@ unsafe impl Send for Endpoint {}
 unsafe impl Sync for Endpoint {}
 
 impl Endpoint {
-    pub fn new(id: Id) -> std::result::Result<Arc<Self>, Reason> {
+    pub fn new(id: Id) -> Result<Arc<Self>, Reason> {
         let context = id.context().map_err(|_| Reason::NoRdmaDevice)?;
-        let domain = context
-            .create_domain()
-            .map_err(|error| explain("make a protection domain", error))?;
-        let channel =
-            Channel::new(context).map_err(|error| explain("make a completion channel", error))?;
+        let domain = context.create_domain()?;
+        let channel = Channel::new(context).map_err(explain("make a completion channel"))?;
         let depth = (RECEIVE_BUFFERS + SEND_DEPTH) as u32;
         let completions = CompletionQueue::plain(context, depth, Some(&channel))
-            .map_err(|error| explain_locking("make a completion queue", error))?;
+            .map_err(explain_locking("make a completion queue"))?;
         let buffers = Mapping::private(BUFFER_BYTES).map_err(|_| Reason::OutOfResources)?;
         let all = std::ptr::slice_from_raw_parts_mut(buffers.start().as_ptr(), BUFFER_BYTES);
         let mut endpoint = Self {
@@ -74,8 +71,8 @@ impl Endpoint {
             context,
             largest_inline: 0,
         };
-        endpoint.largest_inline = (endpoint.create_pair())
-            .map_err(|error| explain_locking("make a queue pair", error))?;
+        endpoint.largest_inline =
+            (endpoint.create_pair()).map_err(explain_locking("make a queue pair"))?;
         Ok(Arc::new(endpoint))
     }
 
@@ -135,11 +132,7 @@ impl Endpoint {
 
     /// Gives the key for sending from the outgoing queue, and the incoming queue as the only
     /// memory that the partner may write.
-    pub fn register(
-        &self,
-        tag: Tag,
-        queues: &Queues,
-    ) -> std::result::Result<(u32, Window), Reason> {
+    pub fn register(&self, tag: Tag, queues: &Queues) -> Result<(u32, Window), Reason> {
         let [outgoing, incoming] = [0, 1].map(|writer| queues.bytes(writer, 0..queues.capacity()));
         let writable = c::IBV_ACCESS_LOCAL_WRITE | c::IBV_ACCESS_REMOTE_WRITE;
         // SAFETY: the queues are kept until the regions are gone.
@@ -174,10 +167,10 @@ unsafe fn register(
     domain: &Owned<c::ibv_pd>,
     bytes: *mut [u8],
     access: u32,
-) -> std::result::Result<Owned<c::ibv_mr>, Reason> {
+) -> Result<Owned<c::ibv_mr>, Reason> {
     // SAFETY: the caller vouches for the arguments.
     unsafe { context.register(domain.as_ptr(), bytes, access) }
-        .map_err(|error| explain_locking("register memory", error).into())
+        .map_err(|error| explain_locking("register memory")(error).into())
 }
 
 impl Drop for Endpoint {

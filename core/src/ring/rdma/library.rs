@@ -16,7 +16,7 @@ use crate::sys::{Errno, Result, lock};
 
 const NAME: &str = "librdmacm.so.1";
 
-static LIBRARY: PerProcess<OnceLock<std::result::Result<Library, Reason>>> = PerProcess::new();
+static LIBRARY: PerProcess<OnceLock<Result<Library, Reason>>> = PerProcess::new();
 /// Unlike `LIBRARY`, a forked child sees it.
 static LOADED: AtomicPtr<libloading::Library> = AtomicPtr::new(std::ptr::null_mut());
 
@@ -29,12 +29,12 @@ pub struct Library {
 }
 
 impl Library {
-    pub fn get() -> std::result::Result<&'static Self, Reason> {
+    pub fn get() -> Result<&'static Self, Reason> {
         let library = LIBRARY.get().get_or_init(Self::load);
         library.as_ref().map_err(|&reason| reason)
     }
 
-    fn load() -> std::result::Result<Self, Reason> {
+    fn load() -> Result<Self, Reason> {
         // The library keeps its devices in globals. In a forked child they are the parent's, with
         // their descriptors closed, and only loading it afresh forgets them.
         let inherited = LOADED.swap(std::ptr::null_mut(), AcqRel);

@@ -91,7 +91,7 @@ pub struct Id {
 unsafe impl Send for Id {}
 
 impl Id {
-    fn new() -> std::result::Result<Self, Errno> {
+    fn new() -> Result<Self> {
         let library = Library::get().map_err(|_| Errno::NODEV)?;
         let (events, mut raw) = (Arc::new(Events::open(library)?), ptr::null_mut());
         let create = events.functions().rdma_create_id;

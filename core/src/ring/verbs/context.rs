@@ -7,8 +7,9 @@ use zerocopy::FromZeros;
 
 use super::bindings as c;
 use super::descriptor::Descriptor;
-use super::library::{Library, Owned, check};
+use super::library::{Library, Owned, check, explain};
 use crate::proto::ipoib::{Gid, is_same_port};
+use crate::ring::nic::Obstacle;
 use crate::sys::{Errno, Result};
 
 /// Looks up an extended operation. The table lies before the context and grows at its front, so an
@@ -105,17 +106,12 @@ impl Context {
     /// Where the device has no extended attributes, they are zero.
     pub fn query_device(&self) -> Result<c::ibv_device_attr_ex> {
         let mut found = c::ibv_device_attr_ex::new_zeroed();
-        let size = size_of_val(&found);
+        let (size, query_plain) = (size_of_val(&found), self.library.ibv_query_device);
         extended!(self, query_device_ex)
             // SAFETY: `found` has the size given.
             .and_then(|query| check(unsafe { query(self.as_ptr(), ptr::null(), &mut found, size) }))
             // SAFETY: the context is open.
-            .or_else(|_| unsafe {
-                check((self.library.ibv_query_device)(
-                    self.as_ptr(),
-                    &mut found.orig_attr,
-                ))
-            })?;
+            .or_else(|_| check(unsafe { query_plain(self.as_ptr(), &mut found.orig_attr) }))?;
         Ok(found)
     }
 
@@ -145,10 +141,11 @@ impl Context {
         })
     }
 
-    pub fn create_domain(&self) -> Result<Owned<c::ibv_pd>> {
+    pub fn create_domain(&self) -> Result<Owned<c::ibv_pd>, Obstacle> {
         let make = self.library.ibv_alloc_pd;
         // SAFETY: the context is open.
         unsafe { Owned::new(|| make(self.as_ptr()), self.library.ibv_dealloc_pd) }
+            .map_err(explain("make a protection domain"))
     }
 
     /// # Safety
@@ -160,30 +157,30 @@ impl Context {
         access: u32,
     ) -> Result<Owned<c::ibv_mr>> {
         self.follow_descriptors();
-        let make = self.library.ibv_reg_mr;
+        let (make, destroy) = (self.library.ibv_reg_mr, self.library.ibv_dereg_mr);
         // SAFETY: the caller vouches for the arguments.
         unsafe {
             Owned::new(
                 || make(domain, bytes.cast(), bytes.len(), access as _),
-                self.library.ibv_dereg_mr,
+                destroy,
             )
         }
     }
 
     /// # Safety
     /// The domain and the completion queues in `wanted` must be this context's.
-    pub unsafe fn create_qp_ex(
+    pub unsafe fn create_qp(
         &self,
         wanted: &mut c::ibv_qp_init_attr_ex,
     ) -> Result<Owned<c::ibv_qp>> {
+        let (plain, destroy) = (self.library.ibv_create_qp, self.library.ibv_destroy_qp);
+        if wanted.comp_mask == 0 {
+            // SAFETY: the caller vouches for `wanted`. Extended attributes begin like plain ones.
+            return unsafe { Owned::new(|| plain(wanted.pd, (&raw mut *wanted).cast()), destroy) };
+        }
         let create = extended!(self, create_qp_ex)?;
         // SAFETY: the caller vouches for `wanted`.
-        unsafe {
-            Owned::new(
-                || create(self.as_ptr(), wanted),
-                self.library.ibv_destroy_qp,
-            )
-        }
+        unsafe { Owned::new(|| create(self.as_ptr(), wanted), destroy) }
     }
 
     /// # Safety
@@ -193,13 +190,9 @@ impl Context {
         wanted: &mut c::ibv_cq_init_attr_ex,
     ) -> Result<Owned<c::ibv_cq>> {
         let create = extended!(self, create_cq_ex)?;
+        let destroy = self.library.ibv_destroy_cq;
         // SAFETY: an extended queue begins like a plain one, and is destroyed as one.
-        unsafe {
-            Owned::new(
-                || create(self.as_ptr(), wanted).cast(),
-                self.library.ibv_destroy_cq,
-            )
-        }
+        unsafe { Owned::new(|| create(self.as_ptr(), wanted).cast(), destroy) }
     }
 
     /// # Safety

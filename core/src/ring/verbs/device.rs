@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::bindings as c;
-use super::context::Context;
 use super::device_pages::Mappings;
 use super::discovery::{self, Port};
 use super::health::Health;
@@ -37,8 +36,6 @@ pub(super) struct Verbs {
     health: Health,
     pub ipoib: Option<Ipoib>,
     pub pair: QueuePair,
-    pub context: Arc<Context>,
-    port: u8,
     largest_frame: usize,
 }
 
@@ -48,12 +45,8 @@ unsafe impl Send for Verbs {}
 /// Opens the verbs device behind `interface`. It takes milliseconds and calls libc, so it is for
 /// the service thread.
 pub fn open(interface: &Interface, stats: RingStats) -> Result<Box<dyn Nic>, Obstacle> {
-    Ok(Box::new(open_with(
-        interface,
-        stats,
-        subnet::open_manager,
-        can_steer,
-    )?))
+    let verbs = open_with(interface, stats, subnet::open_manager, can_steer)?;
+    Ok(Box::new(verbs))
 }
 
 /// Any InfiniBand device has UD queue pairs, but one that cannot steer could only send.
@@ -76,8 +69,8 @@ pub(super) fn open_with(
         number: port,
         mtu,
     } = discovery::find(interface)?;
-    let device = (context.query_device()).map_err(|error| explain("query the device", error))?;
-    let link = (context.query_port(port)).map_err(|error| explain("query the port", error))?;
+    let device = (context.query_device()).map_err(explain("query the device"))?;
+    let link = (context.query_port(port)).map_err(explain("query the port"))?;
     let is_suitable = match interface.kind {
         InterfaceKind::Ipoib(_) => suits_ipoib(&device.orig_attr),
         _ => u32::from(link.link_layer) == c::IBV_LINK_LAYER_ETHERNET,
@@ -97,54 +90,41 @@ pub(super) fn open_with(
             Ipoib::open(&context, &device, port, (interface, link), open_manager)
                 .map(|(pair, ipoib)| (pair, Some(ipoib)))?
         }
-        _ => (
-            QueuePair::open(
-                &context,
-                &device,
-                port,
-                largest_received,
-                Transport::RawPacket,
-            )?,
-            None,
-        ),
+        _ => {
+            let transport = Transport::RawPacket;
+            let pair = QueuePair::open(&context, &device, port, largest_received, transport)?;
+            (pair, None)
+        }
     };
-    let receiver = Receiver::start(&context, &pair, interface.mac, stats.clone())
-        .map_err(|error| explain("fill the receive queue", error))?;
-    let mut health =
-        Health::watch(&context, port).map_err(|error| explain("watch the device", error))?;
-    if ipoib.is_some() {
-        health.watch_subnet();
-    }
+    let receiver = Receiver::start(&pair, interface.mac, stats.clone())
+        .map_err(explain("fill the receive queue"))?;
+    let health =
+        Health::watch(&context, port, ipoib.is_some()).map_err(explain("watch the device"))?;
     match older_mappings {
         Some(older) => (older.keep_newer_from_children(&context.commands.fd))
-            .map_err(|error| explain("keep the device's pages from children", error))?,
+            .map_err(explain("keep the device's pages from children"))?,
         None => log::info!("verbs: without /proc, a forked child keeps the device open"),
     }
     let tag = match interface.kind {
         InterfaceKind::Vlan { .. } => VLAN_TAG,
         _ => 0,
     };
-    log::debug!(
-        "verbs: {:?} is port {port}, with {:?}",
-        interface.name,
-        pair.depths
-    );
+    let (name, depths) = (&interface.name, pair.depths);
+    log::debug!("verbs: {name:?} is port {port}, with {depths:?}");
     Ok(Verbs {
-        rules: Rules::new(interface, port, &pair),
+        rules: Rules::new(interface, &pair),
         receiver,
         sender: Sender::new(&pair, &device, stats),
         health,
         ipoib,
         pair,
-        context,
-        port,
         largest_frame: interface.mtu as usize + ETHERNET_HEADER + tag,
     })
 }
 
 impl Verbs {
     fn reclaim(&mut self) {
-        let outcome = self.sender.reclaim(&self.context, &self.pair);
+        let outcome = self.sender.reclaim(&self.pair);
         self.health.require("send", outcome);
     }
 }
@@ -153,18 +133,18 @@ impl Verbs {
 unsafe impl Nic for Verbs {
     fn install(&mut self, key: &FlowKey, tag: FlowTag) -> Result<(), Reason> {
         self.health.verdict()?;
-        let (context, pair, group) = (&*self.context, &self.pair, key.local().ip());
+        let (pair, group) = (&self.pair, key.local().ip());
         let has_tags = self.rules.may_have_tags();
         let mut install = || {
-            let installed = self.rules.install(context, pair, key, tag);
-            installed.map_err(|error| match explain("install a steering rule", error) {
+            let installed = self.rules.install(pair, key, tag);
+            installed.map_err(|error| match explain("install a steering rule")(error) {
                 Obstacle::NoPrivilege => Reason::NoPrivilege,
                 _ => Reason::RuleRefused,
             })
         };
         match &mut self.ipoib {
             Some(ipoib) if pair.needs_attaching() && group.is_multicast() => match has_tags {
-                true => ipoib.steer_group(context, pair, key, install),
+                true => ipoib.steer_group(pair, key, install),
                 false => Err(Reason::GroupCopies),
             },
             _ => install(),
@@ -172,23 +152,23 @@ unsafe impl Nic for Verbs {
     }
 
     fn remove(&mut self, key: FlowKey) {
-        self.context.follow_descriptors();
+        self.pair.context.follow_descriptors();
         // Only closing the device gets rid of a rule that it keeps.
         let outcome = self.rules.remove(&key);
         self.health.require("remove a steering rule", outcome);
         if let Some(ipoib) = &mut self.ipoib {
-            let outcome = ipoib.follow_removal(&self.context, &self.pair, &key);
+            let outcome = ipoib.follow_removal(&self.pair, &key);
             self.health.require("detach from a group", outcome);
         }
     }
 
     fn receive(&mut self, frames: &mut Frames) {
-        let (receiver, context, pair) = (&mut self.receiver, &*self.context, &self.pair);
+        let (receiver, pair) = (&mut self.receiver, &self.pair);
         let outcome = match &self.ipoib {
-            None => receiver.receive(context, pair, frames, |frame, _| frame),
-            Some(Ipoib { inlet, .. }) => receiver.receive(context, pair, frames, |buffer, done| {
-                inlet.frame(buffer, done)
-            }),
+            None => receiver.receive(pair, frames, |frame, _| frame),
+            Some(Ipoib { inlet, .. }) => {
+                receiver.receive(pair, frames, |buffer, done| inlet.frame(buffer, done))
+            }
         };
         self.health.require("receive", outcome);
     }
@@ -197,7 +177,7 @@ unsafe impl Nic for Verbs {
         for &buffer in buffers {
             self.receiver.recycle(&self.pair, buffer);
         }
-        let outcome = self.receiver.replenish(&self.context, &self.pair);
+        let outcome = self.receiver.replenish(&self.pair);
         self.health.require("refill the receive queue", outcome);
     }
 
@@ -230,12 +210,12 @@ unsafe impl Nic for Verbs {
     }
 
     fn flush(&mut self) {
-        let outcome = self.sender.flush(&self.context, &self.pair);
+        let outcome = self.sender.flush(&self.pair);
         self.health.require("send", outcome);
     }
 
     fn arm(&mut self) {
-        let outcome = self.pair.received.arm(&self.context);
+        let outcome = self.pair.received.arm(&self.pair.context);
         self.health.require("ask for a wake-up", outcome);
     }
 
@@ -244,7 +224,7 @@ unsafe impl Nic for Verbs {
     }
 
     fn acknowledge(&mut self) {
-        let outcome = self.pair.channel.clear(&self.context);
+        let outcome = self.pair.channel.clear(&self.pair.context);
         self.health.require("take a wake-up", outcome);
     }
 
@@ -253,7 +233,7 @@ unsafe impl Nic for Verbs {
     }
 
     fn check_health(&mut self) -> Result<(), Obstacle> {
-        self.health.take_events(&self.context);
+        self.health.take_events(&self.pair.context);
         if let Some(ipoib) = &self.ipoib {
             ipoib.directory.review(self.health.take_subnet_change());
         }
@@ -264,18 +244,18 @@ unsafe impl Nic for Verbs {
 
 impl Drop for Verbs {
     fn drop(&mut self) {
-        let (context, pair) = (&self.context, &self.pair);
+        let (pair, context) = (&self.pair, &self.pair.context);
         context.follow_descriptors();
         self.rules.clear();
         if let Some(ipoib) = &mut self.ipoib {
-            ipoib.groups.clear(context, pair);
+            ipoib.groups.clear(pair);
         }
         if self.health.verdict().is_ok() {
-            self.sender.drain(context, pair, DRAIN_LIMIT);
+            self.sender.drain(pair, DRAIN_LIMIT);
         }
         // In the error state the device hands every buffer back.
-        if pair.enter(context, c::IBV_QPS_ERR, self.port).is_ok() {
-            await_condition(DRAIN_LIMIT, || self.receiver.drain(context, pair));
+        if pair.enter(c::IBV_QPS_ERR).is_ok() {
+            await_condition(DRAIN_LIMIT, || self.receiver.drain(pair));
         }
         context.follow_descriptors();
     }

@@ -38,7 +38,6 @@ pub fn find(interface: &Interface) -> Result<Port, Obstacle> {
     let library = Library::get()?;
     let list = DeviceList::new(library).ok_or(Obstacle::NoDevice)?;
     let sysfs = Sysfs::of(physical);
-    let mtu = physical.mtu;
 
     // Opening a device is slow, so those that sysfs ties to the interface come first.
     let mut devices: Vec<_> = (list.devices().iter())
@@ -61,11 +60,11 @@ pub fn find(interface: &Interface) -> Result<Port, Obstacle> {
                     return Ok(Port {
                         context,
                         number,
-                        mtu,
+                        mtu: physical.mtu,
                     });
                 }
             }
-            Err(error) => failure = failure.or(Some(explain("open a device", error))),
+            Err(error) => failure = failure.or(Some(explain("open a device")(error))),
         }
     }
     Err(failure.unwrap_or(Obstacle::NoDevice))

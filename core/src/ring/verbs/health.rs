@@ -22,28 +22,24 @@ pub struct Health {
     /// An eventfd, for failures that come with no event.
     raised: PrivateFd,
     port: u8,
+    /// Whether to heed what an InfiniBand subnet's manager does to the port.
     is_on_subnet: bool,
     has_subnet_changed: bool,
     failure: Option<Obstacle>,
 }
 
 impl Health {
-    pub fn watch(context: &Context, port: u8) -> Result<Self> {
+    pub fn watch(context: &Context, port: u8, is_on_subnet: bool) -> Result<Self> {
         let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
         let raised = PrivateFd::open(|| rustix::event::eventfd(0, flags))?;
         Ok(Self {
             alarms: PrivateFd::watching([&context.events.fd, &raised])?,
             raised,
             port,
-            is_on_subnet: false,
+            is_on_subnet,
             has_subnet_changed: false,
             failure: None,
         })
-    }
-
-    /// Also heeds what an InfiniBand subnet's manager does to the port.
-    pub fn watch_subnet(&mut self) {
-        self.is_on_subnet = true;
     }
 
     /// Whether paths may have changed since the last call.
@@ -56,7 +52,7 @@ impl Health {
     }
 
     #[inline]
-    pub fn verdict(&self) -> std::result::Result<(), Obstacle> {
+    pub fn verdict(&self) -> Result<(), Obstacle> {
         self.failure.map_or(Ok(()), Err)
     }
 
@@ -64,10 +60,8 @@ impl Health {
     #[inline]
     pub fn require(&mut self, step: &str, outcome: Result<()>) {
         if let Err(error) = outcome {
-            self.fail(
-                Reason::DeviceFailed.into(),
-                format_args!("cannot {step}: {error}"),
-            );
+            let obstacle = Reason::DeviceFailed.into();
+            self.fail(obstacle, format_args!("cannot {step}: {error}"));
         }
     }
 
@@ -90,10 +84,8 @@ impl Health {
                 Err(error) => return self.require("read the device's events", Err(error)),
             };
             if let Some(obstacle) = self.judge(&event) {
-                self.fail(
-                    obstacle,
-                    format_args!("the device reported event {}", event.event_type),
-                );
+                let kind = event.event_type;
+                self.fail(obstacle, format_args!("the device reported event {kind}"));
             }
         }
     }

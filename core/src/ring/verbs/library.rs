@@ -21,7 +21,7 @@ macro_rules! functions {
         }
 
         impl Library {
-            fn load() -> std::result::Result<Self, libloading::Error> {
+            fn load() -> Result<Self, libloading::Error> {
                 // SAFETY: the library's initialisers are harmless, each type is the header's for
                 // that name, and `_loaded` keeps the code mapped.
                 unsafe {
@@ -52,7 +52,7 @@ functions! {
 static LIBRARY: PerProcess<OnceLock<Option<Library>>> = PerProcess::new();
 
 impl Library {
-    pub fn get() -> std::result::Result<&'static Self, Obstacle> {
+    pub fn get() -> Result<&'static Self, Obstacle> {
         let load = || {
             Self::load()
                 .inspect(Self::prepare_for_fork)
@@ -148,21 +148,22 @@ pub fn is_unsupported(error: Errno) -> bool {
 }
 
 /// Logs a step of setting up that failed, and gives the usual obstacle for its error.
-pub fn explain(step: &str, error: Errno) -> Obstacle {
-    log::info!("verbs: cannot {step}: {error}");
-    match error {
-        Errno::PERM | Errno::ACCESS => Obstacle::NoPrivilege,
-        Errno::NOMEM | Errno::MFILE | Errno::NFILE => Reason::OutOfResources.into(),
-        _ => Reason::DeviceFailed.into(),
+pub fn explain(step: &str) -> impl Fn(Errno) -> Obstacle + Copy {
+    move |error| {
+        log::info!("verbs: cannot {step}: {error}");
+        match error {
+            Errno::PERM | Errno::ACCESS => Obstacle::NoPrivilege,
+            Errno::NOMEM | Errno::MFILE | Errno::NFILE => Reason::OutOfResources.into(),
+            _ => Reason::DeviceFailed.into(),
+        }
     }
 }
 
 /// The same for a step that locks memory. A limit of zero gives EPERM.
-pub fn explain_locking(step: &str, error: Errno) -> Obstacle {
-    let obstacle = explain(step, error);
-    match error {
-        Errno::NOMEM | Errno::PERM => Obstacle::MemlockLimit,
-        _ => obstacle,
+pub fn explain_locking(step: &str) -> impl Fn(Errno) -> Obstacle + Copy {
+    move |error| match (error, explain(step)(error)) {
+        (Errno::NOMEM | Errno::PERM, _) => Obstacle::MemlockLimit,
+        (_, obstacle) => obstacle,
     }
 }
 

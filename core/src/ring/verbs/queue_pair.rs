@@ -1,5 +1,7 @@
 //! A raw packet or UD queue pair, with its completion queues and buffers.
 
+use std::sync::Arc;
+
 use zerocopy::FromZeros;
 
 use super::bindings as c;
@@ -67,6 +69,8 @@ pub struct QueuePair {
     pub sent: CompletionQueue,
     pub channel: Channel,
     domain: Owned<c::ibv_pd>,
+    pub context: Arc<Context>,
+    pub port: u8,
     pub transport: Transport,
     pub depths: Depths,
     pub largest_inline: usize,
@@ -75,21 +79,15 @@ pub struct QueuePair {
 impl QueuePair {
     /// Makes the deepest queues that fit in RLIMIT_MEMLOCK, ready to send and receive.
     pub fn open(
-        context: &Context,
+        context: &Arc<Context>,
         device: &c::ibv_device_attr_ex,
         port: u8,
         largest_frame: usize,
         transport: Transport,
-    ) -> std::result::Result<Self, Obstacle> {
+    ) -> Result<Self, Obstacle> {
         let mut depths = Depths::largest(&device.orig_attr);
         let pair = loop {
-            match Self::create(
-                context,
-                depths,
-                device.hca_core_clock,
-                largest_frame,
-                transport,
-            ) {
+            match Self::create(context, device, port, depths, largest_frame, transport) {
                 Err(Obstacle::MemlockLimit) => {
                     depths = depths.halved().ok_or(Obstacle::MemlockLimit)?
                 }
@@ -98,27 +96,26 @@ impl QueuePair {
         };
         [c::IBV_QPS_INIT, c::IBV_QPS_RTR, c::IBV_QPS_RTS]
             .into_iter()
-            .try_for_each(|state| pair.enter(context, state, port))
-            .map_err(|error| explain("start the queue pair", error))?;
+            .try_for_each(|state| pair.enter(state))
+            .map_err(explain("start the queue pair"))?;
         Ok(pair)
     }
 
     fn create(
-        context: &Context,
+        context: &Arc<Context>,
+        device: &c::ibv_device_attr_ex,
+        port: u8,
         depths: Depths,
-        clock_khz: u64,
         largest_frame: usize,
         transport: Transport,
-    ) -> std::result::Result<Self, Obstacle> {
-        let domain = context
-            .create_domain()
-            .map_err(|error| explain("make a protection domain", error))?;
-        let channel =
-            Channel::new(context).map_err(|error| explain("make a completion channel", error))?;
-        let no_queue = |error| explain_locking("make a completion queue", error);
+    ) -> Result<Self, Obstacle> {
+        let domain = context.create_domain()?;
+        let channel = Channel::new(context).map_err(explain("make a completion channel"))?;
+        let no_queue = explain_locking("make a completion queue");
         let sent = CompletionQueue::plain(context, depths.send, None).map_err(no_queue)?;
-        let received = CompletionQueue::richest(context, depths.receive, &channel, clock_khz)
-            .map_err(no_queue)?;
+        let received =
+            CompletionQueue::richest(context, depths.receive, &channel, device.hca_core_clock)
+                .map_err(no_queue)?;
 
         let mut wanted = c::ibv_qp_init_attr_ex {
             pd: domain.as_ptr(),
@@ -137,7 +134,7 @@ impl QueuePair {
         // It comes before the buffers, so that a device without raw packets locks no memory.
         // SAFETY: the domain and the completion queues are this context's.
         let raw = unsafe { create_raw(context, &mut wanted, depths) }.map_err(|error| {
-            let obstacle = explain(&format!("make a queue pair for {transport:?}"), error);
+            let obstacle = explain(&format!("make a queue pair for {transport:?}"))(error);
             match error {
                 Errno::NOMEM => Obstacle::MemlockLimit,
                 _ if is_unsupported(error) => Obstacle::NoRawPackets,
@@ -153,6 +150,8 @@ impl QueuePair {
             sent,
             channel,
             domain,
+            context: Arc::clone(context),
+            port,
             transport,
             depths,
             largest_inline: wanted.cap.max_inline_data as usize,
@@ -173,33 +172,30 @@ impl QueuePair {
     }
 
     /// A device refuses a step that names more than it needs.
-    pub fn enter(&self, context: &Context, state: u32, port: u8) -> Result<()> {
+    pub fn enter(&self, state: u32) -> Result<()> {
         let mut change = c::ibv_qp_attr {
             qp_state: state,
             ..FromZeros::new_zeroed()
         };
         let mut fields = c::IBV_QP_STATE;
-        match (self.transport, state) {
-            (Transport::RawPacket, c::IBV_QPS_INIT) => {
-                change.port_num = port;
+        match self.transport {
+            Transport::RawPacket if state == c::IBV_QPS_INIT => {
+                change.port_num = self.port;
                 fields |= c::IBV_QP_PORT;
             }
-            (
-                Transport::Datagram {
-                    partition_index,
-                    queue_key,
-                },
-                c::IBV_QPS_INIT,
-            ) => {
-                (change.port_num, change.pkey_index, change.qkey) =
-                    (port, partition_index, queue_key);
+            Transport::Datagram {
+                partition_index,
+                queue_key,
+            } if state == c::IBV_QPS_INIT => {
+                change.port_num = self.port;
+                (change.pkey_index, change.qkey) = (partition_index, queue_key);
                 fields |= c::IBV_QP_PORT | c::IBV_QP_PKEY_INDEX | c::IBV_QP_QKEY;
             }
-            (Transport::Datagram { .. }, c::IBV_QPS_RTS) => fields |= c::IBV_QP_SQ_PSN,
+            Transport::Datagram { .. } if state == c::IBV_QPS_RTS => fields |= c::IBV_QP_SQ_PSN,
             _ => {}
         }
-        context.follow_descriptors();
-        let modify = context.library.ibv_modify_qp;
+        self.context.follow_descriptors();
+        let modify = self.context.library.ibv_modify_qp;
         // SAFETY: the queue pair is alive.
         undisturbed(|| check(unsafe { modify(self.as_ptr(), &mut change, fields as _) }))
     }
@@ -215,7 +211,6 @@ unsafe fn create_raw(
     wanted: &mut c::ibv_qp_init_attr_ex,
     depths: Depths,
 ) -> Result<Owned<c::ibv_qp>> {
-    let library = context.library;
     let mut inline = config::current().queues.largest_inline;
     loop {
         wanted.cap = c::ibv_qp_cap {
@@ -225,21 +220,11 @@ unsafe fn create_raw(
             max_recv_sge: 1,
             max_inline_data: inline,
         };
-        // SAFETY: the caller vouches for the arguments. Extended attributes begin like plain ones.
-        match unsafe {
-            match wanted.comp_mask {
-                0 => Owned::new(
-                    || (library.ibv_create_qp)(wanted.pd, (&raw mut *wanted).cast()),
-                    library.ibv_destroy_qp,
-                ),
-                _ => context.create_qp_ex(wanted),
-            }
-        } {
+        // SAFETY: the caller vouches for the arguments.
+        match unsafe { context.create_qp(wanted) } {
             Err(error) if inline > 0 && is_unsupported(error) => {
-                inline = [96, 64]
-                    .into_iter()
-                    .find(|&less| less < inline)
-                    .unwrap_or(0);
+                let smaller = [96, 64].into_iter().find(|&less| less < inline);
+                inline = smaller.unwrap_or(0);
             }
             outcome => return outcome,
         }

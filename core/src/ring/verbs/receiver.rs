@@ -5,7 +5,6 @@ use zerocopy::FromZeros;
 use super::bindings as c;
 use super::chain::Chain;
 use super::completions::Completion;
-use super::context::Context;
 use super::queue_pair::QueuePair;
 use crate::config;
 use crate::ring::nic::device::{Frame, Frames};
@@ -25,12 +24,7 @@ pub struct Receiver {
 }
 
 impl Receiver {
-    pub fn start(
-        context: &Context,
-        pair: &QueuePair,
-        own_mac: [u8; 6],
-        stats: RingStats,
-    ) -> Result<Self> {
+    pub fn start(pair: &QueuePair, own_mac: [u8; 6], stats: RingStats) -> Result<Self> {
         let mut receiver = Self {
             spare: Chain::with_capacity(pair.depths.receive),
             posted: 0,
@@ -38,7 +32,7 @@ impl Receiver {
             stats,
         };
         (0..pair.depths.receive).for_each(|buffer| receiver.recycle(pair, buffer.into()));
-        receiver.replenish(context, pair).map(|()| receiver)
+        receiver.replenish(pair).map(|()| receiver)
     }
 
     /// An error means that the queue has stopped. The frames before it are good. `to_frame` gives
@@ -46,7 +40,6 @@ impl Receiver {
     #[inline]
     pub fn receive(
         &mut self,
-        context: &Context,
         pair: &QueuePair,
         frames: &mut Frames,
         to_frame: impl for<'a> Fn(&'a mut [u8], &Completion) -> &'a mut [u8],
@@ -55,7 +48,7 @@ impl Receiver {
         // A caller that gets no frame takes the queue for empty, and may sleep. Nothing is posted
         // in this loop, so it ends.
         while !frames.is_full() && frames.len() == first {
-            let polled = self.poll(context, pair, frames, &to_frame);
+            let polled = self.poll(pair, frames, &to_frame);
             let was_empty = frames.len() == first;
             self.discard_echoes(pair, frames, first);
             polled?;
@@ -63,20 +56,19 @@ impl Receiver {
                 break;
             }
         }
-        self.replenish(context, pair)
+        self.replenish(pair)
     }
 
     #[inline]
     fn poll(
         &mut self,
-        context: &Context,
         pair: &QueuePair,
         frames: &mut Frames,
         to_frame: &impl for<'a> Fn(&'a mut [u8], &Completion) -> &'a mut [u8],
     ) -> Result<()> {
         let room = frames.remaining_capacity();
         let mut outcome = Ok(());
-        pair.received.poll(context, room, |done| {
+        pair.received.poll(&pair.context, room, |done| {
             self.posted = self.posted.saturating_sub(1);
             let len = done.len as usize;
             let is_ours = done.id < pair.depths.receive.into() && len <= pair.pool.buffer_size();
@@ -128,40 +120,29 @@ impl Receiver {
             wr_id: buffer,
             ..FromZeros::new_zeroed()
         };
-        self.spare.push(
-            request,
-            pair.pool.segment(buffer as u32, pair.pool.buffer_size()),
-        );
+        let segment = pair.pool.segment(buffer as u32, pair.pool.buffer_size());
+        self.spare.push(request, segment);
     }
 
     /// Posts the spare buffers once they make a batch, or the device runs low. What it refuses is
     /// offered again at the next call, unless it is left with nothing to receive into.
     #[inline]
-    pub fn replenish(&mut self, context: &Context, pair: &QueuePair) -> Result<()> {
+    pub fn replenish(&mut self, pair: &QueuePair) -> Result<()> {
         let is_low = self.posted <= pair.depths.receive / 2;
-        if self.spare.len()
-            < if is_low {
-                1
-            } else {
-                config::current().queues.refill_batch as usize
-            }
-        {
+        let batch = || config::current().queues.refill_batch as usize;
+        if self.spare.len() < if is_low { 1 } else { batch() } {
             return Ok(());
         }
         // SAFETY: spare buffers are neither with the device nor in a frame.
-        self.posted += unsafe { self.spare.post(pair, context.operations().post_recv) } as u32;
-        if self.posted == 0 {
-            Err(Errno::NOBUFS)
-        } else {
-            Ok(())
-        }
+        self.posted += unsafe { self.spare.post(pair, pair.context.operations().post_recv) } as u32;
+        (self.posted > 0).then_some(()).ok_or(Errno::NOBUFS)
     }
 
     /// Discards completions of a queue in error, and says whether there can be no more.
-    pub fn drain(&mut self, context: &Context, pair: &QueuePair) -> bool {
+    pub fn drain(&mut self, pair: &QueuePair) -> bool {
         loop {
             let before = self.posted;
-            let polled = (pair.received).poll(context, BATCH, |_| {
+            let polled = (pair.received).poll(&pair.context, BATCH, |_| {
                 self.posted = self.posted.saturating_sub(1)
             });
             if polled.is_err() || self.posted == before {

@@ -7,7 +7,6 @@ use rustc_hash::FxHashMap;
 use zerocopy::FromZeros;
 
 use super::bindings as c;
-use super::context::Context;
 use super::library::{Owned, is_unsupported};
 use super::queue_pair::{QueuePair, Transport};
 use crate::proto::{FlowKey, Protocol, VLAN_ID_MASK, group_mac};
@@ -58,50 +57,39 @@ pub struct Rules {
 }
 
 impl Rules {
-    pub fn new(interface: &Interface, port: u8, pair: &QueuePair) -> Self {
+    pub fn new(interface: &Interface, pair: &QueuePair) -> Self {
         Self {
             installed: FxHashMap::default(),
-            port,
+            port: pair.port,
             mac: interface.mac,
             vlan: match interface.kind {
                 InterfaceKind::Vlan { id, .. } => Some(id),
                 _ => None,
             },
-            tags: if pair.received.has_tags() {
-                Tags::Untried
-            } else {
-                Tags::Refused
+            tags: match pair.received.has_tags() {
+                true => Tags::Untried,
+                false => Tags::Refused,
             },
         }
     }
 
-    pub fn install(
-        &mut self,
-        context: &Context,
-        pair: &QueuePair,
-        key: &FlowKey,
-        tag: FlowTag,
-    ) -> Result<()> {
+    pub fn install(&mut self, pair: &QueuePair, key: &FlowKey, tag: FlowTag) -> Result<()> {
         // It would take the handshakes of a listener, which are the kernel's.
         if key.protocol() == Protocol::Tcp && !key.is_connected() {
             return Err(Errno::INVAL);
         }
         let needs_tag = pair.needs_attaching() && key.local().ip().is_multicast();
         let mut tag = (self.tags != Tags::Refused).then_some(tag);
-        let mut flow = self.create(context, pair, key, tag);
+        let mut flow = self.create(pair, key, tag);
         if self.tags == Tags::Untried
             && flow.as_ref().is_err_and(|&error| is_unsupported(error))
             && !needs_tag
         {
             tag = None;
-            flow = self.create(context, pair, key, tag);
+            flow = self.create(pair, key, tag);
         }
         self.installed.insert(*key, flow?);
-        self.tags = if tag.is_some() {
-            Tags::Taken
-        } else {
-            Tags::Refused
-        };
+        self.tags = tag.map_or(Tags::Refused, |_| Tags::Taken);
         Ok(())
     }
 
@@ -119,23 +107,19 @@ impl Rules {
 
     fn create(
         &self,
-        context: &Context,
         pair: &QueuePair,
         key: &FlowKey,
         tag: Option<FlowTag>,
     ) -> Result<Owned<c::ibv_flow>> {
         match pair.transport {
-            Transport::RawPacket => {
-                self.create_on(self.ethernet(key.local().ip()), context, pair, key, tag)
-            }
-            _ => self.create_on((), context, pair, key, tag),
+            Transport::RawPacket => self.create_on(self.ethernet(key.local().ip()), pair, key, tag),
+            _ => self.create_on((), pair, key, tag),
         }
     }
 
     fn create_on<Link>(
         &self,
         link: Link,
-        context: &Context,
         pair: &QueuePair,
         key: &FlowKey,
         tag: Option<FlowTag>,
@@ -143,7 +127,7 @@ impl Rules {
         let source = key.remote().as_ref().map(SocketAddr::ip);
         let create = |rule| {
             // SAFETY: the pair is the context's, and both callers pass a whole `Rule`.
-            unsafe { context.create_flow(pair.as_ptr(), rule) }
+            unsafe { pair.context.create_flow(pair.as_ptr(), rule) }
         };
         match key.local().ip() {
             IpAddr::V4(destination) => {
@@ -213,10 +197,9 @@ impl Rules {
     fn ethernet(&self, destination: IpAddr) -> c::ibv_flow_spec_eth {
         let mut ethernet = specification!(ibv_flow_spec_eth, IBV_FLOW_SPEC_ETH);
         let (value, mask) = (&mut ethernet.val, &mut ethernet.mask);
-        let ether_type = if destination.is_ipv4() {
-            libc::ETH_P_IP
-        } else {
-            libc::ETH_P_IPV6
+        let ether_type = match destination {
+            IpAddr::V4(_) => libc::ETH_P_IP,
+            IpAddr::V6(_) => libc::ETH_P_IPV6,
         };
         (value.ether_type, mask.ether_type) = ((ether_type as u16).to_be(), !0);
         let mac = if destination.is_multicast() {

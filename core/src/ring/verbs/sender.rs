@@ -6,7 +6,6 @@ use zerocopy::FromZeros;
 
 use super::bindings as c;
 use super::chain::Chain;
-use super::context::Context;
 use super::queue_pair::{QueuePair, Transport};
 use crate::config;
 use crate::ring::BATCH;
@@ -117,28 +116,29 @@ impl Sender {
 
     /// Frames that the device refuses are dropped, and their numbers are used again.
     #[inline]
-    pub fn flush(&mut self, context: &Context, pair: &QueuePair) -> Result<()> {
+    pub fn flush(&mut self, pair: &QueuePair) -> Result<()> {
         if self.queued.len() == 0 {
             return Ok(());
         }
         // SAFETY: each queued send has a buffer to itself.
-        self.posted += unsafe { self.queued.post(pair, context.operations().post_send) } as u64;
+        self.posted +=
+            unsafe { self.queued.post(pair, pair.context.operations().post_send) } as u64;
         if self.queued.len() > 0 {
             self.stats
                 .add(RingCounter::SendFailures, self.queued.len() as u64);
             self.queued.clear();
         }
         // After the doorbell this delays no frame, and a queue that has stopped is noticed at once.
-        self.reclaim(context, pair)
+        self.reclaim(pair)
     }
 
     /// An error means that the queue has stopped.
     #[inline]
-    pub fn reclaim(&mut self, context: &Context, pair: &QueuePair) -> Result<()> {
+    pub fn reclaim(&mut self, pair: &QueuePair) -> Result<()> {
         let mut failures = 0;
         loop {
             let mut seen = 0;
-            pair.sent.poll(context, BATCH, |done| {
+            pair.sent.poll(&pair.context, BATCH, |done| {
                 seen += 1;
                 failures += u64::from(done.status != c::IBV_WC_SUCCESS);
                 self.finished = done.id.saturating_add(1).clamp(self.finished, self.posted);
@@ -155,12 +155,11 @@ impl Sender {
     }
 
     /// Gives the frames that the device still has a moment to leave.
-    pub fn drain(&mut self, context: &Context, pair: &QueuePair, limit: Duration) {
+    pub fn drain(&mut self, pair: &QueuePair, limit: Duration) {
         /// The last sends report nothing. This is the time that 64 jumbo frames take at 10 Gb/s, twice over.
         const UNSIGNALLED: Duration = Duration::from_millis(1);
         await_condition(limit, || {
-            self.reclaim(context, pair).is_err()
-                || self.posted - self.finished < self.signal_interval
+            self.reclaim(pair).is_err() || self.posted - self.finished < self.signal_interval
         });
         await_condition(UNSIGNALLED, || self.finished == self.posted);
     }

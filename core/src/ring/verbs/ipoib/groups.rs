@@ -4,7 +4,6 @@ use rustc_hash::FxHashMap;
 
 use crate::proto::ipoib::Gid;
 use crate::ring::verbs::bindings as c;
-use crate::ring::verbs::context::Context;
 use crate::ring::verbs::library::{check, explain, undisturbed};
 use crate::ring::verbs::queue_pair::QueuePair;
 use crate::stats::Reason;
@@ -15,7 +14,7 @@ struct Attachment {
     members: usize,
 }
 
-/// Every method takes the same context and queue pair.
+/// Every method takes the same queue pair.
 pub struct Groups {
     attached: FxHashMap<Gid, Attachment>,
     limit: usize,
@@ -31,13 +30,7 @@ impl Groups {
     }
 
     /// Attaches at the first member. A refusal changes nothing.
-    pub fn join(
-        &mut self,
-        context: &Context,
-        pair: &QueuePair,
-        gid: Gid,
-        lid: u16,
-    ) -> std::result::Result<(), Reason> {
+    pub fn join(&mut self, pair: &QueuePair, gid: Gid, lid: u16) -> Result<(), Reason> {
         if let Some(attachment) = self.attached.get_mut(&gid) {
             attachment.members += 1;
             return Ok(());
@@ -46,17 +39,17 @@ impl Groups {
             return Err(Reason::GroupLimit);
         }
         // The limit is the whole device's, so others may have used it up.
-        match call(context.library.ibv_attach_mcast, context, pair, gid, lid) {
+        match call(pair.context.library.ibv_attach_mcast, pair, gid, lid) {
             Ok(()) => {}
             Err(Errno::NOMEM | Errno::NOSPC) => return Err(Reason::GroupLimit),
-            Err(error) => return Err(explain("attach to a group", error).into()),
+            Err(error) => return Err(explain("attach to a group")(error).into()),
         }
         self.attached.insert(gid, Attachment { lid, members: 1 });
         Ok(())
     }
 
     /// Detaches after the last member.
-    pub fn leave(&mut self, context: &Context, pair: &QueuePair, gid: Gid) -> Result<()> {
+    pub fn leave(&mut self, pair: &QueuePair, gid: Gid) -> Result<()> {
         let Some(attachment) = self.attached.get_mut(&gid) else {
             return Ok(());
         };
@@ -66,25 +59,19 @@ impl Groups {
         }
         let lid = attachment.lid;
         self.attached.remove(&gid);
-        call(context.library.ibv_detach_mcast, context, pair, gid, lid)
+        call(pair.context.library.ibv_detach_mcast, pair, gid, lid)
     }
 
     /// An attached queue pair cannot be destroyed.
-    pub fn clear(&mut self, context: &Context, pair: &QueuePair) {
+    pub fn clear(&mut self, pair: &QueuePair) {
         for (gid, Attachment { lid, .. }) in self.attached.drain() {
-            let _ = call(context.library.ibv_detach_mcast, context, pair, gid, lid);
+            let _ = call(pair.context.library.ibv_detach_mcast, pair, gid, lid);
         }
     }
 }
 
-fn call(
-    verb: c::ibv_attach_mcast,
-    context: &Context,
-    pair: &QueuePair,
-    gid: Gid,
-    lid: u16,
-) -> Result<()> {
-    context.follow_descriptors();
+fn call(verb: c::ibv_attach_mcast, pair: &QueuePair, gid: Gid, lid: u16) -> Result<()> {
+    pair.context.follow_descriptors();
     // SAFETY: the queue pair is alive.
     undisturbed(|| check(unsafe { verb(pair.as_ptr(), &c::ibv_gid { raw: gid }, lid) }))
 }

@@ -58,7 +58,7 @@ impl Ipoib {
         port: u8,
         (interface, link): (&Interface, IpoibLink),
         open_manager: OpenManager,
-    ) -> std::result::Result<(QueuePair, Self), Obstacle> {
+    ) -> Result<(QueuePair, Self), Obstacle> {
         let own = Address::from(link.address);
         let state = context.query_port(port).map_err(|_| Reason::DeviceFailed)?;
         let largest_packet = interface.mtu as usize + ipoib::HEADER;
@@ -112,25 +112,19 @@ impl Ipoib {
     /// Attaches for as long as the rule that `install` makes lasts.
     pub fn steer_group(
         &mut self,
-        context: &Context,
         pair: &QueuePair,
         key: &FlowKey,
-        install: impl FnOnce() -> std::result::Result<(), Reason>,
-    ) -> std::result::Result<(), Reason> {
+        install: impl FnOnce() -> Result<(), Reason>,
+    ) -> Result<(), Reason> {
         let path = self.directory.await_group(key.local().ip())?;
-        self.groups.join(context, pair, path.gid, path.lid)?;
-        install().inspect_err(|_| _ = self.groups.leave(context, pair, path.gid))?;
+        self.groups.join(pair, path.gid, path.lid)?;
+        install().inspect_err(|_| _ = self.groups.leave(pair, path.gid))?;
         self.members.insert(*key, path.gid);
         Ok(())
     }
 
-    pub fn follow_removal(
-        &mut self,
-        context: &Context,
-        pair: &QueuePair,
-        key: &FlowKey,
-    ) -> Result<()> {
-        (self.members.remove(key)).map_or(Ok(()), |gid| self.groups.leave(context, pair, gid))
+    pub fn follow_removal(&mut self, pair: &QueuePair, key: &FlowKey) -> Result<()> {
+        (self.members.remove(key)).map_or(Ok(()), |gid| self.groups.leave(pair, gid))
     }
 }
 

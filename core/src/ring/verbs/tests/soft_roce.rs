@@ -48,7 +48,7 @@ fn the_real_library_works_with_descriptors_that_move() {
     let queue = CompletionQueue::richest(&context, 64, &channel, 0).unwrap();
     queue.arm(&context).unwrap();
     channel.clear(&context).unwrap();
-    let mut health = Health::watch(&context, 1).unwrap();
+    let mut health = Health::watch(&context, 1, false).unwrap();
 
     // Soft-RoCE maps a completion queue from the device. `dc` is "do not copy".
     let are_kept_from_children = || {

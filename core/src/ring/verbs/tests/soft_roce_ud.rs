@@ -87,16 +87,10 @@ fn a_ud_queue_pair_stays_attached_until_the_last_member_leaves() {
         .await_group(group.into())
         .unwrap();
     let change = |nic: &mut Verbs, gid, joins: bool| {
-        let (context, pair, groups) = (
-            &nic.context,
-            &nic.pair,
-            &mut nic.ipoib.as_mut().unwrap().groups,
-        );
+        let (pair, groups) = (&nic.pair, &mut nic.ipoib.as_mut().unwrap().groups);
         match joins {
-            true => groups.join(context, pair, gid, path.lid),
-            false => groups
-                .leave(context, pair, gid)
-                .map_err(|_| Reason::DeviceFailed),
+            true => groups.join(pair, gid, path.lid),
+            false => groups.leave(pair, gid).map_err(|_| Reason::DeviceFailed),
         }
     };
     for (step, joins) in [true, true, false].into_iter().enumerate() {
@@ -114,6 +108,7 @@ fn a_ud_queue_pair_stays_attached_until_the_last_member_leaves() {
 
     // With the witness's group, the device is full one sooner than its limit says.
     let limit = receiver
+        .pair
         .context
         .query_device()
         .unwrap()
