@@ -183,7 +183,7 @@ fn only_a_neighbour_that_needs_no_check_is_given() {
     isolated(|| {
         let near = named("near").index;
         for peer in ["10.0.0.2", "fd00::2"] {
-            assert_eq!(neighbour(near, address(peer)), Ok(None));
+            assert_eq!(neighbour::<6>(near, address(peer)), Ok(None));
             for (state, is_given) in [
                 ("stale", false),
                 ("reachable", true),

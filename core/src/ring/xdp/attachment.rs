@@ -12,7 +12,7 @@ use crate::guardian::QueueFiles;
 use crate::proto::ETHERNET_HEADER;
 use crate::ring::nic::Obstacle;
 use crate::stats::Reason;
-use crate::sys::network::{Interface, InterfaceKind};
+use crate::sys::network::{Interface, InterfaceKind, xdp_program_on};
 use crate::sys::private_fd::{PrivateFd, Registry};
 use crate::sys::{self, Errno};
 
@@ -32,7 +32,7 @@ impl Attachment {
     /// memory.
     pub fn for_another_process(interface: &Interface) -> Result<(Self, Vec<QueueFiles>), Obstacle> {
         // The process's other requests would queue up behind a wait for that program to go.
-        if Netdev::open(interface.index).is_ok_and(|netdev| netdev.program_id().is_some()) {
+        if xdp_program_on(interface).is_some() {
             return Err(Reason::ForeignXdpProgram.into());
         }
         let (preparation, opened) = Preparation::new(interface, true)?;
@@ -43,17 +43,14 @@ impl Attachment {
             socket: socket.fd,
             memory,
         };
-        Ok((
-            attachment,
-            sockets.into_iter().zip(memory).map(files).collect(),
-        ))
+        let queues = sockets.into_iter().zip(memory).map(files).collect();
+        Ok((attachment, queues))
     }
 }
 
 /// Attaching can disturb the link, so all that can fail without it comes first.
 pub struct Preparation<'a> {
     interface: &'a Interface,
-    netdev: Netdev,
     rules: Rules,
     socket_map: PrivateFd,
     program: PrivateFd,
@@ -65,10 +62,7 @@ impl<'a> Preparation<'a> {
         interface: &'a Interface,
         copy_only: bool,
     ) -> Result<(Self, Vec<(Socket, PrivateFd)>), Obstacle> {
-        if !matches!(
-            interface.kind,
-            InterfaceKind::Ethernet | InterfaceKind::Veth
-        ) {
+        if ![InterfaceKind::Ethernet, InterfaceKind::Veth].contains(&interface.kind) {
             return Err(Reason::InterfaceUnsuitable.into());
         }
         if !interface.is_running {
@@ -98,7 +92,6 @@ impl<'a> Preparation<'a> {
         let sockets = sockets.map_err(failed("open the sockets"))?;
         let preparation = Self {
             interface,
-            netdev,
             rules,
             socket_map,
             program,
@@ -142,7 +135,7 @@ impl<'a> Preparation<'a> {
         attached.map_err(|error| match error {
             Errno::BUSY | Errno::EXIST => {
                 let name = &self.interface.name;
-                match self.netdev.program_id() {
+                match xdp_program_on(self.interface) {
                     Some(id) => log::info!("{name}: the XDP program with id {id} is in the way"),
                     None => log::info!("{name}: another XDP program is in the way"),
                 }

@@ -1,4 +1,4 @@
-//! The bpf system call. Each structure is the front of `union bpf_attr` for one command.
+//! The bpf system call. The attributes of each command are the front of `union bpf_attr`.
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
@@ -31,24 +31,9 @@ unsafe fn create<T: IntoBytes + Immutable>(command: Command, attributes: &T) -> 
     unsafe { bpf(command, attributes).map(|fd| OwnedFd::from_raw_fd(fd as RawFd)) }
 }
 
-#[derive(IntoBytes, Immutable)]
-#[repr(C)]
-struct MapAttributes {
-    kind: u32,
-    key_size: u32,
-    value_size: u32,
-    capacity: u32,
-    flags: u32,
-}
-
 fn create_map(kind: u32, key_size: usize, capacity: usize, flags: u32) -> Result<OwnedFd> {
-    let attributes = MapAttributes {
-        kind,
-        key_size: key_size as u32,
-        value_size: size_of::<u32>() as u32,
-        capacity: capacity as u32,
-        flags,
-    };
+    let value_size = size_of::<u32>() as u32;
+    let attributes = [kind, key_size as u32, value_size, capacity as u32, flags];
     // SAFETY: there are no pointers.
     unsafe { create(Command::CreateMap, &attributes) }
 }
@@ -66,27 +51,14 @@ pub fn create_socket_map(queues: usize) -> Result<OwnedFd> {
     create_map(XSKMAP, size_of::<u32>(), queues, 0)
 }
 
-#[derive(IntoBytes, Immutable)]
-#[repr(C)]
-struct ElementAttributes {
-    map: u64,
-    key: usize,
-    value: usize,
-    flags: u64,
-}
-
 /// Fails if the key is there already.
 ///
 /// # Safety
 /// `map` must have been created here, with keys of type `K`.
 pub unsafe fn insert<K: IntoBytes>(map: BorrowedFd<'_>, key: &K, value: u32) -> Result<()> {
-    const ONLY_IF_ABSENT: u64 = 1;
-    let attributes = ElementAttributes {
-        map: map.as_raw_fd() as u64,
-        key: input(key),
-        value: input(&value),
-        flags: ONLY_IF_ABSENT,
-    };
+    const ONLY_IF_ABSENT: usize = 1;
+    let map = map.as_raw_fd() as usize;
+    let attributes = [map, input(key), input(&value), ONLY_IF_ABSENT];
     // SAFETY: the key and the value are as long as the map's.
     unsafe { bpf(Command::UpdateElement, &attributes) }.map(drop)
 }
@@ -94,12 +66,7 @@ pub unsafe fn insert<K: IntoBytes>(map: BorrowedFd<'_>, key: &K, value: u32) -> 
 /// # Safety
 /// As for [`insert`].
 pub unsafe fn delete<K: IntoBytes>(map: BorrowedFd<'_>, key: &K) -> Result<()> {
-    let attributes = ElementAttributes {
-        map: map.as_raw_fd() as u64,
-        key: input(key),
-        value: 0,
-        flags: 0,
-    };
+    let attributes = [map.as_raw_fd() as usize, input(key), 0, 0];
     // SAFETY: the key is as long as the map's.
     unsafe { bpf(Command::DeleteElement, &attributes) }.map(drop)
 }

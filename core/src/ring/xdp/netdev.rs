@@ -4,10 +4,7 @@ use std::ffi::c_ulong;
 use std::os::fd::AsRawFd;
 use std::ptr;
 
-use linux_raw_sys::netlink::{IFLA_XDP_PROG_ID, ifinfomsg};
-
-use crate::sys::netlink::{self, Netlink};
-use crate::sys::plain::Plain;
+use crate::sys::netlink;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::raw::{output, syscall};
 use crate::sys::{Errno, Result};
@@ -45,17 +42,14 @@ impl Netdev {
             // SAFETY: zeros make an `ifreq`, both commands take one, and the caller vouches for its
             // data.
             unsafe {
+                let ioctl = |command, request: &mut libc::ifreq| {
+                    syscall(libc::SYS_ioctl, [fd, command as usize, output(request)])
+                };
                 let mut request: libc::ifreq = std::mem::zeroed();
                 request.ifr_ifru.ifru_ifindex = self.index.cast_signed();
-                syscall(
-                    libc::SYS_ioctl,
-                    [fd, libc::SIOCGIFNAME as usize, output(&mut request)],
-                )?;
+                ioctl(libc::SIOCGIFNAME, &mut request)?;
                 request.ifr_ifru.ifru_data = data.cast();
-                syscall(
-                    libc::SYS_ioctl,
-                    [fd, command as usize, output(&mut request)],
-                )?;
+                ioctl(command, &mut request)?;
                 Ok(request)
             }
         })
@@ -64,12 +58,10 @@ impl Netdev {
     /// The `IFF_` flags.
     pub fn flags(&self) -> Result<i32> {
         // SAFETY: the command reads no data, and fills the flags in.
-        let flags = unsafe {
-            self.ask(libc::SIOCGIFFLAGS, ptr::null_mut())?
-                .ifr_ifru
-                .ifru_flags
-        };
-        Ok(flags.cast_unsigned().into())
+        unsafe {
+            let answer = self.ask(libc::SIOCGIFFLAGS, ptr::null_mut())?;
+            Ok(answer.ifr_ifru.ifru_flags.cast_unsigned().into())
+        }
     }
 
     /// How many receive queues are in use.
@@ -85,19 +77,5 @@ impl Netdev {
             Ok(_) | Err(Errno::OPNOTSUPP) => Ok((channels.receive + channels.combined).max(1)),
             Err(error) => Err(error),
         }
-    }
-
-    /// The id of the XDP program that is attached.
-    pub fn program_id(&self) -> Option<u32> {
-        let link = ifinfomsg {
-            ifi_index: self.index.cast_signed(),
-            ..Plain::zeroed()
-        };
-        let request = netlink::Request::new(libc::RTM_GETLINK, &link);
-        let mut netlink = Netlink::open(None).ok()?;
-        let (_, attributes) = netlink.get::<ifinfomsg>(&request).ok()?;
-        attributes
-            .nested(libc::IFLA_XDP)
-            .value(IFLA_XDP_PROG_ID as u16)
     }
 }

@@ -45,12 +45,12 @@ pub struct XdpNic {
 
 impl XdpNic {
     fn count_drops(&mut self) -> Result<(), Errno> {
-        let sockets = self.receivers.iter().map(|receiver| &receiver.socket);
-        let total: u64 = sockets
-            .map(|socket| socket.dropped_frames())
-            .sum::<Result<_, _>>()?;
-        self.stats
-            .add(RingCounter::DroppedByDevice, total - self.counted_drops);
+        let mut total = 0;
+        for receiver in &self.receivers {
+            total += receiver.socket.dropped_frames()?;
+        }
+        let dropped = total - self.counted_drops;
+        self.stats.add(RingCounter::DroppedByDevice, dropped);
         self.counted_drops = total;
         Ok(())
     }
@@ -63,11 +63,9 @@ impl XdpNic {
         for receiver in &self.receivers {
             receiver.socket.check()?;
         }
-        let is_settling = self.attached_at.elapsed() < CARRIER_GRACE;
-        let needed = if is_settling {
-            libc::IFF_UP
-        } else {
-            libc::IFF_RUNNING
+        let needed = match self.attached_at.elapsed() < CARRIER_GRACE {
+            true => libc::IFF_UP,
+            false => libc::IFF_RUNNING,
         };
         Ok(self.netdev.flags()? & needed != 0)
     }

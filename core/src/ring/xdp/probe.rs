@@ -1,12 +1,12 @@
 //! Opening the ring as far as the interface does not notice.
 
 use super::attachment::{Preparation, largest_frame};
-use super::netdev::Netdev;
 use super::umem::Shape;
 use crate::config;
 use crate::proto::ETHERNET_HEADER;
 use crate::stats::Reason;
 use crate::sys::network::Interface;
+pub use crate::sys::network::xdp_program_on;
 
 /// The ring that an interface would get.
 pub struct XdpRing {
@@ -35,9 +35,4 @@ pub fn xdp(interface: &Interface) -> Result<XdpRing, Reason> {
         largest_mtu: (shape.largest_frame() - ETHERNET_HEADER) as u32,
         may_be_zero_copy: smallest.may_be_zero_copy,
     })
-}
-
-/// The id of the program that is attached.
-pub fn xdp_program_on(interface: &Interface) -> Option<u32> {
-    Netdev::open(interface.index).ok()?.program_id()
 }

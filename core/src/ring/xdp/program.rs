@@ -159,17 +159,9 @@ impl Program {
         code.add(R1, R2);
         code.jump_if(R1, Above, FRAME_END, pass);
 
-        let destination = ip.source + ip.address_len;
-        self.copy(
-            ip.source,
-            ip.address_len,
-            offset_of!(MapKey, remote_address),
-        );
-        self.copy(
-            destination,
-            ip.address_len,
-            offset_of!(MapKey, local_address),
-        );
+        let (source, len) = (ip.source, ip.address_len);
+        self.copy(source, len, offset_of!(MapKey, remote_address));
+        self.copy(source + len, len, offset_of!(MapKey, local_address));
         // The key has the two ports in the wire's order.
         self.copy(ip.end, 4, offset_of!(MapKey, remote_port));
     }

@@ -34,22 +34,17 @@ pub fn open(
     let socket_set = socket_set.map_err(failed(interface, "watch the sockets"))?;
 
     let first = &receivers[0].socket;
-    log::info!(
-        "{}: AF_XDP in {} mode, {}, {} queue(s) of {} buffers",
-        interface.name,
-        if first.is_zero_copy {
-            "zero-copy"
-        } else {
-            "copy"
-        },
-        match &program {
-            Program::Own(attachment) if attachment.hook == Hook::Native => "native hook",
-            Program::Own(_) => "generic hook",
-            Program::Leased(_) => "through the guardian",
-        },
-        receivers.len(),
-        first.umem.shape.buffers,
-    );
+    let mode = match first.is_zero_copy {
+        true => "zero-copy",
+        false => "copy",
+    };
+    let hook = match &program {
+        Program::Own(attachment) if attachment.hook == Hook::Native => "native hook",
+        Program::Own(_) => "generic hook",
+        Program::Leased(_) => "through the guardian",
+    };
+    let (name, queues, buffers) = (&interface.name, receivers.len(), first.umem.shape.buffers);
+    log::info!("{name}: AF_XDP in {mode} mode, {hook}, {queues} queue(s) of {buffers} buffers");
     Ok(Box::new(XdpNic {
         program,
         sender,

@@ -2,10 +2,7 @@
 
 use std::time::Duration;
 
-use rustix::net::xdp::{
-    SocketAddrXdp, SocketAddrXdpFlags, XDP_PGOFF_RX_RING, XDP_PGOFF_TX_RING,
-    XDP_UMEM_PGOFF_COMPLETION_RING, XDP_UMEM_PGOFF_FILL_RING, XdpDesc, XdpOptionsFlags,
-};
+use rustix::net::xdp::{self, SocketAddrXdp, SocketAddrXdpFlags, XdpDesc, XdpOptionsFlags};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, sockopt};
 
 use super::cursor::{Consumer, Cursor, Producer};
@@ -117,19 +114,16 @@ impl Socket {
         let [inward, unread, outward] = self.queue_lengths();
         self.fd.with(|fd| {
             let at = sockopt::xdp_mmap_offsets(fd)?;
+            let fill = xdp::XDP_UMEM_PGOFF_FILL_RING;
+            let completion = xdp::XDP_UMEM_PGOFF_COMPLETION_RING;
             // SAFETY: the queues were made with these lengths and have not been used, and the
             // kernel gave their layouts.
             unsafe {
                 Ok(Queues {
-                    fill: Producer(Cursor::map(fd, XDP_UMEM_PGOFF_FILL_RING, at.fr, inward)?),
-                    received: Consumer(Cursor::map(fd, XDP_PGOFF_RX_RING, at.rx, unread)?),
-                    outgoing: Producer(Cursor::map(fd, XDP_PGOFF_TX_RING, at.tx, outward)?),
-                    sent: Consumer(Cursor::map(
-                        fd,
-                        XDP_UMEM_PGOFF_COMPLETION_RING,
-                        at.cr,
-                        outward,
-                    )?),
+                    fill: Producer(Cursor::map(fd, fill, at.fr, inward)?),
+                    received: Consumer(Cursor::map(fd, xdp::XDP_PGOFF_RX_RING, at.rx, unread)?),
+                    outgoing: Producer(Cursor::map(fd, xdp::XDP_PGOFF_TX_RING, at.tx, outward)?),
+                    sent: Consumer(Cursor::map(fd, completion, at.cr, outward)?),
                 })
             }
         })
@@ -138,10 +132,9 @@ impl Socket {
     /// Unless `copy_only`, the kernel chooses zero-copy if the socket may and the driver has it.
     pub fn bind(&mut self, interface: u32, copy_only: bool) -> Result<()> {
         let mut flags = SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP;
-        flags.set(
-            SocketAddrXdpFlags::XDP_COPY,
-            copy_only || !self.may_be_zero_copy,
-        );
+        if copy_only || !self.may_be_zero_copy {
+            flags |= SocketAddrXdpFlags::XDP_COPY;
+        }
         let address = SocketAddrXdp::new(flags, interface, self.queue);
         await_release(Errno::BUSY, || {
             self.fd.with(|fd| rustix::net::bind(fd, &address))

@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 
 use linux_raw_sys::netlink::{
-    IFLA_IPOIB_MODE, IFLA_VLAN_ID, IFLA_VLAN_PROTOCOL, IPOIB_MODE_DATAGRAM, ifaddrmsg, ifinfomsg,
+    IFLA_IPOIB_MODE, IFLA_VLAN_ID, IFLA_VLAN_PROTOCOL, IFLA_XDP_PROG_ID, IPOIB_MODE_DATAGRAM,
+    ifaddrmsg, ifinfomsg,
 };
 
 use crate::sys::netlink::{Attributes, Netlink, Request};
@@ -53,11 +54,7 @@ pub fn interface(index: u32) -> Result<Interface> {
         return Err(Errno::NODEV);
     }
     let mut netlink = Netlink::open(None)?;
-    let wanted = ifinfomsg {
-        ifi_index: index.cast_signed(),
-        ..ifinfomsg::zeroed()
-    };
-    let (link, attributes) = netlink.get(&Request::new(libc::RTM_GETLINK, &wanted))?;
+    let (link, attributes) = netlink.get(&link_request(index))?;
     let mut found = describe(&link, attributes);
     add_addresses(&mut netlink, std::slice::from_mut(&mut found))?;
     Ok(found)
@@ -67,13 +64,26 @@ pub fn interface(index: u32) -> Result<Interface> {
 pub fn interfaces() -> Result<Vec<Interface>> {
     let mut netlink = Netlink::open(None)?;
     let mut all = Vec::new();
-    let request = Request::new(libc::RTM_GETLINK, &ifinfomsg::zeroed());
-    netlink.dump(&request, |link, attributes| {
+    netlink.dump(&link_request(0), |link, attributes| {
         all.push(describe(&link, attributes));
     })?;
     all.sort_unstable_by_key(|interface| interface.index);
     add_addresses(&mut netlink, &mut all)?;
     Ok(all)
+}
+
+/// The id of the XDP program that is attached.
+pub fn xdp_program_on(interface: &Interface) -> Option<u32> {
+    let (mut netlink, request) = (Netlink::open(None).ok()?, link_request(interface.index));
+    let (_, attributes) = netlink.get::<ifinfomsg>(&request).ok()?;
+    let xdp = attributes.nested(libc::IFLA_XDP);
+    xdp.value(IFLA_XDP_PROG_ID as u16)
+}
+
+fn link_request(index: u32) -> Request {
+    let mut wanted = ifinfomsg::zeroed();
+    wanted.ifi_index = index.cast_signed();
+    Request::new(libc::RTM_GETLINK, &wanted)
 }
 
 fn describe(link: &ifinfomsg, attributes: Attributes<'_>) -> Interface {

@@ -11,9 +11,9 @@ use rustix::net::{AddressFamily, SocketType};
 
 use super::private_fd::PrivateFd;
 
-pub use interface::{Interface, InterfaceKind, IpoibLink, interface, interfaces};
+pub use interface::{Interface, InterfaceKind, IpoibLink, interface, interfaces, xdp_program_on};
 pub use monitor::{Changes, Monitor};
-pub use neighbour::{ipoib_neighbour, neighbour};
+pub use neighbour::neighbour;
 pub use probe::{datagram_mtu, may_hide_tunnel};
 pub use route::{Route, RouteKind, RouteQuery, route};
 

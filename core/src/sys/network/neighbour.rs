@@ -11,18 +11,9 @@ use crate::sys::{Errno, Result};
 const USABLE: u16 =
     libc::NUD_REACHABLE | libc::NUD_DELAY | libc::NUD_PROBE | libc::NUD_PERMANENT | libc::NUD_NOARP;
 
-/// The MAC address of `ip`. A stale one is withheld, so that the kernel sends the next datagram
+/// The link address of `ip`. A stale one is withheld, so that the kernel sends the next datagram
 /// and checks it. That makes it usable again at once, which no monitor reports.
-pub fn neighbour(interface: u32, ip: IpAddr) -> Result<Option<[u8; 6]>> {
-    link_address(interface, ip)
-}
-
-/// The same on an IPoIB interface.
-pub fn ipoib_neighbour(interface: u32, ip: IpAddr) -> Result<Option<[u8; 20]>> {
-    link_address(interface, ip)
-}
-
-fn link_address<const N: usize>(interface: u32, ip: IpAddr) -> Result<Option<[u8; N]>> {
+pub fn neighbour<const N: usize>(interface: u32, ip: IpAddr) -> Result<Option<[u8; N]>> {
     let ip = ip.to_canonical();
     let wanted = ndmsg {
         ndm_family: family_of(ip),

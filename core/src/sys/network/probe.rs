@@ -2,13 +2,11 @@
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
-use std::os::fd::AsRawFd;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET};
 use rustix::net::{AddressFamily, SocketType};
 
 use super::Route;
-use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::netlink::{Netlink, Request};
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{Errno, Result};
@@ -40,13 +38,10 @@ pub fn datagram_mtu(route: &Route, destination: SocketAddr) -> Result<u32> {
         SocketAddr::V4(_) => (AddressFamily::INET, (IPPROTO_IP, libc::IP_MTU)),
         SocketAddr::V6(_) => (AddressFamily::INET6, (IPPROTO_IPV6, libc::IPV6_MTU)),
     };
-    PrivateFd::socket(family, SocketType::DGRAM, None)?.with(|fd| {
-        let probe = KernelSocket(fd.as_raw_fd());
-        probe.set_option(
-            (SOL_SOCKET, libc::SO_BINDTOIFINDEX),
-            route.interface as c_int,
-        )?;
-        rustix::net::bind(fd, &SocketAddr::new(route.source, 0))?;
+    PrivateFd::socket(family, SocketType::DGRAM, None)?.with_socket(|probe| {
+        let interface = route.interface as c_int;
+        probe.set_option((SOL_SOCKET, libc::SO_BINDTOIFINDEX), interface)?;
+        probe.with(|fd| rustix::net::bind(fd, &SocketAddr::new(route.source, 0)))?;
         probe.connect(destination)?;
         probe.option(mtu)
     })

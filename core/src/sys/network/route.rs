@@ -109,13 +109,11 @@ fn request(query: &RouteQuery, source: Option<IpAddr>, destination: IpAddr) -> R
         ..rtmsg::zeroed()
     };
     let interface = scope(query.destination).or(query.interface);
+    let user = rustix::process::geteuid().as_raw();
     let request = Request::new(libc::RTM_GETROUTE, &wanted)
         .with_ip(libc::RTA_DST, destination)
         .with(libc::RTA_OIF, interface.unwrap_or(0).as_bytes())
-        .with(
-            libc::RTA_UID,
-            rustix::process::geteuid().as_raw().as_bytes(),
-        )
+        .with(libc::RTA_UID, user.as_bytes())
         .with(RTA_IP_PROTO as u16, &[query.protocol])
         .with(RTA_SPORT as u16, &query.source_port.to_be_bytes())
         .with(RTA_DPORT as u16, &query.destination.port().to_be_bytes());

@@ -140,52 +140,39 @@ pub struct Inquiry {
 }
 
 impl Inquiry {
-    /// `source` is an address of `interface`, of the neighbour's family.
-    pub fn about_neighbour(
+    /// `source` is an address of `interface`. For a neighbour, it is of the same family.
+    pub fn start(
         manager: Manager,
         interface: u32,
         source: IpAddr,
-        neighbour: IpAddr,
+        about: IpAddr,
+        membership: Membership,
     ) -> Result<Self> {
-        let mut this = Self::new(manager)?;
-        let ends = [source, neighbour].map(|ip| socket_address(ip, interface));
-        let rest = [this.id, TIMEOUT_MS];
-        this.command(RESOLVE_IP, &[ends.as_bytes(), rest.as_bytes()], 0)?;
+        let mut this = Self { manager, id: 0 };
+        let after = [IPOIB_PORT_SPACE.as_bytes(), &[0; 6]];
+        this.id = this.ask(CREATE_ID, TAG.as_bytes(), &after)?;
+        let source = socket_address(source, interface);
+        if about.is_multicast() {
+            this.join(&source, about, membership)?;
+        } else {
+            let (neighbour, rest) = (socket_address(about, interface), [this.id, TIMEOUT_MS]);
+            this.command(RESOLVE_IP, &[&source, &neighbour, rest.as_bytes()], 0)?;
+        }
         Ok(this)
     }
 
-    pub fn about_group(
-        manager: Manager,
-        interface: u32,
-        source: IpAddr,
-        group: IpAddr,
-        membership: Membership,
-    ) -> Result<Self> {
-        let mut this = Self::new(manager)?;
-        let (id, source) = (this.id, socket_address(source, interface));
-        this.command(BIND_IP, &[&[0; 8], &source, id.as_bytes()], 0)?;
+    fn join(&mut self, source: &[u8], group: IpAddr, membership: Membership) -> Result<()> {
+        let id = self.id;
+        self.command(BIND_IP, &[&[0; 8], source, id.as_bytes()], 0)?;
         let len = match group {
             IpAddr::V4(_) => size_of::<libc::sockaddr_in>(),
             IpAddr::V6(_) => size_of::<libc::sockaddr_in6>(),
         };
         let (terms, group) = ([len as u16, membership as u16], socket_address(group, 0));
         // The address lies in a `sockaddr_storage`.
-        let parts = [
-            TAG.as_bytes(),
-            id.as_bytes(),
-            terms.as_bytes(),
-            &group,
-            &[0; 100],
-        ];
-        this.ask::<u32>(JOIN_MCAST, &[], &parts)?;
-        Ok(this)
-    }
-
-    fn new(manager: Manager) -> Result<Self> {
-        let mut this = Self { manager, id: 0 };
-        let after = [IPOIB_PORT_SPACE.as_bytes(), &[0; 6]];
-        this.id = this.ask(CREATE_ID, TAG.as_bytes(), &after)?;
-        Ok(this)
+        let storage: &[u8] = &[&group[..], &[0; 100]].concat();
+        let parts = [TAG.as_bytes(), id.as_bytes(), terms.as_bytes(), storage];
+        self.ask::<u32>(JOIN_MCAST, &[], &parts).map(drop)
     }
 
     /// Fails with EAGAIN until there is an answer. Never blocks.
@@ -262,13 +249,10 @@ fn socket_address(ip: IpAddr, interface: u32) -> [u8; 28] {
     match ip {
         IpAddr::V4(v4) => bytes[4..8].copy_from_slice(&v4.octets()),
         IpAddr::V6(v6) => {
-            let scope = if v6.is_unicast_link_local() {
-                interface
-            } else {
-                0
-            };
             bytes[8..24].copy_from_slice(&v6.octets());
-            bytes[24..].copy_from_slice(&scope.to_ne_bytes());
+            if v6.is_unicast_link_local() {
+                bytes[24..].copy_from_slice(&interface.to_ne_bytes());
+            }
         }
     }
     bytes

@@ -184,7 +184,7 @@ impl NextHops for Directory {
         if ip.is_multicast() {
             return self.number_of((ip, None));
         }
-        let neighbour = network::ipoib_neighbour(self.interface, ip).ok().flatten();
+        let neighbour = network::neighbour::<20>(self.interface, ip).ok().flatten();
         self.number_of((ip, Some(Address::from(neighbour.ok_or(Reason::NoNextHop)?))))
     }
 }

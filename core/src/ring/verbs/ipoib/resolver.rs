@@ -44,11 +44,8 @@ impl Subnet {
             .filter(|own| about.is_multicast() || own.is_ipv4() == about.is_ipv4())
             .min_by_key(|own| class(own) != class(&about))
             .ok_or(Errno::ADDRNOTAVAIL)?;
-        let (manager, interface) = ((self.open_manager)()?, self.interface);
-        match about.is_multicast() {
-            true => Inquiry::about_group(manager, interface, source, about, membership),
-            false => Inquiry::about_neighbour(manager, interface, source, about),
-        }
+        let manager = (self.open_manager)()?;
+        Inquiry::start(manager, self.interface, source, about, membership)
     }
 
     fn attributes(&self, path: &SubnetPath) -> c::ibv_ah_attr {

@@ -8,13 +8,12 @@ use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
 use super::wire::*;
 use crate::ring::nic::device::Nic;
-use crate::ring::xdp::netdev::Netdev;
 use crate::ring::xdp::open;
 use crate::ring::xdp::socket::Socket;
 use crate::ring::xdp::umem::Shape;
 use crate::stats::{Reason, RingStats};
 use crate::sys::await_condition;
-use crate::sys::network::{Interface, InterfaceKind};
+use crate::sys::network::{Interface, InterfaceKind, xdp_program_on};
 
 const DOCUMENTED: CapabilitySet = CapabilitySet::NET_RAW
     .union(CapabilitySet::NET_ADMIN)
@@ -114,7 +113,7 @@ fn another_program_is_left_in_place() {
     let first = &mut *wire.open();
     install(first, bound(NEAR));
     assert_eq!(wire.try_open().err(), Some(Reason::ForeignXdpProgram));
-    let id = Netdev::open(interface("near").index).unwrap().program_id();
+    let id = xdp_program_on(&interface("near"));
     assert!(ip("link show near").contains(&format!("prog/xdp id {}", id.unwrap())));
     wire.peer(FAR, NEAR).send(b"still").unwrap();
     assert_eq!(from_ring(first, 1), [b"still"]);
