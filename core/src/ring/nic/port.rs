@@ -18,11 +18,8 @@ use crate::{capture, guardian};
 /// What a sink is lent of a receive buffer.
 pub enum Arrival<'a> {
     Datagram(Envelope, &'a [u8]),
-    Segment {
-        segment: Segment<'a>,
-        frame: &'a [u8],
-        time: Micros,
-    },
+    /// With its whole frame, and the time of its batch.
+    Segment(Segment<'a>, &'a [u8], Micros),
 }
 
 pub trait FrameSink: for<'a> Sink<Payload<'a> = Arrival<'a>> {}
@@ -132,9 +129,8 @@ impl Port {
             self.spent.push(frame.buffer);
             total += frame.bytes.len() as u64;
         }
-        table
-            .stats
-            .add_alone(RingCounter::FrameBytesReceived, total);
+        let stats = &table.stats;
+        stats.add_alone(RingCounter::FrameBytesReceived, total);
         let (mut batch, mut now) = (Batch::new(table, frames.len()), None);
         for frame in frames {
             // SAFETY: a `Nic` keeps the bytes readable until the refill below, and no sink keeps
@@ -157,7 +153,7 @@ impl Port {
                 Err(FrameError::Checksum) => RingCounter::DroppedChecksum,
                 Err(FrameError::Foreign) => RingCounter::DroppedForeign,
             };
-            table.stats.add(dropped, 1);
+            stats.add(dropped, 1);
         }
         batch.finish();
         self.refill();
@@ -196,11 +192,7 @@ impl Port {
         let parsed = parse_segment(bytes, &self.framing, frame.has_verified_checksums)?;
         self.time = *now.get_or_insert_with(clock::monotonic);
         let key = FlowKey::connected(Protocol::Tcp, parsed.destination, parsed.source);
-        let arrival = Arrival::Segment {
-            segment: parsed.segment,
-            frame: bytes,
-            time: self.time,
-        };
+        let arrival = Arrival::Segment(parsed.segment, bytes, self.time);
         Ok(batch.deliver(frame.tag, &key, &arrival) || self.pass_segment(bytes))
     }
 

@@ -190,10 +190,8 @@ impl Keeper {
             note_network_change();
         }
         if changes.interfaces {
-            let (now, then) = (
-                network::interface(self.opened_as.index).map_err(|_| Obstacle::LinkDown)?,
-                &self.opened_as,
-            );
+            let then = &self.opened_as;
+            let now = network::interface(then.index).map_err(|_| Obstacle::LinkDown)?;
             // Attaching an XDP program can itself take the carrier away, which that device allows for.
             if !now.is_running && self.ring.path != Path::Xdp {
                 return Err(Obstacle::LinkDown);
@@ -253,12 +251,8 @@ impl Task for Keeper {
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
-        let descriptors = [self.monitor.fd()]
-            .into_iter()
-            .chain(self.alarms)
-            .chain(self.arrivals);
-        descriptors
-            .filter(|_| self.ring.obstacle().is_none())
-            .collect()
+        let all = [Some(self.monitor.fd()), self.alarms, self.arrivals];
+        let is_working = |_: &RawFd| self.ring.obstacle().is_none();
+        all.into_iter().flatten().filter(is_working).collect()
     }
 }

@@ -30,11 +30,11 @@ const IN_FLIGHT: Duration = Duration::from_micros(200);
 const MOST_BATCHES: usize = 1024;
 
 /// `None` once the device is closed.
-pub struct Inner(pub(super) Option<Device>);
+pub type Inner = Option<Device>;
 
-pub(super) struct Device {
-    pub table: SteeringTable<NicSink>,
-    pub port: Port,
+pub struct Device {
+    pub(super) table: SteeringTable<NicSink>,
+    pub(super) port: Port,
 }
 
 impl Device {
@@ -75,15 +75,13 @@ impl NicRing {
     ) -> Self {
         let next_hops = nic.next_hops();
         let port = Port::new(nic, framing, Injector::open(interface), path == Path::Verbs);
+        let table = SteeringTable::new(stats);
         Self {
             interface,
             path,
             framing,
             next_hops,
-            inner: Mutex::new(Inner(Some(Device {
-                table: SteeringTable::new(stats),
-                port,
-            }))),
+            inner: Mutex::new(Some(Device { table, port })),
             timers: TimerQueue::default(),
             sleepers: Arc::default(),
             is_armed: AtomicBool::new(false),
@@ -138,7 +136,7 @@ impl NicRing {
     /// that the device refuses stay with the kernel.
     pub fn steer(&self, subscriptions: Vec<Subscription>) -> Result<Steering, Refusal> {
         let mut inner = lock(&self.inner);
-        let ring = inner.0.as_mut().ok_or(Reason::DeviceFailed)?;
+        let ring = inner.as_mut().ok_or(Reason::DeviceFailed)?;
         let (mut attached, mut refused) = (Vec::new(), Vec::new());
         let mut refusal = Reason::RuleRefused.into();
         for subscription in subscriptions {
@@ -167,7 +165,7 @@ impl NicRing {
 
     pub(super) fn attach(&self, key: FlowKey, sink: Arc<Connection>) -> Result<SinkId, Refusal> {
         let mut inner = lock(&self.inner);
-        let ring = inner.0.as_mut().ok_or(Reason::DeviceFailed)?;
+        let ring = inner.as_mut().ok_or(Reason::DeviceFailed)?;
         ring.attach(key, NicSink::Segments(sink))
     }
 
@@ -180,7 +178,6 @@ impl NicRing {
     pub(super) fn shut_down(&self, obstacle: Obstacle) {
         self.fail(obstacle);
         let sinks = lock(&self.inner)
-            .0
             .as_ref()
             .map(|ring| Vec::from_iter(ring.table.sinks().map(|(key, id, _)| (key, id))));
         self.remove(&sinks.unwrap_or_default(), IN_FLIGHT);
@@ -188,7 +185,7 @@ impl NicRing {
 
     fn remove(&self, sinks: &[(FlowKey, SinkId)], grace: Duration) {
         let mut inner = lock(&self.inner);
-        if let Some(ring) = &mut inner.0 {
+        if let Some(ring) = &mut *inner {
             (sinks.iter()).for_each(|(key, _)| ring.port.lift_rule(key));
         }
         let lifted = Instant::now();
@@ -196,10 +193,10 @@ impl NicRing {
             self.dispatch(&mut inner);
         }
         self.drain(&mut inner);
-        if let Some(ring) = &mut inner.0 {
-            sinks
-                .iter()
-                .for_each(|&(_, sink)| _ = ring.table.detach(sink));
+        if let Some(ring) = &mut *inner {
+            for &(_, sink) in sinks {
+                ring.table.detach(sink);
+            }
         }
     }
 
@@ -222,7 +219,6 @@ impl NicRing {
     #[inline]
     fn dispatch(&self, inner: &mut Inner) -> bool {
         let has_any = inner
-            .0
             .as_mut()
             .is_some_and(|ring| ring.port.poll(&ring.table));
         if has_any && self.timers.ready.has_any() {
@@ -233,7 +229,7 @@ impl NicRing {
 
     #[inline(never)]
     fn answer(&self, inner: &mut Inner) {
-        let now = inner.0.as_ref().map_or(0, |ring| ring.port.time);
+        let now = inner.as_ref().map_or(0, |ring| ring.port.time);
         let mut transmitter = Transmitter::new(inner);
         while let Some(connection) = self.timers.ready.pop() {
             connection.serve(&mut transmitter, now, false);
@@ -271,7 +267,7 @@ impl NicRing {
         self.is_ticking.store(true, Release);
         let mut inner = lock(&self.inner);
         self.drain(&mut inner);
-        let port = inner.0.as_mut().map(|ring| &mut ring.port);
+        let port = inner.as_mut().map(|ring| &mut ring.port);
         if let Some(port) = port.filter(|port| port.has_overdue()) {
             port.remove_overdue();
             self.drain(&mut inner);
@@ -305,7 +301,7 @@ impl NicRing {
     }
 
     fn arm(&self, inner: &mut Inner) -> Option<RawFd> {
-        let nic = &mut inner.0.as_mut()?.port.nic;
+        let nic = &mut inner.as_mut()?.port.nic;
         self.is_armed.store(true, Release);
         nic.arm();
         let arrivals = nic.arrivals();
@@ -320,7 +316,7 @@ impl NicRing {
 
     pub(super) fn end_watch(&self) {
         let mut inner = lock(&self.inner);
-        if let Some(ring) = (inner.0.as_mut()).filter(|_| self.is_armed.swap(false, Acquire)) {
+        if let Some(ring) = (inner.as_mut()).filter(|_| self.is_armed.swap(false, Acquire)) {
             ring.port.nic.acknowledge();
             ring.table.stats.add_alone(RingCounter::InterruptWaits, 1);
             // The event that we have used up may have been the one that others sleep for.
@@ -339,7 +335,7 @@ impl NicRing {
     pub fn transmitter(&self) -> Option<Transmitter<MutexGuard<'_, Inner>>> {
         let inner = lock(&self.inner);
         self.has_sent.store(true, Release);
-        inner.0.is_some().then(|| Transmitter::new(inner))
+        inner.is_some().then(|| Transmitter::new(inner))
     }
 
     /// Gives the kernel an IP packet as if it had arrived, and says whether it took it.
@@ -355,7 +351,7 @@ impl NicRing {
     }
 
     fn with_port<T>(&self, call: impl FnOnce(&mut Port) -> T) -> Option<T> {
-        (lock(&self.inner).0.as_mut()).map(|ring| call(&mut ring.port))
+        (lock(&self.inner).as_mut()).map(|ring| call(&mut ring.port))
     }
 
     pub(super) fn with_nic<T>(&self, call: impl FnOnce(&mut dyn Nic) -> T) -> Option<T> {
@@ -371,15 +367,15 @@ impl NicRing {
     }
 
     pub(super) fn has_rules(&self) -> bool {
-        (lock(&self.inner).0.as_ref())
+        (lock(&self.inner).as_ref())
             .is_some_and(|ring| !ring.table.is_empty() || ring.port.has_overdue())
     }
 
     /// Closes the device, unless a sink is attached.
     pub(super) fn close_if_unused(&self) -> bool {
         let mut inner = lock(&self.inner);
-        let closed = inner.0.take_if(|ring| ring.table.is_empty());
-        let is_closed = inner.0.is_none();
+        let closed = inner.take_if(|ring| ring.table.is_empty());
+        let is_closed = inner.is_none();
         drop((inner, closed));
         self.sleepers.wake();
         is_closed

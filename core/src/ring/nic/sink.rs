@@ -33,14 +33,9 @@ impl Sink for NicSink {
                 subscription.deliver(*envelope, payload);
                 Ok(())
             }
-            (
-                Self::Segments(connection),
-                Arrival::Segment {
-                    segment,
-                    frame,
-                    time,
-                },
-            ) => connection.deliver(segment, frame, *time),
+            (Self::Segments(connection), Arrival::Segment(segment, frame, time)) => {
+                connection.deliver(segment, frame, *time)
+            }
             _ => Err(RingCounter::DroppedNoSink),
         }
     }

@@ -47,10 +47,8 @@ pub(super) struct TimerQueue {
 impl TimerQueue {
     pub fn move_alarm(&self, old: Option<Micros>, new: Micros, connection: &Arc<Connection>) {
         old.inspect(|&old| self.cancel(old, connection));
-        lock(&self.alarms).insert(
-            (new, Arc::as_ptr(connection).addr()),
-            Arc::clone(connection),
-        );
+        let key = (new, Arc::as_ptr(connection).addr());
+        lock(&self.alarms).insert(key, Arc::clone(connection));
     }
 
     pub fn cancel(&self, alarm: Micros, connection: &Arc<Connection>) {

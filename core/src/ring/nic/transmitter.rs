@@ -59,7 +59,7 @@ impl<R: DerefMut<Target = Inner>> Transmitter<R> {
 
     #[inline]
     fn queue_frame(&mut self, len: usize, mut write: impl FnMut(&mut [u8], bool)) -> bool {
-        let Some(ring) = self.inner.0.as_mut() else {
+        let Some(ring) = self.inner.as_mut() else {
             return false;
         };
         let nic = &mut ring.port.nic;
@@ -86,15 +86,12 @@ impl<R: DerefMut<Target = Inner>> Transmitter<R> {
 impl<R: DerefMut<Target = Inner>> Drop for Transmitter<R> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(ring) = self.inner.0.as_mut().filter(|_| self.queued > 0) {
+        if let Some(ring) = self.inner.as_mut().filter(|_| self.queued > 0) {
             ring.port.nic.flush();
-            ring.table
-                .stats
-                .add_alone(RingCounter::FramesSent, self.queued as u64);
-            ring.table
-                .stats
-                .add_alone(RingCounter::FrameBytesSent, self.queued_bytes as u64);
-            ring.table.stats.add_alone(RingCounter::DoorbellsRung, 1);
+            let stats = &ring.table.stats;
+            stats.add_alone(RingCounter::FramesSent, self.queued as u64);
+            stats.add_alone(RingCounter::FrameBytesSent, self.queued_bytes as u64);
+            stats.add_alone(RingCounter::DoorbellsRung, 1);
         }
     }
 }
