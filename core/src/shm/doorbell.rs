@@ -1,7 +1,5 @@
 //! Doorbells: a datagram socket for each sleeping thread, which any process can ring by name.
 
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
@@ -9,6 +7,7 @@ use rustix::rand::GetRandomFlags;
 
 use super::PROTOCOL_VERSION;
 use super::mailbox::DOORBELLS;
+use crate::sys::atomic_ref::AtomicRef;
 use crate::sys::fault::{self, Step};
 use crate::sys::per_process::PerProcess;
 use crate::sys::poll::{self, PollFd};
@@ -19,7 +18,7 @@ use crate::sys::{Errno, Result, lock};
 pub(crate) const SERVICE: usize = DOORBELLS;
 
 static PROCESS: PerProcess<Process> = PerProcess::new();
-static INHERITED_WAKE_SOCKET: AtomicPtr<PrivateFd> = AtomicPtr::new(std::ptr::null_mut());
+static INHERITED_WAKE_SOCKET: AtomicRef<PrivateFd> = AtomicRef::none();
 
 #[derive(Default)]
 struct Process {
@@ -49,11 +48,10 @@ impl ProcessToken {
 
     fn address(self, doorbell: usize) -> Result<SocketAddrUnix> {
         use std::io::Write;
-        let mut name = arrayvec::ArrayVec::<u8, 64>::new();
+        let (mut name, token) = (arrayvec::ArrayVec::<u8, 64>::new(), self.0);
         write!(
             name,
-            "sockaccel/{PROTOCOL_VERSION}/bell/{:x}/{doorbell}",
-            self.0
+            "sockaccel/{PROTOCOL_VERSION}/bell/{token:x}/{doorbell}"
         )
         .map_err(|_| Errno::NAMETOOLONG)?;
         SocketAddrUnix::new_abstract_name(&name)
@@ -70,12 +68,8 @@ impl ProcessToken {
         let Ok(address) = self.address(doorbell) else {
             return;
         };
-        let fresh = rustix::net::socket_with(
-            AddressFamily::UNIX,
-            SocketType::DGRAM,
-            SocketFlags::CLOEXEC,
-            None,
-        );
+        let (family, kind) = (AddressFamily::UNIX, SocketType::DGRAM);
+        let fresh = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None);
         let sent = fresh.and_then(|socket| {
             let sent = rustix::net::sendto(&socket, message, SendFlags::DONTWAIT, &address);
             private_fd::close_quietly(socket);
@@ -112,14 +106,13 @@ pub(crate) fn wake_sender() -> Result<&'static PrivateFd> {
     }
     let fresh = unix_socket(SocketType::DGRAM)?;
     let wake_sender = wake_sender.get_or_init(|| fresh);
-    INHERITED_WAKE_SOCKET.store(std::ptr::from_ref(wake_sender).cast_mut(), Release);
+    INHERITED_WAKE_SOCKET.set(Some(wake_sender));
     Ok(wake_sender)
 }
 
 /// The one private descriptor that a forked child keeps, so that it can always reach its parent.
 pub fn inherited_wake_socket() -> Option<&'static PrivateFd> {
-    // SAFETY: it points into a `PerProcess` value, and those are never freed.
-    unsafe { INHERITED_WAKE_SOCKET.load(Acquire).as_ref() }
+    INHERITED_WAKE_SOCKET.get()
 }
 
 fn ring_from(socket: &PrivateFd, address: &SocketAddrUnix, message: &[u8]) -> Result<()> {
@@ -138,10 +131,8 @@ pub(crate) struct Bell {
 
 impl Bell {
     pub fn open(number: usize) -> Result<Self> {
-        let (socket, address) = (
-            unix_socket(SocketType::DGRAM)?,
-            ProcessToken::own().address(number)?,
-        );
+        let socket = unix_socket(SocketType::DGRAM)?;
+        let address = ProcessToken::own().address(number)?;
         allow_descriptors(&socket, false);
         socket.with(|fd| rustix::net::bind(fd, &address))?;
         Ok(Self { number, socket })
@@ -207,10 +198,9 @@ impl Doorbell {
     }
 
     pub(crate) fn ring_all() {
-        lock(&PROCESS.get().pool)
-            .all
-            .iter()
-            .for_each(|bell| bell.ring_itself());
+        for bell in &lock(&PROCESS.get().pool).all {
+            bell.ring_itself();
+        }
     }
 
     /// Closes the doorbells, unless one is on loan.

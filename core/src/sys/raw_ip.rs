@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use rustix::net::{AddressFamily, SendFlags, SocketType, ipproto};
 
 use super::kernel_socket::KernelSocket;
+use super::netlink::ip_from;
 use super::private_fd::PrivateFd;
 use super::{Errno, Result};
 
@@ -41,20 +42,10 @@ impl Injector {
         let number =
             |at| field(at, 2).map(|bytes| usize::from(bytes[0]) << 8 | usize::from(bytes[1]));
         let (socket, len, ttl_at, destination) = match field(0, 1)?[0] >> 4 {
-            4 => (
-                &self.v4,
-                number(2)?,
-                8,
-                <[u8; 4]>::try_from(field(16, 4)?).map(IpAddr::from),
-            ),
-            _ => (
-                &self.v6,
-                40 + number(4)?,
-                7,
-                <[u8; 16]>::try_from(field(24, 16)?).map(IpAddr::from),
-            ),
+            4 => (&self.v4, number(2)?, 8, field(16, 4)?),
+            _ => (&self.v6, 40 + number(4)?, 7, field(24, 16)?),
         };
-        let destination = destination.map_err(|_| Errno::INVAL)?;
+        let destination = ip_from(destination).ok_or(Errno::INVAL)?;
         let mut packet = field(0, len.max(20))?.to_vec();
         if destination.is_multicast() {
             // It is then looped back, and not sent.

@@ -61,7 +61,7 @@ impl Engine {
 
     pub fn snapshot(&self, now: Micros) -> Snapshot {
         Snapshot {
-            outgoing: self.sender.buffer.to_vec(),
+            outgoing: self.sender.buffer.ring.to_vec(),
             unread: self.unread().concat(),
             ..self.snapshot_without_bytes(now)
         }
@@ -71,8 +71,8 @@ impl Engine {
     pub fn into_snapshot(self, now: Micros) -> Snapshot {
         let numbers = self.snapshot_without_bytes(now);
         Snapshot {
-            outgoing: self.sender.buffer.into_vec(),
-            unread: self.receiver.stream.into_unread(),
+            outgoing: self.sender.buffer.ring.into_vec(),
+            unread: self.receiver.stream.ring.into_vec(),
             ..numbers
         }
     }
@@ -153,11 +153,7 @@ impl Engine {
 
     #[inline(always)]
     fn take_header(&mut self, arrival: &Arrival<'_>, now: Micros) {
-        let &Arrival {
-            segment,
-            ref span,
-            ack,
-        } = arrival;
+        let (segment, span, ack) = (arrival.segment, &arrival.span, arrival.ack);
         // The echo is from the oldest segment that the next ACK answers.
         let echoes_until = match self.clock.has_echo() {
             true => self.receiver.acknowledged,
@@ -171,13 +167,8 @@ impl Engine {
             self.timers.start(Timer::Idle, now, IDLE_AFTER);
         }
         if ack >= unacknowledged {
-            (self.sender).on_ack(
-                segment,
-                [span.start, ack],
-                &self.clock,
-                &mut self.timers,
-                now,
-            );
+            let (clock, timers) = (&self.clock, &mut self.timers);
+            (self.sender).on_ack(segment, [span.start, ack], clock, timers, now);
         }
     }
 

@@ -42,10 +42,6 @@ impl Reassembly {
         self.ring.slices(0, self.ring.len())
     }
 
-    pub fn into_unread(self) -> Vec<u8> {
-        self.ring.into_vec()
-    }
-
     #[inline(always)]
     pub fn unread_len(&self) -> usize {
         self.ring.len()

@@ -179,11 +179,8 @@ impl Receiver {
 
     #[cold]
     pub fn sacks(&mut self, most: usize) -> Sacks {
-        let spans = self
-            .arrived_twice
-            .take()
-            .into_iter()
-            .chain(self.stream.recent_islands());
+        let arrived_twice = self.arrived_twice.take().into_iter();
+        let spans = arrived_twice.chain(self.stream.recent_islands());
         let block = |span: Span| SackBlock {
             start: span.start as u32,
             end: span.end as u32,

@@ -68,14 +68,6 @@ impl SendBuffer {
         self.start = up_to;
     }
 
-    pub fn to_vec(&self) -> Vec<u8> {
-        self.ring.to_vec()
-    }
-
-    pub fn into_vec(self) -> Vec<u8> {
-        self.ring.into_vec()
-    }
-
     #[inline(always)]
     fn free(&self) -> usize {
         self.limit.saturating_sub(self.len())
