@@ -49,10 +49,8 @@ impl Lease {
     fn take_queue(&self) -> Result<QueueFiles, Refusal> {
         let answer = self.ask(Order::TakeQueue, Tuple::default())?;
         // The kernel leaves out descriptors for which there is no room.
-        let [socket, memory] = answer
-            .files
-            .try_into()
-            .map_err(|_| Reason::OutOfResources)?;
+        let files = answer.files.try_into();
+        let [socket, memory] = files.map_err(|_| Reason::OutOfResources)?;
         Ok(QueueFiles {
             socket,
             memory,

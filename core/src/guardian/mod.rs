@@ -16,6 +16,5 @@ mod tuple;
 pub use door::adopt_inherited;
 pub use guarded_socket::{GuardedSocket, inject, is_present};
 pub use lease::{Lease, QueueFiles};
-pub use repair::Connection;
-pub use repair::{NO_PRIVILEGE, REPAIR_REFUSED, Repair, is_in_repair};
+pub use repair::{Connection, NO_PRIVILEGE, REPAIR_REFUSED, Repair, is_in_repair};
 pub use tuple::Tuple;

@@ -305,12 +305,8 @@ impl Writer {
 
     #[inline]
     fn next(&self, len: usize) -> Range<usize> {
-        span(
-            self.tail.load(Relaxed),
-            self.base.load(Relaxed),
-            len,
-            self.capacity,
-        )
+        let (tail, base) = (self.tail.load(Relaxed), self.base.load(Relaxed));
+        span(tail, base, len, self.capacity)
     }
 
     /// Where the byte will go that comes `distance` after the next.
@@ -325,12 +321,11 @@ impl Writer {
     pub fn reserve(&self, cursors: &Cursors, wanted: usize) -> Result<Range<usize>, QueueError> {
         self.prepare(cursors, wanted, self.capacity)?;
         let room = self.capacity - self.used() as usize;
-        Ok(
-            self.next(match wanted <= self.capacity / 4 && wanted > room {
-                true => 0,
-                false => wanted.min(room).min(PIECE),
-            }),
-        )
+        let len = match wanted <= self.capacity / 4 && wanted > room {
+            true => 0,
+            false => wanted.min(room).min(PIECE),
+        };
+        Ok(self.next(len))
     }
 
     /// Where a datagram of `len` bytes starts, unless the queue has reached the reader's limit,
@@ -484,11 +479,9 @@ impl Reader {
     pub fn commit(&self, cursors: &Cursors, len: usize) -> Result<u64, QueueError> {
         let head = self.head.load(Relaxed);
         let next = head + len as u64;
-        (cursors
-            .read
-            .head
-            .compare_exchange(head, next, SeqCst, Acquire))
-        .map_err(|_| QueueError::TakenBack)?;
+        let shared = &cursors.read.head;
+        (shared.compare_exchange(head, next, SeqCst, Acquire))
+            .map_err(|_| QueueError::TakenBack)?;
         self.head.store(next, Relaxed);
         // On x86 the exchange above is a full barrier already.
         if cfg!(any(loom, not(target_arch = "x86_64"))) {

@@ -26,11 +26,8 @@ impl<T> AtomicRef<T> {
     /// Stores `value` for good, unless there is one already.
     pub fn fill(&self, value: Box<T>) {
         let fresh = Box::into_raw(value);
-        if (self
-            .0
-            .compare_exchange(ptr::null_mut(), fresh, AcqRel, Acquire))
-        .is_err()
-        {
+        let stored = (self.0).compare_exchange(ptr::null_mut(), fresh, AcqRel, Acquire);
+        if stored.is_err() {
             // SAFETY: it came from `Box::into_raw`, and nobody else has seen it.
             drop(unsafe { Box::from_raw(fresh) });
         }

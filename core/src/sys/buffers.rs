@@ -1,7 +1,7 @@
 //! The program's buffers in one send or receive.
 
 use std::ffi::{c_int, c_void};
-use std::{mem, slice};
+use std::{mem, ptr, slice};
 
 use libc::iovec;
 
@@ -88,11 +88,8 @@ impl<'a> Buffers<'a> {
         while done < len {
             let buffer = self.rest[0];
             let piece = (buffer.iov_len - self.offset).min(len - done);
-            visit(
-                buffer.iov_base.cast::<u8>().wrapping_add(self.offset),
-                done,
-                piece,
-            );
+            let start = buffer.iov_base.cast::<u8>().wrapping_add(self.offset);
+            visit(start, done, piece);
             done += piece;
             self.offset += piece;
             if self.offset == buffer.iov_len {
@@ -191,11 +188,8 @@ impl<'a> BuffersMut<'a> {
             return self.receive_from(socket, flags);
         }
         let mut list = Vec::new();
-        { self.0 }.advance(limit, |start, _, iov_len| {
-            list.push(iovec {
-                iov_base: start.cast(),
-                iov_len,
-            })
+        { self.0 }.advance(limit, |start, _, len| {
+            list.push(entry(ptr::slice_from_raw_parts(start, len)))
         });
         let mut first_part = Buffers {
             rest: &list,

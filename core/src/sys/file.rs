@@ -11,12 +11,8 @@ use super::span::SpanMut;
 
 pub fn read_at(file: RawFd, target: &mut SpanMut<'_>, offset: i64) -> Result<usize> {
     let target = target.as_span().as_ptr();
-    let arguments = [
-        file as usize,
-        target.expose_provenance(),
-        target.len(),
-        offset as usize,
-    ];
+    let start = target.expose_provenance();
+    let arguments = [file as usize, start, target.len(), offset as usize];
     // SAFETY: `target` is writable.
     unsafe { syscall(libc::SYS_pread64, arguments) }
 }

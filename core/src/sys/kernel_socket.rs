@@ -46,14 +46,8 @@ impl KernelSocket {
     ) -> Result<()> {
         fault::check(Step::Socket)?;
         let mut len = size_of_val(value) as libc::socklen_t;
-        let (value_at, len_at) = (output(value), output(&mut len));
-        let arguments = [
-            self.0 as usize,
-            level as usize,
-            name as usize,
-            value_at,
-            len_at,
-        ];
+        let (fd, level, name) = (self.0 as usize, level as usize, name as usize);
+        let arguments = [fd, level, name, output(value), output(&mut len)];
         // SAFETY: the kernel writes at most `len` bytes, and any bytes make a `T`.
         unsafe { syscall(libc::SYS_getsockopt, arguments) }.map(drop)
     }
@@ -79,10 +73,8 @@ impl KernelSocket {
     /// Attaches a filter that lets nothing through.
     pub fn drop_all_input(self) -> Result<()> {
         let return_zero = u64::from(libc::BPF_RET | libc::BPF_K);
-        self.set_option(
-            (libc::SOL_SOCKET, libc::SO_ATTACH_FILTER),
-            [1, input(&return_zero)],
-        )
+        let program = [1, input(&return_zero)];
+        self.set_option((libc::SOL_SOCKET, libc::SO_ATTACH_FILTER), program)
     }
 
     pub fn remove_filter(self) -> Result<()> {
@@ -216,12 +208,8 @@ impl KernelSocket {
     pub fn send(self, bytes: *const [u8]) -> Result<usize> {
         fault::check(Step::Socket)?;
         let flags = (libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) as usize;
-        let arguments = [
-            self.0 as usize,
-            bytes.expose_provenance(),
-            bytes.len(),
-            flags,
-        ];
+        let start = bytes.expose_provenance();
+        let arguments = [self.0 as usize, start, bytes.len(), flags];
         // SAFETY: the kernel only reads `bytes`, and checks the range itself.
         unsafe { syscall(libc::SYS_sendto, arguments) }
     }
@@ -265,10 +253,8 @@ impl KernelSocket {
 
     /// SO_ERROR.
     pub fn take_error(self) -> Option<Errno> {
-        (self
-            .with(|fd| rustix::net::sockopt::socket_error(fd))
-            .ok()?)
-        .err()
+        let pending = self.with(|fd| rustix::net::sockopt::socket_error(fd));
+        pending.ok()?.err()
     }
 
     /// Makes both ends see ECONNRESET.

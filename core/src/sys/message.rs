@@ -86,17 +86,11 @@ pub unsafe fn controls(message: &msghdr) -> impl Iterator<Item = Option<(OptionN
     };
     iter::from_fn(move || {
         // SAFETY: there are enough bytes, and any make a header.
-        let header = unsafe {
-            rest.get(..HEADER)?
-                .as_ptr()
-                .cast::<cmsghdr>()
-                .read_unaligned()
-        };
+        let header = unsafe { ptr::read_unaligned(rest.get(..HEADER)?.as_ptr().cast::<cmsghdr>()) };
         let all = mem::take(&mut rest);
         Some(all.get(HEADER..header.cmsg_len).map(|data| {
-            rest = all
-                .get(header.cmsg_len.next_multiple_of(size_of::<usize>())..)
-                .unwrap_or(&[]);
+            let padded = header.cmsg_len.next_multiple_of(size_of::<usize>());
+            rest = all.get(padded..).unwrap_or(&[]);
             ((header.cmsg_level, header.cmsg_type), data)
         }))
     })
@@ -251,11 +245,8 @@ impl<'a> Message<'a> {
             msg_namelen: size_of_val(&source) as u32,
             ..*self.0
         };
-        let arguments = [
-            socket.0 as usize,
-            output(&mut ours),
-            (flags | libc::MSG_DONTWAIT) as usize,
-        ];
+        let flags = (flags | libc::MSG_DONTWAIT) as usize;
+        let arguments = [socket.0 as usize, output(&mut ours), flags];
         // SAFETY: the kernel checks the program's pointers itself.
         let len = unsafe { syscall(libc::SYS_recvmsg, arguments) }?;
         (self.0.msg_flags, self.0.msg_controllen) = (ours.msg_flags, ours.msg_controllen);
@@ -269,11 +260,8 @@ impl<'a> Message<'a> {
 
     /// Sends through the kernel without blocking.
     pub fn send_to(&self, socket: KernelSocket, flags: c_int) -> Result<usize> {
-        let arguments = [
-            socket.0 as usize,
-            input(self.0),
-            (flags | libc::MSG_DONTWAIT) as usize,
-        ];
+        let flags = (flags | libc::MSG_DONTWAIT) as usize;
+        let arguments = [socket.0 as usize, input(self.0), flags];
         // SAFETY: the kernel only reads, and checks the pointers itself.
         unsafe { syscall(libc::SYS_sendmsg, arguments) }
     }
@@ -303,9 +291,8 @@ impl Description<'_> {
                 });
                 ptr::copy_nonoverlapping(data.as_ptr(), start.add(HEADER), cmsg_len - HEADER);
             }
-            self.message.msg_controllen = self
-                .room
-                .min(used + whole.next_multiple_of(size_of::<usize>()));
+            let padded = whole.next_multiple_of(size_of::<usize>());
+            self.message.msg_controllen = self.room.min(used + padded);
         }
     }
 }

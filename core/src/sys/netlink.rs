@@ -125,10 +125,7 @@ fn split_message(messages: &[u8]) -> Result<(Option<&[u8]>, &[u8])> {
     let (header, _) = nlmsghdr::split(messages).ok_or(Errno::PROTO)?;
     let (body, rest) = split_record(messages, size_of::<nlmsghdr>(), header.nlmsg_len as usize)
         .ok_or(Errno::MSGSIZE)?;
-    if !matches!(
-        header.nlmsg_type.into(),
-        libc::NLMSG_ERROR | libc::NLMSG_DONE
-    ) {
+    if ![libc::NLMSG_ERROR, libc::NLMSG_DONE].contains(&header.nlmsg_type.into()) {
         return Ok((Some(body), rest));
     }
     match i32::read_from_prefix(body) {

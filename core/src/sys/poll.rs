@@ -70,13 +70,9 @@ pub fn is_readable(fd: RawFd) -> bool {
 
 /// Unlike [`sleep`], it is no cancellation point.
 pub fn await_readable(fd: RawFd, milliseconds: usize) {
+    let mut entry = entry(fd, READABLE);
     // SAFETY: the kernel writes within the one entry.
-    let _ = unsafe {
-        syscall(
-            libc::SYS_poll,
-            [output(&mut entry(fd, READABLE)), 1, milliseconds],
-        )
-    };
+    let _ = unsafe { syscall(libc::SYS_poll, [output(&mut entry), 1, milliseconds]) };
 }
 
 /// Polls for at most `limit`. A signal that is held back ends it, with 0 or EINTR, and

@@ -17,11 +17,8 @@ fn read_bytes(path: &str) -> Option<Vec<u8>> {
     let mut text = Vec::new();
     loop {
         text.reserve(4096);
-        if file
-            .with(|fd| rustix::io::read(fd, spare_capacity(&mut text)))
-            .ok()?
-            == 0
-        {
+        let read = file.with(|fd| rustix::io::read(fd, spare_capacity(&mut text)));
+        if read.ok()? == 0 {
             return Some(text);
         }
     }
@@ -40,14 +37,8 @@ pub fn names_one_user(uid: u32) -> bool {
 
 /// It does in the host's user namespace.
 pub fn maps_every_user() -> bool {
-    let last_number = || {
-        read("/proc/self/uid_map")?
-            .split_whitespace()
-            .last()?
-            .parse()
-            .ok()
-    };
-    last_number() == Some(u32::MAX)
+    let map = read("/proc/self/uid_map").unwrap_or_default();
+    map.split_whitespace().last().map(str::parse) == Some(Ok(u32::MAX))
 }
 
 /// Whether the one-shot registration of `fd`, with this inode, in the epoll set `set` has fired.

@@ -57,13 +57,9 @@ impl Action {
         // SAFETY: it is a function, of the kind that the flags announce.
         self.0.sa_handler_kernel =
             unsafe { std::mem::transmute::<usize, __kernel_sighandler_t>(relay) };
+        let arguments = [signal as usize, input(&self), 0, 8];
         // SAFETY: it has the kernel's layout, and the restorer is the one that libc chose.
-        let _ = unsafe {
-            syscall(
-                libc::SYS_rt_sigaction,
-                [signal as usize, input(&self), 0, 8],
-            )
-        };
+        let _ = unsafe { syscall(libc::SYS_rt_sigaction, arguments) };
     }
 }
 

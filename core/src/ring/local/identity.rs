@@ -26,9 +26,6 @@ pub(super) fn receiver(
 }
 
 pub fn peer_owner(key: &FlowKey) -> Result<SocketOwner> {
-    receiver(
-        key.protocol(),
-        key.remote().ok_or(Errno::NOTCONN)?,
-        key.local(),
-    )
+    let remote = key.remote().ok_or(Errno::NOTCONN)?;
+    receiver(key.protocol(), remote, key.local())
 }

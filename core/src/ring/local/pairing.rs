@@ -5,7 +5,6 @@
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
@@ -225,19 +224,15 @@ impl Flow {
             IpAddr::V6(v6) => format!("{:x}:{}", v6.to_bits(), end.port()),
         });
         ends.sort();
-        let protocol = self.key.protocol().name();
-        let name = format!(
-            "sockaccel/{PROTOCOL_VERSION}/{protocol}/{}-{}",
-            ends[0], ends[1]
-        );
+        let (protocol, [low, high]) = (self.key.protocol().name(), ends);
+        let name = format!("sockaccel/{PROTOCOL_VERSION}/{protocol}/{low}-{high}");
         SocketAddrUnix::new_abstract_name(name.as_bytes())
     }
 
     fn first_step(&self) -> Result<Step> {
         // A socket from another network namespace could have a namesake in this one.
-        if identity::receiver(self.key.protocol(), self.key.local(), self.remote)?.inode
-            != self.inode
-        {
+        let own = identity::receiver(self.key.protocol(), self.key.local(), self.remote)?;
+        if own.inode != self.inode {
             return Err(Errno::NOTCONN);
         }
         identity::peer_owner(&self.key)?;
@@ -276,7 +271,7 @@ impl Flow {
     fn check_credentials(&self, connection: &PrivateFd) -> Result<(u32, SocketOwner)> {
         let credentials = (libc::SOL_SOCKET, libc::SO_PEERCRED);
         let [pid, uid, _gid]: [u32; 3] =
-            connection.with(|fd| KernelSocket(fd.as_raw_fd()).option(credentials))?;
+            connection.with_socket(|socket| socket.option(credentials))?;
         let peer = identity::peer_owner(&self.key).map_err(|_| Errno::CONNRESET)?;
         let owns_peer = peer.inode != 0 && peer.uid == uid && proc::names_one_user(uid);
         owns_peer.then_some((pid, peer)).ok_or(Errno::PERM)
@@ -297,10 +292,7 @@ impl Flow {
     fn agree_on(&self, capacity: usize) -> usize {
         match self.key.protocol() {
             Protocol::Tcp => self.capacity.min(capacity),
-            Protocol::Udp => self
-                .capacity
-                .max(capacity)
-                .min(largest_capacity(Protocol::Udp)),
+            Protocol::Udp => largest_capacity(Protocol::Udp).min(self.capacity.max(capacity)),
         }
     }
 
@@ -312,10 +304,8 @@ impl Flow {
             || LocalRing::create(partner),
         )?;
         let capacity = self.agree_on(hello.capacity as usize);
-        let memory = create_sealed(
-            "sockaccel-flow",
-            Queues::memory_bytes(self.key.protocol(), capacity),
-        )?;
+        let len = Queues::memory_bytes(self.key.protocol(), capacity);
+        let memory = create_sealed("sockaccel-flow", len)?;
         let offer = self.message(capacity, ring.id, 1 - ring.side);
         let invitation = ring.invitation();
         let channel =
@@ -338,11 +328,8 @@ impl Flow {
             |ring| (ring.partner, ring.id, ring.side) == wanted,
             // Without an invitation, the offer is for a ring that we have closed as idle.
             || {
-                LocalRing::join(
-                    offer.ring_id,
-                    partner,
-                    attached.try_into().map_err(|_| Errno::PIPE)?,
-                )
+                let invitation = attached.try_into().map_err(|_| Errno::PIPE)?;
+                LocalRing::join(offer.ring_id, partner, invitation)
             },
         )?;
         let capacity = offer.capacity as usize;

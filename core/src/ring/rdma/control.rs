@@ -88,13 +88,9 @@ impl Control {
         }
         self.partial.reserve(READ_BYTES);
         let space = rustix::buffer::spare_capacity(&mut self.partial);
-        match self
-            .socket
-            .with(|fd| rustix::net::recv(fd, space, RecvFlags::DONTWAIT))?
-        {
-            (0, _) => Err(Errno::PIPE),
-            _ => Ok(()),
-        }
+        let (len, _) =
+            (self.socket).with(|fd| rustix::net::recv(fd, space, RecvFlags::DONTWAIT))?;
+        (len > 0).then_some(()).ok_or(Errno::PIPE)
     }
 
     /// Passes on each whole message that has been read.

@@ -193,11 +193,8 @@ impl Flow {
             self.invitation = Invitation::Sent;
             return plain(Opcode::Invite, 0);
         }
-        if step(
-            &mut self.invitation,
-            Invitation::OwesOpened,
-            Invitation::Sent,
-        ) {
+        if self.invitation == Invitation::OwesOpened {
+            self.invitation = Invitation::Sent;
             return plain(Opcode::Opened, 0);
         }
         if is_wanted && self.ending == Ending::NotBegun {
@@ -238,11 +235,8 @@ impl Flow {
             let address = (window.address).wrapping_add(self.queues.span(start, 0).start as u64);
             (Opcode::Placed, Some(Window { address, ..window }))
         };
-        (
-            opcode,
-            [start, consumed, self.sent],
-            Some(Body { bytes, key, target }),
-        )
+        let body = Body { bytes, key, target };
+        (opcode, [start, consumed, self.sent], Some(body))
     }
 
     pub fn sent(&self) -> u64 {
@@ -337,9 +331,8 @@ impl Flow {
         // The two carriers overtake each other.
         if position > self.read_by_partner && self.ending < Ending::Decided {
             self.read_by_partner = position;
-            self.effects.slots |= self
-                .outgoing()
-                .mirror_head(position, self.queues.capacity());
+            let capacity = self.queues.capacity();
+            self.effects.slots |= self.outgoing().mirror_head(position, capacity);
         }
         Ok(())
     }
@@ -351,9 +344,8 @@ impl Flow {
         if self.is_settled() || self.is_receiving() && end <= self.arrived {
             return Ok(());
         }
-        require(
-            self.is_receiving() && end - self.incoming().head() <= self.queues.capacity() as u64,
-        )?;
+        let capacity = self.queues.capacity() as u64;
+        require(self.is_receiving() && end - self.incoming().head() <= capacity)?;
         if !payload.is_empty() {
             let start = payload.len().checked_sub((end - self.arrived) as usize);
             let mut rest = &payload[start.ok_or(WrongState)?..];

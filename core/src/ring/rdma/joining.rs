@@ -8,8 +8,7 @@ use super::flow::Flow;
 use super::message::{Tag, Window};
 use super::proof::{Answer, Role, Transcript};
 use super::refusal::{BUSY, failure, peer_failure};
-use super::remote::RdmaChannel;
-use super::remote::Remote;
+use super::remote::{RdmaChannel, Remote};
 use super::ring::RdmaRing;
 use crate::handover::Refusal;
 use crate::proto::FlowKey;
@@ -68,14 +67,11 @@ impl Joining {
                 _ => failure(Reason::OutOfResources),
             })?;
         ring.change(|state| {
-            state
-                .session
-                .add(tag, Flow::new(queues, channel.index(), source_key));
+            let session = &mut state.session;
+            session.add(tag, Flow::new(queues, channel.index(), source_key));
             // The caller has seen a fresh proof already. The listener has not.
             if matches!(wish.role, Role::Caller) && !exit::is_under_way() {
-                state
-                    .session
-                    .join(tag, transcript.offer(Role::Caller, window));
+                session.join(tag, transcript.offer(Role::Caller, window));
             }
         });
         Ok(Self {

@@ -30,7 +30,7 @@ pub fn keep(ring: RdmaRing, endpoint: Arc<Endpoint>) -> Arc<RdmaRing> {
     let keeper = Keeper {
         ring: Arc::clone(&ring),
         endpoint: Some(endpoint),
-        descriptors: Vec::new(),
+        descriptors: [None; _],
         is_watching: false,
         last_used: Instant::now(),
     };
@@ -41,18 +41,15 @@ pub fn keep(ring: RdmaRing, endpoint: Arc<Endpoint>) -> Arc<RdmaRing> {
 struct Keeper {
     ring: Arc<RdmaRing>,
     endpoint: Option<Arc<Endpoint>>,
-    descriptors: Vec<RawFd>,
+    descriptors: [Option<RawFd>; 3],
     is_watching: bool,
     last_used: Instant,
 }
 
 impl Keeper {
     fn take_events(&self) {
-        while let Some(event) = self
-            .endpoint
-            .as_ref()
-            .and_then(|endpoint| endpoint.id.next_event())
-        {
+        let next = || self.endpoint.as_ref()?.id.next_event();
+        while let Some(event) = next() {
             match event {
                 Event::Established(_) => {}
                 Event::Request(id, _) => id.reject(&[]),
@@ -110,11 +107,8 @@ impl Task for Keeper {
         self.reap();
         let look = |state: &mut State| {
             let control = state.control.as_ref().map(|control| control.fd());
-            (
-                control,
-                state.session.is_empty(),
-                state.session.outbox.is_empty(),
-            )
+            let session = &state.session;
+            (control, session.is_empty(), session.outbox.is_empty())
         };
         let (control, has_no_flows, has_said_all) = self.ring.change(look);
         if !has_no_flows || !has_said_all {
@@ -127,8 +121,7 @@ impl Task for Keeper {
         self.is_watching = !self.ring.was_polled.swap(false, Relaxed);
         let completions = self.is_watching.then(|| self.ring.watch()).flatten();
         let events = self.endpoint.as_ref().map(|endpoint| endpoint.id.fd());
-        self.descriptors.clear();
-        (self.descriptors).extend([control, completions, events].into_iter().flatten());
+        self.descriptors = [control, completions, events];
         Some(if self.is_watching && has_said_all {
             WATCHING_TICK
         } else {
@@ -137,6 +130,6 @@ impl Task for Keeper {
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
-        self.descriptors.clone()
+        self.descriptors.into_iter().flatten().collect()
     }
 }

@@ -94,29 +94,19 @@ impl Id {
     fn new() -> Result<Self> {
         let library = Library::get().map_err(|_| Errno::NODEV)?;
         let (events, mut raw) = (Arc::new(Events::open(library)?), ptr::null_mut());
-        let create = events.functions().rdma_create_id;
+        let (create, channel) = (events.functions().rdma_create_id, events.raw.as_ptr());
         // SAFETY: the channel outlives the identifier.
-        succeeded(unsafe {
-            create(
-                events.raw.as_ptr(),
-                &mut raw,
-                ptr::null_mut(),
-                cm::RDMA_PS_TCP,
-            )
-        })?;
+        succeeded(unsafe { create(channel, &mut raw, ptr::null_mut(), cm::RDMA_PS_TCP) })?;
         let raw = NonNull::new(raw).ok_or(Errno::IO)?;
         Ok(Self { events, raw })
     }
 
     pub fn listen(address: SocketAddr) -> Result<Self> {
         let (id, address) = (Self::new()?, address.as_any());
-        let functions = id.functions();
+        let (functions, address) = (id.functions(), address.as_ptr().cast());
         // SAFETY: the identifier is alive, and the address is a sockaddr of its family's length.
         unsafe {
-            succeeded((functions.rdma_bind_addr)(
-                id.as_ptr(),
-                address.as_ptr().cast(),
-            ))?;
+            succeeded((functions.rdma_bind_addr)(id.as_ptr(), address))?;
             id.context()?;
             succeeded((functions.rdma_listen)(id.as_ptr(), BACKLOG))?;
         }
@@ -127,16 +117,10 @@ impl Id {
     pub fn resolve(mut from: SocketAddr, to: SocketAddr) -> Result<Self> {
         from.set_port(0);
         let (id, from, to) = (Self::new()?, from.as_any(), to.as_any());
+        let (from, to) = (from.as_ptr().cast(), to.as_ptr().cast());
         let resolve = id.functions().rdma_resolve_addr;
         // SAFETY: as in `listen`.
-        succeeded(unsafe {
-            resolve(
-                id.as_ptr(),
-                from.as_ptr().cast(),
-                to.as_ptr().cast(),
-                RESOLVE_MS,
-            )
-        })?;
+        succeeded(unsafe { resolve(id.as_ptr(), from, to, RESOLVE_MS) })?;
         Ok(id)
     }
 
@@ -193,21 +177,12 @@ impl Id {
             rnr_retry_count: NOT_READY_RETRIES,
             ..FromZeros::new_zeroed()
         };
-        let (level, name, mut timeout) = (
-            cm::RDMA_OPTION_ID,
-            cm::RDMA_OPTION_ID_ACK_TIMEOUT,
-            ACK_TIMEOUT,
-        );
+        let (level, name) = (cm::RDMA_OPTION_ID, cm::RDMA_OPTION_ID_ACK_TIMEOUT);
+        let (set_option, mut timeout) = (self.functions().rdma_set_option, ACK_TIMEOUT);
         // SAFETY: the identifier is alive, and the library copies what the pointers lead to.
         unsafe {
             // Before Linux 5.1 the default has to do.
-            (self.functions().rdma_set_option)(
-                self.as_ptr(),
-                level,
-                name,
-                (&raw mut timeout).cast(),
-                1,
-            );
+            set_option(self.as_ptr(), level, name, (&raw mut timeout).cast(), 1);
             succeeded(open(self.as_ptr(), &mut terms))
         }
     }
@@ -221,15 +196,9 @@ impl Id {
     }
 
     pub fn reject(self, greeting: &[u8]) {
-        let reject = self.functions().rdma_reject;
+        let (reject, len) = (self.functions().rdma_reject, greeting.len() as u8);
         // SAFETY: the identifier is alive, and the library copies the bytes.
-        unsafe {
-            reject(
-                self.as_ptr(),
-                greeting.as_ptr().cast(),
-                greeting.len() as u8,
-            )
-        };
+        unsafe { reject(self.as_ptr(), greeting.as_ptr().cast(), len) };
     }
 
     /// Also puts the queue pair into its error state.
@@ -241,12 +210,10 @@ impl Id {
     /// Each event is acknowledged at once, or destroying its identifier would hang.
     pub fn next_event(&self) -> Option<Event> {
         let (functions, mut raw) = (self.functions(), ptr::null_mut());
+        let channel = self.events.raw.as_ptr();
         // SAFETY: the channel is alive, and the event is read before it is acknowledged.
         unsafe {
-            match succeeded((functions.rdma_get_cm_event)(
-                self.events.raw.as_ptr(),
-                &mut raw,
-            )) {
+            match succeeded((functions.rdma_get_cm_event)(channel, &mut raw)) {
                 Ok(()) => {}
                 Err(Errno::AGAIN | Errno::INTR) => return None,
                 Err(_) => return Some(Event::Ended(c"an unreadable event")),

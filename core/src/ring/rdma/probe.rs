@@ -15,9 +15,8 @@ const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Finds the device behind an address of this host, and makes a queue pair that stays unconnected.
 pub fn rdma(own: SocketAddr) -> Result<(), Reason> {
     Library::get()?;
-    let id = Id::resolve(own, own)
-        .map_err(failed("find the address's device"))
-        .map_err(|refusal| refusal.reason)?;
+    let no_device = |error| failed("find the address's device")(error).reason;
+    let id = Id::resolve(own, own).map_err(no_device)?;
     let mut event = None;
     await_condition(RESOLVE_TIMEOUT, || {
         event = id.next_event();

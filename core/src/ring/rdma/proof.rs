@@ -84,12 +84,8 @@ impl Transcript {
     }
 
     fn then(&self, bytes: &[u8]) -> Self {
-        Self(
-            self.0
-                .clone()
-                .chain_update([bytes.len() as u8])
-                .chain_update(bytes),
-        )
+        let mac = self.0.clone().chain_update([bytes.len() as u8]);
+        Self(mac.chain_update(bytes))
     }
 
     fn digest(&self) -> Digest {
@@ -117,11 +113,8 @@ impl Transcript {
     }
 
     fn with_window(&self, sender: Role, window: Window) -> Self {
-        self.then(
-            [sender as u64, window.address, window.key]
-                .map(U64::new)
-                .as_bytes(),
-        )
+        let words = [sender as u64, window.address, window.key];
+        self.then(words.map(U64::new).as_bytes())
     }
 
     pub fn offer(&self, sender: Role, window: Window) -> Offer {

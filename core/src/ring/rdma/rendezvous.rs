@@ -230,16 +230,15 @@ impl Rendezvous {
     fn answer(&mut self, id: Id, call: &Call, transcript: &Transcript) -> Result<Step> {
         let capacity = self.wish.capacity.min(call.capacity.get() as usize);
         let seal = |ring: &RdmaRing, port: u16| {
+            let nonce = proof::nonce().map_err(failed("make a nonce"))?;
+            let tag = ring.next_tag().ok_or(failure(Reason::OutOfResources))?;
             let answer = Answer {
-                nonce: proof::nonce().map_err(failed("make a nonce"))?,
+                nonce,
                 token: ProcessToken::own().0.into(),
                 capacity: (fitting_capacity(self.wish.key.protocol(), capacity) as u32).into(),
                 ring: ring.id.into(),
                 side: 1 - ring.side,
-                tag: ring
-                    .next_tag()
-                    .ok_or(failure(Reason::OutOfResources))?
-                    .into(),
+                tag: tag.into(),
                 port: port.into(),
             };
             Result::Ok((answer, transcript.seal(&answer)))
@@ -253,12 +252,8 @@ impl Rendezvous {
         let endpoint = open_endpoint(id)?;
         let (control, port) = Control::listen(self.wish.key.local(), self.wish.remote.ip())
             .map_err(failed("listen"))?;
-        let ring = open_ring(
-            (doorbell::random(), 0),
-            call.token.get(),
-            Arc::clone(&endpoint),
-            control,
-        )?;
+        let name = (doorbell::random(), 0);
+        let ring = open_ring(name, call.token.get(), Arc::clone(&endpoint), control)?;
         let (answer, (transcript, sealed)) = seal(&ring, port)?;
         let joining = self.join(Arc::clone(&ring), &answer, transcript)?;
         (endpoint.id.accept(&sealed))
@@ -273,10 +268,8 @@ impl Rendezvous {
         answer: &Answer,
         transcript: Transcript,
     ) -> Result<Step> {
-        (self.deadline, self.excuse) = (
-            Some(Instant::now() + STAGE_TIMEOUT),
-            failure(Reason::RdmaNoControl),
-        );
+        self.deadline = Some(Instant::now() + STAGE_TIMEOUT);
+        self.excuse = failure(Reason::RdmaNoControl);
         Joining::start(ring, &self.wish, answer, transcript).map(Step::Joining)
     }
 

@@ -339,10 +339,7 @@ impl Session {
     /// Forgets the flows whose memory can be deregistered.
     pub fn reap(&mut self) -> Vec<Tag> {
         let has_queue_pair = !self.has_failed;
-        (self
-            .flows
-            .extract_if(|_, flow| flow.is_over(has_queue_pair)))
-        .map(|(tag, _)| tag)
-        .collect()
+        let is_over = |_: &Tag, flow: &mut Flow| flow.is_over(has_queue_pair);
+        self.flows.extract_if(is_over).map(|(tag, _)| tag).collect()
     }
 }

@@ -46,13 +46,23 @@ impl Extras {
     fn choices(clock_khz: u64) -> impl Iterator<Item = Self> {
         let ticks = NonZeroU64::new(clock_khz).map(|khz| Clock::Ticks((1_000_000 << 32) / khz));
         let clocks = [Some(Clock::Wall), ticks, Some(Clock::Absent)];
-        let with = move |has_tags| clocks.map(|clock| clock.map(|clock| Self { has_tags, clock }));
-        let all = [true, false].into_iter().flat_map(with).flatten();
-        all.filter(|extras| extras.has_tags || !matches!(extras.clock, Clock::Absent))
+        [true, false]
+            .into_iter()
+            .flat_map(move |has_tags| {
+                clocks
+                    .into_iter()
+                    .flatten()
+                    .map(move |clock| Self { has_tags, clock })
+            })
+            .filter(|extras| extras.has_tags || !matches!(extras.clock, Clock::Absent))
     }
 
     fn fields(self) -> u64 {
-        let tag = u32::from(self.has_tags) * c::IBV_WC_EX_WITH_FLOW_TAG;
+        let tag = if self.has_tags {
+            c::IBV_WC_EX_WITH_FLOW_TAG
+        } else {
+            0
+        };
         let time = match self.clock {
             Clock::Absent => 0,
             Clock::Wall => c::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK,

@@ -157,13 +157,11 @@ impl Context {
         access: u32,
     ) -> Result<Owned<c::ibv_mr>> {
         self.follow_descriptors();
-        let (make, destroy) = (self.library.ibv_reg_mr, self.library.ibv_dereg_mr);
+        let (register, destroy) = (self.library.ibv_reg_mr, self.library.ibv_dereg_mr);
         // SAFETY: the caller vouches for the arguments.
         unsafe {
-            Owned::new(
-                || make(domain, bytes.cast(), bytes.len(), access as _),
-                destroy,
-            )
+            let make = || register(domain, bytes.cast(), bytes.len(), access as _);
+            Owned::new(make, destroy)
         }
     }
 

@@ -129,8 +129,11 @@ impl Receiver {
     #[inline]
     pub fn replenish(&mut self, pair: &QueuePair) -> Result<()> {
         let is_low = self.posted <= pair.depths.receive / 2;
-        let batch = || config::current().queues.refill_batch as usize;
-        if self.spare.len() < if is_low { 1 } else { batch() } {
+        let fewest = match is_low {
+            true => 1,
+            false => config::current().queues.refill_batch as usize,
+        };
+        if self.spare.len() < fewest {
             return Ok(());
         }
         // SAFETY: spare buffers are neither with the device nor in a frame.

@@ -66,9 +66,10 @@ impl Rules {
                 InterfaceKind::Vlan { id, .. } => Some(id),
                 _ => None,
             },
-            tags: match pair.received.has_tags() {
-                true => Tags::Untried,
-                false => Tags::Refused,
+            tags: if pair.received.has_tags() {
+                Tags::Untried
+            } else {
+                Tags::Refused
             },
         }
     }
