@@ -8,7 +8,7 @@ use super::release::Retry;
 const SOON: u32 = 32;
 const USUAL_PAUSES: RangeInclusive<u32> = 8..=1024;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Backoff {
     countdown: u32,
     pause: u32,

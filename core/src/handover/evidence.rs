@@ -34,9 +34,8 @@ impl Evidence {
     #[inline]
     pub fn note_wait(&mut self, seen: Seen) {
         let follows_a_send = seen == Seen::Output && self.sends_in_a_row > 0;
-        self.seen = self
-            .seen
-            .max(if follows_a_send { Seen::Input } else { seen });
+        let seen = if follows_a_send { Seen::Input } else { seen };
+        self.seen = self.seen.max(seen);
     }
 
     /// Counts a call that failed with EAGAIN.

@@ -59,15 +59,14 @@ impl Holding {
             _ => now + HAND_OVER_LIMIT,
         };
         let waited = HAND_OVER_LIMIT.saturating_sub(until - now);
-        let step;
-        (*self, step) = match has_other_driver {
-            false => (Self::User, JoinStep::Joined),
-            true if now >= until => (Self::User, JoinStep::Reset),
-            true => (
-                Self::Joining { until },
-                JoinStep::Wait(Duration::from_millis(5).min(waited / 4)),
-            ),
-        };
-        step
+        if has_other_driver && now < until {
+            *self = Self::Joining { until };
+            return JoinStep::Wait(Duration::from_millis(5).min(waited / 4));
+        }
+        *self = Self::User;
+        match has_other_driver {
+            true => JoinStep::Reset,
+            false => JoinStep::Joined,
+        }
     }
 }

@@ -44,6 +44,22 @@ impl Retrying {
             until: now + limit,
         }
     }
+
+    fn write_on(&mut self, event: Event, now: Moment, out: &mut Actions) -> Option<Refusal> {
+        self.next = now + POLL_GAP;
+        match event {
+            Event::TookBack(TookBack::Part) if now < self.until => return None,
+            Event::TookBack(TookBack::Part | TookBack::Failed) => {
+                out.extend([Action::Reset, Action::ReportReset]);
+            }
+            Event::TookBack(TookBack::Nothing | TookBack::All) => {}
+            _ => {
+                out.push(Action::TakeBack);
+                return None;
+            }
+        }
+        Some(self.refusal)
+    }
 }
 
 impl OnNic {
@@ -94,11 +110,8 @@ impl OnNic {
                 (is_symmetric == Some(false)).then_some(refusal)
             }
             (Self::Running { next_check }, Event::Look) => {
-                out.extend(
-                    next_check
-                        .filter(|&at| now >= at)
-                        .map(|_| Action::AskPathSymmetry),
-                );
+                let is_due = next_check.is_some_and(|at| now >= at);
+                out.extend(is_due.then_some(Action::AskPathSymmetry));
                 None
             }
             (Self::AwaitingRoute(waiting), Event::HasRoute(has_route)) => {
@@ -141,23 +154,5 @@ impl OnNic {
             Self::Running { .. } | Self::AwaitingRoute(_) => Outflow::Ring,
             Self::Returning(_) => Outflow::Held,
         }
-    }
-}
-
-impl Retrying {
-    fn write_on(&mut self, event: Event, now: Moment, out: &mut Actions) -> Option<Refusal> {
-        self.next = now + POLL_GAP;
-        match event {
-            Event::TookBack(TookBack::Part) if now < self.until => return None,
-            Event::TookBack(TookBack::Part | TookBack::Failed) => {
-                out.extend([Action::Reset, Action::ReportReset]);
-            }
-            Event::TookBack(TookBack::Nothing | TookBack::All) => {}
-            _ => {
-                out.push(Action::TakeBack);
-                return None;
-            }
-        }
-        Some(self.refusal)
     }
 }

@@ -164,12 +164,10 @@ impl Paired {
         }
         // What the partner has done explains what the kernel socket shows, but not what we are asked.
         let asked = matches!(event, Event::GiveBack(_));
-        let causes = [self.follow_partner(view, now), self.judge(event, view, now)];
-        let causes = if asked {
-            [causes[1], causes[0]]
-        } else {
-            causes
-        };
+        let mut causes = [self.follow_partner(view, now), self.judge(event, view, now)];
+        if asked {
+            causes.reverse();
+        }
         for release in causes.into_iter().flatten() {
             self.leave(release, now, out);
         }
@@ -273,11 +271,8 @@ impl Paired {
         }
         if release.unread == Unread::Reset {
             (self.rx, self.tx) = (Rx::Done, Tx::Closed);
-            out.extend([
-                Action::Reset,
-                Action::Close(ReaderPhase::Discarding),
-                Action::Look,
-            ]);
+            let discard = Action::Close(ReaderPhase::Discarding);
+            out.extend([Action::Reset, discard, Action::Look]);
         }
     }
 
@@ -448,8 +443,7 @@ impl Paired {
                 return;
             }
             Unread::Flush if partner.is_overdrawn => (SHORTEST_FLUSH, partner.is_silent),
-            Unread::Flush => (self.terms.flush, partner.is_silent),
-            Unread::Leave => (self.terms.flush, partner.is_silent),
+            Unread::Flush | Unread::Leave => (self.terms.flush, partner.is_silent),
             Unread::HandOver => (HAND_OVER_LIMIT, false),
         };
         let is_late = now >= *leaving.until.get_or_insert(now + limit);

@@ -32,9 +32,8 @@ pub(super) fn largest_capacity(protocol: Protocol) -> usize {
 
 /// The size of queue that is nearest to `wanted`.
 pub(super) fn fitting_capacity(protocol: Protocol, wanted: usize) -> usize {
-    1 << wanted
-        .clamp(MIN_CAPACITY, largest_capacity(protocol))
-        .ilog2()
+    let allowed = wanted.clamp(MIN_CAPACITY, largest_capacity(protocol));
+    1 << allowed.ilog2()
 }
 
 /// How changes to the queues reach the partner, and its own reach us. The defaults suit a partner
