@@ -93,10 +93,8 @@ fn change(
 
 /// Called when the set `fd`, if it is one, can be waited on other than through our epoll_wait.
 pub fn expose(fd: RawFd) {
-    let Some(mut set) = SET_AT
-        .lock(fd)
-        .filter(|set| set.privacy != Privacy::Exposed)
-    else {
+    let set = SET_AT.lock(fd);
+    let Some(mut set) = set.filter(|set| set.privacy != Privacy::Exposed) else {
         return;
     };
     set.privacy = Privacy::Exposed;

@@ -122,16 +122,10 @@ impl Member {
         let wanted = self.interest.0.events & ANY | BROKEN;
         let mut triggers = wanted;
         if self.interest.has(EDGE) {
-            let arrived = if arrivals != self.arrivals_reported {
-                READABLE
-            } else {
-                0
-            };
-            let drained = if congestions != self.congestions_reported {
-                WRITABLE
-            } else {
-                0
-            };
+            let has_arrived = arrivals != self.arrivals_reported;
+            let has_drained = congestions != self.congestions_reported;
+            let arrived = if has_arrived { READABLE } else { 0 };
+            let drained = if has_drained { WRITABLE } else { 0 };
             triggers &= self.edges | arrived | drained;
         }
         if triggers == 0 || self.status != Status::Armed {
@@ -180,10 +174,8 @@ impl Member {
         if self.interest.is_one_shot() {
             self.status = Status::Fired;
         }
-        Some(EpollEvent {
-            events,
-            u64: self.interest.0.u64,
-        })
+        let u64 = self.interest.0.u64;
+        Some(EpollEvent { events, u64 })
     }
 
     /// Arms the flow so that it need not be looked at, unless it turns out to be ready.

@@ -35,10 +35,9 @@ struct Registration {
 impl Registration {
     /// Fails with EAGAIN for a one-shot whose state cannot be learnt now.
     fn lift(&mut self, link: &Arc<AnyLink>, is_rearmed: bool) -> Result<()> {
-        let operation = if self.place == Place::Withheld {
-            EPOLL_CTL_ADD
-        } else {
-            EPOLL_CTL_MOD
+        let operation = match self.place {
+            Place::Withheld => EPOLL_CTL_ADD,
+            _ => EPOLL_CTL_MOD,
         };
         // The sink learns of the member before anyone can arm it.
         let mut members = lock(&link.sink.members);
@@ -69,10 +68,8 @@ impl Registration {
         let inode = KernelSocket(self.fd).inode()?;
         let set_fd = set.fd();
         let ask = || proc::has_one_shot_fired(set_fd, self.fd, inode);
-        set.take_over_waits()
-            .then(ask)
-            .flatten()
-            .ok_or(Errno::AGAIN)
+        let answer = set.take_over_waits().then(ask).flatten();
+        answer.ok_or(Errno::AGAIN)
     }
 
     /// Returns whether the program still has this registration.
@@ -82,17 +79,12 @@ impl Registration {
         };
         // A forked child has no members, and takes the registration as it was asked for.
         let status = set.remove_member(index).unwrap_or(Status::Armed);
-        let operation = if status == Status::Armed {
-            EPOLL_CTL_MOD
-        } else {
-            EPOLL_CTL_DEL
+        let (operation, place) = match status {
+            Status::Armed => (EPOLL_CTL_MOD, Place::Kernel),
+            Status::Fired | Status::Deleted => (EPOLL_CTL_DEL, Place::Withheld),
         };
         let _ = epoll_control(set.fd(), operation, self.fd, self.interest.0);
-        self.place = if status == Status::Armed {
-            Place::Kernel
-        } else {
-            Place::Withheld
-        };
+        self.place = place;
         status != Status::Deleted
     }
 
@@ -198,10 +190,9 @@ impl Registrations {
     pub fn name(&self, fd: RawFd) -> bool {
         self.0.iter().any(|registration| {
             let is_deleted = |set: &EpollSet| match registration.place {
-                Place::Lifted(index) => set
-                    .members
-                    .get(index)
-                    .is_some_and(|member| member.status == Status::Deleted),
+                Place::Lifted(index) => {
+                    (set.members.get(index)).is_some_and(|member| member.status == Status::Deleted)
+                }
                 _ => false,
             };
             registration.fd == fd && registration.set.lock().is_some_and(|set| !is_deleted(&set))

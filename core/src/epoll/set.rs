@@ -33,8 +33,9 @@ const IDLE_PASSES: u32 = 4096;
 const LONGEST_EVICTION: Duration = Duration::from_millis(100);
 
 /// Whether a set's events reach the program only through our epoll_wait in this process.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Privacy {
+    #[default]
     Private,
     /// It came through a fork with the parent's members, and this process has not used it.
     Inherited,
@@ -43,6 +44,7 @@ pub(super) enum Privacy {
     Exposed,
 }
 
+#[derive(Default)]
 pub struct EpollSet {
     pub(super) descriptors: Descriptors,
     pub(super) privacy: Privacy,
@@ -52,11 +54,11 @@ pub struct EpollSet {
     hot: VecDeque<usize>,
     /// Each with its number of members.
     rings: Vec<(AnyRing, usize)>,
-    slot: WaiterSlot,
+    pub(super) slot: WaiterSlot,
     /// The doorbells of the threads that sleep in our wait.
     sleepers: Vec<usize>,
     /// Threads that sleep in the kernel's epoll_wait, which they may while there is no member.
-    in_kernel: KernelCalls,
+    pub(super) in_kernel: KernelCalls,
     evicting_since: Option<Moment>,
     expects_member: bool,
     /// The kernel's events filled the last wait's array, so it is the members' turn.
@@ -119,20 +121,8 @@ impl EpollSet {
     fn new(descriptors: Descriptors, slot: WaiterSlot) -> Self {
         Self {
             descriptors,
-            privacy: Privacy::Private,
-            users: None,
-            members: Slab::new(),
-            hot: VecDeque::new(),
-            rings: Vec::new(),
             slot,
-            sleepers: Vec::new(),
-            in_kernel: KernelCalls::default(),
-            evicting_since: None,
-            expects_member: false,
-            members_go_first: false,
-            kernel_was_quiet: None,
-            has_been_waited_on: false,
-            stats: None,
+            ..Self::default()
         }
     }
 
@@ -154,10 +144,8 @@ impl EpollSet {
     pub fn inherit(&mut self) {
         let mut fresh = Self::new(self.descriptors.inherited(), self.slot);
         // Without the list, the child's first use exposes the set.
-        fresh.users = self
-            .users
-            .take()
-            .filter(|_| self.privacy != Privacy::Exposed);
+        let is_exposed = self.privacy == Privacy::Exposed;
+        fresh.users = self.users.take().filter(|_| !is_exposed);
         fresh.users.iter_mut().for_each(Users::inherit);
         fresh.privacy = match fresh.users {
             Some(_) if !self.has_members() && self.privacy != Privacy::Inherited => Privacy::Shared,
@@ -194,10 +182,6 @@ impl EpollSet {
     #[inline]
     pub fn rings(&self) -> impl Iterator<Item = &AnyRing> {
         self.rings.iter().map(|(ring, _)| ring)
-    }
-
-    pub fn slot(&self) -> WaiterSlot {
-        self.slot
     }
 
     pub(super) fn add_member(
@@ -336,16 +320,11 @@ impl EpollSet {
     #[inline]
     pub fn harvest(&mut self, events: &mut [EpollEvent]) -> usize {
         let mut count = 0;
-        let idle_limit = if self.hot.len() > MOST_HOT {
-            0
-        } else {
-            IDLE_PASSES
-        };
+        let is_crowded = self.hot.len() > MOST_HOT;
+        let idle_limit = if is_crowded { 0 } else { IDLE_PASSES };
         for _ in 0..self.hot.len() {
-            let Some(index) = (count < events.len())
-                .then(|| self.hot.pop_front())
-                .flatten()
-            else {
+            let has_room = count < events.len();
+            let Some(index) = has_room.then(|| self.hot.pop_front()).flatten() else {
                 break;
             };
             let member = &mut self.members[index];
@@ -377,10 +356,6 @@ impl EpollSet {
 
     pub fn is_evicting(&self) -> bool {
         self.evicting_since.is_some()
-    }
-
-    pub fn enter_kernel_wait(&mut self) -> KernelCall {
-        self.in_kernel.begin(None)
     }
 
     pub fn leave_kernel_wait(&mut self, call: KernelCall) {

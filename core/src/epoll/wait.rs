@@ -48,7 +48,7 @@ pub fn run(
         drop(set);
         return Harvest::new(handle, events.get()).run(&guard, members_go_first, timeout);
     }
-    let in_kernel = KernelWait(handle, set.enter_kernel_wait());
+    let in_kernel = KernelWait(handle, set.in_kernel.begin(None));
     drop(set);
     drop(guard);
     timeout.start();
@@ -171,11 +171,8 @@ impl<'a> Harvest<'a> {
     fn add_members(&mut self, mut set: Locked<EpollSet>) -> Option<bool> {
         let mut any_left = false;
         if set.rings().any(|ring| ring.needs_dispatch()) {
-            let active: Rings = set
-                .rings()
-                .filter(|ring| ring.needs_dispatch())
-                .cloned()
-                .collect();
+            let active = set.rings().filter(|ring| ring.needs_dispatch());
+            let active: Rings = active.cloned().collect();
             drop(set);
             active.iter().for_each(|ring| any_left |= ring.dispatch());
             set = self.set.lock()?;
@@ -223,27 +220,24 @@ impl Awaited for Harvest<'_> {
     fn sleep(&mut self, sleeper: &Sleeper<'_>) -> Result<()> {
         self.is_spinning = false;
         let set = self.set.lock().ok_or(Errno::BADF)?;
-        let (rings, slot) = (set.rings().cloned().collect(), set.slot());
+        let (rings, slot) = (set.rings().cloned().collect(), set.slot);
         drop(set);
         let enrolment = sleeper.enrol(rings, Some(slot));
         let mut set = self.set.lock().ok_or(Errno::BADF)?;
+        let doorbell = sleeper.doorbell.as_ref();
         let may_sleep = set.rings().eq(&enrolment.rings)
-            && sleeper
-                .doorbell
-                .as_ref()
-                .is_none_or(|doorbell| set.prepare_to_sleep(doorbell))
+            && doorbell.is_none_or(|doorbell| set.prepare_to_sleep(doorbell))
             && !set.has_announcements();
         if may_sleep {
             set.count(WaitCounter::Sleeps);
         }
         let mut kernel_set = [poll::entry(set.fd(), READABLE)];
         drop(set);
-        let slept = if may_sleep {
-            enrolment.sleep(&mut kernel_set)
-        } else {
-            Ok(())
+        let slept = match may_sleep {
+            true => enrolment.sleep(&mut kernel_set),
+            false => Ok(()),
         };
-        if let (Some(mut set), Some(doorbell)) = (self.set.lock(), &sleeper.doorbell) {
+        if let (Some(mut set), Some(doorbell)) = (self.set.lock(), doorbell) {
             set.remove_sleeper(doorbell);
         }
         drop(enrolment);

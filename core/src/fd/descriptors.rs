@@ -8,6 +8,7 @@ use smallvec::{SmallVec, smallvec};
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::private_fd::PrivateFd;
 
+#[derive(Default)]
 pub struct Descriptors {
     numbers: SmallVec<[RawFd; 4]>,
     /// Threads that wait in a call of ours. As on Linux, the file stays open for them.
@@ -19,8 +20,7 @@ impl Descriptors {
     pub fn new(fd: RawFd) -> Self {
         Self {
             numbers: smallvec![fd],
-            waiters: 0,
-            kept_open: None,
+            ..Self::default()
         }
     }
 
@@ -54,8 +54,7 @@ impl Descriptors {
     pub fn inherited(&self) -> Self {
         Self {
             numbers: self.numbers.clone(),
-            waiters: 0,
-            kept_open: None,
+            ..Self::default()
         }
     }
 }

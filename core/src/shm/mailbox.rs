@@ -17,7 +17,7 @@ const WAITER_SLOTS: usize = if cfg!(loom) { 2 } else { 64 };
 const TAG_GROUPS: usize = if cfg!(loom) { 2 } else { TAGS / (64 * 64) };
 
 /// A class of waiters. Those that share one only wake each other needlessly.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct WaiterSlot(usize);
 
 impl WaiterSlot {

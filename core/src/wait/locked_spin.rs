@@ -38,11 +38,9 @@ pub fn until_arrival(guard: &HookGuard, socket: &mut Socket) -> bool {
     else {
         return false;
     };
-    let is_stream = receives >= RECEIVES_OF_A_STREAM;
-    let pauses = if is_stream {
-        STREAM_PAUSES
-    } else {
-        ANSWER_PAUSES
+    let pauses = match receives {
+        RECEIVES_OF_A_STREAM.. => STREAM_PAUSES,
+        _ => ANSWER_PAUSES,
     };
     (0..pauses).for_each(|_| spin_loop());
     for _ in 0..POLLS {

@@ -72,9 +72,7 @@ impl Timeout {
 
     /// What is left of a finite limit.
     pub fn remaining(&self) -> Option<Duration> {
-        let elapsed = self
-            .started
-            .map_or(Duration::ZERO, |started| started.elapsed());
+        let elapsed = self.started.map_or(Duration::ZERO, |at| at.elapsed());
         self.limit.map(|limit| limit.saturating_sub(elapsed))
     }
 
@@ -120,16 +118,15 @@ pub struct Sleeper<'a> {
 impl Sleeper<'_> {
     /// Enters the thread as a sleeper on `rings`, until the result is dropped.
     pub fn enrol(&self, rings: Rings, slot: Option<WaiterSlot>) -> Enrolment<'_> {
-        let slot = slot.unwrap_or(WaiterSlot::of(
-            self.doorbell.as_ref().map_or(0, Doorbell::number),
-        ));
+        let number = self.doorbell.as_ref().map_or(0, Doorbell::number);
+        let slot = slot.unwrap_or(WaiterSlot::of(number));
         let mut descriptors = SmallVec::new();
         if let Some(doorbell) = &self.doorbell {
             descriptors.push(doorbell.poll_entry());
-            let devices = rings
-                .iter()
-                .filter_map(|ring| ring.add_sleeper(slot, doorbell));
-            descriptors.extend(devices.map(|fd| poll::entry(fd, poll::READABLE)));
+            for ring in &rings {
+                let device = ring.add_sleeper(slot, doorbell);
+                descriptors.extend(device.map(|fd| poll::entry(fd, poll::READABLE)));
+            }
         }
         Enrolment {
             sleeper: self,
@@ -158,19 +155,13 @@ impl Enrolment<'_> {
             self.descriptors.iter().copied().chain(used).collect();
         stats::count(ProcessCounter::Sleeps, 1);
         poll::sleep(self.sleeper.guard, &mut all, self.sleeper.limit)?;
-        if let Some(doorbell) = self
-            .sleeper
-            .doorbell
-            .as_ref()
-            .filter(|_| all[0].revents != 0)
+        if let Some(doorbell) = &self.sleeper.doorbell
+            && all[0].revents != 0
         {
             doorbell.answer();
         }
-        for (entry, result) in entries
-            .iter_mut()
-            .filter(is_used)
-            .zip(&all[self.descriptors.len()..])
-        {
+        let results = &all[self.descriptors.len()..];
+        for (entry, result) in entries.iter_mut().filter(is_used).zip(results) {
             *entry = *result;
         }
         Ok(())
@@ -180,9 +171,9 @@ impl Enrolment<'_> {
 impl Drop for Enrolment<'_> {
     fn drop(&mut self) {
         if let Some(doorbell) = &self.sleeper.doorbell {
-            self.rings
-                .iter()
-                .for_each(|ring| ring.remove_sleeper(self.slot, doorbell));
+            for ring in &self.rings {
+                ring.remove_sleeper(self.slot, doorbell);
+            }
         }
     }
 }
@@ -291,10 +282,9 @@ fn poll_awhile(awaited: &mut impl Awaited) -> bool {
 #[inline(never)]
 fn sleep(guard: &HookGuard, awaited: &mut impl Awaited, limit: Duration) -> Result<()> {
     let doorbell = Doorbell::take().ok();
-    let longest = if doorbell.is_some() {
-        LONGEST_SLEEP
-    } else {
-        SLEEP_WITHOUT_DOORBELL
+    let longest = match doorbell {
+        Some(_) => LONGEST_SLEEP,
+        None => SLEEP_WITHOUT_DOORBELL,
     };
     awaited.sleep(&Sleeper {
         guard,
@@ -309,9 +299,8 @@ pub fn conclude(guard: &HookGuard, outcome: Result<usize>) -> Result<usize> {
     if outcome != Err(Errno::INTR) {
         guard.restore_mask();
     }
-    if outcome == Err(Errno::TIMEDOUT) {
-        Ok(0)
-    } else {
-        outcome
+    match outcome {
+        Err(Errno::TIMEDOUT) => Ok(0),
+        _ => outcome,
     }
 }

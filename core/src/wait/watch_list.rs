@@ -87,9 +87,9 @@ impl WatchList {
     /// Polls the NICs that the borrowed descriptors receive from.
     #[inline]
     pub fn gather(&self) {
-        self.borrowed
-            .iter()
-            .for_each(|borrowed| borrowed.link.channel.gather());
+        for borrowed in &self.borrowed {
+            borrowed.link.channel.gather();
+        }
     }
 
     /// Whether a socket has changed since it was added, which makes the answers worthless.
@@ -159,11 +159,8 @@ impl Awaited for WatchList {
 
     fn sleep(&mut self, sleeper: &Sleeper<'_>) -> Result<()> {
         let mut rings = Rings::new();
-        for ring in self
-            .borrowed
-            .iter()
-            .flat_map(|borrowed| borrowed.link.channel.rings())
-        {
+        let links = self.borrowed.iter().map(|borrowed| &borrowed.link);
+        for ring in links.flat_map(|link| link.channel.rings()) {
             if !rings.contains(&ring) {
                 rings.push(ring);
             }

@@ -66,16 +66,13 @@ impl YieldPolicy {
     #[inline]
     pub fn resume_offers(&self, now: Moment) -> bool {
         let mut state = self.0.get();
-        let is_due = state
-            .withheld_until
-            .take_if(|until| now >= *until)
-            .is_some();
-        if is_due {
+        let ended = state.withheld_until.take_if(|until| now >= *until);
+        if ended.is_some() {
             (state.is_crowded, state.yields) = (true, 0);
             state.switches = thread::involuntary_switches();
             self.0.set(state);
         }
-        is_due
+        ended.is_some()
     }
 
     /// Returns the time that went to other threads which also take short turns.
