@@ -70,10 +70,9 @@ pub fn acknowledges_at_once(socket: KernelSocket) -> bool {
 }
 
 pub fn changes_delivery(option: OptionName) -> bool {
-    matches!(
-        option,
-        (SOL_SOCKET, libc::SO_ATTACH_FILTER | libc::SO_ATTACH_BPF)
-    ) || DELIVERY.iter().any(|(listed, _)| *listed == option)
+    let filters = [libc::SO_ATTACH_FILTER, libc::SO_ATTACH_BPF];
+    option.0 == SOL_SOCKET && filters.contains(&option.1)
+        || DELIVERY.iter().any(|(listed, _)| *listed == option)
 }
 
 pub fn changes_blocking(option: OptionName) -> bool {
@@ -90,9 +89,11 @@ pub fn changes_blocking(option: OptionName) -> bool {
 /// it set.
 pub fn has_plain_delivery(socket: KernelSocket) -> bool {
     let is_plain = |&(option, plain)| socket.option::<c_int>(option).unwrap_or(plain) == plain;
-    DELIVERY.iter().all(is_plain)
-        && !socket.has_filter()
-        && (socket.status_flags()).is_ok_and(|flags| !flags.contains(OFlags::ASYNC))
+    DELIVERY.iter().all(is_plain) && !socket.has_filter() && is_without_sigio(socket)
+}
+
+pub fn is_without_sigio(socket: KernelSocket) -> bool {
+    (socket.status_flags()).is_ok_and(|flags| !flags.contains(OFlags::ASYNC))
 }
 
 /// How calls on the socket wait.

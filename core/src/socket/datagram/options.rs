@@ -3,11 +3,10 @@
 use std::ffi::c_int;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use rustix::fs::OFlags;
-
 use super::destination::canonical;
 use crate::config::{self, Role};
 use crate::proto::FlowKey;
+use crate::socket::options::is_without_sigio;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
 
 const RECEIVE_TIMESTAMPING: u32 = libc::SOF_TIMESTAMPING_RX_HARDWARE
@@ -20,69 +19,31 @@ const RECEIVE_TIMESTAMPING: u32 = libc::SOF_TIMESTAMPING_RX_HARDWARE
 /// kernel.
 pub fn is_followed((level, name): OptionName) -> bool {
     use libc::*;
-    match level {
-        SOL_SOCKET => [
-            SO_REUSEADDR,
-            SO_REUSEPORT,
-            SO_RCVBUF,
-            SO_RCVBUFFORCE,
-            SO_SNDBUF,
-            SO_SNDBUFFORCE,
-            SO_BROADCAST,
-            SO_TIMESTAMP,
-            SO_TIMESTAMPNS,
-            SO_TIMESTAMPING,
-            SO_BINDTODEVICE,
-            SO_BINDTOIFINDEX,
-            SO_PRIORITY,
-            SO_BUSY_POLL,
-            SO_KEEPALIVE,
-            SO_LINGER,
-            SO_RCVLOWAT,
-        ]
-        .contains(&name),
-        IPPROTO_IP => {
-            [
-                IP_PKTINFO,
-                IP_RECVTTL,
-                IP_RECVTOS,
-                IP_TTL,
-                IP_TOS,
-                IP_MTU_DISCOVER,
-                IP_RECVERR,
-                IP_FREEBIND,
-                IP_MULTICAST_IF,
-                IP_MULTICAST_TTL,
-                IP_MULTICAST_LOOP,
-                IP_MULTICAST_ALL,
-            ]
-            .contains(&name)
-                || (IP_ADD_MEMBERSHIP..=MCAST_MSFILTER).contains(&name)
-        }
-        IPPROTO_IPV6 => {
-            [
-                IPV6_RECVPKTINFO,
-                IPV6_RECVHOPLIMIT,
-                IPV6_RECVTCLASS,
-                IPV6_UNICAST_HOPS,
-                IPV6_TCLASS,
-                IPV6_MTU_DISCOVER,
-                IPV6_RECVERR,
-                IPV6_FREEBIND,
-                IPV6_V6ONLY,
-                IPV6_MULTICAST_IF,
-                IPV6_MULTICAST_HOPS,
-                IPV6_MULTICAST_LOOP,
-                IPV6_MULTICAST_ALL,
-                IPV6_ADD_MEMBERSHIP,
-                IPV6_DROP_MEMBERSHIP,
-            ]
-            .contains(&name)
-                || (MCAST_JOIN_GROUP..=MCAST_MSFILTER).contains(&name)
-        }
-        IPPROTO_UDP => name == UDP_CORK,
-        _ => false,
-    }
+    matches!(
+        (level, name),
+        (SOL_SOCKET, SO_REUSEADDR | SO_REUSEPORT | SO_BROADCAST)
+            | (SOL_SOCKET, SO_RCVBUF | SO_RCVBUFFORCE | SO_RCVLOWAT)
+            | (SOL_SOCKET, SO_SNDBUF | SO_SNDBUFFORCE | SO_PRIORITY)
+            | (SOL_SOCKET, SO_TIMESTAMP | SO_TIMESTAMPNS | SO_TIMESTAMPING)
+            | (SOL_SOCKET, SO_BINDTODEVICE | SO_BINDTOIFINDEX)
+            | (SOL_SOCKET, SO_BUSY_POLL | SO_KEEPALIVE | SO_LINGER)
+            | (IPPROTO_IP, IP_PKTINFO | IP_RECVTTL | IP_RECVTOS)
+            | (IPPROTO_IP, IP_TTL | IP_TOS)
+            | (IPPROTO_IP, IP_RECVERR | IP_MTU_DISCOVER | IP_FREEBIND)
+            | (IPPROTO_IP, IP_MULTICAST_IF | IP_MULTICAST_TTL)
+            | (IPPROTO_IP, IP_MULTICAST_LOOP | IP_MULTICAST_ALL)
+            | (IPPROTO_IP, IP_ADD_MEMBERSHIP..=MCAST_MSFILTER)
+            | (IPPROTO_IPV6, IPV6_RECVPKTINFO | IPV6_RECVHOPLIMIT)
+            | (IPPROTO_IPV6, IPV6_RECVTCLASS | IPV6_RECVERR)
+            | (IPPROTO_IPV6, IPV6_UNICAST_HOPS | IPV6_TCLASS)
+            | (IPPROTO_IPV6, IPV6_MTU_DISCOVER | IPV6_FREEBIND)
+            | (IPPROTO_IPV6, IPV6_V6ONLY)
+            | (IPPROTO_IPV6, IPV6_MULTICAST_IF | IPV6_MULTICAST_HOPS)
+            | (IPPROTO_IPV6, IPV6_MULTICAST_LOOP | IPV6_MULTICAST_ALL)
+            | (IPPROTO_IPV6, IPV6_ADD_MEMBERSHIP | IPV6_DROP_MEMBERSHIP)
+            | (IPPROTO_IPV6, MCAST_JOIN_GROUP..=MCAST_MSFILTER)
+            | (IPPROTO_UDP, UDP_CORK)
+    )
 }
 
 /// The options that IPv4 and IPv6 each have a form of.
@@ -105,32 +66,25 @@ pub struct FamilyOptions {
 }
 
 impl FamilyOptions {
-    fn read(socket: KernelSocket, level: c_int, names: [c_int; 10]) -> Self {
-        let [
-            destination,
-            ttl_report,
-            tos_report,
-            errors,
-            ttl,
-            tos,
-            discovery,
-            group_ttl,
-            loops,
-            all,
-        ] = names.map(|name| socket.option::<c_int>((level, name)).unwrap_or(0));
+    fn read(kernel: KernelSocket, level: c_int) -> Self {
+        use libc::*;
+        let get = |v4, v6| {
+            let name = if level == IPPROTO_IP { v4 } else { v6 };
+            kernel.option::<c_int>((level, name)).unwrap_or(0)
+        };
+        let discovery = get(IP_MTU_DISCOVER, IPV6_MTU_DISCOVER);
         Self {
-            reports_destination: destination != 0,
-            reports_ttl: ttl_report != 0,
-            reports_tos: tos_report != 0,
-            reports_errors: errors != 0,
-            ttl: ttl as u8,
-            tos: tos as u8,
-            forbids_fragments: (libc::IP_PMTUDISC_WANT..=libc::IP_PMTUDISC_PROBE)
-                .contains(&discovery),
-            refuses_to_fragment: discovery > libc::IP_PMTUDISC_WANT,
-            multicast_ttl: group_ttl as u8,
-            multicast_loops: loops != 0,
-            hears_all_groups: all != 0,
+            reports_destination: get(IP_PKTINFO, IPV6_RECVPKTINFO) != 0,
+            reports_ttl: get(IP_RECVTTL, IPV6_RECVHOPLIMIT) != 0,
+            reports_tos: get(IP_RECVTOS, IPV6_RECVTCLASS) != 0,
+            reports_errors: get(IP_RECVERR, IPV6_RECVERR) != 0,
+            ttl: get(IP_TTL, IPV6_UNICAST_HOPS) as u8,
+            tos: get(IP_TOS, IPV6_TCLASS) as u8,
+            forbids_fragments: (IP_PMTUDISC_WANT..=IP_PMTUDISC_PROBE).contains(&discovery),
+            refuses_to_fragment: discovery > IP_PMTUDISC_WANT,
+            multicast_ttl: get(IP_MULTICAST_TTL, IPV6_MULTICAST_HOPS) as u8,
+            multicast_loops: get(IP_MULTICAST_LOOP, IPV6_MULTICAST_LOOP) != 0,
+            hears_all_groups: get(IP_MULTICAST_ALL, IPV6_MULTICAST_ALL) != 0,
         }
     }
 }
@@ -160,41 +114,10 @@ impl Options {
     pub fn of(kernel: KernelSocket) -> Self {
         use libc::*;
         let number = |name| kernel.option::<u32>((SOL_SOCKET, name)).unwrap_or(0);
-        let local = kernel
-            .local_address()
-            .unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
-        let v4 = FamilyOptions::read(
-            kernel,
-            IPPROTO_IP,
-            [
-                IP_PKTINFO,
-                IP_RECVTTL,
-                IP_RECVTOS,
-                IP_RECVERR,
-                IP_TTL,
-                IP_TOS,
-                IP_MTU_DISCOVER,
-                IP_MULTICAST_TTL,
-                IP_MULTICAST_LOOP,
-                IP_MULTICAST_ALL,
-            ],
-        );
-        let v6 = FamilyOptions::read(
-            kernel,
-            IPPROTO_IPV6,
-            [
-                IPV6_RECVPKTINFO,
-                IPV6_RECVHOPLIMIT,
-                IPV6_RECVTCLASS,
-                IPV6_RECVERR,
-                IPV6_UNICAST_HOPS,
-                IPV6_TCLASS,
-                IPV6_MTU_DISCOVER,
-                IPV6_MULTICAST_HOPS,
-                IPV6_MULTICAST_LOOP,
-                IPV6_MULTICAST_ALL,
-            ],
-        );
+        let unbound = (Ipv4Addr::UNSPECIFIED, 0).into();
+        let local = kernel.local_address().unwrap_or(unbound);
+        let v4 = FamilyOptions::read(kernel, IPPROTO_IP);
+        let v6 = FamilyOptions::read(kernel, IPPROTO_IPV6);
         let [microseconds, nanoseconds, timestamping] =
             [SO_TIMESTAMP, SO_TIMESTAMPNS, SO_TIMESTAMPING].map(number);
         let reports = |family: &FamilyOptions| {
@@ -211,9 +134,7 @@ impl Options {
             is_shareable: number(SO_REUSEADDR) | number(SO_REUSEPORT) != 0,
             is_plain: timestamping & !RECEIVE_TIMESTAMPING == 0
                 && kernel.option((IPPROTO_UDP, UDP_CORK)) == Ok(0)
-                && kernel
-                    .status_flags()
-                    .is_ok_and(|flags| !flags.contains(OFlags::ASYNC)),
+                && is_without_sigio(kernel),
             reports_microseconds: microseconds != 0,
             reports_nanoseconds: nanoseconds != 0,
             timestamping,
@@ -227,10 +148,9 @@ impl Options {
 
     #[inline]
     pub fn family_of(&self, address: IpAddr) -> &FamilyOptions {
-        if address.is_ipv4() {
-            &self.v4
-        } else {
-            &self.v6
+        match address {
+            IpAddr::V4(_) => &self.v4,
+            IpAddr::V6(_) => &self.v6,
         }
     }
 
@@ -268,13 +188,11 @@ impl Options {
     }
 
     pub fn may_send_to(&self, destination: SocketAddr) -> bool {
-        let role = if self.peer == Some(destination) {
-            Role::UdpConnect
-        } else {
-            Role::UdpSender
+        let role = match self.peer == Some(destination) {
+            true => Role::UdpConnect,
+            false => Role::UdpSender,
         };
-        config::current()
-            .rules
-            .accelerates(role, self.local, Some(destination))
+        let rules = &config::current().rules;
+        rules.accelerates(role, self.local, Some(destination))
     }
 }
