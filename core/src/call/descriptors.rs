@@ -162,7 +162,7 @@ fn note_if_never_connected(socket: &mut Socket) {
     use SocketCounter::{Borrows, KernelBytesReceived, KernelBytesSent};
     let uses = [KernelBytesSent, KernelBytesReceived, Borrows];
     if let Socket::Stream(stream) = socket
-        && stream.origin() == Origin::Connected
+        && stream.origin == Origin::Connected
         && (stream.base.status.stats.as_ref())
             .is_some_and(|stats| uses.map(|it| stats.get(it)) == [0; 3])
         && stream.base.kernel().peer_address().is_none()

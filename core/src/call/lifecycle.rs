@@ -70,7 +70,7 @@ pub fn listening(_: &HookGuard, fd: RawFd) {
 fn has_flows(socket: &Locked<Socket>) -> bool {
     match &**socket {
         Socket::Listener(_) => false,
-        Socket::Stream(stream) => stream.origin() != Origin::Fresh,
+        Socket::Stream(stream) => stream.origin != Origin::Fresh,
         Socket::Datagram(_) => true,
     }
 }
@@ -86,7 +86,7 @@ pub fn disconnecting(_: &HookGuard, fd: RawFd) {
 pub fn connected(_: &HookGuard, fd: RawFd, peer: SocketAddr) {
     if let Some(mut socket) = SOCKET_AT.lock(fd)
         && let Socket::Stream(stream) = &mut *socket
-        && stream.origin() != Origin::Accepted
+        && stream.origin != Origin::Accepted
         && !stream.base.is_borrowed()
     {
         let local = KernelSocket(fd).local_address();
@@ -99,10 +99,8 @@ pub fn connected(_: &HookGuard, fd: RawFd, peer: SocketAddr) {
 /// Called after accept has returned `fd`.
 pub fn accepted(guard: &HookGuard, listener: RawFd, fd: RawFd) {
     descriptors::opened(guard, fd);
-    let Some(mut listener) = SOCKET_AT
-        .lock(listener)
-        .or_else(|| adopt_listener(listener))
-    else {
+    let known = SOCKET_AT.lock(listener);
+    let Some(mut listener) = known.or_else(|| adopt_listener(listener)) else {
         return;
     };
     listener.list();

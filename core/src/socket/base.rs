@@ -40,7 +40,7 @@ pub struct Base {
     holding: Holding,
     /// Other holders have been told that this process changes the socket's registrations.
     has_marked_edit: bool,
-    evidence: Evidence,
+    pub(super) evidence: Evidence,
     error: PendingError,
     /// What waits have to watch beside the kernel socket: a ring, or else a held error.
     link: Option<Arc<AnyLink>>,
@@ -183,7 +183,7 @@ impl Base {
 
     /// Makes every wait watch `link` from now on. [`Self::begin_driving`] has to follow a first.
     pub(super) fn set_link(&mut self, link: Option<Arc<AnyLink>>) {
-        let was_borrowed = self.is_borrowed;
+        let is_ending = self.is_borrowed && link.is_none();
         let has_error = self.holds_error();
         let is_borrowed = link.is_some();
         let link = link.or_else(|| has_error.then(|| Link::new((), self.sink()) as _));
@@ -199,10 +199,7 @@ impl Base {
         if let Some(old) = mem::replace(&mut self.link, link) {
             old.revise();
         }
-        if was_borrowed
-            && !is_borrowed
-            && let Some(holders) = self.holders()
-        {
+        if is_ending && let Some(holders) = self.holders() {
             holders.unlock_as_driver();
         }
     }
@@ -233,10 +230,6 @@ impl Base {
     /// Whether a borrowed socket's program may wait for input where no hook sees it.
     pub(super) fn may_wait_unseen(&self) -> bool {
         self.evidence.seen() < Seen::Input && self.blocking.as_ref().is_some_and(|it| it.never)
-    }
-
-    pub(super) fn is_feed(&self) -> bool {
-        self.evidence.is_feed()
     }
 
     /// Gives `None` if a call with `flags` does not wait, and otherwise its time limit.
@@ -325,9 +318,7 @@ impl Base {
         let needs_lift = self.link.is_none();
         self.set_link(self.link.clone().filter(|_| self.is_borrowed));
         if needs_lift && self.check_holders().is_ok() && self.lift_registrations(true).is_ok() {
-            self.link
-                .iter()
-                .for_each(|link| self.registrations.relink(link));
+            self.link().inspect(|link| self.registrations.relink(link));
         }
     }
 
@@ -379,18 +370,18 @@ impl Base {
     pub(super) fn check_holders(&mut self) -> Result<(), Reason> {
         ban::check()?;
         self.check_sole_user()?;
-        let is_private = self.registrations.check_private();
-        (is_private && !self.holders().is_some_and(Holders::have_edited))
-            .then_some(())
-            .ok_or(Reason::EpollUse)
+        if !self.registrations.check_private() || self.holders().is_some_and(Holders::have_edited) {
+            return Err(Reason::EpollUse);
+        }
+        Ok(())
     }
 
     /// Ends a borrow's set-up. After a failure the flow has to be given back.
     pub(super) fn begin_driving(&mut self) -> Result<(), Refusal> {
         // A second user looks for the driver's lock after taking its own, so ours comes first too.
-        self.lock_as_driver()
-            .then_some(())
-            .ok_or(Reason::OutOfResources)?;
+        if !self.lock_as_driver() {
+            return Err(Reason::OutOfResources.into());
+        }
         self.check_holders()?;
         // Somebody has carried the connection on, so that reset is not coming.
         if self.error == PendingError::LateReset {

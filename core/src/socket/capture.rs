@@ -29,10 +29,9 @@ pub(super) fn tap(
             };
             let sent = stats.get(RingBytesSent) + stats.get(KernelBytesSent);
             let received = stats.get(RingBytesReceived) + stats.get(KernelBytesReceived);
-            let [ahead, behind] = if is_sent {
-                [sent, received]
-            } else {
-                [received, sent]
+            let [ahead, behind] = match direction {
+                Direction::Send => [sent, received],
+                Direction::Receive => [received, sent],
             };
             record = Record {
                 socket: stats.serial(),
@@ -41,10 +40,8 @@ pub(super) fn tap(
                 ..Record::new(kind::STREAM, is_sent)
             };
         }
-        (record.local, record.peer) = (
-            encode_address(Some(key.local())),
-            encode_address(key.remote()),
-        );
+        record.local = encode_address(Some(key.local()));
+        record.peer = encode_address(key.remote());
         add(record, Some(&base.descriptors), payload, len);
     });
 }

@@ -105,7 +105,7 @@ impl Socket {
     /// Also undoes what other threads have borrowed or cached while it was unlocked.
     fn keep_giving_back(&mut self, release: Release) {
         match self {
-            Self::Stream(stream) if stream.is_leaving() => stream.look(),
+            Self::Stream(stream) if stream.handover.is_leaving() => stream.look(),
             // Asking the closed sources for more again would renew their deadlines.
             Self::Datagram(_) => self.give_back(release.refusal().into()),
             _ => self.give_back(release),
@@ -165,7 +165,7 @@ impl Socket {
     /// Lists an inherited socket in this process's stats.
     pub fn list(&mut self) {
         if let (true, Self::Datagram(datagram)) = (self.base().list(), self) {
-            datagram.list_memberships();
+            datagram.multicast.list(datagram.base.handle.number());
         }
     }
 

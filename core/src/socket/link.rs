@@ -24,10 +24,8 @@ pub struct FlowSink {
 
 impl FlowSink {
     pub fn new(socket: AnyHandle) -> Arc<Self> {
-        Arc::new(Self {
-            socket,
-            members: Mutex::default(),
-        })
+        let members = Mutex::default();
+        Arc::new(Self { socket, members })
     }
 }
 

@@ -26,10 +26,8 @@ impl SpinHints {
     #[inline]
     pub fn begin_wait(&mut self, guard: &HookGuard) -> Option<u8> {
         let receives = std::mem::take(&mut self.receives);
-        (self
-            .last_sender
-            .take()
-            .is_none_or(|sender| sender == guard.thread()))
-        .then_some(receives)
+        let sender = self.last_sender.take();
+        let is_ours = sender.is_none_or(|sender| sender == guard.thread());
+        is_ours.then_some(receives)
     }
 }

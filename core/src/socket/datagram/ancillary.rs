@@ -20,11 +20,8 @@ pub fn sender(envelope: &Envelope, options: &Options, queue: &RxSource) -> Socke
         return source;
     }
     let ip = as_ipv6(source.ip());
-    let scope = if ip.is_unicast_link_local() {
-        queue.interface
-    } else {
-        0
-    };
+    let is_scoped = ip.is_unicast_link_local();
+    let scope = if is_scoped { queue.interface } else { 0 };
     SocketAddrV6::new(ip, source.port(), 0, scope).into()
 }
 
@@ -54,10 +51,9 @@ pub fn write(
         return;
     };
     if family.reports_destination {
-        let reply_from = if destination.is_multicast() {
-            queue.reply_address
-        } else {
-            destination
+        let reply_from = match destination.is_multicast() {
+            true => queue.reply_address,
+            false => destination,
         };
         let information = [interface, reply_from.octets(), destination.octets()];
         description.add((IPPROTO_IP, libc::IP_PKTINFO), information.as_bytes());
@@ -74,28 +70,20 @@ fn write_times(description: &mut Description<'_>, envelope: &Envelope, options: 
     const SECOND: u64 = 1_000_000_000;
     let timespec = |time: u64| [time / SECOND, time % SECOND];
     // The option was set after the datagram had arrived.
-    let time = if envelope.time == 0 && options.wants_time() {
-        clock::since_epoch()
-    } else {
-        envelope.time
+    let time = match envelope.time {
+        0 if options.wants_time() => clock::since_epoch(),
+        time => time,
     };
+    let mut add = |name, value: &[u8]| description.add((SOL_SOCKET, name), value);
     if options.reports_nanoseconds {
-        description.add(
-            (SOL_SOCKET, libc::SCM_TIMESTAMPNS),
-            timespec(time).as_bytes(),
-        );
+        add(libc::SCM_TIMESTAMPNS, timespec(time).as_bytes());
     } else if options.reports_microseconds {
-        description.add(
-            (SOL_SOCKET, libc::SCM_TIMESTAMP),
-            [time / SECOND, time % SECOND / 1000].as_bytes(),
-        );
+        let timeval = [time / SECOND, time % SECOND / 1000];
+        add(libc::SCM_TIMESTAMP, timeval.as_bytes());
     }
-    let if_asked = |flag: u32, time: u64| {
-        if options.timestamping & flag != 0 {
-            time
-        } else {
-            0
-        }
+    let if_asked = |flag: u32, time: u64| match options.timestamping & flag {
+        0 => 0,
+        _ => time,
     };
     let times = [
         if_asked(libc::SOF_TIMESTAMPING_SOFTWARE, time),
@@ -103,9 +91,6 @@ fn write_times(description: &mut Description<'_>, envelope: &Envelope, options: 
         if_asked(libc::SOF_TIMESTAMPING_RAW_HARDWARE, envelope.hardware_time),
     ];
     if times != [0; 3] {
-        description.add(
-            (SOL_SOCKET, libc::SCM_TIMESTAMPING),
-            times.map(timespec).as_bytes(),
-        );
+        add(libc::SCM_TIMESTAMPING, times.map(timespec).as_bytes());
     }
 }

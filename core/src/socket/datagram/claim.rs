@@ -114,19 +114,14 @@ impl PortClaim {
 
     fn check_rivals(&self, sockets: &[UdpSocket]) -> Result<(), Reason> {
         let is_rival = |socket: &UdpSocket| {
-            self.claimants
-                .iter()
-                .all(|claimant| claimant.inode != socket.owner.inode)
-                && self
-                    .keys
-                    .iter()
-                    .any(|key| socket.could_receive(key.local().ip(), key.remote()))
+            let is_ours = |claimant: &Claimant| claimant.inode == socket.owner.inode;
+            let receives = |key: &FlowKey| socket.could_receive(key.local().ip(), key.remote());
+            !self.claimants.iter().any(is_ours) && self.keys.iter().any(receives)
         };
         if sockets.iter().any(is_rival) {
-            Err(Reason::SharedPort)
-        } else {
-            Ok(())
+            return Err(Reason::SharedPort);
         }
+        Ok(())
     }
 }
 
@@ -135,27 +130,21 @@ pub fn sockets_on(port: u16) -> Result<Vec<UdpSocket>, Reason> {
 }
 
 fn watched() -> Vec<Arc<PortClaim>> {
-    lock(CLAIMS.get())
-        .iter()
-        .filter_map(Weak::upgrade)
-        .collect()
+    let claims = lock(CLAIMS.get());
+    claims.iter().filter_map(Weak::upgrade).collect()
 }
 
 /// Call it with no socket locked.
 pub fn end_those_with_rivals(port: u16) {
     let mut claims = watched();
     claims.retain(|claim| claim.is_contestable && claim.port() == port && claim.ending().is_none());
-    let sockets = if claims.is_empty() {
+    if claims.is_empty() {
         return;
-    } else {
-        sockets_on(port)
-    };
+    }
+    let sockets = sockets_on(port);
+    let sockets = sockets.as_deref().map_err(|&reason| reason);
     for claim in claims {
-        if let Err(reason) = sockets
-            .as_deref()
-            .map_err(|&reason| reason)
-            .and_then(|sockets| claim.check_rivals(sockets))
-        {
+        if let Err(reason) = sockets.and_then(|sockets| claim.check_rivals(sockets)) {
             claim.end_and_tell(reason.into());
         }
     }
@@ -178,11 +167,8 @@ impl Watch {
             if let Some((ring, addresses)) = claim.nic.as_ref().filter(|_| has_network_changed) {
                 let read =
                     || network::interface(ring.interface).map(|interface| interface.addresses);
-                let is_same = addresses_of
-                    .entry(ring.interface)
-                    .or_insert_with(read)
-                    .as_ref()
-                    == Ok(addresses);
+                let current = addresses_of.entry(ring.interface).or_insert_with(read);
+                let is_same = current.as_ref() == Ok(addresses);
                 let renewal = Refusal::new(Reason::RingStarting, Retry::Soon);
                 if let Some(ending) = ring.failure().or((!is_same).then_some(renewal)) {
                     claim.end(ending);
@@ -190,12 +176,8 @@ impl Watch {
             }
         }
         if self.ports.is_empty() {
-            self.ports.extend(
-                claims
-                    .iter()
-                    .filter(|claim| claim.is_contestable)
-                    .map(|claim| claim.port()),
-            );
+            let contestable = claims.iter().filter(|claim| claim.is_contestable);
+            self.ports.extend(contestable.map(|claim| claim.port()));
             self.ports.sort_unstable();
             self.ports.dedup();
         }
@@ -204,20 +186,14 @@ impl Watch {
             .for_each(end_those_with_rivals);
 
         // One claimant may have ended a claim, and the others have yet to hear.
-        let ended: Vec<_> = claims
-            .iter()
-            .filter_map(|claim| Some((claim, claim.ending()?)))
-            .collect();
-        ended
-            .iter()
-            .for_each(|(claim, ending)| claim.end_and_tell(*ending));
+        let endings = claims.iter().map(|claim| Some((claim, claim.ending()?)));
+        let ended: Vec<_> = endings.flatten().collect();
+        for (claim, ending) in &ended {
+            claim.end_and_tell(*ending);
+        }
+        let has_ended = |claim| ended.iter().any(|(ended, _)| Arc::as_ptr(ended) == claim);
         let mut all = lock(CLAIMS.get());
-        all.retain(|claim| {
-            claim.strong_count() > 0
-                && ended
-                    .iter()
-                    .all(|(ended, _)| claim.as_ptr() != Arc::as_ptr(ended))
-        });
+        all.retain(|claim| claim.strong_count() > 0 && !has_ended(claim.as_ptr()));
         (!all.is_empty()).then_some(nic::TICK)
     }
 }

@@ -46,18 +46,14 @@ pub fn set_option<'a>(
         (libc::SOL_SOCKET, libc::SO_PEEK_OFF) => Unread::HandOver,
         _ => Unread::Flush,
     };
-    change(
-        fd,
-        Release::for_now(Reason::SocketOption, unread),
-        call,
-        |socket| {
-            if !options::is_followed(option) {
-                socket.give_back(Release::for_good(Reason::SocketOption, Unread::Keep));
-            } else if option.0 != libc::SOL_SOCKET {
-                (socket.multicast).note(socket.base.handle.number(), option, value());
-            }
-        },
-    )
+    let release = Release::for_now(Reason::SocketOption, unread);
+    change(fd, release, call, |socket| {
+        if !options::is_followed(option) {
+            socket.give_back(Release::for_good(Reason::SocketOption, Unread::Keep));
+        } else if option.0 != libc::SOL_SOCKET {
+            (socket.multicast).note(socket.base.handle.number(), option, value());
+        }
+    })
 }
 
 /// bind or connect, after which its flows are new ones.

@@ -77,11 +77,10 @@ impl Destination {
                 return Some(());
             }
             (true, IPPROTO_IP, libc::IP_TOS) | (false, IPPROTO_IPV6, libc::IPV6_TCLASS) => {
-                self.tos = Some(if let (IPPROTO_IP, &[tos]) = (level, data) {
-                    tos
-                } else {
-                    byte()?
-                });
+                self.tos = match (level, data) {
+                    (IPPROTO_IP, &[tos]) => Some(tos),
+                    _ => Some(byte()?),
+                };
                 return Some(());
             }
             (true, IPPROTO_IP, libc::IP_PKTINFO) if data.len() == 12 => {

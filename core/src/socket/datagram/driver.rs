@@ -29,7 +29,7 @@ pub(super) const MOST_SOURCES: usize = 64;
 
 pub struct Datagram {
     pub base: Base,
-    pub(super) multicast: Multicast,
+    pub(in crate::socket) multicast: Multicast,
     pub(super) flows: Flows,
 }
 
@@ -41,6 +41,7 @@ pub(super) enum Place {
 }
 
 /// What a forked child starts afresh.
+#[derive(Default)]
 pub(super) struct Flows {
     /// Oldest first.
     pub sources: Vec<RxSource>,
@@ -79,23 +80,9 @@ pub(super) fn first_backoff() -> Backoff {
 impl Flows {
     fn new() -> Self {
         Self {
-            sources: Vec::new(),
-            options: None,
-            revision: 0,
-            has_sent: false,
-            has_received: false,
             receive_backoff: first_backoff(),
-            pairings: Vec::new(),
-            steering_asked: Vec::new(),
-            peeked: None,
-            turn: 0,
-            poll_timer: KernelPollTimer::default(),
-            routes: FxHashMap::default(),
-            last_output: None,
             send_backoff: first_backoff(),
-            next_search: Moment::default(),
-            errors_checked: Moment::default(),
-            is_unfinished: false,
+            ..Self::default()
         }
     }
 
@@ -188,9 +175,8 @@ impl Datagram {
     fn relink(&mut self) {
         // Positions change. A datagram that was peeked at is still its source's first.
         (self.flows.peeked).take_if(|peeked| *peeked != Place::Kernel);
-        let queues: Vec<_> = (self.flows.sources.iter())
-            .map(|source| source.queue.clone())
-            .collect();
+        let sources = self.flows.sources.iter();
+        let queues: Vec<_> = sources.map(|source| source.queue.clone()).collect();
         let link = (!queues.is_empty()).then(|| Link::new(queues, self.base.sink()) as _);
         self.base.set_link(link);
     }
@@ -256,11 +242,8 @@ impl Datagram {
     fn book_pause(&self, limit: impl Fn(&RxSource) -> Option<Duration>) -> Option<Duration> {
         self.flows.sources.iter().find_map(|source| {
             let limit = limit(source)?;
-            source
-                .channel()?
-                .transport
-                .responsiveness()
-                .book_pause(limit)
+            let partner = source.channel()?.transport.responsiveness();
+            partner.book_pause(limit)
         })
     }
 
@@ -272,10 +255,6 @@ impl Datagram {
     #[inline]
     pub(in crate::socket) fn grace_pause(&self) -> Option<Duration> {
         self.book_pause(|source| source.phase.grace())
-    }
-
-    pub(in crate::socket) fn list_memberships(&mut self) {
-        self.multicast.memberships.list(self.base.handle.number());
     }
 
     pub(in crate::socket) fn abandon_flows(&mut self) -> bool {

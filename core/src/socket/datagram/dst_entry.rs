@@ -30,7 +30,9 @@ pub struct LocalOutput {
     pub receiver: u64,
 }
 
+#[derive(Default)]
 pub enum Output {
+    #[default]
     Kernel,
     Local(LocalOutput),
     Nic(NicOutput),
@@ -60,6 +62,7 @@ impl Output {
     }
 }
 
+#[derive(Default)]
 pub struct DstEntry {
     pub output: Output,
     pub backoff: Backoff,
@@ -107,10 +110,9 @@ impl DstEntry {
     }
 
     pub fn path(&self) -> Option<Path> {
-        if let Output::Nic(NicOutput { ring, .. }) = &self.output {
-            Some(ring.path)
-        } else {
-            None
+        match &self.output {
+            Output::Nic(output) => Some(output.ring.path),
+            _ => None,
         }
     }
 

@@ -46,15 +46,10 @@ pub fn membership(
         Err(Errno::ADDRNOTAVAIL | Errno::NODEV) => return Ok(None),
         asked => asked?,
     }
-    let listed = filter
-        .sources
-        .get(..filter.count as usize)
-        .ok_or(Errno::NOBUFS)?;
-    let sources = listed
-        .iter()
-        .filter_map(|source| parse_address(source))
-        .map(|source| source.ip())
-        .collect();
+    let listed = filter.sources.get(..filter.count as usize);
+    let listed = listed.ok_or(Errno::NOBUFS)?;
+    let addresses = listed.iter().filter_map(|source| parse_address(source));
+    let sources = addresses.map(|source| source.ip()).collect();
     Ok(Some(match filter.mode as c_int {
         libc::MCAST_INCLUDE => SourceFilter::Only(sources),
         _ => SourceFilter::AllBut(sources),

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use libc::{IPPROTO_IP, IPPROTO_IPV6};
+use libc::{IPPROTO_IP, IPPROTO_IPV6, MCAST_JOIN_SOURCE_GROUP, MCAST_LEAVE_SOURCE_GROUP};
 
 use crate::stats::Listing;
 use crate::sys::kernel_socket::OptionName;
@@ -19,51 +19,12 @@ struct Request {
     interface: u32,
 }
 
-#[derive(Default)]
-pub(in crate::socket) struct Memberships(Vec<(Request, Listing)>);
-
-impl Memberships {
-    /// Follows an option that the kernel has taken, on the socket with the number `owner`.
-    pub fn note(&mut self, owner: usize, option: OptionName, value: &[u8]) {
-        match parse(option, value) {
-            Some((true, joined)) => self.0.push((joined, listing(owner, joined))),
-            Some((false, left)) => self.leave(left),
-            None => {}
-        }
-    }
-
-    /// Lists them again, in a forked child.
-    pub fn list(&mut self, owner: usize) {
-        for (request, listed) in &mut self.0 {
-            *listed = listing(owner, *request);
-        }
-    }
-
-    fn leave(&mut self, left: Request) {
-        let matches = |joined: &Request| {
-            joined.group == left.group && (left.source.is_none() || joined.source == left.source)
-        };
-        // The program may name the interface in another way than when it joined.
-        let interface = (self.0.iter().map(|(joined, _)| joined))
-            .filter(|joined| matches(joined))
-            .map(|joined| joined.interface)
-            .min_by_key(|&interface| interface != left.interface);
-        (self.0).retain(|(joined, _)| !matches(joined) || Some(joined.interface) != interface);
-    }
-}
-
 fn listing(owner: usize, request: Request) -> Listing {
     Listing::membership(owner, request.group, request.source)
 }
 
-pub fn bytes_at<const N: usize>(value: &[u8], offset: usize) -> Option<[u8; N]> {
+fn bytes_at<const N: usize>(value: &[u8], offset: usize) -> Option<[u8; N]> {
     value.get(offset..)?.first_chunk().copied()
-}
-
-/// The group that an option joins, if it is one that does.
-pub fn joined_group(option: OptionName, value: &[u8]) -> Option<IpAddr> {
-    let (joins, request) = parse(option, value)?;
-    joins.then_some(request.group)
 }
 
 /// Also says whether the option joins or leaves.
@@ -84,27 +45,17 @@ fn parse((level, name): OptionName, value: &[u8]) -> Option<(bool, Request)> {
             let joins = name == libc::IP_ADD_SOURCE_MEMBERSHIP;
             (joins, v4_at(0), v4_at(8), word_at(4))
         }
-        (IPPROTO_IPV6, libc::IPV6_ADD_MEMBERSHIP | libc::IPV6_DROP_MEMBERSHIP) => (
-            name == libc::IPV6_ADD_MEMBERSHIP,
-            v6_at(0),
-            None,
-            word_at(16),
-        ),
+        (IPPROTO_IPV6, libc::IPV6_ADD_MEMBERSHIP | libc::IPV6_DROP_MEMBERSHIP) => {
+            let joins = name == libc::IPV6_ADD_MEMBERSHIP;
+            (joins, v6_at(0), None, word_at(16))
+        }
         (IPPROTO_IP | IPPROTO_IPV6, libc::MCAST_JOIN_GROUP | libc::MCAST_LEAVE_GROUP) => {
             let joins = name == libc::MCAST_JOIN_GROUP;
             (joins, address_at(GROUP_AT), None, word_at(0))
         }
-        (
-            IPPROTO_IP | IPPROTO_IPV6,
-            libc::MCAST_JOIN_SOURCE_GROUP | libc::MCAST_LEAVE_SOURCE_GROUP,
-        ) => {
-            let joins = name == libc::MCAST_JOIN_SOURCE_GROUP;
-            (
-                joins,
-                address_at(GROUP_AT),
-                address_at(SOURCE_AT),
-                word_at(0),
-            )
+        (IPPROTO_IP | IPPROTO_IPV6, MCAST_JOIN_SOURCE_GROUP | MCAST_LEAVE_SOURCE_GROUP) => {
+            let (joins, source) = (name == MCAST_JOIN_SOURCE_GROUP, address_at(SOURCE_AT));
+            (joins, address_at(GROUP_AT), source, word_at(0))
         }
         _ => return None,
     };
@@ -128,36 +79,56 @@ pub struct GroupRoute {
 pub struct Multicast {
     /// Every group that it has joined. The kernel knows where, and whether it still is a member.
     pub groups: Vec<IpAddr>,
-    pub memberships: Memberships,
+    memberships: Vec<(Request, Listing)>,
     pub v4_route: GroupRoute,
     pub v6_route: GroupRoute,
 }
 
 impl Multicast {
-    pub fn note(&mut self, socket: usize, option: OptionName, value: &[u8]) {
+    /// Follows an option that the kernel has taken, on the socket with the number `owner`.
+    pub fn note(&mut self, owner: usize, option: OptionName, value: &[u8]) {
         let v4_at = |offset| bytes_at::<4>(value, offset).map(IpAddr::from);
-        let index_at = |offset| {
-            bytes_at(value, offset)
-                .map(u32::from_ne_bytes)
-                .filter(|&index| index != 0)
-        };
+        let word_at = |offset| bytes_at(value, offset).map(u32::from_ne_bytes);
+        let index_at = |offset| word_at(offset).filter(|&index| index != 0);
         match option {
             (IPPROTO_IP, libc::IP_MULTICAST_IF) => {
                 // An ip_mreqn, an ip_mreq or a bare address.
-                let source = v4_at(4)
-                    .or_else(|| v4_at(0))
-                    .filter(|ip| !ip.is_unspecified());
-                self.v4_route = GroupRoute {
-                    interface: index_at(8),
-                    source,
-                };
+                let source = v4_at(4).or_else(|| v4_at(0));
+                self.v4_route.source = source.filter(|ip| !ip.is_unspecified());
+                self.v4_route.interface = index_at(8);
             }
             (IPPROTO_IPV6, libc::IPV6_MULTICAST_IF) => self.v6_route.interface = index_at(0),
             _ => {}
         }
-        self.memberships.note(socket, option, value);
-        let group = joined_group(option, value);
-        self.groups
-            .extend(group.filter(|group| !self.groups.contains(group)));
+        match parse(option, value) {
+            Some((true, joined)) => {
+                self.memberships.push((joined, listing(owner, joined)));
+                if !self.groups.contains(&joined.group) {
+                    self.groups.push(joined.group);
+                }
+            }
+            Some((false, left)) => self.leave(left),
+            None => {}
+        }
+    }
+
+    /// Lists the memberships again, in a forked child.
+    pub fn list(&mut self, owner: usize) {
+        for (request, listed) in &mut self.memberships {
+            *listed = listing(owner, *request);
+        }
+    }
+
+    fn leave(&mut self, left: Request) {
+        let matches = |joined: &Request| {
+            joined.group == left.group && (left.source.is_none() || joined.source == left.source)
+        };
+        // The program may name the interface in another way than when it joined.
+        let interface = (self.memberships.iter().map(|(joined, _)| joined))
+            .filter(|joined| matches(joined))
+            .map(|joined| joined.interface)
+            .min_by_key(|&interface| interface != left.interface);
+        self.memberships
+            .retain(|(joined, _)| !matches(joined) || Some(joined.interface) != interface);
     }
 }

@@ -48,11 +48,9 @@ pub fn start(
         return Err(Reason::OutOfResources.into());
     }
     let mut channels = flows.sources.iter().filter_map(RxSource::channel);
+    let mut pairings = flows.pairings.iter();
     if !channels.any(|channel| channel.key().remote() == key.remote())
-        && !flows
-            .pairings
-            .iter()
-            .any(|(pairing, _)| *pairing.key() == key)
+        && !pairings.any(|(pairing, _)| *pairing.key() == key)
     {
         let capacity = datagram::capacity_for(options.receive_buffer);
         let pairing = Pairing::start(base.kernel(), key, capacity, base.sink())?;
@@ -107,12 +105,8 @@ fn adopt(socket: &mut Datagram, channel: LocalChannel) -> Result<(), Refusal> {
     flows.last_output = None;
     (flows.routes).retain(|destination, _| Some(destination.address) != key.remote());
     let queue = Queue::Local(Arc::new(channel));
-    socket.add_source(RxSource::new(
-        queue,
-        claim,
-        interface,
-        Ipv4Addr::UNSPECIFIED,
-    ))
+    let source = RxSource::new(queue, claim, interface, Ipv4Addr::UNSPECIFIED);
+    socket.add_source(source)
 }
 
 /// Gets every thread that waits to receive to notice a datagram on a ring, and says whether it would.
@@ -138,12 +132,8 @@ fn invite_senders(socket: &mut Datagram) {
         |source: &RxSource| source.channel().is_some() && source.phase == SourcePhase::Pending;
     if socket.flows.sources.iter().any(is_uninvited) && prepare_waiters(socket) {
         let options = Arc::clone(socket.options());
-        for source in socket
-            .flows
-            .sources
-            .iter_mut()
-            .filter(|source| is_uninvited(source))
-        {
+        let sources = socket.flows.sources.iter_mut();
+        for source in sources.filter(|source| is_uninvited(source)) {
             if (source.channel()).is_some_and(|channel| options.may_receive(channel.key())) {
                 source.invite(options.receive_buffer, options.wants_time());
             }

@@ -36,12 +36,8 @@ impl Candidate {
             return Err(Reason::NotBusy);
         }
         let (kernel, mut joined) = (socket.base.kernel(), Vec::new());
-        for &group in socket
-            .multicast
-            .groups
-            .iter()
-            .filter(|&&group| options.covers(group))
-        {
+        let groups = socket.multicast.groups.iter();
+        for &group in groups.filter(|&&group| options.covers(group)) {
             let filter = group_filter::membership(kernel, interface, group)
                 .map_err(|_| Reason::SocketOption)?;
             joined.extend(filter.map(|filter| (group, filter)));
@@ -62,20 +58,14 @@ impl Candidate {
         let local = SocketAddr::new(address, self.options.local.port());
         match self.options.peer {
             // Frames have no scope.
-            Some(peer) => FlowKey::connected(
-                Protocol::Udp,
-                local,
-                SocketAddr::new(peer.ip(), peer.port()),
-            ),
+            Some(peer) => FlowKey::connected(Protocol::Udp, local, (peer.ip(), peer.port()).into()),
             None => FlowKey::bound(Protocol::Udp, local),
         }
     }
 
     fn filter_for(&self, group: IpAddr) -> Option<&SourceFilter> {
-        self.joined
-            .iter()
-            .find(|(joined, _)| *joined == group)
-            .map(|(_, filter)| filter)
+        let found = self.joined.iter().find(|(joined, _)| *joined == group);
+        found.map(|(_, filter)| filter)
     }
 }
 
@@ -96,11 +86,8 @@ pub fn make(initiator: AnyHandle, interface: &Interface) -> Result<Vec<Candidate
     let port = first.options.local.port();
     let on_port = claim::sockets_on(port)?;
     let mut refusal = Reason::Udp;
-    for &address in interface
-        .addresses
-        .iter()
-        .filter(|&&address| first.options.covers(address))
-    {
+    let addresses = interface.addresses.iter();
+    for &address in addresses.filter(|&&address| first.options.covers(address)) {
         let key = first.key(address);
         let is_rival = |socket: &UdpSocket| {
             socket.owner.inode != first.claimant.inode
@@ -120,10 +107,7 @@ pub fn make(initiator: AnyHandle, interface: &Interface) -> Result<Vec<Candidate
         for mut socket in SOCKETS.each() {
             if let Socket::Datagram(sibling) = &mut *socket
                 && sibling.base.handle.number() != initiator.number()
-                && sibling
-                    .base
-                    .local()
-                    .is_some_and(|local| local.port() == port)
+                && sibling.base.local().map(|local| local.port()) == Some(port)
             {
                 candidates.extend(Candidate::of(sibling, interface.index));
             }
@@ -134,9 +118,9 @@ pub fn make(initiator: AnyHandle, interface: &Interface) -> Result<Vec<Candidate
     let mut seen = BTreeSet::new();
     while let Some(group) = next_group(&candidates, &seen) {
         seen.insert(group);
-        refusal = add_group(&mut candidates, group, &on_port)
-            .err()
-            .unwrap_or(refusal);
+        if let Err(reason) = add_group(&mut candidates, group, &on_port) {
+            refusal = reason;
+        }
     }
     if candidates[0].flows.is_empty() {
         return Err(refusal);
@@ -146,13 +130,10 @@ pub fn make(initiator: AnyHandle, interface: &Interface) -> Result<Vec<Candidate
 }
 
 fn next_group(candidates: &[Candidate], seen: &BTreeSet<IpAddr>) -> Option<IpAddr> {
-    let included = candidates
-        .iter()
-        .enumerate()
-        .filter(|(position, candidate)| *position == 0 || !candidate.flows.is_empty());
-    let mut groups = included
-        .flat_map(|(_, candidate)| &candidate.joined)
-        .map(|(group, _)| *group);
+    let (first, others) = candidates.split_at(1);
+    let served = others.iter().filter(|other| !other.flows.is_empty());
+    let included = first.iter().chain(served);
+    let mut groups = included.flat_map(|it| &it.joined).map(|(group, _)| *group);
     groups.find(|group| !seen.contains(group))
 }
 
@@ -161,20 +142,14 @@ fn add_group(
     group: IpAddr,
     on_port: &[UdpSocket],
 ) -> Result<(), Reason> {
-    let admits_all = candidates
-        .iter()
-        .any(|candidate| candidate.filter_for(group) == Some(&SourceFilter::ALL));
+    let wants_all = |it: &Candidate| it.filter_for(group) == Some(&SourceFilter::ALL);
+    let admits_all = candidates.iter().any(wants_all);
     let mut sinks = Vec::new();
-    for socket in on_port
-        .iter()
-        .filter(|socket| socket.could_receive(group, None))
-    {
-        let position = candidates
-            .iter()
-            .position(|candidate| candidate.claimant.inode == socket.owner.inode);
-        let position = position
-            .filter(|_| socket.remote.is_none())
-            .ok_or(Reason::SharedPort)?;
+    for socket in on_port.iter().filter(|it| it.could_receive(group, None)) {
+        let is_it = |candidate: &Candidate| candidate.claimant.inode == socket.owner.inode;
+        let (Some(position), None) = (candidates.iter().position(is_it), socket.remote) else {
+            return Err(Reason::SharedPort);
+        };
         let candidate = &candidates[position];
         if !candidate.options.may_receive(&candidate.key(group)) {
             return Err(Reason::ExcludedByRule);

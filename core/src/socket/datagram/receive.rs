@@ -122,13 +122,13 @@ impl Transfer for ReceivingDatagrams<'_> {
             return Attempt::Delegate;
         }
         let (base, done) = (&mut socket.base, self.batch.done());
-        if base.may_have_error() && done > 0 {
-            return Attempt::Finished(Ok(done));
-        }
-        if base.may_have_error()
-            && let Some(error) = base.take_error()
-        {
-            return Attempt::Finished(Err(error));
+        if base.may_have_error() {
+            if done > 0 {
+                return Attempt::Finished(Ok(done));
+            }
+            if let Some(error) = base.take_error() {
+                return Attempt::Finished(Err(error));
+            }
         }
         socket.flows.has_received = true;
         // When a borrow is due we make the kernel's call ourselves, to see the sender.
@@ -246,11 +246,9 @@ fn choose_with_kernel(socket: &mut Datagram, ready: Option<usize>) -> Option<Pla
         }
         return ready.map(Place::Source);
     }
-    source.inspect(|source| {
-        source
-            .older_on_kernel
-            .update(|older| older.saturating_sub(1))
-    });
+    if let Some(older) = source.map(|source| &source.older_on_kernel) {
+        older.set(older.get().saturating_sub(1));
+    }
     // What we saw there may have come after a source's end, and so after all that it holds.
     if !flows.is_steady() {
         socket.look();
@@ -332,9 +330,8 @@ fn read_source(
         }
         Ok(front.envelope)
     });
-    let envelope = taken
-        .inspect_err(|&error| abandon(socket, position, error))
-        .ok()?;
+    let taken = taken.inspect_err(|&error| abandon(socket, position, error));
+    let envelope = taken.ok()?;
     let Datagram { base, flows, .. } = socket;
     let (source, options) = (&flows.sources[position], flows.options.as_deref()?);
     let len = envelope.payload_len();
@@ -354,11 +351,8 @@ fn read_source(
     if source.phase.is_closed() {
         socket.look();
     }
-    Some(Ok(if flags & libc::MSG_TRUNC != 0 {
-        len
-    } else {
-        len.min(room)
-    }))
+    let wants_full_len = flags & libc::MSG_TRUNC != 0;
+    Some(Ok(if wants_full_len { len } else { len.min(room) }))
 }
 
 #[cold]

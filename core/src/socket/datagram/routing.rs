@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::destination::Destination;
 use super::driver::{Datagram, first_backoff};
 use super::dst_entry::{BINDS, DstEntry, LocalOutput, NicOutput, Output, OutputKind};
+use super::memberships::GroupRoute;
 use super::options::Options;
 use super::probe::Probe;
 use super::source::RxSource;
@@ -48,12 +49,9 @@ pub fn look_up(socket: &mut Datagram, destination: &Destination, now: Moment) ->
 #[inline(never)]
 fn renew(socket: &mut Datagram, destination: &Destination, now: Moment) {
     socket.flows.last_output = None;
-    let follows_a_busy_flow = channel_to(socket, destination.address).is_some()
-        || (socket
-            .flows
-            .routes
-            .get(&Destination::plain(destination.address)))
-        .is_some_and(|plain| plain.path().is_some());
+    let plain = Destination::plain(destination.address);
+    let plain_path = || socket.flows.routes.get(&plain)?.path();
+    let follows_a_busy_flow = channel_to(socket, plain.address).is_some() || plain_path().is_some();
     let (network_revision, binds) = (nic::network_revision(), BINDS.load(Acquire));
     let (may_search, routes) = (now >= socket.flows.next_search, &mut socket.flows.routes);
     // The socket's own backoff has counted the sends to its first destination.
@@ -65,14 +63,10 @@ fn renew(socket: &mut Datagram, destination: &Destination, now: Moment) {
         Some(entry) => entry,
         None if routes.len() >= MOST_ENTRIES => return,
         None => DstEntry {
-            output: Output::Kernel,
             backoff: first_backoff(),
-            sends: 0,
-            last_interface: None,
-            binds: None,
-            probe: None,
             network_revision,
             expires: now,
+            ..DstEntry::default()
         },
     };
     let is_worth_it = match entry.output {
@@ -134,32 +128,26 @@ fn find_output(
         return Err(Reason::ExcludedByRule.into());
     }
     let (family, is_group) = (options.family_of(address.ip()), address.ip().is_multicast());
-    let group_route = if address.is_ipv4() {
-        socket.multicast.v4_route
-    } else {
-        socket.multicast.v6_route
+    let group_route = match address {
+        _ if !is_group => GroupRoute::default(),
+        SocketAddr::V4(_) => socket.multicast.v4_route,
+        SocketAddr::V6(_) => socket.multicast.v6_route,
     };
-    let group_route = Some(group_route).filter(|_| is_group).unwrap_or_default();
     let tos = destination.tos.unwrap_or(family.tos);
+    let chosen_source = destination.source.or(options.source());
+    let chosen_interface = destination.interface.or(options.device);
     let query = RouteQuery {
         protocol: Protocol::Udp as u8,
-        source: destination
-            .source
-            .or(options.source())
-            .or(group_route.source),
+        source: chosen_source.or(group_route.source),
         source_port: options.local.port(),
         destination: address,
-        interface: destination
-            .interface
-            .or(options.device)
-            .or(group_route.interface),
+        interface: chosen_interface.or(group_route.interface),
         tos,
     };
     let route = network::route(&query).map_err(|_| Reason::NoNextHop)?;
-    let usual_ttl = if is_group {
-        family.multicast_ttl
-    } else {
-        route.hop_limit.unwrap_or(family.ttl)
+    let usual_ttl = match is_group {
+        true => family.multicast_ttl,
+        false => route.hop_limit.unwrap_or(family.ttl),
     };
     let ttl = destination.ttl.unwrap_or(usual_ttl);
     let source = SocketAddr::new(route.source, options.local.port());
@@ -174,21 +162,18 @@ fn find_output(
             let headers = if address.is_ipv4() { 28 } else { 48 };
             let in_one_piece =
                 || link_mtu().map(|mtu| (route.path_mtu(mtu) as usize).saturating_sub(headers));
-            let largest_payload = if family.refuses_to_fragment {
-                in_one_piece()?.min(LARGEST_IPV4_PAYLOAD)
-            } else {
-                LARGEST_IPV4_PAYLOAD
+            let largest_payload = match family.refuses_to_fragment {
+                true => in_one_piece()?.min(LARGEST_IPV4_PAYLOAD),
+                false => LARGEST_IPV4_PAYLOAD,
             };
-            return Ok((
-                Output::Local(LocalOutput {
-                    key: FlowKey::connected(Protocol::Udp, source, address),
-                    ttl,
-                    tos,
-                    largest_payload,
-                    receiver,
-                }),
-                LIFETIME,
-            ));
+            let output = LocalOutput {
+                key: FlowKey::connected(Protocol::Udp, source, address),
+                ttl,
+                tos,
+                largest_payload,
+                receiver,
+            };
+            return Ok((Output::Local(output), LIFETIME));
         }
         // Only the kernel can loop a datagram back, so it sends whatever might have to be.
         RouteKind::Multicast if family.multicast_loops => {
@@ -223,14 +208,12 @@ fn find_output(
     );
     let room = ring.largest_frame().saturating_sub(template.len());
     let largest_payload = template.largest_payload(mtu).min(room);
-    Ok((
-        Output::Nic(NicOutput {
-            ring,
-            template,
-            largest_payload,
-        }),
-        lifetime,
-    ))
+    let output = NicOutput {
+        ring,
+        template,
+        largest_payload,
+    };
+    Ok((Output::Nic(output), lifetime))
 }
 
 /// Returns the inode of the one socket that the kernel would deliver to, and pairs with it.

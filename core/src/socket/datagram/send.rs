@@ -38,11 +38,8 @@ pub fn send_at_once(
     if base.is_kernel_only() || base.may_have_error() || flows.is_unfinished || !flows.is_steady() {
         return None;
     }
-    match flows
-        .last_output
-        .as_ref()
-        .filter(|last| last.serves(&address))
-    {
+    let last = flows.last_output.as_ref();
+    match last.filter(|last| last.serves(&address)) {
         Some(&LastOutput { output, .. }) => write_channel(socket, &output, payload),
         None => send_by_route(socket, payload, address),
     }
@@ -90,16 +87,14 @@ impl<'a> SendingDatagrams<'a> {
         let address = destination.map_or_else(|address| address, |it| Some(it.address))?;
         // Bad buffers will only be refused.
         let buffers = self.batch.buffers()?;
-        let sent =
-            (destination.ok().filter(|_| is_served)).and_then(
-                |destination| match routing::look_up(socket, &destination, now) {
-                    OutputKind::Kernel => None,
-                    OutputKind::Local(output) => {
-                        write_channel(socket, &output, buffers).map(|len| self.batch.complete(len))
-                    }
-                    OutputKind::Nic => self.write_run(socket, &destination, now),
-                },
-            );
+        let destination = destination.ok().filter(|_| is_served);
+        let sent = destination.and_then(|to| match routing::look_up(socket, &to, now) {
+            OutputKind::Kernel => None,
+            OutputKind::Local(output) => {
+                write_channel(socket, &output, buffers).map(|len| self.batch.complete(len))
+            }
+            OutputKind::Nic => self.write_run(socket, &to, now),
+        });
         // A flow that took both ways would lose its order.
         if sent.is_none() && routing::channel_to(socket, address).is_some_and(|it| it.has_sent()) {
             routing::close_channel_to(socket, address, Reason::UnservedCall);
@@ -192,22 +187,14 @@ fn write_channel(
     output: &LocalOutput,
     mut buffers: Buffers<'_>,
 ) -> Option<usize> {
-    let mut channels = socket
-        .flows
-        .sources
-        .iter()
-        .filter_map(|source| source.open_channel());
+    let (base, sources) = (&socket.base, &socket.flows.sources);
+    let mut channels = sources.iter().filter_map(|source| source.open_channel());
     let channel = channels.find(|channel| *channel.key() == output.key)?;
     let len = buffers.remaining();
     if channel.partner_reading() != ReaderPhase::Inviting || len > output.largest_payload {
         return None;
     }
-    tap(
-        (&socket.base, &output.key),
-        Direction::Send,
-        buffers,
-        [0, len],
-    );
+    tap((base, &output.key), Direction::Send, buffers, [0, len]);
     let envelope = Envelope::new(len, output.ttl, output.tos);
     if (channel.send_datagram(envelope, |mut payload| buffers.copy_to(&mut payload))).is_err() {
         routing::close_channel_to(socket, output.key.remote()?, Reason::PartnerRefused);
@@ -260,10 +247,8 @@ fn write_nic<'a>(
 fn check_for_error(socket: &mut Datagram, destination: SocketAddr, now: Moment) -> bool {
     let options = socket.options();
     let hears_errors = options.peer.is_some() || options.family_of(destination.ip()).reports_errors;
-    let was_seen = socket
-        .base
-        .link()
-        .is_some_and(|link| link.has_kernel_news());
+    let link = socket.base.link();
+    let was_seen = link.is_some_and(|link| link.has_kernel_news());
     if !hears_errors || !was_seen && now - socket.flows.errors_checked < ERROR_CHECK_GAP {
         return false;
     }

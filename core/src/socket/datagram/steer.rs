@@ -26,12 +26,9 @@ const NOT_YET: Refusal = Refusal::new(Reason::RingStarting, Retry::Soon);
 /// Called when enough datagrams have come through the kernel, the last from `sender`.
 pub fn consider_receiving(socket: &mut Datagram, sender: SocketAddr) {
     socket.flows.receive_backoff.put_off(Retry::Later);
-    let reason = start_receiving(socket, sender)
-        .err()
-        .unwrap_or(NOT_YET)
-        .reason;
+    let refusal = start_receiving(socket, sender).err().unwrap_or(NOT_YET);
     if socket.flows.pairings.is_empty() {
-        socket.show_path_or(reason);
+        socket.show_path_or(refusal.reason);
     }
 }
 
@@ -58,34 +55,23 @@ fn start_receiving(socket: &mut Datagram, sender: SocketAddr) -> Result<(), Refu
         }
         _ => {}
     }
-    let asked = interfaces
-        .into_iter()
-        .map(|interface| ask_for_steering(socket, interface));
-    asked
-        .reduce(Result::or)
-        .unwrap_or(Err(Reason::NoNextHop.into()))
+    let ask = |interface| ask_for_steering(socket, interface);
+    let asked = interfaces.into_iter().map(ask).reduce(Result::or);
+    asked.unwrap_or(Err(Reason::NoNextHop.into()))
 }
 
 fn joined_interfaces(socket: &Datagram) -> Vec<u32> {
     let groups = &socket.multicast.groups;
-    let interfaces = if groups.is_empty() {
-        Vec::new()
-    } else {
-        network::interfaces().unwrap_or_default()
-    };
+    if groups.is_empty() {
+        return Vec::new();
+    }
+    let interfaces = network::interfaces().unwrap_or_default();
     let is_joined = |&index: &u32| {
-        groups.iter().any(|&group| {
-            matches!(
-                group_filter::membership(socket.base.kernel(), index, group),
-                Ok(Some(_))
-            )
-        })
+        let membership = |group| group_filter::membership(socket.base.kernel(), index, group);
+        (groups.iter()).any(|&group| matches!(membership(group), Ok(Some(_))))
     };
-    interfaces
-        .iter()
-        .map(|interface| interface.index)
-        .filter(is_joined)
-        .collect()
+    let indices = interfaces.iter().map(|interface| interface.index);
+    indices.filter(is_joined).collect()
 }
 
 fn source_on(socket: &Datagram, interface: u32) -> Option<&RxSource> {
@@ -98,9 +84,8 @@ fn ask_for_steering(socket: &mut Datagram, interface: u32) -> Result<(), Refusal
     if source_on(socket, interface).is_some() || socket.flows.steering_asked.contains(&interface) {
         return Ok(());
     }
-    if let Some(refusal) = nic::find(interface)
-        .err()
-        .filter(|it| it.retry != Retry::Soon)
+    if let Err(refusal) = nic::find(interface)
+        && refusal.retry != Retry::Soon
     {
         return Err(refusal);
     }
@@ -137,13 +122,10 @@ impl SteeringJob {
         let keys = flows.map(|(key, _)| *key).collect();
         let claimants = candidates.iter().map(|it| it.claimant).collect();
         let is_contestable = candidates.iter().any(|it| it.options.is_shareable);
-        let v4 = interface
-            .addresses
-            .iter()
-            .find_map(|address| match address {
-                IpAddr::V4(v4) => Some(*v4),
-                IpAddr::V6(_) => None,
-            });
+        let v4 = interface.addresses.iter().find_map(|ip| match ip {
+            IpAddr::V4(v4) => Some(*v4),
+            IpAddr::V6(_) => None,
+        });
         let nic = Some((Arc::clone(&ring), interface.addresses));
         let prepared = self.prepared.insert(Prepared {
             claim: PortClaim::new(keys, claimants, is_contestable, nic),
@@ -164,29 +146,25 @@ impl SteeringJob {
     fn step(&mut self) -> Result<(), Refusal> {
         if self.prepared.is_none() {
             // A sibling's job may have done it.
-            if with_socket(self.initiator, |socket| {
-                source_on(socket, self.interface).is_some()
-            })? {
+            let has_source = |socket: &mut Datagram| source_on(socket, self.interface).is_some();
+            if with_socket(self.initiator, has_source)? {
                 return Ok(());
             }
             self.prepare(nic::find(self.interface)?)?;
         }
-        let Some(Prepared {
-            claim,
-            sockets,
-            subscriptions,
-        }) = &mut self.prepared
-        else {
+        let Some(prepared) = &mut self.prepared else {
             return Ok(());
         };
-        for &socket in sockets.iter() {
-            with_socket(socket, pairing::prepare_waiters)?
-                .then_some(())
-                .ok_or(NOT_YET)?;
+        let claim = &prepared.claim;
+        for &socket in &prepared.sockets {
+            if !with_socket(socket, pairing::prepare_waiters)? {
+                return Err(NOT_YET);
+            }
         }
         // The subscriptions are used up, so even a passing refusal ends this job.
-        (claim.steer(std::mem::take(subscriptions))).inspect_err(|&refusal| claim.end(refusal))?;
-        for &socket in sockets.iter() {
+        let steered = claim.steer(std::mem::take(&mut prepared.subscriptions));
+        steered.inspect_err(|&refusal| claim.end(refusal))?;
+        for &socket in &prepared.sockets {
             let _ = with_socket(socket, |socket| {
                 let mut sources = socket.flows.sources.iter_mut();
                 if let Some(source) = sources.find(|source| Arc::ptr_eq(&source.claim, claim)) {
@@ -204,33 +182,24 @@ impl Prepared {
     fn add(
         &mut self,
         socket: &mut Datagram,
-        Candidate {
-            revision,
-            options,
-            flows,
-            ..
-        }: Candidate,
+        candidate: Candidate,
         ring: &Arc<NicRing>,
         reply_address: Ipv4Addr,
     ) -> Result<(), Refusal> {
+        let (options, flows) = (candidate.options, candidate.flows);
         // It has been given back since the plan was made.
-        if socket.flows.revision != revision {
+        if socket.flows.revision != candidate.revision {
             return Err(NOT_YET);
         }
         if let Some(superseded) = source_on(socket, ring.interface) {
             superseded.claim.end(NOT_YET);
             socket.look();
         }
-        let inbox = ring.new_inbox(
-            options.receive_buffer,
-            options.wants_time(),
-            socket.base.sink(),
-        );
+        let sink = socket.base.sink();
+        let inbox = ring.new_inbox(options.receive_buffer, options.wants_time(), sink);
         let inbox = Arc::new(inbox.map_err(|_| Reason::OutOfResources)?);
-        let (queue, claim) = (
-            Queue::Nic(Arc::clone(ring), Arc::clone(&inbox)),
-            Arc::clone(&self.claim),
-        );
+        let queue = Queue::Nic(Arc::clone(ring), Arc::clone(&inbox));
+        let claim = Arc::clone(&self.claim);
         socket.add_source(RxSource::new(queue, claim, ring.interface, reply_address))?;
         self.sockets.push(socket.base.handle);
         self.subscriptions
@@ -253,9 +222,9 @@ impl Task for SteeringJob {
         {
             return Some(RETRY_GAP);
         }
-        claim
-            .zip(refusal)
-            .inspect(|(claim, refusal)| claim.end_and_tell(*refusal));
+        if let Some((claim, refusal)) = claim.zip(refusal) {
+            claim.end_and_tell(refusal);
+        }
         let _ = with_socket(self.initiator, |socket| {
             (socket.flows.steering_asked).retain(|&asked| asked != self.interface);
             refusal.inspect(|refusal| socket.show_path_or(refusal.reason));

@@ -83,12 +83,8 @@ fn resend(
         ((level, names[1]), &ttl),
         ((level, names[2]), &tos),
     ];
-    message::send_datagram(
-        socket,
-        *payload,
-        key.remote().ok_or(Errno::NOTCONN)?,
-        &controls,
-    )
+    let peer = key.remote().ok_or(Errno::NOTCONN)?;
+    message::send_datagram(socket, *payload, peer, &controls)
 }
 
 /// Puts a unicast datagram into our kernel socket, as if it came from its source.
@@ -98,15 +94,8 @@ fn inject(ring: &NicRing, Queued { envelope, payload }: &Queued<'_>) -> bool {
         vlan: None,
         ..ring.framing
     };
-    let mut template = HeaderTemplate::new(
-        &framing,
-        framing.mac,
-        source,
-        destination,
-        envelope.ttl(),
-        envelope.tos(),
-        false,
-    );
+    let (mac, ttl, tos) = (framing.mac, envelope.ttl(), envelope.tos());
+    let mut template = HeaderTemplate::new(&framing, mac, source, destination, ttl, tos, false);
     let mut frame = vec![0; template.len() + payload.len()];
     SpanMut::from(&mut frame[template.len()..]).fill_from(*payload);
     template.finish(&mut frame, false);

@@ -33,12 +33,10 @@ impl Pairing {
         origin: Origin,
     ) -> Result<Self, Refusal> {
         let kernel = base.kernel();
-        let (Origin::Connected | Origin::Accepted, Some(local), Some(peer), Ok(info)) = (
-            origin,
-            kernel.local_address(),
-            kernel.peer_address(),
-            kernel.tcp_info(),
-        ) else {
+        let addresses = kernel.local_address().zip(kernel.peer_address());
+        let (Origin::Connected | Origin::Accepted, Some((local, peer)), Ok(info)) =
+            (origin, addresses, kernel.tcp_info())
+        else {
             return Err(Reason::NotConnected.into());
         };
         base.set_addresses(Some(local), Some(peer));
@@ -59,14 +57,10 @@ impl Pairing {
             return rdma::Pairing::start(key, has_connected, capacity, sink).map(Self::Rdma);
         }
         match local::Pairing::start(kernel, key, capacity, sink) {
-            Err(Refusal {
-                reason,
-                retry: Retry::NextRing,
-            }) => Err(rule_out_local(
-                reason,
-                base,
-                meter.on_kernel[Direction::Receive] == 0,
-            )),
+            Err(refusal) if refusal.retry == Retry::NextRing => {
+                let may_be_early = meter.on_kernel[Direction::Receive] == 0;
+                Err(rule_out_local(refusal.reason, base, may_be_early))
+            }
             started => started.map(Box::new).map(Self::Local),
         }
     }
@@ -88,7 +82,7 @@ fn rule_out_local(reason: Reason, base: &Base, may_be_early: bool) -> Refusal {
 pub(super) fn check_borrowable(base: &mut Base, ring: RingKind) -> Result<(), Reason> {
     base.check_holders()?;
     // A NIC ring cannot take one direction alone.
-    let is_sending_enough = ring != RingKind::Nic && base.is_feed();
+    let is_sending_enough = ring != RingKind::Nic && base.evidence.is_feed();
     base.check_waits()
         .or_else(|reason| is_sending_enough.then_some(()).ok_or(reason))?;
     check_delivery(base)

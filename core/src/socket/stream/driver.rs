@@ -57,42 +57,30 @@ pub(super) enum Steady {
 
 pub struct Stream {
     pub base: Base,
-    pub(super) handover: Handover,
+    pub(in crate::socket) handover: Handover,
     pub(super) steady: Steady,
     pub(super) path: AnyPath,
     pub(super) meter: Meter,
     pairing: Option<Pairing>,
-    origin: Origin,
-}
-
-fn new_handover() -> Handover {
-    let (has_rdma, has_nic) = (rdma::is_on(), nic::is_possible());
-    Handover::new(Selector::new(
-        config::current().borrow_after,
-        has_rdma,
-        has_nic,
-    ))
+    pub origin: Origin,
 }
 
 impl Stream {
     pub fn new(mut base: Base, origin: Origin) -> Self {
-        if !config::current().local && !nic::is_possible() && !rdma::is_on() {
+        let (config, has_nic, has_rdma) = (config::current(), nic::is_possible(), rdma::is_on());
+        if !config.local && !has_nic && !has_rdma {
             base.keep_on_kernel(Reason::LocalRingOff);
             base.set_path(Err(Reason::LocalRingOff));
         }
         Self {
             base,
-            handover: new_handover(),
+            handover: Handover::new(Selector::new(config.borrow_after, has_rdma, has_nic)),
             steady: Steady::Nothing,
             path: AnyPath::None,
             meter: Meter::default(),
             pairing: None,
             origin,
         }
-    }
-
-    pub fn origin(&self) -> Origin {
-        self.origin
     }
 
     pub fn on_connected(&mut self) {
@@ -154,10 +142,8 @@ impl Stream {
             Action::Show(reason) => base.set_path(Err(reason)),
             Action::Drive => return Some(self.drive().map_or_else(give_back, |()| Event::Call)),
             Action::LiftOneShots => {
-                return Some(
-                    base.lift_registrations(true)
-                        .map_or_else(give_back, |()| Event::Lifted),
-                );
+                let lifted = base.lift_registrations(true);
+                return Some(lifted.map_or_else(give_back, |()| Event::Lifted));
             }
             Action::TakeBack => {
                 return on_path!(&mut self.path, path => Event::TookBack(path.take_back(base, meter)));
@@ -309,11 +295,9 @@ impl Stream {
     #[inline]
     pub(in crate::socket) fn take_error(&mut self, direction: Direction) -> Option<Errno> {
         let has_bytes = || {
-            self.base.kernel().unread().is_ok_and(|unread| unread > 0)
-                || self
-                    .base
-                    .link()
-                    .is_some_and(|link| link.channel.unread() > 0)
+            let (kernel, link) = (self.base.kernel(), self.base.link());
+            kernel.unread().is_ok_and(|unread| unread > 0)
+                || link.is_some_and(|link| link.channel.unread() > 0)
         };
         (self.base.may_have_error() && (direction == Direction::Send || !has_bytes()))
             .then(|| self.base.take_error())?
@@ -353,10 +337,6 @@ impl Stream {
 
     pub fn undelivered(&self) -> usize {
         on_path!(&self.path, path => path.undelivered()).unwrap_or(0)
-    }
-
-    pub(in crate::socket) fn is_leaving(&self) -> bool {
-        self.handover.is_leaving()
     }
 
     pub fn is_on_nic(&self) -> bool {
@@ -412,10 +392,8 @@ impl Stream {
 
     pub(in crate::socket) fn abandon_path(&mut self) -> bool {
         let was_active = self.is_active();
-        mem::forget((
-            mem::replace(&mut self.path, AnyPath::None),
-            self.pairing.take(),
-        ));
+        mem::forget(mem::replace(&mut self.path, AnyPath::None));
+        mem::forget(self.pairing.take());
         self.handover.start_over(config::current().borrow_after);
         self.steady = Steady::Nothing;
         was_active

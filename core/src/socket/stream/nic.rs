@@ -112,10 +112,8 @@ impl NicPath {
     /// A small write goes in whole or not at all, so that those of several threads do not mix.
     #[inline]
     pub fn largest_whole_send(&self) -> usize {
-        let buffer = self
-            .parked
-            .as_ref()
-            .map_or(0, |parked| parked.terms.send_buffer);
+        let parked = self.parked.as_ref();
+        let buffer = parked.map_or(0, |parked| parked.terms.send_buffer);
         LARGEST_BURST.min(buffer / 4)
     }
 
@@ -139,12 +137,8 @@ impl NicPath {
         let transit = self.link.begin_transit();
         let vacated = parked.vacate(kernel, &snapshot);
         let options = options::segmenting(kernel);
-        connection.start(Engine::new(
-            parked.terms,
-            snapshot,
-            options,
-            clock::monotonic(),
-        ));
+        let engine = Engine::new(parked.terms, snapshot, options, clock::monotonic());
+        connection.start(engine);
         self.link.clear_kernel_news();
         self.link.set_outflow(Outflow::Ring);
         drop(transit);
@@ -194,10 +188,8 @@ impl NicPath {
     fn count_retransmissions(&mut self, base: &Base) -> Option<Totals> {
         let totals = self.link.channel.inspect(|engine| engine.totals())?;
         let counted = mem::replace(&mut self.retransmissions_counted, totals.retransmissions);
-        (base.status).count(
-            SocketCounter::Retransmissions,
-            totals.retransmissions - counted,
-        );
+        let new = totals.retransmissions - counted;
+        base.status.count(SocketCounter::Retransmissions, new);
         Some(totals)
     }
 
@@ -207,10 +199,8 @@ impl NicPath {
         let drops = (kernel.drops().ok().zip(self.drops_when_parked))
             .map(|(now, before)| now.wrapping_sub(before));
         self.gather();
-        let received = self
-            .link
-            .channel
-            .inspect(|engine| engine.totals().segments_received);
+        let connection = &self.link.channel;
+        let received = connection.inspect(|engine| engine.totals().segments_received);
         match (received, drops) {
             (Some(0), Some(DROPS_OF_A_DETOUR..)) => Some(false),
             (Some(0), Some(_)) => None,
@@ -230,10 +220,8 @@ impl NicPath {
         meter.traffic = Default::default();
         self.resume(&parked, &last, base, meter)
             .unwrap_or_else(|error| {
-                log::info!(
-                    "descriptor {}: reset, since the kernel refused it: {error}",
-                    kernel.0
-                );
+                let fd = kernel.0;
+                log::info!("descriptor {fd}: reset, since the kernel refused it: {error}");
                 connection.reset(&last);
                 connection.release();
                 let _ = kernel.remove_filter();
@@ -316,10 +304,7 @@ impl StreamPath for NicPath {
             let space = engine.send_space(wanted.min(connection.unsent_room(engine)));
             let fits = space[0].len() + space[1].len() >= least;
             let mut len = 0;
-            for target in space
-                .into_iter()
-                .filter(|target| fits && !target.is_empty())
-            {
+            for target in space.into_iter().filter(|it| fits && !it.is_empty()) {
                 let (room, filled) = (target.len(), source.fill(&mut target.into()));
                 len += filled.unwrap_or(0);
                 if filled != Ok(room) {
@@ -364,11 +349,8 @@ impl StreamPath for NicPath {
         let _ = (0..MOST_POLLS).all(|_| connection.unread() == 0 && connection.ring().poll());
         let read = |engine: &mut Engine| {
             (engine.unread().into_iter()).for_each(|piece| buffers.fill_from(piece.into()));
-            let taken = if is_peek {
-                0
-            } else {
-                room - buffers.remaining()
-            };
+            let copied = room - buffers.remaining();
+            let taken = if is_peek { 0 } else { copied };
             engine.consume(taken);
             if config::current().tcp_quick_ack {
                 engine.acknowledge_now();

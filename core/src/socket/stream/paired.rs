@@ -121,16 +121,13 @@ impl<T: Transport> StreamPath for PairedPath<T> {
         let mut sent = Sent::All;
         while source.remaining() > 0 {
             let outcome = channel.send(source.remaining(), |mut target| {
-                let filled = source
-                    .fill(&mut target)
-                    .inspect_err(|_| sent = Sent::SourceFailed);
+                let filled = source.fill(&mut target);
+                if filled.is_err() {
+                    sent = Sent::SourceFailed;
+                }
                 let (piece, filled) = (target.as_span(), filled.unwrap_or(0));
-                tap(
-                    (base, channel.key()),
-                    Direction::Send,
-                    piece.buffers(),
-                    [len, filled],
-                );
+                let flow = (base, channel.key());
+                tap(flow, Direction::Send, piece.buffers(), [len, filled]);
                 filled
             });
             match outcome {
@@ -183,12 +180,8 @@ impl<T: Transport> StreamPath for PairedPath<T> {
             }
         };
         if let len @ 1.. = taken(buffers) * usize::from(!is_peek) {
-            tap(
-                (base, channel.key()),
-                Direction::Receive,
-                start.as_buffers(),
-                [0, len],
-            );
+            let flow = (base, channel.key());
+            tap(flow, Direction::Receive, start.as_buffers(), [0, len]);
             base.status.count_on_ring(Direction::Receive, 1, len);
         }
         outcome.err().map(|error| match error {

@@ -42,20 +42,10 @@ const REFUSED: Refusal = Refusal::new(Reason::RepairRefused, Retry::MuchLater);
 
 /// Whether parking changes what getsockopt gives for this option.
 pub fn is_disturbed(option: OptionName) -> bool {
-    let others = [
-        (IPPROTO_TCP, libc::TCP_REPAIR),
-        (SOL_SOCKET, libc::SO_GET_FILTER),
-    ];
-    [
-        KEEPALIVE,
-        REUSE_ADDRESS,
-        LARGEST_SEGMENT,
-        QUEUE,
-        SEQUENCE,
-        WINDOW,
-    ]
-    .contains(&option)
-        || others.contains(&option)
+    const REPAIR: OptionName = (IPPROTO_TCP, libc::TCP_REPAIR);
+    const FILTER: OptionName = (SOL_SOCKET, libc::SO_GET_FILTER);
+    [KEEPALIVE, REUSE_ADDRESS, LARGEST_SEGMENT, FILTER].contains(&option)
+        || [REPAIR, QUEUE, SEQUENCE, WINDOW].contains(&option)
 }
 
 /// Ends a connection whose borrower has died with no guardian to do so.
@@ -194,13 +184,10 @@ impl Parked {
         // In repair mode, neither this nor the connect sends anything.
         kernel.disconnect()?;
         kernel.option::<c_int>(PENDING_ERROR)?;
-        for (queue, sequence) in [
-            (RECEIVE_QUEUE, first_unread),
-            (SEND_QUEUE, state.send_unacknowledged),
-        ] {
-            kernel.set_option(QUEUE, queue)?;
-            kernel.set_option(SEQUENCE, sequence)?;
-        }
+        kernel.set_option(QUEUE, RECEIVE_QUEUE)?;
+        kernel.set_option(SEQUENCE, first_unread)?;
+        kernel.set_option(QUEUE, SEND_QUEUE)?;
+        kernel.set_option(SEQUENCE, state.send_unacknowledged)?;
         let _ = kernel.set_option(LARGEST_SEGMENT, self.mss_clamp);
         self.guarded.rebind(kernel)?;
         kernel.connect(self.peer)?;

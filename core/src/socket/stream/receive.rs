@@ -159,10 +159,9 @@ impl<'a> Receiving<'a> {
         match received {
             Ok(len @ 1..) if flags != 0 => {
                 let is_at_switch = self.rest.remaining() > 0 && missing(stream) == Some(len as u64);
-                return if is_at_switch {
-                    self.read_ring(stream)
-                } else {
-                    Read::Dry(0)
+                return match is_at_switch {
+                    true => self.read_ring(stream),
+                    false => Read::Dry(0),
                 };
             }
             Ok(len @ 1..) => stream.count_on_kernel(Direction::Receive, len),
@@ -244,21 +243,18 @@ impl Transfer for Receiving<'_> {
                 }
                 _ => self.read_kernel(stream),
             };
-            return match read {
+            let peeked = match read {
                 Read::Again => continue,
-                Read::Ended(result) => Attempt::Finished(result),
-                Read::Dry(peeked) => {
-                    match stream.grace_pause().filter(|_| self.rest.remaining() > 0) {
-                        Some(time) => Attempt::Pause(time),
-                        None if self.is_satisfied()
-                            || self.progress() > 0 && stream.base.holds_error() =>
-                        {
-                            Attempt::Finished(Ok(self.progress()))
-                        }
-                        None => Attempt::Unready(peeked),
-                    }
-                }
+                Read::Ended(result) => return Attempt::Finished(result),
+                Read::Dry(peeked) => peeked,
             };
+            if let Some(time) = stream.grace_pause().filter(|_| self.rest.remaining() > 0) {
+                return Attempt::Pause(time);
+            }
+            if self.is_satisfied() || self.progress() > 0 && stream.base.holds_error() {
+                return Attempt::Finished(Ok(self.progress()));
+            }
+            return Attempt::Unready(peeked);
         }
     }
 

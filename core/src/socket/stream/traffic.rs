@@ -70,17 +70,15 @@ impl Traffic {
         let (bytes, calls) = (mem::take(&mut self.bytes), mem::take(&mut self.calls));
         let (before, mss) = (mem::replace(&mut self.wire, wire), u64::from(mss));
         self.sampled_calls += total(calls);
-        !config::current().borrow_bulk
-            && [Direction::Receive, Direction::Send]
-                .into_iter()
-                .any(|way| {
-                    let carried = wire.0[way].0.saturating_sub(before.0[way].0);
-                    let segments = wire.0[way].1.wrapping_sub(before.0[way].1);
-                    // Small calls can feed a saturated stream too.
-                    let are_full = segments >= FEWEST_SEGMENTS
-                        && 100 * carried >= 98 * mss * u64::from(segments);
-                    are_full || bytes[way] > most as u64 * mss * calls[way]
-                })
+        let is_bulk = |way: Direction| {
+            let carried = wire.0[way].0.saturating_sub(before.0[way].0);
+            let segments = wire.0[way].1.wrapping_sub(before.0[way].1);
+            // Small calls can feed a saturated stream too.
+            let are_full =
+                segments >= FEWEST_SEGMENTS && 100 * carried >= 98 * mss * u64::from(segments);
+            are_full || bytes[way] > most as u64 * mss * calls[way]
+        };
+        !config::current().borrow_bulk && (is_bulk(Direction::Receive) || is_bulk(Direction::Send))
     }
 
     pub fn has_paid_off(&self) -> bool {
