@@ -88,14 +88,11 @@ pub fn inspect(
         && stream.is_for_nic()
     {
         if stream::is_disturbed(option) {
-            socket = socket
-                .and_then(socket::join)
-                .and_then(|socket| match &*socket {
-                    Socket::Stream(stream) if stream.is_on_nic() => {
-                        give_back(socket, Release::for_now(Reason::SocketOption, Unread::Keep))
-                    }
-                    _ => Some(socket),
-                });
+            let release = Release::for_now(Reason::SocketOption, Unread::Keep);
+            socket = socket.and_then(socket::join);
+            if matches!(socket.as_deref(), Some(Socket::Stream(it)) if it.is_on_nic()) {
+                socket = socket.and_then(|socket| give_back(socket, release));
+            }
         } else {
             // A reset may have arrived.
             stream.hear_news();

@@ -6,15 +6,17 @@ use crate::service::Duties;
 use crate::socket::{SOCKETS, Socket};
 
 pub static DUTIES: Duties = Duties {
-    on_request: |number| {
-        _ = SOCKETS
-            .by_number(number)
-            .map(|mut socket| socket.on_event())
-    },
+    on_request,
     scan: io_uring::look_for_unseen_use,
     on_wake: crate::capture::start_if_requested,
     each_second: publish_queue_depths,
 };
+
+fn on_request(number: usize) {
+    if let Some(mut socket) = SOCKETS.by_number(number) {
+        socket.on_event();
+    }
+}
 
 /// For `accel stats`. This costs a send or a receive nothing, and also shows a stalled program.
 fn publish_queue_depths() {

@@ -24,8 +24,7 @@ fn with_socket(
     flags: c_int,
     work: impl FnOnce(&HookGuard, &mut Socket) -> AtOnce,
 ) -> Option<AtOnce> {
-    let is_served = flags & !SERVED_FLAGS == 0 && !capture::is_capturing();
-    if !is_served {
+    if flags & !SERVED_FLAGS != 0 || capture::is_capturing() {
         return Some(AtOnce::Unusual);
     }
     let Some(guard) = &HookGuard::enter() else {
@@ -117,10 +116,9 @@ fn receive(
             if !matches!(outcome, AtOnce::Empty) {
                 return outcome;
             }
-            let Some(limit) = socket.base().wait_limit(Direction::Receive, flags) else {
-                socket
-                    .base()
-                    .count_failure(Direction::Receive, Errno::AGAIN);
+            let base = socket.base();
+            let Some(limit) = base.wait_limit(Direction::Receive, flags) else {
+                base.count_failure(Direction::Receive, Errno::AGAIN);
                 return AtOnce::Empty;
             };
             if std::mem::replace(&mut has_spun, true) || !locked_spin::until_arrival(guard, socket)

@@ -32,15 +32,19 @@ thread_local! {
     static FORKING: Cell<Option<ManuallyDrop<(FrozenHeap, Frozen)>>> = const { Cell::new(None) };
 }
 
+fn tenants<'a, T>(slots: &'a mut [MutexGuard<'_, Tenancy<T>>]) -> impl Iterator<Item = &'a mut T> {
+    slots.iter_mut().filter_map(|slot| slot.tenant.as_mut())
+}
+
 pub fn before_fork() {
     let Some(guard) = HookGuard::enter() else {
         return;
     };
     let pools = (SOCKETS.freeze(), SETS.freeze());
     let mut sockets = pools.0.lock_all();
-    (sockets.iter_mut().filter_map(|slot| slot.tenant.as_mut())).for_each(Socket::prepare_to_share);
+    tenants(&mut sockets).for_each(Socket::prepare_to_share);
     let mut sets = pools.1.lock_all();
-    (sets.iter_mut().filter_map(|slot| slot.tenant.as_mut())).for_each(EpollSet::prepare_to_share);
+    tenants(&mut sets).for_each(EpollSet::prepare_to_share);
     let frozen = Frozen {
         sets,
         sockets,
@@ -68,24 +72,11 @@ pub fn after_fork_in_child() {
     };
     Incarnation::begin_next();
     fork_guard::accept_fork();
-    frozen
-        .registry
-        .close_all_but(crate::shm::inherited_wake_socket());
+    let wake_socket = crate::shm::inherited_wake_socket();
+    frozen.registry.close_all_but(wake_socket);
     drop(frozen.registry);
-    for socket in frozen
-        .sockets
-        .iter_mut()
-        .filter_map(|slot| slot.tenant.as_mut())
-    {
-        socket.inherit();
-    }
-    for set in frozen
-        .sets
-        .iter_mut()
-        .filter_map(|slot| slot.tenant.as_mut())
-    {
-        set.inherit();
-    }
+    tenants(&mut frozen.sockets).for_each(Socket::inherit);
+    tenants(&mut frozen.sets).for_each(EpollSet::inherit);
     // A server's worker soon drops the privilege that it needs to publish beside its parent.
     if frozen.publishes_stats && rustix::process::geteuid().is_root() {
         stats::publish();

@@ -8,7 +8,7 @@ use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockWriteGuard};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::Duration;
 
 use rustix::event::epoll::{CreateFlags, create};
@@ -53,6 +53,10 @@ struct Decoy {
 
 fn is_in_use() -> bool {
     USES_IO_URING.load(SeqCst)
+}
+
+fn read_followed() -> RwLockReadGuard<'static, Vec<Arc<Followed>>> {
+    (FOLLOWED.get().read()).unwrap_or_else(PoisonError::into_inner)
 }
 
 fn lock_followed() -> RwLockWriteGuard<'static, Vec<Arc<Followed>>> {
@@ -103,10 +107,7 @@ pub fn submitting(guard: &HookGuard, fd: RawFd, flags: u32) {
     if ARE_FLOWS_BACK.load(SeqCst) {
         return;
     }
-    let all = FOLLOWED
-        .get()
-        .read()
-        .unwrap_or_else(PoisonError::into_inner);
+    let all = read_followed();
     let followed = all.iter().find(|followed| followed.fd == fd).cloned();
     drop(all);
     let followed = followed.filter(|followed| {
@@ -121,16 +122,11 @@ pub fn submitting(guard: &HookGuard, fd: RawFd, flags: u32) {
 /// long to wait before the next look, which is longer if the list of mappings is.
 pub(super) fn look_for_unseen_use() -> Duration {
     const BYTES_PER_SECOND: usize = 128 << 10;
-    let all = FOLLOWED
-        .get()
-        .read()
-        .unwrap_or_else(PoisonError::into_inner);
+    let all = read_followed();
     let mappings = proc::mappings();
     let is_unseen = |line: &str| {
-        let inode = line
-            .split_whitespace()
-            .nth(4)
-            .and_then(|word| word.parse().ok());
+        let word = line.split_whitespace().nth(4);
+        let inode = word.and_then(|word| word.parse().ok());
         !(all.iter()).any(|followed| Some(followed.inode) == inode && followed.is_all_seen())
     };
     let has_unseen = (mappings.split(|&byte| byte == b'\n'))
@@ -186,13 +182,11 @@ fn serve(guard: &HookGuard, request: &mut Request, decoy: &mut Option<Decoy>) ->
         return Ok(());
     }
     let operation = request.operation as c_int;
-    let is_deletion = operation == libc::EPOLL_CTL_DEL;
-    let Some(event) = is_deletion
-        .then_some(NO_EVENT)
-        .or_else(|| request.epoll_event())
-    else {
-        return Ok(());
+    let event = match operation {
+        libc::EPOLL_CTL_DEL => Some(NO_EVENT),
+        _ => request.epoll_event(),
     };
+    let Some(event) = event else { return Ok(()) };
     let call = || epoll_control(set, operation, target, event);
     match epoll::control::run(guard, [set, target], operation, Some(event), call) {
         Ok(()) => request.clear(),

@@ -69,11 +69,8 @@ pub fn run<Q: Question>(
     timeout: &mut Timeout,
     call: impl FnOnce() -> Result<usize>,
 ) -> Result<usize> {
-    let Some(guard) = question
-        .names_known_descriptor()
-        .then(HookGuard::enter)
-        .flatten()
-    else {
+    let is_ours = question.names_known_descriptor();
+    let Some(guard) = is_ours.then(HookGuard::enter).flatten() else {
         return call();
     };
     poll::pthread_testcancel();
@@ -141,10 +138,8 @@ fn survey<Q: Question>(question: &Q) -> (WatchList, Readers) {
         }
         if !base.is_borrowed() && !base.is_kernel_only() {
             let is_reader = entry.events as Events & READABLE != 0;
-            readers.push(InKernel::new(
-                &mut socket,
-                is_reader.then_some(Direction::Receive),
-            ));
+            let direction = is_reader.then_some(Direction::Receive);
+            readers.push(InKernel::new(&mut socket, direction));
         }
     }
     (list, readers)

@@ -23,10 +23,8 @@ pub fn start(_: &HookGuard) {
 /// Gives every flow back, since whatever went wrong may be in a ring that they share.
 fn recover() {
     for mut socket in SOCKETS.each() {
-        let (handle, release) = (
-            socket.handle(),
-            Release::for_now(Reason::InternalError, Unread::Keep),
-        );
+        let handle = socket.handle();
+        let release = Release::for_now(Reason::InternalError, Unread::Keep);
         if !panic::survives(move || socket.give_back(release)) {
             // Locking it again distrusts it.
             drop(handle.lock());

@@ -2,6 +2,8 @@
 
 use std::os::fd::RawFd;
 
+use libc::{POLLERR, POLLHUP, POLLIN, POLLOUT, POLLRDBAND, POLLRDNORM, POLLWRBAND, POLLWRNORM};
+
 use super::poll::Question;
 use crate::fd::table;
 use crate::sys::fd_sets::FdSets;
@@ -11,14 +13,8 @@ use crate::sys::{Errno, Result, private_fd};
 
 /// For reading, writing and exceptions: what is asked for, and what else makes it ready.
 const MEANINGS: [(i16, i16); 3] = [
-    (
-        libc::POLLIN | libc::POLLRDNORM | libc::POLLRDBAND,
-        libc::POLLHUP | libc::POLLERR,
-    ),
-    (
-        libc::POLLOUT | libc::POLLWRNORM | libc::POLLWRBAND,
-        libc::POLLERR,
-    ),
+    (POLLIN | POLLRDNORM | POLLRDBAND, POLLHUP | POLLERR),
+    (POLLOUT | POLLWRNORM | POLLWRBAND, POLLERR),
     (libc::POLLPRI, 0),
 ];
 
@@ -56,19 +52,16 @@ impl Selection {
 impl Question for Selection {
     fn names_known_descriptor(&self) -> bool {
         let below = (table::highest_known() + 1) as usize;
-        self.sets
-            .descriptors(below)
-            .any(|fd| table::is_known(fd as RawFd))
+        let mut named = self.sets.descriptors(below);
+        named.any(|fd| table::is_known(fd as RawFd))
     }
 
     fn entries(&self) -> impl Iterator<Item = PollFd> {
         let watched = (self.sets.descriptors(usize::MAX))
             .filter(|&fd| !self.hung_up.contains(&(fd as RawFd)));
         watched.map(|fd| {
-            let events = self
-                .sets
-                .sets_with(fd)
-                .fold(0, |events, set| events | MEANINGS[set].0);
+            let sets = self.sets.sets_with(fd);
+            let events = sets.fold(0, |events, set| events | MEANINGS[set].0);
             poll::entry(fd as RawFd, events as Events)
         })
     }
@@ -82,12 +75,8 @@ impl Question for Selection {
             }
             let is_ready = |&set: &usize| result.revents & (MEANINGS[set].0 | MEANINGS[set].1) != 0;
             let fd = result.fd as usize;
-            ready.extend(
-                self.sets
-                    .sets_with(fd)
-                    .filter(is_ready)
-                    .map(|set| (set, fd)),
-            );
+            let sets = self.sets.sets_with(fd);
+            ready.extend(sets.filter(is_ready).map(|set| (set, fd)));
         }
         if ready.is_empty() {
             self.hung_up.extend(eventful().map(|result| result.fd));

@@ -118,14 +118,12 @@ fn make_way(
         Direction::Send => Release::for_now(Reason::UnservedCall, Unread::Keep),
     };
     let is_settled = socket.base().is_kernel_only() && !socket.base().is_borrowed();
-    let settled = if is_settled {
-        Some(socket)
-    } else {
-        descriptors::give_back(socket, release)
-    };
-    let Some(mut socket) = settled else {
-        return Ok(None);
-    };
+    if !is_settled {
+        let Some(settled) = descriptors::give_back(socket, release) else {
+            return Ok(None);
+        };
+        socket = settled;
+    }
     let is_aside =
         direction == Direction::Receive && flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) != 0;
     match (!is_aside).then(|| socket.take_error(direction)).flatten() {
@@ -175,10 +173,11 @@ fn drive<T: Transfer>(
                 break Outcome::Delegated;
             }
             Attempt::Unserved => {
-                let made = make_way(socket, T::DIRECTION, transfer.flags());
-                return made
-                    .map(|made| *in_kernel = made)
-                    .map_or_else(Outcome::Failed, |()| Outcome::Delegated);
+                match make_way(socket, T::DIRECTION, transfer.flags()) {
+                    Ok(made) => *in_kernel = made,
+                    Err(error) => return Outcome::Failed(error),
+                }
+                return Outcome::Delegated;
             }
         };
         let (blocked, woken) = if let Some(time) = pause {
