@@ -2,7 +2,7 @@
  * early and late in the run. */
 #include "faults.h"
 
-#define SAMPLES 30
+enum { SAMPLES = 30, FIFTH = SAMPLES / 5 };
 
 enum { DESCRIPTORS, MAPPINGS, THREADS, RESIDENT_KB, ADDRESS_SPACE_KB, MEASURES };
 
@@ -45,6 +45,17 @@ static void take_sample(long *sample) {
         add_process(pids[count - 1], sample);
 }
 
+/* From the most of one fifth of the samples to the least of the next but one. */
+static long rise(long samples[][MEASURES], int measure, int start) {
+    long most = 0, least = samples[start + 2 * FIFTH][measure];
+    for (int index = start; index < start + FIFTH; index++) {
+        long early = samples[index][measure], late = samples[index + 2 * FIFTH][measure];
+        most = early > most ? early : most;
+        least = late < least ? late : least;
+    }
+    return least - most;
+}
+
 void run_soak(unsigned duration) {
     long samples[SAMPLES][MEASURES] = {0};
     start_trial(&(struct plan){.seed = 1, .is_soak = true});
@@ -56,17 +67,12 @@ void run_soak(unsigned duration) {
     }
     finish_trial();
     printf("%u connections, %u borrows in %u s\n", ledger->connections, ledger->borrows, duration);
-    /* A leak raises even the least of the last third above the most of the first. */
     for (int measure = 0; measure < MEASURES; measure++) {
-        long early = 0, late = samples[SAMPLES - 1][measure];
-        for (int index = 0; index < SAMPLES / 3; index++) {
-            long first = samples[index][measure], last = samples[SAMPLES - 1 - index][measure];
-            early = first > early ? first : early;
-            late = last < late ? last : late;
-        }
-        printf("%s: at most %ld early, at least %ld late, %ld at the end\n", names[measure], early,
-               late, samples[SAMPLES - 1][measure]);
-        if (late > early + slack[measure])
+        long first = rise(samples, measure, 0), second = rise(samples, measure, 2 * FIFTH);
+        printf("%s: %+ld and %+ld in the two halves, %ld at the end\n", names[measure], first,
+               second, samples[SAMPLES - 1][measure]);
+        /* A leak goes on. The stack and arena that glibc keeps of a rare thread are one step. */
+        if (first > slack[measure] / 2 && second > slack[measure] / 2)
             fail("%s keep growing", names[measure]);
     }
 }
