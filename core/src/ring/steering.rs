@@ -126,8 +126,11 @@ impl<S> SteeringTable<S> {
         self.last_serial += 1;
         let (serial, index) = (self.last_serial, tag.index());
         let id = SinkId { tag, serial };
-        let _listing = owner.map(|owner| self.stats.list_sink(owner, index, &key));
-        (self.rules[index].sinks).push(Attached { id, sink, _listing });
+        // The sink comes first: after a panic, a rule is found and removed by its sinks.
+        let (sinks, _listing) = (&mut self.rules[index].sinks, None);
+        sinks.push(Attached { id, sink, _listing });
+        let newest = sinks.len() - 1;
+        sinks[newest]._listing = owner.map(|owner| self.stats.list_sink(owner, index, &key));
         Ok(id)
     }
 
