@@ -29,8 +29,10 @@ pub(super) fn find_ring(
     make: impl FnOnce() -> Result<LocalRing>,
 ) -> Result<Arc<LocalRing>> {
     let mut registry = lock(REGISTRY.get());
-    let mut rings = registry.rings.iter().map(|(ring, _)| ring);
-    if let Some(ring) = rings.find(|ring| matches(ring) && !ring.is_partner_gone()) {
+    let mut rings = registry.rings.iter_mut();
+    if let Some((ring, used)) = rings.find(|(ring, _)| matches(ring) && !ring.is_partner_gone()) {
+        // The keeper would miss a flow that comes and goes between two of its runs.
+        *used = Instant::now();
         return Ok(Arc::clone(ring));
     }
     let ring = Arc::new(make()?);
