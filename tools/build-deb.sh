@@ -27,7 +27,7 @@ gzip -9n "$share/man/man1"/*
 "$accel" completions bash | install -D -m 644 /dev/stdin "$share/bash-completion/completions/accel"
 "$accel" completions zsh | install -D -m 644 /dev/stdin "$share/zsh/vendor-completions/_accel"
 "$accel" completions fish | install -D -m 644 /dev/stdin "$share/fish/vendor_completions.d/accel.fish"
-install -D -m 644 -t "$share/doc/sockaccel" README.md LICENSE-MIT LICENSE-APACHE
+install -D -m 644 -t "$share/doc/sockaccel" README.md CHANGELOG.md LICENSE-MIT LICENSE-APACHE
 install -D -m 644 -t "$share/doc/sockaccel/docs" docs/*
 install -m 644 LICENSE-MIT "$share/doc/sockaccel/copyright"
 
