@@ -33,8 +33,8 @@ names="verbs $(sed -nE 's/^test_(\w+)\(\).*/\1/p' tests/rdma/programs.sh)"
 case ${1-} in
 '') names+=" $(scenarios rdma)" ;;
 --all)
-    # One needs loopback's addresses, and two move gigabytes.
-    left_out='ipv4_between_two_addresses|gigabyte_back_and_forth|offsets_past_32_bits'
+    # One needs loopback's addresses, two move gigabytes, and one has to outlive a killed peer.
+    left_out='ipv4_between_two_addresses|gigabyte_back_and_forth|offsets_past_32_bits|child_carries_on_'
     names+=" $({ scenarios rdma && scenarios local; } | sort -u | grep -vE "$left_out")"
     : "${SOFT_ROCE_VM_TIMEOUT:=7200}"
     ;;

@@ -52,7 +52,13 @@ SCENARIO(only_the_last_close_ends_the_flow, LOOPBACK | NICS) {
     peer_receives(flow, 5);
 }
 
-static int by_open(void) { return open("/tmp", O_TMPFILE | O_RDWR, 0600); }
+static int by_open(void) {
+    char name[32];
+    snprintf(name, sizeof name, "/tmp/number-%d", getpid());
+    int file = open(name, O_CREAT | O_EXCL | O_RDWR, 0600);
+    MUST(unlink(name));
+    return file;
+}
 
 static int by_stream(void) { return fileno(tmpfile()); }
 
