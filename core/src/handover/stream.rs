@@ -44,6 +44,7 @@ impl Handover {
                 out.push(Action::LiftOneShots);
             }
         }
+        let ring = selector.ring();
         let ended = match &mut self.state {
             State::Paired(paired) => (paired.on(event, view, now, &mut out))
                 .map(|refusal| selector.on_given_back(refusal, now)),
@@ -53,6 +54,10 @@ impl Handover {
         if let Some(refusal) = ended {
             self.state = State::Kernel;
             out.push(Action::End(refusal));
+            // Both ends have to start pairing, and this may be the last call for a while.
+            if (ring, self.ring()) == (RingKind::Local, RingKind::Rdma) {
+                out.push(Action::Try(RingKind::Rdma));
+            }
         }
         out
     }
