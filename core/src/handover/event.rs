@@ -135,6 +135,7 @@ pub struct KernelQueues {
 /// What can be seen with no system call. It comes with every event.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct View {
+    /// No attempt may start.
     pub is_kernel_only: bool,
     /// Another process may hold the socket.
     pub is_shared: bool,

@@ -31,6 +31,8 @@ pub struct Base {
     pub registrations: Registrations,
     /// Threads that wait on, or move bytes through, the kernel socket alone.
     pub in_kernel: KernelCalls,
+    /// Threads that wait for a give-back to end. A new borrow could keep them waiting for ever.
+    pub(super) settlers: u32,
     pub hints: SpinHints,
     pub status: Status,
     protocol: Protocol,
@@ -65,6 +67,7 @@ impl Base {
             descriptors: Descriptors::new(fd),
             registrations: Registrations::default(),
             in_kernel: KernelCalls::default(),
+            settlers: 0,
             hints: SpinHints::default(),
             status,
             protocol,
@@ -456,7 +459,7 @@ impl Base {
         }
         let descriptors = self.descriptors.inherited();
         mem::forget(mem::replace(&mut self.descriptors, descriptors));
-        self.in_kernel = KernelCalls::default();
+        (self.in_kernel, self.settlers) = (KernelCalls::default(), 0);
         (self.holding, self.has_marked_edit, self.alarm) = (Holding::Idle, false, None);
     }
 }

@@ -286,7 +286,9 @@ pub fn settle(mut socket: Locked<Socket>, release: Release) -> Option<Locked<Soc
 
 fn await_settling(mut socket: Locked<Socket>, release: Release) -> Option<Locked<Socket>> {
     while let Some(time) = socket.settling_pause() {
+        socket.base().settlers += 1;
         socket = fd::pause(socket, time)?;
+        socket.base().settlers -= 1;
         socket.keep_giving_back(release);
     }
     Some(socket)

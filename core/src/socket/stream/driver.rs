@@ -120,7 +120,7 @@ impl Stream {
     pub(super) fn view(&self) -> View {
         let (base, is_leaving) = (&self.base, self.handover.is_leaving());
         View {
-            is_kernel_only: base.is_kernel_only(),
+            is_kernel_only: base.is_kernel_only() || base.settlers > 0,
             is_shared: base.holding().is_shared(),
             is_lost: base.kernel().0 < 0,
             has_kernel_readers: base.in_kernel.any_in(Direction::Receive),
