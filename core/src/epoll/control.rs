@@ -77,7 +77,7 @@ fn change(
     if let Some(outcome) = base.registrations.change_member(place, operation, interest) {
         return outcome;
     }
-    base.note_wait(base.registrations.awaited());
+    base.note_epoll_waits();
     (base.registrations).change(place, operation, interest, call)?;
     if operation == EPOLL_CTL_DEL || base.is_kernel_only() && base.link().is_none() {
         return Ok(());

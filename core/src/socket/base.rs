@@ -223,9 +223,16 @@ impl Base {
         self.evidence.note_wait(seen_in(events));
     }
 
+    /// Asking locks each of its sets, so that stops once there is nothing left to learn.
+    pub fn note_epoll_waits(&mut self) {
+        if self.evidence.seen() < Seen::Input {
+            self.note_wait(self.registrations.awaited());
+        }
+    }
+
     /// Whether the program would notice what a ring has for it.
     pub(super) fn check_waits(&mut self) -> Result<(), Reason> {
-        self.note_wait(self.registrations.awaited());
+        self.note_epoll_waits();
         let is_seen = self.evidence.seen() == Seen::Input || !Blocking::of(self.kernel()).never;
         is_seen.then_some(()).ok_or(Reason::UnseenWait)
     }

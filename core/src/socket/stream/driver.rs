@@ -226,7 +226,7 @@ impl Stream {
     #[inline(never)]
     fn begin_unsteady_call(&mut self) {
         if !self.skip_call() {
-            self.base.note_wait(self.base.registrations.awaited());
+            self.base.note_epoll_waits();
             self.hear_news();
             self.run(Event::Call);
         }
