@@ -356,12 +356,9 @@ pub unsafe fn send_file(
     if len == 0 {
         return real();
     }
-    let source = FileSource {
-        file: from,
-        // SAFETY: the program passes an offset or null. A cell lets the kernel's call write it too.
-        offset: unsafe { offset.cast::<Cell<off_t>>().as_ref() },
-        remaining: len.min(MAX_TRANSFER),
-    };
+    // SAFETY: the program passes an offset or null. A cell lets the kernel's call write it too.
+    let offset = unsafe { offset.cast::<Cell<off_t>>().as_ref() };
+    let source = FileSource::new(from, offset, len.min(MAX_TRANSFER));
     to_c(slow_path::run(to, Sending::new(source, 0), || {
         from_c(cancellation::as_the_program_chose(&real))
     }))

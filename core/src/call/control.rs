@@ -83,7 +83,7 @@ pub fn inspect(
     option: Option<OptionName>,
     call: impl FnOnce() -> Result<usize>,
 ) -> Result<(usize, Option<Errno>)> {
-    let mut socket = SOCKET_AT.lock(fd);
+    let mut socket = SOCKET_AT.lock(fd).and_then(socket::await_transit);
     if let (Some(Socket::Stream(stream)), Some(option)) = (socket.as_deref_mut(), option)
         && stream.is_for_nic()
     {
@@ -96,6 +96,7 @@ pub fn inspect(
         } else {
             // A reset may have arrived.
             stream.hear_news();
+            socket = socket.and_then(socket::await_transit);
         }
     }
     let base = (socket.as_mut().map(|socket| socket.base()))
@@ -113,7 +114,7 @@ pub fn inspect(
 
 /// SIOCOUTQ, or SIOCOUTQNSD if `only_unsent`, where a NIC ring has the answer.
 pub fn outgoing(_: &HookGuard, fd: RawFd, only_unsent: bool) -> Option<usize> {
-    let mut socket = SOCKET_AT.lock(fd)?;
+    let mut socket = socket::await_transit(SOCKET_AT.lock(fd)?)?;
     let Socket::Stream(stream) = &mut *socket else {
         return None;
     };

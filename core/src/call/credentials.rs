@@ -11,8 +11,9 @@ use crate::sys::hook_guard::{HookGuard, is_vfork_child};
 
 pub fn begin_change(_: &HookGuard) {
     CREDENTIAL_CHANGES.get().fetch_add(1, SeqCst);
-    let is_parked =
-        |socket: &mut Socket| matches!(socket, Socket::Stream(it) if it.connection().is_some());
+    let is_parked = |socket: &mut Socket| {
+        socket.is_in_transit() || matches!(socket, Socket::Stream(it) if it.connection().is_some())
+    };
     if !is_vfork_child()
         && SOCKETS.each().any(|mut socket| is_parked(&mut socket))
         && !guardian::is_present()

@@ -108,10 +108,11 @@ impl Survivor {
 
 /// Called before `fd` is closed.
 pub fn closing(_: &HookGuard, fd: RawFd) -> Option<Survivor> {
-    let Some(mut socket) = SOCKET_AT.lock(fd) else {
+    let Some(socket) = SOCKET_AT.lock(fd) else {
         epoll::set::forget(fd, true);
         return None;
     };
+    let mut socket = socket::await_transit(socket)?;
     let base = socket.base();
     let stays_open = base.descriptors.len() > 1 || base.descriptors.waiters > 0;
     if stays_open && base.registrations.name(fd) {

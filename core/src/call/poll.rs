@@ -5,8 +5,8 @@ use std::cell::Cell;
 use smallvec::SmallVec;
 
 use crate::epoll;
-use crate::fd::{self, Direction, table};
-use crate::socket::{self, InKernel, Socket};
+use crate::fd::{Direction, table};
+use crate::socket::{self, InKernel};
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::poll::{self, Events, PollFd, READABLE};
 use crate::sys::{Errno, Result};
@@ -120,7 +120,7 @@ fn survey<Q: Question>(question: &Q) -> (WatchList, Readers) {
     for entry in question.entries() {
         let mut socket = socket::in_use(entry.fd);
         if socket.as_ref().is_some_and(|socket| !socket.is_steady()) {
-            socket = socket.and_then(await_returning_bytes);
+            socket = socket.and_then(socket::await_returning_bytes);
         }
         let Some(mut socket) = socket else {
             epoll::control::expose(entry.fd);
@@ -143,14 +143,4 @@ fn survey<Q: Question>(question: &Q) -> (WatchList, Readers) {
         }
     }
     (list, readers)
-}
-
-/// Bytes on their way from a ring to the kernel socket would show on neither.
-#[inline(never)]
-fn await_returning_bytes(mut socket: fd::Locked<Socket>) -> Option<fd::Locked<Socket>> {
-    while let Some(time) = socket.grace_pause() {
-        socket = fd::pause(socket, time)?;
-        socket.look();
-    }
-    Some(socket)
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use super::descriptors;
 use super::duties::DUTIES;
@@ -24,6 +25,12 @@ enum Outcome {
     Delegated,
     /// A handler has to run, and the call then starts over.
     Restart,
+}
+
+/// What a call does with the socket unlocked, other than to wait for it to be ready.
+enum Errand {
+    Pause(Duration),
+    Fetch,
 }
 
 impl From<Result<usize>> for Outcome {
@@ -161,10 +168,11 @@ fn drive<T: Transfer>(
     let has_spun = std::mem::take(&mut hints.has_spun);
     let (mut timeout, mut may_delegate): (Option<Timeout>, _) = (None, true);
     let outcome = loop {
-        let (peeked, pause) = match transfer.attempt(&mut socket, may_delegate) {
+        let (peeked, errand) = match transfer.attempt(&mut socket, may_delegate) {
             Attempt::Finished(result) => break Outcome::from(result),
             Attempt::Unready(peeked) => (peeked, None),
-            Attempt::Pause(time) => (0, Some(time)),
+            Attempt::Pause(time) => (0, Some(Errand::Pause(time))),
+            Attempt::Fetch => (0, Some(Errand::Fetch)),
             _ if timeout.is_some() && guard.is_interrupted() => {
                 break interrupt(guard, transfer, timeout);
             }
@@ -180,9 +188,12 @@ fn drive<T: Transfer>(
                 return Outcome::Delegated;
             }
         };
-        let (blocked, woken) = if let Some(time) = pause {
+        let (blocked, woken) = if let Some(errand) = errand {
             let blocked = Blocked::new(socket, T::DIRECTION);
-            sys::pause(time);
+            match errand {
+                Errand::Pause(time) => sys::pause(time),
+                Errand::Fetch => transfer.fetch(),
+            }
             (blocked, Ok(()))
         } else {
             let may_spin = T::DIRECTION == Direction::Receive && timeout.is_none() && peeked == 0;

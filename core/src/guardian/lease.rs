@@ -3,7 +3,7 @@
 use rustix::net::{AddressFamily, SocketType};
 
 use super::message::{Answer, Failure, Order, Request};
-use super::{NO_PRIVILEGE, Tuple, channel};
+use super::{NO_PRIVILEGE, Tuple, block_on, channel};
 use crate::handover::Refusal;
 use crate::proto::FlowKey;
 use crate::stats::Reason;
@@ -30,8 +30,8 @@ impl Lease {
             .map_err(Failure::from)?;
         let request = request(interface, Order::OpenRing, Tuple::default());
         let lease = || Self { interface };
-        let (lease, queues) = match channel::ask(request, &[], Some(KernelSocket(witness.number())))
-        {
+        let asked = channel::ask(request, &[], Some(KernelSocket(witness.number())));
+        let (lease, queues) = match block_on(asked) {
             Ok(answer) => (lease(), answer.value),
             Err(Failure::Error(Errno::TIMEDOUT)) => {
                 // The ring may yet open.
@@ -47,7 +47,7 @@ impl Lease {
     }
 
     fn take_queue(&self) -> Result<QueueFiles, Refusal> {
-        let answer = self.ask(Order::TakeQueue, Tuple::default())?;
+        let answer = self.ask(Order::TakeQueue)?;
         // The kernel leaves out descriptors for which there is no room.
         let files = answer.files.try_into();
         let [socket, memory] = files.map_err(|_| Reason::OutOfResources)?;
@@ -58,34 +58,31 @@ impl Lease {
         })
     }
 
-    /// The guardian steers only this process's guarded sockets.
+    /// The guardian steers only this process's guarded sockets, which then await its answer.
     pub fn install(&self, key: &FlowKey) -> Result<(), Refusal> {
         let tuple = Tuple::of(key).ok_or(NO_PRIVILEGE)?;
-        self.ask(Order::InstallRule, tuple)
-            .inspect_err(|&failure| {
-                if failure == Errno::TIMEDOUT.into() {
-                    let _ = self.ask(Order::RemoveRule, tuple);
-                }
-            })?;
-        Ok(())
+        let request = request(self.interface, Order::InstallRule, tuple);
+        Ok(channel::submit(request, &[], None).map_err(Failure::from)?)
     }
 
     pub fn remove(&self, key: &FlowKey) -> sys::Result<()> {
         let tuple = Tuple::of(key).ok_or(Errno::INVAL)?;
-        match self.ask(Order::RemoveRule, tuple) {
+        match channel::post(request(self.interface, Order::RemoveRule, tuple), &[]) {
             // A dead guardian has taken its rules along.
-            Ok(_) | Err(Failure::Error(Errno::PIPE)) => Ok(()),
-            Err(failure) => Err(failure.into()),
+            Err(Errno::PIPE) => Ok(()),
+            posted => posted,
         }
     }
 
-    /// Whether the guardian has died, and the program gone with it. Never waits.
+    /// Whether the guardian has died, and the program gone with it.
     pub fn has_lapsed(&self) -> bool {
         channel::is_cut()
     }
 
-    fn ask(&self, order: Order, tuple: Tuple) -> Result<Answer, Failure> {
-        channel::ask(request(self.interface, order, tuple), &[], None)
+    /// Only the service thread opens and closes a ring, so it may wait.
+    fn ask(&self, order: Order) -> Result<Answer, Failure> {
+        let request = request(self.interface, order, Tuple::default());
+        block_on(channel::ask(request, &[], None))
     }
 }
 
@@ -98,6 +95,6 @@ fn request(interface: u32, order: Order, tuple: Tuple) -> Request {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let _ = self.ask(Order::CloseRing, Tuple::default());
+        let _ = self.ask(Order::CloseRing);
     }
 }

@@ -5,6 +5,7 @@
 //! A program's processes share one [`door`], through which each opens a channel of its own.
 //! Without a guardian, the same calls use the process's own privileges.
 
+mod blocking;
 mod channel;
 pub mod door;
 mod guarded_socket;
@@ -13,8 +14,10 @@ pub mod message;
 mod repair;
 mod tuple;
 
+pub use blocking::{block_on, is_present};
+pub use channel::{ask, outcome};
 pub use door::adopt_inherited;
-pub use guarded_socket::{GuardedSocket, inject, is_present};
+pub use guarded_socket::{GuardedSocket, inject};
 pub use lease::{Lease, QueueFiles};
 pub use repair::{Connection, NO_PRIVILEGE, REPAIR_REFUSED, Repair, is_in_repair};
 pub use tuple::Tuple;

@@ -40,6 +40,8 @@ pub enum Event {
     Departed(bool),
     KernelQueues(KernelQueues),
 
+    /// The take-over goes on once the guardian has answered.
+    AwaitingGuardian,
     TookOver,
     /// A NIC ring can no longer carry the flow.
     RingEnded(Refusal),
@@ -89,7 +91,8 @@ pub enum Action {
     /// Hold ECONNRESET for the program, unless the kernel socket has an error.
     ReportReset,
 
-    /// Park the kernel socket and start the engine: [`Event::TookOver`] or [`Event::Refused`].
+    /// Park the kernel socket and start the engine: [`Event::AwaitingGuardian`], [`Event::TookOver`]
+    /// or [`Event::Refused`].
     TakeOver,
     AskRoute,
     AskPathSymmetry,
@@ -120,6 +123,8 @@ pub enum TookBack {
     All,
     /// The kernel is short of memory.
     Part,
+    /// It goes on once the guardian has answered, and the kernel socket is unusable meanwhile.
+    AwaitingGuardian,
     Failed,
 }
 

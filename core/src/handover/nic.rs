@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use super::event::{Action, Actions, Event, TookBack, View};
 use super::paired::{Inflow, Outflow, POLL_GAP, RETURN_LIMIT};
-use super::release::{Refusal, Retry, Unread};
+use super::release::{Refusal, Release, Retry, Unread};
 use super::select::Selector;
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
 
 /// How long other threads are given to return from the kernel socket.
 const PREPARATION_LIMIT: Duration = Duration::from_secs(1);
+/// A guardian that is running answers in about this time.
+const SHORTEST_GUARDIAN_GAP: Duration = Duration::from_micros(20);
 const SYMMETRY_GAP: Duration = Duration::from_millis(20);
 /// The kernel cannot take a connection back without a route, so that is waited for, as long as
 /// Linux would go on retransmitting.
@@ -21,10 +23,14 @@ const ROUTE_GAP: Duration = Duration::from_millis(100);
 pub(super) enum OnNic {
     /// The kernel still carries the flow, and new waits go through us.
     Preparing { until: Moment },
+    /// The take-over awaits the guardian. A give-back has to wait for its end.
+    Parking(Awaiting, Option<Release>),
     /// No route tells whether the peer's segments arrive here, so at first that is checked.
     Running { next_check: Option<Moment> },
     /// It has to leave, and runs on meanwhile.
     AwaitingRoute(Retrying),
+    /// The give-back awaits the guardian.
+    Unparking(Awaiting, Refusal),
     /// The kernel has the connection again, and has yet to take its last unsent bytes.
     Returning(Retrying),
 }
@@ -44,21 +50,19 @@ impl Retrying {
             until: now + limit,
         }
     }
+}
 
-    fn write_on(&mut self, event: Event, now: Moment, out: &mut Actions) -> Option<Refusal> {
-        self.next = now + POLL_GAP;
-        match event {
-            Event::TookBack(TookBack::Part) if now < self.until => return None,
-            Event::TookBack(TookBack::Part | TookBack::Failed) => {
-                out.extend([Action::Reset, Action::ReportReset]);
-            }
-            Event::TookBack(TookBack::Nothing | TookBack::All) => {}
-            _ => {
-                out.push(Action::TakeBack);
-                return None;
-            }
-        }
-        Some(self.refusal)
+/// When to look for the guardian's answer. Its channel has the time limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Awaiting {
+    since: Moment,
+    next: Moment,
+}
+
+impl Awaiting {
+    fn new(since: Moment, now: Moment) -> Self {
+        let next = now + ((now - since) / 4).clamp(SHORTEST_GUARDIAN_GAP, POLL_GAP);
+        Self { since, next }
     }
 }
 
@@ -77,11 +81,33 @@ impl OnNic {
         selector: &mut Selector,
         out: &mut Actions,
     ) -> Option<Refusal> {
+        if let Self::Parking(awaiting, asked) = self {
+            match event {
+                Event::AwaitingGuardian => *awaiting = Awaiting::new(awaiting.since, now),
+                Event::GiveBack(release) => {
+                    *asked = asked
+                        .filter(|it| it.unread >= release.unread)
+                        .or(Some(release));
+                }
+                Event::TookOver | Event::Refused(_) => {
+                    let next = asked.map_or(event, Event::GiveBack);
+                    *self = Self::new(now);
+                    return self.on(next, view, now, selector, out);
+                }
+                _ => out.push(Action::TakeOver),
+            }
+            return None;
+        }
         if matches!(event, Event::GiveBack(release) if release.unread == Unread::Reset) {
             out.push(Action::Reset);
         }
         let leaving = match (&mut *self, event) {
-            (Self::Returning(returning), _) => return returning.write_on(event, now, out),
+            (
+                &mut Self::Returning(Retrying { refusal, .. }) | &mut Self::Unparking(_, refusal),
+                _,
+            ) => {
+                return self.take_back(refusal, event, now, out);
+            }
             (_, Event::GiveBack(release)) => Some(selector.on_given_back(release.refusal(), now)),
             (_, Event::Refused(refusal)) => Some(selector.on_refused(refusal, now)),
             (_, Event::PaidOff) => {
@@ -93,6 +119,10 @@ impl OnNic {
                 out.extend((!is_watched).then_some(Action::TakeOver));
                 let refusal = Refusal::new(Reason::RingStarting, Retry::Soon);
                 (is_watched && now > *until).then(|| selector.on_refused(refusal, now))
+            }
+            (Self::Preparing { .. }, Event::AwaitingGuardian) => {
+                *self = Self::Parking(Awaiting::new(now, now), None);
+                None
             }
             (Self::Preparing { .. }, Event::TookOver) => {
                 let next_check = Some(now + SYMMETRY_GAP);
@@ -130,9 +160,50 @@ impl OnNic {
         None
     }
 
+    fn take_back(
+        &mut self,
+        refusal: Refusal,
+        event: Event,
+        now: Moment,
+        out: &mut Actions,
+    ) -> Option<Refusal> {
+        let Event::TookBack(outcome) = event else {
+            out.push(Action::TakeBack);
+            return None;
+        };
+        let (since, until) = match *self {
+            Self::Unparking(awaiting, _) => (awaiting.since, now + RETURN_LIMIT),
+            Self::Returning(returning) => (now, returning.until),
+            _ => (now, now),
+        };
+        *self = match outcome {
+            TookBack::AwaitingGuardian => Self::Unparking(Awaiting::new(since, now), refusal),
+            TookBack::Part if now < until => Self::Returning(Retrying {
+                refusal,
+                next: now + POLL_GAP,
+                until,
+            }),
+            TookBack::Part | TookBack::Failed => {
+                out.extend([Action::Reset, Action::ReportReset]);
+                return Some(refusal);
+            }
+            TookBack::Nothing | TookBack::All => return Some(refusal),
+        };
+        None
+    }
+
+    #[inline]
+    pub fn is_leaving(&self) -> bool {
+        matches!(
+            self,
+            Self::Parking(_, Some(_)) | Self::Unparking(..) | Self::Returning(_)
+        )
+    }
+
     pub fn deadline(&self) -> Option<Moment> {
         match self {
             Self::Preparing { .. } => None,
+            Self::Parking(awaiting, _) | Self::Unparking(awaiting, _) => Some(awaiting.next),
             Self::Running { next_check } => *next_check,
             Self::AwaitingRoute(retrying) | Self::Returning(retrying) => Some(retrying.next),
         }
@@ -143,6 +214,7 @@ impl OnNic {
         match self {
             Self::Preparing { .. } => Inflow::Switching,
             Self::Running { .. } | Self::AwaitingRoute(_) => Inflow::Ring,
+            Self::Parking(..) | Self::Unparking(..) => Inflow::Held,
             Self::Returning(_) => Inflow::Kernel,
         }
     }
@@ -152,7 +224,7 @@ impl OnNic {
         match self {
             Self::Preparing { .. } => Outflow::Kernel,
             Self::Running { .. } | Self::AwaitingRoute(_) => Outflow::Ring,
-            Self::Returning(_) => Outflow::Held,
+            Self::Parking(..) | Self::Unparking(..) | Self::Returning(_) => Outflow::Held,
         }
     }
 }

@@ -69,6 +69,8 @@ pub enum Inflow {
     Ring,
     /// The kernel, which has yet to get bytes that were on the ring.
     Returning,
+    /// Nowhere yet: the kernel socket is being parked or rebuilt.
+    Held,
 }
 
 /// Where the next sent byte goes.
@@ -335,6 +337,7 @@ impl Paired {
             }
             (Tx::Returning { until }, Event::TookBack(outcome)) => match outcome {
                 TookBack::Part if now < until => return,
+                TookBack::AwaitingGuardian => return,
                 TookBack::Part | TookBack::Failed => out.push(Action::Reset),
                 TookBack::All if !terms.departure.is_zero() && !partner.is_overdrawn => {
                     let until = now + terms.departure;

@@ -152,7 +152,7 @@ impl Handover {
     pub fn is_leaving(&self) -> bool {
         match &self.state {
             State::Paired(paired) => paired.is_leaving(),
-            State::OnNic(nic) => nic.outflow() == Outflow::Held,
+            State::OnNic(nic) => nic.is_leaving(),
             State::Kernel | State::Pairing { .. } => false,
         }
     }
@@ -163,6 +163,15 @@ impl Handover {
             State::Paired(paired) => paired.is_settling(),
             _ => self.is_leaving(),
         }
+    }
+
+    /// Whether the kernel socket is being parked or rebuilt, so that no call may touch it.
+    #[inline]
+    pub fn is_in_transit(&self) -> bool {
+        matches!(
+            self.state,
+            State::OnNic(OnNic::Parking(..) | OnNic::Unparking(..))
+        )
     }
 
     /// Whether [`Event::Congested`] would be news.
@@ -176,6 +185,7 @@ impl Handover {
     pub fn grace(&self) -> Option<Duration> {
         match &self.state {
             State::Paired(paired) => paired.grace(),
+            State::OnNic(nic) => (nic.inflow() == Inflow::Held).then_some(Duration::MAX),
             _ => None,
         }
     }

@@ -139,6 +139,11 @@ impl Socket {
         }
     }
 
+    #[inline(always)]
+    pub fn is_in_transit(&self) -> bool {
+        matches!(self, Self::Stream(stream) if stream.handover.is_in_transit())
+    }
+
     /// Cheaply rules out a [`Self::grace_pause`] for a busy stream.
     #[inline(always)]
     pub fn is_steady(&self) -> bool {
@@ -217,7 +222,9 @@ impl Tenant for Socket {
         let was_borrowed = self.base().is_borrowed();
         self.base().keep_on_kernel(Reason::InternalError);
         let release = Release::for_good(Reason::InternalError, Unread::Reset);
-        if !panic::survives(|| self.give_back(release)) || self.base().is_borrowed() {
+        let has_survived = panic::survives(|| self.give_back(release));
+        // The guardian's answer will end a transit.
+        if !has_survived || self.base().is_borrowed() && !self.is_in_transit() {
             self.abandon_rings();
             panic::survives(|| self.base().set_link(None));
             self.base().set_path(Err(Reason::InternalError));
@@ -255,9 +262,29 @@ pub fn in_use(fd: RawFd) -> Option<Locked<Socket>> {
 #[inline(always)]
 pub fn join(mut socket: Locked<Socket>) -> Option<Locked<Socket>> {
     match socket.base().holding().has_joined() {
-        true => Some(socket),
+        true => await_transit(socket),
         false => await_driver(socket),
     }
+}
+
+/// Waits, unlocked, while the kernel socket is being parked or rebuilt. Gives `None` if it was
+/// closed meanwhile.
+#[inline(always)]
+pub fn await_transit(socket: Locked<Socket>) -> Option<Locked<Socket>> {
+    match socket.is_in_transit() {
+        true => await_returning_bytes(socket),
+        false => Some(socket),
+    }
+}
+
+/// Bytes on their way from a ring to the kernel socket would show on neither.
+#[inline(never)]
+pub fn await_returning_bytes(mut socket: Locked<Socket>) -> Option<Locked<Socket>> {
+    while let Some(time) = socket.grace_pause() {
+        socket = fd::pause(socket, time)?;
+        socket.look();
+    }
+    Some(socket)
 }
 
 #[cold]

@@ -118,7 +118,6 @@ impl<C: Readiness + ?Sized> Link<C> {
         self.sink.on_activity();
     }
 
-    /// The socket stays locked until the result is dropped.
     pub(super) fn begin_transit(&self) -> Transit<'_, C> {
         self.revision.fetch_add(1, SeqCst);
         Transit(self)

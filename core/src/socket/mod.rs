@@ -19,7 +19,10 @@ pub mod stream;
 mod transfer;
 
 pub use base::Base;
-pub use kinds::{SOCKET_AT, SOCKETS, Socket, give_back_each, in_use, join, settle};
+pub use kinds::{
+    SOCKET_AT, SOCKETS, Socket, await_returning_bytes, await_transit, give_back_each, in_use, join,
+    settle,
+};
 pub use link::{AnyLink, Link};
 pub use readiness::Rings;
 pub use transfer::{AtOnce, Attempt, Blocked, InKernel, Transfer};

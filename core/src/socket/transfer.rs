@@ -20,6 +20,9 @@ pub trait Transfer {
     /// moved nothing to the kernel.
     fn attempt(&mut self, socket: &mut Socket, may_delegate: bool) -> Attempt;
 
+    /// Follows [`Attempt::Fetch`], with the socket unlocked.
+    fn fetch(&mut self) {}
+
     /// How many bytes or datagrams the call has to report so far.
     fn progress(&self) -> usize;
 
@@ -38,6 +41,8 @@ pub enum Attempt {
     Unready(usize),
     /// Bytes are between a ring and the kernel socket. Even a call that does not block sleeps.
     Pause(Duration),
+    /// Its next bytes have to be read from a disk.
+    Fetch,
     /// The program's own call can be made on the kernel socket.
     Delegate,
     /// The same, once the flow has been given back.

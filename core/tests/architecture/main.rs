@@ -86,25 +86,42 @@ fn the_handover_reads_no_clock_and_makes_no_system_call() {
     assert!(found.is_empty(), "{found:#?}");
 }
 
-/// These run with a socket locked. `fd::pause` gives the lock up, as its signature shows.
+/// Every sleep is in one of these files, and is made with no socket locked.
 #[test]
 fn nothing_sleeps_on_behalf_of_a_locked_socket() {
     let words = [
-        "await_condition",
-        "sys::pause",
-        "sleep(",
-        "await_readable",
-        "futex::wait",
+        "await_condition(",
+        "sys::pause(",
+        "::sleep(",
+        "await_readable(",
+        "futex::wait(",
+        "block_on(",
     ];
-    for folder in [
-        "socket/",
-        "ring/channel.rs",
-        "ring/local/",
-        "ring/rdma/remote.rs",
-    ] {
-        let found = lines_with(&format!("core/src/{folder}"), &words);
-        assert!(found.is_empty(), "{found:#?}");
-    }
+    let sleepers = [
+        "sys/",
+        "wait/",
+        "shm/futex_wait.rs",
+        // These give the socket's lock up first.
+        "fd/pool.rs",
+        "call/slow_path.rs",
+        "call/descriptors.rs",
+        // The service thread, and the rings that only it opens and closes.
+        "service.rs",
+        "guardian/lease.rs",
+        "ring/xdp/socket.rs",
+        "ring/verbs/device.rs",
+        "ring/verbs/sender.rs",
+        "ring/verbs/ipoib/directory.rs",
+        "ring/verbs/ipoib/mod.rs",
+        // A change of credentials, an exit, and `accel doctor`.
+        "guardian/blocking.rs",
+        "ring/rdma/exit.rs",
+        "stats/reporter.rs",
+        "ring/rdma/probe.rs",
+    ];
+    let mut found = lines_with("core/src/", &words);
+    found.retain(|line| !(sleepers.iter()).any(|it| line.starts_with(&format!("core/src/{it}"))));
+    assert!(found.is_empty(), "{found:#?}");
 }
 
 /// A graph with no edges would pass the tests above.

@@ -95,6 +95,52 @@ fn sends_are_held_until_the_kernel_has_every_byte_or_the_flow_is_reset() {
 }
 
 #[test]
+fn calls_are_held_while_the_guardian_is_awaited() {
+    let mut table = Table::attached(RingKind::Nic);
+    table.check(&[
+        (0, Event::Call, &[TakeOver]),
+        (0, Event::AwaitingGuardian, &[]),
+        (8, Event::Look, &[TakeOver]),
+        (8, Event::AwaitingGuardian, &[]),
+    ]);
+    assert_eq!(flows(&table), (Inflow::Held, Outflow::Held));
+    assert_eq!(table.handover.deadline(), Some(at(9)));
+    table.check(&[(9, Event::TookOver, &[])]);
+    assert_eq!(flows(&table), (Inflow::Ring, Outflow::Ring));
+
+    table.check(&[
+        (10, give_back(Unread::Keep), &[TakeBack]),
+        (10, Event::TookBack(TookBack::AwaitingGuardian), &[]),
+        (2000, Event::Look, &[TakeBack]),
+        (2000, Event::TookBack(TookBack::AwaitingGuardian), &[]),
+    ]);
+    assert_eq!(flows(&table), (Inflow::Held, Outflow::Held));
+    assert!(table.handover.is_settling());
+    // The guardian's delay takes nothing from the kernel's time.
+    table.check(&[
+        (2001, Event::TookBack(TookBack::Part), &[]),
+        (2002, Event::TookBack(TookBack::All), &[END]),
+    ]);
+}
+
+#[test]
+fn a_give_back_waits_for_the_end_of_a_take_over() {
+    for outcome in [Event::TookOver, Event::Refused(Reason::Bulk.into())] {
+        let mut table = Table::attached(RingKind::Nic);
+        table.check(&[
+            (0, Event::AwaitingGuardian, &[]),
+            (1, give_back(Unread::Reset), &[]),
+            (1, give_back(Unread::Keep), &[]),
+        ]);
+        assert!(table.handover.is_settling());
+        table.check(&[
+            (2, outcome, &[Reset, TakeBack]),
+            (2, Event::TookBack(TookBack::All), &[END]),
+        ]);
+    }
+}
+
+#[test]
 fn a_reset_comes_before_the_take_back() {
     running().check(&[(0, give_back(Unread::Reset), &[Reset, TakeBack])]);
 }

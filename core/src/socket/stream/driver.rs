@@ -112,7 +112,7 @@ impl Stream {
             Inflow::Ring => Steady::Everything,
             Inflow::Switching => Steady::Sends,
             Inflow::Kernel if self.base.may_wait_unseen() => Steady::Sends,
-            Inflow::Kernel | Inflow::Returning => Steady::Nothing,
+            Inflow::Kernel | Inflow::Returning | Inflow::Held => Steady::Nothing,
         };
         self.base.wake_by(self.handover.deadline(), now);
     }
@@ -299,8 +299,10 @@ impl Stream {
             kernel.unread().is_ok_and(|unread| unread > 0)
                 || link.is_some_and(|link| link.channel.unread() > 0)
         };
-        (self.base.may_have_error() && (direction == Direction::Send || !has_bytes()))
-            .then(|| self.base.take_error())?
+        (self.base.may_have_error()
+            && !self.handover.is_in_transit()
+            && (direction == Direction::Send || !has_bytes()))
+        .then(|| self.base.take_error())?
     }
 
     #[inline]

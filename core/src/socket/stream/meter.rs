@@ -22,6 +22,14 @@ impl Meter {
         self.on_kernel[direction] = self.on_kernel[direction].wrapping_add(bytes as u64);
     }
 
+    /// For a kernel socket that is about to be rebuilt.
+    pub fn restarted(&self) -> Self {
+        Self {
+            has_sent_syn: self.has_sent_syn,
+            ..Self::default()
+        }
+    }
+
     fn kernel_total(&self, kernel: KernelSocket, direction: Direction) -> Result<u64> {
         match direction {
             Direction::Receive => kernel.total_read(),

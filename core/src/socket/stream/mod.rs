@@ -14,6 +14,7 @@ mod send;
 mod source;
 mod take_back;
 mod traffic;
+mod transit;
 
 pub use attempt::Origin;
 pub use driver::Stream;

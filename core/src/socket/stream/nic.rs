@@ -4,7 +4,7 @@
 use std::ffi::c_int;
 use std::mem;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::task::Poll;
 
 use super::attempt::check_borrowable;
 use super::meter::Meter;
@@ -14,13 +14,14 @@ use super::route::Egress;
 use super::source::Source;
 use super::take_back::{self, DeathResets};
 use super::traffic::SegmentsPerCall;
+use super::transit::{self, Job, NOT_YET, NicLink, Parking, Resumed, established};
 use crate::config;
 use crate::fd::Direction;
-use crate::guardian::{GuardedSocket, Repair};
+use crate::guardian::GuardedSocket;
 use crate::handover::RingKind;
-use crate::handover::{Action, Count, Event, Outflow, Refusal, Release, Retry, TookBack, Unread};
+use crate::handover::{Action, Count, Event, Refusal, Release, Retry, TookBack, Unread};
 use crate::proto::ETHERNET_HEADER;
-use crate::proto::tcp::{Engine, Snapshot, Totals};
+use crate::proto::tcp::{Engine, Totals};
 use crate::ring::nic::{self, Connection, LARGEST_BURST};
 use crate::socket::base::Base;
 use crate::socket::link::{AnyLink, Link};
@@ -28,7 +29,6 @@ use crate::socket::{ban, options};
 use crate::stats::{Path, Reason, SocketCounter};
 use crate::sys::buffers::BuffersMut;
 use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::tcp_info::TcpInfo;
 use crate::sys::{self, Errno, clock, network};
 
 /// How many batches of other flows' frames a receive looks past for its own.
@@ -36,29 +36,29 @@ const MOST_POLLS: usize = 128;
 /// One segment may have passed the NIC just before its rule.
 const DROPS_OF_A_DETOUR: u32 = 2;
 
+const UNSEEN_BYTES: Refusal = Refusal::new(Reason::UnseenBytes, Retry::Never);
 /// The thread that panicked cannot give the flow back while we hold the socket.
 const SUSPECT: Event = Event::GiveBack(Release::for_good(Reason::InternalError, Unread::Keep));
 
+enum Stage {
+    OnKernel,
+    Parking(Job<Parking>),
+    Parked(Parked),
+    Unparking(Job<sys::Result<Resumed>>),
+    /// Unsent bytes that the kernel has yet to take, now that it has the connection again.
+    Returning(Vec<u8>, DeathResets),
+    /// The guardian has yet to let go of the socket, and the take-back then ends like this.
+    Releasing(Job<()>, TookBack),
+}
+
 pub(super) struct NicPath {
-    link: Arc<Link<Arc<Connection>>>,
-    parked: Option<Parked>,
-    /// Unsent bytes that the kernel has yet to take, once it has the connection again.
-    returning: Option<(Vec<u8>, DeathResets)>,
+    link: NicLink,
+    stage: Stage,
+    guarded: Option<Arc<GuardedSocket>>,
     /// As it stood when the route was looked up.
     network_revision: u64,
     retransmissions_counted: u64,
     drops_when_parked: Option<u32>,
-}
-
-fn established(kernel: KernelSocket) -> Result<TcpInfo, Refusal> {
-    match kernel.tcp_info() {
-        Ok(info) if !info.is_established() => Err(Reason::Closing.into()),
-        Ok(info) if info.has_rare_options() => {
-            Err(Refusal::new(Reason::TcpFeature, Retry::NextRing))
-        }
-        Ok(info) if info.is_timing_out() => Err(Refusal::new(Reason::PathTrouble, Retry::Soon)),
-        info => info.map_err(|_| Reason::Closing.into()),
-    }
 }
 
 impl NicPath {
@@ -95,61 +95,67 @@ impl NicPath {
         let connection = Connection::new(ring, egress.key, template, limit, base.sink());
         Ok(Box::new(Self {
             link: Link::new(connection, base.sink()),
-            parked: None,
-            returning: None,
+            stage: Stage::OnKernel,
+            guarded: None,
             network_revision,
             retransmissions_counted: 0,
             drops_when_parked: None,
         }))
     }
 
+    #[inline]
+    fn parked(&self) -> Option<&Parked> {
+        match &self.stage {
+            Stage::Parked(parked) => Some(parked),
+            _ => None,
+        }
+    }
+
     /// While the ring runs it.
     #[inline]
     pub fn connection(&self) -> Option<&Arc<Connection>> {
-        self.parked.as_ref().map(|_| &self.link.channel)
+        self.parked().map(|_| &self.link.channel)
     }
 
     /// A small write goes in whole or not at all, so that those of several threads do not mix.
     #[inline]
     pub fn largest_whole_send(&self) -> usize {
-        let parked = self.parked.as_ref();
-        let buffer = parked.map_or(0, |parked| parked.terms.send_buffer);
+        let buffer = self.parked().map_or(0, |parked| parked.terms.send_buffer);
         LARGEST_BURST.min(buffer / 4)
     }
 
-    fn take_over(&mut self, base: &Base, meter: &mut Meter) -> Result<(), Refusal> {
-        let not_yet = Refusal::new(Reason::RingStarting, Retry::Soon);
-        if ban::CREDENTIAL_CHANGES.get().load(SeqCst) > 0 {
-            return Err(not_yet);
-        }
-        for direction in [Direction::Receive, Direction::Send] {
-            match meter.compare(base, direction) {
-                Count::Agrees => {}
-                Count::Differs => return Err(Refusal::new(Reason::UnseenBytes, Retry::Never)),
-                Count::NotNow => return Err(not_yet),
+    fn take_over(&mut self, base: &Base, meter: &mut Meter) -> Result<Event, Refusal> {
+        let kernel = base.kernel();
+        let mut job = match mem::replace(&mut self.stage, Stage::OnKernel) {
+            Stage::Parking(job) => job,
+            _ => {
+                for direction in [Direction::Receive, Direction::Send] {
+                    match meter.compare(base, direction) {
+                        Count::Agrees => {}
+                        Count::Differs => return Err(UNSEEN_BYTES),
+                        Count::NotNow => return Err(NOT_YET),
+                    }
+                }
+                established(kernel)?;
+                Job::new(kernel, transit::park(Arc::clone(&self.link), kernel))
             }
+        };
+        let Poll::Ready(parking) = job.poll(kernel) else {
+            self.stage = Stage::Parking(job);
+            return Ok(Event::AwaitingGuardian);
+        };
+        let (parked, outcome) = parking.ok_or(UNSEEN_BYTES)?;
+        if let Some(parked) = parked {
+            self.guarded = Some(Arc::clone(&parked.guarded));
+            (self.stage, self.drops_when_parked) = (Stage::Parked(parked), kernel.drops().ok());
+            meter.traffic = Default::default();
         }
-        let (kernel, info) = (base.kernel(), established(base.kernel())?);
-        let peer = kernel.peer_address().ok_or(Reason::Closing)?;
-        let (connection, guarded) = (&self.link.channel, GuardedSocket::enrol(kernel)?);
-        connection.steer()?;
-        let (parked, snapshot) = Parked::park(guarded, kernel, peer, &info)?;
-        let transit = self.link.begin_transit();
-        let vacated = parked.vacate(kernel, &snapshot);
-        let options = options::segmenting(kernel);
-        let engine = Engine::new(parked.terms, snapshot, options, clock::monotonic());
-        connection.start(engine);
-        self.link.clear_kernel_news();
-        self.link.set_outflow(Outflow::Ring);
-        drop(transit);
-        (self.parked, self.drops_when_parked) = (Some(parked), kernel.drops().ok());
-        meter.traffic = Default::default();
-        vacated.map_err(|_| Refusal::new(Reason::RepairRefused, Retry::MuchLater))
+        outcome.map(|()| Event::TookOver)
     }
 
     #[inline(never)]
     fn reconsider(&mut self, base: &Base, meter: &mut Meter) -> Option<Event> {
-        let (mss, revision) = (self.parked.as_ref()?.terms.mss, nic::network_revision());
+        let (mss, revision) = (self.parked()?.terms.mss, nic::network_revision());
         let has_network_changed = mem::replace(&mut self.network_revision, revision) != revision;
         let has_kernel_news = self.link.has_kernel_news();
         if has_kernel_news {
@@ -181,7 +187,7 @@ impl NicPath {
         if let Ok(template) = egress.template(ring) {
             self.link.channel.set_template(template);
         }
-        let needed = self.parked.as_ref()?.path_mtu;
+        let needed = self.parked()?.path_mtu;
         (egress.route.interface == ring.interface && mtu >= needed).then_some(())
     }
 
@@ -208,81 +214,93 @@ impl NicPath {
         }
     }
 
-    /// Leaves a working kernel socket, or one that has been reset at both ends.
-    fn unpark(&mut self, base: &mut Base, meter: &mut Meter) -> TookBack {
-        self.count_retransmissions(base);
+    /// Takes one step of the take-back, and gives its outcome if that is as far as it goes for now.
+    fn step_back(&mut self, base: &mut Base, meter: &mut Meter) -> Option<TookBack> {
         let (link, kernel) = (Arc::clone(&self.link), base.kernel());
-        let (connection, _transit) = (&link.channel, link.begin_transit());
-        let Some((parked, last)) = self.parked.take().zip(connection.stop()) else {
-            connection.ring().inject_segments(&connection.release());
-            return TookBack::Nothing;
+        let (connection, ring) = (&link.channel, link.channel.ring());
+        let outcome = match mem::replace(&mut self.stage, Stage::OnKernel) {
+            Stage::OnKernel | Stage::Parking(_) => {
+                ring.inject_segments(&connection.release());
+                TookBack::Nothing
+            }
+            Stage::Parked(parked) => {
+                self.count_retransmissions(base);
+                let (state, meter) = ((parked, connection.stop()?), meter.restarted());
+                let work = transit::unpark(Arc::clone(&link), state, kernel, meter);
+                self.stage = Stage::Unparking(Job::new(kernel, work));
+                return None;
+            }
+            Stage::Unparking(mut job) => match job.poll(kernel) {
+                Poll::Pending => {
+                    self.stage = Stage::Unparking(job);
+                    return Some(TookBack::AwaitingGuardian);
+                }
+                Poll::Ready(Some(Ok(resumed))) => {
+                    *meter = resumed.meter;
+                    let outcome =
+                        self.write_back(resumed.unsent, resumed.death_resets, base, meter);
+                    ring.inject_segments(&resumed.held);
+                    outcome
+                }
+                Poll::Ready(failure) => {
+                    let error = failure.and_then(Result::err).unwrap_or(Errno::BADF);
+                    log::info!(
+                        "descriptor {}: reset, since the kernel refused it: {error}",
+                        kernel.0
+                    );
+                    connection.release();
+                    base.keep_on_kernel(match connection.is_suspect() {
+                        true => Reason::InternalError,
+                        false => Reason::RepairRefused,
+                    });
+                    TookBack::Failed
+                }
+            },
+            Stage::Returning(unsent, death_resets) => {
+                self.write_back(unsent, death_resets, base, meter)
+            }
+            Stage::Releasing(mut job, outcome) => {
+                if job.poll(kernel).is_pending() {
+                    self.stage = Stage::Releasing(job, outcome);
+                    return Some(TookBack::AwaitingGuardian);
+                }
+                // Frames may have matched the rule until the guardian removed it.
+                ring.poll_all();
+                outcome
+            }
         };
-        meter.traffic = Default::default();
-        self.resume(&parked, &last, base, meter)
-            .unwrap_or_else(|error| {
-                let fd = kernel.0;
-                log::info!("descriptor {fd}: reset, since the kernel refused it: {error}");
-                connection.reset(&last);
-                connection.release();
-                let _ = kernel.remove_filter();
-                let _ = parked.leave_repair(kernel, Repair::OffWithoutProbe);
-                base.keep_on_kernel(match connection.is_suspect() {
-                    true => Reason::InternalError,
-                    false => Reason::RepairRefused,
-                });
-                TookBack::Failed
-            })
-    }
-
-    fn resume(
-        &mut self,
-        parked: &Parked,
-        last: &Snapshot,
-        base: &mut Base,
-        meter: &mut Meter,
-    ) -> sys::Result<TookBack> {
-        let (kernel, connection) = (base.kernel(), Arc::clone(&self.link.channel));
-        if Parked::is_broken(kernel) || connection.is_suspect() {
-            return Err(Errno::CONNABORTED);
-        }
-        parked.rebuild(kernel, last)?;
-        // The kernel's totals have started afresh, and nothing moves while the filter is on.
-        meter.adopt_kernels(kernel, Direction::Receive)?;
-        meter.adopt_kernels(kernel, Direction::Send)?;
-        kernel.remove_filter()?;
-        let held = connection.release();
-        // The probe's answer replaces any ACK that was lost meanwhile.
-        let how = match last.outgoing.is_empty() {
-            true => Repair::OffWithoutProbe,
-            false => Repair::Off,
+        let Some(guarded) = self.guarded.take_if(|_| outcome != TookBack::Part) else {
+            return Some(outcome);
         };
-        self.returning = Some((Vec::new(), DeathResets::new(kernel)));
-        parked.leave_repair(kernel, how)?;
-        let outcome = self.write_back(&last.outgoing[last.sent..], base, meter)?;
-        connection.ring().inject_segments(&held);
-        Ok(outcome)
+        let release = async move { guarded.release().await };
+        self.stage = Stage::Releasing(Job::new(kernel, release), outcome);
+        None
     }
 
     fn write_back(
         &mut self,
-        unsent: &[u8],
+        mut unsent: Vec<u8>,
+        death_resets: DeathResets,
         base: &mut Base,
         meter: &mut Meter,
-    ) -> sys::Result<TookBack> {
-        let written = match take_back::write(base.kernel(), unsent.into()) {
+    ) -> TookBack {
+        let written = take_back::write(base.kernel(), unsent[..].into());
+        meter.add(Direction::Send, written.unwrap_or(0));
+        let outcome = match written {
+            Ok(written) if written < unsent.len() => {
+                self.stage = Stage::Returning(unsent.split_off(written), death_resets);
+                return TookBack::Part;
+            }
+            Ok(_) => TookBack::All,
             // The peer has reset the connection just now, and our send may have used the error up.
             Err(Errno::PIPE) => {
                 base.report_reset();
-                return Ok(TookBack::Nothing);
+                TookBack::Nothing
             }
-            written => written?,
+            Err(_) => return TookBack::Failed,
         };
-        meter.add(Direction::Send, written);
-        match &mut self.returning {
-            Some((rest, _)) if written < unsent.len() => *rest = unsent[written..].to_vec(),
-            _ => return Ok(TookBack::All),
-        }
-        Ok(TookBack::Part)
+        death_resets.end(base.kernel());
+        outcome
     }
 }
 
@@ -308,7 +326,10 @@ impl StreamPath for NicPath {
                 let (room, filled) = (target.len(), source.fill(&mut target.into()));
                 len += filled.unwrap_or(0);
                 if filled != Ok(room) {
-                    sent = filled.map_or(Sent::SourceFailed, |_| Sent::All);
+                    sent = filled.map_or_else(Sent::of_failure, |len| match len {
+                        0 => Sent::All,
+                        _ => Sent::Again,
+                    });
                     break;
                 }
             }
@@ -375,16 +396,11 @@ impl StreamPath for NicPath {
     }
 
     fn take_back(&mut self, base: &mut Base, meter: &mut Meter) -> TookBack {
-        let outcome = match self.returning.as_mut().map(|(rest, _)| mem::take(rest)) {
-            Some(rest) => (self.write_back(&rest, base, meter)).unwrap_or(TookBack::Failed),
-            None => self.unpark(base, meter),
-        };
-        if outcome != TookBack::Part
-            && let Some((_, death_resets)) = self.returning.take()
-        {
-            death_resets.end(base.kernel());
+        loop {
+            if let Some(outcome) = self.step_back(base, meter) {
+                return outcome;
+            }
         }
-        outcome
     }
 
     #[inline]
@@ -405,9 +421,7 @@ impl StreamPath for NicPath {
 
     fn perform(&mut self, action: Action, base: &mut Base, meter: &mut Meter) -> Option<Event> {
         Some(match action {
-            Action::TakeOver => self
-                .take_over(base, meter)
-                .map_or_else(Event::Refused, |()| Event::TookOver),
+            Action::TakeOver => self.take_over(base, meter).unwrap_or_else(Event::Refused),
             Action::AskRoute => Event::HasRoute(!Egress::is_missing(base)),
             Action::AskPathSymmetry => Event::PathIsSymmetric(self.is_symmetric(base.kernel())),
             _ => return None,

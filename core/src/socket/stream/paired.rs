@@ -122,8 +122,8 @@ impl<T: Transport> StreamPath for PairedPath<T> {
         while source.remaining() > 0 {
             let outcome = channel.send(source.remaining(), |mut target| {
                 let filled = source.fill(&mut target);
-                if filled.is_err() {
-                    sent = Sent::SourceFailed;
+                if let Err(error) = filled {
+                    sent = Sent::of_failure(error);
                 }
                 let (piece, filled) = (target.as_span(), filled.unwrap_or(0));
                 let flow = (base, channel.key());

@@ -2,13 +2,14 @@
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use linux_raw_sys::net;
 
 use super::take_back;
-use crate::guardian::{self, GuardedSocket, Repair};
-use crate::handover::{Refusal, Retry};
+use crate::guardian::{self, GuardedSocket, REPAIR_REFUSED, Repair};
+use crate::handover::Refusal;
 use crate::proto::tcp::{Snapshot, Terms, Window};
 use crate::socket::options::{BUFFER_LOCKS, RECEIVE_BUFFER, SEND_BUFFER};
 use crate::stats::Reason;
@@ -38,8 +39,6 @@ const TUNED_SEND_BUFFER: usize = 2 << 20;
 /// A peek at the send queue also shows what is acknowledged of its first segment.
 const PEEK_SLACK: usize = 64 << 10;
 
-const REFUSED: Refusal = Refusal::new(Reason::RepairRefused, Retry::MuchLater);
-
 /// Whether parking changes what getsockopt gives for this option.
 pub fn is_disturbed(option: OptionName) -> bool {
     const REPAIR: OptionName = (IPPROTO_TCP, libc::TCP_REPAIR);
@@ -57,7 +56,7 @@ pub fn reset_if_orphaned(kernel: KernelSocket) {
 }
 
 pub struct Parked {
-    guarded: GuardedSocket,
+    pub guarded: Arc<GuardedSocket>,
     peer: SocketAddr,
     pub terms: Terms,
     pub path_mtu: u32,
@@ -68,8 +67,8 @@ pub struct Parked {
 
 impl Parked {
     /// The steering rule is installed. After a failure the socket is as it was.
-    pub fn park(
-        guarded: GuardedSocket,
+    pub async fn park(
+        guarded: Arc<GuardedSocket>,
         kernel: KernelSocket,
         peer: SocketAddr,
         info: &TcpInfo,
@@ -83,28 +82,28 @@ impl Parked {
             usual: [KEEPALIVE, REUSE_ADDRESS].map(|name| (name, kernel.option(name).unwrap_or(0))),
         };
         // A segment may have passed the NIC just before its rule.
-        (parked.guarded.drop_input(kernel)).map_err(|_| REFUSED)?;
+        (parked.guarded.drop_input(kernel).await).map_err(|_| REPAIR_REFUSED)?;
         // The parked socket's timers must find nothing to send.
         let _ = kernel.set_option((IPPROTO_TCP, libc::TCP_QUICKACK), 1);
         let _ = kernel.set_option(KEEPALIVE, 0);
-        match parked.read_state(kernel, info) {
+        match parked.read_state(kernel, info).await {
             Ok(snapshot) => Ok((parked, snapshot)),
             Err(error) => {
                 let _ = kernel.remove_filter();
-                let _ = parked.leave_repair(kernel, Repair::Off);
+                let _ = parked.leave_repair(kernel, Repair::Off).await;
                 kernel.push();
                 Err(match error {
                     Errno::NOTCONN => Reason::Closing.into(),
                     Errno::NOBUFS => Reason::Bulk.into(),
                     Errno::NOMEM => Reason::OutOfResources.into(),
-                    _ => REFUSED,
+                    _ => REPAIR_REFUSED,
                 })
             }
         }
     }
 
-    fn read_state(&mut self, kernel: KernelSocket, info: &TcpInfo) -> Result<Snapshot> {
-        self.guarded.set_repair(kernel, Repair::On)?;
+    async fn read_state(&mut self, kernel: KernelSocket, info: &TcpInfo) -> Result<Snapshot> {
+        self.guarded.set_repair(kernel, Repair::On).await?;
         // A segment may be past the filter too. What the kernel took from now on would be lost.
         let window: Window = kernel.option(WINDOW)?;
         kernel.set_option(WINDOW, closed(window))?;
@@ -158,7 +157,7 @@ impl Parked {
     }
 
     /// Empties the queues that `taken` has copied, so that they are neither resent nor reported.
-    pub fn vacate(&self, kernel: KernelSocket, taken: &Snapshot) -> Result<()> {
+    pub async fn vacate(&self, kernel: KernelSocket, taken: &Snapshot) -> Result<()> {
         if taken.outgoing.is_empty() && taken.unread.is_empty() {
             return Ok(());
         }
@@ -169,7 +168,7 @@ impl Parked {
             timestamp: taken.timestamp,
             ..Snapshot::default()
         };
-        self.rebuild(kernel, &empty)
+        self.rebuild(kernel, &empty).await
     }
 
     /// Whether something other than us has ended the parked socket's connection.
@@ -178,7 +177,7 @@ impl Parked {
     }
 
     /// Makes the connection anew, with all of `state` but its unsent bytes. It stays parked.
-    pub fn rebuild(&self, kernel: KernelSocket, state: &Snapshot) -> Result<()> {
+    pub async fn rebuild(&self, kernel: KernelSocket, state: &Snapshot) -> Result<()> {
         let local = kernel.local_address();
         let first_unread = state.receive_next.wrapping_sub(state.unread.len() as u32);
         // In repair mode, neither this nor the connect sends anything.
@@ -189,7 +188,7 @@ impl Parked {
         kernel.set_option(QUEUE, SEND_QUEUE)?;
         kernel.set_option(SEQUENCE, state.send_unacknowledged)?;
         let _ = kernel.set_option(LARGEST_SEGMENT, self.mss_clamp);
-        self.guarded.rebind(kernel)?;
+        self.guarded.rebind(kernel).await?;
         kernel.connect(self.peer)?;
         // Otherwise it would limit the next connection of this socket too.
         kernel.set_option(LARGEST_SEGMENT, 0)?;
@@ -227,8 +226,8 @@ impl Parked {
         Ok(())
     }
 
-    pub fn leave_repair(&self, kernel: KernelSocket, how: Repair) -> Result<()> {
-        let left = self.guarded.set_repair(kernel, how);
+    pub async fn leave_repair(&self, kernel: KernelSocket, how: Repair) -> Result<()> {
+        let left = self.guarded.set_repair(kernel, how).await;
         for (name, value) in self.usual {
             let _ = kernel.set_option(name, value);
         }

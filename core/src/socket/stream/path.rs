@@ -10,8 +10,8 @@ use crate::ring::Responsiveness;
 use crate::socket::base::Base;
 use crate::socket::link::AnyLink;
 use crate::stats::Path;
-use crate::sys::Result;
 use crate::sys::buffers::BuffersMut;
+use crate::sys::{Errno, Result};
 
 /// How a send on a ring has ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,11 +19,22 @@ pub(super) enum Sent {
     /// All that the source had.
     All,
     SourceFailed,
+    /// The source has to fetch more first.
+    SourceSlow,
     Full,
     /// It may take more at once.
     Again,
     /// The ring cannot be trusted.
     Broken,
+}
+
+impl Sent {
+    pub fn of_failure(error: Errno) -> Self {
+        match error {
+            Errno::INPROGRESS => Self::SourceSlow,
+            _ => Self::SourceFailed,
+        }
+    }
 }
 
 /// A method that returns an event has it reported to the machine.

@@ -123,7 +123,7 @@ impl<'a> Receiving<'a> {
         };
         stream.run(event);
         match stream.handover.inflow() {
-            Inflow::Kernel | Inflow::Returning => self.start_over_if_peeking(),
+            Inflow::Kernel | Inflow::Returning | Inflow::Held => self.start_over_if_peeking(),
             // Bytes that were left in the queue by a dead partner are the last.
             _ if peeked > 0 && stream.view().partner.is_gone => Read::Ended(Ok(self.progress())),
             _ => Read::Dry(peeked),
@@ -236,6 +236,7 @@ impl Transfer for Receiving<'_> {
             let has_kernel_bytes = || stream.base.kernel().unread() != Ok(0);
             let read = match stream.handover.inflow() {
                 Inflow::Ring => self.read_ring(stream),
+                Inflow::Held => Read::Dry(0),
                 Inflow::Kernel if may_delegate => return Attempt::Delegate,
                 // poll cannot wait for more than the bytes that the kernel socket has already.
                 Inflow::Switching if peeks_at_all && may_delegate && has_kernel_bytes() => {
@@ -248,7 +249,8 @@ impl Transfer for Receiving<'_> {
                 Read::Ended(result) => return Attempt::Finished(result),
                 Read::Dry(peeked) => peeked,
             };
-            if let Some(time) = stream.grace_pause().filter(|_| self.rest.remaining() > 0) {
+            let needs_more = self.rest.remaining() > 0 || stream.handover.is_in_transit();
+            if let Some(time) = stream.grace_pause().filter(|_| needs_more) {
                 return Attempt::Pause(time);
             }
             if self.is_satisfied() || self.progress() > 0 && stream.base.holds_error() {

@@ -104,6 +104,7 @@ impl<S: Source> Sending<S> {
             // The kernel knows what is wrong with the source, and how to say so.
             Sent::SourceFailed if self.progress() == 0 => Some(Attempt::Unserved),
             Sent::All | Sent::SourceFailed => Some(Attempt::Finished(Ok(self.progress()))),
+            Sent::SourceSlow => Some(Attempt::Fetch),
             // Only the kernel's EAGAIN would end a wait that we cannot see.
             Sent::Full
                 if stream.handover.inflow() == Inflow::Kernel && stream.base.may_wait_unseen() =>
@@ -130,6 +131,7 @@ impl<S: Source> Sending<S> {
                 Ok(0) => break,
                 Ok(len) => stream.count_on_kernel(Direction::Send, len),
                 Err(Errno::AGAIN) => return Attempt::Unready(0),
+                Err(Errno::INPROGRESS) => return Attempt::Fetch,
                 Err(error) => {
                     if has_moved && error == Errno::CONNRESET {
                         stream.base.set_error(PendingError::Held(error));
@@ -176,6 +178,10 @@ impl<S: Source> Transfer for Sending<S> {
                 Outflow::Kernel => return self.write_kernel(stream),
             }
         }
+    }
+
+    fn fetch(&mut self) {
+        self.source.fetch();
     }
 
     #[inline]

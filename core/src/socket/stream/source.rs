@@ -7,9 +7,10 @@ use std::os::fd::RawFd;
 use crate::sys::buffers::Buffers;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::span::SpanMut;
-use crate::sys::{Result, file};
+use crate::sys::{Errno, Result, file};
 
-/// Both ways to take bytes move it on, and return 0 if it has run dry.
+/// Both ways to take bytes move it on, and return 0 if it has run dry. They fail with EINPROGRESS
+/// where they would have to sleep, and [`Self::fetch`] then has to.
 pub trait Source {
     fn remaining(&self) -> usize;
 
@@ -18,6 +19,9 @@ pub trait Source {
 
     /// Does not block.
     fn send_to_kernel(&mut self, socket: KernelSocket, flags: c_int) -> Result<usize>;
+
+    /// Called with the socket unlocked.
+    fn fetch(&mut self) {}
 }
 
 impl Source for Buffers<'_> {
@@ -39,23 +43,47 @@ impl Source for Buffers<'_> {
 
 /// The file of a sendfile.
 pub struct FileSource<'a> {
-    pub file: RawFd,
+    file: RawFd,
     /// Without it, the file's own position is used.
-    pub offset: Option<&'a Cell<i64>>,
-    pub remaining: usize,
+    offset: Option<&'a Cell<i64>>,
+    remaining: usize,
+    /// The next bytes, once they have been read from the disk. None are left at the file's end.
+    fetched: Option<Result<Vec<u8>>>,
 }
 
-impl FileSource<'_> {
-    /// Lets `use_bytes` read from the current offset, and moves on by what it returns.
-    fn consume(&mut self, use_bytes: impl FnOnce(RawFd, i64) -> Result<usize>) -> Result<usize> {
-        let start = match &self.offset {
-            Some(offset) => offset.get(),
-            None => file::position(self.file)?,
-        };
-        let len = use_bytes(self.file, start)?;
+impl<'a> FileSource<'a> {
+    const LARGEST_FETCH: usize = 64 << 10;
+
+    pub fn new(file: RawFd, offset: Option<&'a Cell<i64>>, remaining: usize) -> Self {
+        Self {
+            file,
+            offset,
+            remaining,
+            fetched: None,
+        }
+    }
+
+    fn position(&self) -> Result<i64> {
+        (self.offset).map_or_else(|| file::position(self.file), |offset| Ok(offset.get()))
+    }
+
+    /// Lets `take` have the fetched bytes, or else read from an offset, and moves on by its count.
+    fn consume(&mut self, take: impl FnOnce(Option<&[u8]>, i64) -> Result<usize>) -> Result<usize> {
+        let start = self.position()?;
+        let fetched = self
+            .fetched
+            .as_ref()
+            .map(|it| it.as_deref().map_err(|&error| error));
+        let len = take(fetched.transpose()?, start)?;
         match self.offset {
             Some(offset) => offset.set(start + len as i64),
             None => file::seek(self.file, start + len as i64)?,
+        }
+        if let Some(Ok(fetched)) = &mut self.fetched
+            && fetched.drain(..len).count() > 0
+            && fetched.is_empty()
+        {
+            self.fetched = None;
         }
         self.remaining -= len;
         Ok(len)
@@ -68,15 +96,24 @@ impl Source for FileSource<'_> {
     }
 
     fn fill(&mut self, target: &mut SpanMut<'_>) -> Result<usize> {
-        self.consume(|file, offset| file::read_at(file, target, offset))
+        let file = self.file;
+        self.consume(|fetched, offset| match fetched {
+            Some(bytes) => Ok(target.fill_from(bytes.into())),
+            None => file::read_cached(file, target, offset),
+        })
     }
 
     /// The kernel's sendfile cannot be told not to block.
     fn send_to_kernel(&mut self, socket: KernelSocket, _: c_int) -> Result<usize> {
-        let mut space = vec![0; self.remaining.min(64 << 10)];
-        self.consume(|file, offset| {
-            let len = file::read_at(file, &mut space.as_mut_slice().into(), offset)?;
-            socket.send(&space[..len])
-        })
+        self.consume(|fetched, _| socket.send(fetched.ok_or(Errno::INPROGRESS)?))
+    }
+
+    fn fetch(&mut self) {
+        let mut bytes = vec![0; self.remaining.min(Self::LARGEST_FETCH)];
+        let read = |offset| file::read_at(self.file, &mut bytes.as_mut_slice().into(), offset);
+        self.fetched = Some(self.position().and_then(read).map(|len| {
+            bytes.truncate(len);
+            bytes
+        }));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind::{ConnectionAborted, ConnectionReset};
 
-use sockaccel_core::guardian::GuardedSocket;
+use sockaccel_core::guardian::{GuardedSocket, block_on};
 
 use super::flow::{Flow, read};
 use super::hosts::{as_nobody, guarded, in_doomed_child, on_peer, shell};
@@ -48,7 +48,7 @@ fn a_peer_is_reset_although_its_first_answer_is_lost() {
 fn a_guarded_socket_that_is_not_parked_ends_as_on_linux() {
     guarded(|| {
         let flow = Flow::plain();
-        in_doomed_child(|| GuardedSocket::enrol(flow.socket()).unwrap());
+        in_doomed_child(|| block_on(GuardedSocket::enrol(flow.socket())).unwrap());
         flow.assert_carries_bytes();
         drop(flow.ours);
         assert_eq!(read(&flow.theirs), Ok(vec![]));

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
 
 use etherparse::PacketBuilder;
-use sockaccel_core::guardian::{GuardedSocket, Repair};
+use sockaccel_core::guardian::{GuardedSocket, Repair, block_on};
 use sockaccel_core::sys::kernel_socket::{KernelSocket, OptionName};
 
 use super::hosts::{TEST_TIMEOUT, on_peer};
@@ -82,8 +82,8 @@ impl Flow {
     }
 
     pub fn park(&self) -> GuardedSocket {
-        let guarded = GuardedSocket::enrol(self.socket()).unwrap();
-        guarded.set_repair(self.socket(), Repair::On).unwrap();
+        let guarded = block_on(GuardedSocket::enrol(self.socket())).unwrap();
+        block_on(guarded.set_repair(self.socket(), Repair::On)).unwrap();
         guarded
     }
 
@@ -103,7 +103,7 @@ impl Flow {
             self.socket().set_option(QUEUE, queue).unwrap();
             self.socket().set_option(SEQUENCE, sequence).unwrap();
         }
-        guarded.rebind(self.socket()).unwrap();
+        block_on(guarded.rebind(self.socket())).unwrap();
         rustix::net::connect(&self.ours, &peer).unwrap();
         let [next, size] = [sequences[0], 1000];
         let window = [next, size, size, size, next];

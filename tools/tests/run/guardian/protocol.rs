@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
 use sockaccel_core::guardian::message::{self, Failure, HELLO, Order, Reply, Request};
-use sockaccel_core::guardian::{self, REPAIR_REFUSED, Repair, Tuple};
+use sockaccel_core::guardian::{self, REPAIR_REFUSED, Repair, Tuple, block_on};
 use sockaccel_core::stats::Reason;
 use sockaccel_core::sys::{Errno, private_fd};
 use zerocopy::{FromZeros, IntoBytes};
@@ -68,7 +68,7 @@ fn request(order: Order, flow: &Flow) -> Request {
 
 fn assert_still_serves() {
     let flow = Flow::plain();
-    as_nobody(|| flow.park().set_repair(flow.socket(), Repair::Off)).unwrap();
+    as_nobody(|| block_on(flow.park().set_repair(flow.socket(), Repair::Off))).unwrap();
     assert!(guardian::is_present());
 }
 

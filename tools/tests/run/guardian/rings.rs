@@ -7,7 +7,8 @@ use std::net::UdpSocket;
 
 use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
 use rustix::process::{Resource, Rlimit, Signal, setrlimit};
-use sockaccel_core::guardian::GuardedSocket;
+use sockaccel_core::guardian::{self, GuardedSocket, Tuple, block_on};
+use sockaccel_core::handover::Refusal;
 use sockaccel_core::proto::{FlowKey, Protocol};
 use sockaccel_core::ring::nic::device::{Frames, Nic};
 use sockaccel_core::ring::{FlowTag, xdp};
@@ -34,8 +35,9 @@ fn is_attached() -> bool {
 fn install(nic: &mut dyn Nic, protocol: Protocol, flow: &Flow) -> Result<FlowKey, Reason> {
     let [local, peer] = flow.ends();
     let key = FlowKey::connected(protocol, local, peer);
-    nic.install(&key, FlowTag::from_bits(1 << 16).unwrap())
-        .map(|()| key)
+    nic.install(&key, FlowTag::from_bits(1 << 16).unwrap())?;
+    let answer = block_on(guardian::outcome(Tuple::new(local, peer)));
+    (answer.map(|_| key)).map_err(|failure| Refusal::from(failure).reason)
 }
 
 /// The peer's next bytes come to the ring. It sends them again once `unsteer` has been called.
@@ -57,7 +59,7 @@ fn assert_steered_until(nic: &mut dyn Nic, flow: &Flow, unsteer: impl FnOnce(&mu
 }
 
 fn steer_and_unsteer(nic: &mut dyn Nic, flow: &Flow) {
-    let _guarded = GuardedSocket::enrol(flow.socket()).unwrap();
+    let _guarded = block_on(GuardedSocket::enrol(flow.socket())).unwrap();
     let rule = install(nic, Protocol::Tcp, flow).unwrap();
     assert_steered_until(nic, flow, |nic| nic.remove(rule));
 }
@@ -124,11 +126,11 @@ fn only_a_guarded_socket_is_steered_and_only_while_it_is_one() {
         as_nobody(|| {
             let nic = &mut *open(NEAR).unwrap();
             assert_eq!(install(nic, Protocol::Tcp, &flow), Err(Reason::NoPrivilege));
-            let guarded = GuardedSocket::enrol(flow.socket()).unwrap();
+            let guarded = block_on(GuardedSocket::enrol(flow.socket())).unwrap();
             assert_eq!(install(nic, Protocol::Udp, &flow), Err(Reason::NoPrivilege));
             install(nic, Protocol::Tcp, &flow).unwrap();
             assert_eq!(install(nic, Protocol::Tcp, &flow), Err(Reason::RuleRefused));
-            assert_steered_until(nic, &flow, |_| drop(guarded));
+            assert_steered_until(nic, &flow, |_| block_on(guarded.release()));
         });
     });
 }
@@ -185,7 +187,7 @@ fn a_killed_process_loses_its_ring_and_its_peer_is_reset() {
 fn a_killed_guardian_takes_its_program_along() {
     guarded(|| {
         let (flow, mut nic) = (Flow::plain(), as_nobody(|| open(NEAR).unwrap()));
-        let _guarded = GuardedSocket::enrol(flow.socket()).unwrap();
+        let _guarded = block_on(GuardedSocket::enrol(flow.socket())).unwrap();
         install(&mut *nic, Protocol::Tcp, &flow).unwrap();
         assert_steered_until(&mut *nic, &flow, |_| signal_guardian(Signal::KILL, None));
         assert_eq!(

@@ -4,7 +4,8 @@ use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
 
 use rustix::process::Signal;
-use sockaccel_core::guardian::{self, GuardedSocket, REPAIR_REFUSED, Repair};
+use sockaccel_core::guardian::message::{Order, Request};
+use sockaccel_core::guardian::{self, GuardedSocket, REPAIR_REFUSED, Repair, Tuple, block_on};
 use sockaccel_core::stats::Reason;
 use sockaccel_core::sys::Errno;
 use sockaccel_core::sys::kernel_socket::KernelSocket;
@@ -21,14 +22,14 @@ fn borrow_and_give_back_twice(flow: &Flow) {
         let guarded = flow.park();
         assert!(flow.is_in_repair());
         flow.reconnect(&guarded, flow.sequences(), peer);
-        guarded.set_repair(flow.socket(), off).unwrap();
-        drop(guarded);
+        block_on(guarded.set_repair(flow.socket(), off)).unwrap();
+        block_on(guarded.release());
         flow.assert_carries_bytes();
     }
 }
 
 fn refusal(socket: &impl AsRawFd) -> Reason {
-    GuardedSocket::enrol(KernelSocket(socket.as_raw_fd()))
+    block_on(GuardedSocket::enrol(KernelSocket(socket.as_raw_fd())))
         .unwrap_err()
         .reason
 }
@@ -60,7 +61,7 @@ fn the_close_after_a_guarded_socket_is_the_last() {
             let flow = Flow::plain();
             let (socket, port) = (flow.socket(), flow.ends()[0].port());
             rustix::net::sockopt::set_socket_linger(&flow.ours, Some(Default::default())).unwrap();
-            drop(GuardedSocket::enrol(socket).unwrap());
+            block_on(block_on(GuardedSocket::enrol(socket)).unwrap().release());
             drop((flow.ours, flow._listener));
             // With no lingering, only an open socket could still hold the port.
             let fresh = rustix::net::socket(
@@ -84,9 +85,9 @@ fn only_an_established_connection_becomes_a_guarded_socket() {
         let flow = Flow::plain();
         assert_eq!(refusal(&flow._listener), Reason::NotConnected);
 
-        let guarded = GuardedSocket::enrol(flow.socket()).unwrap();
+        let guarded = block_on(GuardedSocket::enrol(flow.socket())).unwrap();
         assert_eq!(refusal(&flow.ours), Reason::RepairRefused);
-        drop(guarded);
+        block_on(guarded.release());
         flow.ours.shutdown(Shutdown::Write).unwrap();
         assert_eq!(refusal(&flow.ours), Reason::Closing);
     });
@@ -101,9 +102,9 @@ fn another_namespace_is_left_to_the_process() {
             let flow = Flow::new(ours, listener.accept().unwrap().0, listener);
             assert_eq!(as_nobody(|| refusal(&flow.ours)), Reason::NoPrivilege);
 
-            let guarded = GuardedSocket::enrol(flow.socket()).unwrap();
+            let guarded = block_on(GuardedSocket::enrol(flow.socket())).unwrap();
             assert!(!guardian::is_present());
-            let switched = as_nobody(|| guarded.set_repair(flow.socket(), Repair::On));
+            let switched = as_nobody(|| block_on(guarded.set_repair(flow.socket(), Repair::On)));
             assert_eq!(switched, Err(Errno::PERM));
         });
         assert!(guardian::is_present());
@@ -115,12 +116,12 @@ fn a_guarded_socket_cannot_turn_into_another_connection() {
     guarded(|| {
         let flow = Flow::accepted("0.0.0.0:80", "10.0.0.1");
         as_nobody(|| {
-            let guarded = GuardedSocket::enrol(flow.socket()).unwrap();
-            assert_eq!(guarded.rebind(flow.socket()), Err(Errno::PERM));
-            guarded.set_repair(flow.socket(), Repair::On).unwrap();
+            let guarded = block_on(GuardedSocket::enrol(flow.socket())).unwrap();
+            assert_eq!(block_on(guarded.rebind(flow.socket())), Err(Errno::PERM));
+            block_on(guarded.set_repair(flow.socket(), Repair::On)).unwrap();
             flow.reconnect(&guarded, [1, 1], "10.0.0.2:9".parse().unwrap());
             assert_eq!(refusal(&flow.ours), Reason::RepairRefused);
-            let switched = guarded.set_repair(flow.socket(), Repair::OffWithoutProbe);
+            let switched = block_on(guarded.set_repair(flow.socket(), Repair::OffWithoutProbe));
             assert_eq!(switched, Err(Errno::PERM));
             assert_eq!(refusal(&flow.ours), Reason::NotConnected);
         });
@@ -133,15 +134,17 @@ fn segments_are_injected_only_for_guarded_sockets() {
         for flow in Flow::of_every_kind() {
             as_nobody(|| {
                 let early = flow.packet([0, 0], b"early");
-                assert_eq!(guardian::inject(&early), Err(Errno::PERM));
+                let request = Request::new(Order::Inject, Tuple::default());
+                let outcome = block_on(guardian::ask(request, &early, None));
+                assert_eq!(outcome.err(), Some(Errno::PERM.into()));
 
                 let guarded = flow.park();
                 let [next, sent] = flow.sequences();
-                (guarded.set_repair(flow.socket(), Repair::OffWithoutProbe)).unwrap();
+                (block_on(guarded.set_repair(flow.socket(), Repair::OffWithoutProbe))).unwrap();
                 guardian::inject(&flow.packet([next, sent], b"one")).unwrap();
                 assert_eq!(read(&flow.ours).unwrap(), b"one");
 
-                drop(guarded);
+                block_on(guarded.release());
                 let mut padded = flow.packet([next.wrapping_add(3), sent], b"two");
                 padded.extend([0; 9]);
                 guardian::inject(&padded).unwrap();
@@ -158,10 +161,10 @@ fn a_killed_guardian_leaves_the_process_its_own_privileges() {
         let guarded = flow.park();
         signal_guardian(Signal::KILL, None);
         assert!(!guardian::is_present());
-        let switched = as_nobody(|| guarded.set_repair(flow.socket(), Repair::Off));
+        let switched = as_nobody(|| block_on(guarded.set_repair(flow.socket(), Repair::Off)));
         assert_eq!(switched, Err(Errno::PIPE));
-        guarded.set_repair(flow.socket(), Repair::Off).unwrap();
-        drop(guarded);
+        block_on(guarded.set_repair(flow.socket(), Repair::Off)).unwrap();
+        block_on(guarded.release());
         flow.assert_carries_bytes();
 
         assert_eq!(as_nobody(|| refusal(&later.ours)), Reason::NoPrivilege);
@@ -174,14 +177,14 @@ fn a_stopped_guardian_is_waited_for_once_and_then_catches_up() {
     guarded(|| {
         // More releases than the channel has room for.
         let flows: Vec<_> = (0..300).map(|_| Flow::plain()).collect();
-        let enrol = |flow: &Flow| GuardedSocket::enrol(flow.socket()).unwrap();
+        let enrol = |flow: &Flow| block_on(GuardedSocket::enrol(flow.socket())).unwrap();
         let sockets: Vec<_> = flows.iter().map(enrol).collect();
         let kept = Flow::plain();
         let guarded = enrol(&kept);
 
         signal_guardian(Signal::STOP, Some('T'));
         for error in [Errno::TIMEDOUT, Errno::AGAIN] {
-            let switched = as_nobody(|| guarded.set_repair(kept.socket(), Repair::On));
+            let switched = as_nobody(|| block_on(guarded.set_repair(kept.socket(), Repair::On)));
             assert_eq!(switched, Err(error));
         }
         assert!(!guardian::is_present());
@@ -194,7 +197,7 @@ fn a_stopped_guardian_is_waited_for_once_and_then_catches_up() {
             assert_eq!(read(peer), Ok(vec![]));
         }
         assert!(!kept.is_in_repair());
-        drop(guarded);
+        block_on(guarded.release());
         as_nobody(|| borrow_and_give_back_twice(&kept));
     });
 }
@@ -203,10 +206,10 @@ fn a_stopped_guardian_is_waited_for_once_and_then_catches_up() {
 fn a_socket_is_the_guarded_socket_of_one_process_at_a_time() {
     guarded(|| {
         let flow = Flow::plain();
-        let guarded = GuardedSocket::enrol(flow.socket()).unwrap();
-        let enrol = || GuardedSocket::enrol(flow.socket());
+        let guarded = block_on(GuardedSocket::enrol(flow.socket())).unwrap();
+        let enrol = || block_on(GuardedSocket::enrol(flow.socket()));
         in_doomed_child(|| assert_eq!(enrol().err(), Some(REPAIR_REFUSED)));
-        drop(guarded);
+        block_on(guarded.release());
         in_doomed_child(|| enrol().unwrap());
     });
 }

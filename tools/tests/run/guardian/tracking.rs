@@ -2,7 +2,7 @@
 
 use std::net::{TcpListener, TcpStream};
 
-use sockaccel_core::guardian::GuardedSocket;
+use sockaccel_core::guardian::{GuardedSocket, block_on};
 use sockaccel_core::stats::Reason;
 
 use super::flow::Flow;
@@ -50,7 +50,7 @@ fn the_guardian_refuses_tracked_and_translated_flows() {
     guarded(|| {
         check_refusals(|flow| {
             as_nobody(|| {
-                GuardedSocket::enrol(flow.socket())
+                block_on(GuardedSocket::enrol(flow.socket()))
                     .err()
                     .map(|refusal| refusal.reason)
             })
@@ -62,7 +62,7 @@ fn the_guardian_refuses_tracked_and_translated_flows() {
 fn a_privileged_process_refuses_them_itself() {
     unguarded(|| {
         check_refusals(|flow| {
-            GuardedSocket::enrol(flow.socket())
+            block_on(GuardedSocket::enrol(flow.socket()))
                 .err()
                 .map(|refusal| refusal.reason)
         })
@@ -73,7 +73,7 @@ fn a_privileged_process_refuses_them_itself() {
 fn asking_does_not_turn_tracking_on() {
     guarded(|| {
         for flow in Flow::of_every_kind() {
-            GuardedSocket::enrol(flow.socket()).unwrap();
+            block_on(GuardedSocket::enrol(flow.socket())).unwrap();
             flow.assert_carries_bytes();
         }
         assert_eq!(shell("cat /proc/sys/net/netfilter/nf_conntrack_count"), "0");

@@ -289,6 +289,7 @@ impl Driver<'_> {
             Inflow::Ring => end.kernel.news(),
             Inflow::Switching => return end.begin(&[Work::ReadKernel]),
             Inflow::Kernel | Inflow::Returning => return self.read_kernel(inflow),
+            Inflow::Held => unreachable!("only a NIC ring holds receives"),
         };
         if let Some(event) = event {
             end.begin(&[Work::Run(event), Work::ReadIfMovedOn { from_ring: true }]);

@@ -1,0 +1,158 @@
+//! Moving a connection between its kernel socket and a NIC ring's engine.
+//!
+//! Any step may need the guardian's answer. So each move is a future, which the machine has polled
+//! until it is done, with the socket unlocked in between. Without a guardian, one poll does it.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::{Context, Poll, Waker};
+
+use super::meter::Meter;
+use super::parked::Parked;
+use super::take_back::DeathResets;
+use crate::fd::Direction;
+use crate::guardian::{GuardedSocket, REPAIR_REFUSED, Repair};
+use crate::handover::{Outflow, Refusal, Retry};
+use crate::proto::tcp::{Engine, Snapshot};
+use crate::ring::nic::Connection;
+use crate::socket::link::Link;
+use crate::socket::{ban, options};
+use crate::stats::Reason;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::tcp_info::TcpInfo;
+use crate::sys::{self, Errno, clock};
+
+pub(super) type NicLink = Arc<Link<Arc<Connection>>>;
+
+pub(super) const NOT_YET: Refusal = Refusal::new(Reason::RingStarting, Retry::Soon);
+
+/// A move that is under way on `kernel`.
+pub(super) struct Job<T> {
+    kernel: KernelSocket,
+    work: Pin<Box<dyn Future<Output = T> + Send>>,
+}
+
+impl<T> Job<T> {
+    pub fn new(kernel: KernelSocket, work: impl Future<Output = T> + Send + 'static) -> Self {
+        let work = Box::pin(work);
+        Self { kernel, work }
+    }
+
+    /// Gives `None` if the socket has been closed behind our back, and the number means another.
+    pub fn poll(&mut self, kernel: KernelSocket) -> Poll<Option<T>> {
+        match kernel == self.kernel {
+            true => (self
+                .work
+                .as_mut()
+                .poll(&mut Context::from_waker(Waker::noop())))
+            .map(Some),
+            false => Poll::Ready(None),
+        }
+    }
+}
+
+pub(super) fn established(kernel: KernelSocket) -> Result<TcpInfo, Refusal> {
+    match kernel.tcp_info() {
+        Ok(info) if !info.is_established() => Err(Reason::Closing.into()),
+        Ok(info) if info.has_rare_options() => {
+            Err(Refusal::new(Reason::TcpFeature, Retry::NextRing))
+        }
+        Ok(info) if info.is_timing_out() => Err(Refusal::new(Reason::PathTrouble, Retry::Soon)),
+        info => info.map_err(|_| Reason::Closing.into()),
+    }
+}
+
+/// If the socket is parked, the engine runs, and a refusal means that it has to be given back.
+pub(super) type Parking = (Option<Parked>, Result<(), Refusal>);
+
+pub(super) async fn park(link: NicLink, kernel: KernelSocket) -> Parking {
+    let guarded = match GuardedSocket::enrol(kernel).await {
+        Ok(guarded) => Arc::new(guarded),
+        Err(refusal) => return (None, Err(refusal)),
+    };
+    let (parked, snapshot) = match steer_and_park(&link.channel, &guarded, kernel).await {
+        Ok(parked) => parked,
+        Err(refusal) => {
+            link.channel.ring().inject_segments(&link.channel.release());
+            guarded.release().await;
+            return (None, Err(refusal));
+        }
+    };
+    let _transit = link.begin_transit();
+    let vacated = parked.vacate(kernel, &snapshot).await;
+    let options = options::segmenting(kernel);
+    let engine = Engine::new(parked.terms, snapshot, options, clock::monotonic());
+    link.channel.start(engine);
+    link.clear_kernel_news();
+    link.set_outflow(Outflow::Ring);
+    (Some(parked), vacated.map_err(|_| REPAIR_REFUSED))
+}
+
+async fn steer_and_park(
+    connection: &Arc<Connection>,
+    guarded: &Arc<GuardedSocket>,
+    kernel: KernelSocket,
+) -> Result<(Parked, Snapshot), Refusal> {
+    if ban::CREDENTIAL_CHANGES.get().load(SeqCst) > 0 {
+        return Err(NOT_YET);
+    }
+    let peer = kernel.peer_address().ok_or(Reason::Closing)?;
+    connection.steer()?;
+    guarded.answers().await?;
+    Parked::park(Arc::clone(guarded), kernel, peer, &established(kernel)?).await
+}
+
+/// A connection that the kernel has again, all but its unsent bytes.
+pub(super) struct Resumed {
+    /// The kernel's totals, which have started afresh.
+    pub meter: Meter,
+    pub unsent: Vec<u8>,
+    /// Frames that the kernel has yet to see.
+    pub held: Vec<Vec<u8>>,
+    pub death_resets: DeathResets,
+}
+
+/// Leaves a working kernel socket, or one that has been reset at both ends.
+pub(super) async fn unpark(
+    link: NicLink,
+    (parked, mut last): (Parked, Snapshot),
+    kernel: KernelSocket,
+    mut meter: Meter,
+) -> sys::Result<Resumed> {
+    let (connection, _transit) = (&link.channel, link.begin_transit());
+    let resumed = async {
+        if Parked::is_broken(kernel) || connection.is_suspect() {
+            return Err(Errno::CONNABORTED);
+        }
+        parked.rebuild(kernel, &last).await?;
+        // Nothing moves while the filter is on.
+        meter.adopt_kernels(kernel, Direction::Receive)?;
+        meter.adopt_kernels(kernel, Direction::Send)?;
+        kernel.remove_filter()?;
+        let held = connection.release();
+        // The probe's answer replaces any ACK that was lost meanwhile.
+        let how = match last.outgoing.is_empty() {
+            true => Repair::OffWithoutProbe,
+            false => Repair::Off,
+        };
+        let death_resets = DeathResets::new(kernel);
+        parked.leave_repair(kernel, how).await?;
+        Ok((held, death_resets))
+    };
+    match resumed.await {
+        Ok((held, death_resets)) => Ok(Resumed {
+            meter,
+            unsent: last.outgoing.split_off(last.sent),
+            held,
+            death_resets,
+        }),
+        Err(error) => {
+            connection.reset(&last);
+            connection.release();
+            let _ = kernel.remove_filter();
+            let _ = parked.leave_repair(kernel, Repair::OffWithoutProbe).await;
+            Err(error)
+        }
+    }
+}
