@@ -17,7 +17,7 @@ use sockaccel_core::stats::Reason;
 use sockaccel_core::sys::Errno;
 use sockaccel_core::sys::hook_guard::errno;
 use sockaccel_core::sys::kernel_socket::OptionName;
-use sockaccel_core::sys::message::read_address;
+use sockaccel_core::sys::message::{read_address, write_address};
 
 use crate::abi::{from_c, note, then_note, to_c};
 use crate::descriptors;
@@ -132,6 +132,31 @@ fn inspect_option(
 
 pub fn inspect(fd: c_int, real: impl Fn() -> c_int) -> c_int {
     inspect_option(fd, None, real, |_| ())
+}
+
+/// getsockname for `end` 0, and getpeername for 1.
+pub unsafe fn get_address(
+    fd: c_int,
+    end: usize,
+    (address, len): (*mut sockaddr, *mut socklen_t),
+    real: impl Fn() -> c_int,
+) -> c_int {
+    let original = || note(|guard| control::original_addresses(guard, fd))?;
+    let Some(original) = table::is_known(fd)
+        .then(original)
+        .flatten()
+        .filter(|_| !len.is_null())
+    else {
+        return inspect(fd, real);
+    };
+    // SAFETY: the program passes a length.
+    let mut room = unsafe { len.read_unaligned() };
+    let returned = real();
+    if returned == 0 {
+        // SAFETY: the kernel has just written an address of the same family there.
+        unsafe { write_address(original[end], address, &mut room) };
+    }
+    returned
 }
 
 pub unsafe fn get_option(

@@ -45,9 +45,9 @@ hooks! {
         [getsockopt](fd: c_int, level: c_int, name: c_int, value: *mut c_void, len: *mut socklen_t) -> c_int,
             also SYS_getsockopt => |real| sockets::get_option(fd, (level, name), (value, len), real);
         [getsockname](fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int,
-            also SYS_getsockname => |real| sockets::inspect(fd, real);
+            also SYS_getsockname => |real| sockets::get_address(fd, 0, (address, len), real);
         [getpeername](fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int,
-            also SYS_getpeername => |real| sockets::inspect(fd, real);
+            also SYS_getpeername => |real| sockets::get_address(fd, 1, (address, len), real);
         [ioctl](fd: c_int, request: c_ulong, argument: *mut c_void) -> c_int, also SYS_ioctl, if is_known(fd)
             => |real| sockets::ioctl(fd, request, argument, real);
 

@@ -9,7 +9,7 @@
 #include <sys/stat.h>
 #include <sys/un.h>
 
-/* Version 1 of the protocol */
+/* Version 2 of the protocol */
 
 struct message {
     uint64_t version, token, inode, capacity, ring_id, ring_side;

@@ -289,6 +289,8 @@ pthread_t start_thread(void *(*run)(void *), void *argument);
 void *join_thread(pthread_t thread);
 /* Fails unless the child exits with status 0. */
 void await_child(pid_t child);
+/* Sends SIGSTOP, and waits until that has stopped every thread. */
+void stop_process(pid_t process);
 /* Does a task in a forked child, and waits for it. */
 void in_child(task *run, int fd, intptr_t argument);
 /* An unnamed file that holds `length` bytes of the pattern. */

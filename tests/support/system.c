@@ -1,6 +1,7 @@
 /* One-line forms of the system calls that scenarios use as steps. */
 #include "scenario.h"
 
+#include <glob.h>
 #include <setjmp.h>
 
 bool is_under_shim(void) {
@@ -161,4 +162,26 @@ long raw_write(int fd, const char *bytes, long length) {
 
 void await_input_unseen(int fd) {
     REQUIRE(raw_call(SYS_poll, (long)&(struct pollfd){fd, POLLIN, 0}, 1, PATIENCE_MS) == 1);
+}
+
+static bool is_stopped(pid_t process) {
+    char pattern[64], state = 'T';
+    snprintf(pattern, sizeof pattern, "/proc/%d/task/*/stat", process);
+    glob_t threads = {0};
+    REQUIRE(glob(pattern, GLOB_NOSORT, NULL, &threads) == 0);
+    for (size_t i = 0; i < threads.gl_pathc && state == 'T'; i++) {
+        /* A thread may have ended. */
+        FILE *file = fopen(threads.gl_pathv[i], "re");
+        if (!file || fscanf(file, "%*d (%*[^)]) %c", &state) != 1)
+            state = '?';
+        if (file)
+            fclose(file);
+    }
+    globfree(&threads);
+    return state == 'T';
+}
+
+void stop_process(pid_t process) {
+    MUST(kill(process, SIGSTOP));
+    UNTIL(is_stopped(process));
 }

@@ -152,6 +152,22 @@ SCENARIO(sendfile_forms, LOOPBACK | NICS | RDMA) {
     expect_on_ring(flow);
 }
 
+SCENARIO(sendfile_from_a_disk, LOOPBACK | NICS) {
+    struct flow flow = borrowed_flow();
+    int file = MUST(open(getenv("TMPDIR") ?: "/tmp", O_TMPFILE | O_RDWR, 0600));
+    enum { LENGTH = 3 * IN_FLIGHT };
+    static unsigned char bytes[LENGTH];
+    fill_pattern(bytes, LENGTH, 0);
+    REQUIRE(pwrite(file, bytes, LENGTH, 0) == LENGTH);
+    MUST(fdatasync(file));
+    REQUIRE(posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED) == 0);
+    peer_start(flow, receive_pattern, LENGTH);
+    SHOW(sendfile(flow.fd, file, NULL, 2 * LENGTH));
+    SHOW(lseek(file, 0, SEEK_CUR));
+    peer_join();
+    expect_on_ring(flow);
+}
+
 SCENARIO(zero_length_calls, LOOPBACK | NICS) {
     struct flow flow = borrowed_flow();
     SHOW(write(flow.fd, "", 0));

@@ -173,14 +173,9 @@ SCENARIO(peer_is_killed_during_epoll_wait, LOCAL | NICS) {
     peer_await_end();
 }
 
-static void stop_peer(void) {
-    MUST(kill(peer_pid(), SIGSTOP));
-    MUST(waitpid(peer_pid(), NULL, WUNTRACED));
-}
-
 SCENARIO(stopped_peer_blocks_neither_fork_nor_close, LOCAL | NICS) {
     struct flow flow = loaded_flow();
-    stop_peer();
+    stop_process(peer_pid());
     in_child(do_nothing, flow.fd, 0);
     receive_pattern(flow.fd, IN_FLIGHT);
     close_socket(flow.fd, 0);
@@ -190,7 +185,7 @@ SCENARIO(stopped_peer_blocks_neither_fork_nor_close, LOCAL | NICS) {
 
 SCENARIO(stopped_peer_does_not_hold_its_bytes_back, LOCAL | NICS | RDMA) {
     struct flow flow = loaded_flow();
-    stop_peer();
+    stop_process(peer_pid());
     shut_down(flow.fd, SHUT_WR);
     receive_pattern(flow.fd, IN_FLIGHT);
     MUST(kill(peer_pid(), SIGCONT));

@@ -147,7 +147,7 @@ SCENARIO(child_keeps_only_a_duplicate_of_a_registered_socket, LOCAL | NICS) {
     exchange(flow);
 }
 
-/* Linux delivers the bytes. The shim cannot, and has to fail the read. */
+/* Linux delivers the bytes. The rdma ring cannot, and has to fail the read. */
 static void read_without_a_clean_end(int fd, intptr_t unused UNUSED) {
     char text[8];
     REQUIRE(read(fd, text, sizeof text) != 0);

@@ -1,5 +1,6 @@
 //! fcntl, ioctl and socket options on a socket that may be borrowed.
 
+use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
 use super::descriptors::give_back;
@@ -110,6 +111,11 @@ pub fn inspect(
         base.set_error(PendingError::Held(error));
     }
     outcome
+}
+
+/// What getsockname and getpeername have to report, where the kernel socket no longer does.
+pub fn original_addresses(_: &HookGuard, fd: RawFd) -> Option<[SocketAddr; 2]> {
+    SOCKET_AT.lock(fd)?.base().original_addresses()
 }
 
 /// SIOCOUTQ, or SIOCOUTQNSD if `only_unsent`, where a NIC ring has the answer.

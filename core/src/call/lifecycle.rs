@@ -130,10 +130,10 @@ fn adopt_listener(fd: RawFd) -> Option<Locked<Socket>> {
 pub fn shutting_down(_: &HookGuard, fd: RawFd, how: c_int) {
     let unread = match how {
         // A read would find the end of file before bytes that were still on their way.
-        libc::SHUT_RD if !table::is_udp(fd) => Unread::Flush,
+        libc::SHUT_RD if !table::is_udp(fd) => Unread::Claim,
         libc::SHUT_RD | libc::SHUT_WR => Unread::Keep,
         // Bytes that reach a fully shut down socket reset it, so they have to be there first.
-        libc::SHUT_RDWR => Unread::Flush,
+        libc::SHUT_RDWR => Unread::Claim,
         _ => return,
     };
     if let Some(socket) = SOCKET_AT.lock(fd).filter(has_flows) {

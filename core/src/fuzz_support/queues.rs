@@ -153,7 +153,8 @@ pub fn drive_datagram_queue(input: &[u8]) {
         ends.ask_questions();
     }
     let mut count = 0;
-    let _ = queue(&ends).take_back(&ends.writer, |queued| {
+    let ranges = ends.writer.freeze(ends.cursors()).unwrap_or_default();
+    (queue(&ends).frozen(ranges, ends.writer.capacity())).for_each(|queued| {
         check(&ends, &queued, lengths.pop_front());
         count += 1;
         assert!(count <= ends.capacity / ALIGNMENT + 1);

@@ -39,6 +39,7 @@ pub enum Event {
     TookBack(TookBack),
     Departed(bool),
     KernelQueues(KernelQueues),
+    Refilled(Refill),
 
     /// The take-over goes on once the guardian has answered.
     AwaitingGuardian,
@@ -86,6 +87,10 @@ pub enum Action {
     /// End our sending, and tell the partner what to do with its own.
     Close(ReaderPhase),
     NoteSilence,
+    /// Move the unread bytes to where the partner cannot take them back.
+    KeepUnread,
+    /// Put them into the kernel socket, since the partner never will: [`Event::Refilled`].
+    Refill,
     Reset,
     ResetOnClose,
     /// Hold ECONNRESET for the program, unless the kernel socket has an error.
@@ -126,6 +131,14 @@ pub enum TookBack {
     /// It goes on once the guardian has answered, and the kernel socket is unusable meanwhile.
     AwaitingGuardian,
     Failed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Refill {
+    Done,
+    /// The peer's socket is still open.
+    NotYet,
+    Impossible,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -197,6 +210,16 @@ pub struct PartnerView {
 }
 
 impl PartnerView {
+    /// Whether it will take back no more than it has.
+    pub fn has_closed(&self) -> bool {
+        self.is_gone || self.writing == WriterPhase::Closed
+    }
+
+    /// Whether it is not waited for.
+    pub fn is_unresponsive(&self) -> bool {
+        self.is_silent || self.is_overdrawn
+    }
+
     /// Whether the kernel socket's end of file may not be the stream's.
     pub fn may_have_more(&self) -> bool {
         self.unread > 0 || self.may_add || self.has_loss

@@ -5,6 +5,9 @@ use std::time::Duration;
 use super::paired::HAND_OVER_LIMIT;
 use crate::sys::clock::Moment;
 
+/// A driver that is running gives a flow back well within this time.
+const PATIENCE: Duration = Duration::from_millis(20);
+
 /// Holding a copy counts for nothing. A flow is borrowed only while its socket has one user.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Holding {
@@ -50,6 +53,11 @@ impl Holding {
         if *self == Self::Alone {
             *self = if is_in_use { Self::User } else { Self::Idle };
         }
+    }
+
+    /// Whether the driver is taken to be stopped, so that this process has to end the borrow.
+    pub fn has_lost_patience(self, now: Moment) -> bool {
+        matches!(self, Self::Joining { until } if until - now <= HAND_OVER_LIMIT - PATIENCE)
     }
 
     /// A step of the first use. The user's lock is taken before the driver's is looked for.

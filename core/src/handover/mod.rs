@@ -12,6 +12,7 @@ mod error;
 mod event;
 mod evidence;
 mod holding;
+mod inheritance;
 mod nic;
 mod paired;
 mod release;
@@ -24,9 +25,12 @@ mod tests;
 pub use backoff::Backoff;
 pub use budget::WaitBudget;
 pub use error::PendingError;
-pub use event::{Action, Actions, Count, Ending, Event, KernelQueues, PartnerView, TookBack, View};
+pub use event::{
+    Action, Actions, Count, Ending, Event, KernelQueues, PartnerView, Refill, TookBack, View,
+};
 pub use evidence::{Evidence, Seen};
 pub use holding::{Holding, JoinStep};
+pub use inheritance::{Inheritance, InheritanceStep, InheritanceView};
 pub use paired::{Inflow, Outflow};
 pub use release::{Refusal, Release, Retry, Unread};
 pub use select::{RingKind, Selector};

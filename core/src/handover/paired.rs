@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::event::{Action, Actions, Count, Ending, Event, KernelQueues, TookBack, View};
+use super::event::{Action, Actions, Count, Ending, Event, KernelQueues, Refill, TookBack, View};
 use super::release::{Refusal, Release, Unread};
 use crate::shm::{ReaderPhase, WriterPhase};
 use crate::stats::Reason;
@@ -13,17 +13,15 @@ use crate::sys::clock::Moment;
 
 /// How long bytes that are being taken back are waited for, so that they never seem to vanish.
 pub(super) const RECALL_LIMIT: Duration = Duration::from_millis(50);
-/// How long a partner is given to take its bytes back, before they are kept or the flow is reset.
+/// How long a caller waits for a partner to take its bytes back.
 pub(super) const FLUSH_LIMIT: Duration = Duration::from_millis(250);
-/// For a partner whose budget is spent, which others may have done. A healthy one needs far less.
-const SHORTEST_FLUSH: Duration = Duration::from_millis(10);
 pub(super) const HAND_OVER_LIMIT: Duration = Duration::from_secs(1);
 /// Only a kernel that is short of memory refuses bytes that are taken back.
 pub(super) const RETURN_LIMIT: Duration = Duration::from_secs(1);
 /// How often a state that nothing announces the end of is looked at.
 pub(super) const POLL_GAP: Duration = Duration::from_millis(1);
 
-/// The times in which the two rings differ.
+/// How the two rings differ.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(super) struct Terms {
     /// A reader that takes nothing from a full queue for this long has stalled. The kernel's
@@ -37,6 +35,9 @@ pub(super) struct Terms {
     flush: Duration,
     /// For the kernel's bytes that come before the ring's, during a give-back.
     gap: Duration,
+    /// A writer whose freeze goes unanswered leaves its bytes with the reader. So one that is late
+    /// cannot be counted on to put them where another reader finds them.
+    may_leave_bytes: bool,
 }
 
 impl Terms {
@@ -47,6 +48,7 @@ impl Terms {
         arrival: Duration::ZERO,
         flush: FLUSH_LIMIT,
         gap: HAND_OVER_LIMIT,
+        may_leave_bytes: false,
     };
 
     /// A lost packet must not look like a stall, and the partner has to answer every give-back.
@@ -57,6 +59,7 @@ impl Terms {
         arrival: RECALL_LIMIT,
         flush: HAND_OVER_LIMIT,
         gap: Duration::MAX,
+        may_leave_bytes: true,
     };
 }
 
@@ -125,11 +128,20 @@ enum Tx {
     Closed,
 }
 
+/// The wait of a caller that needs the unread bytes on the kernel socket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Wait {
+    NotBegun,
+    ForPartner(Moment),
+    /// A dead partner's socket closes a moment after its death shows.
+    ForRefill(Moment),
+    Over,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Leaving {
     release: Release,
-    /// For the partner to take its bytes back, from when it was asked.
-    until: Option<Moment>,
+    wait: Wait,
     last_look: Moment,
     /// The partner's last word is overdue: it has frozen bytes, or the kernel socket has later ones.
     is_word_due: bool,
@@ -171,7 +183,7 @@ impl Paired {
             causes.reverse();
         }
         for release in causes.into_iter().flatten() {
-            self.leave(release, now, out);
+            self.leave(release, view, now, out);
         }
         if self.leaving.is_none() {
             self.switch(event, view, now, out);
@@ -180,6 +192,7 @@ impl Paired {
         self.close_sending(event, view, now, out);
         // Whatever these actions bring is part of the next view.
         if !out.is_empty() {
+            out.extend((out[..] == [Action::KeepUnread]).then_some(Action::Look));
             return None;
         }
         self.close_receiving(event, view, now, out);
@@ -260,16 +273,22 @@ impl Paired {
     }
 
     /// Begins the give-back, or asks more of the one that is under way.
-    fn leave(&mut self, release: Release, now: Moment, out: &mut Actions) {
+    fn leave(&mut self, release: Release, view: &View, now: Moment, out: &mut Actions) {
         let leaving = self.leaving.get_or_insert(Leaving {
             release,
-            until: None,
+            wait: Wait::NotBegun,
             last_look: now,
             is_word_due: false,
         });
         leaving.release.retry = leaving.release.retry.max(release.retry);
         if release.unread > leaving.release.unread {
-            (leaving.release.unread, leaving.until) = (release.unread, None);
+            (leaving.release.unread, leaving.wait) = (release.unread, Wait::NotBegun);
+        }
+        // Before it is asked, or it might freeze them with nobody waiting for the outcome.
+        if (release.unread, leaving.release.unread) == (Unread::Claim, Unread::Claim)
+            && view.partner.is_unresponsive()
+        {
+            out.push(Action::KeepUnread);
         }
         if release.unread == Unread::Reset {
             (self.rx, self.tx) = (Rx::Done, Tx::Closed);
@@ -363,11 +382,12 @@ impl Paired {
             || matches!(self.rx, Rx::Arriving { .. });
         match event {
             Event::KernelQueues(kernel) => self.drain(view, kernel, now, out),
+            Event::Refilled(_) if needs_kernel => {}
             _ if needs_kernel => return out.push(Action::AskKernelQueues),
             _ => self.drain(view, KernelQueues::default(), now, out),
         }
         if self.tx == Tx::Closed && self.rx != Rx::Done {
-            self.settle_unread(view, now, out);
+            self.settle_unread(event, view, now, out);
         }
     }
 
@@ -375,7 +395,7 @@ impl Paired {
     fn drain(&mut self, view: &View, kernel: KernelQueues, now: Moment, out: &mut Actions) {
         let partner = &view.partner;
         let has_only_an_error = kernel.has_error && kernel.unread == 0;
-        let has_closed = partner.is_gone || partner.writing == WriterPhase::Closed;
+        let has_closed = partner.has_closed();
         if matches!(self.rx, Rx::Switching { .. } | Rx::Ring) {
             // What the kernel socket holds may repeat the ring's bytes, or follow missing ones.
             if partner.has_loss && !has_only_an_error {
@@ -422,45 +442,74 @@ impl Paired {
     }
 
     /// Does what the give-back has asked for with bytes that are still on the ring.
-    fn settle_unread(&mut self, view: &View, now: Moment, out: &mut Actions) {
+    fn settle_unread(&mut self, event: Event, view: &View, now: Moment, out: &mut Actions) {
         let (partner, Some(leaving)) = (&view.partner, &mut self.leaving) else {
             return;
         };
         let is_on_ring = matches!(self.rx, Rx::Switching { .. } | Rx::Ring);
         let has_unread = partner.unread > 0 || partner.may_add && partner.recalled > 0;
         let unread = leaving.release.unread;
-        let (limit, is_unresponsive) = match unread {
+        let is_for_others = unread == Unread::HandOver || unread == Unread::Leave && view.is_shared;
+        match unread {
             Unread::Keep => return,
             // Once they are on the kernel socket, it resets the connection if they stay unread.
             Unread::Close if !is_on_ring && !partner.is_overdrawn => return,
+            Unread::Close if view.is_shared && !partner.has_closed() => return self.rx = Rx::Done,
             Unread::Close | Unread::Discard | Unread::Reset => {
                 out.extend((unread == Unread::Close && has_unread).then_some(Action::ResetOnClose));
                 self.rx = Rx::Done;
                 return out.extend(is_on_ring.then_some(Action::Close(ReaderPhase::Discarding)));
             }
-            _ if !is_on_ring => {
-                if partner.is_overdrawn && now >= *leaving.until.get_or_insert(now + SHORTEST_FLUSH)
-                {
-                    self.rx = Rx::Done;
-                }
-                return;
+            _ if is_for_others && is_on_ring && partner.has_closed() => {
+                return self.refill(event, view, now, out);
             }
-            Unread::Flush if partner.is_overdrawn => (SHORTEST_FLUSH, partner.is_silent),
-            Unread::Flush | Unread::Leave => (self.terms.flush, partner.is_silent),
-            Unread::HandOver => (HAND_OVER_LIMIT, false),
+            _ => {}
+        }
+        if leaving.wait == Wait::NotBegun {
+            leaving.wait = match partner.is_unresponsive() {
+                true => Wait::ForPartner(now),
+                false => Wait::ForPartner(now + self.terms.flush),
+            };
+        }
+        let is_late = match leaving.wait {
+            Wait::ForPartner(until) | Wait::ForRefill(until) => now >= until,
+            Wait::NotBegun | Wait::Over => return,
         };
-        let is_late = now >= *leaving.until.get_or_insert(now + limit);
-        let has_closed = partner.is_gone || partner.writing == WriterPhase::Closed;
-        if !is_late && !is_unresponsive && !has_closed {
+        if !is_late && !(is_on_ring && partner.has_closed()) {
             return;
         }
-        out.extend((is_late && limit > SHORTEST_FLUSH).then_some(Action::NoteSilence));
-        (leaving.release.unread, leaving.until) = (Unread::Keep, None);
-        if unread == Unread::HandOver || unread == Unread::Leave && view.is_shared {
+        out.extend((is_late && !partner.is_unresponsive()).then_some(Action::NoteSilence));
+        leaving.wait = Wait::Over;
+        if is_for_others && is_on_ring && self.terms.may_leave_bytes {
             self.rx = Rx::Done;
             out.extend([Action::Reset, Action::Close(ReaderPhase::Discarding)]);
-        } else if unread == Unread::Leave && has_unread {
-            out.push(Action::ResetOnClose);
+        } else if !is_for_others {
+            leaving.release.unread = Unread::Keep;
+            out.extend((unread == Unread::Claim).then_some(Action::KeepUnread));
+            out.extend((unread == Unread::Leave && has_unread).then_some(Action::ResetOnClose));
+        }
+    }
+
+    /// Another reader needs bytes that the partner will never take back.
+    fn refill(&mut self, event: Event, view: &View, now: Moment, out: &mut Actions) {
+        let (Event::Refilled(outcome), Some(leaving)) = (event, &mut self.leaving) else {
+            return out.push(Action::Refill);
+        };
+        let until = match leaving.wait {
+            Wait::ForRefill(until) => until,
+            _ if view.partner.is_overdrawn => now,
+            _ => now + RECALL_LIMIT,
+        };
+        leaving.wait = Wait::ForRefill(until);
+        if outcome == Refill::NotYet && now < until {
+            return;
+        }
+        // The other reader gets the reset. We can still read the bytes, unless earlier ones go with it.
+        leaving.release.unread = Unread::Keep;
+        out.extend([Action::Reset, Action::ReportReset]);
+        if self.rx != Rx::Ring {
+            self.rx = Rx::Done;
+            out.push(Action::Close(ReaderPhase::Discarding));
         }
     }
 
@@ -479,9 +528,18 @@ impl Paired {
         let receiving = match self.rx {
             Rx::Recalled { until } => Some(until),
             Rx::Arriving { .. } => poll,
-            _ => self.leaving.and_then(|leaving| leaving.until),
+            _ => None,
         };
-        sending.into_iter().chain(receiving).min()
+        let waiting = match self
+            .leaving
+            .map(|leaving| (leaving.release.unread, leaving.wait))
+        {
+            Some((Unread::Keep, _)) => None,
+            Some((_, Wait::ForPartner(until))) => Some(until),
+            Some((_, Wait::ForRefill(_))) => poll,
+            _ => None,
+        };
+        [sending, receiving, waiting].into_iter().flatten().min()
     }
 
     #[inline]
@@ -509,7 +567,8 @@ impl Paired {
     }
 
     pub fn is_settling(&self) -> bool {
-        self.is_leaving() && (self.tx != Tx::Closed || self.unread() != Unread::Keep)
+        let is_awaited = |it: Leaving| it.release.unread != Unread::Keep && it.wait != Wait::Over;
+        (self.leaving).is_some_and(|leaving| self.tx != Tx::Closed || is_awaited(leaving))
     }
 
     #[inline]

@@ -42,9 +42,12 @@ pub enum Unread {
     Keep,
     /// The caller needs them on the kernel socket. If the partner is late, they are kept.
     Flush,
-    /// This process is letting go of the socket. If the partner is late, the connection is reset.
+    /// The socket is about to take no more. If the partner is late, they are put out of its reach.
+    Claim,
+    /// This process is letting go of the socket, which another holder may read.
     Leave,
-    /// Another reader will look for them there. It is the same, but waits for longer.
+    /// Another reader may look for them on the kernel socket. They get there when the partner
+    /// answers, however late, or by a refill if it is dead.
     HandOver,
     /// The last descriptor is closing. As on Linux, any such bytes reset the connection.
     Close,

@@ -17,6 +17,8 @@ pub enum SourcePhase {
         unread: Unread,
         until: Moment,
     },
+    /// The same once it is late. Another reader may still need the datagrams, if the sender dies.
+    Overdue,
     /// It is at that.
     Recalled {
         until: Moment,
@@ -61,7 +63,7 @@ impl SourcePhase {
     pub fn close(&mut self, unread: Unread, now: Moment) {
         match *self {
             Self::Draining { unread: known, .. } if known >= unread => {}
-            Self::Recalled { .. } if unread < Unread::Close => {}
+            Self::Recalled { .. } | Self::Overdue if unread < Unread::Close => {}
             _ => {
                 let until = now + FLUSH_LIMIT;
                 *self = Self::Draining { unread, until };
@@ -84,6 +86,8 @@ impl SourcePhase {
                 return (now >= until || !view.is_being_taken_back).then_some(SourceAction::Remove);
             }
             Self::Draining { unread, until } => (unread, until),
+            Self::Overdue if view.has_unread && !view.is_orphan => return None,
+            Self::Overdue => (Unread::HandOver, now),
         };
         let action = match unread {
             // Sent to a closed port, they would draw errors that Linux had no cause for.
@@ -98,16 +102,21 @@ impl SourcePhase {
             }
             Unread::Keep => None,
             Unread::Leave if !view.is_shared => None,
-            Unread::Flush if view.is_orphan => None,
+            Unread::Flush | Unread::Claim if view.is_orphan => None,
             _ if view.is_orphan => Some(SourceAction::PassToKernel {
                 may_drop: unread == Unread::Leave,
             }),
             _ if now >= until => Some(SourceAction::NoteSilence),
-            Unread::Flush | Unread::Leave if view.is_unresponsive => None,
+            _ if view.is_unresponsive => None,
             _ => return None,
         };
-        let unread = Unread::Keep;
-        *self = Self::Draining { unread, until };
+        *self = match unread {
+            Unread::HandOver if !view.is_orphan => Self::Overdue,
+            _ => Self::Draining {
+                unread: Unread::Keep,
+                until,
+            },
+        };
         action
     }
 

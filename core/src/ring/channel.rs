@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::any::AnyRing;
 use super::flows::Flows;
+use super::kept::Kept;
 use super::partner::Responsiveness;
 use super::{FlowOwner, SinkId};
 use crate::handover::PartnerView;
@@ -53,6 +54,8 @@ pub trait Transport: Send + Sync + 'static {
     fn on_sent(&self, queue: &Cursors, len: usize);
     /// The partner's waiters in `slots` were waiting for the room.
     fn on_received(&self, len: usize, slots: u64);
+    /// Its socket has begun to use it.
+    fn on_drive(&self) {}
     fn on_switch(&self) {}
     fn on_close(&self, queue: &Cursors);
     fn on_detach(&self) {}
@@ -85,6 +88,8 @@ pub struct Channel<T: Transport> {
     pub(super) receiving: Half,
     pub(super) writer: Writer,
     pub(super) reader: Reader,
+    /// They are read before the queue's.
+    kept: Kept,
     key: FlowKey,
     sink: SinkId,
 }
@@ -103,6 +108,7 @@ impl<T: Transport> Channel<T> {
             key,
             writer: Writer::new(queues.capacity()),
             reader: Reader::new(queues.capacity()),
+            kept: Kept::default(),
             sending: queues.half(side),
             receiving: queues.half(!side),
         })
@@ -162,8 +168,9 @@ impl<T: Transport> Channel<T> {
         self.transport.describe(&mut view);
         // Bytes that come in between have to count as unread, and never as recalled.
         let unconsumed = self.arrivals().saturating_sub(self.reader.consumed());
-        view.unread = self.unread() as u64;
-        view.recalled = if view.unread == 0 { unconsumed } else { 0 };
+        let queued = self.reader.unread(self.incoming());
+        view.unread = (self.kept.len() + queued) as u64;
+        view.recalled = if queued == 0 { unconsumed } else { 0 };
         // It is set before the first of those bytes.
         view.switch_at = self.switch_at();
         view.delivered = self.writer.refresh_head(self.outgoing()).ok();
@@ -196,7 +203,7 @@ impl<T: Transport> Channel<T> {
 
     #[inline]
     pub fn unread(&self) -> usize {
-        self.reader.unread(self.incoming())
+        self.kept.len() + self.reader.unread(self.incoming())
     }
 
     /// What the partner has yet to read.
@@ -306,9 +313,11 @@ impl<T: Transport> Channel<T> {
         buffers: &mut BuffersMut<'_>,
         peek_at: Option<usize>,
     ) -> Result<usize, QueueError> {
-        let skip = peek_at.unwrap_or(0);
+        let Some(skip) = peek_at.unwrap_or(0).checked_sub(self.kept.len()) else {
+            return Ok(self.kept.receive(self.incoming(), buffers, peek_at));
+        };
         self.prefetch();
-        self.transport.gather(|| self.unread() <= skip);
+        (self.transport).gather(|| self.reader.unread(self.incoming()) <= skip);
         let mut copy = || {
             let range = (self.reader).peek(self.incoming(), skip, buffers.remaining())?;
             let (len, mut filled) = (range.len(), *buffers);
@@ -324,6 +333,29 @@ impl<T: Transport> Channel<T> {
             Err(QueueError::TakenBack) if T::MAY_THAW => Ok(0),
             outcome => outcome,
         }
+    }
+
+    /// Moves the unread bytes out of the partner's reach, as far as it has not frozen them.
+    pub fn keep_unread(&self) {
+        self.kept.change(self.incoming(), |kept| {
+            while kept.len() < self.capacity()
+                && let Ok(range) = self.reader.peek(self.incoming(), 0, self.capacity())
+                && !range.is_empty()
+            {
+                let mut piece = Vec::new();
+                self.receiving.span(range).into_span().append_to(&mut piece);
+                kept.extend(self.commit(piece.len()).map_or(&[][..], |()| &piece));
+            }
+        });
+    }
+
+    /// Lends the incoming queue, and the kept bytes that come before it.
+    pub fn with_unread<R>(&self, call: impl FnOnce(&Half, &mut Vec<u8>) -> R) -> R {
+        let mut bytes = self.kept.to_vec();
+        let outcome = call(&self.receiving, &mut bytes);
+        self.kept
+            .change(self.incoming(), |kept| *kept = bytes.into());
+        outcome
     }
 
     pub fn await_bytes(&self, slot: WaiterSlot) {
@@ -359,7 +391,10 @@ impl<T: Transport> Channel<T> {
 
     /// Ends our sending and asks the partner to end its own. What has arrived can still be read.
     pub fn close(&self, reading: ReaderPhase) {
-        self.outgoing().set_writer_phase(WriterPhase::Closed);
+        match self.writer.has_frozen() {
+            true => self.outgoing().finish_take_back(self.writer.written()),
+            false => self.outgoing().set_writer_phase(WriterPhase::Closed),
+        }
         self.incoming().set_reader_phase(reading);
         self.transport.on_close(self.outgoing());
     }

@@ -5,6 +5,7 @@ mod any;
 mod channel;
 mod dispatch;
 mod flows;
+mod kept;
 pub mod local;
 pub mod nic;
 mod owner;

@@ -2,6 +2,7 @@
 //!
 //! One that starts near the end of the queue runs on into slack behind it, and never wraps.
 
+use std::ops::Range;
 use std::ptr;
 
 use super::queue::{Cursors, QueueError, Reader, Writer};
@@ -57,7 +58,7 @@ impl Envelope {
         }
     }
 
-    /// For a reader that knows the addresses, and has said that it takes such envelopes.
+    /// For a reader that knows the addresses.
     #[inline]
     pub fn abbreviate(&mut self) {
         self.numbers |= BRIEF;
@@ -200,19 +201,18 @@ impl<'a> Queue<'a> {
         reader.advance(self.cursors, front.envelope.stride());
     }
 
-    /// Stops the reader for good, and passes on each datagram that it has not taken.
-    pub fn take_back(
+    /// The datagrams of a take-back, in a queue of this `capacity`.
+    pub fn frozen(
         self,
-        writer: &Writer,
-        mut each: impl FnMut(Queued<'a>),
-    ) -> Result<(), QueueError> {
-        let [first, wrapped] = writer.freeze(self.cursors)?;
+        [first, wrapped]: [Range<usize>; 2],
+        capacity: usize,
+    ) -> impl Iterator<Item = Queued<'a>> {
         let mut taken = 0;
-        while taken < first.len() + wrapped.len() {
-            let queued = self.at((first.start + taken) % writer.capacity());
+        std::iter::from_fn(move || {
+            let is_left = taken < first.len() + wrapped.len();
+            let queued = is_left.then(|| self.at((first.start + taken) % capacity))?;
             taken += queued.envelope.stride();
-            each(queued);
-        }
-        Ok(())
+            Some(queued)
+        })
     }
 }

@@ -4,10 +4,11 @@
 //! other's. Callers serialise the methods that move a cursor; any thread may call the rest.
 
 mod mirror;
+mod proxy;
 
 use std::ops::Range;
-use std::sync::atomic::AtomicU64 as Private;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64 as Private};
 
 use super::atomic::{AtomicU64, fence};
 use super::futex_wait::FutexWord;
@@ -71,8 +72,8 @@ struct Written {
     kernel_bytes: AtomicU64,
     /// Datagrams that did not fit.
     drops: AtomicU64,
-    /// The first release of this protocol version leaves it 0, and ends no futex wait.
-    wakes_futex: AtomicU64,
+    /// 0 until a take-back has finished, then one more than the position that it has reached.
+    returned: AtomicU64,
 }
 
 #[derive(Default)]
@@ -94,8 +95,8 @@ struct Requests {
     awaiting_bytes: WaiterSlots,
     awaiting_room: WaiterSlots,
     futex: FutexWord,
-    /// The first release of this protocol version leaves it 0.
-    takes_brief_envelopes: AtomicU64,
+    /// Not 0 while the reader has bytes that it has moved out of the queue and not used.
+    is_kept: AtomicU64,
 }
 
 impl Cursors {
@@ -120,17 +121,16 @@ impl Cursors {
     }
 
     pub fn set_writer_phase(&self, phase: WriterPhase) {
-        self.written.phase.store(phase as u64, Release);
+        self.written.phase.fetch_max(phase as u64, AcqRel);
     }
 
     /// After this, either the reader sees a write, or its writer sees the phase.
     pub fn set_reader_phase(&self, phase: ReaderPhase) {
-        self.requests.reader_phase.store(phase as u64, Release);
+        self.requests.reader_phase.fetch_max(phase as u64, AcqRel);
         fence(SeqCst);
     }
 
     pub fn open_after(&self, kernel_bytes: u64) {
-        self.written.wakes_futex.store(1, Relaxed);
         self.written.kernel_bytes.store(kernel_bytes + 1, Release);
         self.set_writer_phase(WriterPhase::Open);
     }
@@ -141,14 +141,8 @@ impl Cursors {
     }
 
     pub fn set_terms(&self, limit: usize, wants_time: bool) {
-        self.requests.takes_brief_envelopes.store(1, Relaxed);
         self.requests.limit.store(limit as u64, Relaxed);
         self.requests.wants_time.store(wants_time.into(), Relaxed);
-    }
-
-    #[inline]
-    pub fn takes_brief_envelopes(&self) -> bool {
-        self.requests.takes_brief_envelopes.load(Relaxed) != 0
     }
 
     #[inline]
@@ -172,11 +166,6 @@ impl Cursors {
     #[inline]
     pub fn drops(&self) -> u64 {
         self.written.drops.load(Relaxed)
-    }
-
-    #[inline]
-    pub fn writer_wakes_futex(&self) -> bool {
-        self.written.wakes_futex.load(Relaxed) != 0
     }
 
     #[inline]
@@ -216,6 +205,13 @@ pub fn span(position: u64, base: u64, len: usize, capacity: usize) -> Range<usiz
     start..start + len.min(capacity - start)
 }
 
+/// Where `len` bytes from `position` lie, before and after the wrap.
+fn spans(position: u64, base: u64, len: usize, capacity: usize) -> [Range<usize>; 2] {
+    let first = span(position, base, len, capacity);
+    let wrapped = 0..len - first.len();
+    [first, wrapped]
+}
+
 pub struct Writer {
     /// A power of two.
     capacity: usize,
@@ -227,6 +223,7 @@ pub struct Writer {
     datagrams: Private,
     taken_seen: Private,
     starts_over: bool,
+    has_frozen: AtomicBool,
 }
 
 impl Writer {
@@ -239,6 +236,7 @@ impl Writer {
             datagrams: Private::new(0),
             taken_seen: Private::new(0),
             starts_over: true,
+            has_frozen: AtomicBool::new(false),
         }
     }
 
@@ -282,6 +280,10 @@ impl Writer {
 
     pub fn written(&self) -> u64 {
         self.tail.load(Relaxed)
+    }
+
+    pub fn has_frozen(&self) -> bool {
+        self.has_frozen.load(Relaxed)
     }
 
     pub fn capacity(&self) -> usize {
@@ -367,14 +369,18 @@ impl Writer {
         cursors.written.tail.store(tail, Release);
     }
 
-    /// Stops the reader for good, and returns where the bytes lie that it has not taken.
+    /// Stops the reader for good, and returns where the bytes lie that neither it nor a proxy has
+    /// taken. Fails with [`QueueError::TakenBack`] while a proxy is at work.
     pub fn freeze(&self, cursors: &Cursors) -> Result<[Range<usize>; 2], QueueError> {
         cursors.set_writer_phase(WriterPhase::TakingBack);
-        let head = self.accept_head(cursors.read.head.fetch_or(FROZEN, AcqRel))?;
-        let unread = self.used() as usize;
-        let first = span(head, self.base.load(Relaxed), unread, self.capacity);
-        let wrapped = 0..unread - first.len();
-        Ok([first, wrapped])
+        let head = match cursors.read.head.fetch_or(FROZEN, AcqRel) {
+            head if head & FROZEN == 0 => Some(head),
+            _ => cursors.written.returned.load(Acquire).checked_sub(1),
+        };
+        let head = self.accept_head(head.ok_or(QueueError::TakenBack)?)?;
+        self.has_frozen.store(true, Relaxed);
+        let (base, unread) = (self.base.load(Relaxed), self.used() as usize);
+        Ok(spans(head, base, unread, self.capacity))
     }
 }
 

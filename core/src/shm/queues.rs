@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::atomic::AtomicU64;
 use super::datagram;
@@ -21,6 +22,10 @@ struct Header {
     queues: [Cursors; 2],
     /// One more than the index of that side's flow tag, once it has joined.
     tags: [AtomicU64; 2],
+    /// What names that side's socket to its service thread.
+    sockets: [AtomicU64; 2],
+    /// Not 0 once the process that joined on that side has let go of the flow.
+    departures: [AtomicU64; 2],
 }
 
 const _: () = assert!(size_of::<Header>() <= HEADER_BYTES);
@@ -87,6 +92,33 @@ impl Queues {
     #[inline]
     pub fn cursors(&self, writer: usize) -> &Cursors {
         &self.header().queues[writer & 1]
+    }
+
+    /// Lets forked children keep the memory.
+    pub fn bequeath(&self) {
+        self.memory.bequeath();
+    }
+
+    /// In a forked child, once.
+    pub fn inherit(&self) -> Option<Self> {
+        let memory = Arc::new(self.memory.inherit()?);
+        Some(Self { memory, ..*self })
+    }
+
+    pub fn set_socket_number(&self, side: usize, number: usize) {
+        self.header().sockets[side & 1].store(number as u64, Release);
+    }
+
+    pub fn socket_number(&self, side: usize) -> usize {
+        self.header().sockets[side & 1].load(Acquire) as usize
+    }
+
+    pub fn leave(&self, side: usize) {
+        self.header().departures[side & 1].store(1, Release);
+    }
+
+    pub fn has_left(&self, side: usize) -> bool {
+        self.header().departures[side & 1].load(Acquire) != 0
     }
 
     #[inline]
@@ -158,6 +190,10 @@ unsafe impl Send for Half {}
 unsafe impl Sync for Half {}
 
 impl Half {
+    pub fn capacity(&self) -> usize {
+        self.bytes.len()
+    }
+
     #[inline]
     pub fn cursors(&self) -> &Cursors {
         // SAFETY: they are in the mapping, which lives as long as we.
@@ -173,6 +209,14 @@ impl Half {
     pub fn span(&self, range: Range<usize>) -> SpanMut<'_> {
         // SAFETY: it is within the mapping, which lives as long as we.
         unsafe { SpanMut::new(self.bytes(range)) }
+    }
+
+    /// The datagrams that a take-back has found in `ranges`.
+    pub fn frozen_datagrams(
+        &self,
+        ranges: [Range<usize>; 2],
+    ) -> impl Iterator<Item = datagram::Queued<'_>> {
+        self.datagrams().frozen(ranges, self.capacity())
     }
 
     /// Of a UDP flow.

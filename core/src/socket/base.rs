@@ -37,6 +37,8 @@ pub struct Base {
     pub status: Status,
     protocol: Protocol,
     addresses: [Option<SocketAddr>; 2],
+    /// Our hooks report `addresses`, since the kernel socket has a stand-in's.
+    is_refilled: bool,
     /// Why the flow will never be borrowed again.
     kernel_only: Option<Reason>,
     holding: Holding,
@@ -72,6 +74,7 @@ impl Base {
             status,
             protocol,
             addresses: [None; 2],
+            is_refilled: false,
             kernel_only,
             holding: Holding::Alone,
             has_marked_edit: false,
@@ -102,6 +105,15 @@ impl Base {
     pub fn set_addresses(&mut self, local: Option<SocketAddr>, peer: Option<SocketAddr>) {
         self.addresses = [local, peer];
         self.status.set_addresses(local, peer);
+    }
+
+    pub(super) fn note_refill(&mut self) {
+        self.is_refilled = true;
+    }
+
+    /// Its own address and its peer's, if the kernel's differ.
+    pub fn original_addresses(&self) -> Option<[SocketAddr; 2]> {
+        Some([self.local()?, self.peer()?]).filter(|_| self.is_refilled)
     }
 
     #[inline]
@@ -422,13 +434,18 @@ impl Base {
         is_new
     }
 
-    pub(super) fn join(&mut self) -> JoinStep {
+    /// Takes the user's lock and asks for a give-back. Says whether another process drives the flow.
+    pub(super) fn begin_join(&mut self) -> bool {
         let holders = Holders(self.kernel());
         if self.holding == Holding::Idle && !holders.lock_as_user() {
             self.note_retry(Refusal::new(Reason::OutOfResources, Retry::Never));
             self.set_path(Err(Reason::OutOfResources));
         }
-        self.holding.join(holders.evict_driver(), Moment::now())
+        holders.evict_driver()
+    }
+
+    pub(super) fn join(&mut self, is_blocked: bool, now: Moment) -> JoinStep {
+        self.holding.join(is_blocked, now)
     }
 
     /// Called before another process gets a copy. [`Self::renew_locks`] has to follow a `true`.

@@ -12,6 +12,7 @@ use crate::fd::{self, Direction, Index, Locked, Pool, Tenant};
 use crate::handover::{JoinStep, Release, Unread};
 use crate::proto::Protocol;
 use crate::stats::Reason;
+use crate::sys::clock::Moment;
 use crate::sys::{Errno, panic};
 
 pub static SOCKETS: Pool<Socket> = Pool::new();
@@ -105,7 +106,9 @@ impl Socket {
     /// Also undoes what other threads have borrowed or cached while it was unlocked.
     fn keep_giving_back(&mut self, release: Release) {
         match self {
-            Self::Stream(stream) if stream.handover.is_leaving() => stream.look(),
+            Self::Stream(stream) if stream.handover.is_leaving() || !stream.is_active() => {
+                stream.look()
+            }
             // Asking the closed sources for more again would renew their deadlines.
             Self::Datagram(_) => self.give_back(release.refusal().into()),
             _ => self.give_back(release),
@@ -202,6 +205,14 @@ impl Socket {
         self.base().inherit(was_active);
     }
 
+    fn take_back_inherited(&mut self, has_driver: bool) -> bool {
+        match self {
+            Self::Listener(_) => !has_driver,
+            Self::Stream(stream) => stream.take_back_inherited(has_driver),
+            Self::Datagram(datagram) => datagram.take_back_inherited() || !has_driver,
+        }
+    }
+
     /// Forgets its rings without a word to them, and says whether it had or was seeking any.
     fn abandon_rings(&mut self) -> bool {
         match self {
@@ -291,7 +302,10 @@ pub fn await_returning_bytes(mut socket: Locked<Socket>) -> Option<Locked<Socket
 fn await_driver(mut socket: Locked<Socket>) -> Option<Locked<Socket>> {
     socket.list();
     while !socket.base().holding().has_joined() {
-        match (socket.base().join(), &mut *socket) {
+        let (has_driver, now) = (socket.base().begin_join(), Moment::now());
+        let is_blocked = has_driver && !socket.base().holding().has_lost_patience(now)
+            || !socket.take_back_inherited(has_driver);
+        match (socket.base().join(is_blocked, now), &mut *socket) {
             (JoinStep::Wait(time), _) => socket = fd::pause(socket, time)?,
             (JoinStep::Reset, Socket::Stream(stream)) => stream.base.kernel().reset(),
             (JoinStep::Joined, Socket::Stream(stream)) => stream.reset_if_orphaned(),
@@ -301,7 +315,8 @@ fn await_driver(mut socket: Locked<Socket>) -> Option<Locked<Socket>> {
     if socket.base().may_have_error() {
         socket.base().show_error();
     }
-    Some(socket)
+    socket.look();
+    await_returning_bytes(socket)
 }
 
 /// Gives every flow back and waits, unlocked, until that has done what `release` asks. Gives `None`

@@ -5,6 +5,7 @@
 
 pub mod ban;
 mod base;
+mod buffers;
 mod capture;
 pub mod children;
 pub mod datagram;

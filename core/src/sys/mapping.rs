@@ -3,7 +3,8 @@
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::slice;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{Advice, MapFlags, ProtFlags};
@@ -16,11 +17,12 @@ use super::{Errno, Result};
 pub const PAGE: usize = 4096;
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
-/// A writable mapping. A forked child does not inherit it.
+/// A writable mapping. A forked child does not inherit it, unless it has been bequeathed.
 pub struct Mapping {
     start: NonNull<u8>,
     len: usize,
     owner: Incarnation,
+    is_bequeathed: AtomicBool,
 }
 
 // SAFETY: a `Mapping` only hands out a raw pointer, and any thread may unmap it.
@@ -57,6 +59,7 @@ impl Mapping {
             start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?,
             len,
             owner: Incarnation::current(),
+            is_bequeathed: AtomicBool::new(false),
         };
         // SAFETY: the range is the mapping just made, and the advice leaves its contents alone.
         unsafe { rustix::mm::madvise(start, len, Advice::LinuxDontFork) }?;
@@ -73,6 +76,25 @@ impl Mapping {
                 return Err(Errno::PROTO);
             }
             Self::new(fd, 0, len)
+        })
+    }
+
+    /// The caller holds a lock that keeps a fork out.
+    pub fn bequeath(&self) {
+        // SAFETY: the range is ours, and the advice leaves its contents alone.
+        let advised = unsafe {
+            rustix::mm::madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxDoFork)
+        };
+        self.is_bequeathed.store(advised.is_ok(), Relaxed);
+    }
+
+    /// In a forked child: its copy of a mapping that the parent had bequeathed. Only one call gets it.
+    pub fn inherit(&self) -> Option<Self> {
+        let is_ours = !self.owner.is_current() && self.is_bequeathed.swap(false, Relaxed);
+        is_ours.then(|| Self {
+            owner: Incarnation::current(),
+            is_bequeathed: AtomicBool::new(true),
+            ..*self
         })
     }
 

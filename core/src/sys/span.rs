@@ -49,6 +49,12 @@ impl<'a> Span<'a> {
         (first, rest)
     }
 
+    pub fn append_to(self, bytes: &mut Vec<u8>) {
+        let start = bytes.len();
+        bytes.resize(start + self.len(), 0);
+        SpanMut::from(&mut bytes[start..]).fill_from(self);
+    }
+
     /// As the buffers of a send.
     #[inline(always)]
     pub fn buffers(&self) -> Buffers<'_> {

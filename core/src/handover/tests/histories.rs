@@ -11,9 +11,10 @@ const B: usize = 1;
 const KEEP: Step = GiveBack(Unread::Keep);
 const FLUSH: Step = GiveBack(Unread::Flush);
 const HAND_OVER: Step = GiveBack(Unread::HandOver);
-const ENDINGS: [Step; 9] = [
+const ENDINGS: [Step; 10] = [
     KEEP,
     FLUSH,
+    GiveBack(Unread::Claim),
     HAND_OVER,
     GiveBack(Unread::Discard),
     GiveBack(Unread::Reset),
@@ -41,6 +42,12 @@ fn explore_one_way(ring: RingKind, [of_a, of_b]: [&[Step]; 2], mishaps: &[Step])
 
     let forked = unread.then(&[(B, Fork)]);
     forked.explore(&[&by(&[], &[Join, Close]), &mishaps], &mut coverage);
+
+    if ring == RingKind::Local {
+        let loaded = forked.clone().then(&[(B, Send)]);
+        let (of_a, of_b) = (by(&[Stop, Kill], &[]), by(&[], &[Stop, Kill, Close, Send]));
+        loaded.explore(&[&[(B, Join)], &of_a, &of_b], &mut coverage);
+    }
 
     let delayed = History::new(ring).then_undelivered(&[(A, Send)]);
     delayed.explore(&[&[(A, Borrow)], &[(A, Send)], &endings], &mut coverage);
@@ -92,7 +99,11 @@ fn assert_reaches(coverage: &Coverage, ring: RingKind, also: &[Action]) {
 #[test]
 fn every_short_history_in_shared_memory() {
     let coverage = explore_one_way(RingKind::Local, [&ENDINGS; 2], &MISHAPS);
-    assert_reaches(&coverage, RingKind::Local, &[Action::AskDeparture]);
+    assert_reaches(
+        &coverage,
+        RingKind::Local,
+        &[Action::AskDeparture, Action::KeepUnread, Action::Refill],
+    );
 }
 
 /// Messages in flight multiply the states, so fewer endings are combined.

@@ -166,20 +166,59 @@ fn a_close_waits_for_bytes_that_are_being_taken_back() {
     table.check(&[(1, Event::Look, &[END])]);
 }
 
-#[test]
-fn an_overdrawn_partner_still_gets_a_moment_to_flush() {
+/// A give-back with an unread byte, up to where our sending has ended.
+fn with_unread_byte(unread: Unread, ending: Ending, is_overdrawn: bool) -> Table {
     let mut table = switched(RingKind::Local);
     let partner = &mut table.view.partner;
-    (partner.switch_at, partner.unread, partner.is_overdrawn) = (Some(0), 1, true);
+    (partner.switch_at, partner.unread, partner.is_overdrawn) = (Some(0), 1, is_overdrawn);
+    table.view.is_shared = true;
+    let first = [KeepUnread, Freeze(ending), Look];
     table.check(&[
-        (0, give_back(Unread::Flush), &[Freeze(Ending::None), Look]),
+        (
+            0,
+            give_back(unread),
+            &first[usize::from(unread != Unread::Claim || !is_overdrawn)..],
+        ),
         (0, Event::Look, &[TakeBack]),
         (0, Event::TookBack(TookBack::Nothing), &STOP),
-        (0, Event::Look, &[]),
     ]);
-    assert!(table.handover.is_settling());
-    table.check(&[(10, Event::Look, &[])]);
+    table
+}
+
+#[test]
+fn an_overdrawn_partner_is_not_waited_for_and_a_late_one_costs_nothing() {
+    for (unread, ending, late) in [
+        (Unread::Flush, Ending::None, &[][..]),
+        (Unread::Claim, Ending::None, &[KeepUnread]),
+        (Unread::Leave, Ending::Close, &[]),
+        (Unread::HandOver, Ending::None, &[]),
+    ] {
+        let mut table = with_unread_byte(unread, ending, true);
+        table.check(&[(0, Event::Look, late)]);
+        assert!(!table.handover.is_settling(), "{unread:?}");
+
+        let mut table = with_unread_byte(unread, ending, false);
+        table.check(&[(0, Event::Look, &[]), (249, Event::Look, &[])]);
+        assert!(table.handover.is_settling(), "{unread:?}");
+        table.check(&[(250, Event::Look, &[&[NoteSilence], late].concat())]);
+        assert!(!table.handover.is_settling(), "{unread:?}");
+        assert_eq!(table.handover.inflow(), Inflow::Ring);
+    }
+}
+
+#[test]
+fn a_dead_partners_bytes_are_refilled_or_else_stay_readable_before_a_reset() {
+    let mut table = with_unread_byte(Unread::HandOver, Ending::None, false);
+    table.view.partner.is_gone = true;
+    let not_yet = Event::Refilled(crate::handover::Refill::NotYet);
+    table.check(&[
+        (0, Event::Look, &[Refill]),
+        (0, not_yet, &[]),
+        (50, Event::Look, &[Refill]),
+        (50, not_yet, &[Reset, ReportReset]),
+    ]);
     assert!(!table.handover.is_settling());
+    assert_eq!(table.handover.inflow(), Inflow::Ring);
 }
 
 #[test]

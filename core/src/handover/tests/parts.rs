@@ -110,7 +110,7 @@ fn unread_datagrams_are_kept_passed_on_or_dropped() {
         (Unread::Leave, orphan, 0, None, false),
         (Unread::Leave, shared, 0, pass(true), false),
         (Unread::HandOver, orphan, 0, pass(false), false),
-        (Unread::HandOver, unresponsive, 0, None, true),
+        (Unread::HandOver, unresponsive, 0, None, false),
         (Unread::Close, live, 0, Some(SourceAction::Remove), true),
     ] {
         let mut phase = closed(unread);

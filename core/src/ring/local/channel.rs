@@ -23,8 +23,8 @@ use crate::sys::{self, Errno};
 pub type LocalChannel = Channel<SharedMemory>;
 
 pub struct SharedMemory {
-    ring: Arc<LocalRing>,
-    queues: Queues,
+    pub(super) ring: Arc<LocalRing>,
+    pub(super) queues: Queues,
 }
 
 impl SharedMemory {
@@ -97,6 +97,14 @@ impl Transport for SharedMemory {
             self.ring.post_event(index);
         }
     }
+
+    fn on_drive(&self) {
+        self.queues.bequeath();
+    }
+
+    fn on_detach(&self) {
+        self.queues.leave(self.ring.side);
+    }
 }
 
 impl LocalChannel {
@@ -115,6 +123,7 @@ impl LocalChannel {
             ring,
             queues: queues.clone(),
         };
+        queues.set_socket_number(side, owner.number().unwrap_or(0));
         let channel = Self::new(transport, (&queues, side), key, owner)?;
         queues.tag(side).store(channel.index() as u64 + 1, Release);
         fence(SeqCst);
@@ -126,11 +135,10 @@ impl LocalChannel {
     }
 
     /// Asks to be woken by the next bytes or change. The caller looks for them first. Gives `None`
-    /// if the partner cannot be relied on for that.
+    /// during a give-back.
     #[inline]
     pub fn prepare_futex_wait(&self) -> Option<FutexWait<'_>> {
-        let is_served = self.incoming().writer_wakes_futex();
-        let wait = is_served.then(|| self.incoming().futex().arm())?;
+        let wait = self.incoming().futex().arm();
         (self.partner_reading() == ReaderPhase::Inviting).then_some(wait)
     }
 
@@ -151,9 +159,7 @@ impl LocalChannel {
         mut envelope: Envelope,
         fill: impl FnOnce(SpanMut<'_>),
     ) -> Result<(), QueueError> {
-        if self.outgoing().takes_brief_envelopes() {
-            envelope.abbreviate();
-        }
+        envelope.abbreviate();
         if self.outgoing().wants_time() {
             envelope.time = sys::clock::since_epoch();
         }
@@ -189,6 +195,7 @@ impl LocalChannel {
 
     /// Passes on each datagram that the partner has not read. [`Self::close`] has to follow.
     pub fn take_back_datagrams(&self, each: impl FnMut(Queued<'_>)) {
-        let _ = self.sending.datagrams().take_back(&self.writer, each);
+        let ranges = self.take_back().unwrap_or_default();
+        self.sending.frozen_datagrams(ranges).for_each(each);
     }
 }

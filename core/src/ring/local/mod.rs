@@ -4,6 +4,7 @@
 mod channel;
 mod foreign;
 mod identity;
+mod inherited;
 mod message;
 mod pairing;
 mod partner;
@@ -11,5 +12,6 @@ mod registry;
 
 pub use channel::{LocalChannel, SharedMemory};
 pub use identity::peer_owner;
+pub use inherited::InheritedChannel;
 pub use pairing::{Pairing, Progress};
 pub use partner::LocalRing;

@@ -16,7 +16,7 @@ use super::take_back;
 use crate::config;
 use crate::handover::{Backoff, PendingError, Refusal, Release, Retry, SourceAction, Unread};
 use crate::ring::Transport;
-use crate::ring::local::{LocalChannel, Pairing};
+use crate::ring::local::{InheritedChannel, LocalChannel, Pairing};
 use crate::shm::ReaderPhase;
 use crate::socket::base::Base;
 use crate::socket::link::Link;
@@ -45,6 +45,8 @@ pub(super) enum Place {
 pub(super) struct Flows {
     /// Oldest first.
     pub sources: Vec<RxSource>,
+    /// The parent's local sources, until a forked child first uses the socket.
+    pub inherited: Vec<InheritedChannel>,
     pub options: Option<Arc<Options>>,
     /// Counts give-backs, so that work begun before one is not finished after it.
     pub revision: u64,
@@ -167,6 +169,9 @@ impl Datagram {
         if self.flows.sources.len() >= MOST_SOURCES {
             return Err(Reason::OutOfResources.into());
         }
+        source
+            .channel()
+            .inspect(|channel| channel.transport.on_drive());
         self.flows.sources.push(source);
         self.relink();
         (self.base.begin_driving()).inspect_err(|&refusal| self.give_back(refusal.into()))
@@ -258,8 +263,27 @@ impl Datagram {
     }
 
     pub(in crate::socket) fn abandon_flows(&mut self) -> bool {
-        mem::forget(mem::replace(&mut self.flows, Flows::new()));
-        false
+        let parents = mem::ManuallyDrop::new(mem::replace(&mut self.flows, Flows::new()));
+        let channels = parents
+            .sources
+            .iter()
+            .filter_map(|source| source.channel()?.inherit());
+        let older = parents
+            .inherited
+            .iter()
+            .filter_map(InheritedChannel::inherit);
+        self.flows.inherited = channels.chain(older).collect();
+        !parents.sources.is_empty()
+    }
+
+    /// Ends the borrows that this process has inherited, and says whether there were any.
+    pub(in crate::socket) fn take_back_inherited(&mut self) -> bool {
+        let channels = mem::take(&mut self.flows.inherited);
+        let was_driven = channels.iter().any(InheritedChannel::is_driven);
+        for channel in channels {
+            take_back::close_inherited(&channel, self.base.kernel());
+        }
+        was_driven
     }
 }
 

@@ -1,18 +1,21 @@
 //! Moving datagrams from a ring into a kernel socket.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6};
+use rustix::net::{AddressFamily, SocketType};
 
 use super::source::{Queue, RxSource};
 use crate::handover::Unread;
-use crate::proto::{ETHERNET_HEADER, FlowKey, Framing, HeaderTemplate};
+use crate::proto::{ETHERNET_HEADER, FlowKey, Framing, HeaderTemplate, Protocol};
 use crate::ring::Transport;
-use crate::ring::local::LocalChannel;
+use crate::ring::local::{InheritedChannel, LocalChannel, peer_owner};
 use crate::ring::nic::NicRing;
-use crate::shm::ReaderPhase;
 use crate::shm::datagram::Queued;
+use crate::shm::queues::Half;
+use crate::shm::{ReaderPhase, WriterPhase};
 use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::private_fd::PrivateFd;
 use crate::sys::span::SpanMut;
 use crate::sys::{Errno, message};
 
@@ -46,11 +49,56 @@ pub fn close(
     met_error
 }
 
+/// The same for a channel whose driver is stopped or dead.
+pub fn close_inherited(channel: &InheritedChannel, kernel: KernelSocket) {
+    let [outgoing, incoming] = [channel.outgoing(), channel.incoming()];
+    let is_wanted = |queue: &Half| queue.cursors().reader_phase() != ReaderPhase::Discarding;
+    channel.stop();
+    // A sender that is still there has its port, and takes its datagrams back itself.
+    if incoming.cursors().has_unread()
+        && is_wanted(&incoming)
+        && let Ok((stand_in, key)) = stand_in_for_peer(&channel.key)
+    {
+        resend_seized(&incoming, KernelSocket(stand_in.number()), &key);
+    } else if outgoing.cursors().writer_phase() != WriterPhase::Closed
+        && is_wanted(&outgoing)
+        && peer_owner(&channel.key).is_ok()
+    {
+        resend_seized(&outgoing, kernel, &channel.key);
+    }
+}
+
+fn resend_seized(queue: &Half, socket: KernelSocket, key: &FlowKey) {
+    if let Ok(seized) = queue.cursors().seize(queue.capacity()) {
+        for queued in queue.frozen_datagrams(seized.ranges) {
+            let _ = resend(socket, key, &queued);
+        }
+        queue.cursors().finish_take_back(seized.end);
+    }
+}
+
+/// A socket with the address of a local sender that is gone, and the flow as that sees it.
+fn stand_in_for_peer(key: &FlowKey) -> Result<(PrivateFd, FlowKey), Errno> {
+    let peer = key.remote().ok_or(Errno::NOTCONN)?;
+    let family = match peer {
+        SocketAddr::V4(_) => AddressFamily::INET,
+        SocketAddr::V6(_) => AddressFamily::INET6,
+    };
+    let socket = PrivateFd::socket(family, SocketType::DGRAM, None)?;
+    socket.with(|fd| rustix::net::bind(fd, &peer))?;
+    Ok((socket, FlowKey::connected(Protocol::Udp, peer, key.local())))
+}
+
 /// Puts what a source holds where another process can read it. Returns how many it has dropped.
 pub fn pass_to_kernel(source: &RxSource, may_drop: bool) -> u64 {
+    let stand_in = (source.channel()).and_then(|channel| stand_in_for_peer(channel.key()).ok());
     let mut dropped = 0;
     while let Ok(Some(queued)) = source.front() {
-        let is_passed_on = matches!(&source.queue, Queue::Nic(ring, _) if inject(ring, &queued));
+        let is_passed_on = match (&source.queue, &stand_in) {
+            (Queue::Nic(ring, _), _) => inject(ring, &queued),
+            (_, Some((socket, key))) => resend(KernelSocket(socket.number()), key, &queued).is_ok(),
+            (_, None) => false,
+        };
         if !is_passed_on && !may_drop || source.pop(&queued).is_err() {
             break;
         }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::attempt::{Origin, Pairing, check_delivery};
+use super::heir::Heir;
 use super::meter::Meter;
 use super::nic::NicPath;
 use super::paired::PairedPath;
@@ -62,6 +63,8 @@ pub struct Stream {
     pub(super) path: AnyPath,
     pub(super) meter: Meter,
     pairing: Option<Pairing>,
+    /// In a forked child, until the kernel socket has all that was on the parent's ring.
+    pub(super) heir: Option<Box<Heir>>,
     pub origin: Origin,
 }
 
@@ -79,6 +82,7 @@ impl Stream {
             path: AnyPath::None,
             meter: Meter::default(),
             pairing: None,
+            heir: None,
             origin,
         }
     }
@@ -95,7 +99,8 @@ impl Stream {
         let mut actions = SmallVec::<[Action; 12]>::new();
         loop {
             if let Some(event) = event {
-                let view = self.view();
+                let view = self
+                    .view_for(self.handover.is_leaving() || matches!(event, Event::GiveBack(_)));
                 actions.extend(self.handover.on(event, &view, now).into_iter().rev());
             }
             match actions.pop() {
@@ -118,9 +123,13 @@ impl Stream {
     }
 
     pub(super) fn view(&self) -> View {
-        let (base, is_leaving) = (&self.base, self.handover.is_leaving());
+        self.view_for(self.handover.is_leaving())
+    }
+
+    fn view_for(&self, is_leaving: bool) -> View {
+        let base = &self.base;
         View {
-            is_kernel_only: base.is_kernel_only() || base.settlers > 0,
+            is_kernel_only: base.is_kernel_only() || base.settlers > 0 || self.heir.is_some(),
             is_shared: base.holding().is_shared(),
             is_lost: base.kernel().0 < 0,
             has_kernel_readers: base.in_kernel.any_in(Direction::Receive),
@@ -236,6 +245,7 @@ impl Stream {
     #[inline(always)]
     pub fn skip_call(&mut self) -> bool {
         match self.base.is_kernel_only() {
+            _ if self.heir.is_some() => false,
             true => !self.is_active(),
             false => self.handover.skip_call(),
         }
@@ -243,9 +253,27 @@ impl Stream {
 
     #[inline]
     pub fn hear_news(&mut self) {
+        if self.heir.is_some() {
+            return self.follow_inheritance();
+        }
         let (base, meter) = (&self.base, &mut self.meter);
         let news = on_path!(&mut self.path, path => path.news(base, meter));
         self.report(news.flatten());
+    }
+
+    #[cold]
+    fn follow_inheritance(&mut self) {
+        if self.base.holding().has_joined() {
+            self.heir.take_if(|heir| heir.look(&mut self.base));
+        }
+    }
+
+    /// Ends a borrow that this process has inherited, and says whether the kernel socket may be used.
+    pub(in crate::socket) fn take_back_inherited(&self, has_driver: bool) -> bool {
+        match &self.heir {
+            Some(heir) if heir.is_driven() => heir.take_back(self.base.kernel()),
+            _ => !has_driver,
+        }
     }
 
     #[inline(always)]
@@ -283,7 +311,11 @@ impl Stream {
 
     #[inline]
     pub(in crate::socket) fn grace_pause(&self) -> Option<Duration> {
-        self.book_pause((!self.is_steady()).then(|| self.handover.grace())??)
+        match &self.heir {
+            _ if self.is_steady() => None,
+            Some(heir) => heir.grace_pause(),
+            None => self.book_pause(self.handover.grace()?),
+        }
     }
 
     #[inline(always)]
@@ -332,7 +364,7 @@ impl Stream {
 
     /// Takes in all that has arrived, and acts on it.
     pub fn catch_up(&mut self) {
-        if on_path!(&self.path, path => path.gather()).is_some() {
+        if on_path!(&self.path, path => path.gather()).is_some() || self.heir.is_some() {
             self.look();
         }
     }
@@ -394,6 +426,11 @@ impl Stream {
 
     pub(in crate::socket) fn abandon_path(&mut self) -> bool {
         let was_active = self.is_active();
+        let heir = match (self.local_channel(), &self.heir) {
+            (Some(channel), _) => channel.inherit().map(Heir::new),
+            (None, heir) => heir.as_ref().and_then(|heir| heir.inherit()),
+        };
+        mem::forget(mem::replace(&mut self.heir, heir));
         mem::forget(mem::replace(&mut self.path, AnyPath::None));
         mem::forget(self.pairing.take());
         self.handover.start_over(config::current().borrow_after);

@@ -3,12 +3,14 @@
 
 mod attempt;
 mod driver;
+mod heir;
 mod meter;
 mod nic;
 mod paired;
 mod parked;
 mod path;
 mod receive;
+mod refill;
 mod route;
 mod send;
 mod source;

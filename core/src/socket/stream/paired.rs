@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use super::meter::Meter;
 use super::path::{Sent, StreamPath};
+use super::refill::refill;
 use super::source::Source;
 use super::take_back::{self, DeathResets};
 use crate::fd::Direction;
 use crate::handover::{Action, Count, Ending, Event, KernelQueues, PartnerView, PendingError};
-use crate::handover::{Release, TookBack, Unread};
+use crate::handover::{Refill, Release, TookBack, Unread};
 use crate::ring::{Channel, Responsiveness, Transport};
 use crate::shm::{QueueError, ReaderPhase};
 use crate::socket::base::Base;
@@ -39,6 +40,7 @@ pub(super) struct PairedPath<T: Transport> {
 
 impl<T: Transport> PairedPath<T> {
     pub fn new(channel: Channel<T>, base: &mut Base) -> Self {
+        channel.transport.on_drive();
         Self {
             link: Link::new(channel, base.sink()),
             kernel_checked: Moment::now(),
@@ -72,13 +74,20 @@ impl<T: Transport> PairedPath<T> {
         }
     }
 
-    fn write_back(&mut self, kernel: KernelSocket, meter: &mut Meter) -> Result<TookBack> {
-        let channel = &self.link.channel;
+    fn write_back(&mut self, base: &Base, meter: &mut Meter) -> Result<TookBack> {
+        let (channel, kernel) = (&self.link.channel, base.kernel());
         let rest = match &mut self.returning {
             Some((rest, _)) => rest,
             None => {
                 let death_resets = DeathResets::new(kernel);
-                let rest = channel.take_back().map_err(|_| Errno::PROTO)?;
+                let rest = match channel.take_back() {
+                    // A forked child is at it. The partner could pose as one only to stall us.
+                    Err(QueueError::TakenBack) if base.has_other_user() => {
+                        death_resets.end(kernel);
+                        return Ok(TookBack::Part);
+                    }
+                    taken => taken.map_err(|_| Errno::PROTO)?,
+                };
                 &mut self.returning.insert((rest, death_resets)).0
             }
         };
@@ -219,7 +228,7 @@ impl<T: Transport> StreamPath for PairedPath<T> {
     fn take_back(&mut self, base: &mut Base, meter: &mut Meter) -> TookBack {
         let kernel = base.kernel();
         let was_intact = kernel.events(0) & BROKEN == 0;
-        let outcome = self.write_back(kernel, meter);
+        let outcome = self.write_back(base, meter);
         if outcome != Ok(TookBack::Part)
             && let Some((_, death_resets)) = self.returning.take()
         {
@@ -293,6 +302,16 @@ impl<T: Transport> StreamPath for PairedPath<T> {
                 channel.close(reading);
             }
             Action::NoteSilence => channel.transport.responsiveness().set_silent(true),
+            Action::KeepUnread => channel.keep_unread(),
+            // A stand-in for another host would have one of our addresses, which programs trust.
+            Action::Refill if T::PATH != Path::Local => {
+                return Some(Event::Refilled(Refill::Impossible));
+            }
+            Action::Refill => {
+                let outcome =
+                    channel.with_unread(|queue, kept| refill(base, channel.key(), queue, kept));
+                return Some(Event::Refilled(outcome));
+            }
             Action::ResetOnClose => take_back::reset_on_close(kernel),
             // Waiters may hold the channel for a while yet.
             Action::End(_) => channel.detach(),

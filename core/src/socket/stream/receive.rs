@@ -186,6 +186,14 @@ impl<'a> Receiving<'a> {
                     _ => Read::Again,
                 }
             }
+            // It may be that of our own shutdown, or of a partner that has died.
+            Ok(0) if stream.heir.is_some() || stream.handover.inflow() == Inflow::Returning => {
+                stream.look();
+                match stream.heir.is_some() || stream.handover.inflow() == Inflow::Returning {
+                    true => Read::Dry(0),
+                    false => Read::Again,
+                }
+            }
             Ok(0) => Read::Ended(Ok(self.progress())),
             Ok(_) => Read::Again,
             // The ring is no use until the bytes before it have arrived.
@@ -237,7 +245,9 @@ impl Transfer for Receiving<'_> {
             let read = match stream.handover.inflow() {
                 Inflow::Ring => self.read_ring(stream),
                 Inflow::Held => Read::Dry(0),
-                Inflow::Kernel if may_delegate => return Attempt::Delegate,
+                Inflow::Kernel if may_delegate && stream.heir.is_none() => {
+                    return Attempt::Delegate;
+                }
                 // poll cannot wait for more than the bytes that the kernel socket has already.
                 Inflow::Switching if peeks_at_all && may_delegate && has_kernel_bytes() => {
                     return Attempt::Unserved;

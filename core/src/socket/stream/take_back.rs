@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use rustix::net::{AddressFamily, SocketType};
 
+use crate::socket::buffers;
 use crate::socket::options::{BUFFER_LOCKS, RECEIVE_BUFFER, SEND_BUFFER};
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
 use crate::sys::per_process::PerProcess;
@@ -32,11 +33,12 @@ pub fn largest_buffer(buffer: OptionName) -> Result<usize> {
     Ok(*largest.get_or_init(|| granted as usize))
 }
 
-/// The largest queue that can always be taken back. A small receive buffer makes the sender's
-/// segments small, and so their overhead large.
+/// The largest queue that the program's settings allow, and that can always be taken back. A small
+/// receive buffer makes the sender's segments small, and so their overhead large.
 pub fn safe_capacity(socket: KernelSocket) -> Result<usize> {
     let receive_buffer: c_int = socket.option(RECEIVE_BUFFER)?;
-    Ok((largest_buffer(SEND_BUFFER)? / 2).min(8 * receive_buffer as usize))
+    let returnable = (largest_buffer(SEND_BUFFER)? / 2).min(8 * receive_buffer as usize);
+    Ok(returnable.min(buffers::smallest_chosen(socket).unwrap_or(usize::MAX)))
 }
 
 /// Whether a full queue would fit behind what the kernel socket still has to send.
@@ -52,6 +54,10 @@ pub fn would_fit(socket: KernelSocket, capacity: usize) -> bool {
 /// Makes closing the socket reset the connection.
 pub fn reset_on_close(socket: KernelSocket) {
     let _ = socket.set_option(LINGER, [1, 0]);
+}
+
+pub fn close_gently(socket: KernelSocket) {
+    let _ = socket.set_option(LINGER, [0, 0]);
 }
 
 pub fn resets_on_close(socket: KernelSocket) -> bool {

@@ -16,6 +16,8 @@ pub struct Queue {
     pub head: u8,
     pub tail: u8,
     pub is_frozen: bool,
+    pub returned: Option<u8>,
+    pub is_kept: bool,
 }
 
 impl Queue {
@@ -32,13 +34,29 @@ impl Queue {
     }
 
     pub fn open_after(&mut self, kernel_bytes: u8) {
-        (self.switch_at, self.writing) = (Some(kernel_bytes), WriterPhase::Open);
+        self.switch_at = Some(kernel_bytes);
+        self.writing = self.writing.max(WriterPhase::Open);
     }
 
-    /// Stops the reader, and returns the positions that it has not read.
-    pub fn take_back(&mut self) -> Range<u8> {
-        (self.writing, self.is_frozen) = (WriterPhase::TakingBack, true);
-        self.head..self.tail
+    pub fn stop(&mut self, reading: ReaderPhase) {
+        self.reading = self.reading.max(reading);
+    }
+
+    /// Stops the reader, and returns the positions that are left, unless a proxy is at them.
+    pub fn take_back(&mut self) -> Option<Range<u8>> {
+        self.writing = self.writing.max(WriterPhase::TakingBack);
+        match std::mem::replace(&mut self.is_frozen, true) {
+            true => Some(self.returned?..self.tail),
+            false => Some(self.head..self.tail),
+        }
+    }
+
+    pub fn finish_take_back(&mut self) {
+        (self.writing, self.returned) = (WriterPhase::Closed, Some(self.tail));
+    }
+
+    pub fn is_being_taken_back(&self) -> bool {
+        self.is_frozen && self.returned.is_none()
     }
 }
 

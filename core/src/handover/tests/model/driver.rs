@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use super::channel::Channel;
+use super::heir::refill;
 use super::kernel::{Kernel, Received};
 use crate::handover::{Action, Count, Ending, Event, Handover, Holding, Inflow, Outflow};
-use crate::handover::{Refusal, Retry, RingKind, Selector, TookBack, View};
+use crate::handover::{Inheritance, Refill, Refusal, Retry, RingKind, Selector, TookBack, View};
 use crate::shm::{ReaderPhase, WriterPhase};
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
@@ -69,6 +70,12 @@ pub struct End {
     pub process: Process,
     /// A forked child, which only reads.
     pub child: Option<Holding>,
+    /// It has the flow's memory, and has yet to find all the partner's bytes on the kernel socket.
+    pub heir: Option<Inheritance>,
+    pub has_left: bool,
+    kept: Vec<u8>,
+    has_frozen: bool,
+    has_closed: bool,
     /// The last is next.
     pub work: Vec<Work>,
     run_began: Moment,
@@ -86,7 +93,7 @@ pub struct End {
     pub sent: u8,
     /// The same, less the byte of a send that has not returned.
     pub accepted: u8,
-    first_on_ring: u8,
+    pub first_on_ring: u8,
     /// The outcome of a call, for the checker to take.
     pub outcome: Option<Received>,
 }
@@ -98,6 +105,11 @@ impl End {
             kernel: Kernel::default(),
             process: Process::Running,
             child: None,
+            heir: None,
+            has_left: false,
+            kept: Vec::new(),
+            has_frozen: false,
+            has_closed: false,
             work: Vec::new(),
             run_began: Moment::default(),
             has_path: false,
@@ -129,6 +141,10 @@ impl End {
         }
     }
 
+    pub fn is_taking_back(&self) -> bool {
+        self.has_frozen && self.has_path && !self.has_closed
+    }
+
     pub fn close_descriptor(&mut self) {
         self.has_descriptor = false;
         if self.child.is_none() {
@@ -142,6 +158,8 @@ impl End {
             kernel: self.kernel.clone(),
             process: Process::Dead,
             child: self.child,
+            heir: self.heir,
+            has_left: self.has_left,
             has_descriptor: false,
             sent: self.sent,
             accepted: self.accepted,
@@ -172,7 +190,8 @@ impl Driver<'_> {
         if end.has_path {
             view.partner = self.channel.view(self.side, end.is_partner_gone);
             view.partner.is_silent = end.is_partner_silent;
-            view.partner.is_overdrawn = end.is_partner_overdrawn && end.handover.is_leaving();
+            view.partner.is_overdrawn = end.is_partner_overdrawn;
+            view.partner.unread += end.kept.len() as u64;
         }
         view
     }
@@ -280,6 +299,10 @@ impl Driver<'_> {
             _ if end.holds_error && end.kernel.unread.is_empty() && view.partner.unread == 0 => {
                 return end.outcome = Some(Received::Reset);
             }
+            Inflow::Ring if !end.kept.is_empty() => {
+                end.outcome = Some(Received::Byte(end.kept.remove(0)));
+                return queue.is_kept = !end.kept.is_empty();
+            }
             Inflow::Ring if queue.unread() > 0 => {
                 end.outcome = Some(Received::Byte(self.partner.first_on_ring + queue.head));
                 return queue.head += 1;
@@ -307,6 +330,9 @@ impl Driver<'_> {
                 let is_at_end = dry == Received::EndOfFile;
                 (self.end).begin(&[Work::Run(Event::KernelDry), Work::ReviewDry { is_at_end }]);
             }
+            Received::EndOfFile if inflow == Inflow::Returning => {
+                self.end.begin(&[Work::Run(Event::Look)]);
+            }
             received => self.end.outcome = Some(received),
         }
     }
@@ -324,13 +350,15 @@ impl Driver<'_> {
             }
             Action::Try(_) if end.has_path => return Some(Event::Attached),
             Action::Try(_) => {
-                end.has_path = true;
+                (end.has_path, end.has_left) = (true, false);
+                (end.has_frozen, end.has_closed) = (false, false);
                 return Some(Event::Pairing(Reason::Pairing));
             }
             Action::Show(_) => {}
             Action::Drive => return Some(Event::Call),
             Action::End(refusal) => {
                 end.is_kernel_only |= refusal.retry == Retry::Never;
+                (end.has_left, end.kept) = (true, Vec::new());
                 if std::mem::take(&mut end.has_path)
                     && let Some(remote) = channel.remote(side)
                 {
@@ -339,7 +367,7 @@ impl Driver<'_> {
             }
             Action::CountReads => return Some(Event::ReadsCounted(Count::Agrees)),
             Action::CountWrites => return Some(Event::WritesCounted(Count::Agrees)),
-            Action::Invite => channel.incoming(side).reading = ReaderPhase::Inviting,
+            Action::Invite => channel.incoming(side).stop(ReaderPhase::Inviting),
             Action::Open => {
                 end.first_on_ring = end.sent;
                 channel.outgoing(side).open_after(end.kernel.written);
@@ -357,8 +385,11 @@ impl Driver<'_> {
                     if channel.remote(side).is_some_and(|remote| !remote.decide()) {
                         return Some(Event::TookBack(TookBack::Failed));
                     }
+                    let Some(rest) = channel.outgoing(side).take_back() else {
+                        return Some(Event::TookBack(TookBack::Failed));
+                    };
                     let usual = std::mem::replace(&mut end.kernel.resets_on_close, true);
-                    end.returning = Some((channel.outgoing(side).take_back(), usual));
+                    (end.returning, end.has_frozen) = (Some((rest, usual)), true);
                 }
                 end.work.push(Work::WriteBack);
             }
@@ -367,13 +398,33 @@ impl Driver<'_> {
             Action::Close(reading) => {
                 end.stop_returning();
                 channel.outgoing(side).writing = WriterPhase::Closed;
-                channel.incoming(side).reading = reading;
+                end.has_closed = true;
+                if end.has_frozen {
+                    channel.outgoing(side).finish_take_back();
+                }
+                channel.incoming(side).stop(reading);
                 match channel.remote(side) {
                     Some(remote) => remote.close(),
                     None => self.partner.notify(),
                 }
             }
             Action::NoteSilence => end.is_partner_silent = true,
+            Action::KeepUnread => {
+                let queue = channel.incoming(side);
+                while queue.unread() > 0 {
+                    end.kept.push(self.partner.first_on_ring + queue.head);
+                    (queue.head, queue.is_kept) = (queue.head + 1, true);
+                }
+            }
+            Action::Refill if channel.remote(side).is_some() || !end.has_descriptor => {
+                return Some(Event::Refilled(Refill::Impossible));
+            }
+            Action::Refill => {
+                let (queue, mut kept) = (channel.incoming(side), std::mem::take(&mut end.kept));
+                let outcome = refill(end, self.partner, queue, &mut kept);
+                (queue.is_kept, end.kept) = (!kept.is_empty(), kept);
+                return Some(Event::Refilled(outcome));
+            }
             Action::Reset if !end.has_descriptor => {}
             Action::Reset => end.kernel.reset(),
             Action::ResetOnClose => end.kernel.resets_on_close |= end.has_descriptor,

@@ -25,6 +25,8 @@ pub struct Kernel {
     pub unread: Vec<u8>,
     pub written: u8,
     pub read: u8,
+    /// As TCP_INFO counts, which a reset of our own clears.
+    pub received: u8,
     pub has_sent_fin: bool,
     pub has_fin: bool,
     pub is_reset: bool,
@@ -55,7 +57,10 @@ impl Kernel {
         match segment {
             _ if self.is_reset => {}
             Segment::Byte(_) if self.is_closed => self.reset(),
-            Segment::Byte(byte) => self.unread.push(byte),
+            Segment::Byte(byte) => {
+                self.unread.push(byte);
+                self.received += 1;
+            }
             Segment::Fin => self.has_fin = true,
             Segment::Rst => (self.is_reset, self.in_flight) = (true, Vec::new()),
         }
@@ -73,6 +78,7 @@ impl Kernel {
             self.in_flight = vec![Segment::Rst];
         }
         (self.is_reset, self.has_fin, self.unread) = (true, false, Vec::new());
+        self.received = 0;
     }
 
     pub fn close(&mut self) {

@@ -20,6 +20,8 @@ pub struct Ledger {
     is_closing: [bool; 2],
     /// Another reader has needed the ring's bytes on the kernel socket.
     needs_kernel: [bool; 2],
+    /// Its writer is gone and a refill may not work, or its reader has kept it for itself.
+    is_beyond_refill: [bool; 2],
     settling_since: [Option<Moment>; 2],
     pub violation: Option<&'static str>,
 }
@@ -34,9 +36,18 @@ impl Ledger {
         self.is_reset_excused |= match step {
             Step::GiveBack(unread) => unread >= Unread::Discard,
             // Shared memory outlives its writer, except during a take-back.
-            Step::Kill | Step::CloseUnseen => is_rdma || ends[side].kernel.resets_on_close,
-            Step::Tick => ends.iter().any(|end| end.process == Process::Stopped),
+            Step::Kill | Step::CloseUnseen => is_rdma || ends[side].is_taking_back(),
+            // So does a stop, unless a child has to have a flow that was borrowed after the fork.
+            Step::Tick => {
+                let is_helpless = |end: &End| end.child.is_some() && end.heir.is_none();
+                ends.iter().any(|end| end.process == Process::Stopped)
+                    && (is_rdma
+                        || ends
+                            .iter()
+                            .any(|end| is_helpless(end) || end.is_taking_back()))
+            }
             Step::Lag => true,
+            Step::Overdraw => is_rdma,
             _ => false,
         };
         self.is_closing[side] |= matches!(
@@ -47,13 +58,21 @@ impl Ledger {
             Step::Close | Step::Exit => ends[side].child.is_some(),
             _ => matches!(step, Step::GiveBack(Unread::HandOver) | Step::Join),
         };
+        self.is_beyond_refill[side] |= step == Step::GiveBack(Unread::Claim);
+        for (reader, writer) in [(0, 1), (1, 0)] {
+            let is_awkward = is_rdma
+                || ends[writer].child.is_some()
+                || ends[reader].is_partner_overdrawn
+                || !ends[reader].has_descriptor && ends[reader].heir.is_none();
+            self.is_beyond_refill[reader] |= self.is_closing[writer] && is_awkward;
+        }
         if matches!(step, Step::Lag | Step::Continue | Step::Join) {
             self.settling_since = [None; 2];
         }
     }
 
     /// Called after each step.
-    pub fn check_move(&mut self, ends: &mut [End; 2], side: usize, now: Moment) {
+    pub fn check_move(&mut self, ends: &mut [End; 2], side: usize, is_stopped: bool, now: Moment) {
         let outcome = ends[side].outcome.take();
         let (end, partner) = (&ends[side], &ends[1 - side]);
         match outcome {
@@ -73,11 +92,11 @@ impl Ledger {
                 self.endings[side] = outcome;
             }
             Some(Received::Reset) => {
-                // Its reader has closed, or its writer is not there to take it back.
+                // Its reader has closed, or another needs it and nobody can take it back.
                 let has_stranded_byte = |side: usize| {
                     self.received[side] < ends[1 - side].sent
                         && (self.is_closing[side]
-                            || self.needs_kernel[side] && self.is_closing[1 - side])
+                            || self.needs_kernel[side] && self.is_beyond_refill[side])
                 };
                 let has_cause =
                     self.is_reset_excused || has_stranded_byte(0) || has_stranded_byte(1);
@@ -87,7 +106,7 @@ impl Ledger {
         }
         let has_two_users = end.has_path && end.child == Some(Holding::User);
         self.require(
-            !has_two_users || end.kernel.is_reset,
+            !has_two_users || is_stopped || end.kernel.is_reset,
             "one process drives a flow",
         );
         if end.process == Process::Running && !end.is_busy() {

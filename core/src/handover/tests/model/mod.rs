@@ -5,6 +5,7 @@
 
 mod channel;
 mod driver;
+mod heir;
 mod kernel;
 mod ledger;
 mod remote;

@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use super::channel::Channel;
 use super::driver::{Driver, End, Process, Work};
+use super::kernel::Received;
 use super::ledger::Ledger;
 use crate::handover::paired::{HAND_OVER_LIMIT, POLL_GAP};
-use crate::handover::{Event, Holding, JoinStep, Release, RingKind, Unread};
+use crate::handover::{Event, Holding, Inheritance, JoinStep, Release, RingKind, Unread};
+use crate::shm::ReaderPhase;
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
 
@@ -94,9 +96,13 @@ impl World {
             |end: &End| may_call(end) && matches!(end.child, None | Some(Holding::Idle));
         let is_reading = self.ledger.endings[side].is_none();
         match step {
-            // A child cannot tell that the ring had bytes for it, once both drivers have vanished.
+            // A child without the flow's memory cannot tell that the ring had bytes for it, once
+            // both drivers have vanished.
             Step::Kill | Step::CloseUnseen
-                if !partner.has_descriptor && (end.child.or(partner.child)).is_some() =>
+                if !partner.has_descriptor
+                    && [end, partner]
+                        .iter()
+                        .any(|it| it.child.is_some() && it.heir.is_none()) =>
             {
                 false
             }
@@ -141,7 +147,19 @@ impl World {
                     && !self.channel.has_message_from(1 - side)
             }
             Step::ChildJoins => match end.child {
-                Some(Holding::Joining { until }) => !end.has_path || until <= self.now,
+                Some(holding @ Holding::Joining { until }) => {
+                    let can_take_back = end.heir.is_some()
+                        && !end.has_left
+                        && !self.channel.clone().outgoing(side).is_being_taken_back();
+                    until <= self.now
+                        || !end.has_path && (end.heir.is_none() || end.has_left || can_take_back)
+                        || holding.has_lost_patience(self.now) && can_take_back
+                }
+                Some(Holding::User) if end.heir.is_some() => {
+                    let mut later = self.clone();
+                    later.driver(side).follow_inheritance();
+                    later.ends[side].heir != end.heir
+                }
                 _ => false,
             },
             Step::Tick => self.next_deadline().is_some(),
@@ -176,7 +194,15 @@ impl World {
                 }
             };
             match end.child {
-                Some(Holding::Joining { until }) => [own.map(delayed), Some(until)],
+                Some(holding @ Holding::Joining { until }) => {
+                    match holding.has_lost_patience(self.now) {
+                        true => [own.map(delayed), Some(until)],
+                        false => [own.map(delayed), Some(self.now + POLL_DELAY)],
+                    }
+                }
+                Some(Holding::User) if end.heir.is_some() && end.kernel.queues().has_ended => {
+                    [own.map(delayed), Some(self.now + HAND_OVER_LIMIT)]
+                }
                 _ => [own.map(delayed), None],
             }
         });
@@ -212,15 +238,20 @@ impl World {
             }
             Step::CloseUnseen => end.begin(&[Work::Close, for_good(Unread::Discard)]),
             Step::Exit => end.begin(&[for_now(Unread::Leave), Work::Settle, Work::Exit]),
-            Step::Fork => end.child = Some(Holding::Idle),
-            Step::Join | Step::ChildJoins => {
-                match end.child.as_mut().unwrap().join(end.has_path, self.now) {
-                    JoinStep::Wait(_) => end.has_event = true,
-                    JoinStep::Reset => end.kernel.reset(),
-                    JoinStep::Joined => {}
-                }
+            Step::Fork => {
+                end.child = Some(Holding::Idle);
+                end.heir = (end.has_path && !is_rdma).then(Inheritance::default);
             }
-            Step::ChildRead => end.outcome = Some(end.kernel.receive()),
+            Step::ChildJoins if end.child == Some(Holding::User) => {
+                self.driver(side).follow_inheritance()
+            }
+            Step::Join | Step::ChildJoins => self.join(side),
+            Step::ChildRead => {
+                self.driver(side).follow_inheritance();
+                let end = &mut self.ends[side];
+                let is_early = |it: &Received| *it == Received::EndOfFile && end.heir.is_some();
+                end.outcome = Some(end.kernel.receive()).filter(|it| !is_early(it));
+            }
             Step::Stop => end.process = Process::Stopped,
             Step::Continue => end.process = Process::Running,
             Step::Kill => {
@@ -262,21 +293,37 @@ impl World {
         if step == Step::Work || self.ends[side].work.len() > waiting {
             self.work(side, observe);
         }
-        self.ledger.check_move(&mut self.ends, side, self.now);
+        let is_stopped = self.channel.incoming(side).reading >= ReaderPhase::Stopped;
+        (self.ledger).check_move(&mut self.ends, side, is_stopped, self.now);
+    }
+
+    fn driver(&mut self, side: usize) -> Driver<'_> {
+        let [end, partner] = self.ends.get_disjoint_mut([side, 1 - side]).unwrap();
+        Driver {
+            side,
+            end,
+            partner,
+            channel: &mut self.channel,
+            now: self.now,
+        }
+    }
+
+    fn join(&mut self, side: usize) {
+        let mut driver = self.driver(side);
+        let (mut holding, now) = (driver.end.child.unwrap(), driver.now);
+        driver.end.has_event |= driver.end.has_path;
+        let is_blocked =
+            driver.end.has_path && !holding.has_lost_patience(now) || !driver.take_back_inherited();
+        if holding.join(is_blocked, now) == JoinStep::Reset {
+            driver.end.kernel.reset();
+        }
+        driver.end.child = Some(holding);
     }
 
     /// Does the next piece of work, and those that follow it at once.
     fn work(&mut self, side: usize, observe: &mut dyn FnMut(Work)) {
         let is_rdma = self.is_rdma();
-        let [end, partner] = self.ends.get_disjoint_mut([side, 1 - side]).unwrap();
-        let (channel, now) = (&mut self.channel, self.now);
-        let mut driver = Driver {
-            side,
-            end,
-            partner,
-            channel,
-            now,
-        };
+        let mut driver = self.driver(side);
         let mut is_first = true;
         while driver.end.is_busy()
             && let Some(work) =
@@ -295,6 +342,7 @@ impl World {
             Channel::Rdma(_) => Channel::Rdma(Default::default()),
         };
         for side in [0, 1] {
+            self.ends[side].heir = None;
             while self.ends[side].handover.is_on_kernel() {
                 let end = &mut self.ends[side];
                 if end.work.is_empty() && !end.handover.skip_call() {

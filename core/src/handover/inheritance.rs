@@ -1,0 +1,54 @@
+//! The bytes that a partner had on the local ring when a forked child began to use the socket.
+//!
+//! The child reads only the kernel socket. A live partner sends them there, however late, and those
+//! of a dead one are put there by a refill. Until then, an end of file is not the stream's.
+
+use std::time::Duration;
+
+use super::event::Refill;
+use super::paired::{HAND_OVER_LIMIT, RECALL_LIMIT};
+use crate::sys::clock::Moment;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Inheritance {
+    /// Since when the kernel socket has shown an ending that the bytes have yet to come before.
+    ended: Option<Moment>,
+}
+
+/// The kernel socket is asked before the queue.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct InheritanceView {
+    pub has_ended: bool,
+    pub has_unread: bool,
+    pub is_being_taken_back: bool,
+    /// The parent has moved some into its own memory.
+    pub is_kept_by_parent: bool,
+    /// What has come of [`InheritanceStep::Refill`], just before this view.
+    pub refilled: Option<Refill>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InheritanceStep {
+    Wait,
+    Refill,
+    Reset,
+    Settled,
+}
+
+impl Inheritance {
+    /// As [`super::Handover::grace`].
+    pub const GRACE: Duration = RECALL_LIMIT;
+
+    pub fn look(&mut self, view: &InheritanceView, now: Moment) -> InheritanceStep {
+        match view.refilled {
+            _ if view.is_kept_by_parent => InheritanceStep::Reset,
+            _ if !view.has_unread && !view.is_being_taken_back => InheritanceStep::Settled,
+            None if view.has_unread => InheritanceStep::Refill,
+            Some(Refill::Impossible) if view.has_unread => InheritanceStep::Reset,
+            _ if view.has_ended && now - *self.ended.get_or_insert(now) >= HAND_OVER_LIMIT => {
+                InheritanceStep::Reset
+            }
+            _ => InheritanceStep::Wait,
+        }
+    }
+}

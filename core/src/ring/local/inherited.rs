@@ -1,0 +1,65 @@
+//! What a forked child has of its parent's channel: enough to end the borrow without the parent.
+
+use super::channel::LocalChannel;
+use crate::proto::FlowKey;
+use crate::ring::Responsiveness;
+use crate::service;
+use crate::shm::queues::{Half, Queues};
+use crate::shm::{ProcessToken, ReaderPhase};
+
+pub struct InheritedChannel {
+    queues: Queues,
+    side: usize,
+    partner: (ProcessToken, u32),
+    pub key: FlowKey,
+}
+
+impl LocalChannel {
+    /// In a forked child, once.
+    pub fn inherit(&self) -> Option<InheritedChannel> {
+        let ring = &self.transport.ring;
+        Some(InheritedChannel {
+            queues: self.transport.queues.inherit()?,
+            side: ring.side,
+            partner: (ring.partner.token, ring.partner.uid),
+            key: *self.key(),
+        })
+    }
+}
+
+impl InheritedChannel {
+    /// In a child of the child.
+    pub fn inherit(&self) -> Option<Self> {
+        let queues = self.queues.inherit()?;
+        Some(Self { queues, ..*self })
+    }
+
+    pub fn outgoing(&self) -> Half {
+        self.queues.half(self.side)
+    }
+
+    pub fn incoming(&self) -> Half {
+        self.queues.half(!self.side)
+    }
+
+    /// Whether the process that borrowed the flow has yet to let go of this channel.
+    pub fn is_driven(&self) -> bool {
+        !self.queues.has_left(self.side)
+    }
+
+    pub fn responsiveness(&self) -> Responsiveness {
+        Responsiveness::new(Some(self.partner.1))
+    }
+
+    /// Asks both writers to stop: the partner now, and the parent before its next send.
+    pub fn stop(&self) {
+        for side in [self.side, !self.side] {
+            (self.queues.cursors(side)).set_reader_phase(ReaderPhase::Stopped);
+        }
+        self.wake_partner();
+    }
+
+    pub fn wake_partner(&self) {
+        service::request(self.partner.0, self.queues.socket_number(!self.side));
+    }
+}

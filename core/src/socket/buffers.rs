@@ -1,0 +1,31 @@
+//! The sizes of a kernel socket's buffers.
+
+use std::ffi::c_int;
+
+use linux_raw_sys::net::{SOCK_RCVBUF_LOCK, SOCK_SNDBUF_LOCK};
+
+use super::options::{BUFFER_LOCKS, RECEIVE_BUFFER, SEND_BUFFER};
+use crate::sys::kernel_socket::{KernelSocket, OptionName};
+
+const LOW_WATER: OptionName = (libc::SOL_SOCKET, libc::SO_RCVLOWAT);
+
+/// The smaller of the buffers that the program has set, if it has set any.
+pub fn smallest_chosen(socket: KernelSocket) -> Option<usize> {
+    let locks: u32 = socket.option(BUFFER_LOCKS).ok()?;
+    let buffers = [
+        (SEND_BUFFER, SOCK_SNDBUF_LOCK),
+        (RECEIVE_BUFFER, SOCK_RCVBUF_LOCK),
+    ];
+    let chosen = buffers.into_iter().filter(|(_, lock)| locks & lock != 0);
+    let size = |(name, _)| socket.option::<c_int>(name).ok();
+    chosen.filter_map(size).min().map(|size| size as usize)
+}
+
+/// Makes room for `bytes` as automatic tuning would: within tcp_rmem, and unless the program has
+/// set a size. Linux does that for a low-water mark, and keeps the room when the mark is lowered.
+pub fn grow_receive_buffer(socket: KernelSocket, bytes: usize) {
+    if let Ok(usual) = socket.option::<c_int>(LOW_WATER) {
+        let _ = socket.set_option(LOW_WATER, bytes.min(c_int::MAX as usize) as c_int);
+        let _ = socket.set_option(LOW_WATER, usual);
+    }
+}

@@ -1,0 +1,183 @@
+/* Unread bytes belong to the receiver, whether their writer or its own parent is stopped or dead.
+ */
+#include "../support/scenario.h"
+
+#include <spawn.h>
+
+static void kill_peer(void) {
+    MUST(kill(peer_pid(), SIGKILL));
+    peer_await_end();
+}
+
+static void read_to_the_end(int fd, intptr_t length) {
+    receive_pattern(fd, length);
+    read_once(fd, 0);
+}
+
+static struct flow flow_with_unread_bytes(void) {
+    struct flow flow = borrowed_flow();
+    peer_sends_pattern(flow, IN_FLIGHT);
+    expect_no_segments();
+    return flow;
+}
+
+static int peer_port_of(int fd) {
+    struct sockaddr_in6 address;
+    MUST(getpeername(fd, (struct sockaddr *)&address, &(socklen_t){sizeof address}));
+    return ntohs(address.sin6_port);
+}
+
+SCENARIO(killed_peer_and_a_program_that_leaves_the_socket_alone, LOCAL) {
+    struct flow flow = flow_with_unread_bytes();
+    int ports[] = {port_of(flow.fd), peer_port_of(flow.fd)}, set = set_of(flow.fd, EPOLLIN);
+    kill_peer();
+    SHOW(system("true"));
+    SHOW(port_of(flow.fd) == ports[0] && peer_port_of(flow.fd) == ports[1]);
+    note_readiness(flow.fd);
+    note_wait(set, 0);
+    SHOW(unread_bytes(flow.fd));
+    read_to_the_end(flow.fd, IN_FLIGHT);
+}
+
+static void count_in_a_program_without_the_shim(int fd) {
+    char script[32];
+    snprintf(script, sizeof script, "wc -c <&%d", fd);
+    pid_t child;
+    REQUIRE(posix_spawn(&child, "/bin/sh", NULL, NULL, (char *[]){"sh", "-c", script, NULL},
+                        (char *[]){"PATH=/usr/bin:/bin", NULL}) == 0);
+    await_child(child);
+}
+
+SCENARIO(killed_peer_and_a_program_that_reads, LOCAL) {
+    const char *hosts[] = {ends.ipv4, ends.ipv6, ends.mapped};
+    struct flow flows[COUNT(hosts)];
+    for (int i = 0; i < COUNT(hosts); i++) {
+        flows[i] = open_flow_from(listen_on(hosts[i]), hosts[i]);
+        warm_up(flows[i]);
+    }
+    for (int i = 0; i < COUNT(hosts); i++)
+        peer_sends_pattern(flows[i], IN_FLIGHT + i);
+    kill_peer();
+    for (int i = 0; i < COUNT(hosts); i++)
+        count_in_a_program_without_the_shim(flows[i].fd);
+}
+
+SCENARIO(killed_peer_and_a_child_that_reads, LOCAL) {
+    struct flow flow = flow_with_unread_bytes();
+    kill_peer();
+    shut_down(flow.fd, SHUT_WR);
+    in_child(read_to_the_end, flow.fd, IN_FLIGHT);
+    note_readiness(flow.fd);
+}
+
+SCENARIO(peer_killed_with_our_bytes_unread_and_a_child_that_reads, LOCAL) {
+    struct flow flow = loaded_flow();
+    kill_peer();
+    await_events(flow.fd, 0);
+    in_child(read_to_the_end, flow.fd, IN_FLIGHT);
+}
+
+SCENARIO(stopped_peer_and_a_program_that_leaves_the_sockets_alone, LOCAL) {
+    struct flow flows[8];
+    for (int i = 0; i < COUNT(flows); i++)
+        flows[i] = borrowed_flow();
+    for (int i = 0; i < COUNT(flows); i++)
+        peer_sends(flows[i], "kept");
+    stop_process(peer_pid());
+    SHOW(system("true"));
+    for (int i = 0; i < COUNT(flows); i++)
+        read_once(flows[i].fd, 0);
+    MUST(kill(peer_pid(), SIGCONT));
+    exchange(flows[0]);
+    warm_up(flows[1]);
+}
+
+static void check_child_outlasts_a_stop(int ending) {
+    struct flow flow = flow_with_unread_bytes();
+    stop_process(peer_pid());
+    pid_t child = MUST(fork());
+    if (child == 0) {
+        receive_pattern(flow.fd, IN_FLIGHT);
+        exit(0);
+    }
+    close_socket(flow.fd, 0);
+    sleep_ms(400);
+    MUST(kill(peer_pid(), ending));
+    await_child(child);
+    if (ending == SIGKILL)
+        peer_await_end();
+}
+
+SCENARIO(child_reads_from_a_stopped_peer_that_continues, LOCAL) {
+    check_child_outlasts_a_stop(SIGCONT);
+}
+SCENARIO(child_reads_from_a_stopped_peer_that_is_killed, LOCAL) {
+    check_child_outlasts_a_stop(SIGKILL);
+}
+
+SCENARIO(shutdown_keeps_the_bytes_of_a_stopped_peer, LOCAL) {
+    struct flow flows[] = {borrowed_flow(), borrowed_flow()};
+    peer_sends_pattern(flows[0], IN_FLIGHT);
+    peer_sends_pattern(flows[1], IN_FLIGHT);
+    stop_process(peer_pid());
+    shut_down(flows[0].fd, SHUT_RD);
+    shut_down(flows[1].fd, SHUT_RDWR);
+    MUST(kill(peer_pid(), SIGCONT));
+    peer_run(flows[1], read_once, 0);
+    sleep_ms(NAP_MS);
+    for (int i = 0; i < COUNT(flows); i++) {
+        char first[3];
+        SHOW(unread_bytes(flows[i].fd));
+        SHOW(recv(flows[i].fd, first, sizeof first, MSG_PEEK));
+        read_to_the_end(flows[i].fd, IN_FLIGHT);
+    }
+}
+
+SCENARIO(child_goes_on_while_its_parent_is_stopped, LOCAL) {
+    struct flow flow = loaded_flow();
+    pid_t child = MUST(fork());
+    if (child == 0) {
+        stop_process(getppid());
+        send_text(flow.fd, (intptr_t) "child ");
+        receive_pattern(flow.fd, IN_FLIGHT);
+        MUST(kill(getppid(), SIGCONT));
+        exit(0);
+    }
+    await_child(child);
+    send_text(flow.fd, (intptr_t) "parent");
+    peer_run(flow, receive_pattern, IN_FLIGHT);
+    peer_receives(flow, 12);
+    exchange(flow);
+    warm_up(flow);
+}
+
+/* A middle process borrows the flow, and leaves it to its child by being killed. */
+static void check_orphan(bool is_peer_killed) {
+    int done[2], gate[2];
+    MUST(pipe(done));
+    MUST(pipe(gate));
+    pid_t middle = MUST(fork());
+    if (middle == 0) {
+        struct flow flow = is_peer_killed ? flow_with_unread_bytes() : loaded_flow();
+        stop_process(peer_pid());
+        if (MUST(fork()) != 0)
+            raise(SIGKILL);
+        REQUIRE(read(gate[0], &(char){0}, 1) == 1);
+        if (is_peer_killed)
+            read_to_the_end(flow.fd, IN_FLIGHT);
+        else
+            unload(flow);
+        exit(0);
+    }
+    MUST(close(done[1]));
+    MUST(waitpid(middle, NULL, 0));
+    if (is_peer_killed)
+        kill_peer();
+    else
+        MUST(kill(peer_pid(), SIGCONT));
+    send_text(gate[1], (intptr_t) "x");
+    read_once(done[0], 0);
+}
+
+SCENARIO(child_goes_on_after_its_parent_is_killed, LOCAL) { check_orphan(false); }
+SCENARIO(child_reads_after_both_ends_are_killed, LOCAL) { check_orphan(true); }
