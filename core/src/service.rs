@@ -86,9 +86,9 @@ pub fn schedule(task: impl Task + 'static, delay: Duration) {
     }
 }
 
-/// Has a process's service thread look at its socket with this number.
-pub fn request(process: ProcessToken, socket: usize) {
-    process.ring_from_anywhere(doorbell::SERVICE, socket.as_bytes());
+/// Has a process's service thread look at its socket with this number. Says whether it has one.
+pub fn request(process: ProcessToken, socket: usize) -> bool {
+    process.ring_from_anywhere(doorbell::SERVICE, socket.as_bytes()) != Err(Errno::CONNREFUSED)
 }
 
 /// Whether the thread runs. If not, it is asked for, unless starting it has just failed.

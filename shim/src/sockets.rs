@@ -68,6 +68,8 @@ pub unsafe fn connect(
     };
     if c_int::from(family) == libc::AF_UNSPEC {
         note(|guard| lifecycle::disconnecting(guard, fd));
+    } else if table::has_borrowed() {
+        note(|guard| lifecycle::connecting(guard, fd));
     }
     let returned = real();
     if let Some(peer) =

@@ -20,6 +20,9 @@ enum reader_phase { INVITING = 1, STOPPED };
 enum notice { JOINED = 1, ATTENTION, WAKE_EVERYONE };
 enum { PAGE = 4096, DOORBELLS = 512, ENVELOPE = 72, SMALL_DATAGRAM = 96, DATAGRAM_SLACK = 69632 };
 
+/* What the victim writes before a datagram. */
+enum { BRIEF_ENVELOPE = 16 };
+
 /* SO_PASSRIGHTS */
 enum { PASS_RIGHTS = 83 };
 

@@ -46,9 +46,9 @@ static bool send_on_ring(struct mock *mock) {
             return false;
         REQUIRE(now_ms() < deadline);
     }
-    REQUIRE(byte_at(mock, !mock->side, in->head)[before] == 'r');
+    REQUIRE(byte_at(mock, !mock->side, in->head)[before ? BRIEF_ENVELOPE : 0] == 'r');
     in->taken++;
-    in->head += stride;
+    in->head = in->tail;
     return true;
 }
 

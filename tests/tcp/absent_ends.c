@@ -126,10 +126,63 @@ SCENARIO(shutdown_keeps_the_bytes_of_a_stopped_peer, LOCAL) {
     peer_run(flows[1], read_once, 0);
     sleep_ms(NAP_MS);
     for (int i = 0; i < COUNT(flows); i++) {
-        char first[3];
+        static char first[2 * IN_FLIGHT];
         SHOW(unread_bytes(flows[i].fd));
         SHOW(recv(flows[i].fd, first, sizeof first, MSG_PEEK));
         read_to_the_end(flows[i].fd, IN_FLIGHT);
+    }
+}
+
+static void *kill_peer_later(void *unused UNUSED) {
+    sleep_ms(400);
+    MUST(kill(peer_pid(), SIGKILL));
+    return NULL;
+}
+
+SCENARIO(splice_outlasts_a_stopped_peer_that_is_killed, LOCAL) {
+    struct flow flow = borrowed_flow();
+    int pipe_ends[2];
+    MUST(pipe(pipe_ends));
+    peer_sends(flow, "spliced");
+    stop_process(peer_pid());
+    pthread_t killer = start_thread(kill_peer_later, NULL);
+    SHOW(splice(flow.fd, NULL, pipe_ends[1], NULL, 100, 0));
+    join_thread(killer);
+    peer_await_end();
+}
+
+SCENARIO(vfork_child_gives_a_killed_peers_bytes_to_a_program, LOCAL) {
+    struct flow flow = flow_with_unread_bytes();
+    MUST(fcntl(flow.fd, F_SETFD, FD_CLOEXEC));
+    kill_peer();
+    pid_t child = vfork();
+    if (child == 0)
+        _exit(dup2(flow.fd, STDIN_FILENO) < 0 || execlp("wc", "wc", "-c", NULL));
+    await_child(MUST(child));
+}
+
+SCENARIO(child_sends_to_a_stopped_peer_on_flows_borrowed_after_the_fork, LOCAL) {
+    struct flow flows[] = {open_flow(), open_flow(), open_flow()};
+    int gate[2];
+    MUST(pipe(gate));
+    pid_t child = MUST(fork());
+    if (child == 0) {
+        REQUIRE(read(gate[0], &(char){0}, 1) == 1);
+        for (int i = 0; i < COUNT(flows); i++)
+            send_text(flows[i].fd, (intptr_t) "child");
+        exit(0);
+    }
+    for (int i = 0; i < COUNT(flows); i++) {
+        warm_up(flows[i]);
+        peer_sends(flows[i], "kept");
+    }
+    stop_process(peer_pid());
+    send_text(gate[1], (intptr_t) "x");
+    await_child(child);
+    MUST(kill(peer_pid(), SIGCONT));
+    for (int i = 0; i < COUNT(flows); i++) {
+        receive_text(flows[i].fd, 4);
+        peer_receives(flows[i], 5);
     }
 }
 

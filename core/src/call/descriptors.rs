@@ -17,7 +17,7 @@ use crate::sys::hook_guard::{HookGuard, is_vfork_child};
 use crate::sys::kernel_socket::KernelSocket;
 
 /// How long the child of a vfork waits for its parent's service thread.
-const PARENT_LIMIT: Duration = Duration::from_secs(1);
+const PARENT_LIMIT: Duration = Duration::from_secs(4);
 
 /// stdio reads and writes these without passing through our hooks.
 pub(super) fn is_standard(fd: RawFd) -> bool {
@@ -48,11 +48,15 @@ fn hand_over_through_parent(mut socket: Locked<Socket>, fd: RawFd, reason: Reaso
     if !base.is_borrowed() {
         return base.set_path(Err(reason));
     }
+    base.requested = Some(Release::for_good(reason, Unread::HandOver));
     let peer = base.peer();
     drop(socket);
+    let is_settled = |mut socket: Locked<Socket>| {
+        socket.base().requested.is_none() && socket.settling_pause().is_none()
+    };
     let is_back = await_condition(PARENT_LIMIT, || {
         service::request(ProcessToken::own(), handle.number());
-        (handle.lock()).is_none_or(|mut socket| !socket.base().is_borrowed())
+        handle.lock().is_none_or(is_settled)
     });
     if !is_back && is_stream && KernelSocket(fd).peer_address() == peer {
         KernelSocket(fd).reset();

@@ -11,7 +11,7 @@ use crate::fd::{Locked, table};
 use crate::handover::{Release, Unread};
 use crate::proto::Protocol;
 use crate::socket::stream::Origin;
-use crate::socket::{SOCKET_AT, Socket};
+use crate::socket::{SOCKET_AT, Socket, await_transit};
 use crate::stats::Reason;
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::KernelSocket;
@@ -73,6 +73,11 @@ fn has_flows(socket: &Locked<Socket>) -> bool {
         Socket::Stream(stream) => stream.origin != Origin::Fresh,
         Socket::Datagram(_) => true,
     }
+}
+
+/// Called before any other connect, which a socket that is being rebuilt would carry out.
+pub fn connecting(_: &HookGuard, fd: RawFd) {
+    SOCKET_AT.lock(fd).and_then(await_transit);
 }
 
 /// Called before a connect to AF_UNSPEC, which drops the connection.

@@ -4,8 +4,10 @@ use std::cell::Cell;
 
 use smallvec::SmallVec;
 
+use super::duties::DUTIES;
 use crate::epoll;
 use crate::fd::{Direction, table};
+use crate::service;
 use crate::socket::{self, InKernel};
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::poll::{self, Events, PollFd, READABLE};
@@ -78,6 +80,7 @@ pub fn run<Q: Question>(
     if !list.is_worth_spinning() {
         let _delegation = Delegation(readers);
         drop(list);
+        service::start_if_wanted(&guard, &DUTIES);
         drop(guard);
         return call();
     }

@@ -6,17 +6,20 @@ use std::time::Duration;
 
 use super::descriptors;
 use super::duties::DUTIES;
-use crate::fd::{Direction, Locked, table};
+use crate::fd::{self, Direction, Locked, table};
 use crate::handover::{PendingError, Release, Unread};
 use crate::service;
 use crate::socket::{self, Attempt, Blocked, InKernel, SOCKET_AT, Socket, Transfer};
 use crate::stats::Reason;
+use crate::sys::clock::Moment;
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::{self, Errno, Result, panic, poll};
 use crate::wait::{self, Timeout, WatchList, locked_spin};
 
 /// These calls move no bytes of the stream.
 const NOT_CONSUMING: c_int = libc::MSG_PEEK | libc::MSG_ERRQUEUE;
+
+const LATE_PARTNER_GAP: Duration = Duration::from_millis(2);
 
 /// Two words, since copying a larger one just after it was written stalls the processor.
 enum Outcome {
@@ -89,10 +92,14 @@ pub fn run_on_kernel(
     call: impl FnOnce() -> Result<usize>,
 ) -> Result<usize> {
     let mut in_kernel = None;
-    if let Some(_guard) = HookGuard::enter()
+    while let Some(guard) = HookGuard::enter()
         && let Some(socket) = socket::in_use(fd)
     {
-        in_kernel = make_way(socket, direction, flags)?;
+        match make_way(&guard, socket, direction, flags) {
+            Err(Errno::RESTART) => continue,
+            made => in_kernel = made?,
+        }
+        break;
     }
     delegate(in_kernel, flags, call)
 }
@@ -107,8 +114,10 @@ pub fn keep_error(fd: RawFd, error: Errno) {
     }
 }
 
-/// Clears the way for a call that only the kernel serves, unless it has an error to report.
+/// Clears the way for a call that only the kernel serves, unless it has an error to report. Fails
+/// with ERESTART if a handler has to run first.
 fn make_way(
+    guard: &HookGuard,
     mut socket: Locked<Socket>,
     direction: Direction,
     flags: c_int,
@@ -133,10 +142,36 @@ fn make_way(
     }
     let is_aside =
         direction == Direction::Receive && flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) != 0;
+    if direction == Direction::Receive && !is_aside {
+        socket = await_late_partner(guard, socket, flags)?;
+    }
     match (!is_aside).then(|| socket.take_error(direction)).flatten() {
         Some(error) => Err(error),
         None => Ok(Some(InKernel::new(&mut socket, Some(direction)))),
     }
+}
+
+/// A receive on the kernel socket could meet the partner's death before its bytes.
+fn await_late_partner(
+    guard: &HookGuard,
+    mut socket: Locked<Socket>,
+    flags: c_int,
+) -> Result<Locked<Socket>> {
+    let began = Moment::now();
+    while matches!(&*socket, Socket::Stream(stream) if stream.awaits_partner()) {
+        match socket.base().wait_limit(Direction::Receive, flags) {
+            Some(None) if guard.is_interrupted() && guard.may_restart() => {
+                return Err(Errno::RESTART);
+            }
+            Some(_) if guard.is_interrupted() => return Err(Errno::INTR),
+            Some(limit) if limit.is_none_or(|limit| began.elapsed() < limit) => {}
+            _ => return Err(Errno::AGAIN),
+        }
+        socket = fd::pause(socket, LATE_PARTNER_GAP).ok_or(Errno::BADF)?;
+        poll::pthread_testcancel();
+        socket.look();
+    }
+    Ok(socket)
 }
 
 #[inline]
@@ -181,8 +216,9 @@ fn drive<T: Transfer>(
                 break Outcome::Delegated;
             }
             Attempt::Unserved => {
-                match make_way(socket, T::DIRECTION, transfer.flags()) {
+                match make_way(guard, socket, T::DIRECTION, transfer.flags()) {
                     Ok(made) => *in_kernel = made,
+                    Err(Errno::RESTART) => return Outcome::Restart,
                     Err(error) => return Outcome::Failed(error),
                 }
                 return Outcome::Delegated;

@@ -24,7 +24,7 @@ use crate::sys::{self, Errno, clock, lock};
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 /// The guardian drops replies that do not fit in the socket.
 const MOST_IN_FLIGHT: usize = 64;
-/// Past this, only orders that undo something are queued.
+/// Past this, segments are dropped. Other requests are few for each flow.
 const MOST_QUEUED: usize = 2048;
 /// How often the service thread moves on requests that nobody awaits.
 const BACKGROUND_GAP: Duration = Duration::from_millis(5);
@@ -140,7 +140,7 @@ impl Channel {
     ) -> sys::Result<()> {
         let state = self.advance();
         // The number of an attached socket is good only now, so it cannot stand in the queue.
-        let is_crowded = self.entries.len() >= MOST_QUEUED
+        let is_crowded = request.order == Order::Inject && self.entries.len() >= MOST_QUEUED
             || socket.is_some() && self.entries.len() >= MOST_IN_FLIGHT;
         match state {
             Ok(()) | Err(Errno::AGAIN) if request.order.only_undoes() => {}

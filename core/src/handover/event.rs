@@ -87,6 +87,8 @@ pub enum Action {
     /// End our sending, and tell the partner what to do with its own.
     Close(ReaderPhase),
     NoteSilence,
+    /// Drop the driver's lock. Only the partner is still awaited, which need hold no other user up.
+    Yield,
     /// Move the unread bytes to where the partner cannot take them back.
     KeepUnread,
     /// Put them into the kernel socket, since the partner never will: [`Event::Refilled`].
@@ -195,6 +197,8 @@ pub struct PartnerView {
     /// How many bytes come through the kernel before the ring's, once it has switched.
     pub switch_at: Option<u64>,
     pub unread: u64,
+    /// Some of those are out of its reach.
+    pub is_kept: bool,
     /// Unread bytes that it has frozen, to send them through the kernel.
     pub recalled: u64,
     /// It may yet add bytes or release recalled ones, whatever we have told it.

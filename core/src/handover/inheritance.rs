@@ -11,13 +11,14 @@ use crate::sys::clock::Moment;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Inheritance {
-    /// Since when the kernel socket has shown an ending that the bytes have yet to come before.
+    /// Since when nothing but a refill, or a take-back that is under way, could bring the bytes.
     ended: Option<Moment>,
 }
 
 /// The kernel socket is asked before the queue.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct InheritanceView {
+    /// The kernel socket shows an ending, or the partner is dead.
     pub has_ended: bool,
     pub has_unread: bool,
     pub is_being_taken_back: bool,
@@ -39,7 +40,11 @@ impl Inheritance {
     /// As [`super::Handover::grace`].
     pub const GRACE: Duration = RECALL_LIMIT;
 
+    /// Nothing announces the partner's death to a child.
+    pub const LOOK_GAP: Duration = Duration::from_millis(100);
+
     pub fn look(&mut self, view: &InheritanceView, now: Moment) -> InheritanceStep {
+        self.ended.take_if(|_| !view.has_ended);
         match view.refilled {
             _ if view.is_kept_by_parent => InheritanceStep::Reset,
             _ if !view.has_unread && !view.is_being_taken_back => InheritanceStep::Settled,

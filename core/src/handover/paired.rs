@@ -473,17 +473,18 @@ impl Paired {
         }
         let is_late = match leaving.wait {
             Wait::ForPartner(until) | Wait::ForRefill(until) => now >= until,
-            Wait::NotBegun | Wait::Over => return,
+            Wait::NotBegun | Wait::Over => return out.push(Action::Yield),
         };
         if !is_late && !(is_on_ring && partner.has_closed()) {
             return;
         }
         out.extend((is_late && !partner.is_unresponsive()).then_some(Action::NoteSilence));
         leaving.wait = Wait::Over;
-        if is_for_others && is_on_ring && self.terms.may_leave_bytes {
-            self.rx = Rx::Done;
-            out.extend([Action::Reset, Action::Close(ReaderPhase::Discarding)]);
-        } else if !is_for_others {
+        if is_for_others && is_on_ring && (self.terms.may_leave_bytes || partner.is_kept) {
+            self.reset_for_others(out);
+        } else if is_for_others {
+            out.push(Action::Yield);
+        } else {
             leaving.release.unread = Unread::Keep;
             out.extend((unread == Unread::Claim).then_some(Action::KeepUnread));
             out.extend((unread == Unread::Leave && has_unread).then_some(Action::ResetOnClose));
@@ -504,8 +505,12 @@ impl Paired {
         if outcome == Refill::NotYet && now < until {
             return;
         }
-        // The other reader gets the reset. We can still read the bytes, unless earlier ones go with it.
-        leaving.release.unread = Unread::Keep;
+        self.reset_for_others(out);
+    }
+
+    /// The other reader gets a reset. We can still read the bytes, unless earlier ones go with it.
+    fn reset_for_others(&mut self, out: &mut Actions) {
+        (self.leaving.iter_mut()).for_each(|leaving| leaving.release.unread = Unread::Keep);
         out.extend([Action::Reset, Action::ReportReset]);
         if self.rx != Rx::Ring {
             self.rx = Rx::Done;

@@ -170,6 +170,7 @@ impl<T: Transport> Channel<T> {
         let unconsumed = self.arrivals().saturating_sub(self.reader.consumed());
         let queued = self.reader.unread(self.incoming());
         view.unread = (self.kept.len() + queued) as u64;
+        view.is_kept = self.kept.len() > 0;
         view.recalled = if queued == 0 { unconsumed } else { 0 };
         // It is set before the first of those bytes.
         view.switch_at = self.switch_at();
@@ -330,13 +331,14 @@ impl<T: Transport> Channel<T> {
             Ok(len)
         };
         match copy() {
-            Err(QueueError::TakenBack) if T::MAY_THAW => Ok(0),
+            Err(QueueError::TakenBack) if T::MAY_THAW || self.kept.len() > 0 => Ok(0),
             outcome => outcome,
         }
     }
 
     /// Moves the unread bytes out of the partner's reach, as far as it has not frozen them.
     pub fn keep_unread(&self) {
+        self.incoming().set_kept(self.unread() > 0);
         self.kept.change(self.incoming(), |kept| {
             while kept.len() < self.capacity()
                 && let Ok(range) = self.reader.peek(self.incoming(), 0, self.capacity())

@@ -28,7 +28,6 @@ impl Kept {
     /// `queue` tells a forked child that it would miss them.
     pub fn change<T>(&self, queue: &Cursors, change: impl FnOnce(&mut VecDeque<u8>) -> T) -> T {
         let mut bytes = lock(&self.bytes);
-        queue.set_kept(true);
         let outcome = change(&mut bytes);
         queue.set_kept(!bytes.is_empty());
         self.len.store(bytes.len(), Release);

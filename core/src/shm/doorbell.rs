@@ -64,10 +64,8 @@ impl ProcessToken {
 
     /// Like [`Self::ring`], in a child that may have left the network namespace, lowered its limit
     /// on descriptors, or after a vfork closed ours.
-    pub(crate) fn ring_from_anywhere(self, doorbell: usize, message: &[u8]) {
-        let Ok(address) = self.address(doorbell) else {
-            return;
-        };
+    pub(crate) fn ring_from_anywhere(self, doorbell: usize, message: &[u8]) -> Result<()> {
+        let address = self.address(doorbell)?;
         let (family, kind) = (AddressFamily::UNIX, SocketType::DGRAM);
         let fresh = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None);
         let sent = fresh.and_then(|socket| {
@@ -75,8 +73,9 @@ impl ProcessToken {
             private_fd::close_quietly(socket);
             sent
         });
-        if let (Err(_), Some(inherited)) = (sent, inherited_wake_socket()) {
-            let _ = ring_from(inherited, &address, message);
+        match (sent, inherited_wake_socket()) {
+            (Err(_), Some(inherited)) => ring_from(inherited, &address, message),
+            _ => sent.map(drop),
         }
     }
 }

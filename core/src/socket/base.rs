@@ -16,8 +16,9 @@ use super::status::Status;
 use crate::epoll::Registrations;
 use crate::fd::table::{self, Mark};
 use crate::fd::{AnyHandle, Descriptors, Direction, KernelCalls};
-use crate::handover::{Evidence, Holding, JoinStep, PendingError, Refusal, Retry, Seen};
+use crate::handover::{Evidence, Holding, JoinStep, PendingError, Refusal, Release, Retry, Seen};
 use crate::proto::Protocol;
+use crate::shm::ProcessToken;
 use crate::stats::{Path, Reason};
 use crate::sys::Errno;
 use crate::sys::clock::Moment;
@@ -33,6 +34,8 @@ pub struct Base {
     pub in_kernel: KernelCalls,
     /// Threads that wait for a give-back to end. A new borrow could keep them waiting for ever.
     pub(super) settlers: u32,
+    /// The give-back that a vfork child has left to the service thread.
+    pub requested: Option<Release>,
     pub hints: SpinHints,
     pub status: Status,
     protocol: Protocol,
@@ -70,6 +73,7 @@ impl Base {
             registrations: Registrations::default(),
             in_kernel: KernelCalls::default(),
             settlers: 0,
+            requested: None,
             hints: SpinHints::default(),
             status,
             protocol,
@@ -214,8 +218,8 @@ impl Base {
         if let Some(old) = mem::replace(&mut self.link, link) {
             old.revise();
         }
-        if is_ending && let Some(holders) = self.holders() {
-            holders.unlock_as_driver();
+        if is_ending {
+            self.unlock_as_driver();
         }
     }
 
@@ -418,6 +422,12 @@ impl Base {
         holders.is_none_or(|holders| holders.lock_as_driver(self.handle.number()))
     }
 
+    pub(super) fn unlock_as_driver(&self) {
+        self.holders()
+            .into_iter()
+            .for_each(Holders::unlock_as_driver);
+    }
+
     /// Takes our locks anew, and says whether that worked: closing any descriptor drops them.
     pub(super) fn renew_locks(&self) -> bool {
         let needs_none = !self.holding.is_user() || self.is_kernel_only() && !self.is_borrowed;
@@ -434,8 +444,8 @@ impl Base {
         is_new
     }
 
-    /// Takes the user's lock and asks for a give-back. Says whether another process drives the flow.
-    pub(super) fn begin_join(&mut self) -> bool {
+    /// Takes the user's lock and asks for a give-back. Names any other process that drives the flow.
+    pub(super) fn begin_join(&mut self) -> Option<ProcessToken> {
         let holders = Holders(self.kernel());
         if self.holding == Holding::Idle && !holders.lock_as_user() {
             self.note_retry(Refusal::new(Reason::OutOfResources, Retry::Never));

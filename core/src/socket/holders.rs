@@ -5,6 +5,8 @@
 //! name its service thread and its socket, so that a newcomer can ask for a give-back.
 
 use std::ops::Range;
+use std::sync::Mutex;
+use std::time::Duration;
 
 use rustix::process::{Pid, getpid};
 
@@ -12,8 +14,10 @@ use super::children;
 use crate::service;
 use crate::shm::ProcessToken;
 use crate::stats::Reason;
+use crate::sys::clock::Moment;
 use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::{fork_family, range_lock};
+use crate::sys::per_process::PerProcess;
+use crate::sys::{fork_family, lock, range_lock};
 
 const USER: Range<i64> = 0..1;
 /// Set for good once the socket has gone where its users take no locks.
@@ -29,6 +33,20 @@ const EDITS: Range<i64> = 1 << 24..1 << 25;
 const DRIVERS: Range<i64> = 1 << 25..2 << ProcessToken::BITS;
 /// Set while an error that a fork has copied is unreported.
 const ERROR: Range<i64> = DRIVERS.end + 1..DRIVERS.end + 2;
+
+/// A driver that has not answered in time is not waited for again until this much later.
+const SLOWNESS_MEMORY: Duration = Duration::from_secs(1);
+
+static SLOW_DRIVER: PerProcess<Mutex<Option<(ProcessToken, Moment)>>> = PerProcess::new();
+
+/// Whether `driver` is late, for this flow or lately for another.
+pub(super) fn is_slow(driver: ProcessToken, is_late: bool, now: Moment) -> bool {
+    let mut slow = lock(SLOW_DRIVER.get());
+    if is_late {
+        *slow = Some((driver, now + SLOWNESS_MEMORY));
+    }
+    slow.is_some_and(|(known, until)| known == driver && now < until)
+}
 
 fn own_byte(from: i64) -> Range<i64> {
     let start = from + 2 * i64::from(getpid().as_raw_pid());
@@ -61,14 +79,12 @@ impl Holders {
         range_lock::unlock_for_process(self.0, DRIVERS);
     }
 
-    /// Asks another process that drives the flow to give it back, and says whether there is one.
-    pub fn evict_driver(self) -> bool {
-        let request = |lock: Range<i64>| {
-            let token = ProcessToken((lock.start - DRIVERS.start) as u64);
-            service::request(token, (lock.end - lock.start - 1) as usize);
-        };
-        let driver = range_lock::find_other(self.0, DRIVERS).unwrap_or_default();
-        driver.map(request).is_some()
+    /// Asks another process that drives the flow to give it back, and names that.
+    pub fn evict_driver(self) -> Option<ProcessToken> {
+        let lock = range_lock::find_other(self.0, DRIVERS).ok()??;
+        let token = ProcessToken((lock.start - DRIVERS.start) as u64);
+        service::request(token, (lock.end - lock.start - 1) as usize);
+        Some(token)
     }
 
     pub fn mark_kernel_only(self) {

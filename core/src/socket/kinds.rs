@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use super::base::Base;
 use super::datagram::Datagram;
-use super::holders::Holders;
+use super::holders::{self, Holders};
 use super::stream::{Origin, Stream};
 use crate::fd::table::{self, Mark};
 use crate::fd::{self, Direction, Index, Locked, Pool, Tenant};
 use crate::handover::{JoinStep, Release, Unread};
 use crate::proto::Protocol;
+use crate::shm::ProcessToken;
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
 use crate::sys::{Errno, panic};
@@ -123,7 +124,7 @@ impl Socket {
     }
 
     /// How long to sleep before the next look, while a give-back's caller has to wait.
-    fn settling_pause(&self) -> Option<Duration> {
+    pub fn settling_pause(&self) -> Option<Duration> {
         match self {
             Self::Listener(_) => None,
             Self::Stream(stream) => stream.settling_pause(),
@@ -205,11 +206,11 @@ impl Socket {
         self.base().inherit(was_active);
     }
 
-    fn take_back_inherited(&mut self, has_driver: bool) -> bool {
+    fn take_back_inherited(&mut self, driver: Option<ProcessToken>) -> bool {
         match self {
-            Self::Listener(_) => !has_driver,
-            Self::Stream(stream) => stream.take_back_inherited(has_driver),
-            Self::Datagram(datagram) => datagram.take_back_inherited() || !has_driver,
+            Self::Listener(_) => driver.is_none(),
+            Self::Stream(stream) => stream.take_back_inherited(driver),
+            Self::Datagram(datagram) => datagram.take_back_inherited(driver) || driver.is_none(),
         }
     }
 
@@ -247,6 +248,9 @@ impl Tenant for Socket {
 
     /// Yields to other users first.
     fn on_event(&mut self) {
+        if let Some(release) = self.base().requested.take() {
+            self.give_back(release);
+        }
         let base = self.base();
         if base.is_borrowed()
             && let Some(reason) = base.kernel_only().or_else(|| base.check_sole_user().err())
@@ -302,9 +306,10 @@ pub fn await_returning_bytes(mut socket: Locked<Socket>) -> Option<Locked<Socket
 fn await_driver(mut socket: Locked<Socket>) -> Option<Locked<Socket>> {
     socket.list();
     while !socket.base().holding().has_joined() {
-        let (has_driver, now) = (socket.base().begin_join(), Moment::now());
-        let is_blocked = has_driver && !socket.base().holding().has_lost_patience(now)
-            || !socket.take_back_inherited(has_driver);
+        let (driver, now) = (socket.base().begin_join(), Moment::now());
+        let is_late = socket.base().holding().has_lost_patience(now);
+        let is_blocked = driver.is_some_and(|driver| !holders::is_slow(driver, is_late, now))
+            || !socket.take_back_inherited(driver);
         match (socket.base().join(is_blocked, now), &mut *socket) {
             (JoinStep::Wait(time), _) => socket = fd::pause(socket, time)?,
             (JoinStep::Reset, Socket::Stream(stream)) => stream.base.kernel().reset(),

@@ -190,8 +190,8 @@ fn an_overdrawn_partner_is_not_waited_for_and_a_late_one_costs_nothing() {
     for (unread, ending, late) in [
         (Unread::Flush, Ending::None, &[][..]),
         (Unread::Claim, Ending::None, &[KeepUnread]),
-        (Unread::Leave, Ending::Close, &[]),
-        (Unread::HandOver, Ending::None, &[]),
+        (Unread::Leave, Ending::Close, &[Yield]),
+        (Unread::HandOver, Ending::None, &[Yield]),
     ] {
         let mut table = with_unread_byte(unread, ending, true);
         table.check(&[(0, Event::Look, late)]);

@@ -10,6 +10,8 @@ use crate::shm::{ProcessToken, ReaderPhase};
 pub struct InheritedChannel {
     queues: Queues,
     side: usize,
+    driver: ProcessToken,
+    /// With its uid.
     partner: (ProcessToken, u32),
     pub key: FlowKey,
 }
@@ -21,6 +23,7 @@ impl LocalChannel {
         Some(InheritedChannel {
             queues: self.transport.queues.inherit()?,
             side: ring.side,
+            driver: ring.own_token,
             partner: (ring.partner.token, ring.partner.uid),
             key: *self.key(),
         })
@@ -42,9 +45,9 @@ impl InheritedChannel {
         self.queues.half(!self.side)
     }
 
-    /// Whether the process that borrowed the flow has yet to let go of this channel.
-    pub fn is_driven(&self) -> bool {
-        !self.queues.has_left(self.side)
+    /// Whether it is the flow's present channel, given who holds the driver's lock.
+    pub fn is_driven_by(&self, driver: Option<ProcessToken>) -> bool {
+        !self.queues.has_left(self.side) && driver.is_none_or(|driver| driver == self.driver)
     }
 
     pub fn responsiveness(&self) -> Responsiveness {
@@ -59,7 +62,8 @@ impl InheritedChannel {
         self.wake_partner();
     }
 
-    pub fn wake_partner(&self) {
-        service::request(self.partner.0, self.queues.socket_number(!self.side));
+    /// Says whether it is still there.
+    pub fn wake_partner(&self) -> bool {
+        service::request(self.partner.0, self.queues.socket_number(!self.side))
     }
 }

@@ -47,6 +47,7 @@ pub struct LocalRing {
     /// 0 in the process that made the ring, 1 in the other.
     pub(in crate::ring) side: usize,
     pub(super) partner: Partner,
+    pub(super) own_token: ProcessToken,
     memory: Mapped<RingMemory>,
     control: Foreign,
     invitation: Mutex<Option<Arc<Invitation>>>,
@@ -97,6 +98,7 @@ impl LocalRing {
             id,
             side,
             partner,
+            own_token: ProcessToken::own(),
             memory,
             control,
             invitation: Mutex::default(),

@@ -17,7 +17,7 @@ use crate::config;
 use crate::handover::{Backoff, PendingError, Refusal, Release, Retry, SourceAction, Unread};
 use crate::ring::Transport;
 use crate::ring::local::{InheritedChannel, LocalChannel, Pairing};
-use crate::shm::ReaderPhase;
+use crate::shm::{ProcessToken, ReaderPhase};
 use crate::socket::base::Base;
 use crate::socket::link::Link;
 use crate::stats::{Reason, SocketCounter};
@@ -277,9 +277,9 @@ impl Datagram {
     }
 
     /// Ends the borrows that this process has inherited, and says whether there were any.
-    pub(in crate::socket) fn take_back_inherited(&mut self) -> bool {
+    pub(in crate::socket) fn take_back_inherited(&mut self, driver: Option<ProcessToken>) -> bool {
         let channels = mem::take(&mut self.flows.inherited);
-        let was_driven = channels.iter().any(InheritedChannel::is_driven);
+        let was_driven = channels.iter().any(|channel| channel.is_driven_by(driver));
         for channel in channels {
             take_back::close_inherited(&channel, self.base.kernel());
         }

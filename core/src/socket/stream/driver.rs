@@ -15,12 +15,13 @@ use super::parked;
 use super::path::StreamPath;
 use crate::config;
 use crate::fd::Direction;
-use crate::handover::{Action, Event, Handover, Inflow, Outflow, Refusal, Release};
+use crate::handover::{Action, Event, Handover, Inflow, Inheritance, Outflow, Refusal, Release};
 use crate::handover::{Retry, RingKind, Selector, View};
 use crate::proto::tcp::Engine;
 use crate::ring::local::{LocalChannel, Progress, SharedMemory};
 use crate::ring::nic::{self, Connection};
 use crate::ring::rdma::{self, Remote};
+use crate::shm::ProcessToken;
 use crate::socket::base::Base;
 use crate::socket::link::Link;
 use crate::stats::Reason;
@@ -159,6 +160,7 @@ impl Stream {
             }
             Action::Reset => base.kernel().reset(),
             Action::ReportReset => base.report_reset(),
+            Action::Yield => base.unlock_as_driver(),
             Action::End(refusal) => {
                 match refusal.retry {
                     // That no ring would have it is nothing to tell other holders.
@@ -265,15 +267,24 @@ impl Stream {
     fn follow_inheritance(&mut self) {
         if self.base.holding().has_joined() {
             self.heir.take_if(|heir| heir.look(&mut self.base));
+            let now = Moment::now();
+            let deadline = self.heir.as_ref().map(|_| now + Inheritance::LOOK_GAP);
+            self.base.wake_by(deadline, now);
         }
     }
 
     /// Ends a borrow that this process has inherited, and says whether the kernel socket may be used.
-    pub(in crate::socket) fn take_back_inherited(&self, has_driver: bool) -> bool {
+    pub(in crate::socket) fn take_back_inherited(&self, driver: Option<ProcessToken>) -> bool {
         match &self.heir {
-            Some(heir) if heir.is_driven() => heir.take_back(self.base.kernel()),
-            _ => !has_driver,
+            Some(heir) if heir.channel.is_driven_by(driver) => heir.take_back(self.base.kernel()),
+            _ => driver.is_none(),
         }
+    }
+
+    /// Whether a late partner has yet to take back bytes that come before the kernel socket's.
+    pub fn awaits_partner(&self) -> bool {
+        let partner = self.view().partner;
+        self.heir.is_some() || partner.unread > 0 && !partner.has_closed() && !partner.is_kept
     }
 
     #[inline(always)]

@@ -17,7 +17,7 @@ use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::poll::PEER_SHUT_DOWN;
 
 pub(super) struct Heir {
-    channel: InheritedChannel,
+    pub channel: InheritedChannel,
     inheritance: Inheritance,
     partner: Responsiveness,
 }
@@ -36,17 +36,10 @@ impl Heir {
         self.channel.inherit().map(Self::new)
     }
 
-    pub fn is_driven(&self) -> bool {
-        self.channel.is_driven()
-    }
-
     /// Ends the borrow, and says whether the kernel socket has all that the parent sent.
     pub fn take_back(&self, kernel: KernelSocket) -> bool {
         let queue = self.channel.outgoing();
         let cursors = queue.cursors();
-        if !self.is_driven() {
-            return true;
-        }
         self.channel.stop();
         if cursors.writer_phase() == WriterPhase::Closed {
             return true;
@@ -79,7 +72,8 @@ impl Heir {
         loop {
             let cursors = queue.cursors();
             let view = InheritanceView {
-                has_ended: base.kernel().events(PEER_SHUT_DOWN) != 0,
+                has_ended: base.kernel().events(PEER_SHUT_DOWN) != 0
+                    || !self.channel.wake_partner(),
                 has_unread: cursors.has_unread()
                     && cursors.reader_phase() != ReaderPhase::Discarding,
                 is_being_taken_back: cursors.is_being_taken_back(),

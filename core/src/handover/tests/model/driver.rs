@@ -73,6 +73,7 @@ pub struct End {
     /// It has the flow's memory, and has yet to find all the partner's bytes on the kernel socket.
     pub heir: Option<Inheritance>,
     pub has_left: bool,
+    pub has_yielded: bool,
     kept: Vec<u8>,
     has_frozen: bool,
     has_closed: bool,
@@ -107,6 +108,7 @@ impl End {
             child: None,
             heir: None,
             has_left: false,
+            has_yielded: false,
             kept: Vec::new(),
             has_frozen: false,
             has_closed: false,
@@ -139,6 +141,10 @@ impl End {
             Some(Work::Settle) => !self.handover.is_settling(),
             next => next.is_some(),
         }
+    }
+
+    pub fn is_driver(&self) -> bool {
+        self.has_path && !self.has_yielded
     }
 
     pub fn is_taking_back(&self) -> bool {
@@ -191,6 +197,7 @@ impl Driver<'_> {
             view.partner = self.channel.view(self.side, end.is_partner_gone);
             view.partner.is_silent = end.is_partner_silent;
             view.partner.is_overdrawn = end.is_partner_overdrawn;
+            view.partner.is_kept = !end.kept.is_empty();
             view.partner.unread += end.kept.len() as u64;
         }
         view
@@ -350,7 +357,7 @@ impl Driver<'_> {
             }
             Action::Try(_) if end.has_path => return Some(Event::Attached),
             Action::Try(_) => {
-                (end.has_path, end.has_left) = (true, false);
+                (end.has_path, end.has_left, end.has_yielded) = (true, false, false);
                 (end.has_frozen, end.has_closed) = (false, false);
                 return Some(Event::Pairing(Reason::Pairing));
             }
@@ -409,6 +416,7 @@ impl Driver<'_> {
                 }
             }
             Action::NoteSilence => end.is_partner_silent = true,
+            Action::Yield => end.has_yielded = true,
             Action::KeepUnread => {
                 let queue = channel.incoming(side);
                 while queue.unread() > 0 {

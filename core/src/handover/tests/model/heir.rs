@@ -1,7 +1,7 @@
 //! A forked child that ends its parent's borrow, and the refill, after `socket::stream`.
 
 use super::channel::Queue;
-use super::driver::{Driver, End};
+use super::driver::{Driver, End, Process};
 use crate::handover::{InheritanceStep, InheritanceView, Refill};
 use crate::shm::{ReaderPhase, WriterPhase};
 
@@ -10,7 +10,7 @@ impl Driver<'_> {
     pub fn take_back_inherited(&mut self) -> bool {
         let (end, side) = (&mut *self.end, self.side);
         if end.heir.is_none() || end.has_left {
-            return !end.has_path;
+            return !end.is_driver();
         }
         self.channel.incoming(side).stop(ReaderPhase::Stopped);
         self.partner.has_event = self.partner.has_path;
@@ -32,7 +32,8 @@ impl Driver<'_> {
         while let Some(inheritance) = &mut self.end.heir {
             let queue = self.channel.incoming(self.side);
             let view = InheritanceView {
-                has_ended: self.end.kernel.queues().has_ended,
+                has_ended: self.end.kernel.queues().has_ended
+                    || self.partner.process == Process::Dead,
                 has_unread: queue.unread() > 0 && queue.reading != ReaderPhase::Discarding,
                 is_being_taken_back: queue.is_being_taken_back(),
                 is_kept_by_parent: queue.is_kept,

@@ -106,6 +106,12 @@ impl World {
             {
                 false
             }
+            // Nor can it once it has gone ahead of a late partner.
+            Step::Kill | Step::CloseUnseen
+                if partner.has_yielded && partner.child.is_some() && partner.heir.is_none() =>
+            {
+                false
+            }
             Step::Borrow => (0..2).all(|side| {
                 let end = &self.ends[side];
                 is_sole_user(end)
@@ -152,7 +158,7 @@ impl World {
                         && !end.has_left
                         && !self.channel.clone().outgoing(side).is_being_taken_back();
                     until <= self.now
-                        || !end.has_path && (end.heir.is_none() || end.has_left || can_take_back)
+                        || !end.is_driver() && (end.heir.is_none() || end.has_left || can_take_back)
                         || holding.has_lost_patience(self.now) && can_take_back
                 }
                 Some(Holding::User) if end.heir.is_some() => {
@@ -184,7 +190,11 @@ impl World {
     }
 
     fn next_deadline(&self) -> Option<Moment> {
-        let deadlines = self.ends.iter().flat_map(|end| {
+        let deadlines = [0, 1].into_iter().flat_map(|side| {
+            let (end, is_alone) = (
+                &self.ends[side],
+                self.ends[1 - side].process == Process::Dead,
+            );
             let own = (end.handover.deadline()).filter(|_| end.process == Process::Running);
             let delayed = |at| {
                 if at <= self.now + POLL_GAP {
@@ -200,7 +210,9 @@ impl World {
                         false => [own.map(delayed), Some(self.now + POLL_DELAY)],
                     }
                 }
-                Some(Holding::User) if end.heir.is_some() && end.kernel.queues().has_ended => {
+                Some(Holding::User)
+                    if end.heir.is_some() && (end.kernel.queues().has_ended || is_alone) =>
+                {
                     [own.map(delayed), Some(self.now + HAND_OVER_LIMIT)]
                 }
                 _ => [own.map(delayed), None],
@@ -312,8 +324,8 @@ impl World {
         let mut driver = self.driver(side);
         let (mut holding, now) = (driver.end.child.unwrap(), driver.now);
         driver.end.has_event |= driver.end.has_path;
-        let is_blocked =
-            driver.end.has_path && !holding.has_lost_patience(now) || !driver.take_back_inherited();
+        let is_blocked = driver.end.is_driver() && !holding.has_lost_patience(now)
+            || !driver.take_back_inherited();
         if holding.join(is_blocked, now) == JoinStep::Reset {
             driver.end.kernel.reset();
         }
