@@ -33,7 +33,16 @@ fn tests_in(folder: &str, list: &str) -> String {
         let (name, file) = (words.next().unwrap(), words.next().unwrap());
         // soft-roce.sh runs the rdma ring, and scenario.sh acts on the other two.
         let mut rings: Vec<_> = words
-            .filter(|flag| !["rdma", "rdma_threads", "bare_preload", "needs_root"].contains(flag))
+            .filter(|flag| {
+                ![
+                    "rdma",
+                    "rdma_threads",
+                    "bare_preload",
+                    "needs_root",
+                    "heals",
+                ]
+                .contains(flag)
+            })
             .collect();
         if rings.iter().any(|ring| !ring.starts_with("local")) {
             rings.push("linux");

@@ -51,6 +51,7 @@ if ((EUID != 0)) && [[ $ring != local || "$flags " == *' needs_root '* ]]; then
     skip "$scenario needs root on the $ring ring"
 fi
 
+[[ "$flags " == *' heals '* || $folder == sequences ]] || export ACCEL_UNREAD_MS=${ACCEL_UNREAD_MS-600000}
 launcher=("$RING_BUILD/accel" run)
 [[ "$flags " != *' bare_preload '* ]] || launcher=(env "LD_PRELOAD=$RING_BUILD/libsockaccel.so")
 # The mock starts its accelerated victim itself.

@@ -19,7 +19,9 @@ use crate::sys::per_process::PerProcess;
 use crate::sys::poll::{self, PollFd};
 use crate::sys::{Errno, Result, lock, panic, proc, signal, thread};
 
-/// The longest sleep, and how long the thread stays for a pairing.
+/// The longest sleep. What takes two periods to notice is done within two seconds.
+pub const PERIOD: Duration = Duration::from_millis(900);
+/// How long the thread stays for a pairing.
 const IDLE_LIMIT: Duration = Duration::from_secs(1);
 /// How often everything is looked at while poll refuses to work.
 const BLIND_GAP: Duration = Duration::from_millis(10);
@@ -38,7 +40,7 @@ pub struct Duties {
     pub scan: fn() -> Duration,
     /// Runs when the thread starts, and whenever it has woken.
     pub on_wake: fn(),
-    pub each_second: fn(),
+    pub each_period: fn(),
 }
 
 /// Work for the service thread. It runs with no lock held.
@@ -159,19 +161,25 @@ fn work(
             return Doorbell::close_idle();
         }
         drop(service);
-        serve(guard, &bell, duties, tasks);
+        serve(
+            guard,
+            &bell,
+            duties,
+            tasks,
+            PERIOD.saturating_sub(threads_counted.elapsed()),
+        );
         (duties.on_wake)();
         if Instant::now() >= scan_due {
             let pause = (duties.scan)();
             scan_due = Instant::now() + pause;
         }
-        if threads_counted.elapsed() >= IDLE_LIMIT {
+        if threads_counted.elapsed() >= PERIOD {
             // Once the program's threads have all ended, the process ends with ours.
             if proc::is_last_thread() {
                 return mem::forget(mem::take(tasks));
             }
             threads_counted = Instant::now();
-            (duties.each_second)();
+            (duties.each_period)();
         }
     }
 }
@@ -187,7 +195,13 @@ fn move_to_own_cpus() {
 }
 
 /// Sleeps until something is due, and does it.
-fn serve(guard: &HookGuard, bell: &Bell, duties: &Duties, tasks: &mut Vec<Scheduled>) {
+fn serve(
+    guard: &HookGuard,
+    bell: &Bell,
+    duties: &Duties,
+    tasks: &mut Vec<Scheduled>,
+    longest: Duration,
+) {
     let mut entries: Vec<PollFd> = vec![bell.poll_entry()];
     let mut watchers = Vec::new();
     for (index, (task, _)) in tasks.iter().enumerate() {
@@ -200,7 +214,7 @@ fn serve(guard: &HookGuard, bell: &Bell, duties: &Duties, tasks: &mut Vec<Schedu
     let limit = tasks
         .iter()
         .map(|(_, due)| *due - now)
-        .fold(IDLE_LIMIT, Duration::min);
+        .fold(longest, Duration::min);
     if poll::sleep(guard, &mut entries, limit).is_err_and(|error| error != Errno::INTR) {
         // The program has lowered RLIMIT_NOFILE below the number of entries.
         std::thread::sleep(limit.min(BLIND_GAP));

@@ -110,6 +110,12 @@ pub unsafe fn set_option(
             note(|guard| datagram::control::set_option(guard, fd, option, value, || from_c(real())))
                 .map_or_else(real, to_c)
         }
+        Some(Change::Blocking) => then_note(change(fd, Change::Blocking, real), |guard, _| {
+            // SAFETY: the kernel has just read a timeval, which starts with the seconds.
+            control::limit_set(guard, fd, option, unsafe {
+                value.cast::<i64>().read_unaligned()
+            })
+        }),
         Some(kind) => change(fd, kind, real),
         None => real(),
     }
@@ -167,6 +173,19 @@ pub unsafe fn get_option(
     (value, len): (*mut c_void, *mut socklen_t),
     real: impl Fn() -> c_int,
 ) -> c_int {
+    if [control::TCP_INFO, control::MEMORY_INFO].contains(&option) && table::is_known(fd) {
+        return then_note(
+            inspect_option(fd, Some(option), real, |_| ()),
+            |guard, _| {
+                // SAFETY: the kernel has just written the length, and that many bytes.
+                if let Some(value) =
+                    unsafe { ptr::slice_from_raw_parts_mut(value.cast(), *len as usize).as_mut() }
+                {
+                    control::correct(guard, fd, option, value);
+                }
+            },
+        );
+    }
     if option != (libc::IPPROTO_TCP, libc::TCP_ZEROCOPY_RECEIVE) {
         return inspect_option(fd, Some(option), real, |error| {
             let bytes = error.raw_os_error().to_ne_bytes();
@@ -199,20 +218,15 @@ pub unsafe fn ioctl(
             descriptors::hand_over(fd, Reason::UnservedCall, real)
         }
         libc::FIONCLEX => descriptors::keep_across_exec(fd, real),
-        request @ (libc::TIOCOUTQ | libc::SIOCOUTQNSD) => {
-            let on_ring = note(|guard| control::outgoing(guard, fd, request != libc::TIOCOUTQ));
-            let returned = inspect(fd, real);
-            if let Some(len) = on_ring.flatten().filter(|_| returned == 0) {
-                // SAFETY: the kernel has just written the int.
-                unsafe { argument.cast::<c_int>().write_unaligned(len as c_int) };
-            }
-            returned
-        }
-        libc::FIONREAD => {
+        request @ (libc::FIONREAD | libc::TIOCOUTQ | libc::SIOCOUTQNSD) => {
             let count = argument.cast::<c_int>();
             // SAFETY: the kernel has just written the int.
             let on_kernel = || from_c(real()).map(|_| unsafe { count.read_unaligned() } as usize);
-            let Some(unread) = note(|guard| control::unread(guard, fd, on_kernel)) else {
+            let ask = |guard: &_| match request {
+                libc::FIONREAD => control::unread(guard, fd, on_kernel),
+                _ => control::outgoing(guard, fd, request != libc::TIOCOUTQ, on_kernel),
+            };
+            let Some(unread) = note(ask) else {
                 return real();
             };
             // SAFETY: the program passes an int to be written.

@@ -53,6 +53,8 @@ struct ring_memory {
     struct mailbox {
         struct tag_set activity, attention;
         word sleepers[64][DOORBELLS / 64];
+        struct tag_set stirs;
+        _Alignas(128) word wants_notice;
     } mailboxes[2];
 };
 

@@ -1,7 +1,7 @@
 /* The scenarios that this program was built with. */
 #include "scenario.h"
 
-static const struct scenario *scenarios[512];
+static const struct scenario *scenarios[1024];
 static int scenario_count;
 
 void add_scenario(const struct scenario *scenario) {
@@ -12,8 +12,8 @@ void add_scenario(const struct scenario *scenario) {
 /* Prints FOLDER/NAME, the file's stem, and the flags. */
 static void describe(const struct scenario *scenario) {
     static const char *const flags[] = {
-        "local",       "local_threads", "xdp",          "xdp_four_queues", "model",
-        "model_ipoib", "rdma",          "rdma_threads", "bare_preload",    "needs_root",
+        "local", "local_threads", "xdp",          "xdp_four_queues", "model", "model_ipoib",
+        "rdma",  "rdma_threads",  "bare_preload", "needs_root",      "heals",
     };
     char folder[64], stem[64];
     REQUIRE(sscanf(scenario->file, "%63[^/]/%63[^.]", folder, stem) == 2);

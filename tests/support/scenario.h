@@ -61,6 +61,8 @@ enum {
     /* LD_PRELOAD takes the place of `accel run`, so there is no guardian. */
     BARE_PRELOAD = 1 << 8,
     NEEDS_ROOT = 1 << 9,
+    /* Unread input ends the borrow, as by default. Other scenarios may leave it on the ring. */
+    HEALS = 1 << 10,
 
     LOOPBACK = LOCAL | LOCAL_THREADS,
     NICS = XDP | MODEL,

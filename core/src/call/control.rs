@@ -14,6 +14,9 @@ use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::OptionName;
 use crate::sys::{Errno, Result};
 
+pub const TCP_INFO: OptionName = (libc::IPPROTO_TCP, libc::TCP_INFO);
+pub const MEMORY_INFO: OptionName = (libc::SOL_SOCKET, libc::SO_MEMINFO);
+
 /// What a call does to a socket.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Change {
@@ -21,6 +24,8 @@ pub enum Change {
     Blocking,
     /// How bytes are delivered, in a way that the ring may not follow.
     Delivery,
+    /// How much may be queued.
+    Buffers,
     /// When segments are sent.
     Segmenting,
     /// TCP_QUICKACK.
@@ -33,7 +38,8 @@ impl Change {
     pub fn of_option(_: &HookGuard, option: OptionName) -> Option<Self> {
         Some(match option {
             _ if options::changes_delivery(option) => Self::Delivery,
-            _ if options::changes_blocking(option) => Self::Blocking,
+            _ if options::limited_by(option).is_some() => Self::Blocking,
+            options::RECEIVE_BUFFER | options::SEND_BUFFER => Self::Buffers,
             _ if !nic::is_possible() => return None,
             (libc::IPPROTO_TCP, libc::TCP_NODELAY | libc::TCP_CORK) => Self::Segmenting,
             (libc::IPPROTO_TCP, libc::TCP_QUICKACK) => Self::Acknowledging,
@@ -46,7 +52,7 @@ impl Change {
 pub fn change<T>(_: &HookGuard, fd: RawFd, change: Change, call: impl FnOnce() -> T) -> T {
     let socket = socket::in_use(fd).and_then(|mut socket| {
         let unread = match (change, &mut *socket) {
-            (Change::Other, Socket::Stream(it)) if it.is_on_nic() => Unread::Keep,
+            (Change::Other | Change::Buffers, Socket::Stream(it)) if it.is_on_nic() => Unread::Keep,
             (Change::Delivery, Socket::Stream(it)) if it.base.is_borrowed() => Unread::Flush,
             (Change::Delivery, Socket::Datagram(it)) if it.is_used() => Unread::Flush,
             _ => return Some(socket),
@@ -61,7 +67,9 @@ pub fn change<T>(_: &HookGuard, fd: RawFd, change: Change, call: impl FnOnce() -
 }
 
 fn follow(socket: &mut Socket, change: Change) {
-    if matches!(change, Change::Blocking | Change::Delivery) {
+    if change == Change::Buffers && matches!(socket, Socket::Stream(it) if it.holds_too_much()) {
+        socket.give_back(Release::for_now(Reason::SocketOption, Unread::Keep));
+    } else if matches!(change, Change::Blocking | Change::Delivery) {
         socket.base().follow_blocking();
     } else if let Socket::Stream(stream) = socket
         && let Some(connection) = stream.connection()
@@ -118,17 +126,48 @@ pub fn original_addresses(_: &HookGuard, fd: RawFd) -> Option<[SocketAddr; 2]> {
     SOCKET_AT.lock(fd)?.base().original_addresses()
 }
 
-/// SIOCOUTQ, or SIOCOUTQNSD if `only_unsent`, where a NIC ring has the answer.
-pub fn outgoing(_: &HookGuard, fd: RawFd, only_unsent: bool) -> Option<usize> {
-    let mut socket = socket::await_transit(SOCKET_AT.lock(fd)?)?;
-    let Socket::Stream(stream) = &mut *socket else {
-        return None;
+/// SIOCOUTQ, or SIOCOUTQNSD if `only_unsent`, given the kernel's answer.
+pub fn outgoing(
+    _: &HookGuard,
+    fd: RawFd,
+    only_unsent: bool,
+    on_kernel: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    let mut socket = SOCKET_AT.lock(fd);
+    if let Some(Socket::Stream(stream)) = socket.as_deref_mut() {
+        stream.catch_up();
+    }
+    let mut socket = socket.and_then(socket::await_transit);
+    let on_ring = match socket.as_deref_mut() {
+        Some(Socket::Stream(stream)) => stream.outgoing(only_unsent),
+        _ => 0,
     };
-    stream.is_on_nic().then(|| stream.catch_up())?;
-    stream.ask_engine(match only_unsent {
-        true => Engine::unsent_len,
-        false => Engine::outgoing_len,
-    })
+    Ok(on_kernel()? + on_ring)
+}
+
+/// Adds what the rings know to the `value` of an option that the kernel has just reported.
+pub fn correct(_: &HookGuard, fd: RawFd, option: OptionName, value: &mut [u8]) {
+    const RECEIVE_MEMORY: usize = libc::SK_MEMINFO_RMEM_ALLOC as usize;
+    const DROPS: usize = libc::SK_MEMINFO_DROPS as usize;
+    match (SOCKET_AT.lock(fd).as_deref_mut(), option) {
+        (Some(Socket::Stream(stream)), TCP_INFO) => stream.progress().correct(value),
+        (Some(Socket::Datagram(datagram)), MEMORY_INFO) => {
+            let ((unread, drops), (words, _)) = (datagram.ring_memory(), value.as_chunks_mut());
+            for (index, more) in [(RECEIVE_MEMORY, unread as u32), (DROPS, drops as u32)] {
+                if let Some(word) = words.get_mut(index) {
+                    *word = u32::from_ne_bytes(*word).wrapping_add(more).to_ne_bytes();
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+/// Called after SO_RCVTIMEO or SO_SNDTIMEO has been set to this many whole `seconds`.
+pub fn limit_set(_: &HookGuard, fd: RawFd, option: OptionName, seconds: i64) {
+    if let (Some(mut socket), Some(direction)) = (SOCKET_AT.lock(fd), options::limited_by(option)) {
+        socket.base().has_expired_limit[direction] = seconds < 0;
+    }
 }
 
 /// FIONREAD, given the kernel's answer.

@@ -9,7 +9,7 @@ pub static DUTIES: Duties = Duties {
     on_request,
     scan: io_uring::look_for_unseen_use,
     on_wake: crate::capture::start_if_requested,
-    each_second: publish_queue_depths,
+    each_period: tend_sockets,
 };
 
 fn on_request(number: usize) {
@@ -18,14 +18,19 @@ fn on_request(number: usize) {
     }
 }
 
-/// For `accel stats`. This costs a send or a receive nothing, and also shows a stalled program.
-fn publish_queue_depths() {
+/// Frees idle flows' pages, and publishes queue depths for `accel stats`. This costs a send or a
+/// receive nothing, and also shows a stalled program.
+fn tend_sockets() {
     for mut socket in SOCKETS.each_at_rest() {
-        let outgoing = match &*socket {
+        let outgoing = match &mut *socket {
             Socket::Listener(_) => continue,
-            Socket::Stream(stream) => stream.undelivered(),
+            Socket::Stream(stream) => {
+                stream.shrink_if_idle();
+                stream.undelivered()
+            }
             Socket::Datagram(datagram) => {
                 datagram.count_drops();
+                datagram.shrink_if_idle();
                 0
             }
         };

@@ -33,6 +33,7 @@ pub struct Settings {
     pub rdma_key: Option<Key>,
     pub borrow_after: u32,
     pub borrow_bulk: bool,
+    pub unread_limit: std::time::Duration,
     /// Of select, poll and epoll.
     pub spin: Spin,
     /// Of blocking sends and receives.

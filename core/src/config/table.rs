@@ -135,6 +135,17 @@ pub static SETTINGS: &[Setting] = &[
         store: Store::Parsed(|settings, text| switch(text).map(|on| settings.borrow_bulk = on)),
     },
     Setting {
+        names: &["ACCEL_UNREAD_MS"],
+        default: Some("25"),
+        range: "1 to 4294967295",
+        help: "Milliseconds that input may lie unread on a ring, with no wait of ours for it, before the flow is given back.",
+        store: Store::Parsed(|settings, text| {
+            let limit = text.parse::<std::num::NonZeroU32>().ok()?;
+            settings.unread_limit = std::time::Duration::from_millis(limit.get().into());
+            Some(())
+        }),
+    },
+    Setting {
         names: &["ACCEL_PROFILE", "VMA_SPEC"],
         default: Some("balanced"),
         range: "balanced, latency, throughput or eco",

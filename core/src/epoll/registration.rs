@@ -14,7 +14,7 @@ use super::set::EpollSet;
 use crate::fd::Handle;
 use crate::socket::AnyLink;
 use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::poll::{Events, epoll_control};
+use crate::sys::poll::{Events, READABLE, epoll_control};
 use crate::sys::{Errno, Result, lock, proc};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -185,6 +185,24 @@ impl Registrations {
         let is_awaited =
             |known: &&Registration| known.set.lock().is_none_or(|set| set.has_been_waited_on);
         (self.0.iter().filter(is_awaited)).fold(0, |all, known| all | known.interest.0.events)
+    }
+
+    /// Whether a member waits for its input, and whether a wait of ours is about to report it.
+    pub fn watch_input(&self) -> (bool, bool) {
+        let sets = self.0.iter().filter_map(|known| {
+            let (Place::Lifted(index), mut set) = (known.place, known.set.lock()?) else {
+                return None;
+            };
+            let is_slept_on = set.is_slept_on();
+            let member = set
+                .members
+                .get_mut(index)
+                .filter(|_| known.interest.0.events & READABLE != 0)?;
+            (member.status != Status::Deleted).then(|| is_slept_on && member.is_due())
+        });
+        sets.fold((false, false), |(_, any), is_awaited| {
+            (true, any || is_awaited)
+        })
     }
 
     pub fn name(&self, fd: RawFd) -> bool {

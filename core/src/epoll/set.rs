@@ -354,6 +354,10 @@ impl EpollSet {
             .retain(|&sleeper| sleeper != doorbell.number());
     }
 
+    pub(super) fn is_slept_on(&self) -> bool {
+        self.descriptors.waiters > 0
+    }
+
     pub fn is_evicting(&self) -> bool {
         self.evicting_since.is_some()
     }

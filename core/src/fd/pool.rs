@@ -3,10 +3,11 @@
 
 use std::ops::{Deref, DerefMut};
 use std::os::fd::RawFd;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard, TryLockError};
 use std::time::Duration;
 
 use super::table::FdMap;
+use crate::handover::Attention;
 use crate::sys::atomic_ref::AtomicRef;
 use crate::sys::{self, fault, lock};
 
@@ -16,6 +17,11 @@ pub trait Tenant: Send + 'static {
 
     /// A ring, a timer or another process has something for it to look at.
     fn on_event(&mut self) {}
+
+    /// The watchdog's visit. The program `is_busy` if it has just read from some flow.
+    fn on_visit(&mut self, _is_busy: bool) -> Attention {
+        Attention::Quiet
+    }
 }
 
 /// Sleeps with the tenant unlocked. Gives `None` if it is gone afterwards.
@@ -120,6 +126,7 @@ pub struct AnyHandle {
 trait AnySlot: Sync {
     fn number(&self) -> usize;
     fn notify(&'static self, generation: u64);
+    fn visit(&'static self, generation: u64, is_busy: bool) -> Attention;
 }
 
 impl<T: Tenant> AnySlot for Slot<T> {
@@ -133,11 +140,27 @@ impl<T: Tenant> AnySlot for Slot<T> {
             tenant.on_event();
         }
     }
+
+    fn visit(&'static self, generation: u64, is_busy: bool) -> Attention {
+        match self.tenancy.try_lock() {
+            Ok(mut tenancy) if tenancy.generation == generation => {
+                (tenancy.tenant.as_mut()).map_or(Attention::Quiet, |it| it.on_visit(is_busy))
+            }
+            // Waiting for a thread that spins with the lock would make it pay for a wake-up.
+            Err(TryLockError::WouldBlock) => Attention::Waiting,
+            _ => Attention::Quiet,
+        }
+    }
 }
 
 impl AnyHandle {
     pub fn number(self) -> usize {
         self.slot.number()
+    }
+
+    /// Calls [`Tenant::on_visit`], unless another thread has the tenant locked.
+    pub fn visit(self, is_busy: bool) -> Attention {
+        self.slot.visit(self.generation, is_busy)
     }
 
     /// Calls [`Tenant::on_event`]. No lock may be held.

@@ -12,6 +12,8 @@ const USUAL_PAUSES: RangeInclusive<u32> = 8..=1024;
 pub struct Backoff {
     countdown: u32,
     pause: u32,
+    /// Calls to wait once the countdown has run out, whatever it is set to meanwhile.
+    held: u32,
 }
 
 impl Backoff {
@@ -19,15 +21,23 @@ impl Backoff {
         Self {
             countdown: calls,
             pause: 0,
+            held: 0,
         }
     }
 
     /// Counts a call, and says whether an attempt is due. It stays due until it is put off.
     #[inline]
     pub fn count_call(&mut self) -> bool {
+        if self.countdown == 0 {
+            self.countdown = std::mem::take(&mut self.held);
+        }
         let is_due = self.countdown == 0;
         self.countdown = self.countdown.saturating_sub(1);
         is_due
+    }
+
+    pub fn hold(&mut self, calls: u32) {
+        self.held = calls;
     }
 
     pub fn wait(&mut self, calls: u32) {

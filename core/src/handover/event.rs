@@ -25,6 +25,10 @@ pub enum Event {
 
     /// A send has found or left the queue too full.
     Congested,
+    /// The program has asked how many of its bytes have yet to arrive, and some have.
+    OutputAwaited,
+    /// Input lies unread. The next borrow has to wait for this many calls.
+    Neglected(u32),
     /// A receive has found nothing on the kernel socket.
     KernelDry,
     /// A receive has found the kernel socket's end of file.
@@ -203,6 +207,10 @@ pub struct PartnerView {
     pub recalled: u64,
     /// It may yet add bytes or release recalled ones, whatever we have told it.
     pub may_add: bool,
+    /// The kernel socket has been found empty since its last bytes came, or we have answered them.
+    pub is_order_known: bool,
+    /// It has found that its program wrote to the kernel socket behind its back.
+    pub has_unseen_bytes: bool,
     /// Some of its bytes may never arrive.
     pub has_loss: bool,
 

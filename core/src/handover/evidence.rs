@@ -65,6 +65,11 @@ impl Evidence {
         self.sends_in_a_row >= SENDS_OF_A_FEED
     }
 
+    /// What it had seen has proved misleading.
+    pub fn forget(&mut self) {
+        *self = Self::default();
+    }
+
     pub fn seen(&self) -> Seen {
         self.seen
     }

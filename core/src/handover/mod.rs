@@ -13,6 +13,7 @@ mod event;
 mod evidence;
 mod holding;
 mod inheritance;
+mod neglect;
 mod nic;
 mod paired;
 mod release;
@@ -31,6 +32,7 @@ pub use event::{
 pub use evidence::{Evidence, Seen};
 pub use holding::{Holding, JoinStep};
 pub use inheritance::{Inheritance, InheritanceStep, InheritanceView};
+pub use neglect::{Attention, Backlog, Neglect};
 pub use paired::{Inflow, Outflow};
 pub use release::{Refusal, Release, Retry, Unread};
 pub use select::{RingKind, Selector};

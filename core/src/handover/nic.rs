@@ -101,6 +101,10 @@ impl OnNic {
         if matches!(event, Event::GiveBack(release) if release.unread == Unread::Reset) {
             out.push(Action::Reset);
         }
+        let event = match event {
+            Event::Neglected(_) => Event::RingEnded(Reason::Unread.into()),
+            event => event,
+        };
         let leaving = match (&mut *self, event) {
             (
                 &mut Self::Returning(Retrying { refusal, .. }) | &mut Self::Unparking(_, refusal),

@@ -18,13 +18,15 @@ pub(super) const FLUSH_LIMIT: Duration = Duration::from_millis(250);
 pub(super) const HAND_OVER_LIMIT: Duration = Duration::from_secs(1);
 /// Only a kernel that is short of memory refuses bytes that are taken back.
 pub(super) const RETURN_LIMIT: Duration = Duration::from_secs(1);
+/// A reader that takes less than this from a full queue within [`Terms::stall`] gains nothing by the ring.
+const LEAST_DRAIN: u64 = 128 << 10;
 /// How often a state that nothing announces the end of is looked at.
 pub(super) const POLL_GAP: Duration = Duration::from_millis(1);
 
 /// How the two rings differ.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(super) struct Terms {
-    /// A reader that takes nothing from a full queue for this long has stalled. The kernel's
+    /// A reader that takes little from a full queue for this long has stalled. The kernel's
     /// buffers are larger, and a program may count on them.
     stall: Duration,
     /// For the answer to a freeze.
@@ -153,6 +155,8 @@ pub(super) struct Paired {
     rx: Rx,
     tx: Tx,
     leaving: Option<Leaving>,
+    /// What the partner had read when the program last asked, and since when.
+    awaited: Option<(Option<u64>, Moment)>,
 }
 
 impl Paired {
@@ -162,6 +166,7 @@ impl Paired {
             rx: Rx::Kernel,
             tx: Tx::Kernel,
             leaving: None,
+            awaited: None,
         }
     }
 
@@ -217,7 +222,9 @@ impl Paired {
                 return Some(Release::for_now(Reason::PartnerRefused, Unread::Reset));
             }
             Tx::Congested { check, delivered } if now >= check => {
-                let has_stalled = partner.delivered.is_none() || partner.delivered == delivered;
+                let is_little = |(now, before): (u64, u64)| now.wrapping_sub(before) < LEAST_DRAIN;
+                let has_stalled = partner.delivered.is_none()
+                    || partner.delivered.zip(delivered).is_some_and(is_little);
                 self.tx = match partner.is_writable {
                     true => Tx::Ring,
                     false => Tx::Congested {
@@ -235,8 +242,27 @@ impl Paired {
     /// The give-back that an event calls for.
     fn judge(&mut self, event: Event, view: &View, now: Moment) -> Option<Release> {
         let partner = &view.partner;
+        // Over a network, bytes that are taken back can overtake the word of it.
+        let is_unseen = event == Event::KernelReadable
+            && partner.writing == WriterPhase::Open
+            && !(partner.is_gone || self.terms.may_leave_bytes)
+            || partner.has_unseen_bytes;
         let (reason, unread) = match (event, &mut self.rx) {
             (Event::GiveBack(release), _) => return Some(release),
+            (_, Rx::Ring) if is_unseen && !partner.is_order_known => {
+                (Reason::UnseenBytes, Unread::Reset)
+            }
+            (Event::Neglected(_), _) => (Reason::Unread, Unread::Keep),
+            // On Linux the peer's kernel would have taken them, whatever its program does.
+            (Event::OutputAwaited, _) => {
+                let same = self
+                    .awaited
+                    .filter(|(known, _)| *known == partner.delivered);
+                let (_, since) = *self
+                    .awaited
+                    .insert(same.unwrap_or((partner.delivered, now)));
+                (now - since >= self.terms.stall).then_some((Reason::SlowReader, Unread::Keep))?
+            }
             (Event::ReadsCounted(Count::Differs) | Event::WritesCounted(Count::Differs), _) => {
                 return Some(Release::for_good(Reason::UnseenBytes, Unread::Keep));
             }

@@ -44,6 +44,9 @@ impl Handover {
                 out.push(Action::LiftOneShots);
             }
         }
+        if let Event::Neglected(pause) = event {
+            selector.backoff.hold(pause);
+        }
         let ring = selector.ring();
         let ended = match &mut self.state {
             State::Paired(paired) => (paired.on(event, view, now, &mut out))

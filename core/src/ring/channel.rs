@@ -1,7 +1,8 @@
 //! One flow between two processes, with a byte queue each way.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::any::AnyRing;
 use super::flows::Flows;
@@ -70,7 +71,7 @@ pub trait Transport: Send + Sync + 'static {
     fn describe(&self, _: &mut PartnerView) {}
     /// Runs `read` on the kernel socket. It has to stop at the switch if it is told to.
     fn before_switch<T>(&self, read: impl FnOnce(bool) -> T) -> T {
-        read(false)
+        read(true)
     }
 
     /// Asks how far the partner has read.
@@ -90,6 +91,8 @@ pub struct Channel<T: Transport> {
     pub(super) reader: Reader,
     /// They are read before the queue's.
     kept: Kept,
+    /// The partner's bytes up to here came before any that it writes to its kernel socket.
+    ordered: AtomicU64,
     key: FlowKey,
     sink: SinkId,
 }
@@ -109,6 +112,7 @@ impl<T: Transport> Channel<T> {
             writer: Writer::new(queues.capacity()),
             reader: Reader::new(queues.capacity()),
             kept: Kept::default(),
+            ordered: AtomicU64::new(0),
             sending: queues.half(side),
             receiving: queues.half(!side),
         })
@@ -170,6 +174,8 @@ impl<T: Transport> Channel<T> {
         let unconsumed = self.arrivals().saturating_sub(self.reader.consumed());
         let queued = self.reader.unread(self.incoming());
         view.unread = (self.kept.len() + queued) as u64;
+        view.has_unseen_bytes = self.incoming().has_unseen_bytes();
+        view.is_order_known = self.arrivals() <= self.ordered.load(Relaxed);
         view.is_kept = self.kept.len() > 0;
         view.recalled = if queued == 0 { unconsumed } else { 0 };
         // It is set before the first of those bytes.
@@ -210,8 +216,8 @@ impl<T: Transport> Channel<T> {
     /// What the partner has yet to read.
     pub fn undelivered(&self) -> usize {
         let written = self.writer.written();
-        let delivered = self.writer.refresh_head(self.outgoing());
-        written.saturating_sub(delivered.unwrap_or(written)) as usize
+        let _ = self.writer.refresh_head(self.outgoing());
+        written.saturating_sub(self.writer.delivered()) as usize
     }
 
     /// Changes whenever bytes arrive.
@@ -271,6 +277,34 @@ impl<T: Transport> Channel<T> {
         self.writer.publish(self.outgoing(), len);
         self.transport.on_sent(self.outgoing(), len);
         self.prepare_later_sends();
+        self.note_order(self.reader.consumed());
+    }
+
+    /// The kernel socket was empty after `arrivals`, or we have answered that many bytes.
+    #[inline(always)]
+    pub fn note_order(&self, arrivals: u64) {
+        self.ordered
+            .store(arrivals.max(self.ordered.load(Relaxed)), Relaxed);
+    }
+
+    /// Whether a forked child has begun to take our bytes back.
+    pub fn was_seized(&self) -> bool {
+        self.outgoing().is_frozen()
+    }
+
+    pub fn note_unseen_bytes(&self) {
+        self.outgoing().note_unseen_bytes();
+    }
+
+    /// The bytes that have been read, and those that have been written.
+    pub fn positions(&self) -> [u64; 2] {
+        [self.reader.consumed(), self.writer.written()]
+    }
+
+    /// The bytes that the ring has carried each way, or still may.
+    pub fn totals(&self) -> [u64; 2] {
+        let received = self.reader.consumed() + self.reader.unread(self.incoming()) as u64;
+        [received, self.writer.written() - self.undelivered() as u64]
     }
 
     /// Takes all that has arrived and fits in `buffer`, if that is one piece, and otherwise
@@ -374,7 +408,7 @@ impl<T: Transport> Channel<T> {
         if self.incoming().futex().disarm() {
             self.incoming().futex().wake();
         }
-        let slots = self.incoming().take_awaiting_bytes() | self.outgoing().take_awaiting_room();
+        let slots = self.incoming().take_sleepers() | self.outgoing().take_awaiting_room();
         if slots != 0 {
             self.transport.wake_own(self.index(), slots);
         }

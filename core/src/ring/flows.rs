@@ -44,6 +44,18 @@ impl Flows {
         table.stats.add_alone(RingCounter::Completions, posted);
     }
 
+    pub fn stir(&self, stirs: &TagSet) {
+        if !stirs.is_empty() {
+            let table = lock(&self.0);
+            stirs.drain(|index| {
+                table
+                    .sink_at(index)
+                    .into_iter()
+                    .for_each(|owner| owner.on_stir())
+            });
+        }
+    }
+
     pub fn on_event(&self, index: usize) {
         let owner = lock(&self.0).sink_at(index).cloned();
         if let Some(owner) = owner {

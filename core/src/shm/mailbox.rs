@@ -21,8 +21,15 @@ const TAG_GROUPS: usize = if cfg!(loom) { 2 } else { TAGS / (64 * 64) };
 pub struct WaiterSlot(usize);
 
 impl WaiterSlot {
+    /// The service thread's, which has no doorbell under it. A flow that it has armed is **stirred**.
+    pub const WATCHDOG: Self = Self(63);
+
     pub fn of(number: usize) -> Self {
-        Self(number % WAITER_SLOTS)
+        Self(number % WAITER_SLOTS.min(Self::WATCHDOG.0))
+    }
+
+    pub const fn bit(self) -> u64 {
+        1 << self.0
     }
 }
 
@@ -45,6 +52,11 @@ impl WaiterSlots {
     #[inline]
     pub fn take(&self) -> u64 {
         take(&self.0)
+    }
+
+    /// For a change that is no arrival.
+    pub fn take_all_but_the_watchdog(&self) -> u64 {
+        self.0.fetch_and(WaiterSlot::WATCHDOG.bit(), AcqRel) & !WaiterSlot::WATCHDOG.bit()
     }
 }
 
@@ -106,6 +118,10 @@ pub struct Mailbox {
     /// Flows that are being given back, for the service thread.
     pub events: TagSet,
     sleepers: [[AtomicU64; DOORBELLS / 64]; WAITER_SLOTS],
+    /// Flows that have had bytes since the watchdog armed them.
+    pub stirs: TagSet,
+    /// Not 0 while nobody looks at those without a notice.
+    wants_notice: AtomicU64,
 }
 
 impl Mailbox {
@@ -116,6 +132,17 @@ impl Mailbox {
 
     pub fn remove_sleeper(&self, slot: WaiterSlot, doorbell: usize) {
         self.sleepers[slot.0][doorbell / 64].fetch_and(!(1 << (doorbell % 64)), AcqRel);
+    }
+
+    pub fn ask_for_notice(&self) {
+        self.wants_notice.store(1, Relaxed);
+        fence(SeqCst);
+    }
+
+    /// Says whether a notice has to follow.
+    pub fn stir(&self, index: usize) -> bool {
+        self.stirs.post(index);
+        take(&self.wants_notice) != 0
     }
 
     /// Posts a flow's activity, and passes on each doorbell that sleeps under one of `slots`.
@@ -141,6 +168,8 @@ impl Default for Mailbox {
             activity: tags(),
             events: tags(),
             sleepers: Default::default(),
+            stirs: tags(),
+            wants_notice: Default::default(),
         }
     }
 }

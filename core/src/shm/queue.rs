@@ -74,6 +74,8 @@ struct Written {
     drops: AtomicU64,
     /// 0 until a take-back has finished, then one more than the position that it has reached.
     returned: AtomicU64,
+    /// Not 0 if the take-back has found that bytes went through the kernel meanwhile.
+    has_unseen_bytes: AtomicU64,
 }
 
 #[derive(Default)]
@@ -186,6 +188,19 @@ impl Cursors {
         self.requests.awaiting_bytes.take()
     }
 
+    /// The same for a change that is no arrival.
+    pub fn take_sleepers(&self) -> u64 {
+        self.requests.awaiting_bytes.take_all_but_the_watchdog()
+    }
+
+    pub fn note_unseen_bytes(&self) {
+        self.written.has_unseen_bytes.store(1, Release);
+    }
+
+    pub fn has_unseen_bytes(&self) -> bool {
+        self.written.has_unseen_bytes.load(Acquire) != 0
+    }
+
     #[inline]
     pub fn take_awaiting_room(&self) -> u64 {
         self.requests.awaiting_room.take()
@@ -224,6 +239,8 @@ pub struct Writer {
     taken_seen: Private,
     starts_over: bool,
     has_frozen: AtomicBool,
+    /// Pages beyond the first have been written.
+    has_spread: AtomicBool,
 }
 
 impl Writer {
@@ -237,6 +254,7 @@ impl Writer {
             taken_seen: Private::new(0),
             starts_over: true,
             has_frozen: AtomicBool::new(false),
+            has_spread: AtomicBool::new(false),
         }
     }
 
@@ -282,6 +300,11 @@ impl Writer {
         self.tail.load(Relaxed)
     }
 
+    /// As last seen. After a freeze, it is where the kernel takes over.
+    pub fn delivered(&self) -> u64 {
+        self.head_seen.load(Relaxed)
+    }
+
     pub fn has_frozen(&self) -> bool {
         self.has_frozen.load(Relaxed)
     }
@@ -296,13 +319,30 @@ impl Writer {
         let enters_new_page = self.next(0).start % PAGE + wanted >= PAGE;
         if enters_new_page || self.used() as usize + wanted > limit {
             // Starting over whenever the queue is empty keeps a light flow within one page.
-            let tail = self.tail.load(Relaxed);
-            if self.refresh_head(cursors)? == tail && self.starts_over {
-                self.base.store(tail, Relaxed);
-                cursors.written.base.store(tail, Relaxed);
+            if !self.start_over(cursors)? || wanted > PAGE {
+                self.has_spread.store(true, Relaxed);
             }
         }
         Ok(())
+    }
+
+    /// Says whether it could.
+    #[inline]
+    fn start_over(&self, cursors: &Cursors) -> Result<bool, QueueError> {
+        let tail = self.tail.load(Relaxed);
+        let is_empty = self.refresh_head(cursors)? == tail && self.starts_over;
+        if is_empty {
+            self.base.store(tail, Relaxed);
+            cursors.written.base.store(tail, Relaxed);
+        }
+        Ok(is_empty)
+    }
+
+    /// Says whether the pages beyond the first have been used, and now hold nothing.
+    pub fn shrink(&self, cursors: &Cursors) -> bool {
+        self.has_spread.load(Relaxed)
+            && self.start_over(cursors) == Ok(true)
+            && self.has_spread.swap(false, Relaxed)
     }
 
     #[inline]

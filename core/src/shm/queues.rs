@@ -94,6 +94,12 @@ impl Queues {
         &self.header().queues[writer & 1]
     }
 
+    /// Frees all but the first page of a shared queue that is empty.
+    pub fn shrink(&self, writer: usize) {
+        let start = HEADER_BYTES + (writer & 1) * self.queue_bytes;
+        self.memory.punch(start + PAGE..start + self.queue_bytes);
+    }
+
     /// Lets forked children keep the memory.
     pub fn bequeath(&self) {
         self.memory.bequeath();

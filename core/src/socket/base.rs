@@ -5,6 +5,7 @@ use std::mem;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::ban;
@@ -15,9 +16,11 @@ use super::spin_hints::SpinHints;
 use super::status::Status;
 use crate::epoll::Registrations;
 use crate::fd::table::{self, Mark};
-use crate::fd::{AnyHandle, Descriptors, Direction, KernelCalls};
+use crate::fd::{AnyHandle, Descriptors, Direction, EachWay, KernelCalls};
+use crate::handover::{Attention, Backlog, Neglect};
 use crate::handover::{Evidence, Holding, JoinStep, PendingError, Refusal, Release, Retry, Seen};
 use crate::proto::Protocol;
+use crate::ring::FlowOwner;
 use crate::shm::ProcessToken;
 use crate::stats::{Path, Reason};
 use crate::sys::Errno;
@@ -48,6 +51,9 @@ pub struct Base {
     /// Other holders have been told that this process changes the socket's registrations.
     has_marked_edit: bool,
     pub(super) evidence: Evidence,
+    neglect: Neglect,
+    /// The program has set a negative time limit, under which calls do not wait. It reads back as none.
+    pub has_expired_limit: EachWay<bool>,
     error: PendingError,
     /// What waits have to watch beside the kernel socket: a ring, or else a held error.
     link: Option<Arc<AnyLink>>,
@@ -83,6 +89,8 @@ impl Base {
             holding: Holding::Alone,
             has_marked_edit: false,
             evidence: Evidence::default(),
+            neglect: Neglect::default(),
+            has_expired_limit: EachWay::default(),
             error: PendingError::None,
             link: None,
             is_borrowed: false,
@@ -215,12 +223,58 @@ impl Base {
             None => {}
         }
         self.is_borrowed = is_borrowed;
+        if is_borrowed {
+            self.sink().on_stir();
+        }
         if let Some(old) = mem::replace(&mut self.link, link) {
             old.revise();
         }
         if is_ending {
             self.unlock_as_driver();
         }
+    }
+
+    /// Looks whether the program reads what the ring has for it. `is_quiet` says whether nothing
+    /// else needs the watchdog. After [`Attention::Quiet`], the next arrival brings it back.
+    pub(super) fn attend(&mut self, is_busy: bool, is_quiet: bool, now: Moment) -> Attention {
+        let sink = self.sink();
+        let Some(link) = self.link.as_ref().filter(|_| self.is_borrowed) else {
+            sink.unwatch();
+            return Attention::Quiet;
+        };
+        let (arrivals, unread) = (link.channel.arrivals(), link.channel.unread());
+        let (is_member, is_awaited) = match unread {
+            0 => (false, false),
+            _ => self.registrations.watch_input(),
+        };
+        let backlog = Backlog {
+            consumed: arrivals.wrapping_sub(unread as u64),
+            has_unread: unread > 0,
+            is_awaited: is_awaited || link.sleeping_readers.load(Relaxed) > 0,
+            is_queueing: is_member && is_busy,
+        };
+        match (self.neglect).look(backlog, config::current().unread_limit, now) {
+            Attention::Quiet if !is_quiet || !link.channel.await_stir() => Attention::Waiting,
+            Attention::Quiet => {
+                sink.unwatch();
+                // Its stir may have come before that, or its bytes before it was armed.
+                if link.channel.arrivals() != arrivals {
+                    sink.on_stir();
+                }
+                Attention::Quiet
+            }
+            attention @ Attention::Neglected(_) => {
+                self.evidence.forget();
+                attention
+            }
+            attention => attention,
+        }
+    }
+
+    /// Lets the watchdog go, while a flow that is being given back still has unread bytes.
+    pub(super) fn unwatch(&mut self) -> Attention {
+        self.sink().unwatch();
+        Attention::Quiet
     }
 
     pub fn restore_registrations(&mut self) {
@@ -263,7 +317,7 @@ impl Base {
     pub fn wait_limit(&self, direction: Direction, flags: c_int) -> Option<Option<Duration>> {
         let of = |blocking: &Blocking| (!blocking.never).then_some(blocking.timeouts[direction]);
         match &self.blocking {
-            _ if flags & libc::MSG_DONTWAIT != 0 => None,
+            _ if flags & libc::MSG_DONTWAIT != 0 || self.has_expired_limit[direction] => None,
             // Another user could change it unseen.
             Some(known)
                 if self.is_borrowed || !self.holding.is_shared() && !self.is_kernel_only() =>

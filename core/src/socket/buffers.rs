@@ -28,4 +28,8 @@ pub fn grow_receive_buffer(socket: KernelSocket, bytes: usize) {
         let _ = socket.set_option(LOW_WATER, bytes.min(c_int::MAX as usize) as c_int);
         let _ = socket.set_option(LOW_WATER, usual);
     }
+    // A window that had closed is announced again only by a receive.
+    if socket.unread().is_ok_and(|unread| unread > 0) {
+        let _ = socket.peek(&mut [0]);
+    }
 }

@@ -9,7 +9,7 @@ use super::holders::{self, Holders};
 use super::stream::{Origin, Stream};
 use crate::fd::table::{self, Mark};
 use crate::fd::{self, Direction, Index, Locked, Pool, Tenant};
-use crate::handover::{JoinStep, Release, Unread};
+use crate::handover::{Attention, JoinStep, Release, Unread};
 use crate::proto::Protocol;
 use crate::shm::ProcessToken;
 use crate::stats::Reason;
@@ -243,6 +243,14 @@ impl Tenant for Socket {
         }
         if let (true, Self::Stream(stream)) = (was_borrowed, self) {
             stream.reset_after_panic();
+        }
+    }
+
+    fn on_visit(&mut self, is_busy: bool) -> Attention {
+        match self {
+            Self::Listener(base) => base.unwatch(),
+            Self::Stream(stream) => stream.attend(is_busy),
+            Self::Datagram(datagram) => datagram.attend(is_busy),
         }
     }
 

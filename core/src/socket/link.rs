@@ -18,14 +18,24 @@ const ERROR: Events = libc::EPOLLERR as Events;
 /// A socket's sink: it passes the rings' news on to the socket and its epoll sets.
 pub struct FlowSink {
     socket: AnyHandle,
+    /// The watchdog has it on its rounds.
+    is_watched: AtomicBool,
     /// Each set, and the socket's place in it.
     pub members: Mutex<Vec<(Handle<EpollSet>, usize)>>,
 }
 
 impl FlowSink {
     pub fn new(socket: AnyHandle) -> Arc<Self> {
-        let members = Mutex::default();
-        Arc::new(Self { socket, members })
+        Arc::new(Self {
+            socket,
+            is_watched: AtomicBool::new(false),
+            members: Mutex::default(),
+        })
+    }
+
+    /// Called when the watchdog drops it, before the flow is armed.
+    pub(super) fn unwatch(&self) {
+        self.is_watched.store(false, SeqCst);
     }
 }
 
@@ -39,6 +49,12 @@ impl FlowOwner for FlowSink {
             if let Some(mut set) = set.lock() {
                 set.mark_hot(member);
             }
+        }
+    }
+
+    fn on_stir(&self) {
+        if !self.is_watched.swap(true, SeqCst) {
+            super::watchdog::enter(self.socket);
         }
     }
 
@@ -62,6 +78,8 @@ pub struct Link<C: ?Sized> {
     /// Counts the sends that found or left the queue too full to be writable.
     congestions: AtomicU64,
     kernel_has_news: AtomicBool,
+    /// Threads that sleep in a poll or a receive until it is readable.
+    pub sleeping_readers: AtomicU32,
     pub channel: C,
 }
 
@@ -76,6 +94,7 @@ impl<C: Readiness> Link<C> {
             revision: AtomicU64::new(0),
             congestions: AtomicU64::new(0),
             kernel_has_news: AtomicBool::new(false),
+            sleeping_readers: AtomicU32::new(0),
         })
     }
 }

@@ -18,6 +18,7 @@ mod spin_hints;
 mod status;
 pub mod stream;
 mod transfer;
+mod watchdog;
 
 pub use base::Base;
 pub use kinds::{

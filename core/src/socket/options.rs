@@ -75,14 +75,14 @@ pub fn changes_delivery(option: OptionName) -> bool {
         || DELIVERY.iter().any(|(listed, _)| *listed == option)
 }
 
-pub fn changes_blocking(option: OptionName) -> bool {
-    let names = [
-        libc::SO_RCVTIMEO,
-        libc::SO_SNDTIMEO,
-        net::SO_RCVTIMEO_NEW as c_int,
-        net::SO_SNDTIMEO_NEW as c_int,
-    ];
-    option.0 == SOL_SOCKET && names.contains(&option.1)
+/// The calls whose time limit the option sets.
+pub fn limited_by((level, name): OptionName) -> Option<Direction> {
+    match name as u32 {
+        _ if level != SOL_SOCKET => None,
+        net::SO_RCVTIMEO_OLD | net::SO_RCVTIMEO_NEW => Some(Direction::Receive),
+        net::SO_SNDTIMEO_OLD | net::SO_SNDTIMEO_NEW => Some(Direction::Send),
+        _ => None,
+    }
 }
 
 /// Whether the socket delivers bytes as the ring does. A kernel that lacks an option cannot have

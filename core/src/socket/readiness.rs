@@ -7,6 +7,7 @@ use smallvec::{SmallVec, smallvec};
 use crate::ring::nic::Connection;
 use crate::ring::{AnyRing, Channel, Transport};
 use crate::shm::WaiterSlot;
+use crate::stats::Path;
 
 pub type Rings = SmallVec<[AnyRing; 2]>;
 
@@ -40,6 +41,11 @@ pub trait Readiness: Send + Sync {
     fn await_bytes(&self, _: WaiterSlot) {}
 
     fn await_room(&self, _: WaiterSlot) {}
+
+    /// Asks to be stirred by the next arrival, and says whether it will be.
+    fn await_stir(&self) -> bool {
+        false
+    }
 
     /// Wakes this process's waiters, after a change that was not an arrival.
     fn wake_own(&self) {}
@@ -80,6 +86,13 @@ impl<T: Transport> Readiness for Channel<T> {
 
     fn await_room(&self, slot: WaiterSlot) {
         Self::await_room(self, slot);
+    }
+
+    fn await_stir(&self) -> bool {
+        let is_local = T::PATH == Path::Local;
+        is_local
+            .then(|| self.await_bytes(WaiterSlot::WATCHDOG))
+            .is_some()
     }
 
     fn wake_own(&self) {

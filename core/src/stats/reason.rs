@@ -84,4 +84,7 @@ reasons! {
     78 GroupLimit "group_limit" "the device can attach to no more multicast groups",
     79 GroupCopies "group_copies" "the IPoIB device cannot take a group's datagrams from the kernel, so they would arrive twice",
     80 UnseenWait "unseen_wait" "the socket is non-blocking, and the program has not been seen to wait for it or to poll it in a loop",
+    81 Unread "unread" "input lay unread on the ring, so the program may wait or read where the shim cannot see",
+    82 Wrapped "wrapped" "a library that the program is linked with has its own read or write, which a ring would skip",
+    83 Sandboxed "sandboxed" "a seccomp filter forbids a system call that the rings need",
 }

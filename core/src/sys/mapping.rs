@@ -1,5 +1,6 @@
 //! Shared memory mappings.
 
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::slice;
@@ -77,6 +78,14 @@ impl Mapping {
             }
             Self::new(fd, 0, len)
         })
+    }
+
+    /// Frees these pages of a shared mapping, for every process. They read as zeros.
+    pub fn punch(&self, range: Range<usize>) {
+        assert!(range.end <= self.len);
+        let start = self.start.as_ptr().wrapping_add(range.start).cast();
+        // SAFETY: the range is ours, and its bytes are shared and so never seen through a reference.
+        let _ = unsafe { rustix::mm::madvise(start, range.len(), Advice::LinuxRemove) };
     }
 
     /// The caller holds a lock that keeps a fork out.

@@ -1,10 +1,50 @@
 //! What the kernel tells of a TCP connection.
 
+use std::time::Duration;
+
 use linux_raw_sys::net::{
     TCPI_OPT_ECN, TCPI_OPT_SACK, TCPI_OPT_SYN_DATA, TCPI_OPT_TIMESTAMPS, TCPI_OPT_USEC_TS, tcp_info,
 };
 
+use super::plain::Plain;
+
 pub(super) const ESTABLISHED: u8 = 1;
+
+/// What a connection has done that the kernel has not seen: on receiving, and on sending.
+pub struct Progress {
+    pub bytes: [u64; 2],
+    pub idle: [Duration; 2],
+    /// The kernel's counts are part of `bytes` already.
+    pub replaces_counts: bool,
+}
+
+impl Progress {
+    /// Corrects as much of a `tcp_info` as the kernel has written.
+    pub fn correct(&self, reported: &mut [u8]) {
+        let mut info = tcp_info::zeroed();
+        let len = reported.len().min(size_of::<tcp_info>());
+        info.bytes_mut()[..len].copy_from_slice(&reported[..len]);
+        let [received, sent] = self.bytes;
+        for (count, more) in [
+            (&mut info.tcpi_bytes_received, received),
+            (&mut info.tcpi_bytes_acked, sent),
+            (&mut info.tcpi_bytes_sent, sent),
+        ] {
+            *count = more.wrapping_add(if self.replaces_counts { 0 } else { *count });
+        }
+        let [received, sent] = self
+            .idle
+            .map(|idle| idle.as_millis().min(u32::MAX.into()) as u32);
+        for (time, ours) in [
+            (&mut info.tcpi_last_data_recv, received),
+            (&mut info.tcpi_last_data_sent, sent),
+            (&mut info.tcpi_last_ack_recv, received.min(sent)),
+        ] {
+            *time = ours.min(*time);
+        }
+        reported[..len].copy_from_slice(&info.bytes_mut()[..len]);
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct TcpInfo {
@@ -47,6 +87,12 @@ impl TcpInfo {
 
     pub fn is_established(&self) -> bool {
         self.all.tcpi_state == ESTABLISHED
+    }
+
+    /// Whether it has sent no FIN, and not been reset.
+    pub fn may_send(&self) -> bool {
+        const CLOSE_WAIT: u8 = 8;
+        self.is_established() || self.all.tcpi_state == CLOSE_WAIT
     }
 
     /// Data in a SYN shifts the byte totals.

@@ -1,6 +1,7 @@
 //! A list of descriptors to wait on, some of them borrowed.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use smallvec::SmallVec;
@@ -27,6 +28,22 @@ impl Borrowed {
     #[inline]
     fn events(&self) -> Events {
         self.link.ring_events(self.wanted, self.peeked)
+    }
+}
+
+/// Tells the watchdog that a flow's bytes are not neglected, while the thread has yet to run.
+struct SleepingReader<'a>(&'a AnyLink);
+
+impl<'a> SleepingReader<'a> {
+    fn new(link: &'a AnyLink) -> Self {
+        link.sleeping_readers.fetch_add(1, Relaxed);
+        Self(link)
+    }
+}
+
+impl Drop for SleepingReader<'_> {
+    fn drop(&mut self) {
+        self.0.sleeping_readers.fetch_sub(1, Relaxed);
     }
 }
 
@@ -152,6 +169,7 @@ impl Awaited for WatchList {
             Some(_) if self.poll_once() => Ok(true),
             Some(wait) => {
                 stats::count(ProcessCounter::Sleeps, 1);
+                let _reader = SleepingReader::new(&*link);
                 wait.take(guard, limit)
             }
         }
@@ -172,6 +190,12 @@ impl Awaited for WatchList {
         }
         if !self.poll_once() {
             stats::count(ProcessCounter::PollSleeps, self.is_poll.into());
+            let readers = self
+                .borrowed
+                .iter()
+                .filter(|it| it.wanted & poll::READABLE != 0);
+            let _readers: SmallVec<[_; 2]> =
+                readers.map(|it| SleepingReader::new(&it.link)).collect();
             enrolment.sleep(&mut self.entries)?;
             self.pass_on_kernel_events();
         }

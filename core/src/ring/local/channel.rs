@@ -142,6 +142,13 @@ impl LocalChannel {
         (self.partner_reading() == ReaderPhase::Inviting).then_some(wait)
     }
 
+    /// Frees the pages that a burst has left in our queue.
+    pub fn shrink(&self) {
+        if self.writer.shrink(self.outgoing()) {
+            self.transport.queues.shrink(self.transport.ring.side);
+        }
+    }
+
     pub fn has_sent(&self) -> bool {
         self.writer.written() > 0
     }

@@ -153,6 +153,13 @@ impl LocalRing {
     }
 
     pub(in crate::ring) fn wake_partner(&self, index: usize, slots: u64) {
+        let watchdog = WaiterSlot::WATCHDOG.bit();
+        if slots & watchdog != 0 && self.mailbox(1 - self.side).stir(index) {
+            self.notify(Notice::Event);
+        }
+        if slots == watchdog {
+            return;
+        }
         self.mailbox(1 - self.side)
             .announce(index, slots, |doorbell| {
                 self.stats.add(RingCounter::DoorbellsRung, 1);
@@ -212,6 +219,14 @@ impl LocalRing {
     /// Also called without a notice, which heals a lost one.
     pub(in crate::ring) fn deliver_events(&self) {
         (self.mailbox(self.side).events).drain(|index| self.flows.on_event(index));
+    }
+
+    pub(super) fn deliver_stirs(&self, wants_notice: bool) {
+        let mailbox = self.mailbox(self.side);
+        if wants_notice {
+            mailbox.ask_for_notice();
+        }
+        self.flows.stir(&mailbox.stirs);
     }
 
     fn on_peer_death(&self) {

@@ -1,6 +1,8 @@
 //! The process's local rings: served by one task, and closed when idle.
 
 use std::os::fd::RawFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -14,6 +16,7 @@ use crate::sys::{Result, lock};
 const IDLE_LIMIT: Duration = Duration::from_secs(1);
 
 static REGISTRY: PerProcess<Mutex<Registry>> = PerProcess::new();
+static IS_POLLED: PerProcess<AtomicBool> = PerProcess::new();
 
 #[derive(Default)]
 struct Registry {
@@ -49,6 +52,18 @@ pub(super) fn find_ring(
     Ok(ring)
 }
 
+/// Says whether somebody calls [`deliver_stirs`] at intervals, so that partners need send no notice.
+pub fn set_polled(is_polled: bool) {
+    IS_POLLED.get().store(is_polled, SeqCst);
+}
+
+pub fn deliver_stirs() {
+    let rings = lock(REGISTRY.get()).rings.clone();
+    for (ring, _) in rings {
+        ring.deliver_stirs(!IS_POLLED.get().load(SeqCst));
+    }
+}
+
 impl Registry {
     fn hold_futexes(&mut self) {
         let futexes = self.rings.iter().map(|(ring, _)| ring.robust_futex());
@@ -71,6 +86,9 @@ impl Task for Keeper {
                 true => ring.serve(),
                 false => ring.deliver_events(),
             }
+            // A notice costs a system call, so it is asked for again only if this one was in vain.
+            ring.deliver_stirs(false);
+            ring.deliver_stirs(!IS_POLLED.get().load(SeqCst));
         }
         let (mut registry, now) = (lock(REGISTRY.get()), Instant::now());
         registry.rings.retain_mut(|(ring, last_used)| {
@@ -80,7 +98,7 @@ impl Task for Keeper {
             !ring.is_death_reported() && now - *last_used < IDLE_LIMIT
         });
         registry.hold_futexes();
-        (!registry.rings.is_empty()).then_some(IDLE_LIMIT)
+        (!registry.rings.is_empty()).then_some(service::PERIOD)
     }
 
     fn descriptors(&self) -> Vec<RawFd> {

@@ -14,7 +14,9 @@ use super::poll_timer::KernelPollTimer;
 use super::source::RxSource;
 use super::take_back;
 use crate::config;
-use crate::handover::{Backoff, PendingError, Refusal, Release, Retry, SourceAction, Unread};
+use crate::handover::{
+    Attention, Backoff, PendingError, Refusal, Release, Retry, SourceAction, Unread,
+};
 use crate::ring::Transport;
 use crate::ring::local::{InheritedChannel, LocalChannel, Pairing};
 use crate::shm::{ProcessToken, ReaderPhase};
@@ -163,6 +165,50 @@ impl Datagram {
         for source in &self.flows.sources {
             (self.base.status).count(SocketCounter::DroppedQueueFull, source.take_drops());
         }
+    }
+
+    /// The watchdog's visit.
+    pub(in crate::socket) fn attend(&mut self, is_busy: bool) -> Attention {
+        if self
+            .flows
+            .sources
+            .iter()
+            .all(|source| source.phase.is_closed())
+        {
+            return self.base.unwatch();
+        }
+        let attention = self.base.attend(is_busy, true, Moment::now());
+        if let Attention::Neglected(pause) = attention {
+            // While its rules are still installed, no newer datagram can get there first.
+            self.flows
+                .sources
+                .iter()
+                .for_each(take_back::pass_on_backlog);
+            self.give_back(Release::for_now(Reason::Unread, Unread::Keep));
+            self.flows.receive_backoff.hold(pause);
+            self.flows.send_backoff.hold(pause);
+        }
+        attention
+    }
+
+    /// Called once in a while. Frees the pages of queues that have had no datagram since.
+    pub fn shrink_if_idle(&self) {
+        self.flows.sources.iter().for_each(RxSource::shrink_if_idle);
+    }
+
+    /// What SO_MEMINFO lacks: the bytes that wait on rings, and the datagrams that did not fit.
+    pub fn ring_memory(&self) -> (usize, u64) {
+        self.count_drops();
+        let unread = self
+            .flows
+            .sources
+            .iter()
+            .map(|source| source.queue.unread());
+        let stats = self.base.status.stats.as_ref();
+        (
+            unread.sum(),
+            stats.map_or(0, |stats| stats.get(SocketCounter::DroppedQueueFull)),
+        )
     }
 
     pub(super) fn add_source(&mut self, source: RxSource) -> Result<(), Refusal> {

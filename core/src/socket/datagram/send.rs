@@ -10,6 +10,7 @@ use super::dst_entry::{LastOutput, LocalOutput, Output, OutputKind};
 use super::options::Options;
 use super::{pairing, routing};
 use crate::fd::Direction;
+use crate::handover::{Release, Unread};
 use crate::shm::ReaderPhase;
 use crate::shm::datagram::Envelope;
 use crate::socket::capture::tap;
@@ -142,6 +143,13 @@ impl Transfer for SendingDatagrams<'_> {
             return Attempt::Finished(Err(error));
         }
         flows.has_sent = true;
+        let is_first_part = self.flags & libc::MSG_MORE != 0 && !flows.is_unfinished;
+        // Nothing can be taken back through a socket that holds part of a datagram.
+        if is_first_part && base.is_borrowed() {
+            let release = Release::for_now(Reason::UnservedCall, Unread::Keep);
+            socket.close_sources(|source| source.open_channel()?.has_sent().then_some(release));
+        }
+        let Datagram { base, flows, .. } = socket;
         // The kernel has the start of a datagram that the send before left unfinished.
         let continues =
             std::mem::replace(&mut flows.is_unfinished, self.flags & libc::MSG_MORE != 0);

@@ -39,6 +39,14 @@ impl Queue {
     }
 
     #[inline]
+    pub fn arrivals(&self) -> u64 {
+        match self {
+            Self::Local(channel) => channel.arrivals(),
+            Self::Nic(_, inbox) => inbox.arrivals(),
+        }
+    }
+
+    #[inline]
     pub fn prefetch(&self) {
         if let Self::Local(channel) = self {
             channel.prefetch();
@@ -67,6 +75,7 @@ pub struct RxSource {
     /// is read before all others, so one that never emptied would starve them.
     allowance: Cell<u32>,
     drops_counted: Cell<u64>,
+    written_before: Cell<u64>,
 }
 
 impl RxSource {
@@ -88,6 +97,7 @@ impl RxSource {
             older_on_kernel: Cell::new(MOST_OLDER_DATAGRAMS),
             allowance: Cell::new(0),
             drops_counted: Cell::new(0),
+            written_before: Cell::new(0),
         }
     }
 
@@ -191,6 +201,15 @@ impl RxSource {
         Ok(())
     }
 
+    pub fn shrink_if_idle(&self) {
+        if let Some(channel) = self.open_channel()
+            && let [_, written] = channel.positions()
+            && self.written_before.replace(written) == written
+        {
+            channel.shrink();
+        }
+    }
+
     /// How many datagrams have not fitted since the last call.
     #[inline]
     pub fn take_drops(&self) -> u64 {
@@ -233,11 +252,7 @@ impl Readiness for Vec<Queue> {
     }
 
     fn arrivals(&self) -> u64 {
-        let arrivals = self.iter().map(|queue| match queue {
-            Queue::Local(channel) => channel.arrivals(),
-            Queue::Nic(_, inbox) => inbox.arrivals(),
-        });
-        arrivals.fold(0, u64::wrapping_add)
+        self.iter().map(Queue::arrivals).fold(0, u64::wrapping_add)
     }
 
     fn await_bytes(&self, slot: WaiterSlot) {
@@ -247,6 +262,10 @@ impl Readiness for Vec<Queue> {
                 Queue::Nic(_, inbox) => inbox.await_datagram(slot),
             }
         }
+    }
+
+    fn await_stir(&self) -> bool {
+        (self.iter()).all(|queue| matches!(queue, Queue::Local(channel) if channel.await_stir()))
     }
 
     fn wake_own(&self) {

@@ -6,7 +6,7 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6};
 use rustix::net::{AddressFamily, SocketType};
 
 use super::source::{Queue, RxSource};
-use crate::handover::Unread;
+use crate::handover::{SourcePhase, Unread};
 use crate::proto::{ETHERNET_HEADER, FlowKey, Framing, HeaderTemplate, Protocol};
 use crate::ring::Transport;
 use crate::ring::local::{InheritedChannel, LocalChannel, peer_owner};
@@ -105,6 +105,22 @@ pub fn pass_to_kernel(source: &RxSource, may_drop: bool) -> u64 {
         dropped += u64::from(!is_passed_on);
     }
     dropped
+}
+
+/// Moves what an open NIC source holds to the kernel socket, where it is read before the rest.
+pub fn pass_on_backlog(source: &RxSource) {
+    let Queue::Nic(ring, _) = &source.queue else {
+        return;
+    };
+    let end = source.queue.arrivals();
+    while source.phase == SourcePhase::Open
+        && source.queue.arrivals() - (source.queue.unread() as u64) < end
+        && let Ok(Some(queued)) = source.front()
+        && inject(ring, &queued)
+        && source.pop(&queued).is_ok()
+    {
+        source.backlog.update(|backlog| backlog + 1);
+    }
 }
 
 /// Sends a datagram of the local flow `key` through the kernel, with the headers that it had.

@@ -25,8 +25,8 @@ use crate::shm::ProcessToken;
 use crate::socket::base::Base;
 use crate::socket::link::Link;
 use crate::stats::Reason;
+use crate::sys::Errno;
 use crate::sys::clock::Moment;
-use crate::sys::{Errno, Result};
 
 /// An enum, so that the fast path stays inlined.
 pub(super) enum AnyPath {
@@ -144,6 +144,10 @@ impl Stream {
     }
 
     fn perform(&mut self, action: Action) -> Option<Event> {
+        // The partner's take-back needs the room that the ring's traffic would have made.
+        if matches!(action, Action::Close(_) | Action::End(_)) {
+            self.sample(Moment::now());
+        }
         let (base, meter) = (&mut self.base, &mut self.meter);
         let give_back = |refusal: Refusal| Event::GiveBack(refusal.into());
         match action {
@@ -162,6 +166,7 @@ impl Stream {
             Action::ReportReset => base.report_reset(),
             Action::Yield => base.unlock_as_driver(),
             Action::End(refusal) => {
+                on_path!(&self.path, path => meter.history.close(path.totals()));
                 match refusal.retry {
                     // That no ring would have it is nothing to tell other holders.
                     Retry::Never if !base.is_borrowed() => base.keep_on_kernel(refusal.reason),
@@ -183,7 +188,7 @@ impl Stream {
         None
     }
 
-    fn attempt(&mut self, ring: RingKind) -> std::result::Result<Event, Refusal> {
+    fn attempt(&mut self, ring: RingKind) -> Result<Event, Refusal> {
         let (base, meter) = (&mut self.base, &mut self.meter);
         let pairing = match &mut self.pairing {
             _ if ring == RingKind::Nic => None,
@@ -205,7 +210,7 @@ impl Stream {
         Ok(Event::Attached)
     }
 
-    fn drive(&mut self) -> std::result::Result<(), Refusal> {
+    fn drive(&mut self) -> Result<(), Refusal> {
         self.base
             .set_link(on_path!(&self.path, path => path.link()));
         if self.is_on_nic() {
@@ -353,24 +358,6 @@ impl Stream {
         self.meter.add(direction, bytes);
         self.meter.traffic.note_call(direction, bytes);
         self.base.count_on_kernel(direction, bytes);
-    }
-
-    /// FIONREAD, given the kernel's.
-    pub fn readable(&mut self, on_kernel: impl Fn() -> Result<usize>) -> Result<usize> {
-        if let Some(unread) = self.ask_engine(Engine::unread_len) {
-            return on_kernel().map(|_| unread);
-        }
-        if !self.base.is_borrowed() {
-            return on_kernel();
-        }
-        let in_kernel = on_kernel()?;
-        let readable = self.handover.readable(in_kernel as u64, &self.view());
-        self.look();
-        match self.handover.inflow() {
-            // The partner may have taken its bytes back just now.
-            Inflow::Kernel | Inflow::Returning => on_kernel(),
-            _ => Ok(readable as usize),
-        }
     }
 
     /// Takes in all that has arrived, and acts on it.

@@ -1,5 +1,6 @@
 //! Our count of the bytes that pass through a stream's kernel socket.
 
+use super::history::History;
 use super::traffic::Traffic;
 use crate::fd::{Direction, EachWay};
 use crate::handover::Count;
@@ -13,6 +14,7 @@ pub(super) struct Meter {
     /// The kernel counts the SYN of the end that connects.
     pub has_sent_syn: bool,
     pub traffic: Traffic,
+    pub history: History,
 }
 
 impl Meter {
@@ -26,6 +28,7 @@ impl Meter {
     pub fn restarted(&self) -> Self {
         Self {
             has_sent_syn: self.has_sent_syn,
+            history: self.history,
             ..Self::default()
         }
     }
@@ -40,6 +43,14 @@ impl Meter {
     pub fn adopt_kernels(&mut self, kernel: KernelSocket, direction: Direction) -> Result<()> {
         self.on_kernel[direction] = self.kernel_total(kernel, direction)?;
         Ok(())
+    }
+
+    /// Whether bytes have been written behind our back, since [`Self::compare`] agreed.
+    pub fn has_missed_writes(&self, kernel: KernelSocket) -> bool {
+        // A FIN counts as a byte.
+        let is_open = || kernel.tcp_info().is_ok_and(|info| info.may_send());
+        let total = self.kernel_total(kernel, Direction::Send);
+        total.is_ok_and(|total| total != self.on_kernel[Direction::Send]) && is_open()
     }
 
     /// Another process may explain a difference.

@@ -4,6 +4,7 @@
 mod attempt;
 mod driver;
 mod heir;
+mod history;
 mod meter;
 mod nic;
 mod paired;
@@ -14,6 +15,7 @@ mod refill;
 mod route;
 mod send;
 mod source;
+mod state;
 mod take_back;
 mod traffic;
 mod transit;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use super::attempt::check_borrowable;
+use super::history::Totals;
 use super::meter::Meter;
 use super::parked::Parked;
 use super::path::{Sent, StreamPath};
@@ -16,18 +17,19 @@ use super::take_back::{self, DeathResets};
 use super::traffic::SegmentsPerCall;
 use super::transit::{self, Job, NOT_YET, NicLink, Parking, Resumed, established};
 use crate::config;
-use crate::fd::Direction;
+use crate::fd::{Direction, EachWay};
 use crate::guardian::GuardedSocket;
 use crate::handover::RingKind;
 use crate::handover::{Action, Count, Event, Refusal, Release, Retry, TookBack, Unread};
 use crate::proto::ETHERNET_HEADER;
-use crate::proto::tcp::{Engine, Totals};
+use crate::proto::tcp::{self, Engine};
 use crate::ring::nic::{self, Connection, LARGEST_BURST};
 use crate::socket::base::Base;
 use crate::socket::link::{AnyLink, Link};
 use crate::socket::{ban, options};
 use crate::stats::{Path, Reason, SocketCounter};
 use crate::sys::buffers::BuffersMut;
+use crate::sys::clock::Moment;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::{self, Errno, clock, network};
 
@@ -146,6 +148,7 @@ impl NicPath {
         };
         let (parked, outcome) = parking.ok_or(UNSEEN_BYTES)?;
         if let Some(parked) = parked {
+            meter.history.add(EachWay(parked.counts));
             self.guarded = Some(Arc::clone(&parked.guarded));
             (self.stage, self.drops_when_parked) = (Stage::Parked(parked), kernel.drops().ok());
             meter.traffic = Default::default();
@@ -191,7 +194,7 @@ impl NicPath {
         (egress.route.interface == ring.interface && mtu >= needed).then_some(())
     }
 
-    fn count_retransmissions(&mut self, base: &Base) -> Option<Totals> {
+    fn count_retransmissions(&mut self, base: &Base) -> Option<tcp::Totals> {
         let totals = self.link.channel.inspect(|engine| engine.totals())?;
         let counted = mem::replace(&mut self.retransmissions_counted, totals.retransmissions);
         let new = totals.retransmissions - counted;
@@ -225,6 +228,11 @@ impl NicPath {
             }
             Stage::Parked(parked) => {
                 self.count_retransmissions(base);
+                meter.history.sample(self.activity(), Moment::now());
+                // The rebuilt socket counts the unread bytes as received again.
+                let EachWay([received, sent]) = self.totals();
+                let unread = connection.inspect(Engine::unread_len).unwrap_or(0);
+                (meter.history).close(EachWay([received.wrapping_sub(unread as u64), sent]));
                 let (state, meter) = ((parked, connection.stop()?), meter.restarted());
                 let work = transit::unpark(Arc::clone(&link), state, kernel, meter);
                 self.stage = Stage::Unparking(Job::new(kernel, work));
@@ -426,6 +434,26 @@ impl StreamPath for NicPath {
             Action::AskPathSymmetry => Event::PathIsSymmetric(self.is_symmetric(base.kernel())),
             _ => return None,
         })
+    }
+
+    fn activity(&self) -> Totals {
+        let counts = |engine: &Engine| {
+            let totals = engine.totals();
+            [
+                totals.bytes_received,
+                totals.bytes_acknowledged + engine.outgoing_len() as u64,
+            ]
+        };
+        EachWay(self.link.channel.inspect(counts).unwrap_or_default())
+    }
+
+    fn totals(&self) -> Totals {
+        let totals = self
+            .link
+            .channel
+            .inspect(Engine::totals)
+            .unwrap_or_default();
+        EachWay([totals.bytes_received, totals.bytes_acknowledged])
     }
 
     fn undelivered(&self) -> usize {

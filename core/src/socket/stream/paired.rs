@@ -5,12 +5,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::history::Totals;
 use super::meter::Meter;
 use super::path::{Sent, StreamPath};
 use super::refill::refill;
 use super::source::Source;
 use super::take_back::{self, DeathResets};
-use crate::fd::Direction;
+use crate::fd::{Direction, EachWay};
 use crate::handover::{Action, Count, Ending, Event, KernelQueues, PartnerView, PendingError};
 use crate::handover::{Refill, Release, TookBack, Unread};
 use crate::ring::{Channel, Responsiveness, Transport};
@@ -64,8 +65,12 @@ impl<T: Transport> PairedPath<T> {
     pub fn check_kernel(&mut self, kernel: KernelSocket) -> Option<Event> {
         self.link.clear_kernel_news();
         self.kernel_checked = Moment::now();
+        let arrivals = self.link.channel.arrivals();
         match kernel.events(READABLE | PEER_SHUT_DOWN | URGENT) {
-            0 => None,
+            0 => {
+                self.link.channel.note_order(arrivals);
+                None
+            }
             events if events & (PEER_SHUT_DOWN | BROKEN) != 0 => {
                 Some(Event::KernelTrouble(Reason::Closing))
             }
@@ -79,6 +84,12 @@ impl<T: Transport> PairedPath<T> {
         let rest = match &mut self.returning {
             Some((rest, _)) => rest,
             None => {
+                // Nobody knows where among the ring's bytes those belong that went round it. A
+                // forked child takes ours back before it writes.
+                let is_unordered = meter.has_missed_writes(kernel) && !channel.was_seized();
+                if is_unordered {
+                    channel.note_unseen_bytes();
+                }
                 let death_resets = DeathResets::new(kernel);
                 let rest = match channel.take_back() {
                     // A forked child is at it. The partner could pose as one only to stall us.
@@ -88,7 +99,11 @@ impl<T: Transport> PairedPath<T> {
                     }
                     taken => taken.map_err(|_| Errno::PROTO)?,
                 };
-                &mut self.returning.insert((rest, death_resets)).0
+                let rest = &mut self.returning.insert((rest, death_resets)).0;
+                if is_unordered && !rest.iter().all(Range::is_empty) {
+                    return Err(Errno::PROTO);
+                }
+                rest
             }
         };
         if rest.iter().all(Range::is_empty) {
@@ -322,6 +337,17 @@ impl<T: Transport> StreamPath for PairedPath<T> {
 
     fn undelivered(&self) -> usize {
         self.link.channel.undelivered()
+    }
+
+    fn activity(&self) -> Totals {
+        EachWay([
+            self.link.channel.arrivals(),
+            self.link.channel.positions()[1],
+        ])
+    }
+
+    fn totals(&self) -> Totals {
+        EachWay(self.link.channel.totals())
     }
 
     fn partner(&self, is_leaving: bool) -> PartnerView {

@@ -60,6 +60,8 @@ pub struct Parked {
     peer: SocketAddr,
     pub terms: Terms,
     pub path_mtu: u32,
+    /// The bytes that the kernel had received and had acknowledged, which a rebuild makes it forget.
+    pub counts: [u64; 2],
     /// The peer's MSS option.
     mss_clamp: c_int,
     usual: [(OptionName, c_int); 2],
@@ -78,6 +80,7 @@ impl Parked {
             peer,
             terms: terms_of(kernel, info).map_err(|_| Reason::OutOfResources)?,
             path_mtu: info.path_mtu,
+            counts: [0; 2],
             mss_clamp: 0,
             usual: [KEEPALIVE, REUSE_ADDRESS].map(|name| (name, kernel.option(name).unwrap_or(0))),
         };
@@ -126,6 +129,7 @@ impl Parked {
         if kernel.outgoing()? as usize > self.terms.send_buffer {
             return Err(Errno::NOBUFS);
         }
+        self.counts = (kernel.tcp_info()).map(|now| [now.bytes_received, now.bytes_acked])?;
         self.mss_clamp = kernel.option(LARGEST_SEGMENT)?;
         kernel.set_option(QUEUE, RECEIVE_QUEUE)?;
         let receive_next = kernel.option(SEQUENCE)?;

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
+use super::history::Totals;
 use super::meter::Meter;
 use super::source::Source;
 use crate::handover::{Action, Event, PartnerView, TookBack};
@@ -86,6 +87,12 @@ pub(super) trait StreamPath {
 
     /// The bytes that the peer has not read or, on a NIC ring, acknowledged.
     fn undelivered(&self) -> usize;
+
+    /// Counts that change with each arrival and each send.
+    fn activity(&self) -> Totals;
+
+    /// What it has carried.
+    fn totals(&self) -> Totals;
 
     fn partner(&self, _is_leaving: bool) -> PartnerView {
         PartnerView::default()

@@ -99,6 +99,7 @@ impl Channel {
             reading: outgoing.reading,
             writing: incoming.writing,
             is_gone,
+            is_order_known: true,
             switch_at: incoming.switch_at.map(u64::from),
             unread: incoming.unread().into(),
             recalled: (incoming.tail - incoming.head - incoming.unread()).into(),
