@@ -44,6 +44,15 @@ $(OUT)/%.so: %.c Makefile
 	mkdir -p $(@D)
 	$(CC) $(CFLAGS) -shared -fPIC $< -o $@
 
+$(OUT)/neighbour/ping_pong.wrapped: $(OUT)/neighbour/library.so
+$(OUT)/neighbour/ping_pong.wrapped: private LDLIBS = "$(abspath $(OUT))/neighbour/library.so"
+$(OUT)/neighbour/ping_pong.address: LDLIBS = -fsanitize=address
+$(OUT)/neighbour/ping_pong.thread: LDLIBS = -fsanitize=thread
+
+$(OUT)/neighbour/ping_pong.%: neighbour/ping_pong.c Makefile
+	mkdir -p $(@D)
+	$(CC) $(CFLAGS) $< $(LDLIBS) -o $@
+
 $(OUT)/model-nic/libibverbs.so.1: $(wildcard model-nic/build.sh model-nic/src/* model-nic/ipoib/*)
 	model-nic/build.sh $(@D)
 

@@ -5,19 +5,23 @@ use std::mem;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
-use rustix::thread::{CpuSet, sched_setaffinity};
+use rustix::process::Pid;
+use rustix::thread::{CpuSet, gettid, sched_setaffinity};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::config;
 use crate::shm::doorbell::{self, Bell, Doorbell, ProcessToken};
+use crate::sys::clock::Moment;
 use crate::sys::flags::FLAGS;
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::per_process::PerProcess;
 use crate::sys::poll::{self, PollFd};
-use crate::sys::{Errno, Result, lock, panic, proc, signal, thread};
+use crate::sys::{
+    self, Errno, Result, await_condition, lock, panic, side_stack, signal, spare, thread,
+};
 
 /// The longest sleep. What takes two periods to notice is done within two seconds.
 pub const PERIOD: Duration = Duration::from_millis(900);
@@ -27,6 +31,8 @@ const IDLE_LIMIT: Duration = Duration::from_secs(1);
 const BLIND_GAP: Duration = Duration::from_millis(10);
 /// The task that has panicked runs again, and may do so every time.
 const PAUSE_AFTER_PANIC: Duration = Duration::from_millis(100);
+/// Longer than any task runs.
+const ENDING_LIMIT: Duration = Duration::from_secs(10);
 const STACK_BYTES: usize = 512 << 10;
 
 static SERVICE: PerProcess<Mutex<Service>> = PerProcess::new();
@@ -34,6 +40,8 @@ static IS_WANTED: &AtomicBool = &FLAGS.wants_service;
 
 /// What the thread does besides its tasks. Unlike those, they do not keep it alive.
 pub struct Duties {
+    /// Runs on the thread that starts it.
+    pub prepare: fn(),
     /// Answers a [`request`]. Anyone can make one, so it is only a hint.
     pub on_request: fn(usize),
     /// Runs before any task, and again after each pause that it returns.
@@ -55,6 +63,9 @@ pub trait Task: Send {
 
     /// Says which of them is, just before it runs.
     fn on_readable(&mut self, _: RawFd) {}
+
+    /// Another thread will run it next, if any does. It may not call this module.
+    fn on_thread_end(&mut self) {}
 }
 
 impl<F: FnMut() -> Option<Duration> + Send> Task for F {
@@ -64,27 +75,89 @@ impl<F: FnMut() -> Option<Duration> + Send> Task for F {
 }
 
 /// A task and when it is due.
-type Scheduled = (Box<dyn Task>, Instant);
+type Scheduled = (Box<dyn Task>, Moment);
 
 #[derive(Default)]
 struct Service {
+    /// Those that the thread has yet to take up, or has left for the next.
     new_tasks: Vec<Scheduled>,
-    /// Present while the thread runs.
-    bell: Option<Arc<Bell>>,
+    state: State,
+    /// The kernel knows a thread for a moment after it has ended.
+    last_thread: Option<Pid>,
     /// When a pairing last needed the thread.
-    last_wanted: Option<Instant>,
+    last_wanted: Option<Moment>,
     failure: Option<Errno>,
+    pauses: u32,
+    paused_until: Moment,
+}
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Absent,
+    Starting,
+    Running(Arc<Bell>),
+}
+
+impl Service {
+    fn is_paused(&self) -> bool {
+        self.pauses > 0 || Moment::now() < self.paused_until
+    }
+}
+
+/// While it lasts there is no service thread, and the tasks wait for the next.
+#[must_use]
+pub struct Pause(());
+
+impl Pause {
+    pub fn extend(self, time: Duration) {
+        lock(SERVICE.get()).paused_until = Moment::now() + time;
+    }
+}
+
+impl Drop for Pause {
+    fn drop(&mut self) {
+        let mut service = lock(SERVICE.get());
+        service.pauses -= 1;
+        IS_WANTED.fetch_or(!service.new_tasks.is_empty(), Relaxed);
+    }
+}
+
+/// Ends the thread, and waits until the kernel has released it. No lock may be held.
+pub fn pause() -> Pause {
+    let mut service = lock(SERVICE.get());
+    service.pauses += 1;
+    if let State::Running(bell) = &service.state {
+        bell.ring_itself();
+    }
+    drop(service);
+    await_condition(ENDING_LIMIT, || !is_alive());
+    Pause(())
+}
+
+pub fn is_alive() -> bool {
+    let mut service = lock(SERVICE.get());
+    let is_absent = matches!(service.state, State::Absent);
+    service
+        .last_thread
+        .take_if(|last| is_absent && !thread::exists(*last));
+    !is_absent || service.last_thread.is_some()
+}
+
+/// Whether the last attempt to start the thread has.
+pub fn has_failed() -> bool {
+    lock(SERVICE.get()).failure.is_some()
 }
 
 pub fn schedule(task: impl Task + 'static, delay: Duration) {
     let mut service = lock(SERVICE.get());
     service
         .new_tasks
-        .push((Box::new(task), Instant::now() + delay));
-    match &service.bell {
-        Some(bell) if service.new_tasks.len() == 1 => bell.ring_itself(),
-        Some(_) => {}
-        None => IS_WANTED.store(true, Relaxed),
+        .push((Box::new(task), Moment::now() + delay));
+    match &service.state {
+        State::Running(bell) if service.new_tasks.len() == 1 => bell.ring_itself(),
+        State::Running(_) | State::Starting => {}
+        State::Absent => IS_WANTED.store(true, Relaxed),
     }
 }
 
@@ -96,41 +169,59 @@ pub fn request(process: ProcessToken, socket: usize) -> bool {
 /// Whether the thread runs. If not, it is asked for, unless starting it has just failed.
 pub fn is_running() -> Result<bool> {
     let mut service = lock(SERVICE.get());
-    service.last_wanted = Some(Instant::now());
+    service.last_wanted = Some(Moment::now());
     if let Some(error) = service.failure.take() {
         return Err(error);
     }
-    IS_WANTED.store(service.bell.is_none(), Relaxed);
-    Ok(service.bell.is_some())
+    IS_WANTED.store(matches!(service.state, State::Absent), Relaxed);
+    Ok(matches!(service.state, State::Running(_)))
 }
 
 /// Call it with no lock held: making a thread enters the program's allocator, whose own lock a
 /// forking thread may hold while it waits for ours.
 #[inline]
-pub fn start_if_wanted(_: &HookGuard, duties: &'static Duties) {
-    if IS_WANTED.load(Relaxed) && !signal::is_in_handler() && IS_WANTED.swap(false, Relaxed) {
-        // Only one thread can have the doorbell's name.
-        panic::contain(|| match start(duties) {
-            Ok(()) | Err(Errno::ADDRINUSE) => {}
-            Err(error) => lock(SERVICE.get()).failure = Some(error),
-        });
+pub fn start_if_wanted(guard: &HookGuard, duties: &'static Duties) {
+    if IS_WANTED.load(Relaxed) {
+        start(guard, duties);
     }
 }
 
 #[cold]
-fn start(duties: &'static Duties) -> Result<()> {
-    let bell = Arc::new(Bell::open(doorbell::SERVICE)?);
-    thread::spawn(c"sockaccel", STACK_BYTES, move || run(bell, duties))
+fn start(guard: &HookGuard, duties: &'static Duties) {
+    let attempt = || {
+        let mut service = lock(SERVICE.get());
+        if signal::is_in_handler() || service.is_paused() || !IS_WANTED.swap(false, Relaxed) {
+            return;
+        }
+        if matches!(service.state, State::Absent) {
+            (service.state, service.failure) = (State::Starting, None);
+            drop(service);
+            let spawn = || {
+                let bell = Arc::new(Bell::open(doorbell::SERVICE)?);
+                (duties.prepare)();
+                thread::spawn(c"sockaccel", STACK_BYTES, move || run(bell, duties))
+            };
+            if let Err(error) = panic::contain(spawn).unwrap_or(Err(Errno::IO)) {
+                // No panic may come between, so this takes the lock by itself.
+                let mut service = SERVICE.get().lock().unwrap_or_else(PoisonError::into_inner);
+                (service.state, service.failure) = (State::Absent, Some(error));
+                drop(service);
+                spare::close_all();
+            }
+        }
+    };
+    side_stack::run(guard, || panic::contain(attempt));
 }
 
 fn run(bell: Arc<Bell>, duties: &Duties) {
     let Some(guard) = HookGuard::enter() else {
         return;
     };
+    guard.become_service();
     move_to_own_cpus();
     let (mut bell, mut tasks) = (Some(bell), Vec::new());
     while panic::contain(|| work(&guard, &mut bell, duties, &mut tasks)).is_none() {
-        std::thread::sleep(PAUSE_AFTER_PANIC);
+        sys::pause(PAUSE_AFTER_PANIC);
     }
 }
 
@@ -144,21 +235,26 @@ fn work(
     let Some(bell) = own_bell.clone() else {
         return;
     };
-    let mut scan_due = Instant::now() + (duties.scan)();
+    let mut scan_due = Moment::now() + (duties.scan)();
     (duties.on_wake)();
-    lock(SERVICE.get()).bell = Some(Arc::clone(&bell));
-    let mut threads_counted = Instant::now();
+    let mut service = lock(SERVICE.get());
+    (service.state, service.last_thread) = (State::Running(Arc::clone(&bell)), Some(gettid()));
+    drop(service);
+    let mut threads_counted = Moment::now();
     loop {
         let mut service = lock(SERVICE.get());
         tasks.append(&mut service.new_tasks);
         let is_wanted = service
             .last_wanted
             .is_some_and(|wanted| wanted.elapsed() <= IDLE_LIMIT);
-        if tasks.is_empty() && !is_wanted {
+        if tasks.is_empty() && !is_wanted || service.is_paused() {
+            tasks.iter_mut().for_each(|(task, _)| task.on_thread_end());
+            Doorbell::close_idle();
+            spare::close_all();
+            service.new_tasks.append(tasks);
+            service.state = State::Absent;
             // The next thread needs the doorbell's name.
-            drop((bell, own_bell.take()));
-            *service = Service::default();
-            return Doorbell::close_idle();
+            return drop((bell, own_bell.take()));
         }
         drop(service);
         serve(
@@ -169,16 +265,16 @@ fn work(
             PERIOD.saturating_sub(threads_counted.elapsed()),
         );
         (duties.on_wake)();
-        if Instant::now() >= scan_due {
+        if Moment::now() >= scan_due {
             let pause = (duties.scan)();
-            scan_due = Instant::now() + pause;
+            scan_due = Moment::now() + pause;
         }
         if threads_counted.elapsed() >= PERIOD {
             // Once the program's threads have all ended, the process ends with ours.
-            if proc::is_last_thread() {
+            if thread::is_last() {
                 return mem::forget(mem::take(tasks));
             }
-            threads_counted = Instant::now();
+            threads_counted = Moment::now();
             (duties.each_period)();
         }
     }
@@ -210,14 +306,14 @@ fn serve(
             watchers.push(index);
         }
     }
-    let now = Instant::now();
+    let now = Moment::now();
     let limit = tasks
         .iter()
         .map(|(_, due)| *due - now)
         .fold(longest, Duration::min);
     if poll::sleep(guard, &mut entries, limit).is_err_and(|error| error != Errno::INTR) {
         // The program has lowered RLIMIT_NOFILE below the number of entries.
-        std::thread::sleep(limit.min(BLIND_GAP));
+        sys::pause(limit.min(BLIND_GAP));
         entries
             .iter_mut()
             .for_each(|entry| entry.revents = entry.events);
@@ -227,7 +323,7 @@ fn serve(
     if entries[0].revents != 0 && bell.answer(socket.as_mut_bytes()) == Ok(size_of_val(&socket)) {
         (duties.on_request)(socket);
     }
-    let now = Instant::now();
+    let now = Moment::now();
     for (index, entry) in watchers.into_iter().zip(&entries[1..]) {
         if entry.revents != 0 {
             tasks[index].0.on_readable(entry.fd);

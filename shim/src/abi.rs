@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_long, c_uint};
 
 use sockaccel_core::sys::hook_guard::{HookGuard, errno, set_errno};
-use sockaccel_core::sys::{Errno, Result};
+use sockaccel_core::sys::{Errno, Result, side_stack};
 
 /// An argument or a result, as it fits in a register.
 pub trait Word: Copy {
@@ -57,7 +57,7 @@ fn fail(error: Errno) -> c_long {
 /// Runs bookkeeping, unless the call is one to pass through. It leaves errno alone.
 #[inline]
 pub fn note<T>(bookkeeping: impl FnOnce(&HookGuard) -> T) -> Option<T> {
-    HookGuard::enter().map(|guard| bookkeeping(&guard))
+    HookGuard::enter().map(|guard| side_stack::run(&guard, || bookkeeping(&guard)))
 }
 
 /// Runs bookkeeping on a call's result, if it has succeeded.

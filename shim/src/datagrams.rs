@@ -12,6 +12,7 @@ use sockaccel_core::call::slow_path;
 use sockaccel_core::fd::Direction;
 use sockaccel_core::socket::datagram::{ReceivingDatagrams, SendingDatagrams};
 use sockaccel_core::sys::clock::Moment;
+use sockaccel_core::sys::fault_guard::can_write;
 use sockaccel_core::sys::message::Batch;
 
 use crate::abi::{from_c, to_c};
@@ -101,6 +102,15 @@ pub unsafe fn batch(
     timeout: *mut timespec,
     real: impl Fn() -> c_int,
 ) -> c_int {
+    // Linux stops at the first header that it cannot use.
+    // SAFETY: the call may write them.
+    let is_usable = |from: c_uint, count: c_uint| unsafe {
+        can_write(first.wrapping_add(from as usize), count as usize)
+    };
+    let count = match count.min(libc::UIO_MAXIOV as c_uint) {
+        count if is_usable(0, count) => count,
+        count => (0..count).take_while(|&index| is_usable(index, 1)).count() as c_uint,
+    };
     // SAFETY: the program passes a time limit or null.
     let Some(mut limit) =
         (unsafe { waits::in_timespec(timeout, ptr::null()) }).filter(|_| count > 0)

@@ -9,13 +9,14 @@ use sockaccel_core::call::control::Change;
 use sockaccel_core::call::descriptors;
 use sockaccel_core::fd::table;
 use sockaccel_core::stats::Reason;
-use sockaccel_core::sys::hook_guard::{HookGuard, is_vfork_child};
+use sockaccel_core::sys::hook_guard::{HookGuard, errno, is_vfork_child};
 use sockaccel_core::sys::kernel_socket::KernelSocket;
 use sockaccel_core::sys::poll::pthread_testcancel;
 use sockaccel_core::sys::private_fd::{self, Registry};
-use sockaccel_core::sys::{Errno, Result};
+use sockaccel_core::sys::{Errno, Result, side_stack};
 
 use crate::abi::{from_c, note, then_note, to_c};
+use crate::guest::{with_descriptor, with_room};
 use crate::sockets;
 
 /// To the program, our descriptors are not open.
@@ -35,7 +36,7 @@ pub fn hand_over<R>(fd: c_int, reason: Reason, real: impl Fn() -> R) -> R {
         .then(HookGuard::enter_anywhere)
         .flatten()
     {
-        descriptors::hand_over(&guard, fd, reason);
+        side_stack::run(&guard, || descriptors::hand_over(&guard, fd, reason));
     }
     real()
 }
@@ -90,7 +91,7 @@ pub fn keep_across_exec(fd: c_int, real: impl Fn() -> c_int) -> c_int {
 pub fn fcntl(fd: c_int, command: c_int, argument: c_long, real: impl Fn() -> c_int) -> c_int {
     let has = |flag: c_int| argument as c_int & flag != 0;
     match command {
-        libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicate(fd, real),
+        libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicate(fd, || with_descriptor(&real)),
         _ if is_private(fd) => to_c(Err(Errno::BADF)),
         _ if !table::is_known(fd) => real(),
         libc::F_SETFL if has(libc::O_ASYNC) => sockets::change(fd, Change::Delivery, real),
@@ -102,19 +103,19 @@ pub fn fcntl(fd: c_int, command: c_int, argument: c_long, real: impl Fn() -> c_i
 
 /// A call that gives out a number, which may be that of a socket closed behind our back.
 pub fn open(real: impl Fn() -> c_int) -> c_int {
-    let fd = real();
+    let fd = with_descriptor(real);
     note_opened(fd);
     fd
 }
 
 pub fn note_opened(fd: c_int) {
-    if table::is_known(fd) {
-        note(|guard| descriptors::opened(guard, fd));
+    if table::is_known(fd) || private_fd::may_be_in_the_way(fd) {
+        note(|guard| descriptors::given_out(guard, fd));
     }
 }
 
 pub unsafe fn open_pair(ends: *const [c_int; 2], real: impl Fn() -> c_int) -> c_int {
-    let returned = real();
+    let returned = with_descriptor(real);
     if returned == 0 {
         // SAFETY: the kernel has just written them.
         unsafe { ends.read_unaligned() }
@@ -125,7 +126,7 @@ pub unsafe fn open_pair(ends: *const [c_int; 2], real: impl Fn() -> c_int) -> c_
 }
 
 pub fn open_stream(real: impl Fn() -> *mut libc::FILE) -> *mut libc::FILE {
-    let stream = real();
+    let stream = with_room(real, |stream| stream.is_null() && errno() == libc::EMFILE);
     // SAFETY: it is called only for a stream that libc has just opened.
     let descriptor = |_: &_| unsafe { libc::fileno(stream) };
     if !stream.is_null()
@@ -156,18 +157,20 @@ pub fn duplicate_onto(fd: c_int, copy: c_int, flags: c_int, real: impl Fn() -> c
     let Some(guard) = concerns_us.then(HookGuard::enter).flatten() else {
         return duplicate(fd, real);
     };
-    let survivor = descriptors::closing(&guard, copy);
+    let survivor = side_stack::run(&guard, || descriptors::closing(&guard, copy));
     // Held until the number is the program's, so that we do not take it again.
     let mut registry = Registry::lock();
     registry.vacate(copy);
     let result = from_c(real());
     drop(registry);
-    if let Some(survivor) = survivor {
-        survivor.closed(&guard);
-    }
-    if result.is_ok() {
-        descriptors::duplicated(&guard, fd, copy);
-    }
+    side_stack::run(&guard, || {
+        if let Some(survivor) = survivor {
+            survivor.closed(&guard);
+        }
+        if result.is_ok() {
+            descriptors::duplicated(&guard, fd, copy);
+        }
+    });
     drop(guard);
     to_c(result)
 }

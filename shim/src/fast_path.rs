@@ -12,10 +12,12 @@ use libc::{msghdr, sockaddr, socklen_t};
 use sockaccel_core::call::fast_path;
 use sockaccel_core::fd::table;
 use sockaccel_core::sys::buffers::{MAX_TRANSFER, is_plausible};
+use sockaccel_core::sys::fault_guard::can_read;
 use sockaccel_core::sys::message::{read_address, write_address};
 use sockaccel_core::sys::span::{Span, SpanMut};
 
 use crate::abi::to_c;
+use crate::transfers::can_take_address;
 
 #[inline(always)]
 fn usual(start: *mut c_void, len: usize) -> Option<*mut [u8]> {
@@ -47,7 +49,8 @@ pub unsafe fn receive_from(
         if source.is_null() {
             return receive(fd, start, len, flags);
         }
-        let buffer = SpanMut::new(usual(start, len).filter(|_| !source_len.is_null())?);
+        let buffer =
+            SpanMut::new(usual(start, len).filter(|_| can_take_address(source, source_len))?);
         let received = if table::is_udp(fd) {
             let report = move |address| write_address(address, source, &mut *source_len);
             fast_path::receive_datagram(fd, buffer, flags, Some(report))?
@@ -96,8 +99,8 @@ pub unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> O
     let is_plain = |message: &&msghdr| message.msg_iovlen == 1 && message.msg_controllen == 0;
     // SAFETY: the program passes a message with its buffers.
     unsafe {
-        let message = message.as_ref().filter(is_plain)?;
-        let buffer = message.msg_iov.as_ref()?;
+        let message = can_read(message, 1).then(|| &*message).filter(is_plain)?;
+        let buffer = can_read(message.msg_iov, 1).then(|| &*message.msg_iov)?;
         let address = (message.msg_name.cast_const().cast(), message.msg_namelen);
         send_to(fd, buffer.iov_base, buffer.iov_len, flags, address)
     }

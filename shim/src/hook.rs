@@ -17,7 +17,7 @@ use crate::abi::to_c;
 
 /// The definition of a name that ours hides: libc's, or that of another preloaded library.
 pub struct Next {
-    name: &'static CStr,
+    pub name: &'static CStr,
     address: AtomicPtr<c_void>,
 }
 
@@ -137,10 +137,21 @@ macro_rules! hooks {
         }
 
         pub fn look_up_all() {
-            for next in [$($(&next::$name,)+)* $($(&next::$bare,)+)* &next::syscall] {
-                next.look_up();
-            }
+            all().for_each(drop);
             crate::cancellation::SET_TYPE.look_up();
+        }
+
+        /// Each name, with the definition that it hides and ours.
+        pub fn all() -> impl Iterator<Item = (&'static std::ffi::CStr, [*mut c_void; 2])> {
+            struct Hook(&'static crate::hook::Next, *const ());
+            // SAFETY: they are the addresses of functions.
+            unsafe impl Sync for Hook {}
+            static ALL: &[Hook] = &[
+                $($(Hook(&next::$name, $name as *const ()),)+)*
+                $($(Hook(&next::$bare, $bare as *const ()),)+)*
+                Hook(&next::syscall, syscall as *const ()),
+            ];
+            ALL.iter().map(|Hook(next, ours)| (next.name, [next.address(), *ours as *mut c_void]))
         }
 
         $(hooks!(@functions [$($name),+] $arguments -> $result, (true $(&& $concerns_us)?),

@@ -11,11 +11,13 @@ use sockaccel_core::sys::proc;
 use sockaccel_core::sys::submission_queue::Parameters;
 
 use crate::abi::{note, then_note};
+use crate::guest;
 use crate::hook::unhooked;
 
 pub extern "C" fn start() {
     crate::table::look_up_all();
     register_fork_handlers(|| 0);
+    unhooked(&|| _ = note(|_| crate::neighbours::survey()));
     unhooked(&|| _ = note(process::start));
 }
 
@@ -49,8 +51,11 @@ pub fn exit(real: impl Fn()) {
 }
 
 pub fn fork(real: impl Fn() -> pid_t) -> pid_t {
-    let _announced = note(sockaccel_core::sys::program_heap::announce_fork);
-    real()
+    let announced = || {
+        let _announced = note(sockaccel_core::sys::program_heap::announce_fork);
+        real()
+    };
+    guest::with_room(announced, |pid| pid < 0 && errno() == libc::EAGAIN)
 }
 
 /// The parent ends inside libc, where no hook sees it.
@@ -106,7 +111,7 @@ pub fn exec<R>(real: impl Fn() -> R) -> R {
 /// `real` must write the child's pid, if `pid` is not null.
 pub unsafe fn spawn(pid: *const pid_t, real: impl Fn() -> c_int) -> c_int {
     note(process::spawning);
-    let error = real();
+    let error = guest::with_task(real);
     // A child whose pid we are not told counts as running for ever.
     if error != 0 || !pid.is_null() {
         // SAFETY: libc has just written it.

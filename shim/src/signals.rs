@@ -12,6 +12,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::transmute;
 
 use libc::{sigaction, sighandler_t};
+use sockaccel_core::sys::fault_guard;
 use sockaccel_core::sys::signal::{self, ProgramHandler};
 
 use crate::hook::Next;
@@ -50,7 +51,12 @@ pub unsafe fn set_action(
     if returned == 0 {
         // SAFETY: libc has just written it, unless it is null.
         if let Some(old) = unsafe { old.as_mut() } {
-            old.sa_sigaction = previous.disguise(old.sa_sigaction);
+            let relayed = (previous.disguise(old.sa_sigaction), old.sa_flags);
+            (old.sa_sigaction, old.sa_flags) =
+                fault_guard::disguise(number, old.sa_sigaction).unwrap_or(relayed);
+        }
+        if !new.is_null() {
+            fault_guard::intercept(number);
         }
         if !new.is_null() && !is_libc(next) {
             signal::intercept(number);
@@ -74,5 +80,7 @@ pub unsafe fn set_handler(
     if returned != libc::SIG_ERR && !is_direct {
         signal::intercept(number);
     }
-    previous.disguise(returned)
+    let disguised = fault_guard::disguise(number, returned);
+    fault_guard::intercept(number);
+    disguised.map_or(previous.disguise(returned), |(handler, _)| handler)
 }

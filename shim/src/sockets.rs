@@ -15,18 +15,20 @@ use sockaccel_core::fd::{Direction, table};
 use sockaccel_core::socket::datagram;
 use sockaccel_core::stats::Reason;
 use sockaccel_core::sys::Errno;
+use sockaccel_core::sys::fault_guard::can_read;
 use sockaccel_core::sys::hook_guard::errno;
 use sockaccel_core::sys::kernel_socket::OptionName;
 use sockaccel_core::sys::message::{read_address, write_address};
 
 use crate::abi::{from_c, note, then_note, to_c};
 use crate::descriptors;
+use crate::guest::with_descriptor;
 
 const SIOCGSTAMP: c_ulong = linux_raw_sys::net::SIOCGSTAMP_OLD as c_ulong;
 const SIOCGSTAMPNS: c_ulong = linux_raw_sys::net::SIOCGSTAMPNS_OLD as c_ulong;
 
 pub fn socket(family: c_int, kind: c_int, protocol: c_int, real: impl Fn() -> c_int) -> c_int {
-    then_note(real(), |guard, fd| {
+    then_note(with_descriptor(real), |guard, fd| {
         lifecycle::created(guard, fd, family, kind, protocol)
     })
 }
@@ -43,7 +45,9 @@ pub fn listen(fd: c_int, real: impl Fn() -> c_int) -> c_int {
 }
 
 pub fn accept(listener: c_int, real: impl Fn() -> c_int) -> c_int {
-    then_note(real(), |guard, fd| lifecycle::accepted(guard, listener, fd))
+    then_note(with_descriptor(real), |guard, fd| {
+        lifecycle::accepted(guard, listener, fd)
+    })
 }
 
 pub unsafe fn connect(
@@ -55,7 +59,9 @@ pub unsafe fn connect(
     if table::is_udp(fd) {
         return readdress(fd, real);
     }
-    if !table::is_known(fd) || address.is_null() || (len as usize) < size_of::<libc::sa_family_t>()
+    if !table::is_known(fd)
+        || (len as usize) < size_of::<libc::sa_family_t>()
+        || !can_read(address.cast::<libc::sa_family_t>(), 1)
     {
         return real();
     }
@@ -153,7 +159,7 @@ pub unsafe fn get_address(
     let Some(original) = table::is_known(fd)
         .then(original)
         .flatten()
-        .filter(|_| !len.is_null())
+        .filter(|_| can_read(len, 1))
     else {
         return inspect(fd, real);
     };

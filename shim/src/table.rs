@@ -17,10 +17,13 @@ use libc::{
 use sockaccel_core::call;
 use sockaccel_core::fd::Direction;
 use sockaccel_core::fd::table::{has_borrowed, is_known};
+use sockaccel_core::sys::private_fd::any_ever;
 
 use crate::abi::Word;
 use crate::hook::hooks;
-use crate::{descriptors, fast_path, process, signals, sockets, transfers, waits};
+use crate::{
+    descriptors, fast_path, guest, neighbours, process, signals, sockets, transfers, waits,
+};
 
 type Strings = *const *const c_char;
 
@@ -53,7 +56,7 @@ hooks! {
 
         [fcntl, fcntl64, __fcntl](fd: c_int, command: c_int, argument: c_long) -> c_int, also SYS_fcntl
             => |real| descriptors::fcntl(fd, command, argument, real);
-        [dup](fd: c_int) -> c_int, also SYS_dup => |real| descriptors::duplicate(fd, real);
+        [dup](fd: c_int) -> c_int, also SYS_dup => |real| descriptors::duplicate(fd, || descriptors::open(real));
         [dup2, __dup2](fd: c_int, copy: c_int) -> c_int, also SYS_dup2
             => |real| descriptors::duplicate_onto(fd, copy, 0, real);
         [dup3](fd: c_int, copy: c_int, flags: c_int) -> c_int, also SYS_dup3
@@ -64,22 +67,22 @@ hooks! {
             => |real| descriptors::close_range(first, last, flags, real);
         [closefrom](first: c_int) -> () => |real| descriptors::close_from(first, real);
         [open, open64, __open, __open64](path: *const c_char, flags: c_int, mode: c_uint) -> c_int,
-            also SYS_open, if has_borrowed() => |real| descriptors::open(real);
+            also SYS_open, if any_ever() => |real| descriptors::open(real);
         [openat, openat64](at: c_int, path: *const c_char, flags: c_int, mode: c_uint) -> c_int,
-            also SYS_openat, if has_borrowed() => |real| descriptors::open(real);
+            also SYS_openat, if any_ever() => |real| descriptors::open(real);
         [__open_2, __open64_2, __openat_2, __openat64_2, creat, creat64, mkstemp, mkstemp64, mkostemp,
             mkostemp64, mkstemps, mkstemps64, mkostemps, mkostemps64, shm_open, memfd_create, eventfd,
             timerfd_create, inotify_init, inotify_init1, posix_openpt](a: c_long, b: c_long, c: c_long) -> c_int,
-            if has_borrowed() => |real| descriptors::open(real);
-        [signalfd](fd: c_int, mask: *const sigset_t, flags: c_int) -> c_int, if has_borrowed() && fd == -1
+            if any_ever() => |real| descriptors::open(real);
+        [signalfd](fd: c_int, mask: *const sigset_t, flags: c_int) -> c_int, if any_ever() && fd == -1
             => |real| descriptors::open(real);
-        [pipe](ends: *mut [c_int; 2]) -> c_int, also SYS_pipe, if has_borrowed()
+        [pipe](ends: *mut [c_int; 2]) -> c_int, also SYS_pipe, if any_ever()
             => |real| descriptors::open_pair(ends, real);
-        [pipe2](ends: *mut [c_int; 2], flags: c_int) -> c_int, also SYS_pipe2, if has_borrowed()
+        [pipe2](ends: *mut [c_int; 2], flags: c_int) -> c_int, also SYS_pipe2, if any_ever()
             => |real| descriptors::open_pair(ends, real);
         [socketpair](family: c_int, kind: c_int, protocol: c_int, ends: *mut [c_int; 2]) -> c_int,
-            also SYS_socketpair, if has_borrowed() => |real| descriptors::open_pair(ends, real);
-        [fopen, fopen64, tmpfile, tmpfile64](a: c_long, b: c_long) -> *mut FILE, if has_borrowed()
+            also SYS_socketpair, if any_ever() => |real| descriptors::open_pair(ends, real);
+        [fopen, fopen64, tmpfile, tmpfile64](a: c_long, b: c_long) -> *mut FILE, if any_ever()
             => |real| descriptors::open_stream(real);
         [fdopen](fd: c_int, mode: *const c_char) -> *mut FILE
             => |real| descriptors::use_through_stdio(fd, real);
@@ -225,14 +228,18 @@ hooks! {
         [popen](command: *const c_char, mode: *const c_char) -> *mut FILE => |real| process::popen(real);
         [pclose](stream: *mut FILE) -> c_int => |real| process::reap(real);
         [system](command: *const c_char) -> c_int => |real| process::system(real);
-        [setuid](user: uid_t) -> c_int, also SYS_setuid => |real| process::change_credentials(real);
-        [seteuid](user: uid_t) -> c_int => |real| process::change_credentials(real);
-        [setreuid](user: uid_t, effective: uid_t) -> c_int, also SYS_setreuid
-            => |real| process::change_credentials(real);
-        [setresuid](user: uid_t, effective: uid_t, saved: uid_t) -> c_int, also SYS_setresuid
-            => |real| process::change_credentials(real);
+        [setuid, seteuid](user: uid_t) -> c_int => |real| process::change_credentials(real);
+        [setreuid](user: uid_t, effective: uid_t) -> c_int => |real| process::change_credentials(real);
+        [setresuid](user: uid_t, effective: uid_t, saved: uid_t) -> c_int => |real| process::change_credentials(real);
         [capset](header: *mut c_void, sets: *const c_void) -> c_int, also SYS_capset
-            => |real| process::change_credentials(real);
+            => |real| guest::confine_thread(|| process::change_credentials(real));
+        [prctl](option: c_int, a: c_ulong, b: c_ulong, c: c_ulong, d: c_ulong) -> c_int, also SYS_prctl,
+            if guest::concerns_thread(option) => |real| guest::prctl(option, [a, b], real);
+        [unshare](flags: c_int) -> c_int, also SYS_unshare => |real| guest::change_namespaces(flags, real);
+        [setns](fd: c_int, flags: c_int) -> c_int, also SYS_setns => |real| guest::change_namespaces(flags, real);
+        [mlockall](flags: c_int) -> c_int, also SYS_mlockall => |real| guest::lock_memory(real);
+        [pthread_create](thread: *mut c_void, attributes: *const c_void, run: *mut c_void, argument: *mut c_void) -> c_int,
+            if any_ever() => |real| guest::with_task(real);
         [_exit](status: c_int) -> (), also SYS_exit_group => |real| process::exit(real);
         [_Exit, quick_exit](status: c_int) -> () => |real| process::exit(real);
         [sigaction](signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int
@@ -253,6 +260,16 @@ hooks! {
         SYS_pselect6(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set,
             limit: *const timespec, mask: *const *const sigset_t) -> c_int
             => |real| waits::pselect(count, [read, write, except], &mut waits::in_timespec(limit, mask.as_ref().copied().unwrap_or_default()), real);
+        SYS_setuid() -> c_int => |real| guest::confine_thread(|| process::change_credentials(real));
+        SYS_setreuid() -> c_int => |real| guest::confine_thread(|| process::change_credentials(real));
+        SYS_setresuid() -> c_int => |real| guest::confine_thread(|| process::change_credentials(real));
+        SYS_setgid() -> c_int => |real| guest::confine_thread(real);
+        SYS_setregid() -> c_int => |real| guest::confine_thread(real);
+        SYS_setresgid() -> c_int => |real| guest::confine_thread(real);
+        SYS_setgroups() -> c_int => |real| guest::confine_thread(real);
+        SYS_landlock_restrict_self() -> c_int => |real| guest::confine_thread(real);
+        SYS_seccomp(operation: c_uint, flags: c_uint, program: c_ulong) -> c_int
+            => |real| guest::seccomp(operation, flags, program, real);
         SYS_openat2() -> c_int => |real| descriptors::open(real);
         SYS_memfd_create() -> c_int => |real| descriptors::open(real);
         SYS_eventfd2() -> c_int => |real| descriptors::open(real);
@@ -268,6 +285,7 @@ hooks! {
     }
 
     trampolines {
+        [dlopen] => |_| neighbours::loading();
         [vfork] => |_| process::before_vfork();
         [execl, execle, execlp] => |_| process::exec(|| ());
         [dprintf, __dprintf_chk] => |fd| descriptors::use_through_stdio(fd as c_int, || ());

@@ -12,6 +12,7 @@ use sockaccel_core::call::slow_path;
 use sockaccel_core::fd::{Direction, table};
 use sockaccel_core::socket::stream::{FileSource, Receiving, Sending};
 use sockaccel_core::sys::buffers::{Buffers, BuffersMut, MAX_TRANSFER};
+use sockaccel_core::sys::fault_guard::{can_read, can_write};
 use sockaccel_core::sys::{Result, message};
 
 use crate::abi::{from_c, to_c};
@@ -110,6 +111,19 @@ fn receive_described(
     received
 }
 
+#[inline(always)]
+pub unsafe fn can_take_address(address: *mut sockaddr, len: *mut socklen_t) -> bool {
+    const LONGEST: usize = size_of::<libc::sockaddr_in6>();
+    // SAFETY: both are this call's to write, and the length is read only once it can be.
+    unsafe {
+        can_write(len, 1)
+            && can_write(
+                address.cast::<u8>(),
+                LONGEST.min(len.read_unaligned() as usize),
+            )
+    }
+}
+
 #[inline]
 pub unsafe fn receive(
     fd: c_int,
@@ -124,9 +138,13 @@ pub unsafe fn receive(
     let source_len = source
         .filter(|(address, _)| !address.is_null())
         .map(|(_, len)| len);
-    // SAFETY: the program passes this buffer.
-    let buffers =
-        unsafe { Buffers::new(&buffer, 1) }.filter(|_| source_len.is_none_or(|len| !len.is_null()));
+    // SAFETY: the program passes this buffer, and room for the address.
+    let buffers = unsafe {
+        let is_whole = |(address, len): (*mut sockaddr, _)| {
+            address.is_null() || can_take_address(address, len)
+        };
+        Buffers::new(&buffer, 1).filter(|_| source.is_none_or(is_whole))
+    };
     if table::is_udp(fd) && buffers.is_some() {
         let address = source.map_or(ptr::null(), |(address, _)| address);
         // SAFETY: the program passes the length, to be read and written.
@@ -150,7 +168,8 @@ pub unsafe fn receive_message(
     flags: c_int,
     real: impl Fn() -> isize,
 ) -> isize {
-    if !table::is_known(fd) || message.is_null() {
+    // SAFETY: the message is this call's to write.
+    if !table::is_known(fd) || !unsafe { can_write(message, 1) } {
         let received = real();
         if received >= 0 {
             // SAFETY: the kernel has just filled the message in.
@@ -208,10 +227,16 @@ pub unsafe fn send_message(
     flags: c_int,
     real: impl Fn() -> isize,
 ) -> isize {
-    // SAFETY: the program passes a message with its buffers.
-    let Some(message) = (unsafe { message.as_ref() }) else {
+    if table::highest_known() < 0 || !can_read(message, 1) {
         return real();
-    };
+    }
+    // SAFETY: the program passes a message with its buffers.
+    let message = unsafe { &*message };
+    if !message.msg_control.is_null()
+        && !can_read(message.msg_control.cast::<u8>(), message.msg_controllen)
+    {
+        return real();
+    }
     if !table::is_known(fd) {
         // SAFETY: as above.
         unsafe { hand_over_attached(message) };
@@ -350,7 +375,12 @@ pub unsafe fn send_file(
     len: usize,
     real: impl Fn() -> isize,
 ) -> isize {
-    if !table::is_known(to) || table::is_udp(to) || table::is_known(from) || (len as isize) < 0 {
+    if !table::is_known(to)
+        || table::is_udp(to)
+        || table::is_known(from)
+        || (len as isize) < 0
+        || !(offset.is_null() || can_read(offset, 1))
+    {
         return splice(from, to, real);
     }
     if len == 0 {

@@ -12,6 +12,8 @@ use std::{ptr, slice};
 use libc::{epoll_event, fd_set, nfds_t, pollfd, sigset_t, timespec, timeval};
 use sockaccel_core::call::select::Selection;
 use sockaccel_core::fd::table;
+use sockaccel_core::sys::Errno;
+use sockaccel_core::sys::fault_guard::{can_read, can_write};
 use sockaccel_core::sys::fd_sets::FdSets;
 use sockaccel_core::sys::poll::UserEvents;
 use sockaccel_core::sys::signal::SignalSet;
@@ -19,6 +21,12 @@ use sockaccel_core::wait::Timeout;
 use sockaccel_core::{call, epoll};
 
 use crate::abi::{from_c, note, then_note, to_c};
+
+/// Whether it is neither null nor readable. Without a descriptor of ours, a fault is not caught.
+#[inline]
+fn is_bad<T>(pointer: *const T) -> bool {
+    !pointer.is_null() && (table::highest_known() < 0 || !can_read(pointer, 1))
+}
 
 #[inline]
 pub unsafe fn signals(mask: *const sigset_t) -> Option<SignalSet> {
@@ -34,6 +42,9 @@ pub fn in_milliseconds(milliseconds: c_int, mask: Option<SignalSet>) -> Option<T
 
 #[inline]
 pub unsafe fn in_timespec(limit: *const timespec, mask: *const sigset_t) -> Option<Timeout> {
+    if is_bad(limit) || is_bad(mask.cast::<SignalSet>()) {
+        return None;
+    }
     // SAFETY: the program passes each or null.
     let (limit, mask) = unsafe { (limit.as_ref(), signals(mask)) };
     let Some(limit) = limit else {
@@ -68,8 +79,10 @@ pub unsafe fn poll(
     timeout: Option<Timeout>,
     real: impl Fn() -> c_int,
 ) -> c_int {
-    let concerns_us =
-        table::highest_known() >= 0 && !entries.is_null() && count <= c_int::MAX as nfds_t;
+    let concerns_us = table::highest_known() >= 0
+        && !entries.is_null()
+        && count <= c_int::MAX as nfds_t
+        && can_read(entries, count as usize);
     let Some(mut timeout) = timeout.filter(|_| concerns_us) else {
         return real();
     };
@@ -90,6 +103,12 @@ pub unsafe fn pselect(
     let (Ok(count), Some(timeout)) = (usize::try_from(count), timeout) else {
         return real();
     };
+    if sets
+        .iter()
+        .any(|set| count > 0 && is_bad(set.cast::<u64>()))
+    {
+        return real();
+    }
     // SAFETY: the program passes sets of `count` bits.
     let mut selection = Selection::new(unsafe { FdSets::new(count, sets.map(<*mut _>::cast)) });
     to_c(call::poll::run(&mut selection, timeout, || from_c(real())))
@@ -101,6 +120,9 @@ pub unsafe fn select(
     limit: *mut timeval,
     real: impl Fn() -> c_int,
 ) -> c_int {
+    if is_bad(limit) {
+        return real();
+    }
     let duration = |limit: &timeval| {
         let seconds = Duration::from_secs(limit.tv_sec.try_into().ok()?);
         seconds.checked_add(Duration::from_micros(limit.tv_usec.try_into().ok()?))
@@ -129,7 +151,10 @@ pub unsafe fn select(
 }
 
 pub fn epoll_create(real: impl Fn() -> c_int) -> c_int {
-    then_note(real(), call::lifecycle::set_created)
+    then_note(
+        crate::guest::with_descriptor(real),
+        call::lifecycle::set_created,
+    )
 }
 
 #[inline]
@@ -144,7 +169,7 @@ pub unsafe fn epoll_control(
         return real();
     }
     // SAFETY: the program passes an event or null, except that a deletion may pass anything.
-    let event = (operation != libc::EPOLL_CTL_DEL)
+    let event = (operation != libc::EPOLL_CTL_DEL && !is_bad(event))
         .then(|| unsafe { event.as_ref() }.copied())
         .flatten();
     let call = || from_c(real()).map(drop);
@@ -165,6 +190,10 @@ pub unsafe fn epoll_wait(
     let Some(mut timeout) = timeout.filter(|_| is_valid && table::is_known(set)) else {
         return real();
     };
+    // SAFETY: the array is this call's to write.
+    if !unsafe { can_write(events, 1) } {
+        return to_c(Err(Errno::FAULT));
+    }
     // SAFETY: the program passes room for `count` events.
     let events = unsafe { UserEvents::new(ptr::slice_from_raw_parts_mut(events, count as usize)) };
     to_c(epoll::wait::run(set, events, &mut timeout, || {

@@ -46,20 +46,21 @@ SCENARIO(close_ends_a_wait_that_follows_short_ones, LOOPBACK | NICS) {
 static void drip_around_a_raw_write(int fd, intptr_t gap_ms) {
     drip(fd, gap_ms);
     MUST(raw_write(fd, "R", 1));
-    for (int left = 10; poll(&(struct pollfd){fd, POLLIN, 0}, 1, 0) == 0; left--) {
+    for (int left = PATIENCE_MS; poll(&(struct pollfd){fd, POLLIN, 0}, 1, gap_ms) == 0; left--) {
         REQUIRE(left > 0);
-        drip(fd, gap_ms);
+        send(fd, "-", 1, MSG_NOSIGNAL);
     }
 }
 
-SCENARIO(raw_write_arrives_while_the_ring_stays_busy, LOOPBACK) {
+/* Its place among the ring's bytes is unknown, so a reset may come instead. */
+SCENARIO(raw_write_is_noticed_while_the_ring_stays_busy, LOOPBACK) {
     struct flow flow = borrowed_flow();
     peer_start(flow, drip_around_a_raw_write, 2);
-    char byte;
-    do
-        REQUIRE(read(flow.fd, &byte, 1) == 1);
-    while (byte == '.');
-    note("%c", byte);
-    send_text(flow.fd, (intptr_t) "enough");
+    char byte, before = '.';
+    long result;
+    while ((result = read(flow.fd, &byte, 1)) == 1 && byte != 'R')
+        before = byte;
+    REQUIRE(result == 1 ? before == '.' : errno == ECONNRESET);
+    send(flow.fd, "enough", 6, MSG_NOSIGNAL);
     peer_join();
 }

@@ -47,6 +47,10 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
         .args(&args.command[1..])
         .envs(variables)
         .env("LD_PRELOAD", library::preload_with(&library_path()?));
+    // ASan refuses to start unless it is the first library, which it needs to be only for malloc.
+    let mut asan = OsString::from("verify_asan_link_order=0:");
+    asan.extend(std::env::var_os("ASAN_OPTIONS"));
+    command.env("ASAN_OPTIONS", asan);
     let _reporter = args.report.then(|| {
         crate::report::reporter::start(&settings, &mut command)
             .inspect_err(|error| eprintln!("accel: warning: there will be no report: {error:#}"))

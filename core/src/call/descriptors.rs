@@ -80,8 +80,14 @@ pub fn duplicated(guard: &HookGuard, original: RawFd, copy: RawFd) {
     }
 }
 
+/// Called when the kernel has given the program its lowest free number.
+pub fn given_out(guard: &HookGuard, fd: RawFd) {
+    opened(guard, fd);
+    super::guest::note_number(guard, fd);
+}
+
 /// Called when the kernel has given a number out. If we know it, it was closed behind our back.
-pub fn opened(_: &HookGuard, fd: RawFd) {
+fn opened(_: &HookGuard, fd: RawFd) {
     let Some(mut socket) = SOCKET_AT.lock(fd) else {
         return epoll::set::forget(fd, false);
     };

@@ -6,6 +6,7 @@ use crate::service::Duties;
 use crate::socket::{SOCKETS, Socket};
 
 pub static DUTIES: Duties = Duties {
+    prepare: crate::sys::proc::provide_mappings,
     on_request,
     scan: io_uring::look_for_unseen_use,
     on_wake: crate::capture::start_if_requested,

@@ -123,7 +123,7 @@ pub fn submitting(guard: &HookGuard, fd: RawFd, flags: u32) {
 pub(super) fn look_for_unseen_use() -> Duration {
     const BYTES_PER_SECOND: usize = 128 << 10;
     let all = read_followed();
-    let mappings = proc::mappings();
+    let mappings = proc::provided_mappings();
     let is_unseen = |line: &str| {
         let word = line.split_whitespace().nth(4);
         let inode = word.and_then(|word| word.parse().ok());
@@ -209,8 +209,8 @@ fn serve(guard: &HookGuard, request: &mut Request, decoy: &mut Option<Decoy>) ->
 
 impl Decoy {
     fn new() -> Result<Self> {
-        let set = PrivateFd::open(|| create(CreateFlags::CLOEXEC))?;
-        let member = PrivateFd::open(|| eventfd(0, EventfdFlags::CLOEXEC))?;
+        let set = PrivateFd::open(|| create(CreateFlags::CLOEXEC))?.pinned();
+        let member = PrivateFd::open(|| eventfd(0, EventfdFlags::CLOEXEC))?.pinned();
         epoll_control(set.number(), libc::EPOLL_CTL_ADD, member.number(), NO_EVENT)?;
         Ok(Self { set, member })
     }

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
-use super::descriptors;
+use super::{descriptors, guest};
 use crate::config::{self, Role};
 use crate::epoll;
 use crate::fd::{Locked, table};
@@ -26,8 +26,13 @@ fn protocol_of(family: c_int, kind: c_int, protocol: c_int) -> Option<Protocol> 
     }
 }
 
-fn track(fd: RawFd, protocol: Protocol, origin: Origin) -> Option<Locked<Socket>> {
-    if !table::can_hold(fd) || config::is_too_early() {
+fn track(
+    guard: &HookGuard,
+    fd: RawFd,
+    protocol: Protocol,
+    origin: Origin,
+) -> Option<Locked<Socket>> {
+    if !table::can_hold(fd) || config::is_too_early() || !guest::arrive(guard) {
         return None;
     }
     let mut socket = Socket::track(fd, protocol, origin);
@@ -42,16 +47,18 @@ fn track(fd: RawFd, protocol: Protocol, origin: Origin) -> Option<Locked<Socket>
 
 /// Called after socket has returned `fd`.
 pub fn created(guard: &HookGuard, fd: RawFd, family: c_int, kind: c_int, protocol: c_int) {
-    descriptors::opened(guard, fd);
+    descriptors::given_out(guard, fd);
     if let Some(protocol) = protocol_of(family, kind, protocol) {
-        track(fd, protocol, Origin::Fresh);
+        track(guard, fd, protocol, Origin::Fresh);
     }
 }
 
 /// Called after epoll_create has returned `fd`.
 pub fn set_created(guard: &HookGuard, fd: RawFd) {
-    descriptors::opened(guard, fd);
-    epoll::set::track(fd);
+    descriptors::given_out(guard, fd);
+    if config::is_too_early() || guest::arrive(guard) {
+        epoll::set::track(fd);
+    }
 }
 
 pub fn bound(_: &HookGuard, fd: RawFd) {
@@ -103,9 +110,9 @@ pub fn connected(_: &HookGuard, fd: RawFd, peer: SocketAddr) {
 
 /// Called after accept has returned `fd`.
 pub fn accepted(guard: &HookGuard, listener: RawFd, fd: RawFd) {
-    descriptors::opened(guard, fd);
+    descriptors::given_out(guard, fd);
     let known = SOCKET_AT.lock(listener);
-    let Some(mut listener) = known.or_else(|| adopt_listener(listener)) else {
+    let Some(mut listener) = known.or_else(|| adopt_listener(guard, listener)) else {
         return;
     };
     listener.list();
@@ -114,7 +121,7 @@ pub fn accepted(guard: &HookGuard, listener: RawFd, fd: RawFd) {
     }
     let (listening_on, limits) = (listener.base().local(), listener.base().has_expired_limit);
     drop(listener);
-    if let Some(mut socket) = track(fd, Protocol::Tcp, Origin::Accepted) {
+    if let Some(mut socket) = track(guard, fd, Protocol::Tcp, Origin::Accepted) {
         let kernel = KernelSocket(fd);
         let exact = listening_on.filter(|address| !address.ip().is_unspecified());
         let local = exact.or_else(|| kernel.local_address());
@@ -125,11 +132,12 @@ pub fn accepted(guard: &HookGuard, listener: RawFd, fd: RawFd) {
 }
 
 /// A listener may come from anywhere, such as a service manager: what it accepts is new.
-fn adopt_listener(fd: RawFd) -> Option<Locked<Socket>> {
+fn adopt_listener(guard: &HookGuard, fd: RawFd) -> Option<Locked<Socket>> {
+    guest::arrive(guard).then_some(())?;
     let option = |name| KernelSocket(fd).option((libc::SOL_SOCKET, name)).ok();
     let protocol = option(libc::SO_PROTOCOL).filter(|&protocol| protocol == libc::IPPROTO_TCP)?;
     let protocol = protocol_of(option(libc::SO_DOMAIN)?, libc::SOCK_STREAM, protocol)?;
-    track(fd, protocol, Origin::Fresh)
+    track(guard, fd, protocol, Origin::Fresh)
 }
 
 /// Called before shutdown.

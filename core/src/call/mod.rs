@@ -9,6 +9,7 @@ pub mod descriptors;
 pub mod duties;
 pub mod fast_path;
 pub mod fork;
+pub mod guest;
 pub mod io_uring;
 pub mod lifecycle;
 pub mod passthrough;

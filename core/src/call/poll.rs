@@ -11,7 +11,7 @@ use crate::service;
 use crate::socket::{self, InKernel};
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::poll::{self, Events, PollFd, READABLE};
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, side_stack};
 use crate::wait::{Awaited, Timeout, WatchList, conclude, wait};
 
 /// The descriptors of one call, in the form that the program gave them.
@@ -76,15 +76,22 @@ pub fn run<Q: Question>(
         return call();
     };
     poll::pthread_testcancel();
-    let (list, readers) = survey(question);
-    if !list.is_worth_spinning() {
-        let _delegation = Delegation(readers);
-        drop(list);
-        service::start_if_wanted(&guard, &DUTIES);
+    let mut delegation = Delegation(Readers::new());
+    let outcome = side_stack::run(&guard, || {
+        let (list, readers) = survey(question);
+        if !list.is_worth_spinning() {
+            delegation.0 = readers;
+            service::start_if_wanted(&guard, &DUTIES);
+            return None;
+        }
+        Some(wait_for_answer(&guard, question, (list, readers), timeout))
+    });
+    let Some(outcome) = outcome else {
         drop(guard);
         return call();
-    }
-    let outcome = wait_for_answer(&guard, question, (list, readers), timeout);
+    };
+    // It is empty, and entering again to drop it would cost instructions.
+    std::mem::forget(delegation);
     question.finish(outcome == Err(Errno::TIMEDOUT));
     conclude(&guard, outcome)
 }

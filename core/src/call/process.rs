@@ -8,13 +8,12 @@ use crate::socket::{SOCKETS, Socket, ban, children, give_back_each};
 use crate::stats::{self, Reason};
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::{fork_guard, panic};
+use crate::sys::panic;
 use crate::{config, guardian};
 
 /// Reads the settings. Hooks that run earlier read them too.
 pub fn start(_: &HookGuard) {
     panic::recover_with(recover);
-    fork_guard::arm();
     guardian::adopt_inherited();
     config::current();
     stats::reporter::adopt_inherited();

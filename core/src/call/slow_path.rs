@@ -13,7 +13,7 @@ use crate::socket::{self, Attempt, Blocked, InKernel, SOCKET_AT, Socket, Transfe
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
 use crate::sys::hook_guard::HookGuard;
-use crate::sys::{self, Errno, Result, panic, poll};
+use crate::sys::{self, Errno, Result, panic, poll, side_stack};
 use crate::wait::{self, Timeout, WatchList, locked_spin};
 
 /// These calls move no bytes of the stream.
@@ -55,8 +55,10 @@ pub fn run<T: Transfer>(
         let outcome = match &HookGuard::enter() {
             Some(guard) => {
                 poll::pthread_testcancel();
-                let outcome = panic::contain(|| drive(guard, fd, &mut transfer, &mut in_kernel))
-                    .unwrap_or_else(|| after_panic(fd, &transfer, &mut has_panicked));
+                let outcome = side_stack::run(guard, || {
+                    panic::contain(|| drive(guard, fd, &mut transfer, &mut in_kernel))
+                })
+                .unwrap_or_else(|| after_panic(fd, &transfer, &mut has_panicked));
                 service::start_if_wanted(guard, &DUTIES);
                 outcome
             }
@@ -92,10 +94,10 @@ pub fn run_on_kernel(
     call: impl FnOnce() -> Result<usize>,
 ) -> Result<usize> {
     let mut in_kernel = None;
-    while let Some(guard) = HookGuard::enter()
-        && let Some(socket) = socket::in_use(fd)
-    {
-        match make_way(&guard, socket, direction, flags) {
+    while let Some(guard) = HookGuard::enter() {
+        let make =
+            || socket::in_use(fd).map_or(Ok(None), |it| make_way(&guard, it, direction, flags));
+        match side_stack::run(&guard, make) {
             Err(Errno::RESTART) => continue,
             made => in_kernel = made?,
         }

@@ -37,6 +37,7 @@ fn unset_and_empty_variables_give_the_defaults() {
         rdma_key: None,
         borrow_after: 16,
         borrow_bulk: false,
+        unread_limit: Duration::from_millis(25),
         spin: Spin::Adaptive(Duration::from_micros(100)),
         receive_spin: Spin::Adaptive(Duration::from_micros(100)),
         service_cpus: Vec::new(),

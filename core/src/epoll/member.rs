@@ -3,8 +3,10 @@
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
+use super::echo::{Echo, Snapshot};
 use crate::shm::WaiterSlot;
 use crate::socket::AnyLink;
+use crate::sys::clock::Moment;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::poll::{ANY, BROKEN, EpollEvent, Events, READABLE, WRITABLE};
 
@@ -68,6 +70,14 @@ pub(super) enum Status {
     Deleted,
 }
 
+/// What a member has to report, and the counts that were read before.
+#[derive(Clone, Copy)]
+pub(super) struct Report {
+    events: Events,
+    arrivals: u64,
+    congestions: u64,
+}
+
 pub(super) struct Member {
     pub link: Arc<AnyLink>,
     pub status: Status,
@@ -81,6 +91,11 @@ pub(super) struct Member {
     edges: Events,
     arrivals_reported: u64,
     congestions_reported: u64,
+    /// What is still ready after a report or a change takes its turn from then.
+    pub not_before: Moment,
+    was_put_off: bool,
+    /// The kernel socket as of the last report, if the ring had ended by then.
+    reported: Option<Snapshot>,
 }
 
 impl Member {
@@ -96,18 +111,23 @@ impl Member {
             edges: 0,
             arrivals_reported: 0,
             congestions_reported: 0,
+            not_before: Moment::default(),
+            was_put_off: false,
+            reported: None,
         }
     }
 
     /// As on Linux, whatever is ready when a registration is changed counts as an edge.
     pub fn rearm(&mut self, interest: Interest) {
         (self.status, self.interest, self.edges) = (Status::Armed, interest, Events::MAX);
+        (self.not_before, self.reported) = (Moment::now(), None);
     }
 
     /// Returns the old link.
     pub fn relink(&mut self, link: Arc<AnyLink>) -> Arc<AnyLink> {
         // The new link counts arrivals its own way, and may show an error.
         self.edges |= READABLE | BROKEN;
+        self.reported = None;
         std::mem::replace(&mut self.link, link)
     }
 
@@ -156,18 +176,41 @@ impl Member {
     }
 
     #[inline]
-    pub fn take_event(&mut self) -> Option<EpollEvent> {
+    pub fn look(&mut self) -> Option<Report> {
         self.link.channel.prefetch();
         let (arrivals, congestions) = (self.link.channel.arrivals(), self.link.congestions());
         let events = self.due(arrivals, congestions);
-        if events == 0 {
-            self.idle_passes += 1;
-            return None;
+        self.idle_passes = if events == 0 { self.idle_passes + 1 } else { 0 };
+        (events != 0).then_some(Report {
+            events,
+            arrivals,
+            congestions,
+        })
+    }
+
+    /// Since when it has been ready. What came after the pass `began` is put off, once: a member
+    /// that was ready before it may have been passed already.
+    #[inline]
+    pub fn ready_since(&mut self, began: Moment) -> Option<Moment> {
+        let since = match self.link.channel.unread_since(began) {
+            Some(since) => since,
+            // More writes are unread than have stamps.
+            None if self.link.channel.unread() > 0 => self.not_before,
+            None => began,
+        };
+        self.was_put_off = since > began && !self.was_put_off;
+        (!self.was_put_off).then(|| since.max(self.not_before))
+    }
+
+    #[inline]
+    pub fn take_event(&mut self, report: Report) -> EpollEvent {
+        let mut events = report.events;
+        if self.kernel_is_eventful {
+            events = self.remember(events);
         }
-        self.idle_passes = 0;
-        self.arrivals_reported = arrivals;
+        self.arrivals_reported = report.arrivals;
         if events & WRITABLE != 0 {
-            (self.congestions_reported, self.edges) = (congestions, 0);
+            (self.congestions_reported, self.edges) = (report.congestions, 0);
         } else {
             self.edges = self.interest.0.events & WRITABLE;
         }
@@ -175,7 +218,30 @@ impl Member {
             self.status = Status::Fired;
         }
         let u64 = self.interest.0.u64;
-        Some(EpollEvent { events, u64 })
+        EpollEvent { events, u64 }
+    }
+
+    /// The give-back is near once the ring has ended. Returns the events, as of the snapshot.
+    #[cold]
+    fn remember(&mut self, events: Events) -> Events {
+        let is_needed = self.interest.has(EDGE) && self.link.channel.has_ended();
+        self.reported = is_needed.then(|| Snapshot::of(self.kernel)).flatten();
+        let wanted = self.interest.0.events & ANY | BROKEN;
+        // Room is never reported ahead of a send's view of it, so then the edge has to come.
+        let all = self.reported.map_or(0, |snapshot| snapshot.events & wanted);
+        self.reported.take_if(|_| all & !events & WRITABLE != 0);
+        events | all & !WRITABLE
+    }
+
+    /// The edge that the kernel would repeat if it got the registration back now.
+    pub fn echo(&self) -> Option<Echo> {
+        let is_settled =
+            self.status == Status::Armed && self.link.congestions() == self.congestions_reported;
+        Some(Echo {
+            fd: self.kernel.0,
+            data: self.interest.0.u64,
+            reported: self.reported.filter(|_| is_settled)?,
+        })
     }
 
     /// Arms the flow so that it need not be looked at, unless it turns out to be ready.

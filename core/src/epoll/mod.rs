@@ -2,6 +2,7 @@
 //! and epoll_wait above it.
 
 pub mod control;
+mod echo;
 mod member;
 mod registration;
 pub mod set;

@@ -12,6 +12,7 @@ use smallvec::SmallVec;
 use super::member::{Interest, Status, Token};
 use super::set::EpollSet;
 use crate::fd::Handle;
+use crate::handover::Backlog;
 use crate::socket::AnyLink;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::poll::{Events, READABLE, epoll_control};
@@ -147,6 +148,9 @@ impl Registrations {
         call: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let position = self.position(set, fd);
+        if let (Some(_), Some(mut set)) = (position, set.lock()) {
+            set.echoes.retain(|echo| echo.fd != fd);
+        }
         match (position.map(|position| self.0[position].place), operation) {
             (Some(Place::Withheld), EPOLL_CTL_ADD) => return Err(Errno::EXIST),
             (Some(Place::Withheld), EPOLL_CTL_MOD) => {
@@ -187,22 +191,27 @@ impl Registrations {
         (self.0.iter().filter(is_awaited)).fold(0, |all, known| all | known.interest.0.events)
     }
 
-    /// Whether a member waits for its input, and whether a wait of ours is about to report it.
-    pub fn watch_input(&self) -> (bool, bool) {
-        let sets = self.0.iter().filter_map(|known| {
-            let (Place::Lifted(index), mut set) = (known.place, known.set.lock()?) else {
-                return None;
-            };
-            let is_slept_on = set.is_slept_on();
-            let member = set
-                .members
-                .get_mut(index)
-                .filter(|_| known.interest.0.events & READABLE != 0)?;
-            (member.status != Status::Deleted).then(|| is_slept_on && member.is_due())
-        });
-        sets.fold((false, false), |(_, any), is_awaited| {
-            (true, any || is_awaited)
-        })
+    /// What its members know of unread input.
+    pub fn watch_input(&self, is_busy: bool) -> Backlog {
+        let mut backlog = Backlog::default();
+        for known in self
+            .0
+            .iter()
+            .filter(|known| known.interest.0.events & READABLE != 0)
+        {
+            if let (Place::Lifted(index), Some(mut set)) = (known.place, known.set.lock())
+                && let is_slept_on = set.is_slept_on()
+                && let Some(member) = set
+                    .members
+                    .get_mut(index)
+                    .filter(|it| it.status != Status::Deleted)
+            {
+                backlog.is_queueing = is_busy;
+                backlog.is_awaited |= is_slept_on && member.is_due();
+                backlog.has_had_edge |= is_slept_on;
+            }
+        }
+        backlog
     }
 
     pub fn name(&self, fd: RawFd) -> bool {

@@ -11,7 +11,8 @@ use std::time::Duration;
 
 use slab::Slab;
 
-use super::member::{Interest, Member, Status, Token};
+use super::echo::Echo;
+use super::member::{Interest, Member, Report, Status, Token};
 use crate::fd::table::{self, Mark};
 use crate::fd::{Descriptors, Index, KernelCall, KernelCalls, Locked, Pool, Tenant};
 use crate::ring::AnyRing;
@@ -52,6 +53,12 @@ pub struct EpollSet {
     pub(super) users: Option<Users>,
     pub(super) members: Slab<Member>,
     hot: VecDeque<usize>,
+    /// How many of the first of those were ready, in this order, when the last array was full.
+    left_over: usize,
+    /// The ready members of a pass. It is kept for its memory.
+    ready: Vec<(Moment, usize, Report)>,
+    /// The kernel gives them to the next wait.
+    pub(super) echoes: Vec<Echo>,
     /// Each with its number of members.
     rings: Vec<(AnyRing, usize)>,
     pub(super) slot: WaiterSlot,
@@ -192,6 +199,15 @@ impl EpollSet {
     ) -> usize {
         self.count_rings(&link);
         let index = self.members.insert(Member::new(link, fd, interest));
+        match self.members.len() {
+            1 => {}
+            2 => self
+                .members
+                .iter()
+                .for_each(|(_, it)| it.link.channel.ask_for_stamps()),
+            _ => self.members[index].link.channel.ask_for_stamps(),
+        }
+        self.echoes.retain(|echo| echo.fd != fd);
         self.mark_hot(index);
         self.take_over_waits();
         self.publish();
@@ -230,8 +246,11 @@ impl EpollSet {
         let member = self.members.try_remove(index)?;
         if member.is_hot {
             self.hot.retain(|&hot| hot != index);
+            self.left_over = 0;
         }
         self.discount_rings(&member.link);
+        self.echoes
+            .extend(member.echo().filter(|_| self.echoes.len() < MOST_HOT));
         self.publish();
         Some(member.status)
     }
@@ -239,6 +258,9 @@ impl EpollSet {
     pub(super) fn relink_member(&mut self, index: usize, link: Arc<AnyLink>) {
         if self.members.contains(index) {
             self.count_rings(&link);
+            if self.members.len() > 1 {
+                link.channel.ask_for_stamps();
+            }
             let old = self.members[index].relink(link);
             self.discount_rings(&old);
             self.mark_hot(index);
@@ -282,6 +304,8 @@ impl EpollSet {
         for position in 0..events.len() {
             let event = events[position];
             match Token::of(event) {
+                None if self.privacy == Privacy::Private
+                    && self.echoes.iter().any(|echo| echo.is(event)) => {}
                 None => {
                     events[kept] = event;
                     kept += 1;
@@ -295,6 +319,7 @@ impl EpollSet {
                 }
             }
         }
+        self.echoes.clear();
         kept
     }
 
@@ -316,33 +341,69 @@ impl EpollSet {
             && !(self.hot.iter()).any(|&index| self.members[index].is_due())
     }
 
-    /// Reports ready members, in turn, and returns how many.
+    /// When a pass begins, if there is an order to keep. Announcements are dispatched after this.
     #[inline]
-    pub fn harvest(&mut self, events: &mut [EpollEvent]) -> usize {
-        let mut count = 0;
+    pub fn begin_pass(&self) -> Option<Moment> {
+        (self.members.len() > 1).then(Moment::now)
+    }
+
+    /// Reports ready members, in the order in which they became so, and returns how many.
+    #[inline]
+    pub fn harvest(&mut self, events: &mut [EpollEvent], began: Option<Moment>) -> usize {
         let is_crowded = self.hot.len() > MOST_HOT;
         let idle_limit = if is_crowded { 0 } else { IDLE_PASSES };
+        let mut count = 0;
+        self.ready.clear();
         for _ in 0..self.hot.len() {
             let has_room = count < events.len();
             let Some(index) = has_room.then(|| self.hot.pop_front()).flatten() else {
                 break;
             };
-            let member = &mut self.members[index];
-            if let Some(event) = member.take_event() {
-                events[count] = event;
-                count += 1;
-            } else if member.idle_passes >= idle_limit && member.cool(self.slot) {
-                continue;
+            let (member, is_its_turn) = (&mut self.members[index], self.left_over > 0);
+            self.left_over -= usize::from(is_its_turn);
+            match (member.look(), began) {
+                (Some(report), Some(began)) if !is_its_turn => {
+                    if let Some(since) = member.ready_since(began) {
+                        self.ready.push((since, index, report));
+                        continue;
+                    }
+                }
+                (Some(report), _) => {
+                    (events[count], member.not_before) =
+                        (member.take_event(report), began.unwrap_or_default());
+                    count += 1;
+                }
+                (None, _) if member.idle_passes >= idle_limit && member.cool(self.slot) => continue,
+                (None, _) => {}
             }
             self.hot.push_back(index);
         }
-        count
+        match began.filter(|_| !self.ready.is_empty()) {
+            Some(began) => count + self.report_in_order(&mut events[count..], began),
+            None => count,
+        }
+    }
+
+    fn report_in_order(&mut self, events: &mut [EpollEvent], began: Moment) -> usize {
+        self.ready.sort_by_key(|&(since, ..)| since);
+        let (reported, rest) = self.ready.split_at(events.len().min(self.ready.len()));
+        for (event, &(_, index, report)) in events.iter_mut().zip(reported) {
+            let member = &mut self.members[index];
+            (*event, member.not_before) = (member.take_event(report), began);
+            self.hot.push_back(index);
+        }
+        rest.iter()
+            .rev()
+            .for_each(|&(_, index, _)| self.hot.push_front(index));
+        self.left_over = rest.len();
+        reported.len()
     }
 
     /// Arms every member and enters a sleeper, unless a member turns out to be ready.
     pub fn prepare_to_sleep(&mut self, doorbell: &Doorbell) -> bool {
         self.hot
             .retain(|&index| !self.members[index].cool(self.slot));
+        self.left_over = 0;
         if self.hot.is_empty() {
             self.sleepers.push(doorbell.number());
         }

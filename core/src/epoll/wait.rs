@@ -5,12 +5,13 @@ use std::os::fd::RawFd;
 use super::control;
 use super::set::{self, EpollSet, SET_AT};
 use crate::fd::{Handle, KernelCall, Locked};
+use crate::ring::AnyRing;
 use crate::socket::Rings;
 use crate::stats::WaitCounter;
 use crate::sys::clock::Moment;
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::poll::{self, EpollEvent, READABLE, UserEvents};
-use crate::sys::{Errno, Result, panic};
+use crate::sys::{Errno, Result, panic, side_stack};
 use crate::wait::{Awaited, Sleeper, Timeout, conclude, locked_spin, wait};
 
 /// Fills `events`, which is not empty, from the set `fd`. While it has no members, `call`, the
@@ -28,7 +29,7 @@ pub fn run(
     poll::pthread_testcancel();
     let mut set = SET_AT.lock(fd);
     if set.take_if(|set| set.is_unsettled()).is_some() {
-        control::review_users(fd);
+        side_stack::run(&guard, || control::review_users(fd));
         set = SET_AT.lock(fd);
     }
     let Some(mut set) = set else {
@@ -153,7 +154,7 @@ impl<'a> Harvest<'a> {
             Ok(self.count)
         };
         // Edges that have been taken from the kernel will not come again.
-        let outcome = panic::contain(fill).unwrap_or(match self.count {
+        let outcome = side_stack::run(guard, || panic::contain(fill)).unwrap_or(match self.count {
             0 => Err(Errno::INTR),
             count => Ok(count),
         });
@@ -166,18 +167,33 @@ impl<'a> Harvest<'a> {
             .map_or(taken, |mut set| set.sift(&mut self.events[..taken]))
     }
 
+    #[inline]
+    fn dispatch(
+        &self,
+        set: Locked<EpollSet>,
+        is_due: fn(&AnyRing) -> bool,
+        any_left: &mut bool,
+    ) -> Option<Locked<EpollSet>> {
+        let due: Rings = set.rings().filter(|ring| is_due(ring)).cloned().collect();
+        drop(set);
+        due.iter().for_each(|ring| *any_left |= ring.dispatch());
+        self.set.lock()
+    }
+
     /// Adds ready members to the events so far, and says whether any may have left for the kernel.
     #[inline]
     fn add_members(&mut self, mut set: Locked<EpollSet>) -> Option<bool> {
         let mut any_left = false;
-        if set.rings().any(|ring| ring.needs_dispatch()) {
-            let active = set.rings().filter(|ring| ring.needs_dispatch());
-            let active: Rings = active.cloned().collect();
-            drop(set);
-            active.iter().for_each(|ring| any_left |= ring.dispatch());
-            set = self.set.lock()?;
+        // What a device delivers is stamped as it is dispatched.
+        if set.rings().any(AnyRing::is_polled) {
+            set = self.dispatch(set, AnyRing::is_polled, &mut any_left)?;
         }
-        self.count += set.harvest(&mut self.events[self.count..]);
+        let began = set.begin_pass();
+        let has_news = |ring: &AnyRing| !ring.is_polled() && ring.has_announcements();
+        if set.rings().any(has_news) {
+            set = self.dispatch(set, has_news, &mut any_left)?;
+        }
+        self.count += set.harvest(&mut self.events[self.count..], began);
         self.has_members = set.has_members();
         if self.is_spinning && self.count > 0 {
             set.count(WaitCounter::SpinHits);

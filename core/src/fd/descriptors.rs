@@ -41,7 +41,10 @@ impl Descriptors {
 
     /// Called before the last is closed. Says whether the file will stay open.
     pub fn keep_open(&mut self) -> bool {
-        self.kept_open = KernelSocket(self.any()).duplicate_privately().ok();
+        self.kept_open = KernelSocket(self.any())
+            .duplicate_privately()
+            .map(PrivateFd::pinned)
+            .ok();
         self.kept_open.is_some()
     }
 

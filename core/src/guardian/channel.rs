@@ -81,7 +81,9 @@ pub fn is_cut() -> bool {
 }
 
 fn with_channel<T>(call: impl FnOnce(&mut Channel) -> T) -> sys::Result<T> {
-    let door = private_fd::inherited().ok_or(Errno::NOTCONN)?;
+    let door = private_fd::inherited()
+        .filter(|door| door.is_open())
+        .ok_or(Errno::NOTCONN)?;
     let mut channel: MutexGuard<'_, _> = lock(CHANNEL.get());
     Ok(call(match &mut *channel {
         Some(channel) => channel,

@@ -24,6 +24,8 @@ pub struct Backlog {
     pub is_awaited: bool,
     /// Our epoll_wait reports it, and the program has just read from other flows.
     pub is_queueing: bool,
+    /// Our epoll_wait is slept in, after an edge for them.
+    pub has_had_edge: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,6 +42,8 @@ pub enum Attention {
 pub struct Neglect {
     consumed: u64,
     since: Option<Moment>,
+    /// Some of the backlog may have been there at the last read.
+    was_left: bool,
     useful_looks: u8,
     pause: u32,
 }
@@ -50,7 +54,10 @@ impl Neglect {
         self.useful_looks = self.useful_looks.saturating_add(was_read.into());
         self.since
             .take_if(|_| was_read || !backlog.has_unread || backlog.is_awaited);
-        let limit = limit * if backlog.is_queueing { QUEUEING } else { 1 };
+        self.was_left = backlog.has_unread && (was_read || self.was_left);
+        // The give-back would be a second edge, for a program that reads through us and has stopped.
+        let can_wait = backlog.is_queueing || backlog.has_had_edge && self.was_left;
+        let limit = limit * if can_wait { QUEUEING } else { 1 };
         if backlog.has_unread && now - *self.since.get_or_insert(now) >= limit && !was_read {
             self.pause = match std::mem::take(&mut self.useful_looks) {
                 LOOKS_OF_USE.. => FIRST_PAUSE,

@@ -37,10 +37,15 @@ impl AnyRing {
         }
     }
 
-    /// Only polling a NIC shows whether it has anything.
+    /// Only polling a device shows whether it has anything.
+    #[inline]
+    pub fn is_polled(&self) -> bool {
+        !matches!(self, Self::Local(_))
+    }
+
     #[inline]
     pub fn needs_dispatch(&self) -> bool {
-        !matches!(self, Self::Local(_)) || self.has_announcements()
+        self.is_polled() || self.has_announcements()
     }
 
     /// Returns whether flows may have been given back. Call it with no lock held.

@@ -124,7 +124,7 @@ impl<T: Transport> Channel<T> {
     }
 
     #[inline]
-    pub(super) fn incoming(&self) -> &Cursors {
+    pub fn incoming(&self) -> &Cursors {
         self.receiving.cursors()
     }
 
@@ -267,9 +267,9 @@ impl<T: Transport> Channel<T> {
         else {
             return false;
         };
-        self.sending.span(range).fill_from(payload);
-        self.publish(payload.len());
-        true
+        (self.sending.span(range).fill_from(payload))
+            .map(|len| self.publish(len))
+            .is_some()
     }
 
     #[inline(always)]
@@ -320,7 +320,7 @@ impl<T: Transport> Channel<T> {
         }
         if len > 0 {
             self.prepare_later_receives();
-            buffer.fill_from(self.receiving.span(range).into_span());
+            buffer.fill_from(self.receiving.span(range).into_span())?;
             self.commit(len).ok()?;
         }
         Some(len)
@@ -341,13 +341,13 @@ impl<T: Transport> Channel<T> {
     }
 
     /// Copies one piece into `buffers` and consumes it; or with `peek_at`, copies one from that
-    /// far into the queue and leaves it there.
+    /// far into the queue and leaves it there. Gives `None` if the buffers are bad.
     #[inline]
     pub fn receive(
         &self,
         buffers: &mut BuffersMut<'_>,
         peek_at: Option<usize>,
-    ) -> Result<usize, QueueError> {
+    ) -> Result<Option<usize>, QueueError> {
         let Some(skip) = peek_at.unwrap_or(0).checked_sub(self.kept.len()) else {
             return Ok(self.kept.receive(self.incoming(), buffers, peek_at));
         };
@@ -358,14 +358,16 @@ impl<T: Transport> Channel<T> {
             let (len, mut filled) = (range.len(), *buffers);
             if len > 0 {
                 self.prepare_later_receives();
-                filled.fill_from(self.receiving.span(range).into_span());
+                if !filled.fill_from(self.receiving.span(range).into_span()) {
+                    return Ok(None);
+                }
                 peek_at.map_or_else(|| self.commit(len), |_| Ok(()))?;
                 *buffers = filled;
             }
-            Ok(len)
+            Ok(Some(len))
         };
         match copy() {
-            Err(QueueError::TakenBack) if T::MAY_THAW || self.kept.len() > 0 => Ok(0),
+            Err(QueueError::TakenBack) if T::MAY_THAW || self.kept.len() > 0 => Ok(Some(0)),
             outcome => outcome,
         }
     }

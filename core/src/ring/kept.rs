@@ -41,13 +41,13 @@ impl Kept {
         queue: &Cursors,
         buffers: &mut BuffersMut<'_>,
         peek_at: Option<usize>,
-    ) -> usize {
+    ) -> Option<usize> {
         self.change(queue, |bytes| {
             let wanted = &bytes.make_contiguous()[peek_at.unwrap_or(0)..];
             let len = wanted.len().min(buffers.remaining());
-            buffers.fill_from(wanted.into());
+            buffers.fill_from(wanted.into()).then_some(())?;
             bytes.drain(..peek_at.map_or(len, |_| 0));
-            len
+            Some(len)
         })
     }
 }

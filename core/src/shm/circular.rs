@@ -49,7 +49,7 @@ impl Circular {
                         piece.len().min(bytes.len()),
                     ),
                     Source::Buffers(mut buffers) => {
-                        buffers.copy_to(&mut crate::sys::span::SpanMut::new(piece))
+                        buffers.copy_to(&mut crate::sys::span::SpanMut::new(piece));
                     }
                 }
             }

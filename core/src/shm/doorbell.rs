@@ -100,10 +100,13 @@ pub(crate) fn allow_descriptors(socket: &PrivateFd, allowed: bool) {
 
 pub(crate) fn wake_sender() -> Result<&'static PrivateFd> {
     let wake_sender = &PROCESS.get().wake_sender;
-    if let Some(open) = wake_sender.get() {
+    if let Some(open) = wake_sender.get().filter(|it| it.is_open()) {
         return Ok(open);
     }
     let fresh = unix_socket(SocketType::DGRAM)?;
+    if let Some(closed) = wake_sender.get() {
+        return closed.replace(&fresh).map(|()| closed);
+    }
     let wake_sender = wake_sender.get_or_init(|| fresh);
     INHERITED_WAKE_SOCKET.set(Some(wake_sender));
     Ok(wake_sender)
@@ -160,8 +163,10 @@ pub struct Doorbell(Arc<Bell>);
 impl Doorbell {
     pub fn take() -> Result<Self> {
         let mut pool = lock(&PROCESS.get().pool);
-        if let Some(bell) = pool.idle.pop() {
-            return Ok(Self(bell));
+        while let Some(bell) = pool.idle.pop() {
+            if bell.socket.is_open() {
+                return Ok(Self(bell));
+            }
         }
         while pool.next_number < DOORBELLS {
             match Bell::open(pool.next_number) {
@@ -205,7 +210,8 @@ impl Doorbell {
     /// Closes the doorbells, unless one is on loan.
     pub(crate) fn close_idle() {
         let mut pool = lock(&PROCESS.get().pool);
-        if pool.idle.len() == pool.all.len() {
+        let count = |bells: &[Arc<Bell>]| bells.iter().filter(|it| it.socket.is_open()).count();
+        if count(&pool.idle) == count(&pool.all) {
             *pool = Pool::default();
         }
     }

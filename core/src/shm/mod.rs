@@ -12,6 +12,7 @@ pub(crate) mod mapped;
 pub mod private_queue;
 pub(crate) mod queue;
 pub(crate) mod queues;
+pub(crate) mod stamps;
 
 pub use doorbell::{Doorbell, ProcessToken, inherited_wake_socket};
 pub use mailbox::WaiterSlot;

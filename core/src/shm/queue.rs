@@ -13,12 +13,16 @@ use std::sync::atomic::{AtomicBool, AtomicU64 as Private};
 use super::atomic::{AtomicU64, fence};
 use super::futex_wait::FutexWord;
 use super::mailbox::{WaiterSlot, WaiterSlots};
+use super::stamps::Stamps;
+use crate::sys::clock::Moment;
 use crate::sys::mapping::PAGE;
 
 /// In the head: the writer has taken back whatever was unread.
 const FROZEN: u64 = 1 << 63;
 /// Large transfers go in pieces, so that the reader copies while the writer does.
 const PIECE: usize = 32 << 10;
+/// In nanoseconds. Reading the head for each write would slow a stream whose reader is behind.
+const STAMPING_PAUSE: u64 = 2000;
 
 /// Only ever moves forward.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -68,10 +72,11 @@ struct Written {
     /// The position that lies at offset 0. It moves only while the queue is empty.
     base: AtomicU64,
     phase: AtomicU64,
-    /// 0 until the queue opens, then one more than the bytes that come before it through the kernel.
-    kernel_bytes: AtomicU64,
     /// Datagrams that did not fit.
     drops: AtomicU64,
+    stamps: Stamps,
+    /// 0 until the queue opens, then one more than the bytes that come before it through the kernel.
+    kernel_bytes: AtomicU64,
     /// 0 until a take-back has finished, then one more than the position that it has reached.
     returned: AtomicU64,
     /// Not 0 if the take-back has found that bytes went through the kernel meanwhile.
@@ -94,6 +99,7 @@ struct Requests {
     /// Of a datagram queue: how full it may get, and whether datagrams are to carry a time.
     limit: AtomicU64,
     wants_time: AtomicU64,
+    wants_stamps: AtomicU64,
     awaiting_bytes: WaiterSlots,
     awaiting_room: WaiterSlots,
     futex: FutexWord,
@@ -150,6 +156,20 @@ impl Cursors {
     #[inline]
     pub fn wants_time(&self) -> bool {
         self.requests.wants_time.load(Relaxed) != 0
+    }
+
+    pub fn ask_for_stamps(&self) {
+        self.requests.wants_stamps.store(1, Relaxed);
+    }
+
+    #[inline]
+    fn wants_stamps(&self) -> bool {
+        self.requests.wants_stamps.load(Relaxed) != 0
+    }
+
+    #[inline]
+    pub fn unread_since(&self, recently: Moment) -> Option<Moment> {
+        (self.written.stamps).oldest(self.head()..self.tail(), recently)
     }
 
     #[inline]
@@ -237,6 +257,8 @@ pub struct Writer {
     /// Datagrams that have been written, and that had been read when the head was.
     datagrams: Private,
     taken_seen: Private,
+    /// When the reader was last found too far behind for another stamp.
+    found_behind: Private,
     starts_over: bool,
     has_frozen: AtomicBool,
     /// Pages beyond the first have been written.
@@ -252,6 +274,7 @@ impl Writer {
             head_seen: Private::new(0),
             datagrams: Private::new(0),
             taken_seen: Private::new(0),
+            found_behind: Private::new(0),
             starts_over: true,
             has_frozen: AtomicBool::new(false),
             has_spread: AtomicBool::new(false),
@@ -404,9 +427,23 @@ impl Writer {
     /// [`Self::publish`] without its fence.
     #[inline]
     pub fn advance(&self, cursors: &Cursors, len: usize) {
+        if cursors.wants_stamps() {
+            self.stamp(cursors, len as u64);
+        }
         let tail = self.tail.load(Relaxed) + len as u64;
         self.tail.store(tail, Relaxed);
         cursors.written.tail.store(tail, Release);
+    }
+
+    #[inline(never)]
+    fn stamp(&self, cursors: &Cursors, len: u64) {
+        let now = Moment::now();
+        let put = || (cursors.written.stamps).put(self.delivered()..self.written(), len, now);
+        if now.nanoseconds() >= self.found_behind.load(Relaxed) + STAMPING_PAUSE
+            && !(put() || self.refresh_head(cursors).is_ok() && put())
+        {
+            self.found_behind.store(now.nanoseconds(), Relaxed);
+        }
     }
 
     /// Stops the reader for good, and returns where the bytes lie that neither it nor a proxy has

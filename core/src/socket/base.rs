@@ -69,7 +69,8 @@ impl Base {
     pub(super) fn new(handle: AnyHandle, fd: RawFd, protocol: Protocol, reason: Reason) -> Self {
         let kernel_only = match config::current().enable {
             _ if config::is_invalid() => Some(Reason::BadSettings),
-            is_enabled => (!is_enabled).then_some(Reason::Disabled),
+            true => ban::IS_WRAPPED.load(Relaxed).then_some(Reason::Wrapped),
+            false => Some(Reason::Disabled),
         };
         let mut status = Status::unlisted(kernel_only.unwrap_or(reason));
         status.list(fd, protocol, handle.number());
@@ -243,15 +244,15 @@ impl Base {
             return Attention::Quiet;
         };
         let (arrivals, unread) = (link.channel.arrivals(), link.channel.unread());
-        let (is_member, is_awaited) = match unread {
-            0 => (false, false),
-            _ => self.registrations.watch_input(),
+        let watched = match unread {
+            0 => Backlog::default(),
+            _ => self.registrations.watch_input(is_busy),
         };
         let backlog = Backlog {
             consumed: arrivals.wrapping_sub(unread as u64),
             has_unread: unread > 0,
-            is_awaited: is_awaited || link.sleeping_readers.load(Relaxed) > 0,
-            is_queueing: is_member && is_busy,
+            is_awaited: watched.is_awaited || link.sleeping_readers.load(Relaxed) > 0,
+            ..watched
         };
         match (self.neglect).look(backlog, config::current().unread_limit, now) {
             Attention::Quiet if !is_quiet || !link.channel.await_stir() => Attention::Waiting,

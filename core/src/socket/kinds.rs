@@ -11,6 +11,7 @@ use crate::fd::table::{self, Mark};
 use crate::fd::{self, Direction, Index, Locked, Pool, Tenant};
 use crate::handover::{Attention, JoinStep, Release, Unread};
 use crate::proto::Protocol;
+use crate::ring::local::LocalChannel;
 use crate::shm::ProcessToken;
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
@@ -92,6 +93,16 @@ impl Socket {
             Self::Listener(_) => {}
             Self::Stream(stream) => stream.give_back(release),
             Self::Datagram(datagram) => datagram.give_back(release),
+        }
+    }
+
+    /// Its one channel on the local ring, if that is all that it has.
+    #[inline]
+    pub fn local_channel(&self) -> Option<&LocalChannel> {
+        match self {
+            Self::Listener(_) => None,
+            Self::Stream(stream) => stream.local_channel(),
+            Self::Datagram(datagram) => datagram.local_channel(),
         }
     }
 

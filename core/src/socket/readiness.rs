@@ -6,8 +6,9 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::ring::nic::Connection;
 use crate::ring::{AnyRing, Channel, Transport};
-use crate::shm::WaiterSlot;
+use crate::shm::{WaiterSlot, WriterPhase};
 use crate::stats::Path;
+use crate::sys::clock::Moment;
 
 pub type Rings = SmallVec<[AnyRing; 2]>;
 
@@ -31,6 +32,19 @@ pub trait Readiness: Send + Sync {
     /// Changes whenever something arrives.
     fn arrivals(&self) -> u64 {
         0
+    }
+
+    /// From now on, [`Self::unread_since`] is wanted.
+    fn ask_for_stamps(&self) {}
+
+    /// When the oldest of what is unread arrived, if that is known.
+    fn unread_since(&self, _recently: Moment) -> Option<Moment> {
+        None
+    }
+
+    /// Whether the kernel socket has been given all that was to arrive on the ring.
+    fn has_ended(&self) -> bool {
+        false
     }
 
     /// Asked only of a flow whose sends wait for room on the ring.
@@ -76,6 +90,18 @@ impl<T: Transport> Readiness for Channel<T> {
         Self::arrivals(self)
     }
 
+    fn ask_for_stamps(&self) {
+        self.incoming().ask_for_stamps();
+    }
+
+    fn unread_since(&self, recently: Moment) -> Option<Moment> {
+        self.incoming().unread_since(recently)
+    }
+
+    fn has_ended(&self) -> bool {
+        self.partner_writing() == WriterPhase::Closed && self.unread() == 0
+    }
+
     fn is_writable(&self) -> bool {
         Self::is_writable(self)
     }
@@ -116,6 +142,14 @@ impl Readiness for Arc<Connection> {
 
     fn arrivals(&self) -> u64 {
         Connection::arrivals(self)
+    }
+
+    fn ask_for_stamps(&self) {
+        Connection::ask_for_stamps(self);
+    }
+
+    fn unread_since(&self, _: Moment) -> Option<Moment> {
+        Connection::unread_since(self)
     }
 
     fn is_writable(&self) -> bool {

@@ -14,7 +14,7 @@ use super::reporter;
 use crate::sys::mapping::{Mapping, file_size_allowed};
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::program::exec_name;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, fault_guard};
 
 /// The file doubles from the first size, in steps of at most the second. Both are whole pages on
 /// every architecture.
@@ -98,6 +98,7 @@ impl StatsFile {
 
 fn map_chunk(file: &PrivateFd, offset: usize, len: usize) -> Result<&'static [Record]> {
     let mapping = file.with(|fd| allocate_and_map(fd, offset as u64, len))?;
+    fault_guard::make_expendable(&mapping);
     Ok(mapping.leak_words().as_chunks().0)
 }
 

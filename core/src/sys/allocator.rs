@@ -98,6 +98,18 @@ fn has_recovered() -> bool {
     !probe.is_null()
 }
 
+/// Called after the program's mlockall, which has filled it.
+pub fn unlock_reserve() {
+    let (start, _heap) = (RESERVE.bytes.get().cast(), freeze());
+    // SAFETY: the range is ours, and holds nothing until it is taken, which needs the heap.
+    unsafe {
+        super::mapping::exempt_from_locking(start, RESERVE_BYTES);
+        if !RESERVE.is_taken.load(Relaxed) {
+            let _ = rustix::mm::madvise(start, RESERVE_BYTES, rustix::mm::Advice::LinuxDontNeed);
+        }
+    }
+}
+
 /// Makes room in a buffer that we can do without, and says whether there was memory for it.
 pub fn try_reserve(buffer: &mut Vec<u8>, additional: usize) -> bool {
     let spares_reserve = &Thread::current().spares_reserve;

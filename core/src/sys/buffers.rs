@@ -8,7 +8,7 @@ use libc::iovec;
 use super::kernel_socket::KernelSocket;
 use super::raw::{output, syscall};
 use super::span::{Span, SpanMut};
-use super::{Result, copy};
+use super::{Result, copy, fault_guard};
 
 /// The most that Linux moves in one call.
 pub const MAX_TRANSFER: usize = 0x7fff_f000;
@@ -45,7 +45,9 @@ impl<'a> Buffers<'a> {
     pub unsafe fn new(list: *const iovec, count: usize) -> Option<Self> {
         let rest = match count {
             0 => &[],
-            _ if list.is_null() || count > libc::UIO_MAXIOV as usize => return None,
+            _ if count > libc::UIO_MAXIOV as usize || !fault_guard::can_read(list, count) => {
+                return None;
+            }
             // SAFETY: the caller vouches for the list.
             _ => unsafe { slice::from_raw_parts(list, count) },
         };
@@ -103,13 +105,33 @@ impl<'a> Buffers<'a> {
         self.advance(len, |_, _, _| ());
     }
 
+    /// Fills `target`, and says whether the buffers could be read. If not, it stays where it was.
     #[inline]
-    pub fn copy_to(&mut self, target: &mut SpanMut<'_>) {
+    pub fn copy_to(&mut self, target: &mut SpanMut<'_>) -> bool {
         let target = target.as_span().as_ptr().cast_mut();
-        self.advance(target.len(), |buffer, at, len| {
-            // SAFETY: both ranges are within what the makers of the span and of `self` vouched for.
-            unsafe { copy::payload(buffer, target.cast::<u8>().add(at), len) }
+        // SAFETY: both ranges are within what the makers of the span and of `self` vouched for.
+        self.try_advance(target.len(), |buffer, at, len| unsafe {
+            copy::payload(buffer, target.cast::<u8>().add(at), len)
+        })
+    }
+
+    #[inline(always)]
+    fn try_advance(&mut self, len: usize, visit: impl Fn(*mut u8, usize, usize) -> bool) -> bool {
+        let (mut moved, mut is_whole) = (*self, true);
+        moved.advance(len, |buffer, at, len| {
+            is_whole = is_whole && visit(buffer, at, len)
         });
+        if is_whole {
+            *self = moved;
+        }
+        is_whole
+    }
+
+    /// For a send that could not be undone once it had begun to copy.
+    #[inline(always)]
+    pub fn are_readable(&self) -> bool {
+        (self.rest.iter())
+            .all(|buffer| fault_guard::can_read(buffer.iov_base.cast::<u8>(), buffer.iov_len))
     }
 
     /// Sends to the kernel without blocking.
@@ -162,14 +184,15 @@ impl<'a> BuffersMut<'a> {
         self.0.remaining
     }
 
-    /// Copies as much as fits.
+    /// Copies as much as fits, and says whether the buffers could be written. If not, it stays
+    /// where it was.
     #[inline]
-    pub fn fill_from(&mut self, source: Span<'_>) {
+    pub fn fill_from(&mut self, source: Span<'_>) -> bool {
         let source = source.as_ptr();
-        self.0.advance(source.len(), |buffer, at, len| {
-            // SAFETY: both ranges are within what the makers of the span and of `self` vouched for.
-            unsafe { copy::payload(source.cast::<u8>().add(at), buffer, len) }
-        });
+        // SAFETY: both ranges are within what the makers of the span and of `self` vouched for.
+        self.0.try_advance(source.len(), |buffer, at, len| unsafe {
+            copy::payload(source.cast::<u8>().add(at), buffer, len)
+        })
     }
 
     /// Receives from the kernel without blocking.

@@ -1,14 +1,28 @@
-//! The time of day, and a steady clock. They come from libc: rustix's clocks crash under valgrind.
+//! The time of day, and a steady clock. Both are libc's own: the program may have replaced the one
+//! that std would call, and rustix's crash under valgrind.
 
+use std::ffi::{c_int, c_void};
 use std::ops::{Add, Sub};
-use std::time::{Duration, SystemTime};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::elf::Object;
+
+type ReadClock = unsafe extern "C" fn(libc::clockid_t, *mut libc::timespec) -> c_int;
+
+static READ_CLOCK: AtomicPtr<c_void> = AtomicPtr::new(libc::clock_gettime as *mut c_void);
+
+pub fn use_that_of(libc: Object) {
+    if let Some(own) = libc.function(c"clock_gettime") {
+        READ_CLOCK.store(own, Relaxed);
+    }
+}
 
 /// In nanoseconds.
 #[inline]
 pub fn since_epoch() -> u64 {
-    SystemTime::UNIX_EPOCH
-        .elapsed()
-        .map_or(0, |elapsed| elapsed.as_nanos() as u64)
+    Moment::read(libc::CLOCK_REALTIME).nanoseconds
 }
 
 /// In microseconds, from some moment in the past.
@@ -17,7 +31,7 @@ pub fn monotonic() -> u64 {
     Moment::now().nanoseconds / 1000
 }
 
-/// A reading of the steady clock for the data path, where an `Instant` costs too many instructions.
+/// A reading of the steady clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Moment {
     nanoseconds: u64,
@@ -30,8 +44,10 @@ impl Moment {
             tv_sec: 0,
             tv_nsec: 0,
         };
-        // SAFETY: it writes one timespec.
-        unsafe { libc::clock_gettime(clock, &mut now) };
+        // SAFETY: it is a clock_gettime, which writes one timespec.
+        unsafe {
+            std::mem::transmute::<*mut c_void, ReadClock>(READ_CLOCK.load(Relaxed))(clock, &mut now)
+        };
         Self {
             nanoseconds: now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64,
         }
@@ -46,6 +62,16 @@ impl Moment {
     #[inline]
     pub fn of_last_tick() -> Self {
         Self::read(libc::CLOCK_MONOTONIC_COARSE)
+    }
+
+    #[inline]
+    pub fn from_nanoseconds(nanoseconds: u64) -> Self {
+        Self { nanoseconds }
+    }
+
+    #[inline]
+    pub fn nanoseconds(self) -> u64 {
+        self.nanoseconds
     }
 
     /// Every process that asks within the same `period` gets the same moment.

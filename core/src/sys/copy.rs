@@ -1,27 +1,26 @@
 //! Copying a payload between the program's buffer and a queue.
 
-use std::ptr;
-
+use super::fault_guard::sockaccel_copy;
 use super::mapping::PAGE;
 
 /// Up to this length, glibc copies with vectors and not with `rep movsb`.
 const PIECE: usize = 2048;
 
-/// The same as [`ptr::copy_nonoverlapping`], and with its conditions.
+/// Copies, and says whether it got to the end: either range may be a bad buffer of the program's.
 ///
 /// On AMD's family 25, `rep movsb` is 16 times slower if the target's place in a page is just past
 /// the source's. That is a common case, since malloc puts a large buffer 16 bytes into a page.
 ///
 /// # Safety
-/// `source` must be readable and `target` writable for `len` bytes, and they must not overlap.
+/// Whatever is mapped at `target` must be the caller's to write, and not overlap `source`.
 #[inline(always)]
-pub unsafe fn payload(source: *const u8, target: *mut u8, len: usize) {
+pub unsafe fn payload(source: *const u8, target: *mut u8, len: usize) -> bool {
     let is_just_past = || (1..64).contains(&(target.addr().wrapping_sub(source.addr()) % PAGE));
     // SAFETY: the caller vouches for both ranges.
     unsafe {
         match len > PIECE && is_just_past() {
             true => in_pieces(source, target, len),
-            false => ptr::copy_nonoverlapping(source, target, len),
+            false => sockaccel_copy(target, source, len),
         }
     }
 }
@@ -30,11 +29,11 @@ pub unsafe fn payload(source: *const u8, target: *mut u8, len: usize) {
 /// As for [`payload`].
 #[cold]
 #[inline(never)]
-unsafe fn in_pieces(source: *const u8, target: *mut u8, len: usize) {
-    for at in (0..len).step_by(PIECE) {
-        // SAFETY: the piece lies within both ranges.
-        unsafe { ptr::copy_nonoverlapping(source.add(at), target.add(at), PIECE.min(len - at)) };
-    }
+unsafe fn in_pieces(source: *const u8, target: *mut u8, len: usize) -> bool {
+    // SAFETY: each piece lies within both ranges.
+    (0..len)
+        .step_by(PIECE)
+        .all(|at| unsafe { sockaccel_copy(target.add(at), source.add(at), PIECE.min(len - at)) })
 }
 
 #[cfg(test)]
@@ -50,7 +49,7 @@ mod tests {
                 expected.copy_within(..len, distance);
                 let start = copied.as_mut_ptr();
                 // SAFETY: both ranges are within the vector, and `len` is less than their distance.
-                unsafe { payload(start, start.add(distance), len) };
+                assert!(unsafe { payload(start, start.add(distance), len) });
                 assert!(copied == expected, "{len} bytes at {distance}");
             }
         }

@@ -13,13 +13,19 @@ struct Page(AtomicBool);
 static WIPED_ON_FORK: Page = Page(AtomicBool::new(false));
 static IS_ARMED: AtomicBool = AtomicBool::new(false);
 
-/// Called at start-up.
+/// Called before there are any books.
 pub fn arm() {
     accept_fork();
     let page = std::ptr::from_ref(&WIPED_ON_FORK).cast_mut().cast();
     // SAFETY: the page holds only this flag, for which zero is valid.
     let armed = unsafe { rustix::mm::madvise(page, size_of::<Page>(), Advice::LinuxWipeOnFork) };
     IS_ARMED.store(armed.is_ok(), Relaxed);
+}
+
+/// Has every later call pass through, as in such a child.
+pub fn stand_down() {
+    IS_ARMED.store(true, Relaxed);
+    WIPED_ON_FORK.0.store(false, Relaxed);
 }
 
 /// Called in a child whose books have been put right.

@@ -14,6 +14,13 @@ use super::fork_guard;
 use super::signal::{self, SignalSet};
 use super::thread_variable::thread_variable;
 
+/// With its guard page. The deepest calls are a verbs provider's, and an unwinder's.
+pub(super) const SIDE_STACK_BYTES: usize = if cfg!(debug_assertions) {
+    512 << 10
+} else {
+    128 << 10
+};
+
 /// Atomic only because the thread's own signal handlers change it.
 pub(super) struct Thread {
     pub inside: AtomicBool,
@@ -31,6 +38,11 @@ pub(super) struct Thread {
     pub sleep_limit: [AtomicU64; 2],
     /// An allocation has to fail rather than come from the reserve.
     pub spares_reserve: AtomicBool,
+    /// The top of its [`super::side_stack`], or 0.
+    pub side_stack: AtomicUsize,
+    /// Where it has left the program's stack for that, the last time.
+    pub left_stack_at: AtomicUsize,
+    pub is_service: AtomicBool,
     /// The pid that called vfork on this thread, until that process is seen running again.
     vfork_parent: AtomicI32,
     cancelled_asynchronously: AtomicBool,
@@ -39,6 +51,14 @@ pub(super) struct Thread {
 thread_variable!(sockaccel_thread: Thread);
 
 impl Thread {
+    /// The place on the program's stack that `here` stands for.
+    pub fn on_program_stack(&self, here: usize) -> usize {
+        match self.side_stack.load(Relaxed).wrapping_sub(here) {
+            ..SIDE_STACK_BYTES => self.left_stack_at.load(Relaxed),
+            _ => here,
+        }
+    }
+
     #[inline]
     pub fn current() -> &'static Self {
         // SAFETY: zeros are a valid `Thread`, and the reference never leaves this thread.
@@ -140,6 +160,10 @@ impl HookGuard {
     /// Whether every waiting handler has SA_RESTART.
     pub fn may_restart(&self) -> bool {
         self.thread.held_back.load(Relaxed) & self.thread.without_restart.load(Relaxed) == 0
+    }
+
+    pub fn become_service(&self) {
+        self.thread.is_service.store(true, Relaxed);
     }
 
     pub fn expect_vfork(&self) {

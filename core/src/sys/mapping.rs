@@ -1,5 +1,6 @@
 //! Shared memory mappings.
 
+use std::ffi::c_void;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
@@ -8,17 +9,21 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use rustix::fs::{MemfdFlags, SealFlags};
-use rustix::mm::{Advice, MapFlags, ProtFlags};
+use rustix::mm::{Advice, MapFlags, MprotectFlags, ProtFlags};
 
 use super::fault::{self, Step};
-use super::per_process::Incarnation;
+use super::per_process::{Incarnation, PerProcess};
 use super::private_fd::PrivateFd;
 use super::{Errno, Result};
 
 pub const PAGE: usize = 4096;
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
-/// A writable mapping. A forked child does not inherit it, unless it has been bequeathed.
+static IS_LOCKING: AtomicBool = AtomicBool::new(false);
+/// How many mappings there are, and their bytes.
+static MAPPED: PerProcess<[AtomicU64; 2]> = PerProcess::new();
+
+/// A writable mapping, which no core dump has. A forked child does not inherit it, unless it has been bequeathed.
 pub struct Mapping {
     start: NonNull<u8>,
     len: usize,
@@ -34,12 +39,10 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Call it inside [`PrivateFd::with`], which keeps a fork out until the mapping is marked.
     pub fn new(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
-        fault::check(Step::Mapping)?;
         // SAFETY: the kernel picks an unused address.
-        let start = unsafe {
-            rustix::mm::mmap(ptr::null_mut(), len, ACCESS, MapFlags::SHARED, file, offset)
-        }?;
-        Self::adopt(start, len)
+        Self::map(len, |access| unsafe {
+            rustix::mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, offset)
+        })
     }
 
     /// Zeroed memory of this process alone, which takes up room only where it is touched.
@@ -48,14 +51,24 @@ impl Mapping {
     }
 
     pub fn anonymous(len: usize, flags: MapFlags) -> Result<Self> {
-        fault::check(Step::Mapping)?;
         let flags = MapFlags::PRIVATE | flags;
         // SAFETY: the kernel picks an unused address.
-        let start = unsafe { rustix::mm::mmap_anonymous(ptr::null_mut(), len, ACCESS, flags) }?;
-        Self::adopt(start, len)
+        Self::map(len, |access| unsafe {
+            rustix::mm::mmap_anonymous(ptr::null_mut(), len, access, flags)
+        })
     }
 
-    fn adopt(start: *mut std::ffi::c_void, len: usize) -> Result<Self> {
+    fn map(len: usize, mmap: impl FnOnce(ProtFlags) -> Result<*mut c_void>) -> Result<Self> {
+        fault::check(Step::Mapping)?;
+        check_address_space(len)?;
+        // Under mlockall the kernel fills every mapping that can be accessed.
+        let is_locking = IS_LOCKING.load(Relaxed);
+        let start = mmap(if is_locking {
+            ProtFlags::empty()
+        } else {
+            ACCESS
+        })?;
+        count_mapping(len, 1);
         let mapping = Self {
             start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?,
             len,
@@ -63,7 +76,14 @@ impl Mapping {
             is_bequeathed: AtomicBool::new(false),
         };
         // SAFETY: the range is the mapping just made, and the advice leaves its contents alone.
-        unsafe { rustix::mm::madvise(start, len, Advice::LinuxDontFork) }?;
+        unsafe {
+            rustix::mm::madvise(start, len, Advice::LinuxDontFork)?;
+            rustix::mm::madvise(start, len, Advice::LinuxDontDump)?;
+            if is_locking {
+                exempt_from_locking(start, len);
+                rustix::mm::mprotect(start, len, MprotectFlags::READ | MprotectFlags::WRITE)?;
+            }
+        }
         Ok(mapping)
     }
 
@@ -100,7 +120,7 @@ impl Mapping {
     /// In a forked child: its copy of a mapping that the parent had bequeathed. Only one call gets it.
     pub fn inherit(&self) -> Option<Self> {
         let is_ours = !self.owner.is_current() && self.is_bequeathed.swap(false, Relaxed);
-        is_ours.then(|| Self {
+        is_ours.then(|| count_mapping(self.len, 1)).map(|()| Self {
             owner: Incarnation::current(),
             is_bequeathed: AtomicBool::new(true),
             ..*self
@@ -143,9 +163,42 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // In a forked child the address may belong to something else by now.
         if self.owner.is_current() {
+            count_mapping(self.len, -1);
             // SAFETY: the range is ours, and pointers into it do not outlive `self`.
             let _ = unsafe { rustix::mm::munmap(self.start.as_ptr().cast(), self.len) };
         }
+    }
+}
+
+/// Called before the program's mlockall.
+pub fn note_locking() {
+    IS_LOCKING.store(true, Relaxed);
+}
+
+/// Keeps a range from counting against the program's RLIMIT_MEMLOCK, and from being filled.
+///
+/// # Safety
+/// The range must be ours.
+pub(super) unsafe fn exempt_from_locking(start: *mut c_void, len: usize) {
+    if IS_LOCKING.load(Relaxed) {
+        // SAFETY: it changes no contents.
+        let _ = unsafe { rustix::mm::munlock(start, len) };
+    }
+}
+
+/// We take at most a sixteenth of RLIMIT_AS, and a quarter of the usual vm.max_map_count.
+fn check_address_space(len: usize) -> Result<()> {
+    const MOST_MAPPINGS: u64 = 16_384;
+    let limit = rustix::process::getrlimit(rustix::process::Resource::As).current;
+    let [count, bytes] = MAPPED.get().each_ref().map(|it| it.load(Relaxed));
+    let fits = count < MOST_MAPPINGS && limit.is_none_or(|limit| bytes + len as u64 <= limit / 16);
+    fits.then_some(()).ok_or(Errno::NOMEM)
+}
+
+/// `sign` is 1 or -1.
+fn count_mapping(len: usize, sign: i64) {
+    for (total, amount) in MAPPED.get().iter().zip([1, len as i64]) {
+        total.fetch_add((sign * amount) as u64, Relaxed);
     }
 }
 

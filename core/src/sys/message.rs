@@ -26,8 +26,8 @@ pub unsafe fn read_address(
     len: libc::socklen_t,
 ) -> Option<SocketAddr> {
     let len = len as usize;
-    if address.is_null()
-        || !(size_of::<libc::sockaddr_in>()..=size_of::<SocketAddrStorage>()).contains(&len)
+    if !(size_of::<libc::sockaddr_in>()..=size_of::<SocketAddrStorage>()).contains(&len)
+        || !super::fault_guard::can_read(address.cast::<u8>(), len)
     {
         return None;
     }

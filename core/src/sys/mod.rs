@@ -7,7 +7,9 @@ pub mod buffers;
 pub mod clock;
 pub mod conntrack;
 pub mod copy;
+pub mod elf;
 pub mod fault;
+pub mod fault_guard;
 #[cfg(feature = "faults")]
 mod fault_switch;
 pub mod fd_sets;
@@ -35,16 +37,20 @@ pub mod range_lock;
 pub(crate) mod raw;
 pub mod raw_ip;
 pub mod robust_futex;
+pub mod seccomp;
+pub mod side_stack;
 pub mod signal;
 pub mod sock_diag;
 pub mod span;
+pub mod spare;
 pub mod submission_queue;
 pub mod tcp_info;
 pub mod thread;
 pub(crate) mod thread_variable;
 
+use clock::Moment;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use rustix::io::Errno;
 
@@ -60,7 +66,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Waits for another process to make `done` true, and says whether it did within `limit`.
 pub fn await_condition(limit: Duration, mut done: impl FnMut() -> bool) -> bool {
-    let started = Instant::now();
+    let started = Moment::now();
     while !done() {
         let waited = started.elapsed();
         if waited > limit {

@@ -11,6 +11,7 @@ use zerocopy::FromBytes;
 
 use super::plain::Plain;
 use super::private_fd::PrivateFd;
+use super::spare::{self, Kind};
 use super::{Errno, Result, address};
 
 /// The most that the kernel puts in one part of a dump.
@@ -60,14 +61,34 @@ impl Request {
 }
 
 pub struct Netlink {
-    socket: PrivateFd,
+    protocol: Option<Protocol>,
+    socket: Option<PrivateFd>,
+    /// No part of an answer is left to read.
+    is_drained: bool,
     buffer: Vec<u8>,
+}
+
+impl Drop for Netlink {
+    fn drop(&mut self) {
+        if let Some(socket) = self.socket.take().filter(|_| self.is_drained) {
+            spare::put_back(Kind::Netlink(self.protocol), socket);
+        }
+    }
+}
+
+/// Opens the socket that the service thread will ask through.
+pub fn provide(protocol: Option<Protocol>) {
+    spare::provide(Kind::Netlink(protocol), || open_socket(protocol));
 }
 
 impl Netlink {
     pub fn open(protocol: Option<Protocol>) -> Result<Self> {
         Ok(Self {
-            socket: open_socket(protocol)?,
+            protocol,
+            socket: Some(spare::take(Kind::Netlink(protocol), || {
+                open_socket(protocol)
+            })?),
+            is_drained: true,
             buffer: Vec::with_capacity(LARGEST_REPLY),
         })
     }
@@ -86,10 +107,12 @@ impl Netlink {
         mut visit: impl FnMut(T, Attributes<'_>),
     ) -> Result<()> {
         self.send(request, libc::NLM_F_DUMP)?;
+        self.is_drained = false;
         loop {
             let mut messages = self.receive()?;
             while !messages.is_empty() {
                 let (Some(object), rest) = split_message(messages)? else {
+                    self.is_drained = true;
                     return Ok(());
                 };
                 let (fixed_part, attributes) = split_object(object)?;
@@ -109,13 +132,15 @@ impl Netlink {
         self.buffer.clear();
         self.buffer.extend_from_slice(header.bytes());
         self.buffer.extend_from_slice(&request.body);
-        (self.socket).with(|fd| rustix::net::send(fd, &self.buffer, SendFlags::DONTWAIT).map(drop))
+        (self.socket.as_ref().ok_or(Errno::BADF)?)
+            .with(|fd| rustix::net::send(fd, &self.buffer, SendFlags::DONTWAIT).map(drop))
     }
 
     fn receive(&mut self) -> Result<&[u8]> {
         self.buffer.clear();
         let room = spare_capacity(&mut self.buffer);
-        (self.socket).with(|fd| rustix::net::recv(fd, room, RecvFlags::DONTWAIT))?;
+        (self.socket.as_ref().ok_or(Errno::BADF)?)
+            .with(|fd| rustix::net::recv(fd, room, RecvFlags::DONTWAIT))?;
         Ok(&self.buffer)
     }
 }

@@ -5,7 +5,7 @@ use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::Relaxed};
 use std::sync::{
     Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError,
 };
@@ -23,10 +23,28 @@ use super::kernel_socket::KernelSocket;
 use super::{Errno, Result};
 
 /// The kernel sizes a process's descriptor table, and fork copies it, by the highest number.
-const CEILING: u64 = 32_768;
+const CEILING: RawFd = 32_768;
 const CLOSED: RawFd = -1;
+/// We let go when the program is this near to its limit, for the opens that no hook sees.
+const HEADROOM: RawFd = 8;
 
-type Numbers = BTreeMap<RawFd, Arc<AtomicI32>>;
+type Numbers = BTreeMap<RawFd, Arc<Number>>;
+
+#[derive(Debug)]
+struct Number {
+    now: AtomicI32,
+    /// The program would miss it.
+    is_pinned: AtomicBool,
+}
+
+impl Number {
+    fn closed() -> Arc<Self> {
+        Arc::new(Self {
+            now: AtomicI32::new(CLOSED),
+            is_pinned: AtomicBool::new(false),
+        })
+    }
+}
 
 /// Held for reading while a number is in use, and for writing while numbers change.
 static NUMBERS: RwLock<Numbers> = RwLock::new(BTreeMap::new());
@@ -39,7 +57,7 @@ fn read_numbers() -> RwLockReadGuard<'static, Numbers> {
 
 /// A descriptor of ours. Its number changes if the program asks for that number.
 #[derive(Debug)]
-pub struct PrivateFd(Arc<AtomicI32>);
+pub struct PrivateFd(Arc<Number>);
 
 impl PrivateFd {
     /// Runs `open` and moves its descriptor up. `open` must not use another `PrivateFd`.
@@ -79,13 +97,33 @@ impl PrivateFd {
 
     /// The number for the moment, to sleep on. A sleep that uses it must have a time limit.
     pub fn number(&self) -> RawFd {
-        self.0.load(Relaxed)
+        self.0.now.load(Relaxed)
+    }
+
+    /// It is closed if the program has needed the room.
+    pub fn is_open(&self) -> bool {
+        self.number() != CLOSED
+    }
+
+    /// Keeps it open when we let go of the rest.
+    pub fn pinned(self) -> Self {
+        self.0.is_pinned.store(true, Relaxed);
+        self
+    }
+
+    /// Takes the place of one that has been closed.
+    pub fn replace(&self, fresh: &Self) -> Result<()> {
+        let mut registry = Registry::lock();
+        match self.is_open() {
+            true => Ok(()),
+            false => registry.place(fresh.borrow()?, &self.0),
+        }
     }
 
     /// Closes it with no lock held, for a close that may block.
     pub fn close_unlocked(self) {
         let mut registry = Registry::lock();
-        let number = self.0.swap(CLOSED, Relaxed);
+        let number = self.0.now.swap(CLOSED, Relaxed);
         let is_ours = registry.0.remove(&number).is_some();
         drop(registry);
         if is_ours {
@@ -133,7 +171,7 @@ pub fn inherit(socket: KernelSocket) {
     INHERITED.get_or_init(|| {
         // SAFETY: it was left open for us alone, and is taken only once.
         let fd = unsafe { OwnedFd::from_raw_fd(socket.0) };
-        let number = Arc::new(AtomicI32::new(CLOSED));
+        let number = Number::closed();
         Registry::lock().enter(fd, &number);
         PrivateFd(number)
     });
@@ -178,6 +216,34 @@ pub fn any_ever() -> bool {
     LOWEST_EVER.load(Relaxed) != RawFd::MAX
 }
 
+pub fn any_open() -> bool {
+    read_numbers()
+        .values()
+        .any(|number| !number.is_pinned.load(Relaxed))
+}
+
+/// Whether `fd` could be near enough to one of ours for [`is_in_the_way`]. Takes no lock.
+#[inline]
+pub fn may_be_in_the_way(fd: RawFd) -> bool {
+    may_be_private(fd.saturating_add(HEADROOM))
+}
+
+/// Whether a program whose lowest free number was `fd` is about to need ours.
+pub fn is_in_the_way(fd: RawFd) -> bool {
+    let is_near = |limit: RawFd| {
+        let held = read_numbers().range(fd..limit.max(fd)).count() as RawFd;
+        held > 0 && fd + held + HEADROOM >= limit
+    };
+    may_be_in_the_way(fd) && is_near(limit())
+}
+
+fn limit() -> RawFd {
+    let limit = getrlimit(Resource::Nofile).current;
+    limit
+        .and_then(|limit| limit.try_into().ok())
+        .unwrap_or(RawFd::MAX)
+}
+
 pub fn is_private(fd: RawFd) -> bool {
     may_be_private(fd) && read_numbers().contains_key(&fd)
 }
@@ -197,22 +263,25 @@ impl Registry {
 
     /// Takes over a descriptor that was opened while `self` was held.
     pub fn adopt(&mut self, low: OwnedFd) -> Result<PrivateFd> {
-        let moved = self.duplicate(low.as_fd());
+        let taken = low.as_raw_fd() + self.0.len() as RawFd;
+        let moved = match taken + 2 * HEADROOM < limit() {
+            true => self.duplicate(low.as_fd()),
+            false => Err(Errno::MFILE),
+        };
         close_quietly(low);
         moved
     }
 
     pub fn duplicate(&mut self, fd: BorrowedFd<'_>) -> Result<PrivateFd> {
-        let number = Arc::new(AtomicI32::new(CLOSED));
+        let number = Number::closed();
         self.place(fd, &number)?;
         Ok(PrivateFd(number))
     }
 
     /// Fills the top quarter of the allowed numbers, roughly from the top down.
-    fn place(&mut self, fd: BorrowedFd<'_>, number: &Arc<AtomicI32>) -> Result<()> {
+    fn place(&mut self, fd: BorrowedFd<'_>, number: &Arc<Number>) -> Result<()> {
         fault::check(Step::Descriptor)?;
-        let limit = getrlimit(Resource::Nofile).current.unwrap_or(CEILING);
-        let top = limit.min(CEILING) as RawFd;
+        let top = limit().min(CEILING);
         let mut depth = self.0.len() as RawFd + 1;
         while depth <= top / 4 {
             if let Ok(high) = rustix::io::fcntl_dupfd_cloexec(fd, top - depth) {
@@ -224,10 +293,10 @@ impl Registry {
         Err(Errno::MFILE)
     }
 
-    fn enter(&mut self, fd: OwnedFd, number: &Arc<AtomicI32>) {
+    fn enter(&mut self, fd: OwnedFd, number: &Arc<Number>) {
         let fd = fd.into_raw_fd();
         LOWEST_EVER.fetch_min(fd, Relaxed);
-        number.store(fd, Relaxed);
+        number.now.store(fd, Relaxed);
         self.0.insert(fd, Arc::clone(number));
     }
 
@@ -235,7 +304,7 @@ impl Registry {
     /// owner sees EBADF.
     pub fn vacate(&mut self, wanted: RawFd) {
         if let Some(number) = self.0.remove(&wanted) {
-            number.store(CLOSED, Relaxed);
+            number.now.store(CLOSED, Relaxed);
             // SAFETY: the registry owned the number until the line above.
             let old = unsafe { OwnedFd::from_raw_fd(wanted) };
             let _ = self.place(old.as_fd(), &number);
@@ -251,10 +320,19 @@ impl Registry {
     /// Closes the copies that a forked child got, so that partners notice the parent's death.
     pub fn close_all_but(&mut self, kept: Option<&PrivateFd>) {
         let kept = [kept, inherited()].map(|fd| fd.map(PrivateFd::number));
+        self.close_unless(|fd, _| kept.contains(&Some(fd)));
+    }
+
+    /// Their owners see EBADF.
+    pub fn close_all_but_pinned(&mut self) {
+        self.close_unless(|_, number| number.is_pinned.load(Relaxed));
+    }
+
+    fn close_unless(&mut self, is_kept: impl Fn(RawFd, &Number) -> bool) {
         self.0.retain(|&fd, number| {
-            let is_kept = kept.contains(&Some(fd));
+            let is_kept = is_kept(fd, number);
             if !is_kept {
-                number.store(CLOSED, Relaxed);
+                number.now.store(CLOSED, Relaxed);
                 close(fd);
             }
             is_kept

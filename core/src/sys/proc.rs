@@ -7,17 +7,29 @@ use rustix::fs::{Mode, OFlags};
 
 use super::poll::{ANY, BROKEN, Events};
 use super::private_fd::PrivateFd;
+use super::spare::{self, Kind};
+use super::{Errno, Result};
+
+const MAPPINGS: &str = "/proc/self/maps";
 
 pub fn read(path: &str) -> Option<String> {
     String::from_utf8(read_bytes(path)?).ok()
 }
 
+fn open(path: &str) -> Result<PrivateFd> {
+    PrivateFd::open(|| rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty()))
+}
+
 fn read_bytes(path: &str) -> Option<Vec<u8>> {
-    let file = PrivateFd::open(|| rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty())).ok()?;
+    read_whole(&open(path).ok()?)
+}
+
+fn read_whole(file: &PrivateFd) -> Option<Vec<u8>> {
     let mut text = Vec::new();
     loop {
         text.reserve(4096);
-        let read = file.with(|fd| rustix::io::read(fd, spare_capacity(&mut text)));
+        let offset = text.len() as u64;
+        let read = file.with(|fd| rustix::io::pread(fd, spare_capacity(&mut text), offset));
         if read.ok()? == 0 {
             return Some(text);
         }
@@ -58,6 +70,20 @@ pub fn has_one_shot_fired(set: RawFd, fd: RawFd, inode: u64) -> Option<bool> {
 /// The list of this process's mappings, in which paths need not be UTF-8.
 pub fn mappings() -> Vec<u8> {
     read_bytes("/proc/thread-self/maps").unwrap_or_default()
+}
+
+/// The same for the service thread's rounds, which open nothing.
+pub fn provided_mappings() -> Vec<u8> {
+    let Ok(file) = spare::take(Kind::File(MAPPINGS), || Err(Errno::NOENT)) else {
+        return Vec::new();
+    };
+    let text = read_whole(&file);
+    spare::put_back(Kind::File(MAPPINGS), file);
+    text.unwrap_or_default()
+}
+
+pub fn provide_mappings() {
+    spare::provide(Kind::File(MAPPINGS), || open(MAPPINGS));
 }
 
 /// The process that a pidfd stands for, unless it has been waited for.

@@ -57,8 +57,9 @@ impl Holder {
     pub fn hold<'a>(&mut self, futexes: impl Iterator<Item = (&'a RobustFutexes, usize)>) {
         let mut next = input(&self.head);
         for (RobustFutexes { links, holders }, side) in futexes {
+            links[side].store(next, Release);
             // The partner reads the word on every call, so it is written only once.
-            if links[side].swap(next, Release) == 0 {
+            if holders[side].load(Acquire) != self.thread {
                 holders[side].store(self.thread, Release);
             }
             next = input(&links[side]);

@@ -72,7 +72,7 @@ fn is_relay(handler: usize) -> bool {
     handler == relay_for(true) || handler == relay_for(false)
 }
 
-fn bit(signal: c_int) -> SignalSet {
+pub(super) fn bit(signal: c_int) -> SignalSet {
     1 << (signal - 1)
 }
 
@@ -199,7 +199,7 @@ pub fn is_in_handler() -> bool {
 }
 
 #[inline(always)]
-fn stack_position() -> usize {
+pub(super) fn stack_position() -> usize {
     let on_the_stack = 0u8;
     std::ptr::from_ref(std::hint::black_box(&on_the_stack)).addr()
 }
@@ -224,10 +224,10 @@ impl Caller {
     /// Whether it is this thread, and a handler that interrupted the call has certainly jumped
     /// away. Code that runs inside a handler is below that handler's frame, on whichever stack.
     pub fn was_left_by_jump(self) -> bool {
-        let now = Self::current();
+        let (now, thread) = (Self::current(), Thread::current());
         self.thread == now.thread
             && self.open_handlers < now.open_handlers
-            && stack_position() > Thread::current().highest_handler.load(Relaxed)
+            && thread.on_program_stack(stack_position()) > thread.highest_handler.load(Relaxed)
     }
 }
 

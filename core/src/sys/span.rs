@@ -89,13 +89,13 @@ impl<'a> SpanMut<'a> {
         unsafe { BuffersMut::new(self.0.buffers()) }
     }
 
-    /// Copies as much as fits, and returns how much that was.
+    /// Copies as much as fits, and returns how much that was, unless the program's memory is bad.
     #[inline(always)]
-    pub fn fill_from(&mut self, source: Span<'_>) -> usize {
+    pub fn fill_from(&mut self, source: Span<'_>) -> Option<usize> {
         let len = source.len().min(self.0.len());
         // SAFETY: both have that many bytes, as the callers of `new` vouched.
-        unsafe { copy::payload(source.0.iov_base.cast(), self.0.0.iov_base.cast(), len) };
-        len
+        unsafe { copy::payload(source.0.iov_base.cast(), self.0.0.iov_base.cast(), len) }
+            .then_some(len)
     }
 }
 

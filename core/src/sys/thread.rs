@@ -3,15 +3,46 @@
 use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicPtr, AtomicU32};
+
+use rustix::process::{Pid, Resource, geteuid, getpid, getrlimit};
 
 use super::fault::{self, Step};
 use super::signal::{self, SignalSet};
 use super::{Errno, Result};
 
 const STACK_DOUBLINGS: u32 = 12;
+/// Under a lower RLIMIT_NPROC, a thread of ours could be the one that any process of the user lacks.
+const FEWEST_TASKS: u64 = 32;
 
-/// Runs `work`, which must not unwind, on a detached thread with all signals blocked. std's threads
-/// register destructors, and glibc aborts if it has no memory for that.
+/// glibc's count of the threads that it has to wait for, which it exports since 2.34.
+static COUNT: AtomicPtr<u32> = AtomicPtr::new(ptr::null_mut());
+
+/// Called at start-up, since dlsym is not safe everywhere.
+pub fn find_count() {
+    super::elf::global(c"__nptl_nthreads")
+        .inspect(|count| COUNT.store(count.as_ptr().cast(), Relaxed));
+}
+
+/// Whether the program's threads have all ended.
+pub fn is_last() -> bool {
+    match COUNT.load(Relaxed) {
+        count if count.is_null() => super::proc::is_last_thread(),
+        // SAFETY: glibc changes it atomically.
+        count => unsafe { AtomicU32::from_ptr(count) }.load(Relaxed) == 1,
+    }
+}
+
+/// Whether the kernel has yet to release a thread of this process.
+pub fn exists(thread: Pid) -> bool {
+    let arguments = [getpid(), thread].map(|id| id.as_raw_pid() as usize);
+    // SAFETY: signal 0 only asks.
+    unsafe { super::raw::syscall(libc::SYS_tgkill, arguments) }.is_ok()
+}
+
+/// Runs `work`, which must not unwind, on a detached thread with all signals blocked but those
+/// of faults. std's threads register destructors, and glibc aborts if it has no memory for that.
 pub fn spawn<F: FnOnce() + Send + 'static>(
     name: &'static CStr,
     stack_bytes: usize,
@@ -21,10 +52,18 @@ pub fn spawn<F: FnOnce() + Send + 'static>(
         // SAFETY: it is the box below, which this thread alone has now.
         let (name, work) = *unsafe { Box::from_raw(task.cast::<(&CStr, F)>()) };
         let _ = rustix::thread::set_name(name);
+        super::fault_guard::unblock();
         work();
         ptr::null_mut()
     }
     fault::check(Step::Thread)?;
+    if getrlimit(Resource::Nproc)
+        .current
+        .is_some_and(|limit| limit < FEWEST_TASKS)
+        && !geteuid().is_root()
+    {
+        return Err(Errno::NOMEM);
+    }
     let task = Box::into_raw(Box::new((name, work)));
     let (mut attributes, mut thread) = (MaybeUninit::uninit(), 0);
     let attributes = attributes.as_mut_ptr();

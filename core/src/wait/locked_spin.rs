@@ -29,11 +29,7 @@ const FRESH_ANSWER: Duration = Duration::from_micros(8);
 pub fn until_arrival(guard: &HookGuard, socket: &mut Socket) -> bool {
     let (state, policy) = (ThreadWaitState::of(guard), config::current().receive_spin);
     let receives = socket.base().hints.begin_wait(guard);
-    let channel = match socket {
-        Socket::Listener(_) => None,
-        Socket::Stream(stream) => stream.local_channel(),
-        Socket::Datagram(datagram) => datagram.local_channel(),
-    };
+    let channel = socket.local_channel();
     let (Some(receives), Some(channel), true) = (receives, channel, state.may_spin_locked(policy))
     else {
         return false;
@@ -68,14 +64,15 @@ pub fn until_event(
         return None;
     }
     for pass in 1..=POLLS / set.hot_members().max(1) {
-        let count = set.harvest(events);
+        let began = set.begin_pass();
+        if set.has_announcements() {
+            return Some(0);
+        }
+        let count = set.harvest(events, began);
         if count > 0 {
             set.count(WaitCounter::SpinHits);
             state.budget.record_hit(policy, Duration::ZERO, false);
             return Some(count);
-        }
-        if set.has_announcements() {
-            return Some(0);
         }
         // A member that waits for room in its kernel socket makes each pass a system call.
         if pass.is_multiple_of(PASSES_PER_CLOCK_READING) && Moment::now() >= stale {

@@ -113,7 +113,8 @@ fn nothing_sleeps_on_behalf_of_a_locked_socket() {
         "ring/verbs/sender.rs",
         "ring/verbs/ipoib/directory.rs",
         "ring/verbs/ipoib/mod.rs",
-        // A change of credentials, an exit, and `accel doctor`.
+        // A change of credentials or of the sandbox, an exit, and `accel doctor`.
+        "call/guest.rs",
         "guardian/blocking.rs",
         "ring/rdma/exit.rs",
         "stats/reporter.rs",
@@ -121,6 +122,13 @@ fn nothing_sleeps_on_behalf_of_a_locked_socket() {
     ];
     let mut found = lines_with("core/src/", &words);
     found.retain(|line| !(sleepers.iter()).any(|it| line.starts_with(&format!("core/src/{it}"))));
+    assert!(found.is_empty(), "{found:#?}");
+}
+
+/// std calls the clock_gettime that the program has, and libfaketime's can stand still.
+#[test]
+fn time_comes_from_libcs_own_clock() {
+    let found = lines_with("core/src/", &["Instant", "SystemTime::now"]);
     assert!(found.is_empty(), "{found:#?}");
 }
 

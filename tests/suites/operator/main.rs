@@ -54,7 +54,7 @@ fn stats_shows_rules_groups_wait_sets_and_the_queues_of_a_stalled_program() {
     let host = host();
     let subject = Process::start(&mut accel_on(
         &host,
-        "run ./subject connect borrow stall join end",
+        "run --unread-ms 600000 ./subject connect borrow stall join end",
     ));
     await_step(&subject, "end");
     let process = subject.await_state("publish its queues", || {

@@ -15,4 +15,4 @@ pub use identity::peer_owner;
 pub use inherited::InheritedChannel;
 pub use pairing::{Pairing, Progress};
 pub use partner::LocalRing;
-pub use registry::{deliver_stirs, set_polled};
+pub use registry::{close_all, deliver_stirs, set_polled};

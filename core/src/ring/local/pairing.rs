@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::net::{SocketAddrUnix, SocketFlags, SocketType};
 
@@ -24,6 +24,7 @@ use crate::shm::PROTOCOL_VERSION;
 use crate::shm::doorbell::{ProcessToken, allow_descriptors, unix_socket};
 use crate::shm::queues::Queues;
 use crate::stats::Reason;
+use crate::sys::clock::Moment;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::mapping::create_sealed;
 use crate::sys::per_process::PerProcess;
@@ -38,7 +39,7 @@ const TURN: Duration = Duration::from_secs(1);
 const FEWEST_LOOKS: u32 = 16;
 
 /// Oldest first, each with the time when it started.
-type Waiting = VecDeque<(Instant, Weak<Mutex<Step>>)>;
+type Waiting = VecDeque<(Moment, Weak<Mutex<Step>>)>;
 
 static WAITING: PerProcess<Mutex<Waiting>> = PerProcess::new();
 
@@ -68,7 +69,7 @@ pub enum Progress {
 pub struct Pairing {
     flow: Flow,
     step: Arc<Mutex<Step>>,
-    started: Instant,
+    started: Moment,
     looks: u32,
 }
 
@@ -123,7 +124,7 @@ impl Pairing {
         Ok(Self {
             flow,
             step,
-            started: Instant::now(),
+            started: Moment::now(),
             looks: 0,
         })
     }
@@ -203,7 +204,7 @@ fn take_turn(step: &Arc<Mutex<Step>>) -> bool {
             *lock(&oldest) = Step::Over;
         }
     }
-    waiting.push_back((Instant::now(), Arc::downgrade(step)));
+    waiting.push_back((Moment::now(), Arc::downgrade(step)));
     true
 }
 

@@ -4,10 +4,11 @@ use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::partner::LocalRing;
 use crate::service::{self, Task};
+use crate::sys::clock::Moment;
 use crate::sys::per_process::PerProcess;
 use crate::sys::robust_futex::Holder;
 use crate::sys::{Result, lock};
@@ -21,7 +22,7 @@ static IS_POLLED: PerProcess<AtomicBool> = PerProcess::new();
 #[derive(Default)]
 struct Registry {
     /// Each with the time when it was last seen in use. A [`Keeper`] runs while there are any.
-    rings: Vec<(Arc<LocalRing>, Instant)>,
+    rings: Vec<(Arc<LocalRing>, Moment)>,
     /// Made and dropped by the service thread, whose death the partners then see.
     holder: Option<Box<Holder>>,
 }
@@ -35,7 +36,7 @@ pub(super) fn find_ring(
     let mut rings = registry.rings.iter_mut();
     if let Some((ring, used)) = rings.find(|(ring, _)| matches(ring) && !ring.is_partner_gone()) {
         // The keeper would miss a flow that comes and goes between two of its runs.
-        *used = Instant::now();
+        *used = Moment::now();
         return Ok(Arc::clone(ring));
     }
     let ring = Arc::new(make()?);
@@ -48,13 +49,18 @@ pub(super) fn find_ring(
         };
         service::schedule(hold, Duration::ZERO);
     }
-    registry.rings.push((Arc::clone(&ring), Instant::now()));
+    registry.rings.push((Arc::clone(&ring), Moment::now()));
     Ok(ring)
 }
 
 /// Says whether somebody calls [`deliver_stirs`] at intervals, so that partners need send no notice.
 pub fn set_polled(is_polled: bool) {
     IS_POLLED.get().store(is_polled, SeqCst);
+}
+
+/// Called while there is no service thread. A ring lasts until its last flow has gone.
+pub fn close_all() {
+    let _closed = std::mem::take(&mut lock(REGISTRY.get()).rings);
 }
 
 pub fn deliver_stirs() {
@@ -90,7 +96,7 @@ impl Task for Keeper {
             ring.deliver_stirs(false);
             ring.deliver_stirs(!IS_POLLED.get().load(SeqCst));
         }
-        let (mut registry, now) = (lock(REGISTRY.get()), Instant::now());
+        let (mut registry, now) = (lock(REGISTRY.get()), Moment::now());
         registry.rings.retain_mut(|(ring, last_used)| {
             if Arc::strong_count(ring) > 1 {
                 *last_used = now;
@@ -108,5 +114,10 @@ impl Task for Keeper {
 
     fn on_readable(&mut self, fd: RawFd) {
         self.0.push(fd);
+    }
+
+    /// Or the partners would take it for our death.
+    fn on_thread_end(&mut self) {
+        lock(REGISTRY.get()).holder = None;
     }
 }

@@ -17,6 +17,7 @@ use crate::proto::tcp::{
 };
 use crate::ring::{FlowOwner, SinkId};
 use crate::stats::{Reason, RingCounter};
+use crate::sys::clock::Moment;
 use crate::sys::{allocator, clock, fault, lock};
 
 /// The peer sends again whatever is dropped past this.
@@ -32,6 +33,8 @@ pub struct Connection {
     state: Mutex<State>,
     unread: AtomicUsize,
     arrivals: AtomicU64,
+    /// In nanoseconds: when it last turned readable. It stays 0 until somebody asks.
+    unread_since: AtomicU64,
     is_writable: AtomicBool,
     awaits_bytes: AtomicBool,
     awaits_room: AtomicBool,
@@ -71,6 +74,7 @@ impl Connection {
             }),
             unread: AtomicUsize::new(0),
             arrivals: AtomicU64::new(0),
+            unread_since: AtomicU64::new(0),
             is_writable: AtomicBool::new(false),
             awaits_bytes: AtomicBool::new(false),
             awaits_room: AtomicBool::new(false),
@@ -212,6 +216,14 @@ impl Connection {
         self.arrivals.load(Acquire)
     }
 
+    pub fn ask_for_stamps(&self) {
+        self.unread_since.fetch_max(1, Relaxed);
+    }
+
+    pub fn unread_since(&self) -> Option<Moment> {
+        (self.unread() > 0).then(|| Moment::from_nanoseconds(self.unread_since.load(Relaxed)))
+    }
+
     #[inline]
     pub fn is_writable(&self) -> bool {
         self.is_writable.load(Acquire)
@@ -229,6 +241,10 @@ impl Connection {
 
     #[inline]
     fn publish(&self, engine: &Engine) {
+        if self.unread_since.load(Relaxed) != 0 && self.unread() == 0 && engine.unread_len() > 0 {
+            self.unread_since
+                .store(Moment::now().nanoseconds(), Relaxed);
+        }
         self.unread.store(engine.unread_len(), Release);
         let is_writable = engine.is_writable() && 2 * engine.unsent_len() < self.unsent_limit;
         self.is_writable.store(is_writable, Release);

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::{NicRing, Obstacle};
 use crate::config::{self, Verbs};
@@ -15,6 +15,7 @@ use crate::ring::{verbs, xdp};
 use crate::service::{self, Task};
 use crate::shm::doorbell;
 use crate::stats::{Path, Reason, RingStats};
+use crate::sys::clock::Moment;
 use crate::sys::network::{self, Interface, InterfaceKind, Monitor};
 use crate::sys::per_process::PerProcess;
 use crate::sys::{allocator, lock};
@@ -27,18 +28,19 @@ const IDLE_LIMIT: Duration = Duration::from_secs(10);
 
 static RINGS: PerProcess<Mutex<BTreeMap<u32, Entry>>> = PerProcess::new();
 static HAS_VERBS_DEVICES: PerProcess<OnceLock<bool>> = PerProcess::new();
+static ARE_FORBIDDEN: AtomicBool = AtomicBool::new(false);
 static NETWORK_REVISION: AtomicU64 = AtomicU64::new(0);
 
 enum Entry {
     Opening,
     Open(Arc<NicRing>),
     /// Until then, nobody tries again.
-    Refused(Obstacle, Instant),
+    Refused(Obstacle, Moment),
 }
 
 impl Entry {
     fn refused(obstacle: Obstacle) -> Self {
-        Self::Refused(obstacle, Instant::now() + obstacle.pause())
+        Self::Refused(obstacle, Moment::now() + obstacle.pause())
     }
 }
 
@@ -56,13 +58,14 @@ fn note_network_change() {
 pub fn find(interface: u32) -> Result<Arc<NicRing>, Refusal> {
     match lock(RINGS.get()).get(&interface) {
         Some(Entry::Open(ring)) => return ring.failure().map_or(Ok(Arc::clone(ring)), Err),
-        Some(&Entry::Refused(obstacle, until)) if Instant::now() < until => {
+        Some(&Entry::Refused(obstacle, until)) if Moment::now() < until => {
             return Err(obstacle.refusal());
         }
         _ => {}
     }
     let path = network::interface(interface).map(|interface| choose_path(&interface));
     let obstacle = path.ok().and_then(Result::err);
+    let obstacle = obstacle.or(are_devices_forbidden().then(|| Reason::Sandboxed.into()));
     if obstacle.is_none() {
         service::is_running().map_err(|_| Reason::OutOfResources)?;
     }
@@ -90,6 +93,19 @@ pub fn shut_down_all(reason: Reason) {
     };
     let rings: Vec<_> = lock(RINGS.get()).values().filter_map(open).collect();
     rings.iter().for_each(|ring| ring.shut_down(reason.into()));
+}
+
+pub fn are_all_closed() -> bool {
+    (lock(RINGS.get()).values()).all(|entry| matches!(entry, Entry::Refused(..)))
+}
+
+/// The sandbox would kill the process for what a device's ring does.
+pub fn forbid_devices() {
+    ARE_FORBIDDEN.store(true, Release);
+}
+
+pub fn are_devices_forbidden() -> bool {
+    ARE_FORBIDDEN.load(Acquire)
 }
 
 /// Whether the settings and the machine leave any interface a chance of a ring.
@@ -150,8 +166,8 @@ struct Keeper {
     alarms: Option<RawFd>,
     /// Watched while the program does not poll, so that ACKs and the next segments go out at once.
     arrivals: Option<RawFd>,
-    health_checked: Instant,
-    last_used: Instant,
+    health_checked: Moment,
+    last_used: Moment,
 }
 
 impl Keeper {
@@ -173,8 +189,8 @@ impl Keeper {
             arrivals: None,
             opened_as: interface,
             monitor,
-            health_checked: Instant::now(),
-            last_used: Instant::now(),
+            health_checked: Moment::now(),
+            last_used: Moment::now(),
         };
         service::schedule(keeper, TICK);
         Ok(ring)
@@ -205,7 +221,7 @@ impl Keeper {
         self.alarms = self.ring.with_nic(|nic| nic.alarms()).flatten();
         let has_alarm = self.alarms.is_some_and(crate::sys::poll::is_readable);
         if changes.interfaces || has_alarm || self.health_checked.elapsed() >= HEALTH_GAP {
-            self.health_checked = Instant::now();
+            self.health_checked = Moment::now();
             self.ring.with_nic(|nic| nic.check_health()).transpose()?;
         }
         Ok(())
@@ -240,7 +256,7 @@ impl Task for Keeper {
         self.arrivals = self.ring.watch_if_neglected();
         let has_rules = self.ring.has_rules();
         if self.ring.take_has_sent() || has_rules {
-            self.last_used = Instant::now();
+            self.last_used = Moment::now();
         }
         match self.ring.obstacle() {
             _ if has_rules => Some(TICK),

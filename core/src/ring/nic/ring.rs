@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::inbox::Sleepers;
 use super::port::Port;
@@ -21,6 +21,7 @@ use crate::ring::{FlowOwner, SinkId, SteeringTable};
 use crate::shm::Doorbell;
 use crate::shm::private_queue::PrivateQueue;
 use crate::stats::{Path, Reason, RingCounter, RingStats};
+use crate::sys::clock::Moment;
 use crate::sys::raw_ip::Injector;
 use crate::sys::{self, clock, lock, network};
 
@@ -188,7 +189,7 @@ impl NicRing {
         if let Some(ring) = &mut *inner {
             (sinks.iter()).for_each(|(key, _)| ring.port.lift_rule(key));
         }
-        let lifted = Instant::now();
+        let lifted = Moment::now();
         while lifted.elapsed() < grace {
             self.dispatch(&mut inner);
         }

@@ -1,7 +1,7 @@
 //! Sending a run of frames with one doorbell.
 
 use std::ops::DerefMut;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::ring::Inner;
 use crate::capture;
@@ -9,6 +9,7 @@ use crate::proto::HeaderTemplate;
 use crate::proto::tcp::{SegmentTemplate, Transmit};
 use crate::ring::BATCH;
 use crate::stats::RingCounter;
+use crate::sys::clock::Moment;
 
 /// How long a full send queue is waited for. The kernel would let a datagram overtake it.
 const FULL_QUEUE_TIMEOUT: Duration = Duration::from_millis(1);
@@ -70,7 +71,7 @@ impl<R: DerefMut<Target = Inner>> Transmitter<R> {
             capture::frame_sent(frame, offloaded);
         }) {
             nic.flush();
-            if full_since.get_or_insert_with(Instant::now).elapsed() > FULL_QUEUE_TIMEOUT {
+            if full_since.get_or_insert_with(Moment::now).elapsed() > FULL_QUEUE_TIMEOUT {
                 return false;
             }
         }

@@ -2,17 +2,18 @@
 //! the process for killed, and resets the connection.
 
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::ring::State;
 use super::{is_on, keeper};
+use crate::sys::clock::Moment;
 use crate::sys::per_process::PerProcess;
 use crate::sys::{await_condition, lock};
 
 /// Long enough for TCP to send a lost segment again, twice.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
-static SAID: PerProcess<Mutex<Option<Instant>>> = PerProcess::new();
+static SAID: PerProcess<Mutex<Option<Moment>>> = PerProcess::new();
 
 /// No flow may join meanwhile. It passes, since an exec can fail.
 pub(super) fn is_under_way() -> bool {
@@ -24,7 +25,7 @@ pub fn drain_on_exit() {
     if !is_on() {
         return;
     }
-    *lock(SAID.get()) = Some(Instant::now());
+    *lock(SAID.get()) = Some(Moment::now());
     let rings = keeper::rings();
     for ring in &rings {
         ring.change(|state| state.session.close_unopened());

@@ -3,12 +3,13 @@
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::endpoint::Endpoint;
 use super::manager::Event;
 use super::ring::{RdmaRing, State};
 use crate::service::{self, Task};
+use crate::sys::clock::Moment;
 use crate::sys::lock;
 use crate::sys::per_process::PerProcess;
 
@@ -32,7 +33,7 @@ pub fn keep(ring: RdmaRing, endpoint: Arc<Endpoint>) -> Arc<RdmaRing> {
         endpoint: Some(endpoint),
         descriptors: [None; _],
         is_watching: false,
-        last_used: Instant::now(),
+        last_used: Moment::now(),
     };
     service::schedule(keeper, Duration::ZERO);
     ring
@@ -43,7 +44,7 @@ struct Keeper {
     endpoint: Option<Arc<Endpoint>>,
     descriptors: [Option<RawFd>; 3],
     is_watching: bool,
-    last_used: Instant,
+    last_used: Moment,
 }
 
 impl Keeper {
@@ -112,7 +113,7 @@ impl Task for Keeper {
         };
         let (control, has_no_flows, has_said_all) = self.ring.change(look);
         if !has_no_flows || !has_said_all {
-            self.last_used = Instant::now();
+            self.last_used = Moment::now();
         }
         if self.ring.is_partner_gone() || self.last_used.elapsed() > IDLE_LIMIT {
             self.close();

@@ -8,7 +8,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::control::Control;
 use super::endpoint::Endpoint;
@@ -26,6 +26,7 @@ use crate::ring::channel::fitting_capacity;
 use crate::service::Task;
 use crate::shm::doorbell::{self, ProcessToken};
 use crate::stats::Reason;
+use crate::sys::clock::Moment;
 use crate::sys::lock;
 use crate::sys::per_process::PerProcess;
 
@@ -68,7 +69,7 @@ impl Drop for Turn {
 )]
 enum Step {
     /// Nothing happens before then.
-    Resting(Instant),
+    Resting(Moment),
     Listening(Id),
     Resolving(Id),
     Calling(Arc<Endpoint>, Transcript),
@@ -81,7 +82,7 @@ pub struct Rendezvous {
     wish: Wish,
     transcript: Transcript,
     step: Step,
-    deadline: Option<Instant>,
+    deadline: Option<Moment>,
     pause: Duration,
     /// What to say if the time runs out.
     excuse: Refusal,
@@ -124,7 +125,7 @@ impl Rendezvous {
             excuse: peer_failure(wish.role, Reason::RdmaUnanswered),
             wish,
             transcript: transcript.ok_or(failure(Reason::BadSettings))?,
-            step: Step::Resting(Instant::now()),
+            step: Step::Resting(Moment::now()),
             deadline: None,
             pause: FIRST_PAUSE,
             outcome,
@@ -152,13 +153,13 @@ impl Rendezvous {
     }
 
     fn rest(&mut self) -> Step {
-        let until = Instant::now() + self.pause;
+        let until = Moment::now() + self.pause;
         self.pause *= 3;
         Step::Resting(until)
     }
 
     fn on_event(&mut self, event: Event) -> Result<Step> {
-        let step = std::mem::replace(&mut self.step, Step::Resting(Instant::now()));
+        let step = std::mem::replace(&mut self.step, Step::Resting(Moment::now()));
         Ok(match (step, event) {
             (listening @ Step::Listening(_), Event::Request(id, call)) => {
                 let [_, source] = id.addresses().map_err(failed("read a call's address"))?;
@@ -268,7 +269,7 @@ impl Rendezvous {
         answer: &Answer,
         transcript: Transcript,
     ) -> Result<Step> {
-        self.deadline = Some(Instant::now() + STAGE_TIMEOUT);
+        self.deadline = Some(Moment::now() + STAGE_TIMEOUT);
         self.excuse = failure(Reason::RdmaNoControl);
         Joining::start(ring, &self.wish, answer, transcript).map(Step::Joining)
     }
@@ -276,8 +277,8 @@ impl Rendezvous {
     fn advance(&mut self) -> Result<Option<RdmaChannel>> {
         // Loading can take a while, which does not count.
         Library::get().map_err(failure)?;
-        self.deadline.get_or_insert(Instant::now() + STAGE_TIMEOUT);
-        if matches!(self.step, Step::Resting(until) if until <= Instant::now()) {
+        self.deadline.get_or_insert(Moment::now() + STAGE_TIMEOUT);
+        if matches!(self.step, Step::Resting(until) if until <= Moment::now()) {
             self.step = self.begin()?;
         }
         while let Some(event) = self.id().and_then(Id::next_event) {
@@ -295,7 +296,7 @@ impl Rendezvous {
             return Ok(Some(channel));
         }
         match self.deadline {
-            Some(deadline) if deadline < Instant::now() => Err(self.excuse),
+            Some(deadline) if deadline < Moment::now() => Err(self.excuse),
             _ => Ok(None),
         }
     }
@@ -309,7 +310,7 @@ impl Task for Rendezvous {
             return None;
         }
         Some(match self.step {
-            Step::Resting(until) => WAITING_TICK.min(until - Instant::now()),
+            Step::Resting(until) => WAITING_TICK.min(until - Moment::now()),
             Step::AwaitingRing(..) | Step::Joining(_) => JOINING_TICK,
             _ => WAITING_TICK,
         })

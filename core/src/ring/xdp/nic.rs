@@ -1,7 +1,7 @@
 //! An interface's AF_XDP sockets and steering rules, as a [`Nic`].
 
 use std::os::fd::RawFd;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::attachment::Attachment;
 use super::netdev::Netdev;
@@ -14,6 +14,7 @@ use crate::ring::nic::Obstacle;
 use crate::ring::nic::device::{Frames, Nic};
 use crate::stats::{Reason, RingCounter, RingStats};
 use crate::sys::Errno;
+use crate::sys::clock::Moment;
 use crate::sys::private_fd::PrivateFd;
 
 /// Attaching a program makes many drivers drop the carrier. Giving up over that would detach the
@@ -38,7 +39,7 @@ pub struct XdpNic {
     pub socket_set: Option<PrivateFd>,
     pub largest_frame: usize,
     pub netdev: Netdev,
-    pub attached_at: Instant,
+    pub attached_at: Moment,
     pub counted_drops: u64,
     pub stats: RingStats,
 }

@@ -1,7 +1,7 @@
 //! Sending. All frames leave through one socket, which keeps them in order.
 
 use std::sync::atomic::{Ordering::SeqCst, fence};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::net::xdp::{XdpDesc, XdpDescOptions};
 
@@ -9,6 +9,7 @@ use super::cursor::{Consumer, Producer};
 use super::socket::Socket;
 use crate::stats::{RingCounter, RingStats};
 use crate::sys::Errno;
+use crate::sys::clock::Moment;
 
 /// How long a flush keeps kicking a device that takes nothing.
 const STALL_LIMIT: Duration = Duration::from_millis(10);
@@ -94,7 +95,7 @@ impl Sender {
             if left < backlog {
                 (backlog, stuck_since) = (left, None);
             } else if self.is_stalled
-                || stuck_since.get_or_insert_with(Instant::now).elapsed() > STALL_LIMIT
+                || stuck_since.get_or_insert_with(Moment::now).elapsed() > STALL_LIMIT
             {
                 return false;
             }

@@ -1,7 +1,5 @@
 //! Opening the ring on an interface.
 
-use std::time::Instant;
-
 use super::attachment::{Preparation, failed, largest_frame};
 use super::bpf::Hook;
 use super::netdev::Netdev;
@@ -13,6 +11,7 @@ use crate::guardian::Lease;
 use crate::ring::nic::Obstacle;
 use crate::ring::nic::device::Nic;
 use crate::stats::RingStats;
+use crate::sys::clock::Moment;
 use crate::sys::network::Interface;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{self, Errno};
@@ -53,7 +52,7 @@ pub fn open(
         next_receiver: 0,
         socket_set,
         netdev,
-        attached_at: Instant::now(),
+        attached_at: Moment::now(),
         counted_drops: 0,
         stats,
     }))

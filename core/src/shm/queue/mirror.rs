@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
 
 use super::{Cursors, FROZEN, is_roomy};
 use crate::shm::atomic::fence;
+use crate::sys::clock::Moment;
 
 impl Cursors {
     #[inline]
@@ -20,6 +21,10 @@ impl Cursors {
     /// Returns the waiter slots that were waiting for the bytes.
     #[inline]
     pub fn mirror_tail(&self, tail: u64) -> u64 {
+        if self.wants_stamps() {
+            let len = tail.wrapping_sub(self.tail());
+            (self.written.stamps).put(self.head()..self.tail(), len, Moment::now());
+        }
         self.written.tail.store(tail, Release);
         fence(SeqCst);
         self.take_awaiting_bytes()

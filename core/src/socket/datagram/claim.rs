@@ -57,6 +57,7 @@ impl PortClaim {
             ending: OnceLock::new(),
         });
         if claim.is_contestable || claim.nic.is_some() {
+            sock_diag::provide();
             let mut claims = lock(CLAIMS.get());
             if claims.is_empty() {
                 let mut watch = Watch::default();

@@ -24,7 +24,7 @@ use crate::socket::base::Base;
 use crate::socket::link::Link;
 use crate::stats::{Reason, SocketCounter};
 use crate::sys::clock::Moment;
-use crate::sys::network;
+use crate::sys::{network, side_stack};
 
 /// Every receive looks at each source.
 pub(super) const MOST_SOURCES: usize = 64;
@@ -254,6 +254,10 @@ impl Datagram {
     }
 
     pub(super) fn close_sources(&mut self, ending: impl Fn(&RxSource) -> Option<Release>) {
+        side_stack::run_inside(|| self.close_and_drain(ending));
+    }
+
+    fn close_and_drain(&mut self, ending: impl Fn(&RxSource) -> Option<Release>) {
         let (now, kernel) = (Moment::now(), self.base.kernel());
         let (mut last, mut met_error) = (None, None);
         for source in &mut self.flows.sources {

@@ -18,7 +18,7 @@ use crate::sys::clock::Moment;
 use crate::sys::message::{Batch, Message};
 use crate::sys::poll::{PEER_SHUT_DOWN, READABLE};
 use crate::sys::span::SpanMut;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, side_stack};
 
 /// Serves a socket with one source and nothing else to see to. `report` gets the sender's address.
 #[inline(always)]
@@ -43,8 +43,8 @@ pub fn receive_at_once(
         return AtOnce::Unusual;
     }
     source.queue.prefetch();
-    if source.queue.unread() == 0 {
-        source.queue.poll();
+    if source.channel().is_none() && source.queue.unread() == 0 {
+        side_stack::run_inside(|| source.queue.poll());
     }
     let front = match source.front() {
         Ok(Some(front)) => front,
@@ -52,10 +52,12 @@ pub fn receive_at_once(
         Ok(None) if !flows.poll_timer.note_empty(Moment::now()) => return AtOnce::Empty,
         _ => return AtOnce::Unusual,
     };
-    let len = buffer.fill_from(front.payload);
-    if source.pop(&front).is_err() {
+    let Some(len) = buffer
+        .fill_from(front.payload)
+        .filter(|_| source.pop(&front).is_ok())
+    else {
         return AtOnce::Unusual;
-    }
+    };
     if let Some(report) = report {
         report(ancillary::sender(&front.envelope, options, source));
     }
@@ -319,7 +321,8 @@ fn read_source(
     let (is_peek, room) = (flags & libc::MSG_PEEK != 0, buffers.remaining());
     let taken = source.front().and_then(|front| {
         let front = front.ok_or(QueueError::Corrupt)?;
-        buffers.fill_from(front.payload);
+        // As on Linux, a bad buffer costs the datagram.
+        let is_whole = buffers.fill_from(front.payload);
         if !is_peek {
             // One that came through no channel has been tapped as a frame.
             if let Some(channel) = source.channel() {
@@ -328,10 +331,12 @@ fn read_source(
             }
             source.pop(&front)?;
         }
-        Ok(front.envelope)
+        Ok(is_whole.then_some(front.envelope))
     });
     let taken = taken.inspect_err(|&error| abandon(socket, position, error));
-    let envelope = taken.ok()?;
+    let Some(envelope) = taken.ok()? else {
+        return Some(Err(Errno::FAULT));
+    };
     let Datagram { base, flows, .. } = socket;
     let (source, options) = (&flows.sources[position], flows.options.as_deref()?);
     let len = envelope.payload_len();

@@ -17,10 +17,10 @@ use crate::socket::capture::tap;
 use crate::socket::kinds::Socket;
 use crate::socket::transfer::{Attempt, Transfer};
 use crate::stats::Reason;
-use crate::sys::Errno;
 use crate::sys::buffers::Buffers;
 use crate::sys::clock::Moment;
 use crate::sys::message::Batch;
+use crate::sys::{Errno, side_stack};
 
 const SERVED_FLAGS: c_int =
     libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_CONFIRM | libc::MSG_EOR | libc::MSG_WAITALL;
@@ -42,7 +42,7 @@ pub fn send_at_once(
     let last = flows.last_output.as_ref();
     match last.filter(|last| last.serves(&address)) {
         Some(&LastOutput { output, .. }) => write_channel(socket, &output, payload),
-        None => send_by_route(socket, payload, address),
+        None => side_stack::run_inside(|| send_by_route(socket, payload, address)),
     }
 }
 
@@ -199,12 +199,15 @@ fn write_channel(
     let mut channels = sources.iter().filter_map(|source| source.open_channel());
     let channel = channels.find(|channel| *channel.key() == output.key)?;
     let len = buffers.remaining();
-    if channel.partner_reading() != ReaderPhase::Inviting || len > output.largest_payload {
+    if channel.partner_reading() != ReaderPhase::Inviting
+        || len > output.largest_payload
+        || !buffers.are_readable()
+    {
         return None;
     }
     tap((base, &output.key), Direction::Send, buffers, [0, len]);
     let envelope = Envelope::new(len, output.ttl, output.tos);
-    if (channel.send_datagram(envelope, |mut payload| buffers.copy_to(&mut payload))).is_err() {
+    if (channel.send_datagram(envelope, |mut payload| _ = buffers.copy_to(&mut payload))).is_err() {
         routing::close_channel_to(socket, output.key.remote()?, Reason::PartnerRefused);
         return None;
     }
@@ -238,9 +241,12 @@ fn write_nic<'a>(
     };
     let (mut count, mut bytes, mut last_len) = (0, 0, None);
     while let Some(mut buffers) = next(options, last_len) {
-        let len = buffers.remaining();
-        let fill = |payload: &mut [u8]| buffers.copy_to(&mut payload.into());
-        if len > output.largest_payload || !transmitter.queue(&mut output.template, len, fill) {
+        let (len, buffers_are_readable) = (buffers.remaining(), buffers.are_readable());
+        let fill = |payload: &mut [u8]| _ = buffers.copy_to(&mut payload.into());
+        if len > output.largest_payload
+            || !buffers_are_readable
+            || !transmitter.queue(&mut output.template, len, fill)
+        {
             break;
         }
         (count, bytes, last_len) = (count + 1, bytes + len, Some(len));

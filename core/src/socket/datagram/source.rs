@@ -10,9 +10,11 @@ use crate::ring::local::LocalChannel;
 use crate::ring::nic::{Inbox, NicRing};
 use crate::ring::{AnyRing, Transport};
 use crate::shm::datagram::{self, Queued};
+use crate::shm::queue::Cursors;
 use crate::shm::{QueueError, ReaderPhase, WaiterSlot, WriterPhase};
 use crate::socket::readiness::{Readiness, Rings};
 use crate::stats::{Path, Reason};
+use crate::sys::clock::Moment;
 use crate::sys::kernel_socket::KernelSocket;
 
 /// More than any kernel socket is expected to hold when a source takes over.
@@ -43,6 +45,13 @@ impl Queue {
         match self {
             Self::Local(channel) => channel.arrivals(),
             Self::Nic(_, inbox) => inbox.arrivals(),
+        }
+    }
+
+    fn cursors(&self) -> &Cursors {
+        match self {
+            Self::Local(channel) => channel.incoming(),
+            Self::Nic(_, inbox) => &inbox.cursors,
         }
     }
 
@@ -253,6 +262,17 @@ impl Readiness for Vec<Queue> {
 
     fn arrivals(&self) -> u64 {
         self.iter().map(Queue::arrivals).fold(0, u64::wrapping_add)
+    }
+
+    fn ask_for_stamps(&self) {
+        self.iter()
+            .for_each(|queue| queue.cursors().ask_for_stamps());
+    }
+
+    fn unread_since(&self, recently: Moment) -> Option<Moment> {
+        self.iter()
+            .filter_map(|queue| queue.cursors().unread_since(recently))
+            .min()
     }
 
     fn await_bytes(&self, slot: WaiterSlot) {

@@ -3,7 +3,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::claim::PortClaim;
 use super::driver::Datagram;
@@ -16,6 +16,7 @@ use crate::proto::{FlowKey, Protocol};
 use crate::ring::nic::{self, NicRing, Subscription};
 use crate::service::{self, Task};
 use crate::stats::Reason;
+use crate::sys::clock::Moment;
 use crate::sys::network::{self, RouteKind, RouteQuery};
 
 const RETRY_GAP: Duration = Duration::from_millis(1);
@@ -93,7 +94,7 @@ fn ask_for_steering(socket: &mut Datagram, interface: u32) -> Result<(), Refusal
     let job = SteeringJob {
         initiator: socket.base.handle,
         interface,
-        started: Instant::now(),
+        started: Moment::now(),
         prepared: None,
     };
     service::schedule(job, Duration::ZERO);
@@ -110,7 +111,7 @@ struct Prepared {
 struct SteeringJob {
     initiator: AnyHandle,
     interface: u32,
-    started: Instant,
+    started: Moment,
     prepared: Option<Prepared>,
 }
 

@@ -52,7 +52,9 @@ impl Pairing {
         check_borrowable(base, ring)?;
         let (key, sink) = (FlowKey::connected(Protocol::Tcp, local, peer), base.sink());
         let capacity = take_back::safe_capacity(kernel).map_err(|_| Reason::OutOfResources)?;
-        if ring == RingKind::Rdma {
+        if ring == RingKind::Rdma && nic::are_devices_forbidden() {
+            return Err(Refusal::new(Reason::Sandboxed, Retry::NextRing));
+        } else if ring == RingKind::Rdma {
             let has_connected = origin == Origin::Connected;
             return rdma::Pairing::start(key, has_connected, capacity, sink).map(Self::Rdma);
         }

@@ -25,8 +25,8 @@ use crate::shm::ProcessToken;
 use crate::socket::base::Base;
 use crate::socket::link::Link;
 use crate::stats::Reason;
-use crate::sys::Errno;
 use crate::sys::clock::Moment;
+use crate::sys::{Errno, side_stack};
 
 /// An enum, so that the fast path stays inlined.
 pub(super) enum AnyPath {
@@ -95,6 +95,10 @@ impl Stream {
     /// Reports `event`, and then whatever comes of the machine's actions.
     #[inline(never)]
     pub(super) fn run(&mut self, event: Event) {
+        side_stack::run_inside(|| self.run_actions(event));
+    }
+
+    fn run_actions(&mut self, event: Event) {
         self.steady = Steady::Nothing;
         let (mut event, now) = (Some(event), Moment::now());
         let mut actions = SmallVec::<[Action; 12]>::new();

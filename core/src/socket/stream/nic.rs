@@ -373,27 +373,28 @@ impl StreamPath for NicPath {
         meter: &mut Meter,
         buffers: &mut BuffersMut<'_>,
         is_peek: bool,
-    ) -> Option<Event> {
+    ) -> sys::Result<Option<Event>> {
         let (connection, room) = (&self.link.channel, buffers.remaining());
         let _ = (0..MOST_POLLS).all(|_| connection.unread() == 0 && connection.ring().poll());
         let read = |engine: &mut Engine| {
-            (engine.unread().into_iter()).for_each(|piece| buffers.fill_from(piece.into()));
+            let is_whole =
+                (engine.unread().into_iter()).all(|piece| buffers.fill_from(piece.into()));
             let copied = room - buffers.remaining();
             let taken = if is_peek { 0 } else { copied };
             engine.consume(taken);
             if config::current().tcp_quick_ack {
                 engine.acknowledge_now();
             }
-            taken
+            (taken, is_whole)
         };
         match (connection.unread() > 0).then(|| connection.adjust(read)) {
-            Some(Some(taken)) => {
+            Some(Some((taken, is_whole))) => {
                 (base.status).count_on_ring(Direction::Receive, (taken > 0).into(), taken);
                 meter.traffic.note_call(Direction::Receive, taken);
-                None
+                is_whole.then_some(None).ok_or(Errno::FAULT)
             }
             // Its unread bytes would make every wait return at once.
-            _ => connection.is_suspect().then_some(SUSPECT),
+            _ => Ok(connection.is_suspect().then_some(SUSPECT)),
         }
     }
 

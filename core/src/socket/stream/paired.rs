@@ -193,13 +193,13 @@ impl<T: Transport> StreamPath for PairedPath<T> {
         _: &mut Meter,
         buffers: &mut BuffersMut<'_>,
         is_peek: bool,
-    ) -> Option<Event> {
+    ) -> Result<Option<Event>> {
         let (channel, start) = (&self.link.channel, *buffers);
         let taken = |rest: &BuffersMut<'_>| start.remaining() - rest.remaining();
         let outcome = loop {
             let peek_at = is_peek.then(|| taken(buffers));
             match channel.receive(buffers, peek_at) {
-                Ok(1..) if buffers.remaining() > 0 => {}
+                Ok(Some(1..)) if buffers.remaining() > 0 => {}
                 outcome => break outcome,
             }
         };
@@ -208,10 +208,11 @@ impl<T: Transport> StreamPath for PairedPath<T> {
             tap(flow, Direction::Receive, start.as_buffers(), [0, len]);
             base.status.count_on_ring(Direction::Receive, 1, len);
         }
-        outcome.err().map(|error| match error {
-            QueueError::TakenBack => Event::Recalled,
-            QueueError::Corrupt => CORRUPT,
-        })
+        match outcome {
+            Ok(copied) => copied.map(|_| None).ok_or(Errno::FAULT),
+            Err(QueueError::TakenBack) => Ok(Some(Event::Recalled)),
+            Err(QueueError::Corrupt) => Ok(Some(CORRUPT)),
+        }
     }
 
     /// A call that goes on to wait looks at the kernel socket there.

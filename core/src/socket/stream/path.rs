@@ -50,14 +50,14 @@ pub(super) trait StreamPath {
     /// Called after each send.
     fn review_send(&self, base: &Base, sent: Sent, heeds_congestion: bool) -> Option<Event>;
 
-    /// Fills `buffers` as far as it can, from the start of what is unread.
+    /// Fills `buffers` as far as it can, from the start of what is unread. Fails if they are bad.
     fn receive(
         &self,
         base: &Base,
         meter: &mut Meter,
         buffers: &mut BuffersMut<'_>,
         is_peek: bool,
-    ) -> Option<Event>;
+    ) -> Result<Option<Event>>;
 
     /// Called when a receive that needs more has found the ring empty.
     fn review_empty(&mut self, base: &Base, meter: &mut Meter, will_wait: bool) -> Option<Event>;

@@ -10,7 +10,7 @@ use crate::socket::kinds::Socket;
 use crate::socket::transfer::{AtOnce, Attempt, Transfer};
 use crate::sys::buffers::BuffersMut;
 use crate::sys::span::SpanMut;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, side_stack};
 
 const SERVED_FLAGS: c_int = libc::MSG_DONTWAIT
     | libc::MSG_PEEK
@@ -41,7 +41,9 @@ pub fn receive_at_once(stream: &mut Stream, buffer: &mut SpanMut<'_>, flags: c_i
                 None => AtOnce::Unusual,
             }
         }
-        AnyPath::Nic(_) if !wants_all => receive_from_nic(stream, buffer.buffers()),
+        AnyPath::Nic(_) if !wants_all => {
+            side_stack::run_inside(|| receive_from_nic(stream, buffer.buffers()))
+        }
         _ => AtOnce::Unusual,
     }
 }
@@ -56,7 +58,7 @@ fn receive_from_nic(stream: &mut Stream, mut buffers: BuffersMut<'_>) -> AtOnce 
     let trouble = path.receive(&stream.base, &mut stream.meter, &mut buffers, false);
     let is_ending = || path.connection().is_none_or(|it| it.ending().is_some());
     match room - buffers.remaining() {
-        0 if trouble.is_some() || is_ending() => AtOnce::Unusual,
+        0 if trouble != Ok(None) || is_ending() => AtOnce::Unusual,
         0 => AtOnce::Empty,
         len => AtOnce::Moved(len),
     }
@@ -102,9 +104,12 @@ impl<'a> Receiving<'a> {
     fn read_ring(&mut self, stream: &mut Stream) -> Read {
         let (before, is_peek) = (self.progress(), self.has(libc::MSG_PEEK));
         let (base, meter) = (&stream.base, &mut stream.meter);
-        let mut event =
-            on_path!(&stream.path, path => path.receive(base, meter, &mut self.rest, is_peek))
-                .flatten();
+        let received =
+            on_path!(&stream.path, path => path.receive(base, meter, &mut self.rest, is_peek));
+        let mut event = match received.transpose() {
+            Ok(event) => event.flatten(),
+            Err(error) => return Read::Ended(self.give_up(error)),
+        };
         let taken = self.progress() - before;
         let has_unread = || base.link().is_some_and(|link| link.channel.unread() > 0);
         if event.is_none() && self.rest.remaining() == 0 && (taken > 0 || has_unread()) {

@@ -14,8 +14,8 @@ use crate::socket::base::Base;
 use crate::socket::kinds::Socket;
 use crate::socket::transfer::{AtOnce, Attempt, Transfer};
 use crate::stats::Reason;
-use crate::sys::Errno;
 use crate::sys::span::Span;
+use crate::sys::{Errno, side_stack};
 
 /// Hints about segments mean nothing on the local ring, which delivers at once.
 const SERVED_FLAGS: c_int = libc::MSG_DONTWAIT
@@ -36,7 +36,7 @@ pub fn send_at_once(stream: &mut Stream, payload: Span<'_>, outcome: &Cell<AtOnc
     let heeds_congestion = stream.handover.heeds_congestion();
     let event = match &stream.path {
         AnyPath::Local(path) => send_whole(path, &stream.base, payload, outcome, heeds_congestion),
-        _ => send_elsewhere(stream, payload, outcome),
+        _ => side_stack::run_inside(|| send_elsewhere(stream, payload, outcome)),
     };
     stream.report(event);
 }
@@ -66,9 +66,10 @@ fn send_elsewhere(stream: &mut Stream, payload: Span<'_>, outcome: &Cell<AtOnce>
     match &stream.path {
         AnyPath::Rdma(path) => send_whole(path, base, payload, outcome, heeds_congestion),
         AnyPath::Nic(path) if payload.len() <= path.largest_whole_send() => {
-            let sent = path.send(base, &mut stream.meter, &mut payload.buffers(), 0);
-            if sent == Sent::All {
-                outcome.set(AtOnce::Moved(payload.len()));
+            let mut rest = payload.buffers();
+            let sent = path.send(base, &mut stream.meter, &mut rest, 0);
+            if rest.remaining() < payload.len() {
+                outcome.set(AtOnce::Moved(payload.len() - rest.remaining()));
             }
             path.review_send(base, sent, heeds_congestion)
         }

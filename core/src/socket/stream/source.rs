@@ -32,8 +32,7 @@ impl Source for Buffers<'_> {
 
     #[inline]
     fn fill(&mut self, target: &mut SpanMut<'_>) -> Result<usize> {
-        self.copy_to(target);
-        Ok(target.as_span().len())
+        (self.copy_to(target).then(|| target.as_span().len())).ok_or(Errno::FAULT)
     }
 
     fn send_to_kernel(&mut self, socket: KernelSocket, flags: c_int) -> Result<usize> {
@@ -98,7 +97,7 @@ impl Source for FileSource<'_> {
     fn fill(&mut self, target: &mut SpanMut<'_>) -> Result<usize> {
         let file = self.file;
         self.consume(|fetched, offset| match fetched {
-            Some(bytes) => Ok(target.fill_from(bytes.into())),
+            Some(bytes) => target.fill_from(bytes.into()).ok_or(Errno::FAULT),
             None => file::read_cached(file, target, offset),
         })
     }

@@ -10,6 +10,7 @@ pub mod subnet;
 use rustix::net::{AddressFamily, SocketType};
 
 use super::private_fd::PrivateFd;
+use super::spare::{self, Kind};
 
 pub use interface::{Interface, InterfaceKind, IpoibLink, interface, interfaces, xdp_program_on};
 pub use monitor::{Changes, Monitor};
@@ -19,7 +20,9 @@ pub use route::{Route, RouteKind, RouteQuery, route};
 
 /// Tells the calling thread's network namespace from others. Linux 5.14 and later can.
 pub fn namespace() -> Option<u64> {
-    (PrivateFd::socket(AddressFamily::UNIX, SocketType::DGRAM, None).ok()?)
-        .with_socket(|socket| Ok(socket.namespace()))
-        .ok()?
+    let open = || PrivateFd::socket(AddressFamily::UNIX, SocketType::DGRAM, None);
+    let witness = spare::take(Kind::Witness, open).ok()?;
+    let namespace = witness.with_socket(|socket| Ok(socket.namespace()));
+    spare::put_back(Kind::Witness, witness);
+    namespace.ok()?
 }

@@ -111,3 +111,8 @@ fn request(family: u8, protocol: i32, id: SocketId) -> Request {
     };
     Request::new(BY_FAMILY, &query)
 }
+
+/// Called before the service thread is given questions to ask.
+pub fn provide() {
+    super::netlink::provide(Some(SOCK_DIAG));
+}

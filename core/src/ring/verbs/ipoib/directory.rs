@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
@@ -17,6 +17,7 @@ use crate::ring::nic::Obstacle;
 use crate::ring::nic::device::NextHops;
 use crate::service;
 use crate::stats::Reason;
+use crate::sys::clock::Moment;
 use crate::sys::network::subnet::SubnetPath;
 use crate::sys::{self, Errno, await_condition, lock, network};
 
@@ -32,8 +33,8 @@ pub type Number = [u8; 6];
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
     Asking,
-    Answered(Instant),
-    Failed(Instant, Reason),
+    Answered(Moment),
+    Failed(Moment, Reason),
 }
 
 struct Entry {
@@ -103,7 +104,7 @@ impl Directory {
         let mut number = self.number_of((group, None));
         await_condition(SUBNET_TIMEOUT, || {
             if is_pending(number) {
-                self.tick(Instant::now());
+                self.tick(Moment::now());
                 number = self.number_of((group, None));
             }
             !is_pending(number)
@@ -138,13 +139,13 @@ impl Directory {
     fn schedule_tick(&self) {
         if !std::mem::replace(&mut lock(&self.table).has_task, true) {
             let this = self.this.clone();
-            let task = move || this.upgrade()?.tick(Instant::now()).then_some(POLL_GAP);
+            let task = move || this.upgrade()?.tick(Moment::now()).then_some(POLL_GAP);
             service::schedule(task, Duration::ZERO);
         }
     }
 
     /// The service thread's round. Returns whether an answer is still awaited.
-    pub fn tick(&self, now: Instant) -> bool {
+    pub fn tick(&self, now: Moment) -> bool {
         let mut resolver = lock(&self.resolver);
         let Some(resolver) = resolver.as_mut() else {
             return false;
@@ -211,7 +212,7 @@ impl Table {
         Some((number, entry))
     }
 
-    fn open_questions(&mut self, now: Instant) -> Vec<(Number, Question)> {
+    fn open_questions(&mut self, now: Moment) -> Vec<(Number, Question)> {
         let mut open = Vec::new();
         self.entries.retain(|&number, entry| {
             if matches!(entry.state, State::Answered(at) | State::Failed(at, _) if now - at > LIFETIME)
@@ -233,7 +234,7 @@ impl Table {
         number: Number,
         asked: Question,
         answer: sys::Result<Arc<Target>>,
-        now: Instant,
+        now: Moment,
     ) {
         if let Some(entry) = (self.entries.get_mut(&number)).filter(|it| it.question == asked) {
             entry.is_current = answer.is_ok();

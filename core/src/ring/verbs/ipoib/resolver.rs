@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
@@ -11,6 +11,7 @@ use crate::proto::ipoib::{Address, is_same_port};
 use crate::ring::verbs::bindings as c;
 use crate::ring::verbs::context::Context;
 use crate::ring::verbs::library::Owned;
+use crate::sys::clock::Moment;
 use crate::sys::network;
 use crate::sys::network::subnet::{Inquiry, Membership, OpenManager, SubnetPath, Terms};
 use crate::sys::{Errno, Result};
@@ -89,7 +90,7 @@ pub struct Resolver {
     targets: Vec<Arc<Target>>,
     context: Arc<Context>,
     domain: *mut c::ibv_pd,
-    asked: FxHashMap<Question, (Inquiry, Instant)>,
+    asked: FxHashMap<Question, (Inquiry, Moment)>,
     memberships: FxHashMap<IpAddr, Inquiry>,
 }
 
@@ -117,7 +118,7 @@ impl Resolver {
             Some(asked) => asked,
             None if self.asked.len() >= MOST_FILES / 4 => return Err(Errno::AGAIN),
             None if self.has_no_room_for(ip) => return Err(Errno::MFILE),
-            None => (self.subnet.ask(ip, Membership::SendOnly)?, Instant::now()),
+            None => (self.subnet.ask(ip, Membership::SendOnly)?, Moment::now()),
         };
         let path = match inquiry.answer() {
             Err(Errno::AGAIN) if since.elapsed() > LONGEST_WAIT => Err(Errno::TIMEDOUT),

@@ -1,11 +1,12 @@
 //! IPoIB's address handles. The model drops a packet if any field of its path is wrong.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::model::*;
 use super::subnet::*;
 use crate::ring::nic::device::Nic;
 use crate::stats::Reason;
+use crate::sys::clock::Moment;
 
 const MINUTE: Duration = Duration::from_secs(60);
 
@@ -25,7 +26,7 @@ fn a_handle_is_rebuilt_when_the_neighbour_changes() {
         for sent in 1..600 {
             send(nic, number, (NEAR, FAR), &numbered(sent));
             assert_eq!(from_kernel(&peer), numbered(sent));
-            settle(nic, Instant::now());
+            settle(nic, Moment::now());
         }
     });
     report
@@ -46,7 +47,7 @@ fn handles_are_rebuilt_when_paths_change() {
                 assert!(turns_readable(nic.alarms().unwrap()));
                 assert_eq!(nic.check_health(), Ok(()));
             }
-            settle(nic, Instant::now() + MINUTE * u32::from(!is_announced));
+            settle(nic, Moment::now() + MINUTE * u32::from(!is_announced));
             send(nic, number, (NEAR, FAR), b"on the new path");
             assert_eq!(from_kernel(&peer), b"on the new path");
         });
@@ -60,7 +61,7 @@ fn handles_are_rebuilt_when_paths_change() {
 fn a_path_is_kept_while_it_is_used_and_then_forgotten() {
     let report = on_subnet(MLX5, "", |wire| {
         let (nic, peer) = (&mut open_ipoib(wire), wire.peer(FAR, NEAR));
-        let (number, start) = (far_number(nic, FAR), Instant::now());
+        let (number, start) = (far_number(nic, FAR), Moment::now());
         for minutes in 1..=3 {
             send(nic, number, (NEAR, FAR), &numbered(0));
             assert_eq!(from_kernel(&peer), numbered(0));
@@ -87,7 +88,7 @@ fn a_next_hop_without_a_usable_path_stays_on_the_kernel() {
     ] {
         on_subnet(refused, "", |wire| {
             let nic = &mut open_ipoib(wire);
-            let started = Instant::now();
+            let started = Moment::now();
             let outcome = number_of(nic, ip_of(next_hop), neighbour);
             // After a second it would be asked for again.
             let is_retried =
@@ -110,7 +111,7 @@ fn groups_past_the_limit_are_refused_until_others_are_forgotten() {
         let path_to = |number: u8| directory(nic).await_group([239, 1, 2, number].into());
         let refusal = (0..=u8::MAX).find_map(|number| path_to(number).err().zip(Some(number)));
         assert_eq!(refusal, Some((Reason::OutOfResources, 64)));
-        (1..=2).for_each(|minutes| settle(nic, Instant::now() + minutes * MINUTE));
+        (1..=2).for_each(|minutes| settle(nic, Moment::now() + minutes * MINUTE));
         assert!(path_to(64).is_ok());
     });
 }

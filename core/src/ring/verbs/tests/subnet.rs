@@ -4,7 +4,6 @@
 use std::ffi::{c_int, c_void};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Instant;
 
 use super::model::*;
 use crate::proto::ipoib::Address;
@@ -13,6 +12,7 @@ use crate::ring::nic::device::Nic;
 use crate::ring::verbs::device::{Verbs, can_steer, open_with};
 use crate::ring::verbs::ipoib::Directory;
 use crate::stats::Reason;
+use crate::sys::clock::Moment;
 use crate::sys::network::subnet::Manager;
 use crate::sys::network::{Interface, InterfaceKind, IpoibLink};
 use crate::sys::{Errno, await_condition};
@@ -90,7 +90,7 @@ pub fn directory(nic: &Verbs) -> Arc<Directory> {
 }
 
 /// Does the service thread's work, as of `now`.
-pub fn settle(nic: &Verbs, now: Instant) {
+pub fn settle(nic: &Verbs, now: Moment) {
     assert!(await_condition(TEST_TIMEOUT, || !directory(nic).tick(now)));
 }
 
@@ -102,7 +102,7 @@ pub fn number_of(nic: &Verbs, ip: IpAddr, neighbour: Option<Address>) -> Result<
             .map_err(|refusal| refusal.reason)
     };
     assert_eq!(ask(), Err(Reason::RingStarting));
-    settle(nic, Instant::now());
+    settle(nic, Moment::now());
     ask()
 }
 

@@ -1,0 +1,87 @@
+//! When the oldest unread writes to a queue were made, so that epoll can list flows in that order.
+//!
+//! Nothing else depends on them, so a partner that writes nonsense here only changes its own turn.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::sys::clock::Moment;
+
+/// A stamp is the low bits of its write's last position, and above them those of the time.
+const POSITION_BITS: u32 = 28;
+const POSITION: u64 = (1 << POSITION_BITS) - 1;
+/// In units of 16 ns, an age of up to nine minutes is told from a time to come.
+const TIME_SHIFT: u32 = 4;
+
+/// So few that they share the cache line of the tail. 0 is none.
+#[derive(Default)]
+#[repr(C)]
+pub struct Stamps([AtomicU64; 4]);
+
+fn is_of(stamp: u64, unread: &Range<u64>) -> bool {
+    stamp != 0
+        && stamp.wrapping_sub(unread.start) & POSITION < unread.end.wrapping_sub(unread.start)
+}
+
+fn time_bits(moment: Moment) -> u64 {
+    moment.nanoseconds() >> TIME_SHIFT << POSITION_BITS
+}
+
+impl Stamps {
+    /// Stamps the `len` bytes that are about to follow the `unread`, and says whether there was room.
+    #[inline]
+    pub fn put(&self, unread: Range<u64>, len: u64, now: Moment) -> bool {
+        let mut new = time_bits(now) | unread.end.wrapping_add(len).wrapping_sub(1) & POSITION;
+        for slot in (self.0.iter()).filter(|slot| !is_of(slot.load(Relaxed), &unread)) {
+            slot.store(std::mem::take(&mut new), Relaxed);
+        }
+        new == 0
+    }
+
+    /// The time of the first `unread` write that has a stamp. It may be later than `recently`.
+    #[inline]
+    pub fn oldest(&self, unread: Range<u64>, recently: Moment) -> Option<Moment> {
+        let stamps = self.0.iter().map(|slot| slot.load(Relaxed));
+        let lead = |stamp: u64| stamp.wrapping_sub(time_bits(recently)) as i64 >> POSITION_BITS;
+        let lead = stamps
+            .filter(|&stamp| is_of(stamp, &unread))
+            .map(lead)
+            .min()?;
+        let nanoseconds = (recently.nanoseconds() >> TIME_SHIFT).saturating_add_signed(lead);
+        Some(Moment::from_nanoseconds(nanoseconds << TIME_SHIFT))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_oldest_unread_write_gives_the_time_across_the_wraps_of_both_fields() {
+        for (start, epoch) in [
+            (0, 1 << 20),
+            (POSITION - 15, (1 << 40) - 320),
+            (7 << 40, 9 << 44),
+        ] {
+            let (stamps, at) = (Stamps::default(), |step: u64| {
+                Moment::from_nanoseconds(epoch + 160 * step)
+            });
+            for write in 0..6 {
+                assert_eq!(
+                    stamps.put(start..start + 10 * write, 10, at(write)),
+                    write < 4
+                );
+            }
+            for recently in [at(0), at(1 << 30)] {
+                let oldest = |read: u64| stamps.oldest(start + read..start + 60, recently);
+                assert_eq!(
+                    [0, 9, 10, 39, 40].map(oldest),
+                    [Some(at(0)), Some(at(0)), Some(at(1)), Some(at(3)), None]
+                );
+            }
+            assert!(stamps.put(start + 60..start + 60, 1, at(9)));
+            assert_eq!(stamps.oldest(start + 60..start + 61, at(9)), Some(at(9)));
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! Memory that may fault: the program's buffers, and a stats file that somebody has truncated.
+//!
+//! Once armed, a relay stands before the program's action for SIGSEGV and SIGBUS. It makes our own
+//! guarded accesses fail, and passes every other fault on.
+
+use std::ffi::{c_int, c_void};
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
+use std::{mem, ptr};
+
+use libc::{SIG_DFL, SIG_IGN, sigaction, siginfo_t};
+use rustix::mm::{MapFlags, ProtFlags};
+
+use super::atomic_ref::AtomicRef;
+use super::hook_guard::{Thread, is_vfork_child};
+use super::mapping::{Mapping, PAGE};
+use super::per_process::Incarnation;
+use super::raw::syscall;
+use super::signal;
+
+pub const SIGNALS: [c_int; 2] = [libc::SIGSEGV, libc::SIGBUS];
+
+static IS_ARMED: AtomicBool = AtomicBool::new(false);
+/// The program's handler and flags for each of [`SIGNALS`].
+static ACTIONS: [(AtomicUsize, AtomicI32); 2] =
+    [const { (AtomicUsize::new(0), AtomicI32::new(0)) }; 2];
+static EXPENDABLE: AtomicRef<Expendable> = AtomicRef::none();
+
+/// A mapping whose pages may be replaced by zeros.
+struct Expendable {
+    range: Range<usize>,
+    owner: Incarnation,
+    next: Option<&'static Self>,
+}
+
+// glibc's memcpy calls nothing and leaves the stack alone, so its return address is on top.
+std::arch::global_asm!(
+    ".pushsection .text.sockaccel_guarded, \"ax\", @progbits",
+    ".irp name, copy, copied, copy_failed, read, write, touch_failed",
+    ".globl sockaccel_\\name",
+    ".hidden sockaccel_\\name",
+    ".endr",
+    "sockaccel_copy:",
+    ".cfi_startproc",
+    "push 1",
+    ".cfi_adjust_cfa_offset 8",
+    "call [rip + memcpy@GOTPCREL]",
+    "sockaccel_copied:",
+    "pop rax",
+    ".cfi_adjust_cfa_offset -8",
+    "ret",
+    "sockaccel_copy_failed:",
+    "xor eax, eax",
+    "ret",
+    "sockaccel_write:",
+    "or byte ptr [rdi], 0",
+    "or byte ptr [rsi], 0",
+    "mov al, 1",
+    "ret",
+    "sockaccel_read:",
+    "mov al, [rdi]",
+    "mov al, [rsi]",
+    "mov al, 1",
+    "ret",
+    "sockaccel_touch_failed:",
+    "xor eax, eax",
+    "ret",
+    ".cfi_endproc",
+    ".popsection",
+);
+
+unsafe extern "C" {
+    /// memcpy, which says whether it got to the end.
+    pub(super) fn sockaccel_copy(target: *mut u8, source: *const u8, len: usize) -> bool;
+    fn sockaccel_copied();
+    fn sockaccel_copy_failed();
+    fn sockaccel_write(first: *const u8, second: *const u8) -> bool;
+    fn sockaccel_read(first: *const u8, second: *const u8) -> bool;
+    fn sockaccel_touch_failed();
+    /// libc's name for sigaction that nobody wraps.
+    fn __sigaction(signal: c_int, new: *const sigaction, old: *mut sigaction) -> c_int;
+}
+
+#[inline(always)]
+fn touch_pages(start: *const u8, len: usize, touch: impl Fn(*const u8, *const u8) -> bool) -> bool {
+    let last = start.wrapping_add(len.wrapping_sub(1));
+    let between = || {
+        (PAGE..len)
+            .step_by(PAGE)
+            .all(|at| touch(start.wrapping_add(at), last))
+    };
+    len == 0 || !start.is_null() && touch(start, last) && (len <= PAGE || between())
+}
+
+/// Whether `count` values of the program's can be read. Call it only once armed.
+#[inline(always)]
+#[expect(
+    clippy::not_unsafe_ptr_arg_deref,
+    reason = "a bad address is what it reports"
+)]
+pub fn can_read<T>(start: *const T, count: usize) -> bool {
+    // SAFETY: a fault is caught, and the bytes are not used.
+    let touch = |first, second| unsafe { sockaccel_read(first, second) };
+    touch_pages(start.cast(), count.saturating_mul(size_of::<T>()), touch)
+}
+
+/// The same for writing.
+///
+/// # Safety
+/// No other thread may be changing them.
+#[inline(always)]
+pub unsafe fn can_write<T>(start: *mut T, count: usize) -> bool {
+    // SAFETY: a fault is caught, and the bytes keep their values.
+    let touch = |first, second| unsafe { sockaccel_write(first, second) };
+    touch_pages(start.cast(), count.saturating_mul(size_of::<T>()), touch)
+}
+
+/// Lets a mapping that stays for good go on as private memory if its file is cut short.
+pub fn make_expendable(mapping: &Mapping) {
+    let start = mapping.start().addr().get();
+    // Its one caller holds the lock of the stats' pool, or is making that.
+    EXPENDABLE.set(Some(Box::leak(Box::new(Expendable {
+        range: start..start + mapping.size(),
+        owner: Incarnation::current(),
+        next: EXPENDABLE.get().filter(|it| it.owner.is_current()),
+    }))));
+}
+
+pub fn arm() {
+    IS_ARMED.store(true, Release);
+    SIGNALS.into_iter().for_each(intercept);
+}
+
+/// A fault kills a thread that blocks its signal, and many threads begin by blocking all.
+pub fn unblock() {
+    signal::change_mask(
+        libc::SIG_UNBLOCK,
+        signal::bit(SIGNALS[0]) | signal::bit(SIGNALS[1]),
+    );
+}
+
+fn stored(signal: c_int) -> Option<&'static (AtomicUsize, AtomicI32)> {
+    Some(&ACTIONS[SIGNALS.iter().position(|&it| it == signal)?])
+}
+
+/// Puts the relay in front of the action that the program has just installed.
+pub fn intercept(signal: c_int) {
+    let Some((handler, flags)) =
+        stored(signal).filter(|_| IS_ARMED.load(Acquire) && !is_vfork_child())
+    else {
+        return;
+    };
+    // SAFETY: zeros are a valid action, and the relay is of the kind that the flags announce.
+    unsafe {
+        let mut action: sigaction = mem::zeroed();
+        if __sigaction(signal, ptr::null(), &mut action) != 0
+            || action.sa_sigaction == relay_address()
+        {
+            return;
+        }
+        handler.store(action.sa_sigaction, Release);
+        flags.store(action.sa_flags, Release);
+        if [SIG_DFL, SIG_IGN].contains(&action.sa_sigaction) {
+            action.sa_flags = libc::SA_ONSTACK | libc::SA_RESTART;
+        }
+        action.sa_flags = action.sa_flags & !libc::SA_RESETHAND | libc::SA_SIGINFO;
+        action.sa_sigaction = relay_address();
+        __sigaction(signal, &action, ptr::null_mut());
+    }
+}
+
+/// The program's handler and flags, if the kernel has `reported` the relay in their place.
+pub fn disguise(signal: c_int, reported: usize) -> Option<(usize, c_int)> {
+    let (handler, flags) = stored(signal).filter(|_| reported == relay_address())?;
+    Some((handler.load(Acquire), flags.load(Acquire)))
+}
+
+type Handler = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
+
+fn relay_address() -> usize {
+    relay as Handler as usize
+}
+
+/// # Safety
+/// The arguments must be the kernel's, for one of [`SIGNALS`].
+unsafe extern "C-unwind" fn relay(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
+    // SAFETY: they are the kernel's, and the program gave its handler for this signal.
+    unsafe {
+        let is_sent = (*info).si_code <= 0;
+        if !is_sent && (fail_access(&mut *context.cast()) || replace_page((*info).si_addr().addr()))
+        {
+            return;
+        }
+        let Some((handler, flags)) = stored(signal) else {
+            return;
+        };
+        match handler.load(Acquire) {
+            SIG_IGN if is_sent => {}
+            // A fault comes again when we return.
+            SIG_DFL | SIG_IGN => {
+                __sigaction(signal, &mem::zeroed(), ptr::null_mut());
+                if is_sent {
+                    let process = rustix::process::getpid().as_raw_pid() as usize;
+                    let task = rustix::thread::gettid().as_raw_pid() as usize;
+                    let _ = syscall(libc::SYS_tgkill, [process, task, signal as usize]);
+                }
+            }
+            address => {
+                if flags.load(Relaxed) & libc::SA_RESETHAND != 0 {
+                    handler.store(SIG_DFL, Release);
+                }
+                mem::transmute::<usize, Handler>(address)(signal, info, context);
+            }
+        }
+    }
+}
+
+/// Makes a guarded access return false, and says whether the fault was in one.
+fn fail_access(context: &mut libc::ucontext_t) -> bool {
+    let address = |label: unsafe extern "C" fn()| label as usize as i64;
+    let registers = &mut context.uc_mcontext.gregs;
+    let [at, stack] = [libc::REG_RIP, libc::REG_RSP].map(|register| register as usize);
+    let touches = sockaccel_write as *const () as usize as i64..address(sockaccel_touch_failed);
+    // SAFETY: inside a hook the stack is whole. Elsewhere the fault may be its overflow.
+    let caller = || unsafe { *ptr::with_exposed_provenance::<i64>(registers[stack] as usize) };
+    if touches.contains(&registers[at]) {
+        registers[at] = touches.end;
+    } else if Thread::current().inside.load(Relaxed) && caller() == address(sockaccel_copied) {
+        (registers[at], registers[stack]) = (address(sockaccel_copy_failed), registers[stack] + 16);
+    } else {
+        return false;
+    }
+    true
+}
+
+fn replace_page(address: usize) -> bool {
+    let mut mappings = std::iter::successors(EXPENDABLE.get(), |it| it.next);
+    let page = ptr::with_exposed_provenance_mut(address / PAGE * PAGE);
+    let (access, flags) = (
+        ProtFlags::READ | ProtFlags::WRITE,
+        MapFlags::PRIVATE | MapFlags::FIXED,
+    );
+    mappings.any(|it| it.owner.is_current() && it.range.contains(&address))
+        // SAFETY: the page is ours, and holds only counters.
+        && unsafe { rustix::mm::mmap_anonymous(page, PAGE, access, flags) }.is_ok()
+}

@@ -1,0 +1,151 @@
+//! Whether a seccomp filter lets us work. A filter cannot be read back, so a child tries our calls.
+
+use std::ffi::c_long;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::SeqCst;
+
+use libc::*;
+use rustix::fs::{CWD, Mode, OFlags};
+use rustix::mm::{MapFlags, ProtFlags};
+use rustix::process::DumpableBehavior;
+
+use super::Errno;
+use super::mapping::PAGE;
+use super::raw::syscall;
+use super::signal::{self, SignalSet};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Allowance {
+    Nothing,
+    /// The calls of the local ring.
+    Local,
+    Everything,
+}
+
+/// No call does anything with it, as a descriptor, an address, a length or flags.
+const BAD: usize = usize::MAX - 0xfff;
+
+/// A flow that is on a ring could not be given back without these.
+#[rustfmt::skip]
+const NEEDED: &[c_long] = &[
+    SYS_close, SYS_fcntl, SYS_fstat, SYS_ioctl, SYS_poll, SYS_ppoll, SYS_epoll_ctl, SYS_epoll_wait,
+    SYS_getsockopt, SYS_setsockopt, SYS_getsockname, SYS_getpeername, SYS_connect,
+    SYS_shutdown, SYS_sendto, SYS_sendmsg, SYS_recvfrom, SYS_recvmsg, SYS_mmap, SYS_munmap,
+    SYS_mprotect, SYS_madvise, SYS_clock_nanosleep, SYS_nanosleep, SYS_rt_sigaction,
+    SYS_rt_sigprocmask, SYS_getpid, SYS_gettid, SYS_sched_yield, SYS_lseek, SYS_pread64,
+];
+/// A filter may make these fail, which only keeps flows on the kernel.
+#[rustfmt::skip]
+const TRIED: &[c_long] = &[
+    SYS_open, SYS_openat, SYS_read, SYS_write, SYS_preadv2, SYS_stat, SYS_newfstatat, SYS_fstatfs,
+    SYS_getdents64, SYS_mkdir, SYS_chmod, SYS_fchmod, SYS_unlink, SYS_unlinkat, SYS_flock,
+    SYS_fallocate, SYS_ftruncate, SYS_memfd_create, SYS_mremap, SYS_munlock, SYS_socketpair,
+    SYS_bind, SYS_listen, SYS_accept4, SYS_epoll_create1, SYS_eventfd2, SYS_getrandom,
+    SYS_prlimit64, SYS_getrusage, SYS_geteuid, SYS_clone3, SYS_set_robust_list, SYS_rseq,
+    SYS_sched_setaffinity, SYS_tgkill, SYS_rt_tgsigqueueinfo, SYS_waitid, SYS_clock_gettime,
+];
+const TRIED_BY_DEVICES: &[c_long] = &[SYS_bpf, SYS_capget, SYS_readlink, SYS_readlinkat, SYS_statx];
+
+/// Whether the calling thread has a filter. It makes only calls that the loader has made, if it can.
+pub fn is_filtered() -> bool {
+    let mut status = [0; 2 * PAGE];
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+    let read = rustix::fs::openat(CWD, c"/proc/thread-self/status", flags, Mode::empty()).and_then(
+        |file| {
+            let len = rustix::io::read(&file, &mut status);
+            super::private_fd::close_quietly(file);
+            len
+        },
+    );
+    let mut lines = status[..read.unwrap_or(0)].split(|&byte| byte == b'\n');
+    match lines.find_map(|line| line.strip_prefix(b"Seccomp:\t")) {
+        Some(mode) => mode != b"0",
+        // SAFETY: it only asks.
+        None => (unsafe { syscall(SYS_prctl, [PR_GET_SECCOMP as usize]) }) != Ok(0),
+    }
+}
+
+/// What is left once `install` has run, which it does in a child. It has to make one system call
+/// at most, and say whether that succeeded. Gives `None` if it did not.
+pub fn try_out(wanted: Allowance, install: impl FnOnce() -> bool) -> Option<Allowance> {
+    const NOT_INSTALLED: u8 = u8::MAX;
+    let (access, null) = (ProtFlags::READ | ProtFlags::WRITE, std::ptr::null_mut());
+    // SAFETY: the kernel picks an unused address.
+    let Ok(page) = (unsafe { rustix::mm::mmap_anonymous(null, PAGE, access, MapFlags::SHARED) })
+    else {
+        return Some(Allowance::Nothing);
+    };
+    // SAFETY: the page is zeroed, and stays until the end.
+    let [reached, may_reap] = unsafe { &*page.cast::<[AtomicU8; 2]>() };
+    // A trap then kills the child, and runs no handler of the program's.
+    let usual_mask = signal::change_mask(SIG_BLOCK, SignalSet::MAX);
+    // With no exit signal, the program's own waits do not see it.
+    // SAFETY: the child has a copy of our memory, and makes nothing but system calls.
+    let child = unsafe { syscall(SYS_clone, [CLONE_VFORK as usize]) };
+    if child == Ok(0) {
+        may_reap.store(survives(SYS_wait4, &[]).into(), SeqCst);
+        let _ = rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
+        match install() {
+            true => try_calls(wanted, |allowance| reached.store(allowance as u8, SeqCst)),
+            false => reached.store(NOT_INSTALLED, SeqCst),
+        }
+        // SAFETY: it ends only the child, by a crash if the filter refuses the call.
+        unsafe {
+            let _ = syscall(SYS_exit_group, [0]);
+            std::arch::asm!("ud2", options(noreturn));
+        }
+    }
+    if let (Ok(child), 1) = (child, may_reap.load(SeqCst)) {
+        // SAFETY: it asks for no status.
+        let _ = unsafe { syscall(SYS_wait4, [child, 0, __WCLONE as usize]) };
+    }
+    signal::change_mask(SIG_SETMASK, usual_mask);
+    let all = [Allowance::Nothing, Allowance::Local, Allowance::Everything];
+    let allowance = all.get(usize::from(reached.load(SeqCst))).copied();
+    // SAFETY: nothing refers to it any more.
+    let _ = unsafe { rustix::mm::munmap(page, PAGE) };
+    allowance
+}
+
+fn attempt(number: c_long, first: &[c_int]) -> Result<usize, Errno> {
+    let arguments: [usize; 6] =
+        std::array::from_fn(|index| first.get(index).map_or(BAD, |&it| it as usize));
+    // SAFETY: each call that is tried only asks, or else refuses these arguments.
+    unsafe { syscall(number, arguments) }
+}
+
+fn survives(number: c_long, first: &[c_int]) -> bool {
+    let _ = attempt(number, first);
+    true
+}
+
+fn try_calls(wanted: Allowance, reach: impl Fn(Allowance)) {
+    let is_allowed = |number, first: &[c_int]| {
+        !matches!(
+            attempt(number, first),
+            Err(Errno::PERM | Errno::NOSYS | Errno::ACCESS)
+        )
+    };
+    let thread = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_THREAD;
+    let is_local = NEEDED.iter().all(|&number| is_allowed(number, &[]))
+        && is_allowed(SYS_futex, &[0, FUTEX_WAKE | FUTEX_PRIVATE_FLAG, 0])
+        && TRIED.iter().all(|&number| survives(number, &[]))
+        && [AF_UNIX, AF_NETLINK, AF_INET, AF_INET6].into_iter().all(|family| survives(SYS_socket, &[family]))
+        // Without CLONE_SIGHAND the kernel refuses it.
+        && survives(SYS_clone, &[thread])
+        && survives(SYS_prctl, &[PR_SET_NAME])
+        && survives(SYS_kill, &[c_int::MAX, 0])
+        && survives(SYS_wait4, &[]);
+    if !is_local {
+        return;
+    }
+    reach(Allowance::Local);
+    if wanted == Allowance::Everything
+        && TRIED_BY_DEVICES.iter().all(|&number| survives(number, &[]))
+        && [AF_XDP, AF_PACKET]
+            .into_iter()
+            .all(|family| survives(SYS_socket, &[family]))
+    {
+        reach(Allowance::Everything);
+    }
+}

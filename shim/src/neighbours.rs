@@ -1,0 +1,68 @@
+//! Other libraries: those that wrap what we hook, and those that would look past our hooks.
+
+use std::ffi::{CStr, c_void};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use sockaccel_core::socket::ban;
+use sockaccel_core::sys::elf::{self, Object};
+use sockaccel_core::sys::{clock, fork_guard, thread};
+
+use crate::abi::note;
+use crate::table;
+
+/// A ring never calls the next definition of these.
+const TRANSFERS: [&CStr; 10] = [
+    c"read",
+    c"readv",
+    c"recv",
+    c"recvfrom",
+    c"recvmsg",
+    c"write",
+    c"writev",
+    c"send",
+    c"sendto",
+    c"sendmsg",
+];
+
+/// Called at start-up.
+pub fn survey() {
+    let Some(libc) = Object::libc() else {
+        return;
+    };
+    clock::use_that_of(libc);
+    thread::find_count();
+    if elf::has_race_detector(libc) {
+        return fork_guard::stand_down();
+    }
+    let is_foreign = |(name, [next, _]): &(&CStr, [*mut c_void; 2])| {
+        !libc.contains(*next) && TRANSFERS.contains(name)
+    };
+    let mut wrappers = table::all()
+        .filter(is_foreign)
+        .filter_map(|(_, [next, _])| Object::containing(next));
+    ban::IS_WRAPPED.store(wrappers.any(is_linked_wrapper), SeqCst);
+}
+
+/// Whoever preloads a library behind ours has chosen the order. Before glibc 2.34, libpthread
+/// has these calls too.
+fn is_linked_wrapper(library: Object) -> bool {
+    let path = library.path.to_string_lossy();
+    let name = path.rsplit('/').next().unwrap_or_default();
+    let preloads = std::env::var_os("LD_PRELOAD").unwrap_or_default();
+    name != "libpthread.so.0" && !preloads.to_string_lossy().contains(name)
+}
+
+/// Called before a dlopen. What it loads with RTLD_DEEPBIND, and dlsym on the handle that it gives,
+/// look in libc before they look in us. So libc's table of symbols is made to name our hooks.
+pub fn loading() {
+    static IS_DONE: AtomicBool = AtomicBool::new(false);
+    if !IS_DONE.load(SeqCst) {
+        note(|_| {
+            if let Some(libc) = Object::libc().filter(|_| !IS_DONE.swap(true, SeqCst)) {
+                // SAFETY: each hook stands for the function that it hides.
+                let _ = unsafe { libc.redirect(table::all()) };
+            }
+        });
+    }
+}

@@ -1,0 +1,103 @@
+/* Memory that faults: the program's buffers, and the stats file. */
+#include "../support/scenario.h"
+
+#include <glob.h>
+#include <setjmp.h>
+
+enum { PAGE = 4096 };
+
+static char *pages_that_allow(int access) {
+    char *pages = mmap(NULL, 2 * PAGE, access, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    REQUIRE(pages != MAP_FAILED);
+    return pages;
+}
+
+static void use_bad_buffer(struct flow flow, char *bad) {
+    struct iovec part = {bad, 5};
+    SHOW(write(flow.fd, bad, 5));
+    SHOW(writev(flow.fd, &part, 1));
+    SHOW(send(flow.fd, bad, PAGE, MSG_DONTWAIT));
+    peer_sends(flow, "kept");
+    await_events(flow.fd, POLLIN);
+    SHOW(read(flow.fd, bad, 5));
+    SHOW(readv(flow.fd, &part, 1));
+    SHOW(recv(flow.fd, bad, 5, MSG_PEEK));
+    read_once(flow.fd, 0);
+    exchange(flow);
+}
+
+SCENARIO(unmapped_buffer_gives_efault, LOOPBACK | NICS) {
+    use_bad_buffer(borrowed_flow(), pages_that_allow(PROT_NONE));
+}
+
+SCENARIO(buffer_past_a_files_end_gives_efault, LOCAL | NICS) {
+    char *empty = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, pattern_file(0), 0);
+    REQUIRE(empty != MAP_FAILED);
+    use_bad_buffer(borrowed_flow(), empty);
+}
+
+SCENARIO(bad_arguments_give_efault, LOCAL | NICS) {
+    struct flow flow = borrowed_flow();
+    int set = set_of(flow.fd, EPOLLIN);
+    void *bad = pages_that_allow(PROT_NONE), *read_only = pages_that_allow(PROT_READ);
+    peer_sends(flow, "kept");
+    await_events(flow.fd, POLLIN);
+    SHOW(writev(flow.fd, bad, 1));
+    SHOW(sendmsg(flow.fd, bad, 0));
+    SHOW(recvmsg(flow.fd, bad, 0));
+    SHOW(read(flow.fd, read_only, 4));
+    SHOW(poll(bad, 1, 0));
+    SHOW(epoll_ctl(set, EPOLL_CTL_MOD, flow.fd, bad));
+    SHOW(epoll_wait(set, read_only, 1, 0));
+    SHOW(ioctl(flow.fd, FIONREAD, bad));
+    read_once(flow.fd, 0);
+}
+
+static sigjmp_buf after_fault;
+
+static void leave_fault(int number) { siglongjmp(after_fault, number); }
+
+static void fault(void) { *(volatile char *)pages_that_allow(PROT_NONE) = 1; }
+
+SCENARIO(programs_own_faults_reach_its_handler, LOCAL) {
+    struct flow flow = borrowed_flow();
+    struct sigaction action;
+    MUST(sigaction(SIGSEGV, NULL, &action));
+    SHOW(action.sa_handler == SIG_DFL);
+    on_signal(SIGSEGV, leave_fault, SA_RESETHAND);
+    SHOW(write(flow.fd, pages_that_allow(PROT_NONE), 1));
+    int number = sigsetjmp(after_fault, 1);
+    if (number == 0)
+        fault();
+    note("the handler got signal %d", number);
+    MUST(sigaction(SIGSEGV, NULL, &action));
+    SHOW(action.sa_handler == SIG_DFL);
+    exchange(flow);
+}
+
+SCENARIO(programs_own_faults_still_kill_it, LOCAL) {
+    borrowed_flow();
+    for (int is_sent = 0; is_sent < 2; is_sent++) {
+        int status;
+        pid_t child = MUST(fork());
+        if (child == 0) {
+            is_sent ? (void)raise(SIGBUS) : fault();
+            _exit(0);
+        }
+        MUST(waitpid(child, &status, 0));
+        note("ended by signal %d", WTERMSIG(status));
+    }
+}
+
+SCENARIO(truncated_stats_file_does_no_harm, LOCAL | NICS) {
+    struct flow flow = borrowed_flow();
+    char pattern[256];
+    glob_t files;
+    snprintf(pattern, sizeof pattern, "%s/*.stats", getenv("ACCEL_STATS_DIR"));
+    REQUIRE((glob(pattern, 0, NULL, &files) == 0) == is_under_shim());
+    for (size_t i = 0; i < files.gl_pathc; i++)
+        MUST(truncate(files.gl_pathv[i], 0));
+    expect_on_ring(flow);
+    sleep_ms(NAP_MS);
+    exchange(borrowed_flow());
+}

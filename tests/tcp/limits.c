@@ -1,0 +1,177 @@
+/* The program's stack, descriptors, tasks and memory are its own. */
+#include "../support/scenario.h"
+
+#include <sys/resource.h>
+#include <ucontext.h>
+
+enum { STACK = 64 << 10, PAINT = 0xa5, ALLOWANCE = 2048 };
+
+static struct flow played;
+static int played_set;
+
+static void play_with_every_wait(void) {
+    for (int i = 0; i < 40; i++) {
+        char byte = 'p';
+        struct pollfd entry = {played.fd, POLLIN, 0};
+        fd_set readable = {0};
+        FD_SET(played.fd, &readable);
+        send(played.fd, &byte, 1, 0);
+        i % 4 == 0   ? poll(&entry, 1, PATIENCE_MS)
+        : i % 4 == 1 ? epoll_wait(played_set, &(struct epoll_event){0}, 1, PATIENCE_MS)
+        : i % 4 == 2 ? select(played.fd + 1, &readable, NULL, NULL, NULL)
+                     : 0;
+        recvmsg(played.fd, &(struct msghdr){.msg_iov = &(struct iovec){&byte, 1}, .msg_iovlen = 1},
+                0);
+    }
+}
+
+static void close_played(void) { close(played.fd); }
+
+static long deepest;
+
+static void run_on_painted_stack(void (*work)(void)) {
+    static unsigned char stack[STACK];
+    ucontext_t here, there;
+    memset(stack, PAINT, STACK);
+    MUST(getcontext(&there));
+    there.uc_stack = (stack_t){.ss_sp = stack, .ss_size = STACK};
+    there.uc_link = &here;
+    makecontext(&there, work, 0);
+    MUST(swapcontext(&here, &there));
+    long unused = 0;
+    while (stack[unused] == PAINT)
+        unused++;
+    deepest = STACK - unused > deepest ? STACK - unused : deepest;
+}
+
+static void echo_bytes(int fd, intptr_t count) {
+    for (char byte; count--; MUST(write(fd, &byte, 1)))
+        REQUIRE(read(fd, &byte, 1) == 1);
+}
+
+static void play_on_painted_stack(struct flow flow) {
+    peer_start(flow, echo_bytes, 40);
+    run_on_painted_stack(play_with_every_wait);
+    peer_join();
+}
+
+/* Its own frames and libc's take under 512 bytes, once the loader has bound the names. */
+SCENARIO(hooks_take_little_stack_while_they_borrow, LOCAL | NICS) {
+    struct flow first = open_flow();
+    played = first;
+    played_set = set_of(first.fd, EPOLLIN);
+    play_on_painted_stack(first);
+    close_played();
+    deepest = 0;
+    played = open_flow();
+    played_set = set_of(played.fd, EPOLLIN);
+    warm_up_by(play_on_painted_stack, played);
+    force_give_back(played.fd, 0);
+    warm_up_by(play_on_painted_stack, played);
+    run_on_painted_stack(close_played);
+    if (deepest > 512 + (is_under_shim() ? ALLOWANCE : 0))
+        fail("%ld bytes of stack", deepest);
+    note("within the allowance");
+}
+
+static void limit(int resource, rlim_t most) {
+    MUST(setrlimit(resource, &(struct rlimit){most, most}));
+}
+
+static int by_open(void) { return open("/dev/null", O_RDONLY); }
+
+static int by_socket(void) { return socket(AF_INET, SOCK_STREAM, 0); }
+
+static int by_fopen(void) {
+    FILE *file = fopen("/dev/null", "r");
+    return file ? fileno(file) : -1;
+}
+
+static void take_every_descriptor(int (*take)(void)) {
+    limit(RLIMIT_NOFILE, 200);
+    struct flow flow = loaded_flow();
+    int last = 0;
+    while (last < flow.fd)
+        last = MUST(take());
+    for (int fd; (fd = take()) >= 0; last = fd)
+        REQUIRE(fd == last + 1);
+    note("%s after number %d", strerror(errno), last);
+    unload(flow);
+}
+
+SCENARIO(every_descriptor_can_be_a_file, LOCAL) { take_every_descriptor(by_open); }
+
+SCENARIO(every_descriptor_can_be_a_socket, LOCAL) { take_every_descriptor(by_socket); }
+
+SCENARIO(every_descriptor_can_be_a_stream, LOCAL) { take_every_descriptor(by_fopen); }
+
+SCENARIO(lowest_descriptor_is_never_taken, LOCAL | XDP) {
+    struct flow flow = borrowed_flow();
+    int lowest = MUST(by_open());
+    for (long end = now_ms() + 1500; now_ms() < end; play_ping_pong(flow))
+        for (int i = 0; i < 2000; i++) {
+            MUST(close(lowest));
+            REQUIRE(by_open() == lowest);
+        }
+    expect_on_ring(flow);
+}
+
+SCENARIO(our_thread_makes_room_for_a_child, LOCAL | NEEDS_ROOT) {
+    int user = 100000 + getpid();
+    struct flow flow = loaded_flow();
+    MUST(setresuid(user, user, user));
+    limit(RLIMIT_NPROC, 2);
+    in_child(do_nothing, 0, 0);
+    unload(flow);
+}
+
+static long status_kib(const char *name) {
+    char text[4096] = "";
+    int file = MUST(open("/proc/self/status", O_RDONLY));
+    MUST(read(file, text, sizeof text - 1));
+    close(file);
+    return atol(strstr(text, name) + strlen(name));
+}
+
+SCENARIO(idle_flow_returns_its_pages, LOCAL) {
+    struct flow flow = borrowed_flow();
+    long before = status_kib("RssShmem:");
+    for (int i = 0; i < 4; i++) {
+        peer_run(flow, send_pattern, 2 * IN_FLIGHT);
+        check_pattern(flow.fd, 2 * IN_FLIGHT);
+        send_pattern(flow.fd, 2 * IN_FLIGHT);
+        peer_run(flow, check_pattern, 2 * IN_FLIGHT);
+    }
+    REQUIRE(!is_under_shim() || status_kib("RssShmem:") > before + 100);
+    UNTIL(status_kib("RssShmem:") <= before + 16);
+    expect_on_ring(flow);
+}
+
+SCENARIO(queues_are_neither_locked_nor_dumped, LOCAL | NEEDS_ROOT) {
+    struct flow flow = borrowed_flow();
+    SHOW(mlockall(MCL_CURRENT | MCL_FUTURE));
+    warm_up(flow);
+    long before = status_kib("RssShmem:");
+    for (int i = 0; i < 8; i++)
+        borrowed_flow();
+    REQUIRE(status_kib("RssShmem:") <= before + 8 * 16);
+    FILE *maps = fopen("/proc/self/smaps", "r");
+    int unlocked = 0;
+    bool is_ours = false;
+    for (char line[512]; fgets(line, sizeof line, maps);) {
+        is_ours |= strstr(line, "/memfd:") && !strstr(line, "mailbox");
+        if (is_ours && strstr(line, "VmFlags:")) {
+            REQUIRE(strstr(line, " dd"));
+            is_ours = false, unlocked += !strstr(line, " lo");
+        }
+    }
+    REQUIRE((unlocked > 8) == is_under_shim());
+}
+
+SCENARIO(address_space_stays_the_programs, LOCAL) {
+    borrowed_flow();
+    limit(RLIMIT_AS, (status_kib("VmSize:") << 10) + (32 << 20));
+    for (int i = 0; i < ends.many * 3; i++)
+        play_ping_pong(open_flow());
+    SHOW(mmap(NULL, 16 << 20, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED);
+}

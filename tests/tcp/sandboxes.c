@@ -1,0 +1,180 @@
+/* seccomp filters, namespaces and credentials: what a second thread or a new call would break. */
+#include "../support/scenario.h"
+
+#include <dlfcn.h>
+#include <linux/capability.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sched.h>
+#include <sys/prctl.h>
+
+/* The listed calls get one action, and all others the other. */
+static void install_filter(const int *calls, int count, unsigned listed, unsigned others) {
+    struct sock_filter steps[128] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0)};
+    for (int i = 0; i < count; i++)
+        steps[1 + i] = (struct sock_filter)BPF_JUMP(BPF_JMP | BPF_JEQ, calls[i], count - i, 0);
+    steps[count + 1] = (struct sock_filter)BPF_STMT(BPF_RET, others);
+    steps[count + 2] = (struct sock_filter)BPF_STMT(BPF_RET, listed);
+    MUST(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+    MUST(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC,
+                 &(struct sock_fprog){count + 3, steps}));
+}
+
+static void forbid(const int *calls, int count, unsigned action) {
+    install_filter(calls, count, action, SECCOMP_RET_ALLOW);
+}
+
+static void allow_only_transfers(void) {
+    static const int calls[] = {SYS_read, SYS_write, SYS_close, SYS_exit_group};
+    install_filter(calls, COUNT(calls), SECCOMP_RET_ALLOW, SECCOMP_RET_KILL_PROCESS);
+}
+
+static void echo_to_the_end(int fd) {
+    for (char byte; read(fd, &byte, 1) == 1 && byte != 'q';)
+        if (write(fd, &byte, 1) != 1)
+            _exit(1);
+    close(fd);
+    _exit(0);
+}
+
+static void ask(int fd, int rounds) {
+    for (char byte = 'a'; rounds--; REQUIRE(read(fd, &byte, 1) == 1 && byte == 'a'))
+        MUST(write(fd, &byte, 1));
+}
+
+/* A child echoes. It is confined before its first byte, or else once its flow is on the ring. */
+static void serve_confined(void (*confine)(void), bool is_late) {
+    int listener = listen_on(ends.ipv4), port = port_of(listener);
+    pid_t child = MUST(fork());
+    if (child == 0) {
+        int fd = connect_to(ends.ipv4, port);
+        for (char byte = 0; is_late && byte != 'c'; MUST(write(fd, &byte, 1)))
+            REQUIRE(read(fd, &byte, 1) == 1);
+        confine();
+        echo_to_the_end(fd);
+    }
+    int fd = accept_from(listener);
+    if (is_late) {
+        long before;
+        UNTIL((before = kernel_segments(), ask(fd, 20),
+               !is_under_shim() || kernel_segments() == before));
+        send_text(fd, (intptr_t) "cunread");
+        receive_text(fd, 7);
+    }
+    ask(fd, 200);
+    sleep_ms(NAP_MS);
+    ask(fd, 200);
+    send_text(fd, (intptr_t) "q");
+    await_child(child);
+    read_once(fd, 0);
+}
+
+SCENARIO(tight_filter_before_the_first_byte, LOCAL) { serve_confined(allow_only_transfers, false); }
+
+SCENARIO(tight_filter_on_a_borrowed_flow, LOCAL) { serve_confined(allow_only_transfers, true); }
+
+static void forbid_shared_memory(void) {
+    forbid((int[]){SYS_memfd_create, SYS_ppoll}, 2, SECCOMP_RET_TRAP);
+}
+
+SCENARIO(filter_that_traps_one_call_of_ours, LOCAL) { serve_confined(forbid_shared_memory, true); }
+
+/* Starts the scenario again under the filter. */
+static void inherit_filter(void (*confine)(void), const char *scenario) {
+    if (getenv("IS_CONFINED"))
+        return;
+    pid_t child = MUST(fork());
+    if (child == 0) {
+        setenv("IS_CONFINED", "1", 1);
+        confine();
+        MUST(execl("/proc/self/exe", "tcp", scenario, NULL));
+    }
+    await_child(child);
+    peer_finish();
+    exit(0);
+}
+
+static void forbid_locks(void) { forbid((int[]){SYS_flock}, 1, SECCOMP_RET_KILL_PROCESS); }
+
+SCENARIO(inherited_filter_that_would_kill_us, LOCAL) {
+    inherit_filter(forbid_locks, __func__);
+    struct flow flow = open_flow();
+    keep_busy(flow);
+    exchange(flow);
+}
+
+/* Some of what Docker's default profile and systemd's @system-service leave out. */
+static const int privileged[] = {SYS_bpf,        SYS_perf_event_open, SYS_ptrace, SYS_mount,
+                                 SYS_chroot,     SYS_pidfd_getfd,     SYS_kcmp,   SYS_userfaultfd,
+                                 SYS_pivot_root, SYS_io_uring_setup};
+
+static void confine_like_docker(void) {
+    forbid(privileged, COUNT(privileged), SECCOMP_RET_ERRNO | EPERM);
+    forbid((int[]){SYS_clone3}, 1, SECCOMP_RET_ERRNO | ENOSYS);
+}
+
+static void confine_like_systemd(void) {
+    forbid(privileged, COUNT(privileged), SECCOMP_RET_KILL_PROCESS);
+}
+
+SCENARIO(accelerated_under_dockers_kind_of_filter, LOCAL) {
+    inherit_filter(confine_like_docker, __func__);
+    exchange(borrowed_flow());
+}
+
+SCENARIO(accelerated_under_systemds_kind_of_filter, LOCAL) {
+    inherit_filter(confine_like_systemd, __func__);
+    exchange(borrowed_flow());
+}
+
+SCENARIO(mild_filter_leaves_the_flow_on_the_ring, LOCAL) {
+    struct flow flow = borrowed_flow();
+    confine_like_systemd();
+    expect_on_ring(flow);
+    exchange(borrowed_flow());
+}
+
+SCENARIO(nic_ring_ends_before_a_filter_that_forbids_it, NICS) {
+    struct flow flow = loaded_flow();
+    confine_like_systemd();
+    unload(flow);
+    keep_busy(flow);
+}
+
+SCENARIO(namespaces_change_as_with_one_thread, LOCAL | NEEDS_ROOT) {
+    struct flow flow = loaded_flow();
+    int mounts = MUST(open("/proc/self/ns/mnt", O_RDONLY));
+    SHOW(unshare(CLONE_NEWNS));
+    SHOW(setns(mounts, CLONE_NEWNS));
+    unload(flow);
+    warm_up(flow);
+    SHOW(unshare(CLONE_NEWUSER));
+    exchange(flow);
+}
+
+/* libc makes every thread follow setresgid, and aborts if they do not all succeed. */
+SCENARIO(capabilities_kept_across_a_change_of_user, LOCAL | NEEDS_ROOT) {
+    struct flow flow = borrowed_flow();
+    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
+    struct __user_cap_data_struct sets[2] = {{1 << CAP_SETGID, 1 << CAP_SETGID, 0}};
+    SHOW(prctl(PR_SET_KEEPCAPS, 1, 0, 0, 0));
+    SHOW(setresuid(1234, 1234, 1234));
+    SHOW(syscall(SYS_capset, &header, sets));
+    SHOW(setresgid(1234, 1234, 1234));
+    exchange(flow);
+}
+
+SCENARIO(last_thread_exits_in_a_chroot, LOCAL | NEEDS_ROOT) {
+    pid_t child = MUST(fork());
+    if (child == 0) {
+        int listener = listen_on(ends.ipv4);
+        struct flow flow = {.fd = connect_to(ends.ipv4, port_of(listener))};
+        flow.peer_fd = accept_from(listener);
+        warm_up_by(play_both_ends, flow);
+        REQUIRE(dlopen("libgcc_s.so.1", RTLD_NOW));
+        MUST(chroot("/proc/sys/net"));
+        pthread_exit(NULL);
+    }
+    await_child(child);
+    note("the process has ended");
+}

@@ -1,0 +1,36 @@
+/* Bad buffers, and the order of a set's events. */
+#include "support.h"
+
+SCENARIO(bad_buffer_gives_efault, LOCAL | NICS) {
+    struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
+    void *bad = mmap(NULL, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    SHOW(send(flow.fd, bad, 5, 0));
+    SHOW(sendto(flow.fd, "x", 1, 0, bad, sizeof(struct sockaddr_in)));
+    SHOW(sendmmsg(flow.fd, bad, 1, 0));
+    deliver(flow, "lost");
+    SHOW(recv(flow.fd, bad, 5, 0));
+    trade_words(flow);
+}
+
+SCENARIO(sockets_are_listed_as_they_became_ready, LOCAL | NICS) {
+    int set = MUST(epoll_create1(0));
+    struct flow flows[3];
+    for (int i = 0; i < COUNT(flows); i++) {
+        flows[i] = borrowed_datagrams(IPV4, CONNECTED);
+        watch(set, EPOLL_CTL_ADD, flows[i].fd, EPOLLIN, 'a' + i);
+    }
+    for (int round = 0; round < 6; round++) {
+        struct epoll_event events[COUNT(flows)];
+        REQUIRE(epoll_wait(set, events, COUNT(events), 0) == 0);
+        for (int i = 0; i < COUNT(flows); i++)
+            peer_run(flows[(round + i * (1 + round % 2)) % COUNT(flows)], send_word,
+                     (intptr_t) "x");
+        sleep_ms(5);
+        REQUIRE(epoll_wait(set, events, COUNT(events), 0) == COUNT(events));
+        for (int i = 0; i < COUNT(flows); i++) {
+            note("%c", (char)events[i].data.u64);
+            MUST(recv(flows[i].fd, &(char){0}, 1, 0));
+        }
+    }
+    expect_kernel_carried(0);
+}
