@@ -12,6 +12,7 @@ SECTIONS {
         *(.text.*4sync4once* .text.*4sync9once_lock* .text.*6FnOnce9call_once* .text.*7raw_vec*)
         *(.text.*4core3str* .text.*15from_utf8_lossy* .text.*15filter_try_fold*)
         *(.text.*25insertion_sort_shift_left* .text.*17__register_atfork*)
+        *(.text.*10side_stack7provide* .text.*3sys3elf* .text.*4door5named* .text.*10neighbours*)
         *(.text.*14catching_frame* .text.*5panic3run*)
     }
 } INSERT BEFORE .text;

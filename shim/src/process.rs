@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use libc::pid_t;
 use sockaccel_core::call::{credentials, fork, io_uring, process};
 use sockaccel_core::socket::children;
-use sockaccel_core::sys::hook_guard::{errno, set_errno};
-use sockaccel_core::sys::proc;
+use sockaccel_core::sys::hook_guard::{HookGuard, errno, set_errno};
 use sockaccel_core::sys::submission_queue::Parameters;
+use sockaccel_core::sys::{proc, side_stack};
 
 use crate::abi::{note, then_note};
 use crate::guest;
@@ -17,8 +17,17 @@ use crate::hook::unhooked;
 pub extern "C" fn start() {
     crate::table::look_up_all();
     register_fork_handlers(|| 0);
-    unhooked(&|| _ = note(|_| crate::neighbours::survey()));
-    unhooked(&|| _ = note(process::start));
+    in_every_program(|_| crate::neighbours::survey());
+    in_every_program(process::start);
+}
+
+/// It keeps to the code that `start-up.ld` gathers, until there is a side stack.
+#[inline(never)]
+fn in_every_program(work: fn(&HookGuard)) {
+    unhooked(&|| match side_stack::is_enabled() {
+        true => _ = note(work),
+        false => _ = HookGuard::enter().map(|guard| work(&guard)),
+    });
 }
 
 /// Ours go in before any others, so that they run innermost: the others may use sockets, or wait
@@ -42,7 +51,7 @@ pub fn register_fork_handlers(real: impl Fn() -> c_int) -> c_int {
 }
 
 pub extern "C" fn exiting() {
-    unhooked(&|| _ = note(process::exiting));
+    in_every_program(process::exiting);
 }
 
 pub fn exit(real: impl Fn()) {

@@ -12,6 +12,8 @@ import sys
 import unittest
 from pathlib import Path
 
+import early_borrow
+
 # A network namespace does not confine all of these families, and no ring carries any of them.
 # test_socket probes for each as it is imported, unless the socket module lacks its names.
 FOREIGN_FAMILIES = (
@@ -57,6 +59,7 @@ class Recorder(unittest.TextTestResult):
 def main() -> None:
     outcomes, *names = sys.argv[1:]
     confine()
+    early_borrow.install()
     # Some tests wait to be interrupted, and a background job starts with signals ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     tests = unittest.defaultTestLoader.loadTestsFromNames([f"test.{name}" for name in names])

@@ -112,15 +112,17 @@ void give_back(void) {
     force_give_back(any_descriptor(), 0);
 }
 
+void prepare_to_fork(void) { model->may_be_pinned |= has_registrations(); }
+
 static pid_t fork_child(void) {
-    model->may_be_pinned |= has_registrations();
+    prepare_to_fork();
     pid_t child = MUST(fork());
     if (child == 0)
         MUST(prctl(PR_SET_PDEATHSIG, SIGKILL));
     return child;
 }
 
-static void end_idler(void) {
+void end_idler(void) {
     if (own->idler) {
         MUST(kill(own->idler, SIGKILL));
         MUST(waitpid(own->idler, NULL, 0));
@@ -188,7 +190,10 @@ void close_end(void) {
             MUST(close(own->fds[slot]));
     REQUIRE(epoll_wait(own->set, &(struct epoll_event){0}, 1, 0) == 0);
     MUST(close(own->set));
+    note_closed(is_abrupt);
+}
 
+void note_closed(bool is_abrupt) {
     other->is_owed_reset = (is_abrupt || other->arrived > other->taken) && !own->has_shut_writing &&
                            !other->may_be_reset;
     other->may_be_reset |= is_abrupt || other->sent > other->taken;

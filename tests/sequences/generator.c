@@ -5,7 +5,7 @@
 
 enum { STEPS = 100, FIRST_ENDING = 80, FIRST_DUPLICATE = 100 };
 
-static step borrow_again, wake_up;
+static step borrow_again, wake_up, grow_buffers;
 
 static const struct {
     step *run;
@@ -18,7 +18,9 @@ static const struct {
     {wait_by_poll, 8, RARE},      {wait_by_select, 5, RARE},  {change_registration, 8, RARE},
     {wait_by_epoll, 10, COMMON},  {duplicate, 4, RARE},       {close_duplicate, 3, RARE},
     {set_some_option, 6, RARE},   {fork_idler, 2, RARE},      {fork_user, 2, RARE},
-    {shut_down_some, 10, ENDING}, {close_end, 6, ENDING},
+    {shut_down_some, 10, ENDING}, {close_end, 6, ENDING},     {die, 10, ENDING},
+    {wait_unseen, 1, RARE},       {spawn_bystander, 2, RARE}, {run_out_of_descriptors, 1, RARE},
+    {grow_buffers, 1, RARE},
 };
 
 /* How often the kernel's counters have shown a flow to be on its ring. */
@@ -132,6 +134,43 @@ static void wake_up(void) {
     end->sent++;
 }
 
+enum { BULK_PIECE = 64 << 10, BULK = 32 * BULK_PIECE };
+
+static void receive_all(void) { receive_units(other->sent - other->taken); }
+
+static void move_bulk(short events) {
+    static unsigned char piece[BULK_PIECE];
+    for (long moved = 0, fd = any_descriptor(); moved < BULK;) {
+        long most = BULK - moved < BULK_PIECE ? BULK - moved : BULK_PIECE;
+        await_events(fd, events);
+        fill_pattern(piece, events == POLLOUT ? most : 0, moved);
+        long count = events == POLLOUT ? send(fd, piece, most, MSG_DONTWAIT)
+                                       : recv(fd, piece, most, MSG_DONTWAIT);
+        REQUIRE(count > 0 ? is_pattern(piece, count, moved) : count < 0 && errno == EAGAIN);
+        moved += count > 0 ? count : 0;
+    }
+}
+
+static void send_bulk(void) {
+    move_bulk(POLLOUT);
+    own->has_flooded = true;
+}
+
+static void receive_bulk(void) { move_bulk(POLLIN); }
+
+/* Linux grows its buffers with the traffic. The model does not count these bytes. */
+static void grow_buffers(void) {
+    int sender = pick(2);
+    if (is_ending() || !model->is_stream)
+        return;
+    record("the %s sends in bulk", sender ? "peer" : "host");
+    at(sender, stop_delaying);
+    at(!sender, receive_all);
+    start_at_peer(sender ? send_bulk : receive_bulk);
+    at(0, sender ? receive_bulk : send_bulk);
+    peer_join();
+}
+
 static int choose_kind(uint64_t enabled, int number) {
     for (;;) {
         int kind = pick(COUNT(kinds));
@@ -143,11 +182,17 @@ static int choose_kind(uint64_t enabled, int number) {
     }
 }
 
-static void create_set(void) { own->set = MUST(epoll_create1(EPOLL_CLOEXEC)); }
+static void create_set(void) {
+    own->set = MUST(epoll_create1(EPOLL_CLOEXEC));
+    own->process = getpid();
+}
 
 static void open_ends(bool is_stream) {
     enum family family = pick(3), wire = family == IPV6 ? IPV6 : IPV4;
     struct flow flow;
+    bool is_peer_mortal = pick(2);
+    if (is_peer_mortal)
+        at(1, become_mortal);
     if (!is_stream) {
         flow = open_datagrams(family, CONNECTED);
     } else if (pick(2)) {
@@ -156,7 +201,7 @@ static void open_ends(bool is_stream) {
         flow.fd = connect_to(peer_ip(family), peer_listens(peer_ip(wire)));
         flow.peer_fd = peer_accepts(0);
     }
-    *model = (struct model){.is_stream = is_stream};
+    *model = (struct model){.is_stream = is_stream, .is_peer_mortal = is_peer_mortal};
     for (int end = 0; end < 2; end++) {
         for (int slot = 1; slot < SLOTS; slot++)
             model->ends[end].fds[slot] = FIRST_DUPLICATE + slot;
@@ -181,7 +226,7 @@ static void run_sequence(bool is_stream, long seed) {
     for (int number = 0; number < STEPS; number++) {
         play_end(0, step_seed = mix(seed * STEPS + number));
         step *run = number ? kinds[choose_kind(mix(~seed), number)].run : borrow_again;
-        bool takes_both = run == borrow_again || run == wake_up;
+        bool takes_both = run == borrow_again || run == wake_up || run == grow_buffers;
         int end = takes_both ? 0 : pick(2);
         if (!is_selected(number) || model->ends[end].is_closed)
             continue;
@@ -194,6 +239,7 @@ static void run_sequence(bool is_stream, long seed) {
         if (!model->ends[end].is_closed)
             at(end, close_end);
     }
+    at(1, die);
 }
 
 static void run_seeds(bool is_stream) {

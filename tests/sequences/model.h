@@ -12,6 +12,8 @@ enum {
     ROOMY_BYTES = 24000,
     ROOMY_DATAGRAMS = 32,
     LARGEST_CALL = 400000,
+    /* RLIMIT_NOFILE of a mortal peer. */
+    TIGHT_LIMIT = 256,
 };
 
 struct registration {
@@ -29,6 +31,7 @@ struct end {
     bool is_open[SLOTS];
     int set;
     struct registration registrations[SLOTS];
+    pid_t process;
     /* A child that holds the socket and leaves it alone. */
     pid_t idler;
     bool is_nonblocking, has_timeout, uses_nagle, is_corked, keeps_alive;
@@ -50,6 +53,8 @@ struct end {
 struct model {
     struct end ends[2];
     bool is_stream;
+    /* The peer's end is played by a process that lasts for this sequence at most. */
+    bool is_peer_mortal;
     /* The program has done what may keep the flow on the kernel for good. */
     bool may_be_pinned;
 };
@@ -108,3 +113,9 @@ step wait_by_poll, wait_by_select, wait_by_epoll, change_registration;
 step duplicate, close_duplicate, set_some_option, give_back, fork_idler, fork_user;
 step shut_down_some, close_end;
 void stop_delaying(void);
+void prepare_to_fork(void);
+void end_idler(void);
+void note_closed(bool is_abrupt);
+
+/* mishaps.c */
+step wait_unseen, spawn_bystander, run_out_of_descriptors, become_mortal, die;

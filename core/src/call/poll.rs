@@ -78,13 +78,13 @@ pub fn run<Q: Question>(
     poll::pthread_testcancel();
     let mut delegation = Delegation(Readers::new());
     let outcome = side_stack::run(&guard, || {
-        let (list, readers) = survey(question);
-        if !list.is_worth_spinning() {
-            delegation.0 = readers;
+        let mut surveyed = survey(question);
+        if !surveyed.0.is_worth_spinning() {
+            delegation.0 = surveyed.1;
             service::start_if_wanted(&guard, &DUTIES);
             return None;
         }
-        Some(wait_for_answer(&guard, question, (list, readers), timeout))
+        Some(wait_for_answer(&guard, question, &mut surveyed, timeout))
     });
     let Some(outcome) = outcome else {
         drop(guard);
@@ -100,7 +100,7 @@ pub fn run<Q: Question>(
 fn wait_for_answer<Q: Question>(
     guard: &HookGuard,
     question: &mut Q,
-    mut surveyed: (WatchList, Readers),
+    surveyed: &mut (WatchList, Readers),
     timeout: &mut Timeout,
 ) -> Result<usize> {
     loop {
@@ -120,7 +120,7 @@ fn wait_for_answer<Q: Question>(
         if let Some(count @ 1..) = count {
             return Ok(count);
         }
-        surveyed = survey(question);
+        *surveyed = survey(question);
     }
 }
 

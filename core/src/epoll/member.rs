@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::echo::{Echo, Snapshot};
 use crate::shm::WaiterSlot;
 use crate::socket::AnyLink;
-use crate::sys::clock::Moment;
+use crate::sys::clock::Cycle;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::poll::{ANY, BROKEN, EpollEvent, Events, READABLE, WRITABLE};
 
@@ -92,7 +92,7 @@ pub(super) struct Member {
     arrivals_reported: u64,
     congestions_reported: u64,
     /// What is still ready after a report or a change takes its turn from then.
-    pub not_before: Moment,
+    pub not_before: Cycle,
     was_put_off: bool,
     /// The kernel socket as of the last report, if the ring had ended by then.
     reported: Option<Snapshot>,
@@ -111,7 +111,7 @@ impl Member {
             edges: 0,
             arrivals_reported: 0,
             congestions_reported: 0,
-            not_before: Moment::default(),
+            not_before: Cycle::default(),
             was_put_off: false,
             reported: None,
         }
@@ -120,7 +120,7 @@ impl Member {
     /// As on Linux, whatever is ready when a registration is changed counts as an edge.
     pub fn rearm(&mut self, interest: Interest) {
         (self.status, self.interest, self.edges) = (Status::Armed, interest, Events::MAX);
-        (self.not_before, self.reported) = (Moment::now(), None);
+        (self.not_before, self.reported) = (Cycle::now(), None);
     }
 
     /// Returns the old link.
@@ -191,7 +191,7 @@ impl Member {
     /// Since when it has been ready. What came after the pass `began` is put off, once: a member
     /// that was ready before it may have been passed already.
     #[inline]
-    pub fn ready_since(&mut self, began: Moment) -> Option<Moment> {
+    pub fn ready_since(&mut self, began: Cycle) -> Option<Cycle> {
         let since = match self.link.channel.unread_since(began) {
             Some(since) => since,
             // More writes are unread than have stamps.

@@ -19,7 +19,7 @@ use crate::ring::AnyRing;
 use crate::shm::{Doorbell, WaiterSlot};
 use crate::socket::AnyLink;
 use crate::stats::{WaitCounter, WaitSetStats};
-use crate::sys::clock::Moment;
+use crate::sys::clock::{Cycle, Moment};
 use crate::sys::fork_family::Users;
 use crate::sys::poll::{self, EpollEvent, WRITABLE};
 
@@ -56,7 +56,7 @@ pub struct EpollSet {
     /// How many of the first of those were ready, in this order, when the last array was full.
     left_over: usize,
     /// The ready members of a pass. It is kept for its memory.
-    ready: Vec<(Moment, usize, Report)>,
+    ready: Vec<(Cycle, usize, Report)>,
     /// The kernel gives them to the next wait.
     pub(super) echoes: Vec<Echo>,
     /// Each with its number of members.
@@ -343,13 +343,13 @@ impl EpollSet {
 
     /// When a pass begins, if there is an order to keep. Announcements are dispatched after this.
     #[inline]
-    pub fn begin_pass(&self) -> Option<Moment> {
-        (self.members.len() > 1).then(Moment::now)
+    pub fn begin_pass(&self) -> Option<Cycle> {
+        (self.members.len() > 1).then(Cycle::before_loads)
     }
 
     /// Reports ready members, in the order in which they became so, and returns how many.
     #[inline]
-    pub fn harvest(&mut self, events: &mut [EpollEvent], began: Option<Moment>) -> usize {
+    pub fn harvest(&mut self, events: &mut [EpollEvent], began: Option<Cycle>) -> usize {
         let is_crowded = self.hot.len() > MOST_HOT;
         let idle_limit = if is_crowded { 0 } else { IDLE_PASSES };
         let mut count = 0;
@@ -384,7 +384,7 @@ impl EpollSet {
         }
     }
 
-    fn report_in_order(&mut self, events: &mut [EpollEvent], began: Moment) -> usize {
+    fn report_in_order(&mut self, events: &mut [EpollEvent], began: Cycle) -> usize {
         self.ready.sort_by_key(|&(since, ..)| since);
         let (reported, rest) = self.ready.split_at(events.len().min(self.ready.len()));
         for (event, &(_, index, report)) in events.iter_mut().zip(reported) {

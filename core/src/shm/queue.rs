@@ -14,15 +14,15 @@ use super::atomic::{AtomicU64, fence};
 use super::futex_wait::FutexWord;
 use super::mailbox::{WaiterSlot, WaiterSlots};
 use super::stamps::Stamps;
-use crate::sys::clock::Moment;
+use crate::sys::clock::Cycle;
 use crate::sys::mapping::PAGE;
 
 /// In the head: the writer has taken back whatever was unread.
 const FROZEN: u64 = 1 << 63;
 /// Large transfers go in pieces, so that the reader copies while the writer does.
 const PIECE: usize = 32 << 10;
-/// In nanoseconds. Reading the head for each write would slow a stream whose reader is behind.
-const STAMPING_PAUSE: u64 = 2000;
+/// In cycles. Reading the head for each write would slow a stream whose reader is behind.
+const STAMPING_PAUSE: u64 = 6000;
 
 /// Only ever moves forward.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -168,7 +168,7 @@ impl Cursors {
     }
 
     #[inline]
-    pub fn unread_since(&self, recently: Moment) -> Option<Moment> {
+    pub fn unread_since(&self, recently: Cycle) -> Option<Cycle> {
         (self.written.stamps).oldest(self.head()..self.tail(), recently)
     }
 
@@ -437,12 +437,12 @@ impl Writer {
 
     #[inline(never)]
     fn stamp(&self, cursors: &Cursors, len: u64) {
-        let now = Moment::now();
+        let now = Cycle::now();
         let put = || (cursors.written.stamps).put(self.delivered()..self.written(), len, now);
-        if now.nanoseconds() >= self.found_behind.load(Relaxed) + STAMPING_PAUSE
+        if now.0 >= self.found_behind.load(Relaxed) + STAMPING_PAUSE
             && !(put() || self.refresh_head(cursors).is_ok() && put())
         {
-            self.found_behind.store(now.nanoseconds(), Relaxed);
+            self.found_behind.store(now.0, Relaxed);
         }
     }
 

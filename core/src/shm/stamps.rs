@@ -6,13 +6,13 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::sys::clock::Moment;
+use crate::sys::clock::Cycle;
 
 /// A stamp is the low bits of its write's last position, and above them those of the time.
 const POSITION_BITS: u32 = 28;
 const POSITION: u64 = (1 << POSITION_BITS) - 1;
-/// In units of 16 ns, an age of up to nine minutes is told from a time to come.
-const TIME_SHIFT: u32 = 4;
+/// In units of 32 cycles, an age of some minutes is told from a time to come.
+const TIME_SHIFT: u32 = 5;
 
 /// So few that they share the cache line of the tail. 0 is none.
 #[derive(Default)]
@@ -24,14 +24,14 @@ fn is_of(stamp: u64, unread: &Range<u64>) -> bool {
         && stamp.wrapping_sub(unread.start) & POSITION < unread.end.wrapping_sub(unread.start)
 }
 
-fn time_bits(moment: Moment) -> u64 {
-    moment.nanoseconds() >> TIME_SHIFT << POSITION_BITS
+fn time_bits(moment: Cycle) -> u64 {
+    moment.0 >> TIME_SHIFT << POSITION_BITS
 }
 
 impl Stamps {
     /// Stamps the `len` bytes that are about to follow the `unread`, and says whether there was room.
     #[inline]
-    pub fn put(&self, unread: Range<u64>, len: u64, now: Moment) -> bool {
+    pub fn put(&self, unread: Range<u64>, len: u64, now: Cycle) -> bool {
         let mut new = time_bits(now) | unread.end.wrapping_add(len).wrapping_sub(1) & POSITION;
         for slot in (self.0.iter()).filter(|slot| !is_of(slot.load(Relaxed), &unread)) {
             slot.store(std::mem::take(&mut new), Relaxed);
@@ -41,15 +41,15 @@ impl Stamps {
 
     /// The time of the first `unread` write that has a stamp. It may be later than `recently`.
     #[inline]
-    pub fn oldest(&self, unread: Range<u64>, recently: Moment) -> Option<Moment> {
+    pub fn oldest(&self, unread: Range<u64>, recently: Cycle) -> Option<Cycle> {
         let stamps = self.0.iter().map(|slot| slot.load(Relaxed));
         let lead = |stamp: u64| stamp.wrapping_sub(time_bits(recently)) as i64 >> POSITION_BITS;
         let lead = stamps
             .filter(|&stamp| is_of(stamp, &unread))
             .map(lead)
             .min()?;
-        let nanoseconds = (recently.nanoseconds() >> TIME_SHIFT).saturating_add_signed(lead);
-        Some(Moment::from_nanoseconds(nanoseconds << TIME_SHIFT))
+        let units = (recently.0 >> TIME_SHIFT).saturating_add_signed(lead);
+        Some(Cycle(units << TIME_SHIFT))
     }
 }
 
@@ -61,12 +61,10 @@ mod tests {
     fn the_oldest_unread_write_gives_the_time_across_the_wraps_of_both_fields() {
         for (start, epoch) in [
             (0, 1 << 20),
-            (POSITION - 15, (1 << 40) - 320),
+            (POSITION - 15, (1 << 41) - 320),
             (7 << 40, 9 << 44),
         ] {
-            let (stamps, at) = (Stamps::default(), |step: u64| {
-                Moment::from_nanoseconds(epoch + 160 * step)
-            });
+            let (stamps, at) = (Stamps::default(), |step: u64| Cycle(epoch + 160 * step));
             for write in 0..6 {
                 assert_eq!(
                     stamps.put(start..start + 10 * write, 10, at(write)),

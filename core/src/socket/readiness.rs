@@ -8,7 +8,7 @@ use crate::ring::nic::Connection;
 use crate::ring::{AnyRing, Channel, Transport};
 use crate::shm::{WaiterSlot, WriterPhase};
 use crate::stats::Path;
-use crate::sys::clock::Moment;
+use crate::sys::clock::Cycle;
 
 pub type Rings = SmallVec<[AnyRing; 2]>;
 
@@ -38,7 +38,7 @@ pub trait Readiness: Send + Sync {
     fn ask_for_stamps(&self) {}
 
     /// When the oldest of what is unread arrived, if that is known.
-    fn unread_since(&self, _recently: Moment) -> Option<Moment> {
+    fn unread_since(&self, _recently: Cycle) -> Option<Cycle> {
         None
     }
 
@@ -94,7 +94,7 @@ impl<T: Transport> Readiness for Channel<T> {
         self.incoming().ask_for_stamps();
     }
 
-    fn unread_since(&self, recently: Moment) -> Option<Moment> {
+    fn unread_since(&self, recently: Cycle) -> Option<Cycle> {
         self.incoming().unread_since(recently)
     }
 
@@ -148,7 +148,7 @@ impl Readiness for Arc<Connection> {
         Connection::ask_for_stamps(self);
     }
 
-    fn unread_since(&self, _: Moment) -> Option<Moment> {
+    fn unread_since(&self, _: Cycle) -> Option<Cycle> {
         Connection::unread_since(self)
     }
 

@@ -130,8 +130,12 @@ impl<'a> Buffers<'a> {
     /// For a send that could not be undone once it had begun to copy.
     #[inline(always)]
     pub fn are_readable(&self) -> bool {
-        (self.rest.iter())
-            .all(|buffer| fault_guard::can_read(buffer.iov_base.cast::<u8>(), buffer.iov_len))
+        for buffer in self.rest {
+            if !fault_guard::can_read(buffer.iov_base.cast::<u8>(), buffer.iov_len) {
+                return false;
+            }
+        }
+        true
     }
 
     /// Sends to the kernel without blocking.

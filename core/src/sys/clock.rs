@@ -64,16 +64,6 @@ impl Moment {
         Self::read(libc::CLOCK_MONOTONIC_COARSE)
     }
 
-    #[inline]
-    pub fn from_nanoseconds(nanoseconds: u64) -> Self {
-        Self { nanoseconds }
-    }
-
-    #[inline]
-    pub fn nanoseconds(self) -> u64 {
-        self.nanoseconds
-    }
-
     /// Every process that asks within the same `period` gets the same moment.
     pub fn next_multiple_of(self, period: Duration) -> Self {
         Self {
@@ -105,5 +95,27 @@ impl Sub for Moment {
     #[inline]
     fn sub(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.nanoseconds.saturating_sub(earlier.nanoseconds))
+    }
+}
+
+/// A reading of the processor's counter, which only puts events in order. The clock's would wait for
+/// every cache miss before it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Cycle(pub u64);
+
+impl Cycle {
+    #[inline]
+    pub fn now() -> Self {
+        // SAFETY: it has no precondition.
+        Self(unsafe { std::arch::x86_64::_rdtsc() })
+    }
+
+    /// No later load is made before it.
+    #[inline]
+    pub fn before_loads() -> Self {
+        let now = Self::now();
+        // SAFETY: it has no precondition.
+        unsafe { std::arch::x86_64::_mm_lfence() };
+        now
     }
 }

@@ -82,15 +82,24 @@ unsafe extern "C" {
     fn __sigaction(signal: c_int, new: *const sigaction, old: *mut sigaction) -> c_int;
 }
 
+type Touch = unsafe extern "C" fn(*const u8, *const u8) -> bool;
+
+/// # Safety
+/// `touch` must be safe for every address in the range.
 #[inline(always)]
-fn touch_pages(start: *const u8, len: usize, touch: impl Fn(*const u8, *const u8) -> bool) -> bool {
-    let last = start.wrapping_add(len.wrapping_sub(1));
-    let between = || {
+unsafe fn touch_pages(start: *const u8, len: usize, touch: Touch) -> bool {
+    #[inline(never)]
+    unsafe fn between(start: *const u8, len: usize, touch: Touch) -> bool {
+        // SAFETY: as for the caller.
         (PAGE..len)
             .step_by(PAGE)
-            .all(|at| touch(start.wrapping_add(at), last))
-    };
-    len == 0 || !start.is_null() && touch(start, last) && (len <= PAGE || between())
+            .all(|at| unsafe { touch(start.wrapping_add(at), start) })
+    }
+    let last = start.wrapping_add(len.wrapping_sub(1));
+    // SAFETY: the caller vouches for the range.
+    len == 0
+        || !start.is_null()
+            && unsafe { touch(start, last) && (len <= PAGE || between(start, len, touch)) }
 }
 
 /// Whether `count` values of the program's can be read. Call it only once armed.
@@ -101,8 +110,13 @@ fn touch_pages(start: *const u8, len: usize, touch: impl Fn(*const u8, *const u8
 )]
 pub fn can_read<T>(start: *const T, count: usize) -> bool {
     // SAFETY: a fault is caught, and the bytes are not used.
-    let touch = |first, second| unsafe { sockaccel_read(first, second) };
-    touch_pages(start.cast(), count.saturating_mul(size_of::<T>()), touch)
+    unsafe {
+        touch_pages(
+            start.cast(),
+            count.saturating_mul(size_of::<T>()),
+            sockaccel_read,
+        )
+    }
 }
 
 /// The same for writing.
@@ -112,8 +126,13 @@ pub fn can_read<T>(start: *const T, count: usize) -> bool {
 #[inline(always)]
 pub unsafe fn can_write<T>(start: *mut T, count: usize) -> bool {
     // SAFETY: a fault is caught, and the bytes keep their values.
-    let touch = |first, second| unsafe { sockaccel_write(first, second) };
-    touch_pages(start.cast(), count.saturating_mul(size_of::<T>()), touch)
+    unsafe {
+        touch_pages(
+            start.cast(),
+            count.saturating_mul(size_of::<T>()),
+            sockaccel_write,
+        )
+    }
 }
 
 /// Lets a mapping that stays for good go on as private memory if its file is cut short.

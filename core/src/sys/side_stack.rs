@@ -27,9 +27,13 @@ static SPARE: PerProcess<Mutex<ArrayVec<usize, 8>>> = PerProcess::new();
 pub fn enable() {
     let mut key = 0;
     // SAFETY: the destructor takes the values that `provide` sets.
-    if KEY.get().is_none() && unsafe { libc::pthread_key_create(&mut key, Some(release)) } == 0 {
+    if !is_enabled() && unsafe { libc::pthread_key_create(&mut key, Some(release)) } == 0 {
         let _ = KEY.set(key);
     }
+}
+
+pub fn is_enabled() -> bool {
+    KEY.get().is_some()
 }
 
 /// Runs `work` on the side stack, or in place if it is there already or there is none.

@@ -90,24 +90,39 @@ fn java_nio() {
     });
 }
 
+fn compile_rust(host: &Host, name: &str) -> String {
+    let (manifest, target) = (
+        format!("{SOURCES}/{name}/Cargo.toml"),
+        format!("{BUILDS}/{name}"),
+    );
+    let arguments = [
+        "build",
+        "--locked",
+        "--manifest-path",
+        &manifest,
+        "--target-dir",
+        &target,
+    ];
+    build(host, env!("CARGO"), &arguments);
+    std::fs::copy(format!("{target}/debug/echo"), host.path("echo")).unwrap();
+    "./echo".into()
+}
+
 #[test]
 fn rust_tokio() {
+    expect_accelerated(|host| compile_rust(host, "tokio"));
+}
+
+#[test]
+fn rust_smol() {
+    expect_correct_on_the_kernel(|host| compile_rust(host, "smol"));
+}
+
+#[test]
+fn php_sockets() {
     expect_accelerated(|host| {
-        let (manifest, target) = (
-            format!("{SOURCES}/tokio/Cargo.toml"),
-            format!("{BUILDS}/tokio"),
-        );
-        let arguments = [
-            "build",
-            "--locked",
-            "--manifest-path",
-            &manifest,
-            "--target-dir",
-            &target,
-        ];
-        build(host, env!("CARGO"), &arguments);
-        std::fs::copy(format!("{target}/debug/echo"), host.path("echo")).unwrap();
-        "./echo".into()
+        copy(host, "echo.php");
+        "php echo.php".into()
     });
 }
 

@@ -17,7 +17,7 @@ use crate::proto::tcp::{
 };
 use crate::ring::{FlowOwner, SinkId};
 use crate::stats::{Reason, RingCounter};
-use crate::sys::clock::Moment;
+use crate::sys::clock::Cycle;
 use crate::sys::{allocator, clock, fault, lock};
 
 /// The peer sends again whatever is dropped past this.
@@ -33,7 +33,7 @@ pub struct Connection {
     state: Mutex<State>,
     unread: AtomicUsize,
     arrivals: AtomicU64,
-    /// In nanoseconds: when it last turned readable. It stays 0 until somebody asks.
+    /// The cycle at which it last turned readable. It stays 0 until somebody asks.
     unread_since: AtomicU64,
     is_writable: AtomicBool,
     awaits_bytes: AtomicBool,
@@ -220,8 +220,8 @@ impl Connection {
         self.unread_since.fetch_max(1, Relaxed);
     }
 
-    pub fn unread_since(&self) -> Option<Moment> {
-        (self.unread() > 0).then(|| Moment::from_nanoseconds(self.unread_since.load(Relaxed)))
+    pub fn unread_since(&self) -> Option<Cycle> {
+        (self.unread() > 0).then(|| Cycle(self.unread_since.load(Relaxed)))
     }
 
     #[inline]
@@ -242,8 +242,7 @@ impl Connection {
     #[inline]
     fn publish(&self, engine: &Engine) {
         if self.unread_since.load(Relaxed) != 0 && self.unread() == 0 && engine.unread_len() > 0 {
-            self.unread_since
-                .store(Moment::now().nanoseconds(), Relaxed);
+            self.unread_since.store(Cycle::now().0, Relaxed);
         }
         self.unread.store(engine.unread_len(), Release);
         let is_writable = engine.is_writable() && 2 * engine.unsent_len() < self.unsent_limit;

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
 
 use super::{Cursors, FROZEN, is_roomy};
 use crate::shm::atomic::fence;
-use crate::sys::clock::Moment;
+use crate::sys::clock::Cycle;
 
 impl Cursors {
     #[inline]
@@ -23,7 +23,7 @@ impl Cursors {
     pub fn mirror_tail(&self, tail: u64) -> u64 {
         if self.wants_stamps() {
             let len = tail.wrapping_sub(self.tail());
-            (self.written.stamps).put(self.head()..self.tail(), len, Moment::now());
+            (self.written.stamps).put(self.head()..self.tail(), len, Cycle::now());
         }
         self.written.tail.store(tail, Release);
         fence(SeqCst);

@@ -24,6 +24,7 @@ use crate::socket::base::Base;
 use crate::socket::link::Link;
 use crate::stats::{Reason, SocketCounter};
 use crate::sys::clock::Moment;
+use crate::sys::poll::READABLE;
 use crate::sys::{network, side_stack};
 
 /// Every receive looks at each source.
@@ -169,13 +170,8 @@ impl Datagram {
 
     /// The watchdog's visit.
     pub(in crate::socket) fn attend(&mut self, is_busy: bool) -> Attention {
-        if self
-            .flows
-            .sources
-            .iter()
-            .all(|source| source.phase.is_closed())
-        {
-            return self.base.unwatch();
+        if (self.flows.sources.iter()).all(|source| source.phase.is_closed()) {
+            return self.attend_orphans(is_busy);
         }
         let attention = self.base.attend(is_busy, true, Moment::now());
         if let Attention::Neglected(pause) = attention {
@@ -189,6 +185,26 @@ impl Datagram {
             self.flows.send_backoff.hold(pause);
         }
         attention
+    }
+
+    /// What a NIC ring or a dead sender has left may go to the kernel socket once that is empty:
+    /// until then it would get behind newer datagrams, and the socket is readable anyway.
+    fn attend_orphans(&mut self, is_busy: bool) -> Attention {
+        let is_stranded = |source: &RxSource| {
+            let view = source.view(false);
+            view.is_orphan && view.has_unread
+        };
+        if !self.flows.sources.iter().any(is_stranded) {
+            return self.base.unwatch();
+        }
+        match self.base.attend(is_busy, false, Moment::now()) {
+            Attention::Neglected(_) if self.base.kernel().events(READABLE) & READABLE == 0 => {
+                let release = Release::for_now(Reason::Unread, Unread::HandOver);
+                self.close_sources(|source| is_stranded(source).then_some(release));
+                self.base.unwatch()
+            }
+            attention => attention,
+        }
     }
 
     /// Called once in a while. Frees the pages of queues that have had no datagram since.

@@ -14,7 +14,7 @@ use crate::shm::queue::Cursors;
 use crate::shm::{QueueError, ReaderPhase, WaiterSlot, WriterPhase};
 use crate::socket::readiness::{Readiness, Rings};
 use crate::stats::{Path, Reason};
-use crate::sys::clock::Moment;
+use crate::sys::clock::Cycle;
 use crate::sys::kernel_socket::KernelSocket;
 
 /// More than any kernel socket is expected to hold when a source takes over.
@@ -269,7 +269,7 @@ impl Readiness for Vec<Queue> {
             .for_each(|queue| queue.cursors().ask_for_stamps());
     }
 
-    fn unread_since(&self, recently: Moment) -> Option<Moment> {
+    fn unread_since(&self, recently: Cycle) -> Option<Cycle> {
         self.iter()
             .filter_map(|queue| queue.cursors().unread_since(recently))
             .min()
