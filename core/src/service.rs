@@ -64,7 +64,7 @@ pub trait Task: Send {
     /// Says which of them is, just before it runs.
     fn on_readable(&mut self, _: RawFd) {}
 
-    /// Another thread will run it next, if any does. It may not call this module.
+    /// Another thread will run it next, if any does.
     fn on_thread_end(&mut self) {}
 }
 
@@ -95,7 +95,8 @@ struct Service {
 enum State {
     #[default]
     Absent,
-    Starting,
+    /// It is starting or ending, and then looks at the new tasks.
+    Changing,
     Running(Arc<Bell>),
 }
 
@@ -156,7 +157,7 @@ pub fn schedule(task: impl Task + 'static, delay: Duration) {
         .push((Box::new(task), Moment::now() + delay));
     match &service.state {
         State::Running(bell) if service.new_tasks.len() == 1 => bell.ring_itself(),
-        State::Running(_) | State::Starting => {}
+        State::Running(_) | State::Changing => {}
         State::Absent => IS_WANTED.store(true, Relaxed),
     }
 }
@@ -194,7 +195,7 @@ fn start(guard: &HookGuard, duties: &'static Duties) {
             return;
         }
         if matches!(service.state, State::Absent) {
-            (service.state, service.failure) = (State::Starting, None);
+            (service.state, service.failure) = (State::Changing, None);
             drop(service);
             let spawn = || {
                 let bell = Arc::new(Bell::open(doorbell::SERVICE)?);
@@ -248,13 +249,19 @@ fn work(
             .last_wanted
             .is_some_and(|wanted| wanted.elapsed() <= IDLE_LIMIT);
         if tasks.is_empty() && !is_wanted || service.is_paused() {
+            // These take locks whose holders may call us.
+            service.state = State::Changing;
+            drop(service);
             tasks.iter_mut().for_each(|(task, _)| task.on_thread_end());
             Doorbell::close_idle();
             spare::close_all();
+            // The next thread needs the doorbell's name.
+            let mut service = lock(SERVICE.get());
+            drop((bell, own_bell.take()));
             service.new_tasks.append(tasks);
             service.state = State::Absent;
-            // The next thread needs the doorbell's name.
-            return drop((bell, own_bell.take()));
+            IS_WANTED.fetch_or(!service.new_tasks.is_empty(), Relaxed);
+            return;
         }
         drop(service);
         serve(

@@ -265,3 +265,23 @@ fn close_around_ours(
         .for_each(|survivor| survivor.closed(guard));
     Ok(())
 }
+
+/// The mkstemp family. A second try needs the template that the first has filled in.
+pub unsafe fn open_temporary(
+    name: *mut libc::c_char,
+    suffix: c_int,
+    real: impl Fn() -> c_int,
+) -> c_int {
+    const PLACES: usize = 6;
+    let has_tried = std::cell::Cell::new(false);
+    open(|| {
+        if has_tried.replace(true) {
+            // SAFETY: libc has checked the template before it failed with EMFILE.
+            unsafe {
+                name.add(libc::strlen(name) - suffix as usize - PLACES)
+                    .write_bytes(b'X', PLACES)
+            };
+        }
+        real()
+    })
+}

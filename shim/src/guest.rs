@@ -3,15 +3,19 @@
 use std::ffi::{c_int, c_ulong};
 
 use sockaccel_core::call::guest;
-use sockaccel_core::sys::hook_guard::errno;
+use sockaccel_core::sys::hook_guard::{errno, set_errno};
 
 use crate::abi::{from_c, note, to_c};
 
 /// Makes a call again once we have let go, if it `is_short` of something that we may hold.
 #[inline]
 pub fn with_room<R: Copy>(real: impl Fn() -> R, is_short: impl Fn(R) -> bool) -> R {
+    let before = errno();
     match real() {
-        refused if is_short(refused) && note(guest::let_go) == Some(true) => real(),
+        refused if is_short(refused) && note(guest::let_go) == Some(true) => {
+            set_errno(before);
+            real()
+        }
         returned => returned,
     }
 }

@@ -141,17 +141,11 @@ macro_rules! hooks {
             crate::cancellation::SET_TYPE.look_up();
         }
 
-        /// Each name, with the definition that it hides and ours.
-        pub fn all() -> impl Iterator<Item = (&'static std::ffi::CStr, [*mut c_void; 2])> {
-            struct Hook(&'static crate::hook::Next, *const ());
-            // SAFETY: they are the addresses of functions.
-            unsafe impl Sync for Hook {}
-            static ALL: &[Hook] = &[
-                $($(Hook(&next::$name, $name as *const ()),)+)*
-                $($(Hook(&next::$bare, $bare as *const ()),)+)*
-                Hook(&next::syscall, syscall as *const ()),
-            ];
-            ALL.iter().map(|Hook(next, ours)| (next.name, [next.address(), *ours as *mut c_void]))
+        /// Each name, with the definition that it hides.
+        pub fn all() -> impl Iterator<Item = (&'static std::ffi::CStr, *mut c_void)> {
+            static ALL: &[&crate::hook::Next] =
+                &[$($(&next::$name,)+)* $($(&next::$bare,)+)* &next::syscall];
+            ALL.iter().map(|next| (next.name, next.address()))
         }
 
         $(hooks!(@functions [$($name),+] $arguments -> $result, (true $(&& $concerns_us)?),

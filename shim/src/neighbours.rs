@@ -35,12 +35,11 @@ pub fn survey() {
     if elf::has_race_detector(libc) {
         return fork_guard::stand_down();
     }
-    let is_foreign = |(name, [next, _]): &(&CStr, [*mut c_void; 2])| {
-        !libc.contains(*next) && TRANSFERS.contains(name)
-    };
+    let is_foreign =
+        |(name, next): &(&CStr, *mut c_void)| !libc.contains(*next) && TRANSFERS.contains(name);
     let mut wrappers = table::all()
         .filter(is_foreign)
-        .filter_map(|(_, [next, _])| Object::containing(next));
+        .filter_map(|(_, next)| Object::containing(next));
     ban::IS_WRAPPED.store(wrappers.any(is_linked_wrapper), SeqCst);
 }
 
@@ -59,10 +58,13 @@ pub fn loading() {
     static IS_DONE: AtomicBool = AtomicBool::new(false);
     if !IS_DONE.load(SeqCst) {
         note(|_| {
-            if let Some(libc) = Object::libc().filter(|_| !IS_DONE.swap(true, SeqCst)) {
-                // SAFETY: each hook stands for the function that it hides.
-                let _ = unsafe { libc.redirect(table::all()) };
-            }
+            let libc = Object::libc().filter(|_| !IS_DONE.swap(true, SeqCst))?;
+            // A hook's address, taken by name, is that of whoever stands in front of us.
+            let own = Object::containing(loading as *const c_void)?;
+            let changes =
+                table::all().filter_map(|(name, next)| Some((name, [next, own.function(name)?])));
+            // SAFETY: each hook stands for the function that it hides.
+            unsafe { libc.redirect(changes) }.ok()
         });
     }
 }

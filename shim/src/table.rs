@@ -70,10 +70,13 @@ hooks! {
             also SYS_open, if any_ever() => |real| descriptors::open(real);
         [openat, openat64](at: c_int, path: *const c_char, flags: c_int, mode: c_uint) -> c_int,
             also SYS_openat, if any_ever() => |real| descriptors::open(real);
-        [__open_2, __open64_2, __openat_2, __openat64_2, creat, creat64, mkstemp, mkstemp64, mkostemp,
-            mkostemp64, mkstemps, mkstemps64, mkostemps, mkostemps64, shm_open, memfd_create, eventfd,
+        [__open_2, __open64_2, __openat_2, __openat64_2, creat, creat64, shm_open, memfd_create, eventfd,
             timerfd_create, inotify_init, inotify_init1, posix_openpt](a: c_long, b: c_long, c: c_long) -> c_int,
             if any_ever() => |real| descriptors::open(real);
+        [mkstemp, mkstemp64, mkostemp, mkostemp64](name: *mut c_char, flags: c_int) -> c_int,
+            if any_ever() => |real| descriptors::open_temporary(name, 0, real);
+        [mkstemps, mkstemps64, mkostemps, mkostemps64](name: *mut c_char, suffix: c_int, flags: c_int) -> c_int,
+            if any_ever() => |real| descriptors::open_temporary(name, suffix, real);
         [signalfd](fd: c_int, mask: *const sigset_t, flags: c_int) -> c_int, if any_ever() && fd == -1
             => |real| descriptors::open(real);
         [pipe](ends: *mut [c_int; 2]) -> c_int, also SYS_pipe, if any_ever()

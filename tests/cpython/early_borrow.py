@@ -5,6 +5,7 @@ Pairing takes a step at each receive. So a new connection is peeked at for a whi
 
 import _socket
 import contextlib
+import ctypes
 import socket
 import time
 import weakref
@@ -14,6 +15,7 @@ ROUNDS = 24
 PAUSE_SECONDS = 0.0003
 ESTABLISHED = b"\x01"
 
+libc = ctypes.CDLL(None)
 connecting: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
@@ -24,12 +26,9 @@ def is_established(end: socket.socket) -> bool:
 
 
 def peek(end: socket.socket) -> None:
-    # A second object on the same number has no timeout and no TLS of its own.
-    plain = _socket.socket(end.family, socket.SOCK_STREAM, 0, end.fileno())
-    try:
-        plain.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-    finally:
-        plain.detach()
+    # The socket's own method would wait out its timeout.
+    byte = ctypes.create_string_buffer(1)
+    libc.recv(end.fileno(), byte, 1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
 
 
 def keep_peeking(*ends: socket.socket, sleep: Callable[[float], None] = time.sleep) -> None:
@@ -37,8 +36,7 @@ def keep_peeking(*ends: socket.socket, sleep: Callable[[float], None] = time.sle
         if not all(map(is_established, ends)):
             return
         for end in ends:
-            with contextlib.suppress(OSError):
-                peek(end)
+            peek(end)
         sleep(PAUSE_SECONDS)
 
 

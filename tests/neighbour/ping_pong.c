@@ -19,6 +19,13 @@ static void check(int holds) {
         abort();
 }
 
+/* The program's own wrapper, which has to find something other than itself in libc. */
+int listen(int fd, int backlog) {
+    typeof(listen) *real = dlsym(dlopen("libc.so.6", RTLD_NOW), "listen");
+    check(real != listen);
+    return real(fd, backlog);
+}
+
 static void *answer(void *unused) {
     for (char byte; read(ends[1], &byte, 1) == 1; check(write(ends[1], &byte, 1) == 1))
         turns++;

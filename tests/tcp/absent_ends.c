@@ -161,6 +161,36 @@ SCENARIO(vfork_child_gives_a_killed_peers_bytes_to_a_program, LOCAL) {
     await_child(MUST(child));
 }
 
+static void hand_on_and_close(bool is_by_vfork) {
+    int channel[2];
+    MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, channel));
+    struct flow flow = borrowed_flow();
+    peer_sends(flow, "first");
+    stop_process(peer_pid());
+    pid_t child = 0;
+    if (!is_by_vfork) {
+        pass_descriptor(channel[0], &flow.fd, true);
+    } else if ((child = vfork()) == 0) {
+        dup2(flow.fd, STDIN_FILENO);
+        dup2(channel[0], STDOUT_FILENO);
+        execlp("head", "head", "-c", "11", NULL);
+        _exit(1);
+    }
+    MUST(close(flow.fd));
+    MUST(kill(peer_pid(), SIGCONT));
+    peer_run(flow, send_text, (intptr_t) "second");
+    peer_run(flow, close_socket, 0);
+    if (is_by_vfork)
+        await_child(child);
+    else
+        pass_descriptor(channel[1], &channel[1], false);
+    receive_text(channel[1], 11);
+}
+
+SCENARIO(stopped_peers_bytes_follow_a_passed_socket, LOCAL) { hand_on_and_close(false); }
+
+SCENARIO(stopped_peers_bytes_follow_a_vfork, LOCAL) { hand_on_and_close(true); }
+
 SCENARIO(child_sends_to_a_stopped_peer_on_flows_borrowed_after_the_fork, LOCAL) {
     struct flow flows[] = {open_flow(), open_flow(), open_flow()};
     int gate[2];

@@ -105,6 +105,17 @@ SCENARIO(every_descriptor_can_be_a_socket, LOCAL) { take_every_descriptor(by_soc
 
 SCENARIO(every_descriptor_can_be_a_stream, LOCAL) { take_every_descriptor(by_fopen); }
 
+SCENARIO(temporary_file_gets_a_descriptor_of_ours, LOCAL) {
+    limit(RLIMIT_NOFILE, 200);
+    struct flow flow = loaded_flow();
+    for (int fd = 0; fd < 198;)
+        if ((fd = raw_call(SYS_dup, STDIN_FILENO, 0, 0)) < 0)
+            break;
+    char name[] = "/tmp/XXXXXX.log";
+    SHOW(mkstemps(name, 4) >= 0 && unlink(name) == 0);
+    unload(flow);
+}
+
 SCENARIO(lowest_descriptor_is_never_taken, LOCAL | XDP) {
     struct flow flow = borrowed_flow();
     int lowest = MUST(by_open());
@@ -166,6 +177,12 @@ SCENARIO(queues_are_neither_locked_nor_dumped, LOCAL | NEEDS_ROOT) {
         }
     }
     REQUIRE((unlocked > 8) == is_under_shim());
+}
+
+SCENARIO(all_memory_fits_the_usual_lock_limit, LOCAL | NEEDS_ROOT) {
+    limit(RLIMIT_MEMLOCK, 8 << 20);
+    MUST(setresuid(1234, 1234, 1234));
+    SHOW(mlockall(MCL_CURRENT));
 }
 
 SCENARIO(address_space_stays_the_programs, LOCAL) {

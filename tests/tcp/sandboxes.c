@@ -6,6 +6,7 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sched.h>
+#include <stddef.h>
 #include <sys/prctl.h>
 
 /* The listed calls get one action, and all others the other. */
@@ -79,6 +80,44 @@ static void forbid_shared_memory(void) {
 
 SCENARIO(filter_that_traps_one_call_of_ours, LOCAL) { serve_confined(forbid_shared_memory, true); }
 
+static void answer_from_a_sandbox(int fd, intptr_t set) {
+    forbid_shared_memory();
+    send_text(fd, (intptr_t) "child");
+    note_wait(set, PATIENCE_MS);
+    read_once(fd, 0);
+}
+
+static void hear_and_answer(int fd, intptr_t length) {
+    receive_text(fd, length);
+    send_text(fd, (intptr_t) "answer");
+}
+
+SCENARIO(child_sandboxes_itself_before_it_uses_the_flow, LOCAL) {
+    struct flow flow = borrowed_flow();
+    int set = set_of(flow.fd, EPOLLIN);
+    send_text(flow.fd, (intptr_t) "parent");
+    peer_start(flow, hear_and_answer, 11);
+    in_child(answer_from_a_sandbox, flow.fd, set);
+    peer_join();
+    keep_busy(flow);
+}
+
+SCENARIO(second_filter_after_one_that_allows_only_threads, LOCAL) {
+    struct flow flow = loaded_flow();
+    struct sock_filter steps[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_clone, 0, 3),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args)),
+        BPF_JUMP(BPF_JMP | BPF_JSET, CLONE_THREAD, 1, 0),
+        BPF_STMT(BPF_RET, SECCOMP_RET_KILL_PROCESS),
+        BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
+    };
+    MUST(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+    for (int i = 0; i < 2; i++)
+        SHOW(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){COUNT(steps), steps}));
+    unload(flow);
+}
+
 /* Starts the scenario again under the filter. */
 static void inherit_filter(void (*confine)(void), const char *scenario) {
     if (getenv("IS_CONFINED"))
@@ -150,6 +189,45 @@ SCENARIO(namespaces_change_as_with_one_thread, LOCAL | NEEDS_ROOT) {
     warm_up(flow);
     SHOW(unshare(CLONE_NEWUSER));
     exchange(flow);
+}
+
+SCENARIO(filter_leaves_a_new_pid_namespace_empty, LOCAL | NEEDS_ROOT) {
+    MUST(unshare(CLONE_NEWPID));
+    confine_like_docker();
+    in_child(do_nothing, 0, 0);
+    note("the first child has started");
+}
+
+static void *change_credentials(void *is_over) {
+    while (!*(atomic_bool *)is_over)
+        MUST(prctl(PR_SET_KEEPCAPS, 0, 0, 0, 0));
+    return NULL;
+}
+
+static void connect_and_echo(int unused UNUSED, intptr_t port) {
+    for (int i = 0; i < 40; i++) {
+        pid_t child = MUST(fork());
+        if (child == 0)
+            echo_to_the_end(connect_to(ends.ipv4, port));
+        await_child(child);
+    }
+}
+
+/* Each change starts our thread anew. */
+SCENARIO(credentials_change_while_new_partners_pair, LOCAL) {
+    int listener = listen_on(ends.ipv4);
+    atomic_bool is_over = false;
+    pthread_t changer = start_thread(change_credentials, &is_over);
+    peer_start((struct flow){0}, connect_and_echo, port_of(listener));
+    for (int i = 0; i < 40; i++) {
+        int fd = accept_from(listener);
+        ask(fd, 200);
+        MUST(close(fd));
+    }
+    peer_join();
+    is_over = true;
+    join_thread(changer);
+    exchange(borrowed_flow());
 }
 
 /* libc makes every thread follow setresgid, and aborts if they do not all succeed. */

@@ -28,7 +28,10 @@ pub(super) fn is_standard(fd: RawFd) -> bool {
 pub fn hand_over(_: &HookGuard, fd: RawFd, reason: Reason) {
     match SOCKET_AT.lock(fd) {
         Some(socket) if is_vfork_child() => hand_over_through_parent(socket, fd, reason),
-        Some(socket) => _ = give_back(socket, Release::for_good(reason, Unread::HandOver)),
+        Some(mut socket) => {
+            socket.prepare_to_pass_on();
+            give_back(socket, Release::for_good(reason, Unread::HandOver));
+        }
         None if is_vfork_child() => {}
         None => epoll::control::expose(fd),
     }

@@ -3,7 +3,7 @@
 use std::os::fd::RawFd;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Release as Publish, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::time::Duration;
 
 use super::duties::DUTIES;
@@ -14,8 +14,8 @@ use crate::stats::Reason;
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::private_fd::{self, Registry};
 use crate::sys::seccomp::{self, Allowance};
-use crate::sys::{await_condition, fault_guard, fork_guard, mapping, side_stack};
-use crate::{config, service};
+use crate::sys::{allocator, await_condition, fault_guard, fork_guard, mapping, side_stack};
+use crate::{config, epoll, service};
 
 /// After letting go, nothing is borrowed for this long.
 const ABSENCE: Duration = Duration::from_secs(10);
@@ -43,8 +43,11 @@ fn arrive_first() -> bool {
     fork_guard::arm();
     fault_guard::arm();
     side_stack::enable();
-    HAS_ARRIVED.store(true, Publish);
-    true
+    allocator::map_reserve();
+    HAS_ARRIVED.store(true, SeqCst);
+    // Another thread may have withdrawn meanwhile.
+    let is_sandboxed = ban::IS_SANDBOXED.load(SeqCst);
+    is_sandboxed.then(fork_guard::stand_down).is_none()
 }
 
 /// Asking whether there are verbs devices is a system call, so only the settings count.
@@ -105,9 +108,14 @@ pub fn filtering(guard: &HookGuard, install: Option<&dyn Fn() -> bool>) {
 
 /// Every later call passes through, and we make no system call again.
 fn withdraw_for_good(reason: Reason) {
-    if HAS_ARRIVED.load(Acquire) {
-        ban::IS_SANDBOXED.store(true, SeqCst);
-        socket::give_back_each(is_ours, |_| Release::for_good(reason, Unread::HandOver));
+    ban::IS_SANDBOXED.store(true, SeqCst);
+    if HAS_ARRIVED.load(SeqCst) {
+        // What a forked child has yet to use is its parent's too, who must not borrow it again.
+        let carries_data = |socket: &mut Socket| !matches!(socket, Socket::Listener(_));
+        socket::give_back_each(carries_data, |_| {
+            Release::for_good(reason, Unread::HandOver)
+        });
+        epoll::control::expose_all();
         for mut socket in SOCKETS.each() {
             // From now on the program is to us as another holder, to which a late partner's bytes go.
             if socket.base().link().is_some() {
@@ -177,7 +185,5 @@ pub fn locking_memory<T>(_: &HookGuard, call: impl FnOnce() -> T) -> T {
             Release::for_now(Reason::ProcessChange, Unread::Flush)
         });
     }
-    let outcome = call();
-    crate::sys::allocator::unlock_reserve();
-    outcome
+    allocator::without_reserve(call)
 }

@@ -58,7 +58,8 @@ fn lend_inheritable() {
 
 /// Called before a child is made that we will know nothing of.
 pub fn spawning_unseen(_: &HookGuard) {
-    give_back_each(survives_exec, |_| {
+    give_back_each(survives_exec, |socket| {
+        socket.prepare_to_pass_on();
         Release::for_good(Reason::HandedOver, Unread::HandOver)
     });
 }

@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 
 use super::member::Interest;
-use super::set::{EpollSet, Privacy, SET_AT};
+use super::set::{EpollSet, Privacy, SET_AT, SETS};
 use crate::fd::{Handle, Locked};
 use crate::handover::{Release, Retry, Unread};
 use crate::socket::{self, SOCKETS, Socket};
@@ -100,6 +100,15 @@ pub fn expose(fd: RawFd) {
     set.privacy = Privacy::Exposed;
     set.users.iter_mut().for_each(Users::take_news);
     withdraw_members(set);
+}
+
+/// Called before we stop seeing any call.
+pub fn expose_all() {
+    let sets: Vec<RawFd> = SETS.each().map(|set| set.fd()).collect();
+    for fd in sets {
+        review_users(fd);
+        expose(fd);
+    }
 }
 
 fn withdraw_members(set: Locked<EpollSet>) {

@@ -203,6 +203,13 @@ impl Socket {
         }
     }
 
+    /// Our close may then not be the last, and must not discard what a late partner has yet to return.
+    pub fn prepare_to_pass_on(&mut self) {
+        if self.base().link().is_some() {
+            self.prepare_to_share();
+        }
+    }
+
     /// Keeps the flow on the kernel while the program that is about to start runs.
     pub fn lend(&mut self) {
         self.prepare_to_share();
@@ -268,6 +275,7 @@ impl Tenant for Socket {
     /// Yields to other users first.
     fn on_event(&mut self) {
         if let Some(release) = self.base().requested.take() {
+            self.prepare_to_pass_on();
             self.give_back(release);
         }
         let base = self.base();

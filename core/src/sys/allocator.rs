@@ -4,17 +4,16 @@
 //! over, and memory counts as **short**: nothing new is tracked or borrowed, and no buffer grows.
 
 use std::alloc::{GlobalAlloc, Layout};
-use std::cell::UnsafeCell;
 use std::ptr;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use dlmalloc::Dlmalloc;
 
 use super::fault::{self, Step};
 use super::hook_guard::Thread;
-use super::mapping::PAGE;
+use super::mapping::{self, PAGE};
 
 const RESERVE_BYTES: usize = 4 << 20;
 
@@ -23,7 +22,7 @@ static HEAP: Mutex<Heap> = Mutex::new(Heap {
     reserve: Dlmalloc::new_with_allocator(&RESERVE),
 });
 static RESERVE: Reserve = Reserve {
-    bytes: UnsafeCell::new([0; _]),
+    start: AtomicPtr::new(ptr::null_mut()),
     is_taken: AtomicBool::new(false),
 };
 static HAS_RUN_OUT: AtomicBool = AtomicBool::new(false);
@@ -67,7 +66,7 @@ unsafe impl GlobalAlloc for Allocator {
         let mut heap = freeze();
         // SAFETY: as above.
         unsafe {
-            match block.addr().wrapping_sub(RESERVE.bytes.get().addr()) < RESERVE_BYTES {
+            match RESERVE.holds(block) {
                 true => heap.reserve.free(block, layout.size(), layout.align()),
                 false => heap.usual.free(block, layout.size(), layout.align()),
             }
@@ -88,7 +87,7 @@ pub fn is_short() -> bool {
 
 #[cold]
 fn has_recovered() -> bool {
-    let (mut heap, layout) = (freeze(), Layout::new::<Reserve>());
+    let (mut heap, layout) = (freeze(), Layout::new::<[u8; RESERVE_BYTES]>());
     let probe = heap.allocate_as_usual(layout);
     if !probe.is_null() {
         // SAFETY: it has just been allocated with this layout.
@@ -98,16 +97,28 @@ fn has_recovered() -> bool {
     !probe.is_null()
 }
 
-/// Called after the program's mlockall, which has filled it.
-pub fn unlock_reserve() {
-    let (start, _heap) = (RESERVE.bytes.get().cast(), freeze());
-    // SAFETY: the range is ours, and holds nothing until it is taken, which needs the heap.
-    unsafe {
-        super::mapping::exempt_from_locking(start, RESERVE_BYTES);
-        if !RESERVE.is_taken.load(Relaxed) {
-            let _ = rustix::mm::madvise(start, RESERVE_BYTES, rustix::mm::Advice::LinuxDontNeed);
-        }
+/// Called once the process has a socket. No other pays for the address space.
+pub fn map_reserve() {
+    let _heap = freeze();
+    RESERVE.map();
+}
+
+/// Makes the program's mlockall, which counts every mapping against its limit, and fills them.
+pub fn without_reserve<T>(call: impl FnOnce() -> T) -> T {
+    let _heap = freeze();
+    if RESERVE.is_taken.load(Relaxed) || RESERVE.start.load(Relaxed).is_null() {
+        return call();
     }
+    // SAFETY: it holds nothing until it is taken, which needs the heap.
+    let _ = unsafe {
+        rustix::mm::munmap(
+            RESERVE.start.swap(ptr::null_mut(), Relaxed).cast(),
+            RESERVE_BYTES,
+        )
+    };
+    let outcome = call();
+    RESERVE.map();
+    outcome
 }
 
 /// Makes room in a buffer that we can do without, and says whether there was memory for it.
@@ -119,23 +130,35 @@ pub fn try_reserve(buffer: &mut Vec<u8>, additional: usize) -> bool {
     outcome.is_ok()
 }
 
-/// Mapped with the library, and not resident until it is used.
-#[repr(C, align(4096))]
+/// It is not resident until it is used, and changes only while the heap is locked.
 struct Reserve {
-    bytes: UnsafeCell<[u8; RESERVE_BYTES]>,
+    start: AtomicPtr<u8>,
     is_taken: AtomicBool,
 }
 
-// SAFETY: the bytes are handed out once, and never touched through this type.
-unsafe impl Sync for Reserve {}
+impl Reserve {
+    fn holds(&self, block: *mut u8) -> bool {
+        self.is_taken.load(Relaxed)
+            && block.addr().wrapping_sub(self.start.load(Relaxed).addr()) < RESERVE_BYTES
+    }
 
-// SAFETY: as above, and nothing is ever released.
+    fn map(&self) -> Option<*mut u8> {
+        if self.start.load(Relaxed).is_null() {
+            self.start.store(
+                mapping::map_unlocked(RESERVE_BYTES, 0).ok()?.cast(),
+                Relaxed,
+            );
+        }
+        Some(self.start.load(Relaxed))
+    }
+}
+
+// SAFETY: the bytes are handed out once, and nothing is ever released.
 unsafe impl dlmalloc::Allocator for &'static Reserve {
     fn alloc(&self, size: usize) -> (*mut u8, usize, u32) {
-        match size > RESERVE_BYTES || self.is_taken.swap(true, Relaxed) {
-            true => (ptr::null_mut(), 0, 0),
-            false => (self.bytes.get().cast(), RESERVE_BYTES, 0),
-        }
+        let is_due = |_: &*mut u8| size <= RESERVE_BYTES && !self.is_taken.swap(true, Relaxed);
+        (self.map().filter(is_due))
+            .map_or((ptr::null_mut(), 0, 0), |start| (start, RESERVE_BYTES, 0))
     }
 
     fn remap(&self, _: *mut u8, _: usize, _: usize, _: bool) -> *mut u8 {

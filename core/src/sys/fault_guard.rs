@@ -174,13 +174,14 @@ pub fn intercept(signal: c_int) {
     unsafe {
         let mut action: sigaction = mem::zeroed();
         if __sigaction(signal, ptr::null(), &mut action) != 0
-            || action.sa_sigaction == relay_address()
+            // Unlike a handler, SIG_IGN lasts through exec.
+            || [relay_address(), SIG_IGN].contains(&action.sa_sigaction)
         {
             return;
         }
         handler.store(action.sa_sigaction, Release);
         flags.store(action.sa_flags, Release);
-        if [SIG_DFL, SIG_IGN].contains(&action.sa_sigaction) {
+        if action.sa_sigaction == SIG_DFL {
             action.sa_flags = libc::SA_ONSTACK | libc::SA_RESTART;
         }
         action.sa_flags = action.sa_flags & !libc::SA_RESETHAND | libc::SA_SIGINFO;
@@ -207,17 +208,16 @@ unsafe extern "C-unwind" fn relay(signal: c_int, info: *mut siginfo_t, context: 
     // SAFETY: they are the kernel's, and the program gave its handler for this signal.
     unsafe {
         let is_sent = (*info).si_code <= 0;
-        if !is_sent && (fail_access(&mut *context.cast()) || replace_page((*info).si_addr().addr()))
-        {
+        let address = (*info).si_addr().addr();
+        if !is_sent && (fail_access(&mut *context.cast(), address) || replace_page(address)) {
             return;
         }
         let Some((handler, flags)) = stored(signal) else {
             return;
         };
         match handler.load(Acquire) {
-            SIG_IGN if is_sent => {}
             // A fault comes again when we return.
-            SIG_DFL | SIG_IGN => {
+            SIG_DFL => {
                 __sigaction(signal, &mem::zeroed(), ptr::null_mut());
                 if is_sent {
                     let process = rustix::process::getpid().as_raw_pid() as usize;
@@ -236,16 +236,20 @@ unsafe extern "C-unwind" fn relay(signal: c_int, info: *mut siginfo_t, context: 
 }
 
 /// Makes a guarded access return false, and says whether the fault was in one.
-fn fail_access(context: &mut libc::ucontext_t) -> bool {
+fn fail_access(context: &mut libc::ucontext_t, bad: usize) -> bool {
     let address = |label: unsafe extern "C" fn()| label as usize as i64;
     let registers = &mut context.uc_mcontext.gregs;
     let [at, stack] = [libc::REG_RIP, libc::REG_RSP].map(|register| register as usize);
     let touches = sockaccel_write as *const () as usize as i64..address(sockaccel_touch_failed);
-    // SAFETY: inside a hook the stack is whole. Elsewhere the fault may be its overflow.
+    let may_be_overflow = bad.abs_diff(registers[stack] as usize) < PAGE;
+    // SAFETY: the stack is whole, since a hook's frames are probed page by page.
     let caller = || unsafe { *ptr::with_exposed_provenance::<i64>(registers[stack] as usize) };
     if touches.contains(&registers[at]) {
         registers[at] = touches.end;
-    } else if Thread::current().inside.load(Relaxed) && caller() == address(sockaccel_copied) {
+    } else if Thread::current().inside.load(Relaxed)
+        && !may_be_overflow
+        && caller() == address(sockaccel_copied)
+    {
         (registers[at], registers[stack]) = (address(sockaccel_copy_failed), registers[stack] + 16);
     } else {
         return false;

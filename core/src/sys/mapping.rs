@@ -179,10 +179,25 @@ pub fn note_locking() {
 ///
 /// # Safety
 /// The range must be ours.
-pub(super) unsafe fn exempt_from_locking(start: *mut c_void, len: usize) {
+unsafe fn exempt_from_locking(start: *mut c_void, len: usize) {
     if IS_LOCKING.load(Relaxed) {
         // SAFETY: it changes no contents.
         let _ = unsafe { rustix::mm::munlock(start, len) };
+    }
+}
+
+/// Memory that a forked child keeps and mlockall does not fill. Its first `guard` bytes allow no access.
+pub(super) fn map_unlocked(len: usize, guard: usize) -> Result<*mut c_void> {
+    // MAP_STACK keeps huge pages out.
+    let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::STACK;
+    // SAFETY: the kernel picks an unused address, and the rest concerns only that.
+    unsafe {
+        let start = rustix::mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), flags)?;
+        exempt_from_locking(start, len);
+        let access = MprotectFlags::READ | MprotectFlags::WRITE;
+        let opened = rustix::mm::mprotect(start.byte_add(guard), len - guard, access);
+        opened.inspect_err(|_| _ = rustix::mm::munmap(start, len))?;
+        Ok(start)
     }
 }
 

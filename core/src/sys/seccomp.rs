@@ -1,11 +1,11 @@
 //! Whether a seccomp filter lets us work. A filter cannot be read back, so a child tries our calls.
 
 use std::ffi::c_long;
-use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU8};
 
 use libc::*;
-use rustix::fs::{CWD, Mode, OFlags};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use rustix::mm::{MapFlags, ProtFlags};
 use rustix::process::DumpableBehavior;
 
@@ -69,6 +69,11 @@ pub fn is_filtered() -> bool {
 /// at most, and say whether that succeeded. Gives `None` if it did not.
 pub fn try_out(wanted: Allowance, install: impl FnOnce() -> bool) -> Option<Allowance> {
     const NOT_INSTALLED: u8 = u8::MAX;
+    /// An earlier filter may kill for a new process.
+    static IS_CLONE_FATAL: AtomicBool = AtomicBool::new(false);
+    if IS_CLONE_FATAL.load(SeqCst) || may_child_be_init() {
+        return Some(Allowance::Nothing);
+    }
     let (access, null) = (ProtFlags::READ | ProtFlags::WRITE, std::ptr::null_mut());
     // SAFETY: the kernel picks an unused address.
     let Ok(page) = (unsafe { rustix::mm::mmap_anonymous(null, PAGE, access, MapFlags::SHARED) })
@@ -76,7 +81,7 @@ pub fn try_out(wanted: Allowance, install: impl FnOnce() -> bool) -> Option<Allo
         return Some(Allowance::Nothing);
     };
     // SAFETY: the page is zeroed, and stays until the end.
-    let [reached, may_reap] = unsafe { &*page.cast::<[AtomicU8; 2]>() };
+    let [reached, may_reap, may_clone] = unsafe { &*page.cast::<[AtomicU8; 3]>() };
     // A trap then kills the child, and runs no handler of the program's.
     let usual_mask = signal::change_mask(SIG_BLOCK, SignalSet::MAX);
     // With no exit signal, the program's own waits do not see it.
@@ -86,8 +91,19 @@ pub fn try_out(wanted: Allowance, install: impl FnOnce() -> bool) -> Option<Allo
         may_reap.store(survives(SYS_wait4, &[]).into(), SeqCst);
         let _ = rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
         match install() {
-            true => try_calls(wanted, |allowance| reached.store(allowance as u8, SeqCst)),
             false => reached.store(NOT_INSTALLED, SeqCst),
+            true if allows_local_ring() => {
+                reached.store(Allowance::Local as u8, SeqCst);
+                // Without CLONE_VM the kernel refuses it.
+                may_clone.store(
+                    survives(SYS_clone, &[CLONE_VFORK | CLONE_SIGHAND]).into(),
+                    SeqCst,
+                );
+                if wanted == Allowance::Everything && allows_devices() {
+                    reached.store(Allowance::Everything as u8, SeqCst);
+                }
+            }
+            true => {}
         }
         // SAFETY: it ends only the child, by a crash if the filter refuses the call.
         unsafe {
@@ -102,9 +118,16 @@ pub fn try_out(wanted: Allowance, install: impl FnOnce() -> bool) -> Option<Allo
     signal::change_mask(SIG_SETMASK, usual_mask);
     let all = [Allowance::Nothing, Allowance::Local, Allowance::Everything];
     let allowance = all.get(usize::from(reached.load(SeqCst))).copied();
+    IS_CLONE_FATAL.fetch_or(allowance.is_some() && may_clone.load(SeqCst) == 0, SeqCst);
     // SAFETY: nothing refers to it any more.
     let _ = unsafe { rustix::mm::munmap(page, PAGE) };
     allowance
+}
+
+/// After unshare(CLONE_NEWPID), the end of the first child is the end of the namespace.
+fn may_child_be_init() -> bool {
+    let inode = |path| rustix::fs::statat(CWD, path, AtFlags::empty()).map(|it| it.st_ino);
+    inode(c"/proc/thread-self/ns/pid_for_children") != inode(c"/proc/thread-self/ns/pid")
 }
 
 fn attempt(number: c_long, first: &[c_int]) -> Result<usize, Errno> {
@@ -119,7 +142,7 @@ fn survives(number: c_long, first: &[c_int]) -> bool {
     true
 }
 
-fn try_calls(wanted: Allowance, reach: impl Fn(Allowance)) {
+fn allows_local_ring() -> bool {
     let is_allowed = |number, first: &[c_int]| {
         !matches!(
             attempt(number, first),
@@ -127,7 +150,7 @@ fn try_calls(wanted: Allowance, reach: impl Fn(Allowance)) {
         )
     };
     let thread = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_THREAD;
-    let is_local = NEEDED.iter().all(|&number| is_allowed(number, &[]))
+    NEEDED.iter().all(|&number| is_allowed(number, &[]))
         && is_allowed(SYS_futex, &[0, FUTEX_WAKE | FUTEX_PRIVATE_FLAG, 0])
         && TRIED.iter().all(|&number| survives(number, &[]))
         && [AF_UNIX, AF_NETLINK, AF_INET, AF_INET6].into_iter().all(|family| survives(SYS_socket, &[family]))
@@ -135,17 +158,12 @@ fn try_calls(wanted: Allowance, reach: impl Fn(Allowance)) {
         && survives(SYS_clone, &[thread])
         && survives(SYS_prctl, &[PR_SET_NAME])
         && survives(SYS_kill, &[c_int::MAX, 0])
-        && survives(SYS_wait4, &[]);
-    if !is_local {
-        return;
-    }
-    reach(Allowance::Local);
-    if wanted == Allowance::Everything
-        && TRIED_BY_DEVICES.iter().all(|&number| survives(number, &[]))
+        && survives(SYS_wait4, &[])
+}
+
+fn allows_devices() -> bool {
+    TRIED_BY_DEVICES.iter().all(|&number| survives(number, &[]))
         && [AF_XDP, AF_PACKET]
             .into_iter()
             .all(|family| survives(SYS_socket, &[family]))
-    {
-        reach(Allowance::Everything);
-    }
 }

@@ -10,13 +10,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 
 use arrayvec::ArrayVec;
-use rustix::mm::{MapFlags, MprotectFlags, ProtFlags};
 
 use super::hook_guard::{HookGuard, SIDE_STACK_BYTES as BYTES, Thread};
+use super::lock;
 use super::mapping::{self, PAGE};
 use super::per_process::PerProcess;
 use super::signal::stack_position;
-use super::{Result, lock};
 
 /// Its destructor frees a thread's stack. Until it is made, no stack is.
 static KEY: OnceLock<libc::pthread_key_t> = OnceLock::new();
@@ -121,24 +120,12 @@ fn provide() -> usize {
     // This is the thread's first call on a socket.
     super::fault_guard::unblock();
     let spare = lock(SPARE.get()).pop();
-    let top = spare.or_else(|| map().ok()).unwrap_or(0);
+    let map = || Some(mapping::map_unlocked(BYTES, PAGE).ok()?.expose_provenance() + BYTES);
+    let top = spare.or_else(map).unwrap_or(0);
     // SAFETY: the key is ours.
     unsafe { libc::pthread_setspecific(key, ptr::with_exposed_provenance(top)) };
     thread.side_stack.store(top, Relaxed);
     top
-}
-
-fn map() -> Result<usize> {
-    let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::STACK;
-    // SAFETY: the kernel picks an unused address, and the rest concerns only that.
-    unsafe {
-        let start = rustix::mm::mmap_anonymous(ptr::null_mut(), BYTES, ProtFlags::empty(), flags)?;
-        mapping::exempt_from_locking(start, BYTES);
-        let access = MprotectFlags::READ | MprotectFlags::WRITE;
-        let opened = rustix::mm::mprotect(start.byte_add(PAGE), BYTES - PAGE, access);
-        opened.inspect_err(|_| _ = rustix::mm::munmap(start, BYTES))?;
-        Ok(start.expose_provenance() + BYTES)
-    }
 }
 
 /// # Safety

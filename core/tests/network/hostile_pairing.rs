@@ -23,6 +23,7 @@ use sockaccel_core::sys::await_condition;
 use sockaccel_core::sys::hook_guard::HookGuard;
 use sockaccel_core::sys::kernel_socket::KernelSocket;
 
+const VERSION: u64 = 2;
 const PAGE: u64 = 4096;
 const CAPACITY: u64 = 16 * PAGE;
 const RING_BYTES: u64 = 12 * PAGE;
@@ -76,7 +77,11 @@ impl Flow {
     fn name(&self) -> SocketAddrUnix {
         let mut ends = self.addresses.map(|address| address.to_string());
         ends.sort();
-        let name = format!("sockaccel/1/{}/{}", self.protocol.name(), ends.join("-"));
+        let name = format!(
+            "sockaccel/{VERSION}/{}/{}",
+            self.protocol.name(),
+            ends.join("-")
+        );
         SocketAddrUnix::new_abstract_name(name.as_bytes()).unwrap()
     }
 
@@ -151,7 +156,7 @@ impl Flows {
         let (flow, is_hello) = (&self.flows[usize::from(byte() % 2)], byte() % 4 == 0);
         self.token += 1;
         let inode = fs::fstat(&flow.sockets[1]).unwrap().st_ino;
-        let mut fields = [1, self.token, inode, CAPACITY, 1, 1];
+        let mut fields = [VERSION, self.token, inode, CAPACITY, 1, 1];
         for _ in 0..byte() % 3 {
             let (field, number) = (&mut fields[[0, 2, 3, 3, 4, 5][byte() as usize % 6]], byte());
             let bit = 1 << (number % 64);
@@ -167,7 +172,7 @@ impl Flows {
         let (attached, are_right): (Vec<_>, Vec<_>) = (0..if is_hello { 0 } else { count })
             .map(|position| attachment(position.into(), flow_bytes.unwrap_or(PAGE), byte()))
             .unzip();
-        let is_right = (version, claimed_inode, message.len()) == (1, inode, MESSAGE_BYTES)
+        let is_right = (version, claimed_inode, message.len()) == (VERSION, inode, MESSAGE_BYTES)
             && capacity.is_power_of_two()
             && capacity >= PAGE
             && (is_hello || flow_bytes.is_some() && are_right == [true; 3]);
