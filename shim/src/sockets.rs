@@ -184,9 +184,9 @@ pub unsafe fn get_option(
             inspect_option(fd, Some(option), real, |_| ()),
             |guard, _| {
                 // SAFETY: the kernel has just written the length, and that many bytes.
-                if let Some(value) =
-                    unsafe { ptr::slice_from_raw_parts_mut(value.cast(), *len as usize).as_mut() }
-                {
+                let value =
+                    unsafe { ptr::slice_from_raw_parts_mut(value.cast(), *len as usize).as_mut() };
+                if let Some(value) = value {
                     control::correct(guard, fd, option, value);
                 }
             },

@@ -44,6 +44,7 @@ done <"$here/differences.txt"
 run_scenario() {
     local words=("$scenarios" "${1%:*}")
     [[ $1 != *:* ]] || words+=("${1#*:}")
+    [[ $1 != heals_* ]] || local -x ACCEL_UNREAD_MS=
     "${limit[@]}" "${words[@]}" >"$work/linux" 2>&1 || { cat "$work/linux" && return 1; }
     mend
     "${limit[@]}" "${keyed[@]}" "${words[@]}" >"$work/ring" 2>&1

@@ -3,6 +3,7 @@
 
 pub mod control;
 mod echo;
+mod hot;
 mod member;
 mod registration;
 pub mod set;

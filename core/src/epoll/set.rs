@@ -4,7 +4,6 @@
 //! happens to its kernel socket is noticed. Hot members are looked at directly on every pass. The
 //! others are armed, and turn hot when their ring announces them.
 
-use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +11,8 @@ use std::time::Duration;
 use slab::Slab;
 
 use super::echo::Echo;
-use super::member::{Interest, Member, Report, Status, Token};
+use super::hot::Hot;
+use super::member::{Interest, Member, Status, Token};
 use crate::fd::table::{self, Mark};
 use crate::fd::{Descriptors, Index, KernelCall, KernelCalls, Locked, Pool, Tenant};
 use crate::ring::AnyRing;
@@ -26,10 +26,8 @@ use crate::sys::poll::{self, EpollEvent, WRITABLE};
 pub static SETS: Pool<EpollSet> = Pool::new();
 pub static SET_AT: Index<EpollSet> = Index::new();
 
-/// Past this many hot members, one that is not ready turns cold at once.
-const MOST_HOT: usize = 64;
-/// Otherwise it does after this many passes.
-const IDLE_PASSES: u32 = 4096;
+/// Each event from the kernel is compared with them.
+const MOST_ECHOES: usize = 64;
 /// A thread that was counted as being in the kernel for longer has left by a jump.
 const LONGEST_EVICTION: Duration = Duration::from_millis(100);
 
@@ -52,11 +50,7 @@ pub struct EpollSet {
     /// Present once the set has been through a fork.
     pub(super) users: Option<Users>,
     pub(super) members: Slab<Member>,
-    hot: VecDeque<usize>,
-    /// How many of the first of those were ready, in this order, when the last array was full.
-    left_over: usize,
-    /// The ready members of a pass. It is kept for its memory.
-    ready: Vec<(Cycle, usize, Report)>,
+    hot: Hot,
     /// The kernel gives them to the next wait.
     pub(super) echoes: Vec<Echo>,
     /// Each with its number of members.
@@ -245,12 +239,11 @@ impl EpollSet {
     pub(super) fn remove_member(&mut self, index: usize) -> Option<Status> {
         let member = self.members.try_remove(index)?;
         if member.is_hot {
-            self.hot.retain(|&hot| hot != index);
-            self.left_over = 0;
+            self.hot.retain(|hot| hot != index);
         }
         self.discount_rings(&member.link);
         self.echoes
-            .extend(member.echo().filter(|_| self.echoes.len() < MOST_HOT));
+            .extend(member.echo().filter(|_| self.echoes.len() < MOST_ECHOES));
         self.publish();
         Some(member.status)
     }
@@ -291,7 +284,7 @@ impl EpollSet {
         {
             member.idle_passes = 0;
             if !std::mem::replace(&mut member.is_hot, true) {
-                self.hot.push_back(index);
+                self.hot.push(index);
             }
             self.sleepers.drain(..).for_each(Doorbell::ring_own);
         }
@@ -338,7 +331,7 @@ impl EpollSet {
     #[inline]
     pub fn is_quiet(&mut self) -> bool {
         !self.rings().any(AnyRing::needs_dispatch)
-            && !(self.hot.iter()).any(|&index| self.members[index].is_due())
+            && !(self.hot.iter()).any(|index| self.members[index].is_due())
     }
 
     /// When a pass begins, if there is an order to keep. Announcements are dispatched after this.
@@ -350,64 +343,25 @@ impl EpollSet {
     /// Reports ready members, in the order in which they became so, and returns how many.
     #[inline]
     pub fn harvest(&mut self, events: &mut [EpollEvent], began: Option<Cycle>) -> usize {
-        let is_crowded = self.hot.len() > MOST_HOT;
-        let idle_limit = if is_crowded { 0 } else { IDLE_PASSES };
-        let mut count = 0;
-        self.ready.clear();
-        for _ in 0..self.hot.len() {
-            let has_room = count < events.len();
-            let Some(index) = has_room.then(|| self.hot.pop_front()).flatten() else {
-                break;
-            };
-            let (member, is_its_turn) = (&mut self.members[index], self.left_over > 0);
-            self.left_over -= usize::from(is_its_turn);
-            match (member.look(), began) {
-                (Some(report), Some(began)) if !is_its_turn => {
-                    if let Some(since) = member.ready_since(began) {
-                        self.ready.push((since, index, report));
-                        continue;
-                    }
-                }
-                (Some(report), _) => {
-                    (events[count], member.not_before) =
-                        (member.take_event(report), began.unwrap_or_default());
-                    count += 1;
-                }
-                (None, _) if member.idle_passes >= idle_limit && member.cool(self.slot) => continue,
-                (None, _) => {}
+        match began {
+            Some(began) => {
+                (self.hot).harvest_several((&mut self.members, self.slot), events, began)
             }
-            self.hot.push_back(index);
+            None => (self.hot)
+                .harvest_one((&mut self.members, self.slot), events)
+                .is_some()
+                .into(),
         }
-        match began.filter(|_| !self.ready.is_empty()) {
-            Some(began) => count + self.report_in_order(&mut events[count..], began),
-            None => count,
-        }
-    }
-
-    fn report_in_order(&mut self, events: &mut [EpollEvent], began: Cycle) -> usize {
-        self.ready.sort_by_key(|&(since, ..)| since);
-        let (reported, rest) = self.ready.split_at(events.len().min(self.ready.len()));
-        for (event, &(_, index, report)) in events.iter_mut().zip(reported) {
-            let member = &mut self.members[index];
-            (*event, member.not_before) = (member.take_event(report), began);
-            self.hot.push_back(index);
-        }
-        rest.iter()
-            .rev()
-            .for_each(|&(_, index, _)| self.hot.push_front(index));
-        self.left_over = rest.len();
-        reported.len()
     }
 
     /// Arms every member and enters a sleeper, unless a member turns out to be ready.
     pub fn prepare_to_sleep(&mut self, doorbell: &Doorbell) -> bool {
         self.hot
-            .retain(|&index| !self.members[index].cool(self.slot));
-        self.left_over = 0;
-        if self.hot.is_empty() {
+            .retain(|index| !self.members[index].cool(self.slot));
+        if self.hot.len() == 0 {
             self.sleepers.push(doorbell.number());
         }
-        self.hot.is_empty()
+        self.hot.len() == 0
     }
 
     pub fn remove_sleeper(&mut self, doorbell: &Doorbell) {

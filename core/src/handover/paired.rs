@@ -501,7 +501,7 @@ impl Paired {
             Wait::ForPartner(until) | Wait::ForRefill(until) => now >= until,
             Wait::NotBegun | Wait::Over => return out.push(Action::Yield),
         };
-        if !is_late && !(is_on_ring && partner.has_closed()) {
+        if !(is_late || is_on_ring && partner.has_closed()) {
             return;
         }
         out.extend((is_late && !partner.is_unresponsive()).then_some(Action::NoteSilence));

@@ -274,6 +274,10 @@ impl<T: Transport> Channel<T> {
 
     #[inline(always)]
     fn publish(&self, len: usize) {
+        if self.outgoing().wants_stamps() {
+            let has_answered = self.reader.consumed() > self.ordered.load(Relaxed);
+            self.writer.stamp(self.outgoing(), len, has_answered);
+        }
         self.writer.publish(self.outgoing(), len);
         self.transport.on_sent(self.outgoing(), len);
         self.prepare_later_sends();

@@ -151,6 +151,9 @@ impl<'a> Queue<'a> {
             }
         };
         fill(self.payload_at(offset, &envelope));
+        if self.cursors.wants_stamps() {
+            writer.stamp(self.cursors, stride, false);
+        }
         writer.advance(self.cursors, stride);
         Ok(true)
     }

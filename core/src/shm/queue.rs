@@ -163,7 +163,7 @@ impl Cursors {
     }
 
     #[inline]
-    fn wants_stamps(&self) -> bool {
+    pub fn wants_stamps(&self) -> bool {
         self.requests.wants_stamps.load(Relaxed) != 0
     }
 
@@ -427,20 +427,19 @@ impl Writer {
     /// [`Self::publish`] without its fence.
     #[inline]
     pub fn advance(&self, cursors: &Cursors, len: usize) {
-        if cursors.wants_stamps() {
-            self.stamp(cursors, len as u64);
-        }
         let tail = self.tail.load(Relaxed) + len as u64;
         self.tail.store(tail, Relaxed);
         cursors.written.tail.store(tail, Release);
     }
 
+    /// Called before `len` bytes are shown, if the reader wants stamps. One that `has_answered` since
+    /// the last write is taken to have read the oldest, which spares a look at its head.
     #[inline(never)]
-    fn stamp(&self, cursors: &Cursors, len: u64) {
-        let now = Cycle::now();
-        let put = || (cursors.written.stamps).put(self.delivered()..self.written(), len, now);
+    pub fn stamp(&self, cursors: &Cursors, len: usize, has_answered: bool) {
+        let (now, stamps) = (Cycle::now(), &cursors.written.stamps);
+        let put = |must| stamps.put(self.delivered()..self.written(), len as u64, now, must);
         if now.0 >= self.found_behind.load(Relaxed) + STAMPING_PAUSE
-            && !(put() || self.refresh_head(cursors).is_ok() && put())
+            && !(put(has_answered) || self.refresh_head(cursors).is_ok() && put(false))
         {
             self.found_behind.store(now.0, Relaxed);
         }

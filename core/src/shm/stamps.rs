@@ -29,12 +29,17 @@ fn time_bits(moment: Cycle) -> u64 {
 }
 
 impl Stamps {
-    /// Stamps the `len` bytes that are about to follow the `unread`, and says whether there was room.
+    /// Stamps the `len` bytes that are about to follow the `unread`, and says whether there was
+    /// room. If it `must`, it takes the place of the oldest.
     #[inline]
-    pub fn put(&self, unread: Range<u64>, len: u64, now: Cycle) -> bool {
+    pub fn put(&self, unread: Range<u64>, len: u64, now: Cycle, must: bool) -> bool {
         let mut new = time_bits(now) | unread.end.wrapping_add(len).wrapping_sub(1) & POSITION;
         for slot in (self.0.iter()).filter(|slot| !is_of(slot.load(Relaxed), &unread)) {
             slot.store(std::mem::take(&mut new), Relaxed);
+        }
+        let place = |slot: &&AtomicU64| slot.load(Relaxed).wrapping_sub(unread.start) & POSITION;
+        if let Some(oldest) = self.0.iter().min_by_key(place).filter(|_| new != 0 && must) {
+            oldest.store(std::mem::take(&mut new), Relaxed);
         }
         new == 0
     }
@@ -67,7 +72,7 @@ mod tests {
             let (stamps, at) = (Stamps::default(), |step: u64| Cycle(epoch + 160 * step));
             for write in 0..6 {
                 assert_eq!(
-                    stamps.put(start..start + 10 * write, 10, at(write)),
+                    stamps.put(start..start + 10 * write, 10, at(write), false),
                     write < 4
                 );
             }
@@ -78,8 +83,10 @@ mod tests {
                     [Some(at(0)), Some(at(0)), Some(at(1)), Some(at(3)), None]
                 );
             }
-            assert!(stamps.put(start + 60..start + 60, 1, at(9)));
-            assert_eq!(stamps.oldest(start + 60..start + 61, at(9)), Some(at(9)));
+            assert!(stamps.put(start..start + 60, 1, at(8), true));
+            assert_eq!(stamps.oldest(start..start + 61, at(9)), Some(at(1)));
+            assert!(stamps.put(start + 61..start + 61, 1, at(9), false));
+            assert_eq!(stamps.oldest(start + 61..start + 62, at(9)), Some(at(9)));
         }
     }
 }

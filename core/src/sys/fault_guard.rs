@@ -104,10 +104,6 @@ unsafe fn touch_pages(start: *const u8, len: usize, touch: Touch) -> bool {
 
 /// Whether `count` values of the program's can be read. Call it only once armed.
 #[inline(always)]
-#[expect(
-    clippy::not_unsafe_ptr_arg_deref,
-    reason = "a bad address is what it reports"
-)]
 pub fn can_read<T>(start: *const T, count: usize) -> bool {
     // SAFETY: a fault is caught, and the bytes are not used.
     unsafe {

@@ -23,7 +23,7 @@ impl Cursors {
     pub fn mirror_tail(&self, tail: u64) -> u64 {
         if self.wants_stamps() {
             let len = tail.wrapping_sub(self.tail());
-            (self.written.stamps).put(self.head()..self.tail(), len, Cycle::now());
+            (self.written.stamps).put(self.head()..self.tail(), len, Cycle::now(), false);
         }
         self.written.tail.store(tail, Release);
         fence(SeqCst);

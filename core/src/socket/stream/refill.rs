@@ -109,12 +109,7 @@ fn listen_beside(mut peer: SocketAddr) -> Result<PrivateFd> {
     Ok(listener)
 }
 
-fn deliver(
-    base: &mut Base,
-    listener: &PrivateFd,
-    unread: &mut Vec<u8>,
-    ending: Ending,
-) -> Result<()> {
+fn deliver(base: &mut Base, listener: &PrivateFd, unread: &mut [u8], ending: Ending) -> Result<()> {
     let kernel = base.kernel();
     let mut earlier = vec![0; kernel.unread()? as usize];
     if !earlier.is_empty() && kernel.peek(&mut earlier)? < earlier.len() {

@@ -1,0 +1,121 @@
+//! The members of a set that every pass looks at, and the order in which they are reported.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+
+use super::member::{Member, Report};
+use crate::shm::WaiterSlot;
+use crate::sys::clock::Cycle;
+use crate::sys::poll::EpollEvent;
+
+/// Past this many hot members, one that is not ready turns cold at once.
+const MOST_HOT: usize = 64;
+/// Otherwise it does after this many passes.
+const IDLE_PASSES: u32 = 4096;
+
+/// All of the set's, and the slot for which a cold one is armed.
+type Members<'a> = (&'a mut Slab<Member>, WaiterSlot);
+
+#[derive(Default)]
+pub(super) struct Hot {
+    queue: VecDeque<usize>,
+    /// How many of the first of those were ready, in this order, when the last array was full.
+    left_over: usize,
+    /// The ready members of a pass. It is kept for its memory.
+    ready: Vec<(Cycle, usize, Report)>,
+}
+
+impl Hot {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.queue.len()
+    }
+
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = usize> {
+        self.queue.iter().copied()
+    }
+
+    pub fn push(&mut self, index: usize) {
+        self.queue.push_back(index);
+    }
+
+    pub fn retain(&mut self, mut stays: impl FnMut(usize) -> bool) {
+        self.queue.retain(|&index| stays(index));
+        self.left_over = 0;
+    }
+
+    #[inline]
+    pub fn harvest_one(
+        &mut self,
+        (members, slot): Members<'_>,
+        events: &mut [EpollEvent],
+    ) -> Option<()> {
+        let (event, member) = (events.first_mut()?, &mut members[*self.queue.front()?]);
+        let report = member.look();
+        if member.idle_passes >= IDLE_PASSES && member.cool(slot) {
+            self.queue.clear();
+        }
+        report.map(|report| *event = member.take_event(report))
+    }
+
+    pub fn harvest_several(
+        &mut self,
+        (members, slot): Members<'_>,
+        events: &mut [EpollEvent],
+        began: Cycle,
+    ) -> usize {
+        let is_crowded = self.queue.len() > MOST_HOT;
+        let idle_limit = if is_crowded { 0 } else { IDLE_PASSES };
+        let mut count = 0;
+        self.ready.clear();
+        for _ in 0..self.queue.len() {
+            let has_room = count < events.len();
+            let Some(index) = has_room.then(|| self.queue.pop_front()).flatten() else {
+                break;
+            };
+            let (member, is_its_turn) = (&mut members[index], self.left_over > 0);
+            self.left_over -= usize::from(is_its_turn);
+            match member.look() {
+                Some(report) if !is_its_turn => {
+                    if let Some(since) = member.ready_since(began) {
+                        self.ready.push((since, index, report));
+                        continue;
+                    }
+                }
+                Some(report) => {
+                    (events[count], member.not_before) = (member.take_event(report), began);
+                    count += 1;
+                }
+                None if member.idle_passes >= idle_limit && member.cool(slot) => continue,
+                None => {}
+            }
+            self.queue.push_back(index);
+        }
+        match self.ready.is_empty() {
+            true => count,
+            false => count + self.report_in_order(members, &mut events[count..], began),
+        }
+    }
+
+    fn report_in_order(
+        &mut self,
+        members: &mut Slab<Member>,
+        events: &mut [EpollEvent],
+        began: Cycle,
+    ) -> usize {
+        self.ready.sort_by_key(|&(since, ..)| since);
+        let (reported, rest) = self.ready.split_at(events.len().min(self.ready.len()));
+        for (event, &(_, index, report)) in events.iter_mut().zip(reported) {
+            let member = &mut members[index];
+            (*event, member.not_before) = (member.take_event(report), began);
+            self.queue.push_back(index);
+        }
+        rest.iter()
+            .rev()
+            .for_each(|&(_, index, _)| self.queue.push_front(index));
+        self.left_over = rest.len();
+        reported.len()
+    }
+}
