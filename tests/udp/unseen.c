@@ -12,6 +12,14 @@ SCENARIO(heals_for_an_unseen_wait, LOCAL | NICS | HEALS) {
     note_datagram(flow.fd, 0);
 }
 
+SCENARIO(heals_what_a_give_back_has_left, LOCAL | NICS | HEALS) {
+    struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
+    deliver(flow, "left");
+    force_give_back(flow.fd, 0);
+    await_input_unseen(flow.fd);
+    note_datagram(flow.fd, 0);
+}
+
 SCENARIO(heals_for_an_unseen_read, LOCAL | NICS | HEALS) {
     struct flow flow = borrowed_datagrams(IPV6, UNCONNECTED);
     peer_run(flow, send_word, (intptr_t) "raw");

@@ -113,6 +113,26 @@ mod tests {
     }
 
     #[test]
+    fn an_edge_puts_it_off_only_for_a_reader_that_has_left_bytes() {
+        let backlog = Backlog {
+            has_had_edge: true,
+            has_unread: true,
+            ..Backlog::default()
+        };
+        let mut neglect = Neglect::default();
+        assert_eq!(heal(&mut neglect, backlog), Some((30, 64)));
+        neglect.look(
+            Backlog {
+                consumed: 1,
+                ..backlog
+            },
+            LIMIT,
+            Moment::default(),
+        );
+        assert_eq!(heal(&mut neglect, backlog), Some((480, 8192)));
+    }
+
+    #[test]
     fn a_wait_of_ours_or_a_busy_event_loop_puts_it_off() {
         let after = |is_awaited, is_queueing| {
             let backlog = Backlog {
