@@ -2,6 +2,8 @@
 
 use std::ffi::{c_int, c_long, c_uint};
 
+use libc::{sockaddr, socklen_t};
+use sockaccel_core::sys::fault_guard::can_write;
 use sockaccel_core::sys::hook_guard::{HookGuard, errno, set_errno};
 use sockaccel_core::sys::{Errno, Result, side_stack};
 
@@ -67,4 +69,19 @@ pub fn then_note(returned: c_int, bookkeeping: impl FnOnce(&HookGuard, c_int)) -
         note(|guard| bookkeeping(guard, returned));
     }
     returned
+}
+
+/// # Safety
+/// Both must be the call's to write.
+#[inline(always)]
+pub unsafe fn can_take_address(address: *mut sockaddr, len: *mut socklen_t) -> bool {
+    const LONGEST: usize = size_of::<libc::sockaddr_in6>();
+    // SAFETY: both are this call's to write, and the length is read only once it can be.
+    unsafe {
+        can_write(len, 1)
+            && can_write(
+                address.cast::<u8>(),
+                LONGEST.min(len.read_unaligned() as usize),
+            )
+    }
 }

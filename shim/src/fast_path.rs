@@ -16,8 +16,7 @@ use sockaccel_core::sys::fault_guard::can_read;
 use sockaccel_core::sys::message::{read_address, write_address};
 use sockaccel_core::sys::span::{Span, SpanMut};
 
-use crate::abi::to_c;
-use crate::transfers::can_take_address;
+use crate::abi::{can_take_address, to_c};
 
 #[inline(always)]
 fn usual(start: *mut c_void, len: usize) -> Option<*mut [u8]> {

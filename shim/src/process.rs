@@ -17,7 +17,7 @@ use crate::hook::unhooked;
 pub extern "C" fn start() {
     crate::table::look_up_all();
     register_fork_handlers(|| 0);
-    in_every_program(|_| crate::neighbours::survey());
+    in_every_program(|_| crate::neighbours::survey(crate::table::all()));
     in_every_program(process::start);
 }
 

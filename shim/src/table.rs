@@ -288,7 +288,7 @@ hooks! {
     }
 
     trampolines {
-        [dlopen] => |_| neighbours::loading();
+        [dlopen] => |_| neighbours::loading(all());
         [vfork] => |_| process::before_vfork();
         [execl, execle, execlp] => |_| process::exec(|| ());
         [dprintf, __dprintf_chk] => |fd| descriptors::use_through_stdio(fd as c_int, || ());

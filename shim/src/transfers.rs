@@ -15,7 +15,7 @@ use sockaccel_core::sys::buffers::{Buffers, BuffersMut, MAX_TRANSFER};
 use sockaccel_core::sys::fault_guard::{can_read, can_write};
 use sockaccel_core::sys::{Result, message};
 
-use crate::abi::{from_c, to_c};
+use crate::abi::{can_take_address, from_c, to_c};
 use crate::{cancellation, datagrams, descriptors, waits};
 
 #[inline]
@@ -109,19 +109,6 @@ fn receive_described(
         describe();
     }
     received
-}
-
-#[inline(always)]
-pub unsafe fn can_take_address(address: *mut sockaddr, len: *mut socklen_t) -> bool {
-    const LONGEST: usize = size_of::<libc::sockaddr_in6>();
-    // SAFETY: both are this call's to write, and the length is read only once it can be.
-    unsafe {
-        can_write(len, 1)
-            && can_write(
-                address.cast::<u8>(),
-                LONGEST.min(len.read_unaligned() as usize),
-            )
-    }
 }
 
 #[inline]

@@ -30,11 +30,11 @@ typedef _Atomic uint64_t word;
 
 struct cursors {
     _Alignas(128) word tail;
-    word base, writer_phase, kernel_bytes, drops;
+    word base, writer_phase, drops, stamps[4], kernel_bytes;
     _Alignas(128) word head;
     word taken;
     _Alignas(128) word reader_phase;
-    word limit, wants_time, awaiting_bytes, awaiting_room;
+    word limit, wants_time, wants_stamps, awaiting_bytes, awaiting_room;
 };
 
 /* The first page of a flow's memory. Both are indexed by the side that writes. */

@@ -157,23 +157,28 @@ SCENARIO(negative_time_limits_mean_no_wait, LOOPBACK | NICS) {
     SHOW(errno == EAGAIN);
 }
 
-static long shared_kib(void) {
-    long kib = -1;
-    FILE *status = fopen("/proc/self/status", "re");
-    for (char line[128]; fgets(line, sizeof line, status);)
-        sscanf(line, "RssShmem: %ld", &kib);
-    fclose(status);
-    return kib;
+/* What is resident of the flows' own memory. */
+static long queues_kib(void) {
+    long total = 0, kib;
+    bool is_a_flows = false;
+    FILE *maps = fopen("/proc/self/smaps", "re");
+    for (char line[512]; fgets(line, sizeof line, maps);) {
+        is_a_flows |= strstr(line, "sockaccel-flow") != NULL;
+        if (is_a_flows && sscanf(line, "Rss: %ld", &kib) == 1)
+            total += kib, is_a_flows = false;
+    }
+    fclose(maps);
+    return total;
 }
 
 SCENARIO(idle_flow_returns_its_pages, LOCAL) {
     struct flow flow = borrowed_flow();
-    long before = shared_kib();
     send_pattern(flow.fd, 3 * IN_FLIGHT);
     peer_run(flow, check_pattern, 3 * IN_FLIGHT);
     peer_sends_pattern(flow, 3 * IN_FLIGHT);
     check_pattern(flow.fd, 3 * IN_FLIGHT);
-    REQUIRE(!is_under_shim() || shared_kib() > before + 100);
-    UNTIL(shared_kib() <= before + 8);
+    REQUIRE(!is_under_shim() || queues_kib() > 100);
+    /* The cursors, and the first page each way. */
+    UNTIL(queues_kib() <= 12);
     expect_on_ring(flow);
 }

@@ -144,20 +144,6 @@ static long status_kib(const char *name) {
     return atol(strstr(text, name) + strlen(name));
 }
 
-SCENARIO(idle_flow_returns_its_pages, LOCAL) {
-    struct flow flow = borrowed_flow();
-    long before = status_kib("RssShmem:");
-    for (int i = 0; i < 4; i++) {
-        peer_run(flow, send_pattern, 2 * IN_FLIGHT);
-        check_pattern(flow.fd, 2 * IN_FLIGHT);
-        send_pattern(flow.fd, 2 * IN_FLIGHT);
-        peer_run(flow, check_pattern, 2 * IN_FLIGHT);
-    }
-    REQUIRE(!is_under_shim() || status_kib("RssShmem:") > before + 100);
-    UNTIL(status_kib("RssShmem:") <= before + 16);
-    expect_on_ring(flow);
-}
-
 SCENARIO(queues_are_neither_locked_nor_dumped, LOCAL | NEEDS_ROOT) {
     struct flow flow = borrowed_flow();
     SHOW(mlockall(MCL_CURRENT | MCL_FUTURE));

@@ -602,6 +602,10 @@ impl Paired {
         (self.leaving).is_some_and(|leaving| self.tx != Tx::Closed || is_awaited(leaving))
     }
 
+    pub fn owes_other_reader(&self) -> bool {
+        self.unread() == Unread::HandOver && matches!(self.rx, Rx::Switching { .. } | Rx::Ring)
+    }
+
     #[inline]
     pub fn heeds_congestion(&self) -> bool {
         matches!(self.tx, Tx::Ring)

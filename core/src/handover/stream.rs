@@ -168,6 +168,11 @@ impl Handover {
         }
     }
 
+    /// Whether unread bytes have yet to reach the kernel socket, or to give way to a reset.
+    pub fn owes_other_reader(&self) -> bool {
+        matches!(&self.state, State::Paired(paired) if paired.owes_other_reader())
+    }
+
     /// Whether the kernel socket is being parked or rebuilt, so that no call may touch it.
     #[inline]
     pub fn is_in_transit(&self) -> bool {

@@ -7,16 +7,14 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::elf::Object;
-
 type ReadClock = unsafe extern "C" fn(libc::clockid_t, *mut libc::timespec) -> c_int;
 
 static READ_CLOCK: AtomicPtr<c_void> = AtomicPtr::new(libc::clock_gettime as *mut c_void);
 
-pub fn use_that_of(libc: Object) {
-    if let Some(own) = libc.function(c"clock_gettime") {
-        READ_CLOCK.store(own, Relaxed);
-    }
+/// # Safety
+/// `own` must be libc's clock_gettime.
+pub unsafe fn read_by(own: *mut c_void) {
+    READ_CLOCK.store(own, Relaxed);
 }
 
 /// In nanoseconds.

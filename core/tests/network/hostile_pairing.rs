@@ -26,7 +26,7 @@ use sockaccel_core::sys::kernel_socket::KernelSocket;
 const VERSION: u64 = 2;
 const PAGE: u64 = 4096;
 const CAPACITY: u64 = 16 * PAGE;
-const RING_BYTES: u64 = 12 * PAGE;
+const RING_BYTES: u64 = 16 * PAGE;
 const MESSAGE_BYTES: usize = 48;
 
 struct Nobody;

@@ -293,7 +293,9 @@ impl Stream {
     /// Whether a late partner has yet to take back bytes that come before the kernel socket's.
     pub fn awaits_partner(&self) -> bool {
         let partner = self.view().partner;
-        self.heir.is_some() || partner.unread > 0 && !partner.has_closed() && !partner.is_kept
+        // Those of one that has died are awaited too, until the refill.
+        let is_to_come = !partner.has_closed() || self.handover.owes_other_reader();
+        self.heir.is_some() || partner.unread > 0 && is_to_come && !partner.is_kept
     }
 
     #[inline(always)]
