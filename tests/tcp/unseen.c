@@ -64,6 +64,28 @@ SCENARIO(heals_for_an_unseen_read_after_an_edge, LOOPBACK | HEALS) {
     check_rounds(flow, by_an_unseen_read_after_an_edge);
 }
 
+static void send_one(int fd, intptr_t unused UNUSED) { MUST(write(fd, "x", 1)); }
+
+/* Peeks pair the flow while the first bytes still lie on the kernel socket. */
+SCENARIO(unseen_read_before_the_switch_is_counted, LOCAL) {
+    struct flow flow = borrowed_flow();
+    force_give_back(flow.fd, 0);
+    peer_sends(flow, "early");
+    int sent = 5;
+    char text[4096];
+    for (long before = -1; before != kernel_segments() && (is_under_shim() || sent < 9); sent++) {
+        REQUIRE(sent < COUNT(text));
+        MUST(recv(flow.fd, text, 1, MSG_PEEK));
+        sleep_ms(1);
+        before = kernel_segments();
+        peer_run(flow, send_one, 0);
+    }
+    SHOW_READ(raw_call(SYS_read, flow.fd, (long)text, 2), text);
+    SHOW(recv(flow.fd, text, sizeof text, MSG_PEEK) == sent - 2);
+    SHOW_READ(raw_call(SYS_read, flow.fd, (long)text, 2), text);
+    SHOW(unread_bytes(flow.fd) == sent - 4);
+}
+
 SCENARIO(heals_after_a_long_silence, LOCAL | HEALS) {
     struct flow flow = borrowed_flow();
     for (int i = 0; i < 2; i++) {

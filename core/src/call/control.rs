@@ -176,6 +176,7 @@ pub fn unread(_: &HookGuard, fd: RawFd, on_kernel: impl Fn() -> Result<usize>) -
     loop {
         let unread = match socket.as_deref_mut() {
             Some(Socket::Stream(stream)) => {
+                stream.recount();
                 stream.catch_up();
                 stream.readable(&on_kernel)
             }

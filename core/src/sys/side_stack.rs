@@ -97,8 +97,10 @@ unsafe extern "C-unwind" fn switch(
         ".cfi_offset rbp, -16",
         "mov rbp, rsp",
         ".cfi_def_cfa_register rbp",
+        // A jump to a variadic function, such as syscall, may read arguments that were never passed.
         "test rsi, rsi",
-        "cmovnz rsp, rsi",
+        "lea rax, [rsi - 64]",
+        "cmovnz rsp, rax",
         "call rdx",
         "leave",
         ".cfi_def_cfa rsp, 8",

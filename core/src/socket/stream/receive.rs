@@ -163,6 +163,9 @@ impl<'a> Receiving<'a> {
         let missing = |stream: &Stream| is_switching.then(|| stream.view().missing())?;
         match received {
             Ok(len @ 1..) if flags != 0 => {
+                if self.rest.remaining() > 0 && missing(stream) > Some(len as u64) {
+                    stream.recount();
+                }
                 let is_at_switch = self.rest.remaining() > 0 && missing(stream) == Some(len as u64);
                 return match is_at_switch {
                     true => self.read_ring(stream),
@@ -171,10 +174,7 @@ impl<'a> Receiving<'a> {
             }
             Ok(len @ 1..) => stream.count_on_kernel(Direction::Receive, len),
             Ok(0) | Err(Errno::AGAIN) if is_switching => {
-                // Bytes that seem to be missing may have been read behind our back.
-                if missing(stream).is_some_and(|missing| missing > 0) {
-                    let _ = stream.meter.adopt_kernels(kernel, Direction::Receive);
-                }
+                stream.recount();
                 stream.run(Event::KernelDry);
             }
             _ => {}

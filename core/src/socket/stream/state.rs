@@ -88,6 +88,13 @@ impl Stream {
         }
     }
 
+    /// Bytes that seem to be missing before the switch may have been read behind our back.
+    pub fn recount(&mut self) {
+        if self.handover.inflow() == Inflow::Switching && self.view().missing() > Some(0) {
+            let _ = (self.meter).adopt_kernels(self.base.kernel(), Direction::Receive);
+        }
+    }
+
     /// FIONREAD, given the kernel's.
     pub fn readable(&mut self, on_kernel: impl Fn() -> Result<usize>) -> Result<usize> {
         if let Some(unread) = self.ask_engine(Engine::unread_len) {
