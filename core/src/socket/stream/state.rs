@@ -91,7 +91,9 @@ impl Stream {
     /// Bytes that seem to be missing before the switch may have been read behind our back.
     pub fn recount(&mut self) {
         if self.handover.inflow() == Inflow::Switching && self.view().missing() > Some(0) {
-            let _ = (self.meter).adopt_kernels(self.base.kernel(), Direction::Receive);
+            // After a reset, the kernel's total can be one short.
+            let counted = &mut self.meter.on_kernel[Direction::Receive];
+            *counted = self.base.kernel().total_read().unwrap_or(0).max(*counted);
         }
     }
 
