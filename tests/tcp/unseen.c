@@ -76,14 +76,16 @@ SCENARIO(unseen_read_before_the_switch_is_counted, LOCAL) {
     for (long before = -1; before != kernel_segments() && (is_under_shim() || sent < 9); sent++) {
         REQUIRE(sent < COUNT(text));
         MUST(recv(flow.fd, text, 1, MSG_PEEK));
+        /* Or the congestion window would hold bytes back. */
+        set_option(flow.fd, IPPROTO_TCP, TCP_QUICKACK, 1);
         sleep_ms(1);
         before = kernel_segments();
         peer_run(flow, send_one, 0);
     }
     SHOW_READ(raw_call(SYS_read, flow.fd, (long)text, 2), text);
-    SHOW(recv(flow.fd, text, sizeof text, MSG_PEEK) == sent - 2);
+    UNTIL(recv(flow.fd, text, sizeof text, MSG_PEEK) == sent - 2);
     SHOW_READ(raw_call(SYS_read, flow.fd, (long)text, 2), text);
-    SHOW(unread_bytes(flow.fd) == sent - 4);
+    UNTIL(unread_bytes(flow.fd) == sent - 4);
 }
 
 SCENARIO(heals_after_a_long_silence, LOCAL | HEALS) {
