@@ -1,7 +1,6 @@
 //! We are a guest: the program's sandbox, threads, descriptors and memory are its own.
 
 use std::os::fd::RawFd;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::time::Duration;
@@ -23,7 +22,6 @@ const ABSENCE: Duration = Duration::from_secs(10);
 const CLOSING_LIMIT: Duration = Duration::from_millis(500);
 
 static HAS_ARRIVED: AtomicBool = AtomicBool::new(false);
-static ARRIVING: Mutex<()> = Mutex::new(());
 
 /// Called before a socket or an epoll set is tracked, and says whether it may be. Until the first,
 /// we have made only such system calls as the loader does.
@@ -32,10 +30,9 @@ pub(super) fn arrive(_: &HookGuard) -> bool {
     HAS_ARRIVED.load(Acquire) || arrive_first()
 }
 
+/// Two threads may both run it, which does no harm.
 #[cold]
 fn arrive_first() -> bool {
-    // A fork can copy the lock taken. Arriving twice does no harm, so it is never waited for.
-    let _alone = ARRIVING.try_lock();
     if seccomp::is_filtered() && !accept(seccomp::try_out(wanted(), || true)) {
         fork_guard::stand_down();
         return false;

@@ -300,9 +300,8 @@ impl<T: Transport> Channel<T> {
         self.outgoing().note_unseen_bytes();
     }
 
-    /// The bytes that have been read, and those that have been written.
-    pub fn positions(&self) -> [u64; 2] {
-        [self.reader.consumed(), self.writer.written()]
+    pub fn written(&self) -> u64 {
+        self.writer.written()
     }
 
     /// The bytes that the ring has carried each way, or still may.

@@ -38,7 +38,10 @@ impl Stamps {
             slot.store(std::mem::take(&mut new), Relaxed);
         }
         let place = |slot: &&AtomicU64| slot.load(Relaxed).wrapping_sub(unread.start) & POSITION;
-        if let Some(oldest) = self.0.iter().min_by_key(place).filter(|_| new != 0 && must) {
+        if new != 0
+            && must
+            && let Some(oldest) = self.0.iter().min_by_key(place)
+        {
             oldest.store(std::mem::take(&mut new), Relaxed);
         }
         new == 0

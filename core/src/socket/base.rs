@@ -240,8 +240,7 @@ impl Base {
     pub(super) fn attend(&mut self, is_busy: bool, is_quiet: bool, now: Moment) -> Attention {
         let sink = self.sink();
         let Some(link) = self.link.as_ref().filter(|_| self.is_borrowed) else {
-            sink.unwatch();
-            return Attention::Quiet;
+            return self.unwatch();
         };
         let (arrivals, unread) = (link.channel.arrivals(), link.channel.unread());
         let watched = match unread {

@@ -212,7 +212,7 @@ impl RxSource {
 
     pub fn shrink_if_idle(&self) {
         if let Some(channel) = self.open_channel()
-            && let [_, written] = channel.positions()
+            && let written = channel.written()
             && self.written_before.replace(written) == written
         {
             channel.shrink();

@@ -341,10 +341,7 @@ impl<T: Transport> StreamPath for PairedPath<T> {
     }
 
     fn activity(&self) -> Totals {
-        EachWay([
-            self.link.channel.arrivals(),
-            self.link.channel.positions()[1],
-        ])
+        EachWay([self.link.channel.arrivals(), self.link.channel.written()])
     }
 
     fn totals(&self) -> Totals {
