@@ -48,6 +48,8 @@ struct State {
     /// Frames that wait for the engine to start, or for the kernel.
     held: Vec<Vec<u8>>,
     sink: Option<SinkId>,
+    /// While the kernel socket could not reset the connection: the sequence numbers that would.
+    resets: Option<[u32; 3]>,
     /// When it is on the ring's timers, which is never later than the engine needs.
     alarm: Option<Micros>,
 }
@@ -70,6 +72,7 @@ impl Connection {
                 template,
                 held: Vec::new(),
                 sink: None,
+                resets: None,
                 alarm: None,
             }),
             unread: AtomicUsize::new(0),
@@ -114,7 +117,14 @@ impl Connection {
         if let Some(alarm) = state.alarm.take() {
             self.ring.timers.cancel(alarm, self);
         }
-        Some(state.engine.take()?.into_snapshot(clock::monotonic()))
+        let last = state.engine.take()?.into_snapshot(clock::monotonic());
+        state.resets = Some(resets_for(&last));
+        Some(last)
+    }
+
+    /// Called when the kernel socket is about to forget the connection, or with `None` has it again.
+    pub fn answer_for(&self, last: Option<&Snapshot>) {
+        lock(&self.state).resets = last.map(resets_for);
     }
 
     /// Removes the steering rule, and returns the frames that the kernel has yet to see.
@@ -124,16 +134,20 @@ impl Connection {
         std::mem::take(&mut lock(&self.state).held)
     }
 
-    /// Tells the peer that a connection which neither we nor the kernel can carry on has ended.
-    pub fn reset(&self, last: &Snapshot) {
-        let Some(mut transmitter) = self.ring.transmitter() else {
+    /// Ends a connection that the kernel has not taken back. A peer with nothing to send would
+    /// otherwise wait for ever.
+    pub fn reset(self: &Arc<Self>) {
+        self.stop();
+        let resets = lock(&self.state).resets.take();
+        let Some((resets, mut transmitter)) =
+            resets.and_then(|it| Some(it).zip(self.ring.transmitter()))
+        else {
             return;
         };
-        // Only an exact number counts. One in between draws an ACK, which our kernel then resets.
-        for sent in [last.sent, 0] {
+        for sequence in resets {
             let reset = Transmit {
                 header: Header {
-                    sequence: last.send_unacknowledged.wrapping_add(sent as u32),
+                    sequence,
                     flags: Flags::RST,
                     ..Header::default()
                 },
@@ -325,6 +339,12 @@ impl State {
             }
         }
     }
+}
+
+/// Only an exact number counts. One beyond it draws an ACK, which our kernel then resets.
+fn resets_for(last: &Snapshot) -> [u32; 3] {
+    [last.sent, 0, last.outgoing.len()]
+        .map(|sent| last.send_unacknowledged.wrapping_add(sent as u32))
 }
 
 fn refusal_for(stop_cause: StopCause) -> Refusal {

@@ -223,6 +223,8 @@ impl NicPath {
         let (connection, ring) = (&link.channel, link.channel.ring());
         let outcome = match mem::replace(&mut self.stage, Stage::OnKernel) {
             Stage::OnKernel | Stage::Parking(_) => {
+                // A panic, or the loss of the descriptor, may have cut a move short.
+                connection.reset();
                 ring.inject_segments(&connection.release());
                 TookBack::Nothing
             }
@@ -256,6 +258,7 @@ impl NicPath {
                         "descriptor {}: reset, since the kernel refused it: {error}",
                         kernel.0
                     );
+                    connection.reset();
                     connection.release();
                     base.keep_on_kernel(match connection.is_suspect() {
                         true => Reason::InternalError,

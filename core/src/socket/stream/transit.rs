@@ -80,6 +80,7 @@ pub(super) async fn park(link: NicLink, kernel: KernelSocket) -> Parking {
         }
     };
     let _transit = link.begin_transit();
+    link.channel.answer_for(Some(&snapshot));
     let vacated = parked.vacate(kernel, &snapshot).await;
     let options = options::segmenting(kernel);
     let engine = Engine::new(parked.terms, snapshot, options, clock::monotonic());
@@ -138,6 +139,7 @@ pub(super) async fn unpark(
         };
         let death_resets = DeathResets::new(kernel);
         parked.leave_repair(kernel, how).await?;
+        connection.answer_for(None);
         Ok((held, death_resets))
     };
     match resumed.await {
@@ -148,7 +150,7 @@ pub(super) async fn unpark(
             death_resets,
         }),
         Err(error) => {
-            connection.reset(&last);
+            connection.reset();
             connection.release();
             let _ = kernel.remove_filter();
             let _ = parked.leave_repair(kernel, Repair::OffWithoutProbe).await;
