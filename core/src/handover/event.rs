@@ -111,6 +111,28 @@ pub enum Action {
 
 pub type Actions = ArrayVec<Action, 6>;
 
+/// Where the next received byte comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Inflow {
+    Kernel,
+    /// The kernel, up to the partner's switch. Nobody may wait on the kernel socket alone.
+    Switching,
+    Ring,
+    /// The kernel, which has yet to get bytes that were on the ring.
+    Returning,
+    /// Nowhere yet: the kernel socket is being parked or rebuilt.
+    Held,
+}
+
+/// Where the next sent byte goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outflow {
+    Kernel,
+    Ring,
+    /// Nowhere yet, since earlier ones are on their way back to the kernel.
+    Held,
+}
+
 /// What follows a give-back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Ending {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::paired::HAND_OVER_LIMIT;
+use super::terms::HAND_OVER_LIMIT;
 use crate::sys::clock::Moment;
 
 /// A driver that is running gives a flow back well within this time.

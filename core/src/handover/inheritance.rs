@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use super::event::Refill;
-use super::paired::{HAND_OVER_LIMIT, RECALL_LIMIT};
+use super::terms::{HAND_OVER_LIMIT, RECALL_LIMIT};
 use crate::sys::clock::Moment;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -18,8 +18,10 @@ mod nic;
 mod paired;
 mod release;
 mod select;
+mod settling;
 mod source;
 mod stream;
+mod terms;
 #[cfg(test)]
 mod tests;
 
@@ -27,13 +29,13 @@ pub use backoff::Backoff;
 pub use budget::WaitBudget;
 pub use error::PendingError;
 pub use event::{
-    Action, Actions, Count, Ending, Event, KernelQueues, PartnerView, Refill, TookBack, View,
+    Action, Actions, Count, Ending, Event, Inflow, KernelQueues, Outflow, PartnerView, Refill,
+    TookBack, View,
 };
 pub use evidence::{Evidence, Seen};
 pub use holding::{Holding, JoinStep};
 pub use inheritance::{Inheritance, InheritanceStep, InheritanceView};
 pub use neglect::{Attention, Backlog, Neglect};
-pub use paired::{Inflow, Outflow};
 pub use release::{Refusal, Release, Retry, Unread};
 pub use select::{RingKind, Selector};
 pub use source::{SourceAction, SourcePhase, SourceView};

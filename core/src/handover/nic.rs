@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::event::{Action, Actions, Event, TookBack, View};
-use super::paired::{Inflow, Outflow, POLL_GAP, RETURN_LIMIT};
+use super::event::{Action, Actions, Event, Inflow, Outflow, TookBack, View};
 use super::release::{Refusal, Release, Retry, Unread};
 use super::select::Selector;
+use super::terms::{POLL_GAP, RETURN_LIMIT};
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
 

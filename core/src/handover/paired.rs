@@ -5,87 +5,18 @@
 
 use std::time::Duration;
 
-use super::event::{Action, Actions, Count, Ending, Event, KernelQueues, Refill, TookBack, View};
+use super::event::{
+    Action, Actions, Count, Ending, Event, Inflow, KernelQueues, Outflow, TookBack, View,
+};
 use super::release::{Refusal, Release, Unread};
+use super::settling::Settling;
+use super::terms::{FLUSH_LIMIT, POLL_GAP, RECALL_LIMIT, RETURN_LIMIT, Terms};
 use crate::shm::{ReaderPhase, WriterPhase};
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
 
-/// How long bytes that are being taken back are waited for, so that they never seem to vanish.
-pub(super) const RECALL_LIMIT: Duration = Duration::from_millis(50);
-/// How long a caller waits for a partner to take its bytes back.
-pub(super) const FLUSH_LIMIT: Duration = Duration::from_millis(250);
-pub(super) const HAND_OVER_LIMIT: Duration = Duration::from_secs(1);
-/// Only a kernel that is short of memory refuses bytes that are taken back.
-pub(super) const RETURN_LIMIT: Duration = Duration::from_secs(1);
 /// A reader that takes less than this from a full queue within [`Terms::stall`] gains nothing by the ring.
 const LEAST_DRAIN: u64 = 128 << 10;
-/// How often a state that nothing announces the end of is looked at.
-pub(super) const POLL_GAP: Duration = Duration::from_millis(1);
-
-/// How the two rings differ.
-#[derive(Debug, PartialEq, Eq, Hash)]
-pub(super) struct Terms {
-    /// A reader that takes little from a full queue for this long has stalled. The kernel's
-    /// buffers are larger, and a program may count on them.
-    stall: Duration,
-    /// For the answer to a freeze.
-    freeze: Duration,
-    /// For bytes that were taken back to leave the writer's socket, or else to reach the reader's.
-    departure: Duration,
-    arrival: Duration,
-    flush: Duration,
-    /// For the kernel's bytes that come before the ring's, during a give-back.
-    gap: Duration,
-    /// A writer whose freeze goes unanswered leaves its bytes with the reader. So one that is late
-    /// cannot be counted on to put them where another reader finds them.
-    may_leave_bytes: bool,
-}
-
-impl Terms {
-    pub const SHARED_MEMORY: Self = Self {
-        stall: Duration::from_millis(10),
-        freeze: Duration::ZERO,
-        departure: RECALL_LIMIT,
-        arrival: Duration::ZERO,
-        flush: FLUSH_LIMIT,
-        gap: HAND_OVER_LIMIT,
-        may_leave_bytes: false,
-    };
-
-    /// A lost packet must not look like a stall, and the partner has to answer every give-back.
-    pub const NETWORK: Self = Self {
-        stall: Duration::from_millis(250),
-        freeze: Duration::from_millis(500),
-        departure: Duration::ZERO,
-        arrival: RECALL_LIMIT,
-        flush: HAND_OVER_LIMIT,
-        gap: Duration::MAX,
-        may_leave_bytes: true,
-    };
-}
-
-/// Where the next received byte comes from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Inflow {
-    Kernel,
-    /// The kernel, up to the partner's switch. Nobody may wait on the kernel socket alone.
-    Switching,
-    Ring,
-    /// The kernel, which has yet to get bytes that were on the ring.
-    Returning,
-    /// Nowhere yet: the kernel socket is being parked or rebuilt.
-    Held,
-}
-
-/// Where the next sent byte goes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outflow {
-    Kernel,
-    Ring,
-    /// Nowhere yet, since earlier ones are on their way back to the kernel.
-    Held,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Rx {
@@ -130,20 +61,9 @@ enum Tx {
     Closed,
 }
 
-/// The wait of a caller that needs the unread bytes on the kernel socket.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Wait {
-    NotBegun,
-    ForPartner(Moment),
-    /// A dead partner's socket closes a moment after its death shows.
-    ForRefill(Moment),
-    Over,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Leaving {
-    release: Release,
-    wait: Wait,
+    settling: Settling,
     last_look: Moment,
     /// The partner's last word is overdue: it has frozen bytes, or the kernel socket has later ones.
     is_word_due: bool,
@@ -204,7 +124,7 @@ impl Paired {
         let is_over = (self.rx, self.tx) == (Rx::Done, Tx::Closed);
         let leaving = self.leaving.as_mut()?;
         leaving.last_look = now;
-        is_over.then(|| leaving.release.refusal())
+        is_over.then(|| leaving.settling.release.refusal())
     }
 
     fn follow_partner(&mut self, view: &View, now: Moment) -> Option<Release> {
@@ -301,17 +221,13 @@ impl Paired {
     /// Begins the give-back, or asks more of the one that is under way.
     fn leave(&mut self, release: Release, view: &View, now: Moment, out: &mut Actions) {
         let leaving = self.leaving.get_or_insert(Leaving {
-            release,
-            wait: Wait::NotBegun,
+            settling: Settling::new(release),
             last_look: now,
             is_word_due: false,
         });
-        leaving.release.retry = leaving.release.retry.max(release.retry);
-        if release.unread > leaving.release.unread {
-            (leaving.release.unread, leaving.wait) = (release.unread, Wait::NotBegun);
-        }
+        leaving.settling.ask(release);
         // Before it is asked, or it might freeze them with nobody waiting for the outcome.
-        if (release.unread, leaving.release.unread) == (Unread::Claim, Unread::Claim)
+        if (release.unread, self.unread()) == (Unread::Claim, Unread::Claim)
             && view.partner.is_unresponsive()
         {
             out.push(Action::KeepUnread);
@@ -412,8 +328,12 @@ impl Paired {
             _ if needs_kernel => return out.push(Action::AskKernelQueues),
             _ => self.drain(view, KernelQueues::default(), now, out),
         }
-        if self.tx == Tx::Closed && self.rx != Rx::Done {
-            self.settle_unread(event, view, now, out);
+        let inflow = self.inflow();
+        if let (Tx::Closed, Some(leaving)) = (self.tx, &mut self.leaving)
+            && self.rx != Rx::Done
+            && (leaving.settling).on(event, view, (inflow, self.terms), now, out)
+        {
+            self.rx = Rx::Done;
         }
     }
 
@@ -467,85 +387,8 @@ impl Paired {
         };
     }
 
-    /// Does what the give-back has asked for with bytes that are still on the ring.
-    fn settle_unread(&mut self, event: Event, view: &View, now: Moment, out: &mut Actions) {
-        let (partner, Some(leaving)) = (&view.partner, &mut self.leaving) else {
-            return;
-        };
-        let is_on_ring = matches!(self.rx, Rx::Switching { .. } | Rx::Ring);
-        let has_unread = partner.unread > 0 || partner.may_add && partner.recalled > 0;
-        let unread = leaving.release.unread;
-        let is_for_others = unread == Unread::HandOver || unread == Unread::Leave && view.is_shared;
-        match unread {
-            Unread::Keep => return,
-            // Once they are on the kernel socket, it resets the connection if they stay unread.
-            Unread::Close if !is_on_ring && !partner.is_overdrawn => return,
-            Unread::Close if view.is_shared && !partner.has_closed() => return self.rx = Rx::Done,
-            Unread::Close | Unread::Discard | Unread::Reset => {
-                out.extend((unread == Unread::Close && has_unread).then_some(Action::ResetOnClose));
-                self.rx = Rx::Done;
-                return out.extend(is_on_ring.then_some(Action::Close(ReaderPhase::Discarding)));
-            }
-            _ if is_for_others && is_on_ring && partner.has_closed() => {
-                return self.refill(event, view, now, out);
-            }
-            _ => {}
-        }
-        if leaving.wait == Wait::NotBegun {
-            leaving.wait = match partner.is_unresponsive() {
-                true => Wait::ForPartner(now),
-                false => Wait::ForPartner(now + self.terms.flush),
-            };
-        }
-        let is_late = match leaving.wait {
-            Wait::ForPartner(until) | Wait::ForRefill(until) => now >= until,
-            Wait::NotBegun | Wait::Over => return out.push(Action::Yield),
-        };
-        if !(is_late || is_on_ring && partner.has_closed()) {
-            return;
-        }
-        out.extend((is_late && !partner.is_unresponsive()).then_some(Action::NoteSilence));
-        leaving.wait = Wait::Over;
-        if is_for_others && is_on_ring && (self.terms.may_leave_bytes || partner.is_kept) {
-            self.reset_for_others(out);
-        } else if is_for_others {
-            out.push(Action::Yield);
-        } else {
-            leaving.release.unread = Unread::Keep;
-            out.extend((unread == Unread::Claim).then_some(Action::KeepUnread));
-            out.extend((unread == Unread::Leave && has_unread).then_some(Action::ResetOnClose));
-        }
-    }
-
-    /// Another reader needs bytes that the partner will never take back.
-    fn refill(&mut self, event: Event, view: &View, now: Moment, out: &mut Actions) {
-        let (Event::Refilled(outcome), Some(leaving)) = (event, &mut self.leaving) else {
-            return out.push(Action::Refill);
-        };
-        let until = match leaving.wait {
-            Wait::ForRefill(until) => until,
-            _ if view.partner.is_overdrawn => now,
-            _ => now + RECALL_LIMIT,
-        };
-        leaving.wait = Wait::ForRefill(until);
-        if outcome == Refill::NotYet && now < until {
-            return;
-        }
-        self.reset_for_others(out);
-    }
-
-    /// The other reader gets a reset. We can still read the bytes, unless earlier ones go with it.
-    fn reset_for_others(&mut self, out: &mut Actions) {
-        (self.leaving.iter_mut()).for_each(|leaving| leaving.release.unread = Unread::Keep);
-        out.extend([Action::Reset, Action::ReportReset]);
-        if self.rx != Rx::Ring {
-            self.rx = Rx::Done;
-            out.push(Action::Close(ReaderPhase::Discarding));
-        }
-    }
-
     fn unread(&self) -> Unread {
-        (self.leaving).map_or(Unread::Keep, |leaving| leaving.release.unread)
+        (self.leaving).map_or(Unread::Keep, |leaving| leaving.settling.release.unread)
     }
 
     pub fn deadline(&self) -> Option<Moment> {
@@ -561,15 +404,9 @@ impl Paired {
             Rx::Arriving { .. } => poll,
             _ => None,
         };
-        let waiting = match self
+        let waiting = self
             .leaving
-            .map(|leaving| (leaving.release.unread, leaving.wait))
-        {
-            Some((Unread::Keep, _)) => None,
-            Some((_, Wait::ForPartner(until))) => Some(until),
-            Some((_, Wait::ForRefill(_))) => poll,
-            _ => None,
-        };
+            .and_then(|leaving| leaving.settling.deadline(poll));
         [sending, receiving, waiting].into_iter().flatten().min()
     }
 
@@ -598,8 +435,7 @@ impl Paired {
     }
 
     pub fn is_settling(&self) -> bool {
-        let is_awaited = |it: Leaving| it.release.unread != Unread::Keep && it.wait != Wait::Over;
-        (self.leaving).is_some_and(|leaving| self.tx != Tx::Closed || is_awaited(leaving))
+        (self.leaving).is_some_and(|leaving| self.tx != Tx::Closed || leaving.settling.is_awaited())
     }
 
     pub fn owes_other_reader(&self) -> bool {

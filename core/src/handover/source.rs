@@ -3,8 +3,8 @@
 //! A local sender takes its unread datagrams back and sends them through the kernel. Those of a
 //! NIC or of a dead sender stay, and are read before the kernel socket's.
 
-use super::paired::{FLUSH_LIMIT, RECALL_LIMIT};
 use super::release::Unread;
+use super::terms::{FLUSH_LIMIT, RECALL_LIMIT};
 use crate::sys::clock::Moment;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

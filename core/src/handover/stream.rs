@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use super::event::{Action, Actions, Event, View};
+use super::event::{Action, Actions, Event, Inflow, Outflow, View};
 use super::nic::OnNic;
-use super::paired::{Inflow, Outflow, Paired, Terms};
+use super::paired::Paired;
 use super::release::{Refusal, Retry};
 use super::select::{RingKind, Selector};
+use super::terms::Terms;
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
 

@@ -6,7 +6,7 @@ use super::channel::Channel;
 use super::driver::{Driver, End, Process, Work};
 use super::kernel::Received;
 use super::ledger::Ledger;
-use crate::handover::paired::{HAND_OVER_LIMIT, POLL_GAP};
+use crate::handover::terms::{HAND_OVER_LIMIT, POLL_GAP};
 use crate::handover::{Event, Holding, Inheritance, JoinStep, Release, RingKind, Unread};
 use crate::shm::ReaderPhase;
 use crate::stats::Reason;
