@@ -269,6 +269,17 @@ impl Flow {
         verdict
     }
 
+    /// Leaves the partner what nobody has taken back, as when the socket was closed behind our back.
+    pub fn leave_rest(&mut self) -> Option<std::ops::Range<u64>> {
+        let rest = self.outgoing().head()..self.outgoing().tail();
+        (self.ending == Ending::Decided && !self.outgoing().is_frozen()).then(|| {
+            self.outgoing()
+                .mirror_head(rest.end, self.queues.capacity());
+            self.sent = rest.end;
+            rest
+        })
+    }
+
     /// The words of our `Close`, unless it has gone already. [`Self::decide`] comes first.
     pub fn close(&mut self) -> Option<[u64; 2]> {
         let words = [self.outgoing().head(), self.incoming().head()];

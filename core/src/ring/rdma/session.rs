@@ -282,11 +282,16 @@ impl Session {
     /// After this, the queue holds just the bytes that the kernel socket has to carry.
     pub fn decide(&mut self, tag: Tag) -> Result<(), QueueError> {
         let is_partner_gone = self.is_partner_gone;
-        let mut rest = match self.flow(tag).map(|flow| flow.decide(is_partner_gone)) {
+        let rest = match self.flow(tag).map(|flow| flow.decide(is_partner_gone)) {
             Some(Verdict::Resend) => return Ok(()),
             Some(Verdict::Leave(unconfirmed)) => unconfirmed,
             Some(Verdict::Unknown) | None => return Err(QueueError::Corrupt),
         };
+        self.rescue(tag, rest);
+        Ok(())
+    }
+
+    fn rescue(&mut self, tag: Tag, mut rest: std::ops::Range<u64>) {
         while !rest.is_empty() {
             let end = rest.end.min(rest.start + LONGEST_RESCUE as u64);
             let bytes = &self.flows[&tag].copy_of(rest.start, end);
@@ -294,7 +299,6 @@ impl Session {
             count_copy(&self.stats, bytes.len());
             rest.start += bytes.len() as u64;
         }
-        Ok(())
     }
 
     /// Leaves the bytes that have been sent on the ring, in place of a take-back.
@@ -306,7 +310,11 @@ impl Session {
 
     /// Called once the kernel socket has what was taken back.
     pub fn close(&mut self, tag: Tag) {
-        let _ = self.decide(tag);
+        if self.decide(tag).is_ok()
+            && let Some(rest) = self.flow(tag).and_then(Flow::leave_rest)
+        {
+            self.rescue(tag, rest);
+        }
         if let Some(words) = self.flow(tag).and_then(Flow::close) {
             self.tell(Opcode::Close, tag, &words, &[]);
         }

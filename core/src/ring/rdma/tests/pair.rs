@@ -162,6 +162,13 @@ impl End {
         self.sending = Sending::Closed;
     }
 
+    /// Gives back with no socket to take bytes back to.
+    pub fn lose_socket(&mut self) {
+        self.incoming().set_reader_phase(ReaderPhase::Stopped);
+        self.session.close(TAG);
+        self.sending = Sending::Closed;
+    }
+
     /// Goes back to the kernel socket, if a socket would.
     pub fn finish(&mut self) {
         let is_drained = self.incoming().writer_phase() == WriterPhase::Closed

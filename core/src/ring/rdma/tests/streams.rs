@@ -88,6 +88,22 @@ fn a_give_back_at_every_step() {
 }
 
 #[test]
+fn a_socket_that_is_lost_at_any_step_leaves_every_byte_or_a_reset() {
+    let mut whole = 0;
+    at_every_step(|ends, random, case| {
+        ends[0].lose_socket();
+        run_to_the_end(ends, random, true);
+        let [writer, reader] = ends;
+        assert!(
+            reader.has_reset || reader.consumed() == writer.written(),
+            "{case}"
+        );
+        whole += usize::from(!reader.has_reset);
+    });
+    assert!(whole > 5 * STEPS, "only {whole} streams ended whole");
+}
+
+#[test]
 fn the_queue_pair_is_lost_at_every_step() {
     let mut rescues = 0;
     at_every_step(|ends, random, case| {
