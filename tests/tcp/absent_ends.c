@@ -264,3 +264,30 @@ static void check_orphan(bool is_peer_killed) {
 
 SCENARIO(child_goes_on_after_its_parent_is_killed, LOCAL) { check_orphan(false); }
 SCENARIO(child_reads_after_both_ends_are_killed, LOCAL) { check_orphan(true); }
+
+/* The child has none of the flow's memory, and nobody is left to send the bytes again. */
+SCENARIO(child_from_before_the_borrow_finds_no_early_end, LOCAL) {
+    int done[2], gate[2];
+    MUST(pipe(done));
+    MUST(pipe(gate));
+    pid_t middle = MUST(fork());
+    if (middle == 0) {
+        struct flow flow = open_flow();
+        if (MUST(fork()) != 0) {
+            warm_up(flow);
+            peer_sends(flow, "x");
+            stop_process(peer_pid());
+            raise(SIGKILL);
+        }
+        REQUIRE(read(gate[0], &(char){0}, 1) == 1);
+        long result = read(flow.fd, &(char){0}, 1);
+        bool is_right = result == 1 || (result < 0 && errno == ECONNRESET);
+        SHOW(is_right);
+        exit(0);
+    }
+    MUST(close(done[1]));
+    MUST(waitpid(middle, NULL, 0));
+    kill_peer();
+    send_text(gate[1], (intptr_t) "x");
+    read_once(done[0], 0);
+}

@@ -91,6 +91,22 @@ SCENARIO(file_takes_the_number_after_an_inline_close, LOOPBACK | NICS) {
     }
 }
 
+SCENARIO(inline_close_leaves_the_peer_its_unread_bytes, LOCAL | RDMA) {
+    for (int is_reused = 0; is_reused < 2; is_reused++) {
+        struct flow flow = borrowed_flow();
+        int pair[2];
+        MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, pair));
+        send_pattern(flow.fd, IN_FLIGHT);
+        REQUIRE(is_reused ? raw_call(SYS_dup2, pair[0], flow.fd, 0) == flow.fd
+                          : raw_call(SYS_close, flow.fd, 0, 0) == 0);
+        peer_run(flow, force_give_back, 0);
+        sleep_ms(NAP_MS);
+        peer_run(flow, receive_pattern, IN_FLIGHT);
+        peer_run(flow, read_once, 0);
+        SHOW(unread_bytes(pair[1]));
+    }
+}
+
 SCENARIO(lowest_free_number, LOOPBACK | NICS) {
     struct flow flow = borrowed_flow();
     SHOW(flow.fd);

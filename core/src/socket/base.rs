@@ -231,6 +231,7 @@ impl Base {
             old.revise();
         }
         if is_ending {
+            self.holders().map(Holders::take_borrow_mark);
             self.unlock_as_driver();
         }
     }
@@ -528,12 +529,16 @@ impl Base {
         was_alone
     }
 
+    #[inline]
+    pub fn must_mark_registration_edit(&self) -> bool {
+        self.holding.is_shared() && !self.is_kernel_only() && !self.has_marked_edit
+    }
+
     /// Called before an epoll_ctl on a set that a fork has shared. Says whether others will know.
     pub fn mark_registration_edit(&mut self) -> bool {
-        let holders = self.holders().filter(|_| !self.is_kernel_only());
-        holders.is_none_or(|holders| {
-            mem::replace(&mut self.has_marked_edit, true) || holders.mark_edit()
-        })
+        let is_due = self.must_mark_registration_edit();
+        self.has_marked_edit |= is_due;
+        !is_due || Holders(self.kernel()).mark_edit()
     }
 
     /// In a forked child. The parent's link is not mapped here, and dropping it would speak for the

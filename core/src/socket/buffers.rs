@@ -33,3 +33,11 @@ pub fn grow_receive_buffer(socket: KernelSocket, bytes: usize) {
         let _ = socket.peek(&mut [0]);
     }
 }
+
+/// Makes room for `bytes` beyond what the socket holds. Linux opens a window only by whole segments.
+pub fn reopen_window(socket: KernelSocket, bytes: usize) {
+    const LOOPBACK_SEGMENT: usize = 64 << 10;
+    if let Ok(held) = socket.option::<u32>((libc::SOL_SOCKET, libc::SO_MEMINFO)) {
+        grow_receive_buffer(socket, held as usize + bytes + 2 * LOOPBACK_SEGMENT);
+    }
+}

@@ -33,6 +33,8 @@ const EDITS: Range<i64> = 1 << 24..1 << 25;
 const DRIVERS: Range<i64> = 1 << 25..2 << ProcessToken::BITS;
 /// Set while an error that a fork has copied is unreported.
 const ERROR: Range<i64> = DRIVERS.end + 1..DRIVERS.end + 2;
+/// Set from a borrow to its end. Unlike the driver's lock, it outlasts a death.
+const BORROWED: Range<i64> = ERROR.end + 1..ERROR.end + 2;
 
 /// A driver that has not answered in time is not waited for again until this much later.
 const SLOWNESS_MEMORY: Duration = Duration::from_secs(1);
@@ -73,10 +75,19 @@ impl Holders {
     pub fn lock_as_driver(self, socket_number: usize) -> bool {
         let start = DRIVERS.start + ProcessToken::own().0 as i64;
         range_lock::lock_for_process(self.0, start..start + socket_number as i64 + 1).is_ok()
+            && range_lock::lock_for_socket(self.0, BORROWED).is_ok()
     }
 
     pub fn unlock_as_driver(self) {
         range_lock::unlock_for_process(self.0, DRIVERS);
+    }
+
+    /// Says whether there was one.
+    pub fn take_borrow_mark(self) -> bool {
+        let is_marked = matches!(range_lock::find_other(self.0, BORROWED), Ok(Some(_)));
+        is_marked
+            .then(|| range_lock::unlock_for_socket(self.0, BORROWED))
+            .is_some()
     }
 
     /// Asks another process that drives the flow to give it back, and names that.

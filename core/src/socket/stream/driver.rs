@@ -18,11 +18,13 @@ use crate::fd::Direction;
 use crate::handover::{Action, Event, Handover, Inflow, Inheritance, Outflow, Refusal, Release};
 use crate::handover::{Retry, RingKind, Selector, View};
 use crate::proto::tcp::Engine;
-use crate::ring::local::{LocalChannel, Progress, SharedMemory};
+use crate::proto::{FlowKey, Protocol};
+use crate::ring::local::{self, LocalChannel, Progress, SharedMemory};
 use crate::ring::nic::{self, Connection};
 use crate::ring::rdma::{self, Remote};
 use crate::shm::ProcessToken;
 use crate::socket::base::Base;
+use crate::socket::holders::Holders;
 use crate::socket::link::Link;
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
@@ -133,10 +135,12 @@ impl Stream {
 
     fn view_for(&self, is_leaving: bool) -> View {
         let base = &self.base;
+        let will_take_back = is_leaving && self.handover.outflow() != Outflow::Kernel;
+        let is_lost = || on_path!(&self.path, path => path.is_lost(base.kernel())) == Some(true);
         View {
             is_kernel_only: base.is_kernel_only() || base.settlers > 0 || self.heir.is_some(),
             is_shared: base.holding().is_shared(),
-            is_lost: base.kernel().0 < 0,
+            is_lost: base.kernel().0 < 0 || will_take_back && is_lost(),
             has_kernel_readers: base.in_kernel.any_in(Direction::Receive),
             has_kernel_writers: base.in_kernel.any_in(Direction::Send),
             has_kernel_users: !base.in_kernel.is_empty(),
@@ -442,10 +446,29 @@ impl Stream {
         was_active
     }
 
-    /// Ends a connection whose borrower has died with no guardian to do so.
-    pub(in crate::socket) fn reset_if_orphaned(&self) {
+    /// Called at a process's first use. A borrower that has died may have taken bytes with it, unless
+    /// we have the flow's memory or a local peer is there to send them again.
+    pub(in crate::socket) fn reset_if_orphaned(&mut self) {
+        let (base, kernel) = (&self.base, self.base.kernel());
         if nic::is_possible() {
-            parked::reset_if_orphaned(self.base.kernel());
+            parked::reset_if_orphaned(kernel);
+        }
+        let has_memory = (self.heir.as_ref()).is_some_and(|heir| heir.channel.is_driven_by(None));
+        let has_local_peer = || {
+            let key = (base.local().zip(base.peer()))
+                .map(|(local, peer)| FlowKey::connected(Protocol::Tcp, local, peer));
+            key.is_some_and(|key| local::is_peer_held(&key))
+        };
+        if Holders(kernel).take_borrow_mark()
+            && !has_memory
+            && !base.has_other_user()
+            && !has_local_peer()
+        {
+            // What the kernel socket has can still be read.
+            if kernel.unread() == Ok(0) {
+                kernel.reset();
+            }
+            self.base.report_reset();
         }
     }
 

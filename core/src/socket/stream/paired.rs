@@ -17,6 +17,7 @@ use crate::handover::{Refill, Release, TookBack, Unread};
 use crate::ring::{Channel, Responsiveness, Transport};
 use crate::shm::{QueueError, ReaderPhase};
 use crate::socket::base::Base;
+use crate::socket::buffers;
 use crate::socket::capture::tap;
 use crate::socket::link::{AnyLink, Link};
 use crate::socket::options::RECEIVE_BUFFER;
@@ -35,6 +36,7 @@ const CORRUPT: Event = Event::GiveBack(Release::for_now(Reason::PartnerRefused, 
 pub(super) struct PairedPath<T: Transport> {
     pub link: Arc<Link<Channel<T>>>,
     pub kernel_checked: Moment,
+    inode: Result<u64>,
     /// The parts of our queue that the kernel socket has yet to take back.
     returning: Option<([Range<usize>; 2], DeathResets)>,
 }
@@ -45,6 +47,7 @@ impl<T: Transport> PairedPath<T> {
         Self {
             link: Link::new(channel, base.sink()),
             kernel_checked: Moment::now(),
+            inode: base.kernel().inode(),
             returning: None,
         }
     }
@@ -76,6 +79,24 @@ impl<T: Transport> PairedPath<T> {
             }
             events if events & !READABLE != 0 => Some(Event::KernelTrouble(Reason::KernelBytes)),
             _ => Some(Event::KernelReadable),
+        }
+    }
+
+    /// The program may have counted the bytes that the partner has taken back, so a window that has
+    /// closed must not keep them out.
+    fn admit_recalled(&self, kernel: KernelSocket) {
+        let partner = self.link.channel.view(false);
+        let due = partner
+            .switch_at
+            .unwrap_or(0)
+            .saturating_add(partner.recalled);
+        if partner.recalled > 0
+            && kernel
+                .tcp_info()
+                .is_ok_and(|info| info.bytes_received < due)
+        {
+            let recalled = self.link.channel.capacity().min(partner.recalled as usize);
+            buffers::reopen_window(kernel, recalled);
         }
     }
 
@@ -330,7 +351,10 @@ impl<T: Transport> StreamPath for PairedPath<T> {
             }
             Action::ResetOnClose => take_back::reset_on_close(kernel),
             // Waiters may hold the channel for a while yet.
-            Action::End(_) => channel.detach(),
+            Action::End(_) => {
+                self.admit_recalled(kernel);
+                channel.detach();
+            }
             _ => {}
         }
         None
@@ -346,6 +370,10 @@ impl<T: Transport> StreamPath for PairedPath<T> {
 
     fn totals(&self) -> Totals {
         EachWay(self.link.channel.totals())
+    }
+
+    fn is_lost(&self, kernel: KernelSocket) -> bool {
+        kernel.inode() != self.inode
     }
 
     fn partner(&self, is_leaving: bool) -> PartnerView {

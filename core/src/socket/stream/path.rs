@@ -12,6 +12,7 @@ use crate::socket::base::Base;
 use crate::socket::link::AnyLink;
 use crate::stats::Path;
 use crate::sys::buffers::BuffersMut;
+use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::{Errno, Result};
 
 /// How a send on a ring has ended.
@@ -93,6 +94,11 @@ pub(super) trait StreamPath {
 
     /// What it has carried.
     fn totals(&self) -> Totals;
+
+    /// Whether that number has been closed behind our back, and may mean another file.
+    fn is_lost(&self, _: KernelSocket) -> bool {
+        false
+    }
 
     fn partner(&self, _is_leaving: bool) -> PartnerView {
         PartnerView::default()

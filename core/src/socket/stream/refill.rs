@@ -6,12 +6,12 @@
 use std::net::SocketAddr;
 
 use rustix::fs::OFlags;
-use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType};
+use rustix::net::{Shutdown, SocketFlags, SocketType};
 
 use super::take_back;
 use crate::handover::Refill;
 use crate::proto::FlowKey;
-use crate::ring::local::peer_owner;
+use crate::ring::local::is_peer_held;
 use crate::shm::QueueError;
 use crate::shm::queue::Cursors;
 use crate::shm::queues::Half;
@@ -21,7 +21,7 @@ use crate::stats::Reason;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::poll::{Events, PEER_SHUT_DOWN};
 use crate::sys::private_fd::{PrivateFd, Registry};
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, address};
 
 /// `unread` has the bytes that come before the queue's. It gets those too, and keeps them all unless
 /// they have been delivered.
@@ -79,9 +79,8 @@ impl Ending {
         if received > switch_at + u64::from(events != 0) {
             return Err(Refill::Impossible);
         }
-        let is_held = || peer_owner(key).is_ok_and(|owner| owner.inode != 0);
         match (has(libc::POLLERR), has(libc::POLLHUP)) {
-            _ if events == 0 || info.is_established() || is_held() => Err(Refill::NotYet),
+            _ if events == 0 || info.is_established() || is_peer_held(key) => Err(Refill::NotYet),
             _ if !is_whole => Err(Refill::Impossible),
             (true, _) => Ok(Self::Reset),
             (_, true) => Ok(Self::BothClosed),
@@ -92,10 +91,7 @@ impl Ending {
 
 /// On the peer's address but another port, since its own may be a server's.
 fn listen_beside(mut peer: SocketAddr) -> Result<PrivateFd> {
-    let family = match peer {
-        SocketAddr::V4(_) => AddressFamily::INET,
-        SocketAddr::V6(_) => AddressFamily::INET6,
-    };
+    let family = address::family(peer.ip());
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let listener =
         PrivateFd::open(|| rustix::net::socket_with(family, SocketType::STREAM, flags, None))?;
