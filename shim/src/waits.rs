@@ -15,12 +15,13 @@ use sockaccel_core::fd::table;
 use sockaccel_core::sys::Errno;
 use sockaccel_core::sys::fault_guard::{can_read, can_write};
 use sockaccel_core::sys::fd_sets::FdSets;
+use sockaccel_core::sys::hook_guard::HookGuard;
 use sockaccel_core::sys::poll::UserEvents;
 use sockaccel_core::sys::signal::SignalSet;
 use sockaccel_core::wait::Timeout;
 use sockaccel_core::{call, epoll};
 
-use crate::abi::{from_c, note, then_note, to_c};
+use crate::abi::{from_c, then_note, to_c};
 
 /// Whether it is neither null nor readable. Without a descriptor of ours, a fault is not caught.
 #[inline]
@@ -173,7 +174,8 @@ pub unsafe fn epoll_control(
         .then(|| unsafe { event.as_ref() }.copied())
         .flatten();
     let call = || from_c(real()).map(drop);
-    let outcome = note(|guard| epoll::control::run(guard, [set, fd], operation, event, call));
+    let outcome = HookGuard::enter()
+        .map(|guard| epoll::control::run(&guard, [set, fd], operation, event, call));
     outcome.map_or_else(real, |outcome| to_c(outcome.map(|()| 0)))
 }
 

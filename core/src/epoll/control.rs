@@ -9,12 +9,12 @@ use super::member::Interest;
 use super::set::{EpollSet, Privacy, SET_AT, SETS};
 use crate::fd::{Handle, Locked};
 use crate::handover::{Release, Retry, Unread};
-use crate::socket::{self, SOCKETS, Socket};
+use crate::socket::{self, SOCKET_AT, SOCKETS, Socket};
 use crate::stats::Reason;
 use crate::sys::fork_family::Users;
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::poll::EpollEvent;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, side_stack};
 
 /// For a socket that a set will watch through the kernel alone. What a stream leaves on the ring
 /// keeps its member, and a datagram socket's cannot wait for a sender.
@@ -30,20 +30,46 @@ pub fn release_of(socket: &Socket, retry: Retry) -> Release {
 }
 
 /// epoll_ctl, where `call` is the program's own. `event` is `None` if it passed a null pointer.
+#[inline]
 pub fn run(
-    _: &HookGuard,
-    [set_fd, fd]: [RawFd; 2],
+    guard: &HookGuard,
+    fds: [RawFd; 2],
     operation: c_int,
     event: Option<EpollEvent>,
     call: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    review_users(set_fd);
-    let set = (SET_AT.lock(set_fd)).map(|set| (set.handle(), set.privacy, set.users.is_some()));
     let interest = match (operation, event) {
         (EPOLL_CTL_DEL, _) => Interest(EpollEvent { events: 0, u64: 0 }),
         (EPOLL_CTL_ADD | EPOLL_CTL_MOD, Some(event)) => Interest(event),
         _ => return call(),
     };
+    at_once(fds, operation, interest)
+        .unwrap_or_else(|| side_stack::run(guard, || with_review(fds, operation, interest, call)))
+}
+
+/// Changes a member, if nobody else has to know. Many event loops do that for each request.
+#[inline]
+fn at_once([set_fd, fd]: [RawFd; 2], operation: c_int, interest: Interest) -> Option<Result<()>> {
+    let mut socket = SOCKET_AT
+        .lock(fd)
+        .filter(|it| it.is_steady() && !interest.is_exclusive())?;
+    let (base, set) = (socket.base(), SET_AT.lock(set_fd)?);
+    let is_unshared = set.privacy == Privacy::Private
+        && (set.users.is_none() || !set.is_unsettled() && !base.must_mark_registration_edit());
+    is_unshared.then(|| {
+        base.registrations
+            .change_member((set, fd), operation, interest)
+    })?
+}
+
+fn with_review(
+    [set_fd, fd]: [RawFd; 2],
+    operation: c_int,
+    interest: Interest,
+    call: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    review_users(set_fd);
+    let set = (SET_AT.lock(set_fd)).map(|set| (set.handle(), set.privacy, set.users.is_some()));
     let Some(mut socket) = socket::in_use(fd) else {
         return call().inspect(|()| expose(fd));
     };
@@ -74,7 +100,11 @@ fn change(
     call: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let base = socket.base();
-    if let Some(outcome) = base.registrations.change_member(place, operation, interest) {
+    let locked = (place.0.lock().ok_or(Errno::BADF)?, place.1);
+    if let Some(outcome) = base
+        .registrations
+        .change_member(locked, operation, interest)
+    {
         return outcome;
     }
     base.note_epoll_waits();

@@ -9,10 +9,11 @@ use crate::shm::WaiterSlot;
 use crate::sys::clock::Cycle;
 use crate::sys::poll::EpollEvent;
 
-/// Past this many hot members, one that is not ready turns cold at once.
-const MOST_HOT: usize = 64;
-/// Otherwise it does after this many passes.
+/// A member turns cold after this many passes in which it was not ready.
 const IDLE_PASSES: u32 = 4096;
+/// Among many it does sooner: once the looks have cost about as much as an announcement would.
+const CROWD: usize = 64;
+const IDLE_PASSES_IN_A_CROWD: u32 = 32;
 
 /// All of the set's, and the slot for which a cold one is armed.
 type Members<'a> = (&'a mut Slab<Member>, WaiterSlot);
@@ -46,18 +47,33 @@ impl Hot {
         self.left_over = 0;
     }
 
+    /// A pass that needs no order, and no clock. Gives `None` if another member may be ready too:
+    /// one that was before this one has been announced by the time of the look.
     #[inline]
     pub fn harvest_one(
         &mut self,
         (members, slot): Members<'_>,
         events: &mut [EpollEvent],
-    ) -> Option<()> {
-        let (event, member) = (events.first_mut()?, &mut members[*self.queue.front()?]);
+        has_announcements: impl FnOnce() -> bool,
+    ) -> Option<usize> {
+        let (1, Some(event)) = (self.queue.len(), events.first_mut()) else {
+            return (self.queue.is_empty() && !has_announcements()).then_some(0);
+        };
+        let member = &mut members[self.queue[0]];
         let report = member.look();
+        if has_announcements() {
+            return None;
+        }
         if member.idle_passes >= IDLE_PASSES && member.cool(slot) {
             self.queue.clear();
         }
-        report.map(|report| *event = member.take_event(report))
+        self.left_over = 0;
+        Some(
+            report
+                .map(|report| *event = member.take_event(report))
+                .is_some()
+                .into(),
+        )
     }
 
     pub fn harvest_several(
@@ -66,8 +82,10 @@ impl Hot {
         events: &mut [EpollEvent],
         began: Cycle,
     ) -> usize {
-        let is_crowded = self.queue.len() > MOST_HOT;
-        let idle_limit = if is_crowded { 0 } else { IDLE_PASSES };
+        let idle_limit = match self.queue.len() {
+            ..=CROWD => IDLE_PASSES,
+            _ => IDLE_PASSES_IN_A_CROWD,
+        };
         let mut count = 0;
         self.ready.clear();
         for _ in 0..self.queue.len() {

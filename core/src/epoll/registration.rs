@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::member::{Interest, Status, Token};
 use super::set::EpollSet;
-use crate::fd::Handle;
+use crate::fd::{Handle, Locked};
 use crate::handover::Backlog;
 use crate::socket::AnyLink;
 use crate::sys::kernel_socket::KernelSocket;
@@ -90,8 +90,14 @@ impl Registration {
     }
 
     /// epoll_ctl on a member needs no system call.
-    fn control_member(&mut self, index: usize, operation: c_int, interest: Interest) -> Result<()> {
-        let mut set = self.set.lock().ok_or(Errno::BADF)?;
+    #[inline]
+    fn control_member(
+        &mut self,
+        set: &mut EpollSet,
+        index: usize,
+        operation: c_int,
+        interest: Interest,
+    ) -> Result<()> {
         let member = set.members.get_mut(index).ok_or(Errno::NOENT)?;
         match (operation, member.status) {
             (EPOLL_CTL_ADD, Status::Armed | Status::Fired) => return Err(Errno::EXIST),
@@ -128,15 +134,15 @@ impl Registrations {
     #[inline]
     pub(super) fn change_member(
         &mut self,
-        (set, fd): (Handle<EpollSet>, RawFd),
+        (mut set, fd): (Locked<EpollSet>, RawFd),
         operation: c_int,
         interest: Interest,
     ) -> Option<Result<()>> {
-        let position = self.position(set, fd)?;
+        let position = self.position(set.handle(), fd)?;
         let Place::Lifted(index) = self.0[position].place else {
             return None;
         };
-        Some(self.0[position].control_member(index, operation, interest))
+        Some(self.0[position].control_member(&mut set, index, operation, interest))
     }
 
     /// Has the kernel make the change, and forgets the registration as it was.

@@ -334,24 +334,18 @@ impl EpollSet {
             && !(self.hot.iter()).any(|index| self.members[index].is_due())
     }
 
-    /// When a pass begins, if there is an order to keep. Announcements are dispatched after this.
+    /// Reports the one member that can be ready, if it is. Gives `None` if [`Self::harvest`] has to.
     #[inline]
-    pub fn begin_pass(&self) -> Option<Cycle> {
-        (self.members.len() > 1).then(Cycle::before_loads)
+    pub fn harvest_one(&mut self, events: &mut [EpollEvent]) -> Option<usize> {
+        let has_announcements = || self.rings.iter().any(|(ring, _)| ring.has_announcements());
+        (self.hot).harvest_one((&mut self.members, self.slot), events, has_announcements)
     }
 
-    /// Reports ready members, in the order in which they became so, and returns how many.
+    /// Reports ready members, in the order in which they became so, and returns how many. The pass
+    /// `began` before announcements were dispatched.
     #[inline]
-    pub fn harvest(&mut self, events: &mut [EpollEvent], began: Option<Cycle>) -> usize {
-        match began {
-            Some(began) => {
-                (self.hot).harvest_several((&mut self.members, self.slot), events, began)
-            }
-            None => (self.hot)
-                .harvest_one((&mut self.members, self.slot), events)
-                .is_some()
-                .into(),
-        }
+    pub fn harvest(&mut self, events: &mut [EpollEvent], began: Cycle) -> usize {
+        (self.hot).harvest_several((&mut self.members, self.slot), events, began)
     }
 
     /// Arms every member and enters a sleeper, unless a member turns out to be ready.

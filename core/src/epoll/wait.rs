@@ -8,7 +8,7 @@ use crate::fd::{Handle, KernelCall, Locked};
 use crate::ring::AnyRing;
 use crate::socket::Rings;
 use crate::stats::WaitCounter;
-use crate::sys::clock::Moment;
+use crate::sys::clock::{Cycle, Moment};
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::poll::{self, EpollEvent, READABLE, UserEvents};
 use crate::sys::{Errno, Result, panic, side_stack};
@@ -188,12 +188,17 @@ impl<'a> Harvest<'a> {
         if set.rings().any(AnyRing::is_polled) {
             set = self.dispatch(set, AnyRing::is_polled, &mut any_left)?;
         }
-        let began = set.begin_pass();
-        let has_news = |ring: &AnyRing| !ring.is_polled() && ring.has_announcements();
-        if set.rings().any(has_news) {
-            set = self.dispatch(set, has_news, &mut any_left)?;
-        }
-        self.count += set.harvest(&mut self.events[self.count..], began);
+        self.count += match set.harvest_one(&mut self.events[self.count..]) {
+            Some(count) => count,
+            None => {
+                let began = Cycle::before_loads();
+                let has_news = |ring: &AnyRing| !ring.is_polled() && ring.has_announcements();
+                if set.rings().any(has_news) {
+                    set = self.dispatch(set, has_news, &mut any_left)?;
+                }
+                set.harvest(&mut self.events[self.count..], began)
+            }
+        };
         self.has_members = set.has_members();
         if self.is_spinning && self.count > 0 {
             set.count(WaitCounter::SpinHits);

@@ -10,7 +10,7 @@ use crate::config;
 use crate::epoll::EpollSet;
 use crate::socket::Socket;
 use crate::stats::WaitCounter;
-use crate::sys::clock::Moment;
+use crate::sys::clock::{Cycle, Moment};
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::poll::EpollEvent;
 
@@ -64,11 +64,16 @@ pub fn until_event(
         return None;
     }
     for pass in 1..=POLLS / set.hot_members().max(1) {
-        let began = set.begin_pass();
-        if set.has_announcements() {
-            return Some(0);
-        }
-        let count = set.harvest(events, began);
+        let count = match set.harvest_one(events) {
+            Some(count) => count,
+            None => {
+                let began = Cycle::before_loads();
+                if set.has_announcements() {
+                    return Some(0);
+                }
+                set.harvest(events, began)
+            }
+        };
         if count > 0 {
             set.count(WaitCounter::SpinHits);
             state.budget.record_hit(policy, Duration::ZERO, false);
