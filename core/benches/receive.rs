@@ -162,7 +162,7 @@ impl Rig {
                 sources: SourceFilter::ALL,
                 inbox: Arc::clone(inbox),
             });
-        ring.steer(subscriptions.collect())
+        ring.steer(subscriptions.collect(), &mut Default::default())
             .expect("the device takes every rule");
         Self {
             case,

@@ -185,3 +185,11 @@ void stop_process(pid_t process) {
     MUST(kill(process, SIGSTOP));
     UNTIL(is_stopped(process));
 }
+
+long status_kib(const char *name) {
+    char text[4096] = "";
+    int file = MUST(open("/proc/self/status", O_RDONLY));
+    MUST(read(file, text, sizeof text - 1));
+    close(file);
+    return atol(strstr(text, name) + strlen(name));
+}

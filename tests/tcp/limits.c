@@ -136,14 +136,6 @@ SCENARIO(our_thread_makes_room_for_a_child, LOCAL | NEEDS_ROOT) {
     unload(flow);
 }
 
-static long status_kib(const char *name) {
-    char text[4096] = "";
-    int file = MUST(open("/proc/self/status", O_RDONLY));
-    MUST(read(file, text, sizeof text - 1));
-    close(file);
-    return atol(strstr(text, name) + strlen(name));
-}
-
 SCENARIO(queues_are_neither_locked_nor_dumped, LOCAL | NEEDS_ROOT) {
     struct flow flow = borrowed_flow();
     SHOW(mlockall(MCL_CURRENT | MCL_FUTURE));

@@ -1,4 +1,4 @@
-/* Bad buffers, and the order of a set's events. */
+/* Bad buffers, idle pages, and the order of a set's events. */
 #include "support.h"
 
 SCENARIO(bad_buffer_gives_efault, LOCAL | NICS) {
@@ -10,6 +10,21 @@ SCENARIO(bad_buffer_gives_efault, LOCAL | NICS) {
     deliver(flow, "lost");
     SHOW(recv(flow.fd, bad, 5, 0));
     trade_words(flow);
+}
+
+SCENARIO(idle_socket_returns_its_pages, LOCAL | NICS) {
+    enum { BURST = 120, LENGTH = 1400 };
+    struct flow flow = open_datagrams(IPV4, CONNECTED);
+    set_option(flow.fd, SOL_SOCKET, SO_RCVBUF, 1 << 20);
+    borrow(flow);
+    const char *field = is_ring("local") ? "RssShmem:" : "RssAnon:";
+    for (int i = 0; i < BURST; i++)
+        peer_run(flow, send_sized, LENGTH);
+    for (int i = 0; i < BURST; i++)
+        check_sized(flow.fd, LENGTH);
+    expect_kernel_carried(0);
+    long peak = status_kib(field);
+    UNTIL(!is_under_shim() || status_kib(field) < peak - 100);
 }
 
 SCENARIO(sockets_are_listed_as_they_became_ready, LOCAL | NICS) {

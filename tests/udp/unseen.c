@@ -27,6 +27,19 @@ SCENARIO(heals_for_an_unseen_read, LOCAL | NICS | HEALS) {
     SHOW_READ(raw_call(SYS_read, flow.fd, (long)text, sizeof text), text);
 }
 
+SCENARIO(heals_for_a_groups_only_member, NICS | HEALS) {
+    for (enum family family = IPV4; family <= IPV6; family++) {
+        int fd = member(wildcard[family], group_a[family]);
+        struct flow flow = feed(fd, peer_ip(family), group_a[family]);
+        borrow_by(play_inward, flow);
+        peer_run(flow, send_numbered, BATCH);
+        await_input_unseen(fd);
+        check_numbered(fd, BATCH);
+        SHOW(has_input_within(fd, NAP_MS));
+        MUST(close(fd));
+    }
+}
+
 SCENARIO(negative_time_limit_means_no_wait, LOCAL | NICS) {
     struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
     struct timeval passed = {.tv_sec = -1};

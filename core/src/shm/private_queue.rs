@@ -4,7 +4,7 @@ use super::WaiterSlot;
 use super::datagram::{self, Envelope, Queue, Queued, SLACK};
 use super::queue::{Cursors, Reader, Writer};
 use crate::sys::Result;
-use crate::sys::mapping::Mapping;
+use crate::sys::mapping::{Mapping, PAGE};
 use crate::sys::span::SpanMut;
 
 pub struct PrivateQueue {
@@ -65,6 +65,13 @@ impl PrivateQueue {
     #[inline]
     pub fn drops(&self) -> u64 {
         self.cursors.drops()
+    }
+
+    /// Frees all but the first page, if it is empty. The caller keeps writer and reader out.
+    pub(crate) fn shrink(&self) {
+        if self.writer.shrink(&self.cursors) {
+            self.memory.punch(PAGE..self.memory.size());
+        }
     }
 
     pub fn await_datagram(&self, slot: WaiterSlot) {

@@ -20,6 +20,8 @@ pub const PAGE: usize = 4096;
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 static IS_LOCKING: AtomicBool = AtomicBool::new(false);
+/// Linux's default, until the real one is known.
+static MOST_MAPPINGS: AtomicU64 = AtomicU64::new(65_530);
 /// How many mappings there are, and their bytes.
 static MAPPED: PerProcess<[AtomicU64; 2]> = PerProcess::new();
 
@@ -27,6 +29,7 @@ static MAPPED: PerProcess<[AtomicU64; 2]> = PerProcess::new();
 pub struct Mapping {
     start: NonNull<u8>,
     len: usize,
+    is_shared: bool,
     owner: Incarnation,
     is_bequeathed: AtomicBool,
 }
@@ -40,7 +43,7 @@ impl Mapping {
     /// Call it inside [`PrivateFd::with`], which keeps a fork out until the mapping is marked.
     pub fn new(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
         // SAFETY: the kernel picks an unused address.
-        Self::map(len, |access| unsafe {
+        Self::map(len, true, |access| unsafe {
             rustix::mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, offset)
         })
     }
@@ -53,25 +56,28 @@ impl Mapping {
     pub fn anonymous(len: usize, flags: MapFlags) -> Result<Self> {
         let flags = MapFlags::PRIVATE | flags;
         // SAFETY: the kernel picks an unused address.
-        Self::map(len, |access| unsafe {
+        Self::map(len, false, |access| unsafe {
             rustix::mm::mmap_anonymous(ptr::null_mut(), len, access, flags)
         })
     }
 
-    fn map(len: usize, mmap: impl FnOnce(ProtFlags) -> Result<*mut c_void>) -> Result<Self> {
+    fn map(
+        len: usize,
+        is_shared: bool,
+        mmap: impl FnOnce(ProtFlags) -> Result<*mut c_void>,
+    ) -> Result<Self> {
         fault::check(Step::Mapping)?;
         check_address_space(len)?;
-        // Under mlockall the kernel fills every mapping that can be accessed.
-        let is_locking = IS_LOCKING.load(Relaxed);
-        let start = mmap(if is_locking {
-            ProtFlags::empty()
-        } else {
-            ACCESS
-        })?;
+        let start = match IS_LOCKING.load(Relaxed) {
+            // SAFETY: nothing else knows of the range.
+            true => unsafe { open_unlocked(mmap(ProtFlags::empty())?, len, 0) },
+            false => mmap(ACCESS),
+        }?;
         count_mapping(len, 1);
         let mapping = Self {
             start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?,
             len,
+            is_shared,
             owner: Incarnation::current(),
             is_bequeathed: AtomicBool::new(false),
         };
@@ -79,10 +85,6 @@ impl Mapping {
         unsafe {
             rustix::mm::madvise(start, len, Advice::LinuxDontFork)?;
             rustix::mm::madvise(start, len, Advice::LinuxDontDump)?;
-            if is_locking {
-                exempt_from_locking(start, len);
-                rustix::mm::mprotect(start, len, MprotectFlags::READ | MprotectFlags::WRITE)?;
-            }
         }
         Ok(mapping)
     }
@@ -100,12 +102,16 @@ impl Mapping {
         })
     }
 
-    /// Frees these pages of a shared mapping, for every process. They read as zeros.
+    /// Frees these pages, for every process that has them. They read as zeros.
     pub fn punch(&self, range: Range<usize>) {
         assert!(range.end <= self.len);
         let start = self.start.as_ptr().wrapping_add(range.start).cast();
-        // SAFETY: the range is ours, and its bytes are shared and so never seen through a reference.
-        let _ = unsafe { rustix::mm::madvise(start, range.len(), Advice::LinuxRemove) };
+        let advice = match self.is_shared {
+            true => Advice::LinuxRemove,
+            false => Advice::LinuxDontNeed,
+        };
+        // SAFETY: the range is ours, and a queue's bytes are never seen through a reference.
+        let _ = unsafe { rustix::mm::madvise(start, range.len(), advice) };
     }
 
     /// The caller holds a lock that keeps a fork out.
@@ -175,38 +181,46 @@ pub fn note_locking() {
     IS_LOCKING.store(true, Relaxed);
 }
 
-/// Keeps a range from counting against the program's RLIMIT_MEMLOCK, and from being filled.
+/// Allows access to a new mapping after its first `guard` bytes, or else unmaps it. mlockall has not
+/// filled it, since it allowed none, and it will not count against RLIMIT_MEMLOCK.
 ///
 /// # Safety
-/// The range must be ours.
-unsafe fn exempt_from_locking(start: *mut c_void, len: usize) {
-    if IS_LOCKING.load(Relaxed) {
-        // SAFETY: it changes no contents.
-        let _ = unsafe { rustix::mm::munlock(start, len) };
+/// The range must be ours, and unused.
+unsafe fn open_unlocked(start: *mut c_void, len: usize, guard: usize) -> Result<*mut c_void> {
+    let access = MprotectFlags::READ | MprotectFlags::WRITE;
+    // SAFETY: all of it concerns only that range.
+    unsafe {
+        if IS_LOCKING.load(Relaxed) {
+            let _ = rustix::mm::munlock(start, len);
+        }
+        let opened = rustix::mm::mprotect(start.byte_add(guard), len - guard, access);
+        opened.inspect_err(|_| _ = rustix::mm::munmap(start, len))?;
     }
+    Ok(start)
 }
 
 /// Memory that a forked child keeps and mlockall does not fill. Its first `guard` bytes allow no access.
 pub(super) fn map_unlocked(len: usize, guard: usize) -> Result<*mut c_void> {
     // MAP_STACK keeps huge pages out.
     let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::STACK;
-    // SAFETY: the kernel picks an unused address, and the rest concerns only that.
+    // SAFETY: the kernel picks an unused address.
     unsafe {
         let start = rustix::mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), flags)?;
-        exempt_from_locking(start, len);
-        let access = MprotectFlags::READ | MprotectFlags::WRITE;
-        let opened = rustix::mm::mprotect(start.byte_add(guard), len - guard, access);
-        opened.inspect_err(|_| _ = rustix::mm::munmap(start, len))?;
-        Ok(start)
+        open_unlocked(start, len, guard)
     }
 }
 
-/// We take at most a sixteenth of RLIMIT_AS, and a quarter of the usual vm.max_map_count.
+/// Called with vm.max_map_count.
+pub fn note_most_mappings(count: u64) {
+    MOST_MAPPINGS.store(count, Relaxed);
+}
+
+/// We take at most a sixteenth of RLIMIT_AS, and half of vm.max_map_count.
 fn check_address_space(len: usize) -> Result<()> {
-    const MOST_MAPPINGS: u64 = 16_384;
     let limit = rustix::process::getrlimit(rustix::process::Resource::As).current;
     let [count, bytes] = MAPPED.get().each_ref().map(|it| it.load(Relaxed));
-    let fits = count < MOST_MAPPINGS && limit.is_none_or(|limit| bytes + len as u64 <= limit / 16);
+    let fits = count < MOST_MAPPINGS.load(Relaxed) / 2
+        && limit.is_none_or(|limit| bytes + len as u64 <= limit / 16);
     fits.then_some(()).ok_or(Errno::NOMEM)
 }
 

@@ -64,6 +64,7 @@ pub struct NicRing {
 }
 
 /// Subscriptions that were attached together.
+#[derive(Default)]
 pub struct Steering(Vec<(FlowKey, SinkId)>);
 
 impl NicRing {
@@ -134,11 +135,15 @@ impl NicRing {
     }
 
     /// Attaches them with no poll in between, so that each sink of a key gets every frame. Keys
-    /// that the device refuses stay with the kernel.
-    pub fn steer(&self, subscriptions: Vec<Subscription>) -> Result<Steering, Refusal> {
+    /// that the device refuses stay with the kernel. Each is recorded at once, in case of a panic.
+    pub fn steer(
+        &self,
+        subscriptions: Vec<Subscription>,
+        Steering(attached): &mut Steering,
+    ) -> Result<(), Refusal> {
         let mut inner = lock(&self.inner);
         let ring = inner.as_mut().ok_or(Reason::DeviceFailed)?;
-        let (mut attached, mut refused) = (Vec::new(), Vec::new());
+        let mut refused = Vec::new();
         let mut refusal = Reason::RuleRefused.into();
         for subscription in subscriptions {
             let key = subscription.key;
@@ -152,11 +157,13 @@ impl NicRing {
                 }
             }
         }
-        if attached.is_empty() {
-            Err(refusal)
-        } else {
-            Ok(Steering(attached))
-        }
+        (!attached.is_empty()).then_some(()).ok_or(refusal)
+    }
+
+    /// Frees the pages that a burst has left in an inbox. Its socket is locked.
+    pub fn shrink(&self, inbox: &Inbox) {
+        let _writer = lock(&self.inner);
+        inbox.shrink();
     }
 
     /// When this returns, each frame is in an inbox or has gone to the kernel.

@@ -77,11 +77,16 @@ impl PortClaim {
         self.check_rivals(&sockets_on(self.port())?)?;
         let mut steering = lock(&self.steering);
         match (self.ending(), &self.nic) {
-            (Some(ending), _) => return Err(ending),
-            (None, Some((ring, _))) => *steering = Some(ring.steer(subscriptions)?),
-            (None, None) => {}
+            (Some(ending), _) => Err(ending),
+            (None, Some((ring, _))) => ring.steer(subscriptions, steering.get_or_insert_default()),
+            (None, None) => Ok(()),
         }
-        Ok(())
+    }
+
+    /// Whether the kernel would give these flows' datagrams to one socket alone, even a group's.
+    pub fn has_sole_receiver(&self) -> bool {
+        self.claimants.len() == 1
+            && sockets_on(self.port()).is_ok_and(|sockets| self.check_rivals(&sockets).is_ok())
     }
 
     /// Set before the first datagram goes to the kernel again.

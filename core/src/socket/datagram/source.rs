@@ -211,11 +211,12 @@ impl RxSource {
     }
 
     pub fn shrink_if_idle(&self) {
-        if let Some(channel) = self.open_channel()
-            && let written = channel.written()
-            && self.written_before.replace(written) == written
-        {
-            channel.shrink();
+        let is_idle = |written| self.written_before.replace(written) == written;
+        match &self.queue {
+            _ if self.phase.is_closed() => {}
+            Queue::Local(channel) if is_idle(channel.written()) => channel.shrink(),
+            Queue::Nic(ring, inbox) if is_idle(inbox.arrivals()) => ring.shrink(inbox),
+            _ => {}
         }
     }
 

@@ -1,9 +1,10 @@
 //! Moving datagrams from a ring into a kernel socket.
 
-use std::net::{IpAddr, SocketAddr};
+use std::cell::LazyCell;
+use std::net::IpAddr;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6};
-use rustix::net::{AddressFamily, SocketType};
+use rustix::net::SocketType;
 
 use super::source::{Queue, RxSource};
 use crate::handover::{SourcePhase, Unread};
@@ -17,7 +18,7 @@ use crate::shm::{ReaderPhase, WriterPhase};
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::span::SpanMut;
-use crate::sys::{Errno, message};
+use crate::sys::{Errno, address, message};
 
 /// Sends through `kernel` what the partner has not read. Without one, such as while that holds an
 /// unfinished datagram, the partner reads on from the ring. Returns the socket's pending error, if
@@ -80,11 +81,7 @@ fn resend_seized(queue: &Half, socket: KernelSocket, key: &FlowKey) {
 /// A socket with the address of a local sender that is gone, and the flow as that sees it.
 fn stand_in_for_peer(key: &FlowKey) -> Result<(PrivateFd, FlowKey), Errno> {
     let peer = key.remote().ok_or(Errno::NOTCONN)?;
-    let family = match peer {
-        SocketAddr::V4(_) => AddressFamily::INET,
-        SocketAddr::V6(_) => AddressFamily::INET6,
-    };
-    let socket = PrivateFd::socket(family, SocketType::DGRAM, None)?;
+    let socket = PrivateFd::socket(address::family(peer.ip()), SocketType::DGRAM, None)?;
     socket.with(|fd| rustix::net::bind(fd, &peer))?;
     Ok((socket, FlowKey::connected(Protocol::Udp, peer, key.local())))
 }
@@ -92,10 +89,10 @@ fn stand_in_for_peer(key: &FlowKey) -> Result<(PrivateFd, FlowKey), Errno> {
 /// Puts what a source holds where another process can read it. Returns how many it has dropped.
 pub fn pass_to_kernel(source: &RxSource, may_drop: bool) -> u64 {
     let stand_in = (source.channel()).and_then(|channel| stand_in_for_peer(channel.key()).ok());
-    let mut dropped = 0;
+    let (is_alone, mut dropped) = (LazyCell::new(|| source.claim.has_sole_receiver()), 0);
     while let Ok(Some(queued)) = source.front() {
         let is_passed_on = match (&source.queue, &stand_in) {
-            (Queue::Nic(ring, _), _) => inject(ring, &queued),
+            (Queue::Nic(ring, _), _) => inject(ring, &queued, || *is_alone),
             (_, Some((socket, key))) => resend(KernelSocket(socket.number()), key, &queued).is_ok(),
             (_, None) => false,
         };
@@ -113,10 +110,11 @@ pub fn pass_on_backlog(source: &RxSource) {
         return;
     };
     let end = source.queue.arrivals();
+    let is_alone = LazyCell::new(|| source.claim.has_sole_receiver());
     while source.phase == SourcePhase::Open
         && source.queue.arrivals() - (source.queue.unread() as u64) < end
         && let Ok(Some(queued)) = source.front()
-        && inject(ring, &queued)
+        && inject(ring, &queued, || *is_alone)
         && source.pop(&queued).is_ok()
     {
         source.backlog.update(|backlog| backlog + 1);
@@ -151,8 +149,13 @@ fn resend(
     message::send_datagram(socket, *payload, peer, &controls)
 }
 
-/// Puts a unicast datagram into our kernel socket, as if it came from its source.
-fn inject(ring: &NicRing, Queued { envelope, payload }: &Queued<'_>) -> bool {
+/// Puts a datagram into our kernel socket, as if it came from its source. Other members of a group
+/// would get it a second time, so then the socket has to be alone.
+fn inject(
+    ring: &NicRing,
+    Queued { envelope, payload }: &Queued<'_>,
+    is_alone: impl FnOnce() -> bool,
+) -> bool {
     let (source, destination) = (envelope.source.address(), envelope.destination.address());
     let framing = Framing {
         vlan: None,
@@ -163,5 +166,5 @@ fn inject(ring: &NicRing, Queued { envelope, payload }: &Queued<'_>) -> bool {
     let mut frame = vec![0; template.len() + payload.len()];
     SpanMut::from(&mut frame[template.len()..]).fill_from(*payload);
     template.finish(&mut frame, false);
-    !destination.ip().is_multicast() && ring.inject(&frame[ETHERNET_HEADER..])
+    (!destination.ip().is_multicast() || is_alone()) && ring.inject(&frame[ETHERNET_HEADER..])
 }
