@@ -118,6 +118,62 @@ SCENARIO(second_filter_after_one_that_allows_only_threads, LOCAL) {
     unload(flow);
 }
 
+enum { SWEEP_ROUNDS = 60 };
+
+static void ask_through(int set, int asker, int answerer) {
+    char byte = 'a';
+    for (int round = 0; round < SWEEP_ROUNDS; round++) {
+        if (write(asker, &byte, 1) != 1 || epoll_wait(set, &(struct epoll_event){0}, 1, -1) != 1 ||
+            read(answerer, &byte, 1) != 1 || write(answerer, &byte, 1) != 1 ||
+            read(asker, &byte, 1) != 1)
+            _exit(1);
+        /* A wait that sleeps, which also lets the service thread start. */
+        if (round % 16 == 15)
+            epoll_wait(set, &(struct epoll_event){0}, 1, 1);
+    }
+}
+
+static _Noreturn void live_a_flows_life(int forbidden) {
+    forbid(&forbidden, 1, SECCOMP_RET_KILL_PROCESS);
+    struct sockaddr_in addresses[3];
+    int fds[3];
+    for (int i = 0; i < COUNT(fds); i++) {
+        addresses[i] = (struct sockaddr_in){AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {0}};
+        fds[i] = socket(AF_INET, i == 0 ? SOCK_STREAM : SOCK_DGRAM, 0);
+        bind(fds[i], (void *)&addresses[i], sizeof *addresses);
+        getsockname(fds[i], (void *)&addresses[i], &(socklen_t){sizeof *addresses});
+    }
+    int client = socket(AF_INET, SOCK_STREAM, 0);
+    listen(fds[0], 1);
+    connect(client, (void *)&addresses[0], sizeof *addresses);
+    connect(fds[1], (void *)&addresses[2], sizeof *addresses);
+    connect(fds[2], (void *)&addresses[1], sizeof *addresses);
+    int server = accept(fds[0], NULL, NULL), set = set_of(server, EPOLLIN);
+    watch(set, EPOLL_CTL_ADD, fds[2], EPOLLIN, 'u');
+    ask_through(set, client, server);
+    ask_through(set, fds[1], fds[2]);
+    /* Bytes to take back. */
+    _exit(write(client, "x", 1) != 1 || close(client) != 0 || read(server, &(char){0}, 1) != 1);
+}
+
+/* A call that we make and do not try out first would show as one more death. */
+SCENARIO(filter_that_kills_any_one_call, LOCAL) {
+    int on_ring = 0;
+    MUST(prctl(PR_SET_DUMPABLE, 0, 0, 0, 0));
+    for (int number = 0; number < 470; number = number == SYS_rseq ? 424 : number + 1) {
+        long before = kernel_segments();
+        int status;
+        pid_t child = MUST(fork());
+        if (child == 0)
+            live_a_flows_life(number);
+        MUST(waitpid(child, &status, 0));
+        if (status != 0)
+            note("call %d: wait status %#x", number, status);
+        on_ring += status == 0 && kernel_segments() - before < 2 * SWEEP_ROUNDS;
+    }
+    REQUIRE(!is_under_shim() || on_ring > 0);
+}
+
 /* Starts the scenario again under the filter. */
 static void inherit_filter(void (*confine)(void), const char *scenario) {
     if (getenv("IS_CONFINED"))

@@ -38,7 +38,7 @@ const NEEDED: &[c_long] = &[
 #[rustfmt::skip]
 const TRIED: &[c_long] = &[
     SYS_open, SYS_openat, SYS_read, SYS_write, SYS_preadv2, SYS_stat, SYS_newfstatat, SYS_fstatfs,
-    SYS_getdents64, SYS_mkdir, SYS_chmod, SYS_fchmod, SYS_unlink, SYS_unlinkat, SYS_flock,
+    SYS_getdents64, SYS_mkdir, SYS_mkdirat, SYS_chmod, SYS_fchmod, SYS_unlink, SYS_unlinkat, SYS_flock,
     SYS_fallocate, SYS_ftruncate, SYS_memfd_create, SYS_mremap, SYS_munlock, SYS_socketpair,
     SYS_bind, SYS_listen, SYS_accept4, SYS_epoll_create1, SYS_eventfd2, SYS_getrandom,
     SYS_prlimit64, SYS_getrusage, SYS_geteuid, SYS_clone3, SYS_set_robust_list, SYS_rseq,
