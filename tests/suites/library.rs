@@ -121,3 +121,12 @@ fn libvmas_variables_tune_sockets_and_the_service_thread() {
         format!("[1, 1] [[{cpu}]]\n")
     );
 }
+
+#[test]
+fn writes_no_message_to_a_network_socket() {
+    let script = r#"LD_PRELOAD=$0 ACCEL_BORROW_AFTER=soon env true 2>/dev/udp/127.0.0.1/9
+        awk '/^Udp: [0-9]/ { print $5 }' /proc/net/snmp"#;
+    let host = Host::create();
+    let sent = Process::run(host.plain("bash").args(["-c", script]).arg(library()));
+    assert_eq!(sent.stdout, "0\n");
+}

@@ -9,7 +9,10 @@ use std::sync::OnceLock;
 
 use arrayvec::ArrayString;
 use log::{Level, LevelFilter, Log, Metadata, Record};
+use rustix::net::AddressFamily;
+use rustix::net::sockopt::socket_domain;
 use rustix::process::getpid;
+use rustix::stdio::stderr;
 
 use super::output_file::append;
 
@@ -63,7 +66,13 @@ pub(super) fn write_line(message: fmt::Arguments<'_>) {
     {
         return;
     }
-    let _ = rustix::io::write(rustix::stdio::stderr(), line.as_bytes());
+    // A server may have put its client's connection there.
+    if !matches!(
+        socket_domain(stderr()),
+        Ok(AddressFamily::INET | AddressFamily::INET6)
+    ) {
+        let _ = rustix::io::write(stderr(), line.as_bytes());
+    }
 }
 
 /// A message with our name before it, its control characters escaped, and a newline after it.
