@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 tests/install-packages.sh iproute2 jq libpython3.11-testsuite python3 util-linux
 source tests/common.sh
 build_product
-export CPYTHON_ACCEL=$RING_BUILD/accel PATH=$PATH:/usr/sbin:/sbin
+export PYTHONDONTWRITEBYTECODE=1 CPYTHON_ACCEL=$RING_BUILD/accel PATH=$PATH:/usr/sbin:/sbin
 runner=$PWD/tests/cpython/runner.py
 results=$target/cpython
 (($# > 0)) || set -- test_socket test_selectors test_epoll test_poll test_ssl test_httplib test_asyncio

@@ -5,13 +5,13 @@
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_int, c_long, c_void};
-use std::ptr;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use sockaccel_core::fd::table;
 use sockaccel_core::sys::hook_guard::{errno, is_cancelled_asynchronously, set_errno};
-use sockaccel_core::sys::{Errno, panic};
+use sockaccel_core::sys::{Errno, elf, fault_guard, panic};
 
 use crate::abi::to_c;
 
@@ -49,29 +49,22 @@ impl Next {
             to_c(Err(Errno::NOSYS))
         }
         let saved = errno();
-        // SAFETY: the name is a C string.
-        let mut address = unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr()) };
-        if address.is_null() {
-            // The program must not see the error. Unlike dlerror, a success clears it unformatted.
-            // SAFETY: the name is a C string.
-            unsafe { libc::dlsym(libc::RTLD_NEXT, c"close".as_ptr()) };
-            address = absent as *mut c_void;
-        }
+        let address = elf::next(self.name).map_or(absent as *mut c_void, NonNull::as_ptr);
         set_errno(saved);
         self.address.store(address, Relaxed);
         address
     }
 }
 
-/// Only [`handle`] defers an asynchronous cancellation.
 #[inline(always)]
 pub fn may_take_fast_path(fd: c_int) -> bool {
-    table::is_on_ring(fd) && !is_cancelled_asynchronously()
+    table::is_on_ring(fd) && fault_guard::is_ready()
 }
 
+/// The passthrough does not defer an asynchronous cancellation.
 #[inline(always)]
 pub fn may_pass(fd: c_int) -> bool {
-    table::is_stream_on_kernel(fd) && !is_cancelled_asynchronously()
+    table::is_stream_on_kernel(fd) && fault_guard::is_ready() && !is_cancelled_asynchronously()
 }
 
 /// Runs a handler. `made` holds the result of the program's call, once `real` has made it.
@@ -82,6 +75,7 @@ pub fn handle<R: Copy>(
     handler: impl Fn() -> R + Copy,
 ) -> R {
     crate::cancellation::deferred(move || {
+        fault_guard::make_ready();
         panic::contain(handler).unwrap_or_else(|| after_panic(made, &real, &handler))
     })
 }
@@ -214,9 +208,16 @@ macro_rules! hooks {
             // SAFETY: the fast path relies only on what the call asks of its caller.
             unsafe { $fast.unwrap_or_else(|| $handled($($argument),*)) }
         }
-        if crate::hook::may_take_fast_path($fd) {
+        #[inline(never)]
+        unsafe extern "C-unwind" fn deferring($($argument: $type),*) -> $result {
             // SAFETY: this is the call that the program made.
-            return unsafe { tried($($argument),*) };
+            crate::cancellation::deferred(move || unsafe { tried($($argument),*) })
+        }
+        if crate::hook::may_take_fast_path($fd) {
+            let is_exposed = sockaccel_core::sys::hook_guard::is_cancelled_asynchronously();
+            let target: Real = if is_exposed { deferring } else { tried };
+            // SAFETY: as above.
+            return unsafe { target($($argument),*) };
         }
     }};
 

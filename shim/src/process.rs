@@ -8,7 +8,7 @@ use sockaccel_core::call::{credentials, fork, io_uring, process};
 use sockaccel_core::socket::children;
 use sockaccel_core::sys::hook_guard::{HookGuard, errno, set_errno};
 use sockaccel_core::sys::submission_queue::Parameters;
-use sockaccel_core::sys::{proc, side_stack};
+use sockaccel_core::sys::{fault_guard, proc, side_stack};
 
 use crate::abi::{note, then_note};
 use crate::guest;
@@ -113,6 +113,7 @@ pub fn before_vfork() {
 
 pub fn exec<R>(real: impl Fn() -> R) -> R {
     note(process::replacing_program);
+    fault_guard::step_aside();
     real()
 }
 

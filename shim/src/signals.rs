@@ -84,3 +84,9 @@ pub unsafe fn set_handler(
     fault_guard::intercept(number);
     disguised.map_or(previous.disguise(returned), |(handler, _)| handler)
 }
+
+pub fn set_mask(real: impl Fn() -> c_int) -> c_int {
+    let returned = real();
+    fault_guard::doubt();
+    returned
+}

@@ -17,7 +17,9 @@ use libc::{
 use sockaccel_core::call;
 use sockaccel_core::fd::Direction;
 use sockaccel_core::fd::table::{has_borrowed, is_known};
+use sockaccel_core::sys::fault_guard::is_blocked_by;
 use sockaccel_core::sys::private_fd::any_ever;
+use sockaccel_core::sys::signal::SignalSet;
 
 use crate::abi::Word;
 use crate::hook::hooks;
@@ -247,6 +249,8 @@ hooks! {
         [_Exit, quick_exit](status: c_int) -> () => |real| process::exit(real);
         [sigaction](signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int
             => |real| signals::set_action(&next::sigaction, signal, new, old, real);
+        [sigprocmask, pthread_sigmask](how: c_int, new: *const SignalSet, old: *mut SignalSet) -> c_int,
+            if is_blocked_by(how, new) => |real| signals::set_mask(real);
         [signal, bsd_signal, ssignal](signal: c_int, handler: sighandler_t) -> sighandler_t
             => |real| signals::set_handler([&next::sigaction, &next::signal], signal, handler, real);
         [sysv_signal, __sysv_signal](signal: c_int, handler: sighandler_t) -> sighandler_t
@@ -263,6 +267,7 @@ hooks! {
         SYS_pselect6(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set,
             limit: *const timespec, mask: *const *const sigset_t) -> c_int
             => |real| waits::pselect(count, [read, write, except], &mut waits::in_timespec(limit, mask.as_ref().copied().unwrap_or_default()), real);
+        SYS_rt_sigprocmask() -> c_int => |real| signals::set_mask(real);
         SYS_setuid() -> c_int => |real| guest::confine_thread(|| process::change_credentials(real));
         SYS_setreuid() -> c_int => |real| guest::confine_thread(|| process::change_credentials(real));
         SYS_setresuid() -> c_int => |real| guest::confine_thread(|| process::change_credentials(real));

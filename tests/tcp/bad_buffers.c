@@ -53,6 +53,52 @@ SCENARIO(bad_arguments_give_efault, LOCAL | NICS) {
     read_once(flow.fd, 0);
 }
 
+static int faulting_fd;
+
+static void write_bad_buffer(int unused UNUSED) {
+    SHOW(write(faulting_fd, pages_that_allow(PROT_NONE), 5));
+}
+
+static void *write_bad_buffer_first(void *unused UNUSED) {
+    write_bad_buffer(0);
+    return NULL;
+}
+
+SCENARIO(bad_buffer_gives_efault_while_faults_are_blocked, LOCAL | NICS) {
+    struct flow flow = borrowed_flow();
+    struct sigaction action = {.sa_handler = write_bad_buffer};
+    sigset_t *all = &action.sa_mask;
+    faulting_fd = flow.fd;
+    sigfillset(all);
+    MUST(sigaction(SIGUSR1, &action, NULL));
+    MUST(raise(SIGUSR1));
+    MUST(sigprocmask(SIG_BLOCK, all, NULL));
+    write_bad_buffer(0);
+    MUST(syscall(SYS_rt_sigprocmask, SIG_SETMASK, all, NULL, 8));
+    write_bad_buffer(0);
+    pthread_t thread;
+    pthread_attr_t attributes;
+    REQUIRE(pthread_attr_init(&attributes) == 0);
+    REQUIRE(pthread_attr_setsigmask_np(&attributes, all) == 0);
+    REQUIRE(pthread_create(&thread, &attributes, write_bad_buffer_first, NULL) == 0);
+    join_thread(thread);
+    exchange(flow);
+}
+
+SCENARIO(bad_buffer_gives_efault_while_faults_are_ignored, LOCAL) {
+    struct flow flow = borrowed_flow();
+    faulting_fd = flow.fd;
+    MUST(fcntl(flow.fd, F_SETFD, FD_CLOEXEC));
+    SHOW(signal(SIGSEGV, SIG_IGN) == SIG_DFL);
+    write_bad_buffer(0);
+    SHOW(raise(SIGSEGV));
+    /* A new program ignores it too. */
+    SHOW(system("kill -SEGV $$"));
+    write_bad_buffer(0);
+    SHOW(signal(SIGSEGV, SIG_DFL) == SIG_IGN);
+    exchange(flow);
+}
+
 static sigjmp_buf after_fault;
 
 static void leave_fault(int number) { siglongjmp(after_fault, number); }

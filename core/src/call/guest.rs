@@ -177,10 +177,7 @@ pub fn locking_memory<T>(_: &HookGuard, call: impl FnOnce() -> T) -> T {
     let _ban = ban::Interlude::begin();
     mapping::note_locking();
     if service::is_alive() {
-        let is_borrowed = |socket: &mut Socket| socket.base().is_borrowed();
-        socket::give_back_each(is_borrowed, |_| {
-            Release::for_now(Reason::ProcessChange, Unread::Flush)
-        });
+        super::process::flush_borrowed();
     }
     allocator::without_reserve(call)
 }

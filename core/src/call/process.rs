@@ -8,7 +8,7 @@ use crate::socket::{SOCKETS, Socket, ban, children, give_back_each};
 use crate::stats::{self, Reason};
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::panic;
+use crate::sys::{fault_guard, panic};
 use crate::{config, guardian};
 
 /// Reads the settings. Hooks that run earlier read them too.
@@ -35,6 +35,12 @@ fn recover() {
 
 fn is_borrowed(socket: &mut Socket) -> bool {
     socket.base().is_borrowed()
+}
+
+pub(super) fn flush_borrowed() {
+    give_back_each(is_borrowed, |_| {
+        Release::for_now(Reason::ProcessChange, Unread::Flush)
+    });
 }
 
 fn survives_exec(socket: &mut Socket) -> bool {
@@ -74,9 +80,7 @@ pub fn replacing_program(guard: &HookGuard) {
 /// Called before a call that ends this program without [`exiting`], unless it fails.
 pub fn vanishing(_: &HookGuard) {
     // Left in the queues, bytes would still arrive, but a later holder could not read them.
-    give_back_each(is_borrowed, |_| {
-        Release::for_now(Reason::ProcessChange, Unread::Flush)
-    });
+    flush_borrowed();
     rdma::drain_on_exit();
 }
 
@@ -84,6 +88,7 @@ pub fn vanishing(_: &HookGuard) {
 pub fn spawning(_: &HookGuard) {
     children::starting();
     lend_inheritable();
+    fault_guard::step_aside();
 }
 
 /// Destructors and other threads may go on using sockets, so nothing is discarded.

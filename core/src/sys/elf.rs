@@ -152,13 +152,22 @@ impl Object {
     }
 }
 
-/// The address of a variable or function, wherever the program would find it. It leaves no error
-/// for dlerror.
+/// The address of a variable or function, wherever the program would find it.
 pub fn global(name: &CStr) -> Option<ptr::NonNull<c_void>> {
+    look_up(libc::RTLD_DEFAULT, name)
+}
+
+/// The address that ours hides.
+pub fn next(name: &CStr) -> Option<ptr::NonNull<c_void>> {
+    look_up(libc::RTLD_NEXT, name)
+}
+
+/// It leaves no error for dlerror.
+fn look_up(scope: *mut c_void, name: &CStr) -> Option<ptr::NonNull<c_void>> {
     // SAFETY: the names are C strings. Unlike dlerror, a success clears the error unformatted.
     unsafe {
-        let found = ptr::NonNull::new(libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()));
-        found.or_else(|| (libc::dlsym(libc::RTLD_DEFAULT, c"close".as_ptr()), None).1)
+        let found = ptr::NonNull::new(libc::dlsym(scope, name.as_ptr()));
+        found.or_else(|| (libc::dlsym(scope, c"close".as_ptr()), None).1)
     }
 }
 

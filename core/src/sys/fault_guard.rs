@@ -13,13 +13,14 @@ use libc::{SIG_DFL, SIG_IGN, sigaction, siginfo_t};
 use rustix::mm::{MapFlags, ProtFlags};
 
 use super::atomic_ref::AtomicRef;
-use super::hook_guard::{Thread, is_vfork_child};
+use super::hook_guard::{HookGuard, Thread, is_vfork_child};
 use super::mapping::{Mapping, PAGE};
 use super::per_process::Incarnation;
 use super::raw::syscall;
-use super::signal;
+use super::signal::{self, SignalSet};
 
 pub const SIGNALS: [c_int; 2] = [libc::SIGSEGV, libc::SIGBUS];
+pub(super) const MASK: SignalSet = signal::bit(libc::SIGSEGV) | signal::bit(libc::SIGBUS);
 
 static IS_ARMED: AtomicBool = AtomicBool::new(false);
 /// The program's handler and flags for each of [`SIGNALS`].
@@ -147,12 +148,62 @@ pub fn arm() {
     SIGNALS.into_iter().for_each(intercept);
 }
 
+/// Whether this thread would survive a fault in a guarded access.
+#[inline(always)]
+pub fn is_ready() -> bool {
+    Thread::current().takes_faults.load(Relaxed)
+}
+
 /// A fault kills a thread that blocks its signal, and many threads begin by blocking all.
-pub fn unblock() {
-    signal::change_mask(
-        libc::SIG_UNBLOCK,
-        signal::bit(SIGNALS[0]) | signal::bit(SIGNALS[1]),
-    );
+#[inline(always)]
+pub fn make_ready() {
+    #[cold]
+    fn unblock() {
+        if let Some(_guard) = HookGuard::enter() {
+            ignored().for_each(intercept);
+            signal::change_mask(libc::SIG_UNBLOCK, MASK);
+            Thread::current().takes_faults.store(true, Relaxed);
+        }
+    }
+    if !is_ready() && IS_ARMED.load(Relaxed) {
+        unblock();
+    }
+}
+
+/// Whether this change of the signal mask calls for [`doubt`].
+#[inline]
+pub fn is_blocked_by(how: c_int, signals: *const SignalSet) -> bool {
+    // SAFETY: it can be read.
+    let has_any = || can_read(signals, 1) && unsafe { signals.read_unaligned() } & MASK != 0;
+    is_ready() && !Thread::current().inside.load(Relaxed) && how != libc::SIG_UNBLOCK && has_any()
+}
+
+/// Leaves it to the thread's next call to [`make_ready`] again.
+pub fn doubt() {
+    Thread::current().takes_faults.store(false, Relaxed);
+}
+
+/// Called before a new program starts, which inherits SIG_IGN but no handler.
+pub fn step_aside() {
+    for signal in ignored() {
+        // SAFETY: zeros are a valid action.
+        unsafe {
+            let action = sigaction {
+                sa_sigaction: SIG_IGN,
+                ..mem::zeroed()
+            };
+            __sigaction(signal, &action, ptr::null_mut());
+        }
+        doubt();
+    }
+}
+
+/// Those of [`SIGNALS`] that the program ignores.
+fn ignored() -> impl Iterator<Item = c_int> {
+    let is_ignored = |(handler, _): &(AtomicUsize, _)| handler.load(Acquire) == SIG_IGN;
+    SIGNALS
+        .into_iter()
+        .filter(move |&signal| stored(signal).is_some_and(is_ignored))
 }
 
 fn stored(signal: c_int) -> Option<&'static (AtomicUsize, AtomicI32)> {
@@ -170,14 +221,13 @@ pub fn intercept(signal: c_int) {
     unsafe {
         let mut action: sigaction = mem::zeroed();
         if __sigaction(signal, ptr::null(), &mut action) != 0
-            // Unlike a handler, SIG_IGN lasts through exec.
-            || [relay_address(), SIG_IGN].contains(&action.sa_sigaction)
+            || action.sa_sigaction == relay_address()
         {
             return;
         }
         handler.store(action.sa_sigaction, Release);
         flags.store(action.sa_flags, Release);
-        if action.sa_sigaction == SIG_DFL {
+        if [SIG_DFL, SIG_IGN].contains(&action.sa_sigaction) {
             action.sa_flags = libc::SA_ONSTACK | libc::SA_RESTART;
         }
         action.sa_flags = action.sa_flags & !libc::SA_RESETHAND | libc::SA_SIGINFO;
@@ -212,8 +262,9 @@ unsafe extern "C-unwind" fn relay(signal: c_int, info: *mut siginfo_t, context: 
             return;
         };
         match handler.load(Acquire) {
+            SIG_IGN if is_sent => {}
             // A fault comes again when we return.
-            SIG_DFL => {
+            SIG_DFL | SIG_IGN => {
                 __sigaction(signal, &mem::zeroed(), ptr::null_mut());
                 if is_sent {
                     let process = rustix::process::getpid().as_raw_pid() as usize;

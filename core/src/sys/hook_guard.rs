@@ -42,6 +42,8 @@ pub(super) struct Thread {
     pub side_stack: AtomicUsize,
     /// Where it has left the program's stack for that, the last time.
     pub left_stack_at: AtomicUsize,
+    /// It is known not to block SIGSEGV and SIGBUS.
+    pub takes_faults: AtomicBool,
     pub is_service: AtomicBool,
     /// The pid that called vfork on this thread, until that process is seen running again.
     vfork_parent: AtomicI32,

@@ -72,7 +72,7 @@ fn is_relay(handler: usize) -> bool {
     handler == relay_for(true) || handler == relay_for(false)
 }
 
-pub(super) fn bit(signal: c_int) -> SignalSet {
+pub(super) const fn bit(signal: c_int) -> SignalSet {
     1 << (signal - 1)
 }
 
@@ -144,10 +144,13 @@ unsafe extern "C-unwind" fn relay(signal: c_int, info: *mut libc::siginfo_t, con
     let outer = thread.handling.swap(signal, Relaxed);
     let open = thread.open_handlers.fetch_add(1, Relaxed);
     let highest = thread.highest_handler.fetch_max(stack_position(), Relaxed);
+    // The handler has a mask of its own.
+    let takes_faults = thread.takes_faults.swap(false, Relaxed);
     let address = ProgramHandler::of(signal).0;
     // SAFETY: the program gave this function for this signal, and the kernel too passes all three
     // arguments to either kind of handler.
     unsafe { mem::transmute::<usize, Handler>(address)(signal, info, context) };
+    thread.takes_faults.store(takes_faults, Relaxed);
     thread.highest_handler.store(highest, Relaxed);
     thread.open_handlers.store(open, Relaxed);
     thread.handling.store(outer, Relaxed);

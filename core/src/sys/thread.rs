@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicPtr, AtomicU32};
 use rustix::process::{Pid, Resource, geteuid, getpid, getrlimit};
 
 use super::fault::{self, Step};
-use super::signal::{self, SignalSet};
 use super::{Errno, Result};
+use super::{fault_guard, signal};
 
 const STACK_DOUBLINGS: u32 = 12;
 /// Under a lower RLIMIT_NPROC, a thread of ours could be the one that any process of the user lacks.
@@ -52,7 +52,6 @@ pub fn spawn<F: FnOnce() + Send + 'static>(
         // SAFETY: it is the box below, which this thread alone has now.
         let (name, work) = *unsafe { Box::from_raw(task.cast::<(&CStr, F)>()) };
         let _ = rustix::thread::set_name(name);
-        super::fault_guard::unblock();
         work();
         ptr::null_mut()
     }
@@ -67,7 +66,7 @@ pub fn spawn<F: FnOnce() + Send + 'static>(
     let task = Box::into_raw(Box::new((name, work)));
     let (mut attributes, mut thread) = (MaybeUninit::uninit(), 0);
     let attributes = attributes.as_mut_ptr();
-    let usual_mask = signal::change_mask(libc::SIG_BLOCK, SignalSet::MAX);
+    let usual_mask = signal::change_mask(libc::SIG_SETMASK, !fault_guard::MASK);
     // SAFETY: the attributes are initialised first, and `start` takes a task of this type.
     let error = unsafe {
         libc::pthread_attr_init(attributes);
