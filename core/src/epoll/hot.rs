@@ -49,7 +49,7 @@ impl Hot {
 
     /// A pass that needs no order, and no clock. Gives `None` if another member may be ready too:
     /// one that was before this one has been announced by the time of the look.
-    #[inline]
+    #[inline(always)]
     pub fn harvest_one(
         &mut self,
         (members, slot): Members<'_>,

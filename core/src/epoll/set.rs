@@ -335,7 +335,7 @@ impl EpollSet {
     }
 
     /// Reports the one member that can be ready, if it is. Gives `None` if [`Self::harvest`] has to.
-    #[inline]
+    #[inline(always)]
     pub fn harvest_one(&mut self, events: &mut [EpollEvent]) -> Option<usize> {
         let has_announcements = || self.rings.iter().any(|(ring, _)| ring.has_announcements());
         (self.hot).harvest_one((&mut self.members, self.slot), events, has_announcements)

@@ -28,7 +28,7 @@ impl PartialEq for AnyRing {
 
 impl AnyRing {
     /// Whether there is news of flows that [`Self::dispatch`] has not passed on.
-    #[inline]
+    #[inline(always)]
     pub fn has_announcements(&self) -> bool {
         match self {
             Self::Local(ring) => ring.has_activity(),

@@ -257,6 +257,8 @@ pub struct Writer {
     /// Datagrams that have been written, and that had been read when the head was.
     datagrams: Private,
     taken_seen: Private,
+    /// A load from the shared ones would wait for their cache line, which the reader keeps taking.
+    stamps: Stamps,
     /// When the reader was last found too far behind for another stamp.
     found_behind: Private,
     starts_over: bool,
@@ -274,6 +276,7 @@ impl Writer {
             head_seen: Private::new(0),
             datagrams: Private::new(0),
             taken_seen: Private::new(0),
+            stamps: Stamps::default(),
             found_behind: Private::new(0),
             starts_over: true,
             has_frozen: AtomicBool::new(false),
@@ -436,12 +439,14 @@ impl Writer {
     /// the last write is taken to have read the oldest, which spares a look at its head.
     #[inline(never)]
     pub fn stamp(&self, cursors: &Cursors, len: usize, has_answered: bool) {
-        let (now, stamps) = (Cycle::now(), &cursors.written.stamps);
-        let put = |must| stamps.put(self.delivered()..self.written(), len as u64, now, must);
-        if now.0 >= self.found_behind.load(Relaxed) + STAMPING_PAUSE
-            && !(put(has_answered) || self.refresh_head(cursors).is_ok() && put(false))
-        {
-            self.found_behind.store(now.0, Relaxed);
+        let now = Cycle::now();
+        let put = |must| (self.stamps).put(self.delivered()..self.written(), len as u64, now, must);
+        if now.0 < self.found_behind.load(Relaxed) + STAMPING_PAUSE {
+            return;
+        }
+        match put(has_answered) || self.refresh_head(cursors).is_ok() && put(false) {
+            true => cursors.written.stamps.copy_from(&self.stamps),
+            false => self.found_behind.store(now.0, Relaxed),
         }
     }
 

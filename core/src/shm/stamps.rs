@@ -47,6 +47,13 @@ impl Stamps {
         new == 0
     }
 
+    #[inline]
+    pub fn copy_from(&self, other: &Self) {
+        for (slot, stamp) in self.0.iter().zip(&other.0) {
+            slot.store(stamp.load(Relaxed), Relaxed);
+        }
+    }
+
     /// The time of the first `unread` write that has a stamp. It may be later than `recently`.
     #[inline]
     pub fn oldest(&self, unread: Range<u64>, recently: Cycle) -> Option<Cycle> {
