@@ -179,6 +179,8 @@ void expect_no_segments(void);
 long tcp_counter(const char *name);
 /* A borrowed flow with IN_FLIGHT unread bytes each way. */
 struct flow loaded_flow(void);
+/* Has the peer give the flow back, and fails if `set`, or poll for -1, ever misses unread input. */
+void expect_input_across_a_give_back(struct flow flow, int set);
 /* Reads those bytes at both ends, and then exchanges a few more. */
 void unload(struct flow flow);
 /* Sends a word each way, and notes what arrives. */

@@ -34,3 +34,18 @@ void note_wait(int set, int timeout_ms) {
     REQUIRE(errno == UNTOUCHED_ERRNO);
     note_events(count, events);
 }
+
+static void give_back_and_tell(int fd, intptr_t unused UNUSED) {
+    force_give_back(fd, 0);
+    *(atomic_bool *)peer_shared() = true;
+}
+
+void expect_input_across_a_give_back(struct flow flow, int set) {
+    atomic_bool *is_over = peer_shared();
+    *is_over = false;
+    peer_start(flow, give_back_and_tell, 0);
+    for (long deadline = now_ms() + PATIENCE_MS; !*is_over && now_ms() < deadline;)
+        REQUIRE(set < 0 ? poll(&(struct pollfd){flow.fd, POLLIN, 0}, 1, 0) == 1
+                        : epoll_wait(set, &(struct epoll_event){0}, 1, 0) == 1);
+    peer_join();
+}

@@ -69,3 +69,13 @@ SCENARIO(child_carries_on_for_a_killed_peer, LOCAL) {
     }
     receive_text(flow.fd, 4);
 }
+
+SCENARIO(unread_bytes_stay_readable_while_they_are_taken_back, LOCAL) {
+    for (int round = 0; round < 10; round++) {
+        struct flow flow = borrowed_flow();
+        int set = round % 2 ? set_of(flow.fd, EPOLLIN) : -1;
+        peer_sends(flow, "x");
+        expect_input_across_a_give_back(flow, set);
+        read_once(flow.fd, 0);
+    }
+}

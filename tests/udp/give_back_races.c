@@ -66,3 +66,13 @@ SCENARIO(member_gives_back_while_its_group_is_steered, NICS) {
     join_thread(thread);
     borrow_by(play_to_sinks, flow);
 }
+
+SCENARIO(unread_datagram_stays_readable_while_it_is_taken_back, LOCAL) {
+    for (int round = 0; round < 10; round++) {
+        struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
+        int set = round % 2 ? set_of(flow.fd, EPOLLIN) : -1;
+        deliver(flow, "x");
+        expect_input_across_a_give_back(flow, set);
+        note_datagram(flow.fd, 0);
+    }
+}

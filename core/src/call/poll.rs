@@ -107,9 +107,8 @@ fn wait_for_answer<Q: Question>(
         let list = &mut surveyed.0;
         list.gather();
         list.ask_kernel()?;
-        let mut answer = |list: &mut WatchList| match list.is_stale() {
-            true => Ok(None),
-            false => question.answer(list.results()).map(Some),
+        let mut answer = |list: &mut WatchList| {
+            (list.results().map(|results| question.answer(results))).transpose()
         };
         let mut count = answer(list)?;
         if count == Some(0) {

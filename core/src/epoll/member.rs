@@ -39,6 +39,8 @@ pub(super) struct Token(pub usize);
 
 impl Token {
     pub const EVICTOR: Self = Self((1 << 24) - 1);
+    /// Of a registration that is about to be lifted.
+    pub const NOBODY: Self = Self((1 << 24) - 2);
     /// The low 40 bits of every token. Programs always set the low half of their data, and this
     /// one is neither a descriptor nor an aligned pointer.
     const MARK: u64 = 0x5A_C3A5_9E71;
@@ -153,7 +155,7 @@ impl Member {
         }
         let mut ready = self.link.ring_events(wanted, 0);
         let kernel_share = self.link.kernel_share(wanted);
-        if self.kernel_is_eventful || kernel_share & WRITABLE != 0 {
+        if self.kernel_is_eventful || kernel_share & WRITABLE != 0 || self.link.has_left_ring() {
             // Whatever spoils the answer also has the member looked at again.
             let Some(events) = self.link.outside_transit(|| self.kernel.events(ANY)) else {
                 return 0;

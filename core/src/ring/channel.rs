@@ -213,6 +213,18 @@ impl<T: Transport> Channel<T> {
         self.kept.len() + self.reader.unread(self.incoming())
     }
 
+    /// With the bytes that the partner has frozen, if those are sure to come through the kernel.
+    #[inline]
+    pub fn unreceived(&self) -> usize {
+        match T::MAY_THAW {
+            true => self.unread(),
+            false => {
+                let queued = self.arrivals().saturating_sub(self.reader.consumed());
+                self.kept.len() + self.capacity().min(queued as usize)
+            }
+        }
+    }
+
     /// What the partner has yet to read.
     pub fn undelivered(&self) -> usize {
         let written = self.writer.written();

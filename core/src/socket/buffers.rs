@@ -8,6 +8,7 @@ use super::options::{BUFFER_LOCKS, RECEIVE_BUFFER, SEND_BUFFER};
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
 
 const LOW_WATER: OptionName = (libc::SOL_SOCKET, libc::SO_RCVLOWAT);
+const PEEK_OFFSET: OptionName = (libc::SOL_SOCKET, libc::SO_PEEK_OFF);
 
 /// The smaller of the buffers that the program has set, if it has set any.
 pub fn smallest_chosen(socket: KernelSocket) -> Option<usize> {
@@ -28,8 +29,11 @@ pub fn grow_receive_buffer(socket: KernelSocket, bytes: usize) {
         let _ = socket.set_option(LOW_WATER, bytes.min(c_int::MAX as usize) as c_int);
         let _ = socket.set_option(LOW_WATER, usual);
     }
-    // A window that had closed is announced again only by a receive.
-    if socket.unread().is_ok_and(|unread| unread > 0) {
+    // A window that had closed is announced again only by a receive, which must not move the offset.
+    let has_offset = socket
+        .option(PEEK_OFFSET)
+        .is_ok_and(|offset: c_int| offset >= 0);
+    if !has_offset && socket.unread().is_ok_and(|unread| unread > 0) {
         let _ = socket.peek(&mut [0]);
     }
 }

@@ -100,17 +100,24 @@ impl<C: Readiness> Link<C> {
 }
 
 impl<C: Readiness + ?Sized> Link<C> {
-    pub(super) fn set_outflow(&self, outflow: Outflow) {
+    /// A give-back `has_left_ring` once receives go to the kernel socket again.
+    pub(super) fn set_flows(&self, outflow: Outflow, has_left_ring: bool) {
+        let readable = if has_left_ring { 0 } else { READABLE };
         let (withheld, on_ring) = match outflow {
-            Outflow::Kernel => (0, READABLE),
-            Outflow::Ring => (WRITABLE, READABLE | WRITABLE),
-            Outflow::Held => (WRITABLE, READABLE),
+            Outflow::Kernel => (0, readable),
+            Outflow::Ring => (WRITABLE, readable | WRITABLE),
+            Outflow::Held => (WRITABLE, readable),
         };
         if (self.withheld.load(Relaxed), self.on_ring.load(Relaxed)) != (withheld, on_ring) {
             self.on_ring.store(on_ring, Release);
             self.withheld.store(withheld, Release);
             self.revise();
         }
+    }
+
+    #[inline]
+    pub fn has_left_ring(&self) -> bool {
+        self.on_ring.load(Acquire) & READABLE == 0
     }
 
     pub(super) fn has_error(&self) -> bool {
@@ -169,7 +176,7 @@ impl<C: Readiness + ?Sized> Link<C> {
     #[inline]
     pub fn ring_events(&self, wanted: Events, peeked: usize) -> Events {
         let (wanted, mut events) = (wanted & self.on_ring.load(Acquire), 0);
-        if wanted & READABLE != 0 && self.channel.unread() > peeked {
+        if wanted & READABLE != 0 && self.channel.unreceived() > peeked {
             events |= READABLE;
         }
         if wanted & WRITABLE != 0 && self.channel.is_writable() {

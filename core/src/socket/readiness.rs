@@ -29,6 +29,11 @@ pub trait Readiness: Send + Sync {
         0
     }
 
+    /// The same with what is on its way to the kernel socket, which would otherwise show on neither.
+    fn unreceived(&self) -> usize {
+        self.unread()
+    }
+
     /// Changes whenever something arrives.
     fn arrivals(&self) -> u64 {
         0
@@ -84,6 +89,10 @@ impl<T: Transport> Readiness for Channel<T> {
 
     fn unread(&self) -> usize {
         Self::unread(self)
+    }
+
+    fn unreceived(&self) -> usize {
+        Self::unreceived(self)
     }
 
     fn arrivals(&self) -> u64 {

@@ -19,6 +19,7 @@ use crate::sys::poll::{self, Events, PollFd};
 struct Borrowed {
     link: Arc<AnyLink>,
     revision: u64,
+    had_left_ring: bool,
     position: usize,
     wanted: Events,
     peeked: usize,
@@ -94,6 +95,7 @@ impl WatchList {
         self.add(poll::entry(entry.fd, link.kernel_share(wanted)));
         self.borrowed.push(Borrowed {
             revision: link.revision(),
+            had_left_ring: link.has_left_ring(),
             link,
             position,
             wanted,
@@ -109,19 +111,20 @@ impl WatchList {
         }
     }
 
-    /// Whether a socket has changed since it was added, which makes the answers worthless.
+    /// The kernel's last answers, with what holds on the rings now. Gives `None` if a socket has
+    /// changed since it was added, which makes them worthless.
     #[inline]
-    pub fn is_stale(&self) -> bool {
-        (self.borrowed.iter()).any(|borrowed| borrowed.link.revision() != borrowed.revision)
-    }
-
-    /// The kernel's last answers, with what holds on the rings now.
-    #[inline]
-    pub fn results(&mut self) -> &[PollFd] {
+    pub fn results(&mut self) -> Option<&[PollFd]> {
         for borrowed in &self.borrowed {
             self.entries[borrowed.position].revents |= borrowed.events() as i16;
+            // The revision follows that change.
+            if borrowed.link.has_left_ring() != borrowed.had_left_ring
+                || borrowed.link.revision() != borrowed.revision
+            {
+                return None;
+            }
         }
-        &self.entries
+        Some(&self.entries)
     }
 
     fn pass_on_kernel_events(&self) {

@@ -29,8 +29,3 @@ pub fn peer_owner(key: &FlowKey) -> Result<SocketOwner> {
     let remote = key.remote().ok_or(Errno::NOTCONN)?;
     receiver(key.protocol(), remote, key.local())
 }
-
-/// Whether some process has the other end of a TCP flow open, in this network namespace.
-pub fn is_peer_held(key: &FlowKey) -> bool {
-    peer_owner(key).is_ok_and(|owner| owner.inode != 0)
-}

@@ -11,7 +11,7 @@ mod partner;
 mod registry;
 
 pub use channel::{LocalChannel, SharedMemory};
-pub use identity::{is_peer_held, peer_owner};
+pub use identity::peer_owner;
 pub use inherited::InheritedChannel;
 pub use pairing::{Pairing, Progress};
 pub use partner::LocalRing;

@@ -92,7 +92,7 @@ impl LocalRing {
         control: Foreign,
     ) -> Result<Self> {
         doorbell::wake_sender()?;
-        proc::sysctl("vm/max_map_count").map(mapping::note_most_mappings);
+        proc::sysctl("vm/max_map_count").inspect(|&count| mapping::note_most_mappings(count));
         let memory = RingMemory::map(memory)?;
         let stats = RingStats::open(Path::Local, partner.pid);
         Ok(Self {

@@ -261,6 +261,14 @@ impl Readiness for Vec<Queue> {
         self.iter().map(Queue::unread).sum()
     }
 
+    fn unreceived(&self) -> usize {
+        let of = |queue: &Queue| match queue {
+            Queue::Local(channel) => channel.unreceived(),
+            Queue::Nic(_, inbox) => inbox.unread(),
+        };
+        self.iter().map(of).sum()
+    }
+
     fn arrivals(&self) -> u64 {
         self.iter().map(Queue::arrivals).fold(0, u64::wrapping_add)
     }

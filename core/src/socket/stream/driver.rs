@@ -18,8 +18,7 @@ use crate::fd::Direction;
 use crate::handover::{Action, Event, Handover, Inflow, Inheritance, Outflow, Refusal, Release};
 use crate::handover::{Retry, RingKind, Selector, View};
 use crate::proto::tcp::Engine;
-use crate::proto::{FlowKey, Protocol};
-use crate::ring::local::{self, LocalChannel, Progress, SharedMemory};
+use crate::ring::local::{LocalChannel, Progress, SharedMemory};
 use crate::ring::nic::{self, Connection};
 use crate::ring::rdma::{self, Remote};
 use crate::shm::ProcessToken;
@@ -28,6 +27,7 @@ use crate::socket::holders::Holders;
 use crate::socket::link::Link;
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
+use crate::sys::poll::PEER_SHUT_DOWN;
 use crate::sys::{Errno, side_stack};
 
 /// An enum, so that the fast path stays inlined.
@@ -117,7 +117,8 @@ impl Stream {
         }
         let outflow = self.handover.outflow();
         if let Some(link) = self.base.link().filter(|_| self.base.is_borrowed()) {
-            link.set_outflow(outflow);
+            let is_on_kernel = matches!(self.handover.inflow(), Inflow::Kernel | Inflow::Returning);
+            link.set_flows(outflow, is_on_kernel && self.handover.is_leaving());
         }
         self.steady = match self.handover.inflow() {
             _ if outflow != Outflow::Ring => Steady::Nothing,
@@ -446,28 +447,20 @@ impl Stream {
         was_active
     }
 
-    /// Called at a process's first use. A borrower that has died may have taken bytes with it, unless
-    /// we have the flow's memory or a local peer is there to send them again.
+    /// Called at a process's first use. Only the peer can replace what a dead borrower had yet to
+    /// read, unless we have the flow's memory. So if that has just ended the stream, it may be dead too.
     pub(in crate::socket) fn reset_if_orphaned(&mut self) {
-        let (base, kernel) = (&self.base, self.base.kernel());
+        let kernel = self.base.kernel();
         if nic::is_possible() {
             parked::reset_if_orphaned(kernel);
         }
-        let has_memory = (self.heir.as_ref()).is_some_and(|heir| heir.channel.is_driven_by(None));
-        let has_local_peer = || {
-            let key = (base.local().zip(base.peer()))
-                .map(|(local, peer)| FlowKey::connected(Protocol::Tcp, local, peer));
-            key.is_some_and(|key| local::is_peer_held(&key))
-        };
         if Holders(kernel).take_borrow_mark()
-            && !has_memory
-            && !base.has_other_user()
-            && !has_local_peer()
+            && !(self.heir.as_ref()).is_some_and(|heir| heir.channel.is_driven_by(None))
+            && !self.base.has_other_user()
+            && kernel.events(PEER_SHUT_DOWN) == PEER_SHUT_DOWN
+            && kernel.unread() == Ok(0)
         {
-            // What the kernel socket has can still be read.
-            if kernel.unread() == Ok(0) {
-                kernel.reset();
-            }
+            kernel.reset();
             self.base.report_reset();
         }
     }

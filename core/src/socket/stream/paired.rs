@@ -91,6 +91,7 @@ impl<T: Transport> PairedPath<T> {
             .unwrap_or(0)
             .saturating_add(partner.recalled);
         if partner.recalled > 0
+            && !self.is_lost(kernel)
             && kernel
                 .tcp_info()
                 .is_ok_and(|info| info.bytes_received < due)

@@ -11,7 +11,7 @@ use rustix::net::{Shutdown, SocketFlags, SocketType};
 use super::take_back;
 use crate::handover::Refill;
 use crate::proto::FlowKey;
-use crate::ring::local::is_peer_held;
+use crate::ring::local::peer_owner;
 use crate::shm::QueueError;
 use crate::shm::queue::Cursors;
 use crate::shm::queues::Half;
@@ -79,8 +79,9 @@ impl Ending {
         if received > switch_at + u64::from(events != 0) {
             return Err(Refill::Impossible);
         }
+        let is_held = || peer_owner(key).is_ok_and(|owner| owner.inode != 0);
         match (has(libc::POLLERR), has(libc::POLLHUP)) {
-            _ if events == 0 || info.is_established() || is_peer_held(key) => Err(Refill::NotYet),
+            _ if events == 0 || info.is_established() || is_held() => Err(Refill::NotYet),
             _ if !is_whole => Err(Refill::Impossible),
             (true, _) => Ok(Self::Reset),
             (_, true) => Ok(Self::BothClosed),
