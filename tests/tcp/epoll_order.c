@@ -72,3 +72,32 @@ SCENARIO(edge_after_a_give_back_is_not_taken_for_an_echo, LOOPBACK) {
     peer_sends(flow, "two");
     note_wait(set, PATIENCE_MS);
 }
+
+static atomic_int shots;
+static atomic_bool is_counting;
+
+static void *count_shots(void *set) {
+    is_counting = true;
+    for (long deadline = now_ms() + PATIENCE_MS; is_counting && now_ms() < deadline;)
+        shots += MUST(epoll_wait(*(int *)set, &(struct epoll_event){0}, 1, 0));
+    return NULL;
+}
+
+SCENARIO(new_one_shot_fires_once_while_another_thread_waits, LOCAL | NICS) {
+    enum { TRIES = 40 };
+    struct flow flow = borrowed_flow();
+    for (int try = 1; try <= TRIES; try++) {
+        int set = MUST(epoll_create1(0));
+        pthread_t thread = start_thread(count_shots, &set);
+        UNTIL(is_counting);
+        watch(set, EPOLL_CTL_ADD, flow.fd, EPOLLOUT | EPOLLONESHOT, 's');
+        UNTIL(shots >= try);
+        is_counting = false;
+        join_thread(thread);
+        shots += MUST(epoll_wait(set, &(struct epoll_event){0}, 1, 0));
+        MUST(close(set));
+        play_ping_pong(flow);
+    }
+    SHOW(shots - TRIES);
+    warm_up(flow);
+}

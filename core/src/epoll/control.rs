@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 
-use super::member::Interest;
+use super::member::{Interest, Token};
 use super::set::{EpollSet, Privacy, SET_AT, SETS};
 use crate::fd::{Handle, Locked};
 use crate::handover::{Release, Retry, Unread};
@@ -108,12 +108,15 @@ fn change(
         return outcome;
     }
     base.note_epoll_waits();
-    (base.registrations).change(place, operation, interest, call)?;
+    let is_lifted = given_back.is_none() || base.is_borrowed();
+    let link = base.link().filter(|_| is_lifted).cloned();
+    // Another thread would take its event from the kernel, and a second one from the member.
+    let is_muted = link.is_some() && operation != EPOLL_CTL_DEL && !interest.is_exclusive();
+    let muted = is_muted.then(|| Token::NOBODY.event(0));
+    (base.registrations).change(place, operation, (interest, muted), call)?;
     if operation == EPOLL_CTL_DEL || base.is_kernel_only() && base.link().is_none() {
         return Ok(());
     }
-    let is_lifted = given_back.is_none() || base.is_borrowed();
-    let link = base.link().filter(|_| is_lifted).cloned();
     match base.registrations.add(place, interest, link.as_ref()) {
         Ok(()) => socket.on_lifted(),
         Err(_) => socket.give_back(Release::for_good(Reason::EpollUse, Unread::Keep)),

@@ -15,7 +15,7 @@ use crate::fd::{Handle, Locked};
 use crate::handover::Backlog;
 use crate::socket::AnyLink;
 use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::poll::{Events, READABLE, epoll_control};
+use crate::sys::poll::{EpollEvent, Events, READABLE, epoll_control};
 use crate::sys::{Errno, Result, lock, proc};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -145,25 +145,28 @@ impl Registrations {
         Some(self.0[position].control_member(&mut set, index, operation, interest))
     }
 
-    /// Has the kernel make the change, and forgets the registration as it was.
+    /// Has the kernel make the change, and forgets the registration as it was. If there is a `muted`
+    /// event, the kernel gets that, and [`Self::add`] has to lift it.
     pub(super) fn change(
         &mut self,
         (set, fd): (Handle<EpollSet>, RawFd),
         operation: c_int,
-        interest: Interest,
+        (interest, muted): (Interest, Option<EpollEvent>),
         call: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let position = self.position(set, fd);
         if let (Some(_), Some(mut set)) = (position, set.lock()) {
             set.echoes.retain(|echo| echo.fd != fd);
         }
+        let control = |operation| {
+            let set = set.lock().ok_or(Errno::BADF)?;
+            epoll_control(set.fd(), operation, fd, muted.unwrap_or(interest.0))
+        };
         match (position.map(|position| self.0[position].place), operation) {
             (Some(Place::Withheld), EPOLL_CTL_ADD) => return Err(Errno::EXIST),
-            (Some(Place::Withheld), EPOLL_CTL_MOD) => {
-                let set = set.lock().ok_or(Errno::BADF)?;
-                epoll_control(set.fd(), EPOLL_CTL_ADD, fd, interest.0)?;
-            }
+            (Some(Place::Withheld), EPOLL_CTL_MOD) => control(EPOLL_CTL_ADD)?,
             (Some(Place::Withheld), _) => {}
+            _ if muted.is_some() => control(operation)?,
             _ => call()?,
         }
         position.map(|position| self.0.swap_remove(position));
@@ -185,6 +188,9 @@ impl Registrations {
             place: Place::Kernel,
         };
         let lifted = link.map_or(Ok(()), |link| registration.lift(link, true));
+        if let (Err(_), Some(set)) = (lifted, set.lock()) {
+            let _ = epoll_control(set.fd(), EPOLL_CTL_MOD, fd, interest.0);
+        }
         self.0.push(registration);
         lifted
     }
