@@ -13,18 +13,20 @@ SCENARIO(bad_buffer_gives_efault, LOCAL | NICS) {
 }
 
 SCENARIO(idle_socket_returns_its_pages, LOCAL | NICS) {
-    enum { BURST = 120, LENGTH = 1400 };
     struct flow flow = open_datagrams(IPV4, CONNECTED);
-    set_option(flow.fd, SOL_SOCKET, SO_RCVBUF, 1 << 20);
+    set_option(flow.fd, SOL_SOCKET, SO_RCVBUF, 2 << 20);
     borrow(flow);
     const char *field = is_ring("local") ? "RssShmem:" : "RssAnon:";
-    for (int i = 0; i < BURST; i++)
-        peer_run(flow, send_sized, LENGTH);
-    for (int i = 0; i < BURST; i++)
-        check_sized(flow.fd, LENGTH);
-    expect_kernel_carried(0);
+    /* What fits without the cap of net.core.rmem_max getting in the way. */
+    int burst = get_option(flow.fd, SOL_SOCKET, SO_RCVBUF) / 8192, burst_kib = burst * 1400 / 1024;
+    for (int i = 0; i < burst; i++)
+        peer_run(flow, send_sized, 1400);
+    for (int i = 1; i < burst; i++)
+        check_sized(flow.fd, 1400);
     long peak = status_kib(field);
-    UNTIL(!is_under_shim() || status_kib(field) < peak - 100);
+    check_sized(flow.fd, 1400);
+    expect_kernel_carried(0);
+    UNTIL(!is_under_shim() || status_kib(field) < peak - burst_kib / 3);
 }
 
 SCENARIO(sockets_are_listed_as_they_became_ready, LOCAL | NICS) {

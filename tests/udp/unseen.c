@@ -40,6 +40,36 @@ SCENARIO(heals_for_a_groups_only_member, NICS | HEALS) {
     }
 }
 
+static struct flow group_with_unread_datagrams(bool is_source_specific) {
+    int fd = receiver(wildcard[IPV4]);
+    struct ip_mreq_source request = {address_of(group_a[IPV4], 0).v4.sin_addr,
+                                     address_of(host_ip(IPV4), 0).v4.sin_addr,
+                                     address_of(peer_ip(IPV4), 0).v4.sin_addr};
+    if (is_source_specific)
+        MUST(setsockopt(fd, SOL_IP, IP_ADD_SOURCE_MEMBERSHIP, &request, sizeof request));
+    else
+        set_membership(fd, group_a[IPV4], true);
+    struct flow flow = feed(fd, peer_ip(IPV4), group_a[IPV4]);
+    borrow_by(play_inward, flow);
+    peer_run(flow, send_numbered, BATCH);
+    return flow;
+}
+
+SCENARIO(heals_for_a_source_specific_member, NICS | HEALS) {
+    struct flow flow = group_with_unread_datagrams(true);
+    await_input_unseen(flow.fd);
+    check_numbered(flow.fd, BATCH);
+}
+
+/* The kernel would now send them out, and not loop them back. */
+SCENARIO(keeps_the_datagrams_of_a_group_that_was_left, NICS | HEALS) {
+    struct flow flow = group_with_unread_datagrams(false);
+    sleep_ms(5);
+    set_membership(flow.fd, group_a[IPV4], false);
+    sleep_ms(4 * NAP_MS);
+    check_numbered(flow.fd, BATCH);
+}
+
 SCENARIO(negative_time_limit_means_no_wait, LOCAL | NICS) {
     struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
     struct timeval passed = {.tv_sec = -1};

@@ -38,8 +38,8 @@ pub struct SourceView {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SourceAction {
-    /// Put the datagrams into the kernel socket, and look again. A group's cannot be, since every
-    /// member would get them again.
+    /// Put the datagrams into the kernel socket, and look again. A group's may have to stay, since
+    /// every member would get them again.
     PassToKernel {
         may_drop: bool,
     },

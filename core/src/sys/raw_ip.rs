@@ -2,12 +2,12 @@
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
-use rustix::net::{AddressFamily, SendFlags, SocketType, ipproto};
+use rustix::net::{AddressFamily, SocketType, ipproto};
 
 use super::kernel_socket::KernelSocket;
 use super::netlink::ip_from;
 use super::private_fd::PrivateFd;
-use super::{Errno, Result};
+use super::{Errno, Result, message};
 
 /// Raw sockets, which take CAP_NET_RAW to open but not to use.
 pub struct Injector {
@@ -47,15 +47,25 @@ impl Injector {
         };
         let destination = ip_from(destination).ok_or(Errno::INVAL)?;
         let mut packet = field(0, len.max(20))?.to_vec();
+        let mut origin = None;
         if destination.is_multicast() {
-            // It is then looped back, and not sent.
+            // It is then looped back and not sent, if the host wants the group from its source.
             packet[ttl_at] = 0;
+            // IPv4 asks that of the route's source, and not of the header's.
+            let info = [&self.interface.to_ne_bytes(), field(12, 4)?, &[0; 4]].concat();
+            origin = destination.is_ipv4().then_some(info);
         }
+        let controls = origin
+            .as_deref()
+            .map(|info| ((libc::IPPROTO_IP, libc::IP_PKTINFO), info));
         let address: SocketAddr = match destination {
             IpAddr::V4(v4) => (v4, 0).into(),
             IpAddr::V6(v6) => SocketAddrV6::new(v6, 0, 0, self.interface).into(),
         };
         let socket = socket.as_ref().map_err(|&error| error)?;
-        socket.with(|fd| rustix::net::sendto(fd, &packet, SendFlags::DONTWAIT, &address).map(drop))
+        let send = |socket| {
+            message::send_datagram(socket, packet[..].into(), address, controls.as_slice())
+        };
+        socket.with_socket(send).map(drop)
     }
 }

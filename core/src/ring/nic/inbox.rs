@@ -64,7 +64,7 @@ impl SourceFilter {
     pub const ALL: Self = Self::AllBut(Vec::new());
 
     #[inline]
-    fn admits(&self, source: impl FnOnce() -> IpAddr) -> bool {
+    pub fn admits(&self, source: impl FnOnce() -> IpAddr) -> bool {
         match self {
             Self::Only(sources) => sources.contains(&source()),
             Self::AllBut(sources) => sources.is_empty() || !sources.contains(&source()),

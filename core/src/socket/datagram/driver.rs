@@ -179,7 +179,7 @@ impl Datagram {
             self.flows
                 .sources
                 .iter()
-                .for_each(take_back::pass_on_backlog);
+                .for_each(|source| take_back::pass_on_backlog(source, self.base.kernel()));
             self.give_back(Release::for_now(Reason::Unread, Unread::Keep));
             self.flows.receive_backoff.hold(pause);
             self.flows.send_backoff.hold(pause);
@@ -360,7 +360,7 @@ fn drain(source: &mut RxSource, base: &Base, now: Moment) -> bool {
         match (source.phase.look(&view, now), source.channel()) {
             (None, _) => break,
             (Some(SourceAction::PassToKernel { may_drop }), _) => {
-                let dropped = take_back::pass_to_kernel(source, may_drop);
+                let dropped = take_back::pass_to_kernel(source, base.kernel(), may_drop);
                 base.status.count(SocketCounter::DroppedUnread, dropped);
             }
             (Some(SourceAction::NoteSilence), channel) => {

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use libc::{IPPROTO_IP, IPPROTO_IPV6};
 use rustix::net::SocketType;
 
+use super::group_filter;
 use super::source::{Queue, RxSource};
 use crate::handover::{SourcePhase, Unread};
 use crate::proto::{ETHERNET_HEADER, FlowKey, Framing, HeaderTemplate, Protocol};
@@ -87,12 +88,12 @@ fn stand_in_for_peer(key: &FlowKey) -> Result<(PrivateFd, FlowKey), Errno> {
 }
 
 /// Puts what a source holds where another process can read it. Returns how many it has dropped.
-pub fn pass_to_kernel(source: &RxSource, may_drop: bool) -> u64 {
+pub fn pass_to_kernel(source: &RxSource, kernel: KernelSocket, may_drop: bool) -> u64 {
     let stand_in = (source.channel()).and_then(|channel| stand_in_for_peer(channel.key()).ok());
     let (is_alone, mut dropped) = (LazyCell::new(|| source.claim.has_sole_receiver()), 0);
     while let Ok(Some(queued)) = source.front() {
         let is_passed_on = match (&source.queue, &stand_in) {
-            (Queue::Nic(ring, _), _) => inject(ring, &queued, || *is_alone),
+            (Queue::Nic(ring, _), _) => inject(ring, &queued, || is_alone.then_some(kernel)),
             (_, Some((socket, key))) => resend(KernelSocket(socket.number()), key, &queued).is_ok(),
             (_, None) => false,
         };
@@ -105,7 +106,7 @@ pub fn pass_to_kernel(source: &RxSource, may_drop: bool) -> u64 {
 }
 
 /// Moves what an open NIC source holds to the kernel socket, where it is read before the rest.
-pub fn pass_on_backlog(source: &RxSource) {
+pub fn pass_on_backlog(source: &RxSource, kernel: KernelSocket) {
     let Queue::Nic(ring, _) = &source.queue else {
         return;
     };
@@ -114,7 +115,7 @@ pub fn pass_on_backlog(source: &RxSource) {
     while source.phase == SourcePhase::Open
         && source.queue.arrivals() - (source.queue.unread() as u64) < end
         && let Ok(Some(queued)) = source.front()
-        && inject(ring, &queued, || *is_alone)
+        && inject(ring, &queued, || is_alone.then_some(kernel))
         && source.pop(&queued).is_ok()
     {
         source.backlog.update(|backlog| backlog + 1);
@@ -149,14 +150,21 @@ fn resend(
     message::send_datagram(socket, *payload, peer, &controls)
 }
 
-/// Puts a datagram into our kernel socket, as if it came from its source. Other members of a group
-/// would get it a second time, so then the socket has to be alone.
+/// Puts a datagram into our kernel socket, as if it came from its source. A group's goes only to a
+/// socket that is `alone`, since other members would get it again, and that still wants it.
 fn inject(
     ring: &NicRing,
     Queued { envelope, payload }: &Queued<'_>,
-    is_alone: impl FnOnce() -> bool,
+    alone: impl FnOnce() -> Option<KernelSocket>,
 ) -> bool {
     let (source, destination) = (envelope.source.address(), envelope.destination.address());
+    let is_wanted = |kernel| {
+        let filter = group_filter::membership(kernel, ring.interface, destination.ip());
+        matches!(filter, Ok(Some(filter)) if filter.admits(|| source.ip()))
+    };
+    if destination.ip().is_multicast() && !alone().is_some_and(is_wanted) {
+        return false;
+    }
     let framing = Framing {
         vlan: None,
         ..ring.framing
@@ -166,5 +174,5 @@ fn inject(
     let mut frame = vec![0; template.len() + payload.len()];
     SpanMut::from(&mut frame[template.len()..]).fill_from(*payload);
     template.finish(&mut frame, false);
-    (!destination.ip().is_multicast() || is_alone()) && ring.inject(&frame[ETHERNET_HEADER..])
+    ring.inject(&frame[ETHERNET_HEADER..])
 }
