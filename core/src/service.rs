@@ -20,7 +20,7 @@ use crate::sys::hook_guard::HookGuard;
 use crate::sys::per_process::PerProcess;
 use crate::sys::poll::{self, PollFd};
 use crate::sys::{
-    self, Errno, Result, await_condition, lock, panic, side_stack, signal, spare, thread,
+    self, Errno, Result, await_condition, lock, panic, seccomp, side_stack, signal, spare, thread,
 };
 
 /// The longest sleep. What takes two periods to notice is done within two seconds.
@@ -291,6 +291,7 @@ fn move_to_own_cpus() {
     let (wanted, mut cpus) = (&config::current().service_cpus, CpuSet::new());
     wanted.iter().for_each(|&cpu| cpus.set(cpu));
     if !wanted.is_empty()
+        && !seccomp::is_restricted()
         && let Err(error) = sched_setaffinity(None, &cpus)
     {
         log::warn!("the service thread cannot run on CPUs {wanted:?}: {error}");

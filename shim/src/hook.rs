@@ -75,7 +75,6 @@ pub fn handle<R: Copy>(
     handler: impl Fn() -> R + Copy,
 ) -> R {
     crate::cancellation::deferred(move || {
-        fault_guard::make_ready();
         panic::contain(handler).unwrap_or_else(|| after_panic(made, &real, &handler))
     })
 }

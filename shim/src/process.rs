@@ -113,15 +113,19 @@ pub fn before_vfork() {
 
 pub fn exec<R>(real: impl Fn() -> R) -> R {
     note(process::replacing_program);
+    fault_guard::aside(real)
+}
+
+pub fn before_exec() {
+    note(process::replacing_program);
     fault_guard::step_aside();
-    real()
 }
 
 /// # Safety
 /// `real` must write the child's pid, if `pid` is not null.
 pub unsafe fn spawn(pid: *const pid_t, real: impl Fn() -> c_int) -> c_int {
     note(process::spawning);
-    let error = guest::with_task(real);
+    let error = fault_guard::aside(|| guest::with_task(real));
     // A child whose pid we are not told counts as running for ever.
     if error != 0 || !pid.is_null() {
         // SAFETY: libc has just written it.
@@ -142,7 +146,7 @@ pub unsafe fn spawn_with_pidfd(
 ) -> c_int {
     const ABSENT: c_int = -1;
     note(process::spawning);
-    let (mut error, mut pid) = (real(), 0);
+    let (mut error, mut pid) = (fault_guard::aside(real), 0);
     // SAFETY: the program passes room for a descriptor, or null.
     let pidfd = unsafe { pidfd.as_mut() };
     if error == ABSENT {
@@ -180,12 +184,12 @@ fn open_pidfd(child: pid_t, pidfd: &mut c_int) -> c_int {
 
 pub fn system(real: impl Fn() -> c_int) -> c_int {
     note(process::spawning);
-    reap(real)
+    fault_guard::aside(|| reap(real))
 }
 
 pub fn popen(real: impl Fn() -> *mut libc::FILE) -> *mut libc::FILE {
     note(process::spawning);
-    let stream = real();
+    let stream = fault_guard::aside(real);
     if stream.is_null() {
         reap(|| 0);
     }

@@ -13,7 +13,7 @@ use std::mem::transmute;
 
 use libc::{sigaction, sighandler_t};
 use sockaccel_core::sys::fault_guard;
-use sockaccel_core::sys::signal::{self, ProgramHandler};
+use sockaccel_core::sys::signal::{self, ProgramHandler, SignalSet};
 
 use crate::hook::Next;
 
@@ -83,6 +83,13 @@ pub unsafe fn set_handler(
     let disguised = fault_guard::disguise(number, returned);
     fault_guard::intercept(number);
     disguised.map_or(previous.disguise(returned), |(handler, _)| handler)
+}
+
+#[inline]
+pub(crate) fn blocks_faults(how: c_int, new: *const SignalSet) -> bool {
+    // SAFETY: it can be read.
+    let read = || fault_guard::can_read(new, 1).then(|| unsafe { new.read_unaligned() });
+    fault_guard::is_blocked_by(how, read)
 }
 
 pub fn set_mask(real: impl Fn() -> c_int) -> c_int {

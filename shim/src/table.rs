@@ -17,7 +17,6 @@ use libc::{
 use sockaccel_core::call;
 use sockaccel_core::fd::Direction;
 use sockaccel_core::fd::table::{has_borrowed, is_known};
-use sockaccel_core::sys::fault_guard::is_blocked_by;
 use sockaccel_core::sys::private_fd::any_ever;
 use sockaccel_core::sys::signal::SignalSet;
 
@@ -250,7 +249,8 @@ hooks! {
         [sigaction](signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int
             => |real| signals::set_action(&next::sigaction, signal, new, old, real);
         [sigprocmask, pthread_sigmask](how: c_int, new: *const SignalSet, old: *mut SignalSet) -> c_int,
-            if is_blocked_by(how, new) => |real| signals::set_mask(real);
+            if signals::blocks_faults(how, new) => |real| signals::set_mask(real);
+        [sighold, sigblock, sigsetmask](which: c_int) -> c_int => |real| signals::set_mask(real);
         [signal, bsd_signal, ssignal](signal: c_int, handler: sighandler_t) -> sighandler_t
             => |real| signals::set_handler([&next::sigaction, &next::signal], signal, handler, real);
         [sysv_signal, __sysv_signal](signal: c_int, handler: sighandler_t) -> sighandler_t
@@ -295,7 +295,7 @@ hooks! {
     trampolines {
         [dlopen] => |_| neighbours::loading(all());
         [vfork] => |_| process::before_vfork();
-        [execl, execle, execlp] => |_| process::exec(|| ());
+        [execl, execle, execlp] => |_| process::before_exec();
         [dprintf, __dprintf_chk] => |fd| descriptors::use_through_stdio(fd as c_int, || ());
     }
 }

@@ -99,6 +99,18 @@ SCENARIO(bad_buffer_gives_efault_while_faults_are_ignored, LOCAL) {
     exchange(flow);
 }
 
+SCENARIO(blocked_fault_that_was_sent_stays_pending, LOCAL) {
+    sigset_t faults;
+    struct flow flow = borrowed_flow();
+    sigemptyset(&faults);
+    sigaddset(&faults, SIGBUS);
+    MUST(sigprocmask(SIG_BLOCK, &faults, NULL));
+    MUST(raise(SIGBUS));
+    MUST(fcntl(STDOUT_FILENO, F_GETFL));
+    exchange(flow);
+    SHOW(sigwaitinfo(&faults, NULL));
+}
+
 static sigjmp_buf after_fault;
 
 static void leave_fault(int number) { siglongjmp(after_fault, number); }

@@ -210,6 +210,8 @@ static void confine_like_docker(void) {
 
 static void confine_like_systemd(void) {
     forbid(privileged, COUNT(privileged), SECCOMP_RET_KILL_PROCESS);
+    /* Many units add ~@resources. */
+    forbid((int[]){SYS_sched_setaffinity, SYS_setrlimit}, 2, SECCOMP_RET_KILL_PROCESS);
 }
 
 SCENARIO(accelerated_under_dockers_kind_of_filter, LOCAL) {

@@ -12,7 +12,8 @@ use crate::reading::snapshot::{Counters, Outcome, Process, Socket, Totals};
 use crate::reading::words::{drops, flow, ring_troubles};
 
 const NO_SOCKETS: &str = "No TCP or UDP socket was seen. If the program made any, it may be \
-    static, written in Go or setuid: `accel doctor PROGRAM` tells.";
+    static, written in Go or setuid: `accel doctor PROGRAM` tells. A strict seccomp filter \
+    also hides them.";
 const MOST_NAMES: usize = 4;
 const INDENT: &str = "    ";
 

@@ -50,8 +50,8 @@ fn arrive_first() -> bool {
 /// Asking whether there are verbs devices is a system call, so only the settings count.
 fn wanted() -> Allowance {
     let settings = config::current();
-    match settings.xdp.is_empty() && matches!(settings.verbs, config::Verbs::Off) && !rdma::is_on()
-    {
+    let has_no_nic = settings.xdp.is_empty() && matches!(settings.verbs, config::Verbs::Off);
+    match has_no_nic && !rdma::is_on() && settings.service_cpus.is_empty() {
         true => Allowance::Local,
         false => Allowance::Everything,
     }
@@ -60,7 +60,7 @@ fn wanted() -> Allowance {
 /// Says whether anything may still be borrowed.
 fn accept(allowance: Option<Allowance>) -> bool {
     if allowance == Some(Allowance::Local) {
-        nic::forbid_devices();
+        seccomp::restrict();
     }
     allowance != Some(Allowance::Nothing)
 }
@@ -90,7 +90,7 @@ pub fn filtering(guard: &HookGuard, install: Option<&dyn Fn() -> bool>) {
         None => Some(Allowance::Nothing),
     };
     if allowance == Some(Allowance::Local) && wanted() == Allowance::Everything {
-        nic::forbid_devices();
+        seccomp::restrict();
         let has_device =
             |socket: &mut Socket| socket.base().is_borrowed() && socket.local_channel().is_none();
         socket::give_back_each(has_device, |_| {

@@ -8,7 +8,7 @@ use crate::socket::{SOCKETS, Socket, ban, children, give_back_each};
 use crate::stats::{self, Reason};
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::{fault_guard, panic};
+use crate::sys::panic;
 use crate::{config, guardian};
 
 /// Reads the settings. Hooks that run earlier read them too.
@@ -88,7 +88,6 @@ pub fn vanishing(_: &HookGuard) {
 pub fn spawning(_: &HookGuard) {
     children::starting();
     lend_inheritable();
-    fault_guard::step_aside();
 }
 
 /// Destructors and other threads may go on using sockets, so nothing is discarded.

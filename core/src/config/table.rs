@@ -275,7 +275,7 @@ pub static SETTINGS: &[Setting] = &[
         default: None,
         range: "a file",
         help: "Where to append the log; %d becomes the pid. If this is unset or cannot be \
-               opened, the log goes to standard error.",
+               opened, the log goes to standard error, unless that is a TCP or UDP socket.",
         store: Store::Path(|settings| &mut settings.log_file),
     },
     Setting {

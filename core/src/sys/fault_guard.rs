@@ -5,7 +5,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
 use std::{mem, ptr};
 
@@ -13,9 +13,10 @@ use libc::{SIG_DFL, SIG_IGN, sigaction, siginfo_t};
 use rustix::mm::{MapFlags, ProtFlags};
 
 use super::atomic_ref::AtomicRef;
-use super::hook_guard::{HookGuard, Thread, is_vfork_child};
+use super::fork_guard;
+use super::hook_guard::{Thread, is_vfork_child};
 use super::mapping::{Mapping, PAGE};
-use super::per_process::Incarnation;
+use super::per_process::{Incarnation, PerProcess};
 use super::raw::syscall;
 use super::signal::{self, SignalSet};
 
@@ -96,6 +97,7 @@ unsafe fn touch_pages(start: *const u8, len: usize, touch: Touch) -> bool {
             .step_by(PAGE)
             .all(|at| unsafe { touch(start.wrapping_add(at), start) })
     }
+    make_ready();
     let last = start.wrapping_add(len.wrapping_sub(1));
     // SAFETY: the caller vouches for the range.
     len == 0
@@ -159,9 +161,9 @@ pub fn is_ready() -> bool {
 pub fn make_ready() {
     #[cold]
     fn unblock() {
-        if let Some(_guard) = HookGuard::enter() {
-            ignored().for_each(intercept);
-            signal::change_mask(libc::SIG_UNBLOCK, MASK);
+        if !fork_guard::is_unseen_child() && !is_vfork_child() {
+            // One that has been sent is waiting for the program.
+            signal::change_mask(libc::SIG_UNBLOCK, MASK & !signal::pending());
             Thread::current().takes_faults.store(true, Relaxed);
         }
     }
@@ -170,12 +172,13 @@ pub fn make_ready() {
     }
 }
 
-/// Whether this change of the signal mask calls for [`doubt`].
+/// Whether this change of the signal mask, whose `signals` may be unreadable, calls for [`doubt`].
 #[inline]
-pub fn is_blocked_by(how: c_int, signals: *const SignalSet) -> bool {
-    // SAFETY: it can be read.
-    let has_any = || can_read(signals, 1) && unsafe { signals.read_unaligned() } & MASK != 0;
-    is_ready() && !Thread::current().inside.load(Relaxed) && how != libc::SIG_UNBLOCK && has_any()
+pub fn is_blocked_by(how: c_int, signals: impl FnOnce() -> Option<SignalSet>) -> bool {
+    is_ready()
+        && !Thread::current().inside.load(Relaxed)
+        && how != libc::SIG_UNBLOCK
+        && signals().is_some_and(|signals| signals & MASK != 0)
 }
 
 /// Leaves it to the thread's next call to [`make_ready`] again.
@@ -183,7 +186,21 @@ pub fn doubt() {
     Thread::current().takes_faults.store(false, Relaxed);
 }
 
-/// Called before a new program starts, which inherits SIG_IGN but no handler.
+/// Makes a call that starts a program, which inherits SIG_IGN but no handler.
+pub fn aside<T>(call: impl FnOnce() -> T) -> T {
+    static UNDER_WAY: PerProcess<AtomicUsize> = PerProcess::new();
+    // A vfork child has actions of its own, and may never count down.
+    let count = (ignored().next().is_some() && !is_vfork_child()).then(|| UNDER_WAY.get());
+    count.inspect(|count| _ = count.fetch_add(1, AcqRel));
+    step_aside();
+    let outcome = call();
+    if count.is_some_and(|count| count.fetch_sub(1, AcqRel) == 1) {
+        ignored().for_each(intercept);
+    }
+    outcome
+}
+
+/// The same before a call whose return we will not see.
 pub fn step_aside() {
     for signal in ignored() {
         // SAFETY: zeros are a valid action.
@@ -194,7 +211,6 @@ pub fn step_aside() {
             };
             __sigaction(signal, &action, ptr::null_mut());
         }
-        doubt();
     }
 }
 

@@ -42,9 +42,28 @@ const TRIED: &[c_long] = &[
     SYS_fallocate, SYS_ftruncate, SYS_memfd_create, SYS_mremap, SYS_munlock, SYS_socketpair,
     SYS_bind, SYS_listen, SYS_accept4, SYS_epoll_create1, SYS_eventfd2, SYS_getrandom,
     SYS_prlimit64, SYS_getrusage, SYS_geteuid, SYS_clone3, SYS_set_robust_list, SYS_rseq,
-    SYS_sched_setaffinity, SYS_tgkill, SYS_rt_tgsigqueueinfo, SYS_waitid, SYS_clock_gettime,
+    SYS_rt_sigpending, SYS_tgkill, SYS_rt_tgsigqueueinfo, SYS_waitid, SYS_clock_gettime,
 ];
-const TRIED_BY_DEVICES: &[c_long] = &[SYS_bpf, SYS_capget, SYS_readlink, SYS_readlinkat, SYS_statx];
+/// Without these there is no device, and our thread is not pinned.
+const TRIED_BY_DEVICES: &[c_long] = &[
+    SYS_bpf,
+    SYS_capget,
+    SYS_readlink,
+    SYS_readlinkat,
+    SYS_statx,
+    SYS_sched_setaffinity,
+];
+
+static IS_RESTRICTED: AtomicBool = AtomicBool::new(false);
+
+/// Called when a filter has left only [`Allowance::Local`].
+pub fn restrict() {
+    IS_RESTRICTED.store(true, SeqCst);
+}
+
+pub fn is_restricted() -> bool {
+    IS_RESTRICTED.load(SeqCst)
+}
 
 /// Whether the calling thread has a filter. It makes only calls that the loader has made, if it can.
 pub fn is_filtered() -> bool {

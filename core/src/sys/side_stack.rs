@@ -119,6 +119,8 @@ fn provide() -> usize {
     else {
         return 0;
     };
+    // This is the thread's first call on a socket.
+    super::fault_guard::make_ready();
     let spare = lock(SPARE.get()).pop();
     let map = || Some(mapping::map_unlocked(BYTES, PAGE).ok()?.expose_provenance() + BYTES);
     let top = spare.or_else(map).unwrap_or(0);

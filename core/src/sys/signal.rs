@@ -247,3 +247,11 @@ pub fn change_mask(how: c_int, signals: SignalSet) -> SignalSet {
     unsafe { pthread_sigmask(how, &new, &mut old) };
     old[0]
 }
+
+/// The blocked signals that are waiting for this thread.
+pub(super) fn pending() -> SignalSet {
+    let mut signals: SignalSet = 0;
+    // SAFETY: the kernel writes one set of its own size.
+    let _ = unsafe { syscall(libc::SYS_rt_sigpending, [output(&mut signals), 8]) };
+    signals
+}

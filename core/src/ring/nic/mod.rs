@@ -16,7 +16,7 @@ pub use connection::{Connection, LARGEST_BURST};
 pub use inbox::{Inbox, SourceFilter, Subscription};
 pub use obstacle::Obstacle;
 pub use registry::{
-    TICK, are_all_closed, are_devices_forbidden, choose_path, find, forbid_devices,
-    has_verbs_devices, is_possible, is_possible_under, network_revision, shut_down_all,
+    TICK, are_all_closed, choose_path, find, has_verbs_devices, is_possible, is_possible_under,
+    network_revision, shut_down_all,
 };
 pub use ring::{NicRing, Steering};

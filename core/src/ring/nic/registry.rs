@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::RawFd;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use crate::stats::{Path, Reason, RingStats};
 use crate::sys::clock::Moment;
 use crate::sys::network::{self, Interface, InterfaceKind, Monitor};
 use crate::sys::per_process::PerProcess;
-use crate::sys::{allocator, lock};
+use crate::sys::{allocator, lock, seccomp};
 
 /// How often a ring is polled on behalf of a program that is busy elsewhere.
 pub const TICK: Duration = Duration::from_millis(5);
@@ -28,7 +28,6 @@ const IDLE_LIMIT: Duration = Duration::from_secs(10);
 
 static RINGS: PerProcess<Mutex<BTreeMap<u32, Entry>>> = PerProcess::new();
 static HAS_VERBS_DEVICES: PerProcess<OnceLock<bool>> = PerProcess::new();
-static ARE_FORBIDDEN: AtomicBool = AtomicBool::new(false);
 static NETWORK_REVISION: AtomicU64 = AtomicU64::new(0);
 
 enum Entry {
@@ -65,7 +64,7 @@ pub fn find(interface: u32) -> Result<Arc<NicRing>, Refusal> {
     }
     let path = network::interface(interface).map(|interface| choose_path(&interface));
     let obstacle = path.ok().and_then(Result::err);
-    let obstacle = obstacle.or(are_devices_forbidden().then(|| Reason::Sandboxed.into()));
+    let obstacle = obstacle.or(seccomp::is_restricted().then(|| Reason::Sandboxed.into()));
     if obstacle.is_none() {
         service::is_running().map_err(|_| Reason::OutOfResources)?;
     }
@@ -97,15 +96,6 @@ pub fn shut_down_all(reason: Reason) {
 
 pub fn are_all_closed() -> bool {
     (lock(RINGS.get()).values()).all(|entry| matches!(entry, Entry::Refused(..)))
-}
-
-/// The sandbox would kill the process for what a device's ring does.
-pub fn forbid_devices() {
-    ARE_FORBIDDEN.store(true, Release);
-}
-
-pub fn are_devices_forbidden() -> bool {
-    ARE_FORBIDDEN.load(Acquire)
 }
 
 /// Whether the settings and the machine leave any interface a chance of a ring.

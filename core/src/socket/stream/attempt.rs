@@ -11,6 +11,7 @@ use crate::ring::{local, nic, rdma};
 use crate::socket::base::Base;
 use crate::socket::options;
 use crate::stats::Reason;
+use crate::sys::seccomp;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
@@ -52,7 +53,7 @@ impl Pairing {
         check_borrowable(base, ring)?;
         let (key, sink) = (FlowKey::connected(Protocol::Tcp, local, peer), base.sink());
         let capacity = take_back::safe_capacity(kernel).map_err(|_| Reason::OutOfResources)?;
-        if ring == RingKind::Rdma && nic::are_devices_forbidden() {
+        if ring == RingKind::Rdma && seccomp::is_restricted() {
             return Err(Refusal::new(Reason::Sandboxed, Retry::NextRing));
         } else if ring == RingKind::Rdma {
             let has_connected = origin == Origin::Connected;
