@@ -70,12 +70,14 @@ pub fn send_datagram(
 
 #[inline(always)]
 pub fn receive_stream(fd: RawFd, mut buffer: SpanMut<'_>, flags: c_int) -> Option<Result<usize>> {
+    // Moving it into the closure would load as one what was stored in halves, which stalls.
+    let buffer = &mut buffer;
     receive(
         fd,
         flags,
         #[inline(always)]
         move |socket| match socket {
-            Socket::Stream(stream) => stream::receive_at_once(stream, &mut buffer, flags),
+            Socket::Stream(stream) => stream::receive_at_once(stream, buffer, flags),
             _ => AtOnce::Unusual,
         },
     )

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64 as Private};
 use super::atomic::{AtomicU64, fence};
 use super::futex_wait::FutexWord;
 use super::mailbox::{WaiterSlot, WaiterSlots};
-use super::stamps::Stamps;
+use super::stamps::{Stamper, Stamps};
 use crate::sys::clock::Cycle;
 use crate::sys::mapping::PAGE;
 
@@ -257,8 +257,7 @@ pub struct Writer {
     /// Datagrams that have been written, and that had been read when the head was.
     datagrams: Private,
     taken_seen: Private,
-    /// A load from the shared ones would wait for their cache line, which the reader keeps taking.
-    stamps: Stamps,
+    stamper: Stamper,
     /// When the reader was last found too far behind for another stamp.
     found_behind: Private,
     starts_over: bool,
@@ -276,7 +275,7 @@ impl Writer {
             head_seen: Private::new(0),
             datagrams: Private::new(0),
             taken_seen: Private::new(0),
-            stamps: Stamps::default(),
+            stamper: Stamper::default(),
             found_behind: Private::new(0),
             starts_over: true,
             has_frozen: AtomicBool::new(false),
@@ -439,13 +438,12 @@ impl Writer {
     /// the last write is taken to have read the oldest, which spares a look at its head.
     #[inline(never)]
     pub fn stamp(&self, cursors: &Cursors, len: usize, has_answered: bool) {
-        let now = Cycle::now();
-        let put = |must| (self.stamps).put(self.delivered()..self.written(), len as u64, now, must);
+        let (now, has_room) = (Cycle::now(), || self.stamper.has_room(self.delivered()));
         if now.0 < self.found_behind.load(Relaxed) + STAMPING_PAUSE {
             return;
         }
-        match put(has_answered) || self.refresh_head(cursors).is_ok() && put(false) {
-            true => cursors.written.stamps.copy_from(&self.stamps),
+        match has_answered || has_room() || self.refresh_head(cursors).is_ok() && has_room() {
+            true => (self.stamper).put(&cursors.written.stamps, self.written() + len as u64, now),
             false => self.found_behind.store(now.0, Relaxed),
         }
     }

@@ -3,8 +3,8 @@
 //! Nothing else depends on them, so a partner that writes nonsense here only changes its own turn.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crate::sys::clock::Cycle;
 
@@ -13,11 +13,13 @@ const POSITION_BITS: u32 = 28;
 const POSITION: u64 = (1 << POSITION_BITS) - 1;
 /// In units of 32 cycles, an age of some minutes is told from a time to come.
 const TIME_SHIFT: u32 = 5;
+/// So few that they share the cache line of the tail.
+const PLACES: usize = 4;
 
-/// So few that they share the cache line of the tail. 0 is none.
+/// 0 is none.
 #[derive(Default)]
 #[repr(C)]
-pub struct Stamps([AtomicU64; 4]);
+pub struct Stamps([AtomicU64; PLACES]);
 
 fn is_of(stamp: u64, unread: &Range<u64>) -> bool {
     stamp != 0
@@ -29,29 +31,16 @@ fn time_bits(moment: Cycle) -> u64 {
 }
 
 impl Stamps {
-    /// Stamps the `len` bytes that are about to follow the `unread`, and says whether there was
-    /// room. If it `must`, it takes the place of the oldest.
     #[inline]
-    pub fn put(&self, unread: Range<u64>, len: u64, now: Cycle, must: bool) -> bool {
-        let mut new = time_bits(now) | unread.end.wrapping_add(len).wrapping_sub(1) & POSITION;
-        for slot in (self.0.iter()).filter(|slot| !is_of(slot.load(Relaxed), &unread)) {
-            slot.store(std::mem::take(&mut new), Relaxed);
-        }
-        let place = |slot: &&AtomicU64| slot.load(Relaxed).wrapping_sub(unread.start) & POSITION;
-        if new != 0
-            && must
-            && let Some(oldest) = self.0.iter().min_by_key(place)
-        {
-            oldest.store(std::mem::take(&mut new), Relaxed);
-        }
-        new == 0
+    fn set(&self, place: usize, end: u64, now: Cycle) {
+        self.0[place].store(time_bits(now) | end.wrapping_sub(1) & POSITION, Relaxed);
     }
 
+    /// Stamps the bytes up to `end` that are about to follow the `unread`, if there is room.
     #[inline]
-    pub fn copy_from(&self, other: &Self) {
-        for (slot, stamp) in self.0.iter().zip(&other.0) {
-            slot.store(stamp.load(Relaxed), Relaxed);
-        }
+    pub fn put(&self, unread: Range<u64>, end: u64, now: Cycle) {
+        let vacant = (self.0.iter()).position(|stamp| !is_of(stamp.load(Relaxed), &unread));
+        vacant.inspect(|&place| self.set(place, end, now));
     }
 
     /// The time of the first `unread` write that has a stamp. It may be later than `recently`.
@@ -68,6 +57,31 @@ impl Stamps {
     }
 }
 
+/// A writer's own record, for a reader on another core. Loading a stamp would wait for its cache line.
+#[derive(Default)]
+pub struct Stamper {
+    /// Where each stamped write ends. The places take turns.
+    ends: [AtomicU64; PLACES],
+    next: AtomicUsize,
+}
+
+impl Stamper {
+    /// Whether the oldest stamp has served, once the reader has taken `delivered` bytes.
+    #[inline]
+    pub fn has_room(&self, delivered: u64) -> bool {
+        self.ends[self.next.load(Relaxed) % PLACES].load(Relaxed) <= delivered
+    }
+
+    /// Stamps the bytes up to `end`, in the place of the oldest stamp.
+    #[inline]
+    pub fn put(&self, stamps: &Stamps, end: u64, now: Cycle) {
+        let place = self.next.load(Relaxed) % PLACES;
+        self.next.store(place + 1, Relaxed);
+        self.ends[place].store(end, Relaxed);
+        stamps.set(place, end, now);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -79,24 +93,28 @@ mod tests {
             (POSITION - 15, (1 << 41) - 320),
             (7 << 40, 9 << 44),
         ] {
-            let (stamps, at) = (Stamps::default(), |step: u64| Cycle(epoch + 160 * step));
+            let at = |step: u64| Cycle(epoch + 160 * step);
+            let (stamper, [written, mirrored]) =
+                (Stamper::default(), [(); 2].map(|()| Stamps::default()));
             for write in 0..6 {
-                assert_eq!(
-                    stamps.put(start..start + 10 * write, 10, at(write), false),
-                    write < 4
-                );
+                let end = start + 10 * (write + 1);
+                mirrored.put(start..end - 10, end, at(write));
+                assert_eq!(stamper.has_room(start), write < 4);
+                stamper
+                    .has_room(start)
+                    .then(|| stamper.put(&written, end, at(write)));
             }
-            for recently in [at(0), at(1 << 30)] {
+            for (stamps, recently) in [(&written, at(0)), (&mirrored, at(1 << 30))] {
                 let oldest = |read: u64| stamps.oldest(start + read..start + 60, recently);
                 assert_eq!(
                     [0, 9, 10, 39, 40].map(oldest),
                     [Some(at(0)), Some(at(0)), Some(at(1)), Some(at(3)), None]
                 );
             }
-            assert!(stamps.put(start..start + 60, 1, at(8), true));
-            assert_eq!(stamps.oldest(start..start + 61, at(9)), Some(at(1)));
-            assert!(stamps.put(start + 61..start + 61, 1, at(9), false));
-            assert_eq!(stamps.oldest(start + 61..start + 62, at(9)), Some(at(9)));
+            assert!(stamper.has_room(start + 10));
+            stamper.put(&written, start + 61, at(8));
+            assert_eq!(written.oldest(start..start + 61, at(9)), Some(at(1)));
+            assert_eq!(written.oldest(start + 60..start + 61, at(9)), Some(at(8)));
         }
     }
 }

@@ -22,8 +22,7 @@ impl Cursors {
     #[inline]
     pub fn mirror_tail(&self, tail: u64) -> u64 {
         if self.wants_stamps() {
-            let len = tail.wrapping_sub(self.tail());
-            (self.written.stamps).put(self.head()..self.tail(), len, Cycle::now(), false);
+            (self.written.stamps).put(self.head()..self.tail(), tail, Cycle::now());
         }
         self.written.tail.store(tail, Release);
         fence(SeqCst);
