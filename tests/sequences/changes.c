@@ -188,7 +188,9 @@ void close_end(void) {
     for (int slot = 0; slot < SLOTS; slot++)
         if (own->is_open[slot])
             MUST(close(own->fds[slot]));
-    REQUIRE(epoll_wait(own->set, &(struct epoll_event){0}, 1, 0) == 0);
+    struct epoll_event event = {0};
+    if (MUST(epoll_wait(own->set, &event, 1, 0)) > 0)
+        fail("closed descriptor %d has %s", own->fds[event.data.u64], event_names(event.events));
     MUST(close(own->set));
     note_closed(is_abrupt);
 }

@@ -55,3 +55,10 @@ SCENARIO(pending_error_in_a_poll_that_lists_it_twice, LOCAL | NICS) {
     SHOW(poll(entries, COUNT(entries), NAP_MS));
     note("%s", event_names(entries[0].revents));
 }
+
+SCENARIO(pending_error_ends_with_its_socket, LOCAL | NICS) {
+    int fd = socket_with_pending_error(), set = set_of(fd, EPOLLIN);
+    note_wait(set, 0);
+    MUST(close(fd));
+    note_wait(set, 0);
+}

@@ -145,6 +145,11 @@ pub fn closing(_: &HookGuard, fd: RawFd) -> Option<Survivor> {
     }
     // Another thread may have closed and reused the number meanwhile.
     if socket.base().descriptors.contains(&fd) {
+        // An error that the give-back has left would keep its members, past their descriptor.
+        let base = socket.base();
+        if base.link().is_some() && !base.is_borrowed() && base.registrations.name(fd) {
+            base.restore_registrations();
+        }
         socket.remove_descriptor(fd);
     }
     remove_if_spent(socket)
@@ -188,6 +193,9 @@ fn note_if_never_connected(socket: &mut Socket) {
 fn remove_if_spent(mut socket: Locked<Socket>) -> Option<Survivor> {
     if !socket.base().descriptors.is_spent() {
         return Some(Survivor(socket.handle()));
+    }
+    if socket.base().link().is_some() {
+        socket.base().restore_registrations();
     }
     SOCKETS.remove(socket);
     None
