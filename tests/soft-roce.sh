@@ -35,6 +35,10 @@ case ${1-} in
 --all)
     # One needs loopback's addresses, two move gigabytes, and one has to outlive a killed peer.
     left_out='ipv4_between_two_addresses|gigabyte_back_and_forth|offsets_past_32_bits|child_carries_on_'
+    # The guest has no disk, Linux's proof of a feed needs loopback, and these filters forbid devices.
+    left_out+='|sendfile_from_a_disk|feed_that_never_waits|under_systemds_|mild_filter_|kills_any_one_call'
+    # Only the local ring has shared queues, and can do without an end that is stopped or dead.
+    left_out+="|idle_flow_returns_|queues_are_neither_|$(scenarios absent_ends | paste -sd '|')"
     names+=" $({ scenarios rdma && scenarios local; } | sort -u | grep -vE "$left_out")"
     : "${SOFT_ROCE_VM_TIMEOUT:=7200}"
     ;;

@@ -128,16 +128,18 @@ static void check_no_misplaced_byte(struct flow flow) {
     long length = 0, result = 1;
     while (length < 3 && (result = read(flow.fd, text + length, 3 - length)) > 0)
         length += result;
-    REQUIRE(strcmp(text, "123") == 0 || (result < 0 && errno == ECONNRESET && !strchr(text, '2')));
+    bool is_reset = result < 0 && errno == ECONNRESET;
+    if (strcmp(text, "123") != 0 && !(is_reset && !strchr(text, '2')))
+        fail("read \"%s\", and then %s", text, is_reset ? "a reset" : "no reset");
 }
 
-SCENARIO(unseen_write_is_in_order_or_resets, LOCAL) {
+SCENARIO(unseen_write_is_in_order_or_resets, LOCAL | RDMA) {
     struct flow flow = borrowed_flow();
     peer_run(flow, write_around_the_ring, 0);
     check_no_misplaced_byte(flow);
 }
 
-SCENARIO(unseen_write_is_not_overtaken_by_a_take_back, LOCAL) {
+SCENARIO(unseen_write_is_not_overtaken_by_a_take_back, LOCAL | RDMA) {
     struct flow flow = borrowed_flow();
     peer_run(flow, write_around_the_ring, 0);
     peer_run(flow, force_give_back, 0);

@@ -175,7 +175,7 @@ impl<T: Transport> Channel<T> {
         let queued = self.reader.unread(self.incoming());
         view.unread = (self.kept.len() + queued) as u64;
         view.has_unseen_bytes = self.incoming().has_unseen_bytes();
-        view.is_order_known = self.arrivals() <= self.ordered.load(Relaxed);
+        view.is_order_known = self.is_order_known();
         view.is_kept = self.kept.len() > 0;
         view.recalled = if queued == 0 { unconsumed } else { 0 };
         // It is set before the first of those bytes.
@@ -301,6 +301,10 @@ impl<T: Transport> Channel<T> {
     pub fn note_order(&self, arrivals: u64) {
         self.ordered
             .store(arrivals.max(self.ordered.load(Relaxed)), Relaxed);
+    }
+
+    pub fn is_order_known(&self) -> bool {
+        self.arrivals() <= self.ordered.load(Relaxed)
     }
 
     /// Whether a forked child has begun to take our bytes back.

@@ -281,15 +281,20 @@ impl Flow {
     }
 
     /// The words of our `Close`, unless it has gone already. [`Self::decide`] comes first.
-    pub fn close(&mut self) -> Option<[u64; 2]> {
-        let words = [self.outgoing().head(), self.incoming().head()];
+    pub fn close(&mut self) -> Option<[u64; 3]> {
+        let has_unseen_bytes = self.outgoing().has_unseen_bytes().into();
+        let words = [
+            self.outgoing().head(),
+            self.incoming().head(),
+            has_unseen_bytes,
+        ];
         step(&mut self.ending, Ending::Decided, Ending::Closed).then_some(words)
     }
 
     /// Whether the partner waits for a `Close` that needs nothing of the socket, which may never
-    /// look at this flow.
+    /// look at this flow. Once it has sent, only it can tell whether bytes have gone round the ring.
     pub fn can_close_unaided(&self) -> bool {
-        self.is_settled() && self.read_by_partner == self.outgoing().tail()
+        self.is_settled() && self.outgoing().tail() == 0
     }
 
     /// Stops our reader, and gives its position.
@@ -447,6 +452,9 @@ impl Flow {
         require(!self.is_settled())?;
         let (end, consumed) = (message.words[0], self.freeze());
         let is_sound = end == consumed || end == self.arrived;
+        if message.words[2] != 0 {
+            self.incoming().note_unseen_bytes();
+        }
         self.settle(end != consumed, !is_sound);
         self.note_read(message.words[1]).and(require(is_sound))
     }

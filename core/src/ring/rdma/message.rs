@@ -102,8 +102,9 @@ opcodes! {
     Frozen Control 1 false OpFrozen Handler::Flow(Flow::on_frozen),
     /// Where the bytes that follow start. The queue pair may or may not have delivered them.
     Rescue Control 1 true OpRescue Handler::Flow(Flow::on_rescue),
-    /// After this many bytes of the ring, read the kernel; and how much the sender has read.
-    Close Control 2 false OpClose Handler::Flow(Flow::on_close),
+    /// After this many bytes of the ring, read the kernel; how much the sender has read; and whether
+    /// its program has written to the kernel socket behind its back.
+    Close Control 3 false OpClose Handler::Flow(Flow::on_close),
     /// The sender will not write to the window again.
     Detach QueuePair 0 false OpDetach Handler::Flow(Flow::on_detach),
     /// The queue pair has failed.

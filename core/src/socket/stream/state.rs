@@ -28,6 +28,9 @@ impl Stream {
             (Attention::Neglected(pause), _) => Some(Event::Neglected(pause)),
             // It shows that what comes through the kernel from now on is later than the ring's bytes.
             (Attention::Quiet, AnyPath::Local(path)) => path.check_kernel(self.base.kernel()),
+            (_, AnyPath::Rdma(path)) if !path.link.channel.is_order_known() => {
+                path.check_kernel(self.base.kernel())
+            }
             _ => None,
         };
         self.report(event);
