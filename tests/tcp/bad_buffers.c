@@ -95,6 +95,8 @@ SCENARIO(bad_buffer_gives_efault_while_faults_are_ignored, LOCAL) {
     /* A new program ignores it too. */
     SHOW(system("kill -SEGV $$"));
     write_bad_buffer(0);
+    SHOW(execl("/nowhere", "nowhere", NULL));
+    write_bad_buffer(0);
     SHOW(signal(SIGSEGV, SIG_DFL) == SIG_IGN);
     exchange(flow);
 }

@@ -72,6 +72,7 @@ pub fn after_fork_in_child() {
     };
     Incarnation::begin_next();
     fork_guard::accept_fork();
+    sys::fault_guard::resume();
     let wake_socket = crate::shm::inherited_wake_socket();
     frozen.registry.close_all_but(wake_socket);
     drop(frozen.registry);

@@ -27,6 +27,8 @@ static IS_ARMED: AtomicBool = AtomicBool::new(false);
 /// The program's handler and flags for each of [`SIGNALS`].
 static ACTIONS: [(AtomicUsize, AtomicI32); 2] =
     [const { (AtomicUsize::new(0), AtomicI32::new(0)) }; 2];
+/// Calls under way that start a program while one of [`SIGNALS`] is ignored.
+static SPAWNS: PerProcess<AtomicUsize> = PerProcess::new();
 static EXPENDABLE: AtomicRef<Expendable> = AtomicRef::none();
 
 /// A mapping whose pages may be replaced by zeros.
@@ -162,6 +164,7 @@ pub fn make_ready() {
     #[cold]
     fn unblock() {
         if !fork_guard::is_unseen_child() && !is_vfork_child() {
+            resume();
             // One that has been sent is waiting for the program.
             signal::change_mask(libc::SIG_UNBLOCK, MASK & !signal::pending());
             Thread::current().takes_faults.store(true, Relaxed);
@@ -188,19 +191,29 @@ pub fn doubt() {
 
 /// Makes a call that starts a program, which inherits SIG_IGN but no handler.
 pub fn aside<T>(call: impl FnOnce() -> T) -> T {
-    static UNDER_WAY: PerProcess<AtomicUsize> = PerProcess::new();
-    // A vfork child has actions of its own, and may never count down.
-    let count = (ignored().next().is_some() && !is_vfork_child()).then(|| UNDER_WAY.get());
-    count.inspect(|count| _ = count.fetch_add(1, AcqRel));
-    step_aside();
-    let outcome = call();
-    if count.is_some_and(|count| count.fetch_sub(1, AcqRel) == 1) {
-        ignored().for_each(intercept);
+    /// It also ends when the thread is cancelled.
+    struct Spawn;
+    impl Drop for Spawn {
+        fn drop(&mut self) {
+            SPAWNS.get().fetch_sub(1, AcqRel);
+            resume();
+        }
     }
-    outcome
+    // A vfork child has actions of its own, and may never count down.
+    let _spawn = (ignored().next().is_some() && !is_vfork_child()).then(|| {
+        SPAWNS.get().fetch_add(1, AcqRel);
+        Spawn
+    });
+    step_aside();
+    call()
 }
 
-/// The same before a call whose return we will not see.
+/// Puts the relay back, unless a program is being started.
+pub fn resume() {
+    (ignored().filter(|_| SPAWNS.get().load(Acquire) == 0)).for_each(intercept);
+}
+
+/// The same before a call whose return we will not see. The thread's next guarded access resumes.
 pub fn step_aside() {
     for signal in ignored() {
         // SAFETY: zeros are a valid action.
@@ -211,6 +224,7 @@ pub fn step_aside() {
             };
             __sigaction(signal, &action, ptr::null_mut());
         }
+        doubt();
     }
 }
 
