@@ -76,3 +76,25 @@ SCENARIO(unread_datagram_stays_readable_while_it_is_taken_back, LOCAL) {
         note_datagram(flow.fd, 0);
     }
 }
+
+/* The sender stops in its take-back, once the kernel has carried the first datagram. */
+SCENARIO(socket_is_ready_only_while_it_has_datagrams, LOCAL) {
+    enum { SENT = 150 };
+    for (int round = 0; round < 10; round++) {
+        struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
+        int set = set_of(flow.fd, EPOLLIN), received = 0;
+        peer_run(flow, send_numbered, SENT);
+        peer_start(flow, force_give_back, 0);
+        struct pollfd entry = {flow.fd, POLLIN, 0};
+        for (long deadline = now_ms() + PATIENCE_MS; raw_call(SYS_poll, (long)&entry, 1, 0) == 0;)
+            REQUIRE(now_ms() < deadline);
+        stop_process(peer_pid());
+        for (; MUST(epoll_wait(set, &(struct epoll_event){0}, 1, 0)) == 1; received++)
+            MUST(recv(flow.fd, &(char){0}, 1, MSG_DONTWAIT));
+        MUST(kill(peer_pid(), SIGCONT));
+        peer_join();
+        for (; received < SENT; received++)
+            MUST(recv(flow.fd, &(char){0}, 1, 0));
+        note_wait(set, 0);
+    }
+}

@@ -1,8 +1,8 @@
 //! One flow between two processes, with a byte queue each way.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use super::any::AnyRing;
 use super::flows::Flows;
@@ -93,6 +93,7 @@ pub struct Channel<T: Transport> {
     kept: Kept,
     /// The partner's bytes up to here came before any that it writes to its kernel socket.
     ordered: AtomicU64,
+    has_noted_recall: AtomicBool,
     key: FlowKey,
     sink: SinkId,
 }
@@ -113,6 +114,7 @@ impl<T: Transport> Channel<T> {
             reader: Reader::new(queues.capacity()),
             kept: Kept::default(),
             ordered: AtomicU64::new(0),
+            has_noted_recall: AtomicBool::new(false),
             sending: queues.half(side),
             receiving: queues.half(!side),
         })
@@ -216,13 +218,18 @@ impl<T: Transport> Channel<T> {
     /// With the bytes that the partner has frozen, if those are sure to come through the kernel.
     #[inline]
     pub fn unreceived(&self) -> usize {
-        match T::MAY_THAW {
+        match T::MAY_THAW || self.has_noted_recall.load(Relaxed) {
             true => self.unread(),
             false => {
                 let queued = self.arrivals().saturating_sub(self.reader.consumed());
                 self.kept.len() + self.capacity().min(queued as usize)
             }
         }
+    }
+
+    /// From now on the kernel socket answers for what is frozen, since it may be read there.
+    pub fn note_recall(&self) {
+        self.has_noted_recall.store(true, Relaxed);
     }
 
     /// What the partner has yet to read.

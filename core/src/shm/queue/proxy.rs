@@ -60,6 +60,7 @@ impl Cursors {
         self.head() > 0 && !self.is_kept()
     }
 
+    #[inline]
     pub fn is_frozen(&self) -> bool {
         self.read.head.load(Acquire) & FROZEN != 0
     }

@@ -358,6 +358,10 @@ fn drain(source: &mut RxSource, base: &Base, now: Moment) -> bool {
     while source.phase.is_closed() {
         let view = source.view(base.holding().is_shared());
         match (source.phase.look(&view, now), source.channel()) {
+            (None, Some(channel)) if channel.incoming().is_frozen() => {
+                channel.note_recall();
+                break;
+            }
             (None, _) => break,
             (Some(SourceAction::PassToKernel { may_drop }), _) => {
                 let dropped = take_back::pass_to_kernel(source, base.kernel(), may_drop);

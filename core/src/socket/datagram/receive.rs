@@ -297,6 +297,10 @@ fn read_kernel(
     } else {
         socket.flows.peeked = Some(Place::Kernel);
     }
+    // It may be one that a sender is taking back just now.
+    if !socket.flows.is_steady() {
+        socket.look();
+    }
     // More may follow.
     note_kernel_news(socket);
     if let Some(sender) = sender.filter(|_| is_borrow_due(socket)) {

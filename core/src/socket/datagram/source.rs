@@ -151,7 +151,10 @@ impl RxSource {
     #[inline]
     pub fn ending(&self) -> Option<Refusal> {
         self.claim.ending().or_else(|| match self.channel()? {
-            channel if channel.partner_reading() >= ReaderPhase::Stopped => {
+            channel
+                if channel.partner_reading() >= ReaderPhase::Stopped
+                    || channel.incoming().is_frozen() =>
+            {
                 Some(Reason::PeerGaveBack.into())
             }
             channel if channel.transport.is_partner_gone() => Some(Reason::PeerDied.into()),
