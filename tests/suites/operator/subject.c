@@ -74,8 +74,12 @@ static void exchange_until_off_the_kernel(void) {
         long before = segments_sent();
         for (int i = 0; i < 50; i++)
             exchange();
-        if (segments_sent() == before)
+        if (segments_sent() == before) {
+            // The report calls a flow accelerated if the ring has carried most of it.
+            for (int i = 0; i < 50 * round; i++)
+                exchange();
             return;
+        }
         usleep(1000);
     }
     CHECK(!"it left the kernel");

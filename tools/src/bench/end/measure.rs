@@ -15,6 +15,8 @@ use crate::bench::plan::{Extra, MESSAGE_BYTES, Unit};
 
 /// Untimed work first: caches fill, windows open and the flow is borrowed.
 const WARM_UP: Duration = Duration::from_millis(50);
+/// A borrow takes a number of calls, for which a busy machine needs longer.
+const WARM_UP_ROUND_TRIPS: u64 = 100;
 /// A stream reads the clock once for this many bytes, so that the clock costs next to nothing.
 const BYTES_PER_CLOCK_READ: usize = 16 * 1024;
 const LONGEST_ROUND_TRIP_NS: u64 = 60_000_000_000;
@@ -39,7 +41,7 @@ pub fn round_trips(
     mut exchange: impl FnMut(&[u8], &mut [u8]) -> io::Result<()>,
 ) -> Result<Measurement> {
     let (mut sent, mut received) = (Payload::new(MESSAGE_BYTES), Payload::new(MESSAGE_BYTES));
-    let mut run_for = |duration| -> Result<Histogram<u64>> {
+    let mut run_for = |duration, fewest: u64| -> Result<Histogram<u64>> {
         let mut nanoseconds = Histogram::new_with_max(LONGEST_ROUND_TRIP_NS, 3)?;
         let deadline = Instant::now() + duration;
         loop {
@@ -49,15 +51,18 @@ pub fn round_trips(
             let end = Instant::now();
             received.verify_next()?;
             nanoseconds.saturating_record((end - start).as_nanos() as u64);
-            if end >= deadline {
+            if end >= deadline && nanoseconds.len() >= fewest {
                 return Ok(nanoseconds);
             }
         }
     };
     let until_start = timing.earliest_start.duration_since(SystemTime::now());
-    run_for(until_start.unwrap_or_default().max(WARM_UP))?;
+    run_for(
+        until_start.unwrap_or_default().max(WARM_UP),
+        WARM_UP_ROUND_TRIPS,
+    )?;
     let start = Instant::now();
-    let (nanoseconds, segments) = counting_segments(|| run_for(timing.duration))?;
+    let (nanoseconds, segments) = counting_segments(|| run_for(timing.duration, 1))?;
     let requests = nanoseconds.len() as f64 * width as f64;
     let microseconds = |quantile| nanoseconds.value_at_quantile(quantile) as f64 / 1e3;
     Ok(Measurement {

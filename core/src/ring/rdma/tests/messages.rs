@@ -28,7 +28,7 @@ fn each_fault_is_counted_and_leaves_the_stream_alone() {
         (QueuePair, vec![200; 64], DroppedUnknownOpcode),
         (
             QueuePair,
-            message(Close, &[0, 0], &[]),
+            message(Close, &[0, 0, 0], &[]),
             DroppedUnknownOpcode,
         ),
         (
@@ -91,7 +91,8 @@ fn bytes_before_the_queue_is_open_are_refused() {
 #[test]
 fn a_close_at_a_byte_that_never_came_is_a_loss() {
     let [mut end, _] = open_pair();
-    end.session.receive(Control, &message(Close, &[5, 0], &[]));
+    end.session
+        .receive(Control, &message(Close, &[5, 0, 0], &[]));
     assert!(end.session.flow(TAG).unwrap().has_loss);
 }
 
