@@ -227,6 +227,7 @@ SCENARIO(child_goes_on_while_its_parent_is_stopped, LOCAL) {
         exit(0);
     }
     await_child(child);
+    SHOW(poll(&(struct pollfd){flow.fd, POLLIN, 0}, 1, 0));
     send_text(flow.fd, (intptr_t) "parent");
     peer_run(flow, receive_pattern, IN_FLIGHT);
     peer_receives(flow, 12);

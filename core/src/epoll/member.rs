@@ -155,7 +155,9 @@ impl Member {
         }
         let mut ready = self.link.ring_events(wanted, 0);
         let kernel_share = self.link.kernel_share(wanted);
-        if self.kernel_is_eventful || kernel_share & WRITABLE != 0 || self.link.has_left_ring() {
+        let may_have_moved =
+            || triggers & !ready & READABLE != 0 && self.link.channel.is_recalled();
+        if self.kernel_is_eventful || kernel_share & WRITABLE != 0 || may_have_moved() {
             // Whatever spoils the answer also has the member looked at again.
             let Some(events) = self.link.outside_transit(|| self.kernel.events(ANY)) else {
                 return 0;

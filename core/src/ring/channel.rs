@@ -215,15 +215,21 @@ impl<T: Transport> Channel<T> {
         self.kept.len() + self.reader.unread(self.incoming())
     }
 
-    /// With the bytes that the partner has frozen, if those are sure to come through the kernel.
+    /// With the bytes that are being taken back, if those are sure to come through the kernel.
     #[inline]
     pub fn unreceived(&self) -> usize {
-        match T::MAY_THAW || self.has_noted_recall.load(Relaxed) {
-            true => self.unread(),
-            false => {
-                let queued = self.arrivals().saturating_sub(self.reader.consumed());
-                self.kept.len() + self.capacity().min(queued as usize)
-            }
+        match self.unread() {
+            0 if !T::MAY_THAW && self.incoming().is_being_taken_back() => self.recalled(),
+            unread => unread,
+        }
+    }
+
+    #[cold]
+    fn recalled(&self) -> usize {
+        let frozen = self.arrivals().saturating_sub(self.reader.consumed());
+        match self.has_noted_recall.load(Relaxed) {
+            true => 0,
+            false => self.capacity().min(frozen as usize),
         }
     }
 

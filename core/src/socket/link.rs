@@ -100,24 +100,17 @@ impl<C: Readiness> Link<C> {
 }
 
 impl<C: Readiness + ?Sized> Link<C> {
-    /// A give-back `has_left_ring` once receives go to the kernel socket again.
-    pub(super) fn set_flows(&self, outflow: Outflow, has_left_ring: bool) {
-        let readable = if has_left_ring { 0 } else { READABLE };
+    pub(super) fn set_outflow(&self, outflow: Outflow) {
         let (withheld, on_ring) = match outflow {
-            Outflow::Kernel => (0, readable),
-            Outflow::Ring => (WRITABLE, readable | WRITABLE),
-            Outflow::Held => (WRITABLE, readable),
+            Outflow::Kernel => (0, READABLE),
+            Outflow::Ring => (WRITABLE, READABLE | WRITABLE),
+            Outflow::Held => (WRITABLE, READABLE),
         };
         if (self.withheld.load(Relaxed), self.on_ring.load(Relaxed)) != (withheld, on_ring) {
             self.on_ring.store(on_ring, Release);
             self.withheld.store(withheld, Release);
             self.revise();
         }
-    }
-
-    #[inline]
-    pub fn has_left_ring(&self) -> bool {
-        self.on_ring.load(Acquire) & READABLE == 0
     }
 
     pub(super) fn has_error(&self) -> bool {

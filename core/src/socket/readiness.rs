@@ -34,6 +34,12 @@ pub trait Readiness: Send + Sync {
         self.unread()
     }
 
+    /// Whether input may have moved to the kernel socket. One who has asked that before the ring
+    /// has to ask it again.
+    fn is_recalled(&self) -> bool {
+        false
+    }
+
     /// Changes whenever something arrives.
     fn arrivals(&self) -> u64 {
         0
@@ -93,6 +99,10 @@ impl<T: Transport> Readiness for Channel<T> {
 
     fn unreceived(&self) -> usize {
         Self::unreceived(self)
+    }
+
+    fn is_recalled(&self) -> bool {
+        self.incoming().is_frozen()
     }
 
     fn arrivals(&self) -> u64 {

@@ -14,12 +14,12 @@ use crate::socket::{AnyLink, Link, Rings, Socket};
 use crate::stats::{self, ProcessCounter};
 use crate::sys::Result;
 use crate::sys::hook_guard::HookGuard;
-use crate::sys::poll::{self, Events, PollFd};
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::poll::{self, Events, PollFd, READABLE};
 
 struct Borrowed {
     link: Arc<AnyLink>,
     revision: u64,
-    had_left_ring: bool,
     position: usize,
     wanted: Events,
     peeked: usize,
@@ -95,7 +95,6 @@ impl WatchList {
         self.add(poll::entry(entry.fd, link.kernel_share(wanted)));
         self.borrowed.push(Borrowed {
             revision: link.revision(),
-            had_left_ring: link.has_left_ring(),
             link,
             position,
             wanted,
@@ -116,11 +115,13 @@ impl WatchList {
     #[inline]
     pub fn results(&mut self) -> Option<&[PollFd]> {
         for borrowed in &self.borrowed {
-            self.entries[borrowed.position].revents |= borrowed.events() as i16;
-            // The revision follows that change.
-            if borrowed.link.has_left_ring() != borrowed.had_left_ring
-                || borrowed.link.revision() != borrowed.revision
+            let (entry, channel) = (&mut self.entries[borrowed.position], &borrowed.link.channel);
+            entry.revents |= borrowed.events() as i16;
+            if borrowed.wanted & !(entry.revents as Events) & READABLE != 0 && channel.is_recalled()
             {
+                entry.revents |= KernelSocket(entry.fd).events(entry.events as Events) as i16;
+            }
+            if borrowed.link.revision() != borrowed.revision {
                 return None;
             }
         }
@@ -193,10 +194,7 @@ impl Awaited for WatchList {
         }
         if !self.poll_once() {
             stats::count(ProcessCounter::PollSleeps, self.is_poll.into());
-            let readers = self
-                .borrowed
-                .iter()
-                .filter(|it| it.wanted & poll::READABLE != 0);
+            let readers = self.borrowed.iter().filter(|it| it.wanted & READABLE != 0);
             let _readers: SmallVec<[_; 2]> =
                 readers.map(|it| SleepingReader::new(&it.link)).collect();
             enrolment.sleep(&mut self.entries)?;

@@ -38,6 +38,7 @@ impl Cursors {
         self.set_writer_phase(WriterPhase::Closed);
     }
 
+    #[inline]
     pub fn is_being_taken_back(&self) -> bool {
         self.is_frozen() && self.written.returned.load(Acquire) == 0
     }

@@ -272,6 +272,10 @@ impl Readiness for Vec<Queue> {
         self.iter().map(of).sum()
     }
 
+    fn is_recalled(&self) -> bool {
+        self.iter().any(|queue| queue.cursors().is_frozen())
+    }
+
     fn arrivals(&self) -> u64 {
         self.iter().map(Queue::arrivals).fold(0, u64::wrapping_add)
     }

@@ -117,8 +117,14 @@ impl Stream {
         }
         let outflow = self.handover.outflow();
         if let Some(link) = self.base.link().filter(|_| self.base.is_borrowed()) {
-            let is_on_kernel = matches!(self.handover.inflow(), Inflow::Kernel | Inflow::Returning);
-            link.set_flows(outflow, is_on_kernel && self.handover.is_leaving());
+            link.set_outflow(outflow);
+            // Receives have gone back to the kernel socket.
+            if self.handover.is_leaving()
+                && matches!(self.handover.inflow(), Inflow::Kernel | Inflow::Returning)
+            {
+                self.local_channel()
+                    .inspect(|channel| channel.note_recall());
+            }
         }
         self.steady = match self.handover.inflow() {
             _ if outflow != Outflow::Ring => Steady::Nothing,

@@ -86,7 +86,7 @@ pub(super) async fn park(link: NicLink, kernel: KernelSocket) -> Parking {
     let engine = Engine::new(parked.terms, snapshot, options, clock::monotonic());
     link.channel.start(engine);
     link.clear_kernel_news();
-    link.set_flows(Outflow::Ring, false);
+    link.set_outflow(Outflow::Ring);
     (Some(parked), vacated.map_err(|_| REPAIR_REFUSED))
 }
 
