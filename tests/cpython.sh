@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 tests/install-packages.sh iproute2 jq libpython3.11-testsuite python3 util-linux
 source tests/common.sh
 build_product
-export PYTHONDONTWRITEBYTECODE=1 CPYTHON_ACCEL=$RING_BUILD/accel PATH=$PATH:/usr/sbin:/sbin
+export CPYTHON_ACCEL=$RING_BUILD/accel PATH=$PATH:/usr/sbin:/sbin
 runner=$PWD/tests/cpython/runner.py
 results=$target/cpython
 (($# > 0)) || set -- test_socket test_selectors test_epoll test_poll test_ssl test_httplib test_asyncio
@@ -23,7 +23,7 @@ run() {
     work=$(mktemp -d)
     rm -f "$out" "$out.json"
     env -i -C "$work" PATH="$PATH" LANG=C.UTF-8 HOME="$work" TMPDIR="$work" \
-        CPYTHON_ACCEL="$CPYTHON_ACCEL" ACCEL_STATS_DIR="$work/stats" \
+        PYTHONDONTWRITEBYTECODE=1 CPYTHON_ACCEL="$CPYTHON_ACCEL" ACCEL_STATS_DIR="$work/stats" \
         timeout --kill-after 5 1500 unshare "${namespaces[@]}" \
         sh -c 'mkdir stats && ip link set lo up && exec "$@"' sh \
         "${@:3}" /usr/bin/python3 "$runner" "$out" "$1" </dev/null >"$out.log" 2>&1 || true
