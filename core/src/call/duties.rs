@@ -4,9 +4,13 @@ use super::io_uring;
 use crate::fd::Tenant;
 use crate::service::Duties;
 use crate::socket::{SOCKETS, Socket};
+use crate::sys::{mapping, proc};
 
 pub static DUTIES: Duties = Duties {
-    prepare: crate::sys::proc::provide_mappings,
+    prepare: || {
+        proc::provide_mappings();
+        mapping::read_most_mappings();
+    },
     on_request,
     scan: io_uring::look_for_unseen_use,
     on_wake: crate::capture::start_if_requested,

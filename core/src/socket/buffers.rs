@@ -5,10 +5,9 @@ use std::ffi::c_int;
 use linux_raw_sys::net::{SOCK_RCVBUF_LOCK, SOCK_SNDBUF_LOCK};
 
 use super::options::{BUFFER_LOCKS, RECEIVE_BUFFER, SEND_BUFFER};
-use crate::sys::kernel_socket::{KernelSocket, OptionName};
+use crate::sys::kernel_socket::{KernelSocket, OptionName, PEEK_OFFSET};
 
 const LOW_WATER: OptionName = (libc::SOL_SOCKET, libc::SO_RCVLOWAT);
-const PEEK_OFFSET: OptionName = (libc::SOL_SOCKET, libc::SO_PEEK_OFF);
 
 /// The smaller of the buffers that the program has set, if it has set any.
 pub fn smallest_chosen(socket: KernelSocket) -> Option<usize> {
@@ -41,7 +40,10 @@ pub fn grow_receive_buffer(socket: KernelSocket, bytes: usize) {
 /// Makes room for `bytes` beyond what the socket holds. Linux opens a window only by whole segments.
 pub fn reopen_window(socket: KernelSocket, bytes: usize) {
     const LOOPBACK_SEGMENT: usize = 64 << 10;
-    if let Ok(held) = socket.option::<u32>((libc::SOL_SOCKET, libc::SO_MEMINFO)) {
-        grow_receive_buffer(socket, held as usize + bytes + 2 * LOOPBACK_SEGMENT);
+    if let Ok(memory) = socket.memory() {
+        grow_receive_buffer(
+            socket,
+            memory.received as usize + bytes + 2 * LOOPBACK_SEGMENT,
+        );
     }
 }

@@ -19,6 +19,23 @@ use super::{Errno, Result};
 /// A socket option's level and name.
 pub type OptionName = (c_int, c_int);
 
+pub const PEEK_OFFSET: OptionName = (libc::SOL_SOCKET, libc::SO_PEEK_OFF);
+
+/// SO_MEMINFO, in bytes of the kernel's own reckoning.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+pub struct Memory {
+    pub received: u32,
+    pub receive_buffer: u32,
+    _sending: u32,
+    pub send_buffer: u32,
+    _reserved: u32,
+    pub queued: u32,
+    _other: [u32; 2],
+    /// In packets, its filter's included.
+    pub drops: u32,
+}
+
 /// The number of a descriptor that the program owns. Using a stale one fails, and is never unsound.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KernelSocket(pub RawFd);
@@ -153,10 +170,8 @@ impl KernelSocket {
         self.queue_length(libc::SIOCOUTQNSD as libc::Ioctl)
     }
 
-    /// How many packets the socket has dropped, its filter's included.
-    pub fn drops(self) -> Result<u32> {
-        let [.., drops] = self.option::<[u32; 9]>((libc::SOL_SOCKET, libc::SO_MEMINFO))?;
-        Ok(drops)
+    pub fn memory(self) -> Result<Memory> {
+        self.option((libc::SOL_SOCKET, libc::SO_MEMINFO))
     }
 
     pub fn peek(self, bytes: &mut [u8]) -> Result<usize> {
@@ -221,7 +236,6 @@ impl KernelSocket {
 
     /// How many datagrams wait to be read, counting no further than `most`.
     pub fn count_datagrams(self, most: u32) -> u32 {
-        const PEEK_OFFSET: OptionName = (libc::SOL_SOCKET, libc::SO_PEEK_OFF);
         // A receive would use up a pending error.
         if self.events(poll::READABLE) != poll::READABLE || self.set_option(PEEK_OFFSET, 0).is_err()
         {

@@ -14,13 +14,13 @@ use rustix::mm::{Advice, MapFlags, MprotectFlags, ProtFlags};
 use super::fault::{self, Step};
 use super::per_process::{Incarnation, PerProcess};
 use super::private_fd::PrivateFd;
-use super::{Errno, Result};
+use super::{Errno, Result, proc};
 
 pub const PAGE: usize = 4096;
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 static IS_LOCKING: AtomicBool = AtomicBool::new(false);
-/// Linux's default, until the real one is known.
+/// Linux's default, until [`read_most_mappings`].
 static MOST_MAPPINGS: AtomicU64 = AtomicU64::new(65_530);
 /// How many mappings there are, and their bytes.
 static MAPPED: PerProcess<[AtomicU64; 2]> = PerProcess::new();
@@ -210,9 +210,9 @@ pub(super) fn map_unlocked(len: usize, guard: usize) -> Result<*mut c_void> {
     }
 }
 
-/// Called with vm.max_map_count.
-pub fn note_most_mappings(count: u64) {
-    MOST_MAPPINGS.store(count, Relaxed);
+/// Called when the service thread starts, as it does for any ring.
+pub fn read_most_mappings() {
+    proc::sysctl("vm/max_map_count").inspect(|&count| MOST_MAPPINGS.store(count, Relaxed));
 }
 
 /// We take at most a sixteenth of RLIMIT_AS, and half of vm.max_map_count.

@@ -17,10 +17,10 @@ use crate::shm::mailbox::{Mailbox, WaiterSlot};
 use crate::shm::mapped::{Mapped, RingMemory};
 use crate::stats::{Path, RingCounter, RingStats};
 use crate::sys::fault::{self, Step};
-use crate::sys::mapping::{self, create_sealed};
+use crate::sys::mapping::create_sealed;
 use crate::sys::private_fd::{PrivateFd, Registry};
 use crate::sys::robust_futex::RobustFutexes;
-use crate::sys::{Errno, Result, lock, proc};
+use crate::sys::{Errno, Result, lock};
 
 /// The messages of the control socket. Its end of file says that the partner is gone.
 #[derive(Clone, Copy)]
@@ -92,7 +92,6 @@ impl LocalRing {
         control: Foreign,
     ) -> Result<Self> {
         doorbell::wake_sender()?;
-        proc::sysctl("vm/max_map_count").inspect(|&count| mapping::note_most_mappings(count));
         let memory = RingMemory::map(memory)?;
         let stats = RingStats::open(Path::Local, partner.pid);
         Ok(Self {

@@ -15,19 +15,16 @@ use super::parked;
 use super::path::StreamPath;
 use crate::config;
 use crate::fd::Direction;
-use crate::handover::{Action, Event, Handover, Inflow, Inheritance, Outflow, Refusal, Release};
+use crate::handover::{Action, Event, Handover, Inflow, Outflow, Refusal, Release};
 use crate::handover::{Retry, RingKind, Selector, View};
 use crate::proto::tcp::Engine;
 use crate::ring::local::{LocalChannel, Progress, SharedMemory};
 use crate::ring::nic::{self, Connection};
 use crate::ring::rdma::{self, Remote};
-use crate::shm::ProcessToken;
 use crate::socket::base::Base;
-use crate::socket::holders::Holders;
 use crate::socket::link::Link;
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
-use crate::sys::poll::PEER_SHUT_DOWN;
 use crate::sys::{Errno, side_stack};
 
 /// An enum, so that the fast path stays inlined.
@@ -283,24 +280,6 @@ impl Stream {
         self.report(news.flatten());
     }
 
-    #[cold]
-    fn follow_inheritance(&mut self) {
-        if self.base.holding().has_joined() {
-            self.heir.take_if(|heir| heir.look(&mut self.base));
-            let now = Moment::now();
-            let deadline = self.heir.as_ref().map(|_| now + Inheritance::LOOK_GAP);
-            self.base.wake_by(deadline, now);
-        }
-    }
-
-    /// Ends a borrow that this process has inherited, and says whether the kernel socket may be used.
-    pub(in crate::socket) fn take_back_inherited(&self, driver: Option<ProcessToken>) -> bool {
-        match &self.heir {
-            Some(heir) if heir.channel.is_driven_by(driver) => heir.take_back(self.base.kernel()),
-            _ => driver.is_none(),
-        }
-    }
-
     /// Whether a late partner has yet to take back bytes that come before the kernel socket's.
     pub fn awaits_partner(&self) -> bool {
         let partner = self.view().partner;
@@ -451,24 +430,6 @@ impl Stream {
         self.handover.start_over(config::current().borrow_after);
         self.steady = Steady::Nothing;
         was_active
-    }
-
-    /// Called at a process's first use. Only the peer can replace what a dead borrower had yet to
-    /// read, unless we have the flow's memory. So if that has just ended the stream, it may be dead too.
-    pub(in crate::socket) fn reset_if_orphaned(&mut self) {
-        let kernel = self.base.kernel();
-        if nic::is_possible() {
-            parked::reset_if_orphaned(kernel);
-        }
-        if Holders(kernel).take_borrow_mark()
-            && !(self.heir.as_ref()).is_some_and(|heir| heir.channel.is_driven_by(None))
-            && !self.base.has_other_user()
-            && kernel.events(PEER_SHUT_DOWN) == PEER_SHUT_DOWN
-            && kernel.unread() == Ok(0)
-        {
-            kernel.reset();
-            self.base.report_reset();
-        }
     }
 
     pub(in crate::socket) fn reset_after_panic(&mut self) {

@@ -5,6 +5,7 @@ mod attempt;
 mod driver;
 mod heir;
 mod history;
+mod inherited;
 mod meter;
 mod nic;
 mod paired;

@@ -150,7 +150,7 @@ impl NicPath {
         if let Some(parked) = parked {
             meter.history.add(EachWay(parked.counts));
             self.guarded = Some(Arc::clone(&parked.guarded));
-            (self.stage, self.drops_when_parked) = (Stage::Parked(parked), kernel.drops().ok());
+            (self.stage, self.drops_when_parked) = (Stage::Parked(parked), drops(kernel));
             meter.traffic = Default::default();
         }
         outcome.map(|()| Event::TookOver)
@@ -205,7 +205,7 @@ impl NicPath {
     /// Segments that arrive somewhere else than ours leave miss the rule, and the parked socket
     /// drops them.
     fn is_symmetric(&self, kernel: KernelSocket) -> Option<bool> {
-        let drops = (kernel.drops().ok().zip(self.drops_when_parked))
+        let drops = (drops(kernel).zip(self.drops_when_parked))
             .map(|(now, before)| now.wrapping_sub(before));
         self.gather();
         let connection = &self.link.channel;
@@ -313,6 +313,10 @@ impl NicPath {
         death_resets.end(base.kernel());
         outcome
     }
+}
+
+fn drops(kernel: KernelSocket) -> Option<u32> {
+    kernel.memory().ok().map(|memory| memory.drops)
 }
 
 impl StreamPath for NicPath {

@@ -43,12 +43,10 @@ pub fn safe_capacity(socket: KernelSocket) -> Result<usize> {
 
 /// Whether a full queue would fit behind what the kernel socket still has to send.
 pub fn would_fit(socket: KernelSocket, capacity: usize) -> bool {
-    let Ok([_, _, _, limit, _, queued]) = socket.option::<[u32; 6]>((SOL_SOCKET, libc::SO_MEMINFO))
-    else {
-        return false;
-    };
-    let limit = largest_buffer(SEND_BUFFER).unwrap_or(0).max(limit as usize);
-    queued as usize + capacity + capacity / 2 <= limit
+    let largest = largest_buffer(SEND_BUFFER).unwrap_or(0);
+    socket.memory().is_ok_and(|memory| {
+        memory.queued as usize + capacity + capacity / 2 <= largest.max(memory.send_buffer as usize)
+    })
 }
 
 /// Makes closing the socket reset the connection.
