@@ -21,6 +21,7 @@ install -Ds -m 644 -t "$root/usr/lib" "$target/release/libsockaccel.so"
 # Not in /usr/bin, so that libvma's own can stay installed.
 install -d "$root/usr/lib/sockaccel" "$share/man/man1" "$root/DEBIAN"
 ln -s ../../bin/accel "$root/usr/lib/sockaccel/vma_stats"
+install -D -m 644 -t "$root/usr/lib/systemd/system" tools/sockaccel-guardian.service
 
 "$accel" manuals "$share/man/man1"
 gzip -9n "$share/man/man1"/*

@@ -3,7 +3,8 @@
 //! 1. [`call`] and [`epoll`]: the program's calls, which [`wait`] where they have to.
 //! 2. [`socket`]: each socket's state, found through [`fd`]. It drives the machines of [`handover`].
 //! 3. [`ring`]: what carries a borrowed flow. [`probe`] tries each kind for `accel doctor`.
-//! 4. [`guardian`], [`capture`] and [`service`]: the privileged helper, taps, and our thread.
+//! 4. [`host`] and [`guardian`]: the host's rules, and the privileged helper. [`capture`]: taps.
+//!    [`service`]: our thread.
 //! 5. [`shm`]: queues and doorbells between processes.
 //! 6. [`handover`], [`stats`] and [`config`].
 //! 7. [`sys`]: system calls that bypass our hooks. [`proto`]: headers and TCP, with no I/O.
@@ -22,6 +23,7 @@ pub mod fd;
 pub mod fuzz_support;
 pub mod guardian;
 pub mod handover;
+pub mod host;
 pub mod probe;
 pub mod proto;
 pub mod ring;

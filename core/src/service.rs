@@ -49,6 +49,10 @@ pub struct Duties {
     /// Runs when the thread starts, and whenever it has woken.
     pub on_wake: fn(),
     pub each_period: fn(),
+    /// A task that each thread has of its own, and that never ends.
+    pub standing: fn() -> Box<dyn Task>,
+    /// Runs when the thread ends with no task left.
+    pub on_idle: fn(),
 }
 
 /// Work for the service thread. It runs with no lock held.
@@ -220,7 +224,7 @@ fn run(bell: Arc<Bell>, duties: &Duties) {
     };
     guard.become_service();
     move_to_own_cpus();
-    let (mut bell, mut tasks) = (Some(bell), Vec::new());
+    let (mut bell, mut tasks) = (Some(bell), vec![((duties.standing)(), Moment::now())]);
     while panic::contain(|| work(&guard, &mut bell, duties, &mut tasks)).is_none() {
         sys::pause(PAUSE_AFTER_PANIC);
     }
@@ -248,17 +252,20 @@ fn work(
         let is_wanted = service
             .last_wanted
             .is_some_and(|wanted| wanted.elapsed() <= IDLE_LIMIT);
-        if tasks.is_empty() && !is_wanted || service.is_paused() {
+        if tasks.len() == 1 && !is_wanted || service.is_paused() {
             // These take locks whose holders may call us.
             service.state = State::Changing;
             drop(service);
             tasks.iter_mut().for_each(|(task, _)| task.on_thread_end());
+            if tasks.len() == 1 {
+                (duties.on_idle)();
+            }
             Doorbell::close_idle();
             spare::close_all();
             // The next thread needs the doorbell's name.
             let mut service = lock(SERVICE.get());
             drop((bell, own_bell.take()));
-            service.new_tasks.append(tasks);
+            service.new_tasks.extend(tasks.drain(1..));
             service.state = State::Absent;
             IS_WANTED.fetch_or(!service.new_tasks.is_empty(), Relaxed);
             return;

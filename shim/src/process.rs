@@ -204,9 +204,9 @@ pub fn reap(real: impl Fn() -> c_int) -> c_int {
 }
 
 pub fn change_credentials(real: impl Fn() -> c_int) -> c_int {
-    let has_begun = note(credentials::begin_change);
+    let change = note(credentials::begin_change);
     let returned = real();
-    has_begun.and_then(|()| note(credentials::end_change));
+    change.and_then(|change| note(|guard| credentials::end_change(guard, change)));
     returned
 }
 

@@ -1,4 +1,4 @@
-//! The processes that `accel run` leaves beside the program: the guardian and the reporter.
+//! The reporter that `accel run` leaves beside the program.
 
 use std::ffi::c_int;
 use std::os::fd::OwnedFd;

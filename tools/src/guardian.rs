@@ -1,82 +1,102 @@
-//! The guardian's own process. It trusts nothing that it is sent.
-//!
-//! Each of the program's processes is served by a thread of its own, so whatever one of them makes
-//! slow, such as the close of a lingering socket, delays no other.
+//! `accel guardian`. It is two processes, so that the death or the stop of either loses nothing:
+//! the front holds the ways in and keeps the steward running, and the steward serves the programs.
 
+mod front;
+mod grant;
+mod handoff;
+mod house;
 mod quota;
 mod reset_peer;
 mod rings;
 mod session;
 mod sockets;
+mod steward;
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::mpsc;
-use std::thread;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::{env, io, ptr};
 
-use rustix::event::{PollFd, PollFlags};
-use rustix::process::{Resource, getrlimit};
+use anyhow::{Context, ensure};
+use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+use sockaccel_core::config::Settings;
+use sockaccel_core::sys::privilege;
 
-use quota::Quota;
-use session::Session;
-use sockaccel_core::guardian::door;
-use sockaccel_core::guardian::message::{self, Attached, HELLO};
-use sockaccel_core::sys::kernel_socket::KernelSocket;
-use sockaccel_core::sys::{Errno, Result};
+pub use grant::Grant;
 
-const MOST_PROCESSES: usize = 1024;
-const MOST_SOCKETS: usize = 65_536;
-const STACK_BYTES: usize = 256 << 10;
-
-/// Serves the program behind `door` until all its processes have ended and their peers been told.
-/// Rings are opened only on the named `interfaces`.
-pub fn serve(door: BorrowedFd<'_>, interfaces: &[String]) -> Result<()> {
-    if !door::is_packet_socket(KernelSocket(door.as_raw_fd())) {
-        return Err(Errno::NOTSOCK);
-    }
-    // The rest are kept for rings, and for telling peers.
-    let descriptors = (getrlimit(Resource::Nofile).current).map_or(usize::MAX, |all| all as usize);
-    let processes = Quota::new(MOST_PROCESSES.min(descriptors / 8));
-    let sockets = Quota::new(MOST_SOCKETS.min(descriptors / 2));
-
-    thread::scope(|scope| {
-        let spawn = || thread::Builder::new().stack_size(STACK_BYTES);
-        let (resets, announced) = mpsc::sync_channel(reset_peer::BACKLOG);
-        let deliver = || reset_peer::deliver(announced);
-        (spawn().spawn_scoped(scope, deliver)).map_err(|_| Errno::AGAIN)?;
-
-        let mut hello = [0; HELLO.len()];
-        while let Some((len, mut attached)) = next_message(door, &mut hello) {
-            let is_hello = hello.get(..len) == Some(HELLO) && attached.len() == 1;
-            let Some(place) = processes.take() else {
-                continue;
-            };
-            let (sockets, resets) = (&sockets, resets.clone());
-            // Without a thread the channel closes, and its process does without us.
-            let _ = spawn().spawn_scoped(scope, move || {
-                let _place = place;
-                if let Some(channel) = attached.pop()
-                    && is_hello
-                    && door::is_packet_socket(KernelSocket(channel.as_raw_fd()))
-                {
-                    Session::new(interfaces, sockets, resets).serve(channel.as_fd());
-                }
-            });
-        }
-        Ok(())
-    })
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+pub struct Args {
+    /// Serve every program of this network namespace that can reach DIRECTORY, until SIGTERM.
+    /// With ACCEL_TRUST_UNPRIVILEGED=1 they need no capabilities, and ACCEL_XDP can limit their interfaces
+    #[arg(long, value_name = "DIRECTORY")]
+    listen: Option<PathBuf>,
+    /// Serve the program at standard input, and later ones with this ACCEL_GUARDIAN_DIR
+    #[arg(long, hide = true)]
+    on_demand: Option<PathBuf>,
 }
 
-/// Waits for a message that is not empty. `None` means that the other end has closed.
-fn next_message(socket: BorrowedFd<'_>, buffer: &mut [u8]) -> Option<(usize, Attached)> {
-    loop {
-        let mut entry = [PollFd::new(&socket, PollFlags::IN | PollFlags::RDHUP)];
-        let _ = rustix::event::poll(&mut entry, None);
-        let has_closed = entry[0].revents().contains(PollFlags::RDHUP);
-        match message::receive(socket, buffer) {
-            Ok((0, _)) | Err(Errno::AGAIN) if has_closed => return None,
-            // ECONNRESET only says that a reply was left unread. Requests may still wait.
-            Ok((0, _)) | Err(Errno::AGAIN | Errno::INTR | Errno::CONNRESET | Errno::NOMEM) => {}
-            received => return received.ok(),
+pub fn main(args: Args) -> anyhow::Result<ExitCode> {
+    ensure!(
+        privilege::is_network_admin(),
+        "the guardian needs CAP_NET_ADMIN"
+    );
+    let front = match (args.listen, args.on_demand) {
+        (Some(directory), _) => {
+            let settings = Settings::load_from("accel".as_ref(), |name| env::var_os(name))?;
+            front::Front::service(&directory, Grant::of_service(&settings))
+                .with_context(|| format!("cannot listen in {directory:?}"))?
         }
-    }
+        (None, directory) => {
+            front::Front::on_demand(&directory.unwrap_or_default(), io::stdin().as_fd())?
+        }
+    };
+    settle_in()?;
+    front.serve()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The front is standard input.
+pub fn steward() -> anyhow::Result<ExitCode> {
+    // The front tells it when to end.
+    crate::detached::ignore_requests_to_end();
+    // `killall accel` would otherwise leave nobody to give connections back.
+    rustix::thread::set_name(c"accel-steward")?;
+    settle_in()?;
+    shed_privileges()?;
+    steward::serve(io::stdin().as_fd())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Undoes what it may have inherited from a program.
+fn settle_in() -> io::Result<()> {
+    // SAFETY: zeros are an empty set of signals.
+    unsafe { libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), ptr::null_mut()) };
+    let maximum = process::getrlimit(Resource::Nofile).maximum;
+    // It can make do with the limit that it has.
+    let _ = process::setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    );
+    // A program may have our uid.
+    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    env::set_current_dir("/")
+}
+
+fn shed_privileges() -> io::Result<()> {
+    let needed = CapabilitySet::NET_ADMIN
+        | CapabilitySet::NET_RAW
+        | CapabilitySet::NET_BIND_SERVICE
+        | CapabilitySet::BPF
+        | CapabilitySet::PERFMON
+        | CapabilitySet::IPC_LOCK;
+    let mut held = capabilities(None)?;
+    held.permitted &= needed;
+    held.effective &= needed;
+    held.inheritable = CapabilitySet::empty();
+    Ok(set_capabilities(None, held)?)
 }

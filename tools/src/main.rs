@@ -46,6 +46,8 @@ enum Command {
     Doctor(doctor::Args),
     /// Write a running process's accelerated traffic as pcapng
     Capture(capture::Args),
+    /// Run the guardian as a service: it finishes dead programs' streams and watches the host's rules
+    Guardian(guardian::Args),
     /// Measure plain socket workloads with and without acceleration
     Bench(bench::Args),
     /// Run an ordinary socket program both ways, and show the gain
@@ -54,9 +56,9 @@ enum Command {
     Completions(manuals::CompletionArgs),
     /// Write the manual pages
     Manuals(manuals::PageArgs),
-    /// Serve the program that `accel run` is starting
+    /// Serve the programs of the guardian that has started this
     #[command(hide = true)]
-    Guardian(run::guardian::Args),
+    Steward,
     /// Print the report of `accel run --report` when the program ends
     #[command(hide = true)]
     Reporter(report::reporter::Args),
@@ -79,7 +81,8 @@ fn main() -> ExitCode {
         Command::Reporter(args) => report::reporter::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Demo => demo::main(),
-        Command::Guardian(args) => run::guardian::main(args),
+        Command::Guardian(args) => guardian::main(args),
+        Command::Steward => guardian::steward(),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("accel: {error:#}");

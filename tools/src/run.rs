@@ -1,6 +1,6 @@
 //! `accel run`: becomes a program, with the library preloaded.
 
-pub mod guardian;
+mod guardian;
 mod inherited;
 mod library;
 mod library_copy;
@@ -55,7 +55,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
         crate::report::reporter::start(&settings, &mut command)
             .inspect_err(|error| eprintln!("accel: warning: there will be no report: {error:#}"))
     });
-    if let Err(error) = guardian::start_if_useful(&settings, &mut command) {
+    if let Err(error) = guardian::provide(&settings, &mut command) {
         eprintln!("accel: warning: cannot start the guardian: {error}");
     }
     inherited::pass_on(&mut command);

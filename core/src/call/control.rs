@@ -10,6 +10,7 @@ use crate::proto::tcp::Engine;
 use crate::ring::nic;
 use crate::socket::{self, SOCKET_AT, Socket, datagram, options, stream};
 use crate::stats::Reason;
+use crate::sys::filters::ipsec;
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::OptionName;
 use crate::sys::{Errno, Result};
@@ -30,6 +31,8 @@ pub enum Change {
     Segmenting,
     /// TCP_QUICKACK.
     Acknowledging,
+    /// IPsec's policies for this socket alone, which cannot be read back.
+    Policies,
     /// Anything else, which only a NIC ring has to care about.
     Other,
 }
@@ -40,6 +43,8 @@ impl Change {
             _ if options::changes_delivery(option) => Self::Delivery,
             _ if options::limited_by(option).is_some() => Self::Blocking,
             options::RECEIVE_BUFFER | options::SEND_BUFFER => Self::Buffers,
+            _ if ipsec::OWN_POLICIES.contains(&option) => Self::Policies,
+            _ if stream::is_probed_with(option) => Self::Other,
             _ if !nic::is_possible() => return None,
             (libc::IPPROTO_TCP, libc::TCP_NODELAY | libc::TCP_CORK) => Self::Segmenting,
             (libc::IPPROTO_TCP, libc::TCP_QUICKACK) => Self::Acknowledging,
@@ -51,7 +56,16 @@ impl Change {
 /// Makes `call`, which does not block, and keeps the flow in step with it.
 pub fn change<T>(_: &HookGuard, fd: RawFd, change: Change, call: impl FnOnce() -> T) -> T {
     let socket = socket::in_use(fd).and_then(|mut socket| {
+        if let Socket::Stream(stream) = &mut *socket {
+            stream.end_probe();
+        }
         let unread = match (change, &mut *socket) {
+            (Change::Policies, _) => {
+                return give_back(
+                    socket,
+                    Release::for_good(Reason::Encapsulated, Unread::Flush),
+                );
+            }
             (Change::Other | Change::Buffers, Socket::Stream(it)) if it.is_on_nic() => Unread::Keep,
             (Change::Delivery, Socket::Stream(it)) if it.base.is_borrowed() => Unread::Flush,
             (Change::Delivery, Socket::Datagram(it)) if it.is_used() => Unread::Flush,
@@ -93,6 +107,12 @@ pub fn inspect(
     call: impl FnOnce() -> Result<usize>,
 ) -> Result<(usize, Option<Errno>)> {
     let mut socket = SOCKET_AT.lock(fd).and_then(socket::await_transit);
+    if let (Some(Socket::Stream(stream)), true) = (
+        socket.as_deref_mut(),
+        option.is_some_and(stream::is_probed_with),
+    ) {
+        stream.end_probe();
+    }
     if let (Some(Socket::Stream(stream)), Some(option)) = (socket.as_deref_mut(), option)
         && stream.is_for_nic()
     {

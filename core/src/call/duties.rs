@@ -2,8 +2,9 @@
 
 use super::io_uring;
 use crate::fd::Tenant;
+use crate::host;
 use crate::service::Duties;
-use crate::socket::{SOCKETS, Socket};
+use crate::socket::{SOCKETS, Socket, Supervisor};
 use crate::sys::{mapping, proc};
 
 pub static DUTIES: Duties = Duties {
@@ -15,6 +16,11 @@ pub static DUTIES: Duties = Duties {
     scan: io_uring::look_for_unseen_use,
     on_wake: crate::capture::start_if_requested,
     each_period: tend_sockets,
+    standing: || Box::<Supervisor>::default(),
+    on_idle: || {
+        host::stop();
+        host::close_taps(false);
+    },
 };
 
 fn on_request(number: usize) {

@@ -73,10 +73,17 @@ fn give_all_back(reason: Reason) {
     socket::give_back_each(is_ours, |_| Release::for_now(reason, Unread::Flush));
 }
 
+/// Their flows have left. It also catches a ring that is just being opened.
+pub(super) fn close_nic_rings(reason: Reason) {
+    await_condition(CLOSING_LIMIT, || {
+        nic::shut_down_all(reason);
+        nic::are_all_closed()
+    });
+}
+
 /// Leaves no ring, no thread and no descriptor of ours, until the result is dropped.
 fn leave(reason: Reason) -> service::Pause {
-    nic::shut_down_all(reason);
-    await_condition(CLOSING_LIMIT, nic::are_all_closed);
+    close_nic_rings(reason);
     let pause = service::pause();
     local::close_all();
     pause
@@ -96,8 +103,7 @@ pub fn filtering(guard: &HookGuard, install: Option<&dyn Fn() -> bool>) {
         socket::give_back_each(has_device, |_| {
             Release::for_now(Reason::Sandboxed, Unread::Flush)
         });
-        nic::shut_down_all(Reason::Sandboxed);
-        await_condition(CLOSING_LIMIT, nic::are_all_closed);
+        close_nic_rings(Reason::Sandboxed);
     } else if allowance == Some(Allowance::Nothing) {
         withdraw_for_good(Reason::Sandboxed);
     }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
 use super::{descriptors, guest};
-use crate::config::{self, Role};
+use crate::config::{self, Ends, Role};
 use crate::epoll;
 use crate::fd::{Locked, table};
 use crate::handover::{Release, Unread};
@@ -104,7 +104,7 @@ pub fn connected(_: &HookGuard, fd: RawFd, peer: SocketAddr) {
         let local = KernelSocket(fd).local_address();
         stream.on_connected();
         stream.base.set_addresses(local, Some(peer));
-        apply_rules(&mut socket, Role::TcpClient, local, Some(peer));
+        apply_rules(&mut socket, Role::TcpClient, local);
     }
 }
 
@@ -127,7 +127,7 @@ pub fn accepted(guard: &HookGuard, listener: RawFd, fd: RawFd) {
         let local = exact.or_else(|| kernel.local_address());
         socket.base().set_addresses(local, kernel.peer_address());
         socket.base().has_expired_limit = limits;
-        apply_rules(&mut socket, Role::TcpServer, listening_on, None);
+        apply_rules(&mut socket, Role::TcpServer, listening_on);
     }
 }
 
@@ -155,13 +155,14 @@ pub fn shutting_down(_: &HookGuard, fd: RawFd, how: c_int) {
     }
 }
 
-fn apply_rules(
-    socket: &mut Socket,
-    role: Role,
-    local: Option<SocketAddr>,
-    peer: Option<SocketAddr>,
-) {
-    if local.is_some_and(|local| !config::current().rules.accelerates(role, local, peer)) {
+fn apply_rules(socket: &mut Socket, role: Role, bound: Option<SocketAddr>) {
+    let (local, remote) = (socket.base().local(), socket.base().peer());
+    let ends = (bound.zip(local)).map(|(bound, local)| Ends {
+        bound,
+        local,
+        remote,
+    });
+    if ends.is_some_and(|ends| !config::current().rules.accelerates(&[role], ends)) {
         socket.give_back(Release::for_good(Reason::ExcludedByRule, Unread::Keep));
     }
     let base = socket.base();

@@ -29,15 +29,19 @@ impl Key {
         let mut bytes = vec![0; LENGTHS.end() + 1];
         let found = rustix::fs::fstat(&file).and_then(|status| {
             match FileType::from_raw_mode(status.st_mode) {
-                FileType::RegularFile => {
-                    Ok(Some((status.st_mode, rustix::io::read(&file, &mut bytes)?)))
-                }
+                FileType::RegularFile => Ok(Some((status, rustix::io::read(&file, &mut bytes)?))),
                 _ => Ok(None),
             }
         });
         close_quietly(file);
-        let (mode, len) = (found.map_err(|error| refuse(&error))?)
+        let (status, len) = (found.map_err(|error| refuse(&error))?)
             .ok_or_else(|| refuse(&"it is not a regular file"))?;
+        let (mode, owner) = (status.st_mode, status.st_uid);
+        if ![0, rustix::process::geteuid().as_raw()].contains(&owner) {
+            return Err(refuse(&format_args!(
+                "the key belongs to uid {owner}, who could replace it; run chown on it"
+            )));
+        }
         if mode & 0o077 != 0 {
             return Err(refuse(&format_args!(
                 "others have access to the key (mode {:03o}); run chmod 600 on it",
@@ -90,6 +94,13 @@ mod tests {
         }
         for bad in ["", &text[1..], &"k".repeat(4097)] {
             assert!(read(bad, 0o400).unwrap_err().contains("16 to 4096 bytes"));
+        }
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, text).unwrap();
+        // Only root can give a file away.
+        if std::os::unix::fs::chown(&file, Some(4321), None).is_ok() {
+            let error = Key::read(file.path()).unwrap_err().to_string();
+            assert!(error.contains("belongs to uid 4321"), "{error}");
         }
         let error = Key::read(Path::new("/")).unwrap_err().to_string();
         assert_eq!(error, "ACCEL_RDMA_KEY_FILE: /: it is not a regular file");

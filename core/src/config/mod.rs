@@ -27,7 +27,7 @@ pub use interfaces::Verbs;
 pub use key::Key;
 pub(crate) use logging::override_log_level;
 pub(crate) use output_file::append as append_to_file;
-pub use rules::{Role, Rules, Summary, check_file};
+pub use rules::{Ends, Role, Rules, Summary, check_file};
 pub use settings::{Queues, Settings};
 pub use spin::Spin;
 pub use table::{SETTINGS, Setting};

@@ -30,6 +30,9 @@ pub struct Settings {
     /// Interface names.
     pub xdp: Vec<String>,
     pub xdp_copy_only: bool,
+    pub trusts_unprivileged: bool,
+    /// Absolute.
+    pub guardian_dir: Option<PathBuf>,
     pub rdma_key: Option<Key>,
     pub borrow_after: u32,
     pub borrow_bulk: bool,
@@ -60,7 +63,6 @@ pub struct Settings {
     pub(super) rdma_key_file: Option<PathBuf>,
     pub(super) inline_rules: Option<String>,
     pub(super) application_id: Option<String>,
-    pub(super) needs_a_rule: bool,
 }
 
 impl Settings {
@@ -109,9 +111,6 @@ impl Settings {
         let file = (self.rule_file.as_deref()).map(|path| Source::File { path, named_by });
         for source in inline.into_iter().chain(file) {
             self.notes.extend(self.rules.append(source, application)?);
-        }
-        if self.needs_a_rule {
-            self.rules.leave_the_rest_to_the_kernel();
         }
         Ok(())
     }

@@ -80,6 +80,23 @@ pub static SETTINGS: &[Setting] = &[
         }),
     },
     Setting {
+        names: &["ACCEL_TRUST_UNPRIVILEGED"],
+        default: Some("0"),
+        range: "0 or 1",
+        help: "Whether the guardian lends NIC rings to processes that lack or drop the capabilities. \
+               Only accel run and accel guardian heed it.",
+        store: Store::Parsed(|settings, text| {
+            switch(text).map(|on| settings.trusts_unprivileged = on)
+        }),
+    },
+    Setting {
+        names: &["ACCEL_GUARDIAN_DIR"],
+        default: Some("/run/sockaccel"),
+        range: "a directory",
+        help: "Where the guardian's service listens. Programs with different ones share no guardian.",
+        store: Store::Path(|settings| &mut settings.guardian_dir),
+    },
+    Setting {
         names: &[RDMA_KEY_FILE],
         default: None,
         range: "a file",
@@ -115,7 +132,8 @@ pub static SETTINGS: &[Setting] = &[
         range: "accel or kernel",
         help: "Where a flow goes that no rule matches.",
         store: Store::Parsed(|settings, text| {
-            matches!(text, "accel" | "kernel").then(|| settings.needs_a_rule = text == "kernel")
+            matches!(text, "accel" | "kernel")
+                .then(|| settings.rules.needs_a_match = text == "kernel")
         }),
     },
     Setting {

@@ -23,7 +23,12 @@ pub(super) fn load(variables: Variables<'_>) -> Settings {
 
 pub(super) fn serves(settings: &Settings, port: u16) -> bool {
     let local = SocketAddr::from(([127, 0, 0, 1], port));
-    settings.rules.accelerates(Role::TcpServer, local, None)
+    let ends = Ends {
+        bound: local,
+        local,
+        remote: None,
+    };
+    settings.rules.accelerates(&[Role::TcpServer], ends)
 }
 
 #[test]

@@ -1,10 +1,15 @@
 //! Waiting for the guardian, for callers that have no socket locked.
 
+use std::future::poll_fn;
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use crate::sys;
+use super::channel::{Channel, Outcome};
+use super::message::Request;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::private_fd::PrivateFd;
+use crate::sys::{self, Errno};
 
 /// The guardian's own time limit bounds the wait.
 pub fn block_on<T>(work: impl Future<Output = T>) -> T {
@@ -18,8 +23,14 @@ pub fn block_on<T>(work: impl Future<Output = T>) -> T {
     }
 }
 
-/// Whether a guardian answers and holds all of this process's guarded sockets, so that they can
-/// still be given back once the process has dropped its privileges.
-pub fn is_present() -> bool {
-    block_on(super::channel::is_answering()) && super::guarded_socket::are_all_guarded()
+/// Makes one request over a channel of its own.
+pub fn ask_once(
+    socket: PrivateFd,
+    request: Request,
+    packet: &[u8],
+    attached: &[KernelSocket],
+) -> Outcome {
+    let mut channel = Channel::new(socket);
+    channel.queue(request, packet, attached, true)?;
+    block_on(poll_fn(|_| channel.collect((request.tuple, None)))).unwrap_or(Err(Errno::PIPE.into()))
 }

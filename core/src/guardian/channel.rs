@@ -1,95 +1,32 @@
-//! A process's own line to the guardian, whose closing tells of the process's death.
+//! A process's own channel to one guardian, whose closing tells each of the other's death.
 //!
 //! Nothing here waits. A request is queued, and its answer is collected later, by its tuple.
 
 use std::collections::VecDeque;
-use std::future::poll_fn;
-use std::os::fd::AsFd;
-use std::sync::{Mutex, MutexGuard};
+use std::os::fd::RawFd;
 use std::task::Poll;
 use std::time::Duration;
 
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::message::{self, Answer, Failure, HELLO, Order, Reply, Request};
-use super::{Tuple, door};
-use crate::service;
+use super::Tuple;
+use super::message::{self, Answer, Failure, Notice, Offer, Order, Reply, Request};
 use crate::sys::clock::Moment;
 use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::per_process::PerProcess;
-use crate::sys::private_fd::{self, PrivateFd, Registry};
-use crate::sys::{self, Errno, clock, lock};
+use crate::sys::private_fd::{PrivateFd, Registry};
+use crate::sys::{self, Errno, clock};
 
-/// Giving up can cost a connection, so this allows for a heavily loaded machine.
+/// It allows for a heavily loaded machine.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 /// The guardian drops replies that do not fit in the socket.
 const MOST_IN_FLIGHT: usize = 64;
-/// Past this, segments are dropped. Other requests are few for each flow.
+/// Past this, segments and questions are dropped. Other requests are few for each flow.
 const MOST_QUEUED: usize = 2048;
-/// How often the service thread moves on requests that nobody awaits.
-const BACKGROUND_GAP: Duration = Duration::from_millis(5);
-
-static CHANNEL: PerProcess<Mutex<Option<Channel>>> = PerProcess::new();
 
 pub type Outcome = Result<Answer, Failure>;
 
-/// Queues `request`, and keeps what comes of it for [`outcome`]. ENOTCONN and EPIPE mean that there
-/// is no guardian, and EAGAIN that it is behind with an earlier answer.
-pub fn submit(request: Request, packet: &[u8], socket: Option<KernelSocket>) -> sys::Result<()> {
-    with_channel(|channel| channel.queue(request, packet, socket, true))?
-}
-
-/// The same for a request whose outcome is of no interest.
-pub fn post(request: Request, packet: &[u8]) -> sys::Result<()> {
-    with_channel(|channel| channel.queue(request, packet, None, false))?
-}
-
-/// What has come of the requests for `tuple`, or the first failure. ETIMEDOUT means no answer.
-pub async fn outcome(tuple: Tuple) -> Outcome {
-    let collect = |_: &mut std::task::Context<'_>| {
-        with_channel(|channel| channel.collect(tuple)).unwrap_or(Poll::Ready(Ok(Answer::default())))
-    };
-    poll_fn(collect).await
-}
-
-pub async fn ask(request: Request, packet: &[u8], socket: Option<KernelSocket>) -> Outcome {
-    submit(request, packet, socket)?;
-    outcome(request.tuple).await
-}
-
-/// Nobody will collect what comes of the requests for `tuple`.
-pub fn forget(tuple: Tuple) {
-    let _ = with_channel(|channel| {
-        let entries = channel.entries.iter_mut();
-        entries.for_each(|entry| entry.is_awaited &= entry.request.tuple != tuple);
-        channel.outcomes.retain(|(known, _)| *known != tuple);
-    });
-}
-
-/// Whether there is a guardian, and it has answered all that it was asked.
-pub async fn is_answering() -> bool {
-    let look = |channel: &mut Channel| match channel.advance() {
-        Ok(()) if !channel.entries.is_empty() => Poll::Pending,
-        outcome => Poll::Ready(outcome.is_ok() && !channel.is_cut()),
-    };
-    poll_fn(|_| with_channel(look).unwrap_or(Poll::Ready(false))).await
-}
-
-/// Whether the guardian is known to have died.
-pub fn is_cut() -> bool {
-    lock(CHANNEL.get()).as_ref().is_some_and(Channel::is_cut)
-}
-
-fn with_channel<T>(call: impl FnOnce(&mut Channel) -> T) -> sys::Result<T> {
-    let door = private_fd::inherited()
-        .filter(|door| door.is_open())
-        .ok_or(Errno::NOTCONN)?;
-    let mut channel: MutexGuard<'_, _> = lock(CHANNEL.get());
-    Ok(call(match &mut *channel {
-        Some(channel) => channel,
-        none => none.insert(Channel::open(door)?),
-    }))
-}
+/// What an answer is collected by: the tuple, and any question that was asked about it.
+pub(super) type Subject = (Tuple, Option<Order>);
 
 struct Entry {
     request: Request,
@@ -98,59 +35,78 @@ struct Entry {
     is_awaited: bool,
 }
 
-struct Channel {
+impl Entry {
+    fn subject(&self) -> Subject {
+        (
+            self.request.tuple,
+            Some(self.request.order).filter(|it| it.is_question()),
+        )
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// The welcome is due by then.
+    Opening(Moment),
+    Serving(Offer),
+    /// It only helps to give flows back.
+    Leaving,
+    Cut,
+}
+
+pub struct Channel {
     socket: PrivateFd,
+    pub(super) phase: Phase,
+    pub(super) rule_changes: u64,
     /// Requests that have no reply yet. The guardian answers in order.
     entries: VecDeque<Entry>,
     /// How many of them have been sent.
     sent: usize,
-    outcomes: Vec<(Tuple, Outcome)>,
-    has_task: bool,
+    outcomes: VecDeque<(Subject, Outcome)>,
 }
 
 impl Channel {
-    fn open(door: &PrivateFd) -> sys::Result<Self> {
-        let mut registry = Registry::lock();
-        let (ours, theirs) = door::socket_pair()?;
-        let socket = registry.adopt(ours);
-        let sent = (registry.borrow(door))
-            .and_then(|door| message::send(door, [HELLO, &[]], &[theirs.as_fd()]));
-        private_fd::close_quietly(theirs);
-        drop(registry);
-        // The hello has a reply too.
-        let welcome = Entry {
-            request: Request::new(Order::OpenRing, Tuple::default()),
-            packet: Vec::new(),
-            deadline: Moment::now() + REPLY_TIMEOUT,
-            is_awaited: false,
-        };
-        Ok(Self {
-            socket: sent.and(socket)?,
-            entries: [welcome].into(),
-            sent: 1,
-            outcomes: Vec::new(),
-            has_task: false,
-        })
+    pub fn new(socket: PrivateFd) -> Self {
+        Self {
+            socket,
+            phase: Phase::Opening(Moment::now() + REPLY_TIMEOUT),
+            rule_changes: 0,
+            entries: VecDeque::new(),
+            sent: 0,
+            outcomes: VecDeque::new(),
+        }
     }
 
-    fn queue(
+    pub(super) fn descriptor(&self) -> RawFd {
+        self.socket.number()
+    }
+
+    pub(super) fn has_unsent(&self) -> bool {
+        self.sent < self.entries.len()
+    }
+
+    /// EPIPE means that the guardian is gone, and EAGAIN that it is behind with an earlier answer.
+    pub fn queue(
         &mut self,
         request: Request,
         packet: &[u8],
-        socket: Option<KernelSocket>,
+        attached: &[KernelSocket],
         is_awaited: bool,
     ) -> sys::Result<()> {
-        let state = self.advance();
+        let (order, state) = (request.order, self.advance());
         // The number of an attached socket is good only now, so it cannot stand in the queue.
-        let is_crowded = request.order == Order::Inject && self.entries.len() >= MOST_QUEUED
-            || socket.is_some() && self.entries.len() >= MOST_IN_FLIGHT;
-        match state {
-            Ok(()) | Err(Errno::AGAIN) if request.order.only_undoes() => {}
-            Ok(()) if is_crowded || socket.is_some() && self.sent < self.entries.len() => {
-                return Err(Errno::AGAIN);
+        let is_crowded = match attached {
+            [] => {
+                self.entries.len() >= MOST_QUEUED && (order == Order::Inject || order.is_question())
             }
-            _ => state?,
-        }
+            _ => self.entries.len() >= MOST_IN_FLIGHT || self.has_unsent(),
+        };
+        let state = match state {
+            Ok(()) | Err(Errno::AGAIN) if is_crowded => return Err(Errno::AGAIN),
+            Err(Errno::AGAIN) if order.is_vital() => Ok(()),
+            Err(Errno::AGAIN) if order.only_undoes() => state,
+            _ => Ok(state?),
+        };
         let deadline = clock::since_epoch() + REPLY_TIMEOUT.as_nanos() as u64;
         let entry = Entry {
             request: Request {
@@ -161,110 +117,139 @@ impl Channel {
             deadline: Moment::now() + REPLY_TIMEOUT,
             is_awaited: is_awaited && state.is_ok(),
         };
-        if socket.is_some() {
-            self.send(&entry, socket)?;
+        if !attached.is_empty() {
+            self.send(&entry, attached)?;
             self.sent += 1;
         }
         self.entries.push_back(entry);
         let _ = self.advance();
-        if !is_awaited || state.is_err() {
-            self.go_on_in_background();
-        }
         state
     }
 
-    fn go_on_in_background(&mut self) {
-        let task = || {
-            let mut channel = lock(CHANNEL.get());
-            let channel = channel.as_mut()?;
-            let _ = channel.advance();
-            channel.has_task = channel.sent < channel.entries.len();
-            channel.has_task.then_some(BACKGROUND_GAP)
-        };
-        if self.sent < self.entries.len() && !std::mem::replace(&mut self.has_task, true) {
-            service::schedule(task, BACKGROUND_GAP);
-        }
-    }
-
-    fn collect(&mut self, tuple: Tuple) -> Poll<Outcome> {
+    /// What has come of the requests, or the first failure, if there were any. ETIMEDOUT means no answer.
+    pub fn collect(&mut self, subject: Subject) -> Poll<Option<Outcome>> {
         let _ = self.advance();
-        if (self.entries.iter()).any(|entry| entry.is_awaited && entry.request.tuple == tuple) {
+        if (self.entries.iter()).any(|entry| entry.is_awaited && entry.subject() == subject) {
             return Poll::Pending;
         }
-        let outcomes = self.outcomes.extract_if(.., |(known, _)| *known == tuple);
-        let outcomes = outcomes.map(|(_, outcome)| outcome);
-        Poll::Ready(outcomes.fold(Ok(Answer::default()), Outcome::and))
+        let mut outcome: Option<Outcome> = None;
+        while let Some(index) = self
+            .outcomes
+            .iter()
+            .position(|(known, _)| *known == subject)
+        {
+            let next = self.outcomes.remove(index).map(|(_, next)| next);
+            outcome = outcome.into_iter().chain(next).reduce(Outcome::and);
+        }
+        Poll::Ready(outcome)
+    }
+
+    /// Nobody will collect what comes of these.
+    pub(super) fn forget(&mut self, is_meant: impl Fn(Subject) -> bool) {
+        (self.entries.iter_mut()).for_each(|entry| entry.is_awaited &= !is_meant(entry.subject()));
+        self.outcomes.retain(|&(subject, _)| !is_meant(subject));
     }
 
     /// Takes replies and sends what then fits. Fails with EAGAIN while a reply is overdue: a
     /// guardian that has once failed to answer in time is not waited for until it has caught up.
-    fn advance(&mut self) -> sys::Result<()> {
+    pub(super) fn advance(&mut self) -> sys::Result<()> {
         let now = Moment::now();
         let (failure, state) = match self.exchange() {
-            Err(error) if error != Errno::AGAIN => (error, error),
+            Err(error) if error != Errno::AGAIN => (Errno::PIPE, Errno::PIPE),
             _ if (self.entries.front()).is_none_or(|entry| now < entry.deadline) => return Ok(()),
             _ => (Errno::TIMEDOUT, Errno::AGAIN),
         };
         for entry in &mut self.entries {
-            if std::mem::take(&mut entry.is_awaited) {
-                (self.outcomes).push((entry.request.tuple, Err(failure.into())));
+            if (state == Errno::PIPE || !entry.request.order.is_vital())
+                && std::mem::take(&mut entry.is_awaited)
+            {
+                self.outcomes
+                    .push_back((entry.subject(), Err(failure.into())));
             }
         }
         if state == Errno::PIPE {
-            (self.entries, self.sent) = Default::default();
+            (self.entries, self.sent, self.phase) = (VecDeque::new(), 0, Phase::Cut);
         }
         Err(state)
     }
 
     fn exchange(&mut self) -> sys::Result<()> {
-        while self.sent > 0 {
-            let outcome = match self.take_reply() {
-                Err(Errno::AGAIN) => break,
+        loop {
+            match self.take_reply() {
+                Err(Errno::AGAIN | Errno::INTR | Errno::NOMEM) => break,
                 taken => taken?,
-            };
-            self.sent -= 1;
-            if let Some(entry) = self.entries.pop_front().filter(|entry| entry.is_awaited) {
-                self.outcomes.push((entry.request.tuple, outcome));
             }
         }
         while self.sent < MOST_IN_FLIGHT.min(self.entries.len()) {
-            self.send(&self.entries[self.sent], None)?;
+            self.send(&self.entries[self.sent], &[])?;
             self.sent += 1;
         }
         Ok(())
     }
 
-    fn send(&self, entry: &Entry, socket: Option<KernelSocket>) -> sys::Result<()> {
+    fn send(&self, entry: &Entry, attached: &[KernelSocket]) -> sys::Result<()> {
         let parts = [entry.request.as_bytes(), &entry.packet];
-        let sent = self.socket.with(|channel| match socket {
-            Some(socket) => socket.with(|fd| message::send(channel, parts, &[fd])),
-            None => message::send(channel, parts, &[]),
+        let sent = self.socket.with(|channel| match *attached {
+            [] => message::send(channel, parts, &[]),
+            [only] => only.with(|only| message::send(channel, parts, &[only])),
+            [first, second, ..] => first.with(|first| {
+                second.with(|second| message::send(channel, parts, &[first, second]))
+            }),
         });
         sent.map_err(|error| match error {
             Errno::CONNRESET => Errno::PIPE,
+            // Closing the channel over a passing shortage would look like our death.
+            Errno::NOMEM | Errno::NOBUFS | Errno::TOOMANYREFS => Errno::AGAIN,
             error => error,
         })
     }
 
-    fn take_reply(&self) -> sys::Result<Outcome> {
+    fn take_reply(&mut self) -> sys::Result<()> {
         let mut reply = Reply::new_zeroed();
         let mut registry = Registry::lock();
         let (len, attached) =
-            match message::receive(registry.borrow(&self.socket)?, reply.as_mut_bytes()) {
-                Ok((0, _)) | Err(Errno::CONNRESET) => Err(Errno::PIPE),
-                received => received,
-            }?;
+            message::receive(registry.borrow(&self.socket)?, reply.as_mut_bytes())?;
         let files: Vec<_> = attached.into_iter().map(|fd| registry.adopt(fd)).collect();
         drop(registry);
-        let files = match len == size_of::<Reply>() {
-            true => files.into_iter().collect(),
-            false => Err(Errno::PROTO),
-        };
-        let answer = |files| reply.outcome().map(|value| Answer { value, files });
-        Ok(files.map_err(Failure::from).and_then(answer))
+        match reply.notice() {
+            _ if len != size_of::<Reply>() => return Err(Errno::PIPE),
+            Some(notice) => self.heed(notice),
+            None => {
+                self.sent = self.sent.checked_sub(1).ok_or(Errno::PROTO)?;
+                let answer = |files| reply.outcome().map(|value| Answer { value, files });
+                let files = files.into_iter().collect::<sys::Result<_>>();
+                let outcome = files.map_err(Failure::from).and_then(answer);
+                if let Some(entry) = self.entries.pop_front().filter(|entry| entry.is_awaited) {
+                    self.outcomes.push_back((entry.subject(), outcome));
+                }
+                // Whoever has asked a question may never come back for the answer.
+                if self.outcomes.len() > MOST_QUEUED {
+                    self.outcomes
+                        .retain(|((_, question), _)| question.is_none());
+                }
+            }
+        }
+        Ok(())
     }
 
-    fn is_cut(&self) -> bool {
-        KernelSocket(self.socket.number()).events(0) != 0
+    fn heed(&mut self, notice: Notice) {
+        match (notice, &mut self.phase) {
+            (Notice::Welcome(offer), Phase::Opening(_)) => self.phase = Phase::Serving(offer),
+            (Notice::Rules(sight), Phase::Serving(offer)) => {
+                (offer.sight, self.rule_changes) = (sight, self.rule_changes + 1);
+                self.forget(|(_, question)| question.is_some());
+                self.entries.push_back(Entry {
+                    request: Request {
+                        deadline: u64::MAX,
+                        ..Request::new(Order::Watch, Tuple::default())
+                    },
+                    packet: Vec::new(),
+                    deadline: Moment::now() + REPLY_TIMEOUT,
+                    is_awaited: false,
+                });
+            }
+            (Notice::Leaving, _) => self.phase = Phase::Leaving,
+            _ => {}
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! The socket through which a program reaches its guardian, and the variable that names it.
+//! The socket through which a program of `accel run` reaches its guardian, even from a chroot. It
+//! stands for what the operator has granted that program.
 
 use std::os::fd::OwnedFd;
 
@@ -37,7 +38,7 @@ impl Door {
     }
 }
 
-pub(super) fn socket_pair() -> Result<(OwnedFd, OwnedFd)> {
+pub fn socket_pair() -> Result<(OwnedFd, OwnedFd)> {
     let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
     rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)
 }
@@ -59,7 +60,7 @@ fn named() -> Option<KernelSocket> {
 }
 
 /// Takes up the door that this process was started with, if any.
-pub fn adopt_inherited() {
+pub(super) fn adopt_inherited() {
     if private_fd::inherited().is_none()
         && let Some(door) = named()
     {

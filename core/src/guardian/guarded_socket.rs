@@ -1,131 +1,170 @@
 //! A connection that may be borrowed, seen from the process that borrows it.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::Mutex;
+use std::time::Duration;
 
+use super::Tuple;
+use super::line::{self, NO_GUARDIAN, Tenure};
 use super::message::{Failure, LARGEST_PACKET, Order, Request};
-use super::repair::{Connection, NO_PRIVILEGE, Repair};
-use super::{Tuple, channel};
+use super::repair::{Connection, NO_PRIVILEGE, Repair, is_in_repair};
 use crate::handover::Refusal;
 use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::per_process::{Incarnation, PerProcess};
-use crate::sys::raw_ip::Injector;
-use crate::sys::{self, Errno};
+use crate::sys::per_process::Incarnation;
+use crate::sys::private_fd::PrivateFd;
+use crate::sys::{self, Errno, lock};
 
-/// How many guarded sockets depend on the process's own privileges.
-static UNGUARDED: PerProcess<AtomicUsize> = PerProcess::new();
-
-pub(super) fn are_all_guarded() -> bool {
-    UNGUARDED.get().load(Relaxed) == 0
-}
+/// How long a process that cannot give a connection back by itself waits for a new guardian.
+const SUCCESSION_LIMIT: Duration = Duration::from_secs(10);
 
 /// Hands the kernel a TCP segment, in its IP packet, for a guarded socket or for one that has just
 /// ended. The guardian drops any other.
 pub fn inject(packet: &[u8]) -> sys::Result<()> {
     let packet = packet.get(..LARGEST_PACKET).unwrap_or(packet);
     Tuple::receiving(packet).ok_or(Errno::INVAL)?;
-    match channel::post(Request::new(Order::Inject, Tuple::default()), packet) {
-        Err(Errno::NOTCONN | Errno::PIPE) => Injector::open(0).inject(packet),
-        outcome => outcome,
+    line::latest().post(Request::new(Order::Inject, Tuple::default()), packet)
+}
+
+/// Whether this process may borrow a connection, by its own privileges or by its guardian's.
+pub fn check_means(socket: KernelSocket) -> Result<Tenure, Refusal> {
+    let has_privilege = Connection::of(socket)?.is_within_privilege(socket);
+    match line::reach(has_privilege) {
+        Ok(contact) if has_privilege || contact.offer.lends => Ok(contact.tenure),
+        Err(refusal) if has_privilege || refusal != NO_GUARDIAN => Err(refusal),
+        _ => Err(NO_PRIVILEGE),
     }
 }
 
-/// While it lasts, the guardian holds the socket too. If the process dies or releases this with
-/// the socket in repair mode, the guardian resets the connection.
+/// While it lasts, the guardian holds the socket too, and finishes the stream if the process dies.
+/// If the process releases this with the socket in repair mode, the guardian resets the connection.
 #[derive(Debug)]
 pub struct GuardedSocket {
-    connection: Connection,
-    /// The guardian has the socket, or may yet get it.
-    is_held: AtomicBool,
-    needs_own_privilege: bool,
+    pub connection: Connection,
+    /// The guardian that has the socket, or may yet get it.
+    keeper: Mutex<Option<Tenure>>,
     owner: Incarnation,
 }
 
 impl GuardedSocket {
-    pub async fn enrol(socket: KernelSocket) -> Result<Self, Refusal> {
-        let connection = Connection::of(socket)?;
-        let request = Request::new(Order::Enrol, connection.tuple());
-        let submitted = channel::submit(request, &[], Some(socket));
-        let mut guarded = Self {
+    /// For the guardian itself.
+    pub fn by_own_privilege(connection: Connection) -> Self {
+        Self {
             connection,
-            is_held: AtomicBool::new(submitted.is_ok()),
-            needs_own_privilege: false,
+            keeper: Mutex::default(),
             owner: Incarnation::current(),
-        };
-        let failure = match submitted {
-            Err(error) => error.into(),
-            Ok(()) => match guarded.answers().await {
-                Ok(()) => return Ok(guarded),
-                Err(Failure::Error(Errno::TIMEDOUT)) => return Err(NO_PRIVILEGE),
-                Err(failure) => failure,
-            },
-        };
-        guarded.is_held = AtomicBool::new(false);
-        match failure {
-            Failure::Refused(refusal) => return Err(refusal),
-            // A release that is still on its way would reset the connection if it were borrowed.
-            Failure::Error(Errno::AGAIN) => return Err(NO_PRIVILEGE),
-            _ if !connection.is_within_privilege(socket) => return Err(NO_PRIVILEGE),
-            _ => connection.check_tracking()?,
         }
-        UNGUARDED.get().fetch_add(1, Relaxed);
-        guarded.needs_own_privilege = true;
-        Ok(guarded)
+    }
+
+    pub async fn enrol(socket: KernelSocket, ledger: &PrivateFd) -> Result<Self, Refusal> {
+        let (tenure, guarded) = (
+            check_means(socket)?,
+            Self::by_own_privilege(Connection::of(socket)?),
+        );
+        let request = Request::new(Order::Enrol, guarded.connection.tuple());
+        (tenure.submit(request, &[], &[socket, KernelSocket(ledger.number())]))
+            .map_err(|_| NO_GUARDIAN)?;
+        *lock(&guarded.keeper) = Some(tenure);
+        match guarded.answers().await {
+            Ok(()) => Ok(guarded),
+            // Its release follows, in case the guardian is only late.
+            Err(Failure::Error(Errno::TIMEDOUT | Errno::PIPE)) => Err(NO_GUARDIAN),
+            Err(failure) => {
+                *lock(&guarded.keeper) = None;
+                Err(failure.into())
+            }
+        }
+    }
+
+    pub fn keeper(&self) -> Option<Tenure> {
+        *lock(&self.keeper)
     }
 
     /// Awaits whatever has been asked for this connection, such as its steering rule.
     pub async fn answers(&self) -> Result<(), Failure> {
-        channel::outcome(self.connection.tuple()).await.map(drop)
+        let keeper = self.keeper().ok_or(Errno::PIPE)?;
+        keeper.outcome(self.connection.tuple()).await.map(drop)
     }
 
     pub async fn set_repair(&self, socket: KernelSocket, repair: Repair) -> sys::Result<()> {
         let order = match repair {
             Repair::On => Order::RepairOn,
+            _ if !is_in_repair(socket) => return Ok(()),
             Repair::Off => Order::RepairOff,
             Repair::OffWithoutProbe => Order::RepairOffWithoutProbe,
         };
-        self.or_ask(repair.apply(socket), order).await
+        self.or_ask(repair.apply(socket), order, socket).await
     }
 
     /// Attaches a filter that drops every segment, which recent kernels count as a privilege.
     pub async fn drop_input(&self, socket: KernelSocket) -> sys::Result<()> {
-        self.or_ask(socket.drop_all_input(), Order::DropInput).await
+        self.or_ask(socket.drop_all_input(), Order::DropInput, socket)
+            .await
     }
 
     /// Binds the disconnected socket, in repair mode, to the address that it had when enrolled.
     pub async fn rebind(&self, socket: KernelSocket) -> sys::Result<()> {
-        (self.or_ask(self.connection.rebind(socket), Order::Rebind)).await
+        (self.or_ask(self.connection.rebind(socket), Order::Rebind, socket)).await
+    }
+
+    pub async fn reconnect(&self, socket: KernelSocket) -> sys::Result<()> {
+        (self.or_ask(self.connection.reconnect(socket), Order::Reconnect, socket)).await
     }
 
     /// Afterwards the program's close is the last, so its port and epoll registrations go with it.
     pub async fn release(&self) {
-        if self.is_held.swap(false, Relaxed) {
-            let _ = self.ask(Order::Release).await;
+        let keeper = lock(&self.keeper).take();
+        if let Some(keeper) = keeper {
+            let _ = keeper.ask(self.request(Order::Release), &[], &[]).await;
         }
     }
 
-    async fn or_ask(&self, own_attempt: sys::Result<()>, order: Order) -> sys::Result<()> {
-        match own_attempt {
-            Err(Errno::PERM | Errno::ACCESS) if self.is_held.load(Relaxed) => self.ask(order).await,
-            outcome => outcome,
+    fn request(&self, order: Order) -> Request {
+        Request::new(order, self.connection.tuple())
+    }
+
+    async fn or_ask(
+        &self,
+        own_attempt: sys::Result<()>,
+        order: Order,
+        socket: KernelSocket,
+    ) -> sys::Result<()> {
+        let (Err(Errno::PERM | Errno::ACCESS), Some(mut keeper)) = (own_attempt, self.keeper())
+        else {
+            return own_attempt;
+        };
+        loop {
+            match keeper.ask(self.request(order), &[], &[]).await {
+                Err(Failure::Error(Errno::PIPE)) if order.is_vital() => {
+                    keeper = self.resume(socket).await?
+                }
+                outcome => return Ok(outcome.map(drop)?),
+            }
         }
     }
 
-    async fn ask(&self, order: Order) -> sys::Result<()> {
-        channel::submit(Request::new(order, self.connection.tuple()), &[], None)?;
-        Ok(self.answers().await?)
+    /// Puts the parked socket in the care of the guardian that follows a dead one.
+    async fn resume(&self, socket: KernelSocket) -> sys::Result<Tenure> {
+        loop {
+            let tenure = line::reached(SUCCESSION_LIMIT)
+                .await
+                .map_err(|_| Errno::PIPE)?
+                .tenure;
+            *lock(&self.keeper) = Some(tenure);
+            match tenure
+                .ask(self.request(Order::Resume), &[], &[socket])
+                .await
+            {
+                Err(Failure::Error(Errno::AGAIN | Errno::PIPE)) => line::yield_once().await,
+                outcome => return Ok(outcome.map(|_| tenure)?),
+            }
+        }
     }
 }
 
 impl Drop for GuardedSocket {
     fn drop(&mut self) {
-        if !self.owner.is_current() {
-            return;
+        if let Some(keeper) = self.owner.is_current().then(|| self.keeper()).flatten() {
+            keeper.forget(self.connection.tuple());
+            let _ = keeper.post(self.request(Order::Release), &[]);
         }
-        if *self.is_held.get_mut() {
-            channel::forget(self.connection.tuple());
-            let _ = channel::post(Request::new(Order::Release, self.connection.tuple()), &[]);
-        }
-        (UNGUARDED.get()).fetch_sub(self.needs_own_privilege.into(), Relaxed);
     }
 }

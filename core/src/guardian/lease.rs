@@ -1,13 +1,13 @@
 //! An AF_XDP ring whose program and rules the guardian holds, seen from the process that drives it.
 
-use rustix::net::{AddressFamily, SocketType};
+use std::time::Duration;
 
+use super::line::{self, Tenure};
 use super::message::{Answer, Failure, Order, Request};
-use super::{NO_PRIVILEGE, Tuple, block_on, channel};
+use super::{NO_PRIVILEGE, Tuple, block_on};
 use crate::handover::Refusal;
-use crate::proto::FlowKey;
+use crate::proto::{FlowKey, Protocol};
 use crate::stats::Reason;
-use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{self, Errno};
 
@@ -21,16 +21,22 @@ pub struct QueueFiles {
 /// Dropping it detaches the program.
 pub struct Lease {
     interface: u32,
+    tenure: Tenure,
 }
 
 impl Lease {
     /// Also returns the interface's receive queues, in order.
     pub fn take(interface: u32) -> Result<(Self, Vec<QueueFiles>), Refusal> {
-        let witness = PrivateFd::socket(AddressFamily::UNIX, SocketType::DGRAM, None)
-            .map_err(Failure::from)?;
-        let request = request(interface, Order::OpenRing, Tuple::default());
-        let lease = || Self { interface };
-        let asked = channel::ask(request, &[], Some(KernelSocket(witness.number())));
+        let contact = block_on(line::reached(Duration::ZERO))
+            .ok()
+            .filter(|it| it.offer.lends);
+        let tenure = contact.ok_or(NO_PRIVILEGE)?.tenure;
+        let lease = || Self { interface, tenure };
+        let asked = tenure.ask(
+            request(interface, Order::OpenRing, Tuple::default()),
+            &[],
+            &[],
+        );
         let (lease, queues) = match block_on(asked) {
             Ok(answer) => (lease(), answer.value),
             Err(Failure::Error(Errno::TIMEDOUT)) => {
@@ -60,35 +66,43 @@ impl Lease {
 
     /// The guardian steers only this process's guarded sockets, which then await its answer.
     pub fn install(&self, key: &FlowKey) -> Result<(), Refusal> {
-        let tuple = Tuple::of(key).ok_or(NO_PRIVILEGE)?;
+        let tuple = Tuple::of(key)
+            .filter(|_| key.protocol() == Protocol::Tcp)
+            .ok_or(NO_PRIVILEGE)?;
         let request = request(self.interface, Order::InstallRule, tuple);
-        Ok(channel::submit(request, &[], None).map_err(Failure::from)?)
+        Ok(self
+            .tenure
+            .submit(request, &[], &[])
+            .map_err(Failure::from)?)
     }
 
     pub fn remove(&self, key: &FlowKey) -> sys::Result<()> {
         let tuple = Tuple::of(key).ok_or(Errno::INVAL)?;
-        match channel::post(request(self.interface, Order::RemoveRule, tuple), &[]) {
+        match self
+            .tenure
+            .post(request(self.interface, Order::RemoveRule, tuple), &[])
+        {
             // A dead guardian has taken its rules along.
             Err(Errno::PIPE) => Ok(()),
             posted => posted,
         }
     }
 
-    /// Whether the guardian has died, and the program gone with it.
+    /// Whether the guardian is leaving, or has died and taken the program along.
     pub fn has_lapsed(&self) -> bool {
-        channel::is_cut()
+        self.tenure.is_over()
     }
 
     /// Only the service thread opens and closes a ring, so it may wait.
     fn ask(&self, order: Order) -> Result<Answer, Failure> {
         let request = request(self.interface, order, Tuple::default());
-        block_on(channel::ask(request, &[], None))
+        block_on(self.tenure.ask(request, &[], &[]))
     }
 }
 
 fn request(interface: u32, order: Order, tuple: Tuple) -> Request {
     Request {
-        interface: interface.into(),
+        interface,
         ..Request::new(order, tuple)
     }
 }

@@ -10,15 +10,16 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
 use super::Tuple;
 use super::repair::NO_PRIVILEGE;
-use crate::handover::{Refusal, Retry};
+use crate::handover::{Refusal, Retry, Sight};
 use crate::stats::Reason;
 use crate::sys::private_fd::PrivateFd;
 pub use crate::sys::private_fd::send_message as send;
 use crate::sys::{Errno, Result};
 
-/// The whole of the message that brings a channel through the door. The guardian closes a channel
-/// of another version, and replies on one of its own.
-pub const HELLO: &[u8] = b"sockaccel guardian 2";
+/// The whole of the message that brings a channel through a door. The guardian closes a channel of
+/// another version. Its sockets are named after the version too.
+pub const HELLO: &[u8] = b"sockaccel guardian 3";
+pub const VERSION: u8 = HELLO[HELLO.len() - 1] - b'0';
 pub const LARGEST_PACKET: usize = 40 + u16::MAX as usize;
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(2));
 
@@ -28,7 +29,7 @@ pub type Attached = ArrayVec<OwnedFd, { CONTROL_BYTES / size_of::<i32>() }>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
 #[repr(u32)]
 pub enum Order {
-    /// The socket is attached.
+    /// The socket and its ledger are attached.
     Enrol = 1,
     Release,
     RepairOn,
@@ -37,7 +38,7 @@ pub enum Order {
     Rebind,
     /// The packet follows the request.
     Inject,
-    /// Any socket of the sender's network namespace is attached. The reply counts the queues.
+    /// The reply counts the queues.
     OpenRing,
     /// The reply has the next queue's socket and memory attached, and gives a buffer's length.
     TakeQueue,
@@ -45,6 +46,19 @@ pub enum Order {
     InstallRule,
     RemoveRule,
     DropInput,
+    /// Connects the socket in repair mode, past an IPsec policy that blocks it.
+    Reconnect,
+    /// A socket is attached that was parked under an earlier guardian, and is to be given back.
+    Resume,
+    /// The first asks whether the flow has left the interface. Each replies with the seconds that its
+    /// tracking entry outlasts, or 0.
+    ProveSending,
+    Prove,
+    Keep,
+    /// The last [`Notice::Rules`] has been read, and another may follow.
+    Watch,
+    /// A door and a proof of privilege are attached, and what the door grants follows the request.
+    AddDoor,
 }
 
 impl Order {
@@ -52,24 +66,37 @@ impl Order {
     pub fn only_undoes(self) -> bool {
         matches!(
             self,
-            Self::Release
+            Self::Release | Self::CloseRing | Self::RemoveRule | Self::Watch
+        ) || self.is_vital()
+    }
+
+    /// A parked connection is lost without it, so its answer is awaited for as long as the guardian lives.
+    pub fn is_vital(self) -> bool {
+        matches!(
+            self,
+            Self::Resume
+                | Self::Rebind
+                | Self::Reconnect
                 | Self::RepairOff
                 | Self::RepairOffWithoutProbe
-                | Self::CloseRing
-                | Self::RemoveRule
         )
+    }
+
+    /// Its answer is collected apart from those for a guarded socket.
+    pub fn is_question(self) -> bool {
+        matches!(self, Self::ProveSending | Self::Prove | Self::Keep)
     }
 }
 
 #[derive(Clone, Copy, TryFromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Request {
-    /// When the sender stops waiting, in nanoseconds since the epoch. 0 asks for no reply.
+    /// When the sender stops waiting, in nanoseconds since the epoch.
     pub deadline: u64,
     pub order: Order,
     pub tuple: Tuple,
     /// The index of the ring's interface.
-    pub interface: u64,
+    pub interface: u32,
 }
 
 impl Request {
@@ -130,10 +157,40 @@ impl From<Failure> for Refusal {
     }
 }
 
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+/// What a guardian does for a process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offer {
+    /// It takes privileged steps on the process's behalf.
+    pub lends: bool,
+    pub sight: Sight,
+}
+
+/// What it says unasked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    Welcome(Offer),
+    /// The host's rules have changed.
+    Rules(Sight),
+    /// It ends once the process has taken its sockets and rings back.
+    Leaving,
+}
+
+impl From<Notice> for Reply {
+    fn from(notice: Notice) -> Self {
+        let (kind, value) = match notice {
+            Notice::Welcome(Offer { lends, sight }) => (lends.into(), sight as u32),
+            Notice::Rules(sight) => (2, sight as u32),
+            Notice::Leaving => (3, 0),
+        };
+        let code = i32::MIN + kind;
+        Self { code, value }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Reply {
-    /// 0, a negative errno, or a reason's code.
+    /// 0, a negative errno, a reason's code, or far below those a notice.
     code: i32,
     /// With a reason, when to retry.
     value: u32,
@@ -147,6 +204,16 @@ impl Reply {
             Err(Failure::Refused(refusal)) => (refusal.reason as i32, refusal.retry as u32),
         };
         Self { code, value }
+    }
+
+    pub fn notice(self) -> Option<Notice> {
+        let sights = [Sight::Open, Sight::Filtered, Sight::Unseen];
+        let all = sights.into_iter().flat_map(|sight| {
+            let welcomes = [false, true].map(|lends| Notice::Welcome(Offer { lends, sight }));
+            welcomes.into_iter().chain([Notice::Rules(sight)])
+        });
+        all.chain([Notice::Leaving])
+            .find(|&notice| Self::from(notice) == self)
     }
 
     pub fn outcome(self) -> Result<u32, Failure> {

@@ -1,23 +1,27 @@
-//! The guardian: a process that keeps the privileges which a server drops, and that tells the
-//! peers when the server is killed. docs/guardian.md describes it. This is the program's side,
-//! and what both sides share; the other is part of `accel`.
-//!
-//! A program's processes share one [`door`], through which each opens a channel of its own.
-//! Without a guardian, the same calls use the process's own privileges.
+//! The guardian: a process that finishes the streams of those that die, watches the host's rules,
+//! and lends privileges where the operator has said so. docs/guardian.md describes it. This is the
+//! program's side, and what both sides share; the other is part of `accel`.
 
 mod blocking;
 mod channel;
+pub mod contact;
 pub mod door;
 mod guarded_socket;
 mod lease;
+mod line;
 pub mod message;
 mod repair;
 mod tuple;
 
-pub use blocking::{block_on, is_present};
-pub use channel::{ask, outcome};
-pub use door::adopt_inherited;
-pub use guarded_socket::{GuardedSocket, inject};
+pub use blocking::{ask_once, block_on};
+pub use guarded_socket::{GuardedSocket, check_means, inject};
 pub use lease::{Lease, QueueFiles};
+pub use line::{AWAITING_GUARDIAN, Contact, NO_GUARDIAN, Tenure, descriptor, present, reach};
 pub use repair::{Connection, NO_PRIVILEGE, REPAIR_REFUSED, Repair, is_in_repair};
 pub use tuple::Tuple;
+
+/// Takes up what `accel run` has left for this process.
+pub fn adopt_inherited() {
+    door::adopt_inherited();
+    contact::adopt_named_program();
+}

@@ -3,15 +3,16 @@
 use std::ffi::c_int;
 use std::net::SocketAddr;
 
-use rustix::thread::{CapabilitySet, capabilities};
+use rustix::thread::CapabilitySet;
 
 use super::Tuple;
 use crate::handover::{Refusal, Retry};
+use crate::proto::Protocol;
 use crate::stats::Reason;
-use crate::sys::conntrack::{Tracking, tracking_of};
 use crate::sys::fault::{self, Step};
+use crate::sys::filters::ipsec;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
-use crate::sys::{self, Errno, network, proc};
+use crate::sys::{self, Errno, network, privilege, proc};
 
 /// Finding these out takes several questions to the kernel.
 pub const NO_PRIVILEGE: Refusal = Refusal::new(Reason::NoPrivilege, Retry::MuchLater);
@@ -68,7 +69,7 @@ impl Connection {
     }
 
     pub fn tuple(self) -> Tuple {
-        Tuple::new(self.local, self.peer)
+        Tuple::new(Protocol::Tcp, self.local, self.peer)
     }
 
     /// Whether the calling thread could borrow the connection and give it back.
@@ -78,14 +79,10 @@ impl Connection {
             && socket.namespace() == network::namespace()
     }
 
-    /// Fails if connection tracking would not let it leave the kernel and come back.
-    pub fn check_tracking(self) -> Result<(), Refusal> {
-        let [local, peer] = self.tuple().ends();
-        match tracking_of(local, peer) {
-            Ok(Tracking::Untracked | Tracking::Liberal) => Ok(()),
-            Ok(Tracking::Translated) => Err(Refusal::new(Reason::Translated, Retry::NextRing)),
-            Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Err(Reason::OutOfResources.into()),
-            Ok(Tracking::Strict) | Err(_) => Err(Refusal::new(Reason::Tracked, Retry::MuchLater)),
+    pub fn reconnect(self, socket: KernelSocket) -> sys::Result<()> {
+        match socket.connect(self.peer) {
+            Err(Errno::PERM) => ipsec::connect_past_policies(socket, self.peer),
+            outcome => outcome,
         }
     }
 
@@ -102,6 +99,5 @@ impl Connection {
 
 fn may_bind(port: u16) -> bool {
     let first_unprivileged = || proc::sysctl("net/ipv4/ip_unprivileged_port_start").unwrap_or(1024);
-    capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::NET_BIND_SERVICE))
-        || u64::from(port) >= first_unprivileged()
+    privilege::has(CapabilitySet::NET_BIND_SERVICE) || u64::from(port) >= first_unprivileged()
 }

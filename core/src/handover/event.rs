@@ -1,5 +1,7 @@
 //! What a stream's machine is told, and what it asks for.
 
+use std::time::Duration;
+
 use arrayvec::ArrayVec;
 
 use super::release::{Refusal, Release};
@@ -51,6 +53,13 @@ pub enum Event {
     /// A NIC ring can no longer carry the flow.
     RingEnded(Refusal),
     HasRoute(bool),
+    /// There is a route, and retransmissions go unanswered. Linux would give up after the time `left`.
+    Stalled {
+        left: Duration,
+        may_run_on: bool,
+    },
+    /// Whether the rebuilt socket has had an ACK, or has ended.
+    Answered(bool),
     /// Whether the peer's segments come through the ring, if that is known yet.
     PathIsSymmetric(Option<bool>),
     /// The borrow has served so many calls that its cost is forgotten.
@@ -105,7 +114,11 @@ pub enum Action {
     /// Park the kernel socket and start the engine: [`Event::AwaitingGuardian`], [`Event::TookOver`]
     /// or [`Event::Refused`].
     TakeOver,
+    /// [`Event::HasRoute`] or [`Event::Stalled`].
     AskRoute,
+    AskAnswer,
+    /// End the connection with ETIMEDOUT.
+    TimeOut,
     AskPathSymmetry,
 }
 

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod admission;
 mod backoff;
 mod budget;
 mod error;
@@ -25,6 +26,7 @@ mod terms;
 #[cfg(test)]
 mod tests;
 
+pub use admission::{Carried, Doubt, Passage, Sight};
 pub use backoff::Backoff;
 pub use budget::WaitBudget;
 pub use error::PendingError;

@@ -18,6 +18,11 @@ const SYMMETRY_GAP: Duration = Duration::from_millis(20);
 /// Linux would go on retransmitting.
 const ROUTE_LIMIT: Duration = Duration::from_secs(15 * 60);
 const ROUTE_GAP: Duration = Duration::from_millis(100);
+/// A rebuilt socket has no round-trip time, and takes up to 3 s over its first retransmission. With
+/// less time than this left, the engine's own retransmissions are the better hope.
+const SHORTEST_KERNEL_RUN: Duration = Duration::from_secs(4);
+/// Beyond this, the kernel's own limit comes late by only a few percent.
+const LONGEST_WATCH: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum OnNic {
@@ -30,14 +35,23 @@ pub(super) enum OnNic {
     /// It has to leave, and runs on meanwhile.
     AwaitingRoute(Retrying),
     /// The give-back awaits the guardian.
-    Unparking(Awaiting, Refusal),
+    Unparking(Awaiting, Leaving),
     /// The kernel has the connection again, and has yet to take its last unsent bytes.
     Returning(Retrying),
+    /// The kernel carries the flow of a silent peer. Its limit counts from the give-back, so we keep Linux's.
+    Unanswered(Retrying),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Leaving {
+    refusal: Refusal,
+    /// When the peer is to be given up, unless it answers.
+    last_chance: Option<Moment>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Retrying {
-    refusal: Refusal,
+    leaving: Leaving,
     next: Moment,
     until: Moment,
 }
@@ -45,10 +59,27 @@ pub(super) struct Retrying {
 impl Retrying {
     fn new(refusal: Refusal, now: Moment, limit: Duration) -> Self {
         Self {
-            refusal,
+            leaving: Leaving {
+                refusal,
+                last_chance: None,
+            },
             next: now,
             until: now + limit,
         }
+    }
+
+    fn await_answer(&mut self, event: Event, now: Moment, out: &mut Actions) -> Option<Refusal> {
+        match event {
+            Event::GiveBack(release) => return Some(release.refusal()),
+            Event::Answered(true) => return Some(self.leaving.refusal),
+            Event::Answered(false) if now >= self.until => {
+                out.push(Action::TimeOut);
+                return Some(self.leaving.refusal);
+            }
+            Event::Answered(false) => self.next = self.until.min(now + ROUTE_GAP),
+            _ => out.extend((now >= self.next).then_some(Action::AskAnswer)),
+        }
+        None
     }
 }
 
@@ -105,13 +136,17 @@ impl OnNic {
             Event::Neglected(_) => Event::RingEnded(Reason::Unread.into()),
             event => event,
         };
+        let mut last_chance = None;
         let leaving = match (&mut *self, event) {
-            (
-                &mut Self::Returning(Retrying { refusal, .. }) | &mut Self::Unparking(_, refusal),
-                _,
-            ) => {
-                return self.take_back(refusal, event, now, out);
+            (Self::Returning(Retrying { leaving, .. }) | Self::Unparking(_, leaving), _) => {
+                // Whoever asks for a give-back needs the borrow to end with it.
+                leaving
+                    .last_chance
+                    .take_if(|_| matches!(event, Event::GiveBack(_)));
+                let leaving = *leaving;
+                return self.take_back(leaving, event, now, out);
             }
+            (Self::Unanswered(waiting), _) => return waiting.await_answer(event, now, out),
             (_, Event::GiveBack(release)) => Some(selector.on_given_back(release.refusal(), now)),
             (_, Event::Refused(refusal)) => Some(selector.on_refused(refusal, now)),
             (_, Event::PaidOff) => {
@@ -151,7 +186,13 @@ impl OnNic {
             (Self::AwaitingRoute(waiting), Event::HasRoute(has_route)) => {
                 waiting.next = now + ROUTE_GAP;
                 (has_route || now >= waiting.until)
-                    .then(|| selector.on_given_back(waiting.refusal, now))
+                    .then(|| selector.on_given_back(waiting.leaving.refusal, now))
+            }
+            (Self::AwaitingRoute(waiting), Event::Stalled { left, may_run_on }) => {
+                waiting.next = now + ROUTE_GAP.min(left);
+                last_chance = (left <= LONGEST_WATCH).then(|| now + left);
+                (!may_run_on || left.is_zero() || left > SHORTEST_KERNEL_RUN)
+                    .then(|| selector.on_given_back(waiting.leaving.refusal, now))
             }
             (Self::AwaitingRoute(waiting), Event::Look) => {
                 out.extend((now >= waiting.next).then_some(Action::AskRoute));
@@ -159,14 +200,16 @@ impl OnNic {
             }
             _ => None,
         };
-        *self = Self::Returning(Retrying::new(leaving?, now, RETURN_LIMIT));
+        let mut returning = Retrying::new(leaving?, now, RETURN_LIMIT);
+        returning.leaving.last_chance = last_chance;
+        *self = Self::Returning(returning);
         out.push(Action::TakeBack);
         None
     }
 
     fn take_back(
         &mut self,
-        refusal: Refusal,
+        leaving: Leaving,
         event: Event,
         now: Moment,
         out: &mut Actions,
@@ -181,17 +224,27 @@ impl OnNic {
             _ => (now, now),
         };
         *self = match outcome {
-            TookBack::AwaitingGuardian => Self::Unparking(Awaiting::new(since, now), refusal),
+            TookBack::AwaitingGuardian => Self::Unparking(Awaiting::new(since, now), leaving),
             TookBack::Part if now < until => Self::Returning(Retrying {
-                refusal,
+                leaving,
                 next: now + POLL_GAP,
                 until,
             }),
             TookBack::Part | TookBack::Failed => {
                 out.extend([Action::Reset, Action::ReportReset]);
-                return Some(refusal);
+                return Some(leaving.refusal);
             }
-            TookBack::Nothing | TookBack::All => return Some(refusal),
+            TookBack::Nothing | TookBack::All => {
+                let Some(until) = leaving.last_chance else {
+                    return Some(leaving.refusal);
+                };
+                out.push(Action::Show(leaving.refusal.reason));
+                Self::Unanswered(Retrying {
+                    leaving,
+                    next: until.min(now + ROUTE_GAP),
+                    until,
+                })
+            }
         };
         None
     }
@@ -209,14 +262,16 @@ impl OnNic {
             Self::Preparing { .. } => None,
             Self::Parking(awaiting, _) | Self::Unparking(awaiting, _) => Some(awaiting.next),
             Self::Running { next_check } => *next_check,
-            Self::AwaitingRoute(retrying) | Self::Returning(retrying) => Some(retrying.next),
+            Self::AwaitingRoute(retrying)
+            | Self::Returning(retrying)
+            | Self::Unanswered(retrying) => Some(retrying.next),
         }
     }
 
     #[inline]
     pub fn inflow(&self) -> Inflow {
         match self {
-            Self::Preparing { .. } => Inflow::Switching,
+            Self::Preparing { .. } | Self::Unanswered(_) => Inflow::Switching,
             Self::Running { .. } | Self::AwaitingRoute(_) => Inflow::Ring,
             Self::Parking(..) | Self::Unparking(..) => Inflow::Held,
             Self::Returning(_) => Inflow::Kernel,
@@ -226,7 +281,7 @@ impl OnNic {
     #[inline]
     pub fn outflow(&self) -> Outflow {
         match self {
-            Self::Preparing { .. } => Outflow::Kernel,
+            Self::Preparing { .. } | Self::Unanswered(_) => Outflow::Kernel,
             Self::Running { .. } | Self::AwaitingRoute(_) => Outflow::Ring,
             Self::Parking(..) | Self::Unparking(..) | Self::Returning(_) => Outflow::Held,
         }

@@ -183,6 +183,12 @@ impl Handover {
         )
     }
 
+    /// Whether a call that blocked in the kernel could miss the error that we are about to give.
+    #[inline]
+    pub fn is_unanswered(&self) -> bool {
+        matches!(self.state, State::OnNic(OnNic::Unanswered(_)))
+    }
+
     /// Whether [`Event::Congested`] would be news.
     #[inline]
     pub fn heeds_congestion(&self) -> bool {

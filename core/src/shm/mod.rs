@@ -5,6 +5,7 @@ pub mod circular;
 pub mod datagram;
 pub(crate) mod doorbell;
 pub(crate) mod futex_wait;
+pub mod ledger;
 #[cfg(all(test, loom))]
 mod loom_tests;
 pub(crate) mod mailbox;

@@ -36,6 +36,9 @@ const ERROR: Range<i64> = DRIVERS.end + 1..DRIVERS.end + 2;
 /// Set from a borrow to its end. Unlike the driver's lock, it outlasts a death.
 const BORROWED: Range<i64> = ERROR.end + 1..ERROR.end + 2;
 
+/// Held by the guardian while it has the socket.
+const GUARDED: Range<i64> = BORROWED.end + 1..BORROWED.end + 2;
+
 /// A driver that has not answered in time is not waited for again until this much later.
 const SLOWNESS_MEMORY: Duration = Duration::from_secs(1);
 
@@ -80,6 +83,17 @@ impl Holders {
 
     pub fn unlock_as_driver(self) {
         range_lock::unlock_for_process(self.0, DRIVERS);
+    }
+
+    pub fn lock_as_guardian(self) -> crate::sys::Result<()> {
+        range_lock::lock_for_process(self.0, GUARDED)
+    }
+
+    /// Whether a borrow that has no driver is the guardian's to end.
+    pub fn await_guardian(self) -> bool {
+        [BORROWED, GUARDED]
+            .into_iter()
+            .all(|range| matches!(range_lock::find_other(self.0, range), Ok(Some(_))))
     }
 
     /// Says whether there was one.

@@ -17,6 +17,7 @@ mod readiness;
 mod spin_hints;
 mod status;
 pub mod stream;
+mod supervisor;
 mod transfer;
 mod watchdog;
 
@@ -27,4 +28,5 @@ pub use kinds::{
 };
 pub use link::{AnyLink, Link};
 pub use readiness::Rings;
+pub use supervisor::Supervisor;
 pub use transfer::{AtOnce, Attempt, Blocked, InKernel, Transfer};

@@ -35,7 +35,7 @@ const ADVICE: &[(Reason, &str)] = &[
     (KernelBytes, "Look for another process that writes to either end of the connection, or for a reset from the peer."),
     (NoNicRing, "Name the interface in `ACCEL_XDP`, or use a NIC with verbs and leave `ACCEL_VERBS` at auto."),
     (RingStarting, "Keep the flow going for longer: a ring opens in the background, which can take a fraction of a second."),
-    (NoPrivilege, "Start `accel run` as root or with those capabilities. TCP on verbs also needs CAP_NET_ADMIN."),
+    (NoPrivilege, "Start `accel run` as root or with those capabilities. TCP on verbs also needs CAP_NET_ADMIN. For a server that drops them, set `ACCEL_TRUST_UNPRIVILEGED=1`."),
     (MemlockLimit, "Raise `ulimit -l` (`LimitMEMLOCK=infinity` under systemd), or grant CAP_IPC_LOCK."),
     (QueueBusy, "Stop the other AF_XDP program on the interface, or name another interface in `ACCEL_XDP`."),
     (RuleRefused, "Steer fewer flows, with `use kernel` rules in `ACCEL_RULES`. `ACCEL_LOG=debug` shows the device's error."),
@@ -47,7 +47,7 @@ const ADVICE: &[(Reason, &str)] = &[
     (InterfaceUnsuitable, "Use the NIC's own interface and not a bond, bridge, macvlan or MACsec device on it, try an MTU of 1500, or set `ACCEL_XDP_MODE=copy`. `ACCEL_LOG=info` names the step that failed."),
     (SharedPort, "Give the socket a port of its own, without `SO_REUSEPORT` or `SO_REUSEADDR`. `ss -uap` shows the others."),
     (NoNextHop, "Check `ip route get PEER` and `ip neighbour`: the route has to be plain unicast, and its next hop has to answer."),
-    (Tracked, "Run `sysctl net.netfilter.nf_conntrack_tcp_be_liberal=1`, or exempt the flow with a `notrack` rule."),
+    (Tracked, "Run `modprobe nf_conntrack_netlink`, or exempt the flow with a `notrack` rule."),
     (Translated, "Reach the peer without NAT on this host, for example with a container's host network."),
     (Bulk, "Set `ACCEL_BORROW_BULK=1` to keep it on the ring all the same, and measure both."),
     (Idle, "Nothing is wrong: it is borrowed again when it is busy."),
@@ -72,6 +72,8 @@ const ADVICE: &[(Reason, &str)] = &[
     (Unread, "If the program only pauses, raise `ACCEL_UNREAD_MS`. The flow is borrowed again when it is busy."),
     (Wrapped, "If the library need not see borrowed flows, name it in `LD_PRELOAD` too."),
     (Sandboxed, "Allow the calls that docs/compatibility.md lists under Sandboxes."),
+    (NotAdmitted, "This passes once the kernel has carried more of the flow. If it stays, a rule drops, rewrites or reroutes it: see `nft list ruleset`, `iptables-save`, `ip xfrm policy` and `tc filter show`."),
+    (NoGuardian, "Start the program with `accel run`, install `accel` beside the library, or run `accel guardian --listen /run/sockaccel`."),
 ];
 
 impl Reason {

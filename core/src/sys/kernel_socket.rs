@@ -77,6 +77,18 @@ impl KernelSocket {
         unsafe { syscall(libc::SYS_setsockopt, arguments) }.map(drop)
     }
 
+    /// For an option that a null value removes.
+    pub fn clear_option(self, (level, name): OptionName) -> Result<()> {
+        // SAFETY: there is nothing to read.
+        unsafe {
+            syscall(
+                libc::SYS_setsockopt,
+                [self.0 as usize, level as usize, name as usize],
+            )
+        }
+        .map(drop)
+    }
+
     pub fn has_filter(self) -> bool {
         let mut instructions: libc::socklen_t = 0;
         let (level, name) = (libc::SOL_SOCKET as usize, libc::SO_GET_FILTER as usize);

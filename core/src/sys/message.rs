@@ -123,6 +123,32 @@ pub fn send_datagram(
     message.send_to(socket, 0)
 }
 
+/// Where a socket's next datagram was sent to, and from where. It can use up a pending error. A
+/// receive of another thread's would meanwhile get a control message that it has not asked for.
+pub fn peek_ends(socket: KernelSocket) -> Result<Option<[SocketAddr; 2]>> {
+    const DESTINATION: [OptionName; 2] = [
+        (libc::IPPROTO_IP, libc::IP_ORIGDSTADDR),
+        (libc::IPPROTO_IPV6, libc::IPV6_ORIGDSTADDR),
+    ];
+    let switch = |on: c_int| DESTINATION.map(|option| socket.set_option(option, on));
+    let mut control = [0u64; 64];
+    let mut header = msghdr {
+        msg_name: ptr::null_mut(),
+        msg_namelen: 0,
+        msg_iov: ptr::null_mut(),
+        msg_iovlen: 0,
+        msg_control: control.as_mut_ptr().cast(),
+        msg_controllen: size_of_val(&control),
+        msg_flags: 0,
+    };
+    let (mut message, _) = (Message(&mut header), switch(1));
+    let (peeked, _) = (message.receive_from(socket, libc::MSG_PEEK), switch(0));
+    let (_, source) = peeked?;
+    let found = (message.controls().flatten()).find(|(name, _)| DESTINATION.contains(name));
+    let destination = found.and_then(|(_, address)| parse_address(address));
+    Ok(destination.zip(source).map(Into::into))
+}
+
 /// The messages of a sendmmsg or a recvmmsg, and how many have been dealt with.
 pub struct Batch<'a> {
     entries: *mut [mmsghdr],

@@ -2,9 +2,11 @@
 
 use std::iter;
 use std::net::IpAddr;
+use std::os::fd::RawFd;
 
 use linux_raw_sys::netlink::{nlattr, nlmsghdr};
 use rustix::buffer::spare_capacity;
+use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketType};
 use smallvec::SmallVec;
 use zerocopy::FromBytes;
@@ -100,6 +102,12 @@ impl Netlink {
         split_object(object.ok_or(Errno::PROTO)?)
     }
 
+    /// Has the kernel change something.
+    pub fn order(&mut self, request: &Request) -> Result<()> {
+        self.send(request, libc::NLM_F_ACK)?;
+        split_message(self.receive()?).map(drop)
+    }
+
     /// Asks for all objects of a kind.
     pub fn dump<T: Plain>(
         &mut self,
@@ -142,6 +150,39 @@ impl Netlink {
         (self.socket.as_ref().ok_or(Errno::BADF)?)
             .with(|fd| rustix::net::recv(fd, room, RecvFlags::DONTWAIT))?;
         Ok(&self.buffer)
+    }
+}
+
+/// A socket that hears of changes.
+#[derive(Debug)]
+pub struct Notices(PrivateFd);
+
+impl Notices {
+    /// `groups` are numbered from 1 to 32.
+    pub fn open(protocol: Option<Protocol>, groups: &[u32]) -> Result<Self> {
+        let socket = open_socket(protocol)?;
+        let groups = groups.iter().map(|group| 1 << (group - 1)).sum();
+        socket.with(|fd| rustix::net::bind(fd, &SocketAddrNetlink::new(0, groups)))?;
+        Ok(Self(socket))
+    }
+
+    /// Readable while there is news. The number can change, as [`PrivateFd::number`] says.
+    pub fn fd(&self) -> RawFd {
+        self.0.number()
+    }
+
+    /// The kind of each datagram's first message. ENOBUFS stands for some that were lost.
+    pub fn drain(&self) -> impl Iterator<Item = Result<u16>> {
+        /// A storm must not hold the caller. What is left keeps the descriptor readable.
+        const MOST: usize = 1024;
+        let next = |_| {
+            let mut header = nlmsghdr::zeroed();
+            (self.0).with(|fd| rustix::net::recv(fd, header.bytes_mut(), RecvFlags::DONTWAIT))?;
+            Ok(header.nlmsg_type)
+        };
+        (0..MOST)
+            .map(next)
+            .take_while(|kind| *kind != Err(Errno::AGAIN))
     }
 }
 

@@ -39,4 +39,4 @@ macro_rules! plain {
     )*};
 }
 
-plain! { (), u32, [u8; 4], ifaddrmsg, ifinfomsg, ndmsg, nlattr, nlmsghdr, rtmsg, tcp_info }
+plain! { (), u32, [u8; 4], [u32; 5], [u8; 168], ifaddrmsg, ifinfomsg, ndmsg, nlattr, nlmsghdr, rtmsg, tcp_info }

@@ -16,7 +16,7 @@ pub fn read(path: &str) -> Option<String> {
     String::from_utf8(read_bytes(path)?).ok()
 }
 
-fn open(path: &str) -> Result<PrivateFd> {
+pub(super) fn open(path: &str) -> Result<PrivateFd> {
     PrivateFd::open(|| rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty()))
 }
 
@@ -24,7 +24,7 @@ fn read_bytes(path: &str) -> Option<Vec<u8>> {
     read_whole(&open(path).ok()?)
 }
 
-fn read_whole(file: &PrivateFd) -> Option<Vec<u8>> {
+pub(super) fn read_whole(file: &PrivateFd) -> Option<Vec<u8>> {
     let mut text = Vec::new();
     loop {
         text.reserve(4096);
@@ -39,6 +39,18 @@ fn read_whole(file: &PrivateFd) -> Option<Vec<u8>> {
 /// A sysctl that is one number, by its path under /proc/sys.
 pub fn sysctl(name: &str) -> Option<u64> {
     read(&format!("/proc/sys/{name}"))?.trim().parse().ok()
+}
+
+/// The same by its whole path, for one that the service thread reads too.
+pub fn provided_number(path: &'static str) -> Option<u64> {
+    let file = spare::take(Kind::File(path), || open(path)).ok()?;
+    let text = read_whole(&file);
+    spare::put_back(Kind::File(path), file);
+    str::from_utf8(&text?).ok()?.trim().parse().ok()
+}
+
+pub fn provide(path: &'static str) {
+    spare::provide(Kind::File(path), || open(path));
 }
 
 /// Whether `uid` stands for one user. In a user namespace, the overflow uid stands for everyone
@@ -83,7 +95,7 @@ pub fn provided_mappings() -> Vec<u8> {
 }
 
 pub fn provide_mappings() {
-    spare::provide(Kind::File(MAPPINGS), || open(MAPPINGS));
+    provide(MAPPINGS);
 }
 
 /// The process that a pidfd stands for, unless it has been waited for.

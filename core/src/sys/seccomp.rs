@@ -55,6 +55,8 @@ const TRIED_BY_DEVICES: &[c_long] = &[
 ];
 
 static IS_RESTRICTED: AtomicBool = AtomicBool::new(false);
+/// A filter may kill for a new process.
+static IS_CLONE_FATAL: AtomicBool = AtomicBool::new(false);
 
 /// Called when a filter has left only [`Allowance::Local`].
 pub fn restrict() {
@@ -88,9 +90,7 @@ pub fn is_filtered() -> bool {
 /// at most, and say whether that succeeded. Gives `None` if it did not.
 pub fn try_out(wanted: Allowance, install: impl FnOnce() -> bool) -> Option<Allowance> {
     const NOT_INSTALLED: u8 = u8::MAX;
-    /// An earlier filter may kill for a new process.
-    static IS_CLONE_FATAL: AtomicBool = AtomicBool::new(false);
-    if IS_CLONE_FATAL.load(SeqCst) || may_child_be_init() {
+    if !may_start_process() {
         return Some(Allowance::Nothing);
     }
     let (access, null) = (ProtFlags::READ | ProtFlags::WRITE, std::ptr::null_mut());
@@ -143,6 +143,11 @@ pub fn try_out(wanted: Allowance, install: impl FnOnce() -> bool) -> Option<Allo
     allowance
 }
 
+/// Whether a short-lived child would do no harm.
+pub fn may_start_process() -> bool {
+    !IS_CLONE_FATAL.load(SeqCst) && !may_child_be_init()
+}
+
 /// After unshare(CLONE_NEWPID), the end of the first child is the end of the namespace.
 fn may_child_be_init() -> bool {
     let inode = |path| rustix::fs::statat(CWD, path, AtFlags::empty()).map(|it| it.st_ino);
@@ -182,6 +187,9 @@ fn allows_local_ring() -> bool {
 
 fn allows_devices() -> bool {
     TRIED_BY_DEVICES.iter().all(|&number| survives(number, &[]))
+        && [PR_GET_CHILD_SUBREAPER, PR_SET_CHILD_SUBREAPER]
+            .into_iter()
+            .all(|option| survives(SYS_prctl, &[option, 0]))
         && [AF_XDP, AF_PACKET]
             .into_iter()
             .all(|family| survives(SYS_socket, &[family]))

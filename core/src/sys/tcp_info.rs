@@ -7,6 +7,7 @@ use linux_raw_sys::net::{
 };
 
 use super::plain::Plain;
+use crate::proto::tcp::{Engine, Gauges, Totals};
 
 pub(super) const ESTABLISHED: u8 = 1;
 
@@ -14,8 +15,76 @@ pub(super) const ESTABLISHED: u8 = 1;
 pub struct Progress {
     pub bytes: [u64; 2],
     pub idle: [Duration; 2],
-    /// The kernel's counts are part of `bytes` already.
-    pub replaces_counts: bool,
+    pub segments: Segments,
+    /// While our engine runs the connection. The kernel's counts are then part of ours already.
+    pub engine: Option<Sending>,
+}
+
+/// Segments received and sent, those with data, and those sent again.
+#[derive(Clone, Copy, Default)]
+pub struct Segments([u32; 5]);
+
+impl Segments {
+    fn fields(info: &mut tcp_info) -> [&mut u32; 5] {
+        [
+            &mut info.tcpi_segs_in,
+            &mut info.tcpi_segs_out,
+            &mut info.tcpi_data_segs_in,
+            &mut info.tcpi_data_segs_out,
+            &mut info.tcpi_total_retrans,
+        ]
+    }
+
+    pub fn add(&mut self, more: Self) {
+        self.0 = std::array::from_fn(|index| self.0[index].wrapping_add(more.0[index]));
+    }
+}
+
+impl From<Totals> for Segments {
+    fn from(it: Totals) -> Self {
+        Self(
+            [
+                it.segments_received,
+                it.segments_sent,
+                it.data_segments_received,
+                it.data_segments_sent,
+                it.retransmissions,
+            ]
+            .map(|count| count as u32),
+        )
+    }
+}
+
+/// How an engine's sending fares.
+pub struct Sending {
+    gauges: Gauges,
+    congestion_window: u32,
+    peers_window: u32,
+    unsent: u32,
+}
+
+impl Sending {
+    pub fn of(engine: &Engine) -> Self {
+        Self {
+            gauges: engine.gauges(),
+            congestion_window: engine.totals().congestion_window,
+            peers_window: engine.standing().window.snd_wnd,
+            unsent: engine.unsent_len() as u32,
+        }
+    }
+
+    fn report(&self, info: &mut tcp_info) {
+        const LOSS: u8 = 4;
+        let it = &self.gauges;
+        (info.tcpi_rtt, info.tcpi_rttvar) = (it.rtt as u32, it.rtt_variance as u32);
+        info.tcpi_rto = it.retransmission_timeout as u32;
+        (info.tcpi_retransmits, info.tcpi_backoff) = (it.timeouts, it.timeouts);
+        info.tcpi_ca_state = LOSS * u8::from(it.timeouts > 0);
+        (info.tcpi_unacked, info.tcpi_sacked) = (it.unacknowledged, it.sacked);
+        (info.tcpi_snd_cwnd, info.tcpi_snd_ssthresh) =
+            (self.congestion_window, it.slow_start_threshold);
+        (info.tcpi_snd_wnd, info.tcpi_notsent_bytes) = (self.peers_window, self.unsent);
+    }
 }
 
 impl Progress {
@@ -30,8 +99,14 @@ impl Progress {
             (&mut info.tcpi_bytes_acked, sent),
             (&mut info.tcpi_bytes_sent, sent),
         ] {
-            *count = more.wrapping_add(if self.replaces_counts { 0 } else { *count });
+            *count = more.wrapping_add(if self.engine.is_some() { 0 } else { *count });
         }
+        for (count, more) in Segments::fields(&mut info).into_iter().zip(self.segments.0) {
+            *count = more.wrapping_add(if self.engine.is_some() { 0 } else { *count });
+        }
+        self.engine
+            .as_ref()
+            .inspect(|engine| engine.report(&mut info));
         let [received, sent] = self
             .idle
             .map(|idle| idle.as_millis().min(u32::MAX.into()) as u32);
@@ -83,6 +158,20 @@ impl TcpInfo {
 
     fn has_any(&self, options: u32) -> bool {
         u32::from(self.all.tcpi_options) & options != 0
+    }
+
+    pub fn segments(&self) -> Segments {
+        Segments(Segments::fields(&mut { self.all }).map(|count| *count))
+    }
+
+    /// As keepalive counts it.
+    pub fn silence(&self) -> Duration {
+        Duration::from_millis(
+            self.all
+                .tcpi_last_data_recv
+                .min(self.all.tcpi_last_ack_recv)
+                .into(),
+        )
     }
 
     pub fn is_established(&self) -> bool {

@@ -31,7 +31,9 @@ pub fn examine(interfaces: &[Interface], settings: &Settings) -> Vec<Section> {
             checks,
         }
     });
-    let tcp = interfaces.first().map(|_| machine::examine_nic_tcp());
+    let tcp = interfaces
+        .first()
+        .map(|_| machine::examine_nic_tcp(settings));
     each.chain(tcp).collect()
 }
 

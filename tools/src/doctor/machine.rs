@@ -9,7 +9,8 @@ use sockaccel_core::config::Settings;
 use sockaccel_core::probe;
 use sockaccel_core::proto::Protocol;
 use sockaccel_core::stats::{Reason, directory};
-use sockaccel_core::sys::{conntrack, proc};
+use sockaccel_core::sys::filters::conntrack;
+use sockaccel_core::sys::{Errno, proc};
 
 use super::check::Verdict::{No, Off, Partly, Yes};
 use super::check::{Check, Role, Section, Topic};
@@ -26,12 +27,17 @@ pub fn examine(settings: &Settings) -> Section {
 }
 
 /// What TCP needs beside the ring itself.
-pub fn examine_nic_tcp() -> Section {
+pub fn examine_nic_tcp(settings: &Settings) -> Section {
     Section {
         kind: "nic_tcp",
         name: None,
         title: "TCP on the xdp and verbs rings".into(),
-        checks: vec![repair(), tracking(), congestion_notices()],
+        checks: vec![
+            repair(),
+            tracking(),
+            lending(settings),
+            congestion_notices(),
+        ],
     }
 }
 
@@ -101,15 +107,34 @@ fn repair() -> Check {
 
 fn tracking() -> Check {
     let topic = Topic("conntrack", Role::Detail);
-    if conntrack::is_liberal() {
-        let finding = "tracking is liberal, so only flows under NAT stay on the kernel";
-        topic.is(Yes, finding)
-    } else if conntrack::is_table_empty() == Ok(true) {
-        topic.is(Yes, "no connection is tracked now")
-    } else {
-        let finding = "connections are tracked, and those stay on the kernel";
-        topic.is(Partly, finding).because(Reason::Tracked)
+    let nowhere = std::net::SocketAddr::from(([0; 4], 0));
+    match conntrack::keep(Protocol::Tcp as u8, [nowhere; 2]) {
+        _ if conntrack::is_table_empty() == Ok(true) => {
+            topic.is(Yes, "no connection is tracked now")
+        }
+        Ok(_) | Err(Errno::PERM) => topic.is(
+            Yes,
+            "connections are tracked, and only those under NAT stay on the kernel",
+        ),
+        Err(_) => topic
+            .is(
+                Partly,
+                "tracked connections cannot be looked up, and stay on the kernel",
+            )
+            .because(Reason::Tracked),
     }
+}
+
+fn lending(settings: &Settings) -> Check {
+    let finding = match settings.trusts_unprivileged {
+        true => {
+            "ACCEL_TRUST_UNPRIVILEGED=1 lends NIC rings to processes that drop their capabilities"
+        }
+        false => {
+            "a process that drops its capabilities has no NIC ring, unless ACCEL_TRUST_UNPRIVILEGED=1"
+        }
+    };
+    Topic("lending", Role::Detail).is(Yes, finding)
 }
 
 fn congestion_notices() -> Check {

@@ -20,7 +20,8 @@ pub fn refused(topic: Topic, needed: CapabilitySet, otherwise: &str) -> Check {
             format!("this process lacks {}", missing.join(", ")),
             format!(
                 "Run as root, or grant that: `AmbientCapabilities={}` under systemd, `--cap-add {}` \
-                 in a container. Not with setcap on the program, which turns LD_PRELOAD off.",
+                 in a container. Not with setcap on the program, which turns LD_PRELOAD off. \
+                 Or have `accel run` or `accel guardian` lend it, as root with ACCEL_TRUST_UNPRIVILEGED=1.",
                 missing.join(" "),
                 missing.join(" --cap-add "),
             ),

@@ -1,4 +1,4 @@
-//! Resetting a connection whose sequence numbers died with its process.
+//! Resetting a connection that cannot be rebuilt, and whose sequence numbers nobody knows.
 //!
 //! A peer accepts only a reset with the exact number. But it answers a segment outside its window
 //! with an ACK that holds that number, and our kernel, having no socket, answers that with the

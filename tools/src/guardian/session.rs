@@ -1,48 +1,129 @@
-//! Serving one process, from its hello to its death.
+//! Serving one process, from its welcome to its death.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
+use sockaccel_core::guardian::message::{
+    self, Answer, Attached, Failure, LARGEST_PACKET, Notice, Offer, Order, Reply, Request,
+};
+use sockaccel_core::guardian::{NO_GUARDIAN, NO_PRIVILEGE, Repair, door};
+use sockaccel_core::host::Examiner;
+use sockaccel_core::sys::kernel_socket::KernelSocket;
+use sockaccel_core::sys::private_fd::Registry;
+use sockaccel_core::sys::{Errno, clock};
 use zerocopy::{IntoBytes, TryFromBytes};
 
-use super::next_message;
-use super::quota::Quota;
+use super::grant::Grant;
+use super::handoff::{self, Handoff, LONGEST_GRANT};
+use super::house::House;
 use super::reset_peer::ResetQueue;
 use super::rings::Rings;
 use super::sockets::GuardedSockets;
-use sockaccel_core::guardian::Repair;
-use sockaccel_core::guardian::message::{
-    self, Answer, Attached, Failure, LARGEST_PACKET, Order, Reply, Request,
-};
-use sockaccel_core::sys::private_fd::Registry;
-use sockaccel_core::sys::{Errno, clock};
 
 pub struct Session<'a> {
-    /// First, so that the peers' answers to a reset reach the kernel.
-    rings: Rings<'a>,
+    /// First, so that what the peers send after a death reaches the kernel.
+    rings: Rings,
     sockets: GuardedSockets<'a>,
+    house: &'a House,
+    grant: Grant,
+    front: BorrowedFd<'a>,
+    /// The generation of the rules that the process has heard of.
+    told: u64,
+    /// It has read that notice. Unread ones would crowd replies out.
+    is_watching: bool,
+    is_leaving: bool,
 }
 
 impl<'a> Session<'a> {
-    pub fn new(interfaces: &'a [String], quota: &'a Quota, resets: ResetQueue) -> Self {
+    pub fn new(
+        house: &'a House,
+        grant: Grant,
+        user: u32,
+        front: BorrowedFd<'a>,
+        resets: ResetQueue,
+    ) -> Self {
         Self {
-            rings: Rings::new(interfaces),
-            sockets: GuardedSockets::new(quota, resets),
+            rings: Rings::default(),
+            sockets: GuardedSockets::new(house, user, resets),
+            house,
+            grant,
+            front,
+            told: 0,
+            is_watching: true,
+            is_leaving: false,
         }
     }
 
     pub fn serve(mut self, channel: BorrowedFd<'_>) {
-        reply(channel, Ok(Answer::default()));
+        let Ok(bell) = self.house.bell() else {
+            return;
+        };
+        let rules = self.house.news().rules;
+        self.told = rules.generation;
+        send(
+            channel,
+            Notice::Welcome(Offer {
+                lends: self.grant.lends(),
+                sight: rules.sight,
+            })
+            .into(),
+            &[],
+        );
         let mut buffer = vec![0; size_of::<Request>() + LARGEST_PACKET];
-        while let Some((len, attached)) = next_message(channel, &mut buffer) {
-            let Some(Ok((request, packet))) = buffer.get(..len).map(Request::try_read_from_prefix)
-            else {
-                reply(channel, Err(Errno::PROTO.into()));
-                continue;
-            };
-            let outcome = self.carry_out(&request, packet, attached);
-            if request.deadline != 0 {
-                reply(channel, outcome);
+        loop {
+            self.tell_news(channel);
+            if self.is_leaving && self.sockets.is_empty() && self.rings.is_empty() {
+                return;
             }
+            let mut entries = [channel, bell.event.as_fd()].map(handoff::watch);
+            let _ = rustix::event::poll(&mut entries, None);
+            if !entries[1].revents().is_empty() {
+                let _ = rustix::io::read(&bell.event, &mut [0; 8]);
+            }
+            match handoff::take_message(channel, &mut buffer, entries[0].revents()) {
+                Ok(Some((len, attached))) => reply(
+                    channel,
+                    self.answer(buffer.get(..len).unwrap_or_default(), attached),
+                ),
+                Ok(None) => {}
+                Err(_) => return,
+            }
+        }
+    }
+
+    fn tell_news(&mut self, channel: BorrowedFd<'_>) {
+        let news = self.house.news();
+        if self.is_watching && self.told != news.rules.generation {
+            (self.told, self.is_watching) = (news.rules.generation, false);
+            send(channel, Notice::Rules(news.rules.sight).into(), &[]);
+        }
+        if std::mem::replace(&mut self.is_leaving, news.is_leaving) != news.is_leaving {
+            send(channel, Notice::Leaving.into(), &[]);
+        }
+    }
+
+    /// Checks one message, and does what it asks.
+    pub fn answer(&mut self, message: &[u8], attached: Attached) -> Result<Answer, Failure> {
+        let (request, packet) = Request::try_read_from_prefix(message).map_err(|_| Errno::PROTO)?;
+        let (descriptors, has_packet, needs_grant) = match request.order {
+            Order::Enrol => (2, false, false),
+            Order::AddDoor => (2, true, false),
+            Order::Release | Order::Watch => (0, false, false),
+            Order::Resume => (1, false, true),
+            order => (0, order == Order::Inject, true),
+        };
+        match request.order {
+            _ if attached.len() > descriptors || !has_packet && !packet.is_empty() => {
+                Err(Errno::PROTO.into())
+            }
+            // The process has gone on as if it had been refused.
+            order if !order.only_undoes() && clock::since_epoch() > request.deadline => {
+                Err(Errno::TIMEDOUT.into())
+            }
+            _ if needs_grant && !self.grant.lends() => Err(NO_PRIVILEGE.into()),
+            Order::Enrol | Order::OpenRing | Order::AddDoor if self.is_leaving => {
+                Err(NO_GUARDIAN.into())
+            }
+            _ => self.carry_out(&request, packet, attached),
         }
     }
 
@@ -50,22 +131,16 @@ impl<'a> Session<'a> {
         &mut self,
         request: &Request,
         packet: &[u8],
-        mut attached: Attached,
+        attached: Attached,
     ) -> Result<Answer, Failure> {
         let (order, tuple, interface) = (request.order, request.tuple, request.interface);
-        // The process has gone on as if it had been refused.
-        if !order.only_undoes() && clock::since_epoch() > request.deadline {
-            return Err(Errno::TIMEDOUT.into());
-        }
-        if attached.len() > usize::from(matches!(order, Order::Enrol | Order::OpenRing))
-            || !packet.is_empty() && order != Order::Inject
-        {
-            return Err(Errno::PROTO.into());
-        }
-        let mut socket = || attached.pop().ok_or(Errno::BADF);
-        let Self { rings, sockets } = self;
+        // The kernel leaves out descriptors for which there is no room.
+        let mut attached = attached.into_iter();
+        let mut file = || attached.next().ok_or(Errno::MFILE);
+        let Self { rings, sockets, .. } = self;
         match order {
-            Order::Enrol => sockets.enrol(tuple, socket()?)?,
+            Order::Enrol => sockets.enrol(tuple, file()?, file()?)?,
+            Order::Resume => sockets.resume(tuple, file()?)?,
             Order::Release => {
                 rings.remove_everywhere(tuple);
                 sockets.release(tuple)?;
@@ -75,27 +150,75 @@ impl<'a> Session<'a> {
             Order::RepairOffWithoutProbe => sockets.set_repair(tuple, Repair::OffWithoutProbe)?,
             Order::DropInput => sockets.drop_input(tuple)?,
             Order::Rebind => sockets.rebind(tuple)?,
+            Order::Reconnect => sockets.reconnect(tuple)?,
             Order::Inject => sockets.inject(packet)?,
-            Order::OpenRing => return Ok(rings.open(interface, socket()?)?),
+            Order::OpenRing => return Ok(rings.open(interface, &self.grant)?),
             Order::TakeQueue => return Ok(rings.take_queue(interface)?),
             Order::CloseRing => rings.close(interface)?,
-            Order::InstallRule if sockets.has(tuple) => rings.install(interface, tuple)?,
+            Order::InstallRule if sockets.is_enrolled(tuple) => rings.install(interface, tuple)?,
             Order::InstallRule => return Err(Errno::PERM.into()),
             Order::RemoveRule => rings.remove(interface, tuple)?,
+            Order::ProveSending | Order::Prove | Order::Keep => return self.examine(request),
+            Order::Watch => self.is_watching = true,
+            Order::AddDoor => self.add_door(packet, file()?, file()?)?,
         }
         Ok(Answer::default())
     }
+
+    fn examine(
+        &self,
+        &Request {
+            order,
+            tuple,
+            interface,
+            ..
+        }: &Request,
+    ) -> Result<Answer, Failure> {
+        if order != Order::Keep {
+            Examiner::check_policies(tuple)?;
+        }
+        let timeout = Examiner::keep(tuple)?;
+        if order == Order::ProveSending {
+            self.house
+                .examiner
+                .lock()
+                .check_departure(tuple, interface)?;
+        }
+        let value = timeout.map_or(0, |timeout| timeout.as_secs() as u32);
+        Ok(Answer {
+            value,
+            files: Vec::new(),
+        })
+    }
+
+    fn add_door(&self, grant: &[u8], door: OwnedFd, proof: OwnedFd) -> Result<(), Errno> {
+        if !Grant::is_proof(proof.as_fd()) {
+            return Err(Errno::PERM);
+        }
+        match serde_json::from_slice(grant) {
+            Ok(parsed)
+                if grant.len() <= LONGEST_GRANT
+                    && door::is_packet_socket(KernelSocket(door.as_raw_fd())) =>
+            {
+                Handoff::Door(parsed).deliver(self.front, &[door.as_fd()])
+            }
+            _ => Err(Errno::PROTO),
+        }
+    }
 }
 
-/// A process that leaves its replies unread loses them.
 fn reply(channel: BorrowedFd<'_>, outcome: Result<Answer, Failure>) {
     let (reply, files) = match outcome {
         Ok(Answer { value, files }) => (Reply::new(Ok(value)), files),
         Err(failure) => (Reply::new(Err(failure)), Vec::new()),
     };
     let registry = (!files.is_empty()).then(Registry::lock);
-    let attached: Vec<_> = (files.iter())
-        .filter_map(|file| registry.as_ref()?.borrow(file).ok())
-        .collect();
-    let _ = message::send(channel, [reply.as_bytes(), &[]], &attached);
+    let attached =
+        Vec::from_iter((files.iter()).filter_map(|file| registry.as_ref()?.borrow(file).ok()));
+    send(channel, reply, &attached);
+}
+
+/// A process that leaves its replies unread loses them.
+fn send(channel: BorrowedFd<'_>, reply: Reply, attached: &[BorrowedFd<'_>]) {
+    let _ = message::send(channel, [reply.as_bytes(), &[]], attached);
 }

@@ -1,49 +1,52 @@
 //! The sockets that one process has put in the guardian's care.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::Mutex;
+use std::collections::{HashMap, VecDeque};
+use std::net::{SocketAddr, SocketAddrV6};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use super::quota::{Place, Quota};
-use super::reset_peer::{Reset, ResetQueue};
 use sockaccel_core::guardian::message::Failure;
 use sockaccel_core::guardian::{Connection, REPAIR_REFUSED, Repair, Tuple, is_in_repair};
+use sockaccel_core::proto::{Protocol, as_ipv6};
+use sockaccel_core::socket::stream::Estate;
 use sockaccel_core::stats::Reason;
 use sockaccel_core::sys::kernel_socket::KernelSocket;
 use sockaccel_core::sys::raw_ip::Injector;
-use sockaccel_core::sys::{self, Errno, address, lock};
+use sockaccel_core::sys::{self, Errno, address};
+
+use super::grant::is_here;
+use super::house::House;
+use super::quota::Place;
+use super::reset_peer::{Reset, ResetQueue};
 
 /// Segments that were steered just before a give-back are handed to the kernel after it.
 const AFTERLIFE: Duration = Duration::from_secs(5);
 const MOST_ENDED: usize = 4096;
 
-/// The inodes of every session's guarded sockets.
-static IN_CUSTODY: Mutex<BTreeSet<u64>> = Mutex::new(BTreeSet::new());
-
 /// Keeps a socket to one session. Otherwise a second could enrol a connection that was made up in
 /// repair mode, in the moment before the first resets it.
-struct Custody(u64);
+struct Custody<'a>(&'a House, u64);
 
-impl Custody {
-    fn take(socket: KernelSocket) -> Option<Self> {
+impl<'a> Custody<'a> {
+    fn take(house: &'a House, socket: KernelSocket) -> Option<Self> {
         let inode = socket.inode().ok()?;
-        let is_new = lock(&IN_CUSTODY).insert(inode);
-        is_new.then(|| Self(inode))
+        house.in_custody.insert(inode).then(|| Self(house, inode))
     }
 }
 
-impl Drop for Custody {
+impl Drop for Custody<'_> {
     fn drop(&mut self) {
-        lock(&IN_CUSTODY).remove(&self.0);
+        self.0.in_custody.remove(&self.1);
     }
 }
 
 struct GuardedSocket<'a> {
     fd: OwnedFd,
     connection: Connection,
+    /// With its ledger. One that was parked under an earlier guardian has neither.
+    estate: Option<(Estate, OwnedFd)>,
     _place: Place<'a>,
-    _custody: Custody,
+    _custody: Custody<'a>,
 }
 
 impl GuardedSocket<'_> {
@@ -54,8 +57,26 @@ impl GuardedSocket<'_> {
     /// The process shares the socket, and can connect it anew.
     fn has_strayed(&self) -> bool {
         let socket = self.socket();
-        (socket.local_address().zip(socket.peer_address()))
-            .is_some_and(|(local, peer)| Tuple::new(local, peer) != self.connection.tuple())
+        (socket.local_address().zip(socket.peer_address())).is_some_and(|(local, peer)| {
+            Tuple::new(Protocol::Tcp, local, peer) != self.connection.tuple()
+        })
+    }
+
+    /// Gives the connection back to the kernel on a dead process's behalf.
+    fn finish(&self, resets: &ResetQueue) {
+        let settle = |(estate, ledger): &(Estate, OwnedFd)| {
+            estate.settle(self.connection, self.socket(), ledger.as_fd())
+        };
+        let settled = self
+            .estate
+            .as_ref()
+            .filter(|_| !self.has_strayed())
+            .map(settle);
+        self.abort_if_parked(resets);
+        // Some of its bytes are missing, or another holder has made a connection up meanwhile.
+        if matches!(settled, Some(Err(_))) || settled.is_some() && self.has_strayed() {
+            self.socket().reset();
+        }
     }
 
     /// Nobody knows a parked socket's sequence numbers any more, so its connection has to end.
@@ -81,45 +102,85 @@ pub struct GuardedSockets<'a> {
     ended: VecDeque<(Connection, Instant)>,
     /// The last one used, and its scope.
     injector: Option<(u32, Injector)>,
-    quota: &'a Quota,
+    house: &'a House,
+    user: u32,
     resets: ResetQueue,
 }
 
 impl<'a> GuardedSockets<'a> {
-    pub fn new(quota: &'a Quota, resets: ResetQueue) -> Self {
+    pub fn new(house: &'a House, user: u32, resets: ResetQueue) -> Self {
         Self {
             present: HashMap::new(),
             ended: VecDeque::new(),
             injector: None,
-            quota,
+            house,
+            user,
             resets,
         }
     }
 
-    pub fn has(&self, tuple: Tuple) -> bool {
-        self.present.contains_key(&tuple)
+    pub fn is_empty(&self) -> bool {
+        self.present.is_empty()
+    }
+
+    /// Whether we have seen that the kernel opened its connection.
+    pub fn is_enrolled(&self, tuple: Tuple) -> bool {
+        self.get(tuple)
+            .is_ok_and(|guarded| guarded.estate.is_some())
     }
 
     fn get(&self, tuple: Tuple) -> sys::Result<&GuardedSocket<'a>> {
         self.present.get(&tuple).ok_or(Errno::PERM)
     }
 
-    pub fn enrol(&mut self, tuple: Tuple, fd: OwnedFd) -> Result<(), Failure> {
+    pub fn enrol(&mut self, tuple: Tuple, fd: OwnedFd, ledger: OwnedFd) -> Result<(), Failure> {
+        // Only shared memory has seals, and reading any other file could block.
+        rustix::fs::fcntl_get_seals(&ledger)?;
+        let survey = |socket| {
+            Ok((
+                Connection::of(socket)?,
+                Some((Estate::survey(socket)?, ledger)),
+            ))
+        };
+        self.add(tuple, fd, survey)
+    }
+
+    /// The socket may be disconnected, halfway through a rebuild. It still shows its port.
+    pub fn resume(&mut self, tuple: Tuple, fd: OwnedFd) -> Result<(), Failure> {
+        self.add(tuple, fd, |socket| {
+            let bound = socket
+                .local_address()
+                .filter(|bound| is_in_repair(socket) && bound.port() == tuple.ports()[0]);
+            let bound = bound.ok_or(REPAIR_REFUSED)?;
+            let [local, peer] = tuple.ends().map(|end| in_form_of(bound, end));
+            Ok((Connection { local, peer }, None))
+        })
+    }
+
+    fn add(
+        &mut self,
+        tuple: Tuple,
+        fd: OwnedFd,
+        survey: impl FnOnce(KernelSocket) -> Result<(Connection, Option<(Estate, OwnedFd)>), Failure>,
+    ) -> Result<(), Failure> {
         let socket = KernelSocket(fd.as_raw_fd());
-        let custody = Custody::take(socket).ok_or(REPAIR_REFUSED)?;
-        let connection = Connection::of(socket)?;
+        let custody = Custody::take(self.house, socket).ok_or(REPAIR_REFUSED)?;
+        let (connection, estate) = survey(socket)?;
         if connection.tuple() != tuple || self.present.contains_key(&tuple) {
             return Err(REPAIR_REFUSED.into());
         }
-        // Before Linux 5.14, a socket of another namespace cannot be told from one of ours.
-        if socket.namespace().is_none() || !connection.is_within_privilege(socket) {
+        if !is_here(socket) || !connection.is_within_privilege(socket) {
             return Err(Errno::PERM.into());
         }
-        connection.check_tracking()?;
         let guarded = GuardedSocket {
             fd,
             connection,
-            _place: self.quota.take().ok_or(Reason::OutOfResources)?,
+            estate,
+            _place: self
+                .house
+                .sockets
+                .take(self.user)
+                .ok_or(Reason::OutOfResources)?,
             _custody: custody,
         };
         self.present.insert(tuple, guarded);
@@ -138,7 +199,7 @@ impl<'a> GuardedSockets<'a> {
 
     pub fn set_repair(&self, tuple: Tuple, repair: Repair) -> sys::Result<()> {
         let guarded = self.get(tuple)?;
-        if repair == Repair::On && guarded.has_strayed() {
+        if repair == Repair::On && (guarded.has_strayed() || guarded.estate.is_none()) {
             return Err(Errno::PERM);
         }
         repair.apply(guarded.socket())?;
@@ -155,12 +216,20 @@ impl<'a> GuardedSockets<'a> {
         self.get(tuple)?.socket().drop_all_input()
     }
 
-    pub fn rebind(&self, tuple: Tuple) -> sys::Result<()> {
+    fn parked(&self, tuple: Tuple) -> sys::Result<(Connection, KernelSocket)> {
         let guarded = self.get(tuple)?;
-        if !is_in_repair(guarded.socket()) {
-            return Err(Errno::PERM);
-        }
-        guarded.connection.rebind(guarded.socket())
+        (is_in_repair(guarded.socket()).then_some((guarded.connection, guarded.socket())))
+            .ok_or(Errno::PERM)
+    }
+
+    pub fn rebind(&self, tuple: Tuple) -> sys::Result<()> {
+        self.parked(tuple)
+            .and_then(|(connection, socket)| connection.rebind(socket))
+    }
+
+    pub fn reconnect(&self, tuple: Tuple) -> sys::Result<()> {
+        self.parked(tuple)
+            .and_then(|(connection, socket)| connection.reconnect(socket))
     }
 
     pub fn inject(&mut self, packet: &[u8]) -> sys::Result<()> {
@@ -185,7 +254,17 @@ impl<'a> GuardedSockets<'a> {
 impl Drop for GuardedSockets<'_> {
     fn drop(&mut self) {
         for guarded in self.present.values() {
-            guarded.abort_if_parked(&self.resets);
+            guarded.finish(&self.resets);
+        }
+    }
+}
+
+/// An end as a socket with the address `bound` names it.
+fn in_form_of(bound: SocketAddr, end: SocketAddr) -> SocketAddr {
+    match bound {
+        SocketAddr::V4(_) => end,
+        SocketAddr::V6(v6) => {
+            SocketAddrV6::new(as_ipv6(end.ip()), end.port(), 0, v6.scope_id()).into()
         }
     }
 }

@@ -46,33 +46,35 @@ struct Rule {
 
 /// The rules for one program, in order.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Rules(Vec<Rule>);
+pub struct Rules {
+    list: Vec<Rule>,
+    /// A flow that none matches stays on the kernel.
+    pub(super) needs_a_match: bool,
+}
+
+/// A flow, as a socket has it. A multicast group is a receiver's `local` and a sender's `remote`.
+#[derive(Clone, Copy)]
+pub struct Ends {
+    /// The socket's own address, or its listener's, which may be the wildcard.
+    pub bound: SocketAddr,
+    pub local: SocketAddr,
+    pub remote: Option<SocketAddr>,
+}
 
 impl Rules {
-    /// What the first matching rule says, or true. A multicast group is a receiver's `local` and a
-    /// sender's `remote`.
-    pub fn accelerates(&self, role: Role, local: SocketAddr, remote: Option<SocketAddr>) -> bool {
-        let matches = |rule: &&Rule| {
-            rule.role == role
-                && rule.local.contains(local)
-                && remote.map_or(rule.remote == Endpoint::ANY, |remote| {
-                    rule.remote.contains(remote)
-                })
+    /// The first matching rule decides for each of a flow's `roles`, and any can keep it on the kernel.
+    pub fn accelerates(&self, roles: &[Role], ends: Ends) -> bool {
+        let is_local =
+            |rule: &Rule| rule.local.contains(ends.local) || rule.local.contains(ends.bound);
+        let is_remote = |rule: &Rule| {
+            rule.remote == Endpoint::ANY || ends.remote.is_some_and(|it| rule.remote.contains(it))
         };
-        let first = self.0.iter().find(matches);
-        first.is_none_or(|rule| rule.accelerate)
-    }
-
-    pub(super) fn leave_the_rest_to_the_kernel(&mut self) {
-        use Role::{TcpClient, TcpServer, UdpConnect, UdpReceiver, UdpSender};
-        self.0.extend(
-            [TcpServer, TcpClient, UdpReceiver, UdpSender, UdpConnect].map(|role| Rule {
-                accelerate: false,
-                role,
-                local: Endpoint::ANY,
-                remote: Endpoint::ANY,
-            }),
-        );
+        let verdict = |&role: &Role| {
+            let mut rules = self.list.iter();
+            let first = rules.find(|rule| rule.role == role && is_local(rule) && is_remote(rule));
+            first.map(|rule| rule.accelerate)
+        };
+        (roles.iter().filter_map(verdict).min()).unwrap_or(!self.needs_a_match)
     }
 
     /// Checks all of `source` and adds the rules of its first block that matches `application`.
@@ -84,7 +86,7 @@ impl Rules {
         let text = source.text()?;
         let (blocks, remarks) = parse(source, &text)?;
         if let Some(block) = blocks.iter().find(|b| b.heading.matches(application)) {
-            self.0.extend_from_slice(&block.rules);
+            self.list.extend_from_slice(&block.rules);
         }
         Ok(remarks)
     }

@@ -44,7 +44,15 @@ fn file(contents: impl AsRef<[u8]>) -> Loaded {
 
 fn accelerates(rules: &Rules, role: Role, local: &str, remote: &str) -> bool {
     let remote = (!remote.is_empty()).then(|| remote.parse().unwrap());
-    rules.accelerates(role, local.parse().unwrap(), remote)
+    let local = local.parse().unwrap();
+    rules.accelerates(
+        &[role],
+        Ends {
+            bound: local,
+            local,
+            remote,
+        },
+    )
 }
 
 #[test]
@@ -120,6 +128,45 @@ fn the_first_matching_rule_of_the_first_matching_block_decides() {
 }
 
 #[test]
+fn any_role_of_a_flow_keeps_it_on_the_kernel_and_a_wildcard_has_every_address() {
+    let ends = Ends {
+        bound: "0.0.0.0:1".parse().unwrap(),
+        local: "192.0.2.1:1".parse().unwrap(),
+        remote: "192.0.2.2:2".parse().ok(),
+    };
+    for (text, needs_a_match, accelerates) in [
+        ("use os udp_receiver *:*", false, false),
+        (
+            "use vma udp_connect *:*; use os udp_receiver *:1",
+            false,
+            false,
+        ),
+        (
+            "use vma udp_receiver *:*; use os udp_connect *:2",
+            false,
+            false,
+        ),
+        ("use os udp_receiver 192.0.2.1:1", false, false),
+        ("use os udp_receiver 0.0.0.0:1", false, false),
+        ("use os udp_receiver 192.0.2.9:1", false, true),
+        ("use os udp_sender *:*", false, true),
+        ("use vma udp_connect *:*", true, true),
+        ("use vma udp_receiver *:*", true, true),
+        ("use vma udp_sender *:*", true, false),
+    ] {
+        let rules = Rules {
+            needs_a_match,
+            ..inline(text).unwrap().0
+        };
+        assert_eq!(
+            rules.accelerates(&[UdpReceiver, UdpConnect], ends),
+            accelerates,
+            "{text}"
+        );
+    }
+}
+
+#[test]
 fn the_manuals_example_loads() {
     let page = include_str!("../../../../docs/rules.md");
     let example = page.split("```").find_map(|part| part.strip_prefix("conf"));
@@ -144,7 +191,11 @@ fn headings_match_programs_and_ids() {
     ] {
         let text = format!("application-id {heading}; use os tcp_server *:*");
         let (rules, _) = load_for(Source::Inline(&text), program, id).unwrap();
-        assert_eq!(!rules.0.is_empty(), matches, "{heading} {program} {id:?}");
+        assert_eq!(
+            !rules.list.is_empty(),
+            matches,
+            "{heading} {program} {id:?}"
+        );
     }
 }
 
@@ -180,7 +231,7 @@ fn log_lines_get_one_note() {
 #[test]
 fn files_as_people_save_them_mean_the_same() {
     let clean = file(SAMPLE).unwrap();
-    assert_eq!(clean.0.0.len(), 3);
+    assert_eq!(clean.0.list.len(), 3);
     for saved in [
         SAMPLE.replace('\n', "\r\n"),
         SAMPLE.replace('\n', "\r"),
@@ -251,7 +302,7 @@ fn a_bad_line_is_named_with_its_cause() {
 #[test]
 fn limits_are_exact() {
     let rules = |count| file("use os tcp_server *:1\n".repeat(count));
-    assert_eq!(rules(10_000).unwrap().0.0.len(), 10_000);
+    assert_eq!(rules(10_000).unwrap().0.list.len(), 10_000);
     let too_many = "FILE, line 10001: more than 10000 rules";
     assert_eq!(rules(10_001).unwrap_err(), too_many);
 

@@ -144,3 +144,57 @@ fn a_give_back_waits_for_the_end_of_a_take_over() {
 fn a_reset_comes_before_the_take_back() {
     running().check(&[(0, give_back(Unread::Reset), &[Reset, TakeBack])]);
 }
+
+fn stalled(left_ms: u64) -> Event {
+    let left = std::time::Duration::from_millis(left_ms);
+    Event::Stalled {
+        left,
+        may_run_on: true,
+    }
+}
+
+#[test]
+fn a_silent_peer_is_given_up_when_linux_would() {
+    for (has_answered, actions) in [(false, &[TimeOut, END][..]), (true, &[END])] {
+        let mut table = running();
+        table.check(&[
+            (0, RING_ENDED, &[AskRoute]),
+            (0, stalled(5000), &[TakeBack]),
+            (0, Event::TookBack(TookBack::All), &[Show(Reason::Closing)]),
+            (99, Event::Call, &[]),
+            (4999, Event::Look, &[AskAnswer]),
+            (4999, Event::Answered(false), &[]),
+        ]);
+        assert_eq!(flows(&table), (Inflow::Switching, Outflow::Kernel));
+        assert_eq!(table.handover.deadline(), Some(at(5000)));
+        table.check(&[(5000, Event::Answered(has_answered), actions)]);
+    }
+}
+
+#[test]
+fn the_engine_retransmits_to_the_end_of_a_short_limit() {
+    running().check(&[
+        (0, RING_ENDED, &[AskRoute]),
+        (0, stalled(4000), &[]),
+        (4000, stalled(0), &[TakeBack]),
+        (
+            4000,
+            Event::TookBack(TookBack::All),
+            &[Show(Reason::Closing)],
+        ),
+        (4000, Event::Answered(false), &[TimeOut, END]),
+    ]);
+}
+
+#[test]
+fn a_long_limit_or_a_give_back_leaves_a_silent_peer_to_the_kernel() {
+    for (left, meanwhile) in [(60_001, Event::Look), (5000, give_back(Unread::Keep))] {
+        running().check(&[
+            (0, RING_ENDED, &[AskRoute]),
+            (0, stalled(left), &[TakeBack]),
+            (0, Event::TookBack(TookBack::AwaitingGuardian), &[]),
+            (1, meanwhile, &[TakeBack]),
+            (1, Event::TookBack(TookBack::All), &[END]),
+        ]);
+    }
+}

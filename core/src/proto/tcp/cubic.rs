@@ -62,6 +62,10 @@ impl Cubic {
         (self.window / SEGMENT) as usize
     }
 
+    pub fn threshold(&self) -> u32 {
+        self.threshold.min(i32::MAX as u64) as u32
+    }
+
     /// Whether this many segments in flight test the window, so that their ACKs may widen it.
     #[inline(always)]
     pub fn is_used_by(&self, in_flight: usize) -> bool {

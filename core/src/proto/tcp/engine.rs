@@ -3,18 +3,17 @@
 use super::byte_ring::Grow;
 use super::receiver::Receiver;
 use super::screening::{Arrival, Finding};
+use super::segment::LARGEST_SCALE;
 use super::sender::Sender;
 use super::sequence::{Position, distance, widen};
 use super::time::MILLISECOND;
 use super::timers::{Timer, Timers};
 use super::timestamps::TimestampClock;
 use super::{
-    Flags, Header, Micros, Options, Sacks, Segment, Snapshot, StopCause, Terms, Totals, Transmit,
-    Verdict, Window, options,
+    Flags, Gauges, Header, Micros, Options, Patience, Sacks, Segment, Snapshot, Standing,
+    StopCause, Terms, Totals, Transmit, Verdict, Window, options,
 };
 
-const IDLE_AFTER: Micros = 2000 * MILLISECOND;
-const MOST_TIMEOUTS: u8 = 3;
 /// Linux's `tcp_invalid_ratelimit`.
 const CHALLENGE_INTERVAL: Micros = 500 * MILLISECOND;
 
@@ -32,14 +31,19 @@ pub struct Engine {
     receive_origin: Position,
     segments_sent: u64,
     segments_received: u64,
+    data_segments_sent: u64,
+    data_segments_received: u64,
+    patience: Patience,
 }
 
 impl Engine {
     /// Values out of range are brought into it.
     pub fn new(terms: Terms, mut snapshot: Snapshot, options: Options, now: Micros) -> Self {
         let mut timers = Timers::new();
-        timers.start(Timer::Idle, now, IDLE_AFTER);
+        let patience = Patience::default();
+        timers.start(Timer::Idle, now, patience.silence);
         Self {
+            patience,
             sender: Sender::new(&terms, &mut snapshot, options, &mut timers, now),
             receiver: Receiver::new(&terms, &mut snapshot),
             clock: TimestampClock::new(snapshot.timestamp, now),
@@ -50,6 +54,8 @@ impl Engine {
             receive_origin: snapshot.receive_next.into(),
             segments_sent: 0,
             segments_received: 0,
+            data_segments_sent: 0,
+            data_segments_received: 0,
         }
     }
 
@@ -57,6 +63,42 @@ impl Engine {
     pub fn grow_with(&mut self, grow: Grow) {
         self.sender.buffer.ring.grow_with = grow;
         self.receiver.stream.ring.grow_with = grow;
+    }
+
+    pub fn set_patience(&mut self, patience: Patience, now: Micros) {
+        self.patience = patience;
+        self.timers.start(Timer::Idle, now, patience.silence);
+    }
+
+    /// The most that [`Standing`] will ever have of outgoing and of unread bytes.
+    pub fn capacities(terms: &Terms, snapshot: &Snapshot) -> [usize; 2] {
+        let offered = snapshot.unread.len() + snapshot.window.rcv_wnd as usize;
+        let receive_buffer = terms
+            .receive_buffer
+            .max(2 << terms.receive_scale.min(LARGEST_SCALE));
+        [
+            terms.send_buffer.max(snapshot.outgoing.len()),
+            2 * receive_buffer.max(offered),
+        ]
+    }
+
+    #[inline]
+    pub fn standing(&self) -> Standing<'_> {
+        let (sender, receiver, sent) = (&self.sender, &self.receiver, self.sender.sent());
+        Standing {
+            send_unacknowledged: sent.start as u32,
+            outgoing: sender.buffer.ring.slices(0, sender.buffer.len()),
+            send_next: sent.end as u32,
+            receive_next: receiver.stream.next() as u32,
+            unread: self.unread(),
+            window: Window {
+                snd_wl1: sender.window_sequence as u32,
+                snd_wnd: sender.window as u32,
+                max_window: sender.largest_window as u32,
+                rcv_wnd: distance(receiver.acknowledged, receiver.window_end) as u32,
+                rcv_wup: receiver.acknowledged as u32,
+            },
+        }
     }
 
     pub fn snapshot(&self, now: Micros) -> Snapshot {
@@ -78,20 +120,16 @@ impl Engine {
     }
 
     fn snapshot_without_bytes(&self, now: Micros) -> Snapshot {
-        let (sender, receiver, sent) = (&self.sender, &self.receiver, self.sender.sent());
+        let standing = self.standing();
         Snapshot {
-            send_unacknowledged: sent.start as u32,
+            send_unacknowledged: standing.send_unacknowledged,
             outgoing: Vec::new(),
-            sent: distance(sent.start, sent.end),
-            receive_next: receiver.stream.next() as u32,
+            sent: standing
+                .send_next
+                .wrapping_sub(standing.send_unacknowledged) as usize,
+            receive_next: standing.receive_next,
             unread: Vec::new(),
-            window: Window {
-                snd_wl1: sender.window_sequence as u32,
-                snd_wnd: sender.window as u32,
-                max_window: sender.largest_window as u32,
-                rcv_wnd: distance(receiver.acknowledged, receiver.window_end) as u32,
-                rcv_wup: receiver.acknowledged as u32,
-            },
+            window: standing.window,
             timestamp: self.clock.read(now),
         }
     }
@@ -99,6 +137,7 @@ impl Engine {
     #[inline]
     pub fn on_segment(&mut self, segment: &Segment<'_>, now: Micros) -> Verdict {
         self.segments_received += 1;
+        self.data_segments_received += u64::from(!segment.payload.is_empty());
         let start = widen(segment.header.sequence, self.receiver.stream.next());
         let arrival = Arrival {
             segment,
@@ -164,7 +203,7 @@ impl Engine {
         }
         let unacknowledged = self.sender.buffer.start();
         if ack > unacknowledged || !span.is_empty() {
-            self.timers.start(Timer::Idle, now, IDLE_AFTER);
+            self.timers.start(Timer::Idle, now, self.patience.silence);
         }
         if ack >= unacknowledged {
             let (clock, timers) = (&self.clock, &mut self.timers);
@@ -221,6 +260,7 @@ impl Engine {
         receiver.on_ack_sent(&mut self.timers);
         if len > 0 {
             receiver.acks.on_data_sent(now);
+            self.data_segments_sent += 1;
         }
         self.segments_sent += 1;
         let payload = sender.buffer.bytes(&span);
@@ -241,7 +281,7 @@ impl Engine {
         if self.sender.is_window_probe_due() {
             self.receiver.acks.hasten();
         }
-        if self.sender.recovery.timeouts >= MOST_TIMEOUTS {
+        if self.sender.recovery.timeouts >= self.patience.timeouts {
             self.stop_cause.get_or_insert(StopCause::Timeouts);
         }
         // With data in flight, either an ACK starts this timer again or the timeouts add up.
@@ -277,7 +317,7 @@ impl Engine {
     pub fn commit(&mut self, len: usize, more: bool, now: Micros) {
         self.sender.commit(len, more);
         if len > 0 {
-            self.timers.start(Timer::Idle, now, IDLE_AFTER);
+            self.timers.start(Timer::Idle, now, self.patience.silence);
         }
     }
 
@@ -314,6 +354,10 @@ impl Engine {
         self.receiver.consume(len);
     }
 
+    pub fn gauges(&self) -> Gauges {
+        self.sender.recovery.gauges()
+    }
+
     #[inline]
     pub fn totals(&self) -> Totals {
         let recovery = &self.sender.recovery;
@@ -322,6 +366,8 @@ impl Engine {
             bytes_received: self.receiver.stream.next().abs_diff(self.receive_origin),
             segments_sent: self.segments_sent,
             segments_received: self.segments_received,
+            data_segments_sent: self.data_segments_sent,
+            data_segments_received: self.data_segments_received,
             retransmissions: recovery.retransmissions,
             congestion_window: recovery.cubic.window() as u32,
         }

@@ -29,6 +29,8 @@ mod timestamps;
 pub use engine::Engine;
 pub use parse::{TcpFrame, complete_checksum, parse_segment};
 pub use segment::{Flags, Header, SackBlock, Sacks, Segment, Timestamps, Transmit};
-pub use state::{Options, Snapshot, StopCause, Terms, Totals, Verdict, Window};
+pub use state::{
+    Gauges, Options, Patience, Snapshot, Standing, StopCause, Terms, Totals, Verdict, Window,
+};
 pub use template::SegmentTemplate;
 pub use time::Micros;

@@ -6,7 +6,7 @@ use super::scoreboard::{Arrivals, History, Scoreboard};
 use super::sequence::{Position, Span, widen};
 use super::time::MILLISECOND;
 use super::timers::{Timer, Timers};
-use super::{Micros, SackBlock, Terms};
+use super::{Gauges, Micros, SackBlock, Terms};
 
 const DUPLICATE_THRESHOLD: usize = 3;
 const TAIL_PROBE_SLACK: Micros = 2 * MILLISECOND;
@@ -43,6 +43,7 @@ pub(super) struct Recovery {
     pub retransmissions: u64,
     /// In a row, with nothing acknowledged in between.
     pub timeouts: u8,
+    first_timeout: Micros,
     scoreboard: Scoreboard,
     has_sack: bool,
     phase: Phase,
@@ -74,6 +75,7 @@ impl Recovery {
             cubic: Cubic::new(terms.congestion_window, terms.slow_start_threshold),
             retransmissions: 0,
             timeouts: 0,
+            first_timeout: 0,
             scoreboard,
             has_sack: terms.sack,
             phase: Phase::Open,
@@ -299,6 +301,19 @@ impl Recovery {
         timers.stop(Timer::TailProbe);
     }
 
+    pub fn gauges(&self) -> Gauges {
+        Gauges {
+            rtt: self.rtt.smoothed(),
+            rtt_variance: self.rtt.variance(),
+            retransmission_timeout: self.rtt.timeout(),
+            timeouts: self.timeouts,
+            stalled_since: (self.timeouts > 0).then_some(self.first_timeout),
+            unacknowledged: self.scoreboard.len() as u32,
+            sacked: self.scoreboard.sacked() as u32,
+            slow_start_threshold: self.cubic.threshold(),
+        }
+    }
+
     pub fn on_timeout(&mut self, sent_end: Position, timers: &mut Timers, now: Micros) {
         if timers.take_expired(Timer::Reordering, now) {
             self.detect_by_time(timers, now);
@@ -316,6 +331,9 @@ impl Recovery {
             self.scoreboard.lose_all(false);
             (self.duplicates, self.distrusted_until) = (0, sent_end);
             self.enter(Phase::AfterTimeout, sent_end, timers);
+            if self.timeouts == 0 {
+                self.first_timeout = now;
+            }
             self.timeouts = self.timeouts.saturating_add(1);
             self.rtt.back_off();
             self.restart_timers(timers, now);

@@ -48,6 +48,10 @@ impl Rtt {
         self.smoothed_times_8 / 8
     }
 
+    pub fn variance(&self) -> Micros {
+        self.variance_times_4 / 4
+    }
+
     #[inline(always)]
     pub fn least(&self) -> Micros {
         self.least

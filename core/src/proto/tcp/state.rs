@@ -3,6 +3,7 @@
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Micros;
+use super::time::MILLISECOND;
 
 /// What the handshake settled, and what the kernel has learned of the path since.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +54,62 @@ pub struct Snapshot {
     pub timestamp: Option<u32>,
 }
 
+/// What the kernel would need to go on with a connection, without a copy.
+#[derive(Clone, Copy, Debug)]
+pub struct Standing<'a> {
+    pub send_unacknowledged: u32,
+    pub outgoing: [&'a [u8]; 2],
+    /// The end of all that has ever been sent.
+    pub send_next: u32,
+    pub receive_next: u32,
+    pub unread: [&'a [u8]; 2],
+    pub window: Window,
+}
+
+impl Snapshot {
+    pub fn standing(&self) -> Standing<'_> {
+        Standing {
+            send_unacknowledged: self.send_unacknowledged,
+            outgoing: [&self.outgoing, &[]],
+            send_next: self.send_unacknowledged.wrapping_add(self.sent as u32),
+            receive_next: self.receive_next,
+            unread: [&self.unread, &[]],
+            window: self.window,
+        }
+    }
+}
+
+/// When an engine asks for the kernel to take over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Patience {
+    /// Retransmission timeouts in a row.
+    pub timeouts: u8,
+    pub silence: Micros,
+}
+
+impl Default for Patience {
+    fn default() -> Self {
+        Self {
+            timeouts: 3,
+            silence: 2000 * MILLISECOND,
+        }
+    }
+}
+
+/// How sending fares just now. Counts are in segments.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Gauges {
+    pub rtt: Micros,
+    pub rtt_variance: Micros,
+    pub retransmission_timeout: Micros,
+    /// In a row, and the time of the first.
+    pub timeouts: u8,
+    pub stalled_since: Option<Micros>,
+    pub unacknowledged: u32,
+    pub sacked: u32,
+    pub slow_start_threshold: u32,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Options {
     pub no_delay: bool,
@@ -88,6 +145,8 @@ pub struct Totals {
     pub bytes_received: u64,
     pub segments_sent: u64,
     pub segments_received: u64,
+    pub data_segments_sent: u64,
+    pub data_segments_received: u64,
     pub retransmissions: u64,
     /// In segments.
     pub congestion_window: u32,

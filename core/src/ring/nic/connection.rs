@@ -16,6 +16,7 @@ use crate::proto::tcp::{
     Verdict, parse_segment,
 };
 use crate::ring::{FlowOwner, SinkId};
+use crate::shm::ledger::{Ledger, Phase};
 use crate::stats::{Reason, RingCounter};
 use crate::sys::clock::Cycle;
 use crate::sys::{allocator, clock, fault, lock};
@@ -44,6 +45,10 @@ pub struct Connection {
 struct State {
     /// Absent while the connection is on its way from or to the kernel.
     engine: Option<Engine>,
+    /// It follows the engine, and outlasts it.
+    ledger: Option<Ledger>,
+    /// A rule of the host may forbid the flow, which the kernel cannot have back yet.
+    is_muted: bool,
     template: SegmentTemplate,
     /// Frames that wait for the engine to start, or for the kernel.
     held: Vec<Vec<u8>>,
@@ -69,6 +74,8 @@ impl Connection {
             owner,
             state: Mutex::new(State {
                 engine: None,
+                ledger: None,
+                is_muted: false,
                 template,
                 held: Vec::new(),
                 sink: None,
@@ -97,10 +104,10 @@ impl Connection {
         Ok(())
     }
 
-    pub fn start(self: &Arc<Self>, mut engine: Engine) {
+    pub fn start(self: &Arc<Self>, mut engine: Engine, ledger: Option<Ledger>) {
         engine.grow_with(allocator::try_reserve);
         let (mut state, now) = (lock(&self.state), clock::monotonic());
-        state.engine = Some(engine);
+        (state.engine, state.ledger) = (Some(engine), ledger);
         for frame in std::mem::take(&mut state.held) {
             if let Ok(parsed) = parse_segment(&frame, &self.ring.framing, true) {
                 let _ = state.take(&parsed.segment, &frame, now);
@@ -117,7 +124,12 @@ impl Connection {
         if let Some(alarm) = state.alarm.take() {
             self.ring.timers.cancel(alarm, self);
         }
-        let last = state.engine.take()?.into_snapshot(clock::monotonic());
+        let engine = state.engine.take()?;
+        if !self.is_suspect() {
+            record(&state.ledger, &engine);
+        }
+        self.unread.store(0, Release);
+        let last = engine.into_snapshot(clock::monotonic());
         state.resets = Some(resets_for(&last));
         Some(last)
     }
@@ -125,6 +137,18 @@ impl Connection {
     /// Called when the kernel socket is about to forget the connection, or with `None` has it again.
     pub fn answer_for(&self, last: Option<&Snapshot>) {
         lock(&self.state).resets = last.map(resets_for);
+    }
+
+    pub fn set_phase(&self, phase: Phase) {
+        lock(&self.state)
+            .ledger
+            .as_ref()
+            .inspect(|ledger| ledger.set_phase(phase));
+    }
+
+    /// Drops every segment from now on, in both directions.
+    pub fn mute(&self) {
+        lock(&self.state).is_muted = true;
     }
 
     /// Removes the steering rule, and returns the frames that the kernel has yet to see.
@@ -174,13 +198,17 @@ impl Connection {
         now: impl FnOnce() -> Micros,
         change: impl FnOnce(&mut Engine) -> T,
     ) -> Option<T> {
-        let mut state = self.state.lock().ok()?;
+        let mut guard = self.state.lock().ok()?;
+        let state = &mut *guard;
         let engine = state.engine.as_mut()?;
         let outcome = change(engine);
         fault::pass();
         self.publish(engine);
         let has_output = engine.wants_to_transmit();
-        drop(state);
+        if !has_output {
+            record(&state.ledger, engine);
+        }
+        drop(guard);
         if has_output {
             self.ring.transmit(self, now());
         }
@@ -294,9 +322,18 @@ impl Connection {
         if has_alarm_rung {
             engine.on_timeout(now);
         }
-        while let Some(segment) = engine.poll_transmit(now)
-            && transmitter.queue_segment(&mut state.template, &segment)
-        {}
+        record(&state.ledger, engine);
+        while let Some(segment) = engine.poll_transmit(now) {
+            let len = segment.payload[0].len() + segment.payload[1].len();
+            let end = segment.header.sequence.wrapping_add(len as u32);
+            state
+                .ledger
+                .as_ref()
+                .inspect(|ledger| ledger.note_sending(end));
+            if !state.is_muted && !transmitter.queue_segment(&mut state.template, &segment) {
+                break;
+            }
+        }
         // Most changes put the timeout off, and then an early alarm is cheaper than moving it.
         let due = match engine.wants_to_transmit() {
             true => now,
@@ -327,6 +364,9 @@ impl State {
         frame: &[u8],
         now: Micros,
     ) -> Result<(), RingCounter> {
+        if self.is_muted {
+            return Err(RingCounter::DroppedUnacceptable);
+        }
         // What follows a frame for the kernel must not overtake it.
         let engine = self.engine.as_mut().filter(|_| self.held.is_empty());
         match engine.map(|engine| engine.on_segment(segment, now)) {
@@ -339,6 +379,13 @@ impl State {
             }
         }
     }
+}
+
+#[inline]
+fn record(ledger: &Option<Ledger>, engine: &Engine) {
+    ledger
+        .as_ref()
+        .inspect(|ledger| ledger.follow(&engine.standing()));
 }
 
 /// Only an exact number counts. One beyond it draws an ACK, which our kernel then resets.

@@ -4,8 +4,8 @@
 
 use std::net::IpAddr;
 use std::ops::Deref;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::fence;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, fence};
 use std::sync::{Arc, Mutex};
 
 use crate::proto::FlowKey;
@@ -77,6 +77,8 @@ pub struct Subscription {
     pub key: FlowKey,
     pub sources: SourceFilter,
     pub inbox: Arc<Inbox>,
+    /// Set by each datagram.
+    pub heard: Option<Arc<AtomicBool>>,
 }
 
 impl Subscription {
@@ -85,6 +87,9 @@ impl Subscription {
         if !self.sources.admits(|| envelope.source.ip()) {
             return;
         }
+        self.heard
+            .as_ref()
+            .inspect(|heard| heard.store(true, Relaxed));
         if self.inbox.cursors.wants_time() {
             envelope.time = clock::since_epoch();
         }

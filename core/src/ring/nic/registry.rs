@@ -7,6 +7,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
+use rustix::thread::CapabilitySet;
+
 use super::{NicRing, Obstacle};
 use crate::config::{self, Verbs};
 use crate::handover::Refusal;
@@ -18,7 +20,7 @@ use crate::stats::{Path, Reason, RingStats};
 use crate::sys::clock::Moment;
 use crate::sys::network::{self, Interface, InterfaceKind, Monitor};
 use crate::sys::per_process::PerProcess;
-use crate::sys::{allocator, lock, seccomp};
+use crate::sys::{allocator, lock, privilege, seccomp};
 
 /// How often a ring is polled on behalf of a program that is busy elsewhere.
 pub const TICK: Duration = Duration::from_millis(5);
@@ -74,8 +76,14 @@ pub fn find(interface: u32) -> Result<Arc<NicRing>, Refusal> {
         rings.insert(interface, obstacle.map_or(Entry::Opening, Entry::refused));
     }
     if is_closed && obstacle.is_none() {
+        let is_entitled = privilege::has(CapabilitySet::NET_RAW);
         let open = move || {
-            let entry = Keeper::start(interface).map_or_else(Entry::refused, Entry::Open);
+            // The service thread may have kept what the program has dropped.
+            let opened = match !is_entitled && privilege::has(CapabilitySet::NET_RAW) {
+                true => Err(Obstacle::NoPrivilege),
+                false => Keeper::start(interface),
+            };
+            let entry = opened.map_or_else(Entry::refused, Entry::Open);
             lock(RINGS.get()).insert(interface, entry);
             None
         };
@@ -158,6 +166,7 @@ struct Keeper {
     arrivals: Option<RawFd>,
     health_checked: Moment,
     last_used: Moment,
+    had_privilege: bool,
 }
 
 impl Keeper {
@@ -181,6 +190,7 @@ impl Keeper {
             monitor,
             health_checked: Moment::now(),
             last_used: Moment::now(),
+            had_privilege: privilege::may_process_send_frames(),
         };
         service::schedule(keeper, TICK);
         Ok(ring)
@@ -194,6 +204,7 @@ impl Keeper {
         let changes = self.monitor.drain();
         if changes.interfaces || changes.next_hops {
             note_network_change();
+            self.ring.tell_connections();
         }
         if changes.interfaces {
             let then = &self.opened_as;
@@ -212,6 +223,9 @@ impl Keeper {
         let has_alarm = self.alarms.is_some_and(crate::sys::poll::is_readable);
         if changes.interfaces || has_alarm || self.health_checked.elapsed() >= HEALTH_GAP {
             self.health_checked = Moment::now();
+            if self.had_privilege && !privilege::may_process_send_frames() {
+                return Err(Obstacle::NoPrivilege);
+            }
             self.ring.with_nic(|nic| nic.check_health()).transpose()?;
         }
         Ok(())

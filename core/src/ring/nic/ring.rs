@@ -96,12 +96,18 @@ impl NicRing {
     }
 
     /// Where frames for a neighbour or a group are sent.
-    pub fn address_of(&self, next_hop: IpAddr) -> Result<[u8; 6], Refusal> {
+    pub fn address_of(
+        &self,
+        next_hop: IpAddr,
+        staleness: network::Staleness,
+    ) -> Result<[u8; 6], Refusal> {
         match &self.next_hops {
             Some(next_hops) => next_hops.address_of(next_hop),
             None if next_hop.is_multicast() => Ok(group_mac(next_hop)),
-            None => (network::neighbour(self.interface, next_hop).ok().flatten())
-                .ok_or(Reason::NoNextHop.into()),
+            None => (network::neighbour(self.interface, next_hop, staleness)
+                .ok()
+                .flatten())
+            .ok_or(Reason::NoNextHop.into()),
         }
     }
 
@@ -268,6 +274,11 @@ impl NicRing {
             connection.owner.on_event();
         }
         has_endings
+    }
+
+    /// Has each connection's owner look at it, even if the program is asleep.
+    pub(super) fn tell_connections(&self) {
+        (self.timers.due_by(Micros::MAX).iter()).for_each(|connection| connection.owner.on_event());
     }
 
     /// The service thread's round: frames that the program has left, and the timers.

@@ -9,10 +9,12 @@ use std::time::Duration;
 
 use crate::fd::AnyHandle;
 use crate::handover::{Refusal, Retry};
+use crate::host::NOT_ADMITTED;
 use crate::proto::FlowKey;
 use crate::ring::nic::{self, NicRing, Steering, Subscription};
 use crate::service;
 use crate::stats::Reason;
+use crate::sys::filters::reverse_path;
 use crate::sys::per_process::PerProcess;
 use crate::sys::sock_diag::{self, UdpSocket};
 use crate::sys::{lock, network};
@@ -72,12 +74,30 @@ impl PortClaim {
         self.keys.first().map_or(0, |key| key.local().port())
     }
 
+    pub fn has(&self, key: &FlowKey) -> bool {
+        self.keys.contains(key)
+    }
+
+    /// Whether rp_filter would let in all that its rules take.
+    fn passes_reverse_path(&self, interface: u32) -> bool {
+        let passes = |key: &FlowKey| {
+            key.local().is_ipv6()
+                || key.remote().is_some_and(|sender| {
+                    reverse_path::accepts(interface, sender.ip(), key.local().ip())
+                })
+        };
+        !reverse_path::is_filtered(interface) || self.keys.iter().all(passes)
+    }
+
     /// Installs the steering rules, unless the claim has ended meanwhile.
     pub fn steer(&self, subscriptions: Vec<Subscription>) -> Result<(), Refusal> {
         self.check_rivals(&sockets_on(self.port())?)?;
         let mut steering = lock(&self.steering);
         match (self.ending(), &self.nic) {
             (Some(ending), _) => Err(ending),
+            (None, Some((ring, _))) if !self.passes_reverse_path(ring.interface) => {
+                Err(NOT_ADMITTED)
+            }
             (None, Some((ring, _))) => ring.steer(subscriptions, steering.get_or_insert_default()),
             (None, None) => Ok(()),
         }
@@ -174,7 +194,8 @@ impl Watch {
                 let read =
                     || network::interface(ring.interface).map(|interface| interface.addresses);
                 let current = addresses_of.entry(ring.interface).or_insert_with(read);
-                let is_same = current.as_ref() == Ok(addresses);
+                let is_same =
+                    current.as_ref() == Ok(addresses) && claim.passes_reverse_path(ring.interface);
                 let renewal = Refusal::new(Reason::RingStarting, Retry::Soon);
                 if let Some(ending) = ring.failure().or((!is_same).then_some(renewal)) {
                     claim.end(ending);

@@ -11,12 +11,14 @@ use super::dst_entry::{DstEntry, LastOutput};
 use super::memberships::Multicast;
 use super::options::Options;
 use super::poll_timer::KernelPollTimer;
+use super::senders::Senders;
 use super::source::RxSource;
 use super::take_back;
 use crate::config;
 use crate::handover::{
     Attention, Backoff, PendingError, Refusal, Release, Retry, SourceAction, Unread,
 };
+use crate::host::{self, Rules};
 use crate::ring::Transport;
 use crate::ring::local::{InheritedChannel, LocalChannel, Pairing};
 use crate::shm::{ProcessToken, ReaderPhase};
@@ -53,6 +55,9 @@ pub(super) struct Flows {
     pub options: Option<Arc<Options>>,
     /// Counts give-backs, so that work begun before one is not finished after it.
     pub revision: u64,
+    /// That of the host's rules when it first asked for them, since its last give-back.
+    pub generation: Option<u64>,
+    pub senders: Senders,
     pub has_sent: bool,
     /// Only a socket that is read through us may have datagrams taken from the kernel.
     pub has_received: bool,
@@ -154,6 +159,25 @@ impl Datagram {
         }
     }
 
+    /// Whatever is borrowed under them is given back when they change.
+    pub(super) fn host_rules(&mut self) -> Rules {
+        let rules = host::rules(self.options().namespace);
+        self.flows.generation.get_or_insert(rules.generation);
+        rules
+    }
+
+    pub fn uses_nic(&self) -> bool {
+        self.flows
+            .sources
+            .iter()
+            .any(|source| source.channel().is_none())
+            || self
+                .flows
+                .routes
+                .values()
+                .any(|entry| entry.path().is_some())
+    }
+
     /// Shows the ring that carries any of the socket's flows, or else `reason`.
     pub(super) fn show_path_or(&mut self, reason: Reason) {
         let by_source = self.flows.sources.iter().find_map(RxSource::path);
@@ -252,6 +276,7 @@ impl Datagram {
         let flows = &mut self.flows;
         self.base.note_retry(release.refusal());
         flows.revision += 1;
+        (flows.generation, flows.senders) = Default::default();
         flows.pairings.clear();
         flows.receive_backoff.put_off(Retry::Later);
         if !flows.routes.is_empty() {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::probe::Probe;
 use crate::handover::Backoff;
+use crate::host::Pass;
 use crate::proto::{FlowKey, HeaderTemplate};
 use crate::ring::nic::{self, NicRing};
 use crate::stats::Path;
@@ -72,8 +72,8 @@ pub struct DstEntry {
     pub network_revision: u64,
     /// [`BINDS`] as it stood, if a new socket could change the output.
     pub binds: Option<u64>,
-    /// It outlasts an output that is renewed only to look for new sockets.
-    pub probe: Option<Probe>,
+    /// With the flow and the interface that it is for. It outlasts the renewals of an output.
+    pub pass: Option<((FlowKey, u32), Pass)>,
     pub expires: Moment,
 }
 

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use super::destination::canonical;
-use crate::config::{self, Role};
+use crate::config::{self, Ends, Role};
 use crate::proto::FlowKey;
 use crate::socket::options::is_without_sigio;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
@@ -179,20 +179,30 @@ impl Options {
 /// What the user's rules say.
 impl Options {
     pub fn may_receive(&self, key: &FlowKey) -> bool {
-        let rules = &config::current().rules;
-        match self.peer {
-            Some(peer) => rules.accelerates(Role::UdpConnect, self.local, Some(peer)),
-            None if key.is_multicast() => rules.accelerates(Role::UdpReceiver, key.local(), None),
-            None => rules.accelerates(Role::UdpReceiver, self.local, None),
-        }
+        let ends = Ends {
+            bound: if key.is_multicast() {
+                key.local()
+            } else {
+                self.local
+            },
+            local: key.local(),
+            remote: self.peer,
+        };
+        self.may_act_as(Role::UdpReceiver, ends)
     }
 
-    pub fn may_send_to(&self, destination: SocketAddr) -> bool {
-        let role = match self.peer == Some(destination) {
-            true => Role::UdpConnect,
-            false => Role::UdpSender,
+    pub fn may_send(&self, source: SocketAddr, destination: SocketAddr) -> bool {
+        let ends = Ends {
+            bound: self.local,
+            local: source,
+            remote: Some(destination),
         };
-        let rules = &config::current().rules;
-        rules.accelerates(role, self.local, Some(destination))
+        self.may_act_as(Role::UdpSender, ends)
+    }
+
+    fn may_act_as(&self, role: Role, ends: Ends) -> bool {
+        let is_connected = self.peer.is_some() && self.peer == ends.remote;
+        let roles = &[role, Role::UdpConnect][..1 + usize::from(is_connected)];
+        config::current().rules.accelerates(roles, ends)
     }
 }

@@ -4,12 +4,13 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use super::claim::{Claimant, PortClaim};
-use super::driver::{Datagram, MOST_SOURCES, first_backoff};
+use super::driver::{Datagram, Flows, MOST_SOURCES, first_backoff};
 use super::options::Options;
+use super::senders::{Senders, flow_between};
 use super::source::{Queue, RxSource};
 use crate::config;
 use crate::fd::Direction;
-use crate::handover::{Backoff, Refusal, Retry, SourcePhase};
+use crate::handover::{Backoff, Refusal, Retry, Sight, SourcePhase};
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::local::{LocalChannel, Pairing, Progress};
 use crate::shm::datagram;
@@ -90,6 +91,7 @@ fn adopt(socket: &mut Datagram, channel: LocalChannel) -> Result<(), Refusal> {
         socket: socket.base.handle,
         inode: (socket.base.kernel().inode()).map_err(|_| Reason::OutOfResources)?,
     };
+    socket.host_rules();
     let key = *channel.key();
     let claim = PortClaim::new(vec![key], vec![claimant], options.is_shareable, None);
     // Linux reports the interface that has the address, not the one that looped the datagram.
@@ -127,14 +129,37 @@ pub fn prepare_waiters(socket: &mut Datagram) -> bool {
         && base.check_waits().is_ok()
 }
 
-fn invite_senders(socket: &mut Datagram) {
-    let is_uninvited =
+/// Opens the new local sources, and lets each sender use its queue once the kernel has admitted it.
+pub fn invite_senders(socket: &mut Datagram) {
+    let is_new =
         |source: &RxSource| source.channel().is_some() && source.phase == SourcePhase::Pending;
-    if socket.flows.sources.iter().any(is_uninvited) && prepare_waiters(socket) {
-        let options = Arc::clone(socket.options());
-        let sources = socket.flows.sources.iter_mut();
-        for source in sources.filter(|source| is_uninvited(source)) {
-            if (source.channel()).is_some_and(|channel| options.may_receive(channel.key())) {
+    let is_admitted = |senders: &Senders, key: &FlowKey| {
+        key.remote().is_some_and(|sender| {
+            senders
+                .admitted
+                .contains_key(&flow_between(key.local(), sender))
+        })
+    };
+    let is_due = |source: &RxSource| {
+        is_new(source)
+            || !source.is_invited()
+                && source
+                    .open_channel()
+                    .is_some_and(|it| is_admitted(&socket.flows.senders, it.key()))
+    };
+    if socket.flows.sources.iter().any(is_due) && prepare_waiters(socket) {
+        let (options, is_open) = (
+            Arc::clone(socket.options()),
+            socket.host_rules().sight == Sight::Open,
+        );
+        let Flows {
+            sources, senders, ..
+        } = &mut socket.flows;
+        for source in sources.iter_mut().filter(|source| !source.is_invited()) {
+            let Some(key) = source.open_channel().map(|channel| *channel.key()) else {
+                continue;
+            };
+            if options.may_receive(&key) && (is_open || is_admitted(senders, &key)) {
                 source.invite(options.receive_buffer, options.wants_time());
             }
             source.phase.open();

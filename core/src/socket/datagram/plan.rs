@@ -6,16 +6,22 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use rustc_hash::FxHashMap;
 
 use super::claim::{self, Claimant};
 use super::driver::Datagram;
 use super::group_filter;
 use super::options::Options;
 use crate::fd::AnyHandle;
+use crate::handover::Sight;
+use crate::host;
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::nic::SourceFilter;
 use crate::socket::kinds::{SOCKETS, Socket};
 use crate::stats::Reason;
+use crate::sys::filters::reverse_path;
 use crate::sys::network::Interface;
 use crate::sys::sock_diag::UdpSocket;
 
@@ -25,7 +31,12 @@ pub struct Candidate {
     pub revision: u64,
     pub options: Arc<Options>,
     joined: Vec<(IpAddr, SourceFilter)>,
+    sight: Sight,
+    /// The flows that the kernel has delivered to it through this interface.
+    admitted: Vec<(FlowKey, Arc<AtomicBool>)>,
     pub flows: Vec<(FlowKey, SourceFilter)>,
+    /// For each of those that is one admitted sender's.
+    pub heard: FxHashMap<FlowKey, Arc<AtomicBool>>,
 }
 
 impl Candidate {
@@ -42,7 +53,16 @@ impl Candidate {
                 .map_err(|_| Reason::SocketOption)?;
             joined.extend(filter.map(|filter| (group, filter)));
         }
+        let senders = socket.flows.senders.admitted.iter();
+        let admitted = senders
+            .filter(|(key, sender)| key.is_multicast() || sender.interface == Some(interface));
+        socket.flows.generation.get_or_insert_with(host::generation);
         Ok(Self {
+            sight: host::sight(options.namespace),
+            admitted: admitted
+                .map(|(key, sender)| (*key, Arc::clone(&sender.heard)))
+                .collect(),
+            heard: FxHashMap::default(),
             claimant: Claimant {
                 socket: socket.base.handle,
                 inode: kernel.inode().map_err(|_| Reason::Closing)?,
@@ -125,8 +145,49 @@ pub fn make(initiator: AnyHandle, interface: &Interface) -> Result<Vec<Candidate
     if candidates[0].flows.is_empty() {
         return Err(refusal);
     }
+    narrow(&mut candidates, interface.index);
+    if candidates[0].flows.is_empty() {
+        return Err(Reason::NotAdmitted);
+    }
     candidates.retain(|candidate| !candidate.flows.is_empty());
     Ok(candidates)
+}
+
+/// Where the host filters, each rule is for one sender that the kernel has delivered from.
+fn narrow(candidates: &mut [Candidate], interface: u32) {
+    let (is_open, checks_sources) = (
+        candidates[0].sight == Sight::Open,
+        reverse_path::is_filtered(interface),
+    );
+    let needs_route = |key: &FlowKey| checks_sources && key.local().is_ipv4();
+    let mut admitted: FxHashMap<_, _> = (candidates.iter_mut())
+        .flat_map(|it| it.admitted.drain(..))
+        .collect();
+    admitted.retain(|key, _| {
+        !needs_route(key)
+            || key.remote().is_some_and(|sender| {
+                reverse_path::accepts(interface, sender.ip(), key.local().ip())
+            })
+    });
+    for candidate in candidates {
+        for (wide, filter) in std::mem::take(&mut candidate.flows) {
+            if is_open && !needs_route(&wide) {
+                candidate.flows.push((wide, filter));
+                continue;
+            }
+            let is_wanted = |key: &FlowKey| {
+                key.remote()
+                    .is_some_and(|sender| filter.admits(|| sender.ip()))
+            };
+            for (key, heard) in admitted
+                .iter()
+                .filter(|(key, _)| wide.covers(key) && is_wanted(key))
+            {
+                candidate.flows.push((*key, SourceFilter::ALL));
+                candidate.heard.insert(*key, Arc::clone(heard));
+            }
+        }
+    }
 }
 
 fn next_group(candidates: &[Candidate], seen: &BTreeSet<IpAddr>) -> Option<IpAddr> {

@@ -278,6 +278,17 @@ fn read_kernel(
     flags: c_int,
 ) -> Option<Result<usize>> {
     socket.flows.peeked = None;
+    let Datagram { base, flows, .. } = socket;
+    let is_sampled = flows.senders.is_listening && !base.in_kernel.any_in(Direction::Receive);
+    let sample = is_sampled.then(|| {
+        flows
+            .senders
+            .sample(base.kernel(), flags & libc::MSG_PEEK != 0)
+    });
+    let sample = match sample.transpose() {
+        Ok(sample) => sample.flatten(),
+        Err(error) => return Some(Err(error)),
+    };
     let (len, sender) = match message.receive_from(socket.base.kernel(), flags) {
         // A full error queue keeps the socket looking ready.
         Err(Errno::AGAIN) => {
@@ -303,8 +314,8 @@ fn read_kernel(
     }
     // More may follow.
     note_kernel_news(socket);
-    if let Some(sender) = sender.filter(|_| is_borrow_due(socket)) {
-        steer::consider_receiving(socket, canonical(sender));
+    if let Some(sender) = sender.filter(|_| sample.is_some() || is_borrow_due(socket)) {
+        steer::consider_receiving(socket, canonical(sender), sample);
     }
     Some(Ok(len))
 }

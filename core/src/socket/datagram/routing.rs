@@ -9,10 +9,10 @@ use super::driver::{Datagram, first_backoff};
 use super::dst_entry::{BINDS, DstEntry, LocalOutput, NicOutput, Output, OutputKind};
 use super::memberships::GroupRoute;
 use super::options::Options;
-use super::probe::Probe;
 use super::source::RxSource;
 use super::{claim, pairing};
-use crate::handover::{Refusal, Release, Retry, Unread};
+use crate::handover::{Refusal, Release, Retry, Sight, Unread};
+use crate::host::{Inquiry, Pass};
 use crate::proto::{FlowKey, HeaderTemplate, Protocol};
 use crate::ring::local::{self, LocalChannel};
 use crate::ring::nic;
@@ -22,7 +22,7 @@ use crate::sys::network::{self, RouteKind, RouteQuery};
 
 /// A socket that sends to more destinations than this starts counting afresh.
 const MOST_ENTRIES: usize = 4096;
-/// A learnt path MTU, an IPsec policy and a local socket's replacement come with no notice, so we
+/// A learnt path MTU and a local socket's replacement come with no notice, so we
 /// ask again.
 const LIFETIME: Duration = Duration::from_millis(500);
 /// Asking again costs as much as this many sends save. A slower flow returns to the kernel.
@@ -78,11 +78,9 @@ fn renew(socket: &mut Datagram, destination: &Destination, now: Moment) {
         Output::Nic(_) => entry.sends >= SENDS_WORTH_RENEWING,
     };
     let was_on_kernel = matches!(entry.output, Output::Kernel);
-    if was_on_kernel || entry.network_revision != network_revision {
-        entry.probe = None;
-    }
+    entry.pass.take_if(|_| was_on_kernel);
     let found = if is_worth_it {
-        find_output(socket, destination, &entry.output, &mut entry.probe, now)
+        find_output(socket, destination, &entry.output, &mut entry.pass, now)
     } else {
         Err(Reason::NotBusy.into())
     };
@@ -119,14 +117,11 @@ fn find_output(
     socket: &mut Datagram,
     destination: &Destination,
     old: &Output,
-    probe: &mut Option<Probe>,
+    pass: &mut Option<((FlowKey, u32), Pass)>,
     now: Moment,
 ) -> Result<(Output, Duration), Refusal> {
     let options = socket.check_borrowable()?;
     let address = destination.address;
-    if !options.may_send_to(address) {
-        return Err(Reason::ExcludedByRule.into());
-    }
     let (family, is_group) = (options.family_of(address.ip()), address.ip().is_multicast());
     let group_route = match address {
         _ if !is_group => GroupRoute::default(),
@@ -151,6 +146,9 @@ fn find_output(
     };
     let ttl = destination.ttl.unwrap_or(usual_ttl);
     let source = SocketAddr::new(route.source, options.local.port());
+    if !options.may_send(source, address) {
+        return Err(Reason::ExcludedByRule.into());
+    }
     let link_mtu = || route.link_mtu().map_err(|_| Reason::LinkDown);
     let lifetime = match route.kind {
         _ if route.interface == 0 => return Err(Reason::NoNextHop.into()),
@@ -190,13 +188,20 @@ fn find_output(
     let ring = Some(nic::find(route.interface)?)
         .filter(|ring| ring.namespace == options.namespace)
         .ok_or(Reason::NoNicRing)?;
-    let link_mtu = link_mtu()?;
-    let mtu = route.path_mtu(link_mtu);
-    let holds = |probe: &Probe| probe.covers(&route, now + lifetime);
-    if !probe.as_ref().is_some_and(holds) {
-        *probe = Some(Probe::make(route, link_mtu, address, now + LIFETIME)?);
+    let mtu = route.path_mtu(link_mtu()?);
+    let (rules, way) = (
+        socket.host_rules(),
+        (
+            FlowKey::connected(Protocol::Udp, source, address),
+            route.interface,
+        ),
+    );
+    match pass {
+        _ if rules.sight == Sight::Open => {}
+        Some((known, pass)) if *known == way => pass.renew(true, now)?,
+        _ => *pass = Some((way, Pass::obtain(&way.0, Inquiry::Leaving(way.1), rules)?)),
     }
-    let next_hop = ring.address_of(route.next_hop)?;
+    let next_hop = ring.address_of(route.next_hop, network::Staleness::Withheld)?;
     let template = HeaderTemplate::new(
         &ring.framing,
         next_hop,

@@ -122,8 +122,15 @@ impl RxSource {
     pub fn invite(&self, limit: usize, wants_time: bool) {
         if let Some(channel) = self.channel() {
             (self.allowance).set((datagram::most_queued(limit) + LARGEST_BATCH) as u32);
+            self.older_on_kernel.set(MOST_OLDER_DATAGRAMS);
+            self.backlog.set(MOST_OLDER_DATAGRAMS);
             channel.invite_datagrams(limit, wants_time);
         }
+    }
+
+    /// Asked only while it is open.
+    pub fn is_invited(&self) -> bool {
+        self.allowance.get() > 0
     }
 
     #[inline]

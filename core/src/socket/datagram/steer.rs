@@ -6,34 +6,69 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::claim::PortClaim;
-use super::driver::Datagram;
+use super::driver::{Datagram, first_backoff};
 use super::plan::{self, Candidate, with_socket};
 use super::source::{Queue, RxSource};
 use super::{group_filter, pairing};
 use crate::fd::AnyHandle;
-use crate::handover::{Refusal, Retry};
+use crate::handover::{Refusal, Retry, Sight};
+use crate::host::NOT_ADMITTED;
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::nic::{self, NicRing, Subscription};
 use crate::service::{self, Task};
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
-use crate::sys::network::{self, RouteKind, RouteQuery};
+use crate::sys::filters::reverse_path;
+use crate::sys::network::{self, Route, RouteKind, RouteQuery};
 
 const RETRY_GAP: Duration = Duration::from_millis(1);
 /// How long a ring's opening, or a thread's return from the kernel socket, is waited for.
 const STEERING_LIMIT: Duration = Duration::from_secs(1);
 const NOT_YET: Refusal = Refusal::new(Reason::RingStarting, Retry::Soon);
 
-/// Called when enough datagrams have come through the kernel, the last from `sender`.
-pub fn consider_receiving(socket: &mut Datagram, sender: SocketAddr) {
+/// Called when enough datagrams have come through the kernel, the last from `sender`. Its whole flow
+/// is known if it was a `sample`.
+pub fn consider_receiving(socket: &mut Datagram, sender: SocketAddr, sample: Option<FlowKey>) {
+    if socket.flows.senders.is_listening {
+        return;
+    }
     socket.flows.receive_backoff.put_off(Retry::Later);
-    let refusal = start_receiving(socket, sender).err().unwrap_or(NOT_YET);
+    let refusal = start_receiving(socket, sender, sample)
+        .err()
+        .unwrap_or(NOT_YET);
     if socket.flows.pairings.is_empty() {
         socket.show_path_or(refusal.reason);
     }
 }
 
-fn start_receiving(socket: &mut Datagram, sender: SocketAddr) -> Result<(), Refusal> {
+/// Where the host filters, it fails until a sample shows which flow the kernel has let in.
+fn admit(
+    socket: &mut Datagram,
+    sample: Option<FlowKey>,
+    back: Option<&Route>,
+    checks_sources: bool,
+) -> Result<(), Refusal> {
+    let (rules, flows) = (socket.host_rules(), &mut socket.flows);
+    match sample {
+        _ if rules.sight == Sight::Open && !checks_sources => {}
+        Some(key) if flows.senders.admit(key, back, rules)? => {
+            flows.receive_backoff = first_backoff()
+        }
+        Some(_) => {}
+        None => {
+            flows.senders.is_listening = true;
+            flows.receive_backoff.wait(0);
+            return Err(NOT_ADMITTED);
+        }
+    }
+    Ok(())
+}
+
+fn start_receiving(
+    socket: &mut Datagram,
+    sender: SocketAddr,
+    sample: Option<FlowKey>,
+) -> Result<(), Refusal> {
     let options = socket.check_borrowable()?;
     socket.base.check_waits()?;
     let mut interfaces = joined_interfaces(socket);
@@ -52,13 +87,36 @@ fn start_receiving(socket: &mut Datagram, sender: SocketAddr) -> Result<(), Refu
             if !options.may_receive(&FlowKey::bound(Protocol::Udp, local)) {
                 return Err(Reason::ExcludedByRule.into());
             }
-            return pairing::start(socket, &options, route.source, sender);
+            pairing::start(socket, &options, route.source, sender)?;
+            admit(socket, sample, Some(&route), false)?;
+            pairing::invite_senders(socket);
+            return Ok(());
         }
         _ => {}
     }
-    let ask = |interface| ask_for_steering(socket, interface);
-    let asked = interfaces.into_iter().map(ask).reduce(Result::or);
-    asked.unwrap_or(Err(Reason::NoNextHop.into()))
+    let mut refusal = Reason::NoNextHop.into();
+    interfaces.retain(|&interface| match nic::find(interface) {
+        Err(obstacle) if obstacle.retry != Retry::Soon => {
+            refusal = obstacle;
+            false
+        }
+        _ => true,
+    });
+    if interfaces.is_empty() {
+        return Err(refusal);
+    }
+    let checks_sources =
+        sender.is_ipv4() && interfaces.iter().copied().any(reverse_path::is_filtered);
+    let back = back_to_sender
+        .ok()
+        .filter(|route| route.kind == RouteKind::Unicast);
+    let admitted = admit(socket, sample, back.as_ref(), checks_sources);
+    if admitted.is_ok() || !socket.flows.senders.admitted.is_empty() {
+        interfaces
+            .into_iter()
+            .for_each(|interface| ask_for_steering(socket, interface));
+    }
+    admitted
 }
 
 fn joined_interfaces(socket: &Datagram) -> Vec<u32> {
@@ -81,14 +139,13 @@ fn source_on(socket: &Datagram, interface: u32) -> Option<&RxSource> {
     })
 }
 
-fn ask_for_steering(socket: &mut Datagram, interface: u32) -> Result<(), Refusal> {
-    if source_on(socket, interface).is_some() || socket.flows.steering_asked.contains(&interface) {
-        return Ok(());
-    }
-    if let Err(refusal) = nic::find(interface)
-        && refusal.retry != Retry::Soon
-    {
-        return Err(refusal);
+fn is_steered(socket: &Datagram, interface: u32) -> bool {
+    source_on(socket, interface).is_some() && !socket.flows.senders.is_plan_due(Moment::now())
+}
+
+fn ask_for_steering(socket: &mut Datagram, interface: u32) {
+    if is_steered(socket, interface) || socket.flows.steering_asked.contains(&interface) {
+        return;
     }
     socket.flows.steering_asked.push(interface);
     let job = SteeringJob {
@@ -98,7 +155,6 @@ fn ask_for_steering(socket: &mut Datagram, interface: u32) -> Result<(), Refusal
         prepared: None,
     };
     service::schedule(job, Duration::ZERO);
-    Ok(())
 }
 
 /// Each socket has its source, so that its calls and waits go through us, but nothing is steered yet.
@@ -147,8 +203,7 @@ impl SteeringJob {
     fn step(&mut self) -> Result<(), Refusal> {
         if self.prepared.is_none() {
             // A sibling's job may have done it.
-            let has_source = |socket: &mut Datagram| source_on(socket, self.interface).is_some();
-            if with_socket(self.initiator, has_source)? {
+            if with_socket(self.initiator, |socket| is_steered(socket, self.interface))? {
                 return Ok(());
             }
             self.prepare(nic::find(self.interface)?)?;
@@ -202,12 +257,14 @@ impl Prepared {
         let queue = Queue::Nic(Arc::clone(ring), Arc::clone(&inbox));
         let claim = Arc::clone(&self.claim);
         socket.add_source(RxSource::new(queue, claim, ring.interface, reply_address))?;
+        socket.flows.senders.note_plan(Moment::now());
         self.sockets.push(socket.base.handle);
         self.subscriptions
             .extend(flows.into_iter().map(|(key, sources)| Subscription {
                 key,
                 sources,
                 inbox: Arc::clone(&inbox),
+                heard: candidate.heard.get(&key).cloned(),
             }));
         Ok(())
     }

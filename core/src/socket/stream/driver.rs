@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
+use super::admission::Admission;
 use super::attempt::{Origin, Pairing, check_delivery};
 use super::heir::Heir;
 use super::meter::Meter;
@@ -16,7 +17,7 @@ use super::path::StreamPath;
 use crate::config;
 use crate::fd::Direction;
 use crate::handover::{Action, Event, Handover, Inflow, Outflow, Refusal, Release};
-use crate::handover::{Retry, RingKind, Selector, View};
+use crate::handover::{PendingError, Retry, RingKind, Selector, View};
 use crate::proto::tcp::Engine;
 use crate::ring::local::{LocalChannel, Progress, SharedMemory};
 use crate::ring::nic::{self, Connection};
@@ -62,6 +63,7 @@ pub struct Stream {
     pub(super) steady: Steady,
     pub(super) path: AnyPath,
     pub(super) meter: Meter,
+    pub(super) admission: Admission,
     pairing: Option<Pairing>,
     /// In a forked child, until the kernel socket has all that was on the parent's ring.
     pub(super) heir: Option<Box<Heir>>,
@@ -81,6 +83,7 @@ impl Stream {
             steady: Steady::Nothing,
             path: AnyPath::None,
             meter: Meter::default(),
+            admission: Admission::new(),
             pairing: None,
             heir: None,
             origin,
@@ -89,6 +92,7 @@ impl Stream {
 
     pub fn on_connected(&mut self) {
         (self.origin, self.meter.has_sent_syn) = (Origin::Connected, true);
+        self.admission = Admission::new();
     }
 
     /// Reports `event`, and then whatever comes of the machine's actions.
@@ -99,6 +103,9 @@ impl Stream {
 
     fn run_actions(&mut self, event: Event) {
         self.steady = Steady::Nothing;
+        if matches!(event, Event::GiveBack(_)) {
+            self.end_probe();
+        }
         let (mut event, now) = (Some(event), Moment::now());
         let mut actions = SmallVec::<[Action; 12]>::new();
         loop {
@@ -176,8 +183,18 @@ impl Stream {
             }
             Action::Reset => base.kernel().reset(),
             Action::ReportReset => base.report_reset(),
+            Action::TimeOut => {
+                base.kernel().reset();
+                base.kernel().take_error();
+                base.set_error(PendingError::Held(Errno::TIMEDOUT));
+            }
             Action::Yield => base.unlock_as_driver(),
             Action::End(refusal) => {
+                self.admission.end_probe(base.kernel());
+                if let AnyPath::Nic(path) = &self.path {
+                    path.doubt
+                        .inspect(|&doubt| self.admission.passage.call_in_doubt(doubt));
+                }
                 on_path!(&self.path, path => meter.history.close(path.totals()));
                 match refusal.retry {
                     // That no ring would have it is nothing to tell other holders.
@@ -201,14 +218,20 @@ impl Stream {
     }
 
     fn attempt(&mut self, ring: RingKind) -> Result<Event, Refusal> {
-        let (base, meter) = (&mut self.base, &mut self.meter);
+        let (base, meter, admission) = (&mut self.base, &mut self.meter, &mut self.admission);
         let pairing = match &mut self.pairing {
             _ if ring == RingKind::Nic => None,
             Some(pairing) => Some(pairing),
-            none => Some(none.insert(Pairing::start(ring, base, meter, self.origin)?)),
+            none => {
+                // Most attempts find no partner, and those should not start the watch.
+                if admission.is_outdated() || admission.passage.doubt().is_some() {
+                    admission.check(base.kernel(), ring)?;
+                }
+                Some(none.insert(Pairing::start(ring, base, meter, self.origin)?))
+            }
         };
         self.path = match pairing {
-            None => AnyPath::Nic(NicPath::prepare(base, meter)?),
+            None => AnyPath::Nic(NicPath::prepare(base, meter, admission)?),
             Some(Pairing::Local(pairing)) => match pairing.advance()? {
                 Progress::Waiting(reason) => return Ok(Event::Pairing(reason)),
                 Progress::Paired(channel) => AnyPath::Local(PairedPath::new(channel, base)),
@@ -231,6 +254,8 @@ impl Stream {
             self.show_ring();
             // The program has had time to set an option while the flow paired.
             check_delivery(&self.base)?;
+            self.admission
+                .check(self.base.kernel(), self.handover.ring())?;
         }
         self.base.begin_driving()
     }
@@ -297,6 +322,11 @@ impl Stream {
 
     pub(in crate::socket) fn give_back(&mut self, release: Release) {
         self.run(Event::GiveBack(release));
+    }
+
+    /// Restores the options that a probe of the host's rules has changed.
+    pub fn end_probe(&mut self) {
+        self.admission.end_probe(self.base.kernel());
     }
 
     pub fn look(&mut self) {
@@ -427,6 +457,7 @@ impl Stream {
         mem::forget(mem::replace(&mut self.heir, heir));
         mem::forget(mem::replace(&mut self.path, AnyPath::None));
         mem::forget(self.pairing.take());
+        self.admission.inherit();
         self.handover.start_over(config::current().borrow_after);
         self.steady = Steady::Nothing;
         was_active

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use crate::fd::{Direction, EachWay};
+use crate::proto::tcp::Engine;
 use crate::socket::buffers;
 use crate::sys::clock::Moment;
 use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::tcp_info::Progress;
+use crate::sys::tcp_info::{Progress, Segments, Sending};
 
 /// A reader that takes less between two samples would not have had its buffer grown.
 const LEAST_BURST: u64 = 128 << 10;
@@ -18,6 +19,7 @@ pub(super) type Totals = EachWay<u64>;
 pub(super) struct History {
     /// Of earlier borrows, and of the kernel socket before it was rebuilt.
     pub earlier: Totals,
+    pub segments: Segments,
     sampled: Totals,
     /// When a sample last differed from the one before.
     changed: EachWay<Option<Moment>>,
@@ -62,12 +64,14 @@ impl History {
     }
 
     /// What TCP_INFO lacks, given what the present path has carried.
-    pub fn progress(mut self, present: Totals, replaces_counts: bool, now: Moment) -> Progress {
+    pub fn progress(mut self, present: Totals, engine: Option<&Engine>, now: Moment) -> Progress {
+        engine.inspect(|engine| self.segments.add(engine.totals().into()));
         self.add(present);
         Progress {
             bytes: self.earlier.0,
             idle: [Direction::Receive, Direction::Send].map(|way| self.idle(way, now)),
-            replaces_counts,
+            segments: self.segments,
+            engine: engine.map(Sending::of),
         }
     }
 }

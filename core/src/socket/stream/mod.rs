@@ -1,13 +1,18 @@
 //! TCP sockets. [`Stream`] drives a [`crate::handover::Handover`], and a path carries its bytes
 //! while it is borrowed.
 
+mod admission;
 mod attempt;
+mod blueprint;
 mod driver;
+mod estate;
 mod heir;
 mod history;
 mod inherited;
+mod keepalive;
 mod meter;
 mod nic;
+mod obedience;
 mod paired;
 mod parked;
 mod path;
@@ -18,11 +23,14 @@ mod send;
 mod source;
 mod state;
 mod take_back;
+mod timeouts;
 mod traffic;
 mod transit;
 
 pub use attempt::Origin;
 pub use driver::Stream;
+pub use estate::Estate;
+pub use keepalive::is_probed_with;
 pub use parked::is_disturbed;
 pub use receive::{Receiving, receive_at_once};
 pub use send::{Sending, send_at_once};

@@ -5,7 +5,9 @@ use std::ffi::c_int;
 use std::mem;
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Duration;
 
+use super::admission::Admission;
 use super::attempt::check_borrowable;
 use super::history::Totals;
 use super::meter::Meter;
@@ -14,16 +16,19 @@ use super::path::{Sent, StreamPath};
 use super::route::Egress;
 use super::source::Source;
 use super::take_back::{self, DeathResets};
+use super::timeouts;
 use super::traffic::SegmentsPerCall;
 use super::transit::{self, Job, NOT_YET, NicLink, Parking, Resumed, established};
 use crate::config;
 use crate::fd::{Direction, EachWay};
-use crate::guardian::GuardedSocket;
+use crate::guardian::{self, GuardedSocket};
 use crate::handover::RingKind;
-use crate::handover::{Action, Count, Event, Refusal, Release, Retry, TookBack, Unread};
+use crate::handover::{Action, Count, Doubt, Event, Refusal, Release, Retry, TookBack, Unread};
+use crate::host::{Inquiry, Pass};
 use crate::proto::ETHERNET_HEADER;
-use crate::proto::tcp::{self, Engine};
+use crate::proto::tcp::{self, Engine, StopCause};
 use crate::ring::nic::{self, Connection, LARGEST_BURST};
+use crate::shm::ledger::Phase;
 use crate::socket::base::Base;
 use crate::socket::link::{AnyLink, Link};
 use crate::socket::{ban, options};
@@ -61,11 +66,20 @@ pub(super) struct NicPath {
     network_revision: u64,
     retransmissions_counted: u64,
     drops_when_parked: Option<u32>,
+    pub pass: Pass,
+    /// The host's rules may no longer allow it.
+    pub is_barred: bool,
+    /// What the kernel has to settle before the next borrow.
+    pub doubt: Option<Doubt>,
 }
 
 impl NicPath {
     /// The kernel still carries the flow afterwards.
-    pub fn prepare(base: &mut Base, meter: &mut Meter) -> Result<Box<Self>, Refusal> {
+    pub fn prepare(
+        base: &mut Base,
+        meter: &mut Meter,
+        admission: &mut Admission,
+    ) -> Result<Box<Self>, Refusal> {
         let (kernel, info) = (base.kernel(), established(base.kernel())?);
         // Both are asked first, since opening a ring can bounce a link and slow its bulk flows.
         ban::check()?;
@@ -84,15 +98,16 @@ impl NicPath {
             return Err(Reason::InterfaceUnsuitable.into());
         }
         // Room that the route does not explain is for headers that we would leave out, as IPsec's.
-        if info.path_mtu < egress.route.path_mtu(link_mtu)
-            || network::may_hide_tunnel(&egress.route, link_mtu)
-        {
+        if info.path_mtu < egress.route.path_mtu(link_mtu) {
             return Err(Reason::Encapsulated.into());
         }
         check_borrowable(base, RingKind::Nic)?;
         if !options::has_plain_segments(kernel) {
             return Err(Reason::SocketOption.into());
         }
+        guardian::check_means(kernel)?;
+        let rules = admission.check(kernel, RingKind::Nic)?;
+        let pass = Pass::obtain(&egress.key, Inquiry::Leaving(ring.interface), rules)?;
         let (template, limit) = (egress.template(&ring)?, options::unsent_limit(kernel));
         let connection = Connection::new(ring, egress.key, template, limit, base.sink());
         Ok(Box::new(Self {
@@ -102,6 +117,9 @@ impl NicPath {
             network_revision,
             retransmissions_counted: 0,
             drops_when_parked: None,
+            pass,
+            is_barred: false,
+            doubt: None,
         }))
     }
 
@@ -139,7 +157,10 @@ impl NicPath {
                     }
                 }
                 established(kernel)?;
-                Job::new(kernel, transit::park(Arc::clone(&self.link), kernel))
+                Job::new(
+                    kernel,
+                    transit::park(Arc::clone(&self.link), kernel, meter.has_sent_syn),
+                )
             }
         };
         let Poll::Ready(parking) = job.poll(kernel) else {
@@ -148,12 +169,18 @@ impl NicPath {
         };
         let (parked, outcome) = parking.ok_or(UNSEEN_BYTES)?;
         if let Some(parked) = parked {
-            meter.history.add(EachWay(parked.counts));
+            meter.history.add(EachWay([
+                parked.info.bytes_received,
+                parked.info.bytes_acked,
+            ]));
+            meter.history.segments.add(parked.info.segments());
             self.guarded = Some(Arc::clone(&parked.guarded));
             (self.stage, self.drops_when_parked) = (Stage::Parked(parked), drops(kernel));
             meter.traffic = Default::default();
         }
-        outcome.map(|()| Event::TookOver)
+        // The guardian may have gone while nobody could tell this flow.
+        let is_guarded = (!self.has_lost_guardian()).then_some(()).ok_or(NOT_YET);
+        outcome.and(is_guarded).map(|()| Event::TookOver)
     }
 
     #[inline(never)]
@@ -190,8 +217,38 @@ impl NicPath {
         if let Ok(template) = egress.template(ring) {
             self.link.channel.set_template(template);
         }
-        let needed = self.parked()?.path_mtu;
+        let needed = self.parked()?.info.path_mtu;
         (egress.route.interface == ring.interface && mtu >= needed).then_some(())
+    }
+
+    fn ask_route(&self, base: &Base) -> Event {
+        let connection = &self.link.channel;
+        if Egress::is_missing(base) {
+            self.is_barred.then(|| connection.mute());
+            return Event::HasRoute(false);
+        }
+        let Some(since) = connection
+            .inspect(|engine| engine.gauges().stalled_since)
+            .flatten()
+        else {
+            return Event::HasRoute(true);
+        };
+        let stalled = Duration::from_micros(clock::monotonic().saturating_sub(since));
+        let is_only_silent =
+            connection.inspect(Engine::stop_cause) == Some(Some(StopCause::Timeouts));
+        Event::Stalled {
+            left: timeouts::retransmission_limit(base.kernel()).saturating_sub(stalled),
+            may_run_on: is_only_silent
+                && !self.is_barred
+                && !self.has_lost_guardian()
+                && connection.ring().failure().is_none()
+                && self.follow_route(base).is_some(),
+        }
+    }
+
+    pub fn has_lost_guardian(&self) -> bool {
+        let keeper = self.guarded.as_ref().and_then(|guarded| guarded.keeper());
+        keeper.is_some_and(|keeper| keeper.is_over())
     }
 
     fn count_retransmissions(&mut self, base: &Base) -> Option<tcp::Totals> {
@@ -229,7 +286,9 @@ impl NicPath {
                 TookBack::Nothing
             }
             Stage::Parked(parked) => {
-                self.count_retransmissions(base);
+                self.count_retransmissions(base)
+                    .inspect(|&totals| meter.history.segments.add(totals.into()));
+                self.doubt = self.doubt.max(connection.inspect(doubt_of).flatten());
                 meter.history.sample(self.activity(), Moment::now());
                 // The rebuilt socket counts the unread bytes as received again.
                 let EachWay([received, sent]) = self.totals();
@@ -258,6 +317,7 @@ impl NicPath {
                         "descriptor {}: reset, since the kernel refused it: {error}",
                         kernel.0
                     );
+                    // A job that was cut short has not.
                     connection.reset();
                     connection.release();
                     base.keep_on_kernel(match connection.is_suspect() {
@@ -311,7 +371,16 @@ impl NicPath {
             Err(_) => return TookBack::Failed,
         };
         death_resets.end(base.kernel());
+        self.link.channel.set_phase(Phase::Kernel);
         outcome
+    }
+}
+
+/// Each borrow starts the timers anew, so a dead peer would never be given up.
+fn doubt_of(engine: &Engine) -> Option<Doubt> {
+    match engine.stop_cause() {
+        _ if engine.gauges().timeouts > 0 => Some(Doubt::Path),
+        cause => (cause == Some(StopCause::Idle)).then_some(Doubt::Silence),
     }
 }
 
@@ -438,7 +507,13 @@ impl StreamPath for NicPath {
     fn perform(&mut self, action: Action, base: &mut Base, meter: &mut Meter) -> Option<Event> {
         Some(match action {
             Action::TakeOver => self.take_over(base, meter).unwrap_or_else(Event::Refused),
-            Action::AskRoute => Event::HasRoute(!Egress::is_missing(base)),
+            Action::AskRoute => self.ask_route(base),
+            Action::AskAnswer => {
+                let info = base.kernel().tcp_info();
+                Event::Answered(
+                    !info.is_ok_and(|info| info.is_established() && info.bytes_acked == 0),
+                )
+            }
             Action::AskPathSymmetry => Event::PathIsSymmetric(self.is_symmetric(base.kernel())),
             _ => return None,
         })

@@ -77,7 +77,7 @@ impl Egress {
         };
         let ttl = self.route.hop_limit.or(usual_ttl.ok().map(|ttl| ttl as u8));
         let ttl = ttl.ok_or(Reason::NoNextHop)?;
-        let next_hop = ring.address_of(self.route.next_hop)?;
+        let next_hop = ring.address_of(self.route.next_hop, network::Staleness::Accepted)?;
         let (local, peer, tos) = (self.key.local(), self.peer, self.tos);
         let template = SegmentTemplate::new(&ring.framing, next_hop, local, peer, ttl, tos);
         Ok(template)

@@ -175,7 +175,11 @@ impl<S: Source> Transfer for Sending<S> {
                 Outflow::Held => {
                     return (stream.grace_pause()).map_or(Attempt::Unready(0), Attempt::Pause);
                 }
-                Outflow::Kernel if may_delegate && !has_moved => return Attempt::Delegate,
+                Outflow::Kernel
+                    if may_delegate && !has_moved && !stream.handover.is_unanswered() =>
+                {
+                    return Attempt::Delegate;
+                }
                 Outflow::Kernel => return self.write_kernel(stream),
             }
         }

@@ -74,7 +74,8 @@ impl Stream {
         let now = Moment::now();
         self.sample(now);
         let present = on_path!(&self.path, path => path.totals()).unwrap_or_default();
-        (self.meter.history).progress(present, self.connection().is_some(), now)
+        let progress = |engine: Option<&Engine>| self.meter.history.progress(present, engine, now);
+        (self.ask_engine(|engine| progress(Some(engine)))).unwrap_or_else(|| progress(None))
     }
 
     /// What SIOCOUTQ lacks, or SIOCOUTQNSD if `only_unsent`.

@@ -63,13 +63,19 @@ pub fn resets_on_close(socket: KernelSocket) -> bool {
 }
 
 /// While we have bytes that the kernel lacks, our death must not look like a clean end.
+#[derive(Clone, Copy)]
 pub struct DeathResets([c_int; 2]);
 
 impl DeathResets {
     pub fn new(socket: KernelSocket) -> Self {
-        let usual = socket.option(LINGER).unwrap_or_default();
+        let usual = Self::unarmed(socket);
         reset_on_close(socket);
-        Self(usual)
+        usual
+    }
+
+    /// For undoing another process's.
+    pub fn unarmed(socket: KernelSocket) -> Self {
+        Self(socket.option(LINGER).unwrap_or_default())
     }
 
     pub fn end(self, socket: KernelSocket) {

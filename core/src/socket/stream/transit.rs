@@ -1,25 +1,29 @@
 //! Moving a connection between its kernel socket and a NIC ring's engine.
 //!
 //! Any step may need the guardian's answer. So each move is a future, which the machine has polled
-//! until it is done, with the socket unlocked in between. Without a guardian, one poll does it.
+//! until it is done, with the socket unlocked in between.
 
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Context, Poll, Waker};
 
+use super::blueprint::Blueprint;
 use super::meter::Meter;
 use super::parked::Parked;
 use super::take_back::DeathResets;
+use super::timeouts;
 use crate::fd::Direction;
 use crate::guardian::{GuardedSocket, REPAIR_REFUSED, Repair};
 use crate::handover::{Outflow, Refusal, Retry};
 use crate::proto::tcp::{Engine, Snapshot};
 use crate::ring::nic::Connection;
+use crate::shm::ledger::{self, Ledger, Phase};
 use crate::socket::link::Link;
 use crate::socket::{ban, options};
 use crate::stats::Reason;
 use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::private_fd::PrivateFd;
 use crate::sys::tcp_info::TcpInfo;
 use crate::sys::{self, Errno, clock};
 
@@ -66,12 +70,17 @@ pub(super) fn established(kernel: KernelSocket) -> Result<TcpInfo, Refusal> {
 /// If the socket is parked, the engine runs, and a refusal means that it has to be given back.
 pub(super) type Parking = (Option<Parked>, Result<(), Refusal>);
 
-pub(super) async fn park(link: NicLink, kernel: KernelSocket) -> Parking {
-    let guarded = match GuardedSocket::enrol(kernel).await {
+pub(super) async fn park(link: NicLink, kernel: KernelSocket, has_connected: bool) -> Parking {
+    let Ok(file) = ledger::create() else {
+        return (None, Err(Reason::OutOfResources.into()));
+    };
+    let patience = timeouts::patience(kernel);
+    let guarded = match GuardedSocket::enrol(kernel, &file).await {
         Ok(guarded) => Arc::new(guarded),
         Err(refusal) => return (None, Err(refusal)),
     };
-    let (parked, snapshot) = match steer_and_park(&link.channel, &guarded, kernel).await {
+    let parking = steer_and_park(&link.channel, &guarded, kernel, &file, has_connected);
+    let (parked, snapshot, ledger) = match parking.await {
         Ok(parked) => parked,
         Err(refusal) => {
             link.channel.ring().inject_segments(&link.channel.release());
@@ -83,8 +92,9 @@ pub(super) async fn park(link: NicLink, kernel: KernelSocket) -> Parking {
     link.channel.answer_for(Some(&snapshot));
     let vacated = parked.vacate(kernel, &snapshot).await;
     let options = options::segmenting(kernel);
-    let engine = Engine::new(parked.terms, snapshot, options, clock::monotonic());
-    link.channel.start(engine);
+    let mut engine = Engine::new(parked.terms, snapshot, options, clock::monotonic());
+    engine.set_patience(patience, clock::monotonic());
+    link.channel.start(engine, Some(ledger));
     link.clear_kernel_news();
     link.set_outflow(Outflow::Ring);
     (Some(parked), vacated.map_err(|_| REPAIR_REFUSED))
@@ -94,14 +104,17 @@ async fn steer_and_park(
     connection: &Arc<Connection>,
     guarded: &Arc<GuardedSocket>,
     kernel: KernelSocket,
-) -> Result<(Parked, Snapshot), Refusal> {
+    ledger: &PrivateFd,
+    has_connected: bool,
+) -> Result<(Parked, Snapshot, Ledger), Refusal> {
     if ban::CREDENTIAL_CHANGES.get().load(SeqCst) > 0 {
         return Err(NOT_YET);
     }
-    let peer = kernel.peer_address().ok_or(Reason::Closing)?;
     connection.steer()?;
     guarded.answers().await?;
-    Parked::park(Arc::clone(guarded), kernel, peer, &established(kernel)?).await
+    let info = established(kernel)?;
+    let blueprint = Blueprint::of(kernel, &info, has_connected);
+    Parked::park(Arc::clone(guarded), kernel, blueprint, info, ledger).await
 }
 
 /// A connection that the kernel has again, all but its unsent bytes.
@@ -122,11 +135,15 @@ pub(super) async fn unpark(
     mut meter: Meter,
 ) -> sys::Result<Resumed> {
     let (connection, _transit) = (&link.channel, link.begin_transit());
+    let Parked {
+        blueprint, guarded, ..
+    } = &parked;
     let resumed = async {
         if Parked::is_broken(kernel) || connection.is_suspect() {
             return Err(Errno::CONNABORTED);
         }
-        parked.rebuild(kernel, &last).await?;
+        blueprint.rebuild(guarded, kernel, &last).await?;
+        connection.set_phase(Phase::Rebuilt);
         // Nothing moves while the filter is on.
         meter.adopt_kernels(kernel, Direction::Receive)?;
         meter.adopt_kernels(kernel, Direction::Send)?;
@@ -138,7 +155,7 @@ pub(super) async fn unpark(
             false => Repair::Off,
         };
         let death_resets = DeathResets::new(kernel);
-        parked.leave_repair(kernel, how).await?;
+        blueprint.leave_repair(guarded, kernel, how).await?;
         connection.answer_for(None);
         Ok((held, death_resets))
     };
@@ -152,8 +169,12 @@ pub(super) async fn unpark(
         Err(error) => {
             connection.reset();
             connection.release();
+            // The guardian must not take a half-built socket for a whole one.
+            connection.set_phase(Phase::Ledger);
             let _ = kernel.remove_filter();
-            let _ = parked.leave_repair(kernel, Repair::OffWithoutProbe).await;
+            let _ = blueprint
+                .leave_repair(guarded, kernel, Repair::OffWithoutProbe)
+                .await;
             Err(error)
         }
     }

@@ -3,9 +3,9 @@
 mod interface;
 mod monitor;
 mod neighbour;
-mod probe;
 mod route;
 pub mod subnet;
+mod tap;
 
 use rustix::net::{AddressFamily, SocketType};
 
@@ -14,9 +14,9 @@ use super::spare::{self, Kind};
 
 pub use interface::{Interface, InterfaceKind, IpoibLink, interface, interfaces, xdp_program_on};
 pub use monitor::{Changes, Monitor};
-pub use neighbour::neighbour;
-pub use probe::{datagram_mtu, may_hide_tunnel};
+pub use neighbour::{Staleness, neighbour};
 pub use route::{Route, RouteKind, RouteQuery, route};
+pub use tap::Tap;
 
 /// Tells the calling thread's network namespace from others. Linux 5.14 and later can.
 pub fn namespace() -> Option<u64> {

@@ -440,6 +440,8 @@ impl Driver<'_> {
             Action::LiftOneShots
             | Action::TakeOver
             | Action::AskRoute
+            | Action::AskAnswer
+            | Action::TimeOut
             | Action::AskPathSymmetry => {
                 unreachable!("{action:?} on a paired flow with no epoll set")
             }

@@ -185,7 +185,9 @@ impl NextHops for Directory {
         if ip.is_multicast() {
             return self.number_of((ip, None));
         }
-        let neighbour = network::neighbour::<20>(self.interface, ip).ok().flatten();
+        let neighbour = network::neighbour::<20>(self.interface, ip, network::Staleness::Withheld)
+            .ok()
+            .flatten();
         self.number_of((ip, Some(Address::from(neighbour.ok_or(Reason::NoNextHop)?))))
     }
 }

@@ -1,0 +1,244 @@
+//! This process's line to whichever guardian it has. One that dies or leaves is replaced.
+
+use std::future::poll_fn;
+use std::os::fd::RawFd;
+use std::sync::Mutex;
+use std::task::Poll;
+use std::time::Duration;
+
+use super::channel::{Channel, Outcome, Phase};
+use super::message::{Offer, Request};
+use super::{Tuple, contact};
+use crate::handover::{Refusal, Retry};
+use crate::stats::Reason;
+use crate::sys::clock::Moment;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::per_process::PerProcess;
+use crate::sys::private_fd::PrivateFd;
+use crate::sys::{self, Errno, lock, privilege};
+use crate::{config, service};
+
+pub const NO_GUARDIAN: Refusal = Refusal::new(Reason::NoGuardian, Retry::MuchLater);
+pub const AWAITING_GUARDIAN: Refusal = Refusal::new(Reason::RingStarting, Retry::Soon);
+
+const SEARCH_GAP: Duration = Duration::from_millis(100);
+/// After a guardian that never said welcome.
+const START_GAP: Duration = Duration::from_secs(2);
+/// How often the service thread moves on requests that nobody awaits.
+const BACKGROUND_GAP: Duration = Duration::from_millis(5);
+
+static LINE: PerProcess<Mutex<Line>> = PerProcess::new();
+
+/// Tells a guardian from those that the process had before it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tenure(u64);
+
+/// A guardian that is serving.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Contact {
+    pub tenure: Tenure,
+    pub offer: Offer,
+    pub rule_changes: u64,
+}
+
+#[derive(Default)]
+struct Line {
+    channel: Option<Channel>,
+    tenure: Tenure,
+    next_search: Moment,
+    next_start: Moment,
+    has_task: bool,
+}
+
+impl Line {
+    fn open(&mut self, may_start: bool) {
+        let now = Moment::now();
+        let may_start = may_start && now >= self.next_start && privilege::is_network_admin();
+        let Some(directory) = (config::current().guardian_dir.as_deref())
+            .filter(|_| may_start || now >= self.next_search)
+        else {
+            return;
+        };
+        self.next_search = now + SEARCH_GAP;
+        let start = |error| {
+            self.next_start = now + START_GAP;
+            let (program, [ours, theirs]) = (contact::program().ok_or(error)?, contact::pair()?);
+            let start = move || {
+                let started = contact::start(&program, directory, &theirs);
+                started
+                    .inspect_err(|error| log::info!("cannot start {program:?}: {error}"))
+                    .ok();
+                None
+            };
+            service::schedule(start, Duration::ZERO);
+            Ok::<PrivateFd, Errno>(ours)
+        };
+        let found = contact::knock().or_else(|_| contact::connect(directory));
+        if let Ok(socket) = if may_start {
+            found.or_else(start)
+        } else {
+            found
+        } {
+            (self.channel, self.tenure) = (Some(Channel::new(socket)), Tenure(self.tenure.0 + 1));
+        }
+    }
+
+    fn phase(&mut self) -> Phase {
+        self.channel.as_mut().map_or(Phase::Cut, |channel| {
+            let _ = channel.advance();
+            channel.phase
+        })
+    }
+
+    fn contact(&mut self) -> Result<Contact, Refusal> {
+        match (self.phase(), &self.channel) {
+            (Phase::Serving(offer), Some(channel)) => {
+                self.next_start = Moment::default();
+                Ok(Contact {
+                    tenure: self.tenure,
+                    offer,
+                    rule_changes: channel.rule_changes,
+                })
+            }
+            (Phase::Opening(until), _) if Moment::now() < until => Err(AWAITING_GUARDIAN),
+            _ => Err(NO_GUARDIAN),
+        }
+    }
+
+    fn queue(
+        &mut self,
+        tenure: Tenure,
+        request: Request,
+        packet: &[u8],
+        attached: &[KernelSocket],
+        is_awaited: bool,
+    ) -> sys::Result<()> {
+        let channel =
+            (self.channel.as_mut().filter(|_| tenure == self.tenure)).ok_or(Errno::PIPE)?;
+        let queued = channel.queue(request, packet, attached, is_awaited);
+        if channel.has_unsent() && !std::mem::replace(&mut self.has_task, true) {
+            service::schedule(go_on, BACKGROUND_GAP);
+        }
+        queued
+    }
+}
+
+fn go_on() -> Option<Duration> {
+    let mut line = lock(LINE.get());
+    line.phase();
+    line.has_task = line.channel.as_ref().is_some_and(Channel::has_unsent);
+    line.has_task.then_some(BACKGROUND_GAP)
+}
+
+/// Looks for a guardian if there is none. If it `may_start` one, and has the privilege, it does.
+pub fn reach(may_start: bool) -> Result<Contact, Refusal> {
+    let mut line = lock(LINE.get());
+    if line.phase() == Phase::Cut {
+        line.open(may_start);
+    }
+    line.contact()
+}
+
+/// The same without looking for one.
+pub fn present() -> Result<Contact, Refusal> {
+    lock(LINE.get()).contact()
+}
+
+/// Readable when there is news of the guardian.
+pub fn descriptor() -> Option<RawFd> {
+    let line = lock(LINE.get());
+    let channel = line
+        .channel
+        .as_ref()
+        .filter(|channel| channel.phase != Phase::Cut);
+    channel.map(Channel::descriptor)
+}
+
+/// That of the guardian that it has, or last had.
+pub(super) fn latest() -> Tenure {
+    lock(LINE.get()).tenure
+}
+
+/// Each of these fails with EPIPE once that guardian is gone.
+impl Tenure {
+    /// Queues `request`, and keeps what comes of it for [`Self::outcome`].
+    pub fn submit(
+        self,
+        request: Request,
+        packet: &[u8],
+        attached: &[KernelSocket],
+    ) -> sys::Result<()> {
+        lock(LINE.get()).queue(self, request, packet, attached, true)
+    }
+
+    /// The same for a request whose outcome is of no interest.
+    pub fn post(self, request: Request, packet: &[u8]) -> sys::Result<()> {
+        lock(LINE.get()).queue(self, request, packet, &[], false)
+    }
+
+    fn with_channel<T>(self, call: impl FnOnce(&mut Channel) -> T) -> Option<T> {
+        let line = &mut *lock(LINE.get());
+        line.channel
+            .as_mut()
+            .filter(|_| self == line.tenure)
+            .map(call)
+    }
+
+    /// What has come of the requests for `tuple`, or the first failure.
+    pub async fn outcome(self, tuple: Tuple) -> Outcome {
+        let collect = |channel: &mut Channel| channel.collect((tuple, None));
+        let gone = || Poll::Ready(Some(Err(Errno::PIPE.into())));
+        let outcome = poll_fn(|_| self.with_channel(collect).unwrap_or_else(gone)).await;
+        outcome.unwrap_or_else(|| Ok(Default::default()))
+    }
+
+    pub async fn ask(self, request: Request, packet: &[u8], attached: &[KernelSocket]) -> Outcome {
+        self.submit(request, packet, attached)?;
+        self.outcome(request.tuple).await
+    }
+
+    /// Asks a question, unless that is under way. A later call gets the answer.
+    pub fn inquire(self, request: Request) -> Poll<Outcome> {
+        match self.with_channel(|channel| channel.collect((request.tuple, Some(request.order)))) {
+            Some(Poll::Ready(Some(outcome))) => Poll::Ready(outcome),
+            Some(Poll::Pending) => Poll::Pending,
+            _ => match self.submit(request, &[], &[]) {
+                Ok(()) | Err(Errno::AGAIN) => Poll::Pending,
+                Err(error) => Poll::Ready(Err(error.into())),
+            },
+        }
+    }
+
+    /// Nobody will collect what comes of the requests for `tuple`.
+    pub(super) fn forget(self, tuple: Tuple) {
+        self.with_channel(|channel| channel.forget(|(known, _)| known == tuple));
+    }
+
+    /// Whether that guardian has died, or is leaving.
+    pub fn is_over(self) -> bool {
+        !present().is_ok_and(|contact| contact.tenure == self)
+    }
+}
+
+/// Waits for a guardian until `limit` has passed.
+pub(super) async fn reached(limit: Duration) -> Result<Contact, Refusal> {
+    let until = Moment::now() + limit;
+    let look = |_: &mut std::task::Context<'_>| match reach(false) {
+        Err(refusal) if refusal == AWAITING_GUARDIAN || Moment::now() < until => Poll::Pending,
+        outcome => Poll::Ready(outcome),
+    };
+    poll_fn(look).await
+}
+
+/// Lets the caller unlock its socket and sleep.
+pub(super) async fn yield_once() {
+    let mut is_first = true;
+    poll_fn(|_| {
+        if std::mem::take(&mut is_first) {
+            Poll::Pending
+        } else {
+            Poll::Ready(())
+        }
+    })
+    .await
+}

@@ -1,0 +1,138 @@
+//! The privileged questions about one flow, for whichever process may ask the kernel.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::guardian::{NO_PRIVILEGE, Tuple};
+use crate::handover::{Refusal, Retry};
+use crate::stats::Reason;
+use crate::sys::Errno;
+use crate::sys::clock::Moment;
+use crate::sys::filters::conntrack::{self, Tracking};
+use crate::sys::filters::ipsec;
+use crate::sys::network::Tap;
+
+pub const NOT_ADMITTED: Refusal = Refusal::new(Reason::NotAdmitted, Retry::Later);
+
+/// A tap slows the interface's other traffic a little, and takes milliseconds to close.
+const TAP_IDLE_LIMIT: Duration = Duration::from_secs(5);
+/// More than a tap's buffer holds.
+const MOST_PACKETS: usize = 4096;
+const MOST_SEEN: usize = 16_384;
+
+/// The flows that are expected to leave one interface, and those that have.
+struct Witness {
+    tap: Tap,
+    /// The oldest first.
+    expected: VecDeque<Tuple>,
+    seen: FxHashSet<Tuple>,
+    last_asked: Moment,
+}
+
+impl Witness {
+    fn has_seen(&mut self, tuple: Tuple) -> Result<bool, Errno> {
+        let before = self.expected.len();
+        self.last_asked = Moment::now();
+        if self.seen.len() >= MOST_SEEN {
+            self.seen.clear();
+        }
+        for packet in (0..MOST_PACKETS).map_while(|_| self.tap.next()) {
+            let sender = Tuple::sending(&packet);
+            if let Some(index) = self.expected.iter().position(|&it| Some(it) == sender) {
+                self.seen.extend(self.expected.remove(index));
+            }
+        }
+        let is_seen = self.seen.remove(&tuple);
+        let is_new = !is_seen && !self.expected.contains(&tuple);
+        if is_new {
+            self.expected
+                .drain(..(self.expected.len() + 1).saturating_sub(Tap::MOST_SELECTED));
+            self.expected.push_back(tuple);
+        }
+        if is_new || self.expected.len() != before {
+            self.tap
+                .select(&Vec::from_iter(self.expected.iter().map(|it| it.ports())))?;
+        }
+        Ok(is_seen)
+    }
+}
+
+/// Its findings hold for one generation of the rules.
+#[derive(Default)]
+pub struct Examiner(FxHashMap<u32, Witness>);
+
+impl Examiner {
+    /// Fails until the kernel has sent a packet of the flow out of `interface`, after an earlier call.
+    /// So no rule has dropped, translated, wrapped or rerouted it. It takes CAP_NET_RAW.
+    pub fn check_departure(&mut self, tuple: Tuple, interface: u32) -> Result<(), Refusal> {
+        let mut ask = || {
+            if !self.0.contains_key(&interface) {
+                let (tap, last_asked) = (Tap::open(interface)?, Moment::now());
+                self.0.insert(
+                    interface,
+                    Witness {
+                        tap,
+                        expected: VecDeque::new(),
+                        seen: FxHashSet::default(),
+                        last_asked,
+                    },
+                );
+            }
+            self.0
+                .get_mut(&interface)
+                .map_or(Ok(false), |it| it.has_seen(tuple))
+        };
+        match ask() {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(NOT_ADMITTED),
+            Err(Errno::PERM | Errno::ACCESS) => Err(NO_PRIVILEGE),
+            Err(_) => {
+                self.0.remove(&interface);
+                Err(Reason::OutOfResources.into())
+            }
+        }
+    }
+
+    /// Forgets what it has seen so far.
+    pub fn start_over(&mut self) {
+        for witness in self.0.values_mut() {
+            witness.expected.clear();
+            witness.seen.clear();
+        }
+    }
+
+    /// Takes out the taps that nobody has needed lately, or all. Call the result with no lock held.
+    pub fn close_taps(&mut self, only_idle: bool) -> impl FnOnce() + use<> {
+        let is_over = |_: &u32, witness: &mut Witness| {
+            !only_idle || witness.last_asked.elapsed() > TAP_IDLE_LIMIT
+        };
+        let closing = Vec::from_iter(self.0.extract_if(is_over));
+        || {
+            closing
+                .into_iter()
+                .for_each(|(_, witness)| witness.tap.close())
+        }
+    }
+
+    /// Fails if IPsec has a say in the flow. It takes CAP_NET_ADMIN.
+    pub fn check_policies(tuple: Tuple) -> Result<(), Refusal> {
+        match ipsec::concerns(tuple.protocol(), tuple.ends()) {
+            Ok(false) => Ok(()),
+            Ok(true) => Err(Refusal::new(Reason::Encapsulated, Retry::MuchLater)),
+            Err(_) => Err(Reason::OutOfResources.into()),
+        }
+    }
+
+    /// Renews the flow's tracking entry, and gives its timeout if there is one. It takes CAP_NET_ADMIN.
+    pub fn keep(tuple: Tuple) -> Result<Option<Duration>, Refusal> {
+        match conntrack::keep(tuple.protocol(), tuple.ends()) {
+            Ok(Tracking::Untracked) => Ok(None),
+            Ok(Tracking::Kept(timeout)) => Ok(Some(timeout)),
+            Ok(Tracking::Translated) => Err(Refusal::new(Reason::Translated, Retry::NextRing)),
+            Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Err(Reason::OutOfResources.into()),
+            Err(_) => Err(Refusal::new(Reason::Tracked, Retry::MuchLater)),
+        }
+    }
+}

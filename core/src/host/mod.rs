@@ -1,0 +1,10 @@
+//! The host's rules for packets. A ring carries only what the kernel has just carried, and that has
+//! to be shown again when they change. docs/host-rules.md describes it.
+
+mod examiner;
+mod pass;
+mod watch;
+
+pub use examiner::{Examiner, NOT_ADMITTED};
+pub use pass::{Inquiry, Pass, UNSEEN_LIFETIME, close_taps};
+pub use watch::{Rules, descriptors, generation, look, rules, sight, sight_of, stop};

@@ -1,0 +1,164 @@
+//! The finding that a flow may go on a ring under the present rules, and how long that holds.
+
+use std::sync::Mutex;
+use std::task::Poll;
+use std::time::Duration;
+
+use super::examiner::{Examiner, NOT_ADMITTED};
+use super::watch::Rules;
+use crate::guardian::message::{Order, Request};
+use crate::guardian::{self, Tuple};
+use crate::handover::{Refusal, Retry, Sight};
+use crate::proto::FlowKey;
+use crate::stats::Reason;
+use crate::sys::clock::Moment;
+use crate::sys::filters::conntrack;
+use crate::sys::per_process::PerProcess;
+use crate::sys::{lock, privilege};
+
+/// With the service thread's rounds, a rule that nobody is told of takes effect within 2 s.
+pub const UNSEEN_LIFETIME: Duration = Duration::from_millis(1400);
+/// If we cannot renew a tracking entry, the kernel has to carry a packet well within its usual 30 s.
+const UNKEPT_LIFETIME: Duration = Duration::from_secs(10);
+
+/// With the generation that its findings are of.
+static EXAMINER: PerProcess<Mutex<(u64, Examiner)>> = PerProcess::new();
+
+/// Closes the taps that are idle, or all.
+pub fn close_taps(only_idle: bool) {
+    let close = lock(EXAMINER.get()).1.close_taps(only_idle);
+    close();
+}
+
+/// What is still to be shown.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Inquiry {
+    /// Only that the flow is neither translated nor wrapped, as far as this process can tell.
+    Delivered,
+    /// Also that it leaves this interface as it is.
+    Leaving(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Term {
+    /// Until the rules change.
+    Standing,
+    Until(Moment),
+    /// While the flow's tracking entry, which has this timeout, is renewed at these times.
+    Tracked {
+        timeout: Duration,
+        next: Moment,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pass {
+    tuple: Tuple,
+    term: Term,
+    /// Nobody could look at tracking or at IPsec's policies.
+    pub is_unexamined: bool,
+}
+
+impl Pass {
+    /// Fails with [`NOT_ADMITTED`] while it has to be asked again, after the kernel has carried more.
+    pub fn obtain(key: &FlowKey, inquiry: Inquiry, rules: Rules) -> Result<Self, Refusal> {
+        let (tuple, now) = (Tuple::of(key).ok_or(NOT_ADMITTED)?, Moment::now());
+        let (is_filtered, is_admin) = (rules.sight != Sight::Open, privilege::is_network_admin());
+        let lender = (!is_admin)
+            .then(guardian::present)
+            .and_then(Result::ok)
+            .filter(|it| it.offer.lends);
+        let timeout = if let Some(lender) = lender {
+            let request = match inquiry {
+                _ if !is_filtered => Request::new(Order::Keep, tuple),
+                Inquiry::Delivered => Request::new(Order::Prove, tuple),
+                Inquiry::Leaving(interface) => Request {
+                    interface,
+                    ..Request::new(Order::ProveSending, tuple)
+                },
+            };
+            let Poll::Ready(answer) = lender.tenure.inquire(request) else {
+                return Err(NOT_ADMITTED);
+            };
+            timeout_in(answer?.value)
+        } else {
+            let check_policies =
+                || (is_admin && is_filtered).then(|| Examiner::check_policies(tuple));
+            check_policies().transpose()?;
+            let timeout = is_admin
+                .then(|| Examiner::keep(tuple))
+                .transpose()?
+                .flatten();
+            if let (Inquiry::Leaving(interface), true) = (inquiry, is_filtered) {
+                let (generation, examiner) = &mut *lock(EXAMINER.get());
+                if std::mem::replace(generation, rules.generation) != rules.generation {
+                    examiner.start_over();
+                }
+                examiner.check_departure(tuple, interface)?;
+            }
+            timeout.inspect(|_| conntrack::provide())
+        };
+        let is_unexamined = !is_admin && lender.is_none();
+        let term = match timeout {
+            _ if rules.sight == Sight::Unseen => Term::Until(now + UNSEEN_LIFETIME),
+            _ if is_unexamined && is_filtered => Term::Until(now + UNKEPT_LIFETIME),
+            Some(timeout) => Term::tracked(timeout, now),
+            None => Term::Standing,
+        };
+        Ok(Self {
+            tuple,
+            term,
+            is_unexamined,
+        })
+    }
+
+    /// Whether it holds until the rules change.
+    pub fn is_standing(&self) -> bool {
+        self.term == Term::Standing
+    }
+
+    /// Whether [`Self::renew`] has anything to do.
+    pub fn is_due(&self, now: Moment) -> bool {
+        matches!(self.term, Term::Until(at) | Term::Tracked { next: at, .. } if now >= at)
+    }
+
+    /// After a failure the flow has to be admitted anew. One that has been idle since the last
+    /// renewal is left to expire, as it would on the kernel.
+    pub fn renew(&mut self, is_busy: bool, now: Moment) -> Result<(), Refusal> {
+        match self.term {
+            _ if !self.is_due(now) => {}
+            Term::Tracked { timeout, next }
+                if !is_busy && now < next + (timeout - conntrack::gap_for(timeout)) => {}
+            Term::Tracked { .. } if is_busy => match keep(self.tuple) {
+                Poll::Ready(Ok(Some(timeout))) => self.term = Term::tracked(timeout, now),
+                Poll::Ready(_) => return Err(Refusal::new(Reason::Tracked, Retry::Soon)),
+                Poll::Pending => {}
+            },
+            _ => return Err(NOT_ADMITTED),
+        }
+        Ok(())
+    }
+}
+
+impl Term {
+    fn tracked(timeout: Duration, now: Moment) -> Self {
+        let next = now + conntrack::gap_for(timeout);
+        Self::Tracked { timeout, next }
+    }
+}
+
+fn timeout_in(seconds: u32) -> Option<Duration> {
+    (seconds > 0).then(|| Duration::from_secs(seconds.into()))
+}
+
+fn keep(tuple: Tuple) -> Poll<Result<Option<Duration>, Refusal>> {
+    match privilege::is_network_admin() {
+        true => Poll::Ready(Examiner::keep(tuple)),
+        false => {
+            let answer = guardian::present()?
+                .tenure
+                .inquire(Request::new(Order::Keep, tuple));
+            answer.map(|answer| Ok(timeout_in(answer?.value)))
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! Following the rules while the service thread runs: by our own privilege, or through the guardian.
+
+use std::os::fd::RawFd;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use crate::guardian::{self, Contact};
+use crate::handover::Sight;
+use crate::service;
+use crate::sys::filters::Watcher;
+use crate::sys::per_process::PerProcess;
+use crate::sys::{lock, network, privilege};
+
+/// A forked child goes on counting, since its sockets remember their generations.
+static GENERATION: AtomicU64 = AtomicU64::new(0);
+static WATCH: PerProcess<Mutex<Option<Watch>>> = PerProcess::new();
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rules {
+    pub generation: u64,
+    pub sight: Sight,
+}
+
+struct Watch {
+    namespace: Option<u64>,
+    eye: Eye,
+    /// Some flow has been told that there may be rules.
+    is_wary: bool,
+}
+
+enum Eye {
+    Own(Box<Watcher>),
+    /// As it last was, if there is one.
+    Guardian(Option<Contact>),
+}
+
+impl Watch {
+    fn start() -> Self {
+        let watcher = privilege::is_network_admin().then(Watcher::open);
+        let watcher = watcher.and_then(|it| {
+            it.inspect_err(|error| log::info!("cannot watch the host's rules: {error}"))
+                .ok()
+        });
+        Self {
+            namespace: network::namespace(),
+            is_wary: false,
+            eye: watcher.map_or(Eye::Guardian(None), |watcher| Eye::Own(Box::new(watcher))),
+        }
+    }
+
+    fn sight(&self) -> Sight {
+        match &self.eye {
+            Eye::Own(watcher) => sight_of(Some(watcher)),
+            Eye::Guardian(contact) => contact.map_or(Sight::Unseen, |it| it.offer.sight),
+        }
+    }
+
+    fn rules(&mut self, namespace: Option<u64>) -> Rules {
+        let sight = if namespace == self.namespace {
+            self.sight()
+        } else {
+            Sight::Unseen
+        };
+        self.is_wary |= sight != Sight::Open;
+        Rules {
+            generation: generation(),
+            sight,
+        }
+    }
+
+    fn follow(&mut self, latest: Option<Contact>) {
+        if let Eye::Guardian(known) = &mut self.eye
+            && std::mem::replace(known, latest).is_some_and(|known| Some(known) != latest)
+        {
+            advance();
+        }
+    }
+}
+
+pub fn sight_of(watcher: Option<&Watcher>) -> Sight {
+    match watcher {
+        Some(watcher) if watcher.is_open() => Sight::Open,
+        Some(_) => Sight::Filtered,
+        None => Sight::Unseen,
+    }
+}
+
+fn advance() {
+    GENERATION.fetch_add(1, SeqCst);
+}
+
+/// Rises whenever a rule may have changed, as far as anybody has been watching.
+#[inline]
+pub fn generation() -> u64 {
+    GENERATION.load(SeqCst)
+}
+
+/// The rules for a socket of this network namespace. It starts the watch.
+pub fn rules(namespace: Option<u64>) -> Rules {
+    // Its end ends the watch.
+    let _ = service::is_running();
+    let mut watch = lock(WATCH.get());
+    let watch = watch.get_or_insert_with(Watch::start);
+    if matches!(watch.eye, Eye::Guardian(None)) {
+        watch.follow(guardian::reach(false).ok());
+    }
+    watch.rules(namespace)
+}
+
+/// The same for the service thread, which opens nothing.
+pub fn sight(namespace: Option<u64>) -> Sight {
+    (lock(WATCH.get()).as_mut()).map_or(Sight::Unseen, |watch| watch.rules(namespace).sight)
+}
+
+/// For the service thread, whenever one of [`descriptors`] is readable, and now and then. Says whether
+/// any flow's admission may need renewing.
+pub fn look() -> bool {
+    let mut watch = lock(WATCH.get());
+    let Some(watch) = watch.as_mut() else {
+        return false;
+    };
+    match &mut watch.eye {
+        Eye::Guardian(_) => watch.follow(guardian::present().ok()),
+        Eye::Own(watcher) => match watcher.look() {
+            Ok(false) => {}
+            Ok(true) => advance(),
+            Err(_) => {
+                watch.eye = Eye::Guardian(None);
+                advance();
+            }
+        },
+    }
+    watch.is_wary
+}
+
+pub fn descriptors() -> Vec<RawFd> {
+    let mut all = Vec::from_iter(guardian::descriptor());
+    if let Some(Watch {
+        eye: Eye::Own(watcher),
+        ..
+    }) = &*lock(WATCH.get())
+    {
+        all.extend(watcher.descriptors());
+    }
+    all
+}
+
+/// Whatever changes from now on goes unnoticed.
+pub fn stop() {
+    let mut watch = lock(WATCH.get());
+    if watch
+        .take()
+        .is_some_and(|watch| watch.sight() != Sight::Unseen)
+    {
+        advance();
+    }
+}

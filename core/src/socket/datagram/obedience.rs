@@ -1,0 +1,48 @@
+//! What the service thread does to keep a UDP socket's flows within the host's rules.
+
+use super::driver::Datagram;
+use super::senders::flow_between;
+use super::source::RxSource;
+use crate::handover::{Release, Retry, Unread};
+use crate::host::{self, NOT_ADMITTED};
+use crate::proto::FlowKey;
+use crate::sys::clock::Moment;
+
+fn flow_of(source: &RxSource) -> Option<FlowKey> {
+    let key = source.open_channel()?.key();
+    Some(flow_between(key.local(), key.remote()?))
+}
+
+impl Datagram {
+    /// Called when the rules may have changed.
+    pub(in crate::socket) fn obey(&mut self) {
+        if self
+            .flows
+            .generation
+            .is_some_and(|known| known != host::generation())
+        {
+            self.give_back(NOT_ADMITTED.into());
+        }
+    }
+
+    /// Called now and then. Sends renew their own passes.
+    pub(in crate::socket) fn review(&mut self, now: Moment) {
+        let sources = &self.flows.sources;
+        let arrivals = |key: &FlowKey| {
+            let source = sources.iter().find(|source| flow_of(source) == Some(*key));
+            source.map(|source| source.queue.arrivals())
+        };
+        let lapsed = self.flows.senders.review(arrivals, now);
+        let has_lapsed = |source: &RxSource| match flow_of(source) {
+            Some(key) => lapsed.contains(&key),
+            None => lapsed.iter().any(|key| source.claim.has(key)),
+        };
+        let release = Release {
+            retry: Retry::Soon,
+            ..Release::for_now(NOT_ADMITTED.reason, Unread::Keep)
+        };
+        if !lapsed.is_empty() {
+            self.close_sources(|source| has_lapsed(source).then_some(release));
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! A stream's standing with the host's rules.
+
+use std::time::Duration;
+
+use super::keepalive::{NEEDED_SILENCE, Probe};
+use crate::handover::{Carried, Doubt, Passage, Refusal, RingKind, Sight};
+use crate::host::{self, NOT_ADMITTED, Rules};
+use crate::stats::Reason;
+use crate::sys::Result;
+use crate::sys::clock::Moment;
+use crate::sys::kernel_socket::KernelSocket;
+
+pub(super) struct Admission {
+    generation: u64,
+    pub passage: Passage,
+    namespace: Option<u64>,
+    /// When the kernel socket of a flow with a partner last heard from its peer, at the latest.
+    heard: Moment,
+    probe: Option<Probe>,
+}
+
+fn carried(kernel: KernelSocket) -> Result<Carried> {
+    let (written, info) = (kernel.total_written()?, kernel.tcp_info()?);
+    Ok(Carried {
+        written,
+        acknowledged: info.bytes_acked,
+        received: info.bytes_received,
+        window: kernel.memory()?.receive_buffer.into(),
+        rtt: Duration::from_micros(info.rtt.into()),
+    })
+}
+
+impl Admission {
+    /// For a connection that the kernel is about to open.
+    pub fn new() -> Self {
+        Self {
+            generation: host::generation(),
+            passage: Passage::Assumed,
+            namespace: None,
+            heard: Moment::default(),
+            probe: None,
+        }
+    }
+
+    pub fn is_outdated(&self) -> bool {
+        self.generation != host::generation()
+    }
+
+    /// Fails until the kernel has carried the connection both ways under the present rules. With a
+    /// partner the handshake will do, since bytes that a rule stops hold the ring's back.
+    pub fn check(&mut self, kernel: KernelSocket, ring: RingKind) -> Result<Rules, Refusal> {
+        self.namespace = kernel.namespace();
+        let rules = host::rules(self.namespace);
+        let is_new = std::mem::replace(&mut self.generation, rules.generation) != rules.generation;
+        if rules.sight != Sight::Open
+            && (is_new || ring == RingKind::Nic && self.passage == Passage::Assumed)
+        {
+            self.passage.call_in_doubt(Doubt::Rules);
+        }
+        self.heard = Moment::now();
+        match self.passage.doubt() {
+            None => Ok(rules),
+            Some(_)
+                if carried(kernel).is_ok_and(|counts| self.passage.look(counts, self.heard)) =>
+            {
+                Ok(rules)
+            }
+            Some(Doubt::Silence) => Err(Reason::Idle.into()),
+            Some(Doubt::Rules) => Err(NOT_ADMITTED),
+            Some(Doubt::Path) => Err(Reason::PathTrouble.into()),
+        }
+    }
+
+    /// Whether a flow with a partner has to be probed: once if it is watched, and otherwise for good.
+    pub fn is_probe_due(&self, now: Moment) -> bool {
+        now >= self.heard + NEEDED_SILENCE
+            && match host::sight(self.namespace) {
+                Sight::Open => false,
+                Sight::Filtered => self.passage == Passage::Assumed,
+                Sight::Unseen => true,
+            }
+    }
+
+    /// Sends a probe or looks for its answer. Says whether segments pass, once that is known.
+    pub fn probe(&mut self, kernel: KernelSocket, now: Moment) -> Option<bool> {
+        let Some(probe) = &self.probe else {
+            let Ok(info) = kernel.tcp_info() else {
+                return Some(false);
+            };
+            if info.silence() < NEEDED_SILENCE || !info.is_established() {
+                return Some(true);
+            }
+            self.probe = Probe::send(kernel, info.segments_received, now).ok();
+            return self.probe.is_none().then_some(false);
+        };
+        let passes = probe.verdict(kernel, now)?;
+        self.end_probe(kernel);
+        match passes {
+            true => (self.passage, self.heard) = (Passage::Shown, now),
+            false => self.passage.call_in_doubt(Doubt::Rules),
+        }
+        Some(passes)
+    }
+
+    pub fn end_probe(&mut self, kernel: KernelSocket) {
+        if let Some(probe) = self.probe.take() {
+            probe.end(kernel);
+        }
+    }
+
+    /// In a forked child, which has watched nothing and whose parent ends any probe.
+    pub fn inherit(&mut self) {
+        self.probe = None;
+        if self.passage == Passage::Shown {
+            self.passage = Passage::Assumed;
+        }
+    }
+}

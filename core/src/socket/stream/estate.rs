@@ -1,0 +1,76 @@
+//! What the guardian does for a connection whose borrower has died: Linux gets it back as it stood.
+
+use std::os::fd::BorrowedFd;
+
+use super::blueprint::{Blueprint, NO_QUEUE, QUEUE};
+use super::take_back::{self, DeathResets};
+use crate::guardian::{Connection, GuardedSocket, Repair, block_on, is_in_repair};
+use crate::shm::ledger::{self, Entry, Phase};
+use crate::socket::holders::Holders;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::{Errno, Result};
+
+/// A guarded socket, as it was before it was parked.
+pub struct Estate {
+    blueprint: Blueprint,
+    linger: DeathResets,
+}
+
+impl Estate {
+    /// Other holders wait for us from now until our close.
+    pub fn survey(kernel: KernelSocket) -> Result<Self> {
+        Holders(kernel).lock_as_guardian()?;
+        Ok(Self {
+            blueprint: Blueprint::of(kernel, &kernel.tcp_info()?, false),
+            linger: DeathResets::unarmed(kernel),
+        })
+    }
+
+    /// Leaves a working socket, whichever step the death has cut short. Closing that then ends the
+    /// stream as the death would have. After a failure it has to be reset.
+    pub fn settle(
+        &self,
+        connection: Connection,
+        kernel: KernelSocket,
+        ledger: BorrowedFd<'_>,
+    ) -> Result<()> {
+        let Entry {
+            phase,
+            mss_clamp,
+            mut state,
+        } = ledger::read(ledger)?;
+        let (guarded, is_parked) = (
+            GuardedSocket::by_own_privilege(connection),
+            is_in_repair(kernel),
+        );
+        let mut blueprint = self.blueprint;
+        match phase {
+            Phase::Ledger if is_parked => {
+                (blueprint.mss_clamp, state.timestamp) = (mss_clamp, blueprint.read_clock(kernel)?);
+                block_on(blueprint.rebuild(&guarded, kernel, &state))?;
+            }
+            // It has been reset, or was never ours to rebuild.
+            Phase::Ledger => return Ok(()),
+            Phase::Kernel if is_parked => kernel.set_option(QUEUE, NO_QUEUE)?,
+            Phase::Kernel | Phase::Rebuilt => {}
+        }
+        if kernel.remove_filter().is_ok() || phase != Phase::Kernel || is_parked {
+            block_on(blueprint.leave_repair(&guarded, kernel, Repair::Off))?;
+        }
+        if phase != Phase::Kernel {
+            let unsent =
+                (state.outgoing.get(kernel.total_written()? as usize..)).unwrap_or_default();
+            match take_back::write(kernel, unsent.into()) {
+                Ok(written) if written < unsent.len() => return Err(Errno::NOBUFS),
+                Ok(_) | Err(Errno::PIPE) => self.linger.end(kernel),
+                Err(error) => return Err(error),
+            }
+        }
+        Holders(kernel).take_borrow_mark();
+        // A process that dies does not linger either, and our other closes would have to wait.
+        if !take_back::resets_on_close(kernel) {
+            take_back::close_gently(kernel);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,76 @@
+//! What the service thread does to keep a borrowed stream within the host's rules.
+
+use std::time::Duration;
+
+use super::driver::{AnyPath, Stream};
+use crate::fd::Direction;
+use crate::handover::{Doubt, Event, Refusal};
+use crate::host::NOT_ADMITTED;
+use crate::sys::clock::Moment;
+
+const IDLE_AFTER: Duration = Duration::from_secs(2);
+
+impl Stream {
+    /// Called when the rules or the guardian may have changed.
+    pub(in crate::socket) fn obey(&mut self) {
+        match &self.path {
+            _ if self.is_active() && self.admission.is_outdated() => self.bar(NOT_ADMITTED),
+            AnyPath::Nic(path) if path.has_lost_guardian() => {
+                self.leave(crate::guardian::AWAITING_GUARDIAN)
+            }
+            _ => {}
+        }
+    }
+
+    fn bar(&mut self, refusal: Refusal) {
+        if let AnyPath::Nic(path) = &mut self.path {
+            path.is_barred = true;
+        }
+        self.leave(refusal);
+    }
+
+    /// A flow that runs on a NIC ring may have to wait for a route.
+    fn leave(&mut self, refusal: Refusal) {
+        match self.connection() {
+            _ if self.handover.is_leaving() && !self.handover.is_in_transit() => {}
+            Some(_) if !self.handover.is_in_transit() => self.run(Event::RingEnded(refusal)),
+            _ => self.give_back(refusal.into()),
+        }
+    }
+
+    /// Called now and then. If a probe is due, it says whether the flow is idle.
+    pub(in crate::socket) fn review(&mut self, now: Moment) -> Option<bool> {
+        if let AnyPath::Nic(path) = &mut self.path {
+            let lapse = path
+                .pass
+                .renew(true, now)
+                .err()
+                .filter(|_| path.connection().is_some())?;
+            path.doubt = path.doubt.max(Some(Doubt::Rules));
+            self.bar(lapse);
+            return None;
+        }
+        (self.is_probed() && self.admission.is_probe_due(now)).then(|| {
+            self.sample(now);
+            ([Direction::Receive, Direction::Send].into_iter())
+                .all(|way| self.meter.history.idle(way, now) > IDLE_AFTER)
+        })
+    }
+
+    fn is_probed(&self) -> bool {
+        self.base.is_borrowed() && !self.is_on_nic() && !self.handover.is_leaving()
+    }
+
+    /// Takes a probe one step further, and says whether it needs another.
+    pub(in crate::socket) fn probe(&mut self, now: Moment) -> bool {
+        if !self.is_probed() {
+            self.end_probe();
+            return false;
+        }
+        let passes = self.admission.probe(self.base.kernel(), now);
+        if passes == Some(false) {
+            self.leave(NOT_ADMITTED);
+        }
+        passes.is_none()
+    }
+}

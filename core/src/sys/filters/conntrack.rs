@@ -1,0 +1,123 @@
+//! Keeping connection tracking content with a flow that it does not see.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use rustix::net::netlink::NETFILTER;
+
+use crate::sys::netlink::{self, Netlink, Request, family_of};
+use crate::sys::{Errno, Result, proc};
+
+const CHANGE_ENTRY: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8;
+const GET_ENTRY: u16 = CHANGE_ENTRY | 1;
+const ORIGINAL_TUPLE: u16 = 1;
+const STATUS: u16 = 3;
+const PROTOCOL_STATE: u16 = 4;
+const TIMEOUT: u16 = 7;
+const SEEN_REPLY: u32 = 0x2;
+/// IPS_SRC_NAT, IPS_DST_NAT and IPS_SEQ_ADJUST.
+const REWRITES: u32 = 0x70;
+
+/// An entry that the operator deletes is missed for this long at most.
+const LONGEST_GAP: Duration = Duration::from_secs(10);
+const COUNT: &str = "/proc/sys/net/netfilter/nf_conntrack_count";
+const TCP_TIMEOUT: &str = "/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established";
+const UDP_TIMEOUT: &str = "/proc/sys/net/netfilter/nf_conntrack_udp_timeout";
+const ANSWERED_UDP_TIMEOUT: &str = "/proc/sys/net/netfilter/nf_conntrack_udp_timeout_stream";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tracking {
+    Untracked,
+    /// The entry outlasts this much silence.
+    Kept(Duration),
+    /// Addresses, ports or sequence numbers are rewritten.
+    Translated,
+}
+
+/// How often the entry of a busy flow has to be kept.
+pub fn gap_for(timeout: Duration) -> Duration {
+    LONGEST_GAP.min(timeout / 3)
+}
+
+/// Renews the flow's entry in the default zone, as a packet would, and has it accept segments
+/// outside the window that it has seen. The addresses are the socket's, and not mapped.
+pub fn keep(protocol: u8, ends: [SocketAddr; 2]) -> Result<Tracking> {
+    if is_table_empty()? {
+        return Ok(Tracking::Untracked);
+    }
+    let mut netlink = Netlink::open(Some(NETFILTER))?;
+    let (status, left) = match netlink.get::<[u8; 4]>(&request(GET_ENTRY, protocol, ends)) {
+        Ok((_, entry)) => {
+            let number = |name| entry.value(name).map(u32::from_be_bytes);
+            number(STATUS).zip(number(TIMEOUT)).ok_or(Errno::PROTO)?
+        }
+        Err(Errno::NOENT) => return Ok(Tracking::Untracked),
+        Err(error) => return Err(error),
+    };
+    if status & REWRITES != 0 {
+        return Ok(Tracking::Translated);
+    }
+    let is_tcp = i32::from(protocol) == libc::IPPROTO_TCP;
+    let setting = match status & SEEN_REPLY {
+        _ if is_tcp => TCP_TIMEOUT,
+        0 => UDP_TIMEOUT,
+        _ => ANSWERED_UDP_TIMEOUT,
+    };
+    let timeout = Duration::from_secs(proc::provided_number(setting).ok_or(Errno::NOENT)?.max(1));
+    // The flow's last packet may come just before the next call.
+    let seconds = left.max((timeout + gap_for(timeout)).as_secs() as u32 + 1);
+    let change = request(CHANGE_ENTRY, protocol, ends).with(TIMEOUT, &seconds.to_be_bytes());
+    netlink.order(&if is_tcp { liberal(change) } else { change })?;
+    Ok(Tracking::Kept(timeout))
+}
+
+/// Opens what the service thread needs to keep entries.
+pub fn provide() {
+    netlink::provide(Some(NETFILTER));
+    [COUNT, TCP_TIMEOUT, UDP_TIMEOUT, ANSWERED_UDP_TIMEOUT]
+        .into_iter()
+        .for_each(proc::provide);
+}
+
+fn liberal(change: Request) -> Request {
+    const TCP: u16 = 1;
+    const FLAGS_OF_EACH_END: [u16; 2] = [4, 5];
+    /// The value, and the mask.
+    const BE_LIBERAL: [u8; 2] = [0x08; 2];
+    let set = |state: Request, end| state.with(end, &BE_LIBERAL);
+    change.with_nested(PROTOCOL_STATE, |state| {
+        state.with_nested(TCP, |tcp| FLAGS_OF_EACH_END.into_iter().fold(tcp, set))
+    })
+}
+
+/// Asking over netlink would make the kernel load connection tracking where it is absent.
+pub fn is_table_empty() -> Result<bool> {
+    match rustix::fs::stat(COUNT) {
+        Err(Errno::NOENT) => rustix::fs::stat("/proc/sys/net").map(|_| true),
+        found => found.map(|_| proc::provided_number(COUNT) == Some(0)),
+    }
+}
+
+/// The kernel finds an entry by the tuple of either direction, so it does not matter who connected.
+fn request(kind: u16, protocol: u8, [source, destination]: [SocketAddr; 2]) -> Request {
+    const ADDRESSES: u16 = 1;
+    const TRANSPORT: u16 = 2;
+    const PROTOCOL: u16 = 1;
+    const SOURCE_PORT: u16 = 2;
+    const DESTINATION_PORT: u16 = 3;
+    let (source_ip, destination_ip) = if source.is_ipv4() { (1, 2) } else { (3, 4) };
+
+    let addresses = |ips: Request| {
+        ips.with_ip(source_ip, source.ip())
+            .with_ip(destination_ip, destination.ip())
+    };
+    let transport = |fields: Request| {
+        (fields.with(PROTOCOL, &[protocol]))
+            .with(SOURCE_PORT, &source.port().to_be_bytes())
+            .with(DESTINATION_PORT, &destination.port().to_be_bytes())
+    };
+    // A `struct nfgenmsg`.
+    Request::new(kind, &[family_of(source.ip()), 0, 0, 0]).with_nested(ORIGINAL_TUPLE, |tuple| {
+        (tuple.with_nested(ADDRESSES, addresses)).with_nested(TRANSPORT, transport)
+    })
+}

@@ -1,0 +1,114 @@
+//! Whether a host has any rule for packets, and when one changes.
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use rustix::net::netlink::{NETFILTER, XFRM};
+
+use super::{ipsec, legacy};
+use crate::sys::clock::Moment;
+use crate::sys::netlink::{Netlink, Notices, Request};
+use crate::sys::{Errno, Result};
+
+const NFTABLES_GROUP: u32 = libc::NFNLGRP_NFTABLES as u32;
+/// XFRMNLGRP_POLICY.
+const POLICY_GROUP: u32 = 4;
+/// Reading the legacy tables gets at most this share of the time.
+const LEGACY_SHARE: u32 = 50;
+const LONGEST_LEGACY_GAP: Duration = Duration::from_secs(1);
+
+/// It watches nftables, iptables, IPsec's policies and tc's filters, and interprets none of them.
+pub struct Watcher {
+    /// Anything that they hear is a change. A kernel may lack either.
+    rules: Vec<Notices>,
+    traffic_control: Notices,
+    legacy: legacy::Tables,
+    digest: Option<u64>,
+    next_digest: Moment,
+    is_open: bool,
+}
+
+impl Watcher {
+    /// Fails unless it can see all of them.
+    pub fn open() -> Result<Self> {
+        // Without /proc the legacy tables would seem absent.
+        rustix::fs::stat("/proc/thread-self/net")?;
+        let rules = [(NETFILTER, NFTABLES_GROUP), (XFRM, POLICY_GROUP)]
+            .map(|(protocol, group)| Notices::open(Some(protocol), &[group]))
+            .into_iter()
+            .filter(|opened| !matches!(opened, Err(Errno::PROTONOSUPPORT)))
+            .collect::<Result<_>>()?;
+        let traffic_control = Notices::open(None, &[libc::RTNLGRP_TC])?;
+        let mut legacy = legacy::Tables::default();
+        let digest = legacy.digest()?;
+        Ok(Self {
+            is_open: !(digest.is_some()
+                || has_chains()?
+                || ipsec::is_in_use()?
+                || has_own_queues()?),
+            rules,
+            traffic_control,
+            legacy,
+            digest,
+            next_digest: Moment::now(),
+        })
+    }
+
+    /// Whether it has yet to see any rule.
+    pub fn is_open(&self) -> bool {
+        self.is_open
+    }
+
+    /// Readable when [`Self::look`] may find a change.
+    pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        (self.rules.iter().chain([&self.traffic_control])).map(Notices::fd)
+    }
+
+    /// Says whether any rule has changed since the last look. After a failure it is of no use.
+    pub fn look(&mut self) -> Result<bool> {
+        let is_filter = |kind: &Result<u16>| {
+            kind.is_err() || matches!(kind, Ok(libc::RTM_NEWTFILTER | libc::RTM_DELTFILTER))
+        };
+        let mut has_changed = false;
+        let of_rules = self.rules.iter().flat_map(Notices::drain);
+        for notice in of_rules.chain(self.traffic_control.drain().filter(is_filter)) {
+            match notice {
+                Ok(_) | Err(Errno::NOBUFS) => has_changed = true,
+                Err(error) => return Err(error),
+            }
+        }
+        let now = Moment::now();
+        if now >= self.next_digest {
+            let digest = self.legacy.digest()?;
+            has_changed |= std::mem::replace(&mut self.digest, digest) != digest;
+            self.next_digest = now + LONGEST_LEGACY_GAP.min(LEGACY_SHARE * now.elapsed());
+        }
+        self.is_open &= !has_changed;
+        Ok(has_changed)
+    }
+}
+
+fn has_chains() -> Result<bool> {
+    const GET_CHAINS: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_GETCHAIN) as u16;
+    let mut has_any = false;
+    let dumped = Netlink::open(Some(NETFILTER)).and_then(|mut netlink| {
+        netlink.dump(&Request::new(GET_CHAINS, &[0u8; 4]), |_: [u8; 4], _| {
+            has_any = true
+        })
+    });
+    match dumped {
+        // The kernel has no nftables.
+        Ok(()) | Err(Errno::PROTONOSUPPORT | Errno::INVAL) => Ok(has_any),
+        Err(error) => Err(error),
+    }
+}
+
+/// Filters hang from a queueing discipline that somebody has added, which gives it a handle.
+fn has_own_queues() -> Result<bool> {
+    let mut has_any = false;
+    let request = Request::new(libc::RTM_GETQDISC, &[0u32; 5]);
+    Netlink::open(None)?.dump(&request, |[_, _, handle, ..]: [u32; 5], _| {
+        has_any |= handle != 0
+    })?;
+    Ok(has_any)
+}

@@ -1,0 +1,93 @@
+//! The guardian's second process. It watches the host's rules, and trusts nothing that it is sent.
+//!
+//! Each process is served by a thread of its own, so whatever one of them makes slow delays no other.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::mpsc;
+use std::thread;
+
+use sockaccel_core::guardian::door;
+use sockaccel_core::host;
+use sockaccel_core::sys::filters::Watcher;
+use sockaccel_core::sys::kernel_socket::KernelSocket;
+use sockaccel_core::sys::{Errno, Result, poll};
+
+use super::grant::is_here;
+use super::handoff::Handoff;
+use super::house::House;
+use super::reset_peer;
+use super::session::Session;
+
+const STACK_BYTES: usize = 256 << 10;
+/// How often iptables-legacy is read.
+const POLL_MILLISECONDS: i32 = 50;
+
+fn look(watcher: &mut Option<Watcher>, house: &House) {
+    match watcher.as_mut().map_or(Ok(false), Watcher::look) {
+        Ok(false) => return,
+        Ok(true) => {}
+        Err(_) => *watcher = None,
+    }
+    house.examiner.lock().start_over();
+    house.announce(|news| {
+        (news.rules.generation, news.rules.sight) =
+            (news.rules.generation + 1, host::sight_of(watcher.as_ref()));
+    });
+}
+
+/// Serves what `front` hands over. Once that has ended, it stays until every process has taken its
+/// sockets back or died, and their peers have been told.
+pub fn serve(front: BorrowedFd<'_>) -> Result<()> {
+    if !door::is_packet_socket(KernelSocket(front.as_raw_fd())) {
+        return Err(Errno::NOTSOCK);
+    }
+    let mut watcher = Watcher::open().ok();
+    let house = &House::new(host::sight_of(watcher.as_ref()));
+    thread::scope(|scope| {
+        let spawn = || thread::Builder::new().stack_size(STACK_BYTES);
+        let (resets, announced) = mpsc::sync_channel(reset_peer::BACKLOG);
+        (spawn().spawn_scoped(scope, || reset_peer::deliver(announced)))
+            .map_err(|_| Errno::AGAIN)?;
+        let note_end = move || _ = Handoff::Ended.deliver(front, &[]);
+        loop {
+            let watched = [front.as_raw_fd()]
+                .into_iter()
+                .chain(watcher.iter().flat_map(Watcher::descriptors));
+            let mut entries = Vec::from_iter(watched.map(|fd| poll::entry(fd, poll::READABLE)));
+            // SAFETY: the kernel writes within `entries`.
+            unsafe { libc::poll(entries.as_mut_ptr(), entries.len() as _, POLL_MILLISECONDS) };
+            look(&mut watcher, house);
+            let close_idle_taps = house.examiner.lock().close_taps(true);
+            close_idle_taps();
+            let (grant, channel) = match (entries[0].revents != 0).then(|| Handoff::next(front)) {
+                Some(Some((Handoff::Channel(grant), channel))) => (grant, channel),
+                Some(None) => break,
+                _ => continue,
+            };
+            let admit = |channel: OwnedFd| {
+                let socket = KernelSocket(channel.as_raw_fd());
+                let user = rustix::net::sockopt::socket_peercred(&channel)
+                    .ok()?
+                    .uid
+                    .as_raw();
+                let place = house
+                    .processes
+                    .take(user)
+                    .filter(|_| door::is_packet_socket(socket) && is_here(socket))?;
+                let session = Session::new(house, grant, user, front, resets.clone());
+                let serve = move || {
+                    session.serve(channel.as_fd());
+                    drop((place, channel));
+                    note_end();
+                };
+                spawn().spawn_scoped(scope, serve).ok()
+            };
+            // The channel has closed, and its process does without us.
+            if channel.and_then(admit).is_none() {
+                note_end();
+            }
+        }
+        house.announce(|news| news.is_leaving = true);
+        Ok(())
+    })
+}
