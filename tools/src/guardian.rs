@@ -25,6 +25,9 @@ use sockaccel_core::sys::privilege;
 
 pub use grant::Grant;
 
+/// All that a guardian keeps of the environment: it has to find the same libibverbs as programs do.
+pub const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
+
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
 pub struct Args {

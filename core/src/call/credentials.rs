@@ -12,7 +12,7 @@ use crate::socket::ban::CREDENTIAL_CHANGES;
 use crate::socket::{self, Socket};
 use crate::stats::Reason;
 use crate::sys::hook_guard::{HookGuard, is_vfork_child};
-use crate::sys::privilege;
+use crate::sys::{await_condition, privilege};
 
 const RELEASE: Release = Release::for_now(Reason::NoPrivilege, Unread::Keep);
 
@@ -22,7 +22,11 @@ pub struct Change(CapabilitySet);
 /// A give-back from a NIC ring takes privileges, and nobody can tell whether the call will keep them.
 pub fn begin_change(_: &HookGuard) -> Change {
     CREDENTIAL_CHANGES.get().fetch_add(1, SeqCst);
-    if is_vfork_child() || nic::are_all_closed() {
+    if is_vfork_child() {
+        return Change(CapabilitySet::empty());
+    }
+    nic::open_verbs_rings_ahead();
+    if nic::are_all_closed() {
         return Change(CapabilitySet::empty());
     }
     let held = privilege::for_rings();
@@ -37,7 +41,7 @@ pub fn end_change(_: &HookGuard, Change(held): Change) {
         let has_ring =
             |socket: &mut Socket| matches!(socket, Socket::Datagram(it) if it.uses_nic());
         socket::give_back_each(has_ring, |_| RELEASE);
-        guest::close_nic_rings(Reason::NoPrivilege);
+        await_condition(guest::CLOSING_LIMIT, nic::shut_down_unlent);
         host::close_taps(false);
     }
     // A handler may have forked, and the child counts afresh.

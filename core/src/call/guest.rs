@@ -19,7 +19,7 @@ use crate::{config, epoll, service};
 /// After letting go, nothing is borrowed for this long.
 const ABSENCE: Duration = Duration::from_secs(10);
 /// The service thread closes a NIC ring within a few of its ticks.
-const CLOSING_LIMIT: Duration = Duration::from_millis(500);
+pub(super) const CLOSING_LIMIT: Duration = Duration::from_millis(500);
 
 static HAS_ARRIVED: AtomicBool = AtomicBool::new(false);
 
@@ -74,11 +74,8 @@ fn give_all_back(reason: Reason) {
 }
 
 /// Their flows have left. It also catches a ring that is just being opened.
-pub(super) fn close_nic_rings(reason: Reason) {
-    await_condition(CLOSING_LIMIT, || {
-        nic::shut_down_all(reason);
-        nic::are_all_closed()
-    });
+fn close_nic_rings(reason: Reason) {
+    await_condition(CLOSING_LIMIT, || nic::shut_down_all(reason));
 }
 
 /// Leaves no ring, no thread and no descriptor of ours, until the result is dropped.

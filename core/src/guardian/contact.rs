@@ -1,6 +1,6 @@
 //! Finding a guardian, and starting one.
 
-use std::ffi::{CString, OsStr};
+use std::ffi::{CStr, CString, OsStr};
 use std::hash::BuildHasher;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -116,14 +116,20 @@ pub(super) fn program() -> Option<PathBuf> {
 }
 
 /// Starts a guardian that has `channel` as its first. It takes about a millisecond.
-pub fn start(program: &Path, directory: &Path, channel: &PrivateFd) -> Result<()> {
+pub fn start(
+    program: &Path,
+    directory: &Path,
+    environment: &[&CStr],
+    channel: &PrivateFd,
+) -> Result<()> {
     let text = |path: &Path| {
         CString::new(path.as_os_str().to_owned().into_vec()).map_err(|_| Errno::INVAL)
     };
     let arguments = [c"accel", c"guardian", c"--on-demand", &text(directory)?];
     let program = text(program)?;
     match seccomp::may_start_process() {
-        true => channel.with(|channel| orphan::start(&program, &arguments, channel.as_fd())),
+        true => channel
+            .with(|channel| orphan::start(&program, &arguments, environment, channel.as_fd())),
         false => Err(Errno::PERM),
     }
 }

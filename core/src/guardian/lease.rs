@@ -1,4 +1,4 @@
-//! An AF_XDP ring whose program and rules the guardian holds, seen from the process that drives it.
+//! A NIC ring whose rules the guardian holds, seen from the process that drives it.
 
 use std::time::Duration;
 
@@ -8,6 +8,7 @@ use super::{NO_PRIVILEGE, Tuple, block_on};
 use crate::handover::Refusal;
 use crate::proto::{FlowKey, Protocol};
 use crate::stats::Reason;
+use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{self, Errno};
 
@@ -18,19 +19,45 @@ pub struct QueueFiles {
     pub buffer_len: u32,
 }
 
-/// Dropping it detaches the program.
+/// Dropping it removes the rules, and detaches an XDP program.
 pub struct Lease {
     interface: u32,
     tenure: Tenure,
 }
 
+/// A guardian that lends privileges to this process. It may wait for its welcome.
+pub fn find_lender() -> Option<Tenure> {
+    block_on(line::reached(Duration::ZERO))
+        .ok()
+        .and_then(|_| lender())
+}
+
+/// The same, if it is in contact already.
+pub fn lender() -> Option<Tenure> {
+    line::present()
+        .ok()
+        .filter(|it| it.offer.lends)
+        .map(|it| it.tenure)
+}
+
 impl Lease {
+    /// For a verbs queue pair that the process has made itself. It does not wait: if the guardian
+    /// refuses, so it does each rule.
+    pub fn of_queue_pair(
+        interface: u32,
+        commands: &PrivateFd,
+        name: &[u8],
+    ) -> Result<Self, Refusal> {
+        let tenure = lender().ok_or(NO_PRIVILEGE)?;
+        let request = request(interface, Order::ImportRing, Tuple::default());
+        let posted = tenure.post_with(request, name, &[KernelSocket(commands.number())]);
+        posted.map_err(|_| Reason::RingStarting)?;
+        Ok(Self { interface, tenure })
+    }
+
     /// Also returns the interface's receive queues, in order.
     pub fn take(interface: u32) -> Result<(Self, Vec<QueueFiles>), Refusal> {
-        let contact = block_on(line::reached(Duration::ZERO))
-            .ok()
-            .filter(|it| it.offer.lends);
-        let tenure = contact.ok_or(NO_PRIVILEGE)?.tenure;
+        let tenure = find_lender().ok_or(NO_PRIVILEGE)?;
         let lease = || Self { interface, tenure };
         let asked = tenure.ask(
             request(interface, Order::OpenRing, Tuple::default()),
@@ -82,13 +109,13 @@ impl Lease {
             .tenure
             .post(request(self.interface, Order::RemoveRule, tuple), &[])
         {
-            // A dead guardian has taken its rules along.
+            // The ring is about to close, or the rules have gone with the guardian.
             Err(Errno::PIPE) => Ok(()),
             posted => posted,
         }
     }
 
-    /// Whether the guardian is leaving, or has died and taken the program along.
+    /// Whether the guardian is leaving, or has died.
     pub fn has_lapsed(&self) -> bool {
         self.tenure.is_over()
     }

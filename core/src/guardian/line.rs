@@ -64,7 +64,7 @@ impl Line {
             self.next_start = now + START_GAP;
             let (program, [ours, theirs]) = (contact::program().ok_or(error)?, contact::pair()?);
             let start = move || {
-                let started = contact::start(&program, directory, &theirs);
+                let started = contact::start(&program, directory, &[], &theirs);
                 started
                     .inspect_err(|error| log::info!("cannot start {program:?}: {error}"))
                     .ok();
@@ -173,7 +173,16 @@ impl Tenure {
 
     /// The same for a request whose outcome is of no interest.
     pub fn post(self, request: Request, packet: &[u8]) -> sys::Result<()> {
-        lock(LINE.get()).queue(self, request, packet, &[], false)
+        self.post_with(request, packet, &[])
+    }
+
+    pub fn post_with(
+        self,
+        request: Request,
+        packet: &[u8],
+        attached: &[KernelSocket],
+    ) -> sys::Result<()> {
+        lock(LINE.get()).queue(self, request, packet, attached, false)
     }
 
     fn with_channel<T>(self, call: impl FnOnce(&mut Channel) -> T) -> Option<T> {

@@ -59,6 +59,8 @@ pub enum Order {
     Watch,
     /// A door and a proof of privilege are attached, and what the door grants follows the request.
     AddDoor,
+    /// An open verbs device is attached, and the name of a queue pair follows the request.
+    ImportRing,
 }
 
 impl Order {

@@ -17,13 +17,19 @@ const STACK_BYTES: usize = 32 << 10;
 struct Launch<'a> {
     path: &'a CStr,
     arguments: Vec<*const c_char>,
+    environment: Vec<*const c_char>,
     input: c_int,
     stack: *mut c_void,
 }
 
-/// Runs `path` in a session of its own, with `input` as its only descriptor, no environment and every
-/// signal blocked. It shares our memory until its exec, so a large process copies nothing.
-pub fn start(path: &CStr, arguments: &[&CStr], input: BorrowedFd<'_>) -> Result<()> {
+/// Runs `path` in a session of its own, with `input` as its only descriptor and every signal blocked.
+/// It shares our memory until its exec, so a large process copies nothing.
+pub fn start(
+    path: &CStr,
+    arguments: &[&CStr],
+    environment: &[&CStr],
+    input: BorrowedFd<'_>,
+) -> Result<()> {
     let stacks = Mapping::private(2 * STACK_BYTES)?;
     let top = |index: usize| {
         stacks
@@ -32,13 +38,17 @@ pub fn start(path: &CStr, arguments: &[&CStr], input: BorrowedFd<'_>) -> Result<
             .wrapping_add(index * STACK_BYTES)
             .cast()
     };
-    let launch = Launch {
-        path,
-        arguments: (arguments
+    let list = |words: &[&CStr]| {
+        words
             .iter()
             .map(|word| word.as_ptr())
-            .chain([ptr::null()]))
-        .collect(),
+            .chain([ptr::null()])
+            .collect()
+    };
+    let launch = Launch {
+        path,
+        arguments: list(arguments),
+        environment: list(environment),
         input: input.as_raw_fd(),
         stack: top(1),
     };
@@ -102,7 +112,7 @@ extern "C" fn execute(launch: &Launch<'_>) {
     let strings = [
         input(launch.path),
         input(&launch.arguments[..]),
-        input(&0usize),
+        input(&launch.environment[..]),
     ];
     // SAFETY: these change only this process's own descriptors and session, and the lists end with null.
     unsafe {

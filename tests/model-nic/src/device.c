@@ -15,6 +15,7 @@ struct context *enter(struct ibv_context *public, const char *verb) {
     REQUIRE(context->process == SYSCALL(getpid), "%s: used in a forked child", verb);
     REQUIRE(pthread_mutex_lock(&public->mutex) == 0, "%s: called inside another verb", verb);
     REQUIRE(!context->is_destroyed, "%s: the context was closed", verb);
+    apply_imported_rules(context);
     return context;
 }
 
@@ -103,8 +104,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *listed) {
         return fail_with(-worst);
     }
     context->inode = inode_of(public->cmd_fd);
-    context->doorbell_page = (void *)must(
-        SYSCALL(mmap, NULL, 1, PROT_WRITE, MAP_SHARED, public->cmd_fd, 0), "map a page");
+    open_log(context);
     doorbell_watch(&context->alarm, context->link_monitor, true);
     memcpy(context->mac, link.address, ETH_ALEN);
     context->is_port_up = link.is_running;
@@ -114,6 +114,8 @@ struct ibv_context *ibv_open_device(struct ibv_device *listed) {
 }
 
 int ibv_close_device(struct ibv_context *public) {
+    if (close_if_imported(public))
+        return 0;
     ENTER(public);
     REQUIRE(!context->users, "ibv_close_device: %u PDs, CQs or channels remain", context->users);
     bool is_last = counts.contexts_closed + 1 == counts.contexts_opened;
@@ -122,7 +124,7 @@ int ibv_close_device(struct ibv_context *public) {
     catch_up(context);
     check_command(context);
     wire_close(&context->wire);
-    SYSCALL(munmap, context->doorbell_page, 1);
+    close_log(context->log);
     close_descriptors(context);
     context->is_destroyed = true;
     counts.contexts_closed++;

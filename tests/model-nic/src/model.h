@@ -118,7 +118,7 @@ struct context {
     unsigned users, rule_count, next_slot;
     uint64_t registered_bytes, inode;
     uint8_t mac[ETH_ALEN];
-    void *doorbell_page;
+    struct log *log; /* Also stands for the pages that a provider maps. */
     struct cq *cqs;
     struct qp *qps;
     struct rule *live_rules;
@@ -221,8 +221,18 @@ void check_send_buffers(struct qp *qp, uint64_t end);
 /* Steers by a copy of `rule`. Gives 0 or an error number. */
 int add_rule(struct context *context, const struct rule *rule, struct rule **added);
 void remove_rule(struct context *context, struct rule *rule);
+/* The same for a rule of the program's. Gives NULL, with errno set, if it is refused. */
+struct rule *list_rule(struct context *context, struct qp *qp, struct ibv_flow_attr *attr);
+void unlist_rule(struct context *context, struct rule *rule);
+bool may_send_raw_frames(void);
 struct ibv_flow *create_flow(struct ibv_qp *handle, struct ibv_flow_attr *attr);
 int destroy_flow(struct ibv_flow *handle);
+
+/* import.c */
+void open_log(struct context *context);
+void close_log(struct log *log);
+void apply_imported_rules(struct context *context);
+bool close_if_imported(struct ibv_context *public);
 
 /* rule_layout.c */
 void parse_rule(const struct ibv_flow_attr *attr, struct rule *rule);

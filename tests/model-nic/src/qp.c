@@ -47,12 +47,14 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *handle, struct ibv_qp_init_attr *att
     update_channels(context);
 
     struct qp *qp = allocate(1, sizeof *qp);
+    uint32_t number = ++last_number;
     qp->public = (struct ibv_qp){.context = handle->context,
                                  .qp_context = attr->qp_context,
                                  .pd = handle,
                                  .send_cq = attr->send_cq,
                                  .recv_cq = attr->recv_cq,
-                                 .qp_num = ++last_number,
+                                 .handle = number,
+                                 .qp_num = number,
                                  .qp_type = attr->qp_type};
     qp->sends = create_queue(&attr->cap.max_send_wr, attr->send_cq);
     qp->receives = create_queue(&attr->cap.max_recv_wr, attr->recv_cq);

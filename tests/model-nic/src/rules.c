@@ -1,6 +1,8 @@
 /* The table of steering rules. */
 #include <netinet/in.h>
 
+#include <linux/capability.h>
+
 #include "model.h"
 
 enum { MAX_FLOW_TAG = (1 << 24) - 1 };
@@ -65,10 +67,9 @@ void remove_rule(struct context *context, struct rule *rule) {
     rule->is_destroyed = true;
 }
 
-struct ibv_flow *create_flow(struct ibv_qp *handle, struct ibv_flow_attr *attr) {
-    ENTER_OBJECT(qp, handle);
+struct rule *list_rule(struct context *context, struct qp *qp, struct ibv_flow_attr *attr) {
     REQUIRE(qp->state != IBV_QPS_RESET, "ibv_create_flow: the queue pair has no port yet");
-    struct rule rule = {.public.context = handle->context, .qp = qp};
+    struct rule rule = {.public.context = qp->public.context, .qp = qp};
     parse_rule(attr, &rule);
     for (struct rule *other = context->live_rules; other; other = other->next) {
         check_rank(other, &rule);
@@ -84,20 +85,37 @@ struct ibv_flow *create_flow(struct ibv_qp *handle, struct ibv_flow_attr *attr) 
     added->next = context->live_rules;
     context->live_rules = added;
     context->rule_count++;
-    qp->rules++;
     counts.rules_created++;
-    return &added->public;
+    return added;
+}
+
+void unlist_rule(struct context *context, struct rule *rule) {
+    remove_rule(context, rule);
+    UNLINK(context->live_rules, rule);
+    context->rule_count--;
+    counts.rules_destroyed++;
+}
+
+bool may_send_raw_frames(void) {
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct held[_LINUX_CAPABILITY_U32S_3] = {0};
+    SYSCALL(capget, &header, held);
+    return held[0].effective & 1 << CAP_NET_RAW;
+}
+
+struct ibv_flow *create_flow(struct ibv_qp *handle, struct ibv_flow_attr *attr) {
+    ENTER_OBJECT(qp, handle);
+    struct rule *rule = may_send_raw_frames() ? list_rule(context, qp, attr) : fail_with(EPERM);
+    qp->rules += rule != NULL;
+    return (struct ibv_flow *)rule;
 }
 
 int destroy_flow(struct ibv_flow *handle) {
     ENTER_OBJECT(rule, handle);
     check_command(context);
-    remove_rule(context, rule);
-    UNLINK(context->live_rules, rule);
+    unlist_rule(context, rule);
     /* The real library frees the rule, which is kept here to catch a later use. */
     free(allocate(1, sizeof *rule));
     rule->qp->rules--;
-    context->rule_count--;
-    counts.rules_destroyed++;
     return 0;
 }

@@ -44,6 +44,7 @@ impl Steward {
             .arg0("accel")
             .arg("steward")
             .env_clear()
+            .envs(std::env::var_os(super::LIBRARY_PATH).map(|path| (super::LIBRARY_PATH, path)))
             .stdin(theirs)
             .process_group(0)
             .spawn()?;

@@ -109,6 +109,7 @@ impl<'a> Session<'a> {
             Order::AddDoor => (2, true, false),
             Order::Release | Order::Watch => (0, false, false),
             Order::Resume => (1, false, true),
+            Order::ImportRing => (1, true, true),
             order => (0, order == Order::Inject, true),
         };
         match request.order {
@@ -120,7 +121,9 @@ impl<'a> Session<'a> {
                 Err(Errno::TIMEDOUT.into())
             }
             _ if needs_grant && !self.grant.lends() => Err(NO_PRIVILEGE.into()),
-            Order::Enrol | Order::OpenRing | Order::AddDoor if self.is_leaving => {
+            Order::Enrol | Order::OpenRing | Order::ImportRing | Order::AddDoor
+                if self.is_leaving =>
+            {
                 Err(NO_GUARDIAN.into())
             }
             _ => self.carry_out(&request, packet, attached),
@@ -153,6 +156,7 @@ impl<'a> Session<'a> {
             Order::Reconnect => sockets.reconnect(tuple)?,
             Order::Inject => sockets.inject(packet)?,
             Order::OpenRing => return Ok(rings.open(interface, &self.grant)?),
+            Order::ImportRing => rings.import(interface, file()?, packet)?,
             Order::TakeQueue => return Ok(rings.take_queue(interface)?),
             Order::CloseRing => rings.close(interface)?,
             Order::InstallRule if sockets.is_enrolled(tuple) => rings.install(interface, tuple)?,

@@ -1,7 +1,9 @@
 //! Giving a program a door to the guardian.
 
 use std::env;
+use std::ffi::CString;
 use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 
 use anyhow::{Result, anyhow};
@@ -14,7 +16,7 @@ use sockaccel_core::ring::nic;
 use sockaccel_core::sys::kernel_socket::KernelSocket;
 use sockaccel_core::sys::privilege;
 
-use crate::guardian::Grant;
+use crate::guardian::{Grant, LIBRARY_PATH};
 
 /// Finds or starts one, if `program` could use a NIC ring and we have the privileges for that.
 pub fn provide(settings: &Settings, program: &mut Command) -> Result<()> {
@@ -38,7 +40,10 @@ pub fn provide(settings: &Settings, program: &mut Command) -> Result<()> {
     };
     if !contact::connect(directory).is_ok_and(|channel| add_door(channel).is_ok()) {
         let [ours, theirs] = contact::pair()?;
-        contact::start(&accel, directory, &theirs)?;
+        let library_path = env::var_os(LIBRARY_PATH).unwrap_or_default();
+        let variable =
+            CString::new([LIBRARY_PATH.as_bytes(), b"=", library_path.as_bytes()].concat())?;
+        contact::start(&accel, directory, &[&variable], &theirs)?;
         drop(theirs);
         add_door(ours).map_err(|failure| anyhow!("it does not answer: {failure:?}"))?;
     }

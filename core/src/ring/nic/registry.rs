@@ -11,6 +11,7 @@ use rustix::thread::CapabilitySet;
 
 use super::{NicRing, Obstacle};
 use crate::config::{self, Verbs};
+use crate::guardian;
 use crate::handover::Refusal;
 use crate::proto::Framing;
 use crate::ring::{verbs, xdp};
@@ -20,13 +21,14 @@ use crate::stats::{Path, Reason, RingStats};
 use crate::sys::clock::Moment;
 use crate::sys::network::{self, Interface, InterfaceKind, Monitor};
 use crate::sys::per_process::PerProcess;
-use crate::sys::{allocator, lock, privilege, seccomp};
+use crate::sys::{allocator, await_condition, lock, privilege, seccomp};
 
 /// How often a ring is polled on behalf of a program that is busy elsewhere.
 pub const TICK: Duration = Duration::from_millis(5);
 const HEALTH_GAP: Duration = Duration::from_secs(1);
 /// Closing and opening can bounce a real link, so a ring outlives its last flow by this long.
 const IDLE_LIMIT: Duration = Duration::from_secs(10);
+const OPENING_LIMIT: Duration = Duration::from_secs(1);
 
 static RINGS: PerProcess<Mutex<BTreeMap<u32, Entry>>> = PerProcess::new();
 static HAS_VERBS_DEVICES: PerProcess<OnceLock<bool>> = PerProcess::new();
@@ -92,14 +94,59 @@ pub fn find(interface: u32) -> Result<Arc<NicRing>, Refusal> {
     Err(obstacle.unwrap_or(Obstacle::Starting).refusal())
 }
 
-/// Call it once the flows have left. Any rule that is still there goes with its ring.
-pub fn shut_down_all(reason: Reason) {
-    let open = |entry: &Entry| match entry {
-        Entry::Open(ring) => Some(Arc::clone(ring)),
-        _ => None,
-    };
-    let rings: Vec<_> = lock(RINGS.get()).values().filter_map(open).collect();
+/// Call it once the flows have left. Any rule that is still there goes with its ring. Says whether
+/// they have all closed.
+pub fn shut_down_all(reason: Reason) -> bool {
+    shut_down(reason, |_| true)
+}
+
+/// The same for a process that has dropped its privileges.
+pub fn shut_down_unlent() -> bool {
+    shut_down(Reason::NoPrivilege, |ring| !is_lent(ring))
+}
+
+fn shut_down(reason: Reason, is_meant: fn(&NicRing) -> bool) -> bool {
+    let (mut rings, mut is_any_opening) = (Vec::new(), false);
+    for entry in lock(RINGS.get()).values() {
+        match entry {
+            Entry::Open(ring) => rings.push(Arc::clone(ring)),
+            Entry::Opening => is_any_opening = true,
+            Entry::Refused(..) => {}
+        }
+    }
+    rings.retain(|ring| is_meant(ring));
     rings.iter().for_each(|ring| ring.shut_down(reason.into()));
+    rings.is_empty() && !is_any_opening
+}
+
+/// A verbs ring outlasts the privileges that opened it if the guardian will make its rules. An
+/// AF_XDP ring does not, for the process holds the rules' map.
+fn is_lent(ring: &NicRing) -> bool {
+    ring.path == Path::Verbs && guardian::lender().is_some()
+}
+
+/// Only a process itself can make a queue pair, so one that is trusted does that before it may drop
+/// its privileges.
+pub fn open_verbs_rings_ahead() {
+    let settings = config::current();
+    let is_named = matches!(settings.verbs, Verbs::Only(_));
+    let is_possible = is_named || matches!(settings.verbs, Verbs::Auto) && has_verbs_devices();
+    if !is_possible || !privilege::has(CapabilitySet::NET_RAW) || guardian::find_lender().is_none()
+    {
+        return;
+    }
+    let mut interfaces = network::interfaces().unwrap_or_default();
+    interfaces.retain(|it| {
+        let is_nic = !matches!(
+            it.kind,
+            InterfaceKind::Loopback | InterfaceKind::Veth | InterfaceKind::Other
+        );
+        (is_named || is_nic) && !it.addresses.is_empty() && choose_path(it) == Ok(Path::Verbs)
+    });
+    interfaces.iter().for_each(|it| drop(find(it.index)));
+    await_condition(OPENING_LIMIT, || {
+        !(lock(RINGS.get()).values()).any(|entry| matches!(entry, Entry::Opening))
+    });
 }
 
 pub fn are_all_closed() -> bool {
@@ -196,6 +243,10 @@ impl Keeper {
         Ok(ring)
     }
 
+    fn has_lost_privilege(&self) -> bool {
+        self.had_privilege && !privilege::may_process_send_frames()
+    }
+
     fn check(&mut self) -> Result<(), Obstacle> {
         // A connection whose buffers cannot grow would stall.
         if allocator::is_short() {
@@ -223,7 +274,7 @@ impl Keeper {
         let has_alarm = self.alarms.is_some_and(crate::sys::poll::is_readable);
         if changes.interfaces || has_alarm || self.health_checked.elapsed() >= HEALTH_GAP {
             self.health_checked = Moment::now();
-            if self.had_privilege && !privilege::may_process_send_frames() {
+            if self.has_lost_privilege() && !is_lent(&self.ring) {
                 return Err(Obstacle::NoPrivilege);
             }
             self.ring.with_nic(|nic| nic.check_health()).transpose()?;
@@ -265,7 +316,10 @@ impl Task for Keeper {
         match self.ring.obstacle() {
             _ if has_rules => Some(TICK),
             Some(obstacle) => self.close(obstacle),
-            None if self.last_used.elapsed() > IDLE_LIMIT => self.close(Obstacle::Starting),
+            // One that is lent could not be opened again.
+            None if self.last_used.elapsed() > IDLE_LIMIT && !self.has_lost_privilege() => {
+                self.close(Obstacle::Starting)
+            }
             None => Some(4 * TICK),
         }
     }

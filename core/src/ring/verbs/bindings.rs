@@ -102,6 +102,7 @@ pub type ibv_destroy_ah = unsafe extern "C" fn(ah: *mut ibv_ah) -> c_int;
 pub type ibv_attach_mcast = unsafe extern "C" fn(qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> c_int;
 pub type ibv_detach_mcast = unsafe extern "C" fn(qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> c_int;
 pub type ibv_fork_init = unsafe extern "C" fn() -> c_int;
+pub type ibv_import_device = unsafe extern "C" fn(cmd_fd: c_int) -> *mut ibv_context;
 pub type ibv_is_fork_initialized = unsafe extern "C" fn() -> c_uint;
 
 #[repr(C)]

@@ -1,6 +1,7 @@
 //! An open device, and the header's inline functions over its operation tables.
 
 use std::mem::offset_of;
+use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
 use std::ptr;
 
 use zerocopy::FromZeros;
@@ -48,6 +49,15 @@ impl Context {
             let make = || (library.ibv_open_device)(device);
             Self::adopt(library, Owned::new(make, library.ibv_close_device)?)
         }
+    }
+
+    /// A second handle on a context of another process's. The library checks that it is one.
+    pub fn import(library: &'static Library, commands: OwnedFd) -> Result<Self> {
+        let import = library.ibv_import_device.ok_or(Errno::OPNOTSUPP)?;
+        // SAFETY: the descriptor is open, and is the library's if this succeeds.
+        let raw = unsafe { Owned::new(|| import(commands.as_raw_fd()), library.ibv_close_device) }?;
+        let _ = commands.into_raw_fd();
+        Self::adopt(library, raw)
     }
 
     /// A context that another library has opened.

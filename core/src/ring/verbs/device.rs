@@ -4,9 +4,12 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use zerocopy::IntoBytes;
+
 use super::bindings as c;
 use super::device_pages::Mappings;
 use super::discovery::{self, Port};
+use super::foreign::PairName;
 use super::health::Health;
 use super::ipoib::Ipoib;
 use super::library::explain;
@@ -14,6 +17,8 @@ use super::queue_pair::{QueuePair, Transport};
 use super::receiver::Receiver;
 use super::rules::Rules;
 use super::sender::Sender;
+use crate::guardian::Lease;
+use crate::handover::Refusal;
 use crate::proto::{ETHERNET_HEADER, FlowKey};
 use crate::ring::FlowTag;
 use crate::ring::nic::Obstacle;
@@ -31,11 +36,14 @@ const DRAIN_LIMIT: Duration = Duration::from_millis(100);
 /// The fields are in the order in which they have to be destroyed.
 pub(super) struct Verbs {
     rules: Rules,
+    /// The guardian makes the rules of a process that has dropped its privileges.
+    lease: Option<Lease>,
     receiver: Receiver,
     sender: Sender,
     health: Health,
     pub ipoib: Option<Ipoib>,
     pub pair: QueuePair,
+    interface: u32,
     largest_frame: usize,
 }
 
@@ -112,7 +120,9 @@ pub(super) fn open_with(
     let (name, depths) = (&interface.name, pair.depths);
     log::debug!("verbs: {name:?} is port {port}, with {depths:?}");
     Ok(Verbs {
-        rules: Rules::new(interface, &pair),
+        rules: Rules::new(interface, port, pair.received.has_tags()),
+        lease: None,
+        interface: interface.index,
         receiver,
         sender: Sender::new(&pair, &device, stats),
         health,
@@ -123,6 +133,26 @@ pub(super) fn open_with(
 }
 
 impl Verbs {
+    fn install_by_guardian(&mut self, key: &FlowKey) -> Result<(), Refusal> {
+        let lease = match &mut self.lease {
+            Some(lease) => lease,
+            none => {
+                let name = PairName {
+                    // SAFETY: the queue pair is alive.
+                    handle: unsafe { (*self.pair.as_ptr()).handle },
+                    port: self.pair.port.into(),
+                };
+                let commands = &self.pair.context.commands.fd;
+                none.insert(Lease::of_queue_pair(
+                    self.interface,
+                    commands,
+                    name.as_bytes(),
+                )?)
+            }
+        };
+        lease.install(key)
+    }
+
     fn reclaim(&mut self) {
         let outcome = self.sender.reclaim(&self.pair);
         self.health.require("send", outcome);
@@ -142,19 +172,26 @@ unsafe impl Nic for Verbs {
                 _ => Reason::RuleRefused,
             })
         };
-        match &mut self.ipoib {
+        let installed = match &mut self.ipoib {
             Some(ipoib) if pair.needs_attaching() && group.is_multicast() => match has_tags {
                 true => ipoib.steer_group(pair, key, install),
                 false => Err(Reason::GroupCopies),
             },
             _ => install(),
+        };
+        match installed {
+            Err(Reason::NoPrivilege) => self.install_by_guardian(key).map_err(|it| it.reason),
+            installed => installed,
         }
     }
 
     fn remove(&mut self, key: FlowKey) {
         self.pair.context.follow_descriptors();
         // Only closing the device gets rid of a rule that it keeps.
-        let outcome = self.rules.remove(&key);
+        let outcome = match &self.lease {
+            Some(lease) if !self.rules.has(&key) => lease.remove(&key),
+            _ => self.rules.remove(&key),
+        };
         self.health.require("remove a steering rule", outcome);
         if let Some(ipoib) = &mut self.ipoib {
             let outcome = ipoib.follow_removal(&self.pair, &key);
@@ -233,6 +270,10 @@ unsafe impl Nic for Verbs {
     }
 
     fn check_health(&mut self) -> Result<(), Obstacle> {
+        // A guardian that has died has left its rules in the NIC, until the device is closed.
+        if self.lease.as_ref().is_some_and(Lease::has_lapsed) {
+            return Err(Obstacle::NoPrivilege);
+        }
         self.health.take_events(&self.pair.context);
         if let Some(ipoib) = &self.ipoib {
             ipoib.directory.review(self.health.take_subnet_change());
@@ -247,6 +288,7 @@ impl Drop for Verbs {
         let (pair, context) = (&self.pair, &self.pair.context);
         context.follow_descriptors();
         self.rules.clear();
+        self.lease = None;
         if let Some(ipoib) = &mut self.ipoib {
             ipoib.groups.clear(pair);
         }

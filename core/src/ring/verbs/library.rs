@@ -13,7 +13,7 @@ use crate::sys::{Errno, Result};
 
 macro_rules! functions {
     (required { $($required:ident)* } recent { $($recent:ident)* }) => {
-        /// The library's exported functions. The optional ones came with rdma-core 32 and 35.
+        /// The library's exported functions. The optional ones came with rdma-core 31, 32 and 35.
         pub struct Library {
             $(pub $required: c::$required,)*
             $(pub $recent: Option<c::$recent>,)*
@@ -46,7 +46,7 @@ functions! {
         ibv_create_cq ibv_destroy_cq ibv_create_qp ibv_modify_qp ibv_destroy_qp
         ibv_query_gid ibv_query_pkey ibv_create_ah ibv_destroy_ah ibv_attach_mcast ibv_detach_mcast
     }
-    recent { _ibv_query_gid_table ibv_is_fork_initialized }
+    recent { ibv_import_device _ibv_query_gid_table ibv_is_fork_initialized }
 }
 
 static LIBRARY: PerProcess<OnceLock<Option<Library>>> = PerProcess::new();

@@ -10,6 +10,7 @@ pub(super) mod descriptor;
 mod device;
 pub(super) mod device_pages;
 mod discovery;
+mod foreign;
 mod health;
 mod ipoib;
 pub(super) mod library;
@@ -22,3 +23,4 @@ mod sender;
 mod tests;
 
 pub use device::open;
+pub use foreign::{ForeignRules, PairName};

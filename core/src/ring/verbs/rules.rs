@@ -7,8 +7,9 @@ use rustc_hash::FxHashMap;
 use zerocopy::FromZeros;
 
 use super::bindings as c;
+use super::context::Context;
 use super::library::{Owned, is_unsupported};
-use super::queue_pair::{QueuePair, Transport};
+use super::queue_pair::QueuePair;
 use crate::proto::{FlowKey, Protocol, VLAN_ID_MASK, group_mac};
 use crate::ring::FlowTag;
 use crate::sys::network::{Interface, InterfaceKind};
@@ -51,22 +52,23 @@ macro_rules! specification {
 pub struct Rules {
     installed: FxHashMap<FlowKey, Owned<c::ibv_flow>>,
     port: u8,
-    mac: [u8; 6],
+    /// None on InfiniBand.
+    mac: Option<[u8; 6]>,
     vlan: Option<u16>,
     tags: Tags,
 }
 
 impl Rules {
-    pub fn new(interface: &Interface, pair: &QueuePair) -> Self {
+    pub fn new(interface: &Interface, port: u8, has_tags: bool) -> Self {
         Self {
             installed: FxHashMap::default(),
-            port: pair.port,
-            mac: interface.mac,
+            port,
+            mac: (!matches!(interface.kind, InterfaceKind::Ipoib(_))).then_some(interface.mac),
             vlan: match interface.kind {
                 InterfaceKind::Vlan { id, .. } => Some(id),
                 _ => None,
             },
-            tags: if pair.received.has_tags() {
+            tags: if has_tags {
                 Tags::Untried
             } else {
                 Tags::Refused
@@ -81,17 +83,37 @@ impl Rules {
         }
         let needs_tag = pair.needs_attaching() && key.local().ip().is_multicast();
         let mut tag = (self.tags != Tags::Refused).then_some(tag);
-        let mut flow = self.create(pair, key, tag);
+        // SAFETY: the pair is the context's.
+        let create = |tag| unsafe { self.create(&pair.context, pair.as_ptr(), key, tag) };
+        let mut flow = create(tag);
         if self.tags == Tags::Untried
             && flow.as_ref().is_err_and(|&error| is_unsupported(error))
             && !needs_tag
         {
             tag = None;
-            flow = self.create(pair, key, tag);
+            flow = create(tag);
         }
         self.installed.insert(*key, flow?);
         self.tags = tag.map_or(Tags::Refused, |_| Tags::Taken);
         Ok(())
+    }
+
+    /// # Safety
+    /// `pair` must be the context's, which must outlive these rules.
+    pub unsafe fn install_untagged(
+        &mut self,
+        context: &Context,
+        pair: *mut c::ibv_qp,
+        key: &FlowKey,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for `pair`.
+        let flow = unsafe { self.create(context, pair, key, None) }?;
+        self.installed.insert(*key, flow);
+        Ok(())
+    }
+
+    pub fn has(&self, key: &FlowKey) -> bool {
+        self.installed.contains_key(key)
     }
 
     pub fn may_have_tags(&self) -> bool {
@@ -106,30 +128,31 @@ impl Rules {
         self.installed.clear();
     }
 
-    fn create(
+    /// # Safety
+    /// `pair` must be the context's.
+    unsafe fn create(
         &self,
-        pair: &QueuePair,
+        context: &Context,
+        pair: *mut c::ibv_qp,
         key: &FlowKey,
         tag: Option<FlowTag>,
     ) -> Result<Owned<c::ibv_flow>> {
-        match pair.transport {
-            Transport::RawPacket => self.create_on(self.ethernet(key.local().ip()), pair, key, tag),
-            _ => self.create_on((), pair, key, tag),
+        // SAFETY: the caller vouches for `pair`, and `with_rule` passes a whole `Rule`.
+        let create = |rule| unsafe { context.create_flow(pair, rule) };
+        match self.mac {
+            Some(mac) => self.with_rule(self.ethernet(mac, key.local().ip()), key, tag, create),
+            None => self.with_rule((), key, tag, create),
         }
     }
 
-    fn create_on<Link>(
+    fn with_rule<Link, T>(
         &self,
         link: Link,
-        pair: &QueuePair,
         key: &FlowKey,
         tag: Option<FlowTag>,
-    ) -> Result<Owned<c::ibv_flow>> {
+        create: impl FnOnce(*mut c::ibv_flow_attr) -> T,
+    ) -> T {
         let source = key.remote().as_ref().map(SocketAddr::ip);
-        let create = |rule| {
-            // SAFETY: the pair is the context's, and both callers pass a whole `Rule`.
-            unsafe { pair.context.create_flow(pair.as_ptr(), rule) }
-        };
         match key.local().ip() {
             IpAddr::V4(destination) => {
                 let mut ip = specification!(ibv_flow_spec_ipv4, IBV_FLOW_SPEC_IPV4);
@@ -195,7 +218,7 @@ impl Rules {
         }
     }
 
-    fn ethernet(&self, destination: IpAddr) -> c::ibv_flow_spec_eth {
+    fn ethernet(&self, own_mac: [u8; 6], destination: IpAddr) -> c::ibv_flow_spec_eth {
         let mut ethernet = specification!(ibv_flow_spec_eth, IBV_FLOW_SPEC_ETH);
         let (value, mask) = (&mut ethernet.val, &mut ethernet.mask);
         let ether_type = match destination {
@@ -206,7 +229,7 @@ impl Rules {
         let mac = if destination.is_multicast() {
             group_mac(destination)
         } else {
-            self.mac
+            own_mac
         };
         (value.dst_mac, mask.dst_mac) = (mac, [!0; 6]);
         if let Some(id) = self.vlan {
