@@ -24,6 +24,7 @@ run() {
     rm -f "$out" "$out.json"
     env -i -C "$work" PATH="$PATH" LANG=C.UTF-8 HOME="$work" TMPDIR="$work" \
         PYTHONDONTWRITEBYTECODE=1 CPYTHON_ACCEL="$CPYTHON_ACCEL" ACCEL_STATS_DIR="$work/stats" \
+        ACCEL_GUARDIAN_DIR="$work/guardian" \
         timeout --kill-after 5 1500 unshare "${namespaces[@]}" \
         sh -c 'mkdir stats && ip link set lo up && exec "$@"' sh \
         "${@:3}" /usr/bin/python3 "$runner" "$out" "$1" </dev/null >"$out.log" 2>&1 || true

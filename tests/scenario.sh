@@ -52,6 +52,7 @@ if ((EUID != 0)) && [[ $ring != local || "$flags " == *' needs_root '* ]]; then
 fi
 
 [[ "$flags " == *' heals '* || $folder == sequences ]] || export ACCEL_UNREAD_MS=${ACCEL_UNREAD_MS-600000}
+[[ "$flags " != *' trusted '* ]] || export ACCEL_TRUST_UNPRIVILEGED=1
 launcher=("$RING_BUILD/accel" run)
 [[ "$flags " != *' bare_preload '* ]] || launcher=(env "LD_PRELOAD=$RING_BUILD/libsockaccel.so")
 # The mock starts its accelerated victim itself.

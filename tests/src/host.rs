@@ -73,6 +73,7 @@ impl Host {
             .current_dir(&self.directory)
             .env_clear()
             .env("PATH", SYSTEM_PATH)
+            .env("ACCEL_GUARDIAN_DIR", self.path("guardian"))
             .env("ACCEL_STATS_DIR", self.path("stats"));
         command
     }

@@ -58,11 +58,13 @@ enum {
     /* Like the first two, in soft-roce.sh. */
     RDMA = 1 << 6,
     RDMA_THREADS = 1 << 7,
-    /* LD_PRELOAD takes the place of `accel run`, so there is no guardian. */
+    /* LD_PRELOAD takes the place of `accel run`, so there is no door to a guardian. */
     BARE_PRELOAD = 1 << 8,
     NEEDS_ROOT = 1 << 9,
     /* Unread input ends the borrow, as by default. Other scenarios may leave it on the ring. */
     HEALS = 1 << 10,
+    /* With ACCEL_TRUST_UNPRIVILEGED=1. */
+    TRUSTED = 1 << 11,
 
     LOOPBACK = LOCAL | LOCAL_THREADS,
     NICS = XDP | MODEL,

@@ -1,55 +1,8 @@
-/* The process that has borrowed a flow drops its privileges, ends or is killed. */
+/* The process that has borrowed a flow ends or is killed. */
 #include "support.h"
 
-#include <grp.h>
-#include <sys/stat.h>
-
-static void prepare_for_nobody(int unused_fd UNUSED, intptr_t unused UNUSED) {
-    follow_an_unprivileged_parent();
-}
-
-static void become_nobody(void) {
-    peer_run((struct flow){0}, prepare_for_nobody, 0);
-    MUST(chmod(setting("ACCEL_STATS_DIR"), 01777));
-    MUST(setgroups(0, NULL));
-    MUST(setgid(NOBODY));
-    MUST(setuid(NOBODY));
-}
-
-static void check_full_service(struct flow flow) {
-    transfer_on_ring(flow, MB);
-    peer_sends_pattern(flow, IN_FLIGHT);
-    send_pattern(flow.fd, IN_FLIGHT);
-    force_give_back(flow.fd, 0);
-    unload(flow);
-    transfer_on_ring(flow, MB);
-    peer_run(flow, close_socket, 0);
-    read_once(flow.fd, 0);
-}
-
-/* The model NIC itself needs root for every steering rule. */
-SCENARIO(privileges_go_after_the_borrow, XDP) {
-    struct flow flow = loaded_flow();
-    become_nobody();
-    unload(flow);
-    check_full_service(flow);
-    check_full_service(open_stream(IPV6, CONNECTING));
-}
-
-SCENARIO(privileges_go_before_the_first_flow, XDP) {
-    become_nobody();
-    check_full_service(open_flow());
-}
-
-SCENARIO(privileges_go_under_a_bare_preload, NICS | BARE_PRELOAD) {
-    struct flow flow = loaded_flow();
-    become_nobody();
-    unload(flow);
-    expect_refusal(flow, "no_privilege");
-    transfer(flow, MB);
-    close_socket(flow.fd, 0);
-    peer_run(flow, read_once, 0);
-}
+#include <sys/resource.h>
+#include <time.h>
 
 /* What a child leaves behind. */
 struct estate {
@@ -109,16 +62,6 @@ SCENARIO(exit_delivers_unsent_bytes, NICS) { check_orderly_end(fill_and_exit); }
 SCENARIO(exit_at_once_delivers_unsent_bytes, NICS) { check_orderly_end(fill_and_exit_at_once); }
 SCENARIO(exec_delivers_unsent_bytes, NICS) { check_orderly_end(fill_and_exec); }
 
-/* Linux delivers everything and closes. The shim may reset instead. */
-static void expect_an_honest_end(int fd, intptr_t sent) {
-    struct stream stream = {.fd = fd};
-    int error = receive_to_end(&stream);
-    if (error ? error != ECONNRESET && error != EPIPE : stream.received != sent)
-        fail("the peer saw %s after %ld of %ld bytes", error ? strerror(error) : "a clean end",
-             stream.received, (long)sent);
-    note("a reset, or every byte and a clean end");
-}
-
 /* The aim is a second. The rest is for a busy machine. */
 static void await_news(int fd, intptr_t unused UNUSED) {
     if (MUST(poll(&(struct pollfd){fd, POLLRDHUP, 0}, 1, PATIENCE_MS / 2)) == 0)
@@ -135,7 +78,7 @@ static void die_idle(struct estate *estate) {
 SCENARIO(killed_with_an_idle_peer, NICS) {
     struct flow flow = outlive(die_idle, SIGKILL).flow;
     peer_run(flow, await_news, 0);
-    peer_run(flow, expect_an_honest_end, 0);
+    peer_run(flow, expect_all_and_a_clean_end, 0);
 }
 
 static void fill_and_die(struct estate *estate) {
@@ -145,7 +88,7 @@ static void fill_and_die(struct estate *estate) {
 
 SCENARIO(killed_with_unsent_bytes, NICS) {
     struct estate estate = outlive(fill_and_die, SIGKILL);
-    peer_run(estate.flow, expect_an_honest_end, estate.sent);
+    peer_run(estate.flow, expect_all_and_a_clean_end, estate.sent);
 }
 
 static void only_listen(struct flow flow) {
@@ -170,18 +113,124 @@ SCENARIO(killed_after_a_lost_first_send, NICS) {
     struct estate estate = outlive(lose_the_first_send_and_die, SIGKILL);
     peer_run(estate.flow, drop_input, NOTHING);
     peer_run(estate.flow, await_news, 0);
-    peer_run(estate.flow, expect_an_honest_end, estate.sent);
+    peer_run(estate.flow, expect_all_and_a_clean_end, estate.sent);
 }
 
-static void ask_again(int fd, intptr_t unused UNUSED) {
-    /* It would use up the error of a reset that has come already. */
-    if (MUST(poll(&(struct pollfd){fd, POLLRDHUP, 0}, 1, 5 * NAP_MS)) == 0)
-        MUST(send(fd, "?", 1, MSG_NOSIGNAL));
-}
-
-/* With no guardian, the peer learns only when it sends. */
 SCENARIO(killed_under_a_bare_preload, NICS | BARE_PRELOAD) {
     struct estate estate = outlive(lose_the_first_send_and_die, SIGKILL);
-    peer_run(estate.flow, ask_again, 0);
-    peer_run(estate.flow, expect_an_honest_end, estate.sent);
+    peer_run(estate.flow, drop_input, NOTHING);
+    peer_run(estate.flow, expect_all_and_a_clean_end, estate.sent);
+}
+
+static void die_with_unread_input(struct estate *estate) {
+    estate->flow = borrowed_flow();
+    peer_sends(estate->flow, "unread");
+    raise(SIGTERM);
+}
+
+SCENARIO(killed_with_unread_input, NICS) {
+    peer_run(outlive(die_with_unread_input, SIGTERM).flow, read_once, 0);
+}
+
+static void read_on_after_the_parent(int fd, int gate) {
+    REQUIRE(read(gate, &(char){0}, 1) == 0);
+    check_pattern(fd, IN_FLIGHT);
+    send_text(fd, (intptr_t) "from the heir");
+    exit(0);
+}
+
+static void fork_and_die(struct estate *estate) {
+    struct flow flow = estate->flow = borrowed_flow();
+    int gate[2];
+    MUST(pipe(gate));
+    peer_sends_pattern(flow, IN_FLIGHT);
+    if (MUST(fork()) == 0) {
+        MUST(close(gate[1]));
+        read_on_after_the_parent(flow.fd, gate[0]);
+    }
+    raise(SIGKILL);
+}
+
+SCENARIO(child_reads_on_after_its_parent_is_killed, NICS) {
+    peer_run(outlive(fork_and_die, SIGKILL).flow, receive_text, strlen("from the heir"));
+}
+
+/* What a victim and the peer have counted. */
+struct tally {
+    long sent, received;
+    int error;
+    bool is_parked;
+};
+
+static void accept_and_read_to_the_end(int listener, intptr_t unused UNUSED) {
+    struct tally *tally = peer_shared();
+    struct stream stream = {.fd = accept_from(listener)};
+    if (random() % 2)
+        sleep_ms(random() % 50);
+    tally->error = receive_to_end(&stream);
+    tally->received = stream.received;
+    MUST(close(stream.fd));
+}
+
+static void die_within(long microseconds) {
+    static const int fatal[] = {SIGKILL, SIGTERM, SIGABRT};
+    struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = fatal[random() % 3]};
+    struct itimerspec when = {.it_value.tv_nsec = 1 + random() % (1000 * microseconds)};
+    timer_t timer;
+    MUST(timer_create(CLOCK_MONOTONIC, &event, &timer));
+    MUST(timer_settime(timer, 0, &when, NULL));
+}
+
+/* The blow falls in the first borrow, on the ring, or about a give-back. */
+static _Noreturn void send_until_killed(enum family family, int port) {
+    struct tally *tally = peer_shared();
+    struct stream stream = {.fd = connect_to(remote_ip(family), port)};
+    int moment = random() % 8, calls_on_ring = 0;
+    MUST(setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0}));
+    if (moment == 0 || !is_under_shim())
+        die_within(60000);
+    for (long deadline = now_ms() + 2 * PATIENCE_MS; now_ms() < deadline;) {
+        if (!try_sending(&stream, 1 + random() % (calls_on_ring ? 4000 : 20)))
+            poll(&(struct pollfd){stream.fd, POLLOUT, 0}, 1, NAP_MS);
+        tally->sent = stream.sent;
+        tally->is_parked = is_parked(stream.fd);
+        calls_on_ring += tally->is_parked;
+        if (calls_on_ring == 0)
+            usleep(200);
+        if (moment > 0 && tally->is_parked && calls_on_ring == 20) {
+            die_within(moment < 3 ? 300 : 20 << moment);
+            if (moment < 3)
+                force_give_back(stream.fd, 0);
+        }
+    }
+    fail("the flow was never borrowed");
+}
+
+/* KILLS sets their number, and KILL_SEED the first seed. */
+SCENARIO(killed_at_random_moments_under_loss, NICS) {
+    int kills = atoi(getenv("KILLS") ?: "12"), first = atoi(getenv("KILL_SEED") ?: "0");
+    struct flow listeners[2];
+    int parked = 0;
+    struct tally *tally = peer_shared();
+    add_router();
+    lose_at_router("", 2);
+    for (enum family family = IPV4; family <= IPV6; family++)
+        listeners[family] = peer_listener(remote_ip(family));
+    for (int seed = first; seed < first + kills; seed++) {
+        enum family family = seed % 2;
+        int port = peer_run(listeners[family], tell_port, 0), status;
+        *tally = (struct tally){0};
+        srandom(seed);
+        pid_t victim = MUST(fork());
+        if (victim == 0)
+            send_until_killed(family, port);
+        peer_run(listeners[family], accept_and_read_to_the_end, 0);
+        MUST(waitpid(victim, &status, 0));
+        if (!WIFSIGNALED(status) || tally->error || tally->received < tally->sent)
+            fail("seed %d: wait status %#x, and %s after %ld of %ld bytes", seed, status,
+                 strerror(tally->error), tally->received, tally->sent);
+        parked += tally->is_parked;
+    }
+    REQUIRE(!is_under_shim() || parked > kills / 2);
+    note("every byte and a clean end, %d times", kills);
 }

@@ -111,6 +111,7 @@ static pid_t serve_nginx(void) {
     on_host("cd \"$RING_DIRECTORY\"; chmod 1777 stats; umask 022;"
             "seq 600 >page; seq 300000 >large; cat >nginx.conf <<END\n"
             "daemon off; user nobody nogroup; worker_processes 1; pid nginx.pid; events {}\n"
+            "env MODEL_NIC_INTERFACE;\n"
             "http { access_log off; sendfile on; tcp_nopush on; keepalive_requests 1000000;\n"
             "  client_body_temp_path temp; fastcgi_temp_path temp; proxy_temp_path temp;\n"
             "  scgi_temp_path temp; uwsgi_temp_path temp; server { listen 80; root .; } }\n"
@@ -118,7 +119,7 @@ static pid_t serve_nginx(void) {
     return serve("nginx -p . -c nginx.conf -e stderr");
 }
 
-SCENARIO(nginx_with_curl, XDP) {
+SCENARIO(nginx_with_curl, NICS | TRUSTED) {
     pid_t server = serve_nginx();
     expect_borrowed("curl -sSf 'http://10.9.0.1/page?[1-2000]' >bodies &&"
                     "yes page | head -n 2000 | xargs cat | cmp - bodies",
@@ -132,7 +133,7 @@ SCENARIO(nginx_with_curl, XDP) {
     stop(server, SIGTERM);
 }
 
-SCENARIO(nginx_with_wrk, XDP) {
+SCENARIO(nginx_with_wrk, XDP | TRUSTED) {
     pid_t server = serve_nginx();
     expect_borrowed("wrk -t 1 -c 8 -d 1 --timeout 30 http://10.9.0.1/page >report &&"
                     "cat report && ! grep -E 'errors|Non-2xx' report",

@@ -15,6 +15,9 @@ enum role { ACCEPTING, CONNECTING };
 /* DUAL_STACK gives the host a mapped address. Both ends have TCP_NODELAY. */
 struct flow open_stream(enum family family, enum role role);
 struct flow borrowed_stream(enum family family, enum role role);
+/* A listener that the peer keeps, at a literal address, and a task that answers with its port. */
+struct flow peer_listener(const char *ip);
+task tell_port;
 /* SIOCOUTQ: bytes that are unsent or unacknowledged. */
 int queued_bytes(int fd);
 /* Waits until everything that was sent is acknowledged. */
@@ -84,6 +87,8 @@ void transfer_on_ring(struct flow flow, long length);
 void expect_on_kernel(struct flow flow);
 /* Under the shim, first plays until the socket shows a reason that matches the expression. */
 void expect_refusal(struct flow flow, const char *reason);
+/* Whether the kernel's socket is in repair mode, as it is while its flow is on a NIC ring. */
+bool is_parked(int fd);
 /* Under the shim, waits until a jq condition holds for the socket's entry in `accel stats`. */
 void expect_stat(int fd, const char *condition);
 

@@ -14,8 +14,7 @@ static void drop_capabilities(uint64_t mask) {
     MUST(syscall(SYS_capset, &header, halves));
 }
 
-/* The guardian would open a ring for it. */
-SCENARIO(no_privilege_under_a_bare_preload, NICS | XDP_FOUR_QUEUES | BARE_PRELOAD) {
+SCENARIO(no_privilege, NICS | XDP_FOUR_QUEUES) {
     drop_capabilities(UINT64_MAX);
     expect_new_flow_on_kernel("no_privilege");
 }

@@ -67,3 +67,16 @@ void expect_stat(int fd, const char *condition) {
         sleep_ms(NAP_MS);
     }
 }
+
+/* The shim would answer for the ring, even through syscall(). */
+bool is_parked(int fd) {
+    int value = 0;
+    socklen_t length = sizeof value;
+    long result = SYS_getsockopt;
+    register void *r10 __asm__("r10") = &value, *r8 __asm__("r8") = &length;
+    __asm__ volatile("syscall"
+                     : "+a"(result)
+                     : "D"(fd), "S"(IPPROTO_TCP), "d"(TCP_REPAIR), "r"(r10), "r"(r8)
+                     : "rcx", "r11", "memory");
+    return value;
+}

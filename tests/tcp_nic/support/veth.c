@@ -38,6 +38,14 @@ struct flow borrowed_stream(enum family family, enum role role) {
     return flow;
 }
 
+static void open_listener(int unused UNUSED, intptr_t ip) { peer_answer(listen_on((char *)ip)); }
+
+struct flow peer_listener(const char *ip) {
+    return (struct flow){-1, peer_run((struct flow){0}, open_listener, (intptr_t)ip)};
+}
+
+void tell_port(int fd, intptr_t unused UNUSED) { peer_answer(port_of(fd)); }
+
 int queued_bytes(int fd) {
     int count;
     MUST(ioctl(fd, SIOCOUTQ, &count));

@@ -42,7 +42,7 @@ pub fn gap_for(timeout: Duration) -> Duration {
 /// Renews the flow's entry in the default zone, as a packet would, and has it accept segments
 /// outside the window that it has seen. The addresses are the socket's, and not mapped.
 pub fn keep(protocol: u8, ends: [SocketAddr; 2]) -> Result<Tracking> {
-    if is_table_empty()? {
+    if is_table_empty() == Ok(true) {
         return Ok(Tracking::Untracked);
     }
     let mut netlink = Netlink::open(Some(NETFILTER))?;

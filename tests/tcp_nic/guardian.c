@@ -1,0 +1,95 @@
+/* The guardian is killed, stopped or restarted under a running program. */
+#include "support.h"
+
+/* The two processes of the guardian that this namespace's programs have started. */
+static pid_t front(void) {
+    return number_from("ss -Hxlp | grep -F sockaccel-guardian | grep -oP 'pid=\\K\\d+'");
+}
+
+static pid_t steward(void) { return number_from("cat /proc/%1$d/task/%1$d/children", front()); }
+
+static void kill_steward(void) { on_host("kill -KILL %d", steward()); }
+static void stop_steward(void) { on_host("kill -STOP %d", steward()); }
+static void kill_both(void) { on_host("kill -KILL %d %d", steward(), front()); }
+static void ask_to_end(void) { on_host("kill -TERM %d", front()); }
+
+/* Afterwards the flow is borrowed again, so a new guardian has taken it. */
+static void check_survival(void (*strike)(void)) {
+    struct flow flow = loaded_flow();
+    if (is_under_shim())
+        strike();
+    force_give_back(flow.fd, 0);
+    unload(flow);
+    transfer_on_ring(flow, MB);
+    if (is_under_shim())
+        strike();
+    transfer(flow, MB);
+    close_socket(flow.fd, 0);
+    peer_run(flow, read_once, 0);
+}
+
+SCENARIO(steward_is_killed, NICS) { check_survival(kill_steward); }
+SCENARIO(steward_is_stopped, NICS) { check_survival(stop_steward); }
+SCENARIO(whole_guardian_is_killed, NICS) { check_survival(kill_both); }
+SCENARIO(guardian_is_asked_to_end, NICS | BARE_PRELOAD) { check_survival(ask_to_end); }
+
+static void follow(int unused_fd UNUSED, intptr_t unused UNUSED) {
+    follow_an_unprivileged_parent();
+}
+
+/* Only a guardian can take this process's socket out of repair mode. */
+static void check_survival_on_trust(void (*strike)(void)) {
+    peer_run((struct flow){0}, follow, 0);
+    MUST(setuid(NOBODY));
+    struct flow flow = loaded_flow();
+    if (is_under_shim())
+        strike();
+    unload(flow);
+    transfer(flow, MB);
+    force_give_back(flow.fd, 0);
+    transfer(flow, MB);
+    close_socket(flow.fd, 0);
+    peer_run(flow, read_once, 0);
+}
+
+SCENARIO(lender_is_killed, NICS | TRUSTED) { check_survival_on_trust(kill_steward); }
+SCENARIO(lender_is_stopped, NICS | TRUSTED) { check_survival_on_trust(stop_steward); }
+SCENARIO(lender_is_asked_to_end, NICS | TRUSTED) { check_survival_on_trust(ask_to_end); }
+
+SCENARIO(later_programs_share_the_guardian, XDP | BARE_PRELOAD) {
+    borrowed_flow();
+    if (is_under_shim()) {
+        pid_t first = front();
+        on_host("accel run true");
+        REQUIRE(front() == first);
+    }
+}
+
+static void start_service(void) {
+    on_host("ACCEL_TRUST_UNPRIVILEGED=1 setsid -f sh -c 'echo $$ >$RING_DIRECTORY/service;"
+            " exec timeout 60 accel guardian --listen $ACCEL_GUARDIAN_DIR' >/dev/null 2>&1;"
+            "timeout 10 sh -c 'until ss -Hxl | grep -qF $ACCEL_GUARDIAN_DIR; do sleep 0.01; done'");
+}
+
+static void end_service(void) {
+    on_host("kill $(cat $RING_DIRECTORY/service);"
+            "timeout 10 sh -c 'while ss -Hxl | grep -qF $ACCEL_GUARDIAN_DIR; do sleep 0.01; done'");
+}
+
+SCENARIO(service_lends_across_a_restart, XDP | BARE_PRELOAD) {
+    if (is_under_shim())
+        start_service();
+    peer_run((struct flow){0}, follow, 0);
+    MUST(setuid(NOBODY));
+    struct flow flow = open_flow();
+    transfer_on_ring(flow, MB);
+    if (is_under_shim()) {
+        end_service();
+        start_service();
+    }
+    transfer(flow, MB);
+    transfer_on_ring(open_flow(), MB);
+    if (is_under_shim())
+        end_service();
+    exchange(flow);
+}

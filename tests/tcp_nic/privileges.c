@@ -1,0 +1,78 @@
+/* A process drops its privileges, with and without the operator's trust. */
+#include "support.h"
+
+#include <grp.h>
+#include <sys/stat.h>
+
+static void prepare_for_nobody(int unused_fd UNUSED, intptr_t unused UNUSED) {
+    follow_an_unprivileged_parent();
+}
+
+static void become_nobody(void) {
+    peer_run((struct flow){0}, prepare_for_nobody, 0);
+    MUST(chmod(setting("ACCEL_STATS_DIR"), 01777));
+    MUST(setgroups(0, NULL));
+    MUST(setgid(NOBODY));
+    MUST(setuid(NOBODY));
+}
+
+/* The model NIC has a packet socket and maps of its own, which go with its device. */
+static void expect_no_means_of_sending_frames(void) {
+    for (int fd = 0; fd < 4096; fd++) {
+        char path[32], target[64] = "";
+        int domain = 0;
+        snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
+        getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &domain, &(socklen_t){sizeof domain});
+        readlink(path, target, sizeof target - 1);
+        if (domain == AF_XDP || domain == AF_PACKET || strstr(target, "bpf") || is_parked(fd))
+            fail("descriptor %d, %s, has outlived the privileges", fd, target);
+    }
+    REQUIRE(!has_xdp_program());
+}
+
+static void check_nothing_is_lent(void) {
+    struct flow flow = loaded_flow(), datagrams = borrowed_datagrams(IPV4, CONNECTED);
+    become_nobody();
+    expect_no_means_of_sending_frames();
+    unload(flow);
+    expect_refusal(flow, "no_privilege");
+    expect_fallback(play_both_ways, datagrams, "no_privilege");
+    expect_refusal(open_stream(IPV6, CONNECTING), "no_privilege");
+    expect_no_means_of_sending_frames();
+    close_socket(flow.fd, 0);
+    peer_run(flow, read_once, 0);
+}
+
+SCENARIO(dropped_privileges_are_not_lent, NICS) { check_nothing_is_lent(); }
+SCENARIO(nor_under_a_bare_preload, NICS | BARE_PRELOAD) { check_nothing_is_lent(); }
+
+static void check_full_service(struct flow flow) {
+    transfer_on_ring(flow, MB);
+    peer_sends_pattern(flow, IN_FLIGHT);
+    send_pattern(flow.fd, IN_FLIGHT);
+    force_give_back(flow.fd, 0);
+    unload(flow);
+    transfer_on_ring(flow, MB);
+    peer_run(flow, close_socket, 0);
+    read_once(flow.fd, 0);
+}
+
+SCENARIO(trusted_after_the_borrow, NICS | TRUSTED) {
+    struct flow flow = loaded_flow();
+    become_nobody();
+    unload(flow);
+    check_full_service(flow);
+    check_full_service(open_stream(IPV6, CONNECTING));
+}
+
+SCENARIO(trusted_before_the_first_flow, NICS | MODEL_IPOIB | TRUSTED) {
+    become_nobody();
+    check_full_service(open_flow());
+}
+
+SCENARIO(trusted_on_a_filtering_host, NICS | TRUSTED) {
+    on_host("nft 'table inet test { chain in { type filter hook input priority 0;"
+            " ct state invalid drop; }; }'");
+    become_nobody();
+    check_full_service(open_stream(IPV6, ACCEPTING));
+}
