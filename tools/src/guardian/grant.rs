@@ -46,7 +46,7 @@ impl Grant {
     }
 
     /// A socket that shows its maker to have CAP_NET_ADMIN here. A guardian lends repair mode, but
-    /// never transparency.
+    /// never to a transparent socket.
     pub fn proof_of_privilege() -> Result<OwnedFd> {
         let fd = rustix::net::socket_with(
             AddressFamily::INET,
@@ -61,8 +61,12 @@ impl Grant {
 
     pub fn is_proof(fd: BorrowedFd<'_>) -> bool {
         let socket = KernelSocket(fd.as_raw_fd());
-        is_in_repair(socket) && socket.option(TRANSPARENT) == Ok(1) && is_here(socket)
+        is_in_repair(socket) && is_transparent(socket) && is_here(socket)
     }
+}
+
+pub fn is_transparent(socket: KernelSocket) -> bool {
+    socket.option(TRANSPARENT) == Ok(1)
 }
 
 /// Whether a socket is of our network namespace. Before Linux 5.14 nobody can tell.

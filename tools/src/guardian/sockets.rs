@@ -14,7 +14,7 @@ use sockaccel_core::sys::kernel_socket::KernelSocket;
 use sockaccel_core::sys::raw_ip::Injector;
 use sockaccel_core::sys::{self, Errno, address};
 
-use super::grant::is_here;
+use super::grant::{is_here, is_transparent};
 use super::house::House;
 use super::quota::Place;
 use super::reset_peer::{Reset, ResetQueue};
@@ -199,7 +199,11 @@ impl<'a> GuardedSockets<'a> {
 
     pub fn set_repair(&self, tuple: Tuple, repair: Repair) -> sys::Result<()> {
         let guarded = self.get(tuple)?;
-        if repair == Repair::On && (guarded.has_strayed() || guarded.estate.is_none()) {
+        // A transparent socket in repair mode would pass for a proof of privilege.
+        let may_park = || {
+            guarded.estate.is_some() && !guarded.has_strayed() && !is_transparent(guarded.socket())
+        };
+        if repair == Repair::On && !may_park() {
             return Err(Errno::PERM);
         }
         repair.apply(guarded.socket())?;
