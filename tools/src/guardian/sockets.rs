@@ -56,10 +56,7 @@ impl GuardedSocket<'_> {
 
     /// The process shares the socket, and can connect it anew.
     fn has_strayed(&self) -> bool {
-        let socket = self.socket();
-        (socket.local_address().zip(socket.peer_address())).is_some_and(|(local, peer)| {
-            Tuple::new(Protocol::Tcp, local, peer) != self.connection.tuple()
-        })
+        has_other_ends(self.socket(), self.connection.tuple())
     }
 
     /// Gives the connection back to the kernel on a dead process's behalf.
@@ -152,6 +149,10 @@ impl<'a> GuardedSockets<'a> {
                 .local_address()
                 .filter(|bound| is_in_repair(socket) && bound.port() == tuple.ports()[0]);
             let bound = bound.ok_or(REPAIR_REFUSED)?;
+            let [is_v4, has_v4_peer] = tuple.ends().map(|end| end.is_ipv4());
+            if is_v4 != has_v4_peer || bound.is_ipv4() && !is_v4 || has_other_ends(socket, tuple) {
+                return Err(REPAIR_REFUSED.into());
+            }
             let [local, peer] = tuple.ends().map(|end| in_form_of(bound, end));
             Ok((Connection { local, peer }, None))
         })
@@ -261,6 +262,11 @@ impl Drop for GuardedSockets<'_> {
             guarded.finish(&self.resets);
         }
     }
+}
+
+fn has_other_ends(socket: KernelSocket, tuple: Tuple) -> bool {
+    (socket.local_address().zip(socket.peer_address()))
+        .is_some_and(|(local, peer)| Tuple::new(Protocol::Tcp, local, peer) != tuple)
 }
 
 /// An end as a socket with the address `bound` names it.
