@@ -17,7 +17,7 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, geteuid};
 use signal_hook::low_level::pipe;
 use sockaccel_core::guardian::message::HELLO;
 use sockaccel_core::guardian::{contact, door};
-use sockaccel_core::sys::{await_condition, network};
+use sockaccel_core::sys::{Errno, await_condition, network};
 
 use super::grant::Grant;
 use super::handoff::{self, Handoff};
@@ -122,7 +122,8 @@ impl Front {
         let namespace = network::namespace().context("the guardian needs Linux 5.14")?;
         let path = contact::service_path(&std::path::absolute(directory)?, namespace);
         let address = SocketAddrUnix::new(&path)?;
-        if rustix::net::connect(packet_socket()?, &address).is_ok() {
+        // EAGAIN means that its backlog is full.
+        if let Ok(()) | Err(Errno::AGAIN) = rustix::net::connect(packet_socket()?, &address) {
             bail!("another guardian listens there");
         }
         let _ = fs::remove_file(&path);
