@@ -1,6 +1,7 @@
 //! `accel guardian`. It is two processes, so that the death or the stop of either loses nothing:
 //! the front holds the ways in and keeps the steward running, and the steward serves the programs.
 
+mod alarm;
 mod front;
 mod grant;
 mod handoff;
@@ -71,6 +72,7 @@ pub fn steward() -> anyhow::Result<ExitCode> {
 
 /// Undoes what it may have inherited from a program.
 fn settle_in() -> io::Result<()> {
+    alarm::Alarm::install_handler()?;
     // SAFETY: zeros are an empty set of signals.
     unsafe { libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), ptr::null_mut()) };
     let maximum = process::getrlimit(Resource::Nofile).maximum;

@@ -19,6 +19,7 @@ use sockaccel_core::guardian::message::HELLO;
 use sockaccel_core::guardian::{contact, door};
 use sockaccel_core::sys::{Errno, await_condition, network};
 
+use super::alarm::Alarm;
 use super::grant::Grant;
 use super::handoff::{self, Handoff};
 
@@ -175,6 +176,7 @@ impl Front {
             let doors = self.doors.iter().map(|(door, _)| door.as_fd());
             let mut entries = Vec::from_iter(fixed.into_iter().chain(doors).map(handoff::watch));
             let _ = rustix::event::poll(&mut entries, None);
+            let _alarm = Alarm::start();
             let events = Vec::from_iter(entries.iter().map(|entry| entry.revents()));
             let [must_end, has_signal, has_handoff, has_caller] =
                 [0, 1, 2, 3].map(|index| !events[index].is_empty());
@@ -264,6 +266,7 @@ impl Front {
     }
 
     fn depart(self) {
+        let _alarm = Alarm::start();
         self.path.inspect(|path| _ = fs::remove_file(path));
         drop((self.listener, self.doors));
         if let Some(Steward {

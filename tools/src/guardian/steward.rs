@@ -12,6 +12,7 @@ use sockaccel_core::sys::filters::Watcher;
 use sockaccel_core::sys::kernel_socket::KernelSocket;
 use sockaccel_core::sys::{Errno, Result, poll};
 
+use super::alarm::Alarm;
 use super::grant::is_here;
 use super::handoff::Handoff;
 use super::house::House;
@@ -64,6 +65,7 @@ pub fn serve(front: BorrowedFd<'_>) -> Result<()> {
                 Some(None) => break,
                 _ => continue,
             };
+            let _alarm = Alarm::start();
             let admit = |channel: OwnedFd| {
                 let socket = KernelSocket(channel.as_raw_fd());
                 let user = rustix::net::sockopt::socket_peercred(&channel)
