@@ -80,6 +80,8 @@ impl<'a> Session<'a> {
                 let _ = rustix::io::read(&bell.event, &mut [0; 8]);
             }
             match handoff::take_message(channel, &mut buffer, entries[0].revents()) {
+                // Two sessions that were given the ends of one pair would answer each other for ever.
+                Ok(Some((len, _))) if len == size_of::<Reply>() => return,
                 Ok(Some((len, attached))) => reply(
                     channel,
                     self.answer(buffer.get(..len).unwrap_or_default(), attached),
