@@ -49,12 +49,13 @@ impl Install {
         self.root.path().join(name)
     }
 
-    /// Runs in the root, with an environment that holds no settings.
+    /// Runs in the root, with an environment that holds no settings but a guardian directory.
     fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command.current_dir(&self.root).env_clear();
         command.env("PATH", "/usr/bin:/bin");
         command.env("HOME", self.root.path());
+        command.env("ACCEL_GUARDIAN_DIR", self.path("guardian"));
         command
     }
 

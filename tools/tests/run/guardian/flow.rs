@@ -5,15 +5,21 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
 
 use etherparse::PacketBuilder;
-use sockaccel_core::guardian::{GuardedSocket, Repair, block_on};
+use sockaccel_core::guardian::{self, AWAITING_GUARDIAN, GuardedSocket, Repair, Tuple, block_on};
+use sockaccel_core::handover::Refusal;
+use sockaccel_core::proto::Protocol;
+use sockaccel_core::proto::tcp::Snapshot;
+use sockaccel_core::shm::ledger::{self, Ledger, Phase};
 use sockaccel_core::sys::kernel_socket::{KernelSocket, OptionName};
+use sockaccel_core::sys::private_fd::PrivateFd;
 
-use super::hosts::{TEST_TIMEOUT, on_peer};
+use super::hosts::{TEST_TIMEOUT, eventually, on_peer};
 
 const REPAIR: OptionName = (libc::IPPROTO_TCP, libc::TCP_REPAIR);
 const QUEUE: OptionName = (libc::IPPROTO_TCP, libc::TCP_REPAIR_QUEUE);
 const SEQUENCE: OptionName = (libc::IPPROTO_TCP, libc::TCP_QUEUE_SEQ);
 const WINDOW: OptionName = (libc::IPPROTO_TCP, libc::TCP_REPAIR_WINDOW);
+const LARGEST_SEGMENT: OptionName = (libc::IPPROTO_TCP, libc::TCP_MAXSEG);
 const RECEIVING: i32 = 1;
 const SENDING: i32 = 2;
 
@@ -81,10 +87,56 @@ impl Flow {
         self.socket().option(REPAIR) == Ok(1)
     }
 
+    pub fn tuple(&self) -> Tuple {
+        let [local, peer] = self.ends();
+        Tuple::new(Protocol::Tcp, local, peer)
+    }
+
+    pub fn enrol(&self) -> GuardedSocket {
+        enrol(&self.ours, &empty_ledger()).unwrap()
+    }
+
+    /// If the process dies, the connection cannot be rebuilt.
     pub fn park(&self) -> GuardedSocket {
-        let guarded = block_on(GuardedSocket::enrol(self.socket())).unwrap();
+        let ledger = empty_ledger();
+        (ledger.with(|fd| rustix::io::write(fd, &[0xff; 128]))).unwrap();
+        self.park_with(&ledger)
+    }
+
+    pub fn park_with(&self, ledger: &PrivateFd) -> GuardedSocket {
+        let guarded = enrol(&self.ours, ledger).unwrap();
         block_on(guarded.set_repair(self.socket(), Repair::On)).unwrap();
         guarded
+    }
+
+    /// Writes down the parked socket's state, with `unsent` as bytes that the program has written.
+    pub fn record(&self, file: &PrivateFd, unsent: &[u8]) {
+        let [receive_next, send_unacknowledged] = self.sequences();
+        let state = Snapshot {
+            send_unacknowledged,
+            outgoing: unsent.to_vec(),
+            receive_next,
+            window: self.socket().option(WINDOW).unwrap(),
+            ..Snapshot::default()
+        };
+        let mss_clamp = self.socket().option(LARGEST_SEGMENT).unwrap();
+        let ledger = Ledger::open(file, [unsent.len(); 2], mss_clamp, &state.standing());
+        ledger.unwrap().set_phase(Phase::Ledger);
+    }
+
+    /// The second time, the socket is bound already.
+    pub fn borrow_and_give_back_twice(&self) {
+        for off in [Repair::Off, Repair::OffWithoutProbe] {
+            self.give_back(&self.park(), off);
+        }
+    }
+
+    pub fn give_back(&self, guarded: &GuardedSocket, off: Repair) {
+        assert!(self.is_in_repair());
+        self.reconnect(guarded, self.sequences(), guarded.connection.peer);
+        block_on(guarded.set_repair(self.socket(), off)).unwrap();
+        block_on(guarded.release());
+        self.assert_carries_bytes();
     }
 
     /// The next numbers to receive and to send, in repair mode.
@@ -142,4 +194,17 @@ pub fn read(mut stream: &TcpStream) -> Result<Vec<u8>, ErrorKind> {
     let mut bytes = [0; 64];
     let len = stream.read(&mut bytes).map_err(|error| error.kind())?;
     Ok(bytes[..len].to_vec())
+}
+
+pub fn empty_ledger() -> PrivateFd {
+    ledger::create().unwrap()
+}
+
+/// Waits for the welcome, where the library would try again later.
+pub fn enrol(socket: &impl AsRawFd, ledger: &PrivateFd) -> Result<GuardedSocket, Refusal> {
+    eventually(|| guardian::reach(false) != Err(AWAITING_GUARDIAN));
+    block_on(GuardedSocket::enrol(
+        KernelSocket(socket.as_raw_fd()),
+        ledger,
+    ))
 }

@@ -1,7 +1,9 @@
 //! Runs a test as a program under `accel run`, on a host of its own that is cabled to a peer.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -21,6 +23,8 @@ const SYSTEM_PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 pub const TEST_TIMEOUT: Duration = Duration::from_secs(20);
 /// The index of our end of the cable.
 pub const NEAR: u32 = 11;
+pub const TRUST: &str = "ACCEL_TRUST_UNPRIVILEGED";
+pub const DIRECTORY: &str = "ACCEL_GUARDIAN_DIR";
 pub const NOBODY: u32 = 65_534;
 
 static PEER: OnceLock<File> = OnceLock::new();
@@ -43,16 +47,21 @@ pub fn run_isolated(install: &Install, arguments: &[&str]) -> Command {
     command
 }
 
-/// The guardian may open a ring on `near`, whose other end is the peer's `far`.
+/// The guardian lends repair mode, and a ring on `near`, whose other end is the peer's `far`.
 pub fn guarded(test: impl FnOnce()) {
-    as_program(&["--xdp", "near"], test);
+    as_program(&["--xdp", "near"], &[(TRUST, "1")], test);
+}
+
+/// The guardian lends nothing.
+pub fn ungranted(test: impl FnOnce()) {
+    as_program(&["--xdp", "near"], &[], test);
 }
 
 pub fn unguarded(test: impl FnOnce()) {
-    as_program(&["--verbs", "off"], test);
+    as_program(&["--verbs", "off"], &[], test);
 }
 
-fn as_program(options: &[&str], test: impl FnOnce()) {
+fn as_program(options: &[&str], settings: &[(&str, &str)], test: impl FnOnce()) {
     if env::var_os(INSIDE).is_some() {
         guardian::adopt_inherited();
         connect_hosts();
@@ -64,12 +73,26 @@ fn as_program(options: &[&str], test: impl FnOnce()) {
     let install = Install::new();
     let mut again = run_isolated(&install, options);
     again.env(INSIDE, "1").env("PATH", SYSTEM_PATH);
+    again.envs(settings.iter().copied());
     again.arg(env::current_exe().unwrap());
     again.args(["--nocapture", "--exact", thread::current().name().unwrap()]);
     let output = again.output().unwrap();
     let [said, complained] = [output.stdout, output.stderr].map(String::from_utf8);
     let (said, complained) = (said.unwrap(), complained.unwrap());
     assert!(said.contains("ok. 1 passed"), "{said}\n{complained}");
+}
+
+/// The test's own, which does not exist at first.
+pub fn directory() -> PathBuf {
+    env::var_os(DIRECTORY).unwrap().into()
+}
+
+/// A further `accel` on the test's host, which has only the directory in common with the test.
+pub fn accel(arguments: &[&str]) -> Command {
+    let mut command = Command::new(directory().with_file_name("bin/accel"));
+    command.arg0("accel").args(arguments).env_clear();
+    command.env("PATH", SYSTEM_PATH).env(DIRECTORY, directory());
+    command
 }
 
 fn connect_hosts() {
@@ -116,11 +139,15 @@ pub fn on_peer<T: Send>(work: impl FnOnce() -> T + Send) -> T {
 }
 
 /// To the kernel, each thread has a user and capabilities of its own.
-pub fn as_nobody<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+pub fn as_user<T: Send>(user: u32, work: impl FnOnce() -> T + Send) -> T {
     on_a_thread(|| {
-        rustix::thread::set_thread_uid(Uid::from_raw(NOBODY)).unwrap();
+        rustix::thread::set_thread_uid(Uid::from_raw(user)).unwrap();
         work()
     })
+}
+
+pub fn as_nobody<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    as_user(NOBODY, work)
 }
 
 /// Forks as the library does, and kills the child once `work` is done. Nothing that it returns is
@@ -139,49 +166,6 @@ pub fn in_doomed_child<T>(work: impl FnOnce() -> T) {
     let ended = rustix::process::waitpid(Pid::from_raw(child), WaitOptions::empty());
     let signal = ended.unwrap().unwrap().1.terminating_signal();
     assert_eq!(signal, Some(libc::SIGKILL));
-}
-
-/// The live guardians in the network namespace of `process`, which a test has made.
-pub fn guardians_beside(process: &str) -> Vec<Pid> {
-    let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).ok();
-    let wanted = namespace(process).unwrap();
-    let is_guardian = |process: &String| {
-        namespace(process).as_ref() == Some(&wanted)
-            && fs::read(format!("/proc/{process}/cmdline"))
-                .is_ok_and(|line| line.starts_with(b"accel\0guardian\0"))
-    };
-    let names = fs::read_dir("/proc").unwrap();
-    let names = names.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-    (names.filter(is_guardian))
-        .filter_map(|name| Pid::from_raw(name.parse().ok()?))
-        .collect()
-}
-
-/// The letter that `ps` shows, or `None` once the process has ended.
-pub fn state_of(process: Pid) -> Option<char> {
-    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-    let state = status.split_once("State:\t")?.1.chars().next();
-    state.filter(|&state| state != 'Z' || !status.contains("Threads:\t1\n"))
-}
-
-/// Sends this program's guardian a signal, and waits until it is in `state`.
-pub fn signal_guardian(signal: Signal, state: Option<char>) {
-    let [guardian] = guardians_beside("self")[..] else {
-        panic!("there is not one guardian");
-    };
-    rustix::process::kill_process(guardian, signal).unwrap();
-    let threads = || {
-        fs::read_dir(format!("/proc/{guardian}/task"))
-            .into_iter()
-            .flatten()
-    };
-    let id = |entry: fs::DirEntry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
-    eventually(|| {
-        threads()
-            .flatten()
-            .filter_map(id)
-            .all(|thread| state_of(thread) == state)
-    });
 }
 
 #[track_caller]

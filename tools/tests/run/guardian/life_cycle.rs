@@ -8,22 +8,21 @@ use std::process::{Child, Command, Stdio};
 use rustix::process::{Pid, Signal, getpid, getsid, kill_process, set_child_subreaper};
 use sockaccel_core::guardian::door::VARIABLE;
 
-use super::hosts::{NOBODY, eventually, guardians_beside, is_possible, run_isolated, state_of};
+use super::hosts::{NOBODY, eventually, is_possible, run_isolated};
+use super::processes::{FRONT, STEWARD, beside, state_of};
 use crate::{Install, outcome, start_in_state, stdout};
 
 fn run_guarded(install: &Install, script: &str) -> Command {
     run_isolated(install, &["--xdp", "near", "sh", "-c", script])
 }
 
-/// Starts a script that prints a line, and ends with its input.
-fn start(command: &mut Command) -> (Child, Pid) {
+/// Starts a script that prints a line, and ends with its input. Also gives the front and the steward.
+fn start(command: &mut Command) -> (Child, [Pid; 2]) {
     let pipes = command.stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut program = pipes.spawn().unwrap();
     let mut output = BufReader::new(program.stdout.as_mut().unwrap());
     output.read_line(&mut String::new()).unwrap();
-    let guardians = || guardians_beside(&program.id().to_string());
-    eventually(|| !guardians().is_empty());
-    let guardian = guardians()[0];
+    let guardian = [FRONT, STEWARD].map(|role| beside(&program.id().to_string(), role)[0]);
     (program, guardian)
 }
 
@@ -88,7 +87,7 @@ fn it_is_no_child_and_outlasts_all_but_the_last_process() {
     );
     // SAFETY: the call is async-signal-safe.
     unsafe { run.pre_exec(|| Ok(set_child_subreaper(Some(getpid()))?)) };
-    let (mut program, guardian) = start(&mut run);
+    let (mut program, [guardian, steward]) = start(&mut run);
 
     let status = fs::read_to_string(format!("/proc/{guardian}/status")).unwrap();
     assert!(!status.contains(&format!("PPid:\t{}\n", program.id())));
@@ -101,11 +100,11 @@ fn it_is_no_child_and_outlasts_all_but_the_last_process() {
     (program.stdout.unwrap().read_to_end(&mut Vec::new())).unwrap();
     assert!(state_of(guardian).is_some());
     drop(input);
-    eventually(|| state_of(guardian).is_none());
+    eventually(|| state_of(guardian).or(state_of(steward)).is_none());
 }
 
 #[test]
-fn it_holds_nothing_of_the_programs_and_few_privileges() {
+fn it_holds_nothing_of_the_programs_and_the_steward_few_privileges() {
     if !is_possible() {
         return;
     }
@@ -120,25 +119,30 @@ fn it_holds_nothing_of_the_programs_and_few_privileges() {
         "-c",
         "echo; read line; exit 42",
     ]);
-    let (mut program, guardian) = start(&mut run);
+    let (mut program, [front, steward]) = start(&mut run);
 
     // NET_BIND_SERVICE, NET_ADMIN, NET_RAW, IPC_LOCK, PERFMON and BPF.
     const NEEDED: u64 = 0xc0_0000_7400;
-    eventually(|| {
-        let status = fs::read_to_string(format!("/proc/{guardian}/status")).unwrap();
-        let permitted = &status.split_once("CapPrm:\t").unwrap().1[..16];
-        u64::from_str_radix(permitted, 16).unwrap() & !NEEDED == 0
-    });
-    let held = fs::read_dir(format!("/proc/{guardian}/fd")).unwrap();
-    let held = held.map(|entry| fs::read_link(entry.unwrap().path()).unwrap());
-    let held: Vec<_> = held.filter(|target| target.as_os_str() != "/").collect();
-    assert!(matches!(&held[..], [door] if door.to_str().unwrap().starts_with("socket:")));
+    let status = || fs::read_to_string(format!("/proc/{steward}/status")).unwrap();
+    let permitted = u64::from_str_radix(&status().split_once("CapPrm:\t").unwrap().1[..16], 16);
+    assert_eq!(permitted.unwrap() & !NEEDED, 0);
+    for process in [front, steward] {
+        let held = fs::read_dir(format!("/proc/{process}/fd")).unwrap();
+        for target in held.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok()) {
+            let target = target.to_str().unwrap();
+            assert!(
+                target != "/dev/zero" && !target.starts_with("pipe:"),
+                "{target}"
+            );
+        }
+        let folder = fs::read_link(format!("/proc/{process}/cwd")).unwrap();
+        assert_eq!(folder.as_os_str(), "/");
+    }
 
-    kill_process(guardian, Signal::TERM).unwrap();
-    let status = fs::read_to_string(format!("/proc/{guardian}/status")).unwrap();
-    assert!(status.contains("ShdPnd:\t0000000000000000") && state_of(guardian).is_some());
+    kill_process(steward, Signal::TERM).unwrap();
+    assert!(status().contains("ShdPnd:\t0000000000000000") && state_of(steward).is_some());
     assert_eq!(program.wait().unwrap().code(), Some(42));
-    eventually(|| state_of(guardian).is_none());
+    eventually(|| state_of(front).or(state_of(steward)).is_none());
 }
 
 #[test]

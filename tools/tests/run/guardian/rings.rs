@@ -6,8 +6,8 @@ use std::io::Write;
 use std::net::UdpSocket;
 
 use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
-use rustix::process::{Resource, Rlimit, Signal, setrlimit};
-use sockaccel_core::guardian::{self, GuardedSocket, Tuple, block_on};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use sockaccel_core::guardian::{self, block_on};
 use sockaccel_core::handover::Refusal;
 use sockaccel_core::proto::{FlowKey, Protocol};
 use sockaccel_core::ring::nic::device::{Frames, Nic};
@@ -17,9 +17,9 @@ use sockaccel_core::sys::network;
 
 use super::flow::{Flow, read};
 use super::hosts::{
-    NEAR, TEST_TIMEOUT, as_nobody, eventually, guarded, in_doomed_child, on_peer, shell,
-    signal_guardian, unguarded,
+    NEAR, TEST_TIMEOUT, as_nobody, eventually, guarded, in_doomed_child, on_peer, shell, unguarded,
 };
+use super::processes::{STEWARD, kill, the};
 
 fn open(index: u32) -> Result<Box<dyn Nic>, Reason> {
     // Nothing can be published there.
@@ -36,7 +36,10 @@ fn install(nic: &mut dyn Nic, protocol: Protocol, flow: &Flow) -> Result<FlowKey
     let [local, peer] = flow.ends();
     let key = FlowKey::connected(protocol, local, peer);
     nic.install(&key, FlowTag::from_bits(1 << 16).unwrap())?;
-    let answer = block_on(guardian::outcome(Tuple::new(local, peer)));
+    let Ok(contact) = guardian::present() else {
+        return Ok(key);
+    };
+    let answer = block_on(contact.tenure.outcome(flow.tuple()));
     (answer.map(|_| key)).map_err(|failure| Refusal::from(failure).reason)
 }
 
@@ -59,7 +62,7 @@ fn assert_steered_until(nic: &mut dyn Nic, flow: &Flow, unsteer: impl FnOnce(&mu
 }
 
 fn steer_and_unsteer(nic: &mut dyn Nic, flow: &Flow) {
-    let _guarded = block_on(GuardedSocket::enrol(flow.socket())).unwrap();
+    let _guarded = flow.enrol();
     let rule = install(nic, Protocol::Tcp, flow).unwrap();
     assert_steered_until(nic, flow, |nic| nic.remove(rule));
 }
@@ -126,7 +129,7 @@ fn only_a_guarded_socket_is_steered_and_only_while_it_is_one() {
         as_nobody(|| {
             let nic = &mut *open(NEAR).unwrap();
             assert_eq!(install(nic, Protocol::Tcp, &flow), Err(Reason::NoPrivilege));
-            let guarded = block_on(GuardedSocket::enrol(flow.socket())).unwrap();
+            let guarded = flow.enrol();
             assert_eq!(install(nic, Protocol::Udp, &flow), Err(Reason::NoPrivilege));
             install(nic, Protocol::Tcp, &flow).unwrap();
             assert_eq!(install(nic, Protocol::Tcp, &flow), Err(Reason::RuleRefused));
@@ -178,18 +181,18 @@ fn a_killed_process_loses_its_ring_and_its_peer_is_reset() {
                 false => as_nobody(|| borrow(&flow)),
             });
             assert_eq!(read(&flow.theirs), Err(ConnectionReset));
-            assert!(!is_attached());
+            eventually(|| !is_attached());
         }
     });
 }
 
 #[test]
-fn a_killed_guardian_takes_its_program_along() {
+fn a_killed_steward_takes_its_program_along() {
     guarded(|| {
         let (flow, mut nic) = (Flow::plain(), as_nobody(|| open(NEAR).unwrap()));
-        let _guarded = block_on(GuardedSocket::enrol(flow.socket())).unwrap();
+        let _guarded = flow.enrol();
         install(&mut *nic, Protocol::Tcp, &flow).unwrap();
-        assert_steered_until(&mut *nic, &flow, |_| signal_guardian(Signal::KILL, None));
+        assert_steered_until(&mut *nic, &flow, |_| kill(the(STEWARD)));
         assert_eq!(
             nic.check_health().map_err(Reason::from),
             Err(Reason::DeviceFailed)

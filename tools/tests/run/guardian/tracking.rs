@@ -1,12 +1,17 @@
-//! Flows that connection tracking follows or translates.
+//! The host's rules, and flows that connection tracking follows or translates.
 
 use std::net::{TcpListener, TcpStream};
 
-use sockaccel_core::guardian::{GuardedSocket, block_on};
+use sockaccel_core::guardian::message::{Notice, Order, Request};
+use sockaccel_core::guardian::{Connection, Tuple};
+use sockaccel_core::handover::{Refusal, Sight};
+use sockaccel_core::host::{Examiner, NOT_ADMITTED};
 use sockaccel_core::stats::Reason;
+use zerocopy::IntoBytes;
 
+use super::channel::{Channel, request};
 use super::flow::Flow;
-use super::hosts::{as_nobody, guarded, on_peer, shell, unguarded};
+use super::hosts::{eventually, guarded, on_peer, shell, ungranted, unguarded};
 
 const TRACK: &str = "nft 'table inet filter {
     chain input { type filter hook input priority 0; ct state invalid drop; }
@@ -25,57 +30,93 @@ fn redirected(host: &str) -> Flow {
     Flow::new(listener.accept().unwrap().0, theirs, listener)
 }
 
-fn check_refusals(failure: impl Fn(&Flow) -> Option<Reason>) {
+/// `keep` says whether the flow has an entry.
+fn check_findings(keep: impl Fn(Tuple) -> Result<bool, Refusal>) {
+    let keep = |flow: &Flow| {
+        // Where there is translation, the peer sees other ends than our socket does.
+        let tuple = Connection::of(flow.socket()).unwrap().tuple();
+        keep(tuple).map_err(|refusal| refusal.reason)
+    };
     shell(TRACK);
     let flows = Flow::of_every_kind();
     for flow in &flows {
-        assert_eq!(failure(flow), Some(Reason::Tracked), "{:?}", flow.ours);
+        assert_eq!(keep(flow), Ok(true), "{:?}", flow.ours);
     }
-    assert_eq!(failure(&Flow::accepted("0.0.0.0:7000", "10.0.0.1")), None);
+    assert_eq!(keep(&Flow::accepted("0.0.0.0:7000", "10.0.0.1")), Ok(false));
 
-    shell("echo 1 >/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal");
     shell(TRANSLATE);
     for flow in &flows {
-        assert_eq!(failure(flow), None, "{:?}", flow.ours);
+        assert_eq!(keep(flow), Ok(true), "{:?}", flow.ours);
     }
-    assert_eq!(failure(&Flow::plain()), None);
+    assert_eq!(keep(&Flow::plain()), Ok(true));
     for (host, peer) in [("10.0.0.1", "10.0.0.2"), ("[fd00::1]", "[fd00::2]")] {
-        assert_eq!(failure(&redirected(host)), Some(Reason::Translated));
-        assert_eq!(failure(&Flow::connected(peer)), Some(Reason::Translated));
+        for flow in [redirected(host), Flow::connected(peer)] {
+            assert_eq!(keep(&flow), Err(Reason::Translated));
+        }
     }
+    assert_eq!(
+        shell("cat /proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal"),
+        "0"
+    );
 }
 
 #[test]
-fn the_guardian_refuses_tracked_and_translated_flows() {
+fn the_guardian_keeps_tracked_flows_and_refuses_translated_ones() {
     guarded(|| {
-        check_refusals(|flow| {
-            as_nobody(|| {
-                block_on(GuardedSocket::enrol(flow.socket()))
-                    .err()
-                    .map(|refusal| refusal.reason)
-            })
+        let channel = Channel::open();
+        check_findings(|tuple| {
+            let request = Request {
+                deadline: u64::MAX,
+                ..Request::new(Order::Prove, tuple)
+            };
+            Ok(channel.exchange([request.as_bytes(), &[]], &[])? > 0)
         })
     });
 }
 
 #[test]
-fn a_privileged_process_refuses_them_itself() {
-    unguarded(|| {
-        check_refusals(|flow| {
-            block_on(GuardedSocket::enrol(flow.socket()))
-                .err()
-                .map(|refusal| refusal.reason)
-        })
-    });
+fn a_privileged_process_does_so_itself() {
+    unguarded(|| check_findings(|tuple| Ok(Examiner::keep(tuple)?.is_some())));
 }
 
 #[test]
 fn asking_does_not_turn_tracking_on() {
     guarded(|| {
+        let channel = Channel::open();
         for flow in Flow::of_every_kind() {
-            block_on(GuardedSocket::enrol(flow.socket())).unwrap();
+            channel.ask(Order::Prove, &flow, &[]).unwrap();
             flow.assert_carries_bytes();
         }
         assert_eq!(shell("cat /proc/sys/net/netfilter/nf_conntrack_count"), "0");
+    });
+}
+
+#[test]
+fn a_flow_is_admitted_once_the_kernel_has_sent_a_packet_of_it() {
+    guarded(|| {
+        let (flow, channel) = (Flow::plain(), Channel::open());
+        let prove = || channel.ask(Order::ProveSending, &flow, &[]);
+        assert_eq!([prove(), prove()], [Err(NOT_ADMITTED.into()); 2]);
+        eventually(|| {
+            flow.assert_carries_bytes();
+            prove().is_ok()
+        });
+    });
+}
+
+#[test]
+fn a_change_of_rules_is_told_once_until_the_process_watches_again() {
+    ungranted(|| {
+        let (flow, channel) = (Flow::plain(), Channel::open());
+        let changed = Some(Notice::Rules(Sight::Filtered));
+        shell("nft add table inet first");
+        assert_eq!(channel.notice(), changed);
+
+        let witness = Channel::open();
+        shell("nft add table inet second");
+        assert_eq!(witness.notice(), changed);
+        channel.send([request(Order::Watch, &flow).as_bytes(), &[]], &[]);
+        assert_eq!(channel.next().map(|reply| reply.outcome()), Some(Ok(0)));
+        assert_eq!(channel.notice(), changed);
     });
 }
