@@ -17,8 +17,9 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, geteuid};
 use signal_hook::low_level::pipe;
 use sockaccel_core::guardian::message::HELLO;
 use sockaccel_core::guardian::{contact, door};
-use sockaccel_core::sys::{await_condition, network};
+use sockaccel_core::sys::{Errno, await_condition, network};
 
+use super::alarm::Alarm;
 use super::grant::Grant;
 use super::handoff::{self, Handoff};
 
@@ -123,7 +124,8 @@ impl Front {
         let namespace = network::namespace().context("the guardian needs Linux 5.14")?;
         let path = contact::service_path(&std::path::absolute(directory)?, namespace);
         let address = SocketAddrUnix::new(&path)?;
-        if rustix::net::connect(packet_socket()?, &address).is_ok() {
+        // EAGAIN means that its backlog is full.
+        if let Ok(()) | Err(Errno::AGAIN) = rustix::net::connect(packet_socket()?, &address) {
             bail!("another guardian listens there");
         }
         let _ = fs::remove_file(&path);
@@ -175,6 +177,7 @@ impl Front {
             let doors = self.doors.iter().map(|(door, _)| door.as_fd());
             let mut entries = Vec::from_iter(fixed.into_iter().chain(doors).map(handoff::watch));
             let _ = rustix::event::poll(&mut entries, None);
+            let _alarm = Alarm::start();
             let events = Vec::from_iter(entries.iter().map(|entry| entry.revents()));
             let [must_end, has_signal, has_handoff, has_caller] =
                 [0, 1, 2, 3].map(|index| !events[index].is_empty());
@@ -264,6 +267,7 @@ impl Front {
     }
 
     fn depart(self) {
+        let _alarm = Alarm::start();
         self.path.inspect(|path| _ = fs::remove_file(path));
         drop((self.listener, self.doors));
         if let Some(Steward {
