@@ -65,7 +65,7 @@ SCENARIO(trusted_after_the_borrow, NICS | TRUSTED) {
     check_full_service(open_stream(IPV6, CONNECTING));
 }
 
-SCENARIO(trusted_before_the_first_flow, NICS | MODEL_IPOIB | TRUSTED) {
+SCENARIO(trusted_before_the_first_flow, NICS | TRUSTED) {
     become_nobody();
     check_full_service(open_flow());
 }

@@ -4,15 +4,15 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::thread::CapabilitySet;
 
-use super::guest;
+use super::{duties, guest};
 use crate::handover::{Release, Unread};
-use crate::host;
 use crate::ring::nic;
 use crate::socket::ban::CREDENTIAL_CHANGES;
 use crate::socket::{self, Socket};
 use crate::stats::Reason;
 use crate::sys::hook_guard::{HookGuard, is_vfork_child};
 use crate::sys::{await_condition, privilege};
+use crate::{config, guardian, host, service};
 
 const RELEASE: Release = Release::for_now(Reason::NoPrivilege, Unread::Keep);
 
@@ -20,12 +20,12 @@ const RELEASE: Release = Release::for_now(Reason::NoPrivilege, Unread::Keep);
 pub struct Change(CapabilitySet);
 
 /// A give-back from a NIC ring takes privileges, and nobody can tell whether the call will keep them.
-pub fn begin_change(_: &HookGuard) -> Change {
+pub fn begin_change(guard: &HookGuard) -> Change {
     CREDENTIAL_CHANGES.get().fetch_add(1, SeqCst);
     if is_vfork_child() {
         return Change(CapabilitySet::empty());
     }
-    nic::open_verbs_rings_ahead();
+    provide_queue_pairs(guard);
     if nic::are_all_closed() {
         return Change(CapabilitySet::empty());
     }
@@ -33,6 +33,19 @@ pub fn begin_change(_: &HookGuard) -> Change {
     let is_on_nic = |socket: &mut Socket| matches!(socket, Socket::Stream(it) if it.is_on_nic());
     socket::give_back_each(|socket| !held.is_empty() && is_on_nic(socket), |_| RELEASE);
     Change(held)
+}
+
+/// A guardian can make a trusted process's rules later, but not its queue pairs.
+fn provide_queue_pairs(guard: &HookGuard) {
+    if nic::is_verbs_possible_under(config::current())
+        && guest::arrive(guard)
+        && privilege::has(CapabilitySet::NET_RAW)
+        && guardian::find_lender().is_some()
+        && service::is_running().is_ok()
+    {
+        service::start_if_wanted(guard, &duties::DUTIES);
+        service::is_alive().then(nic::open_verbs_rings);
+    }
 }
 
 /// A ring of the process's own would let it send any frame and take any flow.

@@ -10,7 +10,7 @@ use crate::proto::{FlowKey, Protocol};
 use crate::stats::Reason;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::private_fd::PrivateFd;
-use crate::sys::{self, Errno};
+use crate::sys::{self, Errno, network};
 
 /// A bound AF_XDP socket, and its buffers.
 pub struct QueueFiles {
@@ -29,7 +29,13 @@ pub struct Lease {
 pub fn find_lender() -> Option<Tenure> {
     block_on(line::reached(Duration::ZERO))
         .ok()
+        .filter(|_| is_of_our_namespace())
         .and_then(|_| lender())
+}
+
+/// An interface's index means another interface elsewhere.
+fn is_of_our_namespace() -> bool {
+    line::descriptor().is_some_and(|fd| KernelSocket(fd).namespace() == network::namespace())
 }
 
 /// The same, if it is in contact already.

@@ -315,9 +315,6 @@ fn each_fix_for_the_network_ends_its_complaint() {
     let Some(patient) = Patient::with_interface() else {
         return;
     };
-    let tracked = "nft 'add table ip t; add chain ip t c { type filter hook output priority 0; }; \
-                   add rule ip t c ct state invalid drop'
-                   bash -c 'echo >/dev/udp/127.0.0.1/9'";
     for (harm, check, verdict, words) in [
         ("ip link set near down", "xdp", "no", "link_down"),
         ("ip link set near mtu 9000", "mtu", "partly", "3826 bytes"),
@@ -327,7 +324,6 @@ fn each_fix_for_the_network_ends_its_complaint() {
             "partly",
             "tcp_feature",
         ),
-        (tracked, "conntrack", "partly", "tracked"),
     ] {
         patient.run(harm);
         patient.run(&patient.diagnose("", "near").remedy(check, verdict, words));
@@ -337,6 +333,21 @@ fn each_fix_for_the_network_ends_its_complaint() {
             Some(&verdict.into())
         );
     }
+}
+
+#[test]
+fn connection_tracking_is_no_complaint_and_lending_is_named() {
+    let Some(patient) = Patient::with_interface() else {
+        return;
+    };
+    patient.run(
+        "nft 'add table ip t; add chain ip t c { type filter hook output priority 0; }; \
+         add rule ip t c ct state invalid drop'
+         bash -c 'echo >/dev/udp/127.0.0.1/9'",
+    );
+    let found = patient.diagnose("", "near");
+    found.expect("conntrack", "yes", "under NAT");
+    found.expect("lending", "yes", "ACCEL_TRUST_UNPRIVILEGED=1");
 }
 
 #[test]

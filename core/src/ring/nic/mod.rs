@@ -17,6 +17,6 @@ pub use inbox::{Inbox, SourceFilter, Subscription};
 pub use obstacle::Obstacle;
 pub use registry::{
     TICK, are_all_closed, choose_path, find, has_verbs_devices, is_possible, is_possible_under,
-    network_revision, open_verbs_rings_ahead, shut_down_all, shut_down_unlent,
+    is_verbs_possible_under, network_revision, open_verbs_rings, shut_down_all, shut_down_unlent,
 };
 pub use ring::{NicRing, Steering};

@@ -125,16 +125,9 @@ fn is_lent(ring: &NicRing) -> bool {
     ring.path == Path::Verbs && guardian::lender().is_some()
 }
 
-/// Only a process itself can make a queue pair, so one that is trusted does that before it may drop
-/// its privileges.
-pub fn open_verbs_rings_ahead() {
-    let settings = config::current();
-    let is_named = matches!(settings.verbs, Verbs::Only(_));
-    let is_possible = is_named || matches!(settings.verbs, Verbs::Auto) && has_verbs_devices();
-    if !is_possible || !privilege::has(CapabilitySet::NET_RAW) || guardian::find_lender().is_none()
-    {
-        return;
-    }
+/// Opens the ring of each interface that is likely to have one, and waits for that.
+pub fn open_verbs_rings() {
+    let is_named = matches!(config::current().verbs, Verbs::Only(_));
     let mut interfaces = network::interfaces().unwrap_or_default();
     interfaces.retain(|it| {
         let is_nic = !matches!(
@@ -159,8 +152,11 @@ pub fn is_possible() -> bool {
 }
 
 pub fn is_possible_under(settings: &config::Settings) -> bool {
-    !settings.xdp.is_empty()
-        || matches!(settings.verbs, Verbs::Only(_))
+    !settings.xdp.is_empty() || is_verbs_possible_under(settings)
+}
+
+pub fn is_verbs_possible_under(settings: &config::Settings) -> bool {
+    matches!(settings.verbs, Verbs::Only(_))
         || matches!(settings.verbs, Verbs::Auto) && has_verbs_devices()
 }
 

@@ -47,6 +47,10 @@ const UNSEEN_BYTES: Refusal = Refusal::new(Reason::UnseenBytes, Retry::Never);
 /// The thread that panicked cannot give the flow back while we hold the socket.
 const SUSPECT: Event = Event::GiveBack(Release::for_good(Reason::InternalError, Unread::Keep));
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "the large one is the one that lasts"
+)]
 enum Stage {
     OnKernel,
     Parking(Job<Parking>),
