@@ -52,6 +52,19 @@ static void check_survival_on_trust(void (*strike)(void)) {
     peer_run(flow, read_once, 0);
 }
 
+/* The steering rule goes with the lender, so the peer's segments reach the kernel during the
+ * rebuild. */
+SCENARIO(lender_is_killed_while_the_peer_sends, XDP | TRUSTED) {
+    peer_run((struct flow){0}, follow, 0);
+    MUST(setuid(NOBODY));
+    struct stream stream = start_chatter(borrowed_flow());
+    read_until_borrowed(&stream, 0);
+    if (is_under_shim())
+        kill_steward();
+    force_give_back(stream.fd, 0);
+    end_chatter(&stream);
+}
+
 SCENARIO(lender_is_killed, NICS | TRUSTED) { check_survival_on_trust(kill_steward); }
 SCENARIO(lender_is_stopped, NICS | TRUSTED) { check_survival_on_trust(stop_steward); }
 SCENARIO(lender_is_asked_to_end, NICS | TRUSTED) { check_survival_on_trust(ask_to_end); }

@@ -58,6 +58,7 @@ fn unset_and_empty_variables_give_the_defaults() {
         },
         rule_file: super::libvma::rule_file().map(Into::into),
         log_level: Some(Level::Warn),
+        guardian_dir: Some("/run/sockaccel".into()),
         ..Settings::default()
     };
     let empty: Vec<_> = SETTINGS

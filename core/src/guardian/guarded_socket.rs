@@ -109,6 +109,22 @@ impl GuardedSocket {
         (self.or_ask(self.connection.reconnect(socket), Order::Reconnect, socket)).await
     }
 
+    /// Without this, a death in the middle of a rebuild may reset the connection.
+    pub async fn shield(&self) {
+        if let Some(keeper) = self.keeper() {
+            let _ = keeper.ask(self.request(Order::Shield), &[], &[]).await;
+        }
+    }
+
+    /// Precedes a rebuild. A dead lender's steering rule has gone, and its successor makes up for that.
+    pub async fn find_keeper(&self, socket: KernelSocket) -> sys::Result<()> {
+        match self.keeper().is_some_and(Tenure::is_over) && !Repair::is_allowed(socket) {
+            // It changes nothing on a connected socket.
+            true => self.or_ask(Err(Errno::PERM), Order::Rebind, socket).await,
+            false => Ok(()),
+        }
+    }
+
     /// Afterwards the program's close is the last, so its port and epoll registrations go with it.
     pub async fn release(&self) {
         let keeper = lock(&self.keeper).take();

@@ -46,6 +46,8 @@ pub enum Order {
     InstallRule,
     RemoveRule,
     DropInput,
+    /// Has another socket take the parked one's segments whenever that is disconnected.
+    Shield,
     /// Connects the socket in repair mode, past an IPsec policy that blocks it.
     Reconnect,
     /// A socket is attached that was parked under an earlier guardian, and is to be given back.

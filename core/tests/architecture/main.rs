@@ -115,10 +115,14 @@ fn nothing_sleeps_on_behalf_of_a_locked_socket() {
         "ring/verbs/ipoib/mod.rs",
         // A change of credentials or of the sandbox, an exit, and `accel doctor`.
         "call/guest.rs",
+        "call/credentials.rs",
+        "ring/nic/registry.rs",
         "guardian/blocking.rs",
         "ring/rdma/exit.rs",
         "stats/reporter.rs",
         "ring/rdma/probe.rs",
+        // Only the guardian runs it.
+        "socket/stream/estate.rs",
     ];
     let mut found = lines_with("core/src/", &words);
     found.retain(|line| !(sleepers.iter()).any(|it| line.starts_with(&format!("core/src/{it}"))));

@@ -183,7 +183,10 @@ fn only_a_neighbour_that_needs_no_check_is_given() {
     isolated(|| {
         let near = named("near").index;
         for peer in ["10.0.0.2", "fd00::2"] {
-            assert_eq!(neighbour::<6>(near, address(peer)), Ok(None));
+            assert_eq!(
+                neighbour::<6>(near, address(peer), Staleness::Accepted),
+                Ok(None)
+            );
             for (state, is_given) in [
                 ("stale", false),
                 ("reachable", true),
@@ -195,7 +198,12 @@ fn only_a_neighbour_that_needs_no_check_is_given() {
                     "neighbour replace {peer} dev near lladdr 2:0:0:0:0:9 nud {state}"
                 ));
                 let expected = is_given.then_some([2, 0, 0, 0, 0, 9]);
-                assert_eq!(neighbour(near, address(peer)), Ok(expected), "{state}");
+                let found = |staleness| neighbour(near, address(peer), staleness);
+                assert_eq!(found(Staleness::Withheld), Ok(expected), "{state}");
+                assert_eq!(
+                    found(Staleness::Accepted).unwrap().is_some(),
+                    state != "failed"
+                );
             }
         }
     });

@@ -63,7 +63,7 @@ static HOST: LazyLock<Host> = LazyLock::new(|| {
 
 /// A sound message about `flow`, with a few bytes changed and perhaps cut short.
 fn compose(flow: &Flow, input: &mut Unstructured<'_>) -> Result<Vec<u8>> {
-    let number = input.int_in_range(Order::Enrol as u32..=Order::AddDoor as u32)?;
+    let number = input.int_in_range(Order::Enrol as u32..=Order::ImportRing as u32)?;
     let order = Order::try_read_from_bytes(number.as_bytes()).unwrap();
     let request = Request {
         deadline: u64::MAX,
@@ -105,7 +105,7 @@ fn say(
     let attached = Attached::from_iter(chosen.iter().map(copy));
     if session.answer(&message, attached).is_ok() {
         match Request::try_read_from_prefix(&message).unwrap().0.order {
-            Order::Enrol | Order::Release | Order::Watch => {}
+            Order::Enrol | Order::Release | Order::Watch | Order::Shield => {}
             Order::AddDoor => {
                 assert_eq!(chosen[1], PROOF, "a door without a proof");
                 message::receive(HOST.link.1.as_fd(), &mut []).unwrap();

@@ -45,12 +45,12 @@ pub struct Bell<'a> {
 
 impl House {
     pub fn new(sight: Sight) -> Self {
-        // A process and a socket each take two. The rest are kept for rings, and for telling peers.
+        // A process takes two and a socket three. The rest are kept for rings, and for telling peers.
         let descriptors =
             (getrlimit(Resource::Nofile).current).map_or(usize::MAX, |all| all as usize);
         Self {
             processes: Quota::new(MOST_PROCESSES.min(descriptors / 16)),
-            sockets: Quota::new(MOST_SOCKETS.min(descriptors / 3)),
+            sockets: Quota::new(MOST_SOCKETS.min(descriptors / 4)),
             in_custody: DashSet::new(),
             examiner: Mutex::default(),
             news: Mutex::new(News {

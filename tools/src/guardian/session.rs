@@ -109,7 +109,7 @@ impl<'a> Session<'a> {
         let (descriptors, has_packet, needs_grant) = match request.order {
             Order::Enrol => (2, false, false),
             Order::AddDoor => (2, true, false),
-            Order::Release | Order::Watch => (0, false, false),
+            Order::Release | Order::Watch | Order::Shield => (0, false, false),
             Order::Resume => (1, false, true),
             Order::ImportRing => (1, true, true),
             order => (0, order == Order::Inject, true),
@@ -154,6 +154,7 @@ impl<'a> Session<'a> {
             Order::RepairOff => sockets.set_repair(tuple, Repair::Off)?,
             Order::RepairOffWithoutProbe => sockets.set_repair(tuple, Repair::OffWithoutProbe)?,
             Order::DropInput => sockets.drop_input(tuple)?,
+            Order::Shield => sockets.shield(tuple)?,
             Order::Rebind => sockets.rebind(tuple)?,
             Order::Reconnect => sockets.reconnect(tuple)?,
             Order::Inject => sockets.inject(packet)?,

@@ -16,6 +16,7 @@ use sockaccel_core::sys::{self, Errno, address};
 
 use super::grant::{is_here, is_transparent};
 use super::house::House;
+use super::placeholder::Placeholder;
 use super::quota::Place;
 use super::reset_peer::{Reset, ResetQueue};
 
@@ -45,6 +46,7 @@ struct GuardedSocket<'a> {
     connection: Connection,
     /// With its ledger. One that was parked under an earlier guardian has neither.
     estate: Option<(Estate, OwnedFd)>,
+    placeholder: Option<Placeholder>,
     _place: Place<'a>,
     _custody: Custody<'a>,
 }
@@ -60,7 +62,10 @@ impl GuardedSocket<'_> {
     }
 
     /// Gives the connection back to the kernel on a dead process's behalf.
-    fn finish(&self, resets: &ResetQueue) {
+    fn finish(&mut self, resets: &ResetQueue) {
+        if self.placeholder.is_none() && is_in_repair(self.socket()) && !self.has_strayed() {
+            self.placeholder = Placeholder::beside(self.socket(), self.connection).ok();
+        }
         let settle = |(estate, ledger): &(Estate, OwnedFd)| {
             estate.settle(self.connection, self.socket(), ledger.as_fd())
         };
@@ -174,6 +179,9 @@ impl<'a> GuardedSockets<'a> {
             return Err(Errno::PERM.into());
         }
         let guarded = GuardedSocket {
+            placeholder: (estate.is_none())
+                .then(|| Placeholder::beside(socket, connection).ok())
+                .flatten(),
             fd,
             connection,
             estate,
@@ -198,8 +206,10 @@ impl<'a> GuardedSockets<'a> {
         Ok(())
     }
 
-    pub fn set_repair(&self, tuple: Tuple, repair: Repair) -> sys::Result<()> {
-        let guarded = self.get(tuple)?;
+    pub fn set_repair(&mut self, tuple: Tuple, repair: Repair) -> sys::Result<()> {
+        let guarded = self.present.get_mut(&tuple).ok_or(Errno::PERM)?;
+        // Unless the socket has been rebuilt, it would go on hiding that.
+        guarded.placeholder = None;
         // A transparent socket in repair mode would pass for a proof of privilege.
         let may_park = || {
             guarded.estate.is_some() && !guarded.has_strayed() && !is_transparent(guarded.socket())
@@ -225,6 +235,13 @@ impl<'a> GuardedSockets<'a> {
         let guarded = self.get(tuple)?;
         (is_in_repair(guarded.socket()).then_some((guarded.connection, guarded.socket())))
             .ok_or(Errno::PERM)
+    }
+
+    pub fn shield(&mut self, tuple: Tuple) -> sys::Result<()> {
+        let (connection, socket) = self.parked(tuple)?;
+        let guarded = self.present.get_mut(&tuple).filter(|it| !it.has_strayed());
+        guarded.ok_or(Errno::PERM)?.placeholder = Some(Placeholder::beside(socket, connection)?);
+        Ok(())
     }
 
     pub fn rebind(&self, tuple: Tuple) -> sys::Result<()> {
@@ -258,7 +275,7 @@ impl<'a> GuardedSockets<'a> {
 
 impl Drop for GuardedSockets<'_> {
     fn drop(&mut self) {
-        for guarded in self.present.values() {
+        for guarded in self.present.values_mut() {
             guarded.finish(&self.resets);
         }
     }

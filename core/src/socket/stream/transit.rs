@@ -114,7 +114,9 @@ async fn steer_and_park(
     guarded.answers().await?;
     let info = established(kernel)?;
     let blueprint = Blueprint::of(kernel, &info, has_connected);
-    Parked::park(Arc::clone(guarded), kernel, blueprint, info, ledger).await
+    let parked = Parked::park(Arc::clone(guarded), kernel, blueprint, info, ledger).await?;
+    guarded.shield().await;
+    Ok(parked)
 }
 
 /// A connection that the kernel has again, all but its unsent bytes.
@@ -142,6 +144,7 @@ pub(super) async fn unpark(
         if Parked::is_broken(kernel) || connection.is_suspect() {
             return Err(Errno::CONNABORTED);
         }
+        guarded.find_keeper(kernel).await?;
         blueprint.rebuild(guarded, kernel, &last).await?;
         connection.set_phase(Phase::Rebuilt);
         // Nothing moves while the filter is on.

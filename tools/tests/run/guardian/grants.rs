@@ -46,7 +46,10 @@ fn without_a_grant_every_lending_order_is_refused() {
         let orders = (1u32..).map_while(|code| Order::try_read_from_bytes(code.as_bytes()).ok());
         for order in orders {
             let outcome = match order {
-                Order::Enrol | Order::Release | Order::Watch | Order::AddDoor => continue,
+                Order::Enrol | Order::Release | Order::Watch | Order::AddDoor | Order::Shield => {
+                    continue;
+                }
+                Order::ImportRing => channel.ask(order, &flow, &[flow.ours.as_fd()]),
                 Order::Resume => channel.ask(order, &flow, &[flow.ours.as_fd()]),
                 Order::Inject => channel.say(
                     [request(order, &flow).as_bytes(), &flow.packet([0, 0], b"")],

@@ -13,7 +13,7 @@ use super::service::Service;
 
 const DESCRIPTORS: usize = 384;
 const PROCESSES_EACH: usize = DESCRIPTORS / 16 / 4;
-const SOCKETS_EACH: usize = DESCRIPTORS / 3 / 4;
+const SOCKETS_EACH: usize = DESCRIPTORS / 4 / 4;
 
 fn small_service() -> Service {
     let (mut command, most) = (Service::command(), Some(DESCRIPTORS as u64));

@@ -100,7 +100,13 @@ fn a_name_that_another_user_holds_is_not_trusted() {
 fn one_that_the_library_starts_lends_nothing_and_is_shared() {
     unguarded(|| {
         let [ours, theirs] = contact::pair().unwrap();
-        contact::start(env!("CARGO_BIN_EXE_accel").as_ref(), &directory(), &theirs).unwrap();
+        contact::start(
+            env!("CARGO_BIN_EXE_accel").as_ref(),
+            &directory(),
+            &[],
+            &theirs,
+        )
+        .unwrap();
         let channel = Channel::new(copy(&ours));
         drop((ours, theirs));
         assert_eq!(channel.welcome(), Some(false));
