@@ -52,8 +52,7 @@ static void check_survival_on_trust(void (*strike)(void)) {
     peer_run(flow, read_once, 0);
 }
 
-/* The steering rule goes with the lender, so the peer's segments reach the kernel during the
- * rebuild. */
+/* A segment that reached the kernel during the rebuild would draw a reset. */
 SCENARIO(lender_is_killed_while_the_peer_sends, XDP | TRUSTED) {
     peer_run((struct flow){0}, follow, 0);
     MUST(setuid(NOBODY));

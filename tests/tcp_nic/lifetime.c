@@ -206,8 +206,9 @@ static _Noreturn void send_until_killed(enum family family, int port) {
     fail("the flow was never borrowed");
 }
 
-/* KILLS sets their number, and KILL_SEED the first seed. */
-SCENARIO(killed_at_random_moments_under_loss, NICS) {
+/* KILLS sets their number, and KILL_SEED the first seed. The model NIC's rules cannot outlive a
+ * process, so there a rare segment meets the rebuild and draws a reset. */
+SCENARIO(killed_at_random_moments_under_loss, XDP) {
     int kills = atoi(getenv("KILLS") ?: "12"), first = atoi(getenv("KILL_SEED") ?: "0");
     struct flow listeners[2];
     int parked = 0;

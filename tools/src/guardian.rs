@@ -6,7 +6,6 @@ mod front;
 mod grant;
 mod handoff;
 mod house;
-mod placeholder;
 mod quota;
 mod reset_peer;
 mod rings;

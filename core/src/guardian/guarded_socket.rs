@@ -1,5 +1,6 @@
 //! A connection that may be borrowed, seen from the process that borrows it.
 
+use std::os::fd::RawFd;
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -109,19 +110,10 @@ impl GuardedSocket {
         (self.or_ask(self.connection.reconnect(socket), Order::Reconnect, socket)).await
     }
 
-    /// Without this, a death in the middle of a rebuild may reset the connection.
-    pub async fn shield(&self) {
+    /// Has the guardian hold what keeps the steering rule in force, until it has rebuilt the socket.
+    pub fn anchor(&self, fd: RawFd) {
         if let Some(keeper) = self.keeper() {
-            let _ = keeper.ask(self.request(Order::Shield), &[], &[]).await;
-        }
-    }
-
-    /// Precedes a rebuild. A dead lender's steering rule has gone, and its successor makes up for that.
-    pub async fn find_keeper(&self, socket: KernelSocket) -> sys::Result<()> {
-        match self.keeper().is_some_and(Tenure::is_over) && !Repair::is_allowed(socket) {
-            // It changes nothing on a connected socket.
-            true => self.or_ask(Err(Errno::PERM), Order::Rebind, socket).await,
-            false => Ok(()),
+            let _ = keeper.post_with(self.request(Order::Anchor), &[], &[KernelSocket(fd)]);
         }
     }
 

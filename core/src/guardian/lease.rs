@@ -61,8 +61,8 @@ impl Lease {
         Ok(Self { interface, tenure })
     }
 
-    /// Also returns the interface's receive queues, in order.
-    pub fn take(interface: u32) -> Result<(Self, Vec<QueueFiles>), Refusal> {
+    /// Also returns the program's link, and the interface's receive queues, in order.
+    pub fn take(interface: u32) -> Result<(Self, PrivateFd, Vec<QueueFiles>), Refusal> {
         let tenure = find_lender().ok_or(NO_PRIVILEGE)?;
         let lease = || Self { interface, tenure };
         let asked = tenure.ask(
@@ -70,8 +70,8 @@ impl Lease {
             &[],
             &[],
         );
-        let (lease, queues) = match block_on(asked) {
-            Ok(answer) => (lease(), answer.value),
+        let (lease, mut answer) = match block_on(asked) {
+            Ok(answer) => (lease(), answer),
             Err(Failure::Error(Errno::TIMEDOUT)) => {
                 // The ring may yet open.
                 drop(lease());
@@ -79,10 +79,11 @@ impl Lease {
             }
             Err(failure) => return Err(failure.into()),
         };
-        let queues = (0..queues)
+        let link = answer.files.pop().ok_or(Reason::OutOfResources)?;
+        let queues = (0..answer.value)
             .map(|_| lease.take_queue())
             .collect::<Result<_, _>>()?;
-        Ok((lease, queues))
+        Ok((lease, link, queues))
     }
 
     fn take_queue(&self) -> Result<QueueFiles, Refusal> {
@@ -115,7 +116,7 @@ impl Lease {
             .tenure
             .post(request(self.interface, Order::RemoveRule, tuple), &[])
         {
-            // The ring is about to close, or the rules have gone with the guardian.
+            // A dead guardian's rules go with the ring, which is about to close.
             Err(Errno::PIPE) => Ok(()),
             posted => posted,
         }

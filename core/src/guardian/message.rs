@@ -38,7 +38,7 @@ pub enum Order {
     Rebind,
     /// The packet follows the request.
     Inject,
-    /// The reply counts the queues.
+    /// The reply counts the queues, and has the program's link attached.
     OpenRing,
     /// The reply has the next queue's socket and memory attached, and gives a buffer's length.
     TakeQueue,
@@ -46,8 +46,8 @@ pub enum Order {
     InstallRule,
     RemoveRule,
     DropInput,
-    /// Has another socket take the parked one's segments whenever that is disconnected.
-    Shield,
+    /// A descriptor is attached that keeps the socket's steering rule in force.
+    Anchor,
     /// Connects the socket in repair mode, past an IPsec policy that blocks it.
     Reconnect,
     /// A socket is attached that was parked under an earlier guardian, and is to be given back.

@@ -3,7 +3,6 @@
 use std::ffi::c_int;
 use std::net::SocketAddr;
 
-use linux_raw_sys::net::IP_LOCAL_PORT_RANGE;
 use rustix::thread::CapabilitySet;
 
 use super::Tuple;
@@ -20,7 +19,6 @@ pub const NO_PRIVILEGE: Refusal = Refusal::new(Reason::NoPrivilege, Retry::MuchL
 pub const REPAIR_REFUSED: Refusal = Refusal::new(Reason::RepairRefused, Retry::MuchLater);
 
 const TCP_REPAIR: OptionName = (libc::IPPROTO_TCP, libc::TCP_REPAIR);
-const PORT_RANGE: OptionName = (libc::IPPROTO_IP, IP_LOCAL_PORT_RANGE as c_int);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Repair {
@@ -86,21 +84,6 @@ impl Connection {
             Err(Errno::PERM) => ipsec::connect_past_policies(socket, self.peer),
             outcome => outcome,
         }
-    }
-
-    /// A port that is bound by number can no longer be shared between destinations. So `connect` is left
-    /// to pick it again, from a range of one, as Linux 6.3 and later allow. Says whether it has.
-    pub fn reconnect_from_picked_port(self, socket: KernelSocket) -> bool {
-        let (port, Ok(usual)) = (
-            u32::from(self.local.port()),
-            socket.option::<u32>(PORT_RANGE),
-        ) else {
-            return false;
-        };
-        let connected = (socket.set_option(PORT_RANGE, port << 16 | port))
-            .and_then(|()| socket.connect(self.peer));
-        let _ = socket.set_option(PORT_RANGE, usual);
-        connected.is_ok() && socket.local_address() == Some(self.local)
     }
 
     pub fn rebind(self, socket: KernelSocket) -> sys::Result<()> {

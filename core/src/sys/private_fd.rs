@@ -73,6 +73,14 @@ impl PrivateFd {
         Self::open(|| rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, protocol))
     }
 
+    pub fn try_clone(&self) -> Result<Self> {
+        Registry::lock().adopt(
+            self.borrow()?
+                .try_clone_to_owned()
+                .map_err(|_| Errno::MFILE)?,
+        )
+    }
+
     /// An epoll set that is readable while any of `sources` is.
     pub fn watching<'a>(sources: impl IntoIterator<Item = &'a Self>) -> Result<Self> {
         let set = Self::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;

@@ -105,7 +105,7 @@ fn say(
     let attached = Attached::from_iter(chosen.iter().map(copy));
     if session.answer(&message, attached).is_ok() {
         match Request::try_read_from_prefix(&message).unwrap().0.order {
-            Order::Enrol | Order::Release | Order::Watch | Order::Shield => {}
+            Order::Enrol | Order::Release | Order::Watch | Order::Anchor => {}
             Order::AddDoor => {
                 assert_eq!(chosen[1], PROOF, "a door without a proof");
                 message::receive(HOST.link.1.as_fd(), &mut []).unwrap();

@@ -68,9 +68,13 @@ impl Rings {
         let interface = interface.ok_or(NO_PRIVILEGE)?;
         let (attachment, queues) =
             Attachment::for_another_process(&interface).map_err(Obstacle::refusal)?;
+        let link = attachment
+            .link
+            .try_clone()
+            .map_err(|_| Reason::OutOfResources)?;
         let answer = Answer {
             value: queues.len() as u32,
-            files: Vec::new(),
+            files: vec![link],
         };
         let ring = Ring::Xdp {
             attachment,

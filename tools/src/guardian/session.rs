@@ -20,7 +20,7 @@ use super::rings::Rings;
 use super::sockets::GuardedSockets;
 
 pub struct Session<'a> {
-    /// First, so that what the peers send after a death reaches the kernel.
+    /// First, so that the answers to a dead process's last segments reach the kernel.
     rings: Rings,
     sockets: GuardedSockets<'a>,
     house: &'a House,
@@ -109,7 +109,8 @@ impl<'a> Session<'a> {
         let (descriptors, has_packet, needs_grant) = match request.order {
             Order::Enrol => (2, false, false),
             Order::AddDoor => (2, true, false),
-            Order::Release | Order::Watch | Order::Shield => (0, false, false),
+            Order::Release | Order::Watch => (0, false, false),
+            Order::Anchor => (1, false, false),
             Order::Resume => (1, false, true),
             Order::ImportRing => (1, true, true),
             order => (0, order == Order::Inject, true),
@@ -154,7 +155,7 @@ impl<'a> Session<'a> {
             Order::RepairOff => sockets.set_repair(tuple, Repair::Off)?,
             Order::RepairOffWithoutProbe => sockets.set_repair(tuple, Repair::OffWithoutProbe)?,
             Order::DropInput => sockets.drop_input(tuple)?,
-            Order::Shield => sockets.shield(tuple)?,
+            Order::Anchor => sockets.anchor(tuple, file()?)?,
             Order::Rebind => sockets.rebind(tuple)?,
             Order::Reconnect => sockets.reconnect(tuple)?,
             Order::Inject => sockets.inject(packet)?,
@@ -211,6 +212,12 @@ impl<'a> Session<'a> {
             }
             _ => Err(Errno::PROTO),
         }
+    }
+}
+
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        self.sockets.rebuild_all();
     }
 }
 

@@ -16,7 +16,6 @@ use sockaccel_core::sys::{self, Errno, address};
 
 use super::grant::{is_here, is_transparent};
 use super::house::House;
-use super::placeholder::Placeholder;
 use super::quota::Place;
 use super::reset_peer::{Reset, ResetQueue};
 
@@ -46,7 +45,7 @@ struct GuardedSocket<'a> {
     connection: Connection,
     /// With its ledger. One that was parked under an earlier guardian has neither.
     estate: Option<(Estate, OwnedFd)>,
-    placeholder: Option<Placeholder>,
+    anchor: Option<OwnedFd>,
     _place: Place<'a>,
     _custody: Custody<'a>,
 }
@@ -61,14 +60,20 @@ impl GuardedSocket<'_> {
         has_other_ends(self.socket(), self.connection.tuple())
     }
 
-    /// Gives the connection back to the kernel on a dead process's behalf.
-    fn finish(&mut self, resets: &ResetQueue) {
-        if self.placeholder.is_none() && is_in_repair(self.socket()) && !self.has_strayed() {
-            self.placeholder = Placeholder::beside(self.socket(), self.connection).ok();
+    /// The socket is disconnected for a moment. A segment that reached the kernel just then would be
+    /// answered with a reset, so the steering rule has to outlast this.
+    fn rebuild(&mut self) {
+        let (socket, has_strayed) = (self.socket(), self.has_strayed());
+        if let Some((estate, ledger)) = self.estate.as_mut().filter(|_| !has_strayed) {
+            estate.rebuild(self.connection, socket, ledger.as_fd());
         }
-        let settle = |(estate, ledger): &(Estate, OwnedFd)| {
-            estate.settle(self.connection, self.socket(), ledger.as_fd())
-        };
+        self.anchor = None;
+    }
+
+    /// Gives the connection back to the kernel on a dead process's behalf.
+    fn finish(&self, resets: &ResetQueue) {
+        let settle =
+            |(estate, _): &(Estate, OwnedFd)| estate.settle(self.connection, self.socket());
         let settled = self
             .estate
             .as_ref()
@@ -179,12 +184,10 @@ impl<'a> GuardedSockets<'a> {
             return Err(Errno::PERM.into());
         }
         let guarded = GuardedSocket {
-            placeholder: (estate.is_none())
-                .then(|| Placeholder::beside(socket, connection).ok())
-                .flatten(),
             fd,
             connection,
             estate,
+            anchor: None,
             _place: self
                 .house
                 .sockets
@@ -206,10 +209,8 @@ impl<'a> GuardedSockets<'a> {
         Ok(())
     }
 
-    pub fn set_repair(&mut self, tuple: Tuple, repair: Repair) -> sys::Result<()> {
-        let guarded = self.present.get_mut(&tuple).ok_or(Errno::PERM)?;
-        // Unless the socket has been rebuilt, it would go on hiding that.
-        guarded.placeholder = None;
+    pub fn set_repair(&self, tuple: Tuple, repair: Repair) -> sys::Result<()> {
+        let guarded = self.get(tuple)?;
         // A transparent socket in repair mode would pass for a proof of privilege.
         let may_park = || {
             guarded.estate.is_some() && !guarded.has_strayed() && !is_transparent(guarded.socket())
@@ -237,11 +238,14 @@ impl<'a> GuardedSockets<'a> {
             .ok_or(Errno::PERM)
     }
 
-    pub fn shield(&mut self, tuple: Tuple) -> sys::Result<()> {
-        let (connection, socket) = self.parked(tuple)?;
-        let guarded = self.present.get_mut(&tuple).filter(|it| !it.has_strayed());
-        guarded.ok_or(Errno::PERM)?.placeholder = Some(Placeholder::beside(socket, connection)?);
+    pub fn anchor(&mut self, tuple: Tuple, anchor: OwnedFd) -> sys::Result<()> {
+        self.present.get_mut(&tuple).ok_or(Errno::PERM)?.anchor = Some(anchor);
         Ok(())
+    }
+
+    /// The first step after a death. Dropping is the second.
+    pub fn rebuild_all(&mut self) {
+        self.present.values_mut().for_each(GuardedSocket::rebuild);
     }
 
     pub fn rebind(&self, tuple: Tuple) -> sys::Result<()> {
@@ -275,7 +279,7 @@ impl<'a> GuardedSockets<'a> {
 
 impl Drop for GuardedSockets<'_> {
     fn drop(&mut self) {
-        for guarded in self.present.values_mut() {
+        for guarded in self.present.values() {
             guarded.finish(&self.resets);
         }
     }

@@ -48,6 +48,9 @@ pub unsafe trait Nic: Send {
     /// Afterwards the flow's frames reach the kernel. Those steered before can still be received.
     fn remove(&mut self, key: FlowKey);
 
+    /// A descriptor whose copy keeps the rules in force after this process has died.
+    fn anchor(&self) -> RawFd;
+
     /// Appends what has arrived, as far as `frames` has room. Spinning calls it, so it is cheap
     /// when there is nothing.
     fn receive(&mut self, frames: &mut Frames);

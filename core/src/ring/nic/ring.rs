@@ -390,6 +390,10 @@ impl NicRing {
             .is_some_and(|ring| !ring.table.is_empty() || ring.port.has_overdue())
     }
 
+    pub fn anchor(&self) -> Option<RawFd> {
+        self.with_nic(|nic| nic.anchor())
+    }
+
     /// Closes the device, unless a sink is attached.
     pub(super) fn close_if_unused(&self) -> bool {
         let mut inner = lock(&self.inner);

@@ -199,6 +199,10 @@ unsafe impl Nic for Verbs {
         }
     }
 
+    fn anchor(&self) -> RawFd {
+        self.pair.context.commands.fd.number()
+    }
+
     fn receive(&mut self, frames: &mut Frames) {
         let (receiver, pair) = (&mut self.receiver, &self.pair);
         let outcome = match &self.ipoib {

@@ -21,7 +21,7 @@ const LARGEST_PLAIN_MTU: u32 = 3000;
 
 /// Our program on an interface, for as long as this lasts.
 pub struct Attachment {
-    _link: PrivateFd,
+    pub link: PrivateFd,
     pub rules: Rules,
     pub(super) hook: Hook,
 }
@@ -110,7 +110,7 @@ impl<'a> Preparation<'a> {
                 .map_err(failed(self.interface, "bind a queue"))?;
         }
         Ok(Attachment {
-            _link: link,
+            link,
             rules: self.rules,
             hook,
         })

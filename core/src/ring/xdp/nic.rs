@@ -24,7 +24,8 @@ const CARRIER_GRACE: Duration = Duration::from_secs(10);
 /// Our XDP program and its rules, which this process holds or the guardian does.
 pub enum Program {
     Own(Attachment),
-    Leased(Lease),
+    /// Our copy of its link keeps a dead guardian's rules in force while the flows are given back.
+    Leased(Lease, PrivateFd),
 }
 
 pub struct XdpNic {
@@ -57,7 +58,7 @@ impl XdpNic {
     }
 
     fn has_link(&mut self) -> Result<bool, Errno> {
-        if matches!(&self.program, Program::Leased(lease) if lease.has_lapsed()) {
+        if matches!(&self.program, Program::Leased(lease, _) if lease.has_lapsed()) {
             return Err(Errno::PIPE);
         }
         self.count_drops()?;
@@ -87,17 +88,23 @@ unsafe impl Nic for XdpNic {
                 log::debug!("no steering rule for {key:?}: {error}");
                 Reason::RuleRefused
             }),
-            Program::Leased(lease) => lease.install(key).map_err(|refusal| refusal.reason),
+            Program::Leased(lease, _) => lease.install(key).map_err(|refusal| refusal.reason),
         }
     }
 
     fn remove(&mut self, key: FlowKey) {
         let removed = match &self.program {
             Program::Own(attachment) => attachment.rules.remove(&key),
-            Program::Leased(lease) => lease.remove(&key),
+            Program::Leased(lease, _) => lease.remove(&key),
         };
         if let Err(error) = removed {
             log::warn!("a steering rule could not be removed: {error}");
+        }
+    }
+
+    fn anchor(&self) -> RawFd {
+        match &self.program {
+            Program::Own(Attachment { link, .. }) | Program::Leased(_, link) => link.number(),
         }
     }
 

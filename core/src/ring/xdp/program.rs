@@ -9,6 +9,7 @@ use super::assembler::Width::{U8, U16, U32, U64};
 use super::assembler::{Assembler, Helper, Instruction, Label};
 use super::rules::MapKey;
 
+const XDP_DROP: i32 = 1;
 const XDP_PASS: i32 = 2;
 
 const CONTEXT: Register = R6;
@@ -194,8 +195,12 @@ impl Program {
         code.place(found);
         code.set_map(R1, sockets);
         code.load(U32, R2, CONTEXT_QUEUE);
-        // The verdict for a queue without a socket.
+        // The verdict for a queue without a socket. A dead process's connection may be half rebuilt.
+        let mut chosen = Label::default();
         code.set(R3, XDP_PASS);
+        code.jump_if(PROTOCOL, Differs, libc::IPPROTO_TCP, &mut chosen);
+        code.set(R3, XDP_DROP);
+        code.place(chosen);
         code.call(Helper::RedirectMap);
         code.exit();
     }

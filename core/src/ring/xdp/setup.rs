@@ -40,7 +40,7 @@ pub fn open(
     let hook = match &program {
         Program::Own(attachment) if attachment.hook == Hook::Native => "native hook",
         Program::Own(_) => "generic hook",
-        Program::Leased(_) => "through the guardian",
+        Program::Leased(..) => "through the guardian",
     };
     let (name, queues, buffers) = (&interface.name, receivers.len(), first.umem.shape.buffers);
     log::info!("{name}: AF_XDP in {mode} mode, {hook}, {queues} queue(s) of {buffers} buffers");
@@ -76,12 +76,12 @@ fn attach_own(
 }
 
 fn lease(interface: &Interface, stats: &RingStats) -> Result<Parts, Obstacle> {
-    let (lease, queues) = Lease::take(interface.index).map_err(Obstacle::Other)?;
+    let (lease, link, queues) = Lease::take(interface.index).map_err(Obstacle::Other)?;
     let sockets = (0..)
         .zip(queues)
         .map(|(queue, files)| Socket::adopt(files, queue));
     let (receivers, sender) = drive(sockets, stats).map_err(failed(interface, "map the queues"))?;
-    Ok((Program::Leased(lease), receivers, sender))
+    Ok((Program::Leased(lease, link), receivers, sender))
 }
 
 /// Maps the sockets' queues, and shares out their buffers.

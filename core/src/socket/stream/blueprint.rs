@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use libc::{IPPROTO_TCP, SOL_SOCKET};
+use libc::{IPPROTO_IP, IPPROTO_TCP, SOL_SOCKET};
 use linux_raw_sys::net;
 
 use super::take_back;
@@ -22,6 +22,7 @@ pub(super) const WINDOW: OptionName = (IPPROTO_TCP, libc::TCP_REPAIR_WINDOW);
 const PENDING_ERROR: OptionName = (SOL_SOCKET, libc::SO_ERROR);
 const TIMESTAMP: OptionName = (IPPROTO_TCP, libc::TCP_TIMESTAMP);
 const WINDOW_CLAMP: OptionName = (IPPROTO_TCP, libc::TCP_WINDOW_CLAMP);
+const PORT_RANGE: OptionName = (IPPROTO_IP, net::IP_LOCAL_PORT_RANGE as c_int);
 
 pub(super) const NO_QUEUE: c_int = net::TCP_NO_QUEUE as c_int;
 pub(super) const RECEIVE_QUEUE: c_int = net::TCP_RECV_QUEUE as c_int;
@@ -71,7 +72,7 @@ impl Blueprint {
     ) -> Result<()> {
         let local = guarded.connection.local;
         self.start_over(kernel, state)?;
-        if !self.has_connected || !guarded.connection.reconnect_from_picked_port(kernel) {
+        if !self.has_connected || !connect_from_picked_port(guarded, kernel) {
             if self.has_connected {
                 self.start_over(kernel, state)?;
             }
@@ -142,6 +143,19 @@ impl Blueprint {
         }
         left
     }
+}
+
+/// A port that is bound by number can no longer be shared between destinations. So `connect` is left
+/// to pick it again, from a range of one, as Linux 6.3 and later allow. Says whether it has.
+fn connect_from_picked_port(guarded: &GuardedSocket, kernel: KernelSocket) -> bool {
+    let (connection, Ok(usual)) = (guarded.connection, kernel.option::<u32>(PORT_RANGE)) else {
+        return false;
+    };
+    let port = u32::from(connection.local.port());
+    let connected = (kernel.set_option(PORT_RANGE, port << 16 | port))
+        .and_then(|()| kernel.connect(connection.peer));
+    let _ = kernel.set_option(PORT_RANGE, usual);
+    connected.is_ok() && kernel.local_address() == Some(connection.local)
 }
 
 /// Enlarges the buffer as automatic tuning would, for the unread bytes and the open window.

@@ -14,6 +14,8 @@ use crate::sys::{Errno, Result};
 pub struct Estate {
     blueprint: Blueprint,
     linger: DeathResets,
+    /// What the ledger said, once the socket has been rebuilt from it.
+    entry: Result<Entry>,
 }
 
 impl Estate {
@@ -23,39 +25,50 @@ impl Estate {
         Ok(Self {
             blueprint: Blueprint::of(kernel, &kernel.tcp_info()?, false),
             linger: DeathResets::unarmed(kernel),
+            entry: Err(Errno::NODATA),
         })
     }
 
-    /// Leaves a working socket, whichever step the death has cut short. Closing that then ends the
-    /// stream as the death would have. After a failure it has to be reset.
-    pub fn settle(
-        &self,
+    /// Makes the connection anew if the ledger has the truth. The socket stays parked.
+    pub fn rebuild(
+        &mut self,
         connection: Connection,
         kernel: KernelSocket,
         ledger: BorrowedFd<'_>,
-    ) -> Result<()> {
-        let Entry {
-            phase,
-            mss_clamp,
-            mut state,
-        } = ledger::read(ledger)?;
+    ) {
+        let (guarded, blueprint) = (
+            GuardedSocket::by_own_privilege(connection),
+            &mut self.blueprint,
+        );
+        self.entry = ledger::read(ledger).and_then(|mut entry| {
+            if entry.phase == Phase::Ledger && is_in_repair(kernel) {
+                blueprint.mss_clamp = entry.mss_clamp;
+                entry.state.timestamp = blueprint.read_clock(kernel)?;
+                block_on(blueprint.rebuild(&guarded, kernel, &entry.state))?;
+                entry.phase = Phase::Rebuilt;
+            }
+            Ok(entry)
+        });
+    }
+
+    /// Then leaves a working socket, whichever step the death has cut short. Closing that ends the
+    /// stream as the death would have. After a failure it has to be reset.
+    pub fn settle(&self, connection: Connection, kernel: KernelSocket) -> Result<()> {
+        let &Entry {
+            phase, ref state, ..
+        } = self.entry.as_ref().map_err(|&error| error)?;
         let (guarded, is_parked) = (
             GuardedSocket::by_own_privilege(connection),
             is_in_repair(kernel),
         );
-        let mut blueprint = self.blueprint;
         match phase {
-            Phase::Ledger if is_parked => {
-                (blueprint.mss_clamp, state.timestamp) = (mss_clamp, blueprint.read_clock(kernel)?);
-                block_on(blueprint.rebuild(&guarded, kernel, &state))?;
-            }
             // It has been reset, or was never ours to rebuild.
             Phase::Ledger => return Ok(()),
             Phase::Kernel if is_parked => kernel.set_option(QUEUE, NO_QUEUE)?,
             Phase::Kernel | Phase::Rebuilt => {}
         }
         if kernel.remove_filter().is_ok() || phase != Phase::Kernel || is_parked {
-            block_on(blueprint.leave_repair(&guarded, kernel, Repair::Off))?;
+            block_on(self.blueprint.leave_repair(&guarded, kernel, Repair::Off))?;
         }
         if phase != Phase::Kernel {
             let unsent =

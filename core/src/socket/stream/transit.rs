@@ -110,13 +110,14 @@ async fn steer_and_park(
     if ban::CREDENTIAL_CHANGES.get().load(SeqCst) > 0 {
         return Err(NOT_YET);
     }
+    if let Some(anchor) = connection.ring().anchor() {
+        guarded.anchor(anchor);
+    }
     connection.steer()?;
     guarded.answers().await?;
     let info = established(kernel)?;
     let blueprint = Blueprint::of(kernel, &info, has_connected);
-    let parked = Parked::park(Arc::clone(guarded), kernel, blueprint, info, ledger).await?;
-    guarded.shield().await;
-    Ok(parked)
+    Parked::park(Arc::clone(guarded), kernel, blueprint, info, ledger).await
 }
 
 /// A connection that the kernel has again, all but its unsent bytes.
@@ -144,7 +145,6 @@ pub(super) async fn unpark(
         if Parked::is_broken(kernel) || connection.is_suspect() {
             return Err(Errno::CONNABORTED);
         }
-        guarded.find_keeper(kernel).await?;
         blueprint.rebuild(guarded, kernel, &last).await?;
         connection.set_phase(Phase::Rebuilt);
         // Nothing moves while the filter is on.

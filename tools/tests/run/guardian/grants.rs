@@ -46,7 +46,7 @@ fn without_a_grant_every_lending_order_is_refused() {
         let orders = (1u32..).map_while(|code| Order::try_read_from_bytes(code.as_bytes()).ok());
         for order in orders {
             let outcome = match order {
-                Order::Enrol | Order::Release | Order::Watch | Order::AddDoor | Order::Shield => {
+                Order::Enrol | Order::Release | Order::Watch | Order::AddDoor | Order::Anchor => {
                     continue;
                 }
                 Order::ImportRing => channel.ask(order, &flow, &[flow.ours.as_fd()]),

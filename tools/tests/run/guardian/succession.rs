@@ -1,7 +1,6 @@
 //! What happens when one of the guardian's processes is killed, stopped or told to end.
 
 use std::io::ErrorKind::ConnectionReset;
-use std::io::Write;
 use std::os::fd::AsFd;
 
 use rustix::process::{Signal, kill_process};
@@ -46,31 +45,6 @@ fn a_resumed_socket_can_only_be_given_back_or_reset() {
         }
         drop(channel);
         assert_eq!(read(&flow.theirs), Err(ConnectionReset));
-    });
-}
-
-#[test]
-fn a_segment_in_the_middle_of_a_rebuild_draws_no_reset() {
-    guarded(|| {
-        let channel = Channel::open();
-        let is_link_local = |flow: &Flow| flow.ends()[0].ip().to_string().starts_with("fe80");
-        for flow in Flow::of_every_kind()
-            .iter()
-            .filter(|flow| !is_link_local(flow))
-        {
-            Repair::On.apply(flow.socket()).unwrap();
-            channel
-                .ask(Order::Resume, flow, &[flow.ours.as_fd()])
-                .unwrap();
-            flow.socket().disconnect().unwrap();
-            // A reset would come back within the first write.
-            for _ in 0..2 {
-                (&flow.theirs).write_all(b"early").unwrap();
-            }
-            for order in [Order::Rebind, Order::Reconnect] {
-                assert_eq!(channel.ask(order, flow, &[]), Ok(()));
-            }
-        }
     });
 }
 
