@@ -15,6 +15,9 @@ use crate::sys::filters::ipsec;
 use crate::sys::network::Tap;
 
 pub const NOT_ADMITTED: Refusal = Refusal::new(Reason::NotAdmitted, Retry::Later);
+/// What the kernel carries from now on will decide. After a long back-off, the tap of a flow that
+/// makes few calls would have been closed before each next look.
+pub const PROOF_BEGUN: Refusal = Refusal::new(Reason::NotAdmitted, Retry::Soon);
 
 /// A tap slows the interface's other traffic a little, and takes milliseconds to close.
 const TAP_IDLE_LIMIT: Duration = Duration::from_secs(5);
@@ -32,7 +35,8 @@ struct Witness {
 }
 
 impl Witness {
-    fn has_seen(&mut self, tuple: Tuple) -> Result<bool, Errno> {
+    /// Gives `None` once it has seen the flow leave.
+    fn objection(&mut self, tuple: Tuple) -> Result<Option<Refusal>, Errno> {
         let before = self.expected.len();
         self.last_asked = Moment::now();
         if self.seen.len() >= MOST_SEEN {
@@ -55,7 +59,7 @@ impl Witness {
             self.tap
                 .select(&Vec::from_iter(self.expected.iter().map(|it| it.ports())))?;
         }
-        Ok(is_seen)
+        Ok((!is_seen).then_some(if is_new { PROOF_BEGUN } else { NOT_ADMITTED }))
     }
 }
 
@@ -82,11 +86,10 @@ impl Examiner {
             }
             self.0
                 .get_mut(&interface)
-                .map_or(Ok(false), |it| it.has_seen(tuple))
+                .map_or(Ok(Some(NOT_ADMITTED)), |it| it.objection(tuple))
         };
         match ask() {
-            Ok(true) => Ok(()),
-            Ok(false) => Err(NOT_ADMITTED),
+            Ok(objection) => objection.map_or(Ok(()), Err),
             Err(Errno::PERM | Errno::ACCESS) => Err(NO_PRIVILEGE),
             Err(_) => {
                 self.0.remove(&interface);

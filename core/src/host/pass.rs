@@ -60,7 +60,7 @@ pub struct Pass {
 }
 
 impl Pass {
-    /// Fails with [`NOT_ADMITTED`] while it has to be asked again, after the kernel has carried more.
+    /// Fails with [`Reason::NotAdmitted`] while it has to be asked again, after the kernel has carried more.
     pub fn obtain(key: &FlowKey, inquiry: Inquiry, rules: Rules) -> Result<Self, Refusal> {
         let (tuple, now) = (Tuple::of(key).ok_or(NOT_ADMITTED)?, Moment::now());
         let (is_filtered, is_admin) = (rules.sight != Sight::Open, privilege::is_network_admin());

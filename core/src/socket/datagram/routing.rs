@@ -12,7 +12,7 @@ use super::options::Options;
 use super::source::RxSource;
 use super::{claim, pairing};
 use crate::handover::{Refusal, Release, Retry, Sight, Unread};
-use crate::host::{Inquiry, Pass};
+use crate::host::{Inquiry, PROOF_BEGUN, Pass};
 use crate::proto::{FlowKey, HeaderTemplate, Protocol};
 use crate::ring::local::{self, LocalChannel};
 use crate::ring::nic;
@@ -88,7 +88,8 @@ fn renew(socket: &mut Datagram, destination: &Destination, now: Moment) {
         entry.last_interface = Some(ring.interface);
     }
     let refusal = found.as_ref().err().copied();
-    if is_worth_it && refusal.is_some_and(|refusal| refusal.retry != Retry::Soon) {
+    let was_costly = |refusal: Refusal| refusal.retry != Retry::Soon || refusal == PROOF_BEGUN;
+    if is_worth_it && refusal.is_some_and(was_costly) {
         socket.flows.next_search = now + LIFETIME.min(SEARCH_PAUSE * now.elapsed());
     }
     let lifetime;

@@ -12,6 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::handover::Refusal;
 use crate::host::{Inquiry, NOT_ADMITTED, Pass, Rules};
 use crate::proto::{FlowKey, Protocol};
+use crate::ring::nic;
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
 use crate::sys::filters::ipsec;
@@ -36,6 +37,8 @@ pub struct Sender {
     arrivals: u64,
     /// Where the route back to it leads.
     pub interface: Option<u32>,
+    /// As it stood when that was looked up.
+    network_revision: u64,
 }
 
 #[derive(Default)]
@@ -85,14 +88,21 @@ impl Senders {
     pub fn admit(
         &mut self,
         key: FlowKey,
+        has_rule: bool,
         back: Option<&Route>,
         rules: Rules,
     ) -> Result<bool, Refusal> {
-        if let Some(sender) = self.admitted.get(&key) {
+        let is_local = back.is_some_and(|route| route.kind == RouteKind::Local);
+        let (interface, network_revision) =
+            (back.map(|route| route.interface), nic::network_revision());
+        if let Some(sender) = self.admitted.get_mut(&key) {
             sender.heard.store(true, Relaxed);
+            // Its route or rp_filter may have kept it out of the last plan.
+            let may_have_moved = sender.network_revision != network_revision;
+            self.has_newcomers |= may_have_moved && !has_rule && !is_local;
+            (sender.interface, sender.network_revision) = (interface, network_revision);
             return Ok(false);
         }
-        let is_local = back.is_some_and(|route| route.kind == RouteKind::Local);
         if self.candidates.len() >= MOST_CANDIDATES {
             self.candidates.clear();
         }
@@ -111,17 +121,14 @@ impl Senders {
         if pass.is_unexamined && !is_local && is_in_clear() == Some(false) {
             return Err(Reason::Encapsulated.into());
         }
-        let (heard, interface) = (
-            Arc::new(AtomicBool::new(true)),
-            back.map(|route| route.interface),
-        );
         self.admitted.insert(
             key,
             Sender {
                 pass,
-                heard,
+                heard: Arc::new(AtomicBool::new(true)),
                 arrivals: 0,
                 interface,
+                network_revision,
             },
         );
         self.has_newcomers |= !is_local;

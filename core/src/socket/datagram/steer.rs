@@ -49,9 +49,10 @@ fn admit(
     checks_sources: bool,
 ) -> Result<(), Refusal> {
     let (rules, flows) = (socket.host_rules(), &mut socket.flows);
+    let has_rule = sample.is_some_and(|key| flows.sources.iter().any(|it| it.claim.has(&key)));
     match sample {
         _ if rules.sight == Sight::Open && !checks_sources => {}
-        Some(key) if flows.senders.admit(key, back, rules)? => {
+        Some(key) if flows.senders.admit(key, has_rule, back, rules)? => {
             flows.receive_backoff = first_backoff()
         }
         Some(_) => {}

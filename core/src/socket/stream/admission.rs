@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::keepalive::{NEEDED_SILENCE, Probe};
 use crate::handover::{Carried, Doubt, Passage, Refusal, RingKind, Sight};
-use crate::host::{self, NOT_ADMITTED, Rules};
+use crate::host::{self, NOT_ADMITTED, PROOF_BEGUN, Rules};
 use crate::stats::Reason;
 use crate::sys::Result;
 use crate::sys::clock::Moment;
@@ -58,6 +58,7 @@ impl Admission {
             self.passage.call_in_doubt(Doubt::Rules);
         }
         self.heard = Moment::now();
+        let is_first_look = matches!(self.passage, Passage::Doubted(_));
         match self.passage.doubt() {
             None => Ok(rules),
             Some(_)
@@ -66,6 +67,7 @@ impl Admission {
                 Ok(rules)
             }
             Some(Doubt::Silence) => Err(Reason::Idle.into()),
+            Some(Doubt::Rules) if is_first_look => Err(PROOF_BEGUN),
             Some(Doubt::Rules) => Err(NOT_ADMITTED),
             Some(Doubt::Path) => Err(Reason::PathTrouble.into()),
         }
