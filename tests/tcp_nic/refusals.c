@@ -1,28 +1,17 @@
 /* Flows that belong on the kernel, and the reasons that `accel stats` gives. */
 #include "support.h"
 
-static void track_connections(bool is_liberal) {
+static void track_connections(void) {
     on_host("nft 'table inet test {"
             " chain arriving { type filter hook input priority 0;"
             "  meta l4proto tcp ct state invalid drop; };"
             " chain leaving { type filter hook output priority 0;"
-            "  meta l4proto tcp ct state invalid drop; }; }';"
-            "echo %d >/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal",
-            is_liberal);
+            "  meta l4proto tcp ct state invalid drop; }; }'");
 }
 
 SCENARIO(tracked, NICS) {
-    track_connections(false);
+    track_connections();
     for (enum family family = IPV4; family <= DUAL_STACK; family++) {
-        struct flow flow = open_stream(family, family == IPV6 ? CONNECTING : ACCEPTING);
-        expect_refusal(flow, "tracked");
-        transfer(flow, MB);
-    }
-}
-
-SCENARIO(tracked_liberally, NICS) {
-    track_connections(true);
-    for (enum family family = IPV4; family <= IPV6; family++) {
         struct flow flow = open_stream(family, family == IPV6 ? CONNECTING : ACCEPTING);
         /* Far beyond any window that the tracker has seen. */
         transfer_on_ring(flow, 8 * MB);
@@ -34,10 +23,11 @@ SCENARIO(tracked_liberally, NICS) {
         receive_pattern(flow.fd, MB);
         peer_join();
     }
+    REQUIRE(number_from("cat /proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal") == 0);
 }
 
 SCENARIO(translated, NICS) {
-    track_connections(true);
+    track_connections();
     on_host("ip address add 10.9.0.3/24 dev $RING_INTERFACE; nft 'table ip translation {"
             " chain arriving { type nat hook prerouting priority -100;"
             "  ip daddr 10.9.0.3 dnat to 10.9.0.1; };"

@@ -74,6 +74,38 @@ void read_until_borrowed(struct stream *stream, int backlog);
 /* Closes both ways, and checks that each end got what the other sent. */
 void end_chatter(struct stream *stream);
 
+/* Traffic that goes on whatever the host's rules do to it (traffic.c). A lane is one flow. A group
+ * has TCP and UDP lanes of both families, some opened by each end, to one address of the peer. One
+ * UDP socket of each family serves every group. Commands may use these variables:
+ *
+ *   $FREE4 $FREE6, $A4 $A6, $B4 $B6   the groups' addresses
+ *   $SPARE4 $SPARE6                   another address of the peer
+ *   $HOST4 $HOST6, $ALIAS4 $ALIAS6    the host's addresses */
+
+enum { FREE = 1 << 0, GROUP_A = 1 << 1, GROUP_B = 1 << 2 };
+enum { RULED = GROUP_A | GROUP_B, EVERY_GROUP = FREE | RULED };
+
+/* Call it first. It starts the administrator. */
+void prepare_traffic(void);
+/* Both ends drop their capabilities, and so are told of no rule. */
+void drop_privileges(void);
+/* The peer opens its lanes of the groups in `to_alias` towards the host's alias. */
+void open_lanes(int groups, int to_alias);
+void close_lanes(int groups);
+/* Closes those whose course after a change would depend on its moment: stalled streams, and UDP
+ * lanes that pass nothing. */
+void close_blocked_lanes(void);
+/* Plays long enough to borrow what can be, and notes what each lane delivers, and from where. */
+void note_lanes(int groups);
+/* Under the shim, plays until the kernel carries nothing of those that last passed both ways. */
+void borrow_lanes(int groups);
+/* Runs the command on the host in the middle of traffic, and plays until it has to be in effect. */
+void change_rules(const char *command);
+/* Waits until every stream has delivered all that it was given. */
+void await_streams(void);
+/* Under the shim, waits until each stream shows a reason that matches the expression. */
+void expect_stream_reasons(int groups, const char *reason);
+
 /* Proofs (proof.c) */
 
 /* Warms up and plays. `play` has to return true, and the kernel must carry none of it. It must note

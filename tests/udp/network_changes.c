@@ -147,11 +147,11 @@ SCENARIO(ipsec_policy_holds_datagrams_back, NICS | XDP_FOUR_QUEUES) {
     }
 }
 
-SCENARIO(low_route_mtu_could_hide_a_tunnel, NICS | XDP_FOUR_QUEUES) {
+/* The policies themselves are read, so a low MTU is not taken for a tunnel's. */
+SCENARIO(low_route_mtu_beside_an_unrelated_policy, NICS | XDP_FOUR_QUEUES) {
     on_host("ip route add 10.9.0.2 dev $RING_INTERFACE mtu 1400;"
             "ip xfrm policy add dst 192.0.2.0/24 dir out action block");
-    struct flow flow = open_datagrams(IPV4, UNCONNECTED);
-    expect_fallback(play_outward, flow, "encapsulated");
-    on_host("ip xfrm policy flush");
-    borrow_by(play_outward, flow);
+    struct flow flow = borrowed_datagrams(IPV4, UNCONNECTED);
+    trade_words(flow);
+    expect_still_borrowed(flow);
 }

@@ -151,6 +151,9 @@ void await_reason(int fd, const char *reason);
 #define number_from(...) run_command(true, true, __VA_ARGS__)
 long run_command(bool is_for_host, bool needs_number, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
+/* Leaves them to a third process, so that the peer is undisturbed too and both ends may drop their
+ * privileges. Call it before any socket is opened. */
+void start_administrator(void);
 /* What a jq filter makes of `accel stats --json` for this process, or for one of its sockets.
  * True is 1, and false and null are 0. */
 long process_stat(const char *filter);

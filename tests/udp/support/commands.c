@@ -1,32 +1,70 @@
-/* Has the peer run shell commands, in either namespace and without the shim. */
+/* Has another process run shell commands, in either namespace and without the shim. */
 #include "../support.h"
 
 #include <stdarg.h>
 
-static void run_shared_command(int unused UNUSED, intptr_t is_for_host) {
-    const char *command = peer_shared();
-    MUST(setenv("COMMAND", command, true));
-    FILE *output =
-        popen(is_for_host ? "LD_PRELOAD= nsenter --net=\"$RING_HOST_NAMESPACE\" sh -ec \"$COMMAND\""
-                          : "LD_PRELOAD= sh -ec \"$COMMAND\"",
-              "re");
+struct order {
+    bool is_for_host;
+    char command[SHARED_BYTES - 1];
+};
+
+/* The pipes to the administrator and from it, if there is one. */
+static int orders = -1, answers = -1;
+
+static int carry_out(const struct order *order, bool is_on_host) {
+    char line[256];
+    MUST(setenv("COMMAND", order->command, true));
+    snprintf(line, sizeof line, "LD_PRELOAD= %s sh -ec \"$COMMAND\"",
+             order->is_for_host ? "nsenter --net=\"$RING_HOST_NAMESPACE\""
+             : is_on_host       ? "nsenter --net=\"$RING_PEER_NAMESPACE\""
+                                : "");
+    FILE *output = popen(line, "re");
     REQUIRE(output);
     int number = -1;
-    for (char line[256]; fgets(line, sizeof line, output);)
+    while (fgets(line, sizeof line, output))
         sscanf(line, "%d", &number);
     if (pclose(output) != 0)
-        fail("this command failed: %s", command);
-    peer_answer(number);
+        fail("this command failed: %s", order->command);
+    return number;
+}
+
+static void carry_out_shared(int unused_fd UNUSED, intptr_t unused UNUSED) {
+    peer_answer(carry_out(peer_shared(), false));
+}
+
+void start_administrator(void) {
+    int down[2], up[2];
+    MUST(pipe2(down, O_CLOEXEC));
+    MUST(pipe2(up, O_CLOEXEC));
+    if (MUST(fork()) == 0) {
+        MUST(close(down[1]));
+        for (struct order order; read(down[0], &order, sizeof order) == sizeof order;)
+            MUST(write(up[1], &(int){carry_out(&order, true)}, sizeof(int)));
+        _exit(0);
+    }
+    MUST(close(down[0]));
+    MUST(close(up[1]));
+    orders = down[1];
+    answers = up[0];
 }
 
 long run_command(bool is_for_host, bool needs_number, const char *format, ...) {
+    struct order order = {.is_for_host = is_for_host};
     va_list arguments;
     va_start(arguments, format);
-    REQUIRE(vsnprintf(peer_shared(), SHARED_BYTES, format, arguments) < SHARED_BYTES);
+    REQUIRE(vsnprintf(order.command, sizeof order.command, format, arguments) <
+            COUNT(order.command));
     va_end(arguments);
-    int number = peer_run((struct flow){0}, run_shared_command, is_for_host);
+    int number;
+    if (orders < 0) {
+        *(struct order *)peer_shared() = order;
+        number = peer_run((struct flow){0}, carry_out_shared, 0);
+    } else {
+        MUST(write(orders, &order, sizeof order));
+        REQUIRE(read(answers, &number, sizeof number) == sizeof number);
+    }
     if (needs_number && number < 0)
-        fail("this command printed no number: %s", (char *)peer_shared());
+        fail("this command printed no number: %s", order.command);
     return number;
 }
 
