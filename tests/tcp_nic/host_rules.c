@@ -17,7 +17,7 @@ static void obey_from_the_start(const char *add, const char *remove) {
     on_host("%s", remove);
 }
 
-static void obey_later(const char *add, const char *remove) {
+static void obey_later(const char *add, const char *remove, int borrowed_again) {
     note("-- added during traffic");
     open_lanes(EVERY_GROUP, 0);
     borrow_lanes(EVERY_GROUP);
@@ -27,12 +27,12 @@ static void obey_later(const char *add, const char *remove) {
     note("-- removed");
     on_host("%s", remove);
     await_streams();
-    borrow_lanes(EVERY_GROUP);
+    borrow_lanes(borrowed_again);
 }
 
 static void obey(const char *add, const char *remove) {
     obey_from_the_start(add, remove);
-    obey_later(add, remove);
+    obey_later(add, remove, EVERY_GROUP);
 }
 
 /* Neighbour discovery has to pass. */
@@ -78,7 +78,7 @@ SCENARIO(legacy_iptables_drop, NICS) {
 
 SCENARIO(first_legacy_table_of_a_host, NICS) {
     prepare_traffic();
-    obey_later(LEGACY("-A"), LEGACY("-D"));
+    obey_later(LEGACY("-A"), LEGACY("-D"), EVERY_GROUP);
 }
 
 #define POLICIES(action)                                                                           \
@@ -97,6 +97,50 @@ SCENARIO(ipsec_blocks, NICS | LOCAL | NEEDS_ROOT) {
 SCENARIO(ipsec_requires_esp, NICS) {
     prepare_traffic();
     obey(POLICIES("tmpl proto esp mode transport"), no_policies);
+}
+
+#define AT_PEER "nsenter --net=$RING_PEER_NAMESPACE "
+
+#define PROTECT(far)                                                                               \
+    EACH_FAMILY("for p in tcp udp; do esp='tmpl proto esp mode transport';" AT_PEER                \
+                "ip xfrm policy add src " far " proto $p dir out $esp;"                            \
+                " ip xfrm policy add dst " far " proto $p dir out $esp;"                           \
+                " ip xfrm policy add src " far " proto $p dir in $esp; done")
+
+static long clear_packets(const char *group) {
+    return number_from(AT_PEER "nft --json list counter inet wire %s |"
+                               "jq '.nftables[1].counter.packets'",
+                       group);
+}
+
+/* It names no ring, since it needs a kernel with ESP: see README.md. */
+SCENARIO(real_esp, 0) {
+    prepare_traffic();
+    on_host("%s", EACH_FAMILY(
+                      "for far in $a $b; do for ends in \"$host dst $far\" \"$far dst $host\";"
+                      " do echo xfrm state add src $ends proto esp spi $((1000 + (spi += 1)))"
+                      "  mode transport enc 'cbc(aes)' 0x$(printf %032d 1); done; done"
+                      " >$RING_DIRECTORY/keys;"
+                      "ip -batch $RING_DIRECTORY/keys;" AT_PEER "ip -batch $RING_DIRECTORY/keys"));
+    on_peer("nft \"table inet wire { counter a {}; counter b {};"
+            " chain arriving { type filter hook prerouting priority 0;"
+            "  meta l4proto != { tcp, udp } accept; meta ipsec exists accept;"
+            "  ip daddr $A4 counter name a; ip6 daddr $A6 counter name a;"
+            "  ip daddr $B4 counter name b; ip6 daddr $B6 counter name b; }; }\"");
+    note("-- group A, from the start");
+    on_host("%s", PROTECT("$a"));
+    open_lanes(EVERY_GROUP, 0);
+    borrow_lanes(FREE | GROUP_B);
+    note_lanes(EVERY_GROUP);
+
+    note("-- group B, during traffic");
+    change_rules(PROTECT("$b"));
+    long before = clear_packets("b");
+    REQUIRE(before > 0);
+    await_streams();
+    note_lanes(EVERY_GROUP);
+    borrow_lanes(FREE);
+    note("in clear: %ld of A, and %ld more of B", clear_packets("a"), clear_packets("b") - before);
 }
 
 static void add_dead_end(void) {
@@ -133,7 +177,9 @@ static void prepare_reverse_paths(void) {
 SCENARIO(reverse_path_leads_elsewhere, NICS) {
     prepare_reverse_paths();
     on_host(RP_FILTER(1));
-    obey(DETOUR, "ip route del $A4 dev dead");
+    obey_from_the_start(DETOUR, "ip route del $A4 dev dead");
+    /* A stream that has been routed through an interface with no ring stays on the kernel. */
+    obey_later(DETOUR, "ip route del $A4 dev dead", EVERY_GROUP | ONLY_UDP);
 }
 
 SCENARIO(reverse_path_filter_is_turned_on, NICS) {

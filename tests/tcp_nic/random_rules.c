@@ -95,7 +95,7 @@ static void draw_translation(struct rules *rules, struct target target) {
     const char *chain = target.is_inbound ? "arriving" : ONE_OF("sending", "leaving", "leaving");
     may_stay |= target.group;
     if (*chain == 'l' && below(2))
-        strcpy(rest, "masquerade to :6000");
+        sprintf(rest, "masquerade to :%d", MASQUERADE_PORT);
     else
         sprintf(rest, "%cnat %s to $%s%d", *chain == 'l' ? 's' : 'd', target.ip,
                 *chain == 'a'   ? "HOST"

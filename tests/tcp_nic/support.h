@@ -82,8 +82,10 @@ void end_chatter(struct stream *stream);
  *   $SPARE4 $SPARE6                   another address of the peer
  *   $HOST4 $HOST6, $ALIAS4 $ALIAS6    the host's addresses */
 
-enum { FREE = 1 << 0, GROUP_A = 1 << 1, GROUP_B = 1 << 2 };
+enum { FREE = 1 << 0, GROUP_A = 1 << 1, GROUP_B = 1 << 2, ONLY_UDP = 1 << 3 };
 enum { RULED = GROUP_A | GROUP_B, EVERY_GROUP = FREE | RULED };
+/* The only port that a rule may translate to. */
+enum { MASQUERADE_PORT = 6000 };
 
 /* Call it first. It starts the administrator. */
 void prepare_traffic(void);

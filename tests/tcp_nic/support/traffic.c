@@ -81,8 +81,9 @@ static enum side opener(const struct lane *lane) {
 
 static long lanes_of(int groups) {
     long set = 0;
-    EACH(lane, -1)
-    set |= groups & 1 << lane->group ? bit_of(lane) : 0;
+    EACH (lane, -1)
+        if (groups & 1 << lane->group && !(groups & ONLY_UDP && is_stream(lane)))
+            set |= bit_of(lane);
     return set;
 }
 
@@ -230,7 +231,7 @@ static void receive_byte(struct end *end) {
 
 /* The peer also answers a stream's byte, so that at most one is under way. */
 static void receive_on(int unused UNUSED, intptr_t set) {
-    EACH(lane, set) {
+    EACH (lane, set) {
         struct end *end = &lane->ends[side];
         if (!is_stream(lane))
             receive_datagrams(end->fd);
@@ -243,7 +244,7 @@ static void receive_on(int unused UNUSED, intptr_t set) {
 
 static void play_on(int unused UNUSED, intptr_t set) {
     receive_on(0, set);
-    EACH(lane, set) {
+    EACH (lane, set) {
         struct end *end = &lane->ends[side];
         for (int i = 0; !is_stream(lane) && i < BURST; i++)
             send_datagram(lane);
@@ -258,10 +259,10 @@ static bool has_arrived(const struct lane *lane, enum side at) {
 
 static bool is_settled(long set) {
     run_at_both(receive_on, set);
-    EACH(lane, set)
-    if (!has_arrived(lane, HOST) || !has_arrived(lane, PEER) ||
-        (is_stream(lane) && lane->ends[HOST].sent != lane->ends[PEER].sent))
-        return false;
+    EACH (lane, set)
+        if (!has_arrived(lane, HOST) || !has_arrived(lane, PEER) ||
+            (is_stream(lane) && lane->ends[HOST].sent != lane->ends[PEER].sent))
+            return false;
     return true;
 }
 
@@ -275,9 +276,9 @@ static void settle_or_stay_quiet(long set) {
 
 static void start_epoch(void) {
     state->epoch++;
-    EACH(lane, -1)
-    for (struct end *end = lane->ends; !is_stream(lane) && end < lane->ends + 2; end++)
-        end->sent = end->received = end->error = 0;
+    EACH (lane, -1)
+        for (struct end *end = lane->ends; !is_stream(lane) && end < lane->ends + 2; end++)
+            end->sent = end->received = end->error = 0;
 }
 
 /* Opening and closing */
@@ -301,7 +302,7 @@ static int open_socket(const struct lane *lane, struct address local) {
 }
 
 static void bind_on(int unused UNUSED, intptr_t set) {
-    EACH(lane, set) {
+    EACH (lane, set) {
         struct end *end = &lane->ends[side];
         int *shared = side == HOST && lane->kind == SHARED ? &shared_sockets[lane->family] : NULL;
         int fd = shared && *shared >= 0 ? *shared : open_socket(lane, end->local);
@@ -316,7 +317,7 @@ static void bind_on(int unused UNUSED, intptr_t set) {
 
 /* The first packet decides a tracked flow's direction and translation. */
 static void call_on(int unused UNUSED, intptr_t set) {
-    EACH(lane, set) {
+    EACH (lane, set) {
         struct end *end = &lane->ends[side];
         if (side != opener(lane))
             continue;
@@ -329,7 +330,7 @@ static void call_on(int unused UNUSED, intptr_t set) {
 }
 
 static void accept_on(int unused UNUSED, intptr_t set) {
-    EACH(lane, set) {
+    EACH (lane, set) {
         struct end *end = &lane->ends[side];
         if (end->fd >= 0)
             continue;
@@ -343,7 +344,7 @@ static void accept_on(int unused UNUSED, intptr_t set) {
 }
 
 static void close_on(int unused UNUSED, intptr_t set) {
-    EACH(lane, set) {
+    EACH (lane, set) {
         struct end *end = &lane->ends[side];
         if (end->listener >= 0)
             MUST(close(end->listener));
@@ -359,17 +360,17 @@ static void close_on(int unused UNUSED, intptr_t set) {
 
 static void close_set(long set) {
     run_at_both(close_on, set);
-    EACH(lane, set)
-    lane->is_open = false;
+    EACH (lane, set)
+        lane->is_open = false;
 }
 
 void close_lanes(int groups) { close_set(lanes_of(groups)); }
 
 void close_blocked_lanes(void) {
     long blocked = 0;
-    EACH(lane, -1)
-    if (lane->passes[HOST] + lane->passes[PEER] < 1 + is_stream(lane))
-        blocked |= bit_of(lane);
+    EACH (lane, -1)
+        if (lane->passes[HOST] + lane->passes[PEER] < 1 + is_stream(lane))
+            blocked |= bit_of(lane);
     close_set(blocked);
 }
 
@@ -385,8 +386,8 @@ static const char *name_of(const struct lane *lane) {
 static long unaccepted(long set) {
     long waiting = 0;
     run_at_both(accept_on, set);
-    EACH(lane, set)
-    waiting |= lane->ends[!opener(lane)].fd < 0 ? bit_of(lane) : 0;
+    EACH (lane, set)
+        waiting |= lane->ends[!opener(lane)].fd < 0 ? bit_of(lane) : 0;
     return waiting;
 }
 
@@ -419,9 +420,9 @@ void open_lanes(int groups, int to_alias) {
         if (is_over)
             break;
     }
-    EACH(lane, set)
-    failed |= lane->kind == CONNECTED_OUT && lane->ends[HOST].sent == 0 ? bit_of(lane) : 0;
-    EACH(lane, failed) {
+    EACH (lane, set)
+        failed |= lane->kind == CONNECTED_OUT && lane->ends[HOST].sent == 0 ? bit_of(lane) : 0;
+    EACH (lane, failed) {
         int error = lane->ends[opener(lane)].error;
         note("%s: no connection, %s", name_of(lane), error ? strerrorname_np(error) : "no answer");
     }
@@ -432,9 +433,18 @@ void open_lanes(int groups, int to_alias) {
 /* Observing */
 
 static void send_if_resting(int unused UNUSED, intptr_t set) {
-    EACH(lane, set)
-    if (lane->is_resting)
-        send_byte(&lane->ends[side]);
+    EACH (lane, set)
+        if (lane->is_resting)
+            send_byte(&lane->ends[side]);
+}
+
+/* Where two translations would clash, Linux draws a port at random. */
+static const char *source_text(const struct lane *lane, struct address source) {
+    int port = ntohs(source.v4.sin_port);
+    if (port != lane->port && port != lane->port + PEER_PORTS && port != SHARED_PORT &&
+        port != MASQUERADE_PORT)
+        source.v4.sin_port = 0;
+    return address_text(&source);
 }
 
 static void note_lane(const struct lane *lane) {
@@ -448,7 +458,7 @@ static void note_lane(const struct lane *lane) {
         else
             text += sprintf(text, lane->passes[at] ? "passes" : "stalls");
         if (lane->passes[at]) {
-            text += sprintf(text, " from %s", address_text(&end->remote));
+            text += sprintf(text, " from %s", source_text(lane, end->remote));
             text += sprintf(text, " to %s", address_text(&end->local));
         }
         if (error)
@@ -460,23 +470,23 @@ static void note_lane(const struct lane *lane) {
 /* A lane that has delivered anything is given time to deliver the rest. */
 static bool is_complete(long set) {
     run_at_both(receive_on, set);
-    EACH(lane, set)
-    for (enum side at = HOST; !is_stream(lane) && at <= PEER; at++)
-        if (lane->ends[at].received > 0 && !has_arrived(lane, at))
-            return false;
+    EACH (lane, set)
+        for (enum side at = HOST; !is_stream(lane) && at <= PEER; at++)
+            if (lane->ends[at].received > 0 && !has_arrived(lane, at))
+                return false;
     return true;
 }
 
 void note_lanes(int groups) {
     long set = lanes_of(groups), before[LANES];
     start_epoch();
-    EACH(lane, set)
-    before[lane - state->lanes] = lane->ends[HOST].sent;
+    EACH (lane, set)
+        before[lane - state->lanes] = lane->ends[HOST].sent;
     run_at_both(send_if_resting, set);
     /* The free lanes set the pace, so that no queue overflows. */
     long pace = 0;
-    EACH(lane, lanes_of(FREE))
-    pace |= lane->is_resting ? 0 : bit_of(lane);
+    EACH (lane, lanes_of(FREE))
+        pace |= lane->is_resting ? 0 : bit_of(lane);
     for (int round = 0; round < MEASURED_ROUNDS; round++) {
         run_at_both(play_on, set | pace);
         UNTIL(is_settled(pace));
@@ -484,7 +494,7 @@ void note_lanes(int groups) {
     settle_or_stay_quiet(set);
     for (long deadline = now_ms() + PATIENCE_MS / 4; !is_complete(set) && now_ms() < deadline;)
         sleep_ms(2);
-    EACH(lane, set) {
+    EACH (lane, set) {
         /* A second byte is sent only after a whole round trip. */
         bool goes_round = lane->ends[HOST].sent > before[lane - state->lanes] + 1;
         for (enum side at = HOST; at <= PEER; at++)
@@ -505,8 +515,8 @@ static long carried_in_a_round(long set) {
 
 void borrow_lanes(int groups) {
     long set = 0, deadline = now_ms() + 2 * PATIENCE_MS;
-    EACH(lane, lanes_of(groups))
-    set |= lane->passes[HOST] && lane->passes[PEER] ? bit_of(lane) : 0;
+    EACH (lane, lanes_of(groups))
+        set |= lane->passes[HOST] && lane->passes[PEER] ? bit_of(lane) : 0;
     start_epoch();
     UNTIL(is_settled(set));
     /* Counters that could not see this traffic would prove nothing. */
@@ -514,9 +524,9 @@ void borrow_lanes(int groups) {
     while (is_under_shim() && carried_in_a_round(set) > 0) {
         if (now_ms() < deadline)
             continue;
-        EACH(lane, set)
-        if (carried_in_a_round(bit_of(lane)) > 0)
-            fprintf(stderr, "%s, descriptor %d\n", name_of(lane), lane->ends[HOST].fd);
+        EACH (lane, set)
+            if (carried_in_a_round(bit_of(lane)) > 0)
+                fprintf(stderr, "%s, descriptor %d\n", name_of(lane), lane->ends[HOST].fd);
         on_host("accel stats >&2");
         fail("those lanes never left the kernel");
     }
@@ -525,8 +535,8 @@ void borrow_lanes(int groups) {
 /* Changes */
 
 static void await_acknowledgements(int unused UNUSED, intptr_t set) {
-    EACH(lane, set)
-    await_acknowledgement(lane->ends[side].fd, 0);
+    EACH (lane, set)
+        await_acknowledgement(lane->ends[side].fd, 0);
 }
 
 static atomic_bool is_changed;
@@ -544,14 +554,14 @@ static void play_slowly(long set) {
 
 void change_rules(const char *command) {
     long set = lanes_of(EVERY_GROUP), resting = 0;
-    EACH(lane, set)
-    if (lane->kind == RESTING_IN && lane->passes[HOST] && lane->passes[PEER])
-        resting |= bit_of(lane);
+    EACH (lane, set)
+        if (lane->kind == RESTING_IN && lane->passes[HOST] && lane->passes[PEER])
+            resting |= bit_of(lane);
     /* A lost ACK would shrink the congestion window, and hold the next byte back. */
     UNTIL(is_settled(resting));
     run_at_both(await_acknowledgements, resting);
-    EACH(lane, resting)
-    lane->is_resting = true;
+    EACH (lane, resting)
+        lane->is_resting = true;
     is_changed = false;
     pthread_t administrator = start_thread(run_change, (void *)command);
     for (long deadline = now_ms() + 3 * PATIENCE_MS; !is_changed; play_slowly(set))
@@ -563,7 +573,7 @@ void change_rules(const char *command) {
 
 void await_streams(void) {
     long streams = 0;
-    EACH(lane, -1) {
+    EACH (lane, -1) {
         streams |= is_stream(lane) ? bit_of(lane) : 0;
         lane->passes[HOST] = lane->passes[PEER] = true;
     }
@@ -572,7 +582,7 @@ void await_streams(void) {
 }
 
 void expect_stream_reasons(int groups, const char *reason) {
-    EACH(lane, lanes_of(groups))
-    if (is_stream(lane))
-        await_reason(lane->ends[HOST].fd, reason);
+    EACH (lane, lanes_of(groups))
+        if (is_stream(lane))
+            await_reason(lane->ends[HOST].fd, reason);
 }
