@@ -62,6 +62,10 @@ impl Watch {
         } else {
             Sight::Unseen
         };
+        // These rules may be younger than the handshakes that came before the watch.
+        if sight == Sight::Filtered && !self.is_wary {
+            advance();
+        }
         self.is_wary |= sight != Sight::Open;
         Rules {
             generation: generation(),
