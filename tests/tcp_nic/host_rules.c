@@ -67,6 +67,29 @@ SCENARIO(nftables_drop_with_no_privilege, LOCAL | BARE_PRELOAD) {
     obey(nftables_drops, no_nftables);
 }
 
+static void expect_no_byte(int fd, intptr_t sends) {
+    char byte;
+    if (sends)
+        MUST(send(fd, "?", 1, MSG_DONTWAIT));
+    if (has_input_within(fd, 1) || recv(fd, &byte, 1, MSG_DONTWAIT) >= 0)
+        fail("a byte has passed the rule");
+}
+
+/* The handshake is all that the kernel has carried, and empty reads may have paired the ends. */
+SCENARIO(rule_before_the_first_byte, NICS | LOCAL) {
+    enum { ROUNDS = 200 };
+    prepare_traffic();
+    struct flow flows[] = {open_stream(IPV4, ACCEPTING), open_stream(IPV6, ACCEPTING)};
+    on_host("nft 'table inet test { chain arriving { type filter hook input priority 0;"
+            " meta l4proto tcp drop; }; chain leaving { type filter hook output priority 0;"
+            " meta l4proto tcp drop; }; }'");
+    for (int round = 0; round < ROUNDS; round++) {
+        expect_no_byte(flows[round % 2].fd, round >= ROUNDS / 2);
+        peer_run(flows[round % 2], expect_no_byte, round >= ROUNDS / 2);
+    }
+    note("no byte passes");
+}
+
 #define LEGACY(action)                                                                             \
     EACH_FAMILY("for p in tcp udp; do ip${v}tables-legacy " action " INPUT -p $p -s $a -j DROP;"   \
                 " ip${v}tables-legacy " action " OUTPUT -p $p -d $b -j DROP; done")

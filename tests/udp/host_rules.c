@@ -20,6 +20,22 @@ SCENARIO(unproved_flow_says_why, NICS) {
     }
 }
 
+SCENARIO(blocked_sender_to_a_group, NICS) {
+    on_host("nft 'table inet test { chain arriving { type filter hook input priority 0;"
+            " udp sport { 8001, 8003 } drop; }; }'");
+    for (enum family family = IPV4; family <= IPV6; family++) {
+        int fd = member(group_a[family], group_a[family]);
+        struct flow allowed = feed(fd, peer_ip(family), group_a[family]);
+        struct flow blocked = feed(fd, peer_ip(family), group_a[family]);
+        borrow_by(play_inward, allowed);
+        peer_run(blocked, send_numbered, BATCH);
+        peer_sends(allowed, "allowed");
+        note_datagram(fd, 0);
+        SHOW(has_input_within(fd, NAP_MS));
+        expect_kernel_carried(0);
+    }
+}
+
 /* Only the entry lets the peer's datagrams in, and they are all that could renew it. */
 SCENARIO(tracking_entry_outlasts_a_busy_flow, NICS) {
     enum { TIMEOUT_SECONDS = 3 };
