@@ -44,6 +44,10 @@ fn tests_in(folder: &str, list: &str) -> String {
                 .contains(flag)
             })
             .collect();
+        // It runs on request.
+        if rings.is_empty() {
+            continue;
+        }
         if rings.iter().any(|ring| !ring.starts_with("local")) {
             rings.push("linux");
         }

@@ -163,7 +163,8 @@ SCENARIO(real_esp, 0) {
     await_streams();
     note_lanes(EVERY_GROUP);
     borrow_lanes(FREE);
-    note("in clear: %ld of A, and %ld more of B", clear_packets("a"), clear_packets("b") - before);
+    REQUIRE(clear_packets("a") == 0 && clear_packets("b") == before);
+    note("nothing that a policy protects has left in clear");
 }
 
 static void add_dead_end(void) {

@@ -21,6 +21,7 @@ enum {
     BURST = 4,
     /* Enough calls to borrow a lane, and some more. */
     MEASURED_ROUNDS = 40,
+    ROUNDS_OF_A_PROOF = 500,
     /* What has not begun to arrive by then is blocked. */
     QUIET_MS = 80,
     /* The manual's 100 ms and 2 s, with room to spare. */
@@ -521,8 +522,9 @@ void borrow_lanes(int groups) {
     UNTIL(is_settled(set));
     /* Counters that could not see this traffic would prove nothing. */
     REQUIRE(is_under_shim() || !set || carried_in_a_round(set) > 0);
-    while (is_under_shim() && carried_in_a_round(set) > 0) {
-        if (now_ms() < deadline)
+    /* A proof takes calls, however slow the machine. */
+    for (int round = 0; is_under_shim() && carried_in_a_round(set) > 0; round++) {
+        if (now_ms() < deadline || round < ROUNDS_OF_A_PROOF)
             continue;
         EACH (lane, set)
             if (carried_in_a_round(bit_of(lane)) > 0)
@@ -564,7 +566,7 @@ void change_rules(const char *command) {
         lane->is_resting = true;
     is_changed = false;
     pthread_t administrator = start_thread(run_change, (void *)command);
-    for (long deadline = now_ms() + 3 * PATIENCE_MS; !is_changed; play_slowly(set))
+    for (long deadline = now_ms() + 10 * PATIENCE_MS; !is_changed; play_slowly(set))
         REQUIRE(now_ms() < deadline);
     join_thread(administrator);
     for (struct stopwatch watch = start_stopwatch(); !has_run_for(watch, effect_ms);)
