@@ -85,9 +85,12 @@ static void draw_policy(struct rules *rules, struct target target) {
 
 static void draw_state(struct rules *rules, struct target target) {
     const char *chain = draw_chain(target);
-    add_rule(rules, target, chain,
-             ONE_OF("ct state new drop", "ct state established drop", "ct direction reply drop",
-                    "ct state established accept"));
+    const char *rest = ONE_OF("ct state new drop", "ct state established drop",
+                              "ct direction reply drop", "ct state established accept");
+    /* A limit of the manual's: a UDP flow's proof outlasts its first answer. */
+    if (strcmp(rest, "ct state established drop") == 0)
+        target.protocol = "tcp";
+    add_rule(rules, target, chain, rest);
 }
 
 static void draw_translation(struct rules *rules, struct target target) {

@@ -1,6 +1,7 @@
 //! The privileged questions about one flow, for whichever process may ask the kernel.
 
 use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -72,21 +73,16 @@ impl Examiner {
     /// So no rule has dropped, translated, wrapped or rerouted it. It takes CAP_NET_RAW.
     pub fn check_departure(&mut self, tuple: Tuple, interface: u32) -> Result<(), Refusal> {
         let mut ask = || {
-            if !self.0.contains_key(&interface) {
-                let (tap, last_asked) = (Tap::open(interface)?, Moment::now());
-                self.0.insert(
-                    interface,
-                    Witness {
-                        tap,
-                        expected: VecDeque::new(),
-                        seen: FxHashSet::default(),
-                        last_asked,
-                    },
-                );
-            }
-            self.0
-                .get_mut(&interface)
-                .map_or(Ok(Some(NOT_ADMITTED)), |it| it.objection(tuple))
+            let witness = match self.0.entry(interface) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(place) => place.insert(Witness {
+                    tap: Tap::open(interface)?,
+                    expected: VecDeque::new(),
+                    seen: FxHashSet::default(),
+                    last_asked: Moment::now(),
+                }),
+            };
+            witness.objection(tuple)
         };
         match ask() {
             Ok(objection) => objection.map_or(Ok(()), Err),
