@@ -1,6 +1,7 @@
 //! The privileged questions about one flow, for whichever process may ask the kernel.
 
 use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -15,6 +16,9 @@ use crate::sys::filters::ipsec;
 use crate::sys::network::Tap;
 
 pub const NOT_ADMITTED: Refusal = Refusal::new(Reason::NotAdmitted, Retry::Later);
+/// What the kernel carries from now on will decide. After a long back-off, the tap of a flow that
+/// makes few calls would have been closed before each next look.
+pub const PROOF_BEGUN: Refusal = Refusal::new(Reason::NotAdmitted, Retry::Soon);
 
 /// A tap slows the interface's other traffic a little, and takes milliseconds to close.
 const TAP_IDLE_LIMIT: Duration = Duration::from_secs(5);
@@ -32,7 +36,8 @@ struct Witness {
 }
 
 impl Witness {
-    fn has_seen(&mut self, tuple: Tuple) -> Result<bool, Errno> {
+    /// Gives `None` once it has seen the flow leave.
+    fn objection(&mut self, tuple: Tuple) -> Result<Option<Refusal>, Errno> {
         let before = self.expected.len();
         self.last_asked = Moment::now();
         if self.seen.len() >= MOST_SEEN {
@@ -55,7 +60,7 @@ impl Witness {
             self.tap
                 .select(&Vec::from_iter(self.expected.iter().map(|it| it.ports())))?;
         }
-        Ok(is_seen)
+        Ok((!is_seen).then_some(if is_new { PROOF_BEGUN } else { NOT_ADMITTED }))
     }
 }
 
@@ -68,25 +73,19 @@ impl Examiner {
     /// So no rule has dropped, translated, wrapped or rerouted it. It takes CAP_NET_RAW.
     pub fn check_departure(&mut self, tuple: Tuple, interface: u32) -> Result<(), Refusal> {
         let mut ask = || {
-            if !self.0.contains_key(&interface) {
-                let (tap, last_asked) = (Tap::open(interface)?, Moment::now());
-                self.0.insert(
-                    interface,
-                    Witness {
-                        tap,
-                        expected: VecDeque::new(),
-                        seen: FxHashSet::default(),
-                        last_asked,
-                    },
-                );
-            }
-            self.0
-                .get_mut(&interface)
-                .map_or(Ok(false), |it| it.has_seen(tuple))
+            let witness = match self.0.entry(interface) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(place) => place.insert(Witness {
+                    tap: Tap::open(interface)?,
+                    expected: VecDeque::new(),
+                    seen: FxHashSet::default(),
+                    last_asked: Moment::now(),
+                }),
+            };
+            witness.objection(tuple)
         };
         match ask() {
-            Ok(true) => Ok(()),
-            Ok(false) => Err(NOT_ADMITTED),
+            Ok(objection) => objection.map_or(Ok(()), Err),
             Err(Errno::PERM | Errno::ACCESS) => Err(NO_PRIVILEGE),
             Err(_) => {
                 self.0.remove(&interface);
