@@ -87,7 +87,7 @@ static void draw_state(struct rules *rules, struct target target) {
     const char *chain = draw_chain(target);
     const char *rest = ONE_OF("ct state new drop", "ct state established drop",
                               "ct direction reply drop", "ct state established accept");
-    /* A limit of the manual's: a UDP flow's proof outlasts its first answer. */
+    /* A UDP flow's first answer counts as a change, which takes up to 2 s to have effect. */
     if (strcmp(rest, "ct state established drop") == 0)
         target.protocol = "tcp";
     add_rule(rules, target, chain, rest);

@@ -60,6 +60,21 @@ SCENARIO(tracking_entry_outlasts_a_busy_flow, NICS) {
     }
 }
 
+static bool gets_nothing_through(struct flow flow) {
+    try_a_batch(flow.fd);
+    return peer_run(flow, discard_input, 0) == 0;
+}
+
+SCENARIO(first_answer_changes_what_the_rules_allow, NICS) {
+    on_host("nft 'table inet test { chain leaving { type filter hook output priority 0;"
+            " meta l4proto udp ct state established drop; }; }'");
+    struct flow flow = open_datagrams(IPV4, CONNECTED);
+    borrow_by(play_outward, flow);
+    peer_sends(flow, "an answer");
+    UNTIL(gets_nothing_through(flow));
+    SHOW(try_send(flow.fd, "secret", 6));
+}
+
 /* The other direction is borrowed, so a ring was to be had. */
 static void expect_one_way_excluded(struct flow flow, void (*excluded)(struct flow),
                                     void (*allowed)(struct flow)) {

@@ -52,8 +52,7 @@ pub enum Order {
     Reconnect,
     /// A socket is attached that was parked under an earlier guardian, and is to be given back.
     Resume,
-    /// The first asks whether the flow has left the interface. Each replies with the seconds that its
-    /// tracking entry outlasts, or 0.
+    /// The first asks whether the flow has left the interface. Each replies with its tracking entry.
     ProveSending,
     Prove,
     Keep,

@@ -124,11 +124,11 @@ impl Examiner {
         }
     }
 
-    /// Renews the flow's tracking entry, and gives its timeout if there is one. It takes CAP_NET_ADMIN.
-    pub fn keep(tuple: Tuple) -> Result<Option<Duration>, Refusal> {
+    /// Renews the flow's tracking entry, and gives it if there is one. It takes CAP_NET_ADMIN.
+    pub fn keep(tuple: Tuple) -> Result<Option<conntrack::Entry>, Refusal> {
         match conntrack::keep(tuple.protocol(), tuple.ends()) {
             Ok(Tracking::Untracked) => Ok(None),
-            Ok(Tracking::Kept(timeout)) => Ok(Some(timeout)),
+            Ok(Tracking::Kept(entry)) => Ok(Some(entry)),
             Ok(Tracking::Translated) => Err(Refusal::new(Reason::Translated, Retry::NextRing)),
             Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Err(Reason::OutOfResources.into()),
             Err(_) => Err(Refusal::new(Reason::Tracked, Retry::MuchLater)),

@@ -12,7 +12,7 @@ use crate::handover::{Refusal, Retry, Sight};
 use crate::proto::FlowKey;
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
-use crate::sys::filters::conntrack;
+use crate::sys::filters::conntrack::{self, Entry};
 use crate::sys::per_process::PerProcess;
 use crate::sys::{lock, privilege};
 
@@ -44,9 +44,9 @@ enum Term {
     /// Until the rules change.
     Standing,
     Until(Moment),
-    /// While the flow's tracking entry, which has this timeout, is renewed at these times.
+    /// While the flow's tracking entry is renewed at these times.
     Tracked {
-        timeout: Duration,
+        entry: Entry,
         next: Moment,
     },
 }
@@ -68,7 +68,7 @@ impl Pass {
             .then(guardian::present)
             .and_then(Result::ok)
             .filter(|it| it.offer.lends);
-        let timeout = if let Some(lender) = lender {
+        let entry = if let Some(lender) = lender {
             let request = match inquiry {
                 _ if !is_filtered => Request::new(Order::Keep, tuple),
                 Inquiry::Delivered => Request::new(Order::Prove, tuple),
@@ -80,12 +80,12 @@ impl Pass {
             let Poll::Ready(answer) = lender.tenure.inquire(request) else {
                 return Err(NOT_ADMITTED);
             };
-            timeout_in(answer?.value)
+            Entry::decode(answer?.value)
         } else {
             let check_policies =
                 || (is_admin && is_filtered).then(|| Examiner::check_policies(tuple));
             check_policies().transpose()?;
-            let timeout = is_admin
+            let entry = is_admin
                 .then(|| Examiner::keep(tuple))
                 .transpose()?
                 .flatten();
@@ -96,13 +96,13 @@ impl Pass {
                 }
                 examiner.check_departure(tuple, interface)?;
             }
-            timeout.inspect(|_| conntrack::provide())
+            entry.inspect(|_| conntrack::provide())
         };
         let is_unexamined = !is_admin && lender.is_none();
-        let term = match timeout {
+        let term = match entry {
             _ if rules.sight == Sight::Unseen => Term::Until(now + UNSEEN_LIFETIME),
             _ if is_unexamined && is_filtered => Term::Until(now + UNKEPT_LIFETIME),
-            Some(timeout) => Term::tracked(timeout, now),
+            Some(entry) => Term::tracked(entry, now),
             None => Term::Standing,
         };
         Ok(Self {
@@ -127,10 +127,13 @@ impl Pass {
     pub fn renew(&mut self, is_busy: bool, now: Moment) -> Result<(), Refusal> {
         match self.term {
             _ if !self.is_due(now) => {}
-            Term::Tracked { timeout, next }
-                if !is_busy && now < next + (timeout - conntrack::gap_for(timeout)) => {}
-            Term::Tracked { .. } if is_busy => match keep(self.tuple) {
-                Poll::Ready(Ok(Some(timeout))) => self.term = Term::tracked(timeout, now),
+            Term::Tracked { entry, next }
+                if !is_busy && now < next + (entry.timeout - entry.gap()) => {}
+            Term::Tracked { entry: known, .. } if is_busy => match keep(self.tuple) {
+                Poll::Ready(Ok(Some(entry))) if entry.is_answered != known.is_answered => {
+                    return Err(NOT_ADMITTED);
+                }
+                Poll::Ready(Ok(Some(entry))) => self.term = Term::tracked(entry, now),
                 Poll::Ready(_) => return Err(Refusal::new(Reason::Tracked, Retry::Soon)),
                 Poll::Pending => {}
             },
@@ -141,24 +144,20 @@ impl Pass {
 }
 
 impl Term {
-    fn tracked(timeout: Duration, now: Moment) -> Self {
-        let next = now + conntrack::gap_for(timeout);
-        Self::Tracked { timeout, next }
+    fn tracked(entry: Entry, now: Moment) -> Self {
+        let next = now + entry.gap();
+        Self::Tracked { entry, next }
     }
 }
 
-fn timeout_in(seconds: u32) -> Option<Duration> {
-    (seconds > 0).then(|| Duration::from_secs(seconds.into()))
-}
-
-fn keep(tuple: Tuple) -> Poll<Result<Option<Duration>, Refusal>> {
+fn keep(tuple: Tuple) -> Poll<Result<Option<Entry>, Refusal>> {
     match privilege::is_network_admin() {
         true => Poll::Ready(Examiner::keep(tuple)),
         false => {
             let answer = guardian::present()?
                 .tenure
                 .inquire(Request::new(Order::Keep, tuple));
-            answer.map(|answer| Ok(timeout_in(answer?.value)))
+            answer.map(|answer| Ok(Entry::decode(answer?.value)))
         }
     }
 }

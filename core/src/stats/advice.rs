@@ -35,7 +35,7 @@ const ADVICE: &[(Reason, &str)] = &[
     (KernelBytes, "Look for another process that writes to either end of the connection, or for a reset from the peer."),
     (NoNicRing, "Name the interface in `ACCEL_XDP`, or use a NIC with verbs and leave `ACCEL_VERBS` at auto."),
     (RingStarting, "Keep the flow going for longer: a ring opens in the background, which can take a fraction of a second."),
-    (NoPrivilege, "Start `accel run` as root or with those capabilities. TCP on verbs also needs CAP_NET_ADMIN. For a server that drops them, set `ACCEL_TRUST_UNPRIVILEGED=1`."),
+    (NoPrivilege, "Start `accel run` as root or with those capabilities. TCP on verbs also needs CAP_NET_ADMIN. For a server that drops them, set `ACCEL_TRUST_UNPRIVILEGED=1`, which covers all but the receiving of UDP."),
     (MemlockLimit, "Raise `ulimit -l` (`LimitMEMLOCK=infinity` under systemd), or grant CAP_IPC_LOCK."),
     (QueueBusy, "Stop the other AF_XDP program on the interface, or name another interface in `ACCEL_XDP`."),
     (RuleRefused, "Steer fewer flows, with `use kernel` rules in `ACCEL_RULES`. `ACCEL_LOG=debug` shows the device's error."),

@@ -185,14 +185,14 @@ impl<'a> Session<'a> {
         if order != Order::Keep {
             Examiner::check_policies(tuple)?;
         }
-        let timeout = Examiner::keep(tuple)?;
+        let entry = Examiner::keep(tuple)?;
         if order == Order::ProveSending {
             self.house
                 .examiner
                 .lock()
                 .check_departure(tuple, interface)?;
         }
-        let value = timeout.map_or(0, |timeout| timeout.as_secs() as u32);
+        let value = entry.map_or(0, |entry| entry.encode());
         Ok(Answer {
             value,
             files: Vec::new(),

@@ -20,6 +20,7 @@ const REWRITES: u32 = 0x70;
 
 /// An entry that the operator deletes is missed for this long at most.
 const LONGEST_GAP: Duration = Duration::from_secs(10);
+const UNANSWERED_GAP: Duration = Duration::from_secs(1);
 const COUNT: &str = "/proc/sys/net/netfilter/nf_conntrack_count";
 const TCP_TIMEOUT: &str = "/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established";
 const UDP_TIMEOUT: &str = "/proc/sys/net/netfilter/nf_conntrack_udp_timeout";
@@ -28,15 +29,41 @@ const ANSWERED_UDP_TIMEOUT: &str = "/proc/sys/net/netfilter/nf_conntrack_udp_tim
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tracking {
     Untracked,
-    /// The entry outlasts this much silence.
-    Kept(Duration),
+    Kept(Entry),
     /// Addresses, ports or sequence numbers are rewritten.
     Translated,
 }
 
-/// How often the entry of a busy flow has to be kept.
-pub fn gap_for(timeout: Duration) -> Duration {
-    LONGEST_GAP.min(timeout / 3)
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entry {
+    /// It outlasts this much silence.
+    pub timeout: Duration,
+    /// The first answer makes the flow `established`, which rules may treat differently.
+    pub is_answered: bool,
+}
+
+impl Entry {
+    /// How often that of a busy flow has to be kept.
+    pub fn gap(self) -> Duration {
+        let longest = if self.is_answered {
+            LONGEST_GAP
+        } else {
+            UNANSWERED_GAP
+        };
+        longest.min(self.timeout / 3)
+    }
+
+    /// For the guardian's reply, in which 0 means none.
+    pub fn encode(self) -> u32 {
+        (self.timeout.as_secs() as u32) << 1 | u32::from(self.is_answered)
+    }
+
+    pub fn decode(value: u32) -> Option<Self> {
+        (value > 1).then(|| Self {
+            timeout: Duration::from_secs((value >> 1).into()),
+            is_answered: value & 1 != 0,
+        })
+    }
 }
 
 /// Renews the flow's entry in the default zone, as a packet would, and has it accept segments
@@ -58,17 +85,22 @@ pub fn keep(protocol: u8, ends: [SocketAddr; 2]) -> Result<Tracking> {
         return Ok(Tracking::Translated);
     }
     let is_tcp = i32::from(protocol) == libc::IPPROTO_TCP;
-    let setting = match status & SEEN_REPLY {
+    let is_answered = status & SEEN_REPLY != 0;
+    let setting = match is_answered {
         _ if is_tcp => TCP_TIMEOUT,
-        0 => UDP_TIMEOUT,
-        _ => ANSWERED_UDP_TIMEOUT,
+        false => UDP_TIMEOUT,
+        true => ANSWERED_UDP_TIMEOUT,
     };
     let timeout = Duration::from_secs(proc::provided_number(setting).ok_or(Errno::NOENT)?.max(1));
+    let entry = Entry {
+        timeout,
+        is_answered,
+    };
     // The flow's last packet may come just before the next call.
-    let seconds = left.max((timeout + gap_for(timeout)).as_secs() as u32 + 1);
+    let seconds = left.max((timeout + entry.gap()).as_secs() as u32 + 1);
     let change = request(CHANGE_ENTRY, protocol, ends).with(TIMEOUT, &seconds.to_be_bytes());
     netlink.order(&if is_tcp { liberal(change) } else { change })?;
-    Ok(Tracking::Kept(timeout))
+    Ok(Tracking::Kept(entry))
 }
 
 /// Opens what the service thread needs to keep entries.
