@@ -66,6 +66,7 @@ in_namespaces() {
     zgrep -q '^\.TH accel-run' /usr/share/man/man1/accel-run.1.gz || fail "no manual page"
     bash -c '. /usr/share/bash-completion/completions/accel && complete -p accel' >/dev/null
     /usr/lib/sockaccel/vma_stats -h | grep -q vma_stats || fail "no vma_stats"
+    grep -q "accel guardian --listen" /usr/lib/systemd/system/sockaccel-guardian.service || fail "no unit"
     dpkg --purge sockaccel >/dev/null
     [[ ! -e /usr/lib/libsockaccel.so && ! -e /usr/lib/sockaccel ]] || fail "files were left behind"
 }

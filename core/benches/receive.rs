@@ -106,6 +106,10 @@ unsafe impl Nic for Memory {
         false
     }
 
+    fn anchor(&self) -> RawFd {
+        -1
+    }
+
     fn arrivals(&self) -> RawFd {
         -1
     }
@@ -161,6 +165,7 @@ impl Rig {
                 key: FlowKey::bound(Protocol::Udp, ([192, 0, 2, 1], port).into()),
                 sources: SourceFilter::ALL,
                 inbox: Arc::clone(inbox),
+                heard: None,
             });
         ring.steer(subscriptions.collect(), &mut Default::default())
             .expect("the device takes every rule");
