@@ -34,6 +34,17 @@ SCENARIO(long_cut, NICS) {
     expect_recovery(flow);
 }
 
+SCENARIO(blackhole_route_stops_the_flow, NICS) {
+    struct flow flow = borrowed_flow();
+    on_host("ip route add blackhole 10.9.0.2");
+    struct stream stream = {.fd = flow.fd};
+    UNTIL((send_next(&stream, 1), sleep_ms(5 * NAP_MS),
+           peer_run(flow, tell_unread, 0) < stream.sent));
+    on_host("ip route del blackhole 10.9.0.2");
+    peer_run(flow, check_pattern, stream.sent);
+    transfer_on_ring(flow, IN_FLIGHT);
+}
+
 SCENARIO(cable_is_pulled, NICS) {
     struct flow flow = borrowed_flow();
     on_peer("ip link set $RING_PEER_INTERFACE down");

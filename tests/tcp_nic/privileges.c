@@ -2,6 +2,7 @@
 #include "support.h"
 
 #include <grp.h>
+#include <linux/capability.h>
 #include <sys/stat.h>
 
 static void prepare_for_nobody(int unused_fd UNUSED, intptr_t unused UNUSED) {
@@ -45,6 +46,16 @@ static void check_nothing_is_lent(void) {
 
 SCENARIO(dropped_privileges_are_not_lent, NICS) { check_nothing_is_lent(); }
 SCENARIO(nor_under_a_bare_preload, NICS | BARE_PRELOAD) { check_nothing_is_lent(); }
+
+SCENARIO(privileges_go_where_no_hook_sees, NICS) {
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct flow flow = loaded_flow();
+    REQUIRE(raw_call(SYS_capset, (long)&header, (long)(struct __user_cap_data_struct[2]){0}, 0) ==
+            0);
+    force_give_back(flow.fd, 0);
+    REQUIRE(!is_parked(flow.fd));
+    unload(flow);
+}
 
 static void check_full_service(struct flow flow) {
     transfer_on_ring(flow, MB);

@@ -18,6 +18,8 @@ use crate::sys::{self, Errno, clock};
 
 /// It allows for a heavily loaded machine.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
+const BEAT_GAP: Duration = Duration::from_millis(300);
+const BEAT_LIMIT: Duration = Duration::from_secs(1);
 /// The guardian drops replies that do not fit in the socket.
 const MOST_IN_FLIGHT: usize = 64;
 /// Past this, segments and questions are dropped. Other requests are few for each flow.
@@ -58,6 +60,7 @@ pub struct Channel {
     socket: PrivateFd,
     pub(super) phase: Phase,
     pub(super) rule_changes: u64,
+    next_beat: Moment,
     /// Requests that have no reply yet. The guardian answers in order.
     entries: VecDeque<Entry>,
     /// How many of them have been sent.
@@ -71,6 +74,7 @@ impl Channel {
             socket,
             phase: Phase::Opening(Moment::now() + REPLY_TIMEOUT),
             rule_changes: 0,
+            next_beat: Moment::now() + BEAT_GAP,
             entries: VecDeque::new(),
             sent: 0,
             outcomes: VecDeque::new(),
@@ -232,21 +236,37 @@ impl Channel {
         Ok(())
     }
 
+    /// Asks for a reply now and then. Says whether none is late.
+    pub(super) fn beat(&mut self) -> bool {
+        let now = Moment::now();
+        if self.entries.is_empty() && now >= self.next_beat {
+            self.next_beat = now + BEAT_GAP;
+            self.watch();
+            let _ = self.advance();
+        }
+        (self.entries.front())
+            .is_none_or(|entry| now + (REPLY_TIMEOUT - BEAT_LIMIT) < entry.deadline)
+    }
+
+    fn watch(&mut self) {
+        self.entries.push_back(Entry {
+            request: Request {
+                deadline: u64::MAX,
+                ..Request::new(Order::Watch, Tuple::default())
+            },
+            packet: Vec::new(),
+            deadline: Moment::now() + REPLY_TIMEOUT,
+            is_awaited: false,
+        });
+    }
+
     fn heed(&mut self, notice: Notice) {
         match (notice, &mut self.phase) {
             (Notice::Welcome(offer), Phase::Opening(_)) => self.phase = Phase::Serving(offer),
             (Notice::Rules(sight), Phase::Serving(offer)) => {
                 (offer.sight, self.rule_changes) = (sight, self.rule_changes + 1);
                 self.forget(|(_, question)| question.is_some());
-                self.entries.push_back(Entry {
-                    request: Request {
-                        deadline: u64::MAX,
-                        ..Request::new(Order::Watch, Tuple::default())
-                    },
-                    packet: Vec::new(),
-                    deadline: Moment::now() + REPLY_TIMEOUT,
-                    is_awaited: false,
-                });
+                self.watch();
             }
             (Notice::Leaving, _) => self.phase = Phase::Leaving,
             _ => {}

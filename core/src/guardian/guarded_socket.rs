@@ -111,10 +111,9 @@ impl GuardedSocket {
     }
 
     /// Has the guardian hold what keeps the steering rule in force, until it has rebuilt the socket.
-    pub fn anchor(&self, fd: RawFd) {
-        if let Some(keeper) = self.keeper() {
-            let _ = keeper.post_with(self.request(Order::Anchor), &[], &[KernelSocket(fd)]);
-        }
+    pub fn anchor(&self, fd: RawFd) -> sys::Result<()> {
+        let keeper = self.keeper().ok_or(Errno::PIPE)?;
+        keeper.post_with(self.request(Order::Anchor), &[], &[KernelSocket(fd)])
     }
 
     /// Afterwards the program's close is the last, so its port and epoll registrations go with it.

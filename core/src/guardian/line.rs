@@ -144,6 +144,13 @@ pub fn present() -> Result<Contact, Refusal> {
     lock(LINE.get()).contact()
 }
 
+/// The same if it also answers. One that has been stopped would tell of no change.
+pub fn responsive() -> Option<Contact> {
+    let mut line = lock(LINE.get());
+    let contact = line.contact().ok()?;
+    line.channel.as_mut()?.beat().then_some(contact)
+}
+
 /// Readable when there is news of the guardian.
 pub fn descriptor() -> Option<RawFd> {
     let line = lock(LINE.get());

@@ -74,10 +74,13 @@ impl Watch {
     }
 
     fn follow(&mut self, latest: Option<Contact>) {
-        if let Eye::Guardian(known) = &mut self.eye
-            && std::mem::replace(known, latest).is_some_and(|known| Some(known) != latest)
-        {
-            advance();
+        if let Eye::Guardian(known) = &mut self.eye {
+            let has_changed = match std::mem::replace(known, latest) {
+                Some(known) => Some(known) != latest,
+                // The rules that it knows of may be younger than our last probes.
+                None => self.is_wary && latest.is_some_and(|it| it.offer.sight == Sight::Filtered),
+            };
+            has_changed.then(advance);
         }
     }
 }
@@ -107,7 +110,11 @@ pub fn rules(namespace: Option<u64>) -> Rules {
     let mut watch = lock(WATCH.get());
     let watch = watch.get_or_insert_with(Watch::start);
     if matches!(watch.eye, Eye::Guardian(None)) {
-        watch.follow(guardian::reach(false).ok());
+        watch.follow(
+            guardian::reach(false)
+                .ok()
+                .and_then(|_| guardian::responsive()),
+        );
     }
     watch.rules(namespace)
 }
@@ -125,7 +132,7 @@ pub fn look() -> bool {
         return false;
     };
     match &mut watch.eye {
-        Eye::Guardian(_) => watch.follow(guardian::present().ok()),
+        Eye::Guardian(_) => watch.follow(guardian::responsive()),
         Eye::Own(watcher) => match watcher.look() {
             Ok(false) => {}
             Ok(true) => advance(),

@@ -214,6 +214,8 @@ pub struct Entry {
 
 /// Nothing in the file is trusted.
 pub fn read(file: BorrowedFd<'_>) -> Result<Entry> {
+    // Holes would cost us memory that the writer has not paid for.
+    let filled = rustix::fs::fstat(file)?.st_blocks as usize * 512;
     let mut header = [0u64; WORDS];
     rustix::io::pread(file, header.as_mut_bytes(), 0)?;
     let phases = [Phase::Kernel, Phase::Ledger, Phase::Rebuilt];
@@ -224,7 +226,10 @@ pub fn read(file: BorrowedFd<'_>) -> Result<Entry> {
             header[circle.word() + 1] as usize,
         );
         let len = end.wrapping_sub(start) as usize;
-        if !capacity.is_power_of_two() || !(len..=LARGEST_CIRCLE).contains(&capacity) {
+        if len > filled
+            || !capacity.is_power_of_two()
+            || !(len..=LARGEST_CIRCLE).contains(&capacity)
+        {
             return Err(Errno::PROTO);
         }
         let (mut bytes, mut done) = (vec![0; len], 0);

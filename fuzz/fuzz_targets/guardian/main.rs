@@ -110,6 +110,8 @@ fn say(
                 assert_eq!(chosen[1], PROOF, "a door without a proof");
                 message::receive(HOST.link.1.as_fd(), &mut []).unwrap();
             }
+            // These only help a socket out of repair mode.
+            order if order.is_vital() && order != Order::Resume => {}
             order => assert!(grant.lends(), "{order:?} without a grant"),
         }
     }

@@ -28,8 +28,8 @@ pub struct News {
 pub struct House {
     pub processes: Quota,
     pub sockets: Quota,
-    /// The inodes of every session's guarded sockets.
-    pub in_custody: DashSet<u64>,
+    /// The devices and inodes of every session's guarded sockets and ledgers.
+    pub in_custody: DashSet<[u64; 2]>,
     pub examiner: Mutex<Examiner>,
     news: Mutex<News>,
     bells: DashMap<u64, Arc<OwnedFd>>,

@@ -1,11 +1,13 @@
 //! Serving one process, from its welcome to its death.
 
+use std::collections::HashSet;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
 
 use sockaccel_core::guardian::message::{
     self, Answer, Attached, Failure, LARGEST_PACKET, Notice, Offer, Order, Reply, Request,
 };
-use sockaccel_core::guardian::{NO_GUARDIAN, NO_PRIVILEGE, Repair, door};
+use sockaccel_core::guardian::{NO_GUARDIAN, NO_PRIVILEGE, Repair, Tuple, door};
 use sockaccel_core::host::Examiner;
 use sockaccel_core::sys::kernel_socket::KernelSocket;
 use sockaccel_core::sys::private_fd::Registry;
@@ -19,6 +21,8 @@ use super::reset_peer::ResetQueue;
 use super::rings::Rings;
 use super::sockets::GuardedSockets;
 
+const SWEEP_GAP: Duration = Duration::from_millis(500);
+
 pub struct Session<'a> {
     /// First, so that the answers to a dead process's last segments reach the kernel.
     rings: Rings,
@@ -31,6 +35,8 @@ pub struct Session<'a> {
     /// It has read that notice. Unread ones would crowd replies out.
     is_watching: bool,
     is_leaving: bool,
+    /// With the tuples that it found vacant.
+    last_sweep: (Instant, HashSet<Tuple>),
 }
 
 impl<'a> Session<'a> {
@@ -50,6 +56,7 @@ impl<'a> Session<'a> {
             told: 0,
             is_watching: true,
             is_leaving: false,
+            last_sweep: (Instant::now(), HashSet::new()),
         }
     }
 
@@ -75,7 +82,9 @@ impl<'a> Session<'a> {
                 return;
             }
             let mut entries = [channel, bell.event.as_fd()].map(handoff::watch);
-            let _ = rustix::event::poll(&mut entries, None);
+            let limit = SWEEP_GAP.try_into().ok().filter(|_| !self.rings.is_empty());
+            let _ = rustix::event::poll(&mut entries, limit.as_ref());
+            self.sweep();
             if !entries[1].revents().is_empty() {
                 let _ = rustix::io::read(&bell.event, &mut [0; 8]);
             }
@@ -89,6 +98,17 @@ impl<'a> Session<'a> {
                 Ok(None) => {}
                 Err(_) => return,
             }
+        }
+    }
+
+    /// A process can disconnect its socket and keep the rule. A rebuild does so only for a moment.
+    fn sweep(&mut self) {
+        if !self.rings.is_empty() && self.last_sweep.0.elapsed() >= SWEEP_GAP {
+            let vacant = self.sockets.vacant();
+            for &tuple in vacant.intersection(&self.last_sweep.1) {
+                self.rings.remove_everywhere(tuple);
+            }
+            self.last_sweep = (Instant::now(), vacant);
         }
     }
 
@@ -113,6 +133,8 @@ impl<'a> Session<'a> {
             Order::Anchor => (1, false, false),
             Order::Resume => (1, false, true),
             Order::ImportRing => (1, true, true),
+            // Whoever has parked it may have dropped its privileges since, where no hook saw that.
+            order if order.is_vital() && self.sockets.is_parked(request.tuple) => (0, false, false),
             order => (0, order == Order::Inject, true),
         };
         match request.order {

@@ -1,6 +1,6 @@
 //! The sockets that one process has put in the guardian's care.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::{SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
@@ -24,13 +24,19 @@ const AFTERLIFE: Duration = Duration::from_secs(5);
 const MOST_ENDED: usize = 4096;
 
 /// Keeps a socket to one session. Otherwise a second could enrol a connection that was made up in
-/// repair mode, in the moment before the first resets it.
-struct Custody<'a>(&'a House, u64);
+/// repair mode, in the moment before the first resets it. A ledger that served many
+/// would have us copy it as often.
+struct Custody<'a>(&'a House, [u64; 2]);
 
 impl<'a> Custody<'a> {
-    fn take(house: &'a House, socket: KernelSocket) -> Option<Self> {
-        let inode = socket.inode().ok()?;
-        house.in_custody.insert(inode).then(|| Self(house, inode))
+    fn take(house: &'a House, file: &OwnedFd) -> Option<Self> {
+        let identity = rustix::fs::fstat(file)
+            .map(|it| [it.st_dev, it.st_ino])
+            .ok()?;
+        house
+            .in_custody
+            .insert(identity)
+            .then(|| Self(house, identity))
     }
 }
 
@@ -47,7 +53,7 @@ struct GuardedSocket<'a> {
     estate: Option<(Estate, OwnedFd)>,
     anchor: Option<OwnedFd>,
     _place: Place<'a>,
-    _custody: Custody<'a>,
+    _custody: (Custody<'a>, Option<Custody<'a>>),
 }
 
 impl GuardedSocket<'_> {
@@ -72,8 +78,9 @@ impl GuardedSocket<'_> {
 
     /// Gives the connection back to the kernel on a dead process's behalf.
     fn finish(&self, resets: &ResetQueue) {
-        let settle =
-            |(estate, _): &(Estate, OwnedFd)| estate.settle(self.connection, self.socket());
+        let settle = |(estate, ledger): &(Estate, OwnedFd)| {
+            estate.settle(self.connection, self.socket(), ledger.as_fd())
+        };
         let settled = self
             .estate
             .as_ref()
@@ -130,10 +137,25 @@ impl<'a> GuardedSockets<'a> {
         self.present.is_empty()
     }
 
-    /// Whether we have seen that the kernel opened its connection.
+    /// Whether we have seen that the kernel opened its connection, and it still has that.
     pub fn is_enrolled(&self, tuple: Tuple) -> bool {
-        self.get(tuple)
-            .is_ok_and(|guarded| guarded.estate.is_some())
+        self.get(tuple).is_ok_and(|it| {
+            it.estate.is_some() && it.socket().peer_address().is_some() && !it.has_strayed()
+        })
+    }
+
+    pub fn is_parked(&self, tuple: Tuple) -> bool {
+        self.parked(tuple).is_ok()
+    }
+
+    /// Those whose ends another process could have by now.
+    pub fn vacant(&self) -> HashSet<Tuple> {
+        (self
+            .present
+            .keys()
+            .copied()
+            .filter(|&tuple| !self.is_enrolled(tuple)))
+        .collect()
     }
 
     fn get(&self, tuple: Tuple) -> sys::Result<&GuardedSocket<'a>> {
@@ -175,7 +197,8 @@ impl<'a> GuardedSockets<'a> {
         survey: impl FnOnce(KernelSocket) -> Result<(Connection, Option<(Estate, OwnedFd)>), Failure>,
     ) -> Result<(), Failure> {
         let socket = KernelSocket(fd.as_raw_fd());
-        let custody = Custody::take(self.house, socket).ok_or(REPAIR_REFUSED)?;
+        let take = |file: &OwnedFd| Custody::take(self.house, file).ok_or(REPAIR_REFUSED);
+        let custody = take(&fd)?;
         let (connection, estate) = survey(socket)?;
         if connection.tuple() != tuple || self.present.contains_key(&tuple) {
             return Err(REPAIR_REFUSED.into());
@@ -183,6 +206,13 @@ impl<'a> GuardedSockets<'a> {
         if !is_here(socket) || !connection.is_within_privilege(socket) {
             return Err(Errno::PERM.into());
         }
+        let custody = (
+            custody,
+            estate
+                .as_ref()
+                .map(|(_, ledger)| take(ledger))
+                .transpose()?,
+        );
         let guarded = GuardedSocket {
             fd,
             connection,
@@ -239,6 +269,13 @@ impl<'a> GuardedSockets<'a> {
     }
 
     pub fn anchor(&mut self, tuple: Tuple, anchor: OwnedFd) -> sys::Result<()> {
+        // The process's end of our channel would hide its death.
+        if KernelSocket(anchor.as_raw_fd())
+            .option::<i32>((libc::SOL_SOCKET, libc::SO_TYPE))
+            .is_ok()
+        {
+            return Err(Errno::PROTO);
+        }
         self.present.get_mut(&tuple).ok_or(Errno::PERM)?.anchor = Some(anchor);
         Ok(())
     }

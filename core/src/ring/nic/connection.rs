@@ -151,6 +151,10 @@ impl Connection {
         lock(&self.state).is_muted = true;
     }
 
+    pub fn is_muted(&self) -> bool {
+        lock(&self.state).is_muted
+    }
+
     /// Removes the steering rule, and returns the frames that the kernel has yet to see.
     pub fn release(&self) -> Vec<Vec<u8>> {
         let sink = lock(&self.state).sink.take();

@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use super::blueprint::{Blueprint, NO_QUEUE, QUEUE};
 use super::take_back::{self, DeathResets};
 use crate::guardian::{Connection, GuardedSocket, Repair, block_on, is_in_repair};
-use crate::shm::ledger::{self, Entry, Phase};
+use crate::shm::ledger::{self, Phase};
 use crate::socket::holders::Holders;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::{Errno, Result};
@@ -14,8 +14,8 @@ use crate::sys::{Errno, Result};
 pub struct Estate {
     blueprint: Blueprint,
     linger: DeathResets,
-    /// What the ledger said, once the socket has been rebuilt from it.
-    entry: Result<Entry>,
+    /// Who has the truth after the rebuild. The bytes of many sockets would be too much to keep.
+    phase: Result<Phase>,
 }
 
 impl Estate {
@@ -25,7 +25,7 @@ impl Estate {
         Ok(Self {
             blueprint: Blueprint::of(kernel, &kernel.tcp_info()?, false),
             linger: DeathResets::unarmed(kernel),
-            entry: Err(Errno::NODATA),
+            phase: Err(Errno::NODATA),
         })
     }
 
@@ -40,23 +40,26 @@ impl Estate {
             GuardedSocket::by_own_privilege(connection),
             &mut self.blueprint,
         );
-        self.entry = ledger::read(ledger).and_then(|mut entry| {
+        self.phase = ledger::read(ledger).and_then(|mut entry| {
             if entry.phase == Phase::Ledger && is_in_repair(kernel) {
                 blueprint.mss_clamp = entry.mss_clamp;
                 entry.state.timestamp = blueprint.read_clock(kernel)?;
                 block_on(blueprint.rebuild(&guarded, kernel, &entry.state))?;
                 entry.phase = Phase::Rebuilt;
             }
-            Ok(entry)
+            Ok(entry.phase)
         });
     }
 
     /// Then leaves a working socket, whichever step the death has cut short. Closing that ends the
     /// stream as the death would have. After a failure it has to be reset.
-    pub fn settle(&self, connection: Connection, kernel: KernelSocket) -> Result<()> {
-        let &Entry {
-            phase, ref state, ..
-        } = self.entry.as_ref().map_err(|&error| error)?;
+    pub fn settle(
+        &self,
+        connection: Connection,
+        kernel: KernelSocket,
+        ledger: BorrowedFd<'_>,
+    ) -> Result<()> {
+        let phase = self.phase?;
         let (guarded, is_parked) = (
             GuardedSocket::by_own_privilege(connection),
             is_in_repair(kernel),
@@ -71,6 +74,7 @@ impl Estate {
             block_on(self.blueprint.leave_repair(&guarded, kernel, Repair::Off))?;
         }
         if phase != Phase::Kernel {
+            let state = ledger::read(ledger)?.state;
             let unsent =
                 (state.outgoing.get(kernel.total_written()? as usize..)).unwrap_or_default();
             match take_back::write(kernel, unsent.into()) {

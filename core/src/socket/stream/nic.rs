@@ -228,7 +228,8 @@ impl NicPath {
     fn ask_route(&self, base: &Base) -> Event {
         let connection = &self.link.channel;
         if Egress::is_missing(base) {
-            self.is_barred.then(|| connection.mute());
+            // It may have been taken away on purpose, as by a blackhole route.
+            connection.mute();
             return Event::HasRoute(false);
         }
         let Some(since) = connection
@@ -244,6 +245,7 @@ impl NicPath {
             left: timeouts::retransmission_limit(base.kernel()).saturating_sub(stalled),
             may_run_on: is_only_silent
                 && !self.is_barred
+                && !connection.is_muted()
                 && !self.has_lost_guardian()
                 && connection.ring().failure().is_none()
                 && self.follow_route(base).is_some(),

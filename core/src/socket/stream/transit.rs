@@ -111,7 +111,7 @@ async fn steer_and_park(
         return Err(NOT_YET);
     }
     if let Some(anchor) = connection.ring().anchor() {
-        guarded.anchor(anchor);
+        guarded.anchor(anchor).map_err(|_| NOT_YET)?;
     }
     connection.steer()?;
     guarded.answers().await?;

@@ -1,14 +1,14 @@
 //! What a process can do with its guarded sockets, with privileges and without.
 
 use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 
 use sockaccel_core::guardian::message::Order;
 use sockaccel_core::guardian::{self, REPAIR_REFUSED, Repair, block_on};
 use sockaccel_core::stats::Reason;
 use sockaccel_core::sys::Errno;
 
-use super::channel::request;
+use super::channel::{Channel, request};
 use super::flow::{Flow, empty_ledger, enrol, read};
 use super::hosts::{
     as_nobody, eventually, guarded, in_doomed_child, on_peer, ungranted, unguarded,
@@ -150,5 +150,24 @@ fn a_socket_is_the_guarded_socket_of_one_process_at_a_time() {
         in_doomed_child(|| assert_eq!(enrol().err(), Some(REPAIR_REFUSED)));
         block_on(guarded.release());
         in_doomed_child(|| enrol().unwrap());
+    });
+}
+
+#[test]
+fn a_ledger_serves_one_socket_and_a_disconnected_socket_gets_no_rule() {
+    guarded(|| {
+        let (flows, ledger) = ([Flow::plain(), Flow::plain()], empty_ledger());
+        let _first = enrol(&flows[0].ours, &ledger).unwrap();
+        assert_eq!(enrol(&flows[1].ours, &ledger).err(), Some(REPAIR_REFUSED));
+
+        let (flow, channel) = (&flows[1], Channel::open());
+        channel.enrol(flow).unwrap();
+        channel.ask(Order::OpenRing, flow, &[]).unwrap();
+        let anchored = channel.ask(Order::Anchor, flow, &[flow.ours.as_fd()]);
+        assert_eq!(anchored, Err(Errno::PROTO.into()));
+        Repair::On.apply(flow.socket()).unwrap();
+        flow.socket().disconnect().unwrap();
+        let installed = channel.ask(Order::InstallRule, flow, &[]);
+        assert_eq!(installed, Err(Errno::PERM.into()));
     });
 }

@@ -49,6 +49,18 @@ fn a_resumed_socket_can_only_be_given_back_or_reset() {
 }
 
 #[test]
+fn a_stopped_guardian_is_not_relied_on_for_news() {
+    guarded(|| {
+        let _guarded = Flow::plain().enrol();
+        eventually(|| guardian::responsive().is_some());
+        let stopped = [FRONT, STEWARD].map(the).map(stop);
+        eventually(|| guardian::responsive().is_none());
+        drop(stopped);
+        eventually(|| guardian::responsive().is_some());
+    });
+}
+
+#[test]
 fn a_socket_is_not_resumed_under_ends_that_cannot_be_its_own() {
     guarded(|| {
         let channel = Channel::open();
