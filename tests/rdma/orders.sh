@@ -1,4 +1,4 @@
-# What the scenarios of streams.c ask suite.sh to do for them, and how that is undone.
+# What the scenarios here ask suite.sh to do for them, and how that is undone.
 # shellcheck shell=bash disable=SC2016,SC2154 # jq's variables, and those of suite.sh
 
 expect_stats() {
@@ -21,22 +21,55 @@ lose_briefly() {
 
 expect_losses() { tc -s qdisc show dev veth0 | grep -q 'dropped [1-9]'; }
 
-# Drops RoCE's UDP port, and nothing else.
-cut_rdma() {
+# Gives RoCE's UDP port a queue of its own. A new filter ends every borrow, so this comes first.
+separate_rdma() {
     : >"$work/upset"
     for link in veth0 veth1; do
         tc -batch - <<END || return
 qdisc replace dev $link root handle 1: prio
-qdisc add dev $link parent 1:3 netem loss 100%
 filter add dev $link parent 1: protocol ip u32 match ip protocol 17 0xff match ip dport 4791 0xffff flowid 1:3
 END
     done
+}
+
+cut_rdma() {
+    for link in veth0 veth1; do tc qdisc add dev $link parent 1:3 netem loss 100% || return; done
 }
 
 # Soft-RoCE finishes going only once the processes that have it open have ended.
 remove_device() {
     rdma link delete rxe0 &
     echo $! >"$work/removal"
+}
+
+# Prints the front of each guardian that this suite's programs have started.
+guardians() {
+    local process words
+    for process in /proc/[0-9]*; do
+        mapfile -d '' words 2>/dev/null <"$process/cmdline" || continue
+        [[ ${words[*]} != "accel guardian --on-demand $ACCEL_GUARDIAN_DIR" ]] || echo "${process#/proc/}"
+    done
+}
+
+# expect_guardians COUNT: an earlier one may take a moment to end.
+expect_guardians() {
+    local found try
+    for ((try = 0; try < 50; try++)); do
+        mapfile -t found < <(guardians)
+        ((${#found[@]} != $1)) || return 0
+        nap 0.1
+    done
+    echo "${#found[@]} guardians, not $1"
+    return 1
+}
+
+# signal_guardians SIGNAL: the front first, or it would look after its steward.
+signal_guardians() {
+    local front stewards
+    for front in $(guardians); do
+        read -ra stewards <"/proc/$front/task/$front/children"
+        kill -s "$1" "$front" "${stewards[@]}" || return
+    done
 }
 
 # cost KIND MESSAGES PID PID: prints and checks what both processes have spent since `cost start`.

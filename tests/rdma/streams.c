@@ -1,5 +1,5 @@
 /* Streams both ways that are compared byte by byte, whatever happens to the queue pair. */
-#include "../support/scenario.h"
+#include "orders.h"
 
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
@@ -20,26 +20,6 @@ int ibv_modify_qp(struct ibv_qp *pair, struct ibv_qp_attr *change, int fields) {
 static void break_queue_pair(int fd UNUSED, intptr_t unused UNUSED) {
     struct ibv_qp_attr change = {.qp_state = IBV_QPS_ERR};
     REQUIRE(!is_under_shim() || ibv_modify_qp(newest_pair, &change, IBV_QP_STATE) == 0);
-}
-
-/* A child with the shim would be another process that holds the socket, and the flow would leave
- * the ring. So the suite runs commands for us, from a FIFO. */
-static void ask_suite(int fd UNUSED, intptr_t command) {
-    int orders = MUST(open(getenv("RDMA_ORDERS"), O_WRONLY));
-    send_text(orders, command);
-    MUST(close(orders));
-    int answers = MUST(open(getenv("RDMA_ANSWERS"), O_RDONLY));
-    char status;
-    REQUIRE(read(answers, &status, 1) == 1 && status == '0');
-    MUST(close(answers));
-}
-
-/* Has the suite check this process's counters with a jq filter. */
-static void expect_stats(const char *filter) {
-    char command[512];
-    snprintf(command, sizeof command, "expect_stats %d '%s'\n", getpid(), filter);
-    if (is_under_shim())
-        ask_suite(0, (intptr_t)command);
 }
 
 /* The stream repeats PERIOD random bytes: a prime, so it lines up with no buffer. */
@@ -137,7 +117,7 @@ SCENARIO(streams_with_the_queue_pair_forced_into_error, RDMA) {
 }
 
 SCENARIO(streams_when_no_rdma_packet_gets_through, RDMA) {
-    trade_with_peer(borrowed_flow(), &(struct upset){ask_suite, (intptr_t) "cut_rdma\n"});
+    trade_with_peer(cuttable_flow(), &(struct upset){ask_suite, (intptr_t) "cut_rdma\n"});
     expect_stats("socket(.give_backs) > 0 and socket(.kernel.bytes_received) > 1e6");
 }
 
@@ -148,7 +128,7 @@ SCENARIO(streams_when_the_device_is_removed, RDMA) {
 
 /* The bytes can reach the peer only over the control connection, and it cannot be asked. */
 SCENARIO(close_with_a_stopped_peer_and_no_queue_pair, RDMA) {
-    struct flow flow = borrowed_flow();
+    struct flow flow = cuttable_flow();
     MUST(kill(peer_pid(), SIGSTOP));
     MUST(waitpid(peer_pid(), NULL, WUNTRACED));
     ask_suite(0, (intptr_t) "cut_rdma\n");
@@ -160,33 +140,10 @@ SCENARIO(close_with_a_stopped_peer_and_no_queue_pair, RDMA) {
 }
 
 SCENARIO(completion_errors_are_named, RDMA) {
-    struct flow flow = borrowed_flow();
+    struct flow flow = cuttable_flow();
     ask_suite(0, (intptr_t) "cut_rdma\n");
     exchange(flow);
     expect_stats("ring(.completion_errors.no_answer) == 1");
-}
-
-/* Linux gives end of file. Across hosts nobody can tell whether the last bytes arrived. */
-SCENARIO(killed_peer_is_a_reset_after_its_bytes, RDMA) {
-    struct flow flow = borrowed_flow();
-    peer_sends_pattern(flow, IN_FLIGHT);
-    MUST(kill(peer_pid(), SIGKILL));
-    peer_await_end();
-    receive_pattern(flow.fd, IN_FLIGHT);
-    long result = read(flow.fd, &(char){0}, 1);
-    REQUIRE(is_under_shim() ? result < 0 && errno == ECONNRESET : result == 0);
-}
-
-/* The peer's FIN closes the connection, so the kernel has no reset to report. */
-SCENARIO(killed_peer_is_a_reset_after_a_half_close, RDMA) {
-    struct flow flow = borrowed_flow();
-    MUST(kill(peer_pid(), SIGSTOP));
-    MUST(waitpid(peer_pid(), NULL, WUNTRACED));
-    MUST(shutdown(flow.fd, SHUT_WR));
-    MUST(kill(peer_pid(), SIGKILL));
-    peer_await_end();
-    long result = read(flow.fd, &(char){0}, 1);
-    REQUIRE(is_under_shim() ? result < 0 && errno == ECONNRESET : result == 0);
 }
 
 static void leave(int fd UNUSED, intptr_t unused UNUSED) { exit(0); }

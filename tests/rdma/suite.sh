@@ -12,7 +12,8 @@ fi
 build=$1 scenarios=$2
 shift 2
 work=$(mktemp -d)
-export ACCEL_STATS_DIR=$work/stats ACCEL_LOCAL=0 ACCEL_UNREAD_MS=600000 RDMA_ORDERS=$work/orders RDMA_ANSWERS=$work/answers
+export ACCEL_STATS_DIR=$work/stats ACCEL_GUARDIAN_DIR=$work/guardian
+export ACCEL_LOCAL=0 ACCEL_UNREAD_MS=600000 RDMA_ORDERS=$work/orders RDMA_ANSWERS=$work/answers
 (umask 077 && head -c 32 /dev/urandom | base64 >"$work/key" && head -c 32 /dev/urandom | base64 >"$work/other")
 mkfifo "$RDMA_ORDERS" "$RDMA_ANSWERS"
 shim=(env "LD_PRELOAD=$build/libsockaccel.so")

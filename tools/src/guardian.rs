@@ -6,6 +6,7 @@ mod grant;
 mod handoff;
 mod house;
 mod quota;
+mod rdma;
 mod reset_peer;
 mod rings;
 mod session;
@@ -41,8 +42,9 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> anyhow::Result<ExitCode> {
+    // The rdma ring takes none.
     ensure!(
-        privilege::is_network_admin(),
+        args.listen.is_none() || privilege::is_network_admin(),
         "the guardian needs CAP_NET_ADMIN"
     );
     let front = match (args.listen, args.on_demand) {

@@ -53,7 +53,7 @@ struct Line {
 impl Line {
     fn open(&mut self, may_start: bool) {
         let now = Moment::now();
-        let may_start = may_start && now >= self.next_start && privilege::is_network_admin();
+        let may_start = may_start && now >= self.next_start;
         let Some(directory) = (config::current().guardian_dir.as_deref())
             .filter(|_| may_start || now >= self.next_search)
         else {
@@ -134,7 +134,16 @@ fn go_on() -> Option<Duration> {
 pub fn reach(may_start: bool) -> Result<Contact, Refusal> {
     let mut line = lock(LINE.get());
     if line.phase() == Phase::Cut {
-        line.open(may_start);
+        line.open(may_start && privilege::is_network_admin());
+    }
+    line.contact()
+}
+
+/// The same for work that takes no privilege. A guardian that is started without it serves only us.
+pub fn reach_any() -> Result<Contact, Refusal> {
+    let mut line = lock(LINE.get());
+    if line.phase() == Phase::Cut {
+        line.open(true);
     }
     line.contact()
 }
@@ -204,6 +213,12 @@ impl Tenure {
     pub async fn ask(self, request: Request, packet: &[u8], attached: &[KernelSocket]) -> Outcome {
         self.submit(request, packet, attached)?;
         self.outcome(request.tuple).await
+    }
+
+    /// What has come of a question that was submitted. A change of the host's rules drops the answer.
+    pub fn answer(self, request: Request) -> Poll<Option<Outcome>> {
+        self.with_channel(|channel| channel.collect((request.tuple, Some(request.order))))
+            .unwrap_or(Poll::Ready(Some(Err(Errno::PIPE.into()))))
     }
 
     /// Asks a question, unless that is under way. A later call gets the answer.

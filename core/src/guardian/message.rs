@@ -61,6 +61,21 @@ pub enum Order {
     AddDoor,
     /// An open verbs device is attached, and the name of a queue pair follows the request.
     ImportRing,
+    /// An rdma ring's control connection and its ledger are attached. An [`RdmaName`] follows each of these four.
+    EnrolControl,
+    /// The queues of one of its flows are attached.
+    EnrolQueues,
+    ReleaseQueues,
+    /// With all its flows.
+    ReleaseControl,
+}
+
+/// An rdma ring, by a number of the process's choosing, and one of its flows.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct RdmaName {
+    pub ring: u32,
+    pub tag: u32,
 }
 
 impl Order {
@@ -68,7 +83,12 @@ impl Order {
     pub fn only_undoes(self) -> bool {
         matches!(
             self,
-            Self::Release | Self::CloseRing | Self::RemoveRule | Self::Watch
+            Self::Release
+                | Self::CloseRing
+                | Self::RemoveRule
+                | Self::Watch
+                | Self::ReleaseQueues
+                | Self::ReleaseControl
         ) || self.is_vital()
     }
 
@@ -86,7 +106,10 @@ impl Order {
 
     /// Its answer is collected apart from those for a guarded socket.
     pub fn is_question(self) -> bool {
-        matches!(self, Self::ProveSending | Self::Prove | Self::Keep)
+        matches!(
+            self,
+            Self::ProveSending | Self::Prove | Self::Keep | Self::EnrolQueues
+        )
     }
 }
 

@@ -16,7 +16,9 @@ mod tuple;
 pub use blocking::{ask_once, block_on};
 pub use guarded_socket::{GuardedSocket, check_means, inject};
 pub use lease::{Lease, QueueFiles, find_lender, lender};
-pub use line::{AWAITING_GUARDIAN, Contact, NO_GUARDIAN, Tenure, descriptor, present, reach};
+pub use line::{
+    AWAITING_GUARDIAN, Contact, NO_GUARDIAN, Tenure, descriptor, present, reach, reach_any,
+};
 pub use repair::{Connection, NO_PRIVILEGE, REPAIR_REFUSED, Repair, is_in_repair};
 pub use tuple::Tuple;
 

@@ -57,13 +57,13 @@ impl Queues {
         HEADER_BYTES + 2 * queue_bytes(protocol, capacity)
     }
 
-    /// In memory that a partner on this host shares.
+    /// In memory that a partner on this host shares, or the guardian.
     pub fn shared(file: &PrivateFd, protocol: Protocol, capacity: usize) -> Result<Self> {
         let memory = Mapping::sealed(file, Self::memory_bytes(protocol, capacity))?;
         Ok(Self::new(memory, protocol, capacity))
     }
 
-    /// For a TCP flow whose partner is on another host.
+    /// For a TCP flow whose partner is on another host, in a process that has no guardian.
     pub fn private(capacity: usize) -> Result<Self> {
         let memory = Mapping::private(Self::memory_bytes(Protocol::Tcp, capacity))?;
         Ok(Self::new(memory, Protocol::Tcp, capacity))

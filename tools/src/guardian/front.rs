@@ -17,7 +17,7 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, geteuid};
 use signal_hook::low_level::pipe;
 use sockaccel_core::guardian::message::HELLO;
 use sockaccel_core::guardian::{contact, door};
-use sockaccel_core::sys::{await_condition, network};
+use sockaccel_core::sys::{await_condition, network, privilege};
 
 use super::grant::Grant;
 use super::handoff::{self, Handoff};
@@ -137,11 +137,12 @@ impl Front {
         })
     }
 
-    /// Programs trust only root's, so another user's serves just its first. So does the second of
-    /// two that start at once.
+    /// Programs trust only root's, so another user's serves just its first. So does one without
+    /// CAP_NET_ADMIN, and the second of two that start at once.
     pub fn on_demand(directory: &Path, first_channel: BorrowedFd<'_>) -> Result<Self> {
         let address = contact::shared_address(directory)?;
-        let listener = geteuid().is_root().then(|| listen(&address).ok()).flatten();
+        let is_shared = geteuid().is_root() && privilege::is_network_admin();
+        let listener = is_shared.then(|| listen(&address).ok()).flatten();
         let channel = first_channel.try_clone_to_owned()?;
         // Our copy would hide the steward's death from that process.
         rustix::stdio::dup2_stdin(fs::File::open("/dev/null")?)?;

@@ -3,18 +3,19 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use sockaccel_core::guardian::message::{
-    self, Answer, Attached, Failure, LARGEST_PACKET, Notice, Offer, Order, Reply, Request,
+    self, Answer, Attached, Failure, LARGEST_PACKET, Notice, Offer, Order, RdmaName, Reply, Request,
 };
 use sockaccel_core::guardian::{NO_GUARDIAN, NO_PRIVILEGE, Repair, door};
 use sockaccel_core::host::Examiner;
 use sockaccel_core::sys::kernel_socket::KernelSocket;
 use sockaccel_core::sys::private_fd::Registry;
 use sockaccel_core::sys::{Errno, clock};
-use zerocopy::{IntoBytes, TryFromBytes};
+use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
 use super::grant::Grant;
 use super::handoff::{self, Handoff, LONGEST_GRANT};
 use super::house::House;
+use super::rdma::RdmaRings;
 use super::reset_peer::ResetQueue;
 use super::rings::Rings;
 use super::sockets::GuardedSockets;
@@ -23,6 +24,8 @@ pub struct Session<'a> {
     /// First, so that what the peers send after a death reaches the kernel.
     rings: Rings,
     sockets: GuardedSockets<'a>,
+    /// After those, since finishing them can wait for a partner.
+    rdma: RdmaRings<'a>,
     house: &'a House,
     grant: Grant,
     front: BorrowedFd<'a>,
@@ -44,6 +47,7 @@ impl<'a> Session<'a> {
         Self {
             rings: Rings::default(),
             sockets: GuardedSockets::new(house, user, resets),
+            rdma: RdmaRings::new(house, user),
             house,
             grant,
             front,
@@ -71,7 +75,8 @@ impl<'a> Session<'a> {
         let mut buffer = vec![0; size_of::<Request>() + LARGEST_PACKET];
         loop {
             self.tell_news(channel);
-            if self.is_leaving && self.sockets.is_empty() && self.rings.is_empty() {
+            let is_idle = self.sockets.is_empty() && self.rings.is_empty() && self.rdma.is_empty();
+            if self.is_leaving && is_idle {
                 return;
             }
             let mut entries = [channel, bell.event.as_fd()].map(handoff::watch);
@@ -106,7 +111,9 @@ impl<'a> Session<'a> {
         let (request, packet) = Request::try_read_from_prefix(message).map_err(|_| Errno::PROTO)?;
         let (descriptors, has_packet, needs_grant) = match request.order {
             Order::Enrol => (2, false, false),
-            Order::AddDoor => (2, true, false),
+            Order::AddDoor | Order::EnrolControl => (2, true, false),
+            Order::EnrolQueues => (1, true, false),
+            Order::ReleaseQueues | Order::ReleaseControl => (0, true, false),
             Order::Release | Order::Watch => (0, false, false),
             Order::Resume => (1, false, true),
             Order::ImportRing => (1, true, true),
@@ -121,7 +128,12 @@ impl<'a> Session<'a> {
                 Err(Errno::TIMEDOUT.into())
             }
             _ if needs_grant && !self.grant.lends() => Err(NO_PRIVILEGE.into()),
-            Order::Enrol | Order::OpenRing | Order::ImportRing | Order::AddDoor
+            Order::Enrol
+            | Order::OpenRing
+            | Order::ImportRing
+            | Order::AddDoor
+            | Order::EnrolControl
+            | Order::EnrolQueues
                 if self.is_leaving =>
             {
                 Err(NO_GUARDIAN.into())
@@ -140,6 +152,7 @@ impl<'a> Session<'a> {
         // The kernel leaves out descriptors for which there is no room.
         let mut attached = attached.into_iter();
         let mut file = || attached.next().ok_or(Errno::MFILE);
+        let name = || RdmaName::read_from_bytes(packet).map_err(|_| Errno::PROTO);
         let Self { rings, sockets, .. } = self;
         match order {
             Order::Enrol => sockets.enrol(tuple, file()?, file()?)?,
@@ -165,6 +178,10 @@ impl<'a> Session<'a> {
             Order::ProveSending | Order::Prove | Order::Keep => return self.examine(request),
             Order::Watch => self.is_watching = true,
             Order::AddDoor => self.add_door(packet, file()?, file()?)?,
+            Order::EnrolControl => self.rdma.enrol(name()?.ring, file()?, file()?)?,
+            Order::EnrolQueues => self.rdma.enrol_flow(name()?, file()?)?,
+            Order::ReleaseQueues => self.rdma.release_flow(name()?)?,
+            Order::ReleaseControl => self.rdma.release(name()?.ring)?,
         }
         Ok(Answer::default())
     }

@@ -10,7 +10,7 @@ use sockaccel_core::guardian::door;
 use sockaccel_core::host;
 use sockaccel_core::sys::filters::Watcher;
 use sockaccel_core::sys::kernel_socket::KernelSocket;
-use sockaccel_core::sys::{Errno, Result, poll};
+use sockaccel_core::sys::{Errno, Result, poll, privilege};
 
 use super::grant::is_here;
 use super::handoff::Handoff;
@@ -41,7 +41,7 @@ pub fn serve(front: BorrowedFd<'_>) -> Result<()> {
     if !door::is_packet_socket(KernelSocket(front.as_raw_fd())) {
         return Err(Errno::NOTSOCK);
     }
-    let mut watcher = Watcher::open().ok();
+    let mut watcher = (privilege::is_network_admin().then(Watcher::open)).and_then(Result::ok);
     let house = &House::new(host::sight_of(watcher.as_ref()));
     thread::scope(|scope| {
         let spawn = || thread::Builder::new().stack_size(STACK_BYTES);

@@ -7,8 +7,9 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 
-use rustix::net::{RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+use rustix::net::{RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
 
+use super::ledger::ControlLedger;
 use super::message::{LONGEST_HEADER, LONGEST_RESCUE};
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::private_fd::{PrivateFd, Registry};
@@ -24,6 +25,7 @@ pub struct Control {
     awaited: Option<IpAddr>,
     /// The start of the next message.
     partial: Vec<u8>,
+    ledger: Option<ControlLedger>,
 }
 
 impl Control {
@@ -42,6 +44,7 @@ impl Control {
             socket,
             awaited: None,
             partial: Vec::new(),
+            ledger: None,
         })
     }
 
@@ -66,6 +69,22 @@ impl Control {
 
     pub fn fd(&self) -> RawFd {
         self.socket.number()
+    }
+
+    /// Starts a ledger for a guardian, and gives its file. Fails with EAGAIN until connected.
+    pub fn open_ledger(&mut self, unwritten: usize) -> Result<PrivateFd> {
+        let written = self.socket.with_socket(|socket| {
+            socket.peer_address().ok_or(Errno::AGAIN)?;
+            socket.total_written()
+        })?;
+        let (ledger, file) = ControlLedger::create(written, unwritten)?;
+        self.ledger = Some(ledger);
+        Ok(file)
+    }
+
+    /// The guardian's copy would keep the connection open for a while.
+    pub fn hang_up(self) {
+        let _ = (self.socket).with(|fd| rustix::net::shutdown(fd, Shutdown::Write));
     }
 
     fn accept(&mut self) -> Result<()> {
@@ -107,15 +126,25 @@ impl Control {
     }
 
     /// What is refused stays. A broken connection shows in [`Self::read`], after its last messages.
-    pub fn write(&self, outbox: &mut VecDeque<u8>) {
-        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    pub fn write(&mut self, outbox: &mut VecDeque<u8>) {
         while self.awaited.is_none()
             && !outbox.is_empty()
-            && let Ok(sent) =
-                (self.socket).with(|fd| rustix::net::send(fd, outbox.make_contiguous(), flags))
+            && let Ok(sent) = self.send(outbox.make_contiguous())
         {
             outbox.drain(..sent);
         }
+    }
+
+    fn send(&mut self, bytes: &[u8]) -> Result<usize> {
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        if let Some(ledger) = &self.ledger {
+            ledger.intend(bytes.len());
+        }
+        let sent = (self.socket).with(|fd| rustix::net::send(fd, bytes, flags))?;
+        if let Some(ledger) = &mut self.ledger {
+            ledger.count(sent);
+        }
+        Ok(sent)
     }
 }
 

@@ -1,5 +1,5 @@
-//! The last words of a process that exits or calls exec. A partner that hears none on a flow takes
-//! the process for killed, and resets the connection.
+//! The last words of a process that exits or calls exec. A partner that hears none on a flow, from
+//! the process or from its guardian, resets the connection.
 
 use std::sync::Mutex;
 use std::time::Duration;

@@ -12,8 +12,8 @@ use crate::shm::queue::{Cursors, ReaderPhase, WriterPhase};
 use crate::shm::queues::Queues;
 
 /// The sides of the queues.
-const OURS: usize = 0;
-const THEIRS: usize = 1;
+pub const OURS: usize = 0;
+pub const THEIRS: usize = 1;
 
 /// What a `Join` says, before it has been checked.
 #[derive(Clone, Copy)]
@@ -108,6 +108,9 @@ pub struct Flow {
     reported: u64,
     /// Bytes may be missing, and the reader has to get a reset.
     pub has_loss: bool,
+    /// Those of a `Died`.
+    last_words: Option<[u64; 3]>,
+    pub lacks_guardian: bool,
 
     detach: Detach,
     has_partner_detached: bool,
@@ -144,6 +147,8 @@ impl Flow {
             arrived: 0,
             reported: 0,
             has_loss: false,
+            last_words: None,
+            lacks_guardian: false,
             detach: Detach::InUse,
             has_partner_detached: false,
         }
@@ -308,11 +313,34 @@ impl Flow {
         self.effects.events = true;
     }
 
-    /// A partner that is gone without a `Close` may have taken bytes with it.
+    pub fn on_guardian_change(&mut self) {
+        self.lacks_guardian = true;
+        self.stop();
+    }
+
+    /// A partner that is gone without a `Close` or a `Died` may have taken bytes with it.
     pub fn on_peer_death(&mut self) {
-        if !self.is_settled() {
+        if let Some(words @ [_, consumed, _]) = self.last_words.take() {
+            // Bytes that we have left on the ring cannot draw a reset from its kernel any more.
+            let has_left_unread = consumed < self.outgoing().head();
+            self.is_partner_frozen |= self.note_read(consumed).is_ok();
+            if !self.is_settled() {
+                let _ = self.end_receiving(words, has_left_unread);
+            }
+        } else if !self.is_settled() {
             self.settle(true, self.invitation != Invitation::Unsent);
         }
+    }
+
+    /// Follows the words of a `Close`.
+    fn end_receiving(&mut self, [end, _, has_unseen_bytes]: [u64; 3], must_reset: bool) -> Handled {
+        let consumed = self.freeze();
+        let is_sound = end == consumed || end == self.arrived;
+        if has_unseen_bytes != 0 {
+            self.incoming().note_unseen_bytes();
+        }
+        self.settle(end != consumed, must_reset || !is_sound);
+        require(is_sound)
     }
 
     fn settle(&mut self, may_read_on: bool, has_loss: bool) {
@@ -450,13 +478,25 @@ impl Flow {
 
     pub fn on_close(&mut self, message: &Message<'_>) -> Handled {
         require(!self.is_settled())?;
-        let (end, consumed) = (message.words[0], self.freeze());
-        let is_sound = end == consumed || end == self.arrived;
-        if message.words[2] != 0 {
-            self.incoming().note_unseen_bytes();
+        let [words @ .., _] = message.words;
+        let ended = self.end_receiving(words, false);
+        self.note_read(message.words[1]).and(ended)
+    }
+
+    pub fn on_reopen(&mut self, message: &Message<'_>) -> Handled {
+        match self.incoming().kernel_bytes() {
+            Some(known) => require(known == message.words[0]),
+            None => self.on_open(message),
         }
-        self.settle(end != consumed, !is_sound);
-        self.note_read(message.words[1]).and(require(is_sound))
+    }
+
+    /// The socket has to find the partner gone when it hears this, or it would take the bytes that
+    /// died unread back to a closed socket, and show end of file before the reset.
+    pub fn on_died(&mut self, message: &Message<'_>) -> Handled {
+        let [words @ .., _] = message.words;
+        require(self.last_words.is_none() && words[1] <= self.sent)?;
+        self.last_words = Some(words);
+        Ok(())
     }
 
     pub fn on_detach(&mut self, _: &Message<'_>) -> Handled {

@@ -1,8 +1,10 @@
 //! The last step of a pairing: each end registers its window, and shows it with a proof of the key.
 
+use std::mem;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use super::enrolment::FlowEnrolment;
 use super::exit;
 use super::flow::Flow;
 use super::message::{Tag, Window};
@@ -10,11 +12,11 @@ use super::proof::{Answer, Role, Transcript};
 use super::refusal::{BUSY, failure, peer_failure};
 use super::remote::{RdmaChannel, Remote};
 use super::ring::RdmaRing;
+use crate::guardian::Tuple;
 use crate::handover::Refusal;
 use crate::proto::FlowKey;
 use crate::ring::FlowOwner;
 use crate::ring::channel::fitting_capacity;
-use crate::shm::queues::Queues;
 use crate::stats::Reason;
 use crate::sys::Errno;
 
@@ -32,6 +34,8 @@ pub struct Joining {
     role: Role,
     transcript: Transcript,
     window: Window,
+    enrolment: FlowEnrolment,
+    has_offered: bool,
     channel: Option<RdmaChannel>,
 }
 
@@ -53,7 +57,9 @@ impl Joining {
             return Err(failure(Reason::PartnerRefused));
         }
         let endpoint = endpoint.ok_or(failure(Reason::RdmaFailed))?;
-        let queues = Queues::private(capacity).map_err(|_| failure(Reason::OutOfResources))?;
+        let tuple = Tuple::new(wish.key.protocol(), wish.key.local(), wish.remote);
+        let (enrolment, queues) =
+            FlowEnrolment::new(tuple, capacity).map_err(|_| failure(Reason::OutOfResources))?;
         let (source_key, window) = endpoint.register(tag, &queues).map_err(failure)?;
         let remote = Remote {
             ring: Arc::clone(&ring),
@@ -66,20 +72,16 @@ impl Joining {
                 Errno::EXIST => BUSY,
                 _ => failure(Reason::OutOfResources),
             })?;
-        ring.change(|state| {
-            let session = &mut state.session;
-            session.add(tag, Flow::new(queues, channel.index(), source_key));
-            // The caller has seen a fresh proof already. The listener has not.
-            if matches!(wish.role, Role::Caller) && !exit::is_under_way() {
-                session.join(tag, transcript.offer(Role::Caller, window));
-            }
-        });
+        let flow = Flow::new(queues, channel.index(), source_key);
+        ring.change(|state| state.session.add(tag, flow));
         Ok(Self {
             ring,
             tag,
             role: wish.role,
             transcript,
             window,
+            enrolment,
+            has_offered: false,
             channel: Some(channel),
         })
     }
@@ -94,6 +96,19 @@ impl Joining {
                 (true, _) => return Err(failure(Reason::RdmaNoControl)),
                 (_, true) => return Err(failure(Reason::RdmaFailed)),
                 _ => {}
+            }
+            // Once the partner has our offer, it takes a death without last words for a loss.
+            let control = state
+                .control
+                .as_mut()
+                .ok_or(failure(Reason::RdmaNoControl))?;
+            let control = (control, session.outbox.len());
+            if !(self.enrolment).advance(self.tag, &mut state.enrolment, control) {
+                return Ok(false);
+            }
+            // The caller has seen a fresh proof already. The listener has not.
+            if matches!(self.role, Role::Caller) && !mem::replace(&mut self.has_offered, true) {
+                session.join(self.tag, self.transcript.offer(Role::Caller, self.window));
             }
             let flow = session.flow(self.tag).ok_or(failure(Reason::RdmaFailed))?;
             let Some(offer) = flow.offer else {

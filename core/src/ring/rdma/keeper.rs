@@ -79,16 +79,36 @@ impl Keeper {
     }
 
     fn reap(&self) {
-        let over = self.ring.change(|state| state.session.reap());
+        let over = self.ring.change(|state| {
+            let over = state.session.reap();
+            (over.iter()).for_each(|&tag| state.enrolment.release_flow(tag));
+            over
+        });
         if let Some(endpoint) = &self.endpoint {
             over.into_iter().for_each(|tag| endpoint.deregister(tag));
+        }
+    }
+
+    fn follow_guardian(&self) {
+        if self
+            .ring
+            .change(|state| state.enrolment.standing())
+            .is_outdated()
+        {
+            self.ring.change(|state| {
+                state.session.on_guardian_change();
+                state.enrolment.release();
+            });
         }
     }
 
     fn close(&mut self) {
         lock(RINGS.get()).retain(|ring| !Arc::ptr_eq(ring, &self.ring));
         self.ring.change(|state| {
-            state.control = None;
+            state.enrolment.release();
+            if let Some(control) = state.control.take() {
+                control.hang_up();
+            }
             state.session.on_peer_death();
         });
         self.close_queue_pair();
@@ -106,6 +126,7 @@ impl Task for Keeper {
             self.close_queue_pair();
         }
         self.reap();
+        self.follow_guardian();
         let look = |state: &mut State| {
             let control = state.control.as_ref().map(|control| control.fd());
             let session = &state.session;

@@ -3,10 +3,15 @@
 //! A header is an opcode, a spare byte, returned credits and a flow tag, and then up to four
 //! 64-bit words. All are little-endian.
 
+use std::collections::VecDeque;
+
 use arrayvec::ArrayVec;
 
 use super::flow::Flow;
 use crate::stats::RingCounter;
+
+/// Of these messages, and of the memory that the guardian reads. Every proof covers it.
+pub const VERSION: u32 = 3;
 
 const COMMON_HEADER: usize = 8;
 const WORD: usize = 8;
@@ -109,6 +114,10 @@ opcodes! {
     Detach QueuePair 0 false OpDetach Handler::Flow(Flow::on_detach),
     /// The queue pair has failed.
     Failure Control 0 false OpFailure Handler::FailRing,
+    /// From the guardian of a dead process: its `Open`, which may or may not have arrived.
+    Reopen Control 1 false OpOpen Handler::Flow(Flow::on_reopen),
+    /// From the same: the words of its `Close`. They count once the control connection has ended.
+    Died Control 3 false OpClose Handler::Flow(Flow::on_died),
 }
 
 impl Opcode {
@@ -125,6 +134,14 @@ impl Opcode {
         header.extend(words.iter().flat_map(|word| word.to_le_bytes()));
         debug_assert_eq!(header.len(), self.kind().header_len);
         header
+    }
+
+    /// Adds a message for the control connection, after its length.
+    pub fn append(self, outbox: &mut VecDeque<u8>, tag: Tag, words: &[u64], payload: &[u8]) {
+        let header = self.header(0, tag, words);
+        outbox.extend(((header.len() + payload.len()) as u32).to_le_bytes());
+        outbox.extend(header);
+        outbox.extend(payload);
     }
 }
 

@@ -13,9 +13,8 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned, transmute};
 
 use super::flow::Offer;
-use super::message::Window;
+use super::message::{VERSION, Window};
 use crate::proto::as_ipv6;
-use crate::shm::PROTOCOL_VERSION;
 use crate::sys::{Errno, Result};
 
 pub type Nonce = [u8; 16];
@@ -72,7 +71,7 @@ impl Transcript {
     pub fn new(key: &[u8], listener: SocketAddr, caller: SocketAddr) -> Option<Self> {
         let mut mac = Hmac::new_from_slice(key).ok()?;
         mac.update(b"sockaccel rdma");
-        mac.update(&PROTOCOL_VERSION.to_le_bytes());
+        mac.update(&VERSION.to_le_bytes());
         Some(Self(mac).with_address(listener).with_address(caller))
     }
 

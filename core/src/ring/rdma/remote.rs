@@ -1,4 +1,4 @@
-//! A channel whose partner is on another host. Its queues are private, and the ring keeps them in
+//! A channel whose partner is on another host. The ring keeps its queues in
 //! step with the partner's.
 
 use std::sync::Arc;
@@ -113,13 +113,15 @@ impl Transport for Remote {
 
     fn describe(&self, view: &mut PartnerView) {
         view.may_add = view.writing != WriterPhase::Closed;
-        (view.has_loss, view.owes_answer) = self.session(|session, tag| {
-            let has_loss = session.flow(tag).is_some_and(|flow| flow.has_loss);
-            (has_loss, session.awaits_frozen(tag))
+        let lacks_guardian = self.session(|session, tag| {
+            view.has_loss = session.flow(tag).is_some_and(|flow| flow.has_loss);
+            view.owes_answer = session.awaits_frozen(tag);
+            session.flow(tag).is_some_and(|flow| flow.lacks_guardian)
         });
         view.failure = match self.is_partner_gone() {
             true => Some(Reason::PeerDied),
-            false => self.ring.has_failed().then_some(Reason::RdmaFailed),
+            false if self.ring.has_failed() => Some(Reason::RdmaFailed),
+            false => lacks_guardian.then_some(Reason::NoGuardian),
         };
     }
 

@@ -19,7 +19,7 @@ use super::proof::{self, Answer, Call, Role, Transcript, WRONG_KEY};
 use super::refusal::{BUSY, failed, failure, peer_failure};
 use super::remote::RdmaChannel;
 use super::ring::RdmaRing;
-use super::{keeper, wire};
+use super::{enrolment, keeper, wire};
 use crate::config;
 use crate::handover::Refusal;
 use crate::ring::channel::fitting_capacity;
@@ -277,6 +277,11 @@ impl Rendezvous {
     fn advance(&mut self) -> Result<Option<RdmaChannel>> {
         // Loading can take a while, which does not count.
         Library::get().map_err(failure)?;
+        // Nor does a guardian's start, which has a limit of its own.
+        if self.deadline.is_none() && enrolment::await_guardian() {
+            self.step = Step::Resting(Moment::now() + JOINING_TICK);
+            return Ok(None);
+        }
         self.deadline.get_or_insert(Moment::now() + STAGE_TIMEOUT);
         if matches!(self.step, Step::Resting(until) if until <= Moment::now()) {
             self.step = self.begin()?;

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use super::control::Control;
 use super::endpoint::Endpoint;
+use super::enrolment::RingEnrolment;
 use super::message::{Carrier, Tag};
 use super::session::{Notice, Session};
 use super::wire::Wire;
@@ -30,6 +31,7 @@ pub(super) struct State {
     /// The service thread takes it away once the queue pair has failed.
     pub wire: Option<Wire>,
     pub control: Option<Control>,
+    pub enrolment: RingEnrolment,
     sleepers: usize,
 }
 
@@ -121,6 +123,7 @@ impl RdmaRing {
                 session: Session::new(stats.clone()),
                 wire: Some(Wire::new(endpoint, stats.clone())),
                 control: Some(control),
+                enrolment: RingEnrolment::new(),
                 sleepers: 0,
             }),
             stats,
@@ -162,7 +165,7 @@ impl RdmaRing {
             (self.is_partner_gone).store(state.session.is_partner_gone(), Release);
             self.has_failed.store(true, Release);
         }
-        if let Some(control) = &state.control {
+        if let Some(control) = &mut state.control {
             control.write(&mut state.session.outbox);
         }
         for notice in state.session.notices.drain(..) {

@@ -113,10 +113,7 @@ impl Session {
 
     fn tell(&mut self, opcode: Opcode, tag: Tag, words: &[u64], payload: &[u8]) {
         if !self.is_partner_gone {
-            let header = opcode.header(0, tag, words);
-            (self.outbox).extend(((header.len() + payload.len()) as u32).to_le_bytes());
-            self.outbox.extend(header);
-            self.outbox.extend(payload);
+            opcode.append(&mut self.outbox, tag, words, payload);
         }
     }
 
@@ -259,6 +256,11 @@ impl Session {
             self.change_all(Flow::stop);
         }
         is_news
+    }
+
+    /// Has every flow given back, to be borrowed again under a new guardian.
+    pub fn on_guardian_change(&mut self) {
+        self.change_all(Flow::on_guardian_change);
     }
 
     /// Called when the control connection has ended.

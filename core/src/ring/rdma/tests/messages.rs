@@ -66,6 +66,8 @@ fn each_fault_is_counted_and_leaves_the_stream_alone() {
         ),
         (QueuePair, message(Consumed, &[1], &[]), DroppedWrongState),
         (Control, message(Frozen, &[1], &[]), DroppedWrongState),
+        (Control, message(Reopen, &[8], &[]), DroppedWrongState),
+        (Control, message(Died, &[0, 1, 0], &[]), DroppedWrongState),
         (Control, message(Rescue, &[beyond], b"x"), DroppedWrongState),
     ];
     for (carrier, bytes, counter) in cases {
@@ -109,7 +111,7 @@ fn random_messages_never_panic() {
         end.write(100);
         for _ in 0..50 {
             let mut bytes = Invite.header(random.u16(0..2), TAG, &[]).to_vec();
-            bytes[0] = random.u8(0..16);
+            bytes[0] = random.u8(0..18);
             for _ in 0..random.u32(0..5) {
                 let word =
                     [0, random.u64(0..200), random.u64(0..9000), u64::MAX][random.usize(0..4)];
@@ -118,6 +120,9 @@ fn random_messages_never_panic() {
             end.session
                 .receive([QueuePair, Control][random.usize(0..2)], &bytes);
             end.post();
+        }
+        if random.bool() {
+            end.session.on_peer_death();
         }
         end.give_back(false);
         end.give_back(false);

@@ -1,3 +1,4 @@
+mod deaths;
 mod messages;
 mod pair;
 mod proofs;

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 
 use crate::ring::rdma::control::split_messages;
 use crate::ring::rdma::flow::Flow;
+use crate::ring::rdma::last_words::write_last_words;
 use crate::ring::rdma::message::{Carrier, Tag, Window};
 use crate::ring::rdma::session::{Body, RECEIVE_BUFFERS, Session, Work};
 use crate::shm::queue::{Cursors, Reader, ReaderPhase, Writer, WriterPhase};
@@ -29,7 +30,7 @@ pub enum Sending {
 pub struct End {
     pub session: Session,
     pub stats: RingStats,
-    queues: Queues,
+    pub queues: Queues,
     writer: Writer,
     reader: Reader,
     pub sending: Sending,
@@ -157,9 +158,40 @@ impl End {
             .map(|span| span.len())
             .sum();
         self.resent_from = Some(self.written() - unread as u64);
+        self.outgoing().finish_take_back(self.written());
         self.incoming().set_reader_phase(ReaderPhase::Stopped);
         self.session.close(TAG);
         self.sending = Sending::Closed;
+    }
+
+    /// Stops the reader as a take-back does, before the kernel socket has any of the bytes.
+    pub fn begin_take_back(&mut self) {
+        self.session.freeze(TAG);
+        self.session.decide(TAG).unwrap();
+        self.writer.freeze(self.outgoing()).unwrap();
+    }
+
+    /// Whether it has every message that `other` has queued for the control connection.
+    pub fn has_heard(&self, other: &Self) -> bool {
+        self.control.is_empty() && other.session.outbox.is_empty()
+    }
+
+    /// `dead` takes its unwritten messages with it. As on a real connection, its guardian speaks
+    /// only if the last that it did write was whole. Says whether it was.
+    pub fn outlive(&mut self, dead: &mut Self) -> bool {
+        let is_at_boundary = self.control.is_empty();
+        dead.session.outbox.clear();
+        if is_at_boundary {
+            write_last_words(&dead.queues, TAG, &mut dead.session.outbox);
+        }
+        self.hear(dead, usize::MAX);
+        self.session.on_peer_death();
+        for _ in 0..3 {
+            self.give_back(true);
+            self.read(CAPACITY);
+        }
+        self.finish();
+        is_at_boundary
     }
 
     /// Gives back with no socket to take bytes back to.

@@ -15,7 +15,7 @@ fn size(random: &mut Rng) -> usize {
 }
 
 /// One of the things that an end, its device or its network can do next.
-fn step([a, b]: &mut [End; 2], random: &mut Rng, has_queue_pair: bool) {
+pub fn step([a, b]: &mut [End; 2], random: &mut Rng, has_queue_pair: bool) {
     let (end, other) = if random.bool() { (a, b) } else { (b, a) };
     match random.u32(0..24) {
         0..2 => end.invite(),
@@ -57,7 +57,7 @@ fn assert_no_byte_lost_or_doubled([a, b]: &[End; 2], case: &str) {
 }
 
 /// Runs each of a few histories up to each of its steps, and then `upset`.
-fn at_every_step(mut upset: impl FnMut(&mut [End; 2], &mut Rng, &str)) {
+pub fn at_every_step(mut upset: impl FnMut(&mut [End; 2], &mut Rng, &str)) {
     for (seed, steps) in (0..6).flat_map(|seed| (0..STEPS).map(move |steps| (seed, steps))) {
         let mut ends = if seed % 2 == 0 {
             End::pair()

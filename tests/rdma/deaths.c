@@ -1,0 +1,146 @@
+/* A peer that is killed: its guardian sends the rest of the stream, and how it ends. */
+#include "orders.h"
+
+#include <linux/capability.h>
+#include <sys/prctl.h>
+
+static void kill_peer(void) {
+    MUST(kill(peer_pid(), SIGKILL));
+    peer_await_end();
+}
+
+static void ask_under_shim(const char *command) {
+    if (is_under_shim())
+        ask_suite(0, (intptr_t)command);
+}
+
+/* Only the control connection can carry these bytes. */
+static void check_kill_with_bytes_on_their_way(struct flow flow, const char *upset) {
+    ask_suite(0, (intptr_t)upset);
+    peer_run(flow, send_pattern, IN_FLIGHT);
+    kill_peer();
+    receive_pattern(flow.fd, IN_FLIGHT);
+    read_once(flow.fd, 0);
+    /* Only a guardian says `open` a second time. */
+    expect_stats("ring(.opcodes.rescue) > 0 and ring(.opcodes.open) > socket(.borrows)");
+}
+
+SCENARIO(killed_peer_delivers_what_the_queue_pair_lost, RDMA) {
+    check_kill_with_bytes_on_their_way(cuttable_flow(), "cut_rdma\n");
+}
+
+SCENARIO(killed_peer_delivers_once_the_link_is_back, RDMA) {
+    check_kill_with_bytes_on_their_way(borrowed_flow(), "lose_briefly\n");
+}
+
+SCENARIO(killed_peer_ends_cleanly_after_a_half_close, RDMA) {
+    struct flow flow = borrowed_flow();
+    MUST(kill(peer_pid(), SIGSTOP));
+    MUST(waitpid(peer_pid(), NULL, WUNTRACED));
+    MUST(shutdown(flow.fd, SHUT_WR));
+    kill_peer();
+    read_once(flow.fd, 0);
+}
+
+SCENARIO(each_flow_of_a_killed_peer_has_its_own_ending, RDMA) {
+    struct flow clean = borrowed_flow(), unread = borrowed_flow();
+    send_text(unread.fd, (intptr_t) "unread");
+    await_arrival(unread, 6);
+    peer_run(clean, send_pattern, IN_FLIGHT);
+    kill_peer();
+    await_events(unread.fd, 0);
+    read_once(unread.fd, 0);
+    receive_pattern(clean.fd, IN_FLIGHT);
+    read_once(clean.fd, 0);
+}
+
+/* For good, or root would get them back by starting the guardian. */
+static void drop_capabilities(int fd UNUSED, intptr_t unused UNUSED) {
+    for (int capability = 0; capability <= CAP_LAST_CAP; capability++)
+        MUST(prctl(PR_CAPBSET_DROP, capability));
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    MUST(syscall(SYS_capset, &header, (struct __user_cap_data_struct[2]){0}));
+}
+
+SCENARIO(killed_peer_without_privilege_has_a_guardian_of_its_own, RDMA) {
+    drop_capabilities(0, 0);
+    peer_run((struct flow){0}, drop_capabilities, 0);
+    struct flow flow = cuttable_flow();
+    ask_under_shim("expect_guardians 2\n");
+    check_kill_with_bytes_on_their_way(flow, "cut_rdma\n");
+    ask_under_shim("expect_guardians 1\n");
+}
+
+SCENARIO(killed_guardian_is_replaced, RDMA) {
+    struct flow flow = cuttable_flow();
+    ask_under_shim("signal_guardians KILL\n");
+    sleep_ms(1000);
+    warm_up(flow);
+    check_kill_with_bytes_on_their_way(flow, "cut_rdma\n");
+}
+
+/* Linux gives end of file. Nobody is left to say whether the last bytes have arrived. */
+SCENARIO(peer_killed_with_its_guardian_is_a_reset_after_its_bytes, RDMA) {
+    struct flow flow = borrowed_flow();
+    peer_sends_pattern(flow, IN_FLIGHT);
+    ask_under_shim("signal_guardians STOP\n");
+    kill_peer();
+    ask_under_shim("signal_guardians KILL\n");
+    receive_pattern(flow.fd, IN_FLIGHT);
+    long result = read(flow.fd, &(char){0}, 1);
+    REQUIRE(is_under_shim() ? result < 0 && errno == ECONNRESET : result == 0);
+}
+
+enum { KILLS = 10, PERIOD = 251, LARGEST_WRITE = 1 << 16 };
+
+static unsigned char source[PERIOD + LARGEST_WRITE];
+
+static void make_source(void) {
+    for (int i = 0; i < COUNT(source); i++)
+        source[i] = i % PERIOD;
+}
+
+static void write_until_killed(int fd, intptr_t seed) {
+    make_source();
+    atomic_long *accepted = peer_shared();
+    for (unsigned state = seed;;) {
+        long size = 1 + rand_r(&state) % (LARGEST_WRITE >> rand_r(&state) % 12);
+        *accepted += MUST(write(fd, source + *accepted % PERIOD, size));
+    }
+}
+
+/* Says whether it ended with a reset. */
+static bool read_through_a_kill(struct flow flow, unsigned seed) {
+    static unsigned char bytes[LARGEST_WRITE];
+    long offset = 0, got, kill_at = rand_r(&seed) % (1 << 19);
+    peer_start(flow, write_until_killed, seed);
+    for (; (got = read(flow.fd, bytes, sizeof bytes)) > 0; offset += got) {
+        if (memcmp(bytes, source + offset % PERIOD, got) != 0)
+            fail("the %ld bytes at offset %ld are not the stream's", got, offset);
+        if (offset <= kill_at && kill_at < offset + got) {
+            usleep(rand_r(&seed) % 20000);
+            kill_peer();
+        }
+    }
+    REQUIRE(offset > kill_at && (got == 0 || errno == ECONNRESET));
+    long accepted = *(atomic_long *)peer_shared();
+    if (got == 0 && offset < accepted)
+        fail("a clean end after %ld of %ld bytes", offset, accepted);
+    return got < 0;
+}
+
+/* RDMA_KILLS makes a longer run. */
+SCENARIO(kills_at_random_moments_under_loss, RDMA) {
+    int kills = getenv("RDMA_KILLS") ? atoi(getenv("RDMA_KILLS")) : KILLS, resets = 0;
+    make_source();
+    for (int seed = 0; seed < kills; seed++) {
+        if (seed > 0)
+            peer_create(false);
+        struct flow flow = borrowed_flow();
+        ask_suite(0, (intptr_t) "lose 2%\n");
+        resets += read_through_a_kill(flow, seed);
+        ask_suite(0, (intptr_t) "mend\n");
+        MUST(close(flow.fd));
+    }
+    note("%d of %d ended with a reset", resets, kills);
+}
