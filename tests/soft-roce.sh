@@ -52,7 +52,7 @@ for name in $names; do
         continue
     fi
     # For the whole workspace, which is how run.sh has just built it.
-    tests=$(cargo test --workspace --locked --no-run --message-format json |
+    tests=$(cargo test --workspace --lib --locked --no-run --message-format json |
         jq -r 'select(.target.name == "sockaccel_core").executable // empty')
     tests/build.sh model-nic/libibverbs.so.1
     commands+="
