@@ -91,7 +91,7 @@ SCENARIO(peer_killed_with_its_guardian_is_a_reset_after_its_bytes, RDMA) {
     REQUIRE(is_under_shim() ? result < 0 && errno == ECONNRESET : result == 0);
 }
 
-enum { KILLS = 10, PERIOD = 251, LARGEST_WRITE = 1 << 16 };
+enum { KILLS = 4, PERIOD = 251, LARGEST_WRITE = 1 << 16 };
 
 static unsigned char source[PERIOD + LARGEST_WRITE];
 

@@ -75,18 +75,18 @@ static void trade_with_peer(struct flow flow, const struct upset *upset) {
     play_ping_pong(flow);
 }
 
-/* Four threads and the device share one slow processor, and a reader that has none for 250 ms has
- * stalled, which ends the borrow. */
+static void expect_no_segments_since(long before) {
+    long segments = kernel_segments() - before;
+    /* A host that has rules costs a probe and its answer from each end. */
+    if (is_under_shim() && segments > 4)
+        fail("the kernel carried %ld segments", segments);
+}
+
 static void trade_on_ring(struct flow flow) {
-    for (;;) {
-        warm_up(flow);
-        long delay = machine_delay_ms(), before = kernel_segments();
-        trade_with_peer(flow, NULL);
-        long segments = kernel_segments() - before;
-        if (!is_under_shim() || segments <= 4)
-            return;
-        fail_unless_delayed(delay, 250, "the kernel carried %ld segments", segments);
-    }
+    warm_up(flow);
+    long before = kernel_segments();
+    trade_with_peer(flow, NULL);
+    expect_no_segments_since(before);
 }
 
 SCENARIO(streams_both_ways, RDMA) {
@@ -96,6 +96,48 @@ SCENARIO(streams_both_ways, RDMA) {
 
 SCENARIO(streams_over_ipv6, RDMA) {
     trade_on_ring(open_flow_from(listen_on(ends.ipv6), ends.ipv6));
+}
+
+enum { LONG_WRITE = 10 * MB };
+
+static void write_zeros(int fd, long length) {
+    char *zeros = calloc(length, 1);
+    REQUIRE(MUST(write(fd, zeros, length)) == length);
+    free(zeros);
+}
+
+static void discard(int fd, long length) {
+    for (char bytes[STEP]; length > 0; length -= STEP)
+        REQUIRE(MUST(recv(fd, bytes, STEP, MSG_WAITALL)) == STEP);
+}
+
+static void *write_reply(void *fd) {
+    write_zeros((intptr_t)fd, MB);
+    return NULL;
+}
+
+static void *read_reply(void *fd) {
+    discard((intptr_t)fd, MB);
+    return NULL;
+}
+
+static void reply_during_the_write(int fd, intptr_t unused UNUSED) {
+    discard(fd, MB);
+    pthread_t writer = start_thread(write_reply, (void *)(intptr_t)fd);
+    discard(fd, LONG_WRITE - MB);
+    join_thread(writer);
+}
+
+/* The peer keeps up, so the write never waits, and it lasts for longer than a reader may stall. */
+SCENARIO(long_write_lets_another_thread_read, RDMA) {
+    struct flow flow = borrowed_flow();
+    long before = kernel_segments();
+    pthread_t reader = start_thread(read_reply, (void *)(intptr_t)flow.fd);
+    peer_start(flow, reply_during_the_write, 0);
+    write_zeros(flow.fd, LONG_WRITE);
+    join_thread(reader);
+    peer_join();
+    expect_no_segments_since(before);
 }
 
 SCENARIO(streams_under_loss, RDMA) {

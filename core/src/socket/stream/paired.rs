@@ -31,6 +31,10 @@ use crate::sys::{Errno, Result};
 /// How often a program that polls the empty queue has the kernel socket looked at.
 const KERNEL_CHECK_GAP: Duration = Duration::from_micros(20);
 
+/// A long send to a partner that keeps up never waits, and so never unlocks the socket. Past this
+/// time it lets a reader in, which the partner would otherwise take for stalled.
+const LONGEST_TURN: Duration = Duration::from_millis(2);
+
 const CORRUPT: Event = Event::GiveBack(Release::for_now(Reason::PartnerRefused, Unread::Reset));
 
 pub(super) struct PairedPath<T: Transport> {
@@ -164,8 +168,16 @@ impl<T: Transport> StreamPath for PairedPath<T> {
     #[inline]
     fn send(&self, base: &Base, _: &mut Meter, source: &mut impl Source, _: c_int) -> Sent {
         let (channel, mut len) = (&self.link.channel, 0);
-        let mut sent = Sent::All;
+        let (mut sent, mut turn_start) = (Sent::All, None);
         while source.remaining() > 0 {
+            if T::PATH == Path::Rdma
+                && len >= channel.capacity()
+                && turn_start.get_or_insert_with(Moment::now).elapsed() > LONGEST_TURN
+                && channel.unread() > 0
+            {
+                sent = Sent::TurnOver;
+                break;
+            }
             let outcome = channel.send(source.remaining(), |mut target| {
                 let filled = source.fill(&mut target);
                 if let Err(error) = filled {

@@ -26,6 +26,8 @@ pub(super) enum Sent {
     Full,
     /// It may take more at once.
     Again,
+    /// The same, but other threads have to get at the socket first.
+    TurnOver,
     /// The ring cannot be trusted.
     Broken,
 }

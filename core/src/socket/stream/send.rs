@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
+use std::time::Duration;
 
 use super::driver::{AnyPath, Steady, Stream, on_path};
 use super::paired::PairedPath;
@@ -25,6 +26,9 @@ const SERVED_FLAGS: c_int = libc::MSG_DONTWAIT
     | libc::MSG_DONTROUTE
     | libc::MSG_CONFIRM
     | libc::MSG_WAITALL;
+
+/// The socket's lock is not fair, so a thread that waits for it needs time to wake.
+const TURN_GAP: Duration = Duration::from_micros(50);
 
 /// Sends on a steady flow, where that takes one copy. `outcome` is set as soon as the bytes have
 /// moved, since after a panic they must not move again.
@@ -106,6 +110,7 @@ impl<S: Source> Sending<S> {
             Sent::SourceFailed if self.progress() == 0 => Some(Attempt::Unserved),
             Sent::All | Sent::SourceFailed => Some(Attempt::Finished(Ok(self.progress()))),
             Sent::SourceSlow => Some(Attempt::Fetch),
+            Sent::TurnOver => Some(Attempt::Pause(TURN_GAP)),
             // Only the kernel's EAGAIN would end a wait that we cannot see.
             Sent::Full
                 if stream.handover.inflow() == Inflow::Kernel && stream.base.may_wait_unseen() =>
