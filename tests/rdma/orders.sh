@@ -53,13 +53,13 @@ guardians() {
 
 # expect_guardians COUNT: an earlier one may take a moment to end.
 expect_guardians() {
-    local found try
+    local fronts try
     for ((try = 0; try < 50; try++)); do
-        mapfile -t found < <(guardians)
-        ((${#found[@]} != $1)) || return 0
+        mapfile -t fronts < <(guardians)
+        ((${#fronts[@]} != $1)) || return 0
         nap 0.1
     done
-    echo "${#found[@]} guardians, not $1"
+    echo "${#fronts[@]} guardians, not $1"
     return 1
 }
 

@@ -38,3 +38,36 @@ impl EnrolledQueues {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::mapping::create_sealed;
+
+    fn enrol(len: usize) -> Result<EnrolledQueues> {
+        let file = create_sealed("queues", len).unwrap();
+        EnrolledQueues::new(file.with(|fd| rustix::io::dup(fd)).unwrap())
+    }
+
+    #[test]
+    fn only_memory_of_a_size_that_queues_have_is_taken() {
+        let len = |capacity| Queues::memory_bytes(Protocol::Tcp, capacity);
+        for capacity in (12..=18).map(|bits| 1 << bits) {
+            assert_eq!(enrol(len(capacity)).map(|it| it.capacity), Ok(capacity));
+        }
+        for wrong in [0, len(2048), len(4096) + 1, len(12_288), len(1 << 30)] {
+            assert_eq!(enrol(wrong).err(), Some(Errno::PROTO));
+        }
+        let (pipe, _) = std::io::pipe().unwrap();
+        assert!(EnrolledQueues::new(pipe.into()).is_err());
+    }
+
+    #[test]
+    fn memory_that_could_shrink_is_never_mapped() {
+        let file = rustix::fs::memfd_create("queues", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+        rustix::fs::ftruncate(&file, Queues::memory_bytes(Protocol::Tcp, 4096) as u64).unwrap();
+        let mut outbox = VecDeque::new();
+        (EnrolledQueues::new(file).unwrap()).write_last_words(2, &mut outbox);
+        assert!(outbox.is_empty());
+    }
+}

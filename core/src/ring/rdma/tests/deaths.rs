@@ -25,7 +25,10 @@ fn a_death_at_any_step_loses_no_byte() {
         let has_last_words = survivor.outlive(dead);
         assert!(survivor.is_released, "{case}");
         if was_heard || !survivor.has_reset {
-            let end = dead.resent_from.unwrap_or(dead.written());
+            // A flow that has never sent closes unaided. A send that races with that takes its
+            // bytes back before it returns, so these were never accepted.
+            let accepted = if was_settled { 0 } else { dead.written() };
+            let end = dead.resent_from.unwrap_or(accepted);
             assert_eq!(survivor.consumed(), end, "{case}");
         }
         if was_heard {
