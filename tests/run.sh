@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-tests/install-packages.sh binutils curl ethtool gcc haproxy iperf3 iproute2 iptables jq \
+tests/install-packages.sh binutils curl ethtool gcc haproxy iperf3 iproute2 ipset iptables jq \
     libc6-dev libcap2-bin libibverbs-dev libjemalloc2 libmemcached-tools librdmacm1 \
     liburing-dev make memcached nftables nginx openssl php-cli postgresql python3 redis-server \
     redis-tools socat sockperf strace tcpdump tshark util-linux wrk

@@ -203,6 +203,22 @@ pub fn reap(real: impl Fn() -> c_int) -> c_int {
     status
 }
 
+pub fn change_user(users: &[libc::uid_t], real: impl Fn() -> c_int) -> c_int {
+    // The largest means no change.
+    if users
+        .iter()
+        .any(|user| (1..libc::uid_t::MAX).contains(user))
+    {
+        note(credentials::provide_queue_pairs);
+    }
+    change_credentials(real)
+}
+
+pub fn change_root(real: impl Fn() -> c_int) -> c_int {
+    note(credentials::provide_queue_pairs);
+    real()
+}
+
 pub fn change_credentials(real: impl Fn() -> c_int) -> c_int {
     let change = note(credentials::begin_change);
     let returned = real();

@@ -232,9 +232,10 @@ hooks! {
         [popen](command: *const c_char, mode: *const c_char) -> *mut FILE => |real| process::popen(real);
         [pclose](stream: *mut FILE) -> c_int => |real| process::reap(real);
         [system](command: *const c_char) -> c_int => |real| process::system(real);
-        [setuid, seteuid](user: uid_t) -> c_int => |real| process::change_credentials(real);
-        [setreuid](user: uid_t, effective: uid_t) -> c_int => |real| process::change_credentials(real);
-        [setresuid](user: uid_t, effective: uid_t, saved: uid_t) -> c_int => |real| process::change_credentials(real);
+        [setuid, seteuid](user: uid_t) -> c_int => |real| process::change_user(&[user], real);
+        [setreuid](user: uid_t, effective: uid_t) -> c_int => |real| process::change_user(&[user, effective], real);
+        [setresuid](user: uid_t, effective: uid_t, saved: uid_t) -> c_int => |real| process::change_user(&[user, effective], real);
+        [chroot](path: *const c_char) -> c_int => |real| process::change_root(real);
         [capset](header: *mut c_void, sets: *const c_void) -> c_int, also SYS_capset
             => |real| guest::confine_thread(|| process::change_credentials(real));
         [prctl](option: c_int, a: c_ulong, b: c_ulong, c: c_ulong, d: c_ulong) -> c_int, also SYS_prctl,

@@ -61,6 +61,39 @@ SCENARIO(first_rule_of_a_host, NICS | LOCAL) {
     borrow_lanes(FREE);
 }
 
+/* Sends a byte of each protocol, and says whether neither has arrived. */
+static bool is_cut_off(struct flow stream, struct flow datagrams) {
+    int unread = peer_run(stream, tell_unread, 0);
+    MUST(send(stream.fd, "?", 1, 0));
+    try_send(datagrams.fd, "?", 1);
+    return peer_run(datagrams, discard_input, 0) == 0 && peer_run(stream, tell_unread, 0) == unread;
+}
+
+/* `ban` changes no rule, so netlink tells nothing of it. The probes keep the flows from going idle.
+ */
+static void obey_silent_ban(const char *rules, const char *ban) {
+    on_host("%s", rules);
+    struct flow stream = open_flow(), datagrams = open_datagrams(IPV4, CONNECTED);
+    borrow(datagrams);
+    warm_up(stream);
+    on_host("%s", ban);
+    UNTIL(is_cut_off(stream, datagrams));
+    note("nothing passes");
+}
+
+SCENARIO(member_of_an_ipset, NICS) {
+    obey_silent_ban("ipset create banned hash:ip;"
+                    "iptables -A OUTPUT -m set --match-set banned dst -j DROP",
+                    "ipset add banned 10.9.0.2");
+}
+
+SCENARIO(member_of_a_set_times_out, NICS) {
+    obey_silent_ban("nft 'table ip test { set allowed { type ipv4_addr; flags timeout;"
+                    " elements = { 10.9.0.2 timeout 6s }; }; chain leaving {"
+                    " type filter hook output priority 0; ip daddr != @allowed drop; }; }'",
+                    "true");
+}
+
 SCENARIO(nftables_drop_with_no_privilege, LOCAL | BARE_PRELOAD) {
     prepare_traffic();
     drop_privileges();

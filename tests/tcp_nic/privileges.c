@@ -81,6 +81,15 @@ SCENARIO(trusted_before_the_first_flow, NICS | TRUSTED) {
     check_full_service(open_flow());
 }
 
+SCENARIO(trusted_in_a_chroot, NICS | TRUSTED) {
+    on_host("cd $RING_DIRECTORY; mkdir -p jail/proc; mount --bind /proc jail/proc");
+    MUST(chdir(setting("RING_DIRECTORY")));
+    peer_run((struct flow){0}, prepare_for_nobody, 0);
+    MUST(chroot("jail"));
+    MUST(setuid(NOBODY));
+    transfer_on_ring(open_flow(), MB);
+}
+
 SCENARIO(trusted_on_a_filtering_host, NICS | TRUSTED) {
     on_host("nft 'table inet test { chain in { type filter hook input priority 0;"
             " ct state invalid drop; }; }'");

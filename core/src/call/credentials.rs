@@ -20,13 +20,9 @@ const RELEASE: Release = Release::for_now(Reason::NoPrivilege, Unread::Keep);
 pub struct Change(CapabilitySet);
 
 /// A give-back from a NIC ring takes privileges, and nobody can tell whether the call will keep them.
-pub fn begin_change(guard: &HookGuard) -> Change {
+pub fn begin_change(_: &HookGuard) -> Change {
     CREDENTIAL_CHANGES.get().fetch_add(1, SeqCst);
-    if is_vfork_child() {
-        return Change(CapabilitySet::empty());
-    }
-    provide_queue_pairs(guard);
-    if nic::are_all_closed() {
+    if is_vfork_child() || nic::are_all_closed() {
         return Change(CapabilitySet::empty());
     }
     let held = privilege::for_rings();
@@ -35,9 +31,11 @@ pub fn begin_change(guard: &HookGuard) -> Change {
     Change(held)
 }
 
-/// A guardian can make a trusted process's rules later, but not its queue pairs.
-fn provide_queue_pairs(guard: &HookGuard) {
-    if nic::is_verbs_possible_under(config::current())
+/// A guardian can make a trusted process's rules later, but not its queue pairs. This precedes the
+/// loss of its privileges, or of its sight of the device.
+pub fn provide_queue_pairs(guard: &HookGuard) {
+    if !is_vfork_child()
+        && nic::is_verbs_possible_under(config::current())
         && guest::arrive(guard)
         && privilege::has(CapabilitySet::NET_RAW)
         && guardian::find_lender().is_some()

@@ -88,8 +88,8 @@ impl Watch {
 pub fn sight_of(watcher: Option<&Watcher>) -> Sight {
     match watcher {
         Some(watcher) if watcher.is_open() => Sight::Open,
-        Some(_) => Sight::Filtered,
-        None => Sight::Unseen,
+        Some(watcher) if !watcher.has_blind_spot() => Sight::Filtered,
+        _ => Sight::Unseen,
     }
 }
 

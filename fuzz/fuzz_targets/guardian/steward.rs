@@ -10,6 +10,8 @@ mod handoff;
 pub mod house;
 #[path = "../../../tools/src/guardian/quota.rs"]
 mod quota;
+#[path = "../../../tools/src/guardian/rdma.rs"]
+mod rdma;
 #[path = "../../../tools/src/guardian/reset_peer.rs"]
 pub mod reset_peer;
 #[path = "../../../tools/src/guardian/rings.rs"]

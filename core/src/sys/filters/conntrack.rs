@@ -18,9 +18,8 @@ const SEEN_REPLY: u32 = 0x2;
 /// IPS_SRC_NAT, IPS_DST_NAT and IPS_SEQ_ADJUST.
 const REWRITES: u32 = 0x70;
 
-/// An entry that the operator deletes is missed for this long at most.
-const LONGEST_GAP: Duration = Duration::from_secs(10);
-const UNANSWERED_GAP: Duration = Duration::from_secs(1);
+/// A first answer, or an entry that the operator deletes, is missed for this long at most.
+const LONGEST_GAP: Duration = Duration::from_secs(1);
 const COUNT: &str = "/proc/sys/net/netfilter/nf_conntrack_count";
 const TCP_TIMEOUT: &str = "/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established";
 const UDP_TIMEOUT: &str = "/proc/sys/net/netfilter/nf_conntrack_udp_timeout";
@@ -45,12 +44,7 @@ pub struct Entry {
 impl Entry {
     /// How often that of a busy flow has to be kept.
     pub fn gap(self) -> Duration {
-        let longest = if self.is_answered {
-            LONGEST_GAP
-        } else {
-            UNANSWERED_GAP
-        };
-        longest.min(self.timeout / 3)
+        LONGEST_GAP.min(self.timeout / 3)
     }
 
     /// For the guardian's reply, in which 0 means none.

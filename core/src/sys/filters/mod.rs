@@ -5,6 +5,7 @@ pub mod conntrack;
 pub mod ipsec;
 mod legacy;
 pub mod reverse_path;
+mod sets;
 mod watcher;
 
 pub use watcher::Watcher;

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use rustix::net::netlink::{NETFILTER, XFRM};
 
-use super::{ipsec, legacy};
+use super::{ipsec, legacy, sets};
 use crate::sys::clock::Moment;
-use crate::sys::netlink::{Netlink, Notices, Request};
+use crate::sys::netlink::{self, Netlink, Notices, Request};
 use crate::sys::{Errno, Result};
 
 const NFTABLES_GROUP: u32 = libc::NFNLGRP_NFTABLES as u32;
@@ -26,6 +26,7 @@ pub struct Watcher {
     digest: Option<u64>,
     next_digest: Moment,
     is_open: bool,
+    has_blind_spot: bool,
 }
 
 impl Watcher {
@@ -39,6 +40,7 @@ impl Watcher {
             .filter(|opened| !matches!(opened, Err(Errno::PROTONOSUPPORT)))
             .collect::<Result<_>>()?;
         let traffic_control = Notices::open(None, &[libc::RTNLGRP_TC])?;
+        netlink::provide(Some(NETFILTER));
         let mut legacy = legacy::Tables::default();
         let digest = legacy.digest()?;
         Ok(Self {
@@ -46,6 +48,7 @@ impl Watcher {
                 || has_chains()?
                 || ipsec::is_in_use()?
                 || has_own_queues()?),
+            has_blind_spot: sets::has_unwatchable()?,
             rules,
             traffic_control,
             legacy,
@@ -57,6 +60,11 @@ impl Watcher {
     /// Whether it has yet to see any rule.
     pub fn is_open(&self) -> bool {
         self.is_open
+    }
+
+    /// Whether what the rules let through can change unnoticed.
+    pub fn has_blind_spot(&self) -> bool {
+        self.has_blind_spot
     }
 
     /// Readable when [`Self::look`] may find a change.
@@ -83,7 +91,10 @@ impl Watcher {
             has_changed |= std::mem::replace(&mut self.digest, digest) != digest;
             self.next_digest = now + LONGEST_LEGACY_GAP.min(LEGACY_SHARE * now.elapsed());
         }
-        self.is_open &= !has_changed;
+        if has_changed {
+            // A further change can interrupt the look, and is then noticed in its turn.
+            (self.is_open, self.has_blind_spot) = (false, sets::has_unwatchable() != Ok(false));
+        }
         Ok(has_changed)
     }
 }
@@ -96,11 +107,7 @@ fn has_chains() -> Result<bool> {
             has_any = true
         })
     });
-    match dumped {
-        // The kernel has no nftables.
-        Ok(()) | Err(Errno::PROTONOSUPPORT | Errno::INVAL) => Ok(has_any),
-        Err(error) => Err(error),
-    }
+    sets::unless_absent(dumped).map(|()| has_any)
 }
 
 /// Filters hang from a queueing discipline that somebody has added, which gives it a handle.

@@ -43,8 +43,8 @@ fn install(nic: &mut dyn Nic, protocol: Protocol, flow: &Flow) -> Result<FlowKey
     (answer.map(|_| key)).map_err(|failure| Refusal::from(failure).reason)
 }
 
-/// The peer's next bytes come to the ring. It sends them again once `unsteer` has been called.
-fn assert_steered_until(nic: &mut dyn Nic, flow: &Flow, unsteer: impl FnOnce(&mut dyn Nic)) {
+/// The peer's next bytes come to the ring.
+fn assert_steered(nic: &mut dyn Nic, flow: &Flow) {
     (&flow.theirs).write_all(b"steered").unwrap();
     eventually(|| {
         let mut frames = Frames::new();
@@ -57,6 +57,11 @@ fn assert_steered_until(nic: &mut dyn Nic, flow: &Flow, unsteer: impl FnOnce(&mu
         })
     });
     assert_eq!(flow.socket().unread(), Ok(0));
+}
+
+/// The peer sends them again once `unsteer` has been called.
+fn assert_steered_until(nic: &mut dyn Nic, flow: &Flow, unsteer: impl FnOnce(&mut dyn Nic)) {
+    assert_steered(nic, flow);
     unsteer(nic);
     assert_eq!(read(&flow.ours).unwrap(), b"steered");
 }
@@ -187,15 +192,16 @@ fn a_killed_process_loses_its_ring_and_its_peer_is_reset() {
 }
 
 #[test]
-fn a_killed_steward_takes_its_program_along() {
+fn a_killed_stewards_rules_last_until_the_ring_is_closed() {
     guarded(|| {
         let (flow, mut nic) = (Flow::plain(), as_nobody(|| open(NEAR).unwrap()));
         let _guarded = flow.enrol();
         install(&mut *nic, Protocol::Tcp, &flow).unwrap();
-        assert_steered_until(&mut *nic, &flow, |_| kill(the(STEWARD)));
-        assert_eq!(
-            nic.check_health().map_err(Reason::from),
-            Err(Reason::DeviceFailed)
-        );
+        kill(the(STEWARD));
+        let health = nic.check_health().map_err(Reason::from);
+        assert_eq!(health, Err(Reason::DeviceFailed));
+        assert_steered(&mut *nic, &flow);
+        drop(nic);
+        assert_eq!(read(&flow.ours).unwrap(), b"steered");
     });
 }

@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use sockaccel_core::guardian::message::{Notice, Order, Request};
 use sockaccel_core::guardian::{Connection, Tuple};
 use sockaccel_core::handover::{Refusal, Sight};
-use sockaccel_core::host::{Examiner, NOT_ADMITTED};
+use sockaccel_core::host::{Examiner, NOT_ADMITTED, PROOF_BEGUN};
 use sockaccel_core::stats::Reason;
 use zerocopy::IntoBytes;
 
@@ -96,7 +96,10 @@ fn a_flow_is_admitted_once_the_kernel_has_sent_a_packet_of_it() {
     guarded(|| {
         let (flow, channel) = (Flow::plain(), Channel::open());
         let prove = || channel.ask(Order::ProveSending, &flow, &[]);
-        assert_eq!([prove(), prove()], [Err(NOT_ADMITTED.into()); 2]);
+        assert_eq!(
+            [prove(), prove()],
+            [PROOF_BEGUN, NOT_ADMITTED].map(|it| Err(it.into()))
+        );
         eventually(|| {
             flow.assert_carries_bytes();
             prove().is_ok()
