@@ -34,7 +34,7 @@ static void fill_a_borrowed_flow(struct estate *estate) {
 
 static void expect_all_and_a_clean_end(int fd, intptr_t sent) {
     struct stream stream = {.fd = fd};
-    SHOW(receive_to_end(&stream));
+    note("the end: %s", strerror(receive_to_end(&stream)));
     SHOW(stream.received == sent);
 }
 

@@ -4,7 +4,7 @@
 # across_veth QUEUES COMMAND...
 across_veth() {
     connect_far_namespace "$1"
-    address=$FAR_ADDRESS ACCEL_XDP=$VETH "${@:2}"
+    address=$FAR_ADDRESS ACCEL_XDP=$VETH ACCEL_GUARDIAN_DIR=$work/guardian "${@:2}"
     remove_far_namespace
 }
 
@@ -41,6 +41,7 @@ measure_redis_xdp() {
 }
 
 measure_nginx_xdp() {
+    local -x ACCEL_TRUST_UNPRIVILEGED=1
     across_veth 1 run_nginx "$1-nginx-xdp" "$1" kernel
     across_veth 1 run_nginx "$1-nginx-xdp-short" "$1" kernel -H 'Connection: close'
 }
