@@ -1,9 +1,6 @@
 /* A peer that is killed: its guardian sends the rest of the stream, and how it ends. */
 #include "orders.h"
 
-#include <linux/capability.h>
-#include <sys/prctl.h>
-
 static void kill_peer(void) {
     MUST(kill(peer_pid(), SIGKILL));
     peer_await_end();
@@ -54,17 +51,9 @@ SCENARIO(each_flow_of_a_killed_peer_has_its_own_ending, RDMA) {
     read_once(clean.fd, 0);
 }
 
-/* For good, or root would get them back by starting the guardian. */
-static void drop_capabilities(int fd UNUSED, intptr_t unused UNUSED) {
-    for (int capability = 0; capability <= CAP_LAST_CAP; capability++)
-        MUST(prctl(PR_CAPBSET_DROP, capability));
-    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
-    MUST(syscall(SYS_capset, &header, (struct __user_cap_data_struct[2]){0}));
-}
-
 SCENARIO(killed_peer_without_privilege_has_a_guardian_of_its_own, RDMA) {
-    drop_capabilities(0, 0);
-    peer_run((struct flow){0}, drop_capabilities, 0);
+    drop_every_capability(0, 0);
+    peer_run((struct flow){0}, drop_every_capability, 0);
     struct flow flow = cuttable_flow();
     ask_under_shim("expect_guardians 2\n");
     check_kill_with_bytes_on_their_way(flow, "cut_rdma\n");

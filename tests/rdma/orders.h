@@ -9,3 +9,5 @@ task ask_suite;
 void expect_stats(const char *filter);
 /* A borrowed flow whose queue pair `cut_rdma` can cut off, and nothing else. */
 struct flow cuttable_flow(void);
+/* For good, or root would get them back by starting the guardian. */
+task drop_every_capability;

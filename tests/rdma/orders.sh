@@ -36,6 +36,12 @@ cut_rdma() {
     for link in veth0 veth1; do tc qdisc add dev $link parent 1:3 netem loss 100% || return; done
 }
 
+bar_port() {
+    : >"$work/barred"
+    modprobe nf_tables &&
+        nft "table inet test { chain leaving { type filter hook output priority 0; tcp sport $1 drop; }; }"
+}
+
 # Soft-RoCE finishes going only once the processes that have it open have ended.
 remove_device() {
     rdma link delete rxe0 &
@@ -101,6 +107,10 @@ mend() {
     if [[ -e $work/upset ]]; then
         rm "$work/upset"
         for link in veth0 veth1; do tc qdisc del dev $link root; done
+    fi
+    if [[ -e $work/barred ]]; then
+        rm "$work/barred"
+        nft flush ruleset
     fi
     if [[ -e $work/removal ]]; then
         "${limit[@]}" tail -s 0.1 --pid "$(<"$work/removal")" -f /dev/null
