@@ -2,6 +2,7 @@
  * It writes each into a log in `cmd_fd`, from where the owner carries them out. */
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <time.h>
 
 #include "model.h"
 
@@ -66,6 +67,12 @@ static bool append(struct log *log, const struct entry *entry) {
     return true;
 }
 
+/* A NIC steers by a rule once the call has returned. The owner may be stopped, or dead. */
+static void await_owner(struct log *log) {
+    for (int nap = 0; nap < 10000 && log->applied < log->written; nap++)
+        SYSCALL(nanosleep, &(struct timespec){.tv_nsec = 200000}, NULL);
+}
+
 static struct ibv_flow *create_imported_flow(struct ibv_qp *qp, struct ibv_flow_attr *attr) {
     struct log *log = import_of(qp->context)->log;
     struct entry entry = {.flow = log->written + 1, .qp = qp->handle};
@@ -75,6 +82,7 @@ static struct ibv_flow *create_imported_flow(struct ibv_qp *qp, struct ibv_flow_
         return fail_with(EPERM);
     if (!entry.qp || !append(log, &entry))
         return fail_with(entry.qp ? ENOMEM : EINVAL);
+    await_owner(log);
     struct ibv_flow *flow = allocate(1, sizeof *flow);
     *flow = (struct ibv_flow){.context = qp->context, .handle = entry.flow};
     return flow;
