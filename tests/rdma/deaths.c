@@ -13,13 +13,17 @@ static void ask_under_shim(const char *command) {
 
 /* Only the control connection can carry these bytes. */
 static void check_kill_with_bytes_on_their_way(struct flow flow, const char *upset) {
+    char count_opens[64];
+    snprintf(count_opens, sizeof count_opens, "opens=$(stats %d 'ring(.opcodes.open)')\n",
+             getpid());
+    ask_under_shim(count_opens);
     ask_suite(0, (intptr_t)upset);
     peer_run(flow, send_pattern, IN_FLIGHT);
     kill_peer();
     receive_pattern(flow.fd, IN_FLIGHT);
     read_once(flow.fd, 0);
     /* Only a guardian says `open` a second time. */
-    expect_stats("ring(.opcodes.rescue) > 0 and ring(.opcodes.open) > socket(.borrows)");
+    expect_stats("ring(.opcodes.rescue) > 0 and ring(.opcodes.open) > '$opens'");
 }
 
 SCENARIO(killed_peer_delivers_what_the_queue_pair_lost, RDMA) {
