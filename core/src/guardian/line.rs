@@ -230,10 +230,10 @@ impl Tenure {
 
     /// Asks a question, unless that is under way. A later call gets the answer.
     pub fn inquire(self, request: Request) -> Poll<Outcome> {
-        match self.with_channel(|channel| channel.collect((request.tuple, Some(request.order)))) {
-            Some(Poll::Ready(Some(outcome))) => Poll::Ready(outcome),
-            Some(Poll::Pending) => Poll::Pending,
-            _ => match self.submit(request, &[], &[]) {
+        match self.answer(request) {
+            Poll::Ready(Some(outcome)) => Poll::Ready(outcome),
+            Poll::Pending => Poll::Pending,
+            Poll::Ready(None) => match self.submit(request, &[], &[]) {
                 Ok(()) | Err(Errno::AGAIN) => Poll::Pending,
                 Err(error) => Poll::Ready(Err(error.into())),
             },

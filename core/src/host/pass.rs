@@ -64,10 +64,7 @@ impl Pass {
     pub fn obtain(key: &FlowKey, inquiry: Inquiry, rules: Rules) -> Result<Self, Refusal> {
         let (tuple, now) = (Tuple::of(key).ok_or(NOT_ADMITTED)?, Moment::now());
         let (is_filtered, is_admin) = (rules.sight != Sight::Open, privilege::is_network_admin());
-        let lender = (!is_admin)
-            .then(guardian::present)
-            .and_then(Result::ok)
-            .filter(|it| it.offer.lends);
+        let lender = (!is_admin).then(guardian::lender).flatten();
         let entry = if let Some(lender) = lender {
             let request = match inquiry {
                 _ if !is_filtered => Request::new(Order::Keep, tuple),
@@ -77,7 +74,7 @@ impl Pass {
                     ..Request::new(Order::ProveSending, tuple)
                 },
             };
-            let Poll::Ready(answer) = lender.tenure.inquire(request) else {
+            let Poll::Ready(answer) = lender.inquire(request) else {
                 return Err(NOT_ADMITTED);
             };
             Entry::decode(answer?.value)

@@ -74,11 +74,7 @@ impl PrivateFd {
     }
 
     pub fn try_clone(&self) -> Result<Self> {
-        Registry::lock().adopt(
-            self.borrow()?
-                .try_clone_to_owned()
-                .map_err(|_| Errno::MFILE)?,
-        )
+        Registry::lock().duplicate(self.borrow()?)
     }
 
     /// An epoll set that is readable while any of `sources` is.

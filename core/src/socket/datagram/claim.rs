@@ -80,12 +80,7 @@ impl PortClaim {
 
     /// Whether rp_filter would let in all that its rules take.
     fn passes_reverse_path(&self, interface: u32) -> bool {
-        let passes = |key: &FlowKey| {
-            key.local().is_ipv6()
-                || key.remote().is_some_and(|sender| {
-                    reverse_path::accepts(interface, sender.ip(), key.local().ip())
-                })
-        };
+        let passes = |key| reverse_path::accepts(interface, key);
         !reverse_path::is_filtered(interface) || self.keys.iter().all(passes)
     }
 

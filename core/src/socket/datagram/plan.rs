@@ -163,12 +163,7 @@ fn narrow(candidates: &mut [Candidate], interface: u32) {
     let mut admitted: FxHashMap<_, _> = (candidates.iter_mut())
         .flat_map(|it| it.admitted.drain(..))
         .collect();
-    admitted.retain(|key, _| {
-        !needs_route(key)
-            || key.remote().is_some_and(|sender| {
-                reverse_path::accepts(interface, sender.ip(), key.local().ip())
-            })
-    });
+    admitted.retain(|key, _| !checks_sources || reverse_path::accepts(interface, key));
     for candidate in candidates {
         for (wide, filter) in std::mem::take(&mut candidate.flows) {
             if is_open && !needs_route(&wide) {

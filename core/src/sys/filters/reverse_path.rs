@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use linux_raw_sys::netlink::rtmsg;
 use zerocopy::IntoBytes;
 
+use crate::proto::FlowKey;
 use crate::sys::netlink::{Netlink, Request};
 use crate::sys::plain::Plain;
 use crate::sys::{Errno, Result};
@@ -24,8 +25,16 @@ pub fn is_filtered(interface: u32) -> bool {
     ([ALL_INTERFACES, interface.cast_signed()].into_iter()).any(|index| setting(index) != Ok(0))
 }
 
-/// Whether the kernel would take such a packet in, as far as its routes go.
-pub fn accepts(interface: u32, source: IpAddr, destination: IpAddr) -> bool {
+/// Whether it would let in all of a flow's packets. That cannot be said of any sender's.
+pub fn accepts(interface: u32, flow: &FlowKey) -> bool {
+    let local = flow.local().ip();
+    local.is_ipv6()
+        || flow
+            .remote()
+            .is_some_and(|sender| has_input_route(interface, sender.ip(), local))
+}
+
+fn has_input_route(interface: u32, source: IpAddr, destination: IpAddr) -> bool {
     let wanted = rtmsg {
         rtm_family: libc::AF_INET as u8,
         rtm_dst_len: 32,
