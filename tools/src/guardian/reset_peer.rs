@@ -121,7 +121,9 @@ pub fn deliver(announced: Receiver<Reset>) {
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => thread::sleep(pause),
             }
-        } else if let Some(reset) = waiting[round].pop_front() {
+        } else if let Some(mut reset) = waiting[round].pop_front() {
+            // A late round puts the others off, or the peer would answer none of them.
+            reset.since += at.elapsed();
             let _ = reset.send(round);
             if let Some(next) = waiting.get_mut(round + 1) {
                 next.push_back(reset);

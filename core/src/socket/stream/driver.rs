@@ -181,7 +181,7 @@ impl Stream {
             Action::TakeBack => {
                 return on_path!(&mut self.path, path => Event::TookBack(path.take_back(base, meter)));
             }
-            Action::Reset => base.kernel().reset(),
+            Action::Reset => parked::reset(base.kernel()),
             Action::ReportReset => base.report_reset(),
             Action::TimeOut => {
                 base.kernel().reset();
@@ -464,7 +464,9 @@ impl Stream {
     }
 
     pub(in crate::socket) fn reset_after_panic(&mut self) {
-        parked::reset_if_orphaned(self.base.kernel());
+        if parked::is_parked(self.base.kernel()) {
+            parked::reset(self.base.kernel());
+        }
         self.base.report_reset();
     }
 }

@@ -67,6 +67,8 @@ impl Estate {
         match phase {
             // It has been reset, or was never ours to rebuild.
             Phase::Ledger => return Ok(()),
+            // Its borrower has reset it in repair mode, and the peer has yet to be told.
+            _ if is_parked && kernel.peer_address().is_none() => return Ok(()),
             Phase::Kernel if is_parked => kernel.set_option(QUEUE, NO_QUEUE)?,
             Phase::Kernel | Phase::Rebuilt => {}
         }

@@ -32,8 +32,9 @@ impl Stream {
     /// read, unless we have the flow's memory. So if that has just ended the stream, it may be dead too.
     pub(in crate::socket) fn reset_if_orphaned(&mut self) {
         let kernel = self.base.kernel();
-        if nic::is_possible() {
-            parked::reset_if_orphaned(kernel);
+        // Its borrower has died, with no guardian to rebuild it.
+        if nic::is_possible() && parked::is_parked(kernel) {
+            parked::reset(kernel);
         }
         if Holders(kernel).take_borrow_mark()
             && !(self.heir.as_ref()).is_some_and(|heir| heir.channel.is_driven_by(None))

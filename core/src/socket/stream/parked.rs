@@ -39,12 +39,16 @@ pub fn is_disturbed(option: OptionName) -> bool {
         || [REPAIR, QUEUE, SEQUENCE, WINDOW].contains(&option)
 }
 
-/// Ends a connection whose borrower has died with no guardian to do so.
-pub fn reset_if_orphaned(kernel: KernelSocket) {
-    if guardian::is_in_repair(kernel) && kernel.has_filter() {
+/// A reset in repair mode would be silent. If we cannot leave that, the guardian tells the peer.
+pub fn reset(kernel: KernelSocket) {
+    if is_parked(kernel) {
         let _ = Repair::OffWithoutProbe.apply(kernel);
-        kernel.reset();
     }
+    kernel.reset();
+}
+
+pub fn is_parked(kernel: KernelSocket) -> bool {
+    guardian::is_in_repair(kernel) && kernel.has_filter()
 }
 
 pub struct Parked {
