@@ -51,6 +51,9 @@ impl Socket {
     pub fn remove_descriptor(&mut self, fd: RawFd) {
         table::mark(fd, Mark::Unknown);
         SOCKET_AT.set(fd, None);
+        if let Self::Datagram(datagram) = self {
+            datagram.before_descriptor_goes();
+        }
         let base = self.base();
         base.descriptors.remove(fd);
         if let (Some(stats), Some(&first)) = (&base.status.stats, base.descriptors.first()) {

@@ -19,4 +19,4 @@ pub use registry::{
     TICK, are_all_closed, choose_path, find, has_verbs_devices, is_possible, is_possible_under,
     is_verbs_possible_under, network_revision, open_verbs_rings, shut_down_all, shut_down_unlent,
 };
-pub use ring::{NicRing, Steering};
+pub use ring::{IN_FLIGHT, NicRing, Steering};

@@ -25,8 +25,8 @@ use crate::sys::clock::Moment;
 use crate::sys::raw_ip::Injector;
 use crate::sys::{self, clock, lock, network};
 
-/// How long after a rule's removal a frame that had matched it can still turn up.
-const IN_FLIGHT: Duration = Duration::from_micros(200);
+/// How long after a change of the rules a frame that came just before it can still turn up.
+pub const IN_FLIGHT: Duration = Duration::from_micros(200);
 /// More batches than any device has buffers for.
 const MOST_BATCHES: usize = 1024;
 

@@ -40,6 +40,8 @@ pub struct PortClaim {
     /// With the addresses that its interface had.
     nic: Option<(Arc<NicRing>, Vec<IpAddr>)>,
     steering: Mutex<Option<Steering>>,
+    /// Held while the claimants' kernel sockets are counted, or one is read that may be.
+    pub counting: Mutex<()>,
     ending: OnceLock<Refusal>,
 }
 
@@ -56,6 +58,7 @@ impl PortClaim {
             is_contestable,
             nic,
             steering: Mutex::default(),
+            counting: Mutex::default(),
             ending: OnceLock::new(),
         });
         if claim.is_contestable || claim.nic.is_some() {
@@ -84,8 +87,13 @@ impl PortClaim {
         !reverse_path::is_filtered(interface) || self.keys.iter().all(passes)
     }
 
-    /// Installs the steering rules, unless the claim has ended meanwhile.
-    pub fn steer(&self, subscriptions: Vec<Subscription>) -> Result<(), Refusal> {
+    /// Installs the steering rules, unless the claim has ended meanwhile. No claimant can remove
+    /// them before `count_backlogs` has run.
+    pub fn steer(
+        &self,
+        subscriptions: Vec<Subscription>,
+        count_backlogs: impl FnOnce(),
+    ) -> Result<(), Refusal> {
         self.check_rivals(&sockets_on(self.port())?)?;
         let mut steering = lock(&self.steering);
         match (self.ending(), &self.nic) {
@@ -93,9 +101,21 @@ impl PortClaim {
             (None, Some((ring, _))) if !self.passes_reverse_path(ring.interface) => {
                 Err(NOT_ADMITTED)
             }
-            (None, Some((ring, _))) => ring.steer(subscriptions, steering.get_or_insert_default()),
+            (None, Some((ring, _))) => {
+                ring.steer(subscriptions, steering.get_or_insert_default())?;
+                // A frame that just missed the rules may have yet to reach its socket.
+                std::thread::sleep(nic::IN_FLIGHT);
+                let _readers = lock(&self.counting);
+                count_backlogs();
+                Ok(())
+            }
             (None, None) => Ok(()),
         }
+    }
+
+    /// Once a datagram has come through the ring: returns when the kernel has all older ones.
+    pub fn await_backlogs(&self) {
+        drop(lock(&self.steering));
     }
 
     /// Whether the kernel would give these flows' datagrams to one socket alone, even a group's.
@@ -112,15 +132,9 @@ impl PortClaim {
 
     /// When this returns, nothing more will arrive through a NIC ring. Takes no socket's lock.
     pub fn end(&self, ending: Refusal) {
-        self.end_after(ending, || ());
-    }
-
-    /// The same. If there are steering rules, `last_look` runs while they are still installed.
-    pub fn end_after(&self, ending: Refusal, last_look: impl FnOnce()) {
         let _ = self.ending.set(ending);
         let mut steering = lock(&self.steering);
         if let (Some(steering), Some((ring, _))) = (&*steering, &self.nic) {
-            last_look();
             ring.release(steering);
         }
         // Only now, or a panic would leave rules that take the socket's datagrams for good.

@@ -16,7 +16,7 @@ use super::source::RxSource;
 use super::take_back;
 use crate::config;
 use crate::handover::{
-    Attention, Backoff, PendingError, Refusal, Release, Retry, SourceAction, Unread,
+    Attention, Backoff, PendingError, Refusal, Release, Retry, SourceAction, SourcePhase, Unread,
 };
 use crate::host::{self, Rules};
 use crate::ring::Transport;
@@ -289,6 +289,14 @@ impl Datagram {
         self.show_path_or(release.reason);
     }
 
+    /// The service thread counts a backlog through a descriptor, without the socket's lock.
+    pub(in crate::socket) fn before_descriptor_goes(&self) {
+        let is_awaited = |source: &&RxSource| source.phase == SourcePhase::Pending;
+        for source in self.flows.sources.iter().filter(is_awaited) {
+            (source.claim).end(Refusal::new(Reason::RingStarting, Retry::Soon));
+        }
+    }
+
     /// Closes the sources whose claim or partner has ended, and moves the closed ones on.
     pub(in crate::socket) fn look(&mut self) {
         self.close_sources(|source| source.ending().map(Release::from));
@@ -307,7 +315,7 @@ impl Datagram {
             };
             if !source.phase.is_closed() {
                 // First, so that the recovery from a panic in it tries again.
-                (source.claim).end_after(release.refusal(), || source.count_backlog(kernel));
+                source.claim.end(release.refusal());
                 source.phase.close(release.unread, now);
                 let can_send = !self.flows.is_unfinished && kernel.0 >= 0;
                 let close =

@@ -2,13 +2,14 @@
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use super::destination::canonical;
 use super::driver::{Datagram, Place};
 use super::source::RxSource;
 use super::{ancillary, pairing, steer};
 use crate::fd::Direction;
-use crate::handover::{PendingError, Release, Unread};
+use crate::handover::{PendingError, Release, SourcePhase, Unread};
 use crate::shm::QueueError;
 use crate::socket::capture::tap;
 use crate::socket::kinds::Socket;
@@ -18,7 +19,7 @@ use crate::sys::clock::Moment;
 use crate::sys::message::{Batch, Message};
 use crate::sys::poll::{PEER_SHUT_DOWN, READABLE};
 use crate::sys::span::SpanMut;
-use crate::sys::{Errno, Result, side_stack};
+use crate::sys::{Errno, Result, lock, side_stack};
 
 /// Serves a socket with one source and nothing else to see to. `report` gets the sender's address.
 #[inline(always)]
@@ -237,9 +238,12 @@ fn choose_place(socket: &mut Datagram, flags: Option<c_int>) -> Option<Place> {
 fn choose_with_kernel(socket: &mut Datagram, ready: Option<usize>) -> Option<Place> {
     let Datagram { base, flows, .. } = socket;
     base.link()?.clear_kernel_news();
+    let source = ready.map(|position| &flows.sources[position]);
+    if let Some(source) = source.filter(|source| source.phase == SourcePhase::Pending) {
+        source.claim.await_backlogs();
+    }
     let (is_readable, now) = (base.kernel().events(READABLE) != 0, Moment::now());
     flows.poll_timer.note_look(now);
-    let source = ready.map(|position| &flows.sources[position]);
     if !is_readable {
         flows.errors_checked = now;
         if let Some(source) = source {
@@ -279,6 +283,9 @@ fn read_kernel(
 ) -> Option<Result<usize>> {
     socket.flows.peeked = None;
     let Datagram { base, flows, .. } = socket;
+    let pending = (flows.sources.iter()).filter(|source| source.phase == SourcePhase::Pending);
+    let claims = Vec::from_iter(pending.map(|source| Arc::clone(&source.claim)));
+    let counts = Vec::from_iter(claims.iter().map(|claim| lock(&claim.counting)));
     let is_sampled = flows.senders.is_listening && !base.in_kernel.any_in(Direction::Receive);
     let sample = is_sampled.then(|| {
         flows
@@ -292,6 +299,7 @@ fn read_kernel(
     let (len, sender) = match message.receive_from(socket.base.kernel(), flags) {
         // A full error queue keeps the socket looking ready.
         Err(Errno::AGAIN) => {
+            drop(counts);
             return match ready_source(&socket.flows.sources, 0) {
                 Some(position) => read_source(socket, position, message, flags),
                 None => Some(Err(Errno::AGAIN)),
@@ -308,6 +316,7 @@ fn read_kernel(
     } else {
         socket.flows.peeked = Some(Place::Kernel);
     }
+    drop(counts);
     // It may be one that a sender is taking back just now.
     if !socket.flows.is_steady() {
         socket.look();
@@ -377,8 +386,8 @@ fn read_source(
 
 #[cold]
 fn abandon(socket: &mut Datagram, position: usize, error: QueueError) {
-    let claim = std::sync::Arc::clone(&socket.flows.sources[position].claim);
-    let is_it = |source: &RxSource| std::sync::Arc::ptr_eq(&source.claim, &claim);
+    let claim = Arc::clone(&socket.flows.sources[position].claim);
+    let is_it = |source: &RxSource| Arc::ptr_eq(&source.claim, &claim);
     let release = match error {
         QueueError::TakenBack => Release::for_now(Reason::PeerGaveBack, Unread::Keep),
         QueueError::Corrupt => Release::for_now(Reason::PartnerRefused, Unread::Discard),

@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::claim::PortClaim;
 use crate::handover::{Refusal, SourcePhase, SourceView};
@@ -69,6 +71,31 @@ impl Queue {
     }
 }
 
+/// A number of datagrams on the kernel socket.
+pub struct Backlog(AtomicU32);
+
+impl Backlog {
+    #[inline]
+    pub fn get(&self) -> u32 {
+        self.0.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn set(&self, count: u32) {
+        self.0.store(count, Relaxed);
+    }
+
+    pub fn update(&self, change: impl FnOnce(u32) -> u32) {
+        self.set(change(self.get()));
+    }
+
+    /// Called once a NIC source's rules are installed. After their removal, the kernel socket has
+    /// newer datagrams too.
+    pub fn count(&self, kernel: KernelSocket) {
+        self.set(kernel.count_datagrams(LONGEST_BACKLOG));
+    }
+}
+
 pub struct RxSource {
     pub queue: Queue,
     pub phase: SourcePhase,
@@ -79,7 +106,7 @@ pub struct RxSource {
     /// How many more datagrams on the kernel socket may be older than the source's first.
     pub older_on_kernel: Cell<u32>,
     /// How many certainly are. Once a NIC source has closed, newer ones lie behind them.
-    pub backlog: Cell<u32>,
+    pub backlog: Arc<Backlog>,
     /// How many datagrams a local sender may still deliver once the source has closed. A closed one
     /// is read before all others, so one that never emptied would starve them.
     allowance: Cell<u32>,
@@ -97,7 +124,7 @@ impl RxSource {
         // A local sender takes its datagrams back before it uses the kernel again.
         let is_local = matches!(queue, Queue::Local(_));
         Self {
-            backlog: Cell::new(MOST_OLDER_DATAGRAMS * u32::from(is_local)),
+            backlog: Arc::new(Backlog((MOST_OLDER_DATAGRAMS * u32::from(is_local)).into())),
             queue,
             phase: SourcePhase::Pending,
             claim,
@@ -107,14 +134,6 @@ impl RxSource {
             allowance: Cell::new(0),
             drops_counted: Cell::new(0),
             written_before: Cell::new(0),
-        }
-    }
-
-    /// Called once a NIC source's rules are installed, by whoever first locks the socket to open or
-    /// close it. After the close, the kernel socket has newer datagrams too.
-    pub fn count_backlog(&self, kernel: KernelSocket) {
-        if self.phase == SourcePhase::Pending {
-            self.backlog.set(kernel.count_datagrams(LONGEST_BACKLOG));
         }
     }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::claim::PortClaim;
 use super::driver::{Datagram, first_backoff};
 use super::plan::{self, Candidate, with_socket};
-use super::source::{Queue, RxSource};
+use super::source::{Backlog, Queue, RxSource};
 use super::{group_filter, pairing};
 use crate::fd::AnyHandle;
 use crate::handover::{Refusal, Retry, Sight};
@@ -19,6 +19,7 @@ use crate::service::{self, Task};
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
 use crate::sys::filters::reverse_path;
+use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::network::{self, Route, RouteKind, RouteQuery};
 
 const RETRY_GAP: Duration = Duration::from_millis(1);
@@ -163,6 +164,7 @@ struct Prepared {
     claim: Arc<PortClaim>,
     sockets: Vec<AnyHandle>,
     subscriptions: Vec<Subscription>,
+    backlogs: Vec<(Arc<Backlog>, KernelSocket)>,
 }
 
 struct SteeringJob {
@@ -189,6 +191,7 @@ impl SteeringJob {
             claim: PortClaim::new(keys, claimants, is_contestable, nic),
             sockets: Vec::new(),
             subscriptions: Vec::new(),
+            backlogs: Vec::new(),
         });
         let reply_address = v4.unwrap_or(Ipv4Addr::UNSPECIFIED);
         let added = candidates.into_iter().try_for_each(|candidate| {
@@ -219,13 +222,14 @@ impl SteeringJob {
             }
         }
         // The subscriptions are used up, so even a passing refusal ends this job.
-        let steered = claim.steer(std::mem::take(&mut prepared.subscriptions));
+        let steered = claim.steer(std::mem::take(&mut prepared.subscriptions), || {
+            (prepared.backlogs.iter()).for_each(|(backlog, kernel)| backlog.count(*kernel));
+        });
         steered.inspect_err(|&refusal| claim.end(refusal))?;
         for &socket in &prepared.sockets {
             let _ = with_socket(socket, |socket| {
                 let mut sources = socket.flows.sources.iter_mut();
                 if let Some(source) = sources.find(|source| Arc::ptr_eq(&source.claim, claim)) {
-                    source.count_backlog(socket.base.kernel());
                     source.phase.open();
                 }
                 socket.show_path_or(Reason::RingStarting);
@@ -257,7 +261,9 @@ impl Prepared {
         let inbox = Arc::new(inbox.map_err(|_| Reason::OutOfResources)?);
         let queue = Queue::Nic(Arc::clone(ring), Arc::clone(&inbox));
         let claim = Arc::clone(&self.claim);
-        socket.add_source(RxSource::new(queue, claim, ring.interface, reply_address))?;
+        let source = RxSource::new(queue, claim, ring.interface, reply_address);
+        (self.backlogs).push((Arc::clone(&source.backlog), socket.base.kernel()));
+        socket.add_source(source)?;
         socket.flows.senders.note_plan(Moment::now());
         self.sockets.push(socket.base.handle);
         self.subscriptions
