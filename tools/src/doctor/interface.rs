@@ -42,6 +42,7 @@ fn title(interface: &Interface) -> String {
         InterfaceKind::Ethernet => "Ethernet, ",
         InterfaceKind::Veth => "veth, ",
         InterfaceKind::Vlan { .. } => "VLAN, ",
+        InterfaceKind::Bond(_) => "bond, ",
         InterfaceKind::Ipoib(_) => "IPoIB, ",
         InterfaceKind::Loopback | InterfaceKind::Other => "",
     };

@@ -33,6 +33,7 @@ pub fn find(interface: &Interface) -> Result<Port, Obstacle> {
             }
             &parent
         }
+        InterfaceKind::Bond(_) => return Err(Obstacle::Stacked),
         InterfaceKind::Loopback | InterfaceKind::Other => return Err(Obstacle::NoDevice),
     };
     let library = Library::get()?;

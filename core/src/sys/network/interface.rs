@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 
 use linux_raw_sys::netlink::{
-    IFLA_IPOIB_MODE, IFLA_VLAN_ID, IFLA_VLAN_PROTOCOL, IFLA_XDP_PROG_ID, IPOIB_MODE_DATAGRAM,
-    ifaddrmsg, ifinfomsg,
+    IFLA_BOND_ACTIVE_SLAVE, IFLA_BOND_MODE, IFLA_IPOIB_MODE, IFLA_VLAN_ID, IFLA_VLAN_PROTOCOL,
+    IFLA_XDP_PROG_ID, IPOIB_MODE_DATAGRAM, ifaddrmsg, ifinfomsg,
 };
 
 use crate::sys::netlink::{Attributes, Netlink, Request};
@@ -35,10 +35,19 @@ pub enum InterfaceKind {
         parent: u32,
         id: u16,
     },
+    Bond(Bond),
     Ipoib(IpoibLink),
     Loopback,
-    /// Any other kind, such as a bond, a bridge, MACsec or a macvlan, and the ports of such.
+    /// Any other kind, such as a bridge, MACsec, a macvlan or a bond in another mode, and the
+    /// ports of any bond or bridge.
     Other,
+}
+
+/// A bond in active-backup or 802.3ad mode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bond {
+    /// In active-backup mode, the index of the one port in use, unless all are down.
+    pub active_port: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,6 +79,17 @@ pub fn interfaces() -> Result<Vec<Interface>> {
     all.sort_unstable_by_key(|interface| interface.index);
     add_addresses(&mut netlink, &mut all)?;
     Ok(all)
+}
+
+/// The indexes of a bond's ports.
+pub fn ports_of(bond: u32) -> Result<Vec<u32>> {
+    let mut ports = Vec::new();
+    Netlink::open(None)?.dump(&link_request(0), |link: ifinfomsg, attributes| {
+        if attributes.value(libc::IFLA_MASTER) == Some(bond) {
+            ports.push(link.ifi_index.cast_unsigned());
+        }
+    })?;
+    Ok(ports)
 }
 
 /// The id of the XDP program that is attached.
@@ -116,6 +136,8 @@ fn kind(link: &ifinfomsg, attributes: Attributes<'_>) -> InterfaceKind {
         Some(b"vlan") => {
             vlan(attributes, info.nested(libc::IFLA_INFO_DATA)).unwrap_or(InterfaceKind::Other)
         }
+        Some(b"bond") => bond(info.nested(libc::IFLA_INFO_DATA))
+            .map_or(InterfaceKind::Other, InterfaceKind::Bond),
         // A stacked device may encrypt, spread or rewrite frames, and a ring would skip that.
         Some(_) => InterfaceKind::Other,
         None if (attributes.value(libc::IFLA_LINK))
@@ -125,6 +147,15 @@ fn kind(link: &ifinfomsg, attributes: Attributes<'_>) -> InterfaceKind {
         }
         None => InterfaceKind::Ethernet,
     }
+}
+
+/// Other modes reorder, repeat or rewrite frames.
+fn bond(data: Attributes<'_>) -> Option<Bond> {
+    const ACTIVE_BACKUP: u8 = 1;
+    const LACP: u8 = 4;
+    let active_port = data.value(IFLA_BOND_ACTIVE_SLAVE as u16);
+    matches!(data.value(IFLA_BOND_MODE as u16)?, ACTIVE_BACKUP | LACP)
+        .then_some(Bond { active_port })
 }
 
 /// The flag in the address says only that the driver could use connected mode.

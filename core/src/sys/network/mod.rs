@@ -12,7 +12,9 @@ use rustix::net::{AddressFamily, SocketType};
 use super::private_fd::PrivateFd;
 use super::spare::{self, Kind};
 
-pub use interface::{Interface, InterfaceKind, IpoibLink, interface, interfaces, xdp_program_on};
+pub use interface::{
+    Bond, Interface, InterfaceKind, IpoibLink, interface, interfaces, ports_of, xdp_program_on,
+};
 pub use monitor::{Changes, Monitor};
 pub use neighbour::{Staleness, neighbour};
 pub use route::{Route, RouteKind, RouteQuery, route};
