@@ -31,7 +31,7 @@ fn tests_in(folder: &str, list: &str) -> String {
     for line in list.lines().filter_map(|line| line.strip_prefix(&prefix)) {
         let mut words = line.split(' ');
         let (name, file) = (words.next().unwrap(), words.next().unwrap());
-        // soft-roce.sh runs the rdma ring, and scenario.sh acts on the others.
+        // soft-roce.sh runs the rdma ring, real-drivers.sh the drivers, and scenario.sh acts on the others.
         let mut rings: Vec<_> = words
             .filter(|flag| {
                 ![
@@ -41,6 +41,7 @@ fn tests_in(folder: &str, list: &str) -> String {
                     "needs_root",
                     "heals",
                     "trusted",
+                    "drivers",
                 ]
                 .contains(flag)
             })

@@ -15,7 +15,7 @@ use crate::sys::network::Interface;
 use crate::sys::{Errno, proc, sock_diag};
 
 pub use crate::ring::rdma::probe::rdma;
-pub use crate::ring::xdp::probe::{XdpRing, xdp, xdp_program_on};
+pub use crate::ring::xdp::probe::{XdpRing, foreign_xdp_program, xdp};
 
 /// What pairing takes: shared memory, an abstract socket, and a way to tell who owns the peer.
 pub fn local(protocol: Protocol) -> Result<(), Reason> {

@@ -13,8 +13,6 @@ const struct ends ends = {
 
 long kernel_segments(void) { return tcp_counter("OutSegs"); }
 
-void await_free_ring(void) {}
-
 /* Another thread may take the bytes, so the wait has to end without them. */
 void peer_delivers(struct flow flow, task *run, intptr_t argument, int length) {
     int enough = unread_bytes(flow.fd) + length;

@@ -13,6 +13,4 @@ const struct ends ends = {
 
 long kernel_segments(void) { return tcp_counter("OutSegs"); }
 
-void await_free_ring(void) {}
-
 void await_arrival(struct flow flow UNUSED, int length UNUSED) {}

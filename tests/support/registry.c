@@ -12,8 +12,9 @@ void add_scenario(const struct scenario *scenario) {
 /* Prints FOLDER/NAME, the file's stem, and the flags. */
 static void describe(const struct scenario *scenario) {
     static const char *const flags[] = {
-        "local", "local_threads", "xdp",          "xdp_four_queues", "model", "model_ipoib",
-        "rdma",  "rdma_threads",  "bare_preload", "needs_root",      "heals", "trusted",
+        "local",       "local_threads", "xdp",          "xdp_four_queues", "model",
+        "model_ipoib", "rdma",          "rdma_threads", "bare_preload",    "needs_root",
+        "heals",       "trusted",       "drivers",
     };
     char folder[64], stem[64];
     REQUIRE(sscanf(scenario->file, "%63[^/]/%63[^.]", folder, stem) == 2);

@@ -65,6 +65,8 @@ enum {
     HEALS = 1 << 10,
     /* With ACCEL_TRUST_UNPRIVILEGED=1. */
     TRUSTED = 1 << 11,
+    /* Also on emulated NICs with their real drivers, in real-drivers.sh. */
+    DRIVERS = 1 << 12,
 
     LOOPBACK = LOCAL | LOCAL_THREADS,
     NICS = XDP | MODEL,
@@ -226,8 +228,6 @@ extern const struct ends {
 
 /* A count that stands still while every flow is on a ring. */
 long kernel_segments(void);
-/* A child calls it before it borrows: AF_XDP serves one process, until its ring has gone idle. */
-void await_free_ring(void);
 /* Runs a task that sends `length` bytes, and waits until they have reached this end. */
 void peer_delivers(struct flow flow, task *run, intptr_t argument, int length);
 /* Waits until that many bytes are unread at the peer. */

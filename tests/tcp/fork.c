@@ -80,7 +80,6 @@ static void hand_to_child(struct flow flow, void (*first)(struct flow)) {
     if (child == 0) {
         REQUIRE(read(gate[0], &(char){0}, 1) == 1);
         first(flow);
-        await_free_ring();
         warm_up(flow);
         expect_on_ring(flow);
         send_text(flow.fd, (intptr_t) "bye");
@@ -97,7 +96,6 @@ SCENARIO(accept_fork_close, LOOPBACK | NICS) { hand_to_child(open_flow(), exchan
 SCENARIO(borrow_fork_close, LOOPBACK | NICS) { hand_to_child(loaded_flow(), unload); }
 
 static void use_a_new_flow(int fd UNUSED, intptr_t unused UNUSED) {
-    await_free_ring();
     struct flow flow = borrowed_flow();
     exchange(flow);
     expect_on_ring(flow);

@@ -1,17 +1,10 @@
 /* The guardian is killed, stopped or restarted under a running program. */
 #include "support.h"
 
-/* The two processes of the guardian that this namespace's programs have started. */
-static pid_t front(void) {
-    return number_from("ss -Hxlp | grep -F sockaccel-guardian | grep -oP 'pid=\\K\\d+'");
-}
-
-static pid_t steward(void) { return number_from("cat /proc/%1$d/task/%1$d/children", front()); }
-
-static void kill_steward(void) { on_host("kill -KILL %d", steward()); }
-static void stop_steward(void) { on_host("kill -STOP %d", steward()); }
-static void kill_both(void) { on_host("kill -KILL %d %d", steward(), front()); }
-static void ask_to_end(void) { on_host("kill -TERM %d", front()); }
+static void kill_steward(void) { on_host("kill -KILL %d", guardian_steward()); }
+static void stop_steward(void) { on_host("kill -STOP %d", guardian_steward()); }
+static void kill_both(void) { on_host("kill -KILL %d %d", guardian_steward(), guardian_front()); }
+static void ask_to_end(void) { on_host("kill -TERM %d", guardian_front()); }
 
 /* Afterwards the flow is borrowed again, so a new guardian has taken it. */
 static void check_survival(void (*strike)(void)) {
@@ -71,9 +64,9 @@ SCENARIO(lender_is_asked_to_end, NICS | TRUSTED) { check_survival_on_trust(ask_t
 SCENARIO(later_programs_share_the_guardian, XDP | BARE_PRELOAD) {
     borrowed_flow();
     if (is_under_shim()) {
-        pid_t first = front();
+        pid_t first = guardian_front();
         on_host("accel run true");
-        REQUIRE(front() == first);
+        REQUIRE(guardian_front() == first);
     }
 }
 

@@ -28,7 +28,6 @@ static void expect_no_means_of_sending_frames(void) {
         if (domain == AF_XDP || domain == AF_PACKET || strstr(target, "bpf") || is_parked(fd))
             fail("descriptor %d, %s, has outlived the privileges", fd, target);
     }
-    REQUIRE(!has_xdp_program());
 }
 
 static void check_nothing_is_lent(void) {

@@ -103,24 +103,24 @@ SCENARIO(redis_is_killed, XDP) {
     warm_up_by(play_pings, flow);
     stop(server, SIGKILL);
     peer_run(flow, await_any_ending, 0);
-    note("nothing of it keeps the interface");
-    UNTIL(!has_xdp_program());
 }
 
-static pid_t serve_nginx(void) {
-    on_host("cd \"$RING_DIRECTORY\"; chmod 1777 stats; umask 022;"
-            "seq 600 >page; seq 300000 >large; cat >nginx.conf <<END\n"
-            "daemon off; user nobody nogroup; worker_processes 1; pid nginx.pid; events {}\n"
-            "env MODEL_NIC_INTERFACE;\n"
-            "http { access_log off; sendfile on; tcp_nopush on; keepalive_requests 1000000;\n"
-            "  client_body_temp_path temp; fastcgi_temp_path temp; proxy_temp_path temp;\n"
-            "  scgi_temp_path temp; uwsgi_temp_path temp; server { listen 80; root .; } }\n"
-            "END");
+static pid_t serve_nginx(int workers) {
+    on_host(
+        "cd \"$RING_DIRECTORY\"; chmod 1777 stats; umask 022;"
+        "seq 600 >page; seq 300000 >large; cat >nginx.conf <<END\n"
+        "daemon off; user nobody nogroup; worker_processes %d; pid nginx.pid; events {}\n"
+        "env MODEL_NIC_INTERFACE;\n"
+        "http { access_log off; sendfile on; tcp_nopush on; keepalive_requests 1000000;\n"
+        "  client_body_temp_path temp; fastcgi_temp_path temp; proxy_temp_path temp;\n"
+        "  scgi_temp_path temp; uwsgi_temp_path temp; server { listen 80 reuseport; root .; } }\n"
+        "END",
+        workers);
     return serve("nginx -p . -c nginx.conf -e stderr");
 }
 
 SCENARIO(nginx_with_curl, NICS | TRUSTED) {
-    pid_t server = serve_nginx();
+    pid_t server = serve_nginx(1);
     expect_borrowed("curl -sSf 'http://10.9.0.1/page?[1-2000]' >bodies &&"
                     "yes page | head -n 2000 | xargs cat | cmp - bodies",
                     "echo 2000");
@@ -133,11 +133,16 @@ SCENARIO(nginx_with_curl, NICS | TRUSTED) {
     stop(server, SIGTERM);
 }
 
-SCENARIO(nginx_with_wrk, XDP | TRUSTED) {
-    pid_t server = serve_nginx();
-    expect_borrowed("wrk -t 1 -c 8 -d 1 --timeout 30 http://10.9.0.1/page >report &&"
-                    "cat report && ! grep -E 'errors|Non-2xx' report",
-                    "awk '/requests in/ { print $1 }' report");
+SCENARIO(nginx_workers_with_wrk, XDP | TRUSTED) {
+    pid_t server = serve_nginx(4);
+    for (int generation = 0; generation < 2; generation++) {
+        expect_borrowed("wrk -t 1 -c 16 -d 1 --timeout 30 http://10.9.0.1/page >report &&"
+                        "cat report && ! grep -E 'errors|Non-2xx' report",
+                        "awk '/requests in/ { print $1 }' report");
+        on_host("cd $RING_DIRECTORY; old=$(cat /proc/%1$d/task/%1$d/children); kill -HUP %1$d;"
+                "for pid in $old; do timeout 30 tail -s 0.02 --pid $pid -f /dev/null; done",
+                server);
+    }
     stop(server, SIGTERM);
 }
 

@@ -104,15 +104,3 @@ static void check_bulk(bool starts_borrowed, bool host_sends) {
 SCENARIO(bulk_sender_stays_on_the_kernel, XDP) { check_bulk(false, true); }
 SCENARIO(bulk_sender_returns_to_the_kernel, XDP) { check_bulk(true, true); }
 SCENARIO(bulk_receiver_returns_to_the_kernel, XDP) { check_bulk(true, false); }
-
-static void use_a_refused_flow(int fd UNUSED, intptr_t unused UNUSED) {
-    struct flow flow = open_flow();
-    expect_refusal(flow, "foreign_xdp_program");
-    exchange(flow);
-}
-
-SCENARIO(child_while_its_parent_has_the_ring, XDP) {
-    struct flow flow = loaded_flow();
-    in_child(use_a_refused_flow, -1, 0);
-    unload(flow);
-}

@@ -3,16 +3,18 @@
 
 enum { FLOOD = 200, SMALL_BUFFER = 16384 };
 
-/* Floods `full`, and shows that `other` still gets its datagrams. Returns how many were kept. */
-static int flood(struct flow full, struct flow other) {
+/* Floods `full`, and shows that `other` still gets its datagrams. Returns how many were kept.
+ * The kernel charges some datagrams less than others, so the last that it keeps may follow a gap.
+ */
+static int flood(struct flow full, struct flow other, bool is_on_ring) {
     peer_run(full, send_numbered, FLOOD);
     /* The flows may use different queues of the device. */
     sleep_ms(NAP_MS);
     play_inward(other);
     int kept = 0;
-    for (int number; has_input_within(full.fd, NAP_MS); kept++) {
+    for (int number, last = -1; has_input_within(full.fd, NAP_MS); kept++, last = number) {
         receive_bytes(full.fd, &number, sizeof number);
-        REQUIRE(number == kept);
+        REQUIRE(number == kept || (!is_on_ring && kept > BATCH && number > last));
     }
     return kept;
 }
@@ -22,12 +24,12 @@ SCENARIO(full_socket_drops_and_counts, LOCAL | NICS | XDP_FOUR_QUEUES) {
     struct flow full = open_datagrams(IPV4, UNCONNECTED);
     set_option(full.fd, SOL_SOCKET, SO_RCVBUF, SMALL_BUFFER);
     /* Nothing has been received on it, so these go to the kernel's queue. */
-    int on_linux = flood(full, other);
+    int on_linux = flood(full, other, false);
     REQUIRE(on_linux > BATCH && on_linux < FLOOD / 3);
 
     borrow(full);
     SHOW(get_option(full.fd, SOL_SOCKET, SO_RCVBUF));
-    int kept = flood(full, other);
+    int kept = flood(full, other, is_under_shim());
     if (kept < on_linux || kept > on_linux * 5 / 2)
         fail("the socket kept %d datagrams, and Linux's %d", kept, on_linux);
     expect_still_borrowed(full);

@@ -19,16 +19,16 @@ SCENARIO(no_privilege, NICS | XDP_FOUR_QUEUES) {
     expect_new_flow_on_kernel("no_privilege");
 }
 
-SCENARIO(low_memlock, XDP) {
+SCENARIO(shared_mode_locks_no_memory, XDP) {
     MUST(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){65536, 65536}));
     drop_capabilities(1 << CAP_IPC_LOCK);
-    expect_new_flow_on_kernel("memlock_limit");
+    on_every_flow(trade_words);
 }
 
 SCENARIO(interface_not_named, XDP) {
     run_with("ACCEL_XDP", "");
     expect_new_flow_on_kernel("no_nic_ring");
-    REQUIRE(!has_xdp_program());
+    REQUIRE(xdp_program_id() == 0);
 }
 
 static void refuse_stacked(const char *variable, const char *commands) {
@@ -69,38 +69,10 @@ static void attach_xdp_program(void) {
 }
 
 SCENARIO(foreign_xdp_program, XDP) {
-    const char *show_id = "ip -json link show dev $RING_INTERFACE | jq '.[0].xdp.prog.id'";
     attach_xdp_program();
-    long id = number_from("%s", show_id);
+    long id = xdp_program_id();
     expect_new_flow_on_kernel("foreign_xdp_program");
-    REQUIRE(number_from("%s", show_id) == id);
-}
-
-static void find_the_interface_taken(int unused_fd UNUSED, intptr_t unused UNUSED) {
-    expect_new_flow_on_kernel("queue_busy|foreign_xdp_program");
-}
-
-SCENARIO(second_process_on_the_interface, XDP) {
-    struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
-    in_child(find_the_interface_taken, -1, 0);
-    borrow(flow);
-}
-
-SCENARIO(program_goes_with_a_killed_process, XDP) {
-    struct flow flow = peer_socket_to(IPV4, 7001, 7000);
-    pid_t child = MUST(fork());
-    if (child == 0) {
-        flow.fd = bound_socket(address_of(wildcard[IPV4], 7000), 0);
-        borrow_by(play_inward, flow);
-        REQUIRE(has_xdp_program() == is_under_shim());
-        raise(SIGKILL);
-    }
-    int status;
-    MUST(waitpid(child, &status, 0));
-    REQUIRE(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
-    UNTIL(!has_xdp_program());
-    flow.fd = bound_socket(address_of(wildcard[IPV4], 7000), 0);
-    borrow_by(play_inward, flow);
+    REQUIRE(xdp_program_id() == id);
 }
 
 SCENARIO(copy_mode, XDP) {

@@ -200,14 +200,15 @@ static void rival_leaves(struct flow flow) {
     play_inward(flow);
 }
 
-SCENARIO(another_process_receives_first, NICS | XDP_FOUR_QUEUES) {
+/* On verbs a rule takes the group from every other socket. */
+SCENARIO(another_process_receives_first, MODEL) {
     rival = peer_socket_on_host(address_of(group_a[IPV4], GROUP_PORT));
     struct flow flow = feed(member(group_a[IPV4], group_a[IPV4]), peer_ip(IPV4), group_a[IPV4]);
     expect_fallback(play_to_both_processes, flow, "shared_port");
     rival_leaves(flow);
 }
 
-SCENARIO(another_process_receives_later, NICS | XDP_FOUR_QUEUES) {
+SCENARIO(another_process_receives_later, MODEL) {
     struct flow flow = feed(member(group_a[IPV4], group_a[IPV4]), peer_ip(IPV4), group_a[IPV4]);
     borrow_by(play_inward, flow);
     rival = peer_socket_on_host(address_of(wildcard[IPV4], GROUP_PORT));

@@ -158,4 +158,10 @@ void start_administrator(void);
  * True is 1, and false and null are 0. */
 long process_stat(const char *filter);
 long socket_stat(int fd, const char *filter);
-bool has_xdp_program(void);
+/* 0 if there is none. */
+long xdp_program_id(void);
+/* The two processes of the guardian that this namespace's programs have started. */
+pid_t guardian_front(void);
+pid_t guardian_steward(void);
+/* Under the shim, sends the signal to both. */
+void signal_guardian(const char *name);

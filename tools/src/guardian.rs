@@ -2,6 +2,7 @@
 //! the front holds the ways in and keeps the steward running, and the steward serves the programs.
 
 mod alarm;
+mod attachments;
 mod front;
 mod grant;
 mod handoff;

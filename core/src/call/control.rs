@@ -128,6 +128,12 @@ pub fn inspect(
             socket = socket.and_then(socket::await_transit);
         }
     }
+    if option == Some((libc::SOL_SOCKET, libc::SO_GET_FILTER))
+        && matches!(socket.as_deref(), Some(Socket::Datagram(it)) if it.has_our_filter())
+    {
+        let release = Release::for_now(Reason::SocketOption, Unread::Keep);
+        socket = socket.and_then(|socket| give_back(socket, release));
+    }
     let base = (socket.as_mut().map(|socket| socket.base()))
         .filter(|base| option == Some((libc::SOL_SOCKET, libc::SO_ERROR)) && base.may_have_error());
     let Some(base) = base else {
@@ -173,7 +179,7 @@ pub fn correct(_: &HookGuard, fd: RawFd, option: OptionName, value: &mut [u8]) {
         (Some(Socket::Stream(stream)), TCP_INFO) => stream.progress().correct(value),
         (Some(Socket::Datagram(datagram)), MEMORY_INFO) => {
             let ((unread, drops), (words, _)) = (datagram.ring_memory(), value.as_chunks_mut());
-            for (index, more) in [(RECEIVE_MEMORY, unread as u32), (DROPS, drops as u32)] {
+            for (index, more) in [(RECEIVE_MEMORY, unread as u32), (DROPS, drops)] {
                 if let Some(word) = words.get_mut(index) {
                     *word = u32::from_ne_bytes(*word).wrapping_add(more).to_ne_bytes();
                 }

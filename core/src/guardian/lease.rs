@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::line::{self, Tenure};
 use super::message::{Answer, Failure, Order, Request};
-use super::{NO_PRIVILEGE, Tuple, block_on};
+use super::{AWAITING_GUARDIAN, NO_PRIVILEGE, Tuple, block_on};
 use crate::handover::Refusal;
 use crate::proto::{FlowKey, Protocol};
 use crate::stats::Reason;
@@ -12,14 +12,7 @@ use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{self, Errno, network};
 
-/// A bound AF_XDP socket, and its buffers.
-pub struct QueueFiles {
-    pub socket: PrivateFd,
-    pub memory: PrivateFd,
-    pub buffer_len: u32,
-}
-
-/// Dropping it removes the rules, and detaches an XDP program.
+/// Dropping it removes the rules.
 pub struct Lease {
     interface: u32,
     tenure: Tenure,
@@ -34,7 +27,7 @@ pub fn find_lender() -> Option<Tenure> {
 }
 
 /// An interface's index means another interface elsewhere.
-fn is_of_our_namespace() -> bool {
+pub fn is_of_our_namespace() -> bool {
     line::descriptor().is_some_and(|fd| KernelSocket(fd).namespace() == network::namespace())
 }
 
@@ -61,41 +54,36 @@ impl Lease {
         Ok(Self { interface, tenure })
     }
 
-    /// Also returns the program's link, and the interface's receive queues, in order.
-    pub fn take(interface: u32) -> Result<(Self, PrivateFd, Vec<QueueFiles>), Refusal> {
-        let tenure = find_lender().ok_or(NO_PRIVILEGE)?;
+    /// A seat on the interface's XDP program. Without `credentials`, it takes trust.
+    pub fn take(
+        tenure: Tenure,
+        interface: u32,
+        credentials: Option<[&PrivateFd; 2]>,
+        wants_queues: bool,
+    ) -> Result<(Self, Answer), Refusal> {
         let lease = || Self { interface, tenure };
-        let asked = tenure.ask(
-            request(interface, Order::OpenRing, Tuple::default()),
-            &[],
-            &[],
+        let request = request(interface, Order::OpenRing, Tuple::default());
+        let shown = Vec::from_iter(
+            credentials
+                .iter()
+                .flatten()
+                .map(|it| KernelSocket(it.number())),
         );
-        let (lease, mut answer) = match block_on(asked) {
-            Ok(answer) => (lease(), answer),
+        match block_on(tenure.ask(request, &[wants_queues.into()], &shown)) {
+            Ok(answer) => Ok((lease(), answer)),
             Err(Failure::Error(Errno::TIMEDOUT)) => {
-                // The ring may yet open.
+                // The ring may yet open. Some drivers take seconds to attach.
                 drop(lease());
-                return Err(NO_PRIVILEGE);
+                Err(Reason::RingStarting.into())
             }
-            Err(failure) => return Err(failure.into()),
-        };
-        let link = answer.files.pop().ok_or(Reason::OutOfResources)?;
-        let queues = (0..answer.value)
-            .map(|_| lease.take_queue())
-            .collect::<Result<_, _>>()?;
-        Ok((lease, link, queues))
+            Err(Failure::Error(Errno::AGAIN | Errno::PIPE)) => Err(AWAITING_GUARDIAN),
+            Err(failure) => Err(failure.into()),
+        }
     }
 
-    fn take_queue(&self) -> Result<QueueFiles, Refusal> {
-        let answer = self.ask(Order::TakeQueue)?;
-        // The kernel leaves out descriptors for which there is no room.
-        let files = answer.files.try_into();
-        let [socket, memory] = files.map_err(|_| Reason::OutOfResources)?;
-        Ok(QueueFiles {
-            socket,
-            memory,
-            buffer_len: answer.value,
-        })
+    /// The socket and the memory of its next AF_XDP queue.
+    pub fn take_queue(&self) -> sys::Result<Vec<PrivateFd>> {
+        Ok(self.ask(Order::TakeQueue)?.files)
     }
 
     /// The guardian steers only this process's guarded sockets, which then await its answer.

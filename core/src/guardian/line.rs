@@ -160,6 +160,13 @@ pub fn responsive() -> Option<Contact> {
     line.channel.as_mut()?.beat().then_some(contact)
 }
 
+/// Whether [`reach`] could start one.
+pub fn could_start() -> bool {
+    config::current().guardian_dir.is_some()
+        && privilege::is_network_admin()
+        && contact::program().is_some()
+}
+
 /// Readable when there is news of the guardian.
 pub fn descriptor() -> Option<RawFd> {
     let line = lock(LINE.get());

@@ -18,10 +18,10 @@ use crate::sys::{Errno, Result};
 
 /// The whole of the message that brings a channel through a door. The guardian closes a channel of
 /// another version. Its sockets are named after the version too.
-pub const HELLO: &[u8] = b"sockaccel guardian 3";
+pub const HELLO: &[u8] = b"sockaccel guardian 4";
 pub const VERSION: u8 = HELLO[HELLO.len() - 1] - b'0';
 pub const LARGEST_PACKET: usize = 40 + u16::MAX as usize;
-const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(2));
+const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(4));
 
 /// The padding of the control buffer can make room for more than are ever sent.
 pub type Attached = ArrayVec<OwnedFd, { CONTROL_BYTES / size_of::<i32>() }>;
@@ -38,9 +38,10 @@ pub enum Order {
     Rebind,
     /// The packet follows the request.
     Inject,
-    /// The reply counts the queues, and has the program's link attached.
+    /// A proof of privilege and a token may be attached, and a byte that asks for AF_XDP queues
+    /// follows the request. The reply is an [`Access`](crate::ring::xdp::Access).
     OpenRing,
-    /// The reply has the next queue's socket and memory attached, and gives a buffer's length.
+    /// The reply has the next queue's socket and memory attached.
     TakeQueue,
     CloseRing,
     InstallRule,
@@ -69,6 +70,8 @@ pub enum Order {
     ReleaseQueues,
     /// With all its flows.
     ReleaseControl,
+    /// Asks whether the XDP program on a device is the guardian's.
+    FindProgram,
 }
 
 /// An rdma ring, by a number of the process's choosing, and one of its flows.

@@ -66,14 +66,20 @@ impl Endpoint {
 
     /// The same port on any address of the family.
     #[inline]
-    fn wildcard(self) -> Option<Self> {
-        let low = if self.is_ipv4() { Self::MAPPED } else { 0 };
-        let is_specific = (self.high, self.low) != (0, low) && !self.is_multicast();
-        is_specific.then_some(Self {
+    fn on_any_address(self) -> Self {
+        Self {
             high: 0,
-            low,
+            low: if self.is_ipv4() { Self::MAPPED } else { 0 },
             rest: self.rest & 0xffff,
-        })
+        }
+    }
+
+    /// The same, unless it is that already or a group's.
+    #[inline]
+    fn wildcard(self) -> Option<Self> {
+        let any = self.on_any_address();
+        let is_specific = (self.high, self.low) != (any.high, any.low) && !self.is_multicast();
+        is_specific.then_some(any)
     }
 }
 
@@ -159,6 +165,11 @@ impl FlowKey {
     #[inline]
     pub fn widening(&self) -> impl Iterator<Item = Self> + use<> {
         iter::successors(Some(*self), Self::wider)
+    }
+
+    /// Unlike [`Self::widening`], it gives one for a group too.
+    pub fn on_any_address(&self) -> Self {
+        Self::new(self.protocol, self.local.on_any_address(), Endpoint::NONE)
     }
 
     /// Whether this key is among `frame.widening()`.

@@ -51,19 +51,30 @@ impl<'t, S: Sink> Batch<'t, S> {
             tag,
             key,
             #[inline(always)]
-            |sink| {
-                if let Some(other) = self
-                    .unflushed
-                    .replace(sink)
-                    .filter(|&last| !std::ptr::eq(last, sink))
-                {
-                    other.flush();
-                }
-                if let Err(counter) = sink.deliver(payload) {
-                    table.stats.add(counter, 1);
-                }
-            },
+            |sink| self.deliver_to(sink, payload),
         )
+    }
+
+    /// The same for the one sink that `is_meant`.
+    pub fn deliver_where(
+        &mut self,
+        is_meant: impl Fn(&S) -> bool,
+        key: &FlowKey,
+        payload: &S::Payload<'_>,
+    ) -> bool {
+        let sink = self.table.covering(key).find(|sink| is_meant(sink));
+        sink.map(|sink| self.deliver_to(sink, payload)).is_some()
+    }
+
+    #[inline(always)]
+    fn deliver_to(&mut self, sink: &'t S, payload: &S::Payload<'_>) {
+        let last = self.unflushed.replace(sink);
+        if let Some(other) = last.filter(|&last| !std::ptr::eq(last, sink)) {
+            other.flush();
+        }
+        if let Err(counter) = sink.deliver(payload) {
+            self.table.stats.add(counter, 1);
+        }
     }
 
     #[inline]

@@ -101,6 +101,18 @@ impl<S> SteeringTable<S> {
             .flat_map(|(_, rule)| rule.sinks.iter().map(|one| (rule.key, one.id, &one.sink)))
     }
 
+    pub fn get(&self, id: SinkId) -> Option<&S> {
+        let sinks = &self.rules.get(id.tag.index())?.sinks;
+        Some(&sinks.iter().find(|attached| attached.id == id)?.sink)
+    }
+
+    /// Every sink whose key covers a frame's, and not only those that it would be steered to.
+    #[inline]
+    pub fn covering(&self, frame: &FlowKey) -> impl Iterator<Item = &S> {
+        let rule_of = |key| self.rules.get(self.tags.get(&key)?.index());
+        (frame.widening().filter_map(rule_of)).flat_map(|rule| rule.sinks.iter().map(|it| &it.sink))
+    }
+
     /// The newest sink of the rule whose tag has this index.
     #[inline]
     pub fn sink_at(&self, index: usize) -> Option<&S> {

@@ -25,7 +25,7 @@ static MOST_MAPPINGS: AtomicU64 = AtomicU64::new(65_530);
 /// How many mappings there are, and their bytes.
 static MAPPED: PerProcess<[AtomicU64; 2]> = PerProcess::new();
 
-/// A writable mapping, which no core dump has. A forked child does not inherit it, unless it has been bequeathed.
+/// A mapping, which no core dump has. A forked child does not inherit it, unless it has been bequeathed.
 pub struct Mapping {
     start: NonNull<u8>,
     len: usize,
@@ -43,7 +43,15 @@ impl Mapping {
     /// Call it inside [`PrivateFd::with`], which keeps a fork out until the mapping is marked.
     pub fn new(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
         // SAFETY: the kernel picks an unused address.
-        Self::map(len, true, |access| unsafe {
+        Self::map(len, true, ACCESS, |access| unsafe {
+            rustix::mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, offset)
+        })
+    }
+
+    /// The same for memory that must only be read.
+    pub fn read_only(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
+        // SAFETY: the kernel picks an unused address.
+        Self::map(len, true, ProtFlags::READ, |access| unsafe {
             rustix::mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, offset)
         })
     }
@@ -56,7 +64,7 @@ impl Mapping {
     pub fn anonymous(len: usize, flags: MapFlags) -> Result<Self> {
         let flags = MapFlags::PRIVATE | flags;
         // SAFETY: the kernel picks an unused address.
-        Self::map(len, false, |access| unsafe {
+        Self::map(len, false, ACCESS, |access| unsafe {
             rustix::mm::mmap_anonymous(ptr::null_mut(), len, access, flags)
         })
     }
@@ -64,14 +72,15 @@ impl Mapping {
     fn map(
         len: usize,
         is_shared: bool,
+        access: ProtFlags,
         mmap: impl FnOnce(ProtFlags) -> Result<*mut c_void>,
     ) -> Result<Self> {
         fault::check(Step::Mapping)?;
         check_address_space(len)?;
         let start = match IS_LOCKING.load(Relaxed) {
             // SAFETY: nothing else knows of the range.
-            true => unsafe { open_unlocked(mmap(ProtFlags::empty())?, len, 0) },
-            false => mmap(ACCESS),
+            true => unsafe { open_unlocked(mmap(ProtFlags::empty())?, len, 0, access) },
+            false => mmap(access),
         }?;
         count_mapping(len, 1);
         let mapping = Self {
@@ -186,8 +195,13 @@ pub fn note_locking() {
 ///
 /// # Safety
 /// The range must be ours, and unused.
-unsafe fn open_unlocked(start: *mut c_void, len: usize, guard: usize) -> Result<*mut c_void> {
-    let access = MprotectFlags::READ | MprotectFlags::WRITE;
+unsafe fn open_unlocked(
+    start: *mut c_void,
+    len: usize,
+    guard: usize,
+    access: ProtFlags,
+) -> Result<*mut c_void> {
+    let access = MprotectFlags::from_bits_retain(access.bits());
     // SAFETY: all of it concerns only that range.
     unsafe {
         if IS_LOCKING.load(Relaxed) {
@@ -206,7 +220,7 @@ pub(super) fn map_unlocked(len: usize, guard: usize) -> Result<*mut c_void> {
     // SAFETY: the kernel picks an unused address.
     unsafe {
         let start = rustix::mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), flags)?;
-        open_unlocked(start, len, guard)
+        open_unlocked(start, len, guard, ACCESS)
     }
 }
 

@@ -125,7 +125,7 @@ impl PrivateFd {
     }
 
     /// Closes it with no lock held, for a close that may block.
-    pub fn close_unlocked(self) {
+    pub fn close_unlocked(&self) {
         let mut registry = Registry::lock();
         let number = self.0.now.swap(CLOSED, Relaxed);
         let is_ours = registry.0.remove(&number).is_some();
@@ -181,13 +181,13 @@ pub fn inherit(socket: KernelSocket) {
     });
 }
 
-/// Sends `parts` and up to three descriptors as one message, without blocking.
+/// Sends `parts` and up to four descriptors as one message, without blocking.
 pub fn send_message(
     socket: BorrowedFd<'_>,
     parts: [&[u8]; 2],
     attached: &[BorrowedFd<'_>],
 ) -> Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if !attached.is_empty() && !control.push(SendAncillaryMessage::ScmRights(attached)) {
         return Err(Errno::INVAL);

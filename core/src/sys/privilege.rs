@@ -14,6 +14,10 @@ pub fn is_network_admin() -> bool {
     has(CapabilitySet::NET_ADMIN)
 }
 
+pub fn may_send_frames() -> bool {
+    has(CapabilitySet::NET_RAW)
+}
+
 /// Those of the calling thread's that a NIC ring takes.
 pub fn for_rings() -> CapabilitySet {
     use CapabilitySet as Set;

@@ -47,6 +47,7 @@ const TRIED: &[c_long] = &[
 /// Without these there is no device, and our thread is not pinned.
 const TRIED_BY_DEVICES: &[c_long] = &[
     SYS_bpf,
+    SYS_sendmmsg,
     SYS_capget,
     SYS_readlink,
     SYS_readlinkat,

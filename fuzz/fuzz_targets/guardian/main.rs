@@ -63,7 +63,7 @@ static HOST: LazyLock<Host> = LazyLock::new(|| {
 
 /// A sound message about `flow`, with a few bytes changed and perhaps cut short.
 fn compose(flow: &Flow, input: &mut Unstructured<'_>) -> Result<Vec<u8>> {
-    let number = input.int_in_range(Order::Enrol as u32..=Order::ReleaseControl as u32)?;
+    let number = input.int_in_range(Order::Enrol as u32..=Order::FindProgram as u32)?;
     let order = Order::try_read_from_bytes(number.as_bytes()).unwrap();
     let request = Request {
         deadline: u64::MAX,
@@ -73,6 +73,8 @@ fn compose(flow: &Flow, input: &mut Unstructured<'_>) -> Result<Vec<u8>> {
     let mut message = request.as_bytes().to_vec();
     match order {
         Order::Inject => message.extend(flow.packet(input)?),
+        Order::OpenRing => message.push(input.arbitrary()?),
+        Order::FindProgram => {}
         _ if number >= Order::ImportRing as u32 => {
             message.extend([input.int_in_range(0..=1u32)?, input.int_in_range(0..=1)?].as_bytes())
         }

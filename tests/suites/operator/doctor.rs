@@ -238,7 +238,7 @@ fn it_attaches_binds_sends_and_makes_nothing() {
 }
 
 #[test]
-fn a_ring_that_it_promises_opens_and_is_then_in_the_way() {
+fn a_ring_that_it_promises_opens_and_is_in_the_way_only_of_another_guardian() {
     let Some(patient) = Patient::with_interface() else {
         return;
     };
@@ -258,7 +258,9 @@ fn a_ring_that_it_promises_opens_and_is_then_in_the_way() {
             .any(|socket| socket.path == "xdp")
             .then_some(())
     });
-    (patient.diagnose("", "near")).expect("xdp", "no", "foreign_xdp_program");
+    (patient.diagnose("", "near")).expect("xdp", "off", "it can have");
+    let elsewhere = patient.diagnose("env ACCEL_GUARDIAN_DIR=$PWD/elsewhere", "near");
+    elsewhere.expect("xdp", "no", "foreign_xdp_program");
 }
 
 #[test]
@@ -282,24 +284,6 @@ fn the_capabilities_that_it_names_are_enough() {
 }
 
 #[test]
-fn a_low_memlock_limit_is_told_with_what_would_do() {
-    let Some(patient) = Patient::with_interface() else {
-        return;
-    };
-    let under = |limit: u32, more: &str| {
-        let user = patient.as_user(&format!("{XDP_CAPABILITIES}{more}"));
-        patient.diagnose(&format!("ulimit -l {limit}; {user}"), "near")
-    };
-    under(64, "").expect("xdp", "no", "(64 KiB) is too low");
-    // Two queues of 8 MiB take seven eighths of it.
-    let raised = under(1024, "").remedy("memlock", "partly", "1024 KiB");
-    assert_eq!(raised, "ulimit -l 18725");
-    let found = under(64, ",+ipc_lock");
-    found.expect("xdp", "off", "4096 buffers");
-    assert_eq!(found.find("memlock"), None);
-}
-
-#[test]
 fn a_user_namespace_is_named_as_the_cause() {
     let Some(patient) = Patient::with_interface() else {
         return;
@@ -317,7 +301,6 @@ fn each_fix_for_the_network_ends_its_complaint() {
     };
     for (harm, check, verdict, words) in [
         ("ip link set near down", "xdp", "no", "link_down"),
-        ("ip link set near mtu 9000", "mtu", "partly", "3826 bytes"),
         (
             "echo 1 >/proc/sys/net/ipv4/tcp_ecn",
             "ecn",

@@ -16,13 +16,6 @@ const struct ends ends = {
 
 long kernel_segments(void) { return tcp_counter("InSegs") + tcp_counter("OutSegs"); }
 
-/* An idle flow goes back after 2 s, and the ring closes 10 s later. */
-void await_free_ring(void) {
-    long deadline = now_ms() + 3 * PATIENCE_MS;
-    for (; is_ring("xdp") && has_xdp_program(); sleep_ms(500))
-        REQUIRE(now_ms() < deadline);
-}
-
 struct flow open_stream(enum family family, enum role role) {
     enum family wire = family == IPV6 ? IPV6 : IPV4;
     if (role == ACCEPTING)

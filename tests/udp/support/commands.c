@@ -80,6 +80,19 @@ long socket_stat(int fd, const char *filter) {
     return process_stat(of_socket);
 }
 
-bool has_xdp_program(void) {
-    return number_from("ip -json link show dev $RING_INTERFACE | jq '.[0].xdp | length'");
+long xdp_program_id(void) {
+    return number_from("ip -json link show dev $RING_INTERFACE | jq '.[0].xdp.prog.id // 0'");
+}
+
+pid_t guardian_front(void) {
+    return number_from("ss -Hxlp | grep -F sockaccel-guardian | grep -oP 'pid=\\K\\d+'");
+}
+
+pid_t guardian_steward(void) {
+    return number_from("cat /proc/%1$d/task/%1$d/children", guardian_front());
+}
+
+void signal_guardian(const char *name) {
+    if (is_under_shim())
+        on_host("kill -%s %d %d", name, guardian_front(), guardian_steward());
 }

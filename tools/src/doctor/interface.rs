@@ -3,12 +3,14 @@
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
 
+use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
 use sockaccel_core::config::Settings;
 use sockaccel_core::probe::{self, XdpRing};
 use sockaccel_core::ring::nic::{choose_path, has_verbs_devices};
 use sockaccel_core::stats::{Path, Reason};
 use sockaccel_core::sys::network::{Interface, InterfaceKind};
+use sockaccel_core::sys::privilege;
 
 use super::check::Verdict::{No, Off, Partly, Yes};
 use super::check::{Check, Role, Section, Topic, quoted};
@@ -52,13 +54,13 @@ fn title(interface: &Interface) -> String {
 /// The ring's check, and one for each thing that would hold the ring back.
 fn xdp(interface: &Interface) -> Vec<Check> {
     let name = quoted(&interface.name);
-    // Asked first, since a trial would compete for locked memory with that program's ring.
-    if let Some(id) = probe::xdp_program_on(interface) {
+    if let Some(id) = probe::foreign_xdp_program(interface) {
         let finding =
             format!("the XDP program with id {id} is attached, and there can be only one");
         let fix = format!(
-            "If `accel stats` shows an xdp ring here, that process has it. Otherwise stop whatever \
-             attached it, or run `ip link set dev {name} xdp off`."
+            "If `accel stats` shows an xdp ring here, that process has another \
+             `ACCEL_GUARDIAN_DIR` or no guardian. Otherwise stop whatever attached it, or run \
+             `ip link set dev {name} xdp off`."
         );
         let check = XDP.is(No, finding).because(Reason::ForeignXdpProgram);
         return vec![check.fix(fix)];
@@ -67,35 +69,44 @@ fn xdp(interface: &Interface) -> Vec<Check> {
         Ok(ring) => ring,
         Err(reason) => return vec![xdp_refused(interface, reason)],
     };
-    let mode = match ring.may_be_zero_copy {
-        true => "zero-copy if the driver has it",
-        false => "in copy mode",
+    let finding = match ring.zero_copy {
+        Ok((queues, _)) => {
+            let queues = counted(queues.into(), "queue");
+            format!("zero-copy on {queues} for one process, and shared mode for the others")
+        }
+        Err(why) => format!("shared mode, since {why}"),
     };
-    let queues = counted(ring.queues as u64, "queue");
-    let finding = format!("{queues} of {} buffers, {mode}", ring.buffers);
     let check = match choose_path(interface) {
         Ok(Path::Xdp) => XDP.is(Yes, finding),
         _ => (XDP.is(Off, format!("it can have {finding}")))
             .because(Reason::NoNicRing)
             .fix(format!("Start the program with `accel run --xdp {name}`.")),
     };
-    let checks = [Some(check), memlock(&ring), mtu(interface, &ring)];
-    checks.into_iter().flatten().collect()
+    let details = [
+        memlock(&ring),
+        hook(interface, &ring),
+        mtu(interface, &ring),
+    ];
+    [check]
+        .into_iter()
+        .chain(details.into_iter().flatten())
+        .collect()
 }
 
 fn xdp_refused(interface: &Interface, reason: Reason) -> Check {
     let (finding, fix) = match (reason, interface.kind) {
         (Reason::NoPrivilege, _) => {
             let needed = CapabilitySet::NET_RAW | CapabilitySet::NET_ADMIN | CapabilitySet::BPF;
-            let fix = "Let seccomp and the security policy allow `bpf` and `AF_XDP`.";
+            let fix = "Let seccomp and the security policy allow `bpf`, `AF_PACKET` and `AF_XDP`.";
             return privileges::refused(XDP, needed, fix);
         }
         (Reason::InterfaceUnsuitable, InterfaceKind::Ethernet | InterfaceKind::Veth) => (
             "the kernel or the driver refused a step",
-            "Use Linux 5.11 or later with `CONFIG_XDP_SOCKETS`, or 5.18 for an MTU above 3000.",
+            "Use Linux 5.11 or later with `CONFIG_XDP_SOCKETS` and `CONFIG_PACKET`.",
         ),
         (Reason::InterfaceUnsuitable, _) => (
-            "it takes an Ethernet NIC or a veth, and no bond, bridge, macvlan or port of one",
+            "it takes an Ethernet NIC, a veth, an active-backup or 802.3ad bond, or a VLAN on one \
+             of those, and no bridge, macvlan or port of a bond or bridge",
             "Send the flows through such an interface.",
         ),
         _ => return refused(XDP, interface, reason),
@@ -104,9 +115,14 @@ fn xdp_refused(interface: &Interface, reason: Reason) -> Check {
 }
 
 fn memlock(ring: &XdpRing) -> Option<Check> {
-    let wanted = ring.wanted_memlock?.div_ceil(1024);
+    let (_, bytes) = ring.zero_copy.ok()?;
+    let limit = getrlimit(Resource::Memlock).current?;
+    if limit >= bytes as u64 || privilege::has(CapabilitySet::IPC_LOCK) {
+        return None;
+    }
+    let wanted = bytes.div_ceil(1024);
     let finding = format!(
-        "the limit on locked memory ({}) shrinks the xdp ring, so it drops sooner in a burst",
+        "the limit on locked memory ({}) is too low for zero-copy on every queue",
         privileges::memlock_limit()
     );
     let fix = format!(
@@ -114,6 +130,19 @@ fn memlock(ring: &XdpRing) -> Option<Check> {
          systemd; or grant CAP_IPC_LOCK. All of a user's rings share the limit."
     );
     Some(Topic("memlock", Role::Detail).is(Partly, finding).fix(fix))
+}
+
+/// Only attaching would tell whether a driver takes the native hook as it is set up.
+fn hook(interface: &Interface, ring: &XdpRing) -> Option<Check> {
+    let name = quoted(&interface.name);
+    let finding = "the driver offers no native hook as it is set up, and the generic one is slower";
+    let fix = format!(
+        "Some drivers need half of their queues free (`ethtool -L {name} combined {}`), LRO off \
+         (`ethtool -K {name} lro off`) or an MTU of at most 3000. Others have no native hook.",
+        ring.queues.div_ceil(2)
+    );
+    (interface.kind == InterfaceKind::Ethernet && ring.has_native_hook == Some(false))
+        .then(|| Topic("hook", Role::Detail).is(Partly, finding).fix(fix))
 }
 
 fn mtu(interface: &Interface, ring: &XdpRing) -> Option<Check> {

@@ -15,7 +15,7 @@ use anyhow::{Context, Result, bail};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, geteuid};
 use signal_hook::low_level::pipe;
-use sockaccel_core::guardian::message::HELLO;
+use sockaccel_core::guardian::message::{self, Failure, HELLO};
 use sockaccel_core::guardian::{contact, door};
 use sockaccel_core::sys::{Errno, await_condition, network, privilege};
 
@@ -27,6 +27,8 @@ const BACKLOG: i32 = 1024;
 const MOST_DOORS: usize = 4096;
 /// How long running programs are given to take their flows back. The steward stays for stopped ones.
 const DEPARTURE_LIMIT: Duration = Duration::from_secs(5);
+/// For one that has the shared address to start listening, or to end.
+const RIVAL_LIMIT: Duration = Duration::from_millis(500);
 /// A listener stays readable while there is no descriptor for its caller.
 const PAUSE_WHEN_FULL: Duration = Duration::from_millis(100);
 
@@ -95,6 +97,13 @@ fn listen(address: &SocketAddrUnix) -> io::Result<OwnedFd> {
     Ok(listener)
 }
 
+/// Sends a program's channel to the guardian that listens, through a door of its own.
+fn refer(channel: BorrowedFd<'_>, directory: &Path) -> Result<(), Failure> {
+    let (ours, theirs) = door::socket_pair()?;
+    Grant::Nothing.add_door(contact::connect(directory)?, theirs.as_fd())?;
+    Ok(message::send(ours.as_fd(), [HELLO, &[]], &[channel])?)
+}
+
 /// Readable after any of these signals.
 fn on_signals(signals: &[i32]) -> io::Result<UnixStream> {
     let (reader, writer) = UnixStream::pair()?;
@@ -140,16 +149,26 @@ impl Front {
     }
 
     /// Programs trust only root's, so another user's serves just its first. So does one without
-    /// CAP_NET_ADMIN, and the second of two that start at once.
+    /// CAP_NET_ADMIN. The second of two that start at once leaves its program to the first.
     pub fn on_demand(directory: &Path, first_channel: BorrowedFd<'_>) -> Result<Self> {
-        let address = contact::shared_address(directory)?;
-        let is_shared = geteuid().is_root() && privilege::is_network_admin();
-        let listener = is_shared.then(|| listen(&address).ok()).flatten();
-        let channel = first_channel.try_clone_to_owned()?;
+        let (address, mut listener) = (contact::shared_address(directory)?, None);
+        let mut channel = Some(first_channel.try_clone_to_owned()?);
+        if geteuid().is_root() && privilege::is_network_admin() {
+            await_condition(RIVAL_LIMIT, || {
+                listener = listen(&address).ok();
+                let referred = listener.is_none().then(|| refer(first_channel, directory));
+                channel.take_if(|_| referred == Some(Ok(())));
+                // Another user may have taken the name.
+                matches!(
+                    referred,
+                    None | Some(Ok(()) | Err(Failure::Error(Errno::PERM)))
+                )
+            });
+        }
         // Our copy would hide the steward's death from that process.
         rustix::stdio::dup2_stdin(fs::File::open("/dev/null")?)?;
         Ok(Self {
-            first_channel: Some(channel),
+            first_channel: channel,
             ..Self::new(listener)
         })
     }

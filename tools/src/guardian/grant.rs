@@ -5,9 +5,11 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 use sockaccel_core::config::Settings;
-use sockaccel_core::guardian::{Repair, is_in_repair};
+use sockaccel_core::guardian::message::{Failure, Order, Request};
+use sockaccel_core::guardian::{Repair, Tuple, ask_once, is_in_repair};
 use sockaccel_core::sys::kernel_socket::{KernelSocket, OptionName};
-use sockaccel_core::sys::{Result, network};
+use sockaccel_core::sys::private_fd::PrivateFd;
+use sockaccel_core::sys::{Errno, Result, network};
 
 const TRANSPARENT: OptionName = (libc::IPPROTO_IP, libc::IP_TRANSPARENT);
 
@@ -43,6 +45,20 @@ impl Grant {
     pub fn allows(&self, interface: &String) -> bool {
         *self == Self::RingsEverywhere
             || matches!(self, Self::Rings(all) if all.contains(interface))
+    }
+
+    /// Has the guardian at `channel` give this grant to whoever comes through `door`.
+    pub fn add_door(&self, channel: PrivateFd, door: BorrowedFd<'_>) -> Result<(), Failure> {
+        let (proof, grant) = (Self::proof_of_privilege()?, serde_json::to_vec(self));
+        let attached = [door.as_raw_fd(), proof.as_raw_fd()].map(KernelSocket);
+        let request = Request::new(Order::AddDoor, Tuple::default());
+        ask_once(
+            channel,
+            request,
+            &grant.map_err(|_| Errno::INVAL)?,
+            &attached,
+        )
+        .map(drop)
     }
 
     /// A socket that shows its maker to have CAP_NET_ADMIN here. A guardian lends repair mode, but

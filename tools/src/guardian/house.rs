@@ -13,6 +13,7 @@ use sockaccel_core::handover::Sight;
 use sockaccel_core::host::{Examiner, Rules};
 use sockaccel_core::sys::Result;
 
+use super::attachments::Attachments;
 use super::quota::Quota;
 
 const MOST_PROCESSES: usize = 4096;
@@ -30,6 +31,7 @@ pub struct House {
     pub sockets: Quota,
     /// The devices and inodes of every session's guarded sockets and ledgers.
     pub in_custody: DashSet<[u64; 2]>,
+    pub attachments: Attachments,
     pub examiner: Mutex<Examiner>,
     news: Mutex<News>,
     bells: DashMap<u64, Arc<OwnedFd>>,
@@ -52,6 +54,7 @@ impl House {
             processes: Quota::new(MOST_PROCESSES.min(descriptors / 16)),
             sockets: Quota::new(MOST_SOCKETS.min(descriptors / 4)),
             in_custody: DashSet::new(),
+            attachments: Attachments::default(),
             examiner: Mutex::default(),
             news: Mutex::new(News {
                 rules: Rules {

@@ -1,41 +1,38 @@
-//! The XDP programs and steering rules that the guardian holds for one process.
+//! The seats on XDP programs, and the steering rules, that the guardian holds for one process.
 
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
-use std::vec;
 
 use sockaccel_core::guardian::message::{Answer, Failure};
-use sockaccel_core::guardian::{NO_PRIVILEGE, QueueFiles, Tuple};
+use sockaccel_core::guardian::{NO_PRIVILEGE, Tuple};
 use sockaccel_core::handover::Refusal;
 use sockaccel_core::proto::{FlowKey, Protocol};
 use sockaccel_core::ring::nic::Obstacle;
 use sockaccel_core::ring::verbs::{ForeignRules, PairName};
-use sockaccel_core::ring::xdp::Attachment;
+use sockaccel_core::ring::xdp::{Seat, Token, Uplink};
 use sockaccel_core::stats::Reason;
 use sockaccel_core::sys::{self, Errno, network};
 use zerocopy::FromBytes;
 
+use super::attachments::Attachments;
 use super::grant::Grant;
 
 enum Ring {
-    Xdp {
-        attachment: Attachment,
-        untaken: vec::IntoIter<QueueFiles>,
-    },
+    Xdp { seat: Seat, queues_taken: usize },
     Verbs(Box<ForeignRules>),
 }
 
 impl Ring {
     fn install(&mut self, tuple: Tuple) -> sys::Result<()> {
         match self {
-            Self::Xdp { attachment, .. } => attachment.rules.install(&key_of(tuple)),
+            Self::Xdp { seat, .. } => seat.rules.install(&key_of(tuple)),
             Self::Verbs(rules) => rules.install(&key_of(tuple)),
         }
     }
 
     fn remove(&mut self, tuple: Tuple) -> sys::Result<()> {
         match self {
-            Self::Xdp { attachment, .. } => attachment.rules.remove(&key_of(tuple)),
+            Self::Xdp { seat, .. } => seat.rules.remove(&key_of(tuple)),
             Self::Verbs(rules) => rules.remove(&key_of(tuple)),
         }
     }
@@ -57,31 +54,39 @@ impl Rings {
         self.open.is_empty()
     }
 
+    pub fn has(&self, index: u32) -> bool {
+        self.open.contains_key(&index)
+    }
+
     fn get(&mut self, index: u32) -> sys::Result<&mut Ring> {
         self.open.get_mut(&index).ok_or(Errno::PERM)
     }
 
-    pub fn open(&mut self, index: u32, grant: &Grant) -> Result<Answer, Refusal> {
-        let interface = network::interface(index)
-            .ok()
-            .filter(|interface| grant.allows(&interface.name));
+    /// A process that has shown its privilege has a token as its `means`. Any other needs a grant.
+    pub fn open(
+        &mut self,
+        attachments: &Attachments,
+        index: u32,
+        means: Result<&Token, &Grant>,
+        wants_queues: bool,
+    ) -> Result<Answer, Refusal> {
+        let interface = network::interface(index).ok().filter(|interface| {
+            means
+                .err()
+                .is_none_or(|grant| grant.allows(&interface.name))
+        });
         let interface = interface.ok_or(NO_PRIVILEGE)?;
-        let (attachment, queues) =
-            Attachment::for_another_process(&interface).map_err(Obstacle::refusal)?;
-        let link = attachment
-            .link
-            .try_clone()
-            .map_err(|_| Reason::OutOfResources)?;
-        let answer = Answer {
-            value: queues.len() as u32,
-            files: vec![link],
+        self.open.remove(&index);
+        let take_seat = |uplink: Uplink| {
+            let binds_queues = means.is_ok() && wants_queues && uplink.vlan == 0;
+            let attachment = attachments.on(&uplink.device, binds_queues)?;
+            Seat::take(attachment, (&interface, &uplink), means.ok(), wants_queues)
         };
-        let ring = Ring::Xdp {
-            attachment,
-            untaken: queues.into_iter(),
-        };
-        self.open.insert(index, ring);
-        Ok(answer)
+        let (seat, access) =
+            (Uplink::of(&interface).and_then(take_seat)).map_err(Obstacle::refusal)?;
+        let queues_taken = 0;
+        self.open.insert(index, Ring::Xdp { seat, queues_taken });
+        Ok(access.into())
     }
 
     /// Any interface will do: the process has made the queue pair by its own privilege.
@@ -94,14 +99,12 @@ impl Rings {
     }
 
     pub fn take_queue(&mut self, index: u32) -> sys::Result<Answer> {
-        let Ring::Xdp { untaken, .. } = self.get(index)? else {
+        let Ring::Xdp { seat, queues_taken } = self.get(index)? else {
             return Err(Errno::PERM);
         };
-        let queue = untaken.next().ok_or(Errno::PERM)?;
-        Ok(Answer {
-            value: queue.buffer_len,
-            files: vec![queue.socket, queue.memory],
-        })
+        let files = seat.queue(*queues_taken)?;
+        *queues_taken += 1;
+        Ok(Answer { value: 0, files })
     }
 
     pub fn close(&mut self, index: u32) -> sys::Result<()> {
@@ -115,6 +118,17 @@ impl Rings {
 
     pub fn remove(&mut self, index: u32, tuple: Tuple) -> sys::Result<()> {
         self.get(index)?.remove(tuple)
+    }
+
+    /// Has the frames of a dead process's flows reach the kernel. Giving its seats up takes longer.
+    pub fn remove_all_rules(&mut self) {
+        self.open.retain(|_, ring| match ring {
+            Ring::Xdp { seat, .. } => {
+                seat.rules.remove_all();
+                true
+            }
+            Ring::Verbs(_) => false,
+        });
     }
 
     /// The tuple may soon be another process's.

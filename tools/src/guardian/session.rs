@@ -9,9 +9,10 @@ use sockaccel_core::guardian::message::{
 };
 use sockaccel_core::guardian::{NO_GUARDIAN, NO_PRIVILEGE, Repair, Tuple, door};
 use sockaccel_core::host::Examiner;
+use sockaccel_core::ring::xdp;
 use sockaccel_core::sys::kernel_socket::KernelSocket;
-use sockaccel_core::sys::private_fd::Registry;
-use sockaccel_core::sys::{Errno, clock};
+use sockaccel_core::sys::private_fd::{PrivateFd, Registry};
+use sockaccel_core::sys::{Errno, clock, network};
 use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
 use super::grant::Grant;
@@ -25,11 +26,10 @@ use super::sockets::GuardedSockets;
 const SWEEP_GAP: Duration = Duration::from_millis(500);
 
 pub struct Session<'a> {
-    /// First, so that the answers to a dead process's last segments reach the kernel.
-    rings: Rings,
     sockets: GuardedSockets<'a>,
     /// After those, since finishing them can wait for a partner.
     rdma: RdmaRings<'a>,
+    rings: Rings,
     house: &'a House,
     grant: Grant,
     front: BorrowedFd<'a>,
@@ -136,7 +136,11 @@ impl<'a> Session<'a> {
             Order::AddDoor | Order::EnrolControl => (2, true, false),
             Order::EnrolQueues => (1, true, false),
             Order::ReleaseQueues | Order::ReleaseControl => (0, true, false),
-            Order::Release | Order::Watch => (0, false, false),
+            Order::Release | Order::Watch | Order::FindProgram => (0, false, false),
+            Order::TakeQueue | Order::CloseRing if self.rings.has(request.interface) => {
+                (0, false, false)
+            }
+            Order::OpenRing => (2, true, attached.is_empty()),
             Order::Anchor => (1, false, false),
             Order::Resume => (1, false, true),
             Order::ImportRing => (1, true, true),
@@ -194,7 +198,20 @@ impl<'a> Session<'a> {
             Order::Rebind => sockets.rebind(tuple)?,
             Order::Reconnect => sockets.reconnect(tuple)?,
             Order::Inject => sockets.inject(packet)?,
-            Order::OpenRing => return Ok(rings.open(interface, &self.grant)?),
+            Order::OpenRing => {
+                let token = match file().is_ok_and(|it| xdp::is_proof_of_privilege(it.as_fd())) {
+                    true => Some(xdp::Token(PrivateFd::open(file)?)),
+                    false => None,
+                };
+                let means = token.as_ref().ok_or(&self.grant);
+                return Ok(rings.open(&self.house.attachments, interface, means, packet == [1])?);
+            }
+            Order::FindProgram
+                if self
+                    .house
+                    .attachments
+                    .is_on(&network::interface(interface)?) => {}
+            Order::FindProgram => return Err(Errno::NOENT.into()),
             Order::ImportRing => rings.import(interface, file()?, packet)?,
             Order::TakeQueue => return Ok(rings.take_queue(interface)?),
             Order::CloseRing => rings.close(interface)?,
@@ -257,6 +274,8 @@ impl<'a> Session<'a> {
 impl Drop for Session<'_> {
     fn drop(&mut self) {
         self.sockets.rebuild_all();
+        // The answers to its last segments have to reach the kernel.
+        self.rings.remove_all_rules();
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::env;
 use std::ffi::CString;
-use std::os::fd::AsRawFd;
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 
@@ -10,10 +10,7 @@ use anyhow::{Result, anyhow};
 use sockaccel_core::config::Settings;
 use sockaccel_core::guardian::contact::{self, PROGRAM_VARIABLE};
 use sockaccel_core::guardian::door::{self, Door};
-use sockaccel_core::guardian::message::{Order, Request};
-use sockaccel_core::guardian::{Tuple, ask_once};
 use sockaccel_core::ring::nic;
-use sockaccel_core::sys::kernel_socket::KernelSocket;
 use sockaccel_core::sys::privilege;
 
 use crate::guardian::{Grant, LIBRARY_PATH};
@@ -27,17 +24,8 @@ pub fn provide(settings: &Settings, program: &mut Command) -> Result<()> {
     };
     let accel = env::current_exe()?;
     program.env(PROGRAM_VARIABLE, &accel);
-    let ((door, guardians_end), proof) = (Door::new()?, Grant::proof_of_privilege()?);
-    let grant = serde_json::to_vec(&Grant::of_program(settings))?;
-    let attached = [&guardians_end, &proof].map(|fd| KernelSocket(fd.as_raw_fd()));
-    let add_door = |channel| {
-        ask_once(
-            channel,
-            Request::new(Order::AddDoor, Tuple::default()),
-            &grant,
-            &attached,
-        )
-    };
+    let (door, guardians_end) = Door::new()?;
+    let add_door = |channel| Grant::of_program(settings).add_door(channel, guardians_end.as_fd());
     if !contact::connect(directory).is_ok_and(|channel| add_door(channel).is_ok()) {
         let [ours, theirs] = contact::pair()?;
         let library_path = env::var_os(LIBRARY_PATH).unwrap_or_default();

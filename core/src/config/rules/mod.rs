@@ -62,6 +62,10 @@ pub struct Ends {
 }
 
 impl Rules {
+    pub fn is_empty(&self) -> bool {
+        self.list.is_empty()
+    }
+
     /// The first matching rule decides for each of a flow's `roles`, and any can keep it on the kernel.
     pub fn accelerates(&self, roles: &[Role], ends: Ends) -> bool {
         let is_local =

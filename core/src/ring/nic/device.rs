@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use arrayvec::ArrayVec;
 
@@ -11,6 +12,8 @@ use crate::handover::Refusal;
 use crate::proto::FlowKey;
 use crate::ring::{BATCH, FlowTag};
 use crate::stats::Reason;
+use crate::sys;
+use crate::sys::kernel_socket::KernelSocket;
 
 /// A received frame, from its Ethernet header on. Nothing in it has been checked.
 #[derive(Clone, Copy)]
@@ -18,8 +21,10 @@ pub struct Frame {
     pub bytes: *const [u8],
     pub buffer: u64,
     pub tag: Option<FlowTag>,
-    /// The device found the IPv4 header's checksum right, and the UDP or TCP one. Without this
-    /// nothing is known of them, and it is never set for IPv6.
+    /// The cookie of the one socket that it is for, if a [`Diverter`] has sent it. Otherwise 0.
+    pub socket: u64,
+    /// The IPv4 header's checksum has been found right, and the UDP or TCP one. Without this
+    /// nothing is known of them.
     pub has_verified_checksums: bool,
     /// The NIC's clock in nanoseconds, or 0.
     pub hardware_time: u64,
@@ -31,6 +36,34 @@ pub type Frames = ArrayVec<Frame, BATCH>;
 pub trait NextHops: Send + Sync {
     /// Of a neighbour or a group. It never waits.
     fn address_of(&self, next_hop: IpAddr) -> Result<[u8; 6], Refusal>;
+}
+
+/// Moves datagrams that the kernel is about to queue on a socket to the ring instead. Unlike a
+/// steering rule, it takes nothing from any other socket.
+pub trait Diverter: Send + Sync {
+    /// Gives the socket a filter that diverts nothing yet, and returns its cookie.
+    fn attach(&self, socket: KernelSocket) -> sys::Result<u64>;
+
+    /// Diverts all that the socket gets for `key`'s local address. The wildcard stands for any group.
+    fn install(&self, socket: u64, key: &FlowKey) -> sys::Result<()>;
+
+    fn remove(&self, socket: u64, key: &FlowKey);
+}
+
+/// It may wait, so it runs on the service thread, once the first socket needs a diverter.
+pub type MakeDiverter = Box<dyn FnOnce() -> sys::Result<Box<dyn Diverter>> + Send>;
+
+/// What only some devices have.
+#[derive(Default)]
+pub struct Traits {
+    /// Frames may come with only the pseudo-header's sum in their UDP or TCP checksum.
+    pub accepts_unfinished_checksum: bool,
+    /// Closing it and opening it again would.
+    pub disturbs_link: bool,
+    /// Counts the times that it has had no room. Steered datagrams may then go to the kernel, until
+    /// their rules are installed anew.
+    pub overflows: Arc<AtomicU64>,
+    pub make_diverter: Option<MakeDiverter>,
 }
 
 /// One interface's queues, used by one thread at a time. It is opened on the service thread, and a
@@ -47,6 +80,11 @@ pub unsafe trait Nic: Send {
 
     /// Afterwards the flow's frames reach the kernel. Those steered before can still be received.
     fn remove(&mut self, key: FlowKey);
+
+    /// Asked once.
+    fn traits(&self) -> Traits {
+        Traits::default()
+    }
 
     /// A descriptor whose copy keeps the rules in force after this process has died.
     fn anchor(&self) -> RawFd;

@@ -5,7 +5,7 @@
 use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, fence};
+use std::sync::atomic::{AtomicBool, AtomicU32, fence};
 use std::sync::{Arc, Mutex};
 
 use crate::proto::FlowKey;
@@ -79,6 +79,17 @@ pub struct Subscription {
     pub inbox: Arc<Inbox>,
     /// Set by each datagram.
     pub heard: Option<Arc<AtomicBool>>,
+    /// With one, it has no steering rule.
+    pub diversion: Option<Diversion>,
+}
+
+/// A socket whose filter sends its datagrams to the ring.
+#[derive(Clone)]
+pub struct Diversion {
+    /// Its cookie.
+    pub socket: u64,
+    /// Of those datagrams, each of which the kernel has taken for a drop.
+    pub count: Arc<AtomicU32>,
 }
 
 impl Subscription {
@@ -90,6 +101,9 @@ impl Subscription {
         self.heard
             .as_ref()
             .inspect(|heard| heard.store(true, Relaxed));
+        if let Some(Diversion { count, .. }) = &self.diversion {
+            count.fetch_add(1, Relaxed);
+        }
         if self.inbox.cursors.wants_time() {
             envelope.time = clock::since_epoch();
         }

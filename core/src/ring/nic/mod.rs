@@ -13,10 +13,11 @@ mod timer_queue;
 mod transmitter;
 
 pub use connection::{Connection, LARGEST_BURST};
-pub use inbox::{Inbox, SourceFilter, Subscription};
+pub use inbox::{Diversion, Inbox, SourceFilter, Subscription};
 pub use obstacle::Obstacle;
 pub use registry::{
-    TICK, are_all_closed, choose_path, find, has_verbs_devices, is_possible, is_possible_under,
-    is_verbs_possible_under, network_revision, open_verbs_rings, shut_down_all, shut_down_unlent,
+    TICK, are_all_closed, check_possible, choose_path, find, has_verbs_devices, is_possible,
+    is_possible_under, is_verbs_possible_under, network_revision, open_verbs_rings, shut_down_all,
+    shut_down_unlent,
 };
 pub use ring::{IN_FLIGHT, NicRing, Steering};

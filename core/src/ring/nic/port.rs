@@ -22,7 +22,12 @@ pub enum Arrival<'a> {
     Segment(Segment<'a>, &'a [u8], Micros),
 }
 
-pub trait FrameSink: for<'a> Sink<Payload<'a> = Arrival<'a>> {}
+pub trait FrameSink: for<'a> Sink<Payload<'a> = Arrival<'a>> {
+    /// The cookie of the socket whose diverted datagrams it takes.
+    fn diverted_from(&self) -> Option<u64> {
+        None
+    }
+}
 
 pub struct Port {
     pub nic: Box<dyn Nic>,
@@ -174,10 +179,19 @@ impl Port {
             (datagram.source.into(), datagram.destination.into());
         envelope.hardware_time = frame.hardware_time;
         let key = FlowKey::new(Protocol::Udp, envelope.destination, envelope.source);
-        Ok(
-            batch.deliver(frame.tag, &key, &Arrival::Datagram(envelope, payload))
-                || self.uses_program_heap && self.pass_to_kernel(bytes),
-        )
+        let arrival = Arrival::Datagram(envelope, payload);
+        if frame.socket != 0 {
+            let mut deliver = |key| {
+                batch.deliver_where(
+                    |sink| sink.diverted_from() == Some(frame.socket),
+                    key,
+                    &arrival,
+                )
+            };
+            return Ok(deliver(&key) || deliver(&key.on_any_address()));
+        }
+        Ok(batch.deliver(frame.tag, &key, &arrival)
+            || self.uses_program_heap && self.pass_to_kernel(bytes))
     }
 
     /// Says whether it found a taker. One with no sink may have matched just before a give-back.

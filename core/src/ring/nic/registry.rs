@@ -7,8 +7,6 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use rustix::thread::CapabilitySet;
-
 use super::{NicRing, Obstacle};
 use crate::config::{self, Verbs};
 use crate::guardian;
@@ -26,8 +24,14 @@ use crate::sys::{allocator, await_condition, lock, privilege, seccomp};
 /// How often a ring is polled on behalf of a program that is busy elsewhere.
 pub const TICK: Duration = Duration::from_millis(5);
 const HEALTH_GAP: Duration = Duration::from_secs(1);
-/// Closing and opening can bounce a real link, so a ring outlives its last flow by this long.
+/// A ring outlives its last flow by this long.
 const IDLE_LIMIT: Duration = Duration::from_secs(10);
+/// The same until its first, since a slow flow takes long to ask again.
+const UNUSED_LIMIT: Duration = Duration::from_secs(60);
+/// While a guardian starts.
+const OPENING_GAP: Duration = Duration::from_millis(2);
+/// Long enough for a second try at starting one.
+const GUARDIAN_LIMIT: Duration = Duration::from_secs(3);
 const OPENING_LIMIT: Duration = Duration::from_secs(1);
 
 static RINGS: PerProcess<Mutex<BTreeMap<u32, Entry>>> = PerProcess::new();
@@ -57,41 +61,56 @@ fn note_network_change() {
     NETWORK_REVISION.fetch_add(1, Release);
 }
 
-/// The interface's ring. It never waits: the first call has the service thread open the ring.
-pub fn find(interface: u32) -> Result<Arc<NicRing>, Refusal> {
+/// Fails if the interface has no ring and would get none. It opens nothing.
+pub fn check_possible(interface: u32) -> Result<Option<Arc<NicRing>>, Refusal> {
     match lock(RINGS.get()).get(&interface) {
-        Some(Entry::Open(ring)) => return ring.failure().map_or(Ok(Arc::clone(ring)), Err),
+        Some(Entry::Open(ring)) => return ring.failure().map_or(Ok(Some(Arc::clone(ring))), Err),
+        Some(Entry::Opening) => return Ok(None),
         Some(&Entry::Refused(obstacle, until)) if Moment::now() < until => {
             return Err(obstacle.refusal());
         }
         _ => {}
     }
-    let path = network::interface(interface).map(|interface| choose_path(&interface));
-    let obstacle = path.ok().and_then(Result::err);
-    let obstacle = obstacle.or(seccomp::is_restricted().then(|| Reason::Sandboxed.into()));
-    if obstacle.is_none() {
-        service::is_running().map_err(|_| Reason::OutOfResources)?;
-    }
+    let obstacle = (network::interface(interface).ok()).and_then(|it| choose_path(&it).err());
+    let Some(obstacle) = obstacle.or(seccomp::is_restricted().then(|| Reason::Sandboxed.into()))
+    else {
+        return Ok(None);
+    };
+    enter_if_closed(interface, Entry::refused(obstacle));
+    Err(obstacle.refusal())
+}
+
+fn enter_if_closed(interface: u32, entry: Entry) -> bool {
     let mut rings = lock(RINGS.get());
     let is_closed = matches!(rings.get(&interface), None | Some(Entry::Refused(..)));
-    if is_closed {
-        rings.insert(interface, obstacle.map_or(Entry::Opening, Entry::refused));
+    is_closed.then(|| rings.insert(interface, entry)).is_some()
+}
+
+/// The interface's ring. It never waits: the first call has the service thread open the ring.
+pub fn find(interface: u32) -> Result<Arc<NicRing>, Refusal> {
+    if let Some(ring) = check_possible(interface)? {
+        return Ok(ring);
     }
-    if is_closed && obstacle.is_none() {
-        let is_entitled = privilege::has(CapabilitySet::NET_RAW);
+    service::is_running().map_err(|_| Reason::OutOfResources)?;
+    if enter_if_closed(interface, Entry::Opening) {
+        let (is_entitled, asked) = (privilege::may_send_frames(), Moment::now());
         let open = move || {
+            let may_wait = asked.elapsed() < GUARDIAN_LIMIT;
             // The service thread may have kept what the program has dropped.
-            let opened = match !is_entitled && privilege::has(CapabilitySet::NET_RAW) {
+            let opened = match !is_entitled && privilege::may_send_frames() {
                 true => Err(Obstacle::NoPrivilege),
-                false => Keeper::start(interface),
+                false => Keeper::start(interface, may_wait),
             };
+            if matches!(opened, Err(Obstacle::Starting)) && may_wait {
+                return Some(OPENING_GAP);
+            }
             let entry = opened.map_or_else(Entry::refused, Entry::Open);
             lock(RINGS.get()).insert(interface, entry);
             None
         };
         service::schedule(open, Duration::ZERO);
     }
-    Err(obstacle.unwrap_or(Obstacle::Starting).refusal())
+    Err(Obstacle::Starting.refusal())
 }
 
 /// Call it once the flows have left. Any rule that is still there goes with its ring. Says whether
@@ -177,7 +196,7 @@ pub fn choose_path(interface: &Interface) -> Result<Path, Obstacle> {
     }
 }
 
-fn open(interface: &Interface) -> Result<NicRing, Obstacle> {
+fn open(interface: &Interface, may_wait: bool) -> Result<NicRing, Obstacle> {
     let (settings, path) = (config::current(), choose_path(interface)?);
     let vlan = match interface.kind {
         InterfaceKind::Loopback if path == Path::Verbs => return Err(Obstacle::NoDevice),
@@ -188,13 +207,13 @@ fn open(interface: &Interface) -> Result<NicRing, Obstacle> {
     };
     let stats = RingStats::open(path, 0).on_interface(&interface.name);
     let nic = match path {
-        Path::Xdp => xdp::open(interface, settings.xdp_copy_only, stats.clone()),
+        Path::Xdp => xdp::open(interface, settings, may_wait, stats.clone()),
         _ => verbs::open(interface, stats.clone()),
     }?;
     let framing = Framing {
         mac: interface.mac,
         vlan,
-        accepts_unfinished_checksum: path == Path::Xdp && interface.kind == InterfaceKind::Veth,
+        accepts_unfinished_checksum: false,
     };
     Ok(NicRing::new(interface.index, path, framing, nic, stats))
 }
@@ -208,22 +227,25 @@ struct Keeper {
     /// Watched while the program does not poll, so that ACKs and the next segments go out at once.
     arrivals: Option<RawFd>,
     health_checked: Moment,
-    last_used: Moment,
+    /// When it counts as idle, unless it is used before.
+    idle_at: Moment,
     had_privilege: bool,
 }
 
 impl Keeper {
-    fn start(index: u32) -> Result<Arc<NicRing>, Obstacle> {
+    fn start(index: u32, may_wait: bool) -> Result<Arc<NicRing>, Obstacle> {
         // A child that is forked from now on needs it to ask for its flows.
         let monitor = doorbell::wake_sender().and_then(|_| Monitor::open());
         let monitor = monitor.map_err(|_| Reason::OutOfResources)?;
         let interface = network::interface(index).map_err(|_| Obstacle::LinkDown)?;
-        let opened = open(&interface);
+        let opened = open(&interface, may_wait);
         let text = opened.as_ref().map_or_else(
             |&obstacle| Reason::from(obstacle).text(),
             |ring| ring.path.name(),
         );
-        log::info!("ring on {:?}: {text}", interface.name);
+        if !matches!(opened, Err(Obstacle::Starting)) {
+            log::info!("ring on {:?}: {text}", interface.name);
+        }
         let ring = Arc::new(opened?);
         let keeper = Self {
             alarms: None,
@@ -232,7 +254,7 @@ impl Keeper {
             opened_as: interface,
             monitor,
             health_checked: Moment::now(),
-            last_used: Moment::now(),
+            idle_at: Moment::now() + UNUSED_LIMIT,
             had_privilege: privilege::may_process_send_frames(),
         };
         service::schedule(keeper, TICK);
@@ -241,6 +263,11 @@ impl Keeper {
 
     fn has_lost_privilege(&self) -> bool {
         self.had_privilege && !privilege::may_process_send_frames()
+    }
+
+    /// One that is lent could not be opened again.
+    fn may_close_as_idle(&self) -> bool {
+        Moment::now() > self.idle_at && !self.ring.disturbs_link && !self.has_lost_privilege()
     }
 
     fn check(&mut self) -> Result<(), Obstacle> {
@@ -260,8 +287,12 @@ impl Keeper {
             if !now.is_running && self.ring.path != Path::Xdp {
                 return Err(Obstacle::LinkDown);
             }
+            // The XDP program runs on all of a bond's ports, and the bond itself sends.
+            let is_followed =
+                |kind| self.ring.path == Path::Xdp && matches!(kind, InterfaceKind::Bond(_));
+            let is_same_kind = now.kind == then.kind || is_followed(now.kind);
             // The buffers were sized for the old MTU.
-            if (now.mac, now.kind) != (then.mac, then.kind) || now.mtu > then.mtu {
+            if now.mac != then.mac || !is_same_kind || now.mtu > then.mtu {
                 return Err(Obstacle::Starting);
             }
         }
@@ -307,15 +338,12 @@ impl Task for Keeper {
         self.arrivals = self.ring.watch_if_neglected();
         let has_rules = self.ring.has_rules();
         if self.ring.take_has_sent() || has_rules {
-            self.last_used = Moment::now();
+            self.idle_at = Moment::now() + IDLE_LIMIT;
         }
         match self.ring.obstacle() {
             _ if has_rules => Some(TICK),
             Some(obstacle) => self.close(obstacle),
-            // One that is lent could not be opened again.
-            None if self.last_used.elapsed() > IDLE_LIMIT && !self.has_lost_privilege() => {
-                self.close(Obstacle::Starting)
-            }
+            None if self.may_close_as_idle() => self.close(Obstacle::Starting),
             None => Some(4 * TICK),
         }
     }

@@ -2,13 +2,13 @@
 
 use std::net::IpAddr;
 use std::os::fd::RawFd;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use super::inbox::Sleepers;
-use super::port::Port;
+use super::port::{FrameSink, Port};
 use super::sink::NicSink;
 use super::timer_queue::TimerQueue;
 use super::transmitter::Transmitter;
@@ -16,7 +16,7 @@ use super::{Connection, Inbox, Obstacle, Subscription};
 use crate::handover::Refusal;
 use crate::proto::tcp::Micros;
 use crate::proto::{FlowKey, Framing, group_mac};
-use crate::ring::nic::device::{NextHops, Nic};
+use crate::ring::nic::device::{Diverter, MakeDiverter, NextHops, Nic};
 use crate::ring::{FlowOwner, SinkId, SteeringTable};
 use crate::shm::Doorbell;
 use crate::shm::private_queue::PrivateQueue;
@@ -61,6 +61,10 @@ pub struct NicRing {
     was_polled: AtomicBool,
     is_ticking: AtomicBool,
     failure: OnceLock<Obstacle>,
+    pub(super) disturbs_link: bool,
+    overflows: Arc<AtomicU64>,
+    make_diverter: Mutex<Option<MakeDiverter>>,
+    diverter: OnceLock<Box<dyn Diverter>>,
 }
 
 /// Subscriptions that were attached together.
@@ -75,7 +79,11 @@ impl NicRing {
         nic: Box<dyn Nic>,
         stats: RingStats,
     ) -> Self {
-        let next_hops = nic.next_hops();
+        let (next_hops, traits) = (nic.next_hops(), nic.traits());
+        let framing = Framing {
+            accepts_unfinished_checksum: traits.accepts_unfinished_checksum,
+            ..framing
+        };
         let port = Port::new(nic, framing, Injector::open(interface), path == Path::Verbs);
         let table = SteeringTable::new(stats);
         Self {
@@ -92,7 +100,27 @@ impl NicRing {
             is_ticking: AtomicBool::new(false),
             namespace: network::namespace(),
             failure: OnceLock::new(),
+            disturbs_link: traits.disturbs_link,
+            overflows: traits.overflows,
+            make_diverter: Mutex::new(traits.make_diverter),
+            diverter: OnceLock::new(),
         }
+    }
+
+    /// Only the service thread may be the first to ask.
+    pub fn diverter(&self) -> Option<&dyn Diverter> {
+        let make = lock(&self.make_diverter).take();
+        let made = make.map(|make| make().inspect_err(|it| log::info!("no socket filter: {it}")));
+        if let Some(Ok(diverter)) = made {
+            let _ = self.diverter.set(diverter);
+        }
+        self.diverter.get().map(Box::as_ref)
+    }
+
+    /// Changes once it is dispatched that steered datagrams may have gone to the kernel.
+    #[inline]
+    pub fn overflows(&self) -> u64 {
+        self.overflows.load(Acquire)
     }
 
     /// Where frames for a neighbour or a group are sent.
@@ -154,7 +182,11 @@ impl NicRing {
         for subscription in subscriptions {
             let key = subscription.key;
             if !refused.contains(&key) {
-                match ring.attach(key, NicSink::Datagrams(subscription)) {
+                let outcome = match subscription.diversion.as_ref().map(|it| it.socket) {
+                    None => ring.attach(key, NicSink::Datagrams(subscription)),
+                    Some(socket) => self.divert(ring, socket, subscription),
+                };
+                match outcome {
                     Ok(sink) => attached.push((key, sink)),
                     Err(latest) => {
                         refused.push(key);
@@ -164,6 +196,22 @@ impl NicRing {
             }
         }
         (!attached.is_empty()).then_some(()).ok_or(refusal)
+    }
+
+    fn divert(
+        &self,
+        ring: &mut Device,
+        socket: u64,
+        subscription: Subscription,
+    ) -> Result<SinkId, Refusal> {
+        let (key, sink) = (subscription.key, NicSink::Datagrams(subscription));
+        let (owner, diverter) = (sink.socket_number(), self.diverter.get());
+        let sink = (ring.table).attach(key, sink, owner, |_| Ok::<_, Refusal>(()))?;
+        if diverter.is_none_or(|diverter| diverter.install(socket, &key).is_err()) {
+            ring.table.detach(sink);
+            return Err(Reason::RuleRefused.into());
+        }
+        Ok(sink)
     }
 
     /// Frees the pages that a burst has left in an inbox. Its socket is locked.
@@ -200,7 +248,13 @@ impl NicRing {
     fn remove(&self, sinks: &[(FlowKey, SinkId)], grace: Duration) {
         let mut inner = lock(&self.inner);
         if let Some(ring) = &mut *inner {
-            (sinks.iter()).for_each(|(key, _)| ring.port.lift_rule(key));
+            for &(key, sink) in sinks {
+                let socket = ring.table.get(sink).and_then(FrameSink::diverted_from);
+                match socket.zip(self.diverter.get()) {
+                    Some((socket, diverter)) => diverter.remove(socket, &key),
+                    None => ring.port.lift_rule(&key),
+                }
+            }
         }
         let lifted = Moment::now();
         while lifted.elapsed() < grace {

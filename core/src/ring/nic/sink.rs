@@ -21,7 +21,14 @@ impl NicSink {
     }
 }
 
-impl FrameSink for NicSink {}
+impl FrameSink for NicSink {
+    fn diverted_from(&self) -> Option<u64> {
+        match self {
+            Self::Datagrams(subscription) => subscription.diversion.as_ref().map(|it| it.socket),
+            Self::Segments(_) => None,
+        }
+    }
+}
 
 impl Sink for NicSink {
     type Payload<'a> = Arrival<'a>;

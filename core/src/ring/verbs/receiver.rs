@@ -86,6 +86,7 @@ impl Receiver {
                 to_frame(unsafe { &mut *pair.pool.bytes(done.id as u32, len) }, &done);
             prefetch::to_read(bytes.cast());
             frames.push(Frame {
+                socket: 0,
                 bytes,
                 buffer: done.id,
                 tag: FlowTag::from_bits(done.tag),

@@ -1,188 +1,190 @@
-//! The part of opening a ring that takes privileges.
+//! Our program on a device, for every process. Attaching can bounce the link, so it is done once.
 
-use std::os::fd::AsRawFd;
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+use std::time::Duration;
 
-use super::bpf::{self, Hook};
+use super::bpf::xdp_program::{self, Copying, Maps};
+use super::bpf::{self, FileArray, Hook};
 use super::netdev::Netdev;
-use super::program;
-use super::rules::Rules;
-use super::socket::{Socket, await_release};
-use super::umem::Shape;
-use crate::guardian::QueueFiles;
-use crate::proto::ETHERNET_HEADER;
+use super::rules::RuleMap;
+use super::uplink::failed;
+use super::zero_copy::{self, MOST_QUEUES, QueueFiles};
+use crate::ring::MAX_RULES;
 use crate::ring::nic::Obstacle;
 use crate::stats::Reason;
-use crate::sys::network::{Interface, InterfaceKind, xdp_program_on};
+use crate::sys::network::{self, Interface, InterfaceKind, xdp_program_on};
 use crate::sys::private_fd::{PrivateFd, Registry};
-use crate::sys::{self, Errno};
+use crate::sys::{self, Errno, await_condition};
 
-/// Past about this, drivers take only a program that copes with frames in several parts.
-const LARGEST_PLAIN_MTU: u32 = 3000;
+/// As many as a guardian serves.
+pub const MOST_SEATS: u32 = 4096;
+/// The kernel takes a closed link's program off only after a while.
+const DETACH_DELAY: Duration = Duration::from_millis(500);
 
-/// Our program on an interface, for as long as this lasts.
+/// The program and its maps, of which the device knows nothing yet.
+pub(super) struct Program {
+    code: PrivateFd,
+    pub copying: Copying,
+    pub rules: RuleMap,
+    pub ring_buffers: FileArray,
+    /// The [`Token`](super::seat::Token) of each slot.
+    pub tokens: FileArray,
+    sockets: FileArray,
+}
+
+impl Program {
+    /// Takes the first of `ways` that the kernel knows.
+    pub fn load(ways: &[Copying]) -> sys::Result<Self> {
+        let rules = RuleMap::new(MAX_RULES)?;
+        let ring_buffers = FileArray::of_ring_buffers(MOST_SEATS as usize)?;
+        let sockets = FileArray::of_sockets(MOST_QUEUES)?;
+        let tokens = FileArray::of_sockets(MOST_SEATS as usize)?;
+        let maps = Maps {
+            rules: rules.fd(),
+            ring_buffers: &ring_buffers.0,
+            sockets: &sockets.0,
+            tokens: &tokens.0,
+        };
+        let (code, copying) = (ways.iter())
+            .map(|&way| xdp_program::load_with(&maps, way).map(|code| (code, way)))
+            .find(|loaded| !matches!(loaded, Err(Errno::INVAL)))
+            .ok_or(Errno::INVAL)??;
+        Ok(Self {
+            code,
+            copying,
+            rules,
+            ring_buffers,
+            tokens,
+            sockets,
+        })
+    }
+}
+
+pub(super) const WAYS_TO_COPY: [Copying; 2] = [Copying::ByHelper, Copying::ByLoop];
+
+#[derive(Default)]
+pub(super) struct Seating {
+    pub taken: BTreeSet<u32>,
+    pub has_lent_queues: bool,
+}
+
 pub struct Attachment {
-    pub link: PrivateFd,
-    pub rules: Rules,
+    /// First, so that the device restarts once, and not for each queue too.
+    pub(super) link: PrivateFd,
+    pub(super) program: Program,
     pub(super) hook: Hook,
+    /// Bound for as long as we are attached, since binding and unbinding restart a queue.
+    pub(super) queues: Vec<QueueFiles>,
+    pub(super) tags: VisibleTags,
+    pub(super) seating: Mutex<Seating>,
 }
 
 impl Attachment {
-    /// Attaches on behalf of a process that is not trusted. Its sockets are bound already, or it
-    /// could bind them to any interface. They copy, or all of the traffic would pass through its
-    /// memory.
-    pub fn for_another_process(interface: &Interface) -> Result<(Self, Vec<QueueFiles>), Obstacle> {
-        // The process's other requests would queue up behind a wait for that program to go.
-        if xdp_program_on(interface).is_some() {
-            return Err(Reason::ForeignXdpProgram.into());
-        }
-        let (preparation, opened) = Preparation::new(interface, true)?;
-        let (mut sockets, memory): (Vec<_>, Vec<_>) = opened.into_iter().unzip();
-        let attachment = preparation.attach(&mut sockets)?;
-        let files = |(socket, memory): (Socket, _)| QueueFiles {
-            buffer_len: socket.umem.shape.buffer_len as u32,
-            socket: socket.fd,
-            memory,
-        };
-        let queues = sockets.into_iter().zip(memory).map(files).collect();
-        Ok((attachment, queues))
-    }
-}
-
-/// Attaching can disturb the link, so all that can fail without it comes first.
-pub struct Preparation<'a> {
-    interface: &'a Interface,
-    rules: Rules,
-    socket_map: PrivateFd,
-    program: PrivateFd,
-}
-
-impl<'a> Preparation<'a> {
-    /// Also returns a socket for each receive queue, with the file that holds its buffers.
-    pub fn new(
-        interface: &'a Interface,
-        copy_only: bool,
-    ) -> Result<(Self, Vec<(Socket, PrivateFd)>), Obstacle> {
-        if ![InterfaceKind::Ethernet, InterfaceKind::Veth].contains(&interface.kind) {
-            return Err(Reason::InterfaceUnsuitable.into());
-        }
-        if !interface.is_running {
-            return Err(Obstacle::LinkDown);
-        }
-        let failed = |step| failed(interface, step);
-        let netdev = Netdev::open(interface.index).map_err(failed("open netlink"))?;
-        let queues = netdev
-            .receive_queues()
-            .map_err(failed("count the queues"))?;
-        let largest_frame = largest_frame(interface);
-        let shape = Shape::wanted(largest_frame, queues as usize);
-
-        let rules = Rules::new().map_err(failed("create the map of rules"))?;
-        let socket_map = PrivateFd::open(|| bpf::create_socket_map(queues as usize))
-            .map_err(failed("create the map of sockets"))?;
-        let program =
-            load(interface, shape, &rules, &socket_map).map_err(failed("load the program"))?;
-        let open_socket = |queue| {
-            let (mut socket, memory) = Socket::open(shape, queue)?;
-            socket.may_be_zero_copy = !copy_only
-                && interface.kind != InterfaceKind::Veth
-                && socket.umem.shape.suits_zero_copy(largest_frame);
-            socket.make_queues().map(|()| (socket, memory))
-        };
-        let sockets = (0..queues).map(open_socket).collect::<sys::Result<_>>();
-        let sockets = sockets.map_err(failed("open the sockets"))?;
-        let preparation = Self {
-            interface,
-            rules,
-            socket_map,
-            program,
-        };
-        Ok((preparation, sockets))
+    pub fn new(device: &Interface, wants_queues: bool) -> Result<Self, Obstacle> {
+        let program = Program::load(&WAYS_TO_COPY).map_err(failed(device, "load its program"))?;
+        Self::of(program, device, wants_queues)
     }
 
-    pub fn attach<'s>(
-        self,
-        sockets: impl IntoIterator<Item = &'s mut Socket>,
-    ) -> Result<Attachment, Obstacle> {
-        let (link, hook) = self.link()?;
-        for socket in sockets {
-            // A driver in zero-copy mode would bypass the generic hook.
-            self.bind(socket, hook == Hook::Generic)
-                .map_err(failed(self.interface, "bind a queue"))?;
-        }
-        Ok(Attachment {
+    pub(super) fn of(
+        program: Program,
+        device: &Interface,
+        wants_queues: bool,
+    ) -> Result<Self, Obstacle> {
+        let (link, hook) = link(&program.code, device)?;
+        let tags = VisibleTags::on(device);
+        // A driver in zero-copy mode would bypass the generic hook.
+        let queues = match wants_queues && hook == Hook::Native {
+            true => zero_copy::bind_queues(device, &program.sockets),
+            false => Vec::new(),
+        };
+        Ok(Self {
             link,
-            rules: self.rules,
+            program,
             hook,
+            queues,
+            tags,
+            seating: Mutex::default(),
         })
     }
 
-    fn link(&self) -> Result<(PrivateFd, Hook), Obstacle> {
-        let attach_at = |hook| {
-            await_release(Errno::BUSY, || {
-                let mut registry = Registry::lock();
-                let link =
-                    bpf::attach(registry.borrow(&self.program)?, self.interface.index, hook)?;
-                Ok((registry.adopt(link)?, hook))
-            })
+    /// A device can go, and another take its index.
+    pub fn is_on(&self, device: &Interface) -> bool {
+        xdp_program_on(device).is_some_and(|id| bpf::id_of(&self.program.code) == Ok(id))
+    }
+}
+
+fn link(program: &PrivateFd, device: &Interface) -> Result<(PrivateFd, Hook), Obstacle> {
+    let attach_at = |hook| {
+        let mut registry = Registry::lock();
+        let link = bpf::attach(registry.borrow(program)?, device.index, hook)?;
+        Ok((registry.adopt(link)?, hook))
+    };
+    await_condition(DETACH_DELAY, || xdp_program_on(device).is_none());
+    let attached = attach_at(Hook::Native).or_else(|error| match (error, device.kind) {
+        (Errno::BUSY | Errno::EXIST, _) => Err(error),
+        (_, InterfaceKind::Ethernet) => {
+            log_refusal(device, error);
+            attach_at(Hook::Generic)
+        }
+        // On veth the generic hook would see a peer's UDP_SEGMENT batch as one datagram, and on a
+        // bond it would see no VLAN tags.
+        _ => Err(error),
+    });
+    attached.map_err(|error| match error {
+        Errno::BUSY | Errno::EXIST => {
+            let name = &device.name;
+            match xdp_program_on(device) {
+                Some(id) => log::info!("{name}: the XDP program with id {id} is in the way"),
+                None => log::info!("{name}: another XDP program is in the way"),
+            }
+            Reason::ForeignXdpProgram.into()
+        }
+        _ => failed(device, "attach its program")(error),
+    })
+}
+
+fn log_refusal(device: &Interface, error: Errno) {
+    if error != Errno::OPNOTSUPP {
+        log::info!(
+            "{}: the driver refused the native hook: {error}",
+            device.name
+        );
+    }
+}
+
+/// Keeps devices from stripping VLAN tags, which the program would then not see.
+pub(super) struct VisibleTags {
+    changed: Vec<Netdev>,
+    pub are_all_visible: bool,
+}
+
+impl VisibleTags {
+    fn on(device: &Interface) -> Self {
+        let ports = match device.kind {
+            // There it is up to the peer.
+            InterfaceKind::Veth => Ok(Vec::new()),
+            InterfaceKind::Bond(_) => network::ports_of(device.index),
+            _ => Ok(vec![device.index]),
         };
-        let attached = attach_at(Hook::Native).or_else(|error| match error {
-            Errno::BUSY | Errno::EXIST => Err(error),
-            // There the generic hook would see a peer's UDP_SEGMENT batch as one datagram. The
-            // native hook makes the peer split it.
-            _ if self.interface.kind == InterfaceKind::Veth => Err(error),
-            _ => attach_at(Hook::Generic),
-        });
-        attached.map_err(|error| match error {
-            Errno::BUSY | Errno::EXIST => {
-                let name = &self.interface.name;
-                match xdp_program_on(self.interface) {
-                    Some(id) => log::info!("{name}: the XDP program with id {id} is in the way"),
-                    None => log::info!("{name}: another XDP program is in the way"),
-                }
-                Reason::ForeignXdpProgram.into()
+        let mut tags = Self {
+            changed: Vec::new(),
+            are_all_visible: ports.is_ok(),
+        };
+        for port in ports.unwrap_or_default() {
+            match Netdev::open(port).and_then(|port| Ok((port.strip_tags(false)?, port))) {
+                Ok((has_stripped, port)) => tags.changed.extend(has_stripped.then_some(port)),
+                Err(_) => tags.are_all_visible = false,
             }
-            _ => failed(self.interface, "attach the program")(error),
-        })
-    }
-
-    fn bind(&self, socket: &mut Socket, copy_only: bool) -> sys::Result<()> {
-        socket.bind(self.interface.index, copy_only)?;
-        let registry = Registry::lock();
-        let number = registry.borrow(&socket.fd)?.as_raw_fd() as u32;
-        // SAFETY: a map of sockets has `u32` keys.
-        unsafe { bpf::insert(registry.borrow(&self.socket_map)?, &socket.queue, number) }
+        }
+        tags
     }
 }
 
-fn load(
-    interface: &Interface,
-    shape: Shape,
-    rules: &Rules,
-    socket_map: &PrivateFd,
-) -> sys::Result<PrivateFd> {
-    let mut registry = Registry::lock();
-    let (rules, sockets) = (registry.borrow(rules.map())?, registry.borrow(socket_map)?);
-    let code = program::assemble(interface.mac, shape.largest_frame(), rules, sockets);
-    registry.adopt(bpf::load_program(&code, interface.mtu > LARGEST_PLAIN_MTU)?)
-}
-
-pub fn largest_frame(interface: &Interface) -> usize {
-    ETHERNET_HEADER + interface.mtu as usize
-}
-
-pub fn failed(interface: &Interface, step: &'static str) -> impl Fn(Errno) -> Obstacle {
-    move |error| {
-        log::info!("{}: AF_XDP cannot {step}: {error}", interface.name);
-        match error {
-            Errno::PERM | Errno::ACCESS => Obstacle::NoPrivilege,
-            Errno::NOBUFS => Obstacle::MemlockLimit,
-            Errno::BUSY => Reason::QueueBusy.into(),
-            Errno::NETDOWN => Obstacle::LinkDown,
-            Errno::NODEV | Errno::NXIO => Reason::DeviceFailed.into(),
-            Errno::NOMEM | Errno::MFILE | Errno::NFILE | Errno::FBIG => {
-                Reason::OutOfResources.into()
-            }
-            _ => Reason::InterfaceUnsuitable.into(),
+impl Drop for VisibleTags {
+    fn drop(&mut self) {
+        for port in &self.changed {
+            let _ = port.strip_tags(true);
         }
     }
 }

@@ -1,21 +1,25 @@
-//! The AF_XDP ring: an XDP program steers flows to one socket on each receive queue.
+//! The XDP ring. One XDP program serves every process on an interface: it copies a steered frame to
+//! its process's ring buffer, or redirects it to the AF_XDP queues of the one process that has them.
 
-mod assembler;
 mod attachment;
 mod bpf;
-mod cursor;
+mod diverter;
 mod netdev;
 mod nic;
+mod packet_socket;
 pub(crate) mod probe;
-mod program;
-mod receiver;
+mod ring_buffer;
 mod rules;
-mod sender;
+mod seat;
 mod setup;
-mod socket;
 #[cfg(test)]
 pub(super) mod tests;
-mod umem;
+mod uplink;
+mod zero_copy;
 
 pub use attachment::Attachment;
+pub use bpf::is_proof_of_privilege;
+pub use rules::Rules;
+pub use seat::{Access, Seat, Token};
 pub use setup::open;
+pub use uplink::Uplink;

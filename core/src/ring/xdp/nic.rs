@@ -1,133 +1,153 @@
-//! An interface's AF_XDP sockets and steering rules, as a [`Nic`].
+//! A process's ring buffer, sockets and steering rules on one interface, as a [`Nic`].
 
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::attachment::Attachment;
+use super::diverter::InterfaceFilter;
 use super::netdev::Netdev;
-use super::receiver::{Receiver, queue_of};
-use super::sender::Sender;
+use super::packet_socket::PacketSender;
+use super::ring_buffer::{IN_RING_BUFFER, RingBuffer};
+use super::rules::Rules;
+use super::seat::{Seat, Token};
+use super::uplink::Uplink;
+use super::zero_copy::Queues;
 use crate::guardian::Lease;
 use crate::proto::FlowKey;
 use crate::ring::FlowTag;
 use crate::ring::nic::Obstacle;
-use crate::ring::nic::device::{Frames, Nic};
+use crate::ring::nic::device::{Diverter, Frames, Nic, Traits};
 use crate::stats::{Reason, RingCounter, RingStats};
-use crate::sys::Errno;
 use crate::sys::clock::Moment;
+use crate::sys::network::{self, Interface, InterfaceKind};
 use crate::sys::private_fd::PrivateFd;
+use crate::sys::{self, Errno};
 
-/// Attaching a program makes many drivers drop the carrier. Giving up over that would detach the
-/// program and drop the carrier again.
+/// Attaching a program makes many drivers drop the carrier, which is no cause to close.
 const CARRIER_GRACE: Duration = Duration::from_secs(10);
 
-/// Our XDP program and its rules, which this process holds or the guardian does.
-pub enum Program {
-    Own(Attachment),
-    /// Our copy of its link keeps a dead guardian's rules in force while the flows are given back.
-    Leased(Lease, PrivateFd),
+/// Who holds the program, and our seat.
+pub enum Holder {
+    Guardian(Lease),
+    /// There is no guardian, so no other process can join us.
+    Process(Seat),
 }
 
 pub struct XdpNic {
-    /// First, so that frames go to the kernel again before their sockets close.
-    pub program: Program,
-    /// Sends through the first receiver's socket.
-    pub sender: Sender,
-    /// One for each queue, in order.
-    pub receivers: Vec<Receiver>,
-    pub next_receiver: usize,
-    /// An epoll set of the sockets, if there are several.
-    pub socket_set: Option<PrivateFd>,
+    pub ring_buffer: RingBuffer,
+    pub queues: Option<Queues>,
+    pub packets: PacketSender,
+    /// An epoll set of the ring buffer and the queues, if there are any.
+    pub all_arrivals: Option<PrivateFd>,
+    /// On trust there are none of its own.
+    pub rules: Option<Rules>,
+    pub link: PrivateFd,
+    pub _token: Option<Token>,
+    /// After the queues, which another process may get next.
+    pub holder: Holder,
+    pub interface: Interface,
     pub largest_frame: usize,
+    pub accepts_unfinished_checksum: bool,
     pub netdev: Netdev,
-    pub attached_at: Moment,
-    pub counted_drops: u64,
+    pub opened_at: Moment,
     pub stats: RingStats,
 }
 
 impl XdpNic {
-    fn count_drops(&mut self) -> Result<(), Errno> {
-        let mut total = 0;
-        for receiver in &self.receivers {
-            total += receiver.socket.dropped_frames()?;
-        }
-        let dropped = total - self.counted_drops;
-        self.stats.add(RingCounter::DroppedByDevice, dropped);
-        self.counted_drops = total;
-        Ok(())
-    }
-
     fn has_link(&mut self) -> Result<bool, Errno> {
-        if matches!(&self.program, Program::Leased(lease, _) if lease.has_lapsed()) {
+        if matches!(&self.holder, Holder::Guardian(lease) if lease.has_lapsed()) {
             return Err(Errno::PIPE);
         }
-        self.count_drops()?;
-        for receiver in &self.receivers {
-            receiver.socket.check()?;
-        }
-        let needed = match self.attached_at.elapsed() < CARRIER_GRACE {
+        self.tend_queues()?;
+        let needed = match self.opened_at.elapsed() < CARRIER_GRACE {
             true => libc::IFF_UP,
             false => libc::IFF_RUNNING,
         };
         Ok(self.netdev.flags()? & needed != 0)
     }
 
-    /// Kicks whatever has stopped and would not start again by itself.
-    #[inline]
-    fn keep_moving(&mut self) {
-        self.sender.resume(&self.receivers[0].socket);
-        self.receivers.iter().for_each(Receiver::wake_driver);
+    fn tend_queues(&mut self) -> sys::Result<()> {
+        if let Some(queues) = &mut self.queues {
+            queues.flush();
+            (self.stats).add(RingCounter::DroppedByDevice, queues.take_drops()?);
+        }
+        Ok(())
+    }
+
+    fn follow_bond(&mut self) {
+        let is_stacked = !matches!(
+            self.interface.kind,
+            InterfaceKind::Ethernet | InterfaceKind::Veth
+        );
+        if let Some(rules) = self.rules.as_mut().filter(|_| is_stacked)
+            && let Ok(interface) = network::interface(self.interface.index)
+            && let Ok(uplink) = Uplink::of(&interface)
+        {
+            rules.follow(&uplink);
+        }
     }
 }
 
-// SAFETY: a received buffer goes back to the device only in `refill`, and lives as long as it.
+// SAFETY: a received frame's place goes back to the kernel only in `refill`, and is mapped as long
+// as the device lives.
 unsafe impl Nic for XdpNic {
     fn install(&mut self, key: &FlowKey, _: FlowTag) -> Result<(), Reason> {
-        match &self.program {
-            Program::Own(attachment) => attachment.rules.install(key).map_err(|error| {
+        match (&self.rules, &self.holder) {
+            (Some(rules), _) => rules.install(key).map_err(|error| {
                 log::debug!("no steering rule for {key:?}: {error}");
                 Reason::RuleRefused
             }),
-            Program::Leased(lease, _) => lease.install(key).map_err(|refusal| refusal.reason),
+            (None, Holder::Guardian(lease)) => lease.install(key).map_err(|it| it.reason),
+            (None, Holder::Process(_)) => Err(Reason::NoPrivilege),
         }
     }
 
     fn remove(&mut self, key: FlowKey) {
-        let removed = match &self.program {
-            Program::Own(attachment) => attachment.rules.remove(&key),
-            Program::Leased(lease, _) => lease.remove(&key),
+        let removed = match (&self.rules, &self.holder) {
+            (Some(rules), _) => rules.remove(&key),
+            (None, Holder::Guardian(lease)) => lease.remove(&key),
+            (None, Holder::Process(_)) => Ok(()),
         };
         if let Err(error) = removed {
             log::warn!("a steering rule could not be removed: {error}");
         }
     }
 
-    fn anchor(&self) -> RawFd {
-        match &self.program {
-            Program::Own(Attachment { link, .. }) | Program::Leased(_, link) => link.number(),
+    fn traits(&self) -> Traits {
+        let (index, mac) = (self.interface.index, self.interface.mac);
+        let ring_buffer = self
+            .rules
+            .as_ref()
+            .map(|_| self.ring_buffer.map.try_clone());
+        let make_diverter = move || {
+            let ring_buffer = ring_buffer.ok_or(Errno::PERM)??;
+            Ok(Box::new(InterfaceFilter::new(index, mac, &ring_buffer)?) as Box<dyn Diverter>)
+        };
+        Traits {
+            accepts_unfinished_checksum: self.accepts_unfinished_checksum,
+            disturbs_link: matches!(self.holder, Holder::Process(_)),
+            overflows: Arc::clone(&self.ring_buffer.overflows),
+            make_diverter: Some(Box::new(make_diverter)),
         }
     }
 
+    fn anchor(&self) -> RawFd {
+        self.link.number()
+    }
+
     fn receive(&mut self, frames: &mut Frames) {
-        // The queue that fills a batch goes last in the next one.
-        for _ in 0..self.receivers.len() {
-            self.receivers[self.next_receiver].receive(frames);
-            self.next_receiver += 1;
-            if self.next_receiver == self.receivers.len() {
-                self.next_receiver = 0;
-            }
-            if frames.is_full() {
-                return;
-            }
-        }
-        if frames.is_empty() {
-            self.keep_moving();
+        self.ring_buffer.receive(frames, &self.stats);
+        if let Some(queues) = self.queues.as_mut().filter(|_| !frames.is_full()) {
+            queues.receive(frames);
         }
     }
 
     fn refill(&mut self, buffers: &[u64]) {
-        for run in buffers.chunk_by(|&a, &b| queue_of(a) == queue_of(b)) {
-            self.receivers[queue_of(run[0])].refill(run.iter().copied());
+        if buffers.first() == Some(&IN_RING_BUFFER) {
+            self.ring_buffer.release();
+        }
+        if let Some(queues) = &mut self.queues {
+            queues.refill(buffers);
         }
     }
 
@@ -140,29 +160,37 @@ unsafe impl Nic for XdpNic {
     }
 
     fn queue(&mut self, len: usize, write: &mut dyn FnMut(&mut [u8])) -> bool {
-        self.sender.queue(&self.receivers[0].socket, len, write)
+        match &mut self.queues {
+            Some(queues) => queues.queue(len, write),
+            None => self.packets.queue(len, write),
+        }
     }
 
     fn flush(&mut self) {
-        self.sender.flush(&self.receivers[0].socket);
+        match &mut self.queues {
+            Some(queues) => queues.flush(),
+            None => self.packets.flush(),
+        }
     }
 
-    /// A socket is readable for just as long as it holds frames.
-    fn arm(&mut self) {}
+    fn arm(&mut self) {
+        self.ring_buffer.want_wake_ups(true);
+    }
 
     fn arrivals(&self) -> RawFd {
-        let only_socket = &self.receivers[0].socket.fd;
-        self.socket_set.as_ref().unwrap_or(only_socket).number()
+        (self.all_arrivals.as_ref()).map_or(self.ring_buffer.arrivals(), PrivateFd::number)
     }
 
-    fn acknowledge(&mut self) {}
+    fn acknowledge(&mut self) {
+        self.ring_buffer.want_wake_ups(false);
+    }
 
     fn alarms(&self) -> Option<RawFd> {
         None
     }
 
     fn check_health(&mut self) -> Result<(), Obstacle> {
-        self.keep_moving();
+        self.follow_bond();
         match self.has_link() {
             Ok(true) => Ok(()),
             Ok(false) => Err(Obstacle::LinkDown),
@@ -173,7 +201,6 @@ unsafe impl Nic for XdpNic {
 
 impl Drop for XdpNic {
     fn drop(&mut self) {
-        self.keep_moving();
-        let _ = self.count_drops();
+        let _ = self.tend_queues();
     }
 }

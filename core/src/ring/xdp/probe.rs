@@ -1,38 +1,55 @@
 //! Opening the ring as far as the interface does not notice.
 
-use super::attachment::{Preparation, largest_frame};
-use super::umem::Shape;
+use super::attachment::{Program, WAYS_TO_COPY};
+use super::netdev::Netdev;
+use super::packet_socket;
+use super::uplink::{Uplink, failed};
+use super::zero_copy::Plan;
 use crate::config;
+use crate::guardian::message::{Order, Request};
+use crate::guardian::{Tuple, ask_once, contact};
 use crate::proto::ETHERNET_HEADER;
 use crate::stats::Reason;
-use crate::sys::network::Interface;
-pub use crate::sys::network::xdp_program_on;
+use crate::sys::network::{Interface, xdp_program_on};
 
 /// The ring that an interface would get.
 pub struct XdpRing {
-    pub queues: usize,
-    /// Of the queue that has the fewest.
-    pub buffers: usize,
-    /// The RLIMIT_MEMLOCK that a ring of full size takes, if this one is smaller.
-    pub wanted_memlock: Option<usize>,
+    /// How many queues, and the bytes that they lock; or why there are none.
+    pub zero_copy: Result<(u32, usize), &'static str>,
+    /// Linux 6.3 and later tell.
+    pub has_native_hook: Option<bool>,
+    pub queues: u32,
     pub largest_mtu: u32,
-    /// Only binding tells whether the driver can.
-    pub may_be_zero_copy: bool,
 }
 
-/// Loads the program without attaching it, and gives buffers to sockets that stay unbound.
+/// Loads the program without attaching it.
 pub fn xdp(interface: &Interface) -> Result<XdpRing, Reason> {
-    let (_, opened) = Preparation::new(interface, config::current().xdp_copy_only)?;
-    let sockets = opened.iter().map(|(socket, _)| socket);
-    let smallest = sockets.min_by_key(|socket| socket.umem.shape.buffers);
-    let smallest = smallest.ok_or(Reason::InterfaceUnsuitable)?;
-    let (queues, shape) = (opened.len(), smallest.umem.shape);
-    let full = Shape::within(usize::MAX, largest_frame(interface), queues);
+    let Uplink { device, .. } = Uplink::of(interface)?;
+    let program = Program::load(&WAYS_TO_COPY).map_err(failed(interface, "load its program"))?;
+    packet_socket::open(interface.index).map_err(failed(interface, "open a packet socket"))?;
+    let netdev = Netdev::open(device.index).map_err(failed(interface, "open netlink"))?;
+    let plan = match config::current().xdp_copy_only {
+        true => Err("`ACCEL_XDP_MODE` rules zero-copy out"),
+        false => Plan::of(interface),
+    };
     Ok(XdpRing {
-        queues,
-        buffers: shape.buffers,
-        wanted_memlock: (shape.buffers < full.buffers).then(|| full.memlock_for(queues)),
-        largest_mtu: (shape.largest_frame() - ETHERNET_HEADER) as u32,
-        may_be_zero_copy: smallest.may_be_zero_copy,
+        zero_copy: plan.map(|plan| (plan.queues, plan.bytes())),
+        has_native_hook: netdev.features().map(|it| it.has_native_hook),
+        queues: netdev.receive_queues().unwrap_or(1),
+        largest_mtu: (program.copying.longest_frame() - ETHERNET_HEADER) as u32,
     })
+}
+
+/// The id of a program on the interface's device that is not our guardian's.
+pub fn foreign_xdp_program(interface: &Interface) -> Option<u32> {
+    let device = Uplink::of(interface).ok()?.device;
+    let request = Request {
+        interface: device.index,
+        ..Request::new(Order::FindProgram, Tuple::default())
+    };
+    let is_guardians = || {
+        let channel = contact::connect(config::current().guardian_dir.as_deref()?).ok()?;
+        ask_once(channel, request, &[], &[]).ok()
+    };
+    xdp_program_on(&device).filter(|_| is_guardians().is_none())
 }

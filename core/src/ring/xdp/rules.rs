@@ -1,71 +1,92 @@
-//! The steering rules: a hash map of flow keys, which the program reads.
+//! One process's steering rules, in the hash map that the program reads.
 
-use std::net::SocketAddr;
-
-use zerocopy::{Immutable, IntoBytes};
-
-use super::bpf;
-use crate::proto::{FlowKey, Protocol};
-use crate::ring::MAX_RULES;
+use super::bpf::HashMap;
+use super::bpf::layout::{Key, Target};
+use super::seat::Terms;
+use super::uplink::Uplink;
+use crate::proto::{ETHERNET_HEADER, FlowKey, Protocol};
+use crate::sys::network::Interface;
 use crate::sys::private_fd::PrivateFd;
-use crate::sys::{Errno, Result, address};
+use crate::sys::{Errno, Result};
 
-/// A flow key in the wire's byte order. What a key lacks is zero.
-#[derive(IntoBytes, Immutable)]
-#[repr(C)]
-pub struct MapKey {
-    pub local_address: [u8; 16],
-    pub remote_address: [u8; 16],
-    pub remote_port: [u8; 2],
-    pub local_port: [u8; 2],
-    pub protocol: u16,
-    pub ip_version: u16,
+pub(super) type RuleMap = HashMap<Key, Target>;
+
+pub struct Rules {
+    map: RuleMap,
+    vlan: u16,
+    for_segments: Target,
+    for_datagrams: Target,
 }
-
-impl From<&FlowKey> for MapKey {
-    fn from(key: &FlowKey) -> Self {
-        let (local_address, local_port) = encode(key.local());
-        let (remote_address, remote_port) = key.remote().map(encode).unwrap_or_default();
-        Self {
-            local_address,
-            remote_address,
-            remote_port,
-            local_port,
-            protocol: key.protocol() as u16,
-            ip_version: if key.local().is_ipv4() { 4 } else { 6 },
-        }
-    }
-}
-
-fn encode(end: SocketAddr) -> ([u8; 16], [u8; 2]) {
-    (address::padded(end.ip()), end.port().to_be_bytes())
-}
-
-pub struct Rules(PrivateFd);
 
 impl Rules {
-    pub fn new() -> Result<Self> {
-        PrivateFd::open(|| bpf::create_hash_map::<MapKey>(MAX_RULES)).map(Self)
+    pub(super) fn new(
+        map: PrivateFd,
+        terms: Terms,
+        interface: &Interface,
+        uplink: &Uplink,
+    ) -> Result<Self> {
+        // Segments may have been merged, and a second copy of one does no harm.
+        let for_segments = Target {
+            has_queues: (terms.queues > 0).into(),
+            ..Target::new(terms.slot.into(), interface.mac, terms.longest_frame())
+        };
+        let longest = terms
+            .longest_frame()
+            .min(ETHERNET_HEADER + interface.mtu as usize);
+        Ok(Self {
+            map: RuleMap::adopt(map)?,
+            vlan: uplink.vlan,
+            for_segments,
+            for_datagrams: Target {
+                longest_frame: longest as u32,
+                port: uplink.active_port(),
+                ..for_segments
+            },
+        })
     }
 
-    pub fn map(&self) -> &PrivateFd {
-        &self.0
+    /// A bond may have failed over. Rules for its old port spill at their next datagram.
+    pub(super) fn follow(&mut self, uplink: &Uplink) {
+        self.for_datagrams.port = uplink.active_port();
     }
 
+    /// For a process that receives without the queues after all.
+    pub(super) fn forgo_queues(&mut self) {
+        (self.for_segments.has_queues, self.for_datagrams.has_queues) = (0, 0);
+    }
+
+    /// It replaces a rule that a dead process has left.
     pub fn install(&self, key: &FlowKey) -> Result<()> {
-        // The program would never look for it.
-        if key.protocol() == Protocol::Tcp && !key.is_connected() {
-            return Err(Errno::INVAL);
-        }
-        // SAFETY: the map was created for this type of key.
-        (self.0).with(|map| unsafe { bpf::insert(map, &MapKey::from(key), 0) })
+        let target = match key.protocol() {
+            Protocol::Tcp if key.is_connected() => &self.for_segments,
+            Protocol::Udp if !key.is_multicast() => &self.for_datagrams,
+            // The program would never take its frames.
+            _ => return Err(Errno::INVAL),
+        };
+        self.map.insert(&Key::new(key, self.vlan), target)
     }
 
+    /// It leaves another process's alone.
     pub fn remove(&self, key: &FlowKey) -> Result<()> {
-        // SAFETY: as above.
-        match (self.0).with(|map| unsafe { bpf::delete(map, &MapKey::from(key)) }) {
-            Err(Errno::NOENT) => Ok(()),
-            outcome => outcome,
+        let key = Key::new(key, self.vlan);
+        match self.is_ours(&key) {
+            true => self.map.remove(&key),
+            false => Ok(()),
+        }
+    }
+
+    fn is_ours(&self, key: &Key) -> bool {
+        (self.map.get(key)).is_some_and(|target| target.slot == self.for_segments.slot)
+    }
+
+    pub fn remove_all(&self) {
+        // Other processes' removals start the walk over, so it needs an end.
+        const MOST_STEPS: usize = 64 * crate::ring::MAX_RULES;
+        let next = |key: &Key| self.map.key_after(Some(key));
+        let all = std::iter::successors(self.map.key_after(None), next).take(MOST_STEPS);
+        // `successors` has found the next key by the time that it gives one.
+        for key in all.filter(|key| self.is_ours(key)) {
+            let _ = self.map.remove(&key);
         }
     }
 }

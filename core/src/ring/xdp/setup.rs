@@ -1,110 +1,138 @@
 //! Opening the ring on an interface.
 
-use super::attachment::{Preparation, failed, largest_frame};
-use super::bpf::Hook;
+use std::sync::Arc;
+
+use super::attachment::Attachment;
+use super::bpf::{self, Hook};
 use super::netdev::Netdev;
-use super::nic::{Program, XdpNic};
-use super::receiver::Receiver;
-use super::sender::Sender;
-use super::socket::Socket;
-use crate::guardian::Lease;
+use super::nic::{Holder, XdpNic};
+use super::packet_socket::PacketSender;
+use super::ring_buffer::RingBuffer;
+use super::rules::Rules;
+use super::seat::{Access, Seat, Token};
+use super::uplink::{Uplink, failed};
+use super::zero_copy::{QueueFiles, Queues};
+use crate::config::{Settings, Spin};
+use crate::guardian::{self, AWAITING_GUARDIAN, Contact, Lease};
+use crate::proto::ETHERNET_HEADER;
 use crate::ring::nic::Obstacle;
 use crate::ring::nic::device::Nic;
 use crate::stats::RingStats;
 use crate::sys::clock::Moment;
-use crate::sys::network::Interface;
+use crate::sys::network::{Interface, InterfaceKind};
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{self, Errno};
 
-/// Attaches our program to `interface` and binds its receive queues, or has the guardian do so. It
-/// takes tens of milliseconds.
+/// Takes a seat on the guardian's program, or with no guardian attaches one. It takes tens of
+/// milliseconds. It fails with [`Obstacle::Starting`] while a guardian starts, and if it `may_wait`
+/// also while one could.
 pub fn open(
     interface: &Interface,
-    copy_only: bool,
+    settings: &Settings,
+    may_wait: bool,
     stats: RingStats,
 ) -> Result<Box<dyn Nic>, Obstacle> {
-    let netdev = Netdev::open(interface.index).map_err(failed(interface, "open netlink"))?;
-    let (program, receivers, sender) = match attach_own(interface, copy_only, &stats) {
-        Err(Obstacle::NoPrivilege) => lease(interface, &stats),
-        attached => attached,
-    }?;
-    let watch = || PrivateFd::watching(receivers.iter().map(|receiver| &receiver.socket.fd));
-    let socket_set = (receivers.len() > 1).then(watch).transpose();
-    let socket_set = socket_set.map_err(failed(interface, "watch the sockets"))?;
-
-    let first = &receivers[0].socket;
-    let mode = match first.is_zero_copy {
-        true => "zero-copy",
-        false => "copy",
+    let uplink = Uplink::of(interface)?;
+    let contact = match guardian::reach(true) {
+        Err(AWAITING_GUARDIAN) => return Err(Obstacle::Starting),
+        // A program of our own would lock every other process out.
+        Err(_) if may_wait && guardian::could_start() => return Err(Obstacle::Starting),
+        contact => contact.ok().filter(|_| guardian::is_of_our_namespace()),
     };
-    let hook = match &program {
-        Program::Own(attachment) if attachment.hook == Hook::Native => "native hook",
-        Program::Own(_) => "generic hook",
-        Program::Leased(..) => "through the guardian",
+    let make = || Ok((bpf::proof_of_privilege()?, Token::new()?));
+    let credentials = match make().map_err(failed(interface, "show its privileges")) {
+        Err(Obstacle::NoPrivilege) => None,
+        made => Some(made?),
     };
-    let (name, queues, buffers) = (&interface.name, receivers.len(), first.umem.shape.buffers);
-    log::info!("{name}: AF_XDP in {mode} mode, {hook}, {queues} queue(s) of {buffers} buffers");
-    Ok(Box::new(XdpNic {
-        program,
-        sender,
-        largest_frame: largest_frame(interface).min(first.umem.shape.largest_frame()),
-        receivers,
-        next_receiver: 0,
-        socket_set,
-        netdev,
-        attached_at: Moment::now(),
-        counted_drops: 0,
+    let wants_queues = !settings.xdp_copy_only;
+    let (holder, access) = match (contact, &credentials) {
+        (Some(Contact { tenure, offer, .. }), _) if offer.lends || credentials.is_some() => {
+            let shown = credentials.as_ref().map(|(proof, token)| [proof, &token.0]);
+            let taken = Lease::take(tenure, interface.index, shown, wants_queues);
+            let (lease, answer) = taken.map_err(Obstacle::Other)?;
+            let access = Access::try_from(answer).map_err(failed(interface, "take its files"))?;
+            (Holder::Guardian(lease), access)
+        }
+        (_, Some((_, token))) => {
+            let attachment = Attachment::new(&uplink.device, wants_queues && uplink.vlan == 0)?;
+            let place = (interface, &uplink);
+            let (seat, access) =
+                Seat::take(Arc::new(attachment), place, Some(token), wants_queues)?;
+            (Holder::Process(seat), access)
+        }
+        (_, None) => return Err(Obstacle::NoPrivilege),
+    };
+    let (token, polls_driver) = (
+        credentials.map(|it| it.1),
+        settings.receive_spin == Spin::Forever,
+    );
+    let nic = drive(
+        (holder, access, token),
+        (interface, &uplink),
+        polls_driver,
         stats,
-    }))
+    );
+    Ok(Box::new(
+        nic.map_err(failed(interface, "map its ring buffer"))?,
+    ))
 }
 
-type Parts = (Program, Vec<Receiver>, Sender);
-
-fn attach_own(
-    interface: &Interface,
-    copy_only: bool,
-    stats: &RingStats,
-) -> Result<Parts, Obstacle> {
-    let (preparation, opened) = Preparation::new(interface, copy_only)?;
-    // A zero-copy driver needs buffers as soon as it is bound.
-    let (mut receivers, sender) = drive(opened.into_iter().map(|(socket, _)| Ok(socket)), stats)
-        .map_err(failed(interface, "map the queues"))?;
-    let attachment =
-        preparation.attach(receivers.iter_mut().map(|receiver| &mut receiver.socket))?;
-    receivers.iter().for_each(Receiver::wake_driver);
-    Ok((Program::Own(attachment), receivers, sender))
-}
-
-fn lease(interface: &Interface, stats: &RingStats) -> Result<Parts, Obstacle> {
-    let (lease, link, queues) = Lease::take(interface.index).map_err(Obstacle::Other)?;
-    let sockets = (0..)
-        .zip(queues)
-        .map(|(queue, files)| Socket::adopt(files, queue));
-    let (receivers, sender) = drive(sockets, stats).map_err(failed(interface, "map the queues"))?;
-    Ok((Program::Leased(lease, link), receivers, sender))
-}
-
-/// Maps the sockets' queues, and shares out their buffers.
-fn drive(
-    sockets: impl Iterator<Item = sys::Result<Socket>>,
-    stats: &RingStats,
-) -> sys::Result<(Vec<Receiver>, Sender)> {
-    let (mut receivers, mut sender) = (Vec::new(), None);
-    for socket in sockets {
-        let socket = socket?;
-        let (shape, for_sending) = (socket.umem.shape, socket.buffers_for_sending());
-        let queues = socket.map_queues()?;
-        sender.get_or_insert_with(|| {
-            let free = shape.addresses(0..for_sending).collect();
-            Sender::new(queues.outgoing, queues.sent, free, stats.clone())
-        });
-        let mut receiver = Receiver {
-            socket,
-            fill: queues.fill,
-            received: queues.received,
+fn take_queues(holder: &Holder, count: u8, polls_driver: bool) -> sys::Result<Queues> {
+    let take = |index| {
+        let files = match holder {
+            Holder::Guardian(lease) => lease.take_queue(),
+            Holder::Process(seat) => seat.queue(index),
         };
-        receiver.refill(shape.addresses(for_sending..shape.buffers));
-        receivers.push(receiver);
+        // The kernel leaves out descriptors for which there is no room.
+        let [socket, memory] = files?.try_into().map_err(|_| Errno::MFILE)?;
+        Ok(QueueFiles { socket, memory })
+    };
+    let files = (0..count.into()).map(take).collect::<sys::Result<_>>()?;
+    Queues::adopt(files, polls_driver)
+}
+
+pub(super) fn drive(
+    (holder, access, token): (Holder, Access, Option<Token>),
+    (interface, uplink): (&Interface, &Uplink),
+    polls_driver: bool,
+    stats: RingStats,
+) -> sys::Result<XdpNic> {
+    let (terms, name) = (access.terms, &interface.name);
+    let ring_buffer = RingBuffer::new(access.ring_buffer)?;
+    let rules = (access.rules).map(|map| Rules::new(map, terms, interface, uplink));
+    let mut rules = rules.transpose()?;
+    let queues = (terms.queues > 0).then(|| take_queues(&holder, terms.queues, polls_driver));
+    let queues = queues.transpose().unwrap_or_else(|error| {
+        log::info!("{name}: cannot take the zero-copy queues: {error}");
+        rules.iter_mut().for_each(Rules::forgo_queues);
+        None
+    });
+    let watch = |queues: &Queues| PrivateFd::watching(queues.sockets().chain([&ring_buffer.map]));
+    let all_arrivals = queues.as_ref().map(watch).transpose()?;
+    match (&queues, terms.hook) {
+        (Some(_), _) => log::info!("{name}: XDP in zero-copy mode, {} queue(s)", terms.queues),
+        (None, Hook::Native) => log::info!("{name}: XDP in shared mode, native hook"),
+        (None, Hook::Generic) => {
+            log::info!("{name}: XDP in shared mode, generic hook; `accel doctor {name}` says why")
+        }
     }
-    Ok((receivers, sender.ok_or(Errno::INVAL)?))
+    let largest_frame = (ETHERNET_HEADER + interface.mtu as usize).min(terms.longest_frame());
+    Ok(XdpNic {
+        ring_buffer,
+        queues,
+        packets: PacketSender::new(access.sender, largest_frame, stats.clone()),
+        all_arrivals,
+        rules,
+        link: access.link,
+        _token: token,
+        holder,
+        interface: interface.clone(),
+        largest_frame,
+        // There the program sees what a sender on this host has left to its device.
+        accepts_unfinished_checksum: terms.hook == Hook::Generic
+            || uplink.device.kind == InterfaceKind::Veth,
+        netdev: Netdev::open(interface.index)?,
+        opened_at: Moment::now(),
+        stats,
+    })
 }

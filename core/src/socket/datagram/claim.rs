@@ -21,6 +21,7 @@ use crate::sys::{lock, network};
 
 /// Listing a port's sockets takes some tens of microseconds, so many ports take turns.
 const PORTS_PER_TICK: usize = 4;
+const OVERFLOWED: Refusal = Refusal::new(Reason::Unread, Retry::Soon);
 
 /// Not empty while the service thread watches them.
 static CLAIMS: PerProcess<Mutex<Vec<Weak<PortClaim>>>> = PerProcess::new();
@@ -31,14 +32,23 @@ pub struct Claimant {
     pub inode: u64,
 }
 
+pub struct OnNic {
+    pub ring: Arc<NicRing>,
+    /// Those that its interface had.
+    pub addresses: Vec<IpAddr>,
+    /// The ring's, before anything was steered.
+    pub overflows: u64,
+    /// Flows that it takes from nobody else.
+    pub diverted: Vec<FlowKey>,
+}
+
 pub struct PortClaim {
-    /// All on one port.
+    /// Those that it takes from the kernel. All are on one port.
     keys: Vec<FlowKey>,
     claimants: Vec<Claimant>,
     /// Without SO_REUSEADDR or SO_REUSEPORT, the kernel itself keeps rivals away.
     is_contestable: bool,
-    /// With the addresses that its interface had.
-    nic: Option<(Arc<NicRing>, Vec<IpAddr>)>,
+    nic: Option<OnNic>,
     steering: Mutex<Option<Steering>>,
     /// Held while the claimants' kernel sockets are counted, or one is read that may be.
     pub counting: Mutex<()>,
@@ -50,7 +60,7 @@ impl PortClaim {
         keys: Vec<FlowKey>,
         claimants: Vec<Claimant>,
         is_contestable: bool,
-        nic: Option<(Arc<NicRing>, Vec<IpAddr>)>,
+        nic: Option<OnNic>,
     ) -> Arc<Self> {
         let claim = Arc::new(Self {
             keys,
@@ -74,7 +84,12 @@ impl PortClaim {
     }
 
     fn port(&self) -> u16 {
-        self.keys.first().map_or(0, |key| key.local().port())
+        let mut keys = self.keys.iter().chain(self.diverted());
+        keys.next().map_or(0, |key| key.local().port())
+    }
+
+    pub fn diverted(&self) -> &[FlowKey] {
+        self.nic.as_ref().map_or(&[], |nic| &nic.diverted)
     }
 
     pub fn has(&self, key: &FlowKey) -> bool {
@@ -98,10 +113,10 @@ impl PortClaim {
         let mut steering = lock(&self.steering);
         match (self.ending(), &self.nic) {
             (Some(ending), _) => Err(ending),
-            (None, Some((ring, _))) if !self.passes_reverse_path(ring.interface) => {
+            (None, Some(OnNic { ring, .. })) if !self.passes_reverse_path(ring.interface) => {
                 Err(NOT_ADMITTED)
             }
-            (None, Some((ring, _))) => {
+            (None, Some(OnNic { ring, .. })) => {
                 ring.steer(subscriptions, steering.get_or_insert_default())?;
                 // A frame that just missed the rules may have yet to reach its socket.
                 std::thread::sleep(nic::IN_FLIGHT);
@@ -120,21 +135,26 @@ impl PortClaim {
 
     /// Whether the kernel would give these flows' datagrams to one socket alone, even a group's.
     pub fn has_sole_receiver(&self) -> bool {
-        self.claimants.len() == 1
-            && sockets_on(self.port()).is_ok_and(|sockets| self.check_rivals(&sockets).is_ok())
+        let is_alone = |sockets: Vec<UdpSocket>| {
+            !self.has_rival(&self.keys, &sockets) && !self.has_rival(self.diverted(), &sockets)
+        };
+        self.claimants.len() == 1 && sockets_on(self.port()).is_ok_and(is_alone)
     }
 
-    /// Set before the first datagram goes to the kernel again.
+    /// It shows before the first datagram goes to the kernel again, or after an overflow once the
+    /// ring has been polled.
     #[inline]
     pub fn ending(&self) -> Option<Refusal> {
-        self.ending.get().copied()
+        let has_overflowed = |nic: &&OnNic| nic.ring.overflows() != nic.overflows;
+        let overflow = || (self.nic.as_ref().filter(has_overflowed)).map(|_| OVERFLOWED);
+        self.ending.get().copied().or_else(overflow)
     }
 
     /// When this returns, nothing more will arrive through a NIC ring. Takes no socket's lock.
     pub fn end(&self, ending: Refusal) {
         let _ = self.ending.set(ending);
         let mut steering = lock(&self.steering);
-        if let (Some(steering), Some((ring, _))) = (&*steering, &self.nic) {
+        if let (Some(steering), Some(OnNic { ring, .. })) = (&*steering, &self.nic) {
             ring.release(steering);
         }
         // Only now, or a panic would leave rules that take the socket's datagrams for good.
@@ -147,16 +167,19 @@ impl PortClaim {
         (self.claimants.iter()).for_each(|claimant| claimant.socket.notify());
     }
 
-    fn check_rivals(&self, sockets: &[UdpSocket]) -> Result<(), Reason> {
-        let is_rival = |socket: &UdpSocket| {
+    fn has_rival(&self, keys: &[FlowKey], sockets: &[UdpSocket]) -> bool {
+        sockets.iter().any(|socket| {
             let is_ours = |claimant: &Claimant| claimant.inode == socket.owner.inode;
             let receives = |key: &FlowKey| socket.could_receive(key.local().ip(), key.remote());
-            !self.claimants.iter().any(is_ours) && self.keys.iter().any(receives)
-        };
-        if sockets.iter().any(is_rival) {
-            return Err(Reason::SharedPort);
+            !self.claimants.iter().any(is_ours) && keys.iter().any(receives)
+        })
+    }
+
+    fn check_rivals(&self, sockets: &[UdpSocket]) -> Result<(), Reason> {
+        match self.has_rival(&self.keys, sockets) {
+            true => Err(Reason::SharedPort),
+            false => Ok(()),
         }
-        Ok(())
     }
 }
 
@@ -199,7 +222,10 @@ impl Watch {
             std::mem::replace(&mut self.network_revision, revision) != revision;
         let (claims, mut addresses_of) = (watched(), BTreeMap::new());
         for claim in &claims {
-            if let Some((ring, addresses)) = claim.nic.as_ref().filter(|_| has_network_changed) {
+            if let Some(OnNic {
+                ring, addresses, ..
+            }) = claim.nic.as_ref().filter(|_| has_network_changed)
+            {
                 let read =
                     || network::interface(ring.interface).map(|interface| interface.addresses);
                 let current = addresses_of.entry(ring.interface).or_insert_with(read);

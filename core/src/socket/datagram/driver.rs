@@ -2,6 +2,8 @@
 
 use std::mem;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
@@ -36,6 +38,8 @@ pub struct Datagram {
     pub base: Base,
     pub(in crate::socket) multicast: Multicast,
     pub(super) flows: Flows,
+    /// How many datagrams its filter has sent to a ring, which the kernel counts as drops.
+    pub(super) diverted: Option<Arc<AtomicU32>>,
 }
 
 /// Where a datagram is read from.
@@ -109,6 +113,7 @@ impl Datagram {
             base,
             multicast: Multicast::default(),
             flows: Flows::new(),
+            diverted: None,
         }
     }
 
@@ -237,7 +242,9 @@ impl Datagram {
     }
 
     /// What SO_MEMINFO lacks: the bytes that wait on rings, and the datagrams that did not fit.
-    pub fn ring_memory(&self) -> (usize, u64) {
+    /// The second wraps.
+    pub fn ring_memory(&self) -> (usize, u32) {
+        (self.flows.sources.iter()).for_each(|source| source.queue.poll_all());
         self.count_drops();
         let unread = self
             .flows
@@ -245,10 +252,12 @@ impl Datagram {
             .iter()
             .map(|source| source.queue.unread());
         let stats = self.base.status.stats.as_ref();
-        (
-            unread.sum(),
-            stats.map_or(0, |stats| stats.get(SocketCounter::DroppedQueueFull)),
-        )
+        let drops = stats.map_or(0, |stats| stats.get(SocketCounter::DroppedQueueFull)) as u32;
+        let diverted = self
+            .diverted
+            .as_ref()
+            .map_or(0, |count| count.load(Relaxed));
+        (unread.sum(), drops.wrapping_sub(diverted))
     }
 
     pub(super) fn add_source(&mut self, source: RxSource) -> Result<(), Refusal> {
@@ -306,9 +315,14 @@ impl Datagram {
         side_stack::run_inside(|| self.close_and_drain(ending));
     }
 
+    pub fn has_our_filter(&self) -> bool {
+        (self.flows.sources.iter())
+            .any(|source| !source.phase.is_closed() && !source.claim.diverted().is_empty())
+    }
+
     fn close_and_drain(&mut self, ending: impl Fn(&RxSource) -> Option<Release>) {
         let (now, kernel) = (Moment::now(), self.base.kernel());
-        let (mut last, mut met_error) = (None, None);
+        let (mut last, mut met_error, had_filter) = (None, None, self.has_our_filter());
         for source in &mut self.flows.sources {
             let Some(release) = ending(source) else {
                 continue;
@@ -326,6 +340,9 @@ impl Datagram {
                 (source.channel()).inspect(|channel| channel.close(ReaderPhase::Discarding));
             }
             source.phase.close(release.unread, now);
+        }
+        if had_filter && !self.has_our_filter() {
+            let _ = kernel.remove_filter();
         }
         let before = self.flows.sources.len();
         (self.flows.sources).retain_mut(|source| drain(source, &self.base, now));

@@ -1,10 +1,11 @@
 //! Which steering rules a socket can have on an interface without robbing another socket.
 //!
-//! A group's rule takes its datagrams from every member on the host. So it is installed only if all
-//! the sockets that could get them are ours, and then for all of them at once.
+//! A flow that other sockets could get too is diverted, if the ring can do that. Otherwise a group's
+//! rule takes its datagrams from every member on the host. So it is installed only if all the
+//! sockets that could get them are ours, and then for all of them at once.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -14,6 +15,7 @@ use super::claim::{self, Claimant};
 use super::driver::Datagram;
 use super::group_filter;
 use super::options::Options;
+use crate::config;
 use crate::fd::AnyHandle;
 use crate::handover::Sight;
 use crate::host;
@@ -37,6 +39,8 @@ pub struct Candidate {
     pub flows: Vec<(FlowKey, SourceFilter)>,
     /// For each of those that is one admitted sender's.
     pub heard: FxHashMap<FlowKey, Arc<AtomicBool>>,
+    /// Those that need no steering rule. The kernel goes on applying every filter to them.
+    pub diverted: Vec<FlowKey>,
 }
 
 impl Candidate {
@@ -71,6 +75,7 @@ impl Candidate {
             options,
             joined,
             flows: Vec::new(),
+            diverted: Vec::new(),
         })
     }
 
@@ -81,6 +86,29 @@ impl Candidate {
             Some(peer) => FlowKey::connected(Protocol::Udp, local, (peer.ip(), peer.port()).into()),
             None => FlowKey::bound(Protocol::Udp, local),
         }
+    }
+
+    /// By default it also gets the groups that others on its port have joined. The wildcard stands
+    /// for those, unless one of the user's rules might name them.
+    fn groups_heard(&self, shares_port: bool) -> Vec<IpAddr> {
+        let (options, bound) = (&self.options, self.options.local.ip().to_canonical());
+        let others = match bound.is_multicast() {
+            true => vec![bound],
+            false if options.peer.is_some() || !config::current().rules.is_empty() => Vec::new(),
+            false => vec![Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()],
+        };
+        let is_heard = |&group: &IpAddr| {
+            shares_port
+                && options.covers(group)
+                && options.family_of(group).hears_all_groups
+                && self.filter_for(group).is_none()
+        };
+        let joined = self.joined.iter().map(|(group, _)| *group);
+        joined.chain(others.into_iter().filter(is_heard)).collect()
+    }
+
+    fn gets_nothing(&self) -> bool {
+        self.flows.is_empty() && self.diverted.is_empty()
     }
 
     fn filter_for(&self, group: IpAddr) -> Option<&SourceFilter> {
@@ -101,7 +129,11 @@ pub fn with_socket<T>(
 }
 
 /// The first candidate is `initiator`. Fails if it would get nothing.
-pub fn make(initiator: AnyHandle, interface: &Interface) -> Result<Vec<Candidate>, Reason> {
+pub fn make(
+    initiator: AnyHandle,
+    interface: &Interface,
+    can_divert: impl Fn() -> bool,
+) -> Result<Vec<Candidate>, Reason> {
     let mut first = with_socket(initiator, |socket| Candidate::of(socket, interface.index))??;
     let port = first.options.local.port();
     let on_port = claim::sockets_on(port)?;
@@ -115,10 +147,22 @@ pub fn make(initiator: AnyHandle, interface: &Interface) -> Result<Vec<Candidate
         };
         if !first.options.may_receive(&key) {
             refusal = Reason::ExcludedByRule;
-        } else if on_port.iter().any(is_rival) {
-            refusal = Reason::SharedPort;
-        } else {
+        } else if !on_port.iter().any(is_rival) {
             first.flows.push((key, SourceFilter::ALL));
+        } else if can_divert() {
+            first.diverted.push(key);
+        } else {
+            refusal = Reason::SharedPort;
+        }
+    }
+    let groups = first.groups_heard(on_port.len() > 1);
+    if !groups.is_empty() && can_divert() {
+        first.joined.clear();
+        for group in groups {
+            match first.key(group) {
+                key if first.options.may_receive(&key) => first.diverted.push(key),
+                _ => refusal = Reason::ExcludedByRule,
+            }
         }
     }
 
@@ -142,14 +186,14 @@ pub fn make(initiator: AnyHandle, interface: &Interface) -> Result<Vec<Candidate
             refusal = reason;
         }
     }
-    if candidates[0].flows.is_empty() {
+    if candidates[0].gets_nothing() {
         return Err(refusal);
     }
     narrow(&mut candidates, interface.index);
-    if candidates[0].flows.is_empty() {
+    if candidates[0].gets_nothing() {
         return Err(Reason::NotAdmitted);
     }
-    candidates.retain(|candidate| !candidate.flows.is_empty());
+    candidates.retain(|candidate| !candidate.gets_nothing());
     Ok(candidates)
 }
 

@@ -255,7 +255,9 @@ fn choose_with_kernel(socket: &mut Datagram, ready: Option<usize>) -> Option<Pla
     if let Some(older) = source.map(|source| &source.older_on_kernel) {
         older.set(older.get().saturating_sub(1));
     }
-    // What we saw there may have come after a source's end, and so after all that it holds.
+    // What we saw there may have come after a source's end, and so after all that it holds. An
+    // overflow shows only behind the frames that came before it.
+    side_stack::run_inside(|| flows.sources.iter().for_each(|it| it.queue.poll_all()));
     if !flows.is_steady() {
         socket.look();
     }

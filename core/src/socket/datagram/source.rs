@@ -69,6 +69,12 @@ impl Queue {
     pub fn poll(&self) -> bool {
         matches!(self, Self::Nic(ring, _) if ring.poll())
     }
+
+    pub fn poll_all(&self) {
+        if let Self::Nic(ring, _) = self {
+            ring.poll_all();
+        }
+    }
 }
 
 /// A number of datagrams on the kernel socket.

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::claim::PortClaim;
+use super::claim::{OnNic, PortClaim};
 use super::driver::{Datagram, first_backoff};
 use super::plan::{self, Candidate, with_socket};
 use super::source::{Backlog, Queue, RxSource};
@@ -14,7 +14,7 @@ use crate::fd::AnyHandle;
 use crate::handover::{Refusal, Retry, Sight};
 use crate::host::NOT_ADMITTED;
 use crate::proto::{FlowKey, Protocol};
-use crate::ring::nic::{self, NicRing, Subscription};
+use crate::ring::nic::{self, Diversion, NicRing, SourceFilter, Subscription};
 use crate::service::{self, Task};
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
@@ -177,16 +177,22 @@ struct SteeringJob {
 impl SteeringJob {
     fn prepare(&mut self, ring: Arc<NicRing>) -> Result<(), Refusal> {
         let interface = network::interface(self.interface).map_err(|_| Reason::LinkDown)?;
-        let candidates = plan::make(self.initiator, &interface)?;
+        let candidates = plan::make(self.initiator, &interface, || ring.diverter().is_some())?;
         let flows = candidates.iter().flat_map(|candidate| &candidate.flows);
-        let keys = flows.map(|(key, _)| *key).collect();
+        let keys = Vec::from_iter(flows.map(|(key, _)| *key));
         let claimants = candidates.iter().map(|it| it.claimant).collect();
-        let is_contestable = candidates.iter().any(|it| it.options.is_shareable);
+        let is_contestable =
+            !keys.is_empty() && candidates.iter().any(|it| it.options.is_shareable);
         let v4 = interface.addresses.iter().find_map(|ip| match ip {
             IpAddr::V4(v4) => Some(*v4),
             IpAddr::V6(_) => None,
         });
-        let nic = Some((Arc::clone(&ring), interface.addresses));
+        let nic = Some(OnNic {
+            overflows: ring.overflows(),
+            ring: Arc::clone(&ring),
+            addresses: interface.addresses,
+            diverted: candidates[0].diverted.clone(),
+        });
         let prepared = self.prepared.insert(Prepared {
             claim: PortClaim::new(keys, claimants, is_contestable, nic),
             sockets: Vec::new(),
@@ -272,7 +278,23 @@ impl Prepared {
                 sources,
                 inbox: Arc::clone(&inbox),
                 heard: candidate.heard.get(&key).cloned(),
+                diversion: None,
             }));
+        if !candidate.diverted.is_empty() {
+            let attached = ring.diverter().map(|it| it.attach(socket.base.kernel()));
+            let diversion = Diversion {
+                socket: attached.and_then(Result::ok).ok_or(Reason::SocketOption)?,
+                count: Arc::clone(socket.diverted.get_or_insert_default()),
+            };
+            let subscribe = |key| Subscription {
+                key,
+                sources: SourceFilter::ALL,
+                inbox: Arc::clone(&inbox),
+                heard: None,
+                diversion: Some(diversion.clone()),
+            };
+            (self.subscriptions).extend(candidate.diverted.into_iter().map(subscribe));
+        }
         Ok(())
     }
 }

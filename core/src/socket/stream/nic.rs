@@ -85,22 +85,14 @@ impl NicPath {
         admission: &mut Admission,
     ) -> Result<Box<Self>, Refusal> {
         let (kernel, info) = (base.kernel(), established(base.kernel())?);
-        // Both are asked first, since opening a ring can bounce a link and slow its bulk flows.
         ban::check()?;
         if (meter.traffic).end_sample((&info).into(), info.mss as u16, SegmentsPerCall::ToBorrow) {
             return Err(Reason::Bulk.into());
         }
         let network_revision = nic::network_revision();
         let egress = Egress::to_peer(base)?;
-        let ring = nic::find(egress.route.interface)?;
-        if ring.namespace != kernel.namespace() || ring.namespace != network::namespace() {
-            return Err(Refusal::new(Reason::NoNicRing, Retry::NextRing));
-        }
-        // A longer frame would go to the parked socket.
+        nic::check_possible(egress.route.interface)?;
         let link_mtu = egress.route.link_mtu().map_err(|_| Reason::LinkDown)?;
-        if ETHERNET_HEADER + link_mtu as usize > ring.largest_frame() {
-            return Err(Reason::InterfaceUnsuitable.into());
-        }
         // Room that the route does not explain is for headers that we would leave out, as IPsec's.
         if info.path_mtu < egress.route.path_mtu(link_mtu) {
             return Err(Reason::Encapsulated.into());
@@ -110,6 +102,15 @@ impl NicPath {
             return Err(Reason::SocketOption.into());
         }
         guardian::check_means(kernel)?;
+        // Opening it can bounce the link, so all that needs no ring has come first.
+        let ring = nic::find(egress.route.interface)?;
+        if ring.namespace != kernel.namespace() || ring.namespace != network::namespace() {
+            return Err(Refusal::new(Reason::NoNicRing, Retry::NextRing));
+        }
+        // A longer frame would go to the parked socket.
+        if ETHERNET_HEADER + link_mtu as usize > ring.largest_frame() {
+            return Err(Reason::InterfaceUnsuitable.into());
+        }
         let rules = admission.check(kernel, RingKind::Nic)?;
         let pass = Pass::obtain(&egress.key, Inquiry::Leaving(ring.interface), rules)?;
         let (template, limit) = (egress.template(&ring)?, options::unsent_limit(kernel));

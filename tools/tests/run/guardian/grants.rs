@@ -60,6 +60,8 @@ fn without_a_grant_every_lending_order_is_refused() {
             };
             assert_eq!(outcome, Err(NO_PRIVILEGE.into()), "{order:?}");
         }
+        let no_proof = channel.ask(Order::OpenRing, &flow, &[flow.ours.as_fd(); 2]);
+        assert_eq!(no_proof, Err(NO_PRIVILEGE.into()));
         assert!(!flow.is_in_repair());
         flow.assert_carries_bytes();
         assert_eq!(channel.ask(Order::Release, &flow, &[]), Ok(()));

@@ -187,7 +187,6 @@ fn rules_are_only_for_ones_own_ring_and_guarded_sockets() {
         ] {
             assert_eq!(other.ask(order, &flow, &[]), refused, "{order:?}");
         }
-        assert_eq!(owner.ask(Order::TakeQueue, &flow, &[]), Ok(()));
         assert_eq!(owner.ask(Order::TakeQueue, &flow, &[]), refused);
         flow.assert_carries_bytes();
     });

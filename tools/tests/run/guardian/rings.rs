@@ -1,19 +1,21 @@
-//! AF_XDP for a process that has dropped its privileges.
+//! The XDP ring for a process that has dropped its privileges.
 
-use std::fs;
 use std::io::ErrorKind::ConnectionReset;
 use std::io::Write;
 use std::net::UdpSocket;
 
 use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
 use rustix::process::{Resource, Rlimit, setrlimit};
+use sockaccel_core::config;
 use sockaccel_core::guardian::{self, block_on};
 use sockaccel_core::handover::Refusal;
 use sockaccel_core::proto::{FlowKey, Protocol};
+use sockaccel_core::ring::nic::Obstacle;
 use sockaccel_core::ring::nic::device::{Frames, Nic};
 use sockaccel_core::ring::{FlowTag, xdp};
 use sockaccel_core::stats::{self, Path, Reason, RingStats};
-use sockaccel_core::sys::network;
+use sockaccel_core::sys::kernel_socket::KernelSocket;
+use sockaccel_core::sys::{Errno, network};
 
 use super::flow::{Flow, read};
 use super::hosts::{
@@ -25,7 +27,20 @@ fn open(index: u32) -> Result<Box<dyn Nic>, Reason> {
     // Nothing can be published there.
     stats::publish_in("/dev/null/stats".into());
     let interface = network::interface(index).unwrap();
-    xdp::open(&interface, false, RingStats::open(Path::Xdp, 0)).map_err(Reason::from)
+    let open = || {
+        xdp::open(
+            &interface,
+            config::current(),
+            false,
+            RingStats::open(Path::Xdp, 0),
+        )
+    };
+    let mut opened = Err(Obstacle::Starting);
+    eventually(|| {
+        opened = open();
+        !matches!(opened, Err(Obstacle::Starting))
+    });
+    opened.map_err(Reason::from)
 }
 
 fn is_attached() -> bool {
@@ -94,36 +109,51 @@ fn nobody_receives_its_guarded_sockets_and_sends_with_no_locked_memory_of_its_ow
             assert_eq!(peer.recv(&mut [0; 9]).unwrap(), 4);
             assert_eq!(nic.check_health(), Ok(()));
         });
-        assert!(!is_attached());
     });
 }
 
 #[test]
-fn every_queue_is_handed_over_and_the_ring_opens_again() {
+fn the_program_stays_while_rings_open_and_close() {
     guarded(|| {
-        shell(
-            "ip link set near down; ip link set near name other up
-             queues='numrxqueues 4 numtxqueues 4'
-             ip link add near index 21 up $queues type veth peer name spare index 22 $queues
-             ip link set spare up",
-        );
-        eventually(|| network::interface(21).unwrap().is_running);
-        let sockets = || {
-            let mappings = fs::read_to_string("/proc/self/maps").unwrap();
-            mappings.matches("memfd:sockaccel-xdp").count()
-        };
-        for _ in 0..3 {
-            let mut nic = as_nobody(|| open(21).unwrap());
+        let id = || network::xdp_program_on(&network::interface(NEAR).unwrap());
+        drop(as_nobody(|| open(NEAR).unwrap()));
+        let first = id().unwrap();
+        for mut nic in [0, 1].into_iter().map(|_| open(NEAR).unwrap()) {
             assert_eq!(nic.check_health(), Ok(()));
-            assert_eq!(sockets(), 4);
-            assert_eq!(
-                as_nobody(|| open(21).err()),
-                Some(Reason::ForeignXdpProgram)
-            );
-            assert!(is_attached());
         }
+        assert_eq!(id(), Some(first));
+    });
+}
+
+#[test]
+fn a_new_device_with_the_same_index_gets_a_new_program() {
+    guarded(|| {
+        drop(as_nobody(|| open(NEAR).unwrap()));
+        shell(&format!(
+            "ip link delete near
+             ip link add near index {NEAR} up type veth peer name spare index 22
+             ip link set spare up"
+        ));
+        eventually(|| network::interface(NEAR).unwrap().is_running);
         assert!(!is_attached());
-        assert_eq!(as_nobody(|| open(NEAR).err()), Some(Reason::NoPrivilege));
+        drop(as_nobody(|| open(NEAR).unwrap()));
+        assert!(is_attached());
+        // The trust is for one name.
+        assert_eq!(as_nobody(|| open(22).err()), Some(Reason::NoPrivilege));
+    });
+}
+
+#[test]
+fn a_lent_packet_socket_cannot_be_made_to_receive() {
+    guarded(|| {
+        as_nobody(|| {
+            let _nic = open(NEAR).unwrap();
+            let option = |socket: &KernelSocket, name| socket.option((libc::SOL_SOCKET, name));
+            let mut all = (0..32_768).map(KernelSocket);
+            let lent = all.find(|it| option(it, libc::SO_DOMAIN) == Ok(libc::AF_PACKET));
+            assert!(lent.unwrap().has_filter());
+            assert_eq!(lent.unwrap().remove_filter(), Err(Errno::PERM));
+        });
     });
 }
 
@@ -137,7 +167,6 @@ fn only_a_guarded_socket_is_steered_and_only_while_it_is_one() {
             let guarded = flow.enrol();
             assert_eq!(install(nic, Protocol::Udp, &flow), Err(Reason::NoPrivilege));
             install(nic, Protocol::Tcp, &flow).unwrap();
-            assert_eq!(install(nic, Protocol::Tcp, &flow), Err(Reason::RuleRefused));
             assert_steered_until(nic, &flow, |_| block_on(guarded.release()));
         });
     });
@@ -172,7 +201,7 @@ fn a_ring_of_ones_own_outlasts_the_privileges() {
 }
 
 #[test]
-fn a_killed_process_loses_its_ring_and_its_peer_is_reset() {
+fn a_killed_process_loses_its_rules_and_its_peer_is_reset() {
     guarded(|| {
         let borrow = |flow: &Flow| {
             let (mut nic, guarded) = (open(NEAR).unwrap(), flow.park());
@@ -186,7 +215,6 @@ fn a_killed_process_loses_its_ring_and_its_peer_is_reset() {
                 false => as_nobody(|| borrow(&flow)),
             });
             assert_eq!(read(&flow.theirs), Err(ConnectionReset));
-            eventually(|| !is_attached());
         }
     });
 }

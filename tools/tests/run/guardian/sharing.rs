@@ -63,6 +63,21 @@ fn two_programs_share_one_which_ends_with_the_last() {
 }
 
 #[test]
+fn the_second_of_two_that_start_at_once_leaves_its_program_to_the_first() {
+    unguarded(|| {
+        let program = Program::start(&mut Program::command());
+        let (front, [ours, theirs]) = (the(FRONT), contact::pair().unwrap());
+        let accel = env!("CARGO_BIN_EXE_accel").as_ref();
+        contact::start(accel, &directory(), &[], &theirs).unwrap();
+        let channel = Channel::new(copy(&ours));
+        drop((ours, theirs));
+        assert_eq!(channel.welcome(), Some(false));
+        eventually(|| beside("self", FRONT) == [front]);
+        drop((program, channel));
+    });
+}
+
+#[test]
 fn a_program_with_another_directory_gets_its_own() {
     unguarded(|| {
         let first = Program::start(&mut Program::command());

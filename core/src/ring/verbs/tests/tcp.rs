@@ -7,7 +7,6 @@ use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
 use super::model::*;
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::nic::device::Nic;
-use crate::ring::xdp;
 use crate::stats::RingStats;
 
 const TCP_HEADER: usize = 20;
@@ -89,8 +88,7 @@ fn only_right_tcp_checksums_count_as_verified() {
     for refused in ["", "extended-cq", "checksums"] {
         on_model(refused, "", |wire| {
             let nic = &mut *open_near(wire);
-            let peer =
-                wire.at_far_end(|| xdp::open(&interface("far"), true, RingStats::unpublished()));
+            let peer = wire.at_far_end(|| open_alone(&interface("far"), RingStats::unpublished()));
             let peer = &mut *peer.unwrap();
             for (near, far) in [(NEAR, FAR), (NEAR_V6, FAR_V6)] {
                 steer(nic, near, far);

@@ -1,16 +1,10 @@
 //! Opening, being refused, and leaving nothing behind.
 
-use std::io::{BufRead, BufReader, Read};
-use std::process::{Command, Stdio};
-
-use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
 use super::wire::*;
 use crate::ring::nic::device::Nic;
-use crate::ring::xdp::open;
-use crate::ring::xdp::socket::Socket;
-use crate::ring::xdp::umem::Shape;
+use crate::ring::xdp::{bpf, is_proof_of_privilege};
 use crate::stats::{Reason, RingStats};
 use crate::sys::await_condition;
 use crate::sys::network::{Interface, InterfaceKind, xdp_program_on};
@@ -18,8 +12,6 @@ use crate::sys::network::{Interface, InterfaceKind, xdp_program_on};
 const DOCUMENTED: CapabilitySet = CapabilitySet::NET_RAW
     .union(CapabilitySet::NET_ADMIN)
     .union(CapabilitySet::BPF);
-/// Tells a test that it is its own child, and which limit to run under.
-const CHILD_MEMLOCK: &str = "XDP_TEST_CHILD_MEMLOCK";
 
 fn program_goes() -> bool {
     await_condition(TEST_TIMEOUT, || !ip("link show near").contains("xdp"))
@@ -34,7 +26,7 @@ fn open_holding(capabilities: CapabilitySet) -> Result<Box<dyn Nic>, Reason> {
             inheritable: CapabilitySet::empty(),
         };
         set_capabilities(None, sets).unwrap();
-        open(&near, false, RingStats::unpublished())
+        open_alone(&near, RingStats::unpublished())
     });
     opener.join().unwrap().map_err(Reason::from)
 }
@@ -54,55 +46,53 @@ fn dropping_detaches_and_the_ring_can_be_opened_again_at_once() {
     assert_eq!(from_kernel(&kernel), b"kernel");
 }
 
-/// The limit is the whole process's, and the kill too, hence the child.
 #[test]
-fn a_process_fits_its_memlock_limit_and_takes_its_program_along_when_killed() {
-    if let Ok(limit) = std::env::var(CHILD_MEMLOCK) {
-        let limit = limit.parse().ok();
-        setrlimit(
-            Resource::Memlock,
-            Rlimit {
-                current: limit,
-                maximum: limit,
-            },
-        )
-        .unwrap();
-        let mut opened = open_holding(DOCUMENTED);
-        let steered = opened.as_mut().map(|nic| install(&mut **nic, bound(NEAR)));
-        println!("\noutcome {:?}", steered.map(drop));
-        // Until the parent kills us, or ends.
-        std::io::stdin().read_to_end(&mut Vec::new()).unwrap();
-        return;
-    }
-    let Some(wire) = Wire::new(1) else { return };
-    let (kernel, peer) = (listen(NEAR), wire.peer(FAR, NEAR));
-    for (limit, expected) in [(64 << 10, "Err(MemlockLimit)"), (4 << 20, "Ok(())")] {
-        let mut child = Command::new(std::env::current_exe().unwrap())
-            .args(["--nocapture", "takes_its_program_along_when_killed"])
-            .env(CHILD_MEMLOCK, limit.to_string())
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let mut lines = BufReader::new(child.stdout.as_mut().unwrap()).lines();
-        let outcome =
-            lines.find_map(|line| line.unwrap().strip_prefix("outcome ").map(String::from));
-        let was_attached = ip("link show near").contains("xdp");
-        child.kill().unwrap();
-        child.wait().unwrap();
-        assert_eq!(outcome.unwrap(), expected);
-        assert_eq!(was_attached, expected == "Ok(())");
-        assert!(program_goes());
+fn each_seat_gets_its_own_frames_and_takes_only_its_own_rules_along() {
+    let Some(wire) = Wire::new(4) else { return };
+    let attachment = wire.attach();
+    let ends = ["10.0.0.1:7000", "10.0.0.1:7001", "10.0.0.1:7002"];
+    let mut nics = Vec::from_iter(ends.map(|end| {
+        let mut nic = wire.join(&attachment);
+        install(&mut *nic, bound(end));
+        (nic, end, listen(end), wire.peer("10.0.0.2:0", end))
+    }));
+    while !nics.is_empty() {
+        (nics.iter()).for_each(|(_, end, _, peer)| _ = peer.send(end.as_bytes()).unwrap());
+        for (nic, end, ..) in &mut nics {
+            assert_eq!(from_ring(&mut **nic, 1), [end.as_bytes()]);
+            ends.iter()
+                .filter(|&other| other != end)
+                .for_each(|other| nic.remove(bound(other)));
+        }
+        let (nic, _, kernel, peer) = nics.remove(0);
+        drop(nic);
+        // It gets the same slot.
+        let successor = &mut *wire.join(&attachment);
         peer.send(b"kernel").unwrap();
         assert_eq!(from_kernel(&kernel), b"kernel");
+        assert!(take_batch(successor).is_empty());
     }
+    assert!(attachment.is_on(&interface("near")));
+}
+
+#[test]
+fn only_an_xdp_program_proves_privilege() {
+    let Some(_wire) = Wire::new(1) else { return };
+    let proves = |file: crate::sys::private_fd::PrivateFd| {
+        file.with(|fd| Ok(is_proof_of_privilege(fd))).unwrap()
+    };
+    let programs = bpf::FileArray::of_programs(1).unwrap();
+    assert!(proves(bpf::proof_of_privilege().unwrap()));
+    assert!(!proves(bpf::socket_filter::load_entry(&programs).unwrap()));
+    assert!(!proves(programs.0));
 }
 
 #[test]
 fn each_capability_is_needed() {
     let Some(_wire) = Wire::new(1) else { return };
+    drop(open_holding(DOCUMENTED).unwrap());
     for missing in DOCUMENTED {
-        let opened = open_holding((DOCUMENTED - missing) | CapabilitySet::IPC_LOCK);
+        let opened = open_holding(DOCUMENTED - missing);
         assert_eq!(opened.err(), Some(Reason::NoPrivilege), "{missing:?}");
     }
 }
@@ -120,25 +110,13 @@ fn another_program_is_left_in_place() {
 }
 
 #[test]
-fn a_busy_queue_is_refused_and_the_others_are_let_go() {
-    let Some(wire) = Wire::new(4) else { return };
-    let (mut holder, _) = Socket::open(Shape::wanted(1514, 1), 2).unwrap();
-    holder.make_queues().unwrap();
-    holder.bind(interface("near").index, true).unwrap();
-    assert_eq!(wire.try_open().err(), Some(Reason::QueueBusy));
-    assert!(program_goes());
-    drop(holder);
-    assert_eq!(wire.open().check_health(), Ok(()));
-}
-
-#[test]
 fn an_interface_that_is_unsuitable_down_or_gone_is_reported() {
     let Some(wire) = Wire::new(1) else { return };
     let other = Interface {
         kind: InterfaceKind::Other,
         ..interface("near")
     };
-    let refused = open(&other, false, wire.stats.clone());
+    let refused = open_alone(&other, wire.stats.clone());
     assert_eq!(
         refused.map_err(Reason::from).err(),
         Some(Reason::InterfaceUnsuitable)

@@ -2,12 +2,18 @@
 
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 
 use super::wire::*;
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::MAX_RULES;
-use crate::ring::xdp::open;
+use crate::ring::nic::device::Frames;
+use crate::ring::xdp::Attachment;
+use crate::ring::xdp::attachment::Program;
+use crate::ring::xdp::bpf::xdp_program::Copying;
 use crate::stats::{Reason, RingStats};
+use crate::sys::await_condition;
+use crate::sys::network::{Interface, InterfaceKind};
 
 #[test]
 fn a_rule_steers_its_flow_and_no_other_until_it_is_removed() {
@@ -42,34 +48,82 @@ fn a_rule_steers_its_flow_and_no_other_until_it_is_removed() {
 }
 
 #[test]
-fn groups_are_steered() {
+fn no_rule_takes_a_group() {
     let Some(wire) = Wire::new(1) else { return };
-    let nic = &mut *wire.open();
-    for (group, far) in [("239.1.2.3:7000", FAR), ("[ff05::123]:7000", FAR_V6)] {
-        install(nic, bound(group));
-        wire.peer(far, group).send(b"to all").unwrap();
-        assert_eq!(from_ring(nic, 1), [b"to all"]);
+    let refused = wire.open().install(&bound("239.1.2.3:7000"), any_tag());
+    assert_eq!(refused, Err(Reason::RuleRefused));
+}
+
+#[test]
+fn each_way_of_copying_takes_every_length_and_leaves_longer_frames_to_the_kernel() {
+    for copying in [Copying::ByHelper, Copying::ByLoop] {
+        let Some(wire) = Wire::new(1) else { return };
+        let mtu = if copying == Copying::ByLoop {
+            3000
+        } else {
+            9000
+        };
+        ip(&format!("link set near mtu {mtu}"));
+        wire.at_far_end(|| ip(&format!("link set far mtu {mtu}")));
+        let program = Program::load(&[copying]).unwrap();
+        let attachment = Attachment::of(program, &interface("near"), false).unwrap();
+        let nic = &mut *wire.join(&Arc::new(attachment));
+        assert_eq!(nic.largest_frame(), mtu + 14);
+        for (near, far, headers) in [(NEAR, FAR, 28), (NEAR_V6, FAR_V6, 48)] {
+            let (kernel, peer) = (listen(near), wire.peer(far, near));
+            install(nic, bound(near));
+            let bytes = Vec::from_iter((0..20_000u32).map(|at| (at % 251) as u8));
+            for len in 0..=mtu - headers {
+                peer.send(&bytes[..len]).unwrap();
+                assert_eq!(from_ring(nic, 1), [&bytes[..len]]);
+            }
+            for len in [mtu - headers + 1, bytes.len()] {
+                peer.send(&bytes[..len]).unwrap();
+                assert_eq!(from_kernel(&kernel), bytes[..len]);
+            }
+        }
     }
 }
 
 #[test]
-fn fragments_and_frames_beyond_a_buffer_reach_the_kernel() {
-    for mtu in [1500, 9000] {
+fn a_vlans_rule_takes_only_its_tag_and_the_frame_loses_that() {
+    for copying in [Copying::ByHelper, Copying::ByLoop] {
         let Some(wire) = Wire::new(1) else { return };
-        ip(&format!("link set near mtu {mtu}"));
-        wire.at_far_end(|| ip(&format!("link set far mtu {mtu}")));
-        let nic = &mut *wire.open();
-        assert_eq!(nic.largest_frame(), (mtu + 14).min(3840));
-        for (near, far, headers) in [(NEAR, FAR, 42), (NEAR_V6, FAR_V6, 62)] {
-            let (kernel, peer) = (listen(near), wire.peer(far, near));
-            install(nic, bound(near));
-            for len in [nic.largest_frame() - headers + 1, 8000, 20_000] {
-                peer.send(&vec![7; len]).unwrap();
-                assert_eq!(from_kernel(&kernel), vec![7; len]);
-            }
-            peer.send(&vec![8; 1500 + 14 - headers]).unwrap();
-            assert_eq!(from_ring(nic, 1), [vec![8; 1500 + 14 - headers]]);
+        let near = interface("near");
+        let program = Program::load(&[copying]).unwrap();
+        let attachment = Arc::new(Attachment::of(program, &near, false).unwrap());
+        // The kernel may lack 802.1Q, and a seat asks it nothing about that.
+        let (parent, id) = (near.index, 5);
+        let vlan = Interface {
+            kind: InterfaceKind::Vlan { parent, id },
+            ..near
+        };
+        let nic = &mut *take_seat(&attachment, &vlan, wire.stats.clone()).unwrap();
+        install(nic, bound(NEAR));
+        let far = wire.at_far_end(|| open_alone(&interface("far"), RingStats::unpublished()));
+        let far = &mut *far.unwrap();
+        let plain = frame(NEAR_MAC, FAR, NEAR, b"tagged");
+        for tag in [
+            &[][..],
+            &[0x81, 0, 0, 0],
+            &[0x81, 0, 0, 6],
+            &[0x88, 0xa8, 0, 5],
+        ] {
+            let other = frame(NEAR_MAC, FAR, NEAR, b"other");
+            assert!(queue(far, &[&other[..12], tag, &other[12..]].concat()));
         }
+        assert!(queue(
+            far,
+            &[&plain[..12], &[0x81, 0, 0xe0, 5], &plain[12..]].concat()
+        ));
+        far.flush();
+        let mut frames = Frames::new();
+        await_condition(TEST_TIMEOUT, || {
+            nic.receive(&mut frames);
+            !frames.is_empty()
+        });
+        // SAFETY: it has not been refilled.
+        assert_eq!(unsafe { &*frames[0].bytes }, plain);
     }
 }
 
@@ -77,7 +131,7 @@ fn fragments_and_frames_beyond_a_buffer_reach_the_kernel() {
 fn unusual_frames_are_not_steered() {
     let Some(wire) = Wire::new(1) else { return };
     let nic = &mut *wire.open();
-    let far = wire.at_far_end(|| open(&interface("far"), true, RingStats::unpublished()));
+    let far = wire.at_far_end(|| open_alone(&interface("far"), RingStats::unpublished()));
     let far = &mut *far.unwrap();
     install(nic, bound(NEAR));
     install(nic, bound(NEAR_V6));

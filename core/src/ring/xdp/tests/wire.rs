@@ -5,14 +5,19 @@ use std::io::Write;
 use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd};
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::FlowTag;
+use crate::ring::nic::Obstacle;
 use crate::ring::nic::device::{Frames, Nic};
-use crate::ring::xdp::{bpf, open};
+use crate::ring::xdp::bpf::FileArray;
+use crate::ring::xdp::nic::Holder;
+use crate::ring::xdp::setup::drive;
+use crate::ring::xdp::{Attachment, Seat, Token, Uplink};
 use crate::stats::{Reason, RingStats};
 use crate::sys::network::{Interface, interfaces};
 use crate::sys::{Errno, await_condition};
@@ -56,8 +61,8 @@ impl Wire {
     /// Moves this thread to the near namespace, or says why the test is skipped.
     pub fn new(queues: u32) -> Option<Self> {
         let original = current_namespace();
-        let Ok(far) = bpf::create_socket_map(1).and_then(|_| new_namespace()) else {
-            let why = "AF_XDP tests need root, and a kernel with AF_XDP";
+        let Ok(far) = FileArray::of_sockets(1).and_then(|_| new_namespace()) else {
+            let why = "XDP tests need root, and a kernel with AF_XDP";
             assert!(std::env::var_os("CI").is_none(), "{why}");
             // The test harness hides what eprintln prints.
             writeln!(std::io::stderr(), "skipped: {why}").unwrap();
@@ -89,7 +94,16 @@ impl Wire {
     }
 
     pub fn try_open(&self) -> Result<Box<dyn Nic>, Reason> {
-        open(&interface("near"), false, self.stats.clone()).map_err(Reason::from)
+        Ok(open_alone(&interface("near"), self.stats.clone())?)
+    }
+
+    /// As a guardian has it, for several processes.
+    pub fn attach(&self) -> Arc<Attachment> {
+        Arc::new(Attachment::new(&interface("near"), true).unwrap())
+    }
+
+    pub fn join(&self, attachment: &Arc<Attachment>) -> Box<dyn Nic> {
+        take_seat(attachment, &interface("near"), self.stats.clone()).unwrap()
     }
 
     pub fn open(&self) -> Box<dyn Nic> {
@@ -106,9 +120,7 @@ impl Wire {
         // It stands in for a NIC whose driver has no XDP of its own.
         let mut upper = interface("upper");
         upper.kind = crate::sys::network::InterfaceKind::Ethernet;
-        open(&upper, false, self.stats.clone())
-            .map_err(Reason::from)
-            .unwrap()
+        open_alone(&upper, self.stats.clone()).unwrap()
     }
 
     /// A kernel socket at the far end.
@@ -117,6 +129,23 @@ impl Wire {
         socket.connect(to).unwrap();
         socket
     }
+}
+
+pub fn open_alone(interface: &Interface, stats: RingStats) -> Result<Box<dyn Nic>, Obstacle> {
+    let attachment = Attachment::new(&Uplink::of(interface)?.device, true)?;
+    take_seat(&Arc::new(attachment), interface, stats)
+}
+
+pub fn take_seat(
+    attachment: &Arc<Attachment>,
+    interface: &Interface,
+    stats: RingStats,
+) -> Result<Box<dyn Nic>, Obstacle> {
+    let token = Token::new().map_err(|_| Obstacle::NoPrivilege)?;
+    let place = (interface, &Uplink::of(interface)?);
+    let (seat, access) = Seat::take(Arc::clone(attachment), place, Some(&token), true)?;
+    let parts = (Holder::Process(seat), access, Some(token));
+    Ok(Box::new(drive(parts, place, false, stats).unwrap()))
 }
 
 impl Drop for Wire {

@@ -1,4 +1,4 @@
-//! As much of an eBPF assembler as our program needs.
+//! As much of an eBPF assembler as our programs need.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -24,6 +24,8 @@ pub enum Register {
     R5,
     R6,
     R7,
+    R8,
+    R9,
     /// Points just past the stack.
     Stack = 10,
 }
@@ -49,7 +51,17 @@ pub enum Test {
 #[derive(Clone, Copy)]
 pub enum Helper {
     MapLookup = 1,
+    TailCall = 12,
+    LoadPacketBytes = 26,
+    SocketCookie = 46,
     RedirectMap = 51,
+    LoadHeaderBytes = 68,
+    Reserve = 131,
+    Submit = 132,
+    Discard = 133,
+    Query = 134,
+    /// Linux 5.18 has it.
+    LoadFrameBytes = 189,
 }
 
 /// A register or a constant.
@@ -84,9 +96,8 @@ mod opcode {
     pub const LOAD: u8 = (BPF_LDX | BPF_MEM) as u8;
     pub const STORE_CONSTANT: u8 = (BPF_ST | BPF_MEM) as u8;
     pub const STORE: u8 = (BPF_STX | BPF_MEM) as u8;
+    pub const ATOMIC_ADD: u8 = 0xc3;
     pub const JUMP: u8 = BPF_JMP as u8;
-    /// Compares the low halves.
-    pub const JUMP_32: u8 = 0x06;
     pub const CALL: u8 = 0x85;
     pub const EXIT: u8 = 0x95;
 }
@@ -126,6 +137,20 @@ impl Assembler {
         self.operate(opcode::ADD, to, addend);
     }
 
+    pub fn mask(&mut self, to: Register, bits: i32) {
+        self.operate(opcode::AND, to, bits);
+    }
+
+    pub fn set_address(&mut self, to: Register, (base, offset): (Register, i16)) {
+        self.set_sum(to, base, i32::from(offset));
+    }
+
+    /// Keeps later loads behind earlier stores. `scratch` is any word that has been written.
+    pub fn fence(&mut self, (base, offset): (Register, i16)) {
+        self.set(Register::R0, 0);
+        self.emit(opcode::ATOMIC_ADD, base, Register::R0, offset, 0);
+    }
+
     pub fn set_map(&mut self, to: Register, map: BorrowedFd<'_>) {
         // A source of 1 marks the constant as a map's descriptor. It fills two instructions.
         self.emit(opcode::LOAD_WIDE, to, Register::R1, 0, map.as_raw_fd());
@@ -140,7 +165,7 @@ impl Assembler {
         self.load(Width::U16, to, from);
         self.operate(opcode::FROM_BIG_ENDIAN, to, 16);
         // Older verifiers forget a swapped value's bounds, and refuse to add it to a pointer.
-        self.operate(opcode::AND, to, 0xffff);
+        self.mask(to, 0xffff);
     }
 
     pub fn store(&mut self, width: Width, (base, offset): (Register, i16), from: Register) {
@@ -162,10 +187,12 @@ impl Assembler {
         self.operate(opcode::JUMP | test as u8, left, right);
     }
 
-    /// [`Self::jump_if`] would extend the sign of a constant with its top bit set.
-    pub fn jump_if_u32(&mut self, left: Register, test: Test, right: u32, target: &mut Label) {
-        target.0.push(self.0.len());
-        self.operate(opcode::JUMP_32 | test as u8, left, right as i32);
+    /// Repeats `body`, which has to jump out.
+    pub fn repeat(&mut self, body: impl FnOnce(&mut Self)) {
+        let start = self.0.len();
+        body(self);
+        let back = start as i16 - self.0.len() as i16 - 1;
+        self.emit(opcode::JUMP, Register::R0, Register::R0, back, 0);
     }
 
     pub fn place(&mut self, label: Label) {
@@ -174,11 +201,19 @@ impl Assembler {
         }
     }
 
+    /// Leaves the address of the value in `R0`, or 0.
+    pub fn look_up(&mut self, map: BorrowedFd<'_>, key: (Register, i16)) {
+        self.set_map(Register::R1, map);
+        self.set_address(Register::R2, key);
+        self.call(Helper::MapLookup);
+    }
+
     pub fn call(&mut self, helper: Helper) {
         self.operate(opcode::CALL, Register::R0, helper as i32);
     }
 
-    pub fn exit(&mut self) {
+    pub fn exit(&mut self, verdict: i32) {
+        self.set(Register::R0, verdict);
         self.operate(opcode::EXIT, Register::R0, 0);
     }
 

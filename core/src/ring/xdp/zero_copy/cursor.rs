@@ -3,19 +3,18 @@
 use std::marker::PhantomData;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use rustix::net::xdp::XdpRingOffset;
 
+use crate::sys::Result;
 use crate::sys::mapping::Mapping;
-use crate::sys::{Errno, Result};
 
 /// Positions count entries since the start, and wrap.
 pub struct Cursor<T> {
     memory: Mapping,
     producer: usize,
     consumer: usize,
-    flags: usize,
     entries: usize,
     mask: u32,
     position: u32,
@@ -24,7 +23,7 @@ pub struct Cursor<T> {
 
 impl<T: Copy> Cursor<T> {
     /// # Safety
-    /// `file` must hold an unused queue of `len` entries of `T` at `start`, laid out as `layout` says.
+    /// `file` must hold a queue of `len` entries of `T` at `start`, laid out as `layout` says.
     pub unsafe fn map(
         file: BorrowedFd<'_>,
         start: u64,
@@ -36,7 +35,6 @@ impl<T: Copy> Cursor<T> {
             memory: Mapping::new(file, start, entries + len as usize * size_of::<T>())?,
             producer: layout.producer as usize,
             consumer: layout.consumer as usize,
-            flags: layout.flags.ok_or(Errno::OPNOTSUPP)? as usize,
             entries,
             mask: len - 1,
             position: 0,
@@ -57,9 +55,19 @@ impl<T: Copy> Cursor<T> {
 }
 
 /// A queue that we write. It has an entry for every buffer, and so is never full.
-pub struct Producer<T>(pub Cursor<T>);
+pub struct Producer<T>(Cursor<T>);
 
 impl<T: Copy> Producer<T> {
+    /// It goes on from what was last published.
+    pub fn new(cursor: Cursor<T>) -> Self {
+        let position = cursor.word(cursor.producer).load(Acquire);
+        Self(Cursor { position, ..cursor })
+    }
+
+    pub fn position(&self) -> u32 {
+        self.0.position
+    }
+
     pub fn push(&mut self, entry: T) {
         // SAFETY: the entry is within the mapping, and the kernel has read what it held before.
         unsafe { self.0.advance().write(entry) };
@@ -69,37 +77,34 @@ impl<T: Copy> Producer<T> {
     pub fn publish(&self) {
         self.0.word(self.0.producer).store(self.0.position, Release);
     }
-
-    /// How many entries the kernel has yet to take.
-    pub fn backlog(&self) -> u32 {
-        let taken = self.0.word(self.0.consumer).load(Acquire);
-        self.0.position.wrapping_sub(taken)
-    }
-
-    /// Whether the driver has stopped looking at the queue.
-    pub fn needs_wakeup(&self) -> bool {
-        self.0.word(self.0.flags).load(Relaxed) & libc::XDP_RING_NEED_WAKEUP != 0
-    }
 }
 
 /// A queue that the kernel writes.
-pub struct Consumer<T>(pub Cursor<T>);
+pub struct Consumer<T>(Cursor<T>);
 
 impl<T: Copy> Consumer<T> {
-    /// Hands `each` up to `limit` entries.
+    pub fn new(cursor: Cursor<T>, position: u32) -> Self {
+        Self(Cursor { position, ..cursor })
+    }
+
+    /// The kernel's position.
+    #[inline]
+    pub fn written(&self) -> u32 {
+        self.0.word(self.0.producer).load(Acquire)
+    }
+
+    /// Hands `each` up to `limit` entries. They stay in the queue until [`Self::release`].
     #[inline]
     pub fn take(&mut self, limit: usize, mut each: impl FnMut(T)) {
-        let cursor = &mut self.0;
-        let written = cursor.word(cursor.producer).load(Acquire);
-        let count = limit.min(written.wrapping_sub(cursor.position) as usize);
-        if count == 0 {
-            return;
+        for _ in 0..limit.min(self.written().wrapping_sub(self.0.position) as usize) {
+            // SAFETY: the entry is within the mapping, and is ours until the release.
+            each(unsafe { self.0.advance().read() });
         }
-        for _ in 0..count {
-            // SAFETY: the entry is within the mapping, and is ours until the store below.
-            each(unsafe { cursor.advance().read() });
-        }
-        cursor.word(cursor.consumer).store(cursor.position, Release);
+    }
+
+    #[inline]
+    pub fn release(&self, position: u32) {
+        self.0.word(self.0.consumer).store(position, Release);
     }
 }
 
@@ -131,9 +136,8 @@ mod tests {
             (first..first + 3).for_each(|entry| producer.push(entry));
             producer.publish();
             consumer.take(2, |entry| taken.push(entry));
-            assert_eq!(producer.backlog(), 1);
+            assert_eq!(taken.len() as u64, first + 2);
             consumer.take(2, |entry| taken.push(entry));
-            assert_eq!(producer.backlog(), 0);
         }
         assert!(taken.into_iter().eq(0..30));
     }

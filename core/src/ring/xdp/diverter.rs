@@ -1,0 +1,101 @@
+//! Moving the datagrams of sockets that share their flows with others, such as a group's members.
+//!
+//! The kernel still decides who gets what, so nobody is robbed and nobody gets a datagram twice.
+//! Each socket's own filter then moves its copy to the ring buffer.
+
+use std::collections::BTreeSet;
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, Mutex, Weak};
+
+use super::bpf::layout::{LONGEST_FRAME, SocketKey, Target};
+use super::bpf::{FileArray, HashMap, socket_filter};
+use crate::proto::FlowKey;
+use crate::ring::MAX_RULES;
+use crate::ring::nic::device::Diverter;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::per_process::PerProcess;
+use crate::sys::private_fd::PrivateFd;
+use crate::sys::{Errno, Result, lock};
+
+const MOST_INTERFACES: u32 = 256;
+
+/// A socket has one filter, so all of a process's interfaces share it.
+static FILTER: PerProcess<Mutex<Weak<Filter>>> = PerProcess::new();
+
+struct Filter {
+    entry: PrivateFd,
+    _programs: FileArray,
+    rules: HashMap<SocketKey, Target>,
+    ring_buffers: FileArray,
+    slots: Mutex<BTreeSet<u32>>,
+}
+
+impl Filter {
+    fn shared() -> Result<Arc<Self>> {
+        if let Some(filter) = lock(FILTER.get()).upgrade() {
+            return Ok(filter);
+        }
+        let (rules, programs) = (HashMap::new(MAX_RULES)?, FileArray::of_programs(1)?);
+        let ring_buffers = FileArray::of_ring_buffers(MOST_INTERFACES as usize)?;
+        programs.set(
+            0,
+            Some(&socket_filter::load_with(rules.fd(), &ring_buffers)?),
+        )?;
+        let filter = Arc::new(Self {
+            entry: socket_filter::load_entry(&programs)?,
+            _programs: programs,
+            rules,
+            ring_buffers,
+            slots: Mutex::default(),
+        });
+        *lock(FILTER.get()) = Arc::downgrade(&filter);
+        Ok(filter)
+    }
+}
+
+/// One interface's share of the filter.
+pub struct InterfaceFilter {
+    filter: Arc<Filter>,
+    interface: u32,
+    target: Target,
+}
+
+impl InterfaceFilter {
+    /// Only the service thread calls it. It waits for an RCU grace period.
+    pub fn new(interface: u32, mac: [u8; 6], ring_buffer: &PrivateFd) -> Result<Self> {
+        let filter = Filter::shared()?;
+        let slot = (0..MOST_INTERFACES).find(|&slot| lock(&filter.slots).insert(slot));
+        let target = Target::new(slot.ok_or(Errno::NOMEM)?, mac, LONGEST_FRAME);
+        let share = Self {
+            filter,
+            interface,
+            target,
+        };
+        (share.filter.ring_buffers).set(target.slot, Some(ring_buffer))?;
+        Ok(share)
+    }
+}
+
+impl Diverter for InterfaceFilter {
+    fn attach(&self, socket: KernelSocket) -> Result<u64> {
+        let cookie = socket.option((libc::SOL_SOCKET, libc::SO_COOKIE))?;
+        let attach = |entry| socket.set_option((libc::SOL_SOCKET, libc::SO_ATTACH_BPF), entry);
+        (self.filter.entry).with(|entry| attach(entry.as_raw_fd()))?;
+        Ok(cookie)
+    }
+
+    fn install(&self, socket: u64, key: &FlowKey) -> Result<()> {
+        (self.filter.rules).insert(&SocketKey::new(socket, self.interface, key), &self.target)
+    }
+
+    fn remove(&self, socket: u64, key: &FlowKey) {
+        let _ = (self.filter.rules).remove(&SocketKey::new(socket, self.interface, key));
+    }
+}
+
+impl Drop for InterfaceFilter {
+    fn drop(&mut self) {
+        // The ring buffer stays until the slot is used again, or the last interface has gone.
+        lock(&self.filter.slots).remove(&self.target.slot);
+    }
+}
