@@ -54,7 +54,7 @@ struct Case {
     rules: usize,
     /// How many of the rules get traffic, a batch at a time.
     active: usize,
-    /// Flow tags and checksums come from the device, as on verbs, or not, as on AF_XDP.
+    /// Flow tags and checksums come from the device, as on verbs, or not, as on XDP.
     offloads: bool,
 }
 
@@ -83,6 +83,7 @@ unsafe impl Nic for Memory {
             bytes: &raw const **bytes,
             buffer,
             tag: self.case.offloads.then_some(*tag),
+            socket: 0,
             has_verified_checksums: self.case.offloads,
             hardware_time: 0,
         }));

@@ -1,4 +1,4 @@
-//! The round trip of a bare AF_XDP ping-pong on a veth pair: no sockets, parsing or dispatch.
+//! The round trip of a bare XDP ping-pong on a veth pair: no sockets, parsing or dispatch.
 //!
 //! It needs root and `ip`, and works in a network namespace of its own.
 
@@ -7,6 +7,7 @@ use std::process::Command;
 use std::time::Instant;
 
 use rustix::thread::{CpuSet, UnshareFlags, sched_getaffinity, sched_setaffinity};
+use sockaccel_core::config;
 use sockaccel_core::proto::{FlowKey, Framing, HeaderTemplate, Protocol};
 use sockaccel_core::ring::nic::device::{Frames, Nic};
 use sockaccel_core::ring::{FlowTag, xdp};
@@ -25,7 +26,7 @@ impl End {
     fn open(own: &Interface, other: &Interface) -> Self {
         let address = |end: &Interface| SocketAddr::from(([192, 0, 2, end.index as u8], 9000));
         let stats = RingStats::open(Path::Xdp, 0);
-        let mut nic = xdp::open(own, true, stats).expect("AF_XDP");
+        let mut nic = xdp::open(own, config::current(), false, stats).expect("a ring");
         let tag = FlowTag::from_bits(1 << 16).expect("a tag");
         (nic.install(&FlowKey::bound(Protocol::Udp, address(own)), tag)).expect("a rule");
         let framing = Framing {
@@ -103,6 +104,6 @@ fn main() {
     times.sort();
     let [median, p99] =
         [50, 99].map(|percent| times[ROUND_TRIPS * percent / 100].as_secs_f64() * 1e6);
-    println!("bare AF_XDP round trip: median {median:.2} µs, p99 {p99:.2} µs");
+    println!("bare XDP round trip: median {median:.2} µs, p99 {p99:.2} µs");
     stats::withdraw();
 }

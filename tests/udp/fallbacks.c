@@ -25,6 +25,11 @@ SCENARIO(shared_mode_locks_no_memory, XDP) {
     on_every_flow(trade_words);
 }
 
+SCENARIO(ring_opens_under_mlockall, NICS) {
+    MUST(mlockall(MCL_CURRENT | MCL_FUTURE));
+    expect_still_borrowed(borrowed_datagrams(IPV4, CONNECTED));
+}
+
 SCENARIO(interface_not_named, XDP) {
     run_with("ACCEL_XDP", "");
     expect_new_flow_on_kernel("no_nic_ring");

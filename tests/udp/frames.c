@@ -164,10 +164,9 @@ static void send_shared_frame(int unused_fd UNUSED, intptr_t unused UNUSED) {
 }
 
 /* Those that take the kernel may change places with the others, so the notes come at the end. */
-static void note_deliveries(enum family family, enum mode mode) {
+static void note_deliveries_of(struct flow flow, enum family family) {
     int copies[ODDITY_COUNT] = {0}, lengths[ODDITY_COUNT] = {0};
     struct frame frames[ODDITY_COUNT];
-    struct flow flow = open_datagrams(family, mode);
     for (enum oddity oddity = plain; oddity < ODDITY_COUNT; oddity++)
         frames[oddity] = odd_frame(flow.fd, family, oddity);
     borrow(flow);
@@ -187,6 +186,22 @@ static void note_deliveries(enum family family, enum mode mode) {
         note("%s: %d of %d bytes", oddity_names[oddity], copies[oddity], lengths[oddity]);
     play_both_ways(flow);
     expect_kernel_carried(BATCH - 1);
+}
+
+static void note_deliveries(enum family family, enum mode mode) {
+    note_deliveries_of(open_datagrams(family, mode), family);
+}
+
+/* The socket that was bound last gets them, and on XDP its filter moves them. */
+SCENARIO(odd_frames_for_a_shared_port, XDP) {
+    for (enum family family = IPV4; family <= IPV6; family++) {
+        struct address local = address_of(host_ip(family), 7000);
+        bound_socket(local, SO_REUSEADDR);
+        struct flow flow = peer_socket_to(family, 7001, 7000);
+        flow.fd = bound_socket(local, SO_REUSEADDR);
+        aim(flow.fd, address_of(peer_ip(family), 7001));
+        note_deliveries_of(flow, family);
+    }
 }
 
 SCENARIO(odd_ipv4_frames, NICS | XDP_FOUR_QUEUES) { note_deliveries(IPV4, UNCONNECTED); }

@@ -1,7 +1,6 @@
 /* Processes that share an interface, a port or a group. */
 #include "support.h"
 
-#include <linux/sock_diag.h>
 #include <sched.h>
 
 enum { LARGE_BUFFER = 32 << 20 };
@@ -246,36 +245,4 @@ SCENARIO(servers_that_reuse_a_port, XDP | XDP_FOUR_QUEUES) {
         servers[i] = bound_socket(address_of(wildcard[IPV4], 7000), SO_REUSEPORT);
     for (int port = 8000; port < 8012; port++)
         borrow_by(play_to_one_server, peer_socket_to(IPV4, port, 7000));
-}
-
-static void note_filter_and_drops(int fd) {
-    unsigned memory[SK_MEMINFO_VARS];
-    socklen_t instructions = 0;
-    MUST(getsockopt(fd, SOL_SOCKET, SO_MEMINFO, memory, &(socklen_t){sizeof memory}));
-    SHOW(getsockopt(fd, SOL_SOCKET, SO_GET_FILTER, NULL, &instructions));
-    note("%u drops, %u instructions", memory[SK_MEMINFO_DROPS], instructions);
-}
-
-SCENARIO(member_shows_no_filter_and_no_drops, XDP) {
-    struct flow flow = feed(member(group_a[IPV4], group_a[IPV4]), peer_ip(IPV4), group_a[IPV4]);
-    borrow_by(play_inward, flow);
-    note_filter_and_drops(flow.fd);
-    borrow_by(play_inward, flow);
-    SHOW(setsockopt(flow.fd, SOL_SOCKET, SO_DETACH_FILTER, &(int){0}, sizeof(int)));
-    note_filter_and_drops(flow.fd);
-}
-
-SCENARIO(child_of_a_killed_member_reads_on, XDP) {
-    struct flow flow = feed(member(group_a[IPV4], group_a[IPV4]), peer_ip(IPV4), group_a[IPV4]);
-    MUST(pipe(gate));
-    pid_t child = MUST(fork());
-    if (child == 0) {
-        borrow_by(play_inward, flow);
-        open_gate();
-        pause();
-    }
-    await_gate();
-    kill_child(child);
-    for (int batch = 0; batch < 8; batch++)
-        play_inward(flow);
 }

@@ -63,7 +63,7 @@ pub static SETTINGS: &[Setting] = &[
         names: &["ACCEL_XDP"],
         default: None,
         range: "interface names (up to 15 bytes, no space, / or :) with , between them",
-        help: "Where to use an AF_XDP ring. It attaches an XDP program to the interface, so it is \
+        help: "Where to use an XDP ring. It attaches a program to the interface, so it is \
                used only on those named here.",
         store: Store::Cased(|settings, text| {
             interfaces::names(text).map(|names| settings.xdp = names)
@@ -73,8 +73,8 @@ pub static SETTINGS: &[Setting] = &[
         names: &["ACCEL_XDP_MODE"],
         default: Some("auto"),
         range: "auto or copy",
-        help: "With auto an AF_XDP ring is zero-copy where the driver offers that. With copy it \
-               never is.",
+        help: "With auto one process on an interface has zero-copy, where the driver offers that. \
+               With copy it always has shared mode.",
         store: Store::Parsed(|settings, text| {
             matches!(text, "auto" | "copy").then(|| settings.xdp_copy_only = text == "copy")
         }),

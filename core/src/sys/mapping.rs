@@ -43,16 +43,16 @@ impl Mapping {
     /// Call it inside [`PrivateFd::with`], which keeps a fork out until the mapping is marked.
     pub fn new(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
         // SAFETY: the kernel picks an unused address.
-        Self::map(len, true, ACCESS, |access| unsafe {
+        Self::map_unlocked(len, true, |access| unsafe {
             rustix::mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, offset)
         })
     }
 
-    /// The same for memory that must only be read.
-    pub fn read_only(file: BorrowedFd<'_>, offset: u64, len: usize) -> Result<Self> {
+    /// The same for a BPF map. mlockall leaves that alone, and its `access` cannot be raised later.
+    pub fn of_map(map: BorrowedFd<'_>, offset: u64, len: usize, access: ProtFlags) -> Result<Self> {
         // SAFETY: the kernel picks an unused address.
-        Self::map(len, true, ProtFlags::READ, |access| unsafe {
-            rustix::mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, file, offset)
+        Self::map(len, true, || unsafe {
+            rustix::mm::mmap(ptr::null_mut(), len, access, MapFlags::SHARED, map, offset)
         })
     }
 
@@ -64,24 +64,31 @@ impl Mapping {
     pub fn anonymous(len: usize, flags: MapFlags) -> Result<Self> {
         let flags = MapFlags::PRIVATE | flags;
         // SAFETY: the kernel picks an unused address.
-        Self::map(len, false, ACCESS, |access| unsafe {
+        Self::map_unlocked(len, false, |access| unsafe {
             rustix::mm::mmap_anonymous(ptr::null_mut(), len, access, flags)
+        })
+    }
+
+    fn map_unlocked(
+        len: usize,
+        is_shared: bool,
+        mmap: impl FnOnce(ProtFlags) -> Result<*mut c_void>,
+    ) -> Result<Self> {
+        Self::map(len, is_shared, || match IS_LOCKING.load(Relaxed) {
+            // SAFETY: nothing else knows of the range.
+            true => unsafe { open_unlocked(mmap(ProtFlags::empty())?, len, 0) },
+            false => mmap(ACCESS),
         })
     }
 
     fn map(
         len: usize,
         is_shared: bool,
-        access: ProtFlags,
-        mmap: impl FnOnce(ProtFlags) -> Result<*mut c_void>,
+        mmap: impl FnOnce() -> Result<*mut c_void>,
     ) -> Result<Self> {
         fault::check(Step::Mapping)?;
         check_address_space(len)?;
-        let start = match IS_LOCKING.load(Relaxed) {
-            // SAFETY: nothing else knows of the range.
-            true => unsafe { open_unlocked(mmap(ProtFlags::empty())?, len, 0, access) },
-            false => mmap(access),
-        }?;
+        let start = mmap()?;
         count_mapping(len, 1);
         let mapping = Self {
             start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?,
@@ -195,13 +202,8 @@ pub fn note_locking() {
 ///
 /// # Safety
 /// The range must be ours, and unused.
-unsafe fn open_unlocked(
-    start: *mut c_void,
-    len: usize,
-    guard: usize,
-    access: ProtFlags,
-) -> Result<*mut c_void> {
-    let access = MprotectFlags::from_bits_retain(access.bits());
+unsafe fn open_unlocked(start: *mut c_void, len: usize, guard: usize) -> Result<*mut c_void> {
+    let access = MprotectFlags::READ | MprotectFlags::WRITE;
     // SAFETY: all of it concerns only that range.
     unsafe {
         if IS_LOCKING.load(Relaxed) {
@@ -220,7 +222,7 @@ pub(super) fn map_unlocked(len: usize, guard: usize) -> Result<*mut c_void> {
     // SAFETY: the kernel picks an unused address.
     unsafe {
         let start = rustix::mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), flags)?;
-        open_unlocked(start, len, guard, ACCESS)
+        open_unlocked(start, len, guard)
     }
 }
 

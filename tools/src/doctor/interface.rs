@@ -163,7 +163,7 @@ fn verbs(interface: &Interface) -> Check {
     let name = quoted(&interface.name);
     match (probe::verbs(interface), choose_path(interface)) {
         (Ok(()), Ok(Path::Verbs)) => VERBS.is(Yes, FINDING),
-        (Ok(()), Ok(_)) => (VERBS.is(Off, format!("{FINDING}, but AF_XDP was asked for")))
+        (Ok(()), Ok(_)) => (VERBS.is(Off, format!("{FINDING}, but XDP was asked for")))
             .fix(format!("Take {name} out of `ACCEL_XDP`.")),
         (Ok(()), Err(obstacle)) => (VERBS.is(Off, FINDING).because(obstacle.into())).fix(format!(
             "Start the program with `accel run --verbs {name}`."

@@ -18,7 +18,7 @@ pub enum Grant {
     /// Nothing that a process could not do itself.
     #[default]
     Nothing,
-    /// Repair mode, and AF_XDP on these interfaces.
+    /// Repair mode, and a seat on these interfaces. Its packet socket can send on any.
     Rings(Vec<String>),
     RingsEverywhere,
 }

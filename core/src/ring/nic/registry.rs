@@ -238,6 +238,7 @@ impl Keeper {
         let monitor = doorbell::wake_sender().and_then(|_| Monitor::open());
         let monitor = monitor.map_err(|_| Reason::OutOfResources)?;
         let interface = network::interface(index).map_err(|_| Obstacle::LinkDown)?;
+        let had_privilege = privilege::may_process_send_frames();
         let opened = open(&interface, may_wait);
         let text = opened.as_ref().map_or_else(
             |&obstacle| Reason::from(obstacle).text(),
@@ -255,8 +256,12 @@ impl Keeper {
             monitor,
             health_checked: Moment::now(),
             idle_at: Moment::now() + UNUSED_LIMIT,
-            had_privilege: privilege::may_process_send_frames(),
+            had_privilege,
         };
+        // Opening can take longer than a change of credentials waits.
+        if keeper.has_lost_privilege() && !is_lent(&ring) {
+            return Err(Obstacle::NoPrivilege);
+        }
         service::schedule(keeper, TICK);
         Ok(ring)
     }

@@ -32,7 +32,9 @@ struct Filter {
 
 impl Filter {
     fn shared() -> Result<Arc<Self>> {
-        if let Some(filter) = lock(FILTER.get()).upgrade() {
+        let known = lock(FILTER.get()).upgrade();
+        // The program may have needed its descriptors.
+        if let Some(filter) = known.filter(|filter| filter.entry.is_open()) {
             return Ok(filter);
         }
         let (rules, programs) = (HashMap::new(MAX_RULES)?, FileArray::of_programs(1)?);

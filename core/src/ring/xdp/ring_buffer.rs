@@ -5,11 +5,15 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use std::time::Duration;
+
+use rustix::mm::ProtFlags;
 
 use super::bpf::layout::{IS_POLLING, LONGEST_FRAME, RING_BUFFER_BYTES, Record};
 use crate::ring::nic::device::{Frame, Frames};
 use crate::stats::{RingCounter, RingStats};
 use crate::sys::Result;
+use crate::sys::clock::Moment;
 use crate::sys::mapping::{Mapping, PAGE};
 use crate::sys::private_fd::PrivateFd;
 
@@ -20,6 +24,8 @@ pub const IN_RING_BUFFER: u64 = u64::MAX;
 const HEADER: usize = 8;
 const IS_BEING_WRITTEN: u32 = 1 << 31;
 const IS_DISCARDED: u32 = 1 << 30;
+/// A copy takes well under a microsecond, unless a hypervisor takes its processor away.
+const WRITING_LIMIT: Duration = Duration::from_millis(10);
 
 pub struct RingBuffer {
     pub map: PrivateFd,
@@ -38,8 +44,11 @@ impl RingBuffer {
     pub fn new(map: PrivateFd) -> Result<Self> {
         let overhang = (HEADER + size_of::<Record>() + LONGEST_FRAME).next_multiple_of(PAGE);
         let (read_position, written) = map.with(|fd| {
-            let written = Mapping::read_only(fd, PAGE as u64, PAGE + RING_BUFFER_BYTES + overhang);
-            Ok((Mapping::new(fd, 0, PAGE)?, written?))
+            let len = PAGE + RING_BUFFER_BYTES + overhang;
+            Ok((
+                Mapping::of_map(fd, 0, PAGE, ProtFlags::READ | ProtFlags::WRITE)?,
+                Mapping::of_map(fd, PAGE as u64, len, ProtFlags::READ)?,
+            ))
         })?;
         let buffer = Self {
             map,
@@ -57,8 +66,15 @@ impl RingBuffer {
     #[inline]
     pub fn receive(&mut self, frames: &mut Frames, stats: &RingStats) {
         let (end, first) = (self.written.words()[0].load(Acquire), self.next);
-        let had = frames.len();
-        while self.next < end && !frames.is_full() && self.take(frames, stats) {}
+        let (had, mut waiting_since) = (frames.len(), None);
+        while self.next < end && !frames.is_full() {
+            // Whoever finds nothing may go to sleep, or take a sink away.
+            let mut is_late =
+                || waiting_since.get_or_insert_with(Moment::now).elapsed() > WRITING_LIMIT;
+            if !self.take(frames, stats) && (!frames.is_empty() || is_late()) {
+                break;
+            }
+        }
         if self.next != first && frames.len() == had {
             self.release();
         }

@@ -262,6 +262,11 @@ impl Prepared {
             superseded.claim.end(NOT_YET);
             socket.look();
         }
+        // One that we have not seen attached must not be replaced.
+        let has_own_filter = || !socket.has_our_filter() && socket.base.kernel().has_filter();
+        if !candidate.diverted.is_empty() && has_own_filter() {
+            return Err(Reason::SocketOption.into());
+        }
         let sink = socket.base.sink();
         let inbox = ring.new_inbox(options.receive_buffer, options.wants_time(), sink);
         let inbox = Arc::new(inbox.map_err(|_| Reason::OutOfResources)?);

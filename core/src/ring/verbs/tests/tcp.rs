@@ -7,6 +7,7 @@ use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
 use super::model::*;
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::nic::device::Nic;
+use crate::ring::xdp;
 use crate::stats::RingStats;
 
 const TCP_HEADER: usize = 20;

@@ -168,6 +168,12 @@ impl Assembler {
         self.mask(to, 0xffff);
     }
 
+    /// It leaves `from` swapped.
+    pub fn store_big_endian_u16(&mut self, to: (Register, i16), from: Register) {
+        self.operate(opcode::FROM_BIG_ENDIAN, from, 16);
+        self.store(Width::U16, to, from);
+    }
+
     pub fn store(&mut self, width: Width, (base, offset): (Register, i16), from: Register) {
         self.emit(opcode::STORE | width as u8, base, from, offset, 0);
     }

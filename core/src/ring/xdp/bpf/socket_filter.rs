@@ -32,6 +32,8 @@ struct Family {
     version: i32,
     ethertype: i32,
     header_len: i16,
+    /// The place of the length, and how much of the header that leaves out.
+    length: (i16, i16),
     destination: i16,
     address_len: i16,
     /// The place and value of a byte which shows that the UDP header follows at once.
@@ -43,6 +45,7 @@ const FAMILIES: [Family; 2] = [
         version: 4,
         ethertype: libc::ETH_P_IP,
         header_len: 20,
+        length: (2, 0),
         destination: 16,
         address_len: 4,
         plain: (0, 0x45),
@@ -51,6 +54,7 @@ const FAMILIES: [Family; 2] = [
         version: 6,
         ethertype: libc::ETH_P_IPV6,
         header_len: 40,
+        length: (4, 40),
         destination: 24,
         address_len: 16,
         plain: (6, libc::IPPROTO_UDP),
@@ -167,6 +171,9 @@ fn enqueue(writer: &mut RecordWriter, family: &Family, ethertype: i32) {
             in_frame(ETHERNET_HEADER),
             failed,
         );
+        // The kernel has cut off whatever followed the datagram.
+        code.set_sum(R1, LEN, -i32::from(ETHERNET_HEADER + family.length.1));
+        code.store_big_endian_u16(in_frame(ETHERNET_HEADER + family.length.0), R1);
         code.set(R1, CONTEXT);
         code.set(R2, 0);
         code.set_address(R3, in_frame(headers));

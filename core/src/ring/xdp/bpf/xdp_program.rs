@@ -30,6 +30,9 @@ const CONTEXT_QUEUE: (Register, i16) = (CONTEXT, 16);
 const FRAME: Register = R4;
 const FRAME_END: Register = R5;
 
+/// How far a tag has moved the ethertype.
+const SHIFT: (Register, i16) = (Stack, -56);
+
 const ETHERTYPE: i16 = 12;
 const VLAN_TAG: i32 = 4;
 const IP: i16 = 14;
@@ -72,7 +75,7 @@ const IPV6: IpLayout = IpLayout {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Copying {
     ByHelper,
-    /// Before Linux 5.18. It takes no jumbo frames.
+    /// Before Linux 5.18. It takes no jumbo frames, and its pointer sums need CAP_PERFMON.
     ByLoop,
 }
 
@@ -122,7 +125,7 @@ fn jump_if_tcp(code: &mut Assembler, target: &mut Label) {
 }
 
 fn jump_if_untagged(code: &mut Assembler, target: &mut Label) {
-    code.load(U16, R1, key(offset_of!(Key, vlan)));
+    code.load(U64, R1, SHIFT);
     code.jump_if(R1, Equal, 0, target);
 }
 
@@ -150,14 +153,16 @@ impl Program {
         for offset in (0..size_of::<Key>()).step_by(8) {
             code.store_constant(U64, key(offset), 0);
         }
+        code.store_constant(U64, SHIFT, 0);
         load_frame(code);
         require_bytes(code, FRAME, IP + 2, pass);
         code.load_big_endian_u16(R1, (FRAME, ETHERTYPE));
         code.jump_if(R1, Differs, libc::ETH_P_8021Q, &mut untagged);
         code.load_big_endian_u16(R1, (FRAME, IP));
         code.mask(R1, VLAN_ID_MASK.into());
-        code.jump_if(R1, Equal, 0, pass);
+        // The id 0 only carries a priority, and counts as no tag.
         code.store(U16, key(offset_of!(Key, vlan)), R1);
+        code.store_constant(U64, SHIFT, VLAN_TAG);
         code.add(FRAME, VLAN_TAG);
         code.place(untagged);
 
@@ -246,14 +251,11 @@ impl Program {
         }
     }
 
-    /// A frame in several parts, or on a queue with no socket, takes the ring buffer.
+    /// A frame on a queue with no socket takes the ring buffer.
     fn redirect(&mut self, sockets: BorrowedFd<'_>) {
         let (code, mut shared) = (&mut self.0.code, Label::default());
         code.load(U8, R1, target(offset_of!(Target, has_queues)));
         code.jump_if(R1, Equal, 0, &mut shared);
-        code.jump_if(LEN, Above, i32::from(i16::MAX), &mut shared);
-        code.add(FRAME, LEN);
-        code.jump_if(FRAME, Above, FRAME_END, &mut shared);
         code.set_map(R1, sockets);
         code.load(U32, R2, CONTEXT_QUEUE);
         code.set(R3, PASS);
@@ -294,7 +296,7 @@ impl Program {
     }
 }
 
-/// Sets `to` to how far a tag has moved the ethertype.
+/// Older verifiers forget what a word of the stack holds.
 fn load_shift(code: &mut Assembler, to: Register) {
     let mut untagged = Label::default();
     code.set(to, 0);

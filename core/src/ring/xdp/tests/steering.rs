@@ -128,6 +128,21 @@ fn a_vlans_rule_takes_only_its_tag_and_the_frame_loses_that() {
 }
 
 #[test]
+fn a_tag_that_only_carries_a_priority_is_no_vlan() {
+    let Some(wire) = Wire::new(1) else { return };
+    let nic = &mut *wire.open();
+    install(nic, bound(NEAR));
+    let far = wire.at_far_end(|| open_alone(&interface("far"), RingStats::unpublished()));
+    let (far, plain) = (&mut *far.unwrap(), frame(NEAR_MAC, FAR, NEAR, b"urgent"));
+    assert!(queue(
+        far,
+        &[&plain[..12], &[0x81, 0, 0xe0, 0], &plain[12..]].concat()
+    ));
+    far.flush();
+    assert_eq!(from_ring(nic, 1), [b"urgent"]);
+}
+
+#[test]
 fn unusual_frames_are_not_steered() {
     let Some(wire) = Wire::new(1) else { return };
     let nic = &mut *wire.open();
