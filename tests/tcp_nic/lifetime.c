@@ -132,6 +132,23 @@ SCENARIO(killed_with_unread_input, NICS) {
     peer_run(outlive(die_with_unread_input, SIGTERM).flow, read_once, 0);
 }
 
+/* The reset then has a number that the peer does not expect. */
+static void lose_a_send_and_die_with_unread_input(struct estate *estate) {
+    struct flow flow = estate->flow = borrowed_flow();
+    peer_sends(flow, "unread");
+    peer_run(flow, await_acknowledgement, 0);
+    peer_run(flow, drop_input, ALL_DATA);
+    send_next(&(struct stream){.fd = flow.fd}, 1000);
+    peer_run(flow, await_drop, 0);
+    raise(SIGKILL);
+}
+
+SCENARIO(killed_with_unread_input_and_a_lost_send, XDP) {
+    struct flow flow = outlive(lose_a_send_and_die_with_unread_input, SIGKILL).flow;
+    peer_run(flow, wait_in_poll, 0);
+    peer_run(flow, read_once, 0);
+}
+
 static void read_on_after_the_parent(int fd, int gate) {
     REQUIRE(read(gate, &(char){0}, 1) == 0);
     check_pattern(fd, IN_FLIGHT);

@@ -218,9 +218,9 @@ fn it_attaches_binds_sends_and_makes_nothing() {
     );
     assert_says(
         &patient.run("cat printed"),
-        "xdp yes 2 queues of 4096 buffers, in copy mode",
+        "xdp yes shared mode, since the driver has no zero-copy",
     );
-    for call in ["BPF_PROG_LOAD", "XDP_UMEM_REG", "TCP_REPAIR"] {
+    for call in ["BPF_PROG_LOAD", "PACKET_QDISC_BYPASS", "TCP_REPAIR"] {
         assert!(trace.contains(call), "no {call} in\n{trace}");
     }
     for change in [

@@ -90,7 +90,14 @@ impl GuardedSocket<'_> {
         // Some of its bytes are missing, or another holder has made a connection up meanwhile.
         if matches!(settled, Some(Err(_))) || settled.is_some() && self.has_strayed() {
             self.socket().reset();
+            self.tell_peer(resets);
+        } else if settled.is_some() && Estate::ends_in_inexact_reset(self.socket()) {
+            self.tell_peer(resets);
         }
+    }
+
+    fn tell_peer(&self, resets: &ResetQueue) {
+        let _ = resets.send(Reset::new(self.socket(), self.connection));
     }
 
     /// Nobody knows a parked socket's sequence numbers any more, so its connection has to end.

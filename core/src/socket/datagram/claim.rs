@@ -14,6 +14,7 @@ use crate::proto::FlowKey;
 use crate::ring::nic::{self, NicRing, Steering, Subscription};
 use crate::service;
 use crate::stats::Reason;
+use crate::sys::clock::Moment;
 use crate::sys::filters::reverse_path;
 use crate::sys::per_process::PerProcess;
 use crate::sys::sock_diag::{self, UdpSocket};
@@ -119,7 +120,10 @@ impl PortClaim {
             (None, Some(OnNic { ring, .. })) => {
                 ring.steer(subscriptions, steering.get_or_insert_default())?;
                 // A frame that just missed the rules may have yet to reach its socket.
-                std::thread::sleep(nic::IN_FLIGHT);
+                let installed = Moment::now();
+                while installed.elapsed() < nic::IN_FLIGHT {
+                    std::hint::spin_loop();
+                }
                 let _readers = lock(&self.counting);
                 count_backlogs();
                 Ok(())

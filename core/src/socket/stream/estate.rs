@@ -51,6 +51,13 @@ impl Estate {
         });
     }
 
+    /// Whether closing the settled socket would reset a peer that may lack its last segments. That
+    /// peer would answer the reset, had it not just answered our window probe: Linux answers once in 500 ms.
+    pub fn ends_in_inexact_reset(kernel: KernelSocket) -> bool {
+        kernel.outgoing().is_ok_and(|len| len > 0)
+            && (kernel.unread().is_ok_and(|len| len > 0) || take_back::resets_on_close(kernel))
+    }
+
     /// Then leaves a working socket, whichever step the death has cut short. Closing that ends the
     /// stream as the death would have. After a failure it has to be reset.
     pub fn settle(
