@@ -7,7 +7,7 @@ if [[ ! -e /run/job/stage2 ]]; then
     exit 1
 fi
 
-modprobe -a rdma_ucm sch_netem
+modprobe -a rdma_ucm sch_netem tcp_diag
 # libibverbs would load every provider that is listed, from the host's slow file system.
 find /etc/libibverbs.d -type f ! -name rxe.driver -delete
 for family in -4 -6; do

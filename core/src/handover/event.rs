@@ -246,6 +246,8 @@ pub struct PartnerView {
     pub is_order_known: bool,
     /// It has found that its program wrote to the kernel socket behind its back.
     pub has_unseen_bytes: bool,
+    /// It has died, and nobody can vouch that its program did not.
+    pub is_uncounted: bool,
     /// Some of its bytes may never arrive.
     pub has_loss: bool,
 

@@ -167,9 +167,20 @@ impl Paired {
             && partner.writing == WriterPhase::Open
             && !(partner.is_gone || self.terms.may_leave_bytes)
             || partner.has_unseen_bytes;
+        // The word of its switch died with it, and we have read what another holder wrote afterwards.
+        let is_overrun = self.terms.may_leave_bytes
+            && partner.is_gone
+            && partner.unread > 0
+            && partner.switch_at.is_some_and(|at| view.kernel_read > at);
         let (reason, unread) = match (event, &mut self.rx) {
+            (_, Rx::Switching { .. } | Rx::Ring) if is_overrun => (Reason::PeerDied, Unread::Reset),
             (Event::GiveBack(release), _) => return Some(release),
             (_, Rx::Ring) if is_unseen && !partner.is_order_known => {
+                (Reason::UnseenBytes, Unread::Reset)
+            }
+            (Event::KernelQueues(kernel), Rx::Switching { .. } | Rx::Ring)
+                if partner.is_uncounted && Some(kernel.unread) > view.missing() =>
+            {
                 (Reason::UnseenBytes, Unread::Reset)
             }
             (Event::Neglected(_), _) => (Reason::Unread, Unread::Keep),
@@ -320,7 +331,8 @@ impl Paired {
     fn close_receiving(&mut self, event: Event, view: &View, now: Moment, out: &mut Actions) {
         let partner = &view.partner;
         let on_ring = matches!(self.rx, Rx::Switching { .. } | Rx::Ring);
-        let needs_kernel = on_ring && (partner.has_loss || partner.may_add && partner.unread == 0)
+        let is_in_doubt = partner.has_loss || partner.is_uncounted;
+        let needs_kernel = on_ring && (is_in_doubt || partner.may_add && partner.unread == 0)
             || matches!(self.rx, Rx::Arriving { .. });
         match event {
             Event::KernelQueues(kernel) => self.drain(view, kernel, now, out),
@@ -351,6 +363,8 @@ impl Paired {
             // A writer looks at our phase after each send, so it takes back whatever comes later.
             let is_final = match partner.may_add {
                 true => has_only_an_error,
+                // Bytes that went round the ring may be on their way until then.
+                false if partner.is_uncounted && !partner.has_loss => kernel.has_ended,
                 false => self.tx == Tx::Closed || has_closed || partner.writing > WriterPhase::Open,
             };
             if is_cut_off || partner.unread == 0 && is_final {

@@ -193,6 +193,11 @@ impl<T: Transport> Channel<T> {
         self.transport.on_switch();
     }
 
+    /// For a guardian, which compares the kernel's count with ours.
+    pub fn note_syn(&self, has_sent_syn: bool) {
+        self.outgoing().note_syn(has_sent_syn);
+    }
+
     /// Switches our sending: after `kernel_bytes` of the stream, the partner reads the ring.
     pub fn open_after(&self, kernel_bytes: u64) {
         self.outgoing().open_after(kernel_bytes);

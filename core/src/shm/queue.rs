@@ -81,6 +81,8 @@ struct Written {
     returned: AtomicU64,
     /// Not 0 if the take-back has found that bytes went through the kernel meanwhile.
     has_unseen_bytes: AtomicU64,
+    /// 1 if the kernel also counts the writer's SYN among its bytes.
+    syn: AtomicU64,
 }
 
 #[derive(Default)]
@@ -146,6 +148,15 @@ impl Cursors {
     /// How many bytes come through the kernel first, if the writer has opened the queue.
     pub fn kernel_bytes(&self) -> Option<u64> {
         self.written.kernel_bytes.load(Acquire).checked_sub(1)
+    }
+
+    pub fn note_syn(&self, has_sent_syn: bool) {
+        self.written.syn.store(has_sent_syn.into(), Release);
+    }
+
+    /// The same as the writer's kernel counts them.
+    pub fn kernel_total(&self) -> Option<u64> {
+        Some((self.kernel_bytes()?).wrapping_add(self.written.syn.load(Acquire)))
     }
 
     pub fn set_terms(&self, limit: usize, wants_time: bool) {

@@ -38,6 +38,9 @@ const BORROWED: Range<i64> = ERROR.end + 1..ERROR.end + 2;
 
 /// Held by the guardian while it has the socket.
 const GUARDED: Range<i64> = BORROWED.end + 1..BORROWED.end + 2;
+/// Set while a partner on another host may not know that the driver's sending has left the kernel.
+/// It would read what another holder writes in place of the ring's bytes. It outlasts a death too.
+const UNHEARD: Range<i64> = GUARDED.end + 1..GUARDED.end + 2;
 
 /// A driver that has not answered in time is not waited for again until this much later.
 const SLOWNESS_MEMORY: Duration = Duration::from_secs(1);
@@ -98,9 +101,22 @@ impl Holders {
 
     /// Says whether there was one.
     pub fn take_borrow_mark(self) -> bool {
-        let is_marked = matches!(range_lock::find_other(self.0, BORROWED), Ok(Some(_)));
+        self.take_mark(BORROWED)
+    }
+
+    pub fn mark_unheard_switch(self) -> bool {
+        range_lock::lock_for_socket(self.0, UNHEARD).is_ok()
+    }
+
+    /// Says whether there was one.
+    pub fn take_unheard_switch_mark(self) -> bool {
+        self.take_mark(UNHEARD)
+    }
+
+    fn take_mark(self, range: Range<i64>) -> bool {
+        let is_marked = matches!(range_lock::find_other(self.0, range.clone()), Ok(Some(_)));
         is_marked
-            .then(|| range_lock::unlock_for_socket(self.0, BORROWED))
+            .then(|| range_lock::unlock_for_socket(self.0, range))
             .is_some()
     }
 

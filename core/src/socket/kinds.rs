@@ -204,6 +204,9 @@ impl Socket {
         if self.base().prepare_to_share() {
             self.renew_locks();
         }
+        if let Self::Stream(stream) = self {
+            stream.follow_switch();
+        }
     }
 
     /// Our close may then not be the last, and must not discard what a late partner has yet to return.

@@ -156,6 +156,14 @@ impl TcpInfo {
         }
     }
 
+    /// The kernel's structure may be shorter or longer than ours.
+    pub(super) fn from_prefix(bytes: &[u8]) -> Self {
+        let mut all = tcp_info::zeroed();
+        let len = bytes.len().min(size_of_val(&all));
+        all.bytes_mut()[..len].copy_from_slice(&bytes[..len]);
+        Self::new(all)
+    }
+
     fn has_any(&self, options: u32) -> bool {
         u32::from(self.all.tcpi_options) & options != 0
     }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{RecvFlags, Shutdown, sockopt};
-use sockaccel_core::guardian::Connection;
 use sockaccel_core::guardian::message::{Failure, RdmaName};
+use sockaccel_core::guardian::{Connection, Tuple};
 use sockaccel_core::ring::rdma::{ControlLedger, EnrolledQueues};
 use sockaccel_core::stats::Reason;
 use sockaccel_core::sys::kernel_socket::KernelSocket;
@@ -142,13 +142,18 @@ impl<'a> RdmaRings<'a> {
         Ok(())
     }
 
-    pub fn enrol_flow(&mut self, name: RdmaName, queues: OwnedFd) -> Result<(), Failure> {
+    pub fn enrol_flow(
+        &mut self,
+        name: RdmaName,
+        tuple: Tuple,
+        queues: OwnedFd,
+    ) -> Result<(), Failure> {
         let place = self.take_place()?;
         let flows = &mut self.present.get_mut(&name.ring).ok_or(Errno::NOENT)?.flows;
         if flows.contains_key(&name.tag) {
             return Err(Errno::EXIST.into());
         }
-        flows.insert(name.tag, (EnrolledQueues::new(queues)?, place));
+        flows.insert(name.tag, (EnrolledQueues::new(queues, tuple)?, place));
         Ok(())
     }
 
@@ -172,6 +177,8 @@ impl Drop for RdmaRings<'_> {
         };
         let rings = std::mem::take(&mut self.present).into_values();
         let mut orphans = Vec::from_iter(rings.filter(Ring::can_be_finished).map(adopt));
+        let flows = orphans.iter_mut().flat_map(|it| it.ring.flows.values_mut());
+        flows.for_each(|(queues, _)| queues.count_kernel_bytes());
         let mut scrap = vec![0; READ_BYTES];
         loop {
             orphans.retain_mut(|orphan| orphan.advance(&mut scrap));

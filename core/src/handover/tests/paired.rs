@@ -51,6 +51,51 @@ fn bytes_that_were_taken_back_depart_before_a_reset_or_a_close() {
     }
 }
 
+const DISCARD: [Action; 3] = [Reset, Close(ReaderPhase::Discarding), Look];
+
+/// The partner has died after switching at 5, and our sending is closed.
+fn bereaved() -> Table {
+    let mut table = switched(RingKind::Rdma);
+    let partner = &mut table.view.partner;
+    (partner.is_gone, partner.writing) = (true, WriterPhase::Closed);
+    (partner.switch_at, partner.unread) = (Some(5), 100);
+    table.check(&[
+        (0, Event::Look, &[Freeze(Ending::None), Look]),
+        (0, Event::Look, &[TakeBack]),
+        (0, Event::TookBack(TookBack::Nothing), &STOP),
+    ]);
+    table
+}
+
+#[test]
+fn an_uncounted_death_is_over_at_the_fin_and_a_reset_at_any_byte() {
+    let kernel = |unread, has_ended| {
+        Event::KernelQueues(KernelQueues {
+            unread,
+            has_ended,
+            ..KernelQueues::default()
+        })
+    };
+    let end = [End(Refusal::new(Reason::PeerGaveBack, Retry::Later))];
+    for (last, outcome) in [(kernel(0, true), &end[..]), (kernel(1, true), &DISCARD)] {
+        let mut table = bereaved();
+        table.view.partner.is_uncounted = true;
+        table.check(&[
+            (0, Event::Look, &[AskKernelQueues]),
+            (0, kernel(5, false), &[]),
+        ]);
+        (table.view.kernel_read, table.view.partner.unread) = (5, 0);
+        table.check(&[(0, kernel(0, false), &[]), (0, last, outcome)]);
+    }
+}
+
+#[test]
+fn a_switch_that_was_read_past_is_a_reset() {
+    let mut table = bereaved();
+    table.view.kernel_read = 6;
+    table.check(&[(0, Event::Look, &DISCARD)]);
+}
+
 #[test]
 fn a_departure_is_not_awaited_for_long() {
     held_up(Unread::Close, Ending::Close).check(&[

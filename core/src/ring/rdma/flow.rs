@@ -6,7 +6,8 @@
 
 use std::mem;
 
-use super::message::{Handled, LONGEST_EAGER, Message, Opcode, Window, WrongState};
+use super::message::{HAS_UNSEEN_BYTES, IS_UNCOUNTED, LONGEST_EAGER};
+use super::message::{Handled, Message, Opcode, Window, WrongState};
 use super::session::Body;
 use crate::shm::queue::{Cursors, ReaderPhase, WriterPhase};
 use crate::shm::queues::Queues;
@@ -108,8 +109,13 @@ pub struct Flow {
     reported: u64,
     /// Bytes may be missing, and the reader has to get a reset.
     pub has_loss: bool,
+    /// Its guardian has begun to speak. The bytes that it brings are shown together with its last
+    /// words, which may say that they belong elsewhere.
+    is_partner_dying: bool,
     /// Those of a `Died`.
     last_words: Option<[u64; 3]>,
+    /// Whatever the kernel socket gets beyond the switch may belong among the ring's bytes.
+    pub is_uncounted: bool,
     pub lacks_guardian: bool,
 
     detach: Detach,
@@ -147,7 +153,9 @@ impl Flow {
             arrived: 0,
             reported: 0,
             has_loss: false,
+            is_partner_dying: false,
             last_words: None,
+            is_uncounted: false,
             lacks_guardian: false,
             detach: Detach::InUse,
             has_partner_detached: false,
@@ -171,6 +179,11 @@ impl Flow {
 
     pub fn is_unopened(&self) -> bool {
         self.outgoing().kernel_bytes().is_none()
+    }
+
+    /// Whether we have switched our sending, and the partner may not know.
+    pub fn is_switch_unheard(&self) -> bool {
+        !self.is_unopened() && self.opening != Opening::Granted && self.ending != Ending::Closed
     }
 
     fn is_receiving(&self) -> bool {
@@ -320,11 +333,15 @@ impl Flow {
 
     /// A partner that is gone without a `Close` or a `Died` may have taken bytes with it.
     pub fn on_peer_death(&mut self) {
-        if let Some(words @ [_, consumed, _]) = self.last_words.take() {
+        if mem::take(&mut self.is_partner_dying) && !self.is_settled() {
+            self.effects.slots |= self.incoming().mirror_tail(self.arrived);
+        }
+        if let Some(words @ [_, consumed, unseen]) = self.last_words.take() {
             // Bytes that we have left on the ring cannot draw a reset from its kernel any more.
             let has_left_unread = consumed < self.outgoing().head();
             self.is_partner_frozen |= self.note_read(consumed).is_ok();
             if !self.is_settled() {
+                self.is_uncounted = unseen & IS_UNCOUNTED != 0;
                 let _ = self.end_receiving(words, has_left_unread);
             }
         } else if !self.is_settled() {
@@ -333,10 +350,10 @@ impl Flow {
     }
 
     /// Follows the words of a `Close`.
-    fn end_receiving(&mut self, [end, _, has_unseen_bytes]: [u64; 3], must_reset: bool) -> Handled {
+    fn end_receiving(&mut self, [end, _, unseen]: [u64; 3], must_reset: bool) -> Handled {
         let consumed = self.freeze();
         let is_sound = end == consumed || end == self.arrived;
-        if has_unseen_bytes != 0 {
+        if unseen & HAS_UNSEEN_BYTES != 0 {
             self.incoming().note_unseen_bytes();
         }
         self.settle(end != consumed, must_reset || !is_sound);
@@ -399,7 +416,9 @@ impl Flow {
             }
         }
         self.arrived = end;
-        self.effects.slots |= self.incoming().mirror_tail(end);
+        if !self.is_partner_dying {
+            self.effects.slots |= self.incoming().mirror_tail(end);
+        }
         Ok(())
     }
 }
@@ -477,7 +496,7 @@ impl Flow {
     }
 
     pub fn on_close(&mut self, message: &Message<'_>) -> Handled {
-        require(!self.is_settled())?;
+        require(!self.is_settled() && !self.is_partner_dying)?;
         let [words @ .., _] = message.words;
         let ended = self.end_receiving(words, false);
         self.note_read(message.words[1]).and(ended)
@@ -485,9 +504,11 @@ impl Flow {
 
     pub fn on_reopen(&mut self, message: &Message<'_>) -> Handled {
         match self.incoming().kernel_bytes() {
-            Some(known) => require(known == message.words[0]),
-            None => self.on_open(message),
+            Some(known) => require(known == message.words[0])?,
+            None => self.on_open(message)?,
         }
+        self.is_partner_dying = true;
+        Ok(())
     }
 
     /// The socket has to find the partner gone when it hears this, or it would take the bytes that

@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::flow::{OURS, THEIRS};
-use super::message::{LONGEST_RESCUE, Opcode, Tag};
+use super::message::{HAS_UNSEEN_BYTES, IS_UNCOUNTED, LONGEST_RESCUE, Opcode, Tag};
+use crate::shm::queue::Cursors;
 use crate::shm::queues::Queues;
 
 /// The ring's bytes that the partner may lack. They end where the kernel socket takes over, which
@@ -20,8 +21,25 @@ fn unread_bytes(queues: &Queues) -> Option<Range<u64>> {
     }
 }
 
+/// What is known of bytes that went round the ring.
+fn unseen_bytes(outgoing: &Cursors, kernel_total: Option<u64>) -> u64 {
+    match kernel_total {
+        // The take-back has looked for them, or the ring has none to get out of order with.
+        _ if outgoing.is_frozen() || outgoing.tail() == 0 => outgoing.has_unseen_bytes().into(),
+        None => IS_UNCOUNTED,
+        total if total == outgoing.kernel_total() => 0,
+        Some(_) => IS_UNCOUNTED | HAS_UNSEEN_BYTES,
+    }
+}
+
 /// Appends messages for the control connection. Without the last, the partner gets a reset.
-pub fn write_last_words(queues: &Queues, tag: Tag, outbox: &mut VecDeque<u8>) {
+/// `kernel_total` is what had been written to the flow's socket at some time after the death.
+pub fn write_last_words(
+    queues: &Queues,
+    tag: Tag,
+    kernel_total: Option<u64>,
+    outbox: &mut VecDeque<u8>,
+) {
     let (outgoing, incoming) = (queues.cursors(OURS), queues.cursors(THEIRS));
     let Some(mut rest) = unread_bytes(queues) else {
         return;
@@ -37,8 +55,11 @@ pub fn write_last_words(queues: &Queues, tag: Tag, outbox: &mut VecDeque<u8>) {
     }
     // Input that was moved out of the queue died unread, though the head has passed it.
     if !incoming.is_kept() {
-        let has_unseen_bytes = outgoing.has_unseen_bytes().into();
-        let words = [rest.end, incoming.head(), has_unseen_bytes];
+        let words = [
+            rest.end,
+            incoming.head(),
+            unseen_bytes(outgoing, kernel_total),
+        ];
         Opcode::Died.append(outbox, tag, &words, &[]);
     }
 }

@@ -11,7 +11,7 @@ use super::flow::Flow;
 use crate::stats::RingCounter;
 
 /// Of these messages, and of the memory that the guardian reads. Every proof covers it.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 const COMMON_HEADER: usize = 8;
 const WORD: usize = 8;
@@ -21,6 +21,11 @@ pub const LONGEST_HEADER: usize = COMMON_HEADER + MOST_WORDS * WORD;
 pub const LONGEST_SEND: usize = 256;
 pub const LONGEST_EAGER: usize = LONGEST_SEND - Opcode::Eager.kind().header_len;
 pub const LONGEST_RESCUE: usize = 32 << 10;
+
+/// In the last word of a `Close` or a `Died`: bytes have gone to the kernel socket behind the ring's back.
+pub const HAS_UNSEEN_BYTES: u64 = 1;
+/// In that of a `Died`: nobody can vouch that none have.
+pub const IS_UNCOUNTED: u64 = 2;
 
 /// Names a flow at both ends of one ring. It is never used again.
 pub type Tag = u32;

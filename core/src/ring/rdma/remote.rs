@@ -37,6 +37,11 @@ impl Remote {
         Ok(channel)
     }
 
+    /// Whether we have switched our sending, and the partner may not know.
+    pub fn is_switch_unheard(&self) -> bool {
+        self.session(|session, tag| session.flow(tag).is_some_and(|it| it.is_switch_unheard()))
+    }
+
     fn session<T>(&self, change: impl FnOnce(&mut Session, Tag) -> T) -> T {
         self.ring
             .change(|state| change(&mut state.session, self.tag))
@@ -115,6 +120,7 @@ impl Transport for Remote {
         view.may_add = view.writing != WriterPhase::Closed;
         let lacks_guardian = self.session(|session, tag| {
             view.has_loss = session.flow(tag).is_some_and(|flow| flow.has_loss);
+            view.is_uncounted = session.flow(tag).is_some_and(|flow| flow.is_uncounted);
             view.owes_answer = session.awaits_frozen(tag);
             session.flow(tag).is_some_and(|flow| flow.lacks_guardian)
         });

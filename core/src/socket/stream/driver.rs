@@ -210,6 +210,8 @@ impl Stream {
                 let event = on_path!(&mut self.path, path => path.perform(action, base, meter))?;
                 if event == Some(Event::TookOver) {
                     self.show_ring();
+                } else if matches!(action, Action::Open | Action::Close(_)) {
+                    self.follow_switch();
                 }
                 return event;
             }

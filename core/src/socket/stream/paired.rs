@@ -40,6 +40,8 @@ const CORRUPT: Event = Event::GiveBack(Release::for_now(Reason::PartnerRefused, 
 pub(super) struct PairedPath<T: Transport> {
     pub link: Arc<Link<Channel<T>>>,
     pub kernel_checked: Moment,
+    /// See [`super::Stream::follow_switch`].
+    pub is_switch_marked: bool,
     inode: Result<u64>,
     /// The parts of our queue that the kernel socket has yet to take back.
     returning: Option<([Range<usize>; 2], DeathResets)>,
@@ -51,6 +53,7 @@ impl<T: Transport> PairedPath<T> {
         Self {
             link: Link::new(channel, base.sink()),
             kernel_checked: Moment::now(),
+            is_switch_marked: false,
             inode: base.kernel().inode(),
             returning: None,
         }
@@ -320,6 +323,7 @@ impl<T: Transport> StreamPath for PairedPath<T> {
             Action::Invite => channel.invite(),
             Action::Open => {
                 kernel.push();
+                channel.note_syn(meter.has_sent_syn);
                 channel.open_after(meter.on_kernel[Direction::Send]);
             }
             Action::Freeze(ending) => channel.transport.freeze(|| match ending {

@@ -20,6 +20,7 @@ impl Stream {
         let now = Moment::now();
         if let AnyPath::Rdma(path) = &self.path {
             path.gather();
+            self.follow_switch();
         }
         self.sample(now);
         let is_sending = self.meter.history.idle(Direction::Send, now).is_zero();

@@ -8,7 +8,7 @@ use rustix::net::netlink::SOCK_DIAG;
 
 use super::netlink::{Netlink, Request, family_of};
 use super::plain::Plain;
-use super::tcp_info::ESTABLISHED;
+use super::tcp_info::{ESTABLISHED, TcpInfo};
 use super::{Errno, Result, address};
 
 pub use udp::{UdpSocket, udp_sockets_on};
@@ -25,6 +25,17 @@ struct SocketId {
     cookie: [u32; 2],
 }
 
+impl SocketId {
+    fn of(local: SocketAddr, remote: SocketAddr) -> Self {
+        Self {
+            ports: [local, remote].map(|end| end.port().to_be_bytes()),
+            addresses: [local, remote].map(|end| address::padded(end.ip())),
+            interface: address::scope(local),
+            cookie: [u32::MAX; 2],
+        }
+    }
+}
+
 /// `struct inet_diag_req_v2`
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -34,6 +45,18 @@ struct Query {
     extensions: [u8; 2],
     states: u32,
     id: SocketId,
+}
+
+impl Query {
+    fn new(family: u8, protocol: i32, id: SocketId) -> Self {
+        Self {
+            family,
+            protocol: protocol as u8,
+            extensions: [0; 2],
+            states: u32::MAX,
+            id,
+        }
+    }
 }
 
 /// `struct inet_diag_msg`
@@ -72,22 +95,45 @@ pub struct SocketOwner {
 
 /// The owner of the established TCP socket with exactly these addresses.
 pub fn owner(local: SocketAddr, remote: SocketAddr) -> Result<Option<SocketOwner>> {
-    let ports = [local, remote].map(|end| end.port().to_be_bytes());
-    let id = SocketId {
-        ports,
-        addresses: [local, remote].map(|end| address::padded(end.ip())),
-        interface: address::scope(local),
-        cookie: [u32::MAX; 2],
-    };
+    let id = SocketId::of(local, remote);
     let request = request(family_of(local.ip()), libc::IPPROTO_TCP, id);
     match Netlink::open(Some(SOCK_DIAG))?.get::<Reply>(&request) {
         // For an absent flow the kernel answers with the listener.
-        Ok((reply, _)) if reply.state == ESTABLISHED && reply.id.ports == ports => {
+        Ok((reply, _)) if reply.state == ESTABLISHED && reply.id.ports == id.ports => {
             Ok(Some(reply.owner()))
         }
         Ok(_) | Err(Errno::NOENT) => Ok(None),
         Err(_) => Err(Errno::OPNOTSUPP),
     }
+}
+
+/// How many bytes have ever been written to that socket, plus one for the SYN on the connecting side.
+/// The kernel forgets this once the socket is closed and its FIN has been acknowledged.
+pub fn total_written(local: SocketAddr, remote: SocketAddr) -> Option<u64> {
+    const INFO: u16 = 2;
+    const MOST_LOOKS: usize = 8;
+    let id = SocketId::of(local, remote);
+    let query = Query {
+        extensions: [1 << (INFO - 1), 0],
+        ..Query::new(family_of(local.ip()), libc::IPPROTO_TCP, id)
+    };
+    let request = Request::new(BY_FAMILY, &query);
+    let mut netlink = Netlink::open(Some(SOCK_DIAG)).ok()?;
+    let mut look = || {
+        let (reply, attributes) = netlink.get::<Reply>(&request).ok()?;
+        let info = TcpInfo::from_prefix(attributes.bytes(INFO)?);
+        let [.., queued] = reply.expiry_and_queues;
+        (reply.id.ports == id.ports).then_some((info.bytes_acked, queued, info.may_send()))
+    };
+    // A segment or the close can come between the parts of one answer.
+    let mut before = look()?;
+    for _ in 0..MOST_LOOKS {
+        let after @ (acked, queued, may_send) = look()?;
+        if std::mem::replace(&mut before, after) == after {
+            return (acked + u64::from(queued)).checked_sub((!may_send).into());
+        }
+    }
+    None
 }
 
 /// Fails if the kernel cannot tell of this protocol's sockets, which [`owner`] takes for no socket.
@@ -102,14 +148,7 @@ pub fn check_support(protocol: u8) -> Result<()> {
 }
 
 fn request(family: u8, protocol: i32, id: SocketId) -> Request {
-    let query = Query {
-        family,
-        protocol: protocol as u8,
-        extensions: [0; 2],
-        states: u32::MAX,
-        id,
-    };
-    Request::new(BY_FAMILY, &query)
+    Request::new(BY_FAMILY, &Query::new(family, protocol, id))
 }
 
 /// Called before the service thread is given questions to ask.

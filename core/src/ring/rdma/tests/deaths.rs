@@ -68,6 +68,31 @@ fn bytes_that_never_left_arrive_though_the_queue_was_not_known_to_be_open() {
 }
 
 #[test]
+fn only_a_count_that_agrees_vouches_for_the_kernels_bytes() {
+    for (syn, total, is_uncounted, has_unseen_bytes) in [
+        (false, Some(7), false, false),
+        (true, Some(8), false, false),
+        (false, Some(8), true, true),
+        (false, None, true, false),
+    ] {
+        let [mut survivor, mut dead] = open_pair();
+        dead.queues.cursors(0).note_syn(syn);
+        dead.write(100);
+        write_last_words(&dead.queues, TAG, total, &mut dead.session.outbox);
+        survivor.hear(&mut dead, usize::MAX);
+        let incoming = survivor.queues.cursors(1);
+        assert_eq!(incoming.tail(), 0, "shown before the verdict");
+        survivor.session.on_peer_death();
+        assert_eq!(incoming.tail(), 100);
+        assert_eq!(incoming.has_unseen_bytes(), has_unseen_bytes);
+        assert_eq!(
+            survivor.session.flow(TAG).unwrap().is_uncounted,
+            is_uncounted
+        );
+    }
+}
+
+#[test]
 fn a_death_during_a_take_back_is_a_reset() {
     let [mut survivor, mut dead] = open_pair();
     dead.write(100);
@@ -100,7 +125,7 @@ fn no_cursors_make_the_guardian_panic_or_send_more_than_a_queue() {
             unsafe { cursors.add(index).write(word) };
         }
         let mut outbox = VecDeque::new();
-        write_last_words(&queues, TAG, &mut outbox);
+        write_last_words(&queues, TAG, Some(base), &mut outbox);
         assert!(outbox.len() < CAPACITY + 128);
     }
 }

@@ -182,7 +182,7 @@ impl End {
         let is_at_boundary = self.control.is_empty();
         dead.session.outbox.clear();
         if is_at_boundary {
-            write_last_words(&dead.queues, TAG, &mut dead.session.outbox);
+            write_last_words(&dead.queues, TAG, Some(7), &mut dead.session.outbox);
         }
         self.hear(dead, usize::MAX);
         self.session.on_peer_death();
