@@ -205,7 +205,7 @@ impl<'a> Session<'a> {
             Order::Watch => self.is_watching = true,
             Order::AddDoor => self.add_door(packet, file()?, file()?)?,
             Order::EnrolControl => self.rdma.enrol(name()?.ring, file()?, file()?)?,
-            Order::EnrolQueues => self.rdma.enrol_flow(name()?, file()?)?,
+            Order::EnrolQueues => self.rdma.enrol_flow(name()?, tuple, file()?)?,
             Order::ReleaseQueues => self.rdma.release_flow(name()?)?,
             Order::ReleaseControl => self.rdma.release(name()?.ring)?,
         }
