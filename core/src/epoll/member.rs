@@ -153,7 +153,7 @@ impl Member {
         if triggers == 0 || self.status != Status::Armed {
             return 0;
         }
-        let mut ready = self.link.ring_events(wanted, 0);
+        let mut ready = self.link.ring_events(wanted, 0, self.kernel);
         let kernel_share = self.link.kernel_share(wanted);
         let may_have_moved =
             || triggers & !ready & READABLE != 0 && self.link.channel.is_recalled();
@@ -252,7 +252,7 @@ impl Member {
     pub fn cool(&mut self, slot: WaiterSlot) -> bool {
         if self.status == Status::Armed {
             // Every read would announce room in a queue that has plenty.
-            let has_room = self.link.ring_events(WRITABLE, 0) & WRITABLE != 0;
+            let has_room = self.link.ring_events(WRITABLE, 0, self.kernel) & WRITABLE != 0;
             let unchanging = if has_room { WRITABLE } else { 0 };
             self.link.arm(self.interest.0.events & !unchanging, slot);
         }

@@ -209,7 +209,7 @@ impl Paired {
                 (Reason::Closing, Unread::Reset)
             }
             (Event::EndOfFile, _) => (Reason::Closing, Unread::Keep),
-            // Bytes in the queue make the socket look readable, so this cannot go on without end.
+            // The partner may have lied about its switch, and then the gap never closes.
             (Event::KernelDry, Rx::Switching { gap }) if partner.unread > 0 => {
                 let since = gap.filter(|gap| gap.0 == view.kernel_read);
                 let (_, since) = *gap.insert(since.unwrap_or((view.kernel_read, now)));
@@ -472,8 +472,8 @@ impl Paired {
     pub fn readable(&self, in_kernel: u64, view: &View) -> u64 {
         match (self.inflow(), view.missing()) {
             (Inflow::Kernel | Inflow::Returning, _) => in_kernel,
-            // No read gets across a gap. But 0 after POLLIN would be taken for end of file.
-            (_, Some(missing)) if missing > in_kernel && in_kernel > 0 => in_kernel,
+            // No read gets across a gap.
+            (_, Some(missing)) if missing > in_kernel => in_kernel,
             _ => in_kernel + view.partner.unread,
         }
     }

@@ -18,8 +18,9 @@ use crate::shm::queues::{Half, Queues};
 use crate::shm::{QueueError, ReaderPhase, WaiterSlot, WriterPhase};
 use crate::stats::Path;
 use crate::sys::buffers::BuffersMut;
+use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::span::{Span, SpanMut};
-use crate::sys::{self, prefetch};
+use crate::sys::{self, prefetch, side_stack};
 
 pub(super) const MIN_CAPACITY: usize = 4 << 10;
 /// How far ahead a stream's ends prefetch. It is beyond what a waiting reader does.
@@ -94,6 +95,8 @@ pub struct Channel<T: Transport> {
     /// The partner's bytes up to here came before any that it writes to its kernel socket.
     ordered: AtomicU64,
     has_noted_recall: AtomicBool,
+    /// The kernel socket is known to have received all that comes before the queue's bytes.
+    is_contiguous: AtomicBool,
     key: FlowKey,
     sink: SinkId,
 }
@@ -115,6 +118,7 @@ impl<T: Transport> Channel<T> {
             kept: Kept::default(),
             ordered: AtomicU64::new(0),
             has_noted_recall: AtomicBool::new(false),
+            is_contiguous: AtomicBool::new(false),
             sending: queues.half(side),
             receiving: queues.half(!side),
         })
@@ -236,6 +240,24 @@ impl<T: Transport> Channel<T> {
             true => 0,
             false => self.capacity().min(frozen as usize),
         }
+    }
+
+    /// Whether bytes that come before the queue's have yet to reach the kernel socket. Ask it only
+    /// once the queue has some. It takes a system call until they have.
+    #[inline]
+    pub fn follows_gap(&self, kernel: KernelSocket) -> bool {
+        !self.is_contiguous.load(Relaxed) && side_stack::run_inside(|| self.look_for_gap(kernel))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn look_for_gap(&self, kernel: KernelSocket) -> bool {
+        let (Some(switch_at), Ok(info)) = (self.switch_at(), kernel.tcp_info()) else {
+            return false;
+        };
+        let has_gap = info.bytes_received < switch_at && !info.received_fin();
+        self.is_contiguous.store(!has_gap, Relaxed);
+        has_gap
     }
 
     /// From now on the kernel socket answers for what is frozen, since it may be read there.

@@ -10,6 +10,7 @@ use crate::fd::{AnyHandle, Handle};
 use crate::handover::Outflow;
 use crate::ring::FlowOwner;
 use crate::shm::WaiterSlot;
+use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::lock;
 use crate::sys::poll::{Events, READABLE, WRITABLE};
 
@@ -167,9 +168,12 @@ impl<C: Readiness + ?Sized> Link<C> {
 
     /// Those of `wanted` that hold on the ring, not counting `peeked` bytes as readable.
     #[inline]
-    pub fn ring_events(&self, wanted: Events, peeked: usize) -> Events {
+    pub fn ring_events(&self, wanted: Events, peeked: usize, kernel: KernelSocket) -> Events {
         let (wanted, mut events) = (wanted & self.on_ring.load(Acquire), 0);
-        if wanted & READABLE != 0 && self.channel.unreceived() > peeked {
+        if wanted & READABLE != 0
+            && self.channel.unreceived() > peeked
+            && !self.channel.follows_gap(kernel)
+        {
             events |= READABLE;
         }
         if wanted & WRITABLE != 0 && self.channel.is_writable() {

@@ -9,6 +9,7 @@ use crate::ring::{AnyRing, Channel, Transport};
 use crate::shm::{WaiterSlot, WriterPhase};
 use crate::stats::Path;
 use crate::sys::clock::Cycle;
+use crate::sys::kernel_socket::KernelSocket;
 
 pub type Rings = SmallVec<[AnyRing; 2]>;
 
@@ -32,6 +33,11 @@ pub trait Readiness: Send + Sync {
     /// The same with what is on its way to the kernel socket, which would otherwise show on neither.
     fn unreceived(&self) -> usize {
         self.unread()
+    }
+
+    /// Whether that cannot be read yet, since earlier bytes have yet to reach the kernel socket.
+    fn follows_gap(&self, _: KernelSocket) -> bool {
+        false
     }
 
     /// Whether input may have moved to the kernel socket. One who has asked that before the ring
@@ -99,6 +105,10 @@ impl<T: Transport> Readiness for Channel<T> {
 
     fn unreceived(&self) -> usize {
         Self::unreceived(self)
+    }
+
+    fn follows_gap(&self, kernel: KernelSocket) -> bool {
+        Self::follows_gap(self, kernel)
     }
 
     fn is_recalled(&self) -> bool {

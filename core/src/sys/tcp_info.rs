@@ -223,7 +223,7 @@ impl TcpInfo {
         [self.all.tcpi_snd_wscale(), self.all.tcpi_rcv_wscale()]
     }
 
-    pub(super) fn received_fin(&self) -> bool {
+    pub fn received_fin(&self) -> bool {
         const FIN_WAIT_1: u8 = 4;
         const FIN_WAIT_2: u8 = 5;
         !self.is_established() && !matches!(self.all.tcpi_state, FIN_WAIT_1 | FIN_WAIT_2)

@@ -19,6 +19,7 @@ use crate::sys::poll::{self, Events, PollFd, READABLE};
 
 struct Borrowed {
     link: Arc<AnyLink>,
+    kernel: KernelSocket,
     revision: u64,
     position: usize,
     wanted: Events,
@@ -28,7 +29,7 @@ struct Borrowed {
 impl Borrowed {
     #[inline]
     fn events(&self) -> Events {
-        self.link.ring_events(self.wanted, self.peeked)
+        self.link.ring_events(self.wanted, self.peeked, self.kernel)
     }
 }
 
@@ -94,6 +95,7 @@ impl WatchList {
         let position = self.entries.len();
         self.add(poll::entry(entry.fd, link.kernel_share(wanted)));
         self.borrowed.push(Borrowed {
+            kernel: KernelSocket(entry.fd),
             revision: link.revision(),
             link,
             position,

@@ -172,7 +172,15 @@ impl<'a> Receiving<'a> {
                     false => Read::Dry(0),
                 };
             }
-            Ok(len @ 1..) => stream.count_on_kernel(Direction::Receive, len),
+            Ok(len @ 1..) => {
+                stream.count_on_kernel(Direction::Receive, len);
+                // A waiter that found the gap may have missed the bytes that closed it.
+                if missing(stream) == Some(0)
+                    && let Some(link) = stream.base.link().filter(|it| it.channel.unread() > 0)
+                {
+                    link.revise();
+                }
+            }
             Ok(0) | Err(Errno::AGAIN) if is_switching => {
                 stream.recount();
                 stream.run(Event::KernelDry);
