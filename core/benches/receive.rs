@@ -17,6 +17,8 @@ use sockaccel_core::ring::nic::device::{Frame, Frames, Nic};
 use sockaccel_core::ring::nic::{Inbox, NicRing, Obstacle, SourceFilter, Subscription};
 use sockaccel_core::ring::{BATCH, FlowOwner, FlowTag};
 use sockaccel_core::stats::{self, Path, Reason, RingStats};
+use sockaccel_core::sys::kernel_socket::KernelSocket;
+use sockaccel_core::sys::private_fd::Passed;
 use sockaccel_core::sys::span::SpanMut;
 
 const PAYLOAD: usize = 64;
@@ -106,8 +108,8 @@ unsafe impl Nic for Memory {
         false
     }
 
-    fn anchor(&self) -> RawFd {
-        -1
+    fn anchor(&self) -> Passed {
+        KernelSocket(-1).into()
     }
 
     fn arrivals(&self) -> RawFd {

@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use super::channel::{Channel, Outcome};
 use super::message::Request;
-use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::private_fd::PrivateFd;
+use crate::sys::private_fd::{Passed, PrivateFd};
 use crate::sys::{self, Errno};
 
 /// The guardian's own time limit bounds the wait.
@@ -28,7 +27,7 @@ pub fn ask_once(
     socket: PrivateFd,
     request: Request,
     packet: &[u8],
-    attached: &[KernelSocket],
+    attached: &[Passed],
 ) -> Outcome {
     let mut channel = Channel::new(socket);
     channel.queue(request, packet, attached, true)?;

@@ -12,8 +12,7 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::Tuple;
 use super::message::{self, Answer, Failure, Notice, Offer, Order, Reply, Request};
 use crate::sys::clock::Moment;
-use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::private_fd::{PrivateFd, Registry};
+use crate::sys::private_fd::{Passed, PrivateFd, Registry};
 use crate::sys::{self, Errno, clock};
 
 /// It allows for a heavily loaded machine.
@@ -94,7 +93,7 @@ impl Channel {
         &mut self,
         request: Request,
         packet: &[u8],
-        attached: &[KernelSocket],
+        attached: &[Passed],
         is_awaited: bool,
     ) -> sys::Result<()> {
         let (order, state) = (request.order, self.advance());
@@ -191,15 +190,9 @@ impl Channel {
         Ok(())
     }
 
-    fn send(&self, entry: &Entry, attached: &[KernelSocket]) -> sys::Result<()> {
+    fn send(&self, entry: &Entry, attached: &[Passed]) -> sys::Result<()> {
         let parts = [entry.request.as_bytes(), &entry.packet];
-        let sent = self.socket.with(|channel| match *attached {
-            [] => message::send(channel, parts, &[]),
-            [only] => only.with(|only| message::send(channel, parts, &[only])),
-            [first, second, ..] => first.with(|first| {
-                second.with(|second| message::send(channel, parts, &[first, second]))
-            }),
-        });
+        let sent = self.socket.send_message(parts, attached);
         sent.map_err(|error| match error {
             Errno::CONNRESET => Errno::PIPE,
             // Closing the channel over a passing shortage would look like our death.
@@ -271,5 +264,32 @@ impl Channel {
             (Notice::Leaving, _) => self.phase = Phase::Leaving,
             _ => {}
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::guardian::contact;
+    use crate::sys::mapping::create_sealed;
+
+    #[test]
+    fn a_private_descriptor_is_passed_though_the_program_takes_its_number() {
+        let ([ours, theirs], file) = (
+            contact::pair().unwrap(),
+            create_sealed("passed", 1).unwrap(),
+        );
+        let (mut channel, attached) = (Channel::new(ours), [Passed::from(&file)]);
+        let request = Request::new(Order::Anchor, Tuple::default());
+        Registry::lock().vacate(file.number());
+        channel.queue(request, &[], &attached, false).unwrap();
+        let (_, received) = (theirs.with(|fd| message::receive(fd, &mut [0; 256]))).unwrap();
+        let inode = file.with(|fd| rustix::fs::fstat(fd)).unwrap().st_ino;
+        assert_eq!(rustix::fs::fstat(&received[0]).unwrap().st_ino, inode);
+        drop(file);
+        assert_eq!(
+            channel.queue(request, &[], &attached, false),
+            Err(Errno::BADF)
+        );
     }
 }

@@ -1,6 +1,5 @@
 //! A connection that may be borrowed, seen from the process that borrows it.
 
-use std::os::fd::RawFd;
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -11,7 +10,7 @@ use super::repair::{Connection, NO_PRIVILEGE, Repair, is_in_repair};
 use crate::handover::Refusal;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::per_process::Incarnation;
-use crate::sys::private_fd::PrivateFd;
+use crate::sys::private_fd::{Passed, PrivateFd};
 use crate::sys::{self, Errno, lock};
 
 /// How long a process that cannot give a connection back by itself waits for a new guardian.
@@ -61,8 +60,7 @@ impl GuardedSocket {
             Self::by_own_privilege(Connection::of(socket)?),
         );
         let request = Request::new(Order::Enrol, guarded.connection.tuple());
-        (tenure.submit(request, &[], &[socket, KernelSocket(ledger.number())]))
-            .map_err(|_| NO_GUARDIAN)?;
+        (tenure.submit(request, &[], &[socket.into(), ledger.into()])).map_err(|_| NO_GUARDIAN)?;
         *lock(&guarded.keeper) = Some(tenure);
         match guarded.answers().await {
             Ok(()) => Ok(guarded),
@@ -111,9 +109,9 @@ impl GuardedSocket {
     }
 
     /// Has the guardian hold what keeps the steering rule in force, until it has rebuilt the socket.
-    pub fn anchor(&self, fd: RawFd) -> sys::Result<()> {
+    pub fn anchor(&self, fd: Passed) -> sys::Result<()> {
         let keeper = self.keeper().ok_or(Errno::PIPE)?;
-        keeper.post_with(self.request(Order::Anchor), &[], &[KernelSocket(fd)])
+        keeper.post_with(self.request(Order::Anchor), &[], &[fd])
     }
 
     /// Afterwards the program's close is the last, so its port and epoll registrations go with it.
@@ -157,7 +155,7 @@ impl GuardedSocket {
                 .tenure;
             *lock(&self.keeper) = Some(tenure);
             match tenure
-                .ask(self.request(Order::Resume), &[], &[socket])
+                .ask(self.request(Order::Resume), &[], &[socket.into()])
                 .await
             {
                 Err(Failure::Error(Errno::AGAIN | Errno::PIPE)) => line::yield_once().await,

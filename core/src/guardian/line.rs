@@ -12,9 +12,8 @@ use super::{Tuple, contact};
 use crate::handover::{Refusal, Retry};
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
-use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::per_process::PerProcess;
-use crate::sys::private_fd::PrivateFd;
+use crate::sys::private_fd::{Passed, PrivateFd};
 use crate::sys::{self, Errno, lock, privilege};
 use crate::{config, service};
 
@@ -110,7 +109,7 @@ impl Line {
         tenure: Tenure,
         request: Request,
         packet: &[u8],
-        attached: &[KernelSocket],
+        attached: &[Passed],
         is_awaited: bool,
     ) -> sys::Result<()> {
         let channel =
@@ -178,12 +177,7 @@ pub(super) fn latest() -> Tenure {
 /// Each of these fails with EPIPE once that guardian is gone.
 impl Tenure {
     /// Queues `request`, and keeps what comes of it for [`Self::outcome`].
-    pub fn submit(
-        self,
-        request: Request,
-        packet: &[u8],
-        attached: &[KernelSocket],
-    ) -> sys::Result<()> {
+    pub fn submit(self, request: Request, packet: &[u8], attached: &[Passed]) -> sys::Result<()> {
         lock(LINE.get()).queue(self, request, packet, attached, true)
     }
 
@@ -196,7 +190,7 @@ impl Tenure {
         self,
         request: Request,
         packet: &[u8],
-        attached: &[KernelSocket],
+        attached: &[Passed],
     ) -> sys::Result<()> {
         lock(LINE.get()).queue(self, request, packet, attached, false)
     }
@@ -217,7 +211,7 @@ impl Tenure {
         outcome.unwrap_or_else(|| Ok(Default::default()))
     }
 
-    pub async fn ask(self, request: Request, packet: &[u8], attached: &[KernelSocket]) -> Outcome {
+    pub async fn ask(self, request: Request, packet: &[u8], attached: &[Passed]) -> Outcome {
         self.submit(request, packet, attached)?;
         self.outcome(request.tuple).await
     }

@@ -59,6 +59,39 @@ fn read_numbers() -> RwLockReadGuard<'static, Numbers> {
 #[derive(Debug)]
 pub struct PrivateFd(Arc<Number>);
 
+/// A descriptor to pass to another process. One of ours is looked up only as it is sent, since the
+/// program may have taken its number by then.
+#[derive(Clone, Debug)]
+pub struct Passed(Origin);
+
+#[derive(Clone, Debug)]
+enum Origin {
+    Program(KernelSocket),
+    Private(Arc<Number>),
+}
+
+impl From<KernelSocket> for Passed {
+    fn from(socket: KernelSocket) -> Self {
+        Self(Origin::Program(socket))
+    }
+}
+
+impl From<&PrivateFd> for Passed {
+    fn from(fd: &PrivateFd) -> Self {
+        Self(Origin::Private(Arc::clone(&fd.0)))
+    }
+}
+
+impl Passed {
+    /// Good only while `NUMBERS` is held.
+    fn now(&self) -> KernelSocket {
+        match &self.0 {
+            Origin::Program(socket) => *socket,
+            Origin::Private(number) => KernelSocket(number.now.load(Relaxed)),
+        }
+    }
+}
+
 impl PrivateFd {
     /// Runs `open` and moves its descriptor up. `open` must not use another `PrivateFd`.
     pub fn open(open: impl FnOnce() -> Result<OwnedFd>) -> Result<Self> {
@@ -97,6 +130,21 @@ impl PrivateFd {
     /// The same for a socket.
     pub fn with_socket<T>(&self, call: impl FnOnce(KernelSocket) -> Result<T>) -> Result<T> {
         self.with(|fd| call(KernelSocket(fd.as_raw_fd())))
+    }
+
+    /// Sends `parts` and up to two descriptors as one message, without blocking.
+    pub fn send_message(&self, parts: [&[u8]; 2], attached: &[Passed]) -> Result<()> {
+        self.with(|socket| {
+            let send = |attached: &[BorrowedFd<'_>]| send_message(socket, parts, attached);
+            match attached {
+                [] => send(&[]),
+                [only] => only.now().with(|only| send(&[only])),
+                [first, second] => {
+                    (first.now()).with(|first| second.now().with(|second| send(&[first, second])))
+                }
+                _ => Err(Errno::INVAL),
+            }
+        })
     }
 
     /// The number for the moment, to sleep on. A sleep that uses it must have a time limit.
@@ -152,7 +200,7 @@ impl Drop for PrivateFd {
             return;
         }
         let mut registry = Registry::lock();
-        let number = self.number();
+        let number = self.0.now.swap(CLOSED, Relaxed);
         if registry.0.remove(&number).is_some() {
             close(number);
         }

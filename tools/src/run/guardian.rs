@@ -29,7 +29,7 @@ pub fn provide(settings: &Settings, program: &mut Command) -> Result<()> {
     program.env(PROGRAM_VARIABLE, &accel);
     let ((door, guardians_end), proof) = (Door::new()?, Grant::proof_of_privilege()?);
     let grant = serde_json::to_vec(&Grant::of_program(settings))?;
-    let attached = [&guardians_end, &proof].map(|fd| KernelSocket(fd.as_raw_fd()));
+    let attached = [&guardians_end, &proof].map(|fd| KernelSocket(fd.as_raw_fd()).into());
     let add_door = |channel| {
         ask_once(
             channel,

@@ -12,7 +12,7 @@ use rustix::net::{RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, socko
 use super::ledger::ControlLedger;
 use super::message::{LONGEST_HEADER, LONGEST_RESCUE};
 use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::private_fd::{PrivateFd, Registry};
+use crate::sys::private_fd::{Passed, PrivateFd, Registry};
 use crate::sys::{Errno, Result, address};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -69,6 +69,10 @@ impl Control {
 
     pub fn fd(&self) -> RawFd {
         self.socket.number()
+    }
+
+    pub fn passed(&self) -> Passed {
+        Passed::from(&self.socket)
     }
 
     /// Starts a ledger for a guardian, and gives its file. Fails with EAGAIN until connected.

@@ -15,7 +15,6 @@ use crate::guardian::{self, AWAITING_GUARDIAN, Tenure, Tuple};
 use crate::proto::Protocol;
 use crate::shm::queues::Queues;
 use crate::sys::clock::Moment;
-use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{Errno, Result, mapping};
 
@@ -73,7 +72,7 @@ impl RingEnrolment {
         tenure.post_with(
             Request::new(Order::EnrolControl, Tuple::default()),
             self.name(0).as_bytes(),
-            &[control.fd(), ledger.number()].map(KernelSocket),
+            &[control.passed(), (&ledger).into()],
         )?;
         Ok(*self.standing.guardian.insert(tenure))
     }
@@ -153,7 +152,7 @@ impl FlowEnrolment {
             &Stage::Failed(error) => Poll::Ready(Err(error.into())),
             Stage::Unsent(file) => {
                 let sent = ring.enrol(control, unwritten).and_then(|guardian| {
-                    let attached = [KernelSocket(file.number())];
+                    let attached = [file.into()];
                     (guardian.submit(request, ring.name(tag).as_bytes(), &attached))
                         .map(|()| guardian)
                 });
