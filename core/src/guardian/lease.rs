@@ -56,7 +56,7 @@ impl Lease {
     ) -> Result<Self, Refusal> {
         let tenure = lender().ok_or(NO_PRIVILEGE)?;
         let request = request(interface, Order::ImportRing, Tuple::default());
-        let posted = tenure.post_with(request, name, &[KernelSocket(commands.number())]);
+        let posted = tenure.post_with(request, name, &[commands.into()]);
         posted.map_err(|_| Reason::RingStarting)?;
         Ok(Self { interface, tenure })
     }

@@ -11,6 +11,7 @@ use crate::handover::Refusal;
 use crate::proto::FlowKey;
 use crate::ring::{BATCH, FlowTag};
 use crate::stats::Reason;
+use crate::sys::private_fd::Passed;
 
 /// A received frame, from its Ethernet header on. Nothing in it has been checked.
 #[derive(Clone, Copy)]
@@ -49,7 +50,7 @@ pub unsafe trait Nic: Send {
     fn remove(&mut self, key: FlowKey);
 
     /// A descriptor whose copy keeps the rules in force after this process has died.
-    fn anchor(&self) -> RawFd;
+    fn anchor(&self) -> Passed;
 
     /// Appends what has arrived, as far as `frames` has room. Spinning calls it, so it is cheap
     /// when there is nothing.

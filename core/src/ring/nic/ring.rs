@@ -22,6 +22,7 @@ use crate::shm::Doorbell;
 use crate::shm::private_queue::PrivateQueue;
 use crate::stats::{Path, Reason, RingCounter, RingStats};
 use crate::sys::clock::Moment;
+use crate::sys::private_fd::Passed;
 use crate::sys::raw_ip::Injector;
 use crate::sys::{self, clock, lock, network};
 
@@ -390,7 +391,7 @@ impl NicRing {
             .is_some_and(|ring| !ring.table.is_empty() || ring.port.has_overdue())
     }
 
-    pub fn anchor(&self) -> Option<RawFd> {
+    pub fn anchor(&self) -> Option<Passed> {
         self.with_nic(|nic| nic.anchor())
     }
 

@@ -27,6 +27,7 @@ use crate::stats::{Reason, RingStats};
 use crate::sys::await_condition;
 use crate::sys::network::subnet::{self, OpenManager};
 use crate::sys::network::{Interface, InterfaceKind};
+use crate::sys::private_fd::Passed;
 
 const VLAN_TAG: usize = 4;
 
@@ -199,8 +200,8 @@ unsafe impl Nic for Verbs {
         }
     }
 
-    fn anchor(&self) -> RawFd {
-        self.pair.context.commands.fd.number()
+    fn anchor(&self) -> Passed {
+        Passed::from(&self.pair.context.commands.fd)
     }
 
     fn receive(&mut self, frames: &mut Frames) {

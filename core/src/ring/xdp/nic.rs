@@ -15,7 +15,7 @@ use crate::ring::nic::device::{Frames, Nic};
 use crate::stats::{Reason, RingCounter, RingStats};
 use crate::sys::Errno;
 use crate::sys::clock::Moment;
-use crate::sys::private_fd::PrivateFd;
+use crate::sys::private_fd::{Passed, PrivateFd};
 
 /// Attaching a program makes many drivers drop the carrier. Giving up over that would detach the
 /// program and drop the carrier again.
@@ -102,9 +102,9 @@ unsafe impl Nic for XdpNic {
         }
     }
 
-    fn anchor(&self) -> RawFd {
+    fn anchor(&self) -> Passed {
         match &self.program {
-            Program::Own(Attachment { link, .. }) | Program::Leased(_, link) => link.number(),
+            Program::Own(Attachment { link, .. }) | Program::Leased(_, link) => link.into(),
         }
     }
 
