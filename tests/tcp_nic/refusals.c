@@ -43,6 +43,26 @@ SCENARIO(translated, NICS) {
     transfer_on_ring(open_stream(IPV4, ACCEPTING), MB);
 }
 
+static void check_rewriting(const char *statement, enum family family) {
+    on_host("nft 'flush ruleset; table inet test { chain leaving {"
+            " type filter hook postrouting priority 0; meta l4proto { tcp, udp } %s; }; }'",
+            statement);
+    expect_refusal(open_stream(family, ACCEPTING), "translated");
+    expect_fallback(play_outward, open_datagrams(family, CONNECTED), "translated");
+    note("a flow that has its own marks is borrowed");
+    struct flow flow = open_datagrams(family == IPV4 ? IPV6 : IPV4, CONNECTED);
+    set_option(flow.fd, family == IPV4 ? SOL_IPV6 : SOL_IP, family == IPV4 ? IPV6_TCLASS : IP_TOS,
+               0x49);
+    borrow_by(play_outward, flow);
+}
+
+SCENARIO(rewritten_ttl_or_tos, NICS) {
+    check_rewriting("ip ttl set 9", IPV4);
+    check_rewriting("ip dscp set cs1", IPV4);
+    check_rewriting("ip6 hoplimit set 9", IPV6);
+    check_rewriting("ip6 dscp set cs1", IPV6);
+}
+
 SCENARIO(explicit_congestion_notification, NICS) {
     on_host("echo 2 >/proc/sys/net/ipv4/tcp_ecn");
     on_peer("echo 1 >/proc/sys/net/ipv4/tcp_ecn");

@@ -223,11 +223,11 @@ impl Tenure {
     }
 
     /// Asks a question, unless that is under way. A later call gets the answer.
-    pub fn inquire(self, request: Request) -> Poll<Outcome> {
+    pub fn inquire(self, request: Request, packet: &[u8]) -> Poll<Outcome> {
         match self.answer(request) {
             Poll::Ready(Some(outcome)) => Poll::Ready(outcome),
             Poll::Pending => Poll::Pending,
-            Poll::Ready(None) => match self.submit(request, &[], &[]) {
+            Poll::Ready(None) => match self.submit(request, packet, &[]) {
                 Ok(()) | Err(Errno::AGAIN) => Poll::Pending,
                 Err(error) => Poll::Ready(Err(error.into())),
             },

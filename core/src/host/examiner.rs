@@ -4,10 +4,12 @@ use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 use std::time::Duration;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::guardian::{NO_PRIVILEGE, Tuple};
 use crate::handover::{Refusal, Retry};
+use crate::proto::Protocol;
 use crate::stats::Reason;
 use crate::sys::Errno;
 use crate::sys::clock::Moment;
@@ -19,6 +21,7 @@ pub const NOT_ADMITTED: Refusal = Refusal::new(Reason::NotAdmitted, Retry::Later
 /// What the kernel carries from now on will decide. After a long back-off, the tap of a flow that
 /// makes few calls would have been closed before each next look.
 pub const PROOF_BEGUN: Refusal = Refusal::new(Reason::NotAdmitted, Retry::Soon);
+const REWRITTEN: Refusal = Refusal::new(Reason::Translated, Retry::MuchLater);
 
 /// A tap slows the interface's other traffic a little, and takes milliseconds to close.
 const TAP_IDLE_LIMIT: Duration = Duration::from_secs(5);
@@ -26,18 +29,46 @@ const TAP_IDLE_LIMIT: Duration = Duration::from_secs(5);
 const MOST_PACKETS: usize = 4096;
 const MOST_SEEN: usize = 16_384;
 
+/// What a ring would put in a flow's IP headers, and a rule can rewrite.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Marks {
+    pub ttl: u8,
+    pub tos: u8,
+}
+
+impl Marks {
+    fn of(header: &[u8; 9]) -> Self {
+        let (ttl, tos) = match header[0] >> 4 {
+            4 => (header[8], header[1]),
+            _ => (header[7], header[0] << 4 | header[1] >> 4),
+        };
+        Self { ttl, tos }
+    }
+
+    /// TCP sets the ECN bits by itself.
+    fn agree(self, other: Self, protocol: u8) -> bool {
+        let ignored = if protocol == Protocol::Tcp as u8 {
+            0b11
+        } else {
+            0
+        };
+        self.ttl == other.ttl && (self.tos ^ other.tos) & !ignored == 0
+    }
+}
+
 /// The flows that are expected to leave one interface, and those that have.
 struct Witness {
     tap: Tap,
     /// The oldest first.
     expected: VecDeque<Tuple>,
-    seen: FxHashSet<Tuple>,
+    seen: FxHashMap<Tuple, Marks>,
     last_asked: Moment,
 }
 
 impl Witness {
-    /// Gives `None` once it has seen the flow leave.
-    fn objection(&mut self, tuple: Tuple) -> Result<Option<Refusal>, Errno> {
+    /// Gives `None` once it has seen the flow leave with those marks.
+    fn objection(&mut self, tuple: Tuple, marks: Marks) -> Result<Option<Refusal>, Errno> {
         let before = self.expected.len();
         self.last_asked = Moment::now();
         if self.seen.len() >= MOST_SEEN {
@@ -46,11 +77,12 @@ impl Witness {
         for packet in (0..MOST_PACKETS).map_while(|_| self.tap.next()) {
             let sender = Tuple::sending(&packet);
             if let Some(index) = self.expected.iter().position(|&it| Some(it) == sender) {
-                self.seen.extend(self.expected.remove(index));
+                let marks = packet.first_chunk().map(Marks::of);
+                self.seen.extend(self.expected.remove(index).zip(marks));
             }
         }
-        let is_seen = self.seen.remove(&tuple);
-        let is_new = !is_seen && !self.expected.contains(&tuple);
+        let seen = self.seen.remove(&tuple);
+        let is_new = seen.is_none() && !self.expected.contains(&tuple);
         if is_new {
             self.expected
                 .drain(..(self.expected.len() + 1).saturating_sub(Tap::MOST_SELECTED));
@@ -60,7 +92,10 @@ impl Witness {
             self.tap
                 .select(&Vec::from_iter(self.expected.iter().map(|it| it.ports())))?;
         }
-        Ok((!is_seen).then_some(if is_new { PROOF_BEGUN } else { NOT_ADMITTED }))
+        Ok(match seen {
+            Some(seen) => (!seen.agree(marks, tuple.protocol())).then_some(REWRITTEN),
+            None => Some(if is_new { PROOF_BEGUN } else { NOT_ADMITTED }),
+        })
     }
 }
 
@@ -70,19 +105,24 @@ pub struct Examiner(FxHashMap<u32, Witness>);
 
 impl Examiner {
     /// Fails until the kernel has sent a packet of the flow out of `interface`, after an earlier call.
-    /// So no rule has dropped, translated, wrapped or rerouted it. It takes CAP_NET_RAW.
-    pub fn check_departure(&mut self, tuple: Tuple, interface: u32) -> Result<(), Refusal> {
+    /// So no rule has dropped, rewritten, wrapped or rerouted it. It takes CAP_NET_RAW.
+    pub fn check_departure(
+        &mut self,
+        tuple: Tuple,
+        interface: u32,
+        marks: Marks,
+    ) -> Result<(), Refusal> {
         let mut ask = || {
             let witness = match self.0.entry(interface) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(place) => place.insert(Witness {
                     tap: Tap::open(interface)?,
                     expected: VecDeque::new(),
-                    seen: FxHashSet::default(),
+                    seen: FxHashMap::default(),
                     last_asked: Moment::now(),
                 }),
             };
-            witness.objection(tuple)
+            witness.objection(tuple, marks)
         };
         match ask() {
             Ok(objection) => objection.map_or(Ok(()), Err),

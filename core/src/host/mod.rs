@@ -5,6 +5,6 @@ mod examiner;
 mod pass;
 mod watch;
 
-pub use examiner::{Examiner, NOT_ADMITTED, PROOF_BEGUN};
+pub use examiner::{Examiner, Marks, NOT_ADMITTED, PROOF_BEGUN};
 pub use pass::{Inquiry, Pass, UNSEEN_LIFETIME, close_taps};
 pub use watch::{Rules, descriptors, generation, look, rules, sight, sight_of, stop};

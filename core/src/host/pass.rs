@@ -4,7 +4,9 @@ use std::sync::Mutex;
 use std::task::Poll;
 use std::time::Duration;
 
-use super::examiner::{Examiner, NOT_ADMITTED};
+use zerocopy::IntoBytes;
+
+use super::examiner::{Examiner, Marks, NOT_ADMITTED};
 use super::watch::Rules;
 use crate::guardian::message::{Order, Request};
 use crate::guardian::{self, Tuple};
@@ -36,7 +38,7 @@ pub enum Inquiry {
     /// Only that the flow is neither translated nor wrapped, as far as this process can tell.
     Delivered,
     /// Also that it leaves this interface as it is.
-    Leaving(u32),
+    Leaving(u32, Marks),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,12 +71,16 @@ impl Pass {
             let request = match inquiry {
                 _ if !is_filtered => Request::new(Order::Keep, tuple),
                 Inquiry::Delivered => Request::new(Order::Prove, tuple),
-                Inquiry::Leaving(interface) => Request {
+                Inquiry::Leaving(interface, _) => Request {
                     interface,
                     ..Request::new(Order::ProveSending, tuple)
                 },
             };
-            let Poll::Ready(answer) = lender.inquire(request) else {
+            let marks = match &inquiry {
+                Inquiry::Leaving(_, marks) if is_filtered => marks.as_bytes(),
+                _ => &[],
+            };
+            let Poll::Ready(answer) = lender.inquire(request, marks) else {
                 return Err(NOT_ADMITTED);
             };
             Entry::decode(answer?.value)
@@ -86,12 +92,12 @@ impl Pass {
                 .then(|| Examiner::keep(tuple))
                 .transpose()?
                 .flatten();
-            if let (Inquiry::Leaving(interface), true) = (inquiry, is_filtered) {
+            if let (Inquiry::Leaving(interface, marks), true) = (inquiry, is_filtered) {
                 let (generation, examiner) = &mut *lock(EXAMINER.get());
                 if std::mem::replace(generation, rules.generation) != rules.generation {
                     examiner.start_over();
                 }
-                examiner.check_departure(tuple, interface)?;
+                examiner.check_departure(tuple, interface, marks)?;
             }
             entry.inspect(|_| conntrack::provide())
         };
@@ -153,7 +159,7 @@ fn keep(tuple: Tuple) -> Poll<Result<Option<Entry>, Refusal>> {
         false => {
             let answer = guardian::present()?
                 .tenure
-                .inquire(Request::new(Order::Keep, tuple));
+                .inquire(Request::new(Order::Keep, tuple), &[]);
             answer.map(|answer| Ok(Entry::decode(answer?.value)))
         }
     }

@@ -63,7 +63,7 @@ reasons! {
     41 SharedPort "shared_port" "another socket could also receive these datagrams",
     42 NoNextHop "no_next_hop" "the kernel has no plain route to the peer, or has not resolved its neighbour",
     43 Tracked "tracked" "connection tracking follows this flow, and its entry cannot be renewed or has been deleted",
-    44 Translated "translated" "the flow's addresses are translated (NAT) on this host",
+    44 Translated "translated" "this host translates the flow's addresses (NAT), or rewrites its TTL or TOS",
     45 Bulk "bulk" "the flow moves bulk data, which the kernel does faster with segmentation offload",
     46 Idle "idle" "the connection is idle",
     47 TcpFeature "tcp_feature" "the connection uses what only the kernel's TCP does, such as ECN, urgent data or an unknown option",

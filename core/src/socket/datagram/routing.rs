@@ -12,7 +12,7 @@ use super::options::Options;
 use super::source::RxSource;
 use super::{claim, pairing};
 use crate::handover::{Refusal, Release, Retry, Sight, Unread};
-use crate::host::{Inquiry, PROOF_BEGUN, Pass};
+use crate::host::{Inquiry, Marks, PROOF_BEGUN, Pass};
 use crate::proto::{FlowKey, HeaderTemplate, Protocol};
 use crate::ring::local::{self, LocalChannel};
 use crate::ring::nic;
@@ -200,7 +200,12 @@ fn find_output(
     match pass {
         _ if rules.sight == Sight::Open => {}
         Some((known, pass)) if *known == way => pass.renew(true, now)?,
-        _ => *pass = Some((way, Pass::obtain(&way.0, Inquiry::Leaving(way.1), rules)?)),
+        _ => {
+            *pass = Some((
+                way,
+                Pass::obtain(&way.0, Inquiry::Leaving(way.1, Marks { ttl, tos }), rules)?,
+            ))
+        }
     }
     let next_hop = ring.address_of(route.next_hop, network::Staleness::Withheld)?;
     let template = HeaderTemplate::new(

@@ -111,7 +111,8 @@ impl NicPath {
         }
         guardian::check_means(kernel)?;
         let rules = admission.check(kernel, RingKind::Nic)?;
-        let pass = Pass::obtain(&egress.key, Inquiry::Leaving(ring.interface), rules)?;
+        let inquiry = Inquiry::Leaving(ring.interface, egress.marks()?);
+        let pass = Pass::obtain(&egress.key, inquiry, rules)?;
         let (template, limit) = (egress.template(&ring)?, options::unsent_limit(kernel));
         let connection = Connection::new(ring, egress.key, template, limit, base.sink());
         Ok(Box::new(Self {

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use libc::{IPPROTO_IP, IPPROTO_IPV6};
 
 use crate::handover::{Refusal, Retry};
+use crate::host::Marks;
 use crate::proto::tcp::SegmentTemplate;
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::nic::NicRing;
@@ -70,15 +71,20 @@ impl Egress {
         Self::look_up(base).is_ok_and(|egress| leads_nowhere(egress.route.kind))
     }
 
-    pub fn template(&self, ring: &NicRing) -> Result<SegmentTemplate, Refusal> {
+    pub fn marks(&self) -> Result<Marks, Reason> {
         let usual_ttl = match self.key.local().is_ipv4() {
             true => self.kernel.option::<c_int>((IPPROTO_IP, libc::IP_TTL)),
             false => self.kernel.option((IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS)),
         };
         let ttl = self.route.hop_limit.or(usual_ttl.ok().map(|ttl| ttl as u8));
-        let ttl = ttl.ok_or(Reason::NoNextHop)?;
+        let (ttl, tos) = (ttl.ok_or(Reason::NoNextHop)?, self.tos);
+        Ok(Marks { ttl, tos })
+    }
+
+    pub fn template(&self, ring: &NicRing) -> Result<SegmentTemplate, Refusal> {
+        let Marks { ttl, tos } = self.marks()?;
         let next_hop = ring.address_of(self.route.next_hop, network::Staleness::Accepted)?;
-        let (local, peer, tos) = (self.key.local(), self.peer, self.tos);
+        let (local, peer) = (self.key.local(), self.peer);
         let template = SegmentTemplate::new(&ring.framing, next_hop, local, peer, ttl, tos);
         Ok(template)
     }

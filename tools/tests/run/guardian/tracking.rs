@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use sockaccel_core::guardian::message::{Notice, Order, Request};
 use sockaccel_core::guardian::{Connection, Tuple};
 use sockaccel_core::handover::{Refusal, Sight};
-use sockaccel_core::host::{Examiner, NOT_ADMITTED, PROOF_BEGUN};
+use sockaccel_core::host::{Examiner, Marks, NOT_ADMITTED, PROOF_BEGUN};
 use sockaccel_core::stats::Reason;
 use zerocopy::IntoBytes;
 
@@ -95,7 +95,9 @@ fn asking_does_not_turn_tracking_on() {
 fn a_flow_is_admitted_once_the_kernel_has_sent_a_packet_of_it() {
     guarded(|| {
         let (flow, channel) = (Flow::plain(), Channel::open());
-        let prove = || channel.ask(Order::ProveSending, &flow, &[]);
+        let ttl = flow.ours.ttl().unwrap() as u8;
+        let (request, marks) = (request(Order::ProveSending, &flow), Marks { ttl, tos: 0 });
+        let prove = || channel.say([request.as_bytes(), marks.as_bytes()], &[]);
         assert_eq!(
             [prove(), prove()],
             [PROOF_BEGUN, NOT_ADMITTED].map(|it| Err(it.into()))
