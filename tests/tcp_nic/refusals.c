@@ -26,6 +26,22 @@ SCENARIO(tracked, NICS) {
     REQUIRE(number_from("cat /proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal") == 0);
 }
 
+SCENARIO(tracked_in_another_zone, NICS) {
+    track_connections();
+    on_host("nft 'table inet zones { chain sorting {"
+            "  meta l4proto udp th sport 7004 notrack accept; ct zone set 5; };"
+            " chain arriving { type filter hook prerouting priority -300; jump sorting; };"
+            " chain leaving { type filter hook output priority -300; jump sorting; }; }'");
+    for (enum family family = IPV4; family <= IPV6; family++) {
+        struct flow flow = open_stream(family, family == IPV6 ? CONNECTING : ACCEPTING);
+        expect_refusal(flow, "tracked");
+        transfer(flow, MB);
+        expect_fallback(play_inward, open_datagrams(family, CONNECTED), "tracked");
+    }
+    note("a flow that has no entry is borrowed");
+    borrow_by(play_outward, open_datagrams(IPV4, CONNECTED));
+}
+
 SCENARIO(translated, NICS) {
     track_connections();
     on_host("ip address add 10.9.0.3/24 dev $RING_INTERFACE; nft 'table ip translation {"

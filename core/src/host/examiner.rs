@@ -21,6 +21,7 @@ pub const NOT_ADMITTED: Refusal = Refusal::new(Reason::NotAdmitted, Retry::Later
 /// What the kernel carries from now on will decide. After a long back-off, the tap of a flow that
 /// makes few calls would have been closed before each next look.
 pub const PROOF_BEGUN: Refusal = Refusal::new(Reason::NotAdmitted, Retry::Soon);
+const UNKEPT: Refusal = Refusal::new(Reason::Tracked, Retry::MuchLater);
 const REWRITTEN: Refusal = Refusal::new(Reason::Translated, Retry::MuchLater);
 
 /// A tap slows the interface's other traffic a little, and takes milliseconds to close.
@@ -170,8 +171,22 @@ impl Examiner {
             Ok(Tracking::Untracked) => Ok(None),
             Ok(Tracking::Kept(entry)) => Ok(Some(entry)),
             Ok(Tracking::Translated) => Err(Refusal::new(Reason::Translated, Retry::NextRing)),
-            Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Err(Reason::OutOfResources.into()),
-            Err(_) => Err(Refusal::new(Reason::Tracked, Retry::MuchLater)),
+            Err(error) => Err(failure_to_keep(error)),
         }
+    }
+
+    /// For a flow that [`Self::keep`] has found no entry of. It takes milliseconds, so it comes last.
+    pub fn check_zones(tuple: Tuple) -> Result<(), Refusal> {
+        let is_found = conntrack::is_in_another_zone(tuple.protocol(), tuple.ends());
+        (!is_found.map_err(failure_to_keep)?)
+            .then_some(())
+            .ok_or(UNKEPT)
+    }
+}
+
+fn failure_to_keep(error: Errno) -> Refusal {
+    match error {
+        Errno::MFILE | Errno::NFILE | Errno::NOMEM => Reason::OutOfResources.into(),
+        _ => UNKEPT,
     }
 }

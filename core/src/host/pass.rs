@@ -99,6 +99,9 @@ impl Pass {
                 }
                 examiner.check_departure(tuple, interface, marks)?;
             }
+            if is_admin && is_filtered && entry.is_none() {
+                Examiner::check_zones(tuple)?;
+            }
             entry.inspect(|_| conntrack::provide())
         };
         let is_unexamined = !is_admin && lender.is_none();

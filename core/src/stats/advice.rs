@@ -47,7 +47,7 @@ const ADVICE: &[(Reason, &str)] = &[
     (InterfaceUnsuitable, "Use the NIC's own interface and not a bond, bridge, macvlan or MACsec device on it, try an MTU of 1500, or set `ACCEL_XDP_MODE=copy`. `ACCEL_LOG=info` names the step that failed."),
     (SharedPort, "Give the socket a port of its own, without `SO_REUSEPORT` or `SO_REUSEADDR`. `ss -uap` shows the others."),
     (NoNextHop, "Check `ip route get PEER` and `ip neighbour`: the route has to be plain unicast, and its next hop has to answer."),
-    (Tracked, "Run `modprobe nf_conntrack_netlink`, or exempt the flow with a `notrack` rule."),
+    (Tracked, "Run `modprobe nf_conntrack_netlink`, keep the flow in the default zone, or exempt it with a `notrack` rule."),
     (Translated, "Reach the peer without NAT or such a rule on this host, for example with a container's host network."),
     (Bulk, "Set `ACCEL_BORROW_BULK=1` to keep it on the ring all the same, and measure both."),
     (Idle, "Nothing is wrong: it is borrowed again when it is busy."),

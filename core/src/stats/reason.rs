@@ -62,7 +62,7 @@ reasons! {
     40 InterfaceUnsuitable "interface_unsuitable" "the interface's type, MTU, driver or kernel does not allow a ring",
     41 SharedPort "shared_port" "another socket could also receive these datagrams",
     42 NoNextHop "no_next_hop" "the kernel has no plain route to the peer, or has not resolved its neighbour",
-    43 Tracked "tracked" "connection tracking follows this flow, and its entry cannot be renewed or has been deleted",
+    43 Tracked "tracked" "connection tracking follows this flow, and its entry cannot be renewed, has been deleted or is outside the default zone",
     44 Translated "translated" "this host translates the flow's addresses (NAT), or rewrites its TTL or TOS",
     45 Bulk "bulk" "the flow moves bulk data, which the kernel does faster with segmentation offload",
     46 Idle "idle" "the connection is idle",

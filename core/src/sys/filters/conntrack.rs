@@ -5,15 +5,21 @@ use std::time::Duration;
 
 use rustix::net::netlink::NETFILTER;
 
-use crate::sys::netlink::{self, Netlink, Request, family_of};
+use crate::sys::netlink::{self, Attributes, Netlink, Request, family_of};
 use crate::sys::{Errno, Result, proc};
 
 const CHANGE_ENTRY: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8;
 const GET_ENTRY: u16 = CHANGE_ENTRY | 1;
 const ORIGINAL_TUPLE: u16 = 1;
+const REPLY_TUPLE: u16 = 2;
 const STATUS: u16 = 3;
 const PROTOCOL_STATE: u16 = 4;
 const TIMEOUT: u16 = 7;
+/// The parts of a tuple.
+const ADDRESSES: u16 = 1;
+const TRANSPORT: u16 = 2;
+const PROTOCOL: u16 = 1;
+const PORTS: [u16; 2] = [2, 3];
 const SEEN_REPLY: u32 = 0x2;
 /// IPS_SRC_NAT, IPS_DST_NAT and IPS_SEQ_ADJUST.
 const REWRITES: u32 = 0x70;
@@ -97,6 +103,30 @@ pub fn keep(protocol: u8, ends: [SocketAddr; 2]) -> Result<Tracking> {
     Ok(Tracking::Kept(entry))
 }
 
+/// Whether the flow has an entry that [`keep`] would miss. The kernel walks its whole table, twice.
+pub fn is_in_another_zone(protocol: u8, ends: [SocketAddr; 2]) -> Result<bool> {
+    const ZONE: u16 = 18;
+    const ZONE_OF_TUPLE: u16 = 3;
+    const FILTER: u16 = 25;
+    /// Some kernels compare IPv6 addresses the wrong way round, and older ones ignore the filter.
+    const BY_PROTOCOL_AND_PORTS: u32 = 0b111 << 3;
+    if is_table_empty() == Ok(true) {
+        return Ok(false);
+    }
+    let (mut netlink, mut is_found) = (Netlink::open(Some(NETFILTER))?, false);
+    // The filter names its two sets of flags as the entry does its tuples.
+    for direction in [ORIGINAL_TUPLE, REPLY_TUPLE] {
+        let filter = |flags: Request| flags.with(direction, &BY_PROTOCOL_AND_PORTS.to_ne_bytes());
+        let search = request_by(GET_ENTRY, direction, protocol, ends).with_nested(FILTER, filter);
+        netlink.dump(&search, |_: [u8; 4], entry| {
+            let tuple = entry.nested(direction);
+            let has_zone = entry.has(ZONE) || tuple.has(ZONE_OF_TUPLE);
+            is_found |= has_zone && leads(tuple, protocol, ends);
+        })?;
+    }
+    Ok(is_found)
+}
+
 /// Opens what the service thread needs to keep entries.
 pub fn provide() {
     netlink::provide(Some(NETFILTER));
@@ -125,25 +155,37 @@ pub fn is_table_empty() -> Result<bool> {
 }
 
 /// The kernel finds an entry by the tuple of either direction, so it does not matter who connected.
-fn request(kind: u16, protocol: u8, [source, destination]: [SocketAddr; 2]) -> Request {
-    const ADDRESSES: u16 = 1;
-    const TRANSPORT: u16 = 2;
-    const PROTOCOL: u16 = 1;
-    const SOURCE_PORT: u16 = 2;
-    const DESTINATION_PORT: u16 = 3;
-    let (source_ip, destination_ip) = if source.is_ipv4() { (1, 2) } else { (3, 4) };
+fn request(kind: u16, protocol: u8, ends: [SocketAddr; 2]) -> Request {
+    request_by(kind, ORIGINAL_TUPLE, protocol, ends)
+}
 
+fn request_by(kind: u16, direction: u16, protocol: u8, ends: [SocketAddr; 2]) -> Request {
+    let ([source, destination], names) = (ends, address_names(ends));
     let addresses = |ips: Request| {
-        ips.with_ip(source_ip, source.ip())
-            .with_ip(destination_ip, destination.ip())
+        ips.with_ip(names[0], source.ip())
+            .with_ip(names[1], destination.ip())
     };
     let transport = |fields: Request| {
         (fields.with(PROTOCOL, &[protocol]))
-            .with(SOURCE_PORT, &source.port().to_be_bytes())
-            .with(DESTINATION_PORT, &destination.port().to_be_bytes())
+            .with(PORTS[0], &source.port().to_be_bytes())
+            .with(PORTS[1], &destination.port().to_be_bytes())
     };
     // A `struct nfgenmsg`.
-    Request::new(kind, &[family_of(source.ip()), 0, 0, 0]).with_nested(ORIGINAL_TUPLE, |tuple| {
+    Request::new(kind, &[family_of(source.ip()), 0, 0, 0]).with_nested(direction, |tuple| {
         (tuple.with_nested(ADDRESSES, addresses)).with_nested(TRANSPORT, transport)
     })
+}
+
+fn address_names([source, _]: [SocketAddr; 2]) -> [u16; 2] {
+    if source.is_ipv4() { [1, 2] } else { [3, 4] }
+}
+
+/// Whether an entry's tuple is of packets from the first end to the second.
+fn leads(tuple: Attributes<'_>, protocol: u8, ends: [SocketAddr; 2]) -> bool {
+    let (addresses, transport) = (tuple.nested(ADDRESSES), tuple.nested(TRANSPORT));
+    let has = |end: usize| {
+        addresses.ip(address_names(ends)[end]) == Some(ends[end].ip())
+            && transport.value(PORTS[end]) == Some(ends[end].port().to_be_bytes())
+    };
+    transport.value(PROTOCOL) == Some(protocol) && has(0) && has(1)
 }
