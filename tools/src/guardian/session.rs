@@ -8,7 +8,7 @@ use sockaccel_core::guardian::message::{
     self, Answer, Attached, Failure, LARGEST_PACKET, Notice, Offer, Order, RdmaName, Reply, Request,
 };
 use sockaccel_core::guardian::{NO_GUARDIAN, NO_PRIVILEGE, Repair, Tuple, door};
-use sockaccel_core::host::Examiner;
+use sockaccel_core::host::{Examiner, Marks};
 use sockaccel_core::sys::kernel_socket::KernelSocket;
 use sockaccel_core::sys::private_fd::Registry;
 use sockaccel_core::sys::{Errno, clock};
@@ -142,6 +142,7 @@ impl<'a> Session<'a> {
             Order::ImportRing => (1, true, true),
             // Whoever has parked it may have dropped its privileges since, where no hook saw that.
             order if order.is_vital() && self.sockets.is_parked(request.tuple) => (0, false, false),
+            Order::ProveSending => (0, true, true),
             order => (0, order == Order::Inject, true),
         };
         match request.order {
@@ -201,7 +202,9 @@ impl<'a> Session<'a> {
             Order::InstallRule if sockets.is_enrolled(tuple) => rings.install(interface, tuple)?,
             Order::InstallRule => return Err(Errno::PERM.into()),
             Order::RemoveRule => rings.remove(interface, tuple)?,
-            Order::ProveSending | Order::Prove | Order::Keep => return self.examine(request),
+            Order::ProveSending | Order::Prove | Order::Keep => {
+                return self.examine(request, packet);
+            }
             Order::Watch => self.is_watching = true,
             Order::AddDoor => self.add_door(packet, file()?, file()?)?,
             Order::EnrolControl => self.rdma.enrol(name()?.ring, file()?, file()?)?,
@@ -220,16 +223,21 @@ impl<'a> Session<'a> {
             interface,
             ..
         }: &Request,
+        packet: &[u8],
     ) -> Result<Answer, Failure> {
         if order != Order::Keep {
             Examiner::check_policies(tuple)?;
         }
         let entry = Examiner::keep(tuple)?;
         if order == Order::ProveSending {
+            let marks = Marks::read_from_bytes(packet).map_err(|_| Errno::PROTO)?;
             self.house
                 .examiner
                 .lock()
-                .check_departure(tuple, interface)?;
+                .check_departure(tuple, interface, marks)?;
+        }
+        if order != Order::Keep && entry.is_none() {
+            Examiner::check_zones(tuple)?;
         }
         let value = entry.map_or(0, |entry| entry.encode());
         Ok(Answer {
