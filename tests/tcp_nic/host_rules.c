@@ -61,6 +61,21 @@ SCENARIO(first_rule_of_a_host, NICS | LOCAL) {
     borrow_lanes(FREE);
 }
 
+/* A lane is borrowed one way before the other end has sent anything. */
+SCENARIO(first_answer_takes_effect_as_a_change_does, NICS) {
+    prepare_traffic();
+    on_host(
+        "nft \"table inet test { chain answered { meta l4proto udp ct state established drop; };"
+        " chain arriving { type filter hook input priority 0;"
+        "  ip saddr $A4 jump answered; ip6 saddr $A6 jump answered; };"
+        " chain leaving { type filter hook output priority 0;"
+        "  ip daddr $B4 jump answered; ip6 daddr $B6 jump answered; }; }\"");
+    open_lanes(EVERY_GROUP, 0);
+    borrow_from_openers();
+    await_first_answers();
+    note_lanes(EVERY_GROUP);
+}
+
 /* Sends a byte of each protocol, and says whether neither has arrived. */
 static bool is_cut_off(struct flow stream, struct flow datagrams) {
     int unread = peer_run(stream, tell_unread, 0);

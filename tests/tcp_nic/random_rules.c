@@ -11,6 +11,8 @@ static uint64_t random_state;
 static bool is_tracking;
 /* The groups that a rule translates or has a policy for, which may stay on the kernel. */
 static int may_stay;
+/* A rule depends on a UDP flow's first answer, which takes effect as a change of rules does. */
+static bool heeds_answers;
 
 static int below(int limit) {
     random_state = random_state * 6364136223846793005 + 1442695040888963407;
@@ -87,9 +89,7 @@ static void draw_state(struct rules *rules, struct target target) {
     const char *chain = draw_chain(target);
     const char *rest = ONE_OF("ct state new drop", "ct state established drop",
                               "ct direction reply drop", "ct state established accept");
-    /* A UDP flow's first answer counts as a change, which takes up to 2 s to have effect. */
-    if (strcmp(rest, "ct state established drop") == 0)
-        target.protocol = "tcp";
+    heeds_answers |= strcmp(rest, "ct state established drop") == 0;
     add_rule(rules, target, chain, rest);
 }
 
@@ -141,6 +141,7 @@ static void try_seed(int seed) {
     random_state = seed * 0x9e3779b97f4a7c15;
     is_tracking = below(3);
     may_stay = 0;
+    heeds_answers = false;
     if (is_tracking)
         on_host("nft 'table inet test {"
                 " chain arriving { type nat hook prerouting priority -100; };"
@@ -152,6 +153,8 @@ static void try_seed(int seed) {
     int to_alias = is_tracking && below(3) == 0 ? GROUP_A : 0;
     may_stay |= to_alias;
     open_lanes(EVERY_GROUP, to_alias);
+    if (heeds_answers)
+        await_first_answers();
     note_lanes(EVERY_GROUP);
     close_blocked_lanes();
     borrow_lanes(EVERY_GROUP & ~may_stay);

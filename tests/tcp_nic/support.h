@@ -106,6 +106,10 @@ void note_lanes(int groups);
 void borrow_lanes(int groups);
 /* Runs the command on the host in the middle of traffic, and plays until it has to be in effect. */
 void change_rules(const char *command);
+/* Under the shim, has only the opener of each UDP lane send, until the kernel carries nothing. */
+void borrow_from_openers(void);
+/* Has both ends of each UDP lane send, and plays until what that changes has to be in effect. */
+void await_first_answers(void);
 /* Waits until every stream has delivered all that it was given. */
 void await_streams(void);
 /* Under the shim, waits until each stream shows a reason that matches the expression. */

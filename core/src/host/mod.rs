@@ -1,10 +1,12 @@
 //! The host's rules for packets. A ring carries only what the kernel has just carried, and that has
 //! to be shown again when they change. docs/host-rules.md describes it.
 
+mod answers;
 mod examiner;
 mod pass;
 mod watch;
 
+pub use answers::{expects_answers, take_answered};
 pub use examiner::{Examiner, Marks, NOT_ADMITTED, PROOF_BEGUN};
 pub use pass::{Inquiry, Pass, UNSEEN_LIFETIME, close_taps};
 pub use watch::{Rules, descriptors, generation, look, rules, sight, sight_of, stop};

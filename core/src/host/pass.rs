@@ -4,8 +4,10 @@ use std::sync::Mutex;
 use std::task::Poll;
 use std::time::Duration;
 
+use rustc_hash::FxHashSet;
 use zerocopy::IntoBytes;
 
+use super::answers;
 use super::examiner::{Examiner, Marks, NOT_ADMITTED};
 use super::watch::Rules;
 use crate::guardian::message::{Order, Request};
@@ -108,7 +110,7 @@ impl Pass {
         let term = match entry {
             _ if rules.sight == Sight::Unseen => Term::Until(now + UNSEEN_LIFETIME),
             _ if is_unexamined && is_filtered => Term::Until(now + UNKEPT_LIFETIME),
-            Some(entry) => Term::tracked(entry, now),
+            Some(entry) => Term::tracked(tuple, entry, now),
             None => Term::Standing,
         };
         Ok(Self {
@@ -121,6 +123,16 @@ impl Pass {
     /// Whether it holds until the rules change.
     pub fn is_standing(&self) -> bool {
         self.term == Term::Standing
+    }
+
+    /// Lapses if it is older than its flow's first answer, and says whether it has.
+    pub fn heed_answers(&mut self, answered: &FxHashSet<Tuple>, now: Moment) -> bool {
+        let is_older = matches!(self.term, Term::Tracked { entry, .. } if !entry.is_answered);
+        let has_lapsed = is_older && answered.contains(&self.tuple);
+        if has_lapsed {
+            self.term = Term::Until(now);
+        }
+        has_lapsed
     }
 
     /// Whether [`Self::renew`] has anything to do.
@@ -139,7 +151,7 @@ impl Pass {
                 Poll::Ready(Ok(Some(entry))) if entry.is_answered != known.is_answered => {
                     return Err(NOT_ADMITTED);
                 }
-                Poll::Ready(Ok(Some(entry))) => self.term = Term::tracked(entry, now),
+                Poll::Ready(Ok(Some(entry))) => self.term = Term::tracked(self.tuple, entry, now),
                 Poll::Ready(_) => return Err(Refusal::new(Reason::Tracked, Retry::Soon)),
                 Poll::Pending => {}
             },
@@ -150,7 +162,10 @@ impl Pass {
 }
 
 impl Term {
-    fn tracked(entry: Entry, now: Moment) -> Self {
+    fn tracked(tuple: Tuple, entry: Entry, now: Moment) -> Self {
+        if !entry.is_answered && privilege::is_network_admin() {
+            answers::expect_answer(tuple, now);
+        }
         let next = now + entry.gap();
         Self::Tracked { entry, next }
     }

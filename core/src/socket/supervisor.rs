@@ -15,7 +15,7 @@ use crate::stats::Reason;
 use crate::sys::clock::Moment;
 
 const REVIEW_GAP: Duration = Duration::from_millis(400);
-/// How often iptables-legacy is read while there is a NIC ring.
+/// How often iptables-legacy is read while there is a NIC ring, and first answers are looked for.
 const POLL_GAP: Duration = Duration::from_millis(50);
 /// A probe leaves at the kernel's next tick.
 const PROBE_GAP: Duration = Duration::from_millis(20);
@@ -87,7 +87,14 @@ impl Task for Supervisor {
             self.obeyed = latest;
         }
         host::close_taps(true);
-        let now = Moment::now();
+        let (answered, now) = (host::take_answered(), Moment::now());
+        if !answered.is_empty() {
+            for mut socket in SOCKETS.each() {
+                if let Socket::Datagram(datagram) = &mut *socket {
+                    datagram.heed_answers(&answered, now);
+                }
+            }
+        }
         if is_wary && now >= self.next_review && self.probed.is_empty() {
             self.next_review = now + (REVIEW_GAP - PROBE_GAP);
             self.review(now);
@@ -95,7 +102,7 @@ impl Task for Supervisor {
         self.probe(now);
         Some(match () {
             _ if !self.probed.is_empty() => PROBE_GAP,
-            _ if !nic::are_all_closed() => POLL_GAP,
+            _ if !nic::are_all_closed() || host::expects_answers() => POLL_GAP,
             _ if is_wary => REVIEW_GAP.min(self.next_review - now + PROBE_GAP),
             _ => service::PERIOD,
         })

@@ -534,6 +534,23 @@ void borrow_lanes(int groups) {
     }
 }
 
+static void send_if_opener(int unused UNUSED, intptr_t set) {
+    EACH (lane, set)
+        for (int i = 0; side == opener(lane) && i < BURST; i++)
+            send_datagram(lane);
+}
+
+static long carried_from_openers(long set) {
+    long before = kernel_datagrams();
+    run_at_both(send_if_opener, set);
+    UNTIL(is_settled(set));
+    return kernel_datagrams() - before;
+}
+
+void borrow_from_openers(void) {
+    UNTIL(!is_under_shim() || carried_from_openers(lanes_of(EVERY_GROUP | ONLY_UDP)) == 0);
+}
+
 /* Changes */
 
 static void await_acknowledgements(int unused UNUSED, intptr_t set) {
@@ -554,6 +571,17 @@ static void play_slowly(long set) {
     sleep_ms(5);
 }
 
+static void play_until_in_effect(long set) {
+    for (struct stopwatch watch = start_stopwatch(); !has_run_for(watch, effect_ms);)
+        play_slowly(set);
+}
+
+void await_first_answers(void) {
+    long set = lanes_of(EVERY_GROUP | ONLY_UDP);
+    play_slowly(set);
+    play_until_in_effect(set);
+}
+
 void change_rules(const char *command) {
     long set = lanes_of(EVERY_GROUP), resting = 0;
     EACH (lane, set)
@@ -569,8 +597,7 @@ void change_rules(const char *command) {
     for (long deadline = now_ms() + 10 * PATIENCE_MS; !is_changed; play_slowly(set))
         REQUIRE(now_ms() < deadline);
     join_thread(administrator);
-    for (struct stopwatch watch = start_stopwatch(); !has_run_for(watch, effect_ms);)
-        play_slowly(set);
+    play_until_in_effect(set);
 }
 
 void await_streams(void) {

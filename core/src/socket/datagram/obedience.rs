@@ -1,8 +1,11 @@
 //! What the service thread does to keep a UDP socket's flows within the host's rules.
 
+use rustc_hash::FxHashSet;
+
 use super::driver::Datagram;
 use super::senders::flow_between;
 use super::source::RxSource;
+use crate::guardian::Tuple;
 use crate::handover::{Release, Retry, Unread};
 use crate::host::{self, NOT_ADMITTED};
 use crate::proto::FlowKey;
@@ -22,6 +25,18 @@ impl Datagram {
             .is_some_and(|known| known != host::generation())
         {
             self.give_back(NOT_ADMITTED.into());
+        }
+    }
+
+    /// Has the kernel admit these flows anew, now that they have had their first answer.
+    pub(in crate::socket) fn heed_answers(&mut self, answered: &FxHashSet<Tuple>, now: Moment) {
+        for entry in self.flows.routes.values_mut() {
+            if (entry.pass.as_mut()).is_some_and(|(_, pass)| pass.heed_answers(answered, now)) {
+                entry.expires = now;
+            }
+        }
+        if self.flows.senders.heed_answers(answered, now) {
+            self.review(now);
         }
     }
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::guardian::Tuple;
 use crate::handover::Refusal;
 use crate::host::{Inquiry, NOT_ADMITTED, Pass, Rules};
 use crate::proto::{FlowKey, Protocol};
@@ -142,6 +143,12 @@ impl Senders {
     pub fn note_plan(&mut self, now: Moment) {
         self.has_newcomers = false;
         self.next_plan = now + PLAN_GAP + PLAN_GAP_PER_RULE * self.admitted.len() as u32;
+    }
+
+    /// Says whether any pass has lapsed.
+    pub fn heed_answers(&mut self, answered: &FxHashSet<Tuple>, now: Moment) -> bool {
+        let heed = |has_any, sender: &mut Sender| has_any | sender.pass.heed_answers(answered, now);
+        self.admitted.values_mut().fold(false, heed)
     }
 
     /// Renews the passes, and gives the flows whose passes have lapsed.

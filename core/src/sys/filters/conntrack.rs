@@ -24,7 +24,7 @@ const SEEN_REPLY: u32 = 0x2;
 /// IPS_SRC_NAT, IPS_DST_NAT and IPS_SEQ_ADJUST.
 const REWRITES: u32 = 0x70;
 
-/// A first answer, or an entry that the operator deletes, is missed for this long at most.
+/// An entry that the operator deletes is missed for this long at most.
 const LONGEST_GAP: Duration = Duration::from_secs(1);
 const COUNT: &str = "/proc/sys/net/netfilter/nf_conntrack_count";
 const TCP_TIMEOUT: &str = "/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established";
@@ -101,6 +101,14 @@ pub fn keep(protocol: u8, ends: [SocketAddr; 2]) -> Result<Tracking> {
     let change = request(CHANGE_ENTRY, protocol, ends).with(TIMEOUT, &seconds.to_be_bytes());
     netlink.order(&if is_tcp { liberal(change) } else { change })?;
     Ok(Tracking::Kept(entry))
+}
+
+/// For a flow that [`keep`] has found an entry of.
+pub fn is_answered(protocol: u8, ends: [SocketAddr; 2]) -> Result<bool> {
+    let mut netlink = Netlink::open(Some(NETFILTER))?;
+    let (_, entry) = netlink.get::<[u8; 4]>(&request(GET_ENTRY, protocol, ends))?;
+    let status = entry.value(STATUS).ok_or(Errno::PROTO)?;
+    Ok(u32::from_be_bytes(status) & SEEN_REPLY != 0)
 }
 
 /// Whether the flow has an entry that [`keep`] would miss. The kernel walks its whole table, twice.
