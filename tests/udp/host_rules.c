@@ -75,6 +75,42 @@ SCENARIO(first_answer_changes_what_the_rules_allow, NICS) {
     SHOW(try_send(flow.fd, "secret", 6));
 }
 
+/* Says whether a request has come. The flag leaves the answer to the kernel. */
+static bool serve_one(struct flow flow) {
+    peer_run(flow, send_numbered, 1);
+    if (!has_input_within(flow.fd, 10 * NAP_MS))
+        return false;
+    MUST(recv(flow.fd, &(char){0}, 1, 0));
+    MUST(send(flow.fd, "answer", 6, MSG_DONTROUTE));
+    return true;
+}
+
+static bool is_cut_off_by_a_deletion(struct flow flow) {
+    enum { LIMIT_MS = 2500 };
+    borrow_by(play_inward, flow);
+    on_host("conntrack -D -p udp");
+    for (long end = now_ms() + LIMIT_MS; now_ms() < end; sleep_ms(NAP_MS))
+        if (!serve_one(flow))
+            return true;
+    return false;
+}
+
+SCENARIO(deleted_entry_is_not_remade_by_an_answer, NICS) {
+    /* On Linux too, an answer makes a new entry if the deletion comes just after its request. */
+    enum { MOST_DELETIONS = 4 };
+    on_host("nft 'table inet test { chain arriving { type filter hook input priority 0;"
+            " meta l4proto udp ct state new udp sport 1 drop; }; }'");
+    for (int deletions = 1;; deletions++) {
+        struct flow flow = open_datagrams(IPV4, CONNECTED);
+        REQUIRE(serve_one(flow));
+        on_host("nft add rule inet test arriving udp dport %d ct state new drop",
+                local_port(flow.fd));
+        if (is_cut_off_by_a_deletion(flow))
+            return note("the client is cut off");
+        REQUIRE(deletions < MOST_DELETIONS);
+    }
+}
+
 /* The other direction is borrowed, so a ring was to be had. */
 static void expect_one_way_excluded(struct flow flow, void (*excluded)(struct flow),
                                     void (*allowed)(struct flow)) {

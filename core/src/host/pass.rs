@@ -53,6 +53,8 @@ enum Term {
         entry: Entry,
         next: Moment,
     },
+    /// It has lapsed: the peer's entry was deleted, and one of our packets has made another.
+    Remade,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -148,6 +150,12 @@ impl Pass {
             Term::Tracked { entry, next }
                 if !is_busy && now < next + (entry.timeout - entry.gap()) => {}
             Term::Tracked { entry: known, .. } if is_busy => match keep(self.tuple) {
+                Poll::Ready(Ok(Some(entry)))
+                    if entry.is_ours && !entry.is_answered && !known.is_ours =>
+                {
+                    self.term = Term::Remade;
+                    return Err(NOT_ADMITTED);
+                }
                 Poll::Ready(Ok(Some(entry))) if entry.is_answered != known.is_answered => {
                     return Err(NOT_ADMITTED);
                 }
@@ -158,6 +166,15 @@ impl Pass {
             _ => return Err(NOT_ADMITTED),
         }
         Ok(())
+    }
+
+    /// Called for a lapsed pass once no ring receives its flow. After a deletion Linux might have
+    /// let nothing in that the program could answer. So an entry that an answer has made goes too,
+    /// and the deletion takes effect now.
+    pub fn repeat_deletion(self) {
+        if self.term == Term::Remade {
+            let _ = conntrack::delete(self.tuple.protocol(), self.tuple.ends());
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use super::senders::flow_between;
 use super::source::RxSource;
 use crate::guardian::Tuple;
 use crate::handover::{Release, Retry, Unread};
-use crate::host::{self, NOT_ADMITTED};
+use crate::host::{self, NOT_ADMITTED, Pass};
 use crate::proto::FlowKey;
 use crate::sys::clock::Moment;
 
@@ -49,8 +49,8 @@ impl Datagram {
         };
         let lapsed = self.flows.senders.review(arrivals, now);
         let has_lapsed = |source: &RxSource| match flow_of(source) {
-            Some(key) => lapsed.contains(&key),
-            None => lapsed.iter().any(|key| source.claim.has(key)),
+            Some(key) => lapsed.contains_key(&key),
+            None => lapsed.keys().any(|key| source.claim.has(key)),
         };
         let release = Release {
             retry: Retry::Soon,
@@ -59,5 +59,6 @@ impl Datagram {
         if !lapsed.is_empty() {
             self.close_sources(|source| has_lapsed(source).then_some(release));
         }
+        lapsed.into_values().for_each(Pass::repeat_deletion);
     }
 }

@@ -156,7 +156,7 @@ impl Senders {
         &mut self,
         arrivals: impl Fn(&FlowKey) -> Option<u64>,
         now: Moment,
-    ) -> Vec<FlowKey> {
+    ) -> FxHashMap<FlowKey, Pass> {
         let has_lapsed = |key: &FlowKey, sender: &mut Sender| {
             sender.pass.is_due(now) && {
                 let has_grown = arrivals(key)
@@ -167,7 +167,8 @@ impl Senders {
                     .is_err()
             }
         };
-        let lapsed = Vec::from_iter(self.admitted.extract_if(has_lapsed).map(|(key, _)| key));
+        let lapsed = self.admitted.extract_if(has_lapsed);
+        let lapsed = FxHashMap::from_iter(lapsed.map(|(key, sender)| (key, sender.pass)));
         self.older.take_if(|_| !lapsed.is_empty());
         lapsed
     }

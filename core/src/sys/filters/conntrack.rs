@@ -10,6 +10,7 @@ use crate::sys::{Errno, Result, proc};
 
 const CHANGE_ENTRY: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8;
 const GET_ENTRY: u16 = CHANGE_ENTRY | 1;
+const DELETE_ENTRY: u16 = CHANGE_ENTRY | 2;
 const ORIGINAL_TUPLE: u16 = 1;
 const REPLY_TUPLE: u16 = 2;
 const STATUS: u16 = 3;
@@ -45,6 +46,8 @@ pub struct Entry {
     pub timeout: Duration,
     /// The first answer makes the flow `established`, which rules may treat differently.
     pub is_answered: bool,
+    /// A packet from the local end has made it.
+    pub is_ours: bool,
 }
 
 impl Entry {
@@ -55,13 +58,16 @@ impl Entry {
 
     /// For the guardian's reply, in which 0 means none.
     pub fn encode(self) -> u32 {
-        (self.timeout.as_secs() as u32) << 1 | u32::from(self.is_answered)
+        (self.timeout.as_secs() as u32) << 2
+            | u32::from(self.is_ours) << 1
+            | u32::from(self.is_answered)
     }
 
     pub fn decode(value: u32) -> Option<Self> {
-        (value > 1).then(|| Self {
-            timeout: Duration::from_secs((value >> 1).into()),
+        (value > 3).then(|| Self {
+            timeout: Duration::from_secs((value >> 2).into()),
             is_answered: value & 1 != 0,
+            is_ours: value & 2 != 0,
         })
     }
 }
@@ -73,14 +79,16 @@ pub fn keep(protocol: u8, ends: [SocketAddr; 2]) -> Result<Tracking> {
         return Ok(Tracking::Untracked);
     }
     let mut netlink = Netlink::open(Some(NETFILTER))?;
-    let (status, left) = match netlink.get::<[u8; 4]>(&request(GET_ENTRY, protocol, ends)) {
-        Ok((_, entry)) => {
-            let number = |name| entry.value(name).map(u32::from_be_bytes);
-            number(STATUS).zip(number(TIMEOUT)).ok_or(Errno::PROTO)?
-        }
-        Err(Errno::NOENT) => return Ok(Tracking::Untracked),
-        Err(error) => return Err(error),
-    };
+    let ((status, left), is_ours) =
+        match netlink.get::<[u8; 4]>(&request(GET_ENTRY, protocol, ends)) {
+            Ok((_, entry)) => {
+                let number = |name| entry.value(name).map(u32::from_be_bytes);
+                let numbers = number(STATUS).zip(number(TIMEOUT)).ok_or(Errno::PROTO)?;
+                (numbers, leads(entry.nested(ORIGINAL_TUPLE), protocol, ends))
+            }
+            Err(Errno::NOENT) => return Ok(Tracking::Untracked),
+            Err(error) => return Err(error),
+        };
     if status & REWRITES != 0 {
         return Ok(Tracking::Translated);
     }
@@ -95,12 +103,17 @@ pub fn keep(protocol: u8, ends: [SocketAddr; 2]) -> Result<Tracking> {
     let entry = Entry {
         timeout,
         is_answered,
+        is_ours,
     };
     // The flow's last packet may come just before the next call.
     let seconds = left.max((timeout + entry.gap()).as_secs() as u32 + 1);
     let change = request(CHANGE_ENTRY, protocol, ends).with(TIMEOUT, &seconds.to_be_bytes());
     netlink.order(&if is_tcp { liberal(change) } else { change })?;
     Ok(Tracking::Kept(entry))
+}
+
+pub fn delete(protocol: u8, ends: [SocketAddr; 2]) -> Result<()> {
+    Netlink::open(Some(NETFILTER))?.order(&request(DELETE_ENTRY, protocol, ends))
 }
 
 /// For a flow that [`keep`] has found an entry of.
