@@ -105,3 +105,43 @@ SCENARIO(service_lends_across_a_restart, XDP | BARE_PRELOAD) {
         end_service();
     exchange(flow);
 }
+
+/* The front is the child of `timeout`. It comes first, or it would look after its steward. */
+static void signal_service(const char *signal) {
+    on_host("children() { cat /proc/$1/task/$1/children; };"
+            "front=$(children $(cat $RING_DIRECTORY/service)); kill -%s $front $(children $front)",
+            signal);
+}
+
+static void send_quietly(int fd, intptr_t unused UNUSED) { MUST(write(fd, "x", 1)); }
+
+static bool passes_a_byte(struct flow flow) {
+    peer_run(flow, send_quietly, 0);
+    return has_input_within(flow.fd, 10 * NAP_MS) && read(flow.fd, &(char){0}, 1) == 1;
+}
+
+/* With no rule and no NIC ring, the service thread has the least reason to wake. */
+SCENARIO(stopped_guardian_delays_a_rule_by_two_seconds_at_most, LOCAL | BARE_PRELOAD) {
+    prepare_traffic();
+    if (is_under_shim())
+        start_service();
+    drop_privileges();
+    struct flow flow = open_stream(IPV4, ACCEPTING);
+    warm_up(flow);
+    if (is_under_shim())
+        signal_service("STOP");
+    on_host("nft 'table inet test { chain arriving { type filter hook input priority 0;"
+            " meta l4proto tcp drop; }; }'");
+    long start = now_ms(), delay = machine_delay_ms(), passed = 0;
+    for (long sent = 0; passed < PATIENCE_MS && passes_a_byte(flow); sent = now_ms() - start) {
+        passed = sent;
+        sleep_ms(10);
+    }
+    passed -= machine_delay_ms() - delay;
+    if (is_under_shim()) {
+        signal_service("CONT");
+        end_service();
+    }
+    if (passed > 2000)
+        fail("a byte passed after %ld ms", passed);
+}

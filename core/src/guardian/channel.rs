@@ -18,7 +18,8 @@ use crate::sys::{self, Errno, clock};
 /// It allows for a heavily loaded machine.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 const BEAT_GAP: Duration = Duration::from_millis(300);
-const BEAT_LIMIT: Duration = Duration::from_secs(1);
+/// With the service thread's period, a stopped guardian is noticed within 2 s.
+const BEAT_LIMIT: Duration = Duration::from_millis(900);
 /// The guardian drops replies that do not fit in the socket.
 const MOST_IN_FLIGHT: usize = 64;
 /// Past this, segments and questions are dropped. Other requests are few for each flow.
@@ -237,8 +238,12 @@ impl Channel {
             self.watch();
             let _ = self.advance();
         }
-        (self.entries.front())
-            .is_none_or(|entry| now + (REPLY_TIMEOUT - BEAT_LIMIT) < entry.deadline)
+        self.patience(now) != Some(Duration::ZERO)
+    }
+
+    /// How long until the oldest reply is late, if one is due.
+    pub(super) fn patience(&self, now: Moment) -> Option<Duration> {
+        Some(self.entries.front()?.deadline - (now + (REPLY_TIMEOUT - BEAT_LIMIT)))
     }
 
     fn watch(&mut self) {

@@ -159,6 +159,11 @@ pub fn responsive() -> Option<Contact> {
     line.channel.as_mut()?.beat().then_some(contact)
 }
 
+/// How soon [`responsive`] has to be asked again to notice a reply that does not come.
+pub fn patience() -> Option<Duration> {
+    lock(LINE.get()).channel.as_ref()?.patience(Moment::now())
+}
+
 /// Readable when there is news of the guardian.
 pub fn descriptor() -> Option<RawFd> {
     let line = lock(LINE.get());

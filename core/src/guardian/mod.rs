@@ -17,8 +17,8 @@ pub use blocking::{ask_once, block_on};
 pub use guarded_socket::{GuardedSocket, check_means, inject};
 pub use lease::{Lease, QueueFiles, find_lender, lender};
 pub use line::{
-    AWAITING_GUARDIAN, Contact, NO_GUARDIAN, Tenure, descriptor, present, reach, reach_any,
-    responsive,
+    AWAITING_GUARDIAN, Contact, NO_GUARDIAN, Tenure, descriptor, patience, present, reach,
+    reach_any, responsive,
 };
 pub use repair::{Connection, NO_PRIVILEGE, REPAIR_REFUSED, Repair, is_in_repair};
 pub use tuple::Tuple;

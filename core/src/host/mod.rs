@@ -9,4 +9,4 @@ mod watch;
 pub use answers::{expects_answers, take_answered};
 pub use examiner::{Examiner, Marks, NOT_ADMITTED, PROOF_BEGUN};
 pub use pass::{Inquiry, Pass, UNSEEN_LIFETIME, close_taps};
-pub use watch::{Rules, descriptors, generation, look, rules, sight, sight_of, stop};
+pub use watch::{Rules, descriptors, generation, look, patience, rules, sight, sight_of, stop};

@@ -4,6 +4,7 @@ use std::os::fd::RawFd;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use crate::guardian::{self, Contact};
 use crate::handover::Sight;
@@ -143,6 +144,12 @@ pub fn look() -> bool {
         },
     }
     watch.is_wary
+}
+
+/// How soon [`look`] has to run again, to notice that the guardian which watches for us is stopped.
+pub fn patience() -> Option<Duration> {
+    let is_guardians = |watch: &Watch| matches!(watch.eye, Eye::Guardian(Some(_)));
+    (lock(WATCH.get()).as_ref().is_some_and(is_guardians)).then(guardian::patience)?
 }
 
 pub fn descriptors() -> Vec<RawFd> {

@@ -72,6 +72,7 @@ impl Supervisor {
 impl Task for Supervisor {
     fn run(&mut self) -> Option<Duration> {
         let is_wary = host::look();
+        let patience = host::patience();
         let latest = (
             host::generation(),
             guardian::present().ok().map(|it| it.tenure),
@@ -100,12 +101,13 @@ impl Task for Supervisor {
             self.review(now);
         }
         self.probe(now);
-        Some(match () {
+        let gap = match () {
             _ if !self.probed.is_empty() => PROBE_GAP,
             _ if !nic::are_all_closed() || host::expects_answers() => POLL_GAP,
             _ if is_wary => REVIEW_GAP.min(self.next_review - now + PROBE_GAP),
             _ => service::PERIOD,
-        })
+        };
+        Some(patience.map_or(gap, |patience| gap.min(patience + PROBE_GAP)))
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
