@@ -45,6 +45,8 @@ pub trait Transport: Send + Sync + 'static {
     const PATH: Path;
     /// Whether a partner that has frozen its bytes may leave them in the queue after all.
     const MAY_THAW: bool = false;
+    /// Whether a send costs so much that a long one has to let the socket's readers in.
+    const SENDS_TAKE_TURNS: bool = false;
 
     fn ring(&self) -> AnyRing;
     fn flows(&self) -> &Flows;

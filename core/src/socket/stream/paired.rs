@@ -173,7 +173,7 @@ impl<T: Transport> StreamPath for PairedPath<T> {
         let (channel, mut len) = (&self.link.channel, 0);
         let (mut sent, mut turn_start) = (Sent::All, None);
         while source.remaining() > 0 {
-            if T::PATH == Path::Rdma
+            if T::SENDS_TAKE_TURNS
                 && len >= channel.capacity()
                 && turn_start.get_or_insert_with(Moment::now).elapsed() > LONGEST_TURN
                 && channel.unread() > 0
