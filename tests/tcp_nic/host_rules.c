@@ -56,9 +56,17 @@ SCENARIO(first_rule_of_a_host, NICS | LOCAL) {
     borrow_lanes(EVERY_GROUP);
     change_rules(nftables_drops);
     if (!is_ring("local"))
-        expect_stream_reasons(RULED, "not_admitted");
+        expect_stream_reasons(RULED, "not_admitted|rules_changed");
     note_lanes(EVERY_GROUP);
     borrow_lanes(FREE);
+}
+
+SCENARIO(flow_says_that_it_waits_after_a_change, NICS) {
+    struct flow stream = borrowed_flow(), datagrams = borrowed_datagrams(IPV4, CONNECTED);
+    on_host("nft 'table inet test { chain arriving { type filter hook input priority 0; }; }'");
+    await_reason(stream.fd, "rules_changed");
+    await_reason(datagrams.fd, "rules_changed");
+    transfer_on_ring(stream, MB);
 }
 
 /* A lane is borrowed one way before the other end has sent anything. */

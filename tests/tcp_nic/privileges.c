@@ -47,6 +47,20 @@ static void check_nothing_is_lent(void) {
 SCENARIO(dropped_privileges_are_not_lent, NICS) { check_nothing_is_lent(); }
 SCENARIO(nor_under_a_bare_preload, NICS | BARE_PRELOAD) { check_nothing_is_lent(); }
 
+static bool has_tried_a_nic_ring(struct flow flow) {
+    REQUIRE(recv(flow.fd, &(char){0}, 1, MSG_DONTWAIT) < 0);
+    return shows_reason(flow.fd, "ring_starting|no_privilege");
+}
+
+/* No later attempt would put a passing reason right. */
+SCENARIO(first_attempt_without_privilege_says_so, NICS | BARE_PRELOAD) {
+    run_with("ACCEL_BORROW_AFTER", "0");
+    become_nobody();
+    struct flow flow = open_flow();
+    UNTIL(!is_under_shim() || has_tried_a_nic_ring(flow));
+    await_reason(flow.fd, "no_privilege");
+}
+
 SCENARIO(privileges_go_where_no_hook_sees, NICS) {
     struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
     struct flow flow = loaded_flow();

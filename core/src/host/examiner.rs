@@ -21,6 +21,7 @@ pub const NOT_ADMITTED: Refusal = Refusal::new(Reason::NotAdmitted, Retry::Later
 /// What the kernel carries from now on will decide. After a long back-off, the tap of a flow that
 /// makes few calls would have been closed before each next look.
 pub const PROOF_BEGUN: Refusal = Refusal::new(Reason::NotAdmitted, Retry::Soon);
+pub const RULES_CHANGED: Refusal = Refusal::new(Reason::RulesChanged, Retry::Later);
 const UNKEPT: Refusal = Refusal::new(Reason::Tracked, Retry::MuchLater);
 const REWRITTEN: Refusal = Refusal::new(Reason::Translated, Retry::MuchLater);
 

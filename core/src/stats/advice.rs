@@ -74,6 +74,7 @@ const ADVICE: &[(Reason, &str)] = &[
     (Sandboxed, "Allow the calls that docs/compatibility.md lists under Sandboxes."),
     (NotAdmitted, "This passes once the kernel has carried more of the flow. If it stays, a rule drops, rewrites or reroutes it: see `nft list ruleset`, `iptables-save`, `ip xfrm policy` and `tc filter show`."),
     (NoGuardian, "Start the program with `accel run`, install `accel` beside the library, or run `accel guardian --listen /run/sockaccel`."),
+    (RulesChanged, "Keep the flow going: its turn comes after a number of calls, which doubles with each give-back. A flow that has stalled may be one that the new rules drop."),
 ];
 
 impl Reason {

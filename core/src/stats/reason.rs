@@ -89,4 +89,5 @@ reasons! {
     83 Sandboxed "sandboxed" "a seccomp filter forbids a system call that the rings need",
     84 NotAdmitted "not_admitted" "the kernel has yet to show that the host's rules (firewall, NAT, IPsec, tc, rp_filter) let this flow through unchanged",
     85 NoGuardian "no_guardian" "no guardian can be reached or started, so a death of the process would lose the connection's last bytes",
+    86 RulesChanged "rules_changed" "the host's rules have changed, or may have, and the flow waits for its next turn to be borrowed",
 }

@@ -7,7 +7,7 @@ use super::senders::flow_between;
 use super::source::RxSource;
 use crate::guardian::Tuple;
 use crate::handover::{Release, Retry, Unread};
-use crate::host::{self, NOT_ADMITTED, Pass};
+use crate::host::{self, NOT_ADMITTED, Pass, RULES_CHANGED};
 use crate::proto::FlowKey;
 use crate::sys::clock::Moment;
 
@@ -24,7 +24,7 @@ impl Datagram {
             .generation
             .is_some_and(|known| known != host::generation())
         {
-            self.give_back(NOT_ADMITTED.into());
+            self.give_back(RULES_CHANGED.into());
         }
     }
 

@@ -36,7 +36,7 @@ use crate::stats::{Path, Reason, SocketCounter};
 use crate::sys::buffers::BuffersMut;
 use crate::sys::clock::Moment;
 use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::{self, Errno, clock, network};
+use crate::sys::{self, Errno, clock, network, privilege};
 
 /// How many batches of other flows' frames a receive looks past for its own.
 const MOST_POLLS: usize = 128;
@@ -92,7 +92,13 @@ impl NicPath {
         }
         let network_revision = nic::network_revision();
         let egress = Egress::to_peer(base)?;
-        let ring = nic::find(egress.route.interface)?;
+        let ring = nic::find(egress.route.interface).or_else(|refusal| {
+            // A flow with few calls would always find the ring starting, and never refused.
+            if refusal == NOT_YET && !privilege::is_network_admin() {
+                guardian::check_means(kernel)?;
+            }
+            Err(refusal)
+        })?;
         if ring.namespace != kernel.namespace() || ring.namespace != network::namespace() {
             return Err(Refusal::new(Reason::NoNicRing, Retry::NextRing));
         }

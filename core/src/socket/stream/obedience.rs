@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::driver::{AnyPath, Stream};
 use crate::fd::Direction;
 use crate::handover::{Doubt, Event, Refusal};
-use crate::host::NOT_ADMITTED;
+use crate::host::{NOT_ADMITTED, RULES_CHANGED};
 use crate::sys::clock::Moment;
 
 const IDLE_AFTER: Duration = Duration::from_secs(2);
@@ -14,7 +14,7 @@ impl Stream {
     /// Called when the rules or the guardian may have changed.
     pub(in crate::socket) fn obey(&mut self) {
         match &self.path {
-            _ if self.is_active() && self.admission.is_outdated() => self.bar(NOT_ADMITTED),
+            _ if self.is_active() && self.admission.is_outdated() => self.bar(RULES_CHANGED),
             AnyPath::Nic(path) if path.has_lost_guardian() => {
                 self.leave(crate::guardian::AWAITING_GUARDIAN)
             }
@@ -47,7 +47,11 @@ impl Stream {
                 .err()
                 .filter(|_| path.connection().is_some())?;
             path.doubt = path.doubt.max(Some(Doubt::Rules));
-            self.bar(lapse);
+            self.bar(if lapse == NOT_ADMITTED {
+                RULES_CHANGED
+            } else {
+                lapse
+            });
             return None;
         }
         (self.is_probed() && self.admission.is_probe_due(now)).then(|| {
