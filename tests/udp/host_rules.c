@@ -88,7 +88,7 @@ static bool serve_one(struct flow flow) {
 static bool is_cut_off_by_a_deletion(struct flow flow) {
     enum { LIMIT_MS = 2500 };
     borrow_by(play_inward, flow);
-    on_host("conntrack -D -p udp");
+    on_host("conntrack -D -p udp 2>/dev/null");
     for (long end = now_ms() + LIMIT_MS; now_ms() < end; sleep_ms(NAP_MS))
         if (!serve_one(flow))
             return true;
