@@ -120,12 +120,28 @@ static bool passes_a_byte(struct flow flow) {
     return has_input_within(flow.fd, 10 * NAP_MS) && read(flow.fd, &(char){0}, 1) == 1;
 }
 
+static void await_single_thread(int unused_fd UNUSED, intptr_t unused UNUSED) {
+    UNTIL(status_kib("Threads:") == 1);
+}
+
+/* Leaves both ends in contact with the guardian, so that a new flow never has to doubt the rules.
+ */
+static void meet_guardian(void) {
+    struct flow flow = open_stream(IPV4, ACCEPTING);
+    warm_up(flow);
+    MUST(close(flow.fd));
+    peer_run(flow, close_socket, 0);
+    await_single_thread(0, 0);
+    peer_run(flow, await_single_thread, 0);
+}
+
 /* With no rule and no NIC ring, the service thread has the least reason to wake. */
 SCENARIO(stopped_guardian_delays_a_rule_by_two_seconds_at_most, LOCAL | BARE_PRELOAD) {
     prepare_traffic();
     if (is_under_shim())
         start_service();
     drop_privileges();
+    meet_guardian();
     struct flow flow = open_stream(IPV4, ACCEPTING);
     warm_up(flow);
     if (is_under_shim())
