@@ -2,6 +2,8 @@
  * B's way out. The free group has to stay accelerated beside them. */
 #include "support.h"
 
+#include <linux/bpf.h>
+
 #define EACH_FAMILY(commands)                                                                      \
     "each() { v=$1 ip=$2 a=$3 b=$4 spare=$5 host=$6 alias=$7; " commands "; };"                    \
     "each '' ip $A4 $B4 $SPARE4 $HOST4 $ALIAS4; each 6 ip6 $A6 $B6 $SPARE6 $HOST6 $ALIAS6"
@@ -275,6 +277,36 @@ SCENARIO(tc_filters, NICS) {
              "  match $ip protocol $p 0xff match $ip ${way#* }"
              "  action mirred egress redirect dev dead; done; done | tc -batch -"),
          "tc qdisc del dev $RING_INTERFACE clsact");
+}
+
+/* The descriptor keeps it attached. */
+static int drop_everything_by_tcx(void) {
+    enum { TCX_INGRESS = 46, TCX_EGRESS, TCX_DROP = 2 };
+    struct bpf_insn code[] = {{.code = BPF_ALU64 | BPF_MOV | BPF_K, .imm = TCX_DROP},
+                              {.code = BPF_JMP | BPF_EXIT}};
+    union bpf_attr load, link;
+    memset(&load, 0, sizeof load);
+    load.prog_type = BPF_PROG_TYPE_SCHED_CLS;
+    load.insns = (uintptr_t)code;
+    load.insn_cnt = COUNT(code);
+    load.license = (uintptr_t) "";
+    memset(&link, 0, sizeof link);
+    link.link_create.prog_fd = MUST(syscall(SYS_bpf, BPF_PROG_LOAD, &load, sizeof load));
+    link.link_create.target_ifindex =
+        is_ring("local") ? (int)if_nametoindex("lo") : interface_index();
+    link.link_create.attach_type = is_ring("local") ? TCX_INGRESS : TCX_EGRESS;
+    return MUST(syscall(SYS_bpf, BPF_LINK_CREATE, &link, sizeof link));
+}
+
+SCENARIO(tcx_program, XDP | LOCAL | NEEDS_ROOT) {
+    prepare_traffic();
+    struct flow stream = open_stream(IPV4, ACCEPTING), datagrams = open_datagrams(IPV4, CONNECTED);
+    borrow(datagrams);
+    warm_up(stream);
+    int link = drop_everything_by_tcx();
+    UNTIL(is_cut_off(stream, datagrams));
+    note("nothing passes");
+    MUST(close(link));
 }
 
 #define RP_FILTER(value) "echo " #value " | tee /proc/sys/net/ipv4/conf/*/rp_filter >/dev/null"

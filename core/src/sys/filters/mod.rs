@@ -6,6 +6,7 @@ pub mod ipsec;
 mod legacy;
 pub mod reverse_path;
 mod sets;
+mod tcx;
 mod watcher;
 
 pub use watcher::Watcher;

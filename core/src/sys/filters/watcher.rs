@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustix::net::netlink::{NETFILTER, XFRM};
 
-use super::{ipsec, legacy, sets};
+use super::{ipsec, legacy, sets, tcx};
 use crate::sys::clock::Moment;
 use crate::sys::netlink::{self, Netlink, Notices, Request};
 use crate::sys::{Errno, Result};
@@ -13,17 +13,21 @@ use crate::sys::{Errno, Result};
 const NFTABLES_GROUP: u32 = libc::NFNLGRP_NFTABLES as u32;
 /// XFRMNLGRP_POLICY.
 const POLICY_GROUP: u32 = 4;
-/// Reading the legacy tables gets at most this share of the time.
-const LEGACY_SHARE: u32 = 50;
-const LONGEST_LEGACY_GAP: Duration = Duration::from_secs(1);
+/// Reading the legacy tables and the tcx hooks gets at most this share of the time.
+const DIGEST_SHARE: u32 = 50;
+const LONGEST_DIGEST_GAP: Duration = Duration::from_secs(1);
 
-/// It watches nftables, iptables, IPsec's policies and tc's filters, and interprets none of them.
+/// It watches nftables, iptables, IPsec's policies, tc's filters and tcx programs. It interprets none.
 pub struct Watcher {
     /// Anything that they hear is a change. A kernel may lack either.
     rules: Vec<Notices>,
+    /// It also hears of interfaces.
     traffic_control: Notices,
     legacy: legacy::Tables,
-    digest: Option<u64>,
+    tcx: tcx::Hooks,
+    /// Interfaces have changed since those were listed.
+    is_tcx_stale: bool,
+    digest: [Option<u64>; 2],
     next_digest: Moment,
     is_open: bool,
     has_blind_spot: bool,
@@ -39,12 +43,13 @@ impl Watcher {
             .into_iter()
             .filter(|opened| !matches!(opened, Err(Errno::PROTONOSUPPORT)))
             .collect::<Result<_>>()?;
-        let traffic_control = Notices::open(None, &[libc::RTNLGRP_TC])?;
+        let traffic_control = Notices::open(None, &[libc::RTNLGRP_TC, libc::RTNLGRP_LINK])?;
         netlink::provide(Some(NETFILTER));
         let mut legacy = legacy::Tables::default();
-        let digest = legacy.digest()?;
+        let tcx = tcx::Hooks::list()?;
+        let digest = [legacy.digest()?, tcx.digest()];
         Ok(Self {
-            is_open: !(digest.is_some()
+            is_open: !(digest != [None; 2]
                 || has_chains()?
                 || ipsec::is_in_use()?
                 || has_own_queues()?),
@@ -52,6 +57,8 @@ impl Watcher {
             rules,
             traffic_control,
             legacy,
+            tcx,
+            is_tcx_stale: false,
             digest,
             next_digest: Moment::now(),
         })
@@ -79,7 +86,10 @@ impl Watcher {
         };
         let mut has_changed = false;
         let of_rules = self.rules.iter().flat_map(Notices::drain);
-        for notice in of_rules.chain(self.traffic_control.drain().filter(is_filter)) {
+        let of_links = self.traffic_control.drain().inspect(|kind| {
+            self.is_tcx_stale |= matches!(kind, Err(_) | Ok(libc::RTM_NEWLINK | libc::RTM_DELLINK))
+        });
+        for notice in of_rules.chain(of_links.filter(is_filter)) {
             match notice {
                 Ok(_) | Err(Errno::NOBUFS) => has_changed = true,
                 Err(error) => return Err(error),
@@ -87,9 +97,12 @@ impl Watcher {
         }
         let now = Moment::now();
         if now >= self.next_digest {
-            let digest = self.legacy.digest()?;
+            if std::mem::take(&mut self.is_tcx_stale) {
+                self.tcx = tcx::Hooks::list()?;
+            }
+            let digest = [self.legacy.digest()?, self.tcx.digest()];
             has_changed |= std::mem::replace(&mut self.digest, digest) != digest;
-            self.next_digest = now + LONGEST_LEGACY_GAP.min(LEGACY_SHARE * now.elapsed());
+            self.next_digest = now + LONGEST_DIGEST_GAP.min(DIGEST_SHARE * now.elapsed());
         }
         if has_changed {
             // A further change can interrupt the look, and is then noticed in its turn.
