@@ -2,6 +2,8 @@
  * B's way out. The free group has to stay accelerated beside them. */
 #include "support.h"
 
+#include <linux/bpf.h>
+
 #define EACH_FAMILY(commands)                                                                      \
     "each() { v=$1 ip=$2 a=$3 b=$4 spare=$5 host=$6 alias=$7; " commands "; };"                    \
     "each '' ip $A4 $B4 $SPARE4 $HOST4 $ALIAS4; each 6 ip6 $A6 $B6 $SPARE6 $HOST6 $ALIAS6"
@@ -56,9 +58,32 @@ SCENARIO(first_rule_of_a_host, NICS | LOCAL) {
     borrow_lanes(EVERY_GROUP);
     change_rules(nftables_drops);
     if (!is_ring("local"))
-        expect_stream_reasons(RULED, "not_admitted");
+        expect_stream_reasons(RULED, "not_admitted|rules_changed");
     note_lanes(EVERY_GROUP);
     borrow_lanes(FREE);
+}
+
+SCENARIO(flow_says_that_it_waits_after_a_change, NICS) {
+    struct flow stream = borrowed_flow(), datagrams = borrowed_datagrams(IPV4, CONNECTED);
+    on_host("nft 'table inet test { chain arriving { type filter hook input priority 0; }; }'");
+    await_reason(stream.fd, "rules_changed");
+    await_reason(datagrams.fd, "rules_changed");
+    transfer_on_ring(stream, MB);
+}
+
+/* A lane is borrowed one way before the other end has sent anything. */
+SCENARIO(first_answer_takes_effect_as_a_change_does, NICS) {
+    prepare_traffic();
+    on_host(
+        "nft \"table inet test { chain answered { meta l4proto udp ct state established drop; };"
+        " chain arriving { type filter hook input priority 0;"
+        "  ip saddr $A4 jump answered; ip6 saddr $A6 jump answered; };"
+        " chain leaving { type filter hook output priority 0;"
+        "  ip daddr $B4 jump answered; ip6 daddr $B6 jump answered; }; }\"");
+    open_lanes(EVERY_GROUP, 0);
+    borrow_from_openers();
+    await_first_answers();
+    note_lanes(EVERY_GROUP);
 }
 
 /* Sends a byte of each protocol, and says whether neither has arrived. */
@@ -121,6 +146,44 @@ SCENARIO(rule_before_the_first_byte, NICS | LOCAL) {
         peer_run(flows[round % 2], expect_no_byte, round >= ROUNDS / 2);
     }
     note("no byte passes");
+}
+
+static void send_byte_and_tell_queue(int fd, intptr_t unused UNUSED) {
+    int before, after;
+    MUST(raw_call(SYS_ioctl, fd, SIOCOUTQ, (long)&before));
+    MUST(send(fd, "x", 1, 0));
+    MUST(raw_call(SYS_ioctl, fd, SIOCOUTQ, (long)&after));
+    peer_answer(after - before);
+}
+
+static void wait_until_readable(int fd, intptr_t unused UNUSED) { await_events(fd, POLLIN); }
+
+/* The flow is borrowed while the kernel is still trying to deliver a long segment. */
+SCENARIO(bytes_behind_a_dropped_segment_are_not_readable, LOCAL) {
+    enum { LONG = 2000, MOST_SHORT = 5000 };
+    prepare_traffic();
+    on_host("nft 'table inet test { chain arriving { type filter hook input priority 0;"
+            " meta l4proto tcp meta length > 1500 drop; }; }'");
+    struct flow flow = open_stream(IPV4, ACCEPTING);
+    warm_up(flow);
+    force_give_back(flow.fd, 0);
+    peer_run(flow, force_give_back, 0);
+    peer_run(flow, await_acknowledgement, 0);
+    peer_run(flow, send_pattern, LONG);
+    int count = 0, set = set_of(flow.fd, EPOLLIN);
+    for (bool took_kernel = true; took_kernel; count++) {
+        REQUIRE(count < MOST_SHORT && recv(flow.fd, &(char){0}, 1, MSG_DONTWAIT) < 0);
+        took_kernel = peer_run(flow, send_byte_and_tell_queue, 0) && is_under_shim();
+        sleep_ms(1);
+    }
+    note_readiness(flow.fd);
+    note_wait(set, 0);
+    SHOW(unread_bytes(flow.fd));
+    pthread_t waiter = start_blocked(&(struct job){wait_until_readable, flow.fd, 0, 0});
+    on_host("%s", no_nftables);
+    join_thread(waiter);
+    receive_pattern(flow.fd, LONG);
+    REQUIRE(recv(flow.fd, (char[MOST_SHORT]){0}, count, MSG_WAITALL) == count);
 }
 
 #define LEGACY(action)                                                                             \
@@ -214,6 +277,36 @@ SCENARIO(tc_filters, NICS) {
              "  match $ip protocol $p 0xff match $ip ${way#* }"
              "  action mirred egress redirect dev dead; done; done | tc -batch -"),
          "tc qdisc del dev $RING_INTERFACE clsact");
+}
+
+/* The descriptor keeps it attached. */
+static int drop_everything_by_tcx(void) {
+    enum { TCX_INGRESS = 46, TCX_EGRESS, TCX_DROP = 2 };
+    struct bpf_insn code[] = {{.code = BPF_ALU64 | BPF_MOV | BPF_K, .imm = TCX_DROP},
+                              {.code = BPF_JMP | BPF_EXIT}};
+    union bpf_attr load, link;
+    memset(&load, 0, sizeof load);
+    load.prog_type = BPF_PROG_TYPE_SCHED_CLS;
+    load.insns = (uintptr_t)code;
+    load.insn_cnt = COUNT(code);
+    load.license = (uintptr_t) "";
+    memset(&link, 0, sizeof link);
+    link.link_create.prog_fd = MUST(syscall(SYS_bpf, BPF_PROG_LOAD, &load, sizeof load));
+    link.link_create.target_ifindex =
+        is_ring("local") ? (int)if_nametoindex("lo") : interface_index();
+    link.link_create.attach_type = is_ring("local") ? TCX_INGRESS : TCX_EGRESS;
+    return MUST(syscall(SYS_bpf, BPF_LINK_CREATE, &link, sizeof link));
+}
+
+SCENARIO(tcx_program, XDP | LOCAL | NEEDS_ROOT) {
+    prepare_traffic();
+    struct flow stream = open_stream(IPV4, ACCEPTING), datagrams = open_datagrams(IPV4, CONNECTED);
+    borrow(datagrams);
+    warm_up(stream);
+    int link = drop_everything_by_tcx();
+    UNTIL(is_cut_off(stream, datagrams));
+    note("nothing passes");
+    MUST(close(link));
 }
 
 #define RP_FILTER(value) "echo " #value " | tee /proc/sys/net/ipv4/conf/*/rp_filter >/dev/null"

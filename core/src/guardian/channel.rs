@@ -12,14 +12,14 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::Tuple;
 use super::message::{self, Answer, Failure, Notice, Offer, Order, Reply, Request};
 use crate::sys::clock::Moment;
-use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::private_fd::{PrivateFd, Registry};
+use crate::sys::private_fd::{Passed, PrivateFd, Registry};
 use crate::sys::{self, Errno, clock};
 
 /// It allows for a heavily loaded machine.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(3);
 const BEAT_GAP: Duration = Duration::from_millis(300);
-const BEAT_LIMIT: Duration = Duration::from_secs(1);
+/// With the service thread's period, a stopped guardian is noticed within 2 s.
+const BEAT_LIMIT: Duration = Duration::from_millis(900);
 /// The guardian drops replies that do not fit in the socket.
 const MOST_IN_FLIGHT: usize = 64;
 /// Past this, segments and questions are dropped. Other requests are few for each flow.
@@ -94,7 +94,7 @@ impl Channel {
         &mut self,
         request: Request,
         packet: &[u8],
-        attached: &[KernelSocket],
+        attached: &[Passed],
         is_awaited: bool,
     ) -> sys::Result<()> {
         let (order, state) = (request.order, self.advance());
@@ -191,15 +191,9 @@ impl Channel {
         Ok(())
     }
 
-    fn send(&self, entry: &Entry, attached: &[KernelSocket]) -> sys::Result<()> {
+    fn send(&self, entry: &Entry, attached: &[Passed]) -> sys::Result<()> {
         let parts = [entry.request.as_bytes(), &entry.packet];
-        let sent = self.socket.with(|channel| match *attached {
-            [] => message::send(channel, parts, &[]),
-            [only] => only.with(|only| message::send(channel, parts, &[only])),
-            [first, second, ..] => first.with(|first| {
-                second.with(|second| message::send(channel, parts, &[first, second]))
-            }),
-        });
+        let sent = self.socket.send_message(parts, attached);
         sent.map_err(|error| match error {
             Errno::CONNRESET => Errno::PIPE,
             // Closing the channel over a passing shortage would look like our death.
@@ -244,8 +238,12 @@ impl Channel {
             self.watch();
             let _ = self.advance();
         }
-        (self.entries.front())
-            .is_none_or(|entry| now + (REPLY_TIMEOUT - BEAT_LIMIT) < entry.deadline)
+        self.patience(now) != Some(Duration::ZERO)
+    }
+
+    /// How long until the oldest reply is late, if one is due.
+    pub(super) fn patience(&self, now: Moment) -> Option<Duration> {
+        Some(self.entries.front()?.deadline - (now + (REPLY_TIMEOUT - BEAT_LIMIT)))
     }
 
     fn watch(&mut self) {
@@ -271,5 +269,32 @@ impl Channel {
             (Notice::Leaving, _) => self.phase = Phase::Leaving,
             _ => {}
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::guardian::contact;
+    use crate::sys::mapping::create_sealed;
+
+    #[test]
+    fn a_private_descriptor_is_passed_though_the_program_takes_its_number() {
+        let ([ours, theirs], file) = (
+            contact::pair().unwrap(),
+            create_sealed("passed", 1).unwrap(),
+        );
+        let (mut channel, attached) = (Channel::new(ours), [Passed::from(&file)]);
+        let request = Request::new(Order::Anchor, Tuple::default());
+        Registry::lock().vacate(file.number());
+        channel.queue(request, &[], &attached, false).unwrap();
+        let (_, received) = (theirs.with(|fd| message::receive(fd, &mut [0; 256]))).unwrap();
+        let inode = file.with(|fd| rustix::fs::fstat(fd)).unwrap().st_ino;
+        assert_eq!(rustix::fs::fstat(&received[0]).unwrap().st_ino, inode);
+        drop(file);
+        assert_eq!(
+            channel.queue(request, &[], &attached, false),
+            Err(Errno::BADF)
+        );
     }
 }

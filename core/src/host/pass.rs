@@ -4,7 +4,11 @@ use std::sync::Mutex;
 use std::task::Poll;
 use std::time::Duration;
 
-use super::examiner::{Examiner, NOT_ADMITTED};
+use rustc_hash::FxHashSet;
+use zerocopy::IntoBytes;
+
+use super::answers;
+use super::examiner::{Examiner, Marks, NOT_ADMITTED};
 use super::watch::Rules;
 use crate::guardian::message::{Order, Request};
 use crate::guardian::{self, Tuple};
@@ -36,7 +40,7 @@ pub enum Inquiry {
     /// Only that the flow is neither translated nor wrapped, as far as this process can tell.
     Delivered,
     /// Also that it leaves this interface as it is.
-    Leaving(u32),
+    Leaving(u32, Marks),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +53,8 @@ enum Term {
         entry: Entry,
         next: Moment,
     },
+    /// It has lapsed: the peer's entry was deleted, and one of our packets has made another.
+    Remade,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,12 +75,16 @@ impl Pass {
             let request = match inquiry {
                 _ if !is_filtered => Request::new(Order::Keep, tuple),
                 Inquiry::Delivered => Request::new(Order::Prove, tuple),
-                Inquiry::Leaving(interface) => Request {
+                Inquiry::Leaving(interface, _) => Request {
                     interface,
                     ..Request::new(Order::ProveSending, tuple)
                 },
             };
-            let Poll::Ready(answer) = lender.inquire(request) else {
+            let marks = match &inquiry {
+                Inquiry::Leaving(_, marks) if is_filtered => marks.as_bytes(),
+                _ => &[],
+            };
+            let Poll::Ready(answer) = lender.inquire(request, marks) else {
                 return Err(NOT_ADMITTED);
             };
             Entry::decode(answer?.value)
@@ -86,12 +96,15 @@ impl Pass {
                 .then(|| Examiner::keep(tuple))
                 .transpose()?
                 .flatten();
-            if let (Inquiry::Leaving(interface), true) = (inquiry, is_filtered) {
+            if let (Inquiry::Leaving(interface, marks), true) = (inquiry, is_filtered) {
                 let (generation, examiner) = &mut *lock(EXAMINER.get());
                 if std::mem::replace(generation, rules.generation) != rules.generation {
                     examiner.start_over();
                 }
-                examiner.check_departure(tuple, interface)?;
+                examiner.check_departure(tuple, interface, marks)?;
+            }
+            if is_admin && is_filtered && entry.is_none() {
+                Examiner::check_zones(tuple)?;
             }
             entry.inspect(|_| conntrack::provide())
         };
@@ -99,7 +112,7 @@ impl Pass {
         let term = match entry {
             _ if rules.sight == Sight::Unseen => Term::Until(now + UNSEEN_LIFETIME),
             _ if is_unexamined && is_filtered => Term::Until(now + UNKEPT_LIFETIME),
-            Some(entry) => Term::tracked(entry, now),
+            Some(entry) => Term::tracked(tuple, entry, now),
             None => Term::Standing,
         };
         Ok(Self {
@@ -112,6 +125,16 @@ impl Pass {
     /// Whether it holds until the rules change.
     pub fn is_standing(&self) -> bool {
         self.term == Term::Standing
+    }
+
+    /// Lapses if it is older than its flow's first answer, and says whether it has.
+    pub fn heed_answers(&mut self, answered: &FxHashSet<Tuple>, now: Moment) -> bool {
+        let is_older = matches!(self.term, Term::Tracked { entry, .. } if !entry.is_answered);
+        let has_lapsed = is_older && answered.contains(&self.tuple);
+        if has_lapsed {
+            self.term = Term::Until(now);
+        }
+        has_lapsed
     }
 
     /// Whether [`Self::renew`] has anything to do.
@@ -127,10 +150,16 @@ impl Pass {
             Term::Tracked { entry, next }
                 if !is_busy && now < next + (entry.timeout - entry.gap()) => {}
             Term::Tracked { entry: known, .. } if is_busy => match keep(self.tuple) {
+                Poll::Ready(Ok(Some(entry)))
+                    if entry.is_ours && !entry.is_answered && !known.is_ours =>
+                {
+                    self.term = Term::Remade;
+                    return Err(NOT_ADMITTED);
+                }
                 Poll::Ready(Ok(Some(entry))) if entry.is_answered != known.is_answered => {
                     return Err(NOT_ADMITTED);
                 }
-                Poll::Ready(Ok(Some(entry))) => self.term = Term::tracked(entry, now),
+                Poll::Ready(Ok(Some(entry))) => self.term = Term::tracked(self.tuple, entry, now),
                 Poll::Ready(_) => return Err(Refusal::new(Reason::Tracked, Retry::Soon)),
                 Poll::Pending => {}
             },
@@ -138,10 +167,22 @@ impl Pass {
         }
         Ok(())
     }
+
+    /// Called for a lapsed pass once no ring receives its flow. After a deletion Linux might have
+    /// let nothing in that the program could answer. So an entry that an answer has made goes too,
+    /// and the deletion takes effect now.
+    pub fn repeat_deletion(self) {
+        if self.term == Term::Remade {
+            let _ = conntrack::delete(self.tuple.protocol(), self.tuple.ends());
+        }
+    }
 }
 
 impl Term {
-    fn tracked(entry: Entry, now: Moment) -> Self {
+    fn tracked(tuple: Tuple, entry: Entry, now: Moment) -> Self {
+        if !entry.is_answered && privilege::is_network_admin() {
+            answers::expect_answer(tuple, now);
+        }
         let next = now + entry.gap();
         Self::Tracked { entry, next }
     }
@@ -153,7 +194,7 @@ fn keep(tuple: Tuple) -> Poll<Result<Option<Entry>, Refusal>> {
         false => {
             let answer = guardian::present()?
                 .tenure
-                .inquire(Request::new(Order::Keep, tuple));
+                .inquire(Request::new(Order::Keep, tuple), &[]);
             answer.map(|answer| Ok(Entry::decode(answer?.value)))
         }
     }

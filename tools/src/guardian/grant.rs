@@ -50,7 +50,7 @@ impl Grant {
     /// Has the guardian at `channel` give this grant to whoever comes through `door`.
     pub fn add_door(&self, channel: PrivateFd, door: BorrowedFd<'_>) -> Result<(), Failure> {
         let (proof, grant) = (Self::proof_of_privilege()?, serde_json::to_vec(self));
-        let attached = [door.as_raw_fd(), proof.as_raw_fd()].map(KernelSocket);
+        let attached = [door.as_raw_fd(), proof.as_raw_fd()].map(|fd| KernelSocket(fd).into());
         let request = Request::new(Order::AddDoor, Tuple::default());
         ask_once(
             channel,

@@ -1,10 +1,13 @@
 //! What the service thread does to keep a UDP socket's flows within the host's rules.
 
+use rustc_hash::FxHashSet;
+
 use super::driver::Datagram;
 use super::senders::flow_between;
 use super::source::RxSource;
+use crate::guardian::Tuple;
 use crate::handover::{Release, Retry, Unread};
-use crate::host::{self, NOT_ADMITTED};
+use crate::host::{self, NOT_ADMITTED, Pass, RULES_CHANGED};
 use crate::proto::FlowKey;
 use crate::sys::clock::Moment;
 
@@ -21,7 +24,19 @@ impl Datagram {
             .generation
             .is_some_and(|known| known != host::generation())
         {
-            self.give_back(NOT_ADMITTED.into());
+            self.give_back(RULES_CHANGED.into());
+        }
+    }
+
+    /// Has the kernel admit these flows anew, now that they have had their first answer.
+    pub(in crate::socket) fn heed_answers(&mut self, answered: &FxHashSet<Tuple>, now: Moment) {
+        for entry in self.flows.routes.values_mut() {
+            if (entry.pass.as_mut()).is_some_and(|(_, pass)| pass.heed_answers(answered, now)) {
+                entry.expires = now;
+            }
+        }
+        if self.flows.senders.heed_answers(answered, now) {
+            self.review(now);
         }
     }
 
@@ -34,8 +49,8 @@ impl Datagram {
         };
         let lapsed = self.flows.senders.review(arrivals, now);
         let has_lapsed = |source: &RxSource| match flow_of(source) {
-            Some(key) => lapsed.contains(&key),
-            None => lapsed.iter().any(|key| source.claim.has(key)),
+            Some(key) => lapsed.contains_key(&key),
+            None => lapsed.keys().any(|key| source.claim.has(key)),
         };
         let release = Release {
             retry: Retry::Soon,
@@ -44,5 +59,6 @@ impl Datagram {
         if !lapsed.is_empty() {
             self.close_sources(|source| has_lapsed(source).then_some(release));
         }
+        lapsed.into_values().for_each(Pass::repeat_deletion);
     }
 }
