@@ -133,12 +133,20 @@ SCENARIO(nginx_with_curl, NICS | TRUSTED) {
     stop(server, SIGTERM);
 }
 
-SCENARIO(nginx_workers_with_wrk, XDP | TRUSTED) {
+SCENARIO(nginx_with_wrk, XDP | TRUSTED) {
+    pid_t server = serve_nginx(1);
+    expect_borrowed("wrk -t 1 -c 8 -d 1 --timeout 30 http://10.9.0.1/page >report &&"
+                    "cat report && ! grep -E 'errors|Non-2xx' report",
+                    "awk '/requests in/ { print $1 }' report");
+    stop(server, SIGTERM);
+}
+
+SCENARIO(nginx_workers_are_reloaded, XDP | TRUSTED) {
     pid_t server = serve_nginx(4);
     for (int generation = 0; generation < 2; generation++) {
-        expect_borrowed("wrk -t 1 -c 16 -d 1 --timeout 30 http://10.9.0.1/page >report &&"
-                        "cat report && ! grep -E 'errors|Non-2xx' report",
-                        "awk '/requests in/ { print $1 }' report");
+        expect_borrowed("yes page | head -n 600 | xargs cat >expected && seq 8 | xargs -P 8 -I {}"
+                        " sh -c \"curl -sSf 'http://10.9.0.1/page?[1-600]' | cmp - expected\"",
+                        "echo 4800");
         on_host("cd $RING_DIRECTORY; old=$(cat /proc/%1$d/task/%1$d/children); kill -HUP %1$d;"
                 "for pid in $old; do timeout 30 tail -s 0.02 --pid $pid -f /dev/null; done",
                 server);

@@ -33,16 +33,19 @@ struct Query {
 pub struct Hooks(Vec<(u32, u32)>);
 
 impl Hooks {
-    /// A veth's way in is left out: the model NIC takes its frames there, with a program that only
-    /// CAP_SYS_ADMIN could tell from a rule.
+    /// The way in is left out on veth and IPoIB: the model NIC takes its frames there, with a program
+    /// that only CAP_SYS_ADMIN could tell from a rule.
     pub fn list() -> Result<Self> {
         netlink::provide(None);
         let mut hooks = Vec::new();
         for interface in network::interfaces()? {
             hooks.push((interface.index, EGRESS));
-            hooks.extend(
-                (interface.kind != InterfaceKind::Veth).then_some((interface.index, INGRESS)),
-            );
+            if !matches!(
+                interface.kind,
+                InterfaceKind::Veth | InterfaceKind::Ipoib(_)
+            ) {
+                hooks.push((interface.index, INGRESS));
+            }
         }
         Ok(Self(hooks))
     }
