@@ -93,15 +93,15 @@ pub fn filtering(guard: &HookGuard, install: Option<&dyn Fn() -> bool>) {
         Some(install) => seccomp::try_out(wanted(), install),
         None => Some(Allowance::Nothing),
     };
+    let is_allowed = accept(allowance);
     if allowance == Some(Allowance::Local) && wanted() == Allowance::Everything {
-        seccomp::restrict();
         let has_device =
             |socket: &mut Socket| socket.base().is_borrowed() && socket.local_channel().is_none();
         socket::give_back_each(has_device, |_| {
             Release::for_now(Reason::Sandboxed, Unread::Flush)
         });
         close_nic_rings(Reason::Sandboxed);
-    } else if allowance == Some(Allowance::Nothing) {
+    } else if !is_allowed {
         withdraw_for_good(Reason::Sandboxed);
     }
 }

@@ -14,8 +14,8 @@ use crate::sys::per_process::PerProcess;
 
 /// A busy flow renews its pass, and is entered again, well within this time.
 const LIFETIME: Duration = Duration::from_secs(3);
-/// Asking gets at most this share of the time.
-const SHARE: u32 = 50;
+/// About fifty times what asking for one takes.
+const GAP_PER_FLOW: Duration = Duration::from_micros(500);
 
 static UNANSWERED: PerProcess<Mutex<Unanswered>> = PerProcess::new();
 
@@ -49,6 +49,6 @@ pub fn take_answered() -> FxHashSet<Tuple> {
     flows.retain(|tuple| conntrack::is_answered(tuple.protocol(), tuple.ends()) == Ok(true));
     let mut unanswered = lock(UNANSWERED.get());
     unanswered.flows.retain(|tuple, _| !flows.contains(tuple));
-    unanswered.next_look = now + SHARE * now.elapsed();
+    unanswered.next_look = now + GAP_PER_FLOW * unanswered.flows.len() as u32;
     flows
 }

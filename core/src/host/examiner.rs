@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::guardian::{NO_PRIVILEGE, Tuple};
@@ -103,7 +103,11 @@ impl Witness {
 
 /// Its findings hold for one generation of the rules.
 #[derive(Default)]
-pub struct Examiner(FxHashMap<u32, Witness>);
+pub struct Examiner {
+    witnesses: FxHashMap<u32, Witness>,
+    /// Flows that have been looked for in the other conntrack zones, in vain.
+    zoneless: FxHashSet<Tuple>,
+}
 
 impl Examiner {
     /// Fails until the kernel has sent a packet of the flow out of `interface`, after an earlier call.
@@ -115,7 +119,7 @@ impl Examiner {
         marks: Marks,
     ) -> Result<(), Refusal> {
         let mut ask = || {
-            let witness = match self.0.entry(interface) {
+            let witness = match self.witnesses.entry(interface) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(place) => place.insert(Witness {
                     tap: Tap::open(interface)?,
@@ -130,7 +134,7 @@ impl Examiner {
             Ok(objection) => objection.map_or(Ok(()), Err),
             Err(Errno::PERM | Errno::ACCESS) => Err(NO_PRIVILEGE),
             Err(_) => {
-                self.0.remove(&interface);
+                self.witnesses.remove(&interface);
                 Err(Reason::OutOfResources.into())
             }
         }
@@ -138,7 +142,8 @@ impl Examiner {
 
     /// Forgets what it has seen so far.
     pub fn start_over(&mut self) {
-        for witness in self.0.values_mut() {
+        self.zoneless.clear();
+        for witness in self.witnesses.values_mut() {
             witness.expected.clear();
             witness.seen.clear();
         }
@@ -149,7 +154,7 @@ impl Examiner {
         let is_over = |_: &u32, witness: &mut Witness| {
             !only_idle || witness.last_asked.elapsed() > TAP_IDLE_LIMIT
         };
-        let closing = Vec::from_iter(self.0.extract_if(is_over));
+        let closing = Vec::from_iter(self.witnesses.extract_if(is_over));
         || {
             closing
                 .into_iter()
@@ -177,11 +182,16 @@ impl Examiner {
     }
 
     /// For a flow that [`Self::keep`] has found no entry of. It takes milliseconds, so it comes last.
-    pub fn check_zones(tuple: Tuple) -> Result<(), Refusal> {
-        let is_found = conntrack::is_in_another_zone(tuple.protocol(), tuple.ends());
-        (!is_found.map_err(failure_to_keep)?)
-            .then_some(())
-            .ok_or(UNKEPT)
+    pub fn check_zones(&mut self, tuple: Tuple) -> Result<(), Refusal> {
+        let search = || conntrack::is_in_another_zone(tuple.protocol(), tuple.ends());
+        if !self.zoneless.contains(&tuple) && search().map_err(failure_to_keep)? {
+            return Err(UNKEPT);
+        }
+        if self.zoneless.len() >= MOST_SEEN {
+            self.zoneless.clear();
+        }
+        self.zoneless.insert(tuple);
+        Ok(())
     }
 }
 

@@ -96,15 +96,17 @@ impl Pass {
                 .then(|| Examiner::keep(tuple))
                 .transpose()?
                 .flatten();
-            if let (Inquiry::Leaving(interface, marks), true) = (inquiry, is_filtered) {
+            if is_filtered {
                 let (generation, examiner) = &mut *lock(EXAMINER.get());
                 if std::mem::replace(generation, rules.generation) != rules.generation {
                     examiner.start_over();
                 }
-                examiner.check_departure(tuple, interface, marks)?;
-            }
-            if is_admin && is_filtered && entry.is_none() {
-                Examiner::check_zones(tuple)?;
+                if let Inquiry::Leaving(interface, marks) = inquiry {
+                    examiner.check_departure(tuple, interface, marks)?;
+                }
+                if is_admin && entry.is_none() {
+                    examiner.check_zones(tuple)?;
+                }
             }
             entry.inspect(|_| conntrack::provide())
         };
@@ -172,7 +174,7 @@ impl Pass {
     /// let nothing in that the program could answer. So an entry that an answer has made goes too,
     /// and the deletion takes effect now.
     pub fn repeat_deletion(self) {
-        if self.term == Term::Remade {
+        if self.term == Term::Remade && privilege::is_network_admin() {
             let _ = conntrack::delete(self.tuple.protocol(), self.tuple.ends());
         }
     }

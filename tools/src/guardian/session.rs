@@ -254,7 +254,7 @@ impl<'a> Session<'a> {
                 .check_departure(tuple, interface, marks)?;
         }
         if order != Order::Keep && entry.is_none() {
-            Examiner::check_zones(tuple)?;
+            self.house.examiner.lock().check_zones(tuple)?;
         }
         let value = entry.map_or(0, |entry| entry.encode());
         Ok(Answer {

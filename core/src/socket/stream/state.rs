@@ -110,6 +110,7 @@ impl Stream {
         if !self.base.is_borrowed() {
             return on_kernel();
         }
+        self.recount();
         let in_kernel = on_kernel()?;
         let readable = self.handover.readable(in_kernel as u64, &self.view());
         self.look();

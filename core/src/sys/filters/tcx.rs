@@ -7,7 +7,7 @@ use rustc_hash::FxHasher;
 
 use crate::sys::network::{self, InterfaceKind};
 use crate::sys::raw::{output, syscall};
-use crate::sys::{Result, netlink, seccomp};
+use crate::sys::{Result, seccomp};
 
 const PROGRAM_QUERY: usize = 16;
 const INGRESS: u32 = 46;
@@ -29,47 +29,40 @@ struct Query {
     revision: u64,
 }
 
-/// Each is an interface's index and a direction.
-pub struct Hooks(Vec<(u32, u32)>);
-
-impl Hooks {
-    /// The way in is left out on veth and IPoIB: the model NIC takes its frames there, with a program
-    /// that only CAP_SYS_ADMIN could tell from a rule.
-    pub fn list() -> Result<Self> {
-        netlink::provide(None);
-        let mut hooks = Vec::new();
-        for interface in network::interfaces()? {
-            hooks.push((interface.index, EGRESS));
-            if !matches!(
-                interface.kind,
-                InterfaceKind::Veth | InterfaceKind::Ipoib(_)
-            ) {
-                hooks.push((interface.index, INGRESS));
-            }
+/// A digest of every program, or `None` if there is none, or the kernel will not tell. Each question
+/// waits for the machine's RTNL lock.
+pub fn digest() -> Result<Option<u64>> {
+    let mut hasher = None;
+    for interface in network::interfaces()? {
+        // The model NIC takes its frames on the way in of these, with a program that only
+        // CAP_SYS_ADMIN could tell from a rule.
+        let hooks: &[u32] = match interface.kind {
+            _ if seccomp::is_restricted() => &[],
+            InterfaceKind::Veth | InterfaceKind::Ipoib(_) => &[EGRESS],
+            _ => &[EGRESS, INGRESS],
+        };
+        for programs in hooks
+            .iter()
+            .filter_map(|&hook| programs_on(interface.index, hook))
+        {
+            programs.hash(hasher.get_or_insert_with(FxHasher::default));
         }
-        Ok(Self(hooks))
     }
+    Ok(hasher.map(|hasher| hasher.finish()))
+}
 
-    /// A digest of every program, or `None` if there is none, or the kernel will not tell.
-    pub fn digest(&self) -> Option<u64> {
-        let mut hasher = None;
-        for &(interface, hook) in self.0.iter().take_while(|_| !seccomp::is_restricted()) {
-            let mut ids = [0u32; MOST_PROGRAMS];
-            let mut query = Query {
-                interface,
-                hook,
-                ids: output(&mut ids),
-                count: MOST_PROGRAMS as u32,
-                ..Query::default()
-            };
-            let arguments = [PROGRAM_QUERY, output(&mut query), size_of::<Query>()];
-            // SAFETY: the kernel writes within `query`, and at most `count` ids.
-            if unsafe { syscall(libc::SYS_bpf, arguments) }.is_ok() && query.count > 0 {
-                // A hook's revision starts again once it has been empty.
-                (interface, hook, query.revision, ids)
-                    .hash(hasher.get_or_insert_with(FxHasher::default));
-            }
-        }
-        hasher.map(|hasher| hasher.finish())
-    }
+fn programs_on(interface: u32, hook: u32) -> Option<impl Hash> {
+    let mut ids = [0u32; MOST_PROGRAMS];
+    let mut query = Query {
+        interface,
+        hook,
+        ids: output(&mut ids),
+        count: MOST_PROGRAMS as u32,
+        ..Query::default()
+    };
+    let arguments = [PROGRAM_QUERY, output(&mut query), size_of::<Query>()];
+    // SAFETY: the kernel writes within `query`, and at most `count` ids.
+    unsafe { syscall(libc::SYS_bpf, arguments) }.ok()?;
+    // A hook's revision starts again once it has been empty.
+    (query.count > 0).then_some((interface, hook, query.revision, ids))
 }

@@ -13,22 +13,21 @@ use crate::sys::{Errno, Result};
 const NFTABLES_GROUP: u32 = libc::NFNLGRP_NFTABLES as u32;
 /// XFRMNLGRP_POLICY.
 const POLICY_GROUP: u32 = 4;
-/// Reading the legacy tables and the tcx hooks gets at most this share of the time.
+/// Reading the legacy tables gets at most this share of the time.
 const DIGEST_SHARE: u32 = 50;
 const LONGEST_DIGEST_GAP: Duration = Duration::from_secs(1);
+const TCX_GAP: Duration = Duration::from_secs(1);
 
 /// It watches nftables, iptables, IPsec's policies, tc's filters and tcx programs. It interprets none.
 pub struct Watcher {
     /// Anything that they hear is a change. A kernel may lack either.
     rules: Vec<Notices>,
-    /// It also hears of interfaces.
     traffic_control: Notices,
     legacy: legacy::Tables,
-    tcx: tcx::Hooks,
-    /// Interfaces have changed since those were listed.
-    is_tcx_stale: bool,
-    digest: [Option<u64>; 2],
+    digest: Option<u64>,
     next_digest: Moment,
+    tcx: Option<u64>,
+    next_tcx: Moment,
     is_open: bool,
     has_blind_spot: bool,
 }
@@ -43,13 +42,13 @@ impl Watcher {
             .into_iter()
             .filter(|opened| !matches!(opened, Err(Errno::PROTONOSUPPORT)))
             .collect::<Result<_>>()?;
-        let traffic_control = Notices::open(None, &[libc::RTNLGRP_TC, libc::RTNLGRP_LINK])?;
+        let traffic_control = Notices::open(None, &[libc::RTNLGRP_TC])?;
         netlink::provide(Some(NETFILTER));
         let mut legacy = legacy::Tables::default();
-        let tcx = tcx::Hooks::list()?;
-        let digest = [legacy.digest()?, tcx.digest()];
+        netlink::provide(None);
+        let (digest, tcx) = (legacy.digest()?, tcx::digest()?);
         Ok(Self {
-            is_open: !(digest != [None; 2]
+            is_open: !(digest.or(tcx).is_some()
                 || has_chains()?
                 || ipsec::is_in_use()?
                 || has_own_queues()?),
@@ -58,7 +57,7 @@ impl Watcher {
             traffic_control,
             legacy,
             tcx,
-            is_tcx_stale: false,
+            next_tcx: Moment::now() + TCX_GAP,
             digest,
             next_digest: Moment::now(),
         })
@@ -86,10 +85,7 @@ impl Watcher {
         };
         let mut has_changed = false;
         let of_rules = self.rules.iter().flat_map(Notices::drain);
-        let of_links = self.traffic_control.drain().inspect(|kind| {
-            self.is_tcx_stale |= matches!(kind, Err(_) | Ok(libc::RTM_NEWLINK | libc::RTM_DELLINK))
-        });
-        for notice in of_rules.chain(of_links.filter(is_filter)) {
+        for notice in of_rules.chain(self.traffic_control.drain().filter(is_filter)) {
             match notice {
                 Ok(_) | Err(Errno::NOBUFS) => has_changed = true,
                 Err(error) => return Err(error),
@@ -97,12 +93,16 @@ impl Watcher {
         }
         let now = Moment::now();
         if now >= self.next_digest {
-            if std::mem::take(&mut self.is_tcx_stale) {
-                self.tcx = tcx::Hooks::list()?;
-            }
-            let digest = [self.legacy.digest()?, self.tcx.digest()];
+            let digest = self.legacy.digest()?;
             has_changed |= std::mem::replace(&mut self.digest, digest) != digest;
             self.next_digest = now + LONGEST_DIGEST_GAP.min(DIGEST_SHARE * now.elapsed());
+        }
+        // After a failure, as for lack of a descriptor, the next look tries again.
+        if now >= self.next_tcx
+            && let Ok(tcx) = tcx::digest()
+        {
+            has_changed |= std::mem::replace(&mut self.tcx, tcx) != tcx;
+            self.next_tcx = now + TCX_GAP;
         }
         if has_changed {
             // A further change can interrupt the look, and is then noticed in its turn.
