@@ -18,6 +18,7 @@ static void run_in_child(const struct test_case *test, int errors) {
     setenv("MODEL_NIC_REPORT", "report", true);
     setenv("MODEL_NIC_REFUSE", test->refuse ?: "", true);
     setenv("MODEL_NIC_INJECT", test->inject ?: "", true);
+    setenv("MODEL_NIC_TRAITS", test->traits ?: "", true);
     test->run();
     exit(0);
 }

@@ -104,3 +104,11 @@ long reported(const char *count) {
     fclose(report);
     return value;
 }
+
+void send_number(int peer, uint32_t number) { CHECK(send(peer, &number, 4, 0) == 4); }
+
+uint32_t number_from(int fd) {
+    uint32_t number;
+    CHECK(is_readable(fd, PATIENCE_MS) && recv(fd, &number, 4, 0) == 4);
+    return number;
+}

@@ -133,3 +133,10 @@ enum ibv_event_type next_event(void) {
     ibv_ack_async_event(&event);
     return event.event_type;
 }
+
+uint32_t number_in(struct received frame) {
+    uint32_t number;
+    CHECK(frame.status == IBV_WC_SUCCESS);
+    memcpy(&number, frame.bytes + PAYLOAD, 4);
+    return number;
+}

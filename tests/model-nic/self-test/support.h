@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 struct test_case {
-    const char *name, *refuse, *inject;
+    const char *name, *refuse, *inject, *traits;
     /* Part of the violation that has to end it. */
     const char *violation;
     void (*run)(void);
@@ -48,6 +48,9 @@ bool is_readable(int fd, int milliseconds);
 /* Writes a UDP frame with 4 bytes of payload, no UDP checksum and an empty IP checksum. */
 size_t write_frame(uint8_t *frame, bool is_to_peer);
 long reported(const char *count);
+
+void send_number(int peer, uint32_t number);
+uint32_t number_from(int fd);
 
 /* nic.c */
 enum { DEPTH = 1024, SEND_DEPTH = 8, BUFFER = 2048, INLINE = 64, PAYLOAD = 42 };
@@ -91,5 +94,6 @@ struct ipv4_rule five_tuple(uint32_t tag);
 struct ibv_flow *install(struct ipv4_rule rule);
 bool try_receive(struct received *received);
 struct received receive(void);
+uint32_t number_in(struct received frame);
 enum ibv_wc_status send_status(void);
 enum ibv_event_type next_event(void);

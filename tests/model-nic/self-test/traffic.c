@@ -10,21 +10,6 @@
 
 #include "support.h"
 
-static void send_number(int peer, uint32_t number) { CHECK(send(peer, &number, 4, 0) == 4); }
-
-static uint32_t number_from(int fd) {
-    uint32_t number;
-    CHECK(is_readable(fd, PATIENCE_MS) && recv(fd, &number, 4, 0) == 4);
-    return number;
-}
-
-static uint32_t number_in(struct received frame) {
-    uint32_t number;
-    CHECK(frame.status == IBV_WC_SUCCESS);
-    memcpy(&number, frame.bytes + PAYLOAD, 4);
-    return number;
-}
-
 CASE(gid_table_names_the_interface) {
     open_context();
     struct ibv_gid_entry entries[8], entry;

@@ -8,9 +8,11 @@
 #include <linux/bpf.h>
 #include <linux/pkt_cls.h>
 
-enum { R0, R1, R2, R3, R4, R5, SKB, PORTS_OFFSET, VERDICT, SHAPES, STACK };
-enum label { NOT_IPV4, PORTS, CLASSIFY, DECIDE, UNTAG, PASS, LABELS };
-enum { MAX_INSTRUCTIONS = 2048, NO_VERDICT = INT32_MAX };
+enum { R0, R1, R2, R3, R4, R5, SKB, COPY, TRAP, SHAPES, STACK };
+/* These two are needed only before the verdicts are, and only after the shapes. */
+enum { PORTS_OFFSET = COPY, OUTCOME = SHAPES };
+enum label { NOT_IPV4, PORTS, CLASSIFY, DECIDE, COPIED, CLAIM, PASS, LABELS };
+enum { MAX_INSTRUCTIONS = 2048, NO_VERDICT = -1, MARK = offsetof(struct __sk_buff, mark) };
 
 /* Places on the program's stack. */
 enum { FIELDS = -(int)sizeof(union fields), KEY = 2 * FIELDS, SCRATCH = KEY - 8 };
@@ -139,52 +141,73 @@ static void try_shape(struct program *p, int shape, int verdicts) {
     point_at(p, R2, KEY);
     emit(p, BPF_JMP | BPF_CALL, 0, 0, 0, BPF_FUNC_map_lookup_elem);
 
-    /* if (found && *found < verdict) verdict = *found; */
-    emit(p, BPF_JMP | BPF_JEQ | BPF_K, R0, 0, 3, 0);
-    load(p, BPF_W, R1, R0, 0);
-    emit(p, BPF_JMP | BPF_JGE | BPF_X, R1, VERDICT, 1, 0);
-    combine(p, BPF_MOV, VERDICT, R1);
+    /* If one is found, it replaces a higher verdict of its kind. */
+    emit(p, BPF_JMP | BPF_JEQ | BPF_K, R0, 0, 7, 0);
+    load(p, BPF_DW, R1, R0, 0);
+    emit(p, BPF_JMP | BPF_JSET | BPF_K, R1, 0, 3, 1 << 8 * offsetof(struct verdict, dont_trap));
+    emit(p, BPF_JMP | BPF_JGE | BPF_X, R1, TRAP, 4, 0);
+    combine(p, BPF_MOV, TRAP, R1);
+    emit(p, BPF_JMP | BPF_JA, 0, 0, 2, 0);
+    emit(p, BPF_JMP | BPF_JGE | BPF_X, R1, COPY, 1, 0);
+    combine(p, BPF_MOV, COPY, R1);
 }
 
-static void steer(struct program *p, int steered, int tap_index) {
-    jump_if(p, VERDICT, BPF_JEQ, NO_VERDICT, PASS);
+/* Leaves in OUTCOME -EINVAL if the tap went with a killed process. */
+static void send_to_tap(struct program *p, int verdict, int steered, int tap_index) {
     load_map(p, R1, BPF_PSEUDO_MAP_VALUE, steered);
     compute(p, BPF_MOV, R2, 1);
     emit(p, BPF_STX | BPF_ATOMIC | BPF_DW, R1, R2, 0, BPF_ADD);
 
     compute(p, BPF_MOV, R2, htons(ETH_P_8021Q));
-    combine(p, BPF_MOV, R3, VERDICT);
+    combine(p, BPF_MOV, R3, verdict);
     compute(p, BPF_AND, R3, RULE_SLOTS - 1);
     call_on_frame(p, BPF_FUNC_skb_vlan_push);
     jump_if(p, R0, BPF_JNE, 0, PASS);
-
-    /* A clone, so that the frame can go on if the tap went with a killed process. */
     compute(p, BPF_MOV, R2, tap_index);
     compute(p, BPF_MOV, R3, 0);
     call_on_frame(p, BPF_FUNC_clone_redirect);
-    jump_if(p, R0, BPF_JEQ, -EINVAL, UNTAG);
-    jump_if(p, VERDICT, BPF_JSET, VERDICT_DONT_TRAP, UNTAG);
-    finish_with(p, TC_ACT_SHOT);
-
-    mark(p, UNTAG);
+    combine(p, BPF_MOV, OUTCOME, R0);
     call_on_frame(p, BPF_FUNC_skb_vlan_pop);
+}
+
+static void jump_if_above(struct program *p, int left, int right, enum label label) {
+    p->jumps_to_label[p->length] = true;
+    emit(p, BPF_JMP | BPF_JGT | BPF_X, left, right, label, 0);
+}
+
+static void name_of(struct program *p, int target, int verdict) {
+    combine(p, BPF_MOV, target, verdict);
+    compute(p, BPF_RSH, target, 8 * offsetof(struct verdict, name));
+}
+
+static void steer(struct program *p, int steered, int tap_index) {
+    /* No copy is made once an earlier table has trapped the frame, here or in another context. */
+    jump_if(p, COPY, BPF_JEQ, NO_VERDICT, COPIED);
+    jump_if_above(p, COPY, TRAP, COPIED);
+    load(p, BPF_W, R1, SKB, MARK);
+    emit(p, BPF_JMP | BPF_JLT | BPF_K, R1, 0, 3, NAME_FLAG);
+    name_of(p, R2, COPY);
+    jump_if_above(p, R2, R1, COPIED);
+    send_to_tap(p, COPY, steered, tap_index);
+
+    mark(p, COPIED);
+    jump_if(p, TRAP, BPF_JEQ, NO_VERDICT, PASS);
+    load(p, BPF_W, R1, SKB, MARK);
+    jump_if(p, R1, BPF_JLT, NAME_FLAG, CLAIM);
+    name_of(p, R2, TRAP);
+    combine(p, BPF_XOR, R1, R2);
+    jump_if(p, R1, BPF_JNE, 0, PASS);
+    mark(p, CLAIM);
+    send_to_tap(p, TRAP, steered, tap_index);
+    jump_if(p, OUTCOME, BPF_JEQ, -EINVAL, PASS);
+    name_of(p, R1, TRAP);
+    emit(p, BPF_STX | BPF_MEM | BPF_W, SKB, R1, MARK, 0);
     mark(p, PASS);
     finish_with(p, TC_ACT_UNSPEC);
 }
 
-int load_classifier(const struct classifier_maps *maps, int tap_index) {
-    struct program *p = allocate(1, sizeof *p);
-    combine(p, BPF_MOV, SKB, R1);
-    extract_ethernet(p);
-    extract_ip_and_ports(p);
-    mark(p, CLASSIFY);
-    compute(p, BPF_MOV, VERDICT, NO_VERDICT);
-    load_map(p, SHAPES, BPF_PSEUDO_MAP_VALUE, maps->shapes);
-    for (int shape = 0; shape < MAX_SHAPES; shape++)
-        try_shape(p, shape, maps->verdicts);
-    mark(p, DECIDE);
-    steer(p, maps->steered, tap_index);
-
+/* Frees `p`. */
+static int load_program(struct program *p) {
     for (int i = 0; i < p->length; i++)
         if (p->jumps_to_label[i])
             p->code[i].off = p->labels[p->code[i].off] - i - 1;
@@ -199,4 +222,30 @@ int load_classifier(const struct classifier_maps *maps, int tap_index) {
         fd = SYSCALL(bpf, BPF_PROG_LOAD, &request, BPF_ATTR_THROUGH(prog_name));
     free(p);
     return moved_high(fd);
+}
+
+int load_classifier(const struct classifier_maps *maps, int tap_index) {
+    struct program *p = allocate(1, sizeof *p);
+    combine(p, BPF_MOV, SKB, R1);
+    extract_ethernet(p);
+    extract_ip_and_ports(p);
+    mark(p, CLASSIFY);
+    compute(p, BPF_MOV, COPY, NO_VERDICT);
+    compute(p, BPF_MOV, TRAP, NO_VERDICT);
+    load_map(p, SHAPES, BPF_PSEUDO_MAP_VALUE, maps->shapes);
+    for (int shape = 0; shape < MAX_SHAPES; shape++)
+        try_shape(p, shape, maps->verdicts);
+    mark(p, DECIDE);
+    steer(p, maps->steered, tap_index);
+    return load_program(p);
+}
+
+int load_dropper(void) {
+    struct program *p = allocate(1, sizeof *p);
+    load(p, BPF_W, R1, R1, MARK);
+    jump_if(p, R1, BPF_JLT, NAME_FLAG, PASS);
+    finish_with(p, TC_ACT_SHOT);
+    mark(p, PASS);
+    finish_with(p, TC_ACT_UNSPEC);
+    return load_program(p);
 }

@@ -54,7 +54,7 @@ int ibv_attach_mcast(struct ibv_qp *handle, const union ibv_gid *gid, uint16_t l
             "ibv_attach_mcast: LID %#x is not the group's", lid);
     if (exceeds(REFUSE_GROUPS, counts.groups_attached - counts.groups_detached + 1))
         return ENOMEM;
-    struct rule copies = {.qp = qp, .dont_trap = true, .priority = MAX_PRIORITY + 1};
+    struct rule copies = {.qp = qp, .dont_trap = true, .table = ATTACHMENT_TABLE};
     memcpy(copies.value.destination_mac, group->mac, ETH_ALEN);
     memset(copies.mask.destination_mac, 0xff, ETH_ALEN);
     struct rule *added;

@@ -1,4 +1,5 @@
 /* The device list, and contexts. */
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
@@ -8,6 +9,9 @@ static struct ibv_device device = {.node_type = IBV_NODE_CA,
                                    .transport_type = IBV_TRANSPORT_IB,
                                    .name = "model0",
                                    .dev_name = "uverbs0"};
+
+enum { MAX_OTHER_DEVICES = 8 };
+static struct ibv_device others[MAX_OTHER_DEVICES];
 
 struct context *enter(struct ibv_context *public, const char *verb) {
     REQUIRE(public && public->device == &device, "%s: not an object of this device", verb);
@@ -45,11 +49,19 @@ void *fail_with(int error) {
 
 struct ibv_device **ibv_get_device_list(int *count) {
     read_settings();
-    struct ibv_device **list = allocate(2, sizeof *list);
+    struct ibv_device **list = allocate(MAX_OTHER_DEVICES + 2, sizeof *list);
+    unsigned listed = 0;
+    for (; listed < MIN(amount_of(TRAIT_OTHER_DEVICES), MAX_OTHER_DEVICES); listed++) {
+        struct ibv_device *other = list[listed] = &others[listed];
+        sprintf(other->name, "other%u", listed);
+        sprintf(other->ibdev_path, "/sys/class/infiniband/other%u", listed);
+    }
+    if (has_trait(TRAIT_LAG))
+        strcpy(device.name, "mlx5_bond_0");
     if (interface_index(interface_name()) > 0)
-        list[0] = &device;
+        list[listed++] = &device;
     if (count)
-        *count = list[0] != NULL;
+        *count = listed;
     return list;
 }
 
@@ -84,8 +96,12 @@ static void close_descriptors(struct context *context) {
 }
 
 struct ibv_context *ibv_open_device(struct ibv_device *listed) {
-    REQUIRE(listed == &device, "ibv_open_device: not a listed device");
     start_counting();
+    if (listed >= others && listed < others + MAX_OTHER_DEVICES) {
+        counts.others_opened++;
+        return fail_with(EACCES);
+    }
+    REQUIRE(listed == &device, "ibv_open_device: not a listed device");
     struct context *context = allocate(1, sizeof *context);
     struct ibv_context *public = &context->verbs.context;
     set_operations(&context->verbs);

@@ -1,6 +1,8 @@
 /* The polling interface of an extended CQ. */
 #include "model.h"
 
+enum { BUSY_POLLS = 3, NS_PER_SECOND = 1000000000 };
+
 static int advance(struct cq *cq) {
     cq->has_current = take_completion(cq, &cq->current);
     if (!cq->has_current)
@@ -15,10 +17,17 @@ static int start_poll(struct ibv_cq_ex *handle, struct ibv_poll_cq_attr *attr) {
     REQUIRE(attr && !attr->comp_mask, "ibv_start_poll: needs attributes with a comp_mask of 0");
     REQUIRE(!cq->is_polling, "ibv_start_poll: the last poll has not ended");
     catch_up(context);
+    bool reads_clock =
+        cq->taken < cq->added && cq->wc_flags & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
+    if (reads_clock && injects(INJECT_CLOCK_RETRY, cq->taken))
+        cq->retries_due = BUSY_POLLS;
+    if (cq->retries_due) {
+        cq->retries_due--;
+        return EBUSY;
+    }
     int result = advance(cq);
     cq->is_polling = result == 0;
-    if (cq->is_polling && cq->wc_flags & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK &&
-        injects(INJECT_CLOCK_BUSY, cq->taken - 1)) {
+    if (reads_clock && injects(INJECT_CLOCK_BUSY, cq->taken - 1)) {
         REQUIRE(cq->is_single_threaded, "ibv_start_poll: a busy clock leaves the CQ locked");
         return EBUSY;
     }
@@ -66,8 +75,19 @@ static uint32_t read_flow_tag(struct ibv_cq_ex *cq) {
     return completion->flow_tag;
 }
 
+/* As on mlx5, only a CQ that asks for the wall clock alone gets such stamps. */
+static bool has_real_time_stamps(struct ibv_cq_ex *handle) {
+    uint64_t fields = ((struct cq *)handle)->wc_flags;
+    return has_trait(TRAIT_REAL_TIME_CLOCK) && !(fields & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP) &&
+           fields & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
+}
+
 static uint64_t read_completion_ts(struct ibv_cq_ex *cq) {
     counts.timestamped_completions++;
+    if (has_real_time_stamps(cq)) {
+        uint64_t time = CURRENT(0)->wall_clock_ns;
+        return time / NS_PER_SECOND << 32 | time % NS_PER_SECOND;
+    }
     unsigned __int128 nanoseconds = CURRENT(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP)->wall_clock_ns;
     return nanoseconds * CLOCK_KHZ / 1000000;
 }
@@ -88,5 +108,6 @@ void set_polling_operations(struct ibv_cq_ex *cq) {
     cq->read_qp_num = read_qp_num;
     cq->read_flow_tag = read_flow_tag;
     cq->read_completion_ts = read_completion_ts;
-    cq->read_completion_wallclock_ns = read_completion_wallclock_ns;
+    cq->read_completion_wallclock_ns =
+        has_real_time_stamps(cq) ? read_completion_ts : read_completion_wallclock_ns;
 }

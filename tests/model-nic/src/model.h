@@ -15,6 +15,9 @@ enum {
     PORT = 1,
     MAX_SGE = 4,
     MAX_PRIORITY = 6,
+    /* A frame meets the tables in order. Before these come two for each priority. */
+    GROUP_TABLE = 2 * (MAX_PRIORITY + 1),
+    ATTACHMENT_TABLE,
     MAX_INLINE = 512,
     MAX_CQE = 1 << 20,
     CLOCK_KHZ = 156250,
@@ -69,7 +72,7 @@ struct cq {
         struct ibv_cq_ex extended;
     };
     bool is_destroyed, is_armed, is_polling, has_current, is_single_threaded;
-    unsigned users, events_waiting, events_unacknowledged;
+    unsigned retries_due, users, events_waiting, events_unacknowledged;
     uint64_t wc_flags, added, taken;
     struct completion *entries, current;
     struct cq *next;
@@ -104,10 +107,12 @@ struct qp {
 /* A destroyed rule keeps its queue pair and tag, for the frames that it has already steered. */
 struct rule {
     struct ibv_flow public;
-    bool is_destroyed, dont_trap, has_tag;
+    bool is_destroyed, dont_trap, has_tag, matches_nothing;
     struct qp *qp;
     union fields value, mask;
-    uint32_t priority, tag;
+    uint32_t priority, table, tag;
+    uint16_t slot;
+    struct rule *twin; /* The next of those that have been merged with it. */
     struct rule *next;
 };
 
@@ -115,7 +120,7 @@ struct context {
     struct verbs_context verbs; /* Ends with the public part. */
     bool is_destroyed, is_port_up, is_port_forced_down, is_dead;
     int process, index, link_monitor;
-    unsigned users, rule_count, next_slot;
+    unsigned users, rule_count, next_slot, table_sizes[ATTACHMENT_TABLE];
     uint64_t registered_bytes, inode;
     uint8_t mac[ETH_ALEN];
     struct log *log; /* Also stands for the pages that a provider maps. */

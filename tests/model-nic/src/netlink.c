@@ -44,12 +44,18 @@ static struct rtattr *find(struct rtattr *attribute, int length, int type) {
     return NULL;
 }
 
-/* Takes from one link's description what concerns `link`: itself, or a VLAN on top of it. */
+static void note_upper(struct link *link, int index) {
+    if (link->upper_count < MAX_UPPERS)
+        link->upper_indexes[link->upper_count++] = index;
+}
+
+/* Takes from one link's description what concerns `link`: itself, or a device on top of it. */
 static void note_link(struct nlmsghdr *message, void *subject) {
     struct link *link = subject;
     struct ifinfomsg *info = NLMSG_DATA(message);
     struct rtattr *address = find(IFLA_RTA(info), IFLA_PAYLOAD(message), IFLA_ADDRESS);
     struct rtattr *parent = find(IFLA_RTA(info), IFLA_PAYLOAD(message), IFLA_LINK);
+    struct rtattr *master = find(IFLA_RTA(info), IFLA_PAYLOAD(message), IFLA_MASTER);
     struct rtattr *details = find(IFLA_RTA(info), IFLA_PAYLOAD(message), IFLA_LINKINFO);
     struct rtattr *kind =
         details ? find(RTA_DATA(details), RTA_PAYLOAD(details), IFLA_INFO_KIND) : NULL;
@@ -58,9 +64,11 @@ static void note_link(struct nlmsghdr *message, void *subject) {
         /* Not IFF_RUNNING, which follows the carrier by up to a second. */
         link->is_running = info->ifi_flags & IFF_CARRIER;
         memcpy(link->address, RTA_DATA(address), ETH_ALEN);
-    } else if (kind && strcmp(RTA_DATA(kind), "vlan") == 0 && parent &&
-               *(int *)RTA_DATA(parent) == link->index && link->vlan_count < MAX_VLANS) {
-        link->vlan_indexes[link->vlan_count++] = info->ifi_index;
+        if (master)
+            note_upper(link, *(int *)RTA_DATA(master));
+    } else if (kind && strcmp(RTA_DATA(kind), "veth") != 0 && parent &&
+               *(int *)RTA_DATA(parent) == link->index) {
+        note_upper(link, info->ifi_index);
     }
 }
 
@@ -149,17 +157,18 @@ void discard_link_changes(int monitor) {
     while (result >= 0 || result == -ENOBUFS);
 }
 
-static struct request filter_request(int type, int flags, int index, uint32_t handle) {
+static struct request filter_request(int type, int flags, int index, uint32_t rank,
+                                     uint32_t handle) {
     struct tcmsg filter = {.tcm_ifindex = index,
                            .tcm_handle = handle,
                            .tcm_parent = TC_H_MAKE(TC_H_CLSACT, TC_H_MIN_INGRESS),
-                           .tcm_info = TC_H_MAKE(1 << 16, htons(ETH_P_ALL))};
+                           .tcm_info = TC_H_MAKE(rank << 16, htons(ETH_P_ALL))};
     struct request request = request_of(type, flags, &filter, sizeof filter);
     append(&request, TCA_KIND, "bpf", sizeof "bpf");
     return request;
 }
 
-int add_ingress_filter(int index, uint32_t handle, int program) {
+int add_ingress_filter(int index, uint32_t rank, uint32_t handle, int program) {
     struct tcmsg qdisc = {
         .tcm_ifindex = index, .tcm_handle = TC_H_MAJ(TC_H_CLSACT), .tcm_parent = TC_H_CLSACT};
     struct request request =
@@ -174,12 +183,12 @@ int add_ingress_filter(int index, uint32_t handle, int program) {
         uint32_t value;
     } options[] = {{{sizeof *options, TCA_BPF_FD}, program},
                    {{sizeof *options, TCA_BPF_FLAGS}, TCA_BPF_FLAG_ACT_DIRECT}};
-    request = filter_request(RTM_NEWTFILTER, NLM_F_CREATE | NLM_F_EXCL, index, handle);
+    request = filter_request(RTM_NEWTFILTER, NLM_F_CREATE | NLM_F_EXCL, index, rank, handle);
     append(&request, TCA_OPTIONS, options, sizeof options);
     return ask(&request, NULL, NULL);
 }
 
-int remove_ingress_filter(int index, uint32_t handle) {
-    struct request request = filter_request(RTM_DELTFILTER, 0, index, handle);
+int remove_ingress_filter(int index, uint32_t rank, uint32_t handle) {
+    struct request request = filter_request(RTM_DELTFILTER, 0, index, rank, handle);
     return ask(&request, NULL, NULL);
 }

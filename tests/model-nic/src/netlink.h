@@ -5,14 +5,14 @@
 
 #include "system.h"
 
-enum { MAX_VLANS = 63 };
+enum { MAX_UPPERS = 63 };
 
 struct link {
     int index;
     bool is_running;
     uint8_t address[ETH_ALEN];
-    unsigned vlan_count;
-    int vlan_indexes[MAX_VLANS];
+    unsigned upper_count;
+    int upper_indexes[MAX_UPPERS];
 };
 
 int interface_index(const char *name);
@@ -23,5 +23,6 @@ int bring_link_up(int index, uint32_t mtu, uint32_t queue_length);
 int open_link_monitor(void);
 void discard_link_changes(int monitor);
 
-int add_ingress_filter(int index, uint32_t handle, int program);
-int remove_ingress_filter(int index, uint32_t handle);
+/* Filters run in the order of their ranks, which start at 1. */
+int add_ingress_filter(int index, uint32_t rank, uint32_t handle, int program);
+int remove_ingress_filter(int index, uint32_t rank, uint32_t handle);

@@ -70,7 +70,7 @@ struct ibv_qp *create_qp_ex(struct ibv_context *public, struct ibv_qp_init_attr_
     REQUIRE(attr->comp_mask == (IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS) &&
                 attr->create_flags == IBV_QP_CREATE_SOURCE_QPN && attr->qp_type == IBV_QPT_UD,
             "ibv_create_qp_ex: only a UD queue pair with a source QPN is offered");
-    if (refuses(REFUSE_SOURCE_QPN))
+    if (refuses(REFUSE_SOURCE_QPN) || refuses(REFUSE_UNDERLAY))
         return fail_with(EOPNOTSUPP);
     REQUIRE(attr->source_qpn == driver_qpn(((struct context *)verbs_get_ctx(public))->mac),
             "ibv_create_qp_ex: %#x is not the driver's QPN", attr->source_qpn);

@@ -2,7 +2,9 @@
 #include "model.h"
 
 /* Each interface has a RoCE v1 entry and a v2 entry. */
-enum { GID_TABLE_LENGTH = 2 * (1 + MAX_VLANS), PHYSICAL_DISABLED = 3, PHYSICAL_UP = 5 };
+enum { GID_TABLE_LENGTH = 2 * (1 + MAX_UPPERS), PHYSICAL_DISABLED = 3, PHYSICAL_UP = 5 };
+
+enum { MELLANOX = 0x02c9, CONNECTX_3 = 0x1003, CONNECTX_5 = 0x1017 };
 
 /* Limited membership of the interface's partition comes before full membership. */
 static const uint16_t PARTITION_KEYS[] = {
@@ -24,6 +26,8 @@ int query_device_ex(struct ibv_context *public, const struct ibv_query_device_ex
                      (has_checksums ? IBV_DEVICE_RAW_IP_CSUM | IBV_DEVICE_UD_IP_CSUM : 0);
     struct ibv_device_attr_ex device = {
         .orig_attr = {.fw_ver = "model",
+                      .vendor_id = MELLANOX,
+                      .vendor_part_id = refuses(REFUSE_SOURCE_QPN) ? CONNECTX_3 : CONNECTX_5,
                       .max_mr_size = UINT64_MAX,
                       .page_size_cap = ~0xfffull,
                       .max_qp = 1024,
@@ -82,7 +86,7 @@ int(ibv_query_port)(struct ibv_context *public, uint8_t port, struct _compat_ibv
                       offsetof(struct ibv_port_attr, port_cap_flags2));
 }
 
-static unsigned gid_count(const struct link *link) { return 2 * (1 + link->vlan_count); }
+static unsigned gid_count(const struct link *link) { return 2 * (1 + link->upper_count); }
 
 /* The GID is the link-local address that follows from the MAC address. */
 static void write_gid(const struct link *link, unsigned index, void *entry, size_t size) {
@@ -92,7 +96,7 @@ static void write_gid(const struct link *link, unsigned index, void *entry, size
         .gid_index = index,
         .port_num = PORT,
         .gid_type = index % 2 ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_ROCE_V1,
-        .ndev_ifindex = index < 2 ? link->index : link->vlan_indexes[index / 2 - 1],
+        .ndev_ifindex = index < 2 ? link->index : link->upper_indexes[index / 2 - 1],
     };
     if (is_infiniband()) {
         gid.gid_type = IBV_GID_TYPE_IB;

@@ -28,8 +28,7 @@ static bool translate(struct context *context, struct qp *qp, struct arrival *ar
            find_attachment(qp, context->packet + offsetof(struct ibv_grh, dgid));
 }
 
-static void deliver(struct context *context, const struct arrival *arrival) {
-    struct rule *rule = context->rules[arrival->slot];
+static void deliver(struct context *context, struct rule *rule, const struct arrival *arrival) {
     struct qp *qp = rule ? rule->qp : NULL;
     struct arrival packet = *arrival;
     bool has_grh = false;
@@ -54,6 +53,19 @@ static void deliver(struct context *context, const struct arrival *arrival) {
     counts.received++;
 }
 
+/* Each queue pair among merged rules gets one copy. */
+static void deliver_to_twins(struct context *context, const struct arrival *arrival) {
+    struct rule *first = context->rules[arrival->slot];
+    deliver(context, first, arrival);
+    for (struct rule *rule = first ? first->twin : NULL; rule; rule = rule->twin) {
+        struct rule *earlier = first;
+        while (earlier->qp != rule->qp)
+            earlier = earlier->twin;
+        if (earlier == rule)
+            deliver(context, rule, arrival);
+    }
+}
+
 void catch_up(struct context *context) {
     struct arrival arrival;
     /* Bounded, so that a flood cannot hold the caller. */
@@ -61,7 +73,7 @@ void catch_up(struct context *context) {
         inject_device_faults(context);
         if (!context->wire.is_open || !receive_unless_held(&context->wire, &arrival))
             break;
-        deliver(context, &arrival);
+        deliver_to_twins(context, &arrival);
     }
 }
 

@@ -1,11 +1,12 @@
 /* The table of steering rules. */
 #include <netinet/in.h>
+#include <time.h>
 
 #include <linux/capability.h>
 
 #include "model.h"
 
-enum { MAX_FLOW_TAG = (1 << 24) - 1 };
+enum { MAX_FLOW_TAG = (1 << TAG_BITS) - 1 };
 
 /* Whether `wide` matches all that `narrow` does, and more. The VLAN alone makes no rule narrower.
  */
@@ -50,27 +51,95 @@ static uint16_t free_slot(struct context *context) {
     }
 }
 
-int add_rule(struct context *context, const struct rule *rule, struct rule **added) {
-    catch_up(context);
-    struct rule copy = *rule;
-    uint16_t slot = free_slot(context);
-    uint32_t verdict =
-        copy.priority << VERDICT_PRIORITY_SHIFT | (copy.dont_trap ? VERDICT_DONT_TRAP : 0) | slot;
-    int error = -wire_add_rule(&context->wire, &copy.value, &copy.mask, verdict);
-    if (!error)
-        *added = context->rules[slot] = memcpy(allocate(1, sizeof copy), &copy, sizeof copy);
+/* Equal rules have equal names, in any process. It is FNV-1a. */
+static uint64_t name_of(const struct rule *rule) {
+    union fields match[] = {rule->value, rule->mask};
+    match[0].shape = rule->table;
+    uint64_t hash = 0xcbf29ce484222325;
+    for (size_t i = 0; i < sizeof match; i++)
+        hash = (hash ^ ((uint8_t *)match)[i]) * 0x100000001b3;
+    return hash ^ hash >> 32;
+}
+
+static struct rule *find_equal(struct context *context, const struct rule *rule) {
+    for (struct rule *other = context->live_rules; other; other = other->next) {
+        union fields value = rule->value;
+        value.shape = other->value.shape;
+        if (other->table == rule->table && !other->matches_nothing &&
+            memcmp(&other->value, &value, sizeof value) == 0 &&
+            memcmp(&other->mask, &rule->mask, sizeof value) == 0)
+            return other;
+    }
+    return NULL;
+}
+
+static int steer_by(struct context *context, struct rule *rule) {
+    rule->slot = free_slot(context);
+    uint32_t hash = name_of(rule) % (1 << NAME_TABLE_SHIFT);
+    struct verdict verdict = {rule->slot, rule->dont_trap,
+                              NAME_FLAG | rule->table << NAME_TABLE_SHIFT | hash};
+    int error = -wire_add_rule(&context->wire, &rule->value, &rule->mask, verdict);
+    if (!error) {
+        context->rules[rule->slot] = rule;
+        wire_publish_tag(&context->wire, name_of(rule), rule->tag, true);
+    }
     return error;
 }
 
+/* As on mlx5, an equal rule joins the first unless it asks for another tag. */
+int add_rule(struct context *context, const struct rule *rule, struct rule **added) {
+    catch_up(context);
+    struct rule *equal = find_equal(context, rule);
+    uint32_t tag = equal ? equal->tag : 0;
+    if (!equal && !wire_find_tag(&context->wire, name_of(rule), &tag))
+        tag = rule->tag;
+    if (rule->has_tag && tag != rule->tag)
+        return EEXIST;
+    struct rule *copy = *added = memcpy(allocate(1, sizeof *rule), rule, sizeof *rule);
+    copy->tag = tag;
+    if (!equal)
+        return copy->matches_nothing ? 0 : steer_by(context, copy);
+    copy->value = equal->value;
+    copy->slot = equal->slot;
+    copy->twin = equal->twin;
+    equal->twin = copy;
+    return 0;
+}
+
 void remove_rule(struct context *context, struct rule *rule) {
-    wire_remove_rule(&context->wire, &rule->value);
     rule->is_destroyed = true;
+    if (rule->matches_nothing)
+        return;
+    struct rule **link = &context->rules[rule->slot];
+    if (*link == rule && !rule->twin) {
+        wire_remove_rule(&context->wire, &rule->value);
+        wire_publish_tag(&context->wire, name_of(rule), rule->tag, false);
+        return;
+    }
+    catch_up(context);
+    while (*link != rule)
+        link = &(*link)->twin;
+    *link = rule->twin;
+}
+
+/* mlx5 tells a group by a first spec that is ETH or IPV4, and gives all of them one table. */
+static void choose_table(struct rule *rule) {
+    const union fields *value = &rule->value;
+    bool is_ipv6 = value->ethertype == htons(ETH_P_IPV6);
+    bool is_for_group = is_infiniband() ? !is_ipv6 && value->destination[0] >> 4 == 0xe
+                                        : value->destination_mac[0] & 1;
+    rule->table =
+        is_for_group && !rule->dont_trap ? GROUP_TABLE : 2 * rule->priority + !rule->dont_trap;
+    /* Any other rule is narrowed to the source QPN, which a group's packets do not carry. */
+    rule->matches_nothing = rule->qp->has_source_qpn && is_ipv6 && value->destination[0] == 0xff;
 }
 
 struct rule *list_rule(struct context *context, struct qp *qp, struct ibv_flow_attr *attr) {
     REQUIRE(qp->state != IBV_QPS_RESET, "ibv_create_flow: the queue pair has no port yet");
     struct rule rule = {.public.context = qp->public.context, .qp = qp};
+    REQUIRE(!refuses(REFUSE_UNDERLAY), "ibv_create_flow: mlx5 cannot steer to a plain UD pair");
     parse_rule(attr, &rule);
+    choose_table(&rule);
     for (struct rule *other = context->live_rules; other; other = other->next) {
         check_rank(other, &rule);
         check_rank(&rule, other);
@@ -85,6 +154,7 @@ struct rule *list_rule(struct context *context, struct qp *qp, struct ibv_flow_a
     added->next = context->live_rules;
     context->live_rules = added;
     context->rule_count++;
+    counts.tables_created += context->table_sizes[rule.table]++ == 0;
     counts.rules_created++;
     return added;
 }
@@ -93,6 +163,7 @@ void unlist_rule(struct context *context, struct rule *rule) {
     remove_rule(context, rule);
     UNLINK(context->live_rules, rule);
     context->rule_count--;
+    context->table_sizes[rule->table]--;
     counts.rules_destroyed++;
 }
 
@@ -103,19 +174,47 @@ bool may_send_raw_frames(void) {
     return held[0].effective & 1 << CAP_NET_RAW;
 }
 
-struct ibv_flow *create_flow(struct ibv_qp *handle, struct ibv_flow_attr *attr) {
+/* Frames move meanwhile, so the context is not locked. */
+static void await_firmware(uint64_t microseconds) {
+    struct timespec left = {microseconds / 1000000, microseconds % 1000000 * 1000};
+    while (microseconds && SYSCALL(nanosleep, &left, &left) == -EINTR)
+        continue;
+}
+
+static struct ibv_flow *create_flow_now(struct ibv_qp *handle, struct ibv_flow_attr *attr,
+                                        bool *is_first) {
     ENTER_OBJECT(qp, handle);
     struct rule *rule = may_send_raw_frames() ? list_rule(context, qp, attr) : fail_with(EPERM);
     qp->rules += rule != NULL;
+    *is_first = rule && context->table_sizes[rule->table] == 1;
     return (struct ibv_flow *)rule;
 }
 
-int destroy_flow(struct ibv_flow *handle) {
+/* Says whether its table is now empty. */
+static bool destroy_flow_now(struct ibv_flow *handle) {
     ENTER_OBJECT(rule, handle);
     check_command(context);
     unlist_rule(context, rule);
     /* The real library frees the rule, which is kept here to catch a later use. */
     free(allocate(1, sizeof *rule));
     rule->qp->rules--;
+    return context->table_sizes[rule->table] == 0;
+}
+
+/* A change takes effect half way through its time. */
+struct ibv_flow *create_flow(struct ibv_qp *handle, struct ibv_flow_attr *attr) {
+    uint64_t half = amount_of(TRAIT_RULE_US) / 2;
+    bool is_first;
+    await_firmware(half);
+    struct ibv_flow *flow = create_flow_now(handle, attr, &is_first);
+    await_firmware(half + (is_first ? amount_of(TRAIT_TABLE_US) : 0));
+    return flow;
+}
+
+int destroy_flow(struct ibv_flow *handle) {
+    uint64_t half = amount_of(TRAIT_RULE_US) / 2;
+    await_firmware(half);
+    bool was_last = destroy_flow_now(handle);
+    await_firmware(half + (was_last ? amount_of(TRAIT_TABLE_US) : 0));
     return 0;
 }

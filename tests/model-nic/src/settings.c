@@ -28,6 +28,7 @@ static const char *const REFUSAL_NAMES[REFUSALS] = {
     [REFUSE_JOINS] = "joins",
     [REFUSE_SEND_ONLY] = "send-only",
     [REFUSE_GROUPS] = "groups=",
+    [REFUSE_UNDERLAY] = "underlay",
 };
 
 static const char *const INJECTION_NAMES[INJECTIONS] = {
@@ -39,8 +40,17 @@ static const char *const INJECTION_NAMES[INJECTIONS] = {
     [INJECT_DEVICE_FATAL] = "device-fatal=",
     [INJECT_COMMAND] = "command=",
     [INJECT_CLOCK_BUSY] = "clock-busy=",
+    [INJECT_CLOCK_RETRY] = "clock-retry=",
     [INJECT_REROUTE] = "reroute=",
     [INJECT_REPARTITION] = "repartition=",
+};
+
+static const char *const TRAIT_NAMES[TRAITS] = {
+    [TRAIT_REAL_TIME_CLOCK] = "real-time-clock",
+    [TRAIT_LAG] = "lag",
+    [TRAIT_OTHER_DEVICES] = "other-devices=",
+    [TRAIT_RULE_US] = "rule-us=",
+    [TRAIT_TABLE_US] = "table-us=",
 };
 
 struct item {
@@ -48,7 +58,7 @@ struct item {
     uint64_t number;
 };
 
-static struct item refusals[REFUSALS], injections[INJECTIONS];
+static struct item refusals[REFUSALS], injections[INJECTIONS], traits[TRAITS];
 static atomic_bool was_injected[INJECTIONS];
 static char interface[IFNAMSIZ];
 static bool has_infiniband_port;
@@ -93,11 +103,16 @@ void read_settings(void) {
         die("bad setting", "MODEL_NIC_LINK is \"%s\"", link);
     parse_list("MODEL_NIC_REFUSE", REFUSAL_NAMES, refusals, REFUSALS);
     parse_list("MODEL_NIC_INJECT", INJECTION_NAMES, injections, INJECTIONS);
+    parse_list("MODEL_NIC_TRAITS", TRAIT_NAMES, traits, TRAITS);
 }
 
 const char *interface_name(void) { return interface; }
 
 bool is_infiniband(void) { return has_infiniband_port; }
+
+bool has_trait(enum trait trait) { return traits[trait].is_set; }
+
+uint64_t amount_of(enum trait trait) { return traits[trait].number; }
 
 bool refuses(enum refusal refusal) { return refusals[refusal].is_set; }
 

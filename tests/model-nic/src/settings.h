@@ -27,6 +27,7 @@ enum refusal {
     REFUSE_JOINS,
     REFUSE_SEND_ONLY,
     REFUSE_GROUPS,
+    REFUSE_UNDERLAY,
     REFUSALS
 };
 
@@ -39,15 +40,28 @@ enum injection {
     INJECT_DEVICE_FATAL,
     INJECT_COMMAND,
     INJECT_CLOCK_BUSY,
+    INJECT_CLOCK_RETRY,
     INJECT_REROUTE,
     INJECT_REPARTITION,
     INJECTIONS
+};
+
+enum trait {
+    TRAIT_REAL_TIME_CLOCK,
+    TRAIT_LAG,
+    TRAIT_OTHER_DEVICES,
+    TRAIT_RULE_US,
+    TRAIT_TABLE_US,
+    TRAITS
 };
 
 void read_settings(void);
 /* Empty if none is named. */
 const char *interface_name(void);
 bool is_infiniband(void);
+bool has_trait(enum trait trait);
+/* 0 if it is not set. */
+uint64_t amount_of(enum trait trait);
 bool refuses(enum refusal refusal);
 bool exceeds(enum refusal limit, uint64_t amount);
 /* True from the time that `passed` reaches the injection's number. */
@@ -61,11 +75,12 @@ bool injects(enum injection injection, uint64_t passed);
     X(receive_drops)                                                                               \
     X(send_drops)                                                                                  \
     X(inline_sends)                                                                                \
-    X(signalled_sends) X(checksummed_sends) X(send_posts) X(receive_posts) X(receive_requests)     \
-        X(tagged_completions) X(timestamped_completions) X(cq_events) X(rules_created)             \
-            X(rules_destroyed) X(rules_refused) X(contexts_opened) X(contexts_closed)              \
-                X(handles_created) X(handles_destroyed) X(groups_attached) X(groups_detached)      \
-                    X(path_queries)
+    X(signalled_sends)                                                                             \
+    X(checksummed_sends) X(send_posts) X(receive_posts) X(receive_requests) X(tagged_completions)  \
+        X(timestamped_completions) X(cq_events) X(rules_created) X(rules_destroyed)                \
+            X(rules_refused) X(contexts_opened) X(contexts_closed) X(handles_created)              \
+                X(handles_destroyed) X(groups_attached) X(groups_detached) X(path_queries)         \
+                    X(tables_created) X(others_opened)
 
 #define DECLARE_COUNT(name) _Atomic uint64_t name;
 extern struct counts { EACH_COUNT(DECLARE_COUNT) } counts;

@@ -11,8 +11,9 @@
 #include <linux/bpf.h>
 #include <linux/if_packet.h>
 #include <linux/if_tun.h>
+#include <linux/sockios.h>
 
-enum { TCX_INGRESS = 46 /* Newer than Debian 12's headers. */ };
+enum { TCX_INGRESS = 46, TCX_FIRST = 1 << 3 }; /* Newer than Debian 12's headers. */
 enum { TAP_QUEUE_LENGTH = INT16_MAX /* The most that the kernel allows. */ };
 
 /* Returns a failure from the function that uses it. */
@@ -50,40 +51,51 @@ static int open_tap(struct wire *wire) {
     return bring_link_up(wire->tap_index, ETH_MIN_MTU, TAP_QUEUE_LENGTH);
 }
 
-static int attach(struct wire *wire, int program) {
+static int attach(struct wire *wire, enum stage stage, int program) {
+    TRY(program);
     union bpf_attr request = {.link_create = {.prog_fd = program,
                                               .target_ifindex = wire->index,
-                                              .attach_type = TCX_INGRESS}};
-    wire->attachment =
+                                              .attach_type = TCX_INGRESS,
+                                              .flags = stage == CLASSIFIER ? TCX_FIRST : 0}};
+    int result = wire->attachments[stage] =
         moved_high(SYSCALL(bpf, BPF_LINK_CREATE, &request, BPF_ATTR_THROUGH(link_create.flags)));
-    bool lacks_tcx = wire->attachment == -EINVAL;
-    return lacks_tcx ? add_ingress_filter(wire->index, wire->tap_index, program) : wire->attachment;
+    bool lacks_tcx = result == -EINVAL;
+    if (lacks_tcx)
+        result = add_ingress_filter(wire->index, 1 + stage, wire->tap_index, program);
+    SYSCALL(close, program);
+    return result;
 }
 
 static int open_parts(struct wire *wire) {
     struct classifier_maps *maps = &wire->maps;
     TRY(wire->sender = moved_high(SYSCALL(socket, AF_PACKET, SOCK_RAW | SOCK_CLOEXEC, 0)));
+    TRY(wire->namespace = moved_high(SYSCALL(ioctl, wire->sender, SIOCGSKNS)));
     TRY(maps->shapes = create_map(BPF_MAP_TYPE_ARRAY, 4, sizeof wire->shapes, 1));
-    TRY(maps->verdicts = create_map(BPF_MAP_TYPE_HASH, sizeof(union fields), 4, MAX_RULES));
+    TRY(maps->verdicts =
+            create_map(BPF_MAP_TYPE_HASH, sizeof(union fields), sizeof(struct verdict), MAX_RULES));
     TRY(maps->steered = create_map(BPF_MAP_TYPE_ARRAY, 4, sizeof(uint64_t), 1));
     TRY(open_tap(wire));
-    int program = load_classifier(maps, wire->tap_index);
-    TRY(program);
-    int result = attach(wire, program);
-    SYSCALL(close, program);
-    return result;
+    TRY(attach(wire, DROPPER, load_dropper()));
+    return attach(wire, CLASSIFIER, load_classifier(maps, wire->tap_index));
 }
 
 static void close_parts(struct wire *wire) {
-    int *parts[] = {&wire->attachment,  &wire->tap,           &wire->sender,
-                    &wire->maps.shapes, &wire->maps.verdicts, &wire->maps.steered};
+    int *parts[] = {&wire->attachments[CLASSIFIER],
+                    &wire->attachments[DROPPER],
+                    &wire->namespace,
+                    &wire->tap,
+                    &wire->sender,
+                    &wire->maps.shapes,
+                    &wire->maps.verdicts,
+                    &wire->maps.steered};
     for (size_t i = 0; i < COUNT_OF(parts); i++)
         close_if_open(parts[i]);
 }
 
 int wire_open(struct wire *wire, int index) {
     wire->index = index;
-    wire->tap = wire->sender = wire->attachment = -1;
+    wire->tap = wire->sender = wire->namespace = -1;
+    wire->attachments[CLASSIFIER] = wire->attachments[DROPPER] = -1;
     wire->maps = (struct classifier_maps){-1, -1, -1};
     int result = open_parts(wire);
     if (result < 0)
@@ -97,11 +109,13 @@ void wire_stop_steering(struct wire *wire) {
     if (!wire->is_steering)
         return;
     wire->is_steering = false;
-    union bpf_attr request = {.link_detach.link_fd = wire->attachment};
-    if (wire->attachment >= 0)
-        SYSCALL(bpf, BPF_LINK_DETACH, &request, BPF_ATTR_THROUGH(link_detach));
-    else
-        remove_ingress_filter(wire->index, wire->tap_index);
+    for (enum stage stage = CLASSIFIER; stage < STAGES; stage++) {
+        union bpf_attr request = {.link_detach.link_fd = wire->attachments[stage]};
+        if (wire->attachments[stage] >= 0)
+            SYSCALL(bpf, BPF_LINK_DETACH, &request, BPF_ATTR_THROUGH(link_detach));
+        else
+            remove_ingress_filter(wire->index, 1 + stage, wire->tap_index);
+    }
 }
 
 void wire_close(struct wire *wire) {
@@ -116,8 +130,8 @@ void wire_close(struct wire *wire) {
     wire->is_open = false;
 }
 
-static int shape_of(struct wire *wire, const union fields *mask, uint32_t priority) {
-    struct shape wanted = {*mask, true, priority};
+static int shape_of(struct wire *wire, const union fields *mask, uint32_t table) {
+    struct shape wanted = {*mask, true, table};
     for (int i = 0; i < MAX_SHAPES; i++) {
         if (!wire->shapes[i].is_used) {
             wire->shapes[i] = wanted;
@@ -132,8 +146,8 @@ static int shape_of(struct wire *wire, const union fields *mask, uint32_t priori
 }
 
 int wire_add_rule(struct wire *wire, union fields *value, const union fields *mask,
-                  uint32_t verdict) {
-    int shape = shape_of(wire, mask, verdict >> VERDICT_PRIORITY_SHIFT);
+                  struct verdict verdict) {
+    int shape = shape_of(wire, mask, (verdict.name & ~NAME_FLAG) >> NAME_TABLE_SHIFT);
     TRY(shape);
     value->shape = shape;
     return access_map(BPF_MAP_UPDATE_ELEM, wire->maps.verdicts, value, &verdict, BPF_NOEXIST);
@@ -141,6 +155,25 @@ int wire_add_rule(struct wire *wire, union fields *value, const union fields *ma
 
 void wire_remove_rule(struct wire *wire, const union fields *value) {
     must(access_map(BPF_MAP_DELETE_ELEM, wire->maps.verdicts, value, NULL, 0), "remove a rule");
+}
+
+/* A name has a byte for each tag. The kernel drops the locks of a process that dies. */
+static off_t place_of(const struct wire *wire, uint64_t name) {
+    return (name + wire->index) << (TAG_BITS + 2) >> 2;
+}
+
+bool wire_find_tag(struct wire *wire, uint64_t name, uint32_t *tag) {
+    off_t start = place_of(wire, name);
+    struct flock lock = {.l_type = F_WRLCK, .l_start = start, .l_len = 1 << TAG_BITS};
+    must(SYSCALL(fcntl, wire->namespace, F_OFD_GETLK, &lock), "look for an equal rule");
+    *tag = lock.l_start - start;
+    return lock.l_type != F_UNLCK;
+}
+
+void wire_publish_tag(struct wire *wire, uint64_t name, uint32_t tag, bool is_in_use) {
+    struct flock lock = {
+        .l_type = is_in_use ? F_RDLCK : F_UNLCK, .l_start = place_of(wire, name) + tag, .l_len = 1};
+    must(SYSCALL(fcntl, wire->namespace, F_OFD_SETLK, &lock), "publish a rule");
 }
 
 static size_t pad(uint8_t *frame, size_t length) {

@@ -3,12 +3,15 @@
 
 #include "classifier.h"
 
-enum { MAX_RULES = 16384, MAX_QUEUE_LENGTH = 32768, MAX_FRAME = 16384 };
+enum { MAX_RULES = 16384, MAX_QUEUE_LENGTH = 32768, MAX_FRAME = 16384, TAG_BITS = 24 };
+
+enum stage { CLASSIFIER, DROPPER, STAGES };
 
 struct wire {
     bool is_open, is_steering;
     int index, tap_index;
-    int tap, sender, attachment;
+    int tap, sender, attachments[STAGES];
+    int namespace; /* Locks on it tell other contexts which tag each rule has. */
     struct classifier_maps maps;
     struct shape shapes[MAX_SHAPES];
     uint64_t frames_read;
@@ -28,8 +31,12 @@ void wire_close(struct wire *wire);
 
 /* Sets the shape in `value`, which then names the rule. */
 int wire_add_rule(struct wire *wire, union fields *value, const union fields *mask,
-                  uint32_t verdict);
+                  struct verdict verdict);
 void wire_remove_rule(struct wire *wire, const union fields *value);
+
+/* Says whether another context has a rule of this name, and then gives its tag. */
+bool wire_find_tag(struct wire *wire, uint64_t name, uint32_t *tag);
+void wire_publish_tag(struct wire *wire, uint64_t name, uint32_t tag, bool is_in_use);
 
 bool wire_receive(struct wire *wire, struct arrival *arrival);
 /* `frame` has room for padding. */
