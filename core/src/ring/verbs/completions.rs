@@ -3,6 +3,7 @@
 use std::mem::MaybeUninit;
 use std::num::NonZeroU64;
 use std::ptr;
+use std::time::Duration;
 
 use zerocopy::FromZeros;
 
@@ -11,9 +12,11 @@ use super::channel::Channel;
 use super::context::Context;
 use super::library::{Owned, check, is_unsupported};
 use crate::ring::BATCH;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, await_condition};
 
 const NO_REQUEST: u64 = u64::MAX;
+/// The kernel adjusts the clock in microseconds, unless its processor is taken away meanwhile.
+const CLOCK_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Of one that failed, only `id` and `status` are known.
 #[derive(Default)]
@@ -30,6 +33,8 @@ pub struct Completion {
 enum Clock {
     Absent,
     Wall,
+    /// The wall clock, with seconds in the high half of a stamp and nanoseconds in the low.
+    RealTime,
     /// A free-running counter, with the nanoseconds in a tick as a 32.32 fixed-point number.
     Ticks(u64),
 }
@@ -65,7 +70,7 @@ impl Extras {
         };
         let time = match self.clock {
             Clock::Absent => 0,
-            Clock::Wall => c::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK,
+            Clock::Wall | Clock::RealTime => c::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK,
             Clock::Ticks(_) => c::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP,
         };
         (c::IBV_WC_EX_WITH_BYTE_LEN | tag | time).into()
@@ -103,6 +108,10 @@ impl Extras {
                 nanoseconds: match self.clock {
                     Clock::Absent => 0,
                     Clock::Wall => field!(read_completion_wallclock_ns),
+                    Clock::RealTime => {
+                        let stamp = field!(read_completion_wallclock_ns);
+                        (stamp >> 32) * 1_000_000_000 + u64::from(stamp as u32)
+                    }
                     Clock::Ticks(period) => {
                         ((u128::from(field!(read_completion_ts)) * u128::from(period)) >> 32) as u64
                     }
@@ -139,7 +148,7 @@ impl CompletionQueue {
         channel: &Channel,
         clock_khz: u64,
     ) -> Result<Self> {
-        for extras in Extras::choices(clock_khz) {
+        for mut extras in Extras::choices(clock_khz) {
             let mut wanted = c::ibv_cq_init_attr_ex {
                 cqe: depth,
                 channel: channel.as_ptr(),
@@ -151,6 +160,9 @@ impl CompletionQueue {
             // SAFETY: the channel is this context's.
             match unsafe { context.create_cq_ex(&mut wanted) } {
                 Ok(raw) => {
+                    if matches!(extras.clock, Clock::Wall) && gives_raw_stamps(context, &raw)? {
+                        extras.clock = Clock::RealTime;
+                    }
                     log::debug!("verbs: completions have {extras:?}");
                     let extras = Some(extras);
                     return Ok(Self { raw, extras });
@@ -228,10 +240,16 @@ impl CompletionQueue {
                 return Err(Errno::OPNOTSUPP);
             };
             (*queue).wr_id = NO_REQUEST;
-            let started = match check(start(queue, &mut c::ibv_poll_cq_attr { comp_mask: 0 })) {
-                // mlx5 takes a completion, and then fails if the kernel is adjusting the wall clock.
-                // It still has the last adjustment, and a single-threaded queue has no lock to lose.
-                Err(Errno::BUSY) if (*queue).wr_id != NO_REQUEST => Ok(()),
+            let try_start = || {
+                match check(start(queue, &mut c::ibv_poll_cq_attr { comp_mask: 0 })) {
+                    // Older versions of mlx5's provider have taken the completion by then. They still
+                    // have the clock's last adjustment, and a single-threaded queue has no lock to lose.
+                    Err(Errno::BUSY) if (*queue).wr_id != NO_REQUEST => Ok(()),
+                    started => started,
+                }
+            };
+            let started = match try_start() {
+                Err(Errno::BUSY) => outwait_clock(try_start),
                 started => started,
             };
             started.and_then(|()| {
@@ -254,4 +272,39 @@ impl CompletionQueue {
         // SAFETY: the queue is alive.
         check(unsafe { request(self.as_ptr(), 0) })
     }
+}
+
+/// EBUSY says that there is a completion, but the kernel is adjusting the wall clock. A caller that
+/// was told of none would take the queue for drained.
+#[cold]
+fn outwait_clock(try_start: impl Fn() -> Result<()>) -> Result<()> {
+    let mut started = Err(Errno::BUSY);
+    await_condition(CLOCK_PATIENCE, || {
+        started = try_start();
+        started != Err(Errno::BUSY)
+    });
+    started
+}
+
+/// When the NIC keeps real time, mlx5 reads the wall clock with its function for raw stamps, which
+/// converts nothing. Asking for both kinds would have it convert, but from the free-running clock,
+/// which the kernel's own stamps then do not follow and some NICs refuse.
+fn gives_raw_stamps(context: &Context, queue: &Owned<c::ibv_cq>) -> Result<bool> {
+    let mut wanted = c::ibv_cq_init_attr_ex {
+        cqe: 1,
+        wc_flags: c::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP.into(),
+        ..FromZeros::new_zeroed()
+    };
+    // SAFETY: it names no channel.
+    let sample = match unsafe { context.create_cq_ex(&mut wanted) } {
+        Err(error) if is_unsupported(error) => return Ok(false),
+        made => made?,
+    };
+    // SAFETY: both queues are extended ones.
+    let [queue, sample] =
+        [queue, &sample].map(|it| unsafe { &*it.as_ptr().cast::<c::ibv_cq_ex>() });
+    let readers = queue
+        .read_completion_wallclock_ns
+        .zip(sample.read_completion_ts);
+    Ok(readers.is_some_and(|(wall, raw)| ptr::fn_addr_eq(wall, raw)))
 }

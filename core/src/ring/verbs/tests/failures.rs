@@ -115,14 +115,14 @@ fn a_failed_post_loses_only_the_sends_that_it_refused() {
 
 #[test]
 fn a_failure_at_any_step_of_opening_leaves_nothing_behind() {
-    // The domain, the channel, two completion queues, the pair, the buffers and three states.
-    for step in 0..9 {
+    // The domain, the channel, three completion queues, the pair, the buffers and three states.
+    for step in 0..10 {
         on_model("", &format!("command={step}"), |wire| {
             let before = open_descriptors();
             let failure = open_on(wire, "near").err();
             // Where there are huge pages, the buffers get a second try.
             assert_eq!(
-                failure.or((step == 5).then_some(Reason::DeviceFailed)),
+                failure.or((step == 6).then_some(Reason::DeviceFailed)),
                 Some(Reason::DeviceFailed)
             );
             assert_eq!(open_descriptors(), before);
@@ -144,14 +144,16 @@ fn a_refusal_need_not_set_errno() {
 
 #[test]
 fn a_clock_that_is_being_adjusted_costs_no_frame() {
-    on_model("", "clock-busy=1", |wire| {
-        let mut nic = open_near(wire);
-        install(&mut *nic, bound(NEAR));
-        let peer = wire.peer(FAR, NEAR);
-        for payload in (0..3).map(numbered) {
-            peer.send(&payload).unwrap();
-            assert_eq!(from_ring(&mut *nic, 1), [payload]);
-        }
-        assert_eq!(nic.check_health(), Ok(()));
-    });
+    for injected in ["clock-busy=1", "clock-retry=1"] {
+        on_model("", injected, |wire| {
+            let mut nic = open_near(wire);
+            install(&mut *nic, bound(NEAR));
+            let peer = wire.peer(FAR, NEAR);
+            for payload in (0..3).map(numbered) {
+                peer.send(&payload).unwrap();
+                assert_eq!(from_ring(&mut *nic, 1), [payload]);
+            }
+            assert_eq!(nic.check_health(), Ok(()));
+        });
+    }
 }

@@ -45,6 +45,11 @@ pub fn on_model(refuse: &str, inject: &str, body: impl FnOnce(&Wire)) -> Option<
     on_model_with(&[], refuse, inject, body)
 }
 
+/// The same on a NIC with these traits.
+pub fn on_model_that_has(traits: &str, body: impl FnOnce(&Wire)) -> Option<Report> {
+    on_model_with(&[("MODEL_NIC_TRAITS", traits)], "", "", body)
+}
+
 /// The same with more environment variables.
 pub fn on_model_with(
     variables: &[(&str, &str)],

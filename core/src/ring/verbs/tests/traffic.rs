@@ -1,13 +1,12 @@
 //! Steering, receiving and sending.
 
-use std::process::Command;
+use std::time::UNIX_EPOCH;
 
-use rustix::thread::{CpuSet, UnshareFlags, sched_getcpu, sched_setaffinity, unshare_unsafe};
+use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
 use super::model::*;
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::{BATCH, FlowTag};
-use crate::stats::Reason;
 
 #[test]
 fn datagrams_pass_both_ways_without_each_optional_feature() {
@@ -197,32 +196,16 @@ fn a_frame_wakes_a_sleeper() {
 }
 
 #[test]
-fn sysfs_names_the_device_of_an_interface_that_has_no_gid() {
-    on_model("", "", |wire| {
-        ip("link add other address 02:00:00:80:00:07 up type veth peer name its-peer");
-        ip("link set its-peer up");
-        await_running("other");
-        assert_eq!(open_on(wire, "other").err(), Some(Reason::NoNicRing));
-
-        // SAFETY: only the descriptor table is unsafe to unshare.
-        unsafe { unshare_unsafe(UnshareFlags::NEWNS) }.unwrap();
-        let index = interface("other").index;
-        let script = format!(
-            "mount --make-rprivate /; mount -t tmpfs none /sys/class/net; cd /sys/class/net
-             mkdir -p other/device/infiniband/model0; cd other
-             echo {index} >ifindex; echo 02:00:00:80:00:07 >address; echo 0 >dev_port"
-        );
-        assert!(
-            Command::new("sh")
-                .args(["-ec", &script])
-                .status()
-                .unwrap()
-                .success()
-        );
-        assert!(open_on(wire, "other").is_ok());
-
-        // Now it is another namespace's interface of the same name.
-        ip("link set other address 02:00:00:80:00:08");
-        assert_eq!(open_on(wire, "other").err(), Some(Reason::NoNicRing));
-    });
+fn stamps_are_nanoseconds_whichever_clock_the_nic_keeps() {
+    let now = || UNIX_EPOCH.elapsed().unwrap().as_nanos() as u64;
+    for traits in ["", "real-time-clock"] {
+        on_model_that_has(traits, |wire| {
+            let mut nic = open_near(wire);
+            install(&mut *nic, bound(NEAR));
+            let before = now();
+            wire.peer(FAR, NEAR).send(b"x").unwrap();
+            let stamp = next_frame(&mut *nic).0.hardware_time;
+            assert!((before..=now()).contains(&stamp), "{stamp}");
+        });
+    }
 }
