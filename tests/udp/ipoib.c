@@ -18,6 +18,16 @@ SCENARIO(group_stays_on_the_kernel_without_flow_tags, MODEL_IPOIB) {
     trade_words(borrowed_datagrams(IPV4, CONNECTED));
 }
 
+SCENARIO(ipv6_group_stays_on_the_kernel_with_a_source_qpn, MODEL_IPOIB) {
+    struct flow flow = feed(member(group_a[IPV6], group_a[IPV6]), peer_ip(IPV6), group_a[IPV6]);
+    expect_fallback(play_inward, flow, "rule_refused");
+}
+
+SCENARIO(without_any_pair_that_mlx5_can_steer_to, MODEL_IPOIB) {
+    run_with("MODEL_NIC_REFUSE", "underlay");
+    expect_new_flow_on_kernel("no_raw_packets");
+}
+
 SCENARIO(group_waits_for_room_in_the_device, MODEL_IPOIB) {
     run_with("MODEL_NIC_REFUSE", "source-qpn,groups=1");
     struct flow first = open_group(group_a[IPV4]), second = open_group(group_b[IPV4]);

@@ -150,7 +150,9 @@ static void expect_once_in_each_sink(struct flow flow) {
 }
 
 SCENARIO(fan_out, NICS | XDP_FOUR_QUEUES | MODEL_IPOIB) {
-    for (enum family family = IPV4; family <= IPV6; family++) {
+    /* There mlx5 cannot steer an IPv6 group. */
+    enum family last = is_ring("model_ipoib") ? IPV4 : IPV6;
+    for (enum family family = IPV4; family <= last; family++) {
         struct flow flow = feed(-1, peer_ip(family), group_a[family]);
         for (int i = 0; i < COUNT(sinks); i++) {
             sinks[sink_count++] = member(i ? group_a[family] : wildcard[family], group_a[family]);

@@ -9,7 +9,7 @@ use zerocopy::FromZeros;
 use super::bindings as c;
 use super::context::Context;
 use super::library::{Owned, is_unsupported};
-use super::queue_pair::QueuePair;
+use super::queue_pair::{QueuePair, Transport};
 use crate::proto::{FlowKey, Protocol, VLAN_ID_MASK, group_mac};
 use crate::ring::FlowTag;
 use crate::sys::network::{Interface, InterfaceKind};
@@ -81,7 +81,16 @@ impl Rules {
         if key.protocol() == Protocol::Tcp && !key.is_connected() {
             return Err(Errno::INVAL);
         }
-        let needs_tag = pair.needs_attaching() && key.local().ip().is_multicast();
+        let destination = key.local().ip();
+        // mlx5 knows only IPv4 groups here. It narrows any other rule to the interface's QPN, which a
+        // group's packets do not carry, so the rule would be taken and never match.
+        if matches!(pair.transport, Transport::InPlaceOf { .. })
+            && destination.is_ipv6()
+            && destination.is_multicast()
+        {
+            return Err(Errno::OPNOTSUPP);
+        }
+        let needs_tag = pair.needs_attaching() && destination.is_multicast();
         let mut tag = (self.tags != Tags::Refused).then_some(tag);
         // SAFETY: the pair is the context's.
         let create = |tag| unsafe { self.create(&pair.context, pair.as_ptr(), key, tag) };

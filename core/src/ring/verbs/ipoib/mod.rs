@@ -86,10 +86,13 @@ impl Ipoib {
         let largest_received = ipoib::GRH + mtu_bytes(state.active_mtu);
         let open = |transport| QueuePair::open(context, device, port, largest_received, transport);
         let pair = match open(Transport::InPlaceOf { qpn: own.qpn }) {
-            Err(Obstacle::NoRawPackets) => open(Transport::Datagram {
-                partition_index,
-                queue_key,
-            }),
+            // mlx5 takes a rule for such a queue pair, and points it at a receive queue that it lacks.
+            Err(Obstacle::NoRawPackets) if !is_mlx5(&device.orig_attr) => {
+                open(Transport::Datagram {
+                    partition_index,
+                    queue_key,
+                })
+            }
             outcome => outcome,
         }?;
         // SAFETY: the resolver goes when `Self` is dropped, which is before the pair's domain.
@@ -133,6 +136,12 @@ impl Drop for Ipoib {
         self.outbox.clear();
         self.directory.close();
     }
+}
+
+/// From Connect-IB on, and BlueField. udev may have changed the device's name.
+fn is_mlx5(device: &c::ibv_device_attr) -> bool {
+    const MELLANOX: u32 = 0x02c9;
+    device.vendor_id == MELLANOX && matches!(device.vendor_part_id, 0x1011..0x2000 | 0xa2d0..)
 }
 
 /// A port can be both a full and a limited member. The interface's key always has the top bit.

@@ -91,6 +91,7 @@ fn what_cannot_work_is_refused_with_its_reason() {
     });
     for (refused, reason) in [
         ("steering", Reason::NoRawPackets),
+        ("underlay", Reason::NoRawPackets),
         ("joins", Reason::NoSubnetPath),
         ("raw-qp-permission", Reason::NoPrivilege),
     ] {
@@ -115,6 +116,7 @@ fn a_group_is_sent_to_and_taken_from_the_kernel() {
                 let rule = nic.install(&bound(group), any_tag());
                 match refused {
                     MLX4 => assert_eq!(rule, Err(Reason::GroupCopies)),
+                    MLX5 if group == GROUP_V6 => assert_eq!(rule, Err(Reason::RuleRefused)),
                     MLX5 | ATTACHING => {
                         peer.send(&numbered(1)).unwrap();
                         assert_eq!(next_payload(nic), numbered(1));
