@@ -9,11 +9,11 @@ use zerocopy::FromZeros;
 use super::bindings as c;
 use super::context::Context;
 use super::library::{Library, explain};
+use super::sysfs::{self, Sysfs};
 use crate::proto::ipoib::Address;
 use crate::ring::nic::Obstacle;
 use crate::stats::Reason;
 use crate::sys::network::{self, Interface, InterfaceKind};
-use crate::sys::proc;
 
 pub struct Port {
     pub context: Context,
@@ -39,12 +39,22 @@ pub fn find(interface: &Interface) -> Result<Port, Obstacle> {
     let library = Library::get()?;
     let list = DeviceList::new(library).ok_or(Obstacle::NoDevice)?;
     let sysfs = Sysfs::of(physical);
+    let lowers = sysfs.as_ref().map(Sysfs::lowers).unwrap_or_default();
 
-    // Opening a device is slow, so those that sysfs ties to the interface come first.
-    let mut devices: Vec<_> = (list.devices().iter())
-        // SAFETY: the list is alive, and a device's name ends with a NUL.
-        .map(|&device| (device, unsafe { CStr::from_ptr((*device).name.as_ptr()) }))
-        .map(|(device, name)| (device, sysfs.as_ref().and_then(|sysfs| sysfs.port_on(name))))
+    // Opening a device is slow. Those that sysfs ties to the interface come first, and hardware that
+    // is known to be another interface's is left alone.
+    let may_serve = |device: &Listed| match &sysfs {
+        _ if !sysfs::is_hardware(device.directory) => true,
+        Some(sysfs) => (lowers.iter().chain([sysfs])).any(|it| it.has(device.name)),
+        None => physical.kind != InterfaceKind::Veth,
+    };
+    let mut devices: Vec<_> = (list.devices().filter(may_serve))
+        .map(|device| {
+            (
+                device.raw,
+                sysfs.as_ref().and_then(|it| it.port_on(device.name)),
+            )
+        })
         .collect();
     devices.sort_by_key(|(_, port)| port.is_none());
 
@@ -71,6 +81,13 @@ pub fn find(interface: &Interface) -> Result<Port, Obstacle> {
     Err(failure.unwrap_or(Obstacle::NoDevice))
 }
 
+struct Listed<'a> {
+    raw: *mut c::ibv_device,
+    name: &'a str,
+    /// Its place in sysfs.
+    directory: &'a str,
+}
+
 struct DeviceList {
     library: &'static Library,
     first: NonNull<*mut c::ibv_device>,
@@ -90,9 +107,17 @@ impl DeviceList {
         })
     }
 
-    fn devices(&self) -> &[*mut c::ibv_device] {
-        // SAFETY: the library gave the array with this length.
-        unsafe { std::slice::from_raw_parts(self.first.as_ptr(), self.len as usize) }
+    fn devices(&self) -> impl Iterator<Item = Listed<'_>> {
+        // SAFETY: the library gave the array with this length, and a device's texts end with a NUL.
+        unsafe {
+            let text = |start| CStr::from_ptr(start).to_str().unwrap_or_default();
+            let all = std::slice::from_raw_parts(self.first.as_ptr(), self.len as usize);
+            all.iter().map(move |&raw| Listed {
+                raw,
+                name: text((*raw).name.as_ptr()),
+                directory: text((*raw).ibdev_path.as_ptr()),
+            })
+        }
     }
 }
 
@@ -134,31 +159,4 @@ fn is_gid_of(interface: &Interface, gid: Ipv6Addr) -> bool {
     let [a, b, c, d, e, f] = interface.mac;
     gid.octets()[8..] == [a ^ 2, b, c, 0xff, 0xfe, d, e, f]
         || (interface.addresses).contains(&IpAddr::V6(gid).to_canonical())
-}
-
-/// The physical interface's directory, which names its device even when RoCE is off.
-struct Sysfs(String);
-
-impl Sysfs {
-    /// `None` unless the mounted sysfs shows this interface, and not another namespace's.
-    fn of(interface: &Interface) -> Option<Self> {
-        let own = Self(format!("/sys/class/net/{}", interface.name));
-        let mac = interface.mac.map(|byte| format!("{byte:02x}")).join(":");
-        (own.number("ifindex")? == interface.index && own.text("address")? == mac).then_some(own)
-    }
-
-    fn port_on(&self, device: &CStr) -> Option<u8> {
-        let device = device.to_str().ok()?;
-        rustix::fs::stat(format!("{}/device/infiniband/{device}", self.0)).ok()?;
-        u8::try_from(self.number("dev_port")?).ok()?.checked_add(1)
-    }
-
-    fn number(&self, attribute: &str) -> Option<u32> {
-        self.text(attribute)?.parse().ok()
-    }
-
-    fn text(&self, attribute: &str) -> Option<String> {
-        let text = proc::read(&format!("{}/{attribute}", self.0))?;
-        Some(text.trim_end().to_owned())
-    }
 }

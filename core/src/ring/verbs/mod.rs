@@ -19,6 +19,7 @@ mod queue_pair;
 mod receiver;
 mod rules;
 mod sender;
+mod sysfs;
 #[cfg(test)]
 mod tests;
 

@@ -1,5 +1,6 @@
 //! The device on the model NIC, against a kernel peer.
 
+mod discovery;
 mod failures;
 mod host;
 mod ipoib;
