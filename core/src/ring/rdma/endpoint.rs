@@ -14,9 +14,10 @@ use crate::ring::verbs::bindings as c;
 use crate::ring::verbs::channel::Channel;
 use crate::ring::verbs::completions::CompletionQueue;
 use crate::ring::verbs::context::Context;
-use crate::ring::verbs::library::{Owned, explain, explain_locking, is_unsupported};
+use crate::ring::verbs::library::{Owned, explain, explain_locking};
 use crate::shm::queues::Queues;
 use crate::stats::Reason;
+use crate::sys::hook_guard::set_errno;
 use crate::sys::mapping::Mapping;
 use crate::sys::{Result, lock};
 
@@ -76,7 +77,8 @@ impl Endpoint {
         Ok(Arc::new(endpoint))
     }
 
-    /// No query tells the largest inline size, so ever smaller ones are tried.
+    /// No query tells the largest inline size, so ever smaller ones are tried. Nor does errno tell
+    /// why one failed: bnxt_re sets none, and librdmacm 32 and older say ENOMEM for everything.
     fn create_pair(&self) -> Result<usize> {
         let create = |inline| {
             let mut wanted = c::ibv_qp_init_attr {
@@ -93,15 +95,15 @@ impl Endpoint {
                 ..FromZeros::new_zeroed()
             };
             let create = self.id.functions().rdma_create_qp;
+            set_errno(libc::EINVAL);
             // SAFETY: the domain and the completion queue are of the identifier's device.
             succeeded(unsafe { create(self.id.as_ptr(), self.domain.as_ptr(), &mut wanted) })
                 .map(|()| wanted.cap.max_inline_data as usize)
         };
         [96, 48, 0]
             .into_iter()
-            .fold(create(LONGEST_SEND as u32), |made, less| match made {
-                Err(error) if is_unsupported(error) => create(less),
-                made => made,
+            .fold(create(LONGEST_SEND as u32), |made, less| {
+                made.or_else(|_| create(less))
             })
     }
 

@@ -165,9 +165,11 @@ impl Rendezvous {
                 let [_, source] = id.addresses().map_err(failed("read a call's address"))?;
                 match self.transcript.with_address(source).open(&call) {
                     Some((transcript, call)) => {
-                        // Its events would otherwise reach the ring.
+                        let answered = self.answer(id, &call, &transcript);
+                        // No sooner, for irdma resets a listener's unanswered calls as it goes. No
+                        // later, or its events would reach the ring.
                         drop(listening);
-                        self.answer(id, &call, &transcript)?
+                        answered?
                     }
                     // Anyone can call, so the right caller may yet come.
                     None => {

@@ -135,11 +135,26 @@ impl Wire {
             ..FromZeros::new_zeroed()
         };
         let (mut write, mut len, mut window) = (send, work.header.len(), None);
+        let mut whole = arrayvec::ArrayVec::<u8, LONGEST_SEND>::new();
         if let Some(Body { bytes, key, target }) = work.body {
             segments[1] = segment(bytes.cast(), bytes.len(), key);
             window = target;
             if target.is_none() {
-                (send.num_sge, len) = (2, len + bytes.len());
+                len += bytes.len();
+                if len <= endpoint.largest_inline {
+                    // Before rdma-core 44, irdma sends only the first segment of inline data.
+                    // SAFETY: a body stays as it is until the partner has it.
+                    for part in [&work.header[..], unsafe { &*bytes }] {
+                        whole
+                            .try_extend_from_slice(part)
+                            .map_err(|_| Errno::MSGSIZE)?;
+                    }
+                    segments[0] = segment(whole.as_ptr(), len, 0);
+                    // One is ours, and one the provider's.
+                    (0..2).for_each(|_| count_copy(&self.stats, bytes.len()));
+                } else {
+                    send.num_sge = 2;
+                }
             }
         }
         let requests = 1 + u64::from(window.is_some());
@@ -148,9 +163,6 @@ impl Wire {
         send.wr_id = (self.messages & 0xffff) << 16 | self.posted & 0xffff;
         if len <= endpoint.largest_inline {
             send.send_flags |= c::IBV_SEND_INLINE;
-            if send.num_sge == 2 {
-                count_copy(&self.stats, len - work.header.len());
-            }
         }
         if work.wants_completion || self.posted - self.signalled >= SIGNAL_GAP {
             send.send_flags |= c::IBV_SEND_SIGNALED;
