@@ -13,6 +13,7 @@ use zerocopy::FromZeros;
 
 use super::bindings as cm;
 use super::library::{Library, succeeded};
+use crate::ring::verbs::bindings::{ibv_context, ibv_device};
 use crate::ring::verbs::context::Context;
 use crate::ring::verbs::descriptor::Descriptor;
 use crate::ring::verbs::library::last_error;
@@ -125,9 +126,30 @@ impl Id {
     }
 
     /// [`Event::RouteResolved`] follows.
+    ///
+    /// For InfiniBand and RoCE the library would ask ibacm first, with no timeout, on a socket that
+    /// it keeps at the lowest free number and that we cannot move. So it is shown an iWARP device
+    /// during the call, and leaves the route to the kernel, which asks ibacm itself.
     pub fn resolve_route(&self) -> Result<()> {
-        // SAFETY: the identifier is alive.
-        succeeded(unsafe { (self.functions().rdma_resolve_route)(self.as_ptr(), RESOLVE_MS) })
+        const IBV_TRANSPORT_IWARP: c_int = 1;
+        let resolve = self.functions().rdma_resolve_route;
+        // SAFETY: the identifier is alive, only this thread uses its context, and the library reads
+        // just the transport of the stand-ins, which hold only numbers and pointers.
+        unsafe {
+            let mut device = ibv_device {
+                transport_type: IBV_TRANSPORT_IWARP,
+                ..std::mem::zeroed()
+            };
+            let mut context = ibv_context {
+                device: &mut device,
+                ..std::mem::zeroed()
+            };
+            let field = &raw mut (*self.as_ptr()).verbs;
+            let real = field.replace(&mut context);
+            let code = resolve(self.as_ptr(), RESOLVE_MS);
+            field.write(real);
+            succeeded(code)
+        }
     }
 
     pub fn functions(&self) -> &cm::Functions {
