@@ -18,6 +18,7 @@ $(OUT)/udp: $(call in,udp udp/support) $(common)
 $(OUT)/sequences: $(call in,sequences udp/support) $(common) $(call support,flow loopback)
 $(OUT)/bad_partner: $(call in,bad_partner) $(common) $(call support,flow loopback)
 $(OUT)/rdma: $(call in,tcp rdma) $(common) $(call support,flow loopback_main)
+$(OUT)/rdma.list: $(OUT)/model-nic/rdma-quirks.so
 $(OUT)/faults: $(call in,faults)
 $(OUT)/subject: $(call in,suites/operator)
 $(OUT)/model-nic-test: $(call in,model-nic/self-test) $(OUT)/model-nic/libibverbs.so.1

@@ -101,3 +101,10 @@ test_refusals() {
     done
     return $status
 }
+
+# The first flow's call is accepted, and the others' are answered in rejections.
+test_driver_quirks() {
+    local keyed=(env "LD_PRELOAD=${scenarios%/*}/model-nic/rdma-quirks.so $build/libsockaccel.so"
+        "ACCEL_RDMA_KEY_FILE=$work/key" "RDMA_QUIRKS=${RDMA_QUIRKS:-silent-refusal,one-segment,listener-resets,no-ibacm}")
+    run_scenario flows_share_a_queue_pair
+}
