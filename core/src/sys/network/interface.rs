@@ -92,6 +92,18 @@ pub fn ports_of(bond: u32) -> Result<Vec<u32>> {
     Ok(ports)
 }
 
+/// Whether a VLAN of any kind in this namespace is on the interface.
+pub fn carries_vlans(index: u32) -> Result<bool> {
+    let mut is_any = false;
+    Netlink::open(None)?.dump(&link_request(0), |_: ifinfomsg, attributes| {
+        let kind = (attributes.nested(libc::IFLA_LINKINFO)).text(libc::IFLA_INFO_KIND);
+        is_any |= kind == Some(b"vlan")
+            && attributes.value(libc::IFLA_LINK) == Some(index)
+            && !attributes.has(libc::IFLA_LINK_NETNSID);
+    })?;
+    Ok(is_any)
+}
+
 /// The id of the XDP program that is attached.
 pub fn xdp_program_on(interface: &Interface) -> Option<u32> {
     let (mut netlink, request) = (Netlink::open(None).ok()?, link_request(interface.index));

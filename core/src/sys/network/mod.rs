@@ -13,7 +13,8 @@ use super::private_fd::PrivateFd;
 use super::spare::{self, Kind};
 
 pub use interface::{
-    Bond, Interface, InterfaceKind, IpoibLink, interface, interfaces, ports_of, xdp_program_on,
+    Bond, Interface, InterfaceKind, IpoibLink, carries_vlans, interface, interfaces, ports_of,
+    xdp_program_on,
 };
 pub use monitor::{Changes, Monitor};
 pub use neighbour::{Staleness, neighbour};
