@@ -56,7 +56,7 @@ for name in $names; do
         jq -r 'select(.target.name == "sockaccel_core").executable // empty')
     tests/build.sh model-nic/libibverbs.so.1
     commands+="
-        modprobe -a 8021q tun sch_ingress cls_bpf && echo 8 >/proc/sys/vm/nr_hugepages &&
+        modprobe bonding max_bonds=0 && modprobe -a 8021q tun sch_ingress cls_bpf && echo 8 >/proc/sys/vm/nr_hugepages &&
             CI=true MODEL_NIC_DIRECTORY=${RING_MODEL_NIC@Q} ${tests@Q} --ignored --test-threads 1 \\
                 verbs::tests::soft_roce || status=1"
 done

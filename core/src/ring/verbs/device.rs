@@ -19,10 +19,10 @@ use super::rules::Rules;
 use super::sender::Sender;
 use crate::guardian::Lease;
 use crate::handover::Refusal;
-use crate::proto::{ETHERNET_HEADER, FlowKey};
+use crate::proto::{ETHERNET_HEADER, FlowKey, FrameError, Framing, Protocol};
 use crate::ring::FlowTag;
 use crate::ring::nic::Obstacle;
-use crate::ring::nic::device::{Frames, NextHops, Nic};
+use crate::ring::nic::device::{Frame, Frames, NextHops, Nic};
 use crate::stats::{Reason, RingStats};
 use crate::sys::await_condition;
 use crate::sys::network::subnet::{self, OpenManager};
@@ -45,6 +45,8 @@ pub(super) struct Verbs {
     pub pair: QueuePair,
     interface: u32,
     largest_frame: usize,
+    framing: Framing,
+    hears_standby_ports: bool,
 }
 
 // SAFETY: libibverbs ties no object to a thread, and the pointers lead only to what `Verbs` owns.
@@ -76,6 +78,7 @@ pub(super) fn open_with(
         context,
         number: port,
         mtu,
+        hears_standby_ports,
     } = discovery::find(interface)?;
     let device = (context.query_device()).map_err(explain("query the device"))?;
     let link = (context.query_port(port)).map_err(explain("query the port"))?;
@@ -86,6 +89,7 @@ pub(super) fn open_with(
     if !is_suitable {
         return Err(Obstacle::NoRawPackets);
     }
+    discovery::check_vlans(interface)?;
     if link.state != c::IBV_PORT_ACTIVE || !interface.is_running {
         return Err(Obstacle::LinkDown);
     }
@@ -113,9 +117,9 @@ pub(super) fn open_with(
             .map_err(explain("keep the device's pages from children"))?,
         None => log::info!("verbs: without /proc, a forked child keeps the device open"),
     }
-    let tag = match interface.kind {
-        InterfaceKind::Vlan { .. } => VLAN_TAG,
-        _ => 0,
+    let vlan = match interface.kind {
+        InterfaceKind::Vlan { id, .. } => Some(id),
+        _ => None,
     };
     let (name, depths) = (&interface.name, pair.depths);
     log::debug!("verbs: {name:?} is port {port}, with {depths:?}");
@@ -128,7 +132,13 @@ pub(super) fn open_with(
         health,
         ipoib,
         pair,
-        largest_frame: interface.mtu as usize + ETHERNET_HEADER + tag,
+        largest_frame: interface.mtu as usize + ETHERNET_HEADER + vlan.map_or(0, |_| VLAN_TAG),
+        framing: Framing {
+            mac: interface.mac,
+            vlan,
+            accepts_unfinished_checksum: false,
+        },
+        hears_standby_ports,
     })
 }
 
@@ -153,6 +163,20 @@ impl Verbs {
         lease.install(key)
     }
 
+    /// [`discovery::check_vlans`] cannot see a VLAN in another namespace. Its first frame ends the ring.
+    #[inline]
+    fn look_for_other_vlans(&mut self, frames: &[Frame]) {
+        // SAFETY: their buffers have not been refilled.
+        let open = |frame: &Frame| self.framing.open(unsafe { &*frame.bytes }).err();
+        if frames
+            .iter()
+            .any(|frame| open(frame) == Some(FrameError::Foreign))
+        {
+            let cause = format_args!("a rule has caught a frame of another VLAN");
+            self.health.fail(Obstacle::Stacked, cause);
+        }
+    }
+
     fn reclaim(&mut self) {
         let outcome = self.sender.reclaim(&self.pair);
         self.health.require("send", outcome);
@@ -163,6 +187,10 @@ impl Verbs {
 unsafe impl Nic for Verbs {
     fn install(&mut self, key: &FlowKey, tag: FlowTag) -> Result<(), Reason> {
         self.health.verdict()?;
+        // What a switch floods arrives on every port, and only TCP discards the copies.
+        if self.hears_standby_ports && key.protocol() == Protocol::Udp {
+            return Err(Reason::InterfaceUnsuitable);
+        }
         let (pair, group) = (&self.pair, key.local().ip());
         let has_tags = self.rules.may_have_tags();
         let mut install = || {
@@ -204,7 +232,7 @@ unsafe impl Nic for Verbs {
     }
 
     fn receive(&mut self, frames: &mut Frames) {
-        let (receiver, pair) = (&mut self.receiver, &self.pair);
+        let (receiver, pair, first) = (&mut self.receiver, &self.pair, frames.len());
         let outcome = match &self.ipoib {
             None => receiver.receive(pair, frames, |frame, _| frame),
             Some(Ipoib { inlet, .. }) => {
@@ -212,6 +240,7 @@ unsafe impl Nic for Verbs {
             }
         };
         self.health.require("receive", outcome);
+        self.look_for_other_vlans(&frames[first..]);
     }
 
     fn refill(&mut self, buffers: &[u64]) {

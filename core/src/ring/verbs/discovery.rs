@@ -20,65 +20,103 @@ pub struct Port {
     pub number: u8,
     /// The MTU of the physical interface, which may exceed that of a VLAN on it.
     pub mtu: u32,
+    /// Its rules also match what arrives on a bond's standby ports, which Linux would drop.
+    pub hears_standby_ports: bool,
+}
+
+/// What mlx5 calls a device while the card itself joins all its ports as their bond says.
+const LAG_PREFIX: &str = "mlx5_bond";
+
+/// A rule cannot ask that a frame have no tag, or no second one. So it would take from a VLAN on
+/// this interface the frames with the same addresses and port.
+pub fn check_vlans(interface: &Interface) -> Result<(), Obstacle> {
+    if network::carries_vlans(interface.index).map_err(|_| Reason::OutOfResources)? {
+        log::info!("verbs: {:?} has VLANs on it", interface.name);
+        return Err(Obstacle::Stacked);
+    }
+    Ok(())
 }
 
 pub fn find(interface: &Interface) -> Result<Port, Obstacle> {
+    use InterfaceKind as Kind;
     let parent;
     let physical = match interface.kind {
-        InterfaceKind::Ethernet | InterfaceKind::Veth | InterfaceKind::Ipoib(_) => interface,
-        InterfaceKind::Vlan { parent: index, .. } => {
+        Kind::Ethernet | Kind::Veth | Kind::Ipoib(_) | Kind::Bond(_) => interface,
+        Kind::Vlan { parent: index, .. } => {
             parent = network::interface(index).map_err(|_| Obstacle::NoDevice)?;
-            if !matches!(parent.kind, InterfaceKind::Ethernet | InterfaceKind::Veth) {
-                return Err(Reason::InterfaceUnsuitable.into());
+            if !matches!(parent.kind, Kind::Ethernet | Kind::Veth | Kind::Bond(_)) {
+                return Err(Obstacle::Stacked);
             }
             &parent
         }
-        InterfaceKind::Bond(_) => return Err(Obstacle::Stacked),
-        InterfaceKind::Loopback | InterfaceKind::Other => return Err(Obstacle::NoDevice),
+        Kind::Loopback => return Err(Obstacle::NoDevice),
+        Kind::Other => return Err(Obstacle::Stacked),
     };
     let library = Library::get()?;
     let list = DeviceList::new(library).ok_or(Obstacle::NoDevice)?;
     let sysfs = Sysfs::of(physical);
     let lowers = sysfs.as_ref().map(Sysfs::lowers).unwrap_or_default();
+    let bond = match physical.kind {
+        Kind::Bond(bond) => Some(bond),
+        _ => None,
+    };
 
     // Opening a device is slow. Those that sysfs ties to the interface come first, and hardware that
     // is known to be another interface's is left alone.
     let may_serve = |device: &Listed| match &sysfs {
         _ if !sysfs::is_hardware(device.directory) => true,
         Some(sysfs) => (lowers.iter().chain([sysfs])).any(|it| it.has(device.name)),
-        None => physical.kind != InterfaceKind::Veth,
+        None => physical.kind != Kind::Veth,
+    };
+    let port_in_sysfs = |name| match bond {
+        Some(_) => lowers.iter().any(|port| port.has(name)).then_some(1),
+        None => sysfs.as_ref()?.port_on(name),
     };
     let mut devices: Vec<_> = (list.devices().filter(may_serve))
-        .map(|device| {
-            (
-                device.raw,
-                sysfs.as_ref().and_then(|it| it.port_on(device.name)),
-            )
-        })
+        .map(|device| (port_in_sysfs(device.name), device))
         .collect();
-    devices.sort_by_key(|(_, port)| port.is_none());
+    devices.sort_by_key(|(port, _)| port.is_none());
 
     let mut failure = None;
-    for (device, port_in_sysfs) in devices {
+    for (port_in_sysfs, device) in devices {
         // SAFETY: the list is alive.
-        match unsafe { Context::open(library, device) } {
-            Ok(context) => {
-                let number = match physical.kind {
-                    InterfaceKind::Ipoib(link) => port_by_address(&context, link.address.into()),
-                    _ => port_by_gid(&context, physical).or(port_in_sysfs),
-                };
-                if let Some(number) = number {
-                    return Ok(Port {
-                        context,
-                        number,
-                        mtu: physical.mtu,
-                    });
-                }
+        let context = match unsafe { Context::open(library, device.raw) } {
+            Ok(context) => context,
+            Err(error) => {
+                failure = failure.or(Some(explain("open a device")(error)));
+                continue;
             }
-            Err(error) => failure = failure.or(Some(explain("open a device")(error))),
+        };
+        let number = match physical.kind {
+            Kind::Ipoib(link) => port_by_address(&context, link.address.into()),
+            _ => port_by_gid(&context, physical).or(port_in_sysfs),
+        };
+        let Some(number) = number else { continue };
+        if bond.is_some() && !joins_every_port(&context, device.name) {
+            log::info!(
+                "verbs: {} is just one port of {:?}",
+                device.name,
+                physical.name
+            );
+            return Err(Obstacle::Stacked);
         }
+        return Ok(Port {
+            context,
+            number,
+            mtu: physical.mtu,
+            hears_standby_ports: bond.is_some_and(|bond| bond.active_port.is_some()),
+        });
     }
     Err(failure.unwrap_or(Obstacle::NoDevice))
+}
+
+/// With a device for each port, we would learn of a failover only after it. A frame sent from the
+/// standby port meanwhile would teach the switch to send the whole host's traffic there.
+///
+/// In switchdev mode the device has further ports, which stand for virtual functions.
+fn joins_every_port(context: &Context, name: &str) -> bool {
+    name.starts_with(LAG_PREFIX)
+        && (context.query_device()).is_ok_and(|device| device.orig_attr.phys_port_cnt == 1)
 }
 
 struct Listed<'a> {

@@ -66,7 +66,7 @@ impl Health {
     }
 
     #[cold]
-    fn fail(&mut self, obstacle: Obstacle, cause: std::fmt::Arguments<'_>) {
+    pub fn fail(&mut self, obstacle: Obstacle, cause: std::fmt::Arguments<'_>) {
         if self.failure.is_none() {
             log::info!("verbs: {cause}");
             self.failure = Some(obstacle);

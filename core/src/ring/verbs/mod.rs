@@ -24,4 +24,5 @@ mod sysfs;
 mod tests;
 
 pub use device::open;
+pub use discovery::check_vlans;
 pub use foreign::{ForeignRules, PairName};

@@ -73,6 +73,9 @@ fn a_gid_does_not_make_a_stacked_device_a_nic() {
         ip("link add link near name upper up type macvlan");
         await_running("upper");
         drop(open_near(wire));
-        assert_eq!(open_on(wire, "upper").err(), Some(Reason::NoNicRing));
+        assert_eq!(
+            open_on(wire, "upper").err(),
+            Some(Reason::InterfaceUnsuitable)
+        );
     });
 }

@@ -85,6 +85,24 @@ fn a_link_that_goes_down_is_noticed() {
 }
 
 #[test]
+fn a_frame_of_an_unseen_vlan_ends_the_ring() {
+    on_model("", "", |wire| {
+        let mut nic = open_near(wire);
+        install(&mut *nic, bound(NEAR));
+        // The id 0 only carries a priority.
+        for id in [0, 5] {
+            assert_eq!(nic.check_health(), Ok(()));
+            let mut tagged = frame(NEAR_MAC, FAR, NEAR, &numbered(0));
+            tagged[6..12].copy_from_slice(&FAR_MAC);
+            tagged.splice(12..12, [0x81, 0, 0x60, id]);
+            wire.at_far_end(|| send_frame("far", &tagged));
+            assert_eq!(next_frame(&mut *nic).1, tagged);
+        }
+        expect_alarm(&mut *nic, Reason::InterfaceUnsuitable);
+    });
+}
+
+#[test]
 fn a_failed_post_loses_only_the_sends_that_it_refused() {
     on_model("memory=300000", "post-send=5,post-receive=140", |wire| {
         let mut nic = open_near(wire);

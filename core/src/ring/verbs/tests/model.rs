@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::env;
 use std::io::Write;
-use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::PathBuf;
 use std::process::{Command, exit};
 use std::sync::LazyLock;
 
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::net::{AddressFamily, SocketType};
 
 use crate::proto::{Framing, HeaderTemplate};
 use crate::ring::nic::device::{Frame, Frames, Nic};
@@ -149,6 +150,20 @@ pub fn queue_framed(
         frame[headers..].copy_from_slice(payload);
         template.finish(frame, offloaded);
     })
+}
+
+pub fn send_frame(name: &str, frame: &[u8]) {
+    let socket = rustix::net::socket(AddressFamily::PACKET, SocketType::RAW, None).unwrap();
+    // SAFETY: an address holds only numbers, and the lengths are those of the arguments.
+    let sent = unsafe {
+        let to = libc::sockaddr_ll {
+            sll_ifindex: interface(name).index as _,
+            ..std::mem::zeroed()
+        };
+        let (fd, bytes, size) = (socket.as_raw_fd(), frame.as_ptr().cast(), size_of_val(&to));
+        libc::sendto(fd, bytes, frame.len(), 0, (&raw const to).cast(), size as _)
+    };
+    assert_eq!(sent, frame.len() as isize);
 }
 
 pub fn turns_readable(fd: RawFd) -> bool {

@@ -18,13 +18,14 @@ fn the_real_library_finds_each_device_and_no_raw_packets() {
     let reason = |name| open(&interface(name), RingStats::unpublished()).err();
     let indices = ["veth0", "veth1"].map(|name| interface(name).index);
     ip("link add link veth0 name tagged up type vlan id 5");
-    for name in ["veth0", "veth1", "tagged"] {
+    for name in ["veth1", "tagged"] {
         assert_eq!(
             reason(name).map(Reason::from),
             Some(Reason::NoRawPackets),
             "{name}"
         );
     }
+    ip("link delete tagged");
 
     // In another namespace, the same index is another interface.
     let _wire = Wire::new(1).unwrap();
