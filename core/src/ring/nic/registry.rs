@@ -260,6 +260,9 @@ impl Keeper {
             if !now.is_running && self.ring.path != Path::Xdp {
                 return Err(Obstacle::LinkDown);
             }
+            if self.ring.path == Path::Verbs {
+                verbs::check_vlans(&now)?;
+            }
             // The buffers were sized for the old MTU.
             if (now.mac, now.kind) != (then.mac, then.kind) || now.mtu > then.mtu {
                 return Err(Obstacle::Starting);
