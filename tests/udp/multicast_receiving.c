@@ -140,19 +140,23 @@ SCENARIO(two_groups_and_unicast_on_one_socket, NICS | XDP_FOUR_QUEUES) {
     expect_kernel_carried(0);
 }
 
+static bool is_left_to_kernel;
+
 static void expect_once_in_each_sink(struct flow flow) {
-    borrow_by(play_to_sinks, flow);
+    if (!is_left_to_kernel)
+        borrow_by(play_to_sinks, flow);
     peer_sends(flow, "once");
     for (int i = 0; i < sink_count; i++)
         note_datagram(sinks[i], 0);
     play_to_sinks(flow);
-    expect_kernel_carried(0);
+    if (!is_left_to_kernel)
+        expect_kernel_carried(0);
 }
 
 SCENARIO(fan_out, NICS | XDP_FOUR_QUEUES | MODEL_IPOIB) {
-    /* There mlx5 cannot steer an IPv6 group. */
-    enum family last = is_ring("model_ipoib") ? IPV4 : IPV6;
-    for (enum family family = IPV4; family <= last; family++) {
+    for (enum family family = IPV4; family <= IPV6; family++) {
+        /* There mlx5 cannot steer an IPv6 group. */
+        is_left_to_kernel = family == IPV6 && is_ring("model_ipoib");
         struct flow flow = feed(-1, peer_ip(family), group_a[family]);
         for (int i = 0; i < COUNT(sinks); i++) {
             sinks[sink_count++] = member(i ? group_a[family] : wildcard[family], group_a[family]);
