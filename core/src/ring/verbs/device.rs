@@ -46,6 +46,7 @@ pub(super) struct Verbs {
     interface: u32,
     largest_frame: usize,
     framing: Framing,
+    was_bare: bool,
     hears_standby_ports: bool,
 }
 
@@ -78,6 +79,7 @@ pub(super) fn open_with(
         context,
         number: port,
         mtu,
+        is_bare,
         hears_standby_ports,
     } = discovery::find(interface)?;
     let device = (context.query_device()).map_err(explain("query the device"))?;
@@ -133,6 +135,7 @@ pub(super) fn open_with(
         ipoib,
         pair,
         largest_frame: interface.mtu as usize + ETHERNET_HEADER + vlan.map_or(0, |_| VLAN_TAG),
+        was_bare: is_bare,
         framing: Framing {
             mac: interface.mac,
             vlan,
@@ -163,9 +166,13 @@ impl Verbs {
         lease.install(key)
     }
 
-    /// [`discovery::check_vlans`] cannot see a VLAN in another namespace. Its first frame ends the ring.
+    /// [`discovery::check_vlans`] cannot see a VLAN in another namespace. Where there may be one, the
+    /// first frame ends the ring. Elsewhere Linux would drop that too.
     #[inline]
     fn look_for_other_vlans(&mut self, frames: &[Frame]) {
+        if self.was_bare && !self.health.have_gids_changed {
+            return;
+        }
         // SAFETY: their buffers have not been refilled.
         let open = |frame: &Frame| self.framing.open(unsafe { &*frame.bytes }).err();
         if frames

@@ -22,6 +22,8 @@ pub struct Port {
     pub mtu: u32,
     /// Its rules also match what arrives on a bond's standby ports, which Linux would drop.
     pub hears_standby_ports: bool,
+    /// Its GID table, which covers every namespace, names no device on top of the interface.
+    pub is_bare: bool,
 }
 
 /// What mlx5 calls a device while the card itself joins all its ports as their bond says.
@@ -87,9 +89,12 @@ pub fn find(interface: &Interface) -> Result<Port, Obstacle> {
                 continue;
             }
         };
+        let gids = gid_table(&context).unwrap_or_default();
+        let is_own = |entry: &c::ibv_gid_entry| is_gid_of(physical, entry);
+        let port_by_gid = || gids.iter().find(|it| is_own(it))?.port_num.try_into().ok();
         let number = match physical.kind {
             Kind::Ipoib(link) => port_by_address(&context, link.address.into()),
-            _ => port_by_gid(&context, physical).or(port_in_sysfs),
+            _ => port_by_gid().or(port_in_sysfs),
         };
         let Some(number) = number else { continue };
         if bond.is_some() && !joins_every_port(&context, device.name) {
@@ -100,7 +105,9 @@ pub fn find(interface: &Interface) -> Result<Port, Obstacle> {
             );
             return Err(Obstacle::Stacked);
         }
+        let mut on_port = gids.iter().filter(|it| it.port_num == number.into());
         return Ok(Port {
+            is_bare: port_by_gid().is_some() && on_port.all(is_own),
             context,
             number,
             mtu: physical.mtu,
@@ -172,7 +179,7 @@ fn port_by_address(context: &Context, address: Address) -> Option<u8> {
         .find(|&port| context.find_gid(port, &address.gid).is_some())
 }
 
-fn port_by_gid(context: &Context, interface: &Interface) -> Option<u8> {
+fn gid_table(context: &Context) -> Option<Vec<c::ibv_gid_entry>> {
     let query = context.library._ibv_query_gid_table?;
     let room = (1..=context.query_device().ok()?.orig_attr.phys_port_cnt)
         .filter_map(|port| usize::try_from(context.query_port(port).ok()?.gid_tbl_len).ok())
@@ -182,19 +189,16 @@ fn port_by_gid(context: &Context, interface: &Interface) -> Option<u8> {
     // SAFETY: the table has `room` entries of the size given.
     let filled = unsafe { query(context.as_ptr(), table.as_mut_ptr(), room, 0, entry_size) };
     table.truncate(usize::try_from(filled).ok()?);
-
-    let entry = table.iter().find(|entry| {
-        // SAFETY: every bit pattern is a valid GID.
-        let gid = Ipv6Addr::from(unsafe { entry.gid.raw });
-        entry.ndev_ifindex == interface.index && is_gid_of(interface, gid)
-    })?;
-    entry.port_num.try_into().ok()
+    Some(table)
 }
 
 /// The table lists interfaces of every network namespace, so an index alone proves nothing. A GID
 /// is one of its interface's addresses, or is made from the MAC address.
-fn is_gid_of(interface: &Interface, gid: Ipv6Addr) -> bool {
+fn is_gid_of(interface: &Interface, entry: &c::ibv_gid_entry) -> bool {
+    // SAFETY: every bit pattern is a valid GID.
+    let gid = Ipv6Addr::from(unsafe { entry.gid.raw });
     let [a, b, c, d, e, f] = interface.mac;
-    gid.octets()[8..] == [a ^ 2, b, c, 0xff, 0xfe, d, e, f]
-        || (interface.addresses).contains(&IpAddr::V6(gid).to_canonical())
+    entry.ndev_ifindex == interface.index
+        && (gid.octets()[8..] == [a ^ 2, b, c, 0xff, 0xfe, d, e, f]
+            || (interface.addresses).contains(&IpAddr::V6(gid).to_canonical()))
 }

@@ -25,6 +25,7 @@ pub struct Health {
     /// Whether to heed what an InfiniBand subnet's manager does to the port.
     is_on_subnet: bool,
     has_subnet_changed: bool,
+    pub have_gids_changed: bool,
     failure: Option<Obstacle>,
 }
 
@@ -38,6 +39,7 @@ impl Health {
             port,
             is_on_subnet,
             has_subnet_changed: false,
+            have_gids_changed: false,
             failure: None,
         })
     }
@@ -101,6 +103,7 @@ impl Health {
             }
             // The queue pair and the address handles know both by their places in a table.
             c::IBV_EVENT_PKEY_CHANGE | c::IBV_EVENT_GID_CHANGE => {
+                self.have_gids_changed |= is_our_port();
                 (self.is_on_subnet && is_our_port()).then_some(Obstacle::Starting)
             }
             c::IBV_EVENT_DEVICE_FATAL

@@ -87,6 +87,8 @@ fn a_link_that_goes_down_is_noticed() {
 #[test]
 fn a_frame_of_an_unseen_vlan_ends_the_ring() {
     on_model("", "", |wire| {
+        // A GID does not tell what kind of device it is for.
+        ip("link add link near name upper up type macvlan");
         let mut nic = open_near(wire);
         install(&mut *nic, bound(NEAR));
         // The id 0 only carries a priority.
