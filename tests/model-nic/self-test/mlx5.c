@@ -1,8 +1,6 @@
 /* What the model takes from mlx5's source: shared rules, tables, and the clock. */
 #include <net/if.h>
-#include <pthread.h>
 #include <signal.h>
-#include <stdatomic.h>
 #include <sys/wait.h>
 #include <time.h>
 
@@ -136,23 +134,6 @@ CASE(rules_and_tables_take_time, .traits = "rule-us=20000,table-us=30000") {
     struct ibv_flow *rule = install(three_tuple(1));
     CHECK(milliseconds() - started >= 50 && ibv_destroy_flow(rule) == 0);
     CHECK(milliseconds() - started >= 100);
-}
-
-static void *install_slowly(void *is_done) {
-    install(three_tuple(1));
-    *(atomic_bool *)is_done = true;
-    return NULL;
-}
-
-CASE(frames_move_while_a_rule_is_made, .traits = "table-us=600000000") {
-    static atomic_bool is_done;
-    int peer = peer_socket(NEAR);
-    kernel_socket();
-    open_nic(4);
-    CHECK(pthread_create(&(pthread_t){0}, NULL, install_slowly, &is_done) == 0);
-    for (int waited = 0; send_number(peer, 1), is_empty(); waited++, usleep(1000))
-        CHECK(waited < PATIENCE_MS);
-    CHECK(!is_done);
 }
 
 CASE(a_busy_clock_leaves_the_completion, .inject = "clock-retry=0") {

@@ -201,20 +201,20 @@ static bool destroy_flow_now(struct ibv_flow *handle) {
     return context->table_sizes[rule->table] == 0;
 }
 
-/* A change takes effect half way through its time. */
+/* A change is in force for this long before its verb returns. */
+static uint64_t tail_us(void) { return MIN(amount_of(TRAIT_RULE_US) / 2, 2000); }
+
 struct ibv_flow *create_flow(struct ibv_qp *handle, struct ibv_flow_attr *attr) {
-    uint64_t half = amount_of(TRAIT_RULE_US) / 2;
     bool is_first;
-    await_firmware(half);
+    await_firmware(amount_of(TRAIT_RULE_US) - tail_us());
     struct ibv_flow *flow = create_flow_now(handle, attr, &is_first);
-    await_firmware(half + (is_first ? amount_of(TRAIT_TABLE_US) : 0));
+    await_firmware(tail_us() + (is_first ? amount_of(TRAIT_TABLE_US) : 0));
     return flow;
 }
 
 int destroy_flow(struct ibv_flow *handle) {
-    uint64_t half = amount_of(TRAIT_RULE_US) / 2;
-    await_firmware(half);
+    await_firmware(amount_of(TRAIT_RULE_US) - tail_us());
     bool was_last = destroy_flow_now(handle);
-    await_firmware(half + (was_last ? amount_of(TRAIT_TABLE_US) : 0));
+    await_firmware(tail_us() + (was_last ? amount_of(TRAIT_TABLE_US) : 0));
     return 0;
 }
