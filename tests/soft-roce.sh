@@ -54,11 +54,12 @@ for name in $names; do
     # For the whole workspace, which is how run.sh has just built it.
     tests=$(cargo test --workspace --lib --locked --no-run --message-format json |
         jq -r 'select(.target.name == "sockaccel_core").executable // empty')
-    tests/build.sh model-nic/libibverbs.so.1
+    tests/build.sh model-nic/libibverbs.so.1 udp.list
     commands+="
         modprobe bonding max_bonds=0 && modprobe -a 8021q tun sch_ingress cls_bpf && echo 8 >/proc/sys/vm/nr_hugepages &&
             CI=true MODEL_NIC_DIRECTORY=${RING_MODEL_NIC@Q} ${tests@Q} --ignored --test-threads 1 \\
-                verbs::tests::soft_roce || status=1"
+                verbs::tests::soft_roce || status=1
+        RING_BUILD=${RING_BUILD@Q} RING_C_IS_BUILT=1 tests/scenario.sh udp/new_vlan_ends_the_ring model || status=1"
 done
 
 if ((${#rdma_tests[@]} > 0)); then

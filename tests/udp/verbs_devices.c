@@ -45,6 +45,13 @@ SCENARIO(without_libibverbs, MODEL) {
     expect_new_flow_on_kernel("no_verbs_library");
 }
 
+/* It needs 802.1Q, so soft-roce.sh runs it. */
+SCENARIO(new_vlan_ends_the_ring, 0) {
+    struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
+    on_host("ip link add link $RING_INTERFACE name tagged type vlan id 5");
+    expect_fallback(play_both_ways, flow, "interface_unsuitable");
+}
+
 static void echo_if_any(int fd, intptr_t unused UNUSED) {
     for (int number; has_input_within(fd, NAP_MS);) {
         receive_bytes(fd, &number, sizeof number);
