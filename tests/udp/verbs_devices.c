@@ -47,6 +47,8 @@ SCENARIO(without_libibverbs, MODEL) {
 
 /* It needs 802.1Q, so soft-roce.sh runs it. */
 SCENARIO(new_vlan_ends_the_ring, 0) {
+    /* That kernel drops what is sent while the qdisc is added, which the model would do later. */
+    on_host("tc qdisc add dev $RING_INTERFACE clsact");
     struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
     on_host("ip link add link $RING_INTERFACE name tagged type vlan id 5");
     expect_fallback(play_both_ways, flow, "interface_unsuitable");
