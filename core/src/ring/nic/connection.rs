@@ -8,6 +8,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use super::NicRing;
 use super::ring::Inner;
+use rustix::thread::CapabilitySet;
+
+use super::slow_rules::SlowRules;
 use super::transmitter::Transmitter;
 use crate::handover::{Refusal, Retry};
 use crate::proto::FlowKey;
@@ -19,7 +22,7 @@ use crate::ring::{FlowOwner, SinkId};
 use crate::shm::ledger::{Ledger, Phase};
 use crate::stats::{Reason, RingCounter};
 use crate::sys::clock::Cycle;
-use crate::sys::{allocator, clock, fault, lock};
+use crate::sys::{allocator, clock, fault, lock, privilege};
 
 /// The peer sends again whatever is dropped past this.
 const MOST_HELD: usize = 1024;
@@ -40,6 +43,9 @@ pub struct Connection {
     awaits_bytes: AtomicBool,
     awaits_room: AtomicBool,
     ending: OnceLock<Refusal>,
+    /// What has come of [`Self::steer_ahead`].
+    early_rule: OnceLock<Result<(), Refusal>>,
+    is_closing: AtomicBool,
 }
 
 struct State {
@@ -89,6 +95,8 @@ impl Connection {
             awaits_bytes: AtomicBool::new(false),
             awaits_room: AtomicBool::new(false),
             ending: OnceLock::new(),
+            early_rule: OnceLock::new(),
+            is_closing: AtomicBool::new(false),
         })
     }
 
@@ -99,9 +107,70 @@ impl Connection {
 
     /// Installs the steering rule. Segments are held until [`Self::start`] or [`Self::release`].
     pub fn steer(self: &Arc<Self>) -> Result<(), Refusal> {
+        let sink = self.attach()?;
+        match &self.ring.slow_rules {
+            Some(rules) if self.early_rule() != Some(Ok(())) => {
+                rules.install(&self.ring, (self.key, sink.tag()), || true)
+            }
+            // The ring may have been shut down since.
+            Some(_) => self.ring.failure().map_or(Ok(()), Err),
+            None => Ok(()),
+        }
+    }
+
+    fn attach(self: &Arc<Self>) -> Result<SinkId, Refusal> {
+        if let Some(sink) = lock(&self.state).sink {
+            return Ok(sink);
+        }
         let sink = self.ring.attach(self.key, Arc::clone(self))?;
         lock(&self.state).sink = Some(sink);
-        Ok(())
+        Ok(sink)
+    }
+
+    /// Has the service thread install a rule that is slow, and says whether that is under way. The
+    /// owner is told when it is over, since segments are held from then on.
+    pub fn steer_ahead(self: &Arc<Self>) -> Result<bool, Refusal> {
+        match (&self.ring.slow_rules, self.early_rule()) {
+            (_, Some(outcome)) => outcome.map(|()| false),
+            _ if lock(&self.state).sink.is_some() => {
+                // A segment shows that the rule is in force, sooner than the firmware does.
+                self.ring.poll();
+                let is_in_force = !lock(&self.state).held.is_empty();
+                match is_in_force {
+                    true => (self.early_rule.get_or_init(|| Ok(()))).map(|()| false),
+                    false => Ok(true),
+                }
+            }
+            // Otherwise the guardian makes it, and only for a socket that it has.
+            (Some(rules), None) if privilege::has(CapabilitySet::NET_RAW) => {
+                self.attach()?;
+                rules.install_later(self);
+                Ok(true)
+            }
+            _ => Ok(false),
+        }
+    }
+
+    pub fn early_rule(&self) -> Option<Result<(), Refusal>> {
+        self.early_rule.get().copied()
+    }
+
+    /// The service thread's part of [`Self::steer_ahead`].
+    pub(super) fn install_rule(self: &Arc<Self>, rules: &SlowRules) {
+        let sink = || lock(&self.state).sink;
+        if let Some(tag) = sink().map(SinkId::tag) {
+            let outcome = rules.install(&self.ring, (self.key, tag), || sink().is_some());
+            // The segments that were taken for proof may have come through an older rule.
+            if let Err(Err(refusal)) = self.early_rule.set(outcome) {
+                self.end(refusal);
+            }
+            self.owner.on_event();
+        }
+    }
+
+    /// Its last segments may then take the slower way, through a rule that is yet to be removed.
+    pub fn note_closing(&self) {
+        self.is_closing.store(true, Relaxed);
     }
 
     pub fn start(self: &Arc<Self>, mut engine: Engine, ledger: Option<Ledger>) {
@@ -158,7 +227,15 @@ impl Connection {
     /// Removes the steering rule, and returns the frames that the kernel has yet to see.
     pub fn release(&self) -> Vec<Vec<u8>> {
         let sink = lock(&self.state).sink.take();
-        sink.inspect(|&sink| self.ring.detach(&self.key, sink));
+        let may_be_late = self.is_closing.load(Relaxed) && self.early_rule() == Some(Ok(()));
+        match (sink, self.ring.slow_rules.as_ref().filter(|_| may_be_late)) {
+            (Some(sink), Some(rules)) => {
+                rules.remove_later(&self.ring, self.key);
+                self.ring.detach_sink(sink);
+            }
+            (Some(sink), None) => self.ring.detach(&self.key, sink),
+            (None, _) => {}
+        }
         std::mem::take(&mut lock(&self.state).held)
     }
 

@@ -66,6 +66,16 @@ pub struct Traits {
     pub make_diverter: Option<MakeDiverter>,
 }
 
+/// The steering rules of a device whose firmware takes up to milliseconds over each. Frames move
+/// meanwhile, on other threads. A change calls the program's allocator, as libibverbs does.
+pub trait RuleTable: Send + Sync {
+    /// As [`Nic::install`].
+    fn install(&self, key: &FlowKey, tag: FlowTag) -> Result<(), Reason>;
+
+    /// As [`Nic::remove`]. After a failure only closing the device gets rid of the rule.
+    fn remove(&self, key: &FlowKey) -> sys::Result<()>;
+}
+
 /// One interface's queues, used by one thread at a time. It is opened on the service thread, and a
 /// forked child never touches or drops it. Dropping it removes its rules and frees everything.
 ///
@@ -84,6 +94,12 @@ pub unsafe trait Nic: Send {
     /// Asked once.
     fn traits(&self) -> Traits {
         Traits::default()
+    }
+
+    /// If there is one, the ring uses it in place of `install` and `remove`, and drops it before the
+    /// device. Such a device has no [`Diverter`].
+    fn slow_rules(&self) -> Option<Arc<dyn RuleTable>> {
+        None
     }
 
     /// A descriptor whose copy keeps the rules in force after this process has died.

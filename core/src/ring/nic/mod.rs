@@ -9,6 +9,7 @@ mod port;
 mod registry;
 mod ring;
 mod sink;
+mod slow_rules;
 mod timer_queue;
 mod transmitter;
 
@@ -17,7 +18,7 @@ pub use inbox::{Diversion, Inbox, SourceFilter, Subscription};
 pub use obstacle::Obstacle;
 pub use registry::{
     TICK, are_all_closed, check_possible, choose_path, find, has_verbs_devices, is_possible,
-    is_possible_under, is_verbs_possible_under, network_revision, open_verbs_rings, shut_down_all,
-    shut_down_unlent,
+    is_possible_under, is_verbs_possible_under, network_revision, open_verbs_rings,
+    remove_overdue_rules, shut_down_all, shut_down_unlent,
 };
 pub use ring::{IN_FLIGHT, NicRing, Steering};

@@ -3,16 +3,15 @@
 use arrayvec::ArrayVec;
 use rustc_hash::FxHashSet;
 
-use super::Obstacle;
 use super::device::{Frame, Frames, Nic};
 use crate::handover::Refusal;
 use crate::proto::tcp::{Micros, Segment, complete_checksum, parse_segment};
 use crate::proto::{FlowKey, FrameError, Framing, Protocol, parse_frame};
 use crate::ring::{BATCH, Batch, FlowTag, Sink, SteeringTable};
 use crate::shm::datagram::Envelope;
-use crate::stats::{Reason, RingCounter};
+use crate::stats::RingCounter;
+use crate::sys::clock;
 use crate::sys::raw_ip::Injector;
-use crate::sys::{clock, program_heap};
 use crate::{capture, guardian};
 
 /// What a sink is lent of a receive buffer.
@@ -34,10 +33,8 @@ pub struct Port {
     framing: Framing,
     pub injector: Injector,
     rules: FxHashSet<FlowKey>,
-    /// Whether changing a rule calls the program's allocator, as libibverbs does.
-    uses_program_heap: bool,
-    /// Rules that could not be removed when they were lifted. Their frames are passed on.
-    overdue: Vec<FlowKey>,
+    /// Whether a rule can outlast its sinks. Its frames are then passed on.
+    pub has_slow_rules: bool,
     /// When the last batch with a TCP segment was taken.
     pub time: Micros,
     /// The buffers of the batch that is being dispatched.
@@ -49,22 +46,21 @@ impl Port {
         nic: Box<dyn Nic>,
         framing: Framing,
         injector: Injector,
-        uses_program_heap: bool,
+        has_slow_rules: bool,
     ) -> Self {
         Self {
             nic,
             framing,
             injector,
             rules: FxHashSet::default(),
-            uses_program_heap,
-            overdue: Vec::new(),
+            has_slow_rules,
             time: 0,
             spent: ArrayVec::new(),
         }
     }
 
     pub fn install_rule(&mut self, key: FlowKey, tag: FlowTag) -> Result<(), Refusal> {
-        self.change_rules(|nic| nic.install(&key, tag))?;
+        self.nic.install(&key, tag)?;
         self.rules.insert(key);
         Ok(())
     }
@@ -72,28 +68,8 @@ impl Port {
     /// Sends the key's frames to the kernel again, while its sinks still take those under way.
     pub fn lift_rule(&mut self, key: &FlowKey) {
         if self.rules.remove(key) {
-            self.overdue.push(*key);
-            self.remove_overdue();
+            self.nic.remove(*key);
         }
-    }
-
-    pub fn has_overdue(&self) -> bool {
-        !self.overdue.is_empty()
-    }
-
-    pub fn remove_overdue(&mut self) {
-        let _ = self.change_rules(|_| Ok(()));
-    }
-
-    /// Removes the overdue rules first, since one may be in the way of a new one.
-    fn change_rules<T>(
-        &mut self,
-        change: impl FnOnce(&mut dyn Nic) -> Result<T, Reason>,
-    ) -> Result<T, Refusal> {
-        let enter = || program_heap::try_enter().ok_or(Obstacle::Starting.refusal());
-        let _presence = self.uses_program_heap.then(enter).transpose()?;
-        (self.overdue.drain(..)).for_each(|key| self.nic.remove(key));
-        Ok(change(&mut *self.nic)?)
     }
 
     /// A device's rule also matches what only the kernel can deal with, such as a first fragment.
@@ -191,7 +167,7 @@ impl Port {
             return Ok(deliver(&key) || deliver(&key.on_any_address()));
         }
         Ok(batch.deliver(frame.tag, &key, &arrival)
-            || self.uses_program_heap && self.pass_to_kernel(bytes))
+            || self.has_slow_rules && self.pass_to_kernel(bytes))
     }
 
     /// Says whether it found a taker. One with no sink may have matched just before a give-back.

@@ -119,7 +119,17 @@ pub fn shut_down_all(reason: Reason) -> bool {
     shut_down(reason, |_| true)
 }
 
-/// The same for a process that has dropped its privileges.
+/// Leaves the service thread no rule to remove, in case it never gets to that.
+pub fn remove_overdue_rules() {
+    let open = |entry: &Entry| match entry {
+        Entry::Open(ring) => Some(Arc::clone(ring)),
+        _ => None,
+    };
+    let rings = Vec::from_iter(lock(RINGS.get()).values().filter_map(open));
+    rings.iter().for_each(|ring| ring.remove_overdue_rules());
+}
+
+/// The same as [`shut_down_all`] for a process that has dropped its privileges.
 pub fn shut_down_unlent() -> bool {
     shut_down(Reason::NoPrivilege, |ring| !is_lent(ring))
 }

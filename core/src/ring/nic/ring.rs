@@ -10,6 +10,7 @@ use std::time::Duration;
 use super::inbox::Sleepers;
 use super::port::{FrameSink, Port};
 use super::sink::NicSink;
+use super::slow_rules::SlowRules;
 use super::timer_queue::TimerQueue;
 use super::transmitter::Transmitter;
 use super::{Connection, Inbox, Obstacle, Subscription};
@@ -39,9 +40,14 @@ pub struct Device {
 }
 
 impl Device {
+    /// It leaves a slow rule to the caller.
     fn attach(&mut self, key: FlowKey, sink: NicSink) -> Result<SinkId, Refusal> {
         let owner = sink.socket_number();
-        (self.table).attach(key, sink, owner, |tag| self.port.install_rule(key, tag))
+        let install = |tag| match self.port.has_slow_rules {
+            true => Ok(()),
+            false => self.port.install_rule(key, tag),
+        };
+        self.table.attach(key, sink, owner, install)
     }
 }
 
@@ -53,6 +59,7 @@ pub struct NicRing {
     pub framing: Framing,
     next_hops: Option<Arc<dyn NextHops>>,
     inner: Mutex<Inner>,
+    pub(super) slow_rules: Option<SlowRules>,
     pub(super) timers: TimerQueue,
     sleepers: Arc<Sleepers>,
     is_armed: AtomicBool,
@@ -84,7 +91,13 @@ impl NicRing {
             accepts_unfinished_checksum: traits.accepts_unfinished_checksum,
             ..framing
         };
-        let port = Port::new(nic, framing, Injector::open(interface), path == Path::Verbs);
+        let slow_rules = nic.slow_rules().map(SlowRules::new);
+        let port = Port::new(
+            nic,
+            framing,
+            Injector::open(interface),
+            slow_rules.is_some(),
+        );
         let table = SteeringTable::new(stats);
         Self {
             interface,
@@ -92,6 +105,7 @@ impl NicRing {
             framing,
             next_hops,
             inner: Mutex::new(Some(Device { table, port })),
+            slow_rules,
             timers: TimerQueue::default(),
             sleepers: Arc::default(),
             is_armed: AtomicBool::new(false),
@@ -195,6 +209,10 @@ impl NicRing {
                 }
             }
         }
+        drop(inner);
+        if let Some(rules) = &self.slow_rules {
+            refusal = self.install_slowly(rules, attached).unwrap_or(refusal);
+        }
         (!attached.is_empty()).then_some(()).ok_or(refusal)
     }
 
@@ -212,6 +230,32 @@ impl NicRing {
             return Err(Reason::RuleRefused.into());
         }
         Ok(sink)
+    }
+
+    /// Detaches the sinks whose rules are refused, and gives the last refusal.
+    fn install_slowly(
+        &self,
+        rules: &SlowRules,
+        attached: &mut Vec<(FlowKey, SinkId)>,
+    ) -> Option<Refusal> {
+        let (mut next, mut refusal) = (0, None);
+        while let Some(&(key, sink)) = attached.get(next) {
+            if let Err(latest) = rules.install(self, (key, sink.tag()), || true) {
+                let of_key = attached.iter().filter(|(other, _)| *other == key);
+                self.remove(&Vec::from_iter(of_key.copied()), Duration::ZERO);
+                attached.retain(|(other, _)| *other != key);
+                refusal = Some(latest);
+            } else {
+                next += 1;
+            }
+            // This is the service thread, which other flows' timers depend on.
+            self.serve_due();
+        }
+        refusal
+    }
+
+    pub(super) fn count_refused_rule(&self) {
+        (lock(&self.inner).as_ref()).inspect(|it| it.table.stats.add(RingCounter::RulesRefused, 1));
     }
 
     /// Frees the pages that a burst has left in an inbox. Its socket is locked.
@@ -236,16 +280,38 @@ impl NicRing {
         self.remove(&[(*key, sink)], Duration::ZERO);
     }
 
+    /// The same, but its rule stays for now.
+    pub(super) fn detach_sink(&self, sink: SinkId) {
+        self.drain_and_detach(&mut lock(&self.inner), [sink]);
+    }
+
+    /// Removes the rules that were left to the service thread.
+    pub(super) fn remove_overdue_rules(&self) {
+        if let Some(rules) = self.slow_rules.as_ref().filter(|it| it.has_overdue()) {
+            rules.remove_overdue(self, usize::MAX);
+        }
+    }
+
     /// Removes every rule, whoever it was for. The service thread then closes the device.
     pub(super) fn shut_down(&self, obstacle: Obstacle) {
         self.fail(obstacle);
         let sinks = lock(&self.inner)
             .as_ref()
             .map(|ring| Vec::from_iter(ring.table.sinks().map(|(key, id, _)| (key, id))));
+        self.remove_overdue_rules();
         self.remove(&sinks.unwrap_or_default(), IN_FLIGHT);
     }
 
     fn remove(&self, sinks: &[(FlowKey, SinkId)], grace: Duration) {
+        let ids = sinks.iter().map(|&(_, sink)| sink);
+        if let Some(rules) = &self.slow_rules {
+            sinks.iter().for_each(|&(key, _)| rules.remove(self, key));
+            let lifted = Moment::now();
+            while lifted.elapsed() < grace {
+                sys::pause(grace.saturating_sub(lifted.elapsed()));
+            }
+            return self.drain_and_detach(&mut lock(&self.inner), ids);
+        }
         let mut inner = lock(&self.inner);
         if let Some(ring) = &mut *inner {
             for &(key, sink) in sinks {
@@ -260,9 +326,13 @@ impl NicRing {
         while lifted.elapsed() < grace {
             self.dispatch(&mut inner);
         }
-        self.drain(&mut inner);
-        if let Some(ring) = &mut *inner {
-            for &(_, sink) in sinks {
+        self.drain_and_detach(&mut inner, ids);
+    }
+
+    fn drain_and_detach(&self, inner: &mut Inner, sinks: impl IntoIterator<Item = SinkId>) {
+        self.drain(inner);
+        if let Some(ring) = inner {
+            for sink in sinks {
                 ring.table.detach(sink);
             }
         }
@@ -336,15 +406,23 @@ impl NicRing {
     }
 
     /// The service thread's round: frames that the program has left, and the timers.
-    pub(super) fn tick(&self) {
+    pub(super) fn tick(self: &Arc<Self>) {
+        self.serve_due();
+        if let Some(rules) = self.slow_rules.as_ref().filter(|it| it.has_overdue()) {
+            rules.start_task(self);
+        }
+        if let Some(refusal) = self.failure() {
+            (self.timers.due_by(Micros::MAX).iter())
+                .for_each(|connection| connection.end(refusal.reason.into()));
+        }
+        self.report_endings();
+    }
+
+    /// Takes no socket's lock.
+    fn serve_due(&self) {
         self.is_ticking.store(true, Release);
         let mut inner = lock(&self.inner);
         self.drain(&mut inner);
-        let port = inner.as_mut().map(|ring| &mut ring.port);
-        if let Some(port) = port.filter(|port| port.has_overdue()) {
-            port.remove_overdue();
-            self.drain(&mut inner);
-        }
         let (mut transmitter, now) = (Transmitter::new(&mut *inner), clock::monotonic());
         for connection in self.timers.due_by(now) {
             connection.serve(&mut transmitter, now, true);
@@ -352,11 +430,6 @@ impl NicRing {
         drop(transmitter);
         drop(inner);
         self.is_ticking.store(false, Release);
-        if let Some(refusal) = self.failure() {
-            (self.timers.due_by(Micros::MAX).iter())
-                .for_each(|connection| connection.end(refusal.reason.into()));
-        }
-        self.report_endings();
     }
 
     /// If the program has stopped polling for its connections, returns a descriptor for the
@@ -440,8 +513,8 @@ impl NicRing {
     }
 
     pub(super) fn has_rules(&self) -> bool {
-        (lock(&self.inner).as_ref())
-            .is_some_and(|ring| !ring.table.is_empty() || ring.port.has_overdue())
+        let has_sinks = (lock(&self.inner).as_ref()).is_some_and(|ring| !ring.table.is_empty());
+        has_sinks || self.slow_rules.as_ref().is_some_and(SlowRules::has_overdue)
     }
 
     pub fn anchor(&self) -> Option<RawFd> {
@@ -450,10 +523,13 @@ impl NicRing {
 
     /// Closes the device, unless a sink is attached.
     pub(super) fn close_if_unused(&self) -> bool {
-        let mut inner = lock(&self.inner);
-        let closed = inner.take_if(|ring| ring.table.is_empty());
-        let is_closed = inner.is_none();
-        drop((inner, closed));
+        let take = || lock(&self.inner).take_if(|ring| ring.table.is_empty());
+        drop(
+            self.slow_rules
+                .as_ref()
+                .map_or_else(take, |rules| rules.close(take)),
+        );
+        let is_closed = lock(&self.inner).is_none();
         self.sleepers.wake();
         is_closed
     }

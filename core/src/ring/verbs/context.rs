@@ -216,3 +216,9 @@ impl Context {
         unsafe { Owned::new(|| create(pair, rule), destroy) }
     }
 }
+
+/// From Connect-IB on, and BlueField. udev may have changed the device's name.
+pub fn is_mlx5(device: &c::ibv_device_attr) -> bool {
+    const MELLANOX: u32 = 0x02c9;
+    device.vendor_id == MELLANOX && matches!(device.vendor_part_id, 0x1011..0x2000 | 0xa2d0..)
+}

@@ -4,25 +4,20 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use zerocopy::IntoBytes;
-
 use super::bindings as c;
 use super::device_pages::Mappings;
 use super::discovery::{self, Port};
-use super::foreign::PairName;
 use super::health::Health;
-use super::ipoib::Ipoib;
+use super::ipoib::{Ipoib, Memberships};
 use super::library::explain;
 use super::queue_pair::{QueuePair, Transport};
 use super::receiver::Receiver;
-use super::rules::Rules;
 use super::sender::Sender;
-use crate::guardian::Lease;
-use crate::handover::Refusal;
-use crate::proto::{ETHERNET_HEADER, FlowKey, FrameError, Framing, Protocol};
+use super::steerer::Steerer;
+use crate::proto::{ETHERNET_HEADER, FlowKey, FrameError, Framing};
 use crate::ring::FlowTag;
 use crate::ring::nic::Obstacle;
-use crate::ring::nic::device::{Frame, Frames, NextHops, Nic};
+use crate::ring::nic::device::{Frame, Frames, NextHops, Nic, RuleTable};
 use crate::stats::{Reason, RingStats};
 use crate::sys::await_condition;
 use crate::sys::network::subnet::{self, OpenManager};
@@ -35,19 +30,15 @@ const DRAIN_LIMIT: Duration = Duration::from_millis(100);
 
 /// The fields are in the order in which they have to be destroyed.
 pub(super) struct Verbs {
-    rules: Rules,
-    /// The guardian makes the rules of a process that has dropped its privileges.
-    lease: Option<Lease>,
+    pub steerer: Arc<Steerer>,
     receiver: Receiver,
     sender: Sender,
     health: Health,
     pub ipoib: Option<Ipoib>,
-    pub pair: QueuePair,
-    interface: u32,
+    pub pair: Arc<QueuePair>,
     largest_frame: usize,
     framing: Framing,
     was_bare: bool,
-    hears_standby_ports: bool,
 }
 
 // SAFETY: libibverbs ties no object to a thread, and the pointers lead only to what `Verbs` owns.
@@ -125,10 +116,17 @@ pub(super) fn open_with(
     };
     let (name, depths) = (&interface.name, pair.depths);
     log::debug!("verbs: {name:?} is port {port}, with {depths:?}");
+    let pair = Arc::new(pair);
+    let members = (ipoib.as_ref()).map(|ipoib| Memberships::new(ipoib, &device.orig_attr));
+    let steerer = Steerer::new(
+        &pair,
+        &device.orig_attr,
+        interface,
+        members,
+        hears_standby_ports,
+    );
     Ok(Verbs {
-        rules: Rules::new(interface, port, pair.received.has_tags()),
-        lease: None,
-        interface: interface.index,
+        steerer: Arc::new(steerer),
         receiver,
         sender: Sender::new(&pair, &device, stats),
         health,
@@ -141,31 +139,10 @@ pub(super) fn open_with(
             vlan,
             accepts_unfinished_checksum: false,
         },
-        hears_standby_ports,
     })
 }
 
 impl Verbs {
-    fn install_by_guardian(&mut self, key: &FlowKey) -> Result<(), Refusal> {
-        let lease = match &mut self.lease {
-            Some(lease) => lease,
-            none => {
-                let name = PairName {
-                    // SAFETY: the queue pair is alive.
-                    handle: unsafe { (*self.pair.as_ptr()).handle },
-                    port: self.pair.port.into(),
-                };
-                let commands = &self.pair.context.commands.fd;
-                none.insert(Lease::of_queue_pair(
-                    self.interface,
-                    commands,
-                    name.as_bytes(),
-                )?)
-            }
-        };
-        lease.install(key)
-    }
-
     /// [`discovery::check_vlans`] cannot see a VLAN in another namespace. Where there may be one, the
     /// first frame ends the ring. Elsewhere Linux would drop that too.
     #[inline]
@@ -194,44 +171,16 @@ impl Verbs {
 unsafe impl Nic for Verbs {
     fn install(&mut self, key: &FlowKey, tag: FlowTag) -> Result<(), Reason> {
         self.health.verdict()?;
-        // What a switch floods arrives on every port, and only TCP discards the copies.
-        if self.hears_standby_ports && key.protocol() == Protocol::Udp {
-            return Err(Reason::InterfaceUnsuitable);
-        }
-        let (pair, group) = (&self.pair, key.local().ip());
-        let has_tags = self.rules.may_have_tags();
-        let mut install = || {
-            let installed = self.rules.install(pair, key, tag);
-            installed.map_err(|error| match explain("install a steering rule")(error) {
-                Obstacle::NoPrivilege => Reason::NoPrivilege,
-                _ => Reason::RuleRefused,
-            })
-        };
-        let installed = match &mut self.ipoib {
-            Some(ipoib) if pair.needs_attaching() && group.is_multicast() => match has_tags {
-                true => ipoib.steer_group(pair, key, install),
-                false => Err(Reason::GroupCopies),
-            },
-            _ => install(),
-        };
-        match installed {
-            Err(Reason::NoPrivilege) => self.install_by_guardian(key).map_err(|it| it.reason),
-            installed => installed,
-        }
+        self.steerer.install(key, tag)
     }
 
     fn remove(&mut self, key: FlowKey) {
-        self.pair.context.follow_descriptors();
-        // Only closing the device gets rid of a rule that it keeps.
-        let outcome = match &self.lease {
-            Some(lease) if !self.rules.has(&key) => lease.remove(&key),
-            _ => self.rules.remove(&key),
-        };
+        let outcome = self.steerer.remove(&key);
         self.health.require("remove a steering rule", outcome);
-        if let Some(ipoib) = &mut self.ipoib {
-            let outcome = ipoib.follow_removal(&self.pair, &key);
-            self.health.require("detach from a group", outcome);
-        }
+    }
+
+    fn slow_rules(&self) -> Option<Arc<dyn RuleTable>> {
+        Some(self.steerer.clone())
     }
 
     fn anchor(&self) -> RawFd {
@@ -311,7 +260,7 @@ unsafe impl Nic for Verbs {
 
     fn check_health(&mut self) -> Result<(), Obstacle> {
         // A guardian that has died has left its rules in the NIC, until the device is closed.
-        if self.lease.as_ref().is_some_and(Lease::has_lapsed) {
+        if self.steerer.has_lease_lapsed() {
             return Err(Obstacle::NoPrivilege);
         }
         self.health.take_events(&self.pair.context);
@@ -327,11 +276,7 @@ impl Drop for Verbs {
     fn drop(&mut self) {
         let (pair, context) = (&self.pair, &self.pair.context);
         context.follow_descriptors();
-        self.rules.clear();
-        self.lease = None;
-        if let Some(ipoib) = &mut self.ipoib {
-            ipoib.groups.clear(pair);
-        }
+        self.steerer.clear();
         if self.health.verdict().is_ok() {
             self.sender.drain(pair, DRAIN_LIMIT);
         }

@@ -19,6 +19,7 @@ mod queue_pair;
 mod receiver;
 mod rules;
 mod sender;
+mod steerer;
 mod sysfs;
 #[cfg(test)]
 mod tests;

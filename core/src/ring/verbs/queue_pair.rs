@@ -76,6 +76,11 @@ pub struct QueuePair {
     pub largest_inline: usize,
 }
 
+// SAFETY: libibverbs ties no object to a thread.
+unsafe impl Send for QueuePair {}
+// SAFETY: one thread at a time posts and polls. Others only change rules, which the library allows.
+unsafe impl Sync for QueuePair {}
+
 impl QueuePair {
     /// Makes the deepest queues that fit in RLIMIT_MEMLOCK, ready to send and receive.
     pub fn open(

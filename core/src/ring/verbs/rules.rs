@@ -125,6 +125,13 @@ impl Rules {
         self.installed.contains_key(key)
     }
 
+    /// Whether its table would be empty without it, as far as we know. mlx5 has one for each
+    /// priority, and one for all groups.
+    pub fn is_last_in_table(&self, key: &FlowKey) -> bool {
+        let table = |key: &FlowKey| (!key.is_multicast()).then_some(key.is_connected());
+        self.has(key) && !(self.installed.keys()).any(|it| it != key && table(it) == table(key))
+    }
+
     pub fn may_have_tags(&self) -> bool {
         self.tags != Tags::Refused
     }

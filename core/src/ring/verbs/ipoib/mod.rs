@@ -18,7 +18,7 @@ pub use resolver::Subnet;
 
 use super::bindings as c;
 use super::completions::Completion;
-use super::context::Context;
+use super::context::{Context, is_mlx5};
 use super::queue_pair::{QueuePair, Transport};
 use crate::proto::FlowKey;
 use crate::proto::ipoib::{self, Address, Gid};
@@ -44,10 +44,7 @@ fn mtu_bytes(code: u32) -> usize {
 pub struct Ipoib {
     pub directory: Arc<Directory>,
     pub outbox: Outbox,
-    pub groups: Groups,
     pub inlet: Inlet,
-    /// The group that each such rule has made us a member of.
-    members: FxHashMap<FlowKey, Gid>,
 }
 
 impl Ipoib {
@@ -100,16 +97,32 @@ impl Ipoib {
         let directory = Directory::new(interface.index, resolver);
         let this = Self {
             outbox: Outbox::new(Arc::clone(&directory), pair.depths.send, queue_key),
-            groups: Groups::new(&device.orig_attr),
             inlet: Inlet {
                 own_gid,
                 own_mac: interface.mac,
                 gets_copies: pair.needs_attaching(),
             },
             directory,
-            members: FxHashMap::default(),
         };
         Ok((pair, this))
+    }
+}
+
+/// The attachments that groups' rules need.
+pub struct Memberships {
+    directory: Arc<Directory>,
+    pub groups: Groups,
+    /// The group that each such rule has made us a member of.
+    members: FxHashMap<FlowKey, Gid>,
+}
+
+impl Memberships {
+    pub fn new(ipoib: &Ipoib, device: &c::ibv_device_attr) -> Self {
+        Self {
+            directory: Arc::clone(&ipoib.directory),
+            groups: Groups::new(device),
+            members: FxHashMap::default(),
+        }
     }
 
     /// Attaches for as long as the rule that `install` makes lasts.
@@ -136,12 +149,6 @@ impl Drop for Ipoib {
         self.outbox.clear();
         self.directory.close();
     }
-}
-
-/// From Connect-IB on, and BlueField. udev may have changed the device's name.
-fn is_mlx5(device: &c::ibv_device_attr) -> bool {
-    const MELLANOX: u32 = 0x02c9;
-    device.vendor_id == MELLANOX && matches!(device.vendor_part_id, 0x1011..0x2000 | 0xa2d0..)
 }
 
 /// A port can be both a full and a limited member. The interface's key always has the top bit.

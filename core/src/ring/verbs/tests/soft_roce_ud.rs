@@ -87,7 +87,8 @@ fn a_ud_queue_pair_stays_attached_until_the_last_member_leaves() {
         .await_group(group.into())
         .unwrap();
     let change = |nic: &mut Verbs, gid, joins: bool| {
-        let (pair, groups) = (&nic.pair, &mut nic.ipoib.as_mut().unwrap().groups);
+        let mut state = nic.steerer.state.lock().unwrap();
+        let (pair, groups) = (&nic.pair, &mut state.memberships.as_mut().unwrap().groups);
         match joins {
             true => groups.join(pair, gid, path.lid),
             false => groups.leave(pair, gid).map_err(|_| Reason::DeviceFailed),

@@ -209,3 +209,17 @@ fn stamps_are_nanoseconds_whichever_clock_the_nic_keeps() {
         });
     }
 }
+
+#[test]
+fn a_flow_table_is_built_once() {
+    let report = on_model("", "", |wire| {
+        let mut nic = open_near(wire);
+        let tcp = FlowKey::connected(Protocol::Tcp, NEAR.parse().unwrap(), FAR.parse().unwrap());
+        for key in [tcp, bound(NEAR), bound(NEAR_V6), bound("239.1.2.3:7000")].repeat(3) {
+            install(&mut *nic, key);
+            nic.remove(key);
+        }
+    });
+    let names = ["tables_created", "rules_created"];
+    report.inspect(|report| assert_eq!(names.map(|name| report[name]), [3, 12 + 3]));
+}
