@@ -141,6 +141,19 @@ impl Member {
     /// What to report now, if anything. `arrivals` and `congestions` were read before.
     #[inline]
     fn due(&mut self, arrivals: u64, congestions: u64) -> Events {
+        (self.try_due(arrivals, congestions))
+            .unwrap_or_else(|| self.due_again(arrivals, congestions))
+    }
+
+    /// A take-over by the service thread may just have ended.
+    #[cold]
+    fn due_again(&mut self, arrivals: u64, congestions: u64) -> Events {
+        self.try_due(arrivals, congestions).unwrap_or(0)
+    }
+
+    /// Gives `None` if the flow is moving. Whatever moves it also has the member looked at again.
+    #[inline(always)]
+    fn try_due(&mut self, arrivals: u64, congestions: u64) -> Option<Events> {
         let wanted = self.interest.0.events & ANY | BROKEN;
         let mut triggers = wanted;
         if self.interest.has(EDGE) {
@@ -151,16 +164,17 @@ impl Member {
             triggers &= self.edges | arrived | drained;
         }
         if triggers == 0 || self.status != Status::Armed {
-            return 0;
+            return Some(0);
         }
+        // In this order, each event is either the kernel's or already shows among the ring's.
+        let (revision, kernel_share) = (self.link.revision(), self.link.kernel_share(wanted));
         let mut ready = self.link.ring_events(wanted, 0);
-        let kernel_share = self.link.kernel_share(wanted);
         let may_have_moved =
             || triggers & !ready & READABLE != 0 && self.link.channel.is_recalled();
         if self.kernel_is_eventful || kernel_share & WRITABLE != 0 || may_have_moved() {
-            // Whatever spoils the answer also has the member looked at again.
-            let Some(events) = self.link.outside_transit(|| self.kernel.events(ANY)) else {
-                return 0;
+            let Some(events) = (self.link).outside_transit(revision, || self.kernel.events(ANY))
+            else {
+                return Some(self.link.standing_events() & wanted).filter(|it| it & triggers != 0);
             };
             self.kernel_is_eventful = events & !WRITABLE != 0;
             self.link.note_kernel_events(events);
@@ -169,9 +183,9 @@ impl Member {
         if ready & triggers == 0 {
             // Room on the ring comes without an edge from the kernel, so that one is kept.
             self.edges &= wanted & !kernel_share;
-            return 0;
+            return Some(0);
         }
-        ready
+        Some(ready)
     }
 
     #[inline]

@@ -72,6 +72,8 @@ pub struct Link<C: ?Sized> {
     on_ring: AtomicU32,
     /// EPOLLERR, while the socket holds an error.
     held_error: AtomicU32,
+    /// What the kernel socket showed as a take-over began, until that is over.
+    standing: AtomicU32,
     /// Counts the changes that oblige a waiter to look at the socket again, in twos. It is odd
     /// during a [`Transit`].
     revision: AtomicU64,
@@ -91,6 +93,7 @@ impl<C: Readiness> Link<C> {
             withheld: AtomicU32::new(0),
             on_ring: AtomicU32::new(READABLE),
             held_error: AtomicU32::new(0),
+            standing: AtomicU32::new(0),
             revision: AtomicU64::new(0),
             congestions: AtomicU64::new(0),
             kernel_has_news: AtomicBool::new(false),
@@ -142,10 +145,20 @@ impl<C: Readiness + ?Sized> Link<C> {
         Transit(self)
     }
 
-    /// Runs `question` to the kernel socket, and gives the answer if it can be trusted.
+    /// No call can use these events up before the next [`Transit`] has ended, so they hold till then.
+    pub(super) fn set_standing_events(&self, events: Events) {
+        self.standing.store(events, SeqCst);
+    }
+
     #[inline]
-    pub fn outside_transit<T>(&self, question: impl FnOnce() -> T) -> Option<T> {
-        let before = self.revision();
+    pub fn standing_events(&self) -> Events {
+        self.standing.load(Acquire)
+    }
+
+    /// Runs `question` to the kernel socket, and gives the answer if it can be trusted along with
+    /// what was read since the revision `before`.
+    #[inline]
+    pub fn outside_transit<T>(&self, before: u64, question: impl FnOnce() -> T) -> Option<T> {
         Some(question()).filter(|_| before.is_multiple_of(2) && self.revision() == before)
     }
 
@@ -168,6 +181,7 @@ impl<C: Readiness + ?Sized> Link<C> {
     /// Those of `wanted` that hold on the ring, not counting `peeked` bytes as readable.
     #[inline]
     pub fn ring_events(&self, wanted: Events, peeked: usize) -> Events {
+        let standing = wanted & self.standing_events();
         let (wanted, mut events) = (wanted & self.on_ring.load(Acquire), 0);
         if wanted & READABLE != 0 && self.channel.unreceived() > peeked {
             events |= READABLE;
@@ -175,7 +189,7 @@ impl<C: Readiness + ?Sized> Link<C> {
         if wanted & WRITABLE != 0 && self.channel.is_writable() {
             events |= WRITABLE;
         }
-        events & wanted | self.held_error.load(Acquire)
+        events & wanted | standing | self.held_error.load(Acquire)
     }
 
     /// Asks the partner to announce the next change in `wanted`.
@@ -212,5 +226,6 @@ pub(super) struct Transit<'a, C: Readiness + ?Sized>(&'a Link<C>);
 impl<C: Readiness + ?Sized> Drop for Transit<'_, C> {
     fn drop(&mut self) {
         self.0.advance_revision(1);
+        self.0.set_standing_events(0);
     }
 }
