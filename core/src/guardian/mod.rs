@@ -20,7 +20,9 @@ pub use line::{
     AWAITING_GUARDIAN, Contact, NO_GUARDIAN, Tenure, could_start, descriptor, present, reach,
     reach_any, responsive,
 };
-pub use repair::{Connection, NO_PRIVILEGE, REPAIR_REFUSED, Repair, is_in_repair};
+pub use repair::{
+    Connection, NO_PRIVILEGE, REPAIR_REFUSED, Repair, is_in_repair, provide_for_enrolment,
+};
 pub use tuple::Tuple;
 
 /// Takes up what `accel run` has left for this process.

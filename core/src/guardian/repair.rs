@@ -97,7 +97,16 @@ impl Connection {
     }
 }
 
+const FIRST_UNPRIVILEGED_PORT: &str = "/proc/sys/net/ipv4/ip_unprivileged_port_start";
+
+/// Opens what the service thread needs to enrol a socket.
+pub fn provide_for_enrolment() {
+    if !privilege::has(CapabilitySet::NET_BIND_SERVICE) {
+        proc::provide(FIRST_UNPRIVILEGED_PORT);
+    }
+}
+
 fn may_bind(port: u16) -> bool {
-    let first_unprivileged = || proc::sysctl("net/ipv4/ip_unprivileged_port_start").unwrap_or(1024);
+    let first_unprivileged = || proc::provided_number(FIRST_UNPRIVILEGED_PORT).unwrap_or(1024);
     privilege::has(CapabilitySet::NET_BIND_SERVICE) || u64::from(port) >= first_unprivileged()
 }

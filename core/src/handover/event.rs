@@ -47,6 +47,8 @@ pub enum Event {
     KernelQueues(KernelQueues),
     Refilled(Refill),
 
+    /// A steering rule that was slow to come is in force, so segments wait for the take-over.
+    Steered,
     /// The take-over goes on once the guardian has answered.
     AwaitingGuardian,
     TookOver,

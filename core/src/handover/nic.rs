@@ -11,6 +11,8 @@ use crate::sys::clock::Moment;
 
 /// How long other threads are given to return from the kernel socket.
 const PREPARATION_LIMIT: Duration = Duration::from_secs(1);
+/// The same while the peer's segments are held, which such a thread may be waiting for.
+const STEERED_LIMIT: Duration = Duration::from_millis(5);
 /// A guardian that is running answers in about this time.
 const SHORTEST_GUARDIAN_GAP: Duration = Duration::from_micros(20);
 const SYMMETRY_GAP: Duration = Duration::from_millis(20);
@@ -27,7 +29,11 @@ const LONGEST_WATCH: Duration = Duration::from_secs(60);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum OnNic {
     /// The kernel still carries the flow, and new waits go through us.
-    Preparing { until: Moment },
+    Preparing {
+        until: Moment,
+        /// Once its segments are held, the take-over cannot wait for a call.
+        steered: Option<Awaiting>,
+    },
     /// The take-over awaits the guardian. A give-back has to wait for its end.
     Parking(Awaiting, Option<Release>),
     /// No route tells whether the peer's segments arrive here, so at first that is checked.
@@ -100,7 +106,10 @@ impl Awaiting {
 impl OnNic {
     pub fn new(now: Moment) -> Self {
         let until = now + PREPARATION_LIMIT;
-        Self::Preparing { until }
+        Self::Preparing {
+            until,
+            steered: None,
+        }
     }
 
     /// Returns what to show once the borrow has ended.
@@ -153,7 +162,15 @@ impl OnNic {
                 selector.backoff.forget_failures();
                 None
             }
-            (Self::Preparing { until }, Event::Call) => {
+            (Self::Preparing { until, steered }, Event::Steered) => {
+                (*until, *steered) = (now + STEERED_LIMIT, Some(Awaiting::new(now, now)));
+                out.push(Action::Look);
+                None
+            }
+            (Self::Preparing { until, steered }, Event::Call | Event::Look)
+                if event == Event::Call || steered.is_some() =>
+            {
+                *steered = steered.map(|awaiting| Awaiting::new(awaiting.since, now));
                 let is_watched = view.has_kernel_users || view.has_kernel_registrations;
                 out.extend((!is_watched).then_some(Action::TakeOver));
                 let refusal = Refusal::new(Reason::RingStarting, Retry::Soon);
@@ -259,7 +276,7 @@ impl OnNic {
 
     pub fn deadline(&self) -> Option<Moment> {
         match self {
-            Self::Preparing { .. } => None,
+            Self::Preparing { steered, .. } => steered.map(|awaiting| awaiting.next),
             Self::Parking(awaiting, _) | Self::Unparking(awaiting, _) => Some(awaiting.next),
             Self::Running { next_check } => *next_check,
             Self::AwaitingRoute(retrying)

@@ -389,4 +389,5 @@ pub fn give_back_each(
             await_settling(socket, release);
         }
     }
+    crate::ring::nic::remove_overdue_rules();
 }

@@ -33,6 +33,27 @@ fn a_thread_on_the_kernel_socket_is_given_a_second_to_return() {
 }
 
 #[test]
+fn a_rule_that_came_late_needs_no_call_and_waits_little() {
+    let mut table = Table::attached(RingKind::Nic);
+    table.check(&[
+        (0, Event::Call, &[TakeOver]),
+        (1, Event::Look, &[]),
+        (2, Event::Steered, &[Look]),
+        (2, Event::Look, &[TakeOver]),
+    ]);
+
+    let mut table = Table::attached(RingKind::Nic);
+    table.view.has_kernel_users = true;
+    table.check(&[(0, Event::Steered, &[Look]), (4, Event::Look, &[])]);
+    assert_eq!(table.handover.deadline(), Some(at(5)));
+    let refusal = Refusal::new(Reason::RingStarting, Retry::Soon);
+    table.check(&[
+        (6, Event::Look, &[TakeBack]),
+        (6, Event::TookBack(TookBack::Nothing), &[End(refusal)]),
+    ]);
+}
+
+#[test]
 fn the_path_is_checked_until_it_is_known() {
     let mut table = running();
     table.check(&[

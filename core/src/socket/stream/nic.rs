@@ -28,7 +28,7 @@ use crate::host::{Inquiry, Pass};
 use crate::proto::ETHERNET_HEADER;
 use crate::proto::tcp::{self, Engine, StopCause};
 use crate::ring::nic::{self, Connection, LARGEST_BURST};
-use crate::shm::ledger::Phase;
+use crate::shm::ledger::{self, Phase};
 use crate::socket::base::Base;
 use crate::socket::link::{AnyLink, Link};
 use crate::socket::{ban, options};
@@ -36,6 +36,8 @@ use crate::stats::{Path, Reason, SocketCounter};
 use crate::sys::buffers::BuffersMut;
 use crate::sys::clock::Moment;
 use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::poll::{READABLE, WRITABLE};
+use crate::sys::private_fd::PrivateFd;
 use crate::sys::{self, Errno, clock, network};
 
 /// How many batches of other flows' frames a receive looks past for its own.
@@ -70,6 +72,9 @@ pub(super) struct NicPath {
     network_revision: u64,
     retransmissions_counted: u64,
     drops_when_parked: Option<u32>,
+    /// The service thread is installing its rule, or the machine has yet to hear that it has.
+    awaits_rule: bool,
+    ledger: Option<PrivateFd>,
     pub pass: Pass,
     /// The host's rules may no longer allow it.
     pub is_barred: bool,
@@ -122,6 +127,8 @@ impl NicPath {
             network_revision,
             retransmissions_counted: 0,
             drops_when_parked: None,
+            awaits_rule: false,
+            ledger: None,
             pass,
             is_barred: false,
             doubt: None,
@@ -149,6 +156,41 @@ impl NicPath {
         LARGEST_BURST.min(buffer / 4)
     }
 
+    /// The kernel goes on carrying the flow while a slow rule is installed.
+    fn steer_and_take_over(
+        &mut self,
+        base: &Base,
+        meter: &mut Meter,
+    ) -> Result<Option<Event>, Refusal> {
+        if matches!(self.stage, Stage::OnKernel) {
+            self.awaits_rule = self.link.channel.steer_ahead()?;
+            if self.ledger.is_none() {
+                self.open_ahead().map_err(|_| Reason::OutOfResources)?;
+            }
+        }
+        (!self.awaits_rule)
+            .then(|| self.take_over(base, meter))
+            .transpose()
+    }
+
+    /// The service thread may do the take-over, and must not take a number that the program expects.
+    fn open_ahead(&mut self) -> sys::Result<()> {
+        self.ledger = Some(ledger::create()?);
+        if self.awaits_rule {
+            guardian::provide_for_enrolment();
+            take_back::largest_buffer(options::SEND_BUFFER)?;
+            take_back::largest_buffer(options::RECEIVE_BUFFER)?;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn news_of_rule(&mut self) -> Option<Event> {
+        let outcome = self.link.channel.early_rule()?;
+        self.awaits_rule = false;
+        Some(outcome.map_or_else(Event::Refused, |()| Event::Steered))
+    }
+
     fn take_over(&mut self, base: &Base, meter: &mut Meter) -> Result<Event, Refusal> {
         let kernel = base.kernel();
         let mut job = match mem::replace(&mut self.stage, Stage::OnKernel) {
@@ -162,9 +204,16 @@ impl NicPath {
                     }
                 }
                 established(kernel)?;
+                let file = self.ledger.take().ok_or(Reason::OutOfResources)?;
+                // This may be the service thread, and then the program is free to wait meanwhile.
+                if self.link.channel.early_rule().is_some() {
+                    let events = kernel.events(READABLE | WRITABLE);
+                    self.link
+                        .set_standing_events(events & (READABLE | WRITABLE));
+                }
                 Job::new(
                     kernel,
-                    transit::park(Arc::clone(&self.link), kernel, meter.has_sent_syn),
+                    transit::park(Arc::clone(&self.link), kernel, file, meter.has_sent_syn),
                 )
             }
         };
@@ -285,6 +334,11 @@ impl NicPath {
     fn step_back(&mut self, base: &mut Base, meter: &mut Meter) -> Option<TookBack> {
         let (link, kernel) = (Arc::clone(&self.link), base.kernel());
         let (connection, ring) = (&link.channel, link.channel.ring());
+        self.awaits_rule = false;
+        let reasons = [base.kernel_only(), connection.ending().map(|it| it.reason)];
+        if reasons.contains(&Some(Reason::Closing)) {
+            connection.note_closing();
+        }
         let outcome = match mem::replace(&mut self.stage, Stage::OnKernel) {
             Stage::OnKernel | Stage::Parking(_) => {
                 // A panic, or the loss of the descriptor, may have cut a move short.
@@ -497,7 +551,9 @@ impl StreamPath for NicPath {
 
     #[inline]
     fn news(&mut self, base: &Base, meter: &mut Meter) -> Option<Event> {
-        let connection = self.connection()?;
+        let Some(connection) = self.connection() else {
+            return self.awaits_rule.then(|| self.news_of_rule())?;
+        };
         connection.ring().poll();
         let has_news = connection.ending().is_some()
             || self.link.has_kernel_news()
@@ -513,7 +569,9 @@ impl StreamPath for NicPath {
 
     fn perform(&mut self, action: Action, base: &mut Base, meter: &mut Meter) -> Option<Event> {
         Some(match action {
-            Action::TakeOver => self.take_over(base, meter).unwrap_or_else(Event::Refused),
+            Action::TakeOver => {
+                (self.steer_and_take_over(base, meter).transpose()?).unwrap_or_else(Event::Refused)
+            }
             Action::AskRoute => self.ask_route(base),
             Action::AskAnswer => {
                 let info = base.kernel().tcp_info();

@@ -18,7 +18,7 @@ use crate::guardian::{GuardedSocket, REPAIR_REFUSED, Repair};
 use crate::handover::{Outflow, Refusal, Retry};
 use crate::proto::tcp::{Engine, Snapshot};
 use crate::ring::nic::Connection;
-use crate::shm::ledger::{self, Ledger, Phase};
+use crate::shm::ledger::{Ledger, Phase};
 use crate::socket::link::Link;
 use crate::socket::{ban, options};
 use crate::stats::Reason;
@@ -70,10 +70,13 @@ pub(super) fn established(kernel: KernelSocket) -> Result<TcpInfo, Refusal> {
 /// If the socket is parked, the engine runs, and a refusal means that it has to be given back.
 pub(super) type Parking = (Option<Parked>, Result<(), Refusal>);
 
-pub(super) async fn park(link: NicLink, kernel: KernelSocket, has_connected: bool) -> Parking {
-    let Ok(file) = ledger::create() else {
-        return (None, Err(Reason::OutOfResources.into()));
-    };
+/// `file` is for the ledger.
+pub(super) async fn park(
+    link: NicLink,
+    kernel: KernelSocket,
+    file: PrivateFd,
+    has_connected: bool,
+) -> Parking {
     let patience = timeouts::patience(kernel);
     let guarded = match GuardedSocket::enrol(kernel, &file).await {
         Ok(guarded) => Arc::new(guarded),
