@@ -76,11 +76,21 @@ bool injects(enum injection injection, uint64_t passed);
     X(send_drops)                                                                                  \
     X(inline_sends)                                                                                \
     X(signalled_sends)                                                                             \
-    X(checksummed_sends) X(send_posts) X(receive_posts) X(receive_requests) X(tagged_completions)  \
-        X(timestamped_completions) X(cq_events) X(rules_created) X(rules_destroyed)                \
-            X(rules_refused) X(contexts_opened) X(contexts_closed) X(handles_created)              \
-                X(handles_destroyed) X(groups_attached) X(groups_detached) X(path_queries)         \
-                    X(tables_created) X(others_opened)
+    X(checksummed_sends)                                                                           \
+    X(send_posts)                                                                                  \
+    X(receive_posts)                                                                               \
+    X(receive_requests)                                                                            \
+    X(tagged_completions)                                                                          \
+    X(timestamped_completions)                                                                     \
+    X(cq_events)                                                                                   \
+    X(rules_created)                                                                               \
+    X(rules_destroyed)                                                                             \
+    X(rules_refused)                                                                               \
+    X(contexts_opened)                                                                             \
+    X(contexts_closed)                                                                             \
+    X(handles_created)                                                                             \
+    X(handles_destroyed)                                                                           \
+    X(groups_attached) X(groups_detached) X(path_queries) X(tables_created) X(others_opened)
 
 #define DECLARE_COUNT(name) _Atomic uint64_t name;
 extern struct counts { EACH_COUNT(DECLARE_COUNT) } counts;
