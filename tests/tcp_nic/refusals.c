@@ -26,6 +26,22 @@ SCENARIO(tracked, NICS) {
     REQUIRE(number_from("cat /proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal") == 0);
 }
 
+SCENARIO(tracked_in_another_zone, NICS) {
+    track_connections();
+    on_host("nft 'table inet zones { chain sorting {"
+            "  meta l4proto udp th sport 7004 notrack accept; ct zone set 5; };"
+            " chain arriving { type filter hook prerouting priority -300; jump sorting; };"
+            " chain leaving { type filter hook output priority -300; jump sorting; }; }'");
+    for (enum family family = IPV4; family <= IPV6; family++) {
+        struct flow flow = open_stream(family, family == IPV6 ? CONNECTING : ACCEPTING);
+        expect_refusal(flow, "tracked");
+        transfer(flow, MB);
+        expect_fallback(play_inward, open_datagrams(family, CONNECTED), "tracked");
+    }
+    note("a flow that has no entry is borrowed");
+    borrow_by(play_outward, open_datagrams(IPV4, CONNECTED));
+}
+
 SCENARIO(translated, NICS) {
     track_connections();
     on_host("ip address add 10.9.0.3/24 dev $RING_INTERFACE; nft 'table ip translation {"
@@ -41,6 +57,26 @@ SCENARIO(translated, NICS) {
     }
     note("a flow that no rule translates is borrowed");
     transfer_on_ring(open_stream(IPV4, ACCEPTING), MB);
+}
+
+static void check_rewriting(const char *statement, enum family family) {
+    on_host("nft 'flush ruleset; table inet test { chain leaving {"
+            " type filter hook postrouting priority 0; meta l4proto { tcp, udp } %s; }; }'",
+            statement);
+    expect_refusal(open_stream(family, ACCEPTING), "translated");
+    expect_fallback(play_outward, open_datagrams(family, CONNECTED), "translated");
+    note("a flow that has its own marks is borrowed");
+    struct flow flow = open_datagrams(family == IPV4 ? IPV6 : IPV4, CONNECTED);
+    set_option(flow.fd, family == IPV4 ? SOL_IPV6 : SOL_IP, family == IPV4 ? IPV6_TCLASS : IP_TOS,
+               0x49);
+    borrow_by(play_outward, flow);
+}
+
+SCENARIO(rewritten_ttl_or_tos, NICS) {
+    check_rewriting("ip ttl set 9", IPV4);
+    check_rewriting("ip dscp set cs1", IPV4);
+    check_rewriting("ip6 hoplimit set 9", IPV6);
+    check_rewriting("ip6 dscp set cs1", IPV6);
 }
 
 SCENARIO(explicit_congestion_notification, NICS) {

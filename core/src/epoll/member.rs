@@ -168,7 +168,7 @@ impl Member {
         }
         // In this order, each event is either the kernel's or already shows among the ring's.
         let (revision, kernel_share) = (self.link.revision(), self.link.kernel_share(wanted));
-        let mut ready = self.link.ring_events(wanted, 0);
+        let mut ready = self.link.ring_events(wanted, 0, self.kernel);
         let may_have_moved =
             || triggers & !ready & READABLE != 0 && self.link.channel.is_recalled();
         if self.kernel_is_eventful || kernel_share & WRITABLE != 0 || may_have_moved() {
@@ -266,7 +266,7 @@ impl Member {
     pub fn cool(&mut self, slot: WaiterSlot) -> bool {
         if self.status == Status::Armed {
             // Every read would announce room in a queue that has plenty.
-            let has_room = self.link.ring_events(WRITABLE, 0) & WRITABLE != 0;
+            let has_room = self.link.ring_events(WRITABLE, 0, self.kernel) & WRITABLE != 0;
             let unchanging = if has_room { WRITABLE } else { 0 };
             self.link.arm(self.interest.0.events & !unchanging, slot);
         }

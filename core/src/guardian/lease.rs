@@ -9,7 +9,7 @@ use crate::handover::Refusal;
 use crate::proto::{FlowKey, Protocol};
 use crate::stats::Reason;
 use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::private_fd::PrivateFd;
+use crate::sys::private_fd::{Passed, PrivateFd};
 use crate::sys::{self, Errno, network};
 
 /// Dropping it removes the rules.
@@ -49,7 +49,7 @@ impl Lease {
     ) -> Result<Self, Refusal> {
         let tenure = lender().ok_or(NO_PRIVILEGE)?;
         let request = request(interface, Order::ImportRing, Tuple::default());
-        let posted = tenure.post_with(request, name, &[KernelSocket(commands.number())]);
+        let posted = tenure.post_with(request, name, &[commands.into()]);
         posted.map_err(|_| Reason::RingStarting)?;
         Ok(Self { interface, tenure })
     }
@@ -63,12 +63,7 @@ impl Lease {
     ) -> Result<(Self, Answer), Refusal> {
         let lease = || Self { interface, tenure };
         let request = request(interface, Order::OpenRing, Tuple::default());
-        let shown = Vec::from_iter(
-            credentials
-                .iter()
-                .flatten()
-                .map(|it| KernelSocket(it.number())),
-        );
+        let shown = Vec::from_iter(credentials.iter().flatten().map(|it| Passed::from(*it)));
         match block_on(tenure.ask(request, &[wants_queues.into()], &shown)) {
             Ok(answer) => Ok((lease(), answer)),
             Err(Failure::Error(Errno::TIMEDOUT)) => {

@@ -12,9 +12,8 @@ use super::{Tuple, contact};
 use crate::handover::{Refusal, Retry};
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
-use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::per_process::PerProcess;
-use crate::sys::private_fd::PrivateFd;
+use crate::sys::private_fd::{Passed, PrivateFd};
 use crate::sys::{self, Errno, lock, privilege};
 use crate::{config, service};
 
@@ -110,7 +109,7 @@ impl Line {
         tenure: Tenure,
         request: Request,
         packet: &[u8],
-        attached: &[KernelSocket],
+        attached: &[Passed],
         is_awaited: bool,
     ) -> sys::Result<()> {
         let channel =
@@ -167,6 +166,11 @@ pub fn could_start() -> bool {
         && contact::program().is_some()
 }
 
+/// How soon [`responsive`] has to be asked again to notice a reply that does not come.
+pub fn patience() -> Option<Duration> {
+    lock(LINE.get()).channel.as_ref()?.patience(Moment::now())
+}
+
 /// Readable when there is news of the guardian.
 pub fn descriptor() -> Option<RawFd> {
     let line = lock(LINE.get());
@@ -185,12 +189,7 @@ pub(super) fn latest() -> Tenure {
 /// Each of these fails with EPIPE once that guardian is gone.
 impl Tenure {
     /// Queues `request`, and keeps what comes of it for [`Self::outcome`].
-    pub fn submit(
-        self,
-        request: Request,
-        packet: &[u8],
-        attached: &[KernelSocket],
-    ) -> sys::Result<()> {
+    pub fn submit(self, request: Request, packet: &[u8], attached: &[Passed]) -> sys::Result<()> {
         lock(LINE.get()).queue(self, request, packet, attached, true)
     }
 
@@ -203,7 +202,7 @@ impl Tenure {
         self,
         request: Request,
         packet: &[u8],
-        attached: &[KernelSocket],
+        attached: &[Passed],
     ) -> sys::Result<()> {
         lock(LINE.get()).queue(self, request, packet, attached, false)
     }
@@ -224,7 +223,7 @@ impl Tenure {
         outcome.unwrap_or_else(|| Ok(Default::default()))
     }
 
-    pub async fn ask(self, request: Request, packet: &[u8], attached: &[KernelSocket]) -> Outcome {
+    pub async fn ask(self, request: Request, packet: &[u8], attached: &[Passed]) -> Outcome {
         self.submit(request, packet, attached)?;
         self.outcome(request.tuple).await
     }
@@ -236,11 +235,11 @@ impl Tenure {
     }
 
     /// Asks a question, unless that is under way. A later call gets the answer.
-    pub fn inquire(self, request: Request) -> Poll<Outcome> {
+    pub fn inquire(self, request: Request, packet: &[u8]) -> Poll<Outcome> {
         match self.answer(request) {
             Poll::Ready(Some(outcome)) => Poll::Ready(outcome),
             Poll::Pending => Poll::Pending,
-            Poll::Ready(None) => match self.submit(request, &[], &[]) {
+            Poll::Ready(None) => match self.submit(request, packet, &[]) {
                 Ok(()) | Err(Errno::AGAIN) => Poll::Pending,
                 Err(error) => Poll::Ready(Err(error.into())),
             },

@@ -46,8 +46,8 @@ const ADVICE: &[(Reason, &str)] = &[
     (InterfaceUnsuitable, "Use a NIC, a VLAN, or an active-backup or 802.3ad bond, and no bridge, macvlan or MACsec device, or try an MTU of 1500. `ACCEL_LOG=info` names the step that failed."),
     (SharedPort, "Give the socket a port of its own, without `SO_REUSEPORT` or `SO_REUSEADDR`, or use an XDP ring. `ss -uap` shows the others."),
     (NoNextHop, "Check `ip route get PEER` and `ip neighbour`: the route has to be plain unicast, and its next hop has to answer."),
-    (Tracked, "Run `modprobe nf_conntrack_netlink`, or exempt the flow with a `notrack` rule."),
-    (Translated, "Reach the peer without NAT on this host, for example with a container's host network."),
+    (Tracked, "Run `modprobe nf_conntrack_netlink`, keep the flow in the default zone, or exempt it with a `notrack` rule."),
+    (Translated, "Reach the peer without NAT or such a rule on this host, for example with a container's host network."),
     (Bulk, "Set `ACCEL_BORROW_BULK=1` to keep it on the ring all the same, and measure both."),
     (Idle, "Nothing is wrong: it is borrowed again when it is busy."),
     (TcpFeature, "Turn the feature off. For ECN that is `sysctl net.ipv4.tcp_ecn=0`."),
@@ -73,6 +73,7 @@ const ADVICE: &[(Reason, &str)] = &[
     (Sandboxed, "Allow the calls that docs/compatibility.md lists under Sandboxes."),
     (NotAdmitted, "This passes once the kernel has carried more of the flow. If it stays, a rule drops, rewrites or reroutes it: see `nft list ruleset`, `iptables-save`, `ip xfrm policy` and `tc filter show`."),
     (NoGuardian, "Start the program with `accel run`, install `accel` beside the library, or run `accel guardian --listen /run/sockaccel`."),
+    (RulesChanged, "Keep the flow going: its turn comes after a number of calls, which doubles with each give-back. A flow that has stalled may be one that the new rules drop."),
 ];
 
 impl Reason {

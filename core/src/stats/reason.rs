@@ -61,8 +61,8 @@ reasons! {
     40 InterfaceUnsuitable "interface_unsuitable" "the interface's type, MTU, driver or kernel does not allow a ring",
     41 SharedPort "shared_port" "another socket could also receive these datagrams",
     42 NoNextHop "no_next_hop" "the kernel has no plain route to the peer, or has not resolved its neighbour",
-    43 Tracked "tracked" "connection tracking follows this flow, and its entry cannot be renewed or has been deleted",
-    44 Translated "translated" "the flow's addresses are translated (NAT) on this host",
+    43 Tracked "tracked" "connection tracking follows this flow, and its entry cannot be renewed, has been deleted or is outside the default zone",
+    44 Translated "translated" "this host translates the flow's addresses (NAT), or rewrites its TTL or TOS",
     45 Bulk "bulk" "the flow moves bulk data, which the kernel does faster with segmentation offload",
     46 Idle "idle" "the connection is idle",
     47 TcpFeature "tcp_feature" "the connection uses what only the kernel's TCP does, such as ECN, urgent data or an unknown option",
@@ -88,4 +88,5 @@ reasons! {
     83 Sandboxed "sandboxed" "a seccomp filter forbids a system call that the rings need",
     84 NotAdmitted "not_admitted" "the kernel has yet to show that the host's rules (firewall, NAT, IPsec, tc, rp_filter) let this flow through unchanged",
     85 NoGuardian "no_guardian" "no guardian can be reached or started, so a death of the process would lose the connection's last bytes",
+    86 RulesChanged "rules_changed" "the host's rules have changed, or may have, and the flow waits for its next turn to be borrowed",
 }

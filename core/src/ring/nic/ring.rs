@@ -23,6 +23,7 @@ use crate::shm::Doorbell;
 use crate::shm::private_queue::PrivateQueue;
 use crate::stats::{Path, Reason, RingCounter, RingStats};
 use crate::sys::clock::Moment;
+use crate::sys::private_fd::Passed;
 use crate::sys::raw_ip::Injector;
 use crate::sys::{self, clock, lock, network};
 
@@ -517,7 +518,7 @@ impl NicRing {
         has_sinks || self.slow_rules.as_ref().is_some_and(SlowRules::has_overdue)
     }
 
-    pub fn anchor(&self) -> Option<RawFd> {
+    pub fn anchor(&self) -> Option<Passed> {
         self.with_nic(|nic| nic.anchor())
     }
 

@@ -20,7 +20,7 @@ use crate::ring::nic::device::{Diverter, Frames, Nic, Traits};
 use crate::stats::{Reason, RingCounter, RingStats};
 use crate::sys::clock::Moment;
 use crate::sys::network::{self, Interface, InterfaceKind};
-use crate::sys::private_fd::PrivateFd;
+use crate::sys::private_fd::{Passed, PrivateFd};
 use crate::sys::{self, Errno};
 
 /// Attaching a program makes many drivers drop the carrier, which is no cause to close.
@@ -131,8 +131,8 @@ unsafe impl Nic for XdpNic {
         }
     }
 
-    fn anchor(&self) -> RawFd {
-        self.link.number()
+    fn anchor(&self) -> Passed {
+        (&self.link).into()
     }
 
     fn receive(&mut self, frames: &mut Frames) {

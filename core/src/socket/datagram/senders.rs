@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::guardian::Tuple;
 use crate::handover::Refusal;
 use crate::host::{Inquiry, NOT_ADMITTED, Pass, Rules};
 use crate::proto::{FlowKey, Protocol};
@@ -144,12 +145,18 @@ impl Senders {
         self.next_plan = now + PLAN_GAP + PLAN_GAP_PER_RULE * self.admitted.len() as u32;
     }
 
+    /// Says whether any pass has lapsed.
+    pub fn heed_answers(&mut self, answered: &FxHashSet<Tuple>, now: Moment) -> bool {
+        let heed = |has_any, sender: &mut Sender| has_any | sender.pass.heed_answers(answered, now);
+        self.admitted.values_mut().fold(false, heed)
+    }
+
     /// Renews the passes, and gives the flows whose passes have lapsed.
     pub fn review(
         &mut self,
         arrivals: impl Fn(&FlowKey) -> Option<u64>,
         now: Moment,
-    ) -> Vec<FlowKey> {
+    ) -> FxHashMap<FlowKey, Pass> {
         let has_lapsed = |key: &FlowKey, sender: &mut Sender| {
             sender.pass.is_due(now) && {
                 let has_grown = arrivals(key)
@@ -160,7 +167,8 @@ impl Senders {
                     .is_err()
             }
         };
-        let lapsed = Vec::from_iter(self.admitted.extract_if(has_lapsed).map(|(key, _)| key));
+        let lapsed = self.admitted.extract_if(has_lapsed);
+        let lapsed = FxHashMap::from_iter(lapsed.map(|(key, sender)| (key, sender.pass)));
         self.older.take_if(|_| !lapsed.is_empty());
         lapsed
     }

@@ -107,6 +107,9 @@ impl NicPath {
             return Err(Reason::SocketOption.into());
         }
         guardian::check_means(kernel)?;
+        let rules = admission.check(kernel, RingKind::Nic)?;
+        let inquiry = Inquiry::Leaving(egress.route.interface, egress.marks()?);
+        let pass = Pass::obtain(&egress.key, inquiry, rules)?;
         // Opening it can bounce the link, so all that needs no ring has come first.
         let ring = nic::find(egress.route.interface)?;
         if ring.namespace != kernel.namespace() || ring.namespace != network::namespace() {
@@ -116,8 +119,6 @@ impl NicPath {
         if ETHERNET_HEADER + link_mtu as usize > ring.largest_frame() {
             return Err(Reason::InterfaceUnsuitable.into());
         }
-        let rules = admission.check(kernel, RingKind::Nic)?;
-        let pass = Pass::obtain(&egress.key, Inquiry::Leaving(ring.interface), rules)?;
         let (template, limit) = (egress.template(&ring)?, options::unsent_limit(kernel));
         let connection = Connection::new(ring, egress.key, template, limit, base.sink());
         Ok(Box::new(Self {
