@@ -19,8 +19,11 @@ mod queue_pair;
 mod receiver;
 mod rules;
 mod sender;
+mod steerer;
+mod sysfs;
 #[cfg(test)]
 mod tests;
 
 pub use device::open;
+pub use discovery::check_vlans;
 pub use foreign::{ForeignRules, PairName};

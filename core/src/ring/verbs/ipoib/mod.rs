@@ -18,7 +18,7 @@ pub use resolver::Subnet;
 
 use super::bindings as c;
 use super::completions::Completion;
-use super::context::Context;
+use super::context::{Context, is_mlx5};
 use super::queue_pair::{QueuePair, Transport};
 use crate::proto::FlowKey;
 use crate::proto::ipoib::{self, Address, Gid};
@@ -44,10 +44,7 @@ fn mtu_bytes(code: u32) -> usize {
 pub struct Ipoib {
     pub directory: Arc<Directory>,
     pub outbox: Outbox,
-    pub groups: Groups,
     pub inlet: Inlet,
-    /// The group that each such rule has made us a member of.
-    members: FxHashMap<FlowKey, Gid>,
 }
 
 impl Ipoib {
@@ -86,10 +83,13 @@ impl Ipoib {
         let largest_received = ipoib::GRH + mtu_bytes(state.active_mtu);
         let open = |transport| QueuePair::open(context, device, port, largest_received, transport);
         let pair = match open(Transport::InPlaceOf { qpn: own.qpn }) {
-            Err(Obstacle::NoRawPackets) => open(Transport::Datagram {
-                partition_index,
-                queue_key,
-            }),
+            // mlx5 takes a rule for such a queue pair, and points it at a receive queue that it lacks.
+            Err(Obstacle::NoRawPackets) if !is_mlx5(&device.orig_attr) => {
+                open(Transport::Datagram {
+                    partition_index,
+                    queue_key,
+                })
+            }
             outcome => outcome,
         }?;
         // SAFETY: the resolver goes when `Self` is dropped, which is before the pair's domain.
@@ -97,16 +97,32 @@ impl Ipoib {
         let directory = Directory::new(interface.index, resolver);
         let this = Self {
             outbox: Outbox::new(Arc::clone(&directory), pair.depths.send, queue_key),
-            groups: Groups::new(&device.orig_attr),
             inlet: Inlet {
                 own_gid,
                 own_mac: interface.mac,
                 gets_copies: pair.needs_attaching(),
             },
             directory,
-            members: FxHashMap::default(),
         };
         Ok((pair, this))
+    }
+}
+
+/// The attachments that groups' rules need.
+pub struct Memberships {
+    directory: Arc<Directory>,
+    pub groups: Groups,
+    /// The group that each such rule has made us a member of.
+    members: FxHashMap<FlowKey, Gid>,
+}
+
+impl Memberships {
+    pub fn new(ipoib: &Ipoib, device: &c::ibv_device_attr) -> Self {
+        Self {
+            directory: Arc::clone(&ipoib.directory),
+            groups: Groups::new(device),
+            members: FxHashMap::default(),
+        }
     }
 
     /// Attaches for as long as the rule that `install` makes lasts.

@@ -85,6 +85,26 @@ fn a_link_that_goes_down_is_noticed() {
 }
 
 #[test]
+fn a_frame_of_an_unseen_vlan_ends_the_ring() {
+    on_model("", "", |wire| {
+        // A GID does not tell what kind of device it is for.
+        ip("link add link near name upper up type macvlan");
+        let mut nic = open_near(wire);
+        install(&mut *nic, bound(NEAR));
+        // The id 0 only carries a priority.
+        for id in [0, 5] {
+            assert_eq!(nic.check_health(), Ok(()));
+            let mut tagged = frame(NEAR_MAC, FAR, NEAR, &numbered(0));
+            tagged[6..12].copy_from_slice(&FAR_MAC);
+            tagged.splice(12..12, [0x81, 0, 0x60, id]);
+            wire.at_far_end(|| send_frame("far", &tagged));
+            assert_eq!(next_frame(&mut *nic).1, tagged);
+        }
+        expect_alarm(&mut *nic, Reason::InterfaceUnsuitable);
+    });
+}
+
+#[test]
 fn a_failed_post_loses_only_the_sends_that_it_refused() {
     on_model("memory=300000", "post-send=5,post-receive=140", |wire| {
         let mut nic = open_near(wire);
@@ -115,14 +135,14 @@ fn a_failed_post_loses_only_the_sends_that_it_refused() {
 
 #[test]
 fn a_failure_at_any_step_of_opening_leaves_nothing_behind() {
-    // The domain, the channel, two completion queues, the pair, the buffers and three states.
-    for step in 0..9 {
+    // The domain, the channel, three completion queues, the pair, the buffers and three states.
+    for step in 0..10 {
         on_model("", &format!("command={step}"), |wire| {
             let before = open_descriptors();
             let failure = open_on(wire, "near").err();
             // Where there are huge pages, the buffers get a second try.
             assert_eq!(
-                failure.or((step == 5).then_some(Reason::DeviceFailed)),
+                failure.or((step == 6).then_some(Reason::DeviceFailed)),
                 Some(Reason::DeviceFailed)
             );
             assert_eq!(open_descriptors(), before);
@@ -144,14 +164,16 @@ fn a_refusal_need_not_set_errno() {
 
 #[test]
 fn a_clock_that_is_being_adjusted_costs_no_frame() {
-    on_model("", "clock-busy=1", |wire| {
-        let mut nic = open_near(wire);
-        install(&mut *nic, bound(NEAR));
-        let peer = wire.peer(FAR, NEAR);
-        for payload in (0..3).map(numbered) {
-            peer.send(&payload).unwrap();
-            assert_eq!(from_ring(&mut *nic, 1), [payload]);
-        }
-        assert_eq!(nic.check_health(), Ok(()));
-    });
+    for injected in ["clock-busy=1", "clock-retry=1"] {
+        on_model("", injected, |wire| {
+            let mut nic = open_near(wire);
+            install(&mut *nic, bound(NEAR));
+            let peer = wire.peer(FAR, NEAR);
+            for payload in (0..3).map(numbered) {
+                peer.send(&payload).unwrap();
+                assert_eq!(from_ring(&mut *nic, 1), [payload]);
+            }
+            assert_eq!(nic.check_health(), Ok(()));
+        });
+    }
 }
