@@ -169,6 +169,7 @@ impl Rig {
                 sources: SourceFilter::ALL,
                 inbox: Arc::clone(inbox),
                 heard: None,
+                diversion: None,
             });
         ring.steer(subscriptions.collect(), &mut Default::default())
             .expect("the device takes every rule");

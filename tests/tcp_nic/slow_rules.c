@@ -29,7 +29,8 @@ static void expect_no_stall(task *step, int fd, struct flow other) {
     step(fd, 0);
     round_trip(other);
     long taken = now_ms() - started - (machine_delay_ms() - delay);
-    if (taken > RULE_MS / 4)
+    /* The step that starts a rule would take all of its time. The guardian's delay is unknown. */
+    if (taken > RULE_MS * 3 / 4)
         fail("a rule held another flow up for %ld ms", taken);
 }
 

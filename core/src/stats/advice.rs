@@ -43,7 +43,7 @@ const ADVICE: &[(Reason, &str)] = &[
     (NoVerbsLibrary, "Install libibverbs and its providers (`libibverbs1` and `ibverbs-providers` on Debian), or name the interface in `ACCEL_XDP`."),
     (NoRawPackets, "Name the interface in `ACCEL_XDP`, which works with any Ethernet NIC. For IPoIB, use the rdma ring."),
     (DeviceFailed, "Look for the device's error in `dmesg`, and in the log under `ACCEL_LOG=info`."),
-    (InterfaceUnsuitable, "Use a NIC, a VLAN, or an active-backup or 802.3ad bond, and no bridge, macvlan or MACsec device, or try an MTU of 1500. `ACCEL_LOG=info` names the step that failed."),
+    (InterfaceUnsuitable, "Use a NIC, a VLAN, or an active-backup or 802.3ad bond, and no bridge, macvlan or MACsec device, or try an MTU of 1500. Verbs refuses a NIC that has VLANs on it, and most bonds. `ACCEL_LOG=info` names the step that failed."),
     (SharedPort, "Give the socket a port of its own, without `SO_REUSEPORT` or `SO_REUSEADDR`, or use an XDP ring. `ss -uap` shows the others."),
     (NoNextHop, "Check `ip route get PEER` and `ip neighbour`: the route has to be plain unicast, and its next hop has to answer."),
     (Tracked, "Run `modprobe nf_conntrack_netlink`, keep the flow in the default zone, or exempt it with a `notrack` rule."),

@@ -86,3 +86,11 @@ pub fn pause(time: Duration) {
         tv_nsec: time.subsec_nanos().max(1).into(),
     });
 }
+
+/// Like [`await_condition`] without sleeping, for what takes microseconds while a socket may be locked.
+pub fn spin_until(limit: Duration, mut is_done: impl FnMut() -> bool) {
+    let started = clock::Moment::now();
+    while !is_done() && started.elapsed() < limit {
+        std::hint::spin_loop();
+    }
+}

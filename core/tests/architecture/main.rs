@@ -108,7 +108,8 @@ fn nothing_sleeps_on_behalf_of_a_locked_socket() {
         // The service thread, and the rings that only it opens and closes.
         "service.rs",
         "guardian/lease.rs",
-        "ring/xdp/socket.rs",
+        "ring/xdp/attachment.rs",
+        "ring/xdp/zero_copy/",
         "ring/verbs/device.rs",
         "ring/verbs/sender.rs",
         "ring/verbs/ipoib/directory.rs",

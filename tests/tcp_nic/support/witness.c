@@ -38,8 +38,11 @@ void follow_an_unprivileged_parent(void) {
     MUST(prctl(PR_SET_PDEATHSIG, SIGKILL));
 }
 
-static _Noreturn void watch_scenario(int seconds) {
+static _Noreturn void watch_scenario(pid_t scenario, int seconds) {
     follow_an_unprivileged_parent();
+    /* On a busy machine the scenario can be over already, and no signal will come. */
+    if (getppid() != scenario)
+        _exit(0);
     MUST(unsetenv("LD_PRELOAD"));
     if (!is_posted_within(&calls->failed, seconds)) {
         fprintf(stderr, "HUNG? process %d is still running after %d s\n", getppid(), seconds);
@@ -63,7 +66,8 @@ __attribute__((constructor)) static void start_witness(int argc, char **argv) {
     REQUIRE(calls != MAP_FAILED);
     MUST(sem_init(&calls->failed, true, 0));
     MUST(sem_init(&calls->reported, true, 0));
+    pid_t scenario = getpid();
     if (MUST(fork()) == 0)
-        watch_scenario(atoi(seconds));
+        watch_scenario(scenario, atoi(seconds));
     explain_failure = call_witness;
 }

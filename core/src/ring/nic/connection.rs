@@ -8,10 +8,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use super::NicRing;
 use super::ring::Inner;
-use rustix::thread::CapabilitySet;
-
 use super::slow_rules::SlowRules;
 use super::transmitter::Transmitter;
+use crate::guardian;
 use crate::handover::{Refusal, Retry};
 use crate::proto::FlowKey;
 use crate::proto::tcp::{
@@ -110,7 +109,7 @@ impl Connection {
         let sink = self.attach()?;
         match &self.ring.slow_rules {
             Some(rules) if self.early_rule() != Some(Ok(())) => {
-                rules.install(&self.ring, (self.key, sink.tag()), || true)
+                rules.install(&*self.ring, (self.key, sink.tag()), || true)
             }
             // The ring may have been shut down since.
             Some(_) => self.ring.failure().map_or(Ok(()), Err),
@@ -141,10 +140,14 @@ impl Connection {
                     false => Ok(true),
                 }
             }
-            // Otherwise the guardian makes it, and only for a socket that it has.
-            (Some(rules), None) if privilege::has(CapabilitySet::NET_RAW) => {
+            // On trust the service thread may have to ask the guardian, which does not have the socket yet.
+            (Some(rules), None) if privilege::may_send_frames() && guardian::lender().is_none() => {
                 self.attach()?;
-                rules.install_later(self);
+                let connection = Arc::downgrade(self);
+                let install = move |rules: &SlowRules| {
+                    connection.upgrade().inspect(|it| it.install_rule(rules));
+                };
+                rules.install_later(&self.ring, Arc::new(install));
                 Ok(true)
             }
             _ => Ok(false),
@@ -156,10 +159,10 @@ impl Connection {
     }
 
     /// The service thread's part of [`Self::steer_ahead`].
-    pub(super) fn install_rule(self: &Arc<Self>, rules: &SlowRules) {
+    fn install_rule(self: &Arc<Self>, rules: &SlowRules) {
         let sink = || lock(&self.state).sink;
         if let Some(tag) = sink().map(SinkId::tag) {
-            let outcome = rules.install(&self.ring, (self.key, tag), || sink().is_some());
+            let outcome = rules.install(&*self.ring, (self.key, tag), || sink().is_some());
             // The segments that were taken for proof may have come through an older rule.
             if let Err(Err(refusal)) = self.early_rule.set(outcome) {
                 self.end(refusal);

@@ -13,6 +13,8 @@ pub enum Obstacle {
     NoDevice,
     /// A kind of link whose frames are not simply the NIC's.
     Stacked,
+    /// Its rules would take the frames of a VLAN, which may go again.
+    OtherVlan,
     NoLibrary,
     NoRawPackets,
     NoPrivilege,
@@ -28,9 +30,11 @@ impl Obstacle {
         match self {
             Self::Starting => Duration::ZERO,
             Self::LinkDown => Duration::from_millis(100),
-            Self::NoDevice | Self::Stacked | Self::NoLibrary | Self::NoRawPackets => {
-                Duration::from_secs(60)
-            }
+            Self::NoDevice
+            | Self::Stacked
+            | Self::OtherVlan
+            | Self::NoLibrary
+            | Self::NoRawPackets => Duration::from_secs(60),
             _ => Duration::from_secs(1),
         }
     }
@@ -40,6 +44,7 @@ impl Obstacle {
             Self::Starting => Refusal::new(Reason::RingStarting, Retry::Soon),
             Self::NoDevice => Refusal::new(Reason::NoNicRing, Retry::NextRing),
             Self::Stacked => Refusal::new(Reason::InterfaceUnsuitable, Retry::NextRing),
+            Self::OtherVlan => Refusal::new(Reason::InterfaceUnsuitable, Retry::MuchLater),
             Self::NoLibrary => Reason::NoVerbsLibrary.into(),
             Self::NoRawPackets => Reason::NoRawPackets.into(),
             Self::NoPrivilege => NO_PRIVILEGE,

@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::inbox::Sleepers;
 use super::port::{FrameSink, Port};
 use super::sink::NicSink;
-use super::slow_rules::SlowRules;
+use super::slow_rules::{RuleOwner, SlowRules};
 use super::timer_queue::TimerQueue;
 use super::transmitter::Transmitter;
 use super::{Connection, Inbox, Obstacle, Subscription};
@@ -255,10 +255,6 @@ impl NicRing {
         refusal
     }
 
-    pub(super) fn count_refused_rule(&self) {
-        (lock(&self.inner).as_ref()).inspect(|it| it.table.stats.add(RingCounter::RulesRefused, 1));
-    }
-
     /// Frees the pages that a burst has left in an inbox. Its socket is locked.
     pub fn shrink(&self, inbox: &Inbox) {
         let _writer = lock(&self.inner);
@@ -307,10 +303,7 @@ impl NicRing {
         let ids = sinks.iter().map(|&(_, sink)| sink);
         if let Some(rules) = &self.slow_rules {
             sinks.iter().for_each(|&(key, _)| rules.remove(self, key));
-            let lifted = Moment::now();
-            while lifted.elapsed() < grace {
-                sys::pause(grace.saturating_sub(lifted.elapsed()));
-            }
+            sys::spin_until(grace, || false);
             return self.drain_and_detach(&mut lock(&self.inner), ids);
         }
         let mut inner = lock(&self.inner);
@@ -533,5 +526,27 @@ impl NicRing {
         let is_closed = lock(&self.inner).is_none();
         self.sleepers.wake();
         is_closed
+    }
+}
+
+impl RuleOwner for NicRing {
+    fn slow_rules(&self) -> Option<&SlowRules> {
+        self.slow_rules.as_ref()
+    }
+
+    fn failure(&self) -> Option<Refusal> {
+        self.failure()
+    }
+
+    fn fail(&self, obstacle: Obstacle) {
+        self.fail(obstacle);
+    }
+
+    fn count_refused_rule(&self) {
+        (lock(&self.inner).as_ref()).inspect(|it| it.table.stats.add(RingCounter::RulesRefused, 1));
+    }
+
+    fn poll_all(&self) {
+        self.poll_all();
     }
 }

@@ -4,19 +4,34 @@
 //! nobody needs to wait for a change, the service thread makes it, one in each of its rounds.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 
+use super::Obstacle;
 use super::device::RuleTable;
-use super::{Connection, NicRing, Obstacle, TICK};
 use crate::handover::Refusal;
 use crate::proto::FlowKey;
 use crate::ring::FlowTag;
 use crate::service;
 use crate::stats::Reason;
 use crate::sys::{lock, program_heap};
+
+/// While the program's allocator cannot be used.
+const RETRY_GAP: Duration = Duration::from_millis(5);
+
+/// What the rules need of their ring.
+pub trait RuleOwner: Send + Sync + 'static {
+    fn slow_rules(&self) -> Option<&SlowRules>;
+    fn failure(&self) -> Option<Refusal>;
+    fn fail(&self, obstacle: Obstacle);
+    fn count_refused_rule(&self);
+    fn poll_all(&self);
+}
+
+/// Installs one connection's rule.
+type Errand = Arc<dyn Fn(&SlowRules) + Send + Sync>;
 
 pub struct SlowRules {
     /// Held during a change. It is taken before any other lock of the ring's, and is `None` once
@@ -33,9 +48,9 @@ struct Firmware {
 /// An entry leaves it only when it is done, in case of a panic.
 #[derive(Default)]
 struct Queue {
-    /// Rules that have no sinks left. They go first, since one may be in the way of a new one.
+    /// Rules that have no sinks left.
     overdue: VecDeque<FlowKey>,
-    wanted: VecDeque<Weak<Connection>>,
+    wanted: VecDeque<Errand>,
     has_task: bool,
 }
 
@@ -61,17 +76,25 @@ impl SlowRules {
     /// Installs the key's rule unless it has one. Its sink is attached, and still `is_wanted`.
     pub fn install(
         &self,
-        ring: &NicRing,
+        ring: &impl RuleOwner,
         (key, tag): (FlowKey, FlowTag),
         is_wanted: impl FnOnce() -> bool,
     ) -> Result<(), Refusal> {
         let install = |firmware: Option<&mut Firmware>| {
             let firmware = firmware.ok_or(Reason::DeviceFailed)?;
-            while self.remove_one_overdue(ring, firmware) {}
+            if lock(&self.queue).overdue.contains(&key) {
+                firmware.remove(ring, &key);
+                lock(&self.queue).overdue.retain(|overdue| *overdue != key);
+            }
             // Whoever ends the flow or the ring says so first, and then removes what is installed.
             ring.failure().map_or(Ok(()), Err)?;
             if is_wanted() && !firmware.installed.contains(&key) {
-                (firmware.table.install(&key, tag)).inspect_err(|_| ring.count_refused_rule())?;
+                let mut installed = firmware.table.install(&key, tag);
+                // Overdue rules may fill the table.
+                while installed.is_err() && self.remove_one_overdue(ring, firmware) {
+                    installed = firmware.table.install(&key, tag);
+                }
+                installed.inspect_err(|_| ring.count_refused_rule())?;
                 firmware.installed.insert(key);
             }
             Ok(())
@@ -81,28 +104,25 @@ impl SlowRules {
     }
 
     /// Afterwards the key's frames reach the kernel, directly or passed on by the ring.
-    pub fn remove(&self, ring: &NicRing, key: FlowKey) {
+    pub fn remove(&self, ring: &impl RuleOwner, key: FlowKey) {
         let remove = |firmware: Option<&mut Firmware>| firmware.map(|it| it.remove(ring, &key));
         if self.change(remove).is_none() {
             lock(&self.queue).overdue.push_back(key);
         }
     }
 
-    pub fn remove_later(&self, ring: &Arc<NicRing>, key: FlowKey) {
+    pub fn remove_later(&self, ring: &Arc<impl RuleOwner>, key: FlowKey) {
         lock(&self.queue).overdue.push_back(key);
         self.start_task(ring);
     }
 
-    /// The connection is told how it went.
-    pub fn install_later(&self, connection: &Arc<Connection>) {
-        lock(&self.queue)
-            .wanted
-            .push_back(Arc::downgrade(connection));
-        self.start_task(connection.ring());
+    pub fn install_later(&self, ring: &Arc<impl RuleOwner>, errand: Errand) {
+        lock(&self.queue).wanted.push_back(errand);
+        self.start_task(ring);
     }
 
     /// Removes at most that many overdue rules, and says whether it may.
-    pub fn remove_overdue(&self, ring: &NicRing, most: usize) -> bool {
+    pub fn remove_overdue(&self, ring: &impl RuleOwner, most: usize) -> bool {
         let remove = |firmware: Option<&mut Firmware>| match firmware {
             Some(firmware) => _ = (0..most).all(|_| self.remove_one_overdue(ring, firmware)),
             None => lock(&self.queue).overdue.clear(),
@@ -112,7 +132,7 @@ impl SlowRules {
         has_removed
     }
 
-    fn remove_one_overdue(&self, ring: &NicRing, firmware: &mut Firmware) -> bool {
+    fn remove_one_overdue(&self, ring: &impl RuleOwner, firmware: &mut Firmware) -> bool {
         let Some(key) = lock(&self.queue).overdue.front().copied() else {
             return false;
         };
@@ -121,34 +141,31 @@ impl SlowRules {
         true
     }
 
-    pub fn start_task(&self, ring: &Arc<NicRing>) {
+    pub fn start_task(&self, ring: &Arc<impl RuleOwner>) {
         let mut queue = lock(&self.queue);
         if !queue.has_task {
             let ring = Arc::clone(ring);
-            service::schedule(
-                move || ring.slow_rules.as_ref()?.step(&ring),
-                Duration::ZERO,
-            );
+            service::schedule(move || ring.slow_rules()?.step(&*ring), Duration::ZERO);
             queue.has_task = true;
         }
     }
 
-    fn step(&self, ring: &NicRing) -> Option<Duration> {
+    fn step(&self, ring: &impl RuleOwner) -> Option<Duration> {
         let mut queue = lock(&self.queue);
         if !queue.overdue.is_empty() {
             drop(queue);
             return Some(if self.remove_overdue(ring, 1) {
                 Duration::ZERO
             } else {
-                TICK
+                RETRY_GAP
             });
         }
-        let Some(next) = queue.wanted.front().map(Weak::upgrade) else {
+        let Some(next) = queue.wanted.front().cloned() else {
             queue.has_task = false;
             return None;
         };
         drop(queue);
-        next.inspect(|connection| connection.install_rule(self));
+        next(self);
         lock(&self.queue).wanted.pop_front();
         Some(Duration::ZERO)
     }
@@ -161,7 +178,7 @@ impl SlowRules {
 }
 
 impl Firmware {
-    fn remove(&mut self, ring: &NicRing, key: &FlowKey) {
+    fn remove(&mut self, ring: &impl RuleOwner, key: &FlowKey) {
         if self.installed.contains(key)
             && let Err(error) = self.table.remove(key)
         {

@@ -12,7 +12,7 @@ use super::channel::Channel;
 use super::context::Context;
 use super::library::{Owned, check, is_unsupported};
 use crate::ring::BATCH;
-use crate::sys::{Errno, Result, await_condition};
+use crate::sys::{Errno, Result, spin_until};
 
 const NO_REQUEST: u64 = u64::MAX;
 /// The kernel adjusts the clock in microseconds, unless its processor is taken away meanwhile.
@@ -279,7 +279,7 @@ impl CompletionQueue {
 #[cold]
 fn outwait_clock(try_start: impl Fn() -> Result<()>) -> Result<()> {
     let mut started = Err(Errno::BUSY);
-    await_condition(CLOCK_PATIENCE, || {
+    spin_until(CLOCK_PATIENCE, || {
         started = try_start();
         started != Err(Errno::BUSY)
     });

@@ -148,7 +148,7 @@ impl Verbs {
     /// first frame ends the ring. Elsewhere Linux would drop that too.
     #[inline]
     fn look_for_other_vlans(&mut self, frames: &[Frame]) {
-        if self.was_bare && !self.health.have_gids_changed {
+        if self.ipoib.is_some() || self.was_bare && !self.health.have_gids_changed {
             return;
         }
         // SAFETY: their buffers have not been refilled.
@@ -158,7 +158,7 @@ impl Verbs {
             .any(|frame| open(frame) == Some(FrameError::Foreign))
         {
             let cause = format_args!("a rule has caught a frame of another VLAN");
-            self.health.fail(Obstacle::Stacked, cause);
+            self.health.fail(Obstacle::OtherVlan, cause);
         }
     }
 

@@ -34,7 +34,7 @@ const LAG_PREFIX: &str = "mlx5_bond";
 pub fn check_vlans(interface: &Interface) -> Result<(), Obstacle> {
     if network::carries_vlans(interface.index).map_err(|_| Reason::OutOfResources)? {
         log::info!("verbs: {:?} has VLANs on it", interface.name);
-        return Err(Obstacle::Stacked);
+        return Err(Obstacle::OtherVlan);
     }
     Ok(())
 }

@@ -14,11 +14,10 @@ use crate::proto::FlowKey;
 use crate::ring::nic::{self, NicRing, Steering, Subscription};
 use crate::service;
 use crate::stats::Reason;
-use crate::sys::clock::Moment;
 use crate::sys::filters::reverse_path;
 use crate::sys::per_process::PerProcess;
 use crate::sys::sock_diag::{self, UdpSocket};
-use crate::sys::{lock, network};
+use crate::sys::{lock, network, spin_until};
 
 /// Listing a port's sockets takes some tens of microseconds, so many ports take turns.
 const PORTS_PER_TICK: usize = 4;
@@ -120,10 +119,7 @@ impl PortClaim {
             (None, Some(OnNic { ring, .. })) => {
                 ring.steer(subscriptions, steering.get_or_insert_default())?;
                 // A frame that just missed the rules may have yet to reach its socket.
-                let installed = Moment::now();
-                while installed.elapsed() < nic::IN_FLIGHT {
-                    std::hint::spin_loop();
-                }
+                spin_until(nic::IN_FLIGHT, || false);
                 let _readers = lock(&self.counting);
                 count_backlogs();
                 Ok(())

@@ -222,6 +222,7 @@ impl NicPath {
             self.stage = Stage::Parking(job);
             return Ok(Event::AwaitingGuardian);
         };
+        self.link.set_standing_events(0);
         let (parked, outcome) = parking.ok_or(UNSEEN_BYTES)?;
         if let Some(parked) = parked {
             meter.history.add(EachWay([

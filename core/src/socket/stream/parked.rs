@@ -149,6 +149,10 @@ impl Parked {
         if outgoing.is_empty() {
             kernel.set_option(QUEUE, NO_QUEUE)?;
         }
+        // One may have come meanwhile, if this is the service thread.
+        if kernel.outgoing()? as usize > outgoing.len() {
+            return Err(Errno::AGAIN);
+        }
         Ok(Snapshot {
             send_unacknowledged: end.wrapping_sub(outgoing.len() as u32),
             sent: outgoing.len().saturating_sub(unsent as usize),
