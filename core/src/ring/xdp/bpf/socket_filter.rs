@@ -152,6 +152,8 @@ fn load_ip(code: &mut Assembler, offset: i16, len: i16, to: (Register, i16), fai
 fn enqueue(writer: &mut RecordWriter, family: &Family, ethertype: i32) {
     let RecordWriter { code, pass, .. } = writer;
     let headers = ETHERNET_HEADER + family.header_len;
+    // Without CAP_PERFMON the verifier wants it written before.
+    code.store_constant(U64, SCRATCH, 0);
     load_ip(code, family.plain.0, 1, SCRATCH, pass);
     code.load(U8, R1, SCRATCH);
     code.jump_if(R1, Differs, family.plain.1, pass);

@@ -3,6 +3,7 @@
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
 use super::wire::*;
+use crate::ring::nic::Obstacle;
 use crate::ring::nic::device::Nic;
 use crate::ring::xdp::{bpf, is_proof_of_privilege};
 use crate::stats::{Reason, RingStats};
@@ -26,7 +27,9 @@ fn open_holding(capabilities: CapabilitySet) -> Result<Box<dyn Nic>, Reason> {
             inheritable: CapabilitySet::empty(),
         };
         set_capabilities(None, sets).unwrap();
-        open_alone(&near, RingStats::unpublished())
+        let nic = open_alone(&near, RingStats::unpublished())?;
+        nic.traits().make_diverter.unwrap()().unwrap();
+        Ok::<_, Obstacle>(nic)
     });
     opener.join().unwrap().map_err(Reason::from)
 }
