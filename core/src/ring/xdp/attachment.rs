@@ -1,7 +1,7 @@
 //! Our program on a device, for every process. Attaching can bounce the link, so it is done once.
 
 use std::collections::BTreeSet;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::bpf::xdp_program::{self, Copying, Maps};
@@ -75,13 +75,26 @@ pub struct Attachment {
     pub(super) program: Program,
     pub(super) hook: Hook,
     /// Bound for as long as we are attached, since binding and unbinding restart a queue.
-    pub(super) queues: Vec<QueueFiles>,
+    pub(super) queues: Arc<[QueueFiles]>,
     pub(super) tags: VisibleTags,
     pub(super) seating: Mutex<Seating>,
 }
 
 impl Attachment {
+    /// A guardian's, which may have a thread of its own.
     pub fn new(device: &Interface, wants_queues: bool) -> Result<Self, Obstacle> {
+        let mut attachment = Self::for_one_ring(device, wants_queues)?;
+        if !attachment.queues.is_empty()
+            && let Err(error) = zero_copy::unbind_when_outgrown(&attachment.queues, device.index)
+        {
+            log::info!("{}: cannot watch zero-copy queues: {error}", device.name);
+            attachment.queues = Arc::default();
+        }
+        Ok(attachment)
+    }
+
+    /// It ends with that ring, as when the MTU grows.
+    pub(super) fn for_one_ring(device: &Interface, wants_queues: bool) -> Result<Self, Obstacle> {
         let program = Program::load(&WAYS_TO_COPY).map_err(failed(device, "load its program"))?;
         Self::of(program, device, wants_queues)
     }
@@ -102,7 +115,7 @@ impl Attachment {
             link,
             program,
             hook,
-            queues,
+            queues: queues.into(),
             tags,
             seating: Mutex::default(),
         })

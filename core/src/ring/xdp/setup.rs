@@ -11,7 +11,7 @@ use super::ring_buffer::RingBuffer;
 use super::rules::Rules;
 use super::seat::{Access, Seat, Token};
 use super::uplink::{Uplink, failed};
-use super::zero_copy::{QueueFiles, Queues};
+use super::zero_copy::{self, Queues};
 use crate::config::{Settings, Spin};
 use crate::guardian::{self, AWAITING_GUARDIAN, Contact, Lease};
 use crate::proto::ETHERNET_HEADER;
@@ -44,7 +44,7 @@ pub fn open(
         Err(Obstacle::NoPrivilege) => None,
         made => Some(made?),
     };
-    let wants_queues = !settings.xdp_copy_only;
+    let wants_queues = !settings.xdp_copy_only && zero_copy::allows_mtu(interface.mtu);
     let (holder, access) = match (contact, &credentials) {
         (Some(Contact { tenure, offer, .. }), _) if offer.lends || credentials.is_some() => {
             let shown = credentials.as_ref().map(|(proof, token)| [proof, &token.0]);
@@ -54,7 +54,7 @@ pub fn open(
             (Holder::Guardian(lease), access)
         }
         (_, Some((_, token))) => {
-            let attachment = Attachment::new(&uplink.device, wants_queues && uplink.vlan == 0)?;
+            let attachment = Attachment::for_one_ring(&uplink.device, wants_queues && uplink.vlan == 0)?;
             let place = (interface, &uplink);
             let (seat, access) =
                 Seat::take(Arc::new(attachment), place, Some(token), wants_queues)?;
@@ -84,8 +84,7 @@ fn take_queues(holder: &Holder, count: u8, polls_driver: bool) -> sys::Result<Qu
             Holder::Process(seat) => seat.queue(index),
         };
         // The kernel leaves out descriptors for which there is no room.
-        let [socket, memory] = files?.try_into().map_err(|_| Errno::MFILE)?;
-        Ok(QueueFiles { socket, memory })
+        files?.try_into().map_err(|_| Errno::MFILE)
     };
     let files = (0..count.into()).map(take).collect::<sys::Result<_>>()?;
     Queues::adopt(files, polls_driver)

@@ -7,8 +7,10 @@
 //! while a process leaves its frames unread.
 
 mod cursor;
+mod lending;
 mod queues;
 mod socket;
 
+pub use lending::{QueueFiles, unbind_when_outgrown};
 pub use queues::Queues;
-pub use socket::{MOST_QUEUES, Plan, QueueFiles, bind_queues};
+pub use socket::{MOST_QUEUES, Plan, allows_mtu, bind_queues};

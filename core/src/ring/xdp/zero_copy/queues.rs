@@ -6,7 +6,7 @@ use rustix::net::xdp::{self, XdpDesc, XdpDescOptions};
 use rustix::net::{RecvFlags, SendFlags, sockopt};
 
 use super::cursor::{Consumer, Cursor, Producer};
-use super::socket::{BUFFER_LEN, QueueFiles, SENDING, UNREAD, map_fill_queue, sending_on};
+use super::socket::{BUFFER_LEN, SENDING, UNREAD, map_fill_queue, sending_on};
 use crate::ring::BATCH;
 use crate::ring::nic::device::{Frame, Frames};
 use crate::sys::mapping::Mapping;
@@ -27,7 +27,7 @@ struct Receiver {
 
 impl Receiver {
     /// Mapping the queues of a bound socket takes Linux 6.4.
-    fn adopt(QueueFiles { socket, memory }: QueueFiles, queue: u32) -> Result<Self> {
+    fn adopt([socket, memory]: [PrivateFd; 2], queue: u32) -> Result<Self> {
         let bytes = memory.with(|fd| rustix::fs::fstat(fd))?.st_size as usize;
         let receiving = ((bytes / BUFFER_LEN) as u32).checked_sub(sending_on(queue));
         let receiving = receiving.ok_or(Errno::PROTO)?;
@@ -95,7 +95,8 @@ pub struct Queues {
 }
 
 impl Queues {
-    pub fn adopt(files: Vec<QueueFiles>, polls_driver: bool) -> Result<Self> {
+    /// Takes each queue's socket and memory.
+    pub fn adopt(files: Vec<[PrivateFd; 2]>, polls_driver: bool) -> Result<Self> {
         let adopt = |(queue, files)| Receiver::adopt(files, queue);
         let receivers = (0..).zip(files).map(adopt).collect::<Result<Vec<_>>>()?;
         let (outgoing, sent) = receivers.first().ok_or(Errno::INVAL)?.socket.with(|fd| {

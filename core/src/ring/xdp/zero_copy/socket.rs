@@ -7,6 +7,7 @@ use rustix::net::xdp::{self, SocketAddrXdp, SocketAddrXdpFlags, XdpUmemReg, XdpU
 use rustix::net::{AddressFamily, SocketType, sockopt};
 
 use super::cursor::{Cursor, Producer};
+use super::lending::{QueueFiles, Revocable};
 use crate::ring::xdp::bpf::FileArray;
 use crate::ring::xdp::netdev::Netdev;
 use crate::sys::mapping::{Mapping, PAGE, create_sealed};
@@ -30,10 +31,8 @@ const MOST_BYTES: usize = 1 << 30;
 /// The kernel frees a closed socket's queue only after a while.
 const RELEASE_DELAY: Duration = Duration::from_millis(500);
 
-/// A bound socket, and its buffers.
-pub struct QueueFiles {
-    pub socket: PrivateFd,
-    pub memory: PrivateFd,
+pub fn allows_mtu(mtu: u32) -> bool {
+    mtu <= LARGEST_MTU
 }
 
 /// The queues that a device would get.
@@ -57,7 +56,7 @@ impl Plan {
             receiving: netdev.receive_depth().map_err(|_| LACKING)? + UNREAD + SPARE,
         };
         match plan.queues as usize <= MOST_QUEUES && plan.bytes() <= MOST_BYTES {
-            _ if device.mtu > LARGEST_MTU => Err("zero-copy takes an MTU of at most 3000"),
+            _ if !allows_mtu(device.mtu) => Err("zero-copy takes an MTU of at most 3000"),
             false => Err("zero-copy would take over 1 GiB for that many queues"),
             true => Ok(plan),
         }
@@ -77,7 +76,9 @@ pub fn bind_queues(device: &Interface, sockets: &FileArray) -> Vec<QueueFiles> {
     };
     let bind = |queue| {
         let files = bind(device.index, queue, plan.receiving)?;
-        sockets.set(queue, Some(&files.socket)).map(|()| files)
+        sockets.set(queue, Some(&files[0]))?;
+        let [socket, memory] = files.map(Revocable::new);
+        Ok(QueueFiles { socket, memory })
     };
     let log = |error: &Errno| log::info!("{name}: a queue refuses zero-copy: {error}");
     Vec::from_iter((0..plan.queues).map_while(|queue| bind(queue).inspect_err(log).ok()))
@@ -97,7 +98,8 @@ pub(super) fn map_fill_queue(socket: BorrowedFd<'_>, receiving: u32) -> Result<P
     unsafe { Cursor::map(socket, xdp::XDP_UMEM_PGOFF_FILL_RING, layout, len) }.map(Producer::new)
 }
 
-fn bind(interface: u32, queue: u32, receiving: u32) -> Result<QueueFiles> {
+/// Gives the socket and its memory.
+fn bind(interface: u32, queue: u32, receiving: u32) -> Result<[PrivateFd; 2]> {
     let buffers = sending_on(queue)..sending_on(queue) + receiving;
     let bytes = buffers.end as usize * BUFFER_LEN;
     let socket = PrivateFd::socket(AddressFamily::XDP, SocketType::RAW, None)?;
@@ -130,5 +132,5 @@ fn bind(interface: u32, queue: u32, receiving: u32) -> Result<QueueFiles> {
         bound = socket.with(|fd| rustix::net::bind(fd, &address));
         bound != Err(Errno::BUSY)
     });
-    bound.map(|()| QueueFiles { socket, memory })
+    bound.map(|()| [socket, memory])
 }
