@@ -9,7 +9,7 @@ use super::bpf::{self, FileArray, Hook};
 use super::netdev::Netdev;
 use super::rules::RuleMap;
 use super::uplink::failed;
-use super::zero_copy::{self, MOST_QUEUES, QueueFiles};
+use super::zero_copy::{self, MOST_QUEUES, Plan, QueueFiles};
 use crate::ring::MAX_RULES;
 use crate::ring::nic::Obstacle;
 use crate::stats::Reason;
@@ -104,12 +104,18 @@ impl Attachment {
         device: &Interface,
         wants_queues: bool,
     ) -> Result<Self, Obstacle> {
+        // Queues that virtio adds for the program get no socket, and their frames take the ring
+        // buffer. They go with the program, and the driver then cannot unbind them.
+        let log = |why: &&str| log::info!("{}: {why}", device.name);
+        let plan = wants_queues.then(|| Plan::of(device).inspect_err(log));
         let (link, hook) = link(&program.code, device)?;
         let tags = VisibleTags::on(device);
         // A driver in zero-copy mode would bypass the generic hook.
-        let queues = match wants_queues && hook == Hook::Native {
-            true => zero_copy::bind_queues(device, &program.sockets),
-            false => Vec::new(),
+        let queues = match (plan, hook) {
+            (Some(Ok(plan)), Hook::Native) => {
+                zero_copy::bind_queues(device, &plan, &program.sockets)
+            }
+            _ => Vec::new(),
         };
         Ok(Self {
             link,

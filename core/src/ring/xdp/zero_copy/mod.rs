@@ -1,4 +1,4 @@
-//! AF_XDP sockets on all of a device's receive queues, which the driver fills and sends from itself.
+//! AF_XDP sockets on a device's receive queues, which the driver fills and sends from itself.
 //!
 //! The attachment binds them and lends them to one process after another. Their queues show at any
 //! moment who has each buffer, so a process that is killed loses none.

@@ -68,12 +68,9 @@ impl Plan {
     }
 }
 
-/// Call it once the program is attached, since that can add queues. It stops at the first that fails.
-pub fn bind_queues(device: &Interface, sockets: &FileArray) -> Vec<QueueFiles> {
+/// Call it once the program is attached. It stops at the first queue that fails.
+pub fn bind_queues(device: &Interface, plan: &Plan, sockets: &FileArray) -> Vec<QueueFiles> {
     let name = &device.name;
-    let Ok(plan) = Plan::of(device).inspect_err(|why| log::info!("{name}: {why}")) else {
-        return Vec::new();
-    };
     let bind = |queue| {
         let files = bind(device.index, queue, plan.receiving)?;
         sockets.set(queue, Some(&files[0]))?;
