@@ -121,10 +121,10 @@ impl Queues {
         queues.take_drops().map(|_| queues)
     }
 
-    /// An earlier process may have wanted otherwise.
+    /// An earlier process may have wanted otherwise. With `SO_PREFER_BUSY_POLL` a send would only
+    /// poll the receive queue, and never leave a device that has another interrupt for sending.
     fn set_busy_polling(&self) -> Result<()> {
         let options = [
-            (libc::SO_PREFER_BUSY_POLL, 1),
             (libc::SO_BUSY_POLL, 1),
             (libc::SO_BUSY_POLL_BUDGET, BATCH as i32),
         ];
