@@ -142,12 +142,12 @@ fn link(program: &PrivateFd, device: &Interface) -> Result<(PrivateFd, Hook), Ob
     await_condition(DETACH_DELAY, || xdp_program_on(device).is_none());
     let attached = attach_at(Hook::Native).or_else(|error| match (error, device.kind) {
         (Errno::BUSY | Errno::EXIST, _) => Err(error),
-        (_, InterfaceKind::Ethernet) => {
+        (_, InterfaceKind::Ethernet) if !may_merge(device) => {
             log_refusal(device, error);
             attach_at(Hook::Generic)
         }
-        // On veth the generic hook would see a peer's UDP_SEGMENT batch as one datagram, and on a
-        // bond it would see no VLAN tags.
+        // On veth, or a virtio device whose offloads are fixed, the generic hook would see a peer's
+        // UDP_SEGMENT batch as one datagram. On a bond it would see no VLAN tags.
         _ => Err(error),
     });
     attached.map_err(|error| match error {
@@ -161,6 +161,10 @@ fn link(program: &PrivateFd, device: &Interface) -> Result<(PrivateFd, Hook), Ob
         }
         _ => failed(device, "attach its program")(error),
     })
+}
+
+fn may_merge(device: &Interface) -> bool {
+    Netdev::open(device.index).and_then(|netdev| netdev.always_merges()) != Ok(false)
 }
 
 fn log_refusal(device: &Interface, error: Errno) {

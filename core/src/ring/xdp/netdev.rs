@@ -3,12 +3,14 @@
 use std::ffi::c_ulong;
 use std::os::fd::AsRawFd;
 
+use zerocopy::IntoBytes;
+
 use crate::sys::netlink::{self, Netlink, Request};
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::raw::{output, syscall};
 use crate::sys::{Errno, Result};
 
-/// The longest of the ethtool structures that are used here. Each begins with its command.
+/// The longest of the fixed ethtool structures that are used here. Each begins with its command.
 type Words = [u32; 9];
 
 const GET_FLAGS: u32 = 0x25;
@@ -34,11 +36,11 @@ impl Netdev {
     }
 
     /// Goes by the index, since the name can change.
-    fn ask(&self, command: c_ulong, data: &mut Words) -> Result<libc::ifreq> {
+    fn ask(&self, command: c_ulong, data: &mut [u32]) -> Result<libc::ifreq> {
         self.socket.with(|fd| {
             let fd = fd.as_raw_fd() as usize;
-            // SAFETY: zeros make an `ifreq`, both commands take one, and no caller's command needs
-            // more data than `Words`.
+            // SAFETY: zeros make an `ifreq`, both commands take one, and each caller's data has
+            // room for its command.
             unsafe {
                 let ioctl = |command, request: &mut libc::ifreq| {
                     syscall(libc::SYS_ioctl, [fd, command as usize, output(request)])
@@ -91,6 +93,30 @@ impl Netdev {
             self.ethtool(SET_FLAGS, flags ^ STRIPS_TAGS)?;
         }
         Ok(flags & STRIPS_TAGS != 0)
+    }
+
+    /// Whether it merges the packets that it receives, and cannot be told to stop.
+    pub fn always_merges(&self) -> Result<bool> {
+        const GET_OFFLOADS: u32 = 0x3a;
+        const GET_NAMES: u32 = 0x1b;
+        const OF_OFFLOADS: u32 = 4;
+        const NAME_WORDS: usize = 8;
+        // Each block has four words, with a bit in each for 32 offloads.
+        let [_, blocks, ..] = self.ethtool(GET_OFFLOADS, 0)?;
+        let mut states = vec![GET_OFFLOADS, blocks];
+        states.resize(2 + 4 * blocks as usize, 0);
+        self.ask(libc::SIOCETHTOOL, &mut states)?;
+        let mut names = vec![GET_NAMES, OF_OFFLOADS, 0];
+        names.resize(3 + 32 * NAME_WORDS * blocks as usize, 0);
+        self.ask(libc::SIOCETHTOOL, &mut names)?;
+        let is_stuck_on = |bit: usize| {
+            let [changeable, _, active, _] = states[2..].as_chunks().0[bit / 32];
+            (active & !changeable) >> (bit % 32) & 1 != 0
+        };
+        let merges =
+            |name: &[u8]| name.starts_with(b"rx-gro-hw\0") || name.starts_with(b"rx-lro\0");
+        let mut offloads = names[3..].chunks(NAME_WORDS).enumerate();
+        Ok(offloads.any(|(bit, name)| merges(name.as_bytes()) && is_stuck_on(bit)))
     }
 
     pub fn features(&self) -> Option<Features> {

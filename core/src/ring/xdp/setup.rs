@@ -54,7 +54,8 @@ pub fn open(
             (Holder::Guardian(lease), access)
         }
         (_, Some((_, token))) => {
-            let attachment = Attachment::for_one_ring(&uplink.device, wants_queues && uplink.vlan == 0)?;
+            let attachment =
+                Attachment::for_one_ring(&uplink.device, wants_queues && uplink.vlan == 0)?;
             let place = (interface, &uplink);
             let (seat, access) =
                 Seat::take(Arc::new(attachment), place, Some(token), wants_queues)?;
