@@ -40,7 +40,7 @@ case ${1-} in
     # Only the local ring has shared queues, and can do without an end that is stopped or dead.
     left_out+="|idle_flow_returns_|queues_are_neither_|$(scenarios absent_ends | paste -sd '|')"
     names+=" $({ scenarios rdma && scenarios local; } | sort -u | grep -vE "$left_out")"
-    : "${SOFT_ROCE_VM_TIMEOUT:=7200}"
+    : "${VM_TIMEOUT:=7200}"
     ;;
 *) names=$* ;;
 esac
@@ -67,4 +67,4 @@ if ((${#rdma_tests[@]} > 0)); then
         tests/rdma/network.sh &&
             tests/rdma/suite.sh ${RING_BUILD@Q} ${program@Q} ${rdma_tests[*]@Q} || status=1"
 fi
-SOFT_ROCE_VM_TIMEOUT=${SOFT_ROCE_VM_TIMEOUT:-900} tests/soft-roce-vm.sh "$commands; exit \$status"
+VM_TIMEOUT=${VM_TIMEOUT:-900} tests/soft-roce-vm.sh "$commands; exit \$status"

@@ -67,10 +67,10 @@ client)
     work=$(mktemp -d)
     trap 'jobs -p | xargs -r kill; rm -rf "$work"' EXIT
     (umask 077 && head -c 32 /dev/urandom | base64 >"$work/key")
-    export SOFT_ROCE_VM_CABLE=$work/cable
+    export VM_CABLE=$work/cable
     guest="ACCEL_RDMA_KEY_FILE=$work/key RING_BUILD=$RING_BUILD tests/rdma/two-hosts.sh"
     tests/soft-roce-vm.sh "$guest server" &
-    within 600 test -S "$SOFT_ROCE_VM_CABLE"
+    within 600 test -S "$VM_CABLE"
     tests/soft-roce-vm.sh "$guest client"
     wait $!
     ;;
