@@ -3,7 +3,8 @@
 # that ring's settings. The command is not preloaded.
 # usage: tests/ring-hosts.sh RING COMMAND...
 # RING is local, xdp, xdp_four_queues, model, model_ipoib or verbs. RING_CABLED="A B" lends two
-# cabled interfaces to take the place of the veth pair; verbs needs them.
+# cabled interfaces to take the place of the veth pair; verbs needs them. With "A B C D" the
+# second pair is lent too, and left as it is.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
@@ -31,10 +32,10 @@ create_veth() {
 
 # lend INTERFACE NAMESPACE: also records how to return it as it was.
 lend() {
-    local restore
-    restore=$(ip -json link show dev "$1" | jq -r '.[0] | "mtu \(.mtu) address \(.address)"')
+    [[ $(ip -oneline link show dev "$1") =~ (mtu [0-9]+).*link/[a-z]+\ ([^ ]+) ]] || die "$1 has no address"
+    local restore="${BASH_REMATCH[1]} address ${BASH_REMATCH[2]}"
     ip link set dev "$1" netns "$2"
-    echo "link set dev $1 down $restore"$'\n'"link set dev $1 netns $$" >"$2.return"
+    echo "link set dev $1 down $restore"$'\n'"link set dev $1 netns $$" >>"$2.return"
 }
 
 # configure on_host|on_peer INTERFACE NUMBER
@@ -57,8 +58,8 @@ await_link() {
 }
 
 connect_hosts() {
-    export RING_INTERFACE RING_PEER_INTERFACE
-    read -r RING_INTERFACE RING_PEER_INTERFACE <<<"${RING_CABLED:-host0 peer0}"
+    export RING_{,SECOND_}{,PEER_}INTERFACE
+    read -r RING_{,SECOND_}{,PEER_}INTERFACE <<<"${RING_CABLED:-host0 peer0}"
     RING_PEER_NAMESPACE=$RING_DIRECTORY/peer
     create_namespace "$RING_PEER_NAMESPACE"
     if [[ ${RING_CABLED-} ]]; then
@@ -66,6 +67,10 @@ connect_hosts() {
         lend "$RING_PEER_INTERFACE" "$RING_PEER_NAMESPACE"
     else
         create_veth "$1"
+    fi
+    if [[ $RING_SECOND_INTERFACE ]]; then
+        lend "$RING_SECOND_INTERFACE" "$RING_HOST_NAMESPACE"
+        lend "$RING_SECOND_PEER_INTERFACE" "$RING_PEER_NAMESPACE"
     fi
     configure on_host "$RING_INTERFACE" 1
     configure on_peer "$RING_PEER_INTERFACE" 2

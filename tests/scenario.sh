@@ -24,8 +24,8 @@ tcp:rdma* | rdma:rdma*)
     ;;
 tcp:local_threads | bad_partner:local_threads) ring=local arguments+=(threads) ;;
 tcp:local) ;;
-tcp:* | tcp_nic:*)
-    program=tcp_nic
+tcp:* | tcp_nic:* | drivers:*)
+    [[ $folder == drivers ]] || program=tcp_nic
     # Otherwise the kernel would carry every long stream.
     export ACCEL_BORROW_BULK=${ACCEL_BORROW_BULK-1} RING_HANG_SECONDS=${RING_HANG_SECONDS-20}
     ;;
@@ -63,4 +63,5 @@ case $mode in
 --strace) launcher=(strace -f "${launcher[@]}") ;;
 esac
 [[ $mode == --linux ]] || PATH=$RING_BUILD:$PATH
-exec tests/ring-hosts.sh "$ring" "${launcher[@]}" "$target/c/$program" "${arguments[@]}"
+[[ ${RING_HOSTS_ARE_MADE-} ]] || launcher=(tests/ring-hosts.sh "$ring" "${launcher[@]}")
+exec "${launcher[@]}" "$target/c/$program" "${arguments[@]}"
