@@ -7,13 +7,14 @@ in = $(patsubst %.c,$(OUT)/objects/%.o,$(wildcard $(1:=/*.c))) $(1:=/.)
 support = $(1:%=$(OUT)/objects/support/%.o)
 common = $(call support,peer registry repeats sets system tasks transcript)
 
-scenarios = $(addprefix $(OUT)/,tcp tcp_nic udp sequences bad_partner)
+scenarios = $(addprefix $(OUT)/,tcp tcp_nic udp sequences bad_partner drivers)
 
 $(OUT)/all: $(scenarios:=.list)
 	touch $@
 
 $(OUT)/tcp: $(call in,tcp) $(common) $(call support,flow loopback loopback_main)
 $(OUT)/tcp_nic: $(call in,tcp tcp_nic tcp_nic/support udp/support) $(common) $(call support,flow)
+$(OUT)/drivers: $(call in,drivers tcp_nic/support udp/support) $(common) $(call support,flow)
 $(OUT)/udp: $(call in,udp udp/support) $(common)
 $(OUT)/sequences: $(call in,sequences udp/support) $(common) $(call support,flow loopback)
 $(OUT)/bad_partner: $(call in,bad_partner) $(common) $(call support,flow loopback)

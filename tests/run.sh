@@ -17,6 +17,7 @@ run_tests() {
     RUST_TEST_THREADS=${RUST_TEST_THREADS:-$((2 * $(nproc)))} cargo test --workspace --locked --no-fail-fast
     RUSTFLAGS="--cfg loom" cargo test -p sockaccel-core --locked --lib --target-dir target/loom loom
     tests/soft-roce.sh
+    tests/real-drivers.sh
 }
 
 summarise() {

@@ -16,7 +16,7 @@ static struct flow flow_with_unread_input(void) {
     return flow;
 }
 
-SCENARIO(half_close, LOOPBACK | NICS | RDMA) {
+SCENARIO(half_close, LOOPBACK | NICS | RDMA | DRIVERS) {
     struct flow flow = loaded_flow();
     shut_down(flow.fd, SHUT_WR);
     peer_run(flow, note_ending, IN_FLIGHT);

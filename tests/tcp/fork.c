@@ -31,7 +31,7 @@ SCENARIO(child_closes_its_copy, LOOPBACK | NICS) {
     expect_on_ring(flow);
 }
 
-SCENARIO(child_reads_what_was_in_flight, LOOPBACK | NICS) {
+SCENARIO(child_reads_what_was_in_flight, LOOPBACK | NICS | DRIVERS) {
     struct flow flow = loaded_flow();
     in_child(receive_pattern, flow.fd, IN_FLIGHT);
     peer_run(flow, receive_pattern, IN_FLIGHT);

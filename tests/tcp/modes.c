@@ -3,7 +3,7 @@
 
 static char text[64];
 
-SCENARIO(blocking_read_wakes_from_sleep, LOOPBACK | NICS) {
+SCENARIO(blocking_read_wakes_from_sleep, LOOPBACK | NICS | DRIVERS) {
     struct flow flow = borrowed_flow();
     for (int i = 0; i < 3; i++) {
         peer_sends_later(flow, "wake");

@@ -86,7 +86,7 @@ static void fill_and_die(struct estate *estate) {
     raise(SIGKILL);
 }
 
-SCENARIO(killed_with_unsent_bytes, NICS) {
+SCENARIO(killed_with_unsent_bytes, NICS | DRIVERS) {
     struct estate estate = outlive(fill_and_die, SIGKILL);
     peer_run(estate.flow, expect_all_and_a_clean_end, estate.sent);
 }

@@ -4,7 +4,7 @@
 /* Any option gives the flow back. */
 static void give_back(int fd) { set_option(fd, SOL_SOCKET, SO_RCVBUF, 1 << 20); }
 
-SCENARIO(give_back_with_unread_datagrams, LOCAL | NICS | XDP_FOUR_QUEUES | MODEL_IPOIB) {
+SCENARIO(give_back_with_unread_datagrams, LOCAL | NICS | XDP_FOUR_QUEUES | MODEL_IPOIB | DRIVERS) {
     struct flow flow = borrowed_datagrams(IPV4, UNCONNECTED);
     int set = set_of(flow.fd, EPOLLIN);
     deliver(flow, "one");

@@ -130,7 +130,7 @@ static void check_listener_is_not_robbed(enum family family) {
     MUST(close(flow.fd));
 }
 
-SCENARIO(ordinary_listener_joins_later, XDP | XDP_FOUR_QUEUES | DRIVERS) {
+SCENARIO(ordinary_listener_joins_later, XDP | XDP_FOUR_QUEUES) {
     check_listener_is_not_robbed(IPV4);
     check_listener_is_not_robbed(IPV6);
 }

@@ -35,7 +35,7 @@ static void note_sent_ttl(struct flow flow) {
     expect_kernel_carried(0);
 }
 
-SCENARIO(sending_with_a_ttl, NICS | XDP_FOUR_QUEUES | MODEL_IPOIB) {
+SCENARIO(sending_with_a_ttl, NICS | XDP_FOUR_QUEUES | MODEL_IPOIB | DRIVERS) {
     for (enum family family = IPV4; family <= IPV6; family++) {
         struct flow flow = unlooped_flow_to_group(family);
         note_sent_ttl(flow);

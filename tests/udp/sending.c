@@ -98,7 +98,7 @@ static void trade_unfragmented(struct flow flow) {
         trade_sized(flow, lengths[i]);
 }
 
-SCENARIO(sizes_up_to_the_mtu, LOCAL | NICS | XDP_FOUR_QUEUES | MODEL_IPOIB) {
+SCENARIO(sizes_up_to_the_mtu, LOCAL | NICS | XDP_FOUR_QUEUES | MODEL_IPOIB | DRIVERS) {
     on_every_flow(trade_unfragmented);
 }
 

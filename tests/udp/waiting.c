@@ -59,7 +59,7 @@ SCENARIO(epoll_level, LOCAL | NICS | XDP_FOUR_QUEUES) {
     expect_still_borrowed(flow);
 }
 
-SCENARIO(epoll_edge, LOCAL | NICS | XDP_FOUR_QUEUES) {
+SCENARIO(epoll_edge, LOCAL | NICS | XDP_FOUR_QUEUES | DRIVERS) {
     struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
     int set = set_of(flow.fd, EPOLLIN | EPOLLET);
     /* The second edge comes while the first datagram is unread. */
