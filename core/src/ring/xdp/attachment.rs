@@ -1,7 +1,7 @@
 //! Our program on a device, for every process. Attaching can bounce the link, so it is done once.
 
 use std::collections::BTreeSet;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::bpf::xdp_program::{self, Copying, Maps};
@@ -9,7 +9,7 @@ use super::bpf::{self, FileArray, Hook};
 use super::netdev::Netdev;
 use super::rules::RuleMap;
 use super::uplink::failed;
-use super::zero_copy::{self, MOST_QUEUES, QueueFiles};
+use super::zero_copy::{self, MOST_QUEUES, Plan, QueueFiles};
 use crate::ring::MAX_RULES;
 use crate::ring::nic::Obstacle;
 use crate::stats::Reason;
@@ -75,13 +75,26 @@ pub struct Attachment {
     pub(super) program: Program,
     pub(super) hook: Hook,
     /// Bound for as long as we are attached, since binding and unbinding restart a queue.
-    pub(super) queues: Vec<QueueFiles>,
+    pub(super) queues: Arc<[QueueFiles]>,
     pub(super) tags: VisibleTags,
     pub(super) seating: Mutex<Seating>,
 }
 
 impl Attachment {
+    /// A guardian's, which may have a thread of its own.
     pub fn new(device: &Interface, wants_queues: bool) -> Result<Self, Obstacle> {
+        let mut attachment = Self::for_one_ring(device, wants_queues)?;
+        if !attachment.queues.is_empty()
+            && let Err(error) = zero_copy::unbind_when_outgrown(&attachment.queues, device.index)
+        {
+            log::info!("{}: cannot watch zero-copy queues: {error}", device.name);
+            attachment.queues = Arc::default();
+        }
+        Ok(attachment)
+    }
+
+    /// It ends with that ring, as when the MTU grows.
+    pub(super) fn for_one_ring(device: &Interface, wants_queues: bool) -> Result<Self, Obstacle> {
         let program = Program::load(&WAYS_TO_COPY).map_err(failed(device, "load its program"))?;
         Self::of(program, device, wants_queues)
     }
@@ -91,18 +104,24 @@ impl Attachment {
         device: &Interface,
         wants_queues: bool,
     ) -> Result<Self, Obstacle> {
+        // Queues that virtio adds for the program get no socket, and their frames take the ring
+        // buffer. They go with the program, and the driver then cannot unbind them.
+        let log = |why: &&str| log::info!("{}: {why}", device.name);
+        let plan = wants_queues.then(|| Plan::of(device).inspect_err(log));
         let (link, hook) = link(&program.code, device)?;
         let tags = VisibleTags::on(device);
         // A driver in zero-copy mode would bypass the generic hook.
-        let queues = match wants_queues && hook == Hook::Native {
-            true => zero_copy::bind_queues(device, &program.sockets),
-            false => Vec::new(),
+        let queues = match (plan, hook) {
+            (Some(Ok(plan)), Hook::Native) => {
+                zero_copy::bind_queues(device, &plan, &program.sockets)
+            }
+            _ => Vec::new(),
         };
         Ok(Self {
             link,
             program,
             hook,
-            queues,
+            queues: queues.into(),
             tags,
             seating: Mutex::default(),
         })
@@ -123,12 +142,12 @@ fn link(program: &PrivateFd, device: &Interface) -> Result<(PrivateFd, Hook), Ob
     await_condition(DETACH_DELAY, || xdp_program_on(device).is_none());
     let attached = attach_at(Hook::Native).or_else(|error| match (error, device.kind) {
         (Errno::BUSY | Errno::EXIST, _) => Err(error),
-        (_, InterfaceKind::Ethernet) => {
+        (_, InterfaceKind::Ethernet) if !may_merge(device) => {
             log_refusal(device, error);
             attach_at(Hook::Generic)
         }
-        // On veth the generic hook would see a peer's UDP_SEGMENT batch as one datagram, and on a
-        // bond it would see no VLAN tags.
+        // On veth, or a virtio device whose offloads are fixed, the generic hook would see a peer's
+        // UDP_SEGMENT batch as one datagram. On a bond it would see no VLAN tags.
         _ => Err(error),
     });
     attached.map_err(|error| match error {
@@ -142,6 +161,10 @@ fn link(program: &PrivateFd, device: &Interface) -> Result<(PrivateFd, Hook), Ob
         }
         _ => failed(device, "attach its program")(error),
     })
+}
+
+fn may_merge(device: &Interface) -> bool {
+    Netdev::open(device.index).and_then(|netdev| netdev.always_merges()) != Ok(false)
 }
 
 fn log_refusal(device: &Interface, error: Errno) {
