@@ -30,6 +30,16 @@ SCENARIO(ring_opens_under_mlockall, NICS) {
     expect_still_borrowed(borrowed_datagrams(IPV4, CONNECTED));
 }
 
+SCENARIO(guardian_lacks_a_capability, XDP | BARE_PRELOAD) {
+    if (is_under_shim())
+        on_host("cd $RING_DIRECTORY; mkfifo gate; setpriv --bounding-set=-bpf,-sys_admin accel run"
+                " sh -c 'touch started; timeout 60 cat gate' >/dev/null 2>&1 &"
+                " timeout 30 sh -c 'until test -e started; do sleep 0.01; done'");
+    expect_still_borrowed(borrowed_datagrams(IPV4, CONNECTED));
+    if (is_under_shim())
+        on_host(": >$RING_DIRECTORY/gate");
+}
+
 SCENARIO(interface_not_named, XDP) {
     run_with("ACCEL_XDP", "");
     expect_new_flow_on_kernel("no_nic_ring");

@@ -232,6 +232,8 @@ fn open(interface: &Interface, may_wait: bool) -> Result<NicRing, Obstacle> {
 struct Keeper {
     ring: Arc<NicRing>,
     opened_as: Interface,
+    /// Under an XDP ring.
+    ports: Option<Vec<u32>>,
     monitor: Monitor,
     alarms: Option<RawFd>,
     /// Watched while the program does not poll, so that ACKs and the next segments go out at once.
@@ -262,6 +264,9 @@ impl Keeper {
             alarms: None,
             ring: Arc::clone(&ring),
             arrivals: None,
+            ports: (ring.path == Path::Xdp)
+                .then(|| xdp::ports_under(&interface))
+                .flatten(),
             opened_as: interface,
             monitor,
             health_checked: Moment::now(),
@@ -309,8 +314,12 @@ impl Keeper {
             let is_followed =
                 |kind| self.ring.path == Path::Xdp && matches!(kind, InterfaceKind::Bond(_));
             let is_same_kind = now.kind == then.kind || is_followed(now.kind);
+            // Opening keeps a bond's new port from stripping VLAN tags.
+            let has_new_port = self.ports.as_ref().is_some_and(|known| {
+                xdp::ports_under(&now).is_some_and(|all| all.iter().any(|it| !known.contains(it)))
+            });
             // The buffers were sized for the old MTU.
-            if now.mac != then.mac || !is_same_kind || now.mtu > then.mtu {
+            if now.mac != then.mac || !is_same_kind || now.mtu > then.mtu || has_new_port {
                 return Err(Obstacle::Starting);
             }
         }

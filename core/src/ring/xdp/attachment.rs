@@ -8,14 +8,15 @@ use super::bpf::xdp_program::{self, Copying, Maps};
 use super::bpf::{self, FileArray, Hook};
 use super::netdev::Netdev;
 use super::rules::RuleMap;
+use super::tags::VisibleTags;
 use super::uplink::failed;
 use super::zero_copy::{self, MOST_QUEUES, Plan, QueueFiles};
 use crate::ring::MAX_RULES;
 use crate::ring::nic::Obstacle;
 use crate::stats::Reason;
-use crate::sys::network::{self, Interface, InterfaceKind, xdp_program_on};
+use crate::sys::network::{Interface, InterfaceKind, xdp_program_on};
 use crate::sys::private_fd::{PrivateFd, Registry};
-use crate::sys::{self, Errno, await_condition};
+use crate::sys::{self, Errno, await_condition, lock};
 
 /// As many as a guardian serves.
 pub const MOST_SEATS: u32 = 4096;
@@ -76,7 +77,7 @@ pub struct Attachment {
     pub(super) hook: Hook,
     /// Bound for as long as we are attached, since binding and unbinding restart a queue.
     pub(super) queues: Arc<[QueueFiles]>,
-    pub(super) tags: VisibleTags,
+    tags: Mutex<VisibleTags>,
     pub(super) seating: Mutex<Seating>,
 }
 
@@ -109,7 +110,8 @@ impl Attachment {
         let log = |why: &&str| log::info!("{}: {why}", device.name);
         let plan = wants_queues.then(|| Plan::of(device).inspect_err(log));
         let (link, hook) = link(&program.code, device)?;
-        let tags = VisibleTags::on(device);
+        let mut tags = VisibleTags::default();
+        tags.extend_to(device);
         // A driver in zero-copy mode would bypass the generic hook.
         let queues = match (plan, hook) {
             (Some(Ok(plan)), Hook::Native) => {
@@ -122,14 +124,19 @@ impl Attachment {
             program,
             hook,
             queues: queues.into(),
-            tags,
+            tags: Mutex::new(tags),
             seating: Mutex::default(),
         })
     }
 
     /// A device can go, and another take its index.
     pub fn is_on(&self, device: &Interface) -> bool {
-        xdp_program_on(device).is_some_and(|id| bpf::id_of(&self.program.code) == Ok(id))
+        bpf::device_of(&self.link) == Ok(device.index)
+    }
+
+    /// Whether the program sees every VLAN tag. A bond may have got new ports.
+    pub(super) fn reveal_tags(&self, device: &Interface) -> bool {
+        lock(&self.tags).extend_to(device)
     }
 }
 
@@ -173,41 +180,5 @@ fn log_refusal(device: &Interface, error: Errno) {
             "{}: the driver refused the native hook: {error}",
             device.name
         );
-    }
-}
-
-/// Keeps devices from stripping VLAN tags, which the program would then not see.
-pub(super) struct VisibleTags {
-    changed: Vec<Netdev>,
-    pub are_all_visible: bool,
-}
-
-impl VisibleTags {
-    fn on(device: &Interface) -> Self {
-        let ports = match device.kind {
-            // There it is up to the peer.
-            InterfaceKind::Veth => Ok(Vec::new()),
-            InterfaceKind::Bond(_) => network::ports_of(device.index),
-            _ => Ok(vec![device.index]),
-        };
-        let mut tags = Self {
-            changed: Vec::new(),
-            are_all_visible: ports.is_ok(),
-        };
-        for port in ports.unwrap_or_default() {
-            match Netdev::open(port).and_then(|port| Ok((port.strip_tags(false)?, port))) {
-                Ok((has_stripped, port)) => tags.changed.extend(has_stripped.then_some(port)),
-                Err(_) => tags.are_all_visible = false,
-            }
-        }
-        tags
-    }
-}
-
-impl Drop for VisibleTags {
-    fn drop(&mut self) {
-        for port in &self.changed {
-            let _ = port.strip_tags(true);
-        }
     }
 }

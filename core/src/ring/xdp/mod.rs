@@ -12,6 +12,7 @@ mod ring_buffer;
 mod rules;
 mod seat;
 mod setup;
+mod tags;
 #[cfg(test)]
 pub(super) mod tests;
 mod uplink;
@@ -22,4 +23,4 @@ pub use bpf::is_proof_of_privilege;
 pub use rules::Rules;
 pub use seat::{Access, Seat, Token};
 pub use setup::open;
-pub use uplink::Uplink;
+pub use uplink::{Uplink, ports_under};

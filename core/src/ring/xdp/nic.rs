@@ -4,6 +4,7 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::bpf;
 use super::diverter::InterfaceFilter;
 use super::netdev::Netdev;
 use super::packet_socket::PacketSender;
@@ -57,6 +58,9 @@ impl XdpNic {
     fn has_link(&mut self) -> Result<bool, Errno> {
         if matches!(&self.holder, Holder::Guardian(lease) if lease.has_lapsed()) {
             return Err(Errno::PIPE);
+        }
+        if bpf::device_of(&self.link)? == 0 {
+            return Err(Errno::NODEV);
         }
         self.tend_queues()?;
         let needed = match self.opened_at.elapsed() < CARRIER_GRACE {

@@ -150,7 +150,7 @@ impl Seat {
         token: Option<&Token>,
         wants_queues: bool,
     ) -> Result<(Self, Access), Obstacle> {
-        if uplink.vlan != 0 && !attachment.tags.are_all_visible {
+        if !attachment.reveal_tags(&uplink.device) && uplink.vlan != 0 {
             log::info!("{}: its device always strips VLAN tags", interface.name);
             return Err(Reason::InterfaceUnsuitable.into());
         }

@@ -13,7 +13,7 @@ use super::seat::{Access, Seat, Token};
 use super::uplink::{Uplink, failed};
 use super::zero_copy::{self, Queues};
 use crate::config::{Settings, Spin};
-use crate::guardian::{self, AWAITING_GUARDIAN, Contact, Lease};
+use crate::guardian::{self, AWAITING_GUARDIAN, Lease, NO_PRIVILEGE};
 use crate::proto::ETHERNET_HEADER;
 use crate::ring::nic::Obstacle;
 use crate::ring::nic::device::Nic;
@@ -45,10 +45,13 @@ pub fn open(
         made => Some(made?),
     };
     let wants_queues = !settings.xdp_copy_only && zero_copy::allows_mtu(interface.mtu);
-    let (holder, access) = match (contact, &credentials) {
-        (Some(Contact { tenure, offer, .. }), _) if offer.lends || credentials.is_some() => {
-            let shown = credentials.as_ref().map(|(proof, token)| [proof, &token.0]);
-            let taken = Lease::take(tenure, interface.index, shown, wants_queues);
+    let shown = credentials.as_ref().map(|(proof, token)| [proof, &token.0]);
+    let taken = (contact.filter(|contact| contact.offer.lends || shown.is_some()))
+        .map(|contact| Lease::take(contact.tenure, interface.index, shown, wants_queues));
+    // A guardian may have fewer privileges than we.
+    let taken = taken.filter(|taken| !matches!(taken, Err(NO_PRIVILEGE)));
+    let (holder, access) = match (taken, &credentials) {
+        (Some(taken), _) => {
             let (lease, answer) = taken.map_err(Obstacle::Other)?;
             let access = Access::try_from(answer).map_err(failed(interface, "take its files"))?;
             (Holder::Guardian(lease), access)

@@ -2,8 +2,8 @@
 
 use crate::ring::nic::Obstacle;
 use crate::stats::Reason;
-use crate::sys::Errno;
 use crate::sys::network::{self, Interface, InterfaceKind};
+use crate::sys::{self, Errno};
 
 pub struct Uplink {
     /// A NIC, a veth or a bond. A bond passes the program on to its ports.
@@ -37,6 +37,20 @@ impl Uplink {
             _ => 0,
         }
     }
+}
+
+/// The NICs that receive a device's frames. What a veth strips is up to its peer.
+pub(super) fn ports_of(device: &Interface) -> sys::Result<Vec<u32>> {
+    match device.kind {
+        InterfaceKind::Veth => Ok(Vec::new()),
+        InterfaceKind::Bond(_) => network::ports_of(device.index),
+        _ => Ok(vec![device.index]),
+    }
+}
+
+/// The same for an interface, unless that cannot be told just now.
+pub fn ports_under(interface: &Interface) -> Option<Vec<u32>> {
+    ports_of(&Uplink::of(interface).ok()?.device).ok()
 }
 
 pub fn failed(interface: &Interface, step: &'static str) -> impl Fn(Errno) -> Obstacle {

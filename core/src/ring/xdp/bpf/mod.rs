@@ -82,7 +82,7 @@ where
 
     /// One that another process has made.
     pub fn adopt(map: PrivateFd) -> Result<Self> {
-        let [kind, _, key, value] = map.with(describe)?.map(|word| word as usize);
+        let [kind, _, key, value, ..] = map.with(describe)?.map(|word| word as usize);
         let is_right = [kind, key, value] == [MapKind::Hash as _, size_of::<K>(), size_of::<V>()];
         is_right
             .then_some(Self(map, PhantomData))
@@ -163,17 +163,18 @@ impl FileArray {
     }
 }
 
-/// The first words of what the kernel tells of a map or a program. They begin with its type and id.
-fn describe(object: BorrowedFd<'_>) -> Result<[u32; 4]> {
-    let mut words = [0u32; 4];
+/// The first words of what the kernel tells of a map, a program or a link. They begin with its type.
+fn describe(object: BorrowedFd<'_>) -> Result<[u32; 6]> {
+    let mut words = [0u32; 6];
     let object_and_len = object.as_raw_fd() as usize | size_of_val(&words) << 32;
     // SAFETY: the kernel writes at most that length.
     unsafe { bpf(Command::Describe, [object_and_len, output(&mut words)]) }?;
     Ok(words)
 }
 
-pub fn id_of(program: &PrivateFd) -> Result<u32> {
-    program.with(describe).map(|[_, id, ..]| id)
+/// The index of the link's device, or 0 once that has gone or the link has been detached.
+pub fn device_of(link: &PrivateFd) -> Result<u32> {
+    link.with(describe).map(|[.., device, _]| device)
 }
 
 #[derive(IntoBytes)]
