@@ -7,7 +7,8 @@ PATH=$PATH:/usr/sbin:/sbin
 
 readonly ALL_PROGRAMS=(
     sockperf sockperf-blocking redis iperf3 nginx pgbench memcached sockperf-udp sockperf-xdp
-    sockperf-xdp-queues sockperf-tcp-xdp xdp-floor redis-xdp nginx-xdp iperf3-xdp xdp-bystander
+    sockperf-xdp-queues sockperf-group-xdp sockperf-tcp-xdp xdp-floor redis-xdp nginx-xdp iperf3-xdp
+    xdp-bystander
 )
 declare -rA COMMANDS_OF=(
     [sockperf]=sockperf [sockperf-blocking]=sockperf [redis]="redis-server redis-benchmark"
@@ -15,7 +16,7 @@ declare -rA COMMANDS_OF=(
     [pgbench]=pgbench [memcached]="memcached memcaslap memcslap"
     [sockperf-xdp]=sockperf [sockperf-xdp-queues]=sockperf [sockperf-tcp-xdp]=sockperf
     [redis-xdp]="redis-server redis-benchmark" [nginx-xdp]="nginx wrk" [iperf3-xdp]=iperf3
-    [xdp-bystander]="sockperf iperf3" [xdp-floor]="sockperf cargo"
+    [xdp-bystander]="sockperf iperf3" [xdp-floor]="sockperf cargo" [sockperf-group-xdp]=sockperf
 )
 declare -rA PACKAGE_OF=(
     [redis-benchmark]=redis-tools [ip]=iproute2 [ss]=iproute2 [pgbench]=postgresql
@@ -50,7 +51,7 @@ Runs the named programs, or all, and prints the medians of the rounds.
 Programs: ${ALL_PROGRAMS[*]}
 The xdp ones run on a veth pair and need root. Of Redis, nginx and iperf3 they accelerate only the
 server. xdp-bystander accelerates neither end: its second column is with another process's XDP
-program attached to the server's interface. The first column of xdp-floor is a bare AF_XDP ping-pong.
+program attached to the server's interface. The first column of xdp-floor is a bare XDP ping-pong.
 
   --rounds N    runs of each program on the kernel and accelerated (1 to 999; default 3)
   --seconds N   length of a run (1 to 999; default 5)

@@ -48,7 +48,7 @@ Suggests: ibverbs-providers, librdmacm1
 Section: net
 Priority: optional
 Description: kernel-bypass socket accelerator for unmodified programs
- A preloaded library moves busy TCP and UDP flows onto shared memory, AF_XDP
+ A preloaded library moves busy TCP and UDP flows onto shared memory, XDP
  or a verbs NIC. The accel command starts programs with it and inspects them.
 EOF
 echo 'activate-noawait ldconfig' >"$root/DEBIAN/triggers"

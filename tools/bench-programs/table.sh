@@ -35,32 +35,36 @@ print_rows() {
         row "sockperf UDP, p99" us udp-p99
         ;;
     sockperf-xdp)
-        row "sockperf AF_XDP, median" us xdp-1-median 1.8
-        row "sockperf AF_XDP, p99" us xdp-1-p99
+        row "sockperf XDP, median" us xdp-1-median 1.8
+        row "sockperf XDP, p99" us xdp-1-p99
         ;;
     sockperf-xdp-queues)
-        row "AF_XDP on 4 queues, median" us xdp-4-median 1.8
-        row "AF_XDP on 4 queues, p99" us xdp-4-p99
+        row "XDP on 4 queues, median" us xdp-4-median 1.8
+        row "XDP on 4 queues, p99" us xdp-4-p99
+        ;;
+    sockperf-group-xdp)
+        row "sockperf multicast XDP, median" us group-xdp-median
+        row "sockperf multicast XDP, p99" us group-xdp-p99
         ;;
     sockperf-tcp-xdp)
-        row "sockperf TCP AF_XDP, median" us tcp-xdp-median 1.7
-        row "sockperf TCP AF_XDP, p99" us tcp-xdp-p99
+        row "sockperf TCP XDP, median" us tcp-xdp-median 1.7
+        row "sockperf TCP XDP, p99" us tcp-xdp-p99
         ;;
     xdp-floor)
-        row "bare AF_XDP, and sockperf UDP" us floor-udp-median 0.8
-        row "bare AF_XDP, and sockperf TCP" us floor-tcp-median 0.8
+        row "bare XDP, and sockperf UDP" us floor-udp-median 0.8
+        row "bare XDP, and sockperf TCP" us floor-tcp-median 0.8
         ;;
     redis-xdp)
-        row "Redis on AF_XDP, -c 1" req/s redis-xdp-1 1
-        row "Redis on AF_XDP, -c 50" req/s redis-xdp-50 1
+        row "Redis on XDP, -c 1" req/s redis-xdp-1 1
+        row "Redis on XDP, -c 50" req/s redis-xdp-50 1
         ;;
     nginx-xdp)
-        row "nginx on AF_XDP, wrk -c 32" req/s nginx-xdp
+        row "nginx on XDP, wrk -c 32" req/s nginx-xdp
         row "the same, a connection each" req/s nginx-xdp-short 0.9
         ;;
     iperf3-xdp)
-        row "iperf3 on AF_XDP, sending" Gb/s iperf3-xdp-out 0.9
-        row "iperf3 on AF_XDP, receiving" Gb/s iperf3-xdp-in
+        row "iperf3 on XDP, sending" Gb/s iperf3-xdp-out 0.9
+        row "iperf3 on XDP, receiving" Gb/s iperf3-xdp-in
         ;;
     xdp-bystander)
         row "beside XDP: TCP median" us bystander-median

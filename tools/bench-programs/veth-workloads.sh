@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154 # Part of bench-programs.sh, which sets the options.
-# The programs whose server is across a veth pair, with AF_XDP.
+# The programs whose server is across a veth pair, on the XDP ring.
 
 # across_veth QUEUES COMMAND...
 across_veth() {
@@ -14,6 +14,16 @@ measure_sockperf_xdp() {
 
 measure_sockperf_xdp_queues() {
     across_veth 4 run_sockperf "$1-xdp-4" "$1" --nonblocked
+}
+
+run_sockperf_on_group() {
+    ip route add 224.0.0.0/4 dev "$VETH"
+    at_server ip route add 224.0.0.0/4 dev "$VETH"
+    address=239.1.1.1 run_sockperf "$1-group-xdp" "$1" --nonblocked
+}
+
+measure_sockperf_group_xdp() {
+    across_veth 1 run_sockperf_on_group "$1"
 }
 
 measure_sockperf_tcp_xdp() {
