@@ -75,7 +75,7 @@ impl Receiver {
 
     fn refill(&mut self, buffers: &[u64]) {
         for buffer in buffers {
-            (self.fill).push(buffer % (1 << QUEUE_SHIFT) & !(BUFFER_LEN as u64 - 1));
+            (self.fill).push((buffer % (1 << QUEUE_SHIFT)) & !(BUFFER_LEN as u64 - 1));
         }
         self.fill.publish();
         (self.received).release(self.fill.position().wrapping_sub(self.receiving));
