@@ -19,6 +19,9 @@ redirects=/sys/kernel/tracing/per_cpu/cpu0/stats
 idle_threads=3
 [[ $mode != zero-copy ]] || idle_threads=4
 failures=0
+# A scenario of another folder, on hosts of its own, may be one that opens no ring.
+is_any_scenario=false
+[[ $# != 1 || $1 == drivers/* ]] || is_any_scenario=true
 
 complain() {
     echo "$*"
@@ -56,6 +59,7 @@ describe_nics() {
 is_in_mode() {
     local log
     read -rd '' log <"$ACCEL_LOG_FILE"
+    $is_any_scenario && [[ $log != *'XDP in'* ]] && return
     case $mode in
     zero-copy) [[ $log == *'XDP in zero-copy mode'* ]] ;;
     copy | shared) [[ $log == *'shared mode, native hook'* && $log != *'zero-copy mode'* ]] ;;
@@ -126,7 +130,7 @@ mount -t tracefs tracefs /sys/kernel/tracing
 echo 1 >/sys/kernel/tracing/events/xdp/xdp_redirect/enable
 before=$(describe_nics)
 service='' bystander=''
-if [[ $mode != linux ]] && [[ $# -gt 1 || ($1 != drivers/* && $RING_NICS != virtio) ]]; then
+if [[ $mode != linux ]] && [[ $# -gt 1 || ($is_any_scenario == true && $RING_NICS != virtio) ]]; then
     start_service
     (($# == 1)) || start_bystander
 fi
@@ -138,7 +142,7 @@ done
 [[ ! $bystander ]] || finish_bystander
 [[ ! $service ]] || kill "$service"
 await has_threads 0
-[[ $1 != drivers/* && $# == 1 ]] || check_redirects
+$is_any_scenario || check_redirects
 after=$(describe_nics)
 [[ $after == "$before" ]] || complain "the NICs are left changed:"$'\n'"$(diff <(echo "$before") - <<<"$after")"
 ((failures == 0))
