@@ -56,6 +56,8 @@ const SUSPECT: Event = Event::GiveBack(Release::for_good(Reason::InternalError, 
 enum Stage {
     OnKernel,
     Parking(Job<Parking>),
+    /// A panic has taken the parking job with it, at a step that nobody knows.
+    CutShort,
     Parked(Parked),
     Unparking(Job<sys::Result<Resumed>>),
     /// Unsent bytes that the kernel has yet to take, now that it has the connection again.
@@ -196,6 +198,7 @@ impl NicPath {
         let kernel = base.kernel();
         let mut job = match mem::replace(&mut self.stage, Stage::OnKernel) {
             Stage::Parking(job) => job,
+            Stage::CutShort => return Err(Refusal::new(Reason::InternalError, Retry::Never)),
             _ => {
                 for direction in [Direction::Receive, Direction::Send] {
                     match meter.compare(base, direction) {
@@ -218,10 +221,12 @@ impl NicPath {
                 )
             }
         };
+        self.stage = Stage::CutShort;
         let Poll::Ready(parking) = job.poll(kernel) else {
             self.stage = Stage::Parking(job);
             return Ok(Event::AwaitingGuardian);
         };
+        self.stage = Stage::OnKernel;
         self.link.set_standing_events(0);
         let (parked, outcome) = parking.ok_or(UNSEEN_BYTES)?;
         if let Some(parked) = parked {
@@ -342,7 +347,7 @@ impl NicPath {
             connection.note_closing();
         }
         let outcome = match mem::replace(&mut self.stage, Stage::OnKernel) {
-            Stage::OnKernel | Stage::Parking(_) => {
+            Stage::OnKernel | Stage::Parking(_) | Stage::CutShort => {
                 // A panic, or the loss of the descriptor, may have cut a move short.
                 connection.reset();
                 ring.inject_segments(&connection.release());
