@@ -218,6 +218,7 @@ SCENARIO(every_queue_reaches_the_ring, 0) {
 SCENARIO(device_that_always_merges_stays_on_the_kernel, 0) {
     expect_refusal(open_flow(), "interface_unsuitable");
     expect_new_flow_on_kernel("interface_unsuitable");
+    REQUIRE(number_from("accel doctor $RING_INTERFACE | grep -c 'merges packets' || true") == 1);
 }
 
 SCENARIO(doctor_knows_the_driver, 0) {

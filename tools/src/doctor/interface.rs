@@ -69,6 +69,12 @@ fn xdp(interface: &Interface) -> Vec<Check> {
         Ok(ring) => ring,
         Err(reason) => return vec![xdp_refused(interface, reason)],
     };
+    if ring.always_merges {
+        let finding = "the device merges packets and cannot stop, which XDP does not allow";
+        let fix = "Let the hypervisor offer `ctrl_guest_offloads`, or no receive offloads.";
+        let check = XDP.is(No, finding).because(Reason::InterfaceUnsuitable);
+        return vec![check.fix(fix)];
+    }
     let finding = match ring.zero_copy {
         Ok((queues, _)) => {
             let queues = counted(queues.into(), "queue");

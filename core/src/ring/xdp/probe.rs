@@ -18,6 +18,8 @@ pub struct XdpRing {
     pub zero_copy: Result<(u32, usize), &'static str>,
     /// Linux 6.3 and later tell.
     pub has_native_hook: Option<bool>,
+    /// That rules both hooks out.
+    pub always_merges: bool,
     pub queues: u32,
     pub largest_mtu: u32,
 }
@@ -35,6 +37,7 @@ pub fn xdp(interface: &Interface) -> Result<XdpRing, Reason> {
     Ok(XdpRing {
         zero_copy: plan.map(|plan| (plan.queues, plan.bytes())),
         has_native_hook: netdev.features().map(|it| it.has_native_hook),
+        always_merges: netdev.always_merges() == Ok(true),
         queues: netdev.receive_queues().unwrap_or(1),
         largest_mtu: (program.copying.longest_frame() - ETHERNET_HEADER) as u32,
     })

@@ -115,9 +115,10 @@ pub(super) fn drive(
     match (&queues, terms.hook) {
         (Some(_), _) => log::info!("{name}: XDP in zero-copy mode, {} queue(s)", terms.queues),
         (None, Hook::Native) => log::info!("{name}: XDP in shared mode, native hook"),
-        (None, Hook::Generic) => {
-            log::info!("{name}: XDP in shared mode, generic hook; `accel doctor {name}` says why")
-        }
+        (None, Hook::Generic) => log::info!(
+            "{name}: XDP in shared mode, generic hook; the driver has no native one, \
+             or none with this MTU, LRO or number of queues"
+        ),
     }
     let largest_frame = (ETHERNET_HEADER + interface.mtu as usize).min(terms.longest_frame());
     Ok(XdpNic {
