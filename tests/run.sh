@@ -16,8 +16,22 @@ run_tests() {
     # Most scenarios sleep more than they compute.
     RUST_TEST_THREADS=${RUST_TEST_THREADS:-$((2 * $(nproc)))} cargo test --workspace --locked --no-fail-fast
     RUSTFLAGS="--cfg loom" cargo test -p sockaccel-core --locked --lib --target-dir target/loom loom
-    tests/soft-roce.sh
-    tests/real-drivers.sh
+    run_machines
+}
+
+# Each emulated machine has one processor, so the two run side by side.
+run_machines() {
+    local output status=0
+    # Otherwise both would call apt at once.
+    [[ ${CI-} != true ]] ||
+        tests/install-packages.sh busybox-static debian-archive-keyring ibverbs-providers kmod
+    output=$(mktemp)
+    tests/real-drivers.sh >"$output" 2>&1 &
+    tests/soft-roce.sh || status=$?
+    wait $! || status=$?
+    cat "$output"
+    rm "$output"
+    return "$status"
 }
 
 summarise() {
