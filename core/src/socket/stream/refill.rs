@@ -73,10 +73,10 @@ impl Ending {
         let events = kernel.events(PEER_SHUT_DOWN);
         let info = kernel.tcp_info().map_err(|_| Refill::Impossible)?;
         let has = |event: i16| events & event as Events != 0;
-        // A FIN counts as one, and a reset of ours has cleared the count.
+        // A FIN counts as one, even if it came after `events`. A reset of ours has cleared the count.
         let received = info.bytes_received;
         let is_whole = received >= switch_at || queue.has_been_read();
-        if received > switch_at + u64::from(events != 0) {
+        if received > switch_at + 1 {
             return Err(Refill::Impossible);
         }
         let is_held = || peer_owner(key).is_ok_and(|owner| owner.inode != 0);
