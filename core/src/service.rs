@@ -8,8 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use rustix::process::Pid;
-use rustix::thread::{CpuSet, gettid, sched_setaffinity};
+use rustix::thread::{CpuSet, sched_setaffinity};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::config;
@@ -19,6 +18,7 @@ use crate::sys::flags::FLAGS;
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::per_process::PerProcess;
 use crate::sys::poll::{self, PollFd};
+use crate::sys::thread::Thread;
 use crate::sys::{
     self, Errno, Result, await_condition, lock, panic, seccomp, side_stack, signal, spare, thread,
 };
@@ -86,8 +86,8 @@ struct Service {
     /// Those that the thread has yet to take up, or has left for the next.
     new_tasks: Vec<Scheduled>,
     state: State,
-    /// The kernel knows a thread for a moment after it has ended.
-    last_thread: Option<Pid>,
+    /// Threads that are about to end, and until when each is waited for.
+    ending: Vec<(Thread, Moment)>,
     /// When a pairing last needed the thread.
     last_wanted: Option<Moment>,
     failure: Option<Errno>,
@@ -107,6 +107,15 @@ enum State {
 impl Service {
     fn is_paused(&self) -> bool {
         self.pauses > 0 || Moment::now() < self.paused_until
+    }
+
+    fn forget_ended(&mut self) {
+        (self.ending).retain(|(thread, limit)| Moment::now() < *limit && thread.exists());
+    }
+
+    fn expect_end(&mut self, thread: Thread, within: Duration) {
+        self.forget_ended();
+        self.ending.push((thread, Moment::now() + within));
     }
 }
 
@@ -128,7 +137,7 @@ impl Drop for Pause {
     }
 }
 
-/// Ends the thread, and waits until the kernel has released it. No lock may be held.
+/// Ends the thread, and waits until the kernel has released all of ours. No lock may be held.
 pub fn pause() -> Pause {
     let mut service = lock(SERVICE.get());
     service.pauses += 1;
@@ -142,11 +151,13 @@ pub fn pause() -> Pause {
 
 pub fn is_alive() -> bool {
     let mut service = lock(SERVICE.get());
-    let is_absent = matches!(service.state, State::Absent);
-    service
-        .last_thread
-        .take_if(|last| is_absent && !thread::exists(*last));
-    !is_absent || service.last_thread.is_some()
+    service.forget_ended();
+    !matches!(service.state, State::Absent) || !service.ending.is_empty()
+}
+
+/// Has a [`pause`] wait for a thread that a task has started, unless that proves stuck.
+pub fn expect_end(thread: Thread, within: Duration) {
+    lock(SERVICE.get()).expect_end(thread, within);
 }
 
 /// Whether the last attempt to start the thread has.
@@ -242,9 +253,7 @@ fn work(
     };
     let mut scan_due = Moment::now() + (duties.scan)();
     (duties.on_wake)();
-    let mut service = lock(SERVICE.get());
-    (service.state, service.last_thread) = (State::Running(Arc::clone(&bell)), Some(gettid()));
-    drop(service);
+    lock(SERVICE.get()).state = State::Running(Arc::clone(&bell));
     let mut threads_counted = Moment::now();
     loop {
         let mut service = lock(SERVICE.get());
@@ -264,6 +273,7 @@ fn work(
             spare::close_all();
             // The next thread needs the doorbell's name.
             let mut service = lock(SERVICE.get());
+            service.expect_end(Thread::current(), ENDING_LIMIT);
             drop((bell, own_bell.take()));
             service.new_tasks.extend(tasks.drain(1..));
             service.state = State::Absent;

@@ -249,6 +249,16 @@ SCENARIO(namespaces_change_as_with_one_thread, LOCAL | NEEDS_ROOT) {
     exchange(flow);
 }
 
+/* The partner's last message is often unread, and a second thread of ours then closes that socket. */
+SCENARIO(namespaces_change_again_and_again, LOCAL | NEEDS_ROOT) {
+    int mounts = MUST(open("/proc/self/ns/mnt", O_RDONLY));
+    for (int i = 0; i < 30; i++) {
+        borrowed_flow();
+        for (int again = 0; again < 5; again++)
+            MUST(setns(mounts, CLONE_NEWNS));
+    }
+}
+
 SCENARIO(filter_leaves_a_new_pid_namespace_empty, LOCAL | NEEDS_ROOT) {
     MUST(unshare(CLONE_NEWPID));
     confine_like_docker();

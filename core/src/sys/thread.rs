@@ -5,8 +5,10 @@ use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU32};
+use std::sync::{Arc, OnceLock};
 
 use rustix::process::{Pid, Resource, geteuid, getpid, getrlimit};
+use rustix::thread::gettid;
 
 use super::fault::{self, Step};
 use super::{Errno, Result};
@@ -34,11 +36,26 @@ pub fn is_last() -> bool {
     }
 }
 
-/// Whether the kernel has yet to release a thread of this process.
-pub fn exists(thread: Pid) -> bool {
-    let arguments = [getpid(), thread].map(|id| id.as_raw_pid() as usize);
-    // SAFETY: signal 0 only asks.
-    unsafe { super::raw::syscall(libc::SYS_tgkill, arguments) }.is_ok()
+/// One of our threads. It has no id until it has begun to run.
+pub struct Thread(Arc<OnceLock<Pid>>);
+
+impl Thread {
+    pub fn current() -> Self {
+        Self(Arc::new(gettid().into()))
+    }
+
+    /// Whether the kernel has yet to release it, which is a moment after it has ended.
+    pub fn exists(&self) -> bool {
+        let is_known = |&id: &Pid| {
+            let arguments = [getpid(), id].map(|id| id.as_raw_pid() as usize);
+            // SAFETY: signal 0 only asks.
+            let is_known = unsafe { super::raw::syscall(libc::SYS_tgkill, arguments) }.is_ok();
+            // A thread loses its id before it leaves the group, both under the lock that this takes.
+            signal::pending();
+            is_known
+        };
+        self.0.get().is_none_or(is_known)
+    }
 }
 
 /// Runs `work`, which must not unwind, on a detached thread with all signals blocked but those
@@ -47,10 +64,11 @@ pub fn spawn<F: FnOnce() + Send + 'static>(
     name: &'static CStr,
     stack_bytes: usize,
     work: F,
-) -> Result<()> {
+) -> Result<Thread> {
     extern "C" fn start<F: FnOnce()>(task: *mut c_void) -> *mut c_void {
         // SAFETY: it is the box below, which this thread alone has now.
-        let (name, work) = *unsafe { Box::from_raw(task.cast::<(&CStr, F)>()) };
+        let (name, Thread(id), work) = *unsafe { Box::from_raw(task.cast::<(&CStr, Thread, F)>()) };
+        let _ = id.set(gettid());
         let _ = rustix::thread::set_name(name);
         work();
         ptr::null_mut()
@@ -63,7 +81,8 @@ pub fn spawn<F: FnOnce() + Send + 'static>(
     {
         return Err(Errno::NOMEM);
     }
-    let task = Box::into_raw(Box::new((name, work)));
+    let id = Arc::default();
+    let task = Box::into_raw(Box::new((name, Thread(Arc::clone(&id)), work)));
     let (mut attributes, mut thread) = (MaybeUninit::uninit(), 0);
     let attributes = attributes.as_mut_ptr();
     let usual_mask = signal::change_mask(libc::SIG_SETMASK, !fault_guard::MASK);
@@ -86,7 +105,7 @@ pub fn spawn<F: FnOnce() + Send + 'static>(
         drop(unsafe { Box::from_raw(task) });
         return Err(Errno::NOMEM);
     }
-    Ok(())
+    Ok(Thread(id))
 }
 
 /// How often this thread has left its core while it could still run.

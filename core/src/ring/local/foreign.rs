@@ -1,7 +1,7 @@
 //! Descriptors whose last close a partner could make slow.
 //!
 //! Closing a socket waits out its SO_LINGER, and so does closing a Unix socket that has such a
-//! socket in its queue. They are closed by a thread that nobody waits for.
+//! socket in its queue. They are closed by a thread of their own.
 
 use std::io::IoSliceMut;
 use std::ops::Deref;
@@ -22,6 +22,8 @@ use crate::sys::{Errno, Result, lock, panic, thread};
 /// While this many threads are stuck in a close, further descriptors stay open.
 const MOST_CLOSERS: usize = 16;
 const CLOSER_GAP: Duration = Duration::from_millis(100);
+/// A closer that takes longer has been held up on purpose.
+const CLOSING_LIMIT: Duration = Duration::from_secs(1);
 const STACK_BYTES: usize = 128 << 10;
 
 static DISCARDED: PerProcess<Mutex<Vec<PrivateFd>>> = PerProcess::new();
@@ -108,8 +110,9 @@ fn close_discarded() -> Option<Duration> {
         panic::contain(close_all);
         closers.fetch_sub(1, Relaxed);
     };
-    if thread::spawn(c"sockaccel", STACK_BYTES, work).is_err() {
-        closers.fetch_sub(1, Relaxed);
+    match thread::spawn(c"sockaccel", STACK_BYTES, work) {
+        Ok(closer) => service::expect_end(closer, CLOSING_LIMIT),
+        Err(_) => _ = closers.fetch_sub(1, Relaxed),
     }
     Some(CLOSER_GAP)
 }
