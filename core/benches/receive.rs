@@ -14,7 +14,7 @@ use std::time::Instant;
 
 use sockaccel_core::proto::{FlowKey, Framing, HeaderTemplate, Protocol};
 use sockaccel_core::ring::nic::device::{Frame, Frames, Nic};
-use sockaccel_core::ring::nic::{Inbox, NicRing, Obstacle, SourceFilter, Subscription};
+use sockaccel_core::ring::nic::{Inbox, NicRing, Obstacle, Subscription};
 use sockaccel_core::ring::{BATCH, FlowOwner, FlowTag};
 use sockaccel_core::stats::{self, Path, Reason, RingStats};
 use sockaccel_core::sys::kernel_socket::KernelSocket;
@@ -135,7 +135,7 @@ impl FlowOwner for Nobody {
 
 struct Rig {
     case: Case,
-    ring: NicRing,
+    ring: Arc<NicRing>,
     inboxes: Vec<Arc<Inbox>>,
     turn: usize,
 }
@@ -147,13 +147,13 @@ impl Rig {
             flows: Vec::new(),
             turn: 0,
         });
-        let ring = NicRing::new(
+        let ring = Arc::new(NicRing::new(
             0,
             Path::Verbs,
             FRAMING,
             device,
             RingStats::open(Path::Verbs, 0),
-        );
+        ));
         let new_inbox = |_| {
             Arc::new(
                 ring.new_inbox(212_992, false, Arc::new(Nobody))
@@ -166,7 +166,6 @@ impl Rig {
             .zip(10_000..)
             .map(|(inbox, port)| Subscription {
                 key: FlowKey::bound(Protocol::Udp, ([192, 0, 2, 1], port).into()),
-                sources: SourceFilter::ALL,
                 inbox: Arc::clone(inbox),
                 heard: None,
                 diversion: None,

@@ -10,17 +10,15 @@ static struct flow open_group(const char *group) {
     return feed(member(group, group), peer_ip(IPV4), group);
 }
 
-SCENARIO(group_stays_on_the_kernel_without_flow_tags, MODEL_IPOIB) {
+SCENARIO(attached_pair_gets_copies_of_a_group, MODEL_IPOIB) {
     run_with("MODEL_NIC_REFUSE", "source-qpn,flow-tags");
-    struct flow flow = open_group(group_a[IPV4]);
-    expect_fallback(play_inward, flow, "group_copies");
-    MUST(close(flow.fd));
-    trade_words(borrowed_datagrams(IPV4, CONNECTED));
+    borrow_copies(open_group(group_a[IPV4]));
 }
 
-SCENARIO(ipv6_group_stays_on_the_kernel_with_a_source_qpn, MODEL_IPOIB) {
-    struct flow flow = feed(member(group_a[IPV6], group_a[IPV6]), peer_ip(IPV6), group_a[IPV6]);
-    expect_fallback(play_inward, flow, "rule_refused");
+SCENARIO(source_qpn_gets_copies_of_an_ipv4_group_alone, MODEL_IPOIB) {
+    expect_originals_alone(
+        feed(member(group_a[IPV6], group_a[IPV6]), peer_ip(IPV6), group_a[IPV6]));
+    borrow_copies(open_group(group_a[IPV4]));
 }
 
 SCENARIO(without_any_pair_that_mlx5_can_steer_to, MODEL_IPOIB) {
@@ -28,13 +26,11 @@ SCENARIO(without_any_pair_that_mlx5_can_steer_to, MODEL_IPOIB) {
     expect_new_flow_on_kernel("no_raw_packets");
 }
 
-SCENARIO(group_waits_for_room_in_the_device, MODEL_IPOIB) {
+SCENARIO(group_beyond_the_devices_room_has_no_copies, MODEL_IPOIB) {
     run_with("MODEL_NIC_REFUSE", "source-qpn,groups=1");
     struct flow first = open_group(group_a[IPV4]), second = open_group(group_b[IPV4]);
-    borrow_by(play_inward, first);
-    expect_fallback(play_inward, second, "group_limit");
-    MUST(close(first.fd));
-    borrow_by(play_inward, second);
+    borrow_copies(first);
+    expect_originals_alone(second);
 }
 
 /* The model drops what is sent along an old path. */

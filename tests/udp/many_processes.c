@@ -104,6 +104,9 @@ static void check_burst_while_stopped(struct flow flow) {
 
 SCENARIO(burst_beyond_the_ring_waits_in_the_kernel, XDP) {
     check_burst_while_stopped(open_datagrams(IPV6, UNCONNECTED));
+}
+
+SCENARIO(burst_of_a_group_beyond_the_ring_waits_in_the_kernel, NICS) {
     int fd = member(group_a[IPV4], group_a[IPV4]);
     check_burst_while_stopped(feed(fd, peer_ip(IPV4), group_a[IPV4]));
 }
@@ -129,7 +132,7 @@ static void check_listener_is_not_robbed(enum family family) {
     MUST(close(flow.fd));
 }
 
-SCENARIO(ordinary_listener_joins_later, XDP | XDP_FOUR_QUEUES) {
+SCENARIO(ordinary_listener_joins_later, NICS | XDP_FOUR_QUEUES) {
     check_listener_is_not_robbed(IPV4);
     check_listener_is_not_robbed(IPV6);
 }
@@ -147,7 +150,7 @@ static void join_in_container(int fd UNUSED, intptr_t unused UNUSED) {
     peer_answer(listener);
 }
 
-SCENARIO(container_on_a_macvlan_hears_the_group, XDP) {
+SCENARIO(container_on_a_macvlan_hears_the_group, NICS) {
     on_host("cd $RING_DIRECTORY && touch container && unshare --net=container true &&"
             "ip link add inner link $RING_INTERFACE netns $PWD/container type macvlan &&"
             "nsenter --net=container sh -c 'ip address add 10.9.0.9/24 dev inner;"
@@ -182,8 +185,12 @@ static void play_to_handlers(struct flow unused UNUSED) {
         await_gate();
 }
 
+#define PROCESSES_WITH_COPIES                                                                      \
+    "accel stats --json | jq '[.processes[] | select(any(.rings[]; .originals_overtaken > 0))] | " \
+    "length'"
+
 /* Two have one group, and the third has another on the same port. */
-SCENARIO(handlers_share_groups_and_are_replaced, XDP | XDP_FOUR_QUEUES | DRIVERS) {
+SCENARIO(handlers_share_groups_and_are_replaced, NICS | XDP_FOUR_QUEUES | DRIVERS) {
     MUST(pipe(gate));
     feeds[0] = feed(-1, peer_ip(IPV4), group_a[IPV4]);
     feeds[1] = feed(-1, peer_ip(IPV4), group_b[IPV4]);
@@ -193,13 +200,15 @@ SCENARIO(handlers_share_groups_and_are_replaced, XDP | XDP_FOUR_QUEUES | DRIVERS
         borrow_by(play_to_handlers, feeds[0]);
         play_to_handlers(feeds[0]);
         expect_kernel_carried(0);
+        if (is_under_shim() && is_ring("model"))
+            UNTIL((play_to_handlers(feeds[0]), number_from(PROCESSES_WITH_COPIES) == 3));
         kill_child(passing);
     }
     for (int i = 0; i < COUNT(lasting); i++)
         kill_child(lasting[i]);
 }
 
-SCENARIO(silent_socket_beside_a_busy_one, XDP) {
+SCENARIO(silent_socket_beside_a_busy_one, NICS) {
     struct flow flow = feed(member(group_a[IPV4], group_a[IPV4]), peer_ip(IPV4), group_a[IPV4]);
     int silent = member(group_a[IPV4], group_a[IPV4]);
     borrow_by(play_inward, flow);
@@ -240,7 +249,7 @@ static void play_to_one_server(struct flow flow) {
     check_numbered(chosen[flow.peer_fd] = fd, BATCH);
 }
 
-SCENARIO(servers_that_reuse_a_port, XDP | XDP_FOUR_QUEUES) {
+SCENARIO(servers_that_reuse_a_port, NICS | XDP_FOUR_QUEUES) {
     for (int i = 0; i < COUNT(servers); i++)
         servers[i] = bound_socket(address_of(wildcard[IPV4], 7000), SO_REUSEPORT);
     for (int port = 8000; port < 8012; port++)

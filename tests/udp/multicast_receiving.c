@@ -140,23 +140,17 @@ SCENARIO(two_groups_and_unicast_on_one_socket, NICS | XDP_FOUR_QUEUES) {
     expect_kernel_carried(0);
 }
 
-static bool is_left_to_kernel;
-
 static void expect_once_in_each_sink(struct flow flow) {
-    if (!is_left_to_kernel)
-        borrow_by(play_to_sinks, flow);
+    borrow_by(play_to_sinks, flow);
     peer_sends(flow, "once");
     for (int i = 0; i < sink_count; i++)
         note_datagram(sinks[i], 0);
     play_to_sinks(flow);
-    if (!is_left_to_kernel)
-        expect_kernel_carried(0);
+    expect_kernel_carried(0);
 }
 
 SCENARIO(fan_out, NICS | XDP_FOUR_QUEUES | MODEL_IPOIB) {
     for (enum family family = IPV4; family <= IPV6; family++) {
-        /* There mlx5 cannot steer an IPv6 group. */
-        is_left_to_kernel = family == IPV6 && is_ring("model_ipoib");
         struct flow flow = feed(-1, peer_ip(family), group_a[family]);
         for (int i = 0; i < COUNT(sinks); i++) {
             sinks[sink_count++] = member(i ? group_a[family] : wildcard[family], group_a[family]);
@@ -192,33 +186,4 @@ SCENARIO(sink_that_only_the_kernel_serves, NICS | XDP_FOUR_QUEUES) {
     for (int batch = 0; batch < 8; batch++)
         check_numbered(unread, BATCH);
     expect_once_in_each_sink(flow);
-}
-
-static int rival;
-
-static void play_to_both_processes(struct flow flow) {
-    play_inward(flow);
-    peer_run((struct flow){.peer_fd = rival}, check_numbered, BATCH);
-}
-
-static void rival_leaves(struct flow flow) {
-    peer_run((struct flow){.peer_fd = rival}, close_socket, 0);
-    play_inward(flow);
-}
-
-/* On verbs a rule takes the group from every other socket. */
-SCENARIO(another_process_receives_first, MODEL) {
-    rival = peer_socket_on_host(address_of(group_a[IPV4], GROUP_PORT));
-    struct flow flow = feed(member(group_a[IPV4], group_a[IPV4]), peer_ip(IPV4), group_a[IPV4]);
-    expect_fallback(play_to_both_processes, flow, "shared_port");
-    rival_leaves(flow);
-}
-
-SCENARIO(another_process_receives_later, MODEL) {
-    struct flow flow = feed(member(group_a[IPV4], group_a[IPV4]), peer_ip(IPV4), group_a[IPV4]);
-    borrow_by(play_inward, flow);
-    rival = peer_socket_on_host(address_of(wildcard[IPV4], GROUP_PORT));
-    UNTIL((play_inward(flow), peer_run((struct flow){.peer_fd = rival}, discard_input, 0) > 0));
-    expect_fallback(play_to_both_processes, flow, "shared_port");
-    rival_leaves(flow);
 }

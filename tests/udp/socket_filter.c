@@ -12,7 +12,7 @@ static void note_filter_and_drops(int fd) {
     note("%u drops, %u instructions", memory[SK_MEMINFO_DROPS], instructions);
 }
 
-SCENARIO(member_shows_no_filter_and_no_drops, XDP) {
+SCENARIO(member_shows_no_filter_and_no_drops, NICS) {
     struct flow flow = feed(member(group_a[IPV4], group_a[IPV4]), peer_ip(IPV4), group_a[IPV4]);
     borrow_by(play_inward, flow);
     note_filter_and_drops(flow.fd);
@@ -21,7 +21,7 @@ SCENARIO(member_shows_no_filter_and_no_drops, XDP) {
     note_filter_and_drops(flow.fd);
 }
 
-SCENARIO(holder_of_a_killed_members_socket_reads_on, XDP) {
+SCENARIO(holder_of_a_killed_members_socket_reads_on, NICS) {
     struct flow flow = feed(member(group_a[IPV4], group_a[IPV4]), peer_ip(IPV4), group_a[IPV4]);
     pid_t child = MUST(fork());
     if (child == 0) {
@@ -35,7 +35,7 @@ SCENARIO(holder_of_a_killed_members_socket_reads_on, XDP) {
         play_inward(flow);
 }
 
-SCENARIO(filter_that_no_hook_saw_is_kept, XDP) {
+SCENARIO(filter_that_no_hook_saw_is_kept, NICS) {
     static struct sock_filter keep_all = BPF_STMT(BPF_RET | BPF_K, 0xffff);
     struct sock_fprog program = {1, &keep_all};
     struct flow flow = feed(member(group_a[IPV4], group_a[IPV4]), peer_ip(IPV4), group_a[IPV4]);

@@ -118,6 +118,12 @@ int member(const char *bound, const char *group);
 /* A flow to `fd`, from a new socket of the peer that sends to GROUP_PORT of `group`. */
 struct flow feed(int fd, const char *source, const char *group);
 void play_to_sinks(struct flow flow);
+/* On verbs: borrows until the NIC's copies are what is delivered, or expects that they never are.
+ */
+void borrow_copies(struct flow flow);
+void expect_originals_alone(struct flow flow);
+/* How many of the NIC's copies have been delivered. */
+long delivered_copies(void);
 
 /* The proof that a flow left the kernel (proof.c) */
 

@@ -2,6 +2,8 @@
 //! kind has a folder.
 
 mod any;
+#[allow(unsafe_code)]
+mod bpf;
 mod channel;
 mod dispatch;
 mod flows;

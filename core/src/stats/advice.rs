@@ -65,8 +65,6 @@ const ADVICE: &[(Reason, &str)] = &[
     (RdmaFailed, "Check the link and `dmesg`. `accel stats` names the completion error under the process's rings."),
     (ConnectedMode, "Run `ip link set INTERFACE type ipoib mode datagram`, or use the rdma ring with `ACCEL_RDMA_KEY_FILE`."),
     (NoSubnetPath, "Run `modprobe rdma_ucm`, and check with `sminfo` that a subnet manager runs."),
-    (GroupLimit, "Join fewer groups, or keep some on the kernel with `use kernel` rules. `ibv_devinfo -v` shows the limit as `max_mcast_grp`."),
-    (GroupCopies, "No setting changes this. Unicast on this device can be accelerated."),
     (UnseenWait, "No setting changes this: the program has to wait through libc's poll, select or epoll, which smol and async-std do not."),
     (Unread, "If the program only pauses, raise `ACCEL_UNREAD_MS`. The flow is borrowed again when it is busy."),
     (Wrapped, "If the library need not see borrowed flows, name it in `LD_PRELOAD` too."),

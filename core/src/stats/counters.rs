@@ -126,6 +126,7 @@ counters! {
         ErrorRemoteOperation "completion_errors.remote_operation",
         ErrorLocalBuffer "completion_errors.local_buffer",
         ErrorOther "completion_errors.other",
+        OriginalsOvertaken "originals_overtaken",
     }
 
     /// What is counted for the whole process.

@@ -43,3 +43,24 @@ void play_to_sinks(struct flow flow) {
     for (int i = 0; i < sink_count; i++)
         check_numbered(sinks[i], BATCH);
 }
+
+long delivered_copies(void) {
+    return is_under_shim() ? process_stat("[.rings[].originals_overtaken] | add") : 0;
+}
+
+void borrow_copies(struct flow flow) {
+    borrow_by(play_inward, flow);
+    long before = delivered_copies();
+    UNTIL((play_inward(flow), !is_under_shim() || delivered_copies() > before));
+}
+
+void expect_originals_alone(struct flow flow) {
+    borrow_by(play_inward, flow);
+    long before = delivered_copies();
+    for (int batch = 0; batch < 20; batch++) {
+        play_inward(flow);
+        sleep_ms(1);
+    }
+    expect_kernel_carried(0);
+    REQUIRE(delivered_copies() == before);
+}

@@ -10,11 +10,11 @@ use arrayvec::ArrayVec;
 use super::Obstacle;
 use crate::handover::Refusal;
 use crate::proto::FlowKey;
+use crate::ring::bpf::ring_buffer::RingBuffer;
 use crate::ring::{BATCH, FlowTag};
 use crate::stats::Reason;
 use crate::sys;
-use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::private_fd::Passed;
+use crate::sys::private_fd::{Passed, PrivateFd};
 
 /// A received frame, from its Ethernet header on. Nothing in it has been checked.
 #[derive(Clone, Copy)]
@@ -22,7 +22,7 @@ pub struct Frame {
     pub bytes: *const [u8],
     pub buffer: u64,
     pub tag: Option<FlowTag>,
-    /// The cookie of the one socket that it is for, if a [`Diverter`] has sent it. Otherwise 0.
+    /// The cookie of the one socket that it is for, if that socket's filter has sent it. Otherwise 0.
     pub socket: u64,
     /// The IPv4 header's checksum has been found right, and the UDP or TCP one. Without this
     /// nothing is known of them.
@@ -39,21 +39,6 @@ pub trait NextHops: Send + Sync {
     fn address_of(&self, next_hop: IpAddr) -> Result<[u8; 6], Refusal>;
 }
 
-/// Moves datagrams that the kernel is about to queue on a socket to the ring instead. Unlike a
-/// steering rule, it takes nothing from any other socket.
-pub trait Diverter: Send + Sync {
-    /// Gives the socket a filter that diverts nothing yet, and returns its cookie.
-    fn attach(&self, socket: KernelSocket) -> sys::Result<u64>;
-
-    /// Diverts all that the socket gets for `key`'s local address. The wildcard stands for any group.
-    fn install(&self, socket: u64, key: &FlowKey) -> sys::Result<()>;
-
-    fn remove(&self, socket: u64, key: &FlowKey);
-}
-
-/// It may wait, so it runs on the service thread, once the first socket needs a diverter.
-pub type MakeDiverter = Box<dyn FnOnce() -> sys::Result<Box<dyn Diverter>> + Send>;
-
 /// What only some devices have.
 #[derive(Default)]
 pub struct Traits {
@@ -64,7 +49,6 @@ pub struct Traits {
     /// Counts the times that it has had no room. Steered datagrams may then go to the kernel, until
     /// their rules are installed anew.
     pub overflows: Arc<AtomicU64>,
-    pub make_diverter: Option<MakeDiverter>,
 }
 
 /// The steering rules of a device whose firmware takes up to milliseconds over each. Frames move
@@ -86,21 +70,31 @@ pub trait RuleTable: Send + Sync {
 #[allow(unsafe_code)]
 pub unsafe trait Nic: Send {
     /// `key` has no rule yet, and its local address is a real one or a group, never the wildcard. A
-    /// rule matches its own protocol only, and a TCP key that is no 5-tuple is refused.
+    /// rule matches its own protocol only, and a TCP key that is no 5-tuple is refused. A
+    /// group's rule gives copies, and leaves the frames to the kernel.
     fn install(&mut self, key: &FlowKey, tag: FlowTag) -> Result<(), Reason>;
 
     /// Afterwards the flow's frames reach the kernel. Those steered before can still be received.
     fn remove(&mut self, key: FlowKey);
 
-    /// Asked once.
     fn traits(&self) -> Traits {
         Traits::default()
     }
 
     /// If there is one, the ring uses it in place of `install` and `remove`, and drops it before the
-    /// device. Such a device has no [`Diverter`].
+    /// device. Only such a device is asked for copies of a group.
     fn slow_rules(&self) -> Option<Arc<dyn RuleTable>> {
         None
+    }
+
+    /// The BPF ring buffer whose frames it receives, to which socket filters can write too.
+    fn ring_buffer(&self) -> Option<&PrivateFd> {
+        None
+    }
+
+    /// Gives it one, if it has none. Then [`Self::arrivals`] changes.
+    fn adopt_ring_buffer(&mut self, _: RingBuffer) -> sys::Result<()> {
+        Err(sys::Errno::OPNOTSUPP)
     }
 
     /// A descriptor whose copy keeps the rules in force after this process has died.

@@ -2,17 +2,19 @@
 //!
 //! Datagrams are copied into it, so a socket that is not read keeps no buffer from the device.
 
-use std::net::IpAddr;
+use std::cell::RefCell;
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, fence};
 use std::sync::{Arc, Mutex};
 
+use super::arbiter::{Arbiter, Sighting};
 use crate::proto::FlowKey;
 use crate::ring::FlowOwner;
 use crate::shm::Doorbell;
 use crate::shm::datagram::Envelope;
 use crate::shm::private_queue::PrivateQueue;
+use crate::stats::RingCounter;
 use crate::sys::{clock, lock};
 
 /// The doorbells of the threads that sleep on a ring.
@@ -53,29 +55,9 @@ impl Inbox {
     }
 }
 
-/// Which sources of a group a socket wants.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum SourceFilter {
-    Only(Vec<IpAddr>),
-    AllBut(Vec<IpAddr>),
-}
-
-impl SourceFilter {
-    pub const ALL: Self = Self::AllBut(Vec::new());
-
-    #[inline]
-    pub fn admits(&self, source: impl FnOnce() -> IpAddr) -> bool {
-        match self {
-            Self::Only(sources) => sources.contains(&source()),
-            Self::AllBut(sources) => sources.is_empty() || !sources.contains(&source()),
-        }
-    }
-}
-
 /// An inbox's wish for one flow.
 pub struct Subscription {
     pub key: FlowKey,
-    pub sources: SourceFilter,
     pub inbox: Arc<Inbox>,
     /// Set by each datagram.
     pub heard: Option<Arc<AtomicBool>>,
@@ -84,29 +66,59 @@ pub struct Subscription {
 }
 
 /// A socket whose filter sends its datagrams to the ring.
-#[derive(Clone)]
 pub struct Diversion {
     /// Its cookie.
     pub socket: u64,
     /// Of those datagrams, each of which the kernel has taken for a drop.
     pub count: Arc<AtomicU32>,
+    /// For a group of which the device is to give copies.
+    pub arbiter: Option<RefCell<Arbiter>>,
 }
 
 impl Subscription {
+    pub(super) fn arbiter(&self) -> Option<&RefCell<Arbiter>> {
+        self.diversion.as_ref()?.arbiter.as_ref()
+    }
+
     #[inline(always)]
     pub(super) fn deliver(&self, mut envelope: Envelope, payload: &[u8]) {
-        if !self.sources.admits(|| envelope.source.ip()) {
-            return;
-        }
         self.heard
             .as_ref()
             .inspect(|heard| heard.store(true, Relaxed));
-        if let Some(Diversion { count, .. }) = &self.diversion {
-            count.fetch_add(1, Relaxed);
-        }
         if self.inbox.cursors.wants_time() {
             envelope.time = clock::since_epoch();
         }
         self.inbox.push(envelope, payload);
+    }
+
+    /// A datagram from the socket's filter. It has a sighting if it may have a copy.
+    pub(super) fn deliver_diverted(
+        &self,
+        mut envelope: Envelope,
+        payload: &[u8],
+        sighting: Option<Sighting>,
+    ) -> Result<(), RingCounter> {
+        (self.diversion.as_ref()).inspect(|it| _ = it.count.fetch_add(1, Relaxed));
+        if let Some((arbiter, mut original)) = self.arbiter().zip(sighting) {
+            if !(arbiter.borrow_mut()).admits_original(envelope.source.address(), &mut original) {
+                return Err(RingCounter::OriginalsOvertaken);
+            }
+            envelope.hardware_time = original.hardware_time;
+        }
+        self.deliver(envelope, payload);
+        Ok(())
+    }
+
+    pub(super) fn deliver_copy(
+        &self,
+        envelope: Envelope,
+        payload: &[u8],
+        copy: Sighting,
+        overflows: u64,
+    ) {
+        let sender = envelope.source.address();
+        if (self.arbiter()).is_some_and(|it| it.borrow_mut().admits_copy(sender, copy, overflows)) {
+            self.deliver(envelope, payload);
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! What the rings on network interfaces have in common: UDP and TCP frames in and out of a
 //! [`Nic`](device::Nic).
 
+mod arbiter;
 mod connection;
 pub mod device;
 mod inbox;
@@ -10,15 +11,18 @@ mod registry;
 mod ring;
 mod sink;
 mod slow_rules;
+mod subscribing;
 mod timer_queue;
 mod transmitter;
 
+pub use arbiter::Arbiter;
 pub use connection::{Connection, LARGEST_BURST};
-pub use inbox::{Diversion, Inbox, SourceFilter, Subscription};
+pub use inbox::{Diversion, Inbox, Subscription};
 pub use obstacle::Obstacle;
 pub use registry::{
     TICK, are_all_closed, check_possible, choose_path, find, has_verbs_devices, is_possible,
     is_possible_under, is_verbs_possible_under, network_revision, open_verbs_rings,
     remove_overdue_rules, shut_down_all, shut_down_unlent,
 };
-pub use ring::{IN_FLIGHT, NicRing, Steering};
+pub use ring::NicRing;
+pub use subscribing::{IN_FLIGHT, Steering};

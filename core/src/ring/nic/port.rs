@@ -1,8 +1,14 @@
 //! A [`Nic`]'s frames, checked and turned into datagrams and segments, and its rules.
 
-use arrayvec::ArrayVec;
-use rustc_hash::FxHashSet;
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Acquire;
 
+use arrayvec::ArrayVec;
+use rustc_hash::{FxBuildHasher, FxHashSet};
+
+use super::arbiter::Sighting;
 use super::device::{Frame, Frames, Nic};
 use crate::handover::Refusal;
 use crate::proto::tcp::{Micros, Segment, complete_checksum, parse_segment};
@@ -17,6 +23,10 @@ use crate::{capture, guardian};
 /// What a sink is lent of a receive buffer.
 pub enum Arrival<'a> {
     Datagram(Envelope, &'a [u8]),
+    /// From one socket's filter.
+    Diverted(Envelope, &'a [u8], Option<Sighting>),
+    /// The device's copy of a group's datagram, with the ring buffer's count of overflows.
+    Copy(Envelope, &'a [u8], Sighting, u64),
     /// With its whole frame, and the time of its batch.
     Segment(Segment<'a>, &'a [u8], Micros),
 }
@@ -35,6 +45,7 @@ pub struct Port {
     rules: FxHashSet<FlowKey>,
     /// Whether a rule can outlast its sinks. Its frames are then passed on.
     pub has_slow_rules: bool,
+    overflows: Arc<AtomicU64>,
     /// When the last batch with a TCP segment was taken.
     pub time: Micros,
     /// The buffers of the batch that is being dispatched.
@@ -49,6 +60,7 @@ impl Port {
         has_slow_rules: bool,
     ) -> Self {
         Self {
+            overflows: nic.traits().overflows,
             nic,
             framing,
             injector,
@@ -73,10 +85,12 @@ impl Port {
     }
 
     /// A device's rule also matches what only the kernel can deal with, such as a first fragment.
+    /// It has a group's already.
     #[cold]
     fn pass_to_kernel(&self, frame: &[u8]) -> bool {
         let packet = self.framing.open(frame);
-        packet.is_ok_and(|(_, packet)| self.injector.inject(packet).is_ok())
+        packet
+            .is_ok_and(|(_, packet)| is_for_a_group(packet) || self.injector.inject(packet).is_ok())
     }
 
     /// Gives the kernel the TCP segment in `frame`, and says whether it took it.
@@ -118,8 +132,10 @@ impl Port {
             // them.
             #[allow(unsafe_code)]
             let bytes = unsafe { &*frame.bytes };
-            capture::frame_received(bytes);
-            let outcome = match self.deliver_datagram(frame, bytes, &mut batch) {
+            if capture::is_capturing() && !self.is_copy(frame, bytes) {
+                capture::frame_received(bytes);
+            }
+            let outcome = match self.deliver_datagram(frame, bytes, &mut now, &mut batch) {
                 Err(FrameError::Unsupported) => {
                     self.deliver_segment(frame, bytes, &mut now, &mut batch)
                 }
@@ -146,28 +162,65 @@ impl Port {
         &self,
         frame: &Frame,
         bytes: &[u8],
+        now: &mut Option<Micros>,
         batch: &mut Batch<'_, impl FrameSink>,
     ) -> Result<bool, FrameError> {
-        let datagram = parse_frame(bytes, &self.framing, frame.has_verified_checksums)?;
+        let framing = self.framing_of(frame);
+        let datagram = parse_frame(bytes, &framing, frame.has_verified_checksums)?;
         let payload = &bytes[datagram.payload];
         let mut envelope = Envelope::new(payload.len(), datagram.ttl, datagram.tos);
         (envelope.source, envelope.destination) =
             (datagram.source.into(), datagram.destination.into());
         envelope.hardware_time = frame.hardware_time;
         let key = FlowKey::new(Protocol::Udp, envelope.destination, envelope.source);
-        let arrival = Arrival::Datagram(envelope, payload);
-        if frame.socket != 0 {
-            let mut deliver = |key| {
-                batch.deliver_where(
-                    |sink| sink.diverted_from() == Some(frame.socket),
-                    key,
-                    &arrival,
-                )
-            };
-            return Ok(deliver(&key) || deliver(&key.on_any_address()));
+        if frame.socket != 0 || datagram.destination.ip().is_multicast() {
+            let may_come_twice = self.has_slow_rules && key.is_multicast();
+            let sighting = may_come_twice
+                .then(|| sighting(framing.open(bytes).ok()?.1, &envelope, payload, now));
+            return Ok(self.deliver_shared(
+                frame.socket,
+                (&key, envelope, payload),
+                sighting.flatten(),
+                batch,
+            ));
         }
+        let arrival = Arrival::Datagram(envelope, payload);
         Ok(batch.deliver(frame.tag, &key, &arrival)
             || self.has_slow_rules && self.pass_to_kernel(bytes))
+    }
+
+    /// A datagram that other sockets may get too: from this `socket`'s filter, or else a copy.
+    fn deliver_shared(
+        &self,
+        socket: u64,
+        (key, envelope, payload): (&FlowKey, Envelope, &[u8]),
+        sighting: Option<Sighting>,
+        batch: &mut Batch<'_, impl FrameSink>,
+    ) -> bool {
+        if socket == 0 {
+            let overflows = self.overflows.load(Acquire);
+            let arrival = sighting.map(|copy| Arrival::Copy(envelope, payload, copy, overflows));
+            arrival.inspect(|arrival| _ = batch.deliver(None, key, arrival));
+            return true;
+        }
+        let arrival = Arrival::Diverted(envelope, payload, sighting);
+        let mut deliver =
+            |key| batch.deliver_where(|sink| sink.diverted_from() == Some(socket), key, &arrival);
+        deliver(key) || deliver(&key.on_any_address())
+    }
+
+    /// A filter's frames have no VLAN tag.
+    #[inline(always)]
+    fn framing_of(&self, frame: &Frame) -> Framing {
+        Framing {
+            vlan: self.framing.vlan.filter(|_| frame.socket == 0),
+            ..self.framing
+        }
+    }
+
+    #[cold]
+    fn is_copy(&self, frame: &Frame, bytes: &[u8]) -> bool {
+        frame.socket == 0 && (self.framing.open(bytes)).is_ok_and(|(_, it)| is_for_a_group(it))
     }
 
     /// Says whether it found a taker. One with no sink may have matched just before a give-back.
@@ -191,4 +244,31 @@ impl Port {
         self.nic.refill(&self.spent);
         self.spent.clear();
     }
+}
+
+fn is_for_a_group(packet: &[u8]) -> bool {
+    match packet.first().map(|first| first >> 4) {
+        Some(4) => matches!(packet.get(16), Some(224..240)),
+        _ => packet.get(24) == Some(&0xff),
+    }
+}
+
+/// Of the datagram in an IP packet, unless that has options, with which the filter leaves it alone.
+fn sighting(
+    packet: &[u8],
+    envelope: &Envelope,
+    payload: &[u8],
+    now: &mut Option<Micros>,
+) -> Option<Sighting> {
+    let identification = match *packet {
+        [0x45, _, _, _, high, low, ..] => u16::from_be_bytes([high, low]),
+        [0x60..0x70, _, _, _, _, _, next, ..] if next == Protocol::Udp as u8 => 0,
+        _ => return None,
+    };
+    Some(Sighting {
+        fingerprint: FxBuildHasher.hash_one((identification, payload)),
+        marks: [envelope.ttl(), envelope.tos()],
+        hardware_time: envelope.hardware_time,
+        time: *now.get_or_insert_with(clock::monotonic),
+    })
 }

@@ -5,30 +5,27 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
-use std::time::Duration;
 
 use super::inbox::Sleepers;
-use super::port::{FrameSink, Port};
+use super::port::Port;
 use super::sink::NicSink;
 use super::slow_rules::{RuleOwner, SlowRules};
 use super::timer_queue::TimerQueue;
 use super::transmitter::Transmitter;
-use super::{Connection, Inbox, Obstacle, Subscription};
+use super::{Connection, Inbox, Obstacle};
 use crate::handover::Refusal;
 use crate::proto::tcp::Micros;
-use crate::proto::{FlowKey, Framing, group_mac};
-use crate::ring::nic::device::{Diverter, MakeDiverter, NextHops, Nic};
-use crate::ring::{FlowOwner, SinkId, SteeringTable};
+use crate::proto::{Framing, group_mac};
+use crate::ring::bpf::diverter::Diverter;
+use crate::ring::nic::device::{NextHops, Nic};
+use crate::ring::{FlowOwner, SteeringTable};
 use crate::shm::Doorbell;
 use crate::shm::private_queue::PrivateQueue;
 use crate::stats::{Path, Reason, RingCounter, RingStats};
-use crate::sys::clock::Moment;
 use crate::sys::private_fd::Passed;
 use crate::sys::raw_ip::Injector;
 use crate::sys::{self, clock, lock, network};
 
-/// How long after a change of the rules a frame that came just before it can still turn up.
-pub const IN_FLIGHT: Duration = Duration::from_micros(200);
 /// More batches than any device has buffers for.
 const MOST_BATCHES: usize = 1024;
 
@@ -40,18 +37,6 @@ pub struct Device {
     pub(super) port: Port,
 }
 
-impl Device {
-    /// It leaves a slow rule to the caller.
-    fn attach(&mut self, key: FlowKey, sink: NicSink) -> Result<SinkId, Refusal> {
-        let owner = sink.socket_number();
-        let install = |tag| match self.port.has_slow_rules {
-            true => Ok(()),
-            false => self.port.install_rule(key, tag),
-        };
-        self.table.attach(key, sink, owner, install)
-    }
-}
-
 pub struct NicRing {
     pub interface: u32,
     /// As [`network::namespace`] gives it.
@@ -59,7 +44,7 @@ pub struct NicRing {
     pub path: Path,
     pub framing: Framing,
     next_hops: Option<Arc<dyn NextHops>>,
-    inner: Mutex<Inner>,
+    pub(super) inner: Mutex<Inner>,
     pub(super) slow_rules: Option<SlowRules>,
     pub(super) timers: TimerQueue,
     sleepers: Arc<Sleepers>,
@@ -71,13 +56,8 @@ pub struct NicRing {
     failure: OnceLock<Obstacle>,
     pub(super) disturbs_link: bool,
     overflows: Arc<AtomicU64>,
-    make_diverter: Mutex<Option<MakeDiverter>>,
-    diverter: OnceLock<Box<dyn Diverter>>,
+    pub(super) diverter: OnceLock<Diverter>,
 }
-
-/// Subscriptions that were attached together.
-#[derive(Default)]
-pub struct Steering(Vec<(FlowKey, SinkId)>);
 
 impl NicRing {
     pub fn new(
@@ -117,19 +97,8 @@ impl NicRing {
             failure: OnceLock::new(),
             disturbs_link: traits.disturbs_link,
             overflows: traits.overflows,
-            make_diverter: Mutex::new(traits.make_diverter),
             diverter: OnceLock::new(),
         }
-    }
-
-    /// Only the service thread may be the first to ask.
-    pub fn diverter(&self) -> Option<&dyn Diverter> {
-        let make = lock(&self.make_diverter).take();
-        let made = make.map(|make| make().inspect_err(|it| log::info!("no socket filter: {it}")));
-        if let Some(Ok(diverter)) = made {
-            let _ = self.diverter.set(diverter);
-        }
-        self.diverter.get().map(Box::as_ref)
     }
 
     /// Changes once it is dispatched that steered datagrams may have gone to the kernel.
@@ -183,153 +152,10 @@ impl NicRing {
         let _ = self.failure.set(obstacle);
     }
 
-    /// Attaches them with no poll in between, so that each sink of a key gets every frame. Keys
-    /// that the device refuses stay with the kernel. Each is recorded at once, in case of a panic.
-    pub fn steer(
-        &self,
-        subscriptions: Vec<Subscription>,
-        Steering(attached): &mut Steering,
-    ) -> Result<(), Refusal> {
-        let mut inner = lock(&self.inner);
-        let ring = inner.as_mut().ok_or(Reason::DeviceFailed)?;
-        let mut refused = Vec::new();
-        let mut refusal = Reason::RuleRefused.into();
-        for subscription in subscriptions {
-            let key = subscription.key;
-            if !refused.contains(&key) {
-                let outcome = match subscription.diversion.as_ref().map(|it| it.socket) {
-                    None => ring.attach(key, NicSink::Datagrams(subscription)),
-                    Some(socket) => self.divert(ring, socket, subscription),
-                };
-                match outcome {
-                    Ok(sink) => attached.push((key, sink)),
-                    Err(latest) => {
-                        refused.push(key);
-                        refusal = latest;
-                    }
-                }
-            }
-        }
-        drop(inner);
-        if let Some(rules) = &self.slow_rules {
-            refusal = self.install_slowly(rules, attached).unwrap_or(refusal);
-        }
-        (!attached.is_empty()).then_some(()).ok_or(refusal)
-    }
-
-    fn divert(
-        &self,
-        ring: &mut Device,
-        socket: u64,
-        subscription: Subscription,
-    ) -> Result<SinkId, Refusal> {
-        let (key, sink) = (subscription.key, NicSink::Datagrams(subscription));
-        let (owner, diverter) = (sink.socket_number(), self.diverter.get());
-        let sink = (ring.table).attach(key, sink, owner, |_| Ok::<_, Refusal>(()))?;
-        if diverter.is_none_or(|diverter| diverter.install(socket, &key).is_err()) {
-            ring.table.detach(sink);
-            return Err(Reason::RuleRefused.into());
-        }
-        Ok(sink)
-    }
-
-    /// Detaches the sinks whose rules are refused, and gives the last refusal.
-    fn install_slowly(
-        &self,
-        rules: &SlowRules,
-        attached: &mut Vec<(FlowKey, SinkId)>,
-    ) -> Option<Refusal> {
-        let (mut next, mut refusal) = (0, None);
-        while let Some(&(key, sink)) = attached.get(next) {
-            if let Err(latest) = rules.install(self, (key, sink.tag()), || true) {
-                let of_key = attached.iter().filter(|(other, _)| *other == key);
-                self.remove(&Vec::from_iter(of_key.copied()), Duration::ZERO);
-                attached.retain(|(other, _)| *other != key);
-                refusal = Some(latest);
-            } else {
-                next += 1;
-            }
-            // This is the service thread, which other flows' timers depend on.
-            self.serve_due();
-        }
-        refusal
-    }
-
     /// Frees the pages that a burst has left in an inbox. Its socket is locked.
     pub fn shrink(&self, inbox: &Inbox) {
         let _writer = lock(&self.inner);
         inbox.shrink();
-    }
-
-    /// When this returns, each frame is in an inbox or has gone to the kernel.
-    pub fn release(&self, Steering(sinks): &Steering) {
-        self.remove(sinks, IN_FLIGHT);
-    }
-
-    pub(super) fn attach(&self, key: FlowKey, sink: Arc<Connection>) -> Result<SinkId, Refusal> {
-        let mut inner = lock(&self.inner);
-        let ring = inner.as_mut().ok_or(Reason::DeviceFailed)?;
-        ring.attach(key, NicSink::Segments(sink))
-    }
-
-    /// Segments that are still on their way go to the kernel when they turn up.
-    pub(super) fn detach(&self, key: &FlowKey, sink: SinkId) {
-        self.remove(&[(*key, sink)], Duration::ZERO);
-    }
-
-    /// The same, but its rule stays for now.
-    pub(super) fn detach_sink(&self, sink: SinkId) {
-        self.drain_and_detach(&mut lock(&self.inner), [sink]);
-    }
-
-    /// Removes the rules that were left to the service thread.
-    pub(super) fn remove_overdue_rules(&self) {
-        if let Some(rules) = self.slow_rules.as_ref().filter(|it| it.has_overdue()) {
-            rules.remove_overdue(self, usize::MAX);
-        }
-    }
-
-    /// Removes every rule, whoever it was for. The service thread then closes the device.
-    pub(super) fn shut_down(&self, obstacle: Obstacle) {
-        self.fail(obstacle);
-        let sinks = lock(&self.inner)
-            .as_ref()
-            .map(|ring| Vec::from_iter(ring.table.sinks().map(|(key, id, _)| (key, id))));
-        self.remove_overdue_rules();
-        self.remove(&sinks.unwrap_or_default(), IN_FLIGHT);
-    }
-
-    fn remove(&self, sinks: &[(FlowKey, SinkId)], grace: Duration) {
-        let ids = sinks.iter().map(|&(_, sink)| sink);
-        if let Some(rules) = &self.slow_rules {
-            sinks.iter().for_each(|&(key, _)| rules.remove(self, key));
-            sys::spin_until(grace, || false);
-            return self.drain_and_detach(&mut lock(&self.inner), ids);
-        }
-        let mut inner = lock(&self.inner);
-        if let Some(ring) = &mut *inner {
-            for &(key, sink) in sinks {
-                let socket = ring.table.get(sink).and_then(FrameSink::diverted_from);
-                match socket.zip(self.diverter.get()) {
-                    Some((socket, diverter)) => diverter.remove(socket, &key),
-                    None => ring.port.lift_rule(&key),
-                }
-            }
-        }
-        let lifted = Moment::now();
-        while lifted.elapsed() < grace {
-            self.dispatch(&mut inner);
-        }
-        self.drain_and_detach(&mut inner, ids);
-    }
-
-    fn drain_and_detach(&self, inner: &mut Inner, sinks: impl IntoIterator<Item = SinkId>) {
-        self.drain(inner);
-        if let Some(ring) = inner {
-            for sink in sinks {
-                ring.table.detach(sink);
-            }
-        }
     }
 
     /// Dispatches one batch, unless another of the program's threads is at it. Returns whether
@@ -349,7 +175,7 @@ impl NicRing {
     }
 
     #[inline]
-    fn dispatch(&self, inner: &mut Inner) -> bool {
+    pub(super) fn dispatch(&self, inner: &mut Inner) -> bool {
         let has_any = inner
             .as_mut()
             .is_some_and(|ring| ring.port.poll(&ring.table));
@@ -368,7 +194,7 @@ impl NicRing {
         }
     }
 
-    fn drain(&self, inner: &mut Inner) {
+    pub(super) fn drain(&self, inner: &mut Inner) {
         let _ = (0..MOST_BATCHES).all(|_| self.dispatch(inner));
     }
 
@@ -413,7 +239,7 @@ impl NicRing {
     }
 
     /// Takes no socket's lock.
-    fn serve_due(&self) {
+    pub(super) fn serve_due(&self) {
         self.is_ticking.store(true, Release);
         let mut inner = lock(&self.inner);
         self.drain(&mut inner);

@@ -1,9 +1,10 @@
 //! Where a NIC ring's frames go.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::port::{Arrival, FrameSink};
-use super::{Connection, Subscription};
+use super::{Arbiter, Connection, Subscription};
 use crate::ring::Sink;
 use crate::stats::RingCounter;
 
@@ -13,6 +14,13 @@ pub enum NicSink {
 }
 
 impl NicSink {
+    pub fn arbiter(&self) -> Option<&RefCell<Arbiter>> {
+        match self {
+            Self::Datagrams(subscription) => subscription.arbiter(),
+            Self::Segments(_) => None,
+        }
+    }
+
     pub fn socket_number(&self) -> Option<usize> {
         match self {
             Self::Datagrams(subscription) => subscription.inbox.owner.number(),
@@ -38,6 +46,13 @@ impl Sink for NicSink {
         match (self, arrival) {
             (Self::Datagrams(subscription), Arrival::Datagram(envelope, payload)) => {
                 subscription.deliver(*envelope, payload);
+                Ok(())
+            }
+            (Self::Datagrams(subscription), &Arrival::Diverted(envelope, payload, sighting)) => {
+                subscription.deliver_diverted(envelope, payload, sighting)
+            }
+            (Self::Datagrams(subscription), &Arrival::Copy(envelope, payload, copy, overflows)) => {
+                subscription.deliver_copy(envelope, payload, copy, overflows);
                 Ok(())
             }
             (Self::Segments(connection), Arrival::Segment(segment, frame, time)) => {

@@ -107,12 +107,17 @@ impl SlowRules {
     pub fn remove(&self, ring: &impl RuleOwner, key: FlowKey) {
         let remove = |firmware: Option<&mut Firmware>| firmware.map(|it| it.remove(ring, &key));
         if self.change(remove).is_none() {
-            lock(&self.queue).overdue.push_back(key);
+            self.abandon(key);
         }
     }
 
-    pub fn remove_later(&self, ring: &Arc<impl RuleOwner>, key: FlowKey) {
+    /// Leaves its removal to the ring's next tick.
+    pub fn abandon(&self, key: FlowKey) {
         lock(&self.queue).overdue.push_back(key);
+    }
+
+    pub fn remove_later(&self, ring: &Arc<impl RuleOwner>, key: FlowKey) {
+        self.abandon(key);
         self.start_task(ring);
     }
 

@@ -13,7 +13,7 @@ use zerocopy::FromZeros;
 
 use super::bindings as cm;
 use super::library::{Library, succeeded};
-use crate::ring::verbs::bindings::{ibv_context, ibv_device};
+use crate::ring::verbs::bindings::{IBV_TRANSPORT_IWARP, ibv_context, ibv_device};
 use crate::ring::verbs::context::Context;
 use crate::ring::verbs::descriptor::Descriptor;
 use crate::ring::verbs::library::last_error;
@@ -131,7 +131,6 @@ impl Id {
     /// it keeps at the lowest free number and that we cannot move. So it is shown an iWARP device
     /// during the call, and leaves the route to the kernel, which asks ibacm itself.
     pub fn resolve_route(&self) -> Result<()> {
-        const IBV_TRANSPORT_IWARP: c_int = 1;
         let resolve = self.functions().rdma_resolve_route;
         // SAFETY: the identifier is alive, only this thread uses its context, and the library reads
         // just the transport of the stand-ins, which hold only numbers and pointers.

@@ -190,7 +190,7 @@ impl Wire {
         context
             .commands
             .lend(|| endpoint.completions.arm(context))?;
-        Ok(endpoint.channel.fd())
+        Ok(endpoint.channel.events().number())
     }
 
     pub fn clear_events(&self) -> Result<()> {

@@ -7,6 +7,7 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use zerocopy::FromZeros;
 
+pub const IBV_TRANSPORT_IWARP: c_int = 1;
 pub const IBV_DEVICE_UD_IP_CSUM: c_uint = 262144;
 pub const IBV_DEVICE_RAW_IP_CSUM: c_uint = 67108864;
 pub const IBV_DEVICE_MANAGED_FLOW_STEERING: c_uint = 536870912;
@@ -63,6 +64,7 @@ pub const IBV_WR_SEND: c_uint = 2;
 pub const IBV_SEND_SIGNALED: c_uint = 2;
 pub const IBV_SEND_INLINE: c_uint = 8;
 pub const IBV_SEND_IP_CSUM: c_uint = 16;
+pub const IBV_FLOW_ATTR_FLAGS_DONT_TRAP: c_uint = 2;
 pub const IBV_FLOW_ATTR_NORMAL: c_uint = 0;
 pub const IBV_FLOW_SPEC_ETH: c_uint = 32;
 pub const IBV_FLOW_SPEC_IPV4: c_uint = 48;
@@ -77,6 +79,7 @@ pub type ibv_get_device_list = unsafe extern "C" fn(num_devices: *mut c_int) -> 
 pub type ibv_free_device_list = unsafe extern "C" fn(list: *mut *mut ibv_device);
 pub type ibv_open_device = unsafe extern "C" fn(device: *mut ibv_device) -> *mut ibv_context;
 pub type ibv_close_device = unsafe extern "C" fn(context: *mut ibv_context) -> c_int;
+pub type ibv_import_device = unsafe extern "C" fn(cmd_fd: c_int) -> *mut ibv_context;
 pub type ibv_get_async_event = unsafe extern "C" fn(context: *mut ibv_context, event: *mut ibv_async_event) -> c_int;
 pub type ibv_ack_async_event = unsafe extern "C" fn(event: *mut ibv_async_event);
 pub type ibv_query_device = unsafe extern "C" fn(context: *mut ibv_context, device_attr: *mut ibv_device_attr) -> c_int;
@@ -102,7 +105,6 @@ pub type ibv_destroy_ah = unsafe extern "C" fn(ah: *mut ibv_ah) -> c_int;
 pub type ibv_attach_mcast = unsafe extern "C" fn(qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> c_int;
 pub type ibv_detach_mcast = unsafe extern "C" fn(qp: *mut ibv_qp, gid: *const ibv_gid, lid: u16) -> c_int;
 pub type ibv_fork_init = unsafe extern "C" fn() -> c_int;
-pub type ibv_import_device = unsafe extern "C" fn(cmd_fd: c_int) -> *mut ibv_context;
 pub type ibv_is_fork_initialized = unsafe extern "C" fn() -> c_uint;
 
 #[repr(C)]

@@ -1,6 +1,5 @@
 //! The channel on which a completion queue wakes a sleeper.
 
-use std::os::fd::RawFd;
 use std::ptr;
 
 use super::bindings as c;
@@ -8,6 +7,7 @@ use super::context::Context;
 use super::descriptor::Descriptor;
 use super::library::Owned;
 use crate::sys::Result;
+use crate::sys::private_fd::PrivateFd;
 
 /// The fields are in the order in which they have to be destroyed.
 pub struct Channel {
@@ -34,8 +34,8 @@ impl Channel {
         self.raw.as_ptr()
     }
 
-    pub fn fd(&self) -> RawFd {
-        self.events.fd.number()
+    pub fn events(&self) -> &PrivateFd {
+        &self.events.fd
     }
 
     /// Takes the waiting events. Each is acknowledged at once, or destroying its queue would hang.

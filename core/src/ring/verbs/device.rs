@@ -2,6 +2,7 @@
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use super::bindings as c;
@@ -10,19 +11,21 @@ use super::discovery::{self, Port};
 use super::health::Health;
 use super::ipoib::{Ipoib, Memberships};
 use super::library::explain;
+use super::originals::Originals;
 use super::queue_pair::{QueuePair, Transport};
 use super::receiver::Receiver;
 use super::sender::Sender;
 use super::steerer::Steerer;
 use crate::proto::{ETHERNET_HEADER, FlowKey, FrameError, Framing};
 use crate::ring::FlowTag;
+use crate::ring::bpf::ring_buffer::{IN_RING_BUFFER, RingBuffer};
 use crate::ring::nic::Obstacle;
-use crate::ring::nic::device::{Frame, Frames, NextHops, Nic, RuleTable};
+use crate::ring::nic::device::{Frame, Frames, NextHops, Nic, RuleTable, Traits};
 use crate::stats::{Reason, RingStats};
-use crate::sys::await_condition;
 use crate::sys::network::subnet::{self, OpenManager};
 use crate::sys::network::{Interface, InterfaceKind};
-use crate::sys::private_fd::Passed;
+use crate::sys::private_fd::{Passed, PrivateFd};
+use crate::sys::{self, await_condition};
 
 const VLAN_TAG: usize = 4;
 
@@ -33,6 +36,10 @@ const DRAIN_LIMIT: Duration = Duration::from_millis(100);
 pub(super) struct Verbs {
     pub steerer: Arc<Steerer>,
     receiver: Receiver,
+    /// From the first socket that shares its flows with others.
+    originals: Option<Originals>,
+    overflows: Arc<AtomicU64>,
+    stats: RingStats,
     sender: Sender,
     health: Health,
     pub ipoib: Option<Ipoib>,
@@ -129,7 +136,10 @@ pub(super) fn open_with(
     Ok(Verbs {
         steerer: Arc::new(steerer),
         receiver,
-        sender: Sender::new(&pair, &device, stats),
+        originals: None,
+        overflows: Arc::default(),
+        sender: Sender::new(&pair, &device, stats.clone()),
+        stats,
         health,
         ipoib,
         pair,
@@ -162,6 +172,19 @@ impl Verbs {
         }
     }
 
+    #[inline]
+    fn receive_from_pair(&mut self, frames: &mut Frames) {
+        let (receiver, pair, first) = (&mut self.receiver, &self.pair, frames.len());
+        let outcome = match &self.ipoib {
+            None => receiver.receive(pair, frames, |frame, _| frame),
+            Some(Ipoib { inlet, .. }) => {
+                receiver.receive(pair, frames, |buffer, done| inlet.frame(buffer, done))
+            }
+        };
+        self.health.require("receive", outcome);
+        self.look_for_other_vlans(&frames[first..]);
+    }
+
     fn reclaim(&mut self) {
         let outcome = self.sender.reclaim(&self.pair);
         self.health.require("send", outcome);
@@ -188,21 +211,43 @@ unsafe impl Nic for Verbs {
         Passed::from(&self.pair.context.commands.fd)
     }
 
+    fn traits(&self) -> Traits {
+        Traits {
+            overflows: Arc::clone(&self.overflows),
+            ..Traits::default()
+        }
+    }
+
+    fn ring_buffer(&self) -> Option<&PrivateFd> {
+        Some(&self.originals.as_ref()?.buffer.map)
+    }
+
+    fn adopt_ring_buffer(&mut self, mut buffer: RingBuffer) -> sys::Result<()> {
+        buffer.overflows = Arc::clone(&self.overflows);
+        self.originals = Some(Originals::new(buffer, &self.pair, self.stats.clone())?);
+        Ok(())
+    }
+
     fn receive(&mut self, frames: &mut Frames) {
-        let (receiver, pair, first) = (&mut self.receiver, &self.pair, frames.len());
-        let outcome = match &self.ipoib {
-            None => receiver.receive(pair, frames, |frame, _| frame),
-            Some(Ipoib { inlet, .. }) => {
-                receiver.receive(pair, frames, |buffer, done| inlet.frame(buffer, done))
-            }
-        };
-        self.health.require("receive", outcome);
-        self.look_for_other_vlans(&frames[first..]);
+        let turn = (self.originals.as_mut()).map(|originals| originals.receive_before(frames));
+        if !frames.is_full() {
+            self.receive_from_pair(frames);
+        }
+        if let Some((originals, Some(end))) = self.originals.as_mut().zip(turn) {
+            originals.receive_after(end, frames);
+        }
     }
 
     fn refill(&mut self, buffers: &[u64]) {
-        for &buffer in buffers {
+        for &buffer in buffers.iter().filter(|&&buffer| buffer != IN_RING_BUFFER) {
             self.receiver.recycle(&self.pair, buffer);
+        }
+        if let Some(originals) = self
+            .originals
+            .as_ref()
+            .filter(|_| buffers.contains(&IN_RING_BUFFER))
+        {
+            originals.buffer.release();
         }
         let outcome = self.receiver.replenish(&self.pair);
         self.health.require("refill the receive queue", outcome);
@@ -244,15 +289,18 @@ unsafe impl Nic for Verbs {
     fn arm(&mut self) {
         let outcome = self.pair.received.arm(&self.pair.context);
         self.health.require("ask for a wake-up", outcome);
+        (self.originals.iter_mut()).for_each(|it| it.buffer.want_wake_ups(true));
     }
 
     fn arrivals(&self) -> RawFd {
-        self.pair.channel.fd()
+        let all = self.originals.as_ref().map(|it| &it.all_arrivals);
+        all.unwrap_or(self.pair.channel.events()).number()
     }
 
     fn acknowledge(&mut self) {
         let outcome = self.pair.channel.clear(&self.pair.context);
         self.health.require("take a wake-up", outcome);
+        (self.originals.iter_mut()).for_each(|it| it.buffer.want_wake_ups(false));
     }
 
     fn alarms(&self) -> Option<RawFd> {

@@ -14,6 +14,7 @@ mod foreign;
 mod health;
 mod ipoib;
 pub(super) mod library;
+mod originals;
 mod pool;
 mod queue_pair;
 mod receiver;

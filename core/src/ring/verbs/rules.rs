@@ -90,15 +90,17 @@ impl Rules {
         {
             return Err(Errno::OPNOTSUPP);
         }
-        let needs_tag = pair.needs_attaching() && destination.is_multicast();
+        // Equal rules of several processes are merged only if their tags are equal too. And the
+        // kernel's driver would take a tag for the packet's mark.
+        if destination.is_multicast() {
+            // SAFETY: the pair is the context's, and outlives the rules.
+            return unsafe { self.install_untagged(&pair.context, pair.as_ptr(), key) };
+        }
         let mut tag = (self.tags != Tags::Refused).then_some(tag);
         // SAFETY: the pair is the context's.
         let create = |tag| unsafe { self.create(&pair.context, pair.as_ptr(), key, tag) };
         let mut flow = create(tag);
-        if self.tags == Tags::Untried
-            && flow.as_ref().is_err_and(|&error| is_unsupported(error))
-            && !needs_tag
-        {
+        if self.tags == Tags::Untried && flow.as_ref().is_err_and(|&error| is_unsupported(error)) {
             tag = None;
             flow = create(tag);
         }
@@ -126,14 +128,10 @@ impl Rules {
     }
 
     /// Whether its table would be empty without it, as far as we know. mlx5 has one for each
-    /// priority, and one for all groups.
+    /// priority, and another for its rules that only copy.
     pub fn is_last_in_table(&self, key: &FlowKey) -> bool {
         let table = |key: &FlowKey| (!key.is_multicast()).then_some(key.is_connected());
         self.has(key) && !(self.installed.keys()).any(|it| it != key && table(it) == table(key))
-    }
-
-    pub fn may_have_tags(&self) -> bool {
-        self.tags != Tags::Refused
     }
 
     pub fn remove(&mut self, key: &FlowKey) -> Result<()> {
@@ -219,6 +217,10 @@ impl Rules {
                 priority: match key.remote() {
                     Some(_) => FIVE_TUPLE_PRIORITY,
                     None => THREE_TUPLE_PRIORITY,
+                },
+                flags: match key.is_multicast() {
+                    true => c::IBV_FLOW_ATTR_FLAGS_DONT_TRAP,
+                    false => 0,
                 },
                 num_of_specs,
                 port: self.port,

@@ -129,24 +129,16 @@ impl RuleTable for Steerer {
             return Err(Reason::InterfaceUnsuitable);
         }
         let (State { rules, memberships }, pair) = (&mut *lock(&self.state), &*self.pair);
-        let has_tags = rules.may_have_tags();
-        let mut install = || {
-            let installed = rules.install(pair, key, tag);
-            installed.map_err(|error| match explain("install a steering rule")(error) {
-                Obstacle::NoPrivilege => Reason::NoPrivilege,
-                _ => Reason::RuleRefused,
-            })
-        };
-        let installed = match memberships {
-            Some(memberships) if pair.needs_attaching() && key.is_multicast() => match has_tags {
-                true => memberships.steer_group(pair, key, install),
-                false => Err(Reason::GroupCopies),
-            },
-            _ => install(),
-        };
-        match installed {
-            Err(Reason::NoPrivilege) => self.install_by_guardian(key).map_err(|it| it.reason),
-            installed => installed,
+        if let Some(memberships) = memberships
+            && pair.needs_attaching()
+            && key.is_multicast()
+        {
+            return memberships.attach(pair, key);
+        }
+        let installed = rules.install(pair, key, tag);
+        match installed.map_err(explain("install a steering rule")) {
+            Err(Obstacle::NoPrivilege) => self.install_by_guardian(key).map_err(|it| it.reason),
+            installed => installed.map_err(|_| Reason::RuleRefused),
         }
     }
 
@@ -161,6 +153,7 @@ impl RuleTable for Steerer {
         }
         let removed = match rules.has(key) {
             true => rules.remove(key),
+            false if key.is_multicast() => Ok(()),
             false => (lock(&self.lease).as_ref()).map_or(Ok(()), |lease| lease.remove(key)),
         };
         let detached = (memberships.as_mut()).map_or(Ok(()), |it| it.follow_removal(pair, key));

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::bpf::xdp_program::{self, Copying, Maps};
-use super::bpf::{self, FileArray, Hook};
 use super::netdev::Netdev;
 use super::rules::RuleMap;
 use super::tags::VisibleTags;
 use super::uplink::failed;
 use super::zero_copy::{self, MOST_QUEUES, Plan, QueueFiles};
 use crate::ring::MAX_RULES;
+use crate::ring::bpf::xdp_program::{self, Copying, Maps};
+use crate::ring::bpf::{self, FileArray, Hook};
 use crate::ring::nic::Obstacle;
 use crate::stats::Reason;
 use crate::sys::network::{Interface, InterfaceKind, xdp_program_on};

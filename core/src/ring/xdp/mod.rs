@@ -2,13 +2,10 @@
 //! its process's ring buffer, or redirects it to the AF_XDP queues of the one process that has them.
 
 mod attachment;
-mod bpf;
-mod diverter;
 mod netdev;
 mod nic;
 mod packet_socket;
 pub(crate) mod probe;
-mod ring_buffer;
 mod rules;
 mod seat;
 mod setup;
@@ -18,8 +15,8 @@ pub(super) mod tests;
 mod uplink;
 mod zero_copy;
 
+pub use super::bpf::is_proof_of_privilege;
 pub use attachment::Attachment;
-pub use bpf::is_proof_of_privilege;
 pub use rules::Rules;
 pub use seat::{Access, Seat, Token};
 pub use setup::open;

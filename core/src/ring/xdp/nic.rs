@@ -4,11 +4,8 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::bpf;
-use super::diverter::InterfaceFilter;
 use super::netdev::Netdev;
 use super::packet_socket::PacketSender;
-use super::ring_buffer::{IN_RING_BUFFER, RingBuffer};
 use super::rules::Rules;
 use super::seat::{Seat, Token};
 use super::uplink::Uplink;
@@ -16,8 +13,10 @@ use super::zero_copy::Queues;
 use crate::guardian::Lease;
 use crate::proto::FlowKey;
 use crate::ring::FlowTag;
+use crate::ring::bpf;
+use crate::ring::bpf::ring_buffer::{IN_RING_BUFFER, RingBuffer};
 use crate::ring::nic::Obstacle;
-use crate::ring::nic::device::{Diverter, Frames, Nic, Traits};
+use crate::ring::nic::device::{Frames, Nic, Traits};
 use crate::stats::{Reason, RingCounter, RingStats};
 use crate::sys::clock::Moment;
 use crate::sys::network::{self, Interface, InterfaceKind};
@@ -118,21 +117,15 @@ unsafe impl Nic for XdpNic {
     }
 
     fn traits(&self) -> Traits {
-        let (index, mac) = (self.interface.index, self.interface.mac);
-        let ring_buffer = self
-            .rules
-            .as_ref()
-            .map(|_| self.ring_buffer.map.try_clone());
-        let make_diverter = move || {
-            let ring_buffer = ring_buffer.ok_or(Errno::PERM)??;
-            Ok(Box::new(InterfaceFilter::new(index, mac, &ring_buffer)?) as Box<dyn Diverter>)
-        };
         Traits {
             accepts_unfinished_checksum: self.accepts_unfinished_checksum,
             disturbs_link: matches!(self.holder, Holder::Process(_)),
             overflows: Arc::clone(&self.ring_buffer.overflows),
-            make_diverter: Some(Box::new(make_diverter)),
         }
+    }
+
+    fn ring_buffer(&self) -> Option<&PrivateFd> {
+        Some(&self.ring_buffer.map)
     }
 
     fn anchor(&self) -> Passed {
@@ -140,7 +133,8 @@ unsafe impl Nic for XdpNic {
     }
 
     fn receive(&mut self, frames: &mut Frames) {
-        self.ring_buffer.receive(frames, &self.stats);
+        let end = self.ring_buffer.end();
+        self.ring_buffer.receive(end, frames, &self.stats);
         if let Some(queues) = self.queues.as_mut().filter(|_| !frames.is_full()) {
             queues.receive(frames);
         }

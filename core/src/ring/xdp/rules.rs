@@ -1,10 +1,10 @@
 //! One process's steering rules, in the hash map that the program reads.
 
-use super::bpf::HashMap;
-use super::bpf::layout::{Key, Target};
 use super::seat::Terms;
 use super::uplink::Uplink;
 use crate::proto::{ETHERNET_HEADER, FlowKey, Protocol};
+use crate::ring::bpf::HashMap;
+use crate::ring::bpf::layout::{Key, Target};
 use crate::sys::network::Interface;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{Errno, Result};

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use rustix::net::{AddressFamily, SocketType, sockopt};
 
 use super::attachment::{Attachment, MOST_SEATS};
-use super::bpf::layout::RING_BUFFER_BYTES;
-use super::bpf::xdp_program::Copying;
-use super::bpf::{self, Hook};
 use super::packet_socket;
 use super::rules::Rules;
 use super::uplink::{Uplink, failed};
 use super::zero_copy::QueueFiles;
 use crate::guardian::message::Answer;
+use crate::ring::bpf::layout::RING_BUFFER_BYTES;
+use crate::ring::bpf::xdp_program::Copying;
+use crate::ring::bpf::{self, Hook};
 use crate::ring::nic::Obstacle;
 use crate::stats::Reason;
 use crate::sys::network::{Interface, InterfaceKind};

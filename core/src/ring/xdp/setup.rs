@@ -3,11 +3,9 @@
 use std::sync::Arc;
 
 use super::attachment::Attachment;
-use super::bpf::{self, Hook};
 use super::netdev::Netdev;
 use super::nic::{Holder, XdpNic};
 use super::packet_socket::PacketSender;
-use super::ring_buffer::RingBuffer;
 use super::rules::Rules;
 use super::seat::{Access, Seat, Token};
 use super::uplink::{Uplink, failed};
@@ -15,6 +13,8 @@ use super::zero_copy::{self, Queues};
 use crate::config::{Settings, Spin};
 use crate::guardian::{self, AWAITING_GUARDIAN, Lease, NO_PRIVILEGE};
 use crate::proto::ETHERNET_HEADER;
+use crate::ring::bpf::ring_buffer::RingBuffer;
+use crate::ring::bpf::{self, Hook};
 use crate::ring::nic::Obstacle;
 use crate::ring::nic::device::Nic;
 use crate::stats::RingStats;

@@ -1,4 +1,4 @@
-//! A port claim: the finding that certain flows are for certain sockets of ours and for nobody else.
+//! A port claim: the finding that certain flows are for one socket of ours and for nobody else.
 //!
 //! A ring takes datagrams away from the kernel, so the service thread keeps checking that it holds.
 
@@ -45,12 +45,12 @@ pub struct OnNic {
 pub struct PortClaim {
     /// Those that it takes from the kernel. All are on one port.
     keys: Vec<FlowKey>,
-    claimants: Vec<Claimant>,
+    claimant: Claimant,
     /// Without SO_REUSEADDR or SO_REUSEPORT, the kernel itself keeps rivals away.
     is_contestable: bool,
     nic: Option<OnNic>,
     steering: Mutex<Option<Steering>>,
-    /// Held while the claimants' kernel sockets are counted, or one is read that may be.
+    /// Held while the claimant's kernel socket is counted, or is read and may be.
     pub counting: Mutex<()>,
     ending: OnceLock<Refusal>,
 }
@@ -58,13 +58,13 @@ pub struct PortClaim {
 impl PortClaim {
     pub fn new(
         keys: Vec<FlowKey>,
-        claimants: Vec<Claimant>,
+        claimant: Claimant,
         is_contestable: bool,
         nic: Option<OnNic>,
     ) -> Arc<Self> {
         let claim = Arc::new(Self {
             keys,
-            claimants,
+            claimant,
             is_contestable,
             nic,
             steering: Mutex::default(),
@@ -102,12 +102,12 @@ impl PortClaim {
         !reverse_path::is_filtered(interface) || self.keys.iter().all(passes)
     }
 
-    /// Installs the steering rules, unless the claim has ended meanwhile. No claimant can remove
-    /// them before `count_backlogs` has run.
+    /// Installs the steering rules, unless the claim has ended meanwhile. Nobody can remove
+    /// them before `count_backlog` has run.
     pub fn steer(
         &self,
         subscriptions: Vec<Subscription>,
-        count_backlogs: impl FnOnce(),
+        count_backlog: impl FnOnce(),
     ) -> Result<(), Refusal> {
         self.check_rivals(&sockets_on(self.port())?)?;
         let mut steering = lock(&self.steering);
@@ -121,7 +121,7 @@ impl PortClaim {
                 // A frame that just missed the rules may have yet to reach its socket.
                 spin_until(nic::IN_FLIGHT, || false);
                 let _readers = lock(&self.counting);
-                count_backlogs();
+                count_backlog();
                 Ok(())
             }
             (None, None) => Ok(()),
@@ -129,7 +129,7 @@ impl PortClaim {
     }
 
     /// Once a datagram has come through the ring: returns when the kernel has all older ones.
-    pub fn await_backlogs(&self) {
+    pub fn await_backlog(&self) {
         drop(lock(&self.steering));
     }
 
@@ -138,7 +138,7 @@ impl PortClaim {
         let is_alone = |sockets: Vec<UdpSocket>| {
             !self.has_rival(&self.keys, &sockets) && !self.has_rival(self.diverted(), &sockets)
         };
-        self.claimants.len() == 1 && sockets_on(self.port()).is_ok_and(is_alone)
+        sockets_on(self.port()).is_ok_and(is_alone)
     }
 
     /// It shows before the first datagram goes to the kernel again, or after an overflow once the
@@ -164,14 +164,13 @@ impl PortClaim {
     /// Call it with no socket locked.
     pub fn end_and_tell(&self, ending: Refusal) {
         self.end(ending);
-        (self.claimants.iter()).for_each(|claimant| claimant.socket.notify());
+        self.claimant.socket.notify();
     }
 
     fn has_rival(&self, keys: &[FlowKey], sockets: &[UdpSocket]) -> bool {
         sockets.iter().any(|socket| {
-            let is_ours = |claimant: &Claimant| claimant.inode == socket.owner.inode;
             let receives = |key: &FlowKey| socket.could_receive(key.local().ip(), key.remote());
-            !self.claimants.iter().any(is_ours) && keys.iter().any(receives)
+            socket.owner.inode != self.claimant.inode && keys.iter().any(receives)
         })
     }
 
@@ -247,7 +246,7 @@ impl Watch {
             .filter_map(|_| self.ports.pop())
             .for_each(end_those_with_rivals);
 
-        // One claimant may have ended a claim, and the others have yet to hear.
+        // An overflow ends a claim without telling its socket.
         let endings = claims.iter().map(|claim| Some((claim, claim.ending()?)));
         let ended: Vec<_> = endings.flatten().collect();
         for (claim, ending) in &ended {

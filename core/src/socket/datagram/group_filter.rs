@@ -6,10 +6,24 @@ use std::net::IpAddr;
 use libc::{IPPROTO_IP, IPPROTO_IPV6};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use crate::ring::nic::SourceFilter;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::message::parse_address;
 use crate::sys::{Errno, Result};
+
+/// Which sources of a group a socket wants.
+pub enum SourceFilter {
+    Only(Vec<IpAddr>),
+    AllBut(Vec<IpAddr>),
+}
+
+impl SourceFilter {
+    pub fn admits(&self, source: IpAddr) -> bool {
+        match self {
+            Self::Only(sources) => sources.contains(&source),
+            Self::AllBut(sources) => !sources.contains(&source),
+        }
+    }
+}
 
 /// The kernel's `group_filter`, with room for as many sources as we follow.
 #[derive(FromBytes, IntoBytes)]

@@ -93,7 +93,7 @@ fn adopt(socket: &mut Datagram, channel: LocalChannel) -> Result<(), Refusal> {
     };
     socket.host_rules();
     let key = *channel.key();
-    let claim = PortClaim::new(vec![key], vec![claimant], options.is_shareable, None);
+    let claim = PortClaim::new(vec![key], claimant, options.is_shareable, None);
     // Linux reports the interface that has the address, not the one that looped the datagram.
     let interfaces = (options.reports_anything.then(network::interfaces))
         .and_then(Result::ok)

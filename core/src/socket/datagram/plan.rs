@@ -1,15 +1,10 @@
-//! Which steering rules a socket can have on an interface without robbing another socket.
+//! Which flows a socket can get from an interface without robbing another socket.
 //!
-//! A flow that other sockets could get too is diverted, if the ring can do that. Otherwise a group's
-//! rule takes its datagrams from every member on the host. So it is installed only if all the
-//! sockets that could get them are ours, and then for all of them at once.
+//! One that others could get too, now or as soon as they join, is diverted. Any other is steered.
 
-use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-
-use rustc_hash::FxHashMap;
 
 use super::claim::{self, Claimant};
 use super::driver::Datagram;
@@ -20,31 +15,71 @@ use crate::fd::AnyHandle;
 use crate::handover::Sight;
 use crate::host;
 use crate::proto::{FlowKey, Protocol};
-use crate::ring::nic::SourceFilter;
 use crate::socket::kinds::{SOCKETS, Socket};
 use crate::stats::Reason;
 use crate::sys::filters::reverse_path;
 use crate::sys::network::Interface;
 use crate::sys::sock_diag::UdpSocket;
 
-/// One socket as it stood, and the flows that it is to get.
-pub struct Candidate {
+/// A flow that has a steering rule. If it is one admitted sender's, its datagrams set the flag.
+pub type Steered = (FlowKey, Option<Arc<AtomicBool>>);
+
+/// A socket as it stood, and the flows that it is to get.
+pub struct Plan {
     pub claimant: Claimant,
     pub revision: u64,
     pub options: Arc<Options>,
-    joined: Vec<(IpAddr, SourceFilter)>,
-    sight: Sight,
+    joined: Vec<IpAddr>,
+    pub sight: Sight,
     /// The flows that the kernel has delivered to it through this interface.
-    admitted: Vec<(FlowKey, Arc<AtomicBool>)>,
-    pub flows: Vec<(FlowKey, SourceFilter)>,
-    /// For each of those that is one admitted sender's.
-    pub heard: FxHashMap<FlowKey, Arc<AtomicBool>>,
-    /// Those that need no steering rule. The kernel goes on applying every filter to them.
+    admitted: Vec<Steered>,
+    pub steered: Vec<Steered>,
+    /// The kernel goes on applying every filter to these.
     pub diverted: Vec<FlowKey>,
 }
 
-impl Candidate {
-    fn of(socket: &mut Datagram, interface: u32) -> Result<Self, Reason> {
+impl Plan {
+    /// Fails if the socket would get nothing.
+    pub fn make(
+        socket: AnyHandle,
+        interface: &Interface,
+        check_diverter: impl Fn() -> Result<(), Reason>,
+    ) -> Result<Self, Reason> {
+        let mut plan = with_socket(socket, |socket| Self::begin(socket, interface.index))??;
+        let on_port = claim::sockets_on(plan.options.local.port())?;
+        let (mut refusal, options) = (Reason::Udp, Arc::clone(&plan.options));
+        let addresses = interface.addresses.iter().copied();
+        let own = addresses.filter(|&address| options.covers(address));
+        // Other members are to be expected on a group's port.
+        let expects_rivals = options.is_shareable && !plan.joined.is_empty();
+        let groups = plan.groups_heard(on_port.len() > 1);
+        for (address, is_group) in
+            (own.map(|it| (it, false))).chain(groups.into_iter().map(|it| (it, true)))
+        {
+            let key = plan.key(address);
+            let is_rival = |socket: &UdpSocket| {
+                socket.owner.inode != plan.claimant.inode
+                    && socket.could_receive(address, key.remote())
+            };
+            let is_shared = is_group || on_port.iter().any(is_rival);
+            if !options.may_receive(&key) {
+                refusal = Reason::ExcludedByRule;
+                continue;
+            }
+            match (is_shared || expects_rivals).then(&check_diverter) {
+                Some(Ok(())) => plan.diverted.push(key),
+                // A member would otherwise show as on the ring, with its groups on the kernel.
+                Some(Err(reason)) if plan.joined.contains(&address) => return Err(reason),
+                Some(Err(_)) if is_shared => refusal = Reason::SharedPort,
+                _ => plan.steered.push((key, None)),
+            }
+        }
+        plan.is_useful().then_some(()).ok_or(refusal)?;
+        plan.narrow(interface.index);
+        plan.is_useful().then_some(plan).ok_or(Reason::NotAdmitted)
+    }
+
+    fn begin(socket: &mut Datagram, interface: u32) -> Result<Self, Reason> {
         let options = socket.check_borrowable()?;
         socket.base.check_waits()?;
         if !socket.flows.has_received || options.device.is_some_and(|device| device != interface) {
@@ -55,18 +90,16 @@ impl Candidate {
         for &group in groups.filter(|&&group| options.covers(group)) {
             let filter = group_filter::membership(kernel, interface, group)
                 .map_err(|_| Reason::SocketOption)?;
-            joined.extend(filter.map(|filter| (group, filter)));
+            joined.extend(filter.map(|_| group));
         }
         let senders = socket.flows.senders.admitted.iter();
-        let admitted = senders
-            .filter(|(key, sender)| key.is_multicast() || sender.interface == Some(interface));
+        let admitted = senders.filter(|(_, sender)| sender.interface == Some(interface));
         socket.flows.generation.get_or_insert_with(host::generation);
         Ok(Self {
             sight: host::sight(options.namespace),
             admitted: admitted
-                .map(|(key, sender)| (*key, Arc::clone(&sender.heard)))
+                .map(|(key, sender)| (*key, Some(Arc::clone(&sender.heard))))
                 .collect(),
-            heard: FxHashMap::default(),
             claimant: Claimant {
                 socket: socket.base.handle,
                 inode: kernel.inode().map_err(|_| Reason::Closing)?,
@@ -74,7 +107,7 @@ impl Candidate {
             revision: socket.flows.revision,
             options,
             joined,
-            flows: Vec::new(),
+            steered: Vec::new(),
             diverted: Vec::new(),
         })
     }
@@ -97,23 +130,33 @@ impl Candidate {
             false if options.peer.is_some() || !config::current().rules.is_empty() => Vec::new(),
             false => vec![Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()],
         };
-        let is_heard = |&group: &IpAddr| {
+        let is_heard = |group: &IpAddr| {
             shares_port
-                && options.covers(group)
-                && options.family_of(group).hears_all_groups
-                && self.filter_for(group).is_none()
+                && options.covers(*group)
+                && options.family_of(*group).hears_all_groups
+                && !self.joined.contains(group)
         };
-        let joined = self.joined.iter().map(|(group, _)| *group);
+        let joined = self.joined.iter().copied();
         joined.chain(others.into_iter().filter(is_heard)).collect()
     }
 
-    fn gets_nothing(&self) -> bool {
-        self.flows.is_empty() && self.diverted.is_empty()
+    fn is_useful(&self) -> bool {
+        !self.steered.is_empty() || !self.diverted.is_empty()
     }
 
-    fn filter_for(&self, group: IpAddr) -> Option<&SourceFilter> {
-        let found = self.joined.iter().find(|(joined, _)| *joined == group);
-        found.map(|(_, filter)| filter)
+    /// Where the host filters, each rule is for one sender that the kernel has delivered from.
+    fn narrow(&mut self, interface: u32) {
+        let checks_sources = reverse_path::is_filtered(interface);
+        (self.admitted).retain(|(key, _)| !checks_sources || reverse_path::accepts(interface, key));
+        for (wide, heard) in std::mem::take(&mut self.steered) {
+            let needs_route = checks_sources && wide.local().is_ipv4();
+            if self.sight == Sight::Open && !needs_route {
+                self.steered.push((wide, heard));
+            } else {
+                let admitted = self.admitted.iter().filter(|(key, _)| wide.covers(key));
+                self.steered.extend(admitted.cloned());
+            }
+        }
     }
 }
 
@@ -126,145 +169,4 @@ pub fn with_socket<T>(
         Some(Socket::Datagram(socket)) => Ok(work(socket)),
         _ => Err(Reason::Closing),
     }
-}
-
-/// The first candidate is `initiator`. Fails if it would get nothing.
-pub fn make(
-    initiator: AnyHandle,
-    interface: &Interface,
-    can_divert: impl Fn() -> bool,
-) -> Result<Vec<Candidate>, Reason> {
-    let mut first = with_socket(initiator, |socket| Candidate::of(socket, interface.index))??;
-    let port = first.options.local.port();
-    let on_port = claim::sockets_on(port)?;
-    let mut refusal = Reason::Udp;
-    let addresses = interface.addresses.iter();
-    for &address in addresses.filter(|&&address| first.options.covers(address)) {
-        let key = first.key(address);
-        let is_rival = |socket: &UdpSocket| {
-            socket.owner.inode != first.claimant.inode
-                && socket.could_receive(address, key.remote())
-        };
-        if !first.options.may_receive(&key) {
-            refusal = Reason::ExcludedByRule;
-        } else if !on_port.iter().any(is_rival) {
-            first.flows.push((key, SourceFilter::ALL));
-        } else if can_divert() {
-            first.diverted.push(key);
-        } else {
-            refusal = Reason::SharedPort;
-        }
-    }
-    let groups = first.groups_heard(on_port.len() > 1);
-    if !groups.is_empty() && can_divert() {
-        first.joined.clear();
-        for group in groups {
-            match first.key(group) {
-                key if first.options.may_receive(&key) => first.diverted.push(key),
-                _ => refusal = Reason::ExcludedByRule,
-            }
-        }
-    }
-
-    let mut candidates = vec![first];
-    if on_port.len() > 1 && !candidates[0].joined.is_empty() {
-        for mut socket in SOCKETS.each() {
-            if let Socket::Datagram(sibling) = &mut *socket
-                && sibling.base.handle.number() != initiator.number()
-                && sibling.base.local().map(|local| local.port()) == Some(port)
-            {
-                candidates.extend(Candidate::of(sibling, interface.index));
-            }
-        }
-    }
-    // A socket that gets one group needs its other groups in the same plan, or two plans would
-    // take it from each other.
-    let mut seen = BTreeSet::new();
-    while let Some(group) = next_group(&candidates, &seen) {
-        seen.insert(group);
-        if let Err(reason) = add_group(&mut candidates, group, &on_port) {
-            refusal = reason;
-        }
-    }
-    if candidates[0].gets_nothing() {
-        return Err(refusal);
-    }
-    narrow(&mut candidates, interface.index);
-    if candidates[0].gets_nothing() {
-        return Err(Reason::NotAdmitted);
-    }
-    candidates.retain(|candidate| !candidate.gets_nothing());
-    Ok(candidates)
-}
-
-/// Where the host filters, each rule is for one sender that the kernel has delivered from.
-fn narrow(candidates: &mut [Candidate], interface: u32) {
-    let (is_open, checks_sources) = (
-        candidates[0].sight == Sight::Open,
-        reverse_path::is_filtered(interface),
-    );
-    let needs_route = |key: &FlowKey| checks_sources && key.local().is_ipv4();
-    let mut admitted: FxHashMap<_, _> = (candidates.iter_mut())
-        .flat_map(|it| it.admitted.drain(..))
-        .collect();
-    admitted.retain(|key, _| !checks_sources || reverse_path::accepts(interface, key));
-    for candidate in candidates {
-        for (wide, filter) in std::mem::take(&mut candidate.flows) {
-            if is_open && !needs_route(&wide) {
-                candidate.flows.push((wide, filter));
-                continue;
-            }
-            let is_wanted = |key: &FlowKey| {
-                key.remote()
-                    .is_some_and(|sender| filter.admits(|| sender.ip()))
-            };
-            for (key, heard) in admitted
-                .iter()
-                .filter(|(key, _)| wide.covers(key) && is_wanted(key))
-            {
-                candidate.flows.push((*key, SourceFilter::ALL));
-                candidate.heard.insert(*key, Arc::clone(heard));
-            }
-        }
-    }
-}
-
-fn next_group(candidates: &[Candidate], seen: &BTreeSet<IpAddr>) -> Option<IpAddr> {
-    let (first, others) = candidates.split_at(1);
-    let served = others.iter().filter(|other| !other.flows.is_empty());
-    let included = first.iter().chain(served);
-    let mut groups = included.flat_map(|it| &it.joined).map(|(group, _)| *group);
-    groups.find(|group| !seen.contains(group))
-}
-
-fn add_group(
-    candidates: &mut [Candidate],
-    group: IpAddr,
-    on_port: &[UdpSocket],
-) -> Result<(), Reason> {
-    let wants_all = |it: &Candidate| it.filter_for(group) == Some(&SourceFilter::ALL);
-    let admits_all = candidates.iter().any(wants_all);
-    let mut sinks = Vec::new();
-    for socket in on_port.iter().filter(|it| it.could_receive(group, None)) {
-        let is_it = |candidate: &Candidate| candidate.claimant.inode == socket.owner.inode;
-        let (Some(position), None) = (candidates.iter().position(is_it), socket.remote) else {
-            return Err(Reason::SharedPort);
-        };
-        let candidate = &candidates[position];
-        if !candidate.options.may_receive(&candidate.key(group)) {
-            return Err(Reason::ExcludedByRule);
-        }
-        match candidate.filter_for(group) {
-            Some(filter) => sinks.push((position, filter.clone())),
-            None if !candidate.options.family_of(group).hears_all_groups => {}
-            None if admits_all => sinks.push((position, SourceFilter::ALL)),
-            // It would get whatever any socket on the host has asked for.
-            None => return Err(Reason::SharedPort),
-        }
-    }
-    for (position, filter) in sinks {
-        let key = candidates[position].key(group);
-        candidates[position].flows.push((key, filter));
-    }
-    Ok(())
 }

@@ -240,7 +240,7 @@ fn choose_with_kernel(socket: &mut Datagram, ready: Option<usize>) -> Option<Pla
     base.link()?.clear_kernel_news();
     let source = ready.map(|position| &flows.sources[position]);
     if let Some(source) = source.filter(|source| source.phase == SourcePhase::Pending) {
-        source.claim.await_backlogs();
+        source.claim.await_backlog();
     }
     let (is_readable, now) = (base.kernel().events(READABLE) != 0, Moment::now());
     flows.poll_timer.note_look(now);

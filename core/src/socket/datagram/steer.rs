@@ -1,20 +1,21 @@
 //! Borrowing a UDP socket's receiving. Steering rules can be slow to install, so the service thread
 //! does that.
 
+use std::cell::RefCell;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::claim::{OnNic, PortClaim};
 use super::driver::{Datagram, first_backoff};
-use super::plan::{self, Candidate, with_socket};
+use super::plan::{Plan, with_socket};
 use super::source::{Backlog, Queue, RxSource};
 use super::{group_filter, pairing};
 use crate::fd::AnyHandle;
 use crate::handover::{Refusal, Retry, Sight};
 use crate::host::NOT_ADMITTED;
 use crate::proto::{FlowKey, Protocol};
-use crate::ring::nic::{self, Diversion, NicRing, SourceFilter, Subscription};
+use crate::ring::nic::{self, Arbiter, Diversion, Inbox, NicRing, Subscription};
 use crate::service::{self, Task};
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
@@ -151,7 +152,7 @@ fn ask_for_steering(socket: &mut Datagram, interface: u32) {
     }
     socket.flows.steering_asked.push(interface);
     let job = SteeringJob {
-        initiator: socket.base.handle,
+        socket: socket.base.handle,
         interface,
         started: Moment::now(),
         prepared: None,
@@ -159,149 +160,147 @@ fn ask_for_steering(socket: &mut Datagram, interface: u32) {
     service::schedule(job, Duration::ZERO);
 }
 
-/// Each socket has its source, so that its calls and waits go through us, but nothing is steered yet.
+/// The socket has its source, so that its calls and waits go through us, but nothing is steered yet.
 struct Prepared {
     claim: Arc<PortClaim>,
-    sockets: Vec<AnyHandle>,
     subscriptions: Vec<Subscription>,
-    backlogs: Vec<(Arc<Backlog>, KernelSocket)>,
+    backlog: Arc<Backlog>,
+    kernel: KernelSocket,
 }
 
 struct SteeringJob {
-    initiator: AnyHandle,
+    socket: AnyHandle,
     interface: u32,
     started: Moment,
     prepared: Option<Prepared>,
 }
 
 impl SteeringJob {
-    fn prepare(&mut self, ring: Arc<NicRing>) -> Result<(), Refusal> {
-        let interface = network::interface(self.interface).map_err(|_| Reason::LinkDown)?;
-        let candidates = plan::make(self.initiator, &interface, || ring.diverter().is_some())?;
-        let flows = candidates.iter().flat_map(|candidate| &candidate.flows);
-        let keys = Vec::from_iter(flows.map(|(key, _)| *key));
-        let claimants = candidates.iter().map(|it| it.claimant).collect();
-        let is_contestable =
-            !keys.is_empty() && candidates.iter().any(|it| it.options.is_shareable);
-        let v4 = interface.addresses.iter().find_map(|ip| match ip {
-            IpAddr::V4(v4) => Some(*v4),
-            IpAddr::V6(_) => None,
-        });
-        let nic = Some(OnNic {
-            overflows: ring.overflows(),
-            ring: Arc::clone(&ring),
-            addresses: interface.addresses,
-            diverted: candidates[0].diverted.clone(),
-        });
-        let prepared = self.prepared.insert(Prepared {
-            claim: PortClaim::new(keys, claimants, is_contestable, nic),
-            sockets: Vec::new(),
-            subscriptions: Vec::new(),
-            backlogs: Vec::new(),
-        });
-        let reply_address = v4.unwrap_or(Ipv4Addr::UNSPECIFIED);
-        let added = candidates.into_iter().try_for_each(|candidate| {
-            with_socket(candidate.claimant.socket, |socket| {
-                prepared.add(socket, candidate, &ring, reply_address)
-            })?
-        });
-        // Rules for only some of a group's sockets would rob the others.
-        added.inspect_err(|&refusal| prepared.claim.end(refusal))
-    }
-
     /// Fails with [`Retry::Soon`] while there is something to wait for.
     fn step(&mut self) -> Result<(), Refusal> {
         if self.prepared.is_none() {
-            // A sibling's job may have done it.
-            if with_socket(self.initiator, |socket| is_steered(socket, self.interface))? {
-                return Ok(());
-            }
-            self.prepare(nic::find(self.interface)?)?;
+            let ring = nic::find(self.interface)?;
+            let interface = network::interface(self.interface).map_err(|_| Reason::LinkDown)?;
+            let plan = Plan::make(self.socket, &interface, || ring.diverter().map(drop))?;
+            let prepare = |socket: &mut _| Prepared::new(socket, plan, &ring, interface.addresses);
+            self.prepared = Some(with_socket(self.socket, prepare)??);
         }
-        let Some(prepared) = &mut self.prepared else {
+        let Some(Prepared {
+            claim,
+            subscriptions,
+            backlog,
+            kernel,
+        }) = &mut self.prepared
+        else {
             return Ok(());
         };
-        let claim = &prepared.claim;
-        for &socket in &prepared.sockets {
-            if !with_socket(socket, pairing::prepare_waiters)? {
-                return Err(NOT_YET);
-            }
+        if !with_socket(self.socket, pairing::prepare_waiters)? {
+            return Err(NOT_YET);
         }
         // The subscriptions are used up, so even a passing refusal ends this job.
-        let steered = claim.steer(std::mem::take(&mut prepared.subscriptions), || {
-            (prepared.backlogs.iter()).for_each(|(backlog, kernel)| backlog.count(*kernel));
-        });
+        let steered = claim.steer(std::mem::take(subscriptions), || backlog.count(*kernel));
         steered.inspect_err(|&refusal| claim.end(refusal))?;
-        for &socket in &prepared.sockets {
-            let _ = with_socket(socket, |socket| {
-                let mut sources = socket.flows.sources.iter_mut();
-                if let Some(source) = sources.find(|source| Arc::ptr_eq(&source.claim, claim)) {
-                    source.phase.open();
-                }
-                socket.show_path_or(Reason::RingStarting);
-            });
-        }
-        Ok(())
+        Ok(with_socket(self.socket, |socket| {
+            let mut sources = socket.flows.sources.iter_mut();
+            if let Some(source) = sources.find(|source| Arc::ptr_eq(&source.claim, claim)) {
+                source.phase.open();
+            }
+            socket.show_path_or(Reason::RingStarting);
+        })?)
     }
 }
 
 impl Prepared {
-    fn add(
-        &mut self,
+    fn new(
         socket: &mut Datagram,
-        candidate: Candidate,
+        plan: Plan,
         ring: &Arc<NicRing>,
-        reply_address: Ipv4Addr,
-    ) -> Result<(), Refusal> {
-        let (options, flows) = (candidate.options, candidate.flows);
+        addresses: Vec<IpAddr>,
+    ) -> Result<Self, Refusal> {
         // It has been given back since the plan was made.
-        if socket.flows.revision != candidate.revision {
+        if socket.flows.revision != plan.revision {
             return Err(NOT_YET);
         }
         if let Some(superseded) = source_on(socket, ring.interface) {
             superseded.claim.end(NOT_YET);
             socket.look();
         }
+        let (options, kernel) = (&plan.options, socket.base.kernel());
         // One that we have not seen attached must not be replaced.
-        let has_own_filter = || !socket.has_our_filter() && socket.base.kernel().has_filter();
-        if !candidate.diverted.is_empty() && has_own_filter() {
+        if !plan.diverted.is_empty() && !socket.has_our_filter() && kernel.has_filter() {
             return Err(Reason::SocketOption.into());
         }
         let sink = socket.base.sink();
         let inbox = ring.new_inbox(options.receive_buffer, options.wants_time(), sink);
         let inbox = Arc::new(inbox.map_err(|_| Reason::OutOfResources)?);
-        let queue = Queue::Nic(Arc::clone(ring), Arc::clone(&inbox));
-        let claim = Arc::clone(&self.claim);
-        let source = RxSource::new(queue, claim, ring.interface, reply_address);
-        (self.backlogs).push((Arc::clone(&source.backlog), socket.base.kernel()));
-        socket.add_source(source)?;
+        let reply_address = addresses.iter().find_map(|ip| match ip {
+            IpAddr::V4(v4) => Some(*v4),
+            IpAddr::V6(_) => None,
+        });
+        let keys = Vec::from_iter(plan.steered.iter().map(|(key, _)| *key));
+        let is_contestable = !keys.is_empty() && options.is_shareable;
+        let nic = OnNic {
+            overflows: ring.overflows(),
+            ring: Arc::clone(ring),
+            addresses,
+            diverted: plan.diverted.clone(),
+        };
+        let claim = PortClaim::new(keys, plan.claimant, is_contestable, Some(nic));
+        let source = RxSource::new(
+            Queue::Nic(Arc::clone(ring), Arc::clone(&inbox)),
+            Arc::clone(&claim),
+            ring.interface,
+            reply_address.unwrap_or(Ipv4Addr::UNSPECIFIED),
+        );
+        let backlog = Arc::clone(&source.backlog);
+        let subscriptions = socket
+            .add_source(source)
+            .and_then(|()| subscribe(socket, plan, ring, &inbox));
+        let subscriptions = subscriptions.inspect_err(|&refusal| {
+            claim.end(refusal);
+            socket.look();
+        })?;
         socket.flows.senders.note_plan(Moment::now());
-        self.sockets.push(socket.base.handle);
-        self.subscriptions
-            .extend(flows.into_iter().map(|(key, sources)| Subscription {
-                key,
-                sources,
-                inbox: Arc::clone(&inbox),
-                heard: candidate.heard.get(&key).cloned(),
-                diversion: None,
-            }));
-        if !candidate.diverted.is_empty() {
-            let attached = ring.diverter().map(|it| it.attach(socket.base.kernel()));
-            let diversion = Diversion {
-                socket: attached.and_then(Result::ok).ok_or(Reason::SocketOption)?,
-                count: Arc::clone(socket.diverted.get_or_insert_default()),
-            };
-            let subscribe = |key| Subscription {
-                key,
-                sources: SourceFilter::ALL,
-                inbox: Arc::clone(&inbox),
-                heard: None,
-                diversion: Some(diversion.clone()),
-            };
-            (self.subscriptions).extend(candidate.diverted.into_iter().map(subscribe));
-        }
-        Ok(())
+        Ok(Self {
+            claim,
+            subscriptions,
+            backlog,
+            kernel,
+        })
     }
+}
+
+/// Gives the socket its filter, if it needs one.
+fn subscribe(
+    socket: &mut Datagram,
+    plan: Plan,
+    ring: &NicRing,
+    inbox: &Arc<Inbox>,
+) -> Result<Vec<Subscription>, Refusal> {
+    let subscription = |key, heard, diversion| Subscription {
+        key,
+        inbox: Arc::clone(inbox),
+        heard,
+        diversion,
+    };
+    let steered = plan.steered.into_iter();
+    let mut all = Vec::from_iter(steered.map(|(key, heard)| subscription(key, heard, None)));
+    if !plan.diverted.is_empty() {
+        let cookie = ring.diverter()?.attach(socket.base.kernel());
+        let cookie = cookie.map_err(|_| Reason::SocketOption)?;
+        for key in plan.diverted {
+            // A frame that matched a 3-tuple's rule and a 5-tuple's would be copied twice.
+            let gets_copies = ring.has_copies() && key.is_multicast() && !key.is_connected();
+            let diversion = Diversion {
+                socket: cookie,
+                count: Arc::clone(socket.diverted.get_or_insert_default()),
+                arbiter: gets_copies
+                    .then(|| RefCell::new(Arbiter::new(plan.sight != Sight::Unseen))),
+            };
+            all.push(subscription(key, None, Some(diversion)));
+        }
+    }
+    Ok(all)
 }
 
 impl Task for SteeringJob {
@@ -317,7 +316,7 @@ impl Task for SteeringJob {
         if let Some((claim, refusal)) = claim.zip(refusal) {
             claim.end_and_tell(refusal);
         }
-        let _ = with_socket(self.initiator, |socket| {
+        let _ = with_socket(self.socket, |socket| {
             (socket.flows.steering_asked).retain(|&asked| asked != self.interface);
             refusal.inspect(|refusal| socket.show_path_or(refusal.reason));
         });

@@ -160,7 +160,7 @@ fn inject(
     let (source, destination) = (envelope.source.address(), envelope.destination.address());
     let is_wanted = |kernel| {
         let filter = group_filter::membership(kernel, ring.interface, destination.ip());
-        matches!(filter, Ok(Some(filter)) if filter.admits(|| source.ip()))
+        matches!(filter, Ok(Some(filter)) if filter.admits(source.ip()))
     };
     if destination.ip().is_multicast() && !alone().is_some_and(is_wanted) {
         return false;

@@ -36,12 +36,12 @@ impl Groups {
             return Ok(());
         }
         if self.attached.len() >= self.limit {
-            return Err(Reason::GroupLimit);
+            return Err(Reason::RuleRefused);
         }
         // The limit is the whole device's, so others may have used it up.
         match call(pair.context.library.ibv_attach_mcast, pair, gid, lid) {
             Ok(()) => {}
-            Err(Errno::NOMEM | Errno::NOSPC) => return Err(Reason::GroupLimit),
+            Err(Errno::NOMEM | Errno::NOSPC) => return Err(Reason::RuleRefused),
             Err(error) => return Err(explain("attach to a group")(error).into()),
         }
         self.attached.insert(gid, Attachment { lid, members: 1 });

@@ -22,7 +22,6 @@ use super::context::{Context, is_mlx5};
 use super::queue_pair::{QueuePair, Transport};
 use crate::proto::FlowKey;
 use crate::proto::ipoib::{self, Address, Gid};
-use crate::ring::FlowTag;
 use crate::ring::nic::Obstacle;
 use crate::stats::Reason;
 use crate::sys::network::subnet::{Membership, OpenManager, Terms};
@@ -100,7 +99,6 @@ impl Ipoib {
             inlet: Inlet {
                 own_gid,
                 own_mac: interface.mac,
-                gets_copies: pair.needs_attaching(),
             },
             directory,
         };
@@ -108,7 +106,7 @@ impl Ipoib {
     }
 }
 
-/// The attachments that groups' rules need.
+/// The attachments that stand for groups' rules.
 pub struct Memberships {
     directory: Arc<Directory>,
     pub groups: Groups,
@@ -125,16 +123,10 @@ impl Memberships {
         }
     }
 
-    /// Attaches for as long as the rule that `install` makes lasts.
-    pub fn steer_group(
-        &mut self,
-        pair: &QueuePair,
-        key: &FlowKey,
-        install: impl FnOnce() -> Result<(), Reason>,
-    ) -> Result<(), Reason> {
+    /// Takes the place of a group's rule: the queue pair then gets copies, whatever their port.
+    pub fn attach(&mut self, pair: &QueuePair, key: &FlowKey) -> Result<(), Reason> {
         let path = self.directory.await_group(key.local().ip())?;
         self.groups.join(pair, path.gid, path.lid)?;
-        install().inspect_err(|_| _ = self.groups.leave(pair, path.gid))?;
         self.members.insert(*key, path.gid);
         Ok(())
     }
@@ -183,19 +175,15 @@ fn find_queue_key(subnet: &Subnet) -> Result<u32> {
 pub struct Inlet {
     own_gid: Gid,
     own_mac: [u8; 6],
-    /// An attached queue pair gets all of a group's packets. Only those that a rule has taken from
-    /// the kernel, and so tagged, are not copies.
-    gets_copies: bool,
 }
 
 impl Inlet {
-    /// Echoes and copies get our own address as their source, which has the receiver discard them.
+    /// Echoes get our own address as their source, which has the receiver discard them.
     #[inline]
     pub fn frame<'a>(&self, buffer: &'a mut [u8], done: &Completion) -> &'a mut [u8] {
         let sender = ipoib::sender_to_group(buffer).filter(|_| done.flags & c::IBV_WC_GRH != 0);
-        let is_copy = self.gets_copies && FlowTag::from_bits(done.tag).is_none();
-        let is_unwanted = sender.is_some_and(|sender| is_copy || sender == self.own_gid);
-        let source = (self.own_mac).map(|byte| if is_unwanted { byte } else { !byte });
+        let is_echo = sender == Some(&self.own_gid[..]);
+        let source = (self.own_mac).map(|byte| if is_echo { byte } else { !byte });
         ipoib::to_frame(buffer, self.own_mac, source)
     }
 }

@@ -102,7 +102,7 @@ fn what_cannot_work_is_refused_with_its_reason() {
 }
 
 #[test]
-fn a_group_is_sent_to_and_taken_from_the_kernel() {
+fn a_group_is_sent_to_and_copied() {
     for refused in [MLX5, ATTACHING, MLX4, "source-qpn,rule-tags"] {
         on_subnet(refused, "", |wire| {
             let nic = &mut open_ipoib(wire);
@@ -115,15 +115,14 @@ fn a_group_is_sent_to_and_taken_from_the_kernel() {
                 let (kernel, peer) = (member(group, "near"), wire.peer(far, group));
                 let rule = nic.install(&bound(group), any_tag());
                 match refused {
-                    MLX4 => assert_eq!(rule, Err(Reason::GroupCopies)),
                     MLX5 if group == GROUP_V6 => assert_eq!(rule, Err(Reason::RuleRefused)),
-                    MLX5 | ATTACHING => {
+                    _ => {
                         peer.send(&numbered(1)).unwrap();
                         assert_eq!(next_payload(nic), numbered(1));
+                        assert_eq!(from_kernel(&kernel), numbered(1));
                         rule.unwrap();
                         nic.remove(bound(group));
                     }
-                    _ => assert_eq!(rule, Err(Reason::RuleRefused)),
                 }
                 peer.send(&numbered(2)).unwrap();
                 assert_eq!(from_kernel(&kernel), numbered(2));
@@ -159,13 +158,13 @@ fn a_group_is_attached_once_for_all_its_rules_and_refused_at_the_limit() {
         let other_group = bound(OTHER_GROUP);
         assert_eq!(
             nic.install(&other_group, any_tag()),
-            Err(Reason::GroupLimit)
+            Err(Reason::RuleRefused)
         );
 
-        // The queue pair gets a copy of what is the kernel's again.
         nic.remove(first);
         peer.send(&numbered(0)).unwrap();
         assert_eq!(from_kernel(&kernel), numbered(0));
+        assert_eq!(next_payload(nic), numbered(0));
         peer.send_to(&numbered(1), OTHER_PORT).unwrap();
         assert_eq!(next_payload(nic), numbered(1));
 

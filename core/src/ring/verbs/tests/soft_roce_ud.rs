@@ -122,7 +122,7 @@ fn a_ud_queue_pair_stays_attached_until_the_last_member_leaves() {
     };
     let refusal =
         (0..=limit).find_map(|n| change(&mut receiver, gid_of(n), true).err().zip(Some(n)));
-    assert_eq!(refusal, Some((Reason::GroupLimit, limit - 1)));
+    assert_eq!(refusal, Some((Reason::RuleRefused, limit - 1)));
     change(&mut receiver, gid_of(0), false).unwrap();
     assert_eq!(change(&mut receiver, gid_of(limit), true), Ok(()));
 }

@@ -88,7 +88,7 @@ fn the_narrowest_rule_wins_and_the_rest_reaches_the_kernel() {
 }
 
 #[test]
-fn groups_are_steered_but_not_what_this_host_sent() {
+fn groups_are_copied_but_not_what_this_host_sent() {
     on_model("", "", |wire| {
         let mut nic = open_near(wire);
         for (group, far) in [("239.129.2.3:7000", FAR), ("[ff05::1:2:3]:7000", FAR_V6)] {

@@ -3,9 +3,10 @@
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
 use super::wire::*;
+use crate::ring::bpf::diverter::Diverter;
+use crate::ring::bpf::{self, is_proof_of_privilege};
 use crate::ring::nic::Obstacle;
 use crate::ring::nic::device::Nic;
-use crate::ring::xdp::{bpf, is_proof_of_privilege};
 use crate::stats::{Reason, RingStats};
 use crate::sys::await_condition;
 use crate::sys::network::{Interface, InterfaceKind, xdp_program_on};
@@ -28,7 +29,7 @@ fn open_holding(capabilities: CapabilitySet) -> Result<Box<dyn Nic>, Reason> {
         };
         set_capabilities(None, sets).unwrap();
         let nic = open_alone(&near, RingStats::unpublished())?;
-        nic.traits().make_diverter.unwrap()().unwrap();
+        Diverter::new(near.index, near.mac, nic.ring_buffer().unwrap()).unwrap();
         Ok::<_, Obstacle>(nic)
     });
     opener.join().unwrap().map_err(Reason::from)

@@ -12,9 +12,9 @@ use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::FlowTag;
+use crate::ring::bpf::FileArray;
 use crate::ring::nic::Obstacle;
 use crate::ring::nic::device::{Frames, Nic};
-use crate::ring::xdp::bpf::FileArray;
 use crate::ring::xdp::nic::Holder;
 use crate::ring::xdp::setup::drive;
 use crate::ring::xdp::{Attachment, Seat, Token, Uplink};

@@ -8,7 +8,7 @@ use rustix::net::{AddressFamily, SocketType, sockopt};
 
 use super::cursor::{Cursor, Producer};
 use super::lending::{QueueFiles, Revocable};
-use crate::ring::xdp::bpf::FileArray;
+use crate::ring::bpf::FileArray;
 use crate::ring::xdp::netdev::Netdev;
 use crate::sys::mapping::{Mapping, PAGE, create_sealed};
 use crate::sys::network::{Interface, InterfaceKind};

@@ -7,11 +7,10 @@ use std::collections::BTreeSet;
 use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::bpf::layout::{LONGEST_FRAME, SocketKey, Target};
-use super::bpf::{FileArray, HashMap, socket_filter};
+use super::layout::{LONGEST_FRAME, SocketKey, Target};
+use super::{FileArray, HashMap, socket_filter};
 use crate::proto::FlowKey;
 use crate::ring::MAX_RULES;
-use crate::ring::nic::device::Diverter;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::per_process::PerProcess;
 use crate::sys::private_fd::PrivateFd;
@@ -55,14 +54,14 @@ impl Filter {
     }
 }
 
-/// One interface's share of the filter.
-pub struct InterfaceFilter {
+/// One interface's share of the filter. Unlike a steering rule, it takes nothing from any other socket.
+pub struct Diverter {
     filter: Arc<Filter>,
     interface: u32,
     target: Target,
 }
 
-impl InterfaceFilter {
+impl Diverter {
     /// Only the service thread calls it. It waits for an RCU grace period.
     pub fn new(interface: u32, mac: [u8; 6], ring_buffer: &PrivateFd) -> Result<Self> {
         let filter = Filter::shared()?;
@@ -76,26 +75,26 @@ impl InterfaceFilter {
         (share.filter.ring_buffers).set(target.slot, Some(ring_buffer))?;
         Ok(share)
     }
-}
 
-impl Diverter for InterfaceFilter {
-    fn attach(&self, socket: KernelSocket) -> Result<u64> {
+    /// Gives the socket a filter that diverts nothing yet, and returns its cookie.
+    pub fn attach(&self, socket: KernelSocket) -> Result<u64> {
         let cookie = socket.option((libc::SOL_SOCKET, libc::SO_COOKIE))?;
         let attach = |entry| socket.set_option((libc::SOL_SOCKET, libc::SO_ATTACH_BPF), entry);
         (self.filter.entry).with(|entry| attach(entry.as_raw_fd()))?;
         Ok(cookie)
     }
 
-    fn install(&self, socket: u64, key: &FlowKey) -> Result<()> {
+    /// Diverts all that the socket gets for `key`'s local address. The wildcard stands for any group.
+    pub fn install(&self, socket: u64, key: &FlowKey) -> Result<()> {
         (self.filter.rules).insert(&SocketKey::new(socket, self.interface, key), &self.target)
     }
 
-    fn remove(&self, socket: u64, key: &FlowKey) {
+    pub fn remove(&self, socket: u64, key: &FlowKey) {
         let _ = (self.filter.rules).remove(&SocketKey::new(socket, self.interface, key));
     }
 }
 
-impl Drop for InterfaceFilter {
+impl Drop for Diverter {
     fn drop(&mut self) {
         // The ring buffer stays until the slot is used again, or the last interface has gone.
         lock(&self.filter.slots).remove(&self.target.slot);

@@ -8,6 +8,7 @@ use super::assembler::Register::{self, R0, R1, R2, R3, R4, R5, Stack};
 use super::assembler::Test::{Above, Below, Differs, Equal, SharesBits};
 use super::assembler::Width::{U8, U16, U32, U64};
 use super::assembler::{Assembler, Helper, Label};
+use super::headers::{IP, IPV4, IPV6, IpLayout, UDP_HEADER_LEN};
 use super::layout::{Key, Record, Target};
 use super::record_writer::{
     CAPACITIES, CONTEXT, LEN, RECORD, RecordWriter, TARGET, in_frame, record, target,
@@ -35,41 +36,6 @@ const SHIFT: (Register, i16) = (Stack, -56);
 
 const ETHERTYPE: i16 = 12;
 const VLAN_TAG: i32 = 4;
-const IP: i16 = 14;
-/// Also the least of a TCP header that is steered. The ring checks the rest.
-const UDP_HEADER_LEN: i16 = 8;
-
-/// Where an IP header without options has its fields, counted from the front of the frame.
-struct IpLayout {
-    version: i32,
-    length: i16,
-    /// Where the bytes that `length` counts begin.
-    counted_from: i16,
-    protocol: i16,
-    source: i16,
-    address_len: i16,
-    end: i16,
-}
-
-const IPV4: IpLayout = IpLayout {
-    version: 4,
-    length: IP + 2,
-    counted_from: IP,
-    protocol: IP + 9,
-    source: IP + 12,
-    address_len: 4,
-    end: IP + 20,
-};
-
-const IPV6: IpLayout = IpLayout {
-    version: 6,
-    length: IP + 4,
-    counted_from: IP + 40,
-    protocol: IP + 6,
-    source: IP + 8,
-    address_len: 16,
-    end: IP + 40,
-};
 
 /// How a frame gets into a ring buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,6 +8,7 @@ use super::assembler::Register::{self, R0, R1, R2, R3, R4, R5, Stack};
 use super::assembler::Test::{Below, Differs, Equal};
 use super::assembler::Width::{U8, U16, U32, U64};
 use super::assembler::{Assembler, Helper, Label};
+use super::headers::{IP, IPV4, IPV6, IpLayout, UDP_HEADER_LEN};
 use super::layout::{Record, SocketKey};
 use super::record_writer::{
     CAPACITIES, CONTEXT, LEN, RecordWriter, SCRATCH, TARGET, in_frame, record,
@@ -24,42 +25,6 @@ const CONTEXT_LEN: (Register, i16) = (CONTEXT, 0);
 const CONTEXT_PACKET_TYPE: (Register, i16) = (CONTEXT, 4);
 const CONTEXT_ETHERTYPE: (Register, i16) = (CONTEXT, 16);
 const CONTEXT_INTERFACE: (Register, i16) = (CONTEXT, 36);
-
-const ETHERNET_HEADER: i16 = 14;
-const UDP_HEADER: i32 = 8;
-
-struct Family {
-    version: i32,
-    ethertype: i32,
-    header_len: i16,
-    /// The place of the length, and how much of the header that leaves out.
-    length: (i16, i16),
-    destination: i16,
-    address_len: i16,
-    /// The place and value of a byte which shows that the UDP header follows at once.
-    plain: (i16, i32),
-}
-
-const FAMILIES: [Family; 2] = [
-    Family {
-        version: 4,
-        ethertype: libc::ETH_P_IP,
-        header_len: 20,
-        length: (2, 0),
-        destination: 16,
-        address_len: 4,
-        plain: (0, 0x45),
-    },
-    Family {
-        version: 6,
-        ethertype: libc::ETH_P_IPV6,
-        header_len: 40,
-        length: (4, 40),
-        destination: 24,
-        address_len: 16,
-        plain: (6, libc::IPPROTO_UDP),
-    },
-];
 
 /// A place in the [`SocketKey`] that is built on the stack.
 fn key(offset: usize) -> (Register, i16) {
@@ -80,24 +45,24 @@ pub fn load_entry(programs: &FileArray) -> Result<PrivateFd> {
 pub fn load_with(rules: &PrivateFd, ring_buffers: &FileArray) -> Result<PrivateFd> {
     let (mut registry, mut writer) = (Registry::lock(), RecordWriter::default());
     begin_key(&mut writer);
-    for family in &FAMILIES {
+    for ip in [&IPV4, &IPV6] {
         let mut other = Label::default();
         let RecordWriter { code, pass, .. } = &mut writer;
-        let ethertype = i32::from((family.ethertype as u16).to_be());
+        let ethertype = i32::from((ip.ethertype as u16).to_be());
         code.load(U32, R1, CONTEXT_ETHERTYPE);
         code.jump_if(R1, Differs, ethertype, &mut other);
-        code.store_constant(U32, key(offset_of!(SocketKey, ip_version)), family.version);
+        code.store_constant(U32, key(offset_of!(SocketKey, ip_version)), ip.version);
         let destination = key(offset_of!(SocketKey, destination));
         load_ip(
             code,
-            family.destination,
-            family.address_len,
+            ip.source + ip.address_len,
+            ip.address_len,
             destination,
             pass,
         );
         find_rule(&mut writer, registry.borrow(rules)?);
         writer.find_ring_buffer(registry.borrow(&ring_buffers.0)?);
-        enqueue(&mut writer, family, ethertype);
+        enqueue(&mut writer, ip, ethertype);
         writer.code.place(other);
     }
     writer.code.jump(&mut writer.pass);
@@ -141,7 +106,7 @@ fn find_rule(RecordWriter { code, pass, .. }: &mut RecordWriter, rules: Borrowed
 fn load_ip(code: &mut Assembler, offset: i16, len: i16, to: (Register, i16), failed: &mut Label) {
     const FROM_NETWORK_HEADER: i32 = 1;
     code.set(R1, CONTEXT);
-    code.set(R2, i32::from(offset));
+    code.set(R2, i32::from(offset - IP));
     code.set_address(R3, to);
     code.set(R4, i32::from(len));
     code.set(R5, FROM_NETWORK_HEADER);
@@ -149,37 +114,30 @@ fn load_ip(code: &mut Assembler, offset: i16, len: i16, to: (Register, i16), fai
     code.jump_if(R0, Differs, 0, failed);
 }
 
-fn enqueue(writer: &mut RecordWriter, family: &Family, ethertype: i32) {
+fn enqueue(writer: &mut RecordWriter, ip: &IpLayout, ethertype: i32) {
     let RecordWriter { code, pass, .. } = writer;
-    let headers = ETHERNET_HEADER + family.header_len;
     // Without CAP_PERFMON the verifier wants it written before.
     code.store_constant(U64, SCRATCH, 0);
-    load_ip(code, family.plain.0, 1, SCRATCH, pass);
+    load_ip(code, ip.plain.0, 1, SCRATCH, pass);
     code.load(U8, R1, SCRATCH);
-    code.jump_if(R1, Differs, family.plain.1, pass);
+    code.jump_if(R1, Differs, i32::from(ip.plain.1), pass);
     code.load(U32, LEN, CONTEXT_LEN);
-    code.jump_if(LEN, Below, UDP_HEADER, pass);
-    code.add(LEN, i32::from(headers));
+    code.jump_if(LEN, Below, i32::from(UDP_HEADER_LEN), pass);
+    code.add(LEN, i32::from(ip.end));
     writer.write(&CAPACITIES, DROP, |code, failed| {
         code.load(U64, R1, key(offset_of!(SocketKey, cookie)));
         code.store(U64, record(offset_of!(Record, cookie)), R1);
         code.store_constant(U16, in_frame(6), 0);
         code.store_constant(U32, in_frame(8), 0);
         code.store_constant(U16, in_frame(12), ethertype);
-        load_ip(
-            code,
-            0,
-            family.header_len,
-            in_frame(ETHERNET_HEADER),
-            failed,
-        );
+        load_ip(code, IP, ip.end - IP, in_frame(IP), failed);
         // The kernel has cut off whatever followed the datagram.
-        code.set_sum(R1, LEN, -i32::from(ETHERNET_HEADER + family.length.1));
-        code.store_big_endian_u16(in_frame(ETHERNET_HEADER + family.length.0), R1);
+        code.set_sum(R1, LEN, -i32::from(ip.counted_from));
+        code.store_big_endian_u16(in_frame(ip.length), R1);
         code.set(R1, CONTEXT);
         code.set(R2, 0);
-        code.set_address(R3, in_frame(headers));
-        code.set_sum(R4, LEN, -i32::from(headers));
+        code.set_address(R3, in_frame(ip.end));
+        code.set_sum(R4, LEN, -i32::from(ip.end));
         code.call(Helper::LoadPacketBytes);
         code.jump_if(R0, Differs, 0, failed);
     });

@@ -2,8 +2,11 @@
 //! `union bpf_attr`.
 
 mod assembler;
+pub mod diverter;
+mod headers;
 pub mod layout;
 mod record_writer;
+pub mod ring_buffer;
 pub mod socket_filter;
 pub mod xdp_program;
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rustix::mm::ProtFlags;
 
-use super::bpf::layout::{IS_POLLING, LONGEST_FRAME, RING_BUFFER_BYTES, Record};
+use super::layout::{IS_POLLING, LONGEST_FRAME, RING_BUFFER_BYTES, Record};
 use crate::ring::nic::device::{Frame, Frames};
 use crate::stats::{RingCounter, RingStats};
 use crate::sys::Result;
@@ -62,10 +62,21 @@ impl RingBuffer {
         Ok(buffer)
     }
 
-    /// The frames last until [`Self::release`].
+    /// How many bytes have ever been written.
     #[inline]
-    pub fn receive(&mut self, frames: &mut Frames, stats: &RingStats) {
-        let (end, first) = (self.written.words()[0].load(Acquire), self.next);
+    pub fn end(&self) -> u64 {
+        self.written.words()[0].load(Acquire)
+    }
+
+    #[inline]
+    pub fn is_half_full(&self) -> bool {
+        self.end() - self.next > RING_BUFFER_BYTES as u64 / 2
+    }
+
+    /// Takes the frames before an [`Self::end`]. They last until [`Self::release`].
+    #[inline]
+    pub fn receive(&mut self, end: u64, frames: &mut Frames, stats: &RingStats) {
+        let first = self.next;
         let (had, mut waiting_since) = (frames.len(), None);
         while self.next < end && !frames.is_full() {
             // Whoever finds nothing may go to sleep, or take a sink away.
