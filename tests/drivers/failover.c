@@ -4,10 +4,11 @@
 enum { STEP_MS = 2, STEPS_TO_SETTLE = 16, MOST_DATAGRAMS = 1 << 20, LONGEST = 1400 };
 enum { HOST, PEER };
 /* A switch leaves the old port's link up. A port that has failed returns as the backup. */
-enum event { NONE, SWITCH, FAILURE, EVENTS };
+enum event { SWITCH, FAILURE, EVENTS };
+enum { MOST_FAILOVERS = 1000, STREAMS = 4 };
 
 struct progress {
-    long last_ms, longest_stall_ms[EVENTS];
+    long last_ms, stall_ms;
 };
 
 struct end {
@@ -19,14 +20,13 @@ struct end {
 /* The shared page carries the peer's commands too, so none may run meanwhile. */
 static struct shared {
     struct end ends[2];
-    _Atomic enum event event;
     atomic_bool is_ending;
 } * shared;
 
 static void advance(struct progress *progress) {
-    long now = now_ms(), *longest = &progress->longest_stall_ms[shared->event];
-    if (now - progress->last_ms > *longest)
-        *longest = now - progress->last_ms;
+    long now = now_ms();
+    if (now - progress->last_ms > progress->stall_ms)
+        progress->stall_ms = now - progress->last_ms;
     progress->last_ms = now;
 }
 
@@ -106,12 +106,12 @@ static bool is_active(const char *port) {
     return strcmp(link_text("bond0", "bonding/active_slave"), port) == 0;
 }
 
-static void *fail_over(void *unused UNUSED) {
+static void *fail_over(void *event) {
     char ports[2][IFNAMSIZ];
     REQUIRE(sscanf(link_text("bond0", "bonding/slaves"), "%15s %15s", ports[0], ports[1]) == 2);
     int active = is_active(ports[1]);
     const char *old = ports[active], *new = ports[!active];
-    if (shared->event == FAILURE)
+    if (*(enum event *)event == FAILURE)
         set_up(old, false);
     else
         set_link("bond0", "bonding/active_slave", new);
@@ -122,20 +122,42 @@ static void *fail_over(void *unused UNUSED) {
     return NULL;
 }
 
+/* The longest gap of each stream at each failover: TCP and UDP to the host, and then to the peer.
+ */
+static struct {
+    int count;
+    long ms[STREAMS][MOST_FAILOVERS];
+} stalls[EVENTS];
+
 static void go_through(enum event event) {
-    shared->event = event;
-    pthread_t administrator = start_thread(fail_over, NULL);
+    struct end *host = &shared->ends[HOST], *peer = &shared->ends[PEER];
+    struct progress *streams[STREAMS] = {&host->tcp, &host->udp, &peer->tcp, &peer->udp};
+    for (int i = 0; i < STREAMS; i++)
+        streams[i]->stall_ms = 0;
+    pthread_t administrator = start_thread(fail_over, &event);
     while (pthread_tryjoin_np(administrator, NULL) == EBUSY)
-        step(&shared->ends[HOST]);
+        step(host);
     settle();
+    for (int i = 0; i < STREAMS; i++)
+        stalls[event].ms[i][stalls[event].count] = streams[i]->stall_ms;
+    stalls[event].count++;
 }
 
-static void report(const char *way, const struct end *from, const struct end *to) {
-    const long *tcp = to->tcp.longest_stall_ms, *udp = to->udp.longest_stall_ms;
-    note("measured: %s, %ld bytes intact and %d of %d datagrams lost; longest stalls in ms at a "
-         "switch and at a failure: TCP %ld and %ld, UDP %ld and %ld",
-         way, to->stream.received, from->sent - to->received, from->sent, tcp[SWITCH], tcp[FAILURE],
-         udp[SWITCH], udp[FAILURE]);
+static int compare(const void *one, const void *other) { return *(long *)one - *(long *)other; }
+
+static void report(const char *way, int from, int to) {
+    const struct end *sender = &shared->ends[from], *receiver = &shared->ends[to];
+    note("measured: %s, %ld bytes intact and %d of %d datagrams lost", way,
+         receiver->stream.received, sender->sent - receiver->received, sender->sent);
+    for (int i = 0; i < 2 * EVENTS; i++) {
+        int event = i / 2, count = stalls[event].count;
+        long *ms = stalls[event].ms[2 * to + i % 2];
+        qsort(ms, count, sizeof *ms, compare);
+        if (count > 0)
+            note("measured: %s, %s's stall at a %s: median %ld ms, 9th decile %ld, longest %ld",
+                 way, i % 2 ? "UDP" : "TCP", event == SWITCH ? "switch" : "failure", ms[count / 2],
+                 ms[count * 9 / 10], ms[count - 1]);
+    }
 }
 
 static void take_the_rest(int unused UNUSED, intptr_t side) {
@@ -146,6 +168,7 @@ static void take_the_rest(int unused UNUSED, intptr_t side) {
 }
 
 void check_failovers(int count) {
+    REQUIRE(count <= MOST_FAILOVERS);
     set_link("bond0", "bonding/primary", "\n");
     struct flow tcp = borrowed_flow(), udp = borrowed_datagrams(IPV4, CONNECTED);
     shared = peer_shared();
@@ -156,11 +179,10 @@ void check_failovers(int count) {
     /* Each port is left in each way. */
     for (int number = 0; number < count; number++)
         go_through(number % 4 < 2 ? SWITCH : FAILURE);
-    shared->event = NONE;
     shared->is_ending = true;
     peer_join();
     peer_run(tcp, take_the_rest, PEER);
     take_the_rest(-1, HOST);
-    report("to the host", &shared->ends[PEER], &shared->ends[HOST]);
-    report("to the peer", &shared->ends[HOST], &shared->ends[PEER]);
+    report("to the host", PEER, HOST);
+    report("to the peer", HOST, PEER);
 }

@@ -15,10 +15,10 @@ use super::transmitter::Transmitter;
 use super::{Connection, Inbox, Obstacle};
 use crate::handover::Refusal;
 use crate::proto::tcp::Micros;
-use crate::proto::{Framing, group_mac};
+use crate::proto::{FlowKey, Framing, group_mac};
 use crate::ring::bpf::diverter::Diverter;
 use crate::ring::nic::device::{NextHops, Nic};
-use crate::ring::{FlowOwner, SteeringTable};
+use crate::ring::{FlowOwner, SinkId, SteeringTable};
 use crate::shm::Doorbell;
 use crate::shm::private_queue::PrivateQueue;
 use crate::stats::{Path, Reason, RingCounter, RingStats};
@@ -35,6 +35,18 @@ pub type Inner = Option<Device>;
 pub struct Device {
     pub(super) table: SteeringTable<NicSink>,
     pub(super) port: Port,
+}
+
+impl Device {
+    /// It leaves a slow rule to the caller.
+    pub(super) fn attach(&mut self, key: FlowKey, sink: NicSink) -> Result<SinkId, Refusal> {
+        let owner = sink.socket_number();
+        let install = |tag| match self.port.has_slow_rules {
+            true => Ok(()),
+            false => self.port.install_rule(key, tag),
+        };
+        self.table.attach(key, sink, owner, install)
+    }
 }
 
 pub struct NicRing {
@@ -156,6 +168,39 @@ impl NicRing {
     pub fn shrink(&self, inbox: &Inbox) {
         let _writer = lock(&self.inner);
         inbox.shrink();
+    }
+
+    pub(super) fn attach(&self, key: FlowKey, sink: Arc<Connection>) -> Result<SinkId, Refusal> {
+        let mut inner = lock(&self.inner);
+        let ring = inner.as_mut().ok_or(Reason::DeviceFailed)?;
+        ring.attach(key, NicSink::Segments(sink))
+    }
+
+    /// Segments that are still on their way go to the kernel when they turn up.
+    pub(super) fn detach(&self, key: &FlowKey, sink: SinkId) {
+        match &self.slow_rules {
+            Some(rules) => rules.remove(self, *key),
+            None => _ = self.with_port(|port| port.lift_rule(key)),
+        }
+        self.detach_sink(sink);
+    }
+
+    /// The same, but its rule stays for now.
+    pub(super) fn detach_sink(&self, sink: SinkId) {
+        self.drain_and_detach(&mut lock(&self.inner), [sink]);
+    }
+
+    pub(super) fn drain_and_detach(
+        &self,
+        inner: &mut Inner,
+        sinks: impl IntoIterator<Item = SinkId>,
+    ) {
+        self.drain(inner);
+        if let Some(ring) = inner {
+            for sink in sinks {
+                ring.table.detach(sink);
+            }
+        }
     }
 
     /// Dispatches one batch, unless another of the program's threads is at it. Returns whether

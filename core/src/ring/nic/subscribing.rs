@@ -1,14 +1,14 @@
-//! Attaching sinks to a NIC ring and detaching them, with their steering rules and filters.
+//! Attaching UDP sockets' subscriptions to a NIC ring and detaching them, with their rules and filters.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::arbiter::LONGEST_LAG;
 use super::port::FrameSink;
-use super::ring::{Device, Inner, NicRing};
+use super::ring::{Device, NicRing};
 use super::sink::NicSink;
 use super::slow_rules::SlowRules;
-use super::{Connection, Obstacle, Subscription};
+use super::{Obstacle, Subscription};
 use crate::handover::Refusal;
 use crate::proto::FlowKey;
 use crate::ring::SinkId;
@@ -26,18 +26,6 @@ pub const IN_FLIGHT: Duration = Duration::from_micros(200);
 /// Subscriptions that were attached together.
 #[derive(Default)]
 pub struct Steering(Vec<(FlowKey, SinkId)>);
-
-impl Device {
-    /// It leaves a slow rule to the caller.
-    fn attach(&mut self, key: FlowKey, sink: NicSink) -> Result<SinkId, Refusal> {
-        let owner = sink.socket_number();
-        let install = |tag| match self.port.has_slow_rules {
-            true => Ok(()),
-            false => self.port.install_rule(key, tag),
-        };
-        self.table.attach(key, sink, owner, install)
-    }
-}
 
 impl NicRing {
     /// Only the service thread calls it, since making one waits.
@@ -154,22 +142,6 @@ impl NicRing {
         self.remove(sinks, IN_FLIGHT);
     }
 
-    pub(super) fn attach(&self, key: FlowKey, sink: Arc<Connection>) -> Result<SinkId, Refusal> {
-        let mut inner = lock(&self.inner);
-        let ring = inner.as_mut().ok_or(Reason::DeviceFailed)?;
-        ring.attach(key, NicSink::Segments(sink))
-    }
-
-    /// Segments that are still on their way go to the kernel when they turn up.
-    pub(super) fn detach(&self, key: &FlowKey, sink: SinkId) {
-        self.remove(&[(*key, sink)], Duration::ZERO);
-    }
-
-    /// The same, but its rule stays for now.
-    pub(super) fn detach_sink(&self, sink: SinkId) {
-        self.drain_and_detach(&mut lock(&self.inner), [sink]);
-    }
-
     /// Removes the rules that were left to the service thread.
     pub(super) fn remove_overdue_rules(&self) {
         if let Some(rules) = self.slow_rules.as_ref().filter(|it| it.has_overdue()) {
@@ -238,14 +210,5 @@ impl NicRing {
             // The kernel may need this core for them.
             is_owed.then(rustix::thread::sched_yield).is_none()
         });
-    }
-
-    fn drain_and_detach(&self, inner: &mut Inner, sinks: impl IntoIterator<Item = SinkId>) {
-        self.drain(inner);
-        if let Some(ring) = inner {
-            for sink in sinks {
-                ring.table.detach(sink);
-            }
-        }
     }
 }
