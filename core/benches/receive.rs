@@ -14,7 +14,7 @@ use std::time::Instant;
 
 use sockaccel_core::proto::{FlowKey, Framing, HeaderTemplate, Protocol};
 use sockaccel_core::ring::nic::device::{Frame, Frames, Nic};
-use sockaccel_core::ring::nic::{Inbox, NicRing, Obstacle, Subscription};
+use sockaccel_core::ring::nic::{Inbox, NicRing, Obstacle, Steering, Subscription};
 use sockaccel_core::ring::{BATCH, FlowOwner, FlowTag};
 use sockaccel_core::stats::{self, Path, Reason, RingStats};
 use sockaccel_core::sys::kernel_socket::KernelSocket;
@@ -170,7 +170,8 @@ impl Rig {
                 heard: None,
                 diversion: None,
             });
-        ring.steer(subscriptions.collect(), &mut Default::default())
+        Steering::default()
+            .attach(&ring, subscriptions.collect())
             .expect("the device takes every rule");
         Self {
             case,

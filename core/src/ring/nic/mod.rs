@@ -25,4 +25,4 @@ pub use registry::{
     remove_overdue_rules, shut_down_all, shut_down_unlent,
 };
 pub use ring::NicRing;
-pub use subscribing::{IN_FLIGHT, Steering};
+pub use subscribing::{IN_FLIGHT, Steering, diverter_of};

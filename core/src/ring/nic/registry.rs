@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use super::{NicRing, Obstacle};
+use super::{NicRing, Obstacle, Steering};
 use crate::config::{self, Verbs};
 use crate::guardian;
 use crate::handover::Refusal;
@@ -144,7 +144,11 @@ fn shut_down(reason: Reason, is_meant: fn(&NicRing) -> bool) -> bool {
         }
     }
     rings.retain(|ring| is_meant(ring));
-    rings.iter().for_each(|ring| ring.shut_down(reason.into()));
+    for ring in &rings {
+        ring.fail(reason.into());
+        Steering::of_all(ring).release(ring);
+        ring.remove_overdue_rules();
+    }
     rings.is_empty() && !is_any_opening
 }
 

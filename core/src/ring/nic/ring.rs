@@ -203,6 +203,18 @@ impl NicRing {
         }
     }
 
+    /// Removes the rules that were left to the service thread.
+    pub(super) fn remove_overdue_rules(&self) {
+        if let Some(rules) = self.slow_rules.as_ref().filter(|it| it.has_overdue()) {
+            rules.remove_overdue(self, usize::MAX);
+        }
+    }
+
+    /// Whether a group's datagrams can also come straight from the device.
+    pub fn has_copies(&self) -> bool {
+        self.slow_rules.is_some()
+    }
+
     /// Dispatches one batch, unless another of the program's threads is at it. Returns whether
     /// there was any.
     #[inline]

@@ -117,7 +117,7 @@ impl PortClaim {
                 Err(NOT_ADMITTED)
             }
             (None, Some(OnNic { ring, .. })) => {
-                ring.steer(subscriptions, steering.get_or_insert_default())?;
+                (steering.get_or_insert_default()).attach(ring, subscriptions)?;
                 // A frame that just missed the rules may have yet to reach its socket.
                 spin_until(nic::IN_FLIGHT, || false);
                 let _readers = lock(&self.counting);
@@ -155,7 +155,7 @@ impl PortClaim {
         let _ = self.ending.set(ending);
         let mut steering = lock(&self.steering);
         if let (Some(steering), Some(OnNic { ring, .. })) = (&*steering, &self.nic) {
-            ring.release(steering);
+            steering.release(ring);
         }
         // Only now, or a panic would leave rules that take the socket's datagrams for good.
         *steering = None;

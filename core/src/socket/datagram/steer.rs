@@ -181,7 +181,9 @@ impl SteeringJob {
         if self.prepared.is_none() {
             let ring = nic::find(self.interface)?;
             let interface = network::interface(self.interface).map_err(|_| Reason::LinkDown)?;
-            let plan = Plan::make(self.socket, &interface, || ring.diverter().map(drop))?;
+            let plan = Plan::make(self.socket, &interface, || {
+                nic::diverter_of(&ring).map(drop)
+            })?;
             let prepare = |socket: &mut _| Prepared::new(socket, plan, &ring, interface.addresses);
             self.prepared = Some(with_socket(self.socket, prepare)??);
         }
@@ -286,7 +288,7 @@ fn subscribe(
     let steered = plan.steered.into_iter();
     let mut all = Vec::from_iter(steered.map(|(key, heard)| subscription(key, heard, None)));
     if !plan.diverted.is_empty() {
-        let cookie = ring.diverter()?.attach(socket.base.kernel());
+        let cookie = nic::diverter_of(ring)?.attach(socket.base.kernel());
         let cookie = cookie.map_err(|_| Reason::SocketOption)?;
         for key in plan.diverted {
             // A frame that matched a 3-tuple's rule and a 5-tuple's would be copied twice.
