@@ -155,3 +155,19 @@ SCENARIO(low_route_mtu_beside_an_unrelated_policy, NICS | XDP_FOUR_QUEUES) {
     trade_words(flow);
     expect_still_borrowed(flow);
 }
+
+SCENARIO(unrelated_changes_leave_a_sender_on_the_ring, NICS) {
+    struct flow flow = open_datagrams(IPV4, CONNECTED);
+    borrow_by(play_outward, flow);
+    int option = MUST(open("/proc/sys/net/ipv4/conf/lo/rp_filter", O_WRONLY));
+    for (int round = 0; round < 5; round++) {
+        for (int change = 0; change < 2; change++) {
+            REQUIRE(pwrite(option, change ? "0" : "2", 1, 0) == 1);
+            sleep_ms(10);
+            send_numbered(flow.fd, 1);
+            peer_run(flow, check_numbered, 1);
+        }
+        play_outward(flow);
+    }
+    expect_kernel_carried(0);
+}

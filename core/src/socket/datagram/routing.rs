@@ -69,13 +69,15 @@ fn renew(socket: &mut Datagram, destination: &Destination, now: Moment) {
             ..DstEntry::default()
         },
     };
+    // A change of the network has cut its time short, so its sends show nothing yet.
+    let is_early = matches!(entry.output, Output::Nic(_)) && now < entry.expires;
     let is_worth_it = match entry.output {
         Output::Kernel => {
             (entry.backoff.count_call() || is_first) && may_search || follows_a_busy_flow
         }
         // Its channel would have to be given back.
         Output::Local(_) => true,
-        Output::Nic(_) => entry.sends >= SENDS_WORTH_RENEWING,
+        Output::Nic(_) => is_early || entry.sends >= SENDS_WORTH_RENEWING,
     };
     let was_on_kernel = matches!(entry.output, Output::Kernel);
     entry.pass.take_if(|_| was_on_kernel);
@@ -94,7 +96,10 @@ fn renew(socket: &mut Datagram, destination: &Destination, now: Moment) {
     }
     let lifetime;
     (entry.output, lifetime) = found.unwrap_or((Output::Kernel, LIFETIME));
-    (entry.sends, entry.network_revision, entry.expires) = (0, network_revision, now + lifetime);
+    entry.network_revision = network_revision;
+    if !is_early || refusal.is_some() || now + lifetime < entry.expires {
+        (entry.sends, entry.expires) = (0, now + lifetime);
+    }
     entry.binds = (lifetime < LIFETIME).then_some(binds);
     match refusal {
         Some(refusal) if is_worth_it && was_on_kernel => entry.backoff.put_off(refusal.retry),
