@@ -63,6 +63,18 @@ SCENARIO(slow_borrow_and_close_stall_no_other_flow, MODEL) {
     REQUIRE(!is_under_shim() || is_parked(busy.fd));
 }
 
+static void set_priority(int fd, intptr_t unused UNUSED) {
+    set_option(fd, SOL_SOCKET, SO_PRIORITY, 0);
+}
+
+SCENARIO(slow_give_back_holds_up_no_call, MODEL) {
+    slow_down_rules(RULE_MS);
+    struct flow busy = borrowed_stream(IPV4, CONNECTING), other = borrowed_stream(IPV4, CONNECTING);
+    expect_no_stall(set_priority, other.fd, busy);
+    REQUIRE(!is_parked(other.fd));
+    exchange(other);
+}
+
 static atomic_bool has_given_back;
 
 static void *give_back_datagrams(void *fd) {

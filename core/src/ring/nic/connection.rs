@@ -44,7 +44,7 @@ pub struct Connection {
     ending: OnceLock<Refusal>,
     /// What has come of [`Self::steer_ahead`].
     early_rule: OnceLock<Result<(), Refusal>>,
-    is_closing: AtomicBool,
+    may_linger: AtomicBool,
 }
 
 struct State {
@@ -95,7 +95,7 @@ impl Connection {
             awaits_room: AtomicBool::new(false),
             ending: OnceLock::new(),
             early_rule: OnceLock::new(),
-            is_closing: AtomicBool::new(false),
+            may_linger: AtomicBool::new(false),
         })
     }
 
@@ -171,9 +171,9 @@ impl Connection {
         }
     }
 
-    /// Its last segments may then take the slower way, through a rule that is yet to be removed.
-    pub fn note_closing(&self) {
-        self.is_closing.store(true, Relaxed);
+    /// Its next segments may then reach the kernel through loopback, and a rule that is yet to be removed.
+    pub fn let_rule_linger(&self) {
+        self.may_linger.store(true, Relaxed);
     }
 
     pub fn start(self: &Arc<Self>, mut engine: Engine, ledger: Option<Ledger>) {
@@ -230,7 +230,8 @@ impl Connection {
     /// Removes the steering rule, and returns the frames that the kernel has yet to see.
     pub fn release(&self) -> Vec<Vec<u8>> {
         let sink = lock(&self.state).sink.take();
-        let may_be_late = self.is_closing.load(Relaxed) && self.early_rule() == Some(Ok(()));
+        let may_be_late =
+            self.may_linger.load(Relaxed) && !self.is_muted() && self.early_rule() == Some(Ok(()));
         match (sink, self.ring.slow_rules.as_ref().filter(|_| may_be_late)) {
             (Some(sink), Some(rules)) => {
                 rules.remove_later(&self.ring, self.key);

@@ -171,7 +171,7 @@ fn link(program: &PrivateFd, device: &Interface) -> Result<(PrivateFd, Hook), Ob
 }
 
 fn may_merge(device: &Interface) -> bool {
-    Netdev::open(device.index).and_then(|netdev| netdev.always_merges()) != Ok(false)
+    Netdev::open(device.index).map_or(true, |netdev| netdev.may_always_merge())
 }
 
 fn log_refusal(device: &Interface, error: Errno) {

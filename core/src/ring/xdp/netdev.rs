@@ -95,8 +95,13 @@ impl Netdev {
         Ok(flags & STRIPS_TAGS != 0)
     }
 
+    /// One that cannot be asked is taken to.
+    pub fn may_always_merge(&self) -> bool {
+        self.always_merges() != Ok(false)
+    }
+
     /// Whether it merges the packets that it receives, and cannot be told to stop.
-    pub fn always_merges(&self) -> Result<bool> {
+    fn always_merges(&self) -> Result<bool> {
         const GET_OFFLOADS: u32 = 0x3a;
         const GET_NAMES: u32 = 0x1b;
         const OF_OFFLOADS: u32 = 4;

@@ -37,7 +37,7 @@ pub fn xdp(interface: &Interface) -> Result<XdpRing, Reason> {
     Ok(XdpRing {
         zero_copy: plan.map(|plan| (plan.queues, plan.bytes())),
         has_native_hook: netdev.features().map(|it| it.has_native_hook),
-        always_merges: netdev.always_merges() == Ok(true),
+        always_merges: netdev.may_always_merge(),
         queues: netdev.receive_queues().unwrap_or(1),
         largest_mtu: (program.copying.longest_frame() - ETHERNET_HEADER) as u32,
     })

@@ -342,9 +342,9 @@ impl NicPath {
         let (link, kernel) = (Arc::clone(&self.link), base.kernel());
         let (connection, ring) = (&link.channel, link.channel.ring());
         self.awaits_rule = false;
-        let reasons = [base.kernel_only(), connection.ending().map(|it| it.reason)];
-        if reasons.contains(&Some(Reason::Closing)) {
-            connection.note_closing();
+        // A socket that stays on the kernel for another cause may be on its way to another process.
+        if !self.is_barred && base.kernel_only().is_none_or(|it| it == Reason::Closing) {
+            connection.let_rule_linger();
         }
         let outcome = match mem::replace(&mut self.stage, Stage::OnKernel) {
             Stage::OnKernel | Stage::Parking(_) | Stage::CutShort => {
