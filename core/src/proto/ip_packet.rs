@@ -190,3 +190,11 @@ pub(super) fn field<const N: usize>(header: &[u8], offset: usize) -> [u8; N] {
 pub(super) fn number(header: &[u8], offset: usize) -> u16 {
     u16::from_be_bytes(field(header, offset))
 }
+
+/// Of an IP packet that nobody has checked.
+pub fn is_for_a_group(packet: &[u8]) -> bool {
+    match packet.first().map(|first| first >> 4) {
+        Some(4) => matches!(packet.get(16), Some(224..240)),
+        _ => packet.get(24) == Some(&0xff),
+    }
+}

@@ -17,7 +17,7 @@ mod template;
 
 pub use ethernet::{Framing, VLAN_ID_MASK, group_mac};
 pub use flow_key::{Endpoint, FlowKey, as_ipv6};
-pub use ip_packet::FrameError;
+pub use ip_packet::{FrameError, is_for_a_group};
 pub use layout::ETHERNET_HEADER;
 pub use parse::{Datagram, parse_frame};
 pub use protocol::Protocol;

@@ -9,6 +9,8 @@ use crate::sys::address;
 
 /// Of a process's ring buffer.
 pub const RING_BUFFER_BYTES: usize = 2 << 20;
+/// The kernel's own header of a record: a length with two flags, and a word that is not for us.
+pub const RECORD_HEADER: usize = 8;
 /// The longest IP packet, in an Ethernet frame.
 pub const LONGEST_FRAME: usize = 14 + 40 + u16::MAX as usize;
 /// Set in a ring buffer's read position while its process needs no wake-up. Records are aligned,

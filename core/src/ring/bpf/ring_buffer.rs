@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rustix::mm::ProtFlags;
 
-use super::layout::{IS_POLLING, LONGEST_FRAME, RING_BUFFER_BYTES, Record};
+use super::layout::{IS_POLLING, LONGEST_FRAME, RECORD_HEADER, RING_BUFFER_BYTES, Record};
 use crate::ring::nic::device::{Frame, Frames};
 use crate::stats::{RingCounter, RingStats};
 use crate::sys::Result;
@@ -20,8 +20,6 @@ use crate::sys::private_fd::PrivateFd;
 /// [`Frame::buffer`] of each of its frames.
 pub const IN_RING_BUFFER: u64 = u64::MAX;
 
-/// The kernel's own header: a length with two flags, and a word that is not for us.
-const HEADER: usize = 8;
 const IS_BEING_WRITTEN: u32 = 1 << 31;
 const IS_DISCARDED: u32 = 1 << 30;
 /// A copy takes well under a microsecond, unless a hypervisor takes its processor away.
@@ -42,7 +40,7 @@ pub struct RingBuffer {
 
 impl RingBuffer {
     pub fn new(map: PrivateFd) -> Result<Self> {
-        let overhang = (HEADER + size_of::<Record>() + LONGEST_FRAME).next_multiple_of(PAGE);
+        let overhang = (RECORD_HEADER + size_of::<Record>() + LONGEST_FRAME).next_multiple_of(PAGE);
         let (read_position, written) = map.with(|fd| {
             let len = PAGE + RING_BUFFER_BYTES + overhang;
             Ok((
@@ -99,14 +97,14 @@ impl RingBuffer {
         let (start, header) = unsafe {
             let start = self.written.start().add(offset);
             (
-                start.add(HEADER),
+                start.add(RECORD_HEADER),
                 start.cast::<AtomicU32>().as_ref().load(Acquire),
             )
         };
         if header & IS_BEING_WRITTEN != 0 {
             return false;
         }
-        self.next += (HEADER + (header & !IS_DISCARDED) as usize).next_multiple_of(8) as u64;
+        self.next += (RECORD_HEADER + (header & !IS_DISCARDED) as usize).next_multiple_of(8) as u64;
         if header & IS_DISCARDED != 0 {
             return true;
         }

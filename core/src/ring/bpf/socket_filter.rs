@@ -9,7 +9,7 @@ use super::assembler::Test::{Below, Differs, Equal};
 use super::assembler::Width::{U8, U16, U32, U64};
 use super::assembler::{Assembler, Helper, Label};
 use super::headers::{IP, IPV4, IPV6, IpLayout, UDP_HEADER_LEN};
-use super::layout::{Record, SocketKey};
+use super::layout::{RECORD_HEADER, Record, SocketKey};
 use super::record_writer::{
     CAPACITIES, CONTEXT, LEN, RecordWriter, SCRATCH, TARGET, in_frame, record,
 };
@@ -29,6 +29,13 @@ const CONTEXT_INTERFACE: (Register, i16) = (CONTEXT, 36);
 /// A place in the [`SocketKey`] that is built on the stack.
 fn key(offset: usize) -> (Register, i16) {
     (Stack, offset as i16 - size_of::<SocketKey>() as i16)
+}
+
+/// The most that a datagram takes of the ring buffer.
+pub fn record_bytes(payload_len: usize) -> usize {
+    let len = (IPV6.end + UDP_HEADER_LEN) as usize + payload_len;
+    let capacity = CAPACITIES.into_iter().find(|&capacity| capacity >= len);
+    RECORD_HEADER + size_of::<Record>() + capacity.unwrap_or(len)
 }
 
 /// What sockets get. It runs the first of `programs`, which is gone once its process is. So a child

@@ -5,12 +5,14 @@
 //! in place of its original only while the kernel is seen to deliver its sender's datagrams unchanged,
 //! and none of them is still to come.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 
 use rustc_hash::FxHashMap;
 
 use crate::proto::tcp::Micros;
+use crate::ring::bpf::layout::RING_BUFFER_BYTES;
 
 /// An original that is later than this may have been stopped, so further copies wait for theirs.
 const USUAL_LAG: Micros = 20_000;
@@ -33,8 +35,40 @@ pub struct Sighting {
     pub fingerprint: u64,
     /// Its TTL and TOS, which the host's rules may rewrite.
     pub marks: [u8; 2],
+    /// What its original takes of the ring buffer.
+    pub record_bytes: usize,
     pub hardware_time: u64,
     pub time: Micros,
+}
+
+/// What all of a ring's arbiters share.
+#[derive(Default)]
+pub struct Conditions {
+    /// The ring buffer's count. After another, originals go past the filter.
+    pub overflows: u64,
+    /// Rises whenever the device may have dropped copies.
+    pub gaps: u64,
+    /// What the originals of delivered copies will take of the ring buffer, and when that last grew.
+    owed: Cell<(usize, Micros)>,
+}
+
+impl Conditions {
+    /// An original that did not fit would be read again from the kernel socket. Half of the ring
+    /// buffer may be unread already.
+    fn borrow_room(&self, copy: &Sighting) -> bool {
+        let (owed, since) = self.owed.get();
+        let is_lost = copy.time.saturating_sub(since) > LONGEST_LAG;
+        let owed = copy.record_bytes + if is_lost { 0 } else { owed };
+        let fits = owed <= RING_BUFFER_BYTES / 4;
+        if fits {
+            self.owed.set((owed, copy.time));
+        }
+        fits
+    }
+
+    fn return_room(&self, original: &Sighting) {
+        (self.owed).update(|(owed, since)| (owed.saturating_sub(original.record_bytes), since));
+    }
 }
 
 struct Pending {
@@ -47,8 +81,12 @@ struct Pending {
 struct Line {
     /// Copies whose originals have yet to come. The delivered ones are first.
     pending: VecDeque<Pending>,
-    /// Delivered copies whose originals the kernel has dropped, or else reordered.
-    overtaken: VecDeque<u64>,
+    /// So many of those may lie before a datagram that is not among them, and confirm nothing.
+    doubtful: usize,
+    /// As [`Conditions::gaps`] stood at its last copy.
+    gaps: u64,
+    /// Delivered copies whose originals the kernel has dropped or reordered, and when that showed.
+    overtaken: VecDeque<(u64, Micros)>,
     /// How many delivered originals have each fingerprint, and may yet be followed by their copies.
     ahead: FxHashMap<u64, u32>,
     /// When an original last matched its copy, unless one has come without since.
@@ -57,20 +95,29 @@ struct Line {
 }
 
 impl Line {
-    fn admits_copy(&mut self, copy: Sighting, trust: Micros) -> bool {
+    fn doubt(&mut self) {
+        (self.confirmed, self.doubtful) = (None, self.pending.len());
+    }
+
+    fn admits_copy(&mut self, copy: Sighting, trust: Micros, conditions: &Conditions) -> bool {
+        if std::mem::replace(&mut self.gaps, conditions.gaps) != conditions.gaps {
+            self.doubt();
+        }
         if let Some(count) = self.ahead.get_mut(&copy.fingerprint) {
             *count -= 1;
             if *count == 0 {
                 self.ahead.remove(&copy.fingerprint);
             }
-            self.confirmed = None;
+            // It may be a later datagram's, which is only like that one.
+            self.doubt();
             return false;
         }
         let is_within = |since: Micros, limit| copy.time.saturating_sub(since) < limit;
         let is_delivered = self.confirmed.is_some_and(|time| is_within(time, trust))
             && self.pending.len() < MOST_PENDING
             && (self.pending.front()).is_none_or(|first| is_within(first.copy.time, USUAL_LAG))
-            && self.pending.back().is_none_or(|last| last.is_delivered);
+            && self.pending.back().is_none_or(|last| last.is_delivered)
+            && conditions.borrow_room(&copy);
         // The newest has to be known, or a later copy could overtake its original.
         self.pending.truncate(MOST_PENDING);
         self.pending.push_back(Pending { copy, is_delivered });
@@ -81,14 +128,18 @@ impl Line {
         let fingerprint = original.fingerprint;
         let is_its_copy = |pending: &Pending| pending.copy.fingerprint == fingerprint;
         let Some(position) = self.pending.iter().position(is_its_copy) else {
-            return self.admits_stray(fingerprint);
+            return self.admits_stray(original);
         };
         let skipped = self.pending.drain(..position);
-        (self.overtaken)
-            .extend(skipped.filter_map(|it| it.is_delivered.then_some(it.copy.fingerprint)));
+        (self.overtaken).extend(skipped.filter_map(|it| {
+            it.is_delivered
+                .then_some((it.copy.fingerprint, original.time))
+        }));
         (self.overtaken).drain(..self.overtaken.len().saturating_sub(MOST_OVERTAKEN));
         let Pending { copy, is_delivered } = self.pending.pop_front().expect("just found");
-        self.confirmed = (copy.marks == original.marks).then_some(original.time);
+        let confirms = position >= self.doubtful && copy.marks == original.marks;
+        self.confirmed = confirms.then_some(original.time);
+        self.doubtful = self.doubtful.saturating_sub(position + 1);
         original.hardware_time = copy.hardware_time;
         if is_delivered {
             self.ahead.clear();
@@ -98,8 +149,14 @@ impl Line {
 
     /// An original that has no pending copy.
     #[cold]
-    fn admits_stray(&mut self, fingerprint: u64) -> bool {
-        if let Some(position) = self.overtaken.iter().position(|&it| it == fingerprint) {
+    fn admits_stray(
+        &mut self,
+        &Sighting {
+            fingerprint, time, ..
+        }: &Sighting,
+    ) -> bool {
+        (self.overtaken).retain(|&(_, since)| time.saturating_sub(since) < LONGEST_LAG);
+        if let Some(position) = self.overtaken.iter().position(|&(it, _)| it == fingerprint) {
             self.overtaken.remove(position);
             return false;
         }
@@ -122,7 +179,7 @@ impl Line {
 enum Phase {
     /// A copy's original may have gone past the filter.
     Waiting,
-    /// With the ring buffer's count of overflows. After another, originals go past the filter.
+    /// With [`Conditions::overflows`] as it stood.
     Running(u64),
     Stopped,
 }
@@ -166,16 +223,31 @@ impl Arbiter {
     }
 
     /// Says whether to deliver it.
-    pub fn admits_copy(&mut self, sender: SocketAddr, copy: Sighting, overflows: u64) -> bool {
+    pub fn admits_copy(
+        &mut self,
+        sender: SocketAddr,
+        copy: Sighting,
+        conditions: &Conditions,
+    ) -> bool {
         let trust = self.trust;
-        self.phase == Phase::Running(overflows)
-            && (self.line(sender, copy.time)).is_some_and(|line| line.admits_copy(copy, trust))
+        self.phase == Phase::Running(conditions.overflows)
+            && (self.line(sender, copy.time))
+                .is_some_and(|line| line.admits_copy(copy, trust, conditions))
     }
 
     /// Says whether to deliver it. It gets its copy's hardware time.
-    pub fn admits_original(&mut self, sender: SocketAddr, original: &mut Sighting) -> bool {
-        self.phase == Phase::Waiting
-            || (self.line(sender, original.time)).is_none_or(|line| line.admits_original(original))
+    pub fn admits_original(
+        &mut self,
+        sender: SocketAddr,
+        original: &mut Sighting,
+        conditions: &Conditions,
+    ) -> bool {
+        let is_new = self.phase == Phase::Waiting
+            || (self.line(sender, original.time)).is_none_or(|line| line.admits_original(original));
+        if !is_new {
+            conditions.return_room(original);
+        }
+        is_new
     }
 
     fn line(&mut self, sender: SocketAddr, now: Micros) -> Option<&mut Line> {

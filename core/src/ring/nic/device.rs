@@ -104,6 +104,11 @@ pub unsafe trait Nic: Send {
     /// when there is nothing.
     fn receive(&mut self, frames: &mut Frames);
 
+    /// Rises whenever it may have dropped frames before those that it has just given, or gives next.
+    fn gaps(&self) -> u64 {
+        0
+    }
+
     /// Takes back the buffers of received frames.
     fn refill(&mut self, buffers: &[u64]);
 

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, fence};
 use std::sync::{Arc, Mutex};
 
-use super::arbiter::{Arbiter, Sighting};
+use super::arbiter::{Arbiter, Conditions, Sighting};
 use crate::proto::FlowKey;
 use crate::ring::FlowOwner;
 use crate::shm::Doorbell;
@@ -96,11 +96,15 @@ impl Subscription {
         &self,
         mut envelope: Envelope,
         payload: &[u8],
-        sighting: Option<Sighting>,
+        sighting: Option<(Sighting, &Conditions)>,
     ) -> Result<(), RingCounter> {
         (self.diversion.as_ref()).inspect(|it| _ = it.count.fetch_add(1, Relaxed));
-        if let Some((arbiter, mut original)) = self.arbiter().zip(sighting) {
-            if !(arbiter.borrow_mut()).admits_original(envelope.source.address(), &mut original) {
+        if let Some((arbiter, (mut original, conditions))) = self.arbiter().zip(sighting) {
+            if !(arbiter.borrow_mut()).admits_original(
+                envelope.source.address(),
+                &mut original,
+                conditions,
+            ) {
                 return Err(RingCounter::OriginalsOvertaken);
             }
             envelope.hardware_time = original.hardware_time;
@@ -114,10 +118,11 @@ impl Subscription {
         envelope: Envelope,
         payload: &[u8],
         copy: Sighting,
-        overflows: u64,
+        conditions: &Conditions,
     ) {
         let sender = envelope.source.address();
-        if (self.arbiter()).is_some_and(|it| it.borrow_mut().admits_copy(sender, copy, overflows)) {
+        if (self.arbiter()).is_some_and(|it| it.borrow_mut().admits_copy(sender, copy, conditions))
+        {
             self.deliver(envelope, payload);
         }
     }

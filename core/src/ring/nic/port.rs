@@ -8,11 +8,12 @@ use std::sync::atomic::Ordering::Acquire;
 use arrayvec::ArrayVec;
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
-use super::arbiter::Sighting;
+use super::arbiter::{Conditions, Sighting};
 use super::device::{Frame, Frames, Nic};
 use crate::handover::Refusal;
 use crate::proto::tcp::{Micros, Segment, complete_checksum, parse_segment};
-use crate::proto::{FlowKey, FrameError, Framing, Protocol, parse_frame};
+use crate::proto::{FlowKey, FrameError, Framing, Protocol, is_for_a_group, parse_frame};
+use crate::ring::bpf::socket_filter::record_bytes;
 use crate::ring::{BATCH, Batch, FlowTag, Sink, SteeringTable};
 use crate::shm::datagram::Envelope;
 use crate::stats::RingCounter;
@@ -24,9 +25,9 @@ use crate::{capture, guardian};
 pub enum Arrival<'a> {
     Datagram(Envelope, &'a [u8]),
     /// From one socket's filter.
-    Diverted(Envelope, &'a [u8], Option<Sighting>),
-    /// The device's copy of a group's datagram, with the ring buffer's count of overflows.
-    Copy(Envelope, &'a [u8], Sighting, u64),
+    Diverted(Envelope, &'a [u8], Option<(Sighting, &'a Conditions)>),
+    /// The device's copy of a group's datagram.
+    Copy(Envelope, &'a [u8], Sighting, &'a Conditions),
     /// With its whole frame, and the time of its batch.
     Segment(Segment<'a>, &'a [u8], Micros),
 }
@@ -46,6 +47,7 @@ pub struct Port {
     /// Whether a rule can outlast its sinks. Its frames are then passed on.
     pub has_slow_rules: bool,
     overflows: Arc<AtomicU64>,
+    conditions: Conditions,
     /// When the last batch with a TCP segment was taken.
     pub time: Micros,
     /// The buffers of the batch that is being dispatched.
@@ -61,6 +63,7 @@ impl Port {
     ) -> Self {
         Self {
             overflows: nic.traits().overflows,
+            conditions: Conditions::default(),
             nic,
             framing,
             injector,
@@ -99,7 +102,9 @@ impl Port {
         self.framing.open(frame).is_ok_and(|(_, packet)| {
             let mut packet = packet.to_vec();
             complete_checksum(&mut packet);
-            self.injector.inject(&packet).is_ok() || guardian::inject(&packet).is_ok()
+            is_for_a_group(&packet)
+                || self.injector.inject(&packet).is_ok()
+                || guardian::inject(&packet).is_ok()
         })
     }
 
@@ -159,7 +164,7 @@ impl Port {
     /// Says whether it found a taker. One with no sink may have matched an overdue rule.
     #[inline(always)]
     fn deliver_datagram(
-        &self,
+        &mut self,
         frame: &Frame,
         bytes: &[u8],
         now: &mut Option<Micros>,
@@ -191,19 +196,21 @@ impl Port {
 
     /// A datagram that other sockets may get too: from this `socket`'s filter, or else a copy.
     fn deliver_shared(
-        &self,
+        &mut self,
         socket: u64,
         (key, envelope, payload): (&FlowKey, Envelope, &[u8]),
         sighting: Option<Sighting>,
         batch: &mut Batch<'_, impl FrameSink>,
     ) -> bool {
         if socket == 0 {
-            let overflows = self.overflows.load(Acquire);
-            let arrival = sighting.map(|copy| Arrival::Copy(envelope, payload, copy, overflows));
+            (self.conditions.overflows, self.conditions.gaps) =
+                (self.overflows.load(Acquire), self.nic.gaps());
+            let arrival =
+                sighting.map(|copy| Arrival::Copy(envelope, payload, copy, &self.conditions));
             arrival.inspect(|arrival| _ = batch.deliver(None, key, arrival));
             return true;
         }
-        let arrival = Arrival::Diverted(envelope, payload, sighting);
+        let arrival = Arrival::Diverted(envelope, payload, sighting.zip(Some(&self.conditions)));
         let mut deliver =
             |key| batch.deliver_where(|sink| sink.diverted_from() == Some(socket), key, &arrival);
         deliver(key) || deliver(&key.on_any_address())
@@ -246,13 +253,6 @@ impl Port {
     }
 }
 
-fn is_for_a_group(packet: &[u8]) -> bool {
-    match packet.first().map(|first| first >> 4) {
-        Some(4) => matches!(packet.get(16), Some(224..240)),
-        _ => packet.get(24) == Some(&0xff),
-    }
-}
-
 /// Of the datagram in an IP packet, unless that has options, with which the filter leaves it alone.
 fn sighting(
     packet: &[u8],
@@ -268,6 +268,7 @@ fn sighting(
     Some(Sighting {
         fingerprint: FxBuildHasher.hash_one((identification, payload)),
         marks: [envelope.ttl(), envelope.tos()],
+        record_bytes: record_bytes(payload.len()),
         hardware_time: envelope.hardware_time,
         time: *now.get_or_insert_with(clock::monotonic),
     })

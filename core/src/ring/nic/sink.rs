@@ -51,8 +51,11 @@ impl Sink for NicSink {
             (Self::Datagrams(subscription), &Arrival::Diverted(envelope, payload, sighting)) => {
                 subscription.deliver_diverted(envelope, payload, sighting)
             }
-            (Self::Datagrams(subscription), &Arrival::Copy(envelope, payload, copy, overflows)) => {
-                subscription.deliver_copy(envelope, payload, copy, overflows);
+            (
+                Self::Datagrams(subscription),
+                &Arrival::Copy(envelope, payload, copy, conditions),
+            ) => {
+                subscription.deliver_copy(envelope, payload, copy, conditions);
                 Ok(())
             }
             (Self::Segments(connection), Arrival::Segment(segment, frame, time)) => {

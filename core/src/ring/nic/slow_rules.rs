@@ -19,7 +19,7 @@ use crate::stats::Reason;
 use crate::sys::{lock, program_heap};
 
 /// While the program's allocator cannot be used.
-const RETRY_GAP: Duration = Duration::from_millis(5);
+pub const RETRY_GAP: Duration = Duration::from_millis(5);
 
 /// What the rules need of their ring.
 pub trait RuleOwner: Send + Sync + 'static {

@@ -8,14 +8,15 @@ use super::arbiter::LONGEST_LAG;
 use super::port::FrameSink;
 use super::ring::{Device, Inner, NicRing};
 use super::sink::NicSink;
-use super::slow_rules::SlowRules;
-use super::{Arbiter, Subscription};
+use super::slow_rules::{RETRY_GAP, SlowRules};
+use super::{Arbiter, Obstacle, Subscription};
 use crate::handover::Refusal;
 use crate::proto::FlowKey;
 use crate::ring::SinkId;
 use crate::ring::bpf::diverter::Diverter;
 use crate::ring::bpf::layout::RING_BUFFER_BYTES;
 use crate::ring::bpf::{self, ring_buffer::RingBuffer};
+use crate::service;
 use crate::stats::Reason;
 use crate::sys::clock::{self, Moment};
 use crate::sys::private_fd::PrivateFd;
@@ -126,8 +127,12 @@ impl Steering {
                 is_owed |= arbiter.borrow().is_owed(now);
             }
             drop(inner);
-            // The kernel may need this core for them.
-            is_owed.then(rustix::thread::sched_yield).is_none()
+            if is_owed {
+                // This may be the thread that TCP's timers depend on, on the core that the kernel needs.
+                ring.serve_due();
+                rustix::thread::sched_yield();
+            }
+            !is_owed
         });
     }
 }
@@ -150,25 +155,40 @@ fn divert(
         device.table.detach(sink);
         return Err(Reason::RuleRefused.into());
     }
-    if let Some(rules) = ring.slow_rules.as_ref().filter(|_| wants_copies) {
-        let weak = Arc::downgrade(ring);
-        let ask = move |rules: &SlowRules| {
-            (weak.upgrade()).inspect(|ring| ask_for_copies(ring, rules, key, sink));
-        };
-        rules.install_later(ring, Arc::new(ask));
+    if wants_copies {
+        ask_for_copies(ring, key, sink);
     }
     Ok(sink)
 }
 
-/// Until this has run, or if the device refuses, the sink has the originals alone.
-fn ask_for_copies(ring: &NicRing, rules: &SlowRules, key: FlowKey, sink: SinkId) {
+/// Until the service thread has done so, or if the device refuses, the sink has the originals alone.
+fn ask_for_copies(ring: &Arc<NicRing>, key: FlowKey, sink: SinkId) {
+    let weak = Arc::downgrade(ring);
+    let install = move |rules: &SlowRules| {
+        (weak.upgrade()).inspect(|ring| install_copying_rule(ring, rules, key, sink));
+    };
+    (ring.slow_rules.as_ref()).inspect(|rules| rules.install_later(ring, Arc::new(install)));
+}
+
+fn install_copying_rule(ring: &Arc<NicRing>, rules: &SlowRules, key: FlowKey, sink: SinkId) {
     let is_wanted = || arbiter_of(&lock(&ring.inner), sink).is_some();
-    if let Err(refusal) = rules.install(ring, (key, sink.tag()), is_wanted) {
-        return log::info!("no copies of {}: {}", key.local(), refusal.reason.text());
+    match rules.install(&**ring, (key, sink.tag()), is_wanted) {
+        Ok(()) => {
+            let mut inner = lock(&ring.inner);
+            ring.drain(&mut inner);
+            arbiter_of(&inner, sink).inspect(|it| it.borrow_mut().start(ring.overflows()));
+        }
+        // A fork is under way.
+        Err(refusal) if refusal == Obstacle::Starting.refusal() && is_wanted() => {
+            let ring = Arc::clone(ring);
+            let ask_again = move || {
+                ask_for_copies(&ring, key, sink);
+                None
+            };
+            service::schedule(ask_again, RETRY_GAP);
+        }
+        Err(refusal) => log::info!("no copies of {}: {}", key.local(), refusal.reason.text()),
     }
-    let mut inner = lock(&ring.inner);
-    ring.drain(&mut inner);
-    arbiter_of(&inner, sink).inspect(|arbiter| arbiter.borrow_mut().start(ring.overflows()));
 }
 
 /// Only the service thread calls it, since making one waits.

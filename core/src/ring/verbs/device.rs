@@ -238,6 +238,10 @@ unsafe impl Nic for Verbs {
         }
     }
 
+    fn gaps(&self) -> u64 {
+        self.receiver.gaps
+    }
+
     fn refill(&mut self, buffers: &[u64]) {
         for &buffer in buffers.iter().filter(|&&buffer| buffer != IN_RING_BUFFER) {
             self.receiver.recycle(&self.pair, buffer);

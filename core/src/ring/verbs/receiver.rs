@@ -19,6 +19,11 @@ pub struct Receiver {
     spare: Chain<c::ibv_recv_wr>,
     /// How many buffers the device has.
     posted: u32,
+    /// The completions of the last poll, and of those before it that have not emptied the queue.
+    unbroken: usize,
+    was_emptied: bool,
+    /// Rises after each poll before which the device may have run out of buffers.
+    pub gaps: u64,
     own_mac: [u8; 6],
     stats: RingStats,
 }
@@ -28,6 +33,9 @@ impl Receiver {
         let mut receiver = Self {
             spare: Chain::with_capacity(pair.depths.receive),
             posted: 0,
+            unbroken: 0,
+            was_emptied: true,
+            gaps: 0,
             own_mac,
             stats,
         };
@@ -68,6 +76,10 @@ impl Receiver {
     ) -> Result<()> {
         let room = frames.remaining_capacity();
         let mut outcome = Ok(());
+        // The device always has half of the buffers, less a batch.
+        self.gaps +=
+            u64::from(self.unbroken > (pair.depths.receive as usize / 2).saturating_sub(BATCH));
+        self.unbroken *= usize::from(!self.was_emptied);
         pair.received.poll(&pair.context, room, |done| {
             self.posted = self.posted.saturating_sub(1);
             let len = done.len as usize;
@@ -94,6 +106,8 @@ impl Receiver {
                 hardware_time: done.nanoseconds,
             });
         })?;
+        self.unbroken += room - frames.remaining_capacity();
+        self.was_emptied = !frames.is_full();
         outcome
     }
 

@@ -1,34 +1,59 @@
+use proptest::prelude::*;
+use proptest::test_runner::{RngSeed, TestRunner};
+
 use super::*;
 
-const SENDER: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 1);
-
-fn sighting(fingerprint: u64, time: Micros) -> Sighting {
-    Sighting {
-        fingerprint,
-        marks: [1, 0],
-        hardware_time: 0,
-        time,
-    }
+/// An arbiter that has been started, and what it has delivered.
+struct Feed {
+    arbiter: Arbiter,
+    conditions: Conditions,
+    sender: SocketAddr,
+    next: Sighting,
+    delivered: Vec<u64>,
 }
 
-fn running(is_watched: bool) -> Arbiter {
-    let mut arbiter = Arbiter::new(is_watched);
-    arbiter.start(0);
-    arbiter
-}
-
-/// Plays copies in capitals and originals in small letters, a microsecond apart from `time`, and
-/// gives those that are delivered.
-fn play(arbiter: &mut Arbiter, time: Micros, arrivals: &str) -> String {
-    let is_delivered = |&(letter, time): &(char, Micros)| {
-        let mut it = sighting(letter.to_ascii_lowercase().into(), time);
-        match letter.is_uppercase() {
-            true => arbiter.admits_copy(SENDER, it, 0),
-            false => arbiter.admits_original(SENDER, &mut it),
+impl Feed {
+    fn new(is_watched: bool) -> Self {
+        let mut arbiter = Arbiter::new(is_watched);
+        arbiter.start(0);
+        Self {
+            arbiter,
+            conditions: Conditions::default(),
+            sender: ([192, 0, 2, 1], 0).into(),
+            next: Sighting {
+                fingerprint: 0,
+                marks: [1, 0],
+                record_bytes: 1,
+                hardware_time: 0,
+                time: 0,
+            },
+            delivered: Vec::new(),
         }
-    };
-    let delivered = arrivals.chars().zip(time..).filter(is_delivered);
-    delivered.map(|(letter, _)| letter).collect()
+    }
+
+    fn arrive(&mut self, fingerprint: u64, is_copy: bool) -> bool {
+        let (arbiter, mut it) = (
+            &mut self.arbiter,
+            Sighting {
+                fingerprint,
+                ..self.next
+            },
+        );
+        let is_delivered = match is_copy {
+            true => arbiter.admits_copy(self.sender, it, &self.conditions),
+            false => arbiter.admits_original(self.sender, &mut it, &self.conditions),
+        };
+        self.delivered.extend(is_delivered.then_some(fingerprint));
+        is_delivered
+    }
+
+    /// Plays copies in capitals and originals in small letters, and gives those that are delivered.
+    fn play(&mut self, time: Micros, arrivals: &str) -> String {
+        self.next.time = time;
+        let is_delivered =
+            |it: &char| self.arrive(it.to_ascii_lowercase().into(), it.is_uppercase());
+        arrivals.chars().filter(is_delivered).collect()
+    }
 }
 
 #[test]
@@ -44,118 +69,117 @@ fn copies_count_only_while_the_kernel_agrees_and_nothing_is_missing() {
         ("AaBCcbDd", "aBCD"),
         // One has no copy, as when it came in fragments.
         ("AabCcDd", "abcD"),
+        ("aBAbCacD", "abacD"),
         ("AaAAaaAa", "aAAA"),
         ("aaAAAaAa", "aaaA"),
     ] {
-        assert_eq!(
-            play(&mut running(true), 0, arrivals),
-            delivered,
-            "{arrivals}"
-        );
+        assert_eq!(Feed::new(true).play(0, arrivals), delivered, "{arrivals}");
     }
 }
 
 #[test]
 fn a_sender_that_the_kernel_has_begun_to_stop_is_stopped_too() {
-    let arbiter = &mut running(true);
-    assert_eq!(play(arbiter, 0, "AaBC"), "aBC");
-    assert_eq!(play(arbiter, USUAL_LAG + 2, "DEeFf"), "eF");
-    assert_eq!(play(arbiter, 60 * SILENCE, "G"), "G");
-    let unwatched = &mut running(false);
-    assert_eq!(play(unwatched, 0, "AaBb"), "aB");
-    assert_eq!(play(unwatched, UNWATCHED_TRUST + 3, "CcD"), "cD");
+    let feed = &mut Feed::new(true);
+    assert_eq!(feed.play(0, "AaBC"), "aBC");
+    assert_eq!(feed.play(USUAL_LAG, "DEeFf"), "eF");
+    assert_eq!(feed.play(60 * SILENCE, "Ggb"), "Gb");
+    let unwatched = &mut Feed::new(false);
+    assert_eq!(unwatched.play(0, "AaBb"), "aB");
+    assert_eq!(unwatched.play(UNWATCHED_TRUST, "CcD"), "cD");
 }
 
 #[test]
 fn rewritten_datagrams_come_from_the_kernel_with_the_time_of_their_copies() {
-    let arbiter = &mut running(true);
+    let feed = &mut Feed::new(true);
     for number in 1..4 {
-        let copy = Sighting {
-            hardware_time: number,
-            ..sighting(number, 0)
-        };
         let mut original = Sighting {
+            fingerprint: number,
             marks: [1, 4],
-            ..sighting(number, 0)
+            hardware_time: 0,
+            ..feed.next
         };
-        assert!(!arbiter.admits_copy(SENDER, copy, 0));
-        assert!(arbiter.admits_original(SENDER, &mut original));
+        feed.next.hardware_time = number;
+        assert!(!feed.arrive(number, true));
+        assert!((feed.arbiter).admits_original(feed.sender, &mut original, &feed.conditions));
         assert_eq!(original.hardware_time, number);
     }
 }
 
 #[test]
 fn no_copy_counts_before_the_start_after_an_overflow_or_after_the_stop() {
-    let arbiter = &mut Arbiter::new(true);
-    assert_eq!(play(arbiter, 0, "AaBb"), "ab");
-    arbiter.start(0);
-    assert_eq!(play(arbiter, 0, "CcD"), "cD");
-    assert!(!arbiter.admits_copy(SENDER, sighting(0, 0), 1));
-    arbiter.stop();
-    arbiter.start(0);
-    assert!(arbiter.is_owed(LONGEST_LAG) && !arbiter.is_owed(LONGEST_LAG + 2));
-    assert_eq!(play(arbiter, 3, "Ede"), "e");
-    assert!(!arbiter.is_owed(6));
+    let feed = &mut Feed {
+        arbiter: Arbiter::new(true),
+        ..Feed::new(true)
+    };
+    assert_eq!(feed.play(0, "AaBb"), "ab");
+    feed.arbiter.start(0);
+    assert_eq!(feed.play(0, "CcD"), "cD");
+    feed.conditions.overflows = 1;
+    assert_eq!(feed.play(0, "E"), "");
+    feed.arbiter.stop();
+    feed.arbiter.start(1);
+    assert!(feed.arbiter.is_owed(LONGEST_LAG - 1) && !feed.arbiter.is_owed(LONGEST_LAG));
+    assert_eq!(feed.play(0, "Fdef"), "ef");
+    assert!(!feed.arbiter.is_owed(0));
+}
+
+#[test]
+fn originals_that_are_owed_always_fit_in_the_ring_buffer() {
+    let feed = &mut Feed::new(true);
+    feed.next.record_bytes = RING_BUFFER_BYTES / 8;
+    assert_eq!(feed.play(0, "AaBCDbcdEFG"), "aBCdEF");
+    assert_eq!(feed.play(0, "gHh"), "gh");
+    assert_eq!(feed.play(LONGEST_LAG + 1, "I"), "I");
 }
 
 #[test]
 fn senders_beyond_the_limit_get_originals_until_one_falls_silent() {
-    let arbiter = &mut running(true);
-    for port in 0..MOST_SENDERS as u16 {
-        assert!(arbiter.admits_original((SENDER.ip(), 2 + port).into(), &mut sighting(0, 0)));
+    let feed = &mut Feed::new(true);
+    for port in 1..=MOST_SENDERS as u16 {
+        assert_eq!(feed.play(0, "AaBb"), "aB");
+        feed.sender.set_port(port);
     }
-    assert_eq!(play(arbiter, 0, "AaBb"), "ab");
-    assert_eq!(play(arbiter, SILENCE + 1, "CcDd"), "cD");
+    assert_eq!(feed.play(0, "AaBb"), "ab");
+    assert_eq!(feed.play(SILENCE + 1, "CcDd"), "cD");
 }
 
 #[test]
 fn copies_beyond_the_limit_overtake_nothing() {
-    let (arbiter, last) = (&mut running(true), MOST_PENDING as u64 + 100);
-    assert_eq!(play(arbiter, 0, "Aa"), "a");
-    let copies = (1..=last).filter(|&it| arbiter.admits_copy(SENDER, sighting(it, 0), 0));
-    let mut delivered = Vec::from_iter(copies);
-    for number in 1..=last {
-        assert!(number > 1 || !arbiter.admits_copy(SENDER, sighting(last + 1, 0), 0));
-        let is_delivered = arbiter.admits_original(SENDER, &mut sighting(number, 0));
-        delivered.extend(is_delivered.then_some(number));
-    }
-    assert!(delivered.into_iter().eq(1..=last));
+    let (feed, last) = (&mut Feed::new(true), MOST_PENDING as u64 + 100);
+    assert!(!feed.arrive(0, true) && feed.arrive(0, false));
+    (1..=last).for_each(|number| _ = feed.arrive(number, true));
+    assert!(!feed.arrive(1, false) && !feed.arrive(last + 1, true));
+    (2..=last + 1).for_each(|number| _ = feed.arrive(number, false));
+    assert!(feed.delivered.iter().copied().eq(0..=last + 1));
 }
 
+/// Few fingerprints make many datagrams alike. Only those that differ are told apart across a gap.
 #[test]
 fn any_interleaving_delivers_each_datagram_once_and_in_order() {
-    let mut state = 0x9e37_79b9_7f4a_7c15_u64;
-    let mut below = |limit: u64| {
-        state ^= state << 13;
-        state ^= state >> 7;
-        state ^= state << 17;
-        state % limit
+    let turns = prop::collection::vec((any::<u64>(), 0..8, 0..4usize, 0..4usize), 0..300);
+    let kinds = prop::sample::select(vec![1, 2, 5, u64::MAX]);
+    let seeded = ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
     };
-    let mut early = 0;
-    for _ in 0..200 {
-        // Few fingerprints make many datagrams alike.
-        let (kinds, longest_run) = (
-            [1, 2, 5, u64::MAX][below(4) as usize],
-            [3, 40, 1500][below(3) as usize],
-        );
-        let sent = Vec::from_iter((0..3000).map(|_| below(kinds)));
-        let (arbiter, mut delivered) = (&mut running(true), Vec::new());
+    let check = |(kinds, turns): (u64, Vec<(u64, i32, usize, usize)>)| {
+        let sent = Vec::from_iter(turns.iter().map(|turn| turn.0 % kinds));
+        let feed = &mut Feed::new(true);
         let (mut copies, mut originals) = (sent.iter(), sent.iter());
-        while copies.len() + originals.len() > 0 {
-            for &number in copies.by_ref().take(below(longest_run) as usize) {
-                let is_delivered = arbiter.admits_copy(SENDER, sighting(number, 0), 0);
-                delivered.extend(is_delivered.then_some(number));
-                early += usize::from(is_delivered);
+        for &(_, luck, copied, passed) in &turns {
+            for &number in copies.by_ref().take(copied) {
+                match luck == 0 && kinds == u64::MAX {
+                    true => feed.conditions.gaps += 1,
+                    false => _ = feed.arrive(number, true),
+                }
             }
-            for &number in originals.by_ref().take(below(longest_run) as usize) {
-                let is_delivered = arbiter.admits_original(SENDER, &mut sighting(number, 0));
-                delivered.extend(is_delivered.then_some(number));
-            }
+            (originals.by_ref().take(passed)).for_each(|&number| _ = feed.arrive(number, false));
         }
-        assert!(
-            delivered == sent,
-            "{kinds} kinds, in runs of up to {longest_run}"
-        );
-    }
-    assert!(early > 50_000, "{early}");
+        originals.for_each(|&number| _ = feed.arrive(number, false));
+        prop_assert_eq!(&feed.delivered, &sent);
+        Ok(())
+    };
+    let outcome = TestRunner::new(seeded).run(&(kinds, turns), check);
+    outcome.unwrap();
 }

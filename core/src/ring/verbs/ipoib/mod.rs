@@ -20,8 +20,8 @@ use super::bindings as c;
 use super::completions::Completion;
 use super::context::{Context, is_mlx5};
 use super::queue_pair::{QueuePair, Transport};
-use crate::proto::FlowKey;
 use crate::proto::ipoib::{self, Address, Gid};
+use crate::proto::{FlowKey, is_for_a_group};
 use crate::ring::nic::Obstacle;
 use crate::stats::Reason;
 use crate::sys::network::subnet::{Membership, OpenManager, Terms};
@@ -178,12 +178,15 @@ pub struct Inlet {
 }
 
 impl Inlet {
-    /// Echoes get our own address as their source, which has the receiver discard them.
+    /// Echoes get our own address as their source, which has the receiver discard them. So does
+    /// unicast that was sent to a group: no rule has matched it, and the kernel has it too.
     #[inline]
     pub fn frame<'a>(&self, buffer: &'a mut [u8], done: &Completion) -> &'a mut [u8] {
         let sender = ipoib::sender_to_group(buffer).filter(|_| done.flags & c::IBV_WC_GRH != 0);
-        let is_echo = sender == Some(&self.own_gid[..]);
-        let source = (self.own_mac).map(|byte| if is_echo { byte } else { !byte });
+        let packet = buffer.get(ipoib::GRH + ipoib::HEADER..).unwrap_or_default();
+        let is_unwanted =
+            sender.is_some_and(|sender| sender == self.own_gid || !is_for_a_group(packet));
+        let source = (self.own_mac).map(|byte| if is_unwanted { byte } else { !byte });
         ipoib::to_frame(buffer, self.own_mac, source)
     }
 }

@@ -133,6 +133,20 @@ fn a_group_is_sent_to_and_copied() {
 }
 
 #[test]
+fn unicast_that_is_sent_to_an_attached_group_is_left_to_the_kernel() {
+    on_subnet(ATTACHING, "", |wire| {
+        let nic = &mut open_ipoib(wire);
+        install(nic, bound(GROUP));
+        wire.at_far_end(|| ip("neighbour replace 10.0.0.1 lladdr 01:00:5e:01:02:03 dev far"));
+        let (kernel, peer) = (listen(NEAR), wire.peer(FAR, GROUP));
+        peer.send_to(&numbered(0), NEAR).unwrap();
+        from_kernel(&kernel);
+        peer.send(&numbered(1)).unwrap();
+        assert_eq!(next_payload(nic), numbered(1));
+    });
+}
+
+#[test]
 fn our_own_multicast_is_not_received_again() {
     on_subnet(MLX5, "", |wire| {
         let nic = &mut open_ipoib(wire);
