@@ -215,6 +215,20 @@ SCENARIO(silent_socket_beside_a_busy_one, NICS) {
     check_numbered(silent, BATCH);
 }
 
+/* As socat does. What its parent had borrowed could not be handed to one member alone. */
+SCENARIO(member_that_peeks_and_forks_misses_nothing, NICS) {
+    struct flow flow = feed(member(group_a[IPV4], group_a[IPV4]), peer_ip(IPV4), group_a[IPV4]);
+    member(group_a[IPV4], group_a[IPV4]);
+    for (int round = 0; round < 8; round++) {
+        peer_run(flow, send_numbered, 1);
+        for (int peeks = 0; peeks < 50; peeks++, sleep_ms(1))
+            MUST(recv(flow.fd, NULL, 0, MSG_PEEK));
+        peer_run(flow, send_numbered, BATCH);
+        in_child(check_numbered, flow.fd, 1);
+        in_child(check_numbered, flow.fd, BATCH);
+    }
+}
+
 SCENARIO(one_group_on_two_interfaces, XDP) {
     run_with("ACCEL_XDP", "host0,host1");
     on_host("ip link add host1 index 21 type veth peer name peer1 index 22 netns "

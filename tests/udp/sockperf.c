@@ -55,8 +55,10 @@ static void watch_messages(pid_t process) {
     long enough = ring_messages(process) + MESSAGES;
     UNTIL(ring_messages(process) >= enough) sleep_ms(NAP_MS);
     long carried = kernel_datagrams() - before;
-    if (carried > MESSAGES / 50)
+    if (carried > MESSAGES / 50) {
+        on_host("accel stats --json | jq -c '.processes[].sockets[]' >&2");
         fail("the kernel carried %ld datagrams during %d round trips", carried, MESSAGES);
+    }
 }
 
 static void ping_pong(bool host_serves, const char *ip) {

@@ -135,7 +135,11 @@ impl Transfer for ReceivingDatagrams<'_> {
         }
         socket.flows.has_received = true;
         // When a borrow is due we make the kernel's call ourselves, to see the sender.
-        if socket.flows.sources.is_empty() && may_delegate && done == 0 && !is_borrow_due(socket) {
+        if socket.flows.sources.is_empty()
+            && may_delegate
+            && done == 0
+            && !is_borrow_due(socket, self.flags)
+        {
             return Attempt::Delegate;
         }
         // With the options comes how the socket blocks, which would otherwise be asked each time.
@@ -167,10 +171,12 @@ impl Transfer for ReceivingDatagrams<'_> {
     }
 }
 
-/// Counts a call.
+/// Counts a call. A process that only peeks leaves the reading to others, as a forking server does.
 #[inline]
-fn is_borrow_due(socket: &mut Datagram) -> bool {
-    !socket.base.is_kernel_only() && socket.flows.receive_backoff.count_call()
+fn is_borrow_due(socket: &mut Datagram, flags: c_int) -> bool {
+    flags & libc::MSG_PEEK == 0
+        && !socket.base.is_kernel_only()
+        && socket.flows.receive_backoff.count_call()
 }
 
 fn note_kernel_news(socket: &Datagram) {
@@ -325,7 +331,7 @@ fn read_kernel(
     }
     // More may follow.
     note_kernel_news(socket);
-    if let Some(sender) = sender.filter(|_| sample.is_some() || is_borrow_due(socket)) {
+    if let Some(sender) = sender.filter(|_| sample.is_some() || is_borrow_due(socket, flags)) {
         steer::consider_receiving(socket, canonical(sender), sample);
     }
     Some(Ok(len))
