@@ -100,7 +100,7 @@ static void check_child_outlasts_a_stop(int ending) {
         receive_pattern(flow.fd, IN_FLIGHT);
         exit(0);
     }
-    close_socket(flow.fd, 0);
+    MUST(close(flow.fd));
     sleep_ms(400);
     MUST(kill(peer_pid(), ending));
     await_child(child);

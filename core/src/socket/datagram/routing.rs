@@ -98,7 +98,10 @@ fn renew(socket: &mut Datagram, destination: &Destination, now: Moment) {
     (entry.output, lifetime) = found.unwrap_or((Output::Kernel, LIFETIME));
     entry.network_revision = network_revision;
     if !is_early || refusal.is_some() || now + lifetime < entry.expires {
-        (entry.sends, entry.expires) = (0, now + lifetime);
+        // A flow that has just been busy is forgiven one pause.
+        let was_busy = was_on_kernel || entry.sends >= 2 * SENDS_WORTH_RENEWING;
+        entry.sends = SENDS_WORTH_RENEWING * u32::from(was_busy && refusal.is_none());
+        entry.expires = now + lifetime;
     }
     entry.binds = (lifetime < LIFETIME).then_some(binds);
     match refusal {
