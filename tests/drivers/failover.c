@@ -3,8 +3,9 @@
 
 enum { STEP_MS = 2, STEPS_TO_SETTLE = 16, MOST_DATAGRAMS = 1 << 20, LONGEST = 1400 };
 enum { HOST, PEER };
-/* A switch leaves the old port's link up. A port that has failed returns as the backup. */
-enum event { SWITCH, FAILURE, EVENTS };
+/* A switch leaves the old port's link up. A port that has failed returns as the backup.
+ * A round with no failover shows what gaps the steps themselves leave. */
+enum event { NONE, SWITCH, FAILURE, EVENTS };
 enum { MOST_FAILOVERS = 1000, STREAMS = 4 };
 
 struct progress {
@@ -111,6 +112,8 @@ static void *fail_over(void *event) {
     REQUIRE(sscanf(link_text("bond0", "bonding/slaves"), "%15s %15s", ports[0], ports[1]) == 2);
     int active = is_active(ports[1]);
     const char *old = ports[active], *new = ports[!active];
+    if (*(enum event *)event == NONE)
+        return NULL;
     if (*(enum event *)event == FAILURE)
         set_up(old, false);
     else
@@ -146,6 +149,7 @@ static void go_through(enum event event) {
 static int compare(const void *one, const void *other) { return *(long *)one - *(long *)other; }
 
 static void report(const char *way, int from, int to) {
+    const char *names[EVENTS] = {"no failover", "a switch", "a failure"};
     const struct end *sender = &shared->ends[from], *receiver = &shared->ends[to];
     note("measured: %s, %ld bytes intact and %d of %d datagrams lost", way,
          receiver->stream.received, sender->sent - receiver->received, sender->sent);
@@ -154,9 +158,9 @@ static void report(const char *way, int from, int to) {
         long *ms = stalls[event].ms[2 * to + i % 2];
         qsort(ms, count, sizeof *ms, compare);
         if (count > 0)
-            note("measured: %s, %s's stall at a %s: median %ld ms, 9th decile %ld, longest %ld",
-                 way, i % 2 ? "UDP" : "TCP", event == SWITCH ? "switch" : "failure", ms[count / 2],
-                 ms[count * 9 / 10], ms[count - 1]);
+            note("measured: %s, %s's stall at %s: median %ld ms, 9th decile %ld, longest %ld", way,
+                 i % 2 ? "UDP" : "TCP", names[event], ms[count / 2], ms[count * 9 / 10],
+                 ms[count - 1]);
     }
 }
 
@@ -177,8 +181,11 @@ void check_failovers(int count) {
     peer_start(tcp, keep_stepping, 0);
     settle();
     /* Each port is left in each way. */
-    for (int number = 0; number < count; number++)
+    for (int number = 0; number < count; number++) {
         go_through(number % 4 < 2 ? SWITCH : FAILURE);
+        if (number % 2)
+            go_through(NONE);
+    }
     shared->is_ending = true;
     peer_join();
     peer_run(tcp, take_the_rest, PEER);
