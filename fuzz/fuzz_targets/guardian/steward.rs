@@ -2,6 +2,8 @@
 
 #![allow(dead_code)]
 
+#[path = "../../../tools/src/guardian/attachments.rs"]
+mod attachments;
 #[path = "../../../tools/src/guardian/grant.rs"]
 pub mod grant;
 #[path = "../../../tools/src/guardian/handoff.rs"]
