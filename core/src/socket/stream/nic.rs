@@ -55,6 +55,10 @@ const SUSPECT: Event = Event::GiveBack(Release::for_good(Reason::InternalError, 
 )]
 enum Stage {
     OnKernel,
+    /// The service thread is installing its rule, or the machine has yet to hear that it has. With the
+    /// file for its ledger.
+    AwaitingRule(PrivateFd),
+    ReadyToPark(PrivateFd),
     Parking(Job<Parking>),
     /// A panic has taken the parking job with it, at a step that nobody knows.
     CutShort,
@@ -74,9 +78,6 @@ pub(super) struct NicPath {
     network_revision: u64,
     retransmissions_counted: u64,
     drops_when_parked: Option<u32>,
-    /// The service thread is installing its rule, or the machine has yet to hear that it has.
-    awaits_rule: bool,
-    ledger: Option<PrivateFd>,
     pub pass: Pass,
     /// The host's rules may no longer allow it.
     pub is_barred: bool,
@@ -130,8 +131,6 @@ impl NicPath {
             network_revision,
             retransmissions_counted: 0,
             drops_when_parked: None,
-            awaits_rule: false,
-            ledger: None,
             pass,
             is_barred: false,
             doubt: None,
@@ -165,32 +164,33 @@ impl NicPath {
         base: &Base,
         meter: &mut Meter,
     ) -> Result<Option<Event>, Refusal> {
-        if matches!(self.stage, Stage::OnKernel) {
-            self.awaits_rule = self.link.channel.steer_ahead()?;
-            if self.ledger.is_none() {
-                self.open_ahead().map_err(|_| Reason::OutOfResources)?;
+        if let Stage::OnKernel | Stage::AwaitingRule(_) | Stage::ReadyToPark(_) = self.stage {
+            let awaits_rule = self.link.channel.steer_ahead()?;
+            let ledger = match self.take_ledger() {
+                Some(ledger) => ledger,
+                None => open_ahead(awaits_rule).map_err(|_| Reason::OutOfResources)?,
+            };
+            if awaits_rule {
+                self.stage = Stage::AwaitingRule(ledger);
+                return Ok(None);
             }
+            self.stage = Stage::ReadyToPark(ledger);
         }
-        (!self.awaits_rule)
-            .then(|| self.take_over(base, meter))
-            .transpose()
+        self.take_over(base, meter).map(Some)
     }
 
-    /// The service thread may do the take-over, and must not take a number that the program expects.
-    fn open_ahead(&mut self) -> sys::Result<()> {
-        self.ledger = Some(ledger::create()?);
-        if self.awaits_rule {
-            guardian::provide_for_enrolment();
-            take_back::largest_buffer(options::SEND_BUFFER)?;
-            take_back::largest_buffer(options::RECEIVE_BUFFER)?;
+    /// Only while the kernel carries the flow.
+    fn take_ledger(&mut self) -> Option<PrivateFd> {
+        match mem::replace(&mut self.stage, Stage::OnKernel) {
+            Stage::AwaitingRule(ledger) | Stage::ReadyToPark(ledger) => Some(ledger),
+            _ => None,
         }
-        Ok(())
     }
 
     #[cold]
     fn news_of_rule(&mut self) -> Option<Event> {
         let outcome = self.link.channel.early_rule()?;
-        self.awaits_rule = false;
+        self.stage = Stage::ReadyToPark(self.take_ledger()?);
         Some(outcome.map_or_else(Event::Refused, |()| Event::Steered))
     }
 
@@ -199,7 +199,8 @@ impl NicPath {
         let mut job = match mem::replace(&mut self.stage, Stage::OnKernel) {
             Stage::Parking(job) => job,
             Stage::CutShort => return Err(Refusal::new(Reason::InternalError, Retry::Never)),
-            _ => {
+            stage => {
+                self.stage = stage;
                 for direction in [Direction::Receive, Direction::Send] {
                     match meter.compare(base, direction) {
                         Count::Agrees => {}
@@ -208,7 +209,7 @@ impl NicPath {
                     }
                 }
                 established(kernel)?;
-                let file = self.ledger.take().ok_or(Reason::OutOfResources)?;
+                let file = self.take_ledger().ok_or(Reason::OutOfResources)?;
                 // This may be the service thread, and then the program is free to wait meanwhile.
                 if self.link.channel.early_rule().is_some() {
                     let events = kernel.events(READABLE | WRITABLE);
@@ -341,13 +342,16 @@ impl NicPath {
     fn step_back(&mut self, base: &mut Base, meter: &mut Meter) -> Option<TookBack> {
         let (link, kernel) = (Arc::clone(&self.link), base.kernel());
         let (connection, ring) = (&link.channel, link.channel.ring());
-        self.awaits_rule = false;
         // A socket that stays on the kernel for another cause may be on its way to another process.
         if !self.is_barred && base.kernel_only().is_none_or(|it| it == Reason::Closing) {
             connection.let_rule_linger();
         }
         let outcome = match mem::replace(&mut self.stage, Stage::OnKernel) {
-            Stage::OnKernel | Stage::Parking(_) | Stage::CutShort => {
+            Stage::OnKernel
+            | Stage::AwaitingRule(_)
+            | Stage::ReadyToPark(_)
+            | Stage::Parking(_)
+            | Stage::CutShort => {
                 // A panic, or the loss of the descriptor, may have cut a move short.
                 connection.reset();
                 ring.inject_segments(&connection.release());
@@ -442,6 +446,18 @@ impl NicPath {
         self.link.channel.set_phase(Phase::Kernel);
         outcome
     }
+}
+
+/// The service thread may do the take-over, and must not take a number that the program expects.
+/// Gives the file for the ledger.
+fn open_ahead(awaits_rule: bool) -> sys::Result<PrivateFd> {
+    let ledger = ledger::create()?;
+    if awaits_rule {
+        guardian::provide_for_enrolment();
+        take_back::largest_buffer(options::SEND_BUFFER)?;
+        take_back::largest_buffer(options::RECEIVE_BUFFER)?;
+    }
+    Ok(ledger)
 }
 
 /// Each borrow starts the timers anew, so a dead peer would never be given up.
@@ -559,7 +575,7 @@ impl StreamPath for NicPath {
     #[inline]
     fn news(&mut self, base: &Base, meter: &mut Meter) -> Option<Event> {
         let Some(connection) = self.connection() else {
-            return self.awaits_rule.then(|| self.news_of_rule())?;
+            return matches!(self.stage, Stage::AwaitingRule(_)).then(|| self.news_of_rule())?;
         };
         connection.ring().poll();
         let has_news = connection.ending().is_some()
