@@ -279,9 +279,10 @@ SCENARIO(tc_filters, NICS) {
          "tc qdisc del dev $RING_INTERFACE clsact");
 }
 
+enum { TCX_INGRESS = 46, TCX_EGRESS, TCX_DROP = 2 };
+
 /* The descriptor keeps it attached. */
-static int drop_everything_by_tcx(void) {
-    enum { TCX_INGRESS = 46, TCX_EGRESS, TCX_DROP = 2 };
+static int drop_everything_by_tcx(int hook) {
     struct bpf_insn code[] = {{.code = BPF_ALU64 | BPF_MOV | BPF_K, .imm = TCX_DROP},
                               {.code = BPF_JMP | BPF_EXIT}};
     union bpf_attr load, link;
@@ -294,7 +295,7 @@ static int drop_everything_by_tcx(void) {
     link.link_create.prog_fd = MUST(syscall(SYS_bpf, BPF_PROG_LOAD, &load, sizeof load));
     link.link_create.target_ifindex =
         is_ring("local") ? (int)if_nametoindex("lo") : interface_index();
-    link.link_create.attach_type = is_ring("local") ? TCX_INGRESS : TCX_EGRESS;
+    link.link_create.attach_type = hook;
     return MUST(syscall(SYS_bpf, BPF_LINK_CREATE, &link, sizeof link));
 }
 
@@ -303,10 +304,20 @@ SCENARIO(tcx_program, XDP | LOCAL | NEEDS_ROOT) {
     struct flow stream = open_stream(IPV4, ACCEPTING), datagrams = open_datagrams(IPV4, CONNECTED);
     borrow(datagrams);
     warm_up(stream);
-    int link = drop_everything_by_tcx();
+    int link = drop_everything_by_tcx(is_ring("local") ? TCX_INGRESS : TCX_EGRESS);
     UNTIL(is_cut_off(stream, datagrams));
     note("nothing passes");
     MUST(close(link));
+}
+
+SCENARIO(tcx_program_on_the_way_in_of_a_veth, XDP) {
+    prepare_traffic();
+    struct flow datagrams = open_datagrams(IPV4, CONNECTED);
+    borrow(datagrams);
+    drop_everything_by_tcx(TCX_INGRESS);
+    UNTIL((peer_run(datagrams, send_numbered, 1), !has_input_within(datagrams.fd, NAP_MS)))
+    check_numbered(datagrams.fd, 1);
+    note("nothing passes");
 }
 
 #define RP_FILTER(value) "echo " #value " | tee /proc/sys/net/ipv4/conf/*/rp_filter >/dev/null"

@@ -38,7 +38,8 @@ enum Eye {
 
 impl Watch {
     fn start() -> Self {
-        let watcher = privilege::is_network_admin().then(Watcher::open);
+        let watcher =
+            privilege::is_network_admin().then(|| Watcher::open(&crate::config::current().xdp));
         let watcher = watcher.and_then(|it| {
             it.inspect_err(|error| log::info!("cannot watch the host's rules: {error}"))
                 .ok()

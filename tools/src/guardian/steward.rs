@@ -42,7 +42,8 @@ pub fn serve(front: BorrowedFd<'_>) -> Result<()> {
     if !door::is_packet_socket(KernelSocket(front.as_raw_fd())) {
         return Err(Errno::NOTSOCK);
     }
-    let mut watcher = (privilege::is_network_admin().then(Watcher::open)).and_then(Result::ok);
+    let mut watcher =
+        (privilege::is_network_admin().then(|| Watcher::open(&[]))).and_then(Result::ok);
     let house = &House::new(host::sight_of(watcher.as_ref()));
     thread::scope(|scope| {
         let spawn = || thread::Builder::new().stack_size(STACK_BYTES);

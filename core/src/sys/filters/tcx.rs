@@ -30,20 +30,24 @@ struct Query {
 }
 
 /// A digest of every program, or `None` if there is none, or the kernel will not tell. Each question
-/// waits for the machine's RTNL lock.
-pub fn digest() -> Result<Option<u64>> {
+/// waits for the machine's RTNL lock. The `named` interfaces may get an XDP ring.
+pub fn digest(named: &[String]) -> Result<Option<u64>> {
     let mut hasher = None;
     for interface in network::interfaces()? {
-        // The model NIC takes its frames on the way in of these, with a program that only
-        // CAP_SYS_ADMIN could tell from a rule.
-        let hooks: &[u32] = match interface.kind {
-            _ if seccomp::is_restricted() => &[],
-            InterfaceKind::Veth | InterfaceKind::Ipoib(_) => &[EGRESS],
-            _ => &[EGRESS, INGRESS],
+        // The model NIC takes its frames on the way in, with a program that only CAP_SYS_ADMIN
+        // could tell from a rule. No real verbs device is a veth.
+        let matters = |hook| match interface.kind {
+            InterfaceKind::Veth if hook == INGRESS => {
+                named.contains(&interface.name) || network::xdp_program_on(&interface).is_some()
+            }
+            InterfaceKind::Ipoib(_) => hook == EGRESS,
+            _ => true,
         };
-        for programs in hooks
-            .iter()
-            .filter_map(|&hook| programs_on(interface.index, hook))
+        let hooks = [EGRESS, INGRESS]
+            .into_iter()
+            .filter(|_| !seccomp::is_restricted());
+        for programs in
+            hooks.filter_map(|hook| programs_on(interface.index, hook).filter(|_| matters(hook)))
         {
             programs.hash(hasher.get_or_insert_with(FxHasher::default));
         }

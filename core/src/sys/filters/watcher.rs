@@ -26,6 +26,7 @@ pub struct Watcher {
     legacy: legacy::Tables,
     digest: Option<u64>,
     next_digest: Moment,
+    xdp_interfaces: &'static [String],
     tcx: Option<u64>,
     next_tcx: Moment,
     is_open: bool,
@@ -33,8 +34,8 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    /// Fails unless it can see all of them.
-    pub fn open() -> Result<Self> {
+    /// Fails unless it can see all of them. The `xdp_interfaces` may have no XDP program yet.
+    pub fn open(xdp_interfaces: &'static [String]) -> Result<Self> {
         // Without /proc the legacy tables would seem absent.
         rustix::fs::stat("/proc/thread-self/net")?;
         let rules = [(NETFILTER, NFTABLES_GROUP), (XFRM, POLICY_GROUP)]
@@ -46,7 +47,7 @@ impl Watcher {
         netlink::provide(Some(NETFILTER));
         let mut legacy = legacy::Tables::default();
         netlink::provide(None);
-        let (digest, tcx) = (legacy.digest()?, tcx::digest()?);
+        let (digest, tcx) = (legacy.digest()?, tcx::digest(xdp_interfaces)?);
         Ok(Self {
             is_open: !(digest.or(tcx).is_some()
                 || has_chains()?
@@ -56,6 +57,7 @@ impl Watcher {
             rules,
             traffic_control,
             legacy,
+            xdp_interfaces,
             tcx,
             next_tcx: Moment::now() + TCX_GAP,
             digest,
@@ -99,7 +101,7 @@ impl Watcher {
         }
         // After a failure, as for lack of a descriptor, the next look tries again.
         if now >= self.next_tcx
-            && let Ok(tcx) = tcx::digest()
+            && let Ok(tcx) = tcx::digest(self.xdp_interfaces)
         {
             has_changed |= std::mem::replace(&mut self.tcx, tcx) != tcx;
             self.next_tcx = now + TCX_GAP;
