@@ -96,7 +96,6 @@ mod opcode {
     pub const LOAD: u8 = (BPF_LDX | BPF_MEM) as u8;
     pub const STORE_CONSTANT: u8 = (BPF_ST | BPF_MEM) as u8;
     pub const STORE: u8 = (BPF_STX | BPF_MEM) as u8;
-    pub const ATOMIC_ADD: u8 = 0xc3;
     pub const JUMP: u8 = BPF_JMP as u8;
     pub const CALL: u8 = 0x85;
     pub const EXIT: u8 = 0x95;
@@ -143,12 +142,6 @@ impl Assembler {
 
     pub fn set_address(&mut self, to: Register, (base, offset): (Register, i16)) {
         self.set_sum(to, base, i32::from(offset));
-    }
-
-    /// Keeps later loads behind earlier stores. `scratch` is any word that has been written.
-    pub fn fence(&mut self, (base, offset): (Register, i16)) {
-        self.set(Register::R0, 0);
-        self.emit(opcode::ATOMIC_ADD, base, Register::R0, offset, 0);
     }
 
     pub fn set_map(&mut self, to: Register, map: BorrowedFd<'_>) {

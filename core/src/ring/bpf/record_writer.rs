@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 
 use super::assembler::Register::{self, R0, R1, R2, R3, R6, R7, R8, R9, Stack};
 use super::assembler::Test::{Above, Differs, Equal};
-use super::assembler::Width::{U8, U16, U32, U64};
+use super::assembler::Width::{U8, U16, U32};
 use super::assembler::{Assembler, Helper, Label};
 use super::layout::{IS_POLLING, LONGEST_FRAME, RING_BUFFER_BYTES, Record, Target};
 
@@ -23,8 +23,9 @@ pub const SCRATCH: (Register, i16) = (Stack, -64);
 pub const CAPACITIES: [usize; 8] = [104, 232, 488, 1000, 1536, 4072, 9216, LONGEST_FRAME];
 /// Kept for records with no frame.
 const RESERVE: usize = 64 << 10;
-const NO_WAKEUP: i32 = 1;
-const FORCE_WAKEUP: i32 = 2;
+/// A wake-up costs an interrupt. With these flags the kernel makes one only for a record at the very
+/// read position, which that of a polling process never is.
+const WAKE_IF_FIRST: i32 = 0;
 
 pub fn target(offset: usize) -> (Register, i16) {
     (TARGET, offset as i16)
@@ -93,7 +94,7 @@ impl RecordWriter {
 
         self.code.place(failed);
         self.code.set(R1, RECORD);
-        self.code.set(R2, NO_WAKEUP);
+        self.code.set(R2, WAKE_IF_FIRST);
         self.code.call(Helper::Discard);
         self.code.jump(&mut self.pass);
 
@@ -134,21 +135,9 @@ impl RecordWriter {
         self.code.call(Helper::Query);
     }
 
-    /// A wake-up costs an interrupt, so a process that polls gets none.
     fn submit(&mut self) {
-        const READ_POSITION: i32 = 2;
-        let mut chosen = Label::default();
-        // A process that is about to sleep looks once more, and has to find the reservation.
-        self.code.store_constant(U64, SCRATCH, 0);
-        self.code.fence(SCRATCH);
-        self.query(READ_POSITION);
-        let code = &mut self.code;
-        code.mask(R0, IS_POLLING as i32);
-        code.set(R2, NO_WAKEUP);
-        code.jump_if(R0, Differs, 0, &mut chosen);
-        code.set(R2, FORCE_WAKEUP);
-        code.place(chosen);
-        code.set(R1, RECORD);
-        code.call(Helper::Submit);
+        self.code.set(R1, RECORD);
+        self.code.set(R2, WAKE_IF_FIRST);
+        self.code.call(Helper::Submit);
     }
 }

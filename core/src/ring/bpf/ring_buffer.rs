@@ -131,13 +131,16 @@ impl RingBuffer {
     #[inline]
     pub fn release(&self) {
         self.read_position.words()[0].store(self.next | self.mode, Release);
+        // Either the next look finds a record, or its writer finds this position and wakes us.
+        if self.mode != IS_POLLING {
+            fence(SeqCst);
+        }
     }
 
     /// While it does not want wake-ups, its descriptor is always readable. No frame may be held.
     pub fn want_wake_ups(&mut self, wants: bool) {
         self.mode = if wants { 0 } else { IS_POLLING };
         self.release();
-        fence(SeqCst);
     }
 
     pub fn arrivals(&self) -> RawFd {
