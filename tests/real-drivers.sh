@@ -24,7 +24,8 @@ in_guest() {
         RING_CABLED='' started=$SECONDS
         for nic in ${RING_NICS/+/ }; do RING_CABLED+="${wires[$nic]} "; done
         export RING_NICS RING_CABLED
-        IFS=, read -ra scenarios <<<"${scenarios/spread/$spread}"
+        [[ $scenarios != spread ]] || scenarios=$spread
+        IFS=, read -ra scenarios <<<"$scenarios"
         if tests/ring-hosts.sh xdp tests/drivers/suite.sh "$work" "$mode" "${scenarios[@]}"; then
             echo "ok      $test ($((SECONDS - started)) s)"
         else
@@ -92,7 +93,15 @@ case ${1-} in
     ;;
 --all)
     : "${VM_TIMEOUT:=86400}"
-    for scenario in $(listed xdp); do tests+=(virtio:{linux,zero-copy,copy}:"$scenario"); done
+    for scenario in $(listed xdp); do
+        case $scenario in
+        # One names the veth, and one is too long for an emulated processor.
+        udp/one_group_on_two_interfaces | udp/a_million_*) ;;
+        # Zero-copy drops what its queues cannot hold.
+        udp/copy_mode | udp/burst_beyond_the_ring_*) tests+=(virtio:{linux,copy}:"$scenario") ;;
+        *) tests+=(virtio:{linux,zero-copy,copy}:"$scenario") ;;
+        esac
+    done
     ;;
 *) tests=("$@") ;;
 esac
