@@ -13,7 +13,7 @@ const ADVICE: &[(Reason, &str)] = &[
     (Listening, "Nothing is wrong: each accepted connection is judged by itself."),
     (NotConnected, "Nothing is wrong, unless the program's connect failed."),
     (NotBusy, "Keep connections open for longer, or lower `ACCEL_BORROW_AFTER`. A flow this short usually gains nothing from a ring."),
-    (PeerNotLocal, "Run both ends in one network namespace, or name the interface in `ACCEL_XDP`, or use a NIC with verbs."),
+    (PeerNotLocal, "For a peer in another container, run `accel guardian --listen /run/sockaccel` on the host and mount that directory in both. For another host, name the interface in `ACCEL_XDP`, or use a NIC with verbs."),
     (PeerNotAccelerated, "Start the peer with `accel run` too, from the same version. If it is, `accel stats` shows its own reason."),
     (Pairing, "Pairing takes a few more sends and receives at both ends. If it never ends, check that the peer runs under `accel run`. A lower `ACCEL_BORROW_AFTER` starts it sooner."),
     (PartnerRefused, "Run both ends in one user namespace, each as the user that owns its socket. `ACCEL_LOG=debug` at the peer shows its side."),
@@ -72,6 +72,7 @@ const ADVICE: &[(Reason, &str)] = &[
     (NotAdmitted, "This passes once the kernel has carried more of the flow. If it stays, a rule drops, rewrites or reroutes it: see `nft list ruleset`, `iptables-save`, `ip xfrm policy` and `tc filter show`."),
     (NoGuardian, "Start the program with `accel run`, install `accel` beside the library, or run `accel guardian --listen /run/sockaccel`."),
     (RulesChanged, "Keep the flow going: its turn comes after a number of calls, which doubles with each give-back. A flow that has stalled may be one that the new rules drop."),
+    (NotIntroduced, "Start the peer with `accel run`, and give it the same guardian's directory. A peer on another host needs `ACCEL_XDP` or a NIC with verbs."),
 ];
 
 impl Reason {

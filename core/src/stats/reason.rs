@@ -87,4 +87,5 @@ reasons! {
     84 NotAdmitted "not_admitted" "the kernel has yet to show that the host's rules (firewall, NAT, IPsec, tc, rp_filter) let this flow through unchanged",
     85 NoGuardian "no_guardian" "no guardian can be reached or started, so a death of the process would lose the connection's last bytes",
     86 RulesChanged "rules_changed" "the host's rules have changed, or may have, and the flow waits for its next turn to be borrowed",
+    87 NotIntroduced "not_introduced" "the peer is in another network namespace or on another host, and has not come to the guardian's service",
 }
