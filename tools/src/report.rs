@@ -9,7 +9,7 @@ use sockaccel_core::stats::{ProcessCounter, Reason, SocketCounter};
 use crate::page::{Page, bytes, counted, share};
 use crate::reading::records::UNKNOWN_REASON;
 use crate::reading::snapshot::{Counters, Outcome, Process, Socket, Totals};
-use crate::reading::words::{drops, flow, ring_troubles};
+use crate::reading::words::{drops, flow, ring_troubles, with_cause};
 
 const NO_SOCKETS: &str = "No TCP or UDP socket was seen. If the program made any, it may be \
     static, written in Go or setuid: `accel doctor PROGRAM` tells. A strict seccomp filter \
@@ -58,13 +58,13 @@ impl Report {
     }
 
     fn add_sockets(&mut self, count: u64, socket: &Socket) {
-        let (mut outcome, counters) = (socket.outcome, &socket.counters);
+        let (mut outcome, counters) = (socket.outcome.clone(), &socket.counters);
         // That is also how a flow ends when its peer closes first.
         if outcome.ring.is_some()
             && outcome.reason == Some(Reason::PeerGaveBack)
             && counters.ring_bytes() >= counters.kernel_bytes()
         {
-            outcome.reason = None;
+            (outcome.reason, outcome.cause) = (None, None);
         }
         match (self.groups.iter_mut()).find(|group| group.outcome == outcome) {
             Some(group) => {
@@ -177,7 +177,8 @@ impl Group {
             |label, text: &str| page.hanging(&format!("{INDENT}{label}: "), "         ", text);
         match self.outcome.reason {
             Some(reason) => {
-                item("why", &format!("{} [{}]", reason.text(), reason.name()));
+                let text = with_cause(reason.text(), self.outcome.cause.as_deref());
+                item("why", &format!("{text} [{}]", reason.name()));
                 reason.advice().inspect(|advice| item("fix", advice));
             }
             None if self.outcome.ring.is_none() => item("why", UNKNOWN_REASON),

@@ -12,6 +12,8 @@ use crate::sys::Errno;
 pub struct Status {
     /// The ring that carries the socket, or why none does.
     shown: Result<Path, Reason>,
+    /// The last word of [`Self::blame`].
+    cause: Option<(Reason, &'static str)>,
     /// A forked child lists an inherited socket only once it uses it.
     pub stats: Option<SocketStats>,
 }
@@ -20,6 +22,7 @@ impl Status {
     pub(super) fn unlisted(reason: Reason) -> Self {
         Self {
             shown: Err(reason),
+            cause: None,
             stats: None,
         }
     }
@@ -27,6 +30,25 @@ impl Status {
     pub(super) fn list(&mut self, fd: RawFd, protocol: Protocol, number: usize) {
         let reason = self.shown.err().unwrap_or(Reason::NotBusy);
         self.stats = Some(SocketStats::open(fd, protocol, reason).numbered(number));
+        self.show_cause();
+    }
+
+    /// Names the option or call behind `reason`, such as `SO_RCVLOWAT` or `splice`, in at most 32
+    /// bytes. Call it before or after the give-back: the name is shown whenever that reason is,
+    /// until the next borrow.
+    pub fn blame(&mut self, reason: Reason, cause: &'static str) {
+        if self.cause.replace((reason, cause)) != Some((reason, cause)) {
+            self.show_cause();
+        }
+    }
+
+    /// A reason that is never shown must not push out the cause of the one that is.
+    fn show_cause(&self) {
+        if let (Some(stats), Some((reason, cause))) = (&self.stats, self.cause)
+            && self.shown == Err(reason)
+        {
+            stats.set_cause(reason, cause);
+        }
     }
 
     pub(super) fn set_addresses(&self, local: Option<SocketAddr>, peer: Option<SocketAddr>) {
@@ -49,6 +71,8 @@ impl Status {
             (Some(stats), Err(reason)) => stats.set_on_kernel(reason),
             (None, _) => {}
         }
+        self.cause.take_if(|_| path.is_ok());
+        self.show_cause();
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::format::{decode_address, decode_route, header, kind, record};
+use super::format::{decode_address, decode_cause, decode_route, header, kind, record};
 use super::store::Store;
 use super::{Counter, Path, ProcessCounter, Reason, RingCounter, SocketCounter, WaitCounter};
 use crate::config;
@@ -41,7 +41,12 @@ fn copy(words: &[AtomicU64]) -> Vec<u64> {
 
 fn line(words: &[u64]) -> Option<String> {
     let values = &words[record::COUNTERS..];
-    let outcome = || route(words[record::SOCKET_OUTCOME]) + &counters::<SocketCounter>(values);
+    let outcome = || {
+        let outcome = words[record::SOCKET_OUTCOME];
+        let cause = decode_cause(words, decode_route(outcome).1);
+        let cause = cause.map_or(String::new(), |cause| format!(" cause={cause:?}"));
+        route(outcome) + &cause + &counters::<SocketCounter>(values)
+    };
     let line = match words[record::KIND] {
         kind::SOCKET => {
             let protocol = Protocol::from_code(words[record::SOCKET_PROTOCOL] as u16)?.name();

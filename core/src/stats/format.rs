@@ -10,7 +10,7 @@ use log::LevelFilter;
 use super::{Counter, Path, ProcessCounter, Reason, RingCounter, SocketCounter};
 
 pub const MAGIC: u64 = u64::from_ne_bytes(*b"sockaccl");
-pub const VERSION: u64 = 1;
+pub const VERSION: u64 = 2;
 pub const WORD_BYTES: usize = size_of::<u64>();
 pub const MAX_FILE_BYTES: usize = 64 << 20;
 /// Where `accel stats --zero` keeps a copy of the file, to subtract from later readings. The
@@ -66,6 +66,12 @@ pub mod record {
     /// A tally is laid out as the first of its sockets, with their number here.
     pub const TALLY_SOCKETS: usize = 15;
 
+    pub const SOCKET_COUNTERS: Range<usize> = COUNTERS..48;
+    /// The code of the reason that [`SOCKET_CAUSE`] explains, or 0.
+    pub const SOCKET_CAUSE_OF: usize = 59;
+    /// The name of an option or a call: bytes, padded with zeros.
+    pub const SOCKET_CAUSE: Range<usize> = 60..64;
+
     pub const RING_PARTNER_PID: usize = 2;
     /// Bytes, padded with zeros.
     pub const RING_INTERFACE: Range<usize> = 4..6;
@@ -87,7 +93,7 @@ pub mod record {
     pub const MEMBERSHIP_GROUP: Range<usize> = 4..7;
     pub const MEMBERSHIP_SOURCE: Range<usize> = 7..10;
 
-    /// Counters run from here to the end of the record.
+    /// Where the counters of any kind start.
     pub const COUNTERS: usize = 16;
     pub const WORDS: usize = (COUNTERS + super::MOST_COUNTERS).next_power_of_two();
 }
@@ -112,6 +118,8 @@ const MOST_COUNTERS: usize = {
 const _: () = {
     let room = header::PROCESS_COUNTERS.end - header::PROCESS_COUNTERS.start;
     assert!(MOST_COUNTERS <= room && ProcessCounter::ALL.len() <= room);
+    assert!(record::COUNTERS + SocketCounter::ALL.len() <= record::SOCKET_COUNTERS.end);
+    assert!(record::SOCKET_CAUSE.end <= record::WORDS);
     assert!(header::WORDS.is_multiple_of(record::WORDS));
 };
 
@@ -140,6 +148,19 @@ pub fn encode_text(text: &[u8]) -> impl Iterator<Item = u64> {
         bytes[..piece.len()].copy_from_slice(piece);
         u64::from_ne_bytes(bytes)
     })
+}
+
+pub fn decode_text(padded: &[u64]) -> String {
+    let bytes = padded.iter().flat_map(|word| word.to_ne_bytes());
+    String::from_utf8_lossy(&bytes.take_while(|&byte| byte != 0).collect::<Vec<_>>()).into_owned()
+}
+
+/// The option or call that a socket's record names for the reason with this code.
+pub fn decode_cause(words: &[u64], reason: u16) -> Option<String> {
+    let is_meant = reason != 0 && *words.get(record::SOCKET_CAUSE_OF)? == u64::from(reason);
+    Some(decode_text(
+        words.get(record::SOCKET_CAUSE).filter(|_| is_meant)?,
+    ))
 }
 
 pub fn encode_address(address: Option<SocketAddr>) -> [u64; 3] {

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::Counter;
-use super::format::{encode_address, record};
+use super::format::{encode_address, encode_text, record};
 use super::store::{Slot, Store};
 use crate::sys::per_process::Incarnation;
 
@@ -60,6 +60,12 @@ impl Lease {
         for (position, value) in positions.zip(encode_address(address)).rev() {
             self.set(position, value);
         }
+    }
+
+    /// Cuts off what does not fit.
+    pub fn set_text(&self, positions: Range<usize>, text: &str) {
+        let words = encode_text(text.as_bytes()).chain(std::iter::repeat(0));
+        (positions.zip(words)).for_each(|(position, word)| self.set(position, word));
     }
 
     #[inline]

@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::format::{decode_route, encode_route, encode_text, kind, record};
+use super::format::{decode_route, encode_route, kind, record};
 use super::lease::Lease;
 use super::store::{Store, add_alone};
 use super::{Path, Reason, RingCounter, SocketCounter, WaitCounter};
@@ -53,7 +53,15 @@ impl SocketStats {
         }
     }
 
+    /// Names the option or call behind `reason`.
+    pub fn set_cause(&self, reason: Reason, cause: &str) {
+        self.0.set(record::SOCKET_CAUSE_OF, 0);
+        self.0.set_text(record::SOCKET_CAUSE, cause);
+        self.0.set(record::SOCKET_CAUSE_OF, reason as u64);
+    }
+
     pub fn set_on_ring(&self, path: Path) {
+        self.0.set(record::SOCKET_CAUSE_OF, 0);
         self.0.set(record::ROUTE, encode_route(path, None));
         self.0.set(record::SOCKET_OUTCOME, encode_route(path, None));
     }
@@ -114,9 +122,7 @@ impl RingStats {
     }
 
     pub fn on_interface(self, name: &str) -> Self {
-        for (position, word) in record::RING_INTERFACE.zip(encode_text(name.as_bytes())) {
-            self.0.set(position, word);
-        }
+        self.0.set_text(record::RING_INTERFACE, name);
         self
     }
 

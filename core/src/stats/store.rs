@@ -96,8 +96,8 @@ struct Pool {
     freed_unlisted: Vec<&'static Record>,
     /// Every record of the file.
     chunks: Vec<&'static [Record]>,
-    /// By outcome.
-    tallies: FxHashMap<u64, &'static Record>,
+    /// By outcome and cause.
+    tallies: FxHashMap<(u64, Option<String>), &'static Record>,
     last_serial: u64,
     file_length: usize,
     growth_pause: u32,
@@ -181,11 +181,17 @@ impl Store {
         match kind {
             kind::RING => {
                 add_alone(&header[header::CLOSED_RINGS], 1);
-                add_counters(&header[header::CLOSED_RING_COUNTERS], slot.record);
+                add_counters(
+                    &header[header::CLOSED_RING_COUNTERS],
+                    &words[record::COUNTERS..],
+                );
             }
             kind::SOCKET => {
                 add_alone(&header[header::CLOSED_SOCKETS], 1);
-                add_counters(&header[header::CLOSED_SOCKET_COUNTERS], slot.record);
+                add_counters(
+                    &header[header::CLOSED_SOCKET_COUNTERS],
+                    &words[record::SOCKET_COUNTERS],
+                );
                 if pool.tally(slot) {
                     return;
                 }
@@ -206,8 +212,8 @@ impl Store {
 #[repr(align(128))]
 struct Unlisted(Record);
 
-fn add_counters(totals: &[AtomicU64], record: &Record) {
-    for (total, counter) in totals.iter().zip(&record[record::COUNTERS..]) {
+fn add_counters(totals: &[AtomicU64], counters: &[AtomicU64]) {
+    for (total, counter) in totals.iter().zip(counters) {
         add_alone(total, counter.load(Relaxed));
     }
 }
@@ -222,10 +228,15 @@ impl Pool {
     /// tally, and then this returns true.
     fn tally(&mut self, slot: Slot) -> bool {
         let words = slot.record;
-        let outcome = words[record::SOCKET_OUTCOME].load(Relaxed);
+        let copy = words.each_ref().map(|word| word.load(Relaxed));
+        let outcome = copy[record::SOCKET_OUTCOME];
+        let outcome = (
+            outcome,
+            format::decode_cause(&copy, format::decode_route(outcome).1),
+        );
         if let Some(tally) = self.tallies.get(&outcome) {
             add_alone(&tally[record::TALLY_SOCKETS], 1);
-            add_counters(&tally[record::COUNTERS..], slot.record);
+            add_counters(&tally[record::COUNTERS..], &words[record::SOCKET_COUNTERS]);
             return false;
         }
         if slot.listed {

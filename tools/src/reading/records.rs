@@ -8,7 +8,6 @@ use std::slice::ChunksExact;
 use sockaccel_core::proto::Protocol;
 use sockaccel_core::stats::format::{self, header, kind, record};
 use sockaccel_core::stats::{Path, Reason};
-use zerocopy::IntoBytes;
 
 use super::snapshot::{
     ClosedRings, ClosedSockets, Counters, Group, Member, Outcome, Process, Ring, Sink, Socket,
@@ -33,7 +32,7 @@ pub fn process(head: &[u64], records: ChunksExact<'_, u64>) -> Process {
     let log_level = format::decode_log_level(head[header::LOG_LEVEL]);
     Process {
         pid: head[header::PID] as u32,
-        command: text(&head[header::COMMAND]),
+        command: format::decode_text(&head[header::COMMAND]),
         counters: Counters::new(&head[header::PROCESS_COUNTERS]),
         unlisted: head[header::UNLISTED],
         closed: ClosedSockets {
@@ -58,11 +57,6 @@ pub fn process(head: &[u64], records: ChunksExact<'_, u64>) -> Process {
     }
 }
 
-fn text(padded: &[u64]) -> String {
-    let text = padded.as_bytes().split(|&byte| byte == 0).next();
-    String::from_utf8_lossy(text.unwrap_or_default()).into_owned()
-}
-
 fn address(words: &[u64], positions: Range<usize>) -> Option<SocketAddr> {
     format::decode_address(words.get(positions)?)
 }
@@ -77,12 +71,9 @@ fn protocol_name(word: u64) -> &'static str {
 
 fn socket(words: &[u64]) -> Socket {
     let (path, reason) = format::decode_route(words[record::ROUTE]);
+    let cause = format::decode_cause(words, reason);
     let reason = (reason != 0).then(|| Reason::from_code(reason));
-    let (last_path, last_reason) = match words[record::SOCKET_OUTCOME] {
-        // An older library.
-        0 => format::decode_route(words[record::ROUTE]),
-        outcome => format::decode_route(outcome),
-    };
+    let (last_path, last_reason) = format::decode_route(words[record::SOCKET_OUTCOME]);
     Socket {
         id: words[record::SERIAL],
         fd: words[record::SOCKET_FD] as i32,
@@ -92,6 +83,7 @@ fn socket(words: &[u64]) -> Socket {
         path: path_name(path),
         reason: reason.map(|known| known.map_or(UNKNOWN_REASON, Reason::text)),
         reason_code: reason.map(|known| known.map_or(UNKNOWN, Reason::name)),
+        cause,
         receive_queue: words[record::SOCKET_RECEIVE_QUEUE],
         send_queue: words[record::SOCKET_SEND_QUEUE],
         counters: Counters::new(&words[record::COUNTERS..]),
@@ -99,6 +91,7 @@ fn socket(words: &[u64]) -> Socket {
         outcome: Outcome {
             ring: (last_path != Path::Kernel as u16).then(|| path_name(last_path)),
             reason: Reason::from_code(last_reason),
+            cause: format::decode_cause(words, last_reason),
         },
     }
 }
@@ -109,7 +102,8 @@ fn ring(words: &[u64], rules: Option<BTreeMap<u64, SteeringRule>>) -> Ring {
         id: words[record::SERIAL],
         path: path_name(path),
         partner_pid: Some(words[record::RING_PARTNER_PID] as u32).filter(|&pid| pid != 0),
-        interface: Some(text(&words[record::RING_INTERFACE])).filter(|name| !name.is_empty()),
+        interface: Some(format::decode_text(&words[record::RING_INTERFACE]))
+            .filter(|name| !name.is_empty()),
         counters: Counters::new(&words[record::COUNTERS..]),
         steering_rules: rules.unwrap_or_default().into_values().collect(),
     }

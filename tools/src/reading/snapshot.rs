@@ -74,6 +74,7 @@ pub struct Socket {
     pub path: &'static str,
     pub reason: Option<&'static str>,
     pub reason_code: Option<&'static str>,
+    pub cause: Option<String>,
     pub receive_queue: u64,
     pub send_queue: u64,
     #[serde(flatten)]
@@ -91,12 +92,13 @@ impl Socket {
 }
 
 /// What sums up a socket's life so far.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Outcome {
     /// The last ring that carried it.
     pub ring: Option<&'static str>,
     /// Why it left that ring, or never had one. Its closing does not count.
     pub reason: Option<Reason>,
+    pub cause: Option<String>,
 }
 
 #[derive(Clone, Default, Serialize)]

@@ -30,6 +30,18 @@ pub fn flow_of(protocol: &str, local: Option<SocketAddr>, peer: Option<SocketAdd
     }
 }
 
+/// Why it is on the kernel, if it is.
+pub fn why(socket: &Socket) -> Option<String> {
+    let reason = with_cause(socket.reason?, socket.cause.as_deref());
+    Some(format!("why: {reason}"))
+}
+
+pub fn with_cause(reason: &str, cause: Option<&str>) -> String {
+    cause.map_or(reason.into(), |cause| {
+        format!("{reason} ({})", cause.escape_debug())
+    })
+}
+
 pub fn drops<C: Counter>(counters: &Counters<C>) -> Option<String> {
     let causes: Vec<_> = (counters.drops().filter(|&(_, count)| count > 0))
         .map(|(cause, count)| format!("{count} dropped ({})", cause.replace('_', " ")))

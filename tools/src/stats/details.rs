@@ -7,7 +7,7 @@ use sockaccel_core::stats::{Counter, ProcessCounter, WaitCounter};
 
 use crate::page::{Page, bytes, counted, share};
 use crate::reading::snapshot::{Counters, Process, Socket};
-use crate::reading::words::{drops, flow, flow_of, ring_name};
+use crate::reading::words::{drops, flow, flow_of, ring_name, why};
 
 const INDENT: &str = "    ";
 
@@ -19,8 +19,8 @@ impl Page {
     fn socket_heading(&mut self, socket: &Socket) {
         let heading = format!("fd {}: {}, {}", socket.fd, flow(socket), socket.path);
         self.hanging("  ", INDENT, &heading);
-        if let Some(reason) = socket.reason {
-            self.paragraph(INDENT, &format!("why: {reason}"));
+        if let Some(why) = why(socket) {
+            self.paragraph(INDENT, &why);
         } else {
             let (receive, send) = (bytes(socket.receive_queue), bytes(socket.send_queue));
             let queued = format!("queued: {receive} to receive, {send} to send");

@@ -4,7 +4,7 @@ use sockaccel_core::stats::{ProcessCounter, RingCounter, SocketCounter};
 
 use crate::page::{Page, bytes, counted};
 use crate::reading::snapshot::{Counters, Process, Ring};
-use crate::reading::words::{drops, flow, name_of, ring_name, ring_troubles};
+use crate::reading::words::{drops, flow, name_of, ring_name, ring_troubles, why};
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum View {
@@ -108,8 +108,8 @@ impl Page {
             if let Some(drops) = drops(&socket.counters) {
                 self.paragraph(UNDER_ROW, &drops);
             }
-            if let Some(reason) = socket.reason {
-                self.paragraph(UNDER_ROW, &format!("why: {reason}"));
+            if let Some(why) = why(socket) {
+                self.paragraph(UNDER_ROW, &why);
             }
         }
         if process.closed.sockets > 0 {

@@ -14,7 +14,7 @@ use sockaccel_core::stats::SocketCounter::{
 use super::model::{Flow, History, Model, TREND_READINGS};
 use crate::page::{bytes, counted, share};
 use crate::reading::snapshot::Process;
-use crate::reading::words::{drops, flow, name_of};
+use crate::reading::words::{drops, flow, name_of, why};
 
 const NO_FLOWS: &str = "No accelerated process has a socket. Start one with `accel run PROGRAM`.";
 const RING: Color = Color::Green;
@@ -164,8 +164,8 @@ fn describe(process: &Process, row: &Flow) -> Paragraph<'static> {
     let socket = &row.socket;
     let [hits, sleeps] = [SpinHits, Sleeps].map(|counter| process.counters.get(counter));
     let mut lines = vec![flow(socket)];
-    match socket.reason {
-        Some(reason) => lines.push(format!("why: {reason}")),
+    match why(socket) {
+        Some(why) => lines.push(why),
         None => lines.push(format!(
             "on the {} ring, with {} queued to receive and {} to send",
             socket.path,

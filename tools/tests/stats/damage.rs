@@ -25,7 +25,7 @@ fn a_bad_header_gets_a_message() {
     let too_long = format::MAX_FILE_BYTES as u64 + 8;
     for (position, value, message) in [
         (header::MAGIC, 7, "not a stats file"),
-        (header::VERSION, 2, "it has format version 2"),
+        (header::VERSION, 1, "it has format version 1"),
         (header::HEADER_BYTES, 8, "damaged: it claims a header"),
         (header::HEADER_BYTES, 1 << 20, "damaged: it claims a length"),
         (header::RECORD_BYTES, 0, "damaged: it claims a record"),

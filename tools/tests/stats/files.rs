@@ -46,7 +46,7 @@ fn a_file_starts_with_its_magic_and_version() {
     let (script, dir) = (Script::new(stats::publish), StatsDir::new());
     let _publisher = script.start(&dir);
     let bytes = fs::read(&dir.files()[0]).unwrap();
-    assert_eq!(bytes[..16], [*b"sockaccl", 1u64.to_ne_bytes()].concat());
+    assert_eq!(bytes[..16], [*b"sockaccl", 2u64.to_ne_bytes()].concat());
 }
 
 #[test]

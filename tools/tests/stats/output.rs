@@ -184,3 +184,41 @@ fn a_reader_that_leaves_early_is_no_error() {
         "{output:?}"
     );
 }
+
+#[test]
+fn a_cause_is_shown_with_its_own_reason_only_and_stays_text() {
+    let script = Script::new(|| {
+        let blamed = |fd, cause| {
+            let socket = SocketStats::open(fd, Protocol::Tcp, Reason::SocketOption);
+            socket.set_cause(Reason::SocketOption, cause);
+            socket
+        };
+        drop(["SO_PEEK_OFF", "O_ASYNC", "O_ASYNC"].map(|cause| blamed(9, cause)));
+        let open = [blamed(3, "SO_RCVLOWAT\x1b"), blamed(4, "TCP_ULP")];
+        open[1].set_on_kernel(Reason::Stdio);
+        open
+    });
+    let dir = StatsDir::new();
+    let _publisher = script.start(&dir);
+    let sockets = &dir.only_process()["sockets"];
+    assert_eq!(sockets[0]["cause"], "SO_RCVLOWAT\x1b");
+    assert_eq!(sockets[1].get("cause"), Some(&json!(null)));
+    for format in ["-vsummary", "-vcalls", "--report"] {
+        let text = dir.run(&[format]).stdout;
+        assert!(
+            text.contains(r"(SO_RCVLOWAT\u{1b})") && !text.contains("TCP_ULP"),
+            "{text}"
+        );
+    }
+    let report = dir.run(&["--report"]).stdout;
+    let pair = report
+        .split("  2 sockets:")
+        .nth(1)
+        .unwrap()
+        .split("fix:")
+        .next();
+    assert!(
+        pair.unwrap().contains("(O_ASYNC)") && report.contains("(SO_PEEK_OFF)"),
+        "{report}"
+    );
+}
