@@ -3,6 +3,7 @@
 pub mod control;
 pub mod decode;
 mod difference;
+pub mod programs;
 pub mod records;
 pub mod scan;
 pub mod selection;

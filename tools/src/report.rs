@@ -58,14 +58,7 @@ impl Report {
     }
 
     fn add_sockets(&mut self, count: u64, socket: &Socket) {
-        let (mut outcome, counters) = (socket.outcome.clone(), &socket.counters);
-        // That is also how a flow ends when its peer closes first.
-        if outcome.ring.is_some()
-            && outcome.reason == Some(Reason::PeerGaveBack)
-            && counters.ring_bytes() >= counters.kernel_bytes()
-        {
-            (outcome.reason, outcome.cause) = (None, None);
-        }
+        let (outcome, counters) = (socket.outcome.clone(), &socket.counters);
         match (self.groups.iter_mut()).find(|group| group.outcome == outcome) {
             Some(group) => {
                 group.sockets = group.sockets.saturating_add(count);
@@ -98,7 +91,7 @@ impl Report {
         }
         // What costs most comes first.
         (self.groups).sort_by_key(|group| Reverse((group.counters.kernel_bytes(), group.sockets)));
-        for heading in [ACCELERATED, GIVEN_BACK, NOT_ACCELERATED] {
+        for heading in [ACCELERATED, PARTLY, GIVEN_BACK, NOT_ACCELERATED] {
             let is_under = |group: &&Group| group.heading() == heading;
             let mut groups = self.groups.iter().filter(is_under).peekable();
             if groups.peek().is_some() {
@@ -149,6 +142,7 @@ impl Report {
 }
 
 const ACCELERATED: &str = "Accelerated";
+const PARTLY: &str = "Mostly on the kernel";
 const GIVEN_BACK: &str = "Accelerated, then given back";
 const NOT_ACCELERATED: &str = "Not accelerated";
 
@@ -156,6 +150,7 @@ impl Group {
     fn heading(&self) -> &'static str {
         match (self.outcome.ring, self.outcome.reason) {
             (Some(_), None) => ACCELERATED,
+            (Some(_), Some(Reason::PartlyBorrowed)) => PARTLY,
             (Some(_), Some(_)) => GIVEN_BACK,
             (None, _) => NOT_ACCELERATED,
         }

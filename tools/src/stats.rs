@@ -19,7 +19,9 @@ use crate::reading::decode::Since;
 use crate::reading::scan::{self, Search};
 use crate::reading::selection::Selection;
 use crate::reading::snapshot::Process;
-use crate::reading::{changes, chosen_directory, complain, control, parse_seconds, words};
+use crate::reading::{
+    changes, chosen_directory, complain, control, parse_seconds, programs, words,
+};
 use view::View;
 
 const USUAL_INTERVAL: Duration = Duration::from_secs(1);
@@ -34,9 +36,12 @@ pub struct Args {
     /// Print every counter, as JSON
     #[arg(long, group = "format")]
     json: bool,
-    /// Print every counter, in Prometheus's text format
+    /// Print each program's sums, in Prometheus's text format
     #[arg(long, group = "format", conflicts_with = "changes")]
     prometheus: bool,
+    /// Add series for each socket, ring, epoll set and group to that
+    #[arg(long, requires = "prometheus")]
+    detailed: bool,
     /// Sum up what has been accelerated, what has not, and what would change that
     #[arg(long, group = "format", conflicts_with_all = ["changes", "descriptors"])]
     report: bool,
@@ -126,10 +131,11 @@ impl Args {
             if printed > 0 || earlier.is_some() {
                 thread::sleep(self.interval.unwrap_or(USUAL_INTERVAL));
             }
-            let (processes, now) = read()?;
             let text = match &mut earlier {
-                None => self.render(processes, None)?,
+                None if self.prometheus => self.metrics()?,
+                None => self.render(read()?.0, None)?,
                 Some((before, then)) => {
+                    let (processes, now) = read()?;
                     let text = self.render(changes(&processes, before), Some(now - *then))?;
                     (*before, *then) = (processes, now);
                     text
@@ -141,13 +147,23 @@ impl Args {
         Ok(())
     }
 
+    fn metrics(&self) -> Result<String> {
+        let mut programs = programs::read(self.directory.as_deref(), &self.selection)?;
+        let processes = programs
+            .iter_mut()
+            .flat_map(|program| &mut program.processes);
+        processes.for_each(|process| self.selection.narrow(process));
+        // Descriptors select nothing else.
+        let is_detailed = self.detailed || !self.selection.descriptors.is_empty();
+        Ok(prometheus::render(&programs, is_detailed))
+    }
+
     /// With a `span`, the counters are changes over that long.
     fn render(&self, mut processes: Vec<Process>, span: Option<Duration>) -> Result<String> {
         let (seconds, width) = (span.map(|span| span.as_secs_f64()), textwrap::termwidth());
         (processes.iter_mut()).for_each(|process| self.selection.narrow(process));
         let heading = match seconds {
             _ if self.json => return Ok(json::render(&processes, seconds)?),
-            _ if self.prometheus => return Ok(prometheus::render(&processes)),
             _ if self.report && !processes.is_empty() => {
                 return Ok(crate::report::render(&processes, width));
             }

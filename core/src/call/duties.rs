@@ -50,6 +50,7 @@ fn tend_sockets() {
             (base.is_on_ring(), base.link(), &base.status.stats)
         {
             stats.set_queues(link.channel.unread(), outgoing);
+            stats.age();
         }
     }
 }

@@ -45,6 +45,7 @@ pub fn before_fork() {
     tenants(&mut sockets).for_each(Socket::prepare_to_share);
     let mut sets = pools.1.lock_all();
     tenants(&mut sets).for_each(EpollSet::prepare_to_share);
+    stats::prepare_to_fork();
     let frozen = Frozen {
         sets,
         sockets,

@@ -1,22 +1,25 @@
 //! Where stats files are, what they are called, and when one may be removed.
 //!
-//! A process holds an exclusive flock on its file for as long as it lives. Whoever gets a shared
-//! lock on a file removes it, and keeps the lock until it has. A creator that loses its new file
-//! that way notices when it locks it, and makes another.
+//! A process holds an exclusive flock on its file for as long as it lives, as a program does on its
+//! totals. Whoever gets a shared lock on a file removes it, and keeps the lock until it has. A
+//! creator that loses its new file that way notices when it locks it, and makes another.
 
 use std::ffi::{CStr, CString};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, FlockOperation, Mode, OFlags, RawDir};
 
+use super::totals::{self, Legacy};
 use crate::sys::private_fd::{PrivateFd, Registry};
 use crate::sys::{Errno, Result};
 
 /// Holds each user's default directory.
 pub const DEFAULT_PARENT: &str = "/dev/shm";
 const PREFIX: &str = "sockaccel-";
-const SUFFIX: &str = ".stats";
+const STATS: &str = ".stats";
+const TOTALS: &str = ".totals";
+const CREATE_ATTEMPTS: u64 = 8;
 
 /// How to open a default directory, which anyone could have made first.
 pub const OPEN_DEFAULT: OFlags = OPEN_CHOSEN.union(OFlags::NOFOLLOW);
@@ -29,7 +32,7 @@ pub const OPEN_UNTRUSTED: OFlags = OFlags::NOFOLLOW
     .union(OFlags::CLOEXEC);
 
 /// A new process lists this many bytes of names, some hundreds, and checks a few of those files.
-/// It can leave only one behind itself, so abandoned files stay a small share.
+/// It can leave only two behind itself, so abandoned files stay a small share.
 const SWEEP_LISTING_BYTES: usize = 32 << 10;
 const SWEEP_FILES: usize = 8;
 
@@ -42,33 +45,88 @@ pub fn user_of(name: &str) -> Option<u32> {
     name.strip_prefix(PREFIX)?.parse().ok()
 }
 
-/// Pids repeat across exec and across pid namespaces, hence the nonce.
-pub fn file_name(pid: u32, nonce: u64) -> String {
-    format!("{PREFIX}{pid}-{nonce:016x}{SUFFIX}")
+/// What a file is named by. Pids repeat across exec and across pid namespaces, hence the nonce.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FileId {
+    pub pid: u32,
+    pub nonce: u64,
 }
 
-/// The pid in the name of a stats file, or `None` for any other name.
+impl FileId {
+    pub fn stats_name(self) -> String {
+        format!("{PREFIX}{}-{:016x}{STATS}", self.pid, self.nonce)
+    }
+
+    pub fn totals_name(self) -> String {
+        format!("{PREFIX}{}-{:016x}{TOTALS}", self.pid, self.nonce)
+    }
+
+    pub(super) fn encode(self) -> [u64; 2] {
+        [self.pid.into(), self.nonce]
+    }
+
+    pub fn decode(words: &[u64]) -> Option<Self> {
+        match *words {
+            [pid, nonce] if pid != 0 => Some(Self {
+                pid: pid as u32,
+                nonce,
+            }),
+            _ => None,
+        }
+    }
+}
+
+/// The pid in the name of a process's file, or `None` for any other name.
 pub fn pid_of(name: &CStr) -> Option<u32> {
+    parse_name(name, STATS)
+}
+
+/// Whether it is the name of a program's totals.
+pub fn is_totals(name: &CStr) -> bool {
+    parse_name(name, TOTALS).is_some()
+}
+
+fn parse_name(name: &CStr, suffix: &str) -> Option<u32> {
     let stem = name.to_str().ok()?.strip_prefix(PREFIX)?;
-    let (pid, nonce) = stem.strip_suffix(SUFFIX)?.split_once('-')?;
+    let (pid, nonce) = stem.strip_suffix(suffix)?.split_once('-')?;
     let is_nonce = nonce.len() == 16 && nonce.bytes().all(|byte| byte.is_ascii_hexdigit());
     pid.parse().ok().filter(|_| is_nonce)
 }
 
-/// Says whether the process that made `file` is gone, and if so removes it where that is allowed.
 /// Fails with EINVAL if it is not a regular file.
-pub fn remove_if_abandoned(dir: BorrowedFd<'_>, name: &CStr, file: BorrowedFd<'_>) -> Result<bool> {
+fn is_abandoned(file: BorrowedFd<'_>) -> Result<bool> {
     if !FileType::from_raw_mode(rustix::fs::fstat(file)?.st_mode).is_file() {
         return Err(Errno::INVAL);
     }
     match rustix::fs::flock(file, FlockOperation::NonBlockingLockShared) {
-        Ok(()) => {
-            let _ = rustix::fs::unlinkat(dir, name, AtFlags::empty());
-            Ok(true)
-        }
         Err(Errno::WOULDBLOCK) => Ok(false),
-        Err(error) => Err(error),
+        locked => locked.map(|()| true),
     }
+}
+
+/// For the tools. Says whether those who kept `file` are gone, and if so removes it where that is
+/// allowed. Fails with EINVAL if it is not a regular file.
+pub fn remove_if_abandoned(dir: BorrowedFd<'_>, name: &CStr, file: BorrowedFd<'_>) -> Result<bool> {
+    let remove = || rustix::fs::unlinkat(dir, name, AtFlags::empty());
+    if !is_abandoned(file)? {
+        return Ok(false);
+    }
+    match Legacy::read(file) {
+        Some(legacy) => {
+            let totals = rustix::fs::openat(
+                dir,
+                legacy.totals.totals_name(),
+                totals::OPEN,
+                Mode::empty(),
+            );
+            legacy.settle(
+                totals.as_ref().map(AsFd::as_fd).map_err(|&error| error),
+                remove,
+            );
+        }
+        None => drop(remove()),
+    }
+    Ok(true)
 }
 
 /// The directory that this process publishes in.
@@ -107,7 +165,42 @@ impl Directory {
         Ok(Self { path, fd })
     }
 
-    pub fn create(&self, name: &str) -> Result<PrivateFd> {
+    /// Opens one that has been made before.
+    pub fn reopen(path: PathBuf) -> Result<Self> {
+        let fd = PrivateFd::open(|| rustix::fs::open(&path, OPEN_CHOSEN, Mode::empty()))?;
+        Ok(Self { path, fd })
+    }
+
+    /// A new, empty file that counts as this process's.
+    pub fn create_locked(&self, name_of: fn(FileId) -> String) -> Result<(FileId, PrivateFd)> {
+        let pid = rustix::process::getpid().as_raw_pid() as u32;
+        let now = crate::sys::clock::since_epoch();
+        // It fails with EWOULDBLOCK if someone took the new file for an abandoned one.
+        let lock = |fd: BorrowedFd<'_>| {
+            rustix::fs::flock(fd, FlockOperation::NonBlockingLockExclusive)?;
+            (rustix::fs::fstat(fd)?.st_nlink > 0)
+                .then_some(())
+                .ok_or(Errno::WOULDBLOCK)
+        };
+        for attempt in 0..CREATE_ATTEMPTS {
+            let id = FileId {
+                pid,
+                nonce: now.wrapping_add(attempt),
+            };
+            let name = name_of(id);
+            match self
+                .create(&name)
+                .and_then(|file| file.with(lock).map(|()| (id, file)))
+            {
+                Err(Errno::EXIST) => continue,
+                Err(Errno::WOULDBLOCK) => self.remove(&name),
+                done => return done.inspect_err(|_| self.remove(&name)),
+            }
+        }
+        Err(Errno::WOULDBLOCK)
+    }
+
+    fn create(&self, name: &str) -> Result<PrivateFd> {
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let mode = Mode::RUSR | Mode::WUSR;
         let mut registry = Registry::lock();
@@ -127,7 +220,7 @@ impl Directory {
         let first = start.checked_rem(names.len()).unwrap_or(0);
         names.rotate_left(first);
         for name in names.iter().take(SWEEP_FILES) {
-            let _ = self.check(name);
+            let _ = self.remove_if_abandoned(&name.to_string_lossy());
         }
     }
 
@@ -137,7 +230,7 @@ impl Directory {
             let mut entries = RawDir::new(fd, buffer.spare_capacity_mut());
             let mut names = Vec::new();
             while let Some(entry) = entries.next().transpose()? {
-                if pid_of(entry.file_name()).is_some() {
+                if pid_of(entry.file_name()).is_some() || is_totals(entry.file_name()) {
                     names.push(entry.file_name().to_owned());
                 }
                 if entries.is_buffer_empty() {
@@ -148,13 +241,34 @@ impl Directory {
         })
     }
 
-    fn check(&self, name: &CStr) -> Result<bool> {
-        // Declared before the registry, because dropping it takes the registry's lock.
-        let file;
+    fn open_file(&self, name: &str, flags: OFlags) -> Result<PrivateFd> {
         let mut registry = Registry::lock();
-        let dir = registry.borrow(&self.fd)?;
-        let opened = rustix::fs::openat(dir, name, OPEN_UNTRUSTED, Mode::empty())?;
-        file = registry.adopt(opened)?;
-        remove_if_abandoned(registry.borrow(&self.fd)?, name, registry.borrow(&file)?)
+        let file = rustix::fs::openat(registry.borrow(&self.fd)?, name, flags, Mode::empty())?;
+        registry.adopt(file)
+    }
+
+    /// [`remove_if_abandoned`], with descriptors that are out of the program's way.
+    pub fn remove_if_abandoned(&self, name: &str) -> Result<()> {
+        let file = self.open_file(name, OPEN_UNTRUSTED)?;
+        if file.with(is_abandoned)? {
+            match file.with(|file| Ok(Legacy::read(file)))? {
+                Some(legacy) => self.settle(name, &legacy),
+                None => self.remove(name),
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes a process's file, and adds its counts to its program's.
+    pub fn settle(&self, name: &str, legacy: &Legacy) {
+        let totals = self.open_file(&legacy.totals.totals_name(), totals::OPEN);
+        let registry = Registry::lock();
+        let totals = totals
+            .as_ref()
+            .map_err(|&error| error)
+            .and_then(|it| registry.borrow(it));
+        legacy.settle(totals, || {
+            rustix::fs::unlinkat(registry.borrow(&self.fd)?, name, AtFlags::empty())
+        });
     }
 }

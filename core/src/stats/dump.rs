@@ -5,7 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::format::{decode_address, decode_cause, decode_route, header, kind, record};
 use super::store::Store;
-use super::{Counter, Path, ProcessCounter, Reason, RingCounter, SocketCounter, WaitCounter};
+use super::{
+    Counter, Path, ProcessCounter, Reason, RingCounter, SocketCounter, Summary, WaitCounter,
+};
 use crate::config;
 use crate::proto::Protocol;
 use crate::sys::program::exec_name;
@@ -42,7 +44,7 @@ fn copy(words: &[AtomicU64]) -> Vec<u64> {
 fn line(words: &[u64]) -> Option<String> {
     let values = &words[record::COUNTERS..];
     let outcome = || {
-        let outcome = words[record::SOCKET_OUTCOME];
+        let outcome = Summary(words).outcome();
         let cause = decode_cause(words, decode_route(outcome).1);
         let cause = cause.map_or(String::new(), |cause| format!(" cause={cause:?}"));
         route(outcome) + &cause + &counters::<SocketCounter>(values)

@@ -27,6 +27,8 @@ pub mod header {
     /// How much of the file holds the header and records. The file is never shorter.
     pub const FILE_BYTES: usize = 4;
     pub const PID: usize = 5;
+    /// The one in the file's name.
+    pub const NONCE: usize = 6;
     /// Bytes, padded with zeros.
     pub const COMMAND: Range<usize> = 8..16;
     /// Open sockets and rings that have no record in the file.
@@ -35,12 +37,26 @@ pub mod header {
     pub const CLOSED_RINGS: usize = 18;
     /// A reader writes it: 0, or [`super::encode_log_level`].
     pub const LOG_LEVEL: usize = 19;
+    /// The pid and the nonce of the process that this one was forked from, at any remove, or its own.
+    pub const PROGRAM: Range<usize> = 20..22;
+    /// The pid and the nonce in the name of the totals that take its counts when it ends, or zeros.
+    pub const TOTALS: Range<usize> = 22..24;
+    /// Bytes, padded with zeros.
+    pub const HOSTNAME: Range<usize> = 24..32;
     /// Laid out and versioned by [`crate::capture::format`].
     pub const CAPTURE: Range<usize> = 40..64;
     pub const PROCESS_COUNTERS: Range<usize> = 64..128;
     pub const CLOSED_SOCKET_COUNTERS: Range<usize> = 128..192;
     pub const CLOSED_RING_COUNTERS: Range<usize> = 192..256;
-    pub const WORDS: usize = 256;
+    /// By the code of the reason under which they moved. See [`super::record::SOCKET_BOOKED`].
+    pub const KERNEL_BYTES_BY_REASON: Range<usize> = 256..384;
+    /// By the code of their outcome's reason, or at 0.
+    pub const CLOSED_BY_REASON: Range<usize> = 384..512;
+    /// The words that only rise.
+    pub const SUMS: Range<usize> = PROCESS_COUNTERS.start..CLOSED_BY_REASON.end;
+    /// A reader writes it: the highest sums that it has printed for the whole program.
+    pub const PRINTED: Range<usize> = 576..1024;
+    pub const WORDS: usize = 1024;
 }
 
 pub mod record {
@@ -67,6 +83,12 @@ pub mod record {
     pub const TALLY_SOCKETS: usize = 15;
 
     pub const SOCKET_COUNTERS: Range<usize> = COUNTERS..48;
+    /// The bytes on a ring and through the kernel that no longer count as recent.
+    pub const SOCKET_OLD_BYTES: [usize; 2] = [48, 49];
+    /// Its calls through the kernel before the last borrow.
+    pub const SOCKET_OLD_CALLS: usize = 50;
+    /// Its bytes through the kernel that the header has, under their reasons.
+    pub const SOCKET_BOOKED: usize = 51;
     /// The code of the reason that [`SOCKET_CAUSE`] explains, or 0.
     pub const SOCKET_CAUSE_OF: usize = 59;
     /// The name of an option or a call: bytes, padded with zeros.
@@ -120,6 +142,7 @@ const _: () = {
     assert!(MOST_COUNTERS <= room && ProcessCounter::ALL.len() <= room);
     assert!(record::COUNTERS + SocketCounter::ALL.len() <= record::SOCKET_COUNTERS.end);
     assert!(record::SOCKET_CAUSE.end <= record::WORDS);
+    assert!(header::SUMS.end - header::SUMS.start == header::PRINTED.end - header::PRINTED.start);
     assert!(header::WORDS.is_multiple_of(record::WORDS));
 };
 

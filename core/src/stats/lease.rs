@@ -3,11 +3,11 @@
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::Release;
 
-use super::Counter;
 use super::format::{encode_address, encode_text, record};
-use super::store::{Slot, Store};
+use super::store::{Slot, Store, copy};
+use super::{Counter, Summary};
 use crate::sys::per_process::Incarnation;
 
 /// Its record is not mapped in a forked child, which may only drop it.
@@ -47,8 +47,13 @@ impl Lease {
         self.slot.serial
     }
 
-    pub fn get(&self, position: usize) -> u64 {
-        self.slot.record[position].load(Relaxed)
+    pub fn copy(&self) -> [u64; record::WORDS] {
+        copy(self.slot.record)
+    }
+
+    /// See [`Store::book`].
+    pub fn book(&self, socket: Summary<'_>) {
+        self.store.book(self.slot.record, socket);
     }
 
     pub fn set(&self, position: usize, value: u64) {

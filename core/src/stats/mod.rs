@@ -13,15 +13,21 @@ pub mod format;
 mod lease;
 #[cfg(test)]
 mod manual;
+mod program;
 mod reason;
 mod records;
 pub mod reporter;
 mod store;
+mod summary;
+mod sums;
+mod totals;
 
 pub use codes::Path;
 pub use counters::{Counter, ProcessCounter, RingCounter, SocketCounter, WaitCounter};
 pub(crate) use file::{StatsFile, allocate_and_map};
 pub use reason::Reason;
 pub use records::{Listing, RingStats, SocketStats, WaitSetStats};
-pub(crate) use store::published_file;
 pub use store::{count, is_published, publish, publish_in, withdraw};
+pub(crate) use store::{prepare_to_fork, published_file};
+pub use summary::Summary;
+pub use sums::Sums;

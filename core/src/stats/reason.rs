@@ -1,6 +1,7 @@
 //! Why a socket is on the kernel.
 
 use super::codes::codes;
+use super::format::header::KERNEL_BYTES_BY_REASON;
 
 macro_rules! reasons {
     ($($code:literal $variant:ident $name:literal $text:literal,)*) => {
@@ -8,6 +9,8 @@ macro_rules! reasons {
             /// Why a socket is on the kernel. Codes and names are public: never change or reuse one.
             Reason { $($code $variant $name $text,)* }
         }
+
+        $(const _: () = assert!($code < KERNEL_BYTES_BY_REASON.end - KERNEL_BYTES_BY_REASON.start);)*
 
         impl Reason {
             pub fn text(self) -> &'static str {
@@ -88,4 +91,5 @@ reasons! {
     85 NoGuardian "no_guardian" "no guardian can be reached or started, so a death of the process would lose the connection's last bytes",
     86 RulesChanged "rules_changed" "the host's rules have changed, or may have, and the flow waits for its next turn to be borrowed",
     87 NotIntroduced "not_introduced" "the peer is in another network namespace or on another host, and has not come to the guardian's service",
+    95 PartlyBorrowed "partly_borrowed" "a ring carries only one direction or some of the peers, and the rest takes the kernel",
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::format::{decode_route, encode_route, kind, record};
 use super::lease::Lease;
 use super::store::{Store, add_alone};
-use super::{Path, Reason, RingCounter, SocketCounter, WaitCounter};
+use super::{Path, Reason, RingCounter, SocketCounter, Summary, WaitCounter};
 use crate::proto::{FlowKey, Protocol};
 
 /// What `accel stats` shows of one socket. A forked child may only drop one that it inherits.
@@ -43,12 +43,18 @@ impl SocketStats {
     }
 
     pub fn set_on_kernel(&self, reason: Reason) {
-        let route = encode_route(Path::Kernel, Some(reason));
-        self.0.set(record::ROUTE, route);
+        let words = self.0.copy();
+        let socket = Summary(&words);
+        self.0.book(socket);
+        self.0
+            .set(record::ROUTE, encode_route(Path::Kernel, Some(reason)));
         self.set_queues(0, 0);
-        let (path, earlier) = decode_route(self.0.get(record::SOCKET_OUTCOME));
-        if Reason::from_code(earlier).map_or(0, weight).max(1) <= weight(reason) {
-            let path = Path::from_code(path).unwrap_or(Path::Kernel);
+        let (path, earlier) = decode_route(words[record::SOCKET_OUTCOME]);
+        let path = Path::from_code(path).unwrap_or(Path::Kernel);
+        let is_ending = weight(reason) == 0 || reason == Reason::PeerGaveBack;
+        if is_ending && socket.outcome() == encode_route(path, Some(Reason::PartlyBorrowed)) {
+            self.0.set(record::SOCKET_OUTCOME, socket.outcome());
+        } else if Reason::from_code(earlier).map_or(0, weight).max(1) <= weight(reason) {
             (self.0).set(record::SOCKET_OUTCOME, encode_route(path, Some(reason)));
         }
     }
@@ -61,9 +67,30 @@ impl SocketStats {
     }
 
     pub fn set_on_ring(&self, path: Path) {
+        let words = self.0.copy();
+        let socket = Summary(&words);
+        self.0.book(socket);
+        for (position, bytes) in record::SOCKET_OLD_BYTES.into_iter().zip(socket.bytes()) {
+            self.0.set(position, bytes);
+        }
+        self.0.set(record::SOCKET_OLD_CALLS, socket.kernel_calls());
         self.0.set(record::SOCKET_CAUSE_OF, 0);
         self.0.set(record::ROUTE, encode_route(path, None));
         self.0.set(record::SOCKET_OUTCOME, encode_route(path, None));
+    }
+
+    /// Called about once a second on a ring, so that the path that is shown follows the traffic.
+    /// A quiet socket keeps its proportions.
+    pub fn age(&self) {
+        const ENOUGH_TO_JUDGE: u64 = 16 << 10;
+        let words = self.0.copy();
+        let (all, recent) = (Summary(&words).bytes(), Summary(&words).recent_bytes());
+        if recent.iter().any(|&bytes| bytes > ENOUGH_TO_JUDGE) {
+            for way in [0, 1] {
+                self.0
+                    .set(record::SOCKET_OLD_BYTES[way], all[way] - recent[way] / 4);
+            }
+        }
     }
 
     /// The bytes that wait on its ring, each way.

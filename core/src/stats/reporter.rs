@@ -3,9 +3,8 @@
 //! The reporter is a process of its own, with a directory. Each process of the program links its
 //! stats file into it, so that the counters outlast the process however it ends.
 
-use std::ffi::CStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::Duration;
 
@@ -48,7 +47,7 @@ pub fn adopt_inherited() {
     inherited();
 }
 
-pub(super) fn share(file: &CStr, name: &str) {
+pub(super) fn share(file: &Path, name: &str) {
     if let Some(reporter) = inherited()
         && let Err(error) = rustix::fs::link(file, reporter.directory.join(name))
     {

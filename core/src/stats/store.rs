@@ -11,7 +11,8 @@ use rustc_hash::FxHashMap;
 use super::directory::Directory;
 use super::file::{FIRST_CHUNK_BYTES, Header, Record, StatsFile};
 use super::format::{self, header, kind, record};
-use super::{Counter, ProcessCounter, dump};
+use super::program::{self, Program};
+use super::{Counter, Path, ProcessCounter, Reason, Summary, Sums, dump};
 use crate::config;
 use crate::sys::per_process::PerProcess;
 use crate::sys::{Result, lock};
@@ -51,9 +52,28 @@ pub fn withdraw() {
         && let Some(file) = STORE.get().file()
     {
         PUBLISHER.store(0, Relaxed);
-        file.unlink();
+        file.remove(|| STORE.get().final_sums());
         dump::write_if_wanted(STORE.get());
     }
+}
+
+/// Sees to it that the counts of the child, and of this process, outlast them. The caller keeps
+/// other forks out.
+pub(crate) fn prepare_to_fork() {
+    let file = is_published().then(published_file).flatten();
+    if program::current_totals().is_none()
+        && let Some(program) = Program::inherited().or_else(|| Some(file?.program.clone()))
+    {
+        match open_directory().and_then(|directory| program.start_totals(&directory)) {
+            Ok(totals) => file.into_iter().for_each(|file| file.leave_to(totals)),
+            Err(error) => log::info!("the counts of ended processes are not kept: {error}"),
+        }
+    }
+}
+
+fn open_directory() -> Result<Directory> {
+    let chosen = (CHOSEN_DIRECTORY.get()).or_else(|| config::current().stats_dir.as_ref());
+    Directory::open(chosen.map(PathBuf::as_path))
 }
 
 /// The log level that `accel stats` has set for this process.
@@ -129,9 +149,7 @@ impl Store {
     }
 
     fn create_file(&self) -> Result<StatsFile> {
-        let chosen = (CHOSEN_DIRECTORY.get()).or_else(|| config::current().stats_dir.as_ref());
-        let directory = Directory::open(chosen.map(PathBuf::as_path))?;
-        let (file, records) = StatsFile::create(&directory)?;
+        let (file, records) = StatsFile::create(&open_directory()?)?;
         let mut pool = lock(&self.pool);
         pool.file_length = FIRST_CHUNK_BYTES;
         pool.supply(records);
@@ -153,6 +171,30 @@ impl Store {
     pub fn records(&self) -> impl Iterator<Item = &'static Record> + use<> {
         let chunks = lock(&self.pool).chunks.clone();
         chunks.into_iter().flatten()
+    }
+
+    fn final_sums(&self) -> Sums {
+        let head: Vec<_> = self.header()[..header::SUMS.end]
+            .iter()
+            .map(|word| word.load(Relaxed))
+            .collect();
+        let mut sums = Sums::at(&head, header::SUMS);
+        let in_use = self
+            .records()
+            .filter(|words| words[record::KIND].load(Relaxed) != kind::FREE);
+        in_use.for_each(|words| sums.add_record(&copy(words), true));
+        sums
+    }
+
+    /// Puts a socket's latest bytes through the kernel under the reason that it has now.
+    pub fn book(&self, words: &Record, socket: Summary<'_>) {
+        if let (reason, bytes @ 1..) = socket.unbooked()
+            && let Some(sum) = self.header()[header::KERNEL_BYTES_BY_REASON].get(reason)
+        {
+            // In this order, a reader may miss them for a moment but never has them twice.
+            add_alone(&words[record::SOCKET_BOOKED], bytes);
+            sum.fetch_add(bytes, Release);
+        }
     }
 
     /// A record of zeros.
@@ -192,7 +234,14 @@ impl Store {
                     &header[header::CLOSED_SOCKET_COUNTERS],
                     &words[record::SOCKET_COUNTERS],
                 );
-                if pool.tally(slot) {
+                let socket = copy(words);
+                self.book(words, Summary(&socket));
+                let outcome = Summary(&socket).outcome();
+                let (_, reason) = format::decode_route(outcome);
+                header[header::CLOSED_BY_REASON]
+                    .get(usize::from(reason))
+                    .inspect(|sum| add_alone(sum, 1));
+                if pool.tally(slot, (outcome, format::decode_cause(&socket, reason))) {
                     return;
                 }
             }
@@ -212,6 +261,10 @@ impl Store {
 #[repr(align(128))]
 struct Unlisted(Record);
 
+pub(super) fn copy(record: &Record) -> [u64; record::WORDS] {
+    std::array::from_fn(|position| record[position].load(Relaxed))
+}
+
 fn add_counters(totals: &[AtomicU64], counters: &[AtomicU64]) {
     for (total, counter) in totals.iter().zip(counters) {
         add_alone(total, counter.load(Relaxed));
@@ -226,20 +279,19 @@ impl Pool {
 
     /// Adds a closed socket to the tally of its outcome. The first one's record becomes that
     /// tally, and then this returns true.
-    fn tally(&mut self, slot: Slot) -> bool {
+    fn tally(&mut self, slot: Slot, outcome: (u64, Option<String>)) -> bool {
         let words = slot.record;
-        let copy = words.each_ref().map(|word| word.load(Relaxed));
-        let outcome = copy[record::SOCKET_OUTCOME];
-        let outcome = (
-            outcome,
-            format::decode_cause(&copy, format::decode_route(outcome).1),
-        );
         if let Some(tally) = self.tallies.get(&outcome) {
             add_alone(&tally[record::TALLY_SOCKETS], 1);
             add_counters(&tally[record::COUNTERS..], &words[record::SOCKET_COUNTERS]);
             return false;
         }
         if slot.listed {
+            words[record::SOCKET_OUTCOME].store(outcome.0, Relaxed);
+            words[record::ROUTE].store(
+                format::encode_route(Path::Kernel, Some(Reason::Closing)),
+                Relaxed,
+            );
             words[record::TALLY_SOCKETS].store(1, Relaxed);
             words[record::KIND].store(kind::TALLY, Release);
             self.tallies.insert(outcome, slot.record);

@@ -2,6 +2,7 @@
 
 pub mod address;
 pub mod allocator;
+pub mod anchor;
 pub mod atomic_ref;
 pub mod buffers;
 pub mod clock;

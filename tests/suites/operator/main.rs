@@ -1,6 +1,7 @@
 //! What the operator's tools show of a program that runs with the built library.
 
 mod doctor;
+mod metrics;
 
 use std::fs;
 use std::process::Command;
@@ -94,6 +95,29 @@ fn stats_shows_rules_groups_wait_sets_and_the_queues_of_a_stalled_program() {
 }
 
 #[test]
+fn a_socket_with_one_borrowed_sender_among_others_shows_the_path_of_most_bytes() {
+    let host = host();
+    let subject = Process::start(&mut accel_on(
+        &host,
+        "run ./subject one-sender alone many-senders crowded",
+    ));
+    for (step, path, reason) in [
+        ("alone", "local", None),
+        ("crowded", "kernel", Some("partly_borrowed")),
+    ] {
+        await_step(&subject, step);
+        let stats = host.stats();
+        let receiver = stats.sockets().next().unwrap();
+        assert_eq!(
+            (&*receiver.path, receiver.reason_code.as_deref()),
+            (path, reason)
+        );
+        assert!(receiver.counters.ring.bytes_received > 0);
+        fs::write(host.path(step), "").unwrap();
+    }
+}
+
+#[test]
 fn the_log_level_of_a_running_program_goes_up_and_down() {
     let host = host();
     let subject = Process::start(&mut accel_on(
@@ -162,10 +186,7 @@ fn the_report_covers_closed_sockets_and_children_however_the_program_ends() {
         );
         assert_says(&report, "Accelerated 2 sockets:");
         assert_says(&report, "Not accelerated 2 sockets: 4 B through the kernel");
-        assert_says(
-            &report,
-            "[not_busy] fix: Keep connections open for longer, or lower `ACCEL_BORROW_AFTER`",
-        );
+        assert_says(&report, "[not_busy] fix: Reuse connections");
         assert!(!report.contains("Still running"), "{report}");
     }
 }

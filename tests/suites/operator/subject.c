@@ -14,6 +14,7 @@
 #define CHECK(condition) ((condition) ? (void)0 : (perror(#condition), exit(99)))
 
 static int ends[2];
+static long bytes_exchanged;
 
 static void connect_ends(void) {
     struct sockaddr_in address = {AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
@@ -55,6 +56,7 @@ static void use_every_form(void) {
 
 static void exchange(void) {
     char byte = 0;
+    bytes_exchanged += 2;
     for (int i = 0; i < 2; i++)
         CHECK(write(ends[i], &byte, 1) == 1 && read(ends[!i], &byte, 1) == 1);
 }
@@ -139,6 +141,81 @@ static void have_a_child(void) {
     CHECK(wait(NULL) > 0);
 }
 
+// A worker sends 1,000 bytes and more on a ring, and says how many bytes it has sent in all.
+static void have_a_worker(int signal) {
+    if (fork() == 0) {
+        connect_ends();
+        exchange_until_off_the_kernel();
+        for (int i = 0; i < 500; i++)
+            exchange();
+        printf("sent %ld\n", bytes_exchanged);
+        fflush(stdout);
+        raise(signal);
+        exit(0);
+    }
+    CHECK(wait(NULL) > 0);
+}
+
+// Four processes each fork 300 workers in turn, of which every third is killed. Each sends 2 bytes.
+static void churn(void) {
+    for (int line = 0; line < 4; line++) {
+        if (fork() != 0)
+            continue;
+        for (int i = 0; i < 300; i++) {
+            if (fork() == 0) {
+                connect_ends();
+                exchange();
+                raise(i % 3 ? 0 : SIGKILL);
+                exit(0);
+            }
+            CHECK(wait(NULL) > 0);
+        }
+        exit(0);
+    }
+    for (int line = 0; line < 4; line++)
+        CHECK(wait(NULL) > 0);
+}
+
+static struct sockaddr_in receiver = {.sin_family = AF_INET};
+
+static long datagrams_delivered(void) {
+    char line[1024];
+    long delivered = -1;
+    FILE *file = fopen("/proc/net/snmp", "r");
+    while (fgets(line, sizeof line, file))
+        sscanf(line, "Udp: %ld", &delivered);
+    fclose(file);
+    return delivered;
+}
+
+static void borrow_one_sender(void) {
+    char byte = 0;
+    receiver.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+    receiver.sin_port = htons(7000);
+    for (int i = 0; i < 2; i++)
+        ends[i] = socket(AF_INET, SOCK_DGRAM, 0);
+    CHECK(bind(ends[0], (void *)&receiver, sizeof receiver) == 0);
+    CHECK(connect(ends[1], (void *)&receiver, sizeof receiver) == 0);
+    for (int round = 0, quiet = 0; quiet < 10; round++, usleep(1000)) {
+        long before = datagrams_delivered();
+        CHECK(round < 20000);
+        for (int i = 0; i < 50; i++)
+            CHECK(write(ends[1], &byte, 1) == 1 && read(ends[0], &byte, 1) == 1);
+        quiet += datagrams_delivered() == before;
+    }
+}
+
+// A sender that makes a socket for each datagram is never borrowed.
+static void hear_many_senders(void) {
+    char bytes[1000] = {0};
+    for (int i = 0; i < 100; i++) {
+        int udp = socket(AF_INET, SOCK_DGRAM, 0);
+        CHECK(sendto(udp, bytes, sizeof bytes, 0, (void *)&receiver, sizeof receiver) > 0);
+        CHECK(read(ends[0], bytes, sizeof bytes) == sizeof bytes && close(udp) == 0);
+        CHECK(write(ends[1], bytes, 1) == 1 && read(ends[0], bytes, 1) == 1);
+    }
+}
+
 int main(int count, char **steps) {
     for (int i = 1; i < count; i++) {
         const char *step = steps[i];
@@ -160,6 +237,20 @@ int main(int count, char **steps) {
             send_datagrams_for_two_minutes();
         else if (!strcmp(step, "child"))
             have_a_child();
+        else if (!strcmp(step, "worker"))
+            have_a_worker(0);
+        else if (!strcmp(step, "killed-worker"))
+            have_a_worker(SIGKILL);
+        else if (!strcmp(step, "churn"))
+            churn();
+        else if (!strcmp(step, "detach"))
+            fork() ? exit(0) : (void)0;
+        else if (!strcmp(step, "drop"))
+            CHECK(getuid() != 0 || setuid(65534) == 0);
+        else if (!strcmp(step, "one-sender"))
+            borrow_one_sender();
+        else if (!strcmp(step, "many-senders"))
+            hear_many_senders();
         else if (!strcmp(step, "die"))
             raise(SIGKILL);
         else

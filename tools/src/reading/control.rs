@@ -1,5 +1,5 @@
-//! The two changes that a reader can make. Neither writes a word that the process writes, and the
-//! process takes no part in either.
+//! The changes that a reader can make. None writes a word that the process writes, and the
+//! process takes no part in any.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -7,6 +7,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 
 use anyhow::{Context, Result, ensure};
 use log::LevelFilter;
+use sockaccel_core::stats::Sums;
 use sockaccel_core::stats::format::{self, BASELINE_OFFSET, WORD_BYTES, header};
 use sockaccel_core::sys::mapping::file_size_allowed;
 use zerocopy::IntoBytes;
@@ -27,6 +28,15 @@ pub fn set_log_level(file: &File, level: LevelFilter) -> Result<()> {
     let word = format::encode_log_level(level);
     let offset = header::LOG_LEVEL * WORD_BYTES;
     write(&for_writing(file)?, word.as_bytes(), offset as u64)
+}
+
+pub fn note_printed(file: &File, sums: &Sums) -> Result<()> {
+    let offset = header::PRINTED.start * WORD_BYTES;
+    write(
+        &for_writing(file)?,
+        sums.get(header::SUMS).as_bytes(),
+        offset as u64,
+    )
 }
 
 /// Goes by the descriptor, since the name may lead to another file by now.

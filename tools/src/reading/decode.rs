@@ -7,6 +7,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use anyhow::{Result, bail, ensure};
+use sockaccel_core::stats::Sums;
 use sockaccel_core::stats::format::{self, BASELINE_OFFSET, WORD_BYTES, header, record};
 use zerocopy::IntoBytes;
 
@@ -48,7 +49,15 @@ impl Image {
         Ok(Some(Self { words, layout }))
     }
 
-    fn process(&self) -> Process {
+    pub fn sums(&self, has_ended: bool) -> Sums {
+        let (head, rest) = self.words.split_at(self.layout.header_words);
+        let mut sums = Sums::at(head, header::SUMS);
+        (rest.chunks_exact(self.layout.record_words))
+            .for_each(|words| sums.add_record(words, has_ended));
+        sums
+    }
+
+    pub fn process(&self) -> Process {
         let (head, rest) = self.words.split_at(self.layout.header_words);
         records::process(head, rest.chunks_exact(self.layout.record_words))
     }

@@ -6,8 +6,9 @@ use std::ops::Range;
 use std::slice::ChunksExact;
 
 use sockaccel_core::proto::Protocol;
+use sockaccel_core::stats::directory::FileId;
 use sockaccel_core::stats::format::{self, header, kind, record};
-use sockaccel_core::stats::{Path, Reason};
+use sockaccel_core::stats::{Path, Reason, Summary};
 
 use super::snapshot::{
     ClosedRings, ClosedSockets, Counters, Group, Member, Outcome, Process, Ring, Sink, Socket,
@@ -33,6 +34,9 @@ pub fn process(head: &[u64], records: ChunksExact<'_, u64>) -> Process {
     Process {
         pid: head[header::PID] as u32,
         command: format::decode_text(&head[header::COMMAND]),
+        hostname: format::decode_text(&head[header::HOSTNAME]),
+        program: FileId::decode(&head[header::PROGRAM]).unwrap_or_default(),
+        nonce: head[header::NONCE],
         counters: Counters::new(&head[header::PROCESS_COUNTERS]),
         unlisted: head[header::UNLISTED],
         closed: ClosedSockets {
@@ -70,10 +74,10 @@ fn protocol_name(word: u64) -> &'static str {
 }
 
 fn socket(words: &[u64]) -> Socket {
-    let (path, reason) = format::decode_route(words[record::ROUTE]);
+    let (path, reason) = format::decode_route(Summary(words).route());
     let cause = format::decode_cause(words, reason);
     let reason = (reason != 0).then(|| Reason::from_code(reason));
-    let (last_path, last_reason) = format::decode_route(words[record::SOCKET_OUTCOME]);
+    let (last_path, last_reason) = format::decode_route(Summary(words).outcome());
     Socket {
         id: words[record::SERIAL],
         fd: words[record::SOCKET_FD] as i32,

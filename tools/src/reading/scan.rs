@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{Dir, Mode};
@@ -45,7 +45,6 @@ impl<'a> Search<'a> {
     }
 }
 
-#[derive(Default)]
 pub struct Found {
     /// In order of pid.
     pub processes: Vec<Process>,
@@ -54,27 +53,67 @@ pub struct Found {
 }
 
 pub fn scan(search: &Search<'_>) -> Result<Found> {
-    let mut found = Found::default();
-    match search.directory {
-        Some(path) => found.add_directory(path, None, search)?,
-        None => {
-            let viewer = rustix::process::geteuid().as_raw();
-            found.add_defaults(Path::new(directory::DEFAULT_PARENT), viewer, search)?;
+    let mut processes = Vec::new();
+    let is_wanted =
+        |name: &CStr| directory::pid_of(name).is_some_and(|pid| search.selection.has_pid(pid));
+    let problems = walk(search.directory, &is_wanted, &mut |entry| {
+        if entry.is_live {
+            processes.extend(search.read(&entry.file)?);
         }
-    }
-    found.processes.sort_by_key(|process| process.pid);
-    Ok(found)
+        Ok(())
+    })?;
+    processes.sort_by_key(|process| process.pid);
+    Ok(Found {
+        processes,
+        problems,
+    })
 }
 
-impl Found {
+/// A process's file, or a program's totals.
+pub struct Entry {
+    pub path: PathBuf,
+    pub file: File,
+    pub is_totals: bool,
+    pub is_live: bool,
+}
+
+struct Walk<'a> {
+    is_wanted: &'a dyn Fn(&CStr) -> bool,
+    visit: &'a mut dyn FnMut(Entry) -> Result<()>,
+    problems: Vec<anyhow::Error>,
+}
+
+/// Visits the files of `directory`, or of the default ones, and returns the problems. Totals come
+/// first, so that they lack the counts of every process that is visited, ended or not.
+pub fn walk(
+    directory: Option<&Path>,
+    is_wanted: &dyn Fn(&CStr) -> bool,
+    visit: &mut dyn FnMut(Entry) -> Result<()>,
+) -> Result<Vec<anyhow::Error>> {
+    let mut walk = Walk {
+        is_wanted,
+        visit,
+        problems: Vec::new(),
+    };
+    match directory {
+        Some(path) => walk.add_directory(path, None)?,
+        None => {
+            let viewer = rustix::process::geteuid().as_raw();
+            walk.add_defaults(Path::new(directory::DEFAULT_PARENT), viewer)?;
+        }
+    }
+    Ok(walk.problems)
+}
+
+impl Walk<'_> {
     /// Root sees every user's directory, and anyone else their own.
-    fn add_defaults(&mut self, parent: &Path, viewer: u32, search: &Search<'_>) -> Result<()> {
+    fn add_defaults(&mut self, parent: &Path, viewer: u32) -> Result<()> {
         let cannot_list = || format!("cannot list {parent:?}");
         for entry in fs::read_dir(parent).with_context(cannot_list)? {
             let entry = entry.with_context(cannot_list)?;
             let user = entry.file_name().to_str().and_then(directory::user_of);
             if user.is_some_and(|user| viewer == 0 || viewer == user) {
-                let added = self.add_directory(&entry.path(), user, search);
+                let added = self.add_directory(&entry.path(), user);
                 self.problems.extend(added.err());
             }
         }
@@ -82,28 +121,26 @@ impl Found {
     }
 
     /// `user` is whose default directory this is, if it is one.
-    fn add_directory(&mut self, path: &Path, user: Option<u32>, search: &Search<'_>) -> Result<()> {
+    fn add_directory(&mut self, path: &Path, user: Option<u32>) -> Result<()> {
         let cannot_read = || format!("cannot read the stats directory {path:?}");
         let Some(mut dir) = open_directory(path, user).with_context(cannot_read)? else {
             return Ok(());
         };
-        while let Some(entry) = dir.read().transpose().with_context(cannot_read)? {
-            let name = entry.file_name();
-            let Some(pid) = directory::pid_of(name) else {
-                continue;
-            };
+        let names = dir.by_ref().map(|entry| Ok(entry?.file_name().to_owned()));
+        let mut names = names
+            .collect::<Result<Vec<_>>>()
+            .with_context(cannot_read)?;
+        names.retain(|name| directory::pid_of(name).is_some() || directory::is_totals(name));
+        names.sort_by_cached_key(|name| !directory::is_totals(name));
+        for name in &names {
+            let path = path.join(&*name.to_string_lossy());
             // Opened whether it is wanted or not, because that is what cleans up.
-            let file = open_if_live(dir.fd()?, name);
-            if !search.selection.has_pid(pid) {
-                continue;
-            }
-            match file.and_then(|file| file.as_ref().map_or(Ok(None), |file| search.read(file))) {
-                Ok(process) => self.processes.extend(process),
-                Err(error) => {
-                    let path = path.join(&*name.to_string_lossy());
-                    (self.problems).push(error.context(format!("skipped {path:?}")));
-                }
-            }
+            let visited = match open(dir.fd()?, name, &path) {
+                _ if !(self.is_wanted)(name) => continue,
+                opened => opened.and_then(|entry| entry.map_or(Ok(()), &mut *self.visit)),
+            };
+            self.problems
+                .extend(visited.with_context(|| format!("skipped {path:?}")).err());
         }
         Ok(())
     }
@@ -124,10 +161,14 @@ fn open_directory(path: &Path, user: Option<u32>) -> Result<Option<Dir>> {
     Ok(Some(Dir::new(fd)?))
 }
 
-fn open_if_live(dir: BorrowedFd<'_>, name: &CStr) -> Result<Option<File>> {
+fn open(dir: BorrowedFd<'_>, name: &CStr, path: &Path) -> Result<Option<Entry>> {
     let live = rustix::fs::openat(dir, name, OPEN_UNTRUSTED, Mode::empty()).and_then(|file| {
-        let abandoned = directory::remove_if_abandoned(dir, name, file.as_fd())?;
-        Ok((!abandoned).then(|| File::from(file)))
+        Ok(Some(Entry {
+            path: path.into(),
+            is_totals: directory::is_totals(name),
+            is_live: !directory::remove_if_abandoned(dir, name, file.as_fd())?,
+            file: file.into(),
+        }))
     });
     match live {
         // Its process has just ended.
@@ -148,10 +189,12 @@ mod tests {
     }
 
     fn problems(parent: &Path, viewer: u32) -> Vec<String> {
-        let mut found = Found::default();
-        found
-            .add_defaults(parent, viewer, &Search::new(None, &Selection::default()))
-            .unwrap();
+        let mut found = Walk {
+            is_wanted: &|_| true,
+            visit: &mut |_| Ok(()),
+            problems: Vec::new(),
+        };
+        found.add_defaults(parent, viewer).unwrap();
         let problems = found.problems.iter();
         problems.map(|problem| format!("{problem:#}")).collect()
     }
@@ -161,7 +204,7 @@ mod tests {
         let me = rustix::process::geteuid().as_raw();
         let parent = tempfile::tempdir().unwrap();
         let mine = parent.path().join(default_name(me));
-        let abandoned = mine.join(directory::file_name(1, 1));
+        let abandoned = mine.join(directory::FileId::default().stats_name());
         fs::create_dir(&mine).unwrap();
         for (viewer, looks) in [(me + 1, false), (me, true), (0, true)] {
             fs::write(&abandoned, "").unwrap();
@@ -175,7 +218,7 @@ mod tests {
         let me = rustix::process::geteuid().as_raw();
         let parent = tempfile::tempdir().unwrap();
         let squatted = parent.path().join(default_name(me + 1));
-        let file = squatted.join(directory::file_name(1, 1));
+        let file = squatted.join(directory::FileId::default().stats_name());
         fs::create_dir(&squatted).unwrap();
         fs::write(&file, "").unwrap();
         symlink(&squatted, parent.path().join(default_name(me))).unwrap();

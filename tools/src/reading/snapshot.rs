@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 use sockaccel_core::stats::SocketCounter::{self, *};
+use sockaccel_core::stats::directory::FileId;
 use sockaccel_core::stats::{Counter, Path, ProcessCounter, Reason, RingCounter, WaitCounter};
 
 #[derive(Clone, Default, Serialize)]
@@ -13,6 +14,7 @@ pub struct Process {
     pub pid: u32,
     pub uid: u32,
     pub command: String,
+    pub hostname: String,
     #[serde(flatten)]
     pub counters: Counters<ProcessCounter>,
     pub unlisted: u64,
@@ -27,6 +29,10 @@ pub struct Process {
     /// The device and inode of its file. A pid can be used again, and survives an exec.
     #[serde(skip)]
     pub file: (u64, u64),
+    #[serde(skip)]
+    pub nonce: u64,
+    #[serde(skip)]
+    pub program: FileId,
     /// The closed sockets, by outcome. Zeroing leaves these alone.
     #[serde(skip)]
     pub tallies: Vec<(u64, Socket)>,

@@ -111,7 +111,7 @@ fn noise_behind_a_sound_header_is_shown_without_a_crash() {
     let views = ["summary", "calls", "full", "netstat"].map(|view| format!("--view={view}"));
     let others = [
         "--report",
-        "--prometheus",
+        "--prometheus --detailed",
         "--zero",
         "--json",
         "-ri0.01 -c1",

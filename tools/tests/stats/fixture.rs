@@ -101,7 +101,8 @@ impl StatsDir {
     /// Where a stats file of `pid` could be.
     pub fn path_for(&self, pid: u32) -> PathBuf {
         fs::create_dir_all(&self.path).unwrap();
-        self.path.join(directory::file_name(pid, 0))
+        self.path
+            .join(directory::FileId { pid, nonce: 0 }.stats_name())
     }
 
     /// Makes a file that counts as a live process's for as long as the result is kept.
@@ -165,6 +166,7 @@ pub fn blank_file(pid: u32, records: usize, record_words: usize) -> Vec<u64> {
     words[header::RECORD_BYTES] = (record_words * WORD_BYTES) as u64;
     words[header::FILE_BYTES] = (words.len() * WORD_BYTES) as u64;
     words[header::PID] = pid.into();
+    words[header::PROGRAM.start] = pid.into();
     words
 }
 

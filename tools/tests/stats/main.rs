@@ -5,6 +5,7 @@ mod damage;
 mod files;
 mod fixture;
 mod output;
+mod reasons;
 #[path = "../../../tests/src/skipping.rs"]
 mod skipping;
 mod views;

@@ -152,7 +152,7 @@ fn a_name_with_quotes_and_escape_codes_stays_text() {
     let shown = r#"a\"b\\\u{1b}[2J\n\u{9b}1m\u{7f}\u{202e}é (pid"#;
     assert!(view.starts_with(shown), "{view:?}");
     let metrics = dir.run(&["--prometheus"]).stdout;
-    let label = r#"command="a\"b\\\\u{1b}[2J\n\\u{9b}1m\\u{7f}\\u{202e}é"}"#;
+    let label = r#"command="a\"b\\\\u{1b}[2J\n\\u{9b}1m\\u{7f}\\u{202e}é","#;
     assert!(metrics.contains(label), "{metrics}");
     for format in ["--report", "--prometheus", "-vnetstat", "-vfull", "--zero"] {
         let printed = dir.run(&[format]);

@@ -148,7 +148,7 @@ fn processes_are_selected_by_name_and_sockets_by_descriptor() {
 fn prometheus_gets_each_metric_once_with_its_samples_together() {
     let (script, dir) = (Script::new(receiver), StatsDir::new());
     let _publishers = [script.start(&dir), script.start(&dir)];
-    let text = dir.run(&["--prometheus"]).stdout;
+    let text = dir.run(&["--prometheus", "--detailed"]).stdout;
     let (mut seen, mut metric) = (HashSet::new(), "");
     for line in text.lines() {
         let (series, value) = line.rsplit_once(' ').unwrap();
@@ -175,7 +175,10 @@ fn prometheus_gets_each_metric_once_with_its_samples_together() {
     for (metric, ending) in [
         ("socket_ring_bytes_received_total", r#"fd="5"} 800"#),
         ("process_sockets_ring_bytes_received_total", "} 800"),
-        ("socket_info", r#"path="kernel",reason="shared_port"} 1"#),
+        (
+            "socket_info",
+            r#"path="kernel",reason="shared_port",cause=""} 1"#,
+        ),
         ("ring_sinks", r#"interface="eth0"} 2"#),
         ("wait_set_spin_hits_total", r#"fd="4"} 3"#),
         ("group_members", r#"group="239.1.1.1"} 2"#),
