@@ -47,48 +47,10 @@ static void check_outer_wait(struct flow flow, int inner, task *wait, int outer)
     note_wait(inner, 0);
 }
 
-static void wait_in_select(int fd, intptr_t unused UNUSED) {
-    fd_set readable = {0};
-    FD_SET(fd, &readable);
-    SHOW(select(fd + 1, &readable, NULL, NULL, &(struct timeval){PATIENCE_MS / 1000, 0}));
-}
-
-SCENARIO(set_inside_a_set, LOOPBACK | NICS) {
-    struct flow flow = loaded_flow();
-    int inner = set_of(flow.fd, EPOLLIN);
-    check_outer_wait(flow, inner, wait_in_set, set_of(inner, EPOLLIN));
-}
-
-SCENARIO(added_to_a_set_that_is_already_nested, LOOPBACK | NICS) {
-    struct flow flow = loaded_flow();
-    int inner = MUST(epoll_create1(0)), outer = set_of(inner, EPOLLIN);
-    watch(inner, EPOLL_CTL_ADD, flow.fd, EPOLLIN, 'i');
-    check_outer_wait(flow, inner, wait_in_set, outer);
-}
-
-SCENARIO(set_inside_poll, LOOPBACK | NICS | RDMA) {
-    struct flow flow = loaded_flow();
-    int set = set_of(flow.fd, EPOLLIN);
-    check_outer_wait(flow, set, wait_in_poll, set);
-}
-
-SCENARIO(set_inside_select, LOOPBACK | NICS) {
-    struct flow flow = loaded_flow();
-    int set = set_of(flow.fd, EPOLLIN);
-    check_outer_wait(flow, set, wait_in_select, set);
-}
-
 SCENARIO(duplicate_of_a_set, LOOPBACK | NICS) {
     struct flow flow = loaded_flow();
     int set = set_of(flow.fd, EPOLLIN);
     check_outer_wait(flow, set, wait_in_set, MUST(dup(set)));
-}
-
-SCENARIO(exclusive, LOOPBACK | NICS) {
-    struct flow flow = loaded_flow();
-    int set = set_of(flow.fd, EPOLLIN | EPOLLEXCLUSIVE);
-    SHOW(epoll_ctl(set, EPOLL_CTL_MOD, flow.fd, &(struct epoll_event){EPOLLIN, {0}}));
-    check_outer_wait(flow, set, wait_in_set, set);
 }
 
 SCENARIO(duplicate_keeps_a_closed_descriptor_registered, LOOPBACK | NICS) {

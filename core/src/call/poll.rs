@@ -64,7 +64,7 @@ impl Drop for Delegation {
     }
 }
 
-/// Answers `question`, or has `call`, the program's own, do it if nothing in it is borrowed.
+/// Answers `question`, or has `call`, the program's own, do it if it names no borrowed flow and no set.
 #[inline]
 pub fn run<Q: Question>(
     question: &mut Q,
@@ -79,9 +79,9 @@ pub fn run<Q: Question>(
     let mut delegation = Delegation(Readers::new());
     let outcome = side_stack::run(&guard, || {
         let mut surveyed = survey(question);
-        if !surveyed.0.is_worth_spinning() {
+        service::start_if_wanted(&guard, &DUTIES);
+        if surveyed.0.is_for_kernel() {
             delegation.0 = surveyed.1;
-            service::start_if_wanted(&guard, &DUTIES);
             return None;
         }
         Some(wait_for_answer(&guard, question, &mut surveyed, timeout))
@@ -132,7 +132,12 @@ fn survey<Q: Question>(question: &Q) -> (WatchList, Readers) {
             socket = socket.and_then(socket::await_returning_bytes);
         }
         let Some(mut socket) = socket else {
-            epoll::control::expose(entry.fd);
+            // A set is never anything but readable.
+            if entry.events as Events & READABLE != 0
+                && let Some(set) = epoll::control::as_inner(entry.fd)
+            {
+                list.watch_set(set);
+            }
             list.add(entry);
             continue;
         };

@@ -2,12 +2,13 @@
 
 use std::ffi::c_int;
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 
 use super::member::{Interest, Token};
 use super::set::{EpollSet, Privacy, SET_AT, SETS};
-use crate::fd::{Handle, Locked};
+use crate::fd::{self, Handle, Locked};
 use crate::handover::{Release, Retry, Unread};
 use crate::socket::{self, SOCKET_AT, SOCKETS, Socket};
 use crate::stats::Reason;
@@ -15,6 +16,9 @@ use crate::sys::fork_family::Users;
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::poll::EpollEvent;
 use crate::sys::{Errno, Result, side_stack};
+
+/// Between looks at a set that is readable only because threads are being evicted from it.
+const EVICTION_GAP: Duration = Duration::from_micros(50);
 
 /// For a socket that a set will watch through the kernel alone. What a stream leaves on the ring
 /// keeps its member, and a datagram socket's cannot wait for a sender.
@@ -43,6 +47,9 @@ pub fn run(
         (EPOLL_CTL_ADD | EPOLL_CTL_MOD, Some(event)) => Interest(event),
         _ => return call(),
     };
+    if interest.is_invalid(operation) {
+        return call();
+    }
     at_once(fds, operation, interest)
         .unwrap_or_else(|| side_stack::run(guard, || with_review(fds, operation, interest, call)))
 }
@@ -50,9 +57,7 @@ pub fn run(
 /// Changes a member, if nobody else has to know. Many event loops do that for each request.
 #[inline]
 fn at_once([set_fd, fd]: [RawFd; 2], operation: c_int, interest: Interest) -> Option<Result<()>> {
-    let mut socket = SOCKET_AT
-        .lock(fd)
-        .filter(|it| it.is_steady() && !interest.is_exclusive())?;
+    let mut socket = SOCKET_AT.lock(fd).filter(|it| it.is_steady())?;
     let (base, set) = (socket.base(), SET_AT.lock(set_fd)?);
     let is_unshared = set.privacy == Privacy::Private
         && (set.users.is_none() || !set.is_unsettled() && !base.must_mark_registration_edit());
@@ -68,15 +73,15 @@ fn with_review(
     interest: Interest,
     call: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    review_users(set_fd);
+    if let Some(set) = SET_AT.lock(set_fd) { review_users(set); }
     let set = (SET_AT.lock(set_fd)).map(|set| (set.handle(), set.privacy, set.users.is_some()));
     let Some(mut socket) = socket::in_use(fd) else {
-        return call().inspect(|()| expose(fd));
+        return change_nested([set_fd, fd], operation, call);
     };
     if set.is_some_and(|(_, _, is_forked)| is_forked) && !socket.base().mark_registration_edit() {
         socket.give_back(Release::for_good(Reason::OutOfResources, Unread::Keep));
     }
-    let retry = match set.filter(|_| !interest.is_exclusive()) {
+    let retry = match set {
         Some((_, Privacy::Private, _)) => None,
         Some((_, Privacy::Shared, _)) => socket.base().link().map(|_| Retry::Later),
         _ => Some(Retry::Never),
@@ -111,7 +116,7 @@ fn change(
     let is_lifted = given_back.is_none() || base.is_borrowed();
     let link = base.link().filter(|_| is_lifted).cloned();
     // Another thread would take its event from the kernel, and a second one from the member.
-    let is_muted = link.is_some() && operation != EPOLL_CTL_DEL && !interest.is_exclusive();
+    let is_muted = link.is_some() && operation != EPOLL_CTL_DEL;
     let muted = is_muted.then(|| Token::NOBODY.event(0));
     (base.registrations).change(place, operation, (interest, muted), call)?;
     if operation == EPOLL_CTL_DEL || base.is_kernel_only() && base.link().is_none() {
@@ -124,27 +129,96 @@ fn change(
     Ok(())
 }
 
-/// Called when the set `fd`, if it is one, can be waited on other than through our epoll_wait.
-pub fn expose(fd: RawFd) {
-    let set = SET_AT.lock(fd);
-    let Some(mut set) = set.filter(|set| set.privacy != Privacy::Exposed) else {
-        return;
+/// epoll_ctl for `fd`, which is no socket of ours and may be a set.
+fn change_nested(
+    [outer_fd, fd]: [RawFd; 2],
+    operation: c_int,
+    call: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let Some((inner, is_forked)) = as_inner(fd).and_then(|inner| {
+        let is_forked = inner.lock()?.users.is_some();
+        Some((inner, is_forked))
+    }) else {
+        return call();
     };
-    set.privacy = Privacy::Exposed;
-    set.users.iter_mut().for_each(Users::take_news);
-    withdraw_members(set);
+    forget_closed_sets(outer_fd);
+    let mut outer = SET_AT.lock(outer_fd);
+    call()?;
+    let is_private = outer.as_mut().is_some_and(|outer| outer.check_private());
+    let is_shared_edit = is_forked && outer.as_ref().is_some_and(|outer| outer.users.is_some());
+    match (&mut outer, operation) {
+        (Some(outer), EPOLL_CTL_DEL) => outer.unnest(|known| known == (inner, fd)),
+        (Some(outer), EPOLL_CTL_ADD) if is_private => outer.nest((inner, fd)),
+        _ => {}
+    }
+    drop(outer);
+    if operation == EPOLL_CTL_ADD
+        && (!is_private || is_shared_edit)
+        && let Some(mut inner) = inner.lock()
+    {
+        // The others that have it do not know where it is nested now, even once we have ended.
+        inner.users.iter_mut().for_each(Users::join_for_good);
+        expose_set(inner);
+    }
+    Ok(())
+}
+
+/// The kernel drops a nested set when that is closed.
+fn forget_closed_sets(outer_fd: RawFd) {
+    let mut closed = (SET_AT.lock(outer_fd)).map_or_else(Default::default, |set| set.inner_sets());
+    closed.retain(|set| set.lock().is_none());
+    if let Some(mut outer) = SET_AT.lock(outer_fd) {
+        outer.unnest(|(set, _)| closed.contains(&set));
+    }
+}
+
+/// Called before `fd` is polled or nested. Gives it if it is a set that can have members.
+#[inline]
+pub fn as_inner(fd: RawFd) -> Option<Handle<EpollSet>> {
+    review_users(SET_AT.lock(fd)?);
+    let mut set = (SET_AT.lock(fd)).filter(|set| set.privacy != Privacy::Exposed)?;
+    set.become_inner();
+    while set.is_evicting() {
+        set = fd::pause(set, EVICTION_GAP)?;
+        set.end_eviction_if_over();
+    }
+    Some(set.handle())
+}
+
+/// Called when the set `fd`, if it is one, can be waited on where no hook of ours sees it.
+pub fn expose(fd: RawFd) {
+    if let Some(set) = SET_AT.lock(fd) { expose_set(set); }
+}
+
+fn expose_set(mut set: Locked<EpollSet>) {
+    if std::mem::replace(&mut set.privacy, Privacy::Exposed) != Privacy::Exposed {
+        set.users.iter_mut().for_each(Users::take_news);
+        let handle = set.handle();
+        withdraw_members(set);
+        if let Some(set) = handle.lock() { expose_inner_sets(set); }
+    }
+}
+
+/// Whoever else waits on `outer` does not watch their rings.
+fn expose_inner_sets(mut outer: Locked<EpollSet>) {
+    let inner = outer.inner_sets();
+    outer.unnest(|_| true);
+    drop(outer);
+    for set in inner {
+        if let Some(set) = set.lock() { expose_set(set); }
+    }
 }
 
 /// Called before we stop seeing any call.
 pub fn expose_all() {
     let sets: Vec<RawFd> = SETS.each().map(|set| set.fd()).collect();
     for fd in sets {
-        review_users(fd);
+        if let Some(set) = SET_AT.lock(fd) { review_users(set); }
         expose(fd);
     }
 }
 
-fn withdraw_members(set: Locked<EpollSet>) {
+pub(super) fn withdraw_members(set: Locked<EpollSet>) {
     let handle = set.handle();
     drop(set);
     let is_member = |socket: &mut Socket| socket.base().registrations.are_in(handle);
@@ -157,14 +231,13 @@ fn withdraw_members(set: Locked<EpollSet>) {
     }
 }
 
-/// Called before each use of the set `fd`. While two processes use one, it has no user-level half.
-pub(super) fn review_users(fd: RawFd) {
-    let Some(mut set) = SET_AT.lock(fd).filter(|set| set.is_unsettled()) else {
+/// Called before each use of a set. While two processes use one, it has no user-level half.
+pub(super) fn review_users(mut set: Locked<EpollSet>) {
+    if !set.is_unsettled() {
         return;
-    };
+    }
     let Some(users) = &mut set.users else {
-        drop(set);
-        return expose(fd);
+        return expose_set(set);
     };
     users.take_news();
     if set.privacy == Privacy::Exposed || set.check_private() {
@@ -173,7 +246,9 @@ pub(super) fn review_users(fd: RawFd) {
     set.privacy = Privacy::Shared;
     let handle = set.handle();
     withdraw_members(set);
-    if let Some(mut set) = handle.lock() {
-        set.check_private();
+    if let Some(mut set) = handle.lock()
+        && !set.check_private()
+    {
+        expose_inner_sets(set);
     }
 }

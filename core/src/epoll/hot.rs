@@ -76,17 +76,35 @@ impl Hot {
         )
     }
 
+    fn idle_limit(&self) -> u32 {
+        match self.queue.len() {
+            ..=CROWD => IDLE_PASSES,
+            _ => IDLE_PASSES_IN_A_CROWD,
+        }
+    }
+
+    /// A pass that reports nothing. Gives `None` if no member is ready, and otherwise whether any
+    /// is news to the set's ready flag.
+    pub fn flag(&mut self, (members, slot): Members<'_>) -> Option<bool> {
+        let (idle_limit, before, mut has_news) = (self.idle_limit(), self.len(), None);
+        self.queue.retain(|&index| {
+            let member = &mut members[index];
+            has_news = has_news.max(member.flag());
+            member.idle_passes < idle_limit || !member.cool(slot)
+        });
+        if self.len() != before {
+            self.left_over = 0;
+        }
+        has_news
+    }
+
     pub fn harvest_several(
         &mut self,
         (members, slot): Members<'_>,
         events: &mut [EpollEvent],
         began: Cycle,
     ) -> usize {
-        let idle_limit = match self.queue.len() {
-            ..=CROWD => IDLE_PASSES,
-            _ => IDLE_PASSES_IN_A_CROWD,
-        };
-        let mut count = 0;
+        let (idle_limit, mut count) = (self.idle_limit(), 0);
         self.ready.clear();
         for _ in 0..self.queue.len() {
             let has_room = count < events.len();

@@ -4,14 +4,20 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use super::echo::{Echo, Snapshot};
+use crate::ring::FlowOwner;
 use crate::shm::WaiterSlot;
 use crate::socket::AnyLink;
+use crate::sys::Result;
 use crate::sys::clock::Cycle;
 use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::poll::{ANY, BROKEN, EpollEvent, Events, READABLE, WRITABLE};
+use crate::sys::poll::{ANY, BROKEN, EpollEvent, Events, READABLE, WRITABLE, epoll_control};
 
 const EDGE: Events = libc::EPOLLET as Events;
 const ONE_SHOT: Events = libc::EPOLLONESHOT as Events;
+const EXCLUSIVE: Events = libc::EPOLLEXCLUSIVE as Events;
+/// All that Linux allows in an exclusive registration.
+const WITH_EXCLUSIVE: Events =
+    (libc::EPOLLIN | libc::EPOLLOUT | libc::EPOLLWAKEUP) as Events | BROKEN | EDGE | EXCLUSIVE;
 
 /// What the program asked of epoll_ctl.
 #[derive(Clone, Copy)]
@@ -29,7 +35,13 @@ impl Interest {
 
     /// The kernel does not let an exclusive registration be modified.
     pub fn is_exclusive(self) -> bool {
-        self.has(libc::EPOLLEXCLUSIVE as Events)
+        self.has(EXCLUSIVE)
+    }
+
+    /// Whether the kernel refuses it, whatever the set holds.
+    #[inline]
+    pub fn is_invalid(self, operation: i32) -> bool {
+        self.is_exclusive() && (operation == libc::EPOLL_CTL_MOD || self.has(!WITH_EXCLUSIVE))
     }
 }
 
@@ -41,6 +53,7 @@ impl Token {
     pub const EVICTOR: Self = Self((1 << 24) - 1);
     /// Of a registration that is about to be lifted.
     pub const NOBODY: Self = Self((1 << 24) - 2);
+    pub const READY_FLAG: Self = Self((1 << 24) - 3);
     /// The low 40 bits of every token. Programs always set the low half of their data, and this
     /// one is neither a descriptor nor an aligned pointer.
     const MARK: u64 = 0x5A_C3A5_9E71;
@@ -58,8 +71,8 @@ impl Token {
     }
 
     /// The kernel registration of the member with this token.
-    pub fn watch(self) -> EpollEvent {
-        self.event(ANY | EDGE)
+    pub fn watch(self, events: Events) -> EpollEvent {
+        self.event(events | EDGE)
     }
 }
 
@@ -80,6 +93,16 @@ pub(super) struct Report {
     congestions: u64,
 }
 
+/// What a member of an inner set leaves the watchdog to do, other than for its input.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Outlook {
+    Settled,
+    /// It may turn ready with no arrival, or has, and a wait of ours may yet notice.
+    Open,
+    /// It is ready, and no wait of ours has come by since the last visit.
+    Overlooked,
+}
+
 pub(super) struct Member {
     pub link: Arc<AnyLink>,
     pub status: Status,
@@ -98,6 +121,12 @@ pub(super) struct Member {
     was_put_off: bool,
     /// The kernel socket as of the last report, if the ring had ended by then.
     reported: Option<Snapshot>,
+    /// What its token watches, if it is in the kernel's set.
+    watched: Option<Events>,
+    /// What the set's ready flag was last raised for, while it has been ready since.
+    flagged: Option<Report>,
+    /// The set's count at the watchdog's last visit.
+    looks_seen: u32,
 }
 
 impl Member {
@@ -116,11 +145,17 @@ impl Member {
             not_before: Cycle::default(),
             was_put_off: false,
             reported: None,
+            watched: Some(ANY),
+            flagged: None,
+            looks_seen: 0,
         }
     }
 
     /// As on Linux, whatever is ready when a registration is changed counts as an edge.
     pub fn rearm(&mut self, interest: Interest) {
+        if self.status != Status::Armed || self.interest.has(EDGE) {
+            self.flagged = None;
+        }
         (self.status, self.interest, self.edges) = (Status::Armed, interest, Events::MAX);
         (self.not_before, self.reported) = (Cycle::now(), None);
     }
@@ -129,7 +164,7 @@ impl Member {
     pub fn relink(&mut self, link: Arc<AnyLink>) -> Arc<AnyLink> {
         // The new link counts arrivals its own way, and may show an error.
         self.edges |= READABLE | BROKEN;
-        self.reported = None;
+        (self.reported, self.flagged) = (None, None);
         std::mem::replace(&mut self.link, link)
     }
 
@@ -271,6 +306,89 @@ impl Member {
             self.link.arm(self.interest.0.events & !unchanging, slot);
         }
         self.is_hot = self.is_due();
+        self.flagged.take_if(|_| !self.is_hot);
         !self.is_hot
+    }
+}
+
+/// In an inner set.
+impl Member {
+    /// Any token makes the kernel's set readable, so it may watch only what would be reported.
+    fn exact_watch(&self) -> Option<Events> {
+        let events = self.link.kernel_share(self.interest.0.events & ANY);
+        (self.status == Status::Armed).then_some(events)
+    }
+
+    fn note_watch(&mut self, watch: Option<Events>) {
+        let before = std::mem::replace(&mut self.watched, watch);
+        // An edge of the token's that was not taken yet goes with it.
+        self.edges |= before.unwrap_or(0) & !watch.unwrap_or(0) & WRITABLE;
+        self.kernel_is_eventful = true;
+    }
+
+    /// What a new member's token is to watch.
+    pub fn first_watch(&mut self, is_inner: bool) -> Events {
+        if is_inner {
+            self.note_watch(self.exact_watch().or(Some(0)));
+        }
+        self.watched.unwrap_or(0)
+    }
+
+    /// Follows a change. Only arming it again can fail.
+    pub fn rewatch(&mut self, set: RawFd, token: Token) -> Result<()> {
+        let watch = self.exact_watch();
+        let operation = match (self.watched, watch) {
+            (watched, _) if watched == watch => return Ok(()),
+            (None, _) => libc::EPOLL_CTL_ADD,
+            // Otherwise it would still have errors to report.
+            (_, None) => libc::EPOLL_CTL_DEL,
+            _ => libc::EPOLL_CTL_MOD,
+        };
+        let event = token.watch(watch.unwrap_or(0));
+        epoll_control(set, operation, self.kernel.0, event)?;
+        self.note_watch(watch);
+        Ok(())
+    }
+
+    /// Whether Linux would have woken the set's own waiters since the flag was raised for it.
+    fn is_news(&self, now: Report) -> bool {
+        self.flagged.is_none_or(|then| {
+            now.events & !then.events != 0
+                || now.events & READABLE != 0 && now.arrivals != then.arrivals
+                || now.events & WRITABLE != 0 && now.congestions != then.congestions
+        })
+    }
+
+    /// Gives `None` unless it is ready, and otherwise whether that is news.
+    pub fn flag(&mut self) -> Option<bool> {
+        let report = self.look();
+        let is_news = report.map(|report| self.is_news(report));
+        self.flagged = report;
+        is_news
+    }
+
+    pub fn has_news(&mut self) -> bool {
+        self.look().is_some_and(|report| self.is_news(report))
+    }
+
+    /// The set may be waited on where no hook is, and then nobody raises the flag. Input stirs the
+    /// flow by itself.
+    pub fn call_watchdog(&self) {
+        if self.interest.has(WRITABLE) || self.kernel_is_eventful {
+            self.link.sink.on_stir();
+        }
+    }
+
+    /// `looks` counts the waits of ours that have seen to the set.
+    pub fn outlook(&mut self, looks: u32, is_slept_on: bool) -> Outlook {
+        let was_looked_at = std::mem::replace(&mut self.looks_seen, looks) != looks;
+        let room = self.interest.0.events & WRITABLE & !self.link.kernel_share(WRITABLE);
+        let awaits_room = self.link.ring_events(room, 0, self.kernel) & room != room;
+        match self.has_news() {
+            true if !was_looked_at && !is_slept_on => Outlook::Overlooked,
+            true => Outlook::Open,
+            false if awaits_room && self.status == Status::Armed => Outlook::Open,
+            false => Outlook::Settled,
+        }
     }
 }

@@ -4,10 +4,13 @@
 pub mod control;
 mod echo;
 mod hot;
+pub(crate) mod inner;
 mod member;
+mod ready_flag;
 mod registration;
 pub mod set;
 pub mod wait;
 
+pub use member::Outlook;
 pub use registration::Registrations;
 pub use set::{EpollSet, SET_AT, SETS};

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 use smallvec::SmallVec;
 
-use super::member::{Interest, Status, Token};
+use super::member::{Interest, Member, Outlook, Status, Token};
 use super::set::EpollSet;
 use crate::fd::{Handle, Locked};
 use crate::handover::Backlog;
@@ -36,10 +36,6 @@ struct Registration {
 impl Registration {
     /// Fails with EAGAIN for a one-shot whose state cannot be learnt now.
     fn lift(&mut self, link: &Arc<AnyLink>, is_rearmed: bool) -> Result<()> {
-        let operation = match self.place {
-            Place::Withheld => EPOLL_CTL_ADD,
-            _ => EPOLL_CTL_MOD,
-        };
         // The sink learns of the member before anyone can arm it.
         let mut members = lock(&link.sink.members);
         let Some(mut set) = self.set.lock() else {
@@ -51,17 +47,32 @@ impl Registration {
             }
             place => place == Place::Withheld,
         };
-        let watch = Token(set.members.vacant_key()).watch();
-        epoll_control(set.fd(), operation, self.fd, watch)?;
-        let index = set.add_member(Arc::clone(link), self.fd, self.interest);
+        let mut member = Member::new(Arc::clone(link), self.fd, self.interest);
         if is_rearmed {
-            set.members[index].rearm(self.interest);
+            member.rearm(self.interest);
         } else if has_fired {
-            set.members[index].status = Status::Fired;
+            member.status = Status::Fired;
         }
+        let watch = Token(set.members.vacant_key()).watch(member.first_watch(set.is_inner()));
+        match self.place {
+            Place::Withheld => epoll_control(set.fd(), EPOLL_CTL_ADD, self.fd, watch)?,
+            _ => self.replace(&set, watch)?,
+        }
+        let index = set.add_member(member, self.fd);
         members.push((self.set, index));
         self.place = Place::Lifted(index);
         Ok(())
+    }
+
+    /// Changes what the kernel has. A token is never exclusive: Linux promises only that at least
+    /// one waiter wakes.
+    fn replace(&self, set: &EpollSet, event: EpollEvent) -> Result<()> {
+        let control = |operation, event| epoll_control(set.fd(), operation, self.fd, event);
+        if !self.interest.is_exclusive() {
+            return control(EPOLL_CTL_MOD, event);
+        }
+        control(EPOLL_CTL_DEL, event)?;
+        control(EPOLL_CTL_ADD, event).inspect_err(|_| _ = control(EPOLL_CTL_ADD, self.interest.0))
     }
 
     /// The answer holds while the set stays locked and no thread is in the kernel's epoll_wait.
@@ -80,16 +91,17 @@ impl Registration {
         };
         // A forked child has no members, and takes the registration as it was asked for.
         let status = set.remove_member(index).unwrap_or(Status::Armed);
-        let (operation, place) = match status {
-            Status::Armed => (EPOLL_CTL_MOD, Place::Kernel),
-            Status::Fired | Status::Deleted => (EPOLL_CTL_DEL, Place::Withheld),
-        };
-        let _ = epoll_control(set.fd(), operation, self.fd, self.interest.0);
-        self.place = place;
+        if status == Status::Armed {
+            let _ = self.replace(&set, self.interest.0);
+            self.place = Place::Kernel;
+        } else {
+            let _ = epoll_control(set.fd(), EPOLL_CTL_DEL, self.fd, self.interest.0);
+            self.place = Place::Withheld;
+        }
         status != Status::Deleted
     }
 
-    /// epoll_ctl on a member needs no system call.
+    /// epoll_ctl on a member needs no system call, except in an inner set.
     #[inline]
     fn control_member(
         &mut self,
@@ -98,18 +110,14 @@ impl Registration {
         operation: c_int,
         interest: Interest,
     ) -> Result<()> {
-        let member = set.members.get_mut(index).ok_or(Errno::NOENT)?;
+        let member = set.members.get(index).ok_or(Errno::NOENT)?;
         match (operation, member.status) {
-            (EPOLL_CTL_ADD, Status::Armed | Status::Fired) => return Err(Errno::EXIST),
-            (EPOLL_CTL_MOD | EPOLL_CTL_DEL, Status::Deleted) => return Err(Errno::NOENT),
-            (EPOLL_CTL_DEL, _) => member.status = Status::Deleted,
-            _ => {
-                self.interest = interest;
-                member.rearm(interest);
-                set.mark_hot(index);
-            }
+            (EPOLL_CTL_ADD, Status::Armed | Status::Fired) => Err(Errno::EXIST),
+            (EPOLL_CTL_MOD | EPOLL_CTL_DEL, Status::Deleted) => Err(Errno::NOENT),
+            (EPOLL_CTL_MOD, _) if self.interest.is_exclusive() => Err(Errno::INVAL),
+            (EPOLL_CTL_DEL, _) => set.change_member(index, None),
+            _ => (set.change_member(index, Some(interest))).map(|()| self.interest = interest),
         }
-        Ok(())
     }
 }
 
@@ -189,7 +197,7 @@ impl Registrations {
         };
         let lifted = link.map_or(Ok(()), |link| registration.lift(link, true));
         if let (Err(_), Some(set)) = (lifted, set.lock()) {
-            let _ = epoll_control(set.fd(), EPOLL_CTL_MOD, fd, interest.0);
+            let _ = registration.replace(&set, interest.0);
         }
         self.0.push(registration);
         lifted
@@ -213,17 +221,32 @@ impl Registrations {
         {
             if let (Place::Lifted(index), Some(mut set)) = (known.place, known.set.lock())
                 && let is_slept_on = set.is_slept_on()
+                && let has_outer_sleeper = set.outer_sleepers > 0
                 && let Some(member) = set
                     .members
                     .get_mut(index)
                     .filter(|it| it.status != Status::Deleted)
             {
                 backlog.is_queueing = is_busy;
-                backlog.is_awaited |= is_slept_on && member.is_due();
-                backlog.has_had_edge |= is_slept_on;
+                backlog.is_awaited |=
+                    is_slept_on && member.is_due() || has_outer_sleeper && member.has_news();
+                backlog.has_had_edge |= is_slept_on || has_outer_sleeper;
             }
         }
         backlog
+    }
+
+    /// The worst among its members of inner sets.
+    pub fn outlook(&self) -> Outlook {
+        let of = |known: &Registration| {
+            let Place::Lifted(index) = known.place else {
+                return None;
+            };
+            let mut set = known.set.lock().filter(|set| set.is_inner())?;
+            let (looks, is_slept_on) = (set.looks, set.is_slept_on() || set.outer_sleepers > 0);
+            Some(set.members.get_mut(index)?.outlook(looks, is_slept_on))
+        };
+        self.0.iter().filter_map(of).fold(Outlook::Settled, Ord::max)
     }
 
     pub fn name(&self, fd: RawFd) -> bool {

@@ -9,19 +9,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use slab::Slab;
+use smallvec::SmallVec;
 
 use super::echo::Echo;
 use super::hot::Hot;
 use super::member::{Interest, Member, Status, Token};
+use super::ready_flag::ReadyFlag;
 use crate::fd::table::{self, Mark};
-use crate::fd::{Descriptors, Index, KernelCall, KernelCalls, Locked, Pool, Tenant};
+use crate::fd::{Descriptors, Handle, Index, KernelCall, KernelCalls, Locked, Pool, Tenant};
 use crate::ring::AnyRing;
 use crate::shm::{Doorbell, WaiterSlot};
 use crate::socket::AnyLink;
 use crate::stats::{WaitCounter, WaitSetStats};
+use crate::sys::Result;
 use crate::sys::clock::{Cycle, Moment};
 use crate::sys::fork_family::Users;
-use crate::sys::poll::{self, EpollEvent, WRITABLE};
+use crate::sys::poll::{self, EpollEvent, READABLE, WRITABLE};
 
 pub static SETS: Pool<EpollSet> = Pool::new();
 pub static SET_AT: Index<EpollSet> = Index::new();
@@ -30,6 +33,11 @@ pub static SET_AT: Index<EpollSet> = Index::new();
 const MOST_ECHOES: usize = 64;
 /// A thread that was counted as being in the kernel for longer has left by a jump.
 const LONGEST_EVICTION: Duration = Duration::from_millis(100);
+/// More than Linux lets sets nest. Another process can delete a set from one of ours unseen, so
+/// what we know may have circles.
+pub(super) const MOST_LEVELS: usize = 8;
+
+pub type InnerSets = SmallVec<[Handle<EpollSet>; 2]>;
 
 /// Whether a set's events reach the program only through our epoll_wait in this process.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -67,6 +75,13 @@ pub struct EpollSet {
     /// When the kernel's set was last asked, if it had nothing.
     pub kernel_was_quiet: Option<Moment>,
     pub has_been_waited_on: bool,
+    /// The sets that are nested in it, each with the number that it was added under.
+    nested: Vec<(Handle<EpollSet>, RawFd)>,
+    flag: ReadyFlag,
+    /// Threads that sleep in a wait of ours of which it is an inner set.
+    pub(super) outer_sleepers: u32,
+    /// Counts the times that a wait of ours has seen to its members.
+    pub(super) looks: u32,
     /// Present once it has had a member.
     stats: Option<WaitSetStats>,
 }
@@ -129,7 +144,8 @@ impl EpollSet {
 
     /// Called just before a fork. Holding a copy counts for nothing, as with a socket.
     pub fn prepare_to_share(&mut self) {
-        let is_in_use = self.needs_our_wait()
+        let is_in_use = self.has_members()
+            || self.expects_member
             || !self.in_kernel.is_empty()
             || !self.sleepers.is_empty()
             || self.privacy == Privacy::Exposed;
@@ -152,6 +168,10 @@ impl EpollSet {
             Some(_) if !self.has_members() && self.privacy != Privacy::Inherited => Privacy::Shared,
             _ => Privacy::Inherited,
         };
+        fresh.nested = self.nested.clone();
+        if self.is_inner() {
+            fresh.flag = ReadyFlag::Closed;
+        }
         std::mem::forget(std::mem::replace(self, fresh));
     }
 
@@ -185,14 +205,9 @@ impl EpollSet {
         self.rings.iter().map(|(ring, _)| ring)
     }
 
-    pub(super) fn add_member(
-        &mut self,
-        link: Arc<AnyLink>,
-        fd: RawFd,
-        interest: Interest,
-    ) -> usize {
-        self.count_rings(&link);
-        let index = self.members.insert(Member::new(link, fd, interest));
+    pub(super) fn add_member(&mut self, member: Member, fd: RawFd) -> usize {
+        self.count_rings(&member.link);
+        let index = self.members.insert(member);
         match self.members.len() {
             1 => {}
             2 => self
@@ -202,6 +217,7 @@ impl EpollSet {
             _ => self.members[index].link.channel.ask_for_stamps(),
         }
         self.echoes.retain(|echo| echo.fd != fd);
+        let _ = self.rewatch(index);
         self.mark_hot(index);
         self.take_over_waits();
         self.publish();
@@ -223,6 +239,10 @@ impl EpollSet {
     /// Brings threads out of the kernel's epoll_wait, and says whether all are out.
     pub(super) fn take_over_waits(&mut self) -> bool {
         self.expects_member = self.members.is_empty();
+        self.evict()
+    }
+
+    fn evict(&mut self) -> bool {
         if !self.in_kernel.is_empty() && self.evicting_since.is_none() {
             self.evicting_since = Some(Moment::now());
             self.control_evictor(libc::EPOLL_CTL_ADD);
@@ -230,10 +250,11 @@ impl EpollSet {
         self.in_kernel.is_empty()
     }
 
-    /// Whether a thread has to wait through us, and not in the kernel's epoll_wait.
+    /// Whether a thread has to wait through us, and not in the kernel's epoll_wait. Evicting it
+    /// later would make an inner set readable.
     #[inline]
     pub fn needs_our_wait(&self) -> bool {
-        self.has_members() || self.expects_member
+        self.has_members() || self.expects_member || self.has_inner_sets() || self.is_inner()
     }
 
     pub(super) fn remove_member(&mut self, index: usize) -> Option<Status> {
@@ -242,6 +263,9 @@ impl EpollSet {
             self.hot.retain(|hot| hot != index);
         }
         self.discount_rings(&member.link);
+        if !self.has_members() {
+            self.flag.close();
+        }
         self.echoes
             .extend(member.echo().filter(|_| self.echoes.len() < MOST_ECHOES));
         self.publish();
@@ -277,6 +301,20 @@ impl EpollSet {
         });
     }
 
+    /// epoll_ctl's change to a member. With no interest it is deleted.
+    #[inline]
+    pub(super) fn change_member(&mut self, index: usize, interest: Option<Interest>) -> Result<()> {
+        let member = &mut self.members[index];
+        let before = member.status;
+        match interest {
+            Some(interest) => member.rearm(interest),
+            None => member.status = Status::Deleted,
+        }
+        (self.rewatch(index)).inspect_err(|_| self.members[index].status = before)?;
+        self.mark_hot(index);
+        Ok(())
+    }
+
     /// Has a member looked at again.
     pub fn mark_hot(&mut self, index: usize) {
         if let Some(member) = self.members.get_mut(index)
@@ -285,6 +323,10 @@ impl EpollSet {
             member.idle_passes = 0;
             if !std::mem::replace(&mut member.is_hot, true) {
                 self.hot.push(index);
+            }
+            if self.is_inner() {
+                let _ = self.rewatch(index);
+                self.members[index].call_watchdog();
             }
             self.sleepers.drain(..).for_each(Doorbell::ring_own);
         }
@@ -304,6 +346,8 @@ impl EpollSet {
                     kept += 1;
                 }
                 Some(Token::EVICTOR) => self.end_eviction_if_over(),
+                // A stale one would keep the set's own waiters awake.
+                Some(Token::READY_FLAG) if self.flag.is_high() => _ = self.update_flag(),
                 Some(Token(index)) => {
                     if let Some(member) = self.members.get_mut(index) {
                         member.note_kernel_edge(event.events);
@@ -339,19 +383,25 @@ impl EpollSet {
     pub fn harvest_one(&mut self, events: &mut [EpollEvent]) -> Option<usize> {
         let has_announcements = || self.rings.iter().any(|(ring, _)| ring.has_announcements());
         (self.hot).harvest_one((&mut self.members, self.slot), events, has_announcements)
+            .inspect(|&count| self.rewatch_fired(count))
     }
 
     /// Reports ready members, in the order in which they became so, and returns how many. The pass
     /// `began` before announcements were dispatched.
     #[inline]
     pub fn harvest(&mut self, events: &mut [EpollEvent], began: Cycle) -> usize {
-        (self.hot).harvest_several((&mut self.members, self.slot), events, began)
+        let count = (self.hot).harvest_several((&mut self.members, self.slot), events, began);
+        self.rewatch_fired(count);
+        count
+    }
+
+    fn arm_members(&mut self) {
+        (self.hot).retain(|index| !self.members[index].cool(self.slot));
     }
 
     /// Arms every member and enters a sleeper, unless a member turns out to be ready.
     pub fn prepare_to_sleep(&mut self, doorbell: &Doorbell) -> bool {
-        self.hot
-            .retain(|index| !self.members[index].cool(self.slot));
+        self.arm_members();
         if self.hot.len() == 0 {
             self.sleepers.push(doorbell.number());
         }
@@ -376,7 +426,7 @@ impl EpollSet {
         self.end_eviction_if_over();
     }
 
-    fn end_eviction_if_over(&mut self) {
+    pub(super) fn end_eviction_if_over(&mut self) {
         let is_over =
             |since: &mut Moment| self.in_kernel.is_empty() || since.elapsed() > LONGEST_EVICTION;
         if self.evicting_since.take_if(is_over).is_some() {
@@ -391,5 +441,97 @@ impl EpollSet {
             let event = Token::EVICTOR.event(WRITABLE);
             let _ = poll::epoll_control(self.fd(), operation, writable.number(), event);
         }
+    }
+}
+
+/// As an outer set.
+impl EpollSet {
+    #[inline]
+    pub(super) fn has_inner_sets(&self) -> bool {
+        !self.nested.is_empty()
+    }
+
+    pub(super) fn inner_sets(&self) -> InnerSets {
+        self.nested.iter().map(|&(set, _)| set).collect()
+    }
+
+    /// Called after the kernel has added `inner` to it.
+    pub(super) fn nest(&mut self, inner: (Handle<EpollSet>, RawFd)) {
+        self.unnest(|known| known == inner);
+        self.nested.push(inner);
+        self.sleepers.drain(..).for_each(Doorbell::ring_own);
+        self.evict();
+    }
+
+    pub(super) fn unnest(&mut self, is_gone: impl Fn((Handle<EpollSet>, RawFd)) -> bool) {
+        self.nested.retain(|&known| !is_gone(known));
+    }
+}
+
+/// As an inner set.
+impl EpollSet {
+    /// Whether it is, or has been, nested or polled.
+    #[inline]
+    pub(super) fn is_inner(&self) -> bool {
+        self.flag.is_wanted()
+    }
+
+    pub(super) fn become_inner(&mut self) {
+        if !self.is_inner() {
+            self.flag = ReadyFlag::Closed;
+            for index in Vec::from_iter(self.members.iter().map(|(index, _)| index)) {
+                let _ = self.rewatch(index);
+                self.mark_hot(index);
+            }
+            self.evict();
+        }
+    }
+
+    #[inline]
+    fn rewatch(&mut self, index: usize) -> Result<()> {
+        match self.is_inner() {
+            true => self.members[index].rewatch(self.descriptors.any(), Token(index)),
+            false => Ok(()),
+        }
+    }
+
+    /// Follows a pass that has `reported` that many members.
+    #[inline(always)]
+    fn rewatch_fired(&mut self, reported: usize) {
+        if reported > 0 && self.is_inner() {
+            self.rewatch_hot();
+        }
+    }
+
+    #[inline(never)]
+    fn rewatch_hot(&mut self) {
+        for index in self.hot.iter() {
+            let _ = self.members[index].rewatch(self.descriptors.any(), Token(index));
+        }
+    }
+
+    /// Makes the flag show whether a member is ready, and says whether that has made an edge.
+    #[inline(never)]
+    pub(super) fn update_flag(&mut self) -> Result<bool> {
+        self.looks = self.looks.wrapping_add(1);
+        let has_news = self.hot.flag((&mut self.members, self.slot));
+        let is_edge = has_news.is_some_and(|has_news| has_news || !self.flag.is_high());
+        if is_edge {
+            (self.flag).raise(self.descriptors.any(), Token::READY_FLAG.event(READABLE))?;
+        } else if has_news.is_none() {
+            self.flag.lower();
+        }
+        Ok(is_edge)
+    }
+
+    pub(super) fn add_outer_sleeper(&mut self, doorbell: &Doorbell) {
+        self.outer_sleepers += 1;
+        self.arm_members();
+        self.sleepers.push(doorbell.number());
+    }
+
+    pub(super) fn remove_outer_sleeper(&mut self, doorbell: &Doorbell) {
+        self.outer_sleepers -= 1;
+        self.remove_sleeper(doorbell);
     }
 }

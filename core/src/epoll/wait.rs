@@ -3,6 +3,8 @@
 use std::os::fd::RawFd;
 
 use super::control;
+use super::inner::{self, InnerSleep, Look};
+use super::member::Token;
 use super::set::{self, EpollSet, SET_AT};
 use crate::fd::{Handle, KernelCall, Locked};
 use crate::ring::AnyRing;
@@ -28,8 +30,8 @@ pub fn run(
     };
     poll::pthread_testcancel();
     let mut set = SET_AT.lock(fd);
-    if set.take_if(|set| set.is_unsettled()).is_some() {
-        side_stack::run(&guard, || control::review_users(fd));
+    if let Some(unsettled) = set.take_if(|set| set.is_unsettled()) {
+        side_stack::run(&guard, || control::review_users(unsettled));
         set = SET_AT.lock(fd);
     }
     let Some(mut set) = set else {
@@ -113,6 +115,8 @@ struct Harvest<'a> {
     events: &'a mut [EpollEvent],
     count: usize,
     has_members: bool,
+    /// The last at its inner sets, if it has any.
+    inner: Option<Look>,
     /// Whatever it finds now counts as a hit.
     is_spinning: bool,
 }
@@ -125,6 +129,7 @@ impl<'a> Harvest<'a> {
             events,
             count: 0,
             has_members: true,
+            inner: None,
             is_spinning: false,
         }
     }
@@ -137,7 +142,7 @@ impl<'a> Harvest<'a> {
         timeout: &mut Timeout,
     ) -> Result<usize> {
         let fill = || {
-            if members_go_first && self.poll_once() {
+            if members_go_first && self.poll_members() {
                 return Ok(self.count);
             }
             let mut waiter = None;
@@ -180,6 +185,19 @@ impl<'a> Harvest<'a> {
         self.set.lock()
     }
 
+    #[inline]
+    fn poll_members(&mut self) -> bool {
+        self.set.lock().and_then(|set| self.add_members(set));
+        self.count > 0
+    }
+
+    /// Says whether the kernel has news of them.
+    #[inline(never)]
+    fn look_at_inner_sets(&mut self) -> bool {
+        let sets = self.set.lock().map(|set| set.inner_sets());
+        self.inner.insert(inner::look(&sets.unwrap_or_default())).has_news
+    }
+
     /// Adds ready members to the events so far, and says whether any may have left for the kernel.
     #[inline]
     fn add_members(&mut self, mut set: Locked<EpollSet>) -> Option<bool> {
@@ -210,25 +228,34 @@ impl<'a> Harvest<'a> {
 impl Awaited for Harvest<'_> {
     #[inline]
     fn is_worth_spinning(&self) -> bool {
-        self.has_members
+        self.has_members || self.inner.is_some_and(|look| look.has_members)
     }
 
     #[inline]
     fn poll_once(&mut self) -> bool {
-        self.set.lock().and_then(|set| self.add_members(set));
-        self.count > 0
+        self.poll_members() || self.inner.is_some() && self.look_at_inner_sets()
     }
 
     #[inline]
     fn ask_kernel(&mut self) -> Result<bool> {
+        let mut laps = 0;
         loop {
             let mut set = self.set.lock().ok_or(Errno::BADF)?;
+            if set.has_inner_sets() {
+                drop(set);
+                self.look_at_inner_sets();
+                set = self.set.lock().ok_or(Errno::BADF)?;
+            }
             let asked = Moment::now();
             let taken = poll::epoll_take(set.fd(), self.events)?;
-            set.kernel_was_quiet = (taken == 0).then_some(asked);
+            // A spin with the set locked could not watch its inner sets.
+            set.kernel_was_quiet = (taken == 0 && self.inner.is_none()).then_some(asked);
+            set.looks = set.looks.wrapping_add(1);
+            // Unlike a member's token, the ready flag comes round again.
+            laps += u32::from(taken > 0 && Token::of(self.events[0]) == Some(Token::READY_FLAG));
             self.count = set.sift(&mut self.events[..taken]);
             // Our tokens may have crowded the program's own events out.
-            if self.count == 0 && taken == self.events.len() && !set.is_evicting() {
+            if self.count == 0 && taken == self.events.len() && !set.is_evicting() && laps < 2 {
                 continue;
             }
             set.members_go_first = self.count == self.events.len();
@@ -241,19 +268,22 @@ impl Awaited for Harvest<'_> {
     fn sleep(&mut self, sleeper: &Sleeper<'_>) -> Result<()> {
         self.is_spinning = false;
         let set = self.set.lock().ok_or(Errno::BADF)?;
-        let (rings, slot) = (set.rings().cloned().collect(), set.slot);
+        let (rings, slot): (Rings, _) = (set.rings().cloned().collect(), set.slot);
         drop(set);
-        let enrolment = sleeper.enrol(rings, Some(slot));
+        let mut enrolment = sleeper.enrol(&rings, Some(slot));
         let mut set = self.set.lock().ok_or(Errno::BADF)?;
         let doorbell = sleeper.doorbell.as_ref();
-        let may_sleep = set.rings().eq(&enrolment.rings)
+        let may_sleep = set.rings().eq(&rings)
             && doorbell.is_none_or(|doorbell| set.prepare_to_sleep(doorbell))
             && !set.has_announcements();
         if may_sleep {
             set.count(WaitCounter::Sleeps);
         }
         let mut kernel_set = [poll::entry(set.fd(), READABLE)];
+        let inner = set.inner_sets();
         drop(set);
+        let inner = InnerSleep::prepare(&inner, &mut enrolment);
+        let may_sleep = may_sleep && inner.may_sleep;
         let slept = match may_sleep {
             true => enrolment.sleep(&mut kernel_set),
             false => Ok(()),
@@ -261,10 +291,10 @@ impl Awaited for Harvest<'_> {
         if let (Some(mut set), Some(doorbell)) = (self.set.lock(), doorbell) {
             set.remove_sleeper(doorbell);
         }
-        drop(enrolment);
+        drop((inner, enrolment));
         // The sleep has just asked the kernel.
         if may_sleep && slept.is_ok() && kernel_set[0].revents == 0 {
-            self.poll_once();
+            self.poll_members();
         }
         slept
     }

@@ -14,7 +14,7 @@ use super::link::{AnyLink, FlowSink, Link};
 use super::options::Blocking;
 use super::spin_hints::SpinHints;
 use super::status::Status;
-use crate::epoll::Registrations;
+use crate::epoll::{Outlook, Registrations};
 use crate::fd::table::{self, Mark};
 use crate::fd::{AnyHandle, Descriptors, Direction, EachWay, KernelCalls};
 use crate::handover::{Attention, Backlog, Neglect};
@@ -248,9 +248,11 @@ impl Base {
             0 => Backlog::default(),
             _ => self.registrations.watch_input(is_busy),
         };
+        let outlook = self.registrations.outlook();
+        let is_quiet = is_quiet && outlook == Outlook::Settled;
         let backlog = Backlog {
             consumed: arrivals.wrapping_sub(unread as u64),
-            has_unread: unread > 0,
+            has_unread: unread > 0 || outlook == Outlook::Overlooked,
             is_awaited: watched.is_awaited || link.sleeping_readers.load(Relaxed) > 0,
             ..watched
         };
@@ -259,7 +261,9 @@ impl Base {
             Attention::Quiet => {
                 sink.unwatch();
                 // Its stir may have come before that, or its bytes before it was armed.
-                if link.channel.arrivals() != arrivals {
+                if link.channel.arrivals() != arrivals
+                    || self.registrations.outlook() != Outlook::Settled
+                {
                     sink.on_stir();
                 }
                 Attention::Quiet

@@ -13,7 +13,7 @@ use super::{Errno, Result};
 #[repr(C)]
 struct Page {
     arrivals: AtomicU32,
-    /// Users that found no free place. They count for good.
+    /// Users that count for good, such as those that found no free place.
     unlisted: AtomicU32,
     pids: [AtomicI32; PAGE / 4 - 2],
 }
@@ -78,6 +78,12 @@ impl Users {
             page.unlisted.store(1, SeqCst);
         }
         page.arrivals.fetch_add(1, SeqCst);
+    }
+
+    /// Nobody is alone after that.
+    pub fn join_for_good(&mut self) {
+        self.page().unlisted.store(1, SeqCst);
+        self.page().arrivals.fetch_add(1, SeqCst);
     }
 
     /// Whether a user has arrived, or this process is new, since [`Self::take_news`].

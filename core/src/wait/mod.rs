@@ -8,5 +8,5 @@ mod watch_list;
 mod yield_policy;
 
 pub use waiter::Timeout;
-pub(crate) use waiter::{Awaited, Sleeper, conclude, wait};
+pub(crate) use waiter::{Awaited, Enrolment, Sleeper, conclude, wait};
 pub(crate) use watch_list::WatchList;

@@ -6,8 +6,8 @@ use smallvec::SmallVec;
 
 use super::thread_state::ThreadWaitState;
 use crate::config::{self, Spin};
+use crate::ring::AnyRing;
 use crate::shm::{Doorbell, WaiterSlot};
-use crate::socket::Rings;
 use crate::stats::{self, ProcessCounter};
 use crate::sys::clock::Moment;
 use crate::sys::hook_guard::HookGuard;
@@ -117,35 +117,45 @@ pub struct Sleeper<'a> {
 
 impl Sleeper<'_> {
     /// Enters the thread as a sleeper on `rings`, until the result is dropped.
-    pub fn enrol(&self, rings: Rings, slot: Option<WaiterSlot>) -> Enrolment<'_> {
+    pub fn enrol(&self, rings: &[AnyRing], slot: Option<WaiterSlot>) -> Enrolment<'_> {
         let number = self.doorbell.as_ref().map_or(0, Doorbell::number);
         let slot = slot.unwrap_or(WaiterSlot::of(number));
-        let mut descriptors = SmallVec::new();
-        if let Some(doorbell) = &self.doorbell {
-            descriptors.push(doorbell.poll_entry());
-            for ring in &rings {
-                let device = ring.add_sleeper(slot, doorbell);
-                descriptors.extend(device.map(|fd| poll::entry(fd, poll::READABLE)));
-            }
-        }
-        Enrolment {
+        let mut enrolment = Enrolment {
             sleeper: self,
-            rings,
+            places: SmallVec::new(),
             slot,
-            descriptors,
-        }
+            descriptors: self.doorbell.iter().map(Doorbell::poll_entry).collect(),
+        };
+        enrolment.add(rings, slot);
+        enrolment
     }
 }
 
 pub struct Enrolment<'a> {
     sleeper: &'a Sleeper<'a>,
-    pub rings: Rings,
+    places: SmallVec<[(AnyRing, WaiterSlot); 2]>,
     pub slot: WaiterSlot,
     /// The doorbell's first.
     descriptors: SmallVec<[PollFd; 4]>,
 }
 
-impl Enrolment<'_> {
+impl<'a> Enrolment<'a> {
+    pub fn doorbell(&self) -> Option<&'a Doorbell> {
+        self.sleeper.doorbell.as_ref()
+    }
+
+    /// Also sleeps on `rings`, for flows that are armed for `slot`.
+    pub fn add(&mut self, rings: &[AnyRing], slot: WaiterSlot) {
+        let Some(doorbell) = self.doorbell() else {
+            return;
+        };
+        for ring in rings {
+            self.places.push((ring.clone(), slot));
+            let device = ring.add_sleeper(slot, doorbell);
+            (self.descriptors).extend(device.map(|fd| poll::entry(fd, poll::READABLE)));
+        }
+    }
+
     /// Sleeps on the rings and on `entries`, and fills those in.
     pub fn sleep(&self, entries: &mut [PollFd]) -> Result<()> {
         // A padded list may be as long as poll allows already.
@@ -171,8 +181,8 @@ impl Enrolment<'_> {
 impl Drop for Enrolment<'_> {
     fn drop(&mut self) {
         if let Some(doorbell) = &self.sleeper.doorbell {
-            for ring in &self.rings {
-                ring.remove_sleeper(self.slot, doorbell);
+            for (ring, slot) in &self.places {
+                ring.remove_sleeper(*slot, doorbell);
             }
         }
     }

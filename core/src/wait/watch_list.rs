@@ -8,7 +8,9 @@ use smallvec::SmallVec;
 
 use super::thread_state::ThreadWaitState;
 use super::waiter::{Awaited, LONGEST_FUTEX_WAIT, Sleeper};
-use crate::fd::Direction;
+use crate::epoll::EpollSet;
+use crate::epoll::inner::{self, InnerSleep};
+use crate::fd::{Direction, Handle};
 use crate::ring::local::LocalChannel;
 use crate::socket::{AnyLink, Link, Rings, Socket};
 use crate::stats::{self, ProcessCounter};
@@ -54,6 +56,9 @@ pub struct WatchList {
     /// What the kernel is asked, and has answered.
     entries: SmallVec<[PollFd; 16]>,
     borrowed: SmallVec<[Borrowed; 2]>,
+    /// The epoll sets among the entries.
+    sets: Vec<Handle<EpollSet>>,
+    sets_have_members: bool,
     /// It serves poll or select, and not a send or a receive.
     pub is_poll: bool,
     /// That of its one descriptor, if a receive waits and can wait on a futex.
@@ -86,6 +91,27 @@ impl WatchList {
     #[inline]
     pub fn add(&mut self, entry: PollFd) {
         self.entries.push(entry);
+    }
+
+    /// Makes the kernel's answer for `set`, which is among the entries, hold for its members too.
+    pub fn watch_set(&mut self, set: Handle<EpollSet>) {
+        self.sets.push(set);
+    }
+
+    /// Whether the kernel alone could serve it. A set may get members during the wait.
+    #[inline]
+    pub fn is_for_kernel(&self) -> bool {
+        self.borrowed.is_empty() && self.sets.is_empty()
+    }
+
+    /// Says whether the kernel has news of them.
+    #[inline]
+    fn look_at_sets(&mut self) -> bool {
+        !self.sets.is_empty() && {
+            let look = inner::look(&self.sets);
+            self.sets_have_members = look.has_members;
+            look.has_news
+        }
     }
 
     /// Call it with the socket locked. `peeked` bytes do not make it readable.
@@ -145,7 +171,7 @@ impl Awaited for WatchList {
 
     #[inline]
     fn is_worth_spinning(&self) -> bool {
-        !self.borrowed.is_empty()
+        !self.borrowed.is_empty() || self.sets_have_members
     }
 
     #[inline]
@@ -153,11 +179,12 @@ impl Awaited for WatchList {
         self.borrowed.iter().any(|borrowed| {
             borrowed.link.channel.gather();
             borrowed.events() != 0 || borrowed.link.revision() != borrowed.revision
-        })
+        }) || self.look_at_sets()
     }
 
     #[inline]
     fn ask_kernel(&mut self) -> Result<bool> {
+        self.look_at_sets();
         let any = poll::check(&mut self.entries)? > 0;
         if any {
             self.pass_on_kernel_events();
@@ -190,11 +217,12 @@ impl Awaited for WatchList {
             }
         }
         // Whoever wakes us takes the waiter slot first, so the sleeper has to be there by then.
-        let enrolment = sleeper.enrol(rings, None);
+        let mut enrolment = sleeper.enrol(&rings, None);
         for Borrowed { link, wanted, .. } in &self.borrowed {
             link.arm(*wanted, enrolment.slot);
         }
-        if !self.poll_once() {
+        let inner = InnerSleep::prepare(&self.sets, &mut enrolment);
+        if inner.may_sleep && !self.poll_once() {
             stats::count(ProcessCounter::PollSleeps, self.is_poll.into());
             let readers = self.borrowed.iter().filter(|it| it.wanted & READABLE != 0);
             let _readers: SmallVec<[_; 2]> =
