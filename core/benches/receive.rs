@@ -86,6 +86,7 @@ unsafe impl Nic for Memory {
             buffer,
             tag: self.case.offloads.then_some(*tag),
             socket: 0,
+            segment_size: 0,
             has_verified_checksums: self.case.offloads,
             hardware_time: 0,
         }));

@@ -73,7 +73,9 @@ fn with_review(
     interest: Interest,
     call: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    if let Some(set) = SET_AT.lock(set_fd) { review_users(set); }
+    if let Some(set) = SET_AT.lock(set_fd) {
+        review_users(set);
+    }
     let set = (SET_AT.lock(set_fd)).map(|set| (set.handle(), set.privacy, set.users.is_some()));
     let Some(mut socket) = socket::in_use(fd) else {
         return change_nested([set_fd, fd], operation, call);
@@ -187,7 +189,9 @@ pub fn as_inner(fd: RawFd) -> Option<Handle<EpollSet>> {
 
 /// Called when the set `fd`, if it is one, can be waited on where no hook of ours sees it.
 pub fn expose(fd: RawFd) {
-    if let Some(set) = SET_AT.lock(fd) { expose_set(set); }
+    if let Some(set) = SET_AT.lock(fd) {
+        expose_set(set);
+    }
 }
 
 fn expose_set(mut set: Locked<EpollSet>) {
@@ -195,7 +199,9 @@ fn expose_set(mut set: Locked<EpollSet>) {
         set.users.iter_mut().for_each(Users::take_news);
         let handle = set.handle();
         withdraw_members(set);
-        if let Some(set) = handle.lock() { expose_inner_sets(set); }
+        if let Some(set) = handle.lock() {
+            expose_inner_sets(set);
+        }
     }
 }
 
@@ -205,7 +211,9 @@ fn expose_inner_sets(mut outer: Locked<EpollSet>) {
     outer.unnest(|_| true);
     drop(outer);
     for set in inner {
-        if let Some(set) = set.lock() { expose_set(set); }
+        if let Some(set) = set.lock() {
+            expose_set(set);
+        }
     }
 }
 
@@ -213,7 +221,9 @@ fn expose_inner_sets(mut outer: Locked<EpollSet>) {
 pub fn expose_all() {
     let sets: Vec<RawFd> = SETS.each().map(|set| set.fd()).collect();
     for fd in sets {
-        if let Some(set) = SET_AT.lock(fd) { review_users(set); }
+        if let Some(set) = SET_AT.lock(fd) {
+            review_users(set);
+        }
         expose(fd);
     }
 }

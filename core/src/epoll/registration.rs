@@ -246,7 +246,10 @@ impl Registrations {
             let (looks, is_slept_on) = (set.looks, set.is_slept_on() || set.outer_sleepers > 0);
             Some(set.members.get_mut(index)?.outlook(looks, is_slept_on))
         };
-        self.0.iter().filter_map(of).fold(Outlook::Settled, Ord::max)
+        self.0
+            .iter()
+            .filter_map(of)
+            .fold(Outlook::Settled, Ord::max)
     }
 
     pub fn name(&self, fd: RawFd) -> bool {

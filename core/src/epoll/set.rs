@@ -382,7 +382,8 @@ impl EpollSet {
     #[inline(always)]
     pub fn harvest_one(&mut self, events: &mut [EpollEvent]) -> Option<usize> {
         let has_announcements = || self.rings.iter().any(|(ring, _)| ring.has_announcements());
-        (self.hot).harvest_one((&mut self.members, self.slot), events, has_announcements)
+        (self.hot)
+            .harvest_one((&mut self.members, self.slot), events, has_announcements)
             .inspect(|&count| self.rewatch_fired(count))
     }
 

@@ -195,7 +195,9 @@ impl<'a> Harvest<'a> {
     #[inline(never)]
     fn look_at_inner_sets(&mut self) -> bool {
         let sets = self.set.lock().map(|set| set.inner_sets());
-        self.inner.insert(inner::look(&sets.unwrap_or_default())).has_news
+        self.inner
+            .insert(inner::look(&sets.unwrap_or_default()))
+            .has_news
     }
 
     /// Adds ready members to the events so far, and says whether any may have left for the kernel.

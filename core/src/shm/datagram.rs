@@ -21,6 +21,8 @@ pub const LARGEST_CAPACITY: usize = 64 << 20;
 /// In an envelope's numbers: only they and the time are stored, so a small datagram takes two cache
 /// lines and not three.
 const BRIEF: u64 = 1 << 32;
+/// In the same: it is a segment of a send, and not the last.
+const HAS_NEXT_SEGMENT: u64 = 1 << 33;
 type Brief = [u64; 2];
 
 /// The capacity of a queue that honours an SO_RCVBUF of `limit`.
@@ -62,6 +64,16 @@ impl Envelope {
     #[inline]
     pub fn abbreviate(&mut self) {
         self.numbers |= BRIEF;
+    }
+
+    #[inline]
+    pub fn with_next_segment(mut self, has_next: bool) -> Self {
+        self.numbers |= HAS_NEXT_SEGMENT * u64::from(has_next);
+        self
+    }
+
+    pub fn has_next_segment(&self) -> bool {
+        self.numbers & HAS_NEXT_SEGMENT != 0
     }
 
     #[inline]

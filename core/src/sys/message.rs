@@ -291,6 +291,22 @@ impl<'a> Message<'a> {
         // SAFETY: the kernel only reads, and checks the pointers itself.
         unsafe { syscall(libc::SYS_sendmsg, arguments) }
     }
+
+    /// The same with another payload.
+    pub fn send_instead(
+        &self,
+        payload: &[u8],
+        socket: KernelSocket,
+        flags: c_int,
+    ) -> Result<usize> {
+        let mut buffer = super::buffers::entry(payload);
+        let mut header = msghdr {
+            msg_iov: &mut buffer,
+            msg_iovlen: 1,
+            ..*self.0
+        };
+        Message(&mut header).send_to(socket, flags)
+    }
 }
 
 pub struct Description<'a> {

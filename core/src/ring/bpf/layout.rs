@@ -104,7 +104,9 @@ pub struct Record {
     /// Of the frame, or 0.
     pub len: u32,
     /// With no frame: the kernel has not got it either.
-    pub is_lost: u32,
+    pub is_lost: u16,
+    /// With a cookie: the size of the datagrams that UDP_GRO has coalesced in the frame, or 0.
+    pub segment_size: u16,
     /// Of the socket whose filter has diverted the frame, or 0.
     pub cookie: u64,
 }

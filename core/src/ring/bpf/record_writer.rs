@@ -117,7 +117,7 @@ impl RecordWriter {
         code.jump_if(R0, Equal, 0, &mut done);
         code.set(RECORD, R0);
         code.store_constant(U32, record(offset_of!(Record, len)), 0);
-        code.store_constant(U32, record(offset_of!(Record, is_lost)), is_lost.into());
+        code.store_constant(U16, record(offset_of!(Record, is_lost)), is_lost.into());
         self.submit();
         self.code.place(done);
     }

@@ -121,6 +121,7 @@ impl RingBuffer {
             buffer: IN_RING_BUFFER,
             tag: None,
             socket: record.cookie,
+            segment_size: record.segment_size * u16::from(record.cookie != 0),
             has_verified_checksums: record.cookie != 0,
             hardware_time: 0,
         });

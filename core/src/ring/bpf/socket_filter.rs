@@ -25,6 +25,7 @@ const CONTEXT_LEN: (Register, i16) = (CONTEXT, 0);
 const CONTEXT_PACKET_TYPE: (Register, i16) = (CONTEXT, 4);
 const CONTEXT_ETHERTYPE: (Register, i16) = (CONTEXT, 16);
 const CONTEXT_INTERFACE: (Register, i16) = (CONTEXT, 36);
+const CONTEXT_SEGMENT_SIZE: (Register, i16) = (CONTEXT, 176);
 
 /// A place in the [`SocketKey`] that is built on the stack.
 fn key(offset: usize) -> (Register, i16) {
@@ -134,6 +135,8 @@ fn enqueue(writer: &mut RecordWriter, ip: &IpLayout, ethertype: i32) {
     writer.write(&CAPACITIES, DROP, |code, failed| {
         code.load(U64, R1, key(offset_of!(SocketKey, cookie)));
         code.store(U64, record(offset_of!(Record, cookie)), R1);
+        code.load(U32, R1, CONTEXT_SEGMENT_SIZE);
+        code.store(U16, record(offset_of!(Record, segment_size)), R1);
         code.store_constant(U16, in_frame(6), 0);
         code.store_constant(U32, in_frame(8), 0);
         code.store_constant(U16, in_frame(12), ethertype);

@@ -24,6 +24,8 @@ pub struct Frame {
     pub tag: Option<FlowTag>,
     /// The cookie of the one socket that it is for, if that socket's filter has sent it. Otherwise 0.
     pub socket: u64,
+    /// The size of the datagrams that the kernel has coalesced in it for that socket, or 0.
+    pub segment_size: u16,
     /// The IPv4 header's checksum has been found right, and the UDP or TCP one. Without this
     /// nothing is known of them.
     pub has_verified_checksums: bool,

@@ -179,6 +179,9 @@ impl Port {
         envelope.hardware_time = frame.hardware_time;
         let key = FlowKey::new(Protocol::Udp, envelope.destination, envelope.source);
         if frame.socket != 0 || datagram.destination.ip().is_multicast() {
+            if (1..payload.len()).contains(&frame.segment_size.into()) {
+                return Ok(self.deliver_coalesced(frame, (&key, envelope, payload), batch));
+            }
             let may_come_twice = self.has_slow_rules && key.is_multicast();
             let sighting = may_come_twice
                 .then(|| sighting(framing.open(bytes).ok()?.1, &envelope, payload, now));
@@ -192,6 +195,20 @@ impl Port {
         let arrival = Arrival::Datagram(envelope, payload);
         Ok(batch.deliver(frame.tag, &key, &arrival)
             || self.has_slow_rules && self.pass_to_kernel(bytes))
+    }
+
+    #[inline(never)]
+    fn deliver_coalesced(
+        &mut self,
+        frame: &Frame,
+        (key, whole, payload): (&FlowKey, Envelope, &[u8]),
+        batch: &mut Batch<'_, impl FrameSink>,
+    ) -> bool {
+        payload.chunks(frame.segment_size.into()).all(|segment| {
+            let mut envelope = Envelope::new(segment.len(), whole.ttl(), whole.tos());
+            (envelope.source, envelope.destination) = (whole.source, whole.destination);
+            self.deliver_shared(frame.socket, (key, envelope, segment), None, batch)
+        })
     }
 
     /// A datagram that other sockets may get too: from this `socket`'s filter, or else a copy.

@@ -99,6 +99,7 @@ impl Receiver {
             prefetch::to_read(bytes.cast());
             frames.push(Frame {
                 socket: 0,
+                segment_size: 0,
                 bytes,
                 buffer: done.id,
                 tag: FlowTag::from_bits(done.tag),

@@ -1,7 +1,9 @@
-//! Calls that change what a UDP socket gets or how it sends. Each gives its flows back first, and
+//! Calls that change what a UDP socket gets or how it sends. Most give its flows back first, and
 //! they are borrowed again as things then stand.
 
+use std::ffi::c_int;
 use std::os::fd::RawFd;
+use std::sync::Arc;
 
 use super::driver::Datagram;
 use super::{claim, dst_entry, options};
@@ -33,6 +35,24 @@ fn change(
     })
 }
 
+/// IP_TOS or IPV6_TCLASS, which some QUIC stacks set before every send. Nothing is given back.
+fn set_tos(fd: RawFd, option: OptionName, call: impl FnOnce() -> Result<usize>) -> Result<usize> {
+    let mut socket = in_use(fd);
+    let returned = call()?;
+    if let Some(Socket::Datagram(Datagram { base, flows, .. })) = socket.as_deref_mut()
+        && let Some(options) = flows.options.as_mut().map(Arc::make_mut)
+        && let Ok(tos) = base.kernel().option::<c_int>(option)
+    {
+        let family = match option.0 {
+            libc::IPPROTO_IP => &mut options.v4,
+            _ => &mut options.v6,
+        };
+        family.later_tos = Some(tos as u8).filter(|&tos| tos != family.tos);
+        flows.last_output = None;
+    }
+    Ok(returned)
+}
+
 /// setsockopt. `value` is called only once the kernel has taken the option.
 pub fn set_option<'a>(
     _: &HookGuard,
@@ -41,8 +61,11 @@ pub fn set_option<'a>(
     value: impl FnOnce() -> &'a [u8],
     call: impl FnOnce() -> Result<usize>,
 ) -> Result<usize> {
-    // Only the kernel keeps the offset, so it needs the datagrams that a NIC ring has delivered.
     let unread = match option {
+        (libc::IPPROTO_IP, libc::IP_TOS) | (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) => {
+            return set_tos(fd, option, call);
+        }
+        // Only the kernel keeps the offset, so it needs the datagrams that a NIC ring has delivered.
         (libc::SOL_SOCKET, libc::SO_PEEK_OFF) => Unread::HandOver,
         _ => Unread::Flush,
     };
@@ -50,6 +73,9 @@ pub fn set_option<'a>(
     change(fd, release, call, |socket| {
         if !options::is_followed(option) {
             socket.give_back(Release::for_good(Reason::SocketOption, Unread::Keep));
+        } else if option == (libc::IPPROTO_IPV6, libc::IPV6_MTU) {
+            let mtu = value().first_chunk().copied().map(u32::from_ne_bytes);
+            socket.v6_mtu = mtu.filter(|&mtu| mtu != 0);
         } else if option.0 != libc::SOL_SOCKET {
             (socket.multicast).note(socket.base.handle.number(), option, value());
         }

@@ -1,9 +1,9 @@
 //! Where a datagram is sent, read from the program's message.
 
 use std::hash::{Hash, Hasher};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use libc::{IPPROTO_IP, IPPROTO_IPV6};
+use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, SOL_SOCKET};
 
 use super::options::Options;
 use crate::sys::message::Message;
@@ -16,6 +16,15 @@ pub struct Destination {
     pub interface: Option<u32>,
     pub ttl: Option<u8>,
     pub tos: Option<u8>,
+}
+
+/// How one message leaves, which has no bearing on its route.
+#[derive(Clone, Copy)]
+pub struct Departure {
+    /// Or 0, for one datagram.
+    pub segment_size: u16,
+    /// It has an SCM_TXTIME, for a qdisc to hold it until.
+    pub is_timed: bool,
 }
 
 /// Few destinations differ in their control messages alone.
@@ -44,18 +53,34 @@ impl Destination {
 
     /// `Err` has the address, if any, of a message that only the kernel can send.
     #[inline(always)]
-    pub fn of(message: &Message<'_>, options: &Options) -> Result<Self, Option<SocketAddr>> {
+    pub fn of(
+        message: &Message<'_>,
+        options: &Options,
+    ) -> Result<(Self, Departure), Option<SocketAddr>> {
         let named = match message.has_address() {
             true => Some(message.address().ok_or(None)?),
             false => None,
         };
         let mut destination = Self::named(named, options).ok_or(None)?;
+        let mut departure = Departure {
+            segment_size: options.segment_size,
+            is_timed: false,
+        };
         for control in message.controls() {
-            control
-                .and_then(|(name, data)| destination.apply(name, data))
-                .ok_or(Some(destination.address))?;
+            let applied = control.and_then(|(name, data)| match name {
+                (IPPROTO_UDP, libc::UDP_SEGMENT) => {
+                    departure.segment_size = u16::from_ne_bytes(data.try_into().ok()?);
+                    Some(())
+                }
+                (SOL_SOCKET, libc::SCM_TXTIME) => {
+                    departure.is_timed = true;
+                    (options.takes_send_times && data.len() == size_of::<u64>()).then_some(())
+                }
+                _ => destination.apply(name, data, options),
+            });
+            applied.ok_or(Some(destination.address))?;
         }
-        Ok(destination)
+        Ok((destination, departure))
     }
 
     /// That of a send with no control messages, and with or without an address.
@@ -66,10 +91,13 @@ impl Destination {
             Some(_) => return None,
             None => options.peer?,
         };
-        (address.port() != 0 && options.speaks(address.ip())).then(|| Self::plain(address))
+        (address.port() != 0 && options.speaks(address.ip())).then(|| Self {
+            tos: options.family_of(address.ip()).later_tos,
+            ..Self::plain(address)
+        })
     }
 
-    fn apply(&mut self, (level, name): (i32, i32), data: &[u8]) -> Option<()> {
+    fn apply(&mut self, (level, name): (i32, i32), data: &[u8], options: &Options) -> Option<()> {
         let byte = || u8::try_from(i32::from_ne_bytes(data.try_into().ok()?)).ok();
         let (source, interface): (IpAddr, &[u8; 4]) = match (self.address.is_ipv4(), level, name) {
             (true, IPPROTO_IP, libc::IP_TTL) | (false, IPPROTO_IPV6, libc::IPV6_HOPLIMIT) => {
@@ -89,6 +117,17 @@ impl Destination {
             (false, IPPROTO_IPV6, libc::IPV6_PKTINFO) if data.len() == 20 => {
                 ((*data.first_chunk::<16>()?).into(), data.last_chunk()?)
             }
+            // A dual-stack server answers with the mapped address that it was given.
+            (true, IPPROTO_IPV6, libc::IPV6_PKTINFO) if options.is_v6 => {
+                let (source, interface) = data.split_first_chunk::<16>()?;
+                let source = Ipv6Addr::from(*source).to_ipv4_mapped()?;
+                let interface = u32::from_ne_bytes(interface.try_into().ok()?);
+                self.source = Some(source.into()).filter(|_| !source.is_unspecified());
+                self.interface = Some(interface).filter(|&it| it != 0).or(self.interface);
+                return Some(());
+            }
+            // Linux passes over the other family's.
+            (true, IPPROTO_IPV6, _) | (false, IPPROTO_IP, _) => return Some(()),
             _ => return None,
         };
         self.source = Some(source).filter(|source| !source.is_unspecified());

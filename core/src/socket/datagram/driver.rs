@@ -37,6 +37,8 @@ pub(super) const MOST_SOURCES: usize = 64;
 pub struct Datagram {
     pub base: Base,
     pub(in crate::socket) multicast: Multicast,
+    /// IPV6_MTU, which cannot be read back.
+    pub(super) v6_mtu: Option<u32>,
     pub(super) flows: Flows,
     /// How many datagrams its filter has sent to a ring, which the kernel counts as drops.
     pub(super) diverted: Option<Arc<AtomicU32>>,
@@ -112,6 +114,7 @@ impl Datagram {
         Self {
             base,
             multicast: Multicast::default(),
+            v6_mtu: None,
             flows: Flows::new(),
             diverted: None,
         }

@@ -26,6 +26,8 @@ pub struct LocalOutput {
     pub ttl: u8,
     pub tos: u8,
     pub largest_payload: usize,
+    /// What needs no fragments.
+    pub largest_segment: u16,
     /// Its inode.
     pub receiver: u64,
 }

@@ -19,6 +19,7 @@ mod plan;
 mod poll_timer;
 mod receive;
 mod routing;
+mod segments;
 mod send;
 mod senders;
 mod source;

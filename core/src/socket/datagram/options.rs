@@ -14,6 +14,7 @@ const RECEIVE_TIMESTAMPING: u32 = libc::SOF_TIMESTAMPING_RX_HARDWARE
     | libc::SOF_TIMESTAMPING_SOFTWARE
     | libc::SOF_TIMESTAMPING_SYS_HARDWARE
     | libc::SOF_TIMESTAMPING_RAW_HARDWARE;
+const LOCAL_PORT_RANGE: c_int = linux_raw_sys::net::IP_LOCAL_PORT_RANGE as c_int;
 
 /// Whether the rings behave as Linux does with this option set. Any other keeps the socket on the
 /// kernel.
@@ -27,6 +28,11 @@ pub fn is_followed((level, name): OptionName) -> bool {
             | (SOL_SOCKET, SO_TIMESTAMP | SO_TIMESTAMPNS | SO_TIMESTAMPING)
             | (SOL_SOCKET, SO_BINDTODEVICE | SO_BINDTOIFINDEX)
             | (SOL_SOCKET, SO_BUSY_POLL | SO_KEEPALIVE | SO_LINGER)
+            | (
+                SOL_SOCKET,
+                SO_TXTIME | SO_INCOMING_CPU | SO_ATTACH_REUSEPORT_CBPF
+            )
+            | (IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT | LOCAL_PORT_RANGE)
             | (IPPROTO_IP, IP_PKTINFO | IP_RECVTTL | IP_RECVTOS)
             | (IPPROTO_IP, IP_TTL | IP_TOS)
             | (IPPROTO_IP, IP_RECVERR | IP_MTU_DISCOVER | IP_FREEBIND)
@@ -37,17 +43,17 @@ pub fn is_followed((level, name): OptionName) -> bool {
             | (IPPROTO_IPV6, IPV6_RECVTCLASS | IPV6_RECVERR)
             | (IPPROTO_IPV6, IPV6_UNICAST_HOPS | IPV6_TCLASS)
             | (IPPROTO_IPV6, IPV6_MTU_DISCOVER | IPV6_FREEBIND)
-            | (IPPROTO_IPV6, IPV6_V6ONLY)
+            | (IPPROTO_IPV6, IPV6_V6ONLY | IPV6_MTU | IPV6_DONTFRAG)
             | (IPPROTO_IPV6, IPV6_MULTICAST_IF | IPV6_MULTICAST_HOPS)
             | (IPPROTO_IPV6, IPV6_MULTICAST_LOOP | IPV6_MULTICAST_ALL)
             | (IPPROTO_IPV6, IPV6_ADD_MEMBERSHIP | IPV6_DROP_MEMBERSHIP)
             | (IPPROTO_IPV6, MCAST_JOIN_GROUP..=MCAST_MSFILTER)
-            | (IPPROTO_UDP, UDP_CORK)
+            | (IPPROTO_UDP, UDP_CORK | UDP_SEGMENT | UDP_GRO)
     )
 }
 
 /// The options that IPv4 and IPv6 each have a form of.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct FamilyOptions {
     pub reports_destination: bool,
     pub reports_ttl: bool,
@@ -55,6 +61,8 @@ pub struct FamilyOptions {
     pub reports_errors: bool,
     pub ttl: u8,
     pub tos: u8,
+    /// Another that the program has set since, which counts as a control message of each send.
+    pub later_tos: Option<u8>,
     /// Routers may not fragment what it sends.
     pub forbids_fragments: bool,
     /// Nor does the kernel: it fails the send.
@@ -80,8 +88,10 @@ impl FamilyOptions {
             reports_errors: get(IP_RECVERR, IPV6_RECVERR) != 0,
             ttl: get(IP_TTL, IPV6_UNICAST_HOPS) as u8,
             tos: get(IP_TOS, IPV6_TCLASS) as u8,
+            later_tos: None,
             forbids_fragments: (IP_PMTUDISC_WANT..=IP_PMTUDISC_PROBE).contains(&discovery),
-            refuses_to_fragment: discovery > IP_PMTUDISC_WANT,
+            refuses_to_fragment: discovery > IP_PMTUDISC_WANT
+                || level == IPPROTO_IPV6 && kernel.option((level, IPV6_DONTFRAG)) == Ok(1),
             multicast_ttl: get(IP_MULTICAST_TTL, IPV6_MULTICAST_HOPS) as u8,
             multicast_loops: get(IP_MULTICAST_LOOP, IPV6_MULTICAST_LOOP) != 0,
             hears_all_groups: get(IP_MULTICAST_ALL, IPV6_MULTICAST_ALL) != 0,
@@ -89,6 +99,7 @@ impl FamilyOptions {
     }
 }
 
+#[derive(Clone)]
 pub struct Options {
     /// With mapped addresses as IPv4.
     pub local: SocketAddr,
@@ -97,7 +108,14 @@ pub struct Options {
     pub is_v6: bool,
     pub is_v6_only: bool,
     pub device: Option<u32>,
+    /// What a ring's queue is to hold, as an SO_RCVBUF.
     pub receive_buffer: usize,
+    /// UDP_SEGMENT, or 0.
+    pub segment_size: u16,
+    /// UDP_GRO. A ring delivers each datagram by itself all the same.
+    pub coalesces: bool,
+    /// SO_TXTIME is known to be set.
+    pub takes_send_times: bool,
     /// Another socket may bind the same port.
     pub is_shareable: bool,
     pub is_plain: bool,
@@ -123,6 +141,7 @@ impl Options {
         let reports = |family: &FamilyOptions| {
             family.reports_destination || family.reports_ttl || family.reports_tos
         };
+        let coalesces = kernel.option((IPPROTO_UDP, UDP_GRO)) == Ok(1);
         Self {
             local: canonical(local),
             peer: kernel.peer_address().map(canonical),
@@ -130,7 +149,14 @@ impl Options {
             is_v6: local.is_ipv6(),
             is_v6_only: kernel.option((IPPROTO_IPV6, IPV6_V6ONLY)) == Ok(1),
             device: Some(number(SO_BINDTOIFINDEX)).filter(|&index| index != 0),
-            receive_buffer: number(SO_RCVBUF) as usize,
+            // Linux charges coalesced datagrams for their bookkeeping just once.
+            receive_buffer: (number(SO_RCVBUF) as usize) << u8::from(coalesces),
+            segment_size: kernel
+                .option::<u32>((IPPROTO_UDP, UDP_SEGMENT))
+                .unwrap_or(0) as u16,
+            coalesces,
+            // Only its clock reads back, and the real-time clock is 0.
+            takes_send_times: number(SO_TXTIME) != 0,
             is_shareable: number(SO_REUSEADDR) | number(SO_REUSEPORT) != 0,
             is_plain: timestamping & !RECEIVE_TIMESTAMPING == 0
                 && kernel.option((IPPROTO_UDP, UDP_CORK)) == Ok(0)

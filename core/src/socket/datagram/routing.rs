@@ -9,6 +9,7 @@ use super::driver::{Datagram, first_backoff};
 use super::dst_entry::{BINDS, DstEntry, LocalOutput, NicOutput, Output, OutputKind};
 use super::memberships::GroupRoute;
 use super::options::Options;
+use super::segments::LARGEST_PAYLOAD;
 use super::source::RxSource;
 use super::{claim, pairing};
 use crate::handover::{Refusal, Release, Retry, Sight, Unread};
@@ -27,8 +28,6 @@ const MOST_ENTRIES: usize = 4096;
 const LIFETIME: Duration = Duration::from_millis(500);
 /// Asking again costs as much as this many sends save. A slower flow returns to the kernel.
 const SENDS_WORTH_RENEWING: u32 = 8;
-
-const LARGEST_IPV4_PAYLOAD: usize = 65_507;
 
 /// After a search that has found no output, this many times its duration passes before the next.
 const SEARCH_PAUSE: u32 = 50;
@@ -158,7 +157,11 @@ fn find_output(
     if !options.may_send(source, address) {
         return Err(Reason::ExcludedByRule.into());
     }
-    let link_mtu = || route.link_mtu().map_err(|_| Reason::LinkDown);
+    let own_mtu = socket.v6_mtu.filter(|_| address.is_ipv6());
+    let mtu = || match route.link_mtu() {
+        Ok(mtu) => Ok(route.path_mtu(mtu).min(own_mtu.unwrap_or(mtu))),
+        Err(_) => Err(Reason::LinkDown),
+    };
     let lifetime = match route.kind {
         _ if route.interface == 0 => return Err(Reason::NoNextHop.into()),
         _ if address.ip().is_unspecified() || route.source.is_unspecified() || ttl == 0 => {
@@ -167,17 +170,19 @@ fn find_output(
         RouteKind::Local if !is_group => {
             let receiver = find_local_receiver(socket, &options, source, address, old)?;
             let headers = if address.is_ipv4() { 28 } else { 48 };
-            let in_one_piece =
-                || link_mtu().map(|mtu| (route.path_mtu(mtu) as usize).saturating_sub(headers));
+            let in_one_piece = (mtu()? as usize)
+                .saturating_sub(headers)
+                .min(LARGEST_PAYLOAD);
             let largest_payload = match family.refuses_to_fragment {
-                true => in_one_piece()?.min(LARGEST_IPV4_PAYLOAD),
-                false => LARGEST_IPV4_PAYLOAD,
+                true => in_one_piece,
+                false => LARGEST_PAYLOAD,
             };
             let output = LocalOutput {
                 key: FlowKey::connected(Protocol::Udp, source, address),
                 ttl,
                 tos,
                 largest_payload,
+                largest_segment: in_one_piece as u16,
                 receiver,
             };
             return Ok((Output::Local(output), LIFETIME));
@@ -197,7 +202,7 @@ fn find_output(
     let ring = Some(nic::find(route.interface)?)
         .filter(|ring| ring.namespace == options.namespace)
         .ok_or(Reason::NoNicRing)?;
-    let mtu = route.path_mtu(link_mtu()?);
+    let mtu = mtu()?;
     let (rules, way) = (
         socket.host_rules(),
         (

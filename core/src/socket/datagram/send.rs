@@ -4,13 +4,13 @@ use std::ffi::c_int;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::destination::Destination;
+use super::destination::{Departure, Destination};
 use super::driver::Datagram;
 use super::dst_entry::{LastOutput, LocalOutput, Output, OutputKind};
 use super::options::Options;
-use super::{pairing, routing};
+use super::{pairing, routing, segments};
 use crate::fd::Direction;
-use crate::handover::{Release, Unread};
+use crate::handover::{PendingError, Release, Unread};
 use crate::shm::ReaderPhase;
 use crate::shm::datagram::Envelope;
 use crate::socket::capture::tap;
@@ -20,6 +20,7 @@ use crate::stats::Reason;
 use crate::sys::buffers::Buffers;
 use crate::sys::clock::Moment;
 use crate::sys::message::Batch;
+use crate::sys::span::SpanMut;
 use crate::sys::{Errno, side_stack};
 
 const SERVED_FLAGS: c_int =
@@ -53,7 +54,8 @@ fn send_by_route(
     address: Option<SocketAddr>,
 ) -> Option<usize> {
     let (flows, now) = (&mut socket.flows, Moment::now());
-    let destination = Destination::named(address, flows.options.as_deref()?)?;
+    let options = (flows.options.as_deref()).filter(|options| options.segment_size == 0)?;
+    let destination = Destination::named(address, options)?;
     let entry = (flows.routes.get_mut(&destination))
         .filter(|entry| !matches!(entry.output, Output::Kernel) && !entry.is_stale(now))
         .filter(|_| socket.base.holding().has_joined())?;
@@ -64,7 +66,7 @@ fn send_by_route(
         return write_channel(socket, &output, payload);
     }
     let (mut unsent, len) = (Some(payload), payload.remaining());
-    let sent = write_nic(socket, &destination, now, |_, _| unsent.take());
+    let (sent, _) = write_nic(socket, &destination, now, |_, _| Some((unsent.take()?, 0)));
     (sent > 0).then_some(len)
 }
 
@@ -85,15 +87,17 @@ impl<'a> SendingDatagrams<'a> {
     fn write_ring(&mut self, socket: &mut Datagram, now: Moment) -> Option<()> {
         let is_served = self.flags & !SERVED_FLAGS == 0;
         let destination = Destination::of(&self.batch.current()?, socket.options());
-        let address = destination.map_or_else(|address| address, |it| Some(it.address))?;
+        let address = destination.map_or_else(|address| address, |it| Some(it.0.address))?;
         // Bad buffers will only be refused.
         let buffers = self.batch.buffers()?;
         let destination = destination.ok().filter(|_| is_served);
-        let sent = destination.and_then(|to| match routing::look_up(socket, &to, now) {
+        let sent = destination.and_then(|(to, how)| match routing::look_up(socket, &to, now) {
             OutputKind::Kernel => None,
-            OutputKind::Local(output) => {
+            OutputKind::Local(output) if how.segment_size == 0 => {
                 write_channel(socket, &output, buffers).map(|len| self.batch.complete(len))
             }
+            OutputKind::Local(output) => write_segments(socket, &output, buffers, how)
+                .map(|sent| self.finish_segments(socket, sent)),
             OutputKind::Nic => self.write_run(socket, &to, now),
         });
         // A flow that took both ways would lose its order.
@@ -111,13 +115,39 @@ impl<'a> SendingDatagrams<'a> {
         destination: &Destination,
         now: Moment,
     ) -> Option<()> {
-        let sent = write_nic(socket, destination, now, |options, last_len| {
+        let (sent, part) = write_nic(socket, destination, now, |options, last_len| {
             last_len.inspect(|&len| self.batch.complete(len));
-            let follows =
-                Destination::of(&self.batch.current()?, options).as_ref() == Ok(destination);
-            follows.then(|| self.batch.buffers())?
+            let (to, how) = Destination::of(&self.batch.current()?, options).ok()?;
+            // Only the interface's qdisc can pace it.
+            (to == *destination && !how.is_timed).then_some(())?;
+            Some((self.batch.buffers()?, how.segment_size.into()))
         });
-        (sent > 0).then_some(())
+        if part > 0 {
+            self.finish_segments(socket, part);
+        }
+        (sent + part > 0).then_some(())
+    }
+
+    /// Completes a message of which a ring has taken `sent` bytes. The kernel gets any others. If
+    /// it refuses them they are lost, since an error would have the first ones sent again.
+    fn finish_segments(&mut self, socket: &mut Datagram, sent: usize) {
+        let Some(mut buffers) = self.batch.buffers() else {
+            return self.batch.complete(sent);
+        };
+        let len = buffers.remaining();
+        buffers.skip(sent);
+        let mut rest = vec![0; buffers.remaining()];
+        if !rest.is_empty()
+            && buffers.copy_to(&mut rest.as_mut_slice().into())
+            && let Some(message) = self.batch.current()
+        {
+            match message.send_instead(&rest, socket.base.kernel(), self.flags) {
+                Ok(len) => socket.base.count_on_kernel(Direction::Send, len),
+                Err(Errno::AGAIN) => {}
+                Err(error) => socket.base.set_error(PendingError::Held(error)),
+            }
+        }
+        self.batch.complete(len);
     }
 }
 
@@ -193,68 +223,112 @@ impl Transfer for SendingDatagrams<'_> {
 fn write_channel(
     socket: &mut Datagram,
     output: &LocalOutput,
+    buffers: Buffers<'_>,
+) -> Option<usize> {
+    let fits = buffers.remaining() <= output.largest_payload;
+    fits.then(|| write_pieces(socket, output, buffers, None))?
+}
+
+/// Returns how many bytes the channel has taken: all, unless it was closed on the way.
+#[inline(never)]
+fn write_segments(
+    socket: &mut Datagram,
+    output: &LocalOutput,
+    buffers: Buffers<'_>,
+    how: Departure,
+) -> Option<usize> {
+    let size = how.segment_size.into();
+    let is_valid = segments::are_valid(buffers.remaining(), size, output.largest_segment.into());
+    is_valid.then(|| write_pieces(socket, output, buffers, Some(size)))?
+}
+
+#[inline(always)]
+fn write_pieces(
+    socket: &mut Datagram,
+    output: &LocalOutput,
     mut buffers: Buffers<'_>,
+    segment_size: Option<usize>,
 ) -> Option<usize> {
     let (base, sources) = (&socket.base, &socket.flows.sources);
     let mut channels = sources.iter().filter_map(|source| source.open_channel());
     let channel = channels.find(|channel| *channel.key() == output.key)?;
-    let len = buffers.remaining();
-    if channel.partner_reading() != ReaderPhase::Inviting
-        || len > output.largest_payload
-        || !buffers.are_readable()
-    {
+    if channel.partner_reading() != ReaderPhase::Inviting || !buffers.are_readable() {
         return None;
     }
-    tap((base, &output.key), Direction::Send, buffers, [0, len]);
-    let envelope = Envelope::new(len, output.ttl, output.tos);
-    if (channel.send_datagram(envelope, |mut payload| _ = buffers.copy_to(&mut payload))).is_err() {
-        routing::close_channel_to(socket, output.key.remote()?, Reason::PartnerRefused);
-        return None;
+    let (total, mut sent) = (buffers.remaining(), 0);
+    loop {
+        let len = segment_size.map_or(total, |size| size.min(total - sent));
+        let has_next = segment_size.is_some() && sent + len < total;
+        tap((base, &output.key), Direction::Send, buffers, [0, len]);
+        let envelope = Envelope::new(len, output.ttl, output.tos).with_next_segment(has_next);
+        // A full queue drops it, and copies nothing.
+        let fill = |mut payload: SpanMut<'_>| _ = { buffers }.copy_to(&mut payload);
+        if channel.send_datagram(envelope, fill).is_err() {
+            routing::close_channel_to(socket, output.key.remote()?, Reason::PartnerRefused);
+            return Some(sent).filter(|&sent| sent > 0);
+        }
+        sent += len;
+        if !has_next {
+            break;
+        }
+        buffers.skip(len);
     }
-    socket.base.status.count_on_ring(Direction::Send, 1, len);
+    socket.base.status.count_on_ring(Direction::Send, 1, total);
     // A reader that stopped before it saw this datagram relies on this look.
     if channel.partner_reading() != ReaderPhase::Inviting {
         socket.look();
     }
-    Some(len)
+    Some(total)
 }
 
-/// Sends datagrams with one doorbell, and returns how many. `next` gives each, and is told the
-/// length of the one before once that is queued.
+/// Sends messages with one doorbell. `next` gives each with its segment size or 0, and is told the
+/// length of the one before once that is queued. Returns how many, and how many bytes of one more.
 #[inline]
 fn write_nic<'a>(
     socket: &mut Datagram,
     destination: &Destination,
     now: Moment,
-    mut next: impl FnMut(&Options, Option<usize>) -> Option<Buffers<'a>>,
-) -> usize {
+    mut next: impl FnMut(&Options, Option<usize>) -> Option<(Buffers<'a>, usize)>,
+) -> (usize, usize) {
     if check_for_error(socket, destination.address, now) {
-        return 0;
+        return (0, 0);
     }
     let Datagram { base, flows, .. } = socket;
     let output = (flows.routes.get_mut(destination)).map(|entry| &mut entry.output);
     let (Some(options), Some(Output::Nic(output))) = (flows.options.as_deref(), output) else {
-        return 0;
+        return (0, 0);
     };
     let Some(mut transmitter) = output.ring.transmitter() else {
-        return 0;
+        return (0, 0);
     };
-    let (mut count, mut bytes, mut last_len) = (0, 0, None);
-    while let Some(mut buffers) = next(options, last_len) {
-        let (len, buffers_are_readable) = (buffers.remaining(), buffers.are_readable());
-        let fill = |payload: &mut [u8]| _ = buffers.copy_to(&mut payload.into());
-        if len > output.largest_payload
-            || !buffers_are_readable
-            || !transmitter.queue(&mut output.template, len, fill)
-        {
+    let (mut count, mut bytes, mut last_len, mut part) = (0, 0, None, 0);
+    'messages: while let Some((mut buffers, segment_size)) = next(options, last_len) {
+        let (len, largest) = (buffers.remaining(), output.largest_payload);
+        let (size, is_valid) = match segment_size {
+            0 => (len, len <= largest),
+            size => (size, segments::are_valid(len, size, largest)),
+        };
+        if !is_valid || !buffers.are_readable() {
             break;
         }
-        (count, bytes, last_len) = (count + 1, bytes + len, Some(len));
+        loop {
+            let piece = size.min(len - part);
+            let fill = |payload: &mut [u8]| _ = buffers.copy_to(&mut payload.into());
+            if !transmitter.queue(&mut output.template, piece, fill) {
+                break 'messages;
+            }
+            part += piece;
+            if part == len {
+                break;
+            }
+        }
+        (count, bytes, last_len, part) = (count + 1, bytes + len, Some(len), 0);
     }
     drop(transmitter);
     flows.poll_timer.note_return(Moment::now());
-    base.status.count_on_ring(Direction::Send, count, bytes);
-    count
+    base.status
+        .count_on_ring(Direction::Send, count, bytes + part);
+    (count, part)
 }
 
 #[inline]

@@ -292,7 +292,11 @@ fn subscribe(
         let cookie = cookie.map_err(|_| Reason::SocketOption)?;
         for key in plan.diverted {
             // A frame that matched a 3-tuple's rule and a 5-tuple's would be copied twice.
-            let gets_copies = ring.has_copies() && key.is_multicast() && !key.is_connected();
+            // A coalesced original could not be matched with its copies.
+            let gets_copies = ring.has_copies()
+                && key.is_multicast()
+                && !key.is_connected()
+                && !plan.options.coalesces;
             let diversion = Diversion {
                 socket: cookie,
                 count: Arc::clone(socket.diverted.get_or_insert_default()),

@@ -7,18 +7,19 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6};
 use rustix::net::SocketType;
 
 use super::group_filter;
+use super::segments::Run;
 use super::source::{Queue, RxSource};
 use crate::handover::{SourcePhase, Unread};
 use crate::proto::{ETHERNET_HEADER, FlowKey, Framing, HeaderTemplate, Protocol};
 use crate::ring::Transport;
 use crate::ring::local::{InheritedChannel, LocalChannel, peer_owner};
 use crate::ring::nic::NicRing;
-use crate::shm::datagram::Queued;
+use crate::shm::datagram::{Envelope, Queued};
 use crate::shm::queues::Half;
 use crate::shm::{ReaderPhase, WriterPhase};
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::private_fd::PrivateFd;
-use crate::sys::span::SpanMut;
+use crate::sys::span::{Span, SpanMut};
 use crate::sys::{Errno, address, message};
 
 /// Sends through `kernel` what the partner has not read. Without one, such as while that holds an
@@ -34,15 +35,9 @@ pub fn close(
         && !channel.transport.is_partner_gone();
     let mut met_error = None;
     if let Some(kernel) = kernel.filter(|_| is_wanted) {
-        channel.take_back_datagrams(|queued| {
-            let send = || resend(kernel, channel.key(), &queued);
-            if let Err(error) = send()
-                && send().is_ok()
-                && error != Errno::AGAIN
-            {
-                met_error = Some(error);
-            }
-        });
+        let mut resender = Resender::new(kernel, channel.key());
+        channel.take_back_datagrams(|queued| resender.push(&queued));
+        met_error = resender.finish();
     }
     channel.close(match unread {
         Unread::Close => ReaderPhase::Discarding,
@@ -72,9 +67,9 @@ pub fn close_inherited(channel: &InheritedChannel, kernel: KernelSocket) {
 
 fn resend_seized(queue: &Half, socket: KernelSocket, key: &FlowKey) {
     if let Ok(seized) = queue.cursors().seize(queue.capacity()) {
-        for queued in queue.frozen_datagrams(seized.ranges) {
-            let _ = resend(socket, key, &queued);
-        }
+        let mut resender = Resender::new(socket, key);
+        (queue.frozen_datagrams(seized.ranges)).for_each(|queued| resender.push(&queued));
+        resender.finish();
         queue.cursors().finish_take_back(seized.end);
     }
 }
@@ -94,7 +89,10 @@ pub fn pass_to_kernel(source: &RxSource, kernel: KernelSocket, may_drop: bool) -
     while let Ok(Some(queued)) = source.front() {
         let is_passed_on = match (&source.queue, &stand_in) {
             (Queue::Nic(ring, _), _) => inject(ring, &queued, || is_alone.then_some(kernel)),
-            (_, Some((socket, key))) => resend(KernelSocket(socket.number()), key, &queued).is_ok(),
+            (_, Some((socket, key))) => {
+                let socket = KernelSocket(socket.number());
+                resend(socket, key, &queued.envelope, queued.payload).is_ok()
+            }
             (_, None) => false,
         };
         if !is_passed_on && !may_drop || source.pop(&queued).is_err() {
@@ -122,11 +120,73 @@ pub fn pass_on_backlog(source: &RxSource, kernel: KernelSocket) {
     }
 }
 
-/// Sends a datagram of the local flow `key` through the kernel, with the headers that it had.
+/// Repeats the sends of a local flow through the kernel.
+struct Resender<'a> {
+    socket: KernelSocket,
+    key: &'a FlowKey,
+    run: Option<Run>,
+    /// The socket's pending error, if a send has used it up.
+    met_error: Option<Errno>,
+}
+
+impl<'a> Resender<'a> {
+    fn new(socket: KernelSocket, key: &'a FlowKey) -> Self {
+        Self {
+            socket,
+            key,
+            run: None,
+            met_error: None,
+        }
+    }
+
+    fn push(&mut self, queued: &Queued<'_>) {
+        if self.run.as_mut().is_some_and(|run| run.extend(queued)) {
+            return;
+        }
+        self.end_run();
+        match queued.envelope.has_next_segment() {
+            true => self.run = Some(Run::new(queued)),
+            false => _ = self.send(&queued.envelope, queued.payload),
+        }
+    }
+
+    fn end_run(&mut self) {
+        if let Some(Run { first, bytes, .. }) = self.run.take()
+            && !self.send(&first, bytes[..].into())
+        {
+            // The MTU may have shrunk, and only a single datagram can be fragmented.
+            for segment in bytes.chunks(first.payload_len().max(1)) {
+                let envelope = Envelope::new(segment.len(), first.ttl(), first.tos());
+                self.send(&envelope, segment.into());
+            }
+        }
+    }
+
+    fn send(&mut self, envelope: &Envelope, payload: Span<'_>) -> bool {
+        let send = || resend(self.socket, self.key, envelope, payload);
+        let Err(error) = send() else {
+            return true;
+        };
+        let is_sent = send().is_ok();
+        if is_sent && error != Errno::AGAIN {
+            self.met_error = Some(error);
+        }
+        is_sent
+    }
+
+    fn finish(mut self) -> Option<Errno> {
+        self.end_run();
+        self.met_error
+    }
+}
+
+/// Sends datagrams of the local flow `key` through the kernel, with the size and the headers of
+/// `envelope`, whatever the socket's options are.
 fn resend(
     socket: KernelSocket,
     key: &FlowKey,
-    Queued { envelope, payload }: &Queued<'_>,
+    envelope: &Envelope,
+    payload: Span<'_>,
 ) -> Result<usize, Errno> {
     let [ttl, tos] = [envelope.ttl(), envelope.tos()].map(|byte| i32::from(byte).to_ne_bytes());
     let (level, names, source) = match key.local().ip() {
@@ -141,13 +201,16 @@ fn resend(
             [&v6.octets()[..], &[0; 4]].concat(),
         ),
     };
+    let is_segmented = payload.len() > envelope.payload_len();
+    let segment_size = (envelope.payload_len() as u16 * u16::from(is_segmented)).to_ne_bytes();
     let controls = [
         ((level, names[0]), &source[..]),
         ((level, names[1]), &ttl),
         ((level, names[2]), &tos),
+        ((libc::IPPROTO_UDP, libc::UDP_SEGMENT), &segment_size),
     ];
     let peer = key.remote().ok_or(Errno::NOTCONN)?;
-    message::send_datagram(socket, *payload, peer, &controls)
+    message::send_datagram(socket, payload, peer, &controls)
 }
 
 /// Puts a datagram into our kernel socket, as if it came from its source. A group's goes only to a

@@ -67,6 +67,7 @@ impl Receiver {
                 buffer: (queue as u64) << QUEUE_SHIFT | entry.addr,
                 tag: None,
                 socket: 0,
+                segment_size: 0,
                 has_verified_checksums: false,
                 hardware_time: 0,
             });
