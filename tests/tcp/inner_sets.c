@@ -326,3 +326,17 @@ SCENARIO(child_waits_on_the_outer_set, LOCAL | NICS) {
     wake(flow, wait_in_set, outer);
     expect_no_segments();
 }
+
+SCENARIO(heals_for_a_program_that_inherits_the_outer_set, LOCAL | NICS | HEALS) {
+    struct flow flow = borrowed_flow();
+    MUST(fcntl(flow.fd, F_SETFD, FD_CLOEXEC));
+    int inner = set_of(flow.fd, EPOLLIN), outer = set_of(inner, EPOLLIN);
+    char command[96];
+    snprintf(command, sizeof command,
+             "timeout 10 bash -c 'until read -t 0 -u %d; do sleep .01; done'", outer);
+    peer_sends_later(flow, "wake");
+    SHOW(system(command));
+    peer_join();
+    note_wait(inner, 0);
+    read_once(flow.fd, 0);
+}

@@ -247,3 +247,21 @@ SCENARIO(unseen_waits_miss_no_datagram, LOCAL | NICS | XDP_FOUR_QUEUES) {
     set_nonblocking(flow.fd, false);
     borrow(flow);
 }
+
+SCENARIO(datagrams_show_through_nested_and_exclusive_sets, LOCAL | NICS) {
+    struct flow flow = open_datagrams(IPV4, UNCONNECTED);
+    int inner = set_of(flow.fd, EPOLLIN | EPOLLEXCLUSIVE), outer = set_of(inner, EPOLLIN | EPOLLET);
+    borrow(flow);
+    for (int round = 0; round < 2; round++) {
+        note_wait(outer, 0);
+        peer_sends_later(flow, "wake");
+        note_wait(outer, PATIENCE_MS);
+        peer_join();
+        note_wait(outer, 0);
+        note_readiness(inner);
+        note_wait(inner, 0);
+        read_once(flow.fd, 0);
+        note_readiness(inner);
+    }
+    expect_still_borrowed(flow);
+}

@@ -130,6 +130,7 @@ pub fn closing(_: &HookGuard, fd: RawFd) -> Option<Survivor> {
     let stays_open = base.descriptors.len() > 1 || base.descriptors.waiters > 0;
     if stays_open && base.registrations.name(fd) {
         // Linux goes on reporting it, and we could no longer name the registration.
+        base.status.blame(Reason::EpollUse, "close after dup");
         let release = epoll::control::release_of(&socket, Retry::Never);
         socket = give_back(socket, release)?;
     } else if stays_open {

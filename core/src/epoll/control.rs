@@ -19,6 +19,7 @@ use crate::sys::{Errno, Result, side_stack};
 
 /// Between looks at a set that is readable only because threads are being evicted from it.
 const EVICTION_GAP: Duration = Duration::from_micros(50);
+const UNKNOWN: &str = "a set of unknown origin";
 
 /// For a socket that a set will watch through the kernel alone. What a stream leaves on the ring
 /// keeps its member, and a datagram socket's cannot wait for a sender.
@@ -83,9 +84,13 @@ fn with_review(
     if set.is_some_and(|(_, _, is_forked)| is_forked) && !socket.base().mark_registration_edit() {
         socket.give_back(Release::for_good(Reason::OutOfResources, Unread::Keep));
     }
-    let retry = match set {
-        Some((_, Privacy::Private, _)) => None,
-        Some((_, Privacy::Shared, _)) => socket.base().link().map(|_| Retry::Later),
+    let privacy = set.map_or(Privacy::Exposed(UNKNOWN), |(_, privacy, _)| privacy);
+    if privacy != Privacy::Private && !socket.base().is_kernel_only() {
+        (socket.base().status).blame(Reason::EpollUse, privacy.cause());
+    }
+    let retry = match privacy {
+        Privacy::Private => None,
+        Privacy::Shared => socket.base().link().map(|_| Retry::Later),
         _ => Some(Retry::Never),
     };
     if let Some(retry) = retry {
@@ -126,7 +131,10 @@ fn change(
     }
     match base.registrations.add(place, interest, link.as_ref()) {
         Ok(()) => socket.on_lifted(),
-        Err(_) => socket.give_back(Release::for_good(Reason::EpollUse, Unread::Keep)),
+        Err(_) => {
+            base.status.blame(Reason::EpollUse, "a failed epoll_ctl");
+            socket.give_back(Release::for_good(Reason::EpollUse, Unread::Keep));
+        }
     }
     Ok(())
 }
@@ -153,14 +161,18 @@ fn change_nested(
         (Some(outer), EPOLL_CTL_ADD) if is_private => outer.nest((inner, fd)),
         _ => {}
     }
-    drop(outer);
+    let cause = match outer.map(|outer| outer.privacy) {
+        None => UNKNOWN,
+        Some(Privacy::Exposed(cause)) => cause,
+        Some(_) => Privacy::Shared.cause(),
+    };
     if operation == EPOLL_CTL_ADD
         && (!is_private || is_shared_edit)
         && let Some(mut inner) = inner.lock()
     {
         // The others that have it do not know where it is nested now, even once we have ended.
         inner.users.iter_mut().for_each(Users::join_for_good);
-        expose_set(inner);
+        expose_set(inner, cause);
     }
     Ok(())
 }
@@ -178,7 +190,7 @@ fn forget_closed_sets(outer_fd: RawFd) {
 #[inline]
 pub fn as_inner(fd: RawFd) -> Option<Handle<EpollSet>> {
     review_users(SET_AT.lock(fd)?);
-    let mut set = (SET_AT.lock(fd)).filter(|set| set.privacy != Privacy::Exposed)?;
+    let mut set = (SET_AT.lock(fd)).filter(|set| !set.privacy.is_exposed())?;
     set.become_inner();
     while set.is_evicting() {
         set = fd::pause(set, EVICTION_GAP)?;
@@ -190,12 +202,13 @@ pub fn as_inner(fd: RawFd) -> Option<Handle<EpollSet>> {
 /// Called when the set `fd`, if it is one, can be waited on where no hook of ours sees it.
 pub fn expose(fd: RawFd) {
     if let Some(set) = SET_AT.lock(fd) {
-        expose_set(set);
+        expose_set(set, "a set that was passed on");
     }
 }
 
-fn expose_set(mut set: Locked<EpollSet>) {
-    if std::mem::replace(&mut set.privacy, Privacy::Exposed) != Privacy::Exposed {
+fn expose_set(mut set: Locked<EpollSet>, cause: &'static str) {
+    if !set.privacy.is_exposed() {
+        set.privacy = Privacy::Exposed(cause);
         set.users.iter_mut().for_each(Users::take_news);
         let handle = set.handle();
         withdraw_members(set);
@@ -207,12 +220,12 @@ fn expose_set(mut set: Locked<EpollSet>) {
 
 /// Whoever else waits on `outer` does not watch their rings.
 fn expose_inner_sets(mut outer: Locked<EpollSet>) {
-    let inner = outer.inner_sets();
+    let (inner, cause) = (outer.inner_sets(), outer.privacy.cause());
     outer.unnest(|_| true);
     drop(outer);
     for set in inner {
         if let Some(set) = set.lock() {
-            expose_set(set);
+            expose_set(set, cause);
         }
     }
 }
@@ -229,10 +242,15 @@ pub fn expose_all() {
 }
 
 pub(super) fn withdraw_members(set: Locked<EpollSet>) {
-    let handle = set.handle();
+    let (handle, cause) = (set.handle(), set.privacy.cause());
     drop(set);
     let is_member = |socket: &mut Socket| socket.base().registrations.are_in(handle);
-    socket::give_back_each(is_member, |socket| release_of(socket, Retry::Later));
+    socket::give_back_each(is_member, |socket| {
+        if !socket.base().is_kernel_only() {
+            socket.base().status.blame(Reason::EpollUse, cause);
+        }
+        release_of(socket, Retry::Later)
+    });
     for mut socket in SOCKETS.each() {
         // The process that lifted them may have ended without restoring them.
         if is_member(&mut socket) && !socket.base().is_borrowed() {
@@ -247,10 +265,10 @@ pub(super) fn review_users(mut set: Locked<EpollSet>) {
         return;
     }
     let Some(users) = &mut set.users else {
-        return expose_set(set);
+        return expose_set(set, Privacy::Inherited.cause());
     };
     users.take_news();
-    if set.privacy == Privacy::Exposed || set.check_private() {
+    if set.privacy.is_exposed() || set.check_private() {
         return;
     }
     set.privacy = Privacy::Shared;

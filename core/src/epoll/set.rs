@@ -48,7 +48,23 @@ pub(super) enum Privacy {
     Inherited,
     /// Another process may use it, until that one closes it or ends.
     Shared,
-    Exposed,
+    /// For good, and by what.
+    Exposed(&'static str),
+}
+
+impl Privacy {
+    pub fn is_exposed(self) -> bool {
+        matches!(self, Self::Exposed(_))
+    }
+
+    /// What `accel stats` blames for a socket that such a set keeps on the kernel.
+    pub fn cause(self) -> &'static str {
+        match self {
+            Self::Private => "no descriptor for a nested set",
+            Self::Inherited | Self::Shared => "a set shared by fork",
+            Self::Exposed(cause) => cause,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -148,7 +164,7 @@ impl EpollSet {
             || self.expects_member
             || !self.in_kernel.is_empty()
             || !self.sleepers.is_empty()
-            || self.privacy == Privacy::Exposed;
+            || self.privacy.is_exposed();
         if self.users.is_none() && self.privacy == Privacy::Private {
             self.users = Users::new().ok();
         }
@@ -161,7 +177,7 @@ impl EpollSet {
     pub fn inherit(&mut self) {
         let mut fresh = Self::new(self.descriptors.inherited(), self.slot);
         // Without the list, the child's first use exposes the set.
-        let is_exposed = self.privacy == Privacy::Exposed;
+        let is_exposed = self.privacy.is_exposed();
         fresh.users = self.users.take().filter(|_| !is_exposed);
         fresh.users.iter_mut().for_each(Users::inherit);
         fresh.privacy = match fresh.users {

@@ -23,7 +23,7 @@ const ADVICE: &[(Reason, &str)] = &[
     (Stdio, "Use read and write in place of fdopen and dprintf, on a descriptor above 2."),
     (SocketOption, "Leave the option unset, if the program has a setting for it. `strace -e setsockopt` shows which it sets."),
     (UnservedCall, "If the program has a setting for that call, turn it off and measure both: bulk data can be faster as it is."),
-    (EpollUse, "Give the socket a plain epoll set that this process made, without `EPOLLEXCLUSIVE`, and do not nest or poll that set."),
+    (EpollUse, "Give each process an epoll set of its own, and delete a descriptor from it before closing one that has a duplicate."),
     (IoUring, "Switch the program to epoll. For libuv and Node.js, set `UV_USE_IO_URING=0`."),
     (SlowReader, "If the peer is just slower than the sender, a ring would gain nothing. Otherwise have it read sooner: a queue holds 256 KiB, and less under a small `SO_RCVBUF` or `net.core.wmem_max`."),
     (PeerGaveBack, "This is usual when the peer closes. Otherwise `accel stats` shows the peer's own reason."),

@@ -6,6 +6,7 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use super::driver::Datagram;
+use super::option_names::name_of;
 use super::{claim, dst_entry, options};
 use crate::handover::{Release, Unread};
 use crate::socket::kinds::{Socket, in_use, settle};
@@ -71,6 +72,9 @@ pub fn set_option<'a>(
     };
     let release = Release::for_now(Reason::SocketOption, unread);
     change(fd, release, call, |socket| {
+        if !socket.base.is_kernel_only() {
+            (socket.base.status).blame(Reason::SocketOption, name_of(option));
+        }
         if !options::is_followed(option) {
             socket.give_back(Release::for_good(Reason::SocketOption, Unread::Keep));
         } else if option == (libc::IPPROTO_IPV6, libc::IPV6_MTU) {

@@ -158,11 +158,14 @@ impl Datagram {
         if self.options().local.port() == 0 {
             self.read_options();
         }
+        if let Some(obstacle) = self.options().obstacle {
+            self.base.status.blame(Reason::SocketOption, obstacle);
+        }
         match self.options() {
             // Routes and rings are those of the calling thread's namespace.
             options if options.namespace != network::namespace() => Err(Reason::NoNicRing),
             options if options.local.port() == 0 => Err(Reason::NotBusy),
-            options if !options.is_plain => Err(Reason::SocketOption),
+            options if options.obstacle.is_some() => Err(Reason::SocketOption),
             options => Ok(Arc::clone(options)),
         }
     }

@@ -118,7 +118,8 @@ pub struct Options {
     pub takes_send_times: bool,
     /// Another socket may bind the same port.
     pub is_shareable: bool,
-    pub is_plain: bool,
+    /// What keeps it on the kernel for as long as it is set.
+    pub obstacle: Option<&'static str>,
     pub reports_microseconds: bool,
     pub reports_nanoseconds: bool,
     pub timestamping: u32,
@@ -158,9 +159,11 @@ impl Options {
             // Only its clock reads back, and the real-time clock is 0.
             takes_send_times: number(SO_TXTIME) != 0,
             is_shareable: number(SO_REUSEADDR) | number(SO_REUSEPORT) != 0,
-            is_plain: timestamping & !RECEIVE_TIMESTAMPING == 0
-                && kernel.option((IPPROTO_UDP, UDP_CORK)) == Ok(0)
-                && is_without_sigio(kernel),
+            obstacle: match () {
+                _ if timestamping & !RECEIVE_TIMESTAMPING != 0 => Some("SO_TIMESTAMPING"),
+                _ if kernel.option((IPPROTO_UDP, UDP_CORK)) != Ok(0) => Some("UDP_CORK"),
+                _ => (!is_without_sigio(kernel)).then_some("O_ASYNC"),
+            },
             reports_microseconds: microseconds != 0,
             reports_nanoseconds: nanoseconds != 0,
             timestamping,

@@ -102,6 +102,14 @@ impl<'a> SendingDatagrams<'a> {
         });
         // A flow that took both ways would lose its order.
         if sent.is_none() && routing::channel_to(socket, address).is_some_and(|it| it.has_sent()) {
+            let cause = match destination {
+                Some((_, how)) if how.segment_size > 0 => "UDP_SEGMENT",
+                Some(_) => "a send's size or buffer",
+                None if is_served => "a send's control message",
+                None if self.flags & libc::MSG_MORE != 0 => "MSG_MORE",
+                None => "a send's flags",
+            };
+            socket.base.status.blame(Reason::UnservedCall, cause);
             routing::close_channel_to(socket, address, Reason::UnservedCall);
         }
         sent
@@ -176,6 +184,7 @@ impl Transfer for SendingDatagrams<'_> {
         let is_first_part = self.flags & libc::MSG_MORE != 0 && !flows.is_unfinished;
         // Nothing can be taken back through a socket that holds part of a datagram.
         if is_first_part && base.is_borrowed() {
+            base.status.blame(Reason::UnservedCall, "MSG_MORE");
             let release = Release::for_now(Reason::UnservedCall, Unread::Keep);
             socket.close_sources(|source| source.open_channel()?.has_sent().then_some(release));
         }

@@ -230,6 +230,7 @@ impl Prepared {
         let (options, kernel) = (&plan.options, socket.base.kernel());
         // One that we have not seen attached must not be replaced.
         if !plan.diverted.is_empty() && !socket.has_our_filter() && kernel.has_filter() {
+            (socket.base.status).blame(Reason::SocketOption, "SO_ATTACH_FILTER");
             return Err(Reason::SocketOption.into());
         }
         let sink = socket.base.sink();

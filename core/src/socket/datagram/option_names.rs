@@ -1,0 +1,35 @@
+//! What `accel stats` calls an option that has sent a UDP socket to the kernel.
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, SOL_SOCKET};
+use linux_raw_sys::net;
+
+use crate::sys::kernel_socket::OptionName;
+
+macro_rules! names {
+    ($($level:ident: $($name:ident)*;)*) => {
+        pub fn name_of((level, name): OptionName) -> &'static str {
+            match (level, name as u32) {
+                (IPPROTO_UDP, _) if name == libc::UDP_CORK => "UDP_CORK",
+                (IPPROTO_UDP, _) if name == libc::UDP_ENCAP => "UDP_ENCAP",
+                (IPPROTO_UDP, _) if name == libc::UDP_SEGMENT => "UDP_SEGMENT",
+                $(
+                    $(($level, net::$name) => stringify!($name),)*
+                    ($level, _) => concat!("setsockopt at ", stringify!($level)),
+                )*
+                _ => "setsockopt",
+            }
+        }
+    };
+}
+
+names! {
+    SOL_SOCKET: SO_ATTACH_BPF SO_ATTACH_FILTER SO_ATTACH_REUSEPORT_EBPF SO_BINDTODEVICE SO_BROADCAST
+        SO_DONTROUTE SO_MARK SO_MAX_PACING_RATE SO_NO_CHECK SO_PEEK_OFF SO_PRIORITY SO_RCVBUF
+        SO_RCVMARK SO_RXQ_OVFL SO_SNDBUF SO_ZEROCOPY;
+    IPPROTO_IP: IP_ADD_MEMBERSHIP IP_DROP_MEMBERSHIP IP_MTU_DISCOVER IP_MULTICAST_IF IP_MULTICAST_TTL
+        IP_OPTIONS IP_RECVFRAGSIZE IP_RECVOPTS IP_RECVORIGDSTADDR IP_RETOPTS IP_TRANSPARENT IP_TTL
+        IP_UNICAST_IF;
+    IPPROTO_IPV6: IPV6_ADD_MEMBERSHIP IPV6_ADDR_PREFERENCES IPV6_AUTOFLOWLABEL IPV6_DROP_MEMBERSHIP
+        IPV6_FLOWINFO IPV6_FLOWINFO_SEND IPV6_MTU_DISCOVER IPV6_MULTICAST_IF IPV6_PKTINFO
+        IPV6_RECVORIGDSTADDR IPV6_RECVPATHMTU IPV6_TRANSPARENT IPV6_UNICAST_HOPS IPV6_UNICAST_IF;
+}
