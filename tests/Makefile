@@ -21,7 +21,8 @@ $(OUT)/bad_partner: $(call in,bad_partner) $(common) $(call support,flow loopbac
 $(OUT)/rdma: $(call in,tcp rdma) $(common) $(call support,flow loopback_main)
 $(OUT)/rdma.list: $(OUT)/model-nic/rdma-quirks.so
 $(OUT)/faults: $(call in,faults)
-$(OUT)/subject: $(call in,suites/operator)
+$(OUT)/subject: $(OUT)/objects/suites/operator/subject.o
+$(OUT)/confine: $(OUT)/objects/suites/operator/confine.o
 $(OUT)/model-nic-test: $(call in,model-nic/self-test) $(OUT)/model-nic/libibverbs.so.1
 
 # Their peer is another run of the program, and is handed the addresses of functions.
@@ -32,7 +33,7 @@ $(OUT)/faults: LDLIBS = -lm
 $(OUT)/objects/faults/%: CFLAGS += -O2
 $(OUT)/objects/model-nic/%: CFLAGS += -D_GNU_SOURCE
 
-$(scenarios) $(OUT)/rdma $(OUT)/faults $(OUT)/subject $(OUT)/model-nic-test:
+$(scenarios) $(OUT)/rdma $(OUT)/faults $(OUT)/subject $(OUT)/confine $(OUT)/model-nic-test:
 	$(CC) $(CFLAGS) $(filter-out %/.,$^) $(LDLIBS) -o $@
 
 $(OUT)/%.list: $(OUT)/%

@@ -5,6 +5,8 @@ mod interface;
 mod machine;
 mod privileges;
 mod program;
+mod sandbox;
+mod servers;
 mod trial_log;
 
 use std::ffi::{OsStr, OsString};
@@ -12,19 +14,24 @@ use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::Serialize;
 use sockaccel_core::config::Settings;
 use sockaccel_core::sys::network::{self, InterfaceKind};
+use sockaccel_core::sys::seccomp::Allowance;
 
 use crate::json;
 use crate::page::{Page, counted};
 use check::Section;
+use sandbox::Sandbox;
+use servers::Servers;
 
 /// Changes only when a field goes or changes its meaning.
 const VERSION: u32 = 1;
 /// A host of containers can have thousands, and each trial pins megabytes for a moment.
 const MOST_INTERFACES: usize = 16;
+
+const LOOPBACK: &str = "lo";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -67,8 +74,15 @@ impl Diagnosis {
         let base_name = subject.and_then(|name| Path::new(name).file_name());
         let settings =
             Settings::load_from(base_name.unwrap_or_default(), |name| std::env::var_os(name))?;
-        let mut interfaces = network::interfaces().context("cannot list the interfaces")?;
-        let mut sections = vec![machine::examine(&settings)];
+        let sandbox = Sandbox::survey();
+        let mut sections = vec![machine::examine(&settings, &sandbox)];
+        let listed = match sandbox.leaves(Allowance::Everything) {
+            true => network::interfaces()
+                .map_err(|error| format!("they cannot be listed through AF_NETLINK: {error}")),
+            false => Err("the sandbox rules out every ring that they could have".into()),
+        };
+        let untried = listed.as_ref().err().map(|why| interface::untried(why));
+        let mut interfaces = listed.unwrap_or_default();
         let mut untried_interfaces = 0;
         let has_ring = match subject {
             None => {
@@ -78,18 +92,28 @@ impl Diagnosis {
                 untried_interfaces = interfaces.len().saturating_sub(MOST_INTERFACES);
                 interfaces.truncate(MOST_INTERFACES);
                 sections.extend(interface::examine(&interfaces, &settings));
+                sections.extend(untried);
+                sections.extend(Servers::find().examine(None));
                 sections.iter().any(Section::has_ring)
             }
+            // Its flows are the local ring's.
+            Some(name) if name == LOOPBACK => sections[0].has_ring(),
             Some(name) => match interfaces.iter().find(|found| *name == *found.name) {
-                // Its flows are the local ring's.
-                Some(found) if found.kind == InterfaceKind::Loopback => sections[0].has_ring(),
                 Some(found) => {
                     sections.extend(interface::examine(std::slice::from_ref(found), &settings));
                     sections[1..].iter().any(Section::has_ring)
                 }
+                None if untried.is_some() && interface::exists(name) => {
+                    sections.extend(untried);
+                    false
+                }
                 None => {
-                    sections.push(program::examine(name)?);
-                    true
+                    let servers = Servers::find();
+                    let path = program::find(name, servers.executable_named(name))?;
+                    sections.push(program::examine(&path)?);
+                    sections.extend(servers.examine(Some(&path)));
+                    // A NIC ring may serve it, unless none can even be tried.
+                    sections[0].has_ring() || untried.is_none()
                 }
             },
         };

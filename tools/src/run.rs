@@ -14,7 +14,7 @@ use std::process::{Command, ExitCode};
 
 use sockaccel_core::config::Settings;
 
-pub use library::{library_origin, library_path};
+pub use library::{LIBRARY, library_origin, library_path};
 pub use options::SettingOptions;
 
 const CANNOT_EXECUTE: u8 = 126;

@@ -1,5 +1,7 @@
 //! Whether a seccomp filter lets us work. A filter cannot be read back, so a child tries our calls.
 
+pub mod survey;
+
 use std::ffi::c_long;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU8};
@@ -25,9 +27,16 @@ pub enum Allowance {
 /// No call does anything with it, as a descriptor, an address, a length or flags.
 const BAD: usize = usize::MAX - 0xfff;
 
+/// Their numbers, and their names in one string, which costs the loader no relocations.
+type Calls = (&'static [c_long], &'static str);
+
+macro_rules! calls {
+    ($($name:ident,)*) => { (&[$($name),*], concat!($(stringify!($name), " "),*)) };
+}
+
 /// A flow that is on a ring could not be given back without these.
 #[rustfmt::skip]
-const NEEDED: &[c_long] = &[
+const NEEDED: Calls = calls![
     SYS_close, SYS_fcntl, SYS_fstat, SYS_ioctl, SYS_poll, SYS_ppoll, SYS_epoll_ctl, SYS_epoll_wait,
     SYS_getsockopt, SYS_setsockopt, SYS_getsockname, SYS_getpeername, SYS_connect,
     SYS_shutdown, SYS_sendto, SYS_sendmsg, SYS_recvfrom, SYS_recvmsg, SYS_mmap, SYS_munmap,
@@ -36,7 +45,7 @@ const NEEDED: &[c_long] = &[
 ];
 /// A filter may make these fail, which only keeps flows on the kernel.
 #[rustfmt::skip]
-const TRIED: &[c_long] = &[
+const TRIED: Calls = calls![
     SYS_open, SYS_openat, SYS_read, SYS_write, SYS_preadv2, SYS_stat, SYS_newfstatat, SYS_fstatfs,
     SYS_getdents64, SYS_mkdir, SYS_mkdirat, SYS_chmod, SYS_fchmod, SYS_unlink, SYS_unlinkat, SYS_flock,
     SYS_fallocate, SYS_ftruncate, SYS_memfd_create, SYS_mremap, SYS_munlock, SYS_socketpair,
@@ -45,7 +54,7 @@ const TRIED: &[c_long] = &[
     SYS_rt_sigpending, SYS_tgkill, SYS_rt_tgsigqueueinfo, SYS_waitid, SYS_clock_gettime,
 ];
 /// Without these there is no device, and our thread is not pinned.
-const TRIED_BY_DEVICES: &[c_long] = &[
+const TRIED_BY_DEVICES: Calls = calls![
     SYS_bpf,
     SYS_sendmmsg,
     SYS_capget,
@@ -112,14 +121,14 @@ pub fn try_out(wanted: Allowance, install: impl FnOnce() -> bool) -> Option<Allo
         let _ = rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
         match install() {
             false => reached.store(NOT_INSTALLED, SeqCst),
-            true if allows_local_ring() => {
+            true if allows(Allowance::Local) => {
                 reached.store(Allowance::Local as u8, SeqCst);
                 // Without CLONE_VM the kernel refuses it.
                 may_clone.store(
                     survives(SYS_clone, &[CLONE_VFORK | CLONE_SIGHAND]).into(),
                     SeqCst,
                 );
-                if wanted == Allowance::Everything && allows_devices() {
+                if wanted == Allowance::Everything && allows(Allowance::Everything) {
                     reached.store(Allowance::Everything as u8, SeqCst);
                 }
             }
@@ -167,31 +176,74 @@ fn survives(number: c_long, first: &[c_int]) -> bool {
     true
 }
 
-fn allows_local_ring() -> bool {
-    let is_allowed = |number, first: &[c_int]| {
-        !matches!(
-            attempt(number, first),
-            Err(Errno::PERM | Errno::NOSYS | Errno::ACCESS)
-        )
-    };
-    let thread = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_THREAD;
-    NEEDED.iter().all(|&number| is_allowed(number, &[]))
-        && is_allowed(SYS_futex, &[0, FUTEX_WAKE | FUTEX_PRIVATE_FLAG, 0])
-        && TRIED.iter().all(|&number| survives(number, &[]))
-        && [AF_UNIX, AF_NETLINK, AF_INET, AF_INET6].into_iter().all(|family| survives(SYS_socket, &[family]))
-        // Without CLONE_SIGHAND the kernel refuses it.
-        && survives(SYS_clone, &[thread])
-        && survives(SYS_prctl, &[PR_SET_NAME])
-        && survives(SYS_kill, &[c_int::MAX, 0])
-        && survives(SYS_wait4, &[])
+/// A call that we make.
+#[derive(Clone, Copy)]
+pub struct Call {
+    /// A system call's, or a socket family's.
+    pub name: &'static str,
+    /// The least allowance that has it.
+    pub allowance: Allowance,
+    may_fail: bool,
+    number: c_long,
+    first: &'static [c_int],
 }
 
-fn allows_devices() -> bool {
-    TRIED_BY_DEVICES.iter().all(|&number| survives(number, &[]))
-        && [PR_GET_CHILD_SUBREAPER, PR_SET_CHILD_SUBREAPER]
-            .into_iter()
-            .all(|option| survives(SYS_prctl, &[option, 0]))
-        && [AF_XDP, AF_PACKET]
-            .into_iter()
-            .all(|family| survives(SYS_socket, &[family]))
+fn calls() -> impl Iterator<Item = Call> {
+    use Allowance::{Everything, Local};
+    // Without CLONE_SIGHAND the kernel refuses it.
+    const THREAD: c_int = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_THREAD;
+    #[rustfmt::skip]
+    let with_arguments: [(_, _, _, _, &[c_int]); _] = [
+        (Local, false, "futex", SYS_futex, &[0, FUTEX_WAKE | FUTEX_PRIVATE_FLAG, 0]),
+        (Local, true, "AF_UNIX", SYS_socket, &[AF_UNIX]),
+        (Local, true, "AF_NETLINK", SYS_socket, &[AF_NETLINK]),
+        (Local, true, "AF_INET", SYS_socket, &[AF_INET]),
+        (Local, true, "AF_INET6", SYS_socket, &[AF_INET6]),
+        (Local, true, "clone", SYS_clone, &[THREAD]),
+        (Local, true, "prctl", SYS_prctl, &[PR_SET_NAME]),
+        (Local, true, "kill", SYS_kill, &[c_int::MAX, 0]),
+        (Local, true, "wait4", SYS_wait4, &[]),
+        (Everything, true, "prctl", SYS_prctl, &[PR_GET_CHILD_SUBREAPER, 0]),
+        (Everything, true, "prctl", SYS_prctl, &[PR_SET_CHILD_SUBREAPER, 0]),
+        (Everything, true, "AF_XDP", SYS_socket, &[AF_XDP]),
+        (Everything, true, "AF_PACKET", SYS_socket, &[AF_PACKET]),
+    ];
+    let lists = [
+        (Local, false, NEEDED),
+        (Local, true, TRIED),
+        (Everything, true, TRIED_BY_DEVICES),
+    ];
+    let plain = lists
+        .into_iter()
+        .flat_map(|(allowance, may_fail, (numbers, names))| {
+            let names = names.split(' ').map(|name| name.trim_start_matches("SYS_"));
+            names
+                .zip(numbers)
+                .map(move |(name, &number)| (allowance, may_fail, name, number, &[][..]))
+        });
+    plain
+        .chain(with_arguments)
+        .map(|(allowance, may_fail, name, number, first)| Call {
+            name,
+            allowance,
+            may_fail,
+            number,
+            first,
+        })
+}
+
+impl Call {
+    /// The kernel itself finds fault with the arguments before it gives any of these errors.
+    fn is_refused(self) -> bool {
+        matches!(
+            attempt(self.number, self.first),
+            Err(Errno::PERM | Errno::NOSYS | Errno::ACCESS | Errno::AFNOSUPPORT)
+        )
+    }
+}
+
+/// Tries the calls that `allowance` adds. A filter that kills for one ends the process.
+fn allows(allowance: Allowance) -> bool {
+    let mut added = calls().filter(|call| call.allowance == allowance);
+    added.all(|call| !call.is_refused() || call.may_fail)
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use serde_json::Value;
 use sockaccel_tests::{
-    Host, MODEL_NIC, Process, accel, can_use_nic_rings, is_root, library, ring_hosts,
+    Host, MODEL_NIC, Process, accel, c_program, can_use_nic_rings, is_root, library, ring_hosts,
 };
 
 use crate::assert_says;
@@ -291,6 +291,7 @@ fn a_user_namespace_is_named_as_the_cause() {
     let found = patient.diagnose("unshare --map-root-user", "near");
     found.expect("xdp", "no", "user namespace");
     found.expect("local", "yes", "");
+    found.expect("users", "partly", "PrivateUsers=no");
     (patient.diagnose("unshare --user", "lo")).expect("local", "no", "unmapped");
 }
 
@@ -376,4 +377,91 @@ fn an_ipoib_interface_can_have_verbs_but_not_xdp() {
             assert_says(&printed, words);
         }
     }
+}
+
+#[test]
+fn it_survives_a_filter_and_names_what_that_forbids() {
+    const BPF: i64 = 321;
+    const MEMFD_CREATE: i64 = 319;
+    const AF_NETLINK: i64 = 16;
+    let patient = Patient::new();
+    patient.run("ip link add near type veth peer name far");
+    let confined = |action, call, family, subject| {
+        let confine = c_program("confine");
+        patient.diagnose(
+            &format!("'{}' {action} {call} {family}", confine.display()),
+            subject,
+        )
+    };
+    let free = confined("kill", -1, -1, "");
+    assert!(
+        free.status == 0 && free.find("sandbox").is_none(),
+        "{:#}",
+        free.json
+    );
+    for action in ["refuse", "kill"] {
+        for subject in ["", "lo", "near", "sh"] {
+            let found = confined(action, -1, AF_NETLINK, subject);
+            let line = found.remedy("sandbox", "no", "forbids AF_NETLINK, which");
+            assert_eq!(
+                (&*line, found.status),
+                ("RestrictAddressFamilies=AF_NETLINK", 1)
+            );
+        }
+        let found = confined(action, MEMFD_CREATE, -1, "lo");
+        found.expect("sandbox", "no", "`SystemCallFilter=memfd_create`");
+        assert_eq!(found.status, 1);
+        let found = confined(action, BPF, -1, "");
+        found.expect(
+            "sandbox",
+            "partly",
+            "forbids bpf, which only the other rings use",
+        );
+        found.expect("local", "yes", "");
+    }
+}
+
+#[test]
+fn a_read_only_root_without_capabilities_lacks_only_the_counters() {
+    if !is_root("it mounts in a namespace of its own") {
+        return;
+    }
+    let patient = Patient::new();
+    let launcher = format!(
+        "env -u ACCEL_STATS_DIR unshare --mount sh -ec 'mount -o remount,bind,ro /
+         mount -t tmpfs -o ro none /dev/shm; exec \"$@\"' sh {} --bounding-set=-all",
+        patient.as_user("-all")
+    );
+    let found = patient.diagnose(&launcher, "");
+    found.expect("stats", "no", "Read-only");
+    found.expect("local", "yes", "TCP and UDP");
+    assert_eq!(found.status, 0);
+}
+
+#[test]
+fn a_server_that_has_dropped_the_library_is_told_from_the_rest() {
+    let patient = Patient::new();
+    crate::copy_subject(&patient.0);
+    let servers = [
+        "exec ./accel run ./subject listen end",
+        "exec ./subject listen end",
+        "exec ./accel run sh -c 'env -i ./subject listen end; true'",
+    ]
+    .map(|script| Process::start(&mut patient.shell(script)));
+    servers
+        .iter()
+        .for_each(|server| crate::await_step(server, "end"));
+    let [with, without, parent] = servers.each_ref().map(Process::id);
+    for (subject, verdict) in [("", "off"), ("subject", "no")] {
+        let found = patient.diagnose("", subject);
+        found.expect("lost", "no", &format!("descends from pid {parent},"));
+        found.expect(
+            "servers",
+            verdict,
+            &format!("without the library: subject (pid {without})\""),
+        );
+        let listed = format!("with the library: subject (pid {with})\"");
+        assert!(found.json.to_string().contains(&listed), "{:#}", found.json);
+    }
+    assert!(patient.diagnose("", "cat").find("servers").is_none());
 }

@@ -237,6 +237,8 @@ int main(int count, char **steps) {
             send_datagrams_for_two_minutes();
         else if (!strcmp(step, "child"))
             have_a_child();
+        else if (!strcmp(step, "listen"))
+            CHECK(listen(socket(AF_INET, SOCK_STREAM, 0), 1) == 0);
         else if (!strcmp(step, "worker"))
             have_a_worker(0);
         else if (!strcmp(step, "killed-worker"))

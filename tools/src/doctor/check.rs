@@ -13,7 +13,7 @@ const INDENT: &str = "                   ";
 
 #[derive(Serialize)]
 pub struct Section {
-    /// `machine`, `interface`, `nic_tcp` or `program`.
+    /// `machine`, `interface`, `interfaces`, `nic_tcp`, `servers` or `program`.
     pub kind: &'static str,
     pub name: Option<String>,
     #[serde(skip)]

@@ -1,5 +1,6 @@
 //! The rings of a network interface.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::net::{IpAddr, SocketAddr};
 
@@ -37,6 +38,23 @@ pub fn examine(interfaces: &[Interface], settings: &Settings) -> Vec<Section> {
         .first()
         .map(|_| machine::examine_nic_tcp(settings));
     each.chain(tcp).collect()
+}
+
+/// Stands for them all.
+pub fn untried(why: &str) -> Section {
+    let check = Topic("nic", Role::Ring).is(No, why);
+    Section {
+        kind: "interfaces",
+        name: None,
+        title: "Interfaces".into(),
+        checks: vec![check.fix("If the program needs their rings, allow what `sandbox` names.")],
+    }
+}
+
+/// It needs no netlink.
+pub fn exists(name: &OsStr) -> bool {
+    procfs::net::dev_status()
+        .is_ok_and(|all| name.to_str().is_some_and(|name| all.contains_key(name)))
 }
 
 fn title(interface: &Interface) -> String {

@@ -10,19 +10,24 @@ use sockaccel_core::probe;
 use sockaccel_core::proto::Protocol;
 use sockaccel_core::stats::{Reason, directory};
 use sockaccel_core::sys::filters::conntrack;
+use sockaccel_core::sys::seccomp::Allowance;
 use sockaccel_core::sys::{Errno, proc};
 
 use super::check::Verdict::{No, Off, Partly, Yes};
 use super::check::{Check, Role, Section, Topic};
 use super::privileges;
+use super::sandbox::Sandbox;
 use crate::run::library_origin;
 
-pub fn examine(settings: &Settings) -> Section {
+pub fn examine(settings: &Settings, sandbox: &Sandbox) -> Section {
+    let mut checks = vec![library(settings), stats(settings)];
+    checks.extend(sandbox.checks(settings));
+    checks.push(local(settings, sandbox));
     Section {
         kind: "machine",
         name: None,
         title: format!("This machine, for uid {}", geteuid().as_raw()),
-        checks: vec![library(settings), stats(settings), local(settings)],
+        checks,
     }
 }
 
@@ -72,9 +77,14 @@ fn stats(settings: &Settings) -> Check {
     (topic.is(No, finding)).fix("Set `ACCEL_STATS_DIR` to a directory that this user can write to.")
 }
 
-fn local(settings: &Settings) -> Check {
+fn local(settings: &Settings, sandbox: &Sandbox) -> Check {
     const REACH: &str = "between accelerated programs in this network namespace";
     let topic = Topic("local", Role::Ring);
+    if !sandbox.leaves(Allowance::Local) {
+        return topic
+            .refused(Reason::Sandboxed)
+            .fix("Allow what `sandbox` names.");
+    }
     match probe::local(Protocol::Tcp).map(|()| probe::local(Protocol::Udp)) {
         Err(reason @ Reason::PartnerRefused) => {
             let finding = "this uid stands for every unmapped user, so no peer can trust it";

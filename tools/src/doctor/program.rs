@@ -28,10 +28,16 @@ const LOADING: Topic = Topic("loading", Role::Essential);
 const CALLS: Topic = Topic("calls", Role::Essential);
 const SETUID: Topic = Topic("setuid", Role::Essential);
 
-pub fn examine(name: &OsStr) -> Result<Section> {
-    let mut path = which::which(name)
+/// `running` is the file of a server with that name.
+pub fn find(name: &OsStr, running: Option<&Path>) -> Result<PathBuf> {
+    let found = which::which(name)
         .ok()
-        .with_context(|| format!("{name:?} is neither an interface nor an executable file"))?;
+        .or_else(|| which::which(running?).ok());
+    found.with_context(|| format!("{name:?} is neither an interface nor an executable file"))
+}
+
+pub fn examine(name: &Path) -> Result<Section> {
+    let mut path = name.to_owned();
     let shown = path.to_string_lossy().into_owned();
     let mut title = format!("Program {shown}");
     for scripts in 0.. {

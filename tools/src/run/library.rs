@@ -10,7 +10,7 @@ use rustix::process::geteuid;
 
 use super::library_copy::copy_under;
 
-pub(super) const LIBRARY: &str = "libsockaccel.so";
+pub const LIBRARY: &str = "libsockaccel.so";
 /// What separates the entries of LD_PRELOAD. It has no way to quote them.
 const SEPARATORS: &[u8] = b" :";
 const SYSTEM_CACHE: &str = "/var/cache";
