@@ -291,6 +291,15 @@ SCENARIO(heals_for_an_unseen_outer_wait, LOOPBACK | NICS | HEALS) {
     send_through_both_sets(flow, wait_unseen);
 }
 
+SCENARIO(heals_for_a_set_that_is_polled_unseen, LOOPBACK | NICS | HEALS) {
+    struct flow flow = borrowed_flow();
+    inner_set = outer_set = set_of(flow.fd, EPOLLIN);
+    note_wait(inner_set, 0);
+    sleep_ms(3 * NAP_MS);
+    watch(inner_set, EPOLL_CTL_MOD, flow.fd, EPOLLOUT | EPOLLET, 'w');
+    send_through_both_sets(flow, wait_unseen);
+}
+
 SCENARIO(passed_outer_set_takes_its_inner_sets_along, LOOPBACK | NICS) {
     struct flow flow = borrowed_flow();
     int inner = set_of(flow.fd, EPOLLIN), outer = set_of(set_of(inner, EPOLLIN), EPOLLIN);

@@ -4,7 +4,6 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use super::echo::{Echo, Snapshot};
-use crate::ring::FlowOwner;
 use crate::shm::WaiterSlot;
 use crate::socket::AnyLink;
 use crate::sys::Result;
@@ -93,7 +92,7 @@ pub(super) struct Report {
     congestions: u64,
 }
 
-/// What a member of an inner set leaves the watchdog to do, other than for its input.
+/// What a member leaves the watchdog to do, other than for its input.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Outlook {
     Settled,
@@ -371,11 +370,10 @@ impl Member {
         self.look().is_some_and(|report| self.is_news(report))
     }
 
-    /// The set may be waited on where no hook is, and then nobody raises the flag. Input stirs the
-    /// flow by itself.
+    /// For a set that may be waited on where no hook is. Input stirs the flow by itself.
     pub fn call_watchdog(&self) {
         if self.interest.has(WRITABLE) || self.kernel_is_eventful {
-            self.link.sink.on_stir();
+            self.link.sink.open_outlook();
         }
     }
 

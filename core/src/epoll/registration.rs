@@ -10,7 +10,7 @@ use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 use smallvec::SmallVec;
 
 use super::member::{Interest, Member, Outlook, Status, Token};
-use super::set::EpollSet;
+use super::set::{EpollSet, Waits};
 use crate::fd::{Handle, Locked};
 use crate::handover::Backlog;
 use crate::socket::AnyLink;
@@ -207,7 +207,7 @@ impl Registrations {
     /// closed counts too: some programs make one for each wait.
     pub fn awaited(&self) -> Events {
         let is_awaited =
-            |known: &&Registration| known.set.lock().is_none_or(|set| set.has_been_waited_on);
+            |known: &&Registration| known.set.lock().is_none_or(|set| set.waits > Waits::None);
         (self.0.iter().filter(is_awaited)).fold(0, |all, known| all | known.interest.0.events)
     }
 
@@ -236,13 +236,13 @@ impl Registrations {
         backlog
     }
 
-    /// The worst among its members of inner sets.
+    /// The worst among its members of sets that may be waited on where no hook is.
     pub fn outlook(&self) -> Outlook {
         let of = |known: &Registration| {
             let Place::Lifted(index) = known.place else {
                 return None;
             };
-            let mut set = known.set.lock().filter(|set| set.is_inner())?;
+            let mut set = known.set.lock().filter(|set| set.may_be_awaited_unseen())?;
             let (looks, is_slept_on) = (set.looks, set.is_slept_on() || set.outer_sleepers > 0);
             Some(set.members.get_mut(index)?.outlook(looks, is_slept_on))
         };

@@ -67,6 +67,16 @@ impl Privacy {
     }
 }
 
+/// The calls of epoll_wait that we have seen on a set.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Waits {
+    #[default]
+    None,
+    /// None could block, so the program spins or sleeps somewhere else.
+    Instant,
+    Blocking,
+}
+
 #[derive(Default)]
 pub struct EpollSet {
     pub(super) descriptors: Descriptors,
@@ -90,7 +100,7 @@ pub struct EpollSet {
     pub members_go_first: bool,
     /// When the kernel's set was last asked, if it had nothing.
     pub kernel_was_quiet: Option<Moment>,
-    pub has_been_waited_on: bool,
+    pub(super) waits: Waits,
     /// The sets that are nested in it, each with the number that it was added under.
     nested: Vec<(Handle<EpollSet>, RawFd)>,
     flag: ReadyFlag,
@@ -340,7 +350,7 @@ impl EpollSet {
             if !std::mem::replace(&mut member.is_hot, true) {
                 self.hot.push(index);
             }
-            if self.is_inner() {
+            if self.may_be_awaited_unseen() {
                 let _ = self.rewatch(index);
                 self.members[index].call_watchdog();
             }
@@ -432,6 +442,11 @@ impl EpollSet {
 
     pub(super) fn is_slept_on(&self) -> bool {
         self.descriptors.waiters > 0
+    }
+
+    #[inline]
+    pub(super) fn may_be_awaited_unseen(&self) -> bool {
+        self.is_inner() || self.waits != Waits::Blocking
     }
 
     pub fn is_evicting(&self) -> bool {

@@ -5,7 +5,7 @@ use std::os::fd::RawFd;
 use super::control;
 use super::inner::{self, InnerSleep, Look};
 use super::member::Token;
-use super::set::{self, EpollSet, SET_AT};
+use super::set::{self, EpollSet, SET_AT, Waits};
 use crate::fd::{Handle, KernelCall, Locked};
 use crate::ring::AnyRing;
 use crate::socket::Rings;
@@ -38,7 +38,10 @@ pub fn run(
         drop(guard);
         return call();
     };
-    set.has_been_waited_on = true;
+    set.waits = match timeout.is_zero() {
+        true => set.waits.max(Waits::Instant),
+        false => Waits::Blocking,
+    };
     let (handle, mut members_go_first) = (set.handle(), std::mem::take(&mut set.members_go_first));
     if set.needs_our_wait() {
         if !members_go_first && !timeout.is_zero() {

@@ -248,7 +248,11 @@ impl Base {
             0 => Backlog::default(),
             _ => self.registrations.watch_input(is_busy),
         };
-        let outlook = self.registrations.outlook();
+        let mut outlook = Outlook::Settled;
+        sink.review_outlook(|| {
+            outlook = self.registrations.outlook();
+            outlook != Outlook::Settled
+        });
         let is_quiet = is_quiet && outlook == Outlook::Settled;
         let backlog = Backlog {
             consumed: arrivals.wrapping_sub(unread as u64),
@@ -262,7 +266,7 @@ impl Base {
                 sink.unwatch();
                 // Its stir may have come before that, or its bytes before it was armed.
                 if link.channel.arrivals() != arrivals
-                    || self.registrations.outlook() != Outlook::Settled
+                    || sink.has_open_outlook()
                 {
                     sink.on_stir();
                 }

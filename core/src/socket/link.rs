@@ -21,6 +21,8 @@ pub struct FlowSink {
     socket: AnyHandle,
     /// The watchdog has it on its rounds.
     is_watched: AtomicBool,
+    /// A member may turn ready unnoticed. Without this the watchdog leaves the sets unlocked.
+    has_open_outlook: AtomicBool,
     /// Each set, and the socket's place in it.
     pub members: Mutex<Vec<(Handle<EpollSet>, usize)>>,
 }
@@ -30,8 +32,26 @@ impl FlowSink {
         Arc::new(Self {
             socket,
             is_watched: AtomicBool::new(false),
+            has_open_outlook: AtomicBool::new(false),
             members: Mutex::default(),
         })
+    }
+
+    /// Has the watchdog look at its members, and not only at its input.
+    pub fn open_outlook(&self) {
+        self.has_open_outlook.store(true, SeqCst);
+        self.on_stir();
+    }
+
+    pub(super) fn has_open_outlook(&self) -> bool {
+        self.has_open_outlook.load(SeqCst)
+    }
+
+    /// Asks `look`, which says whether the outlook stays open, if it is.
+    pub(super) fn review_outlook(&self, look: impl FnOnce() -> bool) {
+        if self.has_open_outlook.swap(false, SeqCst) && look() {
+            self.has_open_outlook.store(true, SeqCst);
+        }
     }
 
     /// Called when the watchdog drops it, before the flow is armed.
