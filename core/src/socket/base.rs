@@ -265,9 +265,7 @@ impl Base {
             Attention::Quiet => {
                 sink.unwatch();
                 // Its stir may have come before that, or its bytes before it was armed.
-                if link.channel.arrivals() != arrivals
-                    || sink.has_open_outlook()
-                {
+                if link.channel.arrivals() != arrivals || sink.has_open_outlook() {
                     sink.on_stir();
                 }
                 Attention::Quiet

@@ -6,6 +6,7 @@ mod memcached;
 mod nginx;
 mod postgresql;
 mod proxies;
+mod quic;
 mod redis;
 mod sockperf;
 mod trial;
