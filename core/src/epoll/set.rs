@@ -73,7 +73,7 @@ pub(super) enum Waits {
     #[default]
     None,
     /// None could block, so the program spins or sleeps somewhere else.
-    Instant,
+    NonBlocking,
     Blocking,
 }
 

@@ -39,7 +39,7 @@ pub fn run(
         return call();
     };
     set.waits = match timeout.is_zero() {
-        true => set.waits.max(Waits::Instant),
+        true => set.waits.max(Waits::NonBlocking),
         false => Waits::Blocking,
     };
     let (handle, mut members_go_first) = (set.handle(), std::mem::take(&mut set.members_go_first));
