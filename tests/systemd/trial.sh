@@ -30,7 +30,8 @@ add_to() {
 # recipe FILE: prints the block of the manual that starts by naming it.
 recipe() { sed -n "\\|^# $1\$|,/^\`\`\`/p" /trial/deployment.md | grep -v '^```'; }
 
-segments_sent() { awk '$1 == "Tcp:" && $2 ~ /^[0-9]/ { print $12 }' /proc/net/snmp; }
+# In the network namespace of the process $watched, or in this one.
+segments_sent() { awk '$1 == "Tcp:" && $2 ~ /^[0-9]/ { print $12 }' "/proc/${watched:-self}/net/snmp"; }
 
 # expect_off_kernel NAME REQUESTS COMMAND...: the kernel would send two segments for each request.
 expect_off_kernel() {
@@ -72,6 +73,22 @@ try_redis() {
     expect_off_kernel Redis 10000 count_in_redis 127.0.0.1 "${as_nobody[@]}" accel run
     expect_doctor servers yes redis
     systemctl stop redis-server
+}
+
+try_redis_on_xdp() {
+    local file=/etc/systemd/system/redis-server.service.d/sockaccel.conf
+    ip netns add remote
+    ip link add eth1 type veth peer name eth0 netns remote
+    ip address add 10.8.0.1/24 dev eth1
+    ip link set eth1 up
+    ip -n remote -batch - <<<$'address add 10.8.0.2/24 dev eth0\nlink set eth0 up'
+    sed -n '/^Environment=ACCEL_XDP/,/^```/p' /trial/deployment.md | grep -v '^```' | add_to "$file"
+    printf 'bind 10.8.0.1\nprotected-mode no\n' >>/etc/redis/redis.conf
+    systemctl start sockaccel-guardian redis-server
+    # The ring opens in the background, meanwhile.
+    count_in_redis 10.8.0.1 nsenter --net=/run/netns/remote
+    expect_off_kernel "Redis on XDP" 10000 count_in_redis 10.8.0.1 nsenter --net=/run/netns/remote
+    systemctl stop redis-server sockaccel-guardian
 }
 
 fetch_pages() {
@@ -137,6 +154,7 @@ EOF
 }
 
 try_redis
+try_redis_on_xdp
 try_nginx
 try_postgresql
 touch /trial/passed
