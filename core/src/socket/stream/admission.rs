@@ -92,7 +92,7 @@ impl Admission {
             if info.silence() < NEEDED_SILENCE || !info.is_established() {
                 return Some(true);
             }
-            self.probe = Probe::send(kernel, info.segments_received, now).ok();
+            self.probe = Probe::send(kernel, now).ok();
             return self.probe.is_none().then_some(false);
         };
         let passes = probe.verdict(kernel, now)?;

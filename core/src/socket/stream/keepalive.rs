@@ -11,7 +11,8 @@ use crate::sys::Result;
 use crate::sys::clock::Moment;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
 
-const OPTIONS: [OptionName; 2] = [(libc::IPPROTO_TCP, libc::TCP_KEEPIDLE), KEEPALIVE];
+/// In this order. Only a new idle time counts the silence so far.
+const OPTIONS: [OptionName; 2] = [KEEPALIVE, (libc::IPPROTO_TCP, libc::TCP_KEEPIDLE)];
 /// A second, and the kernel's longest ticks.
 pub(super) const NEEDED_SILENCE: Duration = Duration::from_millis(1030);
 const ANSWER_LIMIT: Duration = Duration::from_millis(200);
@@ -23,33 +24,27 @@ pub fn is_probed_with(option: OptionName) -> bool {
 
 pub(super) struct Probe {
     usual: [c_int; 2],
-    segments_received: u32,
     sent: Moment,
 }
 
 impl Probe {
-    pub fn send(kernel: KernelSocket, segments_received: u32, now: Moment) -> Result<Self> {
+    pub fn send(kernel: KernelSocket, now: Moment) -> Result<Self> {
         let usual = [kernel.option(OPTIONS[0])?, kernel.option(OPTIONS[1])?];
         for option in OPTIONS {
             let _ = kernel.set_option(option, 1);
         }
-        Ok(Self {
-            usual,
-            segments_received,
-            sent: now,
-        })
+        Ok(Self { usual, sent: now })
     }
 
     /// Whether it has been answered, once that is known.
     pub fn verdict(&self, kernel: KernelSocket, now: Moment) -> Option<bool> {
-        let is_answered = kernel
-            .tcp_info()
-            .is_ok_and(|info| info.segments_received != self.segments_received);
+        // The peer's own probes arrive too, but only an answer ends the silence.
+        let is_answered = (kernel.tcp_info()).is_ok_and(|info| info.silence() < NEEDED_SILENCE);
         (is_answered || now > self.sent + ANSWER_LIMIT).then_some(is_answered)
     }
 
     pub fn end(self, kernel: KernelSocket) {
-        for (option, value) in OPTIONS.into_iter().zip(self.usual).rev() {
+        for (option, value) in OPTIONS.into_iter().zip(self.usual) {
             let _ = kernel.set_option(option, value);
         }
     }
