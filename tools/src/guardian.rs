@@ -7,6 +7,7 @@ mod front;
 mod grant;
 mod handoff;
 mod house;
+mod introducer;
 mod quota;
 mod rdma;
 mod reset_peer;
@@ -34,7 +35,8 @@ pub const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
 pub struct Args {
-    /// Serve every program of this network namespace that can reach DIRECTORY, until SIGTERM.
+    /// Serve every program of this network namespace that can reach DIRECTORY, and introduce
+    /// containers that can to each other, until SIGTERM.
     /// With ACCEL_TRUST_UNPRIVILEGED=1 they need no capabilities, and ACCEL_XDP can limit their interfaces
     #[arg(long, value_name = "DIRECTORY")]
     listen: Option<PathBuf>,
@@ -71,7 +73,6 @@ pub fn steward() -> anyhow::Result<ExitCode> {
     // `killall accel` would otherwise leave nobody to give connections back.
     rustix::thread::set_name(c"accel-steward")?;
     settle_in()?;
-    shed_privileges()?;
     steward::serve(io::stdin().as_fd())?;
     Ok(ExitCode::SUCCESS)
 }
@@ -95,8 +96,10 @@ fn settle_in() -> io::Result<()> {
     env::set_current_dir("/")
 }
 
-fn shed_privileges() -> io::Result<()> {
-    let needed = CapabilitySet::NET_ADMIN
+/// Those of the calling thread.
+fn shed_privileges(also_needed: CapabilitySet) -> rustix::io::Result<()> {
+    let needed = also_needed
+        | CapabilitySet::NET_ADMIN
         | CapabilitySet::NET_RAW
         | CapabilitySet::NET_BIND_SERVICE
         | CapabilitySet::BPF
@@ -106,5 +109,5 @@ fn shed_privileges() -> io::Result<()> {
     held.permitted &= needed;
     held.effective &= needed;
     held.inheritable = CapabilitySet::empty();
-    Ok(set_capabilities(None, held)?)
+    set_capabilities(None, held)
 }

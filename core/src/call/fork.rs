@@ -75,7 +75,7 @@ pub fn after_fork_in_child() {
     fork_guard::accept_fork();
     sys::fault_guard::resume();
     let wake_socket = crate::shm::inherited_wake_socket();
-    frozen.registry.close_all_but(wake_socket);
+    frozen.registry.close_in_child(wake_socket);
     drop(frozen.registry);
     tenants(&mut frozen.sockets).for_each(Socket::inherit);
     tenants(&mut frozen.sets).for_each(EpollSet::inherit);

@@ -14,6 +14,7 @@ use super::door::socket_pair;
 use super::message::{self, HELLO, VERSION};
 use crate::config;
 use crate::sys::elf::Object;
+use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::private_fd::{self, PrivateFd, Registry};
 use crate::sys::{Errno, Result, orphan, seccomp};
 
@@ -42,7 +43,7 @@ pub fn shared_address(directory: &Path) -> Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(format!("sockaccel-guardian-{VERSION}-{digest:x}").as_bytes())
 }
 
-fn packet_socket() -> Result<PrivateFd> {
+pub(super) fn packet_socket() -> Result<PrivateFd> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     PrivateFd::open(|| {
         rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)
@@ -54,15 +55,10 @@ pub fn connect(directory: &Path) -> Result<PrivateFd> {
     let connect_to = |address: &dyn Fn(u64) -> Result<SocketAddrUnix>, owners: &[u32]| {
         let socket = packet_socket()?;
         let namespace = socket.with_socket(|socket| socket.namespace().ok_or(Errno::NOPROTOOPT))?;
-        let owner = socket.with(|fd| {
-            rustix::net::connect(fd, &address(namespace)?)?;
-            rustix::net::sockopt::socket_peercred(fd).map(|peer| peer.uid.as_raw())
-        });
+        socket.with(|fd| rustix::net::connect(fd, &address(namespace)?))?;
+        let (_, owner) = socket.with_socket(KernelSocket::peer_credentials)?;
         // Whoever listens is sent connections, and anyone can take an abstract name.
-        owners
-            .contains(&owner?)
-            .then_some(socket)
-            .ok_or(Errno::PERM)
+        owners.contains(&owner).then_some(socket).ok_or(Errno::PERM)
     };
     let service = |namespace| SocketAddrUnix::new(service_path(directory, namespace));
     let directory_owner = rustix::fs::stat(directory).map(|status| status.st_uid);

@@ -21,7 +21,7 @@ use crate::sys::{Errno, Result};
 pub const HELLO: &[u8] = b"sockaccel guardian 4";
 pub const VERSION: u8 = HELLO[HELLO.len() - 1] - b'0';
 pub const LARGEST_PACKET: usize = 40 + u16::MAX as usize;
-const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(4));
+const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(crate::sys::private_fd::MOST_ATTACHED));
 
 /// The padding of the control buffer can make room for more than are ever sent.
 pub type Attached = ArrayVec<OwnedFd, { CONTROL_BYTES / size_of::<i32>() }>;

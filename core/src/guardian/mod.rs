@@ -7,6 +7,7 @@ mod channel;
 pub mod contact;
 pub mod door;
 mod guarded_socket;
+pub mod introduction;
 mod lease;
 mod line;
 pub mod message;

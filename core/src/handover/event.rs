@@ -228,6 +228,8 @@ pub struct PartnerView {
     pub reading: ReaderPhase,
     pub writing: WriterPhase,
     pub is_gone: bool,
+    /// It shares our memory, but not our network namespace.
+    pub is_bridged: bool,
     /// It has let a request time out, and said nothing since.
     pub is_silent: bool,
     /// It has used up its [`super::WaitBudget`].

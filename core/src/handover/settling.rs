@@ -61,7 +61,8 @@ impl Settling {
                 return true;
             }
             _ if is_for_others && is_orphaned => {
-                return self.has_refill_failed(event, view, now, out) && self.reset(inflow, out);
+                return self.has_refill_failed(event, (view, terms), now, out)
+                    && self.reset(inflow, out);
             }
             _ => {}
         }
@@ -96,7 +97,7 @@ impl Settling {
     fn has_refill_failed(
         &mut self,
         event: Event,
-        view: &View,
+        (view, terms): (&View, &Terms),
         now: Moment,
         out: &mut Actions,
     ) -> bool {
@@ -107,7 +108,7 @@ impl Settling {
         let until = match self.wait {
             Wait::ForRefill(until) => until,
             _ if view.partner.is_overdrawn => now,
-            _ => now + RECALL_LIMIT,
+            _ => now + RECALL_LIMIT.max(terms.arrival),
         };
         self.wait = Wait::ForRefill(until);
         outcome != Refill::NotYet || now >= until

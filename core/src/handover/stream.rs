@@ -91,6 +91,9 @@ impl Handover {
             }
             Event::Attached => {
                 self.state = match selector.ring() {
+                    RingKind::Local if view.partner.is_bridged => {
+                        State::Paired(Paired::new(&Terms::BRIDGE))
+                    }
                     RingKind::Local => State::Paired(Paired::new(&Terms::SHARED_MEMORY)),
                     RingKind::Rdma => State::Paired(Paired::new(&Terms::NETWORK)),
                     RingKind::Nic => State::OnNic(OnNic::new(now)),

@@ -12,7 +12,7 @@ pub(super) const RETURN_LIMIT: Duration = Duration::from_secs(1);
 /// How often a state that nothing announces the end of is looked at.
 pub(super) const POLL_GAP: Duration = Duration::from_millis(1);
 
-/// How the two rings differ.
+/// How the ways to a partner differ.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(super) struct Terms {
     /// A reader that takes little from a full queue for this long has stalled. The kernel's
@@ -40,6 +40,13 @@ impl Terms {
         flush: FLUSH_LIMIT,
         gap: HAND_OVER_LIMIT,
         may_leave_bytes: false,
+    };
+
+    /// Between network namespaces the kernel's path may be slow, lossy or cut.
+    pub const BRIDGE: Self = Self {
+        arrival: FLUSH_LIMIT,
+        gap: Duration::MAX,
+        ..Self::SHARED_MEMORY
     };
 
     /// A lost packet must not look like a stall, and the partner has to answer every give-back.

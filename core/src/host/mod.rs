@@ -9,4 +9,6 @@ mod watch;
 pub use answers::{expects_answers, take_answered};
 pub use examiner::{Examiner, Marks, NOT_ADMITTED, PROOF_BEGUN, RULES_CHANGED};
 pub use pass::{Inquiry, Pass, UNSEEN_LIFETIME, close_taps};
-pub use watch::{Rules, descriptors, generation, look, patience, rules, sight, sight_of, stop};
+pub use watch::{
+    Rules, descriptors, follow_introducer, generation, look, patience, rules, sight, sight_of, stop,
+};

@@ -6,12 +6,15 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use rustix::net::RecvFlags;
+
 use crate::guardian::{self, Contact};
 use crate::handover::Sight;
 use crate::service;
 use crate::sys::filters::Watcher;
 use crate::sys::per_process::PerProcess;
-use crate::sys::{lock, network, privilege};
+use crate::sys::private_fd::PrivateFd;
+use crate::sys::{Errno, lock, network, privilege};
 
 /// A forked child goes on counting, since its sockets remember their generations.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
@@ -28,6 +31,8 @@ struct Watch {
     eye: Eye,
     /// Some flow has been told that there may be rules.
     is_wary: bool,
+    /// The line to the service that has introduced a partner. It knows the rules between the namespaces.
+    introducer: Option<PrivateFd>,
 }
 
 enum Eye {
@@ -47,6 +52,7 @@ impl Watch {
         Self {
             namespace: network::namespace(),
             is_wary: false,
+            introducer: None,
             eye: watcher.map_or(Eye::Guardian(None), |watcher| Eye::Own(Box::new(watcher))),
         }
     }
@@ -73,6 +79,18 @@ impl Watch {
             generation: generation(),
             sight,
         }
+    }
+
+    /// The service sends one byte and hangs up. Without it, probes find a change.
+    fn hear_introducer(&mut self) {
+        let hear =
+            |line: &PrivateFd| line.with(|fd| rustix::net::recv(fd, &mut [0], RecvFlags::DONTWAIT));
+        match self.introducer.as_ref().map(hear) {
+            None | Some(Err(Errno::AGAIN)) => return,
+            Some(Ok((1, _))) => advance(),
+            Some(_) => {}
+        }
+        self.introducer = None;
     }
 
     fn follow(&mut self, latest: Option<Contact>) {
@@ -121,7 +139,15 @@ pub fn rules(namespace: Option<u64>) -> Rules {
     watch.rules(namespace)
 }
 
-/// The same for the service thread, which opens nothing.
+/// Keeps the line of an introduction, unless an earlier one serves as well.
+pub fn follow_introducer(line: PrivateFd) {
+    let mut watch = lock(WATCH.get());
+    let watch = watch.get_or_insert_with(Watch::start);
+    watch.hear_introducer();
+    watch.introducer.get_or_insert(line);
+}
+
+/// The same as [`rules`] for the service thread, which opens nothing.
 pub fn sight(namespace: Option<u64>) -> Sight {
     (lock(WATCH.get()).as_mut()).map_or(Sight::Unseen, |watch| watch.rules(namespace).sight)
 }
@@ -133,6 +159,7 @@ pub fn look() -> bool {
     let Some(watch) = watch.as_mut() else {
         return false;
     };
+    watch.hear_introducer();
     match &mut watch.eye {
         Eye::Guardian(_) => watch.follow(guardian::responsive()),
         Eye::Own(watcher) => match watcher.look() {
@@ -155,12 +182,11 @@ pub fn patience() -> Option<Duration> {
 
 pub fn descriptors() -> Vec<RawFd> {
     let mut all = Vec::from_iter(guardian::descriptor());
-    if let Some(Watch {
-        eye: Eye::Own(watcher),
-        ..
-    }) = &*lock(WATCH.get())
-    {
-        all.extend(watcher.descriptors());
+    if let Some(watch) = &*lock(WATCH.get()) {
+        all.extend(watch.introducer.as_ref().map(PrivateFd::number));
+        if let Eye::Own(watcher) = &watch.eye {
+            all.extend(watcher.descriptors());
+        }
     }
     all
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::local::LocalRing;
 use super::nic::NicRing;
 use super::rdma::RdmaRing;
+use crate::shm::neutral::NeutralDoorbells;
 use crate::shm::{Doorbell, WaiterSlot};
 
 #[derive(Clone)]
@@ -64,6 +65,14 @@ impl AnyRing {
                 ring.poll();
                 ring.report_endings()
             }
+        }
+    }
+
+    /// Those by which its partner wakes us, if that is in another network namespace.
+    pub(crate) fn neutral_doorbells(&self) -> Option<&Arc<NeutralDoorbells>> {
+        match self {
+            Self::Local(ring) => ring.neutral.as_ref(),
+            Self::Nic(_) | Self::Rdma(_) => None,
         }
     }
 

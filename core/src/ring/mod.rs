@@ -23,6 +23,7 @@ pub mod verbs;
 pub mod xdp;
 
 pub use any::AnyRing;
+pub use bpf::sequence_reader::{FirstNumbers, SequenceReader};
 pub use channel::{Channel, Transport};
 pub use dispatch::{BATCH, Batch, Sink};
 pub use owner::FlowOwner;

@@ -46,7 +46,7 @@ impl ProcessToken {
         *(PROCESS.get().token).get_or_init(|| Self(random() >> (u64::BITS - Self::BITS)))
     }
 
-    fn address(self, doorbell: usize) -> Result<SocketAddrUnix> {
+    pub(super) fn address(self, doorbell: usize) -> Result<SocketAddrUnix> {
         use std::io::Write;
         let (mut name, token) = (arrayvec::ArrayVec::<u8, 64>::new(), self.0);
         write!(
@@ -117,7 +117,11 @@ pub fn inherited_wake_socket() -> Option<&'static PrivateFd> {
     INHERITED_WAKE_SOCKET.get()
 }
 
-fn ring_from(socket: &PrivateFd, address: &SocketAddrUnix, message: &[u8]) -> Result<()> {
+pub(super) fn ring_from(
+    socket: &PrivateFd,
+    address: &SocketAddrUnix,
+    message: &[u8],
+) -> Result<()> {
     if fault::check(Step::Doorbell).is_err() {
         // The worst that can happen to it is to be lost with nobody knowing.
         return Ok(());
@@ -127,13 +131,17 @@ fn ring_from(socket: &PrivateFd, address: &SocketAddrUnix, message: &[u8]) -> Re
 }
 
 pub(crate) struct Bell {
-    number: usize,
+    pub(super) number: usize,
     socket: PrivateFd,
 }
 
 impl Bell {
     pub fn open(number: usize) -> Result<Self> {
-        let socket = unix_socket(SocketType::DGRAM)?;
+        Self::bind(unix_socket(SocketType::DGRAM)?, number)
+    }
+
+    /// It can be rung from the network namespace of `socket`.
+    pub(super) fn bind(socket: PrivateFd, number: usize) -> Result<Self> {
         let address = ProcessToken::own().address(number)?;
         allow_descriptors(&socket, false);
         socket.with(|fd| rustix::net::bind(fd, &address))?;

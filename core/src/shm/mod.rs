@@ -10,6 +10,7 @@ pub mod ledger;
 mod loom_tests;
 pub(crate) mod mailbox;
 pub(crate) mod mapped;
+pub(crate) mod neutral;
 pub mod private_queue;
 pub(crate) mod queue;
 pub(crate) mod queues;

@@ -143,6 +143,26 @@ impl KernelSocket {
         address.ok()??.try_into().ok()
     }
 
+    /// The pid and the uid at the other end of a Unix socket. The pid is 0 if it is of a namespace
+    /// that we cannot see, which rustix takes for an error.
+    pub fn peer_credentials(self) -> Result<(u32, u32)> {
+        let [pid, uid, _gid]: [u32; 3] = self.option((libc::SOL_SOCKET, libc::SO_PEERCRED))?;
+        Ok((pid, uid))
+    }
+
+    /// Where the connecting end sent its SYN, if connection tracking follows the flow.
+    pub fn original_destination(self, is_ipv4: bool) -> Option<SocketAddr> {
+        let level = if is_ipv4 {
+            libc::IPPROTO_IP
+        } else {
+            libc::IPPROTO_IPV6
+        };
+        let address: [u8; size_of::<libc::sockaddr_in6>()] =
+            self.option((level, libc::SO_ORIGINAL_DST)).ok()?;
+        let ip = super::netlink::ip_from(&address[if is_ipv4 { 4..8 } else { 8..24 }])?;
+        Some((ip, u16::from_be_bytes([address[2], address[3]])).into())
+    }
+
     pub fn duplicate_privately(self) -> Result<super::private_fd::PrivateFd> {
         self.with(|fd| super::private_fd::Registry::lock().duplicate(fd))
     }

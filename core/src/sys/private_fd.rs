@@ -25,6 +25,8 @@ use super::{Errno, Result};
 /// The kernel sizes a process's descriptor table, and fork copies it, by the highest number.
 const CEILING: RawFd = 32_768;
 const CLOSED: RawFd = -1;
+/// To one message.
+pub const MOST_ATTACHED: usize = 8;
 /// We let go when the program is this near to its limit, for the opens that no hook sees.
 const HEADROOM: RawFd = 8;
 
@@ -35,6 +37,7 @@ struct Number {
     now: AtomicI32,
     /// The program would miss it.
     is_pinned: AtomicBool,
+    passes_to_children: AtomicBool,
 }
 
 impl Number {
@@ -42,6 +45,7 @@ impl Number {
         Arc::new(Self {
             now: AtomicI32::new(CLOSED),
             is_pinned: AtomicBool::new(false),
+            passes_to_children: AtomicBool::new(false),
         })
     }
 }
@@ -163,6 +167,12 @@ impl PrivateFd {
         self
     }
 
+    /// Keeps it open in a forked child.
+    pub fn passed_to_children(self) -> Self {
+        self.0.passes_to_children.store(true, Relaxed);
+        self
+    }
+
     /// Takes the place of one that has been closed.
     pub fn replace(&self, fresh: &Self) -> Result<()> {
         let mut registry = Registry::lock();
@@ -229,13 +239,13 @@ pub fn inherit(socket: KernelSocket) {
     });
 }
 
-/// Sends `parts` and up to four descriptors as one message, without blocking.
+/// Sends `parts` and up to [`MOST_ATTACHED`] descriptors as one message, without blocking.
 pub fn send_message(
     socket: BorrowedFd<'_>,
     parts: [&[u8]; 2],
     attached: &[BorrowedFd<'_>],
 ) -> Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_ATTACHED))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if !attached.is_empty() && !control.push(SendAncillaryMessage::ScmRights(attached)) {
         return Err(Errno::INVAL);
@@ -370,9 +380,11 @@ impl Registry {
     }
 
     /// Closes the copies that a forked child got, so that partners notice the parent's death.
-    pub fn close_all_but(&mut self, kept: Option<&PrivateFd>) {
+    pub fn close_in_child(&mut self, kept: Option<&PrivateFd>) {
         let kept = [kept, inherited()].map(|fd| fd.map(PrivateFd::number));
-        self.close_unless(|fd, _| kept.contains(&Some(fd)));
+        self.close_unless(|fd, number| {
+            kept.contains(&Some(fd)) || number.passes_to_children.load(Relaxed)
+        });
     }
 
     /// Their owners see EBADF.

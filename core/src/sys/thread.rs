@@ -29,11 +29,14 @@ pub fn find_count() {
 
 /// Whether the program's threads have all ended.
 pub fn is_last() -> bool {
-    match COUNT.load(Relaxed) {
-        count if count.is_null() => super::proc::is_last_thread(),
-        // SAFETY: glibc changes it atomically.
-        count => unsafe { AtomicU32::from_ptr(count) }.load(Relaxed) == 1,
-    }
+    count().map_or_else(super::proc::is_last_thread, |count| count == 1)
+}
+
+/// With ours.
+pub fn count() -> Option<usize> {
+    let count = COUNT.load(Relaxed);
+    // SAFETY: glibc changes it atomically.
+    (!count.is_null()).then(|| unsafe { AtomicU32::from_ptr(count) }.load(Relaxed) as usize)
 }
 
 /// One of our threads. It has no id until it has begun to run.

@@ -1,5 +1,6 @@
 //! One wait: spin, then sleep.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use smallvec::SmallVec;
@@ -7,6 +8,7 @@ use smallvec::SmallVec;
 use super::thread_state::ThreadWaitState;
 use crate::config::{self, Spin};
 use crate::ring::AnyRing;
+use crate::shm::doorbell::Bell;
 use crate::shm::{Doorbell, WaiterSlot};
 use crate::stats::{self, ProcessCounter};
 use crate::sys::clock::Moment;
@@ -125,6 +127,7 @@ impl Sleeper<'_> {
             places: SmallVec::new(),
             slot,
             descriptors: self.doorbell.iter().map(Doorbell::poll_entry).collect(),
+            twins: SmallVec::new(),
         };
         enrolment.add(rings, slot);
         enrolment
@@ -137,6 +140,8 @@ pub struct Enrolment<'a> {
     pub slot: WaiterSlot,
     /// The doorbell's first.
     descriptors: SmallVec<[PollFd; 4]>,
+    /// Those of the doorbell in neutral namespaces, each with its place among the descriptors.
+    twins: SmallVec<[(Arc<Bell>, usize); 1]>,
 }
 
 impl<'a> Enrolment<'a> {
@@ -151,6 +156,15 @@ impl<'a> Enrolment<'a> {
         };
         for ring in rings {
             self.places.push((ring.clone(), slot));
+            if let Some(twin) = ring.neutral_doorbells().and_then(|it| it.twin_of(doorbell))
+                && !self
+                    .twins
+                    .iter()
+                    .any(|(known, _)| Arc::ptr_eq(known, &twin))
+            {
+                self.descriptors.push(twin.poll_entry());
+                self.twins.push((twin, self.descriptors.len() - 1));
+            }
             let device = ring.add_sleeper(slot, doorbell);
             (self.descriptors).extend(device.map(|fd| poll::entry(fd, poll::READABLE)));
         }
@@ -169,6 +183,9 @@ impl<'a> Enrolment<'a> {
             && all[0].revents != 0
         {
             doorbell.answer();
+        }
+        for (twin, _) in self.twins.iter().filter(|(_, at)| all[*at].revents != 0) {
+            let _ = twin.answer(&mut []);
         }
         let results = &all[self.descriptors.len()..];
         for (entry, result) in entries.iter_mut().filter(is_used).zip(results) {

@@ -1,14 +1,21 @@
-//! Keeping a main thread from waiting in the close of a client's descriptor.
+//! Keeping a thread that serves everyone from waiting in the close of a client's descriptor.
 //!
 //! The last close of a TCP socket lingers for as long as its SO_LINGER says, unless a signal is
 //! pending. That close can hide in a receive, or in the close of a socket in whose queue it lies.
 
-use std::{io, ptr};
+use std::io;
+use std::time::Duration;
 
-const PERIOD_MICROSECONDS: libc::suseconds_t = 10_000;
+use nix::sys::signal::{SigEvent, SigevNotify, Signal};
+use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
+use nix::time::ClockId;
 
-/// While it lasts, SIGALRM keeps coming. Linux gives it to the main thread if it can.
-pub struct Alarm(());
+const PERIOD: Duration = Duration::from_millis(10);
+
+/// While it lasts, SIGALRM keeps coming to the thread that started it.
+pub struct Alarm {
+    _timer: Timer,
+}
 
 impl Alarm {
     pub fn install_handler() -> io::Result<()> {
@@ -16,24 +23,18 @@ impl Alarm {
         unsafe { signal_hook::low_level::register(libc::SIGALRM, || {}) }.map(drop)
     }
 
-    pub fn start() -> Self {
-        set_period(PERIOD_MICROSECONDS);
-        Self(())
+    pub fn start() -> Option<Self> {
+        let event = SigEvent::new(SigevNotify::SigevThreadId {
+            signal: Signal::SIGALRM,
+            thread_id: rustix::thread::gettid().as_raw_pid(),
+            si_value: 0,
+        });
+        let mut timer = Timer::new(ClockId::CLOCK_MONOTONIC, event).ok()?;
+        (timer.set(
+            Expiration::Interval(PERIOD.into()),
+            TimerSetTimeFlags::empty(),
+        ))
+        .ok()?;
+        Some(Self { _timer: timer })
     }
-}
-
-impl Drop for Alarm {
-    fn drop(&mut self) {
-        set_period(0);
-    }
-}
-
-fn set_period(tv_usec: libc::suseconds_t) {
-    let period = libc::timeval { tv_sec: 0, tv_usec };
-    let timer = libc::itimerval {
-        it_interval: period,
-        it_value: period,
-    };
-    // SAFETY: the old value is not asked for.
-    unsafe { libc::setitimer(libc::ITIMER_REAL, &timer, ptr::null_mut()) };
 }

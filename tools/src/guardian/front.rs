@@ -9,14 +9,14 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, geteuid};
 use signal_hook::low_level::pipe;
 use sockaccel_core::guardian::message::{self, Failure, HELLO};
-use sockaccel_core::guardian::{contact, door};
+use sockaccel_core::guardian::{contact, door, introduction};
 use sockaccel_core::sys::{Errno, await_condition, network, privilege};
 
 use super::alarm::Alarm;
@@ -30,7 +30,8 @@ const DEPARTURE_LIMIT: Duration = Duration::from_secs(5);
 /// For one that has the shared address to start listening, or to end.
 const RIVAL_LIMIT: Duration = Duration::from_millis(500);
 /// A listener stays readable while there is no descriptor for its caller.
-const PAUSE_WHEN_FULL: Duration = Duration::from_millis(100);
+pub const PAUSE_WHEN_FULL: Duration = Duration::from_millis(100);
+const STEWARD_GAP: Duration = Duration::from_millis(100);
 
 struct Steward {
     process: Child,
@@ -39,8 +40,11 @@ struct Steward {
 }
 
 impl Steward {
-    fn start() -> io::Result<Self> {
+    fn start(introductions: Option<&(OwnedFd, PathBuf)>) -> io::Result<Self> {
         let (link, theirs) = door::socket_pair()?;
+        if let Some((listener, _)) = introductions {
+            Handoff::Introductions.send(link.as_fd(), &[listener.as_fd()])?;
+        }
         // An upgrade may have replaced the file.
         let mut command = Command::new("/proc/self/exe");
         let process = command
@@ -73,11 +77,14 @@ pub struct Front {
     listener: Option<OwnedFd>,
     /// That of a service, which runs until it is told to end.
     path: Option<PathBuf>,
+    /// The steward accepts from it. Another service in the directory may have it instead.
+    introductions: Option<(OwnedFd, PathBuf)>,
     /// For those who come through the listener.
     grant: Grant,
     doors: Vec<(OwnedFd, Grant)>,
     first_channel: Option<OwnedFd>,
     steward: Option<Steward>,
+    next_steward: Instant,
 }
 
 fn packet_socket() -> io::Result<OwnedFd> {
@@ -95,6 +102,20 @@ fn listen(address: &SocketAddrUnix) -> io::Result<OwnedFd> {
     rustix::net::bind(&listener, address)?;
     rustix::net::listen(&listener, BACKLOG)?;
     Ok(listener)
+}
+
+/// Gives `None` if somebody listens there.
+fn listen_at(path: &Path) -> io::Result<Option<OwnedFd>> {
+    let address = SocketAddrUnix::new(path)?;
+    // EAGAIN means that its backlog is full.
+    if let Ok(()) | Err(Errno::AGAIN) = rustix::net::connect(packet_socket()?, &address) {
+        return Ok(None);
+    }
+    let _ = fs::remove_file(path);
+    let listener = listen(&address)?;
+    // The directory's own mode says who may come.
+    fs::set_permissions(path, Permissions::from_mode(0o666))?;
+    Ok(Some(listener))
 }
 
 /// Sends a program's channel to the guardian that listens, through a door of its own.
@@ -118,10 +139,12 @@ impl Front {
         Self {
             listener,
             path: None,
+            introductions: None,
             grant: Grant::Nothing,
             doors: Vec::new(),
             first_channel: None,
             steward: None,
+            next_steward: Instant::now(),
         }
     }
 
@@ -131,18 +154,15 @@ impl Front {
             .mode(0o755)
             .create(directory)?;
         let namespace = network::namespace().context("the guardian needs Linux 5.14")?;
-        let path = contact::service_path(&std::path::absolute(directory)?, namespace);
-        let address = SocketAddrUnix::new(&path)?;
-        // EAGAIN means that its backlog is full.
-        if let Ok(()) | Err(Errno::AGAIN) = rustix::net::connect(packet_socket()?, &address) {
-            bail!("another guardian listens there");
-        }
-        let _ = fs::remove_file(&path);
-        let listener = listen(&address)?;
-        // The directory's own mode says who may come.
-        fs::set_permissions(&path, Permissions::from_mode(0o666))?;
+        let directory = std::path::absolute(directory)?;
+        let (path, other_path) = (
+            contact::service_path(&directory, namespace),
+            introduction::path(&directory),
+        );
+        let listener = listen_at(&path)?.context("another guardian listens there")?;
         Ok(Self {
             path: Some(path),
+            introductions: listen_at(&other_path)?.map(|listener| (listener, other_path)),
             grant,
             ..Self::new(Some(listener))
         })
@@ -182,6 +202,9 @@ impl Front {
             self.hand_over(channel, Grant::Nothing);
         }
         while self.is_needed() {
+            if self.introductions.is_some() {
+                self.provide_steward();
+            }
             // What is absent is stood in for by what ends the loop.
             let absent = requests_to_end.as_fd();
             let (listener, link) = (
@@ -257,9 +280,18 @@ impl Front {
         }
     }
 
+    fn provide_steward(&mut self) {
+        if self.steward.is_none() {
+            // One that cannot live must not take a core.
+            std::thread::sleep(self.next_steward.saturating_duration_since(Instant::now()));
+            self.next_steward = Instant::now() + STEWARD_GAP;
+            self.steward = Steward::start(self.introductions.as_ref()).ok();
+        }
+    }
+
     /// If that fails the channel closes, and its process tries again later.
     fn hand_over(&mut self, channel: OwnedFd, grant: Grant) {
-        self.steward = self.steward.take().or_else(|| Steward::start().ok());
+        self.provide_steward();
         if let Some(steward) = &mut self.steward
             && Handoff::Channel(grant)
                 .send(steward.link.as_fd(), &[channel.as_fd()])
@@ -288,7 +320,11 @@ impl Front {
 
     fn depart(self) {
         let _alarm = Alarm::start();
-        self.path.inspect(|path| _ = fs::remove_file(path));
+        let paths = self
+            .path
+            .into_iter()
+            .chain(self.introductions.map(|(_, path)| path));
+        paths.for_each(|path| _ = fs::remove_file(path));
         drop((self.listener, self.doors));
         if let Some(Steward {
             mut process, link, ..

@@ -16,6 +16,8 @@ pub const LONGEST_GRANT: usize = 8192;
 pub enum Handoff {
     /// For the steward, with a process's channel.
     Channel(Grant),
+    /// For a service's steward, before any other, with the listener for introductions.
+    Introductions,
     /// For the front, with a door.
     Door(Grant),
     /// The steward is done with a channel.

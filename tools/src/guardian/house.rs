@@ -29,6 +29,8 @@ pub struct News {
 pub struct House {
     pub processes: Quota,
     pub sockets: Quota,
+    /// Those who wait for an introduction, or have had one.
+    pub callers: Quota,
     /// The devices and inodes of every session's guarded sockets and ledgers.
     pub in_custody: DashSet<[u64; 2]>,
     pub attachments: Attachments,
@@ -53,6 +55,7 @@ impl House {
         Self {
             processes: Quota::new(MOST_PROCESSES.min(descriptors / 16)),
             sockets: Quota::new(MOST_SOCKETS.min(descriptors / 4)),
+            callers: Quota::new(MOST_SOCKETS.min(descriptors / 4)),
             in_custody: DashSet::new(),
             attachments: Attachments::default(),
             examiner: Mutex::default(),

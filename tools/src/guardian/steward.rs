@@ -6,6 +6,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::mpsc;
 use std::thread;
 
+use rustix::net::Shutdown;
+use rustix::thread::CapabilitySet;
 use sockaccel_core::guardian::door;
 use sockaccel_core::host;
 use sockaccel_core::sys::filters::Watcher;
@@ -16,12 +18,22 @@ use super::alarm::Alarm;
 use super::grant::is_here;
 use super::handoff::Handoff;
 use super::house::House;
+use super::introducer::Introducer;
 use super::reset_peer;
 use super::session::Session;
 
 const STACK_BYTES: usize = 256 << 10;
 /// How often iptables-legacy is read.
 const POLL_MILLISECONDS: i32 = 50;
+
+/// Tells every thread to end, however the main one does.
+struct Leaving<'a>(&'a House);
+
+impl Drop for Leaving<'_> {
+    fn drop(&mut self) {
+        self.0.announce(|news| news.is_leaving = true);
+    }
+}
 
 fn look(watcher: &mut Option<Watcher>, house: &House) {
     match watcher.as_mut().map_or(Ok(false), Watcher::look) {
@@ -36,6 +48,18 @@ fn look(watcher: &mut Option<Watcher>, house: &House) {
     });
 }
 
+/// After a failure callers are refused, so that their reason is true.
+fn introduce(house: &House, listener: &OwnedFd) {
+    let served = (super::shed_privileges(CapabilitySet::SYS_ADMIN))
+        .and_then(|()| Introducer::new(house)?.serve(listener.as_fd()));
+    if let Err(error) = served {
+        eprintln!(
+            "accel: containers are not introduced, which takes CAP_SYS_ADMIN and CAP_BPF: {error}"
+        );
+        let _ = rustix::net::shutdown(listener, Shutdown::Both);
+    }
+}
+
 /// Serves what `front` hands over. Once that has ended, it stays until every process has taken its
 /// sockets back or died, and their peers have been told.
 pub fn serve(front: BorrowedFd<'_>) -> Result<()> {
@@ -48,6 +72,16 @@ pub fn serve(front: BorrowedFd<'_>) -> Result<()> {
     thread::scope(|scope| {
         let spawn = || thread::Builder::new().stack_size(STACK_BYTES);
         let (resets, announced) = mpsc::sync_channel(reset_peer::BACKLOG);
+        // Each thread has capabilities of its own, and hands them down.
+        let mut first = Some(Handoff::next(front));
+        if let Some(Some((_, Some(listener)))) =
+            first.take_if(|it| matches!(it, Some((Handoff::Introductions, _))))
+        {
+            (spawn().spawn_scoped(scope, move || introduce(house, &listener)))
+                .map_err(|_| Errno::AGAIN)?;
+        }
+        let _leaving = Leaving(house);
+        super::shed_privileges(CapabilitySet::empty())?;
         (spawn().spawn_scoped(scope, || reset_peer::deliver(announced)))
             .map_err(|_| Errno::AGAIN)?;
         let note_end = move || _ = Handoff::Ended.deliver(front, &[]);
@@ -56,12 +90,18 @@ pub fn serve(front: BorrowedFd<'_>) -> Result<()> {
                 .into_iter()
                 .chain(watcher.iter().flat_map(Watcher::descriptors));
             let mut entries = Vec::from_iter(watched.map(|fd| poll::entry(fd, poll::READABLE)));
+            let limit = if first.is_some() {
+                0
+            } else {
+                POLL_MILLISECONDS
+            };
             // SAFETY: the kernel writes within `entries`.
-            unsafe { libc::poll(entries.as_mut_ptr(), entries.len() as _, POLL_MILLISECONDS) };
+            unsafe { libc::poll(entries.as_mut_ptr(), entries.len() as _, limit) };
             look(&mut watcher, house);
             let close_idle_taps = house.examiner.lock().close_taps(true);
             close_idle_taps();
-            let (grant, channel) = match (entries[0].revents != 0).then(|| Handoff::next(front)) {
+            let next = || (entries[0].revents != 0).then(|| Handoff::next(front));
+            let (grant, channel) = match first.take().or_else(next) {
                 Some(Some((Handoff::Channel(grant), channel))) => (grant, channel),
                 Some(None) => break,
                 _ => continue,
@@ -69,10 +109,7 @@ pub fn serve(front: BorrowedFd<'_>) -> Result<()> {
             let _alarm = Alarm::start();
             let admit = |channel: OwnedFd| {
                 let socket = KernelSocket(channel.as_raw_fd());
-                let user = rustix::net::sockopt::socket_peercred(&channel)
-                    .ok()?
-                    .uid
-                    .as_raw();
+                let (_, user) = socket.peer_credentials().ok()?;
                 let place = house
                     .processes
                     .take(user)
@@ -90,7 +127,6 @@ pub fn serve(front: BorrowedFd<'_>) -> Result<()> {
                 note_end();
             }
         }
-        house.announce(|news| news.is_leaving = true);
         Ok(())
     })
 }

@@ -2,7 +2,7 @@
 
 use super::table::{END, Table, at, give_back};
 use crate::handover::{Action, Action::*, Count, Ending, Event, Inflow, KernelQueues, Outflow};
-use crate::handover::{Refusal, Retry, RingKind, TookBack, Unread};
+use crate::handover::{Handover, Refusal, Retry, RingKind, Selector, TookBack, Unread};
 use crate::shm::{ReaderPhase, WriterPhase};
 use crate::stats::Reason;
 
@@ -296,4 +296,25 @@ fn no_direction_switches_under_a_waiter_on_the_kernel_socket() {
     assert_eq!(table.handover.inflow(), Inflow::Kernel);
     table.view.has_kernel_readers = false;
     table.check(&[(0, Event::Lifted, &[CountReads])]);
+}
+
+/// The segment before the switch is lost, and the partner has died, so only its kernel repeats that.
+#[test]
+fn across_a_bridge_a_gap_is_waited_out() {
+    for is_bridged in [false, true] {
+        let mut table = Table {
+            handover: Handover::new(Selector::new(0, false, false)),
+            view: Default::default(),
+        };
+        table.view.partner.is_bridged = is_bridged;
+        table.check(&[
+            (0, Event::Attached, &[Drive]),
+            (0, Event::ReadsCounted(Count::Agrees), &[Invite]),
+        ]);
+        let partner = &mut table.view.partner;
+        (partner.switch_at, partner.unread, partner.is_gone) = (Some(1), 1, true);
+        let mut resets =
+            |time| (table.handover.on(Event::KernelDry, &table.view, at(time))).contains(&Reset);
+        assert_eq!([resets(0), resets(60_000)], [false, !is_bridged]);
+    }
 }

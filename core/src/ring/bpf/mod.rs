@@ -7,6 +7,7 @@ mod headers;
 pub mod layout;
 mod record_writer;
 pub mod ring_buffer;
+pub mod sequence_reader;
 pub mod socket_filter;
 pub mod xdp_program;
 
@@ -28,6 +29,7 @@ enum Command {
     DeleteElement = 3,
     NextKey = 4,
     LoadProgram = 5,
+    RunOnce = 10,
     Describe = 15,
     CreateLink = 28,
 }
@@ -198,6 +200,7 @@ struct ProgramAttributes {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum ProgramKind {
     SocketFilter,
+    Classifier,
     Xdp,
     /// It also takes frames that a driver has received in several parts.
     XdpWithParts,
@@ -208,9 +211,11 @@ const ATTACH_TO_XDP: u32 = 37;
 
 fn load(kind: ProgramKind, instructions: &[Instruction]) -> Result<OwnedFd> {
     const SOCKET_FILTER: u32 = 1;
+    const CLASSIFIER: u32 = 3;
     const HAS_FRAGS: u32 = 1 << 5;
     let (kind, attach_type, flags) = match kind {
         ProgramKind::SocketFilter => (SOCKET_FILTER, 0, 0),
+        ProgramKind::Classifier => (CLASSIFIER, 0, 0),
         ProgramKind::Xdp => (XDP_PROGRAM, ATTACH_TO_XDP, 0),
         ProgramKind::XdpWithParts => (XDP_PROGRAM, ATTACH_TO_XDP, HAS_FRAGS),
     };
@@ -228,6 +233,14 @@ fn load(kind: ProgramKind, instructions: &[Instruction]) -> Result<OwnedFd> {
     };
     // SAFETY: the instructions and the license outlive the call.
     unsafe { create(Command::LoadProgram, attributes) }
+}
+
+/// Has a program that is attached to nothing change `frame`, in the calling thread's network namespace.
+fn run_once(program: BorrowedFd<'_>, frame: &mut [u8]) -> Result<()> {
+    let (lengths, address) = (frame.len() | frame.len() << 32, output(frame));
+    let attributes = [program.as_raw_fd() as usize, lengths, address, address, 0];
+    // SAFETY: the kernel reads the frame, and writes back no more than its length.
+    unsafe { bpf(Command::RunOnce, attributes) }.map(drop)
 }
 
 /// An XDP program, which only a process that could attach one can load.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
 use super::partner::LocalRing;
+use crate::handover::PartnerView;
 use crate::proto::FlowKey;
 use crate::ring::channel::{Channel, Transport, fitting_capacity};
 use crate::ring::flows::Flows;
@@ -28,6 +29,10 @@ pub struct SharedMemory {
 }
 
 impl SharedMemory {
+    pub fn crosses_namespaces(&self) -> bool {
+        self.ring.neutral.is_some()
+    }
+
     /// The flow's place in the partner's ring, once that has joined.
     fn partner_index(&self) -> Option<usize> {
         (self.queues.tag(!self.ring.side).load(Acquire) as usize).checked_sub(1)
@@ -96,6 +101,10 @@ impl Transport for SharedMemory {
         if let Some(index) = self.partner_index() {
             self.ring.post_event(index);
         }
+    }
+
+    fn describe(&self, view: &mut PartnerView) {
+        view.is_bridged = self.crosses_namespaces();
     }
 
     fn on_drive(&self) {

@@ -1,9 +1,12 @@
 //! What a forked child has of its parent's channel: enough to end the borrow without the parent.
 
+use std::sync::Arc;
+
 use super::channel::LocalChannel;
 use crate::proto::FlowKey;
 use crate::ring::Responsiveness;
 use crate::service;
+use crate::shm::neutral::NeutralDoorbells;
 use crate::shm::queues::{Half, Queues};
 use crate::shm::{ProcessToken, ReaderPhase};
 
@@ -13,6 +16,7 @@ pub struct InheritedChannel {
     driver: ProcessToken,
     /// With its uid.
     partner: (ProcessToken, u32),
+    neutral: Option<Arc<NeutralDoorbells>>,
     pub key: FlowKey,
 }
 
@@ -25,6 +29,7 @@ impl LocalChannel {
             side: ring.side,
             driver: ring.own_token,
             partner: (ring.partner.token, ring.partner.uid),
+            neutral: ring.neutral.clone(),
             key: *self.key(),
         })
     }
@@ -34,7 +39,12 @@ impl InheritedChannel {
     /// In a child of the child.
     pub fn inherit(&self) -> Option<Self> {
         let queues = self.queues.inherit()?;
-        Some(Self { queues, ..*self })
+        let neutral = self.neutral.clone();
+        Some(Self {
+            queues,
+            neutral,
+            ..*self
+        })
     }
 
     pub fn outgoing(&self) -> Half {
@@ -64,6 +74,10 @@ impl InheritedChannel {
 
     /// Says whether it is still there.
     pub fn wake_partner(&self) -> bool {
-        service::request(self.partner.0, self.queues.socket_number(!self.side))
+        let (partner, socket) = (self.partner.0, self.queues.socket_number(!self.side));
+        match &self.neutral {
+            Some(neutral) => neutral.request(partner, socket),
+            None => service::request(partner, socket),
+        }
     }
 }

@@ -1,14 +1,18 @@
-//! The local ring: flows between two accelerated processes in one network namespace, through shared
-//! memory. Whatever the partner can write is checked before it is used.
+//! The local ring: flows between two accelerated processes on one machine, through shared memory.
+//! Whatever the partner can write is checked before it is used.
 
 mod channel;
 mod foreign;
+mod handshake;
 mod identity;
 mod inherited;
+mod introduction;
 mod message;
 mod pairing;
 mod partner;
+mod redirection;
 mod registry;
+mod turns;
 
 pub use channel::{LocalChannel, SharedMemory};
 pub use identity::peer_owner;

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 
 use rustix::net::sockopt::{socket_domain, socket_type};
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType};
 
 use crate::ring::Responsiveness;
 use crate::ring::flows::Flows;
@@ -15,10 +15,11 @@ use crate::shm::doorbell::{self, Doorbell, ProcessToken};
 use crate::shm::futex_wait::FutexWord;
 use crate::shm::mailbox::{Mailbox, WaiterSlot};
 use crate::shm::mapped::{Mapped, RingMemory};
+use crate::shm::neutral::NeutralDoorbells;
 use crate::stats::{Path, RingCounter, RingStats};
 use crate::sys::fault::{self, Step};
 use crate::sys::mapping::create_sealed;
-use crate::sys::private_fd::{PrivateFd, Registry};
+use crate::sys::private_fd::PrivateFd;
 use crate::sys::robust_futex::RobustFutexes;
 use crate::sys::{Errno, Result, lock};
 
@@ -36,6 +37,8 @@ pub(super) struct Partner {
     pub uid: u32,
     pub pid: u32,
     pub token: ProcessToken,
+    /// Its network namespace and the neutral one, if the guardian has introduced it.
+    pub namespaces: Option<[u64; 2]>,
 }
 
 /// What the partner needs in order to join: the memory, and its end of the control socket.
@@ -50,6 +53,7 @@ pub struct LocalRing {
     pub(super) own_token: ProcessToken,
     memory: Mapped<RingMemory>,
     control: Foreign,
+    pub(in crate::ring) neutral: Option<Arc<NeutralDoorbells>>,
     invitation: Mutex<Option<Arc<Invitation>>>,
     death_reported: AtomicBool,
     pub(super) responsiveness: Responsiveness,
@@ -58,36 +62,40 @@ pub struct LocalRing {
 }
 
 impl LocalRing {
-    pub(super) fn create(partner: Partner) -> Result<Self> {
+    /// The pair of sockets is for its notices.
+    pub(super) fn create(
+        partner: Partner,
+        neutral: Option<Arc<NeutralDoorbells>>,
+        [ours, theirs]: [PrivateFd; 2],
+    ) -> Result<Self> {
         let memory = create_sealed("sockaccel-ring", Mapped::<RingMemory>::BYTES)?;
-        let (ours, theirs) = {
-            let mut registry = Registry::lock();
-            let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
-            let ends = rustix::net::socketpair(family, kind, SocketFlags::CLOEXEC, None)?;
-            (registry.adopt(ends.0), registry.adopt(ends.1))
-        };
-        let ours = Foreign::connection(ours?);
+        let ours = Foreign::connection(ours);
         doorbell::allow_descriptors(&ours, false);
-        let ring = Self::new(doorbell::random(), 0, partner, &memory, ours)?;
-        *lock(&ring.invitation) = Some(Arc::new([memory, theirs?]));
+        let ring = Self::new((doorbell::random(), 0), partner, neutral, &memory, ours)?;
+        *lock(&ring.invitation) = Some(Arc::new([memory, theirs]));
         Ok(ring)
     }
 
-    pub(super) fn join(id: u64, partner: Partner, [memory, control]: [Foreign; 2]) -> Result<Self> {
+    pub(super) fn join(
+        id: u64,
+        partner: Partner,
+        neutral: Option<Arc<NeutralDoorbells>>,
+        [memory, control]: [Foreign; 2],
+    ) -> Result<Self> {
         // Another kind could poll as readable for ever, and have nothing to read.
         let kind = |fd: std::os::fd::BorrowedFd<'_>| Ok((socket_domain(fd)?, socket_type(fd)?));
         if control.with(kind) != Ok((AddressFamily::UNIX, SocketType::SEQPACKET)) {
             return Err(Errno::PROTO);
         }
-        let ring = Self::new(id, 1, partner, &memory, control)?;
+        let ring = Self::new((id, 1), partner, neutral, &memory, control)?;
         ring.notify(Notice::Joined);
         Ok(ring)
     }
 
     fn new(
-        id: u64,
-        side: usize,
+        (id, side): (u64, usize),
         partner: Partner,
+        neutral: Option<Arc<NeutralDoorbells>>,
         memory: &PrivateFd,
         control: Foreign,
     ) -> Result<Self> {
@@ -101,6 +109,7 @@ impl LocalRing {
             own_token: ProcessToken::own(),
             memory,
             control,
+            neutral,
             invitation: Mutex::default(),
             death_reported: AtomicBool::new(false),
             responsiveness: Responsiveness::new(Some(partner.uid)),
@@ -163,7 +172,11 @@ impl LocalRing {
         self.mailbox(1 - self.side)
             .announce(index, slots, |doorbell| {
                 self.stats.add(RingCounter::DoorbellsRung, 1);
-                if self.partner.token.ring(doorbell, &[]).is_err() {
+                let rung = match &self.neutral {
+                    Some(neutral) => neutral.ring(self.partner.token, doorbell),
+                    None => self.partner.token.ring(doorbell, &[]),
+                };
+                if rung.is_err() {
                     self.notify(Notice::WakeEveryone);
                 }
             });

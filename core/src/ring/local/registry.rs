@@ -1,5 +1,6 @@
 //! The process's local rings: served by one task, and closed when idle.
 
+use std::collections::BTreeSet;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -80,14 +81,22 @@ impl Registry {
     }
 }
 
-/// Has the control sockets that were found readable.
+/// Has the descriptors that were found readable.
 struct Keeper(Vec<RawFd>);
 
 impl Task for Keeper {
     fn run(&mut self) -> Option<Duration> {
-        let readable = std::mem::take(&mut self.0);
+        let mut readable = std::mem::take(&mut self.0);
         let rings = lock(REGISTRY.get()).rings.clone();
         for (ring, _) in rings {
+            if let Some(neutral) = &ring.neutral
+                && readable
+                    .extract_if(.., |fd| *fd == neutral.relay_fd())
+                    .count()
+                    > 0
+            {
+                neutral.relay();
+            }
             match readable.contains(&ring.control_fd()) {
                 true => ring.serve(),
                 false => ring.deliver_events(),
@@ -109,7 +118,9 @@ impl Task for Keeper {
 
     fn descriptors(&self) -> Vec<RawFd> {
         let rings = &lock(REGISTRY.get()).rings;
-        rings.iter().map(|(ring, _)| ring.control_fd()).collect()
+        let relays = (rings.iter()).filter_map(|(ring, _)| Some(ring.neutral.as_ref()?.relay_fd()));
+        let controls = rings.iter().map(|(ring, _)| ring.control_fd());
+        controls.chain(BTreeSet::from_iter(relays)).collect()
     }
 
     fn on_readable(&mut self, fd: RawFd) {

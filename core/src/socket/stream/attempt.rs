@@ -59,7 +59,15 @@ impl Pairing {
             let has_connected = origin == Origin::Connected;
             return rdma::Pairing::start(key, has_connected, capacity, sink).map(Self::Rdma);
         }
-        match local::Pairing::start(kernel, key, capacity, sink) {
+        let started = match local::Pairing::start(kernel, key, capacity, sink.clone()) {
+            Err(refusal) if refusal.reason == Reason::PeerNotLocal => {
+                local::Pairing::call_guardian(kernel, (key, capacity), sink, || {
+                    has_other_ring(base)
+                })
+            }
+            started => started,
+        };
+        match started {
             Err(refusal) if refusal.retry == Retry::NextRing => {
                 let may_be_early = meter.on_kernel[Direction::Receive] == 0;
                 Err(rule_out_local(refusal.reason, base, may_be_early))
@@ -67,6 +75,12 @@ impl Pairing {
             started => started.map(Box::new).map(Self::Local),
         }
     }
+}
+
+fn has_other_ring(base: &Base) -> bool {
+    let egress = || Egress::to_peer(base).ok();
+    let has_nic = |egress: Egress| nic::check_possible(egress.route.interface).is_ok();
+    rdma::is_on() && egress().is_some() || nic::is_possible() && egress().is_some_and(has_nic)
 }
 
 /// A peer on this host that has sent nothing `may_be_early`, and just not be established yet.

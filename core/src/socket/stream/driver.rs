@@ -236,7 +236,10 @@ impl Stream {
             None => AnyPath::Nic(NicPath::prepare(base, meter, admission)?),
             Some(Pairing::Local(pairing)) => match pairing.advance()? {
                 Progress::Waiting(reason) => return Ok(Event::Pairing(reason)),
-                Progress::Paired(channel) => AnyPath::Local(PairedPath::new(channel, base)),
+                Progress::Paired(channel) => {
+                    admission.crosses_namespaces = channel.transport.crosses_namespaces();
+                    AnyPath::Local(PairedPath::new(channel, base))
+                }
             },
             Some(Pairing::Rdma(pairing)) => match pairing.advance()? {
                 None => return Ok(Event::Pairing(Reason::Pairing)),

@@ -4,10 +4,12 @@
 //! stand-in that sends them and ends the stream as the peer did. Every holder shares the change.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use rustix::fs::OFlags;
 use rustix::net::{Shutdown, SocketFlags, SocketType};
 
+use super::route::Egress;
 use super::take_back;
 use crate::handover::Refill;
 use crate::proto::FlowKey;
@@ -21,7 +23,10 @@ use crate::stats::Reason;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::poll::{Events, PEER_SHUT_DOWN};
 use crate::sys::private_fd::{PrivateFd, Registry};
-use crate::sys::{Errno, Result, address};
+use crate::sys::{Errno, Result, address, spin_until};
+
+/// Loopback delivers within the call, unless the kernel has put its work off.
+const DELIVERY_LIMIT: Duration = Duration::from_millis(50);
 
 /// `unread` has the bytes that come before the queue's. It gets those too, and keeps them all unless
 /// they have been delivered.
@@ -31,7 +36,13 @@ pub(super) fn refill(base: &mut Base, key: &FlowKey, queue: &Half, unread: &mut 
         Ok(ending) => ending,
         Err(outcome) => return outcome,
     };
-    let Some(Ok(listener)) = base.peer().map(listen_beside) else {
+    let is_peer_here = key.local().ip().is_loopback() || Egress::leads_to_this_host(base);
+    let (place, ending) = match (is_peer_here, ending) {
+        (true, _) => (base.peer(), ending),
+        (false, Ending::Closed) => (base.local(), Ending::Detached),
+        (false, _) => (base.local(), ending),
+    };
+    let Some(Ok(listener)) = place.map(listen_beside) else {
         return Refill::Impossible;
     };
     let seized = match cursors.seize(queue.capacity()) {
@@ -64,6 +75,9 @@ enum Ending {
     Closed,
     /// The same, after we had shut our sending down.
     BothClosed,
+    /// The same, and the socket is left with no peer. A stand-in for another network namespace has
+    /// our own address, which a program might trust.
+    Detached,
     Reset,
 }
 
@@ -90,7 +104,7 @@ impl Ending {
     }
 }
 
-/// On the peer's address but another port, since its own may be a server's.
+/// On another port, since the given one may be a server's.
 fn listen_beside(mut peer: SocketAddr) -> Result<PrivateFd> {
     let family = address::family(peer.ip());
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -135,6 +149,21 @@ fn deliver(base: &mut Base, listener: &PrivateFd, unread: &mut [u8], ending: End
         if take_back::write(stand_in.0, bytes.into())? < bytes.len() {
             return Err(Errno::NOBUFS);
         }
+    }
+    if ending == Ending::Detached {
+        stand_in
+            .1
+            .with(|fd| rustix::net::shutdown(fd, Shutdown::Write))?;
+        let has_ended = || kernel.events(PEER_SHUT_DOWN) & PEER_SHUT_DOWN != 0;
+        spin_until(DELIVERY_LIMIT, has_ended);
+        has_ended().then_some(()).ok_or(Errno::TIMEDOUT)?;
+        // After a FIN, a reset leaves the bytes and the end of file.
+        stand_in.0.reset();
+        spin_until(DELIVERY_LIMIT, || kernel.peer_address().is_none());
+        kernel.take_error();
+        return kernel
+            .peer_address()
+            .map_or(Ok(()), |_| Err(Errno::TIMEDOUT));
     }
     if ending != Ending::Reset {
         take_back::close_gently(stand_in.0);

@@ -1,8 +1,9 @@
 //! Asks the kernel about the sockets in this network namespace.
 
+mod tcp;
 mod udp;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use rustix::net::netlink::SOCK_DIAG;
 
@@ -11,6 +12,7 @@ use super::plain::Plain;
 use super::tcp_info::{ESTABLISHED, TcpInfo};
 use super::{Errno, Result, address};
 
+pub use tcp::{TcpSocket, tcp_socket, tcp_sockets_with};
 pub use udp::{UdpSocket, udp_sockets_on};
 
 const BY_FAMILY: u16 = 20;
@@ -78,6 +80,17 @@ unsafe impl Plain for Query {}
 unsafe impl Plain for Reply {}
 
 impl Reply {
+    fn ends(&self) -> [SocketAddr; 2] {
+        [0, 1].map(|end| {
+            let octets @ [a, b, c, d, ..] = self.id.addresses[end];
+            let ip = match self.family.into() {
+                libc::AF_INET => IpAddr::from([a, b, c, d]),
+                _ => IpAddr::from(octets).to_canonical(),
+            };
+            SocketAddr::new(ip, u16::from_be_bytes(self.id.ports[end]))
+        })
+    }
+
     fn owner(&self) -> SocketOwner {
         SocketOwner {
             uid: self.uid,
@@ -110,18 +123,13 @@ pub fn owner(local: SocketAddr, remote: SocketAddr) -> Result<Option<SocketOwner
 /// How many bytes have ever been written to that socket, plus one for the SYN on the connecting side.
 /// The kernel forgets this once the socket is closed and its FIN has been acknowledged.
 pub fn total_written(local: SocketAddr, remote: SocketAddr) -> Option<u64> {
-    const INFO: u16 = 2;
     const MOST_LOOKS: usize = 8;
     let id = SocketId::of(local, remote);
-    let query = Query {
-        extensions: [1 << (INFO - 1), 0],
-        ..Query::new(family_of(local.ip()), libc::IPPROTO_TCP, id)
-    };
-    let request = Request::new(BY_FAMILY, &query);
+    let request = request_with_info(family_of(local.ip()), id);
     let mut netlink = Netlink::open(Some(SOCK_DIAG)).ok()?;
     let mut look = || {
         let (reply, attributes) = netlink.get::<Reply>(&request).ok()?;
-        let info = TcpInfo::from_prefix(attributes.bytes(INFO)?);
+        let info = TcpInfo::from_prefix(attributes.bytes(tcp::INFO)?);
         let [.., queued] = reply.expiry_and_queues;
         (reply.id.ports == id.ports).then_some((info.bytes_acked, queued, info.may_send()))
     };
@@ -149,6 +157,14 @@ pub fn check_support(protocol: u8) -> Result<()> {
 
 fn request(family: u8, protocol: i32, id: SocketId) -> Request {
     Request::new(BY_FAMILY, &Query::new(family, protocol, id))
+}
+
+fn request_with_info(family: u8, id: SocketId) -> Request {
+    let query = Query {
+        extensions: [1 << (tcp::INFO - 1), 0],
+        ..Query::new(family, libc::IPPROTO_TCP, id)
+    };
+    Request::new(BY_FAMILY, &query)
 }
 
 /// Called before the service thread is given questions to ask.

@@ -62,14 +62,7 @@ pub fn udp_sockets_on(port: u16) -> Result<Vec<UdpSocket>> {
 }
 
 fn describe(reply: &Reply, attributes: Attributes<'_>) -> UdpSocket {
-    let [local, remote] = [0, 1].map(|end| {
-        let octets @ [a, b, c, d, ..] = reply.id.addresses[end];
-        let ip = match reply.family.into() {
-            libc::AF_INET => IpAddr::from([a, b, c, d]),
-            _ => IpAddr::from(octets).to_canonical(),
-        };
-        SocketAddr::new(ip, u16::from_be_bytes(reply.id.ports[end]))
-    });
+    let [local, remote] = reply.ends();
     UdpSocket {
         local,
         remote: (reply.state == ESTABLISHED).then_some(remote),

@@ -157,7 +157,7 @@ pub fn in_doomed_child<T>(work: impl FnOnce() -> T) {
     let child = unsafe { libc::fork() };
     if child == 0 {
         Incarnation::begin_next();
-        Registry::lock().close_all_but(None);
+        Registry::lock().close_in_child(None);
         let outcome = panic::catch_unwind(panic::AssertUnwindSafe(work));
         let signal = outcome.as_ref().map_or(Signal::ABORT, |_| Signal::KILL);
         rustix::process::kill_process(rustix::process::getpid(), signal).unwrap();

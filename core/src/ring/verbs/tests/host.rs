@@ -74,7 +74,7 @@ fn a_forked_child_gets_no_buffer_and_does_not_hold_the_device_open() {
         let child = unsafe { libc::fork() };
         if child == 0 {
             // As the shim does after a fork.
-            Registry::lock().close_all_but(None);
+            Registry::lock().close_in_child(None);
             drop(ours);
             let _ = its.write(&[0]).and_then(|_| its.read(&mut [0]));
             // SAFETY: it has no precondition.

@@ -1,0 +1,166 @@
+//! A connection that NAT has turned to another port of its own network namespace, as a sidecar's is.
+//!
+//! Addresses only suggest which two sockets are its ends. NAT may have changed the client's port to
+//! one that another connection has since been given. So the ends are told by their counts of bytes.
+
+use std::net::SocketAddr;
+
+use crate::sys::sock_diag::{self, SocketOwner, TcpSocket};
+use crate::sys::{Errno, Result};
+
+const LOCAL: usize = 0;
+const REMOTE: usize = 1;
+
+pub(super) struct Redirection {
+    /// As each socket has them.
+    pub client: [SocketAddr; 2],
+    server: [SocketAddr; 2],
+    is_client: bool,
+    proof: Proof,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum Proof {
+    NotBegun,
+    /// The server's socket at the first look, and the others that could still be its client.
+    Begun(TcpSocket, Vec<[SocketAddr; 2]>),
+    Done,
+}
+
+/// True of the real client, whose counts were read between those of its server.
+fn could_be_client(socket: &TcpSocket, [before, after]: [&TcpSocket; 2]) -> bool {
+    const SYN: u64 = 1;
+    before.received + SYN <= socket.written
+        && socket.acknowledged <= after.received + SYN
+        && (before.acknowledged..=after.written).contains(&socket.received)
+}
+
+impl Redirection {
+    /// For the socket that has accepted a connection which was meant for `original`.
+    pub fn of_server(server: [SocketAddr; 2], original: SocketAddr) -> Option<Self> {
+        let client = [server[REMOTE], original];
+        sock_diag::tcp_socket(client).map(|_| Self::new(client, server, false))
+    }
+
+    pub fn of_client(client: [SocketAddr; 2]) -> Option<Self> {
+        let is_it = |before: &TcpSocket| {
+            let (own, after) = (
+                sock_diag::tcp_socket(client),
+                sock_diag::tcp_socket(before.ends),
+            );
+            own.zip(after)
+                .is_some_and(|(own, after)| could_be_client(&own, [before, &after]))
+        };
+        let servers = sock_diag::tcp_sockets_with(REMOTE, client[LOCAL]).ok()?;
+        (servers.into_iter().find(is_it)).map(|server| Self::new(client, server.ends, true))
+    }
+
+    fn new(client: [SocketAddr; 2], server: [SocketAddr; 2], is_client: bool) -> Self {
+        Self {
+            client,
+            server,
+            is_client,
+            proof: Proof::NotBegun,
+        }
+    }
+
+    pub fn peer_owner(&self) -> Result<SocketOwner> {
+        let ends = if self.is_client {
+            self.server
+        } else {
+            self.client
+        };
+        Ok(sock_diag::tcp_socket(ends).ok_or(Errno::NOTCONN)?.owner)
+    }
+
+    /// Fails with EAGAIN while the two sockets have yet to show that they are one connection.
+    pub fn prove(&mut self) -> Result<()> {
+        if self.proof == Proof::Done {
+            return Ok(());
+        }
+        // Each end lists the sockets that, by what it knows itself, include the real client.
+        let end = if self.is_client { LOCAL } else { REMOTE };
+        let server = || sock_diag::tcp_socket(self.server).ok_or(Errno::CONNRESET);
+        let before = server()?;
+        let sockets = sock_diag::tcp_sockets_with(end, self.client[end])?;
+        self.proof
+            .look(self.client, &sockets, [&before, &server()?])
+    }
+}
+
+impl Proof {
+    /// A server whose counts go on has a live client. So once the rivals are ruled out, that is `client`.
+    fn look(
+        &mut self,
+        client: [SocketAddr; 2],
+        sockets: &[TcpSocket],
+        server: [&TcpSocket; 2],
+    ) -> Result<()> {
+        let possible = sockets
+            .iter()
+            .filter(|socket| could_be_client(socket, server));
+        let (claimed, others): (Vec<_>, Vec<_>) =
+            possible.map(|it| it.ends).partition(|&it| it == client);
+        match self {
+            _ if claimed.is_empty() => return Err(Errno::PERM),
+            Self::NotBegun => *self = Self::Begun(*server[1], others),
+            Self::Begun(first, _) if first.owner != server[1].owner => return Err(Errno::PERM),
+            Self::Begun(first, rivals) => {
+                rivals.retain(|rival| others.contains(rival));
+                let counts = |socket: &TcpSocket| (socket.received, socket.acknowledged);
+                if rivals.is_empty() && counts(first) != counts(server[0]) {
+                    *self = Self::Done;
+                }
+            }
+            Self::Done => {}
+        }
+        (*self == Self::Done).then_some(()).ok_or(Errno::AGAIN)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A client with this port, or the server for 0, after so many one-byte round trips.
+    fn socket(port: u16, trips: u64) -> TcpSocket {
+        let sent = trips + u64::from(port != 0);
+        TcpSocket {
+            ends: [port, 80].map(|port| ([127, 0, 0, 1], port).into()),
+            owner: SocketOwner { uid: 0, inode: 1 },
+            is_established: true,
+            written: sent,
+            acknowledged: sent,
+            received: trips,
+        }
+    }
+
+    /// Each look has the round trips of the server, the claimed client and another.
+    fn judge(looks: &[[u64; 3]]) -> Vec<Result<()>> {
+        let mut proof = Proof::NotBegun;
+        let look = |&[server, claimed, other]: &[u64; 3]| {
+            let sockets = [socket(1, claimed), socket(2, other)];
+            proof.look(sockets[0].ends, &sockets, [&socket(0, server); 2])
+        };
+        looks.iter().map(look).collect()
+    }
+
+    #[test]
+    fn a_twin_has_to_fall_out_of_step() {
+        let verdicts = judge(&[[5, 5, 5], [6, 6, 6], [7, 7, 6]]);
+        assert_eq!(verdicts, [Err(Errno::AGAIN), Err(Errno::AGAIN), Ok(())]);
+    }
+
+    #[test]
+    fn a_client_that_only_has_the_right_port_is_refused() {
+        assert_eq!(
+            judge(&[[5, 5, 5], [6, 5, 6]]),
+            [Err(Errno::AGAIN), Err(Errno::PERM)]
+        );
+    }
+
+    #[test]
+    fn a_server_that_stands_still_proves_nothing() {
+        assert_eq!(judge(&[[5, 5, 0]; 3]), [Err(Errno::AGAIN); 3]);
+    }
+}
