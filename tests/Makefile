@@ -7,7 +7,7 @@ in = $(patsubst %.c,$(OUT)/objects/%.o,$(wildcard $(1:=/*.c))) $(1:=/.)
 support = $(1:%=$(OUT)/objects/support/%.o)
 common = $(call support,peer registry repeats sets system tasks transcript)
 
-scenarios = $(addprefix $(OUT)/,tcp tcp_nic udp sequences bad_partner drivers)
+scenarios = $(addprefix $(OUT)/,tcp tcp_nic udp sequences bad_partner drivers containers)
 
 $(OUT)/all: $(scenarios:=.list)
 	touch $@
@@ -15,6 +15,8 @@ $(OUT)/all: $(scenarios:=.list)
 $(OUT)/tcp: $(call in,tcp) $(common) $(call support,flow loopback loopback_main)
 $(OUT)/tcp_nic: $(call in,tcp tcp_nic tcp_nic/support udp/support) $(common) $(call support,flow)
 $(OUT)/drivers: $(call in,drivers tcp_nic/support udp/support) $(common) $(call support,flow)
+$(OUT)/containers: $(call in,tcp containers) $(common) $(call support,flow loopback_main) \
+	$(OUT)/objects/udp/support/commands.o
 $(OUT)/udp: $(call in,udp udp/support) $(common)
 $(OUT)/sequences: $(call in,sequences udp/support) $(common) $(call support,flow loopback)
 $(OUT)/bad_partner: $(call in,bad_partner) $(common) $(call support,flow loopback)
@@ -26,7 +28,7 @@ $(OUT)/confine: $(OUT)/objects/suites/operator/confine.o
 $(OUT)/model-nic-test: $(call in,model-nic/self-test) $(OUT)/model-nic/libibverbs.so.1
 
 # Their peer is another run of the program, and is handed the addresses of functions.
-$(filter-out $(OUT)/tcp,$(scenarios)): LDLIBS = -no-pie
+$(filter-out $(OUT)/tcp $(OUT)/containers,$(scenarios)): LDLIBS = -no-pie
 # The ring's librdmacm has to find the ibv_modify_qp of streams.c.
 $(OUT)/rdma: LDLIBS = -Wl,--export-dynamic-symbol=ibv_modify_qp
 $(OUT)/faults: LDLIBS = -lm

@@ -5,7 +5,14 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-const FOLDERS: [&str; 5] = ["tcp", "tcp_nic", "udp", "sequences", "bad_partner"];
+const FOLDERS: [&str; 6] = [
+    "tcp",
+    "tcp_nic",
+    "udp",
+    "sequences",
+    "bad_partner",
+    "containers",
+];
 
 fn main() {
     for input in FOLDERS.iter().chain(&["support", "Makefile"]) {
@@ -50,7 +57,10 @@ fn tests_in(folder: &str, list: &str) -> String {
         if rings.is_empty() {
             continue;
         }
-        if rings.iter().any(|ring| !ring.starts_with("local")) {
+        if rings
+            .iter()
+            .any(|ring| !ring.starts_with("local") && !ring.starts_with("containers"))
+        {
             rings.push("linux");
         }
         let rings = rings.join(" ");

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs fault trials on one kind of ring (local, xdp or model), in new network namespaces.
+# Runs fault trials in new network namespaces. RING is local, containers, containers_lossy, xdp or model.
 # usage: tests/faults.sh RING signals TRIALS [FIRST_SEED]   SIGKILL or SIGSTOP at seeded moments
 #        tests/faults.sh RING exhaust TRIALS [FIRST_SEED]   RLIMIT_DATA runs out at such moments
 #        tests/faults.sh RING soak SECONDS                  connection churn

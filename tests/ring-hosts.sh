@@ -2,8 +2,8 @@
 # Makes the network namespaces for one kind of ring, and runs a command in the first of them with
 # that ring's settings. The command is not preloaded.
 # usage: tests/ring-hosts.sh RING COMMAND...
-# RING is local, xdp, xdp_four_queues, model, model_ipoib or verbs. RING_CABLED="A B" lends two
-# cabled interfaces to take the place of the veth pair; verbs needs them. With "A B C D" the
+# RING is local, containers, containers_lossy, xdp, xdp_four_queues, model, model_ipoib or verbs.
+# RING_CABLED="A B" lends two cabled interfaces to take the place of the veth pair; verbs needs them. With "A B C D" the
 # second pair is lent too, and left as it is.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
@@ -14,6 +14,7 @@ die() {
 }
 
 on_host() { nsenter --net="$RING_HOST_NAMESPACE" "$@"; }
+on_node() { nsenter --net="$RING_NODE_NAMESPACE" "$@"; }
 on_peer() { nsenter --net="$RING_PEER_NAMESPACE" "$@"; }
 
 create_namespace() {
@@ -80,8 +81,38 @@ connect_hosts() {
     on_host mount -t sysfs sysfs /sys
 }
 
+# A third namespace has the bridge and the guardian's service.
+connect_containers() {
+    export RING_NODE_NAMESPACE=$RING_DIRECTORY/node RING_INTERFACE=eth0 RING_PEER_INTERFACE=eth0
+    RING_PEER_NAMESPACE=$RING_DIRECTORY/peer
+    create_namespace "$RING_NODE_NAMESPACE"
+    create_namespace "$RING_PEER_NAMESPACE"
+    on_node ip -batch - <<EOF
+link add name bridge0 up type bridge mcast_snooping 0
+link add name host0 index 11 master bridge0 up type veth peer name eth0 index 12 netns $RING_HOST_NAMESPACE
+link add name peer0 index 13 master bridge0 up type veth peer name eth0 index 14 netns $RING_PEER_NAMESPACE
+EOF
+    nsenter --net="$RING_NODE_NAMESPACE" "${RING_BUILD:?}/accel" guardian --listen "$ACCEL_GUARDIAN_DIR" &
+    export RING_GUARDIAN_PID=$!
+    # Its /proc has the peer's counters, whichever process dies.
+    nsenter --net="$RING_PEER_NAMESPACE" tail --pid=$$ --follow /dev/null &
+    export RING_PEER_WITNESS=$!
+    configure on_host eth0 1
+    configure on_peer eth0 2
+    await_link on_host eth0
+    await_link on_peer eth0
+    for _ in {1..1000}; do
+        ! compgen -G "$ACCEL_GUARDIAN_DIR/introductions-*" >/dev/null || return 0
+        sleep 0.02
+    done
+    die "the guardian does not listen"
+}
+
 clean_up() {
-    local namespace
+    local namespace helpers
+    mapfile -t helpers < <(jobs -pr)
+    ((${#helpers[@]} == 0)) || kill "${helpers[@]}" || true
+    wait
     for namespace in "$RING_DIRECTORY"/{host,peer}; do
         [[ ! -f $namespace.return ]] || nsenter --net="$namespace" ip -force -batch "$namespace.return" || true
     done
@@ -107,6 +138,13 @@ mkdir -m 1777 "$ACCEL_STATS_DIR"
 
 case $RING in
 local) ;;
+containers) connect_containers ;;
+containers_lossy)
+    connect_containers
+    on_node nft 'table bridge loss { chain forward {
+        type filter hook forward priority 0; meta l4proto tcp numgen random mod 100 < 2 drop; }; }'
+    for port in host0 peer0; do on_node tc qdisc add dev $port root tbf rate 100mbit burst 2k latency 50ms; done
+    ;;
 xdp | xdp_four_queues)
     if [[ $RING == xdp ]]; then connect_hosts 1; else connect_hosts 4; fi
     export ACCEL_XDP=$RING_INTERFACE ACCEL_VERBS=off

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Runs one scenario on one ring, in new network namespaces, and prints its transcript.
 # usage: tests/scenario.sh [--linux | --gdb | --strace] FOLDER/NAME RING
-# RING is local, local_threads, xdp, xdp_four_queues, model, model_ipoib, rdma or rdma_threads.
+# RING is local, local_threads, containers, containers_lossy, xdp, xdp_four_queues, model,
+# model_ipoib, rdma or rdma_threads.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source tests/common.sh
@@ -9,7 +10,7 @@ source tests/common.sh
 mode=
 [[ ! ${1-} =~ ^--(linux|gdb|strace)$ ]] || { mode=$1 && shift; }
 if (($# != 2)); then
-    sed -n '3,4s/^# //p' tests/scenario.sh >&2
+    sed -n '3,5s/^# //p' tests/scenario.sh >&2
     tests/build.sh all
     cut -d ' ' -f 1,3- "$target"/c/*.list | sort -u
     exit 2
@@ -24,6 +25,7 @@ tcp:rdma* | rdma:rdma*)
     ;;
 tcp:local_threads | bad_partner:local_threads) ring=local arguments+=(threads) ;;
 tcp:local) ;;
+tcp:containers* | containers:*) program=containers ;;
 tcp:* | tcp_nic:* | drivers:*)
     [[ $folder == drivers ]] || program=tcp_nic
     # Otherwise the kernel would carry every long stream.

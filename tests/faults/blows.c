@@ -4,7 +4,7 @@
 static struct plan plan_for(uint64_t seed, bool exhausts_memory) {
     uint64_t random = seed * 0x9E3779B97F4A7C15;
     struct plan plan = {.seed = seed};
-    plan.style = below(&random, exhausts_memory ? DATAGRAMS + 1 : DATAGRAMS);
+    plan.style = below(&random, exhausts_memory ? last_style() + 1 : DATAGRAMS);
     plan.blow = exhausts_memory ? EXHAUST_MEMORY : below(&random, 2) ? KILL : STOP;
     plan.victim = below(&random, is_local() ? 2 : 4) == 0 ? FOLLOWER : LEADER;
     plan.phase = below(&random, PHASES);

@@ -70,10 +70,10 @@ bool advance_script(int fd, bool was_on_ring) {
 }
 
 static struct sockaddr_in follower_address(void) {
-    return (struct sockaddr_in){.sin_family = AF_INET,
-                                .sin_port = htons(ledger->port),
-                                .sin_addr.s_addr =
-                                    inet_addr(is_local() ? "127.0.0.1" : "10.9.0.2")};
+    return (struct sockaddr_in){
+        .sin_family = AF_INET,
+        .sin_port = htons(ledger->port),
+        .sin_addr.s_addr = inet_addr(is_local() && !is_bridged() ? "127.0.0.1" : "10.9.0.2")};
 }
 
 static int open_socket(void) {

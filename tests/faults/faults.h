@@ -67,7 +67,11 @@ _Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)
 long must(long result, const char *call);
 uint64_t below(uint64_t *state, uint64_t limit);
 double seconds(void);
+/* The ends are in two containers, which is on the local ring too. */
+bool is_bridged(void);
 bool is_local(void);
+/* Between containers only TCP is borrowed. */
+enum style last_style(void);
 unsigned count_entries(const char *directory);
 /* Polls for a long time, and fails as a hang. */
 #define AWAIT(condition, what)                                                                     \

@@ -36,7 +36,11 @@ double seconds(void) {
     return now.tv_sec + now.tv_nsec / 1e9;
 }
 
-bool is_local(void) { return strcmp(getenv("RING"), "local") == 0; }
+bool is_bridged(void) { return getenv("RING_NODE_NAMESPACE"); }
+
+bool is_local(void) { return strcmp(getenv("RING"), "local") == 0 || is_bridged(); }
+
+enum style last_style(void) { return is_bridged() ? EDGE_TRIGGERED : DATAGRAMS; }
 
 unsigned count_entries(const char *path) {
     DIR *directory = opendir(path);

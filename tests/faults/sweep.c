@@ -16,7 +16,7 @@ void run_sweep(const char *action, const char *step, unsigned one_in) {
     snprintf(plan.sites, sizeof plan.sites, "%s/sites", getenv("RING_DIRECTORY"));
     snprintf(plan.fault, sizeof plan.fault, "%s %s %u %s", action, step, one_in, plan.sites);
     MUST(mkdir(plan.sites, 0700));
-    for (plan.style = BLOCKING; plan.style <= DATAGRAMS; plan.style++) {
+    for (plan.style = BLOCKING; plan.style <= last_style(); plan.style++) {
         for (unsigned idle = 0; idle < roles; idle = ledger->is_struck ? 0 : idle + 1) {
             if (++trials > MOST_TRIALS)
                 fail("there is no end to the sites");

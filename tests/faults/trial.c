@@ -23,9 +23,10 @@ static void start_end(enum role role) {
     snprintf(number, sizeof number, "%d", ledger_file);
     if (role == plan->victim && *plan->fault)
         setenv("SOCKACCEL_FAULT", plan->fault, true);
+    if (role == FOLLOWER && (is_bridged() || !is_local()))
+        MUST(setns(MUST(open(getenv("RING_PEER_NAMESPACE"), O_RDONLY | O_CLOEXEC)), CLONE_NEWNET));
     if (role == LEADER || is_local())
         MUST(execlp("accel", "accel", "run", program, name, number, NULL));
-    MUST(setns(MUST(open(getenv("RING_PEER_NAMESPACE"), O_RDONLY | O_CLOEXEC)), CLONE_NEWNET));
     MUST(execl(program, program, name, number, NULL));
 }
 

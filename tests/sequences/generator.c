@@ -255,6 +255,6 @@ static void run_seeds(bool is_stream) {
          proved_borrows, counted);
 }
 
-SCENARIO(tcp, LOCAL | NICS) { run_seeds(true); }
+SCENARIO(tcp, LOCAL | NICS | CONTAINERS | CONTAINERS_LOSSY) { run_seeds(true); }
 
 SCENARIO(udp, LOCAL | NICS) { run_seeds(false); }

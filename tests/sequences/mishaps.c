@@ -14,7 +14,7 @@ void wait_unseen(void) {
     await_input_unseen(any_descriptor());
     learn_unread(1);
     /* A parked socket refuses a raw read. */
-    if (model->is_stream && is_ring("local") && pick(2)) {
+    if (model->is_stream && (is_ring("local") || is_ring("containers")) && pick(2)) {
         unsigned char unit;
         record(", and read");
         REQUIRE(raw_call(SYS_read, any_descriptor(), (long)&unit, 1) == 1);

@@ -57,6 +57,11 @@ impl Host {
         self.directory.path().join(name)
     }
 
+    /// A process by which `ip` can name the namespace.
+    pub fn holder(&self) -> u32 {
+        self.holder.id()
+    }
+
     /// A command on this host, without the library and without the caller's settings.
     pub fn plain(&self, program: impl AsRef<OsStr>) -> Command {
         let namespaces: Vec<_> = (self.namespaces.iter())

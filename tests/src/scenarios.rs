@@ -73,7 +73,7 @@ impl Suite {
 
     /// `on_veth` keeps Linux's transcript, which all NIC rings share.
     pub fn compare(&self, ring: &str, name: &str, on_veth: &OnceLock<String>) {
-        let linux = match ring.starts_with("local") {
+        let linux = match ring.starts_with("local") || ring.starts_with("containers") {
             true => &self.transcript(ring, name, false),
             false => on_veth.get_or_init(|| self.transcript("xdp", name, false)),
         };

@@ -27,19 +27,19 @@ macro_rules! trials {
 }
 
 trials! {
-    killed_or_stopped { local: "signals 150", xdp: "signals 25", model: "signals 10" }
-    killed_at_each_step { local: "kill any 10", xdp: "kill any 30" }
+    killed_or_stopped { local: "signals 150", containers: "signals 60", containers_lossy: "signals 10", xdp: "signals 25", model: "signals 10" }
+    killed_at_each_step { local: "kill any 10", containers: "kill any 30", xdp: "kill any 30" }
     out_of_memory { local: "exhaust 25", xdp: "exhaust 10" }
     failed_allocation { local: "fail allocation 6", xdp: "fail allocation 20" }
     failed_mapping { local: "fail mapping", xdp: "fail mapping", model: "fail mapping" }
     failed_rule { local: "fail rule", xdp: "fail rule", model: "fail rule" }
     lost_doorbell { local: "fail doorbell", xdp: "fail doorbell" }
-    failed_descriptor { local: "fail descriptor", xdp: "fail descriptor" }
+    failed_descriptor { local: "fail descriptor", containers: "fail descriptor", xdp: "fail descriptor" }
     failed_thread { local: "fail thread", xdp: "fail thread" }
     failed_socket_call { local: "fail socket", xdp: "fail socket 10" }
     panic { local: "panic any", xdp: "panic any 20" }
     panic_with_late_recovery { local: "late-panic background", xdp: "late-panic background" }
-    soak { local: "soak 3", xdp: "soak 3" }
+    soak { local: "soak 3", containers: "soak 3", xdp: "soak 3" }
 }
 
 #[test]

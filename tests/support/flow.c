@@ -80,21 +80,21 @@ static void accept_for_peer(int unused UNUSED, intptr_t flags) {
 
 int peer_accepts(int flags) { return peer_run((struct flow){0}, accept_for_peer, flags); }
 
-long tcp_counter(const char *name) {
+long counter_in(const char *table, const char *name) {
     char text[8192];
-    int fd = MUST(open("/proc/net/snmp", O_RDONLY));
+    int fd = MUST(open(table, O_RDONLY));
     text[MUST(read(fd, text, sizeof text - 1))] = '\0';
     MUST(close(fd));
-    const char *names = strstr(text, "\nTcp:");
-    const char *value = names ? strstr(names + 1, "\nTcp:") : NULL;
-    REQUIRE(value);
-    const char *wanted = strstr(names, name);
-    REQUIRE(wanted && wanted < value);
-    for (; names < wanted; names++)
-        if (*names == ' ')
+    const char *tcp = strstr(text, "Tcp"), *wanted = tcp ? strstr(tcp, name) : NULL;
+    const char *value = wanted ? strchr(tcp, '\n') : NULL;
+    REQUIRE(value && wanted < value);
+    for (; tcp < wanted; tcp++)
+        if (*tcp == ' ')
             value = strchr(value, ' ') + 1;
     return atol(value);
 }
+
+long tcp_counter(const char *name) { return counter_in("/proc/net/snmp", name); }
 
 static void receive_round(int fd, char round) {
     char byte;

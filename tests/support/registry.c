@@ -14,13 +14,15 @@ static void describe(const struct scenario *scenario) {
     static const char *const flags[] = {
         "local",       "local_threads", "xdp",          "xdp_four_queues", "model",
         "model_ipoib", "rdma",          "rdma_threads", "bare_preload",    "needs_root",
-        "heals",       "trusted",       "drivers",
+        "heals",       "trusted",       "drivers",      "containers",      "containers_lossy",
     };
     char folder[64], stem[64];
     REQUIRE(sscanf(scenario->file, "%63[^/]/%63[^.]", folder, stem) == 2);
     printf("%s/%s %s", folder, scenario->name, stem);
+    bool is_bridged =
+        strcmp(folder, "tcp") == 0 && (scenario->flags & (LOCAL | ONE_NAMESPACE)) == LOCAL;
     for (int bit = 0; bit < COUNT(flags); bit++)
-        if (scenario->flags & 1 << bit)
+        if ((scenario->flags | is_bridged * CONTAINERS) & 1 << bit)
             printf(" %s", flags[bit]);
     puts("");
 }

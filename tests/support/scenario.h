@@ -67,6 +67,12 @@ enum {
     TRUSTED = 1 << 11,
     /* Also on emulated NICs with their real drivers, in real-drivers.sh. */
     DRIVERS = 1 << 12,
+    /* The peer is accelerated, across a bridge. In tcp/, LOCAL implies it. */
+    CONTAINERS = 1 << 13,
+    /* The same with delay and loss. */
+    CONTAINERS_LOSSY = 1 << 14,
+    /* A scenario of tcp/ that cannot have its ends in two network namespaces. */
+    ONE_NAMESPACE = 1 << 15,
 
     LOOPBACK = LOCAL | LOCAL_THREADS,
     NICS = XDP | MODEL,
@@ -181,6 +187,8 @@ void expect_on_ring(struct flow flow);
 void expect_no_segments(void);
 /* A Tcp counter of this network namespace, such as OutSegs. */
 long tcp_counter(const char *name);
+/* The same from any snmp or netstat file. */
+long counter_in(const char *table, const char *name);
 /* A borrowed flow with IN_FLIGHT unread bytes each way. */
 struct flow loaded_flow(void);
 /* Has the peer give the flow back, and fails if `set`, or poll for -1, ever misses unread input. */
@@ -305,6 +313,8 @@ void in_child(task *run, int fd, intptr_t argument);
 int pattern_file(size_t length);
 /* Sends `*fd` over a Unix socket, or receives it. */
 void pass_descriptor(int channel, int *fd, bool is_sender);
+/* Moves the calling thread to the network namespace that this variable names. */
+void enter_namespace(const char *variable);
 /* SIGALRM, until it is called with 0. */
 void tick_every(int microseconds);
 /* Starts a task that blocks, and leaves it by siglongjmp from a handler. */

@@ -193,3 +193,10 @@ long status_kib(const char *name) {
     close(file);
     return atol(strstr(text, name) + strlen(name));
 }
+
+void enter_namespace(const char *variable) {
+    REQUIRE(getenv(variable));
+    int file = MUST(open(getenv(variable), O_RDONLY | O_CLOEXEC));
+    MUST(setns(file, CLONE_NEWNET));
+    MUST(close(file));
+}

@@ -27,7 +27,7 @@ static int peer_port_of(int fd) {
     return ntohs(address.sin6_port);
 }
 
-SCENARIO(killed_peer_and_a_program_that_leaves_the_socket_alone, LOCAL) {
+SCENARIO(killed_peer_and_a_program_that_leaves_the_socket_alone, LOCAL | ONE_NAMESPACE) {
     struct flow flow = flow_with_unread_bytes();
     int ports[] = {port_of(flow.fd), peer_port_of(flow.fd)}, set = set_of(flow.fd, EPOLLIN);
     kill_peer();

@@ -55,7 +55,7 @@ static void read_slowly_until_told(int fd, intptr_t length) {
     discard(fd, length);
 }
 
-SCENARIO(slow_reader_does_not_hold_the_writer, LOOPBACK) {
+SCENARIO(slow_reader_does_not_hold_the_writer, LOOPBACK | ONE_NAMESPACE) {
     struct flow flow = borrowed_flow();
     peer_start(flow, read_slowly_until_told, 2 * MIB);
     send_zeros(flow.fd, 2 * MIB);

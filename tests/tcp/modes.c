@@ -158,7 +158,7 @@ static void check_family(const char *host, const char *peer_host) {
     expect_on_ring(flow);
 }
 
-SCENARIO(ipv4_between_two_addresses, LOOPBACK) { check_family("127.0.0.2", "127.0.0.2"); }
+SCENARIO(ipv4_between_two_addresses, LOOPBACK | ONE_NAMESPACE) { check_family("127.0.0.2", "127.0.0.2"); }
 
 SCENARIO(ipv6, LOOPBACK | NICS) { check_family(ends.ipv6, ends.ipv6); }
 

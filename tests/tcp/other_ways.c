@@ -222,7 +222,7 @@ static void feed(struct flow flow) {
 }
 
 /* It reads a request that is there already, and then only sends. */
-SCENARIO(feed_that_never_waits, LOOPBACK) {
+SCENARIO(feed_that_never_waits, LOOPBACK | ONE_NAMESPACE) {
     struct flow flow = open_flow();
     set_nonblocking(flow.fd, true);
     peer_sends(flow, "request");

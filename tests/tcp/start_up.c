@@ -79,7 +79,7 @@ SCENARIO(without_dev_shm_or_huge_pages, LOCAL | NICS) {
 }
 
 /* Only the counters that the proof reads are left. */
-SCENARIO(without_proc, LOCAL | NICS) {
+SCENARIO(without_proc, LOCAL | NICS | ONE_NAMESPACE) {
     cover("/dev/shm", 0);
     MUST(mkdir("/dev/shm/net", 0755));
     MUST(mount("/proc/self/net", "/dev/shm/net", NULL, MS_BIND, NULL));

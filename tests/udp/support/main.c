@@ -32,6 +32,8 @@ static void start_peer(void) {
     MUST(asprintf(&namespace, "--net=%s", setting("RING_PEER_NAMESPACE")));
     if (is_ring("local"))
         peer_create_by((char *[]){arguments[0], "--peer", NULL});
+    else if (is_ring("containers"))
+        peer_create_by((char *[]){"nsenter", namespace, arguments[0], "--peer", NULL});
     else
         peer_create_by((char *[]){"env", "-u", "LD_PRELOAD", "nsenter", namespace, arguments[0],
                                   "--peer", NULL});

@@ -72,11 +72,8 @@ int peer_socket(struct address local, struct address remote) {
 }
 
 static void enter(const char *namespace) {
-    if (is_ring("local"))
-        return;
-    int file = MUST(open(setting(namespace), O_RDONLY | O_CLOEXEC));
-    MUST(setns(file, CLONE_NEWNET));
-    MUST(close(file));
+    if (!is_ring("local"))
+        enter_namespace(namespace);
 }
 
 static void open_on_host(int unused_fd UNUSED, intptr_t unused UNUSED) {

@@ -1,0 +1,114 @@
+/* A path between containers that is cut or closed, and a guardian or a peer that dies. */
+#include "support.h"
+
+enum { TOLD_MS = 300, UNTOLD_MS = 2500 };
+
+static bool has_input(int fd, int milliseconds) {
+    return MUST(poll(&(struct pollfd){fd, POLLIN, 0}, 1, milliseconds));
+}
+
+/* The text is held up until `opening` has run. */
+static void expect_ban(struct flow flow, int effect_ms, const char *opening) {
+    long start = now_ms(), delay = machine_delay_ms();
+    while (now_ms() - start - (machine_delay_ms() - delay) < effect_ms &&
+           now_ms() - start < PATIENCE_MS)
+        sleep_ms(10);
+    peer_sends(flow, "held");
+    SHOW(has_input(flow.fd, 100));
+    on_node(opening);
+    receive_text(flow.fd, 4);
+    warm_up(flow);
+}
+
+SCENARIO(rule_on_the_node, CONTAINERS) {
+    start_administrator();
+    struct flow flow = borrowed_flow();
+    on_node("nft \"table bridge ban { chain forward { type filter hook forward priority 0; meta "
+            "l4proto tcp drop; }; }\"");
+    expect_ban(flow, TOLD_MS, "nft flush ruleset");
+}
+
+SCENARIO(link_is_cut, CONTAINERS) {
+    start_administrator();
+    struct flow flow = borrowed_flow();
+    on_node("ip link set peer0 nomaster");
+    expect_ban(flow, UNTOLD_MS, "ip link set peer0 master bridge0");
+}
+
+SCENARIO(give_back_while_the_link_is_cut, CONTAINERS) {
+    start_administrator();
+    struct flow flow = loaded_flow();
+    on_node("ip link set peer0 nomaster");
+    force_give_back(flow.fd, 0);
+    peer_sends(flow, "later");
+    peer_run(flow, shut_down, SHUT_WR);
+    on_node("ip link set peer0 master bridge0");
+    receive_pattern(flow.fd, IN_FLIGHT);
+    receive_text(flow.fd, 5);
+    read_once(flow.fd, 0);
+    peer_run(flow, receive_pattern, IN_FLIGHT);
+}
+
+SCENARIO(peer_is_killed_while_the_link_is_cut, CONTAINERS) {
+    start_administrator();
+    struct flow flow = borrowed_flow();
+    peer_sends_pattern(flow, IN_FLIGHT);
+    expect_no_segments();
+    on_node("ip link set peer0 nomaster");
+    MUST(kill(peer_pid(), SIGKILL));
+    peer_await_end();
+    receive_pattern(flow.fd, IN_FLIGHT);
+    SHOW(has_input(flow.fd, 100));
+    on_node("ip link set peer0 master bridge0");
+    read_once(flow.fd, 0);
+}
+
+static void read_from_nobody(int fd, intptr_t unused UNUSED) {
+    struct sockaddr_in address = {0};
+    long named = raw_call(SYS_getpeername, fd, (long)&address, (long)&(socklen_t){sizeof address});
+    REQUIRE(named == -ENOTCONN || address.sin_addr.s_addr == inet_addr(ends.peer_ipv4));
+    receive_pattern(fd, IN_FLIGHT);
+    read_once(fd, 0);
+}
+
+SCENARIO(dead_peer_never_has_our_address, CONTAINERS) {
+    struct flow flow = borrowed_flow();
+    peer_sends_pattern(flow, IN_FLIGHT);
+    expect_no_segments();
+    MUST(kill(peer_pid(), SIGKILL));
+    peer_await_end();
+    in_child(read_from_nobody, flow.fd, 0);
+}
+
+SCENARIO(steward_is_killed, CONTAINERS) {
+    start_administrator();
+    struct flow older = loaded_flow();
+    on_host("kill -KILL $(cat /proc/$RING_GUARDIAN_PID/task/*/children)");
+    unload(older);
+    expect_on_ring(older);
+    struct flow newer = borrowed_flow();
+    peer_sends_later(newer, "wake");
+    wait_in_poll(newer.fd, 0);
+    peer_join();
+    expect_on_ring(older);
+}
+
+SCENARIO(guardian_is_stopped, CONTAINERS) {
+    start_administrator();
+    on_host("kill -STOP $RING_GUARDIAN_PID $(cat /proc/$RING_GUARDIAN_PID/task/*/children)");
+    struct flow flow = open_flow();
+    keep_busy(flow);
+    MUST(close(flow.fd));
+    peer_run(flow, read_once, 0);
+    on_host("kill -CONT $RING_GUARDIAN_PID");
+    expect_on_ring(borrowed_flow());
+}
+
+SCENARIO(without_the_service, CONTAINERS) {
+    start_administrator();
+    on_host("rm $ACCEL_GUARDIAN_DIR/introductions-*");
+    struct flow flow = open_flow();
+    keep_busy(flow);
+    REQUIRE(!is_under_shim() || socket_stat(flow.fd, ".reason_code == \"peer_not_local\""));
+    exchange(flow);
+}

@@ -1,0 +1,91 @@
+/* Connections that NAT turns to another port of their own namespace, as a sidecar's are. The ends
+ * have no privilege and no guardian. */
+#include "support.h"
+
+#include <linux/netfilter_ipv4.h>
+
+enum { PROXY_PORT = 15001, SERVICE_PORT = 80, CLIENT_PORT = 20000 };
+
+static int listener;
+
+static void redirect_services(void) {
+    prepare_traffic();
+    on_host(
+        "ip route add 10.96.0.0/24 dev lo src 10.9.0.1; ip route add fd96::/64 dev lo src fd09::1;"
+        "nft 'table inet mesh { chain out { type nat hook output priority -100;"
+        " tcp dport %d redirect to :%d; }; }'",
+        SERVICE_PORT, PROXY_PORT);
+    drop_privileges();
+    struct address any = address_of("::", PROXY_PORT);
+    listener = MUST(socket(AF_INET6, SOCK_STREAM, 0));
+    MUST(bind(listener, &any.any, any.length));
+    MUST(listen(listener, 16));
+}
+
+static void call_service(int port, intptr_t service) {
+    struct address remote = address_of((const char *)service, SERVICE_PORT);
+    struct address local =
+        address_of(remote.any.sa_family == AF_INET ? "10.9.0.1" : "fd09::1", port);
+    int fd = MUST(socket(remote.any.sa_family, SOCK_STREAM, 0));
+    set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    set_option(fd, SOL_TCP, TCP_NODELAY, 1);
+    MUST(bind(fd, &local.any, local.length));
+    MUST(connect(fd, &remote.any, remote.length));
+    peer_answer(fd);
+}
+
+static struct flow open_redirected(const char *service, int port) {
+    int peer_fd = peer_run((struct flow){.peer_fd = port}, call_service, (intptr_t)service);
+    return (struct flow){accept_from(listener), peer_fd};
+}
+
+SCENARIO(redirected_connection, LOCAL | BARE_PRELOAD) {
+    redirect_services();
+    const char *services[] = {"10.96.0.1", "fd96::1", "10.9.0.1"};
+    for (int i = 0; i < COUNT(services); i++) {
+        struct flow flow = open_redirected(services[i], 0);
+        warm_up(flow);
+        send_pattern(flow.fd, IN_FLIGHT);
+        peer_sends_pattern(flow, IN_FLIGHT);
+        force_give_back(flow.fd, 0);
+        unload(flow);
+        warm_up(flow);
+        struct address original = {0};
+        MUST(getsockopt(flow.fd, i == 1 ? SOL_IPV6 : SOL_IP, SO_ORIGINAL_DST, &original,
+                        &(socklen_t){sizeof original.v6}));
+        note("meant for %s", address_text(&original));
+        close_socket(flow.fd, 0);
+        peer_run(flow, close_socket, 0);
+    }
+}
+
+static void send_tag(int fd, intptr_t tag) { MUST(write(fd, &(char){tag}, 1)); }
+
+static void expect_tag(int fd, intptr_t tag) {
+    char byte;
+    REQUIRE(has_input_within(fd, PATIENCE_MS) && MUST(read(fd, &byte, 1)) == 1 && byte == tag);
+}
+
+/* The second gets another port from NAT, and the third starts from just that. So by their
+ * addresses, the third's client and the second's server are one connection. They keep in step, too.
+ */
+SCENARIO(redirected_connections_with_a_changed_port, LOCAL | BARE_PRELOAD) {
+    redirect_services();
+    open_redirected("10.96.0.1", CLIENT_PORT);
+    struct flow flows[2] = {open_redirected("10.96.0.2", CLIENT_PORT)};
+    struct sockaddr_in6 seen;
+    MUST(getpeername(flows[0].fd, (struct sockaddr *)&seen, &(socklen_t){sizeof seen}));
+    SHOW(ntohs(seen.sin6_port) != CLIENT_PORT);
+    flows[1] = open_redirected("10.96.0.2", ntohs(seen.sin6_port));
+    for (int round = 0; round < 400; round++) {
+        for (int i = 0; i < COUNT(flows); i++)
+            peer_run(flows[i], send_tag, 'a' + i);
+        for (int i = 0; i < COUNT(flows); i++) {
+            expect_tag(flows[i].fd, 'a' + i);
+            send_tag(flows[i].fd, 'A' + i);
+        }
+        for (int i = 0; i < COUNT(flows); i++)
+            peer_run(flows[i], expect_tag, 'A' + i);
+    }
+    note("each byte has reached its own connection");
+}
