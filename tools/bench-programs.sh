@@ -8,7 +8,7 @@ PATH=$PATH:/usr/sbin:/sbin
 readonly ALL_PROGRAMS=(
     sockperf sockperf-blocking redis iperf3 nginx pgbench memcached sockperf-udp sockperf-xdp
     sockperf-xdp-queues sockperf-group-xdp sockperf-tcp-xdp xdp-floor redis-xdp nginx-xdp iperf3-xdp
-    xdp-bystander
+    xdp-bystander redis-containers
 )
 declare -rA COMMANDS_OF=(
     [sockperf]=sockperf [sockperf-blocking]=sockperf [redis]="redis-server redis-benchmark"
@@ -17,9 +17,10 @@ declare -rA COMMANDS_OF=(
     [sockperf-xdp]=sockperf [sockperf-xdp-queues]=sockperf [sockperf-tcp-xdp]=sockperf
     [redis-xdp]="redis-server redis-benchmark" [nginx-xdp]="nginx wrk" [iperf3-xdp]=iperf3
     [xdp-bystander]="sockperf iperf3" [xdp-floor]="sockperf cargo" [sockperf-group-xdp]=sockperf
+    [redis-containers]="redis-server redis-benchmark nft"
 )
 declare -rA PACKAGE_OF=(
-    [redis-benchmark]=redis-tools [ip]=iproute2 [ss]=iproute2 [pgbench]=postgresql
+    [redis-benchmark]=redis-tools [ip]=iproute2 [nft]=nftables [ss]=iproute2 [pgbench]=postgresql
     [memcaslap]=libmemcached-tools [memcslap]=libmemcached-tools
     [nsenter]=util-linux [setpriv]=util-linux [taskset]=util-linux [unshare]=util-linux
 )
@@ -40,6 +41,8 @@ source "$tools/bench-programs/workloads.sh"
 source "$tools/bench-programs/databases.sh"
 # shellcheck source=tools/bench-programs/veth-workloads.sh
 source "$tools/bench-programs/veth-workloads.sh"
+# shellcheck source=tools/bench-programs/containers.sh
+source "$tools/bench-programs/containers.sh"
 # shellcheck source=tools/bench-programs/table.sh
 source "$tools/bench-programs/table.sh"
 
@@ -52,6 +55,7 @@ Programs: ${ALL_PROGRAMS[*]}
 The xdp ones run on a veth pair and need root. Of Redis, nginx and iperf3 they accelerate only the
 server. xdp-bystander accelerates neither end: its second column is with another process's XDP
 program attached to the server's interface. The first column of xdp-floor is a bare XDP ping-pong.
+redis-containers needs root too. Its client reaches the server across a bridge, through NAT.
 
   --rounds N    runs of each program on the kernel and accelerated (1 to 999; default 3)
   --seconds N   length of a run (1 to 999; default 5)
@@ -84,7 +88,7 @@ parse_arguments() {
         -h | --help) usage && exit ;;
         *)
             [[ $1 =~ ^[a-z0-9-]+$ && ${COMMANDS_OF[$1]-} ]] || die "unknown argument ${1@Q}; try --help"
-            [[ $1 != *xdp* ]] || ((EUID == 0)) || die "$1 needs root"
+            [[ ! $1 =~ xdp|containers ]] || ((EUID == 0)) || die "$1 needs root"
             programs+=("$1")
             ;;
         esac
@@ -92,7 +96,7 @@ parse_arguments() {
     done
     ((${#programs[@]} == 0)) || return 0
     for program in "${ALL_PROGRAMS[@]}"; do
-        [[ $program == *xdp* ]] && ((EUID != 0)) || programs+=("$program")
+        [[ $program =~ xdp|containers ]] && ((EUID != 0)) || programs+=("$program")
     done
 }
 

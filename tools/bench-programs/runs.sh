@@ -9,13 +9,17 @@ client_pid=
 holder_pid=
 # Holds the servers' namespace, when they have one of their own.
 far_pid=
+# The same for the clients.
+near_pid=
+guardian_pid=
 
 # launch PATH CPU LOG COMMAND...: PATH is `kernel` or `accelerated`. `timeout` bounds the command's
 # life, and passes a signal on to all its processes.
 launch() {
-    local path=$1 cpu=$2 log=$3 launcher=()
+    local path=$1 cpu=$2 log=$3 launcher=() holder=$far_pid
     shift 3
-    [[ $log == client.log || -z $far_pid ]] || launcher=(nsenter --net --target "$far_pid")
+    [[ $log != client.log ]] || holder=$near_pid
+    [[ -z $holder ]] || launcher=(nsenter --net --target "$holder")
     [[ $path == kernel ]] || launcher+=("$accel" run)
     timeout --kill-after=5 $((8 * seconds + 120)) taskset -c "$cpu" "${launcher[@]}" "$@" \
         >"$work/$log" 2>&1 </dev/null &
@@ -32,6 +36,8 @@ clean_up() {
     stop "$server_pid"
     stop "$holder_pid"
     stop "$far_pid"
+    stop "$near_pid"
+    stop "$guardian_pid"
     rm -rf "$work"
 }
 
@@ -44,16 +50,21 @@ at_server() {
     if [[ $far_pid ]]; then nsenter --net --target "$far_pid" "$@"; else "$@"; fi
 }
 
+# hold_namespace VARIABLE: sets it to a process that has a new network namespace.
+hold_namespace() {
+    unshare --net sleep $((8 * seconds + 240)) &
+    printf -v "$1" %s $!
+    for _ in {1..200}; do
+        [[ /proc/$!/ns/net -ef /proc/self/ns/net ]] || break
+        sleep 0.01
+    done
+}
+
 # connect_far_namespace QUEUES: until `remove_far_namespace`, servers run across a veth pair. Both
 # of its ends are called VETH.
 connect_far_namespace() {
     local queues=(numrxqueues "$1" numtxqueues "$1")
-    unshare --net sleep $((8 * seconds + 240)) &
-    far_pid=$!
-    for _ in {1..200}; do
-        [[ /proc/$far_pid/ns/net -ef /proc/self/ns/net ]] || break
-        sleep 0.01
-    done
+    hold_namespace far_pid
     # With equal indexes, Linux takes up to a second to notice the carrier.
     ip link add name "$VETH" index 11 "${queues[@]}" type veth \
         peer name "$VETH" index 12 "${queues[@]}" netns "$far_pid"
@@ -96,7 +107,8 @@ packets_sent() {
     awk '$1 == "Tcp:" || $1 == "Udp:" {
         if ($2 ~ /^[0-9]/) sum += $column
         for (i = 2; i <= NF; i++) if ($i == "OutSegs" || $i == "OutDatagrams") column = i
-    } END { printf "%.0f\n", sum }' /proc/net/snmp ${far_pid:+"/proc/$far_pid/net/snmp"}
+    } END { printf "%.0f\n", sum }' /proc/net/snmp ${far_pid:+"/proc/$far_pid/net/snmp"} \
+        ${near_pid:+"/proc/$near_pid/net/snmp"}
 }
 
 # Leaves the client's output in client.log, and the kernel's count in $packets.

@@ -58,6 +58,7 @@ print_rows() {
         row "Redis on XDP, -c 1" req/s redis-xdp-1 1
         row "Redis on XDP, -c 50" req/s redis-xdp-50 1
         ;;
+    redis-containers) row "Redis between containers, -c 50" req/s redis-containers 6 ;;
     nginx-xdp)
         row "nginx on XDP, wrk -c 32" req/s nginx-xdp
         row "the same, a connection each" req/s nginx-xdp-short 0.9

@@ -30,7 +30,7 @@ measure_sockperf_udp() {
 # run_redis SERIES SERVER_PATH CLIENT_PATH CLIENTS
 # shellcheck disable=SC2016 # The fields are awk's.
 run_redis() {
-    local series=$1 client=("$3" redis-benchmark -h "$address" -p "$port" -t get -c "$4" --csv)
+    local series=$1 client=("$3" redis-benchmark -h "${service_address-$address}" -p "$port" -t get -c "$4" --csv)
     local rate='/^"GET"/ { split($0, field, "\""); print field[4] }'
     start_server "$2" redis-server --bind "$address" --port "$port" --dir "$work" --save '' \
         --protected-mode no

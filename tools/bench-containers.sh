@@ -1,0 +1,65 @@
+#!/usr/bin/env bash
+# Measures the guardian's service under many containers, in namespaces that it makes. It needs root.
+# Half of them run Redis, and the others a client with 100 connections.
+# usage: tools/bench-containers.sh [CONTAINERS [ACCEL]]    100, and this checkout's release build
+set -euo pipefail
+PATH=$PATH:/usr/sbin:/sbin
+
+readonly CONNECTIONS=100 IDLE_SECONDS=10
+pairs=$((${1-100} / 2))
+accel=$(realpath "${2-$(dirname "$0")/../target/release/accel}")
+
+# Everything ends with the pid namespace.
+(($$ == 1)) || exec unshare --net --pid --kill-child --mount-proc "$BASH" "$0" "$@"
+mount -t tmpfs tmpfs /run
+export ACCEL_GUARDIAN_DIR=/run/sockaccel ACCEL_STATS_DIR=/run/stats
+mkdir -m 1777 "$ACCEL_STATS_DIR"
+"$accel" guardian --listen "$ACCEL_GUARDIAN_DIR" &
+front=$!
+
+# start NAME BRIDGE ADDRESS COMMAND...
+start() {
+    ip netns add "$1"
+    ip link add name "$1" master "$2" up type veth peer name eth0 netns "$1"
+    ip -netns "$1" address add "$3/24" dev eth0
+    ip -netns "$1" link set eth0 up
+    nsenter --net="/run/netns/$1" setpriv --bounding-set -all "$accel" run "${@:4}" >/dev/null 2>&1 &
+}
+
+guardians() { echo "$front" "$(cat "/proc/$front/task/$front/children")"; }
+
+# sum_of FILE AWK_PROGRAM
+sum_of() {
+    local pid
+    for pid in $(guardians); do cat "/proc/$pid/$1"; done | awk "$2"' END { print sum }'
+}
+
+paired() {
+    "$accel" stats --json | jq '[.processes[].sockets[] | select(.borrows > 0)] | length'
+}
+
+for ((pair = 0; pair < pairs; pair++)); do
+    ip link add name "bridge$pair" up type bridge
+    start "server$pair" "bridge$pair" 10.9.0.1 redis-server --protected-mode no --save '' --dir /run
+done
+sleep 1
+clients=()
+SECONDS=0
+for ((pair = 0; pair < pairs; pair++)); do
+    start "client$pair" "bridge$pair" 10.9.0.2 redis-benchmark -h 10.9.0.1 -c $CONNECTIONS -t get -n 1000000000
+    clients+=($!)
+done
+
+wanted=$((2 * pairs * CONNECTIONS))
+until ends=$(paired) && ((ends >= wanted || SECONDS > 300)); do sleep 1; done
+echo "$ends of $wanted ends have paired, after $SECONDS s"
+# shellcheck disable=SC2016 # The fields are awk's.
+echo "the guardian's peak: $(sum_of status '/^VmHWM/ { sum += $2 / 1024 }') MiB"
+
+kill -STOP "${clients[@]}"
+sleep 3
+# shellcheck disable=SC2016 # The same.
+ticks() { sum_of stat '{ sum += $14 + $15 }'; }
+busy=$(ticks)
+sleep $IDLE_SECONDS
+echo "its processor time: $((busy * 10)) ms, and $((($(ticks) - busy) * 10)) ms in $IDLE_SECONDS s afterwards"
