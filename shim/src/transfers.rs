@@ -10,10 +10,12 @@ use std::ptr;
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 use sockaccel_core::call::slow_path;
 use sockaccel_core::fd::{Direction, table};
+use sockaccel_core::socket::options::REPORT_UNREAD;
 use sockaccel_core::socket::stream::{FileSource, Receiving, Sending};
 use sockaccel_core::sys::buffers::{Buffers, BuffersMut, MAX_TRANSFER};
 use sockaccel_core::sys::fault_guard::{can_read, can_write};
-use sockaccel_core::sys::{Result, message};
+use sockaccel_core::sys::Result;
+use sockaccel_core::sys::message::{self, Message};
 
 use crate::abi::{can_take_address, from_c, to_c};
 use crate::{cancellation, datagrams, descriptors, waits};
@@ -95,20 +97,23 @@ pub unsafe fn write_one(fd: c_int, buffer: iovec, real: impl Fn() -> isize) -> i
 #[inline]
 fn receive_described(
     fd: c_int,
-    buffers: Option<Buffers<'_>>,
+    receiving: Option<Receiving<'_>>,
     flags: c_int,
     real: impl Fn() -> isize,
     describe: impl FnOnce(),
 ) -> isize {
+    let Some(receiving) = receiving else {
+        return run(Direction::Receive, fd, None, flags, real);
+    };
     let by_kernel = Cell::new(false);
-    let received = run(Direction::Receive, fd, buffers, flags, || {
+    let received = slow_path::run(fd, receiving, || {
         by_kernel.set(true);
-        real()
+        from_c(real())
     });
-    if received >= 0 && !by_kernel.get() {
+    if received.is_ok() && !by_kernel.get() {
         describe();
     }
-    received
+    to_c(received)
 }
 
 #[inline]
@@ -141,7 +146,9 @@ pub unsafe fn receive(
             datagrams::single(Direction::Receive, fd, message, flags, real, report)
         };
     }
-    receive_described(fd, buffers, flags, real, || {
+    // SAFETY: the program has passed them to a receive.
+    let receiving = buffers.map(|it| Receiving::new(unsafe { BuffersMut::new(it) }, flags));
+    receive_described(fd, receiving, flags, real, || {
         if let Some(len) = source_len {
             // SAFETY: the program passes the length to be written. TCP reports no source.
             unsafe { *len = 0 };
@@ -174,14 +181,33 @@ pub unsafe fn receive_message(
             })
         };
     }
-    receive_described(fd, buffers, flags, real, || {
-        // SAFETY: as above.
-        let message = unsafe { &mut *message };
-        if !message.msg_name.is_null() {
-            message.msg_namelen = 0;
+    let left = &Cell::new(None);
+    // SAFETY: as above.
+    let receiving = buffers.map(|it| Receiving::new(unsafe { BuffersMut::new(it) }, flags));
+    let receiving = receiving.map(|it| it.reporting(left));
+    // SAFETY: as above.
+    let describe = || unsafe { describe_received(&mut *message, flags, left.get()) };
+    receive_described(fd, receiving, flags, real, describe)
+}
+
+/// TCP reports no source, and under TCP_INQ how much is `left` to read.
+#[inline]
+unsafe fn describe_received(message: &mut msghdr, flags: c_int, left: Option<usize>) {
+    const REPORT_LEN: usize = size_of::<libc::cmsghdr>() + size_of::<c_int>();
+    if !message.msg_name.is_null() {
+        message.msg_namelen = 0;
+    }
+    let (control, room) = (message.msg_control.cast::<u8>(), message.msg_controllen);
+    // SAFETY: the control data is this call's to write, and is written only if it can be. Linux
+    // returns the bytes all the same.
+    unsafe {
+        let left = left.filter(|_| control.is_null() || can_write(control, room.min(REPORT_LEN)));
+        let mut message = Message::new(message);
+        let mut description = message.describe(flags & libc::MSG_CMSG_CLOEXEC);
+        if let Some(left) = left {
+            description.add(REPORT_UNREAD, &(left as c_int).to_ne_bytes());
         }
-        (message.msg_controllen, message.msg_flags) = (0, flags & libc::MSG_CMSG_CLOEXEC);
-    })
+    }
 }
 
 /// A connected stream ignores the address of a send, unless it is too long.

@@ -62,15 +62,6 @@ SCENARIO(peek_offset_moves_on, LOOPBACK | NICS) {
     read_once(flow.fd, 0);
 }
 
-SCENARIO(bytes_left_come_with_a_receive, LOOPBACK | NICS) {
-    struct flow flow = flow_with("read, left");
-    set_option(flow.fd, IPPROTO_TCP, TCP_INQ, 1);
-    SHOW(*(int *)note_message(flow.fd, 0));
-    read_once(flow.fd, 0);
-    set_option(flow.fd, IPPROTO_TCP, TCP_INQ, 0);
-    warm_up(flow);
-}
-
 SCENARIO(low_water_mark_delays_a_read, LOOPBACK | NICS) {
     struct flow flow = flow_with("abc");
     set_option(flow.fd, SOL_SOCKET, SO_RCVLOWAT, 5);

@@ -25,6 +25,8 @@ pub enum Change {
     Blocking,
     /// How bytes are delivered, in a way that the ring may not follow.
     Delivery,
+    /// Whether a receive says how much is left to read.
+    Reporting,
     /// How much may be queued.
     Buffers,
     /// When segments are sent.
@@ -42,6 +44,7 @@ impl Change {
         Some(match option {
             _ if options::changes_delivery(option) => Self::Delivery,
             _ if options::limited_by(option).is_some() => Self::Blocking,
+            options::REPORT_UNREAD => Self::Reporting,
             options::RECEIVE_BUFFER | options::SEND_BUFFER => Self::Buffers,
             _ if ipsec::OWN_POLICIES.contains(&option) => Self::Policies,
             _ if stream::is_probed_with(option) => Self::Other,
@@ -85,6 +88,8 @@ fn follow(socket: &mut Socket, change: Change) {
         socket.give_back(Release::for_now(Reason::SocketOption, Unread::Keep));
     } else if matches!(change, Change::Blocking | Change::Delivery) {
         socket.base().follow_blocking();
+    } else if change == Change::Reporting {
+        socket.base().follow_reporting();
     } else if let Socket::Stream(stream) = socket
         && let Some(connection) = stream.connection()
     {

@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::ban;
 use super::holders::Holders;
 use super::link::{AnyLink, FlowSink, Link};
-use super::options::Blocking;
+use super::options::{self, Blocking};
 use super::spin_hints::SpinHints;
 use super::status::Status;
 use crate::epoll::{Outlook, Registrations};
@@ -61,6 +61,8 @@ pub struct Base {
     is_on_ring: bool,
     sink: Option<Arc<FlowSink>>,
     blocking: Option<Blocking>,
+    /// TCP_INQ, while it is borrowed.
+    reports_unread: bool,
     /// The earliest time at which the service thread will come by.
     alarm: Option<Moment>,
 }
@@ -98,6 +100,7 @@ impl Base {
             is_on_ring: false,
             sink: None,
             blocking: None,
+            reports_unread: false,
             alarm: None,
         }
     }
@@ -346,6 +349,19 @@ impl Base {
         }
     }
 
+    /// Whether each receive has to say how much is left to read.
+    #[inline]
+    pub(super) fn reports_unread(&self) -> bool {
+        match self.is_borrowed {
+            true => self.reports_unread,
+            false => options::reports_unread(self.kernel()),
+        }
+    }
+
+    pub fn follow_reporting(&mut self) {
+        self.reports_unread = self.is_borrowed && options::reports_unread(self.kernel());
+    }
+
     #[inline]
     pub(super) fn count_on_kernel(&mut self, direction: Direction, bytes: usize) {
         self.evidence.note_progress(direction == Direction::Send);
@@ -475,6 +491,7 @@ impl Base {
             self.error = PendingError::None;
         }
         self.read_blocking();
+        self.follow_reporting();
         self.lift_registrations(false)
     }
 

@@ -14,9 +14,11 @@ use crate::sys::kernel_socket::{KernelSocket, OptionName};
 pub const RECEIVE_BUFFER: OptionName = (SOL_SOCKET, libc::SO_RCVBUF);
 pub const SEND_BUFFER: OptionName = (SOL_SOCKET, libc::SO_SNDBUF);
 pub const BUFFER_LOCKS: OptionName = (SOL_SOCKET, net::SO_BUF_LOCK as c_int);
+/// TCP_INQ, which is also the name of the control message that it asks for.
+pub const REPORT_UNREAD: OptionName = (IPPROTO_TCP, libc::TCP_INQ);
 
 /// Options that change delivery, each with the value under which it does not.
-const DELIVERY: [(OptionName, c_int); 12] = [
+const DELIVERY: [(OptionName, c_int); 11] = [
     ((SOL_SOCKET, libc::SO_RCVLOWAT), 1),
     ((SOL_SOCKET, libc::SO_PEEK_OFF), -1),
     ((SOL_SOCKET, libc::SO_MAX_PACING_RATE), -1),
@@ -26,7 +28,6 @@ const DELIVERY: [(OptionName, c_int); 12] = [
     ((SOL_SOCKET, net::SO_TIMESTAMP_NEW as c_int), 0),
     ((SOL_SOCKET, net::SO_TIMESTAMPNS_NEW as c_int), 0),
     ((SOL_SOCKET, net::SO_TIMESTAMPING_NEW as c_int), 0),
-    ((IPPROTO_TCP, libc::TCP_INQ), 0),
     ((IPPROTO_TCP, libc::TCP_ULP), 0),
     ((IPPROTO_TCP, libc::TCP_REPAIR), 0),
 ];
@@ -67,6 +68,10 @@ pub fn unsent_limit(socket: KernelSocket) -> usize {
 
 pub fn acknowledges_at_once(socket: KernelSocket) -> bool {
     socket.option::<c_int>((IPPROTO_TCP, libc::TCP_QUICKACK)) == Ok(1)
+}
+
+pub fn reports_unread(socket: KernelSocket) -> bool {
+    socket.option::<c_int>(REPORT_UNREAD) == Ok(1)
 }
 
 pub fn changes_delivery(option: OptionName) -> bool {

@@ -211,6 +211,13 @@ impl<'a> Batch<'a> {
 pub struct Message<'a>(&'a mut msghdr);
 
 impl<'a> Message<'a> {
+    /// # Safety
+    /// Its pointers must be fit for the methods that are called.
+    #[inline]
+    pub unsafe fn new(header: &'a mut msghdr) -> Self {
+        Self(header)
+    }
+
     /// For a receive.
     #[inline]
     pub fn buffers(&self) -> Option<BuffersMut<'a>> {

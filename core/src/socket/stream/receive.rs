@@ -1,5 +1,6 @@
 //! Receiving from a stream.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 
 use super::driver::{AnyPath, Steady, Stream, on_path};
@@ -69,6 +70,7 @@ pub struct Receiving<'a> {
     whole: BuffersMut<'a>,
     rest: BuffersMut<'a>,
     flags: c_int,
+    left: Option<&'a Cell<Option<usize>>>,
 }
 
 /// How a read from the ring or from the kernel socket has ended.
@@ -87,7 +89,15 @@ impl<'a> Receiving<'a> {
             whole: buffers,
             rest: buffers,
             flags,
+            left: None,
         }
+    }
+
+    /// For a recvmsg. Under TCP_INQ, `left` gets the count to report, unless the call is delegated.
+    #[inline]
+    pub fn reporting(self, left: &'a Cell<Option<usize>>) -> Self {
+        let left = Some(left);
+        Self { left, ..self }
     }
 
     #[inline]
@@ -98,6 +108,56 @@ impl<'a> Receiving<'a> {
     #[inline]
     fn is_satisfied(&self) -> bool {
         self.progress() > 0 && (!self.has(libc::MSG_WAITALL) || self.rest.remaining() == 0)
+    }
+
+    #[inline(always)]
+    fn read(&mut self, stream: &mut Stream, may_delegate: bool) -> Attempt {
+        stream.begin_call();
+        if self.has(!SERVED_FLAGS) {
+            return match self.has(SIDE_CHANNELS) && !stream.is_on_nic() {
+                true => Attempt::Delegate,
+                false => Attempt::Unserved,
+            };
+        }
+        self.start_over_if_peeking();
+        let peeks_at_all = self.has(libc::MSG_PEEK) && self.has(libc::MSG_WAITALL);
+        loop {
+            if stream.handover.inflow() == Inflow::Switching && stream.view().missing() == Some(0) {
+                stream.run(Event::Look);
+            }
+            let may_delegate = may_delegate && (self.progress() == 0 || self.has(libc::MSG_PEEK));
+            if self.progress() == 0
+                && let Some(error) = stream.take_error(Direction::Receive)
+            {
+                return Attempt::Finished(Err(error));
+            }
+            let has_kernel_bytes = || stream.base.kernel().unread() != Ok(0);
+            let read = match stream.handover.inflow() {
+                Inflow::Ring => self.read_ring(stream),
+                Inflow::Held => Read::Dry(0),
+                Inflow::Kernel if may_delegate && stream.heir.is_none() => {
+                    return Attempt::Delegate;
+                }
+                // poll cannot wait for more than the bytes that the kernel socket has already.
+                Inflow::Switching if peeks_at_all && may_delegate && has_kernel_bytes() => {
+                    return Attempt::Unserved;
+                }
+                _ => self.read_kernel(stream),
+            };
+            let peeked = match read {
+                Read::Again => continue,
+                Read::Ended(result) => return Attempt::Finished(result),
+                Read::Dry(peeked) => peeked,
+            };
+            let needs_more = self.rest.remaining() > 0 || stream.handover.is_in_transit();
+            if let Some(time) = stream.grace_pause().filter(|_| needs_more) {
+                return Attempt::Pause(time);
+            }
+            if self.is_satisfied() || self.progress() > 0 && stream.base.holds_error() {
+                return Attempt::Finished(Ok(self.progress()));
+            }
+            return Attempt::Unready(peeked);
+        }
     }
 
     #[inline]
@@ -235,52 +295,13 @@ impl Transfer for Receiving<'_> {
         let Socket::Stream(stream) = socket else {
             return Attempt::Delegate;
         };
-        stream.begin_call();
-        if self.has(!SERVED_FLAGS) {
-            return match self.has(SIDE_CHANNELS) && !stream.is_on_nic() {
-                true => Attempt::Delegate,
-                false => Attempt::Unserved,
-            };
+        let attempt = self.read(stream, may_delegate);
+        if let Some(left) = self.left
+            && (self.progress() > 0 || matches!(attempt, Attempt::Finished(Ok(_))))
+        {
+            left.set(stream.base.reports_unread().then(|| stream.left_to_read()));
         }
-        self.start_over_if_peeking();
-        let peeks_at_all = self.has(libc::MSG_PEEK) && self.has(libc::MSG_WAITALL);
-        loop {
-            if stream.handover.inflow() == Inflow::Switching && stream.view().missing() == Some(0) {
-                stream.run(Event::Look);
-            }
-            let may_delegate = may_delegate && (self.progress() == 0 || self.has(libc::MSG_PEEK));
-            if self.progress() == 0
-                && let Some(error) = stream.take_error(Direction::Receive)
-            {
-                return Attempt::Finished(Err(error));
-            }
-            let has_kernel_bytes = || stream.base.kernel().unread() != Ok(0);
-            let read = match stream.handover.inflow() {
-                Inflow::Ring => self.read_ring(stream),
-                Inflow::Held => Read::Dry(0),
-                Inflow::Kernel if may_delegate && stream.heir.is_none() => {
-                    return Attempt::Delegate;
-                }
-                // poll cannot wait for more than the bytes that the kernel socket has already.
-                Inflow::Switching if peeks_at_all && may_delegate && has_kernel_bytes() => {
-                    return Attempt::Unserved;
-                }
-                _ => self.read_kernel(stream),
-            };
-            let peeked = match read {
-                Read::Again => continue,
-                Read::Ended(result) => return Attempt::Finished(result),
-                Read::Dry(peeked) => peeked,
-            };
-            let needs_more = self.rest.remaining() > 0 || stream.handover.is_in_transit();
-            if let Some(time) = stream.grace_pause().filter(|_| needs_more) {
-                return Attempt::Pause(time);
-            }
-            if self.is_satisfied() || self.progress() > 0 && stream.base.holds_error() {
-                return Attempt::Finished(Ok(self.progress()));
-            }
-            return Attempt::Unready(peeked);
-        }
+        attempt
     }
 
     #[inline]

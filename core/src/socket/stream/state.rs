@@ -1,6 +1,6 @@
 //! What the service thread sees of a borrowed stream, and what the program is told of it.
 
-use super::driver::{AnyPath, Stream, on_path};
+use super::driver::{AnyPath, Steady, Stream, on_path};
 use super::path::StreamPath;
 use crate::fd::Direction;
 use crate::handover::{Attention, Event, Inflow, Outflow};
@@ -100,6 +100,23 @@ impl Stream {
             let counted = &mut self.meter.on_kernel[Direction::Receive];
             *counted = self.base.kernel().total_read().unwrap_or(0).max(*counted);
         }
+    }
+
+    /// What TCP_INQ reports after a receive. An end of file counts as a byte, since a reader that
+    /// is told 0 waits for the next edge.
+    pub(super) fn left_to_read(&self) -> usize {
+        let on_ring = match &self.path {
+            _ if self.steady != Steady::Everything => None,
+            AnyPath::Local(path) => path.is_quiet().then(|| path.link.channel.unread()),
+            AnyPath::Rdma(path) => path.is_quiet().then(|| path.link.channel.unread()),
+            _ => None,
+        };
+        (on_ring.or_else(|| self.ask_engine(Engine::unread_len))).unwrap_or_else(|| {
+            let kernel = self.base.kernel();
+            let has_ended = kernel.tcp_info().is_ok_and(|info| info.received_fin());
+            let readable = (self.handover).readable(kernel.unread().unwrap_or(0), &self.view());
+            readable as usize + usize::from(has_ended && !kernel.has_error())
+        })
     }
 
     /// FIONREAD, given the kernel's.
