@@ -56,6 +56,29 @@ impl Next {
     }
 }
 
+/// The same for a library that few programs have, and some load late.
+pub struct LateNext(pub Next);
+
+impl LateNext {
+    #[inline]
+    pub fn address(&self) -> *mut c_void {
+        extern "C" fn absent() -> c_int {
+            -libc::ENOSYS
+        }
+        let Next { name, address } = &self.0;
+        if address.load(Relaxed).is_null() {
+            let saved = errno();
+            let found = elf::next_anywhere(name);
+            set_errno(saved);
+            match found {
+                Some(found) => address.store(found.as_ptr(), Relaxed),
+                None => return absent as *mut c_void,
+            }
+        }
+        address.load(Relaxed)
+    }
+}
+
 #[inline(always)]
 pub fn may_take_fast_path(fd: c_int) -> bool {
     table::is_on_ring(fd) && fault_guard::is_ready()
@@ -104,6 +127,7 @@ pub fn unhooked(work: &dyn Fn()) {
 ///   mispredicted return. `syscall` skips that test, so the handler has to make it too. After `try`
 ///   come a descriptor, and the fast path that may spare the handler while that is on a ring. After
 ///   `pass` come a descriptor, a direction and flags, which do the same while it is on the kernel.
+/// - `liburing`: functions of that library, which makes inline system calls.
 /// - `system_calls`: those whose arguments differ from any function's.
 /// - `trampolines`: functions that Rust cannot wrap, being variadic or returning twice. The
 ///   handler runs first, with the first argument, and then the real function takes over.
@@ -115,6 +139,9 @@ macro_rules! hooks {
                 $(, pass $passed:ident: $direction:ident($flags:expr))?
                 => |$real:ident| $handler:expr;
         )* }
+        liburing { $(
+            [$($late:ident),+] $late_arguments:tt -> $late_result:ty => |$late_real:ident| $late_handler:expr;
+        )* }
         system_calls { $(
             $raw_number:ident $raw_arguments:tt -> $raw_result:ty => |$raw_real:ident| $raw_handler:expr;
         )* }
@@ -122,10 +149,11 @@ macro_rules! hooks {
     ) => {
         #[expect(non_upper_case_globals, reason = "named after the functions")]
         mod next {
-            use crate::hook::Next;
+            use crate::hook::{LateNext, Next};
 
             $($(pub static $name: Next = Next::new(concat!(stringify!($name), "\0"));)+)*
             $($(pub static $bare: Next = Next::new(concat!(stringify!($bare), "\0"));)+)*
+            $($(pub static $late: LateNext = LateNext(Next::new(concat!(stringify!($late), "\0")));)+)*
             pub static syscall: Next = Next::new("syscall\0");
         }
 
@@ -143,6 +171,8 @@ macro_rules! hooks {
 
         $(hooks!(@functions [$($name),+] $arguments -> $result, (true $(&& $concerns_us)?),
             ($($fd: $fast)?) ($($passed: $direction($flags))?) => |$real| $handler);)*
+        $(hooks!(@functions [$($late),+] $late_arguments -> $late_result, (true), () ()
+            => |$late_real| $late_handler);)*
         $($(hooks!(@trampoline $bare => $before);)+)*
 
         /// On x86-64, variadic integers arrive where declared ones would.

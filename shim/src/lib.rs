@@ -7,6 +7,7 @@ mod descriptors;
 mod fast_path;
 mod guest;
 mod hook;
+mod io_uring;
 mod neighbours;
 mod process;
 mod signals;

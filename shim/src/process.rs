@@ -4,13 +4,12 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use libc::pid_t;
-use sockaccel_core::call::{credentials, fork, io_uring, process};
+use sockaccel_core::call::{credentials, fork, process};
 use sockaccel_core::socket::children;
 use sockaccel_core::sys::hook_guard::{HookGuard, errno, set_errno};
-use sockaccel_core::sys::submission_queue::Parameters;
 use sockaccel_core::sys::{fault_guard, proc, side_stack};
 
-use crate::abi::{note, then_note};
+use crate::abi::note;
 use crate::guest;
 use crate::hook::unhooked;
 
@@ -224,20 +223,4 @@ pub fn change_credentials(real: impl Fn() -> c_int) -> c_int {
     let returned = real();
     change.and_then(|change| note(|guard| credentials::end_change(guard, change)));
     returned
-}
-
-/// # Safety
-/// `real` must write `parameters` if it succeeds.
-pub unsafe fn set_up_io_uring(parameters: *const Parameters, real: impl Fn() -> c_int) -> c_int {
-    then_note(real(), |guard, fd| {
-        // SAFETY: the kernel has just written them.
-        io_uring::created(guard, fd, unsafe { parameters.read_unaligned() })
-    })
-}
-
-pub fn enter_io_uring(fd: c_int, requests: u32, flags: u32, real: impl Fn() -> c_int) -> c_int {
-    if requests > 0 {
-        note(|guard| io_uring::submitting(guard, fd, flags));
-    }
-    real()
 }

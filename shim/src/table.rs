@@ -19,11 +19,13 @@ use sockaccel_core::fd::Direction;
 use sockaccel_core::fd::table::{has_borrowed, is_known};
 use sockaccel_core::sys::private_fd::any_ever;
 use sockaccel_core::sys::signal::SignalSet;
+use sockaccel_core::sys::submission_queue::Parameters;
 
 use crate::abi::Word;
 use crate::hook::hooks;
+use crate::io_uring::Ring;
 use crate::{
-    descriptors, fast_path, guest, neighbours, process, signals, sockets, transfers, waits,
+    descriptors, fast_path, guest, io_uring, neighbours, process, signals, sockets, transfers, waits,
 };
 
 type Strings = *const *const c_char;
@@ -260,6 +262,27 @@ hooks! {
             => |real| signals::set_handler([&next::sigaction, &next::sigset], signal, handler, real);
     }
 
+    liburing {
+        [io_uring_queue_init](entries: c_uint, ring: *mut Ring, flags: c_uint) -> c_int
+            => |real| io_uring_queue_init_params(entries, ring, &mut Parameters { flags, ..std::mem::zeroed() });
+        [io_uring_queue_init_params](entries: c_uint, ring: *mut Ring, parameters: *mut Parameters) -> c_int
+            => |real| io_uring::set_up_ring(&next::io_uring_queue_init_params, ring, parameters, real);
+        [io_uring_queue_exit](ring: *mut Ring) -> ()
+            => |real| io_uring::close_ring(&next::io_uring_queue_exit, ring, real);
+        [io_uring_submit, io_uring_submit_and_get_events, io_uring_submit_and_wait, io_uring_submit_and_wait_timeout,
+            io_uring_submit_and_wait_min_timeout, io_uring_submit_and_wait_reg](ring: *mut Ring, a: c_long, b: c_long,
+            c: c_long, d: c_long, e: c_long) -> c_int => |real| io_uring::submit(ring, real);
+        [io_uring_register_files](ring: *mut Ring, files: *const c_int, count: c_uint) -> c_int
+            => |real| io_uring::register_files(files, count, real);
+        [io_uring_register_files_tags](ring: *mut Ring, files: *const c_int, tags: *const u64, count: c_uint) -> c_int
+            => |real| io_uring::register_files(files, count, real);
+        [io_uring_register_files_update](ring: *mut Ring, at: c_uint, files: *const c_int, count: c_uint) -> c_int
+            => |real| io_uring::register_files(files, count, real);
+        [io_uring_register_files_update_tag](ring: *mut Ring, at: c_uint, files: *const c_int, tags: *const u64,
+            count: c_uint) -> c_int => |real| io_uring::register_files(files, count, real);
+        [io_uring_resize_rings](ring: *mut Ring, parameters: *mut Parameters) -> c_int => |real| io_uring::escape(real);
+    }
+
     system_calls {
         SYS_preadv2(fd: c_int, list: *const iovec, count: c_int, at: off_t, high: c_long, flags: c_int) -> isize
             => |real| if at == -1 { transfers::as_file(Direction::Receive, fd, list, count, flags, real) } else { real() };
@@ -288,9 +311,11 @@ hooks! {
         SYS_io_submit(context: c_ulong, count: c_long, requests: *const *const libc::iocb) -> c_long
             => |real| descriptors::use_through_kernel_aio(requests, count, real);
         SYS_io_uring_setup(entries: c_uint, parameters: *const c_void) -> c_int
-            => |real| process::set_up_io_uring(parameters.cast(), real);
+            => |real| io_uring::set_up(parameters.cast(), real);
         SYS_io_uring_enter(fd: c_int, requests: c_uint, completions: c_uint, flags: c_uint) -> c_int
-            => |real| process::enter_io_uring(fd, requests, flags, real);
+            => |real| io_uring::enter(fd, requests, flags, real);
+        SYS_io_uring_register(fd: c_int, operation: c_uint, argument: *const c_void, count: c_uint) -> c_int
+            => |real| io_uring::register(operation, argument, count, real);
     }
 
     trampolines {

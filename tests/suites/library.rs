@@ -13,7 +13,7 @@ fn exports_of(path: &str) -> BTreeSet<String> {
 }
 
 #[test]
-fn exports_only_names_of_libc() {
+fn exports_only_names_of_libc_and_liburing() {
     let libc = Process::run(Command::new("cc").arg("-print-file-name=libc.so.6")).stdout;
     let ours = exports_of(library().to_str().unwrap());
     assert!(
@@ -23,6 +23,7 @@ fn exports_only_names_of_libc() {
     let mut foreign = &ours - &exports_of(libc.trim_end());
     // They came with glibc 2.39.
     foreign.retain(|name| !name.starts_with("pidfd_spawn"));
+    foreign.retain(|name| !name.starts_with("io_uring_"));
     assert!(foreign.is_empty(), "{foreign:?}");
 }
 

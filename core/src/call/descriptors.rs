@@ -90,8 +90,9 @@ pub fn given_out(guard: &HookGuard, fd: RawFd) {
 }
 
 /// Called when the kernel has given a number out. If we know it, it was closed behind our back.
-fn opened(_: &HookGuard, fd: RawFd) {
+fn opened(guard: &HookGuard, fd: RawFd) {
     let Some(mut socket) = SOCKET_AT.lock(fd) else {
+        super::io_uring::closing(guard, fd, || ());
         return epoll::set::forget(fd, false);
     };
     // The number means another file now, so nothing may be done through it.
@@ -120,8 +121,9 @@ impl Survivor {
 }
 
 /// Called before `fd` is closed.
-pub fn closing(_: &HookGuard, fd: RawFd) -> Option<Survivor> {
+pub fn closing(guard: &HookGuard, fd: RawFd) -> Option<Survivor> {
     let Some(socket) = SOCKET_AT.lock(fd) else {
+        super::io_uring::closing(guard, fd, || ());
         epoll::set::forget(fd, true);
         return None;
     };

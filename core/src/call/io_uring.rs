@@ -1,8 +1,9 @@
-//! io_uring reads, writes, polls and closes where we cannot see, so using it ends all borrowing.
+//! io_uring reads, writes, polls and closes where we cannot see.
 //!
-//! The exception is an event loop that only batches epoll_ctl through it, as libuv's does. We
-//! **follow** an io_uring that is set up and entered through `syscall()`: we make those changes
-//! ourselves, just before the kernel would, and leave it a request that has the same result.
+//! So we **follow** one that is set up and entered through `syscall()` or the shared liburing: we
+//! read each request just before the kernel does. Those for files are none of our business. An
+//! epoll_ctl, as libuv batches them, we make ourselves, and leave a request with the same result.
+//! Any other request, or an io_uring that we cannot follow, ends all borrowing.
 
 use std::ffi::c_int;
 use std::os::fd::RawFd;
@@ -14,9 +15,8 @@ use std::time::Duration;
 use rustix::event::epoll::{CreateFlags, create};
 use rustix::event::{EventfdFlags, eventfd};
 
-use linux_raw_sys::io_uring::IORING_ENTER_REGISTERED_RING;
-
-use crate::fd::table;
+use super::{descriptors, guest};
+use crate::fd::table::{self, Mark};
 use crate::handover::{Release, Unread};
 use crate::socket::ban::USES_IO_URING;
 use crate::socket::{self, SOCKETS};
@@ -26,7 +26,7 @@ use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::per_process::PerProcess;
 use crate::sys::poll::{EpollEvent, epoll_control};
 use crate::sys::private_fd::PrivateFd;
-use crate::sys::submission_queue::{Parameters, Request, SubmissionQueue};
+use crate::sys::submission_queue::{Interface, Parameters, Request, SubmissionQueue};
 use crate::sys::{Errno, Result, lock, proc};
 use crate::{config, epoll};
 
@@ -71,54 +71,84 @@ fn note_use() -> bool {
     is_news
 }
 
-fn give_all_back() {
-    note_use();
-    let release = Release::for_now(Reason::IoUring, Unread::HandOver);
-    socket::give_back_each(|socket| socket.base().is_borrowed(), |_| release);
-    ARE_FLOWS_BACK.store(true, SeqCst);
-}
-
-/// Called after io_uring_setup has returned `fd`.
-pub fn created(_: &HookGuard, fd: RawFd, parameters: Parameters) {
-    if !ARE_FLOWS_BACK.load(SeqCst)
-        && (!config::current().enable || follow(fd, parameters).is_err())
-    {
-        give_all_back();
+/// Called before an io_uring can reach a socket, or requests could escape us.
+pub fn give_all_back(_: &HookGuard) {
+    if !ARE_FLOWS_BACK.load(SeqCst) {
+        note_use();
+        let release = Release::for_now(Reason::IoUring, Unread::HandOver);
+        socket::give_back_each(|socket| socket.base().is_borrowed(), |_| release);
+        ARE_FLOWS_BACK.store(true, SeqCst);
     }
 }
 
-fn follow(fd: RawFd, parameters: Parameters) -> Result<()> {
+/// `set_up` makes an io_uring, unless it fails. No scan meanwhile takes its mappings for a stranger's.
+pub fn setting_up(
+    guard: &HookGuard,
+    interface: Interface,
+    set_up: impl FnOnce() -> Option<(RawFd, Parameters)>,
+) {
+    let may_follow = config::current().enable && guest::arrive(guard);
     let mut all = lock_followed();
-    if is_in_use() {
-        return Err(Errno::OPNOTSUPP);
-    }
+    let Some((fd, parameters)) = set_up() else {
+        return;
+    };
     all.retain(|followed| followed.is_open());
-    all.push(Arc::new(Followed {
-        fd,
-        inode: KernelSocket(fd).inode()?,
-        queue: SubmissionQueue::map(fd, parameters)?,
-        seen: AtomicU32::new(0),
-    }));
-    Ok(())
+    let followed = (may_follow && !is_in_use() && table::can_hold(fd))
+        .then(|| Followed::new(fd, parameters, interface).ok());
+    let is_followed = followed.flatten().map(|it| all.push(Arc::new(it))).is_some();
+    drop(all);
+    if is_followed {
+        // A stale socket may have had the number.
+        if !table::is_io_uring(fd) {
+            descriptors::given_out(guard, fd);
+        }
+        table::mark(fd, Mark::IoUring);
+    } else {
+        give_all_back(guard);
+    }
 }
 
-/// Called before an io_uring_enter that submits requests.
-pub fn submitting(guard: &HookGuard, fd: RawFd, flags: u32) {
+/// `close` ends the io_uring `fd`, if it is one. Our mappings would keep it alive.
+pub fn closing<T>(_: &HookGuard, fd: RawFd, close: impl FnOnce() -> T) -> T {
+    let mut all = table::is_io_uring(fd).then(lock_followed);
+    if let Some(all) = &mut all {
+        table::mark(fd, Mark::Unknown);
+        all.retain(|followed| followed.fd != fd);
+    }
+    close()
+}
+
+/// Called before requests are submitted: up to `tail`, if the queue does not show them yet. An
+/// io_uring that is not named by a descriptor has no `fd`.
+pub fn submitting(guard: &HookGuard, fd: Option<RawFd>, tail: Option<u32>) {
     if ARE_FLOWS_BACK.load(SeqCst) {
         return;
     }
     let all = read_followed();
-    let followed = all.iter().find(|followed| followed.fd == fd).cloned();
+    let followed = all.iter().find(|followed| Some(followed.fd) == fd).cloned();
     drop(all);
-    let followed = followed.filter(|followed| {
-        !is_in_use() && flags & IORING_ENTER_REGISTERED_RING == 0 && followed.is_open()
-    });
-    if followed.is_none_or(|followed| followed.serve_requests(guard).is_err()) {
-        give_all_back();
+    let followed = followed.filter(|followed| !is_in_use() && followed.is_open());
+    if followed.is_none_or(|followed| followed.serve_requests(guard, tail).is_err()) {
+        give_all_back(guard);
     }
 }
 
-/// liburing makes raw system calls, so only the mappings of its queues give it away. Returns how
+/// Called before `files` are registered, after which requests name them by an index.
+pub fn registering(guard: &HookGuard, files: &[RawFd]) {
+    if files.iter().filter(|&&fd| keep_from(guard, fd)).count() > 0 {
+        give_all_back(guard);
+    }
+}
+
+/// Says whether `fd` is a socket or a set of ours. Another process may have borrowed that.
+fn keep_from(guard: &HookGuard, fd: RawFd) -> bool {
+    let is_ours = table::is_known(fd) && !table::is_io_uring(fd);
+    is_ours
+        .then(|| descriptors::hand_over(guard, fd, Reason::IoUring))
+        .is_some()
+}
+
+/// Only the mappings of its queues give away one that is used by inline system calls. Returns how
 /// long to wait before the next look, which is longer if the list of mappings is.
 pub(super) fn look_for_unseen_use() -> Duration {
     const BYTES_PER_SECOND: usize = 128 << 10;
@@ -145,6 +175,15 @@ pub(super) fn look_for_unseen_use() -> Duration {
 }
 
 impl Followed {
+    fn new(fd: RawFd, parameters: Parameters, interface: Interface) -> Result<Self> {
+        Ok(Self {
+            fd,
+            inode: KernelSocket(fd).inode()?,
+            queue: SubmissionQueue::map(fd, parameters, interface)?,
+            seen: AtomicU32::new(0),
+        })
+    }
+
     fn is_open(&self) -> bool {
         KernelSocket(self.fd).inode() == Ok(self.inode)
     }
@@ -156,10 +195,10 @@ impl Followed {
     }
 
     /// Fails at the first request that we cannot follow.
-    fn serve_requests(&self, guard: &HookGuard) -> Result<()> {
+    fn serve_requests(&self, guard: &HookGuard, tail: Option<u32>) -> Result<()> {
         let mut decoy = lock(DECOY.get());
         let seen = self.seen.load(SeqCst);
-        let count = self.queue.tail().wrapping_sub(seen);
+        let count = tail.unwrap_or_else(|| self.queue.tail()).wrapping_sub(seen);
         if !self.is_all_seen() || count > self.queue.capacity() {
             return Err(Errno::OPNOTSUPP);
         }
@@ -172,12 +211,16 @@ impl Followed {
 }
 
 fn serve(guard: &HookGuard, request: &mut Request, decoy: &mut Option<Decoy>) -> Result<()> {
+    if request.opcode != Request::EPOLL_CTL {
+        let is_ours = !request.names_registered_file() && keep_from(guard, request.fd);
+        return (request.is_for_one_file() && !is_ours).then_some(()).ok_or(Errno::OPNOTSUPP);
+    }
     let is_plain = (request.flags, request.priority, request.opcode_flags) == (0, 0, 0)
         && request.rest == [0; 3];
-    if request.opcode != Request::EPOLL_CTL || !is_plain {
+    if !is_plain {
         return Err(Errno::OPNOTSUPP);
     }
-    let (set, target) = (request.set, request.target as RawFd);
+    let (set, target) = (request.fd, request.target as RawFd);
     if !table::is_known(target) {
         return Ok(());
     }
@@ -196,7 +239,7 @@ fn serve(guard: &HookGuard, request: &mut Request, decoy: &mut Option<Decoy>) ->
                 Some(decoy) => decoy,
                 None => decoy.insert(Decoy::new()?),
             };
-            request.set = decoy.set.number();
+            request.fd = decoy.set.number();
             if error == Errno::EXIST {
                 request.target = decoy.member.number() as u64;
             }

@@ -50,6 +50,7 @@ pub enum Mark {
     TcpOnRing = 6,
     UdpOnRing = 7,
     EpollSet = 8,
+    IoUring = 16,
 }
 
 static MARKS: FdMap<AtomicU8> = FdMap::new([const { AtomicU8::new(0) }; _]);
@@ -79,6 +80,11 @@ pub fn is_on_ring(fd: RawFd) -> bool {
 #[inline]
 pub fn is_stream_on_kernel(fd: RawFd) -> bool {
     bits(fd) == Mark::TcpOnKernel as u8
+}
+
+#[inline]
+pub fn is_io_uring(fd: RawFd) -> bool {
+    bits(fd) == Mark::IoUring as u8
 }
 
 /// Whether a number that the kernel gives out anew could lead to a ring.

@@ -25,25 +25,30 @@ impl Object {
 
     /// Call it only for an address in an object that was loaded with the program.
     pub fn containing(address: *const c_void) -> Option<Self> {
-        type Search = (usize, Option<Object>);
+        Self::find(&mut |object| object.contains(address))
+    }
+
+    /// The first that is wanted, in the order of loading.
+    fn find(is_wanted: &mut dyn FnMut(Object) -> bool) -> Option<Self> {
+        type Search<'a> = (&'a mut dyn FnMut(Object) -> bool, Option<Object>);
         unsafe extern "C" fn visit(
             info: *mut dl_phdr_info,
             _: usize,
             search: *mut c_void,
         ) -> c_int {
             // SAFETY: the loader describes an object, and passes on the search below.
-            let (object, (address, found)) = unsafe {
+            let (object, (is_wanted, found)) = unsafe {
                 let object = Object {
                     base: (*info).dlpi_addr as usize,
                     headers: slice::from_raw_parts((*info).dlpi_phdr, (*info).dlpi_phnum.into()),
                     path: CStr::from_ptr((*info).dlpi_name),
                 };
-                (object, &mut *search.cast::<Search>())
+                (object, &mut *search.cast::<Search<'_>>())
             };
-            *found = object.segment_at(*address).map(|_| object);
+            *found = is_wanted(object).then_some(object);
             found.is_some().into()
         }
-        let mut search: Search = (address.addr(), None);
+        let mut search: Search<'_> = (is_wanted, None);
         // SAFETY: `visit` takes a search of this type.
         unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
         search.1
@@ -160,6 +165,21 @@ pub fn global(name: &CStr) -> Option<ptr::NonNull<c_void>> {
 /// The address that ours hides.
 pub fn next(name: &CStr) -> Option<ptr::NonNull<c_void>> {
     look_up(libc::RTLD_NEXT, name)
+}
+
+/// The same for a function of a library that may have been loaded late, and out of everyone's
+/// sight. That library then stays loaded.
+pub fn next_anywhere(name: &CStr) -> Option<ptr::NonNull<c_void>> {
+    let own = next_anywhere as *const c_void;
+    let (visible, mut is_past_ours) = (next(name).map(ptr::NonNull::as_ptr), false);
+    let object = Object::find(&mut |object| match visible {
+        Some(address) => object.contains(address),
+        None if is_past_ours => object.function(name).is_some(),
+        None => (is_past_ours = object.contains(own), false).1,
+    })?;
+    // SAFETY: the path is a C string, and nothing is loaded.
+    unsafe { libc::dlopen(object.path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+    ptr::NonNull::new(visible.or_else(|| object.function(name))?)
 }
 
 /// It leaves no error for dlerror.
