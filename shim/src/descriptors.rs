@@ -81,11 +81,13 @@ pub fn pass_to_program<R>(fd: c_int, real: impl Fn() -> R) -> R {
 
 /// The child of a vfork keeps no books, so what it prepares for its exec is handed over at once.
 pub fn keep_across_exec(fd: c_int, real: impl Fn() -> c_int) -> c_int {
-    if is_vfork_child() {
-        pass_to_program(fd, real)
-    } else {
-        real()
+    if let Some(guard) = (table::is_known(fd) && is_vfork_child())
+        .then(HookGuard::enter_anywhere)
+        .flatten()
+    {
+        side_stack::run(&guard, || descriptors::keeping_after_vfork(&guard, fd));
     }
+    real()
 }
 
 pub fn fcntl(fd: c_int, command: c_int, argument: c_long, real: impl Fn() -> c_int) -> c_int {
@@ -141,7 +143,10 @@ pub fn duplicate(fd: c_int, real: impl Fn() -> c_int) -> c_int {
     if is_private(fd) {
         return to_c(Err(Errno::BADF));
     }
-    then_note(keep_across_exec(fd, real), |guard, copy| {
+    if is_vfork_child() {
+        return pass_to_program(fd, real);
+    }
+    then_note(real(), |guard, copy| {
         descriptors::duplicated(guard, fd, copy)
     })
 }

@@ -10,6 +10,7 @@ mod hook;
 mod io_uring;
 mod neighbours;
 mod process;
+mod rights;
 mod signals;
 mod sockets;
 mod table;

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use libc::pid_t;
-use sockaccel_core::call::{credentials, fork, process};
+use sockaccel_core::call::{credentials, fork, passing, process};
 use sockaccel_core::socket::children;
 use sockaccel_core::sys::hook_guard::{HookGuard, errno, set_errno};
 use sockaccel_core::sys::{fault_guard, proc, side_stack};
@@ -18,6 +18,7 @@ pub extern "C" fn start() {
     register_fork_handlers(|| 0);
     in_every_program(|_| crate::neighbours::survey(crate::table::all()));
     in_every_program(process::start);
+    in_every_program(passing::adopt_inherited);
 }
 
 /// It keeps to the code that `start-up.ld` gathers, until there is a side stack.

@@ -16,7 +16,7 @@ use libc::{
 };
 use sockaccel_core::call;
 use sockaccel_core::fd::Direction;
-use sockaccel_core::fd::table::{has_borrowed, is_known};
+use sockaccel_core::fd::table::is_known;
 use sockaccel_core::sys::private_fd::any_ever;
 use sockaccel_core::sys::signal::SignalSet;
 use sockaccel_core::sys::submission_queue::Parameters;
@@ -129,7 +129,7 @@ hooks! {
             try fd: (len <= size).then(|| fast_path::receive_from(fd, buffer, len, flags, (from, from_len))).flatten(),
             pass fd: Receive(flags)
             => |real| if len > size { real() } else { transfers::receive(fd, transfers::one(buffer, len), flags, Some((from, from_len)), real) };
-        [recvmsg](fd: c_int, message: *mut msghdr, flags: c_int) -> isize, also SYS_recvmsg, if is_known(fd) || has_borrowed(),
+        [recvmsg](fd: c_int, message: *mut msghdr, flags: c_int) -> isize, also SYS_recvmsg,
             pass fd: Receive(flags)
             => |real| transfers::receive_message(fd, message, flags, real);
         [recvmmsg](fd: c_int, batch: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int,

@@ -15,10 +15,10 @@ use sockaccel_core::socket::stream::{FileSource, Receiving, Sending};
 use sockaccel_core::sys::buffers::{Buffers, BuffersMut, MAX_TRANSFER};
 use sockaccel_core::sys::fault_guard::{can_read, can_write};
 use sockaccel_core::sys::Result;
-use sockaccel_core::sys::message::{self, Message};
+use sockaccel_core::sys::message::Message;
 
 use crate::abi::{can_take_address, from_c, to_c};
-use crate::{cancellation, datagrams, descriptors, waits};
+use crate::{cancellation, datagrams, rights, waits};
 
 #[inline]
 pub fn one(iov_base: *mut c_void, iov_len: usize) -> iovec {
@@ -167,7 +167,7 @@ pub unsafe fn receive_message(
         let received = real();
         if received >= 0 {
             // SAFETY: the kernel has just filled the message in.
-            unsafe { attached(&*message) }.for_each(descriptors::note_opened);
+            unsafe { rights::received(fd, &*message, flags) };
         }
         return received;
     }
@@ -252,8 +252,7 @@ pub unsafe fn send_message(
     }
     if !table::is_known(fd) {
         // SAFETY: as above.
-        unsafe { hand_over_attached(message) };
-        return real();
+        return unsafe { rights::send(fd, message, real) };
     }
     if table::is_udp(fd) {
         // SAFETY: as above.
@@ -263,20 +262,6 @@ pub unsafe fn send_message(
     let buffers = unsafe { Buffers::new(message.msg_iov, message.msg_iovlen) };
     let buffers = buffers.filter(|_| message.msg_controllen == 0);
     run(Direction::Send, fd, buffers, flags, real)
-}
-
-/// The descriptors that a message passes with SCM_RIGHTS.
-unsafe fn attached(message: &msghdr) -> impl Iterator<Item = c_int> {
-    // SAFETY: the program passes this much control data.
-    (unsafe { message::controls(message) }.flatten())
-        .filter(|(name, _)| *name == (libc::SOL_SOCKET, libc::SCM_RIGHTS))
-        .flat_map(|(_, data)| data.as_chunks().0)
-        .map(|&fd| c_int::from_ne_bytes(fd))
-}
-
-unsafe fn hand_over_attached(message: &msghdr) {
-    // SAFETY: as above.
-    unsafe { attached(message) }.for_each(|fd| descriptors::pass_to_program(fd, || ()));
 }
 
 /// Goes through a batch on a stream. `each` returns a message's length, and whether to go on.
@@ -370,7 +355,7 @@ pub unsafe fn send_batch(
         if batch.is_null() {
             real()
         } else if !table::is_known(fd) {
-            (0..count as usize).for_each(|index| hand_over_attached(&(*batch.add(index)).msg_hdr));
+            (0..count as usize).for_each(|index| rights::sending(fd, &(*batch.add(index)).msg_hdr));
             real()
         } else if table::is_udp(fd) {
             let no_limit = ptr::null_mut();

@@ -10,7 +10,7 @@ use crate::handover::{Release, Retry, Unread};
 use crate::service;
 use crate::shm::ProcessToken;
 use crate::socket::stream::Origin;
-use crate::socket::{self, SOCKET_AT, SOCKETS, Socket};
+use crate::socket::{self, SOCKET_AT, SOCKETS, Socket, travel};
 use crate::stats::{Reason, SocketCounter};
 use crate::sys::await_condition;
 use crate::sys::hook_guard::{HookGuard, is_vfork_child};
@@ -37,6 +37,13 @@ pub fn hand_over(_: &HookGuard, fd: RawFd, reason: Reason) {
     }
 }
 
+/// Called before the child of a vfork lets `fd` survive its exec.
+pub fn keeping_after_vfork(guard: &HookGuard, fd: RawFd) {
+    if !(SOCKET_AT.lock(fd)).is_some_and(|mut socket| travel::lend_after_vfork(&mut socket, fd)) {
+        hand_over(guard, fd, Reason::HandedOver);
+    }
+}
+
 /// As a user of the socket, and to its end. Gives `None` if it was closed meanwhile.
 pub(super) fn give_back(socket: Locked<Socket>, release: Release) -> Option<Locked<Socket>> {
     socket::settle(socket::join(socket)?, release)
@@ -46,6 +53,7 @@ pub(super) fn give_back(socket: Locked<Socket>, release: Release) -> Option<Lock
 /// parent's service thread gives the flow back.
 fn hand_over_through_parent(mut socket: Locked<Socket>, fd: RawFd, reason: Reason) {
     let (handle, is_stream) = (socket.handle(), matches!(*socket, Socket::Stream(_)));
+    travel::lend_unseen_after_vfork(&mut socket, fd);
     let base = socket.base();
     base.keep_on_kernel(reason);
     if !base.is_borrowed() {

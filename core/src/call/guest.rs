@@ -30,6 +30,11 @@ pub(super) fn arrive(_: &HookGuard) -> bool {
     HAS_ARRIVED.load(Acquire) || arrive_first()
 }
 
+/// Called before a question to a socket that may be none of ours, and says whether that is allowed.
+pub(super) fn may_ask(guard: &HookGuard) -> bool {
+    HAS_ARRIVED.load(Acquire) || !seccomp::is_filtered() || arrive(guard)
+}
+
 /// Two threads may both run it, which does no harm.
 #[cold]
 fn arrive_first() -> bool {

@@ -155,7 +155,7 @@ pub fn shutting_down(_: &HookGuard, fd: RawFd, how: c_int) {
     }
 }
 
-fn apply_rules(socket: &mut Socket, role: Role, bound: Option<SocketAddr>) {
+pub(super) fn apply_rules(socket: &mut Socket, role: Role, bound: Option<SocketAddr>) {
     let (local, remote) = (socket.base().local(), socket.base().peer());
     let ends = (bound.zip(local)).map(|(bound, local)| Ends {
         bound,

@@ -12,6 +12,7 @@ pub mod fork;
 pub mod guest;
 pub mod io_uring;
 pub mod lifecycle;
+pub mod passing;
 pub mod passthrough;
 pub mod poll;
 pub mod process;

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use crate::handover::{Holding, Release, Unread};
 use crate::ring::{nic, rdma};
-use crate::socket::{SOCKETS, Socket, ban, children, give_back_each};
+use crate::socket::{Loan, SOCKETS, Socket, ban, children, give_back_each, travel};
 use crate::stats::{self, Reason};
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::KernelSocket;
@@ -55,9 +55,9 @@ fn survives_exec(socket: &mut Socket) -> bool {
 }
 
 /// Most programs never look at the sockets that they inherit by oversight, and soon end.
-fn lend_inheritable() {
+fn lend_inheritable(loan: Loan) {
     give_back_each(survives_exec, |socket| {
-        socket.lend();
+        travel::lend(socket, loan);
         Release::for_now(Reason::HandedOver, Unread::HandOver)
     });
 }
@@ -72,7 +72,7 @@ pub fn spawning_unseen(_: &HookGuard) {
 
 /// Called before this process runs another program. If that fails, it carries on.
 pub fn replacing_program(guard: &HookGuard) {
-    lend_inheritable();
+    lend_inheritable(Loan::Exec);
     vanishing(guard);
     stats::withdraw();
 }
@@ -87,7 +87,7 @@ pub fn vanishing(_: &HookGuard) {
 /// Called before posix_spawn, system or popen. [`children::settled`] has to follow.
 pub fn spawning(_: &HookGuard) {
     children::starting();
-    lend_inheritable();
+    lend_inheritable(Loan::Spawn);
 }
 
 /// Destructors and other threads may go on using sockets, so nothing is discarded.

@@ -4,7 +4,7 @@
 use std::ops::RangeInclusive;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU32};
 
 use crate::sys::allocator;
 use crate::sys::atomic_ref::AtomicRef;
@@ -54,6 +54,8 @@ pub enum Mark {
 }
 
 static MARKS: FdMap<AtomicU8> = FdMap::new([const { AtomicU8::new(0) }; _]);
+/// Filled in only by a process that is sent sockets, and has to know whether it has one already.
+static INODES: FdMap<AtomicU32> = FdMap::new([const { AtomicU32::new(0) }; _]);
 static HIGHEST_EVER: AtomicI32 = AtomicI32::new(-1);
 static HAS_BORROWED: AtomicBool = AtomicBool::new(false);
 
@@ -107,7 +109,21 @@ pub fn can_hold(fd: RawFd) -> bool {
     (fd as usize) < CHUNK * CHUNKS && !allocator::is_short()
 }
 
+/// What [`note_inode`] was told of the socket `fd`.
+pub fn inode(fd: RawFd) -> Option<u32> {
+    Some(INODES.get(fd)?.load(Relaxed)).filter(|&inode| inode != 0)
+}
+
+pub fn note_inode(fd: RawFd, inode: u32) {
+    if let Some(entry) = INODES.get_or_make(fd, AtomicU32::default) {
+        entry.store(inode, Relaxed);
+    }
+}
+
 pub fn mark(fd: RawFd, mark: Mark) {
+    if mark == Mark::Unknown && inode(fd).is_some() {
+        note_inode(fd, 0);
+    }
     if let Some(entry) = MARKS.get_or_make(fd, AtomicU8::default) {
         HIGHEST_EVER.fetch_max(fd, Relaxed);
         entry.store(mark as u8, Relaxed);

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::ban;
-use super::holders::Holders;
+use super::holders::{Holders, Title};
 use super::link::{AnyLink, FlowSink, Link};
 use super::options::{self, Blocking};
 use super::spin_hints::SpinHints;
@@ -48,6 +48,7 @@ pub struct Base {
     /// Why the flow will never be borrowed again.
     kernel_only: Option<Reason>,
     holding: Holding,
+    pub(super) title: Title,
     /// Other holders have been told that this process changes the socket's registrations.
     has_marked_edit: bool,
     pub(super) evidence: Evidence,
@@ -74,8 +75,6 @@ impl Base {
             true => ban::IS_WRAPPED.load(Relaxed).then_some(Reason::Wrapped),
             false => Some(Reason::Disabled),
         };
-        let mut status = Status::unlisted(kernel_only.unwrap_or(reason));
-        status.list(fd, protocol, handle.number());
         Self {
             handle,
             descriptors: Descriptors::new(fd),
@@ -84,12 +83,13 @@ impl Base {
             settlers: 0,
             requested: None,
             hints: SpinHints::default(),
-            status,
+            status: Status::unlisted(kernel_only.unwrap_or(reason)),
             protocol,
             addresses: [None; 2],
             is_refilled: false,
             kernel_only,
             holding: Holding::Alone,
+            title: Title::Own,
             has_marked_edit: false,
             evidence: Evidence::default(),
             neglect: Neglect::default(),
@@ -103,6 +103,12 @@ impl Base {
             reports_unread: false,
             alarm: None,
         }
+    }
+
+    /// For a socket that another process or program has made.
+    pub(super) fn shared(self) -> Self {
+        let holding = Holding::Idle;
+        Self { holding, ..self }
     }
 
     #[inline]
@@ -150,7 +156,7 @@ impl Base {
         if retry == Retry::Never && self.kernel_only.is_none() {
             self.kernel_only = Some(reason);
             if let Some(holders) = self.holders() {
-                holders.mark_kernel_only();
+                self.title.mark_kernel_only(holders);
             }
         }
     }
@@ -472,6 +478,9 @@ impl Base {
     /// Whether only this process's hooks use the socket and wait on it.
     pub(super) fn check_holders(&mut self) -> Result<(), Reason> {
         ban::check()?;
+        if !self.is_kernel_only() {
+            self.title.change_to(Title::Own, Holders(self.kernel()));
+        }
         self.check_sole_user()?;
         if !self.registrations.check_private() || self.holders().is_some_and(Holders::have_edited) {
             return Err(Reason::EpollUse);
@@ -512,7 +521,7 @@ impl Base {
         needs_none || Holders(self.kernel()).lock_as_user() && self.lock_as_driver()
     }
 
-    /// Lists an inherited socket in this process's stats, and says whether it was not yet.
+    /// Lists it in this process's stats, and says whether it was not yet.
     pub(super) fn list(&mut self) -> bool {
         let is_new = self.status.stats.is_none();
         if is_new {
@@ -536,19 +545,23 @@ impl Base {
         self.holding.join(is_blocked, now)
     }
 
-    /// Called before another process gets a copy. [`Self::renew_locks`] has to follow a `true`.
-    pub(super) fn prepare_to_share(&mut self) -> bool {
-        let is_in_use = self.link.is_some()
+    /// Whether the program depends on it now, and not only at its next call.
+    pub(super) fn is_in_use(&self) -> bool {
+        self.link.is_some()
             || !self.registrations.is_empty()
             || !self.in_kernel.is_empty()
-            || self.descriptors.waiters > 0;
+            || self.descriptors.waiters > 0
+    }
+
+    /// Called before another process gets a copy. [`Self::renew_locks`] has to follow a `true`.
+    pub(super) fn prepare_to_share(&mut self) -> bool {
         if let PendingError::Held(error) = self.error
             && Holders(self.kernel()).share_error()
         {
             self.error = PendingError::Shared(error);
         }
         let was_alone = !self.holding.is_shared();
-        self.holding.on_fork(is_in_use);
+        self.holding.on_fork(self.is_in_use());
         was_alone
     }
 
@@ -568,6 +581,7 @@ impl Base {
     /// parent.
     pub(super) fn inherit(&mut self, was_active: bool) {
         self.status.stats = None;
+        self.title.inherit();
         mem::forget((self.link.take(), self.sink.take()));
         self.is_borrowed = false;
         if was_active || self.is_on_ring {

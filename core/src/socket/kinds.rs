@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::base::Base;
 use super::datagram::Datagram;
-use super::holders::{self, Holders};
+use super::holders;
 use super::stream::{Origin, Stream};
 use crate::fd::table::{self, Mark};
 use crate::fd::{self, Direction, Index, Locked, Pool, Tenant};
@@ -28,14 +28,15 @@ pub enum Socket {
 
 impl Socket {
     pub fn track(fd: RawFd, protocol: Protocol, origin: Origin) -> Locked<Self> {
-        let mut socket = SOCKETS.insert(|handle| match protocol {
-            Protocol::Tcp => {
-                let base = Base::new(handle.erased(), fd, protocol, Reason::NotConnected);
-                Self::Stream(Stream::new(base, origin))
-            }
-            Protocol::Udp => {
-                let base = Base::new(handle.erased(), fd, protocol, Reason::NotBusy);
-                Self::Datagram(Datagram::new(base))
+        let mut socket = SOCKETS.insert(|handle| {
+            let new = |reason| {
+                let mut base = Base::new(handle.erased(), fd, protocol, reason);
+                base.list();
+                base
+            };
+            match protocol {
+                Protocol::Tcp => Self::Stream(Stream::new(new(Reason::NotConnected), origin)),
+                Protocol::Udp => Self::Datagram(Datagram::new(new(Reason::NotBusy))),
             }
         });
         Self::enter(&mut socket, fd);
@@ -213,14 +214,6 @@ impl Socket {
     pub fn prepare_to_pass_on(&mut self) {
         if self.base().link().is_some() {
             self.prepare_to_share();
-        }
-    }
-
-    /// Keeps the flow on the kernel while the program that is about to start runs.
-    pub fn lend(&mut self) {
-        self.prepare_to_share();
-        if !Holders(self.base().kernel()).mark_loan() {
-            self.give_back(Release::for_good(Reason::OutOfResources, Unread::Keep));
         }
     }
 

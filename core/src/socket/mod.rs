@@ -19,9 +19,11 @@ mod status;
 pub mod stream;
 mod supervisor;
 mod transfer;
+pub mod travel;
 mod watchdog;
 
 pub use base::Base;
+pub use holders::Loan;
 pub use kinds::{
     SOCKET_AT, SOCKETS, Socket, await_returning_bytes, await_transit, give_back_each, in_use, join,
     settle,

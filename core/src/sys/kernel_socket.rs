@@ -133,6 +133,13 @@ impl KernelSocket {
         self.with(|fd| Ok(rustix::fs::fstat(fd)?.st_ino))
     }
 
+    /// `None` for any other kind of file. It makes the call as the loader does.
+    pub fn socket_inode(self) -> Option<u32> {
+        let ask = |fd: BorrowedFd<'_>| rustix::fs::statat(fd, c"", rustix::fs::AtFlags::EMPTY_PATH);
+        let status = self.with(ask).ok()?;
+        (status.st_mode & libc::S_IFMT == libc::S_IFSOCK).then_some(status.st_ino as u32)
+    }
+
     pub fn local_address(self) -> Option<SocketAddr> {
         let address = self.with(|fd| rustix::net::getsockname(fd));
         address.ok()?.try_into().ok()

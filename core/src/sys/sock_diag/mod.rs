@@ -2,6 +2,7 @@
 
 mod tcp;
 mod udp;
+mod unix;
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -14,6 +15,7 @@ use super::{Errno, Result, address};
 
 pub use tcp::{TcpSocket, tcp_socket, tcp_sockets_with};
 pub use udp::{UdpSocket, udp_sockets_on};
+pub use unix::unix_peer;
 
 const BY_FAMILY: u16 = 20;
 

@@ -1,0 +1,141 @@
+//! Connections that SCM_RIGHTS sends and brings, and those that a program starts with.
+
+use std::ffi::c_int;
+use std::os::fd::RawFd;
+use std::sync::Mutex;
+
+use super::{descriptors, guest, lifecycle};
+use crate::config::{self, Role};
+use crate::fd::{Locked, table};
+use crate::handover::{Release, Unread};
+use crate::socket::stream::Origin;
+use crate::socket::travel::{self, Arrival, INHERITED_LIMIT};
+use crate::socket::{self, SOCKET_AT, Socket};
+use crate::stats::Reason;
+use crate::sys::hook_guard::HookGuard;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::per_process::PerProcess;
+use crate::sys::{lock, sock_diag};
+
+/// The inodes of Unix sockets and of their peers. Asking the kernel costs more than a pass does.
+static PEERS: PerProcess<Mutex<[[u32; 2]; 31]>> = PerProcess::new();
+/// Two threads that receive one connection must not both track it.
+static ADOPTION: PerProcess<Mutex<()>> = PerProcess::new();
+
+fn peer_of(channel: RawFd) -> Option<u32> {
+    let inode = KernelSocket(channel).socket_inode()?;
+    let mut peers = lock(PEERS.get());
+    let place = inode as usize % peers.len();
+    if peers[place][0] != inode {
+        peers[place] = [inode, sock_diag::unix_peer(inode)?];
+    }
+    Some(peers[place][1])
+}
+
+/// Called before `fd` is sent to the peer of `channel`. After a `false` it has to be handed over.
+pub fn sending(_: &HookGuard, channel: RawFd, fd: RawFd) -> bool {
+    let pass = || {
+        let peer = (!table::is_udp(fd)).then(|| peer_of(channel))??;
+        let mut socket = socket::in_use(fd)?;
+        travel::pass(&mut socket, peer).then_some(())?;
+        socket::settle(socket, Release::for_now(Reason::HandedOver, Unread::HandOver))
+    };
+    pass().is_some()
+}
+
+/// Called when that send has failed.
+pub fn not_sent(_: &HookGuard, channel: RawFd, fd: RawFd) {
+    if let Some(peer) = peer_of(channel)
+        && let Some(mut socket) = SOCKET_AT.lock(fd)
+    {
+        travel::take_pass(&mut socket, peer);
+    }
+}
+
+/// Called after `fd` has come from `channel`, or from a peek if there is none.
+pub fn received(guard: &HookGuard, channel: Option<RawFd>, fd: RawFd) {
+    descriptors::given_out(guard, fd);
+    let Some(inode) = connection_at(guard, fd) else {
+        return;
+    };
+    let channel = channel.and_then(|channel| KernelSocket(channel).socket_inode());
+    let adoption = lock(ADOPTION.get());
+    let Some(twin) = find_twin(inode) else {
+        let mut socket = adopt(fd, inode, Arrival::Received(channel));
+        socket.list();
+        drop(adoption);
+        if descriptors::is_standard(fd) {
+            descriptors::give_back(socket, Release::for_good(Reason::Stdio, Unread::HandOver));
+        }
+        return;
+    };
+    drop(adoption);
+    descriptors::duplicated(guard, twin, fd);
+    let Some(mut socket) = SOCKET_AT.lock(fd) else {
+        return;
+    };
+    channel.inspect(|&channel| travel::take_pass(&mut socket, channel));
+}
+
+/// Called at start-up. Descriptors 0 to 2 stay on the kernel, and are often Unix sockets that a
+/// sandbox forbids us to ask about.
+pub fn adopt_inherited(guard: &HookGuard) {
+    for fd in libc::STDERR_FILENO + 1..INHERITED_LIMIT {
+        if KernelSocket(fd).socket_inode().is_some() && !table::is_known(fd) {
+            adopt_one(guard, fd);
+        }
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn adopt_one(guard: &HookGuard, fd: RawFd) {
+    let Some(inode) = connection_at(guard, fd) else {
+        return;
+    };
+    if let Some(twin) = find_twin(inode) {
+        return descriptors::duplicated(guard, twin, fd);
+    }
+    let mut socket = adopt(fd, inode, Arrival::Inherited);
+    if (0..=libc::STDERR_FILENO).any(|it| KernelSocket(it).socket_inode() == Some(inode)) {
+        socket.give_back(Release::for_good(Reason::Stdio, Unread::Keep));
+    }
+}
+
+/// The inode of a TCP connection that may be tracked.
+fn connection_at(guard: &HookGuard, fd: RawFd) -> Option<u32> {
+    let kernel = KernelSocket(fd);
+    let has = |name, value: c_int| kernel.option((libc::SOL_SOCKET, name)) == Ok(value);
+    kernel.socket_inode().filter(|_| {
+        guest::may_ask(guard)
+            && has(libc::SO_PROTOCOL, libc::IPPROTO_TCP)
+            && has(libc::SO_TYPE, libc::SOCK_STREAM)
+            && kernel.peer_address().is_some()
+            && table::can_hold(fd)
+            && !config::is_too_early()
+            && guest::arrive(guard)
+    })
+}
+
+/// A descriptor under which this process has that socket already. Its locks are one for all of them.
+fn find_twin(inode: u32) -> Option<RawFd> {
+    let learn = |fd| {
+        let _socket = SOCKET_AT.lock(fd)?;
+        (KernelSocket(fd).socket_inode()).inspect(|&inode| table::note_inode(fd, inode))
+    };
+    table::known_within(0..=RawFd::MAX).find(|&fd| {
+        table::inode(fd).or_else(|| learn(fd)) == Some(inode) && learn(fd) == Some(inode)
+    })
+}
+
+fn adopt(fd: RawFd, inode: u32, arrival: Arrival) -> Locked<Socket> {
+    let mut socket = travel::adopt(fd, arrival);
+    table::note_inode(fd, inode);
+    let role = match &*socket {
+        Socket::Stream(stream) if stream.origin == Origin::Connected => Role::TcpClient,
+        _ => Role::TcpServer,
+    };
+    let local = socket.base().local();
+    lifecycle::apply_rules(&mut socket, role, local);
+    socket
+}
