@@ -5,9 +5,10 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 tests/install-packages.sh binutils curl ethtool gcc haproxy iperf3 iproute2 ipset iptables jq \
-    libc6-dev libcap2-bin libibverbs-dev libjemalloc2 libmemcached-tools librdmacm1 \
-    liburing-dev make memcached nftables nginx openssl php-cli postgresql python3 redis-server \
-    redis-tools socat sockperf strace tcpdump tshark util-linux wrk
+    libc6-dev libcap2-bin libibverbs-dev libjemalloc2 libmemcached-tools librdmacm1 liburing-dev \
+    make mariadb-client mariadb-server-core memcached nftables nginx openssl php-cli postgresql \
+    python3 python3-grpcio redis-server redis-tools socat sockperf strace tcpdump tshark \
+    util-linux wrk
 tests/install-packages.sh ngtcp2-client ngtcp2-server
 command -v node >/dev/null || tests/install-packages.sh nodejs
 command -v javac >/dev/null || tests/install-packages.sh default-jdk-headless

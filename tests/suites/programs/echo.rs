@@ -78,7 +78,29 @@ fn python_asyncio() {
 fn node() {
     expect_accelerated(|host| {
         copy(host, "echo.js");
-        format!("{} echo.js", std::env::var("NODE").unwrap_or("node".into()))
+        node_running("echo.js")
+    });
+}
+
+fn node_running(script: &str) -> String {
+    format!("{} {script}", std::env::var("NODE").unwrap_or("node".into()))
+}
+
+#[test]
+fn node_cluster() {
+    let (_alone, host) = (trial::take_all_cores(), Host::create());
+    copy(&host, "echo_cluster.js");
+    let line = format!("{} server {PORT}", node_running("echo_cluster.js"));
+    let server = trial::serve(&host, PORT, &line);
+    trial::expect_off_the_kernel(&host, converse(&host, &in_c(&host)));
+    assert_eq!(server.output().stderr, "");
+}
+
+#[test]
+fn python_grpc() {
+    expect_accelerated(|host| {
+        copy(host, "echo_grpc.py");
+        "/usr/bin/python3 echo_grpc.py".into()
     });
 }
 
@@ -146,7 +168,8 @@ fn expect_io_uring_on_the_kernel(chosen: &[&str]) {
     let switches = ["WARM_UP", "MIXED", "LATE_SETUP", "LIBC_SETUP", "LIBC_ENTER"];
     let definitions =
         switches.map(|name| format!("-D{name}={} ", u8::from(chosen.contains(&name))));
-    let options = definitions.concat() + "-luring";
+    let is_static = chosen.contains(&"STATIC");
+    let options = definitions.concat() + if is_static { "-l:liburing.a" } else { "-luring" };
     expect_correct_on_the_kernel(|host| compile_c(host, "echo", "with_io_uring.c", &options));
 }
 
@@ -163,6 +186,12 @@ fn liburing_mixed_with_libc() {
 #[test]
 fn liburing_set_up_on_a_borrowed_flow() {
     expect_io_uring_on_the_kernel(&["WARM_UP", "LATE_SETUP"]);
+}
+
+/// Nothing of it is hooked, so only its mappings give it away.
+#[test]
+fn static_liburing_mixed_with_libc() {
+    expect_io_uring_on_the_kernel(&["WARM_UP", "MIXED", "STATIC"]);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod echo;
 mod iperf3;
+mod mariadb;
 mod memcached;
 mod nginx;
 mod postgresql;
