@@ -31,18 +31,18 @@ pub fn may_be_ours(fd: c_int) -> bool {
     table::is_known(fd) || private_fd::may_be_private(fd)
 }
 
-pub fn hand_over<R>(fd: c_int, reason: Reason, real: impl Fn() -> R) -> R {
+pub fn hand_over<R>(fd: c_int, reason: Reason, cause: &'static str, real: impl Fn() -> R) -> R {
     if let Some(guard) = table::is_known(fd)
         .then(HookGuard::enter_anywhere)
         .flatten()
     {
-        side_stack::run(&guard, || descriptors::hand_over(&guard, fd, reason));
+        side_stack::run(&guard, || descriptors::hand_over(&guard, fd, reason, cause));
     }
     real()
 }
 
-pub fn use_through_stdio<R>(fd: c_int, real: impl Fn() -> R) -> R {
-    hand_over(fd, Reason::Stdio, real)
+pub fn use_through_stdio<R>(fd: c_int, name: &'static str, real: impl Fn() -> R) -> R {
+    hand_over(fd, Reason::Stdio, name, real)
 }
 
 /// libc's AIO threads call the kernel directly.
@@ -54,7 +54,7 @@ pub unsafe fn use_through_aio(
     for index in 0..count {
         // SAFETY: the program passes `count` pointers, each to a request or null.
         if let Some(request) = unsafe { (*requests.offset(index as isize)).as_ref() } {
-            hand_over(request.aio_fildes, Reason::UnservedCall, || ());
+            hand_over(request.aio_fildes, Reason::UnservedCall, "POSIX AIO", || ());
         }
     }
     real()
@@ -69,14 +69,19 @@ pub unsafe fn use_through_kernel_aio(
     for index in (0..count as isize).take_while(|_| !requests.is_null()) {
         // SAFETY: the program passes `count` pointers, each to a request.
         if let Some(request) = unsafe { (*requests.offset(index)).as_ref() } {
-            hand_over(request.aio_fildes as c_int, Reason::IoUring, || ());
+            hand_over(
+                request.aio_fildes as c_int,
+                Reason::IoUring,
+                "io_submit",
+                || (),
+            );
         }
     }
     real()
 }
 
-pub fn pass_to_program<R>(fd: c_int, real: impl Fn() -> R) -> R {
-    hand_over(fd, Reason::HandedOver, real)
+pub fn pass_to_program<R>(fd: c_int, way: &'static str, real: impl Fn() -> R) -> R {
+    hand_over(fd, Reason::HandedOver, way, real)
 }
 
 /// The child of a vfork keeps no books, so what it prepares for its exec is handed over at once.
@@ -96,8 +101,10 @@ pub fn fcntl(fd: c_int, command: c_int, argument: c_long, real: impl Fn() -> c_i
         libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicate(fd, || with_descriptor(&real)),
         _ if is_private(fd) => to_c(Err(Errno::BADF)),
         _ if !table::is_known(fd) => real(),
-        libc::F_SETFL if has(libc::O_ASYNC) => sockets::change(fd, Change::Delivery, real),
-        libc::F_SETFL => sockets::change(fd, Change::Blocking, real),
+        libc::F_SETFL if has(libc::O_ASYNC) => {
+            sockets::change(fd, (Change::Delivery, "O_ASYNC"), real)
+        }
+        libc::F_SETFL => sockets::change(fd, (Change::Blocking, "O_NONBLOCK"), real),
         libc::F_SETFD if !has(libc::FD_CLOEXEC) => keep_across_exec(fd, real),
         _ => real(),
     }
@@ -144,7 +151,7 @@ pub fn duplicate(fd: c_int, real: impl Fn() -> c_int) -> c_int {
         return to_c(Err(Errno::BADF));
     }
     if is_vfork_child() {
-        return pass_to_program(fd, real);
+        return pass_to_program(fd, "vfork", real);
     }
     then_note(real(), |guard, copy| {
         descriptors::duplicated(guard, fd, copy)

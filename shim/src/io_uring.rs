@@ -10,6 +10,7 @@ use linux_raw_sys::io_uring::io_uring_register_op::*;
 use linux_raw_sys::io_uring::{IORING_ENTER_REGISTERED_RING, io_uring_files_update};
 use sockaccel_core::call::io_uring;
 use sockaccel_core::fd::table;
+use sockaccel_core::socket::ban::IoUringUse;
 use sockaccel_core::sys::fault_guard::can_read;
 use sockaccel_core::sys::submission_queue::{Interface, Parameters};
 
@@ -94,9 +95,9 @@ pub unsafe fn submit(ring: *const Ring, real: impl Fn() -> c_int) -> c_int {
     real()
 }
 
-/// For a call after which we cannot tell what requests will do.
+/// For a registration after which we cannot tell what requests will do.
 pub fn escape(real: impl Fn() -> c_int) -> c_int {
-    note(io_uring::give_all_back);
+    note(|guard| io_uring::give_all_back(guard, IoUringUse::Registration));
     real()
 }
 

@@ -32,7 +32,7 @@ pub unsafe fn sending(channel: c_int, message: &msghdr) {
     // SAFETY: as above.
     for fd in unsafe { ours(message) } {
         if !goes_to_peer || note(|guard| passing::sending(guard, channel, fd)) != Some(true) {
-            descriptors::pass_to_program(fd, || ());
+            descriptors::pass_to_program(fd, "SCM_RIGHTS", || ());
         }
     }
 }

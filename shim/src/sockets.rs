@@ -13,6 +13,7 @@ use sockaccel_core::call::lifecycle;
 use sockaccel_core::call::slow_path;
 use sockaccel_core::fd::{Direction, table};
 use sockaccel_core::socket::datagram;
+use sockaccel_core::socket::option_names::name_of;
 use sockaccel_core::stats::Reason;
 use sockaccel_core::sys::Errno;
 use sockaccel_core::sys::fault_guard::can_read;
@@ -95,7 +96,7 @@ pub fn shutdown(fd: c_int, how: c_int, real: impl Fn() -> c_int) -> c_int {
     real()
 }
 
-pub fn change(fd: c_int, change: Change, real: impl Fn() -> c_int) -> c_int {
+pub fn change(fd: c_int, change: (Change, &'static str), real: impl Fn() -> c_int) -> c_int {
     let changed = note(|guard| control::change(guard, fd, change, || from_c(real())));
     changed.map_or_else(real, to_c)
 }
@@ -116,13 +117,16 @@ pub unsafe fn set_option(
             note(|guard| datagram::control::set_option(guard, fd, option, value, || from_c(real())))
                 .map_or_else(real, to_c)
         }
-        Some(Change::Blocking) => then_note(change(fd, Change::Blocking, real), |guard, _| {
-            // SAFETY: the kernel has just read a timeval, which starts with the seconds.
-            control::limit_set(guard, fd, option, unsafe {
-                value.cast::<i64>().read_unaligned()
-            })
-        }),
-        Some(kind) => change(fd, kind, real),
+        Some(Change::Blocking) => then_note(
+            change(fd, (Change::Blocking, name_of(option)), real),
+            |guard, _| {
+                // SAFETY: the kernel has just read a timeval, which starts with the seconds.
+                control::limit_set(guard, fd, option, unsafe {
+                    value.cast::<i64>().read_unaligned()
+                })
+            },
+        ),
+        Some(kind) => change(fd, (kind, name_of(option)), real),
         None => real(),
     }
 }
@@ -201,9 +205,13 @@ pub unsafe fn get_option(
             unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), value.cast(), len) };
         });
     }
-    to_c(slow_path::run_on_kernel(fd, Direction::Receive, 0, || {
-        from_c(real())
-    }))
+    to_c(slow_path::run_on_kernel(
+        fd,
+        Direction::Receive,
+        0,
+        "TCP_ZEROCOPY_RECEIVE",
+        || from_c(real()),
+    ))
 }
 
 pub unsafe fn ioctl(
@@ -217,11 +225,11 @@ pub unsafe fn ioctl(
     }
     // The kernel ignores the upper half, which callers that pass an int leave sign-extended.
     match c_ulong::from(request as u32) {
-        libc::FIONBIO => change(fd, Change::Blocking, real),
-        libc::FIOASYNC => change(fd, Change::Delivery, real),
+        libc::FIONBIO => change(fd, (Change::Blocking, "O_NONBLOCK"), real),
+        libc::FIOASYNC => change(fd, (Change::Delivery, "O_ASYNC"), real),
         // These ask about the kernel's last datagram.
         SIOCGSTAMP | SIOCGSTAMPNS if table::is_udp(fd) => {
-            descriptors::hand_over(fd, Reason::UnservedCall, real)
+            descriptors::hand_over(fd, Reason::UnservedCall, "SIOCGSTAMP", real)
         }
         libc::FIONCLEX => descriptors::keep_across_exec(fd, real),
         request @ (libc::FIONREAD | libc::TIOCOUTQ | libc::SIOCOUTQNSD) => {

@@ -25,7 +25,8 @@ use crate::abi::Word;
 use crate::hook::hooks;
 use crate::io_uring::Ring;
 use crate::{
-    descriptors, fast_path, guest, io_uring, neighbours, process, signals, sockets, transfers, waits,
+    descriptors, fast_path, guest, io_uring, neighbours, process, signals, sockets, transfers,
+    waits,
 };
 
 type Strings = *const *const c_char;
@@ -91,12 +92,12 @@ hooks! {
         [fopen, fopen64, tmpfile, tmpfile64](a: c_long, b: c_long) -> *mut FILE, if any_ever()
             => |real| descriptors::open_stream(real);
         [fdopen](fd: c_int, mode: *const c_char) -> *mut FILE
-            => |real| descriptors::use_through_stdio(fd, real);
+            => |real| descriptors::use_through_stdio(fd, "fdopen", real);
         [fclose](stream: *mut FILE) -> c_int => |real| descriptors::close_stream(stream, real);
         [vdprintf](fd: c_int, format: *const c_char, list: *mut c_void) -> c_int
-            => |real| descriptors::use_through_stdio(fd, real);
+            => |real| descriptors::use_through_stdio(fd, "dprintf", real);
         [__vdprintf_chk](fd: c_int, flag: c_int, format: *const c_char, list: *mut c_void) -> c_int
-            => |real| descriptors::use_through_stdio(fd, real);
+            => |real| descriptors::use_through_stdio(fd, "dprintf", real);
 
         [read, __read](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_read, if is_known(fd),
             try fd: fast_path::receive(fd, buffer, len, 0),
@@ -161,7 +162,7 @@ hooks! {
         [sendfile, sendfile64](to: c_int, from: c_int, offset: *mut off_t, len: usize) -> isize,
             also SYS_sendfile => |real| transfers::send_file(to, from, offset, len, real);
         [splice](from: c_int, from_offset: *mut off_t, to: c_int, to_offset: *mut off_t, len: usize,
-            flags: c_uint) -> isize, also SYS_splice => |real| transfers::splice(from, to, real);
+            flags: c_uint) -> isize, also SYS_splice => |real| transfers::splice(from, to, "splice", real);
         [aio_read, aio_read64, aio_write, aio_write64](request: *mut aiocb) -> c_int
             => |real| descriptors::use_through_aio(&request, 1, real);
         [lio_listio, lio_listio64](mode: c_int, requests: *const *mut aiocb, count: c_int,
@@ -230,7 +231,7 @@ hooks! {
             attributes: *const c_void, arguments: Strings, environment: Strings) -> c_int
             => |real| process::spawn_with_pidfd(pidfd, real, |pid| posix_spawnp(pid, path, actions, attributes, arguments, environment));
         [posix_spawn_file_actions_adddup2](actions: *mut c_void, fd: c_int, copy: c_int) -> c_int
-            => |real| descriptors::pass_to_program(fd, real);
+            => |real| descriptors::pass_to_program(fd, "a spawn's dup2 action", real);
         [popen](command: *const c_char, mode: *const c_char) -> *mut FILE => |real| process::popen(real);
         [pclose](stream: *mut FILE) -> c_int => |real| process::reap(real);
         [system](command: *const c_char) -> c_int => |real| process::system(real);
@@ -322,6 +323,6 @@ hooks! {
         [dlopen] => |_| neighbours::loading(all());
         [vfork] => |_| process::before_vfork();
         [execl, execle, execlp] => |_| process::before_exec();
-        [dprintf, __dprintf_chk] => |fd| descriptors::use_through_stdio(fd as c_int, || ());
+        [dprintf, __dprintf_chk] => |fd| descriptors::use_through_stdio(fd as c_int, "dprintf", || ());
     }
 }

@@ -12,9 +12,9 @@ use sockaccel_core::call::slow_path;
 use sockaccel_core::fd::{Direction, table};
 use sockaccel_core::socket::options::REPORT_UNREAD;
 use sockaccel_core::socket::stream::{FileSource, Receiving, Sending};
+use sockaccel_core::sys::Result;
 use sockaccel_core::sys::buffers::{Buffers, BuffersMut, MAX_TRANSFER};
 use sockaccel_core::sys::fault_guard::{can_read, can_write};
-use sockaccel_core::sys::Result;
 use sockaccel_core::sys::message::Message;
 
 use crate::abi::{can_take_address, from_c, to_c};
@@ -42,8 +42,23 @@ fn run(
             slow_path::run(fd, Receiving::new(buffers, flags), call)
         }
         (Some(buffers), Direction::Send) => slow_path::run(fd, Sending::new(buffers, flags), call),
-        (None, _) => slow_path::run_on_kernel(fd, direction, flags, call),
+        (None, _) => slow_path::run_on_kernel(fd, direction, flags, "an unusual argument", call),
     })
+}
+
+fn run_on_kernel(
+    (direction, fd): (Direction, c_int),
+    flags: c_int,
+    cause: &'static str,
+    real: impl FnOnce() -> isize,
+) -> isize {
+    to_c(slow_path::run_on_kernel(
+        fd,
+        direction,
+        flags,
+        cause,
+        || from_c(real()),
+    ))
 }
 
 /// read, write and their vector forms, with the flags of preadv2.
@@ -258,9 +273,11 @@ pub unsafe fn send_message(
         // SAFETY: as above.
         return unsafe { datagrams::single(Direction::Send, fd, *message, flags, real, |_| ()) };
     }
+    if message.msg_controllen != 0 {
+        return run_on_kernel((Direction::Send, fd), flags, "a control message", real);
+    }
     // SAFETY: as above.
     let buffers = unsafe { Buffers::new(message.msg_iov, message.msg_iovlen) };
-    let buffers = buffers.filter(|_| message.msg_controllen == 0);
     run(Direction::Send, fd, buffers, flags, real)
 }
 
@@ -379,7 +396,7 @@ pub unsafe fn send_file(
         || (len as isize) < 0
         || !(offset.is_null() || can_read(offset, 1))
     {
-        return splice(from, to, real);
+        return splice(from, to, "sendfile", real);
     }
     if len == 0 {
         return real();
@@ -392,10 +409,10 @@ pub unsafe fn send_file(
     }))
 }
 
-pub fn splice(from: c_int, to: c_int, real: impl Fn() -> isize) -> isize {
+pub fn splice(from: c_int, to: c_int, name: &'static str, real: impl Fn() -> isize) -> isize {
     match (table::is_known(from), table::is_known(to)) {
-        (true, _) => run(Direction::Receive, from, None, 0, real),
-        (_, true) => run(Direction::Send, to, None, 0, real),
+        (true, _) => run_on_kernel((Direction::Receive, from), 0, name, real),
+        (_, true) => run_on_kernel((Direction::Send, to), 0, name, real),
         _ => real(),
     }
 }

@@ -100,15 +100,17 @@ SCENARIO(heals_after_a_long_silence, LOCAL | HEALS) {
     }
 }
 
-/* Only direct children are followed, so the flow is borrowed again while this one waits. */
+/* The children of a program without the shim are not followed, so the flow is borrowed again while
+ * this one waits. */
 SCENARIO(heals_for_a_daemon, LOCAL | HEALS) {
     struct flow flow = open_flow();
     int gate[2], output[2];
     MUST(pipe(gate));
     MUST(pipe(output));
-    char command[96];
-    snprintf(command, sizeof command, "(head -c 1 <&%d; head -c 6 <&%d) >&%d &", gate[0], flow.fd,
-             output[1]);
+    char command[128];
+    snprintf(command, sizeof command,
+             "exec env -u LD_PRELOAD sh -c '(head -c 1 <&%d; head -c 6 <&%d) >&%d &'", gate[0],
+             flow.fd, output[1]);
     SHOW(system(command));
     warm_up(flow);
     send_text(gate[1], (intptr_t) "x");

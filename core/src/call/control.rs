@@ -56,8 +56,13 @@ impl Change {
     }
 }
 
-/// Makes `call`, which does not block, and keeps the flow in step with it.
-pub fn change<T>(_: &HookGuard, fd: RawFd, change: Change, call: impl FnOnce() -> T) -> T {
+/// Makes `call`, which does not block and sets `option`, and keeps the flow in step with it.
+pub fn change<T>(
+    _: &HookGuard,
+    fd: RawFd,
+    (change, option): (Change, &'static str),
+    call: impl FnOnce() -> T,
+) -> T {
     let socket = socket::in_use(fd).and_then(|mut socket| {
         if let Socket::Stream(stream) = &mut *socket {
             stream.end_probe();
@@ -74,17 +79,19 @@ pub fn change<T>(_: &HookGuard, fd: RawFd, change: Change, call: impl FnOnce() -
             (Change::Delivery, Socket::Datagram(it)) if it.is_used() => Unread::Flush,
             _ => return Some(socket),
         };
+        socket.base().status.blame(Reason::SocketOption, option);
         give_back(socket, Release::for_now(Reason::SocketOption, unread))
     });
     let outcome = call();
     if let Some(mut socket) = socket {
-        follow(&mut socket, change);
+        follow(&mut socket, change, option);
     }
     outcome
 }
 
-fn follow(socket: &mut Socket, change: Change) {
+fn follow(socket: &mut Socket, change: Change, option: &'static str) {
     if change == Change::Buffers && matches!(socket, Socket::Stream(it) if it.holds_too_much()) {
+        socket.base().status.blame(Reason::SocketOption, option);
         socket.give_back(Release::for_now(Reason::SocketOption, Unread::Keep));
     } else if matches!(change, Change::Blocking | Change::Delivery) {
         socket.base().follow_blocking();
@@ -125,7 +132,13 @@ pub fn inspect(
             let release = Release::for_now(Reason::SocketOption, Unread::Keep);
             socket = socket.and_then(socket::join);
             if matches!(socket.as_deref(), Some(Socket::Stream(it)) if it.is_on_nic()) {
-                socket = socket.and_then(|socket| give_back(socket, release));
+                socket = socket.and_then(|mut socket| {
+                    socket
+                        .base()
+                        .status
+                        .blame(Reason::SocketOption, "getsockopt");
+                    give_back(socket, release)
+                });
             }
         } else {
             // A reset may have arrived.

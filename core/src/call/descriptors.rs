@@ -19,14 +19,20 @@ use crate::sys::kernel_socket::KernelSocket;
 /// How long the child of a vfork waits for its parent's service thread.
 const PARENT_LIMIT: Duration = Duration::from_secs(4);
 
+pub(super) const STANDARD: &str = "descriptor 0, 1 or 2";
+
 /// stdio reads and writes these without passing through our hooks.
 pub(super) fn is_standard(fd: RawFd) -> bool {
     fd <= libc::STDERR_FILENO
 }
 
 /// Keeps a socket on the kernel for good, because it is going where we cannot see it used.
-pub fn hand_over(_: &HookGuard, fd: RawFd, reason: Reason) {
-    match SOCKET_AT.lock(fd) {
+pub fn hand_over(_: &HookGuard, fd: RawFd, reason: Reason, cause: &'static str) {
+    let mut socket = SOCKET_AT.lock(fd);
+    if let Some(socket) = &mut socket {
+        socket.base().status.blame(reason, cause);
+    }
+    match socket {
         Some(socket) if is_vfork_child() => hand_over_through_parent(socket, fd, reason),
         Some(mut socket) => {
             socket.prepare_to_pass_on();
@@ -40,7 +46,7 @@ pub fn hand_over(_: &HookGuard, fd: RawFd, reason: Reason) {
 /// Called before the child of a vfork lets `fd` survive its exec.
 pub fn keeping_after_vfork(guard: &HookGuard, fd: RawFd) {
     if !(SOCKET_AT.lock(fd)).is_some_and(|mut socket| travel::lend_after_vfork(&mut socket, fd)) {
-        hand_over(guard, fd, Reason::HandedOver);
+        hand_over(guard, fd, Reason::HandedOver, "vfork");
     }
 }
 
@@ -78,12 +84,13 @@ fn hand_over_through_parent(mut socket: Locked<Socket>, fd: RawFd, reason: Reaso
 pub fn duplicated(guard: &HookGuard, original: RawFd, copy: RawFd) {
     opened(guard, copy);
     if !table::can_hold(copy) {
-        return hand_over(guard, original, Reason::OutOfResources);
+        return hand_over(guard, original, Reason::OutOfResources, "dup");
     }
     if let Some(mut socket) = SOCKET_AT.lock(original) {
         socket.base().descriptors.add(copy);
         Socket::enter(&mut socket, copy);
         if is_standard(copy) {
+            socket.base().status.blame(Reason::Stdio, STANDARD);
             give_back(socket, Release::for_good(Reason::Stdio, Unread::HandOver));
         }
     } else if let Some(set) = SET_AT.lock(original) {

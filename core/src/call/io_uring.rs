@@ -18,7 +18,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use super::{descriptors, guest};
 use crate::fd::table::{self, Mark};
 use crate::handover::{Release, Unread};
-use crate::socket::ban::USES_IO_URING;
+use crate::socket::ban::{self, IoUringUse};
 use crate::socket::{self, SOCKETS};
 use crate::stats::Reason;
 use crate::sys::hook_guard::HookGuard;
@@ -52,7 +52,7 @@ struct Decoy {
 }
 
 fn is_in_use() -> bool {
-    USES_IO_URING.load(SeqCst)
+    ban::io_uring_use().is_some()
 }
 
 fn read_followed() -> RwLockReadGuard<'static, Vec<Arc<Followed>>> {
@@ -65,18 +65,23 @@ fn lock_followed() -> RwLockWriteGuard<'static, Vec<Arc<Followed>>> {
 
 /// Says whether it was unknown so far. Our mappings have to go: they would keep a closed io_uring
 /// alive, and with it every file that a pending request names.
-fn note_use() -> bool {
-    let is_news = !USES_IO_URING.swap(true, SeqCst);
+fn note_use(found: IoUringUse) -> bool {
+    let is_news = found.note();
     lock_followed().clear();
     is_news
 }
 
 /// Called before an io_uring can reach a socket, or requests could escape us.
-pub fn give_all_back(_: &HookGuard) {
+pub fn give_all_back(_: &HookGuard, found: IoUringUse) {
     if !ARE_FLOWS_BACK.load(SeqCst) {
-        note_use();
-        let release = Release::for_now(Reason::IoUring, Unread::HandOver);
-        socket::give_back_each(|socket| socket.base().is_borrowed(), |_| release);
+        note_use(found);
+        socket::give_back_each(
+            |socket| socket.base().is_borrowed(),
+            |socket| {
+                socket.base().status.blame(Reason::IoUring, found.name());
+                Release::for_now(Reason::IoUring, Unread::HandOver)
+            },
+        );
         ARE_FLOWS_BACK.store(true, SeqCst);
     }
 }
@@ -95,7 +100,10 @@ pub fn setting_up(
     all.retain(|followed| followed.is_open());
     let followed = (may_follow && !is_in_use() && table::can_hold(fd))
         .then(|| Followed::new(fd, parameters, interface).ok());
-    let is_followed = followed.flatten().map(|it| all.push(Arc::new(it))).is_some();
+    let is_followed = followed
+        .flatten()
+        .map(|it| all.push(Arc::new(it)))
+        .is_some();
     drop(all);
     if is_followed {
         // A stale socket may have had the number.
@@ -104,7 +112,7 @@ pub fn setting_up(
         }
         table::mark(fd, Mark::IoUring);
     } else {
-        give_all_back(guard);
+        give_all_back(guard, IoUringUse::Unfollowed);
     }
 }
 
@@ -128,23 +136,31 @@ pub fn submitting(guard: &HookGuard, fd: Option<RawFd>, tail: Option<u32>) {
     let followed = all.iter().find(|followed| Some(followed.fd) == fd).cloned();
     drop(all);
     let followed = followed.filter(|followed| !is_in_use() && followed.is_open());
-    if followed.is_none_or(|followed| followed.serve_requests(guard, tail).is_err()) {
-        give_all_back(guard);
+    match followed.map(|followed| followed.serve_requests(guard, tail)) {
+        Some(Ok(())) => {}
+        Some(Err(Errno::OPNOTSUPP)) => give_all_back(guard, IoUringUse::Request),
+        _ => give_all_back(guard, IoUringUse::Unfollowed),
     }
 }
 
 /// Called before `files` are registered, after which requests name them by an index.
 pub fn registering(guard: &HookGuard, files: &[RawFd]) {
-    if files.iter().filter(|&&fd| keep_from(guard, fd)).count() > 0 {
-        give_all_back(guard);
+    let found = IoUringUse::Registration;
+    if files
+        .iter()
+        .filter(|&&fd| keep_from(guard, fd, found))
+        .count()
+        > 0
+    {
+        give_all_back(guard, found);
     }
 }
 
 /// Says whether `fd` is a socket or a set of ours. Another process may have borrowed that.
-fn keep_from(guard: &HookGuard, fd: RawFd) -> bool {
+fn keep_from(guard: &HookGuard, fd: RawFd, found: IoUringUse) -> bool {
     let is_ours = table::is_known(fd) && !table::is_io_uring(fd);
     is_ours
-        .then(|| descriptors::hand_over(guard, fd, Reason::IoUring))
+        .then(|| descriptors::hand_over(guard, fd, Reason::IoUring, found.name()))
         .is_some()
 }
 
@@ -163,10 +179,11 @@ pub(super) fn look_for_unseen_use() -> Duration {
         .filter(|line| line.ends_with(b" anon_inode:[io_uring]"))
         .any(|line| str::from_utf8(line).is_ok_and(is_unseen));
     drop(all);
-    if has_unseen && note_use() {
+    if has_unseen && note_use(IoUringUse::Unfollowed) {
         // This is the service thread, which must not wait for a partner's.
         for mut socket in SOCKETS.each() {
             if socket.base().is_borrowed() {
+                (socket.base().status).blame(Reason::IoUring, IoUringUse::Unfollowed.name());
                 socket.give_back(Release::for_now(Reason::IoUring, Unread::Keep));
             }
         }
@@ -194,13 +211,13 @@ impl Followed {
         self.seen.load(SeqCst).wrapping_sub(head) as i32 >= 0
     }
 
-    /// Fails at the first request that we cannot follow.
+    /// Fails with EOPNOTSUPP at the first request that could reach a socket.
     fn serve_requests(&self, guard: &HookGuard, tail: Option<u32>) -> Result<()> {
         let mut decoy = lock(DECOY.get());
         let seen = self.seen.load(SeqCst);
         let count = tail.unwrap_or_else(|| self.queue.tail()).wrapping_sub(seen);
         if !self.is_all_seen() || count > self.queue.capacity() {
-            return Err(Errno::OPNOTSUPP);
+            return Err(Errno::STALE);
         }
         for position in (0..count).map(|step| seen.wrapping_add(step)) {
             (self.queue).edit(position, |request| serve(guard, request, &mut decoy))?;
@@ -212,8 +229,11 @@ impl Followed {
 
 fn serve(guard: &HookGuard, request: &mut Request, decoy: &mut Option<Decoy>) -> Result<()> {
     if request.opcode != Request::EPOLL_CTL {
-        let is_ours = !request.names_registered_file() && keep_from(guard, request.fd);
-        return (request.is_for_one_file() && !is_ours).then_some(()).ok_or(Errno::OPNOTSUPP);
+        let is_ours =
+            !request.names_registered_file() && keep_from(guard, request.fd, IoUringUse::Request);
+        return (request.is_for_one_file() && !is_ours)
+            .then_some(())
+            .ok_or(Errno::OPNOTSUPP);
     }
     let is_plain = (request.flags, request.priority, request.opcode_flags) == (0, 0, 0)
         && request.rest == [0; 3];

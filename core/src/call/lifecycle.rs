@@ -40,6 +40,10 @@ fn track(
         let _ = KernelSocket(fd).set_option((libc::IPPROTO_TCP, libc::TCP_NODELAY), 1);
     }
     if descriptors::is_standard(fd) {
+        socket
+            .base()
+            .status
+            .blame(Reason::Stdio, descriptors::STANDARD);
         socket.give_back(Release::for_good(Reason::Stdio, Unread::Keep));
     }
     Some(socket)

@@ -38,7 +38,10 @@ pub fn sending(_: &HookGuard, channel: RawFd, fd: RawFd) -> bool {
         let peer = (!table::is_udp(fd)).then(|| peer_of(channel))??;
         let mut socket = socket::in_use(fd)?;
         travel::pass(&mut socket, peer).then_some(())?;
-        socket::settle(socket, Release::for_now(Reason::HandedOver, Unread::HandOver))
+        socket::settle(
+            socket,
+            Release::for_now(Reason::HandedOver, Unread::HandOver),
+        )
     };
     pass().is_some()
 }
@@ -65,7 +68,8 @@ pub fn received(guard: &HookGuard, channel: Option<RawFd>, fd: RawFd) {
         socket.list();
         drop(adoption);
         if descriptors::is_standard(fd) {
-            descriptors::give_back(socket, Release::for_good(Reason::Stdio, Unread::HandOver));
+            drop(socket);
+            descriptors::hand_over(guard, fd, Reason::Stdio, descriptors::STANDARD);
         }
         return;
     };
@@ -98,6 +102,10 @@ fn adopt_one(guard: &HookGuard, fd: RawFd) {
     }
     let mut socket = adopt(fd, inode, Arrival::Inherited);
     if (0..=libc::STDERR_FILENO).any(|it| KernelSocket(it).socket_inode() == Some(inode)) {
+        socket
+            .base()
+            .status
+            .blame(Reason::Stdio, descriptors::STANDARD);
         socket.give_back(Release::for_good(Reason::Stdio, Unread::Keep));
     }
 }

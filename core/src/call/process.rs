@@ -66,6 +66,10 @@ fn lend_inheritable(loan: Loan) {
 pub fn spawning_unseen(_: &HookGuard) {
     give_back_each(survives_exec, |socket| {
         socket.prepare_to_pass_on();
+        socket
+            .base()
+            .status
+            .blame(Reason::HandedOver, "vfork or clone");
         Release::for_good(Reason::HandedOver, Unread::HandOver)
     });
 }

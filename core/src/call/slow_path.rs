@@ -86,17 +86,22 @@ fn after_panic<T: Transfer>(fd: RawFd, transfer: &T, has_panicked: &mut bool) ->
     }
 }
 
-/// Makes `call`, which only the kernel serves and which returns how many bytes it moved.
+/// Makes `call`, which for this `cause` only the kernel serves. It returns how many bytes it moved.
 pub fn run_on_kernel(
     fd: RawFd,
     direction: Direction,
     flags: c_int,
+    cause: &'static str,
     call: impl FnOnce() -> Result<usize>,
 ) -> Result<usize> {
     let mut in_kernel = None;
     while let Some(guard) = HookGuard::enter() {
-        let make =
-            || socket::in_use(fd).map_or(Ok(None), |it| make_way(&guard, it, direction, flags));
+        let make = || {
+            socket::in_use(fd).map_or(Ok(None), |mut socket| {
+                socket.base().status.blame(Reason::UnservedCall, cause);
+                make_way(&guard, socket, direction, flags)
+            })
+        };
         match side_stack::run(&guard, make) {
             Err(Errno::RESTART) => continue,
             made => in_kernel = made?,

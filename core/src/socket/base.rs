@@ -161,6 +161,14 @@ impl Base {
         }
     }
 
+    /// Fails if there is an `option` that keeps the flow on the kernel.
+    pub(super) fn refuse_for(&mut self, option: Option<&'static str>) -> Result<(), Reason> {
+        option.map_or(Ok(()), |name| {
+            self.status.blame(Reason::SocketOption, name);
+            Err(Reason::SocketOption)
+        })
+    }
+
     /// Whether a ring carries any of its flows.
     #[inline]
     pub fn is_on_ring(&self) -> bool {
@@ -477,6 +485,9 @@ impl Base {
 
     /// Whether only this process's hooks use the socket and wait on it.
     pub(super) fn check_holders(&mut self) -> Result<(), Reason> {
+        if let Some(found) = ban::io_uring_use() {
+            self.status.blame(Reason::IoUring, found.name());
+        }
         ban::check()?;
         if !self.is_kernel_only() {
             self.title.change_to(Title::Own, Holders(self.kernel()));

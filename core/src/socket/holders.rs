@@ -220,7 +220,8 @@ impl Holders {
 
     /// Lets later holders borrow, and tells them whether this end `has_connected`.
     pub fn vouch(self, has_connected: bool) {
-        let _ = range_lock::lock_for_socket(self.0, if has_connected { CONNECTED } else { ACCEPTED });
+        let _ =
+            range_lock::lock_for_socket(self.0, if has_connected { CONNECTED } else { ACCEPTED });
     }
 
     pub fn disavow(self) {

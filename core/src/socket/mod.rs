@@ -12,6 +12,7 @@ pub mod datagram;
 mod holders;
 mod kinds;
 mod link;
+pub mod option_names;
 pub mod options;
 mod readiness;
 mod spin_hints;

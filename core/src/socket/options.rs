@@ -7,6 +7,7 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, IPPROTO_TCP, SOL_SOCKET};
 use linux_raw_sys::net;
 use rustix::fs::OFlags;
 
+use super::option_names::name_of;
 use crate::fd::{Direction, EachWay};
 use crate::proto::tcp;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
@@ -47,8 +48,10 @@ const SEGMENTS: [OptionName; 11] = [
     (IPPROTO_TCP, libc::TCP_FASTOPEN_CONNECT),
 ];
 
-pub fn has_plain_segments(socket: KernelSocket) -> bool {
-    (SEGMENTS.iter()).all(|&option| socket.option::<c_int>(option).unwrap_or(0) == 0)
+/// Names one of them that is set.
+pub fn unserved_on_nic(socket: KernelSocket) -> Option<&'static str> {
+    let is_set = |&option: &OptionName| socket.option::<c_int>(option).unwrap_or(0) != 0;
+    SEGMENTS.into_iter().find(is_set).map(name_of)
 }
 
 pub fn segmenting(socket: KernelSocket) -> tcp::Options {
@@ -90,11 +93,16 @@ pub fn limited_by((level, name): OptionName) -> Option<Direction> {
     }
 }
 
-/// Whether the socket delivers bytes as the ring does. A kernel that lacks an option cannot have
-/// it set.
-pub fn has_plain_delivery(socket: KernelSocket) -> bool {
-    let is_plain = |&(option, plain)| socket.option::<c_int>(option).unwrap_or(plain) == plain;
-    DELIVERY.iter().all(is_plain) && !socket.has_filter() && is_without_sigio(socket)
+/// Names what makes the socket deliver bytes otherwise than the ring does. A kernel that lacks an
+/// option cannot have it set.
+pub fn unserved_delivery(socket: KernelSocket) -> Option<&'static str> {
+    let is_set = |&(option, plain): &_| socket.option::<c_int>(option).unwrap_or(plain) != plain;
+    (DELIVERY
+        .into_iter()
+        .find(is_set)
+        .map(|(option, _)| name_of(option)))
+    .or_else(|| socket.has_filter().then_some("SO_ATTACH_FILTER"))
+    .or_else(|| (!is_without_sigio(socket)).then_some("O_ASYNC"))
 }
 
 pub fn is_without_sigio(socket: KernelSocket) -> bool {

@@ -49,6 +49,19 @@ pub enum Attempt {
     Unserved,
 }
 
+/// Names the first of a stream's `flags` that no ring serves.
+#[cold]
+pub(super) fn unserved_flag(flags: c_int) -> &'static str {
+    let names = [
+        (libc::MSG_OOB, "MSG_OOB"),
+        (libc::MSG_ERRQUEUE, "MSG_ERRQUEUE"),
+        (libc::MSG_FASTOPEN, "MSG_FASTOPEN"),
+        (libc::MSG_ZEROCOPY, "MSG_ZEROCOPY"),
+        (libc::MSG_TRUNC, "MSG_TRUNC"),
+    ];
+    (names.into_iter().find(|(flag, _)| flags & flag != 0)).map_or("a rare flag", |(_, name)| name)
+}
+
 /// How far a call gets on the fast path.
 #[derive(Clone, Copy)]
 pub enum AtOnce {

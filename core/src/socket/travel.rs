@@ -57,13 +57,21 @@ fn vouch_if(is_accounted_for: bool, socket: &Socket, holders: Holders) -> bool {
 pub fn lend(socket: &mut Socket, loan: Loan) {
     socket.prepare_to_share();
     let holders = Holders(socket.base().kernel());
+    let cause = if loan == Loan::Exec {
+        "exec"
+    } else {
+        "posix_spawn, popen or system"
+    };
+    socket.base().status.blame(Reason::HandedOver, cause);
     if !holders.mark_loan(loan) {
         socket.give_back(Release::for_good(Reason::OutOfResources, Unread::Keep));
     }
     let is_found = |&fd: &RawFd| fd < INHERITED_LIMIT || !KernelSocket(fd).survives_exec();
     // The next program would not know of this one's children.
-    let is_lent = [Loan::Spawn, Loan::FurtherSpawns].map(|it| move || holders.has_loan(it, getpid()));
-    let hides_children = loan == Loan::Exec && children::any_running() && is_lent.iter().any(|it| it());
+    let is_lent =
+        [Loan::Spawn, Loan::FurtherSpawns].map(|it| move || holders.has_loan(it, getpid()));
+    let hides_children =
+        loan == Loan::Exec && children::any_running() && is_lent.iter().any(|it| it());
     let is_accounted_for = !hides_children && socket.base().descriptors.iter().all(is_found);
     let is_vouched = vouch_if(is_accounted_for, socket, holders);
     let title = &mut socket.base().title;
@@ -84,6 +92,7 @@ pub fn lend_after_vfork(socket: &mut Socket, fd: RawFd) -> bool {
         && holders.mark_loan(Loan::Exec);
     if is_lent {
         socket.base().prepare_to_share();
+        socket.base().status.blame(Reason::HandedOver, "vfork");
         vouch_if(true, socket, holders);
     }
     is_lent
@@ -101,7 +110,8 @@ pub fn lend_unseen_after_vfork(socket: &mut Socket, fd: RawFd) {
 /// The child of a vfork may have reused the number.
 fn is_still(socket: &mut Socket, fd: RawFd) -> bool {
     let (base, kernel) = (socket.base(), KernelSocket(fd));
-    base.peer().is_some() && (base.local(), base.peer()) == (kernel.local_address(), kernel.peer_address())
+    base.peer().is_some()
+        && (base.local(), base.peer()) == (kernel.local_address(), kernel.peer_address())
 }
 
 /// Marks it for a copy that will arrive at the Unix socket `channel`. Says whether it could.
@@ -111,6 +121,7 @@ pub fn pass(socket: &mut Socket, channel: u32) -> bool {
         return false;
     }
     socket.prepare_to_share();
+    socket.base().status.blame(Reason::HandedOver, "SCM_RIGHTS");
     vouch_if(true, socket, holders)
 }
 
@@ -135,16 +146,24 @@ pub fn adopt(fd: RawFd, arrival: Arrival) -> Locked<Socket> {
     });
     let base = socket.base();
     base.set_addresses(holders.0.local_address(), holders.0.peer_address());
-    let takes_locks = !base.is_kernel_only() && ban::check() != Err(Reason::IoUring);
+    let takes_locks = !base.is_kernel_only() && ban::io_uring_use().is_none();
     let may_claim = has_connected.is_some() && takes_locks && is_at_home(holders.0);
     let title = match arrival {
         _ if !may_claim => None,
-        Arrival::Received(channel) => (channel.filter(|&it| holders.take_pass(it))).map(|_| Title::Own),
+        Arrival::Received(channel) => {
+            (channel.filter(|&it| holders.take_pass(it))).map(|_| Title::Own)
+        }
         Arrival::Inherited if holders.has_loan(Loan::Exec, getpid()) => Some(Title::OnLoan(None)),
         Arrival::Inherited => (getppid().filter(|&parent| holders.has_loan(Loan::Spawn, parent)))
             .map(|parent| Title::OnLoan(Some(parent))),
     };
     base.title = title.unwrap_or(Title::OnLoan(None));
+    let cause = if matches!(arrival, Arrival::Inherited) {
+        "exec"
+    } else {
+        "SCM_RIGHTS"
+    };
+    base.status.blame(Reason::HandedOver, cause);
     if title.is_none() {
         base.keep_on_kernel(Reason::HandedOver);
     }

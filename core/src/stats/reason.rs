@@ -42,7 +42,7 @@ reasons! {
     17 SocketOption "socket_option" "a socket option that changes delivery is set",
     18 UnservedCall "unserved_call" "the program made a call that only the kernel serves, such as splice or urgent data",
     19 EpollUse "epoll_use" "the socket is in an epoll set that is shared with another process, passed on or of unknown origin, or under a closed descriptor",
-    20 IoUring "io_uring" "the program uses io_uring or kernel AIO, which the shim cannot see",
+    20 IoUring "io_uring" "io_uring or kernel AIO may reach the socket, where the shim cannot see",
     21 SlowReader "slow_reader" "the peer stopped reading, so the kernel's larger buffers took over",
     22 PeerGaveBack "peer_gave_back" "the peer gave the flow back",
     23 PeerDied "peer_died" "the peer's process ended",

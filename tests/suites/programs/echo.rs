@@ -83,7 +83,10 @@ fn node() {
 }
 
 fn node_running(script: &str) -> String {
-    format!("{} {script}", std::env::var("NODE").unwrap_or("node".into()))
+    format!(
+        "{} {script}",
+        std::env::var("NODE").unwrap_or("node".into())
+    )
 }
 
 #[test]
@@ -169,7 +172,12 @@ fn expect_io_uring_on_the_kernel(chosen: &[&str]) {
     let definitions =
         switches.map(|name| format!("-D{name}={} ", u8::from(chosen.contains(&name))));
     let is_static = chosen.contains(&"STATIC");
-    let options = definitions.concat() + if is_static { "-l:liburing.a" } else { "-luring" };
+    let options = definitions.concat()
+        + if is_static {
+            "-l:liburing.a"
+        } else {
+            "-luring"
+        };
     expect_correct_on_the_kernel(|host| compile_c(host, "echo", "with_io_uring.c", &options));
 }
 

@@ -24,14 +24,19 @@ fn innodb_on_io_uring() {
         (server.output().stderr.contains("ready for connections")).then_some(())
     });
     let mappings = fs::read_to_string(format!("/proc/{}/maps", server.id())).unwrap();
-    assert!(mappings.contains("[io_uring]"), "{}", server.output().stderr);
+    assert!(
+        mappings.contains("[io_uring]"),
+        "{}",
+        server.output().stderr
+    );
 
     let client = |statements: &str, name: &str| {
         fs::write(host.path(name), statements).unwrap();
         let line = format!("mariadb --no-defaults -h 127.0.0.1 -P {PORT} --skip-column-names");
         Process::start(trial::command(&host, true, &line).args(["-e", &format!("source {name}")]))
     };
-    let schema = "create database d; create table d.t (n int primary key, text text) engine innodb;";
+    let schema =
+        "create database d; create table d.t (n int primary key, text text) engine innodb;";
     client(schema, "schema.sql").finish();
     let rows_of = |index| (0..QUERIES / 2).filter(move |row| row % CLIENTS == index);
     let clients = Vec::from_iter((0..CLIENTS).map(|index| {

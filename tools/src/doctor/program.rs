@@ -111,7 +111,7 @@ fn linking(file: File) -> Result<Vec<Check>, ParseError> {
         Some((CALLS.is(No, finding)).fix("No setting changes this: its flows stay on the kernel."))
     } else {
         needs_liburing(&mut elf)?.then(|| {
-            let finding = "it is linked with liburing, and io_uring keeps sockets on the kernel";
+            let finding = "it is linked with liburing, and its flows stay on the kernel if its io_uring serves more than files";
             (CALLS.is(Partly, finding)).because(Reason::IoUring)
         })
     };

@@ -6,10 +6,10 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 
 use super::driver::Datagram;
-use super::option_names::name_of;
 use super::{claim, dst_entry, options};
 use crate::handover::{Release, Unread};
 use crate::socket::kinds::{Socket, in_use, settle};
+use crate::socket::option_names::name_of;
 use crate::stats::Reason;
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::OptionName;

@@ -13,7 +13,6 @@ mod dst_entry;
 mod group_filter;
 mod memberships;
 mod obedience;
-mod option_names;
 mod options;
 mod pairing;
 mod plan;

@@ -105,6 +105,6 @@ pub(super) fn check_borrowable(base: &mut Base, ring: RingKind) -> Result<(), Re
     check_delivery(base)
 }
 
-pub(super) fn check_delivery(base: &Base) -> Result<(), Reason> {
-    (options::has_plain_delivery(base.kernel()).then_some(())).ok_or(Reason::SocketOption)
+pub(super) fn check_delivery(base: &mut Base) -> Result<(), Reason> {
+    base.refuse_for(options::unserved_delivery(base.kernel()))
 }

@@ -258,7 +258,7 @@ impl Stream {
         } else {
             self.show_ring();
             // The program has had time to set an option while the flow paired.
-            check_delivery(&self.base)?;
+            check_delivery(&mut self.base)?;
             self.admission
                 .check(self.base.kernel(), self.handover.ring())?;
         }

@@ -106,9 +106,7 @@ impl NicPath {
             return Err(Reason::Encapsulated.into());
         }
         check_borrowable(base, RingKind::Nic)?;
-        if !options::has_plain_segments(kernel) {
-            return Err(Reason::SocketOption.into());
-        }
+        base.refuse_for(options::unserved_on_nic(kernel))?;
         guardian::check_means(kernel)?;
         let rules = admission.check(kernel, RingKind::Nic)?;
         let inquiry = Inquiry::Leaving(egress.route.interface, egress.marks()?);

@@ -8,7 +8,7 @@ use super::path::StreamPath;
 use crate::fd::Direction;
 use crate::handover::{Event, Inflow, PendingError};
 use crate::socket::kinds::Socket;
-use crate::socket::transfer::{AtOnce, Attempt, Transfer};
+use crate::socket::transfer::{AtOnce, Attempt, Transfer, unserved_flag};
 use crate::sys::buffers::BuffersMut;
 use crate::sys::span::SpanMut;
 use crate::sys::{Errno, Result, side_stack};
@@ -116,7 +116,7 @@ impl<'a> Receiving<'a> {
         if self.has(!SERVED_FLAGS) {
             return match self.has(SIDE_CHANNELS) && !stream.is_on_nic() {
                 true => Attempt::Delegate,
-                false => Attempt::Unserved,
+                false => stream.cannot_serve(unserved_flag(self.flags)),
             };
         }
         self.start_over_if_peeking();
@@ -140,7 +140,7 @@ impl<'a> Receiving<'a> {
                 }
                 // poll cannot wait for more than the bytes that the kernel socket has already.
                 Inflow::Switching if peeks_at_all && may_delegate && has_kernel_bytes() => {
-                    return Attempt::Unserved;
+                    return stream.cannot_serve("MSG_PEEK with MSG_WAITALL");
                 }
                 _ => self.read_kernel(stream),
             };

@@ -13,7 +13,7 @@ use crate::handover::{Event, Inflow, Outflow, PendingError, Release, Unread};
 use crate::ring::Transport;
 use crate::socket::base::Base;
 use crate::socket::kinds::Socket;
-use crate::socket::transfer::{AtOnce, Attempt, Transfer};
+use crate::socket::transfer::{AtOnce, Attempt, Transfer, unserved_flag};
 use crate::stats::Reason;
 use crate::sys::span::Span;
 use crate::sys::{Errno, side_stack};
@@ -107,7 +107,9 @@ impl<S: Source> Sending<S> {
         stream.report(event);
         match sent {
             // The kernel knows what is wrong with the source, and how to say so.
-            Sent::SourceFailed if self.progress() == 0 => Some(Attempt::Unserved),
+            Sent::SourceFailed if self.progress() == 0 => {
+                Some(stream.cannot_serve("a bad buffer or file"))
+            }
             Sent::All | Sent::SourceFailed => Some(Attempt::Finished(Ok(self.progress()))),
             Sent::SourceSlow => Some(Attempt::Fetch),
             Sent::TurnOver => Some(Attempt::Pause(TURN_GAP)),
@@ -165,7 +167,7 @@ impl<S: Source> Transfer for Sending<S> {
         };
         stream.begin_call();
         if self.flags & !SERVED_FLAGS != 0 {
-            return Attempt::Unserved;
+            return stream.cannot_serve(unserved_flag(self.flags));
         }
         loop {
             let has_moved = self.progress() > 0;
