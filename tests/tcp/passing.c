@@ -111,6 +111,19 @@ SCENARIO(passed_and_closed_is_borrowed, LOCAL | NICS) {
     check_passed(worker, flow);
 }
 
+/* As Node's primary does, whose set the fork of its workers has shared. */
+SCENARIO(passed_and_taken_out_of_a_set, LOCAL) {
+    int set = MUST(epoll_create1(EPOLL_CLOEXEC)), worker = start_worker(FORK);
+    struct flow flow = open_flow();
+    watch(set, EPOLL_CTL_ADD, flow.fd, EPOLLIN, 's');
+    order(worker, TAKE, &flow.fd);
+    watch(set, EPOLL_CTL_DEL, flow.fd, 0, 's');
+    close_socket(flow.fd, 0);
+    warm_up_worker(worker, flow);
+    order(worker, SPEAK, NULL);
+    peer_receives(flow, 7);
+}
+
 SCENARIO(passed_and_used_again_by_its_sender, LOCAL | NICS) {
     int worker = start_worker(FORK);
     struct flow flow = open_flow();

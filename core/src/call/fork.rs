@@ -42,7 +42,7 @@ pub fn before_fork() {
     };
     let pools = (SOCKETS.freeze(), SETS.freeze());
     let mut sockets = pools.0.lock_all();
-    tenants(&mut sockets).for_each(Socket::prepare_to_share);
+    tenants(&mut sockets).for_each(Socket::prepare_to_fork);
     let mut sets = pools.1.lock_all();
     tenants(&mut sets).for_each(EpollSet::prepare_to_share);
     stats::prepare_to_fork();

@@ -98,6 +98,7 @@ pub fn run_on_kernel(
     while let Some(guard) = HookGuard::enter() {
         let make = || {
             socket::in_use(fd).map_or(Ok(None), |mut socket| {
+                let cause = socket::unserved_flag(flags).unwrap_or(cause);
                 socket.base().status.blame(Reason::UnservedCall, cause);
                 make_way(&guard, socket, direction, flags)
             })

@@ -29,6 +29,16 @@ use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::poll::{Events, READABLE, WRITABLE};
 use crate::{config, service};
 
+/// Who has to know when the socket's registrations change.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Edits {
+    /// No fork has copied our record of them. A holder that came another way has sets of its own.
+    Private,
+    Unmarked,
+    /// Other holders have been told that this process changes them.
+    Marked,
+}
+
 pub struct Base {
     pub handle: AnyHandle,
     pub descriptors: Descriptors,
@@ -49,8 +59,7 @@ pub struct Base {
     kernel_only: Option<Reason>,
     holding: Holding,
     pub(super) title: Title,
-    /// Other holders have been told that this process changes the socket's registrations.
-    has_marked_edit: bool,
+    edits: Edits,
     pub(super) evidence: Evidence,
     neglect: Neglect,
     /// The program has set a negative time limit, under which calls do not wait. It reads back as none.
@@ -90,7 +99,7 @@ impl Base {
             kernel_only,
             holding: Holding::Alone,
             title: Title::Own,
-            has_marked_edit: false,
+            edits: Edits::Private,
             evidence: Evidence::default(),
             neglect: Neglect::default(),
             has_expired_limit: EachWay::default(),
@@ -493,7 +502,8 @@ impl Base {
             self.title.change_to(Title::Own, Holders(self.kernel()));
         }
         self.check_sole_user()?;
-        if !self.registrations.check_private() || self.holders().is_some_and(Holders::have_edited) {
+        let relatives = self.holders().filter(|_| self.edits != Edits::Private);
+        if !self.registrations.check_private() || relatives.is_some_and(Holders::have_edited) {
             return Err(Reason::EpollUse);
         }
         Ok(())
@@ -576,15 +586,23 @@ impl Base {
         was_alone
     }
 
+    pub(super) fn note_fork(&mut self) {
+        if self.edits == Edits::Private {
+            self.edits = Edits::Unmarked;
+        }
+    }
+
     #[inline]
     pub fn must_mark_registration_edit(&self) -> bool {
-        self.holding.is_shared() && !self.is_kernel_only() && !self.has_marked_edit
+        self.edits == Edits::Unmarked && !self.is_kernel_only()
     }
 
     /// Called before an epoll_ctl on a set that a fork has shared. Says whether others will know.
     pub fn mark_registration_edit(&mut self) -> bool {
         let is_due = self.must_mark_registration_edit();
-        self.has_marked_edit |= is_due;
+        if is_due {
+            self.edits = Edits::Marked;
+        }
         !is_due || Holders(self.kernel()).mark_edit()
     }
 
@@ -601,6 +619,6 @@ impl Base {
         let descriptors = self.descriptors.inherited();
         mem::forget(mem::replace(&mut self.descriptors, descriptors));
         (self.in_kernel, self.settlers) = (KernelCalls::default(), 0);
-        (self.holding, self.has_marked_edit, self.alarm) = (Holding::Idle, false, None);
+        (self.holding, self.edits, self.alarm) = (Holding::Idle, Edits::Unmarked, None);
     }
 }

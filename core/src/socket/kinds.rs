@@ -201,6 +201,12 @@ impl Socket {
     }
 
     /// Called just before a fork, with everything locked.
+    pub fn prepare_to_fork(&mut self) {
+        self.base().note_fork();
+        self.prepare_to_share();
+    }
+
+    /// Called before another process gets a copy.
     pub fn prepare_to_share(&mut self) {
         if self.base().prepare_to_share() {
             self.renew_locks();

@@ -32,4 +32,4 @@ pub use kinds::{
 pub use link::{AnyLink, Link};
 pub use readiness::Rings;
 pub use supervisor::Supervisor;
-pub use transfer::{AtOnce, Attempt, Blocked, InKernel, Transfer};
+pub use transfer::{AtOnce, Attempt, Blocked, InKernel, Transfer, unserved_flag};

@@ -51,7 +51,7 @@ pub enum Attempt {
 
 /// Names the first of a stream's `flags` that no ring serves.
 #[cold]
-pub(super) fn unserved_flag(flags: c_int) -> &'static str {
+pub fn unserved_flag(flags: c_int) -> Option<&'static str> {
     let names = [
         (libc::MSG_OOB, "MSG_OOB"),
         (libc::MSG_ERRQUEUE, "MSG_ERRQUEUE"),
@@ -59,7 +59,7 @@ pub(super) fn unserved_flag(flags: c_int) -> &'static str {
         (libc::MSG_ZEROCOPY, "MSG_ZEROCOPY"),
         (libc::MSG_TRUNC, "MSG_TRUNC"),
     ];
-    (names.into_iter().find(|(flag, _)| flags & flag != 0)).map_or("a rare flag", |(_, name)| name)
+    (names.into_iter().find(|(flag, _)| flags & flag != 0)).map(|(_, name)| name)
 }
 
 /// How far a call gets on the fast path.

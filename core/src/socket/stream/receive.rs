@@ -116,7 +116,7 @@ impl<'a> Receiving<'a> {
         if self.has(!SERVED_FLAGS) {
             return match self.has(SIDE_CHANNELS) && !stream.is_on_nic() {
                 true => Attempt::Delegate,
-                false => stream.cannot_serve(unserved_flag(self.flags)),
+                false => stream.cannot_serve(unserved_flag(self.flags).unwrap_or("a rare flag")),
             };
         }
         self.start_over_if_peeking();

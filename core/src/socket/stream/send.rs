@@ -167,7 +167,7 @@ impl<S: Source> Transfer for Sending<S> {
         };
         stream.begin_call();
         if self.flags & !SERVED_FLAGS != 0 {
-            return stream.cannot_serve(unserved_flag(self.flags));
+            return stream.cannot_serve(unserved_flag(self.flags).unwrap_or("a rare flag"));
         }
         loop {
             let has_moved = self.progress() > 0;
