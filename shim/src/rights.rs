@@ -8,10 +8,10 @@ use std::ffi::c_int;
 use libc::msghdr;
 use sockaccel_core::call::passing;
 use sockaccel_core::fd::table;
-use sockaccel_core::sys::message;
+use sockaccel_core::sys::hook_guard::HookGuard;
+use sockaccel_core::sys::{message, side_stack};
 
 use crate::abi::note;
-use crate::descriptors;
 
 unsafe fn attached(message: &msghdr) -> impl Iterator<Item = c_int> {
     // SAFETY: the program passes this much control data.
@@ -31,8 +31,10 @@ pub unsafe fn sending(channel: c_int, message: &msghdr) {
     let goes_to_peer = message.msg_name.is_null() || message.msg_namelen == 0;
     // SAFETY: as above.
     for fd in unsafe { ours(message) } {
-        if !goes_to_peer || note(|guard| passing::sending(guard, channel, fd)) != Some(true) {
-            descriptors::pass_to_program(fd, "SCM_RIGHTS", || ());
+        if let Some(guard) = &HookGuard::enter_anywhere() {
+            side_stack::run(guard, || {
+                passing::sending(guard, goes_to_peer.then_some(channel), fd)
+            });
         }
     }
 }

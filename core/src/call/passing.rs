@@ -12,7 +12,7 @@ use crate::socket::stream::Origin;
 use crate::socket::travel::{self, Arrival, INHERITED_LIMIT};
 use crate::socket::{self, SOCKET_AT, Socket};
 use crate::stats::Reason;
-use crate::sys::hook_guard::HookGuard;
+use crate::sys::hook_guard::{HookGuard, is_vfork_child};
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::per_process::PerProcess;
 use crate::sys::{lock, sock_diag};
@@ -32,10 +32,10 @@ fn peer_of(channel: RawFd) -> Option<u32> {
     Some(peers[place][1])
 }
 
-/// Called before `fd` is sent to the peer of `channel`. After a `false` it has to be handed over.
-pub fn sending(_: &HookGuard, channel: RawFd, fd: RawFd) -> bool {
+/// Called before `fd` is sent to the peer of `channel`, or to an address if there is none.
+pub fn sending(guard: &HookGuard, channel: Option<RawFd>, fd: RawFd) {
     let pass = || {
-        let peer = (!table::is_udp(fd)).then(|| peer_of(channel))??;
+        let peer = peer_of(channel.filter(|_| !table::is_udp(fd) && !is_vfork_child())?)?;
         let mut socket = socket::in_use(fd)?;
         travel::pass(&mut socket, peer).then_some(())?;
         socket::settle(
@@ -43,7 +43,9 @@ pub fn sending(_: &HookGuard, channel: RawFd, fd: RawFd) -> bool {
             Release::for_now(Reason::HandedOver, Unread::HandOver),
         )
     };
-    pass().is_some()
+    if pass().is_none() {
+        descriptors::hand_over(guard, fd, Reason::HandedOver, "SCM_RIGHTS");
+    }
 }
 
 /// Called when that send has failed.

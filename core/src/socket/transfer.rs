@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::time::Duration;
 
+use super::base::Base;
 use super::kinds::{SOCKETS, Socket, settle};
 use crate::fd::{Direction, Handle, KernelCall, Locked};
 use crate::handover::{Release, Unread};
@@ -47,6 +48,14 @@ pub enum Attempt {
     Delegate,
     /// The same, once the flow has been given back.
     Unserved,
+}
+
+impl Attempt {
+    #[cold]
+    pub(super) fn unserved(base: &mut Base, cause: &'static str) -> Self {
+        base.status.blame(Reason::UnservedCall, cause);
+        Self::Unserved
+    }
 }
 
 /// Names the first of a stream's `flags` that no ring serves.

@@ -116,7 +116,10 @@ impl<'a> Receiving<'a> {
         if self.has(!SERVED_FLAGS) {
             return match self.has(SIDE_CHANNELS) && !stream.is_on_nic() {
                 true => Attempt::Delegate,
-                false => stream.cannot_serve(unserved_flag(self.flags).unwrap_or("a rare flag")),
+                false => Attempt::unserved(
+                    &mut stream.base,
+                    unserved_flag(self.flags).unwrap_or("a rare flag"),
+                ),
             };
         }
         self.start_over_if_peeking();
@@ -140,7 +143,7 @@ impl<'a> Receiving<'a> {
                 }
                 // poll cannot wait for more than the bytes that the kernel socket has already.
                 Inflow::Switching if peeks_at_all && may_delegate && has_kernel_bytes() => {
-                    return stream.cannot_serve("MSG_PEEK with MSG_WAITALL");
+                    return Attempt::unserved(&mut stream.base, "MSG_PEEK with MSG_WAITALL");
                 }
                 _ => self.read_kernel(stream),
             };

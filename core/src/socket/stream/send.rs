@@ -108,7 +108,7 @@ impl<S: Source> Sending<S> {
         match sent {
             // The kernel knows what is wrong with the source, and how to say so.
             Sent::SourceFailed if self.progress() == 0 => {
-                Some(stream.cannot_serve("a bad buffer or file"))
+                Some(Attempt::unserved(&mut stream.base, "a bad buffer or file"))
             }
             Sent::All | Sent::SourceFailed => Some(Attempt::Finished(Ok(self.progress()))),
             Sent::SourceSlow => Some(Attempt::Fetch),
@@ -167,7 +167,10 @@ impl<S: Source> Transfer for Sending<S> {
         };
         stream.begin_call();
         if self.flags & !SERVED_FLAGS != 0 {
-            return stream.cannot_serve(unserved_flag(self.flags).unwrap_or("a rare flag"));
+            return Attempt::unserved(
+                &mut stream.base,
+                unserved_flag(self.flags).unwrap_or("a rare flag"),
+            );
         }
         loop {
             let has_moved = self.progress() > 0;

@@ -7,8 +7,6 @@ use crate::handover::{Attention, Event, Inflow, Outflow};
 use crate::proto::tcp::Engine;
 use crate::service;
 use crate::socket::buffers;
-use crate::socket::transfer::Attempt;
-use crate::stats::Reason;
 use crate::sys::Result;
 use crate::sys::clock::Moment;
 use crate::sys::tcp_info::Progress;
@@ -70,12 +68,6 @@ impl Stream {
             _ => return false,
         };
         buffers::smallest_chosen(self.base.kernel()).is_some_and(|size| size < capacity)
-    }
-
-    #[cold]
-    pub(super) fn cannot_serve(&mut self, cause: &'static str) -> Attempt {
-        self.base.status.blame(Reason::UnservedCall, cause);
-        Attempt::Unserved
     }
 
     /// What TCP_INFO lacks.
