@@ -153,8 +153,75 @@ EOF
     systemctl stop "$unit"
 }
 
+# start_container NAME ADDRESS UID COMMAND...: as an engine would, on the bridge, with a read-only root,
+# no capability and only the guardian's directory in /run.
+start_container() {
+    ip netns add "$1"
+    ip link add "$1" master bridge0 up type veth peer name eth0 netns "$1"
+    printf 'address add %s/24 dev eth0\nlink set eth0 up\n' "$2" | ip -n "$1" -batch -
+    add_to "/etc/systemd/system/container-$1.service" <<EOF
+[Service]
+Type=exec
+NetworkNamespacePath=/run/netns/$1
+ProtectSystem=strict
+TemporaryFileSystem=/run /dev/shm:mode=1777
+BindReadOnlyPaths=/run/sockaccel
+KillSignal=SIGKILL
+ExecStart=unshare --pid --kill-child --mount-proc setpriv --reuid=$3 --regid=$3 --clear-groups \\
+    --bounding-set=-all --no-new-privs env LD_PRELOAD=/usr/lib/libsockaccel.so ${*:4}
+EOF
+    systemctl start "container-$1"
+    await first_process "$1" >/dev/null
+}
+
+first_process() { pgrep --parent "$(systemctl show --value --property MainPID "container-$1")"; }
+
+in_client() {
+    nsenter --target "$(first_process client)" --net --mount --pid "${as_nobody[@]}" --bounding-set=-all \
+        env LD_PRELOAD=/usr/lib/libsockaccel.so "$@"
+}
+
+guardian_is() {
+    in_client accel doctor --json lo | jq -e --arg verdict "$1" \
+        'any(.sections[].checks[]; .name == "guardian" and .verdict == $verdict)' >/dev/null
+}
+
+expect_containers_to_pair() {
+    await guardian_is yes
+    watched=$(first_process client) expect_off_kernel "$1" 10000 count_in_redis 10.7.0.1 in_client
+}
+
+try_containers() {
+    local capabilities
+    systemctl start sockaccel-guardian
+    ip link add bridge0 up type bridge
+    start_container server 10.7.0.1 1000 redis-server --protected-mode no
+    start_container client 10.7.0.2 65534 sleep 300
+    await in_client redis-cli -h 10.7.0.1 ping &>/dev/null
+    expect_containers_to_pair "Two containers"
+    systemctl stop sockaccel-guardian
+    await guardian_is no
+    systemctl start sockaccel-guardian
+    expect_containers_to_pair "The same, after a restart of the guardian"
+    systemctl stop sockaccel-guardian
+
+    capabilities=$(recipe guardian.yaml | sed -n 's/.*add: \[\(.*\)\].*/,\L\1/p' | sed 's/, */,+/g')
+    add_to /etc/systemd/system/container-guardian.service <<EOF
+[Service]
+ProtectSystem=strict
+ReadWritePaths=/run/sockaccel
+KillSignal=SIGKILL
+ExecStart=unshare --pid --kill-child --mount-proc setpriv --bounding-set=-all$capabilities \\
+    accel guardian --listen /run/sockaccel
+EOF
+    systemctl start container-guardian
+    expect_containers_to_pair "The same, under a guardian that is confined as in the DaemonSet"
+    systemctl stop container-{server,client,guardian}
+}
+
 try_redis
 try_redis_on_xdp
 try_nginx
 try_postgresql
+try_containers
 touch /trial/passed

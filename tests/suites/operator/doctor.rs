@@ -465,3 +465,23 @@ fn a_server_that_has_dropped_the_library_is_told_from_the_rest() {
     }
     assert!(patient.diagnose("", "cat").find("servers").is_none());
 }
+
+#[test]
+fn it_says_whether_a_container_can_reach_the_guardian() {
+    if !is_root("the guardian's service loads eBPF programs") {
+        return;
+    }
+    let patient = Patient::new();
+    let container = format!("unshare --net {}", patient.as_user("-all"));
+    let diagnose = || patient.diagnose(&container, "lo");
+    diagnose().expect("guardian", "off", "there is no");
+    patient.run("mkdir -m 755 guardian");
+    diagnose().expect("guardian", "no", "No such file");
+    let service =
+        Process::start(&mut patient.shell("exec ./accel guardian --listen $PWD/guardian"));
+    service.await_state("be reached", || {
+        (diagnose().find("guardian")?["verdict"] == "yes").then_some(())
+    });
+    patient.run("chmod 700 guardian");
+    diagnose().expect("guardian", "no", "Permission denied");
+}

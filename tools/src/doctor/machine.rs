@@ -1,11 +1,13 @@
 //! What does not depend on an interface.
 
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use rustix::fs::Access;
 use rustix::process::geteuid;
 use rustix::thread::CapabilitySet;
 use sockaccel_core::config::Settings;
+use sockaccel_core::guardian::introduction;
 use sockaccel_core::probe;
 use sockaccel_core::proto::Protocol;
 use sockaccel_core::stats::{Reason, directory};
@@ -23,6 +25,11 @@ pub fn examine(settings: &Settings, sandbox: &Sandbox) -> Section {
     let mut checks = vec![library(settings), stats(settings)];
     checks.extend(sandbox.checks(settings));
     checks.push(local(settings, sandbox));
+    let directory = settings
+        .guardian_dir
+        .as_deref()
+        .filter(|_| sandbox.leaves(Allowance::Local));
+    checks.extend(directory.map(guardian));
     Section {
         kind: "machine",
         name: None,
@@ -98,6 +105,51 @@ fn local(settings: &Settings, sandbox: &Sandbox) -> Check {
         Ok(Err(reason)) => (topic.is(Partly, format!("TCP {REACH}, but no UDP"))).because(reason),
         Ok(Ok(())) => topic.is(Yes, format!("TCP and UDP {REACH}")),
     }
+}
+
+/// It connects, as a program would, and hangs up.
+fn guardian(directory: &Path) -> Check {
+    const SERVICE: &str = "Run `systemctl enable --now sockaccel-guardian` or \
+        `accel guardian --listen /run/sockaccel` on the host";
+    let (topic, socket) = (
+        Topic("guardian", Role::Detail),
+        introduction::path(directory),
+    );
+    let (verdict, problem, fix) = match introduction::connect(directory) {
+        Ok(_) => {
+            let finding = format!(
+                "{} can be reached, so TCP pairs with other containers too",
+                socket.display()
+            );
+            return topic.is(Yes, finding);
+        }
+        Err(Errno::NOENT) => (
+            Off,
+            format!("there is no {}", directory.display()),
+            format!("{SERVICE}, and mount that directory in each container."),
+        ),
+        Err(Errno::CONNREFUSED) => (
+            No,
+            match rustix::fs::access(&socket, Access::WRITE_OK) {
+                Ok(()) => format!("no trusted service introduces at {}", socket.display()),
+                Err(error) => format!("{} cannot be used: {error}", socket.display()),
+            },
+            format!(
+                "{SERVICE}: as root, of this version, and with CAP_NET_ADMIN, CAP_BPF, CAP_PERFMON and \
+                 CAP_SYS_ADMIN. If its directory has been made anew, restart the container."
+            ),
+        ),
+        Err(error) => (
+            No,
+            format!("{} cannot be reached: {error}", socket.display()),
+            "Check that the service runs, and that the sandbox allows `AF_UNIX`.".into(),
+        ),
+    };
+    let finding = format!("{problem}, so TCP with other containers stays on the kernel");
+    topic
+        .is(verdict, finding)
+        .because(Reason::PeerNotLocal)
+        .fix(fix)
 }
 
 fn repair() -> Check {
