@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use libc::pid_t;
 use sockaccel_core::call::{credentials, fork, passing, process};
 use sockaccel_core::socket::children;
-use sockaccel_core::sys::hook_guard::{HookGuard, errno, set_errno};
+use sockaccel_core::sys::hook_guard::{HookGuard, errno, is_vfork_child, set_errno};
 use sockaccel_core::sys::{fault_guard, proc, side_stack};
 
 use crate::abi::note;
@@ -55,6 +55,7 @@ pub extern "C" fn exiting() {
 }
 
 pub fn exit(real: impl Fn()) {
+    leave_vfork();
     exiting();
     real();
 }
@@ -105,18 +106,23 @@ pub fn clone_unseen(flags: c_int, real: impl Fn() -> pid_t) -> pid_t {
 }
 
 pub fn before_vfork() {
-    note(|guard| {
-        process::spawning_unseen(guard);
-        guard.expect_vfork();
-    });
+    note(process::vforking);
+}
+
+fn leave_vfork() {
+    if let Some(guard) = &is_vfork_child().then(HookGuard::enter_anywhere).flatten() {
+        side_stack::run(guard, || children::name_vfork_child(guard));
+    }
 }
 
 pub fn exec<R>(real: impl Fn() -> R) -> R {
+    leave_vfork();
     note(process::replacing_program);
     fault_guard::aside(real)
 }
 
 pub fn before_exec() {
+    leave_vfork();
     note(process::replacing_program);
     fault_guard::step_aside();
 }

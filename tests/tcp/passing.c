@@ -225,6 +225,25 @@ SCENARIO(inherited_from_a_vfork_is_borrowed, LOCAL | NICS) {
     check_inherited(inheritable(open_flow(), O_CLOEXEC), VFORK);
 }
 
+/* As under a JVM before 13, whose sockets are all inheritable. */
+SCENARIO(borrowed_again_when_a_vforks_child_has_ended, LOCAL | NICS) {
+    struct flow flow = inheritable(borrowed_flow(), 0);
+    int gate[2];
+    MUST(pipe2(gate, O_CLOEXEC));
+    pid_t child = vfork();
+    if (child == 0) {
+        dup2(gate[0], STDIN_FILENO);
+        _exit(execle("/bin/sh", "sh", "-c", "cat >&9", NULL, without_shim));
+    }
+    expect_on_kernel(play_ping_pong, flow);
+    send_text(flow.fd, (intptr_t) "parent ");
+    send_text(gate[1], (intptr_t) "child");
+    MUST(close(gate[1]));
+    await_child(child);
+    peer_receives(flow, 12);
+    warm_up(flow);
+}
+
 SCENARIO(inherited_and_used_again_by_the_parent, LOCAL | NICS) {
     struct flow flow = inheritable(open_flow(), 0);
     int worker = start_worker(FORK);

@@ -1,5 +1,6 @@
 //! What start-up, a panic, exec and exit do to sockets.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::handover::{Holding, Release, Unread};
@@ -54,29 +55,30 @@ fn survives_exec(socket: &mut Socket) -> bool {
         && (base.descriptors.iter()).any(|&fd| KernelSocket(fd).survives_exec())
 }
 
-/// Most programs never look at the sockets that they inherit by oversight, and soon end.
-fn lend_inheritable(loan: Loan) {
+/// Most programs never look at the sockets that they inherit by oversight, and soon end. Says
+/// whether there were any.
+fn lend_inheritable(loan: Loan, call: &'static str) -> bool {
+    let has_lent = Cell::new(false);
     give_back_each(survives_exec, |socket| {
-        travel::lend(socket, loan);
+        has_lent.set(true);
+        travel::lend(socket, loan, call);
         Release::for_now(Reason::HandedOver, Unread::HandOver)
     });
+    has_lent.get()
 }
 
 /// Called before a child is made that we will know nothing of.
 pub fn spawning_unseen(_: &HookGuard) {
     give_back_each(survives_exec, |socket| {
         socket.prepare_to_pass_on();
-        socket
-            .base()
-            .status
-            .blame(Reason::HandedOver, "vfork or clone");
+        socket.base().status.blame(Reason::HandedOver, "clone");
         Release::for_good(Reason::HandedOver, Unread::HandOver)
     });
 }
 
 /// Called before this process runs another program. If that fails, it carries on.
 pub fn replacing_program(guard: &HookGuard) {
-    lend_inheritable(Loan::Exec);
+    lend_inheritable(Loan::Exec, "exec");
     vanishing(guard);
     stats::withdraw();
 }
@@ -91,7 +93,17 @@ pub fn vanishing(_: &HookGuard) {
 /// Called before posix_spawn, system or popen. [`children::settled`] has to follow.
 pub fn spawning(_: &HookGuard) {
     children::starting();
-    lend_inheritable(Loan::Spawn);
+    lend_inheritable(Loan::Spawn, "posix_spawn, popen or system");
+}
+
+/// Called before a vfork. A child that never calls [`children::name_vfork_child`] runs for ever.
+pub fn vforking(guard: &HookGuard) {
+    children::starting();
+    match lend_inheritable(Loan::Spawn, "vfork") {
+        true => children::vforking(guard),
+        false => children::settled(guard, None),
+    }
+    guard.expect_vfork();
 }
 
 /// Destructors and other threads may go on using sockets, so nothing is discarded.

@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use rustix::process::Pid;
+use rustix::process::{Pid, getpid};
 
 use crate::sys::fork_family::is_alive;
 use crate::sys::hook_guard::HookGuard;
@@ -16,6 +16,8 @@ struct Children {
     /// Those of system and popen, whose pids we are not told, and those being spawned.
     unnamed: usize,
     named: Vec<Pid>,
+    /// The threads whose vfork has an unnamed child, which shares their memory and can name itself.
+    vforking: Vec<usize>,
 }
 
 pub fn starting() {
@@ -31,6 +33,25 @@ pub fn settled(_: &HookGuard, running_as: Option<i32>) {
         children.named.retain(|&pid| is_alive(pid));
     }
     children.named.extend(running_as.and_then(Pid::from_raw));
+}
+
+/// The child that is starting is that of this thread's vfork.
+pub fn vforking(guard: &HookGuard) {
+    lock(CHILDREN.get()).vforking.push(guard.thread());
+}
+
+/// Called in the child of a vfork, before it execs or exits.
+pub fn name_vfork_child(guard: &HookGuard) {
+    let mut children = lock(CHILDREN.get());
+    if let Some(index) = children
+        .vforking
+        .iter()
+        .position(|&it| it == guard.thread())
+    {
+        children.vforking.swap_remove(index);
+        drop(children);
+        settled(guard, Some(getpid().as_raw_pid()));
+    }
 }
 
 pub(super) fn any_running() -> bool {

@@ -54,15 +54,10 @@ fn vouch_if(is_accounted_for: bool, socket: &Socket, holders: Holders) -> bool {
 }
 
 /// Keeps the flow on the kernel while the program that is about to start runs.
-pub fn lend(socket: &mut Socket, loan: Loan) {
+pub fn lend(socket: &mut Socket, loan: Loan, call: &'static str) {
     socket.prepare_to_share();
     let holders = Holders(socket.base().kernel());
-    let cause = if loan == Loan::Exec {
-        "exec"
-    } else {
-        "posix_spawn, popen or system"
-    };
-    socket.base().status.blame(Reason::HandedOver, cause);
+    socket.base().status.blame(Reason::HandedOver, call);
     if !holders.mark_loan(loan) {
         socket.give_back(Release::for_good(Reason::OutOfResources, Unread::Keep));
     }
