@@ -88,7 +88,7 @@ impl Process {
     fn fail(&self, problem: &str) -> ! {
         let Output { stdout, stderr } = self.output();
         panic!(
-            "{}\n{problem}\n--- stdout\n{stdout}--- stderr\n{stderr}",
+            "{}\n{problem}\n--- stderr\n{stderr}--- stdout\n{stdout}",
             self.command
         )
     }
