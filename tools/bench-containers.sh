@@ -1,11 +1,20 @@
 #!/usr/bin/env bash
 # Measures the guardian's service under many containers, in namespaces that it makes. It needs root.
-# Half of them run Redis, and the others a client with 100 connections.
+# Half of them run Redis, and the others a client that asks it over each of 100 connections in turn.
 # usage: tools/bench-containers.sh [CONTAINERS [ACCEL]]    100, and this checkout's release build
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
 readonly CONNECTIONS=100 IDLE_SECONDS=10
+readonly CLIENT="
+import socket, time
+connections = [socket.create_connection(('10.9.0.1', 6379)) for _ in range($CONNECTIONS)]
+for _ in range(1000):
+    for connection in connections:
+        connection.sendall(b'ping\r\n')
+        assert connection.recv(99) == b'+PONG\r\n'
+    time.sleep(0.3)
+"
 pairs=$((${1-100} / 2))
 accel=$(realpath "${2-$(dirname "$0")/../target/release/accel}")
 
@@ -35,7 +44,7 @@ sum_of() {
 }
 
 paired() {
-    "$accel" stats --json | jq '[.processes[].sockets[] | select(.borrows > 0)] | length'
+    "$accel" stats --json | jq '[.processes[].sockets[] | select(.path == "local")] | length'
 }
 
 for ((pair = 0; pair < pairs; pair++)); do
@@ -46,13 +55,13 @@ sleep 1
 clients=()
 SECONDS=0
 for ((pair = 0; pair < pairs; pair++)); do
-    start "client$pair" "bridge$pair" 10.9.0.2 redis-benchmark -h 10.9.0.1 -c $CONNECTIONS -t get -n 1000000000
+    start "client$pair" "bridge$pair" 10.9.0.2 python3 -c "$CLIENT"
     clients+=($!)
 done
 
 wanted=$((2 * pairs * CONNECTIONS))
-until ends=$(paired) && ((ends >= wanted || SECONDS > 300)); do sleep 1; done
-echo "$ends of $wanted ends have paired, after $SECONDS s"
+until ends=$(paired) && ((ends >= wanted || SECONDS > 120)); do sleep 1; done
+echo "$ends of $wanted ends are on the ring, after $SECONDS s"
 # shellcheck disable=SC2016 # The fields are awk's.
 echo "the guardian's peak: $(sum_of status '/^VmHWM/ { sum += $2 / 1024 }') MiB"
 

@@ -3,6 +3,8 @@
 #include "support.h"
 
 #include <linux/netfilter_ipv4.h>
+#include <sys/stat.h>
+#include <sys/un.h>
 
 enum { PROXY_PORT = 15001, SERVICE_PORT = 80, CLIENT_PORT = 20000 };
 
@@ -22,8 +24,8 @@ static void redirect_services(void) {
     MUST(listen(listener, 16));
 }
 
-static void call_service(int port, intptr_t service) {
-    struct address remote = address_of((const char *)service, SERVICE_PORT);
+static int connect_to_service(int port, const char *service) {
+    struct address remote = address_of(service, SERVICE_PORT);
     struct address local =
         address_of(remote.any.sa_family == AF_INET ? "10.9.0.1" : "fd09::1", port);
     int fd = MUST(socket(remote.any.sa_family, SOCK_STREAM, 0));
@@ -31,7 +33,11 @@ static void call_service(int port, intptr_t service) {
     set_option(fd, SOL_TCP, TCP_NODELAY, 1);
     MUST(bind(fd, &local.any, local.length));
     MUST(connect(fd, &remote.any, remote.length));
-    peer_answer(fd);
+    return fd;
+}
+
+static void call_service(int port, intptr_t service) {
+    peer_answer(connect_to_service(port, (const char *)service));
 }
 
 static struct flow open_redirected(const char *service, int port) {
@@ -54,6 +60,7 @@ SCENARIO(redirected_connection, LOCAL | BARE_PRELOAD) {
         MUST(getsockopt(flow.fd, i == 1 ? SOL_IPV6 : SOL_IP, SO_ORIGINAL_DST, &original,
                         &(socklen_t){sizeof original.v6}));
         note("meant for %s", address_text(&original));
+        SHOW(has_input_within(listener, 0));
         close_socket(flow.fd, 0);
         peer_run(flow, close_socket, 0);
     }
@@ -88,4 +95,48 @@ SCENARIO(redirected_connections_with_a_changed_port, LOCAL | BARE_PRELOAD) {
             peer_run(flows[i], expect_tag, 'A' + i);
     }
     note("each byte has reached its own connection");
+}
+
+/* It connects a socket to itself on the client's own address, and says hello in the name of that.
+ */
+static void pose_as_the_target(int port, intptr_t service_port) {
+    struct address same = address_of("10.9.0.1", port);
+    int fake = MUST(socket(AF_INET, SOCK_STREAM, 0)),
+        line = MUST(socket(AF_UNIX, SOCK_SEQPACKET, 0));
+    set_option(fake, SOL_SOCKET, SO_REUSEADDR, 1);
+    MUST(bind(fake, &same.any, same.length));
+    MUST(connect(fake, &same.any, same.length));
+    struct sockaddr_un name = {.sun_family = AF_UNIX};
+    int length = snprintf(name.sun_path + 1, sizeof name.sun_path - 1,
+                          "sockaccel/2/tcp/10.9.0.1:%d-10.96.0.1:%d", port, (int)service_port);
+    MUST(connect(line, (struct sockaddr *)&name, sizeof name.sun_family + 1 + length));
+    struct stat status;
+    MUST(fstat(fake, &status));
+    MUST(send(line, (uint64_t[]){2, 1, status.st_ino, 4096, 0, 0}, 6 * sizeof(uint64_t), 0));
+    peer_answer(line);
+}
+
+static void tell_if_readable(int line, intptr_t unused UNUSED) {
+    peer_answer(has_input_within(line, 0));
+}
+
+static void expect_no_offer(int line, intptr_t unused UNUSED) {
+    REQUIRE(recv(line, &(char){0}, 1, 0) <= 0);
+}
+
+/* The real server keeps its end on the kernel, so the client waits for anyone. */
+SCENARIO(only_the_target_of_a_redirect_is_believed, LOCAL | BARE_PRELOAD) {
+    redirect_services();
+    struct flow flow = {.fd = connect_to_service(CLIENT_PORT, "10.96.0.1")};
+    flow.peer_fd = accept_from(listener);
+    set_option(flow.peer_fd, SOL_SOCKET, SO_PEEK_OFF, 0);
+    play_both_ends(flow);
+    if (is_under_shim()) {
+        struct flow line = {.peer_fd = peer_run((struct flow){.peer_fd = CLIENT_PORT},
+                                                pose_as_the_target, SERVICE_PORT)};
+        UNTIL((play_both_ends(flow), peer_run(line, tell_if_readable, 0)));
+        peer_run(line, expect_no_offer, 0);
+    }
+    play_both_ends(flow);
+    SHOW(has_input_within(listener, 0));
 }

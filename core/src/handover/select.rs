@@ -13,7 +13,7 @@ const NIC_COST: u32 = 8;
 const SHORTEST_NIC_PAUSE: u32 = 64;
 const LONGEST_NIC_PAUSE: u32 = 1 << 16;
 /// A peer that the guardian has not heard from is most likely on another host.
-const LONG_LOCAL_PAUSES: std::ops::RangeInclusive<u32> = 64..=1 << 14;
+const LONG_LOCAL_PAUSES: std::ops::RangeInclusive<u32> = 8..=1 << 16;
 /// An rdma attempt can cost a queue pair, so it is also put off by time.
 const SHORTEST_RDMA_DELAY: Duration = Duration::from_millis(250);
 const LONGEST_RDMA_DELAY: Duration = Duration::from_secs(64);

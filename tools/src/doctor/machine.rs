@@ -135,7 +135,7 @@ fn guardian(directory: &Path) -> Check {
                 Err(error) => format!("{} cannot be used: {error}", socket.display()),
             },
             format!(
-                "{SERVICE}: as root, of this version, and with CAP_NET_ADMIN, CAP_BPF, CAP_PERFMON and \
+                "{SERVICE}: as root, of this version, and with CAP_NET_ADMIN, CAP_BPF, CAP_SETUID and \
                  CAP_SYS_ADMIN. If its directory has been made anew, restart the container."
             ),
         ),

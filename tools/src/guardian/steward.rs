@@ -7,7 +7,7 @@ use std::sync::mpsc;
 use std::thread;
 
 use rustix::net::Shutdown;
-use rustix::thread::CapabilitySet;
+use rustix::thread::{CapabilitySet, Uid};
 use sockaccel_core::guardian::door;
 use sockaccel_core::host;
 use sockaccel_core::sys::filters::Watcher;
@@ -22,6 +22,8 @@ use super::introducer::Introducer;
 use super::reset_peer;
 use super::session::Session;
 
+/// A real uid that nobody else has.
+const INTRODUCER_UID: u32 = u32::MAX - 2;
 const STACK_BYTES: usize = 256 << 10;
 /// How often iptables-legacy is read.
 const POLL_MILLISECONDS: i32 = 50;
@@ -50,11 +52,14 @@ fn look(watcher: &mut Option<Watcher>, house: &House) {
 
 /// After a failure callers are refused, so that their reason is true.
 fn introduce(house: &House, listener: &OwnedFd) {
-    let served = (super::shed_privileges(CapabilitySet::SYS_ADMIN))
+    // Descriptors in an unread answer count against the sender's user, in every program's limit.
+    let own_user = Uid::from_raw(INTRODUCER_UID);
+    let served = (rustix::thread::set_thread_res_uid(own_user, None, None))
+        .and_then(|()| super::shed_privileges(CapabilitySet::SYS_ADMIN))
         .and_then(|()| Introducer::new(house)?.serve(listener.as_fd()));
     if let Err(error) = served {
         eprintln!(
-            "accel: containers are not introduced, which takes CAP_SYS_ADMIN and CAP_BPF: {error}"
+            "accel: containers are not introduced, which takes CAP_SYS_ADMIN, CAP_BPF and CAP_SETUID: {error}"
         );
         let _ = rustix::net::shutdown(listener, Shutdown::Both);
     }

@@ -11,7 +11,7 @@ use super::introduction::Introduced;
 use super::message::Message;
 use super::partner::{LocalRing, Partner};
 use super::redirection::Redirection;
-use super::{identity, registry};
+use super::{identity, redirect_target, registry};
 use crate::guardian::contact;
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::FlowOwner;
@@ -23,16 +23,22 @@ use crate::shm::queues::Queues;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::mapping::create_sealed;
 use crate::sys::private_fd::PrivateFd;
-use crate::sys::sock_diag::SocketOwner;
+use crate::sys::sock_diag::{self, SocketOwner};
 use crate::sys::{Errno, Result, proc};
 
 /// How we know who has the flow's other socket.
 pub(super) enum OtherEnd {
     /// Its addresses mirror ours.
     Mirror,
+    /// It has connected to another address, and NAT has brought it to us.
     Redirected(Box<Redirection>),
-    /// It is in another network namespace, and the guardian has yet to say.
-    Unknown,
+    /// NAT may have brought us to it, if connection tracking follows the flow. Or it is in another
+    /// network namespace, and the guardian has yet to say.
+    Unknown {
+        is_tracked: bool,
+    },
+    /// It says that NAT has brought us to it.
+    RedirectTarget,
     Introduced(Introduced),
 }
 
@@ -54,7 +60,7 @@ impl Handshake {
     ) -> Result<Self> {
         Ok(Self {
             key,
-            other_end: OtherEnd::Unknown,
+            other_end: OtherEnd::Unknown { is_tracked: false },
             remote: key.remote().ok_or(Errno::NOTCONN)?,
             inode: socket.inode()?,
             capacity: fitting_capacity(key.protocol(), capacity),
@@ -62,7 +68,7 @@ impl Handshake {
         })
     }
 
-    /// Fails with ENOTCONN unless both ends are in this network namespace.
+    /// Fails with ENOTCONN if this network namespace does not show it.
     pub fn find_other_end(&mut self, socket: KernelSocket) -> Result<()> {
         let ends @ [local, remote] = [self.key.local(), self.remote];
         // A socket from another network namespace could have a namesake in this one.
@@ -74,16 +80,19 @@ impl Handshake {
             .then(|| socket.original_destination(local.is_ipv4()))
             .flatten();
         let is_original = |end: SocketAddr| original == Some((end.ip(), end.port()).into());
-        let redirection = match original {
-            Some(original) if !is_original(local) && !is_original(remote) => {
-                Redirection::of_server(ends, original)
+        self.other_end = match original {
+            Some(original) if !is_original(local) && !is_original(remote) => OtherEnd::Redirected(
+                Redirection::find(ends, original)
+                    .ok_or(Errno::NOTCONN)?
+                    .into(),
+            ),
+            _ => {
+                self.other_end = OtherEnd::Unknown {
+                    is_tracked: is_original(remote),
+                };
+                identity::peer_owner(&self.key).map(|_| OtherEnd::Mirror)?
             }
-            _ => match identity::peer_owner(&self.key) {
-                Err(Errno::NOTCONN) if is_original(remote) => Redirection::of_client(ends),
-                mirror => return mirror.map(|_| self.other_end = OtherEnd::Mirror),
-            },
         };
-        self.other_end = OtherEnd::Redirected(redirection.ok_or(Errno::NOTCONN)?.into());
         Ok(())
     }
 
@@ -105,7 +114,7 @@ impl Handshake {
 
     pub fn say_hello(&self, connection: PrivateFd) -> Result<Foreign> {
         if !matches!(self.other_end, OtherEnd::Introduced(_)) {
-            self.check_credentials(&connection)?;
+            self.check_credentials(&connection, None)?;
         }
         let connection = Foreign::connection(connection);
         allow_descriptors(&connection, true);
@@ -125,14 +134,24 @@ impl Handshake {
     }
 
     /// Checks that the other process runs as the user who owns the other end of the flow, and
-    /// returns its pid and that socket.
-    fn check_credentials(&self, connection: &PrivateFd) -> Result<(u32, SocketOwner)> {
+    /// returns its pid and that socket. `hello` is what it has said, if anything.
+    fn check_credentials(
+        &self,
+        connection: &PrivateFd,
+        hello: Option<&Message>,
+    ) -> Result<(u32, SocketOwner)> {
         let (pid, uid) = connection.with_socket(KernelSocket::peer_credentials)?;
-        let peer = match &self.other_end {
-            OtherEnd::Redirected(redirection) => redirection.peer_owner(),
-            _ => identity::peer_owner(&self.key),
+        let peer = match (&self.other_end, hello) {
+            (OtherEnd::Redirected(it), _) => {
+                sock_diag::tcp_socket(it.client).map(|client| client.owner)
+            }
+            (OtherEnd::RedirectTarget, Some(hello)) => Some(redirect_target::server_of(
+                [self.key.local(), self.remote],
+                hello.inode,
+            )?),
+            _ => identity::peer_owner(&self.key).ok(),
         };
-        let peer = peer.map_err(|_| Errno::CONNRESET)?;
+        let peer = peer.ok_or(Errno::CONNRESET)?;
         let owns_peer = peer.inode != 0 && peer.uid == uid && proc::names_one_user(uid);
         owns_peer.then_some((pid, peer)).ok_or(Errno::PERM)
     }
@@ -153,7 +172,8 @@ impl Handshake {
                 Some([it.namespace, it.neutral_namespace]),
             ),
             _ => {
-                let (pid, SocketOwner { uid, inode }) = self.check_credentials(connection)?;
+                let (pid, SocketOwner { uid, inode }) =
+                    self.check_credentials(connection, Some(&message))?;
                 (uid, pid, inode, None)
             }
         };

@@ -1,8 +1,9 @@
 //! How the two ends of a flow find each other and come to share a channel.
 //!
 //! The first end listens on an abstract Unix socket named after the flow, and the second connects.
-//! Between network namespaces the guardian connects them. The second then says hello, the first
-//! offers memory, and the second joins it. No step blocks.
+//! Through a redirect the client is always the first, and between network namespaces the guardian
+//! connects the two. The second then says hello, the first offers memory, and the second joins it. No
+//! step blocks.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -16,7 +17,7 @@ use super::introduction::Caller;
 use super::message::Message;
 use super::turns::{TURN, Turns};
 use crate::handover::{Refusal, Retry};
-use crate::proto::FlowKey;
+use crate::proto::{FlowKey, Protocol};
 use crate::ring::FlowOwner;
 use crate::service;
 use crate::shm::doorbell::{allow_descriptors, unix_socket};
@@ -29,12 +30,24 @@ use crate::sys::{Errno, Result, lock, poll};
 
 /// A pairing ends after its turn only if it has been looked at this often.
 const FEWEST_LOOKS: u32 = 16;
-/// How long an introduction is waited for when another ring could carry the flow.
+/// The same where the addresses do not mirror each other. It takes some 4,000 calls, so that the two
+/// ends' attempts overlap even when they pause for long.
+const FEWEST_LOOKS_FROM_AFAR: u32 = 256;
 const BRIEF_TURN: Duration = Duration::from_millis(20);
 
-static LISTENERS: PerProcess<Turns<Step>> = PerProcess::new();
-/// Flows to other hosts call too, and must not crowd the others out.
-static CALLERS: PerProcess<Turns<Step>> = PerProcess::new();
+static NEARBY: PerProcess<Turns<Step>> = PerProcess::new();
+/// Flows whose other ends may well be on other hosts must not crowd those out.
+static DOUBTFUL: PerProcess<Turns<Step>> = PerProcess::new();
+
+/// How long a connection seeks an other end that its network namespace does not show.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Patience {
+    /// Another ring could carry it.
+    Brief,
+    Usual,
+    /// It has been paired before.
+    Lasting,
+}
 
 #[derive(Default)]
 #[expect(
@@ -43,7 +56,8 @@ static CALLERS: PerProcess<Turns<Step>> = PerProcess::new();
 )]
 enum Step {
     Listening(PrivateFd),
-    AwaitingIntroduction(Caller),
+    /// For the target of a redirect, and for the guardian's answer. The error is why it has no caller.
+    Seeking(Option<PrivateFd>, Result<Caller>),
     AwaitingHello(Foreign),
     AwaitingOffer(Foreign),
     /// The connection shows whether the other end has given up.
@@ -67,8 +81,7 @@ pub struct Pairing {
     step: Arc<Mutex<Step>>,
     started: Moment,
     looks: u32,
-    /// Another ring could carry the flow.
-    is_in_a_hurry: bool,
+    patience: Patience,
 }
 
 fn refusal(error: Errno) -> Refusal {
@@ -91,54 +104,87 @@ fn refusal(error: Errno) -> Refusal {
 }
 
 impl Pairing {
-    /// Starts to pair the flow `key` within this network namespace, with queues of at most `capacity`
-    /// bytes for TCP, and at least that for UDP.
+    /// Starts to pair the flow `key`, with queues of at most `capacity` bytes for TCP, and at least
+    /// that for UDP. Only a connection has the `patience` to seek its other end.
     pub fn start(
-        socket: KernelSocket,
-        key: FlowKey,
-        capacity: usize,
-        owner: Arc<dyn FlowOwner>,
-    ) -> Result<Self, Refusal> {
-        let mut pairing = Self::new(Handshake::new(socket, key, capacity, owner).map_err(refusal)?);
-        pairing.handshake.find_other_end(socket).map_err(refusal)?;
-        let first = pairing.listen_or_connect().map_err(refusal)?;
-        let is_listening = matches!(first, Step::Listening(_));
-        *lock(&pairing.step) = first;
-        match is_listening && !LISTENERS.get().take(&pairing.step) {
-            true => Err(Refusal::new(Reason::Pairing, Retry::Soon)),
-            false => Ok(pairing),
-        }
-    }
-
-    /// The same for a connection whose other end is not here. `has_other_ring` says whether it
-    /// gives way to that, unless the guardian knows the other end at once.
-    pub fn call_guardian(
         socket: KernelSocket,
         (key, capacity): (FlowKey, usize),
         owner: Arc<dyn FlowOwner>,
-        has_other_ring: impl FnOnce() -> bool,
+        patience: impl FnOnce() -> Patience,
     ) -> Result<Self, Refusal> {
-        let mut pairing = Self::new(Handshake::new(socket, key, capacity, owner).map_err(refusal)?);
-        let called = match CALLERS.get().take(&pairing.step) {
-            true => Caller::new(socket, &key),
-            false => Err(Errno::AGAIN),
-        };
-        if matches!(called, Err(Errno::NOENT)) {
-            return Err(refusal(Errno::NOTCONN));
-        }
-        pairing.is_in_a_hurry = has_other_ring();
-        let caller = called.map_err(|error| pairing.refusal(error))?;
-        *lock(&pairing.step) = Step::AwaitingIntroduction(caller);
-        Ok(pairing)
-    }
-
-    fn new(handshake: Handshake) -> Self {
-        Self {
-            handshake,
+        let mut pairing = Self {
+            handshake: Handshake::new(socket, key, capacity, owner).map_err(refusal)?,
             step: Arc::default(),
             started: Moment::now(),
             looks: 0,
-            is_in_a_hurry: false,
+            patience: Patience::Usual,
+        };
+        let first = match pairing.handshake.find_other_end(socket) {
+            Err(Errno::NOTCONN) if key.protocol() == Protocol::Tcp => {
+                pairing.patience = patience();
+                pairing
+                    .seek(socket)
+                    .map_err(|error| pairing.refusal(error))?
+            }
+            found => found.and_then(|()| pairing.meet()).map_err(refusal)?,
+        };
+        *lock(&pairing.step) = first;
+        Ok(pairing)
+    }
+
+    fn meet(&self) -> Result<Step> {
+        let is_redirected = matches!(self.handshake.other_end, OtherEnd::Redirected(_));
+        match (!is_redirected).then(|| self.listen()) {
+            None | Some(Err(Errno::ADDRINUSE)) => {}
+            Some(listener) => {
+                let listening = Step::Listening(listener?);
+                return NEARBY
+                    .get()
+                    .take(&self.step)
+                    .then_some(listening)
+                    .ok_or(Errno::AGAIN);
+            }
+        }
+        let (socket, name) = (unix_socket(SocketType::SEQPACKET)?, self.handshake.name()?);
+        allow_descriptors(&socket, false);
+        match socket.with(|fd| rustix::net::connect(fd, &name)) {
+            Err(Errno::CONNREFUSED) if is_redirected => Err(Errno::TIMEDOUT),
+            connected => {
+                connected.and_then(|()| self.handshake.say_hello(socket).map(Step::AwaitingOffer))
+            }
+        }
+    }
+
+    fn listen(&self) -> Result<PrivateFd> {
+        let (socket, name) = (unix_socket(SocketType::SEQPACKET)?, self.handshake.name()?);
+        socket.with(|fd| rustix::net::bind(fd, &name))?;
+        allow_descriptors(&socket, false);
+        socket
+            .with(|fd| rustix::net::listen(fd, 1))
+            .map(|()| socket)
+    }
+
+    fn seek(&self, socket: KernelSocket) -> Result<Step> {
+        let turns = if self.patience == Patience::Lasting {
+            &NEARBY
+        } else {
+            &DOUBTFUL
+        };
+        turns
+            .get()
+            .take(&self.step)
+            .then_some(())
+            .ok_or(Errno::AGAIN)?;
+        let is_tracked = matches!(
+            self.handshake.other_end,
+            OtherEnd::Unknown { is_tracked: true }
+        );
+        match (
+            is_tracked.then(|| self.listen()),
+            Caller::new(socket, self.key()),
+        ) {
+            (None | Some(Err(_)), Err(error)) => Err(error),
+            (listener, caller) => Ok(Step::Seeking(listener.and_then(Result::ok), caller)),
         }
     }
 
@@ -150,63 +196,57 @@ impl Pairing {
         self.looks
     }
 
-    fn awaits_guardian(&self) -> bool {
-        matches!(self.handshake.other_end, OtherEnd::Unknown)
-    }
-
     fn refusal(&self, error: Errno) -> Refusal {
-        let (reason, retry) = match error {
-            _ if !self.awaits_guardian() => return refusal(error),
-            Errno::CONNREFUSED => (Reason::PeerNotLocal, Retry::MuchLater),
-            Errno::TIMEDOUT => (Reason::NotIntroduced, Retry::MuchLater),
-            Errno::AGAIN | Errno::PIPE | Errno::CONNRESET | Errno::ADDRINUSE => {
-                (Reason::NotIntroduced, Retry::Later)
+        let reason = match error {
+            _ if !matches!(self.handshake.other_end, OtherEnd::Unknown { .. }) => {
+                return refusal(error);
             }
-            _ => (Reason::OutOfResources, Retry::Later),
+            Errno::NOENT | Errno::CONNREFUSED => Reason::PeerNotLocal,
+            Errno::TIMEDOUT | Errno::AGAIN | Errno::PIPE | Errno::CONNRESET | Errno::ADDRINUSE => {
+                Reason::NotIntroduced
+            }
+            _ => Reason::OutOfResources,
         };
-        Refusal::new(
-            reason,
-            if self.is_in_a_hurry {
-                Retry::NextRing
-            } else {
-                retry
-            },
-        )
+        let retry = match (self.patience, error) {
+            (Patience::Lasting, _) => Retry::Later,
+            // With no directory, no service will ever be in it.
+            (Patience::Brief, _) | (_, Errno::NOENT) => Retry::NextRing,
+            (Patience::Usual, _) => Retry::MuchLater,
+        };
+        Refusal::new(reason, retry)
     }
 
-    fn is_overdue(&self) -> bool {
-        let turn = if self.is_in_a_hurry && self.awaits_guardian() {
-            BRIEF_TURN
-        } else {
-            TURN
+    /// Why it has to end, if it has waited for long enough.
+    fn expiry(&self) -> Option<Errno> {
+        let absence = match &*lock(&self.step) {
+            Step::Seeking(_, caller) => caller.as_ref().err().copied(),
+            _ => None,
         };
-        self.looks > FEWEST_LOOKS && self.started.elapsed() > turn
+        let (turn, looks) = match (&self.handshake.other_end, self.patience) {
+            (OtherEnd::Mirror, _) => (TURN, FEWEST_LOOKS),
+            (OtherEnd::Unknown { .. }, Patience::Brief) => (BRIEF_TURN, FEWEST_LOOKS),
+            (OtherEnd::Unknown { .. }, Patience::Usual) if absence.is_some() => {
+                (TURN, FEWEST_LOOKS)
+            }
+            _ => (TURN, FEWEST_LOOKS_FROM_AFAR),
+        };
+        (self.looks > looks && self.started.elapsed() > turn)
+            .then(|| absence.unwrap_or(Errno::TIMEDOUT))
     }
 
     /// Goes as far as it can without waiting.
     pub fn advance(&mut self) -> Result<Progress, Refusal> {
         self.looks += 1;
-        match self.take_steps() {
-            Ok(Progress::Waiting(_)) if self.is_overdue() => Err(self.refusal(Errno::TIMEDOUT)),
-            Err(Errno::AGAIN) if self.is_overdue() => Err(self.refusal(Errno::TIMEDOUT)),
-            Err(Errno::AGAIN) => Ok(Progress::Waiting(Reason::Pairing)),
-            progress => progress.map_err(|error| self.refusal(error)),
-        }
-    }
-
-    fn listen_or_connect(&self) -> Result<Step> {
-        let (socket, name) = (unix_socket(SocketType::SEQPACKET)?, self.handshake.name()?);
-        allow_descriptors(&socket, false);
-        match socket.with(|fd| rustix::net::bind(fd, &name)) {
-            Ok(()) => {
-                socket.with(|fd| rustix::net::listen(fd, 1))?;
-                Ok(Step::Listening(socket))
-            }
-            Err(Errno::ADDRINUSE) => {
-                socket.with(|fd| rustix::net::connect(fd, &name))?;
-                self.handshake.say_hello(socket).map(Step::AwaitingOffer)
-            }
-            Err(error) => Err(error),
+        let progress = match self.take_steps() {
+            Err(Errno::AGAIN) => Progress::Waiting(Reason::Pairing),
+            progress => progress.map_err(|error| self.refusal(error))?,
+        };
+        match matches!(progress, Progress::Waiting(_))
+            .then(|| self.expiry())
+            .flatten()
+        {
+            Some(error) => Err(self.refusal(error)),
+            None => Ok(progress),
         }
     }
 
@@ -224,12 +264,26 @@ impl Pairing {
                     Err(Errno::AGAIN) => return Ok(Progress::Waiting(Reason::PeerNotAccelerated)),
                     accepted => Step::AwaitingHello(Foreign::connection(accepted?)),
                 },
-                Step::AwaitingIntroduction(caller) if !caller.has_answer() => {
-                    return Ok(Progress::Waiting(Reason::NotIntroduced));
+                Step::Seeking(_, Ok(caller)) if caller.has_answer() => {
+                    match std::mem::take(&mut *step) {
+                        Step::Seeking(_, Ok(caller)) => {
+                            self.looks = 0;
+                            greet(handshake, caller)?
+                        }
+                        _ => Step::Over,
+                    }
                 }
-                Step::AwaitingIntroduction(_) => match std::mem::take(&mut *step) {
-                    Step::AwaitingIntroduction(caller) => greet(handshake, caller)?,
-                    _ => Step::Over,
+                Step::Seeking(listener, caller) => match listener.as_ref().map(accept) {
+                    None | Some(Err(Errno::AGAIN)) if caller.is_ok() => {
+                        return Ok(Progress::Waiting(Reason::NotIntroduced));
+                    }
+                    None | Some(Err(Errno::AGAIN)) => {
+                        return Ok(Progress::Waiting(Reason::PeerNotLocal));
+                    }
+                    Some(accepted) => {
+                        (handshake.other_end, self.looks) = (OtherEnd::RedirectTarget, 0);
+                        Step::AwaitingHello(Foreign::connection(accepted?))
+                    }
                 },
                 Step::AwaitingHello(connection) => {
                     match (handshake.offer(connection)?, std::mem::take(&mut *step)) {

@@ -1,28 +1,25 @@
-//! A connection that NAT has turned to another port of its own network namespace, as a sidecar's is.
+//! How a server finds its client, when NAT has turned that from another destination to a port of
+//! their common network namespace, as for a sidecar.
 //!
-//! Addresses only suggest which two sockets are its ends. NAT may have changed the client's port to
-//! one that another connection has since been given. So the ends are told by their counts of bytes.
+//! Addresses only suggest which socket it is. NAT may have changed the client's port to one that
+//! another connection has since been given. So the client is told by its counts of bytes.
 
 use std::net::SocketAddr;
 
-use crate::sys::sock_diag::{self, SocketOwner, TcpSocket};
+use crate::sys::sock_diag::{self, TcpSocket};
 use crate::sys::{Errno, Result};
-
-const LOCAL: usize = 0;
-const REMOTE: usize = 1;
 
 pub(super) struct Redirection {
     /// As each socket has them.
     pub client: [SocketAddr; 2],
     server: [SocketAddr; 2],
-    is_client: bool,
     proof: Proof,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 enum Proof {
     NotBegun,
-    /// The server's socket at the first look, and the others that could still be its client.
+    /// The server's socket when it last had rivals, and those others that could still be its client.
     Begun(TcpSocket, Vec<[SocketAddr; 2]>),
     Done,
 }
@@ -37,40 +34,13 @@ fn could_be_client(socket: &TcpSocket, [before, after]: [&TcpSocket; 2]) -> bool
 
 impl Redirection {
     /// For the socket that has accepted a connection which was meant for `original`.
-    pub fn of_server(server: [SocketAddr; 2], original: SocketAddr) -> Option<Self> {
-        let client = [server[REMOTE], original];
-        sock_diag::tcp_socket(client).map(|_| Self::new(client, server, false))
-    }
-
-    pub fn of_client(client: [SocketAddr; 2]) -> Option<Self> {
-        let is_it = |before: &TcpSocket| {
-            let (own, after) = (
-                sock_diag::tcp_socket(client),
-                sock_diag::tcp_socket(before.ends),
-            );
-            own.zip(after)
-                .is_some_and(|(own, after)| could_be_client(&own, [before, &after]))
-        };
-        let servers = sock_diag::tcp_sockets_with(REMOTE, client[LOCAL]).ok()?;
-        (servers.into_iter().find(is_it)).map(|server| Self::new(client, server.ends, true))
-    }
-
-    fn new(client: [SocketAddr; 2], server: [SocketAddr; 2], is_client: bool) -> Self {
-        Self {
+    pub fn find(server @ [_, peer]: [SocketAddr; 2], original: SocketAddr) -> Option<Self> {
+        let (client, proof) = ([peer, original], Proof::NotBegun);
+        sock_diag::tcp_socket(client).map(|_| Self {
             client,
             server,
-            is_client,
-            proof: Proof::NotBegun,
-        }
-    }
-
-    pub fn peer_owner(&self) -> Result<SocketOwner> {
-        let ends = if self.is_client {
-            self.server
-        } else {
-            self.client
-        };
-        Ok(sock_diag::tcp_socket(ends).ok_or(Errno::NOTCONN)?.owner)
+            proof,
+        })
     }
 
     /// Fails with EAGAIN while the two sockets have yet to show that they are one connection.
@@ -78,11 +48,9 @@ impl Redirection {
         if self.proof == Proof::Done {
             return Ok(());
         }
-        // Each end lists the sockets that, by what it knows itself, include the real client.
-        let end = if self.is_client { LOCAL } else { REMOTE };
         let server = || sock_diag::tcp_socket(self.server).ok_or(Errno::CONNRESET);
         let before = server()?;
-        let sockets = sock_diag::tcp_sockets_with(end, self.client[end])?;
+        let sockets = sock_diag::tcp_sockets_to(self.client[1])?;
         self.proof
             .look(self.client, &sockets, [&before, &server()?])
     }
@@ -101,18 +69,16 @@ impl Proof {
             .filter(|socket| could_be_client(socket, server));
         let (claimed, others): (Vec<_>, Vec<_>) =
             possible.map(|it| it.ends).partition(|&it| it == client);
+        let counts = |socket: &TcpSocket| (socket.received, socket.acknowledged);
         match self {
             _ if claimed.is_empty() => return Err(Errno::PERM),
             Self::NotBegun => *self = Self::Begun(*server[1], others),
-            Self::Begun(first, _) if first.owner != server[1].owner => return Err(Errno::PERM),
-            Self::Begun(first, rivals) => {
+            Self::Begun(since, rivals) if !rivals.is_empty() => {
                 rivals.retain(|rival| others.contains(rival));
-                let counts = |socket: &TcpSocket| (socket.received, socket.acknowledged);
-                if rivals.is_empty() && counts(first) != counts(server[0]) {
-                    *self = Self::Done;
-                }
+                *since = *server[1];
             }
-            Self::Done => {}
+            Self::Begun(since, _) if counts(since) != counts(server[0]) => *self = Self::Done,
+            Self::Begun(..) | Self::Done => {}
         }
         (*self == Self::Done).then_some(()).ok_or(Errno::AGAIN)
     }
@@ -121,6 +87,7 @@ impl Proof {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sys::sock_diag::SocketOwner;
 
     /// A client with this port, or the server for 0, after so many one-byte round trips.
     fn socket(port: u16, trips: u64) -> TcpSocket {
@@ -147,8 +114,9 @@ mod tests {
 
     #[test]
     fn a_twin_has_to_fall_out_of_step() {
-        let verdicts = judge(&[[5, 5, 5], [6, 6, 6], [7, 7, 6]]);
-        assert_eq!(verdicts, [Err(Errno::AGAIN), Err(Errno::AGAIN), Ok(())]);
+        let verdicts = judge(&[[5, 5, 5], [6, 6, 6], [7, 7, 6], [7, 7, 6], [8, 8, 6]]);
+        assert_eq!(verdicts[..4], [Err(Errno::AGAIN); 4]);
+        assert_eq!(verdicts[4], Ok(()));
     }
 
     #[test]

@@ -10,12 +10,19 @@ use crate::sys::Result;
 use crate::sys::clock::Moment;
 use crate::sys::kernel_socket::KernelSocket;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Whereabouts {
+    ThisNamespace,
+    OtherNamespace,
+}
+
 pub(super) struct Admission {
     generation: u64,
     pub passage: Passage,
     /// Where all its rules are, if that is one place.
     namespace: Option<u64>,
-    pub crosses_namespaces: bool,
+    /// Once it has had one on the local ring.
+    pub partner: Option<Whereabouts>,
     /// When the kernel socket of a flow with a partner last heard from its peer, at the latest.
     heard: Moment,
     probe: Option<Probe>,
@@ -39,7 +46,7 @@ impl Admission {
             generation: host::generation(),
             passage: Passage::Assumed,
             namespace: None,
-            crosses_namespaces: false,
+            partner: None,
             heard: Moment::default(),
             probe: None,
         }
@@ -52,7 +59,9 @@ impl Admission {
     /// Fails until the kernel has carried the connection both ways under the present rules. With a
     /// partner the handshake will do, since bytes that a rule stops hold the ring's back.
     pub fn check(&mut self, kernel: KernelSocket, ring: RingKind) -> Result<Rules, Refusal> {
-        self.namespace = kernel.namespace().filter(|_| !self.crosses_namespaces);
+        self.namespace = kernel
+            .namespace()
+            .filter(|_| self.partner != Some(Whereabouts::OtherNamespace));
         let rules = host::rules(self.namespace);
         let is_new = std::mem::replace(&mut self.generation, rules.generation) != rules.generation;
         if rules.sight != Sight::Open

@@ -7,6 +7,7 @@ use crate::config;
 use crate::fd::Direction;
 use crate::handover::{Refusal, Retry, RingKind};
 use crate::proto::{FlowKey, Protocol};
+use crate::ring::local::Patience;
 use crate::ring::{local, nic, rdma};
 use crate::socket::base::Base;
 use crate::socket::options;
@@ -31,7 +32,7 @@ impl Pairing {
         ring: RingKind,
         base: &mut Base,
         meter: &Meter,
-        origin: Origin,
+        (origin, has_had_partner): (Origin, bool),
     ) -> Result<Self, Refusal> {
         let kernel = base.kernel();
         let addresses = kernel.local_address().zip(kernel.peer_address());
@@ -59,15 +60,12 @@ impl Pairing {
             let has_connected = origin == Origin::Connected;
             return rdma::Pairing::start(key, has_connected, capacity, sink).map(Self::Rdma);
         }
-        let started = match local::Pairing::start(kernel, key, capacity, sink.clone()) {
-            Err(refusal) if refusal.reason == Reason::PeerNotLocal => {
-                local::Pairing::call_guardian(kernel, (key, capacity), sink, || {
-                    has_other_ring(base)
-                })
-            }
-            started => started,
+        let patience = || match has_had_partner {
+            true => Patience::Lasting,
+            false if has_other_ring(base) => Patience::Brief,
+            false => Patience::Usual,
         };
-        match started {
+        match local::Pairing::start(kernel, (key, capacity), sink, patience) {
             Err(refusal) if refusal.retry == Retry::NextRing => {
                 let may_be_early = meter.on_kernel[Direction::Receive] == 0;
                 Err(rule_out_local(refusal.reason, base, may_be_early))

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::admission::Admission;
+use super::admission::{Admission, Whereabouts};
 use super::attempt::{Origin, Pairing, check_delivery};
 use super::heir::Heir;
 use super::meter::Meter;
@@ -229,7 +229,12 @@ impl Stream {
                 if admission.is_outdated() || admission.passage.doubt().is_some() {
                     admission.check(base.kernel(), ring)?;
                 }
-                Some(none.insert(Pairing::start(ring, base, meter, self.origin)?))
+                Some(none.insert(Pairing::start(
+                    ring,
+                    base,
+                    meter,
+                    (self.origin, admission.partner.is_some()),
+                )?))
             }
         };
         self.path = match pairing {
@@ -237,7 +242,10 @@ impl Stream {
             Some(Pairing::Local(pairing)) => match pairing.advance()? {
                 Progress::Waiting(reason) => return Ok(Event::Pairing(reason)),
                 Progress::Paired(channel) => {
-                    admission.crosses_namespaces = channel.transport.crosses_namespaces();
+                    admission.partner = Some(match channel.transport.crosses_namespaces() {
+                        true => Whereabouts::OtherNamespace,
+                        false => Whereabouts::ThisNamespace,
+                    });
                     AnyPath::Local(PairedPath::new(channel, base))
                 }
             },

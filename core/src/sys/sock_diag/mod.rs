@@ -13,7 +13,7 @@ use super::plain::Plain;
 use super::tcp_info::{ESTABLISHED, TcpInfo};
 use super::{Errno, Result, address};
 
-pub use tcp::{TcpSocket, tcp_socket, tcp_sockets_with};
+pub use tcp::{TcpSocket, is_half_open, tcp_socket, tcp_sockets_to};
 pub use udp::{UdpSocket, udp_sockets_on};
 pub use unix::unix_peer;
 

@@ -47,18 +47,27 @@ pub fn tcp_socket([local, remote]: [SocketAddr; 2]) -> Option<TcpSocket> {
     describe(&reply, attributes).filter(|socket| socket.is_established)
 }
 
-/// Those whose local (0) or remote (1) `end` is `address`. It walks the kernel's whole table, twice.
-pub fn tcp_sockets_with(end: usize, address: SocketAddr) -> Result<Vec<TcpSocket>> {
+/// Those that are connected to `remote`. It walks the kernel's whole table, twice.
+pub fn tcp_sockets_to(remote: SocketAddr) -> Result<Vec<TcpSocket>> {
     let (mut netlink, mut id) = (Netlink::open(Some(SOCK_DIAG))?, SocketId::default());
-    id.ports[end] = address.port().to_be_bytes();
+    id.ports[1] = remote.port().to_be_bytes();
     let mut sockets = Vec::new();
     for family in [libc::AF_INET, libc::AF_INET6] {
         netlink.dump(
             &request_with_info(family as u8, id),
             |reply: Reply, attributes| {
-                sockets.extend(describe(&reply, attributes).filter(|it| it.ends[end] == address));
+                sockets.extend(describe(&reply, attributes).filter(|it| it.ends[1] == remote));
             },
         )?;
     }
     Ok(sockets)
+}
+
+/// Whether a listener at `local` has answered a SYN from `remote`, and awaits the rest.
+pub fn is_half_open([local, remote]: [SocketAddr; 2]) -> Result<bool> {
+    const SYN_RECEIVED: u8 = 3;
+    let request = request_with_info(family_of(local.ip()), SocketId::of(local, remote));
+    let mut netlink = Netlink::open(Some(SOCK_DIAG))?;
+    let (reply, _) = netlink.get::<Reply>(&request)?;
+    Ok(reply.state == SYN_RECEIVED)
 }
