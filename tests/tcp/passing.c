@@ -2,6 +2,7 @@
  */
 #include "../support/scenario.h"
 
+#include <sched.h>
 #include <spawn.h>
 
 enum { ROUNDS = 32, INHERITED = 9 };
@@ -167,6 +168,21 @@ SCENARIO(passed_to_a_holder_without_the_shim, LOCAL | NICS) {
     order(worker, PASS_BACK, &flow.fd);
     expect_on_kernel(play_ping_pong, flow);
     take_turns(worker, flow);
+}
+
+/* Neither could tell whether a program that the other has lent it to is still running. */
+SCENARIO(passed_to_another_pid_namespace_stays_on_the_kernel, LOCAL) {
+    MUST(unshare(CLONE_NEWPID));
+    int worker = start_worker(FORK);
+    struct flow flow = open_flow();
+    order(worker, TAKE, &flow.fd);
+    MUST(close(flow.fd));
+    long before = 0;
+    for (int batch = 0; batch < 20; batch++) {
+        before = kernel_segments();
+        play_by_worker((struct flow){worker, flow.peer_fd});
+    }
+    SHOW(kernel_segments() - before >= ROUNDS);
 }
 
 SCENARIO(passed_to_its_own_holder_is_a_duplicate, LOOPBACK | NICS) {

@@ -7,10 +7,12 @@
 //! A holder that came by exec or SCM_RIGHTS may take no locks. So a **loan** or a **pass** marks the
 //! socket for it, and stops every borrow until that holder has shown that it does, by removing the mark.
 
+use std::hash::BuildHasher;
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
+use rustc_hash::FxBuildHasher;
 use rustix::process::{Pid, getpid};
 
 use super::children;
@@ -72,8 +74,12 @@ fn own_byte(from: i64) -> Range<i64> {
     start..start + 1
 }
 
+/// Loans name pids, so a receiver in another pid namespace must not find its pass.
 fn passes_to(channel: u32) -> Range<i64> {
-    let start = PASSES.start + i64::from(channel) * PASS_SPAN;
+    static PID_NAMESPACE: PerProcess<OnceLock<Option<u64>>> = PerProcess::new();
+    let inode = || Some(rustix::fs::stat(c"/proc/self/ns/pid").ok()?.st_ino);
+    let span = FxBuildHasher.hash_one((channel, PID_NAMESPACE.get().get_or_init(inode))) as u32;
+    let start = PASSES.start + i64::from(span) * PASS_SPAN;
     start..start + PASS_SPAN
 }
 

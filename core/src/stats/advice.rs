@@ -21,7 +21,7 @@ const ADVICE: &[(Reason, &str)] = &[
     (SharedWithProcess, "Close the socket in the processes that do not use it. It is borrowed again once one process holds it."),
     (HandedOver, "Open sockets with `SOCK_CLOEXEC`, so that other programs do not inherit them. If one is passed on purpose, start both its sender and its receiver with `accel run`."),
     (Stdio, "Use read and write in place of fdopen and dprintf, on a descriptor above 2."),
-    (SocketOption, "Leave the option unset, if the program has a setting for it. `strace -e setsockopt` shows which it sets."),
+    (SocketOption, "Leave the option that the reason names unset, if the program has a setting for it."),
     (UnservedCall, "If the program has a setting for that call, turn it off and measure both: bulk data can be faster as it is."),
     (EpollUse, "Give each process an epoll set of its own, and delete a descriptor from it before closing one that has a duplicate."),
     (IoUring, "Switch the program's sockets to epoll. An io_uring for files does no harm if liburing is linked dynamically. For libuv and Node.js, set `UV_USE_IO_URING=0`."),

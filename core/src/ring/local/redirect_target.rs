@@ -3,6 +3,7 @@
 //! Any user can make a socket that seems connected to the client's address. But only a listener's
 //! owner has sockets on its port, and a SYN of our own shows which listener the destination leads to.
 
+use std::collections::hash_map::Entry;
 use std::net::SocketAddr;
 use std::sync::Mutex;
 use std::time::Duration;
@@ -33,9 +34,9 @@ pub(super) fn server_of(
     let (way, now) = ([destination, server.ends[0]], Moment::now());
     let mut seen = lock(SEEN.get());
     seen.retain(|_, at| now - *at < MEMORY);
-    if !seen.contains_key(&way) {
+    if let Entry::Vacant(place) = seen.entry(way) {
         leads_to(client, server.ends[0]).map_err(|_| Errno::PERM)?;
-        seen.insert(way, now);
+        place.insert(now);
     }
     Ok(server.owner)
 }
