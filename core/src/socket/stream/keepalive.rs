@@ -39,7 +39,8 @@ impl Probe {
     /// Whether it has been answered, once that is known.
     pub fn verdict(&self, kernel: KernelSocket, now: Moment) -> Option<bool> {
         // The peer's own probes arrive too, but only an answer ends the silence.
-        let is_answered = (kernel.tcp_info()).is_ok_and(|info| info.silence() < NEEDED_SILENCE);
+        let longest = (now - self.sent) + NEEDED_SILENCE / 2;
+        let is_answered = (kernel.tcp_info()).is_ok_and(|info| info.silence() < longest);
         (is_answered || now > self.sent + ANSWER_LIMIT).then_some(is_answered)
     }
 
