@@ -21,7 +21,9 @@ def serve(address):
         "One": grpc.unary_unary_rpc_method_handler(lambda request, _: request),
         "Many": grpc.stream_stream_rpc_method_handler(lambda requests, _: requests),
     }
-    server = grpc.server(ThreadPoolExecutor(CONNECTIONS), [grpc.method_handlers_generic_handler("Echo", methods)])
+    server = grpc.server(
+        ThreadPoolExecutor(CONNECTIONS), [grpc.method_handlers_generic_handler("Echo", methods)]
+    )
     server.add_insecure_port(address)
     server.start()
     server.wait_for_termination()
