@@ -37,3 +37,13 @@ SCENARIO(cause_is_the_use_of_epoll, LOCAL | XDP) {
     MUST(close(copy));
     expect_cause(flow, "epoll_use", "close after dup");
 }
+
+SCENARIO(passed_socket_is_listed, LOCAL) {
+    int channel[2];
+    MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, channel));
+    struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
+    pass_descriptor(channel[0], &flow.fd, true);
+    MUST(close(flow.fd));
+    pass_descriptor(channel[1], &flow.fd, false);
+    expect_cause(flow, "handed_over", "SCM_RIGHTS");
+}

@@ -16,7 +16,7 @@ use crate::stats::Reason;
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::KernelSocket;
 
-fn protocol_of(family: c_int, kind: c_int, protocol: c_int) -> Option<Protocol> {
+pub(super) fn protocol_of(family: c_int, kind: c_int, protocol: c_int) -> Option<Protocol> {
     let kind = kind & !(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
     match (kind, protocol) {
         _ if family != libc::AF_INET && family != libc::AF_INET6 => None,

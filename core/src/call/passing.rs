@@ -1,4 +1,4 @@
-//! Connections that SCM_RIGHTS sends and brings, and those that a program starts with.
+//! Sockets that SCM_RIGHTS sends and brings, and those that a program starts with.
 
 use std::ffi::c_int;
 use std::os::fd::RawFd;
@@ -8,6 +8,7 @@ use super::{descriptors, guest, lifecycle};
 use crate::config::{self, Role};
 use crate::fd::{Locked, table};
 use crate::handover::{Release, Unread};
+use crate::proto::Protocol;
 use crate::socket::stream::Origin;
 use crate::socket::travel::{self, Arrival, INHERITED_LIMIT};
 use crate::socket::{self, SOCKET_AT, Socket};
@@ -60,13 +61,13 @@ pub fn not_sent(_: &HookGuard, channel: RawFd, fd: RawFd) {
 /// Called after `fd` has come from `channel`, or from a peek if there is none.
 pub fn received(guard: &HookGuard, channel: Option<RawFd>, fd: RawFd) {
     descriptors::given_out(guard, fd);
-    let Some(inode) = connection_at(guard, fd) else {
+    let Some(found @ (inode, _)) = socket_at(guard, fd) else {
         return;
     };
     let channel = channel.and_then(|channel| KernelSocket(channel).socket_inode());
     let adoption = lock(ADOPTION.get());
     let Some(twin) = find_twin(inode) else {
-        let mut socket = adopt(fd, inode, Arrival::Received(channel));
+        let mut socket = adopt(fd, found, Arrival::Received(channel));
         socket.list();
         drop(adoption);
         if descriptors::is_standard(fd) {
@@ -96,13 +97,13 @@ pub fn adopt_inherited(guard: &HookGuard) {
 #[cold]
 #[inline(never)]
 fn adopt_one(guard: &HookGuard, fd: RawFd) {
-    let Some(inode) = connection_at(guard, fd) else {
+    let Some(found @ (inode, _)) = socket_at(guard, fd) else {
         return;
     };
     if let Some(twin) = find_twin(inode) {
         return descriptors::duplicated(guard, twin, fd);
     }
-    let mut socket = adopt(fd, inode, Arrival::Inherited);
+    let mut socket = adopt(fd, found, Arrival::Inherited);
     if (0..=libc::STDERR_FILENO).any(|it| KernelSocket(it).socket_inode() == Some(inode)) {
         socket
             .base()
@@ -112,19 +113,21 @@ fn adopt_one(guard: &HookGuard, fd: RawFd) {
     }
 }
 
-/// The inode of a TCP connection that may be tracked.
-fn connection_at(guard: &HookGuard, fd: RawFd) -> Option<u32> {
+/// The inode of a TCP connection or a UDP socket that may be tracked. A listener is at its first accept.
+fn socket_at(guard: &HookGuard, fd: RawFd) -> Option<(u32, Protocol)> {
     let kernel = KernelSocket(fd);
-    let has = |name, value: c_int| kernel.option((libc::SOL_SOCKET, name)) == Ok(value);
-    kernel.socket_inode().filter(|_| {
-        guest::may_ask(guard)
-            && has(libc::SO_PROTOCOL, libc::IPPROTO_TCP)
-            && has(libc::SO_TYPE, libc::SOCK_STREAM)
-            && kernel.peer_address().is_some()
-            && table::can_hold(fd)
-            && !config::is_too_early()
-            && guest::arrive(guard)
-    })
+    let inode = kernel.socket_inode().filter(|_| guest::may_ask(guard))?;
+    let option = |name| kernel.option::<c_int>((libc::SOL_SOCKET, name)).ok();
+    let protocol = lifecycle::protocol_of(
+        option(libc::SO_DOMAIN)?,
+        option(libc::SO_TYPE)?,
+        option(libc::SO_PROTOCOL)?,
+    )?;
+    let may_track = (protocol == Protocol::Udp || kernel.peer_address().is_some())
+        && table::can_hold(fd)
+        && !config::is_too_early()
+        && guest::arrive(guard);
+    may_track.then_some((inode, protocol))
 }
 
 /// A descriptor under which this process has that socket already. Its locks are one for all of them.
@@ -138,12 +141,13 @@ fn find_twin(inode: u32) -> Option<RawFd> {
     })
 }
 
-fn adopt(fd: RawFd, inode: u32, arrival: Arrival) -> Locked<Socket> {
-    let mut socket = travel::adopt(fd, arrival);
+fn adopt(fd: RawFd, (inode, protocol): (u32, Protocol), arrival: Arrival) -> Locked<Socket> {
+    let mut socket = travel::adopt(fd, protocol, arrival);
     table::note_inode(fd, inode);
     let role = match &*socket {
         Socket::Stream(stream) if stream.origin == Origin::Connected => Role::TcpClient,
-        _ => Role::TcpServer,
+        Socket::Stream(_) => Role::TcpServer,
+        _ => return socket,
     };
     let local = socket.base().local();
     lifecycle::apply_rules(&mut socket, role, local);

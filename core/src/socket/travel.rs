@@ -8,6 +8,7 @@ use std::os::fd::RawFd;
 use rustix::process::{getpid, getppid};
 
 use super::base::Base;
+use super::datagram::Datagram;
 use super::holders::{Holders, Loan, Title};
 use super::kinds::{SOCKETS, Socket};
 use super::stream::{Origin, Stream};
@@ -127,13 +128,16 @@ pub fn take_pass(socket: &mut Socket, channel: u32) {
     }
 }
 
-/// Tracks a connection, which is listed once it is used.
-pub fn adopt(fd: RawFd, arrival: Arrival) -> Locked<Socket> {
+/// Tracks a socket, which is listed once it is used. Nobody vouches for a UDP socket.
+pub fn adopt(fd: RawFd, protocol: Protocol, arrival: Arrival) -> Locked<Socket> {
     let holders = Holders(KernelSocket(fd));
     let has_connected = holders.has_connected();
     let mut socket = SOCKETS.insert(|handle| {
-        let base = Base::new(handle.erased(), fd, Protocol::Tcp, Reason::NotBusy);
-        let mut stream = Stream::new(base.shared(), Origin::Accepted);
+        let base = Base::new(handle.erased(), fd, protocol, Reason::NotBusy).shared();
+        if protocol == Protocol::Udp {
+            return Socket::Datagram(Datagram::new(base));
+        }
+        let mut stream = Stream::new(base, Origin::Accepted);
         if has_connected == Some(true) {
             stream.on_connected();
         }
@@ -161,6 +165,7 @@ pub fn adopt(fd: RawFd, arrival: Arrival) -> Locked<Socket> {
     base.status.blame(Reason::HandedOver, cause);
     if title.is_none() {
         base.keep_on_kernel(Reason::HandedOver);
+        base.set_path(Err(Reason::HandedOver));
     }
     Socket::enter(&mut socket, fd);
     socket
