@@ -133,6 +133,8 @@ int peer_run(struct flow flow, task *run, intptr_t argument) {
 
 void peer_answer(int value) { mailbox->answer = value; }
 
+bool is_peer_a_process(void) { return process; }
+
 pid_t peer_pid(void) {
     if (!process)
         fail("this scenario needs the peer in another process");

@@ -31,7 +31,8 @@ long run_queue_ms(pid_t process) {
 
 long machine_delay_ms(void) {
     long stolen = number_in("/proc/stat", "cpu %*d %*d %*d %*d %*d %*d %*d %ld");
-    return run_queue_ms(getpid()) + run_queue_ms(peer_pid()) + stolen * 1000 / sysconf(_SC_CLK_TCK);
+    long of_peer = is_peer_a_process() ? run_queue_ms(peer_pid()) : 0;
+    return run_queue_ms(getpid()) + of_peer + stolen * 1000 / sysconf(_SC_CLK_TCK);
 }
 
 void fail_unless_delayed(long delay_before, int slack_ms, const char *problem, long number) {

@@ -215,6 +215,7 @@ void peer_start(struct flow flow, task *run, intptr_t argument);
 int peer_join(void);
 int peer_run(struct flow flow, task *run, intptr_t argument);
 void peer_answer(int value);
+bool is_peer_a_process(void);
 pid_t peer_pid(void);
 /* Waits for the peer's process to end, and notes how it did. */
 void peer_await_end(void);
