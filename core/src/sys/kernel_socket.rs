@@ -209,6 +209,12 @@ impl KernelSocket {
         self.queue_length(libc::SIOCOUTQNSD as libc::Ioctl)
     }
 
+    /// Whether the next byte to read is in the place of an urgent one.
+    pub fn is_at_mark(self) -> bool {
+        const SIOCATMARK: libc::Ioctl = 0x8905;
+        self.queue_length(SIOCATMARK) == Ok(1)
+    }
+
     pub fn memory(self) -> Result<Memory> {
         self.option((libc::SOL_SOCKET, libc::SO_MEMINFO))
     }

@@ -271,6 +271,7 @@ impl<'a> Receiving<'a> {
                 }
             }
             Ok(0) => Read::Ended(Ok(self.progress())),
+            Ok(_) if kernel.is_at_mark() => Read::Ended(Ok(self.progress())),
             Ok(_) => Read::Again,
             // The ring is no use until the bytes before it have arrived.
             Err(Errno::AGAIN) if missing(stream).is_some() => Read::Dry(usize::MAX),
