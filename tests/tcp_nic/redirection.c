@@ -66,6 +66,45 @@ SCENARIO(redirected_connection, LOCAL | BARE_PRELOAD) {
     }
 }
 
+static void count_input(int fd, intptr_t unused UNUSED) {
+    receive_pattern(fd, IN_FLIGHT);
+    read_once(fd, 0);
+}
+
+static void ping_proxy(struct flow flow) {
+    for (char round = 0, byte = 'p'; round < 32; round++)
+        REQUIRE(write(flow.fd, &byte, 1) == 1 && read(flow.fd, &byte, 1) == 1);
+}
+
+/* The rule also catches a connection to the client's own address, which the bytes could take. */
+SCENARIO(killed_proxys_bytes_reach_another_reader, LOCAL | BARE_PRELOAD) {
+    prepare_traffic();
+    on_host("ip route add 10.96.0.0/24 dev lo src 10.9.0.1;"
+            "nft 'table ip mesh { chain out { type nat hook output priority -100;"
+            " ip daddr != 127.0.0.1 meta l4proto tcp redirect to :%d; }; }'",
+            PROXY_PORT);
+    drop_privileges();
+    struct address any = address_of("0.0.0.0", PROXY_PORT);
+    listener = MUST(socket(AF_INET, SOCK_STREAM, 0));
+    MUST(bind(listener, &any.any, any.length));
+    MUST(listen(listener, 16));
+    int fd = connect_to_service(0, "10.96.0.1");
+    pid_t proxy = MUST(fork());
+    if (proxy == 0) {
+        MUST(close(fd));
+        int served = accept_from(listener);
+        for (char byte; MUST(read(served, &byte, 1)) == 1 && byte == 'p';)
+            MUST(write(served, &byte, 1));
+        send_pattern(served, IN_FLIGHT);
+        raise(SIGKILL);
+    }
+    warm_up_by(ping_proxy, (struct flow){.fd = fd});
+    MUST(write(fd, "e", 1));
+    MUST(waitpid(proxy, NULL, 0));
+    in_child(count_input, fd, 0);
+    SHOW(has_input_within(listener, 0));
+}
+
 static void send_tag(int fd, intptr_t tag) { MUST(write(fd, &(char){tag}, 1)); }
 
 static void expect_tag(int fd, intptr_t tag) {

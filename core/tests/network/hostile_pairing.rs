@@ -15,7 +15,7 @@ use rustix::net::{
 };
 use sockaccel_core::proto::{FlowKey, Protocol};
 use sockaccel_core::ring::FlowOwner;
-use sockaccel_core::ring::local::{Pairing, Patience, Progress};
+use sockaccel_core::ring::local::{Pairing, Progress};
 use sockaccel_core::service;
 use sockaccel_core::shm::datagram;
 use sockaccel_core::stats::Reason;
@@ -90,9 +90,13 @@ impl Flow {
         let start = || {
             let key = FlowKey::connected(self.protocol, self.addresses[0], self.addresses[1]);
             let socket = KernelSocket(self.sockets[0].as_raw_fd());
-            Pairing::start(socket, (key, CAPACITY as usize), Arc::new(Nobody), || {
-                Patience::Usual
-            })
+            Pairing::start(
+                socket,
+                (key, CAPACITY as usize),
+                Arc::new(Nobody),
+                false,
+                || false,
+            )
             .unwrap()
         };
         let ours = unix_socket();

@@ -100,7 +100,7 @@ fn behind_a_redirecting_proxy() {
     };
     let _redis = host.serve(&mut unprivileged(SERVER));
     let proxy = Process::start(&mut unprivileged(
-        "socat TCP-LISTEN:15001,nodelay TCP:127.0.0.1:6379,nodelay",
+        "socat TCP-LISTEN:15001,fork,nodelay TCP:127.0.0.1:6379,nodelay",
     ));
     proxy.await_state("listen", || {
         (!run(&host, "ss -Hlt sport = :15001").is_empty()).then_some(())

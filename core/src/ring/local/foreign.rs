@@ -57,13 +57,18 @@ impl Foreign {
             },
         }
     }
+
+    /// For one that the partner can no longer reach.
+    pub fn into_trusted(mut self) -> PrivateFd {
+        self.fd.take().expect("it is taken only once")
+    }
 }
 
 impl Deref for Foreign {
     type Target = PrivateFd;
 
     fn deref(&self) -> &PrivateFd {
-        self.fd.as_ref().expect("only the drop takes it")
+        self.fd.as_ref().expect("it is taken only at its end")
     }
 }
 

@@ -112,11 +112,10 @@ impl Handshake {
         SocketAddrUnix::new_abstract_name(name.as_bytes())
     }
 
-    pub fn say_hello(&self, connection: PrivateFd) -> Result<Foreign> {
+    pub fn say_hello(&self, connection: Foreign) -> Result<Foreign> {
         if !matches!(self.other_end, OtherEnd::Introduced(_)) {
             self.check_credentials(&connection, None)?;
         }
-        let connection = Foreign::connection(connection);
         allow_descriptors(&connection, true);
         self.message(self.capacity, 0, 0).send(&connection, &[])?;
         Ok(connection)

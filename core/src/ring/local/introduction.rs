@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::foreign::Foreign;
 use crate::guardian::Tuple;
 use crate::guardian::introduction::{self, Call, Introduction};
 use crate::proto::FlowKey;
@@ -13,7 +14,8 @@ use crate::{config, host};
 
 /// A call that the service has yet to answer.
 pub(super) struct Caller {
-    line: PrivateFd,
+    /// An unread answer holds a connection that the partner can send to.
+    line: Foreign,
     /// The service takes it that we still have them.
     _doorbells: Option<Arc<NeutralDoorbells>>,
 }
@@ -43,7 +45,7 @@ impl Caller {
         };
         call.send(&line, socket)?;
         Ok(Self {
-            line,
+            line: Foreign::connection(line),
             _doorbells: doorbells,
         })
     }
@@ -53,19 +55,19 @@ impl Caller {
     }
 
     /// Also gives the connection to the other end.
-    pub fn take_answer(self) -> Result<(Introduced, PrivateFd)> {
+    pub fn take_answer(self) -> Result<(Introduced, Foreign)> {
         let (introduction, attached) = Introduction::receive(&self.line)?;
         // The kernel leaves out descriptors for which there is no room.
         let mut attached = attached.into_iter();
         let mut next = || attached.next().ok_or(Errno::MFILE);
-        let connection = next()?;
+        let connection = Foreign::connection(next()?);
         let control = match introduction.offers {
             0 => None,
             _ => Some([next()?, next()?]),
         };
         let doorbells =
             NeutralDoorbells::stocked_with(introduction.neutral_namespace, attached.collect())?;
-        host::follow_introducer(self.line);
+        host::follow_introducer(self.line.into_trusted());
         Ok((
             Introduced {
                 introduction,

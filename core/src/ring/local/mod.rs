@@ -18,6 +18,7 @@ mod turns;
 pub use channel::{LocalChannel, SharedMemory};
 pub use identity::peer_owner;
 pub use inherited::InheritedChannel;
-pub use pairing::{Pairing, Patience, Progress};
+pub use pairing::{Pairing, Progress};
 pub use partner::LocalRing;
+pub use redirect_target::leads_to;
 pub use registry::{close_all, deliver_stirs, set_polled};

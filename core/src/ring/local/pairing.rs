@@ -30,19 +30,19 @@ use crate::sys::{Errno, Result, lock, poll};
 
 /// A pairing ends after its turn only if it has been looked at this often.
 const FEWEST_LOOKS: u32 = 16;
-/// The same where the addresses do not mirror each other. It takes some 4,000 calls, so that the two
-/// ends' attempts overlap even when they pause for long.
-const FEWEST_LOOKS_FROM_AFAR: u32 = 256;
+/// The same where the addresses do not mirror each other, or a give-back may have put the two ends out
+/// of step. It takes some 4,000 calls, so that their attempts overlap even when they pause for long.
+const FEWEST_PATIENT_LOOKS: u32 = 256;
 const BRIEF_TURN: Duration = Duration::from_millis(20);
 
 static NEARBY: PerProcess<Turns<Step>> = PerProcess::new();
 /// Flows whose other ends may well be on other hosts must not crowd those out.
 static DOUBTFUL: PerProcess<Turns<Step>> = PerProcess::new();
 
-/// How long a connection seeks an other end that its network namespace does not show.
+/// How long a connection seeks its other end.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Patience {
-    /// Another ring could carry it.
+enum Patience {
+    /// Its network namespace does not show that, and another ring could carry it.
     Brief,
     Usual,
     /// It has been paired before.
@@ -105,23 +105,30 @@ fn refusal(error: Errno) -> Refusal {
 
 impl Pairing {
     /// Starts to pair the flow `key`, with queues of at most `capacity` bytes for TCP, and at least
-    /// that for UDP. Only a connection has the `patience` to seek its other end.
+    /// that for UDP.
     pub fn start(
         socket: KernelSocket,
         (key, capacity): (FlowKey, usize),
         owner: Arc<dyn FlowOwner>,
-        patience: impl FnOnce() -> Patience,
+        has_had_partner: bool,
+        has_other_ring: impl FnOnce() -> bool,
     ) -> Result<Self, Refusal> {
         let mut pairing = Self {
             handshake: Handshake::new(socket, key, capacity, owner).map_err(refusal)?,
             step: Arc::default(),
             started: Moment::now(),
             looks: 0,
-            patience: Patience::Usual,
+            patience: if has_had_partner {
+                Patience::Lasting
+            } else {
+                Patience::Usual
+            },
         };
         let first = match pairing.handshake.find_other_end(socket) {
             Err(Errno::NOTCONN) if key.protocol() == Protocol::Tcp => {
-                pairing.patience = patience();
+                if !has_had_partner && has_other_ring() {
+                    pairing.patience = Patience::Brief;
+                }
                 pairing
                     .seek(socket)
                     .map_err(|error| pairing.refusal(error))?
@@ -150,7 +157,8 @@ impl Pairing {
         match socket.with(|fd| rustix::net::connect(fd, &name)) {
             Err(Errno::CONNREFUSED) if is_redirected => Err(Errno::TIMEDOUT),
             connected => {
-                connected.and_then(|()| self.handshake.say_hello(socket).map(Step::AwaitingOffer))
+                connected?;
+                (self.handshake.say_hello(Foreign::connection(socket))).map(Step::AwaitingOffer)
             }
         }
     }
@@ -175,17 +183,20 @@ impl Pairing {
             .take(&self.step)
             .then_some(())
             .ok_or(Errno::AGAIN)?;
-        let is_tracked = matches!(
-            self.handshake.other_end,
-            OtherEnd::Unknown { is_tracked: true }
-        );
         match (
-            is_tracked.then(|| self.listen()),
+            self.may_be_redirected().then(|| self.listen()),
             Caller::new(socket, self.key()),
         ) {
             (None | Some(Err(_)), Err(error)) => Err(error),
             (listener, caller) => Ok(Step::Seeking(listener.and_then(Result::ok), caller)),
         }
+    }
+
+    fn may_be_redirected(&self) -> bool {
+        matches!(
+            self.handshake.other_end,
+            OtherEnd::Unknown { is_tracked: true }
+        )
     }
 
     pub fn key(&self) -> &FlowKey {
@@ -209,6 +220,8 @@ impl Pairing {
         };
         let retry = match (self.patience, error) {
             (Patience::Lasting, _) => Retry::Later,
+            // The target of a redirect may have made too few calls so far.
+            (Patience::Usual, _) if self.may_be_redirected() => Retry::MuchLater,
             // With no directory, no service will ever be in it.
             (Patience::Brief, _) | (_, Errno::NOENT) => Retry::NextRing,
             (Patience::Usual, _) => Retry::MuchLater,
@@ -223,12 +236,12 @@ impl Pairing {
             _ => None,
         };
         let (turn, looks) = match (&self.handshake.other_end, self.patience) {
-            (OtherEnd::Mirror, _) => (TURN, FEWEST_LOOKS),
+            (OtherEnd::Mirror, Patience::Usual) => (TURN, FEWEST_LOOKS),
             (OtherEnd::Unknown { .. }, Patience::Brief) => (BRIEF_TURN, FEWEST_LOOKS),
             (OtherEnd::Unknown { .. }, Patience::Usual) if absence.is_some() => {
                 (TURN, FEWEST_LOOKS)
             }
-            _ => (TURN, FEWEST_LOOKS_FROM_AFAR),
+            _ => (TURN, FEWEST_PATIENT_LOOKS),
         };
         (self.looks > looks && self.started.elapsed() > turn)
             .then(|| absence.unwrap_or(Errno::TIMEDOUT))
@@ -317,7 +330,7 @@ fn greet(handshake: &mut Handshake, caller: Caller) -> Result<Step> {
     handshake.other_end = OtherEnd::Introduced(introduced);
     if offers {
         allow_descriptors(&connection, false);
-        return Ok(Step::AwaitingHello(Foreign::connection(connection)));
+        return Ok(Step::AwaitingHello(connection));
     }
     handshake.say_hello(connection).map(Step::AwaitingOffer)
 }

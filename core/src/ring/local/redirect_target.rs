@@ -41,8 +41,9 @@ pub(super) fn server_of(
     Ok(server.owner)
 }
 
-/// The handshake is never completed, so the listener's program sees nothing.
-fn leads_to([mut local, destination]: [SocketAddr; 2], listener: SocketAddr) -> Result<()> {
+/// Fails with EPERM unless a SYN reaches `listener`. The handshake is never completed, so no program
+/// sees it.
+pub fn leads_to([mut local, destination]: [SocketAddr; 2], listener: SocketAddr) -> Result<()> {
     let (family, flags) = (
         address::family(local.ip()),
         SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,

@@ -12,7 +12,7 @@ use crate::config;
 use crate::fd::Direction;
 use crate::handover::{Backoff, Refusal, Retry, Sight, SourcePhase};
 use crate::proto::{FlowKey, Protocol};
-use crate::ring::local::{LocalChannel, Pairing, Patience, Progress};
+use crate::ring::local::{LocalChannel, Pairing, Progress};
 use crate::shm::datagram;
 use crate::stats::Reason;
 use crate::sys::network;
@@ -54,9 +54,7 @@ pub fn start(
         && !pairings.any(|(pairing, _)| *pairing.key() == key)
     {
         let capacity = datagram::capacity_for(options.receive_buffer);
-        let pairing = Pairing::start(base.kernel(), (key, capacity), base.sink(), || {
-            Patience::Usual
-        })?;
+        let pairing = Pairing::start(base.kernel(), (key, capacity), base.sink(), false, || false)?;
         flows.pairings.push((pairing, Backoff::after(0)));
     }
     Ok(())

@@ -7,7 +7,6 @@ use crate::config;
 use crate::fd::Direction;
 use crate::handover::{Refusal, Retry, RingKind};
 use crate::proto::{FlowKey, Protocol};
-use crate::ring::local::Patience;
 use crate::ring::{local, nic, rdma};
 use crate::socket::base::Base;
 use crate::socket::options;
@@ -60,12 +59,9 @@ impl Pairing {
             let has_connected = origin == Origin::Connected;
             return rdma::Pairing::start(key, has_connected, capacity, sink).map(Self::Rdma);
         }
-        let patience = || match has_had_partner {
-            true => Patience::Lasting,
-            false if has_other_ring(base) => Patience::Brief,
-            false => Patience::Usual,
-        };
-        match local::Pairing::start(kernel, (key, capacity), sink, patience) {
+        match local::Pairing::start(kernel, (key, capacity), sink, has_had_partner, || {
+            has_other_ring(base)
+        }) {
             Err(refusal) if refusal.retry == Retry::NextRing => {
                 let may_be_early = meter.on_kernel[Direction::Receive] == 0;
                 Err(rule_out_local(refusal.reason, base, may_be_early))

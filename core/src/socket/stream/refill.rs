@@ -3,7 +3,7 @@
 //! Only the peer's socket could send them, and that is closed. So ours is connected anew, to a
 //! stand-in that sends them and ends the stream as the peer did. Every holder shares the change.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use rustix::fs::OFlags;
@@ -13,7 +13,7 @@ use super::route::Egress;
 use super::take_back;
 use crate::handover::Refill;
 use crate::proto::FlowKey;
-use crate::ring::local::peer_owner;
+use crate::ring::local::{leads_to, peer_owner};
 use crate::shm::QueueError;
 use crate::shm::queue::Cursors;
 use crate::shm::queues::Half;
@@ -37,12 +37,16 @@ pub(super) fn refill(base: &mut Base, key: &FlowKey, queue: &Half, unread: &mut 
         Err(outcome) => return outcome,
     };
     let is_peer_here = key.local().ip().is_loopback() || Egress::leads_to_this_host(base);
-    let (place, ending) = match (is_peer_here, ending) {
-        (true, _) => (base.peer(), ending),
-        (false, Ending::Closed) => (base.local(), Ending::Detached),
-        (false, _) => (base.local(), ending),
+    let beside_peer = base.peer().filter(|_| is_peer_here).and_then(listen_beside);
+    let ending = match (&beside_peer, ending) {
+        (None, Ending::Closed) => Ending::Detached,
+        _ => ending,
     };
-    let Some(Ok(listener)) = place.map(listen_beside) else {
+    let elsewhere = || {
+        let local = base.local()?;
+        listen_beside(local).or_else(|| listen_beside(loopback_like(local)))
+    };
+    let Some(listener) = beside_peer.or_else(elsewhere) else {
         return Refill::Impossible;
     };
     let seized = match cursors.seize(queue.capacity()) {
@@ -104,20 +108,39 @@ impl Ending {
     }
 }
 
-/// On another port, since the given one may be a server's.
-fn listen_beside(mut peer: SocketAddr) -> Result<PrivateFd> {
-    let family = address::family(peer.ip());
+fn loopback_like(address: SocketAddr) -> SocketAddr {
+    let ip: IpAddr = match address.ip() {
+        IpAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(v6) if v6.to_ipv4_mapped().is_some() => {
+            Ipv4Addr::LOCALHOST.to_ipv6_mapped().into()
+        }
+        IpAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+    };
+    (ip, 0).into()
+}
+
+/// On another port, since the given one may be a server's. Fails where NAT would turn us to another
+/// listener, as a sidecar's redirect can.
+fn listen_beside(mut place: SocketAddr) -> Option<PrivateFd> {
+    let family = address::family(place.ip());
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let listener =
-        PrivateFd::open(|| rustix::net::socket_with(family, SocketType::STREAM, flags, None))?;
-    peer.set_port(0);
-    listener.with(|fd| {
+    let open = || rustix::net::socket_with(family, SocketType::STREAM, flags, None);
+    let listener = PrivateFd::open(open).ok()?;
+    place.set_port(0);
+    let listening = listener.with(|fd| {
         // The address may be an IPv4-mapped one.
         let _ = rustix::net::sockopt::set_ipv6_v6only(fd, false);
-        rustix::net::bind(fd, &peer)?;
-        rustix::net::listen(fd, 1)
-    })?;
-    Ok(listener)
+        rustix::net::bind(fd, &place)?;
+        // One place is for the SYN below.
+        rustix::net::listen(fd, 2)
+    });
+    let mut bound = listening
+        .ok()
+        .and(KernelSocket(listener.number()).local_address())?;
+    if bound.ip().to_canonical().is_ipv4() {
+        bound.set_ip(bound.ip().to_canonical());
+    }
+    (leads_to([bound; 2], bound) != Err(Errno::PERM)).then_some(listener)
 }
 
 fn deliver(base: &mut Base, listener: &PrivateFd, unread: &mut [u8], ending: Ending) -> Result<()> {
