@@ -104,10 +104,10 @@ impl Admission {
             if info.silence() < NEEDED_SILENCE || !info.is_established() {
                 return Some(true);
             }
-            self.probe = Probe::send(kernel, now).ok();
+            self.probe = Probe::send(kernel).ok();
             return self.probe.is_none().then_some(false);
         };
-        let passes = probe.verdict(kernel, now)?;
+        let passes = probe.verdict(kernel)?;
         self.end_probe(kernel);
         match passes {
             true => (self.passage, self.heard) = (Passage::Shown, now),

@@ -28,16 +28,20 @@ pub(super) struct Probe {
 }
 
 impl Probe {
-    pub fn send(kernel: KernelSocket, now: Moment) -> Result<Self> {
+    pub fn send(kernel: KernelSocket) -> Result<Self> {
         let usual = [kernel.option(OPTIONS[0])?, kernel.option(OPTIONS[1])?];
         for option in OPTIONS {
             let _ = kernel.set_option(option, 1);
         }
-        Ok(Self { usual, sent: now })
+        Ok(Self {
+            usual,
+            sent: Moment::now(),
+        })
     }
 
     /// Whether it has been answered, once that is known.
-    pub fn verdict(&self, kernel: KernelSocket, now: Moment) -> Option<bool> {
+    pub fn verdict(&self, kernel: KernelSocket) -> Option<bool> {
+        let now = Moment::now();
         // The peer's own probes arrive too, but only an answer ends the silence.
         let longest = (now - self.sent) + NEEDED_SILENCE / 2;
         let is_answered = (kernel.tcp_info()).is_ok_and(|info| info.silence() < longest);
