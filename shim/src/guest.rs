@@ -1,8 +1,9 @@
 //! Calls that need our thread or our descriptors out of the way, or that would forbid what we do.
 
-use std::ffi::{c_int, c_ulong};
+use std::ffi::{c_int, c_uint, c_ulong};
 
 use sockaccel_core::call::guest;
+use sockaccel_core::sys::fault_guard::can_read;
 use sockaccel_core::sys::hook_guard::{errno, set_errno};
 
 use crate::abi::{from_c, note, to_c};
@@ -45,6 +46,15 @@ pub fn change_namespaces(flags: c_int, real: impl Fn() -> c_int) -> c_int {
 
 pub fn lock_memory(real: impl Fn() -> c_int) -> c_int {
     note(|guard| guest::locking_memory(guard, || from_c(real()))).map_or_else(real, to_c)
+}
+
+pub fn set_limit(resource: c_uint, limit: *const libc::rlimit, real: impl Fn() -> c_int) -> c_int {
+    // SAFETY: it has just proved readable.
+    let is_zero = || can_read(limit, 1) && unsafe { limit.read_unaligned() }.rlim_cur == 0;
+    if resource == libc::RLIMIT_NPROC && !limit.is_null() && is_zero() {
+        note(guest::forbidding_threads);
+    }
+    real()
 }
 
 /// A call that changes the credentials or the sandbox of the calling thread alone.

@@ -246,6 +246,8 @@ hooks! {
         [unshare](flags: c_int) -> c_int, also SYS_unshare => |real| guest::change_namespaces(flags, real);
         [setns](fd: c_int, flags: c_int) -> c_int, also SYS_setns => |real| guest::change_namespaces(flags, real);
         [mlockall](flags: c_int) -> c_int, also SYS_mlockall => |real| guest::lock_memory(real);
+        [setrlimit, setrlimit64](resource: c_uint, limit: *const libc::rlimit) -> c_int,
+            if any_ever() => |real| guest::set_limit(resource, limit, real);
         [pthread_create](thread: *mut c_void, attributes: *const c_void, run: *mut c_void, argument: *mut c_void) -> c_int,
             if any_ever() => |real| guest::with_task(real);
         [_exit](status: c_int) -> (), also SYS_exit_group => |real| process::exit(real);

@@ -136,6 +136,15 @@ SCENARIO(our_thread_makes_room_for_a_child, LOCAL | NEEDS_ROOT) {
     unload(flow);
 }
 
+SCENARIO(borrowed_after_the_program_forbids_new_threads, LOCAL | NEEDS_ROOT) {
+    int user = 100000 + getpid();
+    MUST(setresuid(user, user, user));
+    struct flow flow = open_flow();
+    limit(RLIMIT_NPROC, 0);
+    sleep_ms(2000);
+    warm_up(flow);
+}
+
 SCENARIO(queues_are_neither_locked_nor_dumped, LOCAL | NEEDS_ROOT) {
     struct flow flow = borrowed_flow();
     SHOW(mlockall(MCL_CURRENT | MCL_FUTURE));

@@ -180,6 +180,14 @@ pub fn renew_thread(guard: &HookGuard) {
     }
 }
 
+/// Called before the program forbids itself new threads, as HAProxy does. Ours then has to stay.
+pub fn forbidding_threads(guard: &HookGuard) {
+    if HAS_ARRIVED.load(Acquire) && !rustix::process::geteuid().is_root() {
+        service::schedule(|| Some(service::PERIOD), Duration::ZERO);
+        service::start_if_wanted(guard, &DUTIES);
+    }
+}
+
 /// Makes an mlockall. It would fill and lock the queues that are mapped, and every later one.
 pub fn locking_memory<T>(_: &HookGuard, call: impl FnOnce() -> T) -> T {
     let _ban = ban::Interlude::begin();
