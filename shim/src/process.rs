@@ -118,7 +118,9 @@ fn leave_vfork() {
 pub fn exec<R>(real: impl Fn() -> R) -> R {
     leave_vfork();
     note(process::replacing_program);
-    fault_guard::aside(real)
+    let refusal = fault_guard::aside(real);
+    note(process::exec_failed);
+    refusal
 }
 
 pub fn before_exec() {

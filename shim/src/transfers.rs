@@ -249,22 +249,25 @@ pub unsafe fn send(
     run(Direction::Send, fd, buffers, flags, real)
 }
 
+/// A message that is to be sent, if it could concern us, and it and its control data can be read.
+unsafe fn to_look_at<'a>(message: *const msghdr) -> Option<&'a msghdr> {
+    // SAFETY: the program leaves it alone during the call.
+    let message =
+        (table::highest_known() >= 0 && can_read(message, 1)).then(|| unsafe { &*message })?;
+    let control = message.msg_control.cast::<u8>();
+    (control.is_null() || can_read(control, message.msg_controllen)).then_some(message)
+}
+
 pub unsafe fn send_message(
     fd: c_int,
     message: *const msghdr,
     flags: c_int,
     real: impl Fn() -> isize,
 ) -> isize {
-    if table::highest_known() < 0 || !can_read(message, 1) {
-        return real();
-    }
     // SAFETY: the program passes a message with its buffers.
-    let message = unsafe { &*message };
-    if !message.msg_control.is_null()
-        && !can_read(message.msg_control.cast::<u8>(), message.msg_controllen)
-    {
+    let Some(message) = (unsafe { to_look_at(message) }) else {
         return real();
-    }
+    };
     if !table::is_known(fd) {
         // SAFETY: as above.
         return unsafe { rights::send(fd, message, real) };
@@ -372,7 +375,9 @@ pub unsafe fn send_batch(
         if batch.is_null() {
             real()
         } else if !table::is_known(fd) {
-            (0..count as usize).for_each(|index| rights::sending(fd, &(*batch.add(index)).msg_hdr));
+            (0..count as usize)
+                .map_while(|index| to_look_at(batch.wrapping_add(index).cast()))
+                .for_each(|message| rights::sending(fd, message));
             real()
         } else if table::is_udp(fd) {
             let no_limit = ptr::null_mut();

@@ -151,15 +151,22 @@ SCENARIO(splice_outlasts_a_stopped_peer_that_is_killed, LOCAL) {
     peer_await_end();
 }
 
-SCENARIO(vfork_child_gives_a_killed_peers_bytes_to_a_program, LOCAL) {
+static void count_after_a_kill_by_vfork(int pause_ms) {
     struct flow flow = flow_with_unread_bytes();
     MUST(fcntl(flow.fd, F_SETFD, FD_CLOEXEC));
     kill_peer();
+    sleep_ms(pause_ms);
     pid_t child = vfork();
     if (child == 0)
         _exit(dup2(flow.fd, STDIN_FILENO) < 0 || execlp("wc", "wc", "-c", NULL));
     await_child(MUST(child));
 }
+
+SCENARIO(vfork_child_gives_a_killed_peers_bytes_to_a_program, LOCAL) {
+    count_after_a_kill_by_vfork(0);
+}
+
+SCENARIO(killed_peers_bytes_outlast_our_thread, LOCAL) { count_after_a_kill_by_vfork(3000); }
 
 static void hand_on_and_close(bool is_by_vfork) {
     int channel[2];

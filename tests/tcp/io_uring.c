@@ -102,6 +102,22 @@ static void check_transfers(bool through_libc) {
 SCENARIO(liburing_write_keeps_its_place, LOCAL | NICS) { check_transfers(false); }
 SCENARIO(io_uring_write_keeps_its_place, LOCAL | NICS) { check_transfers(true); }
 
+static void send_after_another_socket(int fd, intptr_t unused UNUSED) {
+    int others[2];
+    MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, others));
+    set_up(false, 0);
+    REQUIRE(complete(IORING_OP_SEND, others[0], "", 1, 0) == 1);
+    REQUIRE(complete(IORING_OP_SEND, fd, "child ", 6, 0) == 6);
+}
+
+SCENARIO(another_holders_io_uring_keeps_its_place, LOCAL | NICS) {
+    struct flow flow = borrowed_flow();
+    send_text(flow.fd, (intptr_t) "ring ");
+    in_child(send_after_another_socket, flow.fd, 0);
+    send_text(flow.fd, (intptr_t) "parent");
+    peer_receives(flow, 17);
+}
+
 SCENARIO(liburing_close_frees_the_number, LOCAL | NICS) {
     int file = pattern_file(0);
     struct flow flow = flow_beside_a_ring(false);

@@ -270,6 +270,34 @@ SCENARIO(inherited_and_used_again_by_the_parent, LOCAL | NICS) {
     warm_up(flow);
 }
 
+static void spawn_two_and_end(int fd UNUSED, intptr_t gate) {
+    char *const arguments[] = {"sh", "-c", "exec cat >&9", NULL};
+    MUST(dup2(gate, STDIN_FILENO));
+    REQUIRE(posix_spawn(&(pid_t){0}, "/bin/sh", NULL, NULL, arguments, without_shim) == 0);
+    REQUIRE(posix_spawn(&(pid_t){0}, "/bin/true", NULL, NULL, arguments, environ) == 0);
+}
+
+SCENARIO(orphan_without_the_shim_keeps_its_loan, LOCAL) {
+    struct flow flow = inheritable(borrowed_flow(), 0);
+    int gate[2];
+    MUST(pipe2(gate, O_CLOEXEC));
+    in_child(spawn_two_and_end, flow.fd, gate[0]);
+    expect_on_kernel(play_ping_pong, flow);
+    send_text(gate[1], (intptr_t) "orphan");
+    peer_receives(flow, 6);
+}
+
+SCENARIO(bad_vector_for_another_socket_is_a_fault, LOCAL) {
+    struct flow flow = borrowed_flow();
+    int channel[2];
+    MUST(socketpair(AF_UNIX, SOCK_DGRAM, 0, channel));
+    void *volatile nowhere = (void *)4096;
+    SHOW(sendmmsg(channel[0], nowhere, 2, 0));
+    struct mmsghdr message = {{.msg_control = nowhere, .msg_controllen = 64}, 0};
+    SHOW(sendmmsg(channel[0], &message, 1, 0));
+    expect_on_ring(flow);
+}
+
 SCENARIO(inherited_by_a_holder_without_the_shim_too, LOCAL | NICS) {
     struct flow flow = inheritable(borrowed_flow(), 0);
     int stranger = start_worker(FORK_WITHOUT_SHIM), worker = start_worker(SPAWN);

@@ -86,15 +86,19 @@ pub fn duplicated(guard: &HookGuard, original: RawFd, copy: RawFd) {
     if !table::can_hold(copy) {
         return hand_over(guard, original, Reason::OutOfResources, "dup");
     }
-    if let Some(mut socket) = SOCKET_AT.lock(original) {
-        socket.base().descriptors.add(copy);
-        Socket::enter(&mut socket, copy);
-        if is_standard(copy) {
-            socket.base().status.blame(Reason::Stdio, STANDARD);
-            give_back(socket, Release::for_good(Reason::Stdio, Unread::HandOver));
-        }
+    if let Some(socket) = SOCKET_AT.lock(original) {
+        add_duplicate(socket, copy);
     } else if let Some(set) = SET_AT.lock(original) {
         epoll::set::add_descriptor(set, copy);
+    }
+}
+
+pub(super) fn add_duplicate(mut socket: Locked<Socket>, copy: RawFd) {
+    socket.base().descriptors.add(copy);
+    Socket::enter(&mut socket, copy);
+    if is_standard(copy) {
+        socket.base().status.blame(Reason::Stdio, STANDARD);
+        give_back(socket, Release::for_good(Reason::Stdio, Unread::HandOver));
     }
 }
 

@@ -17,9 +17,9 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::{descriptors, guest};
 use crate::fd::table::{self, Mark};
-use crate::handover::{Release, Unread};
+use crate::handover::{Holding, Release, Unread};
 use crate::socket::ban::{self, IoUringUse};
-use crate::socket::{self, SOCKETS};
+use crate::socket::{self, SOCKETS, Socket};
 use crate::stats::Reason;
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::KernelSocket;
@@ -71,17 +71,20 @@ fn note_use(found: IoUringUse) -> bool {
     is_news
 }
 
+/// Requests are no longer looked at, so we count as a user of each connection that another may borrow.
+fn is_within_reach(socket: &mut Socket) -> bool {
+    let is_stream = matches!(socket, Socket::Stream(_));
+    socket.base().is_borrowed() || is_stream && socket.base().holding() == Holding::Idle
+}
+
 /// Called before an io_uring can reach a socket, or requests could escape us.
 pub fn give_all_back(_: &HookGuard, found: IoUringUse) {
     if !ARE_FLOWS_BACK.load(SeqCst) {
         note_use(found);
-        socket::give_back_each(
-            |socket| socket.base().is_borrowed(),
-            |socket| {
-                socket.base().status.blame(Reason::IoUring, found.name());
-                Release::for_now(Reason::IoUring, Unread::HandOver)
-            },
-        );
+        socket::give_back_each(is_within_reach, |socket| {
+            socket.base().status.blame(Reason::IoUring, found.name());
+            Release::for_now(Reason::IoUring, Unread::HandOver)
+        });
         ARE_FLOWS_BACK.store(true, SeqCst);
     }
 }

@@ -77,7 +77,7 @@ pub fn received(guard: &HookGuard, channel: Option<RawFd>, fd: RawFd) {
         return;
     };
     drop(adoption);
-    descriptors::duplicated(guard, twin, fd);
+    descriptors::add_duplicate(twin, fd);
     let Some(mut socket) = SOCKET_AT.lock(fd) else {
         return;
     };
@@ -101,7 +101,7 @@ fn adopt_one(guard: &HookGuard, fd: RawFd) {
         return;
     };
     if let Some(twin) = find_twin(inode) {
-        return descriptors::duplicated(guard, twin, fd);
+        return descriptors::add_duplicate(twin, fd);
     }
     let mut socket = adopt(fd, found, Arrival::Inherited);
     if (0..=libc::STDERR_FILENO).any(|it| KernelSocket(it).socket_inode() == Some(inode)) {
@@ -130,14 +130,15 @@ fn socket_at(guard: &HookGuard, fd: RawFd) -> Option<(u32, Protocol)> {
     may_track.then_some((inode, protocol))
 }
 
-/// A descriptor under which this process has that socket already. Its locks are one for all of them.
-fn find_twin(inode: u32) -> Option<RawFd> {
-    let learn = |fd| {
-        let _socket = SOCKET_AT.lock(fd)?;
-        (KernelSocket(fd).socket_inode()).inspect(|&inode| table::note_inode(fd, inode))
-    };
-    table::known_within(0..=RawFd::MAX).find(|&fd| {
-        table::inode(fd).or_else(|| learn(fd)) == Some(inode) && learn(fd) == Some(inode)
+/// The socket as this process has it already. Its locks are one for all its descriptors.
+fn find_twin(inode: u32) -> Option<Locked<Socket>> {
+    let mut possible = table::known_within(0..=RawFd::MAX)
+        .filter(|&fd| table::inode(fd).is_none_or(|known| known == inode));
+    possible.find_map(|fd| {
+        let socket = SOCKET_AT.lock(fd)?;
+        let found = KernelSocket(fd).socket_inode()?;
+        table::note_inode(fd, found);
+        (found == inode).then_some(socket)
     })
 }
 

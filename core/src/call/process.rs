@@ -2,15 +2,20 @@
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
+use super::duties::DUTIES;
 use crate::handover::{Holding, Release, Unread};
 use crate::ring::{nic, rdma};
-use crate::socket::{Loan, SOCKETS, Socket, ban, children, give_back_each, travel};
+use crate::socket::{Loan, SOCKETS, Socket, ban, children, expect_exec, give_back_each, travel};
 use crate::stats::{self, Reason};
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::panic;
-use crate::{config, guardian};
+use crate::{config, guardian, service};
+
+/// Longer than the give-backs before an exec take. We do not see `execl` fail.
+const EXEC_LIMIT: Duration = Duration::from_secs(5);
 
 /// Reads the settings. Hooks that run earlier read them too.
 pub fn start(_: &HookGuard) {
@@ -78,9 +83,14 @@ pub fn spawning_unseen(_: &HookGuard) {
 
 /// Called before this process runs another program. If that fails, it carries on.
 pub fn replacing_program(guard: &HookGuard) {
+    expect_exec(EXEC_LIMIT);
     lend_inheritable(Loan::Exec, "exec");
     vanishing(guard);
     stats::withdraw();
+}
+
+pub fn exec_failed(_: &HookGuard) {
+    expect_exec(Duration::ZERO);
 }
 
 /// Called before a call that ends this program without [`exiting`], unless it fails.
@@ -102,6 +112,11 @@ pub fn vforking(guard: &HookGuard) {
     match lend_inheritable(Loan::Spawn, "vfork") {
         true => children::vforking(guard),
         false => children::settled(guard, None),
+    }
+    // A flow can outlast the thread, with a dead partner's bytes. The child cannot start another.
+    if SOCKETS.each().any(|mut socket| is_borrowed(&mut socket)) {
+        let _ = service::is_running();
+        service::start_if_wanted(guard, &DUTIES);
     }
     guard.expect_vfork();
 }

@@ -58,6 +58,7 @@ const PASS_SPAN: i64 = 1 << 24;
 /// A driver that has not answered in time is not waited for again until this much later.
 const SLOWNESS_MEMORY: Duration = Duration::from_secs(1);
 
+static EXEC_DUE: PerProcess<Mutex<Moment>> = PerProcess::new();
 static SLOW_DRIVER: PerProcess<Mutex<Option<(ProcessToken, Moment)>>> = PerProcess::new();
 
 /// Whether `driver` is late, for this flow or lately for another.
@@ -90,7 +91,7 @@ pub enum Loan {
     Exec,
     /// It has started one. This lasts until it or all its children have ended.
     Spawn,
-    /// The same for any number of others, none of which can therefore end the loan.
+    /// The same for any number of others. Only the lender can end it.
     FurtherSpawns,
 }
 
@@ -101,11 +102,21 @@ impl Loan {
     }
 }
 
+/// Keeps this process's [`Loan::Exec`] standing, since it may be about to become that program.
+pub fn expect_exec(within: Duration) {
+    *lock(EXEC_DUE.get()) = Moment::now() + within;
+}
+
 /// Whether the programs that a loan was made for have ended, or are this one.
 fn is_repaid(loan: &Range<i64>) -> bool {
-    match Pid::from_raw(((loan.start - LOANS.start) % PID_SPAN / 2) as i32) {
-        Some(pid) if pid == getpid() => *loan == Loan::Exec.byte(pid) || !children::any_running(),
-        pid => pid.is_some_and(|pid| !fork_family::is_alive(pid)),
+    let Some(pid) = Pid::from_raw(((loan.start - LOANS.start) % PID_SPAN / 2) as i32) else {
+        return false;
+    };
+    match pid == getpid() {
+        true if *loan == Loan::Exec.byte(pid) => Moment::now() >= *lock(EXEC_DUE.get()),
+        true => !children::any_running(),
+        // Nobody can tell whether one of several orphans takes no locks.
+        false => *loan != Loan::FurtherSpawns.byte(pid) && !fork_family::is_alive(pid),
     }
 }
 
