@@ -19,12 +19,12 @@ const ADVICE: &[(Reason, &str)] = &[
     (PartnerRefused, "Run each end as the user that owns its socket, and let it see the other's user: `PrivateUsers=no` under systemd. `ACCEL_LOG=debug` at the peer shows its side."),
     (UnseenBytes, "Turn off TCP Fast Open, if the program uses it. Otherwise no setting changes this: it has to send and receive through libc."),
     (SharedWithProcess, "Close the socket in the processes that do not use it. It is borrowed again once one process holds it."),
-    (HandedOver, "Open sockets with `SOCK_CLOEXEC`, so that other programs do not inherit them. If one is passed on purpose, start both its sender and its receiver with `accel run`."),
+    (HandedOver, "Open sockets with `SOCK_CLOEXEC`, so that other programs do not inherit them. If one is passed on purpose, start both its sender and its receiver with `accel run`, and send it only once the Unix connection has been accepted."),
     (Stdio, "Use read and write in place of fdopen and dprintf, on a descriptor above 2."),
     (SocketOption, "Leave the option that the reason names unset, if the program has a setting for it."),
     (UnservedCall, "If the program has a setting for that call, turn it off and measure both: bulk data can be faster as it is."),
     (EpollUse, "Give each process an epoll set of its own, and delete a descriptor from it before closing one that has a duplicate."),
-    (IoUring, "Switch the program's sockets to epoll. An io_uring for files does no harm if liburing is linked dynamically. For libuv and Node.js, set `UV_USE_IO_URING=0`."),
+    (IoUring, "Switch the program's sockets to epoll. An io_uring for files does no harm if liburing is linked dynamically, and the process made it itself. For PostgreSQL, set `io_method=worker`. For libuv and Node.js, set `UV_USE_IO_URING=0`."),
     (SlowReader, "If the peer is just slower than the sender, a ring would gain nothing. Otherwise have it read sooner: a queue holds 256 KiB, and less under a small `SO_RCVBUF` or `net.core.wmem_max`."),
     (PeerGaveBack, "This is usual when the peer closes. Otherwise `accel stats` shows the peer's own reason."),
     (PeerDied, "Find out why the peer ended. Its next connection is accelerated again."),
@@ -72,7 +72,7 @@ const ADVICE: &[(Reason, &str)] = &[
     (NotAdmitted, "This passes once the kernel has carried more of the flow. If it stays, a rule drops, rewrites or reroutes it: see `nft list ruleset`, `iptables-save`, `ip xfrm policy` and `tc filter show`."),
     (NoGuardian, "Start the program with `accel run`, install `accel` beside the library, or run `accel guardian --listen /run/sockaccel`."),
     (RulesChanged, "Keep the flow going: its turn comes after a number of calls, which doubles with each give-back. A flow that has stalled may be one that the new rules drop."),
-    (NotIntroduced, "Start the peer with `accel run`, and give it the same guardian's directory. A peer on another host needs `ACCEL_XDP` or a NIC with verbs."),
+    (NotIntroduced, "Start the peer with `accel run`, and give it the same guardian's directory. If it has both, `accel stats` shows its own reason. A peer on another host needs `ACCEL_XDP` or a NIC with verbs."),
     (PartlyBorrowed, "For UDP, start the other peers with `accel run` too. For TCP, the end that receives through the kernel has to wait and read through libc: `accel stats` shows the bytes of each direction."),
 ];
 
