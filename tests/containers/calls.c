@@ -96,5 +96,6 @@ SCENARIO(only_a_holder_is_introduced, CONTAINERS) {
     hear(make_call((struct call){0}, sizeof call, proof), 0);
     hear(make_call(call, sizeof call, proof), 0);
     peer_run(waiting, hear, 0);
+    hear(make_call(call, sizeof call, flow.fd), 0);
     exchange(flow);
 }

@@ -3,6 +3,7 @@
 
 mod alarm;
 mod attachments;
+mod closers;
 mod front;
 mod grant;
 mod handoff;

@@ -18,6 +18,7 @@ use sockaccel_core::sys::{Errno, Result};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::alarm::Alarm;
+use super::closers::Closers;
 use super::front::PAUSE_WHEN_FULL;
 use super::house::House;
 use super::quota::Place;
@@ -48,6 +49,7 @@ pub struct Introducer<'a> {
     /// By the number of the line.
     callers: HashMap<RawFd, Caller<'a>>,
     waiting: HashMap<FirstNumbers, RawFd>,
+    closers: Closers,
 }
 
 impl<'a> Introducer<'a> {
@@ -63,6 +65,7 @@ impl<'a> Introducer<'a> {
             neutral: namespace_of(doorbell()?.as_fd())?,
             callers: HashMap::new(),
             waiting: HashMap::new(),
+            closers: Closers::default(),
         })
     }
 
@@ -149,7 +152,10 @@ impl<'a> Introducer<'a> {
             self.callers.get(&number).ok_or(Errno::AGAIN)?,
             Call::new_zeroed(),
         );
+        let (_, uid) = caller.credentials;
+        self.closers.check_room(uid)?;
         let (len, attached) = message::receive(caller.line.as_fd(), call.as_mut_bytes())?;
+        let attached = self.closers.sift(uid, attached)?;
         let ([proof], Stage::Silent, true) =
             (&attached[..], caller.stage, len == size_of::<Call>())
         else {
