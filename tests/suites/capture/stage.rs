@@ -121,7 +121,8 @@ impl Stage {
     pub fn stats_file(&self) -> Option<PathBuf> {
         let prefix = format!("sockaccel-{}-", self.client.id());
         let mut files = fs::read_dir(self.host.path("stats")).unwrap().flatten();
-        let file = files.find(|file| file.file_name().to_string_lossy().starts_with(&prefix));
+        let is_it = |name: &str| name.starts_with(&prefix) && name.ends_with(".stats");
+        let file = files.find(|file| is_it(&file.file_name().to_string_lossy()));
         file.map(|file| file.path())
     }
 }
