@@ -75,6 +75,23 @@ SCENARIO(slow_give_back_holds_up_no_call, MODEL) {
     exchange(other);
 }
 
+static bool play_through_three_rules(struct flow flow) {
+    for (long until = now_ms() + 3 * 400; now_ms() < until; sleep_ms(5))
+        play_ping_pong(flow);
+    return true;
+}
+
+/* Another flow's rule is removed first, so this one's still catches segments at its next borrow. */
+SCENARIO(lingering_rule_is_not_taken_for_the_next, MODEL) {
+    run_with("ACCEL_BORROW_AFTER", "0");
+    slow_down_rules(400);
+    struct flow flow = borrowed_stream(IPV4, CONNECTING), other = borrowed_stream(IPV4, CONNECTING);
+    set_priority(other.fd, 0);
+    set_priority(flow.fd, 0);
+    attempt_on_ring(play_through_three_rules, flow);
+    exchange(flow);
+}
+
 static atomic_bool has_given_back;
 
 static void *give_back_datagrams(void *fd) {

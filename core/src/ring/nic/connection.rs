@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::NicRing;
+use super::Obstacle;
 use super::ring::Inner;
 use super::slow_rules::SlowRules;
 use super::transmitter::Transmitter;
@@ -142,6 +143,12 @@ impl Connection {
             }
             // On trust the service thread may have to ask the guardian, which does not have the socket yet.
             (Some(rules), None) if privilege::may_send_frames() && guardian::lender().is_none() => {
+                // A segment through an earlier borrow's rule would pass for proof of ours, and the
+                // socket would be parked with no rule at all.
+                if rules.is_overdue(&self.key) {
+                    return Err(Obstacle::Starting.refusal());
+                }
+                self.ring.poll_all();
                 self.attach()?;
                 let connection = Arc::downgrade(self);
                 let install = move |rules: &SlowRules| {
@@ -163,7 +170,6 @@ impl Connection {
         let sink = || lock(&self.state).sink;
         if let Some(tag) = sink().map(SinkId::tag) {
             let outcome = rules.install(&*self.ring, (self.key, tag), || sink().is_some());
-            // The segments that were taken for proof may have come through an older rule.
             if let Err(Err(refusal)) = self.early_rule.set(outcome) {
                 self.end(refusal);
             }

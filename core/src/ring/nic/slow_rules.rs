@@ -67,6 +67,10 @@ impl SlowRules {
         !lock(&self.queue).overdue.is_empty()
     }
 
+    pub fn is_overdue(&self, key: &FlowKey) -> bool {
+        lock(&self.queue).overdue.contains(key)
+    }
+
     /// Gives `None` if the program's allocator cannot be used just now.
     fn change<T>(&self, change: impl FnOnce(Option<&mut Firmware>) -> T) -> Option<T> {
         let _presence = program_heap::try_enter()?;
@@ -82,7 +86,7 @@ impl SlowRules {
     ) -> Result<(), Refusal> {
         let install = |firmware: Option<&mut Firmware>| {
             let firmware = firmware.ok_or(Reason::DeviceFailed)?;
-            if lock(&self.queue).overdue.contains(&key) {
+            if self.is_overdue(&key) {
                 firmware.remove(ring, &key);
                 lock(&self.queue).overdue.retain(|overdue| *overdue != key);
             }
