@@ -319,7 +319,12 @@ pub unsafe fn receive_batch(
     real: impl Fn() -> c_int,
 ) -> c_int {
     if !table::is_known(fd) || batch.is_null() {
-        return real();
+        let received = real();
+        for index in 0..received.max(0) as usize {
+            // SAFETY: the kernel has just filled that message in.
+            unsafe { rights::received(fd, &(*batch.add(index)).msg_hdr, flags) };
+        }
+        return received;
     }
     if table::is_udp(fd) {
         // SAFETY: the arguments are the program's.

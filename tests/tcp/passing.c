@@ -198,6 +198,23 @@ SCENARIO(passed_to_its_own_holder_is_a_duplicate, LOOPBACK | NICS) {
     expect_on_ring(copy);
 }
 
+SCENARIO(passed_in_a_batch_is_borrowed, LOCAL) {
+    struct flow flow = borrowed_flow();
+    int channel[2];
+    MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, channel));
+    pass_descriptor(channel[0], &flow.fd, true);
+    MUST(close(flow.fd));
+    struct {
+        struct cmsghdr header;
+        int fd;
+    } rights;
+    struct iovec byte = {&(char){0}, 1};
+    struct mmsghdr batch = {{NULL, 0, &byte, 1, &rights, sizeof rights, 0}, 0};
+    SHOW(recvmmsg(channel[1], &batch, 1, 0, NULL));
+    flow.fd = rights.fd;
+    warm_up(flow);
+}
+
 SCENARIO(pass_that_fails_leaves_no_mark, LOCAL) {
     struct flow flow = borrowed_flow();
     int channel[2];
