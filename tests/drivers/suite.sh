@@ -38,15 +38,18 @@ await() {
     complain "never true: $*"
 }
 
-# Counts the threads of the guardians, which have one for each process that they serve.
+# Counts the threads of the guardians, which have one for each process that they serve. Not every
+# kernel lets the introducer run.
 count_threads() {
-    local process name tasks
+    local process name task
     threads=0
     for process in /proc/[0-9]*; do
         read -r name 2>/dev/null <"$process/comm" || continue
         [[ $name == accel* ]] || continue
-        tasks=("$process"/task/*)
-        threads=$((threads + ${#tasks[@]}))
+        for task in "$process"/task/*; do
+            read -r name 2>/dev/null <"$task/comm" || continue
+            [[ $name == introducer ]] || threads=$((threads + 1))
+        done
     done
 }
 has_threads() { count_threads && ((threads <= $1)); }

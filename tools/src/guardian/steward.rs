@@ -82,8 +82,10 @@ pub fn serve(front: BorrowedFd<'_>) -> Result<()> {
         if let Some(Some((_, Some(listener)))) =
             first.take_if(|it| matches!(it, Some((Handoff::Introductions, _))))
         {
-            (spawn().spawn_scoped(scope, move || introduce(house, &listener)))
-                .map_err(|_| Errno::AGAIN)?;
+            (spawn()
+                .name("introducer".into())
+                .spawn_scoped(scope, move || introduce(house, &listener)))
+            .map_err(|_| Errno::AGAIN)?;
         }
         let _leaving = Leaving(house);
         super::shed_privileges(CapabilitySet::empty())?;
