@@ -8,6 +8,7 @@ use std::ffi::{c_int, c_long, c_uint};
 use sockaccel_core::call::control::Change;
 use sockaccel_core::call::descriptors;
 use sockaccel_core::fd::table;
+use sockaccel_core::ring::nic;
 use sockaccel_core::stats::Reason;
 use sockaccel_core::sys::hook_guard::{HookGuard, errno, is_vfork_child};
 use sockaccel_core::sys::kernel_socket::KernelSocket;
@@ -260,6 +261,7 @@ fn close_around_ours(
     // An empty stretch shows whether the kernel has the call, before the books say "closed".
     close(c_int::MAX - 1, c_int::MAX - 1)?;
     let survivors = descriptors::closing_range(guard, first..=last);
+    let devices = nic::hold_devices();
     let registry = Registry::lock();
     let mut from = first;
     for ours in registry.within(first..=last) {
@@ -271,7 +273,7 @@ fn close_around_ours(
     if from <= last {
         close(from, last)?;
     }
-    drop(registry);
+    drop((registry, devices));
     survivors
         .into_iter()
         .for_each(|survivor| survivor.closed(guard));

@@ -152,8 +152,9 @@ void fork_user(void) {
             steps[pick(COUNT(steps))]();
             record("; ");
         }
+        /* The model keeps in high descriptors what a real NIC has in the kernel. */
         if (pick(2))
-            closefrom(3);
+            getenv("MODEL_NIC_INTERFACE") ? (void)MUST(close_range(3, 511, 0)) : closefrom(3);
         (pick(2) ? exit : _exit)(0);
     }
     await_child(child);

@@ -20,8 +20,8 @@ pub use connection::{Connection, LARGEST_BURST};
 pub use inbox::{Diversion, Inbox, Subscription};
 pub use obstacle::Obstacle;
 pub use registry::{
-    TICK, are_all_closed, check_possible, choose_path, find, has_verbs_devices, is_possible,
-    is_possible_under, is_verbs_possible_under, network_revision, open_verbs_rings,
+    TICK, are_all_closed, check_possible, choose_path, find, has_verbs_devices, hold_devices,
+    is_possible, is_possible_under, is_verbs_possible_under, network_revision, open_verbs_rings,
     remove_overdue_rules, shut_down_all, shut_down_unlent,
 };
 pub use ring::NicRing;

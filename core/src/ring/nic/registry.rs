@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::time::Duration;
 
 use super::{NicRing, Obstacle, Steering};
@@ -36,6 +36,8 @@ const OPENING_LIMIT: Duration = Duration::from_secs(1);
 
 static RINGS: PerProcess<Mutex<BTreeMap<u32, Entry>>> = PerProcess::new();
 static HAS_VERBS_DEVICES: PerProcess<OnceLock<bool>> = PerProcess::new();
+/// Held while libibverbs opens or closes a device, when it has descriptors that we do not list.
+static DEVICE_CHANGE: PerProcess<Mutex<()>> = PerProcess::new();
 static NETWORK_REVISION: AtomicU64 = AtomicU64::new(0);
 
 enum Entry {
@@ -175,6 +177,20 @@ pub fn open_verbs_rings() {
     });
 }
 
+/// Keeps devices from opening and closing, for a call that closes every descriptor but ours. The wait
+/// is bounded, since the library may need a lock that the caller holds.
+pub fn hold_devices() -> Option<MutexGuard<'static, ()>> {
+    let mut held = None;
+    await_condition(OPENING_LIMIT, || {
+        held = match DEVICE_CHANGE.get().try_lock() {
+            Err(TryLockError::Poisoned(held)) => Some(held.into_inner()),
+            attempt => attempt.ok(),
+        };
+        held.is_some()
+    });
+    held
+}
+
 pub fn are_all_closed() -> bool {
     (lock(RINGS.get()).values()).all(|entry| matches!(entry, Entry::Refused(..)))
 }
@@ -222,7 +238,10 @@ fn open(interface: &Interface, may_wait: bool) -> Result<NicRing, Obstacle> {
     let stats = RingStats::open(path, 0).on_interface(&interface.name);
     let nic = match path {
         Path::Xdp => xdp::open(interface, settings, may_wait, stats.clone()),
-        _ => verbs::open(interface, stats.clone()),
+        _ => {
+            let _change = lock(DEVICE_CHANGE.get());
+            verbs::open(interface, stats.clone())
+        }
     }?;
     let framing = Framing {
         mac: interface.mac,
@@ -343,9 +362,11 @@ impl Keeper {
     /// Returns when to try again, if a sink has been attached meanwhile.
     fn close(&self, obstacle: Obstacle) -> Option<Duration> {
         self.ring.fail(obstacle);
+        let change = (self.ring.path == Path::Verbs).then(|| lock(DEVICE_CHANGE.get()));
         if !self.ring.close_if_unused() {
             return Some(TICK);
         }
+        drop(change);
         note_network_change();
         lock(RINGS.get()).insert(self.opened_as.index, Entry::refused(obstacle));
         None
