@@ -29,8 +29,15 @@ def serve(address):
     server.wait_for_termination()
 
 
-def converse(address):
-    with grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
+def connect(address):
+    """One at a time: gRPC 1.51 can lose the errno of a connect to a lock that is contended."""
+    channel = grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)])
+    assert channel.unary_unary("/Echo/One")(b"hello") == b"hello"
+    return channel
+
+
+def converse(channel):
+    with channel:
         one, requests = channel.unary_unary("/Echo/One"), queue.SimpleQueue()
         for round in range(ROUNDS // 2):
             assert one(message(round)) == message(round), f"round {round} differs"
@@ -47,4 +54,5 @@ role, address = sys.argv[1], f"127.0.0.1:{sys.argv[2]}"
 if role == "server":
     serve(address)
 else:
-    print(sum(ThreadPoolExecutor(CONNECTIONS).map(converse, [address] * CONNECTIONS)), "echoes")
+    channels = [connect(address) for _ in range(CONNECTIONS)]
+    print(sum(ThreadPoolExecutor(CONNECTIONS).map(converse, channels)), "echoes")
