@@ -93,13 +93,17 @@ static void take_turns(int worker, struct flow flow) {
     peer_receives(flow, 20);
 }
 
-static void check_passed(int worker, struct flow flow) {
-    order(worker, TAKE, &flow.fd);
+static void leave_to_worker(int worker, struct flow flow) {
     close_socket(flow.fd, 0);
     warm_up_worker(worker, flow);
     order(worker, SPEAK, NULL);
     order(worker, CLOSE, NULL);
     peer_receives(flow, 8);
+}
+
+static void check_passed(int worker, struct flow flow) {
+    order(worker, TAKE, &flow.fd);
+    leave_to_worker(worker, flow);
 }
 
 SCENARIO(passed_and_closed_is_borrowed, LOCAL | NICS) {
@@ -238,11 +242,7 @@ static struct flow inheritable(struct flow flow, int flags) {
 
 static void check_inherited(struct flow flow, enum start how) {
     int worker = start_worker(how);
-    close_socket(flow.fd, 0);
-    warm_up_worker(worker, flow);
-    order(worker, SPEAK, NULL);
-    order(worker, CLOSE, NULL);
-    peer_receives(flow, 8);
+    leave_to_worker(worker, flow);
 }
 
 SCENARIO(inherited_through_exec_is_borrowed, LOCAL | NICS) {

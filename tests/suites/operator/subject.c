@@ -61,14 +61,18 @@ static void exchange(void) {
         CHECK(write(ends[i], &byte, 1) == 1 && read(ends[!i], &byte, 1) == 1);
 }
 
-static long segments_sent(void) {
+static long snmp_counter(const char *format) {
     char line[1024];
-    long sent = -1;
+    long count = -1;
     FILE *file = fopen("/proc/net/snmp", "r");
     while (fgets(line, sizeof line, file))
-        sscanf(line, "Tcp: %*d %*d %*d %*d %*d %*d %*d %*d %*d %*d %ld", &sent);
+        sscanf(line, format, &count);
     fclose(file);
-    return sent;
+    return count;
+}
+
+static long segments_sent(void) {
+    return snmp_counter("Tcp: %*d %*d %*d %*d %*d %*d %*d %*d %*d %*d %ld");
 }
 
 static void exchange_until_off_the_kernel(void) {
@@ -178,15 +182,7 @@ static void churn(void) {
 
 static struct sockaddr_in receiver = {.sin_family = AF_INET};
 
-static long datagrams_delivered(void) {
-    char line[1024];
-    long delivered = -1;
-    FILE *file = fopen("/proc/net/snmp", "r");
-    while (fgets(line, sizeof line, file))
-        sscanf(line, "Udp: %ld", &delivered);
-    fclose(file);
-    return delivered;
-}
+static long datagrams_delivered(void) { return snmp_counter("Udp: %ld"); }
 
 static void borrow_one_sender(void) {
     char byte = 0;
