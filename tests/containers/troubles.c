@@ -35,6 +35,26 @@ SCENARIO(link_is_cut, CONTAINERS) {
     expect_ban(flow, UNTOLD_MS, "ip link set peer0 master bridge0");
 }
 
+SCENARIO(lost_probe_does_not_end_a_quiet_connection, CONTAINERS) {
+    enum { IDLE_S = 7 };
+    start_administrator();
+    struct flow flows[] = {open_flow(), open_flow()};
+    set_option(flows[0].fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 2000);
+    set_option(flows[1].fd, IPPROTO_TCP, TCP_KEEPCNT, 1);
+    for (int index = 0; index < COUNT(flows); index++) {
+        set_option(flows[index].fd, IPPROTO_TCP, TCP_KEEPIDLE, IDLE_S);
+        set_option(flows[index].fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+        warm_up(flows[index]);
+    }
+    on_node("ip link set peer0 nomaster; sleep 2; ip link set peer0 master bridge0");
+    sleep_ms((IDLE_S - 1) * 1000);
+    for (int index = 0; index < COUNT(flows); index++) {
+        SHOW(get_option(flows[index].fd, IPPROTO_TCP, TCP_USER_TIMEOUT));
+        SHOW(get_option(flows[index].fd, IPPROTO_TCP, TCP_KEEPIDLE));
+        exchange(flows[index]);
+    }
+}
+
 SCENARIO(give_back_while_the_link_is_cut, CONTAINERS) {
     start_administrator();
     struct flow flow = loaded_flow();

@@ -10,19 +10,39 @@ static struct flow private_flow(void) {
     return flow;
 }
 
-static void expect_cause(struct flow flow, const char *reason, const char *cause) {
+static void expect_cause_in(pid_t process, int fd, const char *reason, const char *cause) {
     char command[256], expected[96], shown[96] = "";
     if (!is_under_shim())
         return;
     snprintf(command, sizeof command,
              "accel stats --json --pid %d | jq -j '.processes[0].sockets[] | select(.fd == %d) | "
              "\"\\(.reason_code): \\(.cause)\"'",
-             getpid(), flow.fd);
+             process, fd);
     snprintf(expected, sizeof expected, "%s: %s", reason, cause);
     FILE *tool = popen(command, "r");
     REQUIRE(tool && fgets(shown, sizeof shown, tool) && pclose(tool) == 0);
     if (strcmp(shown, expected) != 0)
         fail("accel stats shows \"%s\", and not \"%s\"", shown, expected);
+}
+
+static void expect_cause(struct flow flow, const char *reason, const char *cause) {
+    expect_cause_in(getpid(), flow.fd, reason, cause);
+}
+
+/* As under inetd. */
+SCENARIO(cause_is_standard_input, LOCAL | ONE_NAMESPACE) {
+    struct flow flow = private_flow();
+    pid_t child = MUST(fork());
+    if (child == 0) {
+        dup2(flow.fd, STDIN_FILENO);
+        dup2(flow.fd, STDOUT_FILENO);
+        _exit(execlp("cat", "cat", NULL));
+    }
+    peer_run(flow, send_text, (intptr_t) "echo");
+    peer_run(flow, receive_text, 4);
+    expect_cause_in(child, STDIN_FILENO, "stdio", "descriptor 0, 1 or 2");
+    peer_run(flow, close_socket, 0);
+    await_child(child);
 }
 
 SCENARIO(cause_is_the_option, LOCAL | XDP) {

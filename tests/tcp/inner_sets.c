@@ -282,8 +282,7 @@ SCENARIO(heals_for_an_unseen_outer_wait, LOOPBACK | NICS | HEALS) {
     inner_set = set_of(flow.fd, EPOLLIN);
     outer_set = set_of(inner_set, EPOLLIN);
     wake(flow, wait_unseen, outer_set);
-    /* On a NIC ring that wait can end early, as docs/nic-tcp.md says. */
-    note_wait(inner_set, getenv("RING_INTERFACE") ? PATIENCE_MS : 0);
+    note_wait(inner_set, 0);
     read_once(flow.fd, 0);
 
     warm_up(flow);

@@ -179,3 +179,37 @@ SCENARIO(address_space_stays_the_programs, LOCAL) {
         play_ping_pong(open_flow());
     SHOW(mmap(NULL, 16 << 20, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED);
 }
+
+/* Linux counts descriptors in flight against their sender's user. */
+static int unread_offers(void) {
+    int count = 0;
+    for (int fd = 0, end = getdtablesize(); fd < end && fd < 1 << 15; fd++) {
+        char path[40], info[256] = "";
+        sprintf(path, "/proc/self/fdinfo/%d", fd);
+        int file = open(path, O_RDONLY);
+        if (file >= 0) {
+            MUST(read(file, info, sizeof info - 1));
+            close(file);
+        }
+        const char *field = strstr(info, "scm_fds:");
+        count += field && atoi(field + 8) > 0;
+    }
+    return count;
+}
+
+/* Each falls silent one call later than the last, so that one does just after its offer. */
+SCENARIO(silent_pairings_leave_no_descriptor_in_flight, LOCAL_THREADS) {
+    for (int calls = 28; calls < 48; calls++) {
+        struct flow flow = open_flow();
+        int order[] = {flow.fd, flow.peer_fd, flow.peer_fd, flow.fd};
+        for (int call = 0; call < calls; call++)
+            MUST(call % 2 ? read(order[call % 4], &(char){0}, 1) : write(order[call % 4], "", 1));
+        sleep_ms(2);
+    }
+    REQUIRE(!is_under_shim() || unread_offers() > 0);
+    for (int second = 0; unread_offers() > 0; second++) {
+        REQUIRE(second < 30);
+        sleep_ms(1000);
+    }
+    note("none is in flight");
+}

@@ -5,7 +5,9 @@
 #include <sched.h>
 #include <spawn.h>
 
-enum { ROUNDS = 32, INHERITED = 9 };
+enum { ROUNDS = 32 };
+
+static int inherited = 9;
 
 static char *const without_shim[] = {"PATH=/usr/bin:/bin", NULL};
 
@@ -27,25 +29,26 @@ static void serve(int channel, int fd) {
 }
 
 __attribute__((constructor)) static void become_a_worker(int argc, char **argv) {
-    if (argc == 3 && strcmp(argv[1], "--worker") == 0)
-        serve(atoi(argv[2]), INHERITED);
+    if (argc == 4 && strcmp(argv[1], "--worker") == 0)
+        serve(atoi(argv[2]), atoi(argv[3]));
 }
 
 enum start { FORK, FORK_WITHOUT_SHIM, SPAWN, VFORK };
 
-/* Gives the channel to it. It inherits INHERITED, if that is open, and ends with this process. */
+/* Gives the channel to it. It gets `inherited`, if that is open, and ends with this process. */
 static int start_worker(enum start how) {
     int ends[2];
     MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
     MUST(fcntl(ends[0], F_SETFD, FD_CLOEXEC));
-    char number[12];
-    sprintf(number, "%d", ends[1]);
-    char *const arguments[] = {"worker", "--worker", number, NULL};
+    char channel[12], connection[12];
+    sprintf(channel, "%d", ends[1]);
+    sprintf(connection, "%d", inherited);
+    char *const arguments[] = {"worker", "--worker", channel, connection, NULL};
     if (how == SPAWN) {
         REQUIRE(posix_spawn(&(pid_t){0}, "/proc/self/exe", NULL, NULL, arguments, environ) == 0);
     } else if (how == VFORK) {
         if (vfork() == 0) {
-            fcntl(INHERITED, F_SETFD, 0);
+            fcntl(inherited, F_SETFD, 0);
             _exit(execv("/proc/self/exe", arguments));
         }
     } else if (MUST(fork()) == 0) {
@@ -219,6 +222,24 @@ SCENARIO(passed_in_a_batch_is_borrowed, LOCAL) {
     warm_up(flow);
 }
 
+/* As Dovecot's login process does. */
+SCENARIO(passed_before_the_accept_is_borrowed, LOCAL) {
+    struct sockaddr_storage name = {.ss_family = AF_UNIX};
+    socklen_t length = sizeof name;
+    int listener = MUST(socket(AF_UNIX, SOCK_STREAM, 0));
+    int channel = MUST(socket(AF_UNIX, SOCK_STREAM, 0));
+    MUST(bind(listener, (struct sockaddr *)&name, sizeof name.ss_family));
+    MUST(listen(listener, 1));
+    MUST(getsockname(listener, (struct sockaddr *)&name, &length));
+    MUST(connect(channel, (struct sockaddr *)&name, length));
+    struct flow flow = borrowed_flow();
+    pass_descriptor(channel, &flow.fd, true);
+    MUST(close(flow.fd));
+    pass_descriptor(MUST(accept(listener, NULL, NULL)), &flow.fd, false);
+    warm_up(flow);
+    exchange(flow);
+}
+
 SCENARIO(pass_that_fails_leaves_no_mark, LOCAL) {
     struct flow flow = borrowed_flow();
     int channel[2];
@@ -235,9 +256,9 @@ SCENARIO(pass_that_fails_leaves_no_mark, LOCAL) {
 }
 
 static struct flow inheritable(struct flow flow, int flags) {
-    MUST(dup3(flow.fd, INHERITED, flags));
+    MUST(dup3(flow.fd, inherited, flags));
     MUST(close(flow.fd));
-    return (struct flow){INHERITED, flow.peer_fd};
+    return (struct flow){inherited, flow.peer_fd};
 }
 
 static void check_inherited(struct flow flow, enum start how) {
@@ -246,6 +267,11 @@ static void check_inherited(struct flow flow, enum start how) {
 }
 
 SCENARIO(inherited_through_exec_is_borrowed, LOCAL | NICS) {
+    check_inherited(inheritable(borrowed_flow(), 0), FORK);
+}
+
+SCENARIO(inherited_under_a_high_number_is_borrowed, LOCAL | XDP) {
+    inherited = 300;
     check_inherited(inheritable(borrowed_flow(), 0), FORK);
 }
 

@@ -187,6 +187,9 @@ pub fn closing_range(guard: &HookGuard, range: RangeInclusive<RawFd>) -> Vec<Sur
 /// Leaves the flow as Linux has to find it when this process's last descriptor is closed.
 fn prepare_to_close(mut socket: Locked<Socket>) -> Option<Locked<Socket>> {
     if socket.base().link().is_none() {
+        if let Socket::Stream(stream) = &mut *socket {
+            stream.end_probe();
+        }
         note_if_never_connected(&mut socket);
         return Some(socket);
     }

@@ -4,41 +4,54 @@ use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::sync::Mutex;
 
+use smallvec::SmallVec;
+
 use super::{descriptors, guest, lifecycle};
 use crate::config::{self, Role};
 use crate::fd::{Locked, table};
 use crate::handover::{Release, Unread};
 use crate::proto::Protocol;
 use crate::socket::stream::Origin;
-use crate::socket::travel::{self, Arrival, INHERITED_LIMIT};
-use crate::socket::{self, SOCKET_AT, Socket};
+use crate::socket::travel::{self, Arrival};
+use crate::socket::{self, Leg, SOCKET_AT, Socket};
 use crate::stats::Reason;
 use crate::sys::hook_guard::{HookGuard, is_vfork_child};
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::per_process::PerProcess;
-use crate::sys::{lock, sock_diag};
+use crate::sys::{inherited, lock, seccomp, sock_diag};
 
 /// The inodes of Unix sockets and of their peers. Asking the kernel costs more than a pass does.
 static PEERS: PerProcess<Mutex<[[u32; 2]; 31]>> = PerProcess::new();
 /// Two threads that receive one connection must not both track it.
 static ADOPTION: PerProcess<Mutex<()>> = PerProcess::new();
 
-fn peer_of(channel: RawFd) -> Option<u32> {
+/// The inodes of a Unix socket and of its peer, which is 0 while that has none.
+fn ends_of(channel: RawFd) -> Option<[u32; 2]> {
     let inode = KernelSocket(channel).socket_inode()?;
     let mut peers = lock(PEERS.get());
     let place = inode as usize % peers.len();
-    if peers[place][0] != inode {
+    if peers[place][0] != inode || peers[place][1] == 0 {
         peers[place] = [inode, sock_diag::unix_peer(inode)?];
     }
-    Some(peers[place][1])
+    Some(peers[place])
+}
+
+/// The names that a sender can have given the leg on which something has come to `channel`.
+fn legs_to(channel: RawFd) -> SmallVec<[Leg; 2]> {
+    let to = KernelSocket(channel).socket_inode().map(Leg::To);
+    let from = ends_of(channel).map(|[_, peer]| Leg::From(peer));
+    to.into_iter().chain(from).collect()
 }
 
 /// Called before `fd` is sent to the peer of `channel`, or to an address if there is none.
 pub fn sending(guard: &HookGuard, channel: Option<RawFd>, fd: RawFd) {
     let pass = || {
-        let peer = peer_of(channel.filter(|_| !table::is_udp(fd) && !is_vfork_child())?)?;
+        let leg = match ends_of(channel.filter(|_| !table::is_udp(fd) && !is_vfork_child())?)? {
+            [own, 0] => Leg::From(own),
+            [_, peer] => Leg::To(peer),
+        };
         let mut socket = socket::in_use(fd)?;
-        travel::pass(&mut socket, peer).then_some(())?;
+        travel::pass(&mut socket, leg).then_some(())?;
         socket::settle(
             socket,
             Release::for_now(Reason::HandedOver, Unread::HandOver),
@@ -51,10 +64,10 @@ pub fn sending(guard: &HookGuard, channel: Option<RawFd>, fd: RawFd) {
 
 /// Called when that send has failed.
 pub fn not_sent(_: &HookGuard, channel: RawFd, fd: RawFd) {
-    if let Some(peer) = peer_of(channel)
+    if let Some([own, peer]) = ends_of(channel)
         && let Some(mut socket) = SOCKET_AT.lock(fd)
     {
-        travel::take_pass(&mut socket, peer);
+        travel::take_pass(&mut socket, &[Leg::From(own), Leg::To(peer)]);
     }
 }
 
@@ -64,10 +77,10 @@ pub fn received(guard: &HookGuard, channel: Option<RawFd>, fd: RawFd) {
     let Some(found @ (inode, _)) = socket_at(guard, fd) else {
         return;
     };
-    let channel = channel.and_then(|channel| KernelSocket(channel).socket_inode());
+    let legs = channel.map(legs_to).unwrap_or_default();
     let adoption = lock(ADOPTION.get());
     let Some(twin) = find_twin(inode) else {
-        let mut socket = adopt(fd, found, Arrival::Received(channel));
+        let mut socket = adopt(fd, found, Arrival::Received(&legs));
         socket.list();
         drop(adoption);
         if descriptors::is_standard(fd) {
@@ -81,22 +94,22 @@ pub fn received(guard: &HookGuard, channel: Option<RawFd>, fd: RawFd) {
     let Some(mut socket) = SOCKET_AT.lock(fd) else {
         return;
     };
-    channel.inspect(|&channel| travel::take_pass(&mut socket, channel));
+    travel::take_pass(&mut socket, &legs);
 }
 
-/// Called at start-up. Descriptors 0 to 2 stay on the kernel, and are often Unix sockets that a
-/// sandbox forbids us to ask about.
+/// Called at start-up.
 pub fn adopt_inherited(guard: &HookGuard) {
-    for fd in libc::STDERR_FILENO + 1..INHERITED_LIMIT {
-        if KernelSocket(fd).socket_inode().is_some() && !table::is_known(fd) {
-            adopt_one(guard, fd);
-        }
-    }
+    inherited::each_socket(|fd| adopt_one(guard, fd));
 }
 
 #[cold]
 #[inline(never)]
 fn adopt_one(guard: &HookGuard, fd: RawFd) {
+    // These are often a journal's Unix socket, which is no reason to try a filter out.
+    if table::is_known(fd) || descriptors::is_standard(fd) && seccomp::shows_filter() != Some(false)
+    {
+        return;
+    }
     let Some(found @ (inode, _)) = socket_at(guard, fd) else {
         return;
     };
@@ -110,6 +123,8 @@ fn adopt_one(guard: &HookGuard, fd: RawFd) {
             .status
             .blame(Reason::Stdio, descriptors::STANDARD);
         socket.give_back(Release::for_good(Reason::Stdio, Unread::Keep));
+        // No hook may ever see it used.
+        socket.list();
     }
 }
 
@@ -142,7 +157,7 @@ fn find_twin(inode: u32) -> Option<Locked<Socket>> {
     })
 }
 
-fn adopt(fd: RawFd, (inode, protocol): (u32, Protocol), arrival: Arrival) -> Locked<Socket> {
+fn adopt(fd: RawFd, (inode, protocol): (u32, Protocol), arrival: Arrival<'_>) -> Locked<Socket> {
     let mut socket = travel::adopt(fd, protocol, arrival);
     table::note_inode(fd, inode);
     let role = match &*socket {

@@ -97,7 +97,17 @@ pub fn exec_failed(_: &HookGuard) {
 pub fn vanishing(_: &HookGuard) {
     // Left in the queues, bytes would still arrive, but a later holder could not read them.
     flush_borrowed();
+    end_probes();
     rdma::drain_on_exit();
+}
+
+/// Another holder would keep the options that they have changed.
+fn end_probes() {
+    for mut socket in SOCKETS.each() {
+        if let Socket::Stream(stream) = &mut *socket {
+            stream.end_probe();
+        }
+    }
 }
 
 /// Called before posix_spawn, system or popen. [`children::settled`] has to follow.
@@ -131,6 +141,7 @@ pub fn exiting(_: &HookGuard) {
         };
         Release::for_now(Reason::ProcessChange, unread)
     });
+    end_probes();
     rdma::drain_on_exit();
     stats::withdraw();
     stats::reporter::await_report();

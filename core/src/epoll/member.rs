@@ -312,10 +312,11 @@ impl Member {
 
 /// In an inner set.
 impl Member {
-    /// Any token makes the kernel's set readable, so it may watch only what would be reported.
+    /// Any token makes the kernel's set readable, so it may watch only what would be reported. A
+    /// socket in transit shows events that are not the connection's.
     fn exact_watch(&self) -> Option<Events> {
         let events = self.link.kernel_share(self.interest.0.events & ANY);
-        (self.status == Status::Armed).then_some(events)
+        (self.status == Status::Armed && !self.link.is_in_transit()).then_some(events)
     }
 
     fn note_watch(&mut self, watch: Option<Events>) {

@@ -92,7 +92,10 @@ impl Registration {
         // A forked child has no members, and takes the registration as it was asked for.
         let status = set.remove_member(index).unwrap_or(Status::Armed);
         if status == Status::Armed {
-            let _ = self.replace(&set, self.interest.0);
+            // An inner set has no token during a transit.
+            if self.replace(&set, self.interest.0) == Err(Errno::NOENT) {
+                let _ = epoll_control(set.fd(), EPOLL_CTL_ADD, self.fd, self.interest.0);
+            }
             self.place = Place::Kernel;
         } else {
             let _ = epoll_control(set.fd(), EPOLL_CTL_DEL, self.fd, self.interest.0);

@@ -520,8 +520,8 @@ impl EpollSet {
     }
 
     #[inline]
-    fn rewatch(&mut self, index: usize) -> Result<()> {
-        match self.is_inner() {
+    pub fn rewatch(&mut self, index: usize) -> Result<()> {
+        match self.is_inner() && self.members.contains(index) {
             true => self.members[index].rewatch(self.descriptors.any(), Token(index)),
             false => Ok(()),
         }

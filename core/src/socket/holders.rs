@@ -50,8 +50,8 @@ const UNHEARD: Range<i64> = GUARDED.end + 1..GUARDED.end + 2;
 /// One of them is set by a holder that vouches for the marks: they account for every other holder.
 const CONNECTED: Range<i64> = UNHEARD.end + 1..UNHEARD.end + 2;
 const ACCEPTED: Range<i64> = CONNECTED.end + 1..CONNECTED.end + 2;
-/// A random byte for each copy that SCM_RIGHTS has passed, in a span for the Unix socket that it was
-/// sent to. So nobody can remove the pass of a holder that has merely relayed the socket.
+/// A random byte for each copy that SCM_RIGHTS has passed, in a span for the [`Leg`] that it was
+/// sent on. So nobody can remove the pass of a holder that has merely relayed the socket.
 const PASSES: Range<i64> = 1 << 62..(1 << 62) + (PASS_SPAN << u32::BITS);
 const PASS_SPAN: i64 = 1 << 24;
 
@@ -75,11 +75,19 @@ fn own_byte(from: i64) -> Range<i64> {
     start..start + 1
 }
 
+/// One direction between two Unix sockets, by the inode of either.
+#[derive(Clone, Copy, Hash)]
+pub enum Leg {
+    To(u32),
+    /// The other has no inode until it is accepted.
+    From(u32),
+}
+
 /// Loans name pids, so a receiver in another pid namespace must not find its pass.
-fn passes_to(channel: u32) -> Range<i64> {
+fn passes_on(leg: Leg) -> Range<i64> {
     static PID_NAMESPACE: PerProcess<OnceLock<Option<u64>>> = PerProcess::new();
     let inode = || Some(rustix::fs::stat(c"/proc/self/ns/pid").ok()?.st_ino);
-    let span = FxBuildHasher.hash_one((channel, PID_NAMESPACE.get().get_or_init(inode))) as u32;
+    let span = FxBuildHasher.hash_one((leg, PID_NAMESPACE.get().get_or_init(inode))) as u32;
     let start = PASSES.start + i64::from(span) * PASS_SPAN;
     start..start + PASS_SPAN
 }
@@ -251,16 +259,15 @@ impl Holders {
         Some(mark == CONNECTED)
     }
 
-    /// `channel` is the inode of the Unix socket at which the copy will arrive.
-    pub fn mark_pass(self, channel: u32) -> bool {
-        let start = passes_to(channel).start + 2 * (random() % (PASS_SPAN as u64 / 2)) as i64;
+    pub fn mark_pass(self, leg: Leg) -> bool {
+        let start = passes_on(leg).start + 2 * (random() % (PASS_SPAN as u64 / 2)) as i64;
         range_lock::lock_for_socket(self.0, start..start + 1).is_ok()
     }
 
     /// Says whether there was one.
-    pub fn take_pass(self, channel: u32) -> bool {
-        let pass = range_lock::find_other(self.0, passes_to(channel));
-        (pass.ok().flatten())
+    pub fn take_pass(self, names: &[Leg]) -> bool {
+        let find = |&leg| range_lock::find_other(self.0, passes_on(leg)).ok()?;
+        (names.iter().find_map(find))
             .map(|pass| range_lock::unlock_for_socket(self.0, pass))
             .is_some()
     }

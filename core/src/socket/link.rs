@@ -37,6 +37,15 @@ impl FlowSink {
         })
     }
 
+    #[inline]
+    fn each_member(&self, visit: impl Fn(&mut EpollSet, usize)) {
+        for &(set, member) in lock(&self.members).iter() {
+            if let Some(mut set) = set.lock() {
+                visit(&mut set, member);
+            }
+        }
+    }
+
     /// Has the watchdog look at its members, and not only at its input.
     pub fn open_outlook(&self) {
         self.has_open_outlook.store(true, SeqCst);
@@ -66,11 +75,7 @@ impl FlowOwner for FlowSink {
     }
 
     fn on_activity(&self) {
-        for &(set, member) in lock(&self.members).iter() {
-            if let Some(mut set) = set.lock() {
-                set.mark_hot(member);
-            }
-        }
+        self.each_member(EpollSet::mark_hot);
     }
 
     fn on_stir(&self) {
@@ -163,7 +168,13 @@ impl<C: Readiness + ?Sized> Link<C> {
 
     pub(super) fn begin_transit(&self) -> Transit<'_, C> {
         self.revision.fetch_add(1, SeqCst);
-        Transit(self)
+        let transit = Transit(self);
+        self.sink.each_member(|set, member| _ = set.rewatch(member));
+        transit
+    }
+
+    pub fn is_in_transit(&self) -> bool {
+        !self.revision().is_multiple_of(2)
     }
 
     /// No call can use these events up before the next [`Transit`] has ended, so they hold till then.

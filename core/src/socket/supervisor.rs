@@ -5,6 +5,7 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use super::kinds::{SOCKETS, Socket};
+use super::stream::PROBE_GAP;
 use crate::fd::Handle;
 use crate::guardian::{self, Tenure};
 use crate::handover::{Release, Unread};
@@ -17,8 +18,6 @@ use crate::sys::clock::Moment;
 const REVIEW_GAP: Duration = Duration::from_millis(400);
 /// How often iptables-legacy is read while there is a NIC ring, and first answers are looked for.
 const POLL_GAP: Duration = Duration::from_millis(50);
-/// A probe leaves at the kernel's next tick.
-const PROBE_GAP: Duration = Duration::from_millis(20);
 /// More at once could overrun the kernel's backlog, which everyone shares.
 const MOST_PROBES: usize = 256;
 /// Further idle flows are given back, since their probes would cost more than the kernel does.
@@ -60,7 +59,13 @@ impl Supervisor {
         self.probed.retain(|handle| {
             let goes_on = under_way == MOST_PROBES
                 || match handle.lock().as_deref_mut() {
-                    Some(Socket::Stream(stream)) => stream.probe(now),
+                    Some(Socket::Stream(stream)) => {
+                        let passes = stream.probe(now);
+                        if passes == Some(false) {
+                            service::schedule(Mending(*handle), PROBE_GAP);
+                        }
+                        passes.is_none()
+                    }
                     _ => false,
                 };
             under_way = MOST_PROBES.min(under_way + usize::from(goes_on));
@@ -115,10 +120,28 @@ impl Task for Supervisor {
     }
 
     fn on_thread_end(&mut self) {
-        for handle in self.probed.drain(..) {
-            if let Some(Socket::Stream(stream)) = handle.lock().as_deref_mut() {
-                stream.end_probe();
-            }
+        self.probed.drain(..).for_each(end_probe);
+    }
+}
+
+fn end_probe(socket: Handle<Socket>) {
+    if let Some(Socket::Stream(stream)) = socket.lock().as_deref_mut() {
+        stream.end_probe();
+    }
+}
+
+/// Sees to it that a lost probe does not end a connection later.
+struct Mending(Handle<Socket>);
+
+impl Task for Mending {
+    fn run(&mut self) -> Option<Duration> {
+        match &mut *self.0.lock()? {
+            Socket::Stream(stream) => stream.mend_lost_probe(Moment::now()),
+            _ => None,
         }
+    }
+
+    fn on_thread_end(&mut self) {
+        end_probe(self.0);
     }
 }

@@ -9,7 +9,7 @@ use rustix::process::{getpid, getppid};
 
 use super::base::Base;
 use super::datagram::Datagram;
-use super::holders::{Holders, Loan, Title};
+use super::holders::{Holders, Leg, Loan, Title};
 use super::kinds::{SOCKETS, Socket};
 use super::stream::{Origin, Stream};
 use super::{ban, children};
@@ -17,18 +17,16 @@ use crate::fd::{Direction, Locked};
 use crate::handover::{Holding, Release, Unread};
 use crate::proto::Protocol;
 use crate::stats::Reason;
+use crate::sys::inherited::ALWAYS_FOUND;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::network;
 
-/// A new program looks for sockets below this number. Each look costs every program's start a call.
-pub const INHERITED_LIMIT: RawFd = 64;
-
 /// How a connection has come to this program.
 #[derive(Clone, Copy)]
-pub enum Arrival {
+pub enum Arrival<'a> {
     Inherited,
-    /// From the Unix socket with this inode, unless it was only peeked at.
-    Received(Option<u32>),
+    /// By a leg with one of these names, or with none if it was only peeked at.
+    Received(&'a [Leg]),
 }
 
 /// Holders ask each other for a give-back by names that stop at a network namespace.
@@ -62,13 +60,20 @@ pub fn lend(socket: &mut Socket, loan: Loan, call: &'static str) {
     if !holders.mark_loan(loan) {
         socket.give_back(Release::for_good(Reason::OutOfResources, Unread::Keep));
     }
-    let is_found = |&fd: &RawFd| fd < INHERITED_LIMIT || !KernelSocket(fd).survives_exec();
+    // The next program must not find one copy and use another unseen.
+    let copies = &socket.base().descriptors;
+    let surviving = || {
+        copies
+            .iter()
+            .filter(|&&fd| KernelSocket(fd).survives_exec())
+    };
+    let is_found_whole = surviving().all(|&fd| fd < ALWAYS_FOUND) || surviving().count() == 1;
     // The next program would not know of this one's children.
     let is_lent =
         [Loan::Spawn, Loan::FurtherSpawns].map(|it| move || holders.has_loan(it, getpid()));
     let hides_children =
         loan == Loan::Exec && children::any_running() && is_lent.iter().any(|it| it());
-    let is_accounted_for = !hides_children && socket.base().descriptors.iter().all(is_found);
+    let is_accounted_for = !hides_children && is_found_whole;
     let is_vouched = vouch_if(is_accounted_for, socket, holders);
     let title = &mut socket.base().title;
     if is_vouched && loan == Loan::Exec && *title != Title::Own {
@@ -110,10 +115,10 @@ fn is_still(socket: &mut Socket, fd: RawFd) -> bool {
         && (base.local(), base.peer()) == (kernel.local_address(), kernel.peer_address())
 }
 
-/// Marks it for a copy that will arrive at the Unix socket `channel`. Says whether it could.
-pub fn pass(socket: &mut Socket, channel: u32) -> bool {
+/// Marks it for a copy that will travel on `leg`. Says whether it could.
+pub fn pass(socket: &mut Socket, leg: Leg) -> bool {
     let holders = Holders(socket.base().kernel());
-    if vouchable(socket).is_none() || !is_at_home(holders.0) || !holders.mark_pass(channel) {
+    if vouchable(socket).is_none() || !is_at_home(holders.0) || !holders.mark_pass(leg) {
         return false;
     }
     socket.prepare_to_share();
@@ -122,14 +127,14 @@ pub fn pass(socket: &mut Socket, channel: u32) -> bool {
 }
 
 /// Takes a pass away, because that copy was never sent or has joined the descriptors of `socket`.
-pub fn take_pass(socket: &mut Socket, channel: u32) {
+pub fn take_pass(socket: &mut Socket, names: &[Leg]) {
     if vouchable(socket).is_some() {
-        Holders(socket.base().kernel()).take_pass(channel);
+        Holders(socket.base().kernel()).take_pass(names);
     }
 }
 
 /// Tracks a socket, which is listed once it is used. Nobody vouches for a UDP socket.
-pub fn adopt(fd: RawFd, protocol: Protocol, arrival: Arrival) -> Locked<Socket> {
+pub fn adopt(fd: RawFd, protocol: Protocol, arrival: Arrival<'_>) -> Locked<Socket> {
     let holders = Holders(KernelSocket(fd));
     let has_connected = holders.has_connected();
     let mut socket = SOCKETS.insert(|handle| {
@@ -149,9 +154,7 @@ pub fn adopt(fd: RawFd, protocol: Protocol, arrival: Arrival) -> Locked<Socket> 
     let may_claim = has_connected.is_some() && takes_locks && is_at_home(holders.0);
     let title = match arrival {
         _ if !may_claim => None,
-        Arrival::Received(channel) => {
-            (channel.filter(|&it| holders.take_pass(it))).map(|_| Title::Own)
-        }
+        Arrival::Received(names) => holders.take_pass(names).then_some(Title::Own),
         Arrival::Inherited if holders.has_loan(Loan::Exec, getpid()) => Some(Title::OnLoan(None)),
         Arrival::Inherited => (getppid().filter(|&parent| holders.has_loan(Loan::Spawn, parent)))
             .map(|parent| Title::OnLoan(Some(parent))),

@@ -133,10 +133,14 @@ impl KernelSocket {
         self.with(|fd| Ok(rustix::fs::fstat(fd)?.st_ino))
     }
 
-    /// `None` for any other kind of file. It makes the call as the loader does.
+    /// It makes the call as the loader does.
+    pub fn status(self) -> Result<rustix::fs::Stat> {
+        self.with(|fd| rustix::fs::statat(fd, c"", rustix::fs::AtFlags::EMPTY_PATH))
+    }
+
+    /// `None` for any other kind of file.
     pub fn socket_inode(self) -> Option<u32> {
-        let ask = |fd: BorrowedFd<'_>| rustix::fs::statat(fd, c"", rustix::fs::AtFlags::EMPTY_PATH);
-        let status = self.with(ask).ok()?;
+        let status = self.status().ok()?;
         (status.st_mode & libc::S_IFMT == libc::S_IFSOCK).then_some(status.st_ino as u32)
     }
 

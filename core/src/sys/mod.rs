@@ -20,6 +20,7 @@ pub mod fork_family;
 pub mod fork_guard;
 pub mod futex;
 pub mod hook_guard;
+pub mod inherited;
 pub mod kernel_socket;
 pub mod mapping;
 pub mod message;

@@ -278,6 +278,10 @@ pub fn any_ever() -> bool {
     LOWEST_EVER.load(Relaxed) != RawFd::MAX
 }
 
+pub fn count() -> usize {
+    read_numbers().len()
+}
+
 pub fn any_open() -> bool {
     read_numbers()
         .values()

@@ -79,6 +79,13 @@ pub fn is_restricted() -> bool {
 
 /// Whether the calling thread has a filter. It makes only calls that the loader has made, if it can.
 pub fn is_filtered() -> bool {
+    // SAFETY: it only asks.
+    let ask = || unsafe { syscall(SYS_prctl, [PR_GET_SECCOMP as usize]) } != Ok(0);
+    shows_filter().unwrap_or_else(ask)
+}
+
+/// The same, with no other calls than the loader's. It needs /proc.
+pub fn shows_filter() -> Option<bool> {
     let mut status = [0; 2 * PAGE];
     let flags = OFlags::RDONLY | OFlags::CLOEXEC;
     let read = rustix::fs::openat(CWD, c"/proc/thread-self/status", flags, Mode::empty()).and_then(
@@ -89,11 +96,8 @@ pub fn is_filtered() -> bool {
         },
     );
     let mut lines = status[..read.unwrap_or(0)].split(|&byte| byte == b'\n');
-    match lines.find_map(|line| line.strip_prefix(b"Seccomp:\t")) {
-        Some(mode) => mode != b"0",
-        // SAFETY: it only asks.
-        None => (unsafe { syscall(SYS_prctl, [PR_GET_SECCOMP as usize]) }) != Ok(0),
-    }
+    let mode = lines.find_map(|line| line.strip_prefix(b"Seccomp:\t"))?;
+    Some(mode != b"0")
 }
 
 /// What is left once `install` has run, which it does in a child. It has to make one system call

@@ -182,6 +182,10 @@ impl TcpInfo {
         )
     }
 
+    pub fn unanswered_probes(&self) -> u8 {
+        self.all.tcpi_probes
+    }
+
     pub fn is_established(&self) -> bool {
         self.all.tcpi_state == ESTABLISHED
     }

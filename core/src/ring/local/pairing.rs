@@ -34,6 +34,8 @@ const FEWEST_LOOKS: u32 = 16;
 /// of step. It takes some 4,000 calls, so that their attempts overlap even when they pause for long.
 const FEWEST_PATIENT_LOOKS: u32 = 256;
 const BRIEF_TURN: Duration = Duration::from_millis(20);
+/// From the hello to the join.
+const JOINING_LIMIT: Duration = Duration::from_secs(10);
 
 static NEARBY: PerProcess<Turns<Step>> = PerProcess::new();
 /// Flows whose other ends may well be on other hosts must not crowd those out.
@@ -158,7 +160,7 @@ impl Pairing {
             Err(Errno::CONNREFUSED) if is_redirected => Err(Errno::TIMEDOUT),
             connected => {
                 connected?;
-                (self.handshake.say_hello(Foreign::connection(socket))).map(Step::AwaitingOffer)
+                say_hello(&self.handshake, Foreign::connection(socket), &self.step)
             }
         }
     }
@@ -281,7 +283,7 @@ impl Pairing {
                     match std::mem::take(&mut *step) {
                         Step::Seeking(_, Ok(caller)) => {
                             self.looks = 0;
-                            greet(handshake, caller)?
+                            greet(handshake, caller, &self.step)?
                         }
                         _ => Step::Over,
                     }
@@ -324,7 +326,7 @@ impl Pairing {
     }
 }
 
-fn greet(handshake: &mut Handshake, caller: Caller) -> Result<Step> {
+fn greet(handshake: &mut Handshake, caller: Caller, step: &Arc<Mutex<Step>>) -> Result<Step> {
     let (introduced, connection) = caller.take_answer()?;
     let offers = introduced.control.is_some();
     handshake.other_end = OtherEnd::Introduced(introduced);
@@ -332,7 +334,30 @@ fn greet(handshake: &mut Handshake, caller: Caller) -> Result<Step> {
         allow_descriptors(&connection, false);
         return Ok(Step::AwaitingHello(connection));
     }
-    handshake.say_hello(connection).map(Step::AwaitingOffer)
+    say_hello(handshake, connection, step)
+}
+
+/// The flow may fall silent next. Linux counts the descriptors of an unread offer against its sender's
+/// user, whose own SCM_RIGHTS would come to fail, so the service thread ends such a pairing.
+fn say_hello(handshake: &Handshake, connection: Foreign, step: &Arc<Mutex<Step>>) -> Result<Step> {
+    let connection = handshake.say_hello(connection)?;
+    let (step, limit) = (Arc::downgrade(step), Moment::now() + JOINING_LIMIT);
+    let is_wanted = |it: &Foreign| KernelSocket(it.number()).events(poll::PEER_SHUT_DOWN) == 0;
+    let watch = move || {
+        let step = step.upgrade()?;
+        let mut step = lock(&step);
+        if let Step::AwaitingOffer(connection) = &*step {
+            if is_wanted(connection) && Moment::now() < limit {
+                return Some(TURN);
+            }
+            // Closing it with the offer in its queue would take a thread.
+            let _ = Message::receive(connection);
+        }
+        *step = Step::Over;
+        None
+    };
+    service::schedule(watch, TURN);
+    Ok(Step::AwaitingOffer(connection))
 }
 
 fn accept(listener: &PrivateFd) -> Result<PrivateFd> {

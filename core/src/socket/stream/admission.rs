@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
-use super::keepalive::{NEEDED_SILENCE, Probe};
+use super::keepalive::{NEEDED_SILENCE, PROBE_GAP, Probe, time_to_mend};
 use crate::handover::{Carried, Doubt, Passage, Refusal, RingKind, Sight};
 use crate::host::{self, NOT_ADMITTED, PROOF_BEGUN, Rules};
 use crate::stats::Reason;
 use crate::sys::Result;
 use crate::sys::clock::Moment;
 use crate::sys::kernel_socket::KernelSocket;
+
+const SHORTEST_MENDING_GAP: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Whereabouts {
@@ -104,7 +106,7 @@ impl Admission {
             if info.silence() < NEEDED_SILENCE || !info.is_established() {
                 return Some(true);
             }
-            self.probe = Probe::send(kernel).ok();
+            self.probe = Probe::send(kernel, &info).ok();
             return self.probe.is_none().then_some(false);
         };
         let passes = probe.verdict(kernel)?;
@@ -114,6 +116,19 @@ impl Admission {
             false => self.passage.call_in_doubt(Doubt::Rules),
         }
         Some(passes)
+    }
+
+    /// After a lost probe, sends others until one is answered. Returns when to go on.
+    pub fn mend(&mut self, kernel: KernelSocket, now: Moment) -> Option<Duration> {
+        let info = kernel.tcp_info().ok()?;
+        if self.probe.is_none() {
+            time_to_mend(kernel, &info)?;
+        }
+        if self.probe(kernel, now).is_none() {
+            return Some(PROBE_GAP);
+        }
+        let left = time_to_mend(kernel, &kernel.tcp_info().ok()?)?;
+        Some((info.silence().min(left) / 2).max(SHORTEST_MENDING_GAP))
     }
 
     pub fn end_probe(&mut self, kernel: KernelSocket) {

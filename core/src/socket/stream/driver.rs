@@ -259,6 +259,7 @@ impl Stream {
     }
 
     fn drive(&mut self) -> Result<(), Refusal> {
+        self.end_probe();
         self.base
             .set_link(on_path!(&self.path, path => path.link()));
         if self.is_on_nic() {

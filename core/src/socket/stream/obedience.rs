@@ -1,11 +1,13 @@
 //! What the service thread does to keep a borrowed stream within the host's rules.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use super::driver::{AnyPath, Stream};
 use crate::fd::Direction;
 use crate::handover::{Doubt, Event, Refusal};
 use crate::host::{NOT_ADMITTED, RULES_CHANGED};
+use crate::socket::ban;
 use crate::sys::clock::Moment;
 
 const IDLE_AFTER: Duration = Duration::from_secs(2);
@@ -65,16 +67,28 @@ impl Stream {
         self.base.is_borrowed() && !self.is_on_nic() && !self.handover.is_leaving()
     }
 
-    /// Takes a probe one step further, and says whether it needs another.
-    pub(in crate::socket) fn probe(&mut self, now: Moment) -> bool {
+    /// Takes a probe one step further. Once it needs no other, says whether the flow may stay.
+    pub(in crate::socket) fn probe(&mut self, now: Moment) -> Option<bool> {
         if !self.is_probed() {
             self.end_probe();
-            return false;
+            // The give-back may have cut short a probe that is lost.
+            return Some(false);
         }
         let passes = self.admission.probe(self.base.kernel(), now);
         if passes == Some(false) {
             self.leave(NOT_ADMITTED);
         }
-        passes.is_none()
+        passes
+    }
+
+    /// Returns when to go on. A flow that is borrowed again has had an answer.
+    pub(in crate::socket) fn mend_lost_probe(&mut self, now: Moment) -> Option<Duration> {
+        (!self.is_probed() && !self.is_on_nic()).then_some(())?;
+        // Another holder would see the probe's options, or keep them after our exit.
+        if ban::IS_EXITING.load(SeqCst) || self.base.check_sole_user().is_err() {
+            self.end_probe();
+            return None;
+        }
+        self.admission.mend(self.base.kernel(), now)
     }
 }

@@ -27,7 +27,8 @@ unsafe impl Plain for Query {}
 // SAFETY: as above.
 unsafe impl Plain for Reply {}
 
-/// The inode of the socket that the one with `inode` is connected to. It has none until it is accepted.
+/// The inode of the socket that the one with `inode` is connected to. That is 0 until it has been
+/// accepted, and once it is closed.
 pub fn unix_peer(inode: u32) -> Option<u32> {
     const PEER: u16 = 2;
     let query = Query {
@@ -39,5 +40,5 @@ pub fn unix_peer(inode: u32) -> Option<u32> {
     };
     let mut netlink = Netlink::open(Some(SOCK_DIAG)).ok()?;
     let (_, attributes) = (netlink.get::<Reply>(&Request::new(BY_FAMILY, &query))).ok()?;
-    attributes.value(PEER).filter(|&peer| peer != 0)
+    attributes.value(PEER)
 }

@@ -1,0 +1,142 @@
+//! A local socket that plays a dead peer: ours is connected to it anew, and it sends the last bytes.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use rustix::fs::OFlags;
+use rustix::net::{Shutdown, SocketFlags, SocketType};
+
+use super::take_back;
+use crate::ring::local::leads_to;
+use crate::socket::base::Base;
+use crate::socket::buffers;
+use crate::stats::Reason;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::poll::PEER_SHUT_DOWN;
+use crate::sys::private_fd::{PrivateFd, Registry};
+use crate::sys::{Errno, Result, address, spin_until};
+
+/// Loopback delivers within the call, unless the kernel has put its work off.
+const DELIVERY_LIMIT: Duration = Duration::from_millis(50);
+
+/// How the peer has ended the stream.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ending {
+    Closed,
+    /// The same, after we had shut our sending down.
+    BothClosed,
+    /// The same, and the socket is left with no peer. A stand-in for another network namespace has
+    /// our own address, which a program might trust.
+    Detached,
+    Reset,
+}
+
+pub(super) struct StandIn {
+    listener: PrivateFd,
+}
+
+impl StandIn {
+    /// On another port, since the given one may be a server's. Fails where NAT would turn us to another
+    /// listener, as a sidecar's redirect can.
+    pub fn beside(mut place: SocketAddr) -> Option<Self> {
+        let family = address::family(place.ip());
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let open = || rustix::net::socket_with(family, SocketType::STREAM, flags, None);
+        let listener = PrivateFd::open(open).ok()?;
+        place.set_port(0);
+        let listening = listener.with(|fd| {
+            // The address may be an IPv4-mapped one.
+            let _ = rustix::net::sockopt::set_ipv6_v6only(fd, false);
+            rustix::net::bind(fd, &place)?;
+            // One place is for the SYN below.
+            rustix::net::listen(fd, 2)
+        });
+        let mut bound = listening
+            .ok()
+            .and(KernelSocket(listener.number()).local_address())?;
+        if bound.ip().to_canonical().is_ipv4() {
+            bound.set_ip(bound.ip().to_canonical());
+        }
+        (leads_to([bound; 2], bound) != Err(Errno::PERM)).then_some(Self { listener })
+    }
+
+    /// In the family of `like`.
+    pub fn on_loopback(like: SocketAddr) -> Option<Self> {
+        Self::beside(loopback_like(like))
+    }
+
+    pub fn deliver(&self, base: &mut Base, unread: &mut [u8], ending: Ending) -> Result<()> {
+        let (kernel, listener) = (base.kernel(), &self.listener);
+        let mut earlier = vec![0; kernel.unread()? as usize];
+        if !earlier.is_empty() && kernel.peek(&mut earlier)? < earlier.len() {
+            return Err(Errno::AGAIN);
+        }
+        base.note_refill();
+        base.keep_on_kernel(Reason::PeerDied);
+        kernel.disconnect()?;
+        kernel.take_error();
+        buffers::grow_receive_buffer(kernel, 2 * (earlier.len() + unread.len()));
+        let address = listener.with_socket(|it| it.local_address().ok_or(Errno::INVAL))?;
+        connect_at_once(kernel, address)?;
+        let sender = {
+            let mut registry = Registry::lock();
+            let accepted =
+                rustix::net::accept_with(registry.borrow(listener)?, SocketFlags::CLOEXEC)?;
+            registry.adopt(accepted)?
+        };
+        // `write` opens a descriptor of its own the first time, which it may not do inside `with`.
+        let sender = (KernelSocket(sender.number()), sender);
+        take_back::reset_on_close(sender.0);
+        // Somebody else may have connected first.
+        if sender.0.peer_address() != kernel.local_address() {
+            return Err(Errno::PERM);
+        }
+        for bytes in [&earlier[..], unread] {
+            if take_back::write(sender.0, bytes.into())? < bytes.len() {
+                return Err(Errno::NOBUFS);
+            }
+        }
+        if ending == Ending::Detached {
+            sender
+                .1
+                .with(|fd| rustix::net::shutdown(fd, Shutdown::Write))?;
+            let has_ended = || kernel.events(PEER_SHUT_DOWN) & PEER_SHUT_DOWN != 0;
+            spin_until(DELIVERY_LIMIT, has_ended);
+            has_ended().then_some(()).ok_or(Errno::TIMEDOUT)?;
+            // After a FIN, a reset leaves the bytes and the end of file.
+            sender.0.reset();
+            spin_until(DELIVERY_LIMIT, || kernel.peer_address().is_none());
+            kernel.take_error();
+            return kernel
+                .peer_address()
+                .map_or(Ok(()), |_| Err(Errno::TIMEDOUT));
+        }
+        if ending != Ending::Reset {
+            take_back::close_gently(sender.0);
+        }
+        if ending == Ending::BothClosed {
+            kernel.with(|fd| rustix::net::shutdown(fd, Shutdown::Write))?;
+        }
+        Ok(())
+    }
+}
+
+fn loopback_like(address: SocketAddr) -> SocketAddr {
+    let ip: IpAddr = match address.ip() {
+        IpAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(v6) if v6.to_ipv4_mapped().is_some() => {
+            Ipv4Addr::LOCALHOST.to_ipv6_mapped().into()
+        }
+        IpAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+    };
+    (ip, 0).into()
+}
+
+/// Loopback connects within the call, unless a firewall drops the SYN.
+fn connect_at_once(kernel: KernelSocket, address: SocketAddr) -> Result<()> {
+    let usual = kernel.status_flags()?;
+    kernel.with(|fd| rustix::fs::fcntl_setfl(fd, usual | OFlags::NONBLOCK))?;
+    let connected = kernel.connect(address).or_else(|_| kernel.connect(address));
+    kernel.with(|fd| rustix::fs::fcntl_setfl(fd, usual))?;
+    connected
+}
