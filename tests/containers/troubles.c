@@ -46,6 +46,8 @@ SCENARIO(lost_probe_does_not_end_a_quiet_connection, CONTAINERS) {
         set_option(flows[index].fd, SOL_SOCKET, SO_KEEPALIVE, 1);
         warm_up(flows[index]);
     }
+    /* A delayed ACK that met the cut would let the user timeout end the connection, and rightly. */
+    sleep_ms(250);
     on_node("ip link set peer0 nomaster; sleep 2; ip link set peer0 master bridge0");
     sleep_ms((IDLE_S - 1) * 1000);
     for (int index = 0; index < COUNT(flows); index++) {

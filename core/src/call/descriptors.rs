@@ -19,8 +19,6 @@ use crate::sys::kernel_socket::KernelSocket;
 /// How long the child of a vfork waits for its parent's service thread.
 const PARENT_LIMIT: Duration = Duration::from_secs(4);
 
-pub(super) const STANDARD: &str = "descriptor 0, 1 or 2";
-
 /// stdio reads and writes these without passing through our hooks.
 pub(super) fn is_standard(fd: RawFd) -> bool {
     fd <= libc::STDERR_FILENO

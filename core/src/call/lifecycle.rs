@@ -11,7 +11,7 @@ use crate::fd::{Locked, table};
 use crate::handover::{Release, Unread};
 use crate::proto::Protocol;
 use crate::socket::stream::Origin;
-use crate::socket::{SOCKET_AT, Socket, await_transit};
+use crate::socket::{SOCKET_AT, Socket, await_transit, travel};
 use crate::stats::Reason;
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::KernelSocket;
@@ -40,10 +40,7 @@ fn track(
         let _ = KernelSocket(fd).set_option((libc::IPPROTO_TCP, libc::TCP_NODELAY), 1);
     }
     if descriptors::is_standard(fd) {
-        socket
-            .base()
-            .status
-            .blame(Reason::Stdio, descriptors::STANDARD);
+        socket.base().status.blame(Reason::Stdio, travel::STANDARD);
         socket.give_back(Release::for_good(Reason::Stdio, Unread::Keep));
     }
     Some(socket)

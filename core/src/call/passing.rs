@@ -85,7 +85,7 @@ pub fn received(guard: &HookGuard, channel: Option<RawFd>, fd: RawFd) {
         drop(adoption);
         if descriptors::is_standard(fd) {
             drop(socket);
-            descriptors::hand_over(guard, fd, Reason::Stdio, descriptors::STANDARD);
+            descriptors::hand_over(guard, fd, Reason::Stdio, travel::STANDARD);
         }
         return;
     };
@@ -116,15 +116,10 @@ fn adopt_one(guard: &HookGuard, fd: RawFd) {
     if let Some(twin) = find_twin(inode) {
         return descriptors::add_duplicate(twin, fd);
     }
-    let mut socket = adopt(fd, found, Arrival::Inherited);
-    if (0..=libc::STDERR_FILENO).any(|it| KernelSocket(it).socket_inode() == Some(inode)) {
-        socket
-            .base()
-            .status
-            .blame(Reason::Stdio, descriptors::STANDARD);
-        socket.give_back(Release::for_good(Reason::Stdio, Unread::Keep));
+    match (0..=libc::STDERR_FILENO).any(|it| KernelSocket(it).socket_inode() == Some(inode)) {
         // No hook may ever see it used.
-        socket.list();
+        true => adopt(fd, found, Arrival::Standard).list(),
+        false => drop(adopt(fd, found, Arrival::Inherited)),
     }
 }
 

@@ -21,10 +21,14 @@ use crate::sys::inherited::ALWAYS_FOUND;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::network;
 
+pub const STANDARD: &str = "descriptor 0, 1 or 2";
+
 /// How a connection has come to this program.
 #[derive(Clone, Copy)]
 pub enum Arrival<'a> {
     Inherited,
+    /// The same, as descriptor 0, 1 or 2 among others.
+    Standard,
     /// By a leg with one of these names, or with none if it was only peeked at.
     Received(&'a [Leg]),
 }
@@ -154,21 +158,22 @@ pub fn adopt(fd: RawFd, protocol: Protocol, arrival: Arrival<'_>) -> Locked<Sock
     let may_claim = has_connected.is_some() && takes_locks && is_at_home(holders.0);
     let title = match arrival {
         _ if !may_claim => None,
+        Arrival::Standard => None,
         Arrival::Received(names) => holders.take_pass(names).then_some(Title::Own),
         Arrival::Inherited if holders.has_loan(Loan::Exec, getpid()) => Some(Title::OnLoan(None)),
         Arrival::Inherited => (getppid().filter(|&parent| holders.has_loan(Loan::Spawn, parent)))
             .map(|parent| Title::OnLoan(Some(parent))),
     };
     base.title = title.unwrap_or(Title::OnLoan(None));
-    let cause = if matches!(arrival, Arrival::Inherited) {
-        "exec"
-    } else {
-        "SCM_RIGHTS"
+    let (reason, cause) = match arrival {
+        Arrival::Inherited => (Reason::HandedOver, "exec"),
+        Arrival::Standard => (Reason::Stdio, STANDARD),
+        Arrival::Received(_) => (Reason::HandedOver, "SCM_RIGHTS"),
     };
-    base.status.blame(Reason::HandedOver, cause);
+    base.status.blame(reason, cause);
     if title.is_none() {
-        base.keep_on_kernel(Reason::HandedOver);
-        base.set_path(Err(Reason::HandedOver));
+        base.keep_on_kernel(reason);
+        base.set_path(Err(reason));
     }
     Socket::enter(&mut socket, fd);
     socket
