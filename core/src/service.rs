@@ -155,6 +155,12 @@ pub fn is_alive() -> bool {
     !matches!(service.state, State::Absent) || !service.ending.is_empty()
 }
 
+/// Whether there is no thread, and none can be started.
+pub fn is_forbidden() -> bool {
+    let is_absent = matches!(lock(SERVICE.get()).state, State::Absent);
+    is_absent && thread::is_forbidden()
+}
+
 /// Has a [`pause`] wait for a thread that a task has started, unless that proves stuck.
 pub fn expect_end(thread: Thread, within: Duration) {
     lock(SERVICE.get()).expect_end(thread, within);

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint, c_ulong};
 
 use sockaccel_core::call::guest;
 use sockaccel_core::sys::fault_guard::can_read;
-use sockaccel_core::sys::hook_guard::{errno, set_errno};
+use sockaccel_core::sys::hook_guard::{HookGuard, errno, set_errno};
 
 use crate::abi::{from_c, note, to_c};
 
@@ -59,9 +59,13 @@ pub fn set_limit(resource: c_uint, limit: *const libc::rlimit, real: impl Fn() -
 
 /// A call that changes the credentials or the sandbox of the calling thread alone.
 pub fn confine_thread(real: impl Fn() -> c_int) -> c_int {
+    then(real, guest::renew_thread)
+}
+
+fn then(real: impl Fn() -> c_int, follow: fn(&HookGuard)) -> c_int {
     let returned = real();
     if returned >= 0 {
-        note(guest::renew_thread);
+        note(follow);
     }
     returned
 }
@@ -82,6 +86,7 @@ pub fn prctl(option: c_int, [mode, program]: [c_ulong; 2], real: impl Fn() -> c_
     match (option, mode as u32) {
         (libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_STRICT) => filter(false, real),
         (libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER) if program != 0 => filter(true, real),
+        (libc::PR_SET_NO_NEW_PRIVS, _) => then(real, guest::follow_no_new_privs),
         _ if concerns_thread(option) => confine_thread(real),
         _ => real(),
     }

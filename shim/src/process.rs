@@ -223,7 +223,7 @@ pub fn change_user(users: &[libc::uid_t], real: impl Fn() -> c_int) -> c_int {
 }
 
 pub fn change_root(real: impl Fn() -> c_int) -> c_int {
-    note(credentials::provide_queue_pairs);
+    note(credentials::changing_root);
     real()
 }
 

@@ -2,6 +2,7 @@
 #include "../support/scenario.h"
 
 #include <linux/io_uring.h>
+#include <sys/resource.h>
 
 /* The flow must not be inherited by the tool, which would be a cause of its own. */
 static struct flow private_flow(void) {
@@ -43,6 +44,22 @@ SCENARIO(cause_is_standard_input, LOCAL | ONE_NAMESPACE) {
     expect_cause_in(child, STDIN_FILENO, "stdio", "descriptor 0, 1 or 2");
     peer_run(flow, close_socket, 0);
     await_child(child);
+}
+
+SCENARIO(cause_is_the_limit_on_processes, LOCAL | ONE_NAMESPACE | NEEDS_ROOT) {
+    struct flow flow = open_flow();
+    MUST(fcntl(flow.fd, F_SETFD, FD_CLOEXEC));
+    struct rlimit usual;
+    MUST(getrlimit(RLIMIT_NPROC, &usual));
+    MUST(setrlimit(RLIMIT_NPROC, &(struct rlimit){1, usual.rlim_max}));
+    send_text(flow.fd, (intptr_t) "listed");
+    peer_run(flow, receive_text, 6);
+    MUST(seteuid(100000 + getpid()));
+    for (int batch = 0; batch < 4; batch++)
+        play_ping_pong(flow);
+    MUST(seteuid(0));
+    MUST(setrlimit(RLIMIT_NPROC, &usual));
+    expect_cause(flow, "out_of_resources", "RLIMIT_NPROC");
 }
 
 SCENARIO(cause_is_the_option, LOCAL | XDP) {

@@ -1,6 +1,8 @@
 /* The program's stack, descriptors, tasks and memory are its own. */
 #include "../support/scenario.h"
 
+#include <stdatomic.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <ucontext.h>
 
@@ -136,11 +138,24 @@ SCENARIO(our_thread_makes_room_for_a_child, LOCAL | NEEDS_ROOT) {
     unload(flow);
 }
 
+static void *confine_as_haproxy(void *unused UNUSED) {
+    static atomic_int arrived;
+    for (long end = now_ms() + 1000, mine = ++arrived; mine < 2 && arrived < 2 && now_ms() < end;)
+        ;
+    MUST(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+    limit(RLIMIT_NPROC, 0);
+    return NULL;
+}
+
 SCENARIO(borrowed_after_the_program_forbids_new_threads, LOCAL | NEEDS_ROOT) {
     int user = 100000 + getpid();
     MUST(setresuid(user, user, user));
     struct flow flow = open_flow();
-    limit(RLIMIT_NPROC, 0);
+    pthread_t other;
+    REQUIRE(pthread_create(&other, NULL, confine_as_haproxy, NULL) == 0);
+    confine_as_haproxy(NULL);
+    REQUIRE(pthread_join(other, NULL) == 0);
+    confine_as_haproxy(NULL);
     sleep_ms(2000);
     warm_up(flow);
 }

@@ -119,6 +119,20 @@ SCENARIO(passed_and_closed_is_borrowed, LOCAL | NICS) {
     check_passed(worker, flow);
 }
 
+/* As Dovecot's login process does. */
+SCENARIO(passed_from_a_chroot_is_borrowed, LOCAL | ONE_NAMESPACE) {
+    int worker = start_worker(FORK);
+    struct flow flow = open_flow();
+    pid_t sender = MUST(fork());
+    if (sender == 0) {
+        MUST(chroot("/usr"));
+        order(worker, TAKE, &flow.fd);
+        _exit(0);
+    }
+    await_child(sender);
+    leave_to_worker(worker, flow);
+}
+
 /* As Node's primary does, whose set the fork of its workers has shared. */
 SCENARIO(passed_and_taken_out_of_a_set, LOCAL) {
     int set = MUST(epoll_create1(EPOLL_CLOEXEC)), worker = start_worker(FORK);

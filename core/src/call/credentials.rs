@@ -31,6 +31,14 @@ pub fn begin_change(_: &HookGuard) -> Change {
     Change(held)
 }
 
+/// Called before a chroot, which hides /proc and /dev.
+pub fn changing_root(guard: &HookGuard) {
+    if !is_vfork_child() {
+        socket::pid_namespace();
+    }
+    provide_queue_pairs(guard);
+}
+
 /// A guardian can make a trusted process's rules later, but not its queue pairs. This precedes the
 /// loss of its privileges, or of its sight of the device.
 pub fn provide_queue_pairs(guard: &HookGuard) {

@@ -10,6 +10,7 @@ use crate::handover::{Release, Retry, Unread};
 use crate::service;
 use crate::shm::ProcessToken;
 use crate::socket::stream::Origin;
+use crate::socket::travel::STANDARD;
 use crate::socket::{self, SOCKET_AT, SOCKETS, Socket, travel};
 use crate::stats::{Reason, SocketCounter};
 use crate::sys::await_condition;

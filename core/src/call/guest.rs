@@ -1,6 +1,7 @@
 //! We are a guest: the program's sandbox, threads, descriptors and memory are its own.
 
 use std::os::fd::RawFd;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 use std::time::Duration;
@@ -20,6 +21,9 @@ use crate::{config, epoll, service};
 const ABSENCE: Duration = Duration::from_secs(10);
 /// The service thread closes a NIC ring within a few of its ticks.
 pub(super) const CLOSING_LIMIT: Duration = Duration::from_millis(500);
+
+/// How long a call waits for the service thread to start, or to run a task.
+const ANSWER_LIMIT: Duration = Duration::from_millis(500);
 
 static HAS_ARRIVED: AtomicBool = AtomicBool::new(false);
 
@@ -180,11 +184,33 @@ pub fn renew_thread(guard: &HookGuard) {
     }
 }
 
+/// Called after the calling thread has set no_new_privs. Ours does the same: another thread of the
+/// program may be forbidding the start of a new one.
+pub fn follow_no_new_privs(_: &HookGuard) {
+    if service::is_alive() {
+        let is_done = Arc::new(AtomicBool::new(false));
+        let done = Arc::clone(&is_done);
+        let follow = move || {
+            let _ = rustix::thread::set_no_new_privs(true);
+            done.store(true, SeqCst);
+            None
+        };
+        service::schedule(follow, Duration::ZERO);
+        await_condition(ANSWER_LIMIT, || {
+            is_done.load(SeqCst) || !service::is_alive()
+        });
+    }
+}
+
 /// Called before the program forbids itself new threads, as HAProxy does. Ours then has to stay.
 pub fn forbidding_threads(guard: &HookGuard) {
     if HAS_ARRIVED.load(Acquire) && !rustix::process::geteuid().is_root() {
         service::schedule(|| Some(service::PERIOD), Duration::ZERO);
-        service::start_if_wanted(guard, &DUTIES);
+        // Another thread may be halfway through starting it.
+        await_condition(ANSWER_LIMIT, || {
+            service::start_if_wanted(guard, &DUTIES);
+            service::is_running() != Ok(false)
+        });
     }
 }
 

@@ -498,6 +498,10 @@ impl Base {
             self.status.blame(Reason::IoUring, found.name());
         }
         ban::check()?;
+        if service::is_forbidden() {
+            self.status.blame(Reason::OutOfResources, "RLIMIT_NPROC");
+            return Err(Reason::OutOfResources);
+        }
         if !self.is_kernel_only() {
             self.title.change_to(Title::Own, Holders(self.kernel()));
         }

@@ -83,11 +83,16 @@ pub enum Leg {
     From(u32),
 }
 
-/// Loans name pids, so a receiver in another pid namespace must not find its pass.
-fn passes_on(leg: Leg) -> Range<i64> {
+/// The first answer is kept, for a process that loses sight of /proc.
+pub fn pid_namespace() -> Option<u64> {
     static PID_NAMESPACE: PerProcess<OnceLock<Option<u64>>> = PerProcess::new();
     let inode = || Some(rustix::fs::stat(c"/proc/self/ns/pid").ok()?.st_ino);
-    let span = FxBuildHasher.hash_one((leg, PID_NAMESPACE.get().get_or_init(inode))) as u32;
+    *PID_NAMESPACE.get().get_or_init(inode)
+}
+
+/// Loans name pids, so a receiver in another pid namespace must not find its pass.
+fn passes_on(leg: Leg) -> Range<i64> {
+    let span = FxBuildHasher.hash_one((leg, pid_namespace())) as u32;
     let start = PASSES.start + i64::from(span) * PASS_SPAN;
     start..start + PASS_SPAN
 }

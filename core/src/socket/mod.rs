@@ -24,7 +24,7 @@ pub mod travel;
 mod watchdog;
 
 pub use base::Base;
-pub use holders::{Leg, Loan, expect_exec};
+pub use holders::{Leg, Loan, expect_exec, pid_namespace};
 pub use kinds::{
     SOCKET_AT, SOCKETS, Socket, await_returning_bytes, await_transit, give_back_each, in_use, join,
     settle,

@@ -29,7 +29,7 @@ const ADVICE: &[(Reason, &str)] = &[
     (PeerGaveBack, "This is usual when the peer closes. Otherwise `accel stats` shows the peer's own reason."),
     (PeerDied, "Find out why the peer ended. Its next connection is accelerated again."),
     (Closing, "Nothing is wrong: Linux closes every connection."),
-    (OutOfResources, "Raise the limits on open files (`ulimit -n`), processes (`ulimit -u`), file size (`ulimit -f`), memory or mappings (`vm.max_map_count`). `accel doctor` names a step that always fails."),
+    (OutOfResources, "Raise the limits on open files (`ulimit -n`), processes (`ulimit -u`), file size (`ulimit -f`), memory or mappings (`vm.max_map_count`). A program may lower one itself, as Dovecot does for its login processes. `accel doctor` names a step that always fails."),
     (ProcessChange, "Nothing is wrong: flows go back to the kernel before an exit or an exec."),
     (NoSocketDiagnostics, "Allow `AF_NETLINK` in the program's sandbox (`RestrictAddressFamilies=` under systemd). If it is allowed, run `modprobe -a tcp_diag udp_diag`."),
     (KernelBytes, "Look for another process that writes to either end of the connection, or for a reset from the peer."),

@@ -39,6 +39,12 @@ pub fn count() -> Option<usize> {
     (!count.is_null()).then(|| unsafe { AtomicU32::from_ptr(count) }.load(Relaxed) as usize)
 }
 
+/// Whether RLIMIT_NPROC leaves no room for a further thread of ours.
+pub fn is_forbidden() -> bool {
+    let limit = getrlimit(Resource::Nproc).current;
+    limit.is_some_and(|limit| limit < FEWEST_TASKS) && !geteuid().is_root()
+}
+
 /// One of our threads. It has no id until it has begun to run.
 pub struct Thread(Arc<OnceLock<Pid>>);
 
@@ -77,11 +83,7 @@ pub fn spawn<F: FnOnce() + Send + 'static>(
         ptr::null_mut()
     }
     fault::check(Step::Thread)?;
-    if getrlimit(Resource::Nproc)
-        .current
-        .is_some_and(|limit| limit < FEWEST_TASKS)
-        && !geteuid().is_root()
-    {
+    if is_forbidden() {
         return Err(Errno::NOMEM);
     }
     let id = Arc::default();
