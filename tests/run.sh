@@ -9,7 +9,7 @@ tests/install-packages.sh binutils curl ethtool gcc haproxy iperf3 iproute2 ipse
     make mariadb-client mariadb-server-core memcached nftables nginx openssl php-cli postgresql \
     python3 python3-grpcio redis-server redis-tools socat sockperf strace tcpdump tshark \
     util-linux wrk
-tests/install-packages.sh ngtcp2-client ngtcp2-server
+tests/install-packages.sh conntrack ngtcp2-client ngtcp2-server
 command -v node >/dev/null || tests/install-packages.sh nodejs
 command -v javac >/dev/null || tests/install-packages.sh default-jdk-headless
 
