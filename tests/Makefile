@@ -22,6 +22,7 @@ $(OUT)/sequences: $(call in,sequences udp/support) $(common) $(call support,flow
 $(OUT)/bad_partner: $(call in,bad_partner) $(common) $(call support,flow loopback)
 $(OUT)/rdma: $(call in,tcp rdma) $(common) $(call support,flow loopback_main)
 $(OUT)/rdma.list: $(OUT)/model-nic/rdma-quirks.so
+$(OUT)/tcp_nic.list: $(OUT)/gateway
 $(OUT)/faults: $(call in,faults)
 $(OUT)/subject: $(OUT)/objects/suites/operator/subject.o
 $(OUT)/confine: $(OUT)/objects/suites/operator/confine.o
@@ -37,6 +38,9 @@ $(OUT)/objects/model-nic/%: CFLAGS += -D_GNU_SOURCE
 
 $(scenarios) $(OUT)/rdma $(OUT)/faults $(OUT)/subject $(OUT)/confine $(OUT)/model-nic-test:
 	$(CC) $(CFLAGS) $(filter-out %/.,$^) $(LDLIBS) -o $@
+
+$(OUT)/gateway: ../include/gateway.c ../include/sockaccel.h
+	$(CC) $(CFLAGS) -I ../include $< -o $@
 
 $(OUT)/%.list: $(OUT)/%
 	$< --list >$@

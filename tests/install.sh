@@ -67,6 +67,7 @@ in_namespaces() {
     bash -c '. /usr/share/bash-completion/completions/accel && complete -p accel' >/dev/null
     /usr/lib/sockaccel/vma_stats -h | grep -q vma_stats || fail "no vma_stats"
     grep -q "accel guardian --listen" /usr/lib/systemd/system/sockaccel-guardian.service || fail "no unit"
+    gcc -o /dev/shm/gateway /usr/share/doc/sockaccel/examples/gateway.c || fail "no header"
     dpkg --purge sockaccel >/dev/null
     [[ ! -e /usr/lib/libsockaccel.so && ! -e /usr/lib/sockaccel ]] || fail "files were left behind"
 }

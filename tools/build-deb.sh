@@ -22,6 +22,8 @@ install -Ds -m 644 -t "$root/usr/lib" "$target/release/libsockaccel.so"
 install -d "$root/usr/lib/sockaccel" "$share/man/man1" "$root/DEBIAN"
 ln -s ../../bin/accel "$root/usr/lib/sockaccel/vma_stats"
 install -D -m 644 -t "$root/usr/lib/systemd/system" tools/sockaccel-guardian.service
+install -D -m 644 -t "$root/usr/include" include/sockaccel.h
+install -D -m 644 -t "$share/doc/sockaccel/examples" include/gateway.c
 
 "$accel" manuals "$share/man/man1"
 gzip -9n "$share/man/man1"/*

@@ -88,7 +88,7 @@ unsafe impl Nic for Memory {
             socket: 0,
             segment_size: 0,
             has_verified_checksums: self.case.offloads,
-            hardware_time: 0,
+            stamp: Default::default(),
         }));
     }
 

@@ -1,8 +1,9 @@
 //! Between C's conventions and ours.
 
-use std::ffi::{c_int, c_long, c_uint};
+use std::ffi::{c_int, c_long, c_uint, c_void};
+use std::mem;
 
-use libc::{sockaddr, socklen_t};
+use libc::{iovec, msghdr, sockaddr, socklen_t};
 use sockaccel_core::sys::fault_guard::can_write;
 use sockaccel_core::sys::hook_guard::{HookGuard, errno, set_errno};
 use sockaccel_core::sys::{Errno, Result, side_stack};
@@ -83,5 +84,27 @@ pub unsafe fn can_take_address(address: *mut sockaddr, len: *mut socklen_t) -> b
                 address.cast::<u8>(),
                 LONGEST.min(len.read_unaligned() as usize),
             )
+    }
+}
+
+#[inline]
+pub fn one(iov_base: *mut c_void, iov_len: usize) -> iovec {
+    iovec { iov_base, iov_len }
+}
+
+#[inline]
+pub fn message(
+    list: *const iovec,
+    count: usize,
+    address: *const sockaddr,
+    len: socklen_t,
+) -> msghdr {
+    msghdr {
+        msg_name: address.cast_mut().cast(),
+        msg_namelen: len,
+        msg_iov: list.cast_mut(),
+        msg_iovlen: count,
+        // SAFETY: zeros are a valid msghdr.
+        ..unsafe { mem::zeroed() }
     }
 }

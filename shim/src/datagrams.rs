@@ -5,9 +5,9 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_uint};
-use std::{mem, ptr};
+use std::ptr;
 
-use libc::{iovec, mmsghdr, msghdr, sockaddr, socklen_t, timespec};
+use libc::{mmsghdr, msghdr, timespec};
 use sockaccel_core::call::slow_path;
 use sockaccel_core::fd::Direction;
 use sockaccel_core::socket::datagram::{ReceivingDatagrams, SendingDatagrams};
@@ -17,23 +17,6 @@ use sockaccel_core::sys::message::Batch;
 
 use crate::abi::{from_c, to_c};
 use crate::waits;
-
-#[inline]
-pub fn message(
-    list: *const iovec,
-    count: usize,
-    address: *const sockaddr,
-    len: socklen_t,
-) -> msghdr {
-    msghdr {
-        msg_name: address.cast_mut().cast(),
-        msg_namelen: len,
-        msg_iov: list.cast_mut(),
-        msg_iovlen: count,
-        // SAFETY: zeros are a valid msghdr.
-        ..unsafe { mem::zeroed() }
-    }
-}
 
 /// `on_kernel` makes the program's own call, and returns its result and how many bytes it moved.
 /// That result is returned as `Err`; otherwise we have dealt with this many messages.

@@ -6,6 +6,7 @@ mod datagrams;
 mod descriptors;
 mod fast_path;
 mod guest;
+mod header;
 mod hook;
 mod io_uring;
 mod neighbours;
@@ -15,6 +16,7 @@ mod signals;
 mod sockets;
 mod table;
 mod transfers;
+mod vma;
 mod waits;
 
 use sockaccel_core::sys::allocator::Allocator;

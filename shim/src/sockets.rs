@@ -17,13 +17,13 @@ use sockaccel_core::socket::option_names::name_of;
 use sockaccel_core::stats::Reason;
 use sockaccel_core::sys::Errno;
 use sockaccel_core::sys::fault_guard::can_read;
-use sockaccel_core::sys::hook_guard::errno;
+use sockaccel_core::sys::hook_guard::{HookGuard, errno};
 use sockaccel_core::sys::kernel_socket::OptionName;
 use sockaccel_core::sys::message::{read_address, write_address};
 
 use crate::abi::{from_c, note, then_note, to_c};
-use crate::descriptors;
 use crate::guest::with_descriptor;
+use crate::{descriptors, header, vma};
 
 const SIOCGSTAMP: c_ulong = linux_raw_sys::net::SIOCGSTAMP_OLD as c_ulong;
 const SIOCGSTAMPNS: c_ulong = linux_raw_sys::net::SIOCGSTAMPNS_OLD as c_ulong;
@@ -88,7 +88,17 @@ pub unsafe fn connect(
 }
 
 fn readdress(fd: c_int, real: impl Fn() -> c_int) -> c_int {
-    note(|guard| datagram::control::readdress(guard, fd, || from_c(real()))).map_or_else(real, to_c)
+    on_datagram(|guard| datagram::control::readdress(guard, fd, || from_c(real())))
+        .map_or_else(real, to_c)
+}
+
+/// Notes a change that may leave work for the service thread.
+fn on_datagram<T>(change: impl FnOnce(&HookGuard) -> T) -> Option<T> {
+    note(|guard| {
+        let outcome = change(guard);
+        lifecycle::start_service(guard);
+        outcome
+    })
 }
 
 pub fn shutdown(fd: c_int, how: c_int, real: impl Fn() -> c_int) -> c_int {
@@ -97,7 +107,16 @@ pub fn shutdown(fd: c_int, how: c_int, real: impl Fn() -> c_int) -> c_int {
 }
 
 pub fn change(fd: c_int, change: (Change, &'static str), real: impl Fn() -> c_int) -> c_int {
-    let changed = note(|guard| control::change(guard, fd, change, || from_c(real())));
+    change_option(fd, change, None, real)
+}
+
+fn change_option(
+    fd: c_int,
+    change: (Change, &'static str),
+    option: Option<OptionName>,
+    real: impl Fn() -> c_int,
+) -> c_int {
+    let changed = note(|guard| control::change(guard, fd, change, option, || from_c(real())));
     changed.map_or_else(real, to_c)
 }
 
@@ -108,14 +127,16 @@ pub unsafe fn set_option(
     len: socklen_t,
     real: impl Fn() -> c_int,
 ) -> c_int {
-    let kind_of = || note(|guard| Change::of_option(guard, option))?;
+    let kind_of = || note(|guard| control::change_by(guard, option))?;
     match table::is_known(fd).then(kind_of).flatten() {
         kind if table::is_udp(fd) && kind != Some(Change::Blocking) => {
             let value = ptr::slice_from_raw_parts(value.cast::<u8>(), len as usize);
             // SAFETY: the kernel has just read it.
             let value = || unsafe { value.as_ref() }.unwrap_or_default();
-            note(|guard| datagram::control::set_option(guard, fd, option, value, || from_c(real())))
-                .map_or_else(real, to_c)
+            on_datagram(|guard| {
+                datagram::control::set_option(guard, fd, option, value, || from_c(real()))
+            })
+            .map_or_else(real, to_c)
         }
         Some(Change::Blocking) => then_note(
             change(fd, (Change::Blocking, name_of(option)), real),
@@ -126,7 +147,7 @@ pub unsafe fn set_option(
                 })
             },
         ),
-        Some(kind) => change(fd, (kind, name_of(option)), real),
+        Some(kind) => change_option(fd, (kind, name_of(option)), Some(option), real),
         None => real(),
     }
 }
@@ -183,6 +204,14 @@ pub unsafe fn get_option(
     (value, len): (*mut c_void, *mut socklen_t),
     real: impl Fn() -> c_int,
 ) -> c_int {
+    // SAFETY: the arguments are the program's.
+    unsafe {
+        match option {
+            vma::GET_API if fd == -1 => return vma::get_api(value, len),
+            (header::LEVEL, name) => return header::answer(fd, name, value, len),
+            _ => {}
+        }
+    }
     if [control::TCP_INFO, control::MEMORY_INFO].contains(&option) && table::is_known(fd) {
         return then_note(
             inspect_option(fd, Some(option), real, |_| ()),

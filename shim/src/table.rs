@@ -21,9 +21,10 @@ use sockaccel_core::sys::private_fd::any_ever;
 use sockaccel_core::sys::signal::SignalSet;
 use sockaccel_core::sys::submission_queue::Parameters;
 
-use crate::abi::Word;
+use crate::abi::{Word, one};
 use crate::hook::hooks;
 use crate::io_uring::Ring;
+use crate::vma::dummy::is_dummy;
 use crate::{
     descriptors, fast_path, guest, io_uring, neighbours, process, signals, sockets, transfers,
     waits,
@@ -102,11 +103,11 @@ hooks! {
         [read, __read](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_read, if is_known(fd),
             try fd: fast_path::receive(fd, buffer, len, 0),
             pass fd: Receive(0)
-            => |real| transfers::as_file(Direction::Receive, fd, &transfers::one(buffer, len), 1, 0, real);
+            => |real| transfers::as_file(Direction::Receive, fd, &one(buffer, len), 1, 0, real);
         [__read_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize) -> isize, if is_known(fd),
             try fd: (len <= size).then(|| fast_path::receive(fd, buffer, len, 0)).flatten(),
             pass fd: Receive(0)
-            => |real| if len > size { real() } else { transfers::as_file(Direction::Receive, fd, &transfers::one(buffer, len), 1, 0, real) };
+            => |real| if len > size { real() } else { transfers::as_file(Direction::Receive, fd, &one(buffer, len), 1, 0, real) };
         [readv](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_readv, if is_known(fd),
             pass fd: Receive(0)
             => |real| transfers::as_file(Direction::Receive, fd, list, count, 0, real);
@@ -115,21 +116,21 @@ hooks! {
         [recv](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize, if is_known(fd),
             try fd: fast_path::receive(fd, buffer, len, flags),
             pass fd: Receive(flags)
-            => |real| transfers::receive(fd, transfers::one(buffer, len), flags, None, real);
+            => |real| transfers::receive(fd, one(buffer, len), flags, None, real);
         [__recv_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize, flags: c_int) -> isize, if is_known(fd),
             try fd: (len <= size).then(|| fast_path::receive(fd, buffer, len, flags)).flatten(),
             pass fd: Receive(flags)
-            => |real| if len > size { real() } else { transfers::receive(fd, transfers::one(buffer, len), flags, None, real) };
+            => |real| if len > size { real() } else { transfers::receive(fd, one(buffer, len), flags, None, real) };
         [recvfrom](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, from: *mut sockaddr,
             from_len: *mut socklen_t) -> isize, also SYS_recvfrom, if is_known(fd),
             try fd: fast_path::receive_from(fd, buffer, len, flags, (from, from_len)),
             pass fd: Receive(flags)
-            => |real| transfers::receive(fd, transfers::one(buffer, len), flags, Some((from, from_len)), real);
+            => |real| transfers::receive(fd, one(buffer, len), flags, Some((from, from_len)), real);
         [__recvfrom_chk](fd: c_int, buffer: *mut c_void, len: usize, size: usize, flags: c_int,
             from: *mut sockaddr, from_len: *mut socklen_t) -> isize, if is_known(fd),
             try fd: (len <= size).then(|| fast_path::receive_from(fd, buffer, len, flags, (from, from_len))).flatten(),
             pass fd: Receive(flags)
-            => |real| if len > size { real() } else { transfers::receive(fd, transfers::one(buffer, len), flags, Some((from, from_len)), real) };
+            => |real| if len > size { real() } else { transfers::receive(fd, one(buffer, len), flags, Some((from, from_len)), real) };
         [recvmsg](fd: c_int, message: *mut msghdr, flags: c_int) -> isize, also SYS_recvmsg,
             pass fd: Receive(flags)
             => |real| transfers::receive_message(fd, message, flags, real);
@@ -139,21 +140,21 @@ hooks! {
         [write, __write](fd: c_int, buffer: *mut c_void, len: usize) -> isize, also SYS_write, if is_known(fd),
             try fd: fast_path::send(fd, buffer, len, 0),
             pass fd: Send(0)
-            => |real| transfers::write_one(fd, transfers::one(buffer, len), real);
+            => |real| transfers::write_one(fd, one(buffer, len), real);
         [writev](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_writev, if is_known(fd),
             pass fd: Send(0)
             => |real| transfers::as_file(Direction::Send, fd, list, count, 0, real);
         [pwritev2, pwritev64v2](fd: c_int, list: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize, if is_known(fd)
             => |real| if at == -1 { transfers::as_file(Direction::Send, fd, list, count, flags, real) } else { real() };
-        [send, __send](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize, if is_known(fd),
+        [send, __send](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int) -> isize, if is_known(fd) || is_dummy(flags),
             try fd: fast_path::send(fd, buffer, len, flags),
             pass fd: Send(flags)
-            => |real| transfers::send(fd, transfers::one(buffer, len), flags, (std::ptr::null(), 0), real);
+            => |real| transfers::send(fd, one(buffer, len), flags, (std::ptr::null(), 0), real);
         [sendto](fd: c_int, buffer: *mut c_void, len: usize, flags: c_int, to: *const sockaddr,
-            to_len: socklen_t) -> isize, also SYS_sendto, if is_known(fd),
+            to_len: socklen_t) -> isize, also SYS_sendto, if is_known(fd) || is_dummy(flags),
             try fd: fast_path::send_to(fd, buffer, len, flags, (to, to_len)),
             pass fd: Send(flags)
-            => |real| transfers::send(fd, transfers::one(buffer, len), flags, (to, to_len), real);
+            => |real| transfers::send(fd, one(buffer, len), flags, (to, to_len), real);
         [sendmsg](fd: c_int, message: *const msghdr, flags: c_int) -> isize, also SYS_sendmsg,
             try fd: fast_path::send_message(fd, message, flags)
             => |real| transfers::send_message(fd, message, flags, real);

@@ -4,26 +4,22 @@
 //! An unsafe function here needs pointers that are valid for the libc call that it serves.
 
 use std::cell::Cell;
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{c_int, c_uint};
 use std::ptr;
 
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 use sockaccel_core::call::slow_path;
 use sockaccel_core::fd::{Direction, table};
 use sockaccel_core::socket::options::REPORT_UNREAD;
-use sockaccel_core::socket::stream::{FileSource, Receiving, Sending};
+use sockaccel_core::socket::stream::{FileSource, Receiving, Report, Sending};
 use sockaccel_core::sys::Result;
 use sockaccel_core::sys::buffers::{Buffers, BuffersMut, MAX_TRANSFER};
 use sockaccel_core::sys::fault_guard::{can_read, can_write};
 use sockaccel_core::sys::message::Message;
 
-use crate::abi::{can_take_address, from_c, to_c};
+use crate::abi::{self, can_take_address, from_c, to_c};
+use crate::vma::{callbacks, dummy, real};
 use crate::{cancellation, datagrams, rights, waits};
-
-#[inline]
-pub fn one(iov_base: *mut c_void, iov_len: usize) -> iovec {
-    iovec { iov_base, iov_len }
-}
 
 /// Whatever is odd about a call is left to the kernel, by passing no buffers.
 #[inline]
@@ -85,8 +81,16 @@ pub unsafe fn as_file(
     match (buffers, flags) {
         // Unlike recv, these return at once when there is nothing to move.
         (Some(buffers), _) if buffers.remaining() == 0 => real(),
+        (Some(_), Some(flags))
+            if direction == Direction::Receive
+                && let Some(callback) = callbacks::of(fd) =>
+        {
+            let mut message = abi::message(list, count as usize, ptr::null(), 0);
+            // SAFETY: as above.
+            to_c(unsafe { callbacks::receive(fd, (&callback, take_unsifted), &mut message, flags) })
+        }
         (Some(_), Some(flags)) if is_udp => {
-            let message = datagrams::message(list, count as usize, ptr::null(), 0);
+            let message = abi::message(list, count as usize, ptr::null(), 0);
             // SAFETY: as above.
             unsafe { datagrams::single(direction, fd, message, flags, real, |_| ()) }
         }
@@ -152,13 +156,20 @@ pub unsafe fn receive(
         };
         Buffers::new(&buffer, 1).filter(|_| source.is_none_or(is_whole))
     };
-    if table::is_udp(fd) && buffers.is_some() {
+    let callback = callbacks::of(fd);
+    if (table::is_udp(fd) || callback.is_some()) && buffers.is_some() {
         let address = source.map_or(ptr::null(), |(address, _)| address);
         // SAFETY: the program passes the length, to be read and written.
         return unsafe {
-            let message = datagrams::message(&buffer, 1, address, source_len.map_or(0, |len| *len));
+            let mut message = abi::message(&buffer, 1, address, source_len.map_or(0, |len| *len));
             let report = |filled: &msghdr| _ = source_len.map(|len| *len = filled.msg_namelen);
-            datagrams::single(Direction::Receive, fd, message, flags, real, report)
+            match &callback {
+                Some(callback) => to_c(
+                    callbacks::receive(fd, (callback, take_unsifted), &mut message, flags)
+                        .inspect(|_| report(&message)),
+                ),
+                None => datagrams::single(Direction::Receive, fd, message, flags, real, report),
+            }
         };
     }
     // SAFETY: the program has passed them to a receive.
@@ -171,7 +182,38 @@ pub unsafe fn receive(
     })
 }
 
+#[inline]
 pub unsafe fn receive_message(
+    fd: c_int,
+    message: *mut msghdr,
+    flags: c_int,
+    real: impl Fn() -> isize,
+) -> isize {
+    // SAFETY: the program passes a message with its buffers, which is this call's to write.
+    unsafe {
+        let is_usable = |_: &_| {
+            can_write(message, 1)
+                && Buffers::new((*message).msg_iov, (*message).msg_iovlen).is_some()
+        };
+        match callbacks::of(fd).filter(is_usable) {
+            Some(callback) => to_c(callbacks::receive(
+                fd,
+                (&callback, take_unsifted),
+                &mut *message,
+                flags,
+            )),
+            None => receive_unsifted(fd, message, flags, real),
+        }
+    }
+}
+
+unsafe fn take_unsifted(fd: c_int, message: &mut msghdr, flags: c_int) -> Result<usize> {
+    let message = &raw mut *message;
+    // SAFETY: the caller passes a message with its buffers.
+    from_c(unsafe { receive_unsifted(fd, message, flags, || real::recvmsg(fd, message, flags)) })
+}
+
+unsafe fn receive_unsifted(
     fd: c_int,
     message: *mut msghdr,
     flags: c_int,
@@ -196,19 +238,19 @@ pub unsafe fn receive_message(
             })
         };
     }
-    let left = &Cell::new(None);
+    let report = &Cell::default();
     // SAFETY: as above.
     let receiving = buffers.map(|it| Receiving::new(unsafe { BuffersMut::new(it) }, flags));
-    let receiving = receiving.map(|it| it.reporting(left));
+    let receiving = receiving.map(|it| it.reporting(report));
     // SAFETY: as above.
-    let describe = || unsafe { describe_received(&mut *message, flags, left.get()) };
+    let describe = || unsafe { describe_received(&mut *message, flags, report.get()) };
     receive_described(fd, receiving, flags, real, describe)
 }
 
-/// TCP reports no source, and under TCP_INQ how much is `left` to read.
+/// TCP reports no source.
 #[inline]
-unsafe fn describe_received(message: &mut msghdr, flags: c_int, left: Option<usize>) {
-    const REPORT_LEN: usize = size_of::<libc::cmsghdr>() + size_of::<c_int>();
+unsafe fn describe_received(message: &mut msghdr, flags: c_int, Report { time, left }: Report) {
+    const LONGEST_REPORT: usize = 128;
     if !message.msg_name.is_null() {
         message.msg_namelen = 0;
     }
@@ -216,10 +258,14 @@ unsafe fn describe_received(message: &mut msghdr, flags: c_int, left: Option<usi
     // SAFETY: the control data is this call's to write, and is written only if it can be. Linux
     // returns the bytes all the same.
     unsafe {
-        let left = left.filter(|_| control.is_null() || can_write(control, room.min(REPORT_LEN)));
+        let may_report = (time.is_some() || left.is_some())
+            && (control.is_null() || can_write(control, room.min(LONGEST_REPORT)));
         let mut message = Message::new(message);
         let mut description = message.describe(flags & libc::MSG_CMSG_CLOEXEC);
-        if let Some(left) = left {
+        if let Some((timestamps, arrived)) = time.filter(|_| may_report) {
+            timestamps.write(&mut description, arrived);
+        }
+        if let Some(left) = left.filter(|_| may_report) {
             description.add(REPORT_UNREAD, &(left as c_int).to_ne_bytes());
         }
     }
@@ -234,11 +280,15 @@ pub unsafe fn send(
     (address, address_len): (*const sockaddr, socklen_t),
     real: impl Fn() -> isize,
 ) -> isize {
+    if dummy::is_dummy(flags) {
+        // SAFETY: the arguments are the program's.
+        return to_c(unsafe { dummy::send(fd, &abi::message(&buffer, 1, address, address_len)) });
+    }
     if !table::is_known(fd) {
         return real();
     }
     if table::is_udp(fd) && (address.is_null() || address_len > 0) {
-        let message = datagrams::message(&buffer, 1, address, address_len);
+        let message = abi::message(&buffer, 1, address, address_len);
         // SAFETY: the arguments are the program's.
         return unsafe { datagrams::single(Direction::Send, fd, message, flags, real, |_| ()) };
     }
@@ -264,6 +314,10 @@ pub unsafe fn send_message(
     flags: c_int,
     real: impl Fn() -> isize,
 ) -> isize {
+    if dummy::is_dummy(flags) {
+        // SAFETY: the arguments are the program's.
+        return to_c(unsafe { dummy::send(fd, message) });
+    }
     // SAFETY: the program passes a message with its buffers.
     let Some(message) = (unsafe { to_look_at(message) }) else {
         return real();
@@ -326,7 +380,7 @@ pub unsafe fn receive_batch(
         }
         return received;
     }
-    if table::is_udp(fd) {
+    if table::is_udp(fd) && callbacks::of(fd).is_none() {
         // SAFETY: the arguments are the program's.
         return unsafe {
             datagrams::batch(Direction::Receive, fd, (batch, count), flags, timeout, real)
@@ -379,6 +433,8 @@ pub unsafe fn send_batch(
     unsafe {
         if batch.is_null() {
             real()
+        } else if dummy::is_dummy(flags) {
+            dummy::send_batch(fd, batch, count)
         } else if !table::is_known(fd) {
             (0..count as usize)
                 .map_while(|index| to_look_at(batch.wrapping_add(index).cast()))

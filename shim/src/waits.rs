@@ -10,6 +10,7 @@ use std::time::Duration;
 use std::{ptr, slice};
 
 use libc::{epoll_event, fd_set, nfds_t, pollfd, sigset_t, timespec, timeval};
+use sockaccel_core::call::callbacks::any_ever as has_callbacks;
 use sockaccel_core::call::select::Selection;
 use sockaccel_core::fd::table;
 use sockaccel_core::sys::Errno;
@@ -22,6 +23,7 @@ use sockaccel_core::wait::Timeout;
 use sockaccel_core::{call, epoll};
 
 use crate::abi::{from_c, then_note, to_c};
+use crate::vma;
 
 /// Whether it is neither null nor readable. Without a descriptor of ours, a fault is not caught.
 #[inline]
@@ -80,6 +82,24 @@ pub unsafe fn poll(
     timeout: Option<Timeout>,
     real: impl Fn() -> c_int,
 ) -> c_int {
+    // SAFETY: the arguments are the program's.
+    unsafe {
+        match timeout.filter(|_| has_callbacks()) {
+            Some(timeout) => vma::waits::poll(entries, count, timeout, |timeout, real| {
+                poll_unsifted(entries, count, Some(timeout), real)
+            }),
+            None => poll_unsifted(entries, count, timeout, real),
+        }
+    }
+}
+
+#[inline]
+unsafe fn poll_unsifted(
+    entries: *mut pollfd,
+    count: nfds_t,
+    timeout: Option<Timeout>,
+    real: impl Fn() -> c_int,
+) -> c_int {
     let concerns_us = table::highest_known() >= 0
         && !entries.is_null()
         && count <= c_int::MAX as nfds_t
@@ -95,7 +115,34 @@ pub unsafe fn poll(
     }))
 }
 
+#[inline]
 pub unsafe fn pselect(
+    count: c_int,
+    sets: [*mut fd_set; 3],
+    timeout: &mut Option<Timeout>,
+    real: impl Fn() -> c_int,
+) -> c_int {
+    let is_usable = || {
+        (0..=libc::FD_SETSIZE as c_int).contains(&count)
+            && sets.iter().all(|set| {
+                set.is_null() || can_read(set.cast::<u64>(), (count as usize).div_ceil(64))
+            })
+    };
+    // SAFETY: the arguments are the program's.
+    unsafe {
+        match timeout.as_mut().filter(|_| has_callbacks() && is_usable()) {
+            Some(timeout) => {
+                timeout.start();
+                vma::waits::select(count, sets, *timeout, |timeout, real| {
+                    pselect_unsifted(count, sets, &mut Some(timeout), real)
+                })
+            }
+            None => pselect_unsifted(count, sets, timeout, real),
+        }
+    }
+}
+
+unsafe fn pselect_unsifted(
     count: c_int,
     sets: [*mut fd_set; 3],
     timeout: &mut Option<Timeout>,
@@ -181,6 +228,27 @@ pub unsafe fn epoll_control(
 
 #[inline]
 pub unsafe fn epoll_wait(
+    set: c_int,
+    events: *mut epoll_event,
+    count: c_int,
+    timeout: Option<Timeout>,
+    real: impl Fn() -> c_int,
+) -> c_int {
+    // SAFETY: the arguments are the program's.
+    unsafe {
+        match timeout.filter(|_| has_callbacks()) {
+            Some(timeout) => {
+                vma::waits::epoll_wait(set, events, count, timeout, |timeout, real| {
+                    epoll_wait_unsifted(set, events, count, Some(timeout), real)
+                })
+            }
+            None => epoll_wait_unsifted(set, events, count, timeout, real),
+        }
+    }
+}
+
+#[inline]
+unsafe fn epoll_wait_unsifted(
     set: c_int,
     events: *mut epoll_event,
     count: c_int,

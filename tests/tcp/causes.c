@@ -64,9 +64,9 @@ SCENARIO(cause_is_the_limit_on_processes, LOCAL | ONE_NAMESPACE | NEEDS_ROOT) {
 
 SCENARIO(cause_is_the_option, LOCAL | XDP) {
     struct flow flow = private_flow();
-    set_option(flow.fd, SOL_SOCKET, SO_TIMESTAMPNS, 1);
-    expect_cause(flow, "socket_option", "SO_TIMESTAMPNS");
-    set_option(flow.fd, SOL_SOCKET, SO_TIMESTAMPNS, 0);
+    set_option(flow.fd, SOL_SOCKET, SO_RCVLOWAT, 2);
+    expect_cause(flow, "socket_option", "SO_RCVLOWAT");
+    set_option(flow.fd, SOL_SOCKET, SO_RCVLOWAT, 1);
     set_option(flow.fd, SOL_SOCKET, SO_MAX_PACING_RATE, 1 << 30);
     for (int rounds = 0; rounds < 8; rounds++)
         keep_busy(flow);

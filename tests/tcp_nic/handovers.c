@@ -3,8 +3,6 @@
 
 enum { BACKLOG = 20000 };
 
-static void give_back(int fd) { set_option(fd, SOL_SOCKET, SO_PRIORITY, 0); }
-
 enum { UNREAD = 1, UNACKNOWLEDGED = 2, UNSENT = 4 };
 
 static void check_give_back(enum family family, enum role role, int queues) {
@@ -21,7 +19,7 @@ static void check_give_back(enum family family, enum role role, int queues) {
         set_chatter_reading(false);
         fill(&stream);
     }
-    give_back(flow.fd);
+    force_give_back(flow.fd, 0);
     SHOW(unread_bytes(flow.fd) >= backlog);
     if (queues != UNREAD)
         SHOW(queued_bytes(flow.fd) > 0);
@@ -76,7 +74,7 @@ static void give_back_often(struct flow flow, int count) {
         for (; done < count; done++) {
             read_until_borrowed(&stream, rand_r(&seed) % 3000);
             send_next(&stream, 1 + rand_r(&seed) % (done % 16 ? 8000 : 200000));
-            give_back(flow.fd);
+            force_give_back(flow.fd, 0);
         }
         if (is_under_shim())
             done = socket_stat(flow.fd, ".give_backs");
@@ -102,7 +100,7 @@ SCENARIO(listener_accepts_across_a_give_back, NICS) {
     for (int i = 0; i < 3; i++) {
         struct flow flow = open_flow_from(MUST(dup(listener)), ends.ipv4);
         warm_up(flow);
-        give_back(flow.fd);
+        force_give_back(flow.fd, 0);
         exchange(flow);
         SHOW(port_of(flow.fd) == port_of(listener));
         SHOW(get_option(flow.fd, SOL_SOCKET, SO_REUSEADDR));

@@ -63,14 +63,10 @@ SCENARIO(slow_borrow_and_close_stall_no_other_flow, MODEL) {
     REQUIRE(!is_under_shim() || is_parked(busy.fd));
 }
 
-static void set_priority(int fd, intptr_t unused UNUSED) {
-    set_option(fd, SOL_SOCKET, SO_PRIORITY, 0);
-}
-
 SCENARIO(slow_give_back_holds_up_no_call, MODEL) {
     slow_down_rules(RULE_MS);
     struct flow busy = borrowed_stream(IPV4, CONNECTING), other = borrowed_stream(IPV4, CONNECTING);
-    expect_no_stall(set_priority, other.fd, busy);
+    expect_no_stall(force_give_back, other.fd, busy);
     REQUIRE(!is_parked(other.fd));
     exchange(other);
 }
@@ -86,8 +82,8 @@ SCENARIO(lingering_rule_is_not_taken_for_the_next, MODEL) {
     run_with("ACCEL_BORROW_AFTER", "0");
     slow_down_rules(400);
     struct flow flow = borrowed_stream(IPV4, CONNECTING), other = borrowed_stream(IPV4, CONNECTING);
-    set_priority(other.fd, 0);
-    set_priority(flow.fd, 0);
+    force_give_back(other.fd, 0);
+    force_give_back(flow.fd, 0);
     attempt_on_ring(play_through_three_rules, flow);
     exchange(flow);
 }
@@ -95,7 +91,7 @@ SCENARIO(lingering_rule_is_not_taken_for_the_next, MODEL) {
 static atomic_bool has_given_back;
 
 static void *give_back_datagrams(void *fd) {
-    set_option((intptr_t)fd, SOL_IP, IP_TOS, 0x10);
+    set_option((intptr_t)fd, SOL_SOCKET, SO_BROADCAST, 1);
     has_given_back = true;
     return NULL;
 }
@@ -119,7 +115,7 @@ SCENARIO(slow_rules_keep_a_stream_whole, MODEL) {
     struct stream stream = start_chatter(flow);
     for (int round = 0; round < 5; round++) {
         read_until_borrowed(&stream, 0);
-        set_option(flow.fd, SOL_SOCKET, SO_PRIORITY, 0);
+        force_give_back(flow.fd, 0);
     }
     end_chatter(&stream);
 }

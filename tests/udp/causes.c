@@ -10,9 +10,9 @@ static void expect_cause(struct flow flow, const char *reason, const char *cause
 
 SCENARIO(cause_is_the_option, LOCAL | XDP) {
     struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
-    set_option(flow.fd, SOL_SOCKET, SO_RXQ_OVFL, 1);
+    set_option(flow.fd, SOL_SOCKET, SO_NO_CHECK, 1);
     set_option(flow.fd, SOL_SOCKET, SO_BROADCAST, 1);
-    expect_cause(flow, "socket_option", "SO_RXQ_OVFL");
+    expect_cause(flow, "socket_option", "SO_NO_CHECK");
 
     flow = borrowed_datagrams(IPV4, CONNECTED);
     MUST(fcntl(flow.fd, F_SETFL, O_ASYNC));

@@ -149,6 +149,15 @@ bool shows_reason(int fd, const char *reason);
 /* Under the shim, waits for the reason with no traffic. */
 void await_reason(int fd, const char *reason);
 
+/* The latency profile (latency.c) */
+
+/* Like `run_with`. */
+void run_eagerly(void);
+/* By sockaccel.h. It fails under the shim if the socket does not get there. */
+void await_ring(int fd);
+/* For a socket with SO_TIMESTAMPNS. */
+void expect_time_of_arrival(struct flow flow);
+
 /* Shell commands, which the peer starts so that the host's process is undisturbed (commands.c) */
 
 #define on_host(...) ((void)run_command(true, false, __VA_ARGS__))

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use serde::Serialize;
 use serde_json::json;
-use sockaccel_core::config::{ConfigError, SETTINGS, Setting, Settings, check_file};
+use sockaccel_core::config::{ConfigError, SETTINGS, Setting, Settings, check_file, libvma};
 
 use crate::json;
 use crate::run::SettingOptions;
@@ -56,11 +56,15 @@ pub fn main(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn describe_rules(path: &Path) -> Result<String, ConfigError> {
-    let summary = check_file(path, "--check")?;
-    for (level, remark) in &summary.remarks {
+fn warn(remarks: &[(log::Level, String)]) {
+    for (level, remark) in remarks {
         eprintln!("accel: {}: {remark}", level.as_str().to_lowercase());
     }
+}
+
+fn describe_rules(path: &Path) -> Result<String, ConfigError> {
+    let summary = check_file(path, "--check")?;
+    warn(&summary.remarks);
     let blocks = (summary.blocks.iter()).map(|(heading, rules)| {
         let heading = heading.escape_debug();
         format!("application-id {heading}: {rules} rule(s)\n")
@@ -79,21 +83,25 @@ impl Configuration {
         let lookup = |name: &str| variables.get(name).cloned();
         let loaded = Settings::load_from(OsStr::new(""), lookup)?;
         let row = |setting: &Setting| {
-            let (value, source) = match setting.given(lookup)? {
+            let (value, source) = match setting.given(lookup) {
                 Some(given) if by_option.contains(&given.variable) => {
                     (Some(lossy(given.value)), format!("--{}", setting.option()))
                 }
                 Some(given) => (Some(lossy(given.value)), given.variable.to_owned()),
-                None => (setting.default.map(str::to_owned), "default".to_owned()),
+                None => match loaded.set_by_profile(setting) {
+                    Some(value) => (Some(value.to_owned()), "the profile".to_owned()),
+                    None => (setting.default.map(str::to_owned), "default".to_owned()),
+                },
             };
             let name = setting.name();
-            Ok(Row {
+            Row {
                 name,
                 value,
                 source,
-            })
+            }
         };
-        let settings: Vec<Row> = SETTINGS.iter().map(row).collect::<Result<_, _>>()?;
+        let settings: Vec<Row> = SETTINGS.iter().map(row).collect();
+        warn(&loaded.notes);
         let set = std::env::vars_os().filter(|(_, value)| !value.is_empty());
         let mut without_effect: Vec<_> = set
             .filter_map(|(name, _)| Unused::of(name, &settings))
@@ -132,7 +140,9 @@ impl Unused {
         let why = match SETTINGS.iter().zip(rows).find(is_named) {
             Some((_, row)) if row.source == "default" => "a wider setting wins over it".into(),
             Some((_, row)) if row.source != name => format!("{} wins over it", row.source),
-            None if name.starts_with("VMA_") => "sockaccel has nothing of the kind to tune".into(),
+            None if libvma::stem(&name).is_some() => {
+                "sockaccel has nothing of the kind to tune".into()
+            }
             None if name.starts_with("ACCEL_") => "it is not a setting".into(),
             _ => return None,
         };

@@ -30,7 +30,7 @@ pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
 /// The value that a program would get for a setting, from our variable or from libvma's.
 pub fn setting(name: &str, lookup: impl Fn(&str) -> Option<OsString>) -> Option<OsString> {
     let setting = SETTINGS.iter().find(|setting| setting.name() == name)?;
-    Some(setting.given(lookup).ok()??.value)
+    Some(setting.given(lookup)?.value)
 }
 
 pub fn chosen_directory() -> Option<PathBuf> {

@@ -41,6 +41,7 @@ fn each_value_shows_where_it_came_from() {
         ("ACCEL_LOCAL", "0", "ACCEL_LOCAL"),
         ("ACCEL_LOG", "info", "ACCEL_LOG"),
         ("ACCEL_PROFILE", "latency", "VMA_SPEC"),
+        ("ACCEL_TCP_NODELAY", "1", "VMA_SPEC"),
         ("ACCEL_BORROW_AFTER", "7", "--borrow-after"),
     ] {
         let row = json!({"name": name, "value": value, "source": source});
@@ -66,12 +67,12 @@ fn each_value_shows_where_it_came_from() {
 
 #[test]
 fn a_bad_value_fails_and_odd_text_stays_text() {
-    let output = config(&[("VMA_RX_WRE", "0")], &[]);
+    let output = config(&[("ACCEL_RECEIVE_DEPTH", "0")], &[]);
     assert_eq!(output.status.code(), Some(2));
     assert!(
         output
             .stderr
-            .starts_with(b"accel: VMA_RX_WRE: expected 1 to")
+            .starts_with(b"accel: ACCEL_RECEIVE_DEPTH: expected 1 to")
     );
 
     let output = config(

@@ -6,8 +6,8 @@ use std::os::fd::RawFd;
 use super::descriptors::give_back;
 use crate::fd;
 use crate::handover::{PendingError, Release, Unread};
-use crate::proto::tcp::Engine;
 use crate::ring::nic;
+pub use crate::socket::options::Change;
 use crate::socket::{self, SOCKET_AT, Socket, datagram, options, stream};
 use crate::stats::Reason;
 use crate::sys::filters::ipsec;
@@ -18,49 +18,31 @@ use crate::sys::{Errno, Result};
 pub const TCP_INFO: OptionName = (libc::IPPROTO_TCP, libc::TCP_INFO);
 pub const MEMORY_INFO: OptionName = (libc::SOL_SOCKET, libc::SO_MEMINFO);
 
-/// What a call does to a socket.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Change {
-    /// Whether and how long calls wait.
-    Blocking,
-    /// How bytes are delivered, in a way that the ring may not follow.
-    Delivery,
-    /// Whether a receive says how much is left to read.
-    Reporting,
-    /// How much may be queued.
-    Buffers,
-    /// When segments are sent.
-    Segmenting,
-    /// TCP_QUICKACK.
-    Acknowledging,
-    /// IPsec's policies for this socket alone, which cannot be read back.
-    Policies,
-    /// Anything else, which only a NIC ring has to care about.
-    Other,
+/// Gives `None` for an option that no ring has to care about.
+pub fn change_by(_: &HookGuard, option: OptionName) -> Option<Change> {
+    use libc::*;
+    Some(match option {
+        _ if options::changes_delivery(option) => Change::Delivery,
+        _ if options::limited_by(option).is_some() => Change::Blocking,
+        options::REPORT_UNREAD => Change::Reporting,
+        (SOL_SOCKET, SO_RCVBUF | SO_SNDBUF | SO_RCVBUFFORCE | SO_SNDBUFFORCE) => Change::Buffers,
+        _ if ipsec::OWN_POLICIES.contains(&option) => Change::Policies,
+        (SOL_SOCKET, SO_KEEPALIVE)
+        | (IPPROTO_TCP, TCP_KEEPIDLE..=TCP_KEEPCNT | TCP_USER_TIMEOUT) => Change::Patience,
+        _ if options::concerns_kernel_alone(option) || !nic::is_possible() => return None,
+        (IPPROTO_TCP, TCP_NODELAY | TCP_CORK) => Change::Segmenting,
+        (IPPROTO_TCP, TCP_QUICKACK) => Change::Acknowledging,
+        (IPPROTO_IP, IP_TOS) | (IPPROTO_IPV6, IPV6_TCLASS) => Change::Marking,
+        _ => Change::Other,
+    })
 }
 
-impl Change {
-    pub fn of_option(_: &HookGuard, option: OptionName) -> Option<Self> {
-        Some(match option {
-            _ if options::changes_delivery(option) => Self::Delivery,
-            _ if options::limited_by(option).is_some() => Self::Blocking,
-            options::REPORT_UNREAD => Self::Reporting,
-            options::RECEIVE_BUFFER | options::SEND_BUFFER => Self::Buffers,
-            _ if ipsec::OWN_POLICIES.contains(&option) => Self::Policies,
-            _ if stream::is_probed_with(option) => Self::Other,
-            _ if !nic::is_possible() => return None,
-            (libc::IPPROTO_TCP, libc::TCP_NODELAY | libc::TCP_CORK) => Self::Segmenting,
-            (libc::IPPROTO_TCP, libc::TCP_QUICKACK) => Self::Acknowledging,
-            _ => Self::Other,
-        })
-    }
-}
-
-/// Makes `call`, which does not block and sets `option`, and keeps the flow in step with it.
+/// Makes `call`, which does not block and sets what is called `name`, and keeps the flow in step with it.
 pub fn change<T>(
     _: &HookGuard,
     fd: RawFd,
-    (change, option): (Change, &'static str),
+    (change, name): (Change, &'static str),
+    option: Option<OptionName>,
     call: impl FnOnce() -> T,
 ) -> T {
     let socket = socket::in_use(fd).and_then(|mut socket| {
@@ -74,40 +56,28 @@ pub fn change<T>(
                     Release::for_good(Reason::Encapsulated, Unread::Flush),
                 );
             }
-            (Change::Other | Change::Buffers, Socket::Stream(it)) if it.is_on_nic() => Unread::Keep,
+            (_, Socket::Stream(it)) if it.leaves_nic_for(change) => Unread::Keep,
             (Change::Delivery, Socket::Stream(it)) if it.base.is_borrowed() => Unread::Flush,
             (Change::Delivery, Socket::Datagram(it)) if it.is_used() => Unread::Flush,
             _ => return Some(socket),
         };
-        socket.base().status.blame(Reason::SocketOption, option);
+        socket.base().status.blame(Reason::SocketOption, name);
         give_back(socket, Release::for_now(Reason::SocketOption, unread))
     });
-    let outcome = call();
-    if let Some(mut socket) = socket {
-        follow(&mut socket, change, option);
+    let Some(mut socket) = socket else {
+        return call();
+    };
+    let outcome = match &mut *socket {
+        Socket::Stream(stream) => stream.with_option(option, call),
+        _ => call(),
+    };
+    match (change, &mut *socket) {
+        (Change::Blocking | Change::Delivery, _) => socket.base().follow_blocking(),
+        (Change::Reporting, _) => socket.base().follow_reporting(),
+        (_, Socket::Stream(stream)) => stream.follow(change, name),
+        _ => {}
     }
     outcome
-}
-
-fn follow(socket: &mut Socket, change: Change, option: &'static str) {
-    if change == Change::Buffers && matches!(socket, Socket::Stream(it) if it.holds_too_much()) {
-        socket.base().status.blame(Reason::SocketOption, option);
-        socket.give_back(Release::for_now(Reason::SocketOption, Unread::Keep));
-    } else if matches!(change, Change::Blocking | Change::Delivery) {
-        socket.base().follow_blocking();
-    } else if change == Change::Reporting {
-        socket.base().follow_reporting();
-    } else if let Socket::Stream(stream) = socket
-        && let Some(connection) = stream.connection()
-    {
-        let kernel = stream.base.kernel();
-        if change == Change::Segmenting {
-            let options = options::segmenting(kernel);
-            connection.adjust(|engine| engine.set_options(options));
-        } else if change == Change::Acknowledging && options::acknowledges_at_once(kernel) {
-            connection.adjust(Engine::acknowledge_now);
-        }
-    }
 }
 
 /// Makes `call`, which asks for an address or for `option`, while the kernel socket tells the truth.
@@ -155,7 +125,11 @@ pub fn inspect(
     let base = (socket.as_mut().map(|socket| socket.base()))
         .filter(|base| option == Some((libc::SOL_SOCKET, libc::SO_ERROR)) && base.may_have_error());
     let Some(base) = base else {
-        return call().map(|returned| (returned, None));
+        let returned = match socket.as_deref_mut() {
+            Some(Socket::Stream(stream)) => stream.with_option(option, call),
+            _ => call(),
+        };
+        return returned.map(|returned| (returned, None));
     };
     let error = base.take_error();
     let outcome = call().map(|returned| (returned, error));

@@ -14,7 +14,10 @@ pub static DUTIES: Duties = Duties {
     },
     on_request,
     scan: io_uring::look_for_unseen_use,
-    on_wake: crate::capture::start_if_requested,
+    on_wake: || {
+        crate::capture::start_if_requested();
+        crate::socket::datagram::follow_network();
+    },
     each_period: tend_sockets,
     standing: || Box::<Supervisor>::default(),
     on_idle: || {

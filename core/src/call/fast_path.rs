@@ -7,13 +7,13 @@ use std::ffi::c_int;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
-use crate::capture;
 use crate::fd::Direction;
 use crate::socket::{AtOnce, SOCKET_AT, Socket, datagram, stream};
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::span::{Span, SpanMut};
 use crate::sys::{Errno, Result, panic, poll};
 use crate::wait::locked_spin;
+use crate::{capture, service};
 
 const SERVED_FLAGS: c_int = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_WAITALL;
 
@@ -41,7 +41,7 @@ pub fn send_stream(fd: RawFd, payload: Span<'_>, flags: c_int) -> Option<Result<
     let outcome = &Cell::new(AtOnce::Unusual);
     with_socket(fd, flags, move |guard, socket| {
         if let Socket::Stream(stream) = socket {
-            stream.base.hints.note_call(guard, Direction::Send);
+            stream.base.note_call(guard, Direction::Send);
             stream::send_at_once(stream, payload, outcome);
         }
         AtOnce::Unusual
@@ -60,7 +60,7 @@ pub fn send_datagram(
         let Socket::Datagram(socket) = socket else {
             return AtOnce::Unusual;
         };
-        socket.base.hints.note_call(guard, Direction::Send);
+        socket.base.note_call(guard, Direction::Send);
         (datagram::send_at_once(socket, payload.buffers(), address))
             .map_or(AtOnce::Unusual, AtOnce::Moved)
     });
@@ -111,7 +111,10 @@ fn receive(
     mut attempt: impl FnMut(&mut Socket) -> AtOnce,
 ) -> Option<Result<usize>> {
     conclude(with_socket(fd, flags, move |guard, socket| {
-        socket.base().hints.note_call(guard, Direction::Receive);
+        if socket.base().wishes.callback.is_some() {
+            return AtOnce::Unusual;
+        }
+        socket.base().note_call(guard, Direction::Receive);
         let mut has_spun = false;
         loop {
             let outcome = attempt(socket);
@@ -140,7 +143,10 @@ fn receive(
 fn conclude(outcome: AtOnce) -> Option<Result<usize>> {
     match outcome {
         AtOnce::Moved(len) => Some(Ok(len)),
-        AtOnce::Empty => Some(Err(Errno::AGAIN)),
+        AtOnce::Empty => {
+            service::relieve_if_starved();
+            Some(Err(Errno::AGAIN))
+        }
         AtOnce::Interrupted => Some(Err(Errno::INTR)),
         AtOnce::Unusual => None,
     }

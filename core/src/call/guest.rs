@@ -217,7 +217,7 @@ pub fn forbidding_threads(guard: &HookGuard) {
 /// Makes an mlockall. It would fill and lock the queues that are mapped, and every later one.
 pub fn locking_memory<T>(_: &HookGuard, call: impl FnOnce() -> T) -> T {
     let _ban = ban::Interlude::begin();
-    mapping::note_locking();
+    mapping::note_locking(config::current().is_eager);
     if service::is_alive() {
         super::process::flush_borrowed();
     }

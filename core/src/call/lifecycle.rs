@@ -4,12 +4,14 @@ use std::ffi::c_int;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
+use super::duties::DUTIES;
 use super::{descriptors, guest};
 use crate::config::{self, Ends, Role};
 use crate::epoll;
 use crate::fd::{Locked, table};
 use crate::handover::{Release, Unread};
 use crate::proto::Protocol;
+use crate::service;
 use crate::socket::stream::Origin;
 use crate::socket::{SOCKET_AT, Socket, await_transit, travel};
 use crate::stats::Reason;
@@ -36,14 +38,25 @@ fn track(
         return None;
     }
     let mut socket = Socket::track(fd, protocol, origin);
-    if protocol == Protocol::Tcp && config::current().tcp_no_delay {
-        let _ = KernelSocket(fd).set_option((libc::IPPROTO_TCP, libc::TCP_NODELAY), 1);
-    }
+    set_defaults(KernelSocket(fd), protocol);
     if descriptors::is_standard(fd) {
         socket.base().status.blame(Reason::Stdio, travel::STANDARD);
         socket.give_back(Release::for_good(Reason::Stdio, Unread::Keep));
     }
     Some(socket)
+}
+
+fn set_defaults(socket: KernelSocket, protocol: Protocol) {
+    match (protocol, config::current()) {
+        (Protocol::Tcp, settings) if settings.tcp_no_delay => {
+            let _ = socket.set_option((libc::IPPROTO_TCP, libc::TCP_NODELAY), 1);
+        }
+        (Protocol::Udp, settings) if !settings.multicast_loop => {
+            let _ = socket.set_option((libc::IPPROTO_IP, libc::IP_MULTICAST_LOOP), 0);
+            let _ = socket.set_option((libc::IPPROTO_IPV6, libc::IPV6_MULTICAST_LOOP), 0);
+        }
+        _ => {}
+    }
 }
 
 /// Called after socket has returned `fd`.
@@ -96,7 +109,7 @@ pub fn disconnecting(_: &HookGuard, fd: RawFd) {
 }
 
 /// Called after a TCP connect that has succeeded or is under way.
-pub fn connected(_: &HookGuard, fd: RawFd, peer: SocketAddr) {
+pub fn connected(guard: &HookGuard, fd: RawFd, peer: SocketAddr) {
     if let Some(mut socket) = SOCKET_AT.lock(fd)
         && let Socket::Stream(stream) = &mut *socket
         && stream.origin != Origin::Accepted
@@ -107,6 +120,7 @@ pub fn connected(_: &HookGuard, fd: RawFd, peer: SocketAddr) {
         stream.base.set_addresses(local, Some(peer));
         apply_rules(&mut socket, Role::TcpClient, local);
     }
+    start_service(guard);
 }
 
 /// Called after accept has returned `fd`.
@@ -130,6 +144,12 @@ pub fn accepted(guard: &HookGuard, listener: RawFd, fd: RawFd) {
         socket.base().has_expired_limit = limits;
         apply_rules(&mut socket, Role::TcpServer, listening_on);
     }
+    start_service(guard);
+}
+
+/// Called after what may have hurried a socket, since no data call need follow.
+pub fn start_service(guard: &HookGuard) {
+    service::start_if_wanted(guard, &DUTIES);
 }
 
 /// A listener may come from anywhere, such as a service manager: what it accepts is new.
@@ -158,10 +178,12 @@ pub fn shutting_down(_: &HookGuard, fd: RawFd, how: c_int) {
 
 pub(super) fn apply_rules(socket: &mut Socket, role: Role, bound: Option<SocketAddr>) {
     let (local, remote) = (socket.base().local(), socket.base().peer());
+    let is_volunteered = socket.base().wishes.is_offloaded == Some(true);
     let ends = (bound.zip(local)).map(|(bound, local)| Ends {
         bound,
         local,
         remote,
+        is_volunteered,
     });
     if ends.is_some_and(|ends| !config::current().rules.accelerates(&[role], ends)) {
         socket.give_back(Release::for_good(Reason::ExcludedByRule, Unread::Keep));
@@ -171,4 +193,5 @@ pub(super) fn apply_rules(socket: &mut Socket, role: Role, bound: Option<SocketA
         let _ = (base.kernel()).set_option((libc::IPPROTO_TCP, libc::TCP_QUICKACK), 1);
     }
     base.set_path(Err(Reason::NotBusy));
+    socket.hurry();
 }

@@ -3,10 +3,12 @@
 //! A send or a receive takes the [`fast_path`] on a steady ring, the [`passthrough`] on the kernel,
 //! and otherwise the [`slow_path`].
 
+pub mod callbacks;
 pub mod control;
 pub mod credentials;
 pub mod descriptors;
 pub mod duties;
+pub mod extras;
 pub mod fast_path;
 pub mod fork;
 pub mod guest;

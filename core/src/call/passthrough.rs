@@ -29,6 +29,7 @@ pub fn enter(fd: RawFd, direction: Direction, flags: c_int) -> Option<InKernel> 
                 && let Socket::Stream(stream) = &mut *socket
                 && stream.base.holding().has_joined()
                 && !stream.base.may_have_error()
+                && stream.base.wishes.callback.is_none()
                 && stream.skip_call()
             {
                 in_kernel = Some(InKernel::new(&mut socket, Some(direction)));

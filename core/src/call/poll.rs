@@ -151,6 +151,7 @@ fn survey<Q: Question>(question: &Q) -> (WatchList, Readers) {
             None => list.add(entry),
         }
         if !base.is_borrowed() && !base.is_kernel_only() {
+            list.await_borrow(base.prospect());
             let is_reader = entry.events as Events & READABLE != 0;
             let direction = is_reader.then_some(Direction::Receive);
             readers.push(InKernel::new(&mut socket, direction));

@@ -60,6 +60,9 @@ pub fn run<T: Transfer>(
                 })
                 .unwrap_or_else(|| after_panic(fd, &transfer, &mut has_panicked));
                 service::start_if_wanted(guard, &DUTIES);
+                if !matches!(outcome, Outcome::Moved(_)) {
+                    service::relieve_if_starved();
+                }
                 outcome
             }
             None => Outcome::Delegated,
@@ -206,9 +209,8 @@ fn drive<T: Transfer>(
     let Some(mut socket) = socket::in_use(fd) else {
         return Outcome::Delegated;
     };
-    let hints = &mut socket.base().hints;
-    hints.note_call(guard, T::DIRECTION);
-    let has_spun = std::mem::take(&mut hints.has_spun);
+    socket.base().note_call(guard, T::DIRECTION);
+    let has_spun = std::mem::take(&mut socket.base().hints.has_spun);
     let (mut timeout, mut may_delegate): (Option<Timeout>, _) = (None, true);
     let outcome = loop {
         let (peeked, errand) = match transfer.attempt(&mut socket, may_delegate) {
@@ -216,6 +218,12 @@ fn drive<T: Transfer>(
             Attempt::Unready(peeked) => (peeked, None),
             Attempt::Pause(time) => (0, Some(Errand::Pause(time))),
             Attempt::Fetch => (0, Some(Errand::Fetch)),
+            Attempt::Delegate
+                if T::DIRECTION == Direction::Receive
+                    && socket.base().would_miss_borrow(transfer.flags()) =>
+            {
+                (0, None)
+            }
             _ if timeout.is_some() && guard.is_interrupted() => {
                 break interrupt(guard, transfer, timeout);
             }
@@ -262,7 +270,8 @@ fn drive<T: Transfer>(
         // The program's own call might now reach another file, or wait its full time again. But
         // poll cannot wait for more than a peek has seen.
         let has_limit = timeout.is_some_and(|timeout| timeout.is_finite());
-        may_delegate = (transfer.flags() & libc::MSG_PEEK != 0 || !has_limit)
+        let waits_here = T::DIRECTION == Direction::Receive && socket.base().is_hurried();
+        may_delegate = (transfer.flags() & libc::MSG_PEEK != 0 || !has_limit || waits_here)
             && socket.base().descriptors.contains(&fd);
         match woken {
             Ok(()) => {}

@@ -1,67 +1,161 @@
-//! libvma's ways of writing values, and its rule file.
+//! libvma's ways of writing values, its presets and its rule file. XLIO has the same under another prefix.
 
 use std::path::Path;
 
-use super::error::expected;
+use super::error::{expected, quoted};
 
-const RULE_FILE: &str = "/etc/libvma.conf";
+const RULE_FILES: [&str; 2] = ["/etc/libvma.conf", "/etc/libxlio.conf"];
 /// libvma counts a receive's spin in polls of the NIC, which take about this many to a microsecond.
-const POLLS_PER_MICROSECOND: u32 = 10;
+const POLLS_PER_MICROSECOND: i64 = 10;
+const DEFAULT_POLLS: i64 = 100_000;
+const MOST_POLLS: i64 = 100_000_000;
+/// libvma counts a queue's payload alone. A datagram of 64 bytes takes this many times that of SO_RCVBUF.
+const CHARGE_PER_BYTE: i64 = 10;
+
+/// Our profile for a preset, and the values that it gives to variables which are unset.
+type Preset = (&'static str, &'static [(&'static str, &'static str)]);
 
 /// The file that libvma reads when none is named, if this host has it.
 pub(super) fn rule_file() -> Option<&'static Path> {
-    Some(Path::new(RULE_FILE)).filter(|path| rustix::fs::stat(*path).is_ok())
+    (RULE_FILES.into_iter().map(Path::new)).find(|path| rustix::fs::stat(*path).is_ok())
 }
 
-/// Those of our variables that win over `variable`, other than its counterpart.
-pub(super) fn covering(variable: &str) -> &'static [&'static str] {
-    match variable {
-        "VMA_RX_POLL" | "VMA_SELECT_POLL" => &["ACCEL_PROFILE", "ACCEL_SPIN_US"],
+/// What follows the prefix, if `variable` is one of theirs.
+pub fn stem(variable: &str) -> Option<&str> {
+    (variable.strip_prefix("VMA_")).or_else(|| variable.strip_prefix("XLIO_"))
+}
+
+/// Those of our variables that win over theirs with this `stem`, other than its counterpart.
+pub(super) fn covering(stem: &str) -> &'static [&'static str] {
+    match stem {
+        "RX_POLL" | "SELECT_POLL" => &["ACCEL_PROFILE", "ACCEL_SPIN_US"],
         _ => &[],
     }
 }
 
-/// Our value for what `variable` holds, or `None` if libvma writes it as we do.
-pub(super) fn translate(variable: &str, text: &str) -> Result<Option<String>, String> {
-    let word = text.trim().to_ascii_lowercase();
-    let number = word.parse::<i64>().ok();
-    let ours = match (variable, word.as_str()) {
-        ("VMA_SPEC", "latency" | "15" | "ultra-latency" | "10" | "multi_ring_latency") => "latency",
-        // Its other presets tune parts that we do not have.
-        ("VMA_SPEC", _) => "balanced",
-
-        ("VMA_TRACELEVEL", "none" | "-2") => "off",
-        ("VMA_TRACELEVEL", "panic" | "0" | "error" | "1") => "error",
-        ("VMA_TRACELEVEL", "warn" | "warning" | "2") => "warn",
-        ("VMA_TRACELEVEL", "info" | "3" | "details" | "4") => "info",
-        ("VMA_TRACELEVEL", "debug" | "5") => "debug",
-        ("VMA_TRACELEVEL", "fine" | "finer" | "all") => "trace",
-        ("VMA_TRACELEVEL", _) if number > Some(5) => "trace",
-        ("VMA_TRACELEVEL", _) => {
-            let levels = "none, panic, error, warn, info, details, debug or a number from 0";
-            return Err(expected(levels, text));
+fn preset(name: &str) -> Option<Preset> {
+    const CPUS: &str = "INTERNAL_THREAD_AFFINITY";
+    Some(match name.trim().to_ascii_lowercase().as_str() {
+        "none" | "0" | "mcd" | "623" => ("balanced", &[]),
+        "latency" | "15" | "ultra-latency" | "ultra_latency" | "10" => {
+            ("latency", &[("TCP_NODELAY", "1"), (CPUS, "0")])
         }
+        "7750" => ("latency", &[(CPUS, "0x3")]),
+        "multi_ring_latency" => ("latency", &[]),
+        "29west" | "29" => ("balanced", &[("RX_POLL", "0"), ("SELECT_POLL", "100000")]),
+        "wombat_fh" | "554" => ("balanced", &[("RX_POLL", "0"), ("SELECT_POLL", "0")]),
+        "rti" | "784" => ("balanced", &[("RX_POLL", "-1")]),
+        "mcd-irq" | "624" => ("eco", &[]),
+        _ => return None,
+    })
+}
 
-        ("VMA_OFFLOADED_SOCKETS", "0") => "kernel",
-        ("VMA_OFFLOADED_SOCKETS", "1") => "accel",
-        ("VMA_OFFLOADED_SOCKETS", _) => return Err(expected("0 or 1", text)),
+pub(super) fn preset_value(name: &str, stem: &str) -> Option<&'static str> {
+    let (_, values) = preset(name)?;
+    (values.iter()).find_map(|&(known, value)| (known == stem).then_some(value))
+}
 
-        ("VMA_THREAD_MODE", "0") => "1",
-        ("VMA_THREAD_MODE", "1" | "2" | "3") => "0",
-        ("VMA_THREAD_MODE", _) => return Err(expected("0 to 3", text)),
+/// What one of their variables comes to. libvma refuses no value, so neither do we.
+#[derive(Default)]
+pub(super) struct Reading {
+    /// In our words, or `None` if they write it as we do.
+    pub value: Option<String>,
+    pub warning: Option<String>,
+}
 
-        ("VMA_MEM_ALLOC_TYPE", "2") => "auto",
-        ("VMA_MEM_ALLOC_TYPE", "0" | "1") => "off",
-        ("VMA_MEM_ALLOC_TYPE", _) => return Err(expected("0 to 2", text)),
-
-        ("VMA_INTERNAL_THREAD_AFFINITY", "-1") => "any",
-        ("VMA_RX_POLL", _) => {
-            let micros = |polls: u32| polls.div_ceil(POLLS_PER_MICROSECOND).to_string();
-            return Ok(word.parse().ok().map(micros));
+impl Reading {
+    fn of(value: impl ToString) -> Self {
+        Self {
+            value: Some(value.to_string()),
+            warning: None,
         }
-        _ => return Ok(None),
+    }
+
+    fn fallback(value: &str, wanted: &str, text: &str) -> Self {
+        Self {
+            warning: Some(format!("{}; using {value}", expected(wanted, text))),
+            ..Self::of(value)
+        }
+    }
+}
+
+pub(super) fn translate(stem: &str, text: &str) -> Reading {
+    let polls = |count: i64| match count {
+        -1..=MOST_POLLS => count,
+        _ => DEFAULT_POLLS,
     };
-    Ok(Some(ours.to_owned()))
+    let ours: fn(i64) -> String = match stem {
+        "SPEC" => {
+            let unknown = || Reading::fallback("balanced", "one of libvma's presets", text);
+            return preset(text).map_or_else(unknown, |(profile, _)| Reading::of(profile));
+        }
+        "TRACELEVEL" => {
+            let unknown = || Reading::fallback("warn", "one of libvma's levels", text);
+            return log_level(text).map_or_else(unknown, Reading::of);
+        }
+        "INTERNAL_THREAD_AFFINITY" => {
+            return match text.trim() {
+                "-1" => Reading::of("any"),
+                cpus if super::cpus::parse(&cpus.to_ascii_lowercase()).is_some() => {
+                    Reading::of(cpus)
+                }
+                _ => Reading::fallback("0", "a list or a mask of CPUs", text),
+            };
+        }
+        "RX_POLL" | "SELECT_POLL" => {
+            let per_microsecond = if stem == "RX_POLL" {
+                POLLS_PER_MICROSECOND
+            } else {
+                1
+            };
+            return as_number(text, |count| match polls(count) {
+                -1 => "-1".to_owned(),
+                count => ((count + per_microsecond - 1) / per_microsecond).to_string(),
+            });
+        }
+        "TCP_NODELAY" | "TCP_QUICKACK" | "TX_MC_LOOPBACK" => |on| u8::from(on != 0).to_string(),
+        "OFFLOADED_SOCKETS" => |on| if on == 0 { "kernel" } else { "accel" }.to_owned(),
+        // 0 is a ring for each interface, and 1 for each address. The others go by socket, thread or core.
+        "RING_ALLOCATION_LOGIC_RX" => |logic| if logic < 10 { "1" } else { "16" }.to_owned(),
+        "THREAD_MODE" => |mode| u8::from(mode == 0).to_string(),
+        "MEM_ALLOC_TYPE" => |kind| if matches!(kind, 0 | 1) { "off" } else { "auto" }.to_owned(),
+        "RX_WRE" | "TX_WRE" | "RX_WRE_BATCHING" | "TX_WRE_BATCHING" => {
+            |count| count.clamp(1, 1 << 20).to_string()
+        }
+        "TX_MAX_INLINE" => |bytes| bytes.clamp(0, u16::MAX.into()).to_string(),
+        "RX_BYTES_MIN" => |bytes| (bytes.clamp(0, 1 << 22) * CHARGE_PER_BYTE).to_string(),
+        _ => return Reading::default(),
+    };
+    as_number(text, ours)
+}
+
+/// Reads `text` as `atoi` does, which takes what it can.
+fn as_number(text: &str, ours: impl FnOnce(i64) -> String) -> Reading {
+    let word = text.trim();
+    let is_part =
+        |&(index, byte): &(usize, u8)| byte.is_ascii_digit() || index == 0 && b"+-".contains(&byte);
+    let digits = &word[..word.bytes().enumerate().take_while(is_part).count()];
+    let number = digits.parse::<i64>().unwrap_or(0);
+    Reading {
+        warning: (word.parse() != Ok(number))
+            .then(|| format!("{} counts as {number}", quoted(text))),
+        ..Reading::of(ours(number))
+    }
+}
+
+/// Our name for one of libvma's trace levels.
+pub fn log_level(text: &str) -> Option<&'static str> {
+    Some(match text.trim().to_ascii_lowercase().as_str() {
+        "none" | "-2" => "off",
+        "panic" | "0" | "error" | "1" => "error",
+        "warn" | "warning" | "2" => "warn",
+        "info" | "information" | "3" | "details" => "info",
+        "debug" | "4" => "debug",
+        "fine" | "func" | "finer" | "func+" | "funcall" | "func_all" | "func-all" | "all" => {
+            "trace"
+        }
+        number => number.parse::<u32>().ok().map(|_| "trace")?,
+    })
 }
 
 #[cfg(test)]
@@ -70,7 +164,7 @@ mod tests {
 
     use log::Level;
 
-    use crate::config::tests::{load, load_or_disable, serves};
+    use crate::config::tests::{load, serves};
     use crate::config::{Queues, Spin, cpus};
 
     #[test]
@@ -143,18 +237,65 @@ mod tests {
     }
 
     #[test]
-    fn a_bad_value_names_libvmas_variable() {
+    fn a_preset_fills_in_what_is_unset() {
+        let no_delay = |variables| load(variables).tcp_no_delay;
+        assert!(no_delay(&[("VMA_SPEC", "latency")]) && no_delay(&[("XLIO_SPEC", "10")]));
+        assert!(!no_delay(&[
+            ("VMA_SPEC", "latency"),
+            ("VMA_TCP_NODELAY", "0")
+        ]));
+        assert!(!no_delay(&[
+            ("VMA_SPEC", "latency"),
+            ("ACCEL_PROFILE", "latency")
+        ]));
+        assert!(!no_delay(&[("VMA_SPEC", "multi_ring_latency")]));
+        let settings = load(&[("VMA_SPEC", "29West")]);
+        assert_eq!(settings.receive_spin, Spin::Never);
+        assert_eq!(settings.spin, Spin::Fixed(Duration::from_millis(100)));
+        assert_eq!(load(&[("VMA_SPEC", "7750")]).service_cpus, [0, 1]);
+    }
+
+    #[test]
+    fn threads_get_rings_under_latency_or_by_the_allocation_logic() {
+        let rings = |variables| load(variables).rings_per_interface;
+        assert_eq!(rings(&[("VMA_RING_ALLOCATION_LOGIC_TX", "20")]), 16);
+        assert_eq!(rings(&[("VMA_SPEC", "latency")]), 8);
+        let shared = [
+            ("VMA_SPEC", "latency"),
+            ("VMA_RING_ALLOCATION_LOGIC_RX", "0"),
+        ];
+        assert_eq!(rings(&shared), 1);
+    }
+
+    #[test]
+    fn xlios_variables_come_after_libvmas() {
+        let level = |variables| load(variables).log_level;
+        assert_eq!(level(&[("XLIO_TRACELEVEL", "4")]), Some(Level::Debug));
+        assert_eq!(
+            level(&[("XLIO_TRACELEVEL", "4"), ("VMA_TRACELEVEL", "func")]),
+            Some(Level::Trace)
+        );
+    }
+
+    #[test]
+    fn an_odd_value_means_what_it_does_to_libvma() {
+        let settings = load(&[("VMA_TCP_NODELAY", "2"), ("VMA_RX_WRE_BATCHING", "0")]);
+        assert!(settings.tcp_no_delay && settings.queues.refill_batch == 1);
+        assert_eq!(settings.notes, []);
+        assert_eq!(load(&[("VMA_RX_WRE", "2048k")]).queues.receive_depth, 2048);
         for name in [
+            "VMA_SPEC",
             "VMA_TRACELEVEL",
             "VMA_RX_POLL",
-            "VMA_THREAD_MODE",
-            "VMA_RX_WRE",
+            "XLIO_RX_WRE",
             "VMA_CONFIG_FILE",
         ] {
-            let error = load_or_disable(&[(name, "lots")]).1.unwrap().to_string();
+            let [(Level::Warn, note)] = &load(&[(name, "lots")]).notes[..] else {
+                panic!("{name} gives no warning");
+            };
             assert!(
-                error.starts_with(&format!("{name}: ")) && error.contains("lots"),
-                "{error}"
+                note.starts_with(&format!("{name}: ")) && note.contains("lots"),
+                "{note}"
             );
         }
     }

@@ -9,6 +9,9 @@ use super::names::CONFIG_FILE;
 use super::rules::{Application, Source};
 use super::table::SETTINGS;
 use super::{ConfigError, Key, Rules, Spin, Verbs, libvma};
+use crate::sys::Errno;
+
+pub const MOST_RINGS_PER_INTERFACE: u8 = 16;
 
 /// How a verbs ring's queues are sized and fed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -34,6 +37,9 @@ pub struct Settings {
     /// Absolute.
     pub guardian_dir: Option<PathBuf>,
     pub rdma_key: Option<Key>,
+    /// Flows are borrowed with no evidence, by the service thread, and stay while they are idle.
+    pub is_eager: bool,
+    pub rings_per_interface: u8,
     pub borrow_after: u32,
     pub borrow_bulk: bool,
     pub unread_limit: std::time::Duration,
@@ -45,6 +51,8 @@ pub struct Settings {
     pub service_cpus: Vec<usize>,
     pub tcp_no_delay: bool,
     pub tcp_quick_ack: bool,
+    pub multicast_loop: bool,
+    pub smallest_udp_queue: u32,
     pub queues: Queues,
     /// The one that was read.
     pub rule_file: Option<PathBuf>,
@@ -58,7 +66,7 @@ pub struct Settings {
     pub stats_dir: Option<PathBuf>,
     /// Absolute, with `%d` still in it.
     pub stats_file: Option<PathBuf>,
-    /// Remarks on the rules, to be logged.
+    /// Remarks on the variables and the rules, to be logged.
     pub notes: Vec<(Level, String)>,
     pub(super) rdma_key_file: Option<PathBuf>,
     pub(super) inline_rules: Option<String>,
@@ -82,7 +90,7 @@ impl Settings {
     ) -> (Self, Option<ConfigError>) {
         let (mut settings, error) = Self::from_variables(&lookup);
         let file_setting = SETTINGS.iter().find(|it| it.name() == CONFIG_FILE);
-        let file_variable = file_setting.and_then(|setting| setting.given(&lookup).ok()?);
+        let file_variable = file_setting.and_then(|setting| setting.given(&lookup));
         let named_by = file_variable.map_or("libvma's rule file", |given| given.variable);
         let Some(error) = error.or_else(|| settings.read_key_and_rules(program, named_by).err())
         else {
@@ -102,6 +110,13 @@ impl Settings {
         self.rdma_key = self.rdma_key_file.as_deref().map(Key::read).transpose()?;
         if self.rule_file.is_none() {
             self.rule_file = libvma::rule_file().map(PathBuf::from);
+        }
+        let is_absent = |path: &mut PathBuf| matches!(rustix::fs::stat(&*path), Err(Errno::NOENT));
+        if libvma::stem(named_by).is_some()
+            && let Some(path) = self.rule_file.take_if(is_absent)
+        {
+            let note = format!("{named_by}: {path:?} does not exist, so no rule file is read");
+            self.notes.push((Level::Warn, note));
         }
         let application = Application {
             program,

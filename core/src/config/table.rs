@@ -4,12 +4,12 @@ use std::ffi::OsStr;
 use std::path::{PathBuf, absolute};
 
 use super::error::expected;
-use super::names::{CONFIG_FILE, RDMA_KEY_FILE, RULES};
-use super::{Settings, Spin, Verbs, cpus, interfaces};
+use super::names::{CONFIG_FILE, PROFILE, RDMA_KEY_FILE, RULES};
+use super::{MOST_RINGS_PER_INTERFACE, Settings, Spin, Verbs, cpus, interfaces};
 
 /// One setting, and the environment variables that give it.
 pub struct Setting {
-    /// Ours, and then libvma's of the same meaning, which is read when ours is unset.
+    /// Ours, and then libvma's and XLIO's of the same meaning. The first that is set counts.
     pub names: &'static [&'static str],
     pub default: Option<&'static str>,
     /// The values that it takes, worded to follow "expected".
@@ -29,6 +29,12 @@ enum Store {
     Text(fn(&mut Settings) -> &mut Option<String>),
     Path(fn(&mut Settings) -> &mut Option<PathBuf>),
 }
+
+/// The defaults that the latency profile changes.
+pub(super) const UNDER_LATENCY: [(&str, &str); 2] = [
+    ("ACCEL_BORROW_AFTER", "0"),
+    ("ACCEL_RINGS_PER_INTERFACE", "8"),
+];
 
 const SPIN_RANGE: &str = "0 to 4294967295, -1 or adaptive";
 const COUNT_RANGE: &str = "1 to 1048576";
@@ -112,22 +118,30 @@ pub static SETTINGS: &[Setting] = &[
         store: Store::Text(|settings| &mut settings.inline_rules),
     },
     Setting {
-        names: &[CONFIG_FILE, "VMA_CONFIG_FILE"],
+        names: &[CONFIG_FILE, "VMA_CONFIG_FILE", "XLIO_CONFIG_FILE"],
         default: None,
         range: "a file",
-        help: "The rule file. If none is named, /etc/libvma.conf is read where it exists; /dev/null \
+        help: "The rule file. If none is named, /etc/libvma.conf or else /etc/libxlio.conf is read where it exists; /dev/null \
                prevents that.",
         store: Store::Path(|settings| &mut settings.rule_file),
     },
     Setting {
-        names: &["ACCEL_APPLICATION_ID", "VMA_APPLICATION_ID"],
+        names: &[
+            "ACCEL_APPLICATION_ID",
+            "VMA_APPLICATION_ID",
+            "XLIO_APPLICATION_ID",
+        ],
         default: None,
         range: "a word",
         help: "Chooses among the application-id blocks of the rules.",
         store: Store::Text(|settings| &mut settings.application_id),
     },
     Setting {
-        names: &["ACCEL_UNMATCHED", "VMA_OFFLOADED_SOCKETS"],
+        names: &[
+            "ACCEL_UNMATCHED",
+            "VMA_OFFLOADED_SOCKETS",
+            "XLIO_OFFLOADED_SOCKETS",
+        ],
         default: Some("accel"),
         range: "accel or kernel",
         help: "Where a flow goes that no rule matches.",
@@ -137,10 +151,23 @@ pub static SETTINGS: &[Setting] = &[
         }),
     },
     Setting {
+        names: PROFILE,
+        default: Some("balanced"),
+        range: "balanced, latency, throughput or eco",
+        help: "How a wait spins before it sleeps: adaptively for up to 100 µs (balanced) or \
+               200 µs (throughput), for ever (latency), or never (eco). Under latency a flow is also \
+               borrowed before its first message and stays while it is idle.",
+        store: Store::Parsed(|settings, text| {
+            Spin::of_profile(text).map(|spin| settings.spin_everywhere(spin))?;
+            settings.is_eager = text == "latency";
+            Some(())
+        }),
+    },
+    Setting {
         names: &["ACCEL_BORROW_AFTER"],
         default: Some("16"),
         range: "0 to 4294967295",
-        help: "Sends and receives on a flow before it is borrowed. With 0 it is tried at once.",
+        help: "Sends and receives on a flow before it is borrowed. With 0, as under the latency profile, it is tried at once.",
         store: Store::Parsed(|settings, text| {
             text.parse().ok().map(|calls| settings.borrow_after = calls)
         }),
@@ -164,13 +191,20 @@ pub static SETTINGS: &[Setting] = &[
         }),
     },
     Setting {
-        names: &["ACCEL_PROFILE", "VMA_SPEC"],
-        default: Some("balanced"),
-        range: "balanced, latency, throughput or eco",
-        help: "How a wait spins before it sleeps: adaptively for up to 100 µs (balanced) or \
-               200 µs (throughput), for ever (latency), or never (eco).",
+        names: &[
+            "ACCEL_RINGS_PER_INTERFACE",
+            "VMA_RING_ALLOCATION_LOGIC_RX",
+            "VMA_RING_ALLOCATION_LOGIC_TX",
+            "XLIO_RING_ALLOCATION_LOGIC_RX",
+            "XLIO_RING_ALLOCATION_LOGIC_TX",
+        ],
+        default: Some("1"),
+        range: "1 to 16",
+        help: "This many threads get a NIC ring of their own, and further ones share. Under the latency profile it is 8.",
         store: Store::Parsed(|settings, text| {
-            Spin::of_profile(text).map(|spin| settings.spin_everywhere(spin))
+            let is_in_range = |count: &u8| (1..=MOST_RINGS_PER_INTERFACE).contains(count);
+            let count = text.parse().ok().filter(is_in_range);
+            count.map(|count| settings.rings_per_interface = count)
         }),
     },
     Setting {
@@ -184,21 +218,25 @@ pub static SETTINGS: &[Setting] = &[
         }),
     },
     Setting {
-        names: &["ACCEL_RECEIVE_SPIN_US", "VMA_RX_POLL"],
+        names: &["ACCEL_RECEIVE_SPIN_US", "VMA_RX_POLL", "XLIO_RX_POLL"],
         default: None,
         range: SPIN_RANGE,
         help: "The same for blocking sends and receives alone.",
         store: Store::Spin(|settings| &mut settings.receive_spin),
     },
     Setting {
-        names: &["ACCEL_POLL_SPIN_US", "VMA_SELECT_POLL"],
+        names: &["ACCEL_POLL_SPIN_US", "VMA_SELECT_POLL", "XLIO_SELECT_POLL"],
         default: None,
         range: SPIN_RANGE,
         help: "The same for select, poll and epoll alone.",
         store: Store::Spin(|settings| &mut settings.spin),
     },
     Setting {
-        names: &["ACCEL_SINGLE_THREADED", "VMA_THREAD_MODE"],
+        names: &[
+            "ACCEL_SINGLE_THREADED",
+            "VMA_THREAD_MODE",
+            "XLIO_THREAD_MODE",
+        ],
         default: Some("0"),
         range: "0 or 1",
         help: "Promises that the program has one thread. It changes nothing: the locks are \
@@ -206,30 +244,65 @@ pub static SETTINGS: &[Setting] = &[
         store: Store::Parsed(|_, text| switch(text).map(drop)),
     },
     Setting {
-        names: &["ACCEL_SERVICE_CPUS", "VMA_INTERNAL_THREAD_AFFINITY"],
+        names: &[
+            "ACCEL_SERVICE_CPUS",
+            "VMA_INTERNAL_THREAD_AFFINITY",
+            "XLIO_INTERNAL_THREAD_AFFINITY",
+        ],
         default: Some("any"),
         range: "any, a list such as 0,4-6, or a mask such as 0x71",
-        help: "Where our own thread runs. With any it inherits the CPUs of the thread that starts it.",
+        help: "Where our own thread runs. With any it has the CPUs of the thread that starts it, but keeps \
+               off that of a pinned thread which is real-time or spins for ever.",
         store: Store::Parsed(|settings, text| {
             cpus::parse(text).map(|cpus| settings.service_cpus = cpus)
         }),
     },
     Setting {
-        names: &["ACCEL_TCP_NODELAY", "VMA_TCP_NODELAY"],
+        names: &["ACCEL_TCP_NODELAY", "VMA_TCP_NODELAY", "XLIO_TCP_NODELAY"],
         default: Some("0"),
         range: "0 or 1",
         help: "Whether to set TCP_NODELAY on every TCP socket.",
         store: Store::Parsed(|settings, text| switch(text).map(|on| settings.tcp_no_delay = on)),
     },
     Setting {
-        names: &["ACCEL_TCP_QUICKACK", "VMA_TCP_QUICKACK"],
+        names: &[
+            "ACCEL_TCP_QUICKACK",
+            "VMA_TCP_QUICKACK",
+            "XLIO_TCP_QUICKACK",
+        ],
         default: Some("0"),
         range: "0 or 1",
         help: "Whether to set TCP_QUICKACK on every connection. On a NIC ring it then stays on.",
         store: Store::Parsed(|settings, text| switch(text).map(|on| settings.tcp_quick_ack = on)),
     },
     Setting {
-        names: &["ACCEL_RECEIVE_DEPTH", "VMA_RX_WRE"],
+        names: &[
+            "ACCEL_MULTICAST_LOOP",
+            "VMA_TX_MC_LOOPBACK",
+            "XLIO_TX_MC_LOOPBACK",
+        ],
+        default: Some("1"),
+        range: "0 or 1",
+        help: "With 0 every UDP socket starts with the multicast loop off.",
+        store: Store::Parsed(|settings, text| switch(text).map(|on| settings.multicast_loop = on)),
+    },
+    Setting {
+        names: &[
+            "ACCEL_SMALLEST_UDP_QUEUE",
+            "VMA_RX_BYTES_MIN",
+            "XLIO_RX_BYTES_MIN",
+        ],
+        default: Some("0"),
+        range: "0 to 4294967295",
+        help: "A UDP socket's queue on a ring holds as much as this SO_RCVBUF would, if its own is smaller.",
+        store: Store::Parsed(|settings, text| {
+            text.parse()
+                .ok()
+                .map(|bytes| settings.smallest_udp_queue = bytes)
+        }),
+    },
+    Setting {
+        names: &["ACCEL_RECEIVE_DEPTH", "VMA_RX_WRE", "XLIO_RX_WRE"],
         default: Some("4096"),
         range: COUNT_RANGE,
         help: "A verbs ring's receive buffers, rounded up to a power of two from 128, as far as the \
@@ -237,21 +310,29 @@ pub static SETTINGS: &[Setting] = &[
         store: Store::Count(|settings| &mut settings.queues.receive_depth),
     },
     Setting {
-        names: &["ACCEL_SEND_DEPTH", "VMA_TX_WRE"],
+        names: &["ACCEL_SEND_DEPTH", "VMA_TX_WRE", "XLIO_TX_WRE"],
         default: Some("512"),
         range: COUNT_RANGE,
         help: "The same for its send buffers, from 32.",
         store: Store::Count(|settings| &mut settings.queues.send_depth),
     },
     Setting {
-        names: &["ACCEL_REFILL_BATCH", "VMA_RX_WRE_BATCHING"],
+        names: &[
+            "ACCEL_REFILL_BATCH",
+            "VMA_RX_WRE_BATCHING",
+            "XLIO_RX_WRE_BATCHING",
+        ],
         default: Some("64"),
         range: COUNT_RANGE,
         help: "How many receive buffers a verbs ring posts at once, unless the device runs low.",
         store: Store::Count(|settings| &mut settings.queues.refill_batch),
     },
     Setting {
-        names: &["ACCEL_SIGNAL_INTERVAL", "VMA_TX_WRE_BATCHING"],
+        names: &[
+            "ACCEL_SIGNAL_INTERVAL",
+            "VMA_TX_WRE_BATCHING",
+            "XLIO_TX_WRE_BATCHING",
+        ],
         default: Some("64"),
         range: COUNT_RANGE,
         help: "One of this many sends on a verbs ring reports its completion, up to a quarter of the \
@@ -259,7 +340,11 @@ pub static SETTINGS: &[Setting] = &[
         store: Store::Count(|settings| &mut settings.queues.signal_interval),
     },
     Setting {
-        names: &["ACCEL_LARGEST_INLINE", "VMA_TX_MAX_INLINE"],
+        names: &[
+            "ACCEL_LARGEST_INLINE",
+            "VMA_TX_MAX_INLINE",
+            "XLIO_TX_MAX_INLINE",
+        ],
         default: Some("204"),
         range: "0 to 65535",
         help: "The longest frame that a verbs ring writes into the send request itself, if the device \
@@ -270,7 +355,11 @@ pub static SETTINGS: &[Setting] = &[
         }),
     },
     Setting {
-        names: &["ACCEL_HUGE_PAGES", "VMA_MEM_ALLOC_TYPE"],
+        names: &[
+            "ACCEL_HUGE_PAGES",
+            "VMA_MEM_ALLOC_TYPE",
+            "XLIO_MEM_ALLOC_TYPE",
+        ],
         default: Some("auto"),
         range: "auto or off",
         help: "With auto a verbs ring's buffers use huge pages if enough are free.",
@@ -279,7 +368,7 @@ pub static SETTINGS: &[Setting] = &[
         }),
     },
     Setting {
-        names: &["ACCEL_LOG", "VMA_TRACELEVEL"],
+        names: &["ACCEL_LOG", "VMA_TRACELEVEL", "XLIO_TRACELEVEL"],
         default: Some("warn"),
         range: "off, error, warn, info, debug or trace",
         help: "How much to log.",
@@ -289,7 +378,7 @@ pub static SETTINGS: &[Setting] = &[
         }),
     },
     Setting {
-        names: &["ACCEL_LOG_FILE", "VMA_LOG_FILE"],
+        names: &["ACCEL_LOG_FILE", "VMA_LOG_FILE", "XLIO_LOG_FILE"],
         default: None,
         range: "a file",
         help: "Where to append the log; %d becomes the pid. If this is unset or cannot be \
@@ -297,7 +386,11 @@ pub static SETTINGS: &[Setting] = &[
         store: Store::Path(|settings| &mut settings.log_file),
     },
     Setting {
-        names: &["ACCEL_STATS_DIR", "VMA_STATS_SHMEM_DIR"],
+        names: &[
+            "ACCEL_STATS_DIR",
+            "VMA_STATS_SHMEM_DIR",
+            "XLIO_STATS_SHMEM_DIR",
+        ],
         default: None,
         range: "a directory",
         help: "Where to publish counters for accel stats, in place of the user's own directory \
@@ -305,7 +398,7 @@ pub static SETTINGS: &[Setting] = &[
         store: Store::Path(|settings| &mut settings.stats_dir),
     },
     Setting {
-        names: &["ACCEL_STATS_FILE", "VMA_STATS_FILE"],
+        names: &["ACCEL_STATS_FILE", "VMA_STATS_FILE", "XLIO_STATS_FILE"],
         default: None,
         range: "a file",
         help: "Where each process appends its counters as text when it exits; %d becomes the pid.",

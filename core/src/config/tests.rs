@@ -27,6 +27,7 @@ pub(super) fn serves(settings: &Settings, port: u16) -> bool {
         bound: local,
         local,
         remote: None,
+        is_volunteered: false,
     };
     settings.rules.accelerates(&[Role::TcpServer], ends)
 }
@@ -48,6 +49,8 @@ fn unset_and_empty_variables_give_the_defaults() {
         service_cpus: Vec::new(),
         tcp_no_delay: false,
         tcp_quick_ack: false,
+        multicast_loop: true,
+        rings_per_interface: 1,
         queues: Queues {
             receive_depth: 4096,
             send_depth: 512,

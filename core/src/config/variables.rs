@@ -2,6 +2,10 @@
 
 use std::ffi::OsString;
 
+use log::Level;
+
+use super::names::PROFILE;
+use super::table::UNDER_LATENCY;
 use super::{ConfigError, SETTINGS, Setting, Settings, libvma};
 
 /// A setting that a variable gives.
@@ -9,42 +13,96 @@ pub struct Given {
     pub variable: &'static str,
     /// In our words, whichever variable it came from.
     pub value: OsString,
+    warning: Option<String>,
 }
 
 impl Setting {
-    pub fn given(
+    pub fn given(&self, lookup: impl Fn(&str) -> Option<OsString>) -> Option<Given> {
+        self.given_under(&preset(&lookup), &lookup)
+    }
+
+    fn given_under(
         &self,
+        preset: &Option<(&'static str, OsString)>,
         lookup: impl Fn(&str) -> Option<OsString>,
-    ) -> Result<Option<Given>, ConfigError> {
-        let set = |name| Some((name, lookup(name).filter(|value| !value.is_empty())?));
-        let is_covered = |name| libvma::covering(name).iter().any(|it| set(it).is_some());
-        let mut names = self.names.iter().copied().filter(|&name| !is_covered(name));
-        let Some((variable, value)) = names.find_map(set) else {
-            return Ok(None);
+    ) -> Option<Given> {
+        let is_set = |name: &&'static str| first_set(&[name], &lookup).is_some();
+        let stem = self
+            .names
+            .get(1)
+            .and_then(|name| libvma::stem(name))
+            .unwrap_or_default();
+        let is_covered = libvma::covering(stem).iter().any(is_set);
+        let by_preset = || {
+            let (variable, name) = preset.as_ref().filter(|_| !is_covered)?;
+            Some((
+                *variable,
+                libvma::preset_value(name.to_str()?, stem)?.into(),
+            ))
         };
-        let translated = libvma::translate(variable, &value.to_string_lossy())
-            .map_err(|cause| ConfigError::new(variable, cause))?;
-        let value = translated.map_or(value, OsString::from);
-        Ok(Some(Given { variable, value }))
+        let names = if is_covered {
+            &self.names[..1]
+        } else {
+            self.names
+        };
+        let (variable, value) = first_set(names, &lookup).or_else(by_preset)?;
+        let reading = match libvma::stem(variable) {
+            Some(_) => libvma::translate(stem, &value.to_string_lossy()),
+            None => libvma::Reading::default(),
+        };
+        Some(Given {
+            variable,
+            value: reading.value.map_or(value, OsString::from),
+            warning: reading.warning,
+        })
     }
 }
 
+fn first_set(
+    names: &[&'static str],
+    lookup: impl Fn(&str) -> Option<OsString>,
+) -> Option<(&'static str, OsString)> {
+    (names.iter()).find_map(|&name| Some((name, lookup(name).filter(|value| !value.is_empty())?)))
+}
+
+/// The variable that names one of libvma's presets, and that name. A profile of ours takes its place.
+fn preset(lookup: impl Fn(&str) -> Option<OsString>) -> Option<(&'static str, OsString)> {
+    first_set(PROFILE, lookup).filter(|(variable, _)| libvma::stem(variable).is_some())
+}
+
 impl Settings {
+    /// What `setting` is while no variable gives it, if that is not its usual default.
+    pub fn set_by_profile(&self, setting: &Setting) -> Option<&'static str> {
+        let is_it = |&(name, _): &(&str, _)| self.is_eager && name == setting.name();
+        UNDER_LATENCY
+            .into_iter()
+            .find(is_it)
+            .map(|(_, value)| value)
+    }
+
     /// Returns the first error beside the settings, because the good ones say where to report it.
     pub(super) fn from_variables(
         lookup: impl Fn(&str) -> Option<OsString>,
     ) -> (Self, Option<ConfigError>) {
-        let (mut settings, mut first_error) = (Self::default(), None);
+        let (mut settings, mut first_error, preset) = (Self::default(), None, preset(&lookup));
         // Defaults go first, since one variable can cover several settings.
-        let default = |it: &'static Setting| Some((it, it.name(), it.default?.into()));
-        let mut assignments: Vec<_> = SETTINGS.iter().filter_map(default).collect();
-        for setting in SETTINGS {
-            match setting.given(&lookup) {
-                Ok(given) => assignments.extend(given.map(|it| (setting, it.variable, it.value))),
-                Err(error) => first_error = first_error.or(Some(error)),
-            }
+        for (setting, default) in SETTINGS.iter().filter_map(|it| Some((it, it.default?))) {
+            let _ = setting.store(&mut settings, default.as_ref());
         }
-        for (setting, variable, value) in assignments {
+        for setting in SETTINGS {
+            let Some(Given {
+                variable,
+                value,
+                warning,
+            }) = setting.given_under(&preset, &lookup)
+            else {
+                if let Some(value) = settings.set_by_profile(setting) {
+                    let _ = setting.store(&mut settings, value.as_ref());
+                }
+                continue;
+            };
+            (settings.notes)
+                .extend(warning.map(|text| (Level::Warn, format!("{variable}: {text}"))));
             if let Err(cause) = setting.store(&mut settings, &value) {
                 first_error.get_or_insert(ConfigError::new(variable, cause));
             }

@@ -133,6 +133,12 @@ impl Registrations {
         self.0.is_empty()
     }
 
+    /// Whether one in `set` reports with `data`, and stays armed when it has.
+    pub fn report_as(&self, set: Handle<EpollSet>, data: u64) -> bool {
+        let is_it = |known: &Registration| known.set == set && { known.interest.0.u64 } == data;
+        (self.0.iter()).any(|known| is_it(known) && !known.interest.is_one_shot())
+    }
+
     pub(super) fn are_in(&self, set: Handle<EpollSet>) -> bool {
         self.0.iter().any(|known| known.set == set)
     }

@@ -1,5 +1,7 @@
 //! A NIC ring whose rules the guardian holds, seen from the process that drives it.
 
+use std::sync::atomic::AtomicU16;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::line::{self, Tenure};
@@ -14,8 +16,19 @@ use crate::sys::{self, Errno, network};
 
 /// Dropping it removes the rules.
 pub struct Lease {
-    interface: u32,
+    place: Place,
     tenure: Tenure,
+}
+
+/// An interface's index, and a number that no other open ring of the process has.
+#[derive(Clone, Copy)]
+struct Place(u32, u16);
+
+impl Place {
+    fn new(interface: u32) -> Self {
+        static NEXT: AtomicU16 = AtomicU16::new(0);
+        Self(interface, NEXT.fetch_add(1, Relaxed))
+    }
 }
 
 /// A guardian that lends privileges to this process. It may wait for its welcome.
@@ -48,10 +61,11 @@ impl Lease {
         name: &[u8],
     ) -> Result<Self, Refusal> {
         let tenure = lender().ok_or(NO_PRIVILEGE)?;
-        let request = request(interface, Order::ImportRing, Tuple::default());
+        let place = Place::new(interface);
+        let request = request(place, Order::ImportRing, Tuple::default());
         let posted = tenure.post_with(request, name, &[commands.into()]);
         posted.map_err(|_| Reason::RingStarting)?;
-        Ok(Self { interface, tenure })
+        Ok(Self { place, tenure })
     }
 
     /// A seat on the interface's XDP program. Without `credentials`, it takes trust.
@@ -61,8 +75,9 @@ impl Lease {
         credentials: Option<[&PrivateFd; 2]>,
         wants_queues: bool,
     ) -> Result<(Self, Answer), Refusal> {
-        let lease = || Self { interface, tenure };
-        let request = request(interface, Order::OpenRing, Tuple::default());
+        let place = Place::new(interface);
+        let lease = || Self { place, tenure };
+        let request = request(place, Order::OpenRing, Tuple::default());
         let shown = Vec::from_iter(credentials.iter().flatten().map(|it| Passed::from(*it)));
         match block_on(tenure.ask(request, &[wants_queues.into()], &shown)) {
             Ok(answer) => Ok((lease(), answer)),
@@ -86,7 +101,7 @@ impl Lease {
         let tuple = Tuple::of(key)
             .filter(|_| key.protocol() == Protocol::Tcp)
             .ok_or(NO_PRIVILEGE)?;
-        let request = request(self.interface, Order::InstallRule, tuple);
+        let request = request(self.place, Order::InstallRule, tuple);
         Ok(self
             .tenure
             .submit(request, &[], &[])
@@ -97,7 +112,7 @@ impl Lease {
         let tuple = Tuple::of(key).ok_or(Errno::INVAL)?;
         match self
             .tenure
-            .post(request(self.interface, Order::RemoveRule, tuple), &[])
+            .post(request(self.place, Order::RemoveRule, tuple), &[])
         {
             // A dead guardian's rules go with the ring, which is about to close.
             Err(Errno::PIPE) => Ok(()),
@@ -112,13 +127,14 @@ impl Lease {
 
     /// Only the service thread opens and closes a ring, so it may wait.
     fn ask(&self, order: Order) -> Result<Answer, Failure> {
-        let request = request(self.interface, order, Tuple::default());
+        let request = request(self.place, order, Tuple::default());
         block_on(self.tenure.ask(request, &[], &[]))
     }
 }
 
-fn request(interface: u32, order: Order, tuple: Tuple) -> Request {
+fn request(Place(interface, ring): Place, order: Order, tuple: Tuple) -> Request {
     Request {
+        ring,
         interface,
         ..Request::new(order, tuple)
     }

@@ -18,7 +18,7 @@ use crate::sys::{Errno, Result};
 
 /// The whole of the message that brings a channel through a door. The guardian closes a channel of
 /// another version. Its sockets are named after the version too.
-pub const HELLO: &[u8] = b"sockaccel guardian 4";
+pub const HELLO: &[u8] = b"sockaccel guardian 5";
 pub const VERSION: u8 = HELLO[HELLO.len() - 1] - b'0';
 pub const LARGEST_PACKET: usize = 40 + u16::MAX as usize;
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(crate::sys::private_fd::MOST_ATTACHED));
@@ -27,7 +27,7 @@ const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(crate::sys::private_f
 pub type Attached = ArrayVec<OwnedFd, { CONTROL_BYTES / size_of::<i32>() }>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
-#[repr(u32)]
+#[repr(u16)]
 pub enum Order {
     /// The socket and its ledger are attached.
     Enrol = 1,
@@ -123,6 +123,8 @@ pub struct Request {
     /// When the sender stops waiting, in nanoseconds since the epoch.
     pub deadline: u64,
     pub order: Order,
+    /// Tells the process's rings on one interface apart.
+    pub ring: u16,
     pub tuple: Tuple,
     /// The index of the ring's interface.
     pub interface: u32,
@@ -133,6 +135,7 @@ impl Request {
         Self {
             deadline: 0,
             order,
+            ring: 0,
             tuple,
             interface: 0,
         }

@@ -36,6 +36,10 @@ impl Backoff {
         is_due
     }
 
+    pub fn calls_left(&self) -> u32 {
+        self.countdown
+    }
+
     pub fn hold(&mut self, calls: u32) {
         self.held = calls;
     }

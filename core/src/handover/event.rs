@@ -18,6 +18,10 @@ pub enum Event {
     /// An epoll set has begun to watch the ring.
     Lifted,
     GiveBack(Release),
+    /// From now on the flow is eager: it is borrowed at turns, and not inside calls.
+    Hurry,
+    /// The service thread has come, at [`super::Handover::next_turn`].
+    Turn,
 
     /// An attempt goes on, for this reason.
     Pairing(Reason),

@@ -49,6 +49,10 @@ pub struct Neglect {
 }
 
 impl Neglect {
+    pub fn has_happened(&self) -> bool {
+        self.pause > 0
+    }
+
     pub fn look(&mut self, backlog: Backlog, limit: Duration, now: Moment) -> Attention {
         let was_read = std::mem::replace(&mut self.consumed, backlog.consumed) != backlog.consumed;
         self.useful_looks = self.useful_looks.saturating_add(was_read.into());

@@ -61,6 +61,11 @@ impl Selector {
         Self::new(borrow_after, self.has_rdma, self.has_nic)
     }
 
+    /// A NIC ring is tried at once, and still put off after a give-back.
+    pub(super) fn hurry(&mut self) {
+        self.nic_pause = 1;
+    }
+
     #[inline]
     pub fn ring(&self) -> RingKind {
         self.ring

@@ -6,8 +6,9 @@ use super::event::{Action, Actions, Event, Inflow, Outflow, View};
 use super::nic::OnNic;
 use super::paired::Paired;
 use super::release::{Refusal, Retry};
+use super::schedule::Schedule;
 use super::select::{RingKind, Selector};
-use super::terms::Terms;
+use super::terms::{POLL_GAP, Terms};
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
 
@@ -23,20 +24,104 @@ enum State {
 pub struct Handover {
     state: State,
     selector: Selector,
+    /// If the flow is eager.
+    schedule: Option<Schedule>,
 }
 
 impl Handover {
     pub fn new(selector: Selector) -> Self {
-        let state = State::Kernel;
-        Self { state, selector }
+        Self {
+            state: State::Kernel,
+            selector,
+            schedule: None,
+        }
     }
 
     /// Forgets everything but the rings that the process has, as a forked child does.
     pub fn start_over(&mut self, borrow_after: u32) {
+        let was_eager = self.schedule.is_some();
         *self = Self::new(self.selector.renewed(borrow_after));
+        if was_eager {
+            self.hurry(Moment::default());
+        }
+    }
+
+    fn hurry(&mut self, now: Moment) {
+        self.selector.hurry();
+        self.schedule = Some(Schedule::new(now));
     }
 
     pub fn on(&mut self, event: Event, view: &View, now: Moment) -> Actions {
+        match (event, self.schedule) {
+            (Event::Hurry, _) => {
+                self.hurry(now);
+                Actions::new()
+            }
+            (_, Some(schedule)) => self.on_eager(event, schedule, view, now),
+            (_, None) => self.step(event, view, now),
+        }
+    }
+
+    /// A turn does what a call otherwise would. A call can only bring the next turn forward.
+    fn on_eager(
+        &mut self,
+        event: Event,
+        mut schedule: Schedule,
+        view: &View,
+        now: Moment,
+    ) -> Actions {
+        let was_on_ring = self.outflow() == Outflow::Ring;
+        let is_unattached = self.is_on_kernel() && !view.is_kernel_only;
+        let out = match event {
+            Event::Call if is_unattached || self.state.is_preparing() => {
+                schedule.count_call(now);
+                if self.selector.backoff.count_call() {
+                    schedule.hasten(now);
+                }
+                Actions::new()
+            }
+            Event::Turn => {
+                self.selector.backoff.wait(0);
+                self.step(Event::Call, view, now)
+            }
+            Event::Neglected(pause) => {
+                schedule.hold(pause);
+                self.step(Event::Neglected(0), view, now)
+            }
+            _ => self.step(event, view, now),
+        };
+        if was_on_ring {
+            schedule.note_on_ring(now);
+        }
+        let has_ended = out.iter().any(|action| matches!(action, Action::End(_)));
+        if has_ended || matches!(event, Event::Turn | Event::Pairing(_)) {
+            schedule.put_off(self.selector.backoff.calls_left(), now);
+        }
+        if event == Event::Attached {
+            schedule.hasten(now);
+        } else if self.state.is_preparing() {
+            schedule.hasten(now + POLL_GAP);
+        }
+        self.schedule = Some(schedule);
+        out
+    }
+
+    /// When [`Event::Turn`] is due.
+    pub fn next_turn(&self) -> Option<Moment> {
+        let is_wanted = match &self.state {
+            State::Kernel | State::Pairing { .. } => true,
+            State::Paired(paired) => !paired.is_leaving() && !self.is_on_ring(),
+            state => state.is_preparing(),
+        };
+        self.schedule.filter(|_| is_wanted)?.due()
+    }
+
+    /// Whether both directions have moved there.
+    pub fn is_on_ring(&self) -> bool {
+        self.outflow() == Outflow::Ring && self.inflow() != Inflow::Kernel
+    }
+
+    fn step(&mut self, event: Event, view: &View, now: Moment) -> Actions {
         let (mut out, selector) = (Actions::new(), &mut self.selector);
         if event == Event::Call && view.has_kernel_registrations && self.state.awaits_waiters() {
             // Most one-shots are soon armed again, which lifts them at no cost.
@@ -123,7 +208,7 @@ impl Handover {
     /// Counts a call on the kernel in place of [`Event::Call`], if that would do no more.
     #[inline]
     pub fn skip_call(&mut self) -> bool {
-        self.is_on_kernel() && !self.selector.backoff.count_call()
+        self.is_on_kernel() && self.schedule.is_none() && !self.selector.backoff.count_call()
     }
 
     #[inline]
@@ -218,11 +303,15 @@ impl Handover {
 }
 
 impl State {
+    fn is_preparing(&self) -> bool {
+        matches!(self, Self::OnNic(OnNic::Preparing { .. }))
+    }
+
     /// Whether the borrow can go no further while a waiter watches the kernel socket alone.
     fn awaits_waiters(&self) -> bool {
         match self {
             Self::Paired(paired) => paired.inflow() == Inflow::Kernel && !paired.is_leaving(),
-            Self::OnNic(nic) => matches!(nic, OnNic::Preparing { .. }),
+            Self::OnNic(_) => self.is_preparing(),
             Self::Kernel | Self::Pairing { .. } => false,
         }
     }

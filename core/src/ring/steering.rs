@@ -101,6 +101,11 @@ impl<S> SteeringTable<S> {
             .flat_map(|(_, rule)| rule.sinks.iter().map(|one| (rule.key, one.id, &one.sink)))
     }
 
+    pub fn sinks_mut(&mut self) -> impl Iterator<Item = &mut S> {
+        let attached = self.rules.iter_mut().flat_map(|(_, rule)| &mut rule.sinks);
+        attached.map(|it| &mut it.sink)
+    }
+
     pub fn get(&self, id: SinkId) -> Option<&S> {
         let sinks = &self.rules.get(id.tag.index())?.sinks;
         Some(&sinks.iter().find(|attached| attached.id == id)?.sink)

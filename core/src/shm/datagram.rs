@@ -23,6 +23,8 @@ pub const LARGEST_CAPACITY: usize = 64 << 20;
 const BRIEF: u64 = 1 << 32;
 /// In the same: it is a segment of a send, and not the last.
 const HAS_NEXT_SEGMENT: u64 = 1 << 33;
+/// The rest of them counts the drops that came before it.
+const DROPS_SHIFT: u32 = 34;
 type Brief = [u64; 2];
 
 /// The capacity of a queue that honours an SO_RCVBUF of `limit`.
@@ -74,6 +76,17 @@ impl Envelope {
 
     pub fn has_next_segment(&self) -> bool {
         self.numbers & HAS_NEXT_SEGMENT != 0
+    }
+
+    /// How many datagrams its queue had dropped since there were `known`.
+    pub fn drops_since(&self, known: u64) -> u64 {
+        ((self.numbers >> DROPS_SHIFT).wrapping_sub(known) << DROPS_SHIFT) >> DROPS_SHIFT
+    }
+
+    /// For another queue.
+    pub fn without_drops(mut self) -> Self {
+        self.numbers &= (1 << DROPS_SHIFT) - 1;
+        self
     }
 
     #[inline]
@@ -146,7 +159,7 @@ impl<'a> Queue<'a> {
     pub fn push(
         self,
         writer: &Writer,
-        envelope: Envelope,
+        mut envelope: Envelope,
         fill: impl FnOnce(SpanMut<'_>),
     ) -> Result<bool, QueueError> {
         let stride = envelope.stride();
@@ -154,6 +167,7 @@ impl<'a> Queue<'a> {
             self.cursors.count_drop();
             return Ok(false);
         };
+        envelope.numbers |= self.cursors.drops() << DROPS_SHIFT;
         // SAFETY: the offset is below the capacity, and the slack holds the largest datagram.
         unsafe {
             let place = self.bytes.add(offset);

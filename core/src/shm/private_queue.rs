@@ -28,6 +28,13 @@ impl PrivateQueue {
         })
     }
 
+    /// Says whether it can hold that much.
+    pub fn set_limit(&self, limit: usize) -> bool {
+        let fits = datagram::capacity_for(limit) + SLACK <= self.memory.size();
+        fits.then(|| self.cursors.set_terms(limit, self.cursors.wants_time()))
+            .is_some()
+    }
+
     #[inline]
     fn queue(&self) -> Queue<'_> {
         // SAFETY: the memory was made for this writer and reader.

@@ -8,12 +8,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::affinity::{Affinity, LANES};
 use super::ban;
 use super::holders::{Holders, Title};
 use super::link::{AnyLink, FlowSink, Link};
 use super::options::{self, Blocking};
+use super::prospect::Prospect;
 use super::spin_hints::SpinHints;
 use super::status::Status;
+use super::wishes::Wishes;
 use crate::epoll::{Outlook, Registrations};
 use crate::fd::table::{self, Mark};
 use crate::fd::{AnyHandle, Descriptors, Direction, EachWay, KernelCalls};
@@ -23,10 +26,11 @@ use crate::proto::Protocol;
 use crate::ring::FlowOwner;
 use crate::shm::ProcessToken;
 use crate::stats::{Path, Reason};
-use crate::sys::Errno;
 use crate::sys::clock::Moment;
+use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::poll::{Events, READABLE, WRITABLE};
+use crate::sys::{Errno, side_stack, thread};
 use crate::{config, service};
 
 /// Who has to know when the socket's registrations change.
@@ -51,6 +55,9 @@ pub struct Base {
     pub requested: Option<Release>,
     pub hints: SpinHints,
     pub status: Status,
+    pub wishes: Wishes,
+    /// If an interface may have several rings.
+    affinity: Option<Box<Affinity>>,
     protocol: Protocol,
     addresses: [Option<SocketAddr>; 2],
     /// Our hooks report `addresses`, since the kernel socket has a stand-in's.
@@ -67,6 +74,7 @@ pub struct Base {
     error: PendingError,
     /// What waits have to watch beside the kernel socket: a ring, or else a held error.
     link: Option<Arc<AnyLink>>,
+    prospect: Option<Arc<Prospect>>,
     is_borrowed: bool,
     is_on_ring: bool,
     sink: Option<Arc<FlowSink>>,
@@ -79,8 +87,10 @@ pub struct Base {
 
 impl Base {
     pub(super) fn new(handle: AnyHandle, fd: RawFd, protocol: Protocol, reason: Reason) -> Self {
+        let wishes = Wishes::new();
         let kernel_only = match config::current().enable {
             _ if config::is_invalid() => Some(Reason::BadSettings),
+            true if wishes.is_offloaded == Some(false) => Some(Reason::ExcludedByRule),
             true => ban::IS_WRAPPED.load(Relaxed).then_some(Reason::Wrapped),
             false => Some(Reason::Disabled),
         };
@@ -93,6 +103,8 @@ impl Base {
             requested: None,
             hints: SpinHints::default(),
             status: Status::unlisted(kernel_only.unwrap_or(reason)),
+            wishes,
+            affinity: Affinity::of_caller(),
             protocol,
             addresses: [None; 2],
             is_refilled: false,
@@ -105,6 +117,7 @@ impl Base {
             has_expired_limit: EachWay::default(),
             error: PendingError::None,
             link: None,
+            prospect: None,
             is_borrowed: false,
             is_on_ring: false,
             sink: None,
@@ -218,6 +231,38 @@ impl Base {
     }
 }
 
+/// The threads that call it.
+impl Base {
+    #[inline]
+    pub fn note_call(&mut self, guard: &HookGuard, direction: Direction) {
+        self.hints.note_call(guard, direction);
+        if (self.affinity.as_mut()).is_some_and(|it| it.count_call(thread::handle())) {
+            self.follow_caller();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn follow_caller(&mut self) {
+        side_stack::run_inside(|| {
+            let limit = config::current().rings_per_interface;
+            let follow = |it: &mut Box<Affinity>| it.follow(LANES.get(), limit);
+            if self.affinity.as_mut().is_some_and(follow) && self.is_on_ring {
+                self.wake_by(Some(Moment::now()), Moment::now());
+            }
+        });
+    }
+
+    /// Says once that its flows are to leave the rings that they have.
+    pub(super) fn take_lane_change(&mut self) -> bool {
+        (self.affinity.as_mut()).is_some_and(|it| mem::take(&mut it.has_moved))
+    }
+
+    pub fn lane(&self) -> u8 {
+        self.affinity.as_ref().map_or(0, |it| it.lane())
+    }
+}
+
 /// Waits.
 impl Base {
     #[inline]
@@ -229,6 +274,33 @@ impl Base {
     #[inline]
     pub fn is_borrowed(&self) -> bool {
         self.is_borrowed
+    }
+
+    /// Whether the service thread is to borrow it, whatever the program does.
+    #[inline]
+    pub fn is_hurried(&self) -> bool {
+        self.wishes.is_eager && !self.is_kernel_only() && self.holding.has_joined()
+    }
+
+    /// What a wait has to watch, lest it keep that from happening.
+    #[inline]
+    pub fn prospect(&mut self) -> Option<Arc<Prospect>> {
+        (self.is_hurried() && !self.is_borrowed)
+            .then(|| Arc::clone(self.prospect.get_or_insert_default()))
+    }
+
+    /// Whether the program's own receive would sleep where no [`Prospect`] can reach it.
+    #[inline]
+    pub fn would_miss_borrow(&self, flags: c_int) -> bool {
+        self.is_hurried()
+            && flags & (libc::MSG_OOB | libc::MSG_ERRQUEUE) == 0
+            && self.wait_limit(Direction::Receive, flags).is_some()
+            && self.kernel().events(READABLE) == 0
+    }
+
+    /// An eager socket is trusted until it has had to be healed.
+    pub(super) fn needs_no_evidence(&self) -> bool {
+        self.wishes.is_eager && !self.neglect.has_happened()
     }
 
     pub(super) fn sink(&mut self) -> Arc<FlowSink> {
@@ -252,6 +324,7 @@ impl Base {
         self.is_borrowed = is_borrowed;
         if is_borrowed {
             self.sink().on_stir();
+            self.prospect.take().inspect(|prospect| prospect.announce());
         }
         if let Some(old) = mem::replace(&mut self.link, link) {
             old.revise();
@@ -336,13 +409,17 @@ impl Base {
     /// Whether the program would notice what a ring has for it.
     pub(super) fn check_waits(&mut self) -> Result<(), Reason> {
         self.note_epoll_waits();
-        let is_seen = self.evidence.seen() == Seen::Input || !Blocking::of(self.kernel()).never;
+        let is_seen = self.evidence.seen() == Seen::Input
+            || self.needs_no_evidence()
+            || !Blocking::of(self.kernel()).never;
         is_seen.then_some(()).ok_or(Reason::UnseenWait)
     }
 
     /// Whether a borrowed socket's program may wait for input where no hook sees it.
     pub(super) fn may_wait_unseen(&self) -> bool {
-        self.evidence.seen() < Seen::Input && self.blocking.as_ref().is_some_and(|it| it.never)
+        self.evidence.seen() < Seen::Input
+            && !self.needs_no_evidence()
+            && self.blocking.as_ref().is_some_and(|it| it.never)
     }
 
     /// Gives `None` if a call with `flags` does not wait, and otherwise its time limit.
@@ -615,7 +692,9 @@ impl Base {
     pub(super) fn inherit(&mut self, was_active: bool) {
         self.status.stats = None;
         self.title.inherit();
-        mem::forget((self.link.take(), self.sink.take()));
+        self.wishes.inherit();
+        self.affinity = Affinity::of_caller();
+        mem::forget((self.link.take(), self.sink.take(), self.prospect.take()));
         self.is_borrowed = false;
         if was_active || self.is_on_ring {
             self.set_path(Err(Reason::SharedWithProcess));

@@ -4,9 +4,9 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use super::base::Base;
-use super::datagram::Datagram;
+use super::datagram::{Datagram, eager as eager_datagram};
 use super::holders;
-use super::stream::{Origin, Stream};
+use super::stream::{Origin, Stream, eager as eager_stream};
 use crate::fd::table::{self, Mark};
 use crate::fd::{self, Direction, Index, Locked, Pool, Tenant};
 use crate::handover::{Attention, JoinStep, Release, Unread};
@@ -15,7 +15,7 @@ use crate::ring::local::LocalChannel;
 use crate::shm::ProcessToken;
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
-use crate::sys::{Errno, panic};
+use crate::sys::{Errno, hook_guard, panic};
 
 pub static SOCKETS: Pool<Socket> = Pool::new();
 pub static SOCKET_AT: Index<Socket> = Index::new();
@@ -116,6 +116,33 @@ impl Socket {
             Self::Listener(_) => {}
             Self::Stream(stream) => stream.look(),
             Self::Datagram(datagram) => datagram.look(),
+        }
+    }
+
+    /// Has an eager socket borrowed as it stands now.
+    pub fn hurry(&mut self) {
+        let is_hurried = self.base().is_hurried();
+        match self {
+            Self::Stream(stream) if is_hurried => eager_stream::hurry(stream),
+            Self::Datagram(datagram) if is_hurried => eager_datagram::hurry(datagram),
+            _ => {}
+        }
+    }
+
+    /// Whether its next call would find it on a ring.
+    pub fn is_on_ring(&self) -> bool {
+        match self {
+            Self::Listener(_) => false,
+            Self::Stream(stream) => stream.handover.is_on_ring(),
+            Self::Datagram(datagram) => eager_datagram::is_on_ring(datagram),
+        }
+    }
+
+    fn is_on_nic(&self) -> bool {
+        match self {
+            Self::Listener(_) => false,
+            Self::Stream(stream) => stream.is_on_nic(),
+            Self::Datagram(datagram) => eager_datagram::is_on_nic(datagram),
         }
     }
 
@@ -295,7 +322,16 @@ impl Tenant for Socket {
             };
             self.give_back(Release::for_now(reason, unread));
         }
+        if hook_guard::is_service() && self.base().take_lane_change() && self.is_on_nic() {
+            self.give_back(Release::for_now(Reason::RingStarting, Unread::Keep));
+        }
         self.look();
+        let has_turns = self.base().is_hurried() && hook_guard::is_service();
+        match self {
+            Self::Stream(stream) if has_turns => eager_stream::take_turn(stream),
+            Self::Datagram(datagram) if has_turns => eager_datagram::take_turn(datagram),
+            _ => {}
+        }
     }
 }
 
@@ -353,6 +389,7 @@ fn await_driver(mut socket: Locked<Socket>) -> Option<Locked<Socket>> {
         socket.base().show_error();
     }
     socket.look();
+    socket.hurry();
     await_returning_bytes(socket)
 }
 

@@ -3,6 +3,7 @@
 //! Locks are taken in this order: a pool, one socket, a ring, one epoll set, then the rest. Nothing
 //! waits for a partner with a socket locked: a give-back begins under the lock, and [`settle`] waits.
 
+mod affinity;
 pub mod ban;
 mod base;
 mod buffers;
@@ -14,14 +15,17 @@ mod kinds;
 mod link;
 pub mod option_names;
 pub mod options;
+mod prospect;
 mod readiness;
 mod spin_hints;
 mod status;
 pub mod stream;
 mod supervisor;
+pub mod timestamps;
 mod transfer;
 pub mod travel;
 mod watchdog;
+pub mod wishes;
 
 pub use base::Base;
 pub use holders::{Leg, Loan, expect_exec, pid_namespace};
@@ -30,6 +34,7 @@ pub use kinds::{
     settle,
 };
 pub use link::{AnyLink, Link};
+pub use prospect::Prospect;
 pub use readiness::Rings;
 pub use supervisor::Supervisor;
 pub use transfer::{AtOnce, Attempt, Blocked, InKernel, Transfer, unserved_flag};

@@ -8,7 +8,9 @@ use linux_raw_sys::net;
 use rustix::fs::OFlags;
 
 use super::option_names::name_of;
+use super::timestamps::Timestamps;
 use crate::fd::{Direction, EachWay};
+use crate::handover::RingKind;
 use crate::proto::tcp;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
 
@@ -17,6 +19,31 @@ pub const SEND_BUFFER: OptionName = (SOL_SOCKET, libc::SO_SNDBUF);
 pub const BUFFER_LOCKS: OptionName = (SOL_SOCKET, net::SO_BUF_LOCK as c_int);
 /// TCP_INQ, which is also the name of the control message that it asks for.
 pub const REPORT_UNREAD: OptionName = (IPPROTO_TCP, libc::TCP_INQ);
+
+/// What a call does to a socket.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Change {
+    /// Whether and how long calls wait.
+    Blocking,
+    /// How bytes are delivered, in a way that the ring may not follow.
+    Delivery,
+    /// Whether a receive says how much is left to read.
+    Reporting,
+    /// How much may be queued.
+    Buffers,
+    /// When segments are sent.
+    Segmenting,
+    /// TCP_QUICKACK.
+    Acknowledging,
+    /// When a silent peer is probed or given up.
+    Patience,
+    /// The TOS or the traffic class.
+    Marking,
+    /// IPsec's policies for this socket alone, which cannot be read back.
+    Policies,
+    /// Anything else, which only a NIC ring has to care about.
+    Other,
+}
 
 /// Options that change delivery, each with the value under which it does not.
 const DELIVERY: [(OptionName, c_int); 11] = [
@@ -34,9 +61,8 @@ const DELIVERY: [(OptionName, c_int); 11] = [
 ];
 
 /// Options that a NIC ring's segments would not follow. Each is 0 until it is set.
-const SEGMENTS: [OptionName; 11] = [
+const SEGMENTS: [OptionName; 10] = [
     (SOL_SOCKET, libc::SO_MARK),
-    (SOL_SOCKET, libc::SO_BINDTOIFINDEX),
     (SOL_SOCKET, libc::SO_DONTROUTE),
     (SOL_SOCKET, net::SO_ZEROCOPY as c_int),
     (IPPROTO_IP, libc::IP_OPTIONS),
@@ -52,6 +78,17 @@ const SEGMENTS: [OptionName; 11] = [
 pub fn unserved_on_nic(socket: KernelSocket) -> Option<&'static str> {
     let is_set = |&option: &OptionName| socket.option::<c_int>(option).unwrap_or(0) != 0;
     SEGMENTS.into_iter().find(is_set).map(name_of)
+}
+
+/// These tune the kernel's queues and its polling of the driver, which a ring does not use.
+pub fn concerns_kernel_alone((level, name): OptionName) -> bool {
+    let names = [
+        net::SO_PRIORITY,
+        net::SO_BUSY_POLL,
+        net::SO_PREFER_BUSY_POLL,
+        net::SO_BUSY_POLL_BUDGET,
+    ];
+    level == SOL_SOCKET && names.contains(&(name as u32))
 }
 
 pub fn segmenting(socket: KernelSocket) -> tcp::Options {
@@ -93,10 +130,17 @@ pub fn limited_by((level, name): OptionName) -> Option<Direction> {
     }
 }
 
-/// Names what makes the socket deliver bytes otherwise than the ring does. A kernel that lacks an
+/// Names what makes the socket deliver bytes otherwise than `ring` does. A kernel that lacks an
 /// option cannot have it set.
-pub fn unserved_delivery(socket: KernelSocket) -> Option<&'static str> {
-    let is_set = |&(option, plain): &_| socket.option::<c_int>(option).unwrap_or(plain) != plain;
+pub fn unserved_delivery(socket: KernelSocket, ring: RingKind) -> Option<&'static str> {
+    let is_served = |option| {
+        ring == RingKind::Nic
+            && Timestamps::OPTIONS.contains(&option)
+            && Timestamps::of(socket).are_served()
+    };
+    let is_set = |&(option, plain): &_| {
+        socket.option::<c_int>(option).unwrap_or(plain) != plain && !is_served(option)
+    };
     (DELIVERY
         .into_iter()
         .find(is_set)

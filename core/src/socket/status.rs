@@ -1,4 +1,4 @@
-//! What `accel stats` shows of one socket. Nothing is decided by it.
+//! What `accel stats` and `sockaccel.h` show of one socket. Nothing is decided by it.
 
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
@@ -25,6 +25,16 @@ impl Status {
             cause: None,
             stats: None,
         }
+    }
+
+    pub fn shown(&self) -> Result<Path, Reason> {
+        self.shown
+    }
+
+    /// The option or call behind the reason that is shown.
+    pub fn cause(&self) -> Option<&'static str> {
+        let (reason, cause) = self.cause?;
+        (self.shown == Err(reason)).then_some(cause)
     }
 
     pub(super) fn list(&mut self, fd: RawFd, protocol: Protocol, number: usize) {

@@ -62,6 +62,15 @@ impl Moment {
         Self::read(libc::CLOCK_MONOTONIC_COARSE)
     }
 
+    pub fn earlier_by(self, duration: Duration) -> Self {
+        let nanoseconds = self.nanoseconds.saturating_sub(duration.as_nanos() as u64);
+        Self { nanoseconds }
+    }
+
+    pub fn nanoseconds(self) -> u64 {
+        self.nanoseconds
+    }
+
     /// Every process that asks within the same `period` gets the same moment.
     pub fn next_multiple_of(self, period: Duration) -> Self {
         Self {

@@ -52,6 +52,11 @@ pub(super) struct Thread {
 
 thread_variable!(sockaccel_thread: Thread);
 
+/// Whether this is the service thread.
+pub fn is_service() -> bool {
+    Thread::current().is_service.load(Relaxed)
+}
+
 impl Thread {
     /// The place on the program's stack that `here` stands for.
     pub fn on_program_stack(&self, here: usize) -> usize {

@@ -9,17 +9,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use rustix::fs::{MemfdFlags, SealFlags};
-use rustix::mm::{Advice, MapFlags, MprotectFlags, ProtFlags};
+use rustix::mm::{Advice, MapFlags, MlockFlags, MprotectFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::CapabilitySet;
 
 use super::fault::{self, Step};
 use super::per_process::{Incarnation, PerProcess};
 use super::private_fd::PrivateFd;
-use super::{Errno, Result, proc};
+use super::{Errno, Result, privilege, proc, seccomp};
 
 pub const PAGE: usize = 4096;
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 static IS_LOCKING: AtomicBool = AtomicBool::new(false);
+static LOCKS_ON_FAULT: AtomicBool = AtomicBool::new(false);
 /// Linux's default, until [`read_most_mappings`].
 static MOST_MAPPINGS: AtomicU64 = AtomicU64::new(65_530);
 /// How many mappings there are, and their bytes.
@@ -192,13 +195,21 @@ impl Drop for Mapping {
     }
 }
 
-/// Called before the program's mlockall.
-pub fn note_locking() {
+/// Called before the program's mlockall. If it `minds_faults` and nothing limits locked memory, a
+/// page stays locked once it has been touched.
+pub fn note_locking(minds_faults: bool) {
+    let is_unlimited = || {
+        getrlimit(Resource::Memlock).current.is_none() || privilege::has(CapabilitySet::IPC_LOCK)
+    };
+    LOCKS_ON_FAULT.store(
+        minds_faults && !seccomp::is_restricted() && is_unlimited(),
+        Relaxed,
+    );
     IS_LOCKING.store(true, Relaxed);
 }
 
 /// Allows access to a new mapping after its first `guard` bytes, or else unmaps it. mlockall has not
-/// filled it, since it allowed none, and it will not count against RLIMIT_MEMLOCK.
+/// filled it, since it allowed none, and it counts against no RLIMIT_MEMLOCK that could be reached.
 ///
 /// # Safety
 /// The range must be ours, and unused.
@@ -211,6 +222,9 @@ unsafe fn open_unlocked(start: *mut c_void, len: usize, guard: usize) -> Result<
         }
         let opened = rustix::mm::mprotect(start.byte_add(guard), len - guard, access);
         opened.inspect_err(|_| _ = rustix::mm::munmap(start, len))?;
+        if LOCKS_ON_FAULT.load(Relaxed) && !seccomp::is_restricted() {
+            let _ = rustix::mm::mlock_with(start, len, MlockFlags::ONFAULT);
+        }
     }
     Ok(start)
 }
@@ -233,7 +247,7 @@ pub fn read_most_mappings() {
 
 /// We take at most a sixteenth of RLIMIT_AS, and half of vm.max_map_count.
 fn check_address_space(len: usize) -> Result<()> {
-    let limit = rustix::process::getrlimit(rustix::process::Resource::As).current;
+    let limit = getrlimit(Resource::As).current;
     let [count, bytes] = MAPPED.get().each_ref().map(|it| it.load(Relaxed));
     let fits = count < MOST_MAPPINGS.load(Relaxed) / 2
         && limit.is_none_or(|limit| bytes + len as u64 <= limit / 16);
@@ -249,7 +263,7 @@ fn count_mapping(len: usize, sign: i64) {
 
 /// Whether a file may grow to `len`. Past RLIMIT_FSIZE the kernel kills with SIGXFSZ.
 pub fn file_size_allowed(len: u64) -> bool {
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+    let limit = getrlimit(Resource::Fsize).current;
     limit.is_none_or(|limit| len <= limit)
 }
 

@@ -250,14 +250,35 @@ impl<'a> Message<'a> {
         }
     }
 
+    /// Before a receive.
+    #[inline]
+    pub fn control_room(&self) -> usize {
+        self.0.msg_controllen * usize::from(!self.0.msg_control.is_null())
+    }
+
+    /// Replaces a number among the control messages that the kernel has written. One that is absent
+    /// is added, unless it is 0.
+    pub fn amend(&mut self, room: usize, name: OptionName, number: u32) {
+        let start = self.0.msg_control.cast::<u8>();
+        let found = (self.controls().flatten()).find(|(known, _)| *known == name);
+        match found.map(|(_, data)| (data.as_ptr().addr() - start.addr(), data.len())) {
+            // SAFETY: the kernel has just written there.
+            Some((offset, 4)) => unsafe { start.add(offset).cast::<u32>().write_unaligned(number) },
+            // SAFETY: the room is the receive's to write.
+            None if number != 0
+                && (room == 0 || unsafe { super::fault_guard::can_write(start, room) }) =>
+            {
+                let message = &mut *self.0;
+                Description { message, room }.add(name, &number.to_ne_bytes());
+            }
+            _ => {}
+        }
+    }
+
     /// Starts to write a received message's flags and control data.
     #[inline]
     pub fn describe(&mut self, flags: c_int) -> Description<'_> {
-        let room = if self.0.msg_control.is_null() {
-            0
-        } else {
-            self.0.msg_controllen
-        };
+        let room = self.control_room();
         (self.0.msg_flags, self.0.msg_controllen) = (flags, 0);
         Description {
             message: self.0,

@@ -108,6 +108,12 @@ impl Netlink {
         split_message(self.receive()?).map(drop)
     }
 
+    /// The same for something that may not exist yet.
+    pub fn create(&mut self, request: &Request) -> Result<()> {
+        self.send(request, libc::NLM_F_ACK | libc::NLM_F_CREATE)?;
+        split_message(self.receive()?).map(drop)
+    }
+
     /// Asks for all objects of a kind.
     pub fn dump<T: Plain>(
         &mut self,

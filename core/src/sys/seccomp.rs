@@ -53,7 +53,7 @@ const TRIED: Calls = calls![
     SYS_prlimit64, SYS_getrusage, SYS_geteuid, SYS_clone3, SYS_set_robust_list, SYS_rseq,
     SYS_rt_sigpending, SYS_tgkill, SYS_rt_tgsigqueueinfo, SYS_waitid, SYS_clock_gettime,
 ];
-/// Without these there is no device, and our thread is not pinned.
+/// Without these there is no device, and our thread is not placed.
 const TRIED_BY_DEVICES: Calls = calls![
     SYS_bpf,
     SYS_sendmmsg,
@@ -62,6 +62,10 @@ const TRIED_BY_DEVICES: Calls = calls![
     SYS_readlinkat,
     SYS_statx,
     SYS_sched_setaffinity,
+    SYS_sched_getaffinity,
+    SYS_sched_getscheduler,
+    SYS_sched_setscheduler,
+    SYS_mlock2,
 ];
 
 static IS_RESTRICTED: AtomicBool = AtomicBool::new(false);

@@ -4,11 +4,10 @@
 //! counts on getting that number itself.
 
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::net::Protocol;
 
-use super::hook_guard::Thread;
+use super::hook_guard::is_service;
 use super::per_process::PerProcess;
 use super::private_fd::PrivateFd;
 use super::{Result, lock};
@@ -23,10 +22,6 @@ pub enum Kind {
     File(&'static str),
     /// Any socket, to ask for its namespace.
     Witness,
-}
-
-fn is_service() -> bool {
-    Thread::current().is_service.load(Relaxed)
 }
 
 /// The service thread's own, or else a new one.

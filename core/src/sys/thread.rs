@@ -8,11 +8,11 @@ use std::sync::atomic::{AtomicPtr, AtomicU32};
 use std::sync::{Arc, OnceLock};
 
 use rustix::process::{Pid, Resource, geteuid, getpid, getrlimit};
-use rustix::thread::gettid;
+use rustix::thread::{CpuSet, gettid};
 
 use super::fault::{self, Step};
 use super::{Errno, Result};
-use super::{fault_guard, signal};
+use super::{fault_guard, placement, signal};
 
 const STACK_DOUBLINGS: u32 = 12;
 /// Under a lower RLIMIT_NPROC, a thread of ours could be the one that any process of the user lacks.
@@ -45,6 +45,12 @@ pub fn is_forbidden() -> bool {
     limit.is_some_and(|limit| limit < FEWEST_TASKS) && !geteuid().is_root()
 }
 
+/// The calling thread's `pthread_t`.
+pub fn handle() -> usize {
+    // SAFETY: it has no precondition.
+    unsafe { libc::pthread_self() as usize }
+}
+
 /// One of our threads. It has no id until it has begun to run.
 pub struct Thread(Arc<OnceLock<Pid>>);
 
@@ -69,9 +75,13 @@ impl Thread {
 
 /// Runs `work`, which must not unwind, on a detached thread with all signals blocked but those
 /// of faults. std's threads register destructors, and glibc aborts if it has no memory for that.
+///
+/// It gets the first of `cpus` that it can have, and never a real-time policy. The caller sees to
+/// that, since under a spinner's CPU and policy it might never run.
 pub fn spawn<F: FnOnce() + Send + 'static>(
     name: &'static CStr,
     stack_bytes: usize,
+    cpus: &[CpuSet],
     work: F,
 ) -> Result<Thread> {
     extern "C" fn start<F: FnOnce()>(task: *mut c_void) -> *mut c_void {
@@ -94,7 +104,6 @@ pub fn spawn<F: FnOnce() + Send + 'static>(
     // SAFETY: the attributes are initialised first, and `start` takes a task of this type.
     let error = unsafe {
         libc::pthread_attr_init(attributes);
-        libc::pthread_attr_setdetachstate(attributes, libc::PTHREAD_CREATE_DETACHED);
         // glibc takes the program's thread-local variables out of the stack, and they may not fit.
         let mut outcomes = (0..STACK_DOUBLINGS).map(|doublings| {
             libc::pthread_attr_setstacksize(attributes, stack_bytes << doublings);
@@ -109,6 +118,23 @@ pub fn spawn<F: FnOnce() + Send + 'static>(
         // SAFETY: no thread has taken it.
         drop(unsafe { Box::from_raw(task) });
         return Err(Errno::NOMEM);
+    }
+    // SAFETY: the thread is joinable until the last call, and the others read what they are given.
+    unsafe {
+        let is_taken = |cpus: &CpuSet| {
+            libc::pthread_setaffinity_np(thread, size_of_val(cpus), ptr::from_ref(cpus).cast()) == 0
+        };
+        if !cpus.is_empty() && !cpus.iter().any(is_taken) {
+            log::info!("our thread cannot have the CPUs that were chosen for it");
+        }
+        if placement::is_real_time() {
+            libc::pthread_setschedparam(
+                thread,
+                libc::SCHED_OTHER,
+                &libc::sched_param { sched_priority: 0 },
+            );
+        }
+        libc::pthread_detach(thread);
     }
     Ok(Thread(id))
 }

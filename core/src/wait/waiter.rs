@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use super::thread_state::ThreadWaitState;
 use crate::config::{self, Spin};
 use crate::ring::AnyRing;
+use crate::service;
 use crate::shm::doorbell::Bell;
 use crate::shm::{Doorbell, WaiterSlot};
 use crate::stats::{self, ProcessCounter};
@@ -60,6 +61,10 @@ impl Timeout {
     #[inline]
     pub fn is_zero(&self) -> bool {
         self.limit == Some(Duration::ZERO)
+    }
+
+    pub fn mask(&self) -> Option<SignalSet> {
+        self.mask
     }
 
     pub fn is_finite(&self) -> bool {
@@ -283,6 +288,7 @@ fn spin(
                 return Ok(spun);
             }
             poll::pthread_testcancel();
+            service::relieve_if_starved();
             kernel_due = waited + KERNEL_GAP;
         }
         waited = started.elapsed();
@@ -327,7 +333,10 @@ pub fn conclude(guard: &HookGuard, outcome: Result<usize>) -> Result<usize> {
         guard.restore_mask();
     }
     match outcome {
-        Err(Errno::TIMEDOUT) => Ok(0),
+        Ok(0) | Err(Errno::TIMEDOUT) => {
+            service::relieve_if_starved();
+            Ok(0)
+        }
         _ => outcome,
     }
 }

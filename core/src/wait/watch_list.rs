@@ -12,7 +12,7 @@ use crate::epoll::EpollSet;
 use crate::epoll::inner::{self, InnerSleep};
 use crate::fd::{Direction, Handle};
 use crate::ring::local::LocalChannel;
-use crate::socket::{AnyLink, Link, Rings, Socket};
+use crate::socket::{AnyLink, Link, Prospect, Rings, Socket};
 use crate::stats::{self, ProcessCounter};
 use crate::sys::Result;
 use crate::sys::hook_guard::HookGuard;
@@ -59,6 +59,8 @@ pub struct WatchList {
     /// The epoll sets among the entries.
     sets: Vec<Handle<EpollSet>>,
     sets_have_members: bool,
+    /// Of the eager sockets among the entries that are not borrowed yet.
+    prospects: Vec<Arc<Prospect>>,
     /// It serves poll or select, and not a send or a receive.
     pub is_poll: bool,
     /// That of its one descriptor, if a receive waits and can wait on a futex.
@@ -85,12 +87,20 @@ impl WatchList {
             Some(link) => list.add_borrowed(entry, Arc::clone(link), peeked),
             None => list.add(entry),
         }
+        list.await_borrow(socket.base().prospect());
         list
     }
 
     #[inline]
     pub fn add(&mut self, entry: PollFd) {
         self.entries.push(entry);
+    }
+
+    #[inline]
+    pub fn await_borrow(&mut self, prospect: Option<Arc<Prospect>>) {
+        if let Some(prospect) = prospect {
+            self.prospects.push(prospect);
+        }
     }
 
     /// Makes the kernel's answer for `set`, which is among the entries, hold for its members too.
@@ -101,7 +111,7 @@ impl WatchList {
     /// Whether the kernel alone could serve it. A set may get members during the wait.
     #[inline]
     pub fn is_for_kernel(&self) -> bool {
-        self.borrowed.is_empty() && self.sets.is_empty()
+        self.borrowed.is_empty() && self.sets.is_empty() && self.prospects.is_empty()
     }
 
     /// Says whether the kernel has news of them.
@@ -180,6 +190,7 @@ impl Awaited for WatchList {
             borrowed.link.channel.gather();
             borrowed.events() != 0 || borrowed.link.revision() != borrowed.revision
         }) || self.look_at_sets()
+            || self.prospects.iter().any(|it| it.has_come())
     }
 
     #[inline]
@@ -220,6 +231,11 @@ impl Awaited for WatchList {
         let mut enrolment = sleeper.enrol(&rings, None);
         for Borrowed { link, wanted, .. } in &self.borrowed {
             link.arm(*wanted, enrolment.slot);
+        }
+        if let Some(doorbell) = enrolment.doorbell() {
+            self.prospects
+                .iter()
+                .for_each(|it| it.add_sleeper(doorbell));
         }
         let inner = InnerSleep::prepare(&self.sets, &mut enrolment);
         if inner.may_sleep && !self.poll_once() {

@@ -105,8 +105,9 @@ fn nothing_sleeps_on_behalf_of_a_locked_socket() {
         "fd/pool.rs",
         "call/slow_path.rs",
         "call/descriptors.rs",
+        "call/extras.rs",
         // The service thread, and the rings that only it opens and closes.
-        "service.rs",
+        "service/",
         "guardian/lease.rs",
         "ring/xdp/attachment.rs",
         "ring/xdp/zero_copy/",

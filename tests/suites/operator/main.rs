@@ -1,5 +1,6 @@
 //! What the operator's tools show of a program that runs with the built library.
 
+mod bench;
 mod doctor;
 mod metrics;
 

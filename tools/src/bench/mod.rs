@@ -1,5 +1,6 @@
 //! `accel bench`: plain socket workloads with and without the library, beside the floor.
 
+mod cable;
 mod cpus;
 mod end;
 mod network;
@@ -25,7 +26,7 @@ pub use summary::{Rounds, Summary};
 #[derive(clap::Args)]
 #[command(disable_help_subcommand = true, args_conflicts_with_subcommands = true)]
 pub struct Args {
-    /// The workloads to run [default: all]
+    /// The workloads to run [default: all but order]
     #[arg(value_name = "WORKLOAD", value_delimiter = ',')]
     workloads: Vec<Workload>,
     /// How often each workload runs in each column (1 to 1000)
@@ -94,7 +95,10 @@ impl Args {
             false => &[1],
         };
         (Workload::value_variants().iter())
-            .filter(|workload| self.workloads.is_empty() || self.workloads.contains(workload))
+            .filter(|workload| match self.workloads.is_empty() {
+                true => **workload != Workload::Order,
+                false => self.workloads.contains(workload),
+            })
             .flat_map(|&workload| {
                 sizes(workload).iter().map(move |&size| Case {
                     workload,

@@ -14,6 +14,7 @@ use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::de::DeserializeOwned;
 
+use super::cable::{NEAR_INTERFACE, NearEnd};
 use super::cpus::Cpus;
 use super::end::{Idle, Job, Link, Measurement, Role, Server, Timing, floor};
 use super::network::Network;
@@ -56,6 +57,7 @@ impl Testbed {
             Workload::StartUp => {
                 start_up::measure(duration, |command| self.preload(command, column))
             }
+            Workload::Order if self.network != Network::Namespace => bail!("it needs root"),
             _ => self.run(case, column, duration)?.finish(),
         }
     }
@@ -70,6 +72,8 @@ impl Testbed {
         let link = match (&memory, column) {
             (Some(memory), _) => Link::Memory(memory.as_raw_fd(), idle),
             (_, Column::KernelSpinning) => Link::Spinning(idle),
+            (_, Column::Sockaccel) if case.workload == Workload::Order => Link::Spinning(idle),
+            (_, Column::Warmed) => Link::Warming,
             (_, Column::Unix) => Link::Unix,
             _ => Link::Blocking,
         };
@@ -89,6 +93,9 @@ impl Testbed {
             });
             run.servers.push(server);
         }
+        run.cable = (case.workload == Workload::Order)
+            .then(NearEnd::raise)
+            .transpose()?;
         let timing = Timing {
             earliest_start: SystemTime::now() + TIME_TO_START_A_CLIENT * pairs as u32,
             duration,
@@ -111,6 +118,7 @@ impl Testbed {
         };
         let (name, column) = match (job.case.workload, job.role) {
             (_, Role::Hog) => ("job", Column::KernelBlocking),
+            (Workload::Order, Role::Server) => ("server", Column::KernelBlocking),
             (_, Role::Server) => ("server", column),
             (Workload::LonePeer, _) => ("client", Column::KernelBlocking),
             _ => ("client", column),
@@ -120,6 +128,9 @@ impl Testbed {
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
         command.env(Job::VARIABLE, serde_json::to_string(&job)?);
         self.preload(&mut command, column);
+        if job.case.workload == Workload::Order {
+            command.envs([("ACCEL_PROFILE", "latency"), ("ACCEL_XDP", NEAR_INTERFACE)]);
+        }
         confine(&mut command, cpus, limit_seconds);
         let child = command
             .spawn()
@@ -129,7 +140,7 @@ impl Testbed {
 
     fn preload(&self, command: &mut Command, column: Column) {
         match column {
-            Column::Sockaccel => command.env("LD_PRELOAD", &self.library),
+            Column::Sockaccel | Column::Warmed => command.env("LD_PRELOAD", &self.library),
             _ => command.env_remove("LD_PRELOAD"),
         };
         if let Some(dir) = &self.stats_dir {
@@ -162,6 +173,7 @@ pub struct Run {
     servers: Vec<End>,
     clients: Vec<End>,
     measurements: Vec<Measurement>,
+    cable: Option<NearEnd>,
 }
 
 impl Run {

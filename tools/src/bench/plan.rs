@@ -48,13 +48,15 @@ pub enum Workload {
     Pipe,
     /// Starting a program that opens no socket
     StartUp,
+    /// One order over veth after a silence of --seconds, under the latency profile. It needs root
+    Order,
 }
 
 impl Workload {
     pub fn unit(self) -> Unit {
         match self {
             Self::RoundTrip | Self::Epoll | Self::Connect | Self::Udp => Unit::Microseconds,
-            Self::EpollIdle | Self::StartUp => Unit::Microseconds,
+            Self::EpollIdle | Self::StartUp | Self::Order => Unit::Microseconds,
             Self::OneWay => Unit::MillionsPerSecond,
             Self::Bulk => Unit::GigabitsPerSecond,
             Self::Scale | Self::LonePeer | Self::OneCore => Unit::ThousandsPerSecond,
@@ -65,9 +67,12 @@ impl Workload {
     }
 
     pub fn columns(self) -> &'static [Column] {
-        use Column::{Floor, KernelBlocking, KernelSpinning, Sockaccel, Unix};
+        use Column::{Floor, KernelBlocking, KernelSpinning, Sockaccel, Unix, Warmed};
         match self {
-            Self::RoundTrip | Self::Epoll => Column::VARIANTS,
+            Self::RoundTrip | Self::Epoll => {
+                &[KernelBlocking, KernelSpinning, Unix, Sockaccel, Floor]
+            }
+            Self::Order => &[KernelBlocking, KernelSpinning, Sockaccel, Warmed],
             Self::Udp => &[KernelBlocking, KernelSpinning, Sockaccel, Floor],
             Self::OneWay | Self::Bulk => &[KernelBlocking, Unix, Sockaccel, Floor],
             _ => &[KernelBlocking, Sockaccel],
@@ -127,6 +132,7 @@ impl Case {
             Workload::Trickle => "The busier end of a flow with a message every 10 ms".into(),
             Workload::Pipe => "A read from an empty pipe".into(),
             Workload::StartUp => "Running a program that opens no socket".into(),
+            Workload::Order => "An order's one-way time over veth, after a silence".into(),
         }
     }
 }
@@ -145,6 +151,9 @@ pub enum Column {
     /// The very calls of `KernelBlocking`, with the library preloaded.
     #[strum(to_string = "sockaccel")]
     Sockaccel,
+    /// The same with dummy sends, which Linux does not have.
+    #[strum(to_string = "warmed")]
+    Warmed,
     /// Bare shared memory, with no socket.
     #[strum(to_string = "floor")]
     Floor,

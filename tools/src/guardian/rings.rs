@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 
+use sockaccel_core::config::MOST_RINGS_PER_INTERFACE;
 use sockaccel_core::guardian::message::{Answer, Failure};
 use sockaccel_core::guardian::{NO_PRIVILEGE, Tuple};
 use sockaccel_core::handover::Refusal;
@@ -16,6 +17,9 @@ use zerocopy::FromBytes;
 
 use super::attachments::Attachments;
 use super::grant::Grant;
+
+/// The index of an interface, and the process's number for one of its rings there.
+pub type Place = (u32, u16);
 
 enum Ring {
     Xdp { seat: Seat, queues_taken: usize },
@@ -45,8 +49,7 @@ fn key_of(tuple: Tuple) -> FlowKey {
 
 #[derive(Default)]
 pub struct Rings {
-    /// By the index of the interface.
-    open: HashMap<u32, Ring>,
+    open: HashMap<Place, Ring>,
 }
 
 impl Rings {
@@ -54,29 +57,38 @@ impl Rings {
         self.open.is_empty()
     }
 
-    pub fn has(&self, index: u32) -> bool {
-        self.open.contains_key(&index)
+    pub fn has(&self, place: Place) -> bool {
+        self.open.contains_key(&place)
     }
 
-    fn get(&mut self, index: u32) -> sys::Result<&mut Ring> {
-        self.open.get_mut(&index).ok_or(Errno::PERM)
+    fn get(&mut self, place: Place) -> sys::Result<&mut Ring> {
+        self.open.get_mut(&place).ok_or(Errno::PERM)
+    }
+
+    fn make_room(&mut self, place: Place) -> Result<(), Refusal> {
+        self.open.remove(&place);
+        let others = self.open.keys().filter(|other| other.0 == place.0);
+        match others.count() < MOST_RINGS_PER_INTERFACE.into() {
+            true => Ok(()),
+            false => Err(Reason::OutOfResources.into()),
+        }
     }
 
     /// A process that has shown its privilege has a token as its `means`. Any other needs a grant.
     pub fn open(
         &mut self,
         attachments: &Attachments,
-        index: u32,
+        place: Place,
         means: Result<&Token, &Grant>,
         wants_queues: bool,
     ) -> Result<Answer, Refusal> {
-        let interface = network::interface(index).ok().filter(|interface| {
+        let interface = network::interface(place.0).ok().filter(|interface| {
             means
                 .err()
                 .is_none_or(|grant| grant.allows(&interface.name))
         });
         let interface = interface.ok_or(NO_PRIVILEGE)?;
-        self.open.remove(&index);
+        self.make_room(place)?;
         let take_seat = |uplink: Uplink| {
             let binds_queues = means.is_ok() && wants_queues && uplink.vlan == 0;
             let attachment = attachments.on(&uplink.device, binds_queues)?;
@@ -85,21 +97,22 @@ impl Rings {
         let (seat, access) =
             (Uplink::of(&interface).and_then(take_seat)).map_err(Obstacle::refusal)?;
         let queues_taken = 0;
-        self.open.insert(index, Ring::Xdp { seat, queues_taken });
+        self.open.insert(place, Ring::Xdp { seat, queues_taken });
         Ok(access.into())
     }
 
     /// Any interface will do: the process has made the queue pair by its own privilege.
-    pub fn import(&mut self, index: u32, commands: OwnedFd, name: &[u8]) -> Result<(), Failure> {
+    pub fn import(&mut self, place: Place, commands: OwnedFd, name: &[u8]) -> Result<(), Failure> {
         let name = PairName::read_from_bytes(name).map_err(|_| Errno::PROTO)?;
-        let rules = ForeignRules::import(commands, name, &network::interface(index)?);
+        self.make_room(place)?;
+        let rules = ForeignRules::import(commands, name, &network::interface(place.0)?);
         let rules = rules.map_err(Obstacle::refusal)?;
-        self.open.insert(index, Ring::Verbs(Box::new(rules)));
+        self.open.insert(place, Ring::Verbs(Box::new(rules)));
         Ok(())
     }
 
-    pub fn take_queue(&mut self, index: u32) -> sys::Result<Answer> {
-        let Ring::Xdp { seat, queues_taken } = self.get(index)? else {
+    pub fn take_queue(&mut self, place: Place) -> sys::Result<Answer> {
+        let Ring::Xdp { seat, queues_taken } = self.get(place)? else {
             return Err(Errno::PERM);
         };
         let files = seat.queue(*queues_taken)?;
@@ -107,17 +120,17 @@ impl Rings {
         Ok(Answer { value: 0, files })
     }
 
-    pub fn close(&mut self, index: u32) -> sys::Result<()> {
-        self.open.remove(&index).map(drop).ok_or(Errno::PERM)
+    pub fn close(&mut self, place: Place) -> sys::Result<()> {
+        self.open.remove(&place).map(drop).ok_or(Errno::PERM)
     }
 
-    pub fn install(&mut self, index: u32, tuple: Tuple) -> Result<(), Failure> {
-        let installed = self.get(index)?.install(tuple);
+    pub fn install(&mut self, place: Place, tuple: Tuple) -> Result<(), Failure> {
+        let installed = self.get(place)?.install(tuple);
         installed.map_err(|_| Reason::RuleRefused.into())
     }
 
-    pub fn remove(&mut self, index: u32, tuple: Tuple) -> sys::Result<()> {
-        self.get(index)?.remove(tuple)
+    pub fn remove(&mut self, place: Place, tuple: Tuple) -> sys::Result<()> {
+        self.get(place)?.remove(tuple)
     }
 
     /// Has the frames of a dead process's flows reach the kernel. Giving its seats up takes longer.

@@ -137,7 +137,9 @@ impl<'a> Session<'a> {
             Order::EnrolQueues => (1, true, false),
             Order::ReleaseQueues | Order::ReleaseControl => (0, true, false),
             Order::Release | Order::Watch | Order::FindProgram => (0, false, false),
-            Order::TakeQueue | Order::CloseRing if self.rings.has(request.interface) => {
+            Order::TakeQueue | Order::CloseRing
+                if self.rings.has((request.interface, request.ring)) =>
+            {
                 (0, false, false)
             }
             Order::OpenRing => (2, true, attached.is_empty()),
@@ -179,6 +181,7 @@ impl<'a> Session<'a> {
         attached: Attached,
     ) -> Result<Answer, Failure> {
         let (order, tuple, interface) = (request.order, request.tuple, request.interface);
+        let place = (interface, request.ring);
         // The kernel leaves out descriptors for which there is no room.
         let mut attached = attached.into_iter();
         let mut file = || attached.next().ok_or(Errno::MFILE);
@@ -205,7 +208,7 @@ impl<'a> Session<'a> {
                     false => None,
                 };
                 let means = token.as_ref().ok_or(&self.grant);
-                return Ok(rings.open(&self.house.attachments, interface, means, packet == [1])?);
+                return Ok(rings.open(&self.house.attachments, place, means, packet == [1])?);
             }
             Order::FindProgram
                 if self
@@ -213,12 +216,12 @@ impl<'a> Session<'a> {
                     .attachments
                     .is_on(&network::interface(interface)?) => {}
             Order::FindProgram => return Err(Errno::NOENT.into()),
-            Order::ImportRing => rings.import(interface, file()?, packet)?,
-            Order::TakeQueue => return Ok(rings.take_queue(interface)?),
-            Order::CloseRing => rings.close(interface)?,
-            Order::InstallRule if sockets.is_enrolled(tuple) => rings.install(interface, tuple)?,
+            Order::ImportRing => rings.import(place, file()?, packet)?,
+            Order::TakeQueue => return Ok(rings.take_queue(place)?),
+            Order::CloseRing => rings.close(place)?,
+            Order::InstallRule if sockets.is_enrolled(tuple) => rings.install(place, tuple)?,
             Order::InstallRule => return Err(Errno::PERM.into()),
-            Order::RemoveRule => rings.remove(interface, tuple)?,
+            Order::RemoveRule => rings.remove(place, tuple)?,
             Order::ProveSending | Order::Prove | Order::Keep => {
                 return self.examine(request, packet);
             }

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use clap::{Parser, value_parser};
 use log::LevelFilter;
+use sockaccel_core::config::libvma;
 
 use super::Args;
 use super::view::View;
+use crate::reading::parse_seconds;
 use crate::reading::selection::{Selection, parse_descriptors};
-use crate::reading::{parse_seconds, setting};
 
 const NAME: &str = "vma_stats";
 const VIEWS: [View; 5] = [
@@ -60,10 +61,7 @@ struct Flags {
 }
 
 fn parse_level(text: &str) -> Result<LevelFilter, &'static str> {
-    let level = setting("ACCEL_LOG", |name| {
-        (name == "VMA_TRACELEVEL").then(|| text.into())
-    });
-    (level.and_then(|level| level.to_str()?.parse().ok()))
+    (libvma::log_level(text).and_then(|level| level.parse().ok()))
         .ok_or("expected none, panic, error, warn, info, details, debug or a number from 0")
 }
 

@@ -211,7 +211,7 @@ fn called_as_vma_stats_it_takes_that_tools_flags() {
     assert_says(&run("-c 1 -v 3"), "ring.bytes_received=800");
     assert_says(&run("-v 4"), "group 239.1.1.1");
     assert_says(&run("-v 5"), "Recv-Q");
-    assert_says(&run("-c 1 -z -l 5"), "(zeroed)");
+    assert_says(&run("-c 1 -z -l 4"), "(zeroed)");
     assert_eq!(dir.only_process()["log_level"], "debug");
 }
 

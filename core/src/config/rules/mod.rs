@@ -1,5 +1,6 @@
 //! The rules that choose which flows to accelerate. The language is libvma's: see docs/rules.md.
 
+mod added;
 mod block;
 mod endpoint;
 mod source;
@@ -12,6 +13,7 @@ use std::path::Path;
 
 use log::Level;
 
+pub use added::add_rule;
 pub(super) use block::Application;
 pub(super) use source::Source;
 
@@ -59,11 +61,13 @@ pub struct Ends {
     pub bound: SocketAddr,
     pub local: SocketAddr,
     pub remote: Option<SocketAddr>,
+    /// The program has asked for the socket to be accelerated, unless a rule says otherwise.
+    pub is_volunteered: bool,
 }
 
 impl Rules {
     pub fn is_empty(&self) -> bool {
-        self.list.is_empty()
+        self.list.is_empty() && added::oldest_first().next().is_none()
     }
 
     /// The first matching rule decides for each of a flow's `roles`, and any can keep it on the kernel.
@@ -74,11 +78,13 @@ impl Rules {
             rule.remote == Endpoint::ANY || ends.remote.is_some_and(|it| rule.remote.contains(it))
         };
         let verdict = |&role: &Role| {
-            let mut rules = self.list.iter();
-            let first = rules.find(|rule| rule.role == role && is_local(rule) && is_remote(rule));
+            let matches = |rule: &&Rule| rule.role == role && is_local(rule) && is_remote(rule);
+            let first = (added::oldest_first().filter(matches).last())
+                .or_else(|| self.list.iter().find(matches));
             first.map(|rule| rule.accelerate)
         };
-        (roles.iter().filter_map(verdict).min()).unwrap_or(!self.needs_a_match)
+        (roles.iter().filter_map(verdict).min())
+            .unwrap_or(!self.needs_a_match || ends.is_volunteered)
     }
 
     /// Checks all of `source` and adds the rules of its first block that matches `application`.
@@ -133,14 +139,20 @@ fn remarks(source: Source<'_>, blocks: &[Block<'_>], first_log_line: Option<usiz
 fn parse<'a>(source: Source<'_>, text: &'a str) -> Result<(Vec<Block<'a>>, Remarks), ConfigError> {
     let mut blocks = Vec::new();
     let mut first_log_line = None;
-    let mut rule_count = 0;
+    let (mut rule_count, mut warnings) = (0, Remarks::new());
     for (line, words) in (1..).zip(text.lines()) {
         let error = |cause| ConfigError::new(source.place(line), cause);
-        match Statement::parse(words).map_err(error)? {
-            Statement::Blank | Statement::Version => {}
+        let statement = Statement::parse(words).map_err(error)?;
+        if let Statement::Ignored(why) | Statement::Rule(_, Some(why)) = statement
+            && warnings.len() < MAX_WARNINGS
+        {
+            warnings.push((Level::Warn, format!("{}: {why}", source.place(line))));
+        }
+        match statement {
+            Statement::Blank | Statement::Version | Statement::Ignored(_) => {}
             Statement::Log => first_log_line = first_log_line.or(Some(line)),
             Statement::Block(heading) => blocks.push(Block::new(line, heading)),
-            Statement::Rule(rule) => {
+            Statement::Rule(rule, _) => {
                 rule_count += 1;
                 if rule_count > MAX_RULES {
                     return Err(error(format!("more than {MAX_RULES} rules")));
@@ -155,6 +167,6 @@ fn parse<'a>(source: Source<'_>, text: &'a str) -> Result<(Vec<Block<'a>>, Remar
             }
         }
     }
-    let remarks = remarks(source, &blocks, first_log_line);
-    Ok((blocks, remarks))
+    warnings.extend(remarks(source, &blocks, first_log_line));
+    Ok((blocks, warnings))
 }

@@ -7,13 +7,17 @@ use crate::config::error::expected;
 
 /// Of the language. Rules that state none are of version 1.
 const VERSION: u64 = 1;
+const ASSIGNMENT: &str = "a variable has no effect here: set it in the environment";
 
 pub(super) enum Statement<'a> {
     Blank,
     Version,
     Log,
+    /// libvma passes over it. This says why.
+    Ignored(&'static str),
     Block(Heading<'a>),
-    Rule(Rule),
+    /// With a warning, if part of it has no effect.
+    Rule(Rule, Option<&'static str>),
 }
 
 impl<'a> Statement<'a> {
@@ -28,7 +32,9 @@ impl<'a> Statement<'a> {
             "version" => check_version(rest).map(|()| Self::Version),
             "log" => Ok(Self::Log),
             "application-id" => heading(rest).map(Self::Block),
-            "use" => rule(rest).map(Self::Rule),
+            "use" => rule(rest),
+            "export" if is_assignment(rest) => Ok(Self::Ignored(ASSIGNMENT)),
+            _ if is_assignment(code) => Ok(Self::Ignored(ASSIGNMENT)),
             _ => Err(expected("use, application-id or version", keyword)),
         }
     }
@@ -39,6 +45,17 @@ fn split_word(text: &str) -> (&str, &str) {
     let text = text.trim();
     let (word, rest) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
     (word, rest.trim_start())
+}
+
+fn is_assignment(code: &str) -> bool {
+    let is_name = |name: &str| {
+        !name.is_empty()
+            && name
+                .chars()
+                .all(|it| it.is_ascii_alphanumeric() || it == '_')
+    };
+    code.split_once('=')
+        .is_some_and(|(name, _)| is_name(name.trim()))
 }
 
 fn check_version(text: &str) -> Result<(), String> {
@@ -63,32 +80,42 @@ fn heading(text: &str) -> Result<Heading<'_>, String> {
     Ok(Heading { program, id })
 }
 
-fn rule(text: &str) -> Result<Rule, String> {
+fn rule(text: &str) -> Result<Statement<'_>, String> {
     let (target, rest) = split_word(text);
     let accelerate = match target.to_ascii_lowercase().as_str() {
-        "accel" | "vma" => true,
-        "kernel" | "os" => false,
+        "accel" | "vma" | "xlio" | "*" => Some(true),
+        "kernel" | "os" => Some(false),
+        "sdp" | "sa" => None,
         _ => return Err(expected("accel, kernel, vma or os", target)),
     };
     let (role_name, endpoints) = split_word(rest);
     let role = role(role_name)?;
     let (first, rest) = Endpoint::parse(endpoints)?;
-    let (local, remote) = match (role, rest) {
-        (Role::TcpServer, None) => (first.as_listener(), Endpoint::ANY),
-        (Role::UdpReceiver, None) => (first, Endpoint::ANY),
-        (Role::TcpClient | Role::UdpSender | Role::UdpConnect, None) => (Endpoint::ANY, first),
-        (Role::TcpClient | Role::UdpConnect, Some(rest)) => match Endpoint::parse(rest)? {
-            (second, None) => (second, first),
-            (_, Some(_)) => return Err(format!("{role_name} takes at most two endpoints")),
-        },
-        (_, Some(_)) => return Err(format!("{role_name} takes one endpoint")),
+    let second = match rest.map(Endpoint::parse).transpose()? {
+        Some((_, Some(_))) => return Err(format!("{role_name} takes at most two endpoints")),
+        second => second.map_or(Endpoint::ANY, |(second, _)| second),
     };
-    Ok(Rule {
+    // As in libvma, a role with one endpoint does not look at a second.
+    let is_cut = second != Endpoint::ANY && !matches!(role, Role::TcpClient | Role::UdpConnect);
+    let (local, remote) = match role {
+        Role::TcpServer => (first.as_listener(), Endpoint::ANY),
+        Role::UdpReceiver => (first, Endpoint::ANY),
+        Role::UdpSender => (Endpoint::ANY, first),
+        Role::TcpClient | Role::UdpConnect => (second, first),
+    };
+    let Some(accelerate) = accelerate else {
+        return Ok(Statement::Ignored("this rule is for another library"));
+    };
+    let rule = Rule {
         accelerate,
         role,
         local,
         remote,
-    })
+    };
+    Ok(Statement::Rule(
+        rule,
+        is_cut.then_some("this role's second endpoint is ignored"),
+    ))
 }
 
 fn role(name: &str) -> Result<Role, String> {

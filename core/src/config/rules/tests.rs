@@ -51,6 +51,7 @@ fn accelerates(rules: &Rules, role: Role, local: &str, remote: &str) -> bool {
             bound: local,
             local,
             remote,
+            is_volunteered: false,
         },
     )
 }
@@ -133,6 +134,7 @@ fn any_role_of_a_flow_keeps_it_on_the_kernel_and_a_wildcard_has_every_address() 
         bound: "0.0.0.0:1".parse().unwrap(),
         local: "192.0.2.1:1".parse().unwrap(),
         remote: "192.0.2.2:2".parse().ok(),
+        is_volunteered: false,
     };
     for (text, needs_a_match, accelerates) in [
         ("use os udp_receiver *:*", false, false),
@@ -262,6 +264,18 @@ fn version_1_is_the_default_and_a_later_one_is_refused() {
 }
 
 #[test]
+fn what_libvma_passes_over_gets_a_warning() {
+    let text = "VMA_RX_POLL=-1\nexport A = b\nuse sdp tcp_server *:1\nuse os tcp_server *:1:*:2\n\
+                use xlio tcp_server *:2:*:*\nuse * tcp_client *:*";
+    let (blocks, remarks) = super::parse(Source::Inline(""), text).unwrap();
+    assert_eq!(
+        (blocks[0].rules.len(), remarks.len()),
+        (3, 4),
+        "{remarks:?}"
+    );
+}
+
+#[test]
 fn a_bad_line_is_named_with_its_cause() {
     for (line, cause) in [
         ("uses os", r#"application-id or version, found "uses""#),
@@ -289,7 +303,6 @@ fn a_bad_line_is_named_with_its_cause() {
         ("use os tcp_server *:80 90", r#"found "80 90""#),
         ("use os tcp_server *:80-", r#"found "80-""#),
         ("use os tcp_server *:90-80", "runs backwards"),
-        ("use os tcp_server *:1:*:2", "takes one endpoint"),
         ("use os tcp_client *:1:", "ADDRESS:PORT"),
         ("use os tcp_client *:1:*:2:*:3", "at most two endpoints"),
     ] {

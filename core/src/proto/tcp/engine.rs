@@ -1,5 +1,7 @@
 //! One established connection: joins the two sides, and decides when the kernel should take over.
 
+use std::mem;
+
 use super::byte_ring::Grow;
 use super::receiver::Receiver;
 use super::screening::{Arrival, Finding};
@@ -11,7 +13,7 @@ use super::timers::{Timer, Timers};
 use super::timestamps::TimestampClock;
 use super::{
     Flags, Gauges, Header, Micros, Options, Patience, Sacks, Segment, Snapshot, Standing,
-    StopCause, Terms, Totals, Transmit, Verdict, Window, options,
+    StopCause, Terms, Totals, Transmit, Verdict, WhenIdle, Window, options,
 };
 
 /// Linux's `tcp_invalid_ratelimit`.
@@ -34,6 +36,8 @@ pub struct Engine {
     data_segments_sent: u64,
     data_segments_received: u64,
     patience: Patience,
+    unanswered_probes: u32,
+    is_probe_due: bool,
 }
 
 impl Engine {
@@ -44,6 +48,8 @@ impl Engine {
         timers.start(Timer::Idle, now, patience.silence);
         Self {
             patience,
+            unanswered_probes: 0,
+            is_probe_due: false,
             sender: Sender::new(&terms, &mut snapshot, options, &mut timers, now),
             receiver: Receiver::new(&terms, &mut snapshot),
             clock: TimestampClock::new(snapshot.timestamp, now),
@@ -202,7 +208,8 @@ impl Engine {
             self.clock.learn(&segment.header);
         }
         let unacknowledged = self.sender.buffer.start();
-        if ack > unacknowledged || !span.is_empty() {
+        if ack > unacknowledged || !span.is_empty() || self.unanswered_probes > 0 {
+            self.unanswered_probes = 0;
             self.timers.start(Timer::Idle, now, self.patience.silence);
         }
         if ack >= unacknowledged {
@@ -235,6 +242,10 @@ impl Engine {
         };
         let span = match polled {
             Some(span) => span,
+            // An old sequence number draws an ACK.
+            None if mem::take(&mut self.is_probe_due) => {
+                sender.sent().start - 1..sender.sent().start - 1
+            }
             None if receiver.acks.is_due() => sender.bare_sequence()..sender.bare_sequence(),
             None => return None,
         };
@@ -286,8 +297,43 @@ impl Engine {
         }
         // With data in flight, either an ACK starts this timer again or the timeouts add up.
         if self.timers.take_expired(Timer::Idle, now) && self.sender.sent().is_empty() {
-            self.stop_cause.get_or_insert(StopCause::Idle);
+            self.on_silence(now);
         }
+        let is_silent = !self.timers.is_running(Timer::Idle) && self.outgoing_len() == 0;
+        if self.timers.take_expired(Timer::Keepalive, now) && is_silent {
+            self.probe(now);
+        }
+    }
+
+    /// A window that stays closed is left to the kernel, which knows when to give up.
+    fn on_silence(&mut self, now: Micros) {
+        match self.patience.when_idle {
+            WhenIdle::Stay if self.outgoing_len() == 0 => {}
+            WhenIdle::Probe { idle, .. } if self.outgoing_len() == 0 => {
+                (self.timers).start(
+                    Timer::Keepalive,
+                    now,
+                    idle.saturating_sub(self.patience.silence),
+                );
+            }
+            _ => _ = self.stop_cause.get_or_insert(StopCause::Idle),
+        }
+    }
+
+    fn probe(&mut self, now: Micros) {
+        let WhenIdle::Probe {
+            interval, count, ..
+        } = self.patience.when_idle
+        else {
+            return;
+        };
+        if self.unanswered_probes >= count {
+            self.stop_cause.get_or_insert(StopCause::Unreachable);
+            return;
+        }
+        (self.unanswered_probes, self.is_probe_due) = (self.unanswered_probes + 1, true);
+        self.receiver.acks.demand();
+        self.timers.start(Timer::Keepalive, now, interval);
     }
 
     /// Once set it stays set, and the engine goes on working. A segment's reason replaces another.

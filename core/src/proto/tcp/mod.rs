@@ -30,7 +30,8 @@ pub use engine::Engine;
 pub use parse::{TcpFrame, complete_checksum, parse_segment};
 pub use segment::{Flags, Header, SackBlock, Sacks, Segment, Timestamps, Transmit};
 pub use state::{
-    Gauges, Options, Patience, Snapshot, Standing, StopCause, Terms, Totals, Verdict, Window,
+    Gauges, Options, Patience, Snapshot, Standing, StopCause, Terms, Totals, Verdict, WhenIdle,
+    Window,
 };
 pub use template::SegmentTemplate;
 pub use time::Micros;

@@ -85,6 +85,20 @@ pub struct Patience {
     /// Retransmission timeouts in a row.
     pub timeouts: u8,
     pub silence: Micros,
+    pub when_idle: WhenIdle,
+}
+
+/// What follows the silence, if all that was written is acknowledged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WhenIdle {
+    Stop,
+    Stay,
+    /// Keepalive. The first probe leaves once the connection has been `idle`, which is no less than the silence.
+    Probe {
+        idle: Micros,
+        interval: Micros,
+        count: u32,
+    },
 }
 
 impl Default for Patience {
@@ -92,6 +106,7 @@ impl Default for Patience {
         Self {
             timeouts: 3,
             silence: 2000 * MILLISECOND,
+            when_idle: WhenIdle::Stop,
         }
     }
 }
@@ -126,6 +141,8 @@ pub enum StopCause {
     UnknownOption,
     Timeouts,
     Idle,
+    /// Keepalive has had no answer.
+    Unreachable,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -12,6 +12,7 @@ pub(super) enum Timer {
     Retransmission,
     Persist,
     Cork,
+    Keepalive,
     Idle,
 }
 
@@ -38,6 +39,10 @@ impl Timers {
     #[inline(always)]
     pub fn stop(&mut self, timer: Timer) {
         self.0[timer as usize] = NEVER;
+    }
+
+    pub fn is_running(&self, timer: Timer) -> bool {
+        self.0[timer as usize] != NEVER
     }
 
     #[inline(always)]

@@ -51,6 +51,7 @@ pub enum Test {
 #[derive(Clone, Copy)]
 pub enum Helper {
     MapLookup = 1,
+    SteadyTime = 5,
     TailCall = 12,
     LoadPacketBytes = 26,
     SocketCookie = 46,

@@ -76,12 +76,10 @@ impl Diverter {
         Ok(share)
     }
 
-    /// Gives the socket a filter that diverts nothing yet, and returns its cookie.
-    pub fn attach(&self, socket: KernelSocket) -> Result<u64> {
-        let cookie = socket.option((libc::SOL_SOCKET, libc::SO_COOKIE))?;
+    /// Gives the socket a filter that diverts nothing yet.
+    pub fn attach(&self, socket: KernelSocket) -> Result<()> {
         let attach = |entry| socket.set_option((libc::SOL_SOCKET, libc::SO_ATTACH_BPF), entry);
-        (self.filter.entry).with(|entry| attach(entry.as_raw_fd()))?;
-        Ok(cookie)
+        (self.filter.entry).with(|entry| attach(entry.as_raw_fd()))
     }
 
     /// Diverts all that the socket gets for `key`'s local address. The wildcard stands for any group.

@@ -109,4 +109,6 @@ pub struct Record {
     pub segment_size: u16,
     /// Of the socket whose filter has diverted the frame, or 0.
     pub cookie: u64,
+    /// Of its arrival, by the steady clock.
+    pub time: u64,
 }

@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 
 use super::assembler::Register::{self, R0, R1, R2, R3, R6, R7, R8, R9, Stack};
 use super::assembler::Test::{Above, Differs, Equal};
-use super::assembler::Width::{U8, U16, U32};
+use super::assembler::Width::{U8, U16, U32, U64};
 use super::assembler::{Assembler, Helper, Label};
 use super::layout::{IS_POLLING, LONGEST_FRAME, RING_BUFFER_BYTES, Record, Target};
 
@@ -20,7 +20,7 @@ pub const LEN: Register = R9;
 pub const SCRATCH: (Register, i16) = (Stack, -64);
 
 /// A record's size has to be a constant, so a frame gets the least of these that holds it.
-pub const CAPACITIES: [usize; 8] = [104, 232, 488, 1000, 1536, 4072, 9216, LONGEST_FRAME];
+pub const CAPACITIES: [usize; 8] = [96, 224, 480, 992, 1536, 4064, 9216, LONGEST_FRAME];
 /// Kept for records with no frame.
 const RESERVE: usize = 64 << 10;
 /// A wake-up costs an interrupt. With these flags the kernel makes one only for a record at the very
@@ -99,6 +99,8 @@ impl RecordWriter {
         self.code.jump(&mut self.pass);
 
         self.code.place(filled);
+        self.code.call(Helper::SteadyTime);
+        self.code.store(U64, record(offset_of!(Record, time)), R0);
         self.submit();
         self.code.exit(taken);
     }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use rustix::mm::ProtFlags;
 
 use super::layout::{IS_POLLING, LONGEST_FRAME, RECORD_HEADER, RING_BUFFER_BYTES, Record};
+use crate::ring::nic::Stamp;
 use crate::ring::nic::device::{Frame, Frames};
 use crate::stats::{RingCounter, RingStats};
 use crate::sys::Result;
@@ -123,7 +124,10 @@ impl RingBuffer {
             socket: record.cookie,
             segment_size: record.segment_size * u16::from(record.cookie != 0),
             has_verified_checksums: record.cookie != 0,
-            hardware_time: 0,
+            stamp: Stamp {
+                kernel: record.time,
+                hardware: 0,
+            },
         });
         true
     }

@@ -115,7 +115,7 @@ fn close_discarded() -> Option<Duration> {
         panic::contain(close_all);
         closers.fetch_sub(1, Relaxed);
     };
-    match thread::spawn(c"sockaccel", STACK_BYTES, work) {
+    match thread::spawn(c"sockaccel", STACK_BYTES, &[], work) {
         Ok(closer) => service::expect_end(closer, CLOSING_LIMIT),
         Err(_) => _ = closers.fetch_sub(1, Relaxed),
     }

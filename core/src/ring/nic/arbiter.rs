@@ -216,6 +216,16 @@ impl Arbiter {
         self.phase = Phase::Stopped;
     }
 
+    /// Lets [`Self::start`] follow a stop, and says whether there was one.
+    pub fn resume(&mut self) -> bool {
+        let was_stopped = self.phase == Phase::Stopped;
+        if was_stopped {
+            self.phase = Phase::Waiting;
+            self.lines.values_mut().for_each(Line::doubt);
+        }
+        was_stopped
+    }
+
     /// Whether the filter has yet to catch the original of a copy that has been delivered.
     pub fn is_owed(&self, now: Micros) -> bool {
         let mut times = self.lines.values().filter_map(Line::owed_since);
@@ -242,7 +252,8 @@ impl Arbiter {
         original: &mut Sighting,
         conditions: &Conditions,
     ) -> bool {
-        let is_new = self.phase == Phase::Waiting
+        // After a stop, originals may still be owed.
+        let is_new = self.phase == Phase::Waiting && !self.lines.contains_key(&sender)
             || (self.line(sender, original.time)).is_none_or(|line| line.admits_original(original));
         if !is_new {
             conditions.return_room(original);

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use super::NicRing;
 use super::Obstacle;
+use super::arrival::{ArrivalLog, Arrived, Stamp};
 use super::ring::Inner;
 use super::slow_rules::SlowRules;
 use super::transmitter::Transmitter;
@@ -15,8 +16,8 @@ use crate::guardian;
 use crate::handover::{Refusal, Retry};
 use crate::proto::FlowKey;
 use crate::proto::tcp::{
-    Engine, Flags, Header, Micros, Segment, SegmentTemplate, Snapshot, StopCause, Transmit,
-    Verdict, parse_segment,
+    Engine, Flags, Header, Micros, Patience, Segment, SegmentTemplate, Snapshot, StopCause,
+    Transmit, Verdict, parse_segment,
 };
 use crate::ring::{FlowOwner, SinkId};
 use crate::shm::ledger::{Ledger, Phase};
@@ -63,6 +64,8 @@ struct State {
     resets: Option<[u32; 3]>,
     /// When it is on the ring's timers, which is never later than the engine needs.
     alarm: Option<Micros>,
+    /// If the program has asked for timestamps.
+    arrivals: Option<Box<ArrivalLog>>,
 }
 
 impl Connection {
@@ -87,6 +90,7 @@ impl Connection {
                 sink: None,
                 resets: None,
                 alarm: None,
+                arrivals: None,
             }),
             unread: AtomicUsize::new(0),
             arrivals: AtomicU64::new(0),
@@ -272,6 +276,45 @@ impl Connection {
         }
     }
 
+    /// Unlike most changes, this can bring the next timeout forward.
+    pub fn set_patience(self: &Arc<Self>, patience: Patience) {
+        let now = clock::monotonic();
+        self.adjust(|engine| engine.set_patience(patience, now));
+        self.ring.transmit(self, now);
+    }
+
+    /// Goes through a send's steps, and sends nothing.
+    pub fn rehearse(self: &Arc<Self>, payload: &[u8]) {
+        self.adjust(|engine| _ = engine.send_space(payload.len()));
+        let segment = Transmit {
+            header: Header::default(),
+            payload: [payload, &[]],
+        };
+        if let Some(mut transmitter) = self.ring.transmitter() {
+            let template = &mut lock(&self.state).template;
+            transmitter.rehearse(template.frame_len(&segment), |frame, offloaded| {
+                _ = template.write(&segment, frame, offloaded)
+            });
+        }
+    }
+
+    /// From now on, [`Self::time_of_read`] is wanted.
+    pub fn log_arrivals(&self) {
+        lock(&self.state).arrivals = Some(Box::new(ArrivalLog::new()));
+    }
+
+    /// When the last of the bytes that have been read arrived, with `peeked` more.
+    pub fn time_of_read(&self, peeked: usize) -> Option<Arrived> {
+        let state = &mut *lock(&self.state);
+        let (engine, log) = state.engine.as_ref().zip(state.arrivals.as_mut())?;
+        let read = engine
+            .totals()
+            .bytes_received
+            .saturating_sub(engine.unread_len() as u64);
+        let unlogged = (engine.unread_len() as u64).saturating_sub(engine.totals().bytes_received);
+        Some(log.time_of(read, (read + peeked as u64).saturating_sub(unlogged)))
+    }
+
     pub fn set_template(&self, template: SegmentTemplate) {
         lock(&self.state).template = template;
     }
@@ -390,9 +433,14 @@ impl Connection {
         &self,
         segment: &Segment<'_>,
         frame: &[u8],
-        now: Micros,
+        (now, stamp): (Micros, Stamp),
     ) -> Result<(), RingCounter> {
-        lock(&self.state).take(segment, frame, now)
+        let state = &mut *lock(&self.state);
+        let taken = state.take(segment, frame, now);
+        if let Some((log, engine)) = state.arrivals.as_mut().zip(state.engine.as_ref()) {
+            log.note(engine.totals().bytes_received, stamp);
+        }
+        taken
     }
 
     /// Sends what is due, and passes the engine's news on. The ring is locked.
@@ -491,7 +539,7 @@ fn refusal_for(stop_cause: StopCause) -> Refusal {
         StopCause::Urgent | StopCause::Ecn | StopCause::UnknownOption => {
             Refusal::new(Reason::TcpFeature, Retry::NextRing)
         }
-        StopCause::Timeouts => Reason::PathTrouble.into(),
+        StopCause::Timeouts | StopCause::Unreachable => Reason::PathTrouble.into(),
         StopCause::Idle => Reason::Idle.into(),
     }
 }

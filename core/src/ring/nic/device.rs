@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicU64;
 use arrayvec::ArrayVec;
 
 use super::Obstacle;
+use super::arrival::Stamp;
 use crate::handover::Refusal;
 use crate::proto::FlowKey;
 use crate::ring::bpf::ring_buffer::RingBuffer;
@@ -29,8 +30,7 @@ pub struct Frame {
     /// The IPv4 header's checksum has been found right, and the UDP or TCP one. Without this
     /// nothing is known of them.
     pub has_verified_checksums: bool,
-    /// The NIC's clock in nanoseconds, or 0.
-    pub hardware_time: u64,
+    pub stamp: Stamp,
 }
 
 pub type Frames = ArrayVec<Frame, BATCH>;
@@ -133,6 +133,9 @@ pub unsafe trait Nic: Send {
 
     /// Sends what is queued, with one doorbell.
     fn flush(&mut self);
+
+    /// Goes as far into a send as it can without sending anything.
+    fn rehearse(&mut self) {}
 
     /// Asks for [`Self::arrivals`] to turn readable at the next frame. The caller then receives
     /// once more before it sleeps.

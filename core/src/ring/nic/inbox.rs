@@ -9,13 +9,14 @@ use std::sync::atomic::{AtomicBool, AtomicU32, fence};
 use std::sync::{Arc, Mutex};
 
 use super::arbiter::{Arbiter, Conditions, Sighting};
+use super::arrival::{ArrivalClock, Stamp};
 use crate::proto::FlowKey;
 use crate::ring::FlowOwner;
 use crate::shm::Doorbell;
 use crate::shm::datagram::Envelope;
 use crate::shm::private_queue::PrivateQueue;
 use crate::stats::RingCounter;
-use crate::sys::{clock, lock};
+use crate::sys::lock;
 
 /// The doorbells of the threads that sleep on a ring.
 #[derive(Default)]
@@ -32,6 +33,7 @@ pub struct Inbox {
     pub(super) queue: PrivateQueue,
     pub(super) owner: Arc<dyn FlowOwner>,
     pub(super) sleepers: Arc<Sleepers>,
+    pub(super) clock: Mutex<ArrivalClock>,
 }
 
 impl Deref for Inbox {
@@ -80,13 +82,17 @@ impl Subscription {
         self.diversion.as_ref()?.arbiter.as_ref()
     }
 
+    /// The envelope's times are those of the frame's [`Stamp`].
     #[inline(always)]
     pub(super) fn deliver(&self, mut envelope: Envelope, payload: &[u8]) {
         self.heard
             .as_ref()
             .inspect(|heard| heard.store(true, Relaxed));
         if self.inbox.cursors.wants_time() {
-            envelope.time = clock::since_epoch();
+            let (kernel, hardware) = (envelope.time, envelope.hardware_time);
+            envelope.time = lock(&self.inbox.clock).time_of(Stamp { kernel, hardware });
+        } else {
+            envelope.time = 0;
         }
         self.inbox.push(envelope, payload);
     }

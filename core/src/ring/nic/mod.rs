@@ -2,6 +2,7 @@
 //! [`Nic`](device::Nic).
 
 mod arbiter;
+mod arrival;
 mod connection;
 pub mod device;
 mod inbox;
@@ -16,6 +17,7 @@ mod timer_queue;
 mod transmitter;
 
 pub use arbiter::Arbiter;
+pub use arrival::{Arrived, Stamp};
 pub use connection::{Connection, LARGEST_BURST};
 pub use inbox::{Diversion, Inbox, Subscription};
 pub use obstacle::Obstacle;
@@ -26,3 +28,4 @@ pub use registry::{
 };
 pub use ring::NicRing;
 pub use subscribing::{IN_FLIGHT, Steering, diverter_of};
+pub use transmitter::LONGEST_REHEARSAL;

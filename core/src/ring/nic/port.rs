@@ -9,6 +9,7 @@ use arrayvec::ArrayVec;
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use super::arbiter::{Conditions, Sighting};
+use super::arrival::Stamp;
 use super::device::{Frame, Frames, Nic};
 use crate::handover::Refusal;
 use crate::proto::tcp::{Micros, Segment, complete_checksum, parse_segment};
@@ -29,7 +30,7 @@ pub enum Arrival<'a> {
     /// The device's copy of a group's datagram.
     Copy(Envelope, &'a [u8], Sighting, &'a Conditions),
     /// With its whole frame, and the time of its batch.
-    Segment(Segment<'a>, &'a [u8], Micros),
+    Segment(Segment<'a>, &'a [u8], (Micros, Stamp)),
 }
 
 pub trait FrameSink: for<'a> Sink<Payload<'a> = Arrival<'a>> {
@@ -176,7 +177,7 @@ impl Port {
         let mut envelope = Envelope::new(payload.len(), datagram.ttl, datagram.tos);
         (envelope.source, envelope.destination) =
             (datagram.source.into(), datagram.destination.into());
-        envelope.hardware_time = frame.hardware_time;
+        (envelope.time, envelope.hardware_time) = (frame.stamp.kernel, frame.stamp.hardware);
         let key = FlowKey::new(Protocol::Udp, envelope.destination, envelope.source);
         if frame.socket != 0 || datagram.destination.ip().is_multicast() {
             if (1..payload.len()).contains(&frame.segment_size.into()) {
@@ -207,6 +208,7 @@ impl Port {
         payload.chunks(frame.segment_size.into()).all(|segment| {
             let mut envelope = Envelope::new(segment.len(), whole.ttl(), whole.tos());
             (envelope.source, envelope.destination) = (whole.source, whole.destination);
+            envelope.time = whole.time;
             self.deliver_shared(frame.socket, (key, envelope, segment), None, batch)
         })
     }
@@ -259,7 +261,7 @@ impl Port {
         let parsed = parse_segment(bytes, &self.framing, frame.has_verified_checksums)?;
         self.time = *now.get_or_insert_with(clock::monotonic);
         let key = FlowKey::connected(Protocol::Tcp, parsed.destination, parsed.source);
-        let arrival = Arrival::Segment(parsed.segment, bytes, self.time);
+        let arrival = Arrival::Segment(parsed.segment, bytes, (self.time, frame.stamp));
         Ok(batch.deliver(frame.tag, &key, &arrival) || self.pass_segment(bytes))
     }
 

@@ -19,7 +19,7 @@ use crate::stats::{Path, Reason, RingStats};
 use crate::sys::clock::Moment;
 use crate::sys::network::{self, Interface, InterfaceKind, Monitor};
 use crate::sys::per_process::PerProcess;
-use crate::sys::{allocator, await_condition, lock, privilege, seccomp};
+use crate::sys::{allocator, await_condition, hook_guard, lock, privilege, seccomp};
 
 /// How often a ring is polled on behalf of a program that is busy elsewhere.
 pub const TICK: Duration = Duration::from_millis(5);
@@ -34,7 +34,8 @@ const OPENING_GAP: Duration = Duration::from_millis(2);
 const GUARDIAN_LIMIT: Duration = Duration::from_secs(3);
 const OPENING_LIMIT: Duration = Duration::from_secs(1);
 
-static RINGS: PerProcess<Mutex<BTreeMap<u32, Entry>>> = PerProcess::new();
+/// By interface and lane.
+static RINGS: PerProcess<Mutex<BTreeMap<(u32, u8), Entry>>> = PerProcess::new();
 static HAS_VERBS_DEVICES: PerProcess<OnceLock<bool>> = PerProcess::new();
 /// Held while libibverbs opens or closes a device, when it has descriptors that we do not list.
 static DEVICE_CHANGE: PerProcess<Mutex<()>> = PerProcess::new();
@@ -64,50 +65,67 @@ fn note_network_change() {
 }
 
 /// Fails if the interface has no ring and would get none. It opens nothing.
-pub fn check_possible(interface: u32) -> Result<Option<Arc<NicRing>>, Refusal> {
-    match lock(RINGS.get()).get(&interface) {
+pub fn check_possible(interface: u32, lane: u8) -> Result<Option<Arc<NicRing>>, Refusal> {
+    let rings = lock(RINGS.get());
+    let mut others = rings.range((interface, 0)..=(interface, u8::MAX));
+    let working = |(_, entry): (_, &Entry)| match entry {
+        Entry::Open(ring) if ring.failure().is_none() => Some(Arc::clone(ring)),
+        _ => None,
+    };
+    match rings.get(&(interface, lane)) {
+        // Without a guardian, or past a limit on locked memory, a second ring cannot be had.
+        Some(Entry::Refused(obstacle, _))
+            if !matches!(obstacle, Obstacle::Starting | Obstacle::LinkDown)
+                && let Some(ring) = others.find_map(working) =>
+        {
+            return Ok(Some(ring));
+        }
         Some(Entry::Open(ring)) => return ring.failure().map_or(Ok(Some(Arc::clone(ring))), Err),
         Some(Entry::Opening) => return Ok(None),
         Some(&Entry::Refused(obstacle, until)) if Moment::now() < until => {
             return Err(obstacle.refusal());
         }
-        _ => {}
+        _ => drop(rings),
     }
     let obstacle = (network::interface(interface).ok()).and_then(|it| choose_path(&it).err());
     let Some(obstacle) = obstacle.or(seccomp::is_restricted().then(|| Reason::Sandboxed.into()))
     else {
         return Ok(None);
     };
-    enter_if_closed(interface, Entry::refused(obstacle));
+    enter_if_closed((interface, lane), Entry::refused(obstacle));
     Err(obstacle.refusal())
 }
 
-fn enter_if_closed(interface: u32, entry: Entry) -> bool {
+fn enter_if_closed(place: (u32, u8), entry: Entry) -> bool {
     let mut rings = lock(RINGS.get());
-    let is_closed = matches!(rings.get(&interface), None | Some(Entry::Refused(..)));
-    is_closed.then(|| rings.insert(interface, entry)).is_some()
+    let is_closed = matches!(rings.get(&place), None | Some(Entry::Refused(..)));
+    is_closed.then(|| rings.insert(place, entry)).is_some()
 }
 
-/// The interface's ring. It never waits: the first call has the service thread open the ring.
-pub fn find(interface: u32) -> Result<Arc<NicRing>, Refusal> {
-    if let Some(ring) = check_possible(interface)? {
+/// The interface's ring for a lane. It never waits: the first call has the service thread open the ring.
+pub fn find(interface: u32, lane: u8) -> Result<Arc<NicRing>, Refusal> {
+    if let Some(ring) = check_possible(interface, lane)? {
         return Ok(ring);
     }
     service::is_running().map_err(|_| Reason::OutOfResources)?;
-    if enter_if_closed(interface, Entry::Opening) {
-        let (is_entitled, asked) = (privilege::may_send_frames(), Moment::now());
+    if enter_if_closed((interface, lane), Entry::Opening) {
+        let is_for_program = !hook_guard::is_service() || privilege::may_process_send_frames();
+        let (is_entitled, asked) = (
+            is_for_program && privilege::may_send_frames(),
+            Moment::now(),
+        );
         let open = move || {
             let may_wait = asked.elapsed() < GUARDIAN_LIMIT;
             // The service thread may have kept what the program has dropped.
             let opened = match !is_entitled && privilege::may_send_frames() {
                 true => Err(Obstacle::NoPrivilege),
-                false => Keeper::start(interface, may_wait),
+                false => Keeper::start(interface, lane, may_wait),
             };
             if matches!(opened, Err(Obstacle::Starting)) && may_wait {
                 return Some(OPENING_GAP);
             }
             let entry = opened.map_or_else(Entry::refused, Entry::Open);
-            lock(RINGS.get()).insert(interface, entry);
+            lock(RINGS.get()).insert((interface, lane), entry);
             None
         };
         service::schedule(open, Duration::ZERO);
@@ -171,7 +189,7 @@ pub fn open_verbs_rings() {
         );
         (is_named || is_nic) && !it.addresses.is_empty() && choose_path(it) == Ok(Path::Verbs)
     });
-    interfaces.iter().for_each(|it| drop(find(it.index)));
+    interfaces.iter().for_each(|it| drop(find(it.index, 0)));
     await_condition(OPENING_LIMIT, || {
         !(lock(RINGS.get()).values()).any(|entry| matches!(entry, Entry::Opening))
     });
@@ -255,6 +273,7 @@ fn open(interface: &Interface, may_wait: bool) -> Result<NicRing, Obstacle> {
 struct Keeper {
     ring: Arc<NicRing>,
     opened_as: Interface,
+    lane: u8,
     /// Under an XDP ring.
     ports: Option<Vec<u32>>,
     monitor: Monitor,
@@ -268,7 +287,7 @@ struct Keeper {
 }
 
 impl Keeper {
-    fn start(index: u32, may_wait: bool) -> Result<Arc<NicRing>, Obstacle> {
+    fn start(index: u32, lane: u8, may_wait: bool) -> Result<Arc<NicRing>, Obstacle> {
         // A child that is forked from now on needs it to ask for its flows.
         let monitor = doorbell::wake_sender().and_then(|_| Monitor::open());
         let monitor = monitor.map_err(|_| Reason::OutOfResources)?;
@@ -291,6 +310,7 @@ impl Keeper {
                 .then(|| xdp::ports_under(&interface))
                 .flatten(),
             opened_as: interface,
+            lane,
             monitor,
             health_checked: Moment::now(),
             idle_at: Moment::now() + UNUSED_LIMIT,
@@ -368,7 +388,7 @@ impl Keeper {
         }
         drop(change);
         note_network_change();
-        lock(RINGS.get()).insert(self.opened_as.index, Entry::refused(obstacle));
+        lock(RINGS.get()).insert((self.opened_as.index, self.lane), Entry::refused(obstacle));
         None
     }
 }

@@ -146,7 +146,31 @@ impl NicRing {
             queue: PrivateQueue::new(limit, wants_time)?,
             owner,
             sleepers: Arc::clone(&self.sleepers),
+            clock: Mutex::default(),
         })
+    }
+
+    /// Moves what `old` holds, and all that it would get, to a larger inbox. Its socket is locked.
+    pub fn replace_inbox(&self, old: &Arc<Inbox>, new: &Arc<Inbox>) {
+        let (mut inner, mut payload) = (lock(&self.inner), Vec::new());
+        while let Some(front) = old.front() {
+            payload.clear();
+            front.payload.append_to(&mut payload);
+            new.push(front.envelope.without_drops(), &payload);
+            old.pop(&front);
+        }
+        for sink in inner.iter_mut().flat_map(|device| device.table.sinks_mut()) {
+            if let NicSink::Datagrams(subscription) = sink
+                && Arc::ptr_eq(&subscription.inbox, old)
+            {
+                subscription.inbox = Arc::clone(new);
+            }
+        }
+    }
+
+    /// One that turns readable at an arrival while a thread sleeps. It names the ring to a program.
+    pub fn descriptor(&self) -> Option<RawFd> {
+        self.with_nic(|nic| nic.arrivals())
     }
 
     /// Why flows have to leave the ring.

@@ -40,6 +40,7 @@ impl Steering {
         let mut inner = lock(&ring.inner);
         let device = inner.as_mut().ok_or(Reason::DeviceFailed)?;
         let (mut refusal, mut steered) = (Reason::RuleRefused.into(), Vec::new());
+        let before = self.0.len();
         for subscription in subscriptions {
             let key = subscription.key;
             let outcome = match subscription.diversion.as_ref().map(|it| it.socket) {
@@ -64,7 +65,27 @@ impl Steering {
                 ring.serve_due();
             }
         }
-        (!self.0.is_empty()).then_some(()).ok_or(refusal)
+        (self.0.len() > before).then_some(()).ok_or(refusal)
+    }
+
+    fn sink_of(&self, key: &FlowKey) -> Option<SinkId> {
+        (self.0.iter()).find_map(|(known, sink)| (known == key).then_some(*sink))
+    }
+
+    pub fn stop_copies(&self, ring: &NicRing, key: &FlowKey) {
+        let inner = lock(&ring.inner);
+        (self.sink_of(key).and_then(|sink| arbiter_of(&inner, sink)))
+            .inspect(|it| it.borrow_mut().stop());
+    }
+
+    /// Says whether it has the key at all.
+    pub fn resume_copies(&self, ring: &Arc<NicRing>, key: &FlowKey) -> bool {
+        let resume = |&sink: &SinkId| {
+            let was_stopped =
+                arbiter_of(&lock(&ring.inner), sink).is_some_and(|it| it.borrow_mut().resume());
+            was_stopped.then(|| ask_for_copies(ring, *key, sink));
+        };
+        self.sink_of(key).inspect(resume).is_some()
     }
 
     /// Every sink of the ring, whoever it is for.

@@ -14,6 +14,9 @@ use crate::sys::clock::Moment;
 /// How long a full send queue is waited for. The kernel would let a datagram overtake it.
 const FULL_QUEUE_TIMEOUT: Duration = Duration::from_millis(1);
 
+/// Of a payload. No header is longer.
+pub const LONGEST_REHEARSAL: usize = 256;
+
 /// Queues frames on a locked ring, and rings the doorbell when it is dropped.
 pub struct Transmitter<R: DerefMut<Target = Inner>> {
     inner: R,
@@ -56,6 +59,18 @@ impl<R: DerefMut<Target = Inner>> Transmitter<R> {
         self.queue_frame(template.frame_len(segment), |frame, offloaded| {
             template.write(segment, frame, offloaded);
         })
+    }
+
+    /// Has `write` make a frame that is never sent, to bring what a send uses into the caches.
+    pub fn rehearse(&mut self, len: usize, write: impl FnOnce(&mut [u8], bool)) {
+        let mut frame = [0; 2 * LONGEST_REHEARSAL];
+        if let Some(ring) = self.inner.as_mut() {
+            write(
+                std::hint::black_box(&mut frame[..len]),
+                ring.port.nic.offloads_checksums(),
+            );
+            ring.port.nic.rehearse();
+        }
     }
 
     #[inline]

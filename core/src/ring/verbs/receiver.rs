@@ -7,6 +7,7 @@ use super::chain::Chain;
 use super::completions::Completion;
 use super::queue_pair::QueuePair;
 use crate::config;
+use crate::ring::nic::Stamp;
 use crate::ring::nic::device::{Frame, Frames};
 use crate::ring::{BATCH, FlowTag};
 use crate::stats::{RingCounter, RingStats};
@@ -104,7 +105,10 @@ impl Receiver {
                 buffer: done.id,
                 tag: FlowTag::from_bits(done.tag),
                 has_verified_checksums: done.flags & c::IBV_WC_IP_CSUM_OK != 0,
-                hardware_time: done.nanoseconds,
+                stamp: Stamp {
+                    kernel: 0,
+                    hardware: done.nanoseconds,
+                },
             });
         })?;
         self.unbroken += room - frames.remaining_capacity();

@@ -171,6 +171,10 @@ unsafe impl Nic for XdpNic {
         }
     }
 
+    fn rehearse(&mut self) {
+        self.packets.rehearse();
+    }
+
     fn arm(&mut self) {
         self.ring_buffer.want_wake_ups(true);
     }

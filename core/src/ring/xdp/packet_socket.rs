@@ -102,6 +102,11 @@ impl PacketSender {
         self.bounds.truncate(1);
     }
 
+    /// The kernel refuses an empty frame only once it has made a buffer for it.
+    pub fn rehearse(&self) {
+        let _ = self.send(&[0, 0]);
+    }
+
     /// Returns how many frames have gone.
     #[inline]
     fn send(&self, bounds: &[usize]) -> Result<usize> {

@@ -3,12 +3,14 @@
 use std::ffi::c_int;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
-use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET};
+use libc::{IPPROTO_IP, IPPROTO_IPV6};
 use zerocopy::IntoBytes;
 
+use super::drops::REPORT_DROPS;
 use super::options::Options;
 use super::source::RxSource;
 use crate::proto::as_ipv6;
+use crate::ring::nic::Arrived;
 use crate::shm::datagram::Envelope;
 use crate::sys::clock;
 use crate::sys::message::Description;
@@ -30,8 +32,24 @@ pub fn write(
     envelope: &Envelope,
     options: &Options,
     queue: &RxSource,
+    drops: u32,
 ) {
-    write_times(description, envelope, options);
+    // The option may have been set after the datagram had arrived.
+    let time = match envelope.time {
+        0 if options.timestamps.are_wanted() => clock::since_epoch(),
+        time => time,
+    };
+    let hardware_time = envelope.hardware_time;
+    (options.timestamps).write(
+        description,
+        Arrived {
+            time,
+            hardware_time,
+        },
+    );
+    if drops != 0 {
+        description.add(REPORT_DROPS, drops.as_bytes());
+    }
     let (destination, interface) = (envelope.destination.ip(), queue.interface.to_ne_bytes());
     let [ttl, tos] = [envelope.ttl(), envelope.tos()].map(c_int::from);
     if options.v6.reports_destination {
@@ -63,34 +81,5 @@ pub fn write(
     }
     if family.reports_tos {
         description.add((IPPROTO_IP, libc::IP_TOS), &[envelope.tos()]);
-    }
-}
-
-fn write_times(description: &mut Description<'_>, envelope: &Envelope, options: &Options) {
-    const SECOND: u64 = 1_000_000_000;
-    let timespec = |time: u64| [time / SECOND, time % SECOND];
-    // The option was set after the datagram had arrived.
-    let time = match envelope.time {
-        0 if options.wants_time() => clock::since_epoch(),
-        time => time,
-    };
-    let mut add = |name, value: &[u8]| description.add((SOL_SOCKET, name), value);
-    if options.reports_nanoseconds {
-        add(libc::SCM_TIMESTAMPNS, timespec(time).as_bytes());
-    } else if options.reports_microseconds {
-        let timeval = [time / SECOND, time % SECOND / 1000];
-        add(libc::SCM_TIMESTAMP, timeval.as_bytes());
-    }
-    let if_asked = |flag: u32, time: u64| match options.timestamping & flag {
-        0 => 0,
-        _ => time,
-    };
-    let times = [
-        if_asked(libc::SOF_TIMESTAMPING_SOFTWARE, time),
-        0,
-        if_asked(libc::SOF_TIMESTAMPING_RAW_HARDWARE, envelope.hardware_time),
-    ];
-    if times != [0; 3] {
-        add(libc::SCM_TIMESTAMPING, times.map(timespec).as_bytes());
     }
 }

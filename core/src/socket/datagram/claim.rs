@@ -39,7 +39,7 @@ pub struct OnNic {
     /// The ring's, before anything was steered.
     pub overflows: u64,
     /// Flows that it takes from nobody else.
-    pub diverted: Vec<FlowKey>,
+    pub diverted: Mutex<Vec<FlowKey>>,
 }
 
 pub struct PortClaim {
@@ -84,12 +84,40 @@ impl PortClaim {
     }
 
     fn port(&self) -> u16 {
-        let mut keys = self.keys.iter().chain(self.diverted());
-        keys.next().map_or(0, |key| key.local().port())
+        let first_diverted = || lock(&self.nic.as_ref()?.diverted).first().copied();
+        (self.keys.first().copied().or_else(first_diverted)).map_or(0, |key| key.local().port())
     }
 
-    pub fn diverted(&self) -> &[FlowKey] {
-        self.nic.as_ref().map_or(&[], |nic| &nic.diverted)
+    pub fn diverts(&self) -> bool {
+        self.diverted_count() > 0
+    }
+
+    pub fn diverted_count(&self) -> usize {
+        self.nic.as_ref().map_or(0, |nic| lock(&nic.diverted).len())
+    }
+
+    /// Diverts another flow, or has the device give copies again of one that was left. Says whether it is new.
+    pub fn divert(&self, subscription: Subscription) -> Result<bool, Refusal> {
+        let (mut steering, key) = (lock(&self.steering), subscription.key);
+        let (Some(steering), Some(OnNic { ring, diverted, .. })) = (&mut *steering, &self.nic)
+        else {
+            return Err(Reason::RingStarting.into());
+        };
+        let is_new = !steering.resume_copies(ring, &key);
+        if is_new {
+            steering.attach(ring, vec![subscription])?;
+            lock(diverted).push(key);
+            // A datagram that has just passed the filter may have yet to reach its socket.
+            spin_until(nic::IN_FLIGHT, || false);
+        }
+        Ok(is_new)
+    }
+
+    /// The filter goes on diverting the group, should the kernel still deliver it.
+    pub fn stop_copies(&self, key: &FlowKey) {
+        if let (Some(steering), Some(OnNic { ring, .. })) = (&*lock(&self.steering), &self.nic) {
+            steering.stop_copies(ring, key);
+        }
     }
 
     pub fn has(&self, key: &FlowKey) -> bool {
@@ -109,7 +137,9 @@ impl PortClaim {
         subscriptions: Vec<Subscription>,
         count_backlog: impl FnOnce(),
     ) -> Result<(), Refusal> {
-        self.check_rivals(&sockets_on(self.port())?)?;
+        if !self.keys.is_empty() {
+            self.check_rivals(&sockets_on(self.port())?)?;
+        }
         let mut steering = lock(&self.steering);
         match (self.ending(), &self.nic) {
             (Some(ending), _) => Err(ending),
@@ -136,7 +166,8 @@ impl PortClaim {
     /// Whether the kernel would give these flows' datagrams to one socket alone, even a group's.
     pub fn has_sole_receiver(&self) -> bool {
         let is_alone = |sockets: Vec<UdpSocket>| {
-            !self.has_rival(&self.keys, &sockets) && !self.has_rival(self.diverted(), &sockets)
+            let shares_diverted = |nic: &OnNic| self.has_rival(&lock(&nic.diverted), &sockets);
+            !self.has_rival(&self.keys, &sockets) && !self.nic.as_ref().is_some_and(shares_diverted)
         };
         sockets_on(self.port()).is_ok_and(is_alone)
     }

@@ -2,13 +2,12 @@
 
 use std::mem;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
 use super::destination::Destination;
+use super::drops::Drops;
 use super::dst_entry::{DstEntry, LastOutput};
 use super::memberships::Multicast;
 use super::options::Options;
@@ -18,7 +17,8 @@ use super::source::RxSource;
 use super::take_back;
 use crate::config;
 use crate::handover::{
-    Attention, Backoff, PendingError, Refusal, Release, Retry, SourceAction, SourcePhase, Unread,
+    Attention, Backoff, PendingError, Refusal, Release, Retry, Schedule, SourceAction, SourcePhase,
+    Unread,
 };
 use crate::host::{self, Rules};
 use crate::ring::Transport;
@@ -40,8 +40,7 @@ pub struct Datagram {
     /// IPV6_MTU, which cannot be read back.
     pub(super) v6_mtu: Option<u32>,
     pub(super) flows: Flows,
-    /// How many datagrams its filter has sent to a ring, which the kernel counts as drops.
-    pub(super) diverted: Option<Arc<AtomicU32>>,
+    pub(super) drops: Drops,
 }
 
 /// Where a datagram is read from.
@@ -67,7 +66,11 @@ pub(super) struct Flows {
     pub has_sent: bool,
     /// Only a socket that is read through us may have datagrams taken from the kernel.
     pub has_received: bool,
+    /// Before that counts again, once an eager socket has been left unread.
+    pub receives_owed: u32,
     pub receive_backoff: Backoff,
+    /// While an eager socket lacks a ring that it could have.
+    pub schedule: Option<Schedule>,
     pub pairings: Vec<(Pairing, Backoff)>,
     /// The interfaces for which the service thread is installing steering rules.
     pub steering_asked: Vec<u32>,
@@ -84,6 +87,8 @@ pub(super) struct Flows {
     pub send_backoff: Backoff,
     /// Searches for a route that find none get only a small share of the time.
     pub next_search: Moment,
+    /// When the service thread next comes to renew the routes.
+    pub tending: Option<Moment>,
     pub errors_checked: Moment,
     /// The last send had MSG_MORE.
     pub is_unfinished: bool,
@@ -116,13 +121,22 @@ impl Datagram {
             multicast: Multicast::default(),
             v6_mtu: None,
             flows: Flows::new(),
-            diverted: None,
+            drops: Drops::default(),
         }
     }
 
     /// Whether it may have anything to give back.
     pub fn is_used(&self) -> bool {
         self.flows.has_sent || self.flows.has_received || self.flows.options.is_some()
+    }
+
+    #[inline]
+    pub(super) fn note_receive(&mut self) {
+        self.flows.receives_owed = self.flows.receives_owed.saturating_sub(1);
+        if !self.flows.has_received && self.flows.receives_owed == 0 {
+            self.flows.has_received = true;
+            self.hurry_after(Retry::Later);
+        }
     }
 
     /// The channel that it reads from, if there is just one.
@@ -148,7 +162,22 @@ impl Datagram {
         (self.base).set_addresses(kernel.local_address(), kernel.peer_address());
         self.base.read_blocking();
         self.flows.last_output = None;
-        self.flows.options = Some(Arc::new(Options::of(kernel)));
+        let is_volunteered = self.base.wishes.is_offloaded == Some(true);
+        self.flows.options = Some(Arc::new(Options::of(kernel, is_volunteered)));
+        self.count_kernel_drops();
+    }
+
+    pub(super) fn count_kernel_drops(&mut self) {
+        let gather = || {
+            self.flows
+                .sources
+                .iter()
+                .for_each(|source| source.queue.poll_all())
+        };
+        if self.drops.are_reported {
+            self.drops
+                .ask_kernel(self.base.kernel(), || side_stack::run_inside(gather));
+        }
     }
 
     /// Whether anything may be borrowed, with the options as they are now.
@@ -215,9 +244,17 @@ impl Datagram {
                 .sources
                 .iter()
                 .for_each(|source| take_back::pass_on_backlog(source, self.base.kernel()));
-            self.give_back(Release::for_now(Reason::Unread, Unread::Keep));
-            self.flows.receive_backoff.hold(pause);
-            self.flows.send_backoff.hold(pause);
+            let release = Release::for_now(Reason::Unread, Unread::Keep);
+            if self.base.wishes.is_eager {
+                // A publisher may never read, and its sending stays.
+                self.close_sources(|_| Some(release));
+                self.flows.has_received = false;
+                self.flows.receives_owed = Schedule::calls_owed_after(pause);
+            } else {
+                self.give_back(release);
+                self.flows.receive_backoff.hold(pause);
+                self.flows.send_backoff.hold(pause);
+            }
         }
         attention
     }
@@ -259,11 +296,7 @@ impl Datagram {
             .map(|source| source.queue.unread());
         let stats = self.base.status.stats.as_ref();
         let drops = stats.map_or(0, |stats| stats.get(SocketCounter::DroppedQueueFull)) as u32;
-        let diverted = self
-            .diverted
-            .as_ref()
-            .map_or(0, |count| count.load(Relaxed));
-        (unread.sum(), drops.wrapping_sub(diverted))
+        (unread.sum(), drops.wrapping_sub(self.drops.diverted()))
     }
 
     pub(super) fn add_source(&mut self, source: RxSource) -> Result<(), Refusal> {
@@ -278,7 +311,7 @@ impl Datagram {
         (self.base.begin_driving()).inspect_err(|&refusal| self.give_back(refusal.into()))
     }
 
-    fn relink(&mut self) {
+    pub(super) fn relink(&mut self) {
         // Positions change. A datagram that was peeked at is still its source's first.
         (self.flows.peeked).take_if(|peeked| *peeked != Place::Kernel);
         let sources = self.flows.sources.iter();
@@ -302,6 +335,18 @@ impl Datagram {
         self.close_sources(|_| Some(release));
         self.flows.options = None;
         self.show_path_or(release.reason);
+        self.hurry_after(Retry::Later);
+    }
+
+    /// Has the service thread try again, if the socket is eager.
+    pub(super) fn hurry_after(&mut self, retry: Retry) {
+        if self.base.is_hurried() && self.flows.schedule.is_none() {
+            let (mut pause, now) = (Backoff::default(), Moment::now());
+            pause.put_off(retry);
+            let schedule = self.flows.schedule.insert(Schedule::new(now));
+            schedule.put_off(pause.calls_left(), now);
+            self.base.wake_by(schedule.due(), now);
+        }
     }
 
     /// The service thread counts a backlog through a descriptor, without the socket's lock.
@@ -323,7 +368,7 @@ impl Datagram {
 
     pub fn has_our_filter(&self) -> bool {
         (self.flows.sources.iter())
-            .any(|source| !source.phase.is_closed() && !source.claim.diverted().is_empty())
+            .any(|source| !source.phase.is_closed() && source.claim.diverts())
     }
 
     fn close_and_drain(&mut self, ending: impl Fn(&RxSource) -> Option<Release>) {
@@ -351,7 +396,13 @@ impl Datagram {
             let _ = kernel.remove_filter();
         }
         let before = self.flows.sources.len();
-        (self.flows.sources).retain_mut(|source| drain(source, &self.base, now));
+        (self.flows.sources).retain_mut(|source| {
+            let stays = drain(source, &self.base, now);
+            if !stays {
+                self.drops.add(source.take_unreported_drops());
+            }
+            stays
+        });
         if self.flows.sources.len() != before {
             self.relink();
         }
@@ -361,9 +412,11 @@ impl Datagram {
         if let Some(release) = last {
             self.flows.receive_backoff.put_off(release.retry);
             self.show_path_or(release.reason);
+            self.hurry_after(release.retry);
         }
         let deadlines = (self.flows.sources.iter()).filter_map(|source| source.phase.deadline());
-        self.base.wake_by(deadlines.min(), now);
+        let turn = (self.flows.schedule.filter(|_| self.base.is_hurried())).and_then(|it| it.due());
+        self.base.wake_by(deadlines.chain(turn).min(), now);
     }
 
     fn book_pause(&self, limit: impl Fn(&RxSource) -> Option<Duration>) -> Option<Duration> {

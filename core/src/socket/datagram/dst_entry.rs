@@ -3,21 +3,18 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::Acquire;
 
+use super::listeners::Unheard;
 use crate::handover::Backoff;
 use crate::host::Pass;
 use crate::proto::{FlowKey, HeaderTemplate};
-use crate::ring::nic::{self, NicRing};
+use crate::ring::nic::NicRing;
 use crate::stats::Path;
 use crate::sys::clock::Moment;
 
-pub static BINDS: AtomicU64 = AtomicU64::new(0);
-
-/// A socket that has just been bound may need a group's datagrams looped back.
-pub fn note_bind() {
-    BINDS.fetch_add(1, Release);
-}
+/// An entry from before this revision of the network is stale.
+pub static SETTLED_REVISION: AtomicU64 = AtomicU64::new(0);
 
 /// Through the channel of a flow.
 #[derive(Clone, Copy)]
@@ -28,7 +25,7 @@ pub struct LocalOutput {
     pub largest_payload: usize,
     /// What needs no fragments.
     pub largest_segment: u16,
-    /// Its inode.
+    /// Its inode, or 0 if there is not just one.
     pub receiver: u64,
 }
 
@@ -44,6 +41,8 @@ pub struct NicOutput {
     pub ring: Arc<NicRing>,
     pub template: HeaderTemplate,
     pub largest_payload: usize,
+    /// For a group that would be looped back.
+    pub unheard: Option<Unheard>,
 }
 
 /// What a send needs to know of an [`Output`] first. It is a copy, so the socket is free to change.
@@ -69,11 +68,13 @@ pub struct DstEntry {
     pub output: Output,
     pub backoff: Backoff,
     pub sends: u32,
+    /// Since its pass was last renewed.
+    pub has_sent: bool,
     /// Explains a route that has vanished.
     pub last_interface: Option<u32>,
     pub network_revision: u64,
-    /// [`BINDS`] as it stood, if a new socket could change the output.
-    pub binds: Option<u64>,
+    /// The service thread is to search for its output.
+    pub is_wanted: bool,
     /// With the flow and the interface that it is for. It outlasts the renewals of an output.
     pub pass: Option<((FlowKey, u32), Pass)>,
     pub expires: Moment,
@@ -92,7 +93,7 @@ impl LastOutput {
     #[inline(always)]
     pub fn serves(&self, address: &Option<SocketAddr>) -> bool {
         self.address == *address
-            && self.network_revision == nic::network_revision()
+            && self.network_revision >= SETTLED_REVISION.load(Acquire)
             && Moment::of_last_tick() < self.expires
     }
 }
@@ -131,12 +132,20 @@ impl DstEntry {
     #[inline]
     pub fn is_stale(&self, now: Moment) -> bool {
         now >= self.expires
-            || self.network_revision != nic::network_revision()
-            || self.binds.is_some_and(|binds| binds != BINDS.load(Acquire))
+            || self.network_revision < SETTLED_REVISION.load(Acquire)
+            || (self.unheard()).is_some_and(|it| it.has_lapsed(now))
+    }
+
+    #[inline]
+    pub fn unheard(&self) -> Option<&Unheard> {
+        match &self.output {
+            Output::Nic(output) => output.unheard.as_ref(),
+            _ => None,
+        }
     }
 
     #[inline]
     pub fn count_send(&mut self) {
-        self.sends = self.sends.saturating_add(1);
+        (self.sends, self.has_sent) = (self.sends.saturating_add(1), true);
     }
 }

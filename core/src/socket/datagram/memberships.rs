@@ -67,6 +67,19 @@ fn parse((level, name): OptionName, value: &[u8]) -> Option<(bool, Request)> {
     Some((joins, request))
 }
 
+/// Whether the option joins a group or one of its sources, or else leaves. `None` if it does neither.
+pub fn is_join(option: OptionName) -> Option<bool> {
+    parse(
+        option,
+        &[0; SOURCE_AT + size_of::<libc::sockaddr_storage>()],
+    )
+    .map(|(joins, _)| joins)
+}
+
+pub fn group_of(option: OptionName, value: &[u8]) -> Option<IpAddr> {
+    parse(option, value).map(|(_, request)| request.group)
+}
+
 /// Where multicast is sent from. The kernel reports only the address of it.
 #[derive(Clone, Copy, Default)]
 pub struct GroupRoute {
@@ -110,6 +123,10 @@ impl Multicast {
             Some((false, left)) => self.leave(left),
             None => {}
         }
+    }
+
+    pub fn count(&self) -> usize {
+        self.memberships.len()
     }
 
     /// Lists the memberships again, in a forked child.

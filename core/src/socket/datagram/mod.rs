@@ -4,13 +4,17 @@
 //! any number of **sources**: a local sender's channel, or an inbox on a NIC ring. Sending looks
 //! each destination up in a route cache.
 
+mod adjustments;
 mod ancillary;
 mod claim;
 pub mod control;
 mod destination;
 mod driver;
+mod drops;
 mod dst_entry;
+pub mod eager;
 mod group_filter;
+mod listeners;
 mod memberships;
 mod obedience;
 mod options;
@@ -18,6 +22,7 @@ mod pairing;
 mod plan;
 mod poll_timer;
 mod receive;
+mod route_search;
 mod routing;
 mod segments;
 mod send;
@@ -28,4 +33,5 @@ mod take_back;
 
 pub use driver::Datagram;
 pub use receive::{ReceivingDatagrams, next_length, receive_at_once};
-pub use send::{SendingDatagrams, send_at_once};
+pub use routing::follow_network;
+pub use send::{SendingDatagrams, rehearse, send_at_once};

@@ -5,16 +5,25 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use super::destination::canonical;
 use crate::config::{self, Ends, Role};
-use crate::proto::FlowKey;
-use crate::socket::options::is_without_sigio;
+use crate::proto::{FlowKey, Protocol};
+use crate::socket::options::{concerns_kernel_alone, is_without_sigio};
+use crate::socket::timestamps::Timestamps;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
 
-const RECEIVE_TIMESTAMPING: u32 = libc::SOF_TIMESTAMPING_RX_HARDWARE
-    | libc::SOF_TIMESTAMPING_RX_SOFTWARE
-    | libc::SOF_TIMESTAMPING_SOFTWARE
-    | libc::SOF_TIMESTAMPING_SYS_HARDWARE
-    | libc::SOF_TIMESTAMPING_RAW_HARDWARE;
 const LOCAL_PORT_RANGE: c_int = linux_raw_sys::net::IP_LOCAL_PORT_RANGE as c_int;
+
+/// Whether it changes nothing of what a ring does.
+pub fn is_inert(option: OptionName) -> bool {
+    use libc::*;
+    concerns_kernel_alone(option)
+        || matches!(
+            option,
+            (
+                SOL_SOCKET,
+                SO_SNDBUF | SO_SNDBUFFORCE | SO_RCVLOWAT | SO_KEEPALIVE | SO_LINGER
+            )
+        )
+}
 
 /// Whether the rings behave as Linux does with this option set. Any other keeps the socket on the
 /// kernel.
@@ -23,11 +32,10 @@ pub fn is_followed((level, name): OptionName) -> bool {
     matches!(
         (level, name),
         (SOL_SOCKET, SO_REUSEADDR | SO_REUSEPORT | SO_BROADCAST)
-            | (SOL_SOCKET, SO_RCVBUF | SO_RCVBUFFORCE | SO_RCVLOWAT)
-            | (SOL_SOCKET, SO_SNDBUF | SO_SNDBUFFORCE | SO_PRIORITY)
+            | (SOL_SOCKET, SO_RCVBUF | SO_RCVBUFFORCE)
+            | (SOL_SOCKET, SO_RXQ_OVFL)
             | (SOL_SOCKET, SO_TIMESTAMP | SO_TIMESTAMPNS | SO_TIMESTAMPING)
             | (SOL_SOCKET, SO_BINDTODEVICE | SO_BINDTOIFINDEX)
-            | (SOL_SOCKET, SO_BUSY_POLL | SO_KEEPALIVE | SO_LINGER)
             | (
                 SOL_SOCKET,
                 SO_TXTIME | SO_INCOMING_CPU | SO_ATTACH_REUSEPORT_CBPF
@@ -120,25 +128,31 @@ pub struct Options {
     pub is_shareable: bool,
     /// What keeps it on the kernel for as long as it is set.
     pub obstacle: Option<&'static str>,
-    pub reports_microseconds: bool,
-    pub reports_nanoseconds: bool,
-    pub timestamping: u32,
+    pub timestamps: Timestamps,
+    is_volunteered: bool,
     /// Whether any control message goes with a received datagram.
     pub reports_anything: bool,
     pub v4: FamilyOptions,
     pub v6: FamilyOptions,
 }
 
+pub fn queue_limit(kernel: KernelSocket, coalesces: bool) -> usize {
+    let chosen = kernel
+        .option::<u32>((libc::SOL_SOCKET, libc::SO_RCVBUF))
+        .unwrap_or(0);
+    // Linux charges coalesced datagrams for their bookkeeping just once.
+    (chosen.max(config::current().smallest_udp_queue) as usize) << u8::from(coalesces)
+}
+
 impl Options {
-    pub fn of(kernel: KernelSocket) -> Self {
+    pub fn of(kernel: KernelSocket, is_volunteered: bool) -> Self {
         use libc::*;
         let number = |name| kernel.option::<u32>((SOL_SOCKET, name)).unwrap_or(0);
         let unbound = (Ipv4Addr::UNSPECIFIED, 0).into();
         let local = kernel.local_address().unwrap_or(unbound);
         let v4 = FamilyOptions::read(kernel, IPPROTO_IP);
         let v6 = FamilyOptions::read(kernel, IPPROTO_IPV6);
-        let [microseconds, nanoseconds, timestamping] =
-            [SO_TIMESTAMP, SO_TIMESTAMPNS, SO_TIMESTAMPING].map(number);
+        let timestamps = Timestamps::of(kernel);
         let reports = |family: &FamilyOptions| {
             family.reports_destination || family.reports_ttl || family.reports_tos
         };
@@ -150,8 +164,7 @@ impl Options {
             is_v6: local.is_ipv6(),
             is_v6_only: kernel.option((IPPROTO_IPV6, IPV6_V6ONLY)) == Ok(1),
             device: Some(number(SO_BINDTOIFINDEX)).filter(|&index| index != 0),
-            // Linux charges coalesced datagrams for their bookkeeping just once.
-            receive_buffer: (number(SO_RCVBUF) as usize) << u8::from(coalesces),
+            receive_buffer: queue_limit(kernel, coalesces),
             segment_size: kernel
                 .option::<u32>((IPPROTO_UDP, UDP_SEGMENT))
                 .unwrap_or(0) as u16,
@@ -160,14 +173,14 @@ impl Options {
             takes_send_times: number(SO_TXTIME) != 0,
             is_shareable: number(SO_REUSEADDR) | number(SO_REUSEPORT) != 0,
             obstacle: match () {
-                _ if timestamping & !RECEIVE_TIMESTAMPING != 0 => Some("SO_TIMESTAMPING"),
+                _ if !timestamps.are_served() => Some("SO_TIMESTAMPING"),
                 _ if kernel.option((IPPROTO_UDP, UDP_CORK)) != Ok(0) => Some("UDP_CORK"),
                 _ => (!is_without_sigio(kernel)).then_some("O_ASYNC"),
             },
-            reports_microseconds: microseconds != 0,
-            reports_nanoseconds: nanoseconds != 0,
-            timestamping,
-            reports_anything: microseconds | nanoseconds | timestamping != 0
+            timestamps,
+            is_volunteered,
+            reports_anything: timestamps.are_wanted()
+                || number(SO_RXQ_OVFL) != 0
                 || reports(&v4)
                 || reports(&v6),
             v4,
@@ -183,10 +196,6 @@ impl Options {
         }
     }
 
-    pub fn wants_time(&self) -> bool {
-        self.reports_microseconds || self.reports_nanoseconds || self.timestamping != 0
-    }
-
     /// Whether the socket can exchange datagrams of this address's family.
     #[inline]
     pub fn speaks(&self, address: IpAddr) -> bool {
@@ -197,6 +206,16 @@ impl Options {
     /// Whether its bound address lets it receive what is sent to `address`.
     pub fn covers(&self, address: IpAddr) -> bool {
         self.local.ip() == address || self.local.ip().is_unspecified() && self.speaks(address)
+    }
+
+    /// What it receives at `address`.
+    pub fn key_for(&self, address: IpAddr) -> FlowKey {
+        let local = SocketAddr::new(address, self.local.port());
+        match self.peer {
+            // Frames have no scope.
+            Some(peer) => FlowKey::connected(Protocol::Udp, local, (peer.ip(), peer.port()).into()),
+            None => FlowKey::bound(Protocol::Udp, local),
+        }
     }
 
     /// The source address that it is bound to, if any.
@@ -216,6 +235,7 @@ impl Options {
             },
             local: key.local(),
             remote: self.peer,
+            is_volunteered: self.is_volunteered,
         };
         self.may_act_as(Role::UdpReceiver, ends)
     }
@@ -225,6 +245,7 @@ impl Options {
             bound: self.local,
             local: source,
             remote: Some(destination),
+            is_volunteered: self.is_volunteered,
         };
         self.may_act_as(Role::UdpSender, ends)
     }

@@ -160,7 +160,7 @@ pub fn invite_senders(socket: &mut Datagram) {
                 continue;
             };
             if options.may_receive(&key) && (is_open || is_admitted(senders, &key)) {
-                source.invite(options.receive_buffer, options.wants_time());
+                source.invite(options.receive_buffer, options.timestamps.are_wanted());
             }
             source.phase.open();
         }

@@ -2,7 +2,7 @@
 //!
 //! One that others could get too, now or as soon as they join, is diverted. Any other is steered.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -14,7 +14,7 @@ use crate::config;
 use crate::fd::AnyHandle;
 use crate::handover::Sight;
 use crate::host;
-use crate::proto::{FlowKey, Protocol};
+use crate::proto::FlowKey;
 use crate::socket::kinds::{SOCKETS, Socket};
 use crate::stats::Reason;
 use crate::sys::filters::reverse_path;
@@ -56,7 +56,7 @@ impl Plan {
         for (address, is_group) in
             (own.map(|it| (it, false))).chain(groups.into_iter().map(|it| (it, true)))
         {
-            let key = plan.key(address);
+            let key = options.key_for(address);
             let is_rival = |socket: &UdpSocket| {
                 socket.owner.inode != plan.claimant.inode
                     && socket.could_receive(address, key.remote())
@@ -112,15 +112,6 @@ impl Plan {
         })
     }
 
-    fn key(&self, address: IpAddr) -> FlowKey {
-        let local = SocketAddr::new(address, self.options.local.port());
-        match self.options.peer {
-            // Frames have no scope.
-            Some(peer) => FlowKey::connected(Protocol::Udp, local, (peer.ip(), peer.port()).into()),
-            None => FlowKey::bound(Protocol::Udp, local),
-        }
-    }
-
     /// By default it also gets the groups that others on its port have joined. The wildcard stands
     /// for those, unless one of the user's rules might name them.
     fn groups_heard(&self, shares_port: bool) -> Vec<IpAddr> {
@@ -169,4 +160,11 @@ pub fn with_socket<T>(
         Some(Socket::Datagram(socket)) => Ok(work(socket)),
         _ => Err(Reason::Closing),
     }
+}
+
+/// The same for work that was begun at this `revision` of its flows.
+pub fn unless_given_back(handle: AnyHandle, revision: u64, work: impl FnOnce(&mut Datagram)) {
+    let _ = with_socket(handle, |socket| {
+        (socket.flows.revision == revision).then(|| work(socket))
+    });
 }

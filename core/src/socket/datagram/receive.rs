@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::destination::canonical;
 use super::driver::{Datagram, Place};
+use super::drops::REPORT_DROPS;
 use super::source::RxSource;
 use super::{ancillary, pairing, steer};
 use crate::fd::Direction;
@@ -133,11 +134,12 @@ impl Transfer for ReceivingDatagrams<'_> {
                 return Attempt::Finished(Err(error));
             }
         }
-        socket.flows.has_received = true;
+        socket.note_receive();
         // When a borrow is due we make the kernel's call ourselves, to see the sender.
         if socket.flows.sources.is_empty()
             && may_delegate
             && done == 0
+            && !socket.drops.need_amending()
             && !is_borrow_due(socket, self.flags)
         {
             return Attempt::Delegate;
@@ -304,6 +306,7 @@ fn read_kernel(
         Ok(sample) => sample.flatten(),
         Err(error) => return Some(Err(error)),
     };
+    let control_room = message.control_room();
     let (len, sender) = match message.receive_from(socket.base.kernel(), flags) {
         // A full error queue keeps the socket looking ready.
         Err(Errno::AGAIN) => {
@@ -325,6 +328,10 @@ fn read_kernel(
         socket.flows.peeked = Some(Place::Kernel);
     }
     drop(counts);
+    socket.count_kernel_drops();
+    if socket.drops.need_amending() {
+        message.amend(control_room, REPORT_DROPS, socket.drops.total());
+    }
     // It may be one that a sender is taking back just now.
     if !socket.flows.is_steady() {
         socket.look();
@@ -369,14 +376,18 @@ fn read_source(
     let Some(envelope) = taken.ok()? else {
         return Some(Err(Errno::FAULT));
     };
-    let Datagram { base, flows, .. } = socket;
+    let Datagram {
+        base, flows, drops, ..
+    } = socket;
     let (source, options) = (&flows.sources[position], flows.options.as_deref()?);
     let len = envelope.payload_len();
     message.set_address(|| ancillary::sender(&envelope, options, source));
     let truncated = if len > room { libc::MSG_TRUNC } else { 0 };
     let mut description = message.describe(truncated | flags & libc::MSG_CMSG_CLOEXEC);
     if options.reports_anything {
-        ancillary::write(&mut description, &envelope, options, source);
+        drops.add(source.take_drops_before(&envelope));
+        let drops = drops.total() * u32::from(drops.are_reported);
+        ancillary::write(&mut description, &envelope, options, source, drops);
     }
     if !is_peek {
         base.status.count_on_ring(Direction::Receive, 1, len);

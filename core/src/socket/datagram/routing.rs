@@ -1,33 +1,43 @@
-//! Filling a socket's route cache from the kernel's routes and neighbours.
+//! A socket's route cache. The service thread renews its entries just before they expire, so a send
+//! does that only if the thread is late.
 
 use std::net::SocketAddr;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Release as Publish};
 use std::time::Duration;
 
 use super::destination::Destination;
 use super::driver::{Datagram, first_backoff};
-use super::dst_entry::{BINDS, DstEntry, LocalOutput, NicOutput, Output, OutputKind};
-use super::memberships::GroupRoute;
-use super::options::Options;
-use super::segments::LARGEST_PAYLOAD;
+use super::dst_entry::{DstEntry, LocalOutput, NicOutput, Output, OutputKind, SETTLED_REVISION};
+use super::listeners::Unheard;
+use super::pairing;
+use super::plan::{unless_given_back, with_socket};
+use super::route_search::Search;
 use super::source::RxSource;
-use super::{claim, pairing};
-use crate::handover::{Refusal, Release, Retry, Sight, Unread};
-use crate::host::{Inquiry, Marks, PROOF_BEGUN, Pass};
-use crate::proto::{FlowKey, HeaderTemplate, Protocol};
-use crate::ring::local::{self, LocalChannel};
+use crate::fd::{AnyHandle, Locked};
+use crate::handover::{Backoff, Refusal, Release, Retry, Unread};
+use crate::host::{PROOF_BEGUN, Pass};
+use crate::ring::local::LocalChannel;
 use crate::ring::nic;
+use crate::service;
+use crate::socket::kinds::{SOCKETS, Socket};
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
-use crate::sys::network::{self, RouteKind, RouteQuery};
+use crate::sys::{hook_guard, netlink, network, sock_diag};
 
 /// A socket that sends to more destinations than this starts counting afresh.
 const MOST_ENTRIES: usize = 4096;
-/// A learnt path MTU and a local socket's replacement come with no notice, so we
-/// ask again.
+/// An eager socket with no more than this keeps them all, however seldom it sends.
+const MOST_KEPT: usize = 256;
+/// A learnt path MTU and a local socket's replacement come with no notice, so we ask again.
 const LIFETIME: Duration = Duration::from_millis(500);
+/// How long before an entry expires the service thread asks.
+const HEAD_START: Duration = Duration::from_millis(50);
 /// Asking again costs as much as this many sends save. A slower flow returns to the kernel.
 const SENDS_WORTH_RENEWING: u32 = 8;
+/// The same for a group with the loop on, whose listeners have to be looked for all the time.
+const SENDS_WORTH_LISTENING: u32 = 256;
+/// Sends before a group that has proved too slow for that is tried again.
+const SLOW_GROUP_PAUSE: u32 = 4096;
 
 /// After a search that has found no output, this many times its duration passes before the next.
 const SEARCH_PAUSE: u32 = 50;
@@ -51,212 +61,287 @@ fn renew(socket: &mut Datagram, destination: &Destination, now: Moment) {
     let plain = Destination::plain(destination.address);
     let plain_path = || socket.flows.routes.get(&plain)?.path();
     let follows_a_busy_flow = channel_to(socket, plain.address).is_some() || plain_path().is_some();
-    let (network_revision, binds) = (nic::network_revision(), BINDS.load(Acquire));
-    let (may_search, routes) = (now >= socket.flows.next_search, &mut socket.flows.routes);
     // The socket's own backoff has counted the sends to its first destination.
-    let is_first = routes.is_empty();
-    if routes.len() >= MOST_ENTRIES {
-        routes.retain(|_, entry| entry.sends >= SENDS_WORTH_RENEWING && entry.expires > now);
-    }
-    let mut entry = match routes.remove(destination) {
-        Some(entry) => entry,
-        None if routes.len() >= MOST_ENTRIES => return,
-        None => DstEntry {
-            backoff: first_backoff(),
-            network_revision,
-            expires: now,
-            ..DstEntry::default()
-        },
+    let (may_search, is_first) = (
+        now >= socket.flows.next_search,
+        socket.flows.routes.is_empty(),
+    );
+    let (keeps_all, is_eager) = (keeps_all(socket), socket.base.wishes.is_eager);
+    let Some(entry) = entry_for(socket, destination, now) else {
+        return;
     };
-    // A change of the network has cut its time short, so its sends show nothing yet.
-    let is_early = matches!(entry.output, Output::Nic(_)) && now < entry.expires;
-    let is_worth_it = match entry.output {
-        Output::Kernel => {
-            (entry.backoff.count_call() || is_first) && may_search || follows_a_busy_flow
+    let is_on_kernel = matches!(entry.output, Output::Kernel);
+    let is_due = is_on_kernel && (entry.backoff.count_call() || is_first) && may_search;
+    match entry.output {
+        Output::Kernel if is_due && is_eager && !follows_a_busy_flow && nic::is_possible() => {
+            want(socket, destination, now)
         }
-        // Its channel would have to be given back.
-        Output::Local(_) => true,
-        Output::Nic(_) => is_early || entry.sends >= SENDS_WORTH_RENEWING,
+        Output::Kernel if !is_due && !follows_a_busy_flow => {
+            (entry.sends, entry.expires) = (0, now + LIFETIME);
+            if !may_search {
+                entry.backoff.put_off(Retry::Soon);
+            }
+        }
+        Output::Nic(_) if !keeps_all && !is_busy(entry, now) => {
+            entry.backoff = match entry.unheard() {
+                Some(_) => Backoff::after(SLOW_GROUP_PAUSE),
+                None => first_backoff(),
+            };
+            entry.output = Output::Kernel;
+            show(socket, Reason::NotBusy);
+        }
+        _ => search_now(socket, destination, now),
+    }
+}
+
+pub(super) fn search_now(socket: &mut Datagram, destination: &Destination, now: Moment) {
+    if entry_for(socket, destination, now).is_some() {
+        let mut search = Search::new(socket, *destination, now);
+        let found = search.run();
+        conclude(socket, search, found);
+    }
+}
+
+/// Has the service thread search for an output.
+pub(super) fn want(socket: &mut Datagram, destination: &Destination, now: Moment) {
+    if let Some(entry) = entry_for(socket, destination, now) {
+        entry.backoff.put_off(Retry::Soon);
+        entry.is_wanted = true;
+        come_by(socket, now, now);
+    }
+}
+
+fn entry_for<'a>(
+    socket: &'a mut Datagram,
+    destination: &Destination,
+    now: Moment,
+) -> Option<&'a mut DstEntry> {
+    let routes = &mut socket.flows.routes;
+    if routes.len() >= MOST_ENTRIES && !routes.contains_key(destination) {
+        routes.retain(|_, entry| entry.sends >= SENDS_WORTH_RENEWING && entry.expires > now);
+        (routes.len() < MOST_ENTRIES).then_some(())?;
+    }
+    let new = || DstEntry {
+        backoff: first_backoff(),
+        expires: now,
+        ..DstEntry::default()
+    };
+    Some(routes.entry(*destination).or_insert_with(new))
+}
+
+fn keeps_all(socket: &Datagram) -> bool {
+    socket.base.wishes.is_eager && socket.flows.routes.len() <= MOST_KEPT
+}
+
+/// A change of the network has cut its time short, so its sends show nothing yet.
+fn is_early(entry: &DstEntry, now: Moment) -> bool {
+    matches!(entry.output, Output::Nic(_)) && now + HEAD_START < entry.expires
+}
+
+fn is_busy(entry: &DstEntry, now: Moment) -> bool {
+    match entry.output {
+        Output::Kernel => false,
+        Output::Local(_) => entry.sends > 0,
+        Output::Nic(_) => is_early(entry, now) || entry.sends >= busy_sends(&entry.output),
+    }
+}
+
+/// How many in a lifetime make it busy.
+fn busy_sends(output: &Output) -> u32 {
+    match output {
+        Output::Nic(output) if output.unheard.is_some() => SENDS_WORTH_LISTENING,
+        Output::Nic(_) => SENDS_WORTH_RENEWING,
+        Output::Kernel | Output::Local(_) => 0,
+    }
+}
+
+fn conclude(socket: &mut Datagram, search: Search, found: Result<Output, Refusal>) {
+    let (destination, now) = (search.destination, search.began);
+    socket.flows.generation = socket.flows.generation.or(search.generation);
+    let found = found.and_then(|output| match output {
+        Output::Local(local) => pair(socket, &destination, local).map(|()| output),
+        _ => Ok(output),
+    });
+    let (refusal, flows) = (found.as_ref().err().copied(), &mut socket.flows);
+    if refusal.is_some_and(|refusal| refusal.retry != Retry::Soon || refusal == PROOF_BEGUN) {
+        flows.next_search = now + LIFETIME.min(SEARCH_PAUSE * now.elapsed());
+    }
+    flows.last_output = None;
+    let Some(entry) = flows.routes.get_mut(&destination) else {
+        return;
     };
     let was_on_kernel = matches!(entry.output, Output::Kernel);
-    entry.pass.take_if(|_| was_on_kernel);
-    let found = if is_worth_it {
-        find_output(socket, destination, &entry.output, &mut entry.pass, now)
-    } else {
-        Err(Reason::NotBusy.into())
-    };
-    if let Ok((Output::Nic(NicOutput { ring, .. }), _)) = &found {
+    if !is_early(entry, now) || refusal.is_some() {
+        // A flow on a NIC that has just been busy is forgiven one pause.
+        let busy = found.as_ref().map_or(0, busy_sends);
+        entry.sends = busy * u32::from(was_on_kernel || entry.sends >= 2 * busy);
+        entry.expires = now + LIFETIME;
+    }
+    let is_due = |pass: Option<(_, Pass)>| pass.is_none_or(|(_, pass)| pass.is_due(now));
+    entry.has_sent &= !is_due(entry.pass) || is_due(search.pass);
+    (entry.output, entry.pass) = (found.unwrap_or_default(), search.pass);
+    (entry.network_revision, entry.is_wanted) = (search.network_revision, false);
+    if let Output::Nic(NicOutput { ring, .. }) = &entry.output {
         entry.last_interface = Some(ring.interface);
     }
-    let refusal = found.as_ref().err().copied();
-    let was_costly = |refusal: Refusal| refusal.retry != Retry::Soon || refusal == PROOF_BEGUN;
-    if is_worth_it && refusal.is_some_and(was_costly) {
-        socket.flows.next_search = now + LIFETIME.min(SEARCH_PAUSE * now.elapsed());
-    }
-    let lifetime;
-    (entry.output, lifetime) = found.unwrap_or((Output::Kernel, LIFETIME));
-    entry.network_revision = network_revision;
-    if !is_early || refusal.is_some() || now + lifetime < entry.expires {
-        // A flow that has just been busy is forgiven one pause.
-        let was_busy = was_on_kernel || entry.sends >= 2 * SENDS_WORTH_RENEWING;
-        entry.sends = SENDS_WORTH_RENEWING * u32::from(was_busy && refusal.is_none());
-        entry.expires = now + lifetime;
-    }
-    entry.binds = (lifetime < LIFETIME).then_some(binds);
     match refusal {
-        Some(refusal) if is_worth_it && was_on_kernel => entry.backoff.put_off(refusal.retry),
-        Some(_) if !was_on_kernel => entry.backoff = first_backoff(),
-        Some(_) if !may_search => entry.backoff.put_off(Retry::Soon),
-        _ => {}
+        Some(refusal) if was_on_kernel => entry.backoff.put_off(refusal.retry),
+        Some(_) => entry.backoff = first_backoff(),
+        None => {}
     }
     let is_down = |index| network::interface(index).is_ok_and(|interface| !interface.is_running);
     let reason = refusal.map(|refusal| match refusal.reason {
         Reason::NoNextHop if entry.last_interface.is_some_and(is_down) => Reason::LinkDown,
         reason => reason,
     });
-    socket.flows.routes.insert(*destination, entry);
-    if (is_worth_it || !was_on_kernel) && socket.flows.pairings.is_empty() {
-        socket.show_path_or(reason.unwrap_or(Reason::PeerNotAccelerated));
+    match renewal_due(entry) {
+        Some(due) => come_by(socket, due, now),
+        None => socket.hurry_after(Retry::Later),
+    }
+    show(socket, reason.unwrap_or(Reason::PeerNotAccelerated));
+}
+
+fn show(socket: &mut Datagram, reason: Reason) {
+    if socket.flows.pairings.is_empty() {
+        socket.show_path_or(reason);
     }
 }
 
-/// Also gives how long the answer holds.
-fn find_output(
+/// Fails until there is a channel to the one socket that the kernel would deliver to.
+fn pair(
     socket: &mut Datagram,
     destination: &Destination,
-    old: &Output,
-    pass: &mut Option<((FlowKey, u32), Pass)>,
-    now: Moment,
-) -> Result<(Output, Duration), Refusal> {
-    let options = socket.check_borrowable()?;
-    let address = destination.address;
-    let (family, is_group) = (options.family_of(address.ip()), address.ip().is_multicast());
-    let group_route = match address {
-        _ if !is_group => GroupRoute::default(),
-        SocketAddr::V4(_) => socket.multicast.v4_route,
-        SocketAddr::V6(_) => socket.multicast.v6_route,
-    };
-    let tos = destination.tos.unwrap_or(family.tos);
-    let chosen_source = destination.source.or(options.source());
-    let chosen_interface = destination.interface.or(options.device);
-    let query = RouteQuery {
-        protocol: Protocol::Udp as u8,
-        source: chosen_source.or(group_route.source),
-        source_port: options.local.port(),
-        destination: address,
-        interface: chosen_interface.or(group_route.interface),
-        tos,
-    };
-    let route = network::route(&query).map_err(|_| Reason::NoNextHop)?;
-    let usual_ttl = match is_group {
-        true => family.multicast_ttl,
-        false => route.hop_limit.unwrap_or(family.ttl),
-    };
-    let ttl = destination.ttl.unwrap_or(usual_ttl);
-    let source = SocketAddr::new(route.source, options.local.port());
-    if !options.may_send(source, address) {
-        return Err(Reason::ExcludedByRule.into());
-    }
-    let own_mtu = socket.v6_mtu.filter(|_| address.is_ipv6());
-    let mtu = || match route.link_mtu() {
-        Ok(mtu) => Ok(route.path_mtu(mtu).min(own_mtu.unwrap_or(mtu))),
-        Err(_) => Err(Reason::LinkDown),
-    };
-    let lifetime = match route.kind {
-        _ if route.interface == 0 => return Err(Reason::NoNextHop.into()),
-        _ if address.ip().is_unspecified() || route.source.is_unspecified() || ttl == 0 => {
-            return Err(Reason::Udp.into());
-        }
-        RouteKind::Local if !is_group => {
-            let receiver = find_local_receiver(socket, &options, source, address, old)?;
-            let headers = if address.is_ipv4() { 28 } else { 48 };
-            let in_one_piece = (mtu()? as usize)
-                .saturating_sub(headers)
-                .min(LARGEST_PAYLOAD);
-            let largest_payload = match family.refuses_to_fragment {
-                true => in_one_piece,
-                false => LARGEST_PAYLOAD,
-            };
-            let output = LocalOutput {
-                key: FlowKey::connected(Protocol::Udp, source, address),
-                ttl,
-                tos,
-                largest_payload,
-                largest_segment: in_one_piece as u16,
-                receiver,
-            };
-            return Ok((Output::Local(output), LIFETIME));
-        }
-        // Only the kernel can loop a datagram back, so it sends whatever might have to be.
-        RouteKind::Multicast if family.multicast_loops => {
-            nic::find(route.interface)?;
-            let mut sockets = claim::sockets_on(address.port())?.into_iter();
-            if sockets.any(|socket| socket.could_receive(address.ip(), Some(source))) {
-                return Err(Reason::SharedPort.into());
-            }
-            nic::TICK
-        }
-        RouteKind::Multicast | RouteKind::Unicast => LIFETIME,
-        _ => return Err(Reason::Udp.into()),
-    };
-    let ring = Some(nic::find(route.interface)?)
-        .filter(|ring| ring.namespace == options.namespace)
-        .ok_or(Reason::NoNicRing)?;
-    let mtu = mtu()?;
-    let (rules, way) = (
-        socket.host_rules(),
-        (
-            FlowKey::connected(Protocol::Udp, source, address),
-            route.interface,
-        ),
-    );
-    match pass {
-        _ if rules.sight == Sight::Open => {}
-        Some((known, pass)) if *known == way => pass.renew(true, now)?,
-        _ => {
-            *pass = Some((
-                way,
-                Pass::obtain(&way.0, Inquiry::Leaving(way.1, Marks { ttl, tos }), rules)?,
-            ))
-        }
-    }
-    let next_hop = ring.address_of(route.next_hop, network::Staleness::Withheld)?;
-    let template = HeaderTemplate::new(
-        &ring.framing,
-        next_hop,
-        source,
-        address,
-        ttl,
-        tos,
-        family.forbids_fragments,
-    );
-    let room = ring.largest_frame().saturating_sub(template.len());
-    let largest_payload = template.largest_payload(mtu).min(room);
-    let output = NicOutput {
-        ring,
-        template,
-        largest_payload,
-    };
-    Ok((Output::Nic(output), lifetime))
-}
-
-/// Returns the inode of the one socket that the kernel would deliver to, and pairs with it.
-fn find_local_receiver(
-    socket: &mut Datagram,
-    options: &Options,
-    source: SocketAddr,
-    address: SocketAddr,
-    old: &Output,
-) -> Result<u64, Refusal> {
-    let key = FlowKey::connected(Protocol::Udp, source, address);
-    let receiver = local::peer_owner(&key).map(|owner| owner.inode);
+    found: LocalOutput,
+) -> Result<(), Refusal> {
+    let (address, old) = (destination.address, socket.flows.routes.get(destination));
     // A partner that has closed its socket could leave its channel open.
-    if matches!(*old, Output::Local(known) if receiver != Ok(known.receiver)) {
+    if old
+        .is_some_and(|old| matches!(old.output, Output::Local(it) if it.receiver != found.receiver))
+    {
         close_channel_to(socket, address, Reason::PartnerRefused);
     }
-    pairing::start(socket, options, source.ip(), address)?;
+    // Pairing opens a descriptor, which on our thread could take a number that the program counts on.
+    if socket.base.wishes.is_eager || !hook_guard::is_service() {
+        let options = socket.options().clone();
+        pairing::start(socket, &options, found.key.local().ip(), address)?;
+    }
     channel_to(socket, address).ok_or(Reason::PeerNotAccelerated)?;
-    receiver.map_err(|_| Reason::SharedPort.into())
+    (found.receiver != 0)
+        .then_some(())
+        .ok_or(Reason::SharedPort.into())
+}
+
+fn listeners_due(entry: &DstEntry) -> Option<Moment> {
+    Some(entry.unheard()?.renewal_due())
+}
+
+fn renewal_due(entry: &DstEntry) -> Option<Moment> {
+    let expiry =
+        (!matches!(entry.output, Output::Kernel)).then(|| entry.expires.earlier_by(HEAD_START))?;
+    Some(listeners_due(entry).map_or(expiry, |due| due.min(expiry)))
+}
+
+/// Has the service thread [`tend`] the socket by the time `due`.
+fn come_by(socket: &mut Datagram, due: Moment, now: Moment) {
+    if socket.flows.tending.is_some_and(|planned| planned <= due) {
+        return;
+    }
+    if socket.flows.tending.replace(due).is_none() && !hook_guard::is_service() {
+        netlink::provide(None);
+        network::provide_witness();
+        sock_diag::provide();
+    }
+    let handle = socket.base.handle;
+    let visit = move || {
+        let is_planned =
+            |socket: &mut Datagram| socket.flows.tending.take_if(|planned| *planned == due);
+        with_socket(handle, is_planned)
+            .ok()?
+            .inspect(|_| tend(handle));
+        None
+    };
+    service::schedule(visit, due - now);
+}
+
+/// Renews what is due and worth it, with the socket unlocked while the kernel is asked.
+fn tend(handle: AnyHandle) {
+    let Ok((revision, searches, groups)) = with_socket(handle, gather_due) else {
+        return;
+    };
+    for mut search in searches {
+        let found = search.run();
+        unless_given_back(handle, revision, |socket| conclude(socket, search, found));
+    }
+    for (destination, old) in groups {
+        let unheard = old.renew(destination.address);
+        unless_given_back(handle, revision, |socket| {
+            follow_listeners(socket, &destination, unheard)
+        });
+    }
+}
+
+/// Gives the socket's revision, the searches, and the groups that only need a look for listeners.
+fn gather_due(socket: &mut Datagram) -> (u64, Vec<Search>, Vec<(Destination, Unheard)>) {
+    let (mut due, mut groups, mut next) = (Vec::new(), Vec::new(), Vec::new());
+    let (now, keeps_all, revision) = (Moment::now(), keeps_all(socket), nic::network_revision());
+    // Routes are those of the namespace of the thread that asks.
+    let is_ours =
+        (socket.flows.options.as_ref()).is_some_and(|it| it.namespace == network::namespace());
+    for (destination, entry) in socket.flows.routes.iter().filter(|_| is_ours) {
+        let is_kept = keeps_all && entry.path().is_some() || is_busy(entry, now);
+        let is_stale = now + HEAD_START >= entry.expires || entry.network_revision != revision;
+        match entry.unheard() {
+            _ if entry.is_wanted || is_kept && is_stale => due.push(*destination),
+            _ if !is_kept && is_stale => {}
+            Some(unheard) if listeners_due(entry) <= Some(now) => {
+                groups.push((*destination, *unheard))
+            }
+            _ => next.extend(renewal_due(entry)),
+        }
+    }
+    next.into_iter()
+        .min()
+        .inspect(|&due| come_by(socket, due, now));
+    let searches = Vec::from_iter(due.into_iter().map(|it| Search::new(socket, it, now)));
+    (socket.flows.revision, searches, groups)
+}
+
+fn follow_listeners(
+    socket: &mut Datagram,
+    destination: &Destination,
+    unheard: Result<Unheard, Reason>,
+) {
+    let Some(entry) = socket.flows.routes.get_mut(destination) else {
+        return;
+    };
+    match (&mut entry.output, unheard) {
+        (Output::Nic(output), Ok(unheard)) => {
+            output.unheard = Some(unheard);
+            renewal_due(entry).inspect(|&due| come_by(socket, due, Moment::now()));
+        }
+        (Output::Nic(_), Err(reason)) => {
+            (entry.output, entry.backoff) = (Output::Kernel, first_backoff());
+            socket.hurry_after(Retry::Later);
+            show(socket, reason);
+        }
+        _ => {}
+    }
+}
+
+/// The service thread calls it whenever it may have heard of a change. Sends hear of that only
+/// once the entries that matter have followed it.
+pub fn follow_network() {
+    let revision = nic::network_revision();
+    if revision != SETTLED_REVISION.load(Acquire) {
+        let tended = |socket: Locked<Socket>| match &*socket {
+            Socket::Datagram(it) => it.flows.tending.map(|_| it.base.handle),
+            _ => None,
+        };
+        Vec::from_iter(SOCKETS.each().filter_map(tended))
+            .into_iter()
+            .for_each(tend);
+        SETTLED_REVISION.store(revision, Publish);
+    }
 }
 
 fn channel_of(source: &RxSource, address: SocketAddr) -> Option<&LocalChannel> {

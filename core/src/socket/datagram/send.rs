@@ -70,6 +70,20 @@ fn send_by_route(
     (sent > 0).then_some(len)
 }
 
+/// Goes through the steps of a send on a NIC ring, and sends nothing.
+pub fn rehearse(socket: &mut Datagram, payload: &[u8], address: Option<SocketAddr>) -> Option<()> {
+    let destination = Destination::named(address, socket.flows.options.as_deref()?)?;
+    let Output::Nic(output) = &mut socket.flows.routes.get_mut(&destination)?.output else {
+        return None;
+    };
+    let headers = output.template.len();
+    (output.ring.transmitter()?).rehearse(headers + payload.len(), |frame, offloaded| {
+        frame[headers..].copy_from_slice(payload);
+        output.template.finish(frame, offloaded);
+    });
+    Some(())
+}
+
 /// Any other send of one or more datagrams. Unless it is left to the kernel, it returns how many.
 pub struct SendingDatagrams<'a> {
     batch: Batch<'a>,

@@ -11,7 +11,7 @@ use crate::handover::{Refusal, SourcePhase, SourceView};
 use crate::ring::local::LocalChannel;
 use crate::ring::nic::{Inbox, NicRing};
 use crate::ring::{AnyRing, Transport};
-use crate::shm::datagram::{self, Queued};
+use crate::shm::datagram::{self, Envelope, Queued};
 use crate::shm::queue::Cursors;
 use crate::shm::{QueueError, ReaderPhase, WaiterSlot, WriterPhase};
 use crate::socket::readiness::{Readiness, Rings};
@@ -117,6 +117,7 @@ pub struct RxSource {
     /// is read before all others, so one that never emptied would starve them.
     allowance: Cell<u32>,
     drops_counted: Cell<u64>,
+    drops_reported: Cell<u64>,
     written_before: Cell<u64>,
 }
 
@@ -139,6 +140,7 @@ impl RxSource {
             older_on_kernel: Cell::new(MOST_OLDER_DATAGRAMS),
             allowance: Cell::new(0),
             drops_counted: Cell::new(0),
+            drops_reported: Cell::new(0),
             written_before: Cell::new(0),
         }
     }
@@ -151,6 +153,13 @@ impl RxSource {
             self.backlog.set(MOST_OLDER_DATAGRAMS);
             channel.invite_datagrams(limit, wants_time);
         }
+    }
+
+    /// Called when it has been given another flow, which may have older datagrams on the kernel socket.
+    pub fn recount_backlog(&self, kernel: KernelSocket) {
+        self.backlog.count(kernel);
+        self.older_on_kernel
+            .update(|known| known.max(MOST_OLDER_DATAGRAMS * self.backlog.get().min(1)));
     }
 
     /// Asked only while it is open.
@@ -255,14 +264,36 @@ impl RxSource {
         }
     }
 
+    #[inline]
+    fn drops(&self) -> u64 {
+        match &self.queue {
+            Queue::Local(channel) => channel.drops(),
+            Queue::Nic(_, inbox) => inbox.drops(),
+        }
+    }
+
     /// How many datagrams have not fitted since the last call.
     #[inline]
     pub fn take_drops(&self) -> u64 {
-        let drops = match &self.queue {
-            Queue::Local(channel) => channel.drops(),
-            Queue::Nic(_, inbox) => inbox.drops(),
-        };
+        let drops = self.drops();
         drops.wrapping_sub(self.drops_counted.replace(drops))
+    }
+
+    /// The same for SO_RXQ_OVFL, up to the arrival of this datagram.
+    pub fn take_drops_before(&self, envelope: &Envelope) -> u64 {
+        let new = envelope.drops_since(self.drops_reported.get());
+        self.drops_reported.update(|known| known.wrapping_add(new));
+        new
+    }
+
+    pub fn take_unreported_drops(&self) -> u64 {
+        self.drops()
+            .wrapping_sub(self.drops_reported.replace(self.drops()))
+    }
+
+    /// Takes another inbox, whose counts start afresh.
+    pub fn move_to(&mut self, queue: Queue) {
+        (self.queue, self.drops_counted, self.drops_reported) = (queue, Cell::new(0), Cell::new(0));
     }
 }
 

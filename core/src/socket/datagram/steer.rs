@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use super::claim::{OnNic, PortClaim};
 use super::driver::{Datagram, first_backoff};
-use super::plan::{Plan, with_socket};
+use super::options::Options;
+use super::plan::{Plan, unless_given_back, with_socket};
 use super::source::{Backlog, Queue, RxSource};
 use super::{group_filter, pairing};
 use crate::fd::AnyHandle;
@@ -35,6 +36,20 @@ pub fn consider_receiving(socket: &mut Datagram, sender: SocketAddr, sample: Opt
         return;
     }
     socket.flows.receive_backoff.put_off(Retry::Later);
+    if !socket.base.wishes.is_eager {
+        return try_receiving(socket, sender, sample);
+    }
+    let (handle, revision) = (socket.base.handle, socket.flows.revision);
+    let consider = move || {
+        unless_given_back(handle, revision, |socket| {
+            try_receiving(socket, sender, sample)
+        });
+        None
+    };
+    service::schedule(consider, Duration::ZERO);
+}
+
+fn try_receiving(socket: &mut Datagram, sender: SocketAddr, sample: Option<FlowKey>) {
     let refusal = start_receiving(socket, sender, sample)
         .err()
         .unwrap_or(NOT_YET);
@@ -98,13 +113,15 @@ fn start_receiving(
         _ => {}
     }
     let mut refusal = Reason::NoNextHop.into();
-    interfaces.retain(|&interface| match nic::find(interface) {
-        Err(obstacle) if obstacle.retry != Retry::Soon => {
-            refusal = obstacle;
-            false
-        }
-        _ => true,
-    });
+    interfaces.retain(
+        |&interface| match nic::find(interface, socket.base.lane()) {
+            Err(obstacle) if obstacle.retry != Retry::Soon => {
+                refusal = obstacle;
+                false
+            }
+            _ => true,
+        },
+    );
     if interfaces.is_empty() {
         return Err(refusal);
     }
@@ -123,17 +140,40 @@ fn start_receiving(
 }
 
 fn joined_interfaces(socket: &Datagram) -> Vec<u32> {
-    let groups = &socket.multicast.groups;
-    if groups.is_empty() {
-        return Vec::new();
-    }
-    let interfaces = network::interfaces().unwrap_or_default();
-    let is_joined = |&index: &u32| {
-        let membership = |group| group_filter::membership(socket.base.kernel(), index, group);
-        (groups.iter()).any(|&group| matches!(membership(group), Ok(Some(_))))
-    };
-    let indices = interfaces.iter().map(|interface| interface.index);
-    indices.filter(is_joined).collect()
+    let interfaces = (!socket.multicast.groups.is_empty()).then(network::interfaces);
+    let indices = interfaces
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|it| it.index);
+    indices.filter(|&index| has_joined(socket, index)).collect()
+}
+
+fn has_joined(socket: &Datagram, interface: u32) -> bool {
+    let membership = |group| group_filter::membership(socket.base.kernel(), interface, group);
+    (socket.multicast.groups.iter()).any(|&group| matches!(membership(group), Ok(Some(_))))
+}
+
+/// Asks for steering on each interface with a ring through which the socket could receive. Says
+/// whether any lacks it.
+pub(super) fn ask_everywhere(socket: &mut Datagram, options: &Options) -> bool {
+    let mut interfaces = network::interfaces().unwrap_or_default();
+    interfaces.retain(|it| {
+        let is_addressed = || {
+            it.addresses
+                .iter()
+                .any(|&address| !address.is_loopback() && options.covers(address))
+        };
+        socket.flows.has_received
+            && nic::choose_path(it).is_ok()
+            && options.device.is_none_or(|device| device == it.index)
+            && source_on(socket, it.index).is_none()
+            && (is_addressed() || has_joined(socket, it.index))
+    });
+    interfaces
+        .iter()
+        .for_each(|it| ask_for_steering(socket, it.index));
+    !interfaces.is_empty()
 }
 
 fn source_on(socket: &Datagram, interface: u32) -> Option<&RxSource> {
@@ -179,7 +219,10 @@ impl SteeringJob {
     /// Fails with [`Retry::Soon`] while there is something to wait for.
     fn step(&mut self) -> Result<(), Refusal> {
         if self.prepared.is_none() {
-            let ring = nic::find(self.interface)?;
+            let ring = nic::find(
+                self.interface,
+                with_socket(self.socket, |it| it.base.lane())?,
+            )?;
             let interface = network::interface(self.interface).map_err(|_| Reason::LinkDown)?;
             let plan = Plan::make(self.socket, &interface, || {
                 nic::diverter_of(&ring).map(drop)
@@ -234,7 +277,11 @@ impl Prepared {
             return Err(Reason::SocketOption.into());
         }
         let sink = socket.base.sink();
-        let inbox = ring.new_inbox(options.receive_buffer, options.wants_time(), sink);
+        let inbox = ring.new_inbox(
+            options.receive_buffer,
+            options.timestamps.are_wanted(),
+            sink,
+        );
         let inbox = Arc::new(inbox.map_err(|_| Reason::OutOfResources)?);
         let reply_address = addresses.iter().find_map(|ip| match ip {
             IpAddr::V4(v4) => Some(*v4),
@@ -246,7 +293,7 @@ impl Prepared {
             overflows: ring.overflows(),
             ring: Arc::clone(ring),
             addresses,
-            diverted: plan.diverted.clone(),
+            diverted: plan.diverted.clone().into(),
         };
         let claim = PortClaim::new(keys, plan.claimant, is_contestable, Some(nic));
         let source = RxSource::new(
@@ -280,34 +327,47 @@ fn subscribe(
     ring: &NicRing,
     inbox: &Arc<Inbox>,
 ) -> Result<Vec<Subscription>, Refusal> {
-    let subscription = |key, heard, diversion| Subscription {
+    let subscription = |(key, heard)| Subscription {
         key,
         inbox: Arc::clone(inbox),
         heard,
-        diversion,
+        diversion: None,
     };
-    let steered = plan.steered.into_iter();
-    let mut all = Vec::from_iter(steered.map(|(key, heard)| subscription(key, heard, None)));
+    let mut all = Vec::from_iter(plan.steered.into_iter().map(subscription));
     if !plan.diverted.is_empty() {
-        let cookie = nic::diverter_of(ring)?.attach(socket.base.kernel());
-        let cookie = cookie.map_err(|_| Reason::SocketOption)?;
+        (nic::diverter_of(ring)?.attach(socket.base.kernel())).map_err(|_| Reason::SocketOption)?;
         for key in plan.diverted {
-            // A frame that matched a 3-tuple's rule and a 5-tuple's would be copied twice.
-            // A coalesced original could not be matched with its copies.
-            let gets_copies = ring.has_copies()
-                && key.is_multicast()
-                && !key.is_connected()
-                && !plan.options.coalesces;
-            let diversion = Diversion {
-                socket: cookie,
-                count: Arc::clone(socket.diverted.get_or_insert_default()),
-                arbiter: gets_copies
-                    .then(|| RefCell::new(Arbiter::new(plan.sight != Sight::Unseen))),
-            };
-            all.push(subscription(key, None, Some(diversion)));
+            all.push(diverted(socket, key, (ring, inbox), plan.sight)?);
         }
     }
     Ok(all)
+}
+
+/// The subscription to a flow that the socket's filter moves.
+pub(super) fn diverted(
+    socket: &mut Datagram,
+    key: FlowKey,
+    (ring, inbox): (&NicRing, &Arc<Inbox>),
+    sight: Sight,
+) -> Result<Subscription, Reason> {
+    let cookie = (socket.base.kernel()).option((libc::SOL_SOCKET, libc::SO_COOKIE));
+    // A frame that matched a 3-tuple's rule and a 5-tuple's would be copied twice.
+    // A coalesced original could not be matched with its copies.
+    let gets_copies = ring.has_copies()
+        && key.is_multicast()
+        && !key.is_connected()
+        && !socket.options().coalesces;
+    let diversion = Diversion {
+        socket: cookie.map_err(|_| Reason::SocketOption)?,
+        count: Arc::clone(socket.drops.diverted.get_or_insert_default()),
+        arbiter: gets_copies.then(|| RefCell::new(Arbiter::new(sight != Sight::Unseen))),
+    };
+    Ok(Subscription {
+        key,
+        inbox: Arc::clone(inbox),
+        heard: None,
+        diversion: Some(diversion),
+    })
 }
 
 impl Task for SteeringJob {

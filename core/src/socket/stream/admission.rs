@@ -28,6 +28,8 @@ pub(super) struct Admission {
     /// When the kernel socket of a flow with a partner last heard from its peer, at the latest.
     heard: Moment,
     probe: Option<Probe>,
+    /// Its last attempt has ended for want of a proof.
+    pub is_refused: bool,
 }
 
 fn carried(kernel: KernelSocket) -> Result<Carried> {
@@ -51,6 +53,7 @@ impl Admission {
             partner: None,
             heard: Moment::default(),
             probe: None,
+            is_refused: false,
         }
     }
 
@@ -129,6 +132,10 @@ impl Admission {
         }
         let left = time_to_mend(kernel, &kernel.tcp_info().ok()?)?;
         Some((info.silence().min(left) / 2).max(SHORTEST_MENDING_GAP))
+    }
+
+    pub fn is_probing(&self) -> bool {
+        self.probe.is_some()
     }
 
     pub fn end_probe(&mut self, kernel: KernelSocket) {

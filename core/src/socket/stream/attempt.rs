@@ -50,7 +50,15 @@ impl Pairing {
         if ring == RingKind::Local && !config::current().local {
             return Err(rule_out_local(Reason::LocalRingOff, base, false));
         }
-        check_borrowable(base, ring)?;
+        check_borrowable(base, ring).map_err(|reason| match reason {
+            // Only a NIC ring has timestamps.
+            Reason::SocketOption
+                if has_nic_ring(base) && check_delivery(base, RingKind::Nic).is_ok() =>
+            {
+                Refusal::new(reason, Retry::NextRing)
+            }
+            _ => reason.into(),
+        })?;
         let (key, sink) = (FlowKey::connected(Protocol::Tcp, local, peer), base.sink());
         let capacity = take_back::safe_capacity(kernel).map_err(|_| Reason::OutOfResources)?;
         if ring == RingKind::Rdma && seccomp::is_restricted() {
@@ -72,9 +80,12 @@ impl Pairing {
 }
 
 fn has_other_ring(base: &Base) -> bool {
-    let egress = || Egress::to_peer(base).ok();
-    let has_nic = |egress: Egress| nic::check_possible(egress.route.interface).is_ok();
-    rdma::is_on() && egress().is_some() || nic::is_possible() && egress().is_some_and(has_nic)
+    rdma::is_on() && Egress::to_peer(base).is_ok() || has_nic_ring(base)
+}
+
+fn has_nic_ring(base: &Base) -> bool {
+    let has_nic = |egress: Egress| nic::check_possible(egress.route.interface, base.lane()).is_ok();
+    nic::is_possible() && Egress::to_peer(base).is_ok_and(has_nic)
 }
 
 /// A peer on this host that has sent nothing `may_be_early`, and just not be established yet.
@@ -96,9 +107,9 @@ pub(super) fn check_borrowable(base: &mut Base, ring: RingKind) -> Result<(), Re
     let is_sending_enough = ring != RingKind::Nic && base.evidence.is_feed();
     base.check_waits()
         .or_else(|reason| is_sending_enough.then_some(()).ok_or(reason))?;
-    check_delivery(base)
+    check_delivery(base, ring)
 }
 
-pub(super) fn check_delivery(base: &mut Base) -> Result<(), Reason> {
-    base.refuse_for(options::unserved_delivery(base.kernel()))
+pub(super) fn check_delivery(base: &mut Base, ring: RingKind) -> Result<(), Reason> {
+    base.refuse_for(options::unserved_delivery(base.kernel(), ring))
 }

@@ -57,6 +57,19 @@ impl Blueprint {
         }
     }
 
+    pub fn keeps_alive(&self) -> bool {
+        self.usual[0].1 != 0
+    }
+
+    /// Lets `call` read or set SO_KEEPALIVE on the parked socket, where that has to stay off.
+    pub fn with_keepalive<T>(&mut self, kernel: KernelSocket, call: impl FnOnce() -> T) -> T {
+        let _ = kernel.set_option(KEEPALIVE, self.usual[0].1);
+        let outcome = call();
+        self.usual[0].1 = kernel.option(KEEPALIVE).unwrap_or(0);
+        let _ = kernel.set_option(KEEPALIVE, 0);
+        outcome
+    }
+
     /// The kernel clears the lowest bit, and the clock must not go back.
     pub fn read_clock(&self, kernel: KernelSocket) -> Result<Option<u32>> {
         let read = || kernel.option(TIMESTAMP).map(|clock: u32| clock | 1);

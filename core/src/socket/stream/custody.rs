@@ -68,6 +68,13 @@ impl Custody {
         }
     }
 
+    pub fn parked_mut(&mut self) -> Option<&mut Parked> {
+        match &mut self.stage {
+            Stage::Parked(parked) => Some(parked),
+            _ => None,
+        }
+    }
+
     pub fn has_lost_guardian(&self) -> bool {
         let keeper = self.guarded.as_ref().and_then(|guarded| guarded.keeper());
         keeper.is_some_and(|keeper| keeper.is_over())
@@ -131,14 +138,20 @@ impl Custody {
                 established(kernel)?;
                 let file = self.take_ledger().ok_or(Reason::OutOfResources)?;
                 // This may be the service thread, and then the program is free to wait meanwhile.
-                if self.link.channel.early_rule().is_some() {
+                if base.wishes.is_eager || self.link.channel.early_rule().is_some() {
                     let events = kernel.events(READABLE | WRITABLE);
                     self.link
                         .set_standing_events(events & (READABLE | WRITABLE));
                 }
                 Job::new(
                     kernel,
-                    transit::park(Arc::clone(&self.link), kernel, file, meter.has_sent_syn),
+                    transit::park(
+                        Arc::clone(&self.link),
+                        kernel,
+                        file,
+                        meter.has_sent_syn,
+                        base.wishes.is_eager,
+                    ),
                 )
             }
         };

@@ -137,7 +137,8 @@ impl Stream {
             Inflow::Kernel if self.base.may_wait_unseen() => Steady::Sends,
             Inflow::Kernel | Inflow::Returning | Inflow::Held => Steady::Nothing,
         };
-        self.base.wake_by(self.handover.deadline(), now);
+        let turn = self.handover.next_turn().filter(|_| self.base.is_hurried());
+        (self.base).wake_by(self.handover.deadline().into_iter().chain(turn).min(), now);
     }
 
     pub(super) fn view(&self) -> View {
@@ -190,7 +191,11 @@ impl Stream {
             }
             Action::Yield => base.unlock_as_driver(),
             Action::End(refusal) => {
-                self.admission.end_probe(base.kernel());
+                self.admission.is_refused = refusal.reason == Reason::NotAdmitted;
+                // A turn that has found no proof leaves the probe to bring one.
+                if !self.admission.is_refused || base.is_borrowed() {
+                    self.admission.end_probe(base.kernel());
+                }
                 if let AnyPath::Nic(path) = &self.path {
                     path.doubt
                         .inspect(|&doubt| self.admission.passage.call_in_doubt(doubt));
@@ -267,7 +272,7 @@ impl Stream {
         } else {
             self.show_ring();
             // The program has had time to set an option while the flow paired.
-            check_delivery(&mut self.base)?;
+            check_delivery(&mut self.base, self.handover.ring())?;
             self.admission
                 .check(self.base.kernel(), self.handover.ring())?;
         }

@@ -15,17 +15,21 @@ use super::parked::Parked;
 use super::path::{Sent, StreamPath};
 use super::route::Egress;
 use super::source::Source;
+use super::take_back;
 use super::timeouts;
 use super::traffic::SegmentsPerCall;
 use super::transit::{NicLink, established};
 use crate::fd::{Direction, EachWay};
-use crate::handover::{Action, Doubt, Event, Refusal, Release, Retry, RingKind, TookBack, Unread};
+use crate::handover::{
+    Action, Doubt, Event, Refusal, Release, Retry, RingKind, Sight, TookBack, Unread,
+};
 use crate::host::{Inquiry, Pass};
 use crate::proto::ETHERNET_HEADER;
 use crate::proto::tcp::{self, Engine, StopCause};
 use crate::ring::nic::{self, Connection, LARGEST_BURST};
 use crate::socket::base::Base;
 use crate::socket::link::{AnyLink, Link};
+use crate::socket::timestamps::Timestamps;
 use crate::socket::{ban, options};
 use crate::stats::{Path, Reason, SocketCounter};
 use crate::sys::buffers::BuffersMut;
@@ -53,6 +57,54 @@ pub(super) struct NicPath {
     pub is_barred: bool,
     /// What the kernel has to settle before the next borrow.
     pub doubt: Option<Doubt>,
+    /// The pass holds only for the TOS that it was obtained with.
+    is_filtered: bool,
+    /// The program has changed its buffers. The engine's do until this many bytes are queued.
+    outgrown_at: usize,
+    pub timestamps: Timestamps,
+}
+
+/// Options that the program sets while the engine runs.
+impl NicPath {
+    pub fn with_keepalive<T>(&mut self, kernel: KernelSocket, call: impl FnOnce() -> T) -> T {
+        match self.custody.parked_mut() {
+            Some(parked) => parked.blueprint.with_keepalive(kernel, call),
+            None => call(),
+        }
+    }
+
+    pub fn follow_patience(&self, base: &Base) {
+        if let Some(parked) = self.custody.parked() {
+            let keeps_alive = parked.blueprint.keeps_alive();
+            (self.link.channel).set_patience(timeouts::patience(
+                base.kernel(),
+                keeps_alive,
+                base.wishes.is_eager,
+            ));
+        }
+    }
+
+    /// Says whether it could.
+    pub fn follow_tos(&self, base: &Base) -> bool {
+        !self.is_filtered && self.follow_route(base).is_some()
+    }
+
+    /// A size that is set is at most the largest, which still has to take all that the engine holds.
+    pub fn can_follow_buffers(&self) -> bool {
+        let fits = |name, held| take_back::largest_buffer(name).is_ok_and(|it| held <= it / 3);
+        self.custody.parked().is_some_and(|Parked { terms, .. }| {
+            fits(options::SEND_BUFFER, terms.send_buffer)
+                && fits(options::RECEIVE_BUFFER, terms.receive_buffer)
+        })
+    }
+
+    pub fn follow_buffers(&mut self, kernel: KernelSocket) {
+        if let Some(Parked { terms, .. }) = self.custody.parked() {
+            let payload = |name| kernel.option::<u32>(name).unwrap_or(0) as usize / 2;
+            let chosen = payload(options::SEND_BUFFER).min(payload(options::RECEIVE_BUFFER));
+            self.outgrown_at = chosen.min(terms.send_buffer).min(terms.receive_buffer) / 2;
+        }
+    }
 }
 
 impl NicPath {
@@ -69,7 +121,7 @@ impl NicPath {
         }
         let network_revision = nic::network_revision();
         let egress = Egress::to_peer(base)?;
-        nic::check_possible(egress.route.interface)?;
+        nic::check_possible(egress.route.interface, base.lane())?;
         let link_mtu = egress.route.link_mtu().map_err(|_| Reason::LinkDown)?;
         // Room that the route does not explain is for headers that we would leave out, as IPsec's.
         if info.path_mtu < egress.route.path_mtu(link_mtu) {
@@ -82,7 +134,7 @@ impl NicPath {
         let inquiry = Inquiry::Leaving(egress.route.interface, egress.marks()?);
         let pass = Pass::obtain(&egress.key, inquiry, rules)?;
         // Opening it can bounce the link, so all that needs no ring has come first.
-        let ring = nic::find(egress.route.interface)?;
+        let ring = nic::find(egress.route.interface, base.lane())?;
         if ring.namespace != kernel.namespace() || ring.namespace != network::namespace() {
             return Err(Refusal::new(Reason::NoNicRing, Retry::NextRing));
         }
@@ -92,6 +144,10 @@ impl NicPath {
         }
         let (template, limit) = (egress.template(&ring)?, options::unsent_limit(kernel));
         let connection = Connection::new(ring, egress.key, template, limit, base.sink());
+        let timestamps = Timestamps::of(kernel);
+        if timestamps.are_wanted() {
+            connection.log_arrivals();
+        }
         let link = Link::new(connection, base.sink());
         Ok(Box::new(Self {
             custody: Custody::new(Arc::clone(&link)),
@@ -101,6 +157,9 @@ impl NicPath {
             pass,
             is_barred: false,
             doubt: None,
+            is_filtered: rules.sight != Sight::Open,
+            outgrown_at: usize::MAX,
+            timestamps,
         }))
     }
 
@@ -132,6 +191,8 @@ impl NicPath {
             Reason::KernelBytes.into()
         } else if let Some(ending) = self.link.channel.ending() {
             ending
+        } else if self.link.channel.unread() > self.outgrown_at {
+            Reason::SocketOption.into()
         } else if has_network_changed && self.follow_route(base).is_none() {
             Reason::PathTrouble.into()
         } else {
@@ -164,6 +225,12 @@ impl NicPath {
             // It may have been taken away on purpose, as by a blackhole route.
             connection.mute();
             return Event::HasRoute(false);
+        }
+        if connection.inspect(Engine::stop_cause) == Some(Some(StopCause::Unreachable)) {
+            return Event::Stalled {
+                left: Duration::ZERO,
+                may_run_on: false,
+            };
         }
         let Some(since) = connection
             .inspect(|engine| engine.gauges().stalled_since)
@@ -245,6 +312,9 @@ impl StreamPath for NicPath {
     #[inline]
     fn send(&self, base: &Base, meter: &mut Meter, source: &mut impl Source, flags: c_int) -> Sent {
         let (connection, wanted) = (&self.link.channel, source.remaining());
+        if self.outgrown_at != usize::MAX && wanted + self.undelivered() > self.outgrown_at {
+            return Sent::Outgrown;
+        }
         let least = wanted * usize::from(wanted <= self.largest_whole_send());
         let (mut sent, now) = (Sent::Full, clock::monotonic());
         let write = |engine: &mut Engine| {
@@ -284,7 +354,14 @@ impl StreamPath for NicPath {
         if matches!(sent, Sent::Full | Sent::Again) || !self.link.channel.is_writable() {
             self.link.note_congestion();
         }
-        (sent == Sent::Broken).then_some(SUSPECT)
+        match sent {
+            Sent::Broken => Some(SUSPECT),
+            Sent::Outgrown => Some(Event::GiveBack(Release::for_now(
+                Reason::SocketOption,
+                Unread::Keep,
+            ))),
+            _ => None,
+        }
     }
 
     #[inline]
@@ -344,6 +421,7 @@ impl StreamPath for NicPath {
         connection.ring().poll();
         let has_news = connection.ending().is_some()
             || self.link.has_kernel_news()
+            || connection.unread() > self.outgrown_at
             || self.network_revision != nic::network_revision()
             || meter.traffic.has_sample();
         has_news.then(|| self.reconsider(base, meter))?

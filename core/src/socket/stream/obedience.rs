@@ -40,7 +40,7 @@ impl Stream {
         }
     }
 
-    /// Called now and then. If a probe is due, it says whether the flow is idle.
+    /// Called now and then. If a probe is due, it says whether the flow may be given back as idle.
     pub(in crate::socket) fn review(&mut self, now: Moment) -> Option<bool> {
         if let AnyPath::Nic(path) = &mut self.path {
             let lapse = path
@@ -56,11 +56,32 @@ impl Stream {
             });
             return None;
         }
+        if self.awaits_proof() {
+            return Some(false);
+        }
         (self.is_probed() && self.admission.is_probe_due(now)).then(|| {
             self.sample(now);
-            ([Direction::Receive, Direction::Send].into_iter())
-                .all(|way| self.meter.history.idle(way, now) > IDLE_AFTER)
+            !self.base.wishes.is_eager
+                && ([Direction::Receive, Direction::Send].into_iter())
+                    .all(|way| self.meter.history.idle(way, now) > IDLE_AFTER)
         })
+    }
+
+    /// An eager flow may stay silent, so a probe has to show that the host's rules let it pass. After
+    /// one that is lost, more would add up to the end of the connection.
+    fn awaits_proof(&self) -> bool {
+        let has_lost_none =
+            || (self.base.kernel().tcp_info()).is_ok_and(|it| it.unanswered_probes() == 0);
+        self.base.is_hurried()
+            && self.admission.is_refused
+            && !self.is_active()
+            && self.may_probe_unborrowed()
+            && (self.admission.is_probing() || has_lost_none())
+    }
+
+    /// Another holder would see the probe's options, or keep them after our exit.
+    fn may_probe_unborrowed(&self) -> bool {
+        !ban::IS_EXITING.load(SeqCst) && self.base.check_sole_user().is_ok()
     }
 
     fn is_probed(&self) -> bool {
@@ -69,6 +90,9 @@ impl Stream {
 
     /// Takes a probe one step further. Once it needs no other, says whether the flow may stay.
     pub(in crate::socket) fn probe(&mut self, now: Moment) -> Option<bool> {
+        if self.awaits_proof() {
+            return self.admission.probe(self.base.kernel(), now);
+        }
         if !self.is_probed() {
             self.end_probe();
             // The give-back may have cut short a probe that is lost.
@@ -84,8 +108,7 @@ impl Stream {
     /// Returns when to go on. A flow that is borrowed again has had an answer.
     pub(in crate::socket) fn mend_lost_probe(&mut self, now: Moment) -> Option<Duration> {
         (!self.is_probed() && !self.is_on_nic()).then_some(())?;
-        // Another holder would see the probe's options, or keep them after our exit.
-        if ban::IS_EXITING.load(SeqCst) || self.base.check_sole_user().is_err() {
+        if !self.may_probe_unborrowed() {
             self.end_probe();
             return None;
         }

@@ -35,7 +35,7 @@ const PEEK_SLACK: usize = 64 << 10;
 pub fn is_disturbed(option: OptionName) -> bool {
     const REPAIR: OptionName = (IPPROTO_TCP, libc::TCP_REPAIR);
     const FILTER: OptionName = (SOL_SOCKET, libc::SO_GET_FILTER);
-    [KEEPALIVE, REUSE_ADDRESS, LARGEST_SEGMENT, FILTER].contains(&option)
+    [REUSE_ADDRESS, LARGEST_SEGMENT, FILTER].contains(&option)
         || [REPAIR, QUEUE, SEQUENCE, WINDOW].contains(&option)
 }
 

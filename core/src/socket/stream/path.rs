@@ -30,6 +30,8 @@ pub(super) enum Sent {
     TurnOver,
     /// The ring cannot be trusted.
     Broken,
+    /// It has taken nothing, since its buffers are no longer those that the program has set.
+    Outgrown,
 }
 
 impl Sent {

@@ -7,9 +7,12 @@ use super::driver::{AnyPath, Steady, Stream, on_path};
 use super::path::StreamPath;
 use crate::fd::Direction;
 use crate::handover::{Event, Inflow, PendingError};
+use crate::ring::nic::Arrived;
 use crate::socket::kinds::Socket;
+use crate::socket::timestamps::Timestamps;
 use crate::socket::transfer::{AtOnce, Attempt, Transfer, unserved_flag};
 use crate::sys::buffers::BuffersMut;
+use crate::sys::poll::READABLE;
 use crate::sys::span::SpanMut;
 use crate::sys::{Errno, Result, side_stack};
 
@@ -70,7 +73,15 @@ pub struct Receiving<'a> {
     whole: BuffersMut<'a>,
     rest: BuffersMut<'a>,
     flags: c_int,
-    left: Option<&'a Cell<Option<usize>>>,
+    report: Option<&'a Cell<Report>>,
+}
+
+/// The control messages of a receive that the kernel has not made.
+#[derive(Clone, Copy, Default)]
+pub struct Report {
+    pub time: Option<(Timestamps, Arrived)>,
+    /// Under TCP_INQ.
+    pub left: Option<usize>,
 }
 
 /// How a read from the ring or from the kernel socket has ended.
@@ -89,15 +100,15 @@ impl<'a> Receiving<'a> {
             whole: buffers,
             rest: buffers,
             flags,
-            left: None,
+            report: None,
         }
     }
 
-    /// For a recvmsg. Under TCP_INQ, `left` gets the count to report, unless the call is delegated.
+    /// For a recvmsg. `report` is filled in, unless the call is delegated.
     #[inline]
-    pub fn reporting(self, left: &'a Cell<Option<usize>>) -> Self {
-        let left = Some(left);
-        Self { left, ..self }
+    pub fn reporting(self, report: &'a Cell<Report>) -> Self {
+        let report = Some(report);
+        Self { report, ..self }
     }
 
     #[inline]
@@ -140,6 +151,13 @@ impl<'a> Receiving<'a> {
                 Inflow::Held => Read::Dry(0),
                 Inflow::Kernel if may_delegate && stream.heir.is_none() => {
                     return Attempt::Delegate;
+                }
+                // Only the kernel has the timestamps of its own bytes.
+                Inflow::Switching if may_delegate && stream.timestamps().is_some() => {
+                    match stream.base.kernel().events(READABLE) {
+                        0 => Read::Dry(0),
+                        _ => return Attempt::Delegate,
+                    }
                 }
                 // poll cannot wait for more than the bytes that the kernel socket has already.
                 Inflow::Switching if peeks_at_all && may_delegate && has_kernel_bytes() => {
@@ -300,10 +318,18 @@ impl Transfer for Receiving<'_> {
             return Attempt::Delegate;
         };
         let attempt = self.read(stream, may_delegate);
-        if let Some(left) = self.left
+        if let Some(report) = self.report
             && (self.progress() > 0 || matches!(attempt, Attempt::Finished(Ok(_))))
         {
-            left.set(stream.base.reports_unread().then(|| stream.left_to_read()));
+            let peeked = self.progress() * usize::from(self.has(libc::MSG_PEEK));
+            let time = |timestamps| Some((timestamps, stream.connection()?.time_of_read(peeked)?));
+            report.set(Report {
+                time: stream
+                    .timestamps()
+                    .filter(|_| self.progress() > 0)
+                    .and_then(time),
+                left: stream.base.reports_unread().then(|| stream.left_to_read()),
+            });
         }
         attempt
     }

@@ -21,6 +21,7 @@ pub struct Egress {
     pub route: Route,
     peer: SocketAddr,
     kernel: KernelSocket,
+    device: Option<u32>,
     tos: u8,
 }
 
@@ -34,12 +35,14 @@ impl Egress {
             false => kernel.option((IPPROTO_IPV6, libc::IPV6_TCLASS)),
         };
         let tos = tos.map_err(|_| Reason::Closing)? as u8;
+        let device = kernel.option::<u32>((libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX));
+        let device = device.ok().filter(|&index| index != 0);
         let query = RouteQuery {
             protocol: Protocol::Tcp as u8,
             source: Some(local.ip()),
             source_port: local.port(),
             destination: peer,
-            interface: None,
+            interface: device,
             tos,
         };
         Ok(Self {
@@ -47,6 +50,7 @@ impl Egress {
             route: network::route(&query).map_err(|_| Reason::OutOfResources)?,
             peer,
             kernel,
+            device,
             tos,
         })
     }
@@ -55,6 +59,10 @@ impl Egress {
     pub fn to_peer(base: &Base) -> Result<Self, Refusal> {
         let egress = Self::look_up(base)?;
         match egress.route.kind {
+            // It is bound to a VRF.
+            RouteKind::Unicast if egress.device.is_some_and(|it| it != egress.route.interface) => {
+                Err(Refusal::new(Reason::InterfaceUnsuitable, Retry::NextRing))
+            }
             RouteKind::Unicast => Ok(egress),
             RouteKind::Local => Err(Refusal::new(Reason::NoNicRing, Retry::NextRing)),
             _ => Err(Reason::NoNextHop.into()),

@@ -121,7 +121,7 @@ impl<S: Source> Sending<S> {
                 None
             }
             Sent::Full if stream.handover.outflow() == Outflow::Ring => Some(Attempt::Unready(0)),
-            Sent::Full | Sent::Again | Sent::Broken => None,
+            Sent::Full | Sent::Again | Sent::Broken | Sent::Outgrown => None,
         }
     }
 

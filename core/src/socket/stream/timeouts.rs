@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use libc::IPPROTO_TCP;
 
-use super::blueprint::KEEPALIVE;
-use crate::proto::tcp::{Micros, Patience};
+use crate::proto::tcp::{Micros, Patience, WhenIdle};
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::proc;
 
@@ -19,16 +18,36 @@ fn user_timeout(kernel: KernelSocket) -> Option<Duration> {
     (milliseconds > 0).then(|| Duration::from_millis(milliseconds.into()))
 }
 
-/// Keepalive counts from the give-back, so a short one has an idle flow given back sooner.
-pub(super) fn patience(kernel: KernelSocket) -> Patience {
-    let mut patience = Patience::default();
-    if user_timeout(kernel).is_some_and(|limit| limit < SHORT_LIMIT) {
+/// An eager flow stays, and the engine does its keepalive. For any other that counts from the
+/// give-back, so a short one has it given back sooner.
+pub(super) fn patience(kernel: KernelSocket, keeps_alive: bool, is_eager: bool) -> Patience {
+    let (mut patience, limit) = (Patience::default(), user_timeout(kernel));
+    if limit.is_some_and(|limit| limit < SHORT_LIMIT) {
         patience.timeouts = 1;
     }
-    if kernel.option(KEEPALIVE) == Ok(1)
-        && let Ok(seconds) = kernel.option::<u32>((IPPROTO_TCP, libc::TCP_KEEPIDLE))
-    {
-        patience.silence = patience.silence.min(Micros::from(seconds) * 250_000);
+    if is_eager {
+        patience.when_idle = WhenIdle::Stay;
+    }
+    let option = |name| kernel.option::<u32>((IPPROTO_TCP, name)).ok();
+    let seconds = |name| Some(Micros::from(option(name)?.max(1)) * 1_000_000);
+    if keeps_alive && let Some(idle) = seconds(libc::TCP_KEEPIDLE) {
+        patience.silence = patience.silence.min(idle / 4);
+        if is_eager
+            && let Some((interval, count)) =
+                seconds(libc::TCP_KEEPINTVL).zip(option(libc::TCP_KEEPCNT))
+        {
+            let within = |limit: Duration| {
+                (limit.as_micros() as Micros)
+                    .saturating_sub(idle)
+                    .div_ceil(interval)
+            };
+            let count = limit.map_or(count, |limit| within(limit).max(1) as u32);
+            patience.when_idle = WhenIdle::Probe {
+                idle,
+                interval,
+                count,
+            };
+        }
     }
     patience
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Context, Poll, Waker};
 
-use super::blueprint::Blueprint;
+use super::blueprint::{Blueprint, KEEPALIVE};
 use super::meter::Meter;
 use super::parked::Parked;
 use super::take_back::DeathResets;
@@ -76,8 +76,9 @@ pub(super) async fn park(
     kernel: KernelSocket,
     file: PrivateFd,
     has_connected: bool,
+    is_eager: bool,
 ) -> Parking {
-    let patience = timeouts::patience(kernel);
+    let patience = timeouts::patience(kernel, kernel.option(KEEPALIVE) == Ok(1), is_eager);
     let guarded = match GuardedSocket::enrol(kernel, &file).await {
         Ok(guarded) => Arc::new(guarded),
         Err(refusal) => return (None, Err(refusal)),

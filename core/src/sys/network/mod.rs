@@ -21,10 +21,18 @@ pub use neighbour::{Staleness, neighbour};
 pub use route::{Route, RouteKind, RouteQuery, route};
 pub use tap::Tap;
 
+fn open_witness() -> crate::sys::Result<PrivateFd> {
+    PrivateFd::socket(AddressFamily::UNIX, SocketType::DGRAM, None)
+}
+
+/// Lets the service thread call [`namespace`] without opening anything.
+pub fn provide_witness() {
+    spare::provide(Kind::Witness, open_witness);
+}
+
 /// Tells the calling thread's network namespace from others. Linux 5.14 and later can.
 pub fn namespace() -> Option<u64> {
-    let open = || PrivateFd::socket(AddressFamily::UNIX, SocketType::DGRAM, None);
-    let witness = spare::take(Kind::Witness, open).ok()?;
+    let witness = spare::take(Kind::Witness, open_witness).ok()?;
     let namespace = witness.with_socket(|socket| Ok(socket.namespace()));
     spare::put_back(Kind::Witness, witness);
     namespace.ok()?

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use linux_raw_sys::netlink::ndmsg;
+use linux_raw_sys::netlink::{NDA_FLAGS_EXT, ndmsg};
 
 use crate::sys::netlink::{Netlink, Request, family_of};
 use crate::sys::plain::Plain;
@@ -18,6 +18,8 @@ pub enum Staleness {
     Withheld,
     /// An address that a neighbour has just announced is stale too, and TCP's ACKs check it.
     Accepted,
+    /// The kernel is told that it is in use, and so finds or checks it. That takes CAP_NET_ADMIN.
+    Refreshed,
 }
 
 /// The link address of `ip`.
@@ -34,11 +36,29 @@ pub fn neighbour<const N: usize>(
         ..ndmsg::zeroed()
     };
     let request = Request::new(libc::RTM_GETNEIGH, &wanted).with_ip(libc::NDA_DST, ip);
-    match Netlink::open(None)?.get::<ndmsg>(&request) {
-        Ok((found, attributes)) if found.ndm_state & usable != 0 => {
-            Ok(attributes.value(libc::NDA_LLADDR))
+    let mut netlink = Netlink::open(None)?;
+    let (state, address, is_plain) = match netlink.get::<ndmsg>(&request) {
+        Ok((found, attributes)) => {
+            let is_plain =
+                found.ndm_flags & !libc::NTF_ROUTER == 0 && !attributes.has(NDA_FLAGS_EXT as u16);
+            (
+                found.ndm_state,
+                attributes.value(libc::NDA_LLADDR),
+                is_plain,
+            )
         }
-        Ok(_) | Err(Errno::NOENT) => Ok(None),
-        Err(error) => Err(error),
-    }
+        Err(Errno::NOENT) => (libc::NUD_NONE, None, true),
+        Err(error) => return Err(error),
+    };
+    // The request would clear the flags of an entry that somebody manages.
+    let mut refresh = || {
+        let in_use = ndmsg {
+            ndm_flags: libc::NTF_USE,
+            ..wanted
+        };
+        let request = Request::new(libc::RTM_NEWNEIGH, &in_use).with_ip(libc::NDA_DST, ip);
+        staleness == Staleness::Refreshed && is_plain && netlink.create(&request).is_ok()
+    };
+    let is_usable = state & usable != 0 || refresh() && state == libc::NUD_STALE;
+    Ok(address.filter(|_| is_usable))
 }

@@ -5,6 +5,7 @@
 pub mod floor;
 mod many;
 mod measure;
+mod order;
 mod overhead;
 mod payload;
 mod serving;
@@ -55,6 +56,11 @@ impl Job {
                 hint::black_box(());
             },
             (Link::Memory(fd, idle), ..) => self.run_on_memory(fd, idle),
+            (_, Workload::Order, Role::Server) => order::serve(),
+            (link, Workload::Order, Role::Client(server, timing)) => {
+                let (measurement, _socket) = order::send(server, link, timing.duration)?;
+                report_and_linger(&measurement)
+            }
             (_, Workload::Connect, Role::Server) => {
                 let listener = transport::listen()?;
                 until_hang_up(|| echo(&mut listener.accept()?.0))

@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 pub enum Link {
     Blocking,
     Spinning(Idle),
+    /// It spins, and makes dummy sends.
+    Warming,
     Unix,
     /// An inherited descriptor from `floor::create`.
     Memory(RawFd, Idle),

@@ -78,6 +78,15 @@ fn copies_count_only_while_the_kernel_agrees_and_nothing_is_missing() {
 }
 
 #[test]
+fn an_original_stays_owed_across_a_leave_and_a_join() {
+    let feed = &mut Feed::new(true);
+    assert_eq!(feed.play(0, "AaB"), "aB");
+    feed.arbiter.stop();
+    assert!(feed.arbiter.resume());
+    assert_eq!(feed.play(0, "bCc"), "c");
+}
+
+#[test]
 fn a_sender_that_the_kernel_has_begun_to_stop_is_stopped_too() {
     let feed = &mut Feed::new(true);
     assert_eq!(feed.play(0, "AaBC"), "aBC");

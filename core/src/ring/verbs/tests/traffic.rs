@@ -33,7 +33,7 @@ fn datagrams_pass_both_ways_without_each_optional_feature() {
                     let has_tags = has(&["extended-cq", "flow-tags", "rule-tags"]);
                     assert_eq!(frame.tag, has_tags.then(any_tag));
                     assert_eq!(
-                        frame.hardware_time != 0,
+                        frame.stamp.hardware != 0,
                         has(&["extended-cq", "timestamps"])
                     );
                     assert_eq!(
@@ -204,7 +204,7 @@ fn stamps_are_nanoseconds_whichever_clock_the_nic_keeps() {
             install(&mut *nic, bound(NEAR));
             let before = now();
             wire.peer(FAR, NEAR).send(b"x").unwrap();
-            let stamp = next_frame(&mut *nic).0.hardware_time;
+            let stamp = next_frame(&mut *nic).0.stamp.hardware;
             assert!((before..=now()).contains(&stamp), "{stamp}");
         });
     }

@@ -69,7 +69,7 @@ impl Receiver {
                 socket: 0,
                 segment_size: 0,
                 has_verified_checksums: false,
-                hardware_time: 0,
+                stamp: Default::default(),
             });
         });
     }

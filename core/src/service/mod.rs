@@ -1,6 +1,8 @@
 //! The service thread: an executor of timed tasks, which works while the program is busy elsewhere.
 //! It exists only while there are tasks, or pairings about to make one.
 
+mod starvation;
+
 use std::mem;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
@@ -8,10 +10,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use rustix::thread::{CpuSet, sched_setaffinity};
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::config;
+pub use starvation::relieve_if_starved;
+
 use crate::shm::doorbell::{self, Bell, Doorbell, ProcessToken};
 use crate::sys::clock::Moment;
 use crate::sys::flags::FLAGS;
@@ -20,7 +22,7 @@ use crate::sys::per_process::PerProcess;
 use crate::sys::poll::{self, PollFd};
 use crate::sys::thread::Thread;
 use crate::sys::{
-    self, Errno, Result, await_condition, lock, panic, seccomp, side_stack, signal, spare, thread,
+    self, Errno, Result, await_condition, lock, panic, side_stack, signal, spare, thread,
 };
 
 /// The longest sleep. What takes two periods to notice is done within two seconds.
@@ -177,7 +179,10 @@ pub fn schedule(task: impl Task + 'static, delay: Duration) {
         .new_tasks
         .push((Box::new(task), Moment::now() + delay));
     match &service.state {
-        State::Running(bell) if service.new_tasks.len() == 1 => bell.ring_itself(),
+        State::Running(bell) if service.new_tasks.len() == 1 => {
+            bell.ring_itself();
+            starvation::note_work();
+        }
         State::Running(_) | State::Changing => {}
         State::Absent => IS_WANTED.store(true, Relaxed),
     }
@@ -221,13 +226,20 @@ fn start(guard: &HookGuard, duties: &'static Duties) {
             let spawn = || {
                 let bell = Arc::new(Bell::open(doorbell::SERVICE)?);
                 (duties.prepare)();
-                thread::spawn(c"sockaccel", STACK_BYTES, move || run(bell, duties))
+                starvation::note_start(None);
+                thread::spawn(
+                    c"sockaccel",
+                    STACK_BYTES,
+                    &starvation::choose_cpus(),
+                    move || run(bell, duties),
+                )
             };
             if let Err(error) = panic::contain(spawn).unwrap_or(Err(Errno::IO)) {
                 // No panic may come between, so this takes the lock by itself.
                 let mut service = SERVICE.get().lock().unwrap_or_else(PoisonError::into_inner);
                 (service.state, service.failure) = (State::Absent, Some(error));
                 drop(service);
+                starvation::note_end();
                 spare::close_all();
             }
         }
@@ -240,7 +252,6 @@ fn run(bell: Arc<Bell>, duties: &Duties) {
         return;
     };
     guard.become_service();
-    move_to_own_cpus();
     let (mut bell, mut tasks) = (Some(bell), vec![((duties.standing)(), Moment::now())]);
     while panic::contain(|| work(&guard, &mut bell, duties, &mut tasks)).is_none() {
         sys::pause(PAUSE_AFTER_PANIC);
@@ -254,6 +265,7 @@ fn work(
     duties: &Duties,
     tasks: &mut Vec<Scheduled>,
 ) {
+    starvation::note_start(Some(rustix::thread::gettid()));
     let Some(bell) = own_bell.clone() else {
         return;
     };
@@ -277,6 +289,7 @@ fn work(
             }
             Doorbell::close_idle();
             spare::close_all();
+            starvation::note_end();
             // The next thread needs the doorbell's name.
             let mut service = lock(SERVICE.get());
             service.expect_end(Thread::current(), ENDING_LIMIT);
@@ -310,17 +323,6 @@ fn work(
     }
 }
 
-fn move_to_own_cpus() {
-    let (wanted, mut cpus) = (&config::current().service_cpus, CpuSet::new());
-    wanted.iter().for_each(|&cpu| cpus.set(cpu));
-    if !wanted.is_empty()
-        && !seccomp::is_restricted()
-        && let Err(error) = sched_setaffinity(None, &cpus)
-    {
-        log::warn!("the service thread cannot run on CPUs {wanted:?}: {error}");
-    }
-}
-
 /// Sleeps until something is due, and does it.
 fn serve(
     guard: &HookGuard,
@@ -342,6 +344,10 @@ fn serve(
         .iter()
         .map(|(_, due)| *due - now)
         .fold(longest, Duration::min);
+    // A task may have come since the last look, and counts on being overdue.
+    let service = lock(SERVICE.get());
+    starvation::note_sleep(now + limit * u32::from(service.new_tasks.is_empty()));
+    drop(service);
     if poll::sleep(guard, &mut entries, limit).is_err_and(|error| error != Errno::INTR) {
         // The program has lowered RLIMIT_NOFILE below the number of entries.
         sys::pause(limit.min(BLIND_GAP));

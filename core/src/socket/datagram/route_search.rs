@@ -1,0 +1,192 @@
+//! Asking the kernel how datagrams to one destination leave. The socket need not be locked meanwhile.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::destination::Destination;
+use super::driver::Datagram;
+use super::dst_entry::{LocalOutput, NicOutput, Output};
+use super::listeners::Unheard;
+use super::memberships::GroupRoute;
+use super::options::Options;
+use super::segments::LARGEST_PAYLOAD;
+use crate::handover::{Refusal, Sight};
+use crate::host::{self, Inquiry, Marks, Pass};
+use crate::proto::{FlowKey, HeaderTemplate, Protocol};
+use crate::ring::{local, nic};
+use crate::stats::Reason;
+use crate::sys::clock::Moment;
+use crate::sys::network::{self, Route, RouteKind, RouteQuery, Staleness};
+
+pub struct Search {
+    pub destination: Destination,
+    pub began: Moment,
+    pub network_revision: u64,
+    /// With the flow and the interface that it is for.
+    pub pass: Option<((FlowKey, u32), Pass)>,
+    /// That of the host's rules, once it has asked for them.
+    pub generation: Option<u64>,
+    options: Result<Arc<Options>, Reason>,
+    group_route: GroupRoute,
+    own_mtu: Option<u32>,
+    staleness: Staleness,
+    lane: u8,
+    /// An eager flow that is idle lets its tracking entry expire, as it would on the kernel.
+    is_busy: bool,
+}
+
+impl Search {
+    pub fn new(socket: &mut Datagram, destination: Destination, now: Moment) -> Self {
+        let (address, entry) = (destination.address, socket.flows.routes.get(&destination));
+        let on_ring = entry.filter(|entry| !matches!(entry.output, Output::Kernel));
+        Self {
+            destination,
+            began: now,
+            network_revision: nic::network_revision(),
+            pass: on_ring.and_then(|entry| entry.pass),
+            generation: None,
+            is_busy: !socket.base.wishes.is_eager || on_ring.is_some_and(|it| it.has_sent),
+            lane: socket.base.lane(),
+            options: socket.check_borrowable(),
+            group_route: match address {
+                _ if !address.ip().is_multicast() => GroupRoute::default(),
+                SocketAddr::V4(_) => socket.multicast.v4_route,
+                SocketAddr::V6(_) => socket.multicast.v6_route,
+            },
+            own_mtu: socket.v6_mtu.filter(|_| address.is_ipv6()),
+            staleness: match socket.base.wishes.is_eager {
+                true => Staleness::Refreshed,
+                false => Staleness::Withheld,
+            },
+        }
+    }
+
+    /// A local output has yet to be paired.
+    pub fn run(&mut self) -> Result<Output, Refusal> {
+        let (options, destination) = (self.options.clone()?, self.destination);
+        let (address, is_group) = (destination.address, destination.address.ip().is_multicast());
+        let family = options.family_of(address.ip());
+        let tos = destination.tos.unwrap_or(family.tos);
+        let query = RouteQuery {
+            protocol: Protocol::Udp as u8,
+            source: (destination.source.or(options.source())).or(self.group_route.source),
+            source_port: options.local.port(),
+            destination: address,
+            interface: (destination.interface.or(options.device)).or(self.group_route.interface),
+            tos,
+        };
+        let route = network::route(&query).map_err(|_| Reason::NoNextHop)?;
+        let usual_ttl = match is_group {
+            true => family.multicast_ttl,
+            false => route.hop_limit.unwrap_or(family.ttl),
+        };
+        let marks = Marks {
+            ttl: destination.ttl.unwrap_or(usual_ttl),
+            tos,
+        };
+        let source = SocketAddr::new(route.source, options.local.port());
+        match route.kind {
+            _ if !options.may_send(source, address) => Err(Reason::ExcludedByRule.into()),
+            _ if route.interface == 0 => Err(Reason::NoNextHop.into()),
+            _ if address.ip().is_unspecified()
+                || route.source.is_unspecified()
+                || marks.ttl == 0 =>
+            {
+                Err(Reason::Udp.into())
+            }
+            RouteKind::Local if !is_group => self
+                .find_local(&options, &route, source, marks)
+                .map(Output::Local),
+            RouteKind::Multicast | RouteKind::Unicast => self
+                .find_nic(&options, &route, source, marks)
+                .map(Output::Nic),
+            _ => Err(Reason::Udp.into()),
+        }
+    }
+
+    fn mtu(&self, route: &Route) -> Result<u32, Reason> {
+        let of_link = route.link_mtu().map_err(|_| Reason::LinkDown)?;
+        Ok(route.path_mtu(of_link).min(self.own_mtu.unwrap_or(of_link)))
+    }
+
+    fn find_local(
+        &self,
+        options: &Options,
+        route: &Route,
+        source: SocketAddr,
+        Marks { ttl, tos }: Marks,
+    ) -> Result<LocalOutput, Refusal> {
+        let address = self.destination.address;
+        let key = FlowKey::connected(Protocol::Udp, source, address);
+        let headers = if address.is_ipv4() { 28 } else { 48 };
+        let in_one_piece =
+            ((self.mtu(route)? as usize).saturating_sub(headers)).min(LARGEST_PAYLOAD);
+        Ok(LocalOutput {
+            key,
+            ttl,
+            tos,
+            largest_payload: match options.family_of(address.ip()).refuses_to_fragment {
+                true => in_one_piece,
+                false => LARGEST_PAYLOAD,
+            },
+            largest_segment: in_one_piece as u16,
+            receiver: local::peer_owner(&key).map_or(0, |owner| owner.inode),
+        })
+    }
+
+    fn find_nic(
+        &mut self,
+        options: &Options,
+        route: &Route,
+        source: SocketAddr,
+        marks: Marks,
+    ) -> Result<NicOutput, Refusal> {
+        let address = self.destination.address;
+        let (family, ring) = (
+            options.family_of(address.ip()),
+            nic::find(route.interface, self.lane)?,
+        );
+        let loops = route.kind == RouteKind::Multicast && family.multicast_loops;
+        let unheard = loops
+            .then(|| Unheard::check(options.namespace, source, address))
+            .transpose()?;
+        (ring.namespace == options.namespace)
+            .then_some(())
+            .ok_or(Reason::NoNicRing)?;
+        let (mtu, rules) = (self.mtu(route)?, host::rules(options.namespace));
+        self.generation = Some(rules.generation);
+        let way = (
+            FlowKey::connected(Protocol::Udp, source, address),
+            route.interface,
+        );
+        match &mut self.pass {
+            _ if rules.sight == Sight::Open => {}
+            Some((known, pass)) if *known == way => pass.renew(self.is_busy, self.began)?,
+            pass => {
+                *pass = Some((
+                    way,
+                    Pass::obtain(&way.0, Inquiry::Leaving(way.1, marks), rules)?,
+                ))
+            }
+        }
+        let next_hop = ring.address_of(route.next_hop, self.staleness)?;
+        let Marks { ttl, tos } = marks;
+        let template = HeaderTemplate::new(
+            &ring.framing,
+            next_hop,
+            source,
+            address,
+            ttl,
+            tos,
+            family.forbids_fragments,
+        );
+        let room = ring.largest_frame().saturating_sub(template.len());
+        let largest_payload = template.largest_payload(mtu).min(room);
+        Ok(NicOutput {
+            ring,
+            template,
+            largest_payload,
+            unheard,
+        })
+    }
+}
