@@ -1,4 +1,4 @@
-//! Every form of send and receive on a UDP socket, each as a batch of messages.
+//! Every form of send and receive on a UDP socket or an error queue, each as a batch of messages.
 //!
 //! # Safety
 //! An unsafe function here needs pointers that are valid for the libc call that it serves.
@@ -10,6 +10,7 @@ use std::ptr;
 use libc::{mmsghdr, msghdr, timespec};
 use sockaccel_core::call::slow_path;
 use sockaccel_core::fd::Direction;
+use sockaccel_core::socket::ReadingErrors;
 use sockaccel_core::socket::datagram::{ReceivingDatagrams, SendingDatagrams};
 use sockaccel_core::sys::clock::Moment;
 use sockaccel_core::sys::fault_guard::can_write;
@@ -38,6 +39,9 @@ unsafe fn run(
     // SAFETY: the batch is the program's, or made of its arguments.
     let batch = unsafe { Batch::new(batch) };
     let outcome = match direction {
+        Direction::Receive if flags & libc::MSG_ERRQUEUE != 0 => {
+            slow_path::run(fd, ReadingErrors::new(batch, flags), call)
+        }
         Direction::Receive => {
             slow_path::run(fd, ReceivingDatagrams::new(batch, flags, deadline), call)
         }

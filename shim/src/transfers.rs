@@ -112,6 +112,12 @@ pub unsafe fn write_one(fd: c_int, buffer: iovec, real: impl Fn() -> isize) -> i
     }
 }
 
+/// Whether a receive with these `flags` reads whole messages.
+#[inline]
+fn has_messages(fd: c_int, flags: c_int) -> bool {
+    table::is_udp(fd) || flags & libc::MSG_ERRQUEUE != 0
+}
+
 /// Runs `describe` after a receive that the kernel did not make, to fill in what it would have.
 #[inline]
 fn receive_described(
@@ -157,7 +163,7 @@ pub unsafe fn receive(
         Buffers::new(&buffer, 1).filter(|_| source.is_none_or(is_whole))
     };
     let callback = callbacks::of(fd);
-    if (table::is_udp(fd) || callback.is_some()) && buffers.is_some() {
+    if (has_messages(fd, flags) || callback.is_some()) && buffers.is_some() {
         let address = source.map_or(ptr::null(), |(address, _)| address);
         // SAFETY: the program passes the length, to be read and written.
         return unsafe {
@@ -230,7 +236,7 @@ unsafe fn receive_unsifted(
     }
     // SAFETY: the program passes a message with its buffers.
     let buffers = unsafe { Buffers::new((*message).msg_iov, (*message).msg_iovlen) };
-    if table::is_udp(fd) && buffers.is_some() {
+    if has_messages(fd, flags) && buffers.is_some() {
         // SAFETY: as above.
         return unsafe {
             datagrams::single(Direction::Receive, fd, *message, flags, real, |filled| {

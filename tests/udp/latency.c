@@ -54,6 +54,25 @@ SCENARIO(joins_and_options_leave_a_feed_on_the_ring, NICS) {
     }
 }
 
+SCENARIO(first_join_leaves_a_socket_on_the_ring, NICS) {
+    run_eagerly();
+    for (enum family family = IPV4; family <= IPV6; family++) {
+        struct flow own = peer_socket_to(family, 7001, GROUP_PORT);
+        own.fd = bound_socket(address_of(wildcard[family], GROUP_PORT), 0);
+        struct flow group = feed(own.fd, peer_ip(family), group_a[family]);
+        await_ring(own.fd);
+        peer_run(own, send_numbered, BATCH);
+        set_membership(own.fd, group_a[family], true);
+        set_membership(own.fd, group_b[family], true);
+        check_numbered(own.fd, BATCH);
+        await_ring(own.fd);
+        on_ring(play_inward, group);
+        on_ring(play_inward, own);
+        REQUIRE(!is_under_shim() || socket_stat(own.fd, ".borrows") == 1);
+        MUST(close(own.fd));
+    }
+}
+
 SCENARIO(eager_member_is_healed, NICS | HEALS) {
     run_eagerly();
     int fd = member(wildcard[IPV4], group_a[IPV4]);
@@ -72,6 +91,27 @@ SCENARIO(timestamps_are_those_of_arrival, LOCAL | NICS) {
     set_option(flow.fd, SOL_SOCKET, SO_TIMESTAMPNS, 1);
     borrow(flow);
     expect_time_of_arrival(flow);
+    expect_kernel_carried(0);
+}
+
+enum { STOP_MS = 200 };
+
+static void send_to_stopped(int fd, intptr_t process) {
+    stop_process(process);
+    MUST(send(fd, "x", 1, 0));
+    sleep_ms(STOP_MS);
+    MUST(kill(process, SIGCONT));
+}
+
+/* No poll of ours can have seen the frame arrive. */
+SCENARIO(timestamps_outlast_a_stop, XDP | DRIVERS) {
+    struct flow flow = open_datagrams(IPV4, CONNECTED);
+    set_option(flow.fd, SOL_SOCKET, SO_TIMESTAMPNS, 1);
+    borrow(flow);
+    peer_run(flow, send_to_stopped, getpid());
+    struct timespec resumed;
+    clock_gettime(CLOCK_REALTIME, &resumed);
+    REQUIRE(stamped_after(flow.fd, resumed) < -STOP_MS * 1000 / 2);
     expect_kernel_carried(0);
 }
 

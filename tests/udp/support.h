@@ -157,6 +157,25 @@ void run_eagerly(void);
 void await_ring(int fd);
 /* For a socket with SO_TIMESTAMPNS. */
 void expect_time_of_arrival(struct flow flow);
+/* Receives a byte, and gives the microseconds from `time` to its SO_TIMESTAMPNS. */
+long stamped_after(int fd, struct timespec time);
+
+/* Timestamps of sends (send_stamps.c). One socket has them at a time. */
+
+struct stamped_send {
+    uint32_t id;
+    long began;
+};
+
+/* With SO_TIMESTAMPING's flags. */
+void ask_for_send_stamps(int fd, int flags);
+struct stamped_send send_stamped(int fd);
+/* Waits for all of that send's, checks their ids and times, and describes the last. */
+const char *take_stamps(int fd, struct stamped_send send);
+/* A batch of round trips. */
+void play_stamped(struct flow flow);
+/* Notes a stamp, and how polls and epoll sets show it. */
+void check_send_stamps(struct flow flow);
 
 /* Shell commands, which the peer starts so that the host's process is undisturbed (commands.c) */
 

@@ -8,6 +8,8 @@ use crate::fd;
 use crate::handover::{PendingError, Release, Unread};
 use crate::ring::nic;
 pub use crate::socket::options::Change;
+use crate::socket::send_stamps;
+use crate::socket::timestamps::Timestamps;
 use crate::socket::{self, SOCKET_AT, Socket, datagram, options, stream};
 use crate::stats::Reason;
 use crate::sys::filters::ipsec;
@@ -71,6 +73,9 @@ pub fn change<T>(
         Socket::Stream(stream) => stream.with_option(option, call),
         _ => call(),
     };
+    if option.is_some_and(|option| Timestamps::OPTIONS.contains(&option)) {
+        send_stamps::follow_options(socket.base());
+    }
     match (change, &mut *socket) {
         (Change::Blocking | Change::Delivery, _) => socket.base().follow_blocking(),
         (Change::Reporting, _) => socket.base().follow_reporting(),

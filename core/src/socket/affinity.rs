@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 use crate::config;
 use crate::ring::nic;
 use crate::sys::per_process::PerProcess;
-use crate::sys::{lock, thread};
+use crate::sys::{block_cache, lock, thread};
 
 /// Calls in a row by another thread before a socket first follows it, as in libvma.
 const FIRST_PATIENCE: u32 = 100;
@@ -30,7 +30,7 @@ impl Lanes {
         let mut lanes = lock(&self.0);
         lanes.resize(limit.into(), Weak::new());
         let mut taken = lanes.iter().filter_map(Weak::upgrade);
-        (taken.find(|lane| lane.thread.load(Relaxed) == thread)).or_else(|| {
+        let own = (taken.find(|lane| lane.thread.load(Relaxed) == thread)).or_else(|| {
             let number = lanes.iter().position(|it| it.strong_count() == 0)?;
             let lane = Arc::new(Lane {
                 number: number as u8,
@@ -38,7 +38,8 @@ impl Lanes {
             });
             lanes[number] = Arc::downgrade(&lane);
             Some(lane)
-        })
+        });
+        own.inspect(|_| block_cache::open())
     }
 
     fn emptiest(&self) -> Option<Arc<Lane>> {
@@ -93,6 +94,7 @@ impl Affinity {
         let is_alone = |lane: &Arc<Lane>| Arc::strong_count(lane) == 1;
         if is_alone(&self.lane) && own.as_ref().is_none_or(is_alone) {
             self.lane.thread.store(thread, Relaxed);
+            block_cache::open();
             return false;
         }
         (own.map(|own| (self.lane, self.has_moved) = (own, true))).is_some()

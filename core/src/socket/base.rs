@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use super::affinity::{Affinity, LANES};
 use super::ban;
+use super::error_queue::ErrorQueue;
 use super::holders::{Holders, Title};
 use super::link::{AnyLink, FlowSink, Link};
 use super::options::{self, Blocking};
@@ -58,7 +59,7 @@ pub struct Base {
     pub wishes: Wishes,
     /// If an interface may have several rings.
     affinity: Option<Box<Affinity>>,
-    protocol: Protocol,
+    pub(super) protocol: Protocol,
     addresses: [Option<SocketAddr>; 2],
     /// Our hooks report `addresses`, since the kernel socket has a stand-in's.
     is_refilled: bool,
@@ -72,6 +73,8 @@ pub struct Base {
     /// The program has set a negative time limit, under which calls do not wait. It reads back as none.
     pub has_expired_limit: EachWay<bool>,
     error: PendingError,
+    /// Once it has asked for timestamps of sends.
+    pub(super) error_queue: Option<Box<ErrorQueue>>,
     /// What waits have to watch beside the kernel socket: a ring, or else a held error.
     link: Option<Arc<AnyLink>>,
     prospect: Option<Arc<Prospect>>,
@@ -116,6 +119,7 @@ impl Base {
             neglect: Neglect::default(),
             has_expired_limit: EachWay::default(),
             error: PendingError::None,
+            error_queue: None,
             link: None,
             prospect: None,
             is_borrowed: false,
@@ -282,10 +286,10 @@ impl Base {
         self.wishes.is_eager && !self.is_kernel_only() && self.holding.has_joined()
     }
 
-    /// What a wait has to watch, lest it keep that from happening.
+    /// What a wait has to watch, lest it keep that from happening or miss a send's timestamp.
     #[inline]
     pub fn prospect(&mut self) -> Option<Arc<Prospect>> {
-        (self.is_hurried() && !self.is_borrowed)
+        ((self.is_hurried() || self.error_queue.is_some()) && !self.is_borrowed)
             .then(|| Arc::clone(self.prospect.get_or_insert_default()))
     }
 
@@ -310,7 +314,7 @@ impl Base {
     /// Makes every wait watch `link` from now on. [`Self::begin_driving`] has to follow a first.
     pub(super) fn set_link(&mut self, link: Option<Arc<AnyLink>>) {
         let is_ending = self.is_borrowed && link.is_none();
-        let has_error = self.holds_error();
+        let has_error = self.shows_error();
         let is_borrowed = link.is_some();
         let link = link.or_else(|| has_error.then(|| Link::new((), self.sink()) as _));
         match &link {
@@ -324,6 +328,8 @@ impl Base {
         self.is_borrowed = is_borrowed;
         if is_borrowed {
             self.sink().on_stir();
+        }
+        if link.is_some() {
             self.prospect.take().inspect(|prospect| prospect.announce());
         }
         if let Some(old) = mem::replace(&mut self.link, link) {
@@ -466,6 +472,9 @@ impl Base {
     pub(super) fn count_on_kernel(&mut self, direction: Direction, bytes: usize) {
         self.evidence.note_progress(direction == Direction::Send);
         self.status.count_on_kernel(direction, bytes);
+        if let (Some(queue), Direction::Send) = (&mut self.error_queue, direction) {
+            queue.count_kernel_send(bytes);
+        }
     }
 
     #[inline]
@@ -498,12 +507,37 @@ impl Base {
         self.error.held().is_some()
     }
 
+    #[inline]
+    pub(super) fn has_send_stamps(&self) -> bool {
+        self.error_queue.as_ref().is_some_and(|it| !it.is_empty())
+    }
+
+    /// Whether the error that waits see is one that no send or receive reports.
+    #[inline]
+    pub fn shows_only_stamps(&self) -> bool {
+        self.has_send_stamps() && !self.holds_error()
+    }
+
+    /// Whether a stream's kernel socket has an error, and not only stamps.
+    pub(super) fn has_kernel_error(&self) -> bool {
+        let events = self.kernel().events(0) as c_int;
+        events & libc::EPOLLERR != 0 && (self.error_queue.is_none() || events & libc::EPOLLHUP != 0)
+    }
+
+    fn shows_error(&self) -> bool {
+        self.holds_error() || self.has_send_stamps()
+    }
+
     pub fn set_error(&mut self, error: PendingError) {
         if let (PendingError::Shared(_), Some(holders)) = (self.error, self.holders()) {
             holders.clear_error();
         }
         self.error = error;
         self.show_error();
+        // A blocked call has been passing over the same event.
+        if let Some(link) = self.link.as_ref().filter(|_| self.has_send_stamps()) {
+            link.revise();
+        }
     }
 
     /// Lets waits see a held error, or stop seeing it.
@@ -515,7 +549,7 @@ impl Base {
             self.error = PendingError::None;
         }
         // A new revision makes every waiter start over, the caller's own poll included.
-        if self.link.as_ref().is_some_and(|link| link.has_error()) == self.holds_error() {
+        if self.link.as_ref().is_some_and(|link| link.has_error()) == self.shows_error() {
             return;
         }
         let needs_lift = self.link.is_none();
@@ -562,7 +596,8 @@ impl Base {
     }
 
     pub(super) fn check_sole_user(&self) -> Result<(), Reason> {
-        self.holders().map_or(Ok(()), Holders::check_sole_user)
+        let checked = self.holders().map_or(Ok(()), Holders::check_sole_user);
+        checked.inspect_err(|_| self.error_queue.iter().for_each(|it| it.forget_numbers()))
     }
 
     pub(super) fn has_other_user(&self) -> bool {
@@ -693,6 +728,7 @@ impl Base {
         self.status.stats = None;
         self.title.inherit();
         self.wishes.inherit();
+        self.error_queue.iter_mut().for_each(|it| it.inherit());
         self.affinity = Affinity::of_caller();
         mem::forget((self.link.take(), self.sink.take(), self.prospect.take()));
         self.is_borrowed = false;

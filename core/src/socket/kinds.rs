@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::base::Base;
 use super::datagram::{Datagram, eager as eager_datagram};
 use super::holders;
+use super::send_stamps;
 use super::stream::{Origin, Stream, eager as eager_stream};
 use crate::fd::table::{self, Mark};
 use crate::fd::{self, Direction, Index, Locked, Pool, Tenant};
@@ -92,6 +93,7 @@ impl Socket {
         // A held error's members must not outlast the socket, or hide it from another waiter.
         if !base.is_borrowed() && base.link().is_some() {
             base.restore_registrations();
+            send_stamps::lift_after(base, Duration::ZERO);
         }
         match self {
             Self::Listener(_) => {}
@@ -326,6 +328,7 @@ impl Tenant for Socket {
             self.give_back(Release::for_now(Reason::RingStarting, Unread::Keep));
         }
         self.look();
+        send_stamps::lift(self.base());
         let has_turns = self.base().is_hurried() && hook_guard::is_service();
         match self {
             Self::Stream(stream) if has_turns => eager_stream::take_turn(stream),

@@ -229,7 +229,8 @@ impl<C: Readiness + ?Sized> Link<C> {
 
     /// Asks the partner to announce the next change in `wanted`.
     pub fn arm(&self, wanted: Events, slot: WaiterSlot) {
-        if wanted & READABLE != 0 {
+        // A wait for errors alone has to be woken too.
+        if wanted & READABLE != 0 || wanted & WRITABLE == 0 {
             self.channel.await_bytes(slot);
         }
         if wanted & WRITABLE != 0 {

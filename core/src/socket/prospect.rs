@@ -1,4 +1,4 @@
-//! The notice that an eager socket has been borrowed, for threads that wait on its kernel socket alone.
+//! The notice that a socket has got a link, for threads that wait on its kernel socket alone.
 
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;

@@ -11,11 +11,14 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use dlmalloc::Dlmalloc;
 
+use super::block_cache;
 use super::fault::{self, Step};
 use super::hook_guard::Thread;
 use super::mapping::{self, PAGE};
 
 const RESERVE_BYTES: usize = 4 << 20;
+/// After each block. They begin at multiples of 16, so no two then share a cache line.
+const PADDING: usize = 48;
 
 static HEAP: Mutex<Heap> = Mutex::new(Heap {
     usual: Dlmalloc::new(),
@@ -36,7 +39,7 @@ impl Heap {
     fn allocate_as_usual(&mut self, layout: Layout) -> *mut u8 {
         let block = match fault::check(Step::Allocation) {
             // SAFETY: a layout's alignment is a power of two.
-            Ok(()) => unsafe { self.usual.malloc(layout.size(), layout.align()) },
+            Ok(()) => unsafe { self.usual.malloc(layout.size() + PADDING, layout.align()) },
             Err(_) => ptr::null_mut(),
         };
         if block.is_null() {
@@ -53,6 +56,9 @@ pub struct Allocator;
 // heap that it came from.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if let Some(block) = block_cache::take(layout) {
+            return block;
+        }
         let mut heap = freeze();
         let block = heap.allocate_as_usual(layout);
         if !block.is_null() || Thread::current().spares_reserve.load(Relaxed) {
@@ -63,15 +69,30 @@ unsafe impl GlobalAlloc for Allocator {
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        let mut heap = freeze();
-        // SAFETY: as above.
-        unsafe {
-            match RESERVE.holds(block) {
-                true => heap.reserve.free(block, layout.size(), layout.align()),
-                false => heap.usual.free(block, layout.size(), layout.align()),
-            }
+        if let Some((block, layout)) = block_cache::exchange(block, layout) {
+            // SAFETY: the cache gives a block back with its own layout.
+            unsafe { free(block, layout) }
         }
     }
+}
+
+/// # Safety
+/// As [`GlobalAlloc::dealloc`].
+unsafe fn free(block: *mut u8, layout: Layout) {
+    let mut heap = freeze();
+    // SAFETY: the caller's contract is dlmalloc's.
+    unsafe {
+        match RESERVE.holds(block) {
+            true => heap.reserve.free(block, layout.size(), layout.align()),
+            false => (heap.usual).free(block, layout.size() + PADDING, layout.align()),
+        }
+    }
+}
+
+/// Called as a thread ends.
+pub(super) fn close_block_cache() {
+    // SAFETY: each was given up with that layout.
+    block_cache::close(|block, layout| unsafe { free(block, layout) });
 }
 
 /// Keeps every thread out of the heap, so that a fork copies it in one piece.
@@ -91,7 +112,10 @@ fn has_recovered() -> bool {
     let probe = heap.allocate_as_usual(layout);
     if !probe.is_null() {
         // SAFETY: it has just been allocated with this layout.
-        unsafe { heap.usual.free(probe, layout.size(), layout.align()) };
+        unsafe {
+            heap.usual
+                .free(probe, layout.size() + PADDING, layout.align())
+        };
         HAS_RUN_OUT.store(false, Relaxed);
     }
     !probe.is_null()

@@ -7,6 +7,7 @@ use std::{iter, mem, ptr, slice};
 use libc::{cmsghdr, mmsghdr, msghdr};
 use rustix::net::SocketAddrAny;
 use rustix::net::addr::{SocketAddrArg, SocketAddrStorage};
+use smallvec::SmallVec;
 
 use super::Result;
 use super::buffers::{Buffers, BuffersMut};
@@ -247,6 +248,33 @@ impl<'a> Message<'a> {
         if !self.0.msg_name.is_null() {
             // SAFETY: the maker of the batch vouched for the room.
             unsafe { write_address(address(), self.0.msg_name.cast(), &mut self.0.msg_namelen) }
+        }
+    }
+
+    pub fn clear_address(&mut self) {
+        if !self.0.msg_name.is_null() {
+            self.0.msg_namelen = 0;
+        }
+    }
+
+    /// Whether its room for control messages can be written.
+    pub fn can_be_described(&self) -> bool {
+        let (start, room) = (self.0.msg_control.cast::<u8>(), self.control_room());
+        // SAFETY: the room is the receive's to write.
+        room == 0 || unsafe { super::fault_guard::can_write(start, room) }
+    }
+
+    /// Lets `edit` change the data of each control message that the kernel has written.
+    pub fn edit_controls(&mut self, mut edit: impl FnMut(OptionName, &mut [u8])) {
+        let start = self.0.msg_control.cast::<u8>();
+        let place =
+            |(name, data): (_, &[u8])| (name, data.as_ptr().addr() - start.addr(), data.len());
+        let places: SmallVec<[_; 8]> = self.controls().flatten().map(place).collect();
+        for (name, offset, len) in places {
+            // SAFETY: the kernel has just written there.
+            edit(name, unsafe {
+                slice::from_raw_parts_mut(start.add(offset), len)
+            });
         }
     }
 

@@ -4,6 +4,7 @@ pub mod address;
 pub mod allocator;
 pub mod anchor;
 pub mod atomic_ref;
+pub mod block_cache;
 pub mod buffers;
 pub mod clock;
 pub mod copy;

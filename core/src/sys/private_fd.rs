@@ -5,11 +5,12 @@ use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering::Relaxed};
 use std::sync::{
     Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError,
 };
 
+use arrayvec::ArrayVec;
 use rustix::event::epoll;
 use rustix::io::FdFlags;
 use rustix::net::{
@@ -29,6 +30,12 @@ const CLOSED: RawFd = -1;
 pub const MOST_ATTACHED: usize = 8;
 /// We let go when the program is this near to its limit, for the opens that no hook sees.
 const HEADROOM: RawFd = 8;
+
+/// As many as an interface can have rings.
+const MOST_SHARDS: usize = 16;
+
+#[repr(align(128))]
+struct Shard(RwLock<()>);
 
 type Numbers = BTreeMap<RawFd, Arc<Number>>;
 
@@ -52,6 +59,10 @@ impl Number {
 
 /// Held for reading while a number is in use, and for writing while numbers change.
 static NUMBERS: RwLock<Numbers> = RwLock::new(BTreeMap::new());
+/// A [`HotFd`] has one in its place, so that rings share no cache line. Writers hold all that have
+/// been dealt.
+static SHARDS: [Shard; MOST_SHARDS] = [const { Shard(RwLock::new(())) }; MOST_SHARDS];
+static SHARDS_DEALT: AtomicUsize = AtomicUsize::new(0);
 static LOWEST_EVER: AtomicI32 = AtomicI32::new(RawFd::MAX);
 static INHERITED: OnceLock<PrivateFd> = OnceLock::new();
 
@@ -62,6 +73,29 @@ fn read_numbers() -> RwLockReadGuard<'static, Numbers> {
 /// A descriptor of ours. Its number changes if the program asks for that number.
 #[derive(Debug)]
 pub struct PrivateFd(Arc<Number>);
+
+/// One that is used on the data path.
+pub struct HotFd {
+    fd: PrivateFd,
+    shard: &'static Shard,
+}
+
+impl From<PrivateFd> for HotFd {
+    fn from(fd: PrivateFd) -> Self {
+        let _no_writer = read_numbers();
+        let shard = &SHARDS[SHARDS_DEALT.fetch_add(1, Relaxed) % MOST_SHARDS];
+        Self { fd, shard }
+    }
+}
+
+impl HotFd {
+    /// As [`PrivateFd::with`].
+    #[inline]
+    pub fn with<T>(&self, call: impl FnOnce(BorrowedFd<'_>) -> Result<T>) -> Result<T> {
+        let _shard = self.shard.0.read();
+        call(self.fd.borrow()?)
+    }
+}
 
 /// A descriptor to pass to another process. One of ours is looked up only as it is sent, since the
 /// program may have taken its number by then.
@@ -186,7 +220,7 @@ impl PrivateFd {
     pub fn close_unlocked(&self) {
         let mut registry = Registry::lock();
         let number = self.0.now.swap(CLOSED, Relaxed);
-        let is_ours = registry.0.remove(&number).is_some();
+        let is_ours = registry.numbers.remove(&number).is_some();
         drop(registry);
         if is_ours {
             close(number);
@@ -196,7 +230,7 @@ impl PrivateFd {
     fn borrow(&self) -> Result<BorrowedFd<'_>> {
         match self.number() {
             CLOSED => Err(Errno::BADF),
-            // SAFETY: callers hold `NUMBERS`, so the number stays ours.
+            // SAFETY: callers hold `NUMBERS` or a shard, so the number stays ours.
             number => Ok(unsafe { BorrowedFd::borrow_raw(number) }),
         }
     }
@@ -211,7 +245,7 @@ impl Drop for PrivateFd {
         }
         let mut registry = Registry::lock();
         let number = self.0.now.swap(CLOSED, Relaxed);
-        if registry.0.remove(&number).is_some() {
+        if registry.numbers.remove(&number).is_some() {
             close(number);
         }
     }
@@ -316,11 +350,18 @@ pub fn is_private(fd: RawFd) -> bool {
 
 /// Exclusive access to the set of private descriptors. No `PrivateFd` may be used or dropped by
 /// the thread that holds it, other than through it.
-pub struct Registry(RwLockWriteGuard<'static, Numbers>);
+pub struct Registry {
+    numbers: RwLockWriteGuard<'static, Numbers>,
+    _shards: ArrayVec<RwLockWriteGuard<'static, ()>, MOST_SHARDS>,
+}
 
 impl Registry {
     pub fn lock() -> Self {
-        Self(NUMBERS.write().unwrap_or_else(PoisonError::into_inner))
+        let numbers = NUMBERS.write().unwrap_or_else(PoisonError::into_inner);
+        let dealt = SHARDS.iter().take(SHARDS_DEALT.load(Relaxed));
+        let lock = |shard: &'static Shard| shard.0.write().unwrap_or_else(PoisonError::into_inner);
+        let _shards = dealt.map(lock).collect();
+        Self { numbers, _shards }
     }
 
     pub fn borrow<'a>(&'a self, fd: &'a PrivateFd) -> Result<BorrowedFd<'a>> {
@@ -329,7 +370,7 @@ impl Registry {
 
     /// Takes over a descriptor that was opened while `self` was held.
     pub fn adopt(&mut self, low: OwnedFd) -> Result<PrivateFd> {
-        let taken = low.as_raw_fd() + self.0.len() as RawFd;
+        let taken = low.as_raw_fd() + self.numbers.len() as RawFd;
         let moved = match taken + 2 * HEADROOM < limit() {
             true => self.duplicate(low.as_fd()),
             false => Err(Errno::MFILE),
@@ -348,7 +389,7 @@ impl Registry {
     fn place(&mut self, fd: BorrowedFd<'_>, number: &Arc<Number>) -> Result<()> {
         fault::check(Step::Descriptor)?;
         let top = limit().min(CEILING);
-        let mut depth = self.0.len() as RawFd + 1;
+        let mut depth = self.numbers.len() as RawFd + 1;
         while depth <= top / 4 {
             if let Ok(high) = rustix::io::fcntl_dupfd_cloexec(fd, top - depth) {
                 self.enter(high, number);
@@ -363,13 +404,13 @@ impl Registry {
         let fd = fd.into_raw_fd();
         LOWEST_EVER.fetch_min(fd, Relaxed);
         number.now.store(fd, Relaxed);
-        self.0.insert(fd, Arc::clone(number));
+        self.numbers.insert(fd, Arc::clone(number));
     }
 
     /// Frees `wanted` for the program. With no room to move to, the descriptor is lost, and its
     /// owner sees EBADF.
     pub fn vacate(&mut self, wanted: RawFd) {
-        if let Some(number) = self.0.remove(&wanted) {
+        if let Some(number) = self.numbers.remove(&wanted) {
             number.now.store(CLOSED, Relaxed);
             // SAFETY: the registry owned the number until the line above.
             let old = unsafe { OwnedFd::from_raw_fd(wanted) };
@@ -380,7 +421,7 @@ impl Registry {
 
     /// The private numbers within `range`, in order.
     pub fn within(&self, range: RangeInclusive<RawFd>) -> impl Iterator<Item = RawFd> {
-        self.0.range(range).map(|(&number, _)| number)
+        self.numbers.range(range).map(|(&number, _)| number)
     }
 
     /// Closes the copies that a forked child got, so that partners notice the parent's death.
@@ -397,7 +438,7 @@ impl Registry {
     }
 
     fn close_unless(&mut self, is_kept: impl Fn(RawFd, &Number) -> bool) {
-        self.0.retain(|&fd, number| {
+        self.numbers.retain(|&fd, number| {
             let is_kept = is_kept(fd, number);
             if !is_kept {
                 number.now.store(CLOSED, Relaxed);

@@ -137,6 +137,7 @@ unsafe extern "C" fn release(top: *mut c_void) {
         return;
     };
     Thread::current().side_stack.store(0, Relaxed);
+    super::allocator::close_block_cache();
     // A thread's destructor is no place for a panic, so this takes the lock by itself.
     let spare = SPARE
         .get()

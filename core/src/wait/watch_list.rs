@@ -26,12 +26,14 @@ struct Borrowed {
     position: usize,
     wanted: Events,
     peeked: usize,
+    /// Timestamps show as an error, which must not end the wait of a send or a receive.
+    ignored: Events,
 }
 
 impl Borrowed {
     #[inline]
     fn events(&self) -> Events {
-        self.link.ring_events(self.wanted, self.peeked, self.kernel)
+        self.link.ring_events(self.wanted, self.peeked, self.kernel) & !self.ignored
     }
 }
 
@@ -59,7 +61,7 @@ pub struct WatchList {
     /// The epoll sets among the entries.
     sets: Vec<Handle<EpollSet>>,
     sets_have_members: bool,
-    /// Of the eager sockets among the entries that are not borrowed yet.
+    /// Of the sockets among the entries that may get a link with no call of this thread's.
     prospects: Vec<Arc<Prospect>>,
     /// It serves poll or select, and not a send or a receive.
     pub is_poll: bool,
@@ -86,6 +88,9 @@ impl WatchList {
         match socket.base().link() {
             Some(link) => list.add_borrowed(entry, Arc::clone(link), peeked),
             None => list.add(entry),
+        }
+        if let (true, [only]) = (socket.base().shows_only_stamps(), &mut *list.borrowed) {
+            only.ignored = libc::EPOLLERR as Events;
         }
         list.await_borrow(socket.base().prospect());
         list
@@ -137,6 +142,7 @@ impl WatchList {
             position,
             wanted,
             peeked,
+            ignored: 0,
         });
     }
 

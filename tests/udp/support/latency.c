@@ -27,22 +27,26 @@ static void send_and_tell_time(int fd, intptr_t unused UNUSED) {
     clock_gettime(CLOCK_REALTIME, peer_shared());
 }
 
-/* From the return of the peer's send to the stamp. */
-static long lag_of_stamp(struct flow flow, int pause_ms) {
-    peer_run(flow, send_and_tell_time, 0);
-    sleep_ms(pause_ms);
+long stamped_after(int fd, struct timespec time) {
     char byte;
     struct control control;
     struct msghdr message = {.msg_iov = &(struct iovec){&byte, 1},
                              .msg_iovlen = 1,
                              .msg_control = &control,
                              .msg_controllen = sizeof control.bytes};
-    REQUIRE(recvmsg(flow.fd, &message, 0) == 1);
+    REQUIRE(recvmsg(fd, &message, 0) == 1);
     struct cmsghdr *item = CMSG_FIRSTHDR(&message);
     REQUIRE(item && item->cmsg_type == SCM_TIMESTAMPNS);
     struct timespec stamp;
     memcpy(&stamp, CMSG_DATA(item), sizeof stamp);
-    return microseconds(stamp) - microseconds(*(struct timespec *)peer_shared());
+    return microseconds(stamp) - microseconds(time);
+}
+
+/* From the return of the peer's send to the stamp. */
+static long lag_of_stamp(struct flow flow, int pause_ms) {
+    peer_run(flow, send_and_tell_time, 0);
+    sleep_ms(pause_ms);
+    return stamped_after(flow.fd, *(struct timespec *)peer_shared());
 }
 
 /* On veth a frame has arrived by the time that its send returns, and the time of a poll is later.

@@ -56,6 +56,7 @@ pub enum Helper {
     LoadPacketBytes = 26,
     SocketCookie = 46,
     RedirectMap = 51,
+    AdjustMetadata = 54,
     LoadHeaderBytes = 68,
     FindTcpSocket = 84,
     ReleaseSocket = 86,

@@ -15,8 +15,8 @@ use super::record_writer::{
 };
 use super::{ProgramKind, load};
 use crate::proto::VLAN_ID_MASK;
-use crate::sys::Result;
 use crate::sys::private_fd::{PrivateFd, Registry};
+use crate::sys::{Errno, Result};
 
 const DROP: i32 = 1;
 pub(super) const PASS: i32 = 2;
@@ -24,6 +24,7 @@ const REDIRECT: i32 = 4;
 
 const CONTEXT_FRAME: (Register, i16) = (CONTEXT, 0);
 const CONTEXT_FRAME_END: (Register, i16) = (CONTEXT, 4);
+const CONTEXT_METADATA: (Register, i16) = (CONTEXT, 8);
 const CONTEXT_INTERFACE: (Register, i16) = (CONTEXT, 12);
 const CONTEXT_QUEUE: (Register, i16) = (CONTEXT, 16);
 
@@ -65,13 +66,21 @@ pub struct Maps<'a> {
     pub tokens: &'a PrivateFd,
 }
 
+/// Some kernels withhold the helper for metadata. Frames on zero-copy queues then have no time.
 pub fn load_with(maps: &Maps<'_>, copying: Copying) -> Result<PrivateFd> {
+    match load_variant(maps, copying, stamp_metadata) {
+        Err(Errno::INVAL) => load_variant(maps, copying, |_| {}),
+        loaded => loaded,
+    }
+}
+
+fn load_variant(maps: &Maps<'_>, copying: Copying, stamp: fn(&mut Assembler)) -> Result<PrivateFd> {
     let (mut registry, mut program) = (Registry::lock(), Program::default());
     program.build_key();
     program.find_rule(registry.borrow(maps.rules)?);
     program.check_life(registry.borrow(maps.tokens)?);
     program.check_frame();
-    program.redirect(registry.borrow(maps.sockets)?);
+    program.redirect(registry.borrow(maps.sockets)?, stamp);
     program.enqueue(registry.borrow(maps.ring_buffers)?, copying);
     let kind = match copying {
         Copying::ByHelper => ProgramKind::XdpWithParts,
@@ -218,7 +227,7 @@ impl Program {
     }
 
     /// A frame on a queue with no socket takes the ring buffer.
-    fn redirect(&mut self, sockets: BorrowedFd<'_>) {
+    fn redirect(&mut self, sockets: BorrowedFd<'_>, stamp: fn(&mut Assembler)) {
         let (code, mut shared) = (&mut self.0.code, Label::default());
         code.load(U8, R1, target(offset_of!(Target, has_queues)));
         code.jump_if(R1, Equal, 0, &mut shared);
@@ -227,6 +236,7 @@ impl Program {
         code.set(R3, PASS);
         code.call(Helper::RedirectMap);
         code.jump_if(R0, Differs, REDIRECT, &mut shared);
+        stamp(code);
         code.exit(REDIRECT);
         code.place(shared);
     }
@@ -260,6 +270,23 @@ impl Program {
         self.0.report(true);
         self.0.code.exit(DROP);
     }
+}
+
+/// Puts the time of arrival just before the frame, if the driver has room for metadata.
+fn stamp_metadata(code: &mut Assembler) {
+    const STAMP: i32 = size_of::<u64>() as i32;
+    let mut done = Label::default();
+    code.set(R1, CONTEXT);
+    code.set(R2, -STAMP);
+    code.call(Helper::AdjustMetadata);
+    code.jump_if(R0, Differs, 0, &mut done);
+    code.call(Helper::SteadyTime);
+    code.load(U32, R2, CONTEXT_METADATA);
+    code.load(U32, FRAME, CONTEXT_FRAME);
+    code.set_sum(R1, R2, STAMP);
+    code.jump_if(R1, Above, FRAME, &mut done);
+    code.store(U64, (R2, 0), R0);
+    code.place(done);
 }
 
 /// Older verifiers forget what a word of the stack holds.

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use super::NicRing;
 use super::Obstacle;
 use super::arrival::{ArrivalLog, Arrived, Stamp};
+use super::departure::{DepartureLog, Milestones, SendStamp};
 use super::ring::Inner;
 use super::slow_rules::SlowRules;
 use super::transmitter::Transmitter;
@@ -66,6 +67,7 @@ struct State {
     alarm: Option<Micros>,
     /// If the program has asked for timestamps.
     arrivals: Option<Box<ArrivalLog>>,
+    departures: Option<Box<DepartureLog>>,
 }
 
 impl Connection {
@@ -91,6 +93,7 @@ impl Connection {
                 resets: None,
                 alarm: None,
                 arrivals: None,
+                departures: None,
             }),
             unread: AtomicUsize::new(0),
             arrivals: AtomicU64::new(0),
@@ -315,6 +318,20 @@ impl Connection {
         Some(log.time_of(read, (read + peeked as u64).saturating_sub(unlogged)))
     }
 
+    pub fn log_departures(&self, wanted: Milestones) {
+        lock(&self.state).departures = Some(Box::new(DepartureLog::new(wanted)));
+    }
+
+    /// The owner is told when there are any.
+    pub fn fetch_send_stamps(&self) -> Vec<SendStamp> {
+        (lock(&self.state).departures.as_mut()).map_or_else(Vec::new, |log| log.fetch())
+    }
+
+    pub(super) fn report_to_owner(&self) {
+        (lock(&self.state).departures.iter_mut()).for_each(|log| log.note_told());
+        self.owner.on_event();
+    }
+
     pub fn set_template(&self, template: SegmentTemplate) {
         lock(&self.state).template = template;
     }
@@ -322,20 +339,42 @@ impl Connection {
     /// Runs `change` on the engine, if there is one, and sends what that makes due.
     #[inline]
     pub fn adjust<T>(self: &Arc<Self>, change: impl FnOnce(&mut Engine) -> T) -> Option<T> {
-        self.adjust_at(clock::monotonic, change)
+        self.adjust_at(clock::monotonic, |engine, _| change(engine))
     }
 
-    /// The same, for a caller that may have read the clock already.
+    /// The same for a send. `write` returns its length, of which `number` makes the id of its stamps.
     #[inline]
-    pub fn adjust_at<T>(
+    pub fn write(
+        self: &Arc<Self>,
+        now: Micros,
+        write: impl FnOnce(&mut Engine) -> usize,
+        number: impl FnOnce(usize) -> u32,
+    ) -> Option<usize> {
+        self.adjust_at(
+            || now,
+            |engine, departures| {
+                let len = write(engine);
+                let id = (len > 0).then(|| number(len));
+                if let Some((log, id)) = departures.zip(id) {
+                    let start = engine.standing().send_unacknowledged;
+                    let end = start.wrapping_add(engine.outgoing_len() as u32);
+                    log.note_write(end, id);
+                }
+                len
+            },
+        )
+    }
+
+    #[inline]
+    fn adjust_at<T>(
         self: &Arc<Self>,
         now: impl FnOnce() -> Micros,
-        change: impl FnOnce(&mut Engine) -> T,
+        change: impl FnOnce(&mut Engine, Option<&mut DepartureLog>) -> T,
     ) -> Option<T> {
         let mut guard = self.state.lock().ok()?;
         let state = &mut *guard;
         let engine = state.engine.as_mut()?;
-        let outcome = change(engine);
+        let outcome = change(engine, state.departures.as_deref_mut());
         fault::pass();
         self.publish(engine);
         let has_output = engine.wants_to_transmit();
@@ -373,13 +412,17 @@ impl Connection {
         self.ending.get().copied()
     }
 
-    /// Has the owner told, as soon as a thread holds no lock.
     #[cold]
     pub(super) fn end(self: &Arc<Self>, refusal: Refusal) {
         if self.ending.set(refusal).is_ok() {
-            self.ring.timers.endings.push(self);
-            self.ring.wake_sleepers();
+            self.tell_owner();
         }
+    }
+
+    /// It is told as soon as a thread holds no lock.
+    fn tell_owner(self: &Arc<Self>) {
+        self.ring.timers.endings.push(self);
+        self.ring.wake_sleepers();
     }
 
     #[inline]
@@ -440,6 +483,9 @@ impl Connection {
         if let Some((log, engine)) = state.arrivals.as_mut().zip(state.engine.as_ref()) {
             log.note(engine.totals().bytes_received, stamp);
         }
+        if let Some((log, engine)) = state.departures.as_mut().zip(state.engine.as_ref()) {
+            log.note_acknowledgement(engine.standing().send_unacknowledged, stamp);
+        }
         taken
     }
 
@@ -472,6 +518,9 @@ impl Connection {
             if !state.is_muted && !transmitter.queue_segment(&mut state.template, &segment) {
                 break;
             }
+            if let Some(log) = state.departures.as_mut().filter(|_| len > 0) {
+                log.note_segment(end, || frame_of(&state.template, &segment));
+            }
         }
         // Most changes put the timeout off, and then an early alarm is cheaper than moving it.
         let due = match engine.wants_to_transmit() {
@@ -483,7 +532,11 @@ impl Connection {
         }
         self.publish(engine);
         let stop_cause = engine.stop_cause();
+        let has_stamps = state.departures.as_mut().is_some_and(|log| log.take_news());
         drop(guard);
+        if has_stamps {
+            self.tell_owner();
+        }
         stop_cause.inspect(|&stop_cause| self.end(refusal_for(stop_cause)));
         fence(SeqCst);
         let take = |wish: &AtomicBool| wish.load(Relaxed) && wish.swap(false, Relaxed);
@@ -525,6 +578,13 @@ fn record(ledger: &Option<Ledger>, engine: &Engine) {
     ledger
         .as_ref()
         .inspect(|ledger| ledger.follow(&engine.standing()));
+}
+
+#[cold]
+fn frame_of(template: &SegmentTemplate, segment: &Transmit<'_>) -> Box<[u8]> {
+    let mut frame = vec![0; template.frame_len(segment)];
+    template.clone().write(segment, &mut frame, false);
+    frame.into()
 }
 
 /// Only an exact number counts. One beyond it draws an ACK, which our kernel then resets.

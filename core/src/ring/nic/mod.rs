@@ -4,6 +4,7 @@
 mod arbiter;
 mod arrival;
 mod connection;
+mod departure;
 pub mod device;
 mod inbox;
 mod obstacle;
@@ -19,6 +20,7 @@ mod transmitter;
 pub use arbiter::Arbiter;
 pub use arrival::{Arrived, Stamp};
 pub use connection::{Connection, LARGEST_BURST};
+pub use departure::{Milestones, SendStamp};
 pub use inbox::{Diversion, Inbox, Subscription};
 pub use obstacle::Obstacle;
 pub use registry::{

@@ -284,19 +284,23 @@ impl NicRing {
         connection.serve(&mut Transmitter::new(&mut lock(&self.inner)), now, false);
     }
 
+    pub fn has_diverter(&self) -> bool {
+        self.diverter.get().is_some()
+    }
+
     /// Whether a connection waits for [`Self::report_endings`].
     #[inline]
     pub fn has_endings(&self) -> bool {
         self.timers.endings.has_any()
     }
 
-    /// Has the connections that are ending given back, and says whether there were any. Call it
-    /// with no lock held.
+    /// Tells the owners of connections that are ending or have new timestamps, and says whether
+    /// there were any. Call it with no lock held.
     #[inline]
     pub fn report_endings(&self) -> bool {
         let has_endings = self.has_endings();
         while let Some(connection) = self.timers.endings.pop() {
-            connection.owner.on_event();
+            connection.report_to_owner();
         }
         has_endings
     }

@@ -10,7 +10,7 @@ use rustix::net::{AddressFamily, MMsgHdr, SendAncillaryBuffer, SendFlags, Socket
 use crate::ring::BATCH;
 use crate::stats::{RingCounter, RingStats};
 use crate::sys::clock::Moment;
-use crate::sys::private_fd::PrivateFd;
+use crate::sys::private_fd::{HotFd, PrivateFd};
 use crate::sys::raw::{input, syscall};
 use crate::sys::{Errno, Result};
 
@@ -48,7 +48,7 @@ pub fn open(interface: u32) -> Result<PrivateFd> {
 }
 
 pub struct PacketSender {
-    socket: PrivateFd,
+    socket: HotFd,
     /// The queued frames, end to end.
     bytes: Vec<u8>,
     /// Where each begins, and the last ends.
@@ -61,7 +61,7 @@ pub struct PacketSender {
 impl PacketSender {
     pub fn new(socket: PrivateFd, largest_frame: usize, stats: RingStats) -> Self {
         Self {
-            socket,
+            socket: socket.into(),
             bytes: vec![0; MOST_QUEUED * largest_frame],
             bounds: ArrayVec::from_iter([0]),
             is_stalled: false,

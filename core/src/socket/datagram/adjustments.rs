@@ -2,14 +2,17 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::driver::Datagram;
 use super::options::{Options, queue_limit};
+use super::plan::unless_given_back;
 use super::source::{Queue, RxSource};
 use super::{group_filter, steer};
 use crate::handover::{Refusal, SourcePhase};
-use crate::host;
+use crate::ring::nic::{self, NicRing};
 use crate::stats::{Reason, SocketCounter};
+use crate::{host, service};
 
 /// Groups that have been left stay diverted, until there are this many more than it has joined.
 const MOST_LEFT: usize = 256;
@@ -25,12 +28,16 @@ fn is_at_rest(socket: &Datagram) -> bool {
         && socket.flows.options.is_some()
 }
 
-/// A first group needs a filter, and another plan for the socket's own addresses.
+/// A member whose port can be shared is better off with another plan, which needs no watch for
+/// rivals. It gets that if its ring has had nothing for it yet.
 pub(super) fn can_follow_join(socket: &Datagram) -> bool {
     let most = socket.multicast.count() + MOST_LEFT;
-    let has_room = |source: &RxSource| (1..most).contains(&source.claim.diverted_count());
+    let may_stay = |source: &RxSource| {
+        source.claim.diverted_count() < most
+            && (!source.claim.is_contestable || source.queue.arrivals() > 0)
+    };
     is_at_rest(socket)
-        && (socket.flows.sources.iter().filter(|it| is_open_on_nic(it))).all(has_room)
+        && (socket.flows.sources.iter().filter(|it| is_open_on_nic(it))).all(may_stay)
 }
 
 /// Called after a join or a leave. The socket has been locked since before it.
@@ -60,8 +67,21 @@ pub(super) fn follow_membership(
         } else if membership.map_err(|_| Reason::SocketOption)?.is_some()
             && options.may_receive(&key)
         {
+            if !claim.diverts() && !ring.has_diverter() {
+                follow_first_join(socket, group, ring);
+                continue;
+            }
             let sight = host::sight(options.namespace);
-            let is_new = claim.divert(steer::diverted(socket, key, (&ring, &inbox), sight)?)?;
+            let subscription = steer::diverted(socket, key, (&ring, &inbox), sight)?;
+            if !claim.diverts() {
+                steer::check_filter(socket)?;
+                steer::attach_filter(socket, &ring)?;
+            }
+            let is_new = claim.divert(subscription).inspect_err(|_| {
+                if !socket.has_our_filter() {
+                    let _ = kernel.remove_filter();
+                }
+            })?;
             // The group's first datagrams may have got to the kernel socket.
             let source = socket
                 .flows
@@ -72,6 +92,23 @@ pub(super) fn follow_membership(
         }
     }
     Ok(())
+}
+
+/// Only the service thread can make the ring's diverter. The group takes the kernel meanwhile.
+fn follow_first_join(socket: &mut Datagram, group: IpAddr, ring: Arc<NicRing>) {
+    let (handle, revision) = (socket.base.handle, socket.flows.revision);
+    socket.flows.joins_awaited += 1;
+    let follow = move || {
+        let made = nic::diverter_of(&ring).map_err(Refusal::from);
+        unless_given_back(handle, revision, |socket| {
+            socket.flows.joins_awaited -= 1;
+            if let Err(refusal) = made.and_then(|_| follow_membership(socket, group, true)) {
+                socket.give_back(refusal.into());
+            }
+        });
+        None
+    };
+    service::schedule(follow, Duration::ZERO);
 }
 
 /// A local sender's queue has a size that both have agreed on.

@@ -47,7 +47,7 @@ pub struct PortClaim {
     keys: Vec<FlowKey>,
     claimant: Claimant,
     /// Without SO_REUSEADDR or SO_REUSEPORT, the kernel itself keeps rivals away.
-    is_contestable: bool,
+    pub is_contestable: bool,
     nic: Option<OnNic>,
     steering: Mutex<Option<Steering>>,
     /// Held while the claimant's kernel socket is counted, or is read and may be.

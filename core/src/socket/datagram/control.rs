@@ -13,6 +13,8 @@ use super::{adjustments, claim, eager, listeners, memberships, options};
 use crate::handover::{Release, Unread};
 use crate::socket::kinds::{Socket, in_use, settle};
 use crate::socket::option_names::name_of;
+use crate::socket::send_stamps;
+use crate::socket::timestamps::Timestamps;
 use crate::stats::Reason;
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::OptionName;
@@ -116,6 +118,7 @@ fn note_option(socket: &mut Datagram, option: OptionName, value: &[u8]) {
         }
         (IPPROTO_IPV6, libc::IPV6_MTU) => socket.v6_mtu = number,
         REPORT_DROPS => socket.drops.are_reported = number.is_some(),
+        _ if Timestamps::OPTIONS.contains(&option) => send_stamps::follow_options(&mut socket.base),
         (SOL_SOCKET, _) => {}
         _ => (socket.multicast).note(socket.base.handle.number(), option, value),
     }

@@ -74,6 +74,8 @@ pub(super) struct Flows {
     pub pairings: Vec<(Pairing, Backoff)>,
     /// The interfaces for which the service thread is installing steering rules.
     pub steering_asked: Vec<u32>,
+    /// Joins that the service thread has yet to follow.
+    pub joins_awaited: u32,
     /// Where the datagram lies that the program has peeked at.
     pub peeked: Option<Place>,
     /// The source whose turn it is.
@@ -324,7 +326,7 @@ impl Datagram {
         let flows = &mut self.flows;
         self.base.note_retry(release.refusal());
         flows.revision += 1;
-        (flows.generation, flows.senders) = Default::default();
+        (flows.generation, flows.senders, flows.joins_awaited) = Default::default();
         flows.pairings.clear();
         flows.receive_backoff.put_off(Retry::Later);
         if !flows.routes.is_empty() {

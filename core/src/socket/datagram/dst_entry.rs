@@ -40,6 +40,7 @@ pub enum Output {
 pub struct NicOutput {
     pub ring: Arc<NicRing>,
     pub template: HeaderTemplate,
+    pub source: SocketAddr,
     pub largest_payload: usize,
     /// For a group that would be looped back.
     pub unheard: Option<Unheard>,
@@ -75,6 +76,8 @@ pub struct DstEntry {
     pub network_revision: u64,
     /// The service thread is to search for its output.
     pub is_wanted: bool,
+    /// The last search has found it on this host.
+    pub is_local: bool,
     /// With the flow and the interface that it is for. It outlasts the renewals of an output.
     pub pass: Option<((FlowKey, u32), Pass)>,
     pub expires: Moment,

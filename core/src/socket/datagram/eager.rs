@@ -109,6 +109,7 @@ pub fn is_on_ring(socket: &Datagram) -> bool {
         |peer| (flows.routes.get(&peer)).is_some_and(|it| !matches!(it.output, Output::Kernel));
     socket.base.is_on_ring()
         && flows.steering_asked.is_empty()
+        && flows.joins_awaited == 0
         && flows
             .sources
             .iter()

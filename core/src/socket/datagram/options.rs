@@ -174,6 +174,13 @@ impl Options {
             is_shareable: number(SO_REUSEADDR) | number(SO_REUSEPORT) != 0,
             obstacle: match () {
                 _ if !timestamps.are_served() => Some("SO_TIMESTAMPING"),
+                // Linux describes a stamped packet as it does a received one.
+                _ if timestamps.of_sends().is_some_and(|it| it.with_frames)
+                    && (timestamps.name_source() || local.is_ipv6())
+                    && (reports(&v4) || reports(&v6)) =>
+                {
+                    Some("SO_TIMESTAMPING")
+                }
                 _ if kernel.option((IPPROTO_UDP, UDP_CORK)) != Ok(0) => Some("UDP_CORK"),
                 _ => (!is_without_sigio(kernel)).then_some("O_ASYNC"),
             },

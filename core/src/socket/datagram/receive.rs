@@ -122,7 +122,7 @@ impl Transfer for ReceivingDatagrams<'_> {
             return Attempt::Delegate;
         };
         pairing::begin_call(socket);
-        if self.flags & (libc::MSG_ERRQUEUE | libc::MSG_OOB) != 0 {
+        if self.flags & libc::MSG_OOB != 0 {
             return Attempt::Delegate;
         }
         let (base, done) = (&mut socket.base, self.batch.done());

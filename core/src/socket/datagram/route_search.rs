@@ -14,6 +14,7 @@ use crate::handover::{Refusal, Sight};
 use crate::host::{self, Inquiry, Marks, Pass};
 use crate::proto::{FlowKey, HeaderTemplate, Protocol};
 use crate::ring::{local, nic};
+use crate::socket::send_stamps;
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
 use crate::sys::network::{self, Route, RouteKind, RouteQuery, Staleness};
@@ -47,7 +48,10 @@ impl Search {
             generation: None,
             is_busy: !socket.base.wishes.is_eager || on_ring.is_some_and(|it| it.has_sent),
             lane: socket.base.lane(),
-            options: socket.check_borrowable(),
+            options: socket.check_borrowable().and_then(|options| {
+                send_stamps::check(&mut socket.base, options.timestamps)?;
+                Ok(options)
+            }),
             group_route: match address {
                 _ if !address.ip().is_multicast() => GroupRoute::default(),
                 SocketAddr::V4(_) => socket.multicast.v4_route,
@@ -116,6 +120,9 @@ impl Search {
         source: SocketAddr,
         Marks { ttl, tos }: Marks,
     ) -> Result<LocalOutput, Refusal> {
+        if options.timestamps.of_sends().is_some() {
+            return Err(Reason::SocketOption.into());
+        }
         let address = self.destination.address;
         let key = FlowKey::connected(Protocol::Udp, source, address);
         let headers = if address.is_ipv4() { 28 } else { 48 };
@@ -185,6 +192,7 @@ impl Search {
         Ok(NicOutput {
             ring,
             template,
+            source,
             largest_payload,
             unheard,
         })

@@ -1,5 +1,5 @@
-//! A socket's route cache. The service thread renews its entries just before they expire, so a send
-//! does that only if the thread is late.
+//! A socket's route cache. The service thread finds its entries and renews them just before they
+//! expire, so a send does that only if the thread is late.
 
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::{Acquire, Release as Publish};
@@ -14,7 +14,7 @@ use super::plan::{unless_given_back, with_socket};
 use super::route_search::Search;
 use super::source::RxSource;
 use crate::fd::{AnyHandle, Locked};
-use crate::handover::{Backoff, Refusal, Release, Retry, Unread};
+use crate::handover::{Backoff, Refusal, Release, Retry, Sight, Unread};
 use crate::host::{PROOF_BEGUN, Pass};
 use crate::ring::local::LocalChannel;
 use crate::ring::nic;
@@ -72,9 +72,13 @@ fn renew(socket: &mut Datagram, destination: &Destination, now: Moment) {
     };
     let is_on_kernel = matches!(entry.output, Output::Kernel);
     let is_due = is_on_kernel && (entry.backoff.count_call() || is_first) && may_search;
+    let is_local = entry.is_local || destination.address.ip().is_loopback();
     match entry.output {
-        Output::Kernel if is_due && is_eager && !follows_a_busy_flow && nic::is_possible() => {
-            want(socket, destination, now)
+        Output::Kernel if is_due && !follows_a_busy_flow && nic::is_possible() => {
+            match is_eager || !is_local && is_unfiltered(socket) {
+                true => want(socket, destination, now),
+                false => search_now(socket, destination, now),
+            }
         }
         Output::Kernel if !is_due && !follows_a_busy_flow => {
             (entry.sends, entry.expires) = (0, now + LIFETIME);
@@ -92,6 +96,12 @@ fn renew(socket: &mut Datagram, destination: &Destination, now: Moment) {
         }
         _ => search_now(socket, destination, now),
     }
+}
+
+/// Pairing and the proof that filters call for open descriptors, which the service thread does only
+/// for an eager socket.
+fn is_unfiltered(socket: &mut Datagram) -> bool {
+    socket.check_borrowable().is_ok() && socket.host_rules().sight == Sight::Open
 }
 
 pub(super) fn search_now(socket: &mut Datagram, destination: &Destination, now: Moment) {
@@ -158,6 +168,7 @@ fn busy_sends(output: &Output) -> u32 {
 fn conclude(socket: &mut Datagram, search: Search, found: Result<Output, Refusal>) {
     let (destination, now) = (search.destination, search.began);
     socket.flows.generation = socket.flows.generation.or(search.generation);
+    let is_local = matches!(found, Ok(Output::Local(_)));
     let found = found.and_then(|output| match output {
         Output::Local(local) => pair(socket, &destination, local).map(|()| output),
         _ => Ok(output),
@@ -184,7 +195,9 @@ fn conclude(socket: &mut Datagram, search: Search, found: Result<Output, Refusal
     if let Output::Nic(NicOutput { ring, .. }) = &entry.output {
         entry.last_interface = Some(ring.interface);
     }
+    let is_newly_local = !std::mem::replace(&mut entry.is_local, is_local) && is_local;
     match refusal {
+        Some(_) if is_newly_local && hook_guard::is_service() => entry.backoff.wait(0),
         Some(refusal) if was_on_kernel => entry.backoff.put_off(refusal.retry),
         Some(_) => entry.backoff = first_backoff(),
         None => {}

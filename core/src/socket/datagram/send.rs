@@ -11,10 +11,12 @@ use super::options::Options;
 use super::{pairing, routing, segments};
 use crate::fd::Direction;
 use crate::handover::{PendingError, Release, Unread};
+use crate::proto::{HeaderTemplate, as_ipv6};
 use crate::shm::ReaderPhase;
 use crate::shm::datagram::Envelope;
 use crate::socket::capture::tap;
 use crate::socket::kinds::Socket;
+use crate::socket::send_stamps;
 use crate::socket::transfer::{Attempt, Transfer};
 use crate::stats::Reason;
 use crate::sys::buffers::Buffers;
@@ -195,6 +197,8 @@ impl Transfer for SendingDatagrams<'_> {
             return Attempt::Finished(Err(error));
         }
         flows.has_sent = true;
+        // Each datagram has to be counted for the ids of its timestamps.
+        let may_delegate = may_delegate && (base.error_queue.is_none() || self.batch.left() == 1);
         let is_first_part = self.flags & libc::MSG_MORE != 0 && !flows.is_unfinished;
         // Nothing can be taken back through a socket that holds part of a datagram.
         if is_first_part && base.is_borrowed() {
@@ -325,6 +329,7 @@ fn write_nic<'a>(
         return (0, 0);
     };
     let (mut count, mut bytes, mut last_len, mut part) = (0, 0, None, 0);
+    let (stamping, mut stamps) = (options.timestamps.of_sends(), Vec::new());
     'messages: while let Some((mut buffers, segment_size)) = next(options, last_len) {
         let (len, largest) = (buffers.remaining(), output.largest_payload);
         let (size, is_valid) = match segment_size {
@@ -334,6 +339,8 @@ fn write_nic<'a>(
         if !is_valid || !buffers.are_readable() {
             break;
         }
+        let copy = (stamping.filter(|it| it.with_frames))
+            .map(|_| frame_of(&output.template, buffers, size.min(len)));
         loop {
             let piece = size.min(len - part);
             let fill = |payload: &mut [u8]| _ = buffers.copy_to(&mut payload.into());
@@ -345,17 +352,40 @@ fn write_nic<'a>(
                 break;
             }
         }
+        if let Some((wanted, queue)) = stamping.zip(base.error_queue.as_mut()) {
+            stamps.extend(wanted.of_frame(queue.number_datagram(), copy.unwrap_or_default()));
+        }
         (count, bytes, last_len, part) = (count + 1, bytes + len, Some(len), 0);
     }
     drop(transmitter);
+    if !stamps.is_empty() {
+        let source = match options.is_v6 {
+            true => (as_ipv6(output.source.ip()), output.source.port()).into(),
+            false => output.source,
+        };
+        send_stamps::add(base, stamps, source);
+    }
     flows.poll_timer.note_return(Moment::now());
     base.status
         .count_on_ring(Direction::Send, count, bytes + part);
     (count, part)
 }
 
+/// The frame that `template` makes next, of the first `len` bytes.
+#[cold]
+fn frame_of(template: &HeaderTemplate, mut buffers: Buffers<'_>, len: usize) -> Box<[u8]> {
+    let mut frame = vec![0; template.len() + len];
+    buffers.copy_to(&mut (&mut frame[template.len()..]).into());
+    template.clone().finish(&mut frame, false);
+    frame.into()
+}
+
 #[inline]
 fn check_for_error(socket: &mut Datagram, destination: SocketAddr, now: Moment) -> bool {
+    let base = &mut socket.base;
+    if base.error_queue.is_some() && send_stamps::would_overtake(base) {
+        return true;
+    }
     let options = socket.options();
     let hears_errors = options.peer.is_some() || options.family_of(destination.ip()).reports_errors;
     let link = socket.base.link();

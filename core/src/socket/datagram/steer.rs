@@ -170,9 +170,11 @@ pub(super) fn ask_everywhere(socket: &mut Datagram, options: &Options) -> bool {
             && source_on(socket, it.index).is_none()
             && (is_addressed() || has_joined(socket, it.index))
     });
-    interfaces
-        .iter()
-        .for_each(|it| ask_for_steering(socket, it.index));
+    for interface in &interfaces {
+        // No datagram has started the watch, without which no sender is admitted.
+        socket.host_rules();
+        ask_for_steering(socket, interface.index);
+    }
     !interfaces.is_empty()
 }
 
@@ -271,10 +273,8 @@ impl Prepared {
             socket.look();
         }
         let (options, kernel) = (&plan.options, socket.base.kernel());
-        // One that we have not seen attached must not be replaced.
-        if !plan.diverted.is_empty() && !socket.has_our_filter() && kernel.has_filter() {
-            (socket.base.status).blame(Reason::SocketOption, "SO_ATTACH_FILTER");
-            return Err(Reason::SocketOption.into());
+        if !plan.diverted.is_empty() {
+            check_filter(socket)?;
         }
         let sink = socket.base.sink();
         let inbox = ring.new_inbox(
@@ -335,12 +335,22 @@ fn subscribe(
     };
     let mut all = Vec::from_iter(plan.steered.into_iter().map(subscription));
     if !plan.diverted.is_empty() {
-        (nic::diverter_of(ring)?.attach(socket.base.kernel())).map_err(|_| Reason::SocketOption)?;
+        attach_filter(socket, ring)?;
         for key in plan.diverted {
             all.push(diverted(socket, key, (ring, inbox), plan.sight)?);
         }
     }
     Ok(all)
+}
+
+pub(super) fn attach_filter(socket: &Datagram, ring: &NicRing) -> Result<(), Reason> {
+    (nic::diverter_of(ring)?.attach(socket.base.kernel())).map_err(|_| Reason::SocketOption)
+}
+
+/// One that we have not seen attached must not be replaced.
+pub(super) fn check_filter(socket: &mut Datagram) -> Result<(), Reason> {
+    let is_foreign = !socket.has_our_filter() && socket.base.kernel().has_filter();
+    (socket.base).refuse_for(is_foreign.then_some("SO_ATTACH_FILTER"))
 }
 
 /// The subscription to a flow that the socket's filter moves.

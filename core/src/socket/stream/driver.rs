@@ -350,6 +350,9 @@ impl Stream {
 
     pub fn look(&mut self) {
         self.hear_news();
+        if let AnyPath::Nic(path) = &self.path {
+            path.fetch_send_stamps(&mut self.base);
+        }
         self.run(Event::Look);
     }
 

@@ -29,6 +29,7 @@ use crate::proto::tcp::{self, Engine, StopCause};
 use crate::ring::nic::{self, Connection, LARGEST_BURST};
 use crate::socket::base::Base;
 use crate::socket::link::{AnyLink, Link};
+use crate::socket::send_stamps;
 use crate::socket::timestamps::Timestamps;
 use crate::socket::{ban, options};
 use crate::stats::{Path, Reason, SocketCounter};
@@ -129,6 +130,12 @@ impl NicPath {
         }
         check_borrowable(base, RingKind::Nic)?;
         base.refuse_for(options::unserved_on_nic(kernel))?;
+        let timestamps = Timestamps::of(kernel);
+        send_stamps::check(base, timestamps)?;
+        if timestamps.owe_reports(kernel) {
+            base.status.blame(Reason::SocketOption, "SO_TIMESTAMPING");
+            return Err(Refusal::new(Reason::SocketOption, Retry::Soon));
+        }
         guardian::check_means(kernel)?;
         let rules = admission.check(kernel, RingKind::Nic)?;
         let inquiry = Inquiry::Leaving(egress.route.interface, egress.marks()?);
@@ -144,10 +151,10 @@ impl NicPath {
         }
         let (template, limit) = (egress.template(&ring)?, options::unsent_limit(kernel));
         let connection = Connection::new(ring, egress.key, template, limit, base.sink());
-        let timestamps = Timestamps::of(kernel);
         if timestamps.are_wanted() {
             connection.log_arrivals();
         }
+        (timestamps.of_sends()).inspect(|&wanted| connection.log_departures(wanted));
         let link = Link::new(connection, base.sink());
         Ok(Box::new(Self {
             custody: Custody::new(Arc::clone(&link)),
@@ -252,6 +259,12 @@ impl NicPath {
         }
     }
 
+    pub fn fetch_send_stamps(&self, base: &mut Base) {
+        if let Some(source) = base.local().filter(|_| base.error_queue.is_some()) {
+            send_stamps::add(base, self.link.channel.fetch_send_stamps(), source);
+        }
+    }
+
     pub fn has_lost_guardian(&self) -> bool {
         self.custody.has_lost_guardian()
     }
@@ -335,7 +348,8 @@ impl StreamPath for NicPath {
             engine.commit(len, flags & libc::MSG_MORE != 0, now);
             len
         };
-        let Some(written) = connection.adjust_at(|| now, write) else {
+        let number = |len| base.error_queue.as_ref().map_or(0, |it| it.number(len));
+        let Some(written) = connection.write(now, write, number) else {
             return Sent::Broken;
         };
         (base.status).count_on_ring(Direction::Send, (written > 0).into(), written);
@@ -410,7 +424,9 @@ impl StreamPath for NicPath {
         if self.connection().is_some() {
             self.close_accounts(base, meter);
         }
-        self.custody.take_back(base, meter)
+        let took_back = self.custody.take_back(base, meter);
+        self.fetch_send_stamps(base);
+        took_back
     }
 
     #[inline]

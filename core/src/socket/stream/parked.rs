@@ -16,6 +16,7 @@ use crate::handover::Refusal;
 use crate::proto::tcp::{Engine, Snapshot, Terms, Window};
 use crate::shm::ledger::{LARGEST_CIRCLE, Ledger, Phase};
 use crate::socket::options::{BUFFER_LOCKS, RECEIVE_BUFFER, SEND_BUFFER};
+use crate::socket::timestamps::Timestamps;
 use crate::stats::Reason;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
 use crate::sys::poll::{BROKEN, PEER_SHUT_DOWN, URGENT};
@@ -93,6 +94,7 @@ impl Parked {
                     Errno::NOTCONN => Reason::Closing.into(),
                     Errno::NOBUFS => Reason::Bulk.into(),
                     Errno::NOMEM => Reason::OutOfResources.into(),
+                    Errno::BUSY => Reason::SocketOption.into(),
                     _ => REPAIR_REFUSED,
                 })
             }
@@ -126,6 +128,9 @@ impl Parked {
     fn read_queues(&mut self, kernel: KernelSocket, window: Window) -> Result<Snapshot> {
         if kernel.events(PEER_SHUT_DOWN | URGENT) != 0 || hides_bytes_behind_mark(kernel)? {
             return Err(Errno::NOTCONN);
+        }
+        if Timestamps::of(kernel).owe_reports(kernel) {
+            return Err(Errno::BUSY);
         }
         self.terms.send_buffer = self.terms.send_buffer.min(returnable(kernel, window)?);
         if kernel.outgoing()? as usize > self.terms.send_buffer {

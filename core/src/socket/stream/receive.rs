@@ -21,8 +21,6 @@ const SERVED_FLAGS: c_int = libc::MSG_DONTWAIT
     | libc::MSG_WAITALL
     | libc::MSG_NOSIGNAL
     | libc::MSG_CMSG_CLOEXEC;
-/// These leave the stream alone.
-const SIDE_CHANNELS: c_int = libc::MSG_OOB | libc::MSG_ERRQUEUE;
 
 /// Receives from a steady flow, where that takes one copy.
 #[inline(always)]
@@ -125,7 +123,7 @@ impl<'a> Receiving<'a> {
     fn read(&mut self, stream: &mut Stream, may_delegate: bool) -> Attempt {
         stream.begin_call();
         if self.has(!SERVED_FLAGS) {
-            return match self.has(SIDE_CHANNELS) && !stream.is_on_nic() {
+            return match self.has(libc::MSG_OOB) && !stream.is_on_nic() {
                 true => Attempt::Delegate,
                 false => Attempt::unserved(
                     &mut stream.base,
@@ -227,7 +225,7 @@ impl<'a> Receiving<'a> {
     fn read_kernel(&mut self, stream: &mut Stream) -> Read {
         let (kernel, flags) = (stream.base.kernel(), self.flags & libc::MSG_PEEK);
         // A call that has moved bytes returns their count, and leaves an error to the next.
-        if self.progress() > 0 && kernel.has_error() {
+        if self.progress() > 0 && stream.base.has_kernel_error() {
             return Read::Ended(Ok(self.progress()));
         }
         let is_switching = stream.handover.inflow() == Inflow::Switching;

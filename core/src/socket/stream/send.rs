@@ -131,7 +131,7 @@ impl<S: Source> Sending<S> {
         while self.source.remaining() > 0 {
             // A call that has moved bytes returns their count, and leaves an error to the next.
             let has_moved = self.progress() > 0;
-            if has_moved && (stream.base.holds_error() || kernel.has_error()) {
+            if has_moved && (stream.base.holds_error() || stream.base.has_kernel_error()) {
                 break;
             }
             let quiet = if has_moved { libc::MSG_NOSIGNAL } else { 0 };

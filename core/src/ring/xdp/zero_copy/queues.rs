@@ -8,6 +8,7 @@ use rustix::net::{RecvFlags, SendFlags, sockopt};
 use super::cursor::{Consumer, Cursor, Producer};
 use super::socket::{BUFFER_LEN, SENDING, UNREAD, map_fill_queue, sending_on};
 use crate::ring::BATCH;
+use crate::ring::nic::Stamp;
 use crate::ring::nic::device::{Frame, Frames};
 use crate::sys::mapping::Mapping;
 use crate::sys::private_fd::PrivateFd;
@@ -62,6 +63,9 @@ impl Receiver {
         let start = self.memory.start().as_ptr();
         self.received.take(frames.remaining_capacity(), |entry| {
             let frame = start.wrapping_add(entry.addr as usize);
+            // SAFETY: the kernel keeps headroom before each frame, and the buffer is ours for now.
+            // Where the program could put no time there, it is refused as implausible.
+            let kernel = unsafe { frame.cast::<u64>().sub(1).read_unaligned() };
             frames.push(Frame {
                 bytes: ptr::slice_from_raw_parts(frame, entry.len as usize),
                 buffer: (queue as u64) << QUEUE_SHIFT | entry.addr,
@@ -69,7 +73,10 @@ impl Receiver {
                 socket: 0,
                 segment_size: 0,
                 has_verified_checksums: false,
-                stamp: Default::default(),
+                stamp: Stamp {
+                    kernel,
+                    hardware: 0,
+                },
             });
         });
     }
