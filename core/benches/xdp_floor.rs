@@ -102,8 +102,8 @@ fn main() {
     let mut times: Vec<_> = (0..ROUND_TRIPS).map(round_trip).collect();
     echo.join().expect("the server");
     times.sort();
-    let [median, p99] =
-        [50, 99].map(|percent| times[ROUND_TRIPS * percent / 100].as_secs_f64() * 1e6);
-    println!("bare XDP round trip: median {median:.2} µs, p99 {p99:.2} µs");
+    let [median, p99, p999] =
+        [500, 990, 999].map(|permille| times[ROUND_TRIPS * permille / 1000].as_secs_f64() * 1e6);
+    println!("bare XDP round trip: median {median:.2} µs, p99 {p99:.2} µs, p99.9 {p999:.2} µs");
     stats::withdraw();
 }

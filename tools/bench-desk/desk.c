@@ -117,11 +117,12 @@ static long round_trip(int fd) {
 }
 
 static void trade(int fd, int feed, long *times, long count) {
+    static int changes;
     for (long trip = 0; trip < count; trip++) {
         times[trip] = round_trip(fd);
         data_call(RECEIVE, feed);
         if (trip % JOIN_EVERY == 0)
-            set_membership(feed, trip / JOIN_EVERY % 2 ? IP_DROP_MEMBERSHIP : IP_ADD_MEMBERSHIP, 1);
+            set_membership(feed, changes++ % 2 ? IP_DROP_MEMBERSHIP : IP_ADD_MEMBERSHIP, 1);
     }
 }
 

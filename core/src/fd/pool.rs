@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::table::FdMap;
 use crate::handover::Attention;
 use crate::sys::atomic_ref::AtomicRef;
-use crate::sys::{self, fault, lock};
+use crate::sys::{self, fault, lock, lock_checked};
 
 pub trait Tenant: Send + 'static {
     /// Called before any further use of a tenant that was locked during a panic.
@@ -74,7 +74,8 @@ pub struct Tenancy<T> {
 impl<T: Tenant> Slot<T> {
     #[inline(always)]
     fn lock(&'static self) -> Option<Locked<T>> {
-        let tenancy = (self.tenancy.lock()).unwrap_or_else(|error| self.mend(error.into_inner()));
+        let tenancy =
+            lock_checked(&self.tenancy).unwrap_or_else(|error| self.mend(error.into_inner()));
         fault::pass();
         (tenancy.tenant.is_some()).then_some(Locked {
             slot: self,

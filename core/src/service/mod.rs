@@ -14,6 +14,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 pub use starvation::relieve_if_starved;
 
+use crate::config::{self, Spin};
 use crate::shm::doorbell::{self, Bell, Doorbell, ProcessToken};
 use crate::sys::clock::Moment;
 use crate::sys::flags::FLAGS;
@@ -27,6 +28,8 @@ use crate::sys::{
 
 /// The longest sleep. What takes two periods to notice is done within two seconds.
 pub const PERIOD: Duration = Duration::from_millis(900);
+/// The period of the rounds that need not be quicker.
+const BEAT: Duration = Duration::from_millis(14);
 /// How long the thread stays for a pairing.
 const IDLE_LIMIT: Duration = Duration::from_secs(1);
 /// How often everything is looked at while poll refuses to work.
@@ -188,6 +191,12 @@ pub fn schedule(task: impl Task + 'static, delay: Duration) {
     }
 }
 
+/// About a [`BEAT`], such that all tasks which wait for it share one wake-up.
+pub fn until_beat() -> Duration {
+    let (beat, now) = (BEAT.as_nanos() as u64, Moment::now().nanoseconds());
+    Duration::from_nanos((now + beat / 4).next_multiple_of(beat) - now)
+}
+
 /// Has a process's service thread look at its socket with this number. Says whether it has one.
 pub fn request(process: ProcessToken, socket: usize) -> bool {
     process.ring_from_anywhere(doorbell::SERVICE, socket.as_bytes()) != Err(Errno::CONNREFUSED)
@@ -226,6 +235,7 @@ fn start(guard: &HookGuard, duties: &'static Duties) {
             let spawn = || {
                 let bell = Arc::new(Bell::open(doorbell::SERVICE)?);
                 (duties.prepare)();
+                (FLAGS.spins_for_locks).store(config::current().spin == Spin::Forever, Relaxed);
                 starvation::note_start(None);
                 thread::spawn(
                     c"sockaccel",

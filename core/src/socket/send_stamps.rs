@@ -17,8 +17,11 @@ const LIFT_GAP: Duration = Duration::from_millis(5);
 pub fn follow_options(base: &mut Base) {
     let (kernel, timestamps) = (base.kernel(), Timestamps::of(base.kernel()));
     if base.error_queue.is_none() && timestamps.concern_sends() {
-        let may_be_older = base.holding().is_shared();
-        let before = may_be_older.then_some(timestamps).unwrap_or_default();
+        // Another holder may have set them long ago.
+        let before = match base.holding().is_shared() {
+            true => timestamps,
+            false => Timestamps::default(),
+        };
         base.error_queue = Some(Box::new(ErrorQueue::new(base.protocol, before)));
     }
     if let Some(queue) = &mut base.error_queue {

@@ -13,8 +13,6 @@ use crate::service;
 use crate::sys::lock;
 use crate::sys::per_process::PerProcess;
 
-/// Bytes are seen within one, and count as neglected after two more.
-pub const ROUND_GAP: Duration = Duration::from_millis(14);
 /// It bounds the cost of very many busy flows, which are then visited less often.
 const MOST_VISITS: usize = 512;
 
@@ -53,7 +51,8 @@ fn make_round(has_read: &mut bool) -> Option<Duration> {
     }
     let mut rounds = lock(ROUNDS.get());
     if !rounds.due.is_empty() {
-        return Some(ROUND_GAP);
+        // Bytes are seen within one, and count as neglected after two more.
+        return Some(service::until_beat());
     }
     rounds.is_running = false;
     local::set_polled(false);

@@ -56,7 +56,8 @@ pub mod thread;
 pub(crate) mod thread_variable;
 
 use clock::Moment;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{LockResult, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::Duration;
 
 pub use rustix::io::Errno;
@@ -66,9 +67,38 @@ pub type Result<T, E = Errno> = std::result::Result<T, E>;
 /// Locks a mutex, poisoned or not: one failed call must not fail every later one.
 #[inline]
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    let guard = mutex.lock().unwrap_or_else(PoisonError::into_inner);
+    let guard = lock_checked(mutex).unwrap_or_else(PoisonError::into_inner);
     fault::pass();
     guard
+}
+
+/// As [`Mutex::lock`].
+#[inline(always)]
+pub fn lock_checked<T>(mutex: &Mutex<T>) -> LockResult<MutexGuard<'_, T>> {
+    try_lock(mutex).unwrap_or_else(|| contend_for(mutex))
+}
+
+#[inline(always)]
+fn try_lock<T>(mutex: &Mutex<T>) -> Option<LockResult<MutexGuard<'_, T>>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(Ok(guard)),
+        Err(TryLockError::Poisoned(error)) => Some(Err(error)),
+        Err(TryLockError::WouldBlock) => None,
+    }
+}
+
+/// A sleep would cost both threads a system call, and the sleeper its wake-up.
+#[cold]
+fn contend_for<T>(mutex: &Mutex<T>) -> LockResult<MutexGuard<'_, T>> {
+    const LONGEST_SPIN: Duration = Duration::from_micros(50);
+    let mut taken = None;
+    if flags::FLAGS.spins_for_locks.load(Relaxed) {
+        spin_until(LONGEST_SPIN, || {
+            taken = try_lock(mutex);
+            taken.is_some()
+        });
+    }
+    taken.unwrap_or_else(|| mutex.lock())
 }
 
 /// Waits for another process to make `done` true, and says whether it did within `limit`.

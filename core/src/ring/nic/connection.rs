@@ -24,7 +24,7 @@ use crate::ring::{FlowOwner, SinkId};
 use crate::shm::ledger::{Ledger, Phase};
 use crate::stats::{Reason, RingCounter};
 use crate::sys::clock::Cycle;
-use crate::sys::{allocator, clock, fault, lock, privilege};
+use crate::sys::{allocator, clock, fault, lock, lock_checked, privilege};
 
 /// The peer sends again whatever is dropped past this.
 const MOST_HELD: usize = 1024;
@@ -371,7 +371,7 @@ impl Connection {
         now: impl FnOnce() -> Micros,
         change: impl FnOnce(&mut Engine, Option<&mut DepartureLog>) -> T,
     ) -> Option<T> {
-        let mut guard = self.state.lock().ok()?;
+        let mut guard = lock_checked(&self.state).ok()?;
         let state = &mut *guard;
         let engine = state.engine.as_mut()?;
         let outcome = change(engine, state.departures.as_deref_mut());
@@ -497,7 +497,7 @@ impl Connection {
         now: Micros,
         has_alarm_rung: bool,
     ) {
-        let Ok(mut guard) = self.state.lock() else {
+        let Ok(mut guard) = lock_checked(&self.state) else {
             return;
         };
         let state = &mut *guard;

@@ -58,10 +58,9 @@ struct Awaited {
     id: u32,
 }
 
-impl Awaited {
-    fn is_before(&self, sequence: u32) -> bool {
-        sequence.wrapping_sub(self.end) as i32 >= 0
-    }
+fn take_before(sends: &mut VecDeque<Awaited>, sequence: u32) -> Option<Awaited> {
+    let is_before = sequence.wrapping_sub(sends.front()?.end) as i32 >= 0;
+    is_before.then(|| sends.pop_front())?
 }
 
 /// A connection's sends that have a stamp to come, and the stamps that its socket has yet to fetch.
@@ -92,7 +91,7 @@ impl DepartureLog {
     }
 
     pub fn note_segment(&mut self, end: u32, mut frame: impl FnMut() -> Box<[u8]>) {
-        while let Some(send) = self.unsent.pop_front_if(|send| send.is_before(end)) {
+        while let Some(send) = take_before(&mut self.unsent, end) {
             let frame = self.wanted.with_frames.then(&mut frame);
             (self.stamps).extend(self.wanted.of_frame(send.id, frame.unwrap_or_default()));
             if self.wanted.acknowledged {
@@ -103,7 +102,7 @@ impl DepartureLog {
     }
 
     pub fn note_acknowledgement(&mut self, end: u32, arrival: Stamp) {
-        while let Some(send) = self.unacknowledged.pop_front_if(|send| send.is_before(end)) {
+        while let Some(send) = take_before(&mut self.unacknowledged, end) {
             self.stamps.push(SendStamp {
                 milestone: Milestone::Acknowledged,
                 id: send.id,

@@ -25,8 +25,8 @@ pub use inbox::{Diversion, Inbox, Subscription};
 pub use obstacle::Obstacle;
 pub use registry::{
     TICK, are_all_closed, check_possible, choose_path, find, has_verbs_devices, hold_devices,
-    is_possible, is_possible_under, is_verbs_possible_under, network_revision, open_verbs_rings,
-    remove_overdue_rules, shut_down_all, shut_down_unlent,
+    interfaces, is_possible, is_possible_under, is_verbs_possible_under, network_revision,
+    open_verbs_rings, remove_overdue_rules, shut_down_all, shut_down_unlent,
 };
 pub use ring::NicRing;
 pub use subscribing::{IN_FLIGHT, Steering, diverter_of};

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::time::Duration;
 
 use super::{NicRing, Obstacle, Steering};
-use crate::config::{self, Verbs};
+use crate::config::{self, Spin, Verbs};
 use crate::guardian;
 use crate::handover::Refusal;
 use crate::proto::Framing;
@@ -213,6 +213,29 @@ pub fn are_all_closed() -> bool {
     (lock(RINGS.get()).values()).all(|entry| matches!(entry, Entry::Refused(..)))
 }
 
+/// The host's interfaces. They are read again after each change that an open ring has heard of.
+pub fn interfaces() -> Arc<[Interface]> {
+    type Listed = Option<(u64, Arc<[Interface]>)>;
+    static LISTED: PerProcess<Mutex<Listed>> = PerProcess::new();
+    let is_heard = |entry: &Entry| matches!(entry, Entry::Open(ring) if ring.obstacle().is_none());
+    // A ring that fails or closes raises the revision.
+    let revision = network_revision();
+    let is_watched = lock(RINGS.get()).values().any(is_heard);
+    let mut listed = lock(LISTED.get());
+    if let Some((_, all)) = listed
+        .as_ref()
+        .filter(|(known, _)| is_watched && *known == revision)
+    {
+        return Arc::clone(all);
+    }
+    let all = network::interfaces().map(Arc::<[_]>::from).ok();
+    *listed = all
+        .clone()
+        .filter(|_| is_watched)
+        .map(|all| (revision, all));
+    all.unwrap_or_default()
+}
+
 /// Whether the settings and the machine leave any interface a chance of a ring.
 pub fn is_possible() -> bool {
     is_possible_under(config::current())
@@ -406,6 +429,7 @@ impl Task for Keeper {
         if self.arrivals.is_some() {
             self.ring.end_watch();
         }
+        let is_attended = config::current().spin == Spin::Forever && self.ring.was_polled();
         self.ring.tick();
         self.arrivals = self.ring.watch_if_neglected();
         let has_rules = self.ring.has_rules();
@@ -413,6 +437,8 @@ impl Task for Keeper {
             self.idle_at = Moment::now() + IDLE_LIMIT;
         }
         match self.ring.obstacle() {
+            // Each tick disturbs the thread that spins on the ring, and leaves us only the timers.
+            None if has_rules && is_attended => Some(service::until_beat()),
             _ if has_rules => Some(TICK),
             Some(obstacle) => self.close(obstacle),
             None if self.may_close_as_idle() => self.close(Obstacle::Starting),

@@ -337,6 +337,11 @@ impl NicRing {
         self.is_ticking.store(false, Release);
     }
 
+    /// Since [`Self::watch_if_neglected`].
+    pub(super) fn was_polled(&self) -> bool {
+        self.was_polled.load(Relaxed)
+    }
+
     /// If the program has stopped polling for its connections, returns a descriptor for the
     /// service thread to wait on. [`Self::end_watch`] has to follow.
     pub(super) fn watch_if_neglected(&self) -> Option<RawFd> {

@@ -286,6 +286,10 @@ impl Watch {
         let has_ended = |claim| ended.iter().any(|(ended, _)| Arc::as_ptr(ended) == claim);
         let mut all = lock(CLAIMS.get());
         all.retain(|claim| claim.strong_count() > 0 && !has_ended(claim.as_ptr()));
-        (!all.is_empty()).then_some(nic::TICK)
+        let pause = match claims.iter().any(|claim| claim.is_contestable) {
+            true => nic::TICK,
+            false => service::until_beat(),
+        };
+        (!all.is_empty()).then_some(pause)
     }
 }

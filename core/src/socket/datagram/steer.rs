@@ -157,7 +157,8 @@ fn has_joined(socket: &Datagram, interface: u32) -> bool {
 /// Asks for steering on each interface with a ring through which the socket could receive. Says
 /// whether any lacks it.
 pub(super) fn ask_everywhere(socket: &mut Datagram, options: &Options) -> bool {
-    let mut interfaces = network::interfaces().unwrap_or_default();
+    let all = nic::interfaces();
+    let mut interfaces = Vec::from_iter(all.iter());
     interfaces.retain(|it| {
         let is_addressed = || {
             it.addresses
@@ -165,9 +166,9 @@ pub(super) fn ask_everywhere(socket: &mut Datagram, options: &Options) -> bool {
                 .any(|&address| !address.is_loopback() && options.covers(address))
         };
         socket.flows.has_received
-            && nic::choose_path(it).is_ok()
             && options.device.is_none_or(|device| device == it.index)
             && source_on(socket, it.index).is_none()
+            && nic::choose_path(it).is_ok()
             && (is_addressed() || has_joined(socket, it.index))
     });
     for interface in &interfaces {
