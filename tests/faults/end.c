@@ -44,11 +44,13 @@ static void enter(enum phase phase) {
     sends_in_phase = streak = 0;
 }
 
-/* Setting this option gives a flow back, and its default value lets it be borrowed again. */
+/* Setting these options gives a stream and a datagram socket back, and their default values let
+ * them be borrowed again. */
 static void force_give_back(int fd) {
     enter(GIVING_BACK);
     before_call();
     MUST(setsockopt(fd, SOL_SOCKET, SO_RCVLOWAT, &(int){1}, sizeof(int)));
+    MUST(setsockopt(fd, SOL_SOCKET, SO_BROADCAST, &(int){0}, sizeof(int)));
     after_call();
     enter(BORROWING_AGAIN);
 }

@@ -84,6 +84,10 @@ void reset_socket(int fd, intptr_t unused UNUSED) {
 void shut_down(int fd, intptr_t how) { SHOW(shutdown(fd, how)); }
 
 void force_give_back(int fd, intptr_t unused UNUSED) {
+    if (get_option(fd, SOL_SOCKET, SO_TYPE) == SOCK_DGRAM) {
+        set_option(fd, SOL_SOCKET, SO_BROADCAST, 0);
+        return;
+    }
     set_option(fd, SOL_SOCKET, SO_RCVLOWAT, 2);
     set_option(fd, SOL_SOCKET, SO_RCVLOWAT, 1);
 }

@@ -135,6 +135,20 @@ SCENARIO(stream_that_is_bound_to_its_device, NICS) {
 }
 
 /* Its program waits where no hook is, which the profile does not rule out before it borrows. */
+/* A rebuilt kernel socket knows none, and would wait a second before it sent anything again. */
+SCENARIO(round_trip_time_outlasts_a_give_back, NICS) {
+    run_eagerly();
+    struct flow flow = eager_stream(IPV4, CONNECTING);
+    trade(flow);
+    await_acknowledgement(flow.fd, 0);
+    force_give_back(flow.fd, 0);
+    await_ring(flow.fd);
+    struct tcp_info info;
+    MUST(getsockopt(flow.fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}));
+    REQUIRE(info.tcpi_rtt > 0);
+    expect_borrows(flow.fd, 2);
+}
+
 SCENARIO(eager_stream_is_healed, NICS | HEALS) {
     run_eagerly();
     struct flow flow = eager_stream(IPV4, CONNECTING);

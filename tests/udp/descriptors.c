@@ -2,7 +2,10 @@
 #include "support.h"
 
 /* Any option gives the flow back. */
-static void give_back(int fd) { set_option(fd, SOL_SOCKET, SO_RCVBUF, 1 << 20); }
+static void give_back(int fd) {
+    set_option(fd, SOL_SOCKET, SO_RCVBUF, 1 << 20);
+    force_give_back(fd, 0);
+}
 
 SCENARIO(give_back_with_unread_datagrams, LOCAL | NICS | XDP_FOUR_QUEUES | MODEL_IPOIB | DRIVERS) {
     struct flow flow = borrowed_datagrams(IPV4, UNCONNECTED);

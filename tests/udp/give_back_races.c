@@ -46,7 +46,7 @@ SCENARIO(close_during_a_take_back_refuses_nothing, LOCAL) {
 
 static void *keep_giving_back(void *fd) {
     for (long deadline = now_ms() + 1000; now_ms() < deadline; usleep(50))
-        set_option((intptr_t)fd, SOL_SOCKET, SO_RCVBUF, 1 << 18);
+        force_give_back((intptr_t)fd, 0);
     is_done = true;
     return NULL;
 }

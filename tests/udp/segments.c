@@ -148,10 +148,6 @@ SCENARIO(coalesced_segments_on_a_shared_port, NICS) {
     }
 }
 
-static void give_back(int fd, intptr_t unused UNUSED) {
-    set_option(fd, SOL_SOCKET, SO_BROADCAST, 0);
-}
-
 /* Sent singly, these would overflow the kernel socket. The sender's option must not cut them anew.
  */
 SCENARIO(segments_across_give_backs, LOCAL | NICS) {
@@ -166,7 +162,7 @@ SCENARIO(segments_across_give_backs, LOCAL | NICS) {
         for (int i = 0; i < COUNT(shapes); i++)
             peer_run(flow, send_shape, shapes[i]);
         expect_kernel_carried(0);
-        by_sender ? (void)peer_run(flow, give_back, 0) : give_back(flow.fd, 0);
+        by_sender ? (void)peer_run(flow, force_give_back, 0) : force_give_back(flow.fd, 0);
         peer_run(flow, send_shape, SHAPE(9, 2));
         for (int i = 0; i < COUNT(shapes); i++)
             check_shape(flow.fd, shapes[i]);

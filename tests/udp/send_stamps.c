@@ -57,7 +57,7 @@ SCENARIO(stamps_keep_their_order_and_ids_on_both_paths, NICS) {
         struct stamped_send sends[160];
         for (int i = 0; i < COUNT(sends); i++) {
             if (i == 5)
-                set_option(flow.fd, SOL_SOCKET, SO_BROADCAST, 1);
+                force_give_back(flow.fd, 0);
             sends[i] = send_stamped(flow.fd);
         }
         for (int i = 0; i < COUNT(sends); i++)
@@ -78,7 +78,7 @@ SCENARIO(stamps_show_in_epoll_after_a_give_back, NICS) {
     int set = set_of(flow.fd, 0);
     borrow_by(publish, flow);
     struct stamped_send send = send_stamped(flow.fd);
-    set_option(flow.fd, SOL_IP, IP_TTL, 9);
+    force_give_back(flow.fd, 0);
     wait_in_set(set, 0);
     take_stamps(flow.fd, send);
     note_wait(set, 0);

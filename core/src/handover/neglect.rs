@@ -26,6 +26,10 @@ pub struct Backlog {
     pub is_queueing: bool,
     /// Our epoll_wait is slept in, after an edge for them.
     pub has_had_edge: bool,
+    /// It is eager, and we have seen the program wait for its input.
+    pub is_eagerly_read: bool,
+    /// The flow has been given back already.
+    pub is_left_over: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,11 +64,13 @@ impl Neglect {
             .take_if(|_| was_read || !backlog.has_unread || backlog.is_awaited);
         self.was_left = backlog.has_unread && (was_read || self.was_left);
         // The give-back would be a second edge, for a program that reads through us and has stopped.
-        let can_wait = backlog.is_queueing || backlog.has_had_edge && self.was_left;
+        let can_wait =
+            backlog.is_queueing || backlog.has_had_edge && self.was_left || backlog.is_eagerly_read;
         let limit = limit * if can_wait { QUEUEING } else { 1 };
         if backlog.has_unread && now - *self.since.get_or_insert(now) >= limit && !was_read {
             self.pause = match std::mem::take(&mut self.useful_looks) {
                 LOOKS_OF_USE.. => FIRST_PAUSE,
+                _ if backlog.is_left_over => self.pause,
                 _ => FIRST_PAUSE.max(self.pause.saturating_mul(GROWTH)),
             };
             self.since = None;
@@ -134,6 +140,15 @@ mod tests {
             Moment::default(),
         );
         assert_eq!(heal(&mut neglect, backlog), Some((480, 8192)));
+    }
+
+    #[test]
+    fn an_eager_reader_may_stall_and_leftovers_add_no_pause() {
+        let (mut neglect, mut backlog) = (Neglect::default(), Backlog::default());
+        backlog.is_eagerly_read = true;
+        assert_eq!(heal(&mut neglect, backlog), Some((480, 64)));
+        (backlog.is_eagerly_read, backlog.is_left_over) = (false, true);
+        assert_eq!(heal(&mut neglect, backlog), Some((30, 64)));
     }
 
     #[test]

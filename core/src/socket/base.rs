@@ -44,6 +44,15 @@ enum Edits {
     Marked,
 }
 
+/// What a borrowed flow is doing when the watchdog comes by.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Activity {
+    Receiving,
+    /// That needs the watchdog too.
+    Sending,
+    GivenBack,
+}
+
 pub struct Base {
     pub handle: AnyHandle,
     pub descriptors: Descriptors,
@@ -341,9 +350,12 @@ impl Base {
         }
     }
 
-    /// Looks whether the program reads what the ring has for it. `is_quiet` says whether nothing
-    /// else needs the watchdog. After [`Attention::Quiet`], the next arrival brings it back.
-    pub(super) fn attend(&mut self, is_busy: bool, is_quiet: bool, now: Moment) -> Attention {
+    /// Looks whether the program reads what the ring has for it. After [`Attention::Quiet`], the
+    /// next arrival brings the watchdog back.
+    pub(super) fn attend(&mut self, is_busy: bool, flow: Activity, now: Moment) -> Attention {
+        if self.wishes.is_eager && self.link().is_some_and(|it| it.channel.unread() > 0) {
+            self.note_epoll_waits();
+        }
         let sink = self.sink();
         let Some(link) = self.link.as_ref().filter(|_| self.is_borrowed) else {
             return self.unwatch();
@@ -358,11 +370,13 @@ impl Base {
             outlook = self.registrations.outlook();
             outlook != Outlook::Settled
         });
-        let is_quiet = is_quiet && outlook == Outlook::Settled;
+        let is_quiet = flow == Activity::Receiving && outlook == Outlook::Settled;
         let backlog = Backlog {
             consumed: arrivals.wrapping_sub(unread as u64),
             has_unread: unread > 0 || outlook == Outlook::Overlooked,
             is_awaited: watched.is_awaited || link.sleeping_readers.load(Relaxed) > 0,
+            is_eagerly_read: self.is_eagerly_read(),
+            is_left_over: flow == Activity::GivenBack,
             ..watched
         };
         match (self.neglect).look(backlog, config::current().unread_limit, now) {
@@ -381,6 +395,10 @@ impl Base {
             }
             attention => attention,
         }
+    }
+
+    fn is_eagerly_read(&self) -> bool {
+        self.wishes.is_eager && self.evidence.seen() == Seen::Input
     }
 
     /// Lets the watchdog go, while a flow that is being given back still has unread bytes.

@@ -24,7 +24,7 @@ use crate::host::{self, Rules};
 use crate::ring::Transport;
 use crate::ring::local::{InheritedChannel, LocalChannel, Pairing};
 use crate::shm::{ProcessToken, ReaderPhase};
-use crate::socket::base::Base;
+use crate::socket::base::{Activity, Base};
 use crate::socket::link::Link;
 use crate::stats::{Reason, SocketCounter};
 use crate::sys::clock::Moment;
@@ -239,7 +239,9 @@ impl Datagram {
         if (self.flows.sources.iter()).all(|source| source.phase.is_closed()) {
             return self.attend_orphans(is_busy);
         }
-        let attention = self.base.attend(is_busy, true, Moment::now());
+        let attention = self
+            .base
+            .attend(is_busy, Activity::Receiving, Moment::now());
         if let Attention::Neglected(pause) = attention {
             // While its rules are still installed, no newer datagram can get there first.
             self.flows
@@ -271,7 +273,10 @@ impl Datagram {
         if !self.flows.sources.iter().any(is_stranded) {
             return self.base.unwatch();
         }
-        match self.base.attend(is_busy, false, Moment::now()) {
+        match self
+            .base
+            .attend(is_busy, Activity::GivenBack, Moment::now())
+        {
             Attention::Neglected(_) if self.base.kernel().events(READABLE) & READABLE == 0 => {
                 let release = Release::for_now(Reason::Unread, Unread::HandOver);
                 self.close_sources(|source| is_stranded(source).then_some(release));

@@ -82,6 +82,9 @@ impl Plan {
     fn begin(socket: &mut Datagram, interface: u32) -> Result<Self, Reason> {
         let options = socket.check_borrowable()?;
         socket.base.check_waits()?;
+        if socket.flows.receives_owed > 0 {
+            return Err(Reason::Unread);
+        }
         if !socket.flows.has_received || options.device.is_some_and(|device| device != interface) {
             return Err(Reason::NotBusy);
         }

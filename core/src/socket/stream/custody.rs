@@ -151,6 +151,7 @@ impl Custody {
                         file,
                         meter.has_sent_syn,
                         base.wishes.is_eager,
+                        meter.round_trip,
                     ),
                 )
             }
@@ -202,6 +203,9 @@ impl Custody {
                 TookBack::Nothing
             }
             Stage::Parked(parked) => {
+                if let Some(gauges) = connection.inspect(|engine| engine.gauges()) {
+                    meter.round_trip = (gauges.rtt, gauges.rtt_variance);
+                }
                 let (state, meter) = ((parked, connection.stop()?), meter.restarted());
                 let work = transit::unpark(Arc::clone(&link), state, kernel, meter);
                 self.stage = Stage::Unparking(Job::new(kernel, work));

@@ -4,6 +4,7 @@ use super::history::History;
 use super::traffic::Traffic;
 use crate::fd::{Direction, EachWay};
 use crate::handover::Count;
+use crate::proto::tcp::Micros;
 use crate::socket::base::Base;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::{Errno, Result};
@@ -15,6 +16,8 @@ pub(super) struct Meter {
     pub has_sent_syn: bool,
     pub traffic: Traffic,
     pub history: History,
+    /// The round-trip time and its variance at the last give-back. A rebuilt kernel socket has none.
+    pub round_trip: (Micros, Micros),
 }
 
 impl Meter {
@@ -29,6 +32,7 @@ impl Meter {
         Self {
             has_sent_syn: self.has_sent_syn,
             history: self.history,
+            round_trip: self.round_trip,
             ..Self::default()
         }
     }

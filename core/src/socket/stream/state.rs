@@ -6,6 +6,7 @@ use crate::fd::Direction;
 use crate::handover::{Attention, Event, Inflow, Outflow};
 use crate::proto::tcp::Engine;
 use crate::service;
+use crate::socket::base::Activity;
 use crate::socket::buffers;
 use crate::sys::Result;
 use crate::sys::clock::Moment;
@@ -23,8 +24,11 @@ impl Stream {
             self.follow_switch();
         }
         self.sample(now);
-        let is_sending = self.meter.history.idle(Direction::Send, now).is_zero();
-        let attention = self.base.attend(is_busy, !is_sending, now);
+        let activity = match self.meter.history.idle(Direction::Send, now).is_zero() {
+            true => Activity::Sending,
+            false => Activity::Receiving,
+        };
+        let attention = self.base.attend(is_busy, activity, now);
         let event = match (attention, &mut self.path) {
             (Attention::Neglected(pause), _) => Some(Event::Neglected(pause)),
             // It shows that what comes through the kernel from now on is later than the ring's bytes.

@@ -16,7 +16,7 @@ use super::timeouts;
 use crate::fd::Direction;
 use crate::guardian::{GuardedSocket, REPAIR_REFUSED, Repair};
 use crate::handover::{Outflow, Refusal, Retry};
-use crate::proto::tcp::{Engine, Snapshot};
+use crate::proto::tcp::{Engine, Micros, Snapshot};
 use crate::ring::nic::Connection;
 use crate::shm::ledger::{Ledger, Phase};
 use crate::socket::link::Link;
@@ -77,6 +77,7 @@ pub(super) async fn park(
     file: PrivateFd,
     has_connected: bool,
     is_eager: bool,
+    last_round_trip: (Micros, Micros),
 ) -> Parking {
     let patience = timeouts::patience(kernel, kernel.option(KEEPALIVE) == Ok(1), is_eager);
     let guarded = match GuardedSocket::enrol(kernel, &file).await {
@@ -96,7 +97,11 @@ pub(super) async fn park(
     link.channel.answer_for(Some(&snapshot));
     let vacated = parked.vacate(kernel, &snapshot).await;
     let options = options::segmenting(kernel);
-    let mut engine = Engine::new(parked.terms, snapshot, options, clock::monotonic());
+    let mut terms = parked.terms;
+    if terms.rtt == 0 {
+        (terms.rtt, terms.rtt_variance) = last_round_trip;
+    }
+    let mut engine = Engine::new(terms, snapshot, options, clock::monotonic());
     engine.set_patience(patience, clock::monotonic());
     link.channel.start(engine, Some(ledger));
     link.clear_kernel_news();
