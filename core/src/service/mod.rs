@@ -235,7 +235,7 @@ fn start(guard: &HookGuard, duties: &'static Duties) {
             let spawn = || {
                 let bell = Arc::new(Bell::open(doorbell::SERVICE)?);
                 (duties.prepare)();
-                (FLAGS.spins_for_locks).store(config::current().spin == Spin::Forever, Relaxed);
+                (FLAGS.spins_for_ever).store(config::current().spin == Spin::Forever, Relaxed);
                 starvation::note_start(None);
                 thread::spawn(
                     c"sockaccel",

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 pub(crate) static FLAGS: Flags = Flags {
     wants_service: AtomicBool::new(false),
     is_capturing: AtomicBool::new(false),
-    spins_for_locks: AtomicBool::new(false),
+    spins_for_ever: AtomicBool::new(false),
 };
 
 /// Aligned so that all lie in one cache line.
@@ -13,6 +13,6 @@ pub(crate) static FLAGS: Flags = Flags {
 pub(crate) struct Flags {
     pub wants_service: AtomicBool,
     pub is_capturing: AtomicBool,
-    /// Waits spin for ever, so each thread has a core of its own.
-    pub spins_for_locks: AtomicBool,
+    /// Waits do, so each thread has a core of its own.
+    pub spins_for_ever: AtomicBool,
 }

@@ -92,7 +92,7 @@ fn try_lock<T>(mutex: &Mutex<T>) -> Option<LockResult<MutexGuard<'_, T>>> {
 fn contend_for<T>(mutex: &Mutex<T>) -> LockResult<MutexGuard<'_, T>> {
     const LONGEST_SPIN: Duration = Duration::from_micros(50);
     let mut taken = None;
-    if flags::FLAGS.spins_for_locks.load(Relaxed) {
+    if flags::FLAGS.spins_for_ever.load(Relaxed) {
         spin_until(LONGEST_SPIN, || {
             taken = try_lock(mutex);
             taken.is_some()

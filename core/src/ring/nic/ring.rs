@@ -22,12 +22,15 @@ use crate::ring::{FlowOwner, SinkId, SteeringTable};
 use crate::shm::Doorbell;
 use crate::shm::private_queue::PrivateQueue;
 use crate::stats::{Path, Reason, RingCounter, RingStats};
+use crate::sys::flags::FLAGS;
 use crate::sys::private_fd::Passed;
 use crate::sys::raw_ip::Injector;
-use crate::sys::{self, clock, lock, network};
+use crate::sys::{self, clock, lock, network, side_stack};
 
 /// More batches than any device has buffers for.
 const MOST_BATCHES: usize = 1024;
+/// About a millisecond of a spin.
+const POLLS_PER_REHEARSAL: u32 = 4096;
 
 /// `None` once the device is closed.
 pub type Inner = Option<Device>;
@@ -35,9 +38,17 @@ pub type Inner = Option<Device>;
 pub struct Device {
     pub(super) table: SteeringTable<NicSink>,
     pub(super) port: Port,
+    empty_polls: u32,
 }
 
 impl Device {
+    /// Says whether a silence has lasted another [`POLLS_PER_REHEARSAL`].
+    #[inline]
+    fn count_poll(&mut self, has_any: bool) -> bool {
+        self.empty_polls = self.empty_polls.wrapping_add(1) * u32::from(!has_any);
+        !has_any && self.empty_polls.is_multiple_of(POLLS_PER_REHEARSAL)
+    }
+
     /// It leaves a slow rule to the caller.
     pub(super) fn attach(&mut self, key: FlowKey, sink: NicSink) -> Result<SinkId, Refusal> {
         let owner = sink.socket_number();
@@ -97,7 +108,11 @@ impl NicRing {
             path,
             framing,
             next_hops,
-            inner: Mutex::new(Some(Device { table, port })),
+            inner: Mutex::new(Some(Device {
+                table,
+                port,
+                empty_polls: 0,
+            })),
             slow_rules,
             timers: TimerQueue::default(),
             sleepers: Arc::default(),
@@ -246,8 +261,24 @@ impl NicRing {
         self.was_polled.store(true, Relaxed);
         // A program with one thread counts on finding what has arrived.
         let after_service = || (self.is_ticking.load(Acquire)).then(|| lock(&self.inner));
-        (self.inner.try_lock().ok().or_else(after_service))
-            .is_some_and(|mut inner| self.dispatch(&mut inner))
+        let Some(mut inner) = self.inner.try_lock().ok().or_else(after_service) else {
+            return false;
+        };
+        let has_any = self.dispatch(&mut inner);
+        if FLAGS.spins_for_ever.load(Relaxed)
+            && inner.as_mut().is_some_and(|it| it.count_poll(has_any))
+        {
+            drop(inner);
+            self.keep_warm();
+        }
+        has_any
+    }
+
+    /// The first send after a silence would otherwise find its code in no cache.
+    #[cold]
+    #[inline(never)]
+    fn keep_warm(&self) {
+        side_stack::run_inside(|| self.timers.first().map(|it| it.rehearse(&[0; 64])));
     }
 
     /// Dispatches everything that has arrived.

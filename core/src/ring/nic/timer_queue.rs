@@ -61,6 +61,10 @@ impl TimerQueue {
         due.map(|(_, connection)| Arc::clone(connection)).collect()
     }
 
+    pub fn first(&self) -> Option<Arc<Connection>> {
+        lock(&self.alarms).values().next().cloned()
+    }
+
     pub fn has_connections(&self) -> bool {
         !lock(&self.alarms).is_empty()
     }

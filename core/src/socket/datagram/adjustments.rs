@@ -40,14 +40,15 @@ pub(super) fn can_follow_join(socket: &Datagram) -> bool {
         && (socket.flows.sources.iter().filter(|it| is_open_on_nic(it))).all(may_stay)
 }
 
-/// Called after a join or a leave. The socket has been locked since before it.
+/// Called after a join or a leave. The socket has been locked since before it. Says whether no
+/// other interface can be concerned.
 pub(super) fn follow_membership(
     socket: &mut Datagram,
     group: IpAddr,
     has_joined: bool,
-) -> Result<(), Refusal> {
+) -> Result<bool, Refusal> {
     let Some(options) = socket.flows.options.clone().filter(|it| it.covers(group)) else {
-        return Ok(());
+        return Ok(false);
     };
     let (key, kernel) = (options.key_for(group), socket.base.kernel());
     let open = Vec::from_iter((socket.flows.sources.iter()).filter_map(
@@ -60,6 +61,7 @@ pub(super) fn follow_membership(
             _ => None,
         },
     ));
+    let mut is_joined_here = false;
     for (ring, inbox, claim) in open {
         let membership = group_filter::membership(kernel, ring.interface, group);
         if !has_joined {
@@ -67,6 +69,7 @@ pub(super) fn follow_membership(
         } else if membership.map_err(|_| Reason::SocketOption)?.is_some()
             && options.may_receive(&key)
         {
+            is_joined_here = true;
             if !claim.diverts() && !ring.has_diverter() {
                 follow_first_join(socket, group, ring);
                 continue;
@@ -91,7 +94,7 @@ pub(super) fn follow_membership(
             source.inspect(|source| source.recount_backlog(kernel));
         }
     }
-    Ok(())
+    Ok(!has_joined || is_joined_here && socket.multicast.count_of(group) == 1)
 }
 
 /// Only the service thread can make the ring's diverter. The group takes the kernel meanwhile.

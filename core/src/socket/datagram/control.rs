@@ -20,13 +20,14 @@ use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::OptionName;
 use crate::sys::{Errno, Result};
 
-/// Makes `call` with the socket locked, and on the kernel unless it `may_stay`.
+/// Makes `call` with the socket locked, and on the kernel unless it `may_stay`. `after` says whether
+/// its rings have all that they need.
 fn change(
     fd: RawFd,
     release: Release,
     may_stay: impl FnOnce(&Datagram) -> bool,
     call: impl FnOnce() -> Result<usize>,
-    after: impl FnOnce(&mut Datagram),
+    after: impl FnOnce(&mut Datagram) -> bool,
 ) -> Result<usize> {
     let Some(mut socket) = in_use(fd) else {
         return call();
@@ -36,10 +37,13 @@ fn change(
         socket = settle(socket, release).ok_or(Errno::BADF)?;
     }
     let outcome = call();
-    if let (Ok(_), Socket::Datagram(datagram)) = (outcome, &mut *socket) {
-        after(datagram);
+    let is_followed = match (outcome, &mut *socket) {
+        (Ok(_), Socket::Datagram(datagram)) => after(datagram) && datagram.base.is_on_ring(),
+        _ => false,
+    };
+    if !is_followed {
+        socket.hurry();
     }
-    socket.hurry();
     outcome
 }
 
@@ -95,12 +99,10 @@ pub fn set_option<'a>(
             note_option(socket, option, value());
             let followed = match memberships::group_of(option, value()).zip(is_join) {
                 Some((group, is_join)) => adjustments::follow_membership(socket, group, is_join),
-                None if is_buffer => adjustments::follow_buffer(socket),
-                None => Ok(()),
+                None if is_buffer => adjustments::follow_buffer(socket).map(|()| true),
+                None => Ok(false),
             };
-            if let Err(refusal) = followed {
-                socket.give_back(refusal.into());
-            }
+            followed.inspect_err(|&refusal| socket.give_back(refusal.into())) == Ok(true)
         },
     )
 }
@@ -136,6 +138,7 @@ pub fn readdress(_: &HookGuard, fd: RawFd, call: impl FnOnce() -> Result<usize>)
             let kernel = socket.base.kernel();
             bound_to = kernel.local_address();
             socket.base.set_addresses(bound_to, kernel.peer_address());
+            false
         },
     );
     if let Some(local) = bound_to {

@@ -125,6 +125,10 @@ impl Multicast {
         }
     }
 
+    pub fn count_of(&self, group: IpAddr) -> usize {
+        (self.memberships.iter().filter(|(it, _)| it.group == group)).count()
+    }
+
     pub fn count(&self) -> usize {
         self.memberships.len()
     }
