@@ -5,8 +5,8 @@ mod starvation;
 
 use std::mem;
 use std::os::fd::RawFd;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -41,6 +41,8 @@ const ENDING_LIMIT: Duration = Duration::from_secs(10);
 const STACK_BYTES: usize = 512 << 10;
 
 static SERVICE: PerProcess<Mutex<Service>> = PerProcess::new();
+/// The steady clock's nanoseconds from which the running tasks' delays count.
+static WOKEN_AT: AtomicU64 = AtomicU64::new(0);
 static IS_WANTED: &AtomicBool = &FLAGS.wants_service;
 
 /// What the thread does besides its tasks. Unlike those, they do not keep it alive.
@@ -191,9 +193,9 @@ pub fn schedule(task: impl Task + 'static, delay: Duration) {
     }
 }
 
-/// About a [`BEAT`], such that all tasks which wait for it share one wake-up.
+/// For a task to return: about a [`BEAT`], such that all tasks which wait for it share one wake-up.
 pub fn until_beat() -> Duration {
-    let (beat, now) = (BEAT.as_nanos() as u64, Moment::now().nanoseconds());
+    let (beat, now) = (BEAT.as_nanos() as u64, WOKEN_AT.load(Relaxed));
     Duration::from_nanos((now + beat / 4).next_multiple_of(beat) - now)
 }
 
@@ -378,6 +380,7 @@ fn serve(
         }
     }
     // Counted from one moment, tasks of one period keep sharing a wake-up.
+    WOKEN_AT.store(now.nanoseconds(), Relaxed);
     tasks.retain_mut(|(task, due)| {
         *due > now || task.run().map(|delay| *due = now + delay).is_some()
     });

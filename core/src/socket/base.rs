@@ -328,6 +328,8 @@ impl Base {
         let link = link.or_else(|| has_error.then(|| Link::new((), self.sink()) as _));
         match &link {
             Some(link) => {
+                let may_get_stamps = self.protocol == Protocol::Udp && self.error_queue.is_some();
+                link.may_get_stamps.store(may_get_stamps, Relaxed);
                 link.set_has_error(has_error);
                 self.registrations.relink(link);
             }

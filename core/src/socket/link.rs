@@ -98,6 +98,8 @@ pub struct Link<C: ?Sized> {
     on_ring: AtomicU32,
     /// EPOLLERR, while the socket holds an error.
     held_error: AtomicU32,
+    /// A UDP socket's send may end any wait, and wakes only those that are armed for bytes.
+    pub(super) may_get_stamps: AtomicBool,
     /// What the kernel socket showed as a take-over began, until that is over.
     standing: AtomicU32,
     /// Counts the changes that oblige a waiter to look at the socket again, in twos. It is odd
@@ -119,6 +121,7 @@ impl<C: Readiness> Link<C> {
             withheld: AtomicU32::new(0),
             on_ring: AtomicU32::new(READABLE),
             held_error: AtomicU32::new(0),
+            may_get_stamps: AtomicBool::new(false),
             standing: AtomicU32::new(0),
             revision: AtomicU64::new(0),
             congestions: AtomicU64::new(0),
@@ -229,8 +232,7 @@ impl<C: Readiness + ?Sized> Link<C> {
 
     /// Asks the partner to announce the next change in `wanted`.
     pub fn arm(&self, wanted: Events, slot: WaiterSlot) {
-        // A wait for errors alone has to be woken too.
-        if wanted & READABLE != 0 || wanted & WRITABLE == 0 {
+        if wanted & READABLE != 0 || self.may_get_stamps.load(Relaxed) {
             self.channel.await_bytes(slot);
         }
         if wanted & WRITABLE != 0 {

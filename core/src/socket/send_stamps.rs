@@ -7,11 +7,13 @@ use super::base::Base;
 use super::error_queue::ErrorQueue;
 use super::timestamps::Timestamps;
 use crate::ring::nic::SendStamp;
+use crate::service;
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
+use crate::sys::hook_guard;
 
 /// A registration cannot be lifted while a thread is in the kernel's epoll_wait.
-const LIFT_GAP: Duration = Duration::from_millis(5);
+const LIFT_GAP: Duration = Duration::from_millis(20);
 
 /// Called after the program has set one of [`Timestamps::OPTIONS`].
 pub fn follow_options(base: &mut Base) {
@@ -61,7 +63,7 @@ pub(super) fn announce(base: &mut Base) {
     if was_shown && base.has_send_stamps() {
         base.link().inspect(|link| base.registrations.relink(link));
     }
-    lift_after(base, Duration::ZERO);
+    lift(base);
 }
 
 fn are_hidden_from_epoll(base: &Base) -> bool {
@@ -77,11 +79,16 @@ pub(super) fn lift_after(base: &mut Base, pause: Duration) {
 }
 
 pub(super) fn lift(base: &mut Base) {
-    if are_hidden_from_epoll(base)
-        && base.check_holders().is_ok()
-        && base.lift_registrations(true).is_ok()
-    {
-        base.link().inspect(|link| base.registrations.relink(link));
-        lift_after(base, LIFT_GAP);
+    if !are_hidden_from_epoll(base) {
+        return;
     }
+    // Asking whether a one-shot has fired opens a descriptor.
+    let with_one_shots = base.wishes.is_eager || !hook_guard::is_service();
+    if base.check_holders().is_err() || base.lift_registrations(with_one_shots).is_err() {
+        return lift_after(base, service::PERIOD);
+    }
+    if base.registrations.are_lifted() {
+        base.link().inspect(|link| base.registrations.relink(link));
+    }
+    lift_after(base, LIFT_GAP);
 }

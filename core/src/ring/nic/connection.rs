@@ -294,7 +294,8 @@ impl Connection {
             payload: [payload, &[]],
         };
         if let Some(mut transmitter) = self.ring.transmitter() {
-            let template = &mut lock(&self.state).template;
+            // The real one counts the packets' identifications.
+            let mut template = lock(&self.state).template.clone();
             transmitter.rehearse(template.frame_len(&segment), |frame, offloaded| {
                 _ = template.write(&segment, frame, offloaded)
             });

@@ -81,7 +81,7 @@ pub fn rehearse(socket: &mut Datagram, payload: &[u8], address: Option<SocketAdd
     let headers = output.template.len();
     (output.ring.transmitter()?).rehearse(headers + payload.len(), |frame, offloaded| {
         frame[headers..].copy_from_slice(payload);
-        output.template.finish(frame, offloaded);
+        output.template.clone().finish(frame, offloaded);
     });
     Some(())
 }
