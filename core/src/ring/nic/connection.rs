@@ -148,6 +148,9 @@ impl Connection {
                     false => Ok(true),
                 }
             }
+            // The answer that the rule held back would keep the program from reading its stamps,
+            // and no socket is parked with any unread.
+            _ if lock(&self.state).departures.is_some() => Ok(false),
             // On trust the service thread may have to ask the guardian, which does not have the socket yet.
             (Some(rules), None) if privilege::may_send_frames() && guardian::lender().is_none() => {
                 // A segment through an earlier borrow's rule would pass for proof of ours, and the
