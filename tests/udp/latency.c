@@ -36,6 +36,8 @@ SCENARIO(joins_and_options_leave_a_feed_on_the_ring, NICS) {
         struct flow first = feed(fd, peer_ip(family), group_a[family]);
         struct flow second = feed(fd, peer_ip(family), group_b[family]);
         await_ring(fd);
+        /* Our thread may have borrowed it between its bind and its first join. */
+        long borrows = is_under_shim() ? socket_stat(fd, ".borrows") : 0;
         for (int round = 0; round < 8; round++) {
             set_membership(fd, group_b[family], true);
             on_ring(play_inward, second);
@@ -49,7 +51,7 @@ SCENARIO(joins_and_options_leave_a_feed_on_the_ring, NICS) {
             set_option(fd, SOL_SOCKET, SO_RCVBUFFORCE, 100000 << round);
             check_numbered(fd, BATCH);
         }
-        REQUIRE(!is_under_shim() || socket_stat(fd, ".borrows") == 1);
+        REQUIRE(!is_under_shim() || socket_stat(fd, ".borrows") == borrows);
         MUST(close(fd));
     }
 }
