@@ -2,8 +2,7 @@
  *
  * Both functions return 0, or -1 with errno set:
  *   ENOSYS    The program runs without the library.
- *   ENOTSOCK  The library does not follow this descriptor: it is no TCP or UDP
- * socket, or a sandbox forbids it.
+ *   ENOTSOCK  It is no TCP or UDP socket, or a sandbox keeps the library out.
  */
 #ifndef SOCKACCEL_H
 #define SOCKACCEL_H
@@ -34,10 +33,11 @@ static inline int sockaccel_get_status(int fd,
 
 /* Waits until the socket is on a ring, for ever if `milliseconds` is negative.
  * From this call on, the socket is borrowed and kept as under
- * ACCEL_PROFILE=latency. It also fails with: ETIMEDOUT  It is still on the
- * kernel, and sockaccel_get_status says why. EPERM      It will stay there, as
- * under a `use kernel` rule. ENOTCONN   It is a TCP socket that has not begun
- * to connect. EINTR      A signal handler has run.
+ * ACCEL_PROFILE=latency. It also fails with:
+ *   ETIMEDOUT  It is still on the kernel, and sockaccel_get_status says why.
+ *   EPERM      It will stay there, as under a `use kernel` rule.
+ *   ENOTCONN   It is a TCP socket that has not begun to connect.
+ *   EINTR      A signal handler has run.
  */
 static inline int sockaccel_await_ring(int fd, int milliseconds) {
   return sockaccel_ask_(fd, 2, &milliseconds, sizeof milliseconds);
