@@ -134,7 +134,6 @@ SCENARIO(stream_that_is_bound_to_its_device, NICS) {
     trade(flow);
 }
 
-/* Its program waits where no hook is, which the profile does not rule out before it borrows. */
 /* A rebuilt kernel socket knows none, and would wait a second before it sent anything again. */
 SCENARIO(round_trip_time_outlasts_a_give_back, NICS) {
     run_eagerly();
@@ -149,6 +148,7 @@ SCENARIO(round_trip_time_outlasts_a_give_back, NICS) {
     expect_borrows(flow.fd, 2);
 }
 
+/* Its program waits where no hook is, which the profile does not rule out before it borrows. */
 SCENARIO(eager_stream_is_healed, NICS | HEALS) {
     run_eagerly();
     struct flow flow = eager_stream(IPV4, CONNECTING);

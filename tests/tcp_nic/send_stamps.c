@@ -1,15 +1,8 @@
 /* SO_TIMESTAMPING for a stream's sends. */
 #include "support.h"
 
-#include <linux/net_tstamp.h>
-
-enum {
-    SENT = SOF_TIMESTAMPING_TX_SOFTWARE,
-    NUMBERED = SENT | SOF_TIMESTAMPING_OPT_ID | SOF_TIMESTAMPING_OPT_TSONLY,
-};
-
 SCENARIO(stream_sends_are_stamped, NICS) {
-    const int ways[] = {NUMBERED | SOF_TIMESTAMPING_TX_SCHED, SENT};
+    const int ways[] = {NUMBERED_STAMPS | SOF_TIMESTAMPING_TX_SCHED, PLAIN_STAMPS};
     for (int way = 0; way < COUNT(ways); way++)
         for (enum family family = IPV4; family <= DUAL_STACK; family++) {
             struct flow flow = open_stream(family, CONNECTING);
@@ -23,7 +16,7 @@ SCENARIO(stream_sends_are_stamped, NICS) {
 SCENARIO(stream_stamps_keep_their_ids_across_give_backs, NICS) {
     struct flow flow = borrowed_stream(IPV4, ACCEPTING);
     await_acknowledgement(flow.fd, 0);
-    ask_for_send_stamps(flow.fd, NUMBERED | SOF_TIMESTAMPING_TX_ACK);
+    ask_for_send_stamps(flow.fd, NUMBERED_STAMPS | SOF_TIMESTAMPING_TX_ACK);
     for (int round = 0; round < 3; round++) {
         warm_up_by(play_stamped, flow);
         struct stamped_send last = send_stamped(flow.fd);

@@ -1,7 +1,6 @@
 /* Giving a flow back, and what dup, close, fork and exec do to a borrowed one. */
 #include "support.h"
 
-/* Any option gives the flow back. */
 static void give_back(int fd) {
     set_option(fd, SOL_SOCKET, SO_RCVBUF, 1 << 20);
     force_give_back(fd, 0);

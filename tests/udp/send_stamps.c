@@ -1,16 +1,9 @@
 /* SO_TIMESTAMPING for sends. */
 #include "support.h"
 
-#include <linux/net_tstamp.h>
-
-enum {
-    SENT = SOF_TIMESTAMPING_TX_SOFTWARE,
-    NUMBERED = SENT | SOF_TIMESTAMPING_OPT_ID | SOF_TIMESTAMPING_OPT_TSONLY,
-};
-
 SCENARIO(sends_are_stamped, NICS) {
-    const int ways[] = {NUMBERED | SOF_TIMESTAMPING_TX_SCHED, SENT,
-                        SENT | SOF_TIMESTAMPING_OPT_CMSG};
+    const int ways[] = {NUMBERED_STAMPS | SOF_TIMESTAMPING_TX_SCHED, PLAIN_STAMPS,
+                        PLAIN_STAMPS | SOF_TIMESTAMPING_OPT_CMSG};
     for (int way = 0; way < COUNT(ways); way++)
         for (enum family family = IPV4; family <= DUAL_STACK; family++) {
             struct flow flow = open_datagrams(family, CONNECTED);
@@ -31,7 +24,7 @@ static void take_one(int fd, intptr_t send) { take_stamps(fd, *(struct stamped_s
 /* No ring has anything for it to receive. */
 SCENARIO(publisher_is_woken_by_its_stamps, NICS) {
     struct flow flow = open_datagrams(IPV4, CONNECTED);
-    ask_for_send_stamps(flow.fd, NUMBERED);
+    ask_for_send_stamps(flow.fd, NUMBERED_STAMPS);
     borrow_by(publish, flow);
     int set = set_of(flow.fd, 0);
     for (int way = 0; way < 4; way++) {
@@ -51,7 +44,7 @@ SCENARIO(publisher_is_woken_by_its_stamps, NICS) {
 
 SCENARIO(stamps_keep_their_order_and_ids_on_both_paths, NICS) {
     struct flow flow = open_datagrams(IPV4, CONNECTED);
-    ask_for_send_stamps(flow.fd, NUMBERED);
+    ask_for_send_stamps(flow.fd, NUMBERED_STAMPS);
     for (int round = 0; round < 3; round++) {
         borrow_by(publish, flow);
         struct stamped_send sends[160];
@@ -67,14 +60,14 @@ SCENARIO(stamps_keep_their_order_and_ids_on_both_paths, NICS) {
 
 SCENARIO(local_sends_are_stamped_by_the_kernel, LOCAL) {
     struct flow flow = open_datagrams(IPV4, CONNECTED);
-    ask_for_send_stamps(flow.fd, NUMBERED);
+    ask_for_send_stamps(flow.fd, NUMBERED_STAMPS);
     for (int round = 0; round < 20; round++)
         play_stamped(flow);
 }
 
 SCENARIO(stamps_show_in_epoll_after_a_give_back, NICS) {
     struct flow flow = open_datagrams(IPV4, CONNECTED);
-    ask_for_send_stamps(flow.fd, NUMBERED);
+    ask_for_send_stamps(flow.fd, NUMBERED_STAMPS);
     int set = set_of(flow.fd, 0);
     borrow_by(publish, flow);
     struct stamped_send send = send_stamped(flow.fd);

@@ -7,6 +7,7 @@
 
 #include "../support/scenario.h"
 
+#include <linux/net_tstamp.h>
 #include <net/if.h>
 #include <netinet/udp.h>
 
@@ -161,6 +162,11 @@ void expect_time_of_arrival(struct flow flow);
 long stamped_after(int fd, struct timespec time);
 
 /* Timestamps of sends (send_stamps.c). One socket has them at a time. */
+
+enum {
+    PLAIN_STAMPS = SOF_TIMESTAMPING_TX_SOFTWARE,
+    NUMBERED_STAMPS = PLAIN_STAMPS | SOF_TIMESTAMPING_OPT_ID | SOF_TIMESTAMPING_OPT_TSONLY,
+};
 
 struct stamped_send {
     uint32_t id;

@@ -178,7 +178,7 @@ pub fn shutting_down(_: &HookGuard, fd: RawFd, how: c_int) {
 
 pub(super) fn apply_rules(socket: &mut Socket, role: Role, bound: Option<SocketAddr>) {
     let (local, remote) = (socket.base().local(), socket.base().peer());
-    let is_volunteered = socket.base().wishes.is_offloaded == Some(true);
+    let is_volunteered = socket.base().wishes.is_volunteered();
     let ends = (bound.zip(local)).map(|(bound, local)| Ends {
         bound,
         local,

@@ -144,7 +144,7 @@ impl Socket {
         match self {
             Self::Listener(_) => false,
             Self::Stream(stream) => stream.is_on_nic(),
-            Self::Datagram(datagram) => eager_datagram::is_on_nic(datagram),
+            Self::Datagram(datagram) => datagram.uses_nic(),
         }
     }
 

@@ -43,6 +43,11 @@ impl Wishes {
         }
     }
 
+    /// The program has asked for it to be accelerated, unless a rule says otherwise.
+    pub fn is_volunteered(&self) -> bool {
+        self.is_offloaded == Some(true)
+    }
+
     /// In a forked child, where another thread's lock would never be released.
     pub(super) fn inherit(&mut self) {
         self.callback = self

@@ -164,7 +164,7 @@ impl Datagram {
         (self.base).set_addresses(kernel.local_address(), kernel.peer_address());
         self.base.read_blocking();
         self.flows.last_output = None;
-        let is_volunteered = self.base.wishes.is_offloaded == Some(true);
+        let is_volunteered = self.base.wishes.is_volunteered();
         self.flows.options = Some(Arc::new(Options::of(kernel, is_volunteered)));
         self.count_kernel_drops();
     }

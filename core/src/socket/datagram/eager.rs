@@ -96,11 +96,6 @@ pub fn rings(socket: &Datagram) -> impl Iterator<Item = &Arc<NicRing>> {
         })
 }
 
-pub fn is_on_nic(socket: &Datagram) -> bool {
-    let mut outputs = socket.flows.routes.values().map(|entry| &entry.output);
-    rings(socket).next().is_some() || outputs.any(|it| matches!(it, Output::Nic(_)))
-}
-
 /// A connected socket has to be able to send there.
 pub fn is_on_ring(socket: &Datagram) -> bool {
     let flows = &socket.flows;

@@ -140,12 +140,11 @@ fn start_receiving(
 }
 
 fn joined_interfaces(socket: &Datagram) -> Vec<u32> {
-    let interfaces = (!socket.multicast.groups.is_empty()).then(network::interfaces);
-    let indices = interfaces
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|it| it.index);
+    if socket.multicast.groups.is_empty() {
+        return Vec::new();
+    }
+    let interfaces = network::interfaces().unwrap_or_default();
+    let indices = interfaces.iter().map(|interface| interface.index);
     indices.filter(|&index| has_joined(socket, index)).collect()
 }
 
