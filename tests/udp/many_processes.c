@@ -150,6 +150,17 @@ static void join_in_container(int fd UNUSED, intptr_t unused UNUSED) {
     peer_answer(listener);
 }
 
+enum { MARK_LENGTH = 10, LAST_MARK_LENGTH = 20 };
+
+static void has_heard_a_mark(int fd, intptr_t unused UNUSED) {
+    peer_answer(recv(fd, NULL, 0, MSG_DONTWAIT | MSG_TRUNC) == MARK_LENGTH);
+}
+
+static void skip_to_the_last_mark(int fd, intptr_t unused UNUSED) {
+    for (char bytes[LAST_MARK_LENGTH]; receive_bytes(fd, bytes, sizeof bytes) != sizeof bytes;)
+        continue;
+}
+
 SCENARIO(container_on_a_macvlan_hears_the_group, NICS) {
     on_host("cd $RING_DIRECTORY && touch container && unshare --net=container true &&"
             "ip link add inner link $RING_INTERFACE netns $PWD/container type macvlan &&"
@@ -158,6 +169,13 @@ SCENARIO(container_on_a_macvlan_hears_the_group, NICS) {
     struct flow flow = feed(member(group_a[IPV4], group_a[IPV4]), peer_ip(IPV4), group_a[IPV4]);
     borrow_by(play_inward, flow);
     struct flow listener = {.peer_fd = peer_run(flow, join_in_container, 0)};
+    /* A macvlan's filter and its copies are deferred work, so Linux can lose what follows a join
+     * and deliver what preceded it. */
+    UNTIL((peer_run(flow, send_sized, MARK_LENGTH), check_sized(flow.fd, MARK_LENGTH),
+           peer_run(listener, has_heard_a_mark, 0)));
+    peer_run(flow, send_sized, LAST_MARK_LENGTH);
+    check_sized(flow.fd, LAST_MARK_LENGTH);
+    peer_run(listener, skip_to_the_last_mark, 0);
     play_inward(flow);
     peer_run(listener, check_numbered, BATCH);
     expect_kernel_carried(0);
