@@ -85,6 +85,109 @@ SCENARIO(peer_is_killed_while_the_link_is_cut, CONTAINERS) {
     read_once(flow.fd, 0);
 }
 
+/* More than a new connection's first window. */
+enum { LONG_TAIL = 120000 };
+
+static struct flow roomy_flow(void) {
+    struct flow flow = open_flow();
+    set_option(flow.fd, SOL_SOCKET, SO_RCVBUFFORCE, 1 << 20);
+    warm_up(flow);
+    return flow;
+}
+
+static void kill_peer(void) {
+    MUST(kill(peer_pid(), SIGKILL));
+    peer_await_end();
+}
+
+static int flow_of_a_killed_peer_whose_fin_is_lost(void) {
+    start_administrator();
+    on_node("nft \"table bridge ban { chain forward { type filter hook forward priority 0;"
+            " tcp flags & fin != 0 drop; }; }\"");
+    struct flow flow = roomy_flow();
+    peer_sends_pattern(flow, LONG_TAIL);
+    expect_no_segments();
+    /* On Linux they have to cross first, or the FIN could take some with it. */
+    UNTIL(unread_bytes(flow.fd) == LONG_TAIL);
+    kill_peer();
+    return flow.fd;
+}
+
+/* Only the FIN could show that nothing is missing, so the end is never clean without it. */
+static void read_the_tail(int fd, intptr_t unused UNUSED) {
+    receive_pattern(fd, LONG_TAIL);
+    REQUIRE(recv(fd, &(char){0}, 1, MSG_DONTWAIT) < 0);
+}
+
+SCENARIO(child_reads_a_killed_peers_bytes_without_its_fin, CONTAINERS) {
+    in_child(read_the_tail, flow_of_a_killed_peer_whose_fin_is_lost(), 0);
+}
+
+SCENARIO(program_reads_a_killed_peers_bytes_without_its_fin, CONTAINERS) {
+    char script[64];
+    snprintf(script, sizeof script, "LD_PRELOAD= head -c %d <&%d | cksum", LONG_TAIL,
+             flow_of_a_killed_peer_whose_fin_is_lost());
+    SHOW(system(script));
+}
+
+static void stop_the_parent_and_read(int fd, intptr_t unused UNUSED) {
+    stop_process(getppid());
+    read_the_tail(fd, 0);
+    MUST(kill(getppid(), SIGCONT));
+}
+
+SCENARIO(heir_reads_a_killed_peers_bytes_without_its_fin, CONTAINERS) {
+    in_child(stop_the_parent_and_read, flow_of_a_killed_peer_whose_fin_is_lost(), 0);
+}
+
+static void outwait_the_cut(int fd, intptr_t unused UNUSED) {
+    /* Our first use. A hand-over is given up after a second. */
+    has_input(fd, 0);
+    sleep_ms(1200);
+    has_input(fd, 0);
+    on_node("ip link set peer0 master bridge0");
+    receive_pattern(fd, LONG_TAIL);
+    read_once(fd, 0);
+}
+
+static void give_back_and_die(int fd, intptr_t unused UNUSED) {
+    /* Its bytes wait for the congestion window then. */
+    struct itimerspec soon = {.it_value.tv_nsec = 20 * 1000 * 1000};
+    timer_t timer;
+    MUST(timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_signo = SIGKILL}, &timer));
+    MUST(timer_settime(timer, 0, &soon, NULL));
+    force_give_back(fd, 0);
+    pause();
+}
+
+SCENARIO(peer_is_killed_during_a_give_back_into_a_cut_link, CONTAINERS) {
+    start_administrator();
+    struct flow flow = roomy_flow();
+    peer_sends_pattern(flow, LONG_TAIL);
+    expect_no_segments();
+    on_node("ip link set peer0 nomaster");
+    pid_t child = MUST(fork());
+    if (child == 0) {
+        UNTIL(kill(peer_pid(), 0) < 0);
+        outwait_the_cut(flow.fd, 0);
+        exit(0);
+    }
+    peer_start(flow, give_back_and_die, 0);
+    peer_await_end();
+    await_child(child);
+}
+
+SCENARIO(killed_peers_bytes_reach_a_child_without_loopback, CONTAINERS) {
+    start_administrator();
+    on_host("ip link set lo down");
+    struct flow flow = open_flow();
+    keep_busy(flow);
+    peer_sends_pattern(flow, IN_FLIGHT);
+    kill_peer();
+    in_child(receive_pattern, flow.fd, IN_FLIGHT);
+    read_once(flow.fd, 0);
+}
+
 static void read_from_nobody(int fd, intptr_t unused UNUSED) {
     struct sockaddr_in address = {0};
     long named = raw_call(SYS_getpeername, fd, (long)&address, (long)&(socklen_t){sizeof address});

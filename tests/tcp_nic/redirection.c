@@ -76,13 +76,12 @@ static void ping_proxy(struct flow flow) {
         REQUIRE(write(flow.fd, &byte, 1) == 1 && read(flow.fd, &byte, 1) == 1);
 }
 
-/* The rule also catches a connection to the client's own address, which the bytes could take. */
-SCENARIO(killed_proxys_bytes_reach_another_reader, LOCAL | BARE_PRELOAD) {
+static void check_killed_proxys_bytes(const char *redirected, void (*prepare)(struct flow)) {
     prepare_traffic();
     on_host("ip route add 10.96.0.0/24 dev lo src 10.9.0.1;"
             "nft 'table ip mesh { chain out { type nat hook output priority -100;"
-            " ip daddr != 127.0.0.1 meta l4proto tcp redirect to :%d; }; }'",
-            PROXY_PORT);
+            " %s meta l4proto tcp redirect to :%d; }; }'",
+            redirected, PROXY_PORT);
     drop_privileges();
     struct address any = address_of("0.0.0.0", PROXY_PORT);
     listener = MUST(socket(AF_INET, SOCK_STREAM, 0));
@@ -98,11 +97,27 @@ SCENARIO(killed_proxys_bytes_reach_another_reader, LOCAL | BARE_PRELOAD) {
         send_pattern(served, IN_FLIGHT);
         raise(SIGKILL);
     }
-    warm_up_by(ping_proxy, (struct flow){.fd = fd});
+    prepare((struct flow){.fd = fd});
     MUST(write(fd, "e", 1));
     MUST(waitpid(proxy, NULL, 0));
     in_child(count_input, fd, 0);
     SHOW(has_input_within(listener, 0));
+}
+
+static void borrow_from_proxy(struct flow flow) { warm_up_by(ping_proxy, flow); }
+
+/* The rule also catches a connection to the client's own address, which the bytes could take. */
+SCENARIO(killed_proxys_bytes_reach_another_reader, LOCAL | BARE_PRELOAD) {
+    check_killed_proxys_bytes("ip daddr != 127.0.0.1", borrow_from_proxy);
+}
+
+static void await_refusal(struct flow flow) {
+    UNTIL((ping_proxy(flow),
+           !is_under_shim() || socket_stat(flow.fd, ".reason_code == \"no_loopback\"")));
+}
+
+SCENARIO(killed_proxys_bytes_where_even_loopback_is_redirected, LOCAL | BARE_PRELOAD) {
+    check_killed_proxys_bytes("", await_refusal);
 }
 
 static void send_tag(int fd, intptr_t tag) { MUST(write(fd, &(char){tag}, 1)); }

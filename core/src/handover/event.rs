@@ -111,7 +111,7 @@ pub enum Action {
     /// Move the unread bytes to where the partner cannot take them back.
     KeepUnread,
     /// Put them into the kernel socket, since the partner never will: [`Event::Refilled`].
-    Refill,
+    Refill(RefillEnd),
     Reset,
     ResetOnClose,
     /// Hold ECONNRESET for the program, unless the kernel socket has an error.
@@ -178,6 +178,15 @@ pub enum TookBack {
     /// It goes on once the guardian has answered, and the kernel socket is unusable meanwhile.
     AwaitingGuardian,
     Failed,
+}
+
+/// What follows the bytes of a refill.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum RefillEnd {
+    /// The peer's own FIN or reset, which has to have come.
+    AsPeer,
+    /// That is overdue. Only it could show that no byte is missing after ours.
+    Reset,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

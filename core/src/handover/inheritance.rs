@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::event::Refill;
+use super::event::{Refill, RefillEnd};
 use super::terms::{HAND_OVER_LIMIT, RECALL_LIMIT};
 use crate::sys::clock::Moment;
 
@@ -22,16 +22,18 @@ pub struct InheritanceView {
     pub has_ended: bool,
     pub has_unread: bool,
     pub is_being_taken_back: bool,
+    /// That has got as far as the partner's kernel socket, which outlives it.
+    pub is_written_back: bool,
     /// The parent has moved some into its own memory.
     pub is_kept_by_parent: bool,
     /// What has come of [`InheritanceStep::Refill`], just before this view.
-    pub refilled: Option<Refill>,
+    pub refilled: Option<(RefillEnd, Refill)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InheritanceStep {
     Wait,
-    Refill,
+    Refill(RefillEnd),
     Reset,
     Settled,
 }
@@ -48,12 +50,16 @@ impl Inheritance {
         match view.refilled {
             _ if view.is_kept_by_parent => InheritanceStep::Reset,
             _ if !view.has_unread && !view.is_being_taken_back => InheritanceStep::Settled,
-            None if view.has_unread => InheritanceStep::Refill,
-            Some(Refill::Impossible) if view.has_unread => InheritanceStep::Reset,
-            _ if view.has_ended && now - *self.ended.get_or_insert(now) >= HAND_OVER_LIMIT => {
-                InheritanceStep::Reset
+            _ if view.has_ended && view.is_written_back => InheritanceStep::Settled,
+            None if view.has_unread => InheritanceStep::Refill(RefillEnd::AsPeer),
+            Some((_, Refill::Impossible)) if view.has_unread => InheritanceStep::Reset,
+            _ if !view.has_ended || now - *self.ended.get_or_insert(now) < HAND_OVER_LIMIT => {
+                InheritanceStep::Wait
             }
-            _ => InheritanceStep::Wait,
+            Some((RefillEnd::AsPeer, _)) if view.has_unread => {
+                InheritanceStep::Refill(RefillEnd::Reset)
+            }
+            _ => InheritanceStep::Reset,
         }
     }
 }

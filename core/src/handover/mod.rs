@@ -33,7 +33,7 @@ pub use budget::WaitBudget;
 pub use error::PendingError;
 pub use event::{
     Action, Actions, Count, Ending, Event, Inflow, KernelQueues, Outflow, PartnerView, Refill,
-    TookBack, View,
+    RefillEnd, TookBack, View,
 };
 pub use evidence::{Evidence, Seen};
 pub use holding::{Holding, JoinStep};

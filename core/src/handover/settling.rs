@@ -1,6 +1,6 @@
 //! What a give-back does with bytes that are still on the ring, once our own sending has ended.
 
-use super::event::{Action, Actions, Event, Inflow, Refill, View};
+use super::event::{Action, Actions, Event, Inflow, Refill, RefillEnd, View};
 use super::release::{Release, Unread};
 use super::terms::{RECALL_LIMIT, Terms};
 use crate::shm::ReaderPhase;
@@ -13,6 +13,7 @@ enum Wait {
     ForPartner(Moment),
     /// A dead partner's socket closes a moment after its death shows.
     ForRefill(Moment),
+    ForLastRefill,
     Over,
 }
 
@@ -102,16 +103,22 @@ impl Settling {
         out: &mut Actions,
     ) -> bool {
         let Event::Refilled(outcome) = event else {
-            out.push(Action::Refill);
+            out.push(Action::Refill(RefillEnd::AsPeer));
             return false;
         };
         let until = match self.wait {
+            _ if outcome != Refill::NotYet => return true,
+            Wait::ForLastRefill => return true,
             Wait::ForRefill(until) => until,
             _ if view.partner.is_overdrawn => now,
             _ => now + RECALL_LIMIT.max(terms.arrival),
         };
         self.wait = Wait::ForRefill(until);
-        outcome != Refill::NotYet || now >= until
+        if now >= until {
+            self.wait = Wait::ForLastRefill;
+            out.push(Action::Refill(RefillEnd::Reset));
+        }
+        false
     }
 
     /// The other reader gets a reset. We can still read the bytes, unless earlier ones go with it.
@@ -128,7 +135,7 @@ impl Settling {
         match self.wait {
             _ if !self.is_awaited() => None,
             Wait::ForPartner(until) => Some(until),
-            Wait::ForRefill(_) => poll,
+            Wait::ForRefill(_) | Wait::ForLastRefill => poll,
             Wait::NotBegun | Wait::Over => None,
         }
     }

@@ -358,6 +358,10 @@ impl<T: Transport> Channel<T> {
         self.outgoing().note_unseen_bytes();
     }
 
+    pub fn note_written_back(&self) {
+        self.outgoing().note_written_back();
+    }
+
     pub fn written(&self) -> u64 {
         self.writer.written()
     }

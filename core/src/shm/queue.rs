@@ -83,6 +83,8 @@ struct Written {
     has_unseen_bytes: AtomicU64,
     /// 1 if the kernel also counts the writer's SYN among its bytes.
     syn: AtomicU64,
+    /// Not 0 once the writer's kernel socket has all that it froze, which may be long before it leaves.
+    is_written_back: AtomicU64,
 }
 
 #[derive(Default)]

@@ -73,6 +73,7 @@ const ADVICE: &[(Reason, &str)] = &[
     (NoGuardian, "Start the program with `accel run`, install `accel` beside the library, or run `accel guardian --listen /run/sockaccel`."),
     (RulesChanged, "Keep the flow going: its turn comes after a number of calls, which doubles with each give-back. A flow that has stalled may be one that the new rules drop."),
     (NotIntroduced, "Start the peer with `accel run`, and give it the same guardian's directory. If it has both, `accel stats` shows its own reason. A peer on another host needs `ACCEL_XDP` or a NIC with verbs."),
+    (NoLoopback, "Bring `lo` up, and exempt 127.0.0.1 and ::1 from the firewall and from redirects."),
     (PartlyBorrowed, "For UDP, start the other peers with `accel run` too. For TCP, the end that receives through the kernel has to wait and read through libc: `accel stats` shows the bytes of each direction."),
 ];
 

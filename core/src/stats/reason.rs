@@ -91,5 +91,6 @@ reasons! {
     85 NoGuardian "no_guardian" "no guardian can be reached or started, so a death of the process would lose the connection's last bytes",
     86 RulesChanged "rules_changed" "the host's rules have changed, or may have, and the flow waits for its next turn to be borrowed",
     87 NotIntroduced "not_introduced" "the peer is in another network namespace or on another host, and has not come to the guardian's service",
+    88 NoLoopback "no_loopback" "the process cannot connect to its own host, which is how it would pass on a dead peer's bytes",
     95 PartlyBorrowed "partly_borrowed" "a ring carries only one direction or some of the peers, and the rest takes the kernel",
 }

@@ -1,7 +1,7 @@
 //! Every short history of two ends, and random long ones, keep the rules of the model's ledger.
 
 use super::model::{Coverage, History, Move, Step, Step::*};
-use crate::handover::{Action, Ending, Inflow, Outflow, RingKind, Unread};
+use crate::handover::{Action, Ending, Inflow, Outflow, RefillEnd, RingKind, Unread};
 use crate::shm::ReaderPhase;
 
 /// A writes and B reads, unless both do both.
@@ -102,7 +102,12 @@ fn every_short_history_in_shared_memory() {
     assert_reaches(
         &coverage,
         RingKind::Local,
-        &[Action::AskDeparture, Action::KeepUnread, Action::Refill],
+        &[
+            Action::AskDeparture,
+            Action::KeepUnread,
+            Action::Refill(RefillEnd::AsPeer),
+            Action::Refill(RefillEnd::Reset),
+        ],
     );
 }
 

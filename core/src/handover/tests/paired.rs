@@ -2,7 +2,7 @@
 
 use super::table::{END, Table, at, give_back};
 use crate::handover::{Action, Action::*, Count, Ending, Event, Inflow, KernelQueues, Outflow};
-use crate::handover::{Handover, Refusal, Retry, RingKind, Selector, TookBack, Unread};
+use crate::handover::{Handover, RefillEnd, Refusal, Retry, RingKind, Selector, TookBack, Unread};
 use crate::shm::{ReaderPhase, WriterPhase};
 use crate::stats::Reason;
 
@@ -256,9 +256,10 @@ fn a_dead_partners_bytes_are_refilled_or_else_stay_readable_before_a_reset() {
     table.view.partner.is_gone = true;
     let not_yet = Event::Refilled(crate::handover::Refill::NotYet);
     table.check(&[
-        (0, Event::Look, &[Refill]),
+        (0, Event::Look, &[Refill(RefillEnd::AsPeer)]),
         (0, not_yet, &[]),
-        (50, Event::Look, &[Refill]),
+        (50, Event::Look, &[Refill(RefillEnd::AsPeer)]),
+        (50, not_yet, &[Refill(RefillEnd::Reset)]),
         (50, not_yet, &[Reset, ReportReset]),
     ]);
     assert!(!table.handover.is_settling());

@@ -201,6 +201,13 @@ impl Pairing {
         )
     }
 
+    pub fn is_redirected(&self) -> bool {
+        matches!(
+            self.handshake.other_end,
+            OtherEnd::Redirected(_) | OtherEnd::RedirectTarget
+        )
+    }
+
     pub fn key(&self) -> &FlowKey {
         &self.handshake.key
     }

@@ -43,6 +43,14 @@ impl Cursors {
         self.is_frozen() && self.written.returned.load(Acquire) == 0
     }
 
+    pub fn note_written_back(&self) {
+        self.written.is_written_back.store(1, Release);
+    }
+
+    pub fn is_written_back(&self) -> bool {
+        self.written.is_written_back.load(Acquire) != 0
+    }
+
     /// Whether it has bytes that nobody has read or begun to take back.
     pub fn has_unread(&self) -> bool {
         self.tail() > self.read.head.load(Acquire)

@@ -15,6 +15,8 @@ const SHORTEST_MENDING_GAP: Duration = Duration::from_millis(200);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Whereabouts {
     ThisNamespace,
+    /// In this namespace, by way of NAT.
+    Redirected,
     OtherNamespace,
 }
 

@@ -14,6 +14,7 @@ use super::nic::NicPath;
 use super::paired::PairedPath;
 use super::parked;
 use super::path::StreamPath;
+use super::stand_in::StandIn;
 use crate::config;
 use crate::fd::Direction;
 use crate::handover::{Action, Event, Handover, Inflow, Outflow, Refusal, Release};
@@ -249,6 +250,7 @@ impl Stream {
                 Progress::Paired(channel) => {
                     admission.partner = Some(match channel.transport.crosses_namespaces() {
                         true => Whereabouts::OtherNamespace,
+                        false if pairing.is_redirected() => Whereabouts::Redirected,
                         false => Whereabouts::ThisNamespace,
                     });
                     AnyPath::Local(PairedPath::new(channel, base))
@@ -275,6 +277,12 @@ impl Stream {
             check_delivery(&mut self.base, self.handover.ring())?;
             self.admission
                 .check(self.base.kernel(), self.handover.ring())?;
+            // Such a connection does not show that a refill would get through.
+            if let (Some(Whereabouts::Redirected | Whereabouts::OtherNamespace), Some(local)) =
+                (self.admission.partner, self.base.local())
+            {
+                StandIn::check_reachable(local)?;
+            }
         }
         self.base.begin_driving()
     }

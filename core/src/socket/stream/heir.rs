@@ -77,13 +77,15 @@ impl Heir {
                 has_unread: cursors.has_unread()
                     && cursors.reader_phase() != ReaderPhase::Discarding,
                 is_being_taken_back: cursors.is_being_taken_back(),
+                is_written_back: cursors.is_written_back(),
                 is_kept_by_parent: cursors.is_kept(),
                 refilled,
             };
             match self.inheritance.look(&view, Moment::now()) {
                 InheritanceStep::Wait => return false,
-                InheritanceStep::Refill => {
-                    refilled = Some(refill(base, &self.channel.key, &queue, &mut Vec::new()));
+                InheritanceStep::Refill(end) => {
+                    let key = &self.channel.key;
+                    refilled = Some((end, refill(base, key, &queue, &mut Vec::new(), end)));
                 }
                 InheritanceStep::Reset => {
                     base.kernel().reset();

@@ -155,6 +155,7 @@ impl<T: Transport> PairedPath<T> {
                 return Ok(TookBack::Part);
             }
         }
+        channel.note_written_back();
         Ok(TookBack::All)
     }
 }
@@ -358,12 +359,12 @@ impl<T: Transport> StreamPath for PairedPath<T> {
             Action::NoteSilence => channel.transport.responsiveness().set_silent(true),
             Action::KeepUnread => channel.keep_unread(),
             // A stand-in for another host would have one of our addresses, which programs trust.
-            Action::Refill if T::PATH != Path::Local => {
+            Action::Refill(_) if T::PATH != Path::Local => {
                 return Some(Event::Refilled(Refill::Impossible));
             }
-            Action::Refill => {
-                let outcome =
-                    channel.with_unread(|queue, kept| refill(base, channel.key(), queue, kept));
+            Action::Refill(end) => {
+                let outcome = channel
+                    .with_unread(|queue, kept| refill(base, channel.key(), queue, kept, end));
                 return Some(Event::Refilled(outcome));
             }
             Action::ResetOnClose => take_back::reset_on_close(kernel),

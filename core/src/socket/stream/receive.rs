@@ -228,6 +228,14 @@ impl<'a> Receiving<'a> {
         if self.progress() > 0 && stream.base.has_kernel_error() {
             return Read::Ended(Ok(self.progress()));
         }
+        // A refill by the parent takes the socket through an error that is not the stream's.
+        if stream.heir.is_some() && kernel.unread() == Ok(0) {
+            stream.look();
+            return match stream.heir {
+                Some(_) => Read::Dry(0),
+                None => Read::Again,
+            };
+        }
         let is_switching = stream.handover.inflow() == Inflow::Switching;
         let (base, meter, rest) = (&stream.base, &stream.meter, &mut self.rest);
         let limited = is_switching.then(

@@ -1,11 +1,11 @@
 //! Putting a dead partner's bytes into our kernel socket, for a reader that knows only that.
 //!
 //! Only the peer's socket could send them, and that is closed. So ours is connected anew, to a
-//! stand-in that sends them and ends the stream as the peer did. Every holder shares the change.
+//! stand-in that sends them and ends the stream. Every holder shares the change.
 
 use super::route::Egress;
 use super::stand_in::{Ending, StandIn};
-use crate::handover::Refill;
+use crate::handover::{Refill, RefillEnd};
 use crate::proto::FlowKey;
 use crate::ring::local::peer_owner;
 use crate::shm::QueueError;
@@ -18,10 +18,16 @@ use crate::sys::poll::{Events, PEER_SHUT_DOWN};
 
 /// `unread` has the bytes that come before the queue's. It gets those too, and keeps them all unless
 /// they have been delivered.
-pub(super) fn refill(base: &mut Base, key: &FlowKey, queue: &Half, unread: &mut Vec<u8>) -> Refill {
+pub(super) fn refill(
+    base: &mut Base,
+    key: &FlowKey,
+    queue: &Half,
+    unread: &mut Vec<u8>,
+    end: RefillEnd,
+) -> Refill {
     let (kernel, cursors) = (base.kernel(), queue.cursors());
-    let ending = match ending_of(kernel, key, cursors) {
-        Ok(ending) => ending,
+    let (received, ending) = match ending_of(kernel, key, cursors, end) {
+        Ok(found) => found,
         Err(outcome) => return outcome,
     };
     let is_peer_here = key.local().ip().is_loopback() || Egress::leads_to_this_host(base);
@@ -33,11 +39,7 @@ pub(super) fn refill(base: &mut Base, key: &FlowKey, queue: &Half, unread: &mut 
         (None, Ending::Closed) => Ending::Detached,
         _ => ending,
     };
-    let elsewhere = || {
-        let local = base.local()?;
-        StandIn::beside(local).or_else(|| StandIn::on_loopback(local))
-    };
-    let Some(stand_in) = beside_peer.or_else(elsewhere) else {
+    let Some(stand_in) = beside_peer.or_else(|| StandIn::on_this_host(base.local()?)) else {
         return Refill::Impossible;
     };
     let seized = match cursors.seize(queue.capacity()) {
@@ -53,7 +55,7 @@ pub(super) fn refill(base: &mut Base, key: &FlowKey, queue: &Half, unread: &mut 
     let _transit = link.as_ref().map(|link| link.begin_transit());
     let outcome = match unread.is_empty() {
         true => Ok(()),
-        false => stand_in.deliver(base, unread, ending),
+        false => stand_in.deliver(base, received, unread, ending),
     };
     match outcome {
         Ok(()) => unread.clear(),
@@ -64,7 +66,13 @@ pub(super) fn refill(base: &mut Base, key: &FlowKey, queue: &Half, unread: &mut 
     outcome.map_or(Refill::Impossible, |()| Refill::Done)
 }
 
-fn ending_of(kernel: KernelSocket, key: &FlowKey, queue: &Cursors) -> Result<Ending, Refill> {
+/// With the kernel socket's count of received bytes, which all come before the queue's.
+fn ending_of(
+    kernel: KernelSocket,
+    key: &FlowKey,
+    queue: &Cursors,
+    end: RefillEnd,
+) -> Result<(u64, Ending), Refill> {
     let switch_at = queue.kernel_bytes().unwrap_or(0);
     let events = kernel.events(PEER_SHUT_DOWN);
     let info = kernel.tcp_info().map_err(|_| Refill::Impossible)?;
@@ -76,11 +84,17 @@ fn ending_of(kernel: KernelSocket, key: &FlowKey, queue: &Cursors) -> Result<End
         return Err(Refill::Impossible);
     }
     let is_held = || peer_owner(key).is_ok_and(|owner| owner.inode != 0);
-    match (has(libc::POLLERR), has(libc::POLLHUP)) {
-        _ if events == 0 || info.is_established() || is_held() => Err(Refill::NotYet),
-        _ if !is_whole => Err(Refill::Impossible),
-        (true, _) => Ok(Ending::Reset),
-        (_, true) => Ok(Ending::BothClosed),
-        _ => Ok(Ending::Closed),
-    }
+    let is_open = events == 0 || info.is_established() || is_held();
+    let ending = match (has(libc::POLLERR), has(libc::POLLHUP)) {
+        _ if is_open && end == RefillEnd::AsPeer => return Err(Refill::NotYet),
+        _ if !is_whole => return Err(Refill::Impossible),
+        _ if is_open && received > switch_at + u64::from(info.received_fin()) => {
+            return Err(Refill::Impossible);
+        }
+        _ if is_open => Ending::Reset,
+        (true, _) => Ending::Reset,
+        (_, true) => Ending::BothClosed,
+        _ => Ending::Closed,
+    };
+    Ok((received, ending))
 }

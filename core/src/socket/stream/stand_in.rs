@@ -1,23 +1,31 @@
 //! A local socket that plays a dead peer: ours is connected to it anew, and it sends the last bytes.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use rustix::fs::OFlags;
-use rustix::net::{Shutdown, SocketFlags, SocketType};
+use rustix::net::{RecvFlags, Shutdown, SocketFlags, SocketType};
 
 use super::take_back;
 use crate::ring::local::leads_to;
 use crate::socket::base::Base;
 use crate::socket::buffers;
 use crate::stats::Reason;
+use crate::sys::clock::Moment;
 use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::per_process::PerProcess;
 use crate::sys::poll::PEER_SHUT_DOWN;
 use crate::sys::private_fd::{PrivateFd, Registry};
-use crate::sys::{Errno, Result, address, spin_until};
+use crate::sys::{Errno, Result, address, lock, spin_until};
 
 /// Loopback delivers within the call, unless the kernel has put its work off.
 const DELIVERY_LIMIT: Duration = Duration::from_millis(50);
+/// A busy server pairs many connections, and each look for a stand-in sends a SYN.
+const REACH_MEMORY: Duration = Duration::from_secs(2);
+
+/// The last address from which one was reached, and when.
+static REACHED: PerProcess<Mutex<Option<(IpAddr, Moment)>>> = PerProcess::new();
 
 /// How the peer has ended the stream.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,15 +68,42 @@ impl StandIn {
         (leads_to([bound; 2], bound) != Err(Errno::PERM)).then_some(Self { listener })
     }
 
-    /// In the family of `like`.
-    pub fn on_loopback(like: SocketAddr) -> Option<Self> {
-        Self::beside(loopback_like(like))
+    pub fn on_this_host(local: SocketAddr) -> Option<Self> {
+        Self::beside(local).or_else(|| Self::beside(loopback_like(local)))
     }
 
-    pub fn deliver(&self, base: &mut Base, unread: &mut [u8], ending: Ending) -> Result<()> {
+    /// Fails if a socket with this address could reach none.
+    pub fn check_reachable(local: SocketAddr) -> Result<(), Reason> {
+        let (mut reached, now) = (lock(REACHED.get()), Moment::now());
+        if reached.is_none_or(|(ip, at)| ip != local.ip() || now - at > REACH_MEMORY) {
+            Self::on_this_host(local).ok_or(Reason::NoLoopback)?;
+            *reached = Some((local.ip(), now));
+        }
+        Ok(())
+    }
+
+    /// The kernel socket has `received` so many bytes before the `unread` ones.
+    pub fn deliver(
+        &self,
+        base: &mut Base,
+        received: u64,
+        unread: &mut [u8],
+        ending: Ending,
+    ) -> Result<()> {
         let (kernel, listener) = (base.kernel(), &self.listener);
         let mut earlier = vec![0; kernel.unread()? as usize];
-        if !earlier.is_empty() && kernel.peek(&mut earlier)? < earlier.len() {
+        // Another holder may be reading, and would get twice what we had only peeked at.
+        if !earlier.is_empty() {
+            let taken =
+                kernel.with(|fd| rustix::net::recv(fd, &mut earlier[..], RecvFlags::DONTWAIT));
+            earlier.truncate(taken.map_or(0, |(len, _)| len));
+        }
+        if kernel.unread()? > 0 {
+            return Err(Errno::AGAIN);
+        }
+        // A peer's socket that lives may have sent more, which would belong behind ours.
+        let info = kernel.tcp_info()?;
+        if info.bytes_received > received + u64::from(info.received_fin()) {
             return Err(Errno::AGAIN);
         }
         base.note_refill();
@@ -111,8 +146,10 @@ impl StandIn {
                 .peer_address()
                 .map_or(Ok(()), |_| Err(Errno::TIMEDOUT));
         }
-        if ending != Ending::Reset {
-            take_back::close_gently(sender.0);
+        match ending {
+            // It would drop what has yet to be sent.
+            Ending::Reset => spin_until(DELIVERY_LIMIT, || sender.0.unsent() == Ok(0)),
+            _ => take_back::close_gently(sender.0),
         }
         if ending == Ending::BothClosed {
             kernel.with(|fd| rustix::net::shutdown(fd, Shutdown::Write))?;

@@ -17,6 +17,7 @@ pub struct Queue {
     pub tail: u8,
     pub is_frozen: bool,
     pub returned: Option<u8>,
+    pub is_written_back: bool,
     pub is_kept: bool,
 }
 

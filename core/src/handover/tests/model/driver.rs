@@ -424,12 +424,12 @@ impl Driver<'_> {
                     (queue.head, queue.is_kept) = (queue.head + 1, true);
                 }
             }
-            Action::Refill if channel.remote(side).is_some() || !end.has_descriptor => {
+            Action::Refill(_) if channel.remote(side).is_some() || !end.has_descriptor => {
                 return Some(Event::Refilled(Refill::Impossible));
             }
-            Action::Refill => {
+            Action::Refill(last) => {
                 let (queue, mut kept) = (channel.incoming(side), std::mem::take(&mut end.kept));
-                let outcome = refill(end, self.partner, queue, &mut kept);
+                let outcome = refill(end, self.partner, queue, &mut kept, last);
                 (queue.is_kept, end.kept) = (!kept.is_empty(), kept);
                 return Some(Event::Refilled(outcome));
             }
@@ -463,6 +463,7 @@ impl Driver<'_> {
             return TookBack::Part;
         } else {
             rest.for_each(|position| kernel.send(self.end.first_on_ring + position));
+            self.channel.outgoing(self.side).is_written_back = true;
             TookBack::All
         };
         self.end.stop_returning();

@@ -2,7 +2,7 @@
 
 use super::channel::Queue;
 use super::driver::{Driver, End, Process};
-use crate::handover::{InheritanceStep, InheritanceView, Refill};
+use crate::handover::{InheritanceStep, InheritanceView, Refill, RefillEnd};
 use crate::shm::{ReaderPhase, WriterPhase};
 
 impl Driver<'_> {
@@ -36,13 +36,15 @@ impl Driver<'_> {
                     || self.partner.process == Process::Dead,
                 has_unread: queue.unread() > 0 && queue.reading != ReaderPhase::Discarding,
                 is_being_taken_back: queue.is_being_taken_back(),
+                is_written_back: queue.is_written_back,
                 is_kept_by_parent: queue.is_kept,
                 refilled,
             };
             match inheritance.look(&view, self.now) {
                 InheritanceStep::Wait => break,
-                InheritanceStep::Refill => {
-                    refilled = Some(refill(self.end, self.partner, queue, &mut Vec::new()));
+                InheritanceStep::Refill(last) => {
+                    let outcome = refill(self.end, self.partner, queue, &mut Vec::new(), last);
+                    refilled = Some((last, outcome));
                 }
                 InheritanceStep::Reset => {
                     self.end.kernel.reset();
@@ -54,12 +56,19 @@ impl Driver<'_> {
     }
 }
 
-pub fn refill(end: &mut End, partner: &mut End, queue: &mut Queue, unread: &mut Vec<u8>) -> Refill {
+pub fn refill(
+    end: &mut End,
+    partner: &mut End,
+    queue: &mut Queue,
+    unread: &mut Vec<u8>,
+    last: RefillEnd,
+) -> Refill {
     let (kernel, switch_at) = (&mut end.kernel, queue.switch_at.unwrap_or(0));
     let is_held = !partner.kernel.is_closed && !partner.kernel.is_reset;
+    let is_open = !kernel.queues().has_ended || is_held;
     match kernel.received {
         received if received > switch_at => return Refill::Impossible,
-        _ if !kernel.queues().has_ended || is_held => return Refill::NotYet,
+        _ if is_open && last == RefillEnd::AsPeer => return Refill::NotYet,
         received if received < switch_at && queue.head == 0 => return Refill::Impossible,
         _ if queue.is_being_taken_back() => return Refill::NotYet,
         _ => {}
@@ -71,6 +80,7 @@ pub fn refill(end: &mut End, partner: &mut End, queue: &mut Queue, unread: &mut 
     }
     kernel.unread.append(unread);
     (kernel.in_flight, partner.kernel.in_flight) = Default::default();
+    kernel.is_reset |= is_open;
     kernel.has_fin = !kernel.is_reset;
     end.is_kernel_only = true;
     Refill::Done
