@@ -8,9 +8,10 @@ use super::duties::DUTIES;
 use crate::epoll;
 use crate::fd::{Direction, table};
 use crate::service;
+use crate::shm::Doorbell;
 use crate::socket::{self, InKernel};
 use crate::sys::hook_guard::HookGuard;
-use crate::sys::poll::{self, Events, PollFd, READABLE};
+use crate::sys::poll::{self, Events, PollFd, READABLE, WRITABLE};
 use crate::sys::{Errno, Result, side_stack};
 use crate::wait::{Awaited, Timeout, WatchList, conclude, wait};
 
@@ -141,6 +142,12 @@ fn survey<Q: Question>(question: &Q) -> (WatchList, Readers) {
             list.add(entry);
             continue;
         };
+        if Doorbell::are_scarce()
+            && entry.events as Events & WRITABLE == 0
+            && question.entries().nth(1).is_none()
+        {
+            list.allow_futex_wait(&mut socket);
+        }
         let base = socket.base();
         base.note_wait(entry.events as Events);
         if base.may_have_error() {

@@ -1,5 +1,7 @@
 //! Doorbells: a datagram socket for each sleeping thread, which any process can ring by name.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
@@ -16,6 +18,8 @@ use crate::sys::{Errno, Result, lock};
 
 /// The number of the service thread's doorbell.
 pub(crate) const SERVICE: usize = DOORBELLS;
+/// So many have a waiter slot each.
+const PLENTY: usize = 32;
 
 static PROCESS: PerProcess<Process> = PerProcess::new();
 static INHERITED_WAKE_SOCKET: AtomicRef<PrivateFd> = AtomicRef::none();
@@ -26,6 +30,7 @@ struct Process {
     /// Rings other sockets. It has no name of its own.
     wake_sender: OnceLock<PrivateFd>,
     pool: Mutex<Pool>,
+    on_loan: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -173,7 +178,7 @@ impl Doorbell {
         let mut pool = lock(&PROCESS.get().pool);
         while let Some(bell) = pool.idle.pop() {
             if bell.socket.is_open() {
-                return Ok(Self(bell));
+                return Ok(Self::lend(bell));
             }
         }
         while pool.next_number < DOORBELLS {
@@ -183,11 +188,22 @@ impl Doorbell {
                     let bell = Arc::new(opened?);
                     pool.next_number += 1;
                     pool.all.push(Arc::clone(&bell));
-                    return Ok(Self(bell));
+                    return Ok(Self::lend(bell));
                 }
             }
         }
         Err(Errno::MFILE)
+    }
+
+    fn lend(bell: Arc<Bell>) -> Self {
+        PROCESS.get().on_loan.fetch_add(1, Relaxed);
+        Self(bell)
+    }
+
+    /// Whether so many threads sleep on one that further threads should do without, if they can.
+    #[inline]
+    pub fn are_scarce() -> bool {
+        PROCESS.get().on_loan.load(Relaxed) >= PLENTY
     }
 
     pub fn number(&self) -> usize {
@@ -233,5 +249,6 @@ impl Doorbell {
 impl Drop for Doorbell {
     fn drop(&mut self) {
         lock(&PROCESS.get().pool).idle.push(Arc::clone(&self.0));
+        PROCESS.get().on_loan.fetch_sub(1, Relaxed);
     }
 }

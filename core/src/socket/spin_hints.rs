@@ -2,6 +2,7 @@
 
 use crate::fd::Direction;
 use crate::sys::hook_guard::HookGuard;
+use crate::wait::thread_state::ThreadWaitState;
 
 #[derive(Default)]
 pub struct SpinHints {
@@ -16,7 +17,10 @@ impl SpinHints {
     #[inline]
     pub fn note_call(&mut self, guard: &HookGuard, direction: Direction) {
         match direction {
-            Direction::Send => (self.last_sender, self.receives) = (Some(guard.thread()), 0),
+            Direction::Send => {
+                (self.last_sender, self.receives) = (Some(guard.thread()), 0);
+                ThreadWaitState::of(guard).budget.note_send();
+            }
             Direction::Receive => self.receives = self.receives.saturating_add(1),
         }
     }

@@ -1,8 +1,10 @@
 //! How a thread waits: it spins while that pays, then sleeps in the kernel.
 
 pub(crate) mod locked_spin;
+mod payoff;
+mod proxy_poll;
 mod spin_budget;
-mod thread_state;
+pub(crate) mod thread_state;
 mod waiter;
 mod watch_list;
 mod yield_policy;

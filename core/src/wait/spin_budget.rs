@@ -1,13 +1,16 @@
 //! Whether spinning pays on this thread.
 //!
 //! It does not when the process is idle, or when the partner cannot get a core. Both show as
-//! spins that end with nothing, and then only an occasional short wait is used to try again.
+//! spins that end with nothing, and then only an occasional short wait is used to try again. Spins
+//! that end well but take long are judged by [`Payoff`].
 
 use std::cell::Cell;
 use std::time::Duration;
 
+use super::payoff::{Payoff, Window};
 use crate::config::Spin;
 use crate::stats::{self, ProcessCounter};
+use crate::sys::clock::Moment;
 
 const FULL_CREDIT: u8 = 16;
 const COST_OF_A_MISS: u8 = 4;
@@ -58,6 +61,10 @@ impl Record {
 
 pub struct SpinBudget {
     record: Cell<Record>,
+    window: Cell<Window>,
+    payoff: Cell<Payoff>,
+    /// The payoff's word on this window.
+    does_spinning_pay: Cell<bool>,
     last_sleep_was_short: Cell<bool>,
     /// Since this thread last slept.
     hits: Cell<u32>,
@@ -69,6 +76,9 @@ impl SpinBudget {
     pub const fn new() -> Self {
         Self {
             record: Cell::new(Record::START),
+            window: Cell::new(Window::EMPTY),
+            payoff: Cell::new(Payoff::START),
+            does_spinning_pay: Cell::new(true),
             last_sleep_was_short: Cell::new(false),
             hits: Cell::new(0),
             uncounted: [const { Cell::new(0) }; 2],
@@ -79,7 +89,11 @@ impl SpinBudget {
     #[inline]
     pub fn spin_limit(&self, spin: Spin) -> Duration {
         match spin {
-            Spin::Adaptive(longest) if self.record.get().spins() => longest,
+            Spin::Adaptive(longest)
+                if self.record.get().spins() && self.does_spinning_pay.get() =>
+            {
+                longest
+            }
             Spin::Adaptive(_) | Spin::Never => Duration::ZERO,
             Spin::Fixed(limit) => limit,
             Spin::Forever => Duration::MAX,
@@ -106,21 +120,47 @@ impl SpinBudget {
     /// Learns from a wait that has ended asleep.
     #[inline]
     pub fn record_sleep(&self, spin: Spin, waited: Duration) {
-        self.record(spin, waited);
+        self.record(spin, waited, Duration::ZERO);
         self.last_sleep_was_short.set(waited < SHORT_WAIT);
     }
 
     #[inline]
-    fn record(&self, spin: Spin, waited: Duration) {
-        if let Spin::Adaptive(longest) = spin {
+    pub fn note_send(&self) {
+        self.window.update(|window| Window {
+            sends: window.sends.saturating_add(1),
+            ..window
+        });
+    }
+
+    #[inline]
+    fn record(&self, spin: Spin, waited: Duration, spun: Duration) {
+        let Spin::Adaptive(longest) = spin else {
+            return;
+        };
+        if self.does_spinning_pay.get() {
             self.record.update(|record| record.after(waited, longest));
         }
+        self.window.update(|window| Window {
+            waits: window.waits + 1,
+            spun: window.spun + spun,
+            ..window
+        });
+        if self.window.get().is_over() {
+            self.end_window();
+        }
+    }
+
+    #[inline(never)]
+    fn end_window(&self) {
+        let mut payoff = self.payoff.get();
+        (self.does_spinning_pay).set(payoff.judge(self.window.take(), Moment::now()));
+        self.payoff.set(payoff);
     }
 
     /// Learns from a wait that has ended while spinning, and counts it.
     #[inline]
     pub fn record_hit(&self, spin: Spin, waited: Duration, is_poll: bool) {
-        self.record(spin, waited);
+        self.record(spin, waited, waited);
         self.uncounted[0].update(|all| all + 1);
         self.uncounted[1].update(|of_poll| of_poll + u64::from(is_poll));
         let run = self.hits.get().wrapping_add(1);

@@ -26,6 +26,8 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 /// It bounds how late a thread in a futex wait notices its kernel socket. A shorter one would come before
 /// the kernel's next tick, and setting that timer costs more than the futex wait saves.
 pub(super) const LONGEST_FUTEX_WAIT: Duration = Duration::from_millis(8);
+/// The same while the service thread watches that socket.
+pub(super) const LONGEST_PROXIED_WAIT: Duration = Duration::from_secs(10);
 /// Without a doorbell, a thread can only look again at intervals.
 const SLEEP_WITHOUT_DOORBELL: Duration = Duration::from_millis(1);
 
@@ -105,7 +107,7 @@ pub trait Awaited {
     /// Arms the rings, looks once more, and unless that finds something sleeps through `sleeper`.
     fn sleep(&mut self, sleeper: &Sleeper<'_>) -> Result<()>;
 
-    /// Sleeps on the ring alone, if it can, and says whether something has ended that.
+    /// Sleeps on the ring alone, if it can, and says whether the caller should look again.
     fn futex_wait(&mut self, _: &HookGuard, _limit: Duration) -> Result<bool> {
         Ok(false)
     }
@@ -239,9 +241,9 @@ pub fn wait(guard: &HookGuard, awaited: &mut impl Awaited, timeout: &mut Timeout
         return Ok(());
     }
     budget.end_run_of_hits();
-    let waited = match timeout.remaining_at(Moment::now()) > LONGEST_FUTEX_WAIT {
-        true => awaited.futex_wait(guard, LONGEST_FUTEX_WAIT),
-        false => Ok(false),
+    let waited = match timeout.remaining_at(Moment::now()) {
+        limit if limit > LONGEST_FUTEX_WAIT => awaited.futex_wait(guard, limit),
+        _ => Ok(false),
     };
     let slept = match waited {
         Ok(false) => sleep(guard, awaited, timeout.remaining_at(Moment::now())),

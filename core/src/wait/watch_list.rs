@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
+use super::proxy_poll::ProxyPoll;
 use super::thread_state::ThreadWaitState;
-use super::waiter::{Awaited, LONGEST_FUTEX_WAIT, Sleeper};
+use super::waiter::{Awaited, LONGEST_FUTEX_WAIT, LONGEST_PROXIED_WAIT, Sleeper};
 use crate::epoll::EpollSet;
 use crate::epoll::inner::{self, InnerSleep};
 use crate::fd::{Direction, Handle};
 use crate::ring::local::LocalChannel;
+use crate::shm::Doorbell;
 use crate::socket::{AnyLink, Link, Prospect, Rings, Socket};
 use crate::stats::{self, ProcessCounter};
 use crate::sys::Result;
@@ -65,7 +67,7 @@ pub struct WatchList {
     prospects: Vec<Arc<Prospect>>,
     /// It serves poll or select, and not a send or a receive.
     pub is_poll: bool,
-    /// That of its one descriptor, if a receive waits and can wait on a futex.
+    /// That of its one descriptor, if that is awaited for input and can be on a futex.
     futex_link: Option<Arc<Link<LocalChannel>>>,
 }
 
@@ -79,10 +81,10 @@ impl WatchList {
         peeked: usize,
     ) -> Self {
         let mut list = Self::default();
-        if let (Socket::Stream(stream), Direction::Receive) = (&mut *socket, direction)
-            && ThreadWaitState::of(guard).budget.expects_short_sleep()
+        if direction == Direction::Receive
+            && (ThreadWaitState::of(guard).budget.expects_short_sleep() || Doorbell::are_scarce())
         {
-            list.futex_link = stream.link_for_futex_wait(LONGEST_FUTEX_WAIT);
+            list.allow_futex_wait(socket);
         }
         let entry = poll::entry(socket.base().kernel().0, direction.events());
         match socket.base().link() {
@@ -94,6 +96,14 @@ impl WatchList {
         }
         list.await_borrow(socket.base().prospect());
         list
+    }
+
+    /// For a list that will await only this socket's input. Call it before adding that.
+    #[inline]
+    pub fn allow_futex_wait(&mut self, socket: &mut Socket) {
+        if let Socket::Stream(stream) = socket {
+            self.futex_link = stream.link_for_futex_wait(LONGEST_FUTEX_WAIT);
+        }
     }
 
     #[inline]
@@ -219,8 +229,13 @@ impl Awaited for WatchList {
             Some(_) if self.poll_once() => Ok(true),
             Some(wait) => {
                 stats::count(ProcessCounter::Sleeps, 1);
+                stats::count(ProcessCounter::PollSleeps, self.is_poll.into());
                 let _reader = SleepingReader::new(&*link);
-                wait.take(guard, limit)
+                if !Doorbell::are_scarce() {
+                    return wait.take(guard, LONGEST_FUTEX_WAIT);
+                }
+                let _proxy = ProxyPoll::new(self.entries[0], link.clone());
+                (wait.take(guard, limit.min(LONGEST_PROXIED_WAIT))).map(|_| true)
             }
         }
     }
