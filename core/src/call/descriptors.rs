@@ -185,6 +185,9 @@ pub fn closing_range(guard: &HookGuard, range: RangeInclusive<RawFd>) -> Vec<Sur
 
 /// Leaves the flow as Linux has to find it when this process's last descriptor is closed.
 fn prepare_to_close(mut socket: Locked<Socket>) -> Option<Locked<Socket>> {
+    if let Socket::Stream(stream) = &*socket {
+        stream.note_end();
+    }
     if socket.base().link().is_none() {
         if let Socket::Stream(stream) = &mut *socket {
             stream.end_probe();

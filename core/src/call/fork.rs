@@ -6,6 +6,8 @@ use std::sync::MutexGuard;
 
 use crate::epoll::{EpollSet, SETS};
 use crate::fd::{Slots, Tenancy};
+use crate::ring::local::meetings;
+use crate::shm::arena;
 use crate::socket::{SOCKETS, Socket};
 use crate::sys::fork_guard;
 use crate::sys::hook_guard::HookGuard;
@@ -40,8 +42,10 @@ pub fn before_fork() {
     let Some(guard) = HookGuard::enter() else {
         return;
     };
+    meetings::forget_all();
     let pools = (SOCKETS.freeze(), SETS.freeze());
     let mut sockets = pools.0.lock_all();
+    arena::note_fork();
     tenants(&mut sockets).for_each(Socket::prepare_to_fork);
     let mut sets = pools.1.lock_all();
     tenants(&mut sets).for_each(EpollSet::prepare_to_share);

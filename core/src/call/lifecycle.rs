@@ -193,5 +193,8 @@ pub(super) fn apply_rules(socket: &mut Socket, role: Role, bound: Option<SocketA
         let _ = (base.kernel()).set_option((libc::IPPROTO_TCP, libc::TCP_QUICKACK), 1);
     }
     base.set_path(Err(Reason::NotBusy));
+    if let Socket::Stream(stream) = socket {
+        stream.plan_approach();
+    }
     socket.hurry();
 }

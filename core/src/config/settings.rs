@@ -41,6 +41,8 @@ pub struct Settings {
     pub is_eager: bool,
     pub rings_per_interface: u8,
     pub borrow_after: u32,
+    /// A connection within one host pairs when its port's earlier ones show that to pay.
+    pub follows_habits: bool,
     pub borrow_bulk: bool,
     pub unread_limit: std::time::Duration,
     /// Of select, poll and epoll.

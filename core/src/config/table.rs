@@ -165,11 +165,16 @@ pub static SETTINGS: &[Setting] = &[
     },
     Setting {
         names: &["ACCEL_BORROW_AFTER"],
-        default: Some("16"),
-        range: "0 to 4294967295",
-        help: "Sends and receives on a flow before it is borrowed. With 0, as under the latency profile, it is tried at once.",
+        default: Some("auto"),
+        range: "auto, or 0 to 4294967295",
+        help: "Sends and receives on a flow before it is borrowed. With 0, as under the latency profile, it is tried at once. auto is 16, but for TCP within one host it follows the cost: 128 for a first connection, and next to none while two processes keep making busy ones.",
         store: Store::Parsed(|settings, text| {
-            text.parse().ok().map(|calls| settings.borrow_after = calls)
+            settings.follows_habits = text == "auto";
+            let calls = if settings.follows_habits { "16" } else { text };
+            calls
+                .parse()
+                .ok()
+                .map(|calls| settings.borrow_after = calls)
         }),
     },
     Setting {

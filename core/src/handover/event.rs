@@ -23,6 +23,8 @@ pub enum Event {
     /// The service thread has come, at [`super::Handover::next_turn`].
     Turn,
 
+    /// No attempt is worth its cost before this many more calls.
+    NotYet(u32),
     /// An attempt goes on, for this reason.
     Pairing(Reason),
     Refused(Refusal),
@@ -77,7 +79,8 @@ pub enum Event {
 pub enum Action {
     /// Report [`Event::Look`].
     Look,
-    /// Start an attempt or move it on: [`Event::Pairing`], [`Event::Refused`] or [`Event::Attached`].
+    /// Start an attempt or move it on: [`Event::NotYet`], [`Event::Pairing`], [`Event::Refused`] or
+    /// [`Event::Attached`].
     Try(RingKind),
     Show(Reason),
     /// Take the driver's lock, check for other users again, and have epoll sets watch the ring:

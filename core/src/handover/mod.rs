@@ -12,6 +12,7 @@ mod budget;
 mod error;
 mod event;
 mod evidence;
+pub mod habit;
 mod holding;
 mod inheritance;
 mod neglect;

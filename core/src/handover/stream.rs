@@ -165,6 +165,10 @@ impl Handover {
                 out.extend(selector.take_turn(now).map(Action::Try));
             }
             Event::Call if self.state != State::Kernel => return Some(Reason::HandedOver.into()),
+            Event::NotYet(calls) => {
+                self.state = State::Kernel;
+                selector.backoff.wait(calls);
+            }
             Event::Pairing(reason) => {
                 let looks = match self.state {
                     State::Pairing { looks } => looks.saturating_add(1),

@@ -61,6 +61,8 @@ pub trait Transport: Send + Sync + 'static {
     /// Its socket has begun to use it.
     fn on_drive(&self) {}
     fn on_switch(&self) {}
+    /// Its socket is about to be closed.
+    fn on_closing(&self) {}
     fn on_close(&self, queue: &Cursors);
     fn on_detach(&self) {}
 

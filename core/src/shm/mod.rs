@@ -1,6 +1,7 @@
 //! What processes share: queues, mailboxes, and the ways to wake a thread that waits for them.
 //! Whatever the partner can write is checked before it is used.
 
+pub(crate) mod arena;
 pub mod circular;
 pub mod datagram;
 pub(crate) mod doorbell;

@@ -5,6 +5,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use super::arena::{DIRECTORY_OFFSET, Slot};
 use super::atomic::AtomicU64;
 use super::datagram;
 use super::queue::{self, Cursors};
@@ -28,7 +29,7 @@ struct Header {
     departures: [AtomicU64; 2],
 }
 
-const _: () = assert!(size_of::<Header>() <= HEADER_BYTES);
+const _: () = assert!(size_of::<Header>() <= DIRECTORY_OFFSET);
 
 /// Clones share the memory.
 #[derive(Clone)]
@@ -36,7 +37,7 @@ pub struct Queues {
     start: NonNull<u8>,
     capacity: usize,
     queue_bytes: usize,
-    memory: Arc<Mapping>,
+    memory: Arc<Slot>,
 }
 
 // SAFETY: `start` is the mapping's, which any thread may use.
@@ -57,19 +58,26 @@ impl Queues {
         HEADER_BYTES + 2 * queue_bytes(protocol, capacity)
     }
 
-    /// In memory that a partner on this host shares, or the guardian.
+    /// In memory that the guardian shares.
     pub fn shared(file: &PrivateFd, protocol: Protocol, capacity: usize) -> Result<Self> {
         let memory = Mapping::sealed(file, Self::memory_bytes(protocol, capacity))?;
-        Ok(Self::new(memory, protocol, capacity))
+        Ok(Self::new(Slot::alone(memory), protocol, capacity))
     }
 
     /// For a TCP flow whose partner is on another host, in a process that has no guardian.
     pub fn private(capacity: usize) -> Result<Self> {
         let memory = Mapping::private(Self::memory_bytes(Protocol::Tcp, capacity))?;
-        Ok(Self::new(memory, Protocol::Tcp, capacity))
+        Ok(Self::new(Slot::alone(memory), Protocol::Tcp, capacity))
     }
 
-    fn new(memory: Mapping, protocol: Protocol, capacity: usize) -> Self {
+    /// For a TCP flow, in a slot that another may have used.
+    pub fn renewed(memory: Slot, capacity: usize) -> Self {
+        memory.clear(size_of::<Header>());
+        Self::new(memory, Protocol::Tcp, capacity)
+    }
+
+    pub fn new(memory: Slot, protocol: Protocol, capacity: usize) -> Self {
+        assert!(Self::memory_bytes(protocol, capacity) <= memory.size());
         Self {
             start: memory.start(),
             capacity,
@@ -81,6 +89,10 @@ impl Queues {
     #[inline]
     pub fn capacity(&self) -> usize {
         self.capacity
+    }
+
+    pub fn slot(&self) -> &Slot {
+        &self.memory
     }
 
     #[inline]
@@ -187,7 +199,7 @@ pub struct Half {
     cursors: *const Cursors,
     bytes: *mut [u8],
     has_slack: bool,
-    _memory: Arc<Mapping>,
+    _memory: Arc<Slot>,
 }
 
 // SAFETY: the pointers are into the mapping, which any thread may use.

@@ -437,7 +437,7 @@ impl Base {
         self.note_epoll_waits();
         let is_seen = self.evidence.seen() == Seen::Input
             || self.needs_no_evidence()
-            || !Blocking::of(self.kernel()).never;
+            || !options::never_blocks(self.kernel());
         is_seen.then_some(()).ok_or(Reason::UnseenWait)
     }
 

@@ -153,6 +153,10 @@ pub fn is_without_sigio(socket: KernelSocket) -> bool {
     (socket.status_flags()).is_ok_and(|flags| !flags.contains(OFlags::ASYNC))
 }
 
+pub fn never_blocks(socket: KernelSocket) -> bool {
+    (socket.status_flags()).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK))
+}
+
 /// How calls on the socket wait.
 pub struct Blocking {
     pub never: bool,
@@ -165,7 +169,7 @@ impl Blocking {
         timeouts[Direction::Receive] = socket.timeout(libc::SO_RCVTIMEO);
         timeouts[Direction::Send] = socket.timeout(libc::SO_SNDTIMEO);
         Self {
-            never: (socket.status_flags()).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK)),
+            never: never_blocks(socket),
             timeouts,
         }
     }

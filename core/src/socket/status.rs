@@ -1,4 +1,4 @@
-//! What `accel stats` and `sockaccel.h` show of one socket. Nothing is decided by it.
+//! What `accel stats` and `sockaccel.h` show of one socket.
 
 use std::net::SocketAddr;
 use std::os::fd::RawFd;

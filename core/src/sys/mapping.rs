@@ -111,13 +111,23 @@ impl Mapping {
     /// Maps memory that another process can also write, having checked that it cannot be shrunk
     /// or refused a page, either of which would turn our accesses into SIGBUS.
     pub fn sealed(file: &PrivateFd, len: usize) -> Result<Self> {
+        Self::sealed_part(file, |size| {
+            (size == len).then_some(len).ok_or(Errno::PROTO)
+        })
+    }
+
+    /// The same for as much of the file as `choose` says, given its size.
+    pub fn sealed_part(
+        file: &PrivateFd,
+        choose: impl FnOnce(usize) -> Result<usize>,
+    ) -> Result<Self> {
         file.with(|fd| {
             let sealed = rustix::fs::fcntl_get_seals(fd)?.contains(SealFlags::SHRINK);
             let ordinary_pages = rustix::fs::fstatfs(fd)?.f_type == libc::TMPFS_MAGIC;
-            if !sealed || !ordinary_pages || rustix::fs::fstat(fd)?.st_size != len as i64 {
+            if !sealed || !ordinary_pages {
                 return Err(Errno::PROTO);
             }
-            Self::new(fd, 0, len)
+            Self::new(fd, 0, choose(rustix::fs::fstat(fd)?.st_size as usize)?)
         })
     }
 
@@ -135,6 +145,9 @@ impl Mapping {
 
     /// The caller holds a lock that keeps a fork out.
     pub fn bequeath(&self) {
+        if self.is_bequeathed.load(Relaxed) {
+            return;
+        }
         // SAFETY: the range is ours, and the advice leaves its contents alone.
         let advised = unsafe {
             rustix::mm::madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxDoFork)
@@ -243,6 +256,10 @@ pub(super) fn map_unlocked(len: usize, guard: usize) -> Result<*mut c_void> {
 /// Called when the service thread starts, as it does for any ring.
 pub fn read_most_mappings() {
     proc::sysctl("vm/max_map_count").inspect(|&count| MOST_MAPPINGS.store(count, Relaxed));
+}
+
+pub fn is_address_space_unlimited() -> bool {
+    getrlimit(Resource::As).current.is_none()
 }
 
 /// We take at most a sixteenth of RLIMIT_AS, and half of vm.max_map_count.

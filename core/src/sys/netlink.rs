@@ -95,6 +95,10 @@ impl Netlink {
         })
     }
 
+    pub fn namespace(&self) -> Option<u64> {
+        (self.socket.as_ref()?.with_socket(|it| Ok(it.namespace()))).ok()?
+    }
+
     /// Asks for one object.
     pub fn get<T: Plain>(&mut self, request: &Request) -> Result<(T, Attributes<'_>)> {
         self.send(request, 0)?;

@@ -5,6 +5,8 @@
 //! that end well but take long are judged by [`Payoff`].
 
 use std::cell::Cell;
+use std::sync::atomic::AtomicU16;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::payoff::{Payoff, Window};
@@ -20,6 +22,12 @@ const SHORT_WAIT: Duration = Duration::from_millis(4);
 /// The process's counters are one cache line for all threads, so a run of hits is added in batches.
 const HITS_COUNTED_AT_ONCE: u32 = 256;
 
+/// A thread whose first spins all miss has this many new ones start without, for as many waits.
+const WARNED: u16 = 64;
+
+/// Many threads that live for a few waits each would otherwise all learn the same.
+static WARNINGS: AtomicU16 = AtomicU16::new(0);
+
 #[derive(Clone, Copy)]
 struct Record {
     credit: u8,
@@ -33,6 +41,12 @@ impl Record {
         credit: FULL_CREDIT / 2,
         waits_to_skip: 0,
         backoff: 1,
+    };
+
+    const WARNED: Self = Self {
+        waits_to_skip: WARNED,
+        backoff: WARNED,
+        ..Self::START
     };
 
     fn spins(self) -> bool {
@@ -61,6 +75,8 @@ impl Record {
 
 pub struct SpinBudget {
     record: Cell<Record>,
+    /// Its spins have neither paid nor failed yet.
+    is_new: Cell<bool>,
     window: Cell<Window>,
     payoff: Cell<Payoff>,
     /// The payoff's word on this window.
@@ -73,9 +89,17 @@ pub struct SpinBudget {
 }
 
 impl SpinBudget {
-    pub const fn new() -> Self {
+    #[cold]
+    pub fn new() -> Self {
+        let is_warned =
+            (WARNINGS.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1))).is_ok();
         Self {
-            record: Cell::new(Record::START),
+            record: Cell::new(if is_warned {
+                Record::WARNED
+            } else {
+                Record::START
+            }),
+            is_new: Cell::new(!is_warned),
             window: Cell::new(Window::EMPTY),
             payoff: Cell::new(Payoff::START),
             does_spinning_pay: Cell::new(true),
@@ -122,6 +146,9 @@ impl SpinBudget {
     pub fn record_sleep(&self, spin: Spin, waited: Duration) {
         self.record(spin, waited, Duration::ZERO);
         self.last_sleep_was_short.set(waited < SHORT_WAIT);
+        if !self.record.get().spins() && self.is_new.take() {
+            WARNINGS.store(WARNED, Relaxed);
+        }
     }
 
     #[inline]
@@ -155,6 +182,7 @@ impl SpinBudget {
         let mut payoff = self.payoff.get();
         (self.does_spinning_pay).set(payoff.judge(self.window.take(), Moment::now()));
         self.payoff.set(payoff);
+        self.is_new.set(false);
     }
 
     /// Learns from a wait that has ended while spinning, and counts it.

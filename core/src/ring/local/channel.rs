@@ -2,12 +2,13 @@
 //! futex waits.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use super::partner::LocalRing;
 use crate::handover::PartnerView;
 use crate::proto::FlowKey;
-use crate::ring::channel::{Channel, Transport, fitting_capacity};
+use crate::ring::channel::{Channel, Transport};
 use crate::ring::flows::Flows;
 use crate::ring::{AnyRing, FlowOwner, Responsiveness};
 use crate::shm::atomic::fence;
@@ -17,15 +18,16 @@ use crate::shm::queue::Cursors;
 use crate::shm::queues::Queues;
 use crate::shm::{QueueError, ReaderPhase};
 use crate::stats::Path;
-use crate::sys::private_fd::PrivateFd;
 use crate::sys::span::SpanMut;
-use crate::sys::{self, Errno};
+use crate::sys::{self, mapping::PAGE};
 
 pub type LocalChannel = Channel<SharedMemory>;
 
 pub struct SharedMemory {
     pub(super) ring: Arc<LocalRing>,
     pub(super) queues: Queues,
+    /// The give-back precedes a close.
+    is_closing: AtomicBool,
 }
 
 impl SharedMemory {
@@ -58,6 +60,17 @@ impl SharedMemory {
     #[inline(never)]
     fn wake_futex(&self, queue: &Cursors) {
         self.ring.wake_futex(queue.futex());
+    }
+}
+
+impl Drop for SharedMemory {
+    /// The arena may outlast the flow, and must not keep the pages of its bursts.
+    fn drop(&mut self) {
+        let queue = self.queues.cursors(self.ring.side);
+        let is_wanted = queue.has_unread() && queue.reader_phase() != ReaderPhase::Discarding;
+        if queue.tail() > PAGE as u64 && !is_wanted && !queue.is_being_taken_back() {
+            self.queues.shrink(self.ring.side);
+        }
     }
 }
 
@@ -99,7 +112,12 @@ impl Transport for SharedMemory {
     fn on_close(&self, queue: &Cursors) {
         self.end_futex_waits(queue);
         if let Some(index) = self.partner_index() {
-            self.ring.post_event(index);
+            // With nothing in flight, the kernel's FIN is all that the partner's waits need.
+            let incoming = self.queues.cursors(!self.ring.side);
+            let is_plain = self.is_closing.load(Relaxed)
+                && [queue, incoming].iter().all(|it| it.head() == it.tail());
+            let is_heard = !self.queues.has_left(!self.ring.side);
+            self.ring.post_event(index, is_heard && !is_plain);
         }
     }
 
@@ -111,6 +129,10 @@ impl Transport for SharedMemory {
         self.queues.bequeath();
     }
 
+    fn on_closing(&self) {
+        self.is_closing.store(true, Relaxed);
+    }
+
     fn on_detach(&self) {
         self.queues.leave(self.ring.side);
     }
@@ -119,18 +141,15 @@ impl Transport for SharedMemory {
 impl LocalChannel {
     pub(super) fn join(
         ring: Arc<LocalRing>,
-        memory: &PrivateFd,
-        capacity: usize,
+        queues: Queues,
         key: FlowKey,
         owner: Arc<dyn FlowOwner>,
     ) -> sys::Result<Self> {
-        if capacity != fitting_capacity(key.protocol(), capacity) {
-            return Err(Errno::PROTO);
-        }
-        let (queues, side) = (Queues::shared(memory, key.protocol(), capacity)?, ring.side);
+        let side = ring.side;
         let transport = SharedMemory {
             ring,
             queues: queues.clone(),
+            is_closing: AtomicBool::new(false),
         };
         queues.set_socket_number(side, owner.number().unwrap_or(0));
         let channel = Self::new(transport, (&queues, side), key, owner)?;

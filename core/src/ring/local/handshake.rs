@@ -17,11 +17,11 @@ use crate::proto::{FlowKey, Protocol};
 use crate::ring::FlowOwner;
 use crate::ring::channel::{MIN_CAPACITY, fitting_capacity, largest_capacity};
 use crate::shm::PROTOCOL_VERSION;
+use crate::shm::arena::{Arena, Slot};
 use crate::shm::doorbell::{ProcessToken, allow_descriptors};
 use crate::shm::neutral::NeutralDoorbells;
 use crate::shm::queues::Queues;
 use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::mapping::create_sealed;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::sock_diag::{self, SocketOwner};
 use crate::sys::{Errno, Result, proc};
@@ -47,7 +47,9 @@ pub(super) struct Handshake {
     pub other_end: OtherEnd,
     remote: SocketAddr,
     inode: u64,
-    capacity: usize,
+    pub capacity: usize,
+    /// For the arena, if we are to make it.
+    pub slots: usize,
     owner: Arc<dyn FlowOwner>,
 }
 
@@ -64,6 +66,7 @@ impl Handshake {
             remote: key.remote().ok_or(Errno::NOTCONN)?,
             inode: socket.inode()?,
             capacity: fitting_capacity(key.protocol(), capacity),
+            slots: 1,
             owner,
         })
     }
@@ -220,11 +223,10 @@ impl Handshake {
             registry::find_ring(|ring| ring.partner == partner, || self.create_ring(partner))?;
         let capacity = self.agree_on(hello.capacity as usize);
         let len = Queues::memory_bytes(self.key.protocol(), capacity);
-        let memory = create_sealed("sockaccel-flow", len)?;
+        let (memory, slot) = Arena::create(len, self.slots, ring.side)?;
         let offer = self.message(capacity, ring.id, 1 - ring.side);
         let invitation = ring.invitation();
-        let channel =
-            LocalChannel::join(ring, &memory, capacity, self.key, Arc::clone(&self.owner))?;
+        let channel = self.channel_in(ring, slot, capacity)?;
         let mut attached = vec![&memory];
         attached.extend(invitation.as_deref().into_iter().flatten());
         offer.send(connection, &attached)?;
@@ -247,6 +249,21 @@ impl Handshake {
             },
         )?;
         let capacity = offer.capacity as usize;
-        LocalChannel::join(ring, &memory, capacity, self.key, Arc::clone(&self.owner))
+        let len = Queues::memory_bytes(self.key.protocol(), capacity);
+        let slot = Arena::open(&memory, len, ring.side)?;
+        self.channel_in(ring, slot, capacity)
+    }
+
+    fn channel_in(
+        &self,
+        ring: Arc<LocalRing>,
+        slot: Slot,
+        capacity: usize,
+    ) -> Result<LocalChannel> {
+        if capacity != fitting_capacity(self.key.protocol(), capacity) {
+            return Err(Errno::PROTO);
+        }
+        let queues = Queues::new(slot, self.key.protocol(), capacity);
+        LocalChannel::join(ring, queues, self.key, Arc::clone(&self.owner))
     }
 }

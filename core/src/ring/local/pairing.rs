@@ -14,12 +14,14 @@ use super::channel::LocalChannel;
 use super::foreign::Foreign;
 use super::handshake::{Handshake, OtherEnd};
 use super::introduction::Caller;
+use super::meetings::{self, Service};
 use super::message::Message;
 use super::turns::{TURN, Turns};
 use crate::handover::{Refusal, Retry};
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::FlowOwner;
 use crate::service;
+use crate::shm::arena::MOST_SLOTS;
 use crate::shm::doorbell::{allow_descriptors, unix_socket};
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
@@ -82,8 +84,11 @@ pub struct Pairing {
     handshake: Handshake,
     step: Arc<Mutex<Step>>,
     started: Moment,
+    /// When the other end's user was checked, once it has been.
+    heard: Moment,
     looks: u32,
     patience: Patience,
+    service: Option<Service>,
 }
 
 fn refusal(error: Errno) -> Refusal {
@@ -119,7 +124,9 @@ impl Pairing {
             handshake: Handshake::new(socket, key, capacity, owner).map_err(refusal)?,
             step: Arc::default(),
             started: Moment::now(),
+            heard: Moment::now(),
             looks: 0,
+            service: None,
             patience: if has_had_partner {
                 Patience::Lasting
             } else {
@@ -201,6 +208,15 @@ impl Pairing {
         )
     }
 
+    /// Lets later connections of this `service` be offered to its partner. With `is_busy`, it asks
+    /// for room for several.
+    pub fn serve(&mut self, service: Service, is_busy: bool) {
+        if matches!(self.handshake.other_end, OtherEnd::Mirror) {
+            self.service = Some(service);
+            self.handshake.slots = if is_busy { MOST_SLOTS } else { 1 };
+        }
+    }
+
     pub fn is_redirected(&self) -> bool {
         matches!(
             self.handshake.other_end,
@@ -259,10 +275,16 @@ impl Pairing {
     /// Goes as far as it can without waiting.
     pub fn advance(&mut self) -> Result<Progress, Refusal> {
         self.looks += 1;
+        if !matches!(*lock(&self.step), Step::AwaitingJoin(..)) {
+            self.heard = Moment::now();
+        }
         let progress = match self.take_steps() {
             Err(Errno::AGAIN) => Progress::Waiting(Reason::Pairing),
             progress => progress.map_err(|error| self.refusal(error))?,
         };
+        if let (Progress::Paired(channel), Some(service)) = (&progress, self.service) {
+            meetings::remember(service, channel, self.handshake.capacity, self.heard);
+        }
         match matches!(progress, Progress::Waiting(_))
             .then(|| self.expiry())
             .flatten()

@@ -192,9 +192,12 @@ impl LocalRing {
         (self.mailbox(self.side)).announce(index, slots, Doorbell::ring_own);
     }
 
-    pub(in crate::ring) fn post_event(&self, index: usize) {
+    /// Unless it `is_urgent`, it waits for the partner's next round.
+    pub(in crate::ring) fn post_event(&self, index: usize, is_urgent: bool) {
         self.mailbox(1 - self.side).events.post(index);
-        self.notify(Notice::Event);
+        if is_urgent {
+            self.notify(Notice::Event);
+        }
     }
 
     /// A full socket loses nothing: the partner has notices left to read, and then looks anyway.

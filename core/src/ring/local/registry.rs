@@ -4,15 +4,16 @@ use std::collections::BTreeSet;
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use super::meetings;
 use super::partner::LocalRing;
 use crate::service::{self, Task};
 use crate::sys::clock::Moment;
 use crate::sys::per_process::PerProcess;
 use crate::sys::robust_futex::Holder;
-use crate::sys::{Result, lock};
+use crate::sys::{Errno, Result, lock};
 
 /// A ring that no flow has used for this long is closed.
 const IDLE_LIMIT: Duration = Duration::from_secs(1);
@@ -54,6 +55,11 @@ pub(super) fn find_ring(
     Ok(ring)
 }
 
+/// The ring, unless it has been closed or its partner is gone.
+pub(super) fn keep_open(ring: &Weak<LocalRing>) -> Option<Arc<LocalRing>> {
+    find_ring(|it| std::ptr::eq(it, ring.as_ptr()), || Err(Errno::PIPE)).ok()
+}
+
 /// Says whether somebody calls [`deliver_stirs`] at intervals, so that partners need send no notice.
 pub fn set_polled(is_polled: bool) {
     IS_POLLED.get().store(is_polled, SeqCst);
@@ -61,6 +67,7 @@ pub fn set_polled(is_polled: bool) {
 
 /// Called while there is no service thread. A ring lasts until its last flow has gone.
 pub fn close_all() {
+    meetings::expire(None);
     let _closed = std::mem::take(&mut lock(REGISTRY.get()).rings);
 }
 
@@ -105,6 +112,7 @@ impl Task for Keeper {
             ring.deliver_stirs(false);
             ring.deliver_stirs(!IS_POLLED.get().load(SeqCst));
         }
+        meetings::expire(Some(Moment::now()));
         let (mut registry, now) = (lock(REGISTRY.get()), Moment::now());
         registry.rings.retain_mut(|(ring, last_used)| {
             if Arc::strong_count(ring) > 1 {
@@ -113,7 +121,12 @@ impl Task for Keeper {
             !ring.is_death_reported() && now - *last_used < IDLE_LIMIT
         });
         registry.hold_futexes();
-        (!registry.rings.is_empty()).then_some(service::PERIOD)
+        if !registry.rings.is_empty() {
+            return Some(service::PERIOD);
+        }
+        drop(registry);
+        meetings::expire(None);
+        None
     }
 
     fn descriptors(&self) -> Vec<RawFd> {

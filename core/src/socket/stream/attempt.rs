@@ -34,19 +34,10 @@ impl Pairing {
         (origin, has_had_partner): (Origin, bool),
     ) -> Result<Self, Refusal> {
         let kernel = base.kernel();
-        let addresses = kernel.local_address().zip(kernel.peer_address());
-        let (Origin::Connected | Origin::Accepted, Some((local, peer)), Ok(info)) =
-            (origin, addresses, kernel.tcp_info())
-        else {
+        if origin == Origin::Fresh {
             return Err(Reason::NotConnected.into());
-        };
-        base.set_addresses(Some(local), Some(peer));
-        if !info.is_established() {
-            return Err(Reason::Closing.into());
         }
-        if info.used_fast_open() {
-            return Err(Refusal::new(Reason::UnseenBytes, Retry::Never));
-        }
+        let key = established_key(base)?;
         if ring == RingKind::Local && !config::current().local {
             return Err(rule_out_local(Reason::LocalRingOff, base, false));
         }
@@ -59,7 +50,7 @@ impl Pairing {
             }
             _ => reason.into(),
         })?;
-        let (key, sink) = (FlowKey::connected(Protocol::Tcp, local, peer), base.sink());
+        let sink = base.sink();
         let capacity = take_back::safe_capacity(kernel).map_err(|_| Reason::OutOfResources)?;
         if ring == RingKind::Rdma && seccomp::is_restricted() {
             return Err(Refusal::new(Reason::Sandboxed, Retry::NextRing));
@@ -77,6 +68,22 @@ impl Pairing {
             started => started.map(Box::new).map(Self::Local),
         }
     }
+}
+
+pub(super) fn established_key(base: &mut Base) -> Result<FlowKey, Refusal> {
+    let kernel = base.kernel();
+    let addresses = kernel.local_address().zip(kernel.peer_address());
+    let (Some((local, peer)), Ok(info)) = (addresses, kernel.tcp_info()) else {
+        return Err(Reason::NotConnected.into());
+    };
+    base.set_addresses(Some(local), Some(peer));
+    if !info.is_established() {
+        return Err(Reason::Closing.into());
+    }
+    if info.used_fast_open() {
+        return Err(Refusal::new(Reason::UnseenBytes, Retry::Never));
+    }
+    Ok(FlowKey::connected(Protocol::Tcp, local, peer))
 }
 
 fn has_other_ring(base: &Base) -> bool {
@@ -102,12 +109,17 @@ fn rule_out_local(reason: Reason, base: &Base, may_be_early: bool) -> Refusal {
 }
 
 pub(super) fn check_borrowable(base: &mut Base, ring: RingKind) -> Result<(), Reason> {
+    check_use(base, ring)?;
+    check_delivery(base, ring)
+}
+
+/// Who uses the socket, and how they wait.
+pub(super) fn check_use(base: &mut Base, ring: RingKind) -> Result<(), Reason> {
     base.check_holders()?;
     // A NIC ring cannot take one direction alone.
     let is_sending_enough = ring != RingKind::Nic && base.evidence.is_feed();
     base.check_waits()
-        .or_else(|reason| is_sending_enough.then_some(()).ok_or(reason))?;
-    check_delivery(base, ring)
+        .or_else(|reason| is_sending_enough.then_some(()).ok_or(reason))
 }
 
 pub(super) fn check_delivery(base: &mut Base, ring: RingKind) -> Result<(), Reason> {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::admission::{Admission, Whereabouts};
+use super::approach::{Approach, Look};
 use super::attempt::{Origin, Pairing, check_delivery};
 use super::heir::Heir;
 use super::meter::Meter;
@@ -65,6 +66,7 @@ pub struct Stream {
     pub(super) path: AnyPath,
     pub(super) meter: Meter,
     pub(super) admission: Admission,
+    approach: Option<Approach>,
     pairing: Option<Pairing>,
     /// In a forked child, until the kernel socket has all that was on the parent's ring.
     pub(super) heir: Option<Box<Heir>>,
@@ -85,6 +87,7 @@ impl Stream {
             path: AnyPath::None,
             meter: Meter::default(),
             admission: Admission::new(),
+            approach: None,
             pairing: None,
             heir: None,
             origin,
@@ -94,6 +97,22 @@ impl Stream {
     pub fn on_connected(&mut self) {
         (self.origin, self.meter.has_sent_syn) = (Origin::Connected, true);
         self.admission = Admission::new();
+    }
+
+    /// Called once its addresses are known.
+    pub fn plan_approach(&mut self) {
+        if self.base.is_kernel_only() || self.approach.is_some() || self.is_active() {
+            return;
+        }
+        self.approach = Approach::new(&self.base, self.origin);
+        if (self.approach.as_ref()).is_some_and(|it| it.calls_before_first_look() == 0) {
+            self.run(Event::NotYet(0));
+        }
+    }
+
+    /// Called before its last descriptor is closed.
+    pub fn note_end(&self) {
+        (self.approach.as_ref()).inspect(|approach| approach.note_end(&self.base));
     }
 
     /// Reports `event`, and then whatever comes of the machine's actions.
@@ -210,6 +229,7 @@ impl Stream {
                 base.set_link(None);
                 on_path!(&mut self.path, path => path.perform(action, base, meter));
                 (self.path, self.pairing) = (AnyPath::None, None);
+                self.approach.iter_mut().for_each(Approach::withdraw_offers);
                 base.set_path(Err(refusal.reason));
             }
             _ => {
@@ -235,12 +255,22 @@ impl Stream {
                 if admission.is_outdated() || admission.passage.doubt().is_some() {
                     admission.check(base.kernel(), ring)?;
                 }
-                Some(none.insert(Pairing::start(
-                    ring,
-                    base,
-                    meter,
-                    (self.origin, admission.partner.is_some()),
-                )?))
+                let approach = self.approach.as_mut().filter(|_| !base.wishes.is_eager);
+                match approach.map_or(Look::Handshake, |it| it.look(base)) {
+                    Look::NotYet(calls) => return Ok(Event::NotYet(calls)),
+                    Look::Paired(channel) => {
+                        admission.partner = Some(Whereabouts::ThisNamespace);
+                        self.path = AnyPath::Local(PairedPath::new(channel, base));
+                        return Ok(Event::Attached);
+                    }
+                    Look::Handshake => {}
+                }
+                let past = (self.origin, admission.partner.is_some());
+                let pairing = none.insert(Pairing::start(ring, base, meter, past)?);
+                if let (Pairing::Local(pairing), Some(approach)) = (&mut *pairing, &self.approach) {
+                    pairing.serve(approach.service, approach.is_port_busy());
+                }
+                Some(pairing)
             }
         };
         self.path = match pairing {
@@ -274,7 +304,8 @@ impl Stream {
         } else {
             self.show_ring();
             // The program has had time to set an option while the flow paired.
-            check_delivery(&mut self.base, self.handover.ring())?;
+            check_delivery(&mut self.base, self.handover.ring())
+                .inspect_err(|_| self.approach.iter().for_each(Approach::note_refusal))?;
             self.admission
                 .check(self.base.kernel(), self.handover.ring())?;
             // Such a connection does not show that a refill would get through.
@@ -475,7 +506,9 @@ impl Stream {
     }
 
     pub(in crate::socket) fn is_active(&self) -> bool {
-        self.pairing.is_some() || !matches!(self.path, AnyPath::None)
+        self.pairing.is_some()
+            || !matches!(self.path, AnyPath::None)
+            || self.approach.as_ref().is_some_and(Approach::has_offers)
     }
 
     pub(in crate::socket) fn abandon_path(&mut self) -> bool {
@@ -487,8 +520,10 @@ impl Stream {
         mem::forget(mem::replace(&mut self.heir, heir));
         mem::forget(mem::replace(&mut self.path, AnyPath::None));
         mem::forget(self.pairing.take());
+        mem::forget(self.approach.take());
         self.admission.inherit();
         self.handover.start_over(config::current().borrow_after);
+        self.approach = Approach::new(&self.base, self.origin);
         self.steady = Steady::Nothing;
         was_active
     }

@@ -2,6 +2,7 @@
 //! while it is borrowed.
 
 mod admission;
+mod approach;
 mod attempt;
 mod blueprint;
 mod custody;

@@ -44,7 +44,7 @@ pub(super) struct PairedPath<T: Transport> {
     pub is_switch_marked: bool,
     inode: Result<u64>,
     /// The parts of our queue that the kernel socket has yet to take back.
-    returning: Option<([Range<usize>; 2], DeathResets)>,
+    returning: Option<([Range<usize>; 2], Option<DeathResets>)>,
 }
 
 impl<T: Transport> PairedPath<T> {
@@ -119,11 +119,11 @@ impl<T: Transport> PairedPath<T> {
                 if is_unordered {
                     channel.note_unseen_bytes();
                 }
-                let death_resets = DeathResets::new(kernel);
+                let death_resets = (channel.undelivered() > 0).then(|| DeathResets::new(kernel));
                 let rest = match channel.take_back() {
                     // A forked child is at it. The partner could pose as one only to stall us.
                     Err(QueueError::TakenBack) if base.has_other_user() => {
-                        death_resets.end(kernel);
+                        death_resets.inspect(|it| it.end(kernel));
                         return Ok(TookBack::Part);
                     }
                     taken => taken.map_err(|_| Errno::PROTO)?,
@@ -281,10 +281,10 @@ impl<T: Transport> StreamPath for PairedPath<T> {
 
     fn take_back(&mut self, base: &mut Base, meter: &mut Meter) -> TookBack {
         let kernel = base.kernel();
-        let was_intact = kernel.events(0) & BROKEN == 0;
+        let was_intact = self.link.channel.undelivered() > 0 && kernel.events(0) & BROKEN == 0;
         let outcome = self.write_back(base, meter);
         if outcome != Ok(TookBack::Part)
-            && let Some((_, death_resets)) = self.returning.take()
+            && let Some((_, Some(death_resets))) = self.returning.take()
         {
             death_resets.end(kernel);
         }
@@ -313,6 +313,9 @@ impl<T: Transport> StreamPath for PairedPath<T> {
 
     fn perform(&mut self, action: Action, base: &mut Base, meter: &mut Meter) -> Option<Event> {
         let (kernel, channel) = (base.kernel(), &self.link.channel);
+        if action == Action::Freeze(Ending::Close) {
+            channel.transport.on_closing();
+        }
         match action {
             Action::CountReads => {
                 return Some(Event::ReadsCounted(meter.compare(base, Direction::Receive)));
@@ -351,7 +354,7 @@ impl<T: Transport> StreamPath for PairedPath<T> {
                 }));
             }
             Action::Close(reading) => {
-                if let Some((_, death_resets)) = self.returning.take() {
+                if let Some((_, Some(death_resets))) = self.returning.take() {
                     death_resets.end(kernel);
                 }
                 channel.close(reading);

@@ -8,6 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use rustix::net::netlink::SOCK_DIAG;
 
+use super::kernel_socket::KernelSocket;
 use super::netlink::{Netlink, Request, family_of};
 use super::plain::Plain;
 use super::tcp_info::{ESTABLISHED, TcpInfo};
@@ -110,9 +111,39 @@ pub struct SocketOwner {
 
 /// The owner of the established TCP socket with exactly these addresses.
 pub fn owner(local: SocketAddr, remote: SocketAddr) -> Result<Option<SocketOwner>> {
+    ask_owner(&mut Netlink::open(Some(SOCK_DIAG))?, local, remote)
+}
+
+/// For asking that often.
+pub struct Inquirer {
+    netlink: Netlink,
+    namespace: u64,
+}
+
+impl Inquirer {
+    pub fn open() -> Result<Self> {
+        let netlink = Netlink::open(Some(SOCK_DIAG))?;
+        let namespace = netlink.namespace().ok_or(Errno::OPNOTSUPP)?;
+        Ok(Self { netlink, namespace })
+    }
+
+    pub fn shares_namespace_with(&self, socket: KernelSocket) -> bool {
+        socket.namespace() == Some(self.namespace)
+    }
+
+    pub fn owner(&mut self, local: SocketAddr, remote: SocketAddr) -> Result<Option<SocketOwner>> {
+        ask_owner(&mut self.netlink, local, remote)
+    }
+}
+
+fn ask_owner(
+    netlink: &mut Netlink,
+    local: SocketAddr,
+    remote: SocketAddr,
+) -> Result<Option<SocketOwner>> {
     let id = SocketId::of(local, remote);
     let request = request(family_of(local.ip()), libc::IPPROTO_TCP, id);
-    match Netlink::open(Some(SOCK_DIAG))?.get::<Reply>(&request) {
+    match netlink.get::<Reply>(&request) {
         // For an absent flow the kernel answers with the listener.
         Ok((reply, _)) if reply.state == ESTABLISHED && reply.id.ports == id.ports => {
             Ok(Some(reply.owner()))

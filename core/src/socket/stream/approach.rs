@@ -1,0 +1,200 @@
+//! A connection within one host, before its first handshake: it looks for a cheaper way to pair.
+
+use std::sync::Mutex;
+
+use super::attempt::{Origin, check_use, established_key};
+use super::take_back;
+use crate::config;
+use crate::handover::RingKind;
+use crate::handover::habit::{BREAK_EVEN, BUSY, Habit, OFFER_COST};
+use crate::ring::local::meetings::{self, Service};
+use crate::ring::local::{Answer, Candidate, LocalChannel, Offer, Offers};
+use crate::socket::base::Base;
+use crate::stats::SocketCounter::{KernelReceives, KernelSends, RingReceives, RingSends};
+use crate::sys::clock::Moment;
+use crate::sys::lock;
+use crate::sys::per_process::PerProcess;
+
+const MOST_HABITS: usize = 64;
+/// The calls between two looks, once the first few have found nothing.
+const GAP: u32 = 4;
+/// How many of the client's calls an offer gets before a handshake may take its place.
+const PATIENCE: u32 = 8;
+
+/// The most recently made last.
+static HABITS: PerProcess<Mutex<Vec<(Service, Habit)>>> = PerProcess::new();
+
+fn with_habit<T>(service: Service, work: impl FnOnce(&mut Habit) -> T) -> T {
+    let mut habits = lock(HABITS.get());
+    let index = habits.iter().position(|(known, _)| *known == service);
+    let index = index.unwrap_or_else(|| {
+        (habits.len() == MOST_HABITS).then(|| habits.remove(0));
+        habits.push((service, Habit::default()));
+        habits.len() - 1
+    });
+    work(&mut habits[index].1)
+}
+
+#[derive(Default)]
+enum Stage {
+    #[default]
+    Looking,
+    /// With the number of calls at which they were made.
+    Offering(Offers, u32),
+    /// An offer has failed.
+    Waiting,
+    /// It has begun a handshake, or paired.
+    Over,
+}
+
+#[expect(clippy::large_enum_variant, reason = "it is only returned")]
+pub(super) enum Look {
+    /// With the number of calls until the next.
+    NotYet(u32),
+    Paired(LocalChannel),
+    Handshake,
+}
+
+pub(super) struct Approach {
+    pub service: Service,
+    client_port: u16,
+    /// Those before the next look.
+    calls: u32,
+    is_counted_as_busy: bool,
+    stage: Stage,
+}
+
+impl Approach {
+    /// For a new connection. Gives `None` if its peer may be elsewhere, or the settings say when to pair.
+    pub fn new(base: &Base, origin: Origin) -> Option<Self> {
+        let (local, peer, config) = (base.local()?, base.peer()?, config::current());
+        let is_here = peer.ip().to_canonical().is_loopback() || peer.ip() == local.ip();
+        let is_client = origin == Origin::Connected;
+        let (client, server) = if is_client {
+            (local, peer)
+        } else {
+            (peer, local)
+        };
+        (is_here && config.local && config.follows_habits && !base.wishes.is_eager).then(|| Self {
+            service: Service {
+                port: server.port(),
+                is_client,
+            },
+            client_port: client.port(),
+            calls: if meetings::has_met_any() { 0 } else { BUSY },
+            is_counted_as_busy: false,
+            stage: Stage::Looking,
+        })
+    }
+
+    pub fn calls_before_first_look(&self) -> u32 {
+        self.calls
+    }
+
+    pub fn is_port_busy(&self) -> bool {
+        with_habit(self.service, |habit| habit.is_busy())
+    }
+
+    pub fn has_offers(&self) -> bool {
+        matches!(self.stage, Stage::Offering(..))
+    }
+
+    pub fn withdraw_offers(&mut self) {
+        if self.has_offers() {
+            self.stage = Stage::Waiting;
+        }
+    }
+
+    /// Called when the flow is refused just as it has paired. The next connection would waste the
+    /// partner's work in the same way.
+    pub fn note_refusal(&self) {
+        meetings::forget(self.service);
+    }
+
+    pub fn look(&mut self, base: &mut Base) -> Look {
+        if matches!(self.stage, Stage::Over) {
+            return Look::Handshake;
+        }
+        if self.calls >= BUSY && !std::mem::replace(&mut self.is_counted_as_busy, true) {
+            with_habit(self.service, |habit| habit.note_busy(Moment::now()));
+        }
+        if let Some(channel) = self.try_offers(base) {
+            with_habit(self.service, Habit::note_join);
+            self.stage = Stage::Over;
+            return Look::Paired(channel);
+        }
+        if self.is_handshake_due() {
+            self.stage = Stage::Over;
+            return Look::Handshake;
+        }
+        let since = match self.stage {
+            Stage::Offering(_, since) => since,
+            _ => 0,
+        };
+        let gap = if self.calls - since < GAP { 1 } else { GAP };
+        self.calls += gap;
+        Look::NotYet(gap - 1)
+    }
+
+    fn is_handshake_due(&self) -> bool {
+        let draw = |habit: &mut Habit| habit.draw_handshake(self.client_port);
+        match self.stage {
+            Stage::Offering(_, since) if self.calls < since + PATIENCE => false,
+            _ => self.calls >= BREAK_EVEN || self.calls >= BUSY && with_habit(self.service, draw),
+        }
+    }
+
+    fn try_offers(&mut self, base: &mut Base) -> Option<LocalChannel> {
+        match &self.stage {
+            Stage::Looking if !meetings::has_met_any() => None,
+            Stage::Looking if self.service.is_client => {
+                let is_due = self.calls >= OFFER_COST
+                    || with_habit(self.service, |habit| habit.expects_long());
+                let offers = is_due.then(|| Offers::make(self.service, || candidate(base)))??;
+                self.stage = Stage::Offering(offers, self.calls);
+                None
+            }
+            Stage::Looking => {
+                let offer = Offer::find(self.service, self.client_port)?;
+                check_use(base, RingKind::Local).ok()?;
+                self.stage = Stage::Waiting;
+                offer.accept(&candidate(base)?)
+            }
+            Stage::Offering(offers, _) => {
+                let channel = match offers.answer(base.kernel()) {
+                    Answer::Awaited => return None,
+                    Answer::Joined(channel) => Some(channel),
+                    Answer::None => None,
+                };
+                self.stage = Stage::Waiting;
+                if channel.is_some() && check_use(base, RingKind::Local).is_err() {
+                    self.note_refusal();
+                    return None;
+                }
+                channel
+            }
+            Stage::Waiting | Stage::Over => None,
+        }
+    }
+
+    /// Called as the socket is closed. Only a client with partners has any use for the forecast.
+    pub fn note_end(&self, base: &Base) {
+        if self.service.is_client
+            && meetings::has_met_any()
+            && let Some(stats) = &base.status.stats
+        {
+            let counts = [KernelReceives, KernelSends, RingReceives, RingSends];
+            let calls = counts.map(|it| stats.get(it).min(BREAK_EVEN.into()) as u32);
+            with_habit(self.service, |habit| habit.note_end(calls.iter().sum()));
+        }
+    }
+}
+
+fn candidate(base: &mut Base) -> Option<Candidate> {
+    Some(Candidate {
+        socket: base.kernel(),
+        key: established_key(base).ok()?,
+        capacity: take_back::safe_capacity(base.kernel()).ok()?,
+        owner: base.sink(),
+    })
+}
