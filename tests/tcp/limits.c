@@ -214,7 +214,7 @@ static int unread_offers(void) {
 
 /* Each falls silent one call later than the last, so that one does just after its offer. */
 SCENARIO(silent_pairings_leave_no_descriptor_in_flight, LOCAL_THREADS) {
-    for (int calls = 28; calls < 48; calls++) {
+    for (int calls = 124; calls < 144; calls++) {
         struct flow flow = open_flow();
         int order[] = {flow.fd, flow.peer_fd, flow.peer_fd, flow.fd};
         for (int call = 0; call < calls; call++)

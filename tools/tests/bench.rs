@@ -81,7 +81,7 @@ fn assert_complete(report: &Value) {
     ];
     let stream = ["floor", "kernel-blocking", "sockaccel", "unix"];
     let two = ["kernel-blocking", "sockaccel"];
-    let latency = ["p99", "segments_per_message"];
+    let latency = ["p99", "segments_per_message", "cpu_per_message"];
     let many = [
         "p99",
         "kib_per_connection",
@@ -133,6 +133,20 @@ fn every_workload_has_every_column() {
     let report = bench(AS_ROOT, &["--connections=30"], &[]);
     assert_eq!(report["network"], "namespace");
     assert_complete(&report);
+}
+
+#[test]
+fn every_cost_is_measured_at_each_of_its_loads() {
+    let names = "requests,forking,paced,threads,silent-threads,fork";
+    let report = bench_for("0.05", AS_ROOT, &[names], &[]);
+    let workloads = report["workloads"].as_array().unwrap();
+    let loads: Vec<_> = workloads.iter().map(|it| &it["load"]).collect();
+    let expected = [1, 5, 12, 40, 12, 1000, 5000, 10_000, 20_000, 800, 700, 1000];
+    assert_eq!(loads, expected);
+    for workload in workloads {
+        positive(&workload["columns"]["sockaccel"]["median"]);
+        positive(&workload["columns"]["kernel-blocking"]["segments_per_message"]);
+    }
 }
 
 #[test]

@@ -8,10 +8,12 @@ use std::time::Duration;
 use crate::sys::clock::Moment;
 
 /// In calls, as are the next three.
-pub const BREAK_EVEN: u32 = 128;
+pub const BREAK_EVEN: u32 = 64;
 pub const OFFER_COST: u32 = 24;
 /// A connection that has made so many is busy, and may last through a handshake.
 pub const BUSY: u32 = 16;
+/// Moving this many bytes costs the kernel as much as a call does.
+pub const BYTES_PER_CALL: u64 = 16 << 10;
 /// One long connection must not hide many short ones.
 const LONGEST_COUNTED: u32 = 2 * OFFER_COST;
 /// A port is busy while so many busy connections come within the term of a meeting.

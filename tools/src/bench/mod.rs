@@ -26,7 +26,7 @@ pub use summary::{Rounds, Summary};
 #[derive(clap::Args)]
 #[command(disable_help_subcommand = true, args_conflicts_with_subcommands = true)]
 pub struct Args {
-    /// The workloads to run [default: all but order]
+    /// The workloads to run [default: those up to start-up]
     #[arg(value_name = "WORKLOAD", value_delimiter = ',')]
     workloads: Vec<Workload>,
     /// How often each workload runs in each column (1 to 1000)
@@ -90,21 +90,30 @@ fn bench(args: &Args) -> Result<()> {
 
 impl Args {
     fn cases(&self) -> Vec<Case> {
-        let sizes = |workload: Workload| match workload.has_many_connections() {
-            true => &self.connections[..],
-            false => &[1],
+        let is_wanted = |workload: &&Workload| match self.workloads.is_empty() {
+            true => **workload != Workload::Order && workload.loads().is_none(),
+            false => self.workloads.contains(workload),
         };
-        (Workload::value_variants().iter())
-            .filter(|workload| match self.workloads.is_empty() {
-                true => **workload != Workload::Order,
-                false => self.workloads.contains(workload),
-            })
-            .flat_map(|&workload| {
-                sizes(workload).iter().map(move |&size| Case {
-                    workload,
-                    connections: size.into(),
-                })
-            })
+        let cases = |&workload: &Workload| -> Vec<Case> {
+            let case = Case::from(workload);
+            let with_load = |&load| Case {
+                load: Some(load),
+                ..case
+            };
+            let with_size = |&size: &u16| Case {
+                connections: size.into(),
+                ..case
+            };
+            match workload.loads() {
+                Some(loads) => loads.iter().map(with_load).collect(),
+                None if workload.has_many_connections() => {
+                    self.connections.iter().map(with_size).collect()
+                }
+                None => vec![case],
+            }
+        };
+        (Workload::value_variants().iter().filter(is_wanted))
+            .flat_map(cases)
             .collect()
     }
 }

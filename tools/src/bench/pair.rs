@@ -18,7 +18,7 @@ use super::cable::{NEAR_INTERFACE, NearEnd};
 use super::cpus::Cpus;
 use super::end::{Idle, Job, Link, Measurement, Role, Server, Timing, floor};
 use super::network::Network;
-use super::plan::{Case, Column, Workload};
+use super::plan::{Case, Column, Extra, Workload};
 use super::start_up;
 use super::summary::median;
 use crate::run;
@@ -112,8 +112,14 @@ impl Testbed {
     fn start(&self, job: Job, column: Column, limit_seconds: u32) -> Result<End> {
         let Cpus { server, client } = self.cpus;
         let cpus = match (job.case.workload, job.role) {
-            (Workload::Crowd | Workload::EpollCrowd, _) | (_, Role::Hog) => [server, client],
-            (Workload::OneCore | Workload::LonePeer, _) | (_, Role::Server) => [server; 2],
+            (Workload::Crowd | Workload::EpollCrowd | Workload::Threads, _) | (_, Role::Hog) => {
+                [server, client]
+            }
+            (
+                Workload::OneCore | Workload::LonePeer | Workload::Requests | Workload::Forking,
+                _,
+            )
+            | (_, Role::Server) => [server; 2],
             (_, Role::Client(..)) => [client; 2],
         };
         let (name, column) = match (job.case.workload, job.role) {
@@ -196,7 +202,11 @@ impl Run {
             value: all.iter().map(|one| one.value).sum(),
             p99: Some(median(all.iter().filter_map(|one| one.p99))),
             segments_per_message: Some(segments / all.len() as f64),
-            ..Measurement::default()
+            extras: [(
+                Extra::CpuPerMessage,
+                median(all.iter().map(|one| one.extras[&Extra::CpuPerMessage])),
+            )]
+            .into(),
         })
     }
 }

@@ -48,6 +48,18 @@ pub enum Workload {
     Pipe,
     /// Starting a program that opens no socket
     StartUp,
+    /// The CPU time of a connection of 1, 5, 12 and 40 round trips, on one CPU
+    Requests,
+    /// The same for 12, with a server that forks for each
+    Forking,
+    /// The CPU time of a receiver of 1,000 to 20,000 paced messages a second
+    Paced,
+    /// The CPU time of 800 threads with 40 round trips each
+    Threads,
+    /// The CPU time of 700 threads that are blocked on silent flows
+    SilentThreads,
+    /// The CPU time of a fork with 1,000 flows
+    Fork,
     /// One order over veth after a silence of --seconds, under the latency profile. It needs root
     Order,
 }
@@ -63,6 +75,9 @@ impl Workload {
             Self::Crowd | Self::EpollCrowd | Self::BesideJob => Unit::ThousandsPerSecond,
             Self::Idle | Self::Trickle => Unit::PercentOfCore,
             Self::Pipe => Unit::Nanoseconds,
+            Self::Requests | Self::Forking | Self::Paced => Unit::Microseconds,
+            Self::Threads | Self::Fork => Unit::Microseconds,
+            Self::SilentThreads => Unit::PercentOfCore,
         }
     }
 
@@ -86,6 +101,19 @@ impl Workload {
         }
     }
 
+    /// Round trips, messages a second, threads or flows, for the workloads that measure a cost.
+    pub fn loads(self) -> Option<&'static [usize]> {
+        match self {
+            Self::Requests => Some(&[1, 5, 12, 40]),
+            Self::Forking => Some(&[12]),
+            Self::Paced => Some(&[1000, 5000, 10_000, 20_000]),
+            Self::Threads => Some(&[800]),
+            Self::SilentThreads => Some(&[700]),
+            Self::Fork => Some(&[1000]),
+            _ => None,
+        }
+    }
+
     pub fn has_many_connections(self) -> bool {
         matches!(self, Self::EpollIdle | Self::Scale)
     }
@@ -96,6 +124,8 @@ impl Workload {
 pub struct Case {
     pub workload: Workload,
     pub connections: usize,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub load: Option<usize>,
 }
 
 impl From<Workload> for Case {
@@ -103,13 +133,14 @@ impl From<Workload> for Case {
         Self {
             workload,
             connections: 1,
+            load: None,
         }
     }
 }
 
 impl Case {
     pub fn title(self) -> String {
-        let open = self.connections;
+        let (open, load) = (self.connections, self.load.unwrap_or(0));
         match self.workload {
             Workload::RoundTrip => "64-byte round trip, blocking calls".into(),
             Workload::Epoll => "64-byte round trip through epoll".into(),
@@ -132,6 +163,16 @@ impl Case {
             Workload::Trickle => "The busier end of a flow with a message every 10 ms".into(),
             Workload::Pipe => "A read from an empty pipe".into(),
             Workload::StartUp => "Running a program that opens no socket".into(),
+            Workload::Requests => {
+                format!("CPU time of both ends, a connection of {load} round trips")
+            }
+            Workload::Forking => format!("The same for {load}, with a server that forks"),
+            Workload::Paced => {
+                format!("The receiver's CPU time for each of {load} messages a second")
+            }
+            Workload::Threads => format!("CPU time of both ends, for each of {load} busy threads"),
+            Workload::SilentThreads => format!("A server with {load} threads on silent flows"),
+            Workload::Fork => format!("The parent's CPU time for a fork with {load} flows"),
             Workload::Order => "An order's one-way time over veth, after a silence".into(),
         }
     }
@@ -195,6 +236,9 @@ impl Unit {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 #[serde(rename_all = "snake_case")]
 pub enum Extra {
+    /// Of both ends.
+    #[strum(to_string = "CPU µs per message")]
+    CpuPerMessage,
     #[strum(to_string = "resident KiB each")]
     KibPerConnection,
     #[strum(to_string = "other descriptors")]

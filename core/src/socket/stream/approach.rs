@@ -6,7 +6,7 @@ use super::attempt::{Origin, check_use, established_key};
 use super::take_back;
 use crate::config;
 use crate::handover::RingKind;
-use crate::handover::habit::{BREAK_EVEN, BUSY, Habit, OFFER_COST};
+use crate::handover::habit::{BREAK_EVEN, BUSY, BYTES_PER_CALL, Habit, OFFER_COST};
 use crate::ring::local::meetings::{self, Service};
 use crate::ring::local::{Answer, Candidate, LocalChannel, Offer, Offers};
 use crate::socket::base::Base;
@@ -111,7 +111,8 @@ impl Approach {
         meetings::forget(self.service);
     }
 
-    pub fn look(&mut self, base: &mut Base) -> Look {
+    /// The kernel has carried so many `bytes`.
+    pub fn look(&mut self, base: &mut Base, bytes: u64) -> Look {
         if matches!(self.stage, Stage::Over) {
             return Look::Handshake;
         }
@@ -123,7 +124,7 @@ impl Approach {
             self.stage = Stage::Over;
             return Look::Paired(channel);
         }
-        if self.is_handshake_due() {
+        if self.is_handshake_due(bytes) {
             self.stage = Stage::Over;
             return Look::Handshake;
         }
@@ -136,11 +137,14 @@ impl Approach {
         Look::NotYet(gap - 1)
     }
 
-    fn is_handshake_due(&self) -> bool {
+    fn is_handshake_due(&self, bytes: u64) -> bool {
+        let work = u64::from(self.calls) + bytes / BYTES_PER_CALL;
         let draw = |habit: &mut Habit| habit.draw_handshake(self.client_port);
         match self.stage {
             Stage::Offering(_, since) if self.calls < since + PATIENCE => false,
-            _ => self.calls >= BREAK_EVEN || self.calls >= BUSY && with_habit(self.service, draw),
+            _ => {
+                self.calls >= BUSY && (work >= BREAK_EVEN.into() || with_habit(self.service, draw))
+            }
         }
     }
 

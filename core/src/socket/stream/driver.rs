@@ -256,7 +256,8 @@ impl Stream {
                     admission.check(base.kernel(), ring)?;
                 }
                 let approach = self.approach.as_mut().filter(|_| !base.wishes.is_eager);
-                match approach.map_or(Look::Handshake, |it| it.look(base)) {
+                let bytes = meter.on_kernel.0.iter().sum();
+                match approach.map_or(Look::Handshake, |it| it.look(base, bytes)) {
                     Look::NotYet(calls) => return Ok(Event::NotYet(calls)),
                     Look::Paired(channel) => {
                         admission.partner = Some(Whereabouts::ThisNamespace);

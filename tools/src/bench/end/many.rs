@@ -17,9 +17,20 @@ use crate::bench::plan::{ACTIVE_CONNECTIONS, Case, Extra, MESSAGE_BYTES, Workloa
 use crate::bench::status;
 
 /// Enough for a connection to be borrowed.
-const OPENING_ROUND_TRIPS: usize = 24;
+pub const OPENING_ROUND_TRIPS: usize = 48;
 /// Well within the listener's backlog.
 const OPENED_AT_ONCE: usize = 20;
+
+pub fn make_room_for(count: usize) -> Result<()> {
+    let mut limit = getrlimit(Resource::Nofile);
+    let needed = 2 * count as u64;
+    ensure!(
+        limit.maximum.is_none_or(|most| most >= needed),
+        "{count} connections need a limit of {needed} open files (ulimit -Hn)"
+    );
+    limit.current = limit.maximum;
+    Ok(setrlimit(Resource::Nofile, limit)?)
+}
 
 struct Connections {
     sockets: Vec<Socket>,
@@ -28,14 +39,7 @@ struct Connections {
 
 impl Connections {
     fn with_room_for(count: usize) -> Result<Self> {
-        let mut limit = getrlimit(Resource::Nofile);
-        let needed = 2 * count as u64;
-        ensure!(
-            limit.maximum.is_none_or(|most| most >= needed),
-            "{count} connections need a limit of {needed} open files (ulimit -Hn)"
-        );
-        limit.current = limit.maximum;
-        setrlimit(Resource::Nofile, limit)?;
+        make_room_for(count)?;
         Ok(Self {
             sockets: Vec::with_capacity(count),
             epoll: Epoll::new()?,
@@ -80,6 +84,16 @@ impl Connections {
         Ok(())
     }
 
+    fn connect(&mut self, count: usize, server: Server) -> io::Result<()> {
+        for group in groups(count) {
+            for _ in group.clone() {
+                self.add(Transport::Tcp { no_delay: true }.connect(server)?)?;
+            }
+            (0..OPENING_ROUND_TRIPS).try_for_each(|_| self.ping(group.clone()))?;
+        }
+        Ok(())
+    }
+
     fn ping(&mut self, active: Range<usize>) -> io::Result<()> {
         self.exchange(active, &[1; MESSAGE_BYTES], &mut [0; MESSAGE_BYTES])
     }
@@ -105,25 +119,30 @@ pub fn serve(count: usize) -> Result<()> {
     until_hang_up(|| all.echo_ready())
 }
 
+/// Blocking connections to [`serve`], each of which has been busy.
+pub fn open(count: usize, server: Server) -> Result<Vec<Socket>> {
+    let mut all = Connections::with_room_for(count)?;
+    all.connect(count, server)?;
+    (all.sockets.iter()).try_for_each(|socket| socket.set_nonblocking(false))?;
+    Ok(all.sockets)
+}
+
 /// Also returns the connections, which have to outlive the report.
 pub fn request(case: Case, server: Server, timing: Timing) -> Result<(Measurement, impl Sized)> {
     let count = case.connections;
     let mut all = Connections::with_room_for(count)?;
     let resident_before = status::own_resident_kib()?;
-    for group in groups(count) {
-        for _ in group.clone() {
-            all.add(Transport::Tcp { no_delay: true }.connect(server)?)?;
-        }
-        (0..OPENING_ROUND_TRIPS).try_for_each(|_| all.ping(group.clone()))?;
-    }
+    all.connect(count, server)?;
     let active = match case.workload {
         Workload::Scale => count.min(ACTIVE_CONNECTIONS),
         _ => 1,
     };
-    let mut measurement =
-        measure::round_trips(case.workload.unit(), timing, active, |request, response| {
-            all.exchange(0..active, request, response)
-        })?;
+    let mut measurement = measure::round_trips(
+        case.workload.unit(),
+        (server, timing),
+        active,
+        |request, response| all.exchange(0..active, request, response),
+    )?;
     let ((), segments) = counting_segments(|| Ok(groups(count).try_for_each(|g| all.ping(g))?))?;
     let resident = status::own_resident_kib()? - resident_before;
     let descriptors = fs::read_dir("/proc/self/fd")?.count() - count;

@@ -8,10 +8,11 @@ use anyhow::Result;
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 
-use super::Timing;
 use super::payload::Payload;
+use super::{Server, Timing};
 use crate::bench::network::segments_sent;
 use crate::bench::plan::{Extra, MESSAGE_BYTES, Unit};
+use crate::bench::status::cpu_time;
 
 /// Untimed work first: caches fill, windows open and the flow is borrowed.
 const WARM_UP: Duration = Duration::from_millis(50);
@@ -36,7 +37,7 @@ pub struct Measurement {
 /// Times each call of `exchange`, which sends a request on `width` flows and receives the echoes.
 pub fn round_trips(
     unit: Unit,
-    timing: Timing,
+    (server, timing): (Server, Timing),
     width: usize,
     mut exchange: impl FnMut(&[u8], &mut [u8]) -> io::Result<()>,
 ) -> Result<Measurement> {
@@ -62,7 +63,8 @@ pub fn round_trips(
         WARM_UP_ROUND_TRIPS,
     )?;
     let start = Instant::now();
-    let (nanoseconds, segments) = counting_segments(|| run_for(timing.duration, 1))?;
+    let timed = || counting_segments(|| run_for(timing.duration, 1));
+    let ((nanoseconds, segments), cpu) = counting_cpu(server, timed)?;
     let requests = nanoseconds.len() as f64 * width as f64;
     let microseconds = |quantile| nanoseconds.value_at_quantile(quantile) as f64 / 1e3;
     Ok(Measurement {
@@ -72,7 +74,7 @@ pub fn round_trips(
         },
         p99: Some(microseconds(0.99)),
         segments_per_message: Some(segments / (2.0 * requests)),
-        extras: BTreeMap::new(),
+        extras: [(Extra::CpuPerMessage, cpu / (2.0 * requests))].into(),
     })
 }
 
@@ -81,7 +83,7 @@ pub fn stream(
     link: &mut impl Read,
     message_bytes: usize,
     unit: Unit,
-    duration: Duration,
+    (server, timing): (Server, Timing),
 ) -> Result<Measurement> {
     let mut payload = Payload::new(message_bytes);
     let batch = BYTES_PER_CLOCK_READ.div_ceil(message_bytes);
@@ -101,7 +103,8 @@ pub fn stream(
         }
     };
     run_for(WARM_UP)?;
-    let ((messages, elapsed), segments) = counting_segments(|| run_for(duration))?;
+    let timed = || counting_segments(|| run_for(timing.duration));
+    let (((messages, elapsed), segments), cpu) = counting_cpu(server, timed)?;
     let amount = match unit {
         Unit::GigabitsPerSecond => messages * (8 * message_bytes) as f64 / 1e9,
         _ => messages / 1e6,
@@ -109,6 +112,7 @@ pub fn stream(
     Ok(Measurement {
         value: amount / elapsed.as_secs_f64(),
         segments_per_message: Some(segments / messages),
+        extras: [(Extra::CpuPerMessage, cpu / messages)].into(),
         ..Measurement::default()
     })
 }
@@ -117,4 +121,12 @@ pub fn counting_segments<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)
     let before = segments_sent()?;
     let result = work()?;
     Ok((result, segments_sent()?.saturating_sub(before) as f64))
+}
+
+/// With the microseconds that both ends have used meanwhile.
+pub fn counting_cpu<T>(server: Server, work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
+    let used = || anyhow::Ok(cpu_time(server.pid)? + cpu_time(std::process::id())?);
+    let before = used()?;
+    let result = work()?;
+    Ok((result, (used()? - before).as_secs_f64() * 1e6))
 }

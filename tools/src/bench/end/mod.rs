@@ -2,6 +2,7 @@
 //!
 //! Each end prints one line of JSON: the server its port, and the client its measurement.
 
+mod cost;
 pub mod floor;
 mod many;
 mod measure;
@@ -51,6 +52,7 @@ impl Job {
 
     pub fn run(self) -> Result<()> {
         let has_many = self.case.workload.has_many_connections();
+        let load = self.case.load.unwrap_or(0);
         match (self.link, self.case.workload, self.role) {
             (.., Role::Hog) => loop {
                 hint::black_box(());
@@ -67,6 +69,11 @@ impl Job {
             }
             (_, Workload::Connect, Role::Client(server, timing)) => {
                 request_by_connection(server, timing)
+            }
+            (_, workload, Role::Server) if load > 0 => cost::serve(workload, load),
+            (_, workload, Role::Client(server, timing)) if load > 0 => {
+                let (measurement, _connections) = cost::measure(workload, load, server, timing)?;
+                report_and_linger(&measurement)
             }
             (.., Role::Server) if has_many => many::serve(self.case.connections),
             (.., Role::Client(server, timing)) if has_many => {
@@ -131,11 +138,11 @@ impl Job {
         };
         let unit = self.case.workload.unit();
         report_and_linger(&match (self.case.workload, self.stream_message_bytes()) {
-            (_, Some(bytes)) => measure::stream(link, bytes, unit, timing.duration)?,
+            (_, Some(bytes)) => measure::stream(link, bytes, unit, (server, timing))?,
             (Workload::Idle, _) => overhead::cpu_share(link, server, timing, timing.duration)?,
             (Workload::Trickle, _) => overhead::cpu_share(link, server, timing, TRICKLE_GAP)?,
             (Workload::Pipe, _) => overhead::pipe_read(timing.duration)?,
-            _ => measure::round_trips(unit, timing, 1, |request, response| {
+            _ => measure::round_trips(unit, (server, timing), 1, |request, response| {
                 link.write_all(request)?;
                 link.read_exact(response)
             })?,
@@ -154,7 +161,7 @@ impl Job {
 fn request_by_connection(server: Server, timing: Timing) -> Result<()> {
     let connect = || Transport::Tcp { no_delay: false }.connect(server);
     let unit = Workload::Connect.unit();
-    let measurement = measure::round_trips(unit, timing, 1, |request, response| {
+    let measurement = measure::round_trips(unit, (server, timing), 1, |request, response| {
         let mut stream = connect()?;
         stream.write_all(request)?;
         stream.read_exact(response)?;

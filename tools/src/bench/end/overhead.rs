@@ -30,7 +30,7 @@ pub fn cpu_share(
         duration: Duration::ZERO,
         ..timing
     };
-    measure::round_trips(Unit::Microseconds, warm_up, 1, &mut exchange)?;
+    measure::round_trips(Unit::Microseconds, (server, warm_up), 1, &mut exchange)?;
     let used = || anyhow::Ok([cpu_time(server.pid)?, cpu_time(std::process::id())?]);
     let round_trips = timing.duration.div_duration_f64(gap).ceil();
     let (before, start) = (used()?, Instant::now());
