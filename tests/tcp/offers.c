@@ -3,7 +3,7 @@
 
 #include <sys/stat.h>
 
-enum { ROUNDS = 20, PARALLEL = 40, FEW_SEGMENTS = 20 };
+enum { ROUNDS = 24, PARALLEL = 40, FEW_SEGMENTS = 20 };
 
 static int listener;
 

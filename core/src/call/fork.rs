@@ -35,7 +35,9 @@ thread_local! {
 }
 
 fn tenants<'a, T>(slots: &'a mut [MutexGuard<'_, Tenancy<T>>]) -> impl Iterator<Item = &'a mut T> {
-    slots.iter_mut().filter_map(|slot| slot.tenant.as_mut())
+    slots
+        .iter_mut()
+        .filter_map(|slot| slot.tenant.as_deref_mut())
 }
 
 pub fn before_fork() {

@@ -11,6 +11,9 @@ use crate::handover::Attention;
 use crate::sys::atomic_ref::AtomicRef;
 use crate::sys::{self, fault, lock, lock_checked};
 
+/// A page of them.
+const SLOTS_AT_ONCE: usize = 32;
+
 pub trait Tenant: Send + 'static {
     /// Called before any further use of a tenant that was locked during a panic.
     fn distrust(&mut self) {}
@@ -68,7 +71,8 @@ struct Slot<T> {
 
 pub struct Tenancy<T> {
     generation: u64,
-    pub tenant: Option<T>,
+    /// Apart from the lock. A fork takes every lock, and each page with one is then copied.
+    pub tenant: Option<Box<T>>,
 }
 
 impl<T: Tenant> Slot<T> {
@@ -86,7 +90,7 @@ impl<T: Tenant> Slot<T> {
     #[cold]
     fn mend<'a>(&self, mut tenancy: MutexGuard<'a, Tenancy<T>>) -> MutexGuard<'a, Tenancy<T>> {
         self.tenancy.clear_poison();
-        tenancy.tenant.iter_mut().for_each(T::distrust);
+        tenancy.tenant.iter_mut().for_each(|it| it.distrust());
         tenancy
     }
 }
@@ -201,7 +205,7 @@ impl<T> Locked<T> {
     }
 
     pub fn replace_with(&mut self, change: impl FnOnce(T) -> T) {
-        self.tenancy.tenant = self.tenancy.tenant.take().map(change);
+        self.tenancy.tenant = (self.tenancy.tenant.take()).map(|it| Box::new(change(*it)));
     }
 }
 
@@ -226,6 +230,8 @@ pub struct Pool<T: 'static>(Mutex<Slots<T>>);
 pub struct Slots<T: 'static> {
     all: Vec<&'static Slot<T>>,
     vacant: Vec<&'static Slot<T>>,
+    /// Those that have never had a tenant, and are not among `all`.
+    fresh: &'static [Slot<T>],
 }
 
 impl<T: Tenant> Pool<T> {
@@ -234,6 +240,7 @@ impl<T: Tenant> Pool<T> {
         Self(Mutex::new(Slots {
             all: Vec::new(),
             vacant: Vec::new(),
+            fresh: &[],
         }))
     }
 
@@ -242,7 +249,7 @@ impl<T: Tenant> Pool<T> {
         let mut tenancy = lock(&slot.tenancy);
         tenancy.generation += 1;
         let generation = tenancy.generation;
-        tenancy.tenant = Some(make(Handle { slot, generation }));
+        tenancy.tenant = Some(Box::new(make(Handle { slot, generation })));
         Locked { slot, tenancy }
     }
 
@@ -288,13 +295,20 @@ impl<T: Tenant> Pool<T> {
 impl<T> Slots<T> {
     fn take_vacant(&mut self) -> &'static Slot<T> {
         self.vacant.pop().unwrap_or_else(|| {
-            let slot = &*Box::leak(Box::new(Slot {
-                tenancy: Mutex::new(Tenancy {
-                    generation: 0,
-                    tenant: None,
-                }),
-                number: self.all.len(),
-            }));
+            if self.fresh.is_empty() {
+                let new = |number| Slot {
+                    tenancy: Mutex::new(Tenancy {
+                        generation: 0,
+                        tenant: None,
+                    }),
+                    number,
+                };
+                self.fresh = Vec::from_iter((self.all.len()..).take(SLOTS_AT_ONCE).map(new)).leak();
+            }
+            let slot = self
+                .fresh
+                .split_off_first()
+                .expect("it has just been filled");
             self.all.push(slot);
             slot
         })

@@ -8,12 +8,12 @@ use std::time::Duration;
 use crate::sys::clock::Moment;
 
 /// In calls, as are the next three.
-pub const BREAK_EVEN: u32 = 64;
-pub const OFFER_COST: u32 = 24;
+const BREAK_EVEN: u32 = 64;
+pub const OFFER_COST: u32 = 32;
 /// A connection that has made so many is busy, and may last through a handshake.
 pub const BUSY: u32 = 16;
 /// Moving this many bytes costs the kernel as much as a call does.
-pub const BYTES_PER_CALL: u64 = 16 << 10;
+const BYTES_PER_CALL: u64 = 16 << 10;
 /// One long connection must not hide many short ones.
 const LONGEST_COUNTED: u32 = 2 * OFFER_COST;
 /// A port is busy while so many busy connections come within the term of a meeting.
@@ -65,10 +65,17 @@ impl Habit {
         self.busy.iter().any(|&count| count >= BUSY_CONNECTIONS)
     }
 
-    /// Says whether a busy connection may shake hands before it would repay that. Until an offer is
-    /// joined, each halves the next one's chance. Both ends draw by the client's port, so that they
-    /// choose the same connections.
-    pub fn draw_handshake(&mut self, client_port: u16) -> bool {
+    /// Says whether a busy connection that has moved so many `bytes` is to shake hands now. On a
+    /// busy port it waits longer, since an offer may yet come.
+    pub fn begin_handshake(&mut self, calls: u32, bytes: u64, client_port: u16) -> bool {
+        let enough = BREAK_EVEN << u32::from(self.is_busy());
+        u64::from(calls) + bytes / BYTES_PER_CALL >= enough.into()
+            || self.draw_handshake(client_port)
+    }
+
+    /// For one that would not repay it. Until an offer is joined, each halves the next one's chance.
+    /// Both ends draw by the client's port, so that they choose the same connections.
+    fn draw_handshake(&mut self, client_port: u16) -> bool {
         let lot = u32::from(client_port)
             .wrapping_mul(0x9e37_79b1)
             .leading_zeros();
@@ -96,6 +103,13 @@ mod tests {
     }
 
     #[test]
+    fn a_lone_connection_shakes_hands_once_it_has_cost_as_much() {
+        let mut habit = Habit::default();
+        assert!(!habit.begin_handshake(63, 1000, 1) && habit.begin_handshake(64, 0, 1));
+        assert!(habit.begin_handshake(16, 1 << 20, 1));
+    }
+
+    #[test]
     fn occasional_short_connections_never_shake_hands() {
         assert_eq!(handshakes(&mut Habit::default(), 1000, 100), []);
     }
@@ -117,9 +131,9 @@ mod tests {
             lengths.iter().for_each(|&calls| habit.note_end(calls));
             habit.expects_long()
         };
-        assert!(expects_long_after(&[30; 10]));
+        assert!(expects_long_after(&[40; 10]));
         assert!(!expects_long_after(&[10; 4]));
         assert!(!expects_long_after(&[2, 2, 2, 2, 2, 2, 1_000_000]));
-        assert!(expects_long_after(&[48; 3]));
+        assert!(expects_long_after(&[64; 3]));
     }
 }

@@ -164,7 +164,7 @@ impl Case {
             Workload::Pipe => "A read from an empty pipe".into(),
             Workload::StartUp => "Running a program that opens no socket".into(),
             Workload::Requests => {
-                format!("CPU time of both ends, a connection of {load} round trips")
+                format!("CPU time of both ends, for a connection with round trips: {load}")
             }
             Workload::Forking => format!("The same for {load}, with a server that forks"),
             Workload::Paced => {

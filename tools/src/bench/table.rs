@@ -25,7 +25,10 @@ fn block(summary: &Summary, columns: &[Column]) -> String {
         line(label, cells.map(|cell| cell.unwrap_or("-".into())))
     };
     let ours = &summary.columns[&Column::Sockaccel];
-    let note = if summary.accelerated || ours.segments_per_message.is_none() {
+    let note = if summary.accelerated
+        || summary.case.load.is_some()
+        || ours.segments_per_message.is_none()
+    {
         ""
     } else {
         " (stayed on the kernel)"

@@ -20,7 +20,7 @@ mod turns;
 pub use channel::{LocalChannel, SharedMemory};
 pub use identity::peer_owner;
 pub use inherited::InheritedChannel;
-pub use offer::{Answer, Candidate, Offer, Offers};
+pub use offer::{Candidate, Offer, Offers};
 pub use pairing::{Pairing, Progress};
 pub use partner::LocalRing;
 pub use redirect_target::leads_to;

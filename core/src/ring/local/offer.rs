@@ -5,6 +5,7 @@
 //! other only if sock_diag shows that the socket which it names is the peer, and is its user's.
 
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use smallvec::SmallVec;
@@ -48,13 +49,6 @@ impl Candidate {
 /// A client's.
 pub struct Offers(Arc<Offered>);
 
-pub enum Answer {
-    Awaited,
-    Joined(LocalChannel),
-    /// They have lapsed, or whoever has joined does not have the peer's socket.
-    None,
-}
-
 impl Offers {
     /// Asks for the `candidate` only if there is a slot for it.
     pub fn make(service: Service, candidate: impl FnOnce() -> Option<Candidate>) -> Option<Self> {
@@ -73,12 +67,13 @@ impl Offers {
         Some(Self(offered))
     }
 
-    pub fn answer(&self, socket: KernelSocket) -> Answer {
+    /// Gives `None` if they have lapsed, or whoever has joined does not have the peer's socket.
+    pub fn answer(&self, socket: KernelSocket) -> Poll<Option<LocalChannel>> {
         let mut offered = lock(&self.0);
         let Some(index) = offered.iter().position(|it| it.0.has_partner_joined()) else {
             return match offered.is_empty() {
-                true => Answer::None,
-                false => Answer::Awaited,
+                true => Poll::Ready(None),
+                false => Poll::Pending,
             };
         };
         let (channel, until) = offered.swap_remove(index);
@@ -86,8 +81,8 @@ impl Offers {
         let (ring, slot) = (&channel.transport.ring, channel.transport.queues.slot());
         match Moment::now() < until && has_peer(ring, slot.partners_inode(), socket, channel.key())
         {
-            true => Answer::Joined(channel),
-            false => Answer::None,
+            true => Poll::Ready(Some(channel)),
+            false => Poll::Ready(None),
         }
     }
 }

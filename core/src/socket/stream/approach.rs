@@ -1,14 +1,15 @@
 //! A connection within one host, before its first handshake: it looks for a cheaper way to pair.
 
 use std::sync::Mutex;
+use std::task::Poll;
 
 use super::attempt::{Origin, check_use, established_key};
 use super::take_back;
 use crate::config;
 use crate::handover::RingKind;
-use crate::handover::habit::{BREAK_EVEN, BUSY, BYTES_PER_CALL, Habit, OFFER_COST};
+use crate::handover::habit::{BUSY, Habit, OFFER_COST};
 use crate::ring::local::meetings::{self, Service};
-use crate::ring::local::{Answer, Candidate, LocalChannel, Offer, Offers};
+use crate::ring::local::{Candidate, LocalChannel, Offer, Offers};
 use crate::socket::base::Base;
 use crate::stats::SocketCounter::{KernelReceives, KernelSends, RingReceives, RingSends};
 use crate::sys::clock::Moment;
@@ -124,7 +125,7 @@ impl Approach {
             self.stage = Stage::Over;
             return Look::Paired(channel);
         }
-        if self.is_handshake_due(bytes) {
+        if self.begin_handshake(bytes) {
             self.stage = Stage::Over;
             return Look::Handshake;
         }
@@ -137,14 +138,11 @@ impl Approach {
         Look::NotYet(gap - 1)
     }
 
-    fn is_handshake_due(&self, bytes: u64) -> bool {
-        let work = u64::from(self.calls) + bytes / BYTES_PER_CALL;
-        let draw = |habit: &mut Habit| habit.draw_handshake(self.client_port);
+    fn begin_handshake(&self, bytes: u64) -> bool {
+        let begin = |habit: &mut Habit| habit.begin_handshake(self.calls, bytes, self.client_port);
         match self.stage {
             Stage::Offering(_, since) if self.calls < since + PATIENCE => false,
-            _ => {
-                self.calls >= BUSY && (work >= BREAK_EVEN.into() || with_habit(self.service, draw))
-            }
+            _ => self.calls >= BUSY && with_habit(self.service, begin),
         }
     }
 
@@ -165,10 +163,8 @@ impl Approach {
                 offer.accept(&candidate(base)?)
             }
             Stage::Offering(offers, _) => {
-                let channel = match offers.answer(base.kernel()) {
-                    Answer::Awaited => return None,
-                    Answer::Joined(channel) => Some(channel),
-                    Answer::None => None,
+                let Poll::Ready(channel) = offers.answer(base.kernel()) else {
+                    return None;
                 };
                 self.stage = Stage::Waiting;
                 if channel.is_some() && check_use(base, RingKind::Local).is_err() {
@@ -188,7 +184,7 @@ impl Approach {
             && let Some(stats) = &base.status.stats
         {
             let counts = [KernelReceives, KernelSends, RingReceives, RingSends];
-            let calls = counts.map(|it| stats.get(it).min(BREAK_EVEN.into()) as u32);
+            let calls = counts.map(|it| stats.get(it).min(u16::MAX.into()) as u32);
             with_habit(self.service, |habit| habit.note_end(calls.iter().sum()));
         }
     }
