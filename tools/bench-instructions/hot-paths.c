@@ -8,11 +8,14 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
-enum { MESSAGE = 64, WARM_UP = 300 };
+enum { MESSAGE = 64, HEADER = 16, WARM_UP = 300 };
 
 static char message[MESSAGE];
+static struct iovec parts[] = {{message, HEADER}, {message + HEADER, MESSAGE - HEADER}};
+static struct msghdr in_parts = {.msg_iov = parts, .msg_iovlen = 2};
 
 static long must(long result) {
     if (result < 0)
@@ -25,6 +28,10 @@ static long must(long result) {
 
 COUNTED(tcp_send, send(fd, message, MESSAGE, 0))
 COUNTED(tcp_recv, recv(fd, message, MESSAGE, 0))
+COUNTED(tcp_writev, writev(fd, parts, 2))
+COUNTED(tcp_readv, readv(fd, parts, 2))
+COUNTED(tcp_sendmsg, sendmsg(fd, &in_parts, 0))
+COUNTED(tcp_recvmsg, recvmsg(fd, &in_parts, 0))
 COUNTED(udp_send, send(fd, message, MESSAGE, 0))
 COUNTED(udp_recv, recv(fd, message, MESSAGE, 0))
 COUNTED(epoll_wait, epoll_wait(fd, &(struct epoll_event){0}, 1, -1))
@@ -67,6 +74,10 @@ int main(int count, char **arguments) {
         counted_epoll_wait(set);
         counted_poll(tcp[1]);
         counted_tcp_recv(tcp[1]);
+        counted_tcp_writev(tcp[0]);
+        counted_tcp_readv(tcp[1]);
+        counted_tcp_sendmsg(tcp[0]);
+        counted_tcp_recvmsg(tcp[1]);
         counted_udp_send(udp[0]);
         counted_udp_recv(udp[1]);
         counted_file_read(file);
