@@ -4,8 +4,11 @@ use std::ffi::{c_int, c_long, c_uint, c_void};
 use std::mem;
 
 use libc::{iovec, msghdr, sockaddr, socklen_t};
+use sockaccel_core::socket::options::REPORT_UNREAD;
+use sockaccel_core::socket::stream::Report;
 use sockaccel_core::sys::fault_guard::can_write;
 use sockaccel_core::sys::hook_guard::{HookGuard, errno, set_errno};
+use sockaccel_core::sys::message::Message;
 use sockaccel_core::sys::{Errno, Result, side_stack};
 
 /// An argument or a result, as it fits in a register.
@@ -106,5 +109,32 @@ pub fn message(
         msg_iovlen: count,
         // SAFETY: zeros are a valid msghdr.
         ..unsafe { mem::zeroed() }
+    }
+}
+
+/// Fills in what the kernel would have after a `recvmsg` on a stream, which reports no source.
+///
+/// # Safety
+/// Its control data must be this call's to write.
+#[inline(always)]
+pub unsafe fn describe_received(message: &mut msghdr, flags: c_int, Report { time, left }: Report) {
+    const LONGEST_REPORT: usize = 128;
+    if !message.msg_name.is_null() {
+        message.msg_namelen = 0;
+    }
+    let (control, room) = (message.msg_control.cast::<u8>(), message.msg_controllen);
+    // SAFETY: the control data is this call's to write, and is written only if it can be. Linux
+    // returns the bytes all the same.
+    unsafe {
+        let may_report = (time.is_some() || left.is_some())
+            && (control.is_null() || can_write(control, room.min(LONGEST_REPORT)));
+        let mut message = Message::new(message);
+        let mut description = message.describe(flags & libc::MSG_CMSG_CLOEXEC);
+        if let Some((timestamps, arrived)) = time.filter(|_| may_report) {
+            timestamps.write(&mut description, arrived);
+        }
+        if let Some(left) = left.filter(|_| may_report) {
+            description.add(REPORT_UNREAD, &(left as c_int).to_ne_bytes());
+        }
     }
 }

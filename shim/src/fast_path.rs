@@ -1,4 +1,4 @@
-//! The calls that move one buffer, tried first when their socket is on a ring. Each gives `None`,
+//! Plain sends and receives, tried first when their socket is on a ring. Each gives `None`,
 //! having done nothing, if the call needs its handler.
 //!
 //! # Safety
@@ -8,15 +8,16 @@ use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
 use std::ptr;
 
-use libc::{msghdr, sockaddr, socklen_t};
+use libc::{iovec, msghdr, sockaddr, socklen_t};
 use sockaccel_core::call::fast_path;
 use sockaccel_core::fd::table;
-use sockaccel_core::sys::buffers::{MAX_TRANSFER, is_plausible};
-use sockaccel_core::sys::fault_guard::can_read;
+use sockaccel_core::socket::stream::Report;
+use sockaccel_core::sys::buffers::{Buffers, BuffersMut, MAX_TRANSFER, Payload, is_plausible};
+use sockaccel_core::sys::fault_guard::{can_read, can_write};
 use sockaccel_core::sys::message::{read_address, write_address};
 use sockaccel_core::sys::span::{Span, SpanMut};
 
-use crate::abi::{can_take_address, to_c};
+use crate::abi::{can_take_address, describe_received, to_c};
 
 #[inline(always)]
 fn usual(start: *mut c_void, len: usize) -> Option<*mut [u8]> {
@@ -25,12 +26,18 @@ fn usual(start: *mut c_void, len: usize) -> Option<*mut [u8]> {
 }
 
 #[inline(always)]
+unsafe fn usual_list<'a>(list: *const iovec, count: usize) -> Option<Buffers<'a>> {
+    // SAFETY: the program passes `count` buffers.
+    unsafe { Buffers::new(list, count) }.filter(|buffers| buffers.remaining() > 0)
+}
+
+#[inline(always)]
 pub unsafe fn receive(fd: c_int, start: *mut c_void, len: usize, flags: c_int) -> Option<isize> {
     // SAFETY: the buffer is the program's.
     let buffer = unsafe { SpanMut::new(usual(start, len)?) };
     match table::is_udp(fd) {
         true => fast_path::receive_datagram(fd, buffer, flags, None::<fn(SocketAddr)>),
-        false => fast_path::receive_stream(fd, buffer, flags),
+        false => fast_path::receive_stream::<false>(fd, buffer, flags),
     }
     .map(to_c)
 }
@@ -55,9 +62,34 @@ pub unsafe fn receive_from(
             fast_path::receive_datagram(fd, buffer, flags, Some(report))?
         } else {
             // TCP reports no source.
-            fast_path::receive_stream(fd, buffer, flags)?.inspect(|_| *source_len = 0)
+            fast_path::receive_stream::<false>(fd, buffer, flags)?.inspect(|_| *source_len = 0)
         };
         Some(to_c(received))
+    }
+}
+
+#[inline(always)]
+pub unsafe fn receive_list(fd: c_int, list: *const iovec, count: c_int) -> Option<isize> {
+    if table::is_udp(fd) {
+        return None;
+    }
+    // SAFETY: the program has passed them to a receive.
+    let buffers = unsafe { BuffersMut::new(usual_list(list, count as usize)?) };
+    fast_path::receive_stream::<false>(fd, buffers, 0).map(to_c)
+}
+
+#[inline(always)]
+pub unsafe fn receive_message(fd: c_int, message: *mut msghdr, flags: c_int) -> Option<isize> {
+    // SAFETY: the program passes a message with its buffers, which is this call's to write.
+    unsafe {
+        if table::is_udp(fd) || !can_write(message, 1) {
+            return None;
+        }
+        let buffers = BuffersMut::new(usual_list((*message).msg_iov, (*message).msg_iovlen)?);
+        let received = fast_path::receive_stream::<true>(fd, buffers, flags)?;
+        Some(to_c(received.inspect(|_| {
+            describe_received(&mut *message, flags, Report::default())
+        })))
     }
 }
 
@@ -73,11 +105,27 @@ pub unsafe fn send_to(
     start: *mut c_void,
     len: usize,
     flags: c_int,
-    (address, address_len): (*const sockaddr, socklen_t),
+    address: (*const sockaddr, socklen_t),
 ) -> Option<isize> {
     // SAFETY: the arguments are the program's.
+    unsafe { send_payload(fd, Span::new(usual(start, len)?), flags, address) }
+}
+
+#[inline(always)]
+pub unsafe fn send_list(fd: c_int, list: *const iovec, count: c_int) -> Option<isize> {
+    // SAFETY: the arguments are the program's.
+    unsafe { send_payload(fd, usual_list(list, count as usize)?, 0, (ptr::null(), 0)) }
+}
+
+#[inline(always)]
+unsafe fn send_payload(
+    fd: c_int,
+    payload: impl Payload,
+    flags: c_int,
+    (address, address_len): (*const sockaddr, socklen_t),
+) -> Option<isize> {
+    // SAFETY: the address is the program's.
     unsafe {
-        let payload = Span::new(usual(start, len)?);
         if !table::is_udp(fd) {
             let is_plain = address_len as usize <= size_of::<libc::sockaddr_storage>();
             return match is_plain {
@@ -95,12 +143,12 @@ pub unsafe fn send_to(
 
 #[inline(always)]
 pub unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> Option<isize> {
-    let is_plain = |message: &&msghdr| message.msg_iovlen == 1 && message.msg_controllen == 0;
+    let is_plain = |message: &&msghdr| message.msg_controllen == 0;
     // SAFETY: the program passes a message with its buffers.
     unsafe {
         let message = can_read(message, 1).then(|| &*message).filter(is_plain)?;
-        let buffer = can_read(message.msg_iov, 1).then(|| &*message.msg_iov)?;
+        let buffers = usual_list(message.msg_iov, message.msg_iovlen)?;
         let address = (message.msg_name.cast_const().cast(), message.msg_namelen);
-        send_to(fd, buffer.iov_base, buffer.iov_len, flags, address)
+        send_payload(fd, buffers, flags, address)
     }
 }

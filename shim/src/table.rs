@@ -109,6 +109,7 @@ hooks! {
             pass fd: Receive(0)
             => |real| if len > size { real() } else { transfers::as_file(Direction::Receive, fd, &one(buffer, len), 1, 0, real) };
         [readv](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_readv, if is_known(fd),
+            try fd: fast_path::receive_list(fd, list, count),
             pass fd: Receive(0)
             => |real| transfers::as_file(Direction::Receive, fd, list, count, 0, real);
         [preadv2, preadv64v2](fd: c_int, list: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize, if is_known(fd)
@@ -132,6 +133,7 @@ hooks! {
             pass fd: Receive(flags)
             => |real| if len > size { real() } else { transfers::receive(fd, one(buffer, len), flags, Some((from, from_len)), real) };
         [recvmsg](fd: c_int, message: *mut msghdr, flags: c_int) -> isize, also SYS_recvmsg,
+            try fd: fast_path::receive_message(fd, message, flags),
             pass fd: Receive(flags)
             => |real| transfers::receive_message(fd, message, flags, real);
         [recvmmsg](fd: c_int, batch: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int,
@@ -142,6 +144,7 @@ hooks! {
             pass fd: Send(0)
             => |real| transfers::write_one(fd, one(buffer, len), real);
         [writev](fd: c_int, list: *const iovec, count: c_int) -> isize, also SYS_writev, if is_known(fd),
+            try fd: fast_path::send_list(fd, list, count),
             pass fd: Send(0)
             => |real| transfers::as_file(Direction::Send, fd, list, count, 0, real);
         [pwritev2, pwritev64v2](fd: c_int, list: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize, if is_known(fd)

@@ -10,14 +10,12 @@ use std::ptr;
 use libc::{iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t, timespec};
 use sockaccel_core::call::slow_path;
 use sockaccel_core::fd::{Direction, table};
-use sockaccel_core::socket::options::REPORT_UNREAD;
-use sockaccel_core::socket::stream::{FileSource, Receiving, Report, Sending};
+use sockaccel_core::socket::stream::{FileSource, Receiving, Sending};
 use sockaccel_core::sys::Result;
 use sockaccel_core::sys::buffers::{Buffers, BuffersMut, MAX_TRANSFER};
 use sockaccel_core::sys::fault_guard::{can_read, can_write};
-use sockaccel_core::sys::message::Message;
 
-use crate::abi::{self, can_take_address, from_c, to_c};
+use crate::abi::{self, can_take_address, describe_received, from_c, to_c};
 use crate::vma::{callbacks, dummy, real};
 use crate::{cancellation, datagrams, rights, waits};
 
@@ -251,30 +249,6 @@ unsafe fn receive_unsifted(
     // SAFETY: as above.
     let describe = || unsafe { describe_received(&mut *message, flags, report.get()) };
     receive_described(fd, receiving, flags, real, describe)
-}
-
-/// TCP reports no source.
-#[inline]
-unsafe fn describe_received(message: &mut msghdr, flags: c_int, Report { time, left }: Report) {
-    const LONGEST_REPORT: usize = 128;
-    if !message.msg_name.is_null() {
-        message.msg_namelen = 0;
-    }
-    let (control, room) = (message.msg_control.cast::<u8>(), message.msg_controllen);
-    // SAFETY: the control data is this call's to write, and is written only if it can be. Linux
-    // returns the bytes all the same.
-    unsafe {
-        let may_report = (time.is_some() || left.is_some())
-            && (control.is_null() || can_write(control, room.min(LONGEST_REPORT)));
-        let mut message = Message::new(message);
-        let mut description = message.describe(flags & libc::MSG_CMSG_CLOEXEC);
-        if let Some((timestamps, arrived)) = time.filter(|_| may_report) {
-            timestamps.write(&mut description, arrived);
-        }
-        if let Some(left) = left.filter(|_| may_report) {
-            description.add(REPORT_UNREAD, &(left as c_int).to_ne_bytes());
-        }
-    }
 }
 
 /// A connected stream ignores the address of a send, unless it is too long.

@@ -36,6 +36,21 @@ SCENARIO(buffer_past_a_files_end_gives_efault, LOCAL | NICS) {
     use_bad_buffer(borrowed_flow(), empty);
 }
 
+SCENARIO(bad_second_buffer_moves_nothing, LOCAL | NICS) {
+    char good[] = "ab";
+    struct iovec parts[] = {{good, 2}, {pages_that_allow(PROT_NONE), 5}};
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = COUNT(parts)};
+    for (int as_message = 0; as_message < 2; as_message++) {
+        struct flow flow = borrowed_flow();
+        peer_sends(flow, "kept");
+        await_events(flow.fd, POLLIN);
+        SHOW(as_message ? recvmsg(flow.fd, &message, 0) : readv(flow.fd, parts, COUNT(parts)));
+        read_once(flow.fd, 0);
+        SHOW(as_message ? sendmsg(flow.fd, &message, 0) : writev(flow.fd, parts, COUNT(parts)));
+        exchange(flow);
+    }
+}
+
 SCENARIO(bad_arguments_give_efault, LOCAL | NICS) {
     struct flow flow = borrowed_flow();
     int set = set_of(flow.fd, EPOLLIN);

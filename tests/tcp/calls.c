@@ -202,6 +202,55 @@ SCENARIO(most_iovecs, LOOPBACK | NICS) {
     expect_on_ring(flow);
 }
 
+enum { LONGEST_MESSAGE = 3000, MESSAGES = 400 };
+
+static int length_of_message(int number) { return 1 + number * 977 % LONGEST_MESSAGE; }
+
+static void echo_messages(int fd, intptr_t unused UNUSED) {
+    char bytes[LONGEST_MESSAGE];
+    for (int i = 0; i < MESSAGES; i++) {
+        int length = length_of_message(i);
+        REQUIRE(recv(fd, bytes, length, MSG_WAITALL) == length);
+        REQUIRE(write(fd, bytes, length) == length);
+    }
+}
+
+/* Cuts them in three, of which any may be empty, with an empty buffer at no address between. */
+static struct msghdr *in_pieces(unsigned char *bytes, int length, int seed) {
+    static struct iovec pieces[4];
+    static struct msghdr message;
+    int first = length * (seed % 5) / 4, second = (length - first) * (seed % 3) / 2;
+    pieces[0] = (struct iovec){bytes, first};
+    pieces[2] = (struct iovec){bytes + first, second};
+    pieces[3] = (struct iovec){bytes + first + second, length - first - second};
+    message = (struct msghdr){.msg_iov = pieces, .msg_iovlen = COUNT(pieces), .msg_flags = -1};
+    return &message;
+}
+
+/* They pass the end of every queue. */
+SCENARIO(uneven_iovecs_keep_the_stream, LOOPBACK | NICS) {
+    unsigned char bytes[LONGEST_MESSAGE];
+    struct flow flow = borrowed_flow();
+    peer_start(flow, echo_messages, 0);
+    for (int i = 0; i < MESSAGES; i++) {
+        int length = length_of_message(i);
+        fill_pattern(bytes, length, i);
+        struct msghdr *message = in_pieces(bytes, length, i);
+        REQUIRE((i % 2 ? writev(flow.fd, message->msg_iov, message->msg_iovlen)
+                       : sendmsg(flow.fd, message, 0)) == length);
+        memset(bytes, 0, sizeof bytes);
+        for (int done = 0; done < length;) {
+            message = in_pieces(bytes + done, sizeof bytes - done, i / 4);
+            done += MUST(i % 4 < 2 ? readv(flow.fd, message->msg_iov, message->msg_iovlen)
+                                   : recvmsg(flow.fd, message, 0));
+            REQUIRE(i % 4 < 2 || message->msg_flags == 0);
+        }
+        REQUIRE(is_pattern(bytes, length, i));
+    }
+    peer_join();
+    expect_on_ring(flow);
+}
+
 /* These may give the flow back. */
 SCENARIO(invalid_calls_fail_and_move_nothing, LOOPBACK | NICS) {
     static struct iovec too_many[1025];

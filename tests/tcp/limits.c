@@ -17,13 +17,16 @@ static void play_with_every_wait(void) {
         struct pollfd entry = {played.fd, POLLIN, 0};
         fd_set readable = {0};
         FD_SET(played.fd, &readable);
-        send(played.fd, &byte, 1, 0);
+        struct iovec parts[] = {{NULL, 0}, {&byte, 1}};
+        struct msghdr message = {.msg_iov = parts, .msg_iovlen = COUNT(parts)};
+        i % 3 == 0   ? send(played.fd, &byte, 1, 0)
+        : i % 3 == 1 ? writev(played.fd, parts, COUNT(parts))
+                     : sendmsg(played.fd, &message, 0);
         i % 4 == 0   ? poll(&entry, 1, PATIENCE_MS)
         : i % 4 == 1 ? epoll_wait(played_set, &(struct epoll_event){0}, 1, PATIENCE_MS)
         : i % 4 == 2 ? select(played.fd + 1, &readable, NULL, NULL, NULL)
                      : 0;
-        recvmsg(played.fd, &(struct msghdr){.msg_iov = &(struct iovec){&byte, 1}, .msg_iovlen = 1},
-                0);
+        i % 5 == 0 ? readv(played.fd, parts, COUNT(parts)) : recvmsg(played.fd, &message, 0);
     }
 }
 

@@ -12,6 +12,45 @@ SCENARIO(bad_buffer_gives_efault, LOCAL | NICS) {
     trade_words(flow);
 }
 
+/* On a NIC ring such a receive copies straight from the frame, unless another thread polls first.
+ */
+static ssize_t spin_for_datagram(int fd, void *bytes, size_t capacity, struct address *source) {
+    ssize_t length;
+    source->length = sizeof source->storage;
+    for (long end = now_ms() + PATIENCE_MS; now_ms() < end;) {
+        length = recvfrom(fd, bytes, capacity, MSG_DONTWAIT, &source->any, &source->length);
+        if (length >= 0 || errno != EAGAIN)
+            return length;
+    }
+    fail("no datagram came");
+}
+
+static void send_three_words(int fd, intptr_t unused UNUSED) {
+    usleep(2000);
+    send_bytes(fd, "first", 5);
+    send_bytes(fd, "", 0);
+    send_bytes(fd, "third", 5);
+}
+
+static void spin_with_odd_buffers(struct flow flow) {
+    char text[8], *bad = mmap(NULL, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    struct address source;
+    for (int round = 0; round < 3; round++) {
+        peer_start(flow, send_three_words, 0);
+        SHOW_READ(spin_for_datagram(flow.fd, round == 2 ? bad : text, round ? 8 : 3, &source),
+                  text);
+        if (round < 2)
+            note("from %s", address_text(&source));
+        for (int i = 0; i < 2; i++)
+            SHOW_READ(spin_for_datagram(flow.fd, text, sizeof text, &source), text);
+        peer_join();
+    }
+}
+
+SCENARIO(spinning_receive_with_a_short_or_bad_buffer, LOCAL | NICS) {
+    on_every_flow(spin_with_odd_buffers);
+}
+
 SCENARIO(idle_socket_returns_its_pages, LOCAL | NICS) {
     struct flow flow = open_datagrams(IPV4, CONNECTED);
     set_option(flow.fd, SOL_SOCKET, SO_RCVBUF, 2 << 20);

@@ -1,4 +1,4 @@
-//! Plain sends and receives of one buffer on a steady flow, in as few instructions as can be.
+//! Plain sends and receives on a steady flow, in as few instructions as can be.
 //!
 //! Each gives `None`, having moved nothing, for a call that needs [`super::slow_path`].
 
@@ -9,8 +9,9 @@ use std::os::fd::RawFd;
 
 use crate::fd::Direction;
 use crate::socket::{AtOnce, SOCKET_AT, Socket, datagram, stream};
+use crate::sys::buffers::{Payload, Room};
 use crate::sys::hook_guard::HookGuard;
-use crate::sys::span::{Span, SpanMut};
+use crate::sys::span::SpanMut;
 use crate::sys::{Errno, Result, panic, poll};
 use crate::wait::locked_spin;
 use crate::{capture, service};
@@ -37,7 +38,7 @@ fn with_socket(
 }
 
 #[inline(always)]
-pub fn send_stream(fd: RawFd, payload: Span<'_>, flags: c_int) -> Option<Result<usize>> {
+pub fn send_stream(fd: RawFd, payload: impl Payload, flags: c_int) -> Option<Result<usize>> {
     let outcome = &Cell::new(AtOnce::Unusual);
     with_socket(fd, flags, move |guard, socket| {
         if let Socket::Stream(stream) = socket {
@@ -52,24 +53,29 @@ pub fn send_stream(fd: RawFd, payload: Span<'_>, flags: c_int) -> Option<Result<
 #[inline(always)]
 pub fn send_datagram(
     fd: RawFd,
-    payload: Span<'_>,
+    payload: impl Payload,
     flags: c_int,
     address: Option<SocketAddr>,
 ) -> Option<Result<usize>> {
+    let (payload, address) = (&payload, &address);
     let outcome = with_socket(fd, flags, move |guard, socket| {
         let Socket::Datagram(socket) = socket else {
             return AtOnce::Unusual;
         };
         socket.base.note_call(guard, Direction::Send);
-        (datagram::send_at_once(socket, payload.buffers(), address))
-            .map_or(AtOnce::Unusual, AtOnce::Moved)
+        (datagram::send_at_once(socket, payload, address)).map_or(AtOnce::Unusual, AtOnce::Moved)
     });
     // The datagram may have left before the panic, and must not arrive twice.
     outcome.map_or(Some(Err(Errno::NOBUFS)), conclude)
 }
 
+/// `IS_MESSAGE` is for a `recvmsg`, which is served only if it has no control message to give.
 #[inline(always)]
-pub fn receive_stream(fd: RawFd, mut buffer: SpanMut<'_>, flags: c_int) -> Option<Result<usize>> {
+pub fn receive_stream<const IS_MESSAGE: bool>(
+    fd: RawFd,
+    mut buffer: impl Room,
+    flags: c_int,
+) -> Option<Result<usize>> {
     // Moving it into the closure would load as one what was stored in halves, which stalls.
     let buffer = &mut buffer;
     receive(
@@ -77,7 +83,9 @@ pub fn receive_stream(fd: RawFd, mut buffer: SpanMut<'_>, flags: c_int) -> Optio
         flags,
         #[inline(always)]
         move |socket| match socket {
-            Socket::Stream(stream) => stream::receive_at_once(stream, buffer, flags),
+            Socket::Stream(stream) if !IS_MESSAGE || !stream::has_report(stream) => {
+                stream::receive_at_once(stream, buffer, flags)
+            }
             _ => AtOnce::Unusual,
         },
     )

@@ -47,6 +47,18 @@ impl Hot {
         self.left_over = 0;
     }
 
+    /// The member, if there is just one.
+    #[inline(always)]
+    pub fn only(&self) -> Option<usize> {
+        (self.queue.len() == 1).then(|| self.queue[0])
+    }
+
+    /// Follows a pass over [`Self::only`].
+    #[inline(always)]
+    pub fn end_turn(&mut self) {
+        self.left_over = 0;
+    }
+
     /// A pass that needs no order, and no clock. Gives `None` if another member may be ready too:
     /// one that was before this one has been announced by the time of the look.
     #[inline(always)]

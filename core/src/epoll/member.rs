@@ -173,7 +173,7 @@ impl Member {
     }
 
     /// What to report now, if anything. `arrivals` and `congestions` were read before.
-    #[inline]
+    #[inline(always)]
     fn due(&mut self, arrivals: u64, congestions: u64) -> Events {
         (self.try_due(arrivals, congestions))
             .unwrap_or_else(|| self.due_again(arrivals, congestions))
@@ -200,18 +200,18 @@ impl Member {
         if triggers == 0 || self.status != Status::Armed {
             return Some(0);
         }
+        // Each dereference would work the fields' places out from the vtable again.
+        let link = &*self.link;
         // In this order, each event is either the kernel's or already shows among the ring's.
-        let (revision, kernel_share) = (self.link.revision(), self.link.kernel_share(wanted));
-        let mut ready = self.link.ring_events(wanted, 0, self.kernel);
-        let may_have_moved =
-            || triggers & !ready & READABLE != 0 && self.link.channel.is_recalled();
+        let (revision, kernel_share) = (link.revision(), link.kernel_share(wanted));
+        let mut ready = link.ring_events(wanted, 0, self.kernel);
+        let may_have_moved = || triggers & !ready & READABLE != 0 && link.channel.is_recalled();
         if self.kernel_is_eventful || kernel_share & WRITABLE != 0 || may_have_moved() {
-            let Some(events) = (self.link).outside_transit(revision, || self.kernel.events(ANY))
-            else {
-                return Some(self.link.standing_events() & wanted).filter(|it| it & triggers != 0);
+            let Some(events) = link.outside_transit(revision, || self.kernel.events(ANY)) else {
+                return Some(link.standing_events() & wanted).filter(|it| it & triggers != 0);
             };
             self.kernel_is_eventful = events & !WRITABLE != 0;
-            self.link.note_kernel_events(events);
+            link.note_kernel_events(events);
             ready |= events & kernel_share;
         }
         if ready & triggers == 0 {
@@ -227,10 +227,11 @@ impl Member {
         self.due(self.link.channel.arrivals(), self.link.congestions()) != 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn look(&mut self) -> Option<Report> {
-        self.link.channel.prefetch();
-        let (arrivals, congestions) = (self.link.channel.arrivals(), self.link.congestions());
+        let link = &*self.link;
+        link.channel.prefetch();
+        let (arrivals, congestions) = (link.channel.arrivals(), link.congestions());
         let events = self.due(arrivals, congestions);
         self.idle_passes = if events == 0 { self.idle_passes + 1 } else { 0 };
         (events != 0).then_some(Report {

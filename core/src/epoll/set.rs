@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 
 use super::echo::Echo;
 use super::hot::Hot;
-use super::member::{Interest, Member, Status, Token};
+use super::member::{Interest, Member, Report, Status, Token};
 use super::ready_flag::ReadyFlag;
 use crate::fd::table::{self, Mark};
 use crate::fd::{Descriptors, Handle, Index, KernelCall, KernelCalls, Locked, Pool, Tenant};
@@ -386,9 +386,12 @@ impl EpollSet {
         kept
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has_announcements(&self) -> bool {
-        self.rings().any(AnyRing::has_announcements)
+        match &self.rings[..] {
+            [(only, _)] => only.has_announcements(),
+            _ => self.rings().any(AnyRing::has_announcements),
+        }
     }
 
     /// How many members a pass looks at.
@@ -401,7 +404,10 @@ impl EpollSet {
     #[inline]
     pub fn is_quiet(&mut self) -> bool {
         !self.rings().any(AnyRing::needs_dispatch)
-            && !(self.hot.iter()).any(|index| self.members[index].is_due())
+            && match self.hot.only() {
+                Some(index) => !self.members[index].is_due(),
+                None => !(self.hot.iter()).any(|index| self.members[index].is_due()),
+            }
     }
 
     /// Reports the one member that can be ready, if it is. Gives `None` if [`Self::harvest`] has to.
@@ -411,6 +417,38 @@ impl EpollSet {
         (self.hot)
             .harvest_one((&mut self.members, self.slot), events, has_announcements)
             .inspect(|&count| self.rewatch_fired(count))
+    }
+
+    /// Finds the one member that can be ready, if it is. [`Self::report_only`] may follow, as long
+    /// as the set stays locked.
+    #[inline(always)]
+    pub(super) fn find_only(&mut self) -> Option<(usize, Report)> {
+        if self.has_inner_sets() || self.rings().any(AnyRing::is_polled) {
+            return None;
+        }
+        let index = self.hot.only()?;
+        let report = self.members[index].look()?;
+        // Another that was ready before it has been announced by now.
+        (!self.has_announcements()).then_some((index, report))
+    }
+
+    #[inline(always)]
+    pub(super) fn report_only(&mut self, (index, report): (usize, Report)) -> EpollEvent {
+        let event = self.members[index].take_event(report);
+        self.hot.end_turn();
+        self.rewatch_fired(1);
+        event
+    }
+
+    /// Fills `events` from the kernel's set without waiting. [`Self::sift`] has to follow.
+    #[inline(always)]
+    pub(super) fn ask_kernel(&mut self, events: &mut [EpollEvent]) -> Result<usize> {
+        let asked = Moment::now();
+        let taken = poll::epoll_take(self.fd(), events)?;
+        // A spin with the set locked could not watch its inner sets.
+        self.kernel_was_quiet = (taken == 0 && !self.has_inner_sets()).then_some(asked);
+        self.looks = self.looks.wrapping_add(1);
+        Ok(taken)
     }
 
     /// Reports ready members, in the order in which they became so, and returns how many. The pass

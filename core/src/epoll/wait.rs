@@ -10,7 +10,7 @@ use crate::fd::{Handle, KernelCall, Locked};
 use crate::ring::AnyRing;
 use crate::socket::Rings;
 use crate::stats::WaitCounter;
-use crate::sys::clock::{Cycle, Moment};
+use crate::sys::clock::Cycle;
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::poll::{self, EpollEvent, READABLE, UserEvents};
 use crate::sys::{Errno, Result, panic, side_stack};
@@ -29,31 +29,83 @@ pub fn run(
         return call();
     };
     poll::pthread_testcancel();
-    let mut set = SET_AT.lock(fd);
-    if let Some(unsettled) = set.take_if(|set| set.is_unsettled()) {
-        side_stack::run(&guard, || control::review_users(unsettled));
-        set = SET_AT.lock(fd);
-    }
-    let Some(mut set) = set else {
+    let Some(mut set) = SET_AT.lock(fd) else {
         drop(guard);
         return call();
     };
+    if set.is_unsettled() {
+        let Some(settled) = settle(&guard, set, fd) else {
+            drop(guard);
+            return call();
+        };
+        set = settled;
+    }
     set.waits = match timeout.is_zero() {
         true => set.waits.max(Waits::NonBlocking),
         false => Waits::Blocking,
     };
-    let (handle, mut members_go_first) = (set.handle(), std::mem::take(&mut set.members_go_first));
-    if set.needs_our_wait() {
-        if !members_go_first && !timeout.is_zero() {
-            match locked_spin::until_event(&guard, &mut set, events.get()) {
-                Some(0) => members_go_first = true,
-                Some(count) => return Ok(count),
-                None => {}
-            }
-        }
-        drop(set);
-        return Harvest::new(handle, events.get()).run(&guard, members_go_first, timeout);
+    let members_go_first = std::mem::take(&mut set.members_go_first);
+    if !set.needs_our_wait() {
+        return wait_in_kernel((guard, set), events, timeout, call);
     }
+    let events = events.get();
+    let only = if members_go_first {
+        None
+    } else {
+        set.find_only()
+    };
+    let Some(only) = only else {
+        return wait_for_members(&guard, set, events, (members_go_first, timeout));
+    };
+    // The call also has to report every kernel descriptor that was ready before it.
+    match set.ask_kernel(events)? {
+        0 => {
+            set.sift(&mut []);
+            events[0] = set.report_only(only);
+            Ok(1)
+        }
+        taken => Harvest::new(set.handle(), events).run(&guard, Start::Taken(set, taken), timeout),
+    }
+}
+
+#[cold]
+fn settle(guard: &HookGuard, set: Locked<EpollSet>, fd: RawFd) -> Option<Locked<EpollSet>> {
+    side_stack::run(guard, || control::review_users(set));
+    SET_AT.lock(fd)
+}
+
+#[inline(always)]
+fn wait_for_members(
+    guard: &HookGuard,
+    mut set: Locked<EpollSet>,
+    events: &mut [EpollEvent],
+    (mut members_go_first, timeout): (bool, &mut Timeout),
+) -> Result<usize> {
+    if !members_go_first && !timeout.is_zero() {
+        match locked_spin::until_event(guard, &mut set, events) {
+            Some(0) => members_go_first = true,
+            Some(count) => return Ok(count),
+            None => {}
+        }
+    }
+    let harvest = Harvest::new(set.handle(), events);
+    drop(set);
+    let start = if members_go_first {
+        Start::Members
+    } else {
+        Start::Kernel
+    };
+    harvest.run(guard, start, timeout)
+}
+
+#[inline(always)]
+fn wait_in_kernel(
+    (guard, mut set): (HookGuard, Locked<EpollSet>),
+    mut events: UserEvents,
+    timeout: &mut Timeout,
+    call: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    let handle = set.handle();
     let in_kernel = KernelWait(handle, set.in_kernel.begin(None));
     drop(set);
     drop(guard);
@@ -67,7 +119,7 @@ pub fn run(
     let mut harvest = Harvest::new(handle, events.get());
     let mut sift = || panic::contain(|| harvest.sift(taken));
     match sift().or_else(sift).ok_or(Errno::INTR)? {
-        0 if taken > 0 => harvest.run(&guard, false, timeout),
+        0 if taken > 0 => harvest.run(&guard, Start::Kernel, timeout),
         count => Ok(count),
     }
 }
@@ -113,6 +165,14 @@ impl Drop for Waiter {
     }
 }
 
+/// What a harvest begins with.
+enum Start {
+    Members,
+    Kernel,
+    /// The kernel has just given this many events, with the set locked ever since.
+    Taken(Locked<EpollSet>, usize),
+}
+
 struct Harvest<'a> {
     set: Handle<EpollSet>,
     events: &'a mut [EpollEvent],
@@ -137,15 +197,15 @@ impl<'a> Harvest<'a> {
         }
     }
 
-    #[inline]
-    fn run(
-        mut self,
-        guard: &HookGuard,
-        members_go_first: bool,
-        timeout: &mut Timeout,
-    ) -> Result<usize> {
+    #[inline(never)]
+    fn run(mut self, guard: &HookGuard, start: Start, timeout: &mut Timeout) -> Result<usize> {
         let fill = || {
-            if members_go_first && self.poll_members() {
+            match start {
+                Start::Members => _ = self.poll_members(),
+                Start::Kernel => {}
+                Start::Taken(set, taken) => _ = self.digest(set, taken, &mut 0),
+            }
+            if self.count > 0 {
                 return Ok(self.count);
             }
             let mut waiter = None;
@@ -203,6 +263,21 @@ impl<'a> Harvest<'a> {
             .has_news
     }
 
+    /// Makes the events of the `taken` ones of the kernel's and the ready members. Says whether the
+    /// kernel has to be asked again.
+    #[inline]
+    fn digest(&mut self, mut set: Locked<EpollSet>, taken: usize, laps: &mut u32) -> bool {
+        // Unlike a member's token, the ready flag comes round again.
+        *laps += u32::from(taken > 0 && Token::of(self.events[0]) == Some(Token::READY_FLAG));
+        self.count = set.sift(&mut self.events[..taken]);
+        // Our tokens may have crowded the program's own events out.
+        if self.count == 0 && taken == self.events.len() && !set.is_evicting() && *laps < 2 {
+            return true;
+        }
+        set.members_go_first = self.count == self.events.len();
+        self.add_members(set) == Some(true) && self.count == 0
+    }
+
     /// Adds ready members to the events so far, and says whether any may have left for the kernel.
     #[inline]
     fn add_members(&mut self, mut set: Locked<EpollSet>) -> Option<bool> {
@@ -251,20 +326,8 @@ impl Awaited for Harvest<'_> {
                 self.look_at_inner_sets();
                 set = self.set.lock().ok_or(Errno::BADF)?;
             }
-            let asked = Moment::now();
-            let taken = poll::epoll_take(set.fd(), self.events)?;
-            // A spin with the set locked could not watch its inner sets.
-            set.kernel_was_quiet = (taken == 0 && self.inner.is_none()).then_some(asked);
-            set.looks = set.looks.wrapping_add(1);
-            // Unlike a member's token, the ready flag comes round again.
-            laps += u32::from(taken > 0 && Token::of(self.events[0]) == Some(Token::READY_FLAG));
-            self.count = set.sift(&mut self.events[..taken]);
-            // Our tokens may have crowded the program's own events out.
-            if self.count == 0 && taken == self.events.len() && !set.is_evicting() && laps < 2 {
-                continue;
-            }
-            set.members_go_first = self.count == self.events.len();
-            if self.add_members(set) != Some(true) || self.count > 0 {
+            let taken = set.ask_kernel(self.events)?;
+            if !self.digest(set, taken, &mut laps) {
                 return Ok(self.count > 0);
             }
         }

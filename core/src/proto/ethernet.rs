@@ -23,15 +23,25 @@ impl Framing {
     /// The ethertype of a frame that is for this interface, and what follows it.
     #[inline(always)]
     pub fn open<'a>(&self, frame: &'a [u8]) -> Result<(u16, &'a [u8]), FrameError> {
-        let (header, mut rest) = frame
+        let (header, rest) = frame
             .split_first_chunk::<ETHERNET_HEADER>()
             .ok_or(FrameError::Malformed)?;
         let is_for_a_group = header[0] & 1 != 0;
         if header[..6] != self.mac && !is_for_a_group {
             return Err(FrameError::Foreign);
         }
-        let mut ethertype = u16::from_be_bytes([header[12], header[13]]);
-        let mut awaited = self.vlan;
+        match (u16::from_be_bytes([header[12], header[13]]), self.vlan) {
+            (ethertype @ (IPV4 | IPV6), None) => Ok((ethertype, rest)),
+            (ethertype, awaited) => Self::skip_tags(ethertype, rest, awaited),
+        }
+    }
+
+    #[inline(never)]
+    fn skip_tags(
+        mut ethertype: u16,
+        mut rest: &[u8],
+        mut awaited: Option<u16>,
+    ) -> Result<(u16, &[u8]), FrameError> {
         while matches!(ethertype, VLAN | SERVICE_VLAN) {
             let (tag, after) = rest.split_first_chunk::<4>().ok_or(FrameError::Malformed)?;
             let id = u16::from_be_bytes([tag[0], tag[1]]) & VLAN_ID_MASK;

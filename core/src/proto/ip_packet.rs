@@ -98,13 +98,11 @@ pub(super) fn parse_ipv4<'a, T: Transport<'a>>(
     let header_len = usize::from(header[0] & 0xf) * 4;
     let total_len = usize::from(number(header, 2));
     let payload = bytes.get(header_len..total_len).ok_or(Malformed)?;
-    let mut sum = Sum::default().with(header);
-    if header_len > IPV4_HEADER {
-        let options = &bytes[IPV4_HEADER..header_len];
+    let options = &bytes[IPV4_HEADER..header_len];
+    if !options.is_empty() {
         check_ipv4_options(options)?;
-        sum = sum.with(options);
     }
-    if !trust.has_verified_checksums && !sum.is_valid() {
+    if !trust.has_verified_checksums && !Sum::default().with(header).with(options).is_valid() {
         return Err(Checksum);
     }
     if header[9] != T::PROTOCOL || number(header, 6) & MORE_FRAGMENTS_AND_OFFSET != 0 {

@@ -42,7 +42,7 @@ impl HeaderTemplate {
 
     /// Writes the headers in front of the payload, which is all of `frame[self.len()..]` and no
     /// more than [`Self::largest_payload`]. Offloaded checksums are left zero.
-    #[inline]
+    #[inline(always)]
     pub fn finish(&mut self, frame: &mut [u8], checksums_offloaded: bool) {
         let segment = self.ip.write(frame, checksums_offloaded);
         let udp_len = segment.len() as u16;

@@ -17,7 +17,7 @@ use crate::shm::queue::{Cursors, Reader, Writer};
 use crate::shm::queues::{Half, Queues};
 use crate::shm::{QueueError, ReaderPhase, WaiterSlot, WriterPhase};
 use crate::stats::Path;
-use crate::sys::buffers::BuffersMut;
+use crate::sys::buffers::{BuffersMut, Payload, Room};
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::span::{Span, SpanMut};
 use crate::sys::{self, prefetch, side_stack};
@@ -250,18 +250,20 @@ impl<T: Transport> Channel<T> {
     /// once the queue has some. It takes a system call until they have.
     #[inline]
     pub fn follows_gap(&self, kernel: KernelSocket) -> bool {
-        !self.is_contiguous.load(Relaxed) && side_stack::run_inside(|| self.look_for_gap(kernel))
+        !self.is_contiguous.load(Relaxed) && self.look_for_gap(kernel)
     }
 
     #[cold]
     #[inline(never)]
     fn look_for_gap(&self, kernel: KernelSocket) -> bool {
-        let (Some(switch_at), Ok(info)) = (self.switch_at(), kernel.tcp_info()) else {
-            return false;
-        };
-        let has_gap = info.bytes_received < switch_at && !info.received_fin();
-        self.is_contiguous.store(!has_gap, Relaxed);
-        has_gap
+        side_stack::run_inside(|| {
+            let (Some(switch_at), Ok(info)) = (self.switch_at(), kernel.tcp_info()) else {
+                return false;
+            };
+            let has_gap = info.bytes_received < switch_at && !info.received_fin();
+            self.is_contiguous.store(!has_gap, Relaxed);
+            has_gap
+        })
     }
 
     /// From now on the kernel socket answers for what is frozen, since it may be read there.
@@ -317,14 +319,14 @@ impl<T: Transport> Channel<T> {
 
     /// Sends `payload` if it goes in as one piece, and otherwise nothing.
     #[inline(always)]
-    pub fn send_whole(&self, payload: Span<'_>) -> bool {
-        let reserved = self.writer.reserve(self.outgoing(), payload.len());
-        let Some(range) = (reserved.ok()).filter(|range| range.len() == payload.len().max(1))
-        else {
+    pub fn send_whole(&self, payload: impl Payload) -> bool {
+        let len = payload.size();
+        let reserved = self.writer.reserve(self.outgoing(), len);
+        let Some(range) = (reserved.ok()).filter(|range| range.len() == len.max(1)) else {
             return false;
         };
-        (self.sending.span(range).fill_from(payload))
-            .map(|len| self.publish(len))
+        (payload.copy_into(self.sending.span(range)))
+            .then(|| self.publish(len))
             .is_some()
     }
 
@@ -377,9 +379,9 @@ impl<T: Transport> Channel<T> {
     /// Takes all that has arrived and fits in `buffer`, if that is one piece, and otherwise
     /// nothing. With `wants_all`, the piece has to fill the buffer.
     #[inline(always)]
-    pub fn receive_whole(&self, buffer: &mut SpanMut<'_>, wants_all: bool) -> Option<usize> {
+    pub fn receive_whole(&self, buffer: &mut impl Room, wants_all: bool) -> Option<usize> {
         self.prefetch();
-        let room = buffer.as_span().len();
+        let room = buffer.size();
         let range = self.reader.peek(self.incoming(), 0, room).ok()?;
         let len = range.len();
         if len < room && (wants_all && len > 0 || len < self.reader.seen_unread()) {
@@ -387,7 +389,7 @@ impl<T: Transport> Channel<T> {
         }
         if len > 0 {
             self.prepare_later_receives();
-            buffer.fill_from(self.receiving.span(range).into_span())?;
+            (buffer.put(self.receiving.span(range).into_span())).then_some(())?;
             self.commit(len).ok()?;
         }
         Some(len)

@@ -163,7 +163,7 @@ impl<S> SteeringTable<S> {
     }
 
     /// Calls `deliver` for each sink that is owed a frame with this key, and says whether any is.
-    #[inline]
+    #[inline(always)]
     pub fn steer<'a>(
         &'a self,
         tag: Option<FlowTag>,

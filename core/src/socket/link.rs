@@ -214,14 +214,11 @@ impl<C: Readiness + ?Sized> Link<C> {
     }
 
     /// Those of `wanted` that hold on the ring, not counting `peeked` bytes as readable.
-    #[inline]
+    #[inline(always)]
     pub fn ring_events(&self, wanted: Events, peeked: usize, kernel: KernelSocket) -> Events {
         let standing = wanted & self.standing_events();
         let (wanted, mut events) = (wanted & self.on_ring.load(Acquire), 0);
-        if wanted & READABLE != 0
-            && self.channel.unreceived() > peeked
-            && !self.channel.follows_gap(kernel)
-        {
+        if wanted & READABLE != 0 && self.channel.is_readable(peeked, kernel) {
             events |= READABLE;
         }
         if wanted & WRITABLE != 0 && self.channel.is_writable() {

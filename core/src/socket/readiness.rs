@@ -40,6 +40,11 @@ pub trait Readiness: Send + Sync {
         false
     }
 
+    /// Whether a receive would find more than `peeked` of it. Waits ask this through one virtual call.
+    fn is_readable(&self, peeked: usize, kernel: KernelSocket) -> bool {
+        self.unreceived() > peeked && !self.follows_gap(kernel)
+    }
+
     /// Whether input may have moved to the kernel socket. One who has asked that before the ring
     /// has to ask it again.
     fn is_recalled(&self) -> bool {

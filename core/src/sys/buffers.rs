@@ -41,7 +41,7 @@ impl<'a> Buffers<'a> {
     ///
     /// # Safety
     /// The list, unless null, and its buffers must be readable for `'a`.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn new(list: *const iovec, count: usize) -> Option<Self> {
         let rest = match count {
             0 => &[],
@@ -82,31 +82,12 @@ impl<'a> Buffers<'a> {
         self.remaining
     }
 
-    /// Moves on by `len` bytes, passing each piece's address, place in `len` and length.
-    #[inline]
-    fn advance(&mut self, len: usize, mut visit: impl FnMut(*mut u8, usize, usize)) {
-        let len = len.min(self.remaining);
-        let mut done = 0;
-        while done < len {
-            let buffer = self.rest[0];
-            let piece = (buffer.iov_len - self.offset).min(len - done);
-            let start = buffer.iov_base.cast::<u8>().wrapping_add(self.offset);
-            visit(start, done, piece);
-            done += piece;
-            self.offset += piece;
-            if self.offset == buffer.iov_len {
-                (self.rest, self.offset) = (&self.rest[1..], 0);
-            }
-        }
-        self.remaining -= len;
-    }
-
     pub fn skip(&mut self, len: usize) {
-        self.advance(len, |_, _, _| ());
+        self.try_advance(len, |_, _, _| true);
     }
 
     /// Fills `target`, and says whether the buffers could be read. If not, it stays where it was.
-    #[inline]
+    #[inline(always)]
     pub fn copy_to(&mut self, target: &mut SpanMut<'_>) -> bool {
         let target = target.as_span().as_ptr().cast_mut();
         // SAFETY: both ranges are within what the makers of the span and of `self` vouched for.
@@ -115,16 +96,31 @@ impl<'a> Buffers<'a> {
         })
     }
 
+    /// Moves on by `len` bytes, passing each piece's address, place in `len` and length. If `visit`
+    /// refuses one, it stays where it was.
     #[inline(always)]
-    fn try_advance(&mut self, len: usize, visit: impl Fn(*mut u8, usize, usize) -> bool) -> bool {
-        let (mut moved, mut is_whole) = (*self, true);
-        moved.advance(len, |buffer, at, len| {
-            is_whole = is_whole && visit(buffer, at, len)
-        });
-        if is_whole {
-            *self = moved;
+    fn try_advance(
+        &mut self,
+        len: usize,
+        mut visit: impl FnMut(*mut u8, usize, usize) -> bool,
+    ) -> bool {
+        let len = len.min(self.remaining);
+        let (mut rest, mut offset, mut done) = (self.rest, self.offset, 0);
+        while done < len {
+            let buffer = rest[0];
+            let (start, room) = (buffer.iov_base.cast::<u8>(), buffer.iov_len - offset);
+            let piece = room.min(len - done);
+            if !visit(start.wrapping_add(offset), done, piece) {
+                return false;
+            }
+            done += piece;
+            (rest, offset) = match piece == room {
+                true => (&rest[1..], 0),
+                false => (rest, offset + piece),
+            };
         }
-        is_whole
+        (self.rest, self.offset, self.remaining) = (rest, offset, self.remaining - len);
+        true
     }
 
     /// For a send that could not be undone once it had begun to copy.
@@ -190,7 +186,7 @@ impl<'a> BuffersMut<'a> {
 
     /// Copies as much as fits, and says whether the buffers could be written. If not, it stays
     /// where it was.
-    #[inline]
+    #[inline(always)]
     pub fn fill_from(&mut self, source: Span<'_>) -> bool {
         let source = source.as_ptr();
         // SAFETY: both ranges are within what the makers of the span and of `self` vouched for.
@@ -215,8 +211,9 @@ impl<'a> BuffersMut<'a> {
             return self.receive_from(socket, flags);
         }
         let mut list = Vec::new();
-        { self.0 }.advance(limit, |start, _, len| {
-            list.push(entry(ptr::slice_from_raw_parts(start, len)))
+        { self.0 }.try_advance(limit, |start, _, len| {
+            list.push(entry(ptr::slice_from_raw_parts(start, len)));
+            true
         });
         let mut first_part = Buffers {
             rest: &list,
@@ -226,5 +223,93 @@ impl<'a> BuffersMut<'a> {
         let moved = first_part.exchange(libc::SYS_recvmsg, socket, flags)?;
         self.0.skip(moved);
         Ok(moved)
+    }
+}
+
+/// All that a send on the fast path has to move. One buffer is a [`Span`], which needs no loop.
+pub trait Payload: Copy {
+    fn size(&self) -> usize;
+
+    fn buffers(&self) -> Buffers<'_>;
+
+    /// Says whether the program's memory could be read. `target` has its size.
+    fn copy_into(&self, target: SpanMut<'_>) -> bool;
+}
+
+impl Payload for Span<'_> {
+    #[inline(always)]
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    #[inline(always)]
+    fn buffers(&self) -> Buffers<'_> {
+        Span::buffers(self)
+    }
+
+    #[inline(always)]
+    fn copy_into(&self, mut target: SpanMut<'_>) -> bool {
+        target.fill_from(*self).is_some()
+    }
+}
+
+impl Payload for Buffers<'_> {
+    #[inline(always)]
+    fn size(&self) -> usize {
+        self.remaining
+    }
+
+    #[inline(always)]
+    fn buffers(&self) -> Buffers<'_> {
+        *self
+    }
+
+    #[inline(always)]
+    fn copy_into(&self, mut target: SpanMut<'_>) -> bool {
+        { *self }.copy_to(&mut target)
+    }
+}
+
+/// The same for a receive.
+pub trait Room {
+    fn size(&self) -> usize;
+
+    fn buffers(&mut self) -> BuffersMut<'_>;
+
+    /// Copies to its start, and says whether the program's memory could be written.
+    fn put(&mut self, source: Span<'_>) -> bool;
+}
+
+impl Room for SpanMut<'_> {
+    #[inline(always)]
+    fn size(&self) -> usize {
+        self.as_span().len()
+    }
+
+    #[inline(always)]
+    fn buffers(&mut self) -> BuffersMut<'_> {
+        SpanMut::buffers(self)
+    }
+
+    #[inline(always)]
+    fn put(&mut self, source: Span<'_>) -> bool {
+        self.fill_from(source).is_some()
+    }
+}
+
+impl Room for BuffersMut<'_> {
+    #[inline(always)]
+    fn size(&self) -> usize {
+        self.remaining()
+    }
+
+    #[inline(always)]
+    fn buffers(&mut self) -> BuffersMut<'_> {
+        *self
+    }
+
+    #[inline(always)]
+    fn put(&mut self, source: Span<'_>) -> bool {
+        { *self }.fill_from(source)
     }
 }

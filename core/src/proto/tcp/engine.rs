@@ -88,7 +88,7 @@ impl Engine {
         ]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn standing(&self) -> Standing<'_> {
         let (sender, receiver, sent) = (&self.sender, &self.receiver, self.sender.sent());
         Standing {
@@ -230,7 +230,7 @@ impl Engine {
     }
 
     /// The next segment, which counts as sent.
-    #[inline]
+    #[inline(always)]
     pub fn poll_transmit(&mut self, now: Micros) -> Option<Transmit<'_>> {
         let (sender, receiver) = (&mut self.sender, &mut self.receiver);
         // The peer ignores what a window probe acknowledges.
@@ -278,7 +278,7 @@ impl Engine {
         Some(Transmit { header, payload })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn next_timeout(&self) -> Option<Micros> {
         self.timers.earliest()
     }
@@ -404,7 +404,7 @@ impl Engine {
         self.sender.recovery.gauges()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn totals(&self) -> Totals {
         let recovery = &self.sender.recovery;
         Totals {

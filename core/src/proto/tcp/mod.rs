@@ -27,7 +27,7 @@ mod timers;
 mod timestamps;
 
 pub use engine::Engine;
-pub use parse::{TcpFrame, complete_checksum, parse_segment};
+pub use parse::{TcpFrame, complete_checksum, is_plainly_tcp, parse_segment};
 pub use segment::{Flags, Header, SackBlock, Sacks, Segment, Timestamps, Transmit};
 pub use state::{
     Gauges, Options, Patience, Snapshot, Standing, StopCause, Terms, Totals, Verdict, WhenIdle,

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use super::segment::TCP_HEADER;
 use super::{Flags, Header, Segment, options};
 use crate::proto::FrameError::{self, Malformed};
-use crate::proto::Framing;
 use crate::proto::ip_packet::{self, IpPacket, Transport, Trust, field, number};
 use crate::proto::layout::TCP;
+use crate::proto::{ETHERNET_HEADER, Framing, ethernet};
 
 pub(super) const CHECKSUM_OFFSET: usize = 16;
 
@@ -17,6 +17,19 @@ pub struct TcpFrame<'a> {
     pub source: SocketAddr,
     pub destination: SocketAddr,
     pub segment: Segment<'a>,
+}
+
+/// Whether a frame that nobody has checked says so with no VLAN tag or extension header between.
+#[inline(always)]
+pub fn is_plainly_tcp(frame: &[u8]) -> bool {
+    const IPV4_PROTOCOL: usize = ETHERNET_HEADER + 9;
+    const IPV6_NEXT_HEADER: usize = ETHERNET_HEADER + 6;
+    frame.len() > IPV4_PROTOCOL
+        && match number(frame, ETHERNET_HEADER - 2) {
+            ethernet::IPV4 => frame[IPV4_PROTOCOL] == TCP,
+            ethernet::IPV6 => frame[IPV6_NEXT_HEADER] == TCP,
+            _ => false,
+        }
 }
 
 /// Checks all that the frame alone can tell. Whether its destination is ours is up to the caller.

@@ -31,14 +31,14 @@ impl SegmentTemplate {
         Self { ip }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn frame_len(&self, transmit: &Transmit<'_>) -> usize {
         self.ip.len() + TCP_HEADER + options::len(&transmit.header) + transmit.payload_len()
     }
 
     /// Writes [`Self::frame_len`] bytes and returns their number, or zero if they do not fit in
     /// `frame` or in an IP packet. Offloaded checksums are left zero.
-    #[inline]
+    #[inline(always)]
     pub fn write(
         &mut self,
         transmit: &Transmit<'_>,

@@ -60,11 +60,10 @@ impl Timers {
         has_expired
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn earliest(&self) -> Option<Micros> {
-        self.0
-            .into_iter()
-            .min()
-            .filter(|&deadline| deadline != NEVER)
+        // An iterator's minimum is vectorised, at five times the cost.
+        let [a, b, c, d, e, f, g, h] = self.0;
+        Some(a.min(b).min(c).min(d).min(e).min(f).min(g).min(h)).filter(|&it| it != NEVER)
     }
 }

@@ -1,10 +1,11 @@
 //! One TCP connection on a NIC ring: its engine, and what waiting threads see of it.
 //!
-//! Its lock comes after the ring's. A socket's calls take it alone, and then the ring's to send.
+//! Its lock comes after the ring's. A socket's calls take it alone, and to send only try the
+//! ring's before they let go of it.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use super::NicRing;
 use super::Obstacle;
@@ -28,6 +29,8 @@ use crate::sys::{allocator, clock, fault, lock, lock_checked, privilege};
 
 /// The peer sends again whatever is dropped past this.
 const MOST_HELD: usize = 1024;
+/// How many batches of other flows' frames a receive looks past for its own.
+const MOST_POLLS: usize = 128;
 pub const LARGEST_BURST: usize = 64 << 10;
 
 pub struct Connection {
@@ -48,6 +51,9 @@ pub struct Connection {
     /// What has come of [`Self::steer_ahead`].
     early_rule: OnceLock<Result<(), Refusal>>,
     may_linger: AtomicBool,
+    /// Set, with the ring locked, by a reader that will serve it after the poll. The first run of
+    /// segments clears it.
+    is_served_by_reader: AtomicBool,
 }
 
 struct State {
@@ -104,6 +110,7 @@ impl Connection {
             ending: OnceLock::new(),
             early_rule: OnceLock::new(),
             may_linger: AtomicBool::new(false),
+            is_served_by_reader: AtomicBool::new(false),
         })
     }
 
@@ -346,7 +353,60 @@ impl Connection {
         self.adjust_at(clock::monotonic, |engine, _| change(engine))
     }
 
-    /// The same for a send. `write` returns its length, of which `number` makes the id of its stamps.
+    /// Polls the ring, and runs `read` on the engine if that has unread bytes. The segments that
+    /// the poll brings are answered afterwards, so bytes that are read at once never enter the ledger.
+    #[inline(always)]
+    pub fn read<T>(self: &Arc<Self>, mut read: impl FnMut(&mut Engine) -> T) -> Option<T> {
+        for _ in 0..MOST_POLLS {
+            let (has_any, arrival) = self.ring.poll_for(self);
+            if (arrival.is_some() || self.unread() > 0)
+                && let Some(outcome) = self.read_arrived(arrival, &mut read)
+            {
+                return Some(outcome);
+            }
+            if !has_any {
+                break;
+            }
+        }
+        None
+    }
+
+    /// `arrival` is the time of the segments that are left to be served, if there are any.
+    #[inline(never)]
+    fn read_arrived<T>(
+        self: &Arc<Self>,
+        arrival: Option<Micros>,
+        read: &mut impl FnMut(&mut Engine) -> T,
+    ) -> Option<T> {
+        let mut state = lock_checked(&self.state).ok()?;
+        let engine = state.engine.as_mut()?;
+        let outcome = (engine.unread_len() > 0).then(|| read(engine));
+        fault::pass();
+        self.follow_change(state, clock::monotonic, arrival);
+        outcome
+    }
+
+    /// Runs `dispatch`, and also says whether that has left segments for the caller to serve. The ring is
+    /// locked.
+    #[inline(always)]
+    pub(super) fn serve_after<T>(&self, dispatch: impl FnOnce() -> T) -> (T, bool) {
+        self.is_served_by_reader.store(true, Relaxed);
+        let outcome = dispatch();
+        let has_segments = !self.is_served_by_reader.load(Relaxed);
+        self.is_served_by_reader.store(false, Relaxed);
+        (outcome, has_segments)
+    }
+
+    /// Follows a run of segments. The ring is locked.
+    #[inline]
+    pub(super) fn ask_to_be_served(self: &Arc<Self>) {
+        match self.is_served_by_reader.load(Relaxed) {
+            true => self.is_served_by_reader.store(false, Relaxed),
+            false => self.ring.timers.ready.push(self),
+        }
+    }
+
+    /// As [`Self::adjust`], for a send. `write` returns its length, of which `number` makes the id of its stamps.
     #[inline]
     pub fn write(
         self: &Arc<Self>,
@@ -380,16 +440,39 @@ impl Connection {
         let engine = state.engine.as_mut()?;
         let outcome = change(engine, state.departures.as_deref_mut());
         fault::pass();
-        self.publish(engine);
-        let has_output = engine.wants_to_transmit();
-        if !has_output {
-            record(&state.ledger, engine);
-        }
-        drop(guard);
-        if has_output {
-            self.ring.transmit(self, now());
-        }
+        self.follow_change(guard, now, None);
         Some(outcome)
+    }
+
+    /// Records a change by the socket, and sends what it has made due.
+    #[inline(always)]
+    fn follow_change(
+        self: &Arc<Self>,
+        state: MutexGuard<'_, State>,
+        now: impl FnOnce() -> Micros,
+        unserved_arrival: Option<Micros>,
+    ) {
+        let Some(engine) = &state.engine else {
+            return;
+        };
+        if engine.wants_to_transmit() {
+            return self.transmit(state, now());
+        }
+        record(&state.ledger, engine);
+        match unserved_arrival {
+            Some(time) => self.pass_news_on(state, time, false),
+            None => self.publish(engine),
+        }
+    }
+
+    #[inline(never)]
+    fn transmit(self: &Arc<Self>, state: MutexGuard<'_, State>, now: Micros) {
+        if let Ok(mut inner) = self.ring.inner.try_lock() {
+            return self.serve_locked(state, &mut Transmitter::new(&mut inner), now, false);
+        }
+        state.engine.as_ref().inspect(|engine| self.publish(engine));
+        drop(state);
+        self.ring.transmit(self, now);
     }
 
     /// How many more bytes TCP_NOTSENT_LOWAT lets in. As on Linux, the last burst may pass it.
@@ -462,7 +545,7 @@ impl Connection {
         fence(SeqCst);
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(&self, engine: &Engine) {
         if self.unread_since.load(Relaxed) != 0 && self.unread() == 0 && engine.unread_len() > 0 {
             self.unread_since.store(Cycle::now().0, Relaxed);
@@ -494,16 +577,26 @@ impl Connection {
     }
 
     /// Sends what is due, and passes the engine's news on. The ring is locked.
-    #[inline]
+    #[inline(never)]
     pub(super) fn serve(
         self: &Arc<Self>,
         transmitter: &mut Transmitter<&mut Inner>,
         now: Micros,
         has_alarm_rung: bool,
     ) {
-        let Ok(mut guard) = lock_checked(&self.state) else {
-            return;
-        };
+        if let Ok(state) = lock_checked(&self.state) {
+            self.serve_locked(state, transmitter, now, has_alarm_rung);
+        }
+    }
+
+    #[inline(always)]
+    fn serve_locked(
+        self: &Arc<Self>,
+        mut guard: MutexGuard<'_, State>,
+        transmitter: &mut Transmitter<&mut Inner>,
+        now: Micros,
+        has_alarm_rung: bool,
+    ) {
         let state = &mut *guard;
         let Some(engine) = &mut state.engine else {
             return;
@@ -526,6 +619,21 @@ impl Connection {
                 log.note_segment(end, || frame_of(&state.template, &segment));
             }
         }
+        self.pass_news_on(guard, now, has_alarm_rung);
+    }
+
+    /// Sets the alarm, and tells the owner and the waiting threads what has changed.
+    #[inline(always)]
+    fn pass_news_on(
+        self: &Arc<Self>,
+        mut guard: MutexGuard<'_, State>,
+        now: Micros,
+        has_alarm_rung: bool,
+    ) {
+        let state = &mut *guard;
+        let Some(engine) = &state.engine else {
+            return;
+        };
         // Most changes put the timeout off, and then an early alarm is cheaper than moving it.
         let due = match engine.wants_to_transmit() {
             true => now,
@@ -553,7 +661,7 @@ impl Connection {
 }
 
 impl State {
-    #[inline]
+    #[inline(always)]
     fn take(
         &mut self,
         segment: &Segment<'_>,
@@ -577,11 +685,11 @@ impl State {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn record(ledger: &Option<Ledger>, engine: &Engine) {
-    ledger
-        .as_ref()
-        .inspect(|ledger| ledger.follow(&engine.standing()));
+    if let Some(ledger) = ledger {
+        ledger.follow(&engine.standing());
+    }
 }
 
 #[cold]

@@ -134,6 +134,9 @@ pub unsafe trait Nic: Send {
     /// Sends what is queued, with one doorbell.
     fn flush(&mut self);
 
+    /// Looks for failed sends, which a flush may not. The service thread calls it on each round.
+    fn review_sends(&mut self) {}
+
     /// Goes as far into a send as it can without sending anything.
     fn rehearse(&mut self) {}
 

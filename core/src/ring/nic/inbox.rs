@@ -5,7 +5,7 @@
 use std::cell::RefCell;
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, fence};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
 use std::sync::{Arc, Mutex};
 
 use super::arbiter::{Arbiter, Conditions, Sighting};
@@ -28,12 +28,18 @@ impl Sleepers {
     }
 }
 
+/// A receive that is polling the ring. It is offered a datagram that would be first in an inbox, and
+/// says whether it has taken it.
+pub type Taker<'a> = Option<&'a dyn Fn(&Inbox, &Envelope, &[u8]) -> bool>;
+
 /// The ring's lock serialises filling it, and the socket's lock emptying it.
 pub struct Inbox {
     pub(super) queue: PrivateQueue,
     pub(super) owner: Arc<dyn FlowOwner>,
     pub(super) sleepers: Arc<Sleepers>,
     pub(super) clock: Mutex<ArrivalClock>,
+    /// The datagrams that a [`Taker`] has had.
+    pub(super) bypassed: AtomicU64,
 }
 
 impl Deref for Inbox {
@@ -46,6 +52,12 @@ impl Deref for Inbox {
 }
 
 impl Inbox {
+    /// Rises with each datagram, by at least what it adds to the unread bytes.
+    #[inline]
+    pub fn arrivals(&self) -> u64 {
+        self.queue.arrivals() + self.bypassed.load(Relaxed)
+    }
+
     /// Wakes whoever has asked to hear of the next change.
     #[inline]
     pub fn wake(&self) {
@@ -84,10 +96,21 @@ impl Subscription {
 
     /// The envelope's times are those of the frame's [`Stamp`].
     #[inline(always)]
-    pub(super) fn deliver(&self, mut envelope: Envelope, payload: &[u8]) {
+    pub(super) fn deliver(&self, envelope: &Envelope, payload: &[u8], taker: Taker<'_>) {
         self.heard
             .as_ref()
             .inspect(|heard| heard.store(true, Relaxed));
+        let inbox = &*self.inbox;
+        match taker {
+            Some(take) if inbox.unread() == 0 && take(inbox, envelope, payload) => {
+                (inbox.bypassed).store(inbox.bypassed.load(Relaxed) + 1, Relaxed);
+            }
+            _ => self.enqueue(*envelope, payload),
+        }
+    }
+
+    #[inline(always)]
+    fn enqueue(&self, mut envelope: Envelope, payload: &[u8]) {
         if self.inbox.cursors.wants_time() {
             let (kernel, hardware) = (envelope.time, envelope.hardware_time);
             envelope.time = lock(&self.inbox.clock).time_of(Stamp { kernel, hardware });
@@ -103,6 +126,7 @@ impl Subscription {
         mut envelope: Envelope,
         payload: &[u8],
         sighting: Option<(Sighting, &Conditions)>,
+        taker: Taker<'_>,
     ) -> Result<(), RingCounter> {
         (self.diversion.as_ref()).inspect(|it| _ = it.count.fetch_add(1, Relaxed));
         if let Some((arbiter, (mut original, conditions))) = self.arbiter().zip(sighting) {
@@ -115,7 +139,7 @@ impl Subscription {
             }
             envelope.hardware_time = original.hardware_time;
         }
-        self.deliver(envelope, payload);
+        self.deliver(&envelope, payload, taker);
         Ok(())
     }
 
@@ -125,11 +149,12 @@ impl Subscription {
         payload: &[u8],
         copy: Sighting,
         conditions: &Conditions,
+        taker: Taker<'_>,
     ) {
         let sender = envelope.source.address();
         if (self.arbiter()).is_some_and(|it| it.borrow_mut().admits_copy(sender, copy, conditions))
         {
-            self.deliver(envelope, payload);
+            self.deliver(&envelope, payload, taker);
         }
     }
 }

@@ -11,8 +11,9 @@ use rustc_hash::{FxBuildHasher, FxHashSet};
 use super::arbiter::{Conditions, Sighting};
 use super::arrival::Stamp;
 use super::device::{Frame, Frames, Nic};
+use super::inbox::Taker;
 use crate::handover::Refusal;
-use crate::proto::tcp::{Micros, Segment, complete_checksum, parse_segment};
+use crate::proto::tcp::{Micros, Segment, complete_checksum, is_plainly_tcp, parse_segment};
 use crate::proto::{FlowKey, FrameError, Framing, Protocol, is_for_a_group, parse_frame};
 use crate::ring::bpf::socket_filter::record_bytes;
 use crate::ring::{BATCH, Batch, FlowTag, Sink, SteeringTable};
@@ -24,11 +25,16 @@ use crate::{capture, guardian};
 
 /// What a sink is lent of a receive buffer.
 pub enum Arrival<'a> {
-    Datagram(Envelope, &'a [u8]),
+    Datagram(&'a Envelope, &'a [u8], Taker<'a>),
     /// From one socket's filter.
-    Diverted(Envelope, &'a [u8], Option<(Sighting, &'a Conditions)>),
+    Diverted(
+        Envelope,
+        &'a [u8],
+        Option<(Sighting, &'a Conditions)>,
+        Taker<'a>,
+    ),
     /// The device's copy of a group's datagram.
-    Copy(Envelope, &'a [u8], Sighting, &'a Conditions),
+    Copy(Envelope, &'a [u8], Sighting, &'a Conditions, Taker<'a>),
     /// With its whole frame, and the time of its batch.
     Segment(Segment<'a>, &'a [u8], (Micros, Stamp)),
 }
@@ -42,6 +48,7 @@ pub trait FrameSink: for<'a> Sink<Payload<'a> = Arrival<'a>> {
 
 pub struct Port {
     pub nic: Box<dyn Nic>,
+    pub offloads_checksums: bool,
     framing: Framing,
     pub injector: Injector,
     rules: FxHashSet<FlowKey>,
@@ -65,6 +72,7 @@ impl Port {
         Self {
             overflows: nic.traits().overflows,
             conditions: Conditions::default(),
+            offloads_checksums: nic.offloads_checksums(),
             nic,
             framing,
             injector,
@@ -110,8 +118,8 @@ impl Port {
     }
 
     /// Dispatches one batch, and says whether there was any.
-    #[inline]
-    pub fn poll(&mut self, table: &SteeringTable<impl FrameSink>) -> bool {
+    #[inline(always)]
+    pub fn poll(&mut self, table: &SteeringTable<impl FrameSink>, taker: Taker<'_>) -> bool {
         if !self.spent.is_empty() {
             // A panic has left them, and some may have been delivered already.
             self.refill();
@@ -119,12 +127,18 @@ impl Port {
         let mut frames = Frames::new();
         self.nic.receive(&mut frames);
         if !frames.is_empty() {
-            self.dispatch(&frames, table);
+            self.dispatch(&frames, table, taker);
         }
         !frames.is_empty()
     }
 
-    fn dispatch(&mut self, frames: &Frames, table: &SteeringTable<impl FrameSink>) {
+    #[inline(never)]
+    fn dispatch(
+        &mut self,
+        frames: &Frames,
+        table: &SteeringTable<impl FrameSink>,
+        taker: Taker<'_>,
+    ) {
         let mut total = 0;
         for frame in frames {
             self.spent.push(frame.buffer);
@@ -141,7 +155,11 @@ impl Port {
             if capture::is_capturing() && !self.is_copy(frame, bytes) {
                 capture::frame_received(bytes);
             }
-            let outcome = match self.deliver_datagram(frame, bytes, &mut now, &mut batch) {
+            let as_datagram = match frame.socket == 0 && is_plainly_tcp(bytes) {
+                true => Err(FrameError::Unsupported),
+                false => self.deliver_datagram((frame, bytes), &mut now, &mut batch, taker),
+            };
+            let outcome = match as_datagram {
                 Err(FrameError::Unsupported) => {
                     self.deliver_segment(frame, bytes, &mut now, &mut batch)
                 }
@@ -166,10 +184,10 @@ impl Port {
     #[inline(always)]
     fn deliver_datagram(
         &mut self,
-        frame: &Frame,
-        bytes: &[u8],
+        (frame, bytes): (&Frame, &[u8]),
         now: &mut Option<Micros>,
         batch: &mut Batch<'_, impl FrameSink>,
+        taker: Taker<'_>,
     ) -> Result<bool, FrameError> {
         let framing = self.framing_of(frame);
         let datagram = parse_frame(bytes, &framing, frame.has_verified_checksums)?;
@@ -191,9 +209,10 @@ impl Port {
                 (&key, envelope, payload),
                 sighting.flatten(),
                 batch,
+                taker,
             ));
         }
-        let arrival = Arrival::Datagram(envelope, payload);
+        let arrival = Arrival::Datagram(&envelope, payload, taker);
         Ok(batch.deliver(frame.tag, &key, &arrival)
             || self.has_slow_rules && self.pass_to_kernel(bytes))
     }
@@ -209,7 +228,7 @@ impl Port {
             let mut envelope = Envelope::new(segment.len(), whole.ttl(), whole.tos());
             (envelope.source, envelope.destination) = (whole.source, whole.destination);
             envelope.time = whole.time;
-            self.deliver_shared(frame.socket, (key, envelope, segment), None, batch)
+            self.deliver_shared(frame.socket, (key, envelope, segment), None, batch, None)
         })
     }
 
@@ -220,16 +239,22 @@ impl Port {
         (key, envelope, payload): (&FlowKey, Envelope, &[u8]),
         sighting: Option<Sighting>,
         batch: &mut Batch<'_, impl FrameSink>,
+        taker: Taker<'_>,
     ) -> bool {
         if socket == 0 {
             (self.conditions.overflows, self.conditions.gaps) =
                 (self.overflows.load(Acquire), self.nic.gaps());
-            let arrival =
-                sighting.map(|copy| Arrival::Copy(envelope, payload, copy, &self.conditions));
+            let arrival = sighting
+                .map(|copy| Arrival::Copy(envelope, payload, copy, &self.conditions, taker));
             arrival.inspect(|arrival| _ = batch.deliver(None, key, arrival));
             return true;
         }
-        let arrival = Arrival::Diverted(envelope, payload, sighting.zip(Some(&self.conditions)));
+        let arrival = Arrival::Diverted(
+            envelope,
+            payload,
+            sighting.zip(Some(&self.conditions)),
+            taker,
+        );
         let mut deliver =
             |key| batch.deliver_where(|sink| sink.diverted_from() == Some(socket), key, &arrival);
         deliver(key) || deliver(&key.on_any_address())

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
-use super::inbox::Sleepers;
+use super::inbox::{Sleepers, Taker};
 use super::port::Port;
 use super::sink::NicSink;
 use super::slow_rules::{RuleOwner, SlowRules};
@@ -58,6 +58,11 @@ impl Device {
         };
         self.table.attach(key, sink, owner, install)
     }
+}
+
+#[inline]
+fn time_of_batch(inner: &Inner) -> Micros {
+    inner.as_ref().map_or(0, |ring| ring.port.time)
 }
 
 pub struct NicRing {
@@ -162,6 +167,7 @@ impl NicRing {
             owner,
             sleepers: Arc::clone(&self.sleepers),
             clock: Mutex::default(),
+            bypassed: AtomicU64::new(0),
         })
     }
 
@@ -258,13 +264,45 @@ impl NicRing {
     /// there was any.
     #[inline]
     pub fn poll(&self) -> bool {
+        self.poll_into(None)
+    }
+
+    /// The same for a receive on a UDP socket.
+    #[inline(never)]
+    pub fn poll_into(&self, taker: Taker<'_>) -> bool {
+        self.poll_by(
+            #[inline(always)]
+            |inner| self.dispatch(inner, taker),
+        )
+    }
+
+    /// The same. If it also gives a time, the caller has to serve `reader`, whose segments came then.
+    #[inline(always)]
+    pub(super) fn poll_for(&self, reader: &Connection) -> (bool, Option<Micros>) {
+        let mut arrival = None;
+        let has_any = self.poll_by(
+            #[inline(always)]
+            |inner| {
+                let (has_any, has_segments) = reader.serve_after(
+                    #[inline(always)]
+                    || self.dispatch(inner, None),
+                );
+                arrival = has_segments.then(|| time_of_batch(inner));
+                has_any
+            },
+        );
+        (has_any, arrival)
+    }
+
+    #[inline(always)]
+    fn poll_by(&self, dispatch: impl FnOnce(&mut Inner) -> bool) -> bool {
         self.was_polled.store(true, Relaxed);
         // A program with one thread counts on finding what has arrived.
         let after_service = || (self.is_ticking.load(Acquire)).then(|| lock(&self.inner));
         let Some(mut inner) = self.inner.try_lock().ok().or_else(after_service) else {
             return false;
         };
-        let has_any = self.dispatch(&mut inner);
+        let has_any = dispatch(&mut inner);
         if FLAGS.spins_for_ever.load(Relaxed)
             && inner.as_mut().is_some_and(|it| it.count_poll(has_any))
         {
@@ -286,11 +324,11 @@ impl NicRing {
         self.drain(&mut lock(&self.inner));
     }
 
-    #[inline]
-    pub(super) fn dispatch(&self, inner: &mut Inner) -> bool {
+    #[inline(always)]
+    pub(super) fn dispatch(&self, inner: &mut Inner, taker: Taker<'_>) -> bool {
         let has_any = inner
             .as_mut()
-            .is_some_and(|ring| ring.port.poll(&ring.table));
+            .is_some_and(|ring| ring.port.poll(&ring.table, taker));
         if has_any && self.timers.ready.has_any() {
             self.answer(inner);
         }
@@ -299,7 +337,7 @@ impl NicRing {
 
     #[inline(never)]
     fn answer(&self, inner: &mut Inner) {
-        let now = inner.as_ref().map_or(0, |ring| ring.port.time);
+        let now = time_of_batch(inner);
         let mut transmitter = Transmitter::new(inner);
         while let Some(connection) = self.timers.ready.pop() {
             connection.serve(&mut transmitter, now, false);
@@ -307,10 +345,9 @@ impl NicRing {
     }
 
     pub(super) fn drain(&self, inner: &mut Inner) {
-        let _ = (0..MOST_BATCHES).all(|_| self.dispatch(inner));
+        let _ = (0..MOST_BATCHES).all(|_| self.dispatch(inner, None));
     }
 
-    #[inline]
     pub(super) fn transmit(&self, connection: &Arc<Connection>, now: Micros) {
         connection.serve(&mut Transmitter::new(&mut lock(&self.inner)), now, false);
     }
@@ -364,6 +401,7 @@ impl NicRing {
             connection.serve(&mut transmitter, now, true);
         }
         drop(transmitter);
+        (inner.iter_mut()).for_each(|ring| ring.port.nic.review_sends());
         drop(inner);
         self.is_ticking.store(false, Release);
     }
@@ -418,7 +456,7 @@ impl NicRing {
     }
 
     /// Gives `None` once the device is closed.
-    #[inline]
+    #[inline(always)]
     pub fn transmitter(&self) -> Option<Transmitter<MutexGuard<'_, Inner>>> {
         let inner = lock(&self.inner);
         self.has_sent.store(true, Release);

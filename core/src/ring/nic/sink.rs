@@ -44,18 +44,19 @@ impl Sink for NicSink {
     #[inline(always)]
     fn deliver(&self, arrival: &Arrival<'_>) -> Result<(), RingCounter> {
         match (self, arrival) {
-            (Self::Datagrams(subscription), Arrival::Datagram(envelope, payload)) => {
-                subscription.deliver(*envelope, payload);
+            (Self::Datagrams(subscription), &Arrival::Datagram(envelope, payload, taker)) => {
+                subscription.deliver(envelope, payload, taker);
                 Ok(())
-            }
-            (Self::Datagrams(subscription), &Arrival::Diverted(envelope, payload, sighting)) => {
-                subscription.deliver_diverted(envelope, payload, sighting)
             }
             (
                 Self::Datagrams(subscription),
-                &Arrival::Copy(envelope, payload, copy, conditions),
+                &Arrival::Diverted(envelope, payload, sighting, taker),
+            ) => subscription.deliver_diverted(envelope, payload, sighting, taker),
+            (
+                Self::Datagrams(subscription),
+                &Arrival::Copy(envelope, payload, copy, conditions, taker),
             ) => {
-                subscription.deliver_copy(envelope, payload, copy, conditions);
+                subscription.deliver_copy(envelope, payload, copy, conditions, taker);
                 Ok(())
             }
             (Self::Segments(connection), Arrival::Segment(segment, frame, time)) => {
@@ -65,11 +66,11 @@ impl Sink for NicSink {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn flush(&self) {
         match self {
             Self::Datagrams(subscription) => subscription.inbox.wake(),
-            Self::Segments(connection) => connection.ring().timers.ready.push(connection),
+            Self::Segments(connection) => connection.ask_to_be_served(),
         }
     }
 }

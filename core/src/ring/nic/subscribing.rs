@@ -120,7 +120,7 @@ impl Steering {
         } else {
             let lifted = Moment::now();
             while lifted.elapsed() < IN_FLIGHT {
-                ring.dispatch(&mut inner);
+                ring.dispatch(&mut inner, None);
             }
         }
         ring.drain_and_detach(&mut inner, self.0.iter().map(|&(_, sink)| sink));

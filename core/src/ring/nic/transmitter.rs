@@ -3,6 +3,7 @@
 use std::ops::DerefMut;
 use std::time::Duration;
 
+use super::device::Nic;
 use super::ring::Inner;
 use crate::capture;
 use crate::proto::HeaderTemplate;
@@ -36,7 +37,7 @@ impl<R: DerefMut<Target = Inner>> Transmitter<R> {
 
     /// Queues a datagram of `len` bytes, which `fill` puts in place. Returns false if there is no
     /// room.
-    #[inline]
+    #[inline(always)]
     pub fn queue(
         &mut self,
         template: &mut HeaderTemplate,
@@ -67,28 +68,24 @@ impl<R: DerefMut<Target = Inner>> Transmitter<R> {
         if let Some(ring) = self.inner.as_mut() {
             write(
                 std::hint::black_box(&mut frame[..len]),
-                ring.port.nic.offloads_checksums(),
+                ring.port.offloads_checksums,
             );
             ring.port.nic.rehearse();
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn queue_frame(&mut self, len: usize, mut write: impl FnMut(&mut [u8], bool)) -> bool {
         let Some(ring) = self.inner.as_mut() else {
             return false;
         };
-        let nic = &mut ring.port.nic;
-        let offloaded = nic.offloads_checksums();
-        let mut full_since = None;
-        while !nic.queue(len, &mut |frame| {
+        let (nic, offloaded) = (&mut *ring.port.nic, ring.port.offloads_checksums);
+        let write = &mut |frame: &mut [u8]| {
             write(frame, offloaded);
             capture::frame_sent(frame, offloaded);
-        }) {
-            nic.flush();
-            if full_since.get_or_insert_with(Moment::now).elapsed() > FULL_QUEUE_TIMEOUT {
-                return false;
-            }
+        };
+        if !nic.queue(len, write) && !queue_after_room(nic, len, write) {
+            return false;
         }
         self.queued += 1;
         self.queued_bytes += len;
@@ -99,8 +96,22 @@ impl<R: DerefMut<Target = Inner>> Transmitter<R> {
     }
 }
 
+#[cold]
+fn queue_after_room(nic: &mut dyn Nic, len: usize, write: &mut dyn FnMut(&mut [u8])) -> bool {
+    let mut full_since = None;
+    loop {
+        nic.flush();
+        if full_since.get_or_insert_with(Moment::now).elapsed() > FULL_QUEUE_TIMEOUT {
+            return false;
+        }
+        if nic.queue(len, write) {
+            return true;
+        }
+    }
+}
+
 impl<R: DerefMut<Target = Inner>> Drop for Transmitter<R> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if let Some(ring) = self.inner.as_mut().filter(|_| self.queued > 0) {
             ring.port.nic.flush();

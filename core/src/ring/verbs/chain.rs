@@ -2,11 +2,13 @@
 
 use std::ptr;
 
+use zerocopy::FromZeros;
+
 use super::bindings as c;
 use super::queue_pair::QueuePair;
 
 /// A work request for one buffer.
-pub trait Request: Sized {
+pub trait Request: FromZeros {
     fn link(&mut self, segment: *mut c::ibv_sge, next: *mut Self);
 }
 
@@ -26,37 +28,51 @@ request!(c::ibv_send_wr, c::ibv_recv_wr);
 type Post<R> = unsafe extern "C" fn(*mut c::ibv_qp, *mut R, *mut *mut R) -> std::ffi::c_int;
 
 /// Work requests that are waiting to be posted together.
-pub struct Chain<R>(Vec<(R, c::ibv_sge)>);
+pub struct Chain<R> {
+    entries: Box<[(R, c::ibv_sge)]>,
+    len: usize,
+}
 
 impl<R: Request> Chain<R> {
     pub fn with_capacity(capacity: u32) -> Self {
-        Self(Vec::with_capacity(capacity as usize))
+        let entries = (0..capacity)
+            .map(|_| (R::new_zeroed(), c::ibv_sge::new_zeroed()))
+            .collect();
+        Self { entries, len: 0 }
     }
 
     #[inline]
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.len
     }
 
-    #[inline]
-    pub fn push(&mut self, request: R, segment: c::ibv_sge) {
-        self.0.push((request, segment));
+    /// The entry for [`Self::push`] to add. It still has the fields of its last use, which spares
+    /// clearing the many that nobody sets.
+    #[inline(always)]
+    pub fn next(&mut self) -> &mut (R, c::ibv_sge) {
+        &mut self.entries[self.len]
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self) {
+        assert!(self.len < self.entries.len());
+        self.len += 1;
     }
 
     pub fn clear(&mut self) {
-        self.0.clear();
+        self.len = 0;
     }
 
     /// Posts with one doorbell, and says how many requests were taken. The others stay.
     ///
     /// # Safety
     /// Each request must be inline, or name a buffer of the pair's pool that nothing else uses.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post(&mut self, pair: &QueuePair, post: Option<Post<R>>) -> usize {
-        let (Some(post), len @ 1..) = (post, self.0.len()) else {
+        let (Some(post), len @ 1..) = (post, self.len) else {
             return 0;
         };
-        let entries = self.0.as_mut_ptr();
+        let entries = self.entries.as_mut_ptr();
         let (mut first, mut refused) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the indices are in bounds, and the provider keeps no pointer into the chain.
         let taken = unsafe {
@@ -71,7 +87,10 @@ impl<R: Request> Chain<R> {
                     .unwrap_or(0),
             }
         };
-        self.0.drain(..taken);
+        if taken < len {
+            self.entries[..len].rotate_left(taken);
+        }
+        self.len -= taken;
         taken
     }
 }

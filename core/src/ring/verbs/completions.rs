@@ -1,5 +1,6 @@
 //! Completion queues, plain and extended.
 
+use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::num::NonZeroU64;
 use std::ptr;
@@ -78,7 +79,7 @@ impl Extras {
 
     /// # Safety
     /// `queue` must have been made with these extras, and a poll must be at a completion.
-    #[inline]
+    #[inline(always)]
     unsafe fn read(self, queue: *mut c::ibv_cq_ex) -> Completion {
         // SAFETY: the caller vouches for `queue`, and only fields that were asked for are read.
         unsafe {
@@ -185,13 +186,27 @@ impl CompletionQueue {
     /// Takes up to `most` completions, which is from 1 to [`BATCH`].
     #[inline]
     pub fn poll(&self, context: &Context, most: usize, take: impl FnMut(Completion)) -> Result<()> {
-        match self.extras {
-            Some(extras) => self.poll_extended(extras, most, take),
-            None => self.poll_plain(context, most, take),
+        (self.begin_poll()?).map_or(Ok(()), |poll| poll.finish(context, most, take))
+    }
+
+    /// The first half of [`Self::poll`], which is all that a spin needs. Gives `None` if the queue
+    /// is known to be empty.
+    #[inline(always)]
+    pub fn begin_poll(&self) -> Result<Option<Poll<'_>>> {
+        if self.extras.is_none() {
+            return Ok(Some(Poll(self)));
+        }
+        let queue = self.as_ptr().cast::<c::ibv_cq_ex>();
+        // SAFETY: the queue is an extended one, and no poll is under way.
+        match unsafe { start_poll(queue) } {
+            libc::ENOENT => Ok(None),
+            0 => Ok(Some(Poll(self))),
+            // SAFETY: as above.
+            error => Ok(unsafe { start_after(error, queue) }?.then_some(Poll(self))),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll_plain(
         &self,
         context: &Context,
@@ -224,7 +239,7 @@ impl CompletionQueue {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll_extended(
         &self,
         extras: Extras,
@@ -232,33 +247,23 @@ impl CompletionQueue {
         mut take: impl FnMut(Completion),
     ) -> Result<()> {
         let queue = self.as_ptr().cast::<c::ibv_cq_ex>();
-        // SAFETY: the queue is an extended one, and only a poll that started is read and ended.
+        // SAFETY: the queue is an extended one, whose poll has started.
         let outcome = unsafe {
-            let (Some(start), Some(next), Some(end)) =
-                ((*queue).start_poll, (*queue).next_poll, (*queue).end_poll)
-            else {
+            let (Some(next), Some(end)) = ((*queue).next_poll, (*queue).end_poll) else {
                 return Err(Errno::OPNOTSUPP);
             };
-            (*queue).wr_id = NO_REQUEST;
-            let try_start = || {
-                match check(start(queue, &mut c::ibv_poll_cq_attr { comp_mask: 0 })) {
-                    // Older versions of mlx5's provider have taken the completion by then. They still
-                    // have the clock's last adjustment, and a single-threaded queue has no lock to lose.
-                    Err(Errno::BUSY) if (*queue).wr_id != NO_REQUEST => Ok(()),
-                    started => started,
+            let mut left = most;
+            let outcome = loop {
+                take(extras.read(queue));
+                left -= 1;
+                match if left > 0 { next(queue) } else { libc::ENOENT } {
+                    0 => {}
+                    libc::ENOENT => break Ok(()),
+                    error => break check(error),
                 }
             };
-            let started = match try_start() {
-                Err(Errno::BUSY) => outwait_clock(try_start),
-                started => started,
-            };
-            started.and_then(|()| {
-                take(extras.read(queue));
-                let rest = (1..most)
-                    .try_for_each(|_| check(next(queue)).map(|()| take(extras.read(queue))));
-                end(queue);
-                rest
-            })
+            end(queue);
+            outcome
         };
         match outcome {
             Err(Errno::NOENT) => Ok(()),
@@ -274,15 +279,62 @@ impl CompletionQueue {
     }
 }
 
+/// A poll that may have completions.
+#[must_use = "the provider takes no other until it is finished"]
+pub struct Poll<'a>(&'a CompletionQueue);
+
+impl Poll<'_> {
+    #[inline(always)]
+    pub fn finish(
+        self,
+        context: &Context,
+        most: usize,
+        take: impl FnMut(Completion),
+    ) -> Result<()> {
+        match self.0.extras {
+            Some(extras) => self.0.poll_extended(extras, most, take),
+            None => self.0.poll_plain(context, most, take),
+        }
+    }
+}
+
+/// # Safety
+/// `queue` must be alive, with no poll under way.
+#[inline(always)]
+unsafe fn start_poll(queue: *mut c::ibv_cq_ex) -> c_int {
+    // SAFETY: the caller vouches for `queue`.
+    unsafe {
+        (*queue).wr_id = NO_REQUEST;
+        let wishes = &mut c::ibv_poll_cq_attr { comp_mask: 0 };
+        ((*queue).start_poll).map_or(libc::EOPNOTSUPP, |start| start(queue, wishes))
+    }
+}
+
+/// Says whether a poll has started, although [`start_poll`] has returned `error`.
+///
 /// EBUSY says that there is a completion, but the kernel is adjusting the wall clock. A caller that
 /// was told of none would take the queue for drained.
+///
+/// # Safety
+/// As for [`start_poll`].
 #[cold]
-fn outwait_clock(try_start: impl Fn() -> Result<()>) -> Result<()> {
-    let mut started = Err(Errno::BUSY);
-    spin_until(CLOCK_PATIENCE, || {
-        started = try_start();
-        started != Err(Errno::BUSY)
-    });
+unsafe fn start_after(error: c_int, queue: *mut c::ibv_cq_ex) -> Result<bool> {
+    // Older versions of mlx5's provider have taken the completion by then. They still have the
+    // clock's last adjustment, and a single-threaded queue has no lock to lose.
+    let judge = |returned| match check(returned) {
+        // SAFETY: the caller vouches for `queue`.
+        Err(Errno::BUSY) if unsafe { (*queue).wr_id } != NO_REQUEST => Ok(true),
+        Err(Errno::NOENT) => Ok(false),
+        started => started.map(|()| true),
+    };
+    let mut started = judge(error);
+    if started == Err(Errno::BUSY) {
+        spin_until(CLOCK_PATIENCE, || {
+            // SAFETY: as above.
+            started = judge(unsafe { start_poll(queue) });
+            started != Err(Errno::BUSY)
+        });
+    }
     started
 }
 

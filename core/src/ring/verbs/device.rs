@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use super::bindings as c;
+use super::completions::Poll;
 use super::device_pages::Mappings;
 use super::discovery::{self, Port};
 use super::health::Health;
@@ -156,11 +157,8 @@ pub(super) fn open_with(
 impl Verbs {
     /// [`discovery::check_vlans`] cannot see a VLAN in another namespace. Where there may be one, the
     /// first frame ends the ring. Elsewhere Linux would drop that too.
-    #[inline]
+    #[inline(never)]
     fn look_for_other_vlans(&mut self, frames: &[Frame]) {
-        if self.ipoib.is_some() || self.was_bare && !self.health.have_gids_changed {
-            return;
-        }
         // SAFETY: their buffers have not been refilled.
         let open = |frame: &Frame| self.framing.open(unsafe { &*frame.bytes }).err();
         if frames
@@ -172,22 +170,50 @@ impl Verbs {
         }
     }
 
-    #[inline]
+    /// `frames` has room.
+    #[inline(always)]
     fn receive_from_pair(&mut self, frames: &mut Frames) {
-        let (receiver, pair, first) = (&mut self.receiver, &self.pair, frames.len());
-        let outcome = match &self.ipoib {
-            None => receiver.receive(pair, frames, |frame, _| frame),
-            Some(Ipoib { inlet, .. }) => {
-                receiver.receive(pair, frames, |buffer, done| inlet.frame(buffer, done))
-            }
+        let (receiver, pair, first) = (&mut self.receiver, &*self.pair, frames.len());
+        let outcome = match receiver.begin_poll(pair) {
+            Ok(None) => return,
+            Ok(Some(poll)) => take_frames(receiver, (pair, poll), self.ipoib.as_ref(), frames),
+            Err(error) => Err(error),
         };
         self.health.require("receive", outcome);
-        self.look_for_other_vlans(&frames[first..]);
+        if self.ipoib.is_none() && (!self.was_bare || self.health.have_gids_changed) {
+            self.look_for_other_vlans(&frames[first..]);
+        }
+    }
+
+    #[inline(never)]
+    fn receive_with_originals(&mut self, frames: &mut Frames) {
+        let end = (self.originals.as_mut()).and_then(|originals| originals.receive_before(frames));
+        if !frames.is_full() {
+            self.receive_from_pair(frames);
+        }
+        if let Some((originals, end)) = self.originals.as_mut().zip(end) {
+            originals.receive_after(end, frames);
+        }
     }
 
     fn reclaim(&mut self) {
         let outcome = self.sender.reclaim(&self.pair);
         self.health.require("send", outcome);
+    }
+}
+
+#[inline(never)]
+fn take_frames<'a>(
+    receiver: &mut Receiver,
+    poll: (&'a QueuePair, Poll<'a>),
+    ipoib: Option<&Ipoib>,
+    frames: &mut Frames,
+) -> sys::Result<()> {
+    match ipoib {
+        None => receiver.receive(poll, frames, |frame, _| frame),
+        Some(Ipoib { inlet, .. }) => {
+            receiver.receive(poll, frames, |buffer, done| inlet.frame(buffer, done))
+        }
     }
 }
 
@@ -229,12 +255,10 @@ unsafe impl Nic for Verbs {
     }
 
     fn receive(&mut self, frames: &mut Frames) {
-        let turn = (self.originals.as_mut()).map(|originals| originals.receive_before(frames));
-        if !frames.is_full() {
+        if self.originals.is_some() {
+            self.receive_with_originals(frames);
+        } else if !frames.is_full() {
             self.receive_from_pair(frames);
-        }
-        if let Some((originals, Some(end))) = self.originals.as_mut().zip(turn) {
-            originals.receive_after(end, frames);
         }
     }
 
@@ -288,6 +312,10 @@ unsafe impl Nic for Verbs {
     fn flush(&mut self) {
         let outcome = self.sender.flush(&self.pair);
         self.health.require("send", outcome);
+    }
+
+    fn review_sends(&mut self) {
+        self.reclaim();
     }
 
     fn arm(&mut self) {

@@ -59,12 +59,17 @@ impl Health {
     }
 
     /// Takes the outcome of a step that the device cannot do without.
-    #[inline]
+    #[inline(always)]
     pub fn require(&mut self, step: &str, outcome: Result<()>) {
         if let Err(error) = outcome {
-            let obstacle = Reason::DeviceFailed.into();
-            self.fail(obstacle, format_args!("cannot {step}: {error}"));
+            self.fail_at(step, error);
         }
+    }
+
+    #[cold]
+    fn fail_at(&mut self, step: &str, error: Errno) {
+        let obstacle = Reason::DeviceFailed.into();
+        self.fail(obstacle, format_args!("cannot {step}: {error}"));
     }
 
     #[cold]

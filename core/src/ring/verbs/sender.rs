@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use zerocopy::FromZeros;
-
 use super::bindings as c;
 use super::chain::Chain;
 use super::queue_pair::{QueuePair, Transport};
@@ -24,6 +22,8 @@ pub struct Sender {
     posted: u64,
     finished: u64,
     signal_interval: u64,
+    /// The number of the last send that asked for a completion, plus one.
+    signalled: u64,
     flags: u32,
     stats: RingStats,
 }
@@ -45,6 +45,7 @@ impl Sender {
             queued: Chain::with_capacity(pair.depths.send),
             posted: 0,
             finished: 0,
+            signalled: 0,
             signal_interval: (pair.depths.send / 4)
                 .clamp(1, config::current().queues.signal_interval)
                 .into(),
@@ -95,27 +96,27 @@ impl Sender {
         if is_inline {
             send_flags |= c::IBV_SEND_INLINE;
         }
-        if (number + 1).is_multiple_of(self.signal_interval) {
+        let is_signalled = number + 1 - self.signalled >= self.signal_interval;
+        if is_signalled {
             send_flags |= c::IBV_SEND_SIGNALED;
         }
-        let mut request = c::ibv_send_wr {
-            wr_id: number,
-            opcode: c::IBV_WR_SEND,
-            send_flags,
-            ..FromZeros::new_zeroed()
-        };
-        let Some(start) = address(place as usize, frame, &mut request) else {
+        let (request, segment) = self.queued.next();
+        (request.wr_id, request.opcode, request.send_flags) = (number, c::IBV_WR_SEND, send_flags);
+        let Some(start) = address(place as usize, frame, request) else {
             self.stats.add(RingCounter::SendFailures, 1);
             return true;
         };
-        let mut segment = pair.pool.segment(buffer, len - start);
+        *segment = pair.pool.segment(buffer, len - start);
         segment.addr = frame[start..].as_ptr().expose_provenance() as u64;
-        self.queued.push(request, segment);
+        self.queued.push();
+        if is_signalled {
+            self.signalled = number + 1;
+        }
         true
     }
 
     /// Frames that the device refuses are dropped, and their numbers are used again.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self, pair: &QueuePair) -> Result<()> {
         if self.queued.len() == 0 {
             return Ok(());
@@ -127,13 +128,18 @@ impl Sender {
             self.stats
                 .add(RingCounter::SendFailures, self.queued.len() as u64);
             self.queued.clear();
+            self.signalled = self.posted - self.posted % self.signal_interval;
         }
-        // After the doorbell this delays no frame, and a queue that has stopped is noticed at once.
-        self.reclaim(pair)
+        // After the doorbell this delays no frame. Until a send asks for a completion only a failure
+        // has one, which the service thread looks for.
+        match self.finished < self.signalled {
+            true => self.reclaim(pair),
+            false => Ok(()),
+        }
     }
 
     /// An error means that the queue has stopped.
-    #[inline]
+    #[inline(never)]
     pub fn reclaim(&mut self, pair: &QueuePair) -> Result<()> {
         let mut failures = 0;
         loop {

@@ -9,15 +9,15 @@ use zerocopy::IntoBytes;
 use super::drops::REPORT_DROPS;
 use super::options::Options;
 use super::source::RxSource;
-use crate::proto::as_ipv6;
+use crate::proto::{Endpoint, as_ipv6};
 use crate::ring::nic::Arrived;
 use crate::shm::datagram::Envelope;
 use crate::sys::clock;
 use crate::sys::message::Description;
 
 #[inline]
-pub fn sender(envelope: &Envelope, options: &Options, queue: &RxSource) -> SocketAddr {
-    let source = envelope.source.address();
+pub fn sender(source: Endpoint, options: &Options, queue: &RxSource) -> SocketAddr {
+    let source = source.address();
     if !options.is_v6 {
         return source;
     }

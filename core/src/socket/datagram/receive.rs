@@ -1,17 +1,22 @@
 //! Receiving datagrams from a socket's sources and its kernel socket, each flow's in order.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::destination::canonical;
-use super::driver::{Datagram, Place};
+use super::driver::{Datagram, Flows, Place};
 use super::drops::REPORT_DROPS;
-use super::source::RxSource;
+use super::source::{Queue, RxSource};
 use super::{ancillary, pairing, steer};
 use crate::fd::Direction;
 use crate::handover::{PendingError, Release, SourcePhase, Unread};
+use crate::proto::Endpoint;
+use crate::ring::nic::{Inbox, NicRing};
 use crate::shm::QueueError;
+use crate::shm::datagram::Envelope;
+use crate::socket::base::Base;
 use crate::socket::capture::tap;
 use crate::socket::kinds::Socket;
 use crate::socket::transfer::{AtOnce, Attempt, Transfer};
@@ -19,7 +24,7 @@ use crate::stats::{Reason, SocketCounter};
 use crate::sys::clock::Moment;
 use crate::sys::message::{Batch, Message};
 use crate::sys::poll::{PEER_SHUT_DOWN, READABLE};
-use crate::sys::span::SpanMut;
+use crate::sys::span::{Span, SpanMut};
 use crate::sys::{Errno, Result, lock, side_stack};
 
 /// Serves a socket with one source and nothing else to see to. `report` gets the sender's address.
@@ -45,28 +50,81 @@ pub fn receive_at_once(
         return AtOnce::Unusual;
     }
     source.queue.prefetch();
-    if source.channel().is_none() && source.queue.unread() == 0 {
-        side_stack::run_inside(|| source.queue.poll());
+    let mut taken = None;
+    if let Queue::Nic(ring, inbox) = &source.queue
+        && inbox.unread() == 0
+    {
+        side_stack::run_inside(|| taken = take_from_ring((ring, inbox), buffer));
+        if taken.is_none() && inbox.unread() == 0 {
+            return confirm_empty(base, flows, flags);
+        }
     }
-    let front = match source.front() {
-        Ok(Some(front)) => front,
-        Ok(None) if base.wait_limit(Direction::Receive, flags).is_some() => return AtOnce::Empty,
-        Ok(None) if !flows.poll_timer.note_empty(Moment::now()) => return AtOnce::Empty,
-        _ => return AtOnce::Unusual,
-    };
-    let Some(len) = buffer
-        .fill_from(front.payload)
-        .filter(|_| source.pop(&front).is_ok())
-    else {
-        return AtOnce::Unusual;
+    let taken = match taken {
+        Some(taken) => taken,
+        None => match source.front() {
+            Ok(Some(front)) => match Taken::copy(&front.envelope, front.payload, buffer) {
+                Some(taken) if source.pop(&front).is_ok() => taken,
+                _ => return AtOnce::Unusual,
+            },
+            Ok(None) => return confirm_empty(base, flows, flags),
+            Err(_) => return AtOnce::Unusual,
+        },
     };
     if let Some(report) = report {
-        report(ancillary::sender(&front.envelope, options, source));
+        report(ancillary::sender(taken.source, options, source));
     }
-    (base.status).count_on_ring(Direction::Receive, 1, front.payload.len());
+    (base.status).count_on_ring(Direction::Receive, 1, taken.len);
     (base.status).count(SocketCounter::DroppedQueueFull, source.take_drops());
     flows.poll_timer.note_datagram(Moment::now);
-    AtOnce::Moved(len)
+    AtOnce::Moved(taken.len.min(buffer.as_span().len()))
+}
+
+/// A datagram that is in the program's buffer, as far as it fits.
+#[derive(Clone, Copy)]
+struct Taken {
+    len: usize,
+    source: Endpoint,
+}
+
+impl Taken {
+    /// Gives `None` if the buffer is bad.
+    #[inline(always)]
+    fn copy(envelope: &Envelope, payload: Span<'_>, buffer: &mut SpanMut<'_>) -> Option<Self> {
+        let (len, source) = (payload.len(), envelope.source);
+        buffer.fill_from(payload).map(|_| Self { len, source })
+    }
+}
+
+/// Polls the ring, and copies the first datagram for an empty `inbox` straight from its frame.
+#[inline(always)]
+fn take_from_ring((ring, inbox): (&NicRing, &Inbox), buffer: &mut SpanMut<'_>) -> Option<Taken> {
+    let (buffer, taken) = (Cell::new(Some(buffer)), Cell::new(None));
+    ring.poll_into(Some(&|offered, envelope, payload| {
+        let buffer = std::ptr::eq(offered, inbox)
+            .then(|| buffer.take())
+            .flatten();
+        let copied = buffer.and_then(|buffer| Taken::copy(envelope, payload.into(), buffer));
+        copied.inspect(|_| taken.set(copied)).is_some()
+    }));
+    taken.get()
+}
+
+/// Follows a look at the one source that has found nothing. A call that goes on to wait looks at the
+/// kernel socket there.
+#[inline(always)]
+fn confirm_empty(base: &Base, flows: &mut Flows, flags: c_int) -> AtOnce {
+    if base.wait_limit(Direction::Receive, flags).is_some()
+        || !flows.poll_timer.note_empty(Moment::now())
+    {
+        return AtOnce::Empty;
+    }
+    // The slow path counts the receives that an eager socket still owes.
+    if !flows.has_received || base.kernel().events(READABLE) != 0 {
+        return AtOnce::Unusual;
+    }
+    flows.errors_checked = Moment::now();
+    flows.poll_timer.note_look(flows.errors_checked);
+    AtOnce::Empty
 }
 
 /// Any other receive of one or more datagrams. Unless it is left to the kernel, it returns how many.
@@ -381,7 +439,7 @@ fn read_source(
     } = socket;
     let (source, options) = (&flows.sources[position], flows.options.as_deref()?);
     let len = envelope.payload_len();
-    message.set_address(|| ancillary::sender(&envelope, options, source));
+    message.set_address(|| ancillary::sender(envelope.source, options, source));
     let truncated = if len > room { libc::MSG_TRUNC } else { 0 };
     let mut description = message.describe(truncated | flags & libc::MSG_CMSG_CLOEXEC);
     if options.reports_anything {

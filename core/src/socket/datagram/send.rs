@@ -14,12 +14,13 @@ use crate::handover::{PendingError, Release, Unread};
 use crate::proto::{HeaderTemplate, as_ipv6};
 use crate::shm::ReaderPhase;
 use crate::shm::datagram::Envelope;
+use crate::socket::base::Base;
 use crate::socket::capture::tap;
 use crate::socket::kinds::Socket;
 use crate::socket::send_stamps;
 use crate::socket::transfer::{Attempt, Transfer};
-use crate::stats::Reason;
-use crate::sys::buffers::Buffers;
+use crate::stats::{Path, Reason};
+use crate::sys::buffers::{Buffers, Payload};
 use crate::sys::clock::Moment;
 use crate::sys::message::Batch;
 use crate::sys::span::SpanMut;
@@ -35,16 +36,16 @@ const ERROR_CHECK_GAP: Duration = Duration::from_micros(20);
 #[inline(always)]
 pub fn send_at_once(
     socket: &mut Datagram,
-    payload: Buffers<'_>,
-    address: Option<SocketAddr>,
+    payload: &impl Payload,
+    address: &Option<SocketAddr>,
 ) -> Option<usize> {
     let Datagram { base, flows, .. } = socket;
     if base.is_kernel_only() || base.may_have_error() || flows.is_unfinished || !flows.is_steady() {
         return None;
     }
     let last = flows.last_output.as_ref();
-    match last.filter(|last| last.serves(&address)) {
-        Some(&LastOutput { output, .. }) => write_channel(socket, &output, payload),
+    match last.filter(|last| last.serves(address)) {
+        Some(&LastOutput { output, .. }) => write_channel(socket, &output, payload.buffers()),
         None => side_stack::run_inside(|| send_by_route(socket, payload, address)),
     }
 }
@@ -52,24 +53,63 @@ pub fn send_at_once(
 #[inline(never)]
 fn send_by_route(
     socket: &mut Datagram,
-    payload: Buffers<'_>,
-    address: Option<SocketAddr>,
+    payload: &impl Payload,
+    address: &Option<SocketAddr>,
 ) -> Option<usize> {
-    let (flows, now) = (&mut socket.flows, Moment::now());
+    let (Datagram { base, flows, .. }, now) = (&mut *socket, Moment::now());
     let options = (flows.options.as_deref()).filter(|options| options.segment_size == 0)?;
-    let destination = Destination::named(address, options)?;
+    let destination = Destination::named(*address, options)?;
     let entry = (flows.routes.get_mut(&destination))
         .filter(|entry| !matches!(entry.output, Output::Kernel) && !entry.is_stale(now))
-        .filter(|_| socket.base.holding().has_joined())?;
+        .filter(|_| base.holding().has_joined())?;
     entry.count_send();
     flows.poll_timer.note_call(now);
-    if let Some(last) = entry.last_output(address) {
-        let output = flows.last_output.insert(last).output;
-        return write_channel(socket, &output, payload);
+    let Output::Nic(output) = &mut entry.output else {
+        let output = flows
+            .last_output
+            .insert(entry.last_output(*address)?)
+            .output;
+        return write_channel(socket, &output, payload.buffers());
+    };
+    let len = payload.size();
+    if base.error_queue.is_some() || options.timestamps.of_sends().is_some() {
+        return write_stamped(socket, &destination, payload.buffers(), now);
     }
-    let (mut unsent, len) = (Some(payload), payload.remaining());
-    let (sent, _) = write_nic(socket, &destination, now, |_, _| Some((unsent.take()?, 0)));
-    (sent > 0).then_some(len)
+    if len > output.largest_payload
+        || !payload.buffers().are_readable()
+        || has_error(
+            base,
+            options,
+            &destination,
+            (&mut flows.errors_checked, now),
+        )
+    {
+        return None;
+    }
+    let fill = |frame: &mut [u8]| _ = payload.copy_into(frame.into());
+    (output
+        .ring
+        .transmitter()?
+        .queue(&mut output.template, len, fill))
+    .then_some(())?;
+    // Only a system call takes long enough to pass for an absence.
+    if output.ring.path != Path::Verbs {
+        flows.poll_timer.note_return(Moment::now());
+    }
+    base.status.count_on_ring(Direction::Send, 1, len);
+    Some(len)
+}
+
+#[inline(never)]
+fn write_stamped(
+    socket: &mut Datagram,
+    destination: &Destination,
+    payload: Buffers<'_>,
+    now: Moment,
+) -> Option<usize> {
+    let mut unsent = Some(payload);
+    let (sent, _) = write_nic(socket, destination, now, |_, _| Some((unsent.take()?, 0)));
+    (sent > 0).then_some(payload.remaining())
 }
 
 /// Goes through the steps of a send on a NIC ring, and sends nothing.
@@ -317,14 +357,18 @@ fn write_nic<'a>(
     now: Moment,
     mut next: impl FnMut(&Options, Option<usize>) -> Option<(Buffers<'a>, usize)>,
 ) -> (usize, usize) {
-    if check_for_error(socket, destination.address, now) {
+    if socket.base.error_queue.is_some() && send_stamps::would_overtake(&mut socket.base) {
         return (0, 0);
     }
+    socket.options();
     let Datagram { base, flows, .. } = socket;
     let output = (flows.routes.get_mut(destination)).map(|entry| &mut entry.output);
     let (Some(options), Some(Output::Nic(output))) = (flows.options.as_deref(), output) else {
         return (0, 0);
     };
+    if has_error(base, options, destination, (&mut flows.errors_checked, now)) {
+        return (0, 0);
+    }
     let Some(mut transmitter) = output.ring.transmitter() else {
         return (0, 0);
     };
@@ -380,23 +424,24 @@ fn frame_of(template: &HeaderTemplate, mut buffers: Buffers<'_>, len: usize) -> 
     frame.into()
 }
 
-#[inline]
-fn check_for_error(socket: &mut Datagram, destination: SocketAddr, now: Moment) -> bool {
-    let base = &mut socket.base;
-    if base.error_queue.is_some() && send_stamps::would_overtake(base) {
-        return true;
-    }
-    let options = socket.options();
-    let hears_errors = options.peer.is_some() || options.family_of(destination.ip()).reports_errors;
-    let link = socket.base.link();
-    let was_seen = link.is_some_and(|link| link.has_kernel_news());
-    if !hears_errors || !was_seen && now - socket.flows.errors_checked < ERROR_CHECK_GAP {
+/// Whether the kernel socket has an error for this send to report. It was last `checked` then.
+#[inline(always)]
+fn has_error(
+    base: &Base,
+    options: &Options,
+    destination: &Destination,
+    (checked, now): (&mut Moment, Moment),
+) -> bool {
+    let hears_errors =
+        options.peer.is_some() || options.family_of(destination.address.ip()).reports_errors;
+    let was_seen = base.link().is_some_and(|link| link.has_kernel_news());
+    if !hears_errors || !was_seen && now < *checked + ERROR_CHECK_GAP {
         return false;
     }
-    let has_error = socket.base.kernel().has_error();
+    let has_error = base.kernel().has_error();
     // The fast path leaves the call to the slow one, which has to find the error too.
     if !has_error {
-        socket.flows.errors_checked = now;
+        *checked = now;
     }
     has_error
 }

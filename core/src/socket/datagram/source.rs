@@ -240,7 +240,7 @@ impl RxSource {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn pop(&self, front: &Queued<'_>) -> Result<(), QueueError> {
         match &self.queue {
             Queue::Local(channel) => {

@@ -37,6 +37,6 @@ pub use driver::Stream;
 pub use estate::Estate;
 pub use keepalive::{PROBE_GAP, is_probed_with};
 pub use parked::is_disturbed;
-pub use receive::{Receiving, Report, receive_at_once};
+pub use receive::{Receiving, Report, has_report, receive_at_once};
 pub use send::{Sending, send_at_once};
 pub use source::FileSource;

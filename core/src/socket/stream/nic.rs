@@ -39,8 +39,6 @@ use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::{self, Errno, clock, network};
 use crate::{config, guardian};
 
-/// How many batches of other flows' frames a receive looks past for its own.
-const MOST_POLLS: usize = 128;
 /// One segment may have passed the NIC just before its rule.
 const DROPS_OF_A_DETOUR: u32 = 2;
 
@@ -174,6 +172,23 @@ impl NicPath {
     #[inline]
     pub fn connection(&self) -> Option<&Arc<Connection>> {
         self.custody.parked().map(|_| &self.link.channel)
+    }
+
+    #[inline]
+    pub fn poll(&self) {
+        self.link.channel.ring().poll();
+    }
+
+    /// Whether [`StreamPath::news`] may have any, as of the last poll.
+    #[inline(always)]
+    pub fn has_news(&self, meter: &Meter) -> bool {
+        self.connection().is_none_or(|connection| {
+            connection.ending().is_some()
+                || self.link.has_kernel_news()
+                || connection.unread() > self.outgrown_at
+                || self.network_revision != nic::network_revision()
+                || meter.traffic.has_sample()
+        })
     }
 
     /// A small write goes in whole or not at all, so that those of several threads do not mix.
@@ -378,7 +393,7 @@ impl StreamPath for NicPath {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(
         &self,
         base: &Base,
@@ -387,10 +402,10 @@ impl StreamPath for NicPath {
         is_peek: bool,
     ) -> sys::Result<Option<Event>> {
         let (connection, room) = (&self.link.channel, buffers.remaining());
-        let _ = (0..MOST_POLLS).all(|_| connection.unread() == 0 && connection.ring().poll());
         let read = |engine: &mut Engine| {
-            let is_whole =
-                (engine.unread().into_iter()).all(|piece| buffers.fill_from(piece.into()));
+            let [first, wrapped] = engine.unread();
+            let is_whole = buffers.fill_from(first.into())
+                && (wrapped.is_empty() || buffers.fill_from(wrapped.into()));
             let copied = room - buffers.remaining();
             let taken = if is_peek { 0 } else { copied };
             engine.consume(taken);
@@ -399,8 +414,8 @@ impl StreamPath for NicPath {
             }
             (taken, is_whole)
         };
-        match (connection.unread() > 0).then(|| connection.adjust(read)) {
-            Some(Some((taken, is_whole))) => {
+        match connection.read(read) {
+            Some((taken, is_whole)) => {
                 (base.status).count_on_ring(Direction::Receive, (taken > 0).into(), taken);
                 meter.traffic.note_call(Direction::Receive, taken);
                 is_whole.then_some(None).ok_or(Errno::FAULT)
@@ -431,16 +446,11 @@ impl StreamPath for NicPath {
 
     #[inline]
     fn news(&mut self, base: &Base, meter: &mut Meter) -> Option<Event> {
-        let Some(connection) = self.connection() else {
+        if self.connection().is_none() {
             return self.custody.news_of_rule();
-        };
-        connection.ring().poll();
-        let has_news = connection.ending().is_some()
-            || self.link.has_kernel_news()
-            || connection.unread() > self.outgrown_at
-            || self.network_revision != nic::network_revision()
-            || meter.traffic.has_sample();
-        has_news.then(|| self.reconsider(base, meter))?
+        }
+        self.poll();
+        self.has_news(meter).then(|| self.reconsider(base, meter))?
     }
 
     fn gather(&self) {

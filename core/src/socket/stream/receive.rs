@@ -11,9 +11,8 @@ use crate::ring::nic::Arrived;
 use crate::socket::kinds::Socket;
 use crate::socket::timestamps::Timestamps;
 use crate::socket::transfer::{AtOnce, Attempt, Transfer, unserved_flag};
-use crate::sys::buffers::BuffersMut;
+use crate::sys::buffers::{BuffersMut, Room};
 use crate::sys::poll::READABLE;
-use crate::sys::span::SpanMut;
 use crate::sys::{Errno, Result, side_stack};
 
 const SERVED_FLAGS: c_int = libc::MSG_DONTWAIT
@@ -22,9 +21,9 @@ const SERVED_FLAGS: c_int = libc::MSG_DONTWAIT
     | libc::MSG_NOSIGNAL
     | libc::MSG_CMSG_CLOEXEC;
 
-/// Receives from a steady flow, where that takes one copy.
+/// Receives from a steady flow, where the bytes lie in one piece.
 #[inline(always)]
-pub fn receive_at_once(stream: &mut Stream, buffer: &mut SpanMut<'_>, flags: c_int) -> AtOnce {
+pub fn receive_at_once(stream: &mut Stream, buffer: &mut impl Room, flags: c_int) -> AtOnce {
     let wants_all = flags & libc::MSG_WAITALL != 0;
     let base = &stream.base;
     match &stream.path {
@@ -50,9 +49,19 @@ pub fn receive_at_once(stream: &mut Stream, buffer: &mut SpanMut<'_>, flags: c_i
     }
 }
 
+/// Whether a `recvmsg` has a [`Report`] to give.
+#[inline(always)]
+pub fn has_report(stream: &Stream) -> bool {
+    stream.base.reports_unread() || stream.timestamps().is_some()
+}
+
 #[inline(never)]
 fn receive_from_nic(stream: &mut Stream, mut buffers: BuffersMut<'_>) -> AtOnce {
-    stream.hear_news();
+    if stream.heir.is_some()
+        || matches!(&stream.path, AnyPath::Nic(it) if it.has_news(&stream.meter))
+    {
+        stream.hear_news();
+    }
     let (AnyPath::Nic(path), Steady::Everything) = (&stream.path, stream.steady) else {
         return AtOnce::Unusual;
     };

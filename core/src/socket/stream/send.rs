@@ -15,7 +15,7 @@ use crate::socket::base::Base;
 use crate::socket::kinds::Socket;
 use crate::socket::transfer::{AtOnce, Attempt, Transfer, unserved_flag};
 use crate::stats::Reason;
-use crate::sys::span::Span;
+use crate::sys::buffers::Payload;
 use crate::sys::{Errno, side_stack};
 
 /// Hints about segments mean nothing on the local ring, which delivers at once.
@@ -30,10 +30,10 @@ const SERVED_FLAGS: c_int = libc::MSG_DONTWAIT
 /// The socket's lock is not fair, so a thread that waits for it needs time to wake.
 const TURN_GAP: Duration = Duration::from_micros(50);
 
-/// Sends on a steady flow, where that takes one copy. `outcome` is set as soon as the bytes have
+/// Sends on a steady flow, where it goes in as one piece. `outcome` is set as soon as the bytes have
 /// moved, since after a panic they must not move again.
 #[inline(always)]
-pub fn send_at_once(stream: &mut Stream, payload: Span<'_>, outcome: &Cell<AtOnce>) {
+pub fn send_at_once(stream: &mut Stream, payload: impl Payload, outcome: &Cell<AtOnce>) {
     if stream.steady == Steady::Nothing || stream.base.may_have_error() {
         return;
     }
@@ -49,31 +49,39 @@ pub fn send_at_once(stream: &mut Stream, payload: Span<'_>, outcome: &Cell<AtOnc
 fn send_whole<T: Transport>(
     path: &PairedPath<T>,
     base: &Base,
-    payload: Span<'_>,
+    payload: impl Payload,
     outcome: &Cell<AtOnce>,
     heeds_congestion: bool,
 ) -> Option<Event> {
     if !path.is_quiet() || !path.link.channel.send_whole(payload) {
         return None;
     }
-    outcome.set(AtOnce::Moved(payload.len()));
-    (base.status).count_on_ring(Direction::Send, 1, payload.len());
+    outcome.set(AtOnce::Moved(payload.size()));
+    (base.status).count_on_ring(Direction::Send, 1, payload.size());
     path.review_send(base, Sent::All, heeds_congestion)
 }
 
 #[inline(never)]
-fn send_elsewhere(stream: &mut Stream, payload: Span<'_>, outcome: &Cell<AtOnce>) -> Option<Event> {
-    if stream.is_on_nic() {
-        stream.hear_news();
+fn send_elsewhere(
+    stream: &mut Stream,
+    payload: impl Payload,
+    outcome: &Cell<AtOnce>,
+) -> Option<Event> {
+    if let AnyPath::Nic(path) = &stream.path {
+        // A reset that has arrived has to fail this send.
+        path.poll();
+        if stream.heir.is_some() || path.has_news(&stream.meter) {
+            stream.hear_news();
+        }
     }
     let (base, heeds_congestion) = (&stream.base, stream.handover.heeds_congestion());
     match &stream.path {
         AnyPath::Rdma(path) => send_whole(path, base, payload, outcome, heeds_congestion),
-        AnyPath::Nic(path) if payload.len() <= path.largest_whole_send() => {
+        AnyPath::Nic(path) if payload.size() <= path.largest_whole_send() => {
             let mut rest = payload.buffers();
             let sent = path.send(base, &mut stream.meter, &mut rest, 0);
-            if rest.remaining() < payload.len() {
-                outcome.set(AtOnce::Moved(payload.len() - rest.remaining()));
+            if rest.remaining() < payload.size() {
+                outcome.set(AtOnce::Moved(payload.size() - rest.remaining()));
             }
             path.review_send(base, sent, heeds_congestion)
         }

@@ -75,6 +75,18 @@ fn errors_and_events_raise_the_alarm() {
 }
 
 #[test]
+fn a_review_finds_a_failed_send_that_asked_for_no_completion() {
+    on_model("", "send-error=0", |wire| {
+        let mut nic = open_near(wire);
+        assert!(queue_datagram(&mut *nic, None, (NEAR, FAR), b"x"));
+        nic.flush();
+        nic.review_sends();
+        assert!(!queue_datagram(&mut *nic, None, (NEAR, FAR), b"x"));
+        assert_eq!(wire.stats.get(RingCounter::SendFailures), 1);
+    });
+}
+
+#[test]
 fn a_link_that_goes_down_is_noticed() {
     on_model("", "", |wire| {
         let mut nic = open_near(wire);
