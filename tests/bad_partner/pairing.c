@@ -45,7 +45,7 @@ socklen_t name_length(const struct sockaddr_un *name) {
 
 struct sockaddr_un doorbell_of(uint64_t token, int number) {
     struct sockaddr_un name = {.sun_family = AF_UNIX};
-    sprintf(name.sun_path + 1, "sockaccel/2/bell/%lx/%d", token, number);
+    sprintf(name.sun_path + 1, "sockaccel/3/bell/%lx/%d", token, number);
     return name;
 }
 
@@ -55,7 +55,7 @@ static struct sockaddr_un pairing_name(int type, int port) {
     sprintf(ends[1], "127.0.0.1:%d", VICTIM_PORT);
     int first = strcmp(ends[0], ends[1]) > 0;
     struct sockaddr_un name = {.sun_family = AF_UNIX};
-    sprintf(name.sun_path + 1, "sockaccel/2/%s/%s-%s", type == SOCK_STREAM ? "tcp" : "udp",
+    sprintf(name.sun_path + 1, "sockaccel/3/%s/%s-%s", type == SOCK_STREAM ? "tcp" : "udp",
             ends[first], ends[!first]);
     return name;
 }
@@ -91,7 +91,7 @@ struct mock greeted_mock(int type) {
 struct message honest_message(struct mock *mock) {
     struct stat status;
     MUST(fstat(mock->fd, &status));
-    return (struct message){2, mock->token, status.st_ino, mock->capacity, mock->token, 1};
+    return (struct message){3, mock->token, status.st_ino, mock->capacity, mock->token, 1};
 }
 
 bool send_attached(int socket, const struct sockaddr_un *to, const void *bytes, size_t length,

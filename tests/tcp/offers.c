@@ -1,6 +1,7 @@
 /* Further connections between two processes that have met, which pair with no handshake. */
 #include "../support/scenario.h"
 
+#include <sched.h>
 #include <sys/stat.h>
 
 enum { ROUNDS = 24, PARALLEL = 40, FEW_SEGMENTS = 20 };
@@ -247,4 +248,56 @@ static bool believes_only_the_owner(int side) {
 
 SCENARIO(offer_for_another_users_socket_is_refused, LOCAL | ONE_NAMESPACE | NEEDS_ROOT) {
     UNTIL(!is_under_shim() || believes_only_the_owner(0) || believes_only_the_owner(1));
+}
+
+static long shared_kib(void) { return status_kib("RssShmem:"); }
+
+SCENARIO(locking_memory_fills_no_spare_slot, LOCAL | ONE_NAMESPACE | NEEDS_ROOT) {
+    finish(offered_flow());
+    long before = shared_kib();
+    MUST(mlockall(MCL_CURRENT));
+    REQUIRE(shared_kib() < before + 1024);
+}
+
+static void expect_no_arena(int fd UNUSED, intptr_t unused UNUSED) { REQUIRE(!any_arena(exists)); }
+
+static void fork_without_arena(int fd UNUSED, intptr_t unused UNUSED) {
+    in_child(expect_no_arena, -1, 0);
+}
+
+SCENARIO(child_gets_no_arena_for_an_offer, LOCAL | ONE_NAMESPACE) {
+    for (int count = 0; count < 8; count++)
+        finish(offered_flow());
+    struct flow flow = next_flow();
+    peer_run(flow, say, 1);
+    peer_run(flow, fork_without_arena, 0);
+    hear(flow.fd, 1);
+}
+
+enum { PEEKED = 60000 };
+
+static void close_after(int fd, intptr_t microseconds) {
+    usleep(microseconds);
+    MUST(close(fd));
+}
+
+/* The peer leaves the slot while we may be copying from it. */
+SCENARIO(peeks_stay_right_while_the_peer_closes, LOCAL | ONE_NAMESPACE) {
+    static unsigned char bytes[PEEKED], expected[PEEKED];
+    fill_pattern(expected, PEEKED, 0);
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET(sched_getcpu(), &one);
+    MUST(sched_setaffinity(0, sizeof one, &one));
+    MUST(sched_setaffinity(peer_pid(), sizeof one, &one));
+    for (int round = 0; round < 60; round++) {
+        struct flow flow = offered_flow();
+        peer_sends_pattern(flow, PEEKED);
+        peer_start(flow, close_after, 200);
+        for (long until = now_ms() + 6; now_ms() < until;)
+            REQUIRE(memcmp(bytes, expected, MUST(recv(flow.fd, bytes, PEEKED, MSG_PEEK))) == 0);
+        peer_join();
+        check_pattern(flow.fd, PEEKED);
+        MUST(close(flow.fd));
+    }
 }

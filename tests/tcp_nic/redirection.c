@@ -162,11 +162,11 @@ static void pose_as_the_target(int port, intptr_t service_port) {
     MUST(connect(fake, &same.any, same.length));
     struct sockaddr_un name = {.sun_family = AF_UNIX};
     int length = snprintf(name.sun_path + 1, sizeof name.sun_path - 1,
-                          "sockaccel/2/tcp/10.9.0.1:%d-10.96.0.1:%d", port, (int)service_port);
+                          "sockaccel/3/tcp/10.9.0.1:%d-10.96.0.1:%d", port, (int)service_port);
     MUST(connect(line, (struct sockaddr *)&name, sizeof name.sun_family + 1 + length));
     struct stat status;
     MUST(fstat(fake, &status));
-    MUST(send(line, (uint64_t[]){2, 1, status.st_ino, 4096, 0, 0}, 6 * sizeof(uint64_t), 0));
+    MUST(send(line, (uint64_t[]){3, 1, status.st_ino, 4096, 0, 0}, 6 * sizeof(uint64_t), 0));
     peer_answer(line);
 }
 

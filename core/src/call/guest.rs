@@ -220,6 +220,7 @@ pub fn locking_memory<T>(_: &HookGuard, call: impl FnOnce() -> T) -> T {
     mapping::note_locking(config::current().is_eager);
     if service::is_alive() {
         super::process::flush_borrowed();
+        local::meetings::forget_all();
     }
     allocator::without_reserve(call)
 }

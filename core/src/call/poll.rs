@@ -144,6 +144,7 @@ fn survey<Q: Question>(question: &Q) -> (WatchList, Readers) {
         };
         if Doorbell::are_scarce()
             && entry.events as Events & WRITABLE == 0
+            && entry.events as Events & READABLE != 0
             && question.entries().nth(1).is_none()
         {
             list.allow_futex_wait(&mut socket);

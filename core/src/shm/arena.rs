@@ -225,6 +225,12 @@ impl Slot {
         self.entry().inodes[1 - self.arena.side.unwrap_or(0)].load(Acquire)
     }
 
+    /// Whether the partner has left it, and no child of either can have it.
+    pub fn is_ours_alone(&self) -> bool {
+        self.entry().state.load(Acquire) & HOLDERS == self.arena.own_bit()
+            && !self.arena.is_forked()
+    }
+
     /// Lets forked children keep the memory.
     pub(super) fn bequeath(&self) {
         self.arena.mapping.bequeath();

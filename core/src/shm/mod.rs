@@ -22,7 +22,7 @@ pub use mailbox::WaiterSlot;
 pub use queue::{QueueError, ReaderPhase, WriterPhase};
 
 /// Part of every name and message, so that processes of different versions never meet.
-pub(crate) const PROTOCOL_VERSION: u32 = 2;
+pub(crate) const PROTOCOL_VERSION: u32 = 3;
 
 /// The atomics of shared memory, which loom replaces when it checks the protocols.
 pub(crate) mod atomic {

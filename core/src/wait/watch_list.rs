@@ -17,6 +17,7 @@ use crate::shm::Doorbell;
 use crate::socket::{AnyLink, Link, Prospect, Rings, Socket};
 use crate::stats::{self, ProcessCounter};
 use crate::sys::Result;
+use crate::sys::clock::Moment;
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::poll::{self, Events, PollFd, READABLE};
@@ -235,7 +236,13 @@ impl Awaited for WatchList {
                     return wait.take(guard, LONGEST_FUTEX_WAIT);
                 }
                 let _proxy = ProxyPoll::new(self.entries[0], link.clone());
-                (wait.take(guard, limit.min(LONGEST_PROXIED_WAIT))).map(|_| true)
+                let began = Moment::of_last_tick();
+                wait.take(guard, limit.min(LONGEST_PROXIED_WAIT))?;
+                // Bytes that went round the ring meanwhile must not be overtaken unnoticed.
+                if Moment::of_last_tick() > began + LONGEST_FUTEX_WAIT {
+                    self.ask_kernel()?;
+                }
+                Ok(true)
             }
         }
     }

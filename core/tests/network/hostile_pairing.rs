@@ -23,7 +23,7 @@ use sockaccel_core::sys::await_condition;
 use sockaccel_core::sys::hook_guard::HookGuard;
 use sockaccel_core::sys::kernel_socket::KernelSocket;
 
-const VERSION: u64 = 2;
+const VERSION: u64 = 3;
 const PAGE: u64 = 4096;
 const CAPACITY: u64 = 16 * PAGE;
 const RING_BYTES: u64 = 16 * PAGE;

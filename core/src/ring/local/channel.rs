@@ -66,10 +66,16 @@ impl SharedMemory {
 impl Drop for SharedMemory {
     /// The arena may outlast the flow, and must not keep the pages of its bursts.
     fn drop(&mut self) {
-        let queue = self.queues.cursors(self.ring.side);
-        let is_wanted = queue.has_unread() && queue.reader_phase() != ReaderPhase::Discarding;
-        if queue.tail() > PAGE as u64 && !is_wanted && !queue.is_being_taken_back() {
-            self.queues.shrink(self.ring.side);
+        for side in [self.ring.side, !self.ring.side] {
+            let queue = self.queues.cursors(side);
+            // A peek may still be copying bytes that have been taken back, and would not notice.
+            let is_spent =
+                queue.head() == queue.tail() || queue.reader_phase() == ReaderPhase::Discarding;
+            if queue.tail() > PAGE as u64
+                && (side == self.ring.side && is_spent || self.queues.slot().is_ours_alone())
+            {
+                self.queues.shrink(side);
+            }
         }
     }
 }

@@ -18,7 +18,8 @@ const TERM: Duration = Duration::from_secs(1);
 const MOST_MEETINGS: usize = 32;
 
 static MEETINGS: PerProcess<Mutex<Meetings>> = PerProcess::new();
-static HAS_ANY: PerProcess<AtomicBool> = PerProcess::new();
+/// Or offers, which can outlast them.
+static HAS_ANY: AtomicBool = AtomicBool::new(false);
 
 /// One end's view of the connections to a port of this host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,7 +78,7 @@ pub(super) fn with<T>(work: impl FnOnce(&mut Meetings) -> T) -> T {
 
 #[inline]
 pub fn has_met_any() -> bool {
-    HAS_ANY.get().load(Relaxed)
+    HAS_ANY.load(Relaxed)
 }
 
 pub(super) fn remember(service: Service, first: &LocalChannel, wanted: usize, checked: Moment) {
@@ -91,7 +92,7 @@ pub(super) fn remember(service: Service, first: &LocalChannel, wanted: usize, ch
     };
     let _oldest = with(|meetings| {
         meetings.all.push(meeting);
-        HAS_ANY.get().store(true, Relaxed);
+        HAS_ANY.store(true, Relaxed);
         (meetings.all.len() > MOST_MEETINGS).then(|| meetings.all.remove(0))
     });
 }
@@ -101,7 +102,8 @@ fn end(over: impl Fn(&Meeting) -> bool) {
     let _ended = with(|meetings| {
         let ended = Vec::from_iter(meetings.all.extract_if(.., |it| over(it)));
         let is_last = meetings.all.is_empty();
-        HAS_ANY.get().store(!is_last, Relaxed);
+        let has_offers = meetings.offered.iter().any(|it| it.strong_count() > 0);
+        HAS_ANY.store(!is_last || has_offers, Relaxed);
         (ended, meetings.inquirer.take_if(|_| is_last))
     });
 }
@@ -110,18 +112,27 @@ pub fn forget(service: Service) {
     end(|it| it.service == service);
 }
 
-/// Called before a fork, so that the child gets only the arenas that have flows.
+/// Unmaps every arena that has no flow, which a fork or mlockall would otherwise find.
 pub fn forget_all() {
-    has_met_any().then(|| end(|_| true));
+    has_met_any().then(|| expire(None));
 }
 
 /// Ends whatever does not last beyond `now`, or else everything.
 pub(super) fn expire(now: Option<Moment>) {
     let is_over = |until| now.is_none_or(|now| now >= until);
-    end(|it| is_over(it.until));
-    for offered in with(|meetings| meetings.offered.clone()) {
-        if let Some(offered) = offered.upgrade() {
-            lock(&offered).retain(|(_, until)| !is_over(*until));
+    let watched = with(|meetings| meetings.offered.clone());
+    for offered in watched.iter().filter_map(Weak::upgrade) {
+        let mut left = lock(&offered);
+        left.retain(|(_, until)| !is_over(*until));
+        let is_spent = left.is_empty();
+        drop(left);
+        if is_spent {
+            with(|meetings| {
+                meetings
+                    .offered
+                    .retain(|it| it.as_ptr() != Arc::as_ptr(&offered))
+            });
         }
     }
+    end(|it| is_over(it.until));
 }

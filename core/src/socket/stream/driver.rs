@@ -338,6 +338,9 @@ impl Stream {
     #[inline(never)]
     fn begin_unsteady_call(&mut self) {
         if !self.skip_call() {
+            if self.base.is_kernel_only() {
+                self.approach.iter_mut().for_each(Approach::withdraw_offers);
+            }
             self.base.note_epoll_waits();
             self.hear_news();
             self.run(Event::Call);
