@@ -247,7 +247,8 @@ pub unsafe fn epoll_wait(
     }
 }
 
-#[inline]
+// Inlined, its frame would be on the program's stack twice under a callback.
+#[inline(never)]
 unsafe fn epoll_wait_unsifted(
     set: c_int,
     events: *mut epoll_event,

@@ -26,7 +26,9 @@ static void play_with_every_wait(void) {
         : i % 4 == 1 ? epoll_wait(played_set, &(struct epoll_event){0}, 1, PATIENCE_MS)
         : i % 4 == 2 ? select(played.fd + 1, &readable, NULL, NULL, NULL)
                      : 0;
-        i % 5 == 0 ? readv(played.fd, parts, COUNT(parts)) : recvmsg(played.fd, &message, 0);
+        i % 5 == 0   ? readv(played.fd, parts, COUNT(parts))
+        : i % 5 == 1 ? recvmmsg(played.fd, &(struct mmsghdr){message, 0}, 1, 0, NULL)
+                     : recvmsg(played.fd, &message, 0);
     }
 }
 

@@ -25,7 +25,7 @@ use crate::sys::clock::Moment;
 use crate::sys::message::{Batch, Message};
 use crate::sys::poll::{PEER_SHUT_DOWN, READABLE};
 use crate::sys::span::{Span, SpanMut};
-use crate::sys::{Errno, Result, lock, side_stack};
+use crate::sys::{Errno, Result, fault_guard, lock, side_stack};
 
 /// Serves a socket with one source and nothing else to see to. `report` gets the sender's address.
 #[inline(always)]
@@ -95,12 +95,17 @@ impl Taken {
     }
 }
 
+const LONGEST_TAKEN: usize = 2048;
+
 /// Polls the ring, and copies the first datagram for an empty `inbox` straight from its frame.
 #[inline(always)]
 fn take_from_ring((ring, inbox): (&NicRing, &Inbox), buffer: &mut SpanMut<'_>) -> Option<Taken> {
-    let (buffer, taken) = (Cell::new(Some(buffer)), Cell::new(None));
+    // A page fault with the ring locked would hold up every flow, and perhaps the pager's.
+    let (start, len) = (buffer.as_span().as_ptr(), buffer.as_span().len());
+    let is_present = fault_guard::can_read(start.cast::<u8>(), len.min(LONGEST_TAKEN));
+    let (buffer, taken) = (Cell::new(is_present.then_some(buffer)), Cell::new(None));
     ring.poll_into(Some(&|offered, envelope, payload| {
-        let buffer = std::ptr::eq(offered, inbox)
+        let buffer = (std::ptr::eq(offered, inbox) && payload.len() <= LONGEST_TAKEN)
             .then(|| buffer.take())
             .flatten();
         let copied = buffer.and_then(|buffer| Taken::copy(envelope, payload.into(), buffer));
