@@ -17,7 +17,9 @@ SCENARIO(bad_buffer_gives_efault, LOCAL | NICS) {
 static ssize_t spin_for_datagram(int fd, void *bytes, size_t capacity, struct address *source) {
     ssize_t length;
     source->length = sizeof source->storage;
+    int untouched = errno;
     for (long end = now_ms() + PATIENCE_MS; now_ms() < end;) {
+        errno = untouched;
         length = recvfrom(fd, bytes, capacity, MSG_DONTWAIT, &source->any, &source->length);
         if (length >= 0 || errno != EAGAIN)
             return length;
