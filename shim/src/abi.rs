@@ -6,7 +6,7 @@ use std::mem;
 use libc::{iovec, msghdr, sockaddr, socklen_t};
 use sockaccel_core::socket::options::REPORT_UNREAD;
 use sockaccel_core::socket::stream::Report;
-use sockaccel_core::sys::fault_guard::can_write;
+use sockaccel_core::sys::fault_guard::{can_read, can_write};
 use sockaccel_core::sys::hook_guard::{HookGuard, errno, set_errno};
 use sockaccel_core::sys::message::Message;
 use sockaccel_core::sys::{Errno, Result, side_stack};
@@ -137,4 +137,11 @@ pub unsafe fn describe_received(message: &mut msghdr, flags: c_int, Report { tim
             description.add(REPORT_UNREAD, &(left as c_int).to_ne_bytes());
         }
     }
+}
+
+/// Whether Linux would get past a stream's address, which it then ignores.
+#[inline(always)]
+pub fn is_name_accepted(name: *const c_void, len: socklen_t, is_sent: bool) -> bool {
+    let copied = size_of::<libc::sockaddr_storage>().min(len as usize);
+    name.is_null() || len as c_int >= 0 && (!is_sent || can_read(name.cast::<u8>(), copied))
 }

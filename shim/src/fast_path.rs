@@ -17,7 +17,7 @@ use sockaccel_core::sys::fault_guard::{can_read, can_write};
 use sockaccel_core::sys::message::{read_address, write_address};
 use sockaccel_core::sys::span::{Span, SpanMut};
 
-use crate::abi::{can_take_address, describe_received, to_c};
+use crate::abi::{can_take_address, describe_received, is_name_accepted, to_c};
 
 #[inline(always)]
 fn usual(start: *mut c_void, len: usize) -> Option<*mut [u8]> {
@@ -82,7 +82,10 @@ pub unsafe fn receive_list(fd: c_int, list: *const iovec, count: c_int) -> Optio
 pub unsafe fn receive_message(fd: c_int, message: *mut msghdr, flags: c_int) -> Option<isize> {
     // SAFETY: the program passes a message with its buffers, which is this call's to write.
     unsafe {
-        if table::is_udp(fd) || !can_write(message, 1) {
+        if table::is_udp(fd)
+            || !can_write(message, 1)
+            || !is_name_accepted((*message).msg_name, (*message).msg_namelen, false)
+        {
             return None;
         }
         let buffers = BuffersMut::new(usual_list((*message).msg_iov, (*message).msg_iovlen)?);
@@ -127,7 +130,8 @@ unsafe fn send_payload(
     // SAFETY: the address is the program's.
     unsafe {
         if !table::is_udp(fd) {
-            let is_plain = address_len as usize <= size_of::<libc::sockaddr_storage>();
+            let is_plain = address_len as usize <= size_of::<libc::sockaddr_storage>()
+                && is_name_accepted(address.cast(), address_len, true);
             return match is_plain {
                 true => fast_path::send_stream(fd, payload, flags).map(to_c),
                 false => None,

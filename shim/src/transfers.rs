@@ -15,7 +15,7 @@ use sockaccel_core::sys::Result;
 use sockaccel_core::sys::buffers::{Buffers, BuffersMut, MAX_TRANSFER};
 use sockaccel_core::sys::fault_guard::{can_read, can_write};
 
-use crate::abi::{self, can_take_address, describe_received, from_c, to_c};
+use crate::abi::{self, can_take_address, describe_received, from_c, is_name_accepted, to_c};
 use crate::vma::{callbacks, dummy, real};
 use crate::{cancellation, datagrams, rights, waits};
 
@@ -233,7 +233,10 @@ unsafe fn receive_unsifted(
         return received;
     }
     // SAFETY: the program passes a message with its buffers.
-    let buffers = unsafe { Buffers::new((*message).msg_iov, (*message).msg_iovlen) };
+    let buffers = unsafe {
+        Buffers::new((*message).msg_iov, (*message).msg_iovlen)
+            .filter(|_| is_name_accepted((*message).msg_name, (*message).msg_namelen, false))
+    };
     if has_messages(fd, flags) && buffers.is_some() {
         // SAFETY: as above.
         return unsafe {
@@ -251,7 +254,7 @@ unsafe fn receive_unsifted(
     receive_described(fd, receiving, flags, real, describe)
 }
 
-/// A connected stream ignores the address of a send, unless it is too long.
+/// A connected stream ignores the address of a send, unless it is too long or cannot be read.
 #[inline]
 pub unsafe fn send(
     fd: c_int,
@@ -272,8 +275,9 @@ pub unsafe fn send(
         // SAFETY: the arguments are the program's.
         return unsafe { datagrams::single(Direction::Send, fd, message, flags, real, |_| ()) };
     }
-    let is_plain =
-        !table::is_udp(fd) && address_len as usize <= size_of::<libc::sockaddr_storage>();
+    let is_plain = !table::is_udp(fd)
+        && address_len as usize <= size_of::<libc::sockaddr_storage>()
+        && is_name_accepted(address.cast(), address_len, true);
     // SAFETY: the program passes this buffer.
     let buffers = unsafe { Buffers::new(&buffer, 1) }.filter(|_| is_plain);
     run(Direction::Send, fd, buffers, flags, real)
@@ -314,7 +318,8 @@ pub unsafe fn send_message(
         return run_on_kernel((Direction::Send, fd), flags, "a control message", real);
     }
     // SAFETY: as above.
-    let buffers = unsafe { Buffers::new(message.msg_iov, message.msg_iovlen) };
+    let buffers = unsafe { Buffers::new(message.msg_iov, message.msg_iovlen) }
+        .filter(|_| is_name_accepted(message.msg_name, message.msg_namelen, true));
     run(Direction::Send, fd, buffers, flags, real)
 }
 

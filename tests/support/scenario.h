@@ -291,6 +291,7 @@ void set_option(int fd, int level, int name, int value);
 int get_option(int fd, int level, int name);
 void set_timeout(int fd, int name, int milliseconds);
 int unread_bytes(int fd);
+int count_open_descriptors(void);
 /* A size from /proc/self/status, such as "RssAnon:". */
 long status_kib(const char *field);
 void on_signal(int number, void (*handler)(int), int flags);

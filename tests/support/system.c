@@ -1,6 +1,7 @@
 /* One-line forms of the system calls that scenarios use as steps. */
 #include "scenario.h"
 
+#include <dirent.h>
 #include <glob.h>
 #include <setjmp.h>
 
@@ -184,6 +185,15 @@ static bool is_stopped(pid_t process) {
 void stop_process(pid_t process) {
     MUST(kill(process, SIGSTOP));
     UNTIL(is_stopped(process));
+}
+
+int count_open_descriptors(void) {
+    int count = 0;
+    DIR *all = opendir("/proc/self/fd");
+    while (readdir(all))
+        count++;
+    closedir(all);
+    return count;
 }
 
 long status_kib(const char *name) {

@@ -176,3 +176,22 @@ SCENARIO(truncated_stats_file_does_no_harm, LOCAL | NICS) {
     sleep_ms(NAP_MS);
     exchange(borrowed_flow());
 }
+
+SCENARIO(bad_names_and_empty_buffers_are_refused, LOCAL | NICS) {
+    char text[8] = "text", name[16] = "";
+    struct iovec parts[] = {{text, 4}, {(void *)-4096, 0}};
+    struct msghdr messages[] = {
+        {.msg_name = name, .msg_namelen = -1, .msg_iov = parts, .msg_iovlen = 1},
+        {.msg_iov = parts, .msg_iovlen = COUNT(parts)},
+    };
+    for (int i = 0; i < 2 * COUNT(messages); i++) {
+        struct flow flow = borrowed_flow();
+        peer_sends(flow, "kept");
+        await_events(flow.fd, POLLIN);
+        SHOW(i % 2 ? recvmsg(flow.fd, &messages[i / 2], 0) : sendmsg(flow.fd, &messages[i / 2], 0));
+        read_once(flow.fd, 0);
+    }
+    struct msghdr unreadable = {pages_that_allow(PROT_NONE), 16, parts, 1, NULL, 0, 0};
+    SHOW(sendmsg(borrowed_flow().fd, &unreadable, 0));
+    SHOW(sendto(borrowed_flow().fd, text, 4, 0, unreadable.msg_name, 16));
+}

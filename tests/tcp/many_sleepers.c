@@ -1,8 +1,6 @@
 /* More threads wait for a flow each than there are doorbells to spare. */
 #include "../support/scenario.h"
 
-#include <dirent.h>
-
 enum { CROWD = 48 };
 
 static struct flow crowd[CROWD];
@@ -20,26 +18,17 @@ static void write_a_byte(int fd, intptr_t unused UNUSED) { REQUIRE(write(fd, "b"
 
 static void write_unseen(int fd, intptr_t unused UNUSED) { REQUIRE(raw_write(fd, "u", 1) == 1); }
 
-static int count_descriptors(void) {
-    int count = 0;
-    DIR *all = opendir("/proc/self/fd");
-    while (readdir(all))
-        count++;
-    closedir(all);
-    return count;
-}
-
 /* The last to fall asleep do so on a futex, which shows nothing of the kernel socket. */
 SCENARIO(crowd_of_sleepers_misses_nothing, LOCAL | ONE_NAMESPACE) {
     for (int i = 0; i < CROWD; i++)
         crowd[i] = borrowed_flow();
     struct flow spare = borrowed_flow();
-    int before = count_descriptors();
+    int before = count_open_descriptors();
     for (int i = 0; i < CROWD; i++) {
         jobs[i] = (struct job){i % 2 ? read_a_byte : poll_and_read, crowd[i].fd, 0, 0};
         threads[i] = start_blocked(&jobs[i]);
     }
-    REQUIRE(count_descriptors() < before + CROWD - 8);
+    REQUIRE(count_open_descriptors() < before + CROWD - 8);
 
     set_timeout(spare.fd, SO_RCVTIMEO, 50);
     read_once(spare.fd, 0);

@@ -301,3 +301,16 @@ SCENARIO(peeks_stay_right_while_the_peer_closes, LOCAL | ONE_NAMESPACE) {
         MUST(close(flow.fd));
     }
 }
+
+/* Our thread ends each meeting, while a lasting flow keeps it alive. */
+SCENARIO(ended_meetings_leave_no_descriptor, LOCAL | ONE_NAMESPACE) {
+    struct flow lasting = borrowed_flow();
+    int first = 0;
+    for (int round = 0; round < 3; round++) {
+        finish(offered_flow());
+        for (long until = now_ms() + 2000; is_under_shim() && now_ms() < until; sleep_ms(50))
+            play_ping_pong(lasting);
+        first = first ?: count_open_descriptors();
+    }
+    UNTIL(count_open_descriptors() <= first);
+}

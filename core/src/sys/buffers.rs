@@ -53,7 +53,8 @@ impl<'a> Buffers<'a> {
         };
         let mut remaining = 0;
         for buffer in rest {
-            let plausible = is_plausible(buffer.iov_base) || buffer.iov_len == 0;
+            let plausible =
+                is_plausible(buffer.iov_base) || buffer.iov_base.is_null() && buffer.iov_len == 0;
             if !plausible || buffer.iov_len > MAX_TRANSFER - remaining {
                 return None;
             }

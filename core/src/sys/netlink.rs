@@ -67,12 +67,17 @@ pub struct Netlink {
     socket: Option<PrivateFd>,
     /// No part of an answer is left to read.
     is_drained: bool,
+    is_spare: bool,
     buffer: Vec<u8>,
 }
 
 impl Drop for Netlink {
     fn drop(&mut self) {
-        if let Some(socket) = self.socket.take().filter(|_| self.is_drained) {
+        if let Some(socket) = self
+            .socket
+            .take()
+            .filter(|_| self.is_drained && self.is_spare)
+        {
             spare::put_back(Kind::Netlink(self.protocol), socket);
         }
     }
@@ -85,14 +90,23 @@ pub fn provide(protocol: Option<Protocol>) {
 
 impl Netlink {
     pub fn open(protocol: Option<Protocol>) -> Result<Self> {
-        Ok(Self {
+        let socket = spare::take(Kind::Netlink(protocol), || open_socket(protocol))?;
+        Ok(Self::new(protocol, socket, true))
+    }
+
+    /// One that is closed at its end, even on the service thread.
+    pub fn open_apart(protocol: Option<Protocol>) -> Result<Self> {
+        Ok(Self::new(protocol, open_socket(protocol)?, false))
+    }
+
+    fn new(protocol: Option<Protocol>, socket: PrivateFd, is_spare: bool) -> Self {
+        Self {
             protocol,
-            socket: Some(spare::take(Kind::Netlink(protocol), || {
-                open_socket(protocol)
-            })?),
+            socket: Some(socket),
             is_drained: true,
+            is_spare,
             buffer: Vec::with_capacity(LARGEST_REPLY),
-        })
+        }
     }
 
     pub fn namespace(&self) -> Option<u64> {

@@ -306,9 +306,13 @@ impl<'a> Receiving<'a> {
             Ok(0) => Read::Ended(Ok(self.progress())),
             Ok(_) if kernel.is_at_mark() => Read::Ended(Ok(self.progress())),
             Ok(_) => Read::Again,
-            // The ring is no use until the bytes before it have arrived.
-            Err(Errno::AGAIN) if missing(stream).is_some() => Read::Dry(usize::MAX),
-            Err(Errno::AGAIN) => Read::Dry(0),
+            Err(Errno::AGAIN) => match missing(stream) {
+                None => Read::Dry(0),
+                // The partner has switched just now.
+                Some(0) => Read::Again,
+                // The ring is no use until the bytes before it have arrived.
+                Some(_) => Read::Dry(usize::MAX),
+            },
             Err(error) => {
                 if self.progress() > 0 && error == Errno::CONNRESET {
                     stream.base.set_error(PendingError::Held(error));

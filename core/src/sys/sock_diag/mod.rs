@@ -122,7 +122,7 @@ pub struct Inquirer {
 
 impl Inquirer {
     pub fn open() -> Result<Self> {
-        let netlink = Netlink::open(Some(SOCK_DIAG))?;
+        let netlink = Netlink::open_apart(Some(SOCK_DIAG))?;
         let namespace = netlink.namespace().ok_or(Errno::OPNOTSUPP)?;
         Ok(Self { netlink, namespace })
     }
