@@ -32,6 +32,7 @@ start() {
     ip link add name "$1" master "$2" up type veth peer name eth0 netns "$1"
     ip -netns "$1" address add "$3/24" dev eth0
     ip -netns "$1" link set eth0 up
+    ip -netns "$1" link set lo up
     nsenter --net="/run/netns/$1" setpriv --bounding-set -all "$accel" run "${@:4}" >/dev/null 2>&1 &
 }
 

@@ -1,7 +1,6 @@
 /* Limits that change around a flow, and what many flows leave behind. */
 #include "../support/scenario.h"
 
-#include <dirent.h>
 #include <sys/resource.h>
 
 static void set_limit(int resource, rlim_t value) {
@@ -49,15 +48,6 @@ SCENARIO(descriptors_run_out_after_the_borrow, LOOPBACK | NICS) {
     peer_receives(flow, 5);
 }
 
-static int open_descriptors(void) {
-    DIR *directory = opendir("/proc/self/fd");
-    int count = 0;
-    while (readdir(directory))
-        count++;
-    closedir(directory);
-    return count;
-}
-
 static void use_and_close_a_flow(void) {
     struct flow flow = borrowed_flow();
     close_socket(flow.fd, 0);
@@ -68,12 +58,12 @@ static void use_and_close_a_flow(void) {
 SCENARIO(private_descriptors_do_not_grow_with_flows, LOCAL | NICS) {
     enum { FLOWS = 40 };
     use_and_close_a_flow();
-    int before = open_descriptors();
+    int before = count_open_descriptors();
     for (int i = 0; i < FLOWS; i++)
         use_and_close_a_flow();
-    SHOW(open_descriptors() - before < FLOWS / 4);
+    SHOW(count_open_descriptors() - before < FLOWS / 4);
 
     for (int i = 0; i < FLOWS; i++)
         borrowed_flow();
-    SHOW(open_descriptors() - before - FLOWS < FLOWS / 4);
+    SHOW(count_open_descriptors() - before - FLOWS < FLOWS / 4);
 }

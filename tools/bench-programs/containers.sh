@@ -9,6 +9,7 @@ plug_in() {
     nsenter --net --target "$1" ip -batch - <<EOF
 address add $2/24 dev $VETH
 link set $VETH up
+link set lo up
 route add default via $BRIDGE_ADDRESS
 EOF
 }

@@ -79,7 +79,7 @@ impl Habit {
         let lot = u32::from(client_port)
             .wrapping_mul(0x9e37_79b1)
             .leading_zeros();
-        let has_won = self.is_busy() && lot >= self.rarity;
+        let has_won = self.is_busy() && self.expects_long() && lot >= self.rarity;
         self.rarity = GREATEST_RARITY.min(self.rarity + u32::from(has_won));
         has_won
     }
@@ -112,6 +112,13 @@ mod tests {
     #[test]
     fn occasional_short_connections_never_shake_hands() {
         assert_eq!(handshakes(&mut Habit::default(), 1000, 100), []);
+    }
+
+    #[test]
+    fn connections_that_would_not_repay_an_offer_never_shake_hands() {
+        let mut habit = Habit::default();
+        habit.note_end(24);
+        assert_eq!(handshakes(&mut habit, 1000, 1), []);
     }
 
     #[test]

@@ -42,7 +42,7 @@ pub fn until_arrival(guard: &HookGuard, socket: &mut Socket) -> bool {
     for _ in 0..POLLS {
         channel.prefetch();
         if channel.unread() > 0 {
-            state.budget.record_hit(policy, Duration::ZERO, false);
+            state.budget.record_hit(policy, [Duration::ZERO; 2], false);
             return true;
         }
         spin_loop();
@@ -76,7 +76,7 @@ pub fn until_event(
         };
         if count > 0 {
             set.count(WaitCounter::SpinHits);
-            state.budget.record_hit(policy, Duration::ZERO, false);
+            state.budget.record_hit(policy, [Duration::ZERO; 2], false);
             return Some(count);
         }
         // A member that waits for room in its kernel socket makes each pass a system call.

@@ -16,7 +16,7 @@ use crate::sys::poll::{self, Events, PollFd};
 
 const SHORTEST_GAP: Duration = Duration::from_millis(50);
 /// It keeps the rounds under about a fifth of a percent of a core.
-const GAP_FOR_EACH: Duration = Duration::from_micros(150);
+const GAP_FOR_EACH: Duration = Duration::from_micros(300);
 /// poll refuses more entries than RLIMIT_NOFILE, which the program may have lowered.
 const ENTRIES_AT_ONCE: usize = 64;
 

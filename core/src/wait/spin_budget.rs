@@ -109,15 +109,16 @@ impl SpinBudget {
         }
     }
 
+    #[inline]
+    fn spins(&self) -> bool {
+        self.record.get().spins() && self.does_spinning_pay.get()
+    }
+
     /// How long the next wait may spin.
     #[inline]
     pub fn spin_limit(&self, spin: Spin) -> Duration {
         match spin {
-            Spin::Adaptive(longest)
-                if self.record.get().spins() && self.does_spinning_pay.get() =>
-            {
-                longest
-            }
+            Spin::Adaptive(longest) if self.spins() => longest,
             Spin::Adaptive(_) | Spin::Never => Duration::ZERO,
             Spin::Fixed(limit) => limit,
             Spin::Forever => Duration::MAX,
@@ -131,7 +132,7 @@ impl SpinBudget {
 
     #[inline]
     pub fn is_busy_but_asleep(&self) -> bool {
-        !self.record.get().spins() && self.expects_short_sleep()
+        !self.spins() && self.expects_short_sleep()
     }
 
     pub fn try_spinning(&self) {
@@ -139,6 +140,9 @@ impl SpinBudget {
             backoff: record.backoff,
             ..Record::START
         });
+        self.payoff.set(Payoff::START);
+        self.window.set(Window::EMPTY);
+        self.does_spinning_pay.set(true);
     }
 
     /// Learns from a wait that has ended asleep.
@@ -185,10 +189,11 @@ impl SpinBudget {
         self.is_new.set(false);
     }
 
-    /// Learns from a wait that has ended while spinning, and counts it.
+    /// Learns from a wait that has ended while spinning, and counts it. For `burnt` of its time it
+    /// has kept the core.
     #[inline]
-    pub fn record_hit(&self, spin: Spin, waited: Duration, is_poll: bool) {
-        self.record(spin, waited, waited);
+    pub fn record_hit(&self, spin: Spin, [waited, burnt]: [Duration; 2], is_poll: bool) {
+        self.record(spin, waited, burnt);
         self.uncounted[0].update(|all| all + 1);
         self.uncounted[1].update(|of_poll| of_poll + u64::from(is_poll));
         let run = self.hits.get().wrapping_add(1);

@@ -237,7 +237,10 @@ pub fn wait(guard: &HookGuard, awaited: &mut impl Awaited, timeout: &mut Timeout
         false => config::current().spin,
     };
     if let Some(spun) = spin(guard, awaited, policy, started, remaining)? {
-        budget.record_hit(policy, spun, awaited.is_poll());
+        // Among threads that yield, one that tried sleeping would gain only at the others' cost.
+        let is_crowded = ThreadWaitState::of(guard).yielding.is_crowded();
+        let burnt = if is_crowded { Duration::ZERO } else { spun };
+        budget.record_hit(policy, [spun, burnt], awaited.is_poll());
         return Ok(());
     }
     budget.end_run_of_hits();

@@ -133,7 +133,11 @@ impl Approach {
             Stage::Offering(_, since) => since,
             _ => 0,
         };
-        let gap = if self.calls - since < GAP { 1 } else { GAP };
+        let gap = match self.calls - since {
+            _ if !meetings::has_met_any() => BUSY,
+            ..GAP => 1,
+            _ => GAP,
+        };
         self.calls += gap;
         Look::NotYet(gap - 1)
     }
@@ -177,10 +181,10 @@ impl Approach {
         }
     }
 
-    /// Called as the socket is closed. Only a client with partners has any use for the forecast.
+    /// Called as the socket is closed. Only a client has any use for the forecast.
     pub fn note_end(&self, base: &Base) {
         if self.service.is_client
-            && meetings::has_met_any()
+            && (self.is_counted_as_busy || meetings::has_met_any())
             && let Some(stats) = &base.status.stats
         {
             let counts = [KernelReceives, KernelSends, RingReceives, RingSends];
