@@ -158,7 +158,7 @@ EOF
 start_container() {
     ip netns add "$1"
     ip link add "$1" master bridge0 up type veth peer name eth0 netns "$1"
-    printf 'address add %s/24 dev eth0\nlink set eth0 up\n' "$2" | ip -n "$1" -batch -
+    printf 'address add %s/24 dev eth0\nlink set eth0 up\nlink set lo up\n' "$2" | ip -n "$1" -batch -
     add_to "/etc/systemd/system/container-$1.service" <<EOF
 [Service]
 Type=exec
