@@ -145,3 +145,10 @@ pub fn is_name_accepted(name: *const c_void, len: socklen_t, is_sent: bool) -> b
     let copied = size_of::<libc::sockaddr_storage>().min(len as usize);
     name.is_null() || len as c_int >= 0 && (!is_sent || can_read(name.cast::<u8>(), copied))
 }
+
+/// The same for `sendto`, which also refuses an address that is too long.
+#[inline(always)]
+pub fn is_destination_accepted(address: *const sockaddr, len: socklen_t) -> bool {
+    len as usize <= size_of::<libc::sockaddr_storage>()
+        && is_name_accepted(address.cast(), len, true)
+}

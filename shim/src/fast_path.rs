@@ -17,7 +17,9 @@ use sockaccel_core::sys::fault_guard::{can_read, can_write};
 use sockaccel_core::sys::message::{read_address, write_address};
 use sockaccel_core::sys::span::{Span, SpanMut};
 
-use crate::abi::{can_take_address, describe_received, is_name_accepted, to_c};
+use crate::abi::{
+    can_take_address, describe_received, is_destination_accepted, is_name_accepted, to_c,
+};
 
 #[inline(always)]
 fn usual(start: *mut c_void, len: usize) -> Option<*mut [u8]> {
@@ -130,9 +132,7 @@ unsafe fn send_payload(
     // SAFETY: the address is the program's.
     unsafe {
         if !table::is_udp(fd) {
-            let is_plain = address_len as usize <= size_of::<libc::sockaddr_storage>()
-                && is_name_accepted(address.cast(), address_len, true);
-            return match is_plain {
+            return match is_destination_accepted(address, address_len) {
                 true => fast_path::send_stream(fd, payload, flags).map(to_c),
                 false => None,
             };

@@ -15,7 +15,10 @@ use sockaccel_core::sys::Result;
 use sockaccel_core::sys::buffers::{Buffers, BuffersMut, MAX_TRANSFER};
 use sockaccel_core::sys::fault_guard::{can_read, can_write};
 
-use crate::abi::{self, can_take_address, describe_received, from_c, is_name_accepted, to_c};
+use crate::abi::{
+    self, can_take_address, describe_received, from_c, is_destination_accepted, is_name_accepted,
+    to_c,
+};
 use crate::vma::{callbacks, dummy, real};
 use crate::{cancellation, datagrams, rights, waits};
 
@@ -275,9 +278,7 @@ pub unsafe fn send(
         // SAFETY: the arguments are the program's.
         return unsafe { datagrams::single(Direction::Send, fd, message, flags, real, |_| ()) };
     }
-    let is_plain = !table::is_udp(fd)
-        && address_len as usize <= size_of::<libc::sockaddr_storage>()
-        && is_name_accepted(address.cast(), address_len, true);
+    let is_plain = !table::is_udp(fd) && is_destination_accepted(address, address_len);
     // SAFETY: the program passes this buffer.
     let buffers = unsafe { Buffers::new(&buffer, 1) }.filter(|_| is_plain);
     run(Direction::Send, fd, buffers, flags, real)

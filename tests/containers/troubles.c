@@ -77,8 +77,7 @@ SCENARIO(peer_is_killed_while_the_link_is_cut, CONTAINERS) {
     peer_sends_pattern(flow, IN_FLIGHT);
     expect_no_segments();
     on_node("ip link set peer0 nomaster");
-    MUST(kill(peer_pid(), SIGKILL));
-    peer_await_end();
+    peer_kill();
     receive_pattern(flow.fd, IN_FLIGHT);
     SHOW(has_input(flow.fd, 100));
     on_node("ip link set peer0 master bridge0");
@@ -95,11 +94,6 @@ static struct flow roomy_flow(void) {
     return flow;
 }
 
-static void kill_peer(void) {
-    MUST(kill(peer_pid(), SIGKILL));
-    peer_await_end();
-}
-
 static int flow_of_a_killed_peer_whose_fin_is_lost(void) {
     start_administrator();
     on_node("nft \"table bridge ban { chain forward { type filter hook forward priority 0;"
@@ -109,7 +103,7 @@ static int flow_of_a_killed_peer_whose_fin_is_lost(void) {
     expect_no_segments();
     /* On Linux they have to cross first, or the FIN could take some with it. */
     UNTIL(unread_bytes(flow.fd) == LONG_TAIL);
-    kill_peer();
+    peer_kill();
     return flow.fd;
 }
 
@@ -183,7 +177,7 @@ SCENARIO(killed_peers_bytes_reach_a_child_without_loopback, CONTAINERS) {
     struct flow flow = open_flow();
     keep_busy(flow);
     peer_sends_pattern(flow, IN_FLIGHT);
-    kill_peer();
+    peer_kill();
     in_child(receive_pattern, flow.fd, IN_FLIGHT);
     read_once(flow.fd, 0);
 }
@@ -200,8 +194,7 @@ SCENARIO(dead_peer_never_has_our_address, CONTAINERS) {
     struct flow flow = borrowed_flow();
     peer_sends_pattern(flow, IN_FLIGHT);
     expect_no_segments();
-    MUST(kill(peer_pid(), SIGKILL));
-    peer_await_end();
+    peer_kill();
     in_child(read_from_nobody, flow.fd, 0);
 }
 

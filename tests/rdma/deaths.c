@@ -1,11 +1,6 @@
 /* A peer that is killed: its guardian sends the rest of the stream, and how it ends. */
 #include "orders.h"
 
-static void kill_peer(void) {
-    MUST(kill(peer_pid(), SIGKILL));
-    peer_await_end();
-}
-
 static void ask_under_shim(const char *command) {
     if (is_under_shim())
         ask_suite(0, (intptr_t)command);
@@ -19,7 +14,7 @@ static void check_kill_with_bytes_on_their_way(struct flow flow, const char *ups
     ask_under_shim(count_opens);
     ask_suite(0, (intptr_t)upset);
     peer_run(flow, send_pattern, IN_FLIGHT);
-    kill_peer();
+    peer_kill();
     receive_pattern(flow.fd, IN_FLIGHT);
     read_once(flow.fd, 0);
     /* Only a guardian says `open` a second time. */
@@ -39,7 +34,7 @@ SCENARIO(killed_peer_ends_cleanly_after_a_half_close, RDMA) {
     MUST(kill(peer_pid(), SIGSTOP));
     MUST(waitpid(peer_pid(), NULL, WUNTRACED));
     MUST(shutdown(flow.fd, SHUT_WR));
-    kill_peer();
+    peer_kill();
     read_once(flow.fd, 0);
 }
 
@@ -48,7 +43,7 @@ SCENARIO(each_flow_of_a_killed_peer_has_its_own_ending, RDMA) {
     send_text(unread.fd, (intptr_t) "unread");
     await_arrival(unread, 6);
     peer_run(clean, send_pattern, IN_FLIGHT);
-    kill_peer();
+    peer_kill();
     await_events(unread.fd, 0);
     read_once(unread.fd, 0);
     receive_pattern(clean.fd, IN_FLIGHT);
@@ -77,7 +72,7 @@ SCENARIO(peer_killed_with_its_guardian_is_a_reset_after_its_bytes, RDMA) {
     struct flow flow = borrowed_flow();
     peer_sends_pattern(flow, IN_FLIGHT);
     ask_under_shim("signal_guardians STOP\n");
-    kill_peer();
+    peer_kill();
     ask_under_shim("signal_guardians KILL\n");
     receive_pattern(flow.fd, IN_FLIGHT);
     long result = read(flow.fd, &(char){0}, 1);
@@ -222,7 +217,7 @@ static bool read_through_a_kill(struct flow flow, unsigned seed) {
             fail("the %ld bytes at offset %ld are not the stream's", got, offset);
         if (offset <= kill_at && kill_at < offset + got) {
             usleep(rand_r(&seed) % 20000);
-            kill_peer();
+            peer_kill();
         }
     }
     REQUIRE(offset > kill_at && (got == 0 || errno == ECONNRESET));

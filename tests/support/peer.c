@@ -152,6 +152,11 @@ void peer_await_end(void) {
         note("the peer exited with status %d", WEXITSTATUS(status));
 }
 
+void peer_kill(void) {
+    MUST(kill(peer_pid(), SIGKILL));
+    peer_await_end();
+}
+
 bool peer_keeps_note(const char *line) {
     if (is_peer) {
         REQUIRE(strlen(mailbox->notes) + strlen(line) < sizeof mailbox->notes);

@@ -219,6 +219,8 @@ bool is_peer_a_process(void);
 pid_t peer_pid(void);
 /* Waits for the peer's process to end, and notes how it did. */
 void peer_await_end(void);
+/* Sends it SIGKILL first. */
+void peer_kill(void);
 /* In the peer, keeps a line for `peer_join` and returns true. */
 bool peer_keeps_note(const char *line);
 

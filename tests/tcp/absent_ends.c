@@ -4,11 +4,6 @@
 
 #include <spawn.h>
 
-static void kill_peer(void) {
-    MUST(kill(peer_pid(), SIGKILL));
-    peer_await_end();
-}
-
 static void read_to_the_end(int fd, intptr_t length) {
     receive_pattern(fd, length);
     read_once(fd, 0);
@@ -30,7 +25,7 @@ static int peer_port_of(int fd) {
 SCENARIO(killed_peer_and_a_program_that_leaves_the_socket_alone, LOCAL | ONE_NAMESPACE) {
     struct flow flow = flow_with_unread_bytes();
     int ports[] = {port_of(flow.fd), peer_port_of(flow.fd)}, set = set_of(flow.fd, EPOLLIN);
-    kill_peer();
+    peer_kill();
     SHOW(system("true"));
     SHOW(port_of(flow.fd) == ports[0] && peer_port_of(flow.fd) == ports[1]);
     note_readiness(flow.fd);
@@ -57,14 +52,14 @@ SCENARIO(killed_peer_and_a_program_that_reads, LOCAL) {
     }
     for (int i = 0; i < COUNT(hosts); i++)
         peer_sends_pattern(flows[i], IN_FLIGHT + i);
-    kill_peer();
+    peer_kill();
     for (int i = 0; i < COUNT(hosts); i++)
         count_in_a_program_without_the_shim(flows[i].fd);
 }
 
 SCENARIO(killed_peer_and_a_child_that_reads, LOCAL) {
     struct flow flow = flow_with_unread_bytes();
-    kill_peer();
+    peer_kill();
     shut_down(flow.fd, SHUT_WR);
     in_child(read_to_the_end, flow.fd, IN_FLIGHT);
     note_readiness(flow.fd);
@@ -72,7 +67,7 @@ SCENARIO(killed_peer_and_a_child_that_reads, LOCAL) {
 
 SCENARIO(peer_killed_with_our_bytes_unread_and_a_child_that_reads, LOCAL) {
     struct flow flow = loaded_flow();
-    kill_peer();
+    peer_kill();
     await_events(flow.fd, 0);
     in_child(read_to_the_end, flow.fd, IN_FLIGHT);
 }
@@ -154,7 +149,7 @@ SCENARIO(splice_outlasts_a_stopped_peer_that_is_killed, LOCAL) {
 static void count_after_a_kill_by_vfork(int pause_ms) {
     struct flow flow = flow_with_unread_bytes();
     MUST(fcntl(flow.fd, F_SETFD, FD_CLOEXEC));
-    kill_peer();
+    peer_kill();
     sleep_ms(pause_ms);
     pid_t child = vfork();
     if (child == 0)
@@ -263,7 +258,7 @@ static void check_orphan(bool is_peer_killed) {
     MUST(close(done[1]));
     MUST(waitpid(middle, NULL, 0));
     if (is_peer_killed)
-        kill_peer();
+        peer_kill();
     else
         MUST(kill(peer_pid(), SIGCONT));
     send_text(gate[1], (intptr_t) "x");
@@ -295,7 +290,7 @@ SCENARIO(child_from_before_the_borrow_finds_no_early_end, LOCAL) {
     }
     MUST(close(done[1]));
     MUST(waitpid(middle, NULL, 0));
-    kill_peer();
+    peer_kill();
     send_text(gate[1], (intptr_t) "x");
     read_once(done[0], 0);
 }

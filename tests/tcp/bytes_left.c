@@ -85,8 +85,7 @@ SCENARIO(bytes_left_by_a_killed_peer, LOCAL) {
     struct flow flow = reporting_flow();
     peer_sends(flow, "last");
     expect_no_segments();
-    MUST(kill(peer_pid(), SIGKILL));
-    peer_await_end();
+    peer_kill();
     check_ending(flow);
 }
 

@@ -135,8 +135,7 @@ SCENARIO(peer_exits_with_unread_data, LOCAL | NICS) {
 
 SCENARIO(peer_is_killed_with_unread_data, LOCAL | NICS) {
     struct flow flow = loaded_flow();
-    MUST(kill(peer_pid(), SIGKILL));
-    peer_await_end();
+    peer_kill();
     note_reset(flow);
 }
 
@@ -144,8 +143,7 @@ SCENARIO(socket_error_after_a_kill_with_unread_data, LOCAL | NICS) {
     struct flow flow = borrowed_flow();
     send_text(flow.fd, (intptr_t) "unread");
     await_arrival(flow, 6);
-    MUST(kill(peer_pid(), SIGKILL));
-    peer_await_end();
+    peer_kill();
     await_events(flow.fd, 0);
     SHOW(get_option(flow.fd, SOL_SOCKET, SO_ERROR));
     SHOW(get_option(flow.fd, SOL_SOCKET, SO_ERROR));

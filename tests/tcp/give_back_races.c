@@ -60,8 +60,7 @@ SCENARIO(child_carries_on_for_a_killed_peer, LOCAL) {
     send_pair(flow.fd, 0);
     peer_run(flow, leave_a_child_to_answer, 0);
     sleep_ms(NAP_MS);
-    MUST(kill(peer_pid(), SIGKILL));
-    peer_await_end();
+    peer_kill();
     for (int round = 1; round <= ROUNDS; round++) {
         receive_pair(flow.fd, 0);
         if (round < ROUNDS)

@@ -156,8 +156,7 @@ static void read_without_a_clean_end(int fd, intptr_t unused UNUSED) {
 SCENARIO(child_never_sees_a_clean_end_after_missing_bytes, LOCAL | NICS) {
     struct flow flow = borrowed_flow();
     peer_sends(flow, "last");
-    MUST(kill(peer_pid(), SIGKILL));
-    peer_await_end();
+    peer_kill();
     /* On the rdma ring it has been reset already. */
     REQUIRE(shutdown(flow.fd, SHUT_WR) == 0 || errno == ENOTCONN);
     in_child(read_without_a_clean_end, flow.fd, 0);

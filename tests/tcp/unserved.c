@@ -122,8 +122,7 @@ static int flow_of_a_peer_that_died_unread(void) {
     struct flow flow = borrowed_flow();
     send_text(flow.fd, (intptr_t) "unread");
     peer_run(flow, write_unseen, 0);
-    MUST(kill(peer_pid(), SIGKILL));
-    peer_await_end();
+    peer_kill();
     await_events(flow.fd, 0);
     return flow.fd;
 }

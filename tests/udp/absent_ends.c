@@ -11,8 +11,7 @@ static struct flow flow_with_unread_datagrams(enum family family) {
 
 static void check_killed_sender(enum family family, bool is_parent_stopped) {
     struct flow flow = flow_with_unread_datagrams(family);
-    MUST(kill(peer_pid(), SIGKILL));
-    peer_await_end();
+    peer_kill();
     pid_t child = MUST(fork());
     if (child == 0) {
         if (is_parent_stopped)
@@ -31,8 +30,7 @@ SCENARIO(child_reads_them_while_its_parent_is_stopped, LOCAL) { check_killed_sen
 SCENARIO(program_reads_a_killed_senders_datagram, LOCAL) {
     struct flow flow = borrowed_datagrams(DUAL_STACK, CONNECTED);
     peer_run(flow, send_word, (intptr_t) "for head\n");
-    MUST(kill(peer_pid(), SIGKILL));
-    peer_await_end();
+    peer_kill();
     char command[64];
     snprintf(command, sizeof command, "LD_PRELOAD= head -n 1 <&%d", flow.fd);
     SHOW(system(command));
