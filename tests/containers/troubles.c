@@ -171,6 +171,34 @@ SCENARIO(peer_is_killed_during_a_give_back_into_a_cut_link, CONTAINERS) {
     await_child(child);
 }
 
+enum { LONG_SEGMENT = 1200, TRAILING_BYTES = 600 };
+
+static void read_past_the_drop(int fd, intptr_t unused UNUSED) {
+    SHOW(has_input(fd, 0));
+    on_node("nft flush ruleset");
+    receive_pattern(fd, LONG_SEGMENT);
+    SHOW(recv(fd, (char[TRAILING_BYTES]){0}, TRAILING_BYTES, MSG_WAITALL));
+    read_once(fd, 0);
+}
+
+/* Both ends are busy enough to pair again while the kernel is still repeating a long segment. */
+SCENARIO(killed_peers_bytes_behind_a_dropped_segment_reach_a_child, CONTAINERS) {
+    start_administrator();
+    on_node("nft \"table bridge ban { chain forward { type filter hook forward priority 0;"
+            " meta l4proto tcp meta length > 1000 drop; }; }\"");
+    struct flow flow = borrowed_flow();
+    force_give_back(flow.fd, 0);
+    peer_run(flow, force_give_back, 0);
+    peer_run(flow, send_pattern, LONG_SEGMENT);
+    for (int count = 0; count < TRAILING_BYTES; count++) {
+        REQUIRE(recv(flow.fd, &(char){0}, 1, MSG_DONTWAIT) < 0);
+        peer_sends(flow, "x");
+        usleep(200);
+    }
+    peer_kill();
+    in_child(read_past_the_drop, flow.fd, 0);
+}
+
 SCENARIO(killed_peers_bytes_reach_a_child_without_loopback, CONTAINERS) {
     start_administrator();
     on_host("ip link set lo down");

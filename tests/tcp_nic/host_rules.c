@@ -148,44 +148,6 @@ SCENARIO(rule_before_the_first_byte, NICS | LOCAL) {
     note("no byte passes");
 }
 
-static void send_byte_and_tell_queue(int fd, intptr_t unused UNUSED) {
-    int before, after;
-    MUST(raw_call(SYS_ioctl, fd, SIOCOUTQ, (long)&before));
-    MUST(send(fd, "x", 1, 0));
-    MUST(raw_call(SYS_ioctl, fd, SIOCOUTQ, (long)&after));
-    peer_answer(after - before);
-}
-
-static void wait_until_readable(int fd, intptr_t unused UNUSED) { await_events(fd, POLLIN); }
-
-/* The flow is borrowed while the kernel is still trying to deliver a long segment. */
-SCENARIO(bytes_behind_a_dropped_segment_are_not_readable, LOCAL) {
-    enum { LONG = 2000, MOST_SHORT = 5000 };
-    prepare_traffic();
-    on_host("nft 'table inet test { chain arriving { type filter hook input priority 0;"
-            " meta l4proto tcp meta length > 1500 drop; }; }'");
-    struct flow flow = open_stream(IPV4, ACCEPTING);
-    warm_up(flow);
-    force_give_back(flow.fd, 0);
-    peer_run(flow, force_give_back, 0);
-    peer_run(flow, await_acknowledgement, 0);
-    peer_run(flow, send_pattern, LONG);
-    int count = 0, set = set_of(flow.fd, EPOLLIN);
-    for (bool took_kernel = true; took_kernel; count++) {
-        REQUIRE(count < MOST_SHORT && recv(flow.fd, &(char){0}, 1, MSG_DONTWAIT) < 0);
-        took_kernel = peer_run(flow, send_byte_and_tell_queue, 0) && is_under_shim();
-        sleep_ms(1);
-    }
-    note_readiness(flow.fd);
-    note_wait(set, 0);
-    SHOW(unread_bytes(flow.fd));
-    pthread_t waiter = start_blocked(&(struct job){wait_until_readable, flow.fd, 0, 0});
-    on_host("%s", no_nftables);
-    join_thread(waiter);
-    receive_pattern(flow.fd, LONG);
-    REQUIRE(recv(flow.fd, (char[MOST_SHORT]){0}, count, MSG_WAITALL) == count);
-}
-
 #define LEGACY(action)                                                                             \
     EACH_FAMILY("for p in tcp udp; do ip${v}tables-legacy " action " INPUT -p $p -s $a -j DROP;"   \
                 " ip${v}tables-legacy " action " OUTPUT -p $p -d $b -j DROP; done")

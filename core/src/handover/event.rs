@@ -48,6 +48,11 @@ pub enum Event {
     KernelTrouble(Reason),
     ReadsCounted(Count),
     WritesCounted(Count),
+    /// The kernel socket has bytes that may not have arrived. If we died with others behind them in
+    /// shared memory, no refill could put those in their place.
+    Unacknowledged {
+        fills_queue: bool,
+    },
     TookBack(TookBack),
     Departed(bool),
     KernelQueues(KernelQueues),
@@ -93,7 +98,7 @@ pub enum Action {
 
     /// Compare our count of the kernel socket's bytes with the kernel's.
     CountReads,
-    /// The same, if the kernel socket could take a full queue back.
+    /// The same, if the kernel socket could take a full queue back, or [`Event::Unacknowledged`].
     CountWrites,
     /// Let the partner send on the ring.
     Invite,
@@ -151,7 +156,7 @@ pub enum Inflow {
 pub enum Outflow {
     Kernel,
     Ring,
-    /// Nowhere yet, since earlier ones are on their way back to the kernel.
+    /// Nowhere yet, since earlier ones have to reach the kernel, or to leave it.
     Held,
 }
 

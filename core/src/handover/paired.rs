@@ -42,6 +42,15 @@ enum Rx {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Tx {
     Kernel,
+    /// The queue would be open, but each send has found earlier bytes unacknowledged.
+    Behind {
+        until: Moment,
+    },
+    /// They would fill a queue, so sends wait for them as they would for room.
+    Draining {
+        look: Moment,
+        until: Moment,
+    },
     Ring,
     /// The queue has been full, and `delivered` is what the partner had read at the last check.
     Congested {
@@ -59,6 +68,15 @@ enum Tx {
         until: Moment,
     },
     Closed,
+}
+
+impl Tx {
+    fn is_unopened(self) -> bool {
+        matches!(
+            self,
+            Self::Kernel | Self::Behind { .. } | Self::Draining { .. }
+        )
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -141,6 +159,7 @@ impl Paired {
             _ if self.rx == Rx::Kernel && partner.unread > 0 => {
                 return Some(Release::for_now(Reason::PartnerRefused, Unread::Reset));
             }
+            Tx::Draining { until, .. } if now >= until => Reason::SlowReader,
             Tx::Congested { check, delivered } if now >= check => {
                 let is_little = |(now, before): (u64, u64)| now.wrapping_sub(before) < LEAST_DRAIN;
                 let has_stalled = partner.delivered.is_none()
@@ -193,6 +212,9 @@ impl Paired {
                     .awaited
                     .insert(same.unwrap_or((partner.delivered, now)));
                 (now - since >= self.terms.stall).then_some((Reason::SlowReader, Unread::Keep))?
+            }
+            (Event::Unacknowledged { .. }, _) if matches!(self.tx, Tx::Behind { until } if now >= until) => {
+                (Reason::SlowReader, Unread::Keep)
             }
             (Event::ReadsCounted(Count::Differs) | Event::WritesCounted(Count::Differs), _) => {
                 return Some(Release::for_good(Reason::UnseenBytes, Unread::Keep));
@@ -256,13 +278,33 @@ impl Paired {
             && !view.has_kernel_readers
             && !view.has_kernel_registrations
             && !view.may_wait_unseen;
-        let may_open = self.tx == Tx::Kernel
+        let may_open = self.tx.is_unopened()
             && !view.has_kernel_writers
             && view.partner.reading == ReaderPhase::Inviting;
         match event {
             Event::Call | Event::Lifted => {
                 out.extend(may_invite.then_some(Action::CountReads));
                 out.extend((may_open && event == Event::Call).then_some(Action::CountWrites));
+            }
+            Event::Look => {
+                if let Tx::Draining { look, .. } = &mut self.tx {
+                    *look = now + POLL_GAP;
+                    out.extend(may_open.then_some(Action::CountWrites));
+                }
+            }
+            Event::Unacknowledged { fills_queue } if may_open => {
+                self.tx = match self.tx {
+                    Tx::Draining { .. } => self.tx,
+                    // Only the kernel's EAGAIN would end a wait that we cannot see.
+                    _ if fills_queue && !view.may_wait_unseen => Tx::Draining {
+                        look: now + POLL_GAP,
+                        until: now + 2 * self.terms.stall,
+                    },
+                    Tx::Behind { .. } => self.tx,
+                    _ => Tx::Behind {
+                        until: now + FLUSH_LIMIT,
+                    },
+                };
             }
             Event::ReadsCounted(Count::Agrees) if may_invite => {
                 self.rx = Rx::Switching { gap: None };
@@ -321,7 +363,8 @@ impl Paired {
             (Tx::Returning { .. } | Tx::Departing { .. }, Event::KernelQueues(_)) => return,
             (Tx::Returning { .. }, _) => return out.push(Action::TakeBack),
             (Tx::Departing { until }, Event::Departed(false)) if now < until => return,
-            (Tx::Departing { .. }, Event::Departed(_)) | (Tx::Kernel, _) => {}
+            (Tx::Departing { .. }, Event::Departed(_)) => {}
+            (Tx::Kernel | Tx::Behind { .. } | Tx::Draining { .. }, _) => {}
             (Tx::Departing { .. }, _) => return out.push(Action::AskDeparture),
         }
         self.tx = Tx::Closed;
@@ -408,10 +451,10 @@ impl Paired {
     pub fn deadline(&self) -> Option<Moment> {
         let poll = self.leaving.map(|leaving| leaving.last_look + POLL_GAP);
         let sending = match self.tx {
-            Tx::Congested { check, .. } => Some(check),
+            Tx::Congested { check, .. } | Tx::Draining { look: check, .. } => Some(check),
             Tx::Freezing { until } => Some(until),
             Tx::Returning { .. } | Tx::Departing { .. } => poll,
-            Tx::Kernel | Tx::Ring | Tx::Closed => None,
+            Tx::Kernel | Tx::Behind { .. } | Tx::Ring | Tx::Closed => None,
         };
         let receiving = match self.rx {
             Rx::Recalled { until } => Some(until),
@@ -437,9 +480,9 @@ impl Paired {
     #[inline]
     pub fn outflow(&self) -> Outflow {
         match self.tx {
-            Tx::Kernel | Tx::Departing { .. } | Tx::Closed => Outflow::Kernel,
+            Tx::Kernel | Tx::Behind { .. } | Tx::Departing { .. } | Tx::Closed => Outflow::Kernel,
             Tx::Ring | Tx::Congested { .. } => Outflow::Ring,
-            Tx::Freezing { .. } | Tx::Returning { .. } => Outflow::Held,
+            Tx::Draining { .. } | Tx::Freezing { .. } | Tx::Returning { .. } => Outflow::Held,
         }
     }
 

@@ -45,7 +45,6 @@ impl Terms {
     /// Between network namespaces the kernel's path may be slow, lossy or cut.
     pub const BRIDGE: Self = Self {
         arrival: FLUSH_LIMIT,
-        gap: Duration::MAX,
         ..Self::SHARED_MEMORY
     };
 

@@ -45,6 +45,8 @@ pub trait Transport: Send + Sync + 'static {
     const PATH: Path;
     /// Whether a partner that has frozen its bytes may leave them in the queue after all.
     const MAY_THAW: bool = false;
+    /// Whether a writer opens its queue while earlier bytes are on their way through the kernel.
+    const MAY_FOLLOW_GAP: bool = false;
     /// Whether a send costs so much that a long one has to let the socket's readers in.
     const SENDS_TAKE_TURNS: bool = false;
 
@@ -250,7 +252,7 @@ impl<T: Transport> Channel<T> {
     /// once the queue has some. It takes a system call until they have.
     #[inline]
     pub fn follows_gap(&self, kernel: KernelSocket) -> bool {
-        !self.is_contiguous.load(Relaxed) && self.look_for_gap(kernel)
+        T::MAY_FOLLOW_GAP && !self.is_contiguous.load(Relaxed) && self.look_for_gap(kernel)
     }
 
     #[cold]

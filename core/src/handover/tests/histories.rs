@@ -51,6 +51,16 @@ fn explore_one_way(ring: RingKind, [of_a, of_b]: [&[Step]; 2], mishaps: &[Step])
 
     let delayed = History::new(ring).then_undelivered(&[(A, Send)]);
     delayed.explore(&[&[(A, Borrow)], &[(A, Send)], &endings], &mut coverage);
+    if ring == RingKind::Local {
+        let (start, send) = (
+            delayed.then_undelivered(&[(B, Fork), (A, Send)]),
+            [(A, Send)],
+        );
+        start.explore(
+            &[&[(A, Borrow)], &send, &[(A, Kill)], &[(B, HAND_OVER)]],
+            &mut coverage,
+        );
+    }
     println!("{} states", coverage.states);
     coverage
 }

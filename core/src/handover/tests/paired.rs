@@ -2,7 +2,7 @@
 
 use super::table::{END, Table, at, give_back};
 use crate::handover::{Action, Action::*, Count, Ending, Event, Inflow, KernelQueues, Outflow};
-use crate::handover::{Handover, RefillEnd, Refusal, Retry, RingKind, Selector, TookBack, Unread};
+use crate::handover::{RefillEnd, Refusal, Retry, RingKind, TookBack, Unread};
 use crate::shm::{ReaderPhase, WriterPhase};
 use crate::stats::Reason;
 
@@ -299,23 +299,49 @@ fn no_direction_switches_under_a_waiter_on_the_kernel_socket() {
     table.check(&[(0, Event::Lifted, &[CountReads])]);
 }
 
-/// The segment before the switch is lost, and the partner has died, so only its kernel repeats that.
+const BEHIND: Event = Event::Unacknowledged { fills_queue: false };
+const FAR_BEHIND: Event = Event::Unacknowledged { fills_queue: true };
+
+/// Only our sending has yet to switch.
+fn invited() -> Table {
+    let mut table = Table::attached(RingKind::Local);
+    table.view.partner.reading = ReaderPhase::Inviting;
+    table.check(&[(0, Event::ReadsCounted(Count::Agrees), &[Invite])]);
+    table
+}
+
 #[test]
-fn across_a_bridge_a_gap_is_waited_out() {
-    for is_bridged in [false, true] {
-        let mut table = Table {
-            handover: Handover::new(Selector::new(0, false, false)),
-            view: Default::default(),
-        };
-        table.view.partner.is_bridged = is_bridged;
+fn sends_take_the_kernel_behind_a_few_unacknowledged_bytes() {
+    for (last, outcome) in [
+        (Event::WritesCounted(Count::Agrees), &[Open][..]),
+        (BEHIND, &STOP),
+    ] {
+        let mut table = invited();
         table.check(&[
-            (0, Event::Attached, &[Drive]),
-            (0, Event::ReadsCounted(Count::Agrees), &[Invite]),
+            (0, BEHIND, &[]),
+            (249, BEHIND, &[]),
+            (250, Event::Call, &[CountWrites]),
         ]);
-        let partner = &mut table.view.partner;
-        (partner.switch_at, partner.unread, partner.is_gone) = (Some(1), 1, true);
-        let mut resets =
-            |time| (table.handover.on(Event::KernelDry, &table.view, at(time))).contains(&Reset);
-        assert_eq!([resets(0), resets(60_000)], [false, !is_bridged]);
+        assert_eq!(table.handover.outflow(), Outflow::Kernel);
+        table.check(&[(250, last, outcome)]);
     }
+}
+
+#[test]
+fn sends_wait_for_a_backlog_as_long_as_for_a_stalled_reader() {
+    let mut table = invited();
+    table.check(&[
+        (0, FAR_BEHIND, &[]),
+        (1, Event::Look, &[CountWrites]),
+        (1, BEHIND, &[]),
+    ]);
+    assert_eq!(table.handover.outflow(), Outflow::Held);
+    assert_eq!(table.handover.deadline(), Some(at(2)));
+    table.check(&[(20, Event::Look, &STOP)]);
+    assert_eq!(table.handover.outflow(), Outflow::Kernel);
+
+    let mut table = invited();
+    table.view.may_wait_unseen = true;
+    table.check(&[(0, FAR_BEHIND, &[])]);
+    assert_eq!(table.handover.outflow(), Outflow::Kernel);
 }

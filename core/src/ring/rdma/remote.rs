@@ -51,6 +51,7 @@ impl Remote {
 impl Transport for Remote {
     const PATH: Path = Path::Rdma;
     const MAY_THAW: bool = true;
+    const MAY_FOLLOW_GAP: bool = true;
     const SENDS_TAKE_TURNS: bool = true;
 
     fn ring(&self) -> AnyRing {

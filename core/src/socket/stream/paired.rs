@@ -108,6 +108,20 @@ impl<T: Transport> PairedPath<T> {
         }
     }
 
+    fn count_writes(&self, base: &Base, meter: &mut Meter) -> Event {
+        let (kernel, capacity) = (base.kernel(), self.link.channel.capacity());
+        if let Ok(backlog @ 1..) = kernel.outgoing() {
+            kernel.push();
+            if !T::MAY_FOLLOW_GAP {
+                let fills_queue = backlog >= capacity as u64;
+                return Event::Unacknowledged { fills_queue };
+            } else if !take_back::would_fit(kernel, capacity) {
+                return Event::WritesCounted(Count::NotNow);
+            }
+        }
+        Event::WritesCounted(meter.compare(base, Direction::Send))
+    }
+
     fn write_back(&mut self, base: &Base, meter: &mut Meter) -> Result<TookBack> {
         let (channel, kernel) = (&self.link.channel, base.kernel());
         let rest = match &mut self.returning {
@@ -320,13 +334,9 @@ impl<T: Transport> StreamPath for PairedPath<T> {
             Action::CountReads => {
                 return Some(Event::ReadsCounted(meter.compare(base, Direction::Receive)));
             }
-            Action::CountWrites if take_back::would_fit(kernel, channel.capacity()) => {
-                return Some(Event::WritesCounted(meter.compare(base, Direction::Send)));
-            }
-            Action::CountWrites => return Some(Event::WritesCounted(Count::NotNow)),
+            Action::CountWrites => return Some(self.count_writes(base, meter)),
             Action::Invite => channel.invite(),
             Action::Open => {
-                kernel.push();
                 channel.note_syn(meter.has_sent_syn);
                 channel.open_after(meter.on_kernel[Direction::Send]);
             }

@@ -373,6 +373,12 @@ impl Driver<'_> {
                 }
             }
             Action::CountReads => return Some(Event::ReadsCounted(Count::Agrees)),
+            Action::CountWrites
+                if channel.remote(side).is_none() && end.kernel.has_unacknowledged() =>
+            {
+                let fills_queue = end.kernel.in_flight.len() > 1;
+                return Some(Event::Unacknowledged { fills_queue });
+            }
             Action::CountWrites => return Some(Event::WritesCounted(Count::Agrees)),
             Action::Invite => channel.incoming(side).stop(ReaderPhase::Inviting),
             Action::Open => {

@@ -40,6 +40,10 @@ impl Kernel {
         self.written += 1;
     }
 
+    pub fn has_unacknowledged(&self) -> bool {
+        matches!(self.in_flight.first(), Some(Segment::Byte(_)))
+    }
+
     /// As on Linux, a reset that follows a FIN reads as a clean end.
     pub fn receive(&mut self) -> Received {
         match self.unread.is_empty() {
