@@ -133,3 +133,32 @@ SCENARIO(close_ends_a_blocked_send, LOOPBACK | NICS) {
     REQUIRE(send(flow.fd, calloc(OVERFLOW, 1), OVERFLOW, MSG_NOSIGNAL) < OVERFLOW);
     peer_join();
 }
+
+enum { BACKLOG_ROUND = 4 << 20 };
+
+/* Late, and in small pieces, so that the sender is far ahead when the two are busy enough to pair.
+ */
+static void read_behind(int fd, intptr_t unused UNUSED) {
+    static unsigned char bytes[2048];
+    sleep_ms(2);
+    for (long at = 0, length; at < BACKLOG_ROUND; at += length)
+        REQUIRE((length = MUST(read(fd, bytes, sizeof bytes))) && is_pattern(bytes, length, at));
+}
+
+SCENARIO(edge_comes_to_a_sender_that_is_borrowed_behind_a_backlog, LOOPBACK) {
+    static unsigned char bytes[BACKLOG_ROUND];
+    fill_pattern(bytes, sizeof bytes, 0);
+    for (int round = 0; round < 4; round++) {
+        struct flow flow = open_flow();
+        int set = set_of(flow.fd, EPOLLOUT | EPOLLET);
+        set_option(flow.fd, SOL_SOCKET, SO_SNDBUF, 256 << 10);
+        peer_start(flow, read_behind, 0);
+        for (long sent = 0, more = -1; sent<BACKLOG_ROUND; sent += more> 0 ? more : 0) {
+            REQUIRE(more > 0 || epoll_wait(set, &(struct epoll_event){0}, 1, PATIENCE_MS) == 1);
+            long length = BACKLOG_ROUND - sent < 16384 ? BACKLOG_ROUND - sent : 16384;
+            more = send(flow.fd, bytes + sent, length, MSG_DONTWAIT);
+        }
+        peer_join();
+        warm_up(flow);
+    }
+}

@@ -89,6 +89,12 @@ fn send_elsewhere(
     }
 }
 
+/// The kernel has refused nothing, so it would give no edge when sends may go on.
+fn hold(stream: &Stream) -> Attempt {
+    stream.base.link().inspect(|link| link.note_congestion());
+    Attempt::Unready(0)
+}
+
 /// Any other send.
 pub struct Sending<S> {
     source: S,
@@ -191,7 +197,7 @@ impl<S: Source> Transfer for Sending<S> {
                     None => continue,
                 },
                 Outflow::Held => {
-                    return (stream.grace_pause()).map_or(Attempt::Unready(0), Attempt::Pause);
+                    return (stream.grace_pause()).map_or_else(|| hold(stream), Attempt::Pause);
                 }
                 Outflow::Kernel
                     if may_delegate && !has_moved && !stream.handover.is_unanswered() =>
