@@ -97,6 +97,11 @@ impl Heir {
         }
     }
 
+    /// Whether a take-back or a refill of the partner's bytes has begun.
+    pub fn is_input_frozen(&self) -> bool {
+        self.channel.incoming().cursors().is_frozen()
+    }
+
     pub fn grace_pause(&self) -> Option<Duration> {
         self.partner.book_pause(Inheritance::GRACE)
     }

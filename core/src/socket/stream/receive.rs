@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::ffi::c_int;
 
 use super::driver::{AnyPath, Steady, Stream, on_path};
+use super::heir::Heir;
 use super::path::StreamPath;
 use crate::fd::Direction;
 use crate::handover::{Event, Inflow, PendingError};
@@ -256,6 +257,7 @@ impl<'a> Receiving<'a> {
             stream.run(Event::Look);
             return Read::Again;
         };
+        let may_meet_refill = |it: &Stream| it.heir.as_deref().is_some_and(Heir::is_input_frozen);
         let missing = |stream: &Stream| is_switching.then(|| stream.view().missing())?;
         match received {
             Ok(len @ 1..) if flags != 0 => {
@@ -313,6 +315,8 @@ impl<'a> Receiving<'a> {
                 // The ring is no use until the bytes before it have arrived.
                 Some(_) => Read::Dry(usize::MAX),
             },
+            // That refill has taken the bytes that were there just now.
+            Err(Errno::CONNRESET | Errno::NOTCONN) if may_meet_refill(stream) => Read::Again,
             Err(error) => {
                 if self.progress() > 0 && error == Errno::CONNRESET {
                     stream.base.set_error(PendingError::Held(error));
