@@ -18,10 +18,12 @@ use crate::sys::mapping::{Mapping, file_size_allowed};
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{Errno, Result, fault_guard};
 
-/// The file doubles from the first size, in steps of at most the second. Both are whole pages on
-/// every architecture.
-pub const FIRST_CHUNK_BYTES: usize = 64 << 10;
+/// The file doubles from the first size, in steps of at most the second. Every page costs a worker
+/// that serves one connection.
+pub const FIRST_CHUNK_BYTES: usize = 16 << 10;
 const LARGEST_CHUNK_BYTES: usize = 1 << 20;
+/// A sweep checks twice as many files as so many forked workers can leave behind.
+const WORKERS_PER_SWEEP: usize = 4;
 
 pub type Header = [AtomicU64; header::WORDS];
 
@@ -44,7 +46,13 @@ pub struct StatsFile {
 impl StatsFile {
     /// Returns the file and its first records.
     pub(super) fn create(directory: &Directory) -> Result<(Self, &'static [Record])> {
-        directory.sweep(crate::sys::clock::since_epoch() as usize / 1000);
+        let (lot, program) = (
+            crate::sys::clock::since_epoch() as usize / 1000,
+            Program::inherited(),
+        );
+        if program.is_none() || lot.is_multiple_of(WORKERS_PER_SWEEP) {
+            directory.sweep(lot / WORKERS_PER_SWEEP);
+        }
         let (id, fd) = directory.create_locked(FileId::stats_name)?;
         let name = id.stats_name();
         let chunk =
@@ -53,7 +61,7 @@ impl StatsFile {
             header: chunk.as_flattened().first_chunk().ok_or(Errno::INVAL)?,
             directory: directory.path.clone(),
             id,
-            program: Program::inherited().unwrap_or_else(|| Program::new(id)),
+            program: program.unwrap_or_else(|| Program::new(id)),
             totals: AtomicRef::none(),
             fd,
         };

@@ -113,7 +113,7 @@ fn closed_sockets_leave_totals_and_take_no_room() {
     assert_eq!(process["closed"]["sockets"], 10_000);
     assert_eq!(process["closed"]["kernel"]["sends"], 20_000);
     assert_eq!(process["sockets"][0]["kernel"]["sends"], 0);
-    assert_eq!(fs::metadata(&dir.files()[0]).unwrap().len(), 64 << 10);
+    assert_eq!(fs::metadata(&dir.files()[0]).unwrap().len(), 16 << 10);
 }
 
 #[test]
