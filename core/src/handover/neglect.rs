@@ -12,6 +12,9 @@ const FIRST_PAUSE: u32 = 64;
 const GROWTH: u32 = 128;
 /// A borrow that was read from at this many looks has been of use.
 const LOOKS_OF_USE: u8 = 8;
+/// A look that is late may follow a pause of the whole process, as under a CPU quota. The program
+/// then has until the next.
+const FEWEST_LOOKS: u8 = 3;
 /// How many times longer a flow may wait its turn in an event loop that is serving others.
 const QUEUEING: u32 = 16;
 
@@ -45,7 +48,8 @@ pub enum Attention {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Neglect {
     consumed: u64,
-    since: Option<Moment>,
+    /// With the number of looks that have found it so.
+    since: Option<(Moment, u8)>,
     /// Some of the backlog may have been there at the last read.
     was_left: bool,
     useful_looks: u8,
@@ -67,7 +71,7 @@ impl Neglect {
         let can_wait =
             backlog.is_queueing || backlog.has_had_edge && self.was_left || backlog.is_eagerly_read;
         let limit = limit * if can_wait { QUEUEING } else { 1 };
-        if backlog.has_unread && now - *self.since.get_or_insert(now) >= limit && !was_read {
+        if backlog.has_unread && self.has_lain_for(limit, now) {
             self.pause = match std::mem::take(&mut self.useful_looks) {
                 LOOKS_OF_USE.. => FIRST_PAUSE,
                 _ if backlog.is_left_over => self.pause,
@@ -81,6 +85,12 @@ impl Neglect {
             (false, true) => Attention::Waiting,
             (false, false) => Attention::Quiet,
         }
+    }
+
+    fn has_lain_for(&mut self, limit: Duration, now: Moment) -> bool {
+        let (since, looks) = self.since.get_or_insert((now, 0));
+        *looks = looks.saturating_add(1);
+        *looks >= FEWEST_LOOKS && now - *since >= limit
     }
 }
 
@@ -120,6 +130,27 @@ mod tests {
             );
         }
         assert_eq!(heal(&mut neglect, unread), Some((30, 64)));
+    }
+
+    #[test]
+    fn a_program_that_was_paused_with_us_gets_another_look() {
+        let (mut neglect, mut backlog) = (Neglect::default(), Backlog::default());
+        backlog.has_unread = true;
+        let seen = [0, 90, 105].map(|time| {
+            neglect.look(
+                backlog,
+                LIMIT,
+                Moment::default() + Duration::from_millis(time),
+            )
+        });
+        assert_eq!(
+            seen,
+            [
+                Attention::Waiting,
+                Attention::Waiting,
+                Attention::Neglected(64)
+            ]
+        );
     }
 
     #[test]
