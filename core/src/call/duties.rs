@@ -11,6 +11,7 @@ pub static DUTIES: Duties = Duties {
     prepare: || {
         proc::provide_mappings();
         mapping::read_most_mappings();
+        crate::capture::start_if_requested();
     },
     on_request,
     scan: io_uring::look_for_unseen_use,

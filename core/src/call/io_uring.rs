@@ -172,7 +172,7 @@ fn keep_from(guard: &HookGuard, fd: RawFd, found: IoUringUse) -> bool {
 pub(super) fn look_for_unseen_use() -> Duration {
     const BYTES_PER_SECOND: usize = 128 << 10;
     let all = read_followed();
-    let mappings = proc::provided_mappings();
+    let mappings = proc::mappings();
     let is_unseen = |line: &str| {
         let word = line.split_whitespace().nth(4);
         let inode = word.and_then(|word| word.parse().ok());
@@ -183,7 +183,7 @@ pub(super) fn look_for_unseen_use() -> Duration {
         .any(|line| str::from_utf8(line).is_ok_and(is_unseen));
     drop(all);
     if has_unseen && note_use(IoUringUse::Unfollowed) {
-        // This is the service thread, which must not wait for a partner's.
+        // This may be the service thread, which must not wait for a partner's.
         for mut socket in SOCKETS.each() {
             if socket.base().is_borrowed() {
                 (socket.base().status).blame(Reason::IoUring, IoUringUse::Unfollowed.name());

@@ -42,7 +42,7 @@ fn replace(new: Option<Session>) -> Option<Session> {
     std::mem::replace(&mut session, new)
 }
 
-/// For the service thread to call whenever it wakes.
+/// Called before the service thread starts, and whenever it wakes.
 pub fn start_if_requested() {
     let Some(file) = stats::published_file() else {
         return;

@@ -203,6 +203,10 @@ impl Channel {
     }
 
     fn take_reply(&mut self) -> sys::Result<()> {
+        // The registry's lock holds up every send on an XDP ring.
+        if self.socket.is_open() && !sys::poll::is_readable(self.socket.number()) {
+            return Err(Errno::AGAIN);
+        }
         let mut reply = Reply::new_zeroed();
         let mut registry = Registry::lock();
         let (len, attached) =

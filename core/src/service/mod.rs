@@ -28,8 +28,6 @@ use crate::sys::{
 
 /// The longest sleep. What takes two periods to notice is done within two seconds.
 pub const PERIOD: Duration = Duration::from_millis(900);
-/// The period of the rounds that need not be quicker.
-const BEAT: Duration = Duration::from_millis(14);
 /// How long the thread stays for a pairing.
 const IDLE_LIMIT: Duration = Duration::from_secs(1);
 /// How often everything is looked at while poll refuses to work.
@@ -51,7 +49,7 @@ pub struct Duties {
     pub prepare: fn(),
     /// Answers a [`request`]. Anyone can make one, so it is only a hint.
     pub on_request: fn(usize),
-    /// Runs before any task, and again after each pause that it returns.
+    /// Runs there too, and again after each pause that it returns.
     pub scan: fn() -> Duration,
     /// Runs when the thread starts, and whenever it has woken.
     pub on_wake: fn(),
@@ -106,9 +104,11 @@ struct Service {
 enum State {
     #[default]
     Absent,
-    /// It is starting or ending, and then looks at the new tasks.
-    Changing,
+    Preparing,
+    /// It looks at the new tasks once it has a core.
+    Spawned,
     Running(Arc<Bell>),
+    Ending,
 }
 
 impl Service {
@@ -188,15 +188,33 @@ pub fn schedule(task: impl Task + 'static, delay: Duration) {
             bell.ring_itself();
             starvation::note_work();
         }
-        State::Running(_) | State::Changing => {}
+        State::Preparing | State::Spawned | State::Running(_) | State::Ending => {}
         State::Absent => IS_WANTED.store(true, Relaxed),
     }
 }
 
-/// For a task to return: about a [`BEAT`], such that all tasks which wait for it share one wake-up.
+/// The period of a task's rounds, in milliseconds. All that keep a beat share their wake-ups.
+#[derive(Clone, Copy)]
+pub enum Beat {
+    Quick = 14,
+    Slow = 42,
+}
+
+impl Beat {
+    /// For the task to return.
+    pub fn until_next(self) -> Duration {
+        let (period, now) = (self as u64 * 1_000_000, WOKEN_AT.load(Relaxed));
+        let least = Self::Quick as u64 * 1_000_000 / 4;
+        Duration::from_nanos((now + least).next_multiple_of(period) - now)
+    }
+}
+
+/// The usual beat. Under the latency profile, each wake-up can delay a message.
 pub fn until_beat() -> Duration {
-    let (beat, now) = (BEAT.as_nanos() as u64, WOKEN_AT.load(Relaxed));
-    Duration::from_nanos((now + beat / 4).next_multiple_of(beat) - now)
+    match config::current().is_eager {
+        true => Beat::Slow.until_next(),
+        false => Beat::Quick.until_next(),
+    }
 }
 
 /// Has a process's service thread look at its socket with this number. Says whether it has one.
@@ -204,7 +222,7 @@ pub fn request(process: ProcessToken, socket: usize) -> bool {
     process.ring_from_anywhere(doorbell::SERVICE, socket.as_bytes()) != Err(Errno::CONNREFUSED)
 }
 
-/// Whether the thread runs. If not, it is asked for, unless starting it has just failed.
+/// Whether the thread runs, or needs only a core to. If not, it is asked for, unless starting it has just failed.
 pub fn is_running() -> Result<bool> {
     let mut service = lock(SERVICE.get());
     service.last_wanted = Some(Moment::now());
@@ -212,7 +230,7 @@ pub fn is_running() -> Result<bool> {
         return Err(error);
     }
     IS_WANTED.store(matches!(service.state, State::Absent), Relaxed);
-    Ok(matches!(service.state, State::Running(_)))
+    Ok(matches!(service.state, State::Spawned | State::Running(_)))
 }
 
 /// Call it with no lock held: making a thread enters the program's allocator, whose own lock a
@@ -232,40 +250,44 @@ fn start(guard: &HookGuard, duties: &'static Duties) {
             return;
         }
         if matches!(service.state, State::Absent) {
-            (service.state, service.failure) = (State::Changing, None);
+            (service.state, service.failure) = (State::Preparing, None);
             drop(service);
             let spawn = || {
                 let bell = Arc::new(Bell::open(doorbell::SERVICE)?);
                 (duties.prepare)();
+                let scan_due = Moment::now() + (duties.scan)();
                 (FLAGS.spins_for_ever).store(config::current().spin == Spin::Forever, Relaxed);
                 starvation::note_start(None);
                 thread::spawn(
                     c"sockaccel",
                     STACK_BYTES,
                     &starvation::choose_cpus(),
-                    move || run(bell, duties),
+                    move || run(bell, duties, scan_due),
                 )
             };
-            if let Err(error) = panic::contain(spawn).unwrap_or(Err(Errno::IO)) {
-                // No panic may come between, so this takes the lock by itself.
-                let mut service = SERVICE.get().lock().unwrap_or_else(PoisonError::into_inner);
+            let spawned = panic::contain(spawn).unwrap_or(Err(Errno::IO));
+            // No panic may come between, so this takes the lock by itself.
+            let mut service = SERVICE.get().lock().unwrap_or_else(PoisonError::into_inner);
+            if let Err(error) = spawned {
                 (service.state, service.failure) = (State::Absent, Some(error));
                 drop(service);
                 starvation::note_end();
                 spare::close_all();
+            } else if matches!(service.state, State::Preparing) {
+                service.state = State::Spawned;
             }
         }
     };
     side_stack::run(guard, || panic::contain(attempt));
 }
 
-fn run(bell: Arc<Bell>, duties: &Duties) {
+fn run(bell: Arc<Bell>, duties: &Duties, scan_due: Moment) {
     let Some(guard) = HookGuard::enter() else {
         return;
     };
     guard.become_service();
     let (mut bell, mut tasks) = (Some(bell), vec![((duties.standing)(), Moment::now())]);
-    while panic::contain(|| work(&guard, &mut bell, duties, &mut tasks)).is_none() {
+    while panic::contain(|| work(&guard, &mut bell, (duties, scan_due), &mut tasks)).is_none() {
         sys::pause(PAUSE_AFTER_PANIC);
     }
 }
@@ -274,14 +296,13 @@ fn run(bell: Arc<Bell>, duties: &Duties) {
 fn work(
     guard: &HookGuard,
     own_bell: &mut Option<Arc<Bell>>,
-    duties: &Duties,
+    (duties, mut scan_due): (&Duties, Moment),
     tasks: &mut Vec<Scheduled>,
 ) {
     starvation::note_start(Some(rustix::thread::gettid()));
     let Some(bell) = own_bell.clone() else {
         return;
     };
-    let mut scan_due = Moment::now() + (duties.scan)();
     (duties.on_wake)();
     lock(SERVICE.get()).state = State::Running(Arc::clone(&bell));
     let mut threads_counted = Moment::now();
@@ -293,7 +314,7 @@ fn work(
             .is_some_and(|wanted| wanted.elapsed() <= IDLE_LIMIT);
         if tasks.len() == 1 && !is_wanted || service.is_paused() {
             // These take locks whose holders may call us.
-            service.state = State::Changing;
+            service.state = State::Ending;
             drop(service);
             tasks.iter_mut().for_each(|(task, _)| task.on_thread_end());
             if tasks.len() == 1 {

@@ -17,6 +17,7 @@ use super::options::{self, Blocking};
 use super::prospect::Prospect;
 use super::spin_hints::SpinHints;
 use super::status::Status;
+use super::watchdog;
 use super::wishes::Wishes;
 use crate::epoll::{Outlook, Registrations};
 use crate::fd::table::{self, Mark};
@@ -362,6 +363,9 @@ impl Base {
         let Some(link) = self.link.as_ref().filter(|_| self.is_borrowed) else {
             return self.unwatch();
         };
+        if !self.is_eagerly_read() {
+            watchdog::come_back_soon();
+        }
         let (arrivals, unread) = (link.channel.arrivals(), link.channel.unread());
         let watched = match unread {
             0 => Backlog::default(),

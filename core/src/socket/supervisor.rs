@@ -11,13 +11,11 @@ use crate::guardian::{self, Tenure};
 use crate::handover::{Release, Unread};
 use crate::host;
 use crate::ring::nic;
-use crate::service::{self, Task};
+use crate::service::{self, Beat, Task};
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
 
 const REVIEW_GAP: Duration = Duration::from_millis(400);
-/// How often iptables-legacy is read while there is a NIC ring, and first answers are looked for.
-const POLL_GAP: Duration = Duration::from_millis(50);
 /// More at once could overrun the kernel's backlog, which everyone shares.
 const MOST_PROBES: usize = 256;
 /// Further idle flows are given back, since their probes would cost more than the kernel does.
@@ -108,7 +106,8 @@ impl Task for Supervisor {
         self.probe(now);
         let gap = match () {
             _ if !self.probed.is_empty() => PROBE_GAP,
-            _ if !nic::are_all_closed() || host::expects_answers() => POLL_GAP,
+            // Nothing announces a change to iptables-legacy, or a flow's first answer.
+            _ if !nic::are_all_closed() || host::expects_answers() => Beat::Slow.until_next(),
             _ if is_wary => REVIEW_GAP.min(self.next_review - now + PROBE_GAP),
             _ => service::PERIOD,
         };

@@ -9,7 +9,7 @@ use std::time::Duration;
 use crate::fd::AnyHandle;
 use crate::handover::Attention;
 use crate::ring::local;
-use crate::service;
+use crate::service::{self, Beat};
 use crate::sys::lock;
 use crate::sys::per_process::PerProcess;
 
@@ -22,6 +22,13 @@ static ROUNDS: PerProcess<Mutex<Rounds>> = PerProcess::new();
 struct Rounds {
     due: VecDeque<AnyHandle>,
     is_running: bool,
+    /// This round has met a flow that cannot wait for a slow beat.
+    is_urgent: bool,
+}
+
+/// Called during a visit.
+pub(super) fn come_back_soon() {
+    lock(ROUNDS.get()).is_urgent = true;
 }
 
 /// Has a socket visited until it is quiet. Its sink sees to it that none is entered twice.
@@ -52,7 +59,10 @@ fn make_round(has_read: &mut bool) -> Option<Duration> {
     let mut rounds = lock(ROUNDS.get());
     if !rounds.due.is_empty() {
         // Bytes are seen within one, and count as neglected after two more.
-        return Some(service::until_beat());
+        return Some(match std::mem::take(&mut rounds.is_urgent) {
+            true => Beat::Quick.until_next(),
+            false => service::until_beat(),
+        });
     }
     rounds.is_running = false;
     local::set_polled(false);

@@ -5,6 +5,7 @@ use std::os::fd::RawFd;
 use rustix::buffer::spare_capacity;
 use rustix::fs::{Mode, OFlags};
 
+use super::hook_guard::is_service;
 use super::poll::{ANY, BROKEN, Events};
 use super::private_fd::PrivateFd;
 use super::spare::{self, Kind};
@@ -81,11 +82,9 @@ pub fn has_one_shot_fired(set: RawFd, fd: RawFd, inode: u64) -> Option<bool> {
 
 /// The list of this process's mappings, in which paths need not be UTF-8.
 pub fn mappings() -> Vec<u8> {
-    read_bytes("/proc/thread-self/maps").unwrap_or_default()
-}
-
-/// The same for the service thread's rounds, which open nothing.
-pub fn provided_mappings() -> Vec<u8> {
+    if !is_service() {
+        return read_bytes("/proc/thread-self/maps").unwrap_or_default();
+    }
     let Ok(file) = spare::take(Kind::File(MAPPINGS), || Err(Errno::NOENT)) else {
         return Vec::new();
     };
