@@ -189,7 +189,7 @@ pub fn correct(_: &HookGuard, fd: RawFd, option: OptionName, value: &mut [u8]) {
 /// Called after SO_RCVTIMEO or SO_SNDTIMEO has been set to this many whole `seconds`.
 pub fn limit_set(_: &HookGuard, fd: RawFd, option: OptionName, seconds: i64) {
     if let (Some(mut socket), Some(direction)) = (SOCKET_AT.lock(fd), options::limited_by(option)) {
-        socket.base().has_expired_limit[direction] = seconds < 0;
+        socket.base().modes.has_expired_limit[direction] = seconds < 0;
     }
 }
 

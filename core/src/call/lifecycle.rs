@@ -134,14 +134,17 @@ pub fn accepted(guard: &HookGuard, listener: RawFd, fd: RawFd) {
     if !matches!(*listener, Socket::Listener(_)) {
         Socket::become_listener(&mut listener);
     }
-    let (listening_on, limits) = (listener.base().local(), listener.base().has_expired_limit);
+    let (listening_on, limits) = (
+        listener.base().local(),
+        listener.base().modes.has_expired_limit,
+    );
     drop(listener);
     if let Some(mut socket) = track(guard, fd, Protocol::Tcp, Origin::Accepted) {
         let kernel = KernelSocket(fd);
         let exact = listening_on.filter(|address| !address.ip().is_unspecified());
         let local = exact.or_else(|| kernel.local_address());
         socket.base().set_addresses(local, kernel.peer_address());
-        socket.base().has_expired_limit = limits;
+        socket.base().modes.has_expired_limit = limits;
         apply_rules(&mut socket, Role::TcpServer, listening_on);
     }
     start_service(guard);

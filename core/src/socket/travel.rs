@@ -44,7 +44,7 @@ fn vouchable(socket: &Socket) -> Option<bool> {
         return None;
     };
     // Such a limit cannot be read back.
-    let limits = &base.has_expired_limit;
+    let limits = &base.modes.has_expired_limit;
     let is_plain = !limits[Direction::Receive] && !limits[Direction::Send];
     (is_plain && !base.is_kernel_only() && *origin != Origin::Fresh)
         .then_some(*origin == Origin::Connected)
@@ -79,7 +79,7 @@ pub fn lend(socket: &mut Socket, loan: Loan, call: &'static str) {
         loan == Loan::Exec && children::any_running() && is_lent.iter().any(|it| it());
     let is_accounted_for = !hides_children && is_found_whole;
     let is_vouched = vouch_if(is_accounted_for, socket, holders);
-    let title = &mut socket.base().title;
+    let title = &mut socket.base().sharing.title;
     if is_vouched && loan == Loan::Exec && *title != Title::Own {
         title.change_to(Title::OnLoan(None), holders);
     }
@@ -164,7 +164,7 @@ pub fn adopt(fd: RawFd, protocol: Protocol, arrival: Arrival<'_>) -> Locked<Sock
         Arrival::Inherited => (getppid().filter(|&parent| holders.has_loan(Loan::Spawn, parent)))
             .map(|parent| Title::OnLoan(Some(parent))),
     };
-    base.title = title.unwrap_or(Title::OnLoan(None));
+    base.sharing.title = title.unwrap_or(Title::OnLoan(None));
     let (reason, cause) = match arrival {
         Arrival::Inherited => (Reason::HandedOver, "exec"),
         Arrival::Standard => (Reason::Stdio, STANDARD),

@@ -117,7 +117,7 @@ pub(super) fn check_borrowable(base: &mut Base, ring: RingKind) -> Result<(), Re
 pub(super) fn check_use(base: &mut Base, ring: RingKind) -> Result<(), Reason> {
     base.check_holders()?;
     // A NIC ring cannot take one direction alone.
-    let is_sending_enough = ring != RingKind::Nic && base.evidence.is_feed();
+    let is_sending_enough = ring != RingKind::Nic && base.is_feed();
     base.check_waits()
         .or_else(|reason| is_sending_enough.then_some(()).ok_or(reason))
 }
