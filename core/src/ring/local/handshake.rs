@@ -10,7 +10,7 @@ use super::foreign::Foreign;
 use super::introduction::Introduced;
 use super::message::Message;
 use super::partner::{LocalRing, Partner};
-use super::redirection::Redirection;
+use super::redirection::{Redirection, Tracking};
 use super::{identity, redirect_target, registry};
 use crate::guardian::contact;
 use crate::proto::{FlowKey, Protocol};
@@ -78,24 +78,19 @@ impl Handshake {
         if identity::receiver(self.key.protocol(), local, remote)?.inode != self.inode {
             return Err(Errno::NOTCONN);
         }
-        let is_stream = self.key.protocol() == Protocol::Tcp;
-        let original = is_stream
-            .then(|| socket.original_destination(local.is_ipv4()))
-            .flatten();
-        let is_original = |end: SocketAddr| original == Some((end.ip(), end.port()).into());
-        self.other_end = match original {
-            Some(original) if !is_original(local) && !is_original(remote) => OtherEnd::Redirected(
-                Redirection::find(ends, original)
-                    .ok_or(Errno::NOTCONN)?
-                    .into(),
-            ),
-            _ => {
-                self.other_end = OtherEnd::Unknown {
-                    is_tracked: is_original(remote),
-                };
-                identity::peer_owner(&self.key).map(|_| OtherEnd::Mirror)?
-            }
+        let tracking = match self.key.protocol() {
+            Protocol::Tcp => Tracking::of(socket, ends),
+            Protocol::Udp => Tracking::Unseen,
         };
+        if let Tracking::Redirected(original) = tracking {
+            let redirection = Redirection::find(ends, original).ok_or(Errno::NOTCONN)?;
+            self.other_end = OtherEnd::Redirected(redirection.into());
+        } else {
+            let is_tracked = tracking == Tracking::Outgoing;
+            self.other_end = OtherEnd::Unknown { is_tracked };
+            identity::peer_owner(&self.key)?;
+            self.other_end = OtherEnd::Mirror;
+        }
         Ok(())
     }
 

@@ -13,6 +13,7 @@ use smallvec::SmallVec;
 use super::channel::LocalChannel;
 use super::meetings::{self, Meeting, Offered, Service};
 use super::partner::LocalRing;
+use super::redirection::Tracking;
 use super::registry;
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::FlowOwner;
@@ -129,11 +130,6 @@ fn has_peer(ring: &LocalRing, inode: u64, socket: KernelSocket, key: &FlowKey) -
     let (local, Some(remote)) = (key.local(), key.remote()) else {
         return false;
     };
-    let is_original = |original| {
-        [local, remote]
-            .map(|end| (end.ip(), end.port()).into())
-            .contains(&original)
-    };
     let kept = meetings::with(|meetings| meetings.inquirer.take());
     let Some(mut inquirer) = kept.or_else(|| Inquirer::open().ok()) else {
         return false;
@@ -141,7 +137,10 @@ fn has_peer(ring: &LocalRing, inode: u64, socket: KernelSocket, key: &FlowKey) -
     let uid = ring.partner.uid;
     let has_it = inode != 0
         && inquirer.shares_namespace_with(socket)
-        && (socket.original_destination(local.is_ipv4())).is_none_or(is_original)
+        && !matches!(
+            Tracking::of(socket, [local, remote]),
+            Tracking::Redirected(_)
+        )
         && inquirer.owner(remote, local) == Ok(Some(SocketOwner { uid, inode }));
     // After a failure it may be closed, or in a namespace that the process has left.
     if has_it {

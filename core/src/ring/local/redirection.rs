@@ -6,8 +6,31 @@
 
 use std::net::SocketAddr;
 
+use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::sock_diag::{self, TcpSocket};
 use crate::sys::{Errno, Result};
+
+/// What connection tracking says that a connection was made to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Tracking {
+    Unseen,
+    Incoming,
+    /// The peer's address, though NAT may have led elsewhere.
+    Outgoing,
+    Redirected(SocketAddr),
+}
+
+impl Tracking {
+    pub fn of(socket: KernelSocket, [local, remote]: [SocketAddr; 2]) -> Self {
+        let unscoped = |end: SocketAddr| SocketAddr::new(end.ip(), end.port());
+        match socket.original_destination(local.is_ipv4()) {
+            None => Self::Unseen,
+            Some(original) if original == unscoped(remote) => Self::Outgoing,
+            Some(original) if original == unscoped(local) => Self::Incoming,
+            Some(original) => Self::Redirected(original),
+        }
+    }
+}
 
 pub(super) struct Redirection {
     /// As each socket has them.

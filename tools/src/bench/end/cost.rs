@@ -12,13 +12,12 @@ use nix::unistd::{ForkResult, fork};
 use socket2::Socket;
 
 use super::many::{OPENING_ROUND_TRIPS, make_room_for};
-use super::measure::{Measurement, counting_cpu, counting_segments};
+use super::measure::{Measurement, counting_cpu, counting_segments, cpu_of};
 use super::serving::{echo, until_hang_up};
 use super::socket::{Epoll, Polled};
 use super::transport::{Transport, listen, tcp_socket};
 use super::{Server, Timing};
 use crate::bench::plan::{MESSAGE_BYTES, Workload};
-use crate::bench::status::cpu_time;
 
 const TCP: Transport = Transport::Tcp { no_delay: true };
 const ROUND_TRIPS_OF_A_THREAD: usize = 40;
@@ -180,13 +179,6 @@ fn run_threads(server: Server, count: usize) -> Result<Outcome> {
     let (((), segments), cpu) = counting_cpu(server, || counting_segments(run))?;
     let messages = 2 * count * ROUND_TRIPS_OF_A_THREAD;
     Ok((cpu / count as f64, messages as f64, segments))
-}
-
-/// The microseconds that a process uses meanwhile.
-fn cpu_of<T>(pid: u32, work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
-    let before = cpu_time(pid)?;
-    let result = work()?;
-    Ok((result, (cpu_time(pid)? - before).as_secs_f64() * 1e6))
 }
 
 /// Shows where the flows are.

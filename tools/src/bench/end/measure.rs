@@ -123,10 +123,15 @@ pub fn counting_segments<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)
     Ok((result, segments_sent()?.saturating_sub(before) as f64))
 }
 
-/// With the microseconds that both ends have used meanwhile.
-pub fn counting_cpu<T>(server: Server, work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
-    let used = || anyhow::Ok(cpu_time(server.pid)? + cpu_time(std::process::id())?);
-    let before = used()?;
+/// With the microseconds that a process has used meanwhile.
+pub fn cpu_of<T>(pid: u32, work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
+    let before = cpu_time(pid)?;
     let result = work()?;
-    Ok((result, (used()? - before).as_secs_f64() * 1e6))
+    Ok((result, (cpu_time(pid)? - before).as_secs_f64() * 1e6))
+}
+
+/// The same for both ends.
+pub fn counting_cpu<T>(server: Server, work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
+    let ((result, own), servers) = cpu_of(server.pid, || cpu_of(std::process::id(), work))?;
+    Ok((result, own + servers))
 }
