@@ -162,3 +162,40 @@ SCENARIO(edge_comes_to_a_sender_that_is_borrowed_behind_a_backlog, LOOPBACK) {
         warm_up(flow);
     }
 }
+
+SCENARIO(room_that_poll_shows_is_there_across_a_borrow, LOOPBACK) {
+    static unsigned char bytes[BACKLOG_ROUND];
+    fill_pattern(bytes, sizeof bytes, 0);
+    struct flow flow = open_flow();
+    peer_start(flow, read_behind, 0);
+    for (long sent = 0; sent < BACKLOG_ROUND;) {
+        await_events(flow.fd, POLLOUT);
+        long length = BACKLOG_ROUND - sent < 16384 ? BACKLOG_ROUND - sent : 16384;
+        sent += MUST(send(flow.fd, bytes + sent, length, MSG_DONTWAIT));
+    }
+    peer_join();
+    warm_up(flow);
+}
+
+static void read_to_the_end(int fd, intptr_t unused UNUSED) {
+    while (MUST(read(fd, (char[4096]){0}, 4096)) > 0)
+        ;
+}
+
+/* Whatever it sends waits in its socket, so it always has bytes that are not acknowledged. */
+SCENARIO(corked_sender_is_borrowed, LOCAL) {
+    struct flow flow = open_flow();
+    set_option(flow.fd, IPPROTO_TCP, TCP_CORK, 1);
+    peer_start(flow, read_to_the_end, 0);
+    for (long deadline = now_ms() + PATIENCE_MS, on_ring = 0; is_under_shim() && on_ring < 20;) {
+        REQUIRE(now_ms() < deadline);
+        int queued;
+        long segments = kernel_segments();
+        MUST(send(flow.fd, (char[4096]){0}, 4096, 0));
+        MUST(raw_call(SYS_ioctl, flow.fd, TIOCOUTQ, (long)&queued));
+        usleep(200);
+        on_ring = queued == 0 && kernel_segments() == segments ? on_ring + 1 : 0;
+    }
+    MUST(close(flow.fd));
+    peer_join();
+}

@@ -31,7 +31,7 @@ pub enum Event {
     /// The attempt has given the stream a path, which carries nothing yet.
     Attached,
 
-    /// A send has found or left the queue too full.
+    /// A send has found or left the queue too full, or has left as much in the kernel socket.
     Congested,
     /// The program has asked how many of its bytes have yet to arrive, and some have.
     OutputAwaited,
@@ -50,9 +50,7 @@ pub enum Event {
     WritesCounted(Count),
     /// The kernel socket has bytes that may not have arrived. If we died with others behind them in
     /// shared memory, no refill could put those in their place.
-    Unacknowledged {
-        fills_queue: bool,
-    },
+    Unacknowledged,
     TookBack(TookBack),
     Departed(bool),
     KernelQueues(KernelQueues),

@@ -213,7 +213,7 @@ impl Paired {
                     .insert(same.unwrap_or((partner.delivered, now)));
                 (now - since >= self.terms.stall).then_some((Reason::SlowReader, Unread::Keep))?
             }
-            (Event::Unacknowledged { .. }, _) if matches!(self.tx, Tx::Behind { until } if now >= until) => {
+            (Event::Unacknowledged, _) if matches!(self.tx, Tx::Behind { until } if now >= until) => {
                 (Reason::SlowReader, Unread::Keep)
             }
             (Event::ReadsCounted(Count::Differs) | Event::WritesCounted(Count::Differs), _) => {
@@ -292,19 +292,14 @@ impl Paired {
                     out.extend(may_open.then_some(Action::CountWrites));
                 }
             }
-            Event::Unacknowledged { fills_queue } if may_open => {
-                self.tx = match self.tx {
-                    Tx::Draining { .. } => self.tx,
-                    // Only the kernel's EAGAIN would end a wait that we cannot see.
-                    _ if fills_queue && !view.may_wait_unseen => Tx::Draining {
-                        look: now + POLL_GAP,
-                        until: now + 2 * self.terms.stall,
-                    },
-                    Tx::Behind { .. } => self.tx,
-                    _ => Tx::Behind {
-                        until: now + FLUSH_LIMIT,
-                    },
-                };
+            Event::Unacknowledged if self.tx == Tx::Kernel => {
+                let until = now + FLUSH_LIMIT;
+                self.tx = Tx::Behind { until };
+            }
+            // Only the kernel's EAGAIN would end a wait that we cannot see.
+            Event::Congested if self.is_behind() && !view.may_wait_unseen => {
+                let (look, until) = (now + POLL_GAP, now + 2 * self.terms.stall);
+                self.tx = Tx::Draining { look, until };
             }
             Event::ReadsCounted(Count::Agrees) if may_invite => {
                 self.rx = Rx::Switching { gap: None };
@@ -502,6 +497,11 @@ impl Paired {
     #[inline]
     pub fn heeds_congestion(&self) -> bool {
         matches!(self.tx, Tx::Ring)
+    }
+
+    #[inline]
+    pub fn is_behind(&self) -> bool {
+        matches!(self.tx, Tx::Behind { .. })
     }
 
     pub fn grace(&self) -> Option<Duration> {

@@ -287,6 +287,12 @@ impl Handover {
         matches!(&self.state, State::Paired(paired) if paired.heeds_congestion())
     }
 
+    /// Whether sends would take a ring, if the kernel socket's bytes were acknowledged.
+    #[inline]
+    pub fn is_behind(&self) -> bool {
+        matches!(&self.state, State::Paired(paired) if paired.is_behind())
+    }
+
     /// While bytes that the program may know of are between the ring and the kernel socket: the
     /// limit of the [`super::WaitBudget`] under which a call that misses them waits.
     pub fn grace(&self) -> Option<Duration> {

@@ -268,6 +268,11 @@ impl KernelSocket {
         }
     }
 
+    /// Ends the delay of ACKs, until it next answers what it has received.
+    pub fn acknowledge(self) {
+        let _ = self.set_option((libc::IPPROTO_TCP, libc::TCP_QUICKACK), 1);
+    }
+
     /// Sends without blocking and without SIGPIPE.
     pub fn send(self, bytes: *const [u8]) -> Result<usize> {
         fault::check(Step::Socket)?;

@@ -299,8 +299,7 @@ fn no_direction_switches_under_a_waiter_on_the_kernel_socket() {
     table.check(&[(0, Event::Lifted, &[CountReads])]);
 }
 
-const BEHIND: Event = Event::Unacknowledged { fills_queue: false };
-const FAR_BEHIND: Event = Event::Unacknowledged { fills_queue: true };
+const BEHIND: Event = Event::Unacknowledged;
 
 /// Only our sending has yet to switch.
 fn invited() -> Table {
@@ -331,7 +330,8 @@ fn sends_take_the_kernel_behind_a_few_unacknowledged_bytes() {
 fn sends_wait_for_a_backlog_as_long_as_for_a_stalled_reader() {
     let mut table = invited();
     table.check(&[
-        (0, FAR_BEHIND, &[]),
+        (0, BEHIND, &[]),
+        (0, Event::Congested, &[]),
         (1, Event::Look, &[CountWrites]),
         (1, BEHIND, &[]),
     ]);
@@ -342,6 +342,6 @@ fn sends_wait_for_a_backlog_as_long_as_for_a_stalled_reader() {
 
     let mut table = invited();
     table.view.may_wait_unseen = true;
-    table.check(&[(0, FAR_BEHIND, &[])]);
+    table.check(&[(0, BEHIND, &[]), (0, Event::Congested, &[])]);
     assert_eq!(table.handover.outflow(), Outflow::Kernel);
 }

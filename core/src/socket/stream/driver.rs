@@ -449,6 +449,19 @@ impl Stream {
         self.meter.add(direction, bytes);
         self.meter.traffic.note_call(direction, bytes);
         self.base.count_on_kernel(direction, bytes);
+        if direction == Direction::Send && self.handover.is_behind() {
+            side_stack::run_inside(|| self.review_backlog());
+        }
+    }
+
+    /// It follows a send, so that none is refused just after a wait has shown room.
+    #[cold]
+    fn review_backlog(&mut self) {
+        let (kernel, channel) = (self.base.kernel(), self.local_channel());
+        kernel.push();
+        if channel.is_some_and(|it| kernel.outgoing().unwrap_or(0) >= it.capacity() as u64) {
+            self.run(Event::Congested);
+        }
     }
 
     /// Takes in all that has arrived, and acts on it.

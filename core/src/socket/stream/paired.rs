@@ -110,11 +110,10 @@ impl<T: Transport> PairedPath<T> {
 
     fn count_writes(&self, base: &Base, meter: &mut Meter) -> Event {
         let (kernel, capacity) = (base.kernel(), self.link.channel.capacity());
-        if let Ok(backlog @ 1..) = kernel.outgoing() {
+        if kernel.outgoing().is_ok_and(|backlog| backlog > 0) {
             kernel.push();
             if !T::MAY_FOLLOW_GAP {
-                let fills_queue = backlog >= capacity as u64;
-                return Event::Unacknowledged { fills_queue };
+                return Event::Unacknowledged;
             } else if !take_back::would_fit(kernel, capacity) {
                 return Event::WritesCounted(Count::NotNow);
             }
@@ -337,6 +336,10 @@ impl<T: Transport> StreamPath for PairedPath<T> {
             Action::CountWrites => return Some(self.count_writes(base, meter)),
             Action::Invite => channel.invite(),
             Action::Open => {
+                // No answer of ours will carry the ACK that the partner needs for its own switch.
+                if !T::MAY_FOLLOW_GAP && channel.switch_at().is_none() {
+                    kernel.acknowledge();
+                }
                 channel.note_syn(meter.has_sent_syn);
                 channel.open_after(meter.on_kernel[Direction::Send]);
             }

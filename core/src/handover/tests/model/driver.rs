@@ -290,6 +290,9 @@ impl Driver<'_> {
             Outflow::Kernel if !end.kernel.is_reset => {
                 end.kernel.send(end.sent);
                 end.sent += 1;
+                if end.handover.is_behind() {
+                    end.begin(&[Work::Run(Event::Congested)]);
+                }
             }
             Outflow::Kernel | Outflow::Held => {}
         }
@@ -376,8 +379,7 @@ impl Driver<'_> {
             Action::CountWrites
                 if channel.remote(side).is_none() && end.kernel.has_unacknowledged() =>
             {
-                let fills_queue = end.kernel.in_flight.len() > 1;
-                return Some(Event::Unacknowledged { fills_queue });
+                return Some(Event::Unacknowledged);
             }
             Action::CountWrites => return Some(Event::WritesCounted(Count::Agrees)),
             Action::Invite => channel.incoming(side).stop(ReaderPhase::Inviting),
