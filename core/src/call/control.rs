@@ -76,9 +76,10 @@ pub fn change<T>(
     if option.is_some_and(|option| Timestamps::OPTIONS.contains(&option)) {
         send_stamps::follow_options(socket.base());
     }
+    let kernel = socket.base().kernel();
     match (change, &mut *socket) {
-        (Change::Blocking | Change::Delivery, _) => socket.base().follow_blocking(),
-        (Change::Reporting, _) => socket.base().follow_reporting(),
+        (Change::Blocking | Change::Delivery, _) => socket.base().modes.follow_blocking(kernel),
+        (Change::Reporting, _) => socket.base().modes.read_reporting(kernel),
         (_, Socket::Stream(stream)) => stream.follow(change, name),
         _ => {}
     }

@@ -14,6 +14,7 @@ mod error_queue;
 mod holders;
 mod kinds;
 mod link;
+mod modes;
 pub mod option_names;
 pub mod options;
 mod prospect;

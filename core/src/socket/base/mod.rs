@@ -2,7 +2,6 @@
 
 mod attendance;
 mod error;
-mod modes;
 mod sharing;
 mod waits;
 
@@ -14,12 +13,13 @@ use std::sync::atomic::Ordering::Relaxed;
 pub(super) use attendance::Activity;
 
 use self::attendance::Attendance;
-use self::modes::Modes;
 use self::sharing::Sharing;
 use self::waits::Waits;
 use super::affinity::{Affinity, LANES};
 use super::ban;
 use super::error_queue::ErrorQueue;
+use super::modes::Modes;
+use super::options;
 use super::spin_hints::SpinHints;
 use super::status::Status;
 use super::wishes::Wishes;
@@ -192,6 +192,15 @@ impl Base {
             (Protocol::Udp, true) => Mark::UdpOnRing,
         };
         table::mark(fd, mark);
+    }
+
+    /// Whether each receive has to say how much is left to read.
+    #[inline]
+    pub(in crate::socket) fn reports_unread(&self) -> bool {
+        match self.is_borrowed() {
+            true => self.modes.reports_unread(),
+            false => options::reports_unread(self.kernel()),
+        }
     }
 
     /// Has the service thread call [`crate::fd::Tenant::on_event`] by `deadline`.

@@ -107,8 +107,8 @@ impl Base {
         if self.error == PendingError::LateReset {
             self.error = PendingError::None;
         }
-        self.read_blocking();
-        self.follow_reporting();
+        self.modes.read_blocking(self.kernel());
+        self.modes.read_reporting(self.kernel());
         self.lift_registrations(false)
     }
 

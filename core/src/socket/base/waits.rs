@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use super::Base;
 use crate::fd::Direction;
@@ -54,6 +55,15 @@ impl Base {
     pub fn prospect(&mut self) -> Option<Arc<Prospect>> {
         ((self.is_hurried() || self.error_queue.is_some()) && !self.waits.is_borrowed)
             .then(|| Arc::clone(self.waits.prospect.get_or_insert_default()))
+    }
+
+    /// Gives `None` if a call with `flags` does not wait, and otherwise its time limit.
+    #[inline]
+    pub fn wait_limit(&self, direction: Direction, flags: c_int) -> Option<Option<Duration>> {
+        // Another user could change it unseen.
+        let is_current =
+            self.is_borrowed() || !self.holding().is_shared() && !self.is_kernel_only();
+        (self.modes).wait_limit((direction, flags), is_current, || self.kernel())
     }
 
     /// Whether the program's own receive would sleep where no [`Prospect`] can reach it.

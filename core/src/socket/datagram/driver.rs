@@ -162,7 +162,7 @@ impl Datagram {
     fn read_options(&mut self) {
         let kernel = self.base.kernel();
         (self.base).set_addresses(kernel.local_address(), kernel.peer_address());
-        self.base.read_blocking();
+        self.base.modes.read_blocking(kernel);
         self.flows.last_output = None;
         let is_volunteered = self.base.wishes.is_volunteered();
         self.flows.options = Some(Arc::new(Options::of(kernel, is_volunteered)));
