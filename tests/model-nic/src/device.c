@@ -13,10 +13,28 @@ static struct ibv_device device = {.node_type = IBV_NODE_CA,
 enum { MAX_OTHER_DEVICES = 8 };
 static struct ibv_device others[MAX_OTHER_DEVICES];
 
+/* A system call in every verb would drown what a benchmark measures. Any fork empties the page. */
+static int *known_pid;
+
+__attribute__((constructor)) static void map_known_pid(void) {
+    long page = SYSCALL(mmap, NULL, sizeof(int), PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (page > 0 && SYSCALL(madvise, page, sizeof(int), MADV_WIPEONFORK) == 0)
+        known_pid = (int *)page;
+}
+
+static int own_pid(void) {
+    if (!known_pid)
+        return SYSCALL(getpid);
+    if (!*known_pid)
+        *known_pid = SYSCALL(getpid);
+    return *known_pid;
+}
+
 struct context *enter(struct ibv_context *public, const char *verb) {
     REQUIRE(public && public->device == &device, "%s: not an object of this device", verb);
     struct context *context = (struct context *)verbs_get_ctx(public);
-    REQUIRE(context->process == SYSCALL(getpid), "%s: used in a forked child", verb);
+    REQUIRE(context->process == own_pid(), "%s: used in a forked child", verb);
     REQUIRE(pthread_mutex_lock(&public->mutex) == 0, "%s: called inside another verb", verb);
     REQUIRE(!context->is_destroyed, "%s: the context was closed", verb);
     apply_imported_rules(context);
@@ -105,7 +123,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *listed) {
     struct context *context = allocate(1, sizeof *context);
     struct ibv_context *public = &context->verbs.context;
     set_operations(&context->verbs);
-    context->process = SYSCALL(getpid);
+    context->process = own_pid();
     context->index = interface_index(interface_name());
     context->link_monitor = open_link_monitor();
     public->cmd_fd = SYSCALL(memfd_create, "model-uverbs", MFD_CLOEXEC);

@@ -2,7 +2,7 @@
 
 #include "model.h"
 
-enum { MOST_HELD = 256, LONGEST_HELD = 256 };
+enum { MOST_HELD = 1024, LONGEST_HELD = 1536 };
 
 struct held {
     size_t first, end;

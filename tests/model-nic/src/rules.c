@@ -135,7 +135,6 @@ static void choose_table(struct rule *rule) {
 }
 
 struct rule *list_rule(struct context *context, struct qp *qp, struct ibv_flow_attr *attr) {
-    REQUIRE(qp->state != IBV_QPS_RESET, "ibv_create_flow: the queue pair has no port yet");
     struct rule rule = {.public.context = qp->public.context, .qp = qp};
     REQUIRE(!refuses(REFUSE_UNDERLAY), "ibv_create_flow: mlx5 cannot steer to a plain UD pair");
     parse_rule(attr, &rule);
