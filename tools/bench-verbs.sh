@@ -1,40 +1,52 @@
 #!/usr/bin/env bash
-# Samples the time that the library itself spends on each message of the verbs ring. The device is
-# the model NIC, whose own time is left out. It needs root, perf, gcc and libibverbs-dev.
+# Times 64-byte messages on the model NIC: the library's own share of each call, which is sampled,
+# and whole round trips, with the memory that they take. It needs root, perf, gcc and libibverbs-dev.
+# usage: tools/bench-verbs.sh [--libvma LIBVMA.SO] [LIBSOCKACCEL.SO]
 set -euo pipefail
-PATH=$PATH:/usr/sbin:/sbin
 
+# shellcheck source=tools/bench-verbs/model.sh
+source "$(dirname "$(readlink -f "$0")")/bench-verbs/model.sh"
 # More frequent samples would slow the calls down.
-readonly MESSAGES=1500000 SAMPLE_NS=500000
-checkout=$(dirname "$(readlink -f "$0")")/..
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
+readonly MESSAGES=1000000 SAMPLE_NS=500000 TRIPS=50000 ROUNDS=3
 
-gcc -O2 -Wall -Werror -o "$work/one-way" "$checkout/tools/bench-verbs/one-way.c"
-"$checkout/tests/model-nic/build.sh" "$work/model"
-export RING_MODEL_NIC=$work/model
+# own_time STACK PROTOCOL CALL: the samples start once the flow is warm.
+own_time() {
+    run_on model "$1" $((MESSAGES / 10)) perf record --quiet --clockid monotonic --event cpu-clock \
+        --count "$SAMPLE_NS" --output "$work/samples" -- \
+        env LD_PRELOAD="${library_of[$1]}" "$work/one-way" "$2" "$3" "$MESSAGES"
+    perf script --input "$work/samples" --time "$(tail -n 1 "$work/output")" --fields ip,dso |
+        awk -v label="$2 $3, own time (ns)" -v library="(${library_of[$1]})" \
+            -v each="$SAMPLE_NS" -v messages="$MESSAGES" '
+            index($0, library) { samples++ }
+            END { printf "%s\t%.0f\n", label, samples * each / messages }'
+}
 
-printf '%-9s %8s %12s %8s %10s %10s %10s\n' "" "ns" "system call" "ratio" "in socket" "in ring" "in verbs"
-for call in {udp,tcp}\ {recv,send}; do
-    read -ra arguments <<<"$call"
-    "$checkout/tests/ring-hosts.sh" model sh -ec '"$@"; cat /proc/net/snmp' sh \
-        perf record --quiet --event cpu-clock --count "$SAMPLE_NS" --output "$work/samples" -- \
-        env LD_PRELOAD="$checkout/target/release/libsockaccel.so" \
-        "$work/one-way" "${arguments[@]}" "$MESSAGES" >"$work/output"
-    carried=$(awk '$2 ~ /^[0-9]/ { sum += $1 == "Tcp:" ? $11 + $12 : $1 == "Udp:" ? $2 + $5 : 0 }
-        END { print sum }' "$work/output")
-    ((carried < MESSAGES / 10)) || {
-        echo "${0##*/}: the kernel carried $call" >&2
-        exit 1
-    }
-    perf script --input "$work/samples" --fields ip,sym,dso |
-        awk -v call="$call" -v each="$SAMPLE_NS" -v messages="$MESSAGES" -v bare="$(head -n 1 "$work/output")" '
-            /libsockaccel/ {
-                ours += each / messages
-                layer[/::verbs::/ ? "verbs" : /::(ring|proto)::/ ? "ring" : "socket"] += each / messages
-            }
-            END {
-                printf "%-9s %8.0f %12.0f %8.2f %10.0f %10.0f %10.0f\n",
-                    call, ours, bare, ours / bare, layer["socket"], layer["ring"], layer["verbs"]
-            }'
+# round_trip STACK PROTOCOL
+round_trip() {
+    local median resident
+    run_on model "$1" $((TRIPS / 10)) env LD_PRELOAD="${library_of[$1]}" "$work/round-trip" "$2" "$TRIPS"
+    read -r median resident < <(tail -n 1 "$work/output")
+    printf '%s round trip (ns)\t%s\n%s resident (KiB)\t%s\n' "$2" "$median" "$2" "$resident"
+}
+
+parse_arguments "$@"
+build_model
+compile bench-verbs/one-way.c
+compile bench-verbs/round-trip.c
+for ((round = 1; round <= ROUNDS; round++)); do
+    for protocol in udp tcp; do
+        for stack in "${stacks[@]}"; do
+            echo "round $round of $ROUNDS: $protocol, $stack" >&2
+            {
+                own_time "$stack" "$protocol" send
+                own_time "$stack" "$protocol" recv
+                round_trip "$stack" "$protocol"
+            } >>"$work/$stack.rounds"
+        done
+    done
 done
+for stack in "${stacks[@]}"; do
+    sort -t $'\t' -k 1,1r -k 2,2n "$work/$stack.rounds" |
+        awk -v rounds="$ROUNDS" '(NR - 1) % rounds == int(rounds / 2)' >"$work/$stack.rows"
+done
+side_by_side "Medians of $ROUNDS rounds"

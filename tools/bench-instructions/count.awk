@@ -13,5 +13,5 @@
 }
 END {
     for (counted in total)
-        printf "%-20s %6.0f\n", prefix counted, total[counted] / calls | "sort"
+        printf "%s\t%.0f\n", prefix counted, total[counted] / calls | "sort"
 }

@@ -3,8 +3,6 @@
  * usage: ping-pong tcp|udp TRIPS */
 #include "../bench-verbs/flow.h"
 
-#include <string.h>
-
 __attribute__((noipa)) void counted_send(void) { must(send(host, message, MESSAGE, 0)); }
 
 __attribute__((noipa)) void counted_recv(void) { must(recv(host, message, MESSAGE, 0)); }
@@ -17,7 +15,7 @@ __attribute__((noipa)) void counted_empty_recv(void) {
 int main(int count, char **arguments) {
     if (count != 3)
         errx(2, "usage: ping-pong tcp|udp TRIPS");
-    borrow_flow(strcmp(arguments[1], "tcp") == 0 ? SOCK_STREAM : SOCK_DGRAM);
+    borrow_flow(arguments[1]);
     for (int left = atoi(arguments[2]); left > 0; left--) {
         counted_send();
         must(unhooked(SYS_read, peer, message, MESSAGE));

@@ -7,7 +7,9 @@
 #include <netinet/tcp.h>
 #include <sched.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { MESSAGE = 64, WARM_UP = 1000 };
@@ -56,8 +58,14 @@ static void exchange(void) {
     must(recv(host, message, MESSAGE, 0));
 }
 
-static void borrow_flow(int type) {
-    open_flow(type);
+static inline double seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec / 1e9;
+}
+
+static void borrow_flow(const char *protocol) {
+    open_flow(strcmp(protocol, "tcp") == 0 ? SOCK_STREAM : SOCK_DGRAM);
     for (int trip = 0; trip < WARM_UP; trip++) {
         exchange();
         usleep(100);

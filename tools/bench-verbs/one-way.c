@@ -1,16 +1,14 @@
 /* Sends or receives 64-byte messages. The host's calls come in runs while the model NIC holds its
  * wire, and each has one frame to post or one completion to take.
- * Prints the nanoseconds of a bare system call.
+ * Prints when they began and ended, as `perf script --time` takes it.
  * usage: one-way tcp|udp send|recv MESSAGES */
 #include "flow.h"
 
 #include <dlfcn.h>
 #include <stdbool.h>
 #include <stdio.h>
-#include <string.h>
-#include <time.h>
 
-enum { RUN = 200, BARE_CALLS = 1000000 };
+enum { RUN = 200 };
 
 static void (*hold)(void), (*admit)(void), (*release)(void);
 
@@ -40,25 +38,16 @@ static void run_inward(void) {
     release();
 }
 
-static double nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1e9 + now.tv_nsec;
-}
-
 int main(int count, char **arguments) {
     if (count != 4)
         errx(2, "usage: one-way tcp|udp send|recv MESSAGES");
-    borrow_flow(strcmp(arguments[1], "tcp") == 0 ? SOCK_STREAM : SOCK_DGRAM);
+    borrow_flow(arguments[1]);
     void *model = dlopen("libibverbs.so.1", RTLD_NOW);
     hold = dlsym(model, "model_hold"), admit = dlsym(model, "model_admit");
     release = dlsym(model, "model_release");
     bool sends = strcmp(arguments[2], "send") == 0;
+    double start = seconds();
     for (long left = atol(arguments[3]); left > 0; left -= RUN)
         sends ? run_outward() : run_inward();
-
-    double start = nanoseconds();
-    for (int call = 0; call < BARE_CALLS; call++)
-        unhooked(SYS_getppid);
-    printf("%.0f\n", (nanoseconds() - start) / BARE_CALLS);
+    printf("%.6f,%.6f\n", start, seconds());
 }
