@@ -49,6 +49,12 @@ void model_release(void) {
     is_held = false;
 }
 
+void model_notice(void) {
+    REQUIRE(holdable, "model_notice: no device is open");
+    ENTER(&holdable->verbs.context);
+    catch_up(context);
+}
+
 bool receive_unless_held(struct wire *wire, struct arrival *arrival) {
     if (incoming.first == incoming.end || (is_held && incoming.first == admitted))
         return !is_held && wire_receive(wire, arrival);

@@ -10,6 +10,8 @@ void model_hold(void);
 void model_admit(void);
 /* Sends what was kept. */
 void model_release(void);
+/* Completes and stamps the frames that have come, as a device does with nobody polling. */
+void model_notice(void);
 
 struct context;
 void note_holdable(struct context *context);

@@ -3,6 +3,8 @@
 
 #include "../../../include/sockaccel.h"
 
+#include <dlfcn.h>
+
 void run_eagerly(void) {
     /* Scenarios run side by side, so none may spin for ever. */
     setenv("ACCEL_SPIN_US", "50", true);
@@ -42,9 +44,19 @@ long stamped_after(int fd, struct timespec time) {
     return microseconds(stamp) - microseconds(time);
 }
 
+/* The model has no thread, and would stamp a frame only at the library's next verb. */
+static void let_model_notice(void) {
+    if (is_ring("model") && is_under_shim()) {
+        void (*notice)(void) = dlsym(dlopen("libibverbs.so.1", RTLD_NOW), "model_notice");
+        REQUIRE(notice);
+        notice();
+    }
+}
+
 /* From the return of the peer's send to the stamp. */
 static long lag_of_stamp(struct flow flow, int pause_ms) {
     peer_run(flow, send_and_tell_time, 0);
+    let_model_notice();
     sleep_ms(pause_ms);
     return stamped_after(flow.fd, *(struct timespec *)peer_shared());
 }
