@@ -20,7 +20,7 @@ declare -rA COMMANDS_OF=(
     [redis-containers]="redis-server redis-benchmark nft"
 )
 declare -rA PACKAGE_OF=(
-    [redis-benchmark]=redis-tools [ip]=iproute2 [nft]=nftables [ss]=iproute2 [pgbench]=postgresql
+    [redis-benchmark]=redis-tools [ip]=iproute2 [nft]=nftables [pgrep]=procps [ss]=iproute2 [pgbench]=postgresql
     [memcaslap]=libmemcached-tools [memcslap]=libmemcached-tools
     [nsenter]=util-linux [setpriv]=util-linux [taskset]=util-linux [unshare]=util-linux
 )
@@ -101,7 +101,7 @@ parse_arguments() {
 }
 
 check_installed() {
-    local program command commands="ip nsenter ss setpriv taskset unshare" missing=()
+    local program command commands="ip nsenter pgrep ss setpriv taskset unshare" missing=()
     for program in "${programs[@]}"; do
         commands+=" ${COMMANDS_OF[$program]}"
     done

@@ -111,15 +111,26 @@ packets_sent() {
         ${near_pid:+"/proc/$near_pid/net/snmp"}
 }
 
-# Leaves the client's output in client.log, and the kernel's count in $packets.
+# The microseconds that the server's threads have run. `timeout` has made them a process group.
+server_time() {
+    local pid
+    for pid in $(pgrep -g "$server_pid"); do
+        cat "/proc/$pid"/task/*/schedstat 2>/dev/null || true
+    done | awk '{ sum += $1 } END { printf "%.0f\n", sum / 1000 }'
+}
+
+# Leaves the client's output in client.log, the kernel's count in $packets, and the server's
+# processor time in $server_us.
 run_client() {
     local path=$1 before status=0
     shift
     before=$(packets_sent)
+    server_us=$(server_time)
     launch "$path" "$client_cpu" client.log "$@"
     client_pid=$!
     wait "$client_pid" || status=$?
     client_pid=
+    server_us=$(($(server_time) - server_us))
     ((status == 0)) || fail_run "$1 ended with status $status ($path)"
     # Most of these clients exit with 0 whatever happened.
     if grep -Eiq 'error|non-2xx|(dropped|duplicated|out-of-order) messages = [1-9]' "$work/client.log"; then
@@ -138,4 +149,10 @@ read_figure() {
 record() {
     read_figure "$2"
     echo "$figure $packets" >>"$work/$1.series"
+}
+
+# record_server_time SERIES REQUESTS: adds the server's share of each to SERIES-cpu.
+record_server_time() {
+    awk -v time="$server_us" -v requests="$2" -v packets="$packets" \
+        'BEGIN { print time / requests, packets }' >>"$work/$1-cpu.series"
 }

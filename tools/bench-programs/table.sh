@@ -20,6 +20,12 @@ row() {
     }'
 }
 
+# served_row LABEL SERIES TARGET_RATIO [TARGET_CPU_RATIO]: a rate, and what a request costs the server.
+served_row() {
+    row "$1" req/s "$2" "$3"
+    row "  server CPU for each" us "$2-cpu" "${4-}"
+}
+
 print_rows() {
     case $1 in
     sockperf)
@@ -55,13 +61,13 @@ print_rows() {
         row "bare XDP, and sockperf TCP" us floor-tcp-median 0.8
         ;;
     redis-xdp)
-        row "Redis on XDP, -c 1" req/s redis-xdp-1 1
-        row "Redis on XDP, -c 50" req/s redis-xdp-50 1
+        served_row "Redis on XDP, -c 1" redis-xdp-1 1
+        served_row "Redis on XDP, -c 50" redis-xdp-50 1 1.25
         ;;
     redis-containers) row "Redis between containers, -c 50" req/s redis-containers 6 ;;
     nginx-xdp)
-        row "nginx on XDP, wrk -c 32" req/s nginx-xdp
-        row "the same, a connection each" req/s nginx-xdp-short 0.9
+        served_row "nginx on XDP, wrk -c 32" nginx-xdp 1 1.25
+        served_row "the same, a connection each" nginx-xdp-short 0.9
         ;;
     iperf3-xdp)
         row "iperf3 on XDP, sending" Gb/s iperf3-xdp-out 0.9
@@ -72,10 +78,10 @@ print_rows() {
         row "beside XDP: iperf3 sending" Gb/s bystander-out
         row "beside XDP: iperf3 receiving" Gb/s bystander-in
         ;;
-    redis) row "redis-benchmark -t get -c 50" req/s redis 5 ;;
+    redis) served_row "redis-benchmark -t get -c 50" redis 5 ;;
     iperf3) row "iperf3, one stream" Gb/s iperf3 5 ;;
     nginx)
-        row "nginx, wrk -c 32" req/s nginx 3
+        served_row "nginx, wrk -c 32" nginx 3
         row "the same, with open_file_cache" req/s nginx-cached
         ;;
     pgbench)

@@ -47,6 +47,7 @@ run_redis() {
     run_client "${client[@]}" -n "${redis_requests[$series]}"
     stop_server
     record "$series" "$rate"
+    record_server_time "$series" "${redis_requests[$series]}"
 }
 
 measure_redis() {
@@ -101,6 +102,8 @@ run_nginx() {
     run_client "$3" wrk -c 32 -d "$seconds" "${@:4}" "http://$address:$port/index.html"
     stop_server
     record "$1" '/^Requests\/sec/ { print $2 }'
+    read_figure '/ requests in / { print $1 }'
+    record_server_time "$1" "$figure"
 }
 
 measure_nginx() {
