@@ -236,13 +236,13 @@ pub unsafe fn epoll_wait(
 ) -> c_int {
     // SAFETY: the arguments are the program's.
     unsafe {
-        match timeout.filter(|_| has_callbacks()) {
-            Some(timeout) => {
+        match timeout {
+            Some(timeout) if has_callbacks() => {
                 vma::waits::epoll_wait(set, events, count, timeout, |timeout, real| {
                     epoll_wait_unsifted(set, events, count, Some(timeout), real)
                 })
             }
-            None => epoll_wait_unsifted(set, events, count, timeout, real),
+            _ => epoll_wait_unsifted(set, events, count, timeout, real),
         }
     }
 }

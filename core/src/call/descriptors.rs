@@ -88,7 +88,7 @@ pub fn duplicated(guard: &HookGuard, original: RawFd, copy: RawFd) {
     if let Some(socket) = SOCKET_AT.lock(original) {
         add_duplicate(socket, copy);
     } else if let Some(set) = SET_AT.lock(original) {
-        epoll::set::add_descriptor(set, copy);
+        epoll::table::add_descriptor(set, copy);
     }
 }
 
@@ -111,7 +111,7 @@ pub fn given_out(guard: &HookGuard, fd: RawFd) {
 fn opened(guard: &HookGuard, fd: RawFd) {
     let Some(mut socket) = SOCKET_AT.lock(fd) else {
         super::io_uring::closing(guard, fd, || ());
-        return epoll::set::forget(fd, false);
+        return epoll::table::forget(fd, false);
     };
     // The number means another file now, so nothing may be done through it.
     socket.remove_descriptor(fd);
@@ -142,7 +142,7 @@ impl Survivor {
 pub fn closing(guard: &HookGuard, fd: RawFd) -> Option<Survivor> {
     let Some(socket) = SOCKET_AT.lock(fd) else {
         super::io_uring::closing(guard, fd, || ());
-        epoll::set::forget(fd, true);
+        epoll::table::forget(fd, true);
         return None;
     };
     let mut socket = socket::await_transit(socket)?;

@@ -71,7 +71,7 @@ pub fn created(guard: &HookGuard, fd: RawFd, family: c_int, kind: c_int, protoco
 pub fn set_created(guard: &HookGuard, fd: RawFd) {
     descriptors::given_out(guard, fd);
     if config::is_too_early() || guest::arrive(guard) {
-        epoll::set::track(fd);
+        epoll::table::track(fd);
     }
 }
 

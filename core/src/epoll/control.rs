@@ -6,8 +6,11 @@ use std::time::Duration;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 
-use super::member::{Interest, Token};
-use super::set::{EpollSet, Privacy, SET_AT, SETS};
+use super::member::Interest;
+use super::privacy::Privacy;
+use super::set::EpollSet;
+use super::table::{SET_AT, SETS};
+use super::token::Token;
 use crate::fd::{self, Handle, Locked};
 use crate::handover::{Release, Retry, Unread};
 use crate::socket::{self, SOCKET_AT, SOCKETS, Socket};
@@ -192,7 +195,7 @@ pub fn as_inner(fd: RawFd) -> Option<Handle<EpollSet>> {
     review_users(SET_AT.lock(fd)?);
     let mut set = (SET_AT.lock(fd)).filter(|set| !set.privacy.is_exposed())?;
     set.become_inner();
-    while set.is_evicting() {
+    while set.eviction.is_under_way() {
         set = fd::pause(set, EVICTION_GAP)?;
         set.end_eviction_if_over();
     }

@@ -3,14 +3,20 @@
 
 pub mod control;
 mod echo;
+mod eviction;
 mod hot;
 pub(crate) mod inner;
 mod member;
+mod privacy;
 mod ready_flag;
 mod registration;
-pub mod set;
+mod rings;
+mod set;
+pub mod table;
+mod token;
 pub mod wait;
 
 pub use member::Outlook;
 pub use registration::Registrations;
-pub use set::{EpollSet, SET_AT, SETS};
+pub use set::EpollSet;
+pub use table::{SET_AT, SETS};

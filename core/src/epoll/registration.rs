@@ -9,8 +9,9 @@ use std::sync::Arc;
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 use smallvec::SmallVec;
 
-use super::member::{Interest, Member, Outlook, Status, Token};
+use super::member::{Interest, Member, Outlook, Status};
 use super::set::{EpollSet, Waits};
+use super::token::Token;
 use crate::fd::{Handle, Locked};
 use crate::handover::Backlog;
 use crate::socket::AnyLink;

@@ -6,17 +6,19 @@
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::time::Duration;
 
 use slab::Slab;
 use smallvec::SmallVec;
 
 use super::echo::Echo;
+use super::eviction::Eviction;
 use super::hot::Hot;
-use super::member::{Interest, Member, Report, Status, Token};
+use super::member::{Interest, Member, Report, Status};
+use super::privacy::Privacy;
 use super::ready_flag::ReadyFlag;
-use crate::fd::table::{self, Mark};
-use crate::fd::{Descriptors, Handle, Index, KernelCall, KernelCalls, Locked, Pool, Tenant};
+use super::rings::MemberRings;
+use super::token::Token;
+use crate::fd::{Descriptors, Handle, Tenant};
 use crate::ring::AnyRing;
 use crate::shm::{Doorbell, WaiterSlot};
 use crate::socket::AnyLink;
@@ -24,48 +26,15 @@ use crate::stats::{WaitCounter, WaitSetStats};
 use crate::sys::Result;
 use crate::sys::clock::{Cycle, Moment};
 use crate::sys::fork_family::Users;
-use crate::sys::poll::{self, EpollEvent, READABLE, WRITABLE};
-
-pub static SETS: Pool<EpollSet> = Pool::new();
-pub static SET_AT: Index<EpollSet> = Index::new();
+use crate::sys::poll::{self, EpollEvent, READABLE};
 
 /// Each event from the kernel is compared with them.
 const MOST_ECHOES: usize = 64;
-/// A thread that was counted as being in the kernel for longer has left by a jump.
-const LONGEST_EVICTION: Duration = Duration::from_millis(100);
 /// More than Linux lets sets nest. Another process can delete a set from one of ours unseen, so
 /// what we know may have circles.
 pub(super) const MOST_LEVELS: usize = 8;
 
 pub type InnerSets = SmallVec<[Handle<EpollSet>; 2]>;
-
-/// Whether a set's events reach the program only through our epoll_wait in this process.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Privacy {
-    #[default]
-    Private,
-    /// It came through a fork with the parent's members, and this process has not used it.
-    Inherited,
-    /// Another process may use it, until that one closes it or ends.
-    Shared,
-    /// For good, and by what.
-    Exposed(&'static str),
-}
-
-impl Privacy {
-    pub fn is_exposed(self) -> bool {
-        matches!(self, Self::Exposed(_))
-    }
-
-    /// What `accel stats` blames for a socket that such a set keeps on the kernel.
-    pub fn cause(self) -> &'static str {
-        match self {
-            Self::Private => "no descriptor for a nested set",
-            Self::Inherited | Self::Shared => "a set shared by fork",
-            Self::Exposed(cause) => cause,
-        }
-    }
-}
 
 /// The calls of epoll_wait that we have seen on a set.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -87,14 +56,11 @@ pub struct EpollSet {
     hot: Hot,
     /// The kernel gives them to the next wait.
     pub(super) echoes: Vec<Echo>,
-    /// Each with its number of members.
-    rings: Vec<(AnyRing, usize)>,
+    rings: MemberRings,
     pub(super) slot: WaiterSlot,
     /// The doorbells of the threads that sleep in our wait.
     sleepers: Vec<usize>,
-    /// Threads that sleep in the kernel's epoll_wait, which they may while there is no member.
-    pub(super) in_kernel: KernelCalls,
-    evicting_since: Option<Moment>,
+    pub(super) eviction: Eviction,
     expects_member: bool,
     /// The kernel's events filled the last wait's array, so it is the members' turn.
     pub members_go_first: bool,
@@ -115,52 +81,8 @@ pub struct EpollSet {
 /// After a panic it loses its members anyway, as their flows are given back.
 impl Tenant for EpollSet {}
 
-/// Called after epoll_create has returned `fd`.
-pub fn track(fd: RawFd) {
-    if table::can_hold(fd) {
-        let new = |number: usize| EpollSet::new(Descriptors::new(fd), WaiterSlot::of(!number));
-        enter(&SETS.insert(|handle| new(handle.number())), fd);
-    }
-}
-
-pub fn add_descriptor(mut set: Locked<EpollSet>, fd: RawFd) {
-    set.descriptors.add(fd);
-    enter(&set, fd);
-}
-
-fn enter(set: &Locked<EpollSet>, fd: RawFd) {
-    SET_AT.set(fd, Some(set));
-    table::mark(fd, Mark::EpollSet);
-}
-
-/// Called before `fd` is closed, or else once it is known to have been.
-pub fn forget(fd: RawFd, is_still_open: bool) {
-    let Some(mut set) = SET_AT.lock(fd) else {
-        return;
-    };
-    table::mark(fd, Mark::Unknown);
-    SET_AT.set(fd, None);
-    set.in_kernel.forget_abandoned();
-    let is_awaited = set.descriptors.waiters > 0 || !set.in_kernel.is_empty();
-    if set.descriptors.len() == 1 && is_awaited && is_still_open {
-        set.descriptors.keep_open();
-    }
-    set.descriptors.remove(fd);
-    // They may be polling that number.
-    set.sleepers.drain(..).for_each(Doorbell::ring_own);
-    release(set);
-}
-
-/// Forgets a set that was kept only for waiting threads, if none is left.
-#[inline]
-pub(super) fn release(set: Locked<EpollSet>) {
-    if set.descriptors.is_spent() && set.in_kernel.is_empty() {
-        SETS.remove(set);
-    }
-}
-
 impl EpollSet {
-    fn new(descriptors: Descriptors, slot: WaiterSlot) -> Self {
+    pub(super) fn new(descriptors: Descriptors, slot: WaiterSlot) -> Self {
         Self {
             descriptors,
             slot,
@@ -172,7 +94,7 @@ impl EpollSet {
     pub fn prepare_to_share(&mut self) {
         let is_in_use = self.has_members()
             || self.expects_member
-            || !self.in_kernel.is_empty()
+            || !self.eviction.in_kernel.is_empty()
             || !self.sleepers.is_empty()
             || self.privacy.is_exposed();
         if self.users.is_none() && self.privacy == Privacy::Private {
@@ -228,11 +150,11 @@ impl EpollSet {
 
     #[inline]
     pub fn rings(&self) -> impl Iterator<Item = &AnyRing> {
-        self.rings.iter().map(|(ring, _)| ring)
+        self.rings.iter()
     }
 
     pub(super) fn add_member(&mut self, member: Member, fd: RawFd) -> usize {
-        self.count_rings(&member.link);
+        self.rings.add(member.link.channel.rings());
         let index = self.members.insert(member);
         match self.members.len() {
             1 => {}
@@ -265,15 +187,7 @@ impl EpollSet {
     /// Brings threads out of the kernel's epoll_wait, and says whether all are out.
     pub(super) fn take_over_waits(&mut self) -> bool {
         self.expects_member = self.members.is_empty();
-        self.evict()
-    }
-
-    fn evict(&mut self) -> bool {
-        if !self.in_kernel.is_empty() && self.evicting_since.is_none() {
-            self.evicting_since = Some(Moment::now());
-            self.control_evictor(libc::EPOLL_CTL_ADD);
-        }
-        self.in_kernel.is_empty()
+        self.eviction.begin(self.fd())
     }
 
     /// Whether a thread has to wait through us, and not in the kernel's epoll_wait. Evicting it
@@ -288,7 +202,7 @@ impl EpollSet {
         if member.is_hot {
             self.hot.retain(|hot| hot != index);
         }
-        self.discount_rings(&member.link);
+        self.rings.remove(&member.link.channel.rings());
         if !self.has_members() {
             self.flag.close();
         }
@@ -300,31 +214,14 @@ impl EpollSet {
 
     pub(super) fn relink_member(&mut self, index: usize, link: Arc<AnyLink>) {
         if self.members.contains(index) {
-            self.count_rings(&link);
+            self.rings.add(link.channel.rings());
             if self.members.len() > 1 {
                 link.channel.ask_for_stamps();
             }
             let old = self.members[index].relink(link);
-            self.discount_rings(&old);
+            self.rings.remove(&old.channel.rings());
             self.mark_hot(index);
         }
-    }
-
-    fn count_rings(&mut self, link: &AnyLink) {
-        for ring in link.channel.rings() {
-            match self.rings.iter_mut().find(|(known, _)| *known == ring) {
-                Some((_, members)) => *members += 1,
-                None => self.rings.push((ring, 1)),
-            }
-        }
-    }
-
-    fn discount_rings(&mut self, link: &AnyLink) {
-        let left = link.channel.rings();
-        self.rings.retain_mut(|(ring, members)| {
-            *members -= usize::from(left.contains(ring));
-            *members > 0
-        });
     }
 
     /// epoll_ctl's change to a member. With no interest it is deleted.
@@ -354,7 +251,7 @@ impl EpollSet {
                 let _ = self.rewatch(index);
                 self.members[index].call_watchdog();
             }
-            self.sleepers.drain(..).for_each(Doorbell::ring_own);
+            self.wake_sleepers();
         }
     }
 
@@ -388,10 +285,7 @@ impl EpollSet {
 
     #[inline(always)]
     pub fn has_announcements(&self) -> bool {
-        match &self.rings[..] {
-            [(only, _)] => only.has_announcements(),
-            _ => self.rings().any(AnyRing::has_announcements),
-        }
+        self.rings.have_announcements()
     }
 
     /// How many members a pass looks at.
@@ -413,7 +307,7 @@ impl EpollSet {
     /// Reports the one member that can be ready, if it is. Gives `None` if [`Self::harvest`] has to.
     #[inline(always)]
     pub fn harvest_one(&mut self, events: &mut [EpollEvent]) -> Option<usize> {
-        let has_announcements = || self.rings.iter().any(|(ring, _)| ring.has_announcements());
+        let has_announcements = || self.rings.have_announcements();
         (self.hot)
             .harvest_one((&mut self.members, self.slot), events, has_announcements)
             .inspect(|&count| self.rewatch_fired(count))
@@ -473,6 +367,10 @@ impl EpollSet {
         self.hot.len() == 0
     }
 
+    pub(super) fn wake_sleepers(&mut self) {
+        self.sleepers.drain(..).for_each(Doorbell::ring_own);
+    }
+
     pub fn remove_sleeper(&mut self, doorbell: &Doorbell) {
         self.sleepers
             .retain(|&sleeper| sleeper != doorbell.number());
@@ -487,30 +385,8 @@ impl EpollSet {
         self.is_inner() || self.waits != Waits::Blocking
     }
 
-    pub fn is_evicting(&self) -> bool {
-        self.evicting_since.is_some()
-    }
-
-    pub fn leave_kernel_wait(&mut self, call: KernelCall) {
-        self.in_kernel.end(call);
-        self.end_eviction_if_over();
-    }
-
     pub(super) fn end_eviction_if_over(&mut self) {
-        let is_over =
-            |since: &mut Moment| self.in_kernel.is_empty() || since.elapsed() > LONGEST_EVICTION;
-        if self.evicting_since.take_if(is_over).is_some() {
-            self.in_kernel = KernelCalls::default();
-            self.control_evictor(libc::EPOLL_CTL_DEL);
-        }
-    }
-
-    /// The evictor is always ready, so it brings every thread out of the kernel's epoll_wait.
-    fn control_evictor(&self, operation: i32) {
-        if let Ok(writable) = Doorbell::always_writable() {
-            let event = Token::EVICTOR.event(WRITABLE);
-            let _ = poll::epoll_control(self.fd(), operation, writable.number(), event);
-        }
+        self.eviction.end_if_over(self.fd());
     }
 }
 
@@ -529,8 +405,8 @@ impl EpollSet {
     pub(super) fn nest(&mut self, inner: (Handle<EpollSet>, RawFd)) {
         self.unnest(|known| known == inner);
         self.nested.push(inner);
-        self.sleepers.drain(..).for_each(Doorbell::ring_own);
-        self.evict();
+        self.wake_sleepers();
+        self.eviction.begin(self.fd());
     }
 
     pub(super) fn unnest(&mut self, is_gone: impl Fn((Handle<EpollSet>, RawFd)) -> bool) {
@@ -553,7 +429,7 @@ impl EpollSet {
                 let _ = self.rewatch(index);
                 self.mark_hot(index);
             }
-            self.evict();
+            self.eviction.begin(self.fd());
         }
     }
 

@@ -4,8 +4,9 @@ use std::os::fd::RawFd;
 
 use super::control;
 use super::inner::{self, InnerSleep, Look};
-use super::member::Token;
-use super::set::{self, EpollSet, SET_AT, Waits};
+use super::set::{EpollSet, Waits};
+use super::table::{self, SET_AT};
+use super::token::Token;
 use crate::fd::{Handle, KernelCall, Locked};
 use crate::ring::AnyRing;
 use crate::socket::Rings;
@@ -40,28 +41,30 @@ pub fn run(
         };
         set = settled;
     }
-    set.waits = match timeout.is_zero() {
-        true => set.waits.max(Waits::NonBlocking),
+    // Each use of the guard would look the set up again.
+    let locked = &mut *set;
+    locked.waits = match timeout.is_zero() {
+        true => locked.waits.max(Waits::NonBlocking),
         false => Waits::Blocking,
     };
-    let members_go_first = std::mem::take(&mut set.members_go_first);
-    if !set.needs_our_wait() {
+    let members_go_first = std::mem::take(&mut locked.members_go_first);
+    if !locked.needs_our_wait() {
         return wait_in_kernel((guard, set), events, timeout, call);
     }
     let events = events.get();
     let only = if members_go_first {
         None
     } else {
-        set.find_only()
+        locked.find_only()
     };
     let Some(only) = only else {
         return wait_for_members(&guard, set, events, (members_go_first, timeout));
     };
     // The call also has to report every kernel descriptor that was ready before it.
-    match set.ask_kernel(events)? {
+    match locked.ask_kernel(events)? {
         0 => {
-            set.sift(&mut []);
-            events[0] = set.report_only(only);
+            locked.sift(&mut []);
+            events[0] = locked.report_only(only);
             Ok(1)
         }
         taken => Harvest::new(set.handle(), events).run(&guard, Start::Taken(set, taken), timeout),
@@ -106,7 +109,7 @@ fn wait_in_kernel(
     call: impl FnOnce() -> Result<usize>,
 ) -> Result<usize> {
     let handle = set.handle();
-    let in_kernel = KernelWait(handle, set.in_kernel.begin(None));
+    let in_kernel = KernelWait(handle, set.eviction.in_kernel.begin(None));
     drop(set);
     drop(guard);
     timeout.start();
@@ -131,8 +134,9 @@ impl Drop for KernelWait {
     fn drop(&mut self) {
         let _guard = HookGuard::enter_anywhere();
         if let Some(mut set) = self.0.lock() {
-            set.leave_kernel_wait(self.1);
-            set::release(set);
+            set.eviction.in_kernel.end(self.1);
+            set.end_eviction_if_over();
+            table::release(set);
         }
     }
 }
@@ -154,7 +158,7 @@ impl Drop for Waiter {
         let leave = || {
             let mut set = self.0.lock()?;
             set.descriptors.waiters -= 1;
-            set::release(set);
+            table::release(set);
             Some(())
         };
         // The events that it has taken must not be lost to a panic.
@@ -271,7 +275,11 @@ impl<'a> Harvest<'a> {
         *laps += u32::from(taken > 0 && Token::of(self.events[0]) == Some(Token::READY_FLAG));
         self.count = set.sift(&mut self.events[..taken]);
         // Our tokens may have crowded the program's own events out.
-        if self.count == 0 && taken == self.events.len() && !set.is_evicting() && *laps < 2 {
+        if self.count == 0
+            && taken == self.events.len()
+            && !set.eviction.is_under_way()
+            && *laps < 2
+        {
             return true;
         }
         set.members_go_first = self.count == self.events.len();
