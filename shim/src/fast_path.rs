@@ -21,10 +21,18 @@ use crate::abi::{
     can_take_address, describe_received, is_destination_accepted, is_name_accepted, to_c,
 };
 
+/// Turns the tests before it into branches, which take half the instructions.
+#[cold]
+fn unusual<T>() -> Option<T> {
+    None
+}
+
 #[inline(always)]
 fn usual(start: *mut c_void, len: usize) -> Option<*mut [u8]> {
-    (is_plausible(start) && (1..=MAX_TRANSFER).contains(&len))
-        .then(|| ptr::slice_from_raw_parts_mut(start.cast(), len))
+    if !is_plausible(start) || !(1..=MAX_TRANSFER).contains(&len) {
+        return unusual();
+    }
+    Some(ptr::slice_from_raw_parts_mut(start.cast(), len))
 }
 
 #[inline(always)]

@@ -34,12 +34,12 @@ impl Next {
 
     #[inline]
     pub fn address(&self) -> *mut c_void {
-        let address = self.address.load(Relaxed);
-        if address.is_null() {
-            self.look_up()
-        } else {
-            address
-        }
+        self.known().map_or_else(|| self.look_up(), NonNull::as_ptr)
+    }
+
+    #[inline(always)]
+    pub fn known(&self) -> Option<NonNull<c_void>> {
+        NonNull::new(self.address.load(Relaxed))
     }
 
     /// Done for every hook at start-up, since dlsym is not safe in a signal handler.
@@ -60,6 +60,11 @@ impl Next {
 pub struct LateNext(pub Next);
 
 impl LateNext {
+    #[inline(always)]
+    pub fn known(&self) -> Option<NonNull<c_void>> {
+        self.0.known()
+    }
+
     #[inline]
     pub fn address(&self) -> *mut c_void {
         extern "C" fn absent() -> c_int {
@@ -219,10 +224,20 @@ macro_rules! hooks {
                 let call = move || unsafe { next()($($argument),*) };
                 hooks!(@handle call() => |$real| $handler)
             }
+            // A call in the hook itself would have it save registers on every path.
+            #[cold]
+            #[inline(never)]
+            unsafe extern "C-unwind" fn looked_up($($argument: $type),*) -> $result {
+                // SAFETY: this is the call that the program made.
+                unsafe { next()($($argument),*) }
+            }
             hooks!(@fast $fast ($($argument: $type),*) -> $result, handled);
             let target: Real = match $concerns_us {
                 true => hooks!(@passthrough $passthrough ($($argument: $type),*) -> $result, handled, next),
-                false => next(),
+                false => next::$name.known().map_or(looked_up as Real, |address| {
+                    // SAFETY: the table has libc's signature.
+                    unsafe { std::mem::transmute::<*mut c_void, Real>(address.as_ptr()) }
+                }),
             };
             // SAFETY: as above.
             unsafe { target($($argument),*) }

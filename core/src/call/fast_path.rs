@@ -119,10 +119,11 @@ fn receive(
     mut attempt: impl FnMut(&mut Socket) -> AtOnce,
 ) -> Option<Result<usize>> {
     conclude(with_socket(fd, flags, move |guard, socket| {
-        if socket.base().wishes.callback.is_some() {
+        let base = socket.base();
+        if base.wishes.callback.is_some() {
             return AtOnce::Unusual;
         }
-        socket.base().note_call(guard, Direction::Receive);
+        base.note_call(guard, Direction::Receive);
         let mut has_spun = false;
         loop {
             let outcome = attempt(socket);

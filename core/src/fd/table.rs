@@ -14,6 +14,7 @@ const CHUNK: usize = 1024;
 const CHUNKS: usize = 4096;
 
 /// An entry for each descriptor, in chunks that are never freed.
+#[repr(C)]
 pub struct FdMap<E: 'static> {
     /// Most programs' descriptors, which take one load to find.
     first: [E; CHUNK],

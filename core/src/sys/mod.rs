@@ -65,7 +65,7 @@ pub use rustix::io::Errno;
 pub type Result<T, E = Errno> = std::result::Result<T, E>;
 
 /// Locks a mutex, poisoned or not: one failed call must not fail every later one.
-#[inline]
+#[inline(always)]
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     let guard = lock_checked(mutex).unwrap_or_else(PoisonError::into_inner);
     fault::pass();
