@@ -83,6 +83,38 @@ SCENARIO(several_destinations, LOCAL | NICS | XDP_FOUR_QUEUES) {
     expect_kernel_carried(0);
 }
 
+static struct flow second_receiver;
+
+static void send_to_both(struct flow flow) {
+    struct address to[] = {aim_of(flow.fd), address_of(peer_ip(IPV4), 8001)};
+    struct mmsghdr messages[2 * BATCH];
+    struct iovec parts[2 * BATCH];
+    int numbers[2 * BATCH];
+    for (int i = 0; i < COUNT(messages); i++) {
+        numbers[i] = i / 2;
+        parts[i] = (struct iovec){&numbers[i], sizeof numbers[i]};
+        messages[i] = (struct mmsghdr){{&to[i % 2], to[i % 2].length, &parts[i], 1, NULL, 0, 0}, 0};
+    }
+    REQUIRE(sendmmsg(flow.fd, messages, COUNT(messages), 0) == COUNT(messages));
+    peer_run(flow, check_numbered, BATCH);
+    peer_run(second_receiver, check_numbered, BATCH);
+}
+
+static bool have_frames_shared_doorbells(void) {
+    return !is_under_shim() || process_stat("any(.rings[]; .frames_sent > 4 * .doorbells_rung)");
+}
+
+SCENARIO(one_doorbell_for_several_destinations, NICS) {
+    struct flow flow = open_datagrams(IPV4, UNCONNECTED);
+    second_receiver = peer_socket_to(IPV4, 8001, 7000);
+    borrow_by(send_to_both, flow);
+    UNTIL(have_frames_shared_doorbells()) {
+        for (int batch = 0; batch < 20; batch++)
+            send_to_both(flow);
+    }
+    note("each receiver has had its own datagrams, in order");
+}
+
 static void trade_sized(struct flow flow, int length) {
     send_sized(flow.fd, length);
     peer_run(flow, check_sized, length);

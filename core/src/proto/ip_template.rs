@@ -14,6 +14,7 @@ const DONT_FRAGMENT: u8 = 0x40;
 pub(super) struct IpTemplate {
     link: [u8; TAGGED_LINK_HEADER],
     link_len: usize,
+    len: usize,
     ip: IpHeader,
     pub ports: [u8; 4],
     /// Of the pseudo-header and the ports.
@@ -24,6 +25,16 @@ pub(super) struct IpTemplate {
 enum IpHeader {
     V4 { bytes: [u8; IPV4_HEADER], id: u16 },
     V6 { bytes: [u8; IPV6_HEADER] },
+}
+
+impl IpHeader {
+    #[inline(always)]
+    fn len(&self) -> usize {
+        match self {
+            Self::V4 { .. } => IPV4_HEADER,
+            Self::V6 { .. } => IPV6_HEADER,
+        }
+    }
 }
 
 impl IpTemplate {
@@ -60,9 +71,11 @@ impl IpTemplate {
         let tag = tag.as_ref().map_or(&[][..], |tag| tag.as_flattened());
         let link = [&next_hop, &framing.mac, tag, &ethertype.to_be_bytes()];
         let ports = joined(&[ends.map(|end| end.port().to_be_bytes()).as_flattened()]);
+        let link_len = link.iter().map(|part| part.len()).sum();
         Self {
             link: joined(&link),
-            link_len: link.iter().map(|part| part.len()).sum(),
+            link_len,
+            len: link_len + ip.len(),
             ip,
             ports,
             sum: pseudo_sum.with(&ports),
@@ -72,15 +85,12 @@ impl IpTemplate {
     /// Of the link's and IP's headers.
     #[inline]
     pub fn len(&self) -> usize {
-        self.link_len + self.ip_len()
+        self.len
     }
 
     #[inline]
     pub fn ip_len(&self) -> usize {
-        match self.ip {
-            IpHeader::V4 { .. } => IPV4_HEADER,
-            IpHeader::V6 { .. } => IPV6_HEADER,
-        }
+        self.ip.len()
     }
 
     /// Writes the link's and IP's headers of a packet that fills the frame, and returns the rest.

@@ -20,7 +20,7 @@ pub struct Datagram {
 }
 
 /// Checks all that the frame alone can tell. Whether its destination is ours is up to the caller.
-#[inline]
+#[inline(always)]
 pub fn parse_frame(
     frame: &[u8],
     framing: &Framing,

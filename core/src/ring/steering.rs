@@ -43,13 +43,13 @@ struct Rule<S> {
 
 impl<S> Rule<S> {
     /// Whether this rule's sinks and no others are owed `frame`.
-    #[inline]
+    #[inline(always)]
     fn owns(&self, frame: &FlowKey) -> bool {
-        let wider_rules_share = self.key.is_connected() && self.key.is_multicast();
+        let wider_rules_share = frame.is_multicast() && self.key.is_connected();
         !self.contested && !wider_rules_share && self.key.covers(frame)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn deliver<'a>(&'a self, deliver: &mut impl FnMut(&'a S)) {
         let newest = self.sinks.len().saturating_sub(1);
         let first = if newest == 0 || self.key.is_multicast() {
@@ -173,7 +173,10 @@ impl<S> SteeringTable<S> {
         let hint = tag.or(self.likely_tag.get());
         match hint.and_then(|tag| self.rules.get(tag.index())) {
             Some(rule) if rule.owns(frame) => {
-                rule.deliver(&mut deliver);
+                match &rule.sinks[..] {
+                    [only] => deliver(&only.sink),
+                    _ => rule.deliver(&mut deliver),
+                }
                 true
             }
             _ => self.steer_by_key(frame, &mut deliver),

@@ -14,7 +14,7 @@ use std::sync::atomic::compiler_fence;
 use rustix::fs::MemfdFlags;
 use zerocopy::IntoBytes;
 
-use crate::proto::tcp::{Snapshot, Standing, Window};
+use crate::proto::tcp::{Snapshot, Standing, Window, Wrapped};
 use crate::sys::mapping::{Mapping, file_size_allowed};
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{Errno, Result};
@@ -84,6 +84,23 @@ pub fn create() -> Result<PrivateFd> {
 /// The writing end.
 pub struct Ledger(Mapping);
 
+#[derive(Clone, Copy)]
+struct Header<'a>(&'a [AtomicU64; WORDS]);
+
+impl Header<'_> {
+    #[inline(always)]
+    fn get(self, index: usize) -> u64 {
+        self.0[index].load(Relaxed)
+    }
+
+    /// Only a death comes between us and the reader, so the compiler's order is all that counts.
+    #[inline(always)]
+    fn set(self, index: usize, value: u64) {
+        self.0[index].store(value, Release);
+        compiler_fence(SeqCst);
+    }
+}
+
 impl Ledger {
     /// Fails with ENOBUFS if either of the `capacities` is too large.
     pub fn open(
@@ -105,103 +122,115 @@ impl Ledger {
         }
         .map(Self)
         .inspect(|ledger| {
-            let first_unread = first.receive_next.wrapping_sub(len_of(first.unread) as u32);
+            let (header, first_unread) = (ledger.header(), first_unread(first));
             for (circle, start) in [
                 (Circle::Outgoing, first.send_unacknowledged),
                 (Circle::Unread, first_unread),
             ] {
-                ledger.set(circle.word(), pack(start, start));
-                ledger.set(circle.word() + 1, SMALLEST_CIRCLE as u64);
+                header.set(circle.word(), pack(start, start));
+                header.set(circle.word() + 1, SMALLEST_CIRCLE as u64);
             }
-            ledger.set(MSS_CLAMP, mss_clamp.into());
+            header.set(MSS_CLAMP, mss_clamp.into());
             ledger.follow(first);
         })
     }
 
     #[inline(always)]
-    fn word(&self, index: usize) -> &AtomicU64 {
-        &self.0.words()[index]
-    }
-
-    /// Only a death comes between us and the reader, so the compiler's order is all that counts.
-    #[inline(always)]
-    fn set(&self, index: usize, value: u64) {
-        self.word(index).store(value, Release);
-        compiler_fence(SeqCst);
+    fn header(&self) -> Header<'_> {
+        Header(self.0.words().first_chunk().expect("a page at least"))
     }
 
     pub fn set_phase(&self, phase: Phase) {
-        self.set(PHASE, phase as u64);
+        self.header().set(PHASE, phase as u64);
     }
 
     /// Call it before any segment leaves that tells of what has changed, and before a send returns.
-    #[inline]
+    #[inline(always)]
     pub fn follow(&self, now: &Standing<'_>) {
-        let first_unread = now.receive_next.wrapping_sub(len_of(now.unread) as u32);
-        self.mirror(Circle::Outgoing, now.send_unacknowledged, now.outgoing);
-        self.mirror(Circle::Unread, first_unread, now.unread);
-        self.set(SEND_NEXT, now.send_next.into());
-        self.set(SEND_WINDOW, pack(now.window.snd_wnd, now.window.max_window));
-        self.set(
-            RECEIVE_WINDOW_END,
-            now.window.rcv_wup.wrapping_add(now.window.rcv_wnd).into(),
-        );
+        let (header, window) = (self.header(), now.window);
+        let outgoing = (now.send_unacknowledged, now.outgoing);
+        self.mirror(header, Circle::Outgoing, outgoing);
+        self.mirror(header, Circle::Unread, (first_unread(now), now.unread));
+        header.set(SEND_NEXT, now.send_next.into());
+        header.set(SEND_WINDOW, pack(window.snd_wnd, window.max_window));
+        let window_end = window.rcv_wup.wrapping_add(window.rcv_wnd);
+        header.set(RECEIVE_WINDOW_END, window_end.into());
     }
 
     /// Call it before a segment leaves that ends there. The kernel would ignore its ACK otherwise.
-    #[inline]
+    #[inline(always)]
     pub fn note_sending(&self, end: u32) {
-        if end.wrapping_sub(self.word(SEND_NEXT).load(Relaxed) as u32) as i32 > 0 {
-            self.set(SEND_NEXT, end.into());
+        let header = self.header();
+        if end.wrapping_sub(header.get(SEND_NEXT) as u32) as i32 > 0 {
+            header.set(SEND_NEXT, end.into());
         }
     }
 
     #[inline(always)]
-    fn mirror(&self, circle: Circle, start: u32, bytes: [&[u8]; 2]) {
-        let (old, len) = (self.word(circle.word()).load(Relaxed), len_of(bytes));
-        let new = pack(start, start.wrapping_add(len as u32));
-        if new == old {
-            return;
+    fn mirror(&self, header: Header<'_>, circle: Circle, (start, bytes): (u32, Wrapped<'_>)) {
+        let (word, len) = (circle.word(), bytes.len());
+        if len > 0 {
+            let kept = (unpack(header.get(word))[1].wrapping_sub(start) as i32).max(0) as usize;
+            if kept < len {
+                // What has been let go of is about to be overwritten.
+                header.set(word, pack(start, start.wrapping_add(kept as u32)));
+                self.append(header, circle, (start, bytes), kept);
+            }
         }
-        let kept = (unpack(old)[1].wrapping_sub(start) as i32).max(0) as usize;
-        // What has been let go of is about to be overwritten.
-        self.set(circle.word(), pack(start, start.wrapping_add(kept as u32)));
-        if kept < len {
-            self.append(circle, start, kept, bytes);
-            self.set(circle.word(), new);
-        }
+        header.set(word, pack(start, start.wrapping_add(len as u32)));
     }
 
     /// Copies all but the first `kept` bytes, or all of them into a larger circle.
-    #[inline]
-    fn append(&self, circle: Circle, mut sequence: u32, kept: usize, bytes: [&[u8]; 2]) {
-        let old_capacity = self.word(circle.word() + 1).load(Relaxed) as usize;
-        let capacity = old_capacity.max(len_of(bytes).next_power_of_two());
-        assert!(capacity <= self.0.size() / 4);
-        let mut skipped = if capacity == old_capacity { kept } else { 0 };
-        for part in bytes {
-            let (old, mut new) = part.split_at(skipped.min(part.len()));
-            let pieces =
-                circle.pieces(capacity, sequence.wrapping_add(old.len() as u32), new.len());
-            for (offset, len) in pieces.into_iter().filter(|&(_, len)| len > 0) {
-                // SAFETY: a circle of this capacity ends within the mapping, and `new` has `len` bytes.
-                unsafe {
-                    ptr::copy_nonoverlapping(new.as_ptr(), self.0.start().as_ptr().add(offset), len)
-                };
-                new = &new[len..];
-            }
-            (skipped, sequence) = (
-                skipped - old.len(),
-                sequence.wrapping_add(part.len() as u32),
-            );
+    #[inline(always)]
+    fn append(
+        &self,
+        header: Header<'_>,
+        circle: Circle,
+        (start, bytes): (u32, Wrapped<'_>),
+        kept: usize,
+    ) {
+        let (capacity, len) = (header.get(circle.word() + 1) as usize, bytes.len());
+        if len <= capacity {
+            let new = bytes.slices(kept, len - kept);
+            return self.write(circle, capacity, start.wrapping_add(kept as u32), new);
         }
-        self.set(circle.word() + 1, capacity as u64);
+        let capacity = len.next_power_of_two();
+        self.write_pieces(circle, capacity, start, bytes.slices(0, len));
+        header.set(circle.word() + 1, capacity as u64);
+    }
+
+    #[inline(always)]
+    fn write(&self, circle: Circle, capacity: usize, sequence: u32, bytes: [&[u8]; 2]) {
+        match circle.pieces(capacity, sequence, bytes[0].len()) {
+            [(offset, _), (_, 0)] if bytes[1].is_empty() => self.copy(bytes[0], offset),
+            _ => self.write_pieces(circle, capacity, sequence, bytes),
+        }
+    }
+
+    #[inline(never)]
+    fn write_pieces(&self, circle: Circle, capacity: usize, mut sequence: u32, bytes: [&[u8]; 2]) {
+        for part in bytes {
+            let [(offset, len), (wrapped, _)] = circle.pieces(capacity, sequence, part.len());
+            self.copy(&part[..len], offset);
+            self.copy(&part[len..], wrapped);
+            sequence = sequence.wrapping_add(part.len() as u32);
+        }
+    }
+
+    #[inline(always)]
+    fn copy(&self, bytes: &[u8], offset: usize) {
+        assert!(offset <= self.0.size() && bytes.len() <= self.0.size() - offset);
+        // SAFETY: the range is within the mapping, which no slice of bytes covers.
+        unsafe {
+            let target = self.0.start().as_ptr().add(offset);
+            ptr::copy_nonoverlapping(bytes.as_ptr(), target, bytes.len());
+        }
     }
 }
 
 #[inline(always)]
-fn len_of([first, second]: [&[u8]; 2]) -> usize {
-    first.len() + second.len()
+fn first_unread(now: &Standing<'_>) -> u32 {
+    now.receive_next.wrapping_sub(now.unread.len() as u32)
 }
 
 /// What a dead process has left, with no timestamp.
@@ -305,10 +334,10 @@ mod tests {
             (state.receive_next, state.unread) = (first.wrapping_add(unread.len() as u32), unread);
             state.sent = random.usize(..=state.outgoing.len());
             (state.window.snd_wl1, state.window.rcv_wup) = (state.receive_next, state.receive_next);
-            let outgoing = state
-                .outgoing
-                .split_at(random.usize(..=state.outgoing.len()))
-                .into();
+            let (mut buffer, len) = (state.outgoing.clone(), state.outgoing.len());
+            let head = random.usize(..=len);
+            buffer.rotate_right(head);
+            let outgoing = Wrapped::new(&buffer, head, len);
             ledger.follow(&Standing {
                 outgoing,
                 ..state.standing()
@@ -328,9 +357,9 @@ mod tests {
             (CIRCLES + 1, 0),
             (CIRCLES + 1, 1 << 40),
         ] {
-            let usual = ledger.word(word).swap(value, Relaxed);
+            let usual = ledger.header().0[word].swap(value, Relaxed);
             assert_eq!(file.with(read), Err(Errno::PROTO));
-            ledger.set(word, usual);
+            ledger.header().set(word, usual);
         }
     }
 }

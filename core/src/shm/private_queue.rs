@@ -63,6 +63,11 @@ impl PrivateQueue {
         self.reader.unread(&self.cursors)
     }
 
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.arrivals() <= self.reader.consumed()
+    }
+
     #[inline]
     pub fn arrivals(&self) -> u64 {
         self.reader.arrivals(&self.cursors)

@@ -82,6 +82,12 @@ impl<'a> SpanMut<'a> {
         self.0
     }
 
+    /// The same bytes. They are only ever copied to, so two spans of them do no harm.
+    #[inline(always)]
+    pub fn again(&self) -> SpanMut<'_> {
+        SpanMut(self.0)
+    }
+
     /// As the buffers of a receive.
     #[inline(always)]
     pub fn buffers(&mut self) -> BuffersMut<'_> {

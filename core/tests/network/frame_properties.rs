@@ -10,7 +10,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
-use sockaccel_core::proto::{Datagram, Framing, HeaderTemplate, parse_frame};
+use sockaccel_core::proto::{Datagram, Framing, HeaderTemplate, PlainFrame, parse_frame};
 
 use crate::frame_cases::{NEAR, cases};
 
@@ -190,6 +190,11 @@ proptest! {
         }
         for len in 0..=frame.len() {
             let frame = &frame[..len];
+            for is_verified in [false, true] {
+                if let Some(plain) = PlainFrame::of(frame, &NEAR, is_verified) {
+                    prop_assert_eq!(plain.datagram(), parse_frame(frame, &NEAR, is_verified));
+                }
+            }
             let Ok(datagram) = parse_frame(frame, &NEAR, true) else { continue };
             let transport = SlicedPacket::from_ethernet(frame).unwrap().transport;
             let Some(TransportSlice::Udp(udp)) = transport else { panic!("not UDP: {frame:x?}") };

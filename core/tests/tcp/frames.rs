@@ -12,7 +12,7 @@ use sockaccel_core::proto::tcp::{
     Flags, Header, SackBlock, Segment, SegmentTemplate, TcpFrame, Timestamps, Transmit,
     complete_checksum, parse_segment,
 };
-use sockaccel_core::proto::{Framing, parse_frame};
+use sockaccel_core::proto::{Framing, PlainFrame, parse_frame};
 
 const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 const TTL: u8 = 61;
@@ -178,6 +178,10 @@ fn the_oracles_frames_parse_unless_cut_or_flipped() {
                 payload: &case.payload,
             },
         };
+        let plain = PlainFrame::of(&frame, &case.framing, false).filter(|it| it.is_tcp());
+        let is_plain = case.ends[0].is_ipv4() && case.framing.vlan.is_none();
+        let plainly = is_plain.then(|| Ok(expected.clone()));
+        assert_eq!(plain.map(PlainFrame::segment), plainly);
         assert_eq!(parse_segment(&frame, &case.framing, false), Ok(expected));
         assert_eq!(parse_frame(&frame, &case.framing, false), Err(Unsupported));
         for cut in 0..len {

@@ -5,6 +5,44 @@ const SMALLEST_CAPACITY: usize = 256;
 /// Makes room for this many more bytes, and says whether there was memory for them.
 pub type Grow = fn(&mut Vec<u8>, usize) -> bool;
 
+/// Bytes that may run past the end of their buffer, and go on at its start. They are cut into
+/// slices only for whoever reads them.
+#[derive(Clone, Copy, Debug)]
+pub struct Wrapped<'a> {
+    buffer: &'a [u8],
+    head: usize,
+    len: usize,
+}
+
+impl<'a> Wrapped<'a> {
+    /// Neither number is above the buffer's length.
+    #[inline(always)]
+    pub fn new(buffer: &'a [u8], head: usize, len: usize) -> Self {
+        Self { buffer, head, len }
+    }
+
+    #[inline(always)]
+    #[expect(clippy::len_without_is_empty, reason = "nobody asks")]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// `offset + len` is within the buffer's length.
+    #[inline(always)]
+    pub fn slices(self, offset: usize, len: usize) -> [&'a [u8]; 2] {
+        let (front, back) = self.buffer.split_at(wrap(self.head + offset, self.buffer));
+        match back.get(..len) {
+            Some(whole) => [whole, &[]],
+            None => [back, &front[..len - back.len()]],
+        }
+    }
+}
+
+#[inline(always)]
+fn wrap(index: usize, buffer: &[u8]) -> usize {
+    index.checked_sub(buffer.len()).unwrap_or(index)
+}
+
 #[derive(Debug)]
 pub(super) struct ByteRing {
     bytes: Vec<u8>,
@@ -60,9 +98,12 @@ impl ByteRing {
     /// `offset + len` is within the capacity.
     #[inline(always)]
     pub fn slices(&self, offset: usize, len: usize) -> [&[u8]; 2] {
-        let (front, back) = self.bytes.split_at(self.index(offset));
-        let first = len.min(back.len());
-        [&back[..first], &front[..len - first]]
+        self.all().slices(offset, len)
+    }
+
+    #[inline(always)]
+    pub fn all(&self) -> Wrapped<'_> {
+        Wrapped::new(&self.bytes, self.head, self.len)
     }
 
     /// Reserved room that starts `gap` bytes after the end.
@@ -70,8 +111,10 @@ impl ByteRing {
     pub fn room(&mut self, gap: usize, len: usize) -> [&mut [u8]; 2] {
         let start = self.index(self.len + gap);
         let (front, back) = self.bytes.split_at_mut(start);
-        let first = len.min(back.len());
-        [&mut back[..first], &mut front[..len - first]]
+        match len.checked_sub(back.len()) {
+            None => [&mut back[..len], &mut []],
+            Some(wrapped) => [back, &mut front[..wrapped]],
+        }
     }
 
     /// Moves the end over room that has been filled.
@@ -111,7 +154,6 @@ impl ByteRing {
 
     #[inline(always)]
     fn index(&self, offset: usize) -> usize {
-        let index = self.head + offset;
-        index.checked_sub(self.bytes.len()).unwrap_or(index)
+        wrap(self.head + offset, &self.bytes)
     }
 }

@@ -93,10 +93,10 @@ impl Engine {
         let (sender, receiver, sent) = (&self.sender, &self.receiver, self.sender.sent());
         Standing {
             send_unacknowledged: sent.start as u32,
-            outgoing: sender.buffer.ring.slices(0, sender.buffer.len()),
+            outgoing: sender.buffer.ring.all(),
             send_next: sent.end as u32,
             receive_next: receiver.stream.next() as u32,
-            unread: self.unread(),
+            unread: receiver.stream.ring.all(),
             window: Window {
                 snd_wl1: sender.window_sequence as u32,
                 snd_wnd: sender.window as u32,

@@ -26,6 +26,7 @@ mod time;
 mod timers;
 mod timestamps;
 
+pub use byte_ring::Wrapped;
 pub use engine::Engine;
 pub use parse::{TcpFrame, complete_checksum, is_plainly_tcp, parse_segment};
 pub use segment::{Flags, Header, SackBlock, Sacks, Segment, Timestamps, Transmit};

@@ -13,7 +13,7 @@ const TIMESTAMPS: u8 = 8;
 
 const LONGEST_OPTIONS: usize = 40;
 const TIMESTAMPS_START: [u8; 4] = [NO_OPERATION, NO_OPERATION, TIMESTAMPS, 10];
-const TIMESTAMPS_LEN: usize = 12;
+pub(super) const TIMESTAMPS_LEN: usize = 12;
 const SACK_START_LEN: usize = 4;
 const SACK_BLOCK_LEN: usize = 8;
 

@@ -33,7 +33,7 @@ pub fn is_plainly_tcp(frame: &[u8]) -> bool {
 }
 
 /// Checks all that the frame alone can tell. Whether its destination is ours is up to the caller.
-#[inline]
+#[inline(always)]
 pub fn parse_segment<'a>(
     frame: &'a [u8],
     framing: &Framing,

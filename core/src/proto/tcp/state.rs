@@ -2,8 +2,8 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::Micros;
 use super::time::MILLISECOND;
+use super::{Micros, Wrapped};
 
 /// What the handshake settled, and what the kernel has learned of the path since.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,11 +58,11 @@ pub struct Snapshot {
 #[derive(Clone, Copy, Debug)]
 pub struct Standing<'a> {
     pub send_unacknowledged: u32,
-    pub outgoing: [&'a [u8]; 2],
+    pub outgoing: Wrapped<'a>,
     /// The end of all that has ever been sent.
     pub send_next: u32,
     pub receive_next: u32,
-    pub unread: [&'a [u8]; 2],
+    pub unread: Wrapped<'a>,
     pub window: Window,
 }
 
@@ -70,10 +70,10 @@ impl Snapshot {
     pub fn standing(&self) -> Standing<'_> {
         Standing {
             send_unacknowledged: self.send_unacknowledged,
-            outgoing: [&self.outgoing, &[]],
+            outgoing: Wrapped::new(&self.outgoing, 0, self.outgoing.len()),
             send_next: self.send_unacknowledged.wrapping_add(self.sent as u32),
             receive_next: self.receive_next,
-            unread: [&self.unread, &[]],
+            unread: Wrapped::new(&self.unread, 0, self.unread.len()),
             window: self.window,
         }
     }

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use super::options::TIMESTAMPS_LEN;
 use super::parse::CHECKSUM_OFFSET;
 use super::segment::TCP_HEADER;
 use super::{Transmit, options};
@@ -45,13 +46,28 @@ impl SegmentTemplate {
         frame: &mut [u8],
         checksums_offloaded: bool,
     ) -> usize {
-        let Transmit { header, payload } = transmit;
-        let frame_len = self.frame_len(transmit);
-        if frame_len > frame.len() || frame_len - self.ip.len() > LONGEST_SEGMENT {
+        // Each arm gets code for its own length, in which no bound needs checking.
+        match options::len(&transmit.header) {
+            TIMESTAMPS_LEN => self.write_with(TIMESTAMPS_LEN, transmit, frame, checksums_offloaded),
+            len => self.write_with(len, transmit, frame, checksums_offloaded),
+        }
+    }
+
+    #[inline(always)]
+    fn write_with(
+        &mut self,
+        options_len: usize,
+        transmit: &Transmit<'_>,
+        frame: &mut [u8],
+        checksums_offloaded: bool,
+    ) -> usize {
+        let (Transmit { header, payload }, header_len) = (transmit, TCP_HEADER + options_len);
+        let segment_len = header_len + transmit.payload_len();
+        let frame_len = self.ip.len() + segment_len;
+        if frame_len > frame.len() || segment_len > LONGEST_SEGMENT {
             return 0;
         }
         let segment = self.ip.write(&mut frame[..frame_len], checksums_offloaded);
-        let header_len = TCP_HEADER + options::len(header);
         let (tcp, body) = segment.split_at_mut(header_len);
         tcp[..4].copy_from_slice(&self.ip.ports);
         options::write_pair([header.sequence, header.acknowledgement], &mut tcp[4..]);

@@ -314,6 +314,7 @@ impl Connection {
 
     /// From now on, [`Self::time_of_read`] is wanted.
     pub fn log_arrivals(&self) {
+        self.ring.stamp_frames();
         lock(&self.state).arrivals = Some(Box::new(ArrivalLog::new()));
     }
 
@@ -330,6 +331,7 @@ impl Connection {
     }
 
     pub fn log_departures(&self, wanted: Milestones) {
+        self.ring.stamp_frames();
         lock(&self.state).departures = Some(Box::new(DepartureLog::new(wanted)));
     }
 
@@ -407,7 +409,7 @@ impl Connection {
     }
 
     /// As [`Self::adjust`], for a send. `write` returns its length, of which `number` makes the id of its stamps.
-    #[inline]
+    #[inline(always)]
     pub fn write(
         self: &Arc<Self>,
         now: Micros,
@@ -416,6 +418,7 @@ impl Connection {
     ) -> Option<usize> {
         self.adjust_at(
             || now,
+            #[inline(always)]
             |engine, departures| {
                 let len = write(engine);
                 let id = (len > 0).then(|| number(len));
@@ -429,7 +432,7 @@ impl Connection {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     fn adjust_at<T>(
         self: &Arc<Self>,
         now: impl FnOnce() -> Micros,

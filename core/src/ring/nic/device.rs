@@ -106,6 +106,9 @@ pub unsafe trait Nic: Send {
     /// when there is nothing.
     fn receive(&mut self, frames: &mut Frames);
 
+    /// Until this is called, frames may come without the time of their arrival.
+    fn stamp_frames(&mut self) {}
+
     /// Rises whenever it may have dropped frames before those that it has just given, or gives next.
     fn gaps(&self) -> u64 {
         0
@@ -133,6 +136,14 @@ pub unsafe trait Nic: Send {
 
     /// Sends what is queued, with one doorbell.
     fn flush(&mut self);
+
+    /// Both at once, which spares a lone frame a call.
+    fn send(&mut self, len: usize, write: &mut dyn FnMut(&mut [u8])) -> bool {
+        self.queue(len, write) && {
+            self.flush();
+            true
+        }
+    }
 
     /// Looks for failed sends, which a flush may not. The service thread calls it on each round.
     fn review_sends(&mut self) {}

@@ -2,7 +2,7 @@
 //!
 //! Datagrams are copied into it, so a socket that is not read keeps no buffer from the device.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
@@ -10,13 +10,14 @@ use std::sync::{Arc, Mutex};
 
 use super::arbiter::{Arbiter, Conditions, Sighting};
 use super::arrival::{ArrivalClock, Stamp};
-use crate::proto::FlowKey;
+use crate::proto::{Endpoint, FlowKey};
 use crate::ring::FlowOwner;
 use crate::shm::Doorbell;
 use crate::shm::datagram::Envelope;
 use crate::shm::private_queue::PrivateQueue;
 use crate::stats::RingCounter;
-use crate::sys::lock;
+use crate::sys::span::{Span, SpanMut};
+use crate::sys::{fault_guard, lock};
 
 /// The doorbells of the threads that sleep on a ring.
 #[derive(Default)]
@@ -28,9 +29,65 @@ impl Sleepers {
     }
 }
 
-/// A receive that is polling the ring. It is offered a datagram that would be first in an inbox, and
-/// says whether it has taken it.
-pub type Taker<'a> = Option<&'a dyn Fn(&Inbox, &Envelope, &[u8]) -> bool>;
+/// A receive that is polling the ring.
+pub type Taker<'a> = Option<&'a DirectReceive<'a>>;
+
+/// Copies a datagram that would be first in its inbox straight from the frame to the program.
+pub struct DirectReceive<'a> {
+    inbox: &'a Inbox,
+    buffer: SpanMut<'a>,
+    taken: Cell<Option<Taken>>,
+}
+
+/// A datagram that is in the program's buffer, as far as it fits.
+#[derive(Clone, Copy)]
+pub struct Taken {
+    pub len: usize,
+    pub source: Endpoint,
+}
+
+impl Taken {
+    /// Gives `None` if the buffer is bad.
+    #[inline(always)]
+    pub fn copy(envelope: &Envelope, payload: Span<'_>, buffer: &SpanMut<'_>) -> Option<Self> {
+        let (len, source) = (payload.len(), envelope.source);
+        (buffer.again().fill_from(payload)).map(|_| Self { len, source })
+    }
+}
+
+impl<'a> DirectReceive<'a> {
+    const LONGEST: usize = 2048;
+
+    /// Gives `None` for a bad buffer. It touches the pages now, since a fault with the ring locked
+    /// would hold up every flow, and perhaps the pager's.
+    #[inline(always)]
+    pub fn new(inbox: &'a Inbox, buffer: SpanMut<'a>) -> Option<Self> {
+        let bytes = buffer.as_span().as_ptr();
+        fault_guard::can_read(bytes.cast::<u8>(), bytes.len().min(Self::LONGEST)).then(|| Self {
+            inbox,
+            buffer,
+            taken: Cell::new(None),
+        })
+    }
+
+    #[inline(always)]
+    pub fn taken(&self) -> Option<Taken> {
+        self.taken.get()
+    }
+
+    /// Says whether it has taken it.
+    #[inline(always)]
+    fn offer(&self, inbox: &Inbox, envelope: &Envelope, payload: &[u8]) -> bool {
+        let is_wanted = std::ptr::eq(inbox, self.inbox)
+            && self.taken().is_none()
+            && payload.len() <= Self::LONGEST
+            && inbox.is_empty();
+        if is_wanted {
+            (self.taken).set(Taken::copy(envelope, payload.into(), &self.buffer));
+        }
+        is_wanted && self.taken().is_some()
+    }
+}
 
 /// The ring's lock serialises filling it, and the socket's lock emptying it.
 pub struct Inbox {
@@ -102,7 +159,7 @@ impl Subscription {
             .inspect(|heard| heard.store(true, Relaxed));
         let inbox = &*self.inbox;
         match taker {
-            Some(take) if inbox.unread() == 0 && take(inbox, envelope, payload) => {
+            Some(receive) if receive.offer(inbox, envelope, payload) => {
                 (inbox.bypassed).store(inbox.bypassed.load(Relaxed) + 1, Relaxed);
             }
             _ => self.enqueue(*envelope, payload),

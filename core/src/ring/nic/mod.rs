@@ -21,7 +21,7 @@ pub use arbiter::Arbiter;
 pub use arrival::{Arrived, Stamp};
 pub use connection::{Connection, LARGEST_BURST};
 pub use departure::{Milestones, SendStamp};
-pub use inbox::{Diversion, Inbox, Subscription};
+pub use inbox::{DirectReceive, Diversion, Inbox, Subscription, Taken};
 pub use obstacle::Obstacle;
 pub use registry::{
     TICK, are_all_closed, check_possible, choose_path, find, has_verbs_devices, hold_devices,

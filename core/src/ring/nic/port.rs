@@ -13,8 +13,12 @@ use super::arrival::Stamp;
 use super::device::{Frame, Frames, Nic};
 use super::inbox::Taker;
 use crate::handover::Refusal;
-use crate::proto::tcp::{Micros, Segment, complete_checksum, is_plainly_tcp, parse_segment};
-use crate::proto::{FlowKey, FrameError, Framing, Protocol, is_for_a_group, parse_frame};
+use crate::proto::tcp::{
+    Micros, Segment, TcpFrame, complete_checksum, is_plainly_tcp, parse_segment,
+};
+use crate::proto::{
+    Datagram, FlowKey, FrameError, Framing, PlainFrame, Protocol, is_for_a_group, parse_frame,
+};
 use crate::ring::bpf::socket_filter::record_bytes;
 use crate::ring::{BATCH, Batch, FlowTag, Sink, SteeringTable};
 use crate::shm::datagram::Envelope;
@@ -155,15 +159,12 @@ impl Port {
             if capture::is_capturing() && !self.is_copy(frame, bytes) {
                 capture::frame_received(bytes);
             }
-            let as_datagram = match frame.socket == 0 && is_plainly_tcp(bytes) {
-                true => Err(FrameError::Unsupported),
-                false => self.deliver_datagram((frame, bytes), &mut now, &mut batch, taker),
-            };
-            let outcome = match as_datagram {
-                Err(FrameError::Unsupported) => {
-                    self.deliver_segment(frame, bytes, &mut now, &mut batch)
-                }
-                outcome => outcome,
+            let plain = PlainFrame::of(bytes, &self.framing, frame.has_verified_checksums);
+            let (whole, run) = ((frame, bytes), (&mut now, &mut batch));
+            let outcome = match plain.filter(|_| frame.socket == 0) {
+                Some(plain) if plain.is_tcp() => self.deliver_segment(whole, plain.segment(), run),
+                Some(plain) => self.deliver_datagram(whole, plain.datagram(), run, taker),
+                None => self.deliver_any(whole, run, taker),
             };
             let dropped = match outcome {
                 Ok(true) => continue,
@@ -180,17 +181,36 @@ impl Port {
         self.refill();
     }
 
+    /// A frame that is not plain.
+    #[inline(never)]
+    fn deliver_any(
+        &mut self,
+        (frame, bytes): (&Frame, &[u8]),
+        (now, batch): (&mut Option<Micros>, &mut Batch<'_, impl FrameSink>),
+        taker: Taker<'_>,
+    ) -> Result<bool, FrameError> {
+        let is_verified = frame.has_verified_checksums;
+        let datagram = match frame.socket == 0 && is_plainly_tcp(bytes) {
+            true => Err(FrameError::Unsupported),
+            false => parse_frame(bytes, &self.framing_of(frame), is_verified),
+        };
+        if !matches!(datagram, Err(FrameError::Unsupported)) {
+            return self.deliver_datagram((frame, bytes), datagram, (now, batch), taker);
+        }
+        let segment = parse_segment(bytes, &self.framing, is_verified);
+        self.deliver_segment((frame, bytes), segment, (now, batch))
+    }
+
     /// Says whether it found a taker. One with no sink may have matched an overdue rule.
     #[inline(always)]
     fn deliver_datagram(
         &mut self,
         (frame, bytes): (&Frame, &[u8]),
-        now: &mut Option<Micros>,
-        batch: &mut Batch<'_, impl FrameSink>,
+        datagram: Result<Datagram, FrameError>,
+        (now, batch): (&mut Option<Micros>, &mut Batch<'_, impl FrameSink>),
         taker: Taker<'_>,
     ) -> Result<bool, FrameError> {
-        let framing = self.framing_of(frame);
-        let datagram = parse_frame(bytes, &framing, frame.has_verified_checksums)?;
+        let datagram = datagram?;
         let payload = &bytes[datagram.payload];
         let mut envelope = Envelope::new(payload.len(), datagram.ttl, datagram.tos);
         (envelope.source, envelope.destination) =
@@ -202,8 +222,14 @@ impl Port {
                 return Ok(self.deliver_coalesced(frame, (&key, envelope, payload), batch));
             }
             let may_come_twice = self.has_slow_rules && key.is_multicast();
-            let sighting = may_come_twice
-                .then(|| sighting(framing.open(bytes).ok()?.1, &envelope, payload, now));
+            let sighting = may_come_twice.then(|| {
+                sighting(
+                    self.framing_of(frame).open(bytes).ok()?.1,
+                    &envelope,
+                    payload,
+                    now,
+                )
+            });
             return Ok(self.deliver_shared(
                 frame.socket,
                 (&key, envelope, payload),
@@ -275,15 +301,14 @@ impl Port {
     }
 
     /// Says whether it found a taker. One with no sink may have matched just before a give-back.
-    #[inline(never)]
+    #[inline(always)]
     fn deliver_segment(
         &mut self,
-        frame: &Frame,
-        bytes: &[u8],
-        now: &mut Option<Micros>,
-        batch: &mut Batch<'_, impl FrameSink>,
+        (frame, bytes): (&Frame, &[u8]),
+        parsed: Result<TcpFrame<'_>, FrameError>,
+        (now, batch): (&mut Option<Micros>, &mut Batch<'_, impl FrameSink>),
     ) -> Result<bool, FrameError> {
-        let parsed = parse_segment(bytes, &self.framing, frame.has_verified_checksums)?;
+        let parsed = parsed?;
         self.time = *now.get_or_insert_with(clock::monotonic);
         let key = FlowKey::connected(Protocol::Tcp, parsed.destination, parsed.source);
         let arrival = Arrival::Segment(parsed.segment, bytes, (self.time, frame.stamp));

@@ -11,11 +11,11 @@ use super::port::Port;
 use super::sink::NicSink;
 use super::slow_rules::{RuleOwner, SlowRules};
 use super::timer_queue::TimerQueue;
-use super::transmitter::Transmitter;
+use super::transmitter::{self, Transmitter};
 use super::{Connection, Inbox, Obstacle};
 use crate::handover::Refusal;
 use crate::proto::tcp::Micros;
-use crate::proto::{FlowKey, Framing, group_mac};
+use crate::proto::{FlowKey, Framing, HeaderTemplate, group_mac};
 use crate::ring::bpf::diverter::Diverter;
 use crate::ring::nic::device::{NextHops, Nic};
 use crate::ring::{FlowOwner, SinkId, SteeringTable};
@@ -162,6 +162,9 @@ impl NicRing {
         wants_time: bool,
         owner: Arc<dyn FlowOwner>,
     ) -> sys::Result<Inbox> {
+        if wants_time {
+            self.stamp_frames();
+        }
         Ok(Inbox {
             queue: PrivateQueue::new(limit, wants_time)?,
             owner,
@@ -169,6 +172,11 @@ impl NicRing {
             clock: Mutex::default(),
             bypassed: AtomicU64::new(0),
         })
+    }
+
+    /// From now on, for as long as the ring lives.
+    pub(super) fn stamp_frames(&self) {
+        self.with_nic(|nic| nic.stamp_frames());
     }
 
     /// Moves what `old` holds, and all that it would get, to a larger inbox. Its socket is locked.
@@ -262,13 +270,13 @@ impl NicRing {
 
     /// Dispatches one batch, unless another of the program's threads is at it. Returns whether
     /// there was any.
-    #[inline]
+    #[inline(never)]
     pub fn poll(&self) -> bool {
         self.poll_into(None)
     }
 
     /// The same for a receive on a UDP socket.
-    #[inline(never)]
+    #[inline(always)]
     pub fn poll_into(&self, taker: Taker<'_>) -> bool {
         self.poll_by(
             #[inline(always)]
@@ -461,6 +469,22 @@ impl NicRing {
         let inner = lock(&self.inner);
         self.has_sent.store(true, Release);
         inner.is_some().then(|| Transmitter::new(inner))
+    }
+
+    /// Sends one of `len` bytes, which `fill` puts in place. Returns false if there is no room.
+    #[inline(always)]
+    pub fn send_datagram(
+        &self,
+        template: &mut HeaderTemplate,
+        len: usize,
+        fill: impl FnMut(&mut [u8]),
+    ) -> bool {
+        let mut inner = lock(&self.inner);
+        self.has_sent.store(true, Release);
+        match &mut *inner {
+            Some(ring) => transmitter::send_datagram(ring, template, len, fill),
+            None => false,
+        }
     }
 
     /// Gives the kernel an IP packet as if it had arrived, and says whether it took it.

@@ -4,12 +4,12 @@ use std::ops::DerefMut;
 use std::time::Duration;
 
 use super::device::Nic;
-use super::ring::Inner;
+use super::ring::{Device, Inner};
 use crate::capture;
 use crate::proto::HeaderTemplate;
 use crate::proto::tcp::{SegmentTemplate, Transmit};
 use crate::ring::BATCH;
-use crate::stats::RingCounter;
+use crate::stats::{RingCounter, RingStats};
 use crate::sys::clock::Moment;
 
 /// How long a full send queue is waited for. The kernel would let a datagram overtake it.
@@ -42,13 +42,9 @@ impl<R: DerefMut<Target = Inner>> Transmitter<R> {
         &mut self,
         template: &mut HeaderTemplate,
         len: usize,
-        mut fill: impl FnMut(&mut [u8]),
+        fill: impl FnMut(&mut [u8]),
     ) -> bool {
-        let headers = template.len();
-        self.queue_frame(headers + len, |frame, offloaded| {
-            fill(&mut frame[headers..]);
-            template.finish(frame, offloaded);
-        })
+        self.queue_frame(template.len() + len, datagram_writer(template, fill))
     }
 
     #[inline]
@@ -57,7 +53,7 @@ impl<R: DerefMut<Target = Inner>> Transmitter<R> {
         template: &mut SegmentTemplate,
         segment: &Transmit<'_>,
     ) -> bool {
-        self.queue_frame(template.frame_len(segment), |frame, offloaded| {
+        self.queue_frame(template.frame_len(segment), move |frame, offloaded| {
             template.write(segment, frame, offloaded);
         })
     }
@@ -75,15 +71,12 @@ impl<R: DerefMut<Target = Inner>> Transmitter<R> {
     }
 
     #[inline(always)]
-    fn queue_frame(&mut self, len: usize, mut write: impl FnMut(&mut [u8], bool)) -> bool {
+    fn queue_frame(&mut self, len: usize, write: impl FnMut(&mut [u8], bool)) -> bool {
         let Some(ring) = self.inner.as_mut() else {
             return false;
         };
-        let (nic, offloaded) = (&mut *ring.port.nic, ring.port.offloads_checksums);
-        let write = &mut |frame: &mut [u8]| {
-            write(frame, offloaded);
-            capture::frame_sent(frame, offloaded);
-        };
+        let nic = &mut *ring.port.nic;
+        let write = &mut tapped(ring.port.offloads_checksums, write);
         if !nic.queue(len, write) && !queue_after_room(nic, len, write) {
             return false;
         }
@@ -94,6 +87,55 @@ impl<R: DerefMut<Target = Inner>> Transmitter<R> {
         }
         true
     }
+}
+
+/// As [`Transmitter::queue`], for a datagram that leaves alone and at once.
+#[inline(always)]
+pub(super) fn send_datagram(
+    ring: &mut Device,
+    template: &mut HeaderTemplate,
+    len: usize,
+    fill: impl FnMut(&mut [u8]),
+) -> bool {
+    let (nic, len) = (&mut *ring.port.nic, template.len() + len);
+    let write = &mut tapped(
+        ring.port.offloads_checksums,
+        datagram_writer(template, fill),
+    );
+    if !nic.send(len, write) {
+        if !queue_after_room(nic, len, write) {
+            return false;
+        }
+        nic.flush();
+    }
+    count_doorbell(&ring.table.stats, 1, len);
+    true
+}
+
+#[inline(always)]
+fn datagram_writer(
+    template: &mut HeaderTemplate,
+    mut fill: impl FnMut(&mut [u8]),
+) -> impl FnMut(&mut [u8], bool) {
+    move |frame, offloaded| {
+        fill(&mut frame[template.len()..]);
+        template.finish(frame, offloaded);
+    }
+}
+
+#[inline(always)]
+fn tapped(offloaded: bool, mut write: impl FnMut(&mut [u8], bool)) -> impl FnMut(&mut [u8]) {
+    move |frame| {
+        write(frame, offloaded);
+        capture::frame_sent(frame, offloaded);
+    }
+}
+
+#[inline(always)]
+fn count_doorbell(stats: &RingStats, frames: usize, bytes: usize) {
+    stats.add_alone(RingCounter::FramesSent, frames as u64);
+    stats.add_alone(RingCounter::FrameBytesSent, bytes as u64);
+    stats.add_alone(RingCounter::DoorbellsRung, 1);
 }
 
 #[cold]
@@ -115,10 +157,7 @@ impl<R: DerefMut<Target = Inner>> Drop for Transmitter<R> {
     fn drop(&mut self) {
         if let Some(ring) = self.inner.as_mut().filter(|_| self.queued > 0) {
             ring.port.nic.flush();
-            let stats = &ring.table.stats;
-            stats.add_alone(RingCounter::FramesSent, self.queued as u64);
-            stats.add_alone(RingCounter::FrameBytesSent, self.queued_bytes as u64);
-            stats.add_alone(RingCounter::DoorbellsRung, 1);
+            count_doorbell(&ring.table.stats, self.queued, self.queued_bytes);
         }
     }
 }

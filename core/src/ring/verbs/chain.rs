@@ -1,5 +1,6 @@
 //! Lists of work requests.
 
+use std::mem::offset_of;
 use std::ptr;
 
 use zerocopy::FromZeros;
@@ -9,15 +10,21 @@ use super::queue_pair::QueuePair;
 
 /// A work request for one buffer.
 pub trait Request: FromZeros {
-    fn link(&mut self, segment: *mut c::ibv_sge, next: *mut Self);
+    fn set_segment(&mut self, segment: *mut c::ibv_sge);
+
+    fn set_next(&mut self, next: *mut Self);
 }
 
 macro_rules! request {
     ($($type:ty),*) => {$(
         impl Request for $type {
-            #[inline]
-            fn link(&mut self, segment: *mut c::ibv_sge, next: *mut Self) {
-                (self.sg_list, self.num_sge, self.next) = (segment, 1, next);
+            fn set_segment(&mut self, segment: *mut c::ibv_sge) {
+                (self.sg_list, self.num_sge) = (segment, 1);
+            }
+
+            #[inline(always)]
+            fn set_next(&mut self, next: *mut Self) {
+                self.next = next;
             }
         }
     )*};
@@ -29,7 +36,8 @@ type Post<R> = unsafe extern "C" fn(*mut c::ibv_qp, *mut R, *mut *mut R) -> std:
 
 /// Work requests that are waiting to be posted together.
 pub struct Chain<R> {
-    entries: Box<[(R, c::ibv_sge)]>,
+    /// Each request points to its own segment and to the next request, so a post only ends the list.
+    entries: Vec<(R, c::ibv_sge)>,
     len: usize,
 }
 
@@ -38,7 +46,27 @@ impl<R: Request> Chain<R> {
         let entries = (0..capacity)
             .map(|_| (R::new_zeroed(), c::ibv_sge::new_zeroed()))
             .collect();
-        Self { entries, len: 0 }
+        let mut chain = Self { entries, len: 0 };
+        chain.link(capacity as usize);
+        chain
+    }
+
+    fn link(&mut self, count: usize) {
+        let first = self.entries.as_mut_ptr();
+        for entry in (0..count).map(|index| first.wrapping_add(index)) {
+            // SAFETY: it is one of the entries. No list reaches past the last.
+            unsafe {
+                (*entry).0.set_segment(&raw mut (*entry).1);
+                (*entry).0.set_next(Self::request(entry.wrapping_add(1)));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn request(entry: *mut (R, c::ibv_sge)) -> *mut R {
+        entry
+            .wrapping_byte_add(offset_of!((R, c::ibv_sge), 0))
+            .cast()
     }
 
     #[inline]
@@ -72,24 +100,29 @@ impl<R: Request> Chain<R> {
         let (Some(post), len @ 1..) = (post, self.len) else {
             return 0;
         };
-        let entries = self.entries.as_mut_ptr();
-        let (mut first, mut refused) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the indices are in bounds, and the provider keeps no pointer into the chain.
-        let taken = unsafe {
-            for entry in (0..len).rev().map(|index| entries.add(index)) {
-                (*entry).0.link(&raw mut (*entry).1, first);
-                first = &raw mut (*entry).0;
-            }
-            match post(pair.as_ptr(), first, &mut refused) {
-                0 => len,
-                _ => (0..len)
-                    .find(|&index| &raw mut (*entries.add(index)).0 == refused)
-                    .unwrap_or(0),
-            }
+        let (first, mut refused) = (self.entries.as_mut_ptr(), ptr::null_mut());
+        // SAFETY: `len` is in bounds, and the provider keeps no pointer into the chain.
+        let error = unsafe {
+            let last = Self::request(first.add(len - 1));
+            (*last).set_next(ptr::null_mut());
+            let error = post(pair.as_ptr(), Self::request(first), &mut refused);
+            (*last).set_next(Self::request(first.add(len)));
+            error
         };
-        if taken < len {
-            self.entries[..len].rotate_left(taken);
+        match error {
+            0 => std::mem::take(&mut self.len),
+            _ => self.keep_from(refused),
         }
+    }
+
+    /// Drops the requests before `refused`, and says how many those were.
+    #[cold]
+    fn keep_from(&mut self, refused: *mut R) -> usize {
+        let queued = &mut self.entries[..self.len];
+        let taken = queued.iter().position(|entry| ptr::eq(&entry.0, refused));
+        let taken = taken.unwrap_or(0);
+        queued.rotate_left(taken);
+        self.link(self.len);
         self.len -= taken;
         taken
     }

@@ -80,7 +80,7 @@ impl Extras {
     /// # Safety
     /// `queue` must have been made with these extras, and a poll must be at a completion.
     #[inline(always)]
-    unsafe fn read(self, queue: *mut c::ibv_cq_ex) -> Completion {
+    unsafe fn read(&self, queue: *mut c::ibv_cq_ex, wants_time: bool) -> Completion {
         // SAFETY: the caller vouches for `queue`, and only fields that were asked for are read.
         unsafe {
             let (id, status) = ((*queue).wr_id, (*queue).status);
@@ -107,6 +107,7 @@ impl Extras {
                     0
                 },
                 nanoseconds: match self.clock {
+                    _ if !wants_time => 0,
                     Clock::Absent => 0,
                     Clock::Wall => field!(read_completion_wallclock_ns),
                     Clock::RealTime => {
@@ -186,23 +187,43 @@ impl CompletionQueue {
     /// Takes up to `most` completions, which is from 1 to [`BATCH`].
     #[inline]
     pub fn poll(&self, context: &Context, most: usize, take: impl FnMut(Completion)) -> Result<()> {
-        (self.begin_poll()?).map_or(Ok(()), |poll| poll.finish(context, most, take))
+        // SAFETY: the poll is this queue's.
+        let finish = |poll| unsafe { self.finish_poll(poll, context, (most, false), take) };
+        self.begin_poll()?.map_or(Ok(()), finish)
     }
 
     /// The first half of [`Self::poll`], which is all that a spin needs. Gives `None` if the queue
     /// is known to be empty.
     #[inline(always)]
-    pub fn begin_poll(&self) -> Result<Option<Poll<'_>>> {
+    pub fn begin_poll(&self) -> Result<Option<Poll>> {
         if self.extras.is_none() {
-            return Ok(Some(Poll(self)));
+            return Ok(Some(Poll(())));
         }
         let queue = self.as_ptr().cast::<c::ibv_cq_ex>();
         // SAFETY: the queue is an extended one, and no poll is under way.
         match unsafe { start_poll(queue) } {
             libc::ENOENT => Ok(None),
-            0 => Ok(Some(Poll(self))),
+            0 => Ok(Some(Poll(()))),
             // SAFETY: as above.
-            error => Ok(unsafe { start_after(error, queue) }?.then_some(Poll(self))),
+            error => Ok(unsafe { start_after(error, queue) }?.then_some(Poll(()))),
+        }
+    }
+
+    /// The second half. Reading a timestamp costs a provider's call, so it has to be wanted.
+    ///
+    /// # Safety
+    /// The poll must be this queue's.
+    #[inline(always)]
+    pub unsafe fn finish_poll(
+        &self,
+        _: Poll,
+        context: &Context,
+        (most, wants_time): (usize, bool),
+        take: impl FnMut(Completion),
+    ) -> Result<()> {
+        match &self.extras {
+            Some(extras) => self.poll_extended(extras, (most, wants_time), take),
+            None => self.poll_plain(context, most, take),
         }
     }
 
@@ -242,8 +263,8 @@ impl CompletionQueue {
     #[inline(always)]
     fn poll_extended(
         &self,
-        extras: Extras,
-        most: usize,
+        extras: &Extras,
+        (most, wants_time): (usize, bool),
         mut take: impl FnMut(Completion),
     ) -> Result<()> {
         let queue = self.as_ptr().cast::<c::ibv_cq_ex>();
@@ -254,7 +275,7 @@ impl CompletionQueue {
             };
             let mut left = most;
             let outcome = loop {
-                take(extras.read(queue));
+                take(extras.read(queue, wants_time));
                 left -= 1;
                 match if left > 0 { next(queue) } else { libc::ENOENT } {
                     0 => {}
@@ -281,22 +302,7 @@ impl CompletionQueue {
 
 /// A poll that may have completions.
 #[must_use = "the provider takes no other until it is finished"]
-pub struct Poll<'a>(&'a CompletionQueue);
-
-impl Poll<'_> {
-    #[inline(always)]
-    pub fn finish(
-        self,
-        context: &Context,
-        most: usize,
-        take: impl FnMut(Completion),
-    ) -> Result<()> {
-        match self.0.extras {
-            Some(extras) => self.0.poll_extended(extras, most, take),
-            None => self.0.poll_plain(context, most, take),
-        }
-    }
-}
+pub struct Poll(());
 
 /// # Safety
 /// `queue` must be alive, with no poll under way.

@@ -173,11 +173,19 @@ impl Verbs {
     /// `frames` has room.
     #[inline(always)]
     fn receive_from_pair(&mut self, frames: &mut Frames) {
-        let (receiver, pair, first) = (&mut self.receiver, &*self.pair, frames.len());
-        let outcome = match receiver.begin_poll(pair) {
-            Ok(None) => return,
-            Ok(Some(poll)) => take_frames(receiver, (pair, poll), self.ipoib.as_ref(), frames),
-            Err(error) => Err(error),
+        match self.receiver.begin_poll(&self.pair) {
+            Ok(None) => {}
+            Ok(Some(poll)) => self.take_frames(poll, frames),
+            Err(error) => self.health.require("receive", Err(error)),
+        }
+    }
+
+    #[inline(never)]
+    fn take_frames(&mut self, poll: Poll, frames: &mut Frames) {
+        let (receiver, poll, first) = (&mut self.receiver, (&*self.pair, poll), frames.len());
+        let outcome = match &self.ipoib {
+            None => receiver.receive(poll, frames, |frame, _| frame),
+            Some(ipoib) => take_packets(receiver, poll, ipoib, frames),
         };
         self.health.require("receive", outcome);
         if self.ipoib.is_none() && (!self.was_bare || self.health.have_gids_changed) {
@@ -196,6 +204,19 @@ impl Verbs {
         }
     }
 
+    /// On a full queue, or on IPoIB.
+    #[inline(never)]
+    fn queue_otherwise(&mut self, len: usize, write: &mut dyn FnMut(&mut [u8])) -> bool {
+        if self.sender.is_full(&self.pair) {
+            self.reclaim();
+        }
+        let address = |place, frame: &mut [u8], request: &mut _| match &mut self.ipoib {
+            None => Some(0),
+            Some(Ipoib { outbox, .. }) => outbox.address(place, frame, request),
+        };
+        self.health.verdict().is_ok() && self.sender.queue(&self.pair, len, write, address)
+    }
+
     fn reclaim(&mut self) {
         let outcome = self.sender.reclaim(&self.pair);
         self.health.require("send", outcome);
@@ -203,18 +224,13 @@ impl Verbs {
 }
 
 #[inline(never)]
-fn take_frames<'a>(
+fn take_packets(
     receiver: &mut Receiver,
-    poll: (&'a QueuePair, Poll<'a>),
-    ipoib: Option<&Ipoib>,
+    poll: (&QueuePair, Poll),
+    Ipoib { inlet, .. }: &Ipoib,
     frames: &mut Frames,
 ) -> sys::Result<()> {
-    match ipoib {
-        None => receiver.receive(poll, frames, |frame, _| frame),
-        Some(Ipoib { inlet, .. }) => {
-            receiver.receive(poll, frames, |buffer, done| inlet.frame(buffer, done))
-        }
-    }
+    receiver.receive(poll, frames, |buffer, done| inlet.frame(buffer, done))
 }
 
 // SAFETY: a received buffer goes back to the device only in `refill`, and lives as long as it.
@@ -293,25 +309,23 @@ unsafe impl Nic for Verbs {
         Some(self.ipoib.as_ref()?.directory.clone())
     }
 
+    #[inline(always)]
     fn queue(&mut self, len: usize, write: &mut dyn FnMut(&mut [u8])) -> bool {
-        if self.sender.is_full(&self.pair) {
-            self.reclaim();
+        let (sender, pair) = (&mut self.sender, &*self.pair);
+        match self.ipoib.is_none() && !sender.is_full(pair) && self.health.verdict().is_ok() {
+            true => sender.queue(pair, len, write, |_, _, _| Some(0)),
+            false => self.queue_otherwise(len, write),
         }
-        let (sender, pair) = (&mut self.sender, &self.pair);
-        self.health.verdict().is_ok()
-            && match &mut self.ipoib {
-                None => sender.queue(pair, len, write, |_, _, _| Some(0)),
-                Some(Ipoib { outbox, .. }) => {
-                    sender.queue(pair, len, write, |place, frame, request| {
-                        outbox.address(place, frame, request)
-                    })
-                }
-            }
     }
 
+    #[inline(always)]
     fn flush(&mut self) {
         let outcome = self.sender.flush(&self.pair);
         self.health.require("send", outcome);
+    }
+
+    fn stamp_frames(&mut self) {
+        self.receiver.wants_time = true;
     }
 
     fn review_sends(&mut self) {

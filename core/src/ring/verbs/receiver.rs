@@ -24,6 +24,7 @@ pub struct Receiver {
     was_emptied: bool,
     /// Rises after each poll before which the device may have run out of buffers.
     pub gaps: u64,
+    pub wants_time: bool,
     own_mac: [u8; 6],
     stats: RingStats,
 }
@@ -37,6 +38,7 @@ impl Receiver {
             unbroken: 0,
             was_emptied: true,
             gaps: 0,
+            wants_time: false,
             own_mac,
             stats,
         };
@@ -46,7 +48,7 @@ impl Receiver {
 
     /// Gives `None` if nothing has arrived. Otherwise [`Self::receive`] has to follow.
     #[inline(always)]
-    pub fn begin_poll<'a>(&mut self, pair: &'a QueuePair) -> Result<Option<Poll<'a>>> {
+    pub fn begin_poll(&mut self, pair: &QueuePair) -> Result<Option<Poll>> {
         if self.unbroken > 0 {
             // The device always has half of the buffers, less a batch.
             let fewest = (pair.depths.receive as usize / 2).saturating_sub(BATCH);
@@ -64,73 +66,81 @@ impl Receiver {
     /// An error means that the queue has stopped. The frames before it are good. `to_frame` gives
     /// the frame that is in a buffer.
     #[inline(always)]
-    pub fn receive<'p>(
+    pub fn receive(
         &mut self,
-        (pair, mut poll): (&'p QueuePair, Poll<'p>),
+        (pair, poll): (&QueuePair, Poll),
         frames: &mut Frames,
         to_frame: impl for<'a> Fn(&'a mut [u8], &Completion) -> &'a mut [u8],
     ) -> Result<()> {
         let first = frames.len();
-        // A caller that gets no frame takes the queue for empty, and may sleep. Nothing is posted
-        // in this loop, so it ends.
-        loop {
-            let polled = self.take((pair, poll), frames, &to_frame);
-            let was_empty = frames.len() == first;
-            if frames[first..].iter().any(|frame| self.is_echo(frame)) {
-                self.discard_echoes(pair, frames, first);
-            }
-            polled?;
-            if was_empty || frames.len() > first {
-                return self.replenish(pair);
-            }
-            match self.begin_poll(pair)? {
-                Some(next) => poll = next,
-                None => return Ok(()),
+        let polled = self.take((pair, poll), frames, &to_frame);
+        match &frames[first..] {
+            [] => polled.and_then(|()| self.replenish(pair)),
+            [only] if !self.is_echo(only) => polled,
+            _ => self.look_past_echoes(pair, (frames, first), polled, &to_frame),
+        }
+    }
+
+    /// A caller that gets no frame takes the queue for empty, and may sleep.
+    #[inline(never)]
+    fn look_past_echoes(
+        &mut self,
+        pair: &QueuePair,
+        (frames, first): (&mut Frames, usize),
+        mut polled: Result<()>,
+        to_frame: &impl for<'a> Fn(&'a mut [u8], &Completion) -> &'a mut [u8],
+    ) -> Result<()> {
+        // Nothing is posted in this loop, so it ends.
+        while frames[first..].iter().any(|frame| self.is_echo(frame)) {
+            self.discard_echoes(pair, frames, first);
+            if polled.is_ok()
+                && frames.len() == first
+                && let Some(next) = self.begin_poll(pair)?
+            {
+                polled = self.take((pair, next), frames, to_frame);
             }
         }
+        polled.and_then(|()| self.replenish(pair))
     }
 
     #[inline(always)]
     fn take(
         &mut self,
-        (pair, poll): (&QueuePair, Poll<'_>),
+        (pair, poll): (&QueuePair, Poll),
         frames: &mut Frames,
         to_frame: &impl for<'a> Fn(&'a mut [u8], &Completion) -> &'a mut [u8],
     ) -> Result<()> {
         let room = frames.remaining_capacity();
         let mut outcome = Ok(());
-        poll.finish(
-            &pair.context,
-            room,
-            #[inline(always)]
-            |done| {
-                self.posted = self.posted.saturating_sub(1);
-                let len = done.len as usize;
-                let is_ours =
-                    done.id < pair.depths.receive.into() && len <= pair.pool.buffer_size();
-                if done.status != c::IBV_WC_SUCCESS || !is_ours {
-                    self.count_failure(done.status);
-                    outcome = Err(Errno::IO);
-                    return;
-                }
-                // SAFETY: the device has finished with the buffer.
-                let bytes: *const [u8] =
-                    to_frame(unsafe { &mut *pair.pool.bytes(done.id as u32, len) }, &done);
-                prefetch::to_read(bytes.cast());
-                frames.push(Frame {
-                    socket: 0,
-                    segment_size: 0,
-                    bytes,
-                    buffer: done.id,
-                    tag: FlowTag::from_bits(done.tag),
-                    has_verified_checksums: done.flags & c::IBV_WC_IP_CSUM_OK != 0,
-                    stamp: Stamp {
-                        kernel: 0,
-                        hardware: done.nanoseconds,
-                    },
-                });
-            },
-        )?;
+        let limits = (room, self.wants_time);
+        let take = |done: Completion| {
+            self.posted = self.posted.saturating_sub(1);
+            let len = done.len as usize;
+            let is_ours = done.id < pair.depths.receive.into() && len <= pair.pool.buffer_size();
+            if done.status != c::IBV_WC_SUCCESS || !is_ours {
+                self.count_failure(done.status);
+                outcome = Err(Errno::IO);
+                return;
+            }
+            // SAFETY: the device has finished with the buffer.
+            let bytes: *const [u8] =
+                to_frame(unsafe { &mut *pair.pool.bytes(done.id as u32, len) }, &done);
+            prefetch::to_read(bytes.cast());
+            frames.push(Frame {
+                socket: 0,
+                segment_size: 0,
+                bytes,
+                buffer: done.id,
+                tag: FlowTag::from_bits(done.tag),
+                has_verified_checksums: done.flags & c::IBV_WC_IP_CSUM_OK != 0,
+                stamp: Stamp {
+                    kernel: 0,
+                    hardware: done.nanoseconds,
+                },
+            });
+        };
+        // SAFETY: the poll is from `begin_poll`, and a receiver has one pair.
+        unsafe { (pair.received).finish_poll(poll, &pair.context, limits, take) }?;
         self.unbroken += room - frames.remaining_capacity();
         self.was_emptied = !frames.is_full();
         outcome

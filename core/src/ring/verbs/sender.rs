@@ -70,7 +70,7 @@ impl Sender {
 
     /// Returns false if the queue is full, or the frame fits no buffer. `address` gets the place
     /// in the queue, and says where in the frame the send starts. Without that, the frame is dropped.
-    #[inline]
+    #[inline(always)]
     pub fn queue(
         &mut self,
         pair: &QueuePair,
@@ -125,10 +125,7 @@ impl Sender {
         self.posted +=
             unsafe { self.queued.post(pair, pair.context.operations().post_send) } as u64;
         if self.queued.len() > 0 {
-            self.stats
-                .add(RingCounter::SendFailures, self.queued.len() as u64);
-            self.queued.clear();
-            self.signalled = self.posted - self.posted % self.signal_interval;
+            self.drop_refused();
         }
         // After the doorbell this delays no frame. Until a send asks for a completion only a failure
         // has one, which the service thread looks for.
@@ -136,6 +133,13 @@ impl Sender {
             true => self.reclaim(pair),
             false => Ok(()),
         }
+    }
+
+    #[cold]
+    fn drop_refused(&mut self) {
+        (self.stats).add(RingCounter::SendFailures, self.queued.len() as u64);
+        self.queued.clear();
+        self.signalled = self.posted - self.posted % self.signal_interval;
     }
 
     /// An error means that the queue has stopped.

@@ -4,7 +4,8 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use indexmap::IndexMap;
+use rustc_hash::FxBuildHasher;
 
 use super::destination::Destination;
 use super::drops::Drops;
@@ -82,9 +83,11 @@ pub(super) struct Flows {
     pub turn: usize,
     pub poll_timer: KernelPollTimer,
 
-    pub routes: FxHashMap<Destination, DstEntry>,
+    pub routes: IndexMap<Destination, DstEntry, FxBuildHasher>,
     /// It has to go whenever a route or the options change.
     pub last_output: Option<LastOutput>,
+    /// How many of those there have been. It tells the last one's entry from any that takes its place.
+    pub look_ups: u64,
     /// Sends are counted here first, so that a quiet socket pays for no route.
     pub send_backoff: Backoff,
     /// Searches for a route that find none get only a small share of the time.

@@ -81,37 +81,56 @@ pub struct DstEntry {
     /// With the flow and the interface that it is for. It outlasts the renewals of an output.
     pub pass: Option<((FlowKey, u32), Pass)>,
     pub expires: Moment,
+    /// The number of the last look-up that has made a [`LastOutput`] of it.
+    pub look_up: u64,
 }
 
-/// The local output of the last plain send. The next mostly goes there too, and needs no look-up.
+/// Where the last plain send went. The next mostly goes there too, and needs no look-up.
 pub struct LastOutput {
     /// As the program gave it.
-    address: Option<SocketAddr>,
-    pub output: LocalOutput,
-    network_revision: u64,
-    expires: Moment,
+    pub address: Option<SocketAddr>,
+    pub way: Way,
+}
+
+pub enum Way {
+    Local {
+        output: LocalOutput,
+        network_revision: u64,
+        expires: Moment,
+    },
+    /// With the place in the cache where its entry was.
+    Nic(usize),
 }
 
 impl LastOutput {
     #[inline(always)]
-    pub fn serves(&self, address: &Option<SocketAddr>) -> bool {
-        self.address == *address
-            && self.network_revision >= SETTLED_REVISION.load(Acquire)
-            && Moment::of_last_tick() < self.expires
+    pub fn channel_to(&self, address: &Option<SocketAddr>) -> Option<LocalOutput> {
+        let Way::Local {
+            output,
+            network_revision,
+            expires,
+        } = &self.way
+        else {
+            return None;
+        };
+        let serves = self.address == *address
+            && *network_revision >= SETTLED_REVISION.load(Acquire)
+            && Moment::of_last_tick() < *expires;
+        serves.then_some(*output)
     }
 }
 
 impl DstEntry {
-    /// Gives `None` unless the output is local.
-    pub fn last_output(&self, address: Option<SocketAddr>) -> Option<LastOutput> {
+    /// The entry is at `place` in the cache. Gives `None` if its output is the kernel.
+    pub fn way(&self, place: usize) -> Option<Way> {
         match self.output {
-            Output::Local(output) => Some(LastOutput {
-                address,
+            Output::Kernel => None,
+            Output::Local(output) => Some(Way::Local {
                 output,
                 network_revision: self.network_revision,
                 expires: self.expires,
             }),
-            _ => None,
+            Output::Nic(_) => Some(Way::Nic(place)),
         }
     }
 
@@ -143,6 +162,16 @@ impl DstEntry {
     pub fn unheard(&self) -> Option<&Unheard> {
         match &self.output {
             Output::Nic(output) => output.unheard.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// Counts a send and gives its output, if that is on `ring` and up to date.
+    pub fn count_send_on(&mut self, ring: &Arc<NicRing>, now: Moment) -> Option<&mut NicOutput> {
+        let is_there = matches!(&self.output, Output::Nic(it) if Arc::ptr_eq(&it.ring, ring));
+        (is_there && !self.is_stale(now)).then(|| self.count_send())?;
+        match &mut self.output {
+            Output::Nic(output) => Some(output),
             _ => None,
         }
     }

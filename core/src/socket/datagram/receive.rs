@@ -1,6 +1,5 @@
 //! Receiving datagrams from a socket's sources and its kernel socket, each flow's in order.
 
-use std::cell::Cell;
 use std::ffi::c_int;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -12,10 +11,8 @@ use super::source::{Queue, RxSource};
 use super::{ancillary, pairing, steer};
 use crate::fd::Direction;
 use crate::handover::{PendingError, Release, SourcePhase, Unread};
-use crate::proto::Endpoint;
-use crate::ring::nic::{Inbox, NicRing};
+use crate::ring::nic::{DirectReceive, Inbox, NicRing, Taken};
 use crate::shm::QueueError;
-use crate::shm::datagram::Envelope;
 use crate::socket::base::Base;
 use crate::socket::capture::tap;
 use crate::socket::kinds::Socket;
@@ -24,8 +21,8 @@ use crate::stats::{Reason, SocketCounter};
 use crate::sys::clock::Moment;
 use crate::sys::message::{Batch, Message};
 use crate::sys::poll::{PEER_SHUT_DOWN, READABLE};
-use crate::sys::span::{Span, SpanMut};
-use crate::sys::{Errno, Result, fault_guard, lock, side_stack};
+use crate::sys::span::SpanMut;
+use crate::sys::{Errno, Result, lock, side_stack};
 
 /// Serves a socket with one source and nothing else to see to. `report` gets the sender's address.
 #[inline(always)]
@@ -39,23 +36,24 @@ pub fn receive_at_once(
     else {
         return AtOnce::Unusual;
     };
-    let is_kernels_turn = link.has_kernel_news()
+    if link.has_kernel_news()
         || flows.poll_timer.is_kernels_turn()
-        || source.older_on_kernel.get() > 0;
-    let is_unusual = base.may_have_error()
+        || source.older_on_kernel.get() > 0
+        || base.may_have_error()
         || flows.peeked.is_some()
         || !flows.pairings.is_empty()
-        || !source.is_steady();
-    if is_kernels_turn || is_unusual {
+        || !source.is_steady()
+    {
         return AtOnce::Unusual;
     }
     source.queue.prefetch();
     let mut taken = None;
     if let Queue::Nic(ring, inbox) = &source.queue
-        && inbox.unread() == 0
+        && inbox.is_empty()
     {
-        side_stack::run_inside(|| taken = take_from_ring((ring, inbox), buffer));
-        if taken.is_none() && inbox.unread() == 0 {
+        let (place, buffer) = ((&**ring, &**inbox), buffer.again());
+        taken = side_stack::run_inside(move || take_from_ring(place, buffer));
+        if taken.is_none() && inbox.is_empty() {
             return confirm_empty(base, flows, flags);
         }
     }
@@ -79,39 +77,12 @@ pub fn receive_at_once(
     AtOnce::Moved(taken.len.min(buffer.as_span().len()))
 }
 
-/// A datagram that is in the program's buffer, as far as it fits.
-#[derive(Clone, Copy)]
-struct Taken {
-    len: usize,
-    source: Endpoint,
-}
-
-impl Taken {
-    /// Gives `None` if the buffer is bad.
-    #[inline(always)]
-    fn copy(envelope: &Envelope, payload: Span<'_>, buffer: &mut SpanMut<'_>) -> Option<Self> {
-        let (len, source) = (payload.len(), envelope.source);
-        buffer.fill_from(payload).map(|_| Self { len, source })
-    }
-}
-
-const LONGEST_TAKEN: usize = 2048;
-
-/// Polls the ring, and copies the first datagram for an empty `inbox` straight from its frame.
+/// Polls the ring for an empty `inbox`.
 #[inline(always)]
-fn take_from_ring((ring, inbox): (&NicRing, &Inbox), buffer: &mut SpanMut<'_>) -> Option<Taken> {
-    // A page fault with the ring locked would hold up every flow, and perhaps the pager's.
-    let (start, len) = (buffer.as_span().as_ptr(), buffer.as_span().len());
-    let is_present = fault_guard::can_read(start.cast::<u8>(), len.min(LONGEST_TAKEN));
-    let (buffer, taken) = (Cell::new(is_present.then_some(buffer)), Cell::new(None));
-    ring.poll_into(Some(&|offered, envelope, payload| {
-        let buffer = (std::ptr::eq(offered, inbox) && payload.len() <= LONGEST_TAKEN)
-            .then(|| buffer.take())
-            .flatten();
-        let copied = buffer.and_then(|buffer| Taken::copy(envelope, payload.into(), buffer));
-        copied.inspect(|_| taken.set(copied)).is_some()
-    }));
-    taken.get()
+fn take_from_ring((ring, inbox): (&NicRing, &Inbox), buffer: SpanMut<'_>) -> Option<Taken> {
+    let receive = DirectReceive::new(inbox, buffer);
+    ring.poll_into(receive.as_ref());
+    receive?.taken()
 }
 
 /// Follows a look at the one source that has found nothing. A call that goes on to wait looks at the

@@ -2,16 +2,19 @@
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::destination::{Departure, Destination};
 use super::driver::Datagram;
-use super::dst_entry::{LastOutput, LocalOutput, Output, OutputKind};
+use super::dst_entry::{LastOutput, LocalOutput, Output, OutputKind, Way};
 use super::options::Options;
+use super::poll_timer::KernelPollTimer;
 use super::{pairing, routing, segments};
 use crate::fd::Direction;
 use crate::handover::{PendingError, Release, Unread};
 use crate::proto::{HeaderTemplate, as_ipv6};
+use crate::ring::nic::NicRing;
 use crate::shm::ReaderPhase;
 use crate::shm::datagram::Envelope;
 use crate::socket::base::Base;
@@ -43,61 +46,81 @@ pub fn send_at_once(
     if base.is_kernel_only() || base.may_have_error() || flows.is_unfinished || !flows.is_steady() {
         return None;
     }
-    let last = flows.last_output.as_ref();
-    match last.filter(|last| last.serves(address)) {
-        Some(&LastOutput { output, .. }) => write_channel(socket, &output, payload.buffers()),
+    match (flows.last_output.as_ref()).and_then(|last| last.channel_to(address)) {
+        Some(output) => write_channel(socket, &output, payload.buffers()),
         None => side_stack::run_inside(|| send_by_route(socket, payload, address)),
     }
 }
 
-#[inline(never)]
+#[inline(always)]
 fn send_by_route(
     socket: &mut Datagram,
     payload: &impl Payload,
     address: &Option<SocketAddr>,
 ) -> Option<usize> {
+    let is_on_nic = |it: &LastOutput| matches!(it.way, Way::Nic(_)) && it.address == *address;
+    if !socket.flows.last_output.as_ref().is_some_and(is_on_nic)
+        && let &Way::Local { output, .. } = find_way(socket, *address)?
+    {
+        return write_found(socket, &output, payload.buffers());
+    }
     let (Datagram { base, flows, .. }, now) = (&mut *socket, Moment::now());
-    let options = (flows.options.as_deref()).filter(|options| options.segment_size == 0)?;
-    let destination = Destination::named(*address, options)?;
-    let entry = (flows.routes.get_mut(&destination))
-        .filter(|entry| !matches!(entry.output, Output::Kernel) && !entry.is_stale(now))
-        .filter(|_| base.holding().has_joined())?;
+    let Way::Nic(place) = flows.last_output.as_ref()?.way else {
+        return None;
+    };
+    let found = flows.routes.get_index_mut(place);
+    let Some((destination, entry)) = found.filter(|it| it.1.look_up == flows.look_ups) else {
+        flows.last_output = None;
+        return None;
+    };
+    if entry.is_stale(now) || !base.holding().has_joined() {
+        return None;
+    }
     entry.count_send();
     flows.poll_timer.note_call(now);
-    let Output::Nic(output) = &mut entry.output else {
-        let output = flows
-            .last_output
-            .insert(entry.last_output(*address)?)
-            .output;
-        return write_channel(socket, &output, payload.buffers());
+    let (Output::Nic(output), Some(options)) = (&mut entry.output, flows.options.as_deref()) else {
+        return None;
     };
-    let len = payload.size();
     if base.error_queue.is_some() || options.timestamps.of_sends().is_some() {
+        let destination = *destination;
         return write_stamped(socket, &destination, payload.buffers(), now);
     }
+    let len = payload.size();
     if len > output.largest_payload
         || !payload.buffers().are_readable()
-        || has_error(
-            base,
-            options,
-            &destination,
-            (&mut flows.errors_checked, now),
-        )
+        || has_error(base, options, destination, (&mut flows.errors_checked, now))
     {
         return None;
     }
     let fill = |frame: &mut [u8]| _ = payload.copy_into(frame.into());
-    (output
-        .ring
-        .transmitter()?
-        .queue(&mut output.template, len, fill))
-    .then_some(())?;
-    // Only a system call takes long enough to pass for an absence.
-    if output.ring.path != Path::Verbs {
-        flows.poll_timer.note_return(Moment::now());
-    }
-    base.status.count_on_ring(Direction::Send, 1, len);
+    (output.ring.send_datagram(&mut output.template, len, fill)).then_some(())?;
+    end_on_nic(base, &mut flows.poll_timer, &output.ring, (1, len));
     Some(len)
+}
+
+/// Looks the route up, and remembers its way if that is a ring's.
+#[inline(never)]
+fn find_way(socket: &mut Datagram, address: Option<SocketAddr>) -> Option<&Way> {
+    let Datagram { base, flows, .. } = socket;
+    let options = (flows.options.as_deref()).filter(|options| options.segment_size == 0)?;
+    let (place, _, entry) = (flows.routes).get_full_mut(&Destination::named(address, options)?)?;
+    let way = entry.way(place)?;
+    // Sends through a channel are counted only here. One is enough to keep its entry.
+    if let Way::Local { .. } = way {
+        let now = Moment::now();
+        (!entry.is_stale(now) && base.holding().has_joined()).then_some(())?;
+        entry.count_send();
+        flows.poll_timer.note_call(now);
+    }
+    flows.look_ups += 1;
+    entry.look_up = flows.look_ups;
+    Some(&flows.last_output.insert(LastOutput { address, way }).way)
+}
+
+/// Keeps a second copy of the channel's code out of the NIC's path.
+#[inline(never)]
+fn write_found(socket: &mut Datagram, output: &LocalOutput, payload: Buffers<'_>) -> Option<usize> {
+    write_channel(socket, output, payload)
 }
 
 #[inline(never)]
@@ -108,7 +131,9 @@ fn write_stamped(
     now: Moment,
 ) -> Option<usize> {
     let mut unsent = Some(payload);
-    let (sent, _) = write_nic(socket, destination, now, |_, _| Some((unsent.take()?, 0)));
+    let (sent, _) = write_nic(socket, destination, now, |_, _| {
+        Some((*destination, unsent.take()?, 0))
+    });
     (sent > 0).then_some(payload.remaining())
 }
 
@@ -171,7 +196,7 @@ impl<'a> SendingDatagrams<'a> {
         sent
     }
 
-    /// Sends the run of messages to `destination`, with one doorbell.
+    /// Sends the run of messages that starts with one to `destination`, with one doorbell.
     #[inline]
     fn write_run(
         &mut self,
@@ -183,8 +208,8 @@ impl<'a> SendingDatagrams<'a> {
             last_len.inspect(|&len| self.batch.complete(len));
             let (to, how) = Destination::of(&self.batch.current()?, options).ok()?;
             // Only the interface's qdisc can pace it.
-            (to == *destination && !how.is_timed).then_some(())?;
-            Some((self.batch.buffers()?, how.segment_size.into()))
+            (!how.is_timed).then_some(())?;
+            Some((to, self.batch.buffers()?, how.segment_size.into()))
         });
         if part > 0 {
             self.finish_segments(socket, part);
@@ -348,33 +373,45 @@ fn write_pieces(
     Some(total)
 }
 
-/// Sends messages with one doorbell. `next` gives each with its segment size or 0, and is told the
-/// length of the one before once that is queued. Returns how many, and how many bytes of one more.
+/// Sends messages with one doorbell, for as long as they take the ring of the `first` destination.
+/// `next` gives each with its destination and its segment size or 0, and is told the length of the one
+/// before once that is queued. Returns how many, and how many bytes of one more.
 #[inline]
 fn write_nic<'a>(
     socket: &mut Datagram,
-    destination: &Destination,
+    first: &Destination,
     now: Moment,
-    mut next: impl FnMut(&Options, Option<usize>) -> Option<(Buffers<'a>, usize)>,
+    mut next: impl FnMut(&Options, Option<usize>) -> Option<(Destination, Buffers<'a>, usize)>,
 ) -> (usize, usize) {
     if socket.base.error_queue.is_some() && send_stamps::would_overtake(&mut socket.base) {
         return (0, 0);
     }
     socket.options();
     let Datagram { base, flows, .. } = socket;
-    let output = (flows.routes.get_mut(destination)).map(|entry| &mut entry.output);
+    let output = (flows.routes.get_mut(first)).map(|entry| &mut entry.output);
     let (Some(options), Some(Output::Nic(output))) = (flows.options.as_deref(), output) else {
         return (0, 0);
     };
-    if has_error(base, options, destination, (&mut flows.errors_checked, now)) {
+    if has_error(base, options, first, (&mut flows.errors_checked, now)) {
         return (0, 0);
     }
-    let Some(mut transmitter) = output.ring.transmitter() else {
+    let (ring, source) = (Arc::clone(&output.ring), output.source);
+    let Some(mut transmitter) = ring.transmitter() else {
         return (0, 0);
     };
     let (mut count, mut bytes, mut last_len, mut part) = (0, 0, None, 0);
     let (stamping, mut stamps) = (options.timestamps.of_sends(), Vec::new());
-    'messages: while let Some((mut buffers, segment_size)) = next(options, last_len) {
+    let (mut destination, mut output) = (*first, output);
+    'messages: while let Some((to, mut buffers, segment_size)) = next(options, last_len) {
+        if to != destination {
+            // The stamps share one source, and each family has its own option for errors.
+            let is_alike = stamping.is_none() && to.address.is_ipv4() == first.address.is_ipv4();
+            let entry = flows.routes.get_mut(&to).filter(|_| is_alike);
+            match entry.and_then(|entry| entry.count_send_on(&ring, now)) {
+                Some(found) => (destination, output) = (to, found),
+                None => break,
+            }
+        }
         let (len, largest) = (buffers.remaining(), output.largest_payload);
         let (size, is_valid) = match segment_size {
             0 => (len, len <= largest),
@@ -404,15 +441,27 @@ fn write_nic<'a>(
     drop(transmitter);
     if !stamps.is_empty() {
         let source = match options.is_v6 {
-            true => (as_ipv6(output.source.ip()), output.source.port()).into(),
-            false => output.source,
+            true => (as_ipv6(source.ip()), source.port()).into(),
+            false => source,
         };
         send_stamps::add(base, stamps, source);
     }
-    flows.poll_timer.note_return(Moment::now());
-    base.status
-        .count_on_ring(Direction::Send, count, bytes + part);
+    end_on_nic(base, &mut flows.poll_timer, &ring, (count, bytes + part));
     (count, part)
+}
+
+#[inline(always)]
+fn end_on_nic(
+    base: &Base,
+    timer: &mut KernelPollTimer,
+    ring: &NicRing,
+    (count, bytes): (usize, usize),
+) {
+    // Only a system call or a run of frames takes long enough to pass for an absence.
+    if ring.path != Path::Verbs || count > 1 {
+        timer.note_return(Moment::now());
+    }
+    base.status.count_on_ring(Direction::Send, count, bytes);
 }
 
 /// The frame that `template` makes next, of the first `len` bytes.
@@ -434,8 +483,8 @@ fn has_error(
 ) -> bool {
     let hears_errors =
         options.peer.is_some() || options.family_of(destination.address.ip()).reports_errors;
-    let was_seen = base.link().is_some_and(|link| link.has_kernel_news());
-    if !hears_errors || !was_seen && now < *checked + ERROR_CHECK_GAP {
+    let was_seen = || base.link().is_some_and(|link| link.has_kernel_news());
+    if !hears_errors || !was_seen() && now < *checked + ERROR_CHECK_GAP {
         return false;
     }
     let has_error = base.kernel().has_error();

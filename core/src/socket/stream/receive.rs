@@ -5,6 +5,7 @@ use std::ffi::c_int;
 
 use super::driver::{AnyPath, Steady, Stream, on_path};
 use super::heir::Heir;
+use super::nic;
 use super::path::StreamPath;
 use crate::fd::Direction;
 use crate::handover::{Event, Inflow, PendingError};
@@ -44,7 +45,7 @@ pub fn receive_at_once(stream: &mut Stream, buffer: &mut impl Room, flags: c_int
             }
         }
         AnyPath::Nic(_) if !wants_all => {
-            side_stack::run_inside(|| receive_from_nic(stream, buffer.buffers()))
+            side_stack::run_inside(|| receive_from_nic(stream, buffer))
         }
         _ => AtOnce::Unusual,
     }
@@ -56,8 +57,8 @@ pub fn has_report(stream: &Stream) -> bool {
     stream.base.reports_unread() || stream.timestamps().is_some()
 }
 
-#[inline(never)]
-fn receive_from_nic(stream: &mut Stream, mut buffers: BuffersMut<'_>) -> AtOnce {
+#[inline(always)]
+fn receive_from_nic(stream: &mut Stream, buffer: &mut impl Room) -> AtOnce {
     if stream.heir.is_some()
         || matches!(&stream.path, AnyPath::Nic(it) if it.has_news(&stream.meter))
     {
@@ -66,10 +67,17 @@ fn receive_from_nic(stream: &mut Stream, mut buffers: BuffersMut<'_>) -> AtOnce 
     let (AnyPath::Nic(path), Steady::Everything) = (&stream.path, stream.steady) else {
         return AtOnce::Unusual;
     };
-    let room = buffers.remaining();
-    let trouble = path.receive(&stream.base, &mut stream.meter, &mut buffers, false);
+    let mut moved = 0;
+    let trouble = path.receive_by(&stream.base, &mut stream.meter, |unread| {
+        let copied = match unread {
+            [whole, []] if buffer.put(whole.into()) => (whole.len().min(buffer.size()), true),
+            _ => nic::fill(&mut buffer.buffers(), unread),
+        };
+        moved = copied.0;
+        copied
+    });
     let is_ending = || path.connection().is_none_or(|it| it.ending().is_some());
-    match room - buffers.remaining() {
+    match moved {
         0 if trouble != Ok(None) || is_ending() => AtOnce::Unusual,
         0 => AtOnce::Empty,
         len => AtOnce::Moved(len),

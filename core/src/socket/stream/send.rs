@@ -61,7 +61,7 @@ fn send_whole<T: Transport>(
     path.review_send(base, Sent::All, heeds_congestion)
 }
 
-#[inline(never)]
+#[inline(always)]
 fn send_elsewhere(
     stream: &mut Stream,
     payload: impl Payload,
@@ -78,6 +78,10 @@ fn send_elsewhere(
     match &stream.path {
         AnyPath::Rdma(path) => send_whole(path, base, payload, outcome, heeds_congestion),
         AnyPath::Nic(path) if payload.size() <= path.largest_whole_send() => {
+            if path.send_whole(base, &mut stream.meter, payload) {
+                outcome.set(AtOnce::Moved(payload.size()));
+                return path.review_send(base, Sent::All, heeds_congestion);
+            }
             let mut rest = payload.buffers();
             let sent = path.send(base, &mut stream.meter, &mut rest, 0);
             if rest.remaining() < payload.size() {

@@ -23,6 +23,7 @@ fn datagrams_pass_both_ways_without_each_optional_feature() {
         let has = |needs: &[&str]| !needs.contains(&refused);
         let report = on_model(refused, "", |wire| {
             let mut nic = open_near(wire);
+            nic.stamp_frames();
             for (near, far, headers) in [(NEAR, FAR, 42), (NEAR_V6, FAR_V6, 62)] {
                 let peer = wire.peer(far, near);
                 install(&mut *nic, bound(near));
@@ -202,8 +203,12 @@ fn stamps_are_nanoseconds_whichever_clock_the_nic_keeps() {
         on_model_that_has(traits, |wire| {
             let mut nic = open_near(wire);
             install(&mut *nic, bound(NEAR));
+            let peer = wire.peer(FAR, NEAR);
+            peer.send(b"unasked").unwrap();
+            assert_eq!(next_frame(&mut *nic).0.stamp.hardware, 0);
+            nic.stamp_frames();
             let before = now();
-            wire.peer(FAR, NEAR).send(b"x").unwrap();
+            peer.send(b"x").unwrap();
             let stamp = next_frame(&mut *nic).0.stamp.hardware;
             assert!((before..=now()).contains(&stamp), "{stamp}");
         });

@@ -25,7 +25,7 @@ use crate::socket::link::AnyLink;
 use crate::socket::send_stamps;
 use crate::socket::timestamps::Timestamps;
 use crate::stats::{Path, Reason};
-use crate::sys::buffers::BuffersMut;
+use crate::sys::buffers::{BuffersMut, Payload};
 use crate::sys::{self, Errno, clock};
 
 /// The thread that panicked cannot give the flow back while we hold the socket.
@@ -83,11 +83,80 @@ impl NicPath {
         LARGEST_BURST.min(buffer / 4)
     }
 
+    /// As [`StreamPath::send`], for a payload that goes into the engine as one piece. Otherwise it
+    /// moves nothing, and says so.
+    #[inline(always)]
+    pub fn send_whole(&self, base: &Base, meter: &mut Meter, payload: impl Payload) -> bool {
+        let (connection, len, now) = (&self.link.channel, payload.size(), clock::monotonic());
+        let write = |engine: &mut Engine| {
+            let [room, _] = engine.send_space(len.min(connection.unsent_room(engine)));
+            if room.len() != len || !payload.copy_into(room.into()) {
+                return 0;
+            }
+            engine.commit(len, false, now);
+            len
+        };
+        let is_sent = self.outgrown_at == usize::MAX
+            && connection.write(now, write, |len| number(base, len)) == Some(len);
+        if is_sent {
+            count(base, meter, Direction::Send, len);
+        }
+        is_sent
+    }
+
+    /// `copy` gets the unread bytes. It returns how many to consume, and whether the buffers were good.
+    #[inline(always)]
+    pub fn receive_by(
+        &self,
+        base: &Base,
+        meter: &mut Meter,
+        mut copy: impl FnMut([&[u8]; 2]) -> (usize, bool),
+    ) -> sys::Result<Option<Event>> {
+        let connection = &self.link.channel;
+        let read = |engine: &mut Engine| {
+            let (taken, is_whole) = copy(engine.unread());
+            engine.consume(taken);
+            if config::current().tcp_quick_ack {
+                engine.acknowledge_now();
+            }
+            (taken, is_whole)
+        };
+        match connection.read(read) {
+            Some((taken, is_whole)) => {
+                count(base, meter, Direction::Receive, taken);
+                is_whole.then_some(None).ok_or(Errno::FAULT)
+            }
+            // Its unread bytes would make every wait return at once.
+            _ => Ok(connection.is_suspect().then_some(SUSPECT)),
+        }
+    }
+
     pub fn fetch_send_stamps(&self, base: &mut Base) {
         if let Some(source) = base.local().filter(|_| base.error_queue.is_some()) {
             send_stamps::add(base, self.link.channel.fetch_send_stamps(), source);
         }
     }
+}
+
+/// Returns how many bytes it has copied, and whether the buffers were good.
+#[inline]
+pub(super) fn fill(buffers: &mut BuffersMut<'_>, [first, wrapped]: [&[u8]; 2]) -> (usize, bool) {
+    let room = buffers.remaining();
+    let is_whole = buffers.fill_from(first.into())
+        && (wrapped.is_empty() || buffers.fill_from(wrapped.into()));
+    (room - buffers.remaining(), is_whole)
+}
+
+#[inline(always)]
+fn count(base: &Base, meter: &mut Meter, direction: Direction, len: usize) {
+    base.status.count_on_ring(direction, (len > 0).into(), len);
+    meter.traffic.note_call(direction, len);
+}
+
+/// The id of a send's timestamps.
+#[inline(always)]
+fn number(base: &Base, len: usize) -> u32 {
+    base.error_queue.as_ref().map_or(0, |it| it.number(len))
 }
 
 impl StreamPath for NicPath {
@@ -99,7 +168,7 @@ impl StreamPath for NicPath {
         self.link.clone()
     }
 
-    #[inline]
+    #[inline(never)]
     fn send(&self, base: &Base, meter: &mut Meter, source: &mut impl Source, flags: c_int) -> Sent {
         let (connection, wanted) = (&self.link.channel, source.remaining());
         if self.outgrown_at != usize::MAX && wanted + self.undelivered() > self.outgrown_at {
@@ -125,12 +194,10 @@ impl StreamPath for NicPath {
             engine.commit(len, flags & libc::MSG_MORE != 0, now);
             len
         };
-        let number = |len| base.error_queue.as_ref().map_or(0, |it| it.number(len));
-        let Some(written) = connection.write(now, write, number) else {
+        let Some(written) = connection.write(now, write, |len| number(base, len)) else {
             return Sent::Broken;
         };
-        (base.status).count_on_ring(Direction::Send, (written > 0).into(), written);
-        meter.traffic.note_call(Direction::Send, written);
+        count(base, meter, Direction::Send, written);
         match sent {
             _ if written == wanted => Sent::All,
             // TCP_NOTSENT_LOWAT has cut it short, and the bytes have left already.
@@ -163,28 +230,10 @@ impl StreamPath for NicPath {
         buffers: &mut BuffersMut<'_>,
         is_peek: bool,
     ) -> sys::Result<Option<Event>> {
-        let (connection, room) = (&self.link.channel, buffers.remaining());
-        let read = |engine: &mut Engine| {
-            let [first, wrapped] = engine.unread();
-            let is_whole = buffers.fill_from(first.into())
-                && (wrapped.is_empty() || buffers.fill_from(wrapped.into()));
-            let copied = room - buffers.remaining();
-            let taken = if is_peek { 0 } else { copied };
-            engine.consume(taken);
-            if config::current().tcp_quick_ack {
-                engine.acknowledge_now();
-            }
-            (taken, is_whole)
-        };
-        match connection.read(read) {
-            Some((taken, is_whole)) => {
-                (base.status).count_on_ring(Direction::Receive, (taken > 0).into(), taken);
-                meter.traffic.note_call(Direction::Receive, taken);
-                is_whole.then_some(None).ok_or(Errno::FAULT)
-            }
-            // Its unread bytes would make every wait return at once.
-            _ => Ok(connection.is_suspect().then_some(SUSPECT)),
-        }
+        self.receive_by(base, meter, |unread| {
+            let (copied, is_whole) = fill(buffers, unread);
+            (if is_peek { 0 } else { copied }, is_whole)
+        })
     }
 
     #[inline]
