@@ -18,7 +18,7 @@ static struct flow flow_to_group(enum family family) {
     return flow;
 }
 
-/* With the loop on, a pause of 5 ms between single sends ends the borrow. */
+/* Before Linux 6.15, the loop keeps a flow on the kernel. */
 static struct flow unlooped_flow_to_group(enum family family) {
     struct flow flow = flow_to_group(family);
     set_option(flow.fd, level_of(group_a[family]),
@@ -74,6 +74,35 @@ SCENARIO(sending_with_and_without_loop, NICS | XDP_FOUR_QUEUES) {
         SHOW(has_input_within(local, NAP_MS));
         MUST(close(local));
     }
+}
+
+static void join_on_host(int fd, intptr_t family) {
+    enter_namespace("RING_HOST_NAMESPACE");
+    set_membership(fd, group_a[family], true);
+    enter_namespace("RING_PEER_NAMESPACE");
+}
+
+/* The listener is in a process that could not tell us. */
+static void check_late_listeners(enum family family) {
+    struct flow flow = flow_to_group(family);
+    for (int round = 0; round < 4; round++) {
+        borrow_by(play_outward, flow);
+        int other = member(group_b[family], group_b[family]);
+        play_outward(flow);
+        expect_kernel_carried(0);
+        struct address group = address_of(group_a[family], GROUP_PORT);
+        struct flow listener = {.peer_fd = peer_socket_on_host(group)};
+        peer_run(listener, join_on_host, family);
+        play_outward(flow);
+        peer_run(listener, check_numbered, BATCH);
+        peer_run(listener, close_socket, 0);
+        MUST(close(other));
+    }
+}
+
+SCENARIO(late_listener_misses_nothing, NICS) {
+    check_late_listeners(IPV4);
+    check_late_listeners(IPV6);
 }
 
 SCENARIO(sending_by_a_chosen_interface, NICS | XDP_FOUR_QUEUES) {

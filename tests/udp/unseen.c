@@ -62,11 +62,11 @@ SCENARIO(heals_for_a_source_specific_member, NICS | HEALS) {
 }
 
 /* The kernel would now send them out, and not loop them back. */
-SCENARIO(keeps_the_datagrams_of_a_group_that_was_left, NICS | HEALS) {
+SCENARIO(heals_for_a_group_that_was_left, NICS | HEALS) {
     struct flow flow = group_with_unread_datagrams(false);
     sleep_ms(5);
     set_membership(flow.fd, group_a[IPV4], false);
-    sleep_ms(4 * NAP_MS);
+    await_input_unseen(flow.fd);
     check_numbered(flow.fd, BATCH);
 }
 

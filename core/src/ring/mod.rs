@@ -22,6 +22,7 @@ pub mod verbs;
 #[allow(unsafe_code)]
 pub mod xdp;
 
+pub use bpf::assigner;
 pub use any::AnyRing;
 pub use bpf::sequence_reader::{FirstNumbers, SequenceReader};
 pub use channel::{Channel, Transport};

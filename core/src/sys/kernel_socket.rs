@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use linux_raw_sys::net::tcp_info;
@@ -286,6 +286,16 @@ impl KernelSocket {
     /// See [`super::network::namespace`].
     pub fn namespace(self) -> Option<u64> {
         self.option((libc::SOL_SOCKET, libc::SO_NETNS_COOKIE)).ok()
+    }
+
+    /// It takes CAP_NET_ADMIN.
+    pub fn open_namespace(self) -> Result<super::private_fd::PrivateFd> {
+        const SIOCGSKNS: usize = 0x894c;
+        // SAFETY: the request has no argument, and returns a descriptor that nothing else owns.
+        super::private_fd::PrivateFd::open(|| unsafe {
+            syscall(libc::SYS_ioctl, [self.0 as usize, SIOCGSKNS])
+                .map(|fd| OwnedFd::from_raw_fd(fd as RawFd))
+        })
     }
 
     /// How many datagrams wait to be read, counting no further than `most`.

@@ -182,12 +182,20 @@ impl Netlink {
 pub struct Notices(PrivateFd);
 
 impl Notices {
-    /// `groups` are numbered from 1 to 32.
     pub fn open(protocol: Option<Protocol>, groups: &[u32]) -> Result<Self> {
         let socket = open_socket(protocol)?;
-        let groups = groups.iter().map(|group| 1 << (group - 1)).sum();
-        socket.with(|fd| rustix::net::bind(fd, &SocketAddrNetlink::new(0, groups)))?;
+        let (low, high): (Vec<u32>, _) = groups.iter().partition(|&&group| group <= u32::BITS);
+        let mask = low.iter().map(|group| 1 << (group - 1)).sum();
+        socket.with(|fd| rustix::net::bind(fd, &SocketAddrNetlink::new(0, mask)))?;
+        for group in high {
+            let join = (libc::SOL_NETLINK, libc::NETLINK_ADD_MEMBERSHIP);
+            socket.with_socket(|socket| socket.set_option(join, group))?;
+        }
         Ok(Self(socket))
+    }
+
+    pub fn socket(&self) -> &PrivateFd {
+        &self.0
     }
 
     /// Readable while there is news. The number can change, as [`PrivateFd::number`] says.

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 use rustix::net::{AddressFamily, SocketType, ipproto};
 
-use super::kernel_socket::KernelSocket;
+use super::kernel_socket::{KernelSocket, OptionName};
 use super::netlink::ip_from;
 use super::private_fd::PrivateFd;
 use super::{Errno, Result, message};
@@ -41,9 +41,9 @@ impl Injector {
         let field = |at: usize, len: usize| packet.get(at..at + len).ok_or(Errno::INVAL);
         let number =
             |at| field(at, 2).map(|bytes| usize::from(bytes[0]) << 8 | usize::from(bytes[1]));
-        let (socket, len, ttl_at, destination) = match field(0, 1)?[0] >> 4 {
-            4 => (&self.v4, number(2)?, 8, field(16, 4)?),
-            _ => (&self.v6, 40 + number(4)?, 7, field(24, 16)?),
+        let (len, ttl_at, destination) = match field(0, 1)?[0] >> 4 {
+            4 => (number(2)?, 8, field(16, 4)?),
+            _ => (40 + number(4)?, 7, field(24, 16)?),
         };
         let destination = ip_from(destination).ok_or(Errno::INVAL)?;
         let mut packet = field(0, len.max(20))?.to_vec();
@@ -58,14 +58,20 @@ impl Injector {
         let controls = origin
             .as_deref()
             .map(|info| ((libc::IPPROTO_IP, libc::IP_PKTINFO), info));
-        let address: SocketAddr = match destination {
-            IpAddr::V4(v4) => (v4, 0).into(),
-            IpAddr::V6(v6) => SocketAddrV6::new(v6, 0, 0, self.interface).into(),
+        self.send(&packet, destination, controls.as_slice())
+    }
+
+    /// Has the packet take the route to one of the host's own addresses, whatever its header says.
+    pub fn inject_through(&self, packet: &[u8], own_address: IpAddr) -> Result<()> {
+        self.send(packet, own_address, &[])
+    }
+
+    fn send(&self, packet: &[u8], to: IpAddr, controls: &[(OptionName, &[u8])]) -> Result<()> {
+        let (socket, address): (_, SocketAddr) = match to {
+            IpAddr::V4(v4) => (&self.v4, (v4, 0).into()),
+            IpAddr::V6(v6) => (&self.v6, SocketAddrV6::new(v6, 0, 0, self.interface).into()),
         };
-        let socket = socket.as_ref().map_err(|&error| error)?;
-        let send = |socket| {
-            message::send_datagram(socket, packet[..].into(), address, controls.as_slice())
-        };
-        socket.with_socket(send).map(drop)
+        let send = |socket| message::send_datagram(socket, packet.into(), address, controls);
+        (socket.as_ref().map_err(|&error| error)?.with_socket(send)).map(drop)
     }
 }

@@ -61,6 +61,7 @@ pub enum Helper {
     FindTcpSocket = 84,
     ReleaseSocket = 86,
     TcpState = 96,
+    AssignSocket = 124,
     Reserve = 131,
     Submit = 132,
     Discard = 133,
@@ -101,6 +102,7 @@ mod opcode {
     pub const LOAD: u8 = (BPF_LDX | BPF_MEM) as u8;
     pub const STORE_CONSTANT: u8 = (BPF_ST | BPF_MEM) as u8;
     pub const STORE: u8 = (BPF_STX | BPF_MEM) as u8;
+    pub const ADD_ATOMICALLY: u8 = 0xdb;
     pub const JUMP: u8 = BPF_JMP as u8;
     pub const CALL: u8 = 0x85;
     pub const EXIT: u8 = 0x95;
@@ -179,6 +181,11 @@ impl Assembler {
     pub fn store_constant(&mut self, width: Width, (base, offset): (Register, i16), value: i32) {
         let opcode = opcode::STORE_CONSTANT | width as u8;
         self.emit(opcode, base, Register::R0, offset, value);
+    }
+
+    /// To a word of 64 bits.
+    pub fn add_atomically(&mut self, (base, offset): (Register, i16), addend: Register) {
+        self.emit(opcode::ADD_ATOMICALLY, base, addend, offset, 0);
     }
 
     pub fn jump(&mut self, target: &mut Label) {

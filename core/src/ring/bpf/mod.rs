@@ -2,6 +2,8 @@
 //! `union bpf_attr`.
 
 mod assembler;
+pub mod assigner;
+pub mod counter;
 pub mod diverter;
 mod headers;
 pub mod layout;
@@ -52,9 +54,11 @@ unsafe fn create<T: IntoBytes>(command: Command, attributes: T) -> Result<OwnedF
 #[derive(Clone, Copy)]
 enum MapKind {
     Hash = 1,
+    Array = 2,
     /// It is emptied when its last descriptor closes.
     Programs = 3,
     Maps = 12,
+    IpSockets = 15,
     Sockets = 17,
     RingBuffer = 27,
 }
@@ -68,6 +72,12 @@ fn create_map(kind: MapKind, sizes: [usize; 3], flags: u32, inner: RawFd) -> Res
 
 pub fn create_ring_buffer(bytes: usize) -> Result<PrivateFd> {
     PrivateFd::open(|| create_map(MapKind::RingBuffer, [0, 0, bytes], 0, 0))
+}
+
+/// An array that its process can map.
+fn create_shared_array(value_bytes: usize, len: usize) -> Result<PrivateFd> {
+    const CAN_BE_MAPPED: u32 = 1 << 10;
+    PrivateFd::open(|| create_map(MapKind::Array, [4, value_bytes, len], CAN_BE_MAPPED, 0))
 }
 
 /// A hash map, which takes memory as it fills.
@@ -135,7 +145,7 @@ where
     }
 }
 
-/// An array of ring buffers, AF_XDP sockets or programs, for a program to choose from.
+/// An array of ring buffers, sockets or programs, for a program to choose from.
 pub struct FileArray(pub PrivateFd);
 
 impl FileArray {
@@ -145,6 +155,10 @@ impl FileArray {
 
     pub fn of_sockets(len: usize) -> Result<Self> {
         Self::new(MapKind::Sockets, len)
+    }
+
+    fn of_one_socket() -> Result<Self> {
+        Self::new(MapKind::IpSockets, 1)
     }
 
     pub fn of_programs(len: usize) -> Result<Self> {
@@ -158,7 +172,11 @@ impl FileArray {
 
     /// For ring buffers it waits for an RCU grace period, so it holds no descriptor's lock.
     pub fn set(&self, index: u32, file: Option<&PrivateFd>) -> Result<()> {
-        let (array, number) = (self.0.number() as usize, file.map(PrivateFd::number));
+        self.set_number(index, file.map(PrivateFd::number))
+    }
+
+    fn set_number(&self, index: u32, number: Option<RawFd>) -> Result<()> {
+        let array = self.0.number() as usize;
         let (command, value) = match &number {
             Some(number) => (Command::UpdateElement, input(number)),
             None => (Command::DeleteElement, 0),
@@ -201,21 +219,25 @@ struct ProgramAttributes {
 enum ProgramKind {
     SocketFilter,
     Classifier,
+    Lookup,
     Xdp,
     /// It also takes frames that a driver has received in several parts.
     XdpWithParts,
 }
 
 const XDP_PROGRAM: u32 = 6;
+const ATTACH_TO_LOOKUP: u32 = 36;
 const ATTACH_TO_XDP: u32 = 37;
 
 fn load(kind: ProgramKind, instructions: &[Instruction]) -> Result<OwnedFd> {
     const SOCKET_FILTER: u32 = 1;
     const CLASSIFIER: u32 = 3;
+    const LOOKUP: u32 = 30;
     const HAS_FRAGS: u32 = 1 << 5;
     let (kind, attach_type, flags) = match kind {
         ProgramKind::SocketFilter => (SOCKET_FILTER, 0, 0),
         ProgramKind::Classifier => (CLASSIFIER, 0, 0),
+        ProgramKind::Lookup => (LOOKUP, ATTACH_TO_LOOKUP, 0),
         ProgramKind::Xdp => (XDP_PROGRAM, ATTACH_TO_XDP, 0),
         ProgramKind::XdpWithParts => (XDP_PROGRAM, ATTACH_TO_XDP, HAS_FRAGS),
     };
@@ -266,8 +288,11 @@ pub enum Hook {
 
 /// The program stays until the returned link is closed. A link never replaces another program.
 pub fn attach(program: BorrowedFd<'_>, interface: u32, hook: Hook) -> Result<OwnedFd> {
-    let program = program.as_raw_fd() as u32;
-    let attributes = [program, interface, ATTACH_TO_XDP, hook as u32];
+    link(program, interface, ATTACH_TO_XDP, hook as u32)
+}
+
+fn link(program: BorrowedFd<'_>, target: u32, attach_type: u32, flags: u32) -> Result<OwnedFd> {
+    let attributes = [program.as_raw_fd() as u32, target, attach_type, flags];
     // SAFETY: there are no pointers.
     unsafe { create(Command::CreateLink, attributes) }
 }

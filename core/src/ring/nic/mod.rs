@@ -7,6 +7,7 @@ mod connection;
 mod departure;
 pub mod device;
 mod inbox;
+pub(super) mod listeners;
 mod obstacle;
 mod port;
 mod registry;
@@ -22,6 +23,7 @@ pub use arrival::{Arrived, Stamp};
 pub use connection::{Connection, LARGEST_BURST};
 pub use departure::{Milestones, SendStamp};
 pub use inbox::{DirectReceive, Diversion, Inbox, Subscription, Taken};
+pub use listeners::Unheard;
 pub use obstacle::Obstacle;
 pub use registry::{
     TICK, are_all_closed, check_possible, choose_path, find, has_verbs_devices, hold_devices,

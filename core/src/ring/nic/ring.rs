@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use super::inbox::{Sleepers, Taker};
+use super::listeners::Listeners;
 use super::port::Port;
 use super::sink::NicSink;
 use super::slow_rules::{RuleOwner, SlowRules};
@@ -85,6 +86,7 @@ pub struct NicRing {
     pub(super) disturbs_link: bool,
     overflows: Arc<AtomicU64>,
     pub(super) diverter: OnceLock<Diverter>,
+    pub(super) listeners: OnceLock<Listeners>,
 }
 
 impl NicRing {
@@ -130,6 +132,7 @@ impl NicRing {
             disturbs_link: traits.disturbs_link,
             overflows: traits.overflows,
             diverter: OnceLock::new(),
+            listeners: OnceLock::new(),
         }
     }
 

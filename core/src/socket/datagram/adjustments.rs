@@ -8,7 +8,7 @@ use super::driver::Datagram;
 use super::options::{Options, queue_limit};
 use super::plan::unless_given_back;
 use super::source::{Queue, RxSource};
-use super::{group_filter, steer};
+use super::{group_filter, reinjection, steer};
 use crate::handover::{Refusal, SourcePhase};
 use crate::ring::nic::{self, NicRing};
 use crate::stats::{Reason, SocketCounter};
@@ -70,6 +70,7 @@ pub(super) fn follow_membership(
             && options.may_receive(&key)
         {
             is_joined_here = true;
+            reinjection::stage_for(&options, group).ok_or(Reason::SocketOption)?;
             if !claim.diverts() && !ring.has_diverter() {
                 follow_first_join(socket, group, ring);
                 continue;

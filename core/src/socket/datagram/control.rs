@@ -9,7 +9,7 @@ use libc::{IP_TOS, IPPROTO_IP, IPPROTO_IPV6, IPV6_TCLASS, SO_RCVBUF, SO_RCVBUFFO
 
 use super::driver::Datagram;
 use super::drops::REPORT_DROPS;
-use super::{adjustments, claim, eager, listeners, memberships, options};
+use super::{adjustments, claim, eager, memberships, options};
 use crate::handover::{Release, Unread};
 use crate::socket::kinds::{Socket, in_use, settle};
 use crate::socket::option_names::name_of;
@@ -143,7 +143,6 @@ pub fn readdress(_: &HookGuard, fd: RawFd, call: impl FnOnce() -> Result<usize>)
     );
     if let Some(local) = bound_to {
         claim::end_those_with_rivals(local.port());
-        listeners::note_bind();
     }
     result
 }

@@ -5,11 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Acquire;
 
-use super::listeners::Unheard;
 use crate::handover::Backoff;
 use crate::host::Pass;
 use crate::proto::{FlowKey, HeaderTemplate};
-use crate::ring::nic::NicRing;
+use crate::ring::nic::{NicRing, Unheard};
 use crate::stats::Path;
 use crate::sys::clock::Moment;
 
@@ -44,6 +43,13 @@ pub struct NicOutput {
     pub largest_payload: usize,
     /// For a group that would be looped back.
     pub unheard: Option<Unheard>,
+}
+
+impl NicOutput {
+    #[inline]
+    pub fn may_have_listener(&self) -> bool {
+        self.unheard.is_some_and(|it| it.has_lapsed(&self.ring))
+    }
 }
 
 /// What a send needs to know of an [`Output`] first. It is a copy, so the socket is free to change.
@@ -155,15 +161,7 @@ impl DstEntry {
     pub fn is_stale(&self, now: Moment) -> bool {
         now >= self.expires
             || self.network_revision < SETTLED_REVISION.load(Acquire)
-            || (self.unheard()).is_some_and(|it| it.has_lapsed(now))
-    }
-
-    #[inline]
-    pub fn unheard(&self) -> Option<&Unheard> {
-        match &self.output {
-            Output::Nic(output) => output.unheard.as_ref(),
-            _ => None,
-        }
+            || matches!(&self.output, Output::Nic(it) if it.may_have_listener())
     }
 
     /// Counts a send and gives its output, if that is on `ring` and up to date.

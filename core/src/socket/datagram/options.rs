@@ -126,6 +126,8 @@ pub struct Options {
     pub takes_send_times: bool,
     /// Another socket may bind the same port.
     pub is_shareable: bool,
+    /// SO_REUSEPORT.
+    pub reuses_port: bool,
     /// What keeps it on the kernel for as long as it is set.
     pub obstacle: Option<&'static str>,
     pub timestamps: Timestamps,
@@ -172,6 +174,7 @@ impl Options {
             // Only its clock reads back, and the real-time clock is 0.
             takes_send_times: number(SO_TXTIME) != 0,
             is_shareable: number(SO_REUSEADDR) | number(SO_REUSEPORT) != 0,
+            reuses_port: number(SO_REUSEPORT) != 0,
             obstacle: match () {
                 _ if !timestamps.are_served() => Some("SO_TIMESTAMPING"),
                 // Linux describes a stamped packet as it does a received one.

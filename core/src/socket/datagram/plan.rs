@@ -8,8 +8,8 @@ use std::sync::atomic::AtomicBool;
 
 use super::claim::{self, Claimant};
 use super::driver::Datagram;
-use super::group_filter;
 use super::options::Options;
+use super::{group_filter, reinjection};
 use crate::config;
 use crate::fd::AnyHandle;
 use crate::handover::Sight;
@@ -66,7 +66,11 @@ impl Plan {
                 refusal = Reason::ExcludedByRule;
                 continue;
             }
-            match (is_shared || expects_rivals).then(&check_diverter) {
+            let check_diverting = || match reinjection::stage_for(&options, address) {
+                None if is_group => Err(Reason::SocketOption),
+                _ => check_diverter(),
+            };
+            match (is_shared || expects_rivals).then(check_diverting) {
                 Some(Ok(())) => plan.diverted.push(key),
                 // A member would otherwise show as on the ring, with its groups on the kernel.
                 Some(Err(reason)) if plan.joined.contains(&address) => return Err(reason),

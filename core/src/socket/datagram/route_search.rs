@@ -6,14 +6,14 @@ use std::sync::Arc;
 use super::destination::Destination;
 use super::driver::Datagram;
 use super::dst_entry::{LocalOutput, NicOutput, Output};
-use super::listeners::Unheard;
 use super::memberships::GroupRoute;
 use super::options::Options;
 use super::segments::LARGEST_PAYLOAD;
 use crate::handover::{Refusal, Sight};
 use crate::host::{self, Inquiry, Marks, Pass};
 use crate::proto::{FlowKey, HeaderTemplate, Protocol};
-use crate::ring::{local, nic};
+use crate::ring::local;
+use crate::ring::nic::{self, Unheard};
 use crate::socket::send_stamps;
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
@@ -153,13 +153,11 @@ impl Search {
             options.family_of(address.ip()),
             nic::find(route.interface, self.lane)?,
         );
-        let loops = route.kind == RouteKind::Multicast && family.multicast_loops;
-        let unheard = loops
-            .then(|| Unheard::check(options.namespace, source, address))
-            .transpose()?;
         (ring.namespace == options.namespace)
             .then_some(())
             .ok_or(Reason::NoNicRing)?;
+        let loops = route.kind == RouteKind::Multicast && family.multicast_loops;
+        let unheard = (loops.then(|| Unheard::check(&ring, address.ip()))).transpose()?;
         let (mtu, rules) = (self.mtu(route)?, host::rules(options.namespace));
         self.generation = Some(rules.generation);
         let way = (

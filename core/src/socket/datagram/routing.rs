@@ -8,16 +8,15 @@ use std::time::Duration;
 use super::destination::Destination;
 use super::driver::{Datagram, first_backoff};
 use super::dst_entry::{DstEntry, LocalOutput, NicOutput, Output, OutputKind, SETTLED_REVISION};
-use super::listeners::Unheard;
 use super::pairing;
 use super::plan::{unless_given_back, with_socket};
 use super::route_search::Search;
 use super::source::RxSource;
 use crate::fd::{AnyHandle, Locked};
-use crate::handover::{Backoff, Refusal, Release, Retry, Sight, Unread};
+use crate::handover::{Refusal, Release, Retry, Sight, Unread};
 use crate::host::{PROOF_BEGUN, Pass};
 use crate::ring::local::LocalChannel;
-use crate::ring::nic;
+use crate::ring::nic::{self, Unheard};
 use crate::service;
 use crate::socket::kinds::{SOCKETS, Socket};
 use crate::stats::Reason;
@@ -34,10 +33,6 @@ const LIFETIME: Duration = Duration::from_millis(500);
 const HEAD_START: Duration = Duration::from_millis(50);
 /// Asking again costs as much as this many sends save. A slower flow returns to the kernel.
 const SENDS_WORTH_RENEWING: u32 = 8;
-/// The same for a group with the loop on, whose listeners have to be looked for all the time.
-const SENDS_WORTH_LISTENING: u32 = 256;
-/// Sends before a group that has proved too slow for that is tried again.
-const SLOW_GROUP_PAUSE: u32 = 4096;
 
 /// After a search that has found no output, this many times its duration passes before the next.
 const SEARCH_PAUSE: u32 = 50;
@@ -70,6 +65,17 @@ fn renew(socket: &mut Datagram, destination: &Destination, now: Moment) {
     let Some(entry) = entry_for(socket, destination, now) else {
         return;
     };
+    // Most joins are of other groups, and need no search.
+    if let Output::Nic(output) = &mut entry.output
+        && output.may_have_listener()
+        && output.ring.namespace == network::namespace()
+        && let Ok(unheard) = Unheard::check(&output.ring, destination.address.ip())
+    {
+        output.unheard = Some(unheard);
+        if !entry.is_stale(now) {
+            return;
+        }
+    }
     let is_on_kernel = matches!(entry.output, Output::Kernel);
     let is_due = is_on_kernel && (entry.backoff.count_call() || is_first) && may_search;
     let is_local = entry.is_local || destination.address.ip().is_loopback();
@@ -87,11 +93,7 @@ fn renew(socket: &mut Datagram, destination: &Destination, now: Moment) {
             }
         }
         Output::Nic(_) if !keeps_all && !is_busy(entry, now) => {
-            entry.backoff = match entry.unheard() {
-                Some(_) => Backoff::after(SLOW_GROUP_PAUSE),
-                None => first_backoff(),
-            };
-            entry.output = Output::Kernel;
+            (entry.output, entry.backoff) = (Output::Kernel, first_backoff());
             show(socket, Reason::NotBusy);
         }
         _ => search_now(socket, destination, now),
@@ -152,16 +154,7 @@ fn is_busy(entry: &DstEntry, now: Moment) -> bool {
     match entry.output {
         Output::Kernel => false,
         Output::Local(_) => entry.sends > 0,
-        Output::Nic(_) => is_early(entry, now) || entry.sends >= busy_sends(&entry.output),
-    }
-}
-
-/// How many in a lifetime make it busy.
-fn busy_sends(output: &Output) -> u32 {
-    match output {
-        Output::Nic(output) if output.unheard.is_some() => SENDS_WORTH_LISTENING,
-        Output::Nic(_) => SENDS_WORTH_RENEWING,
-        Output::Kernel | Output::Local(_) => 0,
+        Output::Nic(_) => is_early(entry, now) || entry.sends >= SENDS_WORTH_RENEWING,
     }
 }
 
@@ -184,7 +177,7 @@ fn conclude(socket: &mut Datagram, search: Search, found: Result<Output, Refusal
     let was_on_kernel = matches!(entry.output, Output::Kernel);
     if !is_early(entry, now) || refusal.is_some() {
         // A flow on a NIC that has just been busy is forgiven one pause.
-        let busy = found.as_ref().map_or(0, busy_sends);
+        let busy = SENDS_WORTH_RENEWING * u32::from(matches!(found, Ok(Output::Nic(_))));
         entry.sends = busy * u32::from(was_on_kernel || entry.sends >= 2 * busy);
         entry.expires = now + LIFETIME;
     }
@@ -244,14 +237,8 @@ fn pair(
         .ok_or(Reason::SharedPort.into())
 }
 
-fn listeners_due(entry: &DstEntry) -> Option<Moment> {
-    Some(entry.unheard()?.renewal_due())
-}
-
 fn renewal_due(entry: &DstEntry) -> Option<Moment> {
-    let expiry =
-        (!matches!(entry.output, Output::Kernel)).then(|| entry.expires.earlier_by(HEAD_START))?;
-    Some(listeners_due(entry).map_or(expiry, |due| due.min(expiry)))
+    (!matches!(entry.output, Output::Kernel)).then(|| entry.expires.earlier_by(HEAD_START))
 }
 
 /// Has the service thread [`tend`] the socket by the time `due`.
@@ -278,24 +265,18 @@ fn come_by(socket: &mut Datagram, due: Moment, now: Moment) {
 
 /// Renews what is due and worth it, with the socket unlocked while the kernel is asked.
 fn tend(handle: AnyHandle) {
-    let Ok((revision, searches, groups)) = with_socket(handle, gather_due) else {
+    let Ok((revision, searches)) = with_socket(handle, gather_due) else {
         return;
     };
     for mut search in searches {
         let found = search.run();
         unless_given_back(handle, revision, |socket| conclude(socket, search, found));
     }
-    for (destination, old) in groups {
-        let unheard = old.renew(destination.address);
-        unless_given_back(handle, revision, |socket| {
-            follow_listeners(socket, &destination, unheard)
-        });
-    }
 }
 
-/// Gives the socket's revision, the searches, and the groups that only need a look for listeners.
-fn gather_due(socket: &mut Datagram) -> (u64, Vec<Search>, Vec<(Destination, Unheard)>) {
-    let (mut due, mut groups, mut next) = (Vec::new(), Vec::new(), Vec::new());
+/// Gives the socket's revision, and the searches.
+fn gather_due(socket: &mut Datagram) -> (u64, Vec<Search>) {
+    let (mut due, mut next) = (Vec::new(), Vec::new());
     let (now, keeps_all, revision) = (Moment::now(), keeps_all(socket), nic::network_revision());
     // Routes are those of the namespace of the thread that asks.
     let is_ours =
@@ -303,42 +284,17 @@ fn gather_due(socket: &mut Datagram) -> (u64, Vec<Search>, Vec<(Destination, Unh
     for (destination, entry) in socket.flows.routes.iter().filter(|_| is_ours) {
         let is_kept = keeps_all && entry.path().is_some() || is_busy(entry, now);
         let is_stale = now + HEAD_START >= entry.expires || entry.network_revision != revision;
-        match entry.unheard() {
-            _ if entry.is_wanted || is_kept && is_stale => due.push(*destination),
-            _ if !is_kept && is_stale => {}
-            Some(unheard) if listeners_due(entry) <= Some(now) => {
-                groups.push((*destination, *unheard))
-            }
-            _ => next.extend(renewal_due(entry)),
+        if entry.is_wanted || is_kept && is_stale {
+            due.push(*destination);
+        } else if !is_stale {
+            next.extend(renewal_due(entry));
         }
     }
     next.into_iter()
         .min()
         .inspect(|&due| come_by(socket, due, now));
     let searches = Vec::from_iter(due.into_iter().map(|it| Search::new(socket, it, now)));
-    (socket.flows.revision, searches, groups)
-}
-
-fn follow_listeners(
-    socket: &mut Datagram,
-    destination: &Destination,
-    unheard: Result<Unheard, Reason>,
-) {
-    let Some(entry) = socket.flows.routes.get_mut(destination) else {
-        return;
-    };
-    match (&mut entry.output, unheard) {
-        (Output::Nic(output), Ok(unheard)) => {
-            output.unheard = Some(unheard);
-            renewal_due(entry).inspect(|&due| come_by(socket, due, Moment::now()));
-        }
-        (Output::Nic(_), Err(reason)) => {
-            (entry.output, entry.backoff) = (Output::Kernel, first_backoff());
-            socket.hurry_after(Retry::Later);
-            show(socket, reason);
-        }
-        _ => {}
-    }
+    (socket.flows.revision, searches)
 }
 
 /// The service thread calls it whenever it may have heard of a change. Sends hear of that only

@@ -1,25 +1,23 @@
 //! Moving datagrams from a ring into a kernel socket.
 
-use std::cell::LazyCell;
 use std::net::IpAddr;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6};
 use rustix::net::SocketType;
 
-use super::group_filter;
+use super::reinjection::Reinjector;
 use super::segments::Run;
 use super::source::{Queue, RxSource};
 use crate::handover::{SourcePhase, Unread};
-use crate::proto::{ETHERNET_HEADER, FlowKey, Framing, HeaderTemplate, Protocol};
+use crate::proto::{FlowKey, Protocol};
 use crate::ring::Transport;
 use crate::ring::local::{InheritedChannel, LocalChannel, peer_owner};
-use crate::ring::nic::NicRing;
 use crate::shm::datagram::{Envelope, Queued};
 use crate::shm::queues::Half;
 use crate::shm::{ReaderPhase, WriterPhase};
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::private_fd::PrivateFd;
-use crate::sys::span::{Span, SpanMut};
+use crate::sys::span::Span;
 use crate::sys::{Errno, address, message};
 
 /// Sends through `kernel` what the partner has not read. Without one, such as while that holds an
@@ -82,13 +80,20 @@ fn stand_in_for_peer(key: &FlowKey) -> Result<(PrivateFd, FlowKey), Errno> {
     Ok((socket, FlowKey::connected(Protocol::Udp, peer, key.local())))
 }
 
+fn reinjector_of(source: &RxSource, kernel: KernelSocket) -> Option<Reinjector<'_>> {
+    match &source.queue {
+        Queue::Nic(ring, _) => Some(Reinjector::new(ring, &source.claim, kernel)),
+        Queue::Local(_) => None,
+    }
+}
+
 /// Puts what a source holds where another process can read it. Returns how many it has dropped.
 pub fn pass_to_kernel(source: &RxSource, kernel: KernelSocket, may_drop: bool) -> u64 {
     let stand_in = (source.channel()).and_then(|channel| stand_in_for_peer(channel.key()).ok());
-    let (is_alone, mut dropped) = (LazyCell::new(|| source.claim.has_sole_receiver()), 0);
+    let (mut reinjector, mut dropped) = (reinjector_of(source, kernel), 0);
     while let Ok(Some(queued)) = source.front() {
-        let is_passed_on = match (&source.queue, &stand_in) {
-            (Queue::Nic(ring, _), _) => inject(ring, &queued, || is_alone.then_some(kernel)),
+        let is_passed_on = match (&mut reinjector, &stand_in) {
+            (Some(reinjector), _) => reinjector.inject(&queued),
             (_, Some((socket, key))) => {
                 let socket = KernelSocket(socket.number());
                 resend(socket, key, &queued.envelope, queued.payload).is_ok()
@@ -105,15 +110,14 @@ pub fn pass_to_kernel(source: &RxSource, kernel: KernelSocket, may_drop: bool) -
 
 /// Moves what an open NIC source holds to the kernel socket, where it is read before the rest.
 pub fn pass_on_backlog(source: &RxSource, kernel: KernelSocket) {
-    let Queue::Nic(ring, _) = &source.queue else {
+    let Some(mut reinjector) = reinjector_of(source, kernel) else {
         return;
     };
     let end = source.queue.arrivals();
-    let is_alone = LazyCell::new(|| source.claim.has_sole_receiver());
     while source.phase == SourcePhase::Open
         && source.queue.arrivals() - (source.queue.unread() as u64) < end
         && let Ok(Some(queued)) = source.front()
-        && inject(ring, &queued, || is_alone.then_some(kernel))
+        && reinjector.inject(&queued)
         && source.pop(&queued).is_ok()
     {
         source.backlog.update(|backlog| backlog + 1);
@@ -211,31 +215,4 @@ fn resend(
     ];
     let peer = key.remote().ok_or(Errno::NOTCONN)?;
     message::send_datagram(socket, payload, peer, &controls)
-}
-
-/// Puts a datagram into our kernel socket, as if it came from its source. A group's goes only to a
-/// socket that is `alone`, since other members would get it again, and that still wants it.
-fn inject(
-    ring: &NicRing,
-    Queued { envelope, payload }: &Queued<'_>,
-    alone: impl FnOnce() -> Option<KernelSocket>,
-) -> bool {
-    let (source, destination) = (envelope.source.address(), envelope.destination.address());
-    let is_wanted = |kernel| {
-        let filter = group_filter::membership(kernel, ring.interface, destination.ip());
-        matches!(filter, Ok(Some(filter)) if filter.admits(source.ip()))
-    };
-    if destination.ip().is_multicast() && !alone().is_some_and(is_wanted) {
-        return false;
-    }
-    let framing = Framing {
-        vlan: None,
-        ..ring.framing
-    };
-    let (mac, ttl, tos) = (framing.mac, envelope.ttl(), envelope.tos());
-    let mut template = HeaderTemplate::new(&framing, mac, source, destination, ttl, tos, false);
-    let mut frame = vec![0; template.len() + payload.len()];
-    SpanMut::from(&mut frame[template.len()..]).fill_from(*payload);
-    template.finish(&mut frame, false);
-    ring.inject(&frame[ETHERNET_HEADER..])
 }

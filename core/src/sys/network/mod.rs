@@ -1,5 +1,6 @@
 //! The kernel's interfaces, routes and neighbours, in the calling thread's network namespace.
 
+mod groups;
 mod interface;
 mod monitor;
 mod neighbour;
@@ -12,6 +13,7 @@ use rustix::net::{AddressFamily, SocketType};
 use super::private_fd::PrivateFd;
 use super::spare::{self, Kind};
 
+pub use groups::{Groups, group_notices, groups};
 pub use interface::{
     Bond, Interface, InterfaceKind, IpoibLink, carries_vlans, interface, interfaces, ports_of,
     xdp_program_on,
@@ -20,6 +22,9 @@ pub use monitor::{Changes, Monitor};
 pub use neighbour::{Staleness, neighbour};
 pub use route::{Route, RouteKind, RouteQuery, route};
 pub use tap::Tap;
+
+/// The same in every namespace.
+pub const LOOPBACK_INDEX: u32 = 1;
 
 fn open_witness() -> crate::sys::Result<PrivateFd> {
     PrivateFd::socket(AddressFamily::UNIX, SocketType::DGRAM, None)

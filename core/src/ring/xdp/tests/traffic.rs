@@ -1,5 +1,6 @@
 //! Many frames: order, overflows and wake-ups.
 
+use std::net::{IpAddr, UdpSocket};
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -8,6 +9,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 
 use super::wire::*;
 use crate::ring::nic::device::Nic;
+use crate::ring::nic::listeners::Listeners;
 use crate::stats::RingCounter;
 
 fn numbered(numbers: std::ops::Range<u32>) -> Vec<Vec<u8>> {
@@ -125,4 +127,20 @@ fn sends_that_the_device_drops_are_counted() {
     }
     nic.flush();
     assert_eq!(wire.stats.get(RingCounter::SendFailures), 2000);
+}
+
+#[test]
+fn a_join_is_noticed_as_it_returns_with_and_without_a_filter() {
+    let Some(_wire) = Wire::new(1) else { return };
+    let (near, group) = (interface("near").index, [239, 0, 0, 1].into());
+    for may_filter in [true, false] {
+        let listeners = Listeners::open(may_filter).unwrap();
+        let is_heard = || (listeners.unheard(near, IpAddr::V4(group)).unwrap()).is_none();
+        let member = UdpSocket::bind(NEAR).unwrap();
+        assert!(!is_heard());
+        (member.join_multicast_v4(&group, &[10, 0, 0, 1].into())).unwrap();
+        assert!(is_heard());
+        drop(member);
+        assert!(!is_heard());
+    }
 }

@@ -1,0 +1,57 @@
+//! A count that a program raises, and that its process reads with no system call.
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::atomic::Ordering::Acquire;
+
+use rustix::mm::ProtFlags;
+
+use super::assembler::Register::{R0, R1, Stack};
+use super::assembler::{Assembler, Label, Test, Width};
+use super::{ProgramKind, create_shared_array, load};
+use crate::sys::Result;
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::mapping::{Mapping, PAGE};
+use crate::sys::private_fd::{PrivateFd, Registry};
+
+pub struct Counter(Mapping);
+
+impl Counter {
+    /// Also gives its map, for the programs that [`raise`] it.
+    pub(super) fn new() -> Result<(Self, PrivateFd)> {
+        let map = create_shared_array(size_of::<u64>(), 1)?;
+        let page = map.with(|fd| Mapping::of_map(fd, 0, PAGE, ProtFlags::READ))?;
+        Ok((Self(page), map))
+    }
+
+    /// Counts and drops all further input of `socket`, within the call that sends it.
+    pub fn of_input(socket: &PrivateFd) -> Result<Self> {
+        const DROP: i32 = 0;
+        let (counter, map) = Self::new()?;
+        let program = {
+            let (mut registry, mut code) = (Registry::lock(), Assembler::default());
+            raise(&mut code, registry.borrow(&map)?);
+            code.exit(DROP);
+            registry.adopt(load(ProgramKind::SocketFilter, &code.finish())?)?
+        };
+        let registry = Registry::lock();
+        let attach = (libc::SOL_SOCKET, libc::SO_ATTACH_BPF);
+        KernelSocket(registry.borrow(socket)?.as_raw_fd()).set_option(attach, registry.borrow(&program)?.as_raw_fd())?;
+        Ok(counter)
+    }
+
+    #[inline]
+    pub fn get(&self) -> u64 {
+        self.0.words()[0].load(Acquire)
+    }
+}
+
+/// It overwrites the first word of the stack.
+pub(super) fn raise(code: &mut Assembler, map: BorrowedFd<'_>) {
+    let mut done = Label::default();
+    code.store_constant(Width::U64, (Stack, -8), 0);
+    code.look_up(map, (Stack, -8));
+    code.jump_if(R0, Test::Equal, 0, &mut done);
+    code.set(R1, 1);
+    code.add_atomically((R0, 0), R1);
+    code.place(done);
+}
