@@ -175,6 +175,7 @@ fn the_oracles_frames_parse_unless_cut_or_flipped() {
             segment: Segment {
                 header: case.header.clone(),
                 has_unknown_option: false,
+                waited: 0,
                 payload: &case.payload,
             },
         };

@@ -128,6 +128,7 @@ pub fn drive(input: &[u8]) {
                     payload: &stream(header.sequence, input.len()),
                     header,
                     has_unknown_option: input.byte() == 255,
+                    waited: 0,
                 };
                 engine.on_segment(&segment, now);
             }

@@ -47,6 +47,7 @@ fn send_message(from: &mut Engine, to: &mut Engine, now: Micros) -> usize {
         let segment = Segment {
             header: transmit.header,
             has_unknown_option: false,
+            waited: 0,
             payload: transmit.payload[0],
         };
         to.on_segment(&segment, now);
@@ -81,6 +82,7 @@ fn without_memory_there_is_no_room_and_a_segment_counts_as_lost() {
     let segment = Segment {
         header,
         has_unknown_option: false,
+        waited: 0,
         payload: b"x",
     };
     IS_EXHAUSTED.set(true);

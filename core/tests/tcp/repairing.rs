@@ -104,6 +104,17 @@ fn a_lost_tail_is_probed_after_two_round_trips() {
 }
 
 #[test]
+fn a_pause_of_the_process_is_no_part_of_the_round_trip() {
+    check(&format!(
+        "{FIVE_SEGMENTS}
+        pause 900             =>
+        0 ack 3000 waited 900 =>
+        wait 21               =>
+        wait 1                => 4000:5000 P"
+    ));
+}
+
+#[test]
 fn a_probe_narrows_the_window_only_if_it_repaired_something() {
     for (duplicate_report, window) in [("", 7), ("sack 0:10", 10)] {
         check(&format!(

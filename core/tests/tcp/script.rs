@@ -86,6 +86,7 @@ impl Stage {
                 cork: names.contains(&"cork"),
             }),
             ["wait", milliseconds] => self.wait(number::<Micros>(milliseconds) * MILLISECOND),
+            ["pause", milliseconds] => self.now += number::<Micros>(milliseconds) * MILLISECOND,
             _ => self.receive(&words),
         }
         self.transmit();
@@ -140,6 +141,7 @@ impl Stage {
                     let (value, echo) = (number(value), number(echo));
                     header.timestamps = Some(Timestamps { value, echo });
                 }
+                "waited" => segment.waited = number::<Micros>(value()) * MILLISECOND,
                 "unknown" => segment.has_unknown_option = true,
                 letter => header.flags.0 ^= 1 << "FSRP-UEW".find(letter).unwrap(),
             }

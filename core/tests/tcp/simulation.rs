@@ -267,6 +267,7 @@ impl World {
             let segment = Segment {
                 header,
                 has_unknown_option: false,
+                waited: 0,
                 payload: &payload,
             };
             assert_ne!(

@@ -60,6 +60,7 @@ impl<'a> Transport<'a> for TcpFrame<'a> {
                 ..Header::default()
             },
             has_unknown_option: false,
+            waited: 0,
             payload: &packet.payload[header_len..],
         };
         options::read(options, &mut segment);

@@ -19,6 +19,7 @@ pub(super) struct Feedback<'a> {
     pub sacks: &'a [SackBlock],
     /// It has no data, acknowledges nothing new and leaves the window as it was.
     pub is_duplicate: bool,
+    pub arrived_at: Micros,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -170,7 +171,9 @@ impl Recovery {
         now: Micros,
     ) {
         let Span { start, end } = feedback.acknowledged;
-        let mut arrivals = self.scoreboard.acknowledge(end, self.rtt.least(), now);
+        let mut arrivals = self
+            .scoreboard
+            .acknowledge(end, self.rtt.least(), feedback.arrived_at);
         let has_dsack = !feedback.sacks.is_empty() && self.take_sacks(feedback, &mut arrivals);
         // Timestamps are coarse, so they only serve to end a backoff.
         let needs_echo = start < end && self.rtt.is_backed_off();

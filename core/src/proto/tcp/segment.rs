@@ -4,6 +4,8 @@ use std::ops::BitOr;
 
 use arrayvec::ArrayVec;
 
+use super::Micros;
+
 pub const TCP_HEADER: usize = 20;
 /// RFC 7323's limits.
 pub const LARGEST_SCALE: u8 = 14;
@@ -69,6 +71,8 @@ pub struct Segment<'a> {
     pub header: Header,
     pub has_unknown_option: bool,
     pub payload: &'a [u8],
+    /// How long ago it arrived, if that is known. It is no part of the round trip.
+    pub waited: Micros,
 }
 
 /// A segment to send.

@@ -144,13 +144,15 @@ impl Sender {
             self.largest_window = self.largest_window.max(window);
         }
         self.buffer.release(ack);
+        let arrived_at = now.saturating_sub(segment.waited);
         let feedback = Feedback {
             acknowledged,
             sent_end: self.next,
             sacks: &header.sacks,
             is_duplicate,
+            arrived_at,
         };
-        let echoed_rtt = || clock.round_trip(header, now);
+        let echoed_rtt = || clock.round_trip(header, arrived_at);
         self.recovery
             .on_feedback(&feedback, echoed_rtt, timers, now);
         self.mark_ready();

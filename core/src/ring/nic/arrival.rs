@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use crate::proto::tcp::Micros;
 use crate::sys::clock::{self, Moment};
 
 /// An older stamp means that its clock has been set, or that we are in a time namespace.
@@ -18,6 +19,16 @@ pub struct Stamp {
     pub kernel: u64,
     /// By the NIC's, which need not agree with any of the host's.
     pub hardware: u64,
+}
+
+impl Stamp {
+    /// How long ago the kernel took the frame, or 0. A process that has not run finds old ones.
+    #[inline]
+    pub fn age_at(self, now: Micros) -> Micros {
+        const LONGEST_PAUSE: Micros = 10_000_000;
+        let age = now.saturating_sub(self.kernel / 1000);
+        age * Micros::from(self.kernel != 0 && age < LONGEST_PAUSE)
+    }
 }
 
 /// In nanoseconds since the epoch, and by the NIC's clock.

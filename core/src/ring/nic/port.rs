@@ -308,8 +308,9 @@ impl Port {
         parsed: Result<TcpFrame<'_>, FrameError>,
         (now, batch): (&mut Option<Micros>, &mut Batch<'_, impl FrameSink>),
     ) -> Result<bool, FrameError> {
-        let parsed = parsed?;
+        let mut parsed = parsed?;
         self.time = *now.get_or_insert_with(clock::monotonic);
+        parsed.segment.waited = frame.stamp.age_at(self.time);
         let key = FlowKey::connected(Protocol::Tcp, parsed.destination, parsed.source);
         let arrival = Arrival::Segment(parsed.segment, bytes, (self.time, frame.stamp));
         Ok(batch.deliver(frame.tag, &key, &arrival) || self.pass_segment(bytes))
