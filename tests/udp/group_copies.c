@@ -99,6 +99,60 @@ SCENARIO(copies_fill_no_gap_out_of_order, MODEL) {
     expect_kernel_carried(0);
 }
 
+/* Nothing here can hold an original up. So the firewall drops it, and an equal datagram stands for
+ * it later: only the hop limit differs. */
+enum { DROPPED_HOPS = 7, LATE_LENGTH = 1001, LAST_LENGTH = 3, FLOOD_LENGTH = 1200 };
+
+static struct flow group_with_a_late_original(void) {
+    on_host("nft 'table inet test { chain arriving { type filter hook input priority 0;"
+            "udp dport %d ip6 hoplimit %d drop; }; }'",
+            GROUP_PORT, DROPPED_HOPS);
+    struct flow flow = copied_group(IPV6);
+    expect_silence(flow);
+    peer_sets_option(flow, SOL_IPV6, IPV6_MULTICAST_HOPS, DROPPED_HOPS);
+    peer_run(flow, send_sized, LATE_LENGTH);
+    peer_sets_option(flow, SOL_IPV6, IPV6_MULTICAST_HOPS, 1);
+    REQUIRE(!is_under_shim() || has_input_within(flow.fd, PATIENCE_MS));
+    return flow;
+}
+
+static void send_late_twice(int fd, intptr_t unused UNUSED) {
+    send_sized(fd, LATE_LENGTH);
+    send_sized(fd, LATE_LENGTH);
+    send_sized(fd, LAST_LENGTH);
+}
+
+static void count_late(int fd, intptr_t unused UNUSED) {
+    int count = 0;
+    char bytes[FLOOD_LENGTH];
+    for (size_t length; (length = receive_bytes(fd, bytes, sizeof bytes)) != LAST_LENGTH;)
+        count += length == LATE_LENGTH;
+    SHOW(count);
+}
+
+SCENARIO(original_comes_after_a_give_back, MODEL) {
+    struct flow flow = group_with_a_late_original();
+    force_give_back(flow.fd, 0);
+    peer_run(flow, send_late_twice, 0);
+    count_late(flow.fd, 0);
+    borrow_copies(flow);
+}
+
+static void flood_stopped_parent(int fd, intptr_t unused UNUSED) {
+    stop_process(getppid());
+    /* Twice what the ring buffer holds. */
+    for (int i = 0; i < 2700; i++)
+        send_sized(fd, FLOOD_LENGTH);
+    send_late_twice(fd, 0);
+    MUST(kill(getppid(), SIGCONT));
+}
+
+SCENARIO(original_finds_the_ring_buffer_full, MODEL) {
+    struct flow flow = group_with_a_late_original();
+    peer_run(flow, flood_stopped_parent, 0);
+    count_late(flow.fd, 0);
+}
+
 SCENARIO(group_has_hardware_timestamps, MODEL) {
     struct flow flow = open_group(IPV4);
     set_option(flow.fd, SOL_SOCKET, SO_TIMESTAMPING,

@@ -22,8 +22,8 @@ pub mod verbs;
 #[allow(unsafe_code)]
 pub mod xdp;
 
-pub use bpf::assigner;
 pub use any::AnyRing;
+pub use bpf::assigner;
 pub use bpf::sequence_reader::{FirstNumbers, SequenceReader};
 pub use channel::{Channel, Transport};
 pub use dispatch::{BATCH, Batch, Sink};

@@ -90,19 +90,26 @@ impl Operand for i32 {
 
 /// libc has only the parts that classic BPF shares.
 mod opcode {
-    use libc::{BPF_ADD, BPF_AND, BPF_JMP, BPF_LDX, BPF_MEM, BPF_ST, BPF_STX};
+    use libc::{
+        BPF_ADD, BPF_AND, BPF_JMP, BPF_LDX, BPF_MEM, BPF_MUL, BPF_RSH, BPF_ST, BPF_STX, BPF_SUB,
+        BPF_XOR,
+    };
 
     const ALU64: u32 = 0x07;
 
     pub const ADD: u8 = (ALU64 | BPF_ADD) as u8;
     pub const AND: u8 = (ALU64 | BPF_AND) as u8;
+    pub const SUBTRACT: u8 = (ALU64 | BPF_SUB) as u8;
+    pub const MULTIPLY: u8 = (ALU64 | BPF_MUL) as u8;
+    pub const SHIFT_RIGHT: u8 = (ALU64 | BPF_RSH) as u8;
+    pub const XOR: u8 = (ALU64 | BPF_XOR) as u8;
     pub const MOVE: u8 = 0xb7;
     pub const FROM_BIG_ENDIAN: u8 = 0xdc;
     pub const LOAD_WIDE: u8 = 0x18;
     pub const LOAD: u8 = (BPF_LDX | BPF_MEM) as u8;
     pub const STORE_CONSTANT: u8 = (BPF_ST | BPF_MEM) as u8;
     pub const STORE: u8 = (BPF_STX | BPF_MEM) as u8;
-    pub const ADD_ATOMICALLY: u8 = 0xdb;
+    pub const ATOMIC: u8 = 0xdb;
     pub const JUMP: u8 = BPF_JMP as u8;
     pub const CALL: u8 = 0x85;
     pub const EXIT: u8 = 0x95;
@@ -143,12 +150,33 @@ impl Assembler {
         self.operate(opcode::ADD, to, addend);
     }
 
+    pub fn subtract(&mut self, from: Register, subtrahend: Register) {
+        self.operate(opcode::SUBTRACT, from, subtrahend);
+    }
+
+    pub fn multiply(&mut self, to: Register, factor: Register) {
+        self.operate(opcode::MULTIPLY, to, factor);
+    }
+
+    pub fn shift_right(&mut self, to: Register, bits: u32) {
+        self.operate(opcode::SHIFT_RIGHT, to, bits as i32);
+    }
+
+    pub fn xor(&mut self, to: Register, bits: Register) {
+        self.operate(opcode::XOR, to, bits);
+    }
+
     pub fn mask(&mut self, to: Register, bits: i32) {
         self.operate(opcode::AND, to, bits);
     }
 
     pub fn set_address(&mut self, to: Register, (base, offset): (Register, i16)) {
         self.set_sum(to, base, i32::from(offset));
+    }
+
+    pub fn set_wide(&mut self, to: Register, value: u64) {
+        self.emit(opcode::LOAD_WIDE, to, Register::R0, 0, value as i32);
+        self.emit(0, Register::R0, Register::R0, 0, (value >> 32) as i32);
     }
 
     pub fn set_map(&mut self, to: Register, map: BorrowedFd<'_>) {
@@ -185,7 +213,13 @@ impl Assembler {
 
     /// To a word of 64 bits.
     pub fn add_atomically(&mut self, (base, offset): (Register, i16), addend: Register) {
-        self.emit(opcode::ADD_ATOMICALLY, base, addend, offset, 0);
+        self.emit(opcode::ATOMIC, base, addend, offset, 0);
+    }
+
+    /// Stores `new` in a word of 64 bits if that equals `R0`, which gets its old value.
+    pub fn compare_and_swap(&mut self, (base, offset): (Register, i16), new: Register) {
+        const COMPARE_AND_EXCHANGE: i32 = 0xf1;
+        self.emit(opcode::ATOMIC, base, new, offset, COMPARE_AND_EXCHANGE);
     }
 
     pub fn jump(&mut self, target: &mut Label) {

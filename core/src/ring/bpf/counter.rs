@@ -7,6 +7,7 @@ use rustix::mm::ProtFlags;
 
 use super::assembler::Register::{R0, R1, Stack};
 use super::assembler::{Assembler, Label, Test, Width};
+use super::socket_filter::DROP;
 use super::{ProgramKind, create_shared_array, load};
 use crate::sys::Result;
 use crate::sys::kernel_socket::KernelSocket;
@@ -25,7 +26,6 @@ impl Counter {
 
     /// Counts and drops all further input of `socket`, within the call that sends it.
     pub fn of_input(socket: &PrivateFd) -> Result<Self> {
-        const DROP: i32 = 0;
         let (counter, map) = Self::new()?;
         let program = {
             let (mut registry, mut code) = (Registry::lock(), Assembler::default());
@@ -35,7 +35,8 @@ impl Counter {
         };
         let registry = Registry::lock();
         let attach = (libc::SOL_SOCKET, libc::SO_ATTACH_BPF);
-        KernelSocket(registry.borrow(socket)?.as_raw_fd()).set_option(attach, registry.borrow(&program)?.as_raw_fd())?;
+        KernelSocket(registry.borrow(socket)?.as_raw_fd())
+            .set_option(attach, registry.borrow(&program)?.as_raw_fd())?;
         Ok(counter)
     }
 

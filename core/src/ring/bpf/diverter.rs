@@ -5,12 +5,15 @@
 
 use std::collections::BTreeSet;
 use std::os::fd::AsRawFd;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use super::debts::{DEBT_LIFETIME, Debts};
 use super::layout::{LONGEST_FRAME, SocketKey, Target};
-use super::{FileArray, HashMap, socket_filter};
+use super::socket_filter::{self, Step};
+use super::{FileArray, HashMap};
 use crate::proto::FlowKey;
 use crate::ring::MAX_RULES;
+use crate::sys::clock::Moment;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::per_process::PerProcess;
 use crate::sys::private_fd::PrivateFd;
@@ -23,7 +26,9 @@ static FILTER: PerProcess<Mutex<Weak<Filter>>> = PerProcess::new();
 
 struct Filter {
     entry: PrivateFd,
-    _programs: FileArray,
+    programs: FileArray,
+    /// With the filter that repays them.
+    debts: OnceLock<(Arc<Debts>, Arc<PrivateFd>)>,
     rules: HashMap<SocketKey, Target>,
     ring_buffers: FileArray,
     slots: Mutex<BTreeSet<u32>>,
@@ -36,15 +41,14 @@ impl Filter {
         if let Some(filter) = known.filter(|filter| filter.entry.is_open()) {
             return Ok(filter);
         }
-        let (rules, programs) = (HashMap::new(MAX_RULES)?, FileArray::of_programs(1)?);
+        let (rules, programs) = (HashMap::new(MAX_RULES)?, FileArray::of_programs(2)?);
         let ring_buffers = FileArray::of_ring_buffers(MOST_INTERFACES as usize)?;
-        programs.set(
-            0,
-            Some(&socket_filter::load_with(rules.fd(), &ring_buffers)?),
-        )?;
+        let divert = socket_filter::load_with(rules.fd(), &ring_buffers, &programs)?;
+        programs.set(Step::Divert as u32, Some(&divert))?;
         let filter = Arc::new(Self {
             entry: socket_filter::load_entry(&programs)?,
-            _programs: programs,
+            programs,
+            debts: OnceLock::new(),
             rules,
             ring_buffers,
             slots: Mutex::default(),
@@ -78,8 +82,26 @@ impl Diverter {
 
     /// Gives the socket a filter that diverts nothing yet.
     pub fn attach(&self, socket: KernelSocket) -> Result<()> {
-        let attach = |entry| socket.set_option((libc::SOL_SOCKET, libc::SO_ATTACH_BPF), entry);
-        (self.filter.entry).with(|entry| attach(entry.as_raw_fd()))
+        attach(&self.filter.entry, socket)
+    }
+
+    /// From then on the filter repays them. Only the service thread calls it.
+    pub fn debts(&self) -> Result<Arc<Debts>> {
+        if let Some((debts, _)) = self.filter.debts.get() {
+            return Ok(Arc::clone(debts));
+        }
+        let (debts, filter) = Debts::with_filter()?;
+        (self.filter.programs).set(Step::RepayDebts as u32, Some(&filter))?;
+        let (debts, _) = (self.filter.debts).get_or_init(|| (debts.into(), filter.into()));
+        Ok(Arc::clone(debts))
+    }
+
+    /// For a socket that has debts at its give-back.
+    pub fn late_originals(&self) -> Option<LateOriginals> {
+        Some(LateOriginals {
+            filter: Arc::clone(&self.filter.debts.get()?.1),
+            until: Moment::now() + DEBT_LIFETIME,
+        })
     }
 
     /// Diverts all that the socket gets for `key`'s local address. The wildcard stands for any group.
@@ -90,6 +112,23 @@ impl Diverter {
     pub fn remove(&self, socket: u64, key: &FlowKey) {
         let _ = (self.filter.rules).remove(&SocketKey::new(socket, self.interface, key));
     }
+}
+
+pub struct LateOriginals {
+    filter: Arc<PrivateFd>,
+    /// None is expected after that.
+    pub until: Moment,
+}
+
+impl LateOriginals {
+    /// Gives the socket a filter that drops just those, and goes on doing so if this process ends.
+    pub fn attach_filter(&self, socket: KernelSocket) -> Result<()> {
+        attach(&self.filter, socket)
+    }
+}
+
+fn attach(filter: &PrivateFd, socket: KernelSocket) -> Result<()> {
+    filter.with(|fd| socket.set_option((libc::SOL_SOCKET, libc::SO_ATTACH_BPF), fd.as_raw_fd()))
 }
 
 impl Drop for Diverter {

@@ -4,7 +4,9 @@
 mod assembler;
 pub mod assigner;
 pub mod counter;
+pub mod debts;
 pub mod diverter;
+pub mod fingerprint;
 mod headers;
 pub mod layout;
 mod record_writer;

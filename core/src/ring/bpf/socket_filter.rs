@@ -9,7 +9,7 @@ use super::assembler::Test::{Below, Differs, Equal};
 use super::assembler::Width::{U8, U16, U32, U64};
 use super::assembler::{Assembler, Helper, Label};
 use super::headers::{IP, IPV4, IPV6, IpLayout, UDP_HEADER_LEN};
-use super::layout::{RECORD_HEADER, Record, SocketKey};
+use super::layout::{Record, SocketKey};
 use super::record_writer::{
     CAPACITIES, CONTEXT, LEN, RecordWriter, SCRATCH, TARGET, in_frame, record,
 };
@@ -17,13 +17,13 @@ use super::{FileArray, ProgramKind, load};
 use crate::sys::Result;
 use crate::sys::private_fd::{PrivateFd, Registry};
 
-const DROP: i32 = 0;
-const KEEP: i32 = -1;
+pub(super) const DROP: i32 = 0;
+pub(super) const KEEP: i32 = -1;
 
 /// From the UDP header on.
-const CONTEXT_LEN: (Register, i16) = (CONTEXT, 0);
-const CONTEXT_PACKET_TYPE: (Register, i16) = (CONTEXT, 4);
-const CONTEXT_ETHERTYPE: (Register, i16) = (CONTEXT, 16);
+pub(super) const CONTEXT_LEN: (Register, i16) = (CONTEXT, 0);
+pub(super) const CONTEXT_PACKET_TYPE: (Register, i16) = (CONTEXT, 4);
+pub(super) const CONTEXT_ETHERTYPE: (Register, i16) = (CONTEXT, 16);
 const CONTEXT_INTERFACE: (Register, i16) = (CONTEXT, 36);
 const CONTEXT_SEGMENT_SIZE: (Register, i16) = (CONTEXT, 176);
 
@@ -32,25 +32,35 @@ fn key(offset: usize) -> (Register, i16) {
     (Stack, offset as i16 - size_of::<SocketKey>() as i16)
 }
 
-/// The most that a datagram takes of the ring buffer.
-pub fn record_bytes(payload_len: usize) -> usize {
-    let len = (IPV6.end + UDP_HEADER_LEN) as usize + payload_len;
-    let capacity = CAPACITIES.into_iter().find(|&capacity| capacity >= len);
-    RECORD_HEADER + size_of::<Record>() + capacity.unwrap_or(len)
+/// The places of the programs that a socket's filter runs.
+#[derive(Clone, Copy)]
+pub enum Step {
+    Divert,
+    /// For what that leaves to the kernel. It is there once a device gives copies.
+    RepayDebts,
 }
 
 /// What sockets get. It runs the first of `programs`, which is gone once its process is. So a child
 /// that holds the socket on loses nothing.
 pub fn load_entry(programs: &FileArray) -> Result<PrivateFd> {
     let (mut registry, mut code) = (Registry::lock(), Assembler::default());
-    code.set_map(R2, registry.borrow(&programs.0)?);
-    code.set(R3, 0);
-    code.call(Helper::TailCall);
-    code.exit(KEEP);
+    continue_with(&mut code, registry.borrow(&programs.0)?, Step::Divert);
     registry.adopt(load(ProgramKind::SocketFilter, &code.finish())?)
 }
 
-pub fn load_with(rules: &PrivateFd, ring_buffers: &FileArray) -> Result<PrivateFd> {
+/// It takes the context from `R1`, and keeps the datagram if there is no such program.
+fn continue_with(code: &mut Assembler, programs: BorrowedFd<'_>, step: Step) {
+    code.set_map(R2, programs);
+    code.set(R3, step as i32);
+    code.call(Helper::TailCall);
+    code.exit(KEEP);
+}
+
+pub fn load_with(
+    rules: &PrivateFd,
+    ring_buffers: &FileArray,
+    programs: &FileArray,
+) -> Result<PrivateFd> {
     let (mut registry, mut writer) = (Registry::lock(), RecordWriter::default());
     begin_key(&mut writer);
     for ip in [&IPV4, &IPV6] {
@@ -78,7 +88,8 @@ pub fn load_with(rules: &PrivateFd, ring_buffers: &FileArray) -> Result<PrivateF
     writer.spill();
     let RecordWriter { mut code, pass, .. } = writer;
     code.place(pass);
-    code.exit(KEEP);
+    code.set(R1, CONTEXT);
+    continue_with(&mut code, registry.borrow(&programs.0)?, Step::RepayDebts);
     registry.adopt(load(ProgramKind::SocketFilter, &code.finish())?)
 }
 
@@ -111,7 +122,13 @@ fn find_rule(RecordWriter { code, pass, .. }: &mut RecordWriter, rules: Borrowed
     code.set(TARGET, R0);
 }
 
-fn load_ip(code: &mut Assembler, offset: i16, len: i16, to: (Register, i16), failed: &mut Label) {
+pub(super) fn load_ip(
+    code: &mut Assembler,
+    offset: i16,
+    len: i16,
+    to: (Register, i16),
+    failed: &mut Label,
+) {
     const FROM_NETWORK_HEADER: i32 = 1;
     code.set(R1, CONTEXT);
     code.set(R2, i32::from(offset - IP));
@@ -122,13 +139,23 @@ fn load_ip(code: &mut Assembler, offset: i16, len: i16, to: (Register, i16), fai
     code.jump_if(R0, Differs, 0, failed);
 }
 
+/// Jumps to `other` unless the UDP header follows at once. It overwrites a byte at `scratch`.
+pub(super) fn require_plain(
+    code: &mut Assembler,
+    ip: &IpLayout,
+    scratch: (Register, i16),
+    other: &mut Label,
+) {
+    load_ip(code, ip.plain.0, 1, scratch, other);
+    code.load(U8, R1, scratch);
+    code.jump_if(R1, Differs, i32::from(ip.plain.1), other);
+}
+
 fn enqueue(writer: &mut RecordWriter, ip: &IpLayout, ethertype: i32) {
     let RecordWriter { code, pass, .. } = writer;
     // Without CAP_PERFMON the verifier wants it written before.
     code.store_constant(U64, SCRATCH, 0);
-    load_ip(code, ip.plain.0, 1, SCRATCH, pass);
-    code.load(U8, R1, SCRATCH);
-    code.jump_if(R1, Differs, i32::from(ip.plain.1), pass);
+    require_plain(code, ip, SCRATCH, pass);
     code.load(U32, LEN, CONTEXT_LEN);
     code.jump_if(LEN, Below, i32::from(UDP_HEADER_LEN), pass);
     code.add(LEN, i32::from(ip.end));

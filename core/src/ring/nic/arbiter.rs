@@ -5,18 +5,18 @@
 //! in place of its original only while the kernel is seen to deliver its sender's datagrams unchanged,
 //! and none of them is still to come.
 
-use std::cell::Cell;
 use std::collections::VecDeque;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use crate::proto::tcp::Micros;
-use crate::ring::bpf::layout::RING_BUFFER_BYTES;
+use crate::ring::bpf::debts::{DEBT_LIFETIME, Debt, Debts};
 
 /// An original that is later than this may have been stopped, so further copies wait for theirs.
 const USUAL_LAG: Micros = 20_000;
-/// After this an original is taken for lost, when the filter is to go.
+/// After this an original is no longer waited for, and is left to its debt.
 pub const LONGEST_LAG: Micros = 100_000;
 /// How long a sender's copies count after its last original, where nobody watches the host's rules.
 const UNWATCHED_TRUST: Micros = 1_500_000;
@@ -31,12 +31,10 @@ const MOST_AHEAD: usize = 8192;
 /// One arrival of a datagram.
 #[derive(Clone, Copy)]
 pub struct Sighting {
-    /// Of its payload and its IPv4 identification. Equal ones are taken for equal datagrams.
+    /// Equal ones are taken for equal datagrams.
     pub fingerprint: u64,
     /// Its TTL and TOS, which the host's rules may rewrite.
     pub marks: [u8; 2],
-    /// What its original takes of the ring buffer.
-    pub record_bytes: usize,
     pub hardware_time: u64,
     pub time: Micros,
 }
@@ -48,27 +46,8 @@ pub struct Conditions {
     pub overflows: u64,
     /// Rises whenever the device may have dropped copies.
     pub gaps: u64,
-    /// What the originals of delivered copies will take of the ring buffer, and when that last grew.
-    owed: Cell<(usize, Micros)>,
-}
-
-impl Conditions {
-    /// An original that did not fit would be read again from the kernel socket. Half of the ring
-    /// buffer may be unread already.
-    fn borrow_room(&self, copy: &Sighting) -> bool {
-        let (owed, since) = self.owed.get();
-        let is_lost = copy.time.saturating_sub(since) > LONGEST_LAG;
-        let owed = copy.record_bytes + if is_lost { 0 } else { owed };
-        let fits = owed <= RING_BUFFER_BYTES / 4;
-        if fits {
-            self.owed.set((owed, copy.time));
-        }
-        fits
-    }
-
-    fn return_room(&self, original: &Sighting) {
-        (self.owed).update(|(owed, since)| (owed.saturating_sub(original.record_bytes), since));
-    }
+    /// Without them the device gives no copies.
+    pub debts: Option<Arc<Debts>>,
 }
 
 struct Pending {
@@ -99,8 +78,14 @@ impl Line {
         (self.confirmed, self.doubtful) = (None, self.pending.len());
     }
 
-    fn admits_copy(&mut self, copy: Sighting, trust: Micros, conditions: &Conditions) -> bool {
-        if std::mem::replace(&mut self.gaps, conditions.gaps) != conditions.gaps {
+    fn admits_copy(
+        &mut self,
+        copy: Sighting,
+        trust: Micros,
+        gaps: u64,
+        incur_debt: impl FnOnce() -> bool,
+    ) -> bool {
+        if std::mem::replace(&mut self.gaps, gaps) != gaps {
             self.doubt();
         }
         if let Some(count) = self.ahead.get_mut(&copy.fingerprint) {
@@ -117,7 +102,7 @@ impl Line {
             && self.pending.len() < MOST_PENDING
             && (self.pending.front()).is_none_or(|first| is_within(first.copy.time, USUAL_LAG))
             && self.pending.back().is_none_or(|last| last.is_delivered)
-            && conditions.borrow_room(&copy);
+            && incur_debt();
         // The newest has to be known, or a later copy could overtake its original.
         self.pending.truncate(MOST_PENDING);
         self.pending.push_back(Pending { copy, is_delivered });
@@ -185,6 +170,10 @@ enum Phase {
 }
 
 pub struct Arbiter {
+    /// Its cookie.
+    socket: u64,
+    /// When an original last failed to come in its turn.
+    last_skip: Option<Micros>,
     phase: Phase,
     trust: Micros,
     lines: FxHashMap<SocketAddr, Line>,
@@ -192,8 +181,10 @@ pub struct Arbiter {
 
 impl Arbiter {
     /// `is_watched` if the socket is given back whenever the host's rules change.
-    pub fn new(is_watched: bool) -> Self {
+    pub fn new(socket: u64, is_watched: bool) -> Self {
         Self {
+            socket,
+            last_skip: None,
             phase: Phase::Waiting,
             trust: if is_watched {
                 Micros::MAX
@@ -232,6 +223,13 @@ impl Arbiter {
         times.any(|since| now.saturating_sub(since) < LONGEST_LAG)
     }
 
+    /// Whether any may still come, however late or out of its turn.
+    pub fn has_debts(&self, now: Micros) -> bool {
+        let times = self.lines.values().filter_map(Line::owed_since);
+        (times.chain(self.last_skip))
+            .any(|since| now.saturating_sub(since) < DEBT_LIFETIME.as_micros() as Micros)
+    }
+
     /// Says whether to deliver it.
     pub fn admits_copy(
         &mut self,
@@ -239,10 +237,11 @@ impl Arbiter {
         copy: Sighting,
         conditions: &Conditions,
     ) -> bool {
-        let trust = self.trust;
+        let (trust, debt) = (self.trust, Debt::new(self.socket, copy.fingerprint));
+        let incur = || (conditions.debts.as_ref()).is_some_and(|it| it.incur(debt, copy.time));
         self.phase == Phase::Running(conditions.overflows)
             && (self.line(sender, copy.time))
-                .is_some_and(|line| line.admits_copy(copy, trust, conditions))
+                .is_some_and(|line| line.admits_copy(copy, trust, conditions.gaps, incur))
     }
 
     /// Says whether to deliver it. It gets its copy's hardware time.
@@ -255,10 +254,12 @@ impl Arbiter {
         // After a stop, originals may still be owed.
         let is_new = self.phase == Phase::Waiting && !self.lines.contains_key(&sender)
             || (self.line(sender, original.time)).is_none_or(|line| line.admits_original(original));
-        if !is_new {
-            conditions.return_room(original);
-        }
-        is_new
+        let line = self.lines.get(&sender);
+        let skip = line.and_then(|line| line.overtaken.back());
+        self.last_skip = self.last_skip.max(skip.map(|&(_, time)| time));
+        // A debt can also be from before a give-back.
+        let debt = Debt::new(self.socket, original.fingerprint);
+        (conditions.debts.as_ref()).is_none_or(|it| !it.repay(debt, !is_new, original.time))
     }
 
     fn line(&mut self, sender: SocketAddr, now: Micros) -> Option<&mut Line> {

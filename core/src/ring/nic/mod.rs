@@ -18,6 +18,7 @@ mod subscribing;
 mod timer_queue;
 mod transmitter;
 
+pub use super::bpf::diverter::LateOriginals;
 pub use arbiter::Arbiter;
 pub use arrival::{Arrived, Stamp};
 pub use connection::{Connection, LARGEST_BURST};

@@ -1,12 +1,11 @@
 //! A [`Nic`]'s frames, checked and turned into datagrams and segments, and its rules.
 
-use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Acquire;
 
 use arrayvec::ArrayVec;
-use rustc_hash::{FxBuildHasher, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use super::arbiter::{Conditions, Sighting};
 use super::arrival::Stamp;
@@ -19,7 +18,7 @@ use crate::proto::tcp::{
 use crate::proto::{
     Datagram, FlowKey, FrameError, Framing, PlainFrame, Protocol, is_for_a_group, parse_frame,
 };
-use crate::ring::bpf::socket_filter::record_bytes;
+use crate::ring::bpf::fingerprint;
 use crate::ring::{BATCH, Batch, FlowTag, Sink, SteeringTable};
 use crate::shm::datagram::Envelope;
 use crate::stats::RingCounter;
@@ -59,7 +58,7 @@ pub struct Port {
     /// Whether a rule can outlast its sinks. Its frames are then passed on.
     pub has_slow_rules: bool,
     overflows: Arc<AtomicU64>,
-    conditions: Conditions,
+    pub conditions: Conditions,
     /// When the last batch with a TCP segment was taken.
     pub time: Micros,
     /// The buffers of the batch that is being dispatched.
@@ -221,7 +220,7 @@ impl Port {
             if (1..payload.len()).contains(&frame.segment_size.into()) {
                 return Ok(self.deliver_coalesced(frame, (&key, envelope, payload), batch));
             }
-            let may_come_twice = self.has_slow_rules && key.is_multicast();
+            let may_come_twice = self.conditions.debts.is_some() && key.is_multicast();
             let sighting = may_come_twice.then(|| {
                 sighting(
                     self.framing_of(frame).open(bytes).ok()?.1,
@@ -323,22 +322,15 @@ impl Port {
     }
 }
 
-/// Of the datagram in an IP packet, unless that has options, with which the filter leaves it alone.
 fn sighting(
     packet: &[u8],
     envelope: &Envelope,
     payload: &[u8],
     now: &mut Option<Micros>,
 ) -> Option<Sighting> {
-    let identification = match *packet {
-        [0x45, _, _, _, high, low, ..] => u16::from_be_bytes([high, low]),
-        [0x60..0x70, _, _, _, _, _, next, ..] if next == Protocol::Udp as u8 => 0,
-        _ => return None,
-    };
     Some(Sighting {
-        fingerprint: FxBuildHasher.hash_one((identification, payload)),
+        fingerprint: fingerprint::of(packet, payload)?,
         marks: [envelope.ttl(), envelope.tos()],
-        record_bytes: record_bytes(payload.len()),
         hardware_time: envelope.hardware_time,
         time: *now.get_or_insert_with(clock::monotonic),
     })

@@ -13,7 +13,7 @@ use super::{Arbiter, Obstacle, Subscription};
 use crate::handover::Refusal;
 use crate::proto::FlowKey;
 use crate::ring::SinkId;
-use crate::ring::bpf::diverter::Diverter;
+use crate::ring::bpf::diverter::{Diverter, LateOriginals};
 use crate::ring::bpf::layout::RING_BUFFER_BYTES;
 use crate::ring::bpf::{self, ring_buffer::RingBuffer};
 use crate::service;
@@ -95,8 +95,9 @@ impl Steering {
         Self(sinks.map(|(key, id, _)| (key, id)).collect())
     }
 
-    /// When this returns, each frame is in an inbox or has gone to the kernel.
-    pub fn release(&self, ring: &NicRing) {
+    /// When this returns, each frame is in an inbox or has gone to the kernel. It tells of originals
+    /// that have not come in time.
+    pub fn release(&self, ring: &NicRing) -> Option<LateOriginals> {
         let keys = || self.0.iter().map(|&(key, _)| key);
         if keys().any(|key| key.is_multicast()) {
             self.await_originals(ring);
@@ -123,6 +124,10 @@ impl Steering {
                 ring.dispatch(&mut inner, None);
             }
         }
+        ring.drain(&mut inner);
+        let (now, sinks) = (clock::monotonic(), self.0.iter());
+        let has_debts = (sinks.filter_map(|&(_, sink)| arbiter_of(&inner, sink)))
+            .any(|arbiter| arbiter.borrow().has_debts(now));
         ring.drain_and_detach(&mut inner, self.0.iter().map(|&(_, sink)| sink));
         // Copies harm nobody, so nobody waits for their rules to go.
         if let Some((device, rules)) = inner.as_ref().zip(ring.slow_rules.as_ref()) {
@@ -131,9 +136,10 @@ impl Steering {
                 .filter(is_unwanted)
                 .for_each(|key| rules.abandon(key));
         }
+        ring.diverter.get().filter(|_| has_debts)?.late_originals()
     }
 
-    /// Without the filter, the original of a copy that has been delivered would come again.
+    /// So that the socket seldom has to keep a filter, with which no other process can borrow it.
     fn await_originals(&self, ring: &NicRing) {
         sys::spin_until(Duration::from_micros(LONGEST_LAG), || {
             let (mut inner, mut is_owed) = (lock(&ring.inner), false);
@@ -226,6 +232,12 @@ pub fn diverter_of(ring: &NicRing) -> Result<&Diverter, Reason> {
             _ => Reason::SharedPort,
         }
     })?;
+    if ring.has_copies() {
+        let debts = (made.debts()).inspect_err(|error| log::info!("no copies of groups: {error}"));
+        if let Some(device) = &mut *lock(&ring.inner) {
+            device.port.conditions.debts = debts.ok();
+        }
+    }
     Ok(ring.diverter.get_or_init(|| made))
 }
 

@@ -195,12 +195,12 @@ impl Verbs {
 
     #[inline(never)]
     fn receive_with_originals(&mut self, frames: &mut Frames) {
-        let end = (self.originals.as_mut()).and_then(|originals| originals.receive_before(frames));
+        let end = (self.originals.as_mut()).and_then(|it| it.receive_before(frames, &self.stats));
         if !frames.is_full() {
             self.receive_from_pair(frames);
         }
         if let Some((originals, end)) = self.originals.as_mut().zip(end) {
-            originals.receive_after(end, frames);
+            originals.buffer.receive(end, frames, &self.stats);
         }
     }
 
@@ -266,7 +266,7 @@ unsafe impl Nic for Verbs {
 
     fn adopt_ring_buffer(&mut self, mut buffer: RingBuffer) -> sys::Result<()> {
         buffer.overflows = Arc::clone(&self.overflows);
-        self.originals = Some(Originals::new(buffer, &self.pair, self.stats.clone())?);
+        self.originals = Some(Originals::new(buffer, &self.pair)?);
         Ok(())
     }
 

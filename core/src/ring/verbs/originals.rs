@@ -15,34 +15,27 @@ pub struct Originals {
     /// An epoll set of the ring buffer and the completion channel.
     pub all_arrivals: PrivateFd,
     comes_first: bool,
-    stats: RingStats,
 }
 
 impl Originals {
-    pub fn new(buffer: RingBuffer, pair: &QueuePair, stats: RingStats) -> Result<Self> {
+    pub fn new(buffer: RingBuffer, pair: &QueuePair) -> Result<Self> {
         Ok(Self {
             all_arrivals: PrivateFd::watching([pair.channel.events(), &buffer.map])?,
             buffer,
             comes_first: false,
-            stats,
         })
     }
 
     /// Called before the queue pair is polled. Unless the ring buffer comes first, it gives what to receive after
     /// that: only originals whose copies have had their chance.
     #[inline]
-    pub fn receive_before(&mut self, frames: &mut Frames) -> Option<u64> {
+    pub fn receive_before(&mut self, frames: &mut Frames, stats: &RingStats) -> Option<u64> {
         let end = self.buffer.end();
         if !self.comes_first && !self.buffer.is_half_full() {
             return Some(end);
         }
-        self.buffer.receive(end, frames, &self.stats);
+        self.buffer.receive(end, frames, stats);
         self.comes_first = frames.is_full();
         None
-    }
-
-    #[inline]
-    pub fn receive_after(&mut self, end: u64, frames: &mut Frames) {
-        self.buffer.receive(end, frames, &self.stats);
     }
 }

@@ -78,8 +78,8 @@ pub(super) fn follow_membership(
             let sight = host::sight(options.namespace);
             let subscription = steer::diverted(socket, key, (&ring, &inbox), sight)?;
             if !claim.diverts() {
-                steer::check_filter(socket)?;
-                steer::attach_filter(socket, &ring)?;
+                socket.check_filter()?;
+                socket.attach_filter(&ring)?;
             }
             let is_new = claim.divert(subscription).inspect_err(|_| {
                 if !socket.has_our_filter() {

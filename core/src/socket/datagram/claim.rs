@@ -11,7 +11,7 @@ use crate::fd::AnyHandle;
 use crate::handover::{Refusal, Retry};
 use crate::host::NOT_ADMITTED;
 use crate::proto::FlowKey;
-use crate::ring::nic::{self, NicRing, Steering, Subscription};
+use crate::ring::nic::{self, LateOriginals, NicRing, Steering, Subscription};
 use crate::service;
 use crate::stats::Reason;
 use crate::sys::filters::reverse_path;
@@ -53,6 +53,8 @@ pub struct PortClaim {
     /// Held while the claimant's kernel socket is counted, or is read and may be.
     pub counting: Mutex<()>,
     ending: OnceLock<Refusal>,
+    /// What its end has left, until the socket takes that over.
+    pub late_originals: Mutex<Option<LateOriginals>>,
 }
 
 impl PortClaim {
@@ -70,6 +72,7 @@ impl PortClaim {
             steering: Mutex::default(),
             counting: Mutex::default(),
             ending: OnceLock::new(),
+            late_originals: Mutex::default(),
         });
         if claim.is_contestable || claim.nic.is_some() {
             sock_diag::provide();
@@ -186,7 +189,8 @@ impl PortClaim {
         let _ = self.ending.set(ending);
         let mut steering = lock(&self.steering);
         if let (Some(steering), Some(OnNic { ring, .. })) = (&*steering, &self.nic) {
-            steering.release(ring);
+            let late = steering.release(ring);
+            *lock(&self.late_originals) = late;
         }
         // Only now, or a panic would leave rules that take the socket's datagrams for good.
         *steering = None;

@@ -96,6 +96,7 @@ pub fn set_option<'a>(
             if !socket.base.is_kernel_only() {
                 (socket.base.status).blame(Reason::SocketOption, name_of(option));
             }
+            socket.yield_filter(option);
             note_option(socket, option, value());
             let followed = match memberships::group_of(option, value()).zip(is_join) {
                 Some((group, is_join)) => adjustments::follow_membership(socket, group, is_join),

@@ -24,13 +24,14 @@ use crate::handover::{
 use crate::host::{self, Rules};
 use crate::ring::Transport;
 use crate::ring::local::{InheritedChannel, LocalChannel, Pairing};
+use crate::ring::nic::LateOriginals;
 use crate::shm::{ProcessToken, ReaderPhase};
 use crate::socket::base::{Activity, Base};
 use crate::socket::link::Link;
 use crate::stats::{Reason, SocketCounter};
 use crate::sys::clock::Moment;
 use crate::sys::poll::READABLE;
-use crate::sys::{network, side_stack};
+use crate::sys::{lock, network, side_stack};
 
 /// Every receive looks at each source.
 pub(super) const MOST_SOURCES: usize = 64;
@@ -64,6 +65,7 @@ pub(super) struct Flows {
     /// That of the host's rules when it first asked for them, since its last give-back.
     pub generation: Option<u64>,
     pub senders: Senders,
+    pub late_originals: Option<LateOriginals>,
     pub has_sent: bool,
     /// Only a socket that is read through us may have datagrams taken from the kernel.
     pub has_received: bool,
@@ -376,14 +378,10 @@ impl Datagram {
         side_stack::run_inside(|| self.close_and_drain(ending));
     }
 
-    pub fn has_our_filter(&self) -> bool {
-        (self.flows.sources.iter())
-            .any(|source| !source.phase.is_closed() && source.claim.diverts())
-    }
-
     fn close_and_drain(&mut self, ending: impl Fn(&RxSource) -> Option<Release>) {
         let (now, kernel) = (Moment::now(), self.base.kernel());
-        let (mut last, mut met_error, had_filter) = (None, None, self.has_our_filter());
+        let (mut last, mut met_error, mut late) = (None, None, None);
+        let was_diverting = self.diverts();
         for source in &mut self.flows.sources {
             let Some(release) = ending(source) else {
                 continue;
@@ -391,6 +389,7 @@ impl Datagram {
             if !source.phase.is_closed() {
                 // First, so that the recovery from a panic in it tries again.
                 source.claim.end(release.refusal());
+                late = lock(&source.claim.late_originals).take().or(late);
                 source.phase.close(release.unread, now);
                 let can_send = !self.flows.is_unfinished && kernel.0 >= 0;
                 let close =
@@ -402,9 +401,7 @@ impl Datagram {
             }
             source.phase.close(release.unread, now);
         }
-        if had_filter && !self.has_our_filter() {
-            let _ = kernel.remove_filter();
-        }
+        self.retire_filter(was_diverting, late, now);
         let before = self.flows.sources.len();
         (self.flows.sources).retain_mut(|source| {
             let stays = drain(source, &self.base, now);
@@ -426,7 +423,9 @@ impl Datagram {
         }
         let deadlines = (self.flows.sources.iter()).filter_map(|source| source.phase.deadline());
         let turn = (self.flows.schedule.filter(|_| self.base.is_hurried())).and_then(|it| it.due());
-        self.base.wake_by(deadlines.chain(turn).min(), now);
+        let filter_ends = self.flows.late_originals.as_ref().map(|late| late.until);
+        self.base
+            .wake_by(deadlines.chain(turn).chain(filter_ends).min(), now);
     }
 
     fn book_pause(&self, limit: impl Fn(&RxSource) -> Option<Duration>) -> Option<Duration> {

@@ -13,6 +13,7 @@ mod driver;
 mod drops;
 mod dst_entry;
 pub mod eager;
+mod filter;
 mod group_filter;
 mod memberships;
 mod obedience;

@@ -274,7 +274,7 @@ impl Prepared {
         }
         let (options, kernel) = (&plan.options, socket.base.kernel());
         if !plan.diverted.is_empty() {
-            check_filter(socket)?;
+            socket.check_filter()?;
         }
         let sink = socket.base.sink();
         let inbox = ring.new_inbox(
@@ -335,22 +335,12 @@ fn subscribe(
     };
     let mut all = Vec::from_iter(plan.steered.into_iter().map(subscription));
     if !plan.diverted.is_empty() {
-        attach_filter(socket, ring)?;
+        socket.attach_filter(ring)?;
         for key in plan.diverted {
             all.push(diverted(socket, key, (ring, inbox), plan.sight)?);
         }
     }
     Ok(all)
-}
-
-pub(super) fn attach_filter(socket: &Datagram, ring: &NicRing) -> Result<(), Reason> {
-    (nic::diverter_of(ring)?.attach(socket.base.kernel())).map_err(|_| Reason::SocketOption)
-}
-
-/// One that we have not seen attached must not be replaced.
-pub(super) fn check_filter(socket: &mut Datagram) -> Result<(), Reason> {
-    let is_foreign = !socket.has_our_filter() && socket.base.kernel().has_filter();
-    (socket.base).refuse_for(is_foreign.then_some("SO_ATTACH_FILTER"))
 }
 
 /// The subscription to a flow that the socket's filter moves.
@@ -360,7 +350,9 @@ pub(super) fn diverted(
     (ring, inbox): (&NicRing, &Arc<Inbox>),
     sight: Sight,
 ) -> Result<Subscription, Reason> {
-    let cookie = (socket.base.kernel()).option((libc::SOL_SOCKET, libc::SO_COOKIE));
+    let cookie = (socket.base.kernel())
+        .option((libc::SOL_SOCKET, libc::SO_COOKIE))
+        .map_err(|_| Reason::SocketOption)?;
     // A frame that matched a 3-tuple's rule and a 5-tuple's would be copied twice.
     // A coalesced original could not be matched with its copies.
     let gets_copies = ring.has_copies()
@@ -368,9 +360,9 @@ pub(super) fn diverted(
         && !key.is_connected()
         && !socket.options().coalesces;
     let diversion = Diversion {
-        socket: cookie.map_err(|_| Reason::SocketOption)?,
+        socket: cookie,
         count: Arc::clone(socket.drops.diverted.get_or_insert_default()),
-        arbiter: gets_copies.then(|| RefCell::new(Arbiter::new(sight != Sight::Unseen))),
+        arbiter: gets_copies.then(|| RefCell::new(Arbiter::new(cookie, sight != Sight::Unseen))),
     };
     Ok(Subscription {
         key,

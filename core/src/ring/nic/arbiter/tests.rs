@@ -3,6 +3,11 @@ use proptest::test_runner::{RngSeed, TestRunner};
 
 use super::*;
 
+/// Makes a fingerprint of a small number.
+fn spread(number: u64) -> u64 {
+    number.wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
 /// An arbiter that has been started, and what it has delivered.
 struct Feed {
     arbiter: Arbiter,
@@ -14,16 +19,18 @@ struct Feed {
 
 impl Feed {
     fn new(is_watched: bool) -> Self {
-        let mut arbiter = Arbiter::new(is_watched);
+        let mut arbiter = Arbiter::new(1, is_watched);
         arbiter.start(0);
         Self {
             arbiter,
-            conditions: Conditions::default(),
+            conditions: Conditions {
+                debts: Some(Debts::without_filter().into()),
+                ..Conditions::default()
+            },
             sender: ([192, 0, 2, 1], 0).into(),
             next: Sighting {
                 fingerprint: 0,
                 marks: [1, 0],
-                record_bytes: 1,
                 hardware_time: 0,
                 time: 0,
             },
@@ -35,7 +42,7 @@ impl Feed {
         let (arbiter, mut it) = (
             &mut self.arbiter,
             Sighting {
-                fingerprint,
+                fingerprint: spread(fingerprint),
                 ..self.next
             },
         );
@@ -102,7 +109,7 @@ fn rewritten_datagrams_come_from_the_kernel_with_the_time_of_their_copies() {
     let feed = &mut Feed::new(true);
     for number in 1..4 {
         let mut original = Sighting {
-            fingerprint: number,
+            fingerprint: spread(number),
             marks: [1, 4],
             hardware_time: 0,
             ..feed.next
@@ -117,7 +124,7 @@ fn rewritten_datagrams_come_from_the_kernel_with_the_time_of_their_copies() {
 #[test]
 fn no_copy_counts_before_the_start_after_an_overflow_or_after_the_stop() {
     let feed = &mut Feed {
-        arbiter: Arbiter::new(true),
+        arbiter: Arbiter::new(1, true),
         ..Feed::new(true)
     };
     assert_eq!(feed.play(0, "AaBb"), "ab");
@@ -133,12 +140,23 @@ fn no_copy_counts_before_the_start_after_an_overflow_or_after_the_stop() {
 }
 
 #[test]
-fn originals_that_are_owed_always_fit_in_the_ring_buffer() {
+fn a_debt_outlasts_its_arbiter_for_a_while() {
+    let lifetime = DEBT_LIFETIME.as_micros() as Micros;
     let feed = &mut Feed::new(true);
-    feed.next.record_bytes = RING_BUFFER_BYTES / 8;
-    assert_eq!(feed.play(0, "AaBCDbcdEFG"), "aBCdEF");
-    assert_eq!(feed.play(0, "gHh"), "gh");
-    assert_eq!(feed.play(LONGEST_LAG + 1, "I"), "I");
+    assert_eq!(feed.play(0, "AaBCDd"), "aBCD");
+    assert!(!feed.arbiter.is_owed(0) && feed.arbiter.has_debts(lifetime - 1));
+    feed.arbiter = Arbiter::new(1, true);
+    assert_eq!(feed.play(lifetime / 2, "bb"), "b");
+    assert_eq!(feed.play(lifetime + SILENCE, "c"), "c");
+}
+
+#[test]
+fn an_original_is_delivered_if_the_filter_has_dropped_an_equal_one() {
+    let feed = &mut Feed::new(true);
+    assert_eq!(feed.play(0, "AaB"), "aB");
+    let debts = feed.conditions.debts.as_ref().unwrap();
+    assert!(debts.repay(Debt::new(1, spread('b'.into())), false, 0));
+    assert_eq!(feed.play(0, "b"), "b");
 }
 
 #[test]
