@@ -3,9 +3,10 @@
 
 enum { STEP_MS = 2, STEPS_TO_SETTLE = 16, MOST_DATAGRAMS = 1 << 20, LONGEST = 1400 };
 enum { HOST, PEER };
-/* A switch leaves the old port's link up. A port that has failed returns as the backup.
+/* A switch leaves the old port's link up. A port that has failed returns as the backup. Each port's
+ * failures are kept apart, since igb holds the one processor for most of a second at each.
  * A round with no failover shows what gaps the steps themselves leave. */
-enum event { NONE, SWITCH, FAILURE, EVENTS };
+enum event { NONE, SWITCH, FAILURE, SECOND_PORTS_FAILURE, EVENTS };
 enum { MOST_FAILOVERS = 1000, STREAMS = 4 };
 
 struct progress {
@@ -107,14 +108,15 @@ static bool is_active(const char *port) {
     return strcmp(link_text("bond0", "bonding/active_slave"), port) == 0;
 }
 
-static void *fail_over(void *event) {
+static void *fail_over(void *argument) {
+    enum event *event = argument;
     char ports[2][IFNAMSIZ];
     REQUIRE(sscanf(link_text("bond0", "bonding/slaves"), "%15s %15s", ports[0], ports[1]) == 2);
     int active = is_active(ports[1]);
     const char *old = ports[active], *new = ports[!active];
-    if (*(enum event *)event == NONE)
+    if (*event == NONE)
         return NULL;
-    if (*(enum event *)event == FAILURE)
+    if (*event == FAILURE)
         set_up(old, false);
     else
         set_link("bond0", "bonding/active_slave", new);
@@ -122,6 +124,8 @@ static void *fail_over(void *event) {
     /* At once, since QEMU holds the peer's frames for a port that is down, and so blocks it. */
     set_up(old, true);
     UNTIL(strcmp(link_text(old, "bonding_slave/mii_status"), "up") == 0);
+    if (*event == FAILURE && active)
+        *event = SECOND_PORTS_FAILURE;
     return NULL;
 }
 
@@ -149,7 +153,8 @@ static void go_through(enum event event) {
 static int compare(const void *one, const void *other) { return *(long *)one - *(long *)other; }
 
 static void report(const char *way, int from, int to) {
-    const char *names[EVENTS] = {"no failover", "a switch", "a failure"};
+    const char *names[EVENTS] = {"no failover", "a switch", "the first port's failure",
+                                 "the second port's failure"};
     const struct end *sender = &shared->ends[from], *receiver = &shared->ends[to];
     note("measured: %s, %ld bytes intact and %d of %d datagrams lost", way,
          receiver->stream.received, sender->sent - receiver->received, sender->sent);
