@@ -36,6 +36,34 @@ SCENARIO(program_reads_a_killed_senders_datagram, LOCAL) {
     SHOW(system(command));
 }
 
+static void send_until_heard(int fd, intptr_t unused UNUSED) {
+    atomic_bool *is_heard = peer_shared();
+    UNTIL((send_word(fd, (intptr_t) "word"), *is_heard));
+}
+
+static void check_stopped_borrower(struct flow flow) {
+    borrow_by(play_inward, flow);
+    atomic_bool *is_heard = peer_shared();
+    *is_heard = false;
+    pid_t child = MUST(fork());
+    if (child == 0) {
+        stop_process(getppid());
+        peer_start(flow, send_until_heard, 0);
+        note_datagram(flow.fd, 0);
+        *is_heard = true;
+        peer_join();
+        MUST(kill(getppid(), SIGCONT));
+        exit(0);
+    }
+    await_child(child);
+}
+
+SCENARIO(child_receives_while_the_borrower_is_stopped, XDP) {
+    check_stopped_borrower(open_datagrams(IPV6, UNCONNECTED));
+    check_stopped_borrower(
+        feed(member(group_a[IPV4], group_a[IPV4]), peer_ip(IPV4), group_a[IPV4]));
+}
+
 SCENARIO(child_trades_datagrams_while_its_parent_is_stopped, LOCAL) {
     struct flow flow = flow_with_unread_datagrams(IPV4);
     send_word(flow.fd, (intptr_t) "parent");

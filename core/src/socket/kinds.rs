@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use super::base::Base;
-use super::datagram::{Datagram, eager as eager_datagram};
+use super::datagram::{Datagram, eager as eager_datagram, evict_driver};
 use super::holders;
 use super::send_stamps;
 use super::stream::{Origin, Stream, eager as eager_stream};
@@ -384,6 +384,7 @@ fn await_driver(mut socket: Locked<Socket>) -> Option<Locked<Socket>> {
         match (socket.base().join(is_blocked, now), &mut *socket) {
             (JoinStep::Wait(time), _) => socket = fd::pause(socket, time)?,
             (JoinStep::Reset, Socket::Stream(stream)) => stream.base.kernel().reset(),
+            (JoinStep::Reset, Socket::Datagram(datagram)) => evict_driver(datagram),
             (JoinStep::Joined, Socket::Stream(stream)) => stream.reset_if_orphaned(),
             _ => {}
         }

@@ -46,6 +46,14 @@ impl Key {
             vlan,
         }
     }
+
+    pub fn for_any_sender(self) -> Self {
+        Self {
+            remote_address: [0; _],
+            remote_port: [0; _],
+            ..self
+        }
+    }
 }
 
 /// Which of a socket's datagrams its filter diverts.

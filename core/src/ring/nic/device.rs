@@ -79,6 +79,9 @@ pub unsafe trait Nic: Send {
     /// Afterwards the flow's frames reach the kernel. Those steered before can still be received.
     fn remove(&mut self, key: FlowKey);
 
+    /// Removes other processes' rules for what these keys cover, if the device lets it.
+    fn evict(&mut self, _: &[FlowKey]) {}
+
     fn traits(&self) -> Traits {
         Traits::default()
     }

@@ -32,5 +32,5 @@ pub use registry::{
     open_verbs_rings, remove_overdue_rules, shut_down_all, shut_down_unlent,
 };
 pub use ring::NicRing;
-pub use subscribing::{IN_FLIGHT, Steering, diverter_of};
+pub use subscribing::{IN_FLIGHT, Steering, diverter_of, evict};
 pub use transmitter::LONGEST_REHEARSAL;

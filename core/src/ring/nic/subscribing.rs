@@ -218,6 +218,11 @@ fn install_copying_rule(ring: &Arc<NicRing>, rules: &SlowRules, key: FlowKey, si
     }
 }
 
+/// As [`Nic::evict`](super::device::Nic::evict).
+pub fn evict(ring: &NicRing, keys: &[FlowKey]) {
+    ring.with_nic(|nic| nic.evict(keys));
+}
+
 /// Only the service thread calls it, since making one waits.
 pub fn diverter_of(ring: &NicRing) -> Result<&Diverter, Reason> {
     if let Some(diverter) = ring.diverter.get() {

@@ -116,6 +116,10 @@ unsafe impl Nic for XdpNic {
         }
     }
 
+    fn evict(&mut self, keys: &[FlowKey]) {
+        self.rules.as_ref().inspect(|rules| rules.evict(keys));
+    }
+
     fn traits(&self) -> Traits {
         Traits {
             accepts_unfinished_checksum: self.accepts_unfinished_checksum,

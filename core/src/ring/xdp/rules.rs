@@ -80,12 +80,23 @@ impl Rules {
     }
 
     pub fn remove_all(&self) {
+        self.remove_where(|key| self.is_ours(key));
+    }
+
+    /// Removes other processes' rules for what these keys cover.
+    pub fn evict(&self, keys: &[FlowKey]) {
+        let wide = Vec::from_iter(keys.iter().map(|key| Key::new(key, self.vlan)));
+        let is_covered = |key: &Key| wide.contains(key) || wide.contains(&key.for_any_sender());
+        self.remove_where(|key| is_covered(key) && !self.is_ours(key));
+    }
+
+    fn remove_where(&self, is_meant: impl Fn(&Key) -> bool) {
         // Other processes' removals start the walk over, so it needs an end.
         const MOST_STEPS: usize = 64 * crate::ring::MAX_RULES;
         let next = |key: &Key| self.map.key_after(Some(key));
         let all = std::iter::successors(self.map.key_after(None), next).take(MOST_STEPS);
         // `successors` has found the next key by the time that it gives one.
-        for key in all.filter(|key| self.is_ours(key)) {
+        for key in all.filter(is_meant) {
             let _ = self.map.remove(&key);
         }
     }

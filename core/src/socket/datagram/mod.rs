@@ -13,6 +13,7 @@ mod driver;
 mod drops;
 mod dst_entry;
 pub mod eager;
+mod eviction;
 mod filter;
 mod group_filter;
 mod memberships;
@@ -33,6 +34,7 @@ mod steer;
 mod take_back;
 
 pub use driver::Datagram;
+pub use eviction::evict_driver;
 pub use receive::{ReceivingDatagrams, next_length, receive_at_once};
 pub use routing::follow_network;
 pub use send::{SendingDatagrams, rehearse, send_at_once};
