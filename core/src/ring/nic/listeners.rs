@@ -5,16 +5,54 @@
 //! those, so no listener misses a datagram.
 
 use std::net::IpAddr;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
-use super::NicRing;
 use crate::ring::bpf::counter::Counter;
 use crate::stats::Reason;
 use crate::sys::netlink::Notices;
 use crate::sys::network::{self, Groups};
 use crate::sys::{self, Errno, lock, seccomp};
 
-pub(in crate::ring) struct Listeners {
+/// The finding that an interface has not joined a group.
+#[derive(Clone, Copy)]
+pub struct Unheard {
+    changes: u64,
+}
+
+/// Those of one ring's interface. They are watched from the first question on.
+pub struct Listeners {
+    interface: u32,
+    watch: OnceLock<Watch>,
+}
+
+impl Listeners {
+    pub(super) fn on(interface: u32) -> Self {
+        let watch = OnceLock::new();
+        Self { interface, watch }
+    }
+
+    /// Fails if there may be one. The calling thread has to be in the ring's namespace.
+    pub fn rule_out(&self, group: IpAddr) -> Result<Unheard, Reason> {
+        let open = || Watch::open(!seccomp::is_restricted());
+        let watch =
+            (self.watch.get()).map_or_else(|| open().map(|new| self.watch.get_or_init(|| new)), Ok);
+        match watch.and_then(|watch| watch.unheard(self.interface, group)) {
+            Ok(found) => found.ok_or(Reason::SharedPort),
+            Err(Errno::INVAL | Errno::OPNOTSUPP) => {
+                log::debug!("before Linux 6.15, the multicast loop keeps {group} on the kernel");
+                Err(Reason::InterfaceUnsuitable)
+            }
+            Err(_) => Err(Reason::OutOfResources),
+        }
+    }
+
+    #[inline]
+    pub fn may_have_come_since(&self, finding: Unheard) -> bool {
+        self.watch.get().and_then(Watch::changes) != Some(finding.changes)
+    }
+}
+
+pub(in crate::ring) struct Watch {
     notices: Notices,
     count: Count,
     /// For IPv4 and IPv6, each with the count as it stood before they were listed.
@@ -27,7 +65,7 @@ enum Count {
     ByReading(Mutex<u64>),
 }
 
-impl Listeners {
+impl Watch {
     pub(in crate::ring) fn open(may_filter: bool) -> sys::Result<Self> {
         let notices = network::group_notices()?;
         let counter = may_filter.then(|| Counter::of_input(notices.socket()));
@@ -71,39 +109,5 @@ impl Listeners {
         let mut count = lock(count);
         *count += self.notices.drain().count() as u64;
         *count
-    }
-}
-
-/// The finding that a ring's interface has not joined a group.
-#[derive(Clone, Copy)]
-pub struct Unheard {
-    changes: u64,
-}
-
-impl Unheard {
-    /// The calling thread has to be in the ring's namespace.
-    pub fn check(ring: &NicRing, group: IpAddr) -> Result<Self, Reason> {
-        match Self::find(ring, group) {
-            Ok(found) => found.ok_or(Reason::SharedPort),
-            Err(Errno::INVAL | Errno::OPNOTSUPP) => {
-                log::debug!("before Linux 6.15, the multicast loop keeps {group} on the kernel");
-                Err(Reason::InterfaceUnsuitable)
-            }
-            Err(_) => Err(Reason::OutOfResources),
-        }
-    }
-
-    fn find(ring: &NicRing, group: IpAddr) -> sys::Result<Option<Self>> {
-        let listeners = match ring.listeners.get() {
-            Some(listeners) => listeners,
-            None => Listeners::open(!seccomp::is_restricted())
-                .map(|new| ring.listeners.get_or_init(|| new))?,
-        };
-        listeners.unheard(ring.interface, group)
-    }
-
-    #[inline]
-    pub fn has_lapsed(self, ring: &NicRing) -> bool {
-        ring.listeners.get().and_then(Listeners::changes) != Some(self.changes)
     }
 }

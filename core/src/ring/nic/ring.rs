@@ -86,7 +86,7 @@ pub struct NicRing {
     pub(super) disturbs_link: bool,
     overflows: Arc<AtomicU64>,
     pub(super) diverter: OnceLock<Diverter>,
-    pub(super) listeners: OnceLock<Listeners>,
+    pub listeners: Listeners,
 }
 
 impl NicRing {
@@ -132,7 +132,7 @@ impl NicRing {
             disturbs_link: traits.disturbs_link,
             overflows: traits.overflows,
             diverter: OnceLock::new(),
-            listeners: OnceLock::new(),
+            listeners: Listeners::on(interface),
         }
     }
 

@@ -65,6 +65,8 @@ pub(super) struct Flows {
     /// That of the host's rules when it first asked for them, since its last give-back.
     pub generation: Option<u64>,
     pub senders: Senders,
+    /// Shows the service thread that the socket is still open, without its lock.
+    pub life: Option<Arc<()>>,
     pub late_originals: Option<LateOriginals>,
     pub has_sent: bool,
     /// Only a socket that is read through us may have datagrams taken from the kernel.

@@ -48,7 +48,8 @@ pub struct NicOutput {
 impl NicOutput {
     #[inline]
     pub fn may_have_listener(&self) -> bool {
-        self.unheard.is_some_and(|it| it.has_lapsed(&self.ring))
+        self.unheard
+            .is_some_and(|it| self.ring.listeners.may_have_come_since(it))
     }
 }
 

@@ -4,10 +4,10 @@
 //! Only XDP allows that. A verbs rule is its process's alone, and a NIC's copies would be delivered
 //! again when that continues.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::driver::Datagram;
-use super::plan::with_socket;
 use crate::handover::Retry;
 use crate::ring::nic;
 use crate::stats::Path;
@@ -37,7 +37,8 @@ pub fn evict_driver(socket: &mut Datagram) {
 }
 
 fn evict_on(socket: &mut Datagram, interface: &Interface) {
-    let (handle, index, began) = (socket.base.handle, interface.index, Moment::now());
+    let (index, began) = (interface.index, Moment::now());
+    let life = Arc::downgrade(socket.flows.life.get_or_insert_default());
     let options = socket.options();
     let addresses = interface.addresses.iter().copied();
     let covered = addresses.filter(|&address| options.covers(address));
@@ -47,8 +48,9 @@ fn evict_on(socket: &mut Datagram, interface: &Interface) {
     }
     let evict = move || match nic::find(index, 0) {
         // Once we have closed the socket, the rules may be those of a new borrow.
+        _ if life.strong_count() == 0 => None,
         Ok(ring) => {
-            let _ = with_socket(handle, |_| nic::evict(&ring, &keys));
+            nic::evict(&ring, &keys);
             None
         }
         Err(refusal) => {

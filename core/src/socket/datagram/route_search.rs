@@ -12,8 +12,7 @@ use super::segments::LARGEST_PAYLOAD;
 use crate::handover::{Refusal, Sight};
 use crate::host::{self, Inquiry, Marks, Pass};
 use crate::proto::{FlowKey, HeaderTemplate, Protocol};
-use crate::ring::local;
-use crate::ring::nic::{self, Unheard};
+use crate::ring::{local, nic};
 use crate::socket::send_stamps;
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
@@ -157,7 +156,7 @@ impl Search {
             .then_some(())
             .ok_or(Reason::NoNicRing)?;
         let loops = route.kind == RouteKind::Multicast && family.multicast_loops;
-        let unheard = (loops.then(|| Unheard::check(&ring, address.ip()))).transpose()?;
+        let unheard = (loops.then(|| ring.listeners.rule_out(address.ip()))).transpose()?;
         let (mtu, rules) = (self.mtu(route)?, host::rules(options.namespace));
         self.generation = Some(rules.generation);
         let way = (

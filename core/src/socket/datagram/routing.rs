@@ -16,7 +16,7 @@ use crate::fd::{AnyHandle, Locked};
 use crate::handover::{Refusal, Release, Retry, Sight, Unread};
 use crate::host::{PROOF_BEGUN, Pass};
 use crate::ring::local::LocalChannel;
-use crate::ring::nic::{self, Unheard};
+use crate::ring::nic;
 use crate::service;
 use crate::socket::kinds::{SOCKETS, Socket};
 use crate::stats::Reason;
@@ -69,7 +69,7 @@ fn renew(socket: &mut Datagram, destination: &Destination, now: Moment) {
     if let Output::Nic(output) = &mut entry.output
         && output.may_have_listener()
         && output.ring.namespace == network::namespace()
-        && let Ok(unheard) = Unheard::check(&output.ring, destination.address.ip())
+        && let Ok(unheard) = output.ring.listeners.rule_out(destination.address.ip())
     {
         output.unheard = Some(unheard);
         if !entry.is_stale(now) {

@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 
 use super::wire::*;
 use crate::ring::nic::device::Nic;
-use crate::ring::nic::listeners::Listeners;
+use crate::ring::nic::listeners::Watch;
 use crate::stats::RingCounter;
 
 fn numbered(numbers: std::ops::Range<u32>) -> Vec<Vec<u8>> {
@@ -134,8 +134,8 @@ fn a_join_is_noticed_as_it_returns_with_and_without_a_filter() {
     let Some(_wire) = Wire::new(1) else { return };
     let (near, group) = (interface("near").index, [239, 0, 0, 1].into());
     for may_filter in [true, false] {
-        let listeners = Listeners::open(may_filter).unwrap();
-        let is_heard = || (listeners.unheard(near, IpAddr::V4(group)).unwrap()).is_none();
+        let watch = Watch::open(may_filter).unwrap();
+        let is_heard = || (watch.unheard(near, IpAddr::V4(group)).unwrap()).is_none();
         let member = UdpSocket::bind(NEAR).unwrap();
         assert!(!is_heard());
         (member.join_multicast_v4(&group, &[10, 0, 0, 1].into())).unwrap();
