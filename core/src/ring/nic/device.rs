@@ -41,6 +41,11 @@ pub trait NextHops: Send + Sync {
     fn address_of(&self, next_hop: IpAddr) -> Result<[u8; 6], Refusal>;
 }
 
+/// The part of a device's health check that can block. Frames move meanwhile, on other threads.
+pub trait SlowCheck: Send + Sync {
+    fn run(&self) -> Result<(), Obstacle>;
+}
+
 /// What only some devices have.
 #[derive(Default)]
 pub struct Traits {
@@ -166,6 +171,11 @@ pub unsafe trait Nic: Send {
 
     /// A descriptor that turns readable when [`Self::check_health`] has something to look at.
     fn alarms(&self) -> Option<RawFd>;
+
+    /// It is run before each [`Self::check_health`].
+    fn slow_check(&self) -> Option<Arc<dyn SlowCheck>> {
+        None
+    }
 
     /// Fails once the device is no longer fit for use. Never blocks.
     fn check_health(&mut self) -> Result<(), Obstacle>;

@@ -325,6 +325,7 @@ impl Keeper {
             log::info!("ring on {:?}: {text}", interface.name);
         }
         let ring = Arc::new(opened?);
+        ring.link_mtu.store(interface.mtu, Release);
         let keeper = Self {
             alarms: None,
             ring: Arc::clone(&ring),
@@ -362,13 +363,15 @@ impl Keeper {
             return Err(Reason::OutOfResources.into());
         }
         let changes = self.monitor.drain();
+        let read = || network::interface(self.opened_as.index).map_err(|_| Obstacle::LinkDown);
+        let now = changes.interfaces.then(read).transpose()?;
+        (now.iter()).for_each(|now| self.ring.link_mtu.store(now.mtu, Release));
         if changes.interfaces || changes.next_hops {
             note_network_change();
             self.ring.tell_connections();
         }
-        if changes.interfaces {
+        if let Some(now) = now {
             let then = &self.opened_as;
-            let now = network::interface(then.index).map_err(|_| Obstacle::LinkDown)?;
             // Attaching an XDP program can itself take the carrier away, which that device allows for.
             if !now.is_running && self.ring.path != Path::Xdp {
                 return Err(Obstacle::LinkDown);
@@ -396,6 +399,9 @@ impl Keeper {
             self.health_checked = Moment::now();
             if self.has_lost_privilege() && !is_lent(&self.ring) {
                 return Err(Obstacle::NoPrivilege);
+            }
+            if let Some(check) = self.ring.with_nic(|nic| nic.slow_check()).flatten() {
+                check.run()?;
             }
             self.ring.with_nic(|nic| nic.check_health()).transpose()?;
         }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use super::inbox::{Sleepers, Taker};
@@ -87,6 +87,7 @@ pub struct NicRing {
     overflows: Arc<AtomicU64>,
     pub(super) diverter: OnceLock<Diverter>,
     pub listeners: Listeners,
+    pub(super) link_mtu: AtomicU32,
 }
 
 impl NicRing {
@@ -133,6 +134,7 @@ impl NicRing {
             overflows: traits.overflows,
             diverter: OnceLock::new(),
             listeners: Listeners::on(interface),
+            link_mtu: AtomicU32::new(0),
         }
     }
 
@@ -140,6 +142,11 @@ impl NicRing {
     #[inline]
     pub fn overflows(&self) -> u64 {
         self.overflows.load(Acquire)
+    }
+
+    /// Its interface's, as of the network's revision. Asking the kernel could wait for the RTNL lock.
+    pub fn link_mtu(&self) -> u32 {
+        self.link_mtu.load(Acquire)
     }
 
     /// Where frames for a neighbour or a group are sent.

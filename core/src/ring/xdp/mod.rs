@@ -2,6 +2,7 @@
 //! its process's ring buffer, or redirects it to the AF_XDP queues of the one process that has them.
 
 mod attachment;
+mod link_check;
 mod netdev;
 mod nic;
 mod packet_socket;

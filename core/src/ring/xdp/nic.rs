@@ -4,22 +4,20 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::link_check::LinkCheck;
 use super::netdev::Netdev;
 use super::packet_socket::PacketSender;
 use super::rules::Rules;
 use super::seat::{Seat, Token};
-use super::uplink::Uplink;
 use super::zero_copy::Queues;
 use crate::guardian::Lease;
 use crate::proto::FlowKey;
 use crate::ring::FlowTag;
-use crate::ring::bpf;
 use crate::ring::bpf::ring_buffer::{IN_RING_BUFFER, RingBuffer};
 use crate::ring::nic::Obstacle;
-use crate::ring::nic::device::{Frames, Nic, Traits};
+use crate::ring::nic::device::{Frames, Nic, SlowCheck, Traits};
 use crate::stats::{Reason, RingCounter, RingStats};
 use crate::sys::clock::Moment;
-use crate::sys::network::{self, Interface, InterfaceKind};
 use crate::sys::private_fd::{Passed, PrivateFd};
 use crate::sys::{self, Errno};
 
@@ -41,11 +39,10 @@ pub struct XdpNic {
     pub all_arrivals: Option<PrivateFd>,
     /// On trust there are none of its own.
     pub rules: Option<Rules>,
-    pub link: PrivateFd,
+    pub link_check: Arc<LinkCheck>,
     pub _token: Option<Token>,
     /// After the queues, which another process may get next.
     pub holder: Holder,
-    pub interface: Interface,
     pub largest_frame: usize,
     pub accepts_unfinished_checksum: bool,
     pub netdev: Netdev,
@@ -57,9 +54,6 @@ impl XdpNic {
     fn has_link(&mut self) -> Result<bool, Errno> {
         if matches!(&self.holder, Holder::Guardian(lease) if lease.has_lapsed()) {
             return Err(Errno::PIPE);
-        }
-        if bpf::device_of(&self.link)? == 0 {
-            return Err(Errno::NODEV);
         }
         self.tend_queues()?;
         let needed = match self.opened_at.elapsed() < CARRIER_GRACE {
@@ -75,19 +69,6 @@ impl XdpNic {
             (self.stats).add(RingCounter::DroppedByDevice, queues.take_drops()?);
         }
         Ok(())
-    }
-
-    fn follow_bond(&mut self) {
-        let is_stacked = !matches!(
-            self.interface.kind,
-            InterfaceKind::Ethernet | InterfaceKind::Veth
-        );
-        if let Some(rules) = self.rules.as_mut().filter(|_| is_stacked)
-            && let Ok(interface) = network::interface(self.interface.index)
-            && let Ok(uplink) = Uplink::of(&interface)
-        {
-            rules.follow(&uplink);
-        }
     }
 }
 
@@ -133,7 +114,7 @@ unsafe impl Nic for XdpNic {
     }
 
     fn anchor(&self) -> Passed {
-        (&self.link).into()
+        (&self.link_check.link).into()
     }
 
     fn receive(&mut self, frames: &mut Frames) {
@@ -195,8 +176,14 @@ unsafe impl Nic for XdpNic {
         None
     }
 
+    fn slow_check(&self) -> Option<Arc<dyn SlowCheck>> {
+        Some(Arc::clone(&self.link_check) as _)
+    }
+
     fn check_health(&mut self) -> Result<(), Obstacle> {
-        self.follow_bond();
+        if let Some(rules) = &mut self.rules {
+            rules.follow(self.link_check.active_port());
+        }
         match self.has_link() {
             Ok(true) => Ok(()),
             Ok(false) => Err(Obstacle::LinkDown),

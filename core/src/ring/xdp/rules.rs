@@ -46,8 +46,8 @@ impl Rules {
     }
 
     /// A bond may have failed over. Rules for its old port spill at their next datagram.
-    pub(super) fn follow(&mut self, uplink: &Uplink) {
-        self.for_datagrams.port = uplink.active_port();
+    pub(super) fn follow(&mut self, active_port: u32) {
+        self.for_datagrams.port = active_port;
     }
 
     /// For a process that receives without the queues after all.

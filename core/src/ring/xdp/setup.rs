@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::attachment::Attachment;
+use super::link_check::LinkCheck;
 use super::netdev::Netdev;
 use super::nic::{Holder, XdpNic};
 use super::packet_socket::PacketSender;
@@ -127,10 +128,9 @@ pub(super) fn drive(
         packets: PacketSender::new(access.sender, largest_frame, stats.clone()),
         all_arrivals,
         rules,
-        link: access.link,
+        link_check: LinkCheck::new(access.link, interface, uplink).into(),
         _token: token,
         holder,
-        interface: interface.clone(),
         largest_frame,
         // There the program sees what a sender on this host has left to its device.
         accepts_unfinished_checksum: terms.hook == Hook::Generic

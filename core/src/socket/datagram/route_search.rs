@@ -107,9 +107,8 @@ impl Search {
         }
     }
 
-    fn mtu(&self, route: &Route) -> Result<u32, Reason> {
-        let of_link = route.link_mtu().map_err(|_| Reason::LinkDown)?;
-        Ok(route.path_mtu(of_link).min(self.own_mtu.unwrap_or(of_link)))
+    fn mtu(&self, route: &Route, of_link: u32) -> u32 {
+        route.path_mtu(of_link).min(self.own_mtu.unwrap_or(of_link))
     }
 
     fn find_local(
@@ -124,9 +123,10 @@ impl Search {
         }
         let address = self.destination.address;
         let key = FlowKey::connected(Protocol::Udp, source, address);
+        let link_mtu = route.link_mtu().map_err(|_| Reason::LinkDown)?;
         let headers = if address.is_ipv4() { 28 } else { 48 };
         let in_one_piece =
-            ((self.mtu(route)? as usize).saturating_sub(headers)).min(LARGEST_PAYLOAD);
+            ((self.mtu(route, link_mtu) as usize).saturating_sub(headers)).min(LARGEST_PAYLOAD);
         Ok(LocalOutput {
             key,
             ttl,
@@ -157,7 +157,10 @@ impl Search {
             .ok_or(Reason::NoNicRing)?;
         let loops = route.kind == RouteKind::Multicast && family.multicast_loops;
         let unheard = (loops.then(|| ring.listeners.rule_out(address.ip()))).transpose()?;
-        let (mtu, rules) = (self.mtu(route)?, host::rules(options.namespace));
+        let (mtu, rules) = (
+            self.mtu(route, ring.link_mtu()),
+            host::rules(options.namespace),
+        );
         self.generation = Some(rules.generation);
         let way = (
             FlowKey::connected(Protocol::Udp, source, address),

@@ -88,7 +88,7 @@ impl NicPath {
     /// Gives `None` if the ring can no longer carry the flow.
     pub(super) fn follow_route(&self, base: &Base) -> Option<()> {
         let (egress, ring) = (Egress::to_peer(base).ok()?, self.link.channel.ring());
-        let mtu = egress.route.path_mtu(egress.route.link_mtu().ok()?);
+        let mtu = egress.route.path_mtu(ring.link_mtu());
         // ACKs show that a neighbour which the kernel has let go stale is still right.
         if let Ok(template) = egress.template(ring) {
             self.link.channel.set_template(template);
