@@ -175,27 +175,27 @@ impl Readiness for Arc<Connection> {
     }
 
     fn arrivals(&self) -> u64 {
-        Connection::arrivals(self)
+        self.published.arrivals()
     }
 
     fn ask_for_stamps(&self) {
-        Connection::ask_for_stamps(self);
+        self.published.ask_for_stamps();
     }
 
     fn unread_since(&self, _: Cycle) -> Option<Cycle> {
-        Connection::unread_since(self)
+        self.published.unread_since()
     }
 
     fn is_writable(&self) -> bool {
-        Connection::is_writable(self)
+        self.published.is_writable()
     }
 
     fn await_bytes(&self, _: WaiterSlot) {
-        Connection::await_bytes(self);
+        self.published.await_bytes();
     }
 
     fn await_room(&self, _: WaiterSlot) {
-        Connection::await_room(self);
+        self.published.await_room();
     }
 
     fn wake_own(&self) {

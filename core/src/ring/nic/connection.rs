@@ -1,20 +1,19 @@
-//! One TCP connection on a NIC ring: its engine, and what waiting threads see of it.
+//! One TCP connection on a NIC ring: its engine, between the ring's frames and the socket's calls.
 //!
 //! Its lock comes after the ring's. A socket's calls take it alone, and to send only try the
 //! ring's before they let go of it.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use super::NicRing;
-use super::Obstacle;
-use super::arrival::{ArrivalLog, Arrived, Stamp};
-use super::departure::{DepartureLog, Milestones, SendStamp};
+use super::arrival::{Arrived, Stamp};
+use super::departure::{Milestones, SendStamp};
+use super::published::Published;
 use super::ring::Inner;
-use super::slow_rules::SlowRules;
+use super::stamp_logs::StampLogs;
 use super::transmitter::Transmitter;
-use crate::guardian;
 use crate::handover::{Refusal, Retry};
 use crate::proto::FlowKey;
 use crate::proto::tcp::{
@@ -24,8 +23,7 @@ use crate::proto::tcp::{
 use crate::ring::{FlowOwner, SinkId};
 use crate::shm::ledger::{Ledger, Phase};
 use crate::stats::{Reason, RingCounter};
-use crate::sys::clock::Cycle;
-use crate::sys::{allocator, clock, fault, lock, lock_checked, privilege};
+use crate::sys::{allocator, clock, fault, lock, lock_checked};
 
 /// The peer sends again whatever is dropped past this.
 const MOST_HELD: usize = 1024;
@@ -35,21 +33,15 @@ pub const LARGEST_BURST: usize = 64 << 10;
 
 pub struct Connection {
     ring: Arc<NicRing>,
-    key: FlowKey,
+    pub(super) key: FlowKey,
     /// TCP_NOTSENT_LOWAT.
     unsent_limit: usize,
     pub(super) owner: Arc<dyn FlowOwner>,
     state: Mutex<State>,
-    unread: AtomicUsize,
-    arrivals: AtomicU64,
-    /// The cycle at which it last turned readable. It stays 0 until somebody asks.
-    unread_since: AtomicU64,
-    is_writable: AtomicBool,
-    awaits_bytes: AtomicBool,
-    awaits_room: AtomicBool,
+    pub published: Published,
     ending: OnceLock<Refusal>,
-    /// What has come of [`Self::steer_ahead`].
-    early_rule: OnceLock<Result<(), Refusal>>,
+    /// What has come of [`super::ConnectionRule::install_ahead`].
+    pub(super) early_rule: OnceLock<Result<(), Refusal>>,
     may_linger: AtomicBool,
     /// Set, with the ring locked, by a reader that will serve it after the poll. The first run of
     /// segments clears it.
@@ -71,9 +63,7 @@ struct State {
     resets: Option<[u32; 3]>,
     /// When it is on the ring's timers, which is never later than the engine needs.
     alarm: Option<Micros>,
-    /// If the program has asked for timestamps.
-    arrivals: Option<Box<ArrivalLog>>,
-    departures: Option<Box<DepartureLog>>,
+    stamps: StampLogs,
 }
 
 impl Connection {
@@ -98,15 +88,9 @@ impl Connection {
                 sink: None,
                 resets: None,
                 alarm: None,
-                arrivals: None,
-                departures: None,
+                stamps: StampLogs::default(),
             }),
-            unread: AtomicUsize::new(0),
-            arrivals: AtomicU64::new(0),
-            unread_since: AtomicU64::new(0),
-            is_writable: AtomicBool::new(false),
-            awaits_bytes: AtomicBool::new(false),
-            awaits_room: AtomicBool::new(false),
+            published: Published::default(),
             ending: OnceLock::new(),
             early_rule: OnceLock::new(),
             may_linger: AtomicBool::new(false),
@@ -119,21 +103,9 @@ impl Connection {
         &self.ring
     }
 
-    /// Installs the steering rule. Segments are held until [`Self::start`] or [`Self::release`].
-    pub fn steer(self: &Arc<Self>) -> Result<(), Refusal> {
-        let sink = self.attach()?;
-        match &self.ring.slow_rules {
-            Some(rules) if self.early_rule() != Some(Ok(())) => {
-                rules.install(&*self.ring, (self.key, sink.tag()), || true)
-            }
-            // The ring may have been shut down since.
-            Some(_) => self.ring.failure().map_or(Ok(()), Err),
-            None => Ok(()),
-        }
-    }
-
-    fn attach(self: &Arc<Self>) -> Result<SinkId, Refusal> {
-        if let Some(sink) = lock(&self.state).sink {
+    /// Segments are held from then on, until [`Self::start`] or [`Self::release`].
+    pub(super) fn attach(self: &Arc<Self>) -> Result<SinkId, Refusal> {
+        if let Some(sink) = self.sink() {
             return Ok(sink);
         }
         let sink = self.ring.attach(self.key, Arc::clone(self))?;
@@ -141,57 +113,20 @@ impl Connection {
         Ok(sink)
     }
 
-    /// Has the service thread install a rule that is slow, and says whether that is under way. The
-    /// owner is told when it is over, since segments are held from then on.
-    pub fn steer_ahead(self: &Arc<Self>) -> Result<bool, Refusal> {
-        match (&self.ring.slow_rules, self.early_rule()) {
-            (_, Some(outcome)) => outcome.map(|()| false),
-            _ if lock(&self.state).sink.is_some() => {
-                // A segment shows that the rule is in force, sooner than the firmware does.
-                self.ring.poll();
-                let is_in_force = !lock(&self.state).held.is_empty();
-                match is_in_force {
-                    true => (self.early_rule.get_or_init(|| Ok(()))).map(|()| false),
-                    false => Ok(true),
-                }
-            }
-            // The answer that the rule held back would keep the program from reading its stamps,
-            // and no socket is parked with any unread.
-            _ if lock(&self.state).departures.is_some() => Ok(false),
-            // On trust the service thread may have to ask the guardian, which does not have the socket yet.
-            (Some(rules), None) if privilege::may_send_frames() && guardian::lender().is_none() => {
-                // A segment through an earlier borrow's rule would pass for proof of ours, and the
-                // socket would be parked with no rule at all.
-                if rules.is_overdue(&self.key) {
-                    return Err(Obstacle::Starting.refusal());
-                }
-                self.ring.poll_all();
-                self.attach()?;
-                let connection = Arc::downgrade(self);
-                let install = move |rules: &SlowRules| {
-                    connection.upgrade().inspect(|it| it.install_rule(rules));
-                };
-                rules.install_later(&self.ring, Arc::new(install));
-                Ok(true)
-            }
-            _ => Ok(false),
-        }
+    pub(super) fn sink(&self) -> Option<SinkId> {
+        lock(&self.state).sink
+    }
+
+    pub(super) fn holds_segments(&self) -> bool {
+        !lock(&self.state).held.is_empty()
+    }
+
+    pub(super) fn stamps_sends(&self) -> bool {
+        lock(&self.state).stamps.has_departures()
     }
 
     pub fn early_rule(&self) -> Option<Result<(), Refusal>> {
         self.early_rule.get().copied()
-    }
-
-    /// The service thread's part of [`Self::steer_ahead`].
-    fn install_rule(self: &Arc<Self>, rules: &SlowRules) {
-        let sink = || lock(&self.state).sink;
-        if let Some(tag) = sink().map(SinkId::tag) {
-            let outcome = rules.install(&*self.ring, (self.key, tag), || sink().is_some());
-            if let Err(Err(refusal)) = self.early_rule.set(outcome) {
-                self.end(refusal);
-            }
-            self.owner.on_event();
-        }
     }
 
     /// Its next segments may then reach the kernel through loopback, and a rule that is yet to be removed.
@@ -223,7 +158,7 @@ impl Connection {
         if !self.is_suspect() {
             record(&state.ledger, &engine);
         }
-        self.unread.store(0, Release);
+        self.published.forget_unread();
         let last = engine.into_snapshot(clock::monotonic());
         state.resets = Some(resets_for(&last));
         Some(last)
@@ -315,33 +250,27 @@ impl Connection {
     /// From now on, [`Self::time_of_read`] is wanted.
     pub fn log_arrivals(&self) {
         self.ring.stamp_frames();
-        lock(&self.state).arrivals = Some(Box::new(ArrivalLog::new()));
+        lock(&self.state).stamps.log_arrivals();
     }
 
     /// When the last of the bytes that have been read arrived, with `peeked` more.
     pub fn time_of_read(&self, peeked: usize) -> Option<Arrived> {
         let state = &mut *lock(&self.state);
-        let (engine, log) = state.engine.as_ref().zip(state.arrivals.as_mut())?;
-        let read = engine
-            .totals()
-            .bytes_received
-            .saturating_sub(engine.unread_len() as u64);
-        let unlogged = (engine.unread_len() as u64).saturating_sub(engine.totals().bytes_received);
-        Some(log.time_of(read, (read + peeked as u64).saturating_sub(unlogged)))
+        state.stamps.time_of_read(state.engine.as_ref()?, peeked)
     }
 
     pub fn log_departures(&self, wanted: Milestones) {
         self.ring.stamp_frames();
-        lock(&self.state).departures = Some(Box::new(DepartureLog::new(wanted)));
+        lock(&self.state).stamps.log_departures(wanted);
     }
 
     /// The owner is told when there are any.
     pub fn fetch_send_stamps(&self) -> Vec<SendStamp> {
-        (lock(&self.state).departures.as_mut()).map_or_else(Vec::new, |log| log.fetch())
+        lock(&self.state).stamps.fetch()
     }
 
     pub(super) fn report_to_owner(&self) {
-        (lock(&self.state).departures.iter_mut()).for_each(|log| log.note_told());
+        lock(&self.state).stamps.note_told();
         self.owner.on_event();
     }
 
@@ -419,13 +348,10 @@ impl Connection {
         self.adjust_at(
             || now,
             #[inline(always)]
-            |engine, departures| {
+            |engine, stamps| {
                 let len = write(engine);
-                let id = (len > 0).then(|| number(len));
-                if let Some((log, id)) = departures.zip(id) {
-                    let start = engine.standing().send_unacknowledged;
-                    let end = start.wrapping_add(engine.outgoing_len() as u32);
-                    log.note_write(end, id);
+                if len > 0 {
+                    stamps.note_write(engine, number(len));
                 }
                 len
             },
@@ -436,12 +362,12 @@ impl Connection {
     fn adjust_at<T>(
         self: &Arc<Self>,
         now: impl FnOnce() -> Micros,
-        change: impl FnOnce(&mut Engine, Option<&mut DepartureLog>) -> T,
+        change: impl FnOnce(&mut Engine, &mut StampLogs) -> T,
     ) -> Option<T> {
         let mut guard = lock_checked(&self.state).ok()?;
         let state = &mut *guard;
         let engine = state.engine.as_mut()?;
-        let outcome = change(engine, state.departures.as_deref_mut());
+        let outcome = change(engine, &mut state.stamps);
         fault::pass();
         self.follow_change(guard, now, None);
         Some(outcome)
@@ -517,48 +443,12 @@ impl Connection {
 
     #[inline]
     pub fn unread(&self) -> usize {
-        self.unread.load(Acquire)
-    }
-
-    #[inline]
-    pub fn arrivals(&self) -> u64 {
-        self.arrivals.load(Acquire)
-    }
-
-    pub fn ask_for_stamps(&self) {
-        self.unread_since.fetch_max(1, Relaxed);
-    }
-
-    pub fn unread_since(&self) -> Option<Cycle> {
-        (self.unread() > 0).then(|| Cycle(self.unread_since.load(Relaxed)))
-    }
-
-    #[inline]
-    pub fn is_writable(&self) -> bool {
-        self.is_writable.load(Acquire)
-    }
-
-    pub fn await_bytes(&self) {
-        self.awaits_bytes.store(true, Relaxed);
-        fence(SeqCst);
-    }
-
-    pub fn await_room(&self) {
-        self.awaits_room.store(true, Relaxed);
-        fence(SeqCst);
+        self.published.unread()
     }
 
     #[inline(always)]
     fn publish(&self, engine: &Engine) {
-        if self.unread_since.load(Relaxed) != 0 && self.unread() == 0 && engine.unread_len() > 0 {
-            self.unread_since.store(Cycle::now().0, Relaxed);
-        }
-        self.unread.store(engine.unread_len(), Release);
-        let is_writable = engine.is_writable() && 2 * engine.unsent_len() < self.unsent_limit;
-        self.is_writable.store(is_writable, Release);
-        // An edge that is seen has to find its bytes. Those that came with the engine count as one.
-        self.arrivals
-            .store(engine.totals().bytes_received + 1, Release);
+        self.published.follow(engine, self.unsent_limit);
     }
 
     #[inline]
@@ -570,11 +460,8 @@ impl Connection {
     ) -> Result<(), RingCounter> {
         let state = &mut *lock(&self.state);
         let taken = state.take(segment, frame, now);
-        if let Some((log, engine)) = state.arrivals.as_mut().zip(state.engine.as_ref()) {
-            log.note(engine.totals().bytes_received, stamp);
-        }
-        if let Some((log, engine)) = state.departures.as_mut().zip(state.engine.as_ref()) {
-            log.note_acknowledgement(engine.standing().send_unacknowledged, stamp);
+        if let Some(engine) = &state.engine {
+            state.stamps.note_arrival(engine, stamp);
         }
         taken
     }
@@ -618,9 +505,7 @@ impl Connection {
             if !state.is_muted && !transmitter.queue_segment(&mut state.template, &segment) {
                 break;
             }
-            if let Some(log) = state.departures.as_mut().filter(|_| len > 0) {
-                log.note_segment(end, || frame_of(&state.template, &segment));
-            }
+            state.stamps.note_segment(&state.template, &segment, end);
         }
         self.pass_news_on(guard, now, has_alarm_rung);
     }
@@ -647,16 +532,13 @@ impl Connection {
         }
         self.publish(engine);
         let stop_cause = engine.stop_cause();
-        let has_stamps = state.departures.as_mut().is_some_and(|log| log.take_news());
+        let has_stamps = state.stamps.take_news();
         drop(guard);
         if has_stamps {
             self.tell_owner();
         }
         stop_cause.inspect(|&stop_cause| self.end(refusal_for(stop_cause)));
-        fence(SeqCst);
-        let take = |wish: &AtomicBool| wish.load(Relaxed) && wish.swap(false, Relaxed);
-        let has_bytes = self.unread() > 0 && take(&self.awaits_bytes);
-        if has_bytes | (self.is_writable() && take(&self.awaits_room)) {
+        if self.published.take_fulfilled_wishes() {
             self.owner.on_activity();
             self.ring.wake_sleepers();
         }
@@ -693,13 +575,6 @@ fn record(ledger: &Option<Ledger>, engine: &Engine) {
     if let Some(ledger) = ledger {
         ledger.follow(&engine.standing());
     }
-}
-
-#[cold]
-fn frame_of(template: &SegmentTemplate, segment: &Transmit<'_>) -> Box<[u8]> {
-    let mut frame = vec![0; template.frame_len(segment)];
-    template.clone().write(segment, &mut frame, false);
-    frame.into()
 }
 
 /// Only an exact number counts. One beyond it draws an ACK, which our kernel then resets.

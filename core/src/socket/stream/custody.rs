@@ -11,6 +11,7 @@ use super::transit::{self, Job, NOT_YET, NicLink, Parking, Resumed, established}
 use crate::fd::{Direction, EachWay};
 use crate::guardian::{self, GuardedSocket};
 use crate::handover::{Count, Event, Refusal, Retry, TookBack};
+use crate::ring::nic::ConnectionRule;
 use crate::shm::ledger::{self, Phase};
 use crate::socket::base::Base;
 use crate::socket::options;
@@ -91,7 +92,7 @@ impl Custody {
         meter: &mut Meter,
     ) -> Result<Option<Event>, Refusal> {
         if let Stage::OnKernel | Stage::AwaitingRule(_) | Stage::ReadyToPark(_) = self.stage {
-            let awaits_rule = self.link.channel.steer_ahead()?;
+            let awaits_rule = ConnectionRule(&self.link.channel).install_ahead()?;
             let ledger = match self.take_ledger() {
                 Some(ledger) => ledger,
                 None => open_ahead(awaits_rule).map_err(|_| Reason::OutOfResources)?,

@@ -17,7 +17,7 @@ use crate::fd::Direction;
 use crate::guardian::{GuardedSocket, REPAIR_REFUSED, Repair};
 use crate::handover::{Outflow, Refusal, Retry};
 use crate::proto::tcp::{Engine, Micros, Snapshot};
-use crate::ring::nic::Connection;
+use crate::ring::nic::{Connection, ConnectionRule};
 use crate::shm::ledger::{Ledger, Phase};
 use crate::socket::link::Link;
 use crate::socket::{ban, options};
@@ -122,7 +122,7 @@ async fn steer_and_park(
     if let Some(anchor) = connection.ring().anchor() {
         guarded.anchor(anchor).map_err(|_| NOT_YET)?;
     }
-    connection.steer()?;
+    ConnectionRule(connection).install()?;
     guarded.answers().await?;
     let info = established(kernel)?;
     let blueprint = Blueprint::of(kernel, &info, has_connected);

@@ -201,7 +201,7 @@ impl StreamPath for NicPath {
         match sent {
             _ if written == wanted => Sent::All,
             // TCP_NOTSENT_LOWAT has cut it short, and the bytes have left already.
-            Sent::Full if written > 0 && connection.is_writable() => Sent::Again,
+            Sent::Full if written > 0 && connection.published.is_writable() => Sent::Again,
             sent => sent,
         }
     }
@@ -209,7 +209,7 @@ impl StreamPath for NicPath {
     #[inline]
     fn review_send(&self, _: &Base, sent: Sent, _: bool) -> Option<Event> {
         // Another thread may have taken ACKs since, and a short send is still owed its edge.
-        if matches!(sent, Sent::Full | Sent::Again) || !self.link.channel.is_writable() {
+        if matches!(sent, Sent::Full | Sent::Again) || !self.link.channel.published.is_writable() {
             self.link.note_congestion();
         }
         match sent {
