@@ -15,7 +15,7 @@ own_time() {
         --count "$SAMPLE_NS" --output "$work/samples" -- \
         env LD_PRELOAD="${library_of[$1]}" "$work/one-way" "$2" "$3" "$MESSAGES"
     perf script --input "$work/samples" --time "$(tail -n 1 "$work/output")" --fields ip,dso |
-        awk -v label="$2 $3, own time (ns)" -v library="(${library_of[$1]})" \
+        awk -v label="Own time, $2 $3 (ns)" -v library="(${library_of[$1]})" \
             -v each="$SAMPLE_NS" -v messages="$MESSAGES" '
             index($0, library) { samples++ }
             END { printf "%s\t%.0f\n", label, samples * each / messages }'
@@ -26,7 +26,7 @@ round_trip() {
     local median resident
     run_on model "$1" $((TRIPS / 10)) env LD_PRELOAD="${library_of[$1]}" "$work/round-trip" "$2" "$TRIPS"
     read -r median resident < <(tail -n 1 "$work/output")
-    printf '%s round trip (ns)\t%s\n%s resident (KiB)\t%s\n' "$2" "$median" "$2" "$resident"
+    printf 'Round trip, %s (ns)\t%s\nResident, %s (KiB)\t%s\n' "$2" "$median" "$2" "$resident"
 }
 
 parse_arguments "$@"
@@ -46,7 +46,7 @@ for ((round = 1; round <= ROUNDS; round++)); do
     done
 done
 for stack in "${stacks[@]}"; do
-    sort -t $'\t' -k 1,1r -k 2,2n "$work/$stack.rounds" |
+    sort -t $'\t' -k 1,1 -k 2,2n "$work/$stack.rounds" |
         awk -v rounds="$ROUNDS" '(NR - 1) % rounds == int(rounds / 2)' >"$work/$stack.rows"
 done
 side_by_side "Medians of $ROUNDS rounds"
