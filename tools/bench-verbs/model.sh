@@ -92,7 +92,7 @@ host_libvma() {
     cat "/sys/class/net/$RING_INTERFACE/ifindex" >"$port/ifindex"
     read -r _ _ peer_mac _ < <(nsenter --net="$RING_PEER_NAMESPACE" ip -brief link show "$RING_PEER_INTERFACE")
     ip neighbour replace 10.9.0.2 lladdr "$peer_mac" dev "$RING_INTERFACE" nud permanent
-    local -x VMA_STATS_SHMEM_DIR=$RING_DIRECTORY VMA_SERVICE_NOTIFY_DIR=$RING_DIRECTORY
+    local -x VMA_STATS_SHMEM_DIR=$RING_DIRECTORY VMA_VMAD_NOTIFY_DIR=$RING_DIRECTORY
     LD_LIBRARY_PATH+=:$1/stand-ins "${@:3}"
 }
 
