@@ -32,7 +32,7 @@ const MOST_PACKETS: usize = 4096;
 const MOST_SEEN: usize = 16_384;
 
 /// What a ring would put in a flow's IP headers, and a rule can rewrite.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Marks {
     pub ttl: u8,
@@ -63,8 +63,9 @@ impl Marks {
 struct Witness {
     tap: Tap,
     /// The oldest first.
-    expected: VecDeque<Tuple>,
-    seen: FxHashMap<Tuple, Marks>,
+    expected: VecDeque<(Tuple, Marks)>,
+    /// Whether any of a flow's packets had those marks. It may send with others too.
+    seen: FxHashMap<(Tuple, Marks), bool>,
     last_asked: Moment,
 }
 
@@ -77,25 +78,33 @@ impl Witness {
             self.seen.clear();
         }
         for packet in (0..MOST_PACKETS).map_while(|_| self.tap.next()) {
-            let sender = Tuple::sending(&packet);
-            if let Some(index) = self.expected.iter().position(|&it| Some(it) == sender) {
-                let marks = packet.first_chunk().map(Marks::of);
-                self.seen.extend(self.expected.remove(index).zip(marks));
-            }
+            let (sender, actual) = (Tuple::sending(&packet), packet.first_chunk().map(Marks::of));
+            self.expected.retain(|&(tuple, marks)| {
+                let Some(actual) = actual.filter(|_| sender == Some(tuple)) else {
+                    return true;
+                };
+                let agree = actual.agree(marks, tuple.protocol());
+                self.seen.insert((tuple, marks), agree);
+                !agree
+            });
         }
-        let seen = self.seen.remove(&tuple);
-        let is_new = seen.is_none() && !self.expected.contains(&tuple);
+        let seen = self.seen.remove(&(tuple, marks));
+        if seen.is_some() {
+            self.expected.retain(|&it| it != (tuple, marks));
+        }
+        let is_new = seen.is_none() && !self.expected.contains(&(tuple, marks));
         if is_new {
             self.expected
                 .drain(..(self.expected.len() + 1).saturating_sub(Tap::MOST_SELECTED));
-            self.expected.push_back(tuple);
+            self.expected.push_back((tuple, marks));
         }
         if is_new || self.expected.len() != before {
-            self.tap
-                .select(&Vec::from_iter(self.expected.iter().map(|it| it.ports())))?;
+            self.tap.select(&Vec::from_iter(
+                self.expected.iter().map(|(it, _)| it.ports()),
+            ))?;
         }
         Ok(match seen {
-            Some(seen) => (!seen.agree(marks, tuple.protocol())).then_some(REWRITTEN),
+            Some(agree) => (!agree).then_some(REWRITTEN),
             None => Some(if is_new { PROOF_BEGUN } else { NOT_ADMITTED }),
         })
     }
