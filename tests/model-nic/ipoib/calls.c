@@ -12,6 +12,7 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include <linux/bpf.h>
 #include <linux/filter.h>
 #include <linux/netlink.h>
 
@@ -39,10 +40,18 @@ static const char MANAGER_PATH[] = "/dev/infiniband/rdma_cm";
     LOAD(nr), UNLESS(BPF_JEQ, number, 4), LOAD(args[flags]), UNLESS(BPF_JSET, O_RDWR, 2),          \
         UNLESS(BPF_JSET, O_NONBLOCK, 1), RETURN(USER_NOTIF)
 
+/* The model takes its frames with tcx programs, which a real port would not show as the host's. */
+#define HIDE_PROGRAMS                                                                              \
+    LOAD(nr), UNLESS(BPF_JEQ, SYS_bpf, 3), LOAD(args[0]), UNLESS(BPF_JEQ, BPF_PROG_QUERY, 1),      \
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EINVAL)
+
 int trap_calls(void) {
     struct sock_filter code[] = {TRAP_TRANSFER(SYS_write, SHORTEST_COMMAND),
                                  TRAP_TRANSFER(SYS_recvfrom, SMALLEST_REPLY_BUFFER),
-                                 TRAP_OPEN(SYS_open, 1), TRAP_OPEN(SYS_openat, 2), RETURN(ALLOW)};
+                                 TRAP_OPEN(SYS_open, 1),
+                                 TRAP_OPEN(SYS_openat, 2),
+                                 HIDE_PROGRAMS,
+                                 RETURN(ALLOW)};
     struct sock_fprog program = {sizeof code / sizeof *code, code};
     /* Since Linux 5.19, a signal can be kept from ending a call that is half answered. */
     enum { LISTENER = SECCOMP_FILTER_FLAG_NEW_LISTENER, WAIT_KILLABLE_RECV = 1 << 5 };
