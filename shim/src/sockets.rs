@@ -102,8 +102,10 @@ fn on_datagram<T>(change: impl FnOnce(&HookGuard) -> T) -> Option<T> {
 }
 
 pub fn shutdown(fd: c_int, how: c_int, real: impl Fn() -> c_int) -> c_int {
-    note(|guard| lifecycle::shutting_down(guard, fd, how));
-    real()
+    match note(|guard| lifecycle::shutting_down(guard, fd, how)) {
+        Some(true) => 0,
+        _ => real(),
+    }
 }
 
 pub fn change(fd: c_int, change: (Change, &'static str), real: impl Fn() -> c_int) -> c_int {

@@ -3,7 +3,6 @@
 
 static void kill_steward(void) { on_host("kill -KILL %d", guardian_steward()); }
 static void stop_steward(void) { on_host("kill -STOP %d", guardian_steward()); }
-static void kill_both(void) { on_host("kill -KILL %d %d", guardian_steward(), guardian_front()); }
 static void ask_to_end(void) { on_host("kill -TERM %d", guardian_front()); }
 
 /* Afterwards the flow is borrowed again, so a new guardian has taken it. */
@@ -23,16 +22,12 @@ static void check_survival(void (*strike)(void)) {
 
 SCENARIO(steward_is_killed, NICS) { check_survival(kill_steward); }
 SCENARIO(steward_is_stopped, NICS) { check_survival(stop_steward); }
-SCENARIO(whole_guardian_is_killed, NICS) { check_survival(kill_both); }
+SCENARIO(whole_guardian_is_killed, NICS) { check_survival(kill_guardian); }
 SCENARIO(guardian_is_asked_to_end, NICS | BARE_PRELOAD) { check_survival(ask_to_end); }
-
-static void follow(int unused_fd UNUSED, intptr_t unused UNUSED) {
-    follow_an_unprivileged_parent();
-}
 
 /* Only a guardian can take this process's socket out of repair mode. */
 static void check_survival_on_trust(void (*strike)(void)) {
-    peer_run((struct flow){0}, follow, 0);
+    keep_peer_with_nobody();
     MUST(setuid(NOBODY));
     struct flow flow = loaded_flow();
     if (is_under_shim())
@@ -47,7 +42,7 @@ static void check_survival_on_trust(void (*strike)(void)) {
 
 /* A segment that reached the kernel during the rebuild would draw a reset. */
 SCENARIO(lender_is_killed_while_the_peer_sends, XDP | TRUSTED) {
-    peer_run((struct flow){0}, follow, 0);
+    keep_peer_with_nobody();
     MUST(setuid(NOBODY));
     struct stream stream = start_chatter(borrowed_flow());
     read_until_borrowed(&stream, 0);
@@ -84,7 +79,7 @@ static void end_service(void) {
 SCENARIO(service_lends_across_a_restart, XDP | BARE_PRELOAD) {
     if (is_under_shim())
         start_service();
-    peer_run((struct flow){0}, follow, 0);
+    keep_peer_with_nobody();
     MUST(setuid(NOBODY));
     struct flow flow = open_flow();
     transfer_on_ring(flow, MB);

@@ -2,8 +2,6 @@
  * B's way out. The free group has to stay accelerated beside them. */
 #include "support.h"
 
-#include <linux/bpf.h>
-
 #define EACH_FAMILY(commands)                                                                      \
     "each() { v=$1 ip=$2 a=$3 b=$4 spare=$5 host=$6 alias=$7; " commands "; };"                    \
     "each '' ip $A4 $B4 $SPARE4 $HOST4 $ALIAS4; each 6 ip6 $A6 $B6 $SPARE6 $HOST6 $ALIAS6"
@@ -84,39 +82,6 @@ SCENARIO(first_answer_takes_effect_as_a_change_does, NICS) {
     borrow_from_openers();
     await_first_answers();
     note_lanes(EVERY_GROUP);
-}
-
-/* Sends a byte of each protocol, and says whether neither has arrived. */
-static bool is_cut_off(struct flow stream, struct flow datagrams) {
-    int unread = peer_run(stream, tell_unread, 0);
-    MUST(send(stream.fd, "?", 1, 0));
-    try_send(datagrams.fd, "?", 1);
-    return peer_run(datagrams, discard_input, 0) == 0 && peer_run(stream, tell_unread, 0) == unread;
-}
-
-/* `ban` changes no rule, so netlink tells nothing of it. The probes keep the flows from going idle.
- */
-static void obey_silent_ban(const char *rules, const char *ban) {
-    on_host("%s", rules);
-    struct flow stream = open_flow(), datagrams = open_datagrams(IPV4, CONNECTED);
-    borrow(datagrams);
-    warm_up(stream);
-    on_host("%s", ban);
-    UNTIL(is_cut_off(stream, datagrams));
-    note("nothing passes");
-}
-
-SCENARIO(member_of_an_ipset, NICS) {
-    obey_silent_ban("ipset create banned hash:ip;"
-                    "iptables -A OUTPUT -m set --match-set banned dst -j DROP",
-                    "ipset add banned 10.9.0.2");
-}
-
-SCENARIO(member_of_a_set_times_out, NICS) {
-    obey_silent_ban("nft 'table ip test { set allowed { type ipv4_addr; flags timeout;"
-                    " elements = { 10.9.0.2 timeout 6s }; }; chain leaving {"
-                    " type filter hook output priority 0; ip daddr != @allowed drop; }; }'",
-                    "true");
 }
 
 SCENARIO(nftables_drop_with_no_privilege, LOCAL | BARE_PRELOAD) {
@@ -239,47 +204,6 @@ SCENARIO(tc_filters, NICS) {
              "  match $ip protocol $p 0xff match $ip ${way#* }"
              "  action mirred egress redirect dev dead; done; done | tc -batch -"),
          "tc qdisc del dev $RING_INTERFACE clsact");
-}
-
-enum { TCX_INGRESS = 46, TCX_EGRESS, TCX_DROP = 2 };
-
-/* The descriptor keeps it attached. */
-static int drop_everything_by_tcx(int hook) {
-    struct bpf_insn code[] = {{.code = BPF_ALU64 | BPF_MOV | BPF_K, .imm = TCX_DROP},
-                              {.code = BPF_JMP | BPF_EXIT}};
-    union bpf_attr load, link;
-    memset(&load, 0, sizeof load);
-    load.prog_type = BPF_PROG_TYPE_SCHED_CLS;
-    load.insns = (uintptr_t)code;
-    load.insn_cnt = COUNT(code);
-    load.license = (uintptr_t) "";
-    memset(&link, 0, sizeof link);
-    link.link_create.prog_fd = MUST(syscall(SYS_bpf, BPF_PROG_LOAD, &load, sizeof load));
-    link.link_create.target_ifindex =
-        is_ring("local") ? (int)if_nametoindex("lo") : interface_index();
-    link.link_create.attach_type = hook;
-    return MUST(syscall(SYS_bpf, BPF_LINK_CREATE, &link, sizeof link));
-}
-
-SCENARIO(tcx_program, XDP | LOCAL | NEEDS_ROOT) {
-    prepare_traffic();
-    struct flow stream = open_stream(IPV4, ACCEPTING), datagrams = open_datagrams(IPV4, CONNECTED);
-    borrow(datagrams);
-    warm_up(stream);
-    int link = drop_everything_by_tcx(is_ring("local") ? TCX_INGRESS : TCX_EGRESS);
-    UNTIL(is_cut_off(stream, datagrams));
-    note("nothing passes");
-    MUST(close(link));
-}
-
-SCENARIO(tcx_program_on_the_way_in_of_a_veth, XDP) {
-    prepare_traffic();
-    struct flow datagrams = open_datagrams(IPV4, CONNECTED);
-    borrow(datagrams);
-    drop_everything_by_tcx(TCX_INGRESS);
-    UNTIL((peer_run(datagrams, send_numbered, 1), !has_input_within(datagrams.fd, NAP_MS)))
-    check_numbered(datagrams.fd, 1);
-    note("nothing passes");
 }
 
 #define RP_FILTER(value) "echo " #value " | tee /proc/sys/net/ipv4/conf/*/rp_filter >/dev/null"

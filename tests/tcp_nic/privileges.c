@@ -5,12 +5,8 @@
 #include <linux/capability.h>
 #include <sys/stat.h>
 
-static void prepare_for_nobody(int unused_fd UNUSED, intptr_t unused UNUSED) {
-    follow_an_unprivileged_parent();
-}
-
 static void become_nobody(void) {
-    peer_run((struct flow){0}, prepare_for_nobody, 0);
+    keep_peer_with_nobody();
     MUST(chmod(setting("ACCEL_STATS_DIR"), 01777));
     MUST(setgroups(0, NULL));
     MUST(setgid(NOBODY));
@@ -97,7 +93,7 @@ SCENARIO(trusted_before_the_first_flow, NICS | TRUSTED) {
 SCENARIO(trusted_in_a_chroot, NICS | TRUSTED) {
     on_host("cd $RING_DIRECTORY; mkdir -p jail/proc; mount --bind /proc jail/proc");
     MUST(chdir(setting("RING_DIRECTORY")));
-    peer_run((struct flow){0}, prepare_for_nobody, 0);
+    keep_peer_with_nobody();
     MUST(chroot("jail"));
     MUST(setuid(NOBODY));
     transfer_on_ring(open_flow(), MB);

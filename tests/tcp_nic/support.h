@@ -132,3 +132,5 @@ void expect_stat(int fd, const char *condition);
 
 /* Makes this child end with its parent, even if that becomes NOBODY (witness.c). */
 void follow_an_unprivileged_parent(void);
+/* The same for the peer. */
+void keep_peer_with_nobody(void);

@@ -205,3 +205,5 @@ pid_t guardian_front(void);
 pid_t guardian_steward(void);
 /* Under the shim, sends the signal to both. */
 void signal_guardian(const char *name);
+/* Under the shim, kills both at once, and waits until they are gone. */
+void kill_guardian(void);

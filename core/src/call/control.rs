@@ -59,6 +59,13 @@ pub fn change<T>(
                 );
             }
             (_, Socket::Stream(it)) if it.leaves_nic_for(change) => Unread::Keep,
+            // They differ only for a stranded flow, where the option then takes effect late. A peek
+            // at the wrong offset would be worse than a reset.
+            (Change::Delivery, Socket::Stream(it))
+                if it.is_on_nic() && option != Some((libc::SOL_SOCKET, libc::SO_PEEK_OFF)) =>
+            {
+                Unread::Keep
+            }
             (Change::Delivery, Socket::Stream(it)) if it.base.is_borrowed() => Unread::Flush,
             (Change::Delivery, Socket::Datagram(it)) if it.is_used() => Unread::Flush,
             _ => return Some(socket),

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::thread::CapabilitySet;
 
+use super::process::is_on_nic;
 use super::{duties, guest};
 use crate::handover::{Release, Unread};
 use crate::ring::nic;
@@ -26,7 +27,6 @@ pub fn begin_change(_: &HookGuard) -> Change {
         return Change(CapabilitySet::empty());
     }
     let held = privilege::for_rings();
-    let is_on_nic = |socket: &mut Socket| matches!(socket, Socket::Stream(it) if it.is_on_nic());
     socket::give_back_each(|socket| !held.is_empty() && is_on_nic(socket), |_| RELEASE);
     Change(held)
 }
@@ -62,6 +62,8 @@ pub fn end_change(_: &HookGuard, Change(held): Change) {
         socket::give_back_each(has_ring, |_| RELEASE);
         await_condition(guest::CLOSING_LIMIT, nic::shut_down_unlent);
         host::close_taps(false);
+        // Our own watch can no longer ask for BPF programs. The next is the guardian's.
+        host::stop();
     }
     // A handler may have forked, and the child counts afresh.
     let _ = (CREDENTIAL_CHANGES.get()).fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));

@@ -164,18 +164,21 @@ fn adopt_listener(guard: &HookGuard, fd: RawFd) -> Option<Locked<Socket>> {
     track(guard, fd, protocol, Origin::Fresh)
 }
 
-/// Called before shutdown.
-pub fn shutting_down(_: &HookGuard, fd: RawFd, how: c_int) {
+/// Called before shutdown. Says whether that is done, and must not reach the kernel.
+pub fn shutting_down(_: &HookGuard, fd: RawFd, how: c_int) -> bool {
     let unread = match how {
         // A read would find the end of file before bytes that were still on their way.
         libc::SHUT_RD if !table::is_udp(fd) => Unread::Claim,
         libc::SHUT_RD | libc::SHUT_WR => Unread::Keep,
         // Bytes that reach a fully shut down socket reset it, so they have to be there first.
         libc::SHUT_RDWR => Unread::Claim,
-        _ => return,
+        _ => return false,
     };
-    if let Some(socket) = SOCKET_AT.lock(fd).filter(has_flows) {
-        descriptors::give_back(socket, Release::for_good(Reason::Closing, unread));
+    let release = Release::for_good(Reason::Closing, unread);
+    let socket = SOCKET_AT.lock(fd).filter(has_flows);
+    match (socket.and_then(|it| descriptors::give_back(it, release))).as_deref_mut() {
+        Some(Socket::Stream(stream)) => stream.shut_down_if_stranded(how),
+        _ => false,
     }
 }
 

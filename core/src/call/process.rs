@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::duties::DUTIES;
 use crate::handover::{Holding, Release, Unread};
 use crate::ring::{nic, rdma};
+use crate::socket::stream::await_orphans;
 use crate::socket::{Loan, SOCKETS, Socket, ban, children, expect_exec, give_back_each, travel};
 use crate::stats::{self, Reason};
 use crate::sys::hook_guard::HookGuard;
@@ -43,6 +44,10 @@ fn is_borrowed(socket: &mut Socket) -> bool {
     socket.base().is_borrowed()
 }
 
+pub(super) fn is_on_nic(socket: &mut Socket) -> bool {
+    matches!(socket, Socket::Stream(stream) if stream.is_on_nic())
+}
+
 pub(super) fn flush_borrowed() {
     give_back_each(is_borrowed, |_| {
         Release::for_now(Reason::ProcessChange, Unread::Flush)
@@ -67,7 +72,12 @@ fn lend_inheritable(loan: Loan, call: &'static str) -> bool {
     give_back_each(survives_exec, |socket| {
         has_lent.set(true);
         travel::lend(socket, loan, call);
-        Release::for_now(Reason::HandedOver, Unread::HandOver)
+        // On a NIC ring they differ only for a stranded flow, which is not worth a reset here.
+        let unread = match is_on_nic(socket) && matches!(loan, Loan::Spawn) {
+            true => Unread::Keep,
+            false => Unread::HandOver,
+        };
+        Release::for_now(Reason::HandedOver, unread)
     });
     has_lent.get()
 }
@@ -95,6 +105,10 @@ pub fn exec_failed(_: &HookGuard) {
 
 /// Called before a call that ends this program without [`exiting`], unless it fails.
 pub fn vanishing(_: &HookGuard) {
+    give_back_each(is_on_nic, |_| {
+        Release::for_now(Reason::ProcessChange, Unread::Leave)
+    });
+    await_orphans();
     // Left in the queues, bytes would still arrive, but a later holder could not read them.
     flush_borrowed();
     end_probes();
@@ -141,6 +155,7 @@ pub fn exiting(_: &HookGuard) {
         };
         Release::for_now(Reason::ProcessChange, unread)
     });
+    await_orphans();
     end_probes();
     rdma::drain_on_exit();
     stats::withdraw();

@@ -13,8 +13,8 @@ use crate::sys::per_process::Incarnation;
 use crate::sys::private_fd::{Passed, PrivateFd};
 use crate::sys::{self, Errno, lock};
 
-/// How long a process that cannot give a connection back by itself waits for a new guardian.
-const SUCCESSION_LIMIT: Duration = Duration::from_secs(10);
+/// How long a socket that a guardian has left half rebuilt waits for the next.
+const SUCCESSION_LIMIT: Duration = Duration::from_millis(250);
 
 /// Hands the kernel a TCP segment, in its IP packet, for a guarded socket or for one that has just
 /// ended. The guardian drops any other.
@@ -114,6 +114,24 @@ impl GuardedSocket {
         keeper.post_with(self.request(Order::Anchor), &[], &[fd])
     }
 
+    /// Whether the process has the privilege, or a guardian that is alive and has the socket.
+    pub async fn can_leave_repair(&self, socket: KernelSocket) -> bool {
+        let Some(keeper) = self.keeper().filter(|_| !Repair::is_allowed(socket)) else {
+            return true;
+        };
+        // One that has just been killed still has its end of the channel.
+        let answer = keeper.ask(self.request(Order::Watch), &[], &[]).await;
+        let has_died = matches!(answer, Err(Failure::Error(Errno::PIPE)));
+        !has_died || self.resume(socket, Duration::ZERO).await.is_ok()
+    }
+
+    /// Whether its guardian has died and left it in repair mode, from which the process cannot take it.
+    pub fn is_deserted(&self, socket: KernelSocket) -> bool {
+        is_in_repair(socket)
+            && !Repair::is_allowed(socket)
+            && self.keeper().is_some_and(Tenure::is_cut)
+    }
+
     /// Afterwards the program's close is the last, so its port and epoll registrations go with it.
     pub async fn release(&self) {
         let keeper = lock(&self.keeper).take();
@@ -138,8 +156,14 @@ impl GuardedSocket {
         };
         loop {
             match keeper.ask(self.request(order), &[], &[]).await {
+                // It has died between the step and its reply.
+                Err(Failure::Error(Errno::PIPE))
+                    if order.repair_mode() == Some(is_in_repair(socket)) =>
+                {
+                    return Ok(());
+                }
                 Err(Failure::Error(Errno::PIPE)) if order.is_vital() => {
-                    keeper = self.resume(socket).await?
+                    keeper = self.resume(socket, SUCCESSION_LIMIT).await?
                 }
                 outcome => return Ok(outcome.map(drop)?),
             }
@@ -147,19 +171,20 @@ impl GuardedSocket {
     }
 
     /// Puts the parked socket in the care of the guardian that follows a dead one.
-    async fn resume(&self, socket: KernelSocket) -> sys::Result<Tenure> {
+    async fn resume(&self, socket: KernelSocket, limit: Duration) -> sys::Result<Tenure> {
         loop {
-            let tenure = line::reached(SUCCESSION_LIMIT)
-                .await
-                .map_err(|_| Errno::PIPE)?
-                .tenure;
-            *lock(&self.keeper) = Some(tenure);
+            let tenure = line::reached(limit).await.map_err(|_| Errno::PIPE)?.tenure;
+            let last = lock(&self.keeper).replace(tenure);
             match tenure
                 .ask(self.request(Order::Resume), &[], &[socket.into()])
                 .await
             {
                 Err(Failure::Error(Errno::AGAIN | Errno::PIPE)) => line::yield_once().await,
-                outcome => return Ok(outcome.map(|_| tenure)?),
+                Ok(_) => return Ok(tenure),
+                Err(failure) => {
+                    *lock(&self.keeper) = last;
+                    return Err(failure.into());
+                }
             }
         }
     }

@@ -40,6 +40,13 @@ pub struct Contact {
     pub rule_changes: u64,
 }
 
+impl Contact {
+    /// Whether the same guardian has told of a change of the rules.
+    pub fn has_news_since(self, earlier: Self) -> bool {
+        self.tenure == earlier.tenure && self.rule_changes != earlier.rule_changes
+    }
+}
+
 #[derive(Default)]
 struct Line {
     channel: Option<Channel>,
@@ -249,6 +256,12 @@ impl Tenure {
     /// Nobody will collect what comes of the requests for `tuple`.
     pub(super) fn forget(self, tuple: Tuple) {
         self.with_channel(|channel| channel.forget(|(known, _)| known == tuple));
+    }
+
+    /// Whether that guardian has died.
+    pub(super) fn is_cut(self) -> bool {
+        let mut line = lock(LINE.get());
+        self != line.tenure || line.phase() == Phase::Cut
     }
 
     /// Whether that guardian has died, or is leaving.

@@ -72,6 +72,8 @@ pub enum Order {
     ReleaseControl,
     /// Asks whether the XDP program on a device is the guardian's.
     FindProgram,
+    /// The reply has sockets attached that tell of changed rules, even once the guardian is gone.
+    LendNotices,
 }
 
 /// An rdma ring, by a number of the process's choosing, and one of its flows.
@@ -108,11 +110,20 @@ impl Order {
         )
     }
 
+    /// Whether it leaves the socket in repair mode, if it switches that.
+    pub fn repair_mode(self) -> Option<bool> {
+        match self {
+            Self::RepairOn => Some(true),
+            Self::RepairOff | Self::RepairOffWithoutProbe => Some(false),
+            _ => None,
+        }
+    }
+
     /// Its answer is collected apart from those for a guarded socket.
     pub fn is_question(self) -> bool {
         matches!(
             self,
-            Self::ProveSending | Self::Prove | Self::Keep | Self::EnrolQueues
+            Self::ProveSending | Self::Prove | Self::Keep | Self::EnrolQueues | Self::LendNotices
         )
     }
 }

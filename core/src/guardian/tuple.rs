@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::proto::tcp::Flags;
 use crate::proto::{FlowKey, Protocol, as_ipv6};
 
 /// A flow's local end and its peer, without scopes, and with IPv4 mapped.
@@ -73,6 +74,14 @@ impl Tuple {
 
     pub fn sending(packet: &[u8]) -> Option<Self> {
         Self::leading(packet).map(|(tuple, _)| tuple)
+    }
+
+    /// Whether an IP packet's TCP segment is a SYN, with or without an ACK.
+    pub fn is_handshake(packet: &[u8]) -> bool {
+        const FLAGS: usize = 13;
+        let flags =
+            Self::leading(packet).and_then(|(_, header_len)| packet.get(header_len + FLAGS));
+        flags.is_some_and(|&flags| Flags(flags).has_any(Flags::SYN))
     }
 
     /// The flow that would receive an IP packet, if that is a whole TCP segment.

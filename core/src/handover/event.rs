@@ -69,6 +69,8 @@ pub enum Event {
         left: Duration,
         may_run_on: bool,
     },
+    /// Whether a new guardian could give a stranded flow back.
+    HasGuardian(bool),
     /// Whether the rebuilt socket has had an ACK, or has ended.
     Answered(bool),
     /// Whether the peer's segments come through the ring, if that is known yet.
@@ -132,6 +134,14 @@ pub enum Action {
     /// End the connection with ETIMEDOUT.
     TimeOut,
     AskPathSymmetry,
+    /// Show the program how a stranded connection has ended, if it has.
+    Tend,
+    /// [`Event::HasGuardian`].
+    AskGuardian,
+    /// Leave it to the service thread, which sends its last bytes and its FIN.
+    Orphan,
+    /// Reset it at both ends.
+    Abandon,
 }
 
 pub type Actions = ArrayVec<Action, 6>;
@@ -183,6 +193,8 @@ pub enum TookBack {
     Part,
     /// It goes on once the guardian has answered, and the kernel socket is unusable meanwhile.
     AwaitingGuardian,
+    /// Only a guardian could do it, and there is none. The engine runs again.
+    Stranded,
     Failed,
 }
 

@@ -23,6 +23,7 @@ mod schedule;
 mod select;
 mod settling;
 mod source;
+mod stranded;
 mod stream;
 mod terms;
 #[cfg(test)]
@@ -44,4 +45,5 @@ pub use release::{Refusal, Release, Retry, Unread};
 pub use schedule::Schedule;
 pub use select::{RingKind, Selector};
 pub use source::{SourceAction, SourcePhase, SourceView};
+pub use stranded::RESTART_LIMIT;
 pub use stream::Handover;

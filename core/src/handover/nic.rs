@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::event::{Action, Actions, Event, Inflow, Outflow, TookBack, View};
 use super::release::{Refusal, Release, Retry, Unread};
 use super::select::Selector;
+use super::stranded::{Need, Outcome, Stranded};
 use super::terms::{POLL_GAP, RETURN_LIMIT};
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
@@ -42,6 +43,8 @@ pub(super) enum OnNic {
     AwaitingRoute(Retrying),
     /// The give-back awaits the guardian.
     Unparking(Awaiting, Leaving),
+    /// There is no guardian for it, so the engine runs on.
+    Stranded(Stranded),
     /// The kernel has the connection again, and has yet to take its last unsent bytes.
     Returning(Retrying),
     /// The kernel carries the flow of a silent peer. Its limit counts from the give-back, so we keep Linux's.
@@ -53,6 +56,7 @@ pub(super) struct Leaving {
     refusal: Refusal,
     /// When the peer is to be given up, unless it answers.
     last_chance: Option<Moment>,
+    need: Need,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -68,6 +72,7 @@ impl Retrying {
             leaving: Leaving {
                 refusal,
                 last_chance: None,
+                need: Need::Nothing,
             },
             next: now,
             until: now + limit,
@@ -146,16 +151,29 @@ impl OnNic {
             event => event,
         };
         let mut last_chance = None;
+        let mut need = match event {
+            Event::GiveBack(release) => Need::of(release),
+            _ => Need::Nothing,
+        };
         let leaving = match (&mut *self, event) {
             (Self::Returning(Retrying { leaving, .. }) | Self::Unparking(_, leaving), _) => {
                 // Whoever asks for a give-back needs the borrow to end with it.
                 leaving
                     .last_chance
                     .take_if(|_| matches!(event, Event::GiveBack(_)));
+                leaving.need = leaving.need.max(need);
                 let leaving = *leaving;
                 return self.take_back(leaving, event, now, out);
             }
             (Self::Unanswered(waiting), _) => return waiting.await_answer(event, now, out),
+            (Self::Stranded(stranded), _) => match stranded.on(event, now, out) {
+                Outcome::Stays => None,
+                Outcome::Ended => return Some(stranded.refusal),
+                Outcome::HasGuardian => {
+                    need = stranded.need;
+                    Some(stranded.refusal)
+                }
+            },
             (_, Event::GiveBack(release)) => Some(selector.on_given_back(release.refusal(), now)),
             (_, Event::Refused(refusal)) => Some(selector.on_refused(refusal, now)),
             (_, Event::PaidOff) => {
@@ -218,7 +236,7 @@ impl OnNic {
             _ => None,
         };
         let mut returning = Retrying::new(leaving?, now, RETURN_LIMIT);
-        returning.leaving.last_chance = last_chance;
+        (returning.leaving.last_chance, returning.leaving.need) = (last_chance, need);
         *self = Self::Returning(returning);
         out.push(Action::TakeBack);
         None
@@ -242,6 +260,10 @@ impl OnNic {
         };
         *self = match outcome {
             TookBack::AwaitingGuardian => Self::Unparking(Awaiting::new(since, now), leaving),
+            TookBack::Stranded => {
+                out.push(Action::Look);
+                Self::Stranded(Stranded::new(leaving.refusal, leaving.need, now))
+            }
             TookBack::Part if now < until => Self::Returning(Retrying {
                 leaving,
                 next: now + POLL_GAP,
@@ -271,7 +293,7 @@ impl OnNic {
         matches!(
             self,
             Self::Parking(_, Some(_)) | Self::Unparking(..) | Self::Returning(_)
-        )
+        ) || matches!(self, Self::Stranded(stranded) if stranded.need != Need::Nothing)
     }
 
     pub fn deadline(&self) -> Option<Moment> {
@@ -279,6 +301,7 @@ impl OnNic {
             Self::Preparing { steered, .. } => steered.map(|awaiting| awaiting.next),
             Self::Parking(awaiting, _) | Self::Unparking(awaiting, _) => Some(awaiting.next),
             Self::Running { next_check } => *next_check,
+            Self::Stranded(stranded) => Some(stranded.next_search),
             Self::AwaitingRoute(retrying)
             | Self::Returning(retrying)
             | Self::Unanswered(retrying) => Some(retrying.next),
@@ -289,7 +312,7 @@ impl OnNic {
     pub fn inflow(&self) -> Inflow {
         match self {
             Self::Preparing { .. } | Self::Unanswered(_) => Inflow::Switching,
-            Self::Running { .. } | Self::AwaitingRoute(_) => Inflow::Ring,
+            Self::Running { .. } | Self::AwaitingRoute(_) | Self::Stranded(_) => Inflow::Ring,
             Self::Parking(..) | Self::Unparking(..) => Inflow::Held,
             Self::Returning(_) => Inflow::Kernel,
         }
@@ -299,7 +322,7 @@ impl OnNic {
     pub fn outflow(&self) -> Outflow {
         match self {
             Self::Preparing { .. } | Self::Unanswered(_) => Outflow::Kernel,
-            Self::Running { .. } | Self::AwaitingRoute(_) => Outflow::Ring,
+            Self::Running { .. } | Self::AwaitingRoute(_) | Self::Stranded(_) => Outflow::Ring,
             Self::Parking(..) | Self::Unparking(..) | Self::Returning(_) => Outflow::Held,
         }
     }

@@ -346,7 +346,7 @@ impl Paired {
             }
             (Tx::Returning { until }, Event::TookBack(outcome)) => match outcome {
                 TookBack::Part if now < until => return,
-                TookBack::AwaitingGuardian => return,
+                TookBack::AwaitingGuardian | TookBack::Stranded => return,
                 TookBack::Part | TookBack::Failed => out.push(Action::Reset),
                 TookBack::All if !terms.departure.is_zero() && !partner.is_overdrawn => {
                     let until = now + terms.departure;

@@ -4,20 +4,26 @@ use std::os::fd::RawFd;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::task::Poll;
 use std::time::Duration;
 
 use rustix::net::RecvFlags;
 
-use crate::guardian::{self, Contact};
+use crate::guardian::message::{Order, Request};
+use crate::guardian::{self, Contact, Tuple};
 use crate::handover::Sight;
 use crate::service;
-use crate::sys::filters::Watcher;
+use crate::sys::clock::Moment;
+use crate::sys::filters::{Cgroup, RuleNotices, Watcher};
 use crate::sys::per_process::PerProcess;
 use crate::sys::private_fd::PrivateFd;
-use crate::sys::{Errno, lock, network, privilege};
+use crate::sys::{self, Errno, lock, network, privilege};
+
+const CGROUP_GAP: Duration = Duration::from_millis(500);
 
 /// A forked child goes on counting, since its sockets remember their generations.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
+static CHANGES: AtomicU64 = AtomicU64::new(0);
 static WATCH: PerProcess<Mutex<Option<Watch>>> = PerProcess::new();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,10 +39,38 @@ struct Watch {
     is_wary: bool,
     /// The line to the service that has introduced a partner. It knows the rules between the namespaces.
     introducer: Option<PrivateFd>,
+    /// On trust. They outlast the guardian, for the flows that cannot leave without one.
+    lent: Option<RuleNotices>,
+}
+
+struct OwnEye {
+    watcher: Watcher,
+    cgroup: Cgroup,
+    /// Whether the cgroup has filters, and when to ask again.
+    has_filters: (bool, Moment),
+}
+
+impl OwnEye {
+    fn new(watcher: Watcher) -> Box<Self> {
+        let mut cgroup = Cgroup::of("self");
+        Box::new(Self {
+            has_filters: (cgroup.has_filters(), Moment::now() + CGROUP_GAP),
+            watcher,
+            cgroup,
+        })
+    }
+
+    fn look(&mut self) -> sys::Result<bool> {
+        let ((had_filters, due), now) = (self.has_filters, Moment::now());
+        if now >= due {
+            self.has_filters = (self.cgroup.has_filters(), now + CGROUP_GAP);
+        }
+        Ok(self.watcher.look()? || self.has_filters.0 != had_filters)
+    }
 }
 
 enum Eye {
-    Own(Box<Watcher>),
+    Own(Box<OwnEye>),
     /// As it last was, if there is one.
     Guardian(Option<Contact>),
 }
@@ -53,13 +87,17 @@ impl Watch {
             namespace: network::namespace(),
             is_wary: false,
             introducer: None,
-            eye: watcher.map_or(Eye::Guardian(None), |watcher| Eye::Own(Box::new(watcher))),
+            lent: None,
+            eye: watcher.map_or(Eye::Guardian(None), |watcher| {
+                Eye::Own(OwnEye::new(watcher))
+            }),
         }
     }
 
     fn sight(&self) -> Sight {
         match &self.eye {
-            Eye::Own(watcher) => sight_of(Some(watcher)),
+            Eye::Own(eye) if eye.has_filters.0 => Sight::Unseen,
+            Eye::Own(eye) => sight_of(Some(&eye.watcher)),
             Eye::Guardian(contact) => contact.map_or(Sight::Unseen, |it| it.offer.sight),
         }
     }
@@ -93,9 +131,30 @@ impl Watch {
         self.introducer = None;
     }
 
+    fn hear_lent(&mut self, guardian: Option<Contact>) {
+        match (self.lent.as_ref().map(RuleNotices::take), guardian) {
+            (Some(Ok(false)), _) => {}
+            (Some(Ok(true)), None) => note_change(),
+            // The guardian's own word follows.
+            (Some(Ok(true)), Some(_)) => _ = CHANGES.fetch_add(1, SeqCst),
+            (Some(Err(_)), _) => self.lent = None,
+            (None, Some(guardian)) if guardian.offer.lends => {
+                let request = Request::new(Order::LendNotices, Tuple::default());
+                if let Poll::Ready(Ok(answer)) = guardian.tenure.inquire(request, &[]) {
+                    self.lent = RuleNotices::adopt(answer.files);
+                }
+            }
+            (None, _) => {}
+        }
+    }
+
     fn follow(&mut self, latest: Option<Contact>) {
+        self.hear_lent(latest);
         if let Eye::Guardian(known) = &mut self.eye {
             let has_changed = match std::mem::replace(known, latest) {
+                Some(known) if latest.is_some_and(|it| it.has_news_since(known)) => {
+                    return note_change();
+                }
                 Some(known) => Some(known) != latest,
                 // The rules that it knows of may be younger than our last probes.
                 None => self.is_wary && latest.is_some_and(|it| it.offer.sight == Sight::Filtered),
@@ -115,6 +174,16 @@ pub fn sight_of(watcher: Option<&Watcher>) -> Sight {
 
 fn advance() {
     GENERATION.fetch_add(1, SeqCst);
+}
+
+fn note_change() {
+    CHANGES.fetch_add(1, SeqCst);
+    advance();
+}
+
+/// Rises only when a rule has changed, and not when a watch ends.
+pub fn changes() -> u64 {
+    CHANGES.load(SeqCst)
 }
 
 /// Rises whenever a rule may have changed, as far as anybody has been watching.
@@ -162,9 +231,9 @@ pub fn look() -> bool {
     watch.hear_introducer();
     match &mut watch.eye {
         Eye::Guardian(_) => watch.follow(guardian::responsive()),
-        Eye::Own(watcher) => match watcher.look() {
+        Eye::Own(eye) => match eye.look() {
             Ok(false) => {}
-            Ok(true) => advance(),
+            Ok(true) => note_change(),
             Err(_) => {
                 watch.eye = Eye::Guardian(None);
                 advance();
@@ -184,8 +253,9 @@ pub fn descriptors() -> Vec<RawFd> {
     let mut all = Vec::from_iter(guardian::descriptor());
     if let Some(watch) = &*lock(WATCH.get()) {
         all.extend(watch.introducer.as_ref().map(PrivateFd::number));
-        if let Eye::Own(watcher) = &watch.eye {
-            all.extend(watcher.descriptors());
+        all.extend(watch.lent.iter().flat_map(RuleNotices::descriptors));
+        if let Eye::Own(eye) = &watch.eye {
+            all.extend(eye.watcher.descriptors());
         }
     }
     all

@@ -101,8 +101,13 @@ impl KernelSocket {
 
     /// Attaches a filter that lets nothing through.
     pub fn drop_all_input(self) -> Result<()> {
-        let return_zero = u64::from(libc::BPF_RET | libc::BPF_K);
-        let program = [1, input(&return_zero)];
+        self.cut_input(0)
+    }
+
+    /// Attaches a filter that lets through this many bytes of each packet.
+    pub fn cut_input(self, len: u32) -> Result<()> {
+        let return_len = u64::from(libc::BPF_RET | libc::BPF_K) | u64::from(len) << 32;
+        let program = [1, input(&return_len)];
         self.set_option((libc::SOL_SOCKET, libc::SO_ATTACH_FILTER), program)
     }
 

@@ -181,7 +181,22 @@ impl Netlink {
 #[derive(Debug)]
 pub struct Notices(PrivateFd);
 
+impl From<PrivateFd> for Notices {
+    fn from(socket: PrivateFd) -> Self {
+        Self(socket)
+    }
+}
+
 impl Notices {
+    /// Its holder gets each message's header, and can never get more.
+    pub fn into_headers_only(self) -> Result<PrivateFd> {
+        self.0.with_socket(|socket| {
+            socket.cut_input(size_of::<nlmsghdr>() as u32)?;
+            socket.set_option((libc::SOL_SOCKET, libc::SO_LOCK_FILTER), 1)
+        })?;
+        Ok(self.0)
+    }
+
     pub fn open(protocol: Option<Protocol>, groups: &[u32]) -> Result<Self> {
         let socket = open_socket(protocol)?;
         let (low, high): (Vec<u32>, _) = groups.iter().partition(|&&group| group <= u32::BITS);
@@ -248,15 +263,23 @@ fn split_record(bytes: &[u8], header_len: usize, len: usize) -> Option<(&[u8], &
 pub struct Attributes<'a>(pub(super) &'a [u8]);
 
 impl<'a> Attributes<'a> {
-    pub fn bytes(self, wanted: u16) -> Option<&'a [u8]> {
+    fn all(self) -> impl Iterator<Item = (u16, &'a [u8])> {
         let mut rest = self.0;
-        let mut all = iter::from_fn(|| {
+        iter::from_fn(move || {
             let (header, _) = nlattr::split(rest)?;
             let value;
             (value, rest) = split_record(rest, size_of::<nlattr>(), header.nla_len.into())?;
             Some((header.nla_type & libc::NLA_TYPE_MASK as u16, value))
-        });
-        all.find_map(|(kind, value)| (kind == wanted).then_some(value))
+        })
+    }
+
+    pub fn bytes(self, wanted: u16) -> Option<&'a [u8]> {
+        (self.all()).find_map(|(kind, value)| (kind == wanted).then_some(value))
+    }
+
+    /// Those of a list, each of which is nested.
+    pub fn elements(self) -> impl Iterator<Item = Self> {
+        self.all().map(|(_, value)| Self(value))
     }
 
     pub fn has(self, wanted: u16) -> bool {

@@ -255,3 +255,11 @@ pub(super) fn pending() -> SignalSet {
     let _ = unsafe { syscall(libc::SYS_rt_sigpending, [output(&mut signals), 8]) };
     signals
 }
+
+/// As the kernel does for a send that fails with EPIPE.
+pub fn raise_broken_pipe() {
+    let process = rustix::process::getpid().as_raw_pid() as usize;
+    let task = rustix::thread::gettid().as_raw_pid() as usize;
+    // SAFETY: it takes only numbers.
+    let _ = unsafe { syscall(libc::SYS_tgkill, [process, task, libc::SIGPIPE as usize]) };
+}

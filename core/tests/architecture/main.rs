@@ -121,6 +121,7 @@ fn nothing_sleeps_on_behalf_of_a_locked_socket() {
         "ring/nic/registry.rs",
         "guardian/blocking.rs",
         "ring/rdma/exit.rs",
+        "socket/stream/orphan.rs",
         "stats/reporter.rs",
         "ring/rdma/probe.rs",
         // Only the guardian runs it.

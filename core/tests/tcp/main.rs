@@ -1,5 +1,6 @@
 //! The TCP engine in virtual time, and its frames against etherparse.
 
+mod closing;
 mod congestion;
 mod frames;
 mod garbage;

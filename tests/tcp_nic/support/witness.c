@@ -38,6 +38,12 @@ void follow_an_unprivileged_parent(void) {
     MUST(prctl(PR_SET_PDEATHSIG, SIGKILL));
 }
 
+static void follow(int unused_fd UNUSED, intptr_t unused UNUSED) {
+    follow_an_unprivileged_parent();
+}
+
+void keep_peer_with_nobody(void) { peer_run((struct flow){0}, follow, 0); }
+
 static _Noreturn void watch_scenario(pid_t scenario, int seconds) {
     follow_an_unprivileged_parent();
     /* On a busy machine the scenario can be over already, and no signal will come. */

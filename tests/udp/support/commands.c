@@ -96,3 +96,13 @@ void signal_guardian(const char *name) {
     if (is_under_shim())
         on_host("kill -%s %d %d", name, guardian_front(), guardian_steward());
 }
+
+/* A front that ran on for a moment could end, or start another steward. */
+void kill_guardian(void) {
+    if (is_under_shim())
+        on_host("front=%d steward=%d; kill -STOP $front; kill -KILL $steward $front;"
+                "timeout 10 sh -c"
+                " \"while grep -qs '^State:.[^Z]' /proc/$front/status /proc/$steward/task/*/status;"
+                " do sleep 0.01; done\"",
+                guardian_front(), guardian_steward());
+}

@@ -330,6 +330,7 @@ impl Front {
             mut process, link, ..
         }) = self.steward
         {
+            let _ = Handoff::Departing.send(link.as_fd(), &[]);
             drop(link);
             await_condition(DEPARTURE_LIMIT, || !matches!(process.try_wait(), Ok(None)));
         }

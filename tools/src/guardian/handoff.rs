@@ -20,6 +20,8 @@ pub enum Handoff {
     Introductions,
     /// For the front, with a door.
     Door(Grant),
+    /// For the steward: the front ends of its own accord.
+    Departing,
     /// The steward is done with a channel.
     Ended,
 }

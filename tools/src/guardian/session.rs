@@ -8,8 +8,10 @@ use sockaccel_core::guardian::message::{
     self, Answer, Attached, Failure, LARGEST_PACKET, Notice, Offer, Order, RdmaName, Reply, Request,
 };
 use sockaccel_core::guardian::{NO_GUARDIAN, NO_PRIVILEGE, Repair, Tuple, door};
+use sockaccel_core::handover::Sight;
 use sockaccel_core::host::{Examiner, Marks};
 use sockaccel_core::ring::xdp;
+use sockaccel_core::sys::filters::{Cgroup, RuleNotices};
 use sockaccel_core::sys::kernel_socket::KernelSocket;
 use sockaccel_core::sys::private_fd::{PrivateFd, Registry};
 use sockaccel_core::sys::{Errno, clock, network};
@@ -24,6 +26,7 @@ use super::rings::Rings;
 use super::sockets::GuardedSockets;
 
 const SWEEP_GAP: Duration = Duration::from_millis(500);
+const CGROUP_GAP: Duration = Duration::from_millis(250);
 
 pub struct Session<'a> {
     sockets: GuardedSockets<'a>,
@@ -33,8 +36,10 @@ pub struct Session<'a> {
     house: &'a House,
     grant: Grant,
     front: BorrowedFd<'a>,
-    /// The generation of the rules that the process has heard of.
-    told: u64,
+    /// The generation of the rules that the process has heard of, and its sight of them.
+    told: (u64, Sight),
+    /// Whether the process's cgroup has filters, and when to ask again.
+    has_filters: (bool, Instant),
     /// It has read that notice. Unread ones would crowd replies out.
     is_watching: bool,
     is_leaving: bool,
@@ -57,7 +62,8 @@ impl<'a> Session<'a> {
             house,
             grant,
             front,
-            told: 0,
+            told: (0, Sight::Unseen),
+            has_filters: (false, Instant::now()),
             is_watching: true,
             is_leaving: false,
             last_sweep: (Instant::now(), HashSet::new()),
@@ -68,13 +74,12 @@ impl<'a> Session<'a> {
         let Ok(bell) = self.house.bell() else {
             return;
         };
-        let rules = self.house.news().rules;
-        self.told = rules.generation;
+        self.told = self.rules(channel);
         send(
             channel,
             Notice::Welcome(Offer {
                 lends: self.grant.lends(),
-                sight: rules.sight,
+                sight: self.told.1,
             })
             .into(),
             &[],
@@ -117,11 +122,25 @@ impl<'a> Session<'a> {
         }
     }
 
+    /// A process that relies on us keeps sending, so its cgroup needs no timer.
+    fn rules(&mut self, channel: BorrowedFd<'_>) -> (u64, Sight) {
+        let (rules, now) = (self.house.news().rules, Instant::now());
+        if now >= self.has_filters.1 {
+            let process = KernelSocket(channel.as_raw_fd()).peer_credentials();
+            let has_any = process.is_ok_and(|(pid, _)| Cgroup::of(pid).has_filters());
+            self.has_filters = (has_any, now + CGROUP_GAP);
+        }
+        match self.has_filters.0 {
+            true => (rules.generation, Sight::Unseen),
+            false => (rules.generation, rules.sight),
+        }
+    }
+
     fn tell_news(&mut self, channel: BorrowedFd<'_>) {
-        let news = self.house.news();
-        if self.is_watching && self.told != news.rules.generation {
-            (self.told, self.is_watching) = (news.rules.generation, false);
-            send(channel, Notice::Rules(news.rules.sight).into(), &[]);
+        let (rules, news) = (self.rules(channel), self.house.news());
+        if self.is_watching && self.told != rules {
+            (self.told, self.is_watching) = (rules, false);
+            send(channel, Notice::Rules(rules.1).into(), &[]);
         }
         if std::mem::replace(&mut self.is_leaving, news.is_leaving) != news.is_leaving {
             send(channel, Notice::Leaving.into(), &[]);
@@ -143,8 +162,8 @@ impl<'a> Session<'a> {
                 (0, false, false)
             }
             Order::OpenRing => (2, true, attached.is_empty()),
-            Order::Anchor => (1, false, false),
-            Order::Resume => (1, false, true),
+            // Only privilege or trust can have put a socket in repair mode.
+            Order::Anchor | Order::Resume => (1, false, false),
             Order::ImportRing => (1, true, true),
             // Whoever has parked it may have dropped its privileges since, where no hook saw that.
             order if order.is_vital() && self.sockets.is_parked(request.tuple) => (0, false, false),
@@ -187,6 +206,10 @@ impl<'a> Session<'a> {
         let mut file = || attached.next().ok_or(Errno::MFILE);
         let name = || RdmaName::read_from_bytes(packet).map_err(|_| Errno::PROTO);
         let Self { rings, sockets, .. } = self;
+        // If we were killed with only repair mode gone, the rule would starve the kernel's socket.
+        if order.repair_mode() == Some(false) {
+            rings.remove_everywhere(tuple);
+        }
         match order {
             Order::Enrol => sockets.enrol(tuple, file()?, file()?)?,
             Order::Resume => sockets.resume(tuple, file()?)?,
@@ -201,7 +224,19 @@ impl<'a> Session<'a> {
             Order::Anchor => sockets.anchor(tuple, file()?)?,
             Order::Rebind => sockets.rebind(tuple)?,
             Order::Reconnect => sockets.reconnect(tuple)?,
-            Order::Inject => sockets.inject(packet)?,
+            Order::Inject => {
+                // The connection that it would open is not the one that the rule was made for.
+                if let Some(tuple) = Tuple::receiving(packet)
+                    .filter(|&it| Tuple::is_handshake(packet) && !sockets.is_enrolled(it))
+                {
+                    rings.remove_everywhere(tuple);
+                }
+                sockets.inject(packet)?
+            }
+            Order::LendNotices => {
+                let files = RuleNotices::open()?.lend()?;
+                return Ok(Answer { value: 0, files });
+            }
             Order::OpenRing => {
                 let token = match file().is_ok_and(|it| xdp::is_proof_of_privilege(it.as_fd())) {
                     true => Some(xdp::Token(PrivateFd::open(file)?)),

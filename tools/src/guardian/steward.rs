@@ -5,6 +5,7 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::mpsc;
 use std::thread;
+use std::time::Duration;
 
 use rustix::net::Shutdown;
 use rustix::thread::{CapabilitySet, Uid};
@@ -27,6 +28,9 @@ const INTRODUCER_UID: u32 = u32::MAX - 2;
 const STACK_BYTES: usize = 256 << 10;
 /// How often iptables-legacy is read.
 const POLL_MILLISECONDS: i32 = 50;
+/// Whoever has killed the front may be about to kill us, and must not find sockets half rebuilt.
+/// It is within the time that a change of the rules may take.
+const MOURNING: Duration = Duration::from_millis(50);
 
 /// Tells every thread to end, however the main one does.
 struct Leaving<'a>(&'a House);
@@ -110,7 +114,11 @@ pub fn serve(front: BorrowedFd<'_>) -> Result<()> {
             let next = || (entries[0].revents != 0).then(|| Handoff::next(front));
             let (grant, channel) = match first.take().or_else(next) {
                 Some(Some((Handoff::Channel(grant), channel))) => (grant, channel),
-                Some(None) => break,
+                Some(Some((Handoff::Departing, _))) => break,
+                Some(None) => {
+                    thread::sleep(MOURNING);
+                    break;
+                }
                 _ => continue,
             };
             let _alarm = Alarm::start();

@@ -219,3 +219,56 @@ fn a_long_limit_or_a_give_back_leaves_a_silent_peer_to_the_kernel() {
         ]);
     }
 }
+
+fn stranded_by(release: Event) -> Table {
+    let mut table = running();
+    table.check(&[
+        (0, release, &[TakeBack]),
+        (0, Event::TookBack(TookBack::Stranded), &[Look]),
+    ]);
+    table
+}
+
+#[test]
+fn a_stranded_flow_runs_on_until_there_is_a_guardian_however_late() {
+    let mut table = stranded_by(give_back(Unread::Keep));
+    table.check(&[
+        (0, Event::Look, &[Tend]),
+        (1, give_back(Unread::Claim), &[Tend]),
+        (100, RING_ENDED, &[Tend, AskGuardian]),
+        (3_600_000, Event::HasGuardian(false), &[]),
+    ]);
+    assert_eq!(flows(&table), (Inflow::Ring, Outflow::Ring));
+    assert!(!table.handover.is_settling());
+    assert_eq!(table.handover.deadline(), Some(at(3_600_100)));
+    table.check(&[
+        (3_600_100, Event::HasGuardian(true), &[TakeBack]),
+        (3_600_100, Event::TookBack(TookBack::All), &[END]),
+    ]);
+}
+
+#[test]
+fn a_stranded_flow_that_is_let_go_of_is_finished_or_reset() {
+    for (unread, actions) in [
+        (Unread::Close, &[Orphan, END][..]),
+        (Unread::Leave, &[Orphan, END]),
+        (Unread::Discard, &[Abandon, END]),
+    ] {
+        stranded_by(give_back(unread)).check(&[(0, Event::Look, actions)]);
+        stranded_by(give_back(Unread::Keep)).check(&[(5, give_back(unread), actions)]);
+    }
+}
+
+#[test]
+fn a_call_that_needs_the_kernel_waits_only_while_a_service_may_be_restarting() {
+    let mut table = stranded_by(give_back(Unread::HandOver));
+    table.check(&[(9_999, Event::HasGuardian(false), &[])]);
+    assert!(table.handover.is_settling());
+    table.check(&[(10_000, Event::HasGuardian(false), &[Abandon, END])]);
+
+    stranded_by(give_back(Unread::Keep)).check(&[
+        (20_000, Event::HasGuardian(false), &[]),
+        (20_001, give_back(Unread::Flush), &[Tend, AskGuardian]),
+        (20_001, Event::HasGuardian(false), &[Abandon, END]),
+    ]);
+}

@@ -347,6 +347,10 @@ impl Engine {
         self.receiver.acks.stop_delaying();
     }
 
+    pub(super) fn demand_ack(&mut self) {
+        self.receiver.acks.demand();
+    }
+
     /// Pushes what is held back if `no_delay` is on or the cork comes off.
     pub fn set_options(&mut self, options: Options) {
         self.sender.set_options(options);

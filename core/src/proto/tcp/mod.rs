@@ -4,6 +4,7 @@
 
 mod ack_policy;
 mod byte_ring;
+mod closer;
 mod cubic;
 mod engine;
 mod options;
@@ -27,6 +28,7 @@ mod timers;
 mod timestamps;
 
 pub use byte_ring::Wrapped;
+pub use closer::{Closer, PeerEnd};
 pub use engine::Engine;
 pub use parse::{TcpFrame, complete_checksum, is_plainly_tcp, parse_segment};
 pub use segment::{Flags, Header, SackBlock, Sacks, Segment, Timestamps, Transmit};

@@ -17,8 +17,8 @@ use super::transmitter::Transmitter;
 use crate::handover::{Refusal, Retry};
 use crate::proto::FlowKey;
 use crate::proto::tcp::{
-    Engine, Flags, Header, Micros, Patience, Segment, SegmentTemplate, Snapshot, StopCause,
-    Transmit, Verdict, parse_segment,
+    Closer, Engine, Flags, Header, Micros, Patience, PeerEnd, Segment, SegmentTemplate, Snapshot,
+    StopCause, Transmit, Verdict, parse_segment,
 };
 use crate::ring::{FlowOwner, SinkId};
 use crate::shm::ledger::{Ledger, Phase};
@@ -64,6 +64,51 @@ struct State {
     /// When it is on the ring's timers, which is never later than the engine needs.
     alarm: Option<Micros>,
     stamps: StampLogs,
+    /// While the kernel cannot take the connection back.
+    closer: Option<Closer>,
+}
+
+/// How far a connection has got that ends without the kernel.
+#[derive(Clone, Copy)]
+pub struct Closing {
+    pub peer: PeerEnd,
+    pub unacknowledged: usize,
+    /// The peer has acknowledged our FIN.
+    pub is_delivered: bool,
+}
+
+/// Endings that the kernel cannot see to.
+impl Connection {
+    /// Called before [`Self::start`].
+    pub fn take_endings_on(&self) {
+        lock(&self.state).closer = Some(Closer::default());
+    }
+
+    /// Undoes that, and says whether it could.
+    pub fn leave_endings_to_kernel(&self) -> bool {
+        (lock(&self.state).closer.take_if(|it| !it.has_begun())).is_some()
+    }
+
+    /// Has a FIN follow what is written.
+    pub fn finish(self: &Arc<Self>) {
+        let (mut guard, now) = (lock(&self.state), clock::monotonic());
+        let state = &mut *guard;
+        if let Some((closer, engine)) = state.closer.as_mut().zip(state.engine.as_mut()) {
+            closer.finish(engine, now);
+        }
+        drop(guard);
+        self.ring.transmit(self, now);
+    }
+
+    pub fn closing(&self) -> Option<Closing> {
+        let state = lock(&self.state);
+        let (closer, engine) = state.closer.as_ref().zip(state.engine.as_ref())?;
+        Some(Closing {
+            peer: closer.peer(),
+            unacknowledged: engine.outgoing_len(),
+            is_delivered: closer.is_delivered(engine),
+        })
+    }
 }
 
 impl Connection {
@@ -89,6 +134,7 @@ impl Connection {
                 resets: None,
                 alarm: None,
                 stamps: StampLogs::default(),
+                closer: None,
             }),
             published: Published::default(),
             ending: OnceLock::new(),
@@ -178,7 +224,11 @@ impl Connection {
 
     /// Drops every segment from now on, in both directions.
     pub fn mute(&self) {
-        lock(&self.state).is_muted = true;
+        self.set_muted(true);
+    }
+
+    pub fn set_muted(&self, is_muted: bool) {
+        lock(&self.state).is_muted = is_muted;
     }
 
     pub fn is_muted(&self) -> bool {
@@ -495,7 +545,8 @@ impl Connection {
             engine.on_timeout(now);
         }
         record(&state.ledger, engine);
-        while let Some(segment) = engine.poll_transmit(now) {
+        while let Some(mut segment) = engine.poll_transmit(now) {
+            (state.closer.as_ref()).inspect(|closer| closer.amend(&mut segment));
             let len = segment.payload[0].len() + segment.payload[1].len();
             let end = segment.header.sequence.wrapping_add(len as u32);
             state
@@ -533,8 +584,9 @@ impl Connection {
         self.publish(engine);
         let stop_cause = engine.stop_cause();
         let has_stamps = state.stamps.take_news();
+        let has_ended = state.closer.as_mut().is_some_and(Closer::take_news);
         drop(guard);
-        if has_stamps {
+        if has_stamps || has_ended {
             self.tell_owner();
         }
         stop_cause.inspect(|&stop_cause| self.end(refusal_for(stop_cause)));
@@ -555,6 +607,12 @@ impl State {
     ) -> Result<(), RingCounter> {
         if self.is_muted {
             return Err(RingCounter::DroppedUnacceptable);
+        }
+        if let (Some(closer), Some(engine)) = (&mut self.closer, &mut self.engine) {
+            let is_taken = closer.on_segment(engine, segment, now);
+            return is_taken
+                .then_some(())
+                .ok_or(RingCounter::DroppedUnacceptable);
         }
         // What follows a frame for the kernel must not overtake it.
         let engine = self.engine.as_mut().filter(|_| self.held.is_empty());

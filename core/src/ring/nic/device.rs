@@ -107,6 +107,11 @@ pub unsafe trait Nic: Send {
         Err(sys::Errno::OPNOTSUPP)
     }
 
+    /// Hands the kernel an IP packet with no raw socket and no guardian, and says whether it could.
+    fn loop_back(&self, _packet: &[u8]) -> bool {
+        false
+    }
+
     /// A descriptor whose copy keeps the rules in force after this process has died.
     fn anchor(&self) -> Passed;
 

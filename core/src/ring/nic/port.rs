@@ -11,6 +11,7 @@ use super::arbiter::{Conditions, Sighting};
 use super::arrival::Stamp;
 use super::device::{Frame, Frames, Nic};
 use super::inbox::Taker;
+use crate::guardian::Tuple;
 use crate::handover::Refusal;
 use crate::proto::tcp::{
     Micros, Segment, TcpFrame, complete_checksum, is_plainly_tcp, parse_segment,
@@ -22,6 +23,7 @@ use crate::ring::bpf::fingerprint;
 use crate::ring::{BATCH, Batch, FlowTag, Sink, SteeringTable};
 use crate::shm::datagram::Envelope;
 use crate::stats::RingCounter;
+use crate::sys::Errno;
 use crate::sys::clock;
 use crate::sys::raw_ip::Injector;
 use crate::{capture, guardian};
@@ -116,7 +118,13 @@ impl Port {
             complete_checksum(&mut packet);
             is_for_a_group(&packet)
                 || self.injector.inject(&packet).is_ok()
-                || guardian::inject(&packet).is_ok()
+                || match guardian::inject(&packet) {
+                    // Nobody can remove a dead guardian's rule. A new connection has yet to pass the firewall.
+                    Err(Errno::PIPE) => {
+                        !Tuple::is_handshake(&packet) && self.nic.loop_back(&packet)
+                    }
+                    posted => posted.is_ok(),
+                }
         })
     }
 

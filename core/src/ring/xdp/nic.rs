@@ -113,6 +113,10 @@ unsafe impl Nic for XdpNic {
         Some(&self.ring_buffer.map)
     }
 
+    fn loop_back(&self, packet: &[u8]) -> bool {
+        self.packets.loop_back(packet).is_ok()
+    }
+
     fn anchor(&self) -> Passed {
         (&self.link_check.link).into()
     }

@@ -21,10 +21,8 @@ const SEND_BUFFER: i32 = 4 << 20;
 /// Their headers have to fit on a small stack.
 const MOST_QUEUED: usize = BATCH / 2;
 
-/// A socket that can never receive, whoever gets it.
-pub fn open(interface: u32) -> Result<PrivateFd> {
-    let socket = PrivateFd::socket(AddressFamily::PACKET, SocketType::RAW, None)?;
-    let address = libc::sockaddr_ll {
+fn address_of(interface: u32) -> libc::sockaddr_ll {
+    libc::sockaddr_ll {
         sll_family: libc::AF_PACKET as u16,
         sll_protocol: 0,
         sll_ifindex: interface.cast_signed(),
@@ -32,7 +30,13 @@ pub fn open(interface: u32) -> Result<PrivateFd> {
         sll_pkttype: 0,
         sll_halen: 0,
         sll_addr: [0; _],
-    };
+    }
+}
+
+/// A socket that can never receive, whoever gets it.
+pub fn open(interface: u32) -> Result<PrivateFd> {
+    let socket = PrivateFd::socket(AddressFamily::PACKET, SocketType::RAW, None)?;
+    let address = address_of(interface);
     socket.with_socket(|socket| {
         socket.drop_all_input()?;
         socket.set_option((libc::SOL_SOCKET, libc::SO_LOCK_FILTER), 1)?;
@@ -100,6 +104,29 @@ impl PacketSender {
             }
         }
         self.bounds.truncate(1);
+    }
+
+    /// Has an IP packet arrive on the loopback interface.
+    pub fn loop_back(&self, packet: &[u8]) -> Result<()> {
+        const LOOPBACK: u32 = 1;
+        let ethertype = match packet.first().map(|byte| byte >> 4) {
+            Some(4) => libc::ETH_P_IP,
+            _ => libc::ETH_P_IPV6,
+        };
+        let frame = [&[0; 12][..], &(ethertype as u16).to_be_bytes(), packet].concat();
+        let address = address_of(LOOPBACK);
+        self.socket.with(|fd| {
+            let arguments = [
+                fd.as_raw_fd() as _,
+                input(&frame[..]),
+                frame.len(),
+                libc::MSG_DONTWAIT as _,
+                input(&address),
+                size_of_val(&address),
+            ];
+            // SAFETY: the frame and the address have those lengths.
+            unsafe { syscall(libc::SYS_sendto, arguments) }.map(drop)
+        })
     }
 
     /// The kernel refuses an empty frame only once it has made a buffer for it.

@@ -22,6 +22,8 @@ pub(super) enum Whereabouts {
 
 pub(super) struct Admission {
     generation: u64,
+    /// [`host::changes`], at its last check.
+    pub changes: u64,
     pub passage: Passage,
     /// Where all its rules are, if that is one place.
     namespace: Option<u64>,
@@ -50,6 +52,7 @@ impl Admission {
     pub fn new() -> Self {
         Self {
             generation: host::generation(),
+            changes: host::changes(),
             passage: Passage::Assumed,
             namespace: None,
             partner: None,
@@ -70,6 +73,7 @@ impl Admission {
             .namespace()
             .filter(|_| self.partner != Some(Whereabouts::OtherNamespace));
         let rules = host::rules(self.namespace);
+        self.changes = host::changes();
         let is_new = std::mem::replace(&mut self.generation, rules.generation) != rules.generation;
         if rules.sight != Sight::Open
             && (is_new || ring == RingKind::Nic && self.passage == Passage::Assumed)

@@ -6,7 +6,7 @@ use libc::{IPPROTO_IP, IPPROTO_TCP, SOL_SOCKET};
 use linux_raw_sys::net;
 
 use super::take_back;
-use crate::guardian::{GuardedSocket, Repair};
+use crate::guardian::{Connection, GuardedSocket, Repair};
 use crate::proto::tcp::{Snapshot, Window};
 use crate::socket::options::{BUFFER_LOCKS, RECEIVE_BUFFER};
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
@@ -92,11 +92,28 @@ impl Blueprint {
             guarded.rebind(kernel).await?;
             guarded.reconnect(kernel).await?;
         }
-        // Otherwise it would limit the next connection of this socket too.
-        kernel.set_option(LARGEST_SEGMENT, 0)?;
         if kernel.local_address() != Some(local) {
             return Err(Errno::ADDRNOTAVAIL);
         }
+        self.furnish(kernel, state)
+    }
+
+    /// The same for a socket that only has to look connected. Its own port may take a privilege.
+    pub fn rebuild_on_any_port(
+        &self,
+        connection: Connection,
+        kernel: KernelSocket,
+        state: &Snapshot,
+    ) -> Result<()> {
+        self.start_over(kernel, state)?;
+        let _ = connection.rebind(kernel);
+        kernel.connect(connection.peer)?;
+        self.furnish(kernel, state)
+    }
+
+    fn furnish(&self, kernel: KernelSocket, state: &Snapshot) -> Result<()> {
+        // Otherwise it would limit the next connection of this socket too.
+        kernel.set_option(LARGEST_SEGMENT, 0)?;
         self.set_negotiated_options(kernel, state.timestamp)?;
         if take_back::write(kernel, state.outgoing[..state.sent].into())? < state.sent {
             return Err(Errno::NOBUFS);

@@ -7,7 +7,7 @@ use std::task::Poll;
 use super::meter::Meter;
 use super::parked::Parked;
 use super::take_back::{self, DeathResets};
-use super::transit::{self, Job, NOT_YET, NicLink, Parking, Resumed, established};
+use super::transit::{self, Job, NOT_YET, NicLink, Parking, Unparked, established};
 use crate::fd::{Direction, EachWay};
 use crate::guardian::{self, GuardedSocket};
 use crate::handover::{Count, Event, Refusal, Retry, TookBack};
@@ -37,7 +37,7 @@ enum Stage {
     /// A panic has taken the parking job with it, at a step that nobody knows.
     CutShort,
     Parked(Parked),
-    Unparking(Job<sys::Result<Resumed>>),
+    Unparking(Job<Unparked>),
     /// Unsent bytes that the kernel has yet to take, now that it has the connection again.
     Returning(Vec<u8>, DeathResets),
     /// The guardian has yet to let go of the socket, and the take-back then ends like this.
@@ -217,15 +217,24 @@ impl Custody {
                     self.stage = Stage::Unparking(job);
                     return Some(TookBack::AwaitingGuardian);
                 }
-                Poll::Ready(Some(Ok(resumed))) => {
+                Poll::Ready(Some(Unparked::Resumed(resumed))) => {
                     *meter = resumed.meter;
                     let outcome =
                         self.write_back(resumed.unsent, resumed.death_resets, base, meter);
                     ring.inject_segments(&resumed.held);
                     outcome
                 }
+                Poll::Ready(Some(Unparked::Stranded(parked, last))) => {
+                    meter.history.add(EachWay([last.unread.len() as u64, 0]));
+                    transit::run_on(&link, (&parked, last), kernel, meter.round_trip);
+                    self.stage = Stage::Parked(parked);
+                    return Some(TookBack::Stranded);
+                }
                 Poll::Ready(failure) => {
-                    let error = failure.and_then(Result::err).unwrap_or(Errno::BADF);
+                    let error = match failure {
+                        Some(Unparked::Failed(error)) => error,
+                        _ => Errno::BADF,
+                    };
                     log::info!(
                         "descriptor {}: reset, since the kernel refused it: {error}",
                         kernel.0

@@ -1,5 +1,6 @@
 //! A TCP socket: it tells its machine what happens, and does what the machine asks.
 
+use std::ffi::c_int;
 use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,10 +17,12 @@ use super::paired::PairedPath;
 use super::parked;
 use super::path::StreamPath;
 use super::stand_in::StandIn;
+use super::starved::Starvation;
+use super::stranded::Stranding;
 use crate::config;
 use crate::fd::Direction;
 use crate::handover::{Action, Event, Handover, Inflow, Outflow, Refusal, Release};
-use crate::handover::{PendingError, Retry, RingKind, Selector, View};
+use crate::handover::{PendingError, Retry, RingKind, Selector, TookBack, View};
 use crate::proto::tcp::Engine;
 use crate::ring::local::{LocalChannel, Progress, SharedMemory};
 use crate::ring::nic::{self, Connection};
@@ -70,6 +73,8 @@ pub struct Stream {
     pairing: Option<Pairing>,
     /// In a forked child, until the kernel socket has all that was on the parent's ring.
     pub(super) heir: Option<Box<Heir>>,
+    pub(super) stranding: Option<Box<Stranding>>,
+    pub(super) starvation: Option<Box<Starvation>>,
     pub origin: Origin,
 }
 
@@ -90,6 +95,8 @@ impl Stream {
             approach: None,
             pairing: None,
             heir: None,
+            stranding: None,
+            starvation: None,
             origin,
         }
     }
@@ -151,7 +158,7 @@ impl Stream {
             }
         }
         self.steady = match self.handover.inflow() {
-            _ if outflow != Outflow::Ring => Steady::Nothing,
+            _ if outflow != Outflow::Ring || self.stranding.is_some() => Steady::Nothing,
             Inflow::Ring => Steady::Everything,
             Inflow::Switching => Steady::Sends,
             Inflow::Kernel if self.base.may_wait_unseen() => Steady::Sends,
@@ -200,8 +207,26 @@ impl Stream {
                 return Some(lifted.map_or_else(give_back, |()| Event::Lifted));
             }
             Action::TakeBack => {
-                return on_path!(&mut self.path, path => Event::TookBack(path.take_back(base, meter)));
+                let outcome = on_path!(&mut self.path, path => path.take_back(base, meter))?;
+                if outcome == TookBack::Stranded {
+                    let connection = Arc::clone(self.connection()?);
+                    let changes = self.admission.changes;
+                    self.stranding = Some(Stranding::new(&mut self.base, connection, changes));
+                }
+                return Some(Event::TookBack(outcome));
             }
+            Action::Tend => {
+                if let AnyPath::Nic(path) = &mut self.path {
+                    path.keep_buffers();
+                }
+                return self.stranding.as_mut()?.tend(base);
+            }
+            Action::AskGuardian => {
+                let ended = self.stranding.take_if(|it| it.seek_guardian(base));
+                return Some(Event::HasGuardian(ended.is_some()));
+            }
+            Action::Orphan => self.stranding.as_mut()?.orphan(base),
+            Action::Abandon => self.stranding.as_mut()?.abandon(base),
             Action::Reset => parked::reset(base.kernel()),
             Action::ReportReset => base.report_reset(),
             Action::TimeOut => {
@@ -228,7 +253,7 @@ impl Stream {
                 }
                 base.set_link(None);
                 on_path!(&mut self.path, path => path.perform(action, base, meter));
-                (self.path, self.pairing) = (AnyPath::None, None);
+                (self.path, self.pairing, self.stranding) = (AnyPath::None, None, None);
                 self.approach.iter_mut().for_each(Approach::withdraw_offers);
                 base.set_path(Err(refusal.reason));
             }
@@ -238,6 +263,9 @@ impl Stream {
                     self.show_ring();
                 } else if matches!(action, Action::Open | Action::Close(_)) {
                     self.follow_switch();
+                } else if matches!((action, event), (Action::TakeOver, Some(Event::Refused(_)))) {
+                    self.starvation = Starvation::suspect(&self.base);
+                    self.follow_starvation();
                 }
                 return event;
             }
@@ -386,12 +414,19 @@ impl Stream {
         self.run(Event::GiveBack(release));
     }
 
+    /// Says whether it has served the shutdown, which then must not reach the kernel.
+    pub fn shut_down_if_stranded(&mut self, how: c_int) -> bool {
+        let stranding = self.stranding.as_mut();
+        stranding.map(|it| it.shut_down(&self.base, how)).is_some()
+    }
+
     /// Restores the options that a probe of the host's rules has changed.
     pub fn end_probe(&mut self) {
         self.admission.end_probe(self.base.kernel());
     }
 
     pub fn look(&mut self) {
+        self.follow_starvation();
         self.hear_news();
         if let AnyPath::Nic(path) = &self.path {
             path.fetch_send_stamps(&mut self.base);
@@ -538,6 +573,7 @@ impl Stream {
         mem::forget(mem::replace(&mut self.path, AnyPath::None));
         mem::forget(self.pairing.take());
         mem::forget(self.approach.take());
+        (self.stranding, self.starvation) = (None, None);
         self.admission.inherit();
         self.handover.start_over(config::current().borrow_after);
         self.approach = Approach::new(&self.base, self.origin);

@@ -84,6 +84,16 @@ impl Stream {
         !ban::IS_EXITING.load(SeqCst) && self.base.check_sole_user().is_ok()
     }
 
+    pub(super) fn follow_starvation(&mut self) {
+        let Some(mut starvation) = self.starvation.take() else {
+            return;
+        };
+        let may_be_probed = !self.is_active() && self.may_probe_unborrowed();
+        let next = starvation.follow(&self.base, &mut self.admission, may_be_probed);
+        self.base.wake_by(next, Moment::now());
+        self.starvation = next.map(|_| starvation);
+    }
+
     fn is_probed(&self) -> bool {
         self.base.is_borrowed() && !self.is_on_nic() && !self.handover.is_leaving()
     }

@@ -174,19 +174,33 @@ impl Parked {
         if taken.outgoing.is_empty() && taken.unread.is_empty() {
             return Ok(());
         }
-        let empty = Snapshot {
-            send_unacknowledged: (taken.send_unacknowledged).wrapping_add(taken.sent as u32),
-            receive_next: taken.receive_next,
-            window: closed(taken.window),
-            timestamp: taken.timestamp,
-            ..Snapshot::default()
-        };
-        self.blueprint.rebuild(&self.guarded, kernel, &empty).await
+        (self
+            .blueprint
+            .rebuild(&self.guarded, kernel, &emptied(taken)))
+        .await
+    }
+
+    /// The same with no guardian, for a socket that one has left half rebuilt.
+    pub fn idle(&self, kernel: KernelSocket, taken: &Snapshot) -> Result<()> {
+        // Some kernels count it as a privilege. The steering rule keeps segments away without it.
+        let _ = kernel.drop_all_input();
+        let _ = kernel.set_option(KEEPALIVE, 0);
+        (self.blueprint).rebuild_on_any_port(self.guarded.connection, kernel, &emptied(taken))
     }
 
     /// Whether something other than us has ended the parked socket's connection.
     pub fn is_broken(kernel: KernelSocket) -> bool {
         kernel.events(PEER_SHUT_DOWN) & (PEER_SHUT_DOWN | BROKEN) != 0
+    }
+}
+
+fn emptied(taken: &Snapshot) -> Snapshot {
+    Snapshot {
+        send_unacknowledged: (taken.send_unacknowledged).wrapping_add(taken.sent as u32),
+        receive_next: taken.receive_next,
+        window: closed(taken.window),
+        timestamp: taken.timestamp,
+        ..Snapshot::default()
     }
 }
 

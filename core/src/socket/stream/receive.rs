@@ -156,6 +156,7 @@ impl<'a> Receiving<'a> {
                 stream.run(Event::Look);
             }
             let may_delegate = may_delegate && (self.progress() == 0 || self.has(libc::MSG_PEEK));
+            let is_last = stream.stranding.as_ref().is_some_and(|it| it.is_input_over);
             if self.progress() == 0
                 && let Some(error) = stream.take_error(Direction::Receive)
             {
@@ -184,6 +185,7 @@ impl<'a> Receiving<'a> {
             let peeked = match read {
                 Read::Again => continue,
                 Read::Ended(result) => return Attempt::Finished(result),
+                Read::Dry(_) if is_last => return Attempt::Finished(Ok(self.progress())),
                 Read::Dry(peeked) => peeked,
             };
             let needs_more = self.rest.remaining() > 0 || stream.handover.is_in_transit();

@@ -195,6 +195,12 @@ impl<S: Source> Transfer for Sending<S> {
             if !has_moved && let Some(error) = stream.take_error(Direction::Send) {
                 return Attempt::Finished(Err(error));
             }
+            let quiet = if has_moved { libc::MSG_NOSIGNAL } else { 0 };
+            if let Some(stranding) = &stream.stranding
+                && let Some(error) = stranding.refuse_send(self.flags | quiet)
+            {
+                return Attempt::Finished(self.give_up(error));
+            }
             match stream.handover.outflow() {
                 Outflow::Ring => match self.write_ring(stream) {
                     Some(attempt) => return attempt,

@@ -25,7 +25,7 @@ use crate::stats::Reason;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::tcp_info::TcpInfo;
-use crate::sys::{self, Errno, clock};
+use crate::sys::{Errno, clock};
 
 pub(super) type NicLink = Arc<Link<Arc<Connection>>>;
 
@@ -96,6 +96,9 @@ pub(super) async fn park(
     let _transit = link.begin_transit();
     link.channel.answer_for(Some(&snapshot));
     let vacated = parked.vacate(kernel, &snapshot).await;
+    if vacated.is_err() && guarded.is_deserted(kernel) {
+        let _ = parked.idle(kernel, &snapshot);
+    }
     let options = options::segmenting(kernel);
     let mut terms = parked.terms;
     if terms.rtt == 0 {
@@ -139,19 +142,48 @@ pub(super) struct Resumed {
     pub death_resets: DeathResets,
 }
 
-/// Leaves a working kernel socket, or one that has been reset at both ends.
+#[expect(clippy::large_enum_variant, reason = "it is moved once")]
+pub(super) enum Unparked {
+    Resumed(Resumed),
+    /// The socket is still parked, since only a guardian could finish it.
+    Stranded(Parked, Snapshot),
+    Failed(Errno),
+}
+
+/// Starts an engine that can end the connection by itself.
+pub(super) fn run_on(
+    link: &NicLink,
+    (parked, last): (&Parked, Snapshot),
+    kernel: KernelSocket,
+    round_trip: (Micros, Micros),
+) {
+    let (mut terms, now) = (parked.terms, clock::monotonic());
+    (terms.rtt, terms.rtt_variance) = round_trip;
+    let mut engine = Engine::new(terms, last, options::segmenting(kernel), now);
+    let patience = timeouts::patience(kernel, parked.blueprint.keeps_alive(), true);
+    engine.set_patience(patience, now);
+    link.channel.take_endings_on();
+    link.channel.start(engine, None);
+    link.revise();
+}
+
+/// Unless it is stranded, leaves a working kernel socket, or one that has been reset at both ends.
 pub(super) async fn unpark(
     link: NicLink,
     (parked, mut last): (Parked, Snapshot),
     kernel: KernelSocket,
     mut meter: Meter,
-) -> sys::Result<Resumed> {
+) -> Unparked {
     let (connection, _transit) = (&link.channel, link.begin_transit());
+    let is_whole = !Parked::is_broken(kernel) && !connection.is_suspect();
+    if is_whole && !parked.guarded.can_leave_repair(kernel).await {
+        return Unparked::Stranded(parked, last);
+    }
     let Parked {
         blueprint, guarded, ..
     } = &parked;
     let resumed = async {
-        if Parked::is_broken(kernel) || connection.is_suspect() {
+        if !is_whole {
             return Err(Errno::CONNABORTED);
         }
         blueprint.rebuild(guarded, kernel, &last).await?;
@@ -160,24 +192,29 @@ pub(super) async fn unpark(
         meter.adopt_kernels(kernel, Direction::Receive)?;
         meter.adopt_kernels(kernel, Direction::Send)?;
         kernel.remove_filter()?;
-        let held = connection.release();
+        // A guardian lifts the rule together with repair mode, so that its death leaves both or neither.
+        let held = Repair::is_allowed(kernel).then(|| connection.release());
         // The probe's answer replaces any ACK that was lost meanwhile.
         let how = match last.outgoing.is_empty() {
             true => Repair::OffWithoutProbe,
             false => Repair::Off,
         };
         let death_resets = DeathResets::new(kernel);
-        blueprint.leave_repair(guarded, kernel, how).await?;
+        let left = blueprint.leave_repair(guarded, kernel, how).await;
+        left.inspect_err(|_| death_resets.end(kernel))?;
         connection.answer_for(None);
-        Ok((held, death_resets))
+        Ok((held.unwrap_or_else(|| connection.release()), death_resets))
     };
     match resumed.await {
-        Ok((held, death_resets)) => Ok(Resumed {
+        Ok((held, death_resets)) => Unparked::Resumed(Resumed {
             meter,
             unsent: last.outgoing.split_off(last.sent),
             held,
             death_resets,
         }),
+        Err(_) if is_whole && guarded.is_deserted(kernel) && parked.idle(kernel, &last).is_ok() => {
+            Unparked::Stranded(parked, last)
+        }
         Err(error) => {
             connection.reset();
             connection.release();
@@ -187,7 +224,7 @@ pub(super) async fn unpark(
             let _ = blueprint
                 .leave_repair(guarded, kernel, Repair::OffWithoutProbe)
                 .await;
-            Err(error)
+            Unparked::Failed(error)
         }
     }
 }

@@ -3,34 +3,33 @@
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use rustix::net::netlink::{NETFILTER, XFRM};
+use rustix::net::netlink::NETFILTER;
 
-use super::{ipsec, legacy, sets, tcx};
+use super::notices::RuleNotices;
+use super::{fickle, ipsec, legacy, sets, tcx};
+use crate::sys::Result;
 use crate::sys::clock::Moment;
-use crate::sys::netlink::{self, Netlink, Notices, Request};
-use crate::sys::{Errno, Result};
+use crate::sys::netlink::{self, Netlink, Request};
 
-const NFTABLES_GROUP: u32 = libc::NFNLGRP_NFTABLES as u32;
-/// XFRMNLGRP_POLICY.
-const POLICY_GROUP: u32 = 4;
 /// Reading the legacy tables gets at most this share of the time.
 const DIGEST_SHARE: u32 = 50;
 const LONGEST_DIGEST_GAP: Duration = Duration::from_secs(1);
-const TCX_GAP: Duration = Duration::from_secs(1);
+const SURVEY_GAP: Duration = Duration::from_secs(1);
 
 /// It watches nftables, iptables, IPsec's policies, tc's filters and tcx programs. It interprets none.
 pub struct Watcher {
-    /// Anything that they hear is a change. A kernel may lack either.
-    rules: Vec<Notices>,
-    traffic_control: Notices,
+    notices: RuleNotices,
     legacy: legacy::Tables,
-    digest: Option<u64>,
+    digest: Option<legacy::Digest>,
     next_digest: Moment,
     xdp_interfaces: &'static [String],
     tcx: Option<u64>,
-    next_tcx: Moment,
+    next_survey: Moment,
     is_open: bool,
-    has_blind_spot: bool,
+    has_changing_set: bool,
+    has_fickle_rule: bool,
+    /// Reading every rule can take long, so it does not hold up the news of a change.
+    has_unread_rules: bool,
 }
 
 impl Watcher {
@@ -38,28 +37,26 @@ impl Watcher {
     pub fn open(xdp_interfaces: &'static [String]) -> Result<Self> {
         // Without /proc the legacy tables would seem absent.
         rustix::fs::stat("/proc/thread-self/net")?;
-        let rules = [(NETFILTER, NFTABLES_GROUP), (XFRM, POLICY_GROUP)]
-            .map(|(protocol, group)| Notices::open(Some(protocol), &[group]))
-            .into_iter()
-            .filter(|opened| !matches!(opened, Err(Errno::PROTONOSUPPORT)))
-            .collect::<Result<_>>()?;
-        let traffic_control = Notices::open(None, &[libc::RTNLGRP_TC])?;
+        let notices = RuleNotices::open()?;
         netlink::provide(Some(NETFILTER));
         let mut legacy = legacy::Tables::default();
         netlink::provide(None);
         let (digest, tcx) = (legacy.digest()?, tcx::digest(xdp_interfaces)?);
+        let is_open = !(digest.is_some()
+            || tcx.is_some()
+            || has_chains()?
+            || ipsec::is_in_use()?
+            || !fickle::own_queues()?.is_empty());
         Ok(Self {
-            is_open: !(digest.or(tcx).is_some()
-                || has_chains()?
-                || ipsec::is_in_use()?
-                || has_own_queues()?),
-            has_blind_spot: sets::has_unwatchable()?,
-            rules,
-            traffic_control,
+            is_open,
+            has_changing_set: sets::has_unwatchable()?,
+            has_fickle_rule: !is_open && fickle::has_any() != Ok(false),
+            has_unread_rules: false,
+            notices,
             legacy,
             xdp_interfaces,
             tcx,
-            next_tcx: Moment::now() + TCX_GAP,
+            next_survey: Moment::now() + SURVEY_GAP,
             digest,
             next_digest: Moment::now(),
         })
@@ -70,45 +67,42 @@ impl Watcher {
         self.is_open
     }
 
-    /// Whether what the rules let through can change unnoticed.
+    /// Whether what the rules let through can change unnoticed. Any tcx program may have a map.
     pub fn has_blind_spot(&self) -> bool {
-        self.has_blind_spot
+        self.has_changing_set
+            || self.has_fickle_rule
+            || self.tcx.is_some()
+            || self.digest.is_some_and(|digest| digest.is_fickle)
     }
 
     /// Readable when [`Self::look`] may find a change.
     pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
-        (self.rules.iter().chain([&self.traffic_control])).map(Notices::fd)
+        self.notices.descriptors()
     }
 
     /// Says whether any rule has changed since the last look. After a failure it is of no use.
     pub fn look(&mut self) -> Result<bool> {
-        let is_filter = |kind: &Result<u16>| {
-            kind.is_err() || matches!(kind, Ok(libc::RTM_NEWTFILTER | libc::RTM_DELTFILTER))
-        };
-        let mut has_changed = false;
-        let of_rules = self.rules.iter().flat_map(Notices::drain);
-        for notice in of_rules.chain(self.traffic_control.drain().filter(is_filter)) {
-            match notice {
-                Ok(_) | Err(Errno::NOBUFS) => has_changed = true,
-                Err(error) => return Err(error),
-            }
-        }
-        let now = Moment::now();
+        let (mut has_changed, now) = (self.notices.take()?, Moment::now());
+        self.has_unread_rules |= has_changed;
         if now >= self.next_digest {
             let digest = self.legacy.digest()?;
             has_changed |= std::mem::replace(&mut self.digest, digest) != digest;
             self.next_digest = now + LONGEST_DIGEST_GAP.min(DIGEST_SHARE * now.elapsed());
         }
         // After a failure, as for lack of a descriptor, the next look tries again.
-        if now >= self.next_tcx
+        if now >= self.next_survey
             && let Ok(tcx) = tcx::digest(self.xdp_interfaces)
         {
             has_changed |= std::mem::replace(&mut self.tcx, tcx) != tcx;
-            self.next_tcx = now + TCX_GAP;
+            self.next_survey = now + SURVEY_GAP;
+            if std::mem::take(&mut self.has_unread_rules) {
+                let has_any = fickle::has_any() != Ok(false);
+                has_changed |= std::mem::replace(&mut self.has_fickle_rule, has_any) != has_any;
+            }
         }
         if has_changed {
             // A further change can interrupt the look, and is then noticed in its turn.
-            (self.is_open, self.has_blind_spot) = (false, sets::has_unwatchable() != Ok(false));
+            (self.is_open, self.has_changing_set) = (false, sets::has_unwatchable() != Ok(false));
         }
         Ok(has_changed)
     }
@@ -123,14 +117,4 @@ fn has_chains() -> Result<bool> {
         })
     });
     sets::unless_absent(dumped).map(|()| has_any)
-}
-
-/// Filters hang from a queueing discipline that somebody has added, which gives it a handle.
-fn has_own_queues() -> Result<bool> {
-    let mut has_any = false;
-    let request = Request::new(libc::RTM_GETQDISC, &[0u32; 5]);
-    Netlink::open(None)?.dump(&request, |[_, _, handle, ..]: [u32; 5], _| {
-        has_any |= handle != 0
-    })?;
-    Ok(has_any)
 }

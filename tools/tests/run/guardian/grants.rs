@@ -50,8 +50,9 @@ fn without_a_grant_every_lending_order_is_refused() {
                 Order::Enrol | Order::Release | Order::Watch | Order::AddDoor | Order::Anchor => {
                     continue;
                 }
+                // It only helps a socket out of repair mode.
+                Order::Resume => continue,
                 Order::ImportRing => channel.ask(order, &flow, &[flow.ours.as_fd()]),
-                Order::Resume => channel.ask(order, &flow, &[flow.ours.as_fd()]),
                 Order::Inject => channel.say(
                     [request(order, &flow).as_bytes(), &flow.packet([0, 0], b"")],
                     &[],
@@ -60,6 +61,8 @@ fn without_a_grant_every_lending_order_is_refused() {
             };
             assert_eq!(outcome, Err(NO_PRIVILEGE.into()), "{order:?}");
         }
+        let notices = channel.ask(Order::LendNotices, &flow, &[]);
+        assert_eq!(notices, Err(NO_PRIVILEGE.into()));
         let no_proof = channel.ask(Order::OpenRing, &flow, &[flow.ours.as_fd(); 2]);
         assert_eq!(no_proof, Err(NO_PRIVILEGE.into()));
         assert!(!flow.is_in_repair());

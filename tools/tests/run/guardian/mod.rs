@@ -2,6 +2,7 @@
 
 mod channel;
 mod death;
+mod examining;
 mod flow;
 mod grants;
 mod hosts;

@@ -7,8 +7,10 @@ use std::net::UdpSocket;
 use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use sockaccel_core::config;
+use sockaccel_core::guardian::message::Order;
 use sockaccel_core::guardian::{self, block_on};
 use sockaccel_core::handover::Refusal;
+use sockaccel_core::proto::tcp::Flags;
 use sockaccel_core::proto::{FlowKey, Protocol};
 use sockaccel_core::ring::nic::Obstacle;
 use sockaccel_core::ring::nic::device::{Frames, Nic};
@@ -17,6 +19,7 @@ use sockaccel_core::stats::{self, Path, Reason, RingStats};
 use sockaccel_core::sys::kernel_socket::KernelSocket;
 use sockaccel_core::sys::{Errno, network};
 
+use super::channel::request;
 use super::flow::{Flow, read};
 use super::hosts::{
     NEAR, TEST_TIMEOUT, as_nobody, eventually, guarded, in_doomed_child, on_peer, shell, unguarded,
@@ -168,6 +171,32 @@ fn only_a_guarded_socket_is_steered_and_only_while_it_is_one() {
             assert_eq!(install(nic, Protocol::Udp, &flow), Err(Reason::NoPrivilege));
             install(nic, Protocol::Tcp, &flow).unwrap();
             assert_steered_until(nic, &flow, |_| block_on(guarded.release()));
+        });
+    });
+}
+
+#[test]
+fn a_rule_does_not_pass_to_the_next_connection_with_the_same_ends() {
+    guarded(|| {
+        let flow = Flow::plain();
+        as_nobody(|| {
+            let (nic, _guarded) = (&mut *open(NEAR).unwrap(), flow.park());
+            install(nic, Protocol::Tcp, &flow).unwrap();
+            assert_steered(nic, &flow);
+            flow.socket().disconnect().unwrap();
+            let mut syn = flow.packet([0, 0], b"");
+            syn[33] = Flags::SYN.0;
+            guardian::inject(&syn).unwrap();
+            // The guardian answers in order.
+            let (tenure, watch) = (guardian::lender().unwrap(), request(Order::Watch, &flow));
+            assert!(block_on(tenure.ask(watch, &[], &[])).is_ok());
+            // The kernel has no socket for it.
+            (&flow.theirs).write_all(b"unsteered").unwrap();
+            let mut frames = Frames::new();
+            nic.receive(&mut frames);
+            // SAFETY: the buffers are never given back.
+            assert!(!(frames.iter()).any(|it| unsafe { &*it.bytes }.ends_with(b"unsteered")));
+            assert_eq!(read(&flow.theirs), Err(ConnectionReset));
         });
     });
 }

@@ -450,6 +450,10 @@ impl Driver<'_> {
             | Action::AskRoute
             | Action::AskAnswer
             | Action::TimeOut
+            | Action::Tend
+            | Action::AskGuardian
+            | Action::Orphan
+            | Action::Abandon
             | Action::AskPathSymmetry => {
                 unreachable!("{action:?} on a paired flow with no epoll set")
             }

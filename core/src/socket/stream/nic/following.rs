@@ -49,6 +49,11 @@ impl NicPath {
         })
     }
 
+    /// For a flow that cannot leave, whatever the program has made of its buffers.
+    pub fn keep_buffers(&mut self) {
+        self.outgrown_at = usize::MAX;
+    }
+
     pub fn follow_buffers(&mut self, kernel: KernelSocket) {
         if let Some(Parked { terms, .. }) = self.custody.parked() {
             let payload = |name| kernel.option::<u32>(name).unwrap_or(0) as usize / 2;

@@ -69,6 +69,8 @@ impl NicPath {
     fn close_accounts(&mut self, base: &Base, meter: &mut Meter) {
         self.count_retransmissions(base)
             .inspect(|&totals| meter.history.segments.add(totals.into()));
+        // A stranded flow gets another engine.
+        self.retransmissions_counted = 0;
         let connection = &self.link.channel;
         self.doubt = self.doubt.max(connection.inspect(doubt_of).flatten());
         meter.history.sample(self.activity(), Moment::now());

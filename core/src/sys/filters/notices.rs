@@ -1,0 +1,68 @@
+//! The kernel's word that nftables, an IPsec policy or a tc filter has changed.
+
+use std::os::fd::RawFd;
+
+use rustix::net::netlink::{NETFILTER, XFRM};
+
+use crate::sys::netlink::Notices;
+use crate::sys::private_fd::PrivateFd;
+use crate::sys::{Errno, Result};
+
+const NFTABLES_GROUP: u32 = libc::NFNLGRP_NFTABLES as u32;
+/// XFRMNLGRP_POLICY.
+const POLICY_GROUP: u32 = 4;
+
+/// Opening them takes CAP_NET_ADMIN, and reading them nothing.
+pub struct RuleNotices {
+    traffic_control: Notices,
+    /// Anything that they hear is a change. A kernel may lack either.
+    others: Vec<Notices>,
+}
+
+impl RuleNotices {
+    pub fn open() -> Result<Self> {
+        let others = [(NETFILTER, NFTABLES_GROUP), (XFRM, POLICY_GROUP)]
+            .map(|(protocol, group)| Notices::open(Some(protocol), &[group]))
+            .into_iter()
+            .filter(|opened| !matches!(opened, Err(Errno::PROTONOSUPPORT)))
+            .collect::<Result<_>>()?;
+        Ok(Self {
+            traffic_control: Notices::open(None, &[libc::RTNLGRP_TC])?,
+            others,
+        })
+    }
+
+    /// For another process, which learns that a rule has changed, and nothing of the rule.
+    pub fn lend(self) -> Result<Vec<PrivateFd>> {
+        let all = [self.traffic_control].into_iter().chain(self.others);
+        all.map(Notices::into_headers_only).collect()
+    }
+
+    /// Takes up what [`Self::lend`] gave.
+    pub fn adopt(files: Vec<PrivateFd>) -> Option<Self> {
+        let mut all = files.into_iter().map(Notices::from);
+        Some(Self {
+            traffic_control: all.next()?,
+            others: all.collect(),
+        })
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        (self.others.iter().chain([&self.traffic_control])).map(Notices::fd)
+    }
+
+    /// Says whether any has come since the last call.
+    pub fn take(&self) -> Result<bool> {
+        let is_filter = |kind: &Result<u16>| {
+            kind.is_err() || matches!(kind, Ok(libc::RTM_NEWTFILTER | libc::RTM_DELTFILTER))
+        };
+        let (others, mut has_any) = (self.others.iter().flat_map(Notices::drain), false);
+        for notice in others.chain(self.traffic_control.drain().filter(is_filter)) {
+            match notice {
+                Ok(_) | Err(Errno::NOBUFS) => has_any = true,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(has_any)
+    }
+}
