@@ -9,7 +9,7 @@ use crate::ring::bpf;
 use crate::ring::nic::Obstacle;
 use crate::ring::nic::device::SlowCheck;
 use crate::stats::Reason;
-use crate::sys::network::{self, Interface, InterfaceKind};
+use crate::sys::network::{self, Interface, InterfaceKind, RtnlWait};
 use crate::sys::private_fd::PrivateFd;
 
 pub struct LinkCheck {
@@ -45,6 +45,7 @@ impl SlowCheck for LinkCheck {
         {
             self.active_port.store(uplink.active_port(), Relaxed);
         }
+        let _wait = RtnlWait::begin();
         match bpf::device_of(&self.link) {
             Ok(1..) => Ok(()),
             _ => Err(Reason::DeviceFailed.into()),

@@ -76,6 +76,13 @@ fn renew(socket: &mut Datagram, destination: &Destination, now: Moment) {
             return;
         }
     }
+    // The service thread is late for that reason, and renews it next.
+    if matches!(&entry.output, Output::Nic(output) if !output.may_have_listener())
+        && entry.network_revision >= SETTLED_REVISION.load(Acquire)
+        && network::RtnlWait::is_under_way()
+    {
+        return;
+    }
     let is_on_kernel = matches!(entry.output, Output::Kernel);
     let is_due = is_on_kernel && (entry.backoff.count_call() || is_first) && may_search;
     let is_local = entry.is_local || destination.address.ip().is_loopback();

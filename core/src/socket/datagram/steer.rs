@@ -35,6 +35,9 @@ pub fn consider_receiving(socket: &mut Datagram, sender: SocketAddr, sample: Opt
     if socket.flows.senders.is_listening {
         return;
     }
+    if network::RtnlWait::is_under_way() {
+        return socket.flows.receive_backoff.put_off(Retry::Soon);
+    }
     socket.flows.receive_backoff.put_off(Retry::Later);
     if !socket.base.wishes.is_eager {
         return try_receiving(socket, sender, sample);

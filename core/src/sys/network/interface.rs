@@ -7,6 +7,7 @@ use linux_raw_sys::netlink::{
     IFLA_XDP_PROG_ID, IPOIB_MODE_DATAGRAM, ifaddrmsg, ifinfomsg,
 };
 
+use super::rtnl::RtnlWait;
 use crate::sys::netlink::{Attributes, Netlink, Request};
 use crate::sys::plain::Plain;
 use crate::sys::{Errno, Result};
@@ -59,6 +60,7 @@ pub struct IpoibLink {
 
 /// Fails with ENODEV if there is none.
 pub fn interface(index: u32) -> Result<Interface> {
+    let _wait = RtnlWait::begin();
     if index.cast_signed() <= 0 {
         return Err(Errno::NODEV);
     }
@@ -71,6 +73,7 @@ pub fn interface(index: u32) -> Result<Interface> {
 
 /// In the order of their indexes. A change during the call can be missed, but a monitor reports it.
 pub fn interfaces() -> Result<Vec<Interface>> {
+    let _wait = RtnlWait::begin();
     let mut netlink = Netlink::open(None)?;
     let mut all = Vec::new();
     netlink.dump(&link_request(0), |link, attributes| {
@@ -83,6 +86,7 @@ pub fn interfaces() -> Result<Vec<Interface>> {
 
 /// The indexes of a bond's ports.
 pub fn ports_of(bond: u32) -> Result<Vec<u32>> {
+    let _wait = RtnlWait::begin();
     let mut ports = Vec::new();
     Netlink::open(None)?.dump(&link_request(0), |link: ifinfomsg, attributes| {
         if attributes.value(libc::IFLA_MASTER) == Some(bond) {
@@ -94,6 +98,7 @@ pub fn ports_of(bond: u32) -> Result<Vec<u32>> {
 
 /// Whether a VLAN of any kind in this namespace is on the interface.
 pub fn carries_vlans(index: u32) -> Result<bool> {
+    let _wait = RtnlWait::begin();
     let mut is_any = false;
     Netlink::open(None)?.dump(&link_request(0), |_: ifinfomsg, attributes| {
         let kind = (attributes.nested(libc::IFLA_LINKINFO)).text(libc::IFLA_INFO_KIND);
@@ -106,6 +111,7 @@ pub fn carries_vlans(index: u32) -> Result<bool> {
 
 /// The id of the XDP program that is attached.
 pub fn xdp_program_on(interface: &Interface) -> Option<u32> {
+    let _wait = RtnlWait::begin();
     let (mut netlink, request) = (Netlink::open(None).ok()?, link_request(interface.index));
     let (_, attributes) = netlink.get::<ifinfomsg>(&request).ok()?;
     let xdp = attributes.nested(libc::IFLA_XDP);

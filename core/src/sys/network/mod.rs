@@ -5,6 +5,7 @@ mod interface;
 mod monitor;
 mod neighbour;
 mod route;
+mod rtnl;
 pub mod subnet;
 mod tap;
 
@@ -21,6 +22,7 @@ pub use interface::{
 pub use monitor::{Changes, Monitor};
 pub use neighbour::{Staleness, neighbour};
 pub use route::{Route, RouteKind, RouteQuery, route};
+pub use rtnl::RtnlWait;
 pub use tap::Tap;
 
 /// The same in every namespace.
