@@ -59,10 +59,9 @@ pub fn change<T>(
                 );
             }
             (_, Socket::Stream(it)) if it.leaves_nic_for(change) => Unread::Keep,
-            // They differ only for a stranded flow, where the option then takes effect late. A peek
-            // at the wrong offset would be worse than a reset.
+            // They differ only for a stranded flow, where the option then takes effect late.
             (Change::Delivery, Socket::Stream(it))
-                if it.is_on_nic() && option != Some((libc::SOL_SOCKET, libc::SO_PEEK_OFF)) =>
+                if it.is_on_nic() && option.is_some_and(options::may_take_effect_late) =>
             {
                 Unread::Keep
             }

@@ -105,9 +105,6 @@ pub fn exec_failed(_: &HookGuard) {
 
 /// Called before a call that ends this program without [`exiting`], unless it fails.
 pub fn vanishing(_: &HookGuard) {
-    give_back_each(is_on_nic, |_| {
-        Release::for_now(Reason::ProcessChange, Unread::Leave)
-    });
     await_orphans();
     // Left in the queues, bytes would still arrive, but a later holder could not read them.
     flush_borrowed();

@@ -30,7 +30,9 @@ impl Need {
         match (release.unread, release.reason) {
             (Unread::Discard | Unread::Reset, _) | (_, Reason::InternalError) => Self::Reset,
             (Unread::Leave | Unread::Close, _) => Self::Delivery,
-            (Unread::Flush | Unread::HandOver, _) | (_, Reason::UnservedCall) => Self::Kernel,
+            (Unread::Flush | Unread::HandOver, _) | (_, Reason::UnservedCall | Reason::IoUring) => {
+                Self::Kernel
+            }
             (Unread::Keep | Unread::Claim, _) => Self::Nothing,
         }
     }

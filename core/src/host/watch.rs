@@ -137,7 +137,10 @@ impl Watch {
             (Some(Ok(true)), None) => note_change(),
             // The guardian's own word follows.
             (Some(Ok(true)), Some(_)) => _ = CHANGES.fetch_add(1, SeqCst),
-            (Some(Err(_)), _) => self.lent = None,
+            (Some(Err(_)), _) => {
+                self.lent = None;
+                CHANGES.fetch_add(1, SeqCst);
+            }
             (None, Some(guardian)) if guardian.offer.lends => {
                 let request = Request::new(Order::LendNotices, Tuple::default());
                 if let Poll::Ready(Ok(answer)) = guardian.tenure.inquire(request, &[]) {
@@ -155,6 +158,8 @@ impl Watch {
                 Some(known) if latest.is_some_and(|it| it.has_news_since(known)) => {
                     return note_change();
                 }
+                // Nothing would tell a stranded flow of the next one.
+                Some(_) if latest.is_none() && self.lent.is_none() => return note_change(),
                 Some(known) => Some(known) != latest,
                 // The rules that it knows of may be younger than our last probes.
                 None => self.is_wary && latest.is_some_and(|it| it.offer.sight == Sight::Filtered),
@@ -181,7 +186,7 @@ fn note_change() {
     advance();
 }
 
-/// Rises only when a rule has changed, and not when a watch ends.
+/// Rises when a rule has changed, and not when a watch ends that lent notices outlast.
 pub fn changes() -> u64 {
     CHANGES.load(SeqCst)
 }

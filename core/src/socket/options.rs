@@ -120,6 +120,14 @@ pub fn changes_delivery(option: OptionName) -> bool {
         || DELIVERY.iter().any(|(listed, _)| *listed == option)
 }
 
+/// Of those, the ones that change only when bytes move, and not which.
+pub fn may_take_effect_late(option: OptionName) -> bool {
+    matches!(
+        option,
+        (SOL_SOCKET, libc::SO_RCVLOWAT | libc::SO_MAX_PACING_RATE)
+    ) || Timestamps::OPTIONS.contains(&option)
+}
+
 /// The calls whose time limit the option sets.
 pub fn limited_by((level, name): OptionName) -> Option<Direction> {
     match name as u32 {

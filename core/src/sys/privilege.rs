@@ -1,13 +1,21 @@
 //! The capabilities that rings take.
 
-use rustix::thread::{CapabilitySet, capabilities};
+use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
-use super::seccomp;
+use super::{Result, seccomp};
 
 /// Whether the calling thread has all of `wanted`. A sandbox may forbid asking.
 pub fn has(wanted: CapabilitySet) -> bool {
     !seccomp::is_restricted()
         && capabilities(None).is_ok_and(|held| held.effective.contains(wanted))
+}
+
+/// Runs `work` while the calling thread has none in effect.
+pub fn without_any<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let (usual, effective) = (capabilities(None)?, CapabilitySet::empty());
+    set_capabilities(None, CapabilitySets { effective, ..usual })?;
+    let outcome = work();
+    set_capabilities(None, usual).and(outcome)
 }
 
 pub fn is_network_admin() -> bool {

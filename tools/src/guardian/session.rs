@@ -234,7 +234,7 @@ impl<'a> Session<'a> {
                 sockets.inject(packet)?
             }
             Order::LendNotices => {
-                let files = RuleNotices::open()?.lend()?;
+                let files = RuleNotices::lend()?;
                 return Ok(Answer { value: 0, files });
             }
             Order::OpenRing => {

@@ -72,8 +72,8 @@ impl Admission {
         self.namespace = kernel
             .namespace()
             .filter(|_| self.partner != Some(Whereabouts::OtherNamespace));
-        let rules = host::rules(self.namespace);
         self.changes = host::changes();
+        let rules = host::rules(self.namespace);
         let is_new = std::mem::replace(&mut self.generation, rules.generation) != rules.generation;
         if rules.sight != Sight::Open
             && (is_new || ring == RingKind::Nic && self.passage == Passage::Assumed)

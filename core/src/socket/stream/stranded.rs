@@ -36,6 +36,8 @@ pub(super) struct Stranding {
     retransmission_limit: Duration,
     next_route: Moment,
     lacks_route: bool,
+    /// Its route leads through another interface now, which may be a tunnel.
+    has_moved: bool,
     is_barred: bool,
     /// Nothing will follow the bytes that are unread now.
     pub is_input_over: bool,
@@ -60,6 +62,7 @@ impl Stranding {
             retransmission_limit: timeouts::retransmission_limit(base.kernel()),
             next_route: Moment::default(),
             lacks_route: false,
+            has_moved: false,
             is_barred: false,
             is_input_over: false,
             is_output_over: false,
@@ -108,7 +111,8 @@ impl Stranding {
             PeerEnd::Finished => self.end_input(base),
             PeerEnd::Open => {}
         }
-        if self.is_barred || self.has_failed || self.changes == host::changes() {
+        let is_proved = !self.has_moved && self.changes == host::changes();
+        if self.is_barred || self.has_failed || is_proved {
             return None;
         }
         // Only the kernel could show that the new rules let it pass.
@@ -152,9 +156,12 @@ impl Stranding {
         let (connection, now) = (&self.connection, Moment::now());
         if !self.has_failed && now >= self.next_route {
             self.next_route = now + ROUTE_GAP;
-            let template = Egress::to_peer(base).and_then(|it| it.template(connection.ring()));
+            let (egress, ring) = (Egress::to_peer(base), connection.ring());
+            self.has_moved |=
+                (egress.as_ref()).is_ok_and(|it| it.route.interface != ring.interface);
+            let template = egress.and_then(|it| it.template(ring));
             self.lacks_route = template.is_err() && Egress::is_missing(base);
-            connection.set_muted(self.lacks_route || self.is_barred);
+            connection.set_muted(self.lacks_route || self.has_moved || self.is_barred);
             (template.into_iter()).for_each(|template| connection.set_template(template));
         }
         guardian::reach(false).is_ok_and(|contact| Some(contact.tenure) != self.tried)

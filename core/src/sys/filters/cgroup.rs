@@ -4,7 +4,7 @@ use std::os::fd::AsRawFd;
 
 use super::programs;
 use crate::sys::private_fd::PrivateFd;
-use crate::sys::proc;
+use crate::sys::{Errno, proc};
 
 /// BPF_CGROUP_INET_INGRESS and BPF_CGROUP_INET_EGRESS.
 const HOOKS: [u32; 2] = [0, 1];
@@ -37,8 +37,14 @@ impl Cgroup {
         if let Some(path) = text.lines().find_map(|line| line.strip_prefix("0::"))
             && path != self.path
         {
-            let open = |mount| proc::open(&format!("{mount}{path}")).ok();
-            (self.folder, self.path) = (MOUNTS.into_iter().find_map(open), path.into());
+            let mut opened = MOUNTS
+                .iter()
+                .map(|mount| proc::open(&format!("{mount}{path}")));
+            match opened.find(|it| !matches!(it, Err(Errno::NOENT))) {
+                // The next look tries again.
+                Some(Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => {}
+                found => (self.folder, self.path) = (found.and_then(Result::ok), path.into()),
+            }
         }
         let ask = |folder: &PrivateFd, hook| {
             folder.with(|fd| Ok(programs::on(fd.as_raw_fd() as u32, hook, EFFECTIVE).is_some()))

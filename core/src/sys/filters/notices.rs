@@ -2,6 +2,7 @@
 
 use std::os::fd::RawFd;
 
+use rustix::net::Protocol;
 use rustix::net::netlink::{NETFILTER, XFRM};
 
 use crate::sys::netlink::Notices;
@@ -21,20 +22,25 @@ pub struct RuleNotices {
 
 impl RuleNotices {
     pub fn open() -> Result<Self> {
+        Self::open_by(Notices::open)
+    }
+
+    fn open_by(open: fn(Option<Protocol>, &[u32]) -> Result<Notices>) -> Result<Self> {
         let others = [(NETFILTER, NFTABLES_GROUP), (XFRM, POLICY_GROUP)]
-            .map(|(protocol, group)| Notices::open(Some(protocol), &[group]))
+            .map(|(protocol, group)| open(Some(protocol), &[group]))
             .into_iter()
             .filter(|opened| !matches!(opened, Err(Errno::PROTONOSUPPORT)))
             .collect::<Result<_>>()?;
         Ok(Self {
-            traffic_control: Notices::open(None, &[libc::RTNLGRP_TC])?,
+            traffic_control: open(None, &[libc::RTNLGRP_TC])?,
             others,
         })
     }
 
     /// For another process, which learns that a rule has changed, and nothing of the rule.
-    pub fn lend(self) -> Result<Vec<PrivateFd>> {
-        let all = [self.traffic_control].into_iter().chain(self.others);
+    pub fn lend() -> Result<Vec<PrivateFd>> {
+        let lent = Self::open_by(Notices::open_powerless)?;
+        let all = [lent.traffic_control].into_iter().chain(lent.others);
         all.map(Notices::into_headers_only).collect()
     }
 

@@ -55,7 +55,7 @@ fn rules_whose_verdict_changes_unnoticed_make_proofs_lapse() {
 #[test]
 fn lent_notices_show_nothing_of_a_rule() {
     unguarded(|| {
-        let files = RuleNotices::open().unwrap().lend().unwrap();
+        let files = RuleNotices::lend().unwrap();
         shell(CHAIN);
         as_nobody(|| {
             let nftables = &files[1];
