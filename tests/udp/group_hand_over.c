@@ -81,12 +81,77 @@ static const struct kind kinds[] = {
 };
 
 SCENARIO(child_gets_one_members_unread_datagrams, NICS) {
+    need_linux(6, 6, "tcx");
     for (int i = 0; i < COUNT(kinds); i++)
         check_hand_over(kinds[i], read_in_child);
 }
 
 SCENARIO(heals_for_each_of_several_members, NICS | HEALS) {
     check_hand_over(kinds[0], read_after_an_unseen_wait);
+}
+
+/* A child adds to it too. */
+static int *read_count;
+
+static void count_from_peer(int fd, intptr_t family) {
+    struct address source, expected = address_of(peer_ip(family), 0);
+    source.length = sizeof source.storage;
+    while (recvfrom(fd, NULL, 0, MSG_DONTWAIT, &source.any, &source.length) == 0) {
+        REQUIRE(++*read_count <= BATCH);
+        source.v4.sin_port = 0;
+        REQUIRE(memcmp(&source.any, &expected.any, expected.length) == 0);
+    }
+}
+
+/* The host's rules may cost unread datagrams, but each is read as it was sent or else counted. */
+static void check_accounts(struct kind kind, bool has_senders_address) {
+    struct flow flow = open_members(kind);
+    borrow_by(play_to_sinks, flow);
+    peer_run(flow, send_numbered, BATCH);
+    for (int i = 1; i < sink_count; i++)
+        check_numbered(sinks[i], BATCH);
+    *read_count = 0;
+    if (has_senders_address)
+        on_host("ip address add %s/32 dev $RING_INTERFACE", peer_ip(IPV4));
+    in_child(count_from_peer, flow.fd, kind.family);
+    UNTIL((count_from_peer(flow.fd, kind.family),
+           *read_count + (is_under_shim() ? socket_stat(flow.fd, ".drops.unread") : 0) == BATCH));
+    if (has_senders_address)
+        on_host("ip address del %s/32 dev $RING_INTERFACE", peer_ip(IPV4));
+    play_to_sinks(flow);
+    for (int i = 0; i < sink_count; i++)
+        MUST(close(sinks[i]));
+}
+
+static void check_accounts_under(const char *chains, bool has_senders_address) {
+    need_linux(6, 6, "tcx");
+    read_count = mmap(NULL, sizeof(int), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    on_host("nft 'table inet test { %s; chain leaving { type filter hook postrouting priority 0;"
+            " oif != lo meta l4proto udp counter; }; }'",
+            chains);
+    for (int i = 0; i < COUNT(kinds); i++)
+        check_accounts(kinds[i], has_senders_address && kinds[i].family == IPV4);
+    note("%ld datagrams have left the host",
+         number_from("nft list chain inet test leaving | grep -oP 'packets \\K\\d+'"));
+}
+
+SCENARIO(unread_datagrams_meet_a_firewall, NICS) {
+    check_accounts_under("chain arriving { type filter hook input priority 0;"
+                         " udp dport != 7000 drop; }",
+                         false);
+}
+
+/* IPv4 finds a new route to a group only for a source of the host's own. */
+SCENARIO(unread_datagrams_meet_a_mark_rule, NICS) {
+    check_accounts_under("chain marking { type route hook output priority mangle;"
+                         " meta l4proto udp meta mark set 1; }",
+                         true);
+}
+
+SCENARIO(unread_datagrams_meet_source_nat, NICS) {
+    check_accounts_under("chain hiding { type nat hook postrouting priority srcnat;"
+                         " meta l4proto udp masquerade; }",
+                         false);
 }
 
 SCENARIO(member_that_could_not_get_them_back_stays_on_the_kernel, XDP) {

@@ -19,6 +19,8 @@ const char *setting(const char *name);
 int interface_index(void);
 /* Starts the scenario again unless the variable has this value already. Call it first. */
 void run_with(const char *variable, const char *value);
+/* On an older kernel, ends the scenario as skipped. Call it first. */
+void need_linux(int major, int minor, const char *feature);
 
 /* Sockets (sockets.c) */
 
@@ -61,6 +63,10 @@ struct flow open_datagrams(enum family family, enum mode mode);
 /* Runs `check` on a borrowed flow of each family and mode, and expects it to stay on the ring. */
 void on_every_flow(void (*check)(struct flow));
 void peer_sets_option(struct flow flow, int level, int name, int value);
+/* A classic filter that keeps everything. */
+task attach_own_filter;
+/* Notes what SO_GET_FILTER says. */
+void note_filter(int fd);
 
 /* Datagrams (datagrams.c) */
 

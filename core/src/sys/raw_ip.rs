@@ -6,6 +6,7 @@ use rustix::net::{AddressFamily, SocketType, ipproto};
 
 use super::kernel_socket::{KernelSocket, OptionName};
 use super::netlink::ip_from;
+use super::network::LOOPBACK_INDEX;
 use super::private_fd::PrivateFd;
 use super::{Errno, Result, message};
 
@@ -61,11 +62,6 @@ impl Injector {
         self.send(&packet, destination, controls.as_slice())
     }
 
-    /// Has the packet take the route to one of the host's own addresses, whatever its header says.
-    pub fn inject_through(&self, packet: &[u8], own_address: IpAddr) -> Result<()> {
-        self.send(packet, own_address, &[])
-    }
-
     fn send(&self, packet: &[u8], to: IpAddr, controls: &[(OptionName, &[u8])]) -> Result<()> {
         let (socket, address): (_, SocketAddr) = match to {
             IpAddr::V4(v4) => (&self.v4, (v4, 0).into()),
@@ -73,5 +69,37 @@ impl Injector {
         };
         let send = |socket| message::send_datagram(socket, packet.into(), address, controls);
         (socket.as_ref().map_err(|&error| error)?.with_socket(send)).map(drop)
+    }
+}
+
+/// Has packets take the route to one of an interface's own addresses, whatever their headers say. So
+/// they go over loopback, and seem to come from that interface.
+pub struct LoopbackInjector {
+    injector: Injector,
+    own_address: IpAddr,
+}
+
+impl LoopbackInjector {
+    pub fn open(interface: u32, own_address: IpAddr) -> Result<Self> {
+        let injector = Injector::open(interface);
+        // After a rule has changed its mark or TOS, a packet is routed anew by its header. IPv4 then
+        // keeps only to the socket's device, and IPv6 keeps a group to that of the first route.
+        if own_address.is_ipv4() {
+            let device = (libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX);
+            let socket = injector.v4.as_ref().map_err(|&error| error)?;
+            socket.with_socket(|it| it.set_option(device, LOOPBACK_INDEX))?;
+        }
+        Ok(Self {
+            injector,
+            own_address,
+        })
+    }
+
+    pub fn inject(&self, packet: &[u8]) -> Result<()> {
+        // For the first route, this overrules the socket's device.
+        let info = [&self.injector.interface.to_ne_bytes()[..], &[0; 8]].concat();
+        let control = (self.own_address.is_ipv4() && !self.own_address.is_loopback())
+            .then_some(((libc::IPPROTO_IP, libc::IP_PKTINFO), &info[..]));
+        (self.injector).send(packet, self.own_address, control.as_slice())
     }
 }

@@ -1,6 +1,8 @@
 /* Runs the scenario named on the command line, on the hosts that ring-hosts.sh made. */
 #include "../support.h"
 
+#include <sys/utsname.h>
+
 static char **arguments;
 
 const char *setting(const char *name) {
@@ -25,6 +27,19 @@ void run_with(const char *variable, const char *value) {
     MUST(*value ? setenv(variable, value, true) : unsetenv(variable));
     peer_finish();
     MUST(execv(arguments[0], arguments));
+}
+
+void need_linux(int major, int minor, const char *feature) {
+    struct utsname system;
+    int has_major, has_minor;
+    MUST(uname(&system));
+    REQUIRE(sscanf(system.release, "%d.%d", &has_major, &has_minor) == 2);
+    if (has_major > major || (has_major == major && has_minor >= minor))
+        return;
+    fprintf(stderr, "skipped: %s needs Linux %d.%d\n", feature, major, minor);
+    peer_finish();
+    note("end");
+    exit(strcmp(getenv("CI") ?: "", "true") == 0);
 }
 
 static void start_peer(void) {

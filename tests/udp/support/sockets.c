@@ -1,6 +1,8 @@
 /* Addresses, and sockets at both ends. */
 #include "../support.h"
 
+#include <linux/filter.h>
+
 static struct address aims[1024];
 
 struct address address_of(const char *ip, int port) {
@@ -136,4 +138,15 @@ static void set_shared_option(int fd, intptr_t value) {
 void peer_sets_option(struct flow flow, int level, int name, int value) {
     memcpy(peer_shared(), (int[]){level, name}, 2 * sizeof(int));
     peer_run(flow, set_shared_option, value);
+}
+
+void note_filter(int fd) {
+    socklen_t instructions = 0;
+    SHOW(getsockopt(fd, SOL_SOCKET, SO_GET_FILTER, NULL, &instructions));
+    note("%u instructions", instructions);
+}
+
+void attach_own_filter(int fd, intptr_t unused UNUSED) {
+    struct sock_fprog program = {1, &(struct sock_filter)BPF_STMT(BPF_RET | BPF_K, 0xffff)};
+    MUST(setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program));
 }

@@ -26,10 +26,21 @@ impl Counter {
 
     /// Counts and drops all further input of `socket`, within the call that sends it.
     pub fn of_input(socket: &PrivateFd) -> Result<Self> {
+        Self::of_matching_input(socket, |_, _| {})
+    }
+
+    /// The same, but what `select` sends to its label is not counted.
+    pub(super) fn of_matching_input(
+        socket: &PrivateFd,
+        select: impl FnOnce(&mut Assembler, &mut Label),
+    ) -> Result<Self> {
         let (counter, map) = Self::new()?;
         let program = {
             let (mut registry, mut code) = (Registry::lock(), Assembler::default());
+            let mut other = Label::default();
+            select(&mut code, &mut other);
             raise(&mut code, registry.borrow(&map)?);
+            code.place(other);
             code.exit(DROP);
             registry.adopt(load(ProgramKind::SocketFilter, &code.finish())?)?
         };

@@ -21,7 +21,7 @@ use crate::shm::datagram::Queued;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::network::{self, LOOPBACK_INDEX};
 use crate::sys::private_fd::PrivateFd;
-use crate::sys::raw_ip::Injector;
+use crate::sys::raw_ip::LoopbackInjector;
 use crate::sys::span::SpanMut;
 use crate::sys::{self, Errno, address, seccomp};
 
@@ -100,9 +100,7 @@ impl<'a> Reinjector<'a> {
 struct PrivatePath {
     assigner: Assigner,
     stage: Stage,
-    injector: Injector,
-    /// The packets are routed as if they were for this address, and so seem to come from its interface.
-    own_address: IpAddr,
+    injector: LoopbackInjector,
     /// It keeps the port from others.
     spare: PrivateFd,
     port: u16,
@@ -130,8 +128,7 @@ impl PrivatePath {
         Ok(Self {
             assigner: Assigner::attach(kernel, stage, port, group.is_ipv4())?,
             stage,
-            injector: Injector::open(ring.interface),
-            own_address: own_address.unwrap_or(loopback),
+            injector: LoopbackInjector::open(ring.interface, own_address.unwrap_or(loopback))?,
             spare,
             port,
         })
@@ -150,11 +147,10 @@ impl PrivatePath {
             (group, _) => group,
         };
         let packet = packet_of(ring, queued, SocketAddr::new(destination, self.port));
-        let before = self.assigner.assigned.get();
-        let is_assigned = || self.assigner.assigned.get() != before;
-        self.injector.inject_through(&packet, self.own_address)?;
-        sys::spin_until(DELIVERY_LIMIT, is_assigned);
-        is_assigned().then_some(()).ok_or(Errno::TIMEDOUT)
+        let has_arrived = self.assigner.expect(queued.envelope.source.address());
+        self.injector.inject(&packet)?;
+        sys::spin_until(DELIVERY_LIMIT, &has_arrived);
+        has_arrived().then_some(()).ok_or(Errno::TIMEDOUT)
     }
 }
 
