@@ -56,10 +56,19 @@ static void check_stopped_borrower(struct flow flow) {
         exit(0);
     }
     await_child(child);
+    MUST(close(flow.fd));
 }
 
 SCENARIO(child_receives_while_the_borrower_is_stopped, XDP) {
     check_stopped_borrower(open_datagrams(IPV6, UNCONNECTED));
+    check_stopped_borrower(
+        feed(member(group_a[IPV4], group_a[IPV4]), peer_ip(IPV4), group_a[IPV4]));
+}
+
+SCENARIO(stopped_member_is_evicted_beside_an_interface_for_verbs, XDP) {
+    run_with("ACCEL_VERBS", "other0");
+    need_linux(6, 15, "listing the host's groups");
+    on_host("ip link add other0 type veth peer name other1");
     check_stopped_borrower(
         feed(member(group_a[IPV4], group_a[IPV4]), peer_ip(IPV4), group_a[IPV4]));
 }

@@ -138,6 +138,16 @@ SCENARIO(original_comes_after_a_give_back, MODEL) {
     borrow_copies(flow);
 }
 
+SCENARIO(filter_for_late_originals_is_out_of_the_way, MODEL) {
+    struct flow flow = group_with_a_late_original();
+    note_filter(flow.fd);
+    peer_run(flow, send_late_twice, 0);
+    count_late(flow.fd, 0);
+    in_child(attach_own_filter, flow.fd, 0);
+    expect_fallback(play_inward, flow, "socket_option");
+    note_filter(flow.fd);
+}
+
 static void flood_stopped_parent(int fd, intptr_t unused UNUSED) {
     stop_process(getppid());
     /* Twice what the ring buffer holds. */

@@ -35,6 +35,23 @@ SCENARIO(holder_of_a_killed_members_socket_reads_on, NICS) {
         play_inward(flow);
 }
 
+/* Each of the two children evicts the borrower, which then gives back. */
+static void filter_behind_stopped_parent(int fd, intptr_t unused UNUSED) {
+    stop_process(getppid());
+    in_child(attach_own_filter, fd, 0);
+    SHOW(recv(fd, NULL, 0, MSG_DONTWAIT));
+    note_filter(fd);
+    MUST(kill(getppid(), SIGCONT));
+}
+
+SCENARIO(childs_filter_outlasts_a_stopped_borrower, XDP) {
+    struct flow flow = feed(member(group_a[IPV4], group_a[IPV4]), peer_ip(IPV4), group_a[IPV4]);
+    borrow_by(play_inward, flow);
+    in_child(filter_behind_stopped_parent, flow.fd, 0);
+    play_inward(flow);
+    note_filter(flow.fd);
+}
+
 SCENARIO(filter_that_no_hook_saw_is_kept, NICS) {
     static struct sock_filter keep_all = BPF_STMT(BPF_RET | BPF_K, 0xffff);
     struct sock_fprog program = {1, &keep_all};

@@ -133,6 +133,9 @@ pub fn inspect(
     {
         let release = Release::for_now(Reason::SocketOption, Unread::Keep);
         socket = socket.and_then(|socket| give_back(socket, release));
+        if let Some(Socket::Datagram(datagram)) = socket.as_deref() {
+            return Ok((datagram.without_late_filter(call)?, None));
+        }
     }
     let base = (socket.as_mut().map(|socket| socket.base()))
         .filter(|base| option == Some((libc::SOL_SOCKET, libc::SO_ERROR)) && base.may_have_error());

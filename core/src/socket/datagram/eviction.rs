@@ -4,15 +4,17 @@
 //! Only XDP allows that. A verbs rule is its process's alone, and a NIC's copies would be delivered
 //! again when that continues.
 
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::driver::Datagram;
+use super::{filter, group_filter};
 use crate::handover::Retry;
 use crate::ring::nic;
 use crate::stats::Path;
 use crate::sys::clock::Moment;
-use crate::sys::network::{self, Interface};
+use crate::sys::network::{self, Interface, InterfaceKind};
 use crate::{config, service};
 
 const RETRY_GAP: Duration = Duration::from_millis(2);
@@ -25,15 +27,37 @@ pub fn evict_driver(socket: &mut Datagram) {
     if settings.xdp.is_empty() {
         return;
     }
-    // A filter of the program's own would have prevented the borrow.
-    if !nic::is_verbs_possible_under(settings) {
-        let _ = socket.base.kernel().remove_filter();
-    }
     let all = nic::interfaces();
+    // An eBPF filter of the program's own would have prevented the borrow.
+    if !nic::is_verbs_possible_under(settings) || !may_get_copies(socket, &all) {
+        filter::remove_ours(socket.base.kernel());
+    }
     let on_xdp = (all.iter()).filter(|it| nic::choose_path(it) == Ok(Path::Xdp));
     if service::is_running().is_ok() {
         on_xdp.for_each(|interface| evict_on(socket, interface));
     }
+}
+
+/// Whether it has joined a group on an interface that is for verbs. The kernel is asked, since the
+/// borrower may have made joins that we have not seen.
+fn may_get_copies(socket: &mut Datagram, all: &[Interface]) -> bool {
+    let kernel = socket.base.kernel();
+    let is_for_verbs = |it: &&Interface| {
+        it.kind != InterfaceKind::Loopback && nic::choose_path(it) == Ok(Path::Verbs)
+    };
+    let on_verbs = Vec::from_iter(all.iter().filter(is_for_verbs).map(|it| it.index));
+    let is_member = |&(interface, group): &_| {
+        on_verbs.contains(&interface)
+            && matches!(
+                group_filter::membership(kernel, interface, group),
+                Ok(Some(_))
+            )
+    };
+    let may_have_joined =
+        |family| network::groups(family).map_or(true, |groups| groups.iter().any(is_member));
+    let families = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
+    socket.options().namespace != network::namespace()
+        || !on_verbs.is_empty() && families.into_iter().any(may_have_joined)
 }
 
 fn evict_on(socket: &mut Datagram, interface: &Interface) {

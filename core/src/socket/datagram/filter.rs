@@ -4,8 +4,20 @@
 use super::driver::Datagram;
 use crate::ring::nic::{self, LateOriginals, NicRing};
 use crate::stats::Reason;
+use crate::sys::Errno;
 use crate::sys::clock::Moment;
-use crate::sys::kernel_socket::OptionName;
+use crate::sys::kernel_socket::{KernelSocket, OptionName};
+
+/// Another holder of the socket may have replaced ours. Only a classic filter can be read back.
+fn may_be_ours(kernel: KernelSocket) -> bool {
+    kernel.ask((libc::SOL_SOCKET, libc::SO_GET_FILTER), &mut [0u8; 0]) == Err(Errno::ACCESS)
+}
+
+pub(super) fn remove_ours(kernel: KernelSocket) {
+    if may_be_ours(kernel) {
+        let _ = kernel.remove_filter();
+    }
+}
 
 impl Datagram {
     pub(super) fn diverts(&self) -> bool {
@@ -14,7 +26,7 @@ impl Datagram {
     }
 
     pub fn has_our_filter(&self) -> bool {
-        self.diverts() || self.flows.late_originals.is_some()
+        self.diverts() || self.flows.late_originals.is_some() && may_be_ours(self.base.kernel())
     }
 
     /// One that we have not seen attached must not be replaced.
@@ -37,12 +49,25 @@ impl Datagram {
         let late = &mut self.flows.late_originals;
         let had_filter = was_diverting || late.is_some();
         *late = left.or(late.take()).filter(|late| now < late.until);
-        let _ = match &self.flows.late_originals {
-            _ if !had_filter || self.diverts() => Ok(()),
-            None => self.base.kernel().remove_filter(),
-            Some(late) if was_diverting => late.attach_filter(self.base.kernel()),
-            Some(_) => Ok(()),
-        };
+        let kernel = self.base.kernel();
+        match &self.flows.late_originals {
+            _ if !had_filter || self.diverts() => {}
+            // Since the give-back, another holder may have attached an eBPF filter of its own.
+            None if !was_diverting && self.base.holding().is_shared() => {}
+            None => remove_ours(kernel),
+            Some(late) if was_diverting && may_be_ours(kernel) => _ = late.attach_filter(kernel),
+            Some(_) => {}
+        }
+    }
+
+    /// Makes `call` while the socket lacks the filter that awaits late originals.
+    pub fn without_late_filter<T>(&self, call: impl FnOnce() -> T) -> T {
+        let kernel = self.base.kernel();
+        let lifted = (self.flows.late_originals.as_ref())
+            .filter(|_| !self.diverts() && may_be_ours(kernel) && kernel.remove_filter().is_ok());
+        let outcome = call();
+        let _ = lifted.map(|late| late.attach_filter(kernel));
+        outcome
     }
 
     /// Called when the program has set an option. A filter of its own is not ours to remove.
