@@ -76,10 +76,11 @@ fn renew(socket: &mut Datagram, destination: &Destination, now: Moment) {
             return;
         }
     }
-    // The service thread is late for that reason, and renews it next.
+    // A search would wait for the RTNL lock too. The expired entry serves this send, and each later
+    // one comes here again, until the service thread is free to renew it.
     if matches!(&entry.output, Output::Nic(output) if !output.may_have_listener())
         && entry.network_revision >= SETTLED_REVISION.load(Acquire)
-        && network::RtnlWait::is_under_way()
+        && network::RtnlWait::is_any_stuck()
     {
         return;
     }

@@ -35,7 +35,7 @@ pub fn consider_receiving(socket: &mut Datagram, sender: SocketAddr, sample: Opt
     if socket.flows.senders.is_listening {
         return;
     }
-    if network::RtnlWait::is_under_way() {
+    if network::RtnlWait::is_any_stuck() {
         return socket.flows.receive_backoff.put_off(Retry::Soon);
     }
     socket.flows.receive_backoff.put_off(Retry::Later);
