@@ -15,6 +15,7 @@ use super::assembler::Register::{self, R0, R1, R2, R8, R9, Stack};
 use super::assembler::Test::{Above, Differs, Equal};
 use super::assembler::Width::{U32, U64};
 use super::assembler::{Assembler, Helper, Label};
+use super::clock_offset::ClockOffset;
 use super::fingerprint::{self, FINGERPRINT};
 use super::record_writer::CONTEXT;
 use super::socket_filter::{CONTEXT_PACKET_TYPE, DROP, KEEP};
@@ -75,8 +76,9 @@ impl Debts {
         let map = create_shared_array(BYTES / BUCKETS, BUCKETS)?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         let table = map.with(|fd| Mapping::of_map(fd, 0, BYTES, access))?;
+        let clock_offset = ClockOffset::read();
         let mut registry = Registry::lock();
-        let code = filter(registry.borrow(&map)?).finish();
+        let code = filter(registry.borrow(&map)?, clock_offset).finish();
         let filter = registry.adopt(load(ProgramKind::SocketFilter, &code)?)?;
         Ok((Self(table), filter))
     }
@@ -117,7 +119,7 @@ impl Debts {
     }
 }
 
-fn filter(table: BorrowedFd<'_>) -> Assembler {
+fn filter(table: BorrowedFd<'_>, clock_offset: ClockOffset) -> Assembler {
     const KEY: Register = FINGERPRINT;
     const BUCKET: Register = R8;
     const NEXT_TICK: Register = R9;
@@ -132,6 +134,8 @@ fn filter(table: BorrowedFd<'_>) -> Assembler {
     code.multiply(R0, R1);
     code.add(KEY, R0);
     code.call(Helper::SteadyTime);
+    code.set_wide(R1, clock_offset.0.cast_unsigned());
+    code.add(R0, R1);
     code.shift_right(R0, TICK_BITS);
     code.set_sum(NEXT_TICK, R0, 1);
     code.set(R1, KEY);

@@ -3,6 +3,7 @@
 
 mod assembler;
 pub mod assigner;
+pub mod clock_offset;
 pub mod counter;
 pub mod debts;
 pub mod diverter;

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use rustix::mm::ProtFlags;
 
+use super::clock_offset::ClockOffset;
 use super::layout::{IS_POLLING, LONGEST_FRAME, RECORD_HEADER, RING_BUFFER_BYTES, Record};
 use crate::ring::nic::Stamp;
 use crate::ring::nic::device::{Frame, Frames};
@@ -35,6 +36,7 @@ pub struct RingBuffer {
     next: u64,
     /// [`IS_POLLING`], or 0.
     mode: u64,
+    clock_offset: ClockOffset,
     /// How often a frame has not come this way.
     pub overflows: Arc<AtomicU64>,
 }
@@ -55,6 +57,7 @@ impl RingBuffer {
             written,
             next: 0,
             mode: IS_POLLING,
+            clock_offset: ClockOffset::read(),
             overflows: Arc::default(),
         };
         buffer.release();
@@ -125,7 +128,7 @@ impl RingBuffer {
             segment_size: record.segment_size * u16::from(record.cookie != 0),
             has_verified_checksums: record.cookie != 0,
             stamp: Stamp {
-                kernel: record.time,
+                kernel: self.clock_offset.apply(record.time),
                 hardware: 0,
             },
         });

@@ -8,6 +8,7 @@ use rustix::net::{RecvFlags, SendFlags, sockopt};
 use super::cursor::{Consumer, Cursor, Producer};
 use super::socket::{BUFFER_LEN, SENDING, UNREAD, map_fill_queue, sending_on};
 use crate::ring::BATCH;
+use crate::ring::bpf::clock_offset::ClockOffset;
 use crate::ring::nic::Stamp;
 use crate::ring::nic::device::{Frame, Frames};
 use crate::sys::mapping::Mapping;
@@ -24,6 +25,7 @@ struct Receiver {
     received: Consumer<XdpDesc>,
     /// How many buffers the fill queue began with. Each later one answers a received frame.
     receiving: u32,
+    clock_offset: ClockOffset,
 }
 
 impl Receiver {
@@ -44,6 +46,7 @@ impl Receiver {
             received: Consumer::new(received, fill.position().wrapping_sub(receiving)),
             fill,
             receiving,
+            clock_offset: ClockOffset::read(),
         };
         // They were for an earlier process.
         let mut stale = Vec::new();
@@ -74,7 +77,7 @@ impl Receiver {
                 segment_size: 0,
                 has_verified_checksums: false,
                 stamp: Stamp {
-                    kernel,
+                    kernel: self.clock_offset.apply(kernel),
                     hardware: 0,
                 },
             });
