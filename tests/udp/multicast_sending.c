@@ -101,6 +101,7 @@ static void check_late_listeners(enum family family) {
 }
 
 SCENARIO(late_listener_misses_nothing, NICS) {
+    need_linux(6, 15, "watching for joins");
     check_late_listeners(IPV4);
     check_late_listeners(IPV6);
 }

@@ -11,6 +11,7 @@ use super::wire::*;
 use crate::ring::nic::device::Nic;
 use crate::ring::nic::listeners::Watch;
 use crate::stats::RingCounter;
+use crate::sys::Errno;
 
 fn numbered(numbers: std::ops::Range<u32>) -> Vec<Vec<u8>> {
     numbers.map(|number| number.to_be_bytes().into()).collect()
@@ -133,6 +134,10 @@ fn sends_that_the_device_drops_are_counted() {
 fn a_join_is_noticed_as_it_returns_with_and_without_a_filter() {
     let Some(_wire) = Wire::new(1) else { return };
     let (near, group) = (interface("near").index, [239, 0, 0, 1].into());
+    let first_look = Watch::open(false).and_then(|watch| watch.unheard(near, IpAddr::V4(group)));
+    if let Err(Errno::INVAL | Errno::OPNOTSUPP) = first_look {
+        return skip("watching for joins needs Linux 6.15");
+    }
     for may_filter in [true, false] {
         let watch = Watch::open(may_filter).unwrap();
         let is_heard = || (watch.unheard(near, IpAddr::V4(group)).unwrap()).is_none();

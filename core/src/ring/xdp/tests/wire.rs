@@ -57,15 +57,18 @@ pub fn ip(arguments: &str) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
+pub fn skip(why: &str) {
+    assert!(std::env::var_os("CI").is_none(), "{why}");
+    // The test harness hides what eprintln prints.
+    writeln!(std::io::stderr(), "skipped: {why}").unwrap();
+}
+
 impl Wire {
     /// Moves this thread to the near namespace, or says why the test is skipped.
     pub fn new(queues: u32) -> Option<Self> {
         let original = current_namespace();
         let Ok(far) = FileArray::of_sockets(1).and_then(|_| new_namespace()) else {
-            let why = "XDP tests need root, and a kernel with AF_XDP";
-            assert!(std::env::var_os("CI").is_none(), "{why}");
-            // The test harness hides what eprintln prints.
-            writeln!(std::io::stderr(), "skipped: {why}").unwrap();
+            skip("XDP tests need root, and a kernel with AF_XDP");
             return None;
         };
         let wire = Self {
