@@ -131,6 +131,22 @@ SCENARIO(stranded_flow_obeys_a_new_rule_and_any_guardian_takes_it_back, NICS | T
     exchange(flow);
 }
 
+static void tell_if_a_byte_comes(int fd, intptr_t unused UNUSED) {
+    peer_answer(has_input_within(fd, 5 * NAP_MS) && read(fd, &(char){0}, 1) == 1);
+}
+
+/* As it would to a tunnel. */
+SCENARIO(stranded_flow_sends_nothing_once_its_route_has_moved, NICS | TRUSTED) {
+    run_eagerly();
+    become_nobody();
+    struct flow flow = borrowed_flow();
+    kill_guardian();
+    expect_stranded(flow);
+    on_host("ip route add %s dev lo", peer_ip(IPV4));
+    UNTIL((send_quietly(flow.fd, 0), !peer_run(flow, tell_if_a_byte_comes, 0)));
+    reset_socket(flow.fd, 0);
+}
+
 static void *kill_soon(void *processes) {
     const pid_t *guardian = processes;
     usleep(20000 + rand() % 5000);

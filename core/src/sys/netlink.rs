@@ -14,7 +14,7 @@ use zerocopy::FromBytes;
 use super::plain::Plain;
 use super::private_fd::PrivateFd;
 use super::spare::{self, Kind};
-use super::{Errno, Result, address, privilege};
+use super::{Errno, Result, address};
 
 /// The most that the kernel puts in one part of a dump.
 const LARGEST_REPLY: usize = 32 * 1024;
@@ -201,13 +201,7 @@ impl Notices {
         Self::join(open_socket(protocol)?, groups)
     }
 
-    /// For another process. Linux lets a socket give the orders that its maker could, once a setuid
-    /// program has been tricked into writing to it.
-    pub fn open_powerless(protocol: Option<Protocol>, groups: &[u32]) -> Result<Self> {
-        Self::join(privilege::without_any(|| open_socket(protocol))?, groups)
-    }
-
-    fn join(socket: PrivateFd, groups: &[u32]) -> Result<Self> {
+    pub(super) fn join(socket: PrivateFd, groups: &[u32]) -> Result<Self> {
         let (low, high): (Vec<u32>, _) = groups.iter().partition(|&&group| group <= u32::BITS);
         let mask = low.iter().map(|group| 1 << (group - 1)).sum();
         socket.with(|fd| rustix::net::bind(fd, &SocketAddrNetlink::new(0, mask)))?;

@@ -5,9 +5,9 @@ use std::os::fd::RawFd;
 use rustix::net::Protocol;
 use rustix::net::netlink::{NETFILTER, XFRM};
 
-use crate::sys::netlink::Notices;
+use crate::sys::netlink::{Notices, open_socket};
 use crate::sys::private_fd::PrivateFd;
-use crate::sys::{Errno, Result};
+use crate::sys::{Errno, Result, privilege};
 
 const NFTABLES_GROUP: u32 = libc::NFNLGRP_NFTABLES as u32;
 /// XFRMNLGRP_POLICY.
@@ -39,7 +39,7 @@ impl RuleNotices {
 
     /// For another process, which learns that a rule has changed, and nothing of the rule.
     pub fn lend() -> Result<Vec<PrivateFd>> {
-        let lent = Self::open_by(Notices::open_powerless)?;
+        let lent = Self::open_by(open_powerless)?;
         let all = [lent.traffic_control].into_iter().chain(lent.others);
         all.map(Notices::into_headers_only).collect()
     }
@@ -71,4 +71,9 @@ impl RuleNotices {
         }
         Ok(has_any)
     }
+}
+
+/// Linux lets a socket give the orders that its maker could, if a setuid program is made to write to it.
+fn open_powerless(protocol: Option<Protocol>, groups: &[u32]) -> Result<Notices> {
+    Notices::join(privilege::without_any(|| open_socket(protocol))?, groups)
 }

@@ -3,6 +3,7 @@
 use std::net::UdpSocket;
 use std::os::fd::AsRawFd;
 
+use rustix::net::{AddressFamily, SocketType};
 use sockaccel_core::guardian::Tuple;
 use sockaccel_core::handover::Sight;
 use sockaccel_core::host::{Examiner, Marks, PROOF_BEGUN, sight_of};
@@ -10,6 +11,8 @@ use sockaccel_core::proto::Protocol;
 use sockaccel_core::stats::Reason;
 use sockaccel_core::sys::filters::{RuleNotices, Watcher};
 use sockaccel_core::sys::kernel_socket::KernelSocket;
+use sockaccel_core::sys::network;
+use sockaccel_core::sys::private_fd::PrivateFd;
 
 use super::hosts::{NEAR, as_nobody, eventually, shell, unguarded};
 
@@ -64,6 +67,32 @@ fn lent_notices_show_nothing_of_a_rule() {
             let notices = RuleNotices::adopt(files).unwrap();
             assert_eq!([notices.take(), notices.take()], [Ok(true), Ok(false)]);
         });
+    });
+}
+
+#[test]
+fn lent_notices_give_no_order_even_when_root_writes_it() {
+    unguarded(|| {
+        let (kind, flags) = (libc::RTM_NEWLINK as u32, libc::NLM_F_REQUEST as u32);
+        let take_down = [
+            32,
+            kind | flags << 16,
+            0,
+            0,
+            0,
+            NEAR,
+            0,
+            libc::IFF_UP as u32,
+        ];
+        let order = take_down.map(u32::to_ne_bytes).concat();
+        let is_up_after = |socket: &PrivateFd| {
+            socket.with(|fd| rustix::io::write(fd, &order)).unwrap();
+            network::interface(NEAR).is_ok_and(|near| near.is_running)
+        };
+        eventually(|| network::interface(NEAR).unwrap().is_running);
+        assert!(is_up_after(&RuleNotices::lend().unwrap()[0]));
+        let own = PrivateFd::socket(AddressFamily::NETLINK, SocketType::RAW, None);
+        assert!(!is_up_after(&own.unwrap()));
     });
 }
 
