@@ -29,6 +29,11 @@ pub fn monotonic() -> u64 {
     Moment::now().nanoseconds / 1000
 }
 
+/// The time that has passed since [`monotonic`] gave `reading`.
+pub fn since(reading: u64) -> Duration {
+    Duration::from_micros(monotonic().saturating_sub(reading))
+}
+
 /// A reading of the steady clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Moment {

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
-use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use linux_raw_sys::net::tcp_info;
@@ -75,6 +75,11 @@ impl KernelSocket {
         let arguments = [self.0 as usize, level, name, input(&value), size_of::<T>()];
         // SAFETY: the kernel only reads `value`.
         unsafe { syscall(libc::SYS_setsockopt, arguments) }.map(drop)
+    }
+
+    /// Makes the BPF `program` the socket's filter, in place of any other.
+    pub fn attach_filter(self, program: BorrowedFd<'_>) -> Result<()> {
+        self.set_option((libc::SOL_SOCKET, libc::SO_ATTACH_BPF), program.as_raw_fd())
     }
 
     /// For an option that a null value removes.

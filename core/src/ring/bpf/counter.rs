@@ -45,9 +45,8 @@ impl Counter {
             registry.adopt(load(ProgramKind::SocketFilter, &code.finish())?)?
         };
         let registry = Registry::lock();
-        let attach = (libc::SOL_SOCKET, libc::SO_ATTACH_BPF);
         KernelSocket(registry.borrow(socket)?.as_raw_fd())
-            .set_option(attach, registry.borrow(&program)?.as_raw_fd())?;
+            .attach_filter(registry.borrow(&program)?)?;
         Ok(counter)
     }
 

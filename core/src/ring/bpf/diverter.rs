@@ -4,7 +4,6 @@
 //! Each socket's own filter then moves its copy to the ring buffer.
 
 use std::collections::BTreeSet;
-use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::debts::{DEBT_LIFETIME, Debts};
@@ -128,7 +127,7 @@ impl LateOriginals {
 }
 
 fn attach(filter: &PrivateFd, socket: KernelSocket) -> Result<()> {
-    filter.with(|fd| socket.set_option((libc::SOL_SOCKET, libc::SO_ATTACH_BPF), fd.as_raw_fd()))
+    filter.with(|fd| socket.attach_filter(fd))
 }
 
 impl Drop for Diverter {

@@ -10,6 +10,7 @@ use rustix::net::{AddressFamily, MMsgHdr, SendAncillaryBuffer, SendFlags, Socket
 use crate::ring::BATCH;
 use crate::stats::{RingCounter, RingStats};
 use crate::sys::clock::Moment;
+use crate::sys::network::LOOPBACK_INDEX;
 use crate::sys::private_fd::{HotFd, PrivateFd};
 use crate::sys::raw::{input, syscall};
 use crate::sys::{Errno, Result};
@@ -108,13 +109,12 @@ impl PacketSender {
 
     /// Has an IP packet arrive on the loopback interface.
     pub fn loop_back(&self, packet: &[u8]) -> Result<()> {
-        const LOOPBACK: u32 = 1;
         let ethertype = match packet.first().map(|byte| byte >> 4) {
             Some(4) => libc::ETH_P_IP,
             _ => libc::ETH_P_IPV6,
         };
         let frame = [&[0; 12][..], &(ethertype as u16).to_be_bytes(), packet].concat();
-        let address = address_of(LOOPBACK);
+        let address = address_of(LOOPBACK_INDEX);
         self.socket.with(|fd| {
             let arguments = [
                 fd.as_raw_fd() as _,

@@ -100,9 +100,8 @@ impl Stranding {
     pub fn tend(&mut self, base: &mut Base) -> Option<Event> {
         let limit = (!self.has_failed).then_some(self.retransmission_limit)?;
         let is_unanswered = |engine: &Engine| {
-            let stall = |since| Duration::from_micros(clock::monotonic().saturating_sub(since));
             engine.stop_cause() == Some(StopCause::Unreachable)
-                || (engine.gauges().stalled_since).is_some_and(|since| stall(since) >= limit)
+                || (engine.gauges().stalled_since).is_some_and(|start| clock::since(start) >= limit)
         };
         match self.connection.closing()?.peer {
             PeerEnd::Reset => self.fail(base, Errno::CONNRESET),

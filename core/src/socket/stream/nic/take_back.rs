@@ -34,7 +34,7 @@ impl NicPath {
         else {
             return Event::HasRoute(true);
         };
-        let stalled = Duration::from_micros(clock::monotonic().saturating_sub(since));
+        let stalled = clock::since(since);
         let is_only_silent =
             connection.inspect(Engine::stop_cause) == Some(Some(StopCause::Timeouts));
         Event::Stalled {
