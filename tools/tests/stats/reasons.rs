@@ -127,7 +127,7 @@ fn a_damaged_worker_or_totals_file_is_cleared_away() {
     worker[header::TOTALS].fill(7);
     for totals in [vec![], vec![7; 2000], sound_file(7)] {
         let dir = StatsDir::new();
-        drop(dir.plant(8, &worker[..]));
+        dir.plant(8, &worker[..]).unlock().unwrap();
         let path = dir.path.join(totals_id.totals_name());
         std::fs::write(&path, totals.as_bytes()).unwrap();
         let live = File::open(&path).unwrap();

@@ -37,7 +37,9 @@ fn open_holding(capabilities: CapabilitySet) -> Result<Box<dyn Nic>, Reason> {
 
 #[test]
 fn dropping_detaches_and_the_ring_can_be_opened_again_at_once() {
-    let Some(wire) = Wire::new(4) else { return };
+    let Some(wire) = Wire::isolated(4) else {
+        return;
+    };
     let (kernel, peer) = (listen(NEAR), wire.peer(FAR, NEAR));
     for _ in 0..3 {
         let nic = &mut *wire.open();
@@ -52,7 +54,9 @@ fn dropping_detaches_and_the_ring_can_be_opened_again_at_once() {
 
 #[test]
 fn each_seat_gets_its_own_frames_and_takes_only_its_own_rules_along() {
-    let Some(wire) = Wire::new(4) else { return };
+    let Some(wire) = Wire::isolated(4) else {
+        return;
+    };
     let attachment = wire.attach();
     let ends = ["10.0.0.1:7000", "10.0.0.1:7001", "10.0.0.1:7002"];
     let mut nics = Vec::from_iter(ends.map(|end| {
@@ -81,7 +85,9 @@ fn each_seat_gets_its_own_frames_and_takes_only_its_own_rules_along() {
 
 #[test]
 fn only_an_xdp_program_proves_privilege() {
-    let Some(_wire) = Wire::new(1) else { return };
+    let Some(_wire) = Wire::isolated(1) else {
+        return;
+    };
     let proves = |file: crate::sys::private_fd::PrivateFd| {
         file.with(|fd| Ok(is_proof_of_privilege(fd))).unwrap()
     };
@@ -93,7 +99,9 @@ fn only_an_xdp_program_proves_privilege() {
 
 #[test]
 fn each_capability_is_needed() {
-    let Some(_wire) = Wire::new(1) else { return };
+    let Some(_wire) = Wire::isolated(1) else {
+        return;
+    };
     drop(open_holding(DOCUMENTED).unwrap());
     for missing in DOCUMENTED {
         let opened = open_holding(DOCUMENTED - missing);
@@ -103,7 +111,9 @@ fn each_capability_is_needed() {
 
 #[test]
 fn another_program_is_left_in_place() {
-    let Some(wire) = Wire::new(1) else { return };
+    let Some(wire) = Wire::isolated(1) else {
+        return;
+    };
     let first = &mut *wire.open();
     install(first, bound(NEAR));
     assert_eq!(wire.try_open().err(), Some(Reason::ForeignXdpProgram));
@@ -115,7 +125,9 @@ fn another_program_is_left_in_place() {
 
 #[test]
 fn an_interface_that_is_unsuitable_down_or_gone_is_reported() {
-    let Some(wire) = Wire::new(1) else { return };
+    let Some(wire) = Wire::isolated(1) else {
+        return;
+    };
     let other = Interface {
         kind: InterfaceKind::Other,
         ..interface("near")

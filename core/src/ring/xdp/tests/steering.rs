@@ -17,7 +17,9 @@ use crate::sys::network::{Interface, InterfaceKind};
 
 #[test]
 fn a_rule_steers_its_flow_and_no_other_until_it_is_removed() {
-    let Some(wire) = Wire::new(1) else { return };
+    let Some(wire) = Wire::isolated(1) else {
+        return;
+    };
     let nic = &mut *wire.open();
     for (near, far) in [(NEAR, FAR), (NEAR_V6, FAR_V6)] {
         let (kernel, peer) = (listen(near), wire.peer(far, near));
@@ -49,7 +51,9 @@ fn a_rule_steers_its_flow_and_no_other_until_it_is_removed() {
 
 #[test]
 fn no_rule_takes_a_group() {
-    let Some(wire) = Wire::new(1) else { return };
+    let Some(wire) = Wire::isolated(1) else {
+        return;
+    };
     let refused = wire.open().install(&bound("239.1.2.3:7000"), any_tag());
     assert_eq!(refused, Err(Reason::RuleRefused));
 }
@@ -57,7 +61,9 @@ fn no_rule_takes_a_group() {
 #[test]
 fn each_way_of_copying_takes_every_length_and_leaves_longer_frames_to_the_kernel() {
     for copying in [Copying::ByHelper, Copying::ByLoop] {
-        let Some(wire) = Wire::new(1) else { return };
+        let Some(wire) = Wire::isolated(1) else {
+            return;
+        };
         let mtu = if copying == Copying::ByLoop {
             3000
         } else {
@@ -88,7 +94,9 @@ fn each_way_of_copying_takes_every_length_and_leaves_longer_frames_to_the_kernel
 #[test]
 fn a_vlans_rule_takes_only_its_tag_and_the_frame_loses_that() {
     for copying in [Copying::ByHelper, Copying::ByLoop] {
-        let Some(wire) = Wire::new(1) else { return };
+        let Some(wire) = Wire::isolated(1) else {
+            return;
+        };
         let near = interface("near");
         let program = Program::load(&[copying]).unwrap();
         let attachment = Arc::new(Attachment::of(program, &near, false).unwrap());
@@ -129,7 +137,9 @@ fn a_vlans_rule_takes_only_its_tag_and_the_frame_loses_that() {
 
 #[test]
 fn a_tag_that_only_carries_a_priority_is_no_vlan() {
-    let Some(wire) = Wire::new(1) else { return };
+    let Some(wire) = Wire::isolated(1) else {
+        return;
+    };
     let nic = &mut *wire.open();
     install(nic, bound(NEAR));
     let far = wire.at_far_end(|| open_alone(&interface("far"), RingStats::unpublished()));
@@ -144,7 +154,9 @@ fn a_tag_that_only_carries_a_priority_is_no_vlan() {
 
 #[test]
 fn unusual_frames_are_not_steered() {
-    let Some(wire) = Wire::new(1) else { return };
+    let Some(wire) = Wire::isolated(1) else {
+        return;
+    };
     let nic = &mut *wire.open();
     let far = wire.at_far_end(|| open_alone(&interface("far"), RingStats::unpublished()));
     let far = &mut *far.unwrap();
@@ -189,7 +201,9 @@ fn unusual_frames_are_not_steered() {
 
 #[test]
 fn a_peers_segmented_send_arrives_as_its_datagrams() {
-    let Some(wire) = Wire::new(1) else { return };
+    let Some(wire) = Wire::isolated(1) else {
+        return;
+    };
     let nic = &mut *wire.open();
     for (near, far) in [(NEAR, FAR), (NEAR_V6, FAR_V6)] {
         install(nic, bound(near));
@@ -213,7 +227,9 @@ fn a_peers_segmented_send_arrives_as_its_datagrams() {
 
 #[test]
 fn a_driver_without_xdp_gets_the_generic_hook() {
-    let Some(wire) = Wire::new(1) else { return };
+    let Some(wire) = Wire::isolated(1) else {
+        return;
+    };
     let nic = &mut *wire.open_macvlan();
     assert!(ip("link show upper").contains("xdpgeneric"));
     install(nic, bound(NEAR));
@@ -227,7 +243,9 @@ fn a_driver_without_xdp_gets_the_generic_hook() {
 
 #[test]
 fn a_full_map_refuses_a_rule_until_one_is_removed() {
-    let Some(wire) = Wire::new(1) else { return };
+    let Some(wire) = Wire::isolated(1) else {
+        return;
+    };
     let nic = &mut *wire.open();
     let key = |port| {
         FlowKey::bound(

@@ -18,7 +18,9 @@ fn pass_through_kernel(from: &mut TcpStream, to: &mut TcpStream, sent: &[u8], ex
 
 #[test]
 fn a_tcp_rule_steers_its_connection_alone_until_it_is_removed() {
-    let Some(wire) = Wire::new(1) else { return };
+    let Some(wire) = Wire::isolated(1) else {
+        return;
+    };
     check_tcp_steering(&wire, &mut *wire.open());
 }
 

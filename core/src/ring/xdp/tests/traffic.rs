@@ -33,7 +33,9 @@ fn stay_on_this_cpu() {
 
 #[test]
 fn frames_keep_their_order_while_the_ring_buffer_wraps() {
-    let Some(wire) = Wire::new(1) else { return };
+    let Some(wire) = Wire::isolated(1) else {
+        return;
+    };
     stay_on_this_cpu();
     let (nic, peer) = (&mut *wire.open(), wire.peer(FAR, NEAR));
     install(nic, bound(NEAR));
@@ -56,7 +58,9 @@ fn frames_keep_their_order_while_the_ring_buffer_wraps() {
 
 #[test]
 fn datagrams_that_overflow_take_the_kernel_until_their_rule_is_renewed() {
-    let Some(wire) = Wire::new(1) else { return };
+    let Some(wire) = Wire::isolated(1) else {
+        return;
+    };
     stay_on_this_cpu();
     let (nic, kernel, peer) = (&mut *wire.open(), listen(NEAR), wire.peer(FAR, NEAR));
     let overflows = nic.traits().overflows;
@@ -83,7 +87,9 @@ fn datagrams_that_overflow_take_the_kernel_until_their_rule_is_renewed() {
 
 #[test]
 fn the_flows_of_four_queues_each_keep_their_order() {
-    let Some(wire) = Wire::new(4) else { return };
+    let Some(wire) = Wire::isolated(4) else {
+        return;
+    };
     stay_on_this_cpu();
     let nic = &mut *wire.open();
     install(nic, bound(NEAR));
@@ -105,7 +111,9 @@ fn the_flows_of_four_queues_each_keep_their_order() {
 
 #[test]
 fn arrivals_is_readable_just_while_frames_wait() {
-    let Some(wire) = Wire::new(1) else { return };
+    let Some(wire) = Wire::isolated(1) else {
+        return;
+    };
     let nic = &mut *wire.open();
     install(nic, bound(NEAR));
     nic.arm();
@@ -120,7 +128,9 @@ fn arrivals_is_readable_just_while_frames_wait() {
 
 #[test]
 fn sends_that_the_device_drops_are_counted() {
-    let Some(wire) = Wire::new(1) else { return };
+    let Some(wire) = Wire::isolated(1) else {
+        return;
+    };
     let nic = &mut *wire.open();
     wire.at_far_end(|| ip("link set far down"));
     for _ in 0..2000 {
@@ -132,7 +142,9 @@ fn sends_that_the_device_drops_are_counted() {
 
 #[test]
 fn a_join_is_noticed_as_it_returns_with_and_without_a_filter() {
-    let Some(_wire) = Wire::new(1) else { return };
+    let Some(_wire) = Wire::isolated(1) else {
+        return;
+    };
     let (near, group) = (interface("near").index, [239, 0, 0, 1].into());
     let first_look = Watch::open(false).and_then(|watch| watch.unheard(near, IpAddr::V4(group)));
     if let Err(Errno::INVAL | Errno::OPNOTSUPP) = first_look {

@@ -4,9 +4,10 @@ use std::fs::File;
 use std::io::Write;
 use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{env, thread};
 
 use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
@@ -58,12 +59,30 @@ pub fn ip(arguments: &str) -> String {
 }
 
 pub fn skip(why: &str) {
-    assert!(std::env::var_os("CI").is_none(), "{why}");
+    assert!(env::var_os("CI").is_none(), "{why}");
     // The test harness hides what eprintln prints.
     writeln!(std::io::stderr(), "skipped: {why}").unwrap();
 }
 
 impl Wire {
+    /// Runs the calling test again in a process of its own, and gives the wire only there. A child that
+    /// another test starts would otherwise keep this one's sockets and links open until its exec.
+    pub fn isolated(queues: u32) -> Option<Self> {
+        const INSIDE: &str = "SOCKACCEL_TEST_ISOLATED";
+        if env::var_os(INSIDE).is_some() {
+            return Self::new(queues);
+        }
+        let output = Command::new(env::current_exe().unwrap())
+            .args(["--exact", thread::current().name().unwrap()])
+            .env(INSIDE, "1")
+            .stderr(Stdio::inherit())
+            .output()
+            .unwrap();
+        let said = String::from_utf8_lossy(&output.stdout);
+        assert!(said.contains("ok. 1 passed"), "{said}\n{}", output.status);
+        None
+    }
+
     /// Moves this thread to the near namespace, or says why the test is skipped.
     pub fn new(queues: u32) -> Option<Self> {
         let original = current_namespace();
