@@ -1,6 +1,8 @@
 /* Giving a flow back, and what dup, close, fork and exec do to a borrowed one. */
 #include "support.h"
 
+#include <sched.h>
+
 static void give_back(int fd) {
     set_option(fd, SOL_SOCKET, SO_RCVBUF, 1 << 20);
     force_give_back(fd, 0);
@@ -80,6 +82,27 @@ SCENARIO(shutdown_of_a_datagram_socket, LOCAL | NICS | XDP_FOUR_QUEUES) {
     read_once(flow.fd, 0);
     read_once(flow.fd, 0);
     SHOW(send(flow.fd, "x", 1, MSG_NOSIGNAL));
+}
+
+/* The reader gets the one core only when this thread has no use for it. */
+SCENARIO(shutdown_and_close_end_a_blocked_receive, LOCAL | NICS) {
+    for (int round = 0; round < 4; round++) {
+        struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
+        struct address local = local_address(flow.fd);
+        cpu_set_t usual, one = {0};
+        MUST(sched_getaffinity(0, sizeof usual, &usual));
+        CPU_SET(sched_getcpu(), &one);
+        MUST(sched_setaffinity(0, sizeof one, &one));
+        struct job reading = {read_once, flow.fd, 0, 0};
+        pthread_t reader = start_blocked(&reading);
+        REQUIRE(pthread_setschedparam(reader, SCHED_IDLE, &(struct sched_param){0}) == 0);
+        MUST(shutdown(flow.fd, SHUT_RDWR));
+        MUST(close(flow.fd));
+        MUST(sched_setaffinity(0, sizeof usual, &usual));
+        pthread_setschedparam(reader, SCHED_OTHER, &(struct sched_param){0});
+        join_thread(reader);
+        MUST(close(bound_socket(local, 0)));
+    }
 }
 
 SCENARIO(duplicates_share_the_flow, LOCAL | NICS | XDP_FOUR_QUEUES) {

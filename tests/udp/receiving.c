@@ -201,3 +201,23 @@ SCENARIO(recvmmsg_waits, LOCAL | NICS | XDP_FOUR_QUEUES) {
     expect_still_borrowed(flow);
     note_batch(flow.fd, 8, 0, &(struct timespec){0, -1});
 }
+
+/* Each local sender has a queue of its own, and the first of those goes. */
+SCENARIO(peeked_datagram_is_read_next_after_another_sender_has_left, LOCAL) {
+    struct flow first = borrowed_datagrams(IPV4, UNCONNECTED), others[2];
+    for (int i = 0; i < COUNT(others); i++) {
+        others[i] = peer_socket_to(IPV4, 8000 + i, local_port(first.fd));
+        others[i].fd = first.fd;
+        borrow_by(play_inward, others[i]);
+    }
+    play_inward(first);
+    deliver(others[0], "short");
+    peer_sends(others[1], "a longer one");
+    char text[32];
+    SHOW_READ(recv(first.fd, text, sizeof text, MSG_PEEK), text);
+    peer_run(first, close_socket, 0);
+    sleep_ms(NAP_MS);
+    SHOW(unread_bytes(first.fd));
+    for (int i = 0; i < COUNT(others); i++)
+        SHOW_READ(recv(first.fd, text, sizeof text, 0), text);
+}

@@ -9,10 +9,9 @@ use crate::fd::{Handle, Locked, table};
 use crate::handover::{Release, Retry, Unread};
 use crate::service;
 use crate::shm::ProcessToken;
-use crate::socket::stream::Origin;
 use crate::socket::travel::STANDARD;
 use crate::socket::{self, SOCKET_AT, SOCKETS, Socket, travel};
-use crate::stats::{Reason, SocketCounter};
+use crate::stats::Reason;
 use crate::sys::await_condition;
 use crate::sys::hook_guard::{HookGuard, is_vfork_child};
 use crate::sys::kernel_socket::KernelSocket;
@@ -158,7 +157,7 @@ pub fn closing(guard: &HookGuard, fd: RawFd) -> Option<Survivor> {
     }
     let descriptors = &mut socket.base().descriptors;
     if descriptors.len() == 1 && (descriptors.waiters == 0 || !descriptors.keep_open()) {
-        socket = prepare_to_close(socket)?;
+        socket = socket::prepare_to_close(socket)?;
         // A thread may have begun to wait during a pause.
         if socket.base().descriptors.waiters > 0 {
             socket.base().descriptors.keep_open();
@@ -181,40 +180,6 @@ pub fn closing_range(guard: &HookGuard, range: RangeInclusive<RawFd>) -> Vec<Sur
     table::known_within(range)
         .filter_map(|fd| closing(guard, fd))
         .collect()
-}
-
-/// Leaves the flow as Linux has to find it when this process's last descriptor is closed.
-fn prepare_to_close(mut socket: Locked<Socket>) -> Option<Locked<Socket>> {
-    if let Socket::Stream(stream) = &*socket {
-        stream.note_end();
-    }
-    if socket.base().link().is_none() {
-        if let Socket::Stream(stream) = &mut *socket {
-            stream.end_probe();
-        }
-        note_if_never_connected(&mut socket);
-        return Some(socket);
-    }
-    // Other holders may yet borrow it.
-    socket.base().keep_on_kernel(Reason::Closing);
-    if socket.base().holding().is_shared() {
-        socket = socket::settle(socket, Release::for_now(Reason::Closing, Unread::Leave))?;
-    }
-    socket::settle(socket, Release::for_now(Reason::Closing, Unread::Close))
-}
-
-/// A connect that does not block counts as made, since nothing tells us when it fails.
-fn note_if_never_connected(socket: &mut Socket) {
-    use SocketCounter::{Borrows, KernelBytesReceived, KernelBytesSent};
-    let uses = [KernelBytesSent, KernelBytesReceived, Borrows];
-    if let Socket::Stream(stream) = socket
-        && stream.origin == Origin::Connected
-        && (stream.base.status.stats.as_ref())
-            .is_some_and(|stats| uses.map(|it| stats.get(it)) == [0; 3])
-        && stream.base.kernel().peer_address().is_none()
-    {
-        stream.base.set_path(Err(Reason::NotConnected));
-    }
 }
 
 fn remove_if_spent(mut socket: Locked<Socket>) -> Option<Survivor> {

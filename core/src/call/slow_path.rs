@@ -231,6 +231,10 @@ fn drive<T: Transfer>(
                 *in_kernel = Some(InKernel::new(&mut socket, Some(T::DIRECTION)));
                 break Outcome::Delegated;
             }
+            // The number may mean another file by now.
+            Attempt::Unserved if !socket.base().descriptors.contains(&fd) => {
+                break Outcome::from(transfer.give_up(Errno::BADF));
+            }
             Attempt::Unserved => {
                 match make_way(guard, socket, T::DIRECTION, transfer.flags()) {
                     Ok(made) => *in_kernel = made,

@@ -13,6 +13,7 @@ pub mod datagram;
 mod error_queue;
 mod holders;
 mod kinds;
+mod last_close;
 mod link;
 mod modes;
 pub mod option_names;
@@ -37,6 +38,7 @@ pub use kinds::{
     SOCKET_AT, SOCKETS, Socket, await_returning_bytes, await_transit, give_back_each, in_use, join,
     settle,
 };
+pub use last_close::prepare_to_close;
 pub use link::{AnyLink, Link};
 pub use prospect::Prospect;
 pub use readiness::Rings;

@@ -4,9 +4,9 @@ use std::ffi::c_int;
 use std::time::Duration;
 
 use super::base::Base;
-use super::kinds::{SOCKETS, Socket, settle};
+use super::kinds::{SOCKETS, Socket};
+use super::last_close::prepare_to_close;
 use crate::fd::{Direction, Handle, KernelCall, Locked};
-use crate::handover::{Release, Unread};
 use crate::stats::Reason;
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::{Errno, Result};
@@ -168,7 +168,7 @@ impl Blocked {
 
     #[cold]
     fn close(socket: Locked<Socket>) {
-        if let Some(socket) = settle(socket, Release::for_good(Reason::Closing, Unread::Close)) {
+        if let Some(socket) = prepare_to_close(socket) {
             SOCKETS.remove(socket);
         }
     }

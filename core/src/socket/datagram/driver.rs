@@ -116,6 +116,15 @@ impl Flows {
         }
     }
 
+    /// A datagram of another source that has been peeked at is still the next.
+    fn remove_source(&mut self, position: usize) {
+        self.peeked.take_if(|it| *it == Place::Source(position));
+        if let Some(Place::Source(peeked)) = &mut self.peeked {
+            *peeked -= usize::from(*peeked > position);
+        }
+        self.sources.remove(position);
+    }
+
     /// Whether there is no pairing or give-back to move on.
     #[inline(always)]
     pub fn is_steady(&self) -> bool {
@@ -326,8 +335,6 @@ impl Datagram {
     }
 
     pub(super) fn relink(&mut self) {
-        // Positions change. A datagram that was peeked at is still its source's first.
-        (self.flows.peeked).take_if(|peeked| *peeked != Place::Kernel);
         let sources = self.flows.sources.iter();
         let queues: Vec<_> = sources.map(|source| source.queue.clone()).collect();
         let link = (!queues.is_empty()).then(|| Link::new(queues, self.base.sink()) as _);
@@ -404,14 +411,15 @@ impl Datagram {
             source.phase.close(release.unread, now);
         }
         self.retire_filter(was_diverting, late, now);
-        let before = self.flows.sources.len();
-        (self.flows.sources).retain_mut(|source| {
-            let stays = drain(source, &self.base, now);
-            if !stays {
+        let (before, mut position) = (self.flows.sources.len(), 0);
+        while let Some(source) = self.flows.sources.get_mut(position) {
+            if drain(source, &self.base, now) {
+                position += 1;
+            } else {
                 self.drops.add(source.take_unreported_drops());
+                self.flows.remove_source(position);
             }
-            stays
-        });
+        }
         if self.flows.sources.len() != before {
             self.relink();
         }

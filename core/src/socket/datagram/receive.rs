@@ -124,7 +124,7 @@ impl<'a> ReceivingDatagrams<'a> {
     }
 
     #[inline]
-    fn on_empty(&mut self, socket: &Datagram) -> Attempt {
+    fn on_empty(&mut self, socket: &Datagram, may_delegate: bool) -> Attempt {
         let done = self.batch.done();
         if let Some(time) = socket.grace_pause() {
             note_kernel_news(socket);
@@ -135,10 +135,23 @@ impl<'a> ReceivingDatagrams<'a> {
         }
         // A shutdown or a full error queue ends every wait of ours at once.
         let has_waited = std::mem::replace(&mut self.has_waited, true);
-        match has_waited && done == 0 && socket.base.kernel().events(PEER_SHUT_DOWN) != 0 {
-            true => Attempt::Unserved,
-            false => Attempt::Unready(0),
+        let events = (has_waited && done == 0).then(|| socket.base.kernel().events(PEER_SHUT_DOWN));
+        match events.unwrap_or(0) {
+            0 => Attempt::Unready(0),
+            events if events & PEER_SHUT_DOWN != 0 && !may_delegate => self.end_empty(),
+            _ => Attempt::Unserved,
         }
+    }
+
+    /// As a blocking receive ends on a socket that has been shut down.
+    #[cold]
+    fn end_empty(&mut self) -> Attempt {
+        if let Some(mut message) = self.batch.current() {
+            message.clear_address();
+            message.describe(self.flags & libc::MSG_CMSG_CLOEXEC);
+        }
+        self.batch.complete(0);
+        Attempt::Finished(Ok(self.batch.done()))
     }
 }
 
@@ -186,7 +199,7 @@ impl Transfer for ReceivingDatagrams<'_> {
             flags |= libc::MSG_DONTWAIT * c_int::from(stops_at_one && done > 0);
             match next_datagram(socket, &mut message, flags) {
                 Ok(len) => self.batch.complete(len),
-                Err(Errno::AGAIN) => return self.on_empty(socket),
+                Err(Errno::AGAIN) => return self.on_empty(socket, may_delegate),
                 Err(error) => {
                     if done > 0 {
                         socket.base.set_error(PendingError::Held(error));
