@@ -153,7 +153,7 @@ macro_rules! hooks {
         trampolines { $([$($bare:ident),+] => $before:expr;)* }
     ) => {
         #[expect(non_upper_case_globals, reason = "named after the functions")]
-        mod next {
+        pub mod next {
             use crate::hook::{LateNext, Next};
 
             $($(pub static $name: Next = Next::new(concat!(stringify!($name), "\0"));)+)*

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use libc::pid_t;
 use sockaccel_core::call::{credentials, fork, passing, process};
+use sockaccel_core::fd::table;
 use sockaccel_core::socket::children;
 use sockaccel_core::sys::hook_guard::{HookGuard, errno, is_vfork_child, set_errno};
 use sockaccel_core::sys::{fault_guard, proc, side_stack};
@@ -103,6 +104,16 @@ pub fn clone_unseen(flags: c_int, real: impl Fn() -> pid_t) -> pid_t {
         note(process::spawning_unseen);
     }
     real()
+}
+
+/// # Safety
+/// Until we have a descriptor, a fault is not caught, and `flags` must be null or readable.
+pub unsafe fn clone3(flags: *const u64, real: impl Fn() -> pid_t) -> pid_t {
+    if flags.is_null() || table::highest_known() >= 0 && !fault_guard::can_read(flags, 1) {
+        return real();
+    }
+    // SAFETY: it is readable.
+    clone_unseen(unsafe { *flags } as c_int, real)
 }
 
 pub fn before_vfork() {

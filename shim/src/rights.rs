@@ -45,9 +45,17 @@ pub unsafe fn send(channel: c_int, message: &msghdr, real: impl Fn() -> isize) -
         sending(channel, message);
         let sent = real();
         if sent < 0 {
-            ours(message).for_each(|fd| _ = note(|guard| passing::not_sent(guard, channel, fd)));
+            not_sent(channel, message);
         }
         sent
+    }
+}
+
+/// Undoes [`sending`].
+pub unsafe fn not_sent(channel: c_int, message: &msghdr) {
+    // SAFETY: as above.
+    for fd in unsafe { ours(message) } {
+        note(|guard| passing::not_sent(guard, channel, fd));
     }
 }
 

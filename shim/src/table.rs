@@ -9,6 +9,7 @@
 )]
 
 use std::ffi::{c_char, c_int, c_long, c_uint, c_ulong, c_void};
+use std::ptr::null;
 
 use libc::{
     FD_SETSIZE, FILE, aiocb, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, off_t, pid_t,
@@ -25,6 +26,7 @@ use crate::abi::{Word, one};
 use crate::hook::hooks;
 use crate::io_uring::Ring;
 use crate::vma::dummy::is_dummy;
+use crate::waits::SizedMask;
 use crate::{
     descriptors, fast_path, guest, io_uring, neighbours, process, signals, sockets, transfers,
     waits,
@@ -173,11 +175,11 @@ hooks! {
             notice: *mut c_void) -> c_int => |real| descriptors::use_through_aio(requests, count, real);
 
         [poll, __poll](entries: *mut pollfd, count: nfds_t, milliseconds: c_int) -> c_int, also SYS_poll
-            => |real| waits::poll(entries, count, waits::in_milliseconds(milliseconds, None), real);
+            => |real| waits::poll(entries, count, waits::in_milliseconds(milliseconds, null()), real);
         [__poll_chk](entries: *mut pollfd, count: nfds_t, milliseconds: c_int, size: usize) -> c_int
-            => |real| waits::poll(entries, count, waits::in_milliseconds(milliseconds, None).filter(|_| waits::fits(count, size)), real);
-        [ppoll](entries: *mut pollfd, count: nfds_t, limit: *const timespec, mask: *const sigset_t) -> c_int,
-            also SYS_ppoll => |real| waits::poll(entries, count, waits::in_timespec(limit, mask), real);
+            => |real| waits::poll(entries, count, waits::in_milliseconds(milliseconds, null()).filter(|_| waits::fits(count, size)), real);
+        [ppoll](entries: *mut pollfd, count: nfds_t, limit: *const timespec, mask: *const sigset_t) -> c_int
+            => |real| waits::poll(entries, count, waits::in_timespec(limit, mask), real);
         [__ppoll_chk](entries: *mut pollfd, count: nfds_t, limit: *const timespec, mask: *const sigset_t,
             size: usize) -> c_int
             => |real| waits::poll(entries, count, waits::in_timespec(limit, mask).filter(|_| waits::fits(count, size)), real);
@@ -199,10 +201,10 @@ hooks! {
             also SYS_epoll_ctl => |real| waits::epoll_control(set, operation, fd, event, real);
         [epoll_wait](set: c_int, events: *mut epoll_event, count: c_int, milliseconds: c_int) -> c_int,
             also SYS_epoll_wait
-            => |real| waits::epoll_wait(set, events, count, waits::in_milliseconds(milliseconds, None), real);
+            => |real| waits::epoll_wait(set, events, count, waits::in_milliseconds(milliseconds, null()), real);
         [epoll_pwait](set: c_int, events: *mut epoll_event, count: c_int, milliseconds: c_int,
             mask: *const sigset_t) -> c_int, also SYS_epoll_pwait
-            => |real| waits::epoll_wait(set, events, count, waits::in_milliseconds(milliseconds, waits::signals(mask)), real);
+            => |real| waits::epoll_wait(set, events, count, waits::in_milliseconds(milliseconds, mask), real);
         [epoll_pwait2](set: c_int, events: *mut epoll_event, count: c_int, limit: *const timespec,
             mask: *const sigset_t) -> c_int, also SYS_epoll_pwait2
             => |real| waits::epoll_wait(set, events, count, waits::in_timespec(limit, mask), real);
@@ -296,8 +298,10 @@ hooks! {
         SYS_pwritev2(fd: c_int, list: *const iovec, count: c_int, at: off_t, high: c_long, flags: c_int) -> isize
             => |real| if at == -1 { transfers::as_file(Direction::Send, fd, list, count, flags, real) } else { real() };
         SYS_pselect6(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set,
-            limit: *const timespec, mask: *const *const sigset_t) -> c_int
-            => |real| waits::pselect(count, [read, write, except], &mut waits::in_timespec(limit, mask.as_ref().copied().unwrap_or_default()), real);
+            limit: *mut timespec, mask: *const SizedMask) -> c_int
+            => |real| waits::raw_pselect(count, [read, write, except], (limit, mask), real);
+        SYS_ppoll(entries: *mut pollfd, count: nfds_t, limit: *mut timespec, mask: *const sigset_t, size: usize) -> c_int
+            => |real| waits::raw_ppoll(entries, count, (limit, SizedMask(mask, size)), real);
         SYS_rt_sigprocmask() -> c_int => |real| signals::set_mask(real);
         SYS_setuid() -> c_int => |real| guest::confine_thread(|| process::change_credentials(real));
         SYS_setreuid() -> c_int => |real| guest::confine_thread(|| process::change_credentials(real));
@@ -313,8 +317,7 @@ hooks! {
         SYS_memfd_create() -> c_int => |real| descriptors::open(real);
         SYS_eventfd2() -> c_int => |real| descriptors::open(real);
         SYS_clone(flags: c_int, stack: usize) -> pid_t => |real| process::clone(flags, stack, real);
-        SYS_clone3(flags: *const u64) -> pid_t
-            => |real| process::clone_unseen(flags.as_ref().map_or(0, |&flags| flags as c_int), real);
+        SYS_clone3(flags: *const u64) -> pid_t => |real| process::clone3(flags, real);
         SYS_io_submit(context: c_ulong, count: c_long, requests: *const *const libc::iocb) -> c_long
             => |real| descriptors::use_through_kernel_aio(requests, count, real);
         SYS_io_uring_setup(entries: c_uint, parameters: *const c_void) -> c_int

@@ -422,10 +422,14 @@ pub unsafe fn send_batch(
         } else if dummy::is_dummy(flags) {
             dummy::send_batch(fd, batch, count)
         } else if !table::is_known(fd) {
-            (0..count as usize)
-                .map_while(|index| to_look_at(batch.wrapping_add(index).cast()))
-                .for_each(|message| rights::sending(fd, message));
-            real()
+            let from = |first: c_int| {
+                (first.max(0) as usize..count as usize)
+                    .map_while(|index| to_look_at(batch.wrapping_add(index).cast()))
+            };
+            from(0).for_each(|message| rights::sending(fd, message));
+            let sent = real();
+            from(sent).for_each(|message| rights::not_sent(fd, message));
+            sent
         } else if table::is_udp(fd) {
             let no_limit = ptr::null_mut();
             datagrams::batch(Direction::Send, fd, (batch, count), flags, no_limit, real)

@@ -31,25 +31,24 @@ fn is_bad<T>(pointer: *const T) -> bool {
     !pointer.is_null() && (table::highest_known() < 0 || !can_read(pointer, 1))
 }
 
+/// Gives `None` for a bad pointer, and `Some(None)` for null.
 #[inline]
-pub unsafe fn signals(mask: *const sigset_t) -> Option<SignalSet> {
-    // SAFETY: the program passes a set or null, and the kernel's bits come first in it.
-    unsafe { mask.cast::<SignalSet>().as_ref() }.copied()
+unsafe fn read<T: Copy>(pointer: *const T) -> Option<Option<T>> {
+    // SAFETY: it is null or readable.
+    (!is_bad(pointer)).then(|| unsafe { pointer.as_ref() }.copied())
 }
 
 #[inline]
-pub fn in_milliseconds(milliseconds: c_int, mask: Option<SignalSet>) -> Option<Timeout> {
+pub unsafe fn in_milliseconds(milliseconds: c_int, mask: *const sigset_t) -> Option<Timeout> {
     let limit = u64::try_from(milliseconds).ok().map(Duration::from_millis);
-    Some(Timeout::new(limit, mask))
+    // SAFETY: the kernel's bits come first in a set.
+    Some(Timeout::new(limit, unsafe { read(mask.cast()) }?))
 }
 
 #[inline]
 pub unsafe fn in_timespec(limit: *const timespec, mask: *const sigset_t) -> Option<Timeout> {
-    if is_bad(limit) || is_bad(mask.cast::<SignalSet>()) {
-        return None;
-    }
-    // SAFETY: the program passes each or null.
-    let (limit, mask) = unsafe { (limit.as_ref(), signals(mask)) };
+    // SAFETY: as above.
+    let (limit, mask) = unsafe { (read(limit)?, read(mask.cast())?) };
     let Some(limit) = limit else {
         return Some(Timeout::new(None, mask));
     };
@@ -67,6 +66,62 @@ pub unsafe fn write_remaining(timeout: &Timeout, limit: *mut timespec) {
         let (tv_sec, tv_nsec) = (left.as_secs() as _, left.subsec_nanos().into());
         // SAFETY: there is a limit, so the pointer is not null.
         unsafe { *limit = timespec { tv_sec, tv_nsec } };
+    }
+}
+
+/// The last argument of the pselect6 system call, and the last two of ppoll.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct SizedMask(pub *const sigset_t, pub usize);
+
+pub unsafe fn raw_ppoll(
+    entries: *mut pollfd,
+    count: nfds_t,
+    (limit, mask): (*mut timespec, SizedMask),
+    real: impl Fn() -> c_int,
+) -> c_int {
+    // SAFETY: the arguments are the program's.
+    unsafe {
+        reporting_time_left(limit, Some(mask), real, |timeout, real| {
+            poll(entries, count, timeout, real)
+        })
+    }
+}
+
+pub unsafe fn raw_pselect(
+    count: c_int,
+    sets: [*mut fd_set; 3],
+    (limit, mask): (*mut timespec, *const SizedMask),
+    real: impl Fn() -> c_int,
+) -> c_int {
+    // SAFETY: the arguments are the program's.
+    unsafe {
+        let mask = read(mask).map(Option::unwrap_or_default);
+        reporting_time_left(limit, mask, real, |mut timeout, real| {
+            pselect(count, sets, &mut timeout, real)
+        })
+    }
+}
+
+/// The system calls do that where they can, and libc's functions hide it.
+unsafe fn reporting_time_left(
+    limit: *mut timespec,
+    mask: Option<SizedMask>,
+    real: impl Fn() -> c_int,
+    wait: impl FnOnce(Option<Timeout>, &dyn Fn() -> c_int) -> c_int,
+) -> c_int {
+    let mask = mask.filter(|mask| mask.0.is_null() || mask.1 == size_of::<SignalSet>());
+    // SAFETY: the arguments are the program's, and the limit is this call's to write.
+    unsafe {
+        let Some(mut timeout) = mask.and_then(|mask| in_timespec(limit, mask.0)) else {
+            return real();
+        };
+        timeout.start();
+        let returned = wait(Some(timeout), &real);
+        if timeout.is_finite() && !timeout.is_zero() && can_write(limit, 1) {
+            write_remaining(&timeout, limit);
+        }
+        returned
     }
 }
 

@@ -64,6 +64,9 @@ SCENARIO(bad_arguments_give_efault, LOCAL | NICS) {
     SHOW(poll(bad, 1, 0));
     SHOW(epoll_ctl(set, EPOLL_CTL_MOD, flow.fd, bad));
     SHOW(epoll_wait(set, read_only, 1, 0));
+    SHOW(epoll_pwait(set, &(struct epoll_event){0}, 1, 0, bad));
+    SHOW(syscall(SYS_pselect6, 0, NULL, NULL, NULL, &(struct timespec){0}, bad));
+    SHOW(syscall(SYS_clone3, bad, 64));
     SHOW(ioctl(flow.fd, FIONREAD, bad));
     read_once(flow.fd, 0);
 }

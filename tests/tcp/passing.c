@@ -267,6 +267,8 @@ SCENARIO(pass_that_fails_leaves_no_mark, LOCAL) {
     struct msghdr message = {NULL, 0, &(struct iovec){"", 1}, 1, &rights, sizeof rights, 0};
     SHOW(sendmsg(channel[0], &message, 0));
     warm_up(flow);
+    SHOW(sendmmsg(channel[0], &(struct mmsghdr){message, 0}, 1, 0));
+    warm_up(flow);
 }
 
 static struct flow inheritable(struct flow flow, int flags) {

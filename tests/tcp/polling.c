@@ -138,6 +138,22 @@ SCENARIO(odd_poll_entries, LOOPBACK | NICS) {
     expect_on_ring(flow);
 }
 
+/* Only libc's wrappers hide it. */
+SCENARIO(system_calls_report_the_time_left, LOOPBACK | NICS) {
+    struct flow flow = borrowed_flow();
+    struct timespec left = {0, 20000000};
+    SHOW(syscall(SYS_ppoll, &(struct pollfd){flow.fd, POLLIN, 0}, 1, &left, NULL, 0));
+    SHOW(left.tv_sec + left.tv_nsec);
+    fd_set readable = {0};
+    FD_SET(flow.fd, &readable);
+    left = (struct timespec){0, 20000000};
+    SHOW(syscall(SYS_pselect6, flow.fd + 1, &readable, NULL, NULL, &left, NULL));
+    SHOW(left.tv_sec + left.tv_nsec);
+    static const struct timespec read_only = {0, 1000000};
+    SHOW(syscall(SYS_ppoll, &(struct pollfd){flow.fd, POLLIN, 0}, 1, &read_only, NULL, 0));
+    expect_on_ring(flow);
+}
+
 SCENARIO(select_reports_the_time_left, LOOPBACK | NICS) {
     struct flow flow = borrowed_flow();
     struct timeval left = {0, 300};

@@ -4,6 +4,8 @@
 
 #include "../../include/sockaccel.h"
 
+#include <dlfcn.h>
+
 enum { DUMMY = 0x400, ZERO_COPY = 0x40000, DROP = 0, DELIVER = 1, HOLD = 2 };
 
 struct packet {
@@ -137,6 +139,12 @@ static void check_callback(struct flow flow) {
 }
 
 SCENARIO(callback_sees_each_packet_first, NICS) { on_every_path(check_callback); }
+
+/* From the first dlopen on, libc's own symbols name the hooks. */
+SCENARIO(callback_is_registered_after_a_dlopen, XDP) {
+    REQUIRE(dlopen("libm.so.6", RTLD_NOW));
+    on_every_path(check_callback);
+}
 
 SCENARIO(callback_on_a_listener_shows_no_error, XDP) {
     int listener = listen_on(host_ip(IPV4)), calls = 0;

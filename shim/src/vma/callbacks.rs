@@ -16,8 +16,9 @@ use sockaccel_core::fd::table;
 use sockaccel_core::socket::wishes::Callback;
 use sockaccel_core::sys::{Errno, Result, packets, thread};
 
-use super::{LONGEST_PACKET, inside, recvmsg};
+use super::{LONGEST_PACKET, inside};
 use crate::abi::{from_c, message, note, one};
+use crate::table::recvmsg;
 
 const DELIVER: c_int = 1;
 const HOLD: c_int = 2;
