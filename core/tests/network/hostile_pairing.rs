@@ -69,7 +69,7 @@ fn await_service() {
     let guard = HookGuard::enter().unwrap();
     assert!(await_condition(Duration::from_secs(20), || {
         service::start_if_wanted(&guard, &sockaccel_core::call::duties::DUTIES);
-        service::is_running() == Ok(true)
+        service::require() == Ok(true)
     }));
 }
 

@@ -186,3 +186,13 @@ fn the_echo_is_of_the_oldest_unanswered_segment_and_old_stamps_are_refused() {
         60 R ts 1/0                 => ForKernel, Reset",
     );
 }
+
+#[test]
+fn the_peers_stamp_is_forgotten_before_its_clock_can_wrap() {
+    check(
+        "
+        0:10 ack 0 ts 5/0           => 0 ack 10 ts 100/5
+        wait 2160000000             => Idle
+        10:20 ack 0 ts 2160000005/0 => 0 ack 20 ts 2160000100/2160000005",
+    );
+}

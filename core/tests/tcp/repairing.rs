@@ -20,6 +20,7 @@ fn three_sacked_segments_bring_a_retransmission_and_so_does_its_loss() {
         wait 10          =>
         0 sack 1000:6000 => 0:1000
         cwnd             => 7
+        ssthresh         => 7
         0 ack 6000       =>
         wait 1000        =>"
     ));

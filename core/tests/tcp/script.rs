@@ -80,6 +80,9 @@ impl Stage {
             ["unread"] => self.results.push(self.engine.unread_len().to_string()),
             ["writable"] => self.results.push(self.engine.is_writable().to_string()),
             ["cwnd"] => (self.results).push(self.engine.totals().congestion_window.to_string()),
+            ["ssthresh"] => {
+                (self.results).push(self.engine.gauges().slow_start_threshold.to_string())
+            }
             ["quickack"] => self.engine.acknowledge_now(),
             ["options", ref names @ ..] => self.engine.set_options(Options {
                 no_delay: names.contains(&"nodelay"),

@@ -62,8 +62,12 @@ impl Cubic {
         (self.window / SEGMENT) as usize
     }
 
+    /// In segments, with Linux's value for none.
     pub fn threshold(&self) -> u32 {
-        self.threshold.min(i32::MAX as u64) as u32
+        match self.threshold {
+            LARGEST.. => i32::MAX as u32,
+            threshold => (threshold / SEGMENT) as u32,
+        }
     }
 
     /// Whether this many segments in flight test the window, so that their ACKs may widen it.

@@ -162,6 +162,7 @@ impl Engine {
 
     #[cold]
     fn on_unpredicted(&mut self, arrival: &Arrival<'_>, now: Micros) -> Verdict {
+        self.clock.forget_outdated_echo(now);
         let has_fin_arrived = self.stop_cause == Some(StopCause::Closing);
         match arrival.screen(&self.sender, &self.receiver, &self.clock, has_fin_arrived) {
             Finding::Acceptable => return self.take_acceptable(arrival, now),
@@ -205,7 +206,7 @@ impl Engine {
             false => self.receiver.stream.next(),
         };
         if span.start <= echoes_until {
-            self.clock.learn(&segment.header);
+            self.clock.learn(&segment.header, now);
         }
         let unacknowledged = self.sender.buffer.start();
         if ack > unacknowledged || !span.is_empty() || self.unanswered_probes > 0 {

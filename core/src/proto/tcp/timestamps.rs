@@ -3,6 +3,9 @@
 use super::time::MILLISECOND;
 use super::{Header, Micros, Timestamps};
 
+/// A clock of milliseconds passes half of its range soon after this.
+const ECHO_LIFETIME: Micros = 24 * 24 * 3600 * 1000 * MILLISECOND;
+
 #[derive(Debug)]
 pub(super) struct TimestampClock {
     /// What the clock read at `started_at`, or `None` if timestamps are off.
@@ -10,6 +13,7 @@ pub(super) struct TimestampClock {
     started_at: Micros,
     /// The peer's value that we echo. The kernel does not tell it, so it is unknown at first.
     recent: Option<u32>,
+    learnt_at: Micros,
 }
 
 impl TimestampClock {
@@ -18,6 +22,7 @@ impl TimestampClock {
             origin,
             started_at: now,
             recent: None,
+            learnt_at: now,
         }
     }
 
@@ -45,13 +50,17 @@ impl TimestampClock {
     }
 
     #[inline(always)]
-    pub fn learn(&mut self, header: &Header) {
+    pub fn learn(&mut self, header: &Header, now: Micros) {
         if let Some(timestamps) = header.timestamps
             && self.origin.is_some()
             && self.age(header) <= 0
         {
-            self.recent = Some(timestamps.value);
+            (self.recent, self.learnt_at) = (Some(timestamps.value), now);
         }
+    }
+
+    pub fn forget_outdated_echo(&mut self, now: Micros) {
+        (self.recent).take_if(|_| now.saturating_sub(self.learnt_at) >= ECHO_LIFETIME);
     }
 
     /// The time since we sent the value that the header echoes, to the next tick.
