@@ -19,7 +19,7 @@ pairs=$((${1-100} / 2))
 accel=$(realpath "${2-$(dirname "$0")/../target/release/accel}")
 
 # Everything ends with the pid namespace.
-(($$ == 1)) || exec unshare --net --pid --kill-child --mount-proc "$BASH" "$0" "$@"
+[[ -v BENCH_IS_INSIDE ]] || BENCH_IS_INSIDE=1 exec unshare --net --pid --kill-child --mount-proc "$BASH" "$0" "$@"
 mount -t tmpfs tmpfs /run
 export ACCEL_GUARDIAN_DIR=/run/sockaccel ACCEL_STATS_DIR=/run/stats
 mkdir -m 1777 "$ACCEL_STATS_DIR"

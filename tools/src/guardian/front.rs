@@ -160,9 +160,15 @@ impl Front {
             introduction::path(&directory),
         );
         let listener = listen_at(&path)?.context("another guardian listens there")?;
+        // The steward of a service that has just been killed listens for a moment longer.
+        let mut introductions = Ok(None);
+        await_condition(RIVAL_LIMIT, || {
+            introductions = listen_at(&other_path);
+            !matches!(introductions, Ok(None))
+        });
         Ok(Self {
             path: Some(path),
-            introductions: listen_at(&other_path)?.map(|listener| (listener, other_path)),
+            introductions: introductions?.map(|listener| (listener, other_path)),
             grant,
             ..Self::new(Some(listener))
         })
@@ -219,7 +225,9 @@ impl Front {
             ];
             let doors = self.doors.iter().map(|(door, _)| door.as_fd());
             let mut entries = Vec::from_iter(fixed.into_iter().chain(doors).map(handoff::watch));
-            let _ = rustix::event::poll(&mut entries, None);
+            let lacks_steward = self.introductions.is_some() && self.steward.is_none();
+            let limit = STEWARD_GAP.try_into().ok().filter(|_| lacks_steward);
+            let _ = rustix::event::poll(&mut entries, limit.as_ref());
             let _alarm = Alarm::start();
             let events = Vec::from_iter(entries.iter().map(|entry| entry.revents()));
             let [must_end, has_signal, has_handoff, has_caller] =

@@ -19,11 +19,15 @@ use crate::guardian::{Grant, LIBRARY_PATH};
 pub fn provide(settings: &Settings, program: &mut Command) -> Result<()> {
     let is_useful =
         settings.enable && nic::is_possible_under(settings) && privilege::is_network_admin();
+    if !is_useful && settings.rdma_key.is_none() {
+        return Ok(());
+    }
+    // The rdma ring starts its own, and the library may be a copy with no `accel` beside it.
+    let accel = env::current_exe()?;
+    program.env(PROGRAM_VARIABLE, &accel);
     let Some(directory) = settings.guardian_dir.as_deref().filter(|_| is_useful) else {
         return Ok(());
     };
-    let accel = env::current_exe()?;
-    program.env(PROGRAM_VARIABLE, &accel);
     let (door, guardians_end) = Door::new()?;
     let add_door = |channel| Grant::of_program(settings).add_door(channel, guardians_end.as_fd());
     if !contact::connect(directory).is_ok_and(|channel| add_door(channel).is_ok()) {

@@ -9,7 +9,7 @@ use std::process::{Child, Command, Stdio};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::{Pid, Signal, kill_process};
 use sockaccel_core::guardian::message::Order;
-use sockaccel_core::guardian::{NO_PRIVILEGE, contact};
+use sockaccel_core::guardian::{NO_PRIVILEGE, contact, introduction};
 use sockaccel_core::sys::{Errno, network};
 
 use super::channel::Channel;
@@ -82,6 +82,19 @@ fn a_second_is_refused_but_a_stale_socket_is_replaced() {
         assert!(path().exists() && Channel::connect().is_err());
         let _second = Service::start(Service::command().env(TRUST, "1"));
         assert_eq!(Channel::connect().unwrap().welcome(), Some(true));
+    });
+}
+
+#[test]
+fn one_that_is_restarted_at_once_introduces_containers() {
+    unguarded(|| {
+        let first = Service::start(&mut Service::command());
+        let old_steward = the(STEWARD);
+        drop(first);
+        let _second = Service::start(&mut Service::command());
+        eventually(|| matches!(state_of(old_steward), None | Some('Z')));
+        let address = SocketAddrUnix::new(introduction::path(&directory())).unwrap();
+        rustix::net::connect(packet_socket(), &address).unwrap();
     });
 }
 
