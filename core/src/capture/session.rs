@@ -10,6 +10,7 @@ use super::format::{BUFFER_OFFSET, Control, LARGEST_SEGMENT, LOCK, Record, Reque
 use crate::service;
 use crate::shm::circular::{Circular, Source};
 use crate::stats::{self, StatsFile};
+use crate::sys::fault_guard::Expendable;
 use crate::sys::flags::FLAGS;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::per_process::PerProcess;
@@ -25,6 +26,14 @@ pub(super) struct Session {
     control: Control<'static>,
     request: Request,
     writer: Writer,
+    /// The buffer lies in the stats file, which anybody may truncate.
+    expendable: &'static Expendable,
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.expendable.leave();
+    }
 }
 
 pub(super) fn with(call: impl FnOnce(&mut Session)) {
@@ -103,6 +112,7 @@ impl Session {
                 .inspect_err(|_| _ = remove_buffer(fd))
         })?;
         Ok(Self {
+            expendable: Expendable::enter(&buffer),
             writer: Writer::new(Circular(buffer), &control),
             control,
             request,

@@ -15,6 +15,7 @@ use rustix::process::getpid;
 use rustix::stdio::stderr;
 
 use super::output_file::append;
+use crate::sys::signal::write_without_signal;
 
 /// Longer lines are cut.
 const LINE_BYTES: usize = 1024;
@@ -71,7 +72,7 @@ pub(super) fn write_line(message: fmt::Arguments<'_>) {
         socket_domain(stderr()),
         Ok(AddressFamily::INET | AddressFamily::INET6)
     ) {
-        let _ = rustix::io::write(stderr(), line.as_bytes());
+        let _ = write_without_signal(stderr(), line.as_bytes());
     }
 }
 

@@ -8,8 +8,8 @@ use std::path::Path;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::getpid;
 
-use crate::sys::mapping::file_size_allowed;
 use crate::sys::private_fd::PrivateFd;
+use crate::sys::signal::write_without_signal;
 use crate::sys::{Errno, Result};
 
 /// Adds to the file that `template` names for this process, in one write.
@@ -23,12 +23,8 @@ pub(crate) fn append(template: &Path, line: &[u8]) -> Result<usize> {
         | OFlags::CLOEXEC
         | OFlags::NOCTTY
         | OFlags::NONBLOCK;
-    PrivateFd::open(|| rustix::fs::open(path, flags, Mode::from_raw_mode(0o644)))?.with(|file| {
-        match rustix::fs::fstat(file)?.st_size as u64 {
-            size if file_size_allowed(size + line.len() as u64) => rustix::io::write(file, line),
-            _ => Err(Errno::FBIG),
-        }
-    })
+    PrivateFd::open(|| rustix::fs::open(path, flags, Mode::from_raw_mode(0o644)))?
+        .with(|file| write_without_signal(file, line))
 }
 
 /// `template` with the pid for each `%d`, if that fits in the zeroed `buffer`.

@@ -131,7 +131,7 @@ impl StatsFile {
 
 fn map_chunk(file: &PrivateFd, offset: usize, len: usize) -> Result<&'static [Record]> {
     let mapping = file.with(|fd| allocate_and_map(fd, offset as u64, len))?;
-    fault_guard::make_expendable(&mapping);
+    fault_guard::Expendable::enter(&mapping);
     Ok(mapping.leak_words().as_chunks().0)
 }
 

@@ -4,7 +4,7 @@
 //! guarded accesses fail, and passes every other fault on.
 
 use std::ffi::{c_int, c_void};
-use std::ops::Range;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize};
 use std::{mem, ptr};
@@ -17,8 +17,7 @@ use super::fork_guard;
 use super::hook_guard::{Thread, is_vfork_child};
 use super::mapping::{Mapping, PAGE};
 use super::per_process::{Incarnation, PerProcess};
-use super::raw::syscall;
-use super::signal::{self, SignalSet};
+use super::signal::{self, Handler, SignalSet};
 
 pub const SIGNALS: [c_int; 2] = [libc::SIGSEGV, libc::SIGBUS];
 pub(super) const MASK: SignalSet = signal::bit(libc::SIGSEGV) | signal::bit(libc::SIGBUS);
@@ -31,9 +30,11 @@ static ACTIONS: [(AtomicUsize, AtomicI32); 2] =
 static SPAWNS: PerProcess<AtomicUsize> = PerProcess::new();
 static EXPENDABLE: AtomicRef<Expendable> = AtomicRef::none();
 
-/// A mapping whose pages may be replaced by zeros.
-struct Expendable {
-    range: Range<usize>,
+/// The place of a mapping whose pages may be replaced by zeros.
+pub struct Expendable {
+    start: AtomicUsize,
+    /// It is 0 while the entry is free.
+    end: AtomicUsize,
     owner: Incarnation,
     next: Option<&'static Self>,
 }
@@ -136,15 +137,41 @@ pub unsafe fn can_write<T>(start: *mut T, count: usize) -> bool {
     }
 }
 
-/// Lets a mapping that stays for good go on as private memory if its file is cut short.
-pub fn make_expendable(mapping: &Mapping) {
-    let start = mapping.start().addr().get();
-    // Its one caller holds the lock of the stats' pool, or is making that.
-    EXPENDABLE.set(Some(Box::leak(Box::new(Expendable {
-        range: start..start + mapping.size(),
-        owner: Incarnation::current(),
-        next: EXPENDABLE.get().filter(|it| it.owner.is_current()),
-    }))));
+impl Expendable {
+    /// Lets a mapping go on as private memory if its file is cut short.
+    pub fn enter(mapping: &Mapping) -> &'static Self {
+        static ENTERING: PerProcess<Mutex<()>> = PerProcess::new();
+        let _alone = super::lock(ENTERING.get());
+        let free = Self::all().find(|it| it.end.load(Acquire) == 0);
+        let entry = free.unwrap_or_else(|| {
+            let new = Box::leak(Box::new(Self {
+                start: AtomicUsize::new(0),
+                end: AtomicUsize::new(0),
+                owner: Incarnation::current(),
+                next: Self::all().next(),
+            }));
+            EXPENDABLE.set(Some(new));
+            new
+        });
+        let start = mapping.start().addr().get();
+        entry.start.store(start, Release);
+        entry.end.store(start + mapping.size(), Release);
+        entry
+    }
+
+    /// Called before the mapping goes.
+    pub fn leave(&self) {
+        self.end.store(0, Release);
+    }
+
+    fn all() -> impl Iterator<Item = &'static Self> {
+        let first = EXPENDABLE.get().filter(|it| it.owner.is_current());
+        std::iter::successors(first, |it| it.next)
+    }
+
+    fn contains(&self, address: usize) -> bool {
+        address < self.end.load(Acquire) && address >= self.start.load(Acquire)
+    }
 }
 
 pub fn arm() {
@@ -272,8 +299,6 @@ pub fn disguise(signal: c_int, reported: usize) -> Option<(usize, c_int)> {
     Some((handler.load(Acquire), flags.load(Acquire)))
 }
 
-type Handler = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
-
 fn relay_address() -> usize {
     relay as Handler as usize
 }
@@ -297,9 +322,7 @@ unsafe extern "C-unwind" fn relay(signal: c_int, info: *mut siginfo_t, context: 
             SIG_DFL | SIG_IGN => {
                 __sigaction(signal, &mem::zeroed(), ptr::null_mut());
                 if is_sent {
-                    let process = rustix::process::getpid().as_raw_pid() as usize;
-                    let task = rustix::thread::gettid().as_raw_pid() as usize;
-                    let _ = syscall(libc::SYS_tgkill, [process, task, signal as usize]);
+                    signal::raise(signal);
                 }
             }
             address => {
@@ -335,13 +358,12 @@ fn fail_access(context: &mut libc::ucontext_t, bad: usize) -> bool {
 }
 
 fn replace_page(address: usize) -> bool {
-    let mut mappings = std::iter::successors(EXPENDABLE.get(), |it| it.next);
     let page = ptr::with_exposed_provenance_mut(address / PAGE * PAGE);
     let (access, flags) = (
         ProtFlags::READ | ProtFlags::WRITE,
         MapFlags::PRIVATE | MapFlags::FIXED,
     );
-    mappings.any(|it| it.owner.is_current() && it.range.contains(&address))
-        // SAFETY: the page is ours, and holds only counters.
+    Expendable::all().any(|it| it.contains(address))
+        // SAFETY: the page is ours, and holds only counters or captured bytes.
         && unsafe { rustix::mm::mmap_anonymous(page, PAGE, access, flags) }.is_ok()
 }

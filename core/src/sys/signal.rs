@@ -3,6 +3,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem;
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -10,11 +11,12 @@ use linux_raw_sys::general::{__kernel_sighandler_t, kernel_sigaction};
 
 use super::hook_guard::{Thread, errno, is_vfork_child, set_errno};
 use super::raw::{input, output, syscall};
+use super::{Errno, Result};
 
 /// Signal `n` is bit `n - 1`.
 pub type SignalSet = u64;
 
-type Handler = unsafe extern "C-unwind" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+pub(super) type Handler = unsafe extern "C-unwind" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
 /// These report on the instruction that is running, so their handlers cannot wait.
 const FAULTS: [c_int; 7] = [
@@ -258,8 +260,37 @@ pub(super) fn pending() -> SignalSet {
 
 /// As the kernel does for a send that fails with EPIPE.
 pub fn raise_broken_pipe() {
+    raise(libc::SIGPIPE);
+}
+
+pub(super) fn raise(signal: c_int) {
     let process = rustix::process::getpid().as_raw_pid() as usize;
     let task = rustix::thread::gettid().as_raw_pid() as usize;
     // SAFETY: it takes only numbers.
-    let _ = unsafe { syscall(libc::SYS_tgkill, [process, task, libc::SIGPIPE as usize]) };
+    let _ = unsafe { syscall(libc::SYS_tgkill, [process, task, signal as usize]) };
+}
+
+/// A write of our own, which must not kill the program if its reader has gone or its file is too long.
+pub fn write_without_signal(file: BorrowedFd<'_>, bytes: &[u8]) -> Result<usize> {
+    const BOTH: SignalSet = bit(libc::SIGPIPE) | bit(libc::SIGXFSZ);
+    let blocked = change_mask(libc::SIG_BLOCK, BOTH);
+    let programs_own = if blocked & BOTH != 0 { pending() } else { 0 };
+    let written = rustix::io::write(file, bytes);
+    let raised = match written {
+        Err(Errno::PIPE) => bit(libc::SIGPIPE),
+        Err(Errno::FBIG) => bit(libc::SIGXFSZ),
+        _ => 0,
+    } & !programs_own;
+    if raised != 0 {
+        let no_time = [0u64; 2];
+        // SAFETY: the kernel reads one set of its own size, and a timespec.
+        let _ = unsafe {
+            syscall(
+                libc::SYS_rt_sigtimedwait,
+                [input(&raised), 0, input(&no_time), 8],
+            )
+        };
+    }
+    change_mask(libc::SIG_UNBLOCK, BOTH & !blocked);
+    written
 }
