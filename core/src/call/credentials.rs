@@ -47,7 +47,7 @@ pub fn provide_queue_pairs(guard: &HookGuard) {
         && guest::arrive(guard)
         && privilege::has(CapabilitySet::NET_RAW)
         && guardian::find_lender().is_some()
-        && service::is_running().is_ok()
+        && service::require().is_ok()
     {
         service::start_if_wanted(guard, &duties::DUTIES);
         service::is_alive().then(nic::open_verbs_rings);

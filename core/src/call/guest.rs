@@ -209,7 +209,7 @@ pub fn forbidding_threads(guard: &HookGuard) {
         // Another thread may be halfway through starting it.
         await_condition(ANSWER_LIMIT, || {
             service::start_if_wanted(guard, &DUTIES);
-            service::is_running() != Ok(false)
+            service::require() != Ok(false)
         });
     }
 }

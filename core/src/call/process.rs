@@ -136,7 +136,7 @@ pub fn vforking(guard: &HookGuard) {
     }
     // A flow can outlast the thread, with a dead partner's bytes. The child cannot start another.
     if SOCKETS.each().any(|mut socket| is_borrowed(&mut socket)) {
-        let _ = service::is_running();
+        let _ = service::require();
         service::start_if_wanted(guard, &DUTIES);
     }
     guard.expect_vfork();

@@ -200,7 +200,7 @@ pub fn generation() -> u64 {
 /// The rules for a socket of this network namespace. It starts the watch.
 pub fn rules(namespace: Option<u64>) -> Rules {
     // Its end ends the watch.
-    let _ = service::is_running();
+    service::want();
     let mut watch = lock(WATCH.get());
     let watch = watch.get_or_insert_with(Watch::start);
     if matches!(watch.eye, Eye::Guardian(None)) {

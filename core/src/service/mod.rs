@@ -222,8 +222,16 @@ pub fn request(process: ProcessToken, socket: usize) -> bool {
     process.ring_from_anywhere(doorbell::SERVICE, socket.as_bytes()) != Err(Errno::CONNREFUSED)
 }
 
-/// Whether the thread runs, or needs only a core to. If not, it is asked for, unless starting it has just failed.
-pub fn is_running() -> Result<bool> {
+/// Asks for the thread, and leaves a failure to start it for [`require`] to report.
+pub fn want() {
+    let mut service = lock(SERVICE.get());
+    service.last_wanted = Some(Moment::now());
+    let is_needed = matches!(service.state, State::Absent) && service.failure.is_none();
+    IS_WANTED.fetch_or(is_needed, Relaxed);
+}
+
+/// Says whether the thread runs, or needs only a core to. If not, it is asked for, unless starting it has just failed.
+pub fn require() -> Result<bool> {
     let mut service = lock(SERVICE.get());
     service.last_wanted = Some(Moment::now());
     if let Some(error) = service.failure.take() {

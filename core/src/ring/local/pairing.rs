@@ -300,7 +300,7 @@ impl Pairing {
         loop {
             *step = match &*step {
                 Step::AwaitingHello(_) | Step::AwaitingOffer(_)
-                    if !service::is_running().map_err(|_| Errno::NOMEM)? =>
+                    if !service::require().map_err(|_| Errno::NOMEM)? =>
                 {
                     return Err(Errno::AGAIN);
                 }

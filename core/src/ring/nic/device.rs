@@ -15,6 +15,7 @@ use crate::ring::bpf::ring_buffer::RingBuffer;
 use crate::ring::{BATCH, FlowTag};
 use crate::stats::Reason;
 use crate::sys;
+use crate::sys::network::Staleness;
 use crate::sys::private_fd::{Passed, PrivateFd};
 
 /// A received frame, from its Ethernet header on. Nothing in it has been checked.
@@ -38,7 +39,7 @@ pub type Frames = ArrayVec<Frame, BATCH>;
 /// Gives what stands for a MAC address on a link that has none.
 pub trait NextHops: Send + Sync {
     /// Of a neighbour or a group. It never waits.
-    fn address_of(&self, next_hop: IpAddr) -> Result<[u8; 6], Refusal>;
+    fn address_of(&self, next_hop: IpAddr, staleness: Staleness) -> Result<[u8; 6], Refusal>;
 }
 
 /// The part of a device's health check that can block. Frames move meanwhile, on other threads.
@@ -51,7 +52,7 @@ pub trait SlowCheck: Send + Sync {
 pub struct Traits {
     /// Frames may come with only the pseudo-header's sum in their UDP or TCP checksum.
     pub accepts_unfinished_checksum: bool,
-    /// Closing it and opening it again would.
+    /// Closing it and opening it again would take the link down for a moment.
     pub disturbs_link: bool,
     /// Counts the times that it has had no room. Steered datagrams may then go to the kernel, until
     /// their rules are installed anew.

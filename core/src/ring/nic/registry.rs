@@ -107,7 +107,7 @@ pub fn find(interface: u32, lane: u8) -> Result<Arc<NicRing>, Refusal> {
     if let Some(ring) = check_possible(interface, lane)? {
         return Ok(ring);
     }
-    service::is_running().map_err(|_| Reason::OutOfResources)?;
+    service::require().map_err(|_| Reason::OutOfResources)?;
     if enter_if_closed((interface, lane), Entry::Opening) {
         let is_for_program = !hook_guard::is_service() || privilege::may_process_send_frames();
         let (is_entitled, asked) = (

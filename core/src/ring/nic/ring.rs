@@ -156,7 +156,7 @@ impl NicRing {
         staleness: network::Staleness,
     ) -> Result<[u8; 6], Refusal> {
         match &self.next_hops {
-            Some(next_hops) => next_hops.address_of(next_hop),
+            Some(next_hops) => next_hops.address_of(next_hop, staleness),
             None if next_hop.is_multicast() => Ok(group_mac(next_hop)),
             None => (network::neighbour(self.interface, next_hop, staleness)
                 .ok()

@@ -33,7 +33,7 @@ impl Pairing {
         owner: Arc<dyn FlowOwner>,
     ) -> Result<Self, Refusal> {
         let turn = Turn::take()?;
-        service::is_running().map_err(|_| failure(Reason::OutOfResources))?;
+        service::require().map_err(|_| failure(Reason::OutOfResources))?;
         let wish = Wish {
             key,
             remote: key.remote().ok_or(failure(Reason::NotConnected))?,

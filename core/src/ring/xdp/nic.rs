@@ -161,7 +161,9 @@ unsafe impl Nic for XdpNic {
     }
 
     fn rehearse(&mut self) {
-        self.packets.rehearse();
+        if self.queues.is_none() {
+            self.packets.rehearse();
+        }
     }
 
     fn arm(&mut self) {

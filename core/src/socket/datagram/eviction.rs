@@ -33,7 +33,7 @@ pub fn evict_driver(socket: &mut Datagram) {
         filter::remove_ours(socket.base.kernel());
     }
     let on_xdp = (all.iter()).filter(|it| nic::choose_path(it) == Ok(Path::Xdp));
-    if service::is_running().is_ok() {
+    if service::require().is_ok() {
         on_xdp.for_each(|interface| evict_on(socket, interface));
     }
 }

@@ -180,12 +180,16 @@ impl Directory {
 }
 
 impl NextHops for Directory {
-    fn address_of(&self, next_hop: IpAddr) -> Result<[u8; 6], Refusal> {
+    fn address_of(
+        &self,
+        next_hop: IpAddr,
+        staleness: network::Staleness,
+    ) -> Result<[u8; 6], Refusal> {
         let ip = next_hop.to_canonical();
         if ip.is_multicast() {
             return self.number_of((ip, None));
         }
-        let neighbour = network::neighbour::<20>(self.interface, ip, network::Staleness::Withheld)
+        let neighbour = network::neighbour::<20>(self.interface, ip, staleness)
             .ok()
             .flatten();
         self.number_of((ip, Some(Address::from(neighbour.ok_or(Reason::NoNextHop)?))))

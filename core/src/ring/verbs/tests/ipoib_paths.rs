@@ -7,6 +7,7 @@ use super::subnet::*;
 use crate::ring::nic::device::Nic;
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
+use crate::sys::network::Staleness;
 
 const MINUTE: Duration = Duration::from_secs(60);
 
@@ -98,7 +99,10 @@ fn a_next_hop_without_a_usable_path_stays_on_the_kernel() {
                 "{outcome:?}"
             );
             // Its address is not an IPoIB one.
-            let unknown = nic.next_hops().unwrap().address_of(ip_of(FAR));
+            let unknown = nic
+                .next_hops()
+                .unwrap()
+                .address_of(ip_of(FAR), Staleness::Withheld);
             assert_eq!(unknown, Err(Reason::NoNextHop.into()));
         });
     }
