@@ -1,4 +1,4 @@
-//! Everything that runs inside the accelerated process. Each layer calls only those below it:
+//! Everything that runs inside the accelerated process. The layers, from the top:
 //!
 //! 1. [`call`] and [`epoll`]: the program's calls, which [`wait`] where they have to.
 //! 2. [`socket`]: each socket's state, found through [`fd`]. It drives the machines of [`handover`].
@@ -9,6 +9,7 @@
 //! 6. [`handover`], [`stats`] and [`config`].
 //! 7. [`sys`]: system calls that bypass our hooks. [`proto`]: headers and TCP, with no I/O.
 //!
+//! Calls go down, except that a socket tells its [`epoll`] sets and [`wait`]s of a change.
 //! Only [`sys`], [`shm`] and the device drivers may use `unsafe`.
 
 #![deny(unsafe_code)]

@@ -6,6 +6,7 @@ use sockaccel_core::call::guest;
 use sockaccel_core::sys::fault_guard::can_read;
 use sockaccel_core::sys::hook_guard::{HookGuard, errno, set_errno};
 
+use crate::abi::then_note;
 use crate::abi::{from_c, note, to_c};
 
 /// Makes a call again once we have let go, if it `is_short` of something that we may hold.
@@ -63,11 +64,7 @@ pub fn confine_thread(real: impl Fn() -> c_int) -> c_int {
 }
 
 fn then(real: impl Fn() -> c_int, follow: fn(&HookGuard)) -> c_int {
-    let returned = real();
-    if returned >= 0 {
-        note(follow);
-    }
-    returned
+    then_note(real(), |guard, _| follow(guard))
 }
 
 pub fn concerns_thread(option: c_int) -> bool {

@@ -141,15 +141,15 @@ pub unsafe fn poll(
     unsafe {
         match timeout.filter(|_| has_callbacks()) {
             Some(timeout) => vma::waits::poll(entries, count, timeout, |timeout, real| {
-                poll_unsifted(entries, count, Some(timeout), real)
+                poll_without_callbacks(entries, count, Some(timeout), real)
             }),
-            None => poll_unsifted(entries, count, timeout, real),
+            None => poll_without_callbacks(entries, count, timeout, real),
         }
     }
 }
 
 #[inline]
-unsafe fn poll_unsifted(
+unsafe fn poll_without_callbacks(
     entries: *mut pollfd,
     count: nfds_t,
     timeout: Option<Timeout>,
@@ -189,15 +189,15 @@ pub unsafe fn pselect(
             Some(timeout) => {
                 timeout.start();
                 vma::waits::select(count, sets, *timeout, |timeout, real| {
-                    pselect_unsifted(count, sets, &mut Some(timeout), real)
+                    pselect_without_callbacks(count, sets, &mut Some(timeout), real)
                 })
             }
-            None => pselect_unsifted(count, sets, timeout, real),
+            None => pselect_without_callbacks(count, sets, timeout, real),
         }
     }
 }
 
-unsafe fn pselect_unsifted(
+unsafe fn pselect_without_callbacks(
     count: c_int,
     sets: [*mut fd_set; 3],
     timeout: &mut Option<Timeout>,
@@ -294,17 +294,17 @@ pub unsafe fn epoll_wait(
         match timeout {
             Some(timeout) if has_callbacks() => {
                 vma::waits::epoll_wait(set, events, count, timeout, |timeout, real| {
-                    epoll_wait_unsifted(set, events, count, Some(timeout), real)
+                    epoll_wait_without_callbacks(set, events, count, Some(timeout), real)
                 })
             }
-            _ => epoll_wait_unsifted(set, events, count, timeout, real),
+            _ => epoll_wait_without_callbacks(set, events, count, timeout, real),
         }
     }
 }
 
 // Inlined, its frame would be on the program's stack twice under a callback.
 #[inline(never)]
-unsafe fn epoll_wait_unsifted(
+unsafe fn epoll_wait_without_callbacks(
     set: c_int,
     events: *mut epoll_event,
     count: c_int,

@@ -7,13 +7,13 @@ mod closers;
 mod front;
 mod grant;
 mod handoff;
-mod house;
 mod introducer;
 mod quota;
 mod rdma;
 mod reset_peer;
 mod rings;
 mod session;
+mod shared;
 mod sockets;
 mod steward;
 

@@ -42,7 +42,7 @@ pub struct Settings {
     pub rings_per_interface: u8,
     pub borrow_after: u32,
     /// A connection within one host pairs when its port's earlier ones show that to pay.
-    pub follows_habits: bool,
+    pub follows_port_history: bool,
     pub borrow_bulk: bool,
     pub unread_limit: std::time::Duration,
     /// Of select, poll and epoll.

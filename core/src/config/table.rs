@@ -169,8 +169,12 @@ pub static SETTINGS: &[Setting] = &[
         range: "auto, or 0 to 4294967295",
         help: "Sends and receives on a flow before it is borrowed. With 0, as under the latency profile, it is tried at once. auto is 16, but for TCP within one host it follows the cost: 64 for a first connection, and next to none while two processes keep making busy ones.",
         store: Store::Parsed(|settings, text| {
-            settings.follows_habits = text == "auto";
-            let calls = if settings.follows_habits { "16" } else { text };
+            settings.follows_port_history = text == "auto";
+            let calls = if settings.follows_port_history {
+                "16"
+            } else {
+                text
+            };
             calls
                 .parse()
                 .ok()

@@ -42,7 +42,7 @@ fn unset_and_empty_variables_give_the_defaults() {
         xdp_copy_only: false,
         rdma_key: None,
         borrow_after: 16,
-        follows_habits: true,
+        follows_port_history: true,
         borrow_bulk: false,
         unread_limit: Duration::from_millis(25),
         spin: Spin::Adaptive(Duration::from_micros(100)),

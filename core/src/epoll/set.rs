@@ -136,7 +136,7 @@ impl EpollSet {
     /// Whether it can have members. A shared set can again once its other users have gone.
     pub(super) fn check_private(&mut self) -> bool {
         let is_private = matches!(self.privacy, Privacy::Private | Privacy::Shared)
-            && self.users.as_mut().is_none_or(Users::is_alone);
+            && self.users.as_mut().is_none_or(Users::join_alone);
         if is_private {
             self.privacy = Privacy::Private;
         }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::Tuple;
-use super::message::{self, Answer, Failure, Notice, Offer, Order, Reply, Request};
+use super::message::{self, Answer, Failure, Notice, Order, Reply, Request, Welcome};
 use crate::sys::clock::Moment;
 use crate::sys::private_fd::{Passed, PrivateFd, Registry};
 use crate::sys::{self, Errno, clock};
@@ -50,7 +50,7 @@ impl Entry {
 pub(super) enum Phase {
     /// The welcome is due by then.
     Opening(Moment),
-    Serving(Offer),
+    Serving(Welcome),
     /// It only helps to give flows back.
     Leaving,
     Cut,

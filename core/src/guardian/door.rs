@@ -26,7 +26,7 @@ impl Door {
 
     /// Leaves the door open for the next program, in place of any that this process was given.
     /// Returns the value for [`VARIABLE`].
-    pub fn bequeath(self) -> Result<String> {
+    pub fn keep_on_exec(self) -> Result<String> {
         let number = self.0.number();
         let value = format!("{number}:{}", KernelSocket(number).inode()?);
         (self.0).with(|fd| rustix::io::fcntl_setfd(fd, FdFlags::empty()))?;

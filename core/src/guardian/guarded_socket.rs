@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use super::Tuple;
-use super::line::{self, NO_GUARDIAN, Tenure};
+use super::line::{self, GuardianId, NO_GUARDIAN};
 use super::message::{Failure, LARGEST_PACKET, Order, Request};
 use super::repair::{Connection, NO_PRIVILEGE, Repair, is_in_repair};
 use crate::handover::Refusal;
@@ -25,7 +25,7 @@ pub fn inject(packet: &[u8]) -> sys::Result<()> {
 }
 
 /// Whether this process may borrow a connection, by its own privileges or by its guardian's.
-pub fn check_means(socket: KernelSocket) -> Result<Tenure, Refusal> {
+pub fn check_means(socket: KernelSocket) -> Result<GuardianId, Refusal> {
     let has_privilege = Connection::of(socket)?.is_within_privilege(socket);
     match line::reach(has_privilege) {
         Ok(contact) if has_privilege || contact.offer.lends => Ok(contact.tenure),
@@ -40,7 +40,7 @@ pub fn check_means(socket: KernelSocket) -> Result<Tenure, Refusal> {
 pub struct GuardedSocket {
     pub connection: Connection,
     /// The guardian that has the socket, or may yet get it.
-    keeper: Mutex<Option<Tenure>>,
+    keeper: Mutex<Option<GuardianId>>,
     owner: Incarnation,
 }
 
@@ -73,7 +73,7 @@ impl GuardedSocket {
         }
     }
 
-    pub fn keeper(&self) -> Option<Tenure> {
+    pub fn keeper(&self) -> Option<GuardianId> {
         *lock(&self.keeper)
     }
 
@@ -129,7 +129,7 @@ impl GuardedSocket {
     pub fn is_deserted(&self, socket: KernelSocket) -> bool {
         is_in_repair(socket)
             && !Repair::is_allowed(socket)
-            && self.keeper().is_some_and(Tenure::is_cut)
+            && self.keeper().is_some_and(GuardianId::is_cut)
     }
 
     /// Afterwards the program's close is the last, so its port and epoll registrations go with it.
@@ -171,7 +171,7 @@ impl GuardedSocket {
     }
 
     /// Puts the parked socket in the care of the guardian that follows a dead one.
-    async fn resume(&self, socket: KernelSocket, limit: Duration) -> sys::Result<Tenure> {
+    async fn resume(&self, socket: KernelSocket, limit: Duration) -> sys::Result<GuardianId> {
         loop {
             let tenure = line::reached(limit).await.map_err(|_| Errno::PIPE)?.tenure;
             let last = lock(&self.keeper).replace(tenure);

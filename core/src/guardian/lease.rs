@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::line::{self, Tenure};
+use super::line::{self, GuardianId};
 use super::message::{Answer, Failure, Order, Request};
 use super::{AWAITING_GUARDIAN, NO_PRIVILEGE, Tuple, block_on};
 use crate::handover::Refusal;
@@ -17,7 +17,7 @@ use crate::sys::{self, Errno, network};
 /// Dropping it removes the rules.
 pub struct Lease {
     place: Place,
-    tenure: Tenure,
+    tenure: GuardianId,
 }
 
 /// An interface's index, and a number that no other open ring of the process has.
@@ -32,7 +32,7 @@ impl Place {
 }
 
 /// A guardian that lends privileges to this process. It may wait for its welcome.
-pub fn find_lender() -> Option<Tenure> {
+pub fn find_lender() -> Option<GuardianId> {
     block_on(line::reached(Duration::ZERO))
         .ok()
         .filter(|_| is_of_our_namespace())
@@ -45,7 +45,7 @@ pub fn is_of_our_namespace() -> bool {
 }
 
 /// The same, if it is in contact already.
-pub fn lender() -> Option<Tenure> {
+pub fn lender() -> Option<GuardianId> {
     line::present()
         .ok()
         .filter(|it| it.offer.lends)
@@ -70,7 +70,7 @@ impl Lease {
 
     /// A seat on the interface's XDP program. Without `credentials`, it takes trust.
     pub fn take(
-        tenure: Tenure,
+        tenure: GuardianId,
         interface: u32,
         credentials: Option<[&PrivateFd; 2]>,
         wants_queues: bool,

@@ -7,7 +7,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use super::channel::{Channel, Outcome, Phase};
-use super::message::{Offer, Request};
+use super::message::{Request, Welcome};
 use super::{Tuple, contact};
 use crate::handover::{Refusal, Retry};
 use crate::stats::Reason;
@@ -18,7 +18,7 @@ use crate::sys::{self, Errno, lock, privilege};
 use crate::{config, service};
 
 pub const NO_GUARDIAN: Refusal = Refusal::new(Reason::NoGuardian, Retry::MuchLater);
-pub const AWAITING_GUARDIAN: Refusal = Refusal::new(Reason::RingStarting, Retry::Soon);
+pub const AWAITING_GUARDIAN: Refusal = Refusal::STARTING;
 
 const SEARCH_GAP: Duration = Duration::from_millis(100);
 /// After a guardian that never said welcome.
@@ -30,13 +30,13 @@ static LINE: PerProcess<Mutex<Line>> = PerProcess::new();
 
 /// Tells a guardian from those that the process had before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tenure(u64);
+pub struct GuardianId(u64);
 
 /// A guardian that is serving.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Contact {
-    pub tenure: Tenure,
-    pub offer: Offer,
+    pub tenure: GuardianId,
+    pub offer: Welcome,
     pub rule_changes: u64,
 }
 
@@ -50,7 +50,7 @@ impl Contact {
 #[derive(Default)]
 struct Line {
     channel: Option<Channel>,
-    tenure: Tenure,
+    tenure: GuardianId,
     next_search: Moment,
     next_start: Moment,
     has_task: bool,
@@ -85,7 +85,8 @@ impl Line {
         } else {
             found
         } {
-            (self.channel, self.tenure) = (Some(Channel::new(socket)), Tenure(self.tenure.0 + 1));
+            (self.channel, self.tenure) =
+                (Some(Channel::new(socket)), GuardianId(self.tenure.0 + 1));
         }
     }
 
@@ -113,7 +114,7 @@ impl Line {
 
     fn queue(
         &mut self,
-        tenure: Tenure,
+        tenure: GuardianId,
         request: Request,
         packet: &[u8],
         attached: &[Passed],
@@ -138,18 +139,18 @@ fn go_on() -> Option<Duration> {
 
 /// Looks for a guardian if there is none. If it `may_start` one, and has the privilege, it does.
 pub fn reach(may_start: bool) -> Result<Contact, Refusal> {
-    let mut line = lock(LINE.get());
-    if line.phase() == Phase::Cut {
-        line.open(may_start && privilege::is_network_admin());
-    }
-    line.contact()
+    reach_starting_if(|| may_start && privilege::is_network_admin())
 }
 
 /// The same for work that takes no privilege. A guardian that is started without it serves only us.
 pub fn reach_any() -> Result<Contact, Refusal> {
+    reach_starting_if(|| true)
+}
+
+fn reach_starting_if(may_start: impl FnOnce() -> bool) -> Result<Contact, Refusal> {
     let mut line = lock(LINE.get());
     if line.phase() == Phase::Cut {
-        line.open(true);
+        line.open(may_start());
     }
     line.contact()
 }
@@ -189,12 +190,12 @@ pub fn descriptor() -> Option<RawFd> {
 }
 
 /// That of the guardian that it has, or last had.
-pub(super) fn latest() -> Tenure {
+pub(super) fn latest() -> GuardianId {
     lock(LINE.get()).tenure
 }
 
 /// Each of these fails with EPIPE once that guardian is gone.
-impl Tenure {
+impl GuardianId {
     /// Queues `request`, and keeps what comes of it for [`Self::outcome`].
     pub fn submit(self, request: Request, packet: &[u8], attached: &[Passed]) -> sys::Result<()> {
         lock(LINE.get()).queue(self, request, packet, attached, true)

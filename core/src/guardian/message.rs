@@ -202,7 +202,7 @@ impl From<Failure> for Refusal {
 
 /// What a guardian does for a process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Offer {
+pub struct Welcome {
     /// It takes privileged steps on the process's behalf.
     pub lends: bool,
     pub sight: Sight,
@@ -211,7 +211,7 @@ pub struct Offer {
 /// What it says unasked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notice {
-    Welcome(Offer),
+    Welcome(Welcome),
     /// The host's rules have changed.
     Rules(Sight),
     /// It ends once the process has taken its sockets and rings back.
@@ -221,7 +221,7 @@ pub enum Notice {
 impl From<Notice> for Reply {
     fn from(notice: Notice) -> Self {
         let (kind, value) = match notice {
-            Notice::Welcome(Offer { lends, sight }) => (lends.into(), sight as u32),
+            Notice::Welcome(Welcome { lends, sight }) => (lends.into(), sight as u32),
             Notice::Rules(sight) => (2, sight as u32),
             Notice::Leaving => (3, 0),
         };
@@ -252,7 +252,7 @@ impl Reply {
     pub fn notice(self) -> Option<Notice> {
         let sights = [Sight::Open, Sight::Filtered, Sight::Unseen];
         let all = sights.into_iter().flat_map(|sight| {
-            let welcomes = [false, true].map(|lends| Notice::Welcome(Offer { lends, sight }));
+            let welcomes = [false, true].map(|lends| Notice::Welcome(Welcome { lends, sight }));
             welcomes.into_iter().chain([Notice::Rules(sight)])
         });
         all.chain([Notice::Leaving])

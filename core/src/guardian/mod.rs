@@ -18,8 +18,8 @@ pub use blocking::{ask_once, block_on};
 pub use guarded_socket::{GuardedSocket, check_means, inject};
 pub use lease::{Lease, find_lender, is_of_our_namespace, lender};
 pub use line::{
-    AWAITING_GUARDIAN, Contact, NO_GUARDIAN, Tenure, could_start, descriptor, patience, present,
-    reach, reach_any, responsive,
+    AWAITING_GUARDIAN, Contact, GuardianId, NO_GUARDIAN, could_start, descriptor, patience,
+    present, reach, reach_any, responsive,
 };
 pub use repair::{
     Connection, NO_PRIVILEGE, REPAIR_REFUSED, Repair, is_in_repair, provide_for_enrolment,

@@ -41,7 +41,7 @@ pub enum Doubt {
 
 /// Whether the kernel has carried a connection since that was in doubt.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Passage {
+pub enum Proof {
     /// Only the handshake has shown it, at some time.
     #[default]
     Assumed,
@@ -57,7 +57,7 @@ pub enum Passage {
     Shown,
 }
 
-impl Passage {
+impl Proof {
     pub fn doubt(self) -> Option<Doubt> {
         match self {
             Self::Doubted(doubt) | Self::Watched { doubt, .. } => Some(doubt),
@@ -112,7 +112,7 @@ mod tests {
 
     /// Each look is milliseconds, bytes acknowledged and bytes received. 100 had been written.
     fn is_shown(doubt: Doubt, looks: &[(u64, u64, u64)]) -> bool {
-        let mut passage = Passage::Doubted(doubt);
+        let mut proof = Proof::Doubted(doubt);
         let mut look = |&(time, acknowledged, received)| {
             let counts = Carried {
                 written: 100,
@@ -121,7 +121,7 @@ mod tests {
                 window: 5000,
                 rtt: Duration::ZERO,
             };
-            passage.look(counts, Moment::default() + Duration::from_millis(time))
+            proof.look(counts, Moment::default() + Duration::from_millis(time))
         };
         [(0, 50, 0)].iter().chain(looks).any(&mut look)
     }
@@ -151,8 +151,8 @@ mod tests {
     #[test]
     fn any_arrival_ends_a_silence_but_no_graver_doubt() {
         assert!(is_shown(Doubt::Silence, &[(1, 50, 1)]));
-        let mut passage = Passage::Doubted(Doubt::Path);
-        passage.call_in_doubt(Doubt::Silence);
-        assert_eq!(passage.doubt(), Some(Doubt::Path));
+        let mut proof = Proof::Doubted(Doubt::Path);
+        proof.call_in_doubt(Doubt::Silence);
+        assert_eq!(proof.doubt(), Some(Doubt::Path));
     }
 }

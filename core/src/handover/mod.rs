@@ -12,12 +12,12 @@ mod budget;
 mod error;
 mod event;
 mod evidence;
-pub mod habit;
 mod holding;
 mod inheritance;
 mod neglect;
 mod nic;
 mod paired;
+pub mod port_history;
 mod release;
 mod schedule;
 mod select;
@@ -29,7 +29,7 @@ mod terms;
 #[cfg(test)]
 mod tests;
 
-pub use admission::{Carried, Doubt, Passage, Sight};
+pub use admission::{Carried, Doubt, Proof, Sight};
 pub use backoff::Backoff;
 pub use budget::WaitBudget;
 pub use error::PendingError;

@@ -71,7 +71,7 @@ impl Neglect {
         let can_wait =
             backlog.is_queueing || backlog.has_had_edge && self.was_left || backlog.is_eagerly_read;
         let limit = limit * if can_wait { QUEUEING } else { 1 };
-        if backlog.has_unread && self.has_lain_for(limit, now) {
+        if backlog.has_unread && self.count_look(limit, now) {
             self.pause = match std::mem::take(&mut self.useful_looks) {
                 LOOKS_OF_USE.. => FIRST_PAUSE,
                 _ if backlog.is_left_over => self.pause,
@@ -87,7 +87,7 @@ impl Neglect {
         }
     }
 
-    fn has_lain_for(&mut self, limit: Duration, now: Moment) -> bool {
+    fn count_look(&mut self, limit: Duration, now: Moment) -> bool {
         let (since, looks) = self.since.get_or_insert((now, 0));
         *looks = looks.saturating_add(1);
         *looks >= FEWEST_LOOKS && now - *since >= limit

@@ -191,7 +191,7 @@ impl OnNic {
                 *steered = steered.map(|awaiting| Awaiting::new(awaiting.since, now));
                 let is_watched = view.has_kernel_users || view.has_kernel_registrations;
                 out.extend((!is_watched).then_some(Action::TakeOver));
-                let refusal = Refusal::new(Reason::RingStarting, Retry::Soon);
+                let refusal = Refusal::STARTING;
                 (is_watched && now > *until).then(|| selector.on_refused(refusal, now))
             }
             (Self::Preparing { .. }, Event::AwaitingGuardian) => {

@@ -24,6 +24,9 @@ pub struct Refusal {
 }
 
 impl Refusal {
+    /// A step of the borrow has yet to finish.
+    pub const STARTING: Self = Self::new(Reason::RingStarting, Retry::Soon);
+
     pub const fn new(reason: Reason, retry: Retry) -> Self {
         Self { reason, retry }
     }

@@ -62,7 +62,7 @@ impl Settling {
                 return true;
             }
             _ if is_for_others && is_orphaned => {
-                return self.has_refill_failed(event, (view, terms), now, out)
+                return self.advance_refill(event, (view, terms), now, out)
                     && self.reset(inflow, out);
             }
             _ => {}
@@ -95,7 +95,7 @@ impl Settling {
     }
 
     /// Another reader needs bytes that the partner will never take back.
-    fn has_refill_failed(
+    fn advance_refill(
         &mut self,
         event: Event,
         (view, terms): (&View, &Terms),

@@ -60,7 +60,7 @@ impl Marks {
 }
 
 /// The flows that are expected to leave one interface, and those that have.
-struct Witness {
+struct EgressTap {
     tap: Tap,
     /// The oldest first.
     expected: VecDeque<(Tuple, Marks)>,
@@ -69,7 +69,7 @@ struct Witness {
     last_asked: Moment,
 }
 
-impl Witness {
+impl EgressTap {
     /// Gives `None` once it has seen the flow leave with those marks.
     fn objection(&mut self, tuple: Tuple, marks: Marks) -> Result<Option<Refusal>, Errno> {
         let before = self.expected.len();
@@ -113,7 +113,7 @@ impl Witness {
 /// Its findings hold for one generation of the rules.
 #[derive(Default)]
 pub struct Examiner {
-    witnesses: FxHashMap<u32, Witness>,
+    witnesses: FxHashMap<u32, EgressTap>,
     /// Flows that have been looked for in the other conntrack zones, in vain.
     zoneless: FxHashSet<Tuple>,
 }
@@ -130,7 +130,7 @@ impl Examiner {
         let mut ask = || {
             let witness = match self.witnesses.entry(interface) {
                 Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(place) => place.insert(Witness {
+                Entry::Vacant(place) => place.insert(EgressTap {
                     tap: Tap::open(interface)?,
                     expected: VecDeque::new(),
                     seen: FxHashMap::default(),
@@ -160,7 +160,7 @@ impl Examiner {
 
     /// Takes out the taps that nobody has needed lately, or all. Call the result with no lock held.
     pub fn close_taps(&mut self, only_idle: bool) -> impl FnOnce() + use<> {
-        let is_over = |_: &u32, witness: &mut Witness| {
+        let is_over = |_: &u32, witness: &mut EgressTap| {
             !only_idle || witness.last_asked.elapsed() > TAP_IDLE_LIMIT
         };
         let closing = Vec::from_iter(self.witnesses.extract_if(is_over));

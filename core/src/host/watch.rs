@@ -34,7 +34,7 @@ pub struct Rules {
 
 struct Watch {
     namespace: Option<u64>,
-    eye: Eye,
+    source: Source,
     /// Some flow has been told that there may be rules.
     is_wary: bool,
     /// The line to the service that has introduced a partner. It knows the rules between the namespaces.
@@ -43,14 +43,14 @@ struct Watch {
     lent: Option<RuleNotices>,
 }
 
-struct OwnEye {
+struct OwnWatcher {
     watcher: Watcher,
     cgroup: Cgroup,
     /// Whether the cgroup has filters, and when to ask again.
     has_filters: (bool, Moment),
 }
 
-impl OwnEye {
+impl OwnWatcher {
     fn new(watcher: Watcher) -> Box<Self> {
         let mut cgroup = Cgroup::of("self");
         Box::new(Self {
@@ -69,8 +69,8 @@ impl OwnEye {
     }
 }
 
-enum Eye {
-    Own(Box<OwnEye>),
+enum Source {
+    Own(Box<OwnWatcher>),
     /// As it last was, if there is one.
     Guardian(Option<Contact>),
 }
@@ -88,17 +88,17 @@ impl Watch {
             is_wary: false,
             introducer: None,
             lent: None,
-            eye: watcher.map_or(Eye::Guardian(None), |watcher| {
-                Eye::Own(OwnEye::new(watcher))
+            source: watcher.map_or(Source::Guardian(None), |watcher| {
+                Source::Own(OwnWatcher::new(watcher))
             }),
         }
     }
 
     fn sight(&self) -> Sight {
-        match &self.eye {
-            Eye::Own(eye) if eye.has_filters.0 => Sight::Unseen,
-            Eye::Own(eye) => sight_of(Some(&eye.watcher)),
-            Eye::Guardian(contact) => contact.map_or(Sight::Unseen, |it| it.offer.sight),
+        match &self.source {
+            Source::Own(source) if source.has_filters.0 => Sight::Unseen,
+            Source::Own(source) => sight_of(Some(&source.watcher)),
+            Source::Guardian(contact) => contact.map_or(Sight::Unseen, |it| it.offer.sight),
         }
     }
 
@@ -153,7 +153,7 @@ impl Watch {
 
     fn follow(&mut self, latest: Option<Contact>) {
         self.hear_lent(latest);
-        if let Eye::Guardian(known) = &mut self.eye {
+        if let Source::Guardian(known) = &mut self.source {
             let has_changed = match std::mem::replace(known, latest) {
                 Some(known) if latest.is_some_and(|it| it.has_news_since(known)) => {
                     return note_change();
@@ -203,7 +203,7 @@ pub fn rules(namespace: Option<u64>) -> Rules {
     service::want();
     let mut watch = lock(WATCH.get());
     let watch = watch.get_or_insert_with(Watch::start);
-    if matches!(watch.eye, Eye::Guardian(None)) {
+    if matches!(watch.source, Source::Guardian(None)) {
         watch.follow(
             guardian::reach(false)
                 .ok()
@@ -234,13 +234,13 @@ pub fn look() -> bool {
         return false;
     };
     watch.hear_introducer();
-    match &mut watch.eye {
-        Eye::Guardian(_) => watch.follow(guardian::responsive()),
-        Eye::Own(eye) => match eye.look() {
+    match &mut watch.source {
+        Source::Guardian(_) => watch.follow(guardian::responsive()),
+        Source::Own(source) => match source.look() {
             Ok(false) => {}
             Ok(true) => note_change(),
             Err(_) => {
-                watch.eye = Eye::Guardian(None);
+                watch.source = Source::Guardian(None);
                 advance();
             }
         },
@@ -250,7 +250,7 @@ pub fn look() -> bool {
 
 /// How soon [`look`] has to run again, to notice that the guardian which watches for us is stopped.
 pub fn patience() -> Option<Duration> {
-    let is_guardians = |watch: &Watch| matches!(watch.eye, Eye::Guardian(Some(_)));
+    let is_guardians = |watch: &Watch| matches!(watch.source, Source::Guardian(Some(_)));
     (lock(WATCH.get()).as_ref().is_some_and(is_guardians)).then(guardian::patience)?
 }
 
@@ -259,8 +259,8 @@ pub fn descriptors() -> Vec<RawFd> {
     if let Some(watch) = &*lock(WATCH.get()) {
         all.extend(watch.introducer.as_ref().map(PrivateFd::number));
         all.extend(watch.lent.iter().flat_map(RuleNotices::descriptors));
-        if let Eye::Own(eye) = &watch.eye {
-            all.extend(eye.watcher.descriptors());
+        if let Source::Own(source) = &watch.source {
+            all.extend(source.watcher.descriptors());
         }
     }
     all

@@ -59,14 +59,14 @@ impl IpPacket<'_> {
 }
 
 /// What a packet carries. Each family of addresses gets its own inlined copy of `from_packet`.
-pub(super) trait Transport<'a>: Sized {
+pub(super) trait FromPacket<'a>: Sized {
     const PROTOCOL: u8;
 
     fn from_packet(packet: IpPacket<'a>) -> Result<Self, FrameError>;
 }
 
 #[inline(always)]
-pub(super) fn parse_ethernet<'a, T: Transport<'a>>(
+pub(super) fn parse_ethernet<'a, T: FromPacket<'a>>(
     frame: &'a [u8],
     framing: &Framing,
     has_verified_checksums: bool,
@@ -85,7 +85,7 @@ pub(super) fn parse_ethernet<'a, T: Transport<'a>>(
 }
 
 #[inline(always)]
-pub(super) fn parse_ipv4<'a, T: Transport<'a>>(
+pub(super) fn parse_ipv4<'a, T: FromPacket<'a>>(
     bytes: &'a [u8],
     offset: usize,
     trust: Trust,
@@ -127,7 +127,7 @@ pub(super) fn parse_ipv4<'a, T: Transport<'a>>(
 }
 
 #[inline(always)]
-pub(super) fn parse_ipv6<'a, T: Transport<'a>>(
+pub(super) fn parse_ipv6<'a, T: FromPacket<'a>>(
     bytes: &'a [u8],
     offset: usize,
     trust: Trust,

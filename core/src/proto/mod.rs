@@ -9,7 +9,7 @@ mod ip_options;
 mod ip_packet;
 mod ip_template;
 pub mod ipoib;
-mod layout;
+pub(crate) mod layout;
 mod parse;
 mod plain_frame;
 mod protocol;

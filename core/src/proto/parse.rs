@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::FrameError::{self, Checksum, Malformed};
 use super::Framing;
-use super::ip_packet::{IpPacket, Transport, field, number, parse_ethernet};
+use super::ip_packet::{FromPacket, IpPacket, field, number, parse_ethernet};
 use super::layout::{UDP, UDP_HEADER};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,7 +29,7 @@ pub fn parse_frame(
     parse_ethernet(frame, framing, has_verified_checksums)
 }
 
-impl Transport<'_> for Datagram {
+impl FromPacket<'_> for Datagram {
     const PROTOCOL: u8 = UDP;
 
     #[inline(always)]

@@ -76,9 +76,9 @@ pub trait Transport: Send + Sync + 'static {
     fn listen(&self) {}
     /// Adds what the queues do not show.
     fn describe(&self, _: &mut PartnerView) {}
-    /// Runs `read` on the kernel socket. It has to stop at the switch if it is told to.
-    fn before_switch<T>(&self, read: impl FnOnce(bool) -> T) -> T {
-        read(true)
+    /// Runs `read` on the kernel socket. It has to stop at the switch.
+    fn before_switch<T>(&self, read: impl FnOnce() -> T) -> T {
+        read()
     }
 
     /// Asks how far the partner has read.

@@ -21,10 +21,10 @@ const NEVER: u64 = u64::MAX;
 
 /// The steady clock's nanoseconds at which the thread counts as starved.
 static OVERDUE: AtomicU64 = AtomicU64::new(NEVER);
-static THREAD: PerProcess<Mutex<Presence>> = PerProcess::new();
+static THREAD: PerProcess<Mutex<ThreadState>> = PerProcess::new();
 
 #[derive(Clone, Copy, Default)]
-enum Presence {
+enum ThreadState {
     #[default]
     Absent,
     Starting,
@@ -53,12 +53,12 @@ pub(super) fn choose_cpus() -> Vec<CpuSet> {
 
 /// Called before the thread is made, and by the thread once it runs.
 pub(super) fn note_start(id: Option<Pid>) {
-    *lock(THREAD.get()) = id.map_or(Presence::Starting, Presence::Running);
+    *lock(THREAD.get()) = id.map_or(ThreadState::Starting, ThreadState::Running);
     note_work();
 }
 
 pub(super) fn note_end() {
-    *lock(THREAD.get()) = Presence::Absent;
+    *lock(THREAD.get()) = ThreadState::Absent;
     OVERDUE.store(NEVER, Relaxed);
 }
 
@@ -84,29 +84,29 @@ pub fn relieve_if_starved() {
 #[inline(never)]
 fn relieve() {
     let guard = HookGuard::enter_anywhere();
-    if guard.is_none() && fork_guard::is_unseen_child() {
+    if guard.is_none() && fork_guard::must_pass_through() {
         return;
     }
     let postponed = (Moment::now() + LATENESS).nanoseconds();
     OVERDUE.store(postponed, Relaxed);
-    if placement::is_real_time() && !side_stack::run_inside(has_another_cpu) {
+    if placement::is_real_time() && !side_stack::run_inside(move_off_own_cpu) {
         for _ in (0..MOST_PAUSES).take_while(|_| OVERDUE.load(Relaxed) == postponed) {
             sys::pause(PAUSE);
         }
     }
 }
 
-/// Moves the thread off the caller's CPU, if the settings and the cgroup allow that.
-fn has_another_cpu() -> bool {
+/// Moves the thread off the caller's CPU, and says whether the settings and the cgroup have allowed that.
+fn move_off_own_cpu() -> bool {
     // While this is held, its id cannot go to another thread.
     let thread = lock(THREAD.get());
     let id = match *thread {
-        Presence::Absent => {
+        ThreadState::Absent => {
             OVERDUE.store(NEVER, Relaxed);
             return true;
         }
-        Presence::Starting => return false,
-        Presence::Running(id) => id,
+        ThreadState::Starting => return false,
+        ThreadState::Running(id) => id,
     };
     let present = sched_getaffinity(Some(id)).unwrap_or_default();
     let may_leave = present.count() > 1 || config::current().service_cpus.is_empty();

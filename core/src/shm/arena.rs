@@ -232,8 +232,8 @@ impl Slot {
     }
 
     /// Lets forked children keep the memory.
-    pub(super) fn bequeath(&self) {
-        self.arena.mapping.bequeath();
+    pub(super) fn keep_on_fork(&self) {
+        self.arena.mapping.keep_on_fork();
     }
 
     /// In a forked child, which leaves the state to its parent.

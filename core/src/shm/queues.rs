@@ -113,8 +113,8 @@ impl Queues {
     }
 
     /// Lets forked children keep the memory.
-    pub fn bequeath(&self) {
-        self.memory.bequeath();
+    pub fn keep_on_fork(&self) {
+        self.memory.keep_on_fork();
     }
 
     /// In a forked child, once.

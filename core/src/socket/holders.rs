@@ -61,8 +61,8 @@ const SLOWNESS_MEMORY: Duration = Duration::from_secs(1);
 static EXEC_DUE: PerProcess<Mutex<Moment>> = PerProcess::new();
 static SLOW_DRIVER: PerProcess<Mutex<Option<(ProcessToken, Moment)>>> = PerProcess::new();
 
-/// Whether `driver` is late, for this flow or lately for another.
-pub(super) fn is_slow(driver: ProcessToken, is_late: bool, now: Moment) -> bool {
+/// Says whether `driver` is late, for this flow or lately for another.
+pub(super) fn note_lateness(driver: ProcessToken, is_late: bool, now: Moment) -> bool {
     let mut slow = lock(SLOW_DRIVER.get());
     if is_late {
         *slow = Some((driver, now + SLOWNESS_MEMORY));
@@ -190,7 +190,7 @@ impl Holders {
     }
 
     /// Whether a borrow that has no driver is the guardian's to end.
-    pub fn await_guardian(self) -> bool {
+    pub fn awaits_guardian(self) -> bool {
         [BORROWED, GUARDED]
             .into_iter()
             .all(|range| self.has_mark(range))

@@ -379,7 +379,7 @@ fn await_driver(mut socket: Locked<Socket>) -> Option<Locked<Socket>> {
     while !socket.base().holding().has_joined() {
         let (driver, now) = (socket.base().begin_join(), Moment::now());
         let is_late = socket.base().holding().has_lost_patience(now);
-        let is_blocked = driver.is_some_and(|driver| !holders::is_slow(driver, is_late, now))
+        let is_blocked = driver.is_some_and(|driver| !holders::note_lateness(driver, is_late, now))
             || !socket.take_back_inherited(driver);
         match (socket.base().join(is_blocked, now), &mut *socket) {
             (JoinStep::Wait(time), _) => socket = fd::pause(socket, time)?,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::kinds::{SOCKETS, Socket};
 use super::stream::PROBE_GAP;
 use crate::fd::Handle;
-use crate::guardian::{self, Tenure};
+use crate::guardian::{self, GuardianId};
 use crate::handover::{Release, Unread};
 use crate::host;
 use crate::ring::nic;
@@ -23,7 +23,7 @@ const MOST_IDLE_PROBES: usize = 64;
 
 #[derive(Default)]
 pub struct Supervisor {
-    obeyed: (u64, Option<Tenure>),
+    obeyed: (u64, Option<GuardianId>),
     next_review: Moment,
     /// The streams that are being probed come first, and then those that wait for their turn.
     probed: Vec<Handle<Socket>>,

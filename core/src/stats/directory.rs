@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, FlockOperation, Mode, OFlags, RawDir};
 
-use super::totals::{self, Legacy};
+use super::totals::{self, FinalCounts};
 use crate::sys::private_fd::{PrivateFd, Registry};
 use crate::sys::{Errno, Result};
 
@@ -111,7 +111,7 @@ pub fn remove_if_abandoned(dir: BorrowedFd<'_>, name: &CStr, file: BorrowedFd<'_
     if !is_abandoned(file)? {
         return Ok(false);
     }
-    match Legacy::read(file) {
+    match FinalCounts::read(file) {
         Some(legacy) => {
             let totals = rustix::fs::openat(
                 dir,
@@ -145,7 +145,7 @@ impl Directory {
         }
     }
 
-    pub fn open_private(path: PathBuf, uid: u32) -> Result<Self> {
+    fn open_private(path: PathBuf, uid: u32) -> Result<Self> {
         let directory = Self::make(path, OPEN_DEFAULT)?;
         directory.fd.with(|fd| {
             if rustix::fs::fstat(fd)?.st_uid != uid {
@@ -251,7 +251,7 @@ impl Directory {
     pub fn remove_if_abandoned(&self, name: &str) -> Result<()> {
         let file = self.open_file(name, OPEN_UNTRUSTED)?;
         if file.with(is_abandoned)? {
-            match file.with(|file| Ok(Legacy::read(file)))? {
+            match file.with(|file| Ok(FinalCounts::read(file)))? {
                 Some(legacy) => self.settle(name, &legacy),
                 None => self.remove(name),
             }
@@ -260,7 +260,7 @@ impl Directory {
     }
 
     /// Removes a process's file, and adds its counts to its program's.
-    pub fn settle(&self, name: &str, legacy: &Legacy) {
+    pub fn settle(&self, name: &str, legacy: &FinalCounts) {
         let totals = self.open_file(&legacy.totals.totals_name(), totals::OPEN);
         let registry = Registry::lock();
         let totals = totals

@@ -12,7 +12,7 @@ use super::format::{self, MAX_FILE_BYTES, header, record};
 use super::program::{self, Program};
 use super::reporter;
 use super::sums::Sums;
-use super::totals::Legacy;
+use super::totals::FinalCounts;
 use crate::sys::atomic_ref::AtomicRef;
 use crate::sys::mapping::{Mapping, file_size_allowed};
 use crate::sys::private_fd::PrivateFd;
@@ -117,7 +117,7 @@ impl StatsFile {
         if let Ok(directory) = Directory::reopen(self.directory.clone()) {
             directory.settle(
                 &name,
-                &Legacy {
+                &FinalCounts {
                     totals,
                     owner,
                     sums: sums(),

@@ -109,8 +109,6 @@ pub mod record {
     /// The serial of its ring.
     pub const SINK_RING: usize = 11;
     pub const SINK_TAG: usize = 12;
-    pub const SINK_RULE_LOCAL: Range<usize> = 16..19;
-    pub const SINK_RULE_REMOTE: Range<usize> = 19..22;
 
     pub const MEMBERSHIP_GROUP: Range<usize> = 4..7;
     pub const MEMBERSHIP_SOURCE: Range<usize> = 7..10;

@@ -10,11 +10,11 @@ pub mod directory;
 mod dump;
 mod file;
 pub mod format;
-mod lease;
 #[cfg(test)]
 mod manual;
 mod program;
 mod reason;
+mod record_handle;
 mod records;
 pub mod reporter;
 mod store;

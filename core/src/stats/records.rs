@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::format::{decode_route, encode_route, kind, record};
-use super::lease::Lease;
+use super::record_handle::RecordHandle;
 use super::store::{Store, add_alone};
 use super::{Path, Reason, RingCounter, SocketCounter, Summary, WaitCounter};
 use crate::proto::{FlowKey, Protocol};
 
 /// What `accel stats` shows of one socket. A forked child may only drop one that it inherits.
-pub struct SocketStats(Lease);
+pub struct SocketStats(RecordHandle);
 
 impl SocketStats {
     /// Lists a socket that is on the kernel for `reason`.
@@ -24,7 +24,7 @@ impl SocketStats {
             (record::ROUTE, route),
             (record::SOCKET_OUTCOME, route),
         ];
-        Self(Lease::new(Store::published(), kind::SOCKET, &fields))
+        Self(RecordHandle::new(Store::published(), kind::SOCKET, &fields))
     }
 
     pub fn set_fd(&self, fd: RawFd) {
@@ -127,7 +127,7 @@ fn weight(reason: Reason) -> u8 {
 /// What `accel stats` shows of one ring. Clones share the record, so that a sender can count
 /// without the ring's lock. A forked child may only drop one that it inherits.
 #[derive(Clone)]
-pub struct RingStats(Arc<Lease>);
+pub struct RingStats(Arc<RecordHandle>);
 
 impl RingStats {
     /// `partner_pid` is 0 if the ring has no partner process.
@@ -145,7 +145,7 @@ impl RingStats {
             (record::ROUTE, encode_route(path, None)),
             (record::RING_PARTNER_PID, partner_pid.into()),
         ];
-        Self(Arc::new(Lease::new(store, kind::RING, &fields)))
+        Self(Arc::new(RecordHandle::new(store, kind::RING, &fields)))
     }
 
     pub fn on_interface(self, name: &str) -> Self {
@@ -161,12 +161,10 @@ impl RingStats {
             (record::SINK_TAG, tag as u64),
             (record::SINK_PROTOCOL, key.protocol() as u64),
         ];
-        let lease = Lease::unseen(self.0.store(), &fields);
-        lease.set_address(record::SINK_LOCAL, Some(key.local()));
-        lease.set_address(record::SINK_REMOTE, key.remote());
-        lease.set_address(record::SINK_RULE_LOCAL, Some(key.local()));
-        lease.set_address(record::SINK_RULE_REMOTE, key.remote());
-        Listing::of(lease, kind::SINK)
+        let handle = RecordHandle::unseen(self.0.store(), &fields);
+        handle.set_address(record::SINK_LOCAL, Some(key.local()));
+        handle.set_address(record::SINK_REMOTE, key.remote());
+        Listing::of(handle, kind::SINK)
     }
 
     /// Adds to a counter, from any thread.
@@ -184,31 +182,35 @@ impl RingStats {
 
 /// Keeps something that has no counters listed, until it is dropped.
 pub struct Listing {
-    _lease: Lease,
+    _lease: RecordHandle,
 }
 
 impl Listing {
-    fn of(lease: Lease, kind: u64) -> Self {
-        lease.set(record::KIND, kind);
-        Self { _lease: lease }
+    fn of(handle: RecordHandle, kind: u64) -> Self {
+        handle.set(record::KIND, kind);
+        Self { _lease: handle }
     }
 
     /// Lists the socket with the number `owner` as a member of `group`.
     pub fn membership(owner: usize, group: IpAddr, source: Option<IpAddr>) -> Self {
-        let lease = Lease::unseen(Store::published(), &[(record::OWNER, owner as u64)]);
-        lease.set_address(record::MEMBERSHIP_GROUP, Some((group, 0).into()));
-        lease.set_address(record::MEMBERSHIP_SOURCE, source.map(|ip| (ip, 0).into()));
-        Self::of(lease, kind::MEMBERSHIP)
+        let handle = RecordHandle::unseen(Store::published(), &[(record::OWNER, owner as u64)]);
+        handle.set_address(record::MEMBERSHIP_GROUP, Some((group, 0).into()));
+        handle.set_address(record::MEMBERSHIP_SOURCE, source.map(|ip| (ip, 0).into()));
+        Self::of(handle, kind::MEMBERSHIP)
     }
 }
 
 /// What `accel stats` shows of one epoll set. Callers hold the set's lock.
-pub struct WaitSetStats(Lease);
+pub struct WaitSetStats(RecordHandle);
 
 impl WaitSetStats {
     pub fn open(fd: RawFd) -> Self {
         let fields = [(record::WAIT_SET_FD, fd as u64)];
-        Self(Lease::new(Store::published(), kind::WAIT_SET, &fields))
+        Self(RecordHandle::new(
+            Store::published(),
+            kind::WAIT_SET,
+            &fields,
+        ))
     }
 
     /// `members` is how many borrowed sockets it holds.

@@ -21,13 +21,13 @@ const LOCK_WAIT: Duration = Duration::from_micros(200);
 const RECORDS_AT_ONCE: usize = 32;
 
 /// What a process that has ended leaves to its program.
-pub struct Legacy {
+pub struct FinalCounts {
     pub totals: FileId,
     pub(super) owner: u32,
     pub(super) sums: Sums,
 }
 
-impl Legacy {
+impl FinalCounts {
     /// Gives `None` if the process had no totals, or if the file is damaged.
     pub fn read(file: BorrowedFd<'_>) -> Option<Self> {
         let head = read_header(file).ok()?;

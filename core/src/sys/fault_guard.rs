@@ -190,7 +190,7 @@ pub fn is_ready() -> bool {
 pub fn make_ready() {
     #[cold]
     fn unblock() {
-        if !fork_guard::is_unseen_child() && !is_vfork_child() {
+        if !fork_guard::must_pass_through() && !is_vfork_child() {
             resume();
             // One that has been sent is waiting for the program.
             signal::change_mask(libc::SIG_UNBLOCK, MASK & !signal::pending());

@@ -98,7 +98,7 @@ impl Users {
     }
 
     /// Joins, and says whether no other living process has.
-    pub fn is_alone(&mut self) -> bool {
+    pub fn join_alone(&mut self) -> bool {
         self.join();
         let (page, own) = (self.page(), getpid());
         page.unlisted.load(SeqCst) == 0 && page.pids.iter().filter_map(living).all(|pid| pid == own)

@@ -34,6 +34,6 @@ pub fn accept_fork() {
 }
 
 #[inline]
-pub fn is_unseen_child() -> bool {
+pub fn must_pass_through() -> bool {
     !WIPED_ON_FORK.0.load(Relaxed) && IS_ARMED.load(Relaxed)
 }

@@ -135,7 +135,7 @@ impl HookGuard {
 
     #[inline(always)]
     fn enter_on(thread: &'static Thread) -> Option<Self> {
-        if thread.inside.load(Relaxed) || fork_guard::is_unseen_child() {
+        if thread.inside.load(Relaxed) || fork_guard::must_pass_through() {
             return None;
         }
         thread.inside.store(true, Relaxed);

@@ -144,7 +144,7 @@ impl Mapping {
     }
 
     /// The caller holds a lock that keeps a fork out.
-    pub fn bequeath(&self) {
+    pub fn keep_on_fork(&self) {
         if self.is_bequeathed.load(Relaxed) {
             return;
         }

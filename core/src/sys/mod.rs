@@ -1,4 +1,4 @@
-//! The operating system, reached without passing through our own hooks.
+//! The operating system. Most calls are inline, and the few that enter our own hooks pass through them.
 
 pub mod address;
 pub mod allocator;

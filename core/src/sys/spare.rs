@@ -21,7 +21,7 @@ pub enum Kind {
     /// A file in /proc.
     File(&'static str),
     /// Any socket, to ask for its namespace.
-    Witness,
+    NamespaceSocket,
 }
 
 /// The service thread's own, or else a new one.

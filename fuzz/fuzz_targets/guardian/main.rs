@@ -20,7 +20,7 @@ use zerocopy::{IntoBytes, TryFromBytes};
 
 use flow::Flow;
 use steward::grant::Grant;
-use steward::house::House;
+use steward::shared::Shared;
 use steward::reset_peer::{self, ResetQueue};
 use steward::session::Session;
 
@@ -29,7 +29,7 @@ const NOBODY: u32 = 65_534;
 
 /// What outlasts an input.
 struct Host {
-    house: House,
+    shared: Shared,
     listener: TcpListener,
     resets: ResetQueue,
     /// The steward's end, and the front's.
@@ -49,7 +49,7 @@ static HOST: LazyLock<Host> = LazyLock::new(|| {
     let (resets, announced) = mpsc::sync_channel(reset_peer::BACKLOG);
     thread::spawn(|| reset_peer::deliver(announced));
     Host {
-        house: House::new(Sight::Open),
+        shared: Shared::new(Sight::Open),
         listener: TcpListener::bind("[::]:80").unwrap(),
         resets,
         link: door::socket_pair().unwrap(),
@@ -135,7 +135,7 @@ fn drive(input: &mut Unstructured<'_>) -> Result<()> {
         Flow::open(&host.listener, input)?,
     ];
     let (front, resets) = (host.link.0.as_fd(), &host.resets);
-    let begin = || Session::new(&host.house, grant.clone(), NOBODY, front, resets.clone());
+    let begin = || Session::new(&host.shared, grant.clone(), NOBODY, front, resets.clone());
     let mut sessions = [begin(), begin()];
     for _ in 0..MOST_STEPS {
         if input.is_empty() {
@@ -158,7 +158,7 @@ fn drive(input: &mut Unstructured<'_>) -> Result<()> {
         }
     }
     drop(sessions);
-    assert!(host.house.in_custody.is_empty(), "a socket is kept");
+    assert!(host.shared.in_custody.is_empty(), "a socket is kept");
     for flow in &mut flows {
         assert!(!flow.is_parked_by_guardian(), "a socket is left parked");
     }

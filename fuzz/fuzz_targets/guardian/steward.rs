@@ -8,8 +8,8 @@ mod attachments;
 pub mod grant;
 #[path = "../../../tools/src/guardian/handoff.rs"]
 mod handoff;
-#[path = "../../../tools/src/guardian/house.rs"]
-pub mod house;
+#[path = "../../../tools/src/guardian/shared.rs"]
+pub mod shared;
 #[path = "../../../tools/src/guardian/quota.rs"]
 mod quota;
 #[path = "../../../tools/src/guardian/rdma.rs"]

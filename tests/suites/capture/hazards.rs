@@ -67,6 +67,15 @@ fn a_stopped_tool_causes_counted_drops_and_gaps() {
 }
 
 #[test]
+fn a_truncated_buffer_does_not_hurt_the_program() {
+    let stage = borrowed();
+    let capture = stage.capture("--pid $1 --write file", 1);
+    signal(&capture, Signal::STOP);
+    fs::write(stage.stats_file().unwrap(), "").unwrap();
+    stage.order("talk 100 100");
+}
+
+#[test]
 fn a_second_capture_is_refused_until_the_first_is_killed() {
     let stage = borrowed();
     let first = stage.capture("--pid $1 --write first", 1);

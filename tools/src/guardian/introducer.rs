@@ -20,8 +20,8 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::alarm::Alarm;
 use super::closers::Closers;
 use super::front::PAUSE_WHEN_FULL;
-use super::house::House;
-use super::quota::Place;
+use super::quota::Permit;
+use super::shared::Shared;
 
 const MOST_EVENTS: usize = 64;
 
@@ -30,7 +30,7 @@ struct Caller<'a> {
     /// Its pid and uid.
     credentials: (u32, u32),
     stage: Stage,
-    _place: Place<'a>,
+    _place: Permit<'a>,
 }
 
 #[derive(Clone, Copy)]
@@ -42,7 +42,7 @@ enum Stage {
 }
 
 pub struct Introducer<'a> {
-    house: &'a House,
+    shared: &'a Shared,
     reader: SequenceReader,
     set: OwnedFd,
     neutral: OwnedFd,
@@ -54,12 +54,12 @@ pub struct Introducer<'a> {
 
 impl<'a> Introducer<'a> {
     /// Moves the calling thread to a new network namespace.
-    pub fn new(house: &'a House) -> Result<Self> {
+    pub fn new(shared: &'a Shared) -> Result<Self> {
         let reader = SequenceReader::load()?;
         // SAFETY: the table of descriptors stays shared.
         unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNET) }?;
         Ok(Self {
-            house,
+            shared,
             reader,
             set: epoll::create(CreateFlags::CLOEXEC)?,
             neutral: namespace_of(doorbell()?.as_fd())?,
@@ -80,14 +80,14 @@ impl<'a> Introducer<'a> {
 
     /// Until the guardian leaves.
     pub fn serve(mut self, listener: BorrowedFd<'_>) -> Result<()> {
-        let bell = self.house.bell()?;
+        let bell = self.shared.bell()?;
         self.watch(listener)?;
         self.watch(bell.event.as_fd())?;
         let (mut generation, mut events) = (
-            self.house.news().rules.generation,
+            self.shared.news().rules.generation,
             Vec::with_capacity(MOST_EVENTS),
         );
-        while !self.house.news().is_leaving {
+        while !self.shared.news().is_leaving {
             events.clear();
             let _ = epoll::wait(&self.set, spare_capacity(&mut events), None);
             let _alarm = Alarm::start();
@@ -96,7 +96,7 @@ impl<'a> Introducer<'a> {
                     self.accept(listener);
                 } else if number == bell.event.as_raw_fd() {
                     let _ = rustix::io::read(&bell.event, &mut [0; 8]);
-                    let latest = self.house.news().rules.generation;
+                    let latest = self.shared.news().rules.generation;
                     if std::mem::replace(&mut generation, latest) != latest {
                         self.announce_change();
                     }
@@ -115,7 +115,7 @@ impl<'a> Introducer<'a> {
             Err(_) => return std::thread::sleep(PAUSE_WHEN_FULL),
         };
         if let Ok(credentials @ (_, uid)) = KernelSocket(line.as_raw_fd()).peer_credentials()
-            && let Some(place) = self.house.callers.take(uid)
+            && let Some(place) = self.shared.callers.take(uid)
             && self.watch(line.as_fd()).is_ok()
         {
             let caller = Caller {

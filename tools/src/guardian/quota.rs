@@ -17,7 +17,7 @@ pub struct Quota {
 }
 
 /// Returns to its quota when dropped.
-pub struct Place<'a>(&'a Quota, u32);
+pub struct Permit<'a>(&'a Quota, u32);
 
 impl Quota {
     pub fn new(places: usize) -> Self {
@@ -30,7 +30,7 @@ impl Quota {
     }
 
     /// Other users together leave a share free too.
-    pub fn take(&self, user: u32) -> Option<Place<'_>> {
+    pub fn take(&self, user: u32) -> Option<Permit<'_>> {
         let (all, own) = (
             self.taken.fetch_add(1, Relaxed) + 1,
             *self
@@ -39,7 +39,7 @@ impl Quota {
                 .and_modify(|count| *count += 1)
                 .or_insert(1),
         );
-        let (place, share) = (Place(self, user), self.places / SHARE);
+        let (place, share) = (Permit(self, user), self.places / SHARE);
         let fits = match user == self.own_user {
             true => all <= self.places,
             false => own <= share && all <= self.places - share,
@@ -48,7 +48,7 @@ impl Quota {
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for Permit<'_> {
     fn drop(&mut self) {
         self.0.taken.fetch_sub(1, Relaxed);
         self.0.taken_by.remove_if_mut(&self.1, |_, count| {

@@ -14,8 +14,8 @@ use sockaccel_core::stats::Reason;
 use sockaccel_core::sys::kernel_socket::KernelSocket;
 use sockaccel_core::sys::{self, Errno};
 
-use super::house::House;
-use super::quota::Place;
+use super::quota::Permit;
+use super::shared::Shared;
 
 /// How long a partner may take nothing. Linux keeps a dead process's socket for about as long.
 const STALL_LIMIT: Duration = Duration::from_secs(300);
@@ -29,8 +29,8 @@ const READ_BYTES: usize = 64 << 10;
 struct Ring<'a> {
     control: OwnedFd,
     ledger: OwnedFd,
-    flows: HashMap<u32, (EnrolledQueues, Place<'a>)>,
-    _place: Place<'a>,
+    flows: HashMap<u32, (EnrolledQueues, Permit<'a>)>,
+    _place: Permit<'a>,
 }
 
 impl Ring<'_> {
@@ -104,15 +104,15 @@ impl Orphan<'_> {
 
 pub struct RdmaRings<'a> {
     present: HashMap<u32, Ring<'a>>,
-    house: &'a House,
+    shared: &'a Shared,
     user: u32,
 }
 
 impl<'a> RdmaRings<'a> {
-    pub fn new(house: &'a House, user: u32) -> Self {
+    pub fn new(shared: &'a Shared, user: u32) -> Self {
         Self {
             present: HashMap::new(),
-            house,
+            shared,
             user,
         }
     }
@@ -121,8 +121,8 @@ impl<'a> RdmaRings<'a> {
         self.present.is_empty()
     }
 
-    fn take_place(&self) -> Result<Place<'a>, Reason> {
-        (self.house.sockets.take(self.user)).ok_or(Reason::OutOfResources)
+    fn take_place(&self) -> Result<Permit<'a>, Reason> {
+        (self.shared.sockets.take(self.user)).ok_or(Reason::OutOfResources)
     }
 
     pub fn enrol(&mut self, ring: u32, control: OwnedFd, ledger: OwnedFd) -> Result<(), Failure> {

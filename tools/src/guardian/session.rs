@@ -5,7 +5,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use sockaccel_core::guardian::message::{
-    self, Answer, Attached, Failure, LARGEST_PACKET, Notice, Offer, Order, RdmaName, Reply, Request,
+    self, Answer, Attached, Failure, LARGEST_PACKET, Notice, Order, RdmaName, Reply, Request,
+    Welcome,
 };
 use sockaccel_core::guardian::{NO_GUARDIAN, NO_PRIVILEGE, Repair, Tuple, door};
 use sockaccel_core::handover::Sight;
@@ -19,10 +20,10 @@ use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
 use super::grant::Grant;
 use super::handoff::{self, Handoff, LONGEST_GRANT};
-use super::house::House;
 use super::rdma::RdmaRings;
 use super::reset_peer::ResetQueue;
 use super::rings::Rings;
+use super::shared::Shared;
 use super::sockets::GuardedSockets;
 
 const SWEEP_GAP: Duration = Duration::from_millis(500);
@@ -33,7 +34,7 @@ pub struct Session<'a> {
     /// After those, since finishing them can wait for a partner.
     rdma: RdmaRings<'a>,
     rings: Rings,
-    house: &'a House,
+    shared: &'a Shared,
     grant: Grant,
     front: BorrowedFd<'a>,
     /// The generation of the rules that the process has heard of, and its sight of them.
@@ -49,7 +50,7 @@ pub struct Session<'a> {
 
 impl<'a> Session<'a> {
     pub fn new(
-        house: &'a House,
+        shared: &'a Shared,
         grant: Grant,
         user: u32,
         front: BorrowedFd<'a>,
@@ -57,9 +58,9 @@ impl<'a> Session<'a> {
     ) -> Self {
         Self {
             rings: Rings::default(),
-            sockets: GuardedSockets::new(house, user, resets),
-            rdma: RdmaRings::new(house, user),
-            house,
+            sockets: GuardedSockets::new(shared, user, resets),
+            rdma: RdmaRings::new(shared, user),
+            shared,
             grant,
             front,
             told: (0, Sight::Unseen),
@@ -71,13 +72,13 @@ impl<'a> Session<'a> {
     }
 
     pub fn serve(mut self, channel: BorrowedFd<'_>) {
-        let Ok(bell) = self.house.bell() else {
+        let Ok(bell) = self.shared.bell() else {
             return;
         };
         self.told = self.rules(channel);
         send(
             channel,
-            Notice::Welcome(Offer {
+            Notice::Welcome(Welcome {
                 lends: self.grant.lends(),
                 sight: self.told.1,
             })
@@ -124,7 +125,7 @@ impl<'a> Session<'a> {
 
     /// A process that relies on us keeps sending, so its cgroup needs no timer.
     fn rules(&mut self, channel: BorrowedFd<'_>) -> (u64, Sight) {
-        let (rules, now) = (self.house.news().rules, Instant::now());
+        let (rules, now) = (self.shared.news().rules, Instant::now());
         if now >= self.has_filters.1 {
             let process = KernelSocket(channel.as_raw_fd()).peer_credentials();
             let has_any = process.is_ok_and(|(pid, _)| Cgroup::of(pid).has_filters());
@@ -137,7 +138,7 @@ impl<'a> Session<'a> {
     }
 
     fn tell_news(&mut self, channel: BorrowedFd<'_>) {
-        let (rules, news) = (self.rules(channel), self.house.news());
+        let (rules, news) = (self.rules(channel), self.shared.news());
         if self.is_watching && self.told != rules {
             (self.told, self.is_watching) = (rules, false);
             send(channel, Notice::Rules(rules.1).into(), &[]);
@@ -243,11 +244,11 @@ impl<'a> Session<'a> {
                     false => None,
                 };
                 let means = token.as_ref().ok_or(&self.grant);
-                return Ok(rings.open(&self.house.attachments, place, means, packet == [1])?);
+                return Ok(rings.open(&self.shared.attachments, place, means, packet == [1])?);
             }
             Order::FindProgram
                 if self
-                    .house
+                    .shared
                     .attachments
                     .is_on(&network::interface(interface)?) => {}
             Order::FindProgram => return Err(Errno::NOENT.into()),
@@ -286,13 +287,13 @@ impl<'a> Session<'a> {
         let entry = Examiner::keep(tuple)?;
         if order == Order::ProveSending {
             let marks = Marks::read_from_bytes(packet).map_err(|_| Errno::PROTO)?;
-            self.house
+            self.shared
                 .examiner
                 .lock()
                 .check_departure(tuple, interface, marks)?;
         }
         if order != Order::Keep && entry.is_none() {
-            self.house.examiner.lock().check_zones(tuple)?;
+            self.shared.examiner.lock().check_zones(tuple)?;
         }
         let value = entry.map_or(0, |entry| entry.encode());
         Ok(Answer {

@@ -15,28 +15,28 @@ use sockaccel_core::sys::raw_ip::Injector;
 use sockaccel_core::sys::{self, Errno, address};
 
 use super::grant::{is_here, is_transparent};
-use super::house::House;
-use super::quota::Place;
+use super::quota::Permit;
 use super::reset_peer::{Reset, ResetQueue};
+use super::shared::Shared;
 
 /// Segments that were steered just before a give-back are handed to the kernel after it.
-const AFTERLIFE: Duration = Duration::from_secs(5);
+const INJECTION_GRACE: Duration = Duration::from_secs(5);
 const MOST_ENDED: usize = 4096;
 
 /// Keeps a socket to one session. Otherwise a second could enrol a connection that was made up in
 /// repair mode, in the moment before the first resets it. A ledger that served many
 /// would have us copy it as often.
-struct Custody<'a>(&'a House, [u64; 2]);
+struct Custody<'a>(&'a Shared, [u64; 2]);
 
 impl<'a> Custody<'a> {
-    fn take(house: &'a House, file: &OwnedFd) -> Option<Self> {
+    fn take(shared: &'a Shared, file: &OwnedFd) -> Option<Self> {
         let identity = rustix::fs::fstat(file)
             .map(|it| [it.st_dev, it.st_ino])
             .ok()?;
-        house
+        shared
             .in_custody
             .insert(identity)
-            .then(|| Self(house, identity))
+            .then(|| Self(shared, identity))
     }
 }
 
@@ -52,7 +52,7 @@ struct GuardedSocket<'a> {
     /// With its ledger. One that was parked under an earlier guardian has neither.
     estate: Option<(Estate, OwnedFd)>,
     anchor: Option<OwnedFd>,
-    _place: Place<'a>,
+    _place: Permit<'a>,
     _custody: (Custody<'a>, Option<Custody<'a>>),
 }
 
@@ -123,18 +123,18 @@ pub struct GuardedSockets<'a> {
     ended: VecDeque<(Connection, Instant)>,
     /// The last one used, and its scope.
     injector: Option<(u32, Injector)>,
-    house: &'a House,
+    shared: &'a Shared,
     user: u32,
     resets: ResetQueue,
 }
 
 impl<'a> GuardedSockets<'a> {
-    pub fn new(house: &'a House, user: u32, resets: ResetQueue) -> Self {
+    pub fn new(shared: &'a Shared, user: u32, resets: ResetQueue) -> Self {
         Self {
             present: HashMap::new(),
             ended: VecDeque::new(),
             injector: None,
-            house,
+            shared,
             user,
             resets,
         }
@@ -204,7 +204,7 @@ impl<'a> GuardedSockets<'a> {
         survey: impl FnOnce(KernelSocket) -> Result<(Connection, Option<(Estate, OwnedFd)>), Failure>,
     ) -> Result<(), Failure> {
         let socket = KernelSocket(fd.as_raw_fd());
-        let take = |file: &OwnedFd| Custody::take(self.house, file).ok_or(REPAIR_REFUSED);
+        let take = |file: &OwnedFd| Custody::take(self.shared, file).ok_or(REPAIR_REFUSED);
         let custody = take(&fd)?;
         let (connection, estate) = survey(socket)?;
         if connection.tuple() != tuple || self.present.contains_key(&tuple) {
@@ -226,7 +226,7 @@ impl<'a> GuardedSockets<'a> {
             estate,
             anchor: None,
             _place: self
-                .house
+                .shared
                 .sockets
                 .take(self.user)
                 .ok_or(Reason::OutOfResources)?,
@@ -315,7 +315,7 @@ impl<'a> GuardedSockets<'a> {
 
     fn just_ended(&self, tuple: Tuple) -> Option<Connection> {
         (self.ended.iter().rev())
-            .take_while(|(_, at)| at.elapsed() < AFTERLIFE)
+            .take_while(|(_, at)| at.elapsed() < INJECTION_GRACE)
             .map(|&(connection, _)| connection)
             .find(|connection| connection.tuple() == tuple)
     }

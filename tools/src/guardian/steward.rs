@@ -18,10 +18,10 @@ use sockaccel_core::sys::{Errno, Result, poll, privilege};
 use super::alarm::Alarm;
 use super::grant::is_here;
 use super::handoff::Handoff;
-use super::house::House;
 use super::introducer::Introducer;
 use super::reset_peer;
 use super::session::Session;
+use super::shared::Shared;
 
 /// A real uid that nobody else has.
 const INTRODUCER_UID: u32 = u32::MAX - 2;
@@ -30,10 +30,10 @@ const STACK_BYTES: usize = 256 << 10;
 const POLL_MILLISECONDS: i32 = 50;
 /// Whoever has killed the front may be about to kill us, and must not find sockets half rebuilt.
 /// It is within the time that a change of the rules may take.
-const MOURNING: Duration = Duration::from_millis(50);
+const PAUSE_AFTER_FRONT_DEATH: Duration = Duration::from_millis(50);
 
 /// Tells every thread to end, however the main one does.
-struct Leaving<'a>(&'a House);
+struct Leaving<'a>(&'a Shared);
 
 impl Drop for Leaving<'_> {
     fn drop(&mut self) {
@@ -41,26 +41,26 @@ impl Drop for Leaving<'_> {
     }
 }
 
-fn look(watcher: &mut Option<Watcher>, house: &House) {
+fn look(watcher: &mut Option<Watcher>, shared: &Shared) {
     match watcher.as_mut().map_or(Ok(false), Watcher::look) {
         Ok(false) => return,
         Ok(true) => {}
         Err(_) => *watcher = None,
     }
-    house.examiner.lock().start_over();
-    house.announce(|news| {
+    shared.examiner.lock().start_over();
+    shared.announce(|news| {
         (news.rules.generation, news.rules.sight) =
             (news.rules.generation + 1, host::sight_of(watcher.as_ref()));
     });
 }
 
 /// After a failure callers are refused, so that their reason is true.
-fn introduce(house: &House, listener: &OwnedFd) {
+fn introduce(shared: &Shared, listener: &OwnedFd) {
     // Descriptors in an unread answer count against the sender's user, in every program's limit.
     let own_user = Uid::from_raw(INTRODUCER_UID);
     let served = (rustix::thread::set_thread_res_uid(own_user, None, None))
         .and_then(|()| super::shed_privileges(CapabilitySet::SYS_ADMIN))
-        .and_then(|()| Introducer::new(house)?.serve(listener.as_fd()));
+        .and_then(|()| Introducer::new(shared)?.serve(listener.as_fd()));
     if let Err(error) = served {
         eprintln!(
             "accel: containers are not introduced, which takes CAP_SYS_ADMIN, CAP_BPF and CAP_SETUID: {error}"
@@ -77,7 +77,7 @@ pub fn serve(front: BorrowedFd<'_>) -> Result<()> {
     }
     let mut watcher =
         (privilege::is_network_admin().then(|| Watcher::open(&[]))).and_then(Result::ok);
-    let house = &House::new(host::sight_of(watcher.as_ref()));
+    let shared = &Shared::new(host::sight_of(watcher.as_ref()));
     thread::scope(|scope| {
         let spawn = || thread::Builder::new().stack_size(STACK_BYTES);
         let (resets, announced) = mpsc::sync_channel(reset_peer::BACKLOG);
@@ -88,10 +88,10 @@ pub fn serve(front: BorrowedFd<'_>) -> Result<()> {
         {
             (spawn()
                 .name("introducer".into())
-                .spawn_scoped(scope, move || introduce(house, &listener)))
+                .spawn_scoped(scope, move || introduce(shared, &listener)))
             .map_err(|_| Errno::AGAIN)?;
         }
-        let _leaving = Leaving(house);
+        let _leaving = Leaving(shared);
         super::shed_privileges(CapabilitySet::empty())?;
         (spawn().spawn_scoped(scope, || reset_peer::deliver(announced)))
             .map_err(|_| Errno::AGAIN)?;
@@ -108,15 +108,15 @@ pub fn serve(front: BorrowedFd<'_>) -> Result<()> {
             };
             // SAFETY: the kernel writes within `entries`.
             unsafe { libc::poll(entries.as_mut_ptr(), entries.len() as _, limit) };
-            look(&mut watcher, house);
-            let close_idle_taps = house.examiner.lock().close_taps(true);
+            look(&mut watcher, shared);
+            let close_idle_taps = shared.examiner.lock().close_taps(true);
             close_idle_taps();
             let next = || (entries[0].revents != 0).then(|| Handoff::next(front));
             let (grant, channel) = match first.take().or_else(next) {
                 Some(Some((Handoff::Channel(grant), channel))) => (grant, channel),
                 Some(Some((Handoff::Departing, _))) => break,
                 Some(None) => {
-                    thread::sleep(MOURNING);
+                    thread::sleep(PAUSE_AFTER_FRONT_DEATH);
                     break;
                 }
                 _ => continue,
@@ -125,11 +125,11 @@ pub fn serve(front: BorrowedFd<'_>) -> Result<()> {
             let admit = |channel: OwnedFd| {
                 let socket = KernelSocket(channel.as_raw_fd());
                 let (_, user) = socket.peer_credentials().ok()?;
-                let place = house
+                let place = shared
                     .processes
                     .take(user)
                     .filter(|_| door::is_packet_socket(socket) && is_here(socket))?;
-                let session = Session::new(house, grant, user, front, resets.clone());
+                let session = Session::new(shared, grant, user, front, resets.clone());
                 let serve = move || {
                     session.serve(channel.as_fd());
                     drop((place, channel));

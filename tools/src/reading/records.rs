@@ -134,8 +134,8 @@ fn rules_by_ring<'a>(
         let rule = rules.entry(tag).or_insert(SteeringRule {
             tag,
             protocol: protocol_name(words[record::SINK_PROTOCOL]),
-            local: address(words, record::SINK_RULE_LOCAL),
-            peer: address(words, record::SINK_RULE_REMOTE),
+            local: address(words, record::SINK_LOCAL),
+            peer: address(words, record::SINK_REMOTE),
             sinks: Vec::new(),
         });
         rule.sinks.push(Sink {

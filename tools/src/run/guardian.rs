@@ -39,6 +39,6 @@ pub fn provide(settings: &Settings, program: &mut Command) -> Result<()> {
         drop(theirs);
         add_door(ours).map_err(|failure| anyhow!("it does not answer: {failure:?}"))?;
     }
-    program.env(door::VARIABLE, door.bequeath()?);
+    program.env(door::VARIABLE, door.keep_on_exec()?);
     Ok(())
 }

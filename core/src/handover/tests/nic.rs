@@ -24,7 +24,7 @@ fn flows(table: &Table) -> (Inflow, Outflow) {
 fn a_thread_on_the_kernel_socket_is_given_a_second_to_return() {
     let mut table = Table::attached(RingKind::Nic);
     table.view.has_kernel_users = true;
-    let refusal = Refusal::new(Reason::RingStarting, Retry::Soon);
+    let refusal = Refusal::STARTING;
     table.check(&[
         (1000, Event::Call, &[]),
         (1001, Event::Call, &[TakeBack]),
@@ -46,7 +46,7 @@ fn a_rule_that_came_late_needs_no_call_and_waits_little() {
     table.view.has_kernel_users = true;
     table.check(&[(0, Event::Steered, &[Look]), (4, Event::Look, &[])]);
     assert_eq!(table.handover.deadline(), Some(at(5)));
-    let refusal = Refusal::new(Reason::RingStarting, Retry::Soon);
+    let refusal = Refusal::STARTING;
     table.check(&[
         (6, Event::Look, &[TakeBack]),
         (6, Event::TookBack(TookBack::Nothing), &[End(refusal)]),

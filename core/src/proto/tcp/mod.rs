@@ -1,4 +1,5 @@
 //! TCP's established state. Linux opens and closes connections; an [`Engine`] runs one in between.
+//! A [`Closer`] ends one that Linux cannot have back.
 //!
 //! Segments, bytes and the time go in; segments, bytes and the next timeout come out.
 

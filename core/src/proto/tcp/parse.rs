@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use super::segment::TCP_HEADER;
 use super::{Flags, Header, Segment, options};
 use crate::proto::FrameError::{self, Malformed};
-use crate::proto::ip_packet::{self, IpPacket, Transport, Trust, field, number};
+use crate::proto::ip_packet::{self, FromPacket, IpPacket, Trust, field, number};
 use crate::proto::layout::TCP;
 use crate::proto::{ETHERNET_HEADER, Framing, ethernet};
 
@@ -42,7 +42,7 @@ pub fn parse_segment<'a>(
     ip_packet::parse_ethernet(frame, framing, has_verified_checksums)
 }
 
-impl<'a> Transport<'a> for TcpFrame<'a> {
+impl<'a> FromPacket<'a> for TcpFrame<'a> {
     const PROTOCOL: u8 = TCP;
 
     #[inline(always)]
@@ -92,7 +92,7 @@ struct RightChecksum {
     bytes: [u8; 2],
 }
 
-impl Transport<'_> for RightChecksum {
+impl FromPacket<'_> for RightChecksum {
     const PROTOCOL: u8 = TCP;
 
     fn from_packet(packet: IpPacket<'_>) -> Result<Self, FrameError> {

@@ -1,12 +1,12 @@
 //! A bounded set of positions.
 
-use super::sequence::{Position, Span};
+use super::sequence::{Position, SeqRange};
 
 const MOST_SPANS: usize = 2048;
 
 /// Sorted spans that neither overlap nor touch.
 #[derive(Debug, Default)]
-pub(super) struct Ranges(Vec<Span>);
+pub(super) struct Ranges(Vec<SeqRange>);
 
 impl Ranges {
     #[inline(always)]
@@ -14,7 +14,7 @@ impl Ranges {
         self.0.is_empty()
     }
 
-    pub fn containing(&self, position: Position) -> Option<Span> {
+    pub fn containing(&self, position: Position) -> Option<SeqRange> {
         let index = self.0.partition_point(|span| span.end <= position);
         self.0
             .get(index)
@@ -23,7 +23,7 @@ impl Ranges {
     }
 
     /// Does nothing if that would make too many spans.
-    pub fn insert(&mut self, new: Span) {
+    pub fn insert(&mut self, new: SeqRange) {
         let first = self.0.partition_point(|span| span.end < new.start);
         let after = self.0.partition_point(|span| span.start <= new.end);
         if first < after {

@@ -4,7 +4,7 @@ use arrayvec::ArrayVec;
 
 use super::byte_ring::ByteRing;
 use super::ranges::Ranges;
-use super::sequence::{Position, Span, distance};
+use super::sequence::{Position, SeqRange, distance};
 
 /// Bytes that come early go straight to their place in the ring.
 #[derive(Debug)]
@@ -84,7 +84,7 @@ impl Reassembly {
     }
 
     /// The first stretch of a span that has arrived before, if the span starts with one.
-    pub fn known_start_of(&self, span: &Span) -> Option<Span> {
+    pub fn known_start_of(&self, span: &SeqRange) -> Option<SeqRange> {
         let known_end = match span.start < self.next {
             true => self.next,
             false => self.islands.containing(span.start)?.end,
@@ -93,7 +93,7 @@ impl Reassembly {
     }
 
     /// In the order that RFC 2018 asks for.
-    pub fn recent_islands(&self) -> impl Iterator<Item = Span> {
+    pub fn recent_islands(&self) -> impl Iterator<Item = SeqRange> {
         (self.recent.iter()).filter_map(|&position| self.islands.containing(position))
     }
 

@@ -5,7 +5,7 @@ use std::mem;
 use super::ack_policy::{AckPolicy, Load};
 use super::reassembly::Reassembly;
 use super::segment::{LARGEST_SCALE, LARGEST_WINDOW};
-use super::sequence::{Position, Span, distance, widen};
+use super::sequence::{Position, SeqRange, distance, widen};
 use super::timers::Timers;
 use super::{Flags, Micros, SackBlock, Sacks, Segment, Snapshot, Terms};
 
@@ -28,7 +28,7 @@ pub(super) struct Receiver {
     merged_len: usize,
     has_sack: bool,
     /// Bytes that arrived twice, for the next ACK to report (RFC 2883).
-    arrived_twice: Option<Span>,
+    arrived_twice: Option<SeqRange>,
     /// ACKs that have to go without data: it would leave no room for SACK blocks, and a peer
     /// without SACK would not count them as duplicates.
     bare_acks: u8,
@@ -71,7 +71,7 @@ impl Receiver {
     }
 
     #[inline(always)]
-    pub fn is_next_and_fits(&self, span: &Span) -> bool {
+    pub fn is_next_and_fits(&self, span: &SeqRange) -> bool {
         span.start == self.stream.next() && span.end <= self.window_end && !self.stream.has_holes()
     }
 
@@ -88,7 +88,7 @@ impl Receiver {
     }
 
     /// Takes what is new and inside the window of any other segment with data.
-    pub fn take_irregular(&mut self, span: &Span, payload: &[u8]) {
+    pub fn take_irregular(&mut self, span: &SeqRange, payload: &[u8]) {
         self.report_irregular(span);
         let next = self.stream.next();
         let (start, end) = (span.start.max(next), span.end.min(self.window_end));
@@ -102,7 +102,7 @@ impl Receiver {
     }
 
     /// Has data that is early, late or beyond the window acknowledged at once.
-    pub fn report_irregular(&mut self, span: &Span) {
+    pub fn report_irregular(&mut self, span: &SeqRange) {
         self.acks.stop_delaying();
         self.acks.demand();
         if self.has_sack {
@@ -181,7 +181,7 @@ impl Receiver {
     pub fn sacks(&mut self, most: usize) -> Sacks {
         let arrived_twice = self.arrived_twice.take().into_iter();
         let spans = arrived_twice.chain(self.stream.recent_islands());
-        let block = |span: Span| SackBlock {
+        let block = |span: SeqRange| SackBlock {
             start: span.start as u32,
             end: span.end as u32,
         };

@@ -3,7 +3,7 @@
 use super::cubic::{Cubic, MOST_SEGMENTS};
 use super::rtt::{Rtt, SHORTEST_TIMEOUT};
 use super::scoreboard::{Arrivals, History, Scoreboard};
-use super::sequence::{Position, Span, widen};
+use super::sequence::{Position, SeqRange, widen};
 use super::time::MILLISECOND;
 use super::timers::{Timer, Timers};
 use super::{Gauges, Micros, SackBlock, Terms};
@@ -14,7 +14,7 @@ const TAIL_PROBE_SLACK: Micros = 2 * MILLISECOND;
 /// What a segment says about the data that we have sent.
 pub(super) struct Feedback<'a> {
     /// What it is the first to acknowledge, which may be nothing.
-    pub acknowledged: Span,
+    pub acknowledged: SeqRange,
     pub sent_end: Position,
     pub sacks: &'a [SackBlock],
     /// It has no data, acknowledges nothing new and leaves the window as it was.
@@ -65,7 +65,13 @@ pub(super) struct Recovery {
 }
 
 impl Recovery {
-    pub fn new(terms: &Terms, sent: Span, mss: usize, timers: &mut Timers, now: Micros) -> Self {
+    pub fn new(
+        terms: &Terms,
+        sent: SeqRange,
+        mss: usize,
+        timers: &mut Timers,
+        now: Micros,
+    ) -> Self {
         let mut scoreboard = Scoreboard::default();
         for start in sent.clone().step_by(mss) {
             let end = sent.end.min(start + mss as Position);
@@ -114,7 +120,7 @@ impl Recovery {
     }
 
     #[inline(always)]
-    pub fn on_new_data(&mut self, span: Span, timers: &mut Timers, now: Micros) {
+    pub fn on_new_data(&mut self, span: SeqRange, timers: &mut Timers, now: Micros) {
         let (silence, timeout) = (now.saturating_sub(self.last_sent_at), self.rtt.timeout());
         if silence > timeout && self.scoreboard.len() == 0 {
             self.cubic.restart_after_idle(silence / timeout);
@@ -126,7 +132,12 @@ impl Recovery {
     }
 
     /// The first lost segment, if it may go now. It then counts as sent.
-    pub fn retransmit(&mut self, sent: Span, timers: &mut Timers, now: Micros) -> Option<Span> {
+    pub fn retransmit(
+        &mut self,
+        sent: SeqRange,
+        timers: &mut Timers,
+        now: Micros,
+    ) -> Option<SeqRange> {
         if !self.is_repair_urgent && self.in_flight() >= self.cubic.window() {
             return None;
         }
@@ -141,7 +152,12 @@ impl Recovery {
     }
 
     /// Sends the probe that is due: new data if there is some, or else the last segment again.
-    pub fn probe_tail(&mut self, new: Span, timers: &mut Timers, now: Micros) -> Option<Span> {
+    pub fn probe_tail(
+        &mut self,
+        new: SeqRange,
+        timers: &mut Timers,
+        now: Micros,
+    ) -> Option<SeqRange> {
         self.tail_probe = TailProbe::Spent;
         if !new.is_empty() {
             self.on_new_data(new.clone(), timers, now);
@@ -170,7 +186,7 @@ impl Recovery {
         timers: &mut Timers,
         now: Micros,
     ) {
-        let Span { start, end } = feedback.acknowledged;
+        let SeqRange { start, end } = feedback.acknowledged;
         let mut arrivals = self
             .scoreboard
             .acknowledge(end, self.rtt.least(), feedback.arrived_at);

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use super::Micros;
 use super::rack::{Rack, Sending};
 use super::ranges::Ranges;
-use super::sequence::{Position, Span};
+use super::sequence::{Position, SeqRange};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Fate {
@@ -96,7 +96,7 @@ impl Scoreboard {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, Span { start, end }: Span, history: History, now: Micros) {
+    pub fn push(&mut self, SeqRange { start, end }: SeqRange, history: History, now: Micros) {
         let (latest, fate) = (self.next_sending(now), Fate::InFlight);
         self.entries.push_back(Entry {
             start,
@@ -136,7 +136,7 @@ impl Scoreboard {
     }
 
     /// Takes a block that lies within the entries.
-    pub fn sack(&mut self, block: Span, arrivals: &mut Arrivals) {
+    pub fn sack(&mut self, block: SeqRange, arrivals: &mut Arrivals) {
         let mut position = block.start;
         while position < block.end {
             if let Some(known) = self.sacked.containing(position) {
@@ -240,19 +240,19 @@ impl Scoreboard {
         self.repeats.clear();
     }
 
-    pub fn repeat_first_lost(&mut self, now: Micros) -> Option<Span> {
+    pub fn repeat_first_lost(&mut self, now: Micros) -> Option<SeqRange> {
         let mut candidates = self.index_of(self.repaired_until)..self.len();
         let index = candidates.find(|&index| self.entries[index].fate == Fate::Lost)?;
         self.repaired_until = self.entries[index].end;
         Some(self.repeat(index, now))
     }
 
-    pub fn repeat_last(&mut self, now: Micros) -> Option<Span> {
+    pub fn repeat_last(&mut self, now: Micros) -> Option<SeqRange> {
         let index = (self.entries.iter()).rposition(|entry| entry.fate != Fate::Sacked)?;
         Some(self.repeat(index, now))
     }
 
-    fn repeat(&mut self, index: usize, now: Micros) -> Span {
+    fn repeat(&mut self, index: usize, now: Micros) -> SeqRange {
         self.set_fate(index, Fate::InFlight);
         let sending = self.next_sending(now);
         let entry = &mut self.entries[index];

@@ -2,7 +2,7 @@
 
 use super::receiver::Receiver;
 use super::sender::Sender;
-use super::sequence::{Position, Span, distance};
+use super::sequence::{Position, SeqRange, distance};
 use super::timestamps::TimestampClock;
 use super::{Flags, Segment, StopCause};
 
@@ -19,7 +19,7 @@ pub(super) enum Finding {
 /// A segment, with its numbers widened.
 pub(super) struct Arrival<'a> {
     pub segment: &'a Segment<'a>,
-    pub span: Span,
+    pub span: SeqRange,
     pub ack: Position,
 }
 

@@ -2,7 +2,7 @@
 
 use super::byte_ring::ByteRing;
 use super::segment::LARGEST_WINDOW;
-use super::sequence::{Position, Span, distance};
+use super::sequence::{Position, SeqRange, distance};
 
 #[derive(Debug)]
 pub(super) struct SendBuffer {
@@ -57,7 +57,7 @@ impl SendBuffer {
     }
 
     #[inline(always)]
-    pub fn bytes(&self, span: &Span) -> [&[u8]; 2] {
+    pub fn bytes(&self, span: &SeqRange) -> [&[u8]; 2] {
         let offset = distance(self.start, span.start);
         self.ring.slices(offset, distance(span.start, span.end))
     }

@@ -5,7 +5,7 @@ use std::mem;
 use super::recovery::{Feedback, Recovery};
 use super::segment::{LARGEST_SCALE, LARGEST_WINDOW};
 use super::send_buffer::SendBuffer;
-use super::sequence::{Position, Span, distance, widen};
+use super::sequence::{Position, SeqRange, distance, widen};
 use super::time::MILLISECOND;
 use super::timers::{Timer, Timers};
 use super::timestamps::TimestampClock;
@@ -76,7 +76,7 @@ impl Sender {
 
     /// What is sent and not acknowledged.
     #[inline(always)]
-    pub fn sent(&self) -> Span {
+    pub fn sent(&self) -> SeqRange {
         self.buffer.start()..self.next
     }
 
@@ -160,7 +160,7 @@ impl Sender {
 
     /// What to send next, which then counts as sent. An empty span is a probe of a closed window.
     #[inline(always)]
-    pub fn poll(&mut self, timers: &mut Timers, now: Micros) -> Option<Span> {
+    pub fn poll(&mut self, timers: &mut Timers, now: Micros) -> Option<SeqRange> {
         if !self.may_send {
             return None;
         }
@@ -176,7 +176,7 @@ impl Sender {
     }
 
     #[cold]
-    fn poll_repair(&mut self, timers: &mut Timers, now: Micros) -> Option<Span> {
+    fn poll_repair(&mut self, timers: &mut Timers, now: Micros) -> Option<SeqRange> {
         if !self.recovery.is_tail_probe_due() {
             return self.recovery.retransmit(self.sent(), timers, now);
         }
@@ -187,7 +187,7 @@ impl Sender {
     }
 
     #[inline(always)]
-    fn poll_new_data(&mut self, timers: &mut Timers, now: Micros) -> Option<Span> {
+    fn poll_new_data(&mut self, timers: &mut Timers, now: Micros) -> Option<SeqRange> {
         let (unsent, len) = (self.unsent_len(), self.sendable_len());
         if unsent == 0 || !self.recovery.has_room() {
             return None;

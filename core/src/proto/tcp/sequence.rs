@@ -5,7 +5,7 @@ use std::ops::Range;
 /// A place in a stream. Its low 32 bits are the sequence number.
 pub(super) type Position = i64;
 
-pub(super) type Span = Range<Position>;
+pub(super) type SeqRange = Range<Position>;
 
 /// The position with this sequence number that is closest to `near`.
 #[inline(always)]

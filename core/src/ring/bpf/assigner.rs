@@ -15,6 +15,7 @@ use super::counter::{self, Counter};
 use super::headers::{IP, IPV4, IPV6, IpLayout};
 use super::{ATTACH_TO_LOOKUP, FileArray, ProgramKind, create_shared_array, link, load};
 use crate::sys::Result;
+use crate::sys::filters::tcx;
 use crate::sys::kernel_socket::KernelSocket;
 use crate::sys::mapping::{Mapping, PAGE};
 use crate::sys::network::LOOPBACK_INDEX;
@@ -58,7 +59,6 @@ pub struct Assigner {
 
 impl Assigner {
     pub fn attach(socket: KernelSocket, stage: Stage, port: u16, is_ipv4: bool) -> Result<Self> {
-        const TCX_INGRESS: u32 = 46;
         let (sockets, (assigned, count)) = (FileArray::of_one_socket()?, Counter::new()?);
         let ip = if is_ipv4 { &IPV4 } else { &IPV6 };
         let witness = (stage == Stage::Ingress)
@@ -86,7 +86,7 @@ impl Assigner {
                 registry.adopt(link)?
             }
             Stage::Ingress => {
-                let link = program.with(|fd| link(fd, LOOPBACK_INDEX, TCX_INGRESS, 0))?;
+                let link = program.with(|fd| link(fd, LOOPBACK_INDEX, tcx::INGRESS, 0))?;
                 Registry::lock().adopt(link)?
             }
         };

@@ -15,6 +15,7 @@ use super::record_writer::{
 };
 use super::{ProgramKind, load};
 use crate::proto::VLAN_ID_MASK;
+use crate::proto::layout::VLAN_TAG;
 use crate::sys::private_fd::{PrivateFd, Registry};
 use crate::sys::{Errno, Result};
 
@@ -36,7 +37,6 @@ const FRAME_END: Register = R5;
 const SHIFT: (Register, i16) = (Stack, -56);
 
 const ETHERTYPE: i16 = 12;
-const VLAN_TAG: i32 = 4;
 
 /// How a frame gets into a ring buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,8 +137,8 @@ impl Program {
         code.mask(R1, VLAN_ID_MASK.into());
         // The id 0 only carries a priority, and counts as no tag.
         code.store(U16, key(offset_of!(Key, vlan)), R1);
-        code.store_constant(U64, SHIFT, VLAN_TAG);
-        code.add(FRAME, VLAN_TAG);
+        code.store_constant(U64, SHIFT, VLAN_TAG as i32);
+        code.add(FRAME, VLAN_TAG as i32);
         code.place(untagged);
 
         require_bytes(code, FRAME, IPV4.end + UDP_HEADER_LEN, pass);
@@ -294,7 +294,7 @@ fn load_shift(code: &mut Assembler, to: Register) {
     let mut untagged = Label::default();
     code.set(to, 0);
     jump_if_untagged(code, &mut untagged);
-    code.set(to, VLAN_TAG);
+    code.set(to, VLAN_TAG as i32);
     code.place(untagged);
 }
 

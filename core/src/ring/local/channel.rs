@@ -132,7 +132,7 @@ impl Transport for SharedMemory {
     }
 
     fn on_drive(&self) {
-        self.queues.bequeath();
+        self.queues.keep_on_fork();
     }
 
     fn on_closing(&self) {

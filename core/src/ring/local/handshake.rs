@@ -80,7 +80,7 @@ impl Handshake {
         }
         let tracking = match self.key.protocol() {
             Protocol::Tcp => Tracking::of(socket, ends),
-            Protocol::Udp => Tracking::Unseen,
+            Protocol::Udp => Tracking::Direct,
         };
         if let Tracking::Redirected(original) = tracking {
             let redirection = Redirection::find(ends, original).ok_or(Errno::NOTCONN)?;

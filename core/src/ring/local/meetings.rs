@@ -23,14 +23,14 @@ static HAS_ANY: AtomicBool = AtomicBool::new(false);
 
 /// One end's view of the connections to a port of this host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Service {
+pub struct PortRole {
     pub port: u16,
     pub is_client: bool,
 }
 
 #[derive(Clone)]
 pub(super) struct Meeting {
-    pub service: Service,
+    pub service: PortRole,
     pub ring: Weak<LocalRing>,
     pub arena: Arc<Arena>,
     /// Of its queues, and what our socket asked for.
@@ -52,7 +52,7 @@ pub(super) struct Meetings {
 
 impl Meetings {
     /// Newest first.
-    pub fn of(&self, service: Service, now: Moment) -> impl Iterator<Item = &Meeting> {
+    pub fn of(&self, service: PortRole, now: Moment) -> impl Iterator<Item = &Meeting> {
         (self.all.iter().rev())
             .filter(move |it| it.service == service && now < it.until && !it.arena.is_forked())
     }
@@ -81,7 +81,7 @@ pub fn has_met_any() -> bool {
     HAS_ANY.load(Relaxed)
 }
 
-pub(super) fn remember(service: Service, first: &LocalChannel, wanted: usize, checked: Moment) {
+pub(super) fn remember(service: PortRole, first: &LocalChannel, wanted: usize, checked: Moment) {
     let meeting = Meeting {
         service,
         ring: Arc::downgrade(&first.transport.ring),
@@ -108,7 +108,7 @@ fn end(over: impl Fn(&Meeting) -> bool) {
     });
 }
 
-pub fn forget(service: Service) {
+pub fn forget(service: PortRole) {
     end(|it| it.service == service);
 }
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::channel::LocalChannel;
-use super::meetings::{self, Meeting, Offered, Service};
+use super::meetings::{self, Meeting, Offered, PortRole};
 use super::partner::LocalRing;
 use super::redirection::Tracking;
 use super::registry;
@@ -52,7 +52,7 @@ pub struct Offers(Arc<Offered>);
 
 impl Offers {
     /// Asks for the `candidate` only if there is a slot for it.
-    pub fn make(service: Service, candidate: impl FnOnce() -> Option<Candidate>) -> Option<Self> {
+    pub fn make(service: PortRole, candidate: impl FnOnce() -> Option<Candidate>) -> Option<Self> {
         let slots = reserve(service);
         let candidate = (!slots.is_empty()).then(candidate)??;
         let (port, inode) = (candidate.key.local().port(), candidate.socket.inode().ok()?);
@@ -89,7 +89,7 @@ impl Offers {
 }
 
 /// One for each partner.
-fn reserve(service: Service) -> SmallVec<[(Meeting, Slot); MOST_PARTNERS]> {
+fn reserve(service: PortRole) -> SmallVec<[(Meeting, Slot); MOST_PARTNERS]> {
     let mut slots = SmallVec::<[(Meeting, Slot); MOST_PARTNERS]>::new();
     meetings::with(|meetings| {
         for meeting in meetings.of(service, Moment::now() + TIME_TO_ANSWER) {
@@ -107,7 +107,7 @@ pub struct Offer(Meeting, Sighting);
 
 impl Offer {
     /// It makes no system call.
-    pub fn find(service: Service, client_port: u16) -> Option<Self> {
+    pub fn find(service: PortRole, client_port: u16) -> Option<Self> {
         meetings::with(|meetings| {
             (meetings.of(service, Moment::now()))
                 .find_map(|it| Some((it, it.arena.find_offer(client_port)?)))

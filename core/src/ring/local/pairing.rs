@@ -14,7 +14,7 @@ use super::channel::LocalChannel;
 use super::foreign::Foreign;
 use super::handshake::{Handshake, OtherEnd};
 use super::introduction::Caller;
-use super::meetings::{self, Service};
+use super::meetings::{self, PortRole};
 use super::message::Message;
 use super::turns::{TURN, Turns};
 use crate::handover::{Refusal, Retry};
@@ -88,7 +88,7 @@ pub struct Pairing {
     heard: Moment,
     looks: u32,
     patience: Patience,
-    service: Option<Service>,
+    service: Option<PortRole>,
 }
 
 fn refusal(error: Errno) -> Refusal {
@@ -210,7 +210,7 @@ impl Pairing {
 
     /// Lets later connections of this `service` be offered to its partner. With `is_busy`, it asks
     /// for room for several.
-    pub fn serve(&mut self, service: Service, is_busy: bool) {
+    pub fn serve(&mut self, service: PortRole, is_busy: bool) {
         if matches!(self.handshake.other_end, OtherEnd::Mirror) {
             self.service = Some(service);
             self.handshake.slots = if is_busy { MOST_SLOTS } else { 1 };

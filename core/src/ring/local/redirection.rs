@@ -13,8 +13,8 @@ use crate::sys::{Errno, Result};
 /// What connection tracking says that a connection was made to.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Tracking {
-    Unseen,
-    Incoming,
+    /// It is not tracked, or was meant for this end.
+    Direct,
     /// The peer's address, though NAT may have led elsewhere.
     Outgoing,
     Redirected(SocketAddr),
@@ -24,9 +24,9 @@ impl Tracking {
     pub fn of(socket: KernelSocket, [local, remote]: [SocketAddr; 2]) -> Self {
         let unscoped = |end: SocketAddr| SocketAddr::new(end.ip(), end.port());
         match socket.original_destination(local.is_ipv4()) {
-            None => Self::Unseen,
+            None => Self::Direct,
             Some(original) if original == unscoped(remote) => Self::Outgoing,
-            Some(original) if original == unscoped(local) => Self::Incoming,
+            Some(original) if original == unscoped(local) => Self::Direct,
             Some(original) => Self::Redirected(original),
         }
     }

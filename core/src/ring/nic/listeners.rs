@@ -20,12 +20,12 @@ pub struct Unheard {
 }
 
 /// Those of one ring's interface. They are watched from the first question on.
-pub struct Listeners {
+pub struct GroupMembers {
     interface: u32,
     watch: OnceLock<Watch>,
 }
 
-impl Listeners {
+impl GroupMembers {
     pub(super) fn on(interface: u32) -> Self {
         let watch = OnceLock::new();
         Self { interface, watch }

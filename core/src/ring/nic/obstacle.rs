@@ -41,7 +41,7 @@ impl Obstacle {
 
     pub fn refusal(self) -> Refusal {
         match self {
-            Self::Starting => Refusal::new(Reason::RingStarting, Retry::Soon),
+            Self::Starting => Refusal::STARTING,
             Self::NoDevice => Refusal::new(Reason::NoNicRing, Retry::NextRing),
             Self::Stacked => Refusal::new(Reason::InterfaceUnsuitable, Retry::NextRing),
             Self::OtherVlan => Refusal::new(Reason::InterfaceUnsuitable, Retry::MuchLater),

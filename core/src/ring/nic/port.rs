@@ -102,7 +102,7 @@ impl Port {
     }
 
     /// A device's rule also matches what only the kernel can deal with, such as a first fragment.
-    /// It has a group's already.
+    /// A group's frame is only a copy, so the kernel has that already.
     #[cold]
     fn pass_to_kernel(&self, frame: &[u8]) -> bool {
         let packet = self.framing.open(frame);

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use super::inbox::{Sleepers, Taker};
-use super::listeners::Listeners;
+use super::listeners::GroupMembers;
 use super::port::Port;
 use super::sink::NicSink;
 use super::slow_rules::{RuleOwner, SlowRules};
@@ -86,7 +86,7 @@ pub struct NicRing {
     pub(super) disturbs_link: bool,
     overflows: Arc<AtomicU64>,
     pub(super) diverter: OnceLock<Diverter>,
-    pub listeners: Listeners,
+    pub listeners: GroupMembers,
     pub(super) link_mtu: AtomicU32,
 }
 
@@ -133,7 +133,7 @@ impl NicRing {
             disturbs_link: traits.disturbs_link,
             overflows: traits.overflows,
             diverter: OnceLock::new(),
-            listeners: Listeners::on(interface),
+            listeners: GroupMembers::on(interface),
             link_mtu: AtomicU32::new(0),
         }
     }

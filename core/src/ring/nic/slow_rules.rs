@@ -21,7 +21,7 @@ use crate::sys::{lock, program_heap};
 /// While the program's allocator cannot be used.
 pub const RETRY_GAP: Duration = Duration::from_millis(5);
 
-/// What the rules need of their ring.
+/// What the rules need of their ring. Naming that type would close a circle of imports.
 pub trait RuleOwner: Send + Sync + 'static {
     fn slow_rules(&self) -> Option<&SlowRules>;
     fn failure(&self) -> Option<Refusal>;

@@ -11,7 +11,7 @@ use zerocopy::IntoBytes;
 use super::control::Control;
 use super::message::Tag;
 use crate::guardian::message::{Failure, Order, RdmaName, Request};
-use crate::guardian::{self, AWAITING_GUARDIAN, Tenure, Tuple};
+use crate::guardian::{self, AWAITING_GUARDIAN, GuardianId, Tuple};
 use crate::proto::Protocol;
 use crate::shm::queues::Queues;
 use crate::sys::clock::Moment;
@@ -36,7 +36,7 @@ pub struct RingEnrolment {
 #[derive(Clone, Copy, Default)]
 pub struct Standing {
     /// The one that has been sent the control connection.
-    guardian: Option<Tenure>,
+    guardian: Option<GuardianId>,
     /// A flow has joined while the process had none.
     has_missed_guardian: bool,
 }
@@ -44,7 +44,7 @@ pub struct Standing {
 impl Standing {
     /// Whether the flows have to be borrowed anew to have one. It can take a system call.
     pub fn is_outdated(self) -> bool {
-        self.guardian.is_some_and(Tenure::is_over)
+        self.guardian.is_some_and(GuardianId::is_over)
             || self.has_missed_guardian && guardian::present().is_ok()
     }
 }
@@ -63,7 +63,7 @@ impl RingEnrolment {
     }
 
     /// Fails with EAGAIN until the connection is established, and while the guardian is behind.
-    fn enrol(&mut self, control: &mut Control, unwritten: usize) -> Result<Tenure> {
+    fn enrol(&mut self, control: &mut Control, unwritten: usize) -> Result<GuardianId> {
         if let Some(guardian) = self.standing.guardian {
             return Ok(guardian);
         }
@@ -101,7 +101,7 @@ impl RingEnrolment {
 
 enum Stage {
     Unsent(PrivateFd),
-    Sent(Tenure),
+    Sent(GuardianId),
     Failed(Errno),
     Over,
 }

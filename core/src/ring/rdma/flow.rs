@@ -18,7 +18,7 @@ pub const THEIRS: usize = 1;
 
 /// What a `Join` says, before it has been checked.
 #[derive(Clone, Copy)]
-pub struct Offer {
+pub struct JoinProof {
     pub window: Window,
     pub proof: [u64; 2],
 }
@@ -89,7 +89,7 @@ pub struct Flow {
     /// The index of its flow tag in this process.
     pub index: usize,
     source_key: u32,
-    pub offer: Option<Offer>,
+    pub offer: Option<JoinProof>,
     /// Present once the partner has proved the key.
     pub window: Option<Window>,
     pub effects: Effects,
@@ -429,7 +429,7 @@ impl Flow {
         let [address, key, proof @ ..] = message.words;
         require(self.offer.is_none())?;
         let window = Window { address, key };
-        self.offer = Some(Offer { window, proof });
+        self.offer = Some(JoinProof { window, proof });
         Ok(())
     }
 

@@ -12,7 +12,7 @@ use sha2::Sha256;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unaligned, transmute};
 
-use super::flow::Offer;
+use super::flow::JoinProof;
 use super::message::{VERSION, Window};
 use crate::proto::as_ipv6;
 use crate::sys::{Errno, Result};
@@ -116,13 +116,13 @@ impl Transcript {
         self.then(words.map(U64::new).as_bytes())
     }
 
-    pub fn offer(&self, sender: Role, window: Window) -> Offer {
+    pub fn offer(&self, sender: Role, window: Window) -> JoinProof {
         let proof: [U64; 2] = transmute!(self.with_window(sender, window).digest());
         let proof = proof.map(U64::get);
-        Offer { window, proof }
+        JoinProof { window, proof }
     }
 
-    pub fn accepts(&self, sender: Role, offer: &Offer) -> bool {
+    pub fn accepts(&self, sender: Role, offer: &JoinProof) -> bool {
         (self.with_window(sender, offer.window)).matches(&transmute!(offer.proof.map(U64::new)))
     }
 }

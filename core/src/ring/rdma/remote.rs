@@ -135,9 +135,9 @@ impl Transport for Remote {
 
     /// If the partner leaves bytes on the ring, those after them may be on the kernel socket
     /// already. So no message is handled meanwhile.
-    fn before_switch<T>(&self, read: impl FnOnce(bool) -> T) -> T {
+    fn before_switch<T>(&self, read: impl FnOnce() -> T) -> T {
         self.ring.drain();
-        self.session(|_, _| read(true))
+        self.session(|_, _| read())
     }
 
     /// A reset would drop the bytes that the kernel had just been given, though they reached the

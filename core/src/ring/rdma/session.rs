@@ -5,7 +5,7 @@ use std::mem;
 
 use rustc_hash::FxHashMap;
 
-use super::flow::{Flow, Offer, Verdict};
+use super::flow::{Flow, JoinProof, Verdict};
 use super::message::{Carrier, Handler, Header, LONGEST_RESCUE, Message, Opcode, Tag, Window};
 use crate::shm::QueueError;
 use crate::stats::{RingCounter, RingStats};
@@ -106,7 +106,7 @@ impl Session {
         self.flows.insert(tag, flow);
     }
 
-    pub fn join(&mut self, tag: Tag, Offer { window, proof }: Offer) {
+    pub fn join(&mut self, tag: Tag, JoinProof { window, proof }: JoinProof) {
         let words = [window.address, window.key, proof[0], proof[1]];
         self.tell(Opcode::Join, tag, &words, &[]);
     }

@@ -13,10 +13,11 @@ use super::health::Health;
 use super::ipoib::{Ipoib, Memberships};
 use super::library::explain;
 use super::originals::Originals;
-use super::queue_pair::{QueuePair, Transport};
+use super::queue_pair::{PairKind, QueuePair};
 use super::receiver::Receiver;
 use super::sender::Sender;
 use super::steerer::Steerer;
+use crate::proto::layout::VLAN_TAG;
 use crate::proto::{ETHERNET_HEADER, FlowKey, FrameError, Framing};
 use crate::ring::FlowTag;
 use crate::ring::bpf::ring_buffer::{IN_RING_BUFFER, RingBuffer};
@@ -27,8 +28,6 @@ use crate::sys::network::subnet::{self, OpenManager};
 use crate::sys::network::{Interface, InterfaceKind};
 use crate::sys::private_fd::{Passed, PrivateFd};
 use crate::sys::{self, await_condition};
-
-const VLAN_TAG: usize = 4;
 
 /// The longest that each step of tearing down waits for the device.
 const DRAIN_LIMIT: Duration = Duration::from_millis(100);
@@ -105,7 +104,7 @@ pub(super) fn open_with(
                 .map(|(pair, ipoib)| (pair, Some(ipoib)))?
         }
         _ => {
-            let transport = Transport::RawPacket;
+            let transport = PairKind::RawPacket;
             let pair = QueuePair::open(&context, &device, port, largest_received, transport)?;
             (pair, None)
         }

@@ -15,7 +15,7 @@ use crate::ring::nic::Obstacle;
 use crate::sys::{Errno, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Transport {
+pub enum PairKind {
     RawPacket,
     /// UD, with the number, port, keys and groups of the IPoIB driver's queue pair, as on mlx5.
     InPlaceOf {
@@ -71,7 +71,7 @@ pub struct QueuePair {
     domain: Owned<c::ibv_pd>,
     pub context: Arc<Context>,
     pub port: u8,
-    pub transport: Transport,
+    pub transport: PairKind,
     pub depths: Depths,
     pub largest_inline: usize,
 }
@@ -88,7 +88,7 @@ impl QueuePair {
         device: &c::ibv_device_attr_ex,
         port: u8,
         largest_frame: usize,
-        transport: Transport,
+        transport: PairKind,
     ) -> Result<Self, Obstacle> {
         let mut depths = Depths::largest(&device.orig_attr);
         let pair = loop {
@@ -112,7 +112,7 @@ impl QueuePair {
         port: u8,
         depths: Depths,
         largest_frame: usize,
-        transport: Transport,
+        transport: PairKind,
     ) -> Result<Self, Obstacle> {
         let domain = context.create_domain()?;
         let channel = Channel::new(context).map_err(explain("make a completion channel"))?;
@@ -127,12 +127,12 @@ impl QueuePair {
             send_cq: sent.as_ptr(),
             recv_cq: received.as_ptr(),
             qp_type: match transport {
-                Transport::RawPacket => c::IBV_QPT_RAW_PACKET,
+                PairKind::RawPacket => c::IBV_QPT_RAW_PACKET,
                 _ => c::IBV_QPT_UD,
             },
             ..FromZeros::new_zeroed()
         };
-        if let Transport::InPlaceOf { qpn } = transport {
+        if let PairKind::InPlaceOf { qpn } = transport {
             wanted.comp_mask = c::IBV_QP_INIT_ATTR_PD | c::IBV_QP_INIT_ATTR_CREATE_FLAGS;
             (wanted.create_flags, wanted.source_qpn) = (c::IBV_QP_CREATE_SOURCE_QPN, qpn);
         }
@@ -173,7 +173,7 @@ impl QueuePair {
 
     /// Whether it receives a group's packets only while it is attached to the group.
     pub fn needs_attaching(&self) -> bool {
-        matches!(self.transport, Transport::Datagram { .. })
+        matches!(self.transport, PairKind::Datagram { .. })
     }
 
     /// A device refuses a step that names more than it needs.
@@ -184,11 +184,11 @@ impl QueuePair {
         };
         let mut fields = c::IBV_QP_STATE;
         match self.transport {
-            Transport::RawPacket if state == c::IBV_QPS_INIT => {
+            PairKind::RawPacket if state == c::IBV_QPS_INIT => {
                 change.port_num = self.port;
                 fields |= c::IBV_QP_PORT;
             }
-            Transport::Datagram {
+            PairKind::Datagram {
                 partition_index,
                 queue_key,
             } if state == c::IBV_QPS_INIT => {
@@ -196,7 +196,7 @@ impl QueuePair {
                 (change.pkey_index, change.qkey) = (partition_index, queue_key);
                 fields |= c::IBV_QP_PORT | c::IBV_QP_PKEY_INDEX | c::IBV_QP_QKEY;
             }
-            Transport::Datagram { .. } if state == c::IBV_QPS_RTS => fields |= c::IBV_QP_SQ_PSN,
+            PairKind::Datagram { .. } if state == c::IBV_QPS_RTS => fields |= c::IBV_QP_SQ_PSN,
             _ => {}
         }
         self.context.follow_descriptors();

@@ -9,7 +9,7 @@ use zerocopy::FromZeros;
 use super::bindings as c;
 use super::context::Context;
 use super::library::{Owned, is_unsupported};
-use super::queue_pair::{QueuePair, Transport};
+use super::queue_pair::{PairKind, QueuePair};
 use crate::proto::{FlowKey, Protocol, VLAN_ID_MASK, group_mac};
 use crate::ring::FlowTag;
 use crate::sys::network::{Interface, InterfaceKind};
@@ -84,7 +84,7 @@ impl Rules {
         let destination = key.local().ip();
         // mlx5 knows only IPv4 groups here. It narrows any other rule to the interface's QPN, which a
         // group's packets do not carry, so the rule would be taken and never match.
-        if matches!(pair.transport, Transport::InPlaceOf { .. })
+        if matches!(pair.transport, PairKind::InPlaceOf { .. })
             && destination.is_ipv6()
             && destination.is_multicast()
         {

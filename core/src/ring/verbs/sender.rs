@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::bindings as c;
 use super::chain::Chain;
-use super::queue_pair::{QueuePair, Transport};
+use super::queue_pair::{PairKind, QueuePair};
 use crate::config;
 use crate::ring::BATCH;
 use crate::stats::{RingCounter, RingStats};
@@ -32,13 +32,13 @@ impl Sender {
     pub fn new(pair: &QueuePair, device: &c::ibv_device_attr_ex, stats: RingStats) -> Self {
         let has = |capability| device.orig_attr.device_cap_flags & capability != 0;
         let offloads = match pair.transport {
-            Transport::RawPacket => {
+            PairKind::RawPacket => {
                 has(c::IBV_DEVICE_RAW_IP_CSUM)
                     || device.raw_packet_caps & c::IBV_RAW_PACKET_CAP_IP_CSUM != 0
             }
-            Transport::InPlaceOf { .. } => has(c::IBV_DEVICE_UD_IP_CSUM),
+            PairKind::InPlaceOf { .. } => has(c::IBV_DEVICE_UD_IP_CSUM),
             // mlx5 has the capability, and ignores the flag here.
-            Transport::Datagram { .. } => false,
+            PairKind::Datagram { .. } => false,
         };
         Self {
             scratch: Box::new(Scratch([0; _])),

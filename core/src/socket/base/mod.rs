@@ -52,8 +52,8 @@ pub struct Base {
     affinity: Option<Box<Affinity>>,
     pub(in crate::socket) protocol: Protocol,
     addresses: [Option<SocketAddr>; 2],
-    /// Our hooks report `addresses`, since the kernel socket has a stand-in's.
-    is_refilled: bool,
+    /// Our hooks report `addresses`, since a refill or a lost port has changed the kernel socket's.
+    is_readdressed: bool,
     /// Why the flow will never be borrowed again.
     kernel_only: Option<Reason>,
     pub(in crate::socket) sharing: Sharing,
@@ -95,7 +95,7 @@ impl Base {
             affinity: Affinity::of_caller(),
             protocol,
             addresses: [None; 2],
-            is_refilled: false,
+            is_readdressed: false,
             kernel_only,
             sharing: Sharing::default(),
             attendance: Attendance::default(),
@@ -126,13 +126,13 @@ impl Base {
         self.status.set_addresses(local, peer);
     }
 
-    pub(in crate::socket) fn note_refill(&mut self) {
-        self.is_refilled = true;
+    pub(in crate::socket) fn note_readdressing(&mut self) {
+        self.is_readdressed = true;
     }
 
     /// Its own address and its peer's, if the kernel's differ.
     pub fn original_addresses(&self) -> Option<[SocketAddr; 2]> {
-        Some([self.local()?, self.peer()?]).filter(|_| self.is_refilled)
+        Some([self.local()?, self.peer()?]).filter(|_| self.is_readdressed)
     }
 
     #[inline]

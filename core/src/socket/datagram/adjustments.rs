@@ -11,7 +11,7 @@ use super::source::{Queue, RxSource};
 use super::{group_filter, reinjection, steer};
 use crate::handover::{Refusal, SourcePhase};
 use crate::ring::nic::{self, NicRing};
-use crate::stats::{Reason, SocketCounter};
+use crate::stats::Reason;
 use crate::{host, service};
 
 /// Groups that have been left stay diverted, until there are this many more than it has joined.
@@ -136,7 +136,7 @@ pub(super) fn follow_buffer(socket: &mut Datagram) -> Result<(), Refusal> {
             let new = ring.new_inbox(limit, wants_time, socket.base.sink());
             let new = Arc::new(new.map_err(|_| Reason::OutOfResources)?);
             ring.replace_inbox(&old, &new);
-            (socket.base.status).count(SocketCounter::DroppedQueueFull, source.take_drops());
+            source.count_drops(&socket.base.status);
             socket.drops.add(source.take_unreported_drops());
             source.move_to(Queue::Nic(ring, new));
             socket.relink();

@@ -32,7 +32,16 @@ pub struct Claimant {
     pub inode: u64,
 }
 
-pub struct OnNic {
+impl Claimant {
+    pub fn has_rival(&self, keys: &[FlowKey], sockets: &[UdpSocket]) -> bool {
+        sockets.iter().any(|socket| {
+            let receives = |key: &FlowKey| socket.could_receive(key.local().ip(), key.remote());
+            socket.owner.inode != self.inode && keys.iter().any(receives)
+        })
+    }
+}
+
+pub struct NicClaim {
     pub ring: Arc<NicRing>,
     /// Those that its interface had.
     pub addresses: Vec<IpAddr>,
@@ -48,7 +57,7 @@ pub struct PortClaim {
     claimant: Claimant,
     /// Without SO_REUSEADDR or SO_REUSEPORT, the kernel itself keeps rivals away.
     pub is_contestable: bool,
-    nic: Option<OnNic>,
+    nic: Option<NicClaim>,
     steering: Mutex<Option<Steering>>,
     /// Held while the claimant's kernel socket is counted, or is read and may be.
     pub counting: Mutex<()>,
@@ -62,7 +71,7 @@ impl PortClaim {
         keys: Vec<FlowKey>,
         claimant: Claimant,
         is_contestable: bool,
-        nic: Option<OnNic>,
+        nic: Option<NicClaim>,
     ) -> Arc<Self> {
         let claim = Arc::new(Self {
             keys,
@@ -102,7 +111,7 @@ impl PortClaim {
     /// Diverts another flow, or has the device give copies again of one that was left. Says whether it is new.
     pub fn divert(&self, subscription: Subscription) -> Result<bool, Refusal> {
         let (mut steering, key) = (lock(&self.steering), subscription.key);
-        let (Some(steering), Some(OnNic { ring, diverted, .. })) = (&mut *steering, &self.nic)
+        let (Some(steering), Some(NicClaim { ring, diverted, .. })) = (&mut *steering, &self.nic)
         else {
             return Err(Reason::RingStarting.into());
         };
@@ -118,7 +127,7 @@ impl PortClaim {
 
     /// The filter goes on diverting the group, should the kernel still deliver it.
     pub fn stop_copies(&self, key: &FlowKey) {
-        if let (Some(steering), Some(OnNic { ring, .. })) = (&*lock(&self.steering), &self.nic) {
+        if let (Some(steering), Some(NicClaim { ring, .. })) = (&*lock(&self.steering), &self.nic) {
             steering.stop_copies(ring, key);
         }
     }
@@ -146,10 +155,10 @@ impl PortClaim {
         let mut steering = lock(&self.steering);
         match (self.ending(), &self.nic) {
             (Some(ending), _) => Err(ending),
-            (None, Some(OnNic { ring, .. })) if !self.passes_reverse_path(ring.interface) => {
+            (None, Some(NicClaim { ring, .. })) if !self.passes_reverse_path(ring.interface) => {
                 Err(NOT_ADMITTED)
             }
-            (None, Some(OnNic { ring, .. })) => {
+            (None, Some(NicClaim { ring, .. })) => {
                 (steering.get_or_insert_default()).attach(ring, subscriptions)?;
                 // A frame that just missed the rules may have yet to reach its socket.
                 spin_until(nic::IN_FLIGHT, || false);
@@ -169,8 +178,10 @@ impl PortClaim {
     /// Whether the kernel would give these flows' datagrams to one socket alone, even a group's.
     pub fn has_sole_receiver(&self) -> bool {
         let is_alone = |sockets: Vec<UdpSocket>| {
-            let shares_diverted = |nic: &OnNic| self.has_rival(&lock(&nic.diverted), &sockets);
-            !self.has_rival(&self.keys, &sockets) && !self.nic.as_ref().is_some_and(shares_diverted)
+            let shares_diverted =
+                |nic: &NicClaim| self.claimant.has_rival(&lock(&nic.diverted), &sockets);
+            !self.claimant.has_rival(&self.keys, &sockets)
+                && !self.nic.as_ref().is_some_and(shares_diverted)
         };
         sockets_on(self.port()).is_ok_and(is_alone)
     }
@@ -179,7 +190,7 @@ impl PortClaim {
     /// ring has been polled.
     #[inline]
     pub fn ending(&self) -> Option<Refusal> {
-        let has_overflowed = |nic: &&OnNic| nic.ring.overflows() != nic.overflows;
+        let has_overflowed = |nic: &&NicClaim| nic.ring.overflows() != nic.overflows;
         let overflow = || (self.nic.as_ref().filter(has_overflowed)).map(|_| OVERFLOWED);
         self.ending.get().copied().or_else(overflow)
     }
@@ -188,7 +199,7 @@ impl PortClaim {
     pub fn end(&self, ending: Refusal) {
         let _ = self.ending.set(ending);
         let mut steering = lock(&self.steering);
-        if let (Some(steering), Some(OnNic { ring, .. })) = (&*steering, &self.nic) {
+        if let (Some(steering), Some(NicClaim { ring, .. })) = (&*steering, &self.nic) {
             let late = steering.release(ring);
             *lock(&self.late_originals) = late;
         }
@@ -202,15 +213,8 @@ impl PortClaim {
         self.claimant.socket.notify();
     }
 
-    fn has_rival(&self, keys: &[FlowKey], sockets: &[UdpSocket]) -> bool {
-        sockets.iter().any(|socket| {
-            let receives = |key: &FlowKey| socket.could_receive(key.local().ip(), key.remote());
-            socket.owner.inode != self.claimant.inode && keys.iter().any(receives)
-        })
-    }
-
     fn check_rivals(&self, sockets: &[UdpSocket]) -> Result<(), Reason> {
-        match self.has_rival(&self.keys, sockets) {
+        match self.claimant.has_rival(&self.keys, sockets) {
             true => Err(Reason::SharedPort),
             false => Ok(()),
         }
@@ -256,7 +260,7 @@ impl Watch {
             std::mem::replace(&mut self.network_revision, revision) != revision;
         let (claims, mut addresses_of) = (watched(), BTreeMap::new());
         for claim in &claims {
-            if let Some(OnNic {
+            if let Some(NicClaim {
                 ring, addresses, ..
             }) = claim.nic.as_ref().filter(|_| has_network_changed)
             {
@@ -265,7 +269,7 @@ impl Watch {
                 let current = addresses_of.entry(ring.interface).or_insert_with(read);
                 let is_same =
                     current.as_ref() == Ok(addresses) && claim.passes_reverse_path(ring.interface);
-                let renewal = Refusal::new(Reason::RingStarting, Retry::Soon);
+                let renewal = Refusal::STARTING;
                 if let Some(ending) = ring.failure().or((!is_same).then_some(renewal)) {
                     claim.end(ending);
                 }

@@ -246,7 +246,7 @@ impl Datagram {
     /// Counts what has not fitted, which a program that does not read would never get to.
     pub fn count_drops(&self) {
         for source in &self.flows.sources {
-            (self.base.status).count(SocketCounter::DroppedQueueFull, source.take_drops());
+            source.count_drops(&self.base.status);
         }
     }
 
@@ -282,11 +282,11 @@ impl Datagram {
     /// What a NIC ring or a dead sender has left may go to the kernel socket once that is empty:
     /// until then it would get behind newer datagrams, and the socket is readable anyway.
     fn attend_orphans(&mut self, is_busy: bool) -> Attention {
-        let is_stranded = |source: &RxSource| {
+        let has_leftovers = |source: &RxSource| {
             let view = source.view(false);
             view.is_orphan && view.has_unread
         };
-        if !self.flows.sources.iter().any(is_stranded) {
+        if !self.flows.sources.iter().any(has_leftovers) {
             return self.base.unwatch();
         }
         match self
@@ -295,7 +295,7 @@ impl Datagram {
         {
             Attention::Neglected(_) if self.base.kernel().events(READABLE) & READABLE == 0 => {
                 let release = Release::for_now(Reason::Unread, Unread::HandOver);
-                self.close_sources(|source| is_stranded(source).then_some(release));
+                self.close_sources(|source| has_leftovers(source).then_some(release));
                 self.base.unwatch()
             }
             attention => attention,
@@ -374,7 +374,7 @@ impl Datagram {
     pub(in crate::socket) fn before_descriptor_goes(&self) {
         let is_awaited = |source: &&RxSource| source.phase == SourcePhase::Pending;
         for source in self.flows.sources.iter().filter(is_awaited) {
-            (source.claim).end(Refusal::new(Reason::RingStarting, Retry::Soon));
+            (source.claim).end(Refusal::STARTING);
         }
     }
 
@@ -499,7 +499,7 @@ fn drain(source: &mut RxSource, base: &Base, now: Moment) -> bool {
                 channel.inspect(|channel| channel.transport.responsiveness().set_silent(true));
             }
             (Some(SourceAction::Remove), channel) => {
-                (base.status).count(SocketCounter::DroppedQueueFull, source.take_drops());
+                source.count_drops(&base.status);
                 channel.inspect(|channel| channel.detach());
                 return false;
             }

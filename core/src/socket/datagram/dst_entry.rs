@@ -141,6 +141,10 @@ impl DstEntry {
         }
     }
 
+    pub fn is_on_kernel(&self) -> bool {
+        matches!(self.output, Output::Kernel)
+    }
+
     pub fn path(&self) -> Option<Path> {
         match &self.output {
             Output::Nic(output) => Some(output.ring.path),

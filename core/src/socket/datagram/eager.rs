@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::destination::Destination;
 use super::driver::Datagram;
-use super::dst_entry::{DstEntry, Output};
+use super::dst_entry::DstEntry;
 use super::source::Queue;
 use super::{routing, steer};
 use crate::handover::{Retry, SourcePhase};
@@ -50,11 +50,7 @@ fn ask_for_rings(socket: &mut Datagram, now: Moment) -> bool {
     let routes = &socket.flows.routes;
     let was_on_nic = |(it, entry): (&Destination, &DstEntry)| entry.last_interface.map(|_| *it);
     let mut wanted = Vec::from_iter(routes.iter().filter_map(was_on_nic).chain(peer));
-    wanted.retain(|it| {
-        routes
-            .get(it)
-            .is_none_or(|entry| matches!(entry.output, Output::Kernel))
-    });
+    wanted.retain(|it| routes.get(it).is_none_or(|entry| entry.is_on_kernel()));
     wanted
         .iter()
         .for_each(|destination| routing::want(socket, destination, now));
@@ -100,8 +96,7 @@ pub fn rings(socket: &Datagram) -> impl Iterator<Item = &Arc<NicRing>> {
 pub fn is_on_ring(socket: &Datagram) -> bool {
     let flows = &socket.flows;
     let peer = (flows.options.as_ref()).and_then(|options| Destination::named(None, options));
-    let has_route =
-        |peer| (flows.routes.get(&peer)).is_some_and(|it| !matches!(it.output, Output::Kernel));
+    let has_route = |peer| (flows.routes.get(&peer)).is_some_and(|it| !it.is_on_kernel());
     socket.base.is_on_ring()
         && flows.steering_asked.is_empty()
         && flows.joins_awaited == 0

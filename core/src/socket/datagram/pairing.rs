@@ -17,7 +17,6 @@ use crate::shm::datagram;
 use crate::stats::Reason;
 use crate::sys::network;
 
-const LOOPBACK: u32 = 1;
 const MOST_PAIRINGS: usize = 8;
 
 /// Called at the start of every send and receive on the slow path.
@@ -100,7 +99,7 @@ fn adopt(socket: &mut Datagram, channel: LocalChannel) -> Result<(), Refusal> {
         .unwrap_or_default();
     let owner =
         (interfaces.iter()).find(|interface| interface.addresses.contains(&key.local().ip()));
-    let interface = owner.map_or(LOOPBACK, |interface| interface.index);
+    let interface = owner.map_or(network::LOOPBACK_INDEX, |interface| interface.index);
     let flows = &mut socket.flows;
     // Other senders may be waiting for their turn.
     flows.receive_backoff = first_backoff();

@@ -19,7 +19,6 @@ use crate::socket::kinds::{SOCKETS, Socket};
 use crate::stats::Reason;
 use crate::sys::filters::reverse_path;
 use crate::sys::network::Interface;
-use crate::sys::sock_diag::UdpSocket;
 
 /// A flow that has a steering rule. If it is one admitted sender's, its datagrams set the flag.
 pub type Steered = (FlowKey, Option<Arc<AtomicBool>>);
@@ -57,11 +56,7 @@ impl Plan {
             (own.map(|it| (it, false))).chain(groups.into_iter().map(|it| (it, true)))
         {
             let key = options.key_for(address);
-            let is_rival = |socket: &UdpSocket| {
-                socket.owner.inode != plan.claimant.inode
-                    && socket.could_receive(address, key.remote())
-            };
-            let is_shared = is_group || on_port.iter().any(is_rival);
+            let is_shared = is_group || plan.claimant.has_rival(&[key], &on_port);
             if !options.may_receive(&key) {
                 refusal = Reason::ExcludedByRule;
                 continue;

@@ -17,7 +17,7 @@ use crate::socket::base::Base;
 use crate::socket::capture::tap;
 use crate::socket::kinds::Socket;
 use crate::socket::transfer::{AtOnce, Attempt, Transfer};
-use crate::stats::{Reason, SocketCounter};
+use crate::stats::Reason;
 use crate::sys::clock::Moment;
 use crate::sys::message::{Batch, Message};
 use crate::sys::poll::{PEER_SHUT_DOWN, READABLE};
@@ -72,7 +72,7 @@ pub fn receive_at_once(
         report(ancillary::sender(taken.source, options, source));
     }
     (base.status).count_on_ring(Direction::Receive, 1, taken.len);
-    (base.status).count(SocketCounter::DroppedQueueFull, source.take_drops());
+    source.count_drops(&base.status);
     flows.poll_timer.note_datagram(Moment::now);
     AtOnce::Moved(taken.len.min(buffer.as_span().len()))
 }
@@ -187,7 +187,7 @@ impl Transfer for ReceivingDatagrams<'_> {
             && may_delegate
             && done == 0
             && !socket.drops.need_amending()
-            && !is_borrow_due(socket, self.flags)
+            && !count_receive(socket, self.flags)
         {
             return Attempt::Delegate;
         }
@@ -220,9 +220,9 @@ impl Transfer for ReceivingDatagrams<'_> {
     }
 }
 
-/// Counts a call. A process that only peeks leaves the reading to others, as a forking server does.
+/// Says whether a borrow is due. A process that only peeks leaves the reading to others, as a forking server does.
 #[inline]
-fn is_borrow_due(socket: &mut Datagram, flags: c_int) -> bool {
+fn count_receive(socket: &mut Datagram, flags: c_int) -> bool {
     flags & libc::MSG_PEEK == 0
         && !socket.base.is_kernel_only()
         && socket.flows.receive_backoff.count_call()
@@ -385,7 +385,7 @@ fn read_kernel(
     }
     // More may follow.
     note_kernel_news(socket);
-    if let Some(sender) = sender.filter(|_| sample.is_some() || is_borrow_due(socket, flags)) {
+    if let Some(sender) = sender.filter(|_| sample.is_some() || count_receive(socket, flags)) {
         steer::consider_receiving(socket, canonical(sender), sample);
     }
     Some(Ok(len))
@@ -438,7 +438,7 @@ fn read_source(
     }
     if !is_peek {
         base.status.count_on_ring(Direction::Receive, 1, len);
-        (base.status).count(SocketCounter::DroppedQueueFull, source.take_drops());
+        source.count_drops(&base.status);
         flows.poll_timer.note_datagram(Moment::now);
     }
     flows.turn = position + usize::from(!is_peek);

@@ -38,7 +38,7 @@ pub struct Search {
 impl Search {
     pub fn new(socket: &mut Datagram, destination: Destination, now: Moment) -> Self {
         let (address, entry) = (destination.address, socket.flows.routes.get(&destination));
-        let on_ring = entry.filter(|entry| !matches!(entry.output, Output::Kernel));
+        let on_ring = entry.filter(|entry| !entry.is_on_kernel());
         Self {
             destination,
             began: now,

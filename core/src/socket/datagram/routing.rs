@@ -84,7 +84,7 @@ fn renew(socket: &mut Datagram, destination: &Destination, now: Moment) {
     {
         return;
     }
-    let is_on_kernel = matches!(entry.output, Output::Kernel);
+    let is_on_kernel = entry.is_on_kernel();
     let is_due = is_on_kernel && (entry.backoff.count_call() || is_first) && may_search;
     let is_local = entry.is_local || destination.address.ip().is_loopback();
     match entry.output {
@@ -182,7 +182,7 @@ fn conclude(socket: &mut Datagram, search: Search, found: Result<Output, Refusal
     let Some(entry) = flows.routes.get_mut(&destination) else {
         return;
     };
-    let was_on_kernel = matches!(entry.output, Output::Kernel);
+    let was_on_kernel = entry.is_on_kernel();
     if !is_early(entry, now) || refusal.is_some() {
         // A flow on a NIC that has just been busy is forgiven one pause.
         let busy = SENDS_WORTH_RENEWING * u32::from(matches!(found, Ok(Output::Nic(_))));
@@ -246,7 +246,7 @@ fn pair(
 }
 
 fn renewal_due(entry: &DstEntry) -> Option<Moment> {
-    (!matches!(entry.output, Output::Kernel)).then(|| entry.expires.earlier_by(HEAD_START))
+    (!entry.is_on_kernel()).then(|| entry.expires.earlier_by(HEAD_START))
 }
 
 /// Has the service thread [`tend`] the socket by the time `due`.

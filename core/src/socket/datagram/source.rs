@@ -15,7 +15,8 @@ use crate::shm::datagram::{self, Envelope, Queued};
 use crate::shm::queue::Cursors;
 use crate::shm::{QueueError, ReaderPhase, WaiterSlot, WriterPhase};
 use crate::socket::readiness::{Readiness, Rings};
-use crate::stats::{Path, Reason};
+use crate::socket::status::Status;
+use crate::stats::{Path, Reason, SocketCounter};
 use crate::sys::clock::Cycle;
 use crate::sys::kernel_socket::KernelSocket;
 
@@ -78,9 +79,9 @@ impl Queue {
 }
 
 /// A number of datagrams on the kernel socket.
-pub struct Backlog(AtomicU32);
+pub struct KernelBacklog(AtomicU32);
 
-impl Backlog {
+impl KernelBacklog {
     #[inline]
     pub fn get(&self) -> u32 {
         self.0.load(Relaxed)
@@ -112,7 +113,7 @@ pub struct RxSource {
     /// How many more datagrams on the kernel socket may be older than the source's first.
     pub older_on_kernel: Cell<u32>,
     /// How many certainly are. Once a NIC source has closed, newer ones lie behind them.
-    pub backlog: Arc<Backlog>,
+    pub backlog: Arc<KernelBacklog>,
     /// How many datagrams a local sender may still deliver once the source has closed. A closed one
     /// is read before all others, so one that never emptied would starve them.
     allowance: Cell<u32>,
@@ -131,7 +132,9 @@ impl RxSource {
         // A local sender takes its datagrams back before it uses the kernel again.
         let is_local = matches!(queue, Queue::Local(_));
         Self {
-            backlog: Arc::new(Backlog((MOST_OLDER_DATAGRAMS * u32::from(is_local)).into())),
+            backlog: Arc::new(KernelBacklog(
+                (MOST_OLDER_DATAGRAMS * u32::from(is_local)).into(),
+            )),
             queue,
             phase: SourcePhase::Pending,
             claim,
@@ -272,14 +275,15 @@ impl RxSource {
         }
     }
 
-    /// How many datagrams have not fitted since the last call.
+    /// Counts the datagrams that have not fitted since the last call.
     #[inline]
-    pub fn take_drops(&self) -> u64 {
+    pub fn count_drops(&self, status: &Status) {
         let drops = self.drops();
-        drops.wrapping_sub(self.drops_counted.replace(drops))
+        let new = drops.wrapping_sub(self.drops_counted.replace(drops));
+        status.count(SocketCounter::DroppedQueueFull, new);
     }
 
-    /// The same for SO_RXQ_OVFL, up to the arrival of this datagram.
+    /// Those that SO_RXQ_OVFL has yet to report, up to the arrival of this datagram.
     pub fn take_drops_before(&self, envelope: &Envelope) -> u64 {
         let new = envelope.drops_since(self.drops_reported.get());
         self.drops_reported.update(|known| known.wrapping_add(new));

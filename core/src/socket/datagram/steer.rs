@@ -6,11 +6,11 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::claim::{OnNic, PortClaim};
+use super::claim::{NicClaim, PortClaim};
 use super::driver::{Datagram, first_backoff};
 use super::options::Options;
 use super::plan::{Plan, unless_given_back, with_socket};
-use super::source::{Backlog, Queue, RxSource};
+use super::source::{KernelBacklog, Queue, RxSource};
 use super::{group_filter, pairing};
 use crate::fd::AnyHandle;
 use crate::handover::{Refusal, Retry, Sight};
@@ -27,7 +27,6 @@ use crate::sys::network::{self, Route, RouteKind, RouteQuery};
 const RETRY_GAP: Duration = Duration::from_millis(1);
 /// How long a ring's opening, or a thread's return from the kernel socket, is waited for.
 const STEERING_LIMIT: Duration = Duration::from_secs(1);
-const NOT_YET: Refusal = Refusal::new(Reason::RingStarting, Retry::Soon);
 
 /// Called when enough datagrams have come through the kernel, the last from `sender`. Its whole flow
 /// is known if it was a `sample`.
@@ -55,7 +54,7 @@ pub fn consider_receiving(socket: &mut Datagram, sender: SocketAddr, sample: Opt
 fn try_receiving(socket: &mut Datagram, sender: SocketAddr, sample: Option<FlowKey>) {
     let refusal = start_receiving(socket, sender, sample)
         .err()
-        .unwrap_or(NOT_YET);
+        .unwrap_or(Refusal::STARTING);
     if socket.flows.pairings.is_empty() {
         socket.show_path_or(refusal.reason);
     }
@@ -209,7 +208,7 @@ fn ask_for_steering(socket: &mut Datagram, interface: u32) {
 struct Prepared {
     claim: Arc<PortClaim>,
     subscriptions: Vec<Subscription>,
-    backlog: Arc<Backlog>,
+    backlog: Arc<KernelBacklog>,
     kernel: KernelSocket,
 }
 
@@ -245,7 +244,7 @@ impl SteeringJob {
             return Ok(());
         };
         if !with_socket(self.socket, pairing::prepare_waiters)? {
-            return Err(NOT_YET);
+            return Err(Refusal::STARTING);
         }
         // The subscriptions are used up, so even a passing refusal ends this job.
         let steered = claim.steer(std::mem::take(subscriptions), || backlog.count(*kernel));
@@ -269,10 +268,10 @@ impl Prepared {
     ) -> Result<Self, Refusal> {
         // It has been given back since the plan was made.
         if socket.flows.revision != plan.revision {
-            return Err(NOT_YET);
+            return Err(Refusal::STARTING);
         }
         if let Some(superseded) = source_on(socket, ring.interface) {
-            superseded.claim.end(NOT_YET);
+            superseded.claim.end(Refusal::STARTING);
             socket.look();
         }
         let (options, kernel) = (&plan.options, socket.base.kernel());
@@ -292,7 +291,7 @@ impl Prepared {
         });
         let keys = Vec::from_iter(plan.steered.iter().map(|(key, _)| *key));
         let is_contestable = !keys.is_empty() && options.is_shareable;
-        let nic = OnNic {
+        let nic = NicClaim {
             overflows: ring.overflows(),
             ring: Arc::clone(ring),
             addresses,

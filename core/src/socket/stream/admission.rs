@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::keepalive::{NEEDED_SILENCE, PROBE_GAP, Probe, time_to_mend};
-use crate::handover::{Carried, Doubt, Passage, Refusal, RingKind, Sight};
+use crate::handover::{Carried, Doubt, Proof, Refusal, RingKind, Sight};
 use crate::host::{self, NOT_ADMITTED, PROOF_BEGUN, Rules};
 use crate::stats::Reason;
 use crate::sys::Result;
@@ -24,7 +24,7 @@ pub(super) struct Admission {
     generation: u64,
     /// [`host::changes`], at its last check.
     pub changes: u64,
-    pub passage: Passage,
+    pub proof: Proof,
     /// Where all its rules are, if that is one place.
     namespace: Option<u64>,
     /// Once it has had one on the local ring.
@@ -53,7 +53,7 @@ impl Admission {
         Self {
             generation: host::generation(),
             changes: host::changes(),
-            passage: Passage::Assumed,
+            proof: Proof::Assumed,
             namespace: None,
             partner: None,
             heard: Moment::default(),
@@ -76,17 +76,15 @@ impl Admission {
         let rules = host::rules(self.namespace);
         let is_new = std::mem::replace(&mut self.generation, rules.generation) != rules.generation;
         if rules.sight != Sight::Open
-            && (is_new || ring == RingKind::Nic && self.passage == Passage::Assumed)
+            && (is_new || ring == RingKind::Nic && self.proof == Proof::Assumed)
         {
-            self.passage.call_in_doubt(Doubt::Rules);
+            self.proof.call_in_doubt(Doubt::Rules);
         }
         self.heard = Moment::now();
-        let is_first_look = matches!(self.passage, Passage::Doubted(_));
-        match self.passage.doubt() {
+        let is_first_look = matches!(self.proof, Proof::Doubted(_));
+        match self.proof.doubt() {
             None => Ok(rules),
-            Some(_)
-                if carried(kernel).is_ok_and(|counts| self.passage.look(counts, self.heard)) =>
-            {
+            Some(_) if carried(kernel).is_ok_and(|counts| self.proof.look(counts, self.heard)) => {
                 Ok(rules)
             }
             Some(Doubt::Silence) => Err(Reason::Idle.into()),
@@ -101,7 +99,7 @@ impl Admission {
         now >= self.heard + NEEDED_SILENCE
             && match host::sight(self.namespace) {
                 Sight::Open => false,
-                Sight::Filtered => self.passage == Passage::Assumed,
+                Sight::Filtered => self.proof == Proof::Assumed,
                 Sight::Unseen => true,
             }
     }
@@ -121,8 +119,8 @@ impl Admission {
         let passes = probe.verdict(kernel)?;
         self.end_probe(kernel);
         match passes {
-            true => (self.passage, self.heard) = (Passage::Shown, now),
-            false => self.passage.call_in_doubt(Doubt::Rules),
+            true => (self.proof, self.heard) = (Proof::Shown, now),
+            false => self.proof.call_in_doubt(Doubt::Rules),
         }
         Some(passes)
     }
@@ -153,8 +151,8 @@ impl Admission {
     /// In a forked child, which has watched nothing and whose parent ends any probe.
     pub fn inherit(&mut self) {
         self.probe = None;
-        if self.passage == Passage::Shown {
-            self.passage = Passage::Assumed;
+        if self.proof == Proof::Shown {
+            self.proof = Proof::Assumed;
         }
     }
 }

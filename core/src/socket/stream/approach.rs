@@ -7,8 +7,8 @@ use super::attempt::{Origin, check_use, established_key};
 use super::take_back;
 use crate::config;
 use crate::handover::RingKind;
-use crate::handover::habit::{BUSY, Habit, OFFER_COST};
-use crate::ring::local::meetings::{self, Service};
+use crate::handover::port_history::{BUSY, OFFER_COST, PortHistory};
+use crate::ring::local::meetings::{self, PortRole};
 use crate::ring::local::{Candidate, LocalChannel, Offer, Offers};
 use crate::socket::base::Base;
 use crate::stats::SocketCounter::{KernelReceives, KernelSends, RingReceives, RingSends};
@@ -16,24 +16,24 @@ use crate::sys::clock::Moment;
 use crate::sys::lock;
 use crate::sys::per_process::PerProcess;
 
-const MOST_HABITS: usize = 64;
+const MOST_HISTORIES: usize = 64;
 /// The calls between two looks, once the first few have found nothing.
 const GAP: u32 = 4;
 /// How many of the client's calls an offer gets before a handshake may take its place.
 const PATIENCE: u32 = 8;
 
 /// The most recently made last.
-static HABITS: PerProcess<Mutex<Vec<(Service, Habit)>>> = PerProcess::new();
+static HISTORIES: PerProcess<Mutex<Vec<(PortRole, PortHistory)>>> = PerProcess::new();
 
-fn with_habit<T>(service: Service, work: impl FnOnce(&mut Habit) -> T) -> T {
-    let mut habits = lock(HABITS.get());
-    let index = habits.iter().position(|(known, _)| *known == service);
+fn with_history<T>(service: PortRole, work: impl FnOnce(&mut PortHistory) -> T) -> T {
+    let mut histories = lock(HISTORIES.get());
+    let index = histories.iter().position(|(known, _)| *known == service);
     let index = index.unwrap_or_else(|| {
-        (habits.len() == MOST_HABITS).then(|| habits.remove(0));
-        habits.push((service, Habit::default()));
-        habits.len() - 1
+        (histories.len() == MOST_HISTORIES).then(|| histories.remove(0));
+        histories.push((service, PortHistory::default()));
+        histories.len() - 1
     });
-    work(&mut habits[index].1)
+    work(&mut histories[index].1)
 }
 
 #[derive(Default)]
@@ -57,7 +57,7 @@ pub(super) enum Look {
 }
 
 pub(super) struct Approach {
-    pub service: Service,
+    pub service: PortRole,
     client_port: u16,
     /// Those before the next look.
     calls: u32,
@@ -76,16 +76,18 @@ impl Approach {
         } else {
             (peer, local)
         };
-        (is_here && config.local && config.follows_habits && !base.wishes.is_eager).then(|| Self {
-            service: Service {
-                port: server.port(),
-                is_client,
+        (is_here && config.local && config.follows_port_history && !base.wishes.is_eager).then(
+            || Self {
+                service: PortRole {
+                    port: server.port(),
+                    is_client,
+                },
+                client_port: client.port(),
+                calls: if meetings::has_met_any() { 0 } else { BUSY },
+                is_counted_as_busy: false,
+                stage: Stage::Looking,
             },
-            client_port: client.port(),
-            calls: if meetings::has_met_any() { 0 } else { BUSY },
-            is_counted_as_busy: false,
-            stage: Stage::Looking,
-        })
+        )
     }
 
     pub fn calls_before_first_look(&self) -> u32 {
@@ -93,7 +95,7 @@ impl Approach {
     }
 
     pub fn is_port_busy(&self) -> bool {
-        with_habit(self.service, |habit| habit.is_busy())
+        with_history(self.service, |history| history.is_busy())
     }
 
     pub fn has_offers(&self) -> bool {
@@ -118,10 +120,10 @@ impl Approach {
             return Look::Handshake;
         }
         if self.calls >= BUSY && !std::mem::replace(&mut self.is_counted_as_busy, true) {
-            with_habit(self.service, |habit| habit.note_busy(Moment::now()));
+            with_history(self.service, |history| history.note_busy(Moment::now()));
         }
         if let Some(channel) = self.try_offers(base) {
-            with_habit(self.service, Habit::note_join);
+            with_history(self.service, PortHistory::note_join);
             self.stage = Stage::Over;
             return Look::Paired(channel);
         }
@@ -143,10 +145,12 @@ impl Approach {
     }
 
     fn begin_handshake(&self, bytes: u64) -> bool {
-        let begin = |habit: &mut Habit| habit.begin_handshake(self.calls, bytes, self.client_port);
+        let begin = |history: &mut PortHistory| {
+            history.begin_handshake(self.calls, bytes, self.client_port)
+        };
         match self.stage {
             Stage::Offering(_, since) if self.calls < since + PATIENCE => false,
-            _ => self.calls >= BUSY && with_habit(self.service, begin),
+            _ => self.calls >= BUSY && with_history(self.service, begin),
         }
     }
 
@@ -155,7 +159,7 @@ impl Approach {
             Stage::Looking if !meetings::has_met_any() => None,
             Stage::Looking if self.service.is_client => {
                 let is_due = self.calls >= OFFER_COST
-                    || with_habit(self.service, |habit| habit.expects_long());
+                    || with_history(self.service, |history| history.expects_long());
                 let offers = is_due.then(|| Offers::make(self.service, || candidate(base)))??;
                 self.stage = Stage::Offering(offers, self.calls);
                 None
@@ -189,7 +193,7 @@ impl Approach {
         {
             let counts = [KernelReceives, KernelSends, RingReceives, RingSends];
             let calls = counts.map(|it| stats.get(it).min(u16::MAX.into()) as u32);
-            with_habit(self.service, |habit| habit.note_end(calls.iter().sum()));
+            with_history(self.service, |history| history.note_end(calls.iter().sum()));
         }
     }
 }

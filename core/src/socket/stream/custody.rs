@@ -7,7 +7,7 @@ use std::task::Poll;
 use super::meter::Meter;
 use super::parked::Parked;
 use super::take_back::{self, DeathResets};
-use super::transit::{self, Job, NOT_YET, NicLink, Parking, Unparked, established};
+use super::transit::{self, Job, NicLink, Parking, Unparked, established};
 use crate::fd::{Direction, EachWay};
 use crate::guardian::{self, GuardedSocket};
 use crate::handover::{Count, Event, Refusal, Retry, TookBack};
@@ -133,7 +133,7 @@ impl Custody {
                     match meter.compare(base, direction) {
                         Count::Agrees => {}
                         Count::Differs => return Err(UNSEEN_BYTES),
-                        Count::NotNow => return Err(NOT_YET),
+                        Count::NotNow => return Err(Refusal::STARTING),
                     }
                 }
                 established(kernel)?;
@@ -176,7 +176,9 @@ impl Custody {
             meter.traffic = Default::default();
         }
         // The guardian may have gone while nobody could tell this flow.
-        let is_guarded = (!self.has_lost_guardian()).then_some(()).ok_or(NOT_YET);
+        let is_guarded = (!self.has_lost_guardian())
+            .then_some(())
+            .ok_or(Refusal::STARTING);
         outcome.and(is_guarded).map(|()| Event::TookOver)
     }
 

@@ -243,7 +243,7 @@ impl Stream {
                 }
                 if let AnyPath::Nic(path) = &self.path {
                     path.doubt
-                        .inspect(|&doubt| self.admission.passage.call_in_doubt(doubt));
+                        .inspect(|&doubt| self.admission.proof.call_in_doubt(doubt));
                 }
                 on_path!(&self.path, path => meter.history.close(path.totals()));
                 match refusal.retry {
@@ -280,7 +280,7 @@ impl Stream {
             Some(pairing) => Some(pairing),
             none => {
                 // Most attempts find no partner, and those should not start the watch.
-                if admission.is_outdated() || admission.passage.doubt().is_some() {
+                if admission.is_outdated() || admission.proof.doubt().is_some() {
                     admission.check(base.kernel(), ring)?;
                 }
                 let approach = self.approach.as_mut().filter(|_| !base.wishes.is_eager);

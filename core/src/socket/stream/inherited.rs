@@ -24,7 +24,7 @@ impl Stream {
     pub(in crate::socket) fn take_back_inherited(&self, driver: Option<ProcessToken>) -> bool {
         match &self.heir {
             Some(heir) if heir.channel.is_driven_by(driver) => heir.take_back(self.base.kernel()),
-            _ => driver.is_none() && !Holders(self.base.kernel()).await_guardian(),
+            _ => driver.is_none() && !Holders(self.base.kernel()).awaits_guardian(),
         }
     }
 

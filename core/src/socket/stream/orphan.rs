@@ -24,9 +24,9 @@ static UNDELIVERED: PerProcess<AtomicUsize> = PerProcess::new();
 static IS_AWAITED: PerProcess<AtomicBool> = PerProcess::new();
 
 /// Counts one of [`UNDELIVERED`].
-struct Debt;
+struct Undelivered;
 
-impl Drop for Debt {
+impl Drop for Undelivered {
     fn drop(&mut self) {
         UNDELIVERED.get().fetch_sub(1, SeqCst);
     }
@@ -38,7 +38,7 @@ pub(super) struct Orphan {
     is_cut_short: bool,
     /// [`host::changes`], when it was admitted.
     changes: u64,
-    debt: Option<Debt>,
+    debt: Option<Undelivered>,
     /// How many bytes were unacknowledged, and since when.
     progress: (usize, Moment),
 }
@@ -53,7 +53,7 @@ impl Orphan {
             connection,
             is_cut_short,
             changes,
-            debt: Some(Debt),
+            debt: Some(Undelivered),
             progress: (0, Moment::now()),
         };
         service::schedule(orphan, Duration::ZERO);

@@ -280,8 +280,8 @@ impl<T: Transport> StreamPath for PairedPath<T> {
         flags: c_int,
     ) -> Option<Result<usize>> {
         let channel = &self.link.channel;
-        channel.transport.before_switch(|must_stop| {
-            let switch_at = channel.switch_at().filter(|_| must_stop);
+        channel.transport.before_switch(|| {
+            let switch_at = channel.switch_at();
             match switch_at.map(|at| at.saturating_sub(meter.on_kernel[Direction::Receive])) {
                 Some(0) => None,
                 limit => {

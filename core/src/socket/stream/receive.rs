@@ -59,9 +59,7 @@ pub fn has_report(stream: &Stream) -> bool {
 
 #[inline(always)]
 fn receive_from_nic(stream: &mut Stream, buffer: &mut impl Room) -> AtOnce {
-    if stream.heir.is_some()
-        || matches!(&stream.path, AnyPath::Nic(it) if it.has_news(&stream.meter))
-    {
+    if matches!(&stream.path, AnyPath::Nic(it) if it.has_news(&stream.meter)) {
         stream.hear_news();
     }
     let (AnyPath::Nic(path), Steady::Everything) = (&stream.path, stream.steady) else {

@@ -4,7 +4,7 @@
 //! stand-in that sends them and ends the stream. Every holder shares the change.
 
 use super::route::Egress;
-use super::stand_in::{Ending, StandIn};
+use super::stand_in::{PeerEnding, StandIn};
 use crate::handover::{Refill, RefillEnd};
 use crate::proto::FlowKey;
 use crate::ring::local::peer_owner;
@@ -36,7 +36,7 @@ pub(super) fn refill(
         .filter(|_| is_peer_here)
         .and_then(StandIn::beside);
     let ending = match (&beside_peer, ending) {
-        (None, Ending::Closed) => Ending::Detached,
+        (None, PeerEnding::Closed) => PeerEnding::Detached,
         _ => ending,
     };
     let Some(stand_in) = beside_peer.or_else(|| StandIn::on_this_host(base.local()?)) else {
@@ -72,7 +72,7 @@ fn ending_of(
     key: &FlowKey,
     queue: &Cursors,
     end: RefillEnd,
-) -> Result<(u64, Ending), Refill> {
+) -> Result<(u64, PeerEnding), Refill> {
     let switch_at = queue.kernel_bytes().unwrap_or(0);
     let events = kernel.events(PEER_SHUT_DOWN);
     let info = kernel.tcp_info().map_err(|_| Refill::Impossible)?;
@@ -91,10 +91,10 @@ fn ending_of(
         _ if is_open && received > switch_at + u64::from(info.received_fin()) => {
             return Err(Refill::Impossible);
         }
-        _ if is_open => Ending::Reset,
-        (true, _) => Ending::Reset,
-        (_, true) => Ending::BothClosed,
-        _ => Ending::Closed,
+        _ if is_open => PeerEnding::Reset,
+        (true, _) => PeerEnding::Reset,
+        (_, true) => PeerEnding::BothClosed,
+        _ => PeerEnding::Closed,
     };
     Ok((received, ending))
 }

@@ -70,7 +70,7 @@ fn send_elsewhere(
     if let AnyPath::Nic(path) = &stream.path {
         // A reset that has arrived has to fail this send.
         path.poll();
-        if stream.heir.is_some() || path.has_news(&stream.meter) {
+        if path.has_news(&stream.meter) {
             stream.hear_news();
         }
     }

@@ -29,7 +29,7 @@ static REACHED: PerProcess<Mutex<Option<(IpAddr, Moment)>>> = PerProcess::new();
 
 /// How the peer has ended the stream.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Ending {
+pub(super) enum PeerEnding {
     Closed,
     /// The same, after we had shut our sending down.
     BothClosed,
@@ -88,7 +88,7 @@ impl StandIn {
         base: &mut Base,
         received: u64,
         unread: &mut [u8],
-        ending: Ending,
+        ending: PeerEnding,
     ) -> Result<()> {
         let (kernel, listener) = (base.kernel(), &self.listener);
         let mut earlier = vec![0; kernel.unread()? as usize];
@@ -106,7 +106,7 @@ impl StandIn {
         if info.bytes_received > received + u64::from(info.received_fin()) {
             return Err(Errno::AGAIN);
         }
-        base.note_refill();
+        base.note_readdressing();
         base.keep_on_kernel(Reason::PeerDied);
         kernel.disconnect()?;
         kernel.take_error();
@@ -131,7 +131,7 @@ impl StandIn {
                 return Err(Errno::NOBUFS);
             }
         }
-        if ending == Ending::Detached {
+        if ending == PeerEnding::Detached {
             sender
                 .1
                 .with(|fd| rustix::net::shutdown(fd, Shutdown::Write))?;
@@ -148,10 +148,10 @@ impl StandIn {
         }
         match ending {
             // It would drop what has yet to be sent.
-            Ending::Reset => spin_until(DELIVERY_LIMIT, || sender.0.unsent() == Ok(0)),
+            PeerEnding::Reset => spin_until(DELIVERY_LIMIT, || sender.0.unsent() == Ok(0)),
             _ => take_back::close_gently(sender.0),
         }
-        if ending == Ending::BothClosed {
+        if ending == PeerEnding::BothClosed {
             kernel.with(|fd| rustix::net::shutdown(fd, Shutdown::Write))?;
         }
         Ok(())

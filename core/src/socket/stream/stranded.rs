@@ -12,7 +12,7 @@ use super::blueprint::{NO_QUEUE, QUEUE};
 use super::orphan::Orphan;
 use super::route::Egress;
 use super::{take_back, timeouts};
-use crate::guardian::{self, Tenure};
+use crate::guardian::{self, GuardianId};
 use crate::handover::{Event, PendingError, Release, Unread};
 use crate::host;
 use crate::proto::tcp::{Engine, PeerEnd, StopCause};
@@ -30,7 +30,7 @@ const BARRED: Release = Release::for_now(Reason::RulesChanged, Unread::Flush);
 pub(super) struct Stranding {
     connection: Arc<Connection>,
     /// The guardian that has failed to take it, if any was there.
-    tried: Option<Tenure>,
+    tried: Option<GuardianId>,
     /// [`host::changes`], when it was admitted.
     changes: u64,
     retransmission_limit: Duration,
@@ -53,7 +53,7 @@ impl Stranding {
         // The parked socket may be on another port now, as after a refill.
         if base.kernel().local_address() != base.local() {
             log::info!("descriptor {fd}: has lost its port, and stays there until it ends");
-            base.note_refill();
+            base.note_readdressing();
         }
         Box::new(Self {
             connection,

@@ -29,8 +29,6 @@ use crate::sys::{Errno, clock};
 
 pub(super) type NicLink = Arc<Link<Arc<Connection>>>;
 
-pub(super) const NOT_YET: Refusal = Refusal::new(Reason::RingStarting, Retry::Soon);
-
 /// A move that is under way on `kernel`.
 pub(super) struct Job<T> {
     kernel: KernelSocket,
@@ -120,10 +118,10 @@ async fn steer_and_park(
     has_connected: bool,
 ) -> Result<(Parked, Snapshot, Ledger), Refusal> {
     if ban::CREDENTIAL_CHANGES.get().load(SeqCst) > 0 {
-        return Err(NOT_YET);
+        return Err(Refusal::STARTING);
     }
     if let Some(anchor) = connection.ring().anchor() {
-        guarded.anchor(anchor).map_err(|_| NOT_YET)?;
+        guarded.anchor(anchor).map_err(|_| Refusal::STARTING)?;
     }
     ConnectionRule(connection).install()?;
     guarded.answers().await?;

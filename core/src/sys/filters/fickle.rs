@@ -1,8 +1,6 @@
 //! Rules whose verdict changes with no notice: they depend on the time, on a list, or on a BPF map.
 
-use rustix::net::netlink::NETFILTER;
-
-use super::sets::unless_absent;
+use super::nfnetlink::{self, ANY_FAMILY};
 use crate::sys::Result;
 use crate::sys::netlink::{Attributes, Netlink, Request};
 
@@ -18,12 +16,10 @@ fn has_nftables_rule() -> Result<bool> {
     const GET_RULES: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_GETRULE) as u16;
     const EXPRESSIONS: u16 = 4;
     let mut has_any = false;
-    let dumped = Netlink::open(Some(NETFILTER)).and_then(|mut netlink| {
-        netlink.dump(&Request::new(GET_RULES, &[0u8; 4]), |_: [u8; 4], rule| {
-            has_any |= rule.nested(EXPRESSIONS).elements().any(is_fickle)
-        })
-    });
-    unless_absent(dumped).map(|()| has_any)
+    nfnetlink::dump(&Request::new(GET_RULES, &ANY_FAMILY), |rule| {
+        has_any |= rule.nested(EXPRESSIONS).elements().any(is_fickle)
+    })?;
+    Ok(has_any)
 }
 
 fn is_fickle(expression: Attributes<'_>) -> bool {

@@ -6,11 +6,12 @@ pub mod conntrack;
 mod fickle;
 pub mod ipsec;
 mod legacy;
+mod nfnetlink;
 mod notices;
 mod programs;
 pub mod reverse_path;
 mod sets;
-mod tcx;
+pub mod tcx;
 mod watcher;
 
 pub use cgroup::Cgroup;

@@ -1,12 +1,8 @@
 //! Sets whose members change with no notice, so that the same rules come to mean something else.
 
-use rustix::net::netlink::NETFILTER;
-
-use crate::sys::netlink::{Netlink, Request};
-use crate::sys::{Errno, Result};
-
-/// A `struct nfgenmsg` for every family.
-const ANY_FAMILY: [u8; 4] = [0; 4];
+use super::nfnetlink::{self, ANY_FAMILY};
+use crate::sys::Result;
+use crate::sys::netlink::Request;
 
 pub fn has_unwatchable() -> Result<bool> {
     Ok(has_nftables_set()? || has_ipset()?)
@@ -18,12 +14,10 @@ fn has_nftables_set() -> Result<bool> {
     const FLAGS: u16 = 3;
     const CHANGING: u32 = (libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL) as u32;
     let mut flags = 0;
-    let dumped = Netlink::open(Some(NETFILTER)).and_then(|mut netlink| {
-        netlink.dump(&Request::new(GET_SETS, &ANY_FAMILY), |_: [u8; 4], set| {
-            flags |= set.value(FLAGS).map_or(0, u32::from_be_bytes)
-        })
-    });
-    unless_absent(dumped).map(|()| flags & CHANGING != 0)
+    nfnetlink::dump(&Request::new(GET_SETS, &ANY_FAMILY), |set| {
+        flags |= set.value(FLAGS).map_or(0, u32::from_be_bytes)
+    })?;
+    Ok(flags & CHANGING != 0)
 }
 
 fn has_ipset() -> Result<bool> {
@@ -38,15 +32,5 @@ fn has_ipset() -> Result<bool> {
         .with(PROTOCOL.0, &[PROTOCOL.1])
         .with(ONLY_NAMES.0, &ONLY_NAMES.1.to_ne_bytes());
     let mut has_any = false;
-    let dumped = Netlink::open(Some(NETFILTER))
-        .and_then(|mut netlink| netlink.dump(&request, |_: [u8; 4], _| has_any = true));
-    unless_absent(dumped).map(|()| has_any)
-}
-
-/// A kernel may lack the subsystem.
-pub(super) fn unless_absent(dumped: Result<()>) -> Result<()> {
-    match dumped {
-        Err(Errno::PROTONOSUPPORT | Errno::INVAL) => Ok(()),
-        dumped => dumped,
-    }
+    nfnetlink::dump(&request, |_| has_any = true).map(|()| has_any)
 }

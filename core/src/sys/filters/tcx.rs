@@ -9,7 +9,7 @@ use super::programs;
 use crate::sys::Result;
 use crate::sys::network::{self, InterfaceKind};
 
-const INGRESS: u32 = 46;
+pub const INGRESS: u32 = 46;
 const EGRESS: u32 = 47;
 
 /// A digest of every program, or `None` if there is none, or the kernel will not tell. Each question

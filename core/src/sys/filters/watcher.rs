@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use rustix::net::netlink::NETFILTER;
 
+use super::nfnetlink::{self, ANY_FAMILY};
 use super::notices::RuleNotices;
 use super::{fickle, ipsec, legacy, sets, tcx};
 use crate::sys::Result;
 use crate::sys::clock::Moment;
-use crate::sys::netlink::{self, Netlink, Request};
+use crate::sys::netlink::{self, Request};
 
 /// Reading the legacy tables gets at most this share of the time.
 const DIGEST_SHARE: u32 = 50;
@@ -111,10 +112,5 @@ impl Watcher {
 fn has_chains() -> Result<bool> {
     const GET_CHAINS: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_GETCHAIN) as u16;
     let mut has_any = false;
-    let dumped = Netlink::open(Some(NETFILTER)).and_then(|mut netlink| {
-        netlink.dump(&Request::new(GET_CHAINS, &[0u8; 4]), |_: [u8; 4], _| {
-            has_any = true
-        })
-    });
-    sets::unless_absent(dumped).map(|()| has_any)
+    nfnetlink::dump(&Request::new(GET_CHAINS, &ANY_FAMILY), |_| has_any = true).map(|()| has_any)
 }

@@ -34,13 +34,13 @@ fn open_witness() -> crate::sys::Result<PrivateFd> {
 
 /// Lets the service thread call [`namespace`] without opening anything.
 pub fn provide_witness() {
-    spare::provide(Kind::Witness, open_witness);
+    spare::provide(Kind::NamespaceSocket, open_witness);
 }
 
 /// Tells the calling thread's network namespace from others. Linux 5.14 and later can.
 pub fn namespace() -> Option<u64> {
-    let witness = spare::take(Kind::Witness, open_witness).ok()?;
+    let witness = spare::take(Kind::NamespaceSocket, open_witness).ok()?;
     let namespace = witness.with_socket(|socket| Ok(socket.namespace()));
-    spare::put_back(Kind::Witness, witness);
+    spare::put_back(Kind::NamespaceSocket, witness);
     namespace.ok()?
 }

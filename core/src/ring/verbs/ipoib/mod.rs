@@ -19,7 +19,7 @@ pub use resolver::Subnet;
 use super::bindings as c;
 use super::completions::Completion;
 use super::context::{Context, is_mlx5};
-use super::queue_pair::{QueuePair, Transport};
+use super::queue_pair::{PairKind, QueuePair};
 use crate::proto::ipoib::{self, Address, Gid};
 use crate::proto::{FlowKey, is_for_a_group};
 use crate::ring::nic::Obstacle;
@@ -81,10 +81,10 @@ impl Ipoib {
 
         let largest_received = ipoib::GRH + mtu_bytes(state.active_mtu);
         let open = |transport| QueuePair::open(context, device, port, largest_received, transport);
-        let pair = match open(Transport::InPlaceOf { qpn: own.qpn }) {
+        let pair = match open(PairKind::InPlaceOf { qpn: own.qpn }) {
             // mlx5 takes a rule for such a queue pair, and points it at a receive queue that it lacks.
             Err(Obstacle::NoRawPackets) if !is_mlx5(&device.orig_attr) => {
-                open(Transport::Datagram {
+                open(PairKind::Datagram {
                     partition_index,
                     queue_key,
                 })

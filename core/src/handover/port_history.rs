@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::sys::clock::Moment;
 
-/// In calls, as are the next three.
+/// In calls, as are the next two.
 const BREAK_EVEN: u32 = 64;
 pub const OFFER_COST: u32 = 32;
 /// A connection that has made so many is busy, and may last through a handshake.
@@ -22,7 +22,7 @@ const PERIOD: Duration = Duration::from_secs(1);
 const GREATEST_RARITY: u32 = 10;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Habit {
+pub struct PortHistory {
     /// Four times the mean number of calls, weighted towards the latest connections.
     length: u32,
     /// The busy connections of the last period, and of the one that began at `since`.
@@ -32,7 +32,7 @@ pub struct Habit {
     rarity: u32,
 }
 
-impl Default for Habit {
+impl Default for PortHistory {
     fn default() -> Self {
         Self {
             length: 4 * OFFER_COST,
@@ -43,7 +43,7 @@ impl Default for Habit {
     }
 }
 
-impl Habit {
+impl PortHistory {
     pub fn note_end(&mut self, calls: u32) {
         self.length = self.length - self.length / 4 + calls.min(LONGEST_COUNTED);
     }
@@ -94,49 +94,49 @@ mod tests {
     use super::*;
 
     /// The ports that shake hands, of `count` busy connections that come `gap` milliseconds apart.
-    fn handshakes(habit: &mut Habit, count: u16, gap: u64) -> Vec<u16> {
+    fn handshakes(history: &mut PortHistory, count: u16, gap: u64) -> Vec<u16> {
         let shakes_hands = |&number: &u16| {
-            habit.note_busy(Moment::default() + Duration::from_millis(gap * u64::from(number)));
-            habit.draw_handshake(32768 + 2 * number)
+            history.note_busy(Moment::default() + Duration::from_millis(gap * u64::from(number)));
+            history.draw_handshake(32768 + 2 * number)
         };
         (0..count).filter(shakes_hands).collect()
     }
 
     #[test]
     fn a_lone_connection_shakes_hands_once_it_has_cost_as_much() {
-        let mut habit = Habit::default();
-        assert!(!habit.begin_handshake(63, 1000, 1) && habit.begin_handshake(64, 0, 1));
-        assert!(habit.begin_handshake(16, 1 << 20, 1));
+        let mut history = PortHistory::default();
+        assert!(!history.begin_handshake(63, 1000, 1) && history.begin_handshake(64, 0, 1));
+        assert!(history.begin_handshake(16, 1 << 20, 1));
     }
 
     #[test]
     fn occasional_short_connections_never_shake_hands() {
-        assert_eq!(handshakes(&mut Habit::default(), 1000, 100), []);
+        assert_eq!(handshakes(&mut PortHistory::default(), 1000, 100), []);
     }
 
     #[test]
     fn connections_that_would_not_repay_an_offer_never_shake_hands() {
-        let mut habit = Habit::default();
-        habit.note_end(24);
-        assert_eq!(handshakes(&mut habit, 1000, 1), []);
+        let mut history = PortHistory::default();
+        history.note_end(24);
+        assert_eq!(handshakes(&mut history, 1000, 1), []);
     }
 
     #[test]
     fn handshakes_that_lead_to_no_offer_become_rare() {
-        let mut habit = Habit::default();
-        let chosen = handshakes(&mut habit, 10_000, 1);
+        let mut history = PortHistory::default();
+        let chosen = handshakes(&mut history, 10_000, 1);
         assert_eq!(chosen[0], 15);
         assert!((10..30).contains(&chosen.len()), "{chosen:?}");
-        habit.note_join();
-        assert!(habit.draw_handshake(40_001));
+        history.note_join();
+        assert!(history.draw_handshake(40_001));
     }
 
     #[test]
     fn the_forecast_follows_the_latest_connections() {
-        let mut habit = Habit::default();
+        let mut history = PortHistory::default();
         let mut expects_long_after = |lengths: &[u32]| {
-            lengths.iter().for_each(|&calls| habit.note_end(calls));
-            habit.expects_long()
+            lengths.iter().for_each(|&calls| history.note_end(calls));
+            history.expects_long()
         };
         assert!(expects_long_after(&[40; 10]));
         assert!(!expects_long_after(&[10; 4]));

@@ -26,7 +26,7 @@ pub struct News {
     pub is_leaving: bool,
 }
 
-pub struct House {
+pub struct Shared {
     pub processes: Quota,
     pub sockets: Quota,
     /// Those who wait for an introduction, or have had one.
@@ -41,15 +41,15 @@ pub struct House {
 }
 
 /// Readable when there is news.
-pub struct Bell<'a> {
-    house: &'a House,
+pub struct Subscription<'a> {
+    shared: &'a Shared,
     number: u64,
     pub event: Arc<OwnedFd>,
 }
 
-impl House {
+impl Shared {
     pub fn new(sight: Sight) -> Self {
-        // A process takes two and a socket three. The rest are kept for rings, and for telling peers.
+        // A process takes two, a socket three and a caller one, so no one kind can take them all.
         let descriptors =
             (getrlimit(Resource::Nofile).current).map_or(usize::MAX, |all| all as usize);
         Self {
@@ -82,23 +82,23 @@ impl House {
         }
     }
 
-    pub fn bell(&self) -> Result<Bell<'_>> {
+    pub fn bell(&self) -> Result<Subscription<'_>> {
         let event = Arc::new(rustix::event::eventfd(
             0,
             EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK,
         )?);
         let number = self.last_bell.fetch_add(1, Relaxed);
         self.bells.insert(number, Arc::clone(&event));
-        Ok(Bell {
-            house: self,
+        Ok(Subscription {
+            shared: self,
             number,
             event,
         })
     }
 }
 
-impl Drop for Bell<'_> {
+impl Drop for Subscription<'_> {
     fn drop(&mut self) {
-        self.house.bells.remove(&self.number);
+        self.shared.bells.remove(&self.number);
     }
 }

@@ -11,32 +11,32 @@ use super::{Counter, Summary};
 use crate::sys::per_process::Incarnation;
 
 /// Its record is not mapped in a forked child, which may only drop it.
-pub(super) struct Lease {
+pub(super) struct RecordHandle {
     slot: Slot,
     store: &'static Store,
     owner: Incarnation,
 }
 
-impl Lease {
+impl RecordHandle {
     /// The kind is written last, so that readers do not see a half-made record.
     pub fn new(store: &'static Store, kind: u64, fields: &[(usize, u64)]) -> Self {
-        let lease = Self::unseen(store, fields);
-        lease.set(record::KIND, kind);
-        lease
+        let handle = Self::unseen(store, fields);
+        handle.set(record::KIND, kind);
+        handle
     }
 
     /// Readers pass it over until it is given a kind.
     pub fn unseen(store: &'static Store, fields: &[(usize, u64)]) -> Self {
-        let lease = Self {
+        let handle = Self {
             slot: store.take(),
             store,
             owner: Incarnation::current(),
         };
-        lease.set(record::SERIAL, lease.serial());
+        handle.set(record::SERIAL, handle.serial());
         for &(position, value) in fields {
-            lease.set(position, value);
+            handle.set(position, value);
         }
-        lease
+        handle
     }
 
     pub fn store(&self) -> &'static Store {
@@ -79,7 +79,7 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for RecordHandle {
     fn drop(&mut self) {
         if self.owner.is_current() {
             self.store.release(self.slot);
