@@ -26,6 +26,17 @@ SCENARIO(tracked, NICS) {
     REQUIRE(number_from("cat /proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal") == 0);
 }
 
+/* An entry with unacknowledged data lasts five minutes, and an idle one five days. */
+SCENARIO(tracked_entry_lasts_after_a_borrow, NICS) {
+    track_connections();
+    struct flow flow = open_flow();
+    transfer_on_ring(flow, MB);
+    force_give_back(flow.fd, 0);
+    exchange(flow);
+    UNTIL(number_from("conntrack -L -p tcp --state ESTABLISHED 2>/dev/null | awk '{ print $3 }'") >
+          3600);
+}
+
 SCENARIO(tracked_in_another_zone, NICS) {
     track_connections();
     on_host("nft 'table inet zones { chain sorting {"

@@ -11,6 +11,13 @@ static bool is_cut_off(struct flow stream, struct flow datagrams) {
     return peer_run(datagrams, discard_input, 0) == 0 && peer_run(stream, tell_unread, 0) == unread;
 }
 
+static bool is_stream_cut_off(struct flow stream) {
+    int unread = peer_run(stream, tell_unread, 0);
+    MUST(send(stream.fd, "?", 1, 0));
+    sleep_ms(NAP_MS);
+    return peer_run(stream, tell_unread, 0) == unread;
+}
+
 /* `ban` changes no rule, so netlink tells nothing of it. The probes keep the flows from going idle.
  */
 static void obey_silent_ban(const char *rules, const char *ban) {
@@ -27,6 +34,20 @@ SCENARIO(member_of_an_ipset, NICS) {
     obey_silent_ban("ipset create banned hash:ip;"
                     "iptables -A OUTPUT -m set --match-set banned dst -j DROP",
                     "ipset add banned 10.9.0.2");
+}
+
+/* What the kernel carried before the ban shows nothing now. */
+SCENARIO(member_of_an_ipset_is_not_borrowed_on_an_old_proof, NICS) {
+    run_with("ACCEL_BORROW_AFTER", "0");
+    on_host("ipset create banned hash:ip; iptables -A INPUT -m set --match-set banned src -j DROP");
+    struct flow stream = borrowed_stream(IPV4, ACCEPTING);
+    set_option(stream.fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    on_host("ipset add banned 10.9.0.2");
+    sleep_ms(2000);
+    for (int i = 0; i < 3000; i++)
+        MUST(send(stream.fd, "?", 1, MSG_DONTWAIT));
+    peer_run(stream, send_text, (intptr_t) "banned");
+    SHOW(has_input_within(stream.fd, 10 * NAP_MS));
 }
 
 SCENARIO(member_of_a_set_times_out, NICS) {
@@ -98,6 +119,24 @@ SCENARIO(tcx_program, XDP | LOCAL | NEEDS_ROOT) {
     note("nothing passes");
 }
 
+SCENARIO(tcx_program_after_a_change_of_user, LOCAL | NEEDS_ROOT) {
+    struct flow stream = borrowed_stream(IPV4, ACCEPTING);
+    int gate[2];
+    MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, gate));
+    if (MUST(fork()) == 0) {
+        MUST(close(gate[0]));
+        REQUIRE(read(gate[1], &(char){0}, 1) == 1);
+        attach_filter(if_nametoindex("lo"), TCX_INGRESS, TCX_DROP);
+        _exit(read(gate[1], &(char){0}, 1));
+    }
+    keep_peer_with_nobody();
+    MUST(setuid(NOBODY));
+    warm_up(stream);
+    MUST(write(gate[0], "", 1));
+    UNTIL(is_stream_cut_off(stream));
+    note("nothing passes");
+}
+
 SCENARIO(tcx_program_on_the_way_in_of_a_veth, XDP) {
     prepare_traffic();
     struct flow datagrams = open_datagrams(IPV4, CONNECTED);
@@ -150,13 +189,6 @@ SCENARIO(cgroup_program, XDP) {
     UNTIL(is_cut_off(stream, datagrams));
     note("nothing passes");
     leave_cgroup();
-}
-
-static bool is_stream_cut_off(struct flow stream) {
-    int unread = peer_run(stream, tell_unread, 0);
-    MUST(send(stream.fd, "?", 1, 0));
-    sleep_ms(NAP_MS);
-    return peer_run(stream, tell_unread, 0) == unread;
 }
 
 /* Only its guardian can see that there is a program. */

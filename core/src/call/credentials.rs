@@ -23,7 +23,7 @@ pub struct Change(CapabilitySet);
 /// A give-back from a NIC ring takes privileges, and nobody can tell whether the call will keep them.
 pub fn begin_change(_: &HookGuard) -> Change {
     CREDENTIAL_CHANGES.get().fetch_add(1, SeqCst);
-    if is_vfork_child() || nic::are_all_closed() {
+    if is_vfork_child() || nic::are_all_closed() && !service::is_alive() {
         return Change(CapabilitySet::empty());
     }
     let held = privilege::for_rings();
@@ -57,13 +57,13 @@ pub fn provide_queue_pairs(guard: &HookGuard) {
 /// A ring of the process's own would let it send any frame and take any flow.
 pub fn end_change(_: &HookGuard, Change(held): Change) {
     if !held.is_empty() && !privilege::for_rings().contains(held) {
+        // A stream with a partner is probed from now on, and datagrams have to be admitted anew.
         let has_ring =
-            |socket: &mut Socket| matches!(socket, Socket::Datagram(it) if it.uses_nic());
+            |socket: &mut Socket| matches!(socket, Socket::Datagram(it) if it.is_on_any_ring());
         socket::give_back_each(has_ring, |_| RELEASE);
         await_condition(guest::CLOSING_LIMIT, nic::shut_down_unlent);
         host::close_taps(false);
-        // Our own watch can no longer ask for BPF programs. The next is the guardian's.
-        host::stop();
+        host::follow_privileges();
     }
     // A handler may have forked, and the child counts afresh.
     let _ = (CREDENTIAL_CHANGES.get()).fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));

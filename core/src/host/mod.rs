@@ -10,6 +10,6 @@ pub use answers::{expects_answers, take_answered};
 pub use examiner::{Examiner, Marks, NOT_ADMITTED, PROOF_BEGUN, RULES_CHANGED};
 pub use pass::{Inquiry, Pass, UNSEEN_LIFETIME, close_taps};
 pub use watch::{
-    Rules, changes, descriptors, follow_introducer, generation, look, patience, rules, sight,
-    sight_of, stop,
+    Rules, changes, descriptors, follow_introducer, follow_privileges, generation, look, patience,
+    rules, sight, sight_of, stop,
 };

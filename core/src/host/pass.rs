@@ -61,6 +61,7 @@ enum Term {
 pub struct Pass {
     tuple: Tuple,
     term: Term,
+    has_entry: bool,
     /// Nobody could look at tracking or at IPsec's policies.
     pub is_unexamined: bool,
 }
@@ -120,8 +121,23 @@ impl Pass {
         Ok(Self {
             tuple,
             term,
+            has_entry: entry.is_some(),
             is_unexamined,
         })
+    }
+
+    /// The kernel has last been seen to carry the flow that long ago.
+    pub fn backdate(&mut self, age: Duration) {
+        if let Term::Until(end) = &mut self.term {
+            *end = end.earlier_by(age);
+        }
+    }
+
+    /// Called once a connection is off the kernel, whose last segments have changed its entry.
+    pub fn mark_entry_again(&self) {
+        if self.has_entry {
+            let _ = keep(self.tuple);
+        }
     }
 
     /// Whether it holds until the rules change.

@@ -266,6 +266,19 @@ pub fn descriptors() -> Vec<RawFd> {
     all
 }
 
+/// Called when the process has lost some. Our own watcher may no longer be shown BPF programs.
+pub fn follow_privileges() {
+    if let Some(watch) = &mut *lock(WATCH.get())
+        && let Source::Own(_) = watch.source
+    {
+        watch.source = Watch::start().source;
+        match watch.source {
+            Source::Own(_) => advance(),
+            Source::Guardian(_) => watch.is_wary = true,
+        }
+    }
+}
+
 /// Whatever changes from now on goes unnoticed.
 pub fn stop() {
     let mut watch = lock(WATCH.get());

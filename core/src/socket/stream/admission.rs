@@ -81,6 +81,15 @@ impl Admission {
             self.proof.call_in_doubt(Doubt::Rules);
         }
         self.heard = Moment::now();
+        // A rule that nobody is told of may have come during a silence. A partner's flow is probed.
+        let is_silent = || {
+            kernel
+                .tcp_info()
+                .is_ok_and(|it| it.silence() >= NEEDED_SILENCE)
+        };
+        if rules.sight == Sight::Unseen && ring == RingKind::Nic && is_silent() {
+            self.proof.call_in_doubt(Doubt::Rules);
+        }
         let is_first_look = matches!(self.proof, Proof::Doubted(_));
         match self.proof.doubt() {
             None => Ok(rules),

@@ -159,9 +159,12 @@ pub fn provide() {
 fn liberal(change: Request) -> Request {
     const TCP: u16 = 1;
     const FLAGS_OF_EACH_END: [u16; 2] = [4, 5];
-    /// The value, and the mask.
-    const BE_LIBERAL: [u8; 2] = [0x08; 2];
-    let set = |state: Request, end| state.with(end, &BE_LIBERAL);
+    const BE_LIBERAL: u8 = 0x08;
+    /// Segments outside the window update nothing. These two would then shorten the entry's life
+    /// for good, and have resets judged by an old number.
+    const DATA_UNACKNOWLEDGED_AND_MAXACK_SET: u8 = 0x30;
+    let mask = BE_LIBERAL | DATA_UNACKNOWLEDGED_AND_MAXACK_SET;
+    let set = |state: Request, end| state.with(end, &[BE_LIBERAL, mask]);
     change.with_nested(PROTOCOL_STATE, |state| {
         state.with_nested(TCP, |tcp| FLAGS_OF_EACH_END.into_iter().fold(tcp, set))
     })

@@ -18,7 +18,7 @@ use crate::config;
 use crate::fd::{Direction, EachWay};
 use crate::handover::{Action, Doubt, Event, Release, TookBack, Unread};
 use crate::host::Pass;
-use crate::proto::tcp::Engine;
+use crate::proto::tcp::{Engine, StopCause};
 use crate::ring::nic::{self, Connection, LARGEST_BURST};
 use crate::socket::base::Base;
 use crate::socket::link::AnyLink;
@@ -42,6 +42,8 @@ pub(super) struct NicPath {
     pub is_barred: bool,
     /// What the kernel has to settle before the next borrow.
     pub doubt: Option<Doubt>,
+    /// The engine's, when it was stopped.
+    stop_cause: Option<StopCause>,
     /// The pass holds only for the TOS that it was obtained with.
     is_filtered: bool,
     /// The program has changed its buffers. The engine's do until this many bytes are queued.
@@ -262,15 +264,13 @@ impl StreamPath for NicPath {
 
     fn perform(&mut self, action: Action, base: &mut Base, meter: &mut Meter) -> Option<Event> {
         Some(match action {
-            Action::TakeOver => (self.custody.steer_and_take_over(base, meter).transpose()?)
-                .unwrap_or_else(Event::Refused),
-            Action::AskRoute => self.ask_route(base),
-            Action::AskAnswer => {
-                let info = base.kernel().tcp_info();
-                Event::Answered(
-                    !info.is_ok_and(|info| info.is_established() && info.bytes_acked == 0),
-                )
+            Action::TakeOver => {
+                let outcome = self.custody.steer_and_take_over(base, meter).transpose()?;
+                self.connection().inspect(|_| self.pass.mark_entry_again());
+                outcome.unwrap_or_else(Event::Refused)
             }
+            Action::AskRoute => self.ask_route(base),
+            Action::AskAnswer => Event::Answered(self.is_answered(base.kernel())),
             Action::AskPathSymmetry => Event::PathIsSymmetric(self.is_symmetric(base.kernel())),
             _ => return None,
         })

@@ -13,6 +13,8 @@ use crate::socket::stream::route::Egress;
 use crate::socket::stream::timeouts;
 use crate::stats::Reason;
 use crate::sys::clock::{self, Moment};
+use crate::sys::kernel_socket::KernelSocket;
+use crate::sys::tcp_info::TcpInfo;
 
 impl NicPath {
     pub(super) fn ask_route(&self, base: &Base) -> Event {
@@ -48,6 +50,13 @@ impl NicPath {
         }
     }
 
+    /// For a connection that was stalled as it left. The answer may have come just before the engine stopped.
+    pub(super) fn is_answered(&self, kernel: KernelSocket) -> bool {
+        let is_silent = |info: TcpInfo| info.is_established() && info.bytes_acked == 0;
+        !kernel.tcp_info().is_ok_and(is_silent)
+            || self.stop_cause != Some(StopCause::Unreachable) && kernel.outgoing() == Ok(0)
+    }
+
     pub fn has_lost_guardian(&self) -> bool {
         self.custody.has_lost_guardian()
     }
@@ -73,6 +82,7 @@ impl NicPath {
         self.retransmissions_counted = 0;
         let connection = &self.link.channel;
         self.doubt = self.doubt.max(connection.inspect(doubt_of).flatten());
+        self.stop_cause = connection.inspect(Engine::stop_cause).flatten();
         meter.history.sample(self.activity(), Moment::now());
         // The rebuilt socket counts the unread bytes as received again.
         let EachWay([received, sent]) = self.totals();

@@ -58,7 +58,10 @@ impl NicPath {
         guardian::check_means(kernel)?;
         let rules = admission.check(kernel, RingKind::Nic)?;
         let inquiry = Inquiry::Leaving(egress.route.interface, egress.marks()?);
-        let pass = Pass::obtain(&egress.key, inquiry, rules)?;
+        let mut pass = Pass::obtain(&egress.key, inquiry, rules)?;
+        if rules.sight == Sight::Unseen {
+            pass.backdate(info.silence());
+        }
         // Opening it can bounce the link, so all that needs no ring has come first.
         let ring = nic::find(egress.route.interface, base.lane())?;
         if ring.namespace != kernel.namespace() || ring.namespace != network::namespace() {
@@ -81,6 +84,7 @@ impl NicPath {
             network_revision,
             retransmissions_counted: 0,
             pass,
+            stop_cause: None,
             is_barred: false,
             doubt: None,
             is_filtered: rules.sight != Sight::Open,
