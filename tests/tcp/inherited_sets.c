@@ -112,6 +112,55 @@ SCENARIO(child_changes_a_registration, LOCAL | NICS) {
     wait_for_a_word(set);
 }
 
+static void wait_and_add(int set, intptr_t unused UNUSED) {
+    note_wait(set, NAP_MS);
+    SHOW(epoll_ctl(set, EPOLL_CTL_DEL, flow.fd, NULL));
+    watch(set, EPOLL_CTL_ADD, flow.fd, EPOLLIN, 'a');
+    note_wait(set, NAP_MS);
+}
+
+SCENARIO(child_revives_no_registration, LOCAL | NICS) {
+    for (int is_deleted = 0; is_deleted < 2; is_deleted++) {
+        flow = borrowed_flow();
+        int set = set_of(flow.fd, EPOLLIN | EPOLLONESHOT);
+        warm_up(flow);
+        peer_sends(flow, "unread");
+        is_deleted ? watch(set, EPOLL_CTL_DEL, flow.fd, 0, 0) : note_wait(set, PATIENCE_MS);
+        in_child(wait_and_add, set, 0);
+    }
+}
+
+/* The child begins when the parent has done `change`. */
+static void fork_and_then(int set, task *change) {
+    int gate[2];
+    MUST(pipe(gate));
+    pid_t child = MUST(fork());
+    if (child == 0) {
+        REQUIRE(read(gate[0], &(char){0}, 1) == 1);
+        note_wait(set, PATIENCE_MS);
+        exit(0);
+    }
+    change(set, 0);
+    peer_sends(flow, "unread");
+    MUST(write(gate[1], "", 1));
+    await_child(child);
+}
+
+SCENARIO(child_sees_the_parents_later_change, LOCAL | NICS) {
+    flow = borrowed_flow();
+    fork_and_then(set_of(flow.fd, EPOLLIN), change_the_registration);
+}
+
+static void borrow_and_close(int set, intptr_t unused UNUSED) {
+    serve_on_the_ring(set);
+    MUST(close(set));
+}
+
+SCENARIO(parent_borrows_after_the_fork_and_closes_the_set, LOCAL | NICS) {
+    flow = open_flow();
+    fork_and_then(set_of(flow.fd, EPOLLIN), borrow_and_close);
+}
+
 static void wait_through_the_outer_set(int inner, intptr_t outer) {
     flow = open_flow();
     watch(inner, EPOLL_CTL_ADD, flow.fd, EPOLLIN, 'i');

@@ -140,6 +140,22 @@ static void check_callback(struct flow flow) {
 
 SCENARIO(callback_sees_each_packet_first, NICS) { on_every_path(check_callback); }
 
+static void send_a_burst(int fd, intptr_t count) {
+    for (int i = 0; i < count; i++)
+        send_word(fd, (intptr_t) "0");
+}
+
+SCENARIO(callback_sees_a_whole_burst_for_one_edge, XDP) {
+    enum { BURST = 150 };
+    struct flow flow = open_datagrams(IPV4, CONNECTED);
+    if (!is_under_shim())
+        return;
+    int calls = 0, set = set_of(flow.fd, EPOLLIN | EPOLLET);
+    MUST(get_api()->register_recv_callback(flow.fd, judge, &calls));
+    peer_run(flow, send_a_burst, BURST);
+    UNTIL((REQUIRE(wait_briefly(2, flow.fd, set) == 0), calls == BURST));
+}
+
 /* From the first dlopen on, libc's own symbols name the hooks. */
 SCENARIO(callback_is_registered_after_a_dlopen, XDP) {
     REQUIRE(dlopen("libm.so.6", RTLD_NOW));

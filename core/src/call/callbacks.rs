@@ -33,15 +33,18 @@ pub fn of(_: &HookGuard, fd: RawFd) -> Option<Arc<Callback>> {
     callback.filter(|it| it.holder.load(Relaxed) != thread::handle())
 }
 
-/// The socket that the epoll set `set` reports with `data`.
-pub fn reported_as(_: &HookGuard, set: RawFd, data: u64) -> Option<RawFd> {
+/// The socket that the epoll set `set` reports with `data`, and whether only for each edge.
+pub fn reported_as(_: &HookGuard, set: RawFd, data: u64) -> Option<(RawFd, bool)> {
     let set = SET_AT.lock(set)?.handle();
     let mut likeliest_first = [data as RawFd]
         .into_iter()
         .chain(table::known_within(0..=RawFd::MAX));
-    likeliest_first.find(|&fd| {
-        SOCKET_AT
-            .lock(fd)
-            .is_some_and(|mut it| it.base().registrations.report_as(set, data))
+    likeliest_first.find_map(|fd| {
+        let events = SOCKET_AT
+            .lock(fd)?
+            .base()
+            .registrations
+            .reporting_as(set, data)?;
+        Some((fd, events & libc::EPOLLET as u32 != 0))
     })
 }

@@ -18,7 +18,7 @@ use crate::stats::Reason;
 use crate::sys::fork_family::Users;
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::poll::EpollEvent;
-use crate::sys::{Errno, Result, side_stack};
+use crate::sys::{Errno, Result, proc, side_stack};
 
 /// Between looks at a set that is readable only because threads are being evicted from it.
 const EVICTION_GAP: Duration = Duration::from_micros(50);
@@ -212,7 +212,7 @@ pub fn expose(fd: RawFd) {
 fn expose_set(mut set: Locked<EpollSet>, cause: &'static str) {
     if !set.privacy.is_exposed() {
         set.privacy = Privacy::Exposed(cause);
-        set.users.iter_mut().for_each(Users::take_news);
+        set.users.as_mut().map(Users::take_news);
         let handle = set.handle();
         withdraw_members(set);
         if let Some(set) = handle.lock() {
@@ -254,12 +254,26 @@ pub(super) fn withdraw_members(set: Locked<EpollSet>) {
         }
         release_of(socket, Retry::Later)
     });
+    // Another process may have changed them, or have left its tokens in their place.
+    let forked = handle.lock().filter(|set| set.users.is_some());
+    let in_kernel = forked.and_then(|set| proc::registrations_in(set.fd()));
     for mut socket in SOCKETS.each() {
-        // The process that lifted them may have ended without restoring them.
         if is_member(&mut socket) && !socket.base().is_borrowed() {
-            socket.base().restore_registrations();
+            let base = socket.base();
+            if let (None, Some(all), Ok(inode)) = (base.link(), &in_kernel, base.kernel().inode()) {
+                (base.registrations).reconcile(handle, |fd| all.get(&(fd, inode)).copied());
+            } else {
+                base.restore_registrations();
+            }
         }
     }
+}
+
+/// Whether a process that has stopped using the set has left members in it.
+fn has_foreign_tokens(set: &EpollSet) -> bool {
+    let all = proc::registrations_in(set.fd()).unwrap_or_default();
+    let tokens = all.into_values().filter_map(Token::of);
+    tokens.filter(|token| token.is_of_member()).count() > set.members.len()
 }
 
 /// Called before each use of a set. While two processes use one, it has no user-level half.
@@ -270,8 +284,10 @@ pub(super) fn review_users(mut set: Locked<EpollSet>) {
     let Some(users) = &mut set.users else {
         return expose_set(set, Privacy::Inherited.cause());
     };
-    users.take_news();
-    if set.privacy.is_exposed() || set.check_private() {
+    let follows_others = users.take_news();
+    if set.privacy.is_exposed()
+        || set.check_private() && !(follows_others && has_foreign_tokens(&set))
+    {
         return;
     }
     set.privacy = Privacy::Shared;

@@ -16,7 +16,7 @@ use crate::fd::{Handle, Locked};
 use crate::handover::Backlog;
 use crate::socket::AnyLink;
 use crate::sys::kernel_socket::KernelSocket;
-use crate::sys::poll::{EpollEvent, Events, READABLE, epoll_control};
+use crate::sys::poll::{ANY, BROKEN, EpollEvent, Events, READABLE, epoll_control};
 use crate::sys::{Errno, Result, lock, proc};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,6 +32,10 @@ struct Registration {
     fd: RawFd,
     interest: Interest,
     place: Place,
+}
+
+fn has_fired(in_kernel: EpollEvent) -> bool {
+    in_kernel.events & (ANY | BROKEN) == 0
 }
 
 impl Registration {
@@ -80,7 +84,11 @@ impl Registration {
     fn ask_if_fired(&self, set: &mut EpollSet) -> Result<bool> {
         let inode = KernelSocket(self.fd).inode()?;
         let set_fd = set.fd();
-        let ask = || proc::has_one_shot_fired(set_fd, self.fd, inode);
+        let ask = || {
+            Some(has_fired(
+                *proc::registrations_in(set_fd)?.get(&(self.fd, inode))?,
+            ))
+        };
         let answer = set.take_over_waits().then(ask).flatten();
         answer.ok_or(Errno::AGAIN)
     }
@@ -90,7 +98,7 @@ impl Registration {
         let (Place::Lifted(index), Some(mut set)) = (self.place, self.set.lock()) else {
             return matches!(self.place, Place::Kernel | Place::Withheld);
         };
-        // A forked child has no members, and takes the registration as it was asked for.
+        // A forked child has no members. If it cannot reconcile, it takes the registration as it was.
         let status = set.remove_member(index).unwrap_or(Status::Armed);
         if status == Status::Armed {
             // An inner set has no token during a transit.
@@ -103,6 +111,24 @@ impl Registration {
             self.place = Place::Withheld;
         }
         status != Status::Deleted
+    }
+
+    /// Follows what other holders of the set have made of it, and says whether it is still there.
+    fn reconcile(&mut self, in_kernel: Option<EpollEvent>) -> bool {
+        match (in_kernel, self.place) {
+            (Some(event), _) if Token::of(event).is_some() => {
+                (self.set.lock()).inspect(|set| _ = self.replace(set, self.interest.0));
+            }
+            (Some(event), _) if has_fired(event) => {}
+            (Some(event), _) => self.interest = Interest(event),
+            (None, Place::Lifted(_)) => {
+                self.place = Place::Withheld;
+                return self.interest.is_one_shot();
+            }
+            (None, _) => return true,
+        }
+        self.place = Place::Kernel;
+        true
     }
 
     /// epoll_ctl on a member needs no system call, except in an inner set.
@@ -134,10 +160,11 @@ impl Registrations {
         self.0.is_empty()
     }
 
-    /// Whether one in `set` reports with `data`, and stays armed when it has.
-    pub fn report_as(&self, set: Handle<EpollSet>, data: u64) -> bool {
+    /// The events of one in `set` that reports with `data`, and stays armed when it has.
+    pub fn reporting_as(&self, set: Handle<EpollSet>, data: u64) -> Option<Events> {
         let is_it = |known: &Registration| known.set == set && { known.interest.0.u64 } == data;
-        (self.0.iter()).any(|known| is_it(known) && !known.interest.is_one_shot())
+        let found = (self.0.iter()).find(|known| is_it(known) && !known.interest.is_one_shot());
+        found.map(|known| known.interest.0.events)
     }
 
     pub(super) fn are_in(&self, set: Handle<EpollSet>) -> bool {
@@ -277,6 +304,30 @@ impl Registrations {
     /// Drops the deleted members that name `fd`, while the number still means this socket.
     pub fn drop_deleted_members(&mut self, fd: RawFd) {
         self.0.retain(|known| known.fd != fd || known.restore());
+    }
+
+    /// A child gets no members, and so could not tell which have been deleted or have fired.
+    pub fn restore_disarmed(&mut self) {
+        self.0.retain(|known| {
+            let is_disarmed = |index| {
+                let set = known.set.lock();
+                set.is_some_and(|set| {
+                    set.members
+                        .get(index)
+                        .is_some_and(|it| it.status != Status::Armed)
+                })
+            };
+            !matches!(known.place, Place::Lifted(index) if is_disarmed(index)) || known.restore()
+        });
+    }
+
+    /// For a socket with no members. `in_kernel` gives what `set` has under a number.
+    pub(super) fn reconcile(
+        &mut self,
+        set: Handle<EpollSet>,
+        in_kernel: impl Fn(RawFd) -> Option<EpollEvent>,
+    ) {
+        (self.0).retain(|known| known.set != set || known.reconcile(in_kernel(known.fd)));
     }
 
     /// The number means another file now.

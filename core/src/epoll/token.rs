@@ -22,6 +22,10 @@ impl Token {
         is_token.then_some(Self((event.u64 >> Self::MARK_BITS) as usize))
     }
 
+    pub fn is_of_member(self) -> bool {
+        self.0 < Self::READY_FLAG.0
+    }
+
     pub fn event(self, events: Events) -> EpollEvent {
         let u64 = (self.0 as u64) << Self::MARK_BITS | Self::MARK;
         EpollEvent { events, u64 }

@@ -92,9 +92,11 @@ impl Users {
         self.seen != Some(self.page().arrivals.load(SeqCst))
     }
 
-    pub fn take_news(&mut self) {
+    /// Says whether this process is new, and others have come before it.
+    pub fn take_news(&mut self) -> bool {
         self.join();
-        self.seen = Some(self.page().arrivals.load(SeqCst));
+        let arrivals = self.page().arrivals.load(SeqCst);
+        self.seen.replace(arrivals).is_none() && arrivals > 1
     }
 
     /// Joins, and says whether no other living process has.

@@ -2,11 +2,13 @@
 
 use std::os::fd::RawFd;
 
+use rustc_hash::FxHashMap;
 use rustix::buffer::spare_capacity;
 use rustix::fs::{Mode, OFlags};
+use smallvec::SmallVec;
 
 use super::hook_guard::is_service;
-use super::poll::{ANY, BROKEN, Events};
+use super::poll::{EpollEvent, Events};
 use super::private_fd::PrivateFd;
 use super::spare::{self, Kind};
 use super::{Errno, Result};
@@ -66,18 +68,21 @@ pub fn maps_every_user() -> bool {
     map.split_whitespace().last().map(str::parse) == Some(Ok(u32::MAX))
 }
 
-/// Whether the one-shot registration of `fd`, with this inode, in the epoll set `set` has fired.
-pub fn has_one_shot_fired(set: RawFd, fd: RawFd, inode: u64) -> Option<bool> {
-    let (fd, inode) = (fd.to_string(), format!("ino:{inode:x}"));
-    let info = read(&format!("/proc/thread-self/fdinfo/{set}"))?;
-    info.lines().find_map(|line| {
-        let words: Vec<_> = line.split_whitespace().collect();
-        let ["tfd:", number, "events:", events, ref rest @ ..] = words[..] else {
+/// What the kernel has in the epoll set `set`, by each registration's descriptor and inode. A one-shot
+/// that has fired has no events left.
+pub fn registrations_in(set: RawFd) -> Option<FxHashMap<(RawFd, u64), EpollEvent>> {
+    let parse = |line: &str| {
+        let words: SmallVec<[_; 9]> = line.split_whitespace().collect();
+        let ["tfd:", fd, "events:", events, "data:", data, ref rest @ ..] = words[..] else {
             return None;
         };
-        let events = Events::from_str_radix(events, 16).ok()?;
-        (number == fd && rest.contains(&&*inode)).then_some(events & (ANY | BROKEN) == 0)
-    })
+        let hex = |text| u64::from_str_radix(text, 16).ok();
+        let inode = hex(rest.iter().find_map(|word| word.strip_prefix("ino:"))?)?;
+        let (events, u64) = (hex(events)? as Events, hex(data)?);
+        Some(((fd.parse().ok()?, inode), EpollEvent { events, u64 }))
+    };
+    let info = read(&format!("/proc/thread-self/fdinfo/{set}"))?;
+    Some(info.lines().filter_map(parse).collect())
 }
 
 /// The list of this process's mappings, in which paths need not be UTF-8.

@@ -92,8 +92,8 @@ impl<'a> Turn<'a> {
     }
 
     /// Runs the callback until it lets a packet through, and returns how much of that is left.
-    fn sift(&mut self) -> Result<usize> {
-        for _ in 0..MOST_PER_TURN {
+    fn sift(&mut self, most: usize) -> Result<usize> {
+        for _ in 0..most {
             if let Some(len) = *self.approved {
                 return Ok(len);
             }
@@ -175,7 +175,7 @@ impl<'a> Turn<'a> {
 
     /// On a stream, `message` has one buffer.
     unsafe fn receive(&mut self, message: &mut msghdr, flags: c_int) -> Result<usize> {
-        let (approved, is_udp) = (self.sift()?, table::is_udp(self.fd));
+        let (approved, is_udp) = (self.sift(MOST_PER_TURN)?, table::is_udp(self.fd));
         // SAFETY: the caller passes a message with its buffers.
         let len = unsafe {
             if !is_udp {
@@ -191,10 +191,12 @@ impl<'a> Turn<'a> {
     }
 }
 
-/// Whether the socket is still readable once its callback has had its turn.
-pub fn stays_readable(fd: c_int) -> bool {
+/// Whether the socket is still readable once its callback has had its turn. No edge would come for
+/// what an edge's turn leaves.
+pub fn stays_readable(fd: c_int, is_edge: bool) -> bool {
+    let most = if is_edge { usize::MAX } else { MOST_PER_TURN };
     // An error that a peek meets is the socket's to report.
-    of(fd).is_none_or(|callback| match Turn::take(fd, &callback).sift() {
+    of(fd).is_none_or(|callback| match Turn::take(fd, &callback).sift(most) {
         Err(Errno::AGAIN) => false,
         // It listens, or has yet to connect.
         Err(Errno::NOTCONN) => true,

@@ -65,8 +65,9 @@ pub unsafe fn poll(
     repeat(timeout, wait, |_| {
         // SAFETY: they have just been filled in.
         let entries = unsafe { slice::from_raw_parts_mut(entries, count as usize) };
-        let is_gone =
-            |entry: &&mut pollfd| entry.revents & READABLE as i16 != 0 && !stays_readable(entry.fd);
+        let is_gone = |entry: &&mut pollfd| {
+            entry.revents & READABLE as i16 != 0 && !stays_readable(entry.fd, false)
+        };
         entries
             .iter_mut()
             .filter(is_gone)
@@ -110,7 +111,7 @@ pub unsafe fn select(
     };
     let is_gone = |&fd: &c_int| {
         // SAFETY: as above.
-        !sets[0].is_null() && unsafe { libc::FD_ISSET(fd, sets[0]) } && !stays_readable(fd)
+        !sets[0].is_null() && unsafe { libc::FD_ISSET(fd, sets[0]) } && !stays_readable(fd, false)
     };
     // SAFETY: as above.
     let strike = |&fd: &c_int| unsafe { libc::FD_CLR(fd, sets[0]) };
@@ -145,7 +146,9 @@ pub unsafe fn epoll_wait(
         for index in 0..found {
             let mut event = events[index];
             let socket = || note(|guard| callbacks::reported_as(guard, set, event.u64))?;
-            if event.events & READABLE != 0 && socket().is_some_and(|fd| !stays_readable(fd)) {
+            if event.events & READABLE != 0
+                && socket().is_some_and(|(fd, is_edge)| !stays_readable(fd, is_edge))
+            {
                 event.events &= !READABLE;
             }
             events[kept] = event;
