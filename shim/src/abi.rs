@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_long, c_uint, c_void};
 use std::mem;
 
 use libc::{iovec, msghdr, sockaddr, socklen_t};
+use sockaccel_core::fd::table;
 use sockaccel_core::socket::options::REPORT_UNREAD;
 use sockaccel_core::socket::stream::Report;
 use sockaccel_core::sys::fault_guard::{can_read, can_write};
@@ -73,6 +74,22 @@ pub fn then_note(returned: c_int, bookkeeping: impl FnOnce(&HookGuard, c_int)) -
         note(|guard| bookkeeping(guard, returned));
     }
     returned
+}
+
+/// Whether it is neither null nor readable. Without a descriptor of ours, a fault is not caught.
+#[inline]
+pub fn is_bad<T>(pointer: *const T) -> bool {
+    !pointer.is_null() && (table::highest_known() < 0 || !can_read(pointer, 1))
+}
+
+/// Gives `None` for a bad pointer, and `Some(None)` for null.
+///
+/// # Safety
+/// Any bytes there must be a valid `T`.
+#[inline]
+pub unsafe fn read<T: Copy>(pointer: *const T) -> Option<Option<T>> {
+    // SAFETY: it is null or readable.
+    (!is_bad(pointer)).then(|| unsafe { pointer.as_ref() }.copied())
 }
 
 /// # Safety

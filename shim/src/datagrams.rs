@@ -94,7 +94,7 @@ pub unsafe fn batch(
     let is_usable = |from: c_uint, count: c_uint| unsafe {
         can_write(first.wrapping_add(from as usize), count as usize)
     };
-    let count = match count.min(libc::UIO_MAXIOV as c_uint) {
+    let count = match count {
         count if is_usable(0, count) => count,
         count => (0..count).take_while(|&index| is_usable(index, 1)).count() as c_uint,
     };

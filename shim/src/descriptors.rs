@@ -16,6 +16,7 @@ use sockaccel_core::sys::poll::pthread_testcancel;
 use sockaccel_core::sys::private_fd::{self, Registry};
 use sockaccel_core::sys::{Errno, Result, side_stack};
 
+use crate::abi::read;
 use crate::abi::{from_c, note, then_note, to_c};
 use crate::guest::{with_descriptor, with_room};
 use crate::sockets;
@@ -67,16 +68,15 @@ pub unsafe fn use_through_kernel_aio(
     count: c_long,
     real: impl Fn() -> c_long,
 ) -> c_long {
-    for index in (0..count as isize).take_while(|_| !requests.is_null()) {
-        // SAFETY: the program passes `count` pointers, each to a request.
-        if let Some(request) = unsafe { (*requests.offset(index)).as_ref() } {
-            hand_over(
-                request.aio_fildes as c_int,
-                Reason::IoUring,
-                "io_submit",
-                || (),
-            );
-        }
+    // SAFETY: the program passes `count` pointers, each to a request.
+    let request = |index| unsafe { read(read(requests.wrapping_offset(index))??)? };
+    for request in (0..count as isize).map_while(request) {
+        hand_over(
+            request.aio_fildes as c_int,
+            Reason::IoUring,
+            "io_submit",
+            || (),
+        );
     }
     real()
 }
@@ -170,10 +170,14 @@ pub fn duplicate_onto(fd: c_int, copy: c_int, flags: c_int, real: impl Fn() -> c
     let Some(guard) = concerns_us.then(HookGuard::enter).flatten() else {
         return duplicate(fd, real);
     };
+    // Closing a socket can linger, and we cannot take a number that is open.
+    let is_programs = table::is_known(copy) && !is_private(copy) && KernelSocket(copy).is_open();
     let survivor = side_stack::run(&guard, || descriptors::closing(&guard, copy));
     // Held until the number is the program's, so that we do not take it again.
-    let mut registry = Registry::lock();
-    registry.vacate(copy);
+    let mut registry = (!is_programs).then(Registry::lock);
+    registry
+        .iter_mut()
+        .for_each(|registry| registry.vacate(copy));
     let result = from_c(real());
     drop(registry);
     side_stack::run(&guard, || {
@@ -260,7 +264,14 @@ fn close_around_ours(
 ) -> Result<()> {
     // An empty stretch shows whether the kernel has the call, before the books say "closed".
     close(c_int::MAX - 1, c_int::MAX - 1)?;
-    let survivors = descriptors::closing_range(guard, first..=last);
+    let known = Vec::from_iter(table::known_within(first..=last).filter(|&fd| !is_private(fd)));
+    let survivors = Vec::from_iter(
+        known
+            .iter()
+            .filter_map(|&fd| descriptors::closing(guard, fd)),
+    );
+    // These can linger, so no lock is held.
+    known.into_iter().try_for_each(|fd| close(fd, fd))?;
     let devices = nic::hold_devices();
     let registry = Registry::lock();
     let mut from = first;

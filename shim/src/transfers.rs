@@ -450,7 +450,8 @@ pub unsafe fn send_file(
         || table::is_udp(to)
         || table::is_known(from)
         || (len as isize) < 0
-        || !(offset.is_null() || can_read(offset, 1))
+        // SAFETY: it is the call's to write.
+        || !(offset.is_null() || unsafe { can_write(offset, 1) })
     {
         return splice(from, to, "sendfile", real);
     }

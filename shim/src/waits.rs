@@ -23,20 +23,8 @@ use sockaccel_core::wait::Timeout;
 use sockaccel_core::{call, epoll};
 
 use crate::abi::{from_c, then_note, to_c};
+use crate::abi::{is_bad, read};
 use crate::vma;
-
-/// Whether it is neither null nor readable. Without a descriptor of ours, a fault is not caught.
-#[inline]
-fn is_bad<T>(pointer: *const T) -> bool {
-    !pointer.is_null() && (table::highest_known() < 0 || !can_read(pointer, 1))
-}
-
-/// Gives `None` for a bad pointer, and `Some(None)` for null.
-#[inline]
-unsafe fn read<T: Copy>(pointer: *const T) -> Option<Option<T>> {
-    // SAFETY: it is null or readable.
-    (!is_bad(pointer)).then(|| unsafe { pointer.as_ref() }.copied())
-}
 
 #[inline]
 pub unsafe fn in_milliseconds(milliseconds: c_int, mask: *const sigset_t) -> Option<Timeout> {
@@ -64,8 +52,8 @@ pub unsafe fn in_timespec(limit: *const timespec, mask: *const sigset_t) -> Opti
 pub unsafe fn write_remaining(timeout: &Timeout, limit: *mut timespec) {
     if let Some(left) = timeout.remaining() {
         let (tv_sec, tv_nsec) = (left.as_secs() as _, left.subsec_nanos().into());
-        // SAFETY: there is a limit, so the pointer is not null.
-        unsafe { *limit = timespec { tv_sec, tv_nsec } };
+        // SAFETY: it is the call's to write.
+        unsafe { can_write(limit, 1).then(|| *limit = timespec { tv_sec, tv_nsec }) };
     }
 }
 
@@ -118,9 +106,7 @@ unsafe fn reporting_time_left(
         };
         timeout.start();
         let returned = wait(Some(timeout), &real);
-        if timeout.is_finite() && !timeout.is_zero() && can_write(limit, 1) {
-            write_remaining(&timeout, limit);
-        }
+        write_remaining(&timeout, limit);
         returned
     }
 }
@@ -155,10 +141,14 @@ unsafe fn poll_without_callbacks(
     timeout: Option<Timeout>,
     real: impl Fn() -> c_int,
 ) -> c_int {
+    let offset = std::mem::offset_of!(pollfd, revents);
+    let results = entries.cast::<u8>().wrapping_add(offset);
     let concerns_us = table::highest_known() >= 0
         && !entries.is_null()
         && count <= c_int::MAX as nfds_t
-        && can_read(entries, count as usize);
+        && can_read(entries, count.min(1) as usize)
+        // SAFETY: only the results are touched, which are the call's to write.
+        && unsafe { can_write(results, (count as usize * size_of::<pollfd>()).saturating_sub(offset)) };
     let Some(mut timeout) = timeout.filter(|_| concerns_us) else {
         return real();
     };
@@ -247,8 +237,8 @@ pub unsafe fn select(
         .and_then(|timeout| timeout.remaining())
     {
         let (tv_sec, tv_usec) = (left.as_secs() as _, left.subsec_micros().into());
-        // SAFETY: there is a limit, so the pointer is not null.
-        unsafe { *limit = timeval { tv_sec, tv_usec } };
+        // SAFETY: it is the call's to write.
+        unsafe { can_write(limit, 1).then(|| *limit = timeval { tv_sec, tv_usec }) };
     }
     returned
 }

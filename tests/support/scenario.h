@@ -13,6 +13,7 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -305,6 +306,8 @@ long raw_call(long number, long first, long second, long third);
 long raw_write(int fd, const char *bytes, long length);
 /* Waits for input without libc, as smol does, and fails if none comes. */
 void await_input_unseen(int fd);
+/* Keeps the calling thread on that processor, where its wake-up displaces nobody. Returns `cpu`. */
+int take_turns_on(int cpu);
 pthread_t start_thread(void *(*run)(void *), void *argument);
 void *join_thread(pthread_t thread);
 /* Fails unless the child exits with status 0. */

@@ -187,6 +187,14 @@ void stop_process(pid_t process) {
     UNTIL(is_stopped(process));
 }
 
+int take_turns_on(int cpu) {
+    cpu_set_t one = {0};
+    CPU_SET(cpu, &one);
+    MUST(sched_setaffinity(0, sizeof one, &one));
+    MUST(sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0}));
+    return cpu;
+}
+
 int count_open_descriptors(void) {
     int count = 0;
     DIR *all = opendir("/proc/self/fd");

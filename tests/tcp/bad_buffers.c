@@ -67,6 +67,8 @@ SCENARIO(bad_arguments_give_efault, LOCAL | NICS) {
     SHOW(epoll_pwait(set, &(struct epoll_event){0}, 1, 0, bad));
     SHOW(syscall(SYS_pselect6, 0, NULL, NULL, NULL, &(struct timespec){0}, bad));
     SHOW(syscall(SYS_clone3, bad, 64));
+    SHOW(syscall(SYS_io_submit, 0, 1, bad));
+    SHOW(poll(read_only, 1, 0));
     SHOW(ioctl(flow.fd, FIONREAD, bad));
     read_once(flow.fd, 0);
 }

@@ -189,3 +189,44 @@ SCENARIO(stopped_peer_does_not_hold_its_bytes_back, LOCAL | NICS | RDMA) {
     MUST(kill(peer_pid(), SIGCONT));
     peer_run(flow, note_ending, IN_FLIGHT);
 }
+
+static void finish_and_reset(int fd, intptr_t cpu) {
+    take_turns_on(cpu);
+    sleep_ms(NAP_MS);
+    force_give_back(fd, 0);
+    sleep_ms(NAP_MS);
+    send_text(fd, (intptr_t) "second");
+    reset_socket(fd, 0);
+}
+
+/* The reader finds the bytes and the reset together. */
+SCENARIO(wait_for_all_gets_what_came_before_a_reset, LOCAL | ONE_NAMESPACE) {
+    char text[12];
+    struct flow flow = borrowed_flow();
+    peer_sends(flow, "first ");
+    peer_start(flow, finish_and_reset, take_turns_on(sched_getcpu()));
+    SHOW_READ(recv(flow.fd, text, sizeof text, MSG_WAITALL), text);
+    peer_join();
+    read_once(flow.fd, 0);
+}
+
+static void replace_with_null(int fd, intptr_t unused UNUSED) {
+    MUST(dup2(MUST(open("/dev/null", O_RDONLY)), fd));
+}
+
+/* The JVM closes a socket in this way. The close lasts until the peer has read everything. */
+SCENARIO(lingering_dup2_holds_up_no_other_flow, LOCAL) {
+    static char bytes[1 << 16];
+    struct flow stuck = open_flow(), other = borrowed_flow();
+    while (send(stuck.fd, bytes, sizeof bytes, MSG_DONTWAIT) > 0)
+        ;
+    MUST(setsockopt(stuck.fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 600}, 8));
+    struct job closing = {replace_with_null, stuck.fd, 0, 0};
+    pthread_t closer = start_blocked(&closing);
+    peer_sends_later(other, "wake");
+    wait_in_poll(other.fd, 0);
+    peer_join();
+    in_child(do_nothing, -1, 0);
+    peer_run(stuck, reset_socket, 0);
+    join_thread(closer);
+}

@@ -205,3 +205,26 @@ SCENARIO(so_timestampns, LOCAL | NICS | XDP_FOUR_QUEUES) { check_timestamps(SO_T
 SCENARIO(so_timestamping, LOCAL | NICS | XDP_FOUR_QUEUES) {
     check_timestamps(SO_TIMESTAMPING, SOF_TIMESTAMPING_RX_SOFTWARE | SOF_TIMESTAMPING_SOFTWARE, 1);
 }
+
+static void report_ttl(int fd, intptr_t family) {
+    family == IPV4 ? set_option(fd, SOL_IP, IP_RECVTTL, 1)
+                   : set_option(fd, SOL_IPV6, IPV6_RECVHOPLIMIT, 1);
+}
+
+SCENARIO(sockets_ttl_beats_the_routes, NICS) {
+    on_host("ip route add 10.9.0.2 dev $RING_INTERFACE hoplimit 9;"
+            "ip route add fd09::2 dev $RING_INTERFACE hoplimit 9");
+    for (enum family family = IPV4; family <= IPV6; family++) {
+        struct flow flow = open_datagrams(family, UNCONNECTED);
+        peer_run(flow, report_ttl, family);
+        for (int is_set = 0; is_set < 2; is_set++) {
+            if (is_set)
+                set_option(flow.fd, family == IPV4 ? SOL_IP : SOL_IPV6,
+                           family == IPV4 ? IP_TTL : IPV6_UNICAST_HOPS, 255);
+            borrow_by(play_outward, flow);
+            send_word(flow.fd, (intptr_t) "far");
+            peer_run(flow, note_control, 64);
+            expect_kernel_carried(0);
+        }
+    }
+}

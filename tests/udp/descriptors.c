@@ -1,8 +1,6 @@
 /* Giving a flow back, and what dup, close, fork and exec do to a borrowed one. */
 #include "support.h"
 
-#include <sched.h>
-
 static void give_back(int fd) {
     set_option(fd, SOL_SOCKET, SO_RCVBUF, 1 << 20);
     force_give_back(fd, 0);
@@ -84,25 +82,74 @@ SCENARIO(shutdown_of_a_datagram_socket, LOCAL | NICS | XDP_FOUR_QUEUES) {
     SHOW(send(flow.fd, "x", 1, MSG_NOSIGNAL));
 }
 
-/* The reader gets the one core only when this thread has no use for it. */
+/* The reader wakes only after the close. */
 SCENARIO(shutdown_and_close_end_a_blocked_receive, LOCAL | NICS) {
+    take_turns_on(sched_getcpu());
     for (int round = 0; round < 4; round++) {
         struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
         struct address local = local_address(flow.fd);
-        cpu_set_t usual, one = {0};
-        MUST(sched_getaffinity(0, sizeof usual, &usual));
-        CPU_SET(sched_getcpu(), &one);
-        MUST(sched_setaffinity(0, sizeof one, &one));
         struct job reading = {read_once, flow.fd, 0, 0};
         pthread_t reader = start_blocked(&reading);
-        REQUIRE(pthread_setschedparam(reader, SCHED_IDLE, &(struct sched_param){0}) == 0);
         MUST(shutdown(flow.fd, SHUT_RDWR));
         MUST(close(flow.fd));
-        MUST(sched_setaffinity(0, sizeof usual, &usual));
-        pthread_setschedparam(reader, SCHED_OTHER, &(struct sched_param){0});
         join_thread(reader);
         MUST(close(bound_socket(local, 0)));
     }
+}
+
+static void receive_a_batch(int fd, intptr_t count) {
+    static char texts[8][16];
+    struct iovec buffers[COUNT(texts)];
+    struct mmsghdr batch[COUNT(texts)];
+    for (int i = 0; i < count; i++) {
+        buffers[i] = (struct iovec){texts[i], sizeof texts[i]};
+        batch[i] = (struct mmsghdr){{.msg_iov = &buffers[i], .msg_iovlen = 1}, 99};
+    }
+    int got = SHOW(recvmmsg(fd, batch, count, 0, NULL));
+    for (int i = 0; i < got; i++)
+        SHOW(batch[i].msg_len);
+}
+
+SCENARIO(shutdown_ends_a_batch_that_has_begun, LOCAL | NICS) {
+    struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
+    deliver(flow, "one");
+    struct job reading = {receive_a_batch, flow.fd, 3, 0};
+    pthread_t reader = start_blocked(&reading);
+    MUST(shutdown(flow.fd, SHUT_RD));
+    join_thread(reader);
+}
+
+static void trickle(int fd, intptr_t count) {
+    for (int i = 0; i < count; i++, sleep_ms(200))
+        send_word(fd, (intptr_t) "drop");
+}
+
+SCENARIO(each_datagram_of_a_batch_has_the_whole_timeout, LOCAL | XDP) {
+    struct flow flow = borrowed_datagrams(IPV4, CONNECTED);
+    set_timeout(flow.fd, SO_RCVTIMEO, 1000);
+    borrow(flow);
+    peer_start(flow, trickle, 8);
+    receive_a_batch(flow.fd, 8);
+    peer_join();
+}
+
+static void connect_to_port(int fd, intptr_t port) {
+    struct address peer = address_of(peer_ip(IPV4), port);
+    MUST(connect(fd, &peer.any, peer.length));
+}
+
+/* A socket that only sends has no source, and still its holders have to agree on its peer. */
+SCENARIO(sender_follows_a_childs_connect, NICS) {
+    struct flow flow = open_datagrams(IPV4, CONNECTED);
+    for (int port = 8000; port < 8003; port++) {
+        struct flow next = {flow.fd, peer_socket_to(IPV4, port, local_port(flow.fd)).peer_fd};
+        borrow_by(play_outward, flow);
+        in_child(connect_to_port, flow.fd, port);
+        send_word(flow.fd, (intptr_t) "moved");
+        peer_hears(next);
+        flow = next;
+    }
+    borrow_by(play_outward, flow);
 }
 
 SCENARIO(duplicates_share_the_flow, LOCAL | NICS | XDP_FOUR_QUEUES) {

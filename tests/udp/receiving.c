@@ -221,3 +221,34 @@ SCENARIO(peeked_datagram_is_read_next_after_another_sender_has_left, LOCAL) {
     for (int i = 0; i < COUNT(others); i++)
         SHOW_READ(recv(first.fd, text, sizeof text, 0), text);
 }
+
+SCENARIO(peeked_datagram_is_read_next_after_its_sender_has_left, LOCAL) {
+    struct flow first = borrowed_datagrams(IPV4, UNCONNECTED);
+    struct flow other = {first.fd, peer_socket_to(IPV4, 8000, local_port(first.fd)).peer_fd};
+    borrow_by(play_inward, other);
+    deliver(first, "short");
+    char text[32];
+    SHOW_READ(recv(first.fd, text, sizeof text, MSG_PEEK), text);
+    peer_sends(other, "a longer one");
+    peer_run(first, close_socket, 0);
+    sleep_ms(NAP_MS);
+    for (int i = 0; i < 2; i++)
+        SHOW_READ(recv(first.fd, text, sizeof text, 0), text);
+}
+
+SCENARIO(bad_names_and_control_data_do_no_harm, LOCAL | NICS) {
+    char text[32], *bad = mmap(NULL, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    struct flow flow = open_datagrams(IPV4, CONNECTED);
+    set_option(flow.fd, SOL_IP, IP_PKTINFO, 1);
+    borrow(flow);
+    struct iovec buffer = {text, sizeof text};
+    struct msghdr named = {bad, 16, &buffer, 1, NULL, 0, 0};
+    struct msghdr described = {NULL, 0, &buffer, 1, bad, 64, 0};
+    deliver(flow, "lost");
+    SHOW(recvmsg(flow.fd, &named, 0));
+    SHOW(sendmmsg(flow.fd, &(struct mmsghdr){described, 0}, 1, 0));
+    deliver(flow, "kept");
+    SHOW_READ(recvmsg(flow.fd, &described, 0), text);
+    SHOW(described.msg_controllen);
+    trade_words(flow);
+}

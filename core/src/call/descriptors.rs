@@ -1,6 +1,5 @@
 //! Descriptors being duplicated, closed and given away.
 
-use std::ops::RangeInclusive;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
@@ -173,13 +172,6 @@ pub fn closing(guard: &HookGuard, fd: RawFd) -> Option<Survivor> {
         socket.remove_descriptor(fd);
     }
     remove_if_spent(socket)
-}
-
-/// Called before every descriptor in `range` is closed.
-pub fn closing_range(guard: &HookGuard, range: RangeInclusive<RawFd>) -> Vec<Survivor> {
-    table::known_within(range)
-        .filter_map(|fd| closing(guard, fd))
-        .collect()
 }
 
 fn remove_if_spent(mut socket: Locked<Socket>) -> Option<Survivor> {

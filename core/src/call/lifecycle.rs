@@ -9,6 +9,7 @@ use super::{descriptors, guest};
 use crate::config::{self, Ends, Role};
 use crate::epoll;
 use crate::fd::{Locked, table};
+use crate::handover::PendingError;
 use crate::handover::{Release, Unread};
 use crate::proto::Protocol;
 use crate::service;
@@ -103,8 +104,12 @@ pub fn connecting(_: &HookGuard, fd: RawFd) {
 
 /// Called before a connect to AF_UNSPEC, which drops the connection.
 pub fn disconnecting(_: &HookGuard, fd: RawFd) {
-    if let Some(socket) = SOCKET_AT.lock(fd).filter(has_flows) {
-        descriptors::give_back(socket, Release::for_good(Reason::Closing, Unread::Discard));
+    let release = Release::for_good(Reason::Closing, Unread::Discard);
+    if let Some(socket) = SOCKET_AT.lock(fd).filter(has_flows)
+        && let Some(Socket::Stream(stream)) = descriptors::give_back(socket, release).as_deref_mut()
+    {
+        // It is not the next connection's.
+        stream.base.set_error(PendingError::None);
     }
 }
 

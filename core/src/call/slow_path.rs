@@ -212,6 +212,7 @@ fn drive<T: Transfer>(
     socket.base().note_call(guard, T::DIRECTION);
     let has_spun = std::mem::take(&mut socket.base().hints.has_spun);
     let (mut timeout, mut may_delegate): (Option<Timeout>, _) = (None, true);
+    let mut timed_progress = 0;
     let outcome = loop {
         let (peeked, errand) = match transfer.attempt(&mut socket, may_delegate) {
             Attempt::Finished(result) => break Outcome::from(result),
@@ -253,6 +254,9 @@ fn drive<T: Transfer>(
             (blocked, Ok(()))
         } else {
             let may_spin = T::DIRECTION == Direction::Receive && timeout.is_none() && peeked == 0;
+            if T::TIMES_EACH_STEP && transfer.progress() > timed_progress {
+                (timeout, timed_progress) = (None, transfer.progress());
+            }
             let timeout = match &mut timeout {
                 Some(timeout) => timeout,
                 None => match socket.base().wait_limit(T::DIRECTION, transfer.flags()) {

@@ -48,6 +48,10 @@ impl Descriptors {
         self.kept_open.is_some()
     }
 
+    pub fn take_kept_open(&mut self) -> Option<PrivateFd> {
+        self.kept_open.take()
+    }
+
     #[inline]
     pub fn is_spent(&self) -> bool {
         self.numbers.is_empty() && self.waiters == 0

@@ -229,9 +229,10 @@ impl Socket {
         }
     }
 
-    /// Called just before a fork, with everything locked.
+    /// Called just before a fork, with every socket locked.
     pub fn prepare_to_fork(&mut self) {
         self.base().note_fork();
+        self.base().registrations.restore_disarmed();
         self.prepare_to_share();
     }
 
@@ -313,7 +314,7 @@ impl Tenant for Socket {
             self.give_back(release);
         }
         let base = self.base();
-        if base.is_borrowed()
+        if base.is_driven()
             && let Some(reason) = base.kernel_only().or_else(|| base.check_sole_user().err())
         {
             let unread = match (base.has_other_user(), &self) {

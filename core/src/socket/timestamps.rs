@@ -20,7 +20,7 @@ const OF_REPORTS: u32 = libc::SOF_TIMESTAMPING_OPT_ID
     | libc::SOF_TIMESTAMPING_OPT_CMSG
     | libc::SOF_TIMESTAMPING_OPT_TSONLY;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct Timestamps {
     in_microseconds: bool,
     in_nanoseconds: bool,

@@ -9,11 +9,14 @@ use super::last_close::prepare_to_close;
 use crate::fd::{Direction, Handle, KernelCall, Locked};
 use crate::stats::Reason;
 use crate::sys::hook_guard::HookGuard;
+use crate::sys::private_fd::PrivateFd;
 use crate::sys::{Errno, Result};
 
 /// A send or a receive, which remembers how far it has got.
 pub trait Transfer {
     const DIRECTION: Direction;
+    /// The socket's timeout starts again whenever there is progress.
+    const TIMES_EACH_STEP: bool = false;
 
     fn flags(&self) -> c_int;
 
@@ -168,8 +171,11 @@ impl Blocked {
 
     #[cold]
     fn close(socket: Locked<Socket>) {
-        if let Some(socket) = prepare_to_close(socket) {
+        if let Some(mut socket) = prepare_to_close(socket) {
+            let last = socket.base().descriptors.take_kept_open();
             SOCKETS.remove(socket);
+            // It can linger.
+            last.inspect(PrivateFd::close_unlocked);
         }
     }
 }

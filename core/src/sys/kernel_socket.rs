@@ -1,7 +1,7 @@
 //! Questions and orders for one of the program's sockets.
 
 use std::ffi::c_int;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
@@ -217,6 +217,15 @@ impl KernelSocket {
     /// The bytes that the peer has not acknowledged, sent or not.
     pub fn outgoing(self) -> Result<u64> {
         self.queue_length(libc::TIOCOUTQ)
+    }
+
+    /// For unicast in the family of `like`: its own, or else the default.
+    pub fn ttl(self, like: IpAddr) -> Result<u8> {
+        let name = match like {
+            IpAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_TTL),
+            IpAddr::V6(_) => (libc::IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS),
+        };
+        self.option::<c_int>(name).map(|ttl| ttl as u8)
     }
 
     pub fn unsent(self) -> Result<u64> {

@@ -116,7 +116,7 @@ pub fn send_datagram(
         msg_flags: 0,
     };
     let mut message = Message(&mut header);
-    message.set_address(|| to);
+    message.set_address(|| to)?;
     let mut description = message.describe(0);
     controls
         .iter()
@@ -244,11 +244,27 @@ impl<'a> Message<'a> {
     }
 
     #[inline]
-    pub fn set_address(&mut self, address: impl FnOnce() -> SocketAddr) {
-        if !self.0.msg_name.is_null() {
-            // SAFETY: the maker of the batch vouched for the room.
-            unsafe { write_address(address(), self.0.msg_name.cast(), &mut self.0.msg_namelen) }
+    pub fn set_address(&mut self, address: impl FnOnce() -> SocketAddr) -> Result<()> {
+        let (name, room) = (self.0.msg_name.cast::<u8>(), &mut self.0.msg_namelen);
+        if name.is_null() {
+            return Ok(());
         }
+        let address = address();
+        // SAFETY: the room is the receive's to write, and is written only if it can be.
+        unsafe {
+            let len = address.with_sockaddr(|_, len| len.min(*room));
+            let is_good = super::fault_guard::can_write(name, len as usize);
+            is_good
+                .then(|| write_address(address, name.cast(), room))
+                .ok_or(super::Errno::FAULT)
+        }
+    }
+
+    /// For a send.
+    #[inline]
+    pub fn has_readable_controls(&self) -> bool {
+        let room = self.control_room();
+        room == 0 || super::fault_guard::can_read(self.0.msg_control.cast::<u8>(), room)
     }
 
     pub fn clear_address(&mut self) {
@@ -335,7 +351,7 @@ impl<'a> Message<'a> {
         // SAFETY: it is the address above.
         let source = unsafe { read_address(ours.msg_name.cast(), ours.msg_namelen) };
         if let Some(source) = source {
-            self.set_address(|| source);
+            self.set_address(|| source)?;
         }
         Ok((len, source))
     }

@@ -179,6 +179,9 @@ impl Base {
     pub fn set_path(&mut self, path: Result<Path, Reason>) {
         if mem::replace(&mut self.is_on_ring, path.is_ok()) != path.is_ok() {
             self.descriptors.iter().for_each(|&fd| self.mark(fd));
+            if self.protocol == Protocol::Udp {
+                self.unlock_unless_driven();
+            }
         }
         let path = path.map_err(|reason| self.kernel_only.unwrap_or(reason));
         self.status.show(self.descriptors.any(), path);

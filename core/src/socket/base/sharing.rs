@@ -2,6 +2,7 @@
 
 use super::Base;
 use crate::handover::{Holding, JoinStep, PendingError, Refusal, Retry};
+use crate::proto::Protocol;
 use crate::service;
 use crate::shm::ProcessToken;
 use crate::socket::ban;
@@ -96,13 +97,22 @@ impl Base {
         Ok(())
     }
 
+    /// Whether another user has to ask for a give-back first. Datagrams are sent on a NIC ring with no link.
+    pub(in crate::socket) fn is_driven(&self) -> bool {
+        self.is_borrowed() || self.protocol == Protocol::Udp && self.is_on_ring()
+    }
+
+    /// A second user looks for the driver's lock after taking its own, so ours comes first too.
+    pub(in crate::socket) fn become_driver(&mut self) -> Result<(), Reason> {
+        match self.lock_as_driver() {
+            true => self.check_holders(),
+            false => Err(Reason::OutOfResources),
+        }
+    }
+
     /// Ends a borrow's set-up. After a failure the flow has to be given back.
     pub(in crate::socket) fn begin_driving(&mut self) -> Result<(), Refusal> {
-        // A second user looks for the driver's lock after taking its own, so ours comes first too.
-        if !self.lock_as_driver() {
-            return Err(Reason::OutOfResources.into());
-        }
-        self.check_holders()?;
+        self.become_driver()?;
         // Somebody has carried the connection on, so that reset is not coming.
         if self.error == PendingError::LateReset {
             self.error = PendingError::None;
@@ -113,20 +123,26 @@ impl Base {
     }
 
     fn lock_as_driver(&self) -> bool {
-        let holders = self.holders().filter(|_| self.is_borrowed());
+        let holders = self.holders().filter(|_| self.is_driven());
         holders.is_none_or(|holders| holders.lock_as_driver(self.handle.number()))
     }
 
     pub(in crate::socket) fn unlock_as_driver(&self) {
-        self.holders()
-            .into_iter()
-            .for_each(Holders::unlock_as_driver);
+        if self.sharing.holding.is_user() {
+            Holders(self.kernel()).unlock_as_driver();
+        }
+    }
+
+    pub(super) fn unlock_unless_driven(&self) {
+        if !self.is_driven() {
+            self.unlock_as_driver();
+        }
     }
 
     /// Takes our locks anew, and says whether that worked: closing any descriptor drops them.
     pub(in crate::socket) fn renew_locks(&self) -> bool {
         let needs_none =
-            !self.sharing.holding.is_user() || self.is_kernel_only() && !self.is_borrowed();
+            !self.sharing.holding.is_user() || self.is_kernel_only() && !self.is_driven();
         needs_none || Holders(self.kernel()).lock_as_user() && self.lock_as_driver()
     }
 
@@ -147,6 +163,7 @@ impl Base {
     /// Whether the program depends on it now, and not only at its next call.
     pub(in crate::socket) fn is_in_use(&self) -> bool {
         self.link().is_some()
+            || self.is_driven()
             || !self.registrations.is_empty()
             || !self.in_kernel.is_empty()
             || self.descriptors.waiters > 0

@@ -114,7 +114,7 @@ impl Base {
         }
         if is_ending {
             self.holders().map(Holders::take_borrow_mark);
-            self.unlock_as_driver();
+            self.unlock_unless_driven();
         }
     }
 

@@ -57,6 +57,7 @@ impl Destination {
         message: &Message<'_>,
         options: &Options,
     ) -> Result<(Self, Departure), Option<SocketAddr>> {
+        message.has_readable_controls().then_some(()).ok_or(None)?;
         let named = match message.has_address() {
             true => Some(message.address().ok_or(None)?),
             false => None,

@@ -116,12 +116,13 @@ impl Flows {
         }
     }
 
-    /// A datagram of another source that has been peeked at is still the next.
+    /// A datagram that has been peeked at is still the next. This source's has gone to the kernel socket.
     fn remove_source(&mut self, position: usize) {
-        self.peeked.take_if(|it| *it == Place::Source(position));
-        if let Some(Place::Source(peeked)) = &mut self.peeked {
-            *peeked -= usize::from(*peeked > position);
-        }
+        self.peeked = self.peeked.map(|place| match place {
+            Place::Source(peeked) if peeked == position => Place::Kernel,
+            Place::Source(peeked) if peeked > position => Place::Source(peeked - 1),
+            _ => place,
+        });
         self.sources.remove(position);
     }
 
@@ -224,6 +225,10 @@ impl Datagram {
         rules
     }
 
+    pub fn is_on_any_ring(&self) -> bool {
+        self.base.is_driven() || self.uses_nic()
+    }
+
     pub fn uses_nic(&self) -> bool {
         self.flows
             .sources
@@ -240,7 +245,26 @@ impl Datagram {
     pub(super) fn show_path_or(&mut self, reason: Reason) {
         let by_source = self.flows.sources.iter().find_map(RxSource::path);
         let path = by_source.or_else(|| self.flows.routes.values().find_map(DstEntry::path));
+        let was_driven = self.base.is_driven();
         self.base.set_path(path.ok_or(reason));
+        if !was_driven && self.base.is_driven() && self.base.holding().is_shared() {
+            let driven = (self.base.become_driver()).and_then(|()| self.check_options());
+            (driven.err())
+                .inspect(|&reason| self.give_back(Refusal::new(reason, Retry::Soon).into()));
+        }
+    }
+
+    /// Another holder may have connected it or set an option, while this process was not its driver.
+    fn check_options(&self) -> Result<(), Reason> {
+        let is_outdated = |known: &Options| {
+            *known != Options::of(self.base.kernel(), self.base.wishes.is_volunteered())
+        };
+        match self.base.holding().is_shared()
+            && self.flows.options.as_deref().is_some_and(is_outdated)
+        {
+            true => Err(Reason::SharedWithProcess),
+            false => Ok(()),
+        }
     }
 
     /// Counts what has not fitted, which a program that does not read would never get to.
@@ -326,12 +350,17 @@ impl Datagram {
         if self.flows.sources.len() >= MOST_SOURCES {
             return Err(Reason::OutOfResources.into());
         }
+        let was_driven = self.base.is_driven();
         source
             .channel()
             .inspect(|channel| channel.transport.on_drive());
         self.flows.sources.push(source);
         self.relink();
-        (self.base.begin_driving()).inspect_err(|&refusal| self.give_back(refusal.into()))
+        let mut driven = self.base.begin_driving();
+        if driven.is_ok() && !was_driven {
+            driven = self.check_options().map_err(Refusal::from);
+        }
+        driven.inspect_err(|&refusal| self.give_back(refusal.into()))
     }
 
     pub(super) fn relink(&mut self) {

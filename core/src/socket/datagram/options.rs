@@ -61,7 +61,7 @@ pub fn is_followed((level, name): OptionName) -> bool {
 }
 
 /// The options that IPv4 and IPv6 each have a form of.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct FamilyOptions {
     pub reports_destination: bool,
     pub reports_ttl: bool,
@@ -107,7 +107,7 @@ impl FamilyOptions {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Options {
     /// With mapped addresses as IPv4.
     pub local: SocketAddr,

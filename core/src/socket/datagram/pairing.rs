@@ -11,6 +11,7 @@ use super::source::{Queue, RxSource};
 use crate::config;
 use crate::fd::Direction;
 use crate::handover::{Backoff, Refusal, Retry, Sight, SourcePhase};
+use crate::proto::as_ipv6;
 use crate::proto::{FlowKey, Protocol};
 use crate::ring::local::{LocalChannel, Pairing, Progress};
 use crate::shm::datagram;
@@ -94,7 +95,8 @@ fn adopt(socket: &mut Datagram, channel: LocalChannel) -> Result<(), Refusal> {
     let key = *channel.key();
     let claim = PortClaim::new(vec![key], claimant, options.is_shareable, None);
     // Linux reports the interface that has the address, not the one that looped the datagram.
-    let interfaces = (options.reports_anything.then(network::interfaces))
+    let is_scoped = as_ipv6(key.local().ip()).is_unicast_link_local();
+    let interfaces = ((options.reports_anything || is_scoped).then(network::interfaces))
         .and_then(Result::ok)
         .unwrap_or_default();
     let owner =

@@ -135,10 +135,13 @@ impl<'a> ReceivingDatagrams<'a> {
         }
         // A shutdown or a full error queue ends every wait of ours at once.
         let has_waited = std::mem::replace(&mut self.has_waited, true);
-        let events = (has_waited && done == 0).then(|| socket.base.kernel().events(PEER_SHUT_DOWN));
+        let events = has_waited.then(|| socket.base.kernel().events(PEER_SHUT_DOWN));
         match events.unwrap_or(0) {
             0 => Attempt::Unready(0),
-            events if events & PEER_SHUT_DOWN != 0 && !may_delegate => self.end_empty(),
+            events if events & PEER_SHUT_DOWN != 0 && (done > 0 || !may_delegate) => {
+                self.end_empty()
+            }
+            _ if done > 0 => Attempt::Finished(Ok(done)),
             _ => Attempt::Unserved,
         }
     }
@@ -146,17 +149,21 @@ impl<'a> ReceivingDatagrams<'a> {
     /// As a blocking receive ends on a socket that has been shut down.
     #[cold]
     fn end_empty(&mut self) -> Attempt {
-        if let Some(mut message) = self.batch.current() {
+        while let Some(mut message) = self.batch.current() {
             message.clear_address();
             message.describe(self.flags & libc::MSG_CMSG_CLOEXEC);
+            self.batch.complete(0);
+            if self.flags & libc::MSG_WAITFORONE != 0 {
+                break;
+            }
         }
-        self.batch.complete(0);
         Attempt::Finished(Ok(self.batch.done()))
     }
 }
 
 impl Transfer for ReceivingDatagrams<'_> {
     const DIRECTION: Direction = Direction::Receive;
+    const TIMES_EACH_STEP: bool = true;
 
     #[inline]
     fn flags(&self) -> c_int {
@@ -257,9 +264,10 @@ fn place_while_draining(socket: &Datagram) -> Option<Place> {
 /// A call with `flags` that will wait leaves an idle kernel socket for the wait to look at.
 #[inline]
 fn choose_place(socket: &mut Datagram, flags: Option<c_int>) -> Option<Place> {
-    let peeked = socket.flows.peeked.filter(|&place| match place {
-        Place::Source(position) => socket.flows.sources[position].has_datagram(),
-        Place::Kernel => true,
+    let peeked = socket.flows.peeked.map(|place| match place {
+        Place::Source(position) if socket.flows.sources[position].has_datagram() => place,
+        // Its sender has taken it back.
+        _ => Place::Kernel,
     });
     if let Some(place) = peeked.or_else(|| place_while_draining(socket)) {
         return Some(place);
@@ -428,10 +436,12 @@ fn read_source(
     } = socket;
     let (source, options) = (&flows.sources[position], flows.options.as_deref()?);
     let len = envelope.payload_len();
-    message.set_address(|| ancillary::sender(envelope.source, options, source));
+    let named = message.set_address(|| ancillary::sender(envelope.source, options, source));
+    // As on Linux, bad room for control messages is only left empty.
+    let may_describe = options.reports_anything && message.can_be_described();
     let truncated = if len > room { libc::MSG_TRUNC } else { 0 };
     let mut description = message.describe(truncated | flags & libc::MSG_CMSG_CLOEXEC);
-    if options.reports_anything {
+    if may_describe {
         drops.add(source.take_drops_before(&envelope));
         let drops = drops.total() * u32::from(drops.are_reported);
         ancillary::write(&mut description, &envelope, options, source, drops);
@@ -447,7 +457,7 @@ fn read_source(
         socket.look();
     }
     let wants_full_len = flags & libc::MSG_TRUNC != 0;
-    Some(Ok(if wants_full_len { len } else { len.min(room) }))
+    Some(named.map(|()| if wants_full_len { len } else { len.min(room) }))
 }
 
 #[cold]

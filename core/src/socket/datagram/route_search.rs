@@ -81,7 +81,7 @@ impl Search {
         let route = network::route(&query).map_err(|_| Reason::NoNextHop)?;
         let usual_ttl = match is_group {
             true => family.multicast_ttl,
-            false => route.hop_limit.unwrap_or(family.ttl),
+            false => (route.ttl_for(family.ttl)).map_err(|_| Reason::OutOfResources)?,
         };
         let marks = Marks {
             ttl: destination.ttl.unwrap_or(usual_ttl),

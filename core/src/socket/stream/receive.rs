@@ -242,8 +242,9 @@ impl<'a> Receiving<'a> {
     #[inline(never)]
     fn read_kernel(&mut self, stream: &mut Stream) -> Read {
         let (kernel, flags) = (stream.base.kernel(), self.flags & libc::MSG_PEEK);
-        // A call that has moved bytes returns their count, and leaves an error to the next.
-        if self.progress() > 0 && stream.base.has_kernel_error() {
+        // A call that has moved bytes takes those before an error, and leaves that to the next.
+        let is_drained = || flags != 0 || !kernel.unread().is_ok_and(|len| len > 0);
+        if self.progress() > 0 && stream.base.has_kernel_error() && is_drained() {
             return Read::Ended(Ok(self.progress()));
         }
         // A refill by the parent takes the socket through an error that is not the stream's.

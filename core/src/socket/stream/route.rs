@@ -80,12 +80,8 @@ impl Egress {
     }
 
     pub fn marks(&self) -> Result<Marks, Reason> {
-        let usual_ttl = match self.key.local().is_ipv4() {
-            true => self.kernel.option::<c_int>((IPPROTO_IP, libc::IP_TTL)),
-            false => self.kernel.option((IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS)),
-        };
-        let ttl = self.route.hop_limit.or(usual_ttl.ok().map(|ttl| ttl as u8));
-        let (ttl, tos) = (ttl.ok_or(Reason::NoNextHop)?, self.tos);
+        let ttl = (self.kernel.ttl(self.key.local().ip())).and_then(|ttl| self.route.ttl_for(ttl));
+        let (ttl, tos) = (ttl.map_err(|_| Reason::NoNextHop)?, self.tos);
         Ok(Marks { ttl, tos })
     }
 

@@ -6,8 +6,12 @@ use linux_raw_sys::netlink::rtattr_type_t::{RTA_DPORT, RTA_IP_PROTO, RTA_SPORT};
 use linux_raw_sys::netlink::{RTAX_HOPLIMIT, RTAX_MTU, rtmsg};
 use zerocopy::IntoBytes;
 
+use rustix::net::SocketType;
+
+use crate::sys::address;
 use crate::sys::netlink::{Attributes, Netlink, Request, family_of, ip_from};
 use crate::sys::plain::Plain;
+use crate::sys::private_fd::PrivateFd;
 use crate::sys::{Errno, Result};
 
 /// Mapped addresses count as IPv4.
@@ -39,6 +43,16 @@ pub struct Route {
 }
 
 impl Route {
+    /// For a socket whose TTL reads as `own`. The route's replaces only the default, which a new socket shows.
+    pub fn ttl_for(&self, own: u8) -> Result<u8> {
+        let Some(limit) = self.hop_limit.filter(|&limit| limit != own) else {
+            return Ok(own);
+        };
+        let new = PrivateFd::socket(address::family(self.source), SocketType::DGRAM, None)?;
+        let default = new.with_socket(|socket| socket.ttl(self.source))?;
+        Ok(if own == default { limit } else { own })
+    }
+
     /// Asks for its interface's MTU.
     pub fn link_mtu(&self) -> Result<u32> {
         Ok(super::interface(self.interface)?.mtu)
