@@ -82,6 +82,9 @@ pub fn change<T>(
     if option.is_some_and(|option| Timestamps::OPTIONS.contains(&option)) {
         send_stamps::follow_options(socket.base());
     }
+    if option.is_some_and(|option| options::SIGNATURES.contains(&option)) {
+        socket.base().modes.signed_by = Some(name);
+    }
     let kernel = socket.base().kernel();
     match (change, &mut *socket) {
         (Change::Blocking | Change::Delivery, _) => socket.base().modes.follow_blocking(kernel),

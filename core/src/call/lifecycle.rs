@@ -139,9 +139,11 @@ pub fn accepted(guard: &HookGuard, listener: RawFd, fd: RawFd) {
     if !matches!(*listener, Socket::Listener(_)) {
         Socket::become_listener(&mut listener);
     }
-    let (listening_on, limits) = (
-        listener.base().local(),
-        listener.base().modes.has_expired_limit,
+    let base = listener.base();
+    let (listening_on, limits, signed_by) = (
+        base.local(),
+        base.modes.has_expired_limit,
+        base.modes.signed_by,
     );
     drop(listener);
     if let Some(mut socket) = track(guard, fd, Protocol::Tcp, Origin::Accepted) {
@@ -150,6 +152,7 @@ pub fn accepted(guard: &HookGuard, listener: RawFd, fd: RawFd) {
         let local = exact.or_else(|| kernel.local_address());
         socket.base().set_addresses(local, kernel.peer_address());
         socket.base().modes.has_expired_limit = limits;
+        socket.base().modes.signed_by = signed_by;
         apply_rules(&mut socket, Role::TcpServer, listening_on);
     }
     start_service(guard);

@@ -12,6 +12,8 @@ pub struct Modes {
     blocking: Option<Blocking>,
     /// The program has set a negative time limit, under which calls do not wait. It reads back as none.
     pub has_expired_limit: EachWay<bool>,
+    /// The option that has given it or its listener a key. That cannot be read back.
+    pub signed_by: Option<&'static str>,
     /// TCP_INQ, while it is borrowed.
     reports_unread: bool,
 }

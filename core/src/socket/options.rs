@@ -13,6 +13,7 @@ use crate::fd::{Direction, EachWay};
 use crate::handover::RingKind;
 use crate::proto::tcp;
 use crate::sys::kernel_socket::{KernelSocket, OptionName};
+use crate::sys::proc;
 
 pub const RECEIVE_BUFFER: OptionName = (SOL_SOCKET, libc::SO_RCVBUF);
 pub const SEND_BUFFER: OptionName = (SOL_SOCKET, libc::SO_SNDBUF);
@@ -61,7 +62,7 @@ const DELIVERY: [(OptionName, c_int); 11] = [
 ];
 
 /// Options that a NIC ring's segments would not follow. Each is 0 until it is set.
-const SEGMENTS: [OptionName; 10] = [
+const SEGMENTS: [OptionName; 12] = [
     (SOL_SOCKET, libc::SO_MARK),
     (SOL_SOCKET, libc::SO_DONTROUTE),
     (SOL_SOCKET, net::SO_ZEROCOPY as c_int),
@@ -71,6 +72,8 @@ const SEGMENTS: [OptionName; 10] = [
     (IPPROTO_IPV6, libc::IPV6_MINHOPCOUNT),
     (IPPROTO_IPV6, libc::IPV6_HOPOPTS),
     (IPPROTO_IPV6, libc::IPV6_DSTOPTS),
+    (IPPROTO_IPV6, libc::IPV6_RTHDR),
+    (IPPROTO_IPV6, libc::IPV6_RTHDRDSTOPTS),
     (IPPROTO_TCP, libc::TCP_FASTOPEN_CONNECT),
 ];
 
@@ -79,6 +82,13 @@ pub fn unserved_on_nic(socket: KernelSocket) -> Option<&'static str> {
     let is_set = |&option: &OptionName| socket.option::<c_int>(option).unwrap_or(0) != 0;
     SEGMENTS.into_iter().find(is_set).map(name_of)
 }
+
+/// Options that have the kernel sign segments.
+pub const SIGNATURES: [OptionName; 3] = [
+    (IPPROTO_TCP, libc::TCP_MD5SIG),
+    (IPPROTO_TCP, libc::TCP_MD5SIG_EXT),
+    (IPPROTO_TCP, net::TCP_AO_ADD_KEY as c_int),
+];
 
 /// These tune the kernel's queues and its polling of the driver, which a ring does not use.
 pub fn concerns_kernel_alone((level, name): OptionName) -> bool {
@@ -102,7 +112,9 @@ pub fn segmenting(socket: KernelSocket) -> tcp::Options {
 pub fn unsent_limit(socket: KernelSocket) -> usize {
     match socket.option::<u32>((IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT)) {
         Ok(limit @ 1..) => limit as usize,
-        _ => usize::MAX,
+        _ => proc::sysctl("net/ipv4/tcp_notsent_lowat")
+            .filter(|&limit| limit < u32::MAX.into())
+            .map_or(usize::MAX, |limit| limit as usize),
     }
 }
 

@@ -143,6 +143,11 @@ impl KernelSocket {
         self.with(|fd| Ok(rustix::fs::fstat(fd)?.st_ino))
     }
 
+    /// The user whose routing rules apply to it.
+    pub fn owner(self) -> Result<u32> {
+        self.with(|fd| Ok(rustix::fs::fstat(fd)?.st_uid))
+    }
+
     /// It makes the call as the loader does.
     pub fn status(self) -> Result<rustix::fs::Stat> {
         self.with(|fd| rustix::fs::statat(fd, c"", rustix::fs::AtFlags::EMPTY_PATH))

@@ -5,7 +5,7 @@
 
 use std::sync::Mutex;
 
-use rustix::net::Protocol;
+use rustix::net::{AddressFamily, Protocol};
 
 use super::hook_guard::is_service;
 use super::per_process::PerProcess;
@@ -22,6 +22,8 @@ pub enum Kind {
     File(&'static str),
     /// Any socket, to ask for its namespace.
     NamespaceSocket,
+    /// One with no option set, to ask for the defaults.
+    Udp(AddressFamily),
 }
 
 /// The service thread's own, or else a new one.

@@ -20,6 +20,7 @@ fn to(destination: &str) -> RouteQuery {
         destination: destination.parse().unwrap(),
         interface: None,
         tos: 0,
+        user: 0,
     }
 }
 
@@ -94,6 +95,7 @@ fn a_route_has_its_kind_source_and_next_hop() {
                 source: address(source),
                 next_hop: address(next_hop),
                 mtu: None,
+                is_mtu_locked: false,
                 hop_limit: None,
             };
             assert_eq!(route(&to(destination)), Ok(expected), "{destination}");

@@ -72,7 +72,15 @@ impl Case {
     }
 
     fn template(&self) -> SegmentTemplate {
-        SegmentTemplate::new(&self.framing, MAC, self.ends[0], self.ends[1], TTL, TOS)
+        SegmentTemplate::new(
+            &self.framing,
+            MAC,
+            self.ends[0],
+            self.ends[1],
+            TTL,
+            TOS,
+            true,
+        )
     }
 
     fn written(&self, is_offloaded: bool) -> Vec<u8> {

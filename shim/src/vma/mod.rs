@@ -20,7 +20,19 @@ use sockaccel_core::sys::kernel_socket::OptionName;
 use sockaccel_core::sys::{Errno, Result, packets, panic};
 
 use crate::abi::{from_c, note, one, to_c};
-use crate::table::recvfrom;
+
+// Our own hooks, as the program reaches them. A thread can be cancelled inside.
+unsafe extern "C-unwind" {
+    fn recvmsg(fd: c_int, message: *mut libc::msghdr, flags: c_int) -> isize;
+    fn recvfrom(
+        fd: c_int,
+        buffer: *mut c_void,
+        len: usize,
+        flags: c_int,
+        from: *mut sockaddr,
+        from_len: *mut socklen_t,
+    ) -> isize;
+}
 
 pub const GET_API: OptionName = (libc::SOL_SOCKET, 2800);
 const ZERO_COPY: c_int = 0x4_0000;
@@ -107,6 +119,7 @@ extern "C" fn unsupported() -> c_int {
 }
 
 extern "C" fn register_recv_callback(fd: c_int, function: usize, context: usize) -> c_int {
+    real::look_up();
     to_c(inside(|guard| register(guard, fd, function, context)).map(|()| 0))
 }
 

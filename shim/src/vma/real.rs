@@ -4,10 +4,21 @@ use std::ffi::{c_int, c_void};
 
 use libc::{epoll_event, fd_set, msghdr, nfds_t, pollfd, sigset_t, timespec};
 
-use crate::table::next;
+use crate::hook::Next;
 
 macro_rules! hidden {
     ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
+        #[expect(non_upper_case_globals)]
+        mod next {
+            use super::Next;
+            $(pub static $name: Next = Next::new(concat!(stringify!($name), "\0"));)*
+        }
+
+        /// Called before any is needed, since dlsym is not safe in a signal handler.
+        pub(super) fn look_up() {
+            $(next::$name.address();)*
+        }
+
         $(pub unsafe fn $name($($argument: $type),*) -> $result {
             type Real = unsafe extern "C-unwind" fn($($type),*) -> $result;
             // SAFETY: this is libc's signature.

@@ -86,7 +86,8 @@ impl Reset {
         };
         let payload = [&[][..]; 2];
         let segment = Transmit { header, payload };
-        let mut template = SegmentTemplate::new(&NO_LINK, [0; 6], self.local, self.peer, TTL, 0);
+        let mut template =
+            SegmentTemplate::new(&NO_LINK, [0; 6], self.local, self.peer, TTL, 0, true);
         let mut frame = vec![0; template.frame_len(&segment)];
         template.write(&segment, &mut frame, false);
         frame.split_off(libc::ETH_HLEN as usize)

@@ -18,7 +18,7 @@ pub struct SegmentTemplate {
 }
 
 impl SegmentTemplate {
-    /// The addresses are of one family, where mapped ones count as IPv4. Routers may not fragment.
+    /// The addresses are of one family, where mapped ones count as IPv4.
     pub fn new(
         framing: &Framing,
         next_hop: [u8; 6],
@@ -26,9 +26,10 @@ impl SegmentTemplate {
         destination: SocketAddr,
         ttl: u8,
         tos: u8,
+        dont_fragment: bool,
     ) -> Self {
         let ends = [source, destination];
-        let ip = IpTemplate::new(framing, next_hop, ends, TCP, ttl, tos, true);
+        let ip = IpTemplate::new(framing, next_hop, ends, TCP, ttl, tos, dont_fragment);
         Self { ip }
     }
 

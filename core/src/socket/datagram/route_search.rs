@@ -70,15 +70,24 @@ impl Search {
         let (address, is_group) = (destination.address, destination.address.ip().is_multicast());
         let family = options.family_of(address.ip());
         let tos = destination.tos.unwrap_or(family.tos);
-        let query = RouteQuery {
+        let mut query = RouteQuery {
             protocol: Protocol::Udp as u8,
             source: (destination.source.or(options.source())).or(self.group_route.source),
             source_port: options.local.port(),
             destination: address,
             interface: (destination.interface.or(options.device)).or(self.group_route.interface),
             tos,
+            user: options.owner,
         };
-        let route = network::route(&query).map_err(|_| Reason::NoNextHop)?;
+        let look_up = |query: &RouteQuery| network::route(query).map_err(|_| Reason::NoNextHop);
+        // An address that was given to IP_MULTICAST_IF names its interface, whatever the source is.
+        if let (None, source @ Some(_)) = (query.interface, self.group_route.source)
+            && source != query.source
+        {
+            let named = look_up(&RouteQuery { source, ..query })?.interface;
+            query.interface = Some((named != 0).then_some(named).ok_or(Reason::NoNextHop)?);
+        }
+        let route = look_up(&query)?;
         let usual_ttl = match is_group {
             true => family.multicast_ttl,
             false => (route.ttl_for(family.ttl)).map_err(|_| Reason::OutOfResources)?,
@@ -157,10 +166,11 @@ impl Search {
             .ok_or(Reason::NoNicRing)?;
         let loops = route.kind == RouteKind::Multicast && family.multicast_loops;
         let unheard = (loops.then(|| ring.listeners.rule_out(address.ip()))).transpose()?;
-        let (mtu, rules) = (
-            self.mtu(route, ring.link_mtu()),
-            host::rules(options.namespace),
-        );
+        let link_mtu = match address {
+            SocketAddr::V4(_) => ring.link_mtu(),
+            SocketAddr::V6(_) => route.link_mtu().map_err(|_| Reason::LinkDown)?,
+        };
+        let (mtu, rules) = (self.mtu(route, link_mtu), host::rules(options.namespace));
         self.generation = Some(rules.generation);
         let way = (
             FlowKey::connected(Protocol::Udp, source, address),
@@ -185,7 +195,7 @@ impl Search {
             address,
             ttl,
             tos,
-            family.forbids_fragments,
+            family.forbids_fragments && (family.refuses_to_fragment || !route.is_mtu_locked),
         );
         let room = ring.largest_frame().saturating_sub(template.len());
         let largest_payload = template.largest_payload(mtu).min(room);

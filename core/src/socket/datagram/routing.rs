@@ -21,7 +21,7 @@ use crate::service;
 use crate::socket::kinds::{SOCKETS, Socket};
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
-use crate::sys::{hook_guard, netlink, network, sock_diag};
+use crate::sys::{address, hook_guard, netlink, network, sock_diag};
 
 /// A socket that sends to more destinations than this starts counting afresh.
 const MOST_ENTRIES: usize = 4096;
@@ -127,6 +127,9 @@ pub(super) fn want(socket: &mut Datagram, destination: &Destination, now: Moment
     if let Some(entry) = entry_for(socket, destination, now) {
         entry.backoff.put_off(Retry::Soon);
         entry.is_wanted = true;
+        if !hook_guard::is_service() && !destination.address.ip().is_multicast() {
+            network::provide_default_ttl(address::family(destination.address.ip()));
+        }
         come_by(socket, now, now);
     }
 }

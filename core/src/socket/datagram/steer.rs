@@ -99,6 +99,7 @@ fn start_receiving(
         destination: sender,
         interface: options.device,
         tos: 0,
+        user: options.owner,
     });
     match back_to_sender {
         Ok(route) if route.kind == RouteKind::Unicast => interfaces.push(route.interface),

@@ -1,7 +1,7 @@
 //! How a connection's segments leave, as the kernel's routes and neighbours have it.
 
 use std::ffi::c_int;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6};
 
@@ -44,9 +44,12 @@ impl Egress {
             destination: peer,
             interface: device,
             tos,
+            user: kernel.owner().map_err(|_| Reason::Closing)?,
         };
+        // Frames have no scope.
+        let [local_end, peer_end] = [local, peer].map(|end| SocketAddr::new(end.ip(), end.port()));
         Ok(Self {
-            key: FlowKey::connected(Protocol::Tcp, local, peer),
+            key: FlowKey::connected(Protocol::Tcp, local_end, peer_end),
             route: network::route(&query).map_err(|_| Reason::OutOfResources)?,
             peer,
             kernel,
@@ -89,7 +92,23 @@ impl Egress {
         let Marks { ttl, tos } = self.marks()?;
         let next_hop = ring.address_of(self.route.next_hop, network::Staleness::Accepted)?;
         let (local, peer) = (self.key.local(), self.peer);
-        let template = SegmentTemplate::new(&ring.framing, next_hop, local, peer, ttl, tos);
-        Ok(template)
+        let dont_fragment = match self.kernel.option((IPPROTO_IP, libc::IP_MTU_DISCOVER)) {
+            Ok(libc::IP_PMTUDISC_WANT) => !self.route.is_mtu_locked,
+            discovery => discovery == Ok(libc::IP_PMTUDISC_DO),
+        };
+        Ok(SegmentTemplate::new(
+            &ring.framing,
+            next_hop,
+            local,
+            peer,
+            ttl,
+            tos,
+            dont_fragment,
+        ))
+    }
+
+    /// What of the template can change, and needs no neighbour.
+    pub fn heading(&self) -> (IpAddr, u8) {
+        (self.route.next_hop, self.tos)
     }
 }

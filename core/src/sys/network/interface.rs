@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 
 use linux_raw_sys::netlink::{
-    IFLA_BOND_ACTIVE_SLAVE, IFLA_BOND_MODE, IFLA_IPOIB_MODE, IFLA_VLAN_ID, IFLA_VLAN_PROTOCOL,
-    IFLA_XDP_PROG_ID, IPOIB_MODE_DATAGRAM, ifaddrmsg, ifinfomsg,
+    IFLA_BOND_ACTIVE_SLAVE, IFLA_BOND_MODE, IFLA_INET6_CONF, IFLA_IPOIB_MODE, IFLA_VLAN_ID,
+    IFLA_VLAN_PROTOCOL, IFLA_XDP_PROG_ID, IPOIB_MODE_DATAGRAM, ifaddrmsg, ifinfomsg,
 };
 
 use super::rtnl::RtnlWait;
@@ -82,6 +82,22 @@ pub fn interfaces() -> Result<Vec<Interface>> {
     all.sort_unstable_by_key(|interface| interface.index);
     add_addresses(&mut netlink, &mut all)?;
     Ok(all)
+}
+
+/// No monitor reports a change of IPv6's.
+pub(super) fn mtu_of(index: u32, is_ipv6: bool) -> Result<u32> {
+    const DEVCONF_MTU6: usize = 2;
+    let _wait = RtnlWait::begin();
+    let mut netlink = Netlink::open(None)?;
+    let (_, link) = netlink.get::<ifinfomsg>(&link_request(index))?;
+    let ipv6 = link
+        .nested(libc::IFLA_AF_SPEC)
+        .nested(libc::AF_INET6 as u16);
+    let settings = ipv6.bytes(IFLA_INET6_CONF as u16).filter(|_| is_ipv6);
+    let own = settings.and_then(|all| all.as_chunks().0.get(DEVCONF_MTU6).copied());
+    (own.map(u32::from_ne_bytes)
+        .or_else(|| link.value(libc::IFLA_MTU)))
+    .ok_or(Errno::NODEV)
 }
 
 /// The indexes of a bond's ports.

@@ -21,7 +21,7 @@ pub use interface::{
 };
 pub use monitor::{Changes, Monitor};
 pub use neighbour::{Staleness, neighbour};
-pub use route::{Route, RouteKind, RouteQuery, route};
+pub use route::{Route, RouteKind, RouteQuery, provide_default_ttl, route};
 pub use rtnl::RtnlWait;
 pub use tap::Tap;
 

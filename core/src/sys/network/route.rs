@@ -3,15 +3,15 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use linux_raw_sys::netlink::rtattr_type_t::{RTA_DPORT, RTA_IP_PROTO, RTA_SPORT};
-use linux_raw_sys::netlink::{RTAX_HOPLIMIT, RTAX_MTU, rtmsg};
+use linux_raw_sys::netlink::{RTAX_HOPLIMIT, RTAX_LOCK, RTAX_MTU, rtmsg};
+use rustix::net::{AddressFamily, SocketType};
 use zerocopy::IntoBytes;
-
-use rustix::net::SocketType;
 
 use crate::sys::address;
 use crate::sys::netlink::{Attributes, Netlink, Request, family_of, ip_from};
 use crate::sys::plain::Plain;
 use crate::sys::private_fd::PrivateFd;
+use crate::sys::spare::{self, Kind};
 use crate::sys::{Errno, Result};
 
 /// Mapped addresses count as IPv4.
@@ -26,6 +26,8 @@ pub struct RouteQuery {
     /// The scope of a link-local destination wins over it.
     pub interface: Option<u32>,
     pub tos: u8,
+    /// The socket's owner.
+    pub user: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +41,8 @@ pub struct Route {
     pub next_hop: IpAddr,
     /// The route's own, or a learnt path MTU. No monitor reports that one was learnt.
     pub mtu: Option<u32>,
+    /// It learns no path MTU, so routers may fragment what takes it.
+    pub is_mtu_locked: bool,
     pub hop_limit: Option<u8>,
 }
 
@@ -48,20 +52,32 @@ impl Route {
         let Some(limit) = self.hop_limit.filter(|&limit| limit != own) else {
             return Ok(own);
         };
-        let new = PrivateFd::socket(address::family(self.source), SocketType::DGRAM, None)?;
-        let default = new.with_socket(|socket| socket.ttl(self.source))?;
-        Ok(if own == default { limit } else { own })
+        let family = address::family(self.source);
+        let new = spare::take(Kind::Udp(family), || open_udp(family))?;
+        let default = new.with_socket(|socket| socket.ttl(self.source));
+        spare::put_back(Kind::Udp(family), new);
+        provide_default_ttl(family);
+        Ok(if own == default? { limit } else { own })
     }
 
-    /// Asks for its interface's MTU.
+    /// Asks for its interface's MTU, of which IPv6 has its own.
     pub fn link_mtu(&self) -> Result<u32> {
-        Ok(super::interface(self.interface)?.mtu)
+        super::interface::mtu_of(self.interface, self.source.is_ipv6())
     }
 
     /// The largest packet that it takes, given its interface's MTU.
     pub fn path_mtu(&self, link_mtu: u32) -> u32 {
         self.mtu.map_or(link_mtu, |mtu| mtu.min(link_mtu))
     }
+}
+
+fn open_udp(family: AddressFamily) -> Result<PrivateFd> {
+    PrivateFd::socket(family, SocketType::DGRAM, None)
+}
+
+/// Lets the service thread call [`Route::ttl_for`] without opening anything.
+pub fn provide_default_ttl(family: AddressFamily) {
+    spare::provide(Kind::Udp(family), || open_udp(family));
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,7 +89,7 @@ pub enum RouteKind {
     Other,
 }
 
-/// The route for the calling user. IPsec policies and packet filters play no part in it.
+/// IPsec policies and packet filters play no part in it.
 pub fn route(query: &RouteQuery) -> Result<Route> {
     let destination = query.destination.ip().to_canonical();
     let source = (query.source.map(|ip| ip.to_canonical()))
@@ -87,6 +103,7 @@ pub fn route(query: &RouteQuery) -> Result<Route> {
         },
         next_hop: destination,
         mtu: None,
+        is_mtu_locked: false,
         hop_limit: None,
     };
     if source.is_some_and(|ip| ip.is_ipv4() != destination.is_ipv4()) {
@@ -109,6 +126,8 @@ pub fn route(query: &RouteQuery) -> Result<Route> {
         next_hop: (gateway(attributes).filter(|_| !destination.is_multicast()))
             .unwrap_or(destination),
         mtu: metric(RTAX_MTU as u16),
+        is_mtu_locked: metric(RTAX_LOCK as u16)
+            .is_some_and(|locks| locks & 1 << RTAX_MTU as u32 != 0),
         hop_limit: metric(RTAX_HOPLIMIT as u16).and_then(|hops| hops.try_into().ok()),
     })
 }
@@ -123,11 +142,10 @@ fn request(query: &RouteQuery, source: Option<IpAddr>, destination: IpAddr) -> R
         ..rtmsg::zeroed()
     };
     let interface = scope(query.destination).or(query.interface);
-    let user = rustix::process::geteuid().as_raw();
     let request = Request::new(libc::RTM_GETROUTE, &wanted)
         .with_ip(libc::RTA_DST, destination)
         .with(libc::RTA_OIF, interface.unwrap_or(0).as_bytes())
-        .with(libc::RTA_UID, user.as_bytes())
+        .with(libc::RTA_UID, query.user.as_bytes())
         .with(RTA_IP_PROTO as u16, &[query.protocol])
         .with(RTA_SPORT as u16, &query.source_port.to_be_bytes())
         .with(RTA_DPORT as u16, &query.destination.port().to_be_bytes());

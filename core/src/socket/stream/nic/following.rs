@@ -95,9 +95,13 @@ impl NicPath {
         let (egress, ring) = (Egress::to_peer(base).ok()?, self.link.channel.ring());
         let mtu = egress.route.path_mtu(ring.link_mtu());
         // ACKs show that a neighbour which the kernel has let go stale is still right.
-        if let Ok(template) = egress.template(ring) {
-            self.link.channel.set_template(template);
+        match egress.template(ring) {
+            Ok(template) => self.link.channel.set_template(template),
+            Err(_) if egress.heading() == self.heading.get() => {}
+            // Only the kernel resolves a new gateway.
+            Err(_) => return None,
         }
+        self.heading.set(egress.heading());
         let needed = self.custody.parked()?.info.path_mtu;
         (egress.route.interface == ring.interface && mtu >= needed).then_some(())
     }

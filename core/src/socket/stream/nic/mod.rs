@@ -5,7 +5,9 @@ mod following;
 mod take_back;
 mod take_over;
 
+use std::cell::Cell;
 use std::ffi::c_int;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::custody::Custody;
@@ -36,6 +38,8 @@ pub(super) struct NicPath {
     custody: Custody,
     /// As it stood when the route was looked up.
     network_revision: u64,
+    /// That of the template.
+    heading: Cell<(IpAddr, u8)>,
     retransmissions_counted: u64,
     pub pass: Pass,
     /// The host's rules may no longer allow it.

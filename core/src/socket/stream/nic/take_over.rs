@@ -48,7 +48,11 @@ impl NicPath {
             return Err(Reason::Encapsulated.into());
         }
         check_borrowable(base, RingKind::Nic)?;
-        base.refuse_for(options::unserved_on_nic(kernel))?;
+        base.refuse_for(
+            base.modes
+                .signed_by
+                .or_else(|| options::unserved_on_nic(kernel)),
+        )?;
         let timestamps = Timestamps::of(kernel);
         send_stamps::check(base, timestamps)?;
         if timestamps.owe_reports(kernel) {
@@ -68,7 +72,7 @@ impl NicPath {
             return Err(Refusal::new(Reason::NoNicRing, Retry::NextRing));
         }
         // A longer frame would go to the parked socket.
-        if ETHERNET_HEADER + link_mtu as usize > ring.largest_frame() {
+        if ETHERNET_HEADER + link_mtu.max(ring.link_mtu()) as usize > ring.largest_frame() {
             return Err(Reason::InterfaceUnsuitable.into());
         }
         let (template, limit) = (egress.template(&ring)?, options::unsent_limit(kernel));
@@ -82,6 +86,7 @@ impl NicPath {
             custody: Custody::new(Arc::clone(&link)),
             link,
             network_revision,
+            heading: egress.heading().into(),
             retransmissions_counted: 0,
             pass,
             stop_cause: None,
