@@ -61,7 +61,7 @@ pub fn deferred<R: Copy>(handler: impl Fn() -> R + Copy) -> R {
 
 /// Makes a real call that can block although it is no cancellation point.
 pub fn as_the_program_chose<R: Copy>(real: impl Fn() -> R + Copy) -> R {
-    match hook_guard::is_cancelled_asynchronously() {
+    match hook_guard::is_cancelled_asynchronously() && !hook_guard::is_inside() {
         true => under_type(ASYNCHRONOUS, real),
         false => real(),
     }

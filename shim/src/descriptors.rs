@@ -3,6 +3,7 @@
 //! # Safety
 //! An unsafe function here needs pointers that are valid for the libc call that it serves.
 
+use std::collections::BTreeSet;
 use std::ffi::{c_int, c_long, c_uint};
 
 use sockaccel_core::call::control::Change;
@@ -171,7 +172,8 @@ pub fn duplicate_onto(fd: c_int, copy: c_int, flags: c_int, real: impl Fn() -> c
         return duplicate(fd, real);
     };
     // Closing a socket can linger, and we cannot take a number that is open.
-    let is_programs = table::is_known(copy) && !is_private(copy) && KernelSocket(copy).is_open();
+    let is_programs =
+        table::is_known(copy) && !private_fd::is_private(copy) && KernelSocket(copy).is_open();
     let survivor = side_stack::run(&guard, || descriptors::closing(&guard, copy));
     // Held until the number is the program's, so that we do not take it again.
     let mut registry = (!is_programs).then(Registry::lock);
@@ -264,22 +266,24 @@ fn close_around_ours(
 ) -> Result<()> {
     // An empty stretch shows whether the kernel has the call, before the books say "closed".
     close(c_int::MAX - 1, c_int::MAX - 1)?;
-    let known = Vec::from_iter(table::known_within(first..=last).filter(|&fd| !is_private(fd)));
+    let known =
+        Vec::from_iter(table::known_within(first..=last).filter(|&fd| !private_fd::is_private(fd)));
     let survivors = Vec::from_iter(
         known
             .iter()
             .filter_map(|&fd| descriptors::closing(guard, fd)),
     );
     // These can linger, so no lock is held.
-    known.into_iter().try_for_each(|fd| close(fd, fd))?;
+    known.iter().try_for_each(|&fd| close(fd, fd))?;
     let devices = nic::hold_devices();
     let registry = Registry::lock();
     let mut from = first;
-    for ours in registry.within(first..=last) {
-        if from < ours {
-            close(from, ours - 1)?;
+    // Another thread may have been given those numbers since.
+    for spared in BTreeSet::from_iter(registry.within(first..=last).chain(known)) {
+        if from < spared {
+            close(from, spared - 1)?;
         }
-        from = ours + 1;
+        from = spared + 1;
     }
     if from <= last {
         close(from, last)?;

@@ -51,9 +51,12 @@ pub fn lock_memory(real: impl Fn() -> c_int) -> c_int {
 
 pub fn set_limit(resource: c_uint, limit: *const libc::rlimit, real: impl Fn() -> c_int) -> c_int {
     // SAFETY: it has just proved readable.
-    let is_zero = || can_read(limit, 1) && unsafe { limit.read_unaligned() }.rlim_cur == 0;
-    if resource == libc::RLIMIT_NPROC && !limit.is_null() && is_zero() {
-        note(guest::forbidding_threads);
+    let soft = can_read(limit, 1).then(|| unsafe { limit.read_unaligned() }.rlim_cur);
+    match (resource, soft) {
+        (libc::RLIMIT_NPROC, Some(0)) => _ = note(guest::forbidding_threads),
+        // Our waits poll, which takes no more descriptors than the limit.
+        (libc::RLIMIT_NOFILE, Some(..8)) => _ = note(guest::let_go),
+        _ => {}
     }
     real()
 }

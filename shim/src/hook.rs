@@ -153,7 +153,7 @@ macro_rules! hooks {
         trampolines { $([$($bare:ident),+] => $before:expr;)* }
     ) => {
         #[expect(non_upper_case_globals, reason = "named after the functions")]
-        pub mod next {
+        mod next {
             use crate::hook::{LateNext, Next};
 
             $($(pub static $name: Next = Next::new(concat!(stringify!($name), "\0"));)+)*
@@ -289,7 +289,7 @@ macro_rules! hooks {
         #[allow(unused_mut, unused_variables, reason = "some calls take no arguments")]
         let mut words = $words.into_iter();
         $(let $argument = <$type as Word>::from_word(words.next().unwrap_or(0));)*
-        hooks!(@handle <$result as Word>::from_word($call()) => |$real| $handler).to_word()
+        hooks!(@handle <$result as Word>::from_word(crate::cancellation::as_the_program_chose($call)) => |$real| $handler).to_word()
     }};
 
     (@handle $call:expr => |$real:ident| $handler:expr) => {{

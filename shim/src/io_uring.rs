@@ -92,7 +92,7 @@ pub unsafe fn submit(ring: *const Ring, real: impl Fn() -> c_int) -> c_int {
     // SAFETY: the program passes its ring.
     let (fd, tail) = unsafe { read(ring) }.map(|it| (it.fd, it.tail)).unzip();
     note(|guard| io_uring::submitting(guard, fd, tail));
-    real()
+    crate::cancellation::as_the_program_chose(&real)
 }
 
 /// For a registration after which we cannot tell what requests will do.

@@ -254,6 +254,9 @@ hooks! {
         [mlockall](flags: c_int) -> c_int, also SYS_mlockall => |real| guest::lock_memory(real);
         [setrlimit, setrlimit64](resource: c_uint, limit: *const libc::rlimit) -> c_int,
             if any_ever() => |real| guest::set_limit(resource, limit, real);
+        [prlimit, prlimit64](process: pid_t, resource: c_uint, limit: *const libc::rlimit, old: *mut libc::rlimit) -> c_int,
+            if any_ever() && (process == 0 || process as u32 == std::process::id())
+            => |real| guest::set_limit(resource, limit, real);
         [pthread_create](thread: *mut c_void, attributes: *const c_void, run: *mut c_void, argument: *mut c_void) -> c_int,
             if any_ever() => |real| guest::with_task(real);
         [_exit](status: c_int) -> (), also SYS_exit_group => |real| process::exit(real);
@@ -299,7 +302,10 @@ hooks! {
             => |real| if at == -1 { transfers::as_file(Direction::Send, fd, list, count, flags, real) } else { real() };
         SYS_pselect6(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set,
             limit: *mut timespec, mask: *const SizedMask) -> c_int
-            => |real| waits::raw_pselect(count, [read, write, except], (limit, mask), real);
+            => |real| match call::select::overstates(count) {
+                true => libc::syscall(libc::SYS_pselect6, FD_SETSIZE, read, write, except, limit, mask) as c_int,
+                false => waits::raw_pselect(count, [read, write, except], (limit, mask), real),
+            };
         SYS_ppoll(entries: *mut pollfd, count: nfds_t, limit: *mut timespec, mask: *const sigset_t, size: usize) -> c_int
             => |real| waits::raw_ppoll(entries, count, (limit, SizedMask(mask, size)), real);
         SYS_rt_sigprocmask() -> c_int => |real| signals::set_mask(real);
@@ -329,7 +335,7 @@ hooks! {
     }
 
     trampolines {
-        [dlopen] => |_| neighbours::loading(all());
+        [dlopen] => |_| { crate::vma::real::look_up(); neighbours::loading(all()) };
         [vfork] => |_| process::before_vfork();
         [execl, execle, execlp] => |_| process::before_exec();
         [dprintf, __dprintf_chk] => |fd| descriptors::use_through_stdio(fd as c_int, "dprintf", || ());

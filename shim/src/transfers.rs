@@ -446,6 +446,7 @@ pub unsafe fn send_file(
     len: usize,
     real: impl Fn() -> isize,
 ) -> isize {
+    let real = || cancellation::as_the_program_chose(&real);
     if !table::is_known(to)
         || table::is_udp(to)
         || table::is_known(from)
@@ -462,7 +463,7 @@ pub unsafe fn send_file(
     let offset = unsafe { offset.cast::<Cell<off_t>>().as_ref() };
     let source = FileSource::new(from, offset, len.min(MAX_TRANSFER));
     to_c(slow_path::run(to, Sending::new(source, 0), || {
-        from_c(cancellation::as_the_program_chose(&real))
+        from_c(real())
     }))
 }
 

@@ -70,7 +70,7 @@ fn settings_hold_for_a_hook_that_runs_before_libc_has_started() {
 fn a_log_that_cannot_be_written_does_not_kill_the_program() {
     let host = Host::create();
     // Standard error is a pipe whose reader has gone, and then a file that may not grow.
-    let script = "mkfifo pipe; exec 3<>pipe 4>pipe 3<&-; run() { ACCEL_LOG=debug LD_PRELOAD=$0 /bin/echo $1; }
+    let script = "mkfifo pipe; exec 3<>pipe 4>pipe 3<&-; run() { VMA_RX_POLL=never LD_PRELOAD=$0 /bin/echo $1; }
         run one 2>&4; (ulimit -f 0; run two 2>file) | cat; run three 2>file; grep -c -m1 sockaccel file";
     let output = Process::run(host.plain("bash").args(["-c", script]).arg(library()));
     assert_eq!(output.stdout, "one\ntwo\nthree\n1\n");

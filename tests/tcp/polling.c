@@ -1,6 +1,8 @@
 /* select and poll in all their forms, over borrowed and kernel descriptors together. */
 #include "../support/scenario.h"
 
+#include <sys/resource.h>
+
 #include <sys/eventfd.h>
 #include <sys/select.h>
 #include <sys/timerfd.h>
@@ -174,4 +176,55 @@ SCENARIO(select_reports_the_time_left, LOOPBACK | NICS) {
     SHOW(select(flow.fd, &readable, NULL, NULL, &(struct timeval){0}));
     read_once(flow.fd, 0);
     expect_on_ring(flow);
+}
+
+static void select_with(int fd, intptr_t wake) {
+    fd_set readable = {0};
+    FD_SET(fd, &readable);
+    FD_SET(wake, &readable);
+    SHOW(select(64, &readable, NULL, NULL, NULL) > 0 && FD_ISSET(wake, &readable));
+}
+
+SCENARIO(select_outlasts_the_close_of_a_descriptor, LOCAL | XDP) {
+    int wake[2];
+    MUST(pipe(wake));
+    struct flow flow = borrowed_flow();
+    pthread_t waiter = start_blocked(&(struct job){select_with, flow.fd, wake[0], 0});
+    MUST(close(flow.fd));
+    sleep_ms(NAP_MS);
+    MUST(write(wake[1], "", 1));
+    join_thread(waiter);
+}
+
+/* Linux stops at the end of the table of descriptors, and exec keeps its size. */
+__attribute__((constructor)) static void select_with_a_huge_count(int argc, char **argv) {
+    if (argc != 2 || strcmp(argv[1], "--huge-select") != 0)
+        return;
+    struct {
+        fd_set writable;
+        char beyond[4096];
+    } memory = {0};
+    memset(memory.beyond, 0xff, sizeof memory.beyond);
+    FD_SET(STDOUT_FILENO, &memory.writable);
+    _exit(select(getdtablesize(), NULL, &memory.writable, NULL, NULL) != 1 ||
+          syscall(SYS_pselect6, getdtablesize(), NULL, &memory.writable, NULL, NULL, NULL) != 1);
+}
+
+static void start_huge_select(int unused_fd UNUSED, intptr_t unused UNUSED) {
+    MUST(execl("/proc/self/exe", "program", "--huge-select", NULL));
+}
+
+SCENARIO(new_program_selects_with_a_huge_count, LOCAL | ONE_NAMESPACE) {
+    MUST(setrlimit(RLIMIT_NOFILE, &(struct rlimit){4096, 4096}));
+    MUST(fcntl(borrowed_flow().fd, F_SETFD, FD_CLOEXEC));
+    in_child(start_huge_select, -1, 0);
+}
+
+SCENARIO(waits_need_no_descriptors, LOCAL | XDP) {
+    struct flow flow = borrowed_flow();
+    peer_sends_later(flow, "late");
+    MUST(prlimit(0, RLIMIT_NOFILE, &(struct rlimit){0, 1024}, NULL));
+    read_once(flow.fd, 0);
+    MUST(setrlimit(RLIMIT_NOFILE, &(struct rlimit){1024, 1024}));
+    peer_join();
 }

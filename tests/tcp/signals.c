@@ -193,3 +193,14 @@ SCENARIO(sigpipe_after_shutdown, LOOPBACK | NICS) {
     SHOW(ticks);
     peer_run(flow, receive_pattern, IN_FLIGHT);
 }
+
+/* gunicorn stops a worker in this way. */
+SCENARIO(sent_sigabrt_interrupts_a_read, LOCAL | XDP) {
+    struct flow flow = borrowed_flow();
+    on_signal(SIGABRT, count_signal, 0);
+    pthread_t reader = start_blocked(&(struct job){read_once, flow.fd, 0, 0});
+    REQUIRE(pthread_kill(reader, SIGABRT) == 0);
+    join_thread(reader);
+    SHOW(signals);
+    expect_on_ring(flow);
+}

@@ -1,6 +1,8 @@
 /* Several threads on one socket. */
 #include "../support/scenario.h"
 
+#include <sys/sendfile.h>
+
 enum { THREADS = 4, RECORDS = 200, RECORD_SIZE = 40 };
 
 static struct flow flow;
@@ -152,3 +154,48 @@ SCENARIO(cancel_in_read, LOOPBACK | NICS | RDMA) { check_cancel(read_once); }
 SCENARIO(cancel_in_poll, LOOPBACK | NICS) { check_cancel(wait_in_poll); }
 
 SCENARIO(cancel_in_epoll_wait, LOOPBACK | NICS) { check_cancel(wait_in_epoll); }
+
+static void read_through_syscall(int fd, intptr_t unused UNUSED) {
+    pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, NULL);
+    syscall(SYS_read, fd, &(char){0}, 1);
+}
+
+SCENARIO(cancel_in_a_call_that_is_no_cancellation_point, LOCAL) {
+    int silent[2];
+    MUST(pipe(silent));
+    int fds[] = {silent[0], open_flow().fd, borrowed_flow().fd};
+    for (int i = 0; i < COUNT(fds); i++) {
+        pthread_t reader = start_blocked(&(struct job){read_through_syscall, fds[i], 0, 0});
+        REQUIRE(pthread_cancel(reader) == 0);
+        SHOW(join_thread(reader) == PTHREAD_CANCELED);
+    }
+}
+
+enum { LONG_FILE = 16 << 20 };
+static long sent_from_file;
+
+static void send_long_file(int fd, intptr_t file) {
+    sent_from_file = MUST(sendfile(fd, file, &(off_t){0}, LONG_FILE));
+    shut_down(fd, SHUT_WR);
+}
+
+static void check_pattern_to_the_end(int fd, intptr_t unused UNUSED) {
+    static unsigned char bytes[1 << 16];
+    long total = 0;
+    for (long got; (got = MUST(read(fd, bytes, sizeof bytes))) > 0; total += got)
+        REQUIRE(is_pattern(bytes, got, total));
+    peer_answer(total);
+}
+
+SCENARIO(blocked_sendfile_sends_nothing_of_another_file, LOCAL) {
+    struct flow flow = borrowed_flow();
+    int file = pattern_file(LONG_FILE), other = MUST(memfd_create("other", 0));
+    MUST(ftruncate(other, LONG_FILE));
+    pthread_t sender = start_blocked(&(struct job){send_long_file, flow.fd, file, 0});
+    /* By then Linux's buffers are full too. */
+    sleep_ms(4 * NAP_MS);
+    MUST(dup2(other, file));
+    int received = peer_run(flow, check_pattern_to_the_end, 0);
+    join_thread(sender);
+    SHOW(received == sent_from_file);
+}

@@ -59,7 +59,7 @@ fn hand_over_through_parent(mut socket: Locked<Socket>, fd: RawFd, reason: Reaso
     travel::lend_unseen_after_vfork(&mut socket, fd);
     let base = socket.base();
     base.keep_on_kernel(reason);
-    if !base.is_borrowed() {
+    if !base.is_driven() {
         return base.set_path(Err(reason));
     }
     base.requested = Some(Release::for_good(reason, Unread::HandOver));

@@ -2,9 +2,11 @@
 
 use super::io_uring;
 use crate::fd::Tenant;
+use crate::handover::{Release, Unread};
 use crate::host;
 use crate::service::Duties;
 use crate::socket::{SOCKETS, Socket, Supervisor};
+use crate::stats::Reason;
 use crate::sys::{mapping, proc};
 
 pub static DUTIES: Duties = Duties {
@@ -22,6 +24,7 @@ pub static DUTIES: Duties = Duties {
     each_period: tend_sockets,
     standing: || Box::<Supervisor>::default(),
     on_idle: || {
+        drop_idle_routes();
         host::stop();
         host::close_taps(false);
     },
@@ -30,6 +33,15 @@ pub static DUTIES: Duties = Duties {
 fn on_request(number: usize) {
     if let Some(mut socket) = SOCKETS.by_number(number) {
         socket.on_event();
+    }
+}
+
+/// Their rings have closed, and nobody would answer another holder that asks for a give-back.
+fn drop_idle_routes() {
+    for mut socket in SOCKETS.each() {
+        if socket.base().is_driven() && !socket.base().is_borrowed() {
+            socket.give_back(Release::for_now(Reason::NotBusy, Unread::Keep));
+        }
     }
 }
 

@@ -21,11 +21,15 @@ const MEANINGS: [(i16, i16); 3] = [
 /// Whether `count` reaches past an ordinary `fd_set` although the program has no descriptors there.
 ///
 /// Linux stops at the end of the descriptor table, so `select(getdtablesize(), ..)` works until
-/// our high descriptors enlarge the table.
+/// our high descriptors enlarge the table. It keeps its size through fork and exec.
 pub fn overstates(count: RawFd) -> bool {
     const ORDINARY: RawFd = libc::FD_SETSIZE as RawFd;
-    let is_beyond = count > ORDINARY && table::highest_known() < ORDINARY && private_fd::any_ever();
-    let Some(_guard) = is_beyond.then(HookGuard::enter).flatten() else {
+    let is_beyond = count > ORDINARY && table::highest_known() < ORDINARY;
+    let Some(_guard) = is_beyond
+        .then(HookGuard::enter)
+        .flatten()
+        .filter(super::guest::may_ask)
+    else {
         return false;
     };
     // Numbers are given out from the bottom, and a true count is one past an open descriptor.
@@ -40,12 +44,17 @@ pub struct Selection {
     sets: FdSets,
     /// Descriptors that have hung up, which ends a poll but not every select.
     hung_up: Vec<RawFd>,
+    /// From then on, a descriptor that is not open has been closed by another thread.
+    has_begun: bool,
 }
 
 impl Selection {
     pub fn new(sets: FdSets) -> Self {
-        let hung_up = Vec::new();
-        Self { sets, hung_up }
+        Self {
+            sets,
+            hung_up: Vec::new(),
+            has_begun: false,
+        }
     }
 }
 
@@ -70,7 +79,7 @@ impl Question for Selection {
         let mut ready = smallvec::SmallVec::<[_; 16]>::new();
         let eventful = || results.iter().filter(|result| result.revents != 0);
         for result in eventful() {
-            if result.revents & libc::POLLNVAL != 0 {
+            if result.revents & libc::POLLNVAL != 0 && !self.has_begun {
                 return Err(Errno::BADF);
             }
             let is_ready = |&set: &usize| result.revents & (MEANINGS[set].0 | MEANINGS[set].1) != 0;
@@ -78,6 +87,7 @@ impl Question for Selection {
             let sets = self.sets.sets_with(fd);
             ready.extend(sets.filter(is_ready).map(|set| (set, fd)));
         }
+        self.has_begun = true;
         if ready.is_empty() {
             self.hung_up.extend(eventful().map(|result| result.fd));
         } else {

@@ -246,6 +246,7 @@ fn drive<T: Transfer>(
             }
         };
         let (blocked, woken) = if let Some(errand) = errand {
+            transfer.before_wait();
             let blocked = Blocked::new(socket, T::DIRECTION);
             match errand {
                 Errand::Pause(time) => sys::pause(time),
@@ -267,6 +268,7 @@ fn drive<T: Transfer>(
             if may_spin && !has_spun && locked_spin::until_arrival(guard, &mut socket) {
                 continue;
             }
+            transfer.before_wait();
             let mut list = WatchList::of_transfer(guard, &mut socket, T::DIRECTION, peeked);
             let blocked = Blocked::new(socket, T::DIRECTION);
             (blocked, wait::wait(guard, &mut list, timeout))

@@ -119,7 +119,8 @@ impl Registration {
             (Some(event), _) if Token::of(event).is_some() => {
                 (self.set.lock()).inspect(|set| _ = self.replace(set, self.interest.0));
             }
-            (Some(event), _) if has_fired(event) => {}
+            // Another thread may have changed it since.
+            (Some(event), place) if has_fired(event) || place == Place::Kernel => {}
             (Some(event), _) => self.interest = Interest(event),
             (None, Place::Lifted(_)) => {
                 self.place = Place::Withheld;
@@ -307,7 +308,7 @@ impl Registrations {
     }
 
     /// A child gets no members, and so could not tell which have been deleted or have fired.
-    pub fn restore_disarmed(&mut self) {
+    pub fn restore_disarmed(&mut self, link: Option<&Arc<AnyLink>>) {
         self.0.retain(|known| {
             let is_disarmed = |index| {
                 let set = known.set.lock();
@@ -319,6 +320,10 @@ impl Registrations {
             };
             !matches!(known.place, Place::Lifted(index) if is_disarmed(index)) || known.restore()
         });
+        let is_lifted = |&(set, index): &_| {
+            (self.0.iter()).any(|known| known.set == set && known.place == Place::Lifted(index))
+        };
+        link.inspect(|link| lock(&link.sink.members).retain(is_lifted));
     }
 
     /// For a socket with no members. `in_kernel` gives what `set` has under a number.

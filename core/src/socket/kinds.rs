@@ -232,7 +232,7 @@ impl Socket {
     /// Called just before a fork, with every socket locked.
     pub fn prepare_to_fork(&mut self) {
         self.base().note_fork();
-        self.base().registrations.restore_disarmed();
+        self.base().restore_disarmed_registrations();
         self.prepare_to_share();
     }
 

@@ -24,6 +24,10 @@ pub trait Transfer {
     /// moved nothing to the kernel.
     fn attempt(&mut self, socket: &mut Socket, may_delegate: bool) -> Attempt;
 
+    /// Called before the socket is unlocked.
+    #[inline]
+    fn before_wait(&mut self) {}
+
     /// Follows [`Attempt::Fetch`], with the socket unlocked.
     fn fetch(&mut self) {}
 

@@ -107,6 +107,11 @@ pub fn is_cancelled_asynchronously() -> bool {
     Thread::current().cancelled_asynchronously.load(Relaxed)
 }
 
+/// Whether this thread holds a [`HookGuard`], and so perhaps a lock.
+pub fn is_inside() -> bool {
+    Thread::current().inside.load(Relaxed)
+}
+
 /// Proof that the thread is inside. Leaving restores errno.
 pub struct HookGuard {
     thread: &'static Thread,

@@ -19,14 +19,13 @@ pub type SignalSet = u64;
 pub(super) type Handler = unsafe extern "C-unwind" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
 /// These report on the instruction that is running, so their handlers cannot wait.
-const FAULTS: [c_int; 7] = [
+const FAULTS: [c_int; 6] = [
     libc::SIGSEGV,
     libc::SIGBUS,
     libc::SIGILL,
     libc::SIGFPE,
     libc::SIGTRAP,
     libc::SIGSYS,
-    libc::SIGABRT,
 ];
 
 static HANDLERS: [AtomicUsize; 65] = [const { AtomicUsize::new(0) }; _];

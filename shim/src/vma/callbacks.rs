@@ -16,14 +16,15 @@ use sockaccel_core::fd::table;
 use sockaccel_core::socket::wishes::Callback;
 use sockaccel_core::sys::{Errno, Result, packets, thread};
 
-use super::{LONGEST_PACKET, inside};
+use super::{LONGEST_PACKET, inside, recvmsg};
 use crate::abi::{from_c, message, note, one};
-use crate::table::recvmsg;
 
 const DELIVER: c_int = 1;
 const HOLD: c_int = 2;
 /// A wait stays responsive under a flood that the callback drops.
 const MOST_PER_TURN: usize = 64;
+/// More than a socket holds. Only a flood gets past it, and that brings new edges.
+const MOST_PER_EDGE: usize = 1 << 16;
 
 type Function = unsafe extern "C-unwind" fn(c_int, usize, *mut iovec, *mut Info, usize) -> c_int;
 
@@ -194,7 +195,11 @@ impl<'a> Turn<'a> {
 /// Whether the socket is still readable once its callback has had its turn. No edge would come for
 /// what an edge's turn leaves.
 pub fn stays_readable(fd: c_int, is_edge: bool) -> bool {
-    let most = if is_edge { usize::MAX } else { MOST_PER_TURN };
+    let most = if is_edge {
+        MOST_PER_EDGE
+    } else {
+        MOST_PER_TURN
+    };
     // An error that a peek meets is the socket's to report.
     of(fd).is_none_or(|callback| match Turn::take(fd, &callback).sift(most) {
         Err(Errno::AGAIN) => false,

@@ -21,7 +21,7 @@ use sockaccel_core::sys::{Errno, Result, packets, panic};
 
 use crate::abi::{from_c, note, one, to_c};
 
-// Our own hooks, as the program reaches them. A thread can be cancelled inside.
+// Our own hooks, as the program reaches them: importing them would close a circle. A thread can be cancelled inside.
 unsafe extern "C-unwind" {
     fn recvmsg(fd: c_int, message: *mut libc::msghdr, flags: c_int) -> isize;
     fn recvfrom(

@@ -14,8 +14,9 @@ macro_rules! hidden {
             $(pub static $name: Next = Next::new(concat!(stringify!($name), "\0"));)*
         }
 
-        /// Called before any is needed, since dlsym is not safe in a signal handler.
-        pub(super) fn look_up() {
+        /// Called before any is needed, since dlsym is not safe in a signal handler, and before libc's
+        /// symbols are made to name our hooks.
+        pub fn look_up() {
             $(next::$name.address();)*
         }
 

@@ -3,8 +3,6 @@
 //! Its lock comes after the ring's. A socket's calls take it alone, and to send only try the
 //! ring's before they let go of it.
 
-mod closing;
-
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
@@ -19,8 +17,8 @@ use super::transmitter::Transmitter;
 use crate::handover::{Refusal, Retry};
 use crate::proto::FlowKey;
 use crate::proto::tcp::{
-    Closer, Engine, Flags, Header, Micros, Patience, Segment, SegmentTemplate, Snapshot, StopCause,
-    Transmit, Verdict, parse_segment,
+    Closer, Engine, Flags, Header, Micros, Patience, PeerEnd, Segment, SegmentTemplate, Snapshot,
+    StopCause, Transmit, Verdict, parse_segment,
 };
 use crate::ring::{FlowOwner, SinkId};
 use crate::shm::ledger::{Ledger, Phase};
@@ -68,6 +66,49 @@ struct State {
     stamps: StampLogs,
     /// While the kernel cannot take the connection back.
     closer: Option<Closer>,
+}
+
+/// How far a connection has got that ends without the kernel.
+#[derive(Clone, Copy)]
+pub struct Closing {
+    pub peer: PeerEnd,
+    pub unacknowledged: usize,
+    /// The peer has acknowledged our FIN.
+    pub is_delivered: bool,
+}
+
+/// Endings that the kernel cannot see to.
+impl Connection {
+    /// Called before [`Self::start`].
+    pub fn take_endings_on(&self) {
+        lock(&self.state).closer = Some(Closer::default());
+    }
+
+    /// Undoes that, and says whether it could.
+    pub fn leave_endings_to_kernel(&self) -> bool {
+        (lock(&self.state).closer.take_if(|it| !it.has_begun())).is_some()
+    }
+
+    /// Has a FIN follow what is written.
+    pub fn finish(self: &Arc<Self>) {
+        let (mut guard, now) = (lock(&self.state), clock::monotonic());
+        let state = &mut *guard;
+        if let Some((closer, engine)) = state.closer.as_mut().zip(state.engine.as_mut()) {
+            closer.finish(engine, now);
+        }
+        drop(guard);
+        self.ring.transmit(self, now);
+    }
+
+    pub fn closing(&self) -> Option<Closing> {
+        let state = lock(&self.state);
+        let (closer, engine) = state.closer.as_ref().zip(state.engine.as_ref())?;
+        Some(Closing {
+            peer: closer.peer(),
+            unacknowledged: engine.outgoing_len(),
+            is_delivered: closer.is_delivered(engine),
+        })
+    }
 }
 
 impl Connection {

@@ -98,7 +98,7 @@ impl Base {
     }
 
     /// Whether another user has to ask for a give-back first. Datagrams are sent on a NIC ring with no link.
-    pub(in crate::socket) fn is_driven(&self) -> bool {
+    pub fn is_driven(&self) -> bool {
         self.is_borrowed() || self.protocol == Protocol::Udp && self.is_on_ring()
     }
 
@@ -128,9 +128,9 @@ impl Base {
     }
 
     pub(in crate::socket) fn unlock_as_driver(&self) {
-        if self.sharing.holding.is_user() {
-            Holders(self.kernel()).unlock_as_driver();
-        }
+        self.holders()
+            .into_iter()
+            .for_each(Holders::unlock_as_driver);
     }
 
     pub(super) fn unlock_unless_driven(&self) {

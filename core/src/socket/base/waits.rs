@@ -118,6 +118,13 @@ impl Base {
         }
     }
 
+    pub(in crate::socket) fn restore_disarmed_registrations(&mut self) {
+        if !self.registrations.is_empty() {
+            self.registrations
+                .restore_disarmed(self.waits.link.as_ref());
+        }
+    }
+
     pub fn restore_registrations(&mut self) {
         self.registrations.restore(self.waits.link.as_ref());
     }

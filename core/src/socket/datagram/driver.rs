@@ -118,12 +118,18 @@ impl Flows {
 
     /// A datagram that has been peeked at is still the next. This source's has gone to the kernel socket.
     fn remove_source(&mut self, position: usize) {
-        self.peeked = self.peeked.map(|place| match place {
-            Place::Source(peeked) if peeked == position => Place::Kernel,
-            Place::Source(peeked) if peeked > position => Place::Source(peeked - 1),
-            _ => place,
-        });
         self.sources.remove(position);
+        self.peeked = self.peeked.and_then(|place| match place {
+            Place::Source(peeked) if peeked == position => self.place_of_taken_back(),
+            Place::Source(peeked) if peeked > position => Some(Place::Source(peeked - 1)),
+            _ => Some(place),
+        });
+    }
+
+    /// The kernel socket, unless that may hold newer datagrams of a source that is still to be read.
+    pub fn place_of_taken_back(&self) -> Option<Place> {
+        let is_draining = |source: &RxSource| source.ending().is_some() && source.has_datagram();
+        (!self.sources.iter().any(is_draining)).then_some(Place::Kernel)
     }
 
     /// Whether there is no pairing or give-back to move on.

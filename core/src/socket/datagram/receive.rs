@@ -264,10 +264,11 @@ fn place_while_draining(socket: &Datagram) -> Option<Place> {
 /// A call with `flags` that will wait leaves an idle kernel socket for the wait to look at.
 #[inline]
 fn choose_place(socket: &mut Datagram, flags: Option<c_int>) -> Option<Place> {
-    let peeked = socket.flows.peeked.map(|place| match place {
-        Place::Source(position) if socket.flows.sources[position].has_datagram() => place,
-        // Its sender has taken it back.
-        _ => Place::Kernel,
+    let peeked = socket.flows.peeked.and_then(|place| match place {
+        Place::Source(position) if !socket.flows.sources[position].has_datagram() => {
+            socket.flows.place_of_taken_back()
+        }
+        _ => Some(place),
     });
     if let Some(place) = peeked.or_else(|| place_while_draining(socket)) {
         return Some(place);

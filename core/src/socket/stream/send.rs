@@ -184,6 +184,9 @@ impl<S: Source> Transfer for Sending<S> {
             return Attempt::Delegate;
         };
         stream.begin_call();
+        if self.source.is_gone() {
+            return Attempt::Finished(self.give_up(Errno::BADF));
+        }
         if self.flags & !SERVED_FLAGS != 0 {
             return Attempt::unserved(
                 &mut stream.base,
@@ -217,6 +220,11 @@ impl<S: Source> Transfer for Sending<S> {
                 Outflow::Kernel => return self.write_kernel(stream),
             }
         }
+    }
+
+    #[inline]
+    fn before_wait(&mut self) {
+        self.source.before_wait();
     }
 
     fn fetch(&mut self) {

@@ -22,6 +22,15 @@ pub trait Source {
 
     /// Called with the socket unlocked.
     fn fetch(&mut self) {}
+
+    #[inline]
+    fn before_wait(&mut self) {}
+
+    /// Whether another thread has closed or replaced it since.
+    #[inline]
+    fn is_gone(&self) -> bool {
+        false
+    }
 }
 
 impl Source for Buffers<'_> {
@@ -48,6 +57,9 @@ pub struct FileSource<'a> {
     remaining: usize,
     /// The next bytes, once they have been read from the disk. None are left at the file's end.
     fetched: Option<Result<Vec<u8>>>,
+    /// Its device and inode, once the call has waited. A duplicate would keep the file, but closing
+    /// that would drop the program's locks on it.
+    identity: Option<Result<(u64, u64)>>,
 }
 
 impl<'a> FileSource<'a> {
@@ -59,7 +71,12 @@ impl<'a> FileSource<'a> {
             offset,
             remaining,
             fetched: None,
+            identity: None,
         }
+    }
+
+    fn identify(&self) -> Result<(u64, u64)> {
+        (KernelSocket(self.file).status()).map(|status| (status.st_dev, status.st_ino))
     }
 
     fn position(&self) -> Result<i64> {
@@ -105,6 +122,14 @@ impl Source for FileSource<'_> {
     /// The kernel's sendfile cannot be told not to block.
     fn send_to_kernel(&mut self, socket: KernelSocket, _: c_int) -> Result<usize> {
         self.consume(|fetched, _| socket.send(fetched.ok_or(Errno::INPROGRESS)?))
+    }
+
+    fn before_wait(&mut self) {
+        self.identity = self.identity.or_else(|| Some(self.identify()));
+    }
+
+    fn is_gone(&self) -> bool {
+        self.identity.is_some_and(|known| known != self.identify())
     }
 
     fn fetch(&mut self) {
