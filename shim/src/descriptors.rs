@@ -227,6 +227,14 @@ pub unsafe fn close_stream(stream: *mut libc::FILE, real: impl Fn() -> c_int) ->
 
 pub fn close_range(first: c_uint, last: c_uint, flags: c_int, real: impl Fn() -> c_int) -> c_int {
     let closes_now = first <= last && flags as c_uint & !libc::CLOSE_RANGE_UNSHARE == 0;
+    // Our thread would keep the old table, and with it every descriptor. An empty range unshares.
+    if first <= last && flags as c_uint & libc::CLOSE_RANGE_UNSHARE != 0 {
+        // SAFETY: it closes nothing.
+        let unshare =
+            || unsafe { libc::syscall(libc::SYS_close_range, c_int::MAX, c_int::MAX, flags) };
+        note(|guard| sockaccel_core::call::guest::without_thread(guard, unshare));
+    }
+    let flags = if closes_now { 0 } else { flags };
     let close = |first: c_int, last: c_int| {
         // SAFETY: the program asked for these to be closed.
         from_c(unsafe { libc::syscall(libc::SYS_close_range, first, last, flags) }).map(drop)

@@ -185,13 +185,13 @@ hooks! {
             => |real| waits::poll(entries, count, waits::in_timespec(limit, mask).filter(|_| waits::fits(count, size)), real);
         [select, __select](count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set,
             limit: *mut timeval) -> c_int, also SYS_select
-            => |real| match call::select::overstates(count) {
+            => |real| match call::select::overstates(count, [read, write, except]) {
                 true => select(FD_SETSIZE as c_int, read, write, except, limit),
                 false => waits::select(count, [read, write, except], limit, real),
             };
         [pselect](count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set,
             limit: *const timespec, mask: *const sigset_t) -> c_int
-            => |real| match call::select::overstates(count) {
+            => |real| match call::select::overstates(count, [read, write, except]) {
                 true => pselect(FD_SETSIZE as c_int, read, write, except, limit, mask),
                 false => waits::pselect(count, [read, write, except], &mut waits::in_timespec(limit, mask), real),
             };
@@ -302,7 +302,7 @@ hooks! {
             => |real| if at == -1 { transfers::as_file(Direction::Send, fd, list, count, flags, real) } else { real() };
         SYS_pselect6(count: c_int, read: *mut fd_set, write: *mut fd_set, except: *mut fd_set,
             limit: *mut timespec, mask: *const SizedMask) -> c_int
-            => |real| match call::select::overstates(count) {
+            => |real| match call::select::overstates(count, [read, write, except]) {
                 true => libc::syscall(libc::SYS_pselect6, FD_SETSIZE, read, write, except, limit, mask) as c_int,
                 false => waits::raw_pselect(count, [read, write, except], (limit, mask), real),
             };

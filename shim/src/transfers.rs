@@ -452,7 +452,7 @@ pub unsafe fn send_file(
         || table::is_known(from)
         || (len as isize) < 0
         // SAFETY: it is the call's to write.
-        || !(offset.is_null() || unsafe { can_write(offset, 1) })
+        || !(offset.is_null() || unsafe { can_write(offset, 1) && offset.read_unaligned() >= 0 })
     {
         return splice(from, to, "sendfile", real);
     }

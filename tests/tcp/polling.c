@@ -182,7 +182,7 @@ static void select_with(int fd, intptr_t wake) {
     fd_set readable = {0};
     FD_SET(fd, &readable);
     FD_SET(wake, &readable);
-    SHOW(select(64, &readable, NULL, NULL, NULL) > 0 && FD_ISSET(wake, &readable));
+    SHOW(select(64, &readable, NULL, NULL, NULL) > 0);
 }
 
 SCENARIO(select_outlasts_the_close_of_a_descriptor, LOCAL | XDP) {
@@ -218,6 +218,15 @@ SCENARIO(new_program_selects_with_a_huge_count, LOCAL | ONE_NAMESPACE) {
     MUST(setrlimit(RLIMIT_NOFILE, &(struct rlimit){4096, 4096}));
     MUST(fcntl(borrowed_flow().fd, F_SETFD, FD_CLOEXEC));
     in_child(start_huge_select, -1, 0);
+}
+
+SCENARIO(huge_count_keeps_a_high_descriptor, LOCAL) {
+    enum { HIGH = 2000, BITS = 8 * sizeof(long) };
+    long writable[4096 / BITS] = {[HIGH / BITS] = 1L << HIGH % BITS};
+    MUST(setrlimit(RLIMIT_NOFILE, &(struct rlimit){4096, 4096}));
+    borrowed_flow();
+    MUST(dup2(STDOUT_FILENO, HIGH));
+    SHOW(select(4096, NULL, (fd_set *)writable, NULL, &(struct timeval){0}));
 }
 
 SCENARIO(waits_need_no_descriptors, LOCAL | XDP) {

@@ -101,3 +101,44 @@ SCENARIO(group_leaves_by_the_interface_that_an_address_names, XDP) {
         send_numbered(fd, 4 * BATCH);
     SHOW(count_so_far());
 }
+
+SCENARIO(datagrams_have_the_hop_limit_of_their_interface, NICS) {
+    on_host("echo 33 >/proc/sys/net/ipv6/conf/$RING_INTERFACE/hop_limit");
+    struct flow flow = open_datagrams(IPV6, UNCONNECTED);
+    count_at_peer("meta l4proto udp ip6 hoplimit != 33");
+    borrow(flow);
+    SHOW(count_so_far());
+}
+
+SCENARIO(group_of_one_interface_does_not_leave, NICS) {
+    int fd = bound_socket(address_of(host_ip(IPV6), 7000), 0);
+    set_option(fd, SOL_IPV6, IPV6_MULTICAST_LOOP, 0);
+    set_option(fd, SOL_IPV6, IPV6_MULTICAST_IF, interface_index());
+    aim(fd, address_of("ff01::114", GROUP_PORT));
+    count_at_peer("meta l4proto udp");
+    for (int round = 0; round < 10; round++, sleep_ms(NAP_MS))
+        send_numbered(fd, 4 * BATCH);
+    SHOW(count_so_far());
+}
+
+static int send_from(int fd, const char *source) {
+    struct address peer = address_of(remote_ip(IPV6), 7000);
+    struct {
+        struct cmsghdr header;
+        struct in6_pktinfo info;
+    } control = {{CMSG_LEN(sizeof control.info), SOL_IPV6, IPV6_PKTINFO},
+                 {address_of(source, 0).v6.sin6_addr, 0}};
+    struct iovec byte = {"?", 1};
+    return sendmsg(fd, &(struct msghdr){&peer, peer.length, &byte, 1, &control, sizeof control, 0},
+                   0);
+}
+
+SCENARIO(datagram_cannot_have_another_hosts_source, NICS) {
+    int fd = bound_socket(address_of("::", 7000), 0), sent[2] = {0};
+    for (int round = 0; round < 10; round++, sleep_ms(NAP_MS))
+        for (int i = 0; i < 4 * BATCH; i++) {
+            sent[0] += send_from(fd, host_ip(IPV6)) == 1;
+            sent[1] += send_from(fd, "2001:db8::bad") == 1;
+        }
+    note("%d from its own address, and %d from another", sent[0], sent[1]);
+}

@@ -62,6 +62,42 @@ SCENARIO(member_of_a_recent_list, XDP) {
                     "echo +10.9.0.2 >/proc/net/xt_recent/banned");
 }
 
+SCENARIO(rule_reads_a_route, NICS) {
+    prepare_traffic();
+    on_host("ip rule add fwmark 7 table 7; ip -6 rule add fwmark 7 table 7;"
+            "nft 'table inet test { chain arriving { type filter hook prerouting priority 0;"
+            " meta l4proto { tcp, udp } meta mark set 7 fib saddr . mark oif missing drop; }; }'");
+    open_lanes(EVERY_GROUP, 0);
+    borrow_lanes(EVERY_GROUP);
+    change_rules("ip route add blackhole $A4 table 7; ip route add blackhole $A6 table 7");
+    note_lanes(EVERY_GROUP);
+    borrow_lanes(FREE);
+}
+
+/* The other gateway is on the same link, and does not exist. */
+SCENARIO(mark_leads_to_another_gateway, NICS) {
+    obey_silent_ban("ip neighbour add 10.9.0.77 lladdr 02:00:00:00:00:77 dev $RING_INTERFACE;"
+                    "ip rule add fwmark 7 table 7; nft 'table ip test { chain marking {"
+                    " type route hook output priority 0; meta mark set 7; }; }'",
+                    "ip route add default via 10.9.0.77 table 7");
+}
+
+SCENARIO(flow_with_a_helper_stays_on_the_kernel, NICS) {
+    on_host(
+        "nft 'table ip test { ct helper ftp { type \"ftp\" protocol tcp; }; chain arriving {"
+        " type filter hook prerouting priority 0; ip protocol tcp ct helper set \"ftp\"; }; }'");
+    expect_refusal(open_stream(IPV4, ACCEPTING), "tracked");
+}
+
+SCENARIO(operator_ends_a_connection_that_only_sends, NICS | NEEDS_ROOT) {
+    struct flow flow = borrowed_flow();
+    for (int i = 0; i < 100; i++)
+        MUST(send(flow.fd, "?", 1, 0));
+    on_host("ss -Kt dst 10.9.0.2 >/dev/null");
+    UNTIL(send(flow.fd, "?", 1, MSG_NOSIGNAL | MSG_DONTWAIT) < 0 && errno != EAGAIN);
+    note("it has ended");
+}
+
 enum { TCX_INGRESS = 46, TCX_EGRESS };
 enum { TCX_NEXT = -1, TCX_DROP = 2, CGROUP_DROP = 0, CGROUP_PASS = 1 };
 

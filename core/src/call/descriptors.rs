@@ -60,7 +60,14 @@ fn hand_over_through_parent(mut socket: Locked<Socket>, fd: RawFd, reason: Reaso
     let base = socket.base();
     base.keep_on_kernel(reason);
     if !base.is_driven() {
-        return base.set_path(Err(reason));
+        base.set_path(Err(reason));
+        let is_shared = base.holding().is_shared();
+        drop(socket);
+        // Another holder may be driving it.
+        if is_shared {
+            await_condition(PARENT_LIMIT, || !travel::evict_other_driver(fd));
+        }
+        return;
     }
     base.requested = Some(Release::for_good(reason, Unread::HandOver));
     let peer = base.peer();

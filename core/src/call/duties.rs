@@ -53,6 +53,7 @@ fn tend_sockets() {
             Socket::Listener(_) => continue,
             Socket::Stream(stream) => {
                 stream.shrink_if_idle();
+                stream.look_for_kill();
                 stream.undelivered()
             }
             Socket::Datagram(datagram) => {

@@ -10,7 +10,7 @@ use crate::ring::local::meetings;
 use crate::shm::arena;
 use crate::socket::{SOCKETS, Socket};
 use crate::sys::fork_guard;
-use crate::sys::hook_guard::HookGuard;
+use crate::sys::hook_guard::{HookGuard, errno, set_errno};
 use crate::sys::per_process::Incarnation;
 use crate::sys::private_fd::Registry;
 use crate::{stats, sys};
@@ -70,7 +70,10 @@ fn thaw_heap() -> Option<Frozen> {
 }
 
 pub fn after_fork_in_parent() {
+    // The guard would restore the errno from before the fork, which may have failed.
+    let error = errno();
     thaw_heap();
+    set_errno(error);
 }
 
 pub fn after_fork_in_child() {

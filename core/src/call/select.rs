@@ -2,41 +2,50 @@
 
 use std::os::fd::RawFd;
 
-use libc::{POLLERR, POLLHUP, POLLIN, POLLOUT, POLLRDBAND, POLLRDNORM, POLLWRBAND, POLLWRNORM};
+use libc::{
+    POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLRDBAND, POLLRDNORM, POLLWRBAND, POLLWRNORM,
+};
 
 use super::poll::Question;
 use crate::fd::table;
-use crate::sys::fd_sets::FdSets;
+use crate::sys::fd_sets::{self, FdSets};
 use crate::sys::hook_guard::HookGuard;
 use crate::sys::poll::{self, Events, PollFd};
 use crate::sys::{Errno, Result, private_fd};
 
 /// For reading, writing and exceptions: what is asked for, and what else makes it ready.
 const MEANINGS: [(i16, i16); 3] = [
-    (POLLIN | POLLRDNORM | POLLRDBAND, POLLHUP | POLLERR),
-    (POLLOUT | POLLWRNORM | POLLWRBAND, POLLERR),
-    (libc::POLLPRI, 0),
+    (
+        POLLIN | POLLRDNORM | POLLRDBAND,
+        POLLHUP | POLLERR | POLLNVAL,
+    ),
+    (POLLOUT | POLLWRNORM | POLLWRBAND, POLLERR | POLLNVAL),
+    (libc::POLLPRI, POLLNVAL),
 ];
 
 /// Whether `count` reaches past an ordinary `fd_set` although the program has no descriptors there.
 ///
 /// Linux stops at the end of the descriptor table, so `select(getdtablesize(), ..)` works until
 /// our high descriptors enlarge the table. It keeps its size through fork and exec.
-pub fn overstates(count: RawFd) -> bool {
+pub fn overstates(count: RawFd, sets: [*mut libc::fd_set; 3]) -> bool {
     const ORDINARY: RawFd = libc::FD_SETSIZE as RawFd;
     let is_beyond = count > ORDINARY && table::highest_known() < ORDINARY;
     let Some(_guard) = is_beyond
         .then(HookGuard::enter)
         .flatten()
-        .filter(super::guest::may_ask)
+        .filter(super::guest::arrive)
     else {
         return false;
     };
-    // Numbers are given out from the bottom, and a true count is one past an open descriptor.
+    // Numbers are given out from the bottom, a true count is one past an open descriptor, and a
+    // true set names only open ones.
     let mut probes: [PollFd; 32] = std::array::from_fn(|n| poll::entry(ORDINARY + n as RawFd, 0));
     probes[31].fd = count - 1;
-    let is_unused =
-        |probe: &PollFd| probe.revents == libc::POLLNVAL || private_fd::is_private(probe.fd);
+    for (probe, set) in probes[28..].iter_mut().zip(sets) {
+        let named = fd_sets::first_within(set.cast(), libc::FD_SETSIZE..count as usize);
+        probe.fd = named.map_or(probe.fd, |fd| fd as RawFd);
+    }
+    let is_unused = |probe: &PollFd| probe.revents == POLLNVAL || private_fd::is_private(probe.fd);
     poll::check(&mut probes).is_ok() && probes.iter().all(is_unused)
 }
 
@@ -79,7 +88,7 @@ impl Question for Selection {
         let mut ready = smallvec::SmallVec::<[_; 16]>::new();
         let eventful = || results.iter().filter(|result| result.revents != 0);
         for result in eventful() {
-            if result.revents & libc::POLLNVAL != 0 && !self.has_begun {
+            if result.revents & POLLNVAL != 0 && !self.has_begun {
                 return Err(Errno::BADF);
             }
             let is_ready = |&set: &usize| result.revents & (MEANINGS[set].0 | MEANINGS[set].1) != 0;

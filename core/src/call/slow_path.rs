@@ -252,7 +252,14 @@ fn drive<T: Transfer>(
                 Errand::Pause(time) => sys::pause(time),
                 Errand::Fetch => transfer.fetch(),
             }
-            (blocked, Ok(()))
+            // A long transfer may never wait.
+            match matches!(errand, Errand::Fetch)
+                && transfer.progress() > 0
+                && guard.is_interrupted()
+            {
+                true => (blocked, Err(Errno::INTR)),
+                false => (blocked, Ok(())),
+            }
         } else {
             let may_spin = T::DIRECTION == Direction::Receive && timeout.is_none() && peeked == 0;
             if T::TIMES_EACH_STEP && transfer.progress() > timed_progress {

@@ -15,7 +15,7 @@ use crate::sys::Errno;
 use crate::sys::clock::Moment;
 use crate::sys::filters::conntrack::{self, Tracking};
 use crate::sys::filters::ipsec;
-use crate::sys::network::Tap;
+use crate::sys::network::{self, Route, Staleness, Tap, Tapped};
 
 pub const NOT_ADMITTED: Refusal = Refusal::new(Reason::NotAdmitted, Retry::Later);
 /// What the kernel carries from now on will decide. After a long back-off, the tap of a flow that
@@ -31,21 +31,35 @@ const TAP_IDLE_LIMIT: Duration = Duration::from_secs(5);
 const MOST_PACKETS: usize = 4096;
 const MOST_SEEN: usize = 16_384;
 
-/// What a ring would put in a flow's IP headers, and a rule can rewrite.
+/// What a ring would put in a flow's headers, and a rule can change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Marks {
     pub ttl: u8,
     pub tos: u8,
+    /// A neighbour's MAC address, or zeros. A rule's mark can lead to another gateway.
+    pub next_hop: [u8; 6],
 }
 
 impl Marks {
-    fn of(header: &[u8; 9]) -> Self {
+    pub fn new(ttl: u8, tos: u8, route: &Route) -> Self {
+        let found = network::neighbour(route.interface, route.next_hop, Staleness::Accepted);
+        let next_hop = unless_group(found.ok().flatten().unwrap_or_default());
+        Self { ttl, tos, next_hop }
+    }
+
+    fn of(
+        Tapped {
+            next_hop,
+            packet: header,
+        }: &Tapped,
+    ) -> Self {
         let (ttl, tos) = match header[0] >> 4 {
             4 => (header[8], header[1]),
             _ => (header[7], header[0] << 4 | header[1] >> 4),
         };
-        Self { ttl, tos }
+        let next_hop = unless_group(*next_hop);
+        Self { ttl, tos, next_hop }
     }
 
     /// TCP sets the ECN bits by itself.
@@ -55,8 +69,13 @@ impl Marks {
         } else {
             0
         };
-        self.ttl == other.ttl && (self.tos ^ other.tos) & !ignored == 0
+        (self.ttl, self.next_hop) == (other.ttl, other.next_hop)
+            && (self.tos ^ other.tos) & !ignored == 0
     }
+}
+
+fn unless_group(mac: [u8; 6]) -> [u8; 6] {
+    if mac[0] & 1 == 0 { mac } else { [0; 6] }
 }
 
 /// The flows that are expected to leave one interface, and those that have.
@@ -77,12 +96,12 @@ impl EgressTap {
         if self.seen.len() >= MOST_SEEN {
             self.seen.clear();
         }
-        for packet in (0..MOST_PACKETS).map_while(|_| self.tap.next()) {
-            let (sender, actual) = (Tuple::sending(&packet), packet.first_chunk().map(Marks::of));
+        for tapped in (0..MOST_PACKETS).map_while(|_| self.tap.next()) {
+            let (sender, actual) = (Tuple::sending(&tapped.packet), Marks::of(&tapped));
             self.expected.retain(|&(tuple, marks)| {
-                let Some(actual) = actual.filter(|_| sender == Some(tuple)) else {
+                if sender != Some(tuple) {
                     return true;
-                };
+                }
                 let agree = actual.agree(marks, tuple.protocol());
                 self.seen.insert((tuple, marks), agree);
                 !agree

@@ -163,7 +163,10 @@ fn is_martian_ipv4(source: Ipv4Addr, destination: Ipv4Addr) -> bool {
         [0, 0, 0, 0] => !matches!(destination.octets(), [224, 0, 0, _] | [255, 255, 255, 255]),
         _ => source.is_loopback() || source.is_multicast() || source.is_broadcast(),
     };
-    is_bad_source || destination.is_loopback() || destination.is_unspecified()
+    is_bad_source
+        || source == destination
+        || destination.is_loopback()
+        || destination.is_unspecified()
 }
 
 #[inline(always)]

@@ -43,10 +43,13 @@ fn vouchable(socket: &Socket) -> Option<bool> {
     let Socket::Stream(Stream { base, origin, .. }) = socket else {
         return None;
     };
-    // Such a limit cannot be read back.
+    // Neither such a limit nor a key can be read back.
     let limits = &base.modes.has_expired_limit;
     let is_plain = !limits[Direction::Receive] && !limits[Direction::Send];
-    (is_plain && !base.is_kernel_only() && *origin != Origin::Fresh)
+    (is_plain
+        && base.modes.signed_by.is_none()
+        && !base.is_kernel_only()
+        && *origin != Origin::Fresh)
         .then_some(*origin == Origin::Connected)
 }
 
@@ -110,6 +113,11 @@ pub fn lend_unseen_after_vfork(socket: &mut Socket, fd: RawFd) {
         holders.mark_loan(Loan::Exec);
         holders.disavow();
     }
+}
+
+/// Asks for a give-back, and says whether any other process still drives the flow.
+pub fn evict_other_driver(fd: RawFd) -> bool {
+    Holders(KernelSocket(fd)).evict_driver().is_some()
 }
 
 /// The child of a vfork may have reused the number.

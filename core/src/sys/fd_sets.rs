@@ -1,8 +1,28 @@
 //! The three sets of the program's select.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 
+use super::fault_guard::can_read;
+
 const WORD_BITS: usize = u64::BITS as usize;
+
+/// The lowest of `numbers` in a set that may end before them. They start a word.
+pub fn first_within(set: *const u64, numbers: Range<usize>) -> Option<usize> {
+    const PIECE: usize = 16;
+    NonNull::new(set.cast_mut())?;
+    let words = numbers.start / WORD_BITS..numbers.end.div_ceil(WORD_BITS);
+    for start in words.clone().step_by(PIECE) {
+        let piece = start..words.end.min(start + PIECE);
+        can_read(set.wrapping_add(start), piece.len()).then_some(())?;
+        // SAFETY: it has just proved readable.
+        let mut bits = piece.map(|at| (at, unsafe { set.wrapping_add(at).read_unaligned() }));
+        if let Some((at, word)) = bits.find(|&(_, word)| word != 0) {
+            return Some(at * WORD_BITS + word.trailing_zeros() as usize);
+        }
+    }
+    None
+}
 
 pub struct FdSets {
     count: usize,

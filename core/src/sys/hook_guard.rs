@@ -47,6 +47,8 @@ pub(super) struct Thread {
     pub is_service: AtomicBool,
     /// The pid that called vfork on this thread, until that process is seen running again.
     vfork_parent: AtomicI32,
+    /// Those that were open then. A further handler may be running just before the vfork.
+    handlers_at_vfork: AtomicUsize,
     cancelled_asynchronously: AtomicBool,
 }
 
@@ -79,7 +81,7 @@ impl Thread {
             return false;
         }
         let is_child = parent != rustix::process::getpid().as_raw_pid();
-        if !is_child {
+        if !is_child && self.open_handlers.load(Relaxed) <= self.handlers_at_vfork.load(Relaxed) {
             self.vfork_parent.store(0, Relaxed);
         }
         is_child
@@ -180,6 +182,8 @@ impl HookGuard {
 
     pub fn expect_vfork(&self) {
         let pid = rustix::process::getpid().as_raw_pid();
+        let open = self.thread.open_handlers.load(Relaxed);
+        self.thread.handlers_at_vfork.store(open, Relaxed);
         self.thread.vfork_parent.store(pid, Relaxed);
     }
 

@@ -12,6 +12,7 @@ use crate::sys::message::Message;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Destination {
     pub address: SocketAddr,
+    /// IPv4's wildcard overrides the address that the socket is bound to.
     pub source: Option<IpAddr>,
     pub interface: Option<u32>,
     pub ttl: Option<u8>,
@@ -123,7 +124,7 @@ impl Destination {
                 let (source, interface) = data.split_first_chunk::<16>()?;
                 let source = Ipv6Addr::from(*source).to_ipv4_mapped()?;
                 let interface = u32::from_ne_bytes(interface.try_into().ok()?);
-                self.source = Some(source.into()).filter(|_| !source.is_unspecified());
+                self.source = Some(source.into());
                 self.interface = Some(interface).filter(|&it| it != 0).or(self.interface);
                 return Some(());
             }
@@ -131,7 +132,7 @@ impl Destination {
             (true, IPPROTO_IPV6, _) | (false, IPPROTO_IP, _) => return Some(()),
             _ => return None,
         };
-        self.source = Some(source).filter(|source| !source.is_unspecified());
+        self.source = Some(source).filter(|source| source.is_ipv4() || !source.is_unspecified());
         self.interface = Some(u32::from_ne_bytes(*interface)).filter(|&index| index != 0);
         Some(())
     }

@@ -88,6 +88,8 @@ pub struct DstEntry {
     /// With the flow and the interface that it is for. It outlasts the renewals of an output.
     pub pass: Option<((FlowKey, u32), Pass)>,
     pub expires: Moment,
+    /// The time of its last search, if that has found no output.
+    pub refused_at: Option<Moment>,
     /// The number of the last look-up that has made a [`LastOutput`] of it.
     pub look_up: u64,
 }

@@ -81,6 +81,10 @@ impl Plan {
     fn begin(socket: &mut Datagram, interface: u32) -> Result<Self, Reason> {
         let options = socket.check_borrowable()?;
         socket.base.check_waits()?;
+        // Port 0 stands for any of the peer's, which no rule can say.
+        if options.peer.is_some_and(|peer| peer.port() == 0) {
+            return Err(Reason::Udp);
+        }
         if socket.flows.receives_owed > 0 {
             return Err(Reason::Unread);
         }

@@ -33,6 +33,7 @@ pub struct Search {
     lane: u8,
     /// An eager flow that is idle lets its tracking entry expire, as it would on the kernel.
     is_busy: bool,
+    refused_at: Option<Moment>,
 }
 
 impl Search {
@@ -45,6 +46,7 @@ impl Search {
             network_revision: nic::network_revision(),
             pass: on_ring.and_then(|entry| entry.pass),
             generation: None,
+            refused_at: entry.and_then(|entry| entry.refused_at),
             is_busy: !socket.base.wishes.is_eager || on_ring.is_some_and(|it| it.has_sent),
             lane: socket.base.lane(),
             options: socket.check_borrowable().and_then(|options| {
@@ -72,7 +74,9 @@ impl Search {
         let tos = destination.tos.unwrap_or(family.tos);
         let mut query = RouteQuery {
             protocol: Protocol::Udp as u8,
-            source: (destination.source.or(options.source())).or(self.group_route.source),
+            source: (destination.source.or(options.source()))
+                .filter(|source| !source.is_unspecified())
+                .or(self.group_route.source),
             source_port: options.local.port(),
             destination: address,
             interface: (destination.interface.or(options.device)).or(self.group_route.interface),
@@ -90,27 +94,32 @@ impl Search {
         let route = look_up(&query)?;
         let usual_ttl = match is_group {
             true => family.multicast_ttl,
-            false => (route.ttl_for(family.ttl)).map_err(|_| Reason::OutOfResources)?,
+            false => (route.with_link_hop_limit().ttl_for(family.ttl))
+                .map_err(|_| Reason::OutOfResources)?,
         };
-        let marks = Marks {
-            ttl: destination.ttl.unwrap_or(usual_ttl),
-            tos,
-        };
+        let ttl = destination.ttl.unwrap_or(usual_ttl);
         let source = SocketAddr::new(route.source, options.local.port());
         match route.kind {
             _ if !options.may_send(source, address) => Err(Reason::ExcludedByRule.into()),
             _ if route.interface == 0 => Err(Reason::NoNextHop.into()),
             _ if address.ip().is_unspecified()
                 || route.source.is_unspecified()
-                || marks.ttl == 0 =>
+                || is_internal_group(address)
+                || ttl == 0 =>
             {
                 Err(Reason::Udp.into())
             }
             RouteKind::Local if !is_group => self
-                .find_local(&options, &route, source, marks)
+                .find_local(&options, &route, source, (ttl, tos))
                 .map(Output::Local),
+            _ if query
+                .interface
+                .is_some_and(|named| named != route.interface) =>
+            {
+                Err(Reason::InterfaceUnsuitable.into())
+            }
             RouteKind::Multicast | RouteKind::Unicast => self
-                .find_nic(&options, &route, source, marks)
+                .find_nic(&options, &route, source, (ttl, tos))
                 .map(Output::Nic),
             _ => Err(Reason::Udp.into()),
         }
@@ -125,7 +134,7 @@ impl Search {
         options: &Options,
         route: &Route,
         source: SocketAddr,
-        Marks { ttl, tos }: Marks,
+        (ttl, tos): (u8, u8),
     ) -> Result<LocalOutput, Refusal> {
         if options.timestamps.of_sends().is_some() {
             return Err(Reason::SocketOption.into());
@@ -154,7 +163,7 @@ impl Search {
         options: &Options,
         route: &Route,
         source: SocketAddr,
-        marks: Marks,
+        (ttl, tos): (u8, u8),
     ) -> Result<NicOutput, Refusal> {
         let address = self.destination.address;
         let (family, ring) = (
@@ -180,14 +189,16 @@ impl Search {
             _ if rules.sight == Sight::Open => {}
             Some((known, pass)) if *known == way => pass.renew(self.is_busy, self.began)?,
             pass => {
-                *pass = Some((
-                    way,
-                    Pass::obtain(&way.0, Inquiry::Leaving(way.1, marks), rules)?,
-                ))
+                let inquiry = Inquiry::Leaving(way.1, Marks::new(ttl, tos, route));
+                let (_, new) = pass.insert((way, Pass::obtain(&way.0, inquiry, rules)?));
+                // The datagram that proves it may have left just after the last refusal.
+                if let (Sight::Unseen, Some(refused)) = (rules.sight, self.refused_at) {
+                    new.backdate(self.began - refused);
+                    new.renew(self.is_busy, self.began)?;
+                }
             }
         }
         let next_hop = ring.address_of(route.next_hop, self.staleness)?;
-        let Marks { ttl, tos } = marks;
         let template = HeaderTemplate::new(
             &ring.framing,
             next_hop,
@@ -207,4 +218,9 @@ impl Search {
             unheard,
         })
     }
+}
+
+/// Its scope is less than a link, so it never leaves the host.
+fn is_internal_group(address: SocketAddr) -> bool {
+    matches!(address, SocketAddr::V6(v6) if v6.ip().segments()[0] & 0xff0e == 0xff00)
 }

@@ -195,6 +195,7 @@ fn conclude(socket: &mut Datagram, search: Search, found: Result<Output, Refusal
     let is_due = |pass: Option<(_, Pass)>| pass.is_none_or(|(_, pass)| pass.is_due(now));
     entry.has_sent &= !is_due(entry.pass) || is_due(search.pass);
     (entry.output, entry.pass) = (found.unwrap_or_default(), search.pass);
+    entry.refused_at = refusal.map(|_| now);
     (entry.network_revision, entry.is_wanted) = (search.network_revision, false);
     if let Output::Nic(NicOutput { ring, .. }) = &entry.output {
         entry.last_interface = Some(ring.interface);

@@ -4,11 +4,13 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use super::driver::{AnyPath, Stream};
+use super::parked::Parked;
 use crate::fd::Direction;
 use crate::handover::{Doubt, Event, Refusal};
 use crate::host::{NOT_ADMITTED, RULES_CHANGED};
 use crate::socket::ban;
 use crate::sys::clock::Moment;
+use crate::sys::poll::PEER_SHUT_DOWN;
 
 const IDLE_AFTER: Duration = Duration::from_secs(2);
 
@@ -21,6 +23,13 @@ impl Stream {
                 self.leave(crate::guardian::AWAITING_GUARDIAN)
             }
             _ => {}
+        }
+    }
+
+    /// An operator can end the parked socket, which a program that never waits would not notice.
+    pub fn look_for_kill(&self) {
+        if self.connection().is_some() && Parked::is_broken(self.base.kernel()) {
+            (self.base.link()).inspect(|link| link.note_kernel_events(PEER_SHUT_DOWN));
         }
     }
 

@@ -247,6 +247,9 @@ impl<'a> Receiving<'a> {
         if self.progress() > 0 && stream.base.has_kernel_error() && is_drained() {
             return Read::Ended(Ok(self.progress()));
         }
+        if self.progress() > 0 && flags == 0 && kernel.is_at_mark() {
+            return Read::Ended(Ok(self.progress()));
+        }
         // A refill by the parent takes the socket through an error that is not the stream's.
         if stream.heir.is_some() && kernel.unread() == Ok(0) {
             stream.look();
@@ -315,7 +318,6 @@ impl<'a> Receiving<'a> {
                 }
             }
             Ok(0) => Read::Ended(Ok(self.progress())),
-            Ok(_) if kernel.is_at_mark() => Read::Ended(Ok(self.progress())),
             Ok(_) => Read::Again,
             Err(Errno::AGAIN) => match missing(stream) {
                 None => Read::Dry(0),

@@ -82,14 +82,17 @@ impl Egress {
         Self::look_up(base).is_ok_and(|egress| leads_nowhere(egress.route.kind))
     }
 
-    pub fn marks(&self) -> Result<Marks, Reason> {
+    fn ttl(&self) -> Result<u8, Reason> {
         let ttl = (self.kernel.ttl(self.key.local().ip())).and_then(|ttl| self.route.ttl_for(ttl));
-        let (ttl, tos) = (ttl.map_err(|_| Reason::NoNextHop)?, self.tos);
-        Ok(Marks { ttl, tos })
+        ttl.map_err(|_| Reason::NoNextHop)
+    }
+
+    pub fn marks(&self) -> Result<Marks, Reason> {
+        Ok(Marks::new(self.ttl()?, self.tos, &self.route))
     }
 
     pub fn template(&self, ring: &NicRing) -> Result<SegmentTemplate, Refusal> {
-        let Marks { ttl, tos } = self.marks()?;
+        let (ttl, tos) = (self.ttl()?, self.tos);
         let next_hop = ring.address_of(self.route.next_hop, network::Staleness::Accepted)?;
         let (local, peer) = (self.key.local(), self.peer);
         let dont_fragment = match self.kernel.option((IPPROTO_IP, libc::IP_MTU_DISCOVER)) {

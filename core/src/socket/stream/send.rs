@@ -172,6 +172,7 @@ impl<S: Source> Sending<S> {
 
 impl<S: Source> Transfer for Sending<S> {
     const DIRECTION: Direction = Direction::Send;
+    const TIMES_EACH_STEP: bool = S::TIMES_EACH_STEP;
 
     #[inline]
     fn flags(&self) -> c_int {

@@ -12,6 +12,9 @@ use crate::sys::{Errno, Result, file};
 /// Both ways to take bytes move it on, and return 0 if it has run dry. They fail with EINPROGRESS
 /// where they would have to sleep, and [`Self::fetch`] then has to.
 pub trait Source {
+    /// As for a transfer.
+    const TIMES_EACH_STEP: bool = false;
+
     fn remaining(&self) -> usize;
 
     /// `target` is no longer than what remains.
@@ -107,6 +110,8 @@ impl<'a> FileSource<'a> {
 }
 
 impl Source for FileSource<'_> {
+    const TIMES_EACH_STEP: bool = true;
+
     fn remaining(&self) -> usize {
         self.remaining
     }

@@ -15,6 +15,7 @@ const ORIGINAL_TUPLE: u16 = 1;
 const REPLY_TUPLE: u16 = 2;
 const STATUS: u16 = 3;
 const PROTOCOL_STATE: u16 = 4;
+const HELPER: u16 = 5;
 const TIMEOUT: u16 = 7;
 /// The parts of a tuple.
 const ADDRESSES: u16 = 1;
@@ -81,6 +82,8 @@ pub fn keep(protocol: u8, ends: [SocketAddr; 2]) -> Result<Tracking> {
     let mut netlink = Netlink::open(Some(NETFILTER))?;
     let ((status, left), is_ours) =
         match netlink.get::<[u8; 4]>(&request(GET_ENTRY, protocol, ends)) {
+            // A helper, such as FTP's, has to read every packet.
+            Ok((_, entry)) if entry.has(HELPER) => return Err(Errno::BUSY),
             Ok((_, entry)) => {
                 let number = |name| entry.value(name).map(u32::from_be_bytes);
                 let numbers = number(STATUS).zip(number(TIMEOUT)).ok_or(Errno::PROTO)?;

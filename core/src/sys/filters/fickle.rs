@@ -1,40 +1,69 @@
-//! Rules whose verdict changes with no notice: they depend on the time, on a list, or on a BPF map.
+//! Rules whose verdict changes while they stay the same.
 
 use super::nfnetlink::{self, ANY_FAMILY};
 use crate::sys::Result;
 use crate::sys::netlink::{Attributes, Netlink, Request};
 
-/// Those of iptables, on either of its back ends.
-pub(super) const MATCHES: [&[u8]; 3] = [b"recent", b"time", b"bpf"];
-
-/// It reads every rule of nftables and every tc filter.
-pub fn has_any() -> Result<bool> {
-    Ok(has_nftables_rule()? || has_tc_program()?)
+/// What a set of rules depends on.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Dependence {
+    /// The time, a list or a BPF map, of which there is no notice.
+    pub is_fickle: bool,
+    /// It reads routes, or sets a mark that can choose others than we look up.
+    pub follows_routes: bool,
 }
 
-fn has_nftables_rule() -> Result<bool> {
-    const GET_RULES: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_GETRULE) as u16;
-    const EXPRESSIONS: u16 = 4;
-    let mut has_any = false;
-    nfnetlink::dump(&Request::new(GET_RULES, &ANY_FAMILY), |rule| {
-        has_any |= rule.nested(EXPRESSIONS).elements().any(is_fickle)
-    })?;
-    Ok(has_any)
-}
+impl Dependence {
+    /// It reads every rule of nftables and every tc filter, and assumes the worst if it cannot.
+    pub fn survey() -> Self {
+        let survey = || -> Result<Self> {
+            let mut found = Self::of_nftables()?;
+            found.is_fickle = found.is_fickle || has_tc_program()?;
+            Ok(found)
+        };
+        survey().unwrap_or(Self {
+            is_fickle: true,
+            follows_routes: false,
+        })
+    }
 
-fn is_fickle(expression: Attributes<'_>) -> bool {
-    const NAME: u16 = 1;
-    const DATA: u16 = 2;
-    const META_KEY: u16 = 2;
-    /// NFT_META_TIME_NS, NFT_META_TIME_DAY and NFT_META_TIME_HOUR.
-    const CLOCKS: [u32; 3] = [30, 31, 32];
-    let data = expression.nested(DATA);
-    match expression.text(NAME) {
-        Some(b"match") => data.text(NAME).is_some_and(|name| MATCHES.contains(&name)),
-        Some(b"meta") => {
-            (data.value(META_KEY)).is_some_and(|key| CLOCKS.contains(&u32::from_be_bytes(key)))
+    /// Adds a match or a target of iptables, on either of its back ends.
+    pub(super) fn add_extension(&mut self, is_named: impl Fn(&[u8]) -> bool) {
+        let is_any = |names: &[&str]| names.iter().any(|name| is_named(name.as_bytes()));
+        self.is_fickle |= is_any(&["recent", "time", "bpf"]);
+        self.follows_routes |= is_any(&["rpfilter", "addrtype", "MARK", "CONNMARK"]);
+    }
+
+    fn of_nftables() -> Result<Self> {
+        const GET_RULES: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_GETRULE) as u16;
+        const EXPRESSIONS: u16 = 4;
+        let mut found = Self::default();
+        nfnetlink::dump(&Request::new(GET_RULES, &ANY_FAMILY), |rule| {
+            (rule.nested(EXPRESSIONS).elements()).for_each(|it| found.add_expression(it))
+        })?;
+        Ok(found)
+    }
+
+    fn add_expression(&mut self, expression: Attributes<'_>) {
+        const NAME: u16 = 1;
+        const DATA: u16 = 2;
+        const META_KEY: u16 = 2;
+        const META_SOURCE: u16 = 3;
+        const MARK: u32 = libc::NFT_META_MARK as u32;
+        /// NFT_META_TIME_NS, NFT_META_TIME_DAY and NFT_META_TIME_HOUR.
+        const CLOCKS: [u32; 3] = [30, 31, 32];
+        let data = expression.nested(DATA);
+        match expression.text(NAME) {
+            Some(b"match" | b"target") => self.add_extension(|name| data.text(NAME) == Some(name)),
+            Some(b"meta") => match data.value(META_KEY).map(u32::from_be_bytes) {
+                Some(MARK) => self.follows_routes |= data.has(META_SOURCE),
+                key => self.is_fickle |= key.is_some_and(|key| CLOCKS.contains(&key)),
+            },
+            Some(b"fib" | b"rt") => self.follows_routes = true,
+            // Packets add to a set, or delete from it.
+            Some(b"dynset") => self.is_fickle = true,
+            _ => {}
         }
-        _ => false,
     }
 }
 

@@ -6,7 +6,7 @@ use rustc_hash::FxHasher;
 use rustix::net::{AddressFamily, SocketType};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use super::fickle;
+use super::fickle::Dependence;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::{Errno, Result, proc};
 
@@ -53,8 +53,7 @@ const FAMILIES: [Family; 2] = [
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Digest {
     hash: u64,
-    /// Some rule has one of [`fickle::MATCHES`].
-    pub is_fickle: bool,
+    pub dependence: Dependence,
 }
 
 /// For each family, its list of tables and a socket to ask through, once they are needed.
@@ -64,7 +63,7 @@ pub struct Tables([[Option<PrivateFd>; 2]; 2]);
 impl Tables {
     /// A digest of every rule, or `None` if there is no table.
     pub fn digest(&mut self) -> Result<Option<Digest>> {
-        let (mut hasher, mut is_fickle) = (None, false);
+        let (mut hasher, mut dependence) = (None, Dependence::default());
         for (family, [list, socket]) in FAMILIES.iter().zip(&mut self.0) {
             let list = match list {
                 Some(list) => list,
@@ -86,7 +85,7 @@ impl Tables {
                 match family.rules(socket, name) {
                     Ok(rules) => {
                         hasher.write(&rules);
-                        is_fickle |= has_fickle_match(&rules);
+                        dependence.add_extension(|name| has_extension(&rules, name));
                     }
                     // It is being replaced, and so will differ.
                     Err(Errno::AGAIN) => {}
@@ -96,21 +95,16 @@ impl Tables {
         }
         Ok(hasher.map(|hasher| Digest {
             hash: hasher.finish(),
-            is_fickle,
+            dependence,
         }))
     }
 }
 
-/// Each match starts on a multiple of 8, with two bytes of length and then its name. Other bytes
-/// that look like one only make proofs lapse.
-fn has_fickle_match(table: &[u8]) -> bool {
-    let is_named =
-        |text: &[u8], name: &[u8]| text.starts_with(name) && text.get(name.len()) == Some(&0);
-    (2..table.len()).step_by(8).any(|at| {
-        fickle::MATCHES
-            .iter()
-            .any(|name| is_named(&table[at..], name))
-    })
+/// Each match or target starts on a multiple of 8, with two bytes of length and then its name. Other
+/// bytes that look like one only cost further proofs.
+fn has_extension(table: &[u8], name: &[u8]) -> bool {
+    let is_named = |text: &[u8]| text.starts_with(name) && text.get(name.len()) == Some(&0);
+    (2..table.len()).step_by(8).any(|at| is_named(&table[at..]))
 }
 
 impl Family {

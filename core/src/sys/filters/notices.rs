@@ -12,6 +12,12 @@ use crate::sys::{Errno, Result, privilege};
 const NFTABLES_GROUP: u32 = libc::NFNLGRP_NFTABLES as u32;
 /// XFRMNLGRP_POLICY.
 const POLICY_GROUP: u32 = 4;
+const ROUTE_GROUPS: [u32; 4] = [
+    libc::RTNLGRP_IPV4_ROUTE,
+    libc::RTNLGRP_IPV4_RULE,
+    libc::RTNLGRP_IPV6_ROUTE,
+    libc::RTNLGRP_IPV6_RULE,
+];
 
 /// Opening them takes CAP_NET_ADMIN, and reading them nothing.
 pub struct RuleNotices {
@@ -57,11 +63,22 @@ impl RuleNotices {
         (self.others.iter().chain([&self.traffic_control])).map(Notices::fd)
     }
 
+    /// Has changes of routes and of routing rules count too, or no longer. An address has a route.
+    pub fn follow_routes(&self, is_wanted: bool) -> Result<()> {
+        let change = match is_wanted {
+            true => libc::NETLINK_ADD_MEMBERSHIP,
+            false => libc::NETLINK_DROP_MEMBERSHIP,
+        };
+        self.traffic_control.socket().with_socket(|socket| {
+            (ROUTE_GROUPS.into_iter())
+                .try_for_each(|group| socket.set_option((libc::SOL_NETLINK, change), group))
+        })
+    }
+
     /// Says whether any has come since the last call.
     pub fn take(&self) -> Result<bool> {
-        let is_filter = |kind: &Result<u16>| {
-            kind.is_err() || matches!(kind, Ok(libc::RTM_NEWTFILTER | libc::RTM_DELTFILTER))
-        };
+        let is_filter =
+            |kind: &Result<u16>| !matches!(kind, Ok(libc::RTM_NEWQDISC..=libc::RTM_GETTCLASS));
         let (others, mut has_any) = (self.others.iter().flat_map(Notices::drain), false);
         for notice in others.chain(self.traffic_control.drain().filter(is_filter)) {
             match notice {

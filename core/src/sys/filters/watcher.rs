@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use rustix::net::netlink::NETFILTER;
 
+use super::fickle::Dependence;
 use super::nfnetlink::{self, ANY_FAMILY};
 use super::notices::RuleNotices;
 use super::{fickle, ipsec, legacy, sets, tcx};
@@ -28,7 +29,8 @@ pub struct Watcher {
     next_survey: Moment,
     is_open: bool,
     has_changing_set: bool,
-    has_fickle_rule: bool,
+    /// That of nftables and tc.
+    dependence: Dependence,
     /// Reading every rule can take long, so it does not hold up the news of a change.
     has_unread_rules: bool,
 }
@@ -48,10 +50,14 @@ impl Watcher {
             || has_chains()?
             || ipsec::is_in_use()?
             || !fickle::own_queues()?.is_empty());
-        Ok(Self {
+        let watcher = Self {
             is_open,
             has_changing_set: sets::has_unwatchable()?,
-            has_fickle_rule: !is_open && fickle::has_any() != Ok(false),
+            dependence: if is_open {
+                Dependence::default()
+            } else {
+                Dependence::survey()
+            },
             has_unread_rules: false,
             notices,
             legacy,
@@ -60,7 +66,15 @@ impl Watcher {
             next_survey: Moment::now() + SURVEY_GAP,
             digest,
             next_digest: Moment::now(),
-        })
+        };
+        if watcher.follows_routes() {
+            watcher.notices.follow_routes(true)?;
+        }
+        Ok(watcher)
+    }
+
+    fn follows_routes(&self) -> bool {
+        self.dependence.follows_routes || self.digest.is_some_and(|it| it.dependence.follows_routes)
     }
 
     /// Whether it has yet to see any rule.
@@ -71,9 +85,11 @@ impl Watcher {
     /// Whether what the rules let through can change unnoticed. Any tcx program may have a map.
     pub fn has_blind_spot(&self) -> bool {
         self.has_changing_set
-            || self.has_fickle_rule
+            || self.dependence.is_fickle
             || self.tcx.is_some()
-            || self.digest.is_some_and(|digest| digest.is_fickle)
+            || self
+                .digest
+                .is_some_and(|digest| digest.dependence.is_fickle)
     }
 
     /// Readable when [`Self::look`] may find a change.
@@ -84,6 +100,7 @@ impl Watcher {
     /// Says whether any rule has changed since the last look. After a failure it is of no use.
     pub fn look(&mut self) -> Result<bool> {
         let (mut has_changed, now) = (self.notices.take()?, Moment::now());
+        let followed_routes = self.follows_routes();
         self.has_unread_rules |= has_changed;
         if now >= self.next_digest {
             let digest = self.legacy.digest()?;
@@ -97,9 +114,12 @@ impl Watcher {
             has_changed |= std::mem::replace(&mut self.tcx, tcx) != tcx;
             self.next_survey = now + SURVEY_GAP;
             if std::mem::take(&mut self.has_unread_rules) {
-                let has_any = fickle::has_any() != Ok(false);
-                has_changed |= std::mem::replace(&mut self.has_fickle_rule, has_any) != has_any;
+                let found = Dependence::survey();
+                has_changed |= std::mem::replace(&mut self.dependence, found) != found;
             }
+        }
+        if self.follows_routes() != followed_routes {
+            self.notices.follow_routes(!followed_routes)?;
         }
         if has_changed {
             // A further change can interrupt the look, and is then noticed in its turn.

@@ -90,14 +90,30 @@ pub(super) fn mtu_of(index: u32, is_ipv6: bool) -> Result<u32> {
     let _wait = RtnlWait::begin();
     let mut netlink = Netlink::open(None)?;
     let (_, link) = netlink.get::<ifinfomsg>(&link_request(index))?;
-    let ipv6 = link
-        .nested(libc::IFLA_AF_SPEC)
-        .nested(libc::AF_INET6 as u16);
-    let settings = ipv6.bytes(IFLA_INET6_CONF as u16).filter(|_| is_ipv6);
-    let own = settings.and_then(|all| all.as_chunks().0.get(DEVCONF_MTU6).copied());
-    (own.map(u32::from_ne_bytes)
-        .or_else(|| link.value(libc::IFLA_MTU)))
-    .ok_or(Errno::NODEV)
+    let own = ipv6_setting(link, DEVCONF_MTU6).filter(|_| is_ipv6);
+    (own.or_else(|| link.value(libc::IFLA_MTU))).ok_or(Errno::NODEV)
+}
+
+/// Whether its frames have Ethernet's header.
+pub(super) fn is_ethernet(index: u32) -> Result<bool> {
+    let _wait = RtnlWait::begin();
+    let (link, _) = Netlink::open(None)?.get::<ifinfomsg>(&link_request(index))?;
+    Ok(link.ifi_type == libc::ARPHRD_ETHER)
+}
+
+/// IPv6's, which a router's advertisement can set.
+pub(super) fn hop_limit_of(index: u32) -> Option<u8> {
+    const DEVCONF_HOPLIMIT: usize = 1;
+    let _wait = RtnlWait::begin();
+    let mut netlink = Netlink::open(None).ok()?;
+    let (_, link) = netlink.get::<ifinfomsg>(&link_request(index)).ok()?;
+    ipv6_setting(link, DEVCONF_HOPLIMIT)?.try_into().ok()
+}
+
+fn ipv6_setting(link: Attributes<'_>, place: usize) -> Option<u32> {
+    let ipv6 = (link.nested(libc::IFLA_AF_SPEC)).nested(libc::AF_INET6 as u16);
+    let (settings, _) = ipv6.bytes(IFLA_INET6_CONF as u16)?.as_chunks();
+    settings.get(place).copied().map(u32::from_ne_bytes)
 }
 
 /// The indexes of a bond's ports.

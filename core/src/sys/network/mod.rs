@@ -23,7 +23,7 @@ pub use monitor::{Changes, Monitor};
 pub use neighbour::{Staleness, neighbour};
 pub use route::{Route, RouteKind, RouteQuery, provide_default_ttl, route};
 pub use rtnl::RtnlWait;
-pub use tap::Tap;
+pub use tap::{Tap, Tapped};
 
 /// The same in every namespace.
 pub const LOOPBACK_INDEX: u32 = 1;

@@ -47,6 +47,21 @@ pub struct Route {
 }
 
 impl Route {
+    fn nowhere(destination: IpAddr) -> Self {
+        Self {
+            kind: RouteKind::Other,
+            interface: 0,
+            source: match destination {
+                IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+                IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+            },
+            next_hop: destination,
+            mtu: None,
+            is_mtu_locked: false,
+            hop_limit: None,
+        }
+    }
+
     /// For a socket whose TTL reads as `own`. The route's replaces only the default, which a new socket shows.
     pub fn ttl_for(&self, own: u8) -> Result<u8> {
         let Some(limit) = self.hop_limit.filter(|&limit| limit != own) else {
@@ -58,6 +73,16 @@ impl Route {
         spare::put_back(Kind::Udp(family), new);
         provide_default_ttl(family);
         Ok(if own == default? { limit } else { own })
+    }
+
+    /// For a socket that is not connected, whose TTL does not read as its IPv6 interface's default.
+    pub fn with_link_hop_limit(self) -> Self {
+        let is_wanted = self.source.is_ipv6() && self.interface != 0;
+        let of_link = || is_wanted.then(|| super::interface::hop_limit_of(self.interface))?;
+        Self {
+            hop_limit: self.hop_limit.or_else(of_link),
+            ..self
+        }
     }
 
     /// Asks for its interface's MTU, of which IPv6 has its own.
@@ -91,21 +116,34 @@ pub enum RouteKind {
 
 /// IPsec policies and packet filters play no part in it.
 pub fn route(query: &RouteQuery) -> Result<Route> {
+    let route = look_up(query)?;
+    // Only for IPv4 does the kernel check that a source is the host's own.
+    let (IpAddr::V6(source), Some(given)) = (route.source, query.source) else {
+        return Ok(route);
+    };
+    if given != source || source.is_loopback() || route.interface == 0 {
+        return Ok(route);
+    }
+    let link = scope(query.destination).or(query.interface);
+    let back = RouteQuery {
+        source: None,
+        destination: (source, query.source_port).into(),
+        interface: source
+            .is_unicast_link_local()
+            .then(|| link.unwrap_or(route.interface)),
+        ..*query
+    };
+    Ok(match look_up(&back)?.kind {
+        RouteKind::Local => route,
+        _ => Route::nowhere(query.destination.ip()),
+    })
+}
+
+fn look_up(query: &RouteQuery) -> Result<Route> {
     let destination = query.destination.ip().to_canonical();
     let source = (query.source.map(|ip| ip.to_canonical()))
         .filter(|ip| !ip.is_unspecified() && !ip.is_multicast());
-    let unreachable = Route {
-        kind: RouteKind::Other,
-        interface: 0,
-        source: match destination {
-            IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-            IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
-        },
-        next_hop: destination,
-        mtu: None,
-        is_mtu_locked: false,
-        hop_limit: None,
-    };
+    let unreachable = Route::nowhere(destination);
     if source.is_some_and(|ip| ip.is_ipv4() != destination.is_ipv4()) {
         return Ok(unreachable);
     }

@@ -9,20 +9,36 @@ use crate::sys::raw::{input, syscall};
 
 /// An IPv6 header and the ports.
 const SNAPSHOT: usize = 44;
+const ETHERNET_HEADER: usize = libc::ETH_HLEN as usize;
 
 /// It takes CAP_NET_RAW.
-pub struct Tap(PrivateFd);
+pub struct Tap {
+    socket: PrivateFd,
+    /// The length of the link's header, which is read only on Ethernet.
+    link_header: usize,
+}
+
+pub struct Tapped {
+    /// Zeros on any other link.
+    pub next_hop: [u8; 6],
+    /// Its start, padded with zeros.
+    pub packet: [u8; SNAPSHOT],
+}
 
 impl Tap {
     /// A filter's jumps are short.
     pub const MOST_SELECTED: usize = 128;
 
     pub fn open(interface: u32) -> Result<Self> {
-        let tap = Self(PrivateFd::socket(
-            AddressFamily::PACKET,
-            SocketType::DGRAM,
-            None,
-        )?);
+        let (kind, link_header) = match super::interface::is_ethernet(interface)? {
+            true => (SocketType::RAW, ETHERNET_HEADER),
+            false => (SocketType::DGRAM, 0),
+        };
+        let socket = PrivateFd::socket(AddressFamily::PACKET, kind, None)?;
+        let tap = Self {
+            socket,
+            link_header,
+        };
         tap.select(&[])?;
         let address = libc::sockaddr_ll {
             sll_family: libc::AF_PACKET as u16,
@@ -33,7 +49,7 @@ impl Tap {
             sll_halen: 0,
             sll_addr: [0; 8],
         };
-        tap.0.with_socket(|socket| {
+        tap.socket.with_socket(|socket| {
             let arguments = [socket.0 as usize, input(&address), size_of_val(&address)];
             // SAFETY: the kernel only reads the address.
             unsafe { syscall(libc::SYS_bind, arguments) }
@@ -59,35 +75,38 @@ impl Tap {
             test(libc::PACKET_OUTGOING.into(), 0, 5 + ports.len()),
             load(SKF_AD_OFF + libc::SKF_AD_PROTOCOL),
             test(libc::ETH_P_IPV6 as u32, 2, 0),
-            load(20),
+            load(self.link_header as i32 + 20),
             step(BPF_JMP | libc::BPF_JA, 1, 0, 0),
-            load(40),
+            load(self.link_header as i32 + 40),
         ];
         for (index, &[source, destination]) in ports.iter().enumerate() {
             let both = u32::from(source) << 16 | u32::from(destination);
             code.push(test(both, ports.len() - index, 0));
         }
-        code.extend([0, SNAPSHOT as u32].map(|len| step(BPF_RET, len, 0, 0)));
+        code.extend([0, (self.link_header + SNAPSHOT) as u32].map(|len| step(BPF_RET, len, 0, 0)));
         let (option, program) = (
             (libc::SOL_SOCKET, libc::SO_ATTACH_FILTER),
             [code.len(), input(&code[..])],
         );
-        self.0
+        self.socket
             .with_socket(|socket| socket.set_option(option, program))
     }
 
-    /// The start of the next packet, padded with zeros.
-    pub fn next(&self) -> Option<[u8; SNAPSHOT]> {
-        let mut packet = [0; SNAPSHOT];
+    pub fn next(&self) -> Option<Tapped> {
+        let mut frame = [0; ETHERNET_HEADER + SNAPSHOT];
+        let room = &mut frame[ETHERNET_HEADER - self.link_header..];
         (self
-            .0
-            .with(|fd| rustix::net::recv(fd, &mut packet, RecvFlags::DONTWAIT)))
+            .socket
+            .with(|fd| rustix::net::recv(fd, room, RecvFlags::DONTWAIT)))
         .ok()?;
-        Some(packet)
+        Some(Tapped {
+            next_hop: *frame.first_chunk()?,
+            packet: *frame.last_chunk()?,
+        })
     }
 
     /// The kernel takes milliseconds over it.
     pub fn close(self) {
-        self.0.close_unlocked();
+        self.socket.close_unlocked();
     }
 }

@@ -105,7 +105,17 @@ fn a_flow_with_two_values_of_tos_is_translated_only_if_a_rule_rewrites_them() {
         let (local, peer) = (socket.local_addr().unwrap(), socket.peer_addr().unwrap());
         let (tuple, mut examiner) = (Tuple::new(Protocol::Udp, local, peer), Examiner::default());
         let mut prove = |tos| {
-            let mut ask = || examiner.check_departure(tuple, NEAR, Marks { ttl: 64, tos });
+            let mut ask = || {
+                examiner.check_departure(
+                    tuple,
+                    NEAR,
+                    Marks {
+                        ttl: 64,
+                        tos,
+                        next_hop: [2, 0, 0, 0, 0, 2],
+                    },
+                )
+            };
             assert_eq!(ask(), Err(PROOF_BEGUN));
             for sent in [0x20, 0x40] {
                 let option = (libc::IPPROTO_IP, libc::IP_TOS);

@@ -96,7 +96,14 @@ fn a_flow_is_admitted_once_the_kernel_has_sent_a_packet_of_it() {
     guarded(|| {
         let (flow, channel) = (Flow::plain(), Channel::open());
         let ttl = flow.ours.ttl().unwrap() as u8;
-        let (request, marks) = (request(Order::ProveSending, &flow), Marks { ttl, tos: 0 });
+        let (request, marks) = (
+            request(Order::ProveSending, &flow),
+            Marks {
+                ttl,
+                tos: 0,
+                next_hop: [0; 6],
+            },
+        );
         let prove = || channel.say([request.as_bytes(), marks.as_bytes()], &[]);
         assert_eq!(
             [prove(), prove()],
