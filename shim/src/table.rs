@@ -237,7 +237,7 @@ hooks! {
             attributes: *const c_void, arguments: Strings, environment: Strings) -> c_int
             => |real| process::spawn_with_pidfd(pidfd, real, |pid| posix_spawnp(pid, path, actions, attributes, arguments, environment));
         [posix_spawn_file_actions_adddup2](actions: *mut c_void, fd: c_int, copy: c_int) -> c_int
-            => |real| descriptors::pass_to_program(fd, "a spawn's dup2 action", real);
+            => |real| descriptors::pass_to_program(fd, "the dup2 action of a spawn", real);
         [popen](command: *const c_char, mode: *const c_char) -> *mut FILE => |real| process::popen(real);
         [pclose](stream: *mut FILE) -> c_int => |real| process::reap(real);
         [system](command: *const c_char) -> c_int => |real| process::system(real);

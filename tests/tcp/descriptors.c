@@ -196,6 +196,15 @@ SCENARIO(closefrom_ends_the_flow, LOCAL | XDP) { check_ending(closefrom); }
 
 SCENARIO(dup2_over_the_socket_ends_the_flow, LOOPBACK | NICS) { check_ending(cover_with_another); }
 
+SCENARIO(close_range_that_unshares_leaves_no_copy, LOCAL | XDP) {
+    int ends[2];
+    MUST(pipe2(ends, O_NONBLOCK));
+    struct flow flow = borrowed_flow();
+    SHOW(close_range(ends[1], ends[1], CLOSE_RANGE_UNSHARE));
+    SHOW(read(ends[0], &(char){0}, 1));
+    exchange(flow);
+}
+
 SCENARIO(close_range_can_only_mark, LOOPBACK | NICS) {
     struct flow flow = loaded_flow();
     SHOW(close_range(3, ~0u, CLOSE_RANGE_CLOEXEC));

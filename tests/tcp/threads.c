@@ -187,6 +187,10 @@ static void check_pattern_to_the_end(int fd, intptr_t unused UNUSED) {
     peer_answer(total);
 }
 
+SCENARIO(sendfile_refuses_a_negative_offset, LOCAL | XDP) {
+    SHOW(sendfile(borrowed_flow().fd, pattern_file(16), &(off_t){-1}, 8));
+}
+
 SCENARIO(blocked_sendfile_sends_nothing_of_another_file, LOCAL) {
     struct flow flow = borrowed_flow();
     int file = pattern_file(LONG_FILE), other = MUST(memfd_create("other", 0));

@@ -50,6 +50,16 @@ SCENARIO(member_of_an_ipset_is_not_borrowed_on_an_old_proof, NICS) {
     SHOW(has_input_within(stream.fd, 10 * NAP_MS));
 }
 
+/* A proof takes longer to come by than it lasts. */
+SCENARIO(slow_sender_is_proved_beside_an_ipset, XDP) {
+    on_host("ipset create banned hash:ip");
+    on_host("iptables -A OUTPUT -m set --match-set banned dst -j DROP");
+    struct flow flow = open_datagrams(IPV4, CONNECTED);
+    for (int i = 0; i < 120; i++, sleep_ms(50))
+        MUST(send(flow.fd, "?", 1, 0));
+    expect_stat(flow.fd, ".ring.bytes_sent > 0");
+}
+
 SCENARIO(member_of_a_set_times_out, NICS) {
     obey_silent_ban("nft 'table ip test { set allowed { type ipv4_addr; flags timeout;"
                     " elements = { 10.9.0.2 timeout 6s }; }; chain leaving {"

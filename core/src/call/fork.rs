@@ -25,7 +25,7 @@ struct Frozen {
         MutexGuard<'static, Slots<EpollSet>>,
     ),
     publishes_stats: bool,
-    _guard: HookGuard,
+    guard: HookGuard,
 }
 
 type FrozenHeap = MutexGuard<'static, sys::allocator::Heap>;
@@ -58,7 +58,7 @@ pub fn before_fork() {
         _pools: pools,
         publishes_stats: stats::is_published(),
         registry: Registry::lock(),
-        _guard: guard,
+        guard,
     };
     FORKING.set(Some(ManuallyDrop::new((sys::allocator::freeze(), frozen))));
 }
@@ -80,6 +80,7 @@ pub fn after_fork_in_child() {
     let Some(mut frozen) = thaw_heap() else {
         return;
     };
+    frozen.guard.forget_vfork();
     Incarnation::begin_next();
     fork_guard::accept_fork();
     sys::fault_guard::resume();

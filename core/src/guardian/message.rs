@@ -18,7 +18,7 @@ use crate::sys::{Errno, Result};
 
 /// The whole of the message that brings a channel through a door. The guardian closes a channel of
 /// another version. Its sockets are named after the version too.
-pub const HELLO: &[u8] = b"sockaccel guardian 5";
+pub const HELLO: &[u8] = b"sockaccel guardian 6";
 pub const VERSION: u8 = HELLO[HELLO.len() - 1] - b'0';
 pub const LARGEST_PACKET: usize = 40 + u16::MAX as usize;
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(crate::sys::private_fd::MOST_ATTACHED));

@@ -13,7 +13,7 @@ const ADVICE: &[(Reason, &str)] = &[
     (Listening, "Nothing is wrong: each accepted connection is judged by itself."),
     (NotConnected, "Nothing is wrong, unless the program's connect failed."),
     (NotBusy, "Reuse connections, with keep-alive or a pool. A short one gains nothing from a ring, since borrowing it costs more than it saves."),
-    (PeerNotLocal, "For a peer in another container, run `accel guardian --listen /run/sockaccel` on the host and mount that directory in both. For another host, name the interface in `ACCEL_XDP`, or use a NIC with verbs."),
+    (PeerNotLocal, "For a peer in another container, run `accel guardian --listen /run/sockaccel` on the host and mount that directory in both. For another host, name the interface in `ACCEL_XDP`, or use a NIC with verbs. If that is done, the connection has yet to make enough calls for a NIC ring."),
     (PeerNotAccelerated, "Start the peer with `accel run` too, from the same version. If it was, `accel stats` shows its own reason, and `accel doctor` whether it has lost the library."),
     (Pairing, "Pairing takes a few more sends and receives at both ends, so a short connection can end first, and loses nothing. If a busy one stays here, check that the peer runs under `accel run`."),
     (PartnerRefused, "Run each end as the user that owns its socket, and let it see the other's user: `PrivateUsers=no` under systemd. `ACCEL_LOG=debug` at the peer shows its side."),

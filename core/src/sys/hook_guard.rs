@@ -187,6 +187,11 @@ impl HookGuard {
         self.thread.vfork_parent.store(pid, Relaxed);
     }
 
+    /// In the child of a fork, whose new pid would pass for that of a vfork's.
+    pub fn forget_vfork(&self) {
+        self.thread.vfork_parent.store(0, Relaxed);
+    }
+
     /// Switches to the mask of a ppoll or its like. Unless [`Self::restore_mask`] is called,
     /// waiting handlers run under it.
     pub fn wait_under(&self, mask: SignalSet) {

@@ -90,6 +90,8 @@ pub struct DstEntry {
     pub expires: Moment,
     /// The time of its last search, if that has found no output.
     pub refused_at: Option<Moment>,
+    /// This many of its next searches follow after one send.
+    pub prompt_searches: u8,
     /// The number of the last look-up that has made a [`LastOutput`] of it.
     pub look_up: u64,
 }

@@ -9,7 +9,7 @@ use super::dst_entry::{LocalOutput, NicOutput, Output};
 use super::memberships::GroupRoute;
 use super::options::Options;
 use super::segments::LARGEST_PAYLOAD;
-use crate::handover::{Refusal, Sight};
+use crate::handover::{Refusal, Retry, Sight};
 use crate::host::{self, Inquiry, Marks, Pass};
 use crate::proto::{FlowKey, HeaderTemplate, Protocol};
 use crate::ring::{local, nic};
@@ -17,6 +17,8 @@ use crate::socket::send_stamps;
 use crate::stats::Reason;
 use crate::sys::clock::Moment;
 use crate::sys::network::{self, Route, RouteKind, RouteQuery, Staleness};
+
+pub const PROOF_TOO_OLD: Refusal = Refusal::new(Reason::RulesChanged, Retry::Soon);
 
 pub struct Search {
     pub destination: Destination,
@@ -194,7 +196,9 @@ impl Search {
                 // The datagram that proves it may have left just after the last refusal.
                 if let (Sight::Unseen, Some(refused)) = (rules.sight, self.refused_at) {
                     new.backdate(self.began - refused);
-                    new.renew(self.is_busy, self.began)?;
+                    (!new.is_due(self.began))
+                        .then_some(())
+                        .ok_or(PROOF_TOO_OLD)?;
                 }
             }
         }

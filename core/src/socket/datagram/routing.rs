@@ -10,7 +10,7 @@ use super::driver::{Datagram, first_backoff};
 use super::dst_entry::{DstEntry, LocalOutput, NicOutput, Output, OutputKind, SETTLED_REVISION};
 use super::pairing;
 use super::plan::{unless_given_back, with_socket};
-use super::route_search::Search;
+use super::route_search::{PROOF_TOO_OLD, Search};
 use super::source::RxSource;
 use crate::fd::{AnyHandle, Locked};
 use crate::handover::{Refusal, Release, Retry, Sight, Unread};
@@ -36,6 +36,9 @@ const SENDS_WORTH_RENEWING: u32 = 8;
 
 /// After a search that has found no output, this many times its duration passes before the next.
 const SEARCH_PAUSE: u32 = 50;
+
+/// One begins it and one ends it, and a guardian answers each only at the next.
+const SEARCHES_PER_PROOF: u8 = 4;
 
 /// Counts a send to `destination`, and brings its entry up to date.
 #[inline]
@@ -84,7 +87,10 @@ fn renew(socket: &mut Datagram, destination: &Destination, now: Moment) {
     {
         return;
     }
-    let is_on_kernel = entry.is_on_kernel();
+    let (is_on_kernel, may_search) = (
+        entry.is_on_kernel(),
+        may_search || entry.prompt_searches > 0,
+    );
     let is_due = is_on_kernel && (entry.backoff.count_call() || is_first) && may_search;
     let is_local = entry.is_local || destination.address.ip().is_loopback();
     match entry.output {
@@ -201,7 +207,12 @@ fn conclude(socket: &mut Datagram, search: Search, found: Result<Output, Refusal
         entry.last_interface = Some(ring.interface);
     }
     let is_newly_local = !std::mem::replace(&mut entry.is_local, is_local) && is_local;
+    entry.prompt_searches = match refusal {
+        Some(PROOF_TOO_OLD) => SEARCHES_PER_PROOF,
+        _ => entry.prompt_searches.saturating_sub(1),
+    };
     match refusal {
+        Some(_) if entry.prompt_searches > 0 => entry.backoff.wait(0),
         Some(_) if is_newly_local && hook_guard::is_service() => entry.backoff.wait(0),
         Some(refusal) if was_on_kernel => entry.backoff.put_off(refusal.retry),
         Some(_) => entry.backoff = first_backoff(),

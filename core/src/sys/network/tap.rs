@@ -10,6 +10,9 @@ use crate::sys::raw::{input, syscall};
 /// An IPv6 header and the ports.
 const SNAPSHOT: usize = 44;
 const ETHERNET_HEADER: usize = libc::ETH_HLEN as usize;
+/// A VLAN interface without `reorder_hdr` has it in its frames.
+const TAG: usize = 4;
+const LONGEST_FRAME: usize = ETHERNET_HEADER + TAG + SNAPSHOT;
 
 /// It takes CAP_NET_RAW.
 pub struct Tap {
@@ -75,15 +78,15 @@ impl Tap {
             test(libc::PACKET_OUTGOING.into(), 0, 5 + ports.len()),
             load(SKF_AD_OFF + libc::SKF_AD_PROTOCOL),
             test(libc::ETH_P_IPV6 as u32, 2, 0),
-            load(self.link_header as i32 + 20),
+            load(libc::SKF_NET_OFF + 20),
             step(BPF_JMP | libc::BPF_JA, 1, 0, 0),
-            load(self.link_header as i32 + 40),
+            load(libc::SKF_NET_OFF + 40),
         ];
         for (index, &[source, destination]) in ports.iter().enumerate() {
             let both = u32::from(source) << 16 | u32::from(destination);
             code.push(test(both, ports.len() - index, 0));
         }
-        code.extend([0, (self.link_header + SNAPSHOT) as u32].map(|len| step(BPF_RET, len, 0, 0)));
+        code.extend([0, LONGEST_FRAME as u32].map(|len| step(BPF_RET, len, 0, 0)));
         let (option, program) = (
             (libc::SOL_SOCKET, libc::SO_ATTACH_FILTER),
             [code.len(), input(&code[..])],
@@ -93,15 +96,17 @@ impl Tap {
     }
 
     pub fn next(&self) -> Option<Tapped> {
-        let mut frame = [0; ETHERNET_HEADER + SNAPSHOT];
+        let mut frame = [0; LONGEST_FRAME];
         let room = &mut frame[ETHERNET_HEADER - self.link_header..];
         (self
             .socket
             .with(|fd| rustix::net::recv(fd, room, RecvFlags::DONTWAIT)))
         .ok()?;
+        let is_tagged =
+            frame[ETHERNET_HEADER - 2..].starts_with(&(libc::ETH_P_8021Q as u16).to_be_bytes());
         Some(Tapped {
             next_hop: *frame.first_chunk()?,
-            packet: *frame.last_chunk()?,
+            packet: *frame[ETHERNET_HEADER + TAG * usize::from(is_tagged)..].first_chunk()?,
         })
     }
 

@@ -7,11 +7,12 @@ use sockaccel_core::guardian::{Connection, Tuple};
 use sockaccel_core::handover::{Refusal, Sight};
 use sockaccel_core::host::{Examiner, Marks, NOT_ADMITTED, PROOF_BEGUN};
 use sockaccel_core::stats::Reason;
+use sockaccel_core::sys::network::{self, Staleness};
 use zerocopy::IntoBytes;
 
 use super::channel::{Channel, request};
 use super::flow::Flow;
-use super::hosts::{eventually, guarded, on_peer, shell, ungranted, unguarded};
+use super::hosts::{NEAR, eventually, guarded, on_peer, shell, ungranted, unguarded};
 
 const TRACK: &str = "nft 'table inet filter {
     chain input { type filter hook input priority 0; ct state invalid drop; }
@@ -96,12 +97,15 @@ fn a_flow_is_admitted_once_the_kernel_has_sent_a_packet_of_it() {
     guarded(|| {
         let (flow, channel) = (Flow::plain(), Channel::open());
         let ttl = flow.ours.ttl().unwrap() as u8;
+        let next_hop = network::neighbour(NEAR, flow.ends()[1].ip(), Staleness::Accepted)
+            .unwrap()
+            .unwrap();
         let (request, marks) = (
             request(Order::ProveSending, &flow),
             Marks {
                 ttl,
                 tos: 0,
-                next_hop: [0; 6],
+                next_hop,
             },
         );
         let prove = || channel.say([request.as_bytes(), marks.as_bytes()], &[]);
