@@ -17,7 +17,8 @@ libfuzzer_sys::fuzz_target!(|frame: &[u8]| {
         return;
     };
     let (source, destination) = (parsed.source, parsed.destination);
-    let mut template = SegmentTemplate::new(&FRAMING, FRAMING.mac, source, destination, 64, 0, true);
+    let mut template =
+        SegmentTemplate::new(&FRAMING, FRAMING.mac, source, destination, 64, 0, true);
     let transmit = Transmit {
         header: parsed.segment.header.clone(),
         payload: [parsed.segment.payload, &[]],

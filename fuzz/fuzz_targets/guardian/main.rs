@@ -20,9 +20,9 @@ use zerocopy::{IntoBytes, TryFromBytes};
 
 use flow::Flow;
 use steward::grant::Grant;
-use steward::shared::Shared;
 use steward::reset_peer::{self, ResetQueue};
 use steward::session::Session;
+use steward::shared::Shared;
 
 const MOST_STEPS: usize = 64;
 const NOBODY: u32 = 65_534;

@@ -8,8 +8,6 @@ mod attachments;
 pub mod grant;
 #[path = "../../../tools/src/guardian/handoff.rs"]
 mod handoff;
-#[path = "../../../tools/src/guardian/shared.rs"]
-pub mod shared;
 #[path = "../../../tools/src/guardian/quota.rs"]
 mod quota;
 #[path = "../../../tools/src/guardian/rdma.rs"]
@@ -20,5 +18,7 @@ pub mod reset_peer;
 mod rings;
 #[path = "../../../tools/src/guardian/session.rs"]
 pub mod session;
+#[path = "../../../tools/src/guardian/shared.rs"]
+pub mod shared;
 #[path = "../../../tools/src/guardian/sockets.rs"]
 mod sockets;
