@@ -63,7 +63,7 @@ static HOST: LazyLock<Host> = LazyLock::new(|| {
 
 /// A sound message about `flow`, with a few bytes changed and perhaps cut short.
 fn compose(flow: &Flow, input: &mut Unstructured<'_>) -> Result<Vec<u8>> {
-    let number = input.int_in_range(Order::Enrol as u32..=Order::LendNotices as u32)?;
+    let number = input.int_in_range(Order::Enrol as u16..=Order::LendNotices as u16)?;
     let order = Order::try_read_from_bytes(number.as_bytes()).unwrap();
     let request = Request {
         deadline: u64::MAX,
@@ -75,7 +75,7 @@ fn compose(flow: &Flow, input: &mut Unstructured<'_>) -> Result<Vec<u8>> {
         Order::Inject => message.extend(flow.packet(input)?),
         Order::OpenRing => message.push(input.arbitrary()?),
         Order::FindProgram | Order::LendNotices => {}
-        _ if number >= Order::ImportRing as u32 => {
+        _ if number >= Order::ImportRing as u16 => {
             message.extend([input.int_in_range(0..=1u32)?, input.int_in_range(0..=1)?].as_bytes())
         }
         Order::AddDoor => message.extend(br#"{"Rings":["lo"]}"#),
@@ -116,8 +116,8 @@ fn say(
                 message::receive(HOST.link.1.as_fd(), &mut []).unwrap();
             }
             order
-                if (Order::EnrolControl as u32..Order::LendNotices as u32)
-                    .contains(&(order as u32)) => {}
+                if (Order::EnrolControl as u16..Order::LendNotices as u16)
+                    .contains(&(order as u16)) => {}
             // These only help a socket out of repair mode.
             order if order.is_vital() => {}
             order => assert!(grant.lends(), "{order:?} without a grant"),
