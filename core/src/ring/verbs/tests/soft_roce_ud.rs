@@ -50,7 +50,7 @@ fn open_datagram_pair(name: &str, address: Ipv4Addr) -> (Verbs, Address) {
 #[test]
 #[ignore = "tests/soft-roce.sh runs it in a virtual machine"]
 fn ud_queue_pairs_send_through_address_handles_that_follow_the_neighbour() {
-    let (own, ends) = (Ipv4Addr::new(192, 0, 2, 1), ("192.0.2.1:1", "192.0.2.1:2"));
+    let (own, ends) = (Ipv4Addr::new(192, 0, 2, 1), ("192.0.2.2:1", "192.0.2.1:2"));
     let before = open_descriptors();
     let (mut sender, _) = open_datagram_pair("veth0", own);
     let mut numbers = Vec::new();
