@@ -145,7 +145,7 @@ impl KernelSocket {
 
     /// The user whose routing rules apply to it.
     pub fn owner(self) -> Result<u32> {
-        self.with(|fd| Ok(rustix::fs::fstat(fd)?.st_uid))
+        Ok(self.status()?.st_uid)
     }
 
     /// It makes the call as the loader does.

@@ -84,30 +84,33 @@ pub fn interfaces() -> Result<Vec<Interface>> {
     Ok(all)
 }
 
+fn read_link<T>(index: u32, read: impl FnOnce(ifinfomsg, Attributes<'_>) -> T) -> Result<T> {
+    let _wait = RtnlWait::begin();
+    let mut netlink = Netlink::open(None)?;
+    let (link, attributes) = netlink.get(&link_request(index))?;
+    Ok(read(link, attributes))
+}
+
 /// No monitor reports a change of IPv6's.
 pub(super) fn mtu_of(index: u32, is_ipv6: bool) -> Result<u32> {
     const DEVCONF_MTU6: usize = 2;
-    let _wait = RtnlWait::begin();
-    let mut netlink = Netlink::open(None)?;
-    let (_, link) = netlink.get::<ifinfomsg>(&link_request(index))?;
-    let own = ipv6_setting(link, DEVCONF_MTU6).filter(|_| is_ipv6);
-    (own.or_else(|| link.value(libc::IFLA_MTU))).ok_or(Errno::NODEV)
+    let mtu = read_link(index, |_, link| {
+        let own = ipv6_setting(link, DEVCONF_MTU6).filter(|_| is_ipv6);
+        own.or_else(|| link.value(libc::IFLA_MTU))
+    })?;
+    mtu.ok_or(Errno::NODEV)
 }
 
 /// Whether its frames have Ethernet's header.
 pub(super) fn is_ethernet(index: u32) -> Result<bool> {
-    let _wait = RtnlWait::begin();
-    let (link, _) = Netlink::open(None)?.get::<ifinfomsg>(&link_request(index))?;
-    Ok(link.ifi_type == libc::ARPHRD_ETHER)
+    read_link(index, |link, _| link.ifi_type == libc::ARPHRD_ETHER)
 }
 
 /// IPv6's, which a router's advertisement can set.
 pub(super) fn hop_limit_of(index: u32) -> Option<u8> {
     const DEVCONF_HOPLIMIT: usize = 1;
-    let _wait = RtnlWait::begin();
-    let mut netlink = Netlink::open(None).ok()?;
-    let (_, link) = netlink.get::<ifinfomsg>(&link_request(index)).ok()?;
-    ipv6_setting(link, DEVCONF_HOPLIMIT)?.try_into().ok()
+    let limit = read_link(index, |_, link| ipv6_setting(link, DEVCONF_HOPLIMIT));
+    limit.ok()??.try_into().ok()
 }
 
 fn ipv6_setting(link: Attributes<'_>, place: usize) -> Option<u32> {

@@ -3,16 +3,15 @@
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, SKF_AD_OFF, sock_filter};
 use rustix::net::{AddressFamily, RecvFlags, SocketType};
 
+use crate::proto::layout::{ETHERNET_HEADER, VLAN_TAG};
 use crate::sys::Result;
 use crate::sys::private_fd::PrivateFd;
 use crate::sys::raw::{input, syscall};
 
 /// An IPv6 header and the ports.
 const SNAPSHOT: usize = 44;
-const ETHERNET_HEADER: usize = libc::ETH_HLEN as usize;
-/// A VLAN interface without `reorder_hdr` has it in its frames.
-const TAG: usize = 4;
-const LONGEST_FRAME: usize = ETHERNET_HEADER + TAG + SNAPSHOT;
+/// A VLAN interface without `reorder_hdr` has the tag in its frames.
+const LONGEST_FRAME: usize = ETHERNET_HEADER + VLAN_TAG + SNAPSHOT;
 
 /// It takes CAP_NET_RAW.
 pub struct Tap {
@@ -106,7 +105,7 @@ impl Tap {
             frame[ETHERNET_HEADER - 2..].starts_with(&(libc::ETH_P_8021Q as u16).to_be_bytes());
         Some(Tapped {
             next_hop: *frame.first_chunk()?,
-            packet: *frame[ETHERNET_HEADER + TAG * usize::from(is_tagged)..].first_chunk()?,
+            packet: *frame[ETHERNET_HEADER + VLAN_TAG * usize::from(is_tagged)..].first_chunk()?,
         })
     }
 
